@@ -1,0 +1,85 @@
+# Every target does its own set-up, into .venv/ and build/. Nothing is installed anywhere else.
+
+PYTHON ?= python3
+# Compiling the kernels takes minutes, so by default only a machine that can run them does.
+TIGON_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
+CMAKE_ARGS ?=
+PYTEST_ARGS ?=
+
+# Other major versions format and warn differently.
+CLANG_FORMAT ?= $(shell command -v clang-format-14 || echo clang-format)
+RUN_CLANG_TIDY ?= $(shell command -v run-clang-tidy-14 || echo run-clang-tidy)
+
+UV_VERSION := 0.13.15
+GOOGLETEST_URL ?= https://github.com/google/googletest.git
+GOOGLETEST_TAG := v1.15.2
+
+BIN := $(CURDIR)/.venv/bin
+UV := build/uv-$(UV_VERSION)/bin/uv
+INSTALLED := .venv/.installed
+LIBRARY := src/tigon/libtigon.so
+CXX_SOURCES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+CONFIGURE = "$(BIN)/cmake" -S . -B build -G Ninja -DCMAKE_BUILD_TYPE=Release \
+	-DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DPython_EXECUTABLE="$(BIN)/python" -DTIGON_CUDA=$(TIGON_CUDA) \
+	$(if $(TIGON_CUDA_ARCHITECTURES),-DTIGON_CUDA_ARCHITECTURES="$(TIGON_CUDA_ARCHITECTURES)") $(CMAKE_ARGS)
+
+ifneq ($(shell $(CXX) -x c++ -E -include gtest/gtest.h /dev/null >/dev/null 2>&1 && echo found),found)
+GOOGLETEST := build/googletest/installed
+endif
+
+.PHONY: setup demo test lint format clean configure-tests
+.NOTPARALLEL:  # The targets share one build folder, and Ninja already uses every core.
+
+setup: $(INSTALLED)
+	$(CONFIGURE)
+	"$(BIN)/cmake" --build build --target tigon
+	@# install replaces the file. Writing into it would crash any process that has it loaded.
+	cmp -s build/libtigon.so $(LIBRARY) || install build/libtigon.so $(LIBRARY)
+
+demo: setup
+	"$(BIN)/tigon" demo
+
+test: setup configure-tests
+	"$(BIN)/cmake" --build build --target tigon_tests
+	"$(BIN)/ctest" --test-dir build --output-on-failure --no-tests=error
+	"$(BIN)/pytest" $(PYTEST_ARGS)
+
+# clang-tidy 14 cannot parse CUDA 13, so .cu files get only clang-format and nvcc's warnings.
+lint: $(UV) configure-tests
+	$(UV) lock --check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/ruff" check
+	"$(BIN)/mypy"
+	$(CLANG_FORMAT) --dry-run --Werror $(CXX_SOURCES)
+	$(RUN_CLANG_TIDY) -p build -quiet -extra-arg=-Wno-unknown-warning-option '/(csrc|tests/cpp)/.*\.cpp$$'
+
+format: $(INSTALLED)
+	"$(BIN)/ruff" check --fix-only
+	"$(BIN)/ruff" format
+	$(CLANG_FORMAT) -i $(CXX_SOURCES)
+
+clean:
+	rm -rf build $(LIBRARY)
+
+configure-tests: $(INSTALLED) $(GOOGLETEST)
+	$(CONFIGURE) -DTIGON_BUILD_TESTS=ON $(if $(GOOGLETEST),-DGTest_ROOT="$(CURDIR)/$(GOOGLETEST)")
+
+# The editable install skips CMake, which `setup` runs itself in a folder that lasts.
+$(INSTALLED): pyproject.toml uv.lock | $(UV)
+	$(UV) sync --frozen --inexact --no-install-project
+	$(UV) pip install --python "$(BIN)/python" --no-deps --no-build-isolation \
+		-C wheel.cmake=false -C editable.mode=inplace --editable .
+	touch $@
+
+# Distributions split pip and venv out of Python, so either may be missing.
+$(UV):
+	$(PYTHON) -m pip install --quiet --target build/uv-$(UV_VERSION) uv==$(UV_VERSION) || { \
+		$(PYTHON) -m venv build/uv-$(UV_VERSION) && $(@D)/pip install --quiet uv==$(UV_VERSION); }
+
+build/googletest/installed: | $(INSTALLED)
+	rm -rf $(@D)
+	git clone --quiet --depth 1 --branch $(GOOGLETEST_TAG) $(GOOGLETEST_URL) $(@D)/source
+	"$(BIN)/cmake" -S $(@D)/source -B $(@D)/build -G Ninja -DCMAKE_BUILD_TYPE=Release \
+		-DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DCMAKE_INSTALL_PREFIX="$(CURDIR)/$@"
+	"$(BIN)/cmake" --build $(@D)/build --target install
