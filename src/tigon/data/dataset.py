@@ -1,0 +1,163 @@
+"""Chats as training samples. Rows are checked and tokenised at once; images are decoded on demand."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tigon.data.chats import Chat, parse_chat
+from tigon.data.files import Origin, read_rows
+from tigon.data.images import ImageEncoder, find_image
+from tigon.data.sources import Source
+from tigon.data.template import IMAGE_MARKER, ChatTemplate, count_image_markers
+from tigon.errors import TigonError
+from tigon.models.batch import Sample
+
+_NO_LOSS = -100
+
+
+@dataclass(frozen=True)
+class ChatEncoder:
+    """What the model contributes to reading a dataset."""
+
+    template: ChatTemplate
+    vocabulary_size: int
+    images: ImageEncoder | None = None
+    media_tokens: tuple[str, ...] = ()  # Tokens by which the model finds its media; text may not spell them.
+
+
+@dataclass(frozen=True, slots=True)
+class _Example:
+    origin: Origin
+    ids: NDArray[np.int32]
+    in_reply: NDArray[np.bool_]
+    images: tuple[Path, ...]
+
+
+@dataclass
+class SourceSummary:
+    name: str
+    samples: int = 0
+    tokens: int = 0
+    images: int = 0
+    shortened: int = 0
+    skipped: list[Origin] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        text = f"{self.name}: {self.samples:,} samples, {self.tokens:,} tokens, {self.images:,} images"
+        if self.shortened:
+            text += f"; {self.shortened:,} shortened to cutoff_len"
+        if self.skipped:
+            text += f"; {len(self.skipped):,} skipped, no reply within cutoff_len (first: {self.skipped[0]})"
+        return text
+
+
+class ChatDataset:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        encoder: ChatEncoder,
+        *,
+        cutoff_len: int,
+        max_samples: int | None = None,
+    ) -> None:
+        self._encoder = encoder
+        self._cutoff_len = cutoff_len
+        self._examples: list[_Example] = []
+        self.summaries = [self._add_source(source, max_samples) for source in sources]
+        if not self._examples:
+            raise TigonError(f"No reply starts within cutoff_len={cutoff_len} tokens. Raise cutoff_len.")
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: int) -> Sample:
+        example = self._examples[index]
+        ids = torch.from_numpy(example.ids).long()
+        labels = torch.where(torch.from_numpy(example.in_reply), ids, _NO_LOSS)
+        if not example.images:
+            return Sample(ids, labels)
+        assert self._encoder.images is not None
+        with _blaming(example.origin):
+            pixel_values, grids = self._encoder.images.encode(example.images)
+        return Sample(ids, labels, pixel_values=pixel_values, image_grid_thw=grids)
+
+    def _add_source(self, source: Source, max_samples: int | None) -> SourceSummary:
+        summary = SourceSummary(source.name)
+        for origin, row in islice(chain.from_iterable(map(read_rows, source.files)), max_samples):
+            with _blaming(origin):
+                chat = parse_chat(row, source.row_format)
+                self._check_media(chat)
+                paths = [find_image(name, source.media_folders) for name in chat.images]
+                ids, in_reply, image_starts = self._tokenise(chat, paths)
+
+            # Tokens after the last one with loss teach nothing. Ending there also keeps every image whole,
+            # because replies hold none.
+            with_loss = np.flatnonzero(in_reply[: self._cutoff_len])
+            if with_loss.size == 0:
+                summary.skipped.append(origin)
+                continue
+            end = int(with_loss[-1]) + 1
+            images = tuple(path for path, start in zip(paths, image_starts, strict=True) if start < end)
+            self._examples.append(_Example(origin, ids[:end].copy(), in_reply[:end].copy(), images))
+            summary.samples += 1
+            summary.tokens += end
+            summary.images += len(images)
+            summary.shortened += len(ids) > self._cutoff_len
+        if not summary.samples and not summary.skipped:
+            raise TigonError(f"dataset {source.name!r} has no rows: {source.files[0]} is empty.")
+        return summary
+
+    def _check_media(self, chat: Chat) -> None:
+        if self._encoder.images is None:
+            if chat.images:
+                raise TigonError("the row has images, but the model reads only text. Use a Qwen3-VL model.")
+            return
+        if (markers := count_image_markers(chat)) != len(chat.images):
+            raise TigonError(
+                f"the row lists {len(chat.images)} image(s) but its user turns have {markers} "
+                f"{IMAGE_MARKER} marker(s). Give each image one marker."
+            )
+        for token in self._encoder.media_tokens:
+            if any(token in turn.text or token in turn.reasoning for turn in chat.turns):
+                raise TigonError(
+                    f"the text spells the reserved token {token}. Mark images with {IMAGE_MARKER}."
+                )
+
+    def _tokenise(
+        self, chat: Chat, paths: Sequence[Path]
+    ) -> tuple[NDArray[np.int32], NDArray[np.bool_], list[int]]:
+        """The ids with every image at its full length, which of them carry loss, and where images start."""
+        ids, in_reply = self._encoder.template.encode(chat)
+        if (largest := ids.max()) >= self._encoder.vocabulary_size:
+            raise TigonError(
+                f"the tokenizer gives the id {largest}, but the model's vocabulary has only "
+                f"{self._encoder.vocabulary_size} entries. Put the model's own tokenizer in its folder."
+            )
+        if not paths:
+            return ids, in_reply, []
+        images = self._encoder.images
+        assert images is not None
+        placeholders = np.flatnonzero(ids == images.token_id)
+        if len(placeholders) != len(paths):
+            raise TigonError(
+                f"the model's chat template wrote the image token (id {images.token_id}) {len(placeholders)} "
+                f"time(s) for {len(paths)} image(s). Use the tokenizer and template made for this model."
+            )
+        lengths = np.ones(len(ids), dtype=np.int64)
+        lengths[placeholders] = [images.count_tokens(path) for path in paths]
+        starts = lengths.cumsum() - lengths
+        return ids.repeat(lengths), in_reply.repeat(lengths), starts[placeholders].tolist()
+
+
+@contextmanager
+def _blaming(origin: Origin) -> Iterator[None]:
+    try:
+        yield
+    except (TigonError, OSError) as error:
+        raise TigonError(f"{origin}: {error}") from error
