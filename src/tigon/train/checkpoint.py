@@ -1,0 +1,127 @@
+"""The tensors of a safetensors checkpoint, and where each one lives in a transformers model.
+
+Loading copies into these places and saving copies out of them, so a saved model has its source's keys,
+shapes and dtypes. transformers cannot be left to do this: it decides by shape alone whether to transpose
+an expert bank, which misreads a square one, and it saves the banks in its own layout, not the source's.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tigon.data.files import read_json_object
+from tigon.errors import TigonError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_EXPERT_BANK = re.compile(r".*\.experts\.(gate_up_proj|down_proj)")
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+
+class Checkpoint:
+    """Opening one reads only the files' headers."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.tensors = {
+            name: stored for file in _weight_files(folder) for name, stored in _header(file).items()
+        }
+        if not self.tensors:
+            raise TigonError(f"The weight files in {folder} hold no tensors. Download the model again.")
+
+    @property
+    def nbytes(self) -> int:
+        return sum(stored.nbytes for stored in self.tensors.values())
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the largest tensor, which a few fp32 norms or buffers do not change."""
+        return max(self.tensors.values(), key=lambda stored: stored.shape.numel()).dtype
+
+    def read(self, name: str) -> torch.Tensor:
+        with safe_open(self.tensors[name].file, framework="pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        return tensor
+
+    def places(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """For each stored tensor that the model has a use for, a view of the model's memory in its layout."""
+        transposed = self._transposes_experts(state)
+        places = {}
+        for name in self.tensors:
+            if name in state:
+                places[name] = state[name].mT if transposed and _EXPERT_BANK.fullmatch(name) else state[name]
+            elif (view := _one_expert(name, state)) is not None:
+                places[name] = view
+        return places
+
+    def misread_by_transformers(self, state: Mapping[str, torch.Tensor]) -> bool:
+        """Whether some bank is stored transposed although its shape does not show it."""
+        square = (state[name].shape[1] == state[name].shape[2] for name in self._banks(state))
+        return self._transposes_experts(state) and any(square)
+
+    def _transposes_experts(self, state: Mapping[str, torch.Tensor]) -> bool:
+        # transformers holds [E, 2I, H] and [E, H, I]; Qwen3-VL is released as [E, H, 2I] and [E, I, H].
+        # At most one of the pair is square, so the other tells the layout of both.
+        return any(self.tensors[name].shape != state[name].shape for name in self._banks(state))
+
+    def _banks(self, state: Mapping[str, torch.Tensor]) -> list[str]:
+        return [name for name in self.tensors if name in state and _EXPERT_BANK.fullmatch(name)]
+
+
+def _one_expert(name: str, state: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+    """Qwen3-MoE is released with three matrices for each expert; they are slices of the model's banks."""
+    if not (match := _ONE_EXPERT.fullmatch(name)):
+        return None
+    experts, index, projection = match[1], int(match[2]), match[3]
+    bank = state.get(f"{experts}.down_proj" if projection == "down" else f"{experts}.gate_up_proj")
+    if bank is None or index >= len(bank):
+        return None
+    return bank[index] if projection == "down" else bank[index].chunk(2)[projection == "up"]
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).is_file():
+        return [folder / SINGLE_FILE]
+    if not (folder / INDEX_FILE).is_file():
+        raise TigonError(
+            f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Only safetensors weights are read; "
+            "transformers' save_pretrained converts others."
+        )
+    file_of_tensor = read_json_object(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(file_of_tensor, dict):
+        raise TigonError(f"{folder / INDEX_FILE} has no weight_map. Download the model again.")
+    return [folder / name for name in sorted(set(map(str, file_of_tensor.values())))]
+
+
+def _header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            names = file.keys()
+            slices = {name: file.get_slice(name) for name in names}
+            described = {name: (part.get_shape(), part.get_dtype()) for name, part in slices.items()}
+    except (OSError, SafetensorError) as error:
+        raise TigonError(f"Cannot read the weights in {path} ({error}). Download the file again.") from error
+    for name, (_, dtype) in described.items():
+        if dtype not in _DTYPES:
+            raise TigonError(f"{path} stores {name} as {dtype}, which cannot be trained. Use bf16 weights.")
+    return {
+        name: StoredTensor(path, torch.Size(shape), _DTYPES[dtype])
+        for name, (shape, dtype) in described.items()
+    }

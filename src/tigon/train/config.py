@@ -1,0 +1,144 @@
+"""The settings of a run. Names and defaults are LLaMA-Factory's wherever it has the same setting."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+Precision = Literal["fp32", "bf16", "pure_bf16"]
+SchedulerName = Literal[
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
+
+
+def _split_commas(value: object) -> object:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+def _expand_exponent(value: object) -> object:
+    """Lets a whole number be written as 1e6, which pydantic reads only as a float."""
+    try:
+        return float(value) if isinstance(value, str) and "e" in value.lower() else value
+    except ValueError:
+        return value
+
+
+def _one_device(value: object) -> object:
+    if str(value) not in ("auto", "1"):
+        raise ValueError("training runs on one device for now. Use auto or 1")
+    return 1
+
+
+Whole = Annotated[int, BeforeValidator(_expand_exponent), Field(lt=2**63)]
+Count = Annotated[Whole, Field(gt=0)]
+Seed = Annotated[Whole, Field(ge=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+ParallelSize = Annotated[int, BeforeValidator(_one_device)]
+SchedulerArgument = Annotated[int | float | str, Field(union_mode="left_to_right")]
+
+
+class TrainConfig(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+    # Model and method
+    model_name_or_path: Annotated[str, Field(min_length=1)]
+    stage: Literal["sft"] = "sft"
+    finetuning_type: Literal["full"]  # Required, because leaving it out means LoRA to LLaMA-Factory.
+    freeze_vision_tower: bool = True
+    freeze_multi_modal_projector: bool = True
+    freeze_language_model: bool = False
+
+    # Data
+    dataset: Annotated[tuple[str, ...], BeforeValidator(_split_commas), Field(min_length=1)]
+    dataset_dir: UserPath = Path("data")
+    media_dir: UserPath | None = None
+    cutoff_len: Count = 2048
+    max_samples: Count | None = None
+    image_min_pixels: Count = 32 * 32
+    image_max_pixels: Count = 768 * 768
+    disable_shuffling: bool = False
+    seed: Seed = 42
+    data_seed: Seed | None = None
+    dataloader_num_workers: Annotated[Whole, Field(ge=0)] = 0
+
+    # Length of the run
+    per_device_train_batch_size: Count = 8
+    gradient_accumulation_steps: Count = 1
+    num_train_epochs: Annotated[float, Field(gt=0)] = 3.0
+    max_steps: Annotated[Whole, Field(ge=-1)] = -1
+
+    # Optimizer and loss
+    learning_rate: NonNegative = 5e-5
+    vision_lr: NonNegative | None = None
+    merger_lr: NonNegative | None = None
+    lr_scheduler_type: SchedulerName = "linear"
+    lr_scheduler_kwargs: dict[str, SchedulerArgument] | None = None
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    warmup_steps: NonNegative = 0
+    weight_decay: NonNegative = 0.0
+    adam_beta1: Fraction = 0.9
+    adam_beta2: Fraction = 0.999
+    adam_epsilon: Annotated[float, Field(gt=0)] = 1e-8
+    max_grad_norm: NonNegative = 1.0
+    label_smoothing_factor: Fraction = 0.0
+    moe_aux_loss_coef: NonNegative | None = None
+
+    # Device, precision and memory
+    use_cpu: bool = False
+    bf16: bool = False
+    pure_bf16: bool = False
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    gradient_checkpointing: bool = False
+    recompute: Literal["auto", "none"] = "auto"
+    offload: Literal["auto", "none"] = "auto"
+    expert_parallel_size: ParallelSize = 1
+    context_parallel_size: ParallelSize = 1
+    pipeline_parallel_size: ParallelSize = 1
+    tensor_parallel_size: ParallelSize = 1
+
+    # Output
+    output_dir: UserPath
+    overwrite_output_dir: bool = False
+    logging_steps: Annotated[float, Field(gt=0)] = 500
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.image_min_pixels > self.image_max_pixels:
+            raise ValueError(
+                f"image_min_pixels ({self.image_min_pixels}) is above image_max_pixels "
+                f"({self.image_max_pixels}). Change one of them"
+            )
+        if self.precision == "fp32" and (self.bf16 or self.pure_bf16):
+            switch = "pure_bf16" if self.pure_bf16 else "bf16"
+            raise ValueError(f"precision: fp32 contradicts {switch}: true. Remove one of them")
+        for key, steps in (("warmup_steps", self.warmup_steps), ("logging_steps", self.logging_steps)):
+            if steps > 1 and steps % 1:
+                raise ValueError(f"{key}: {steps} must be a whole number, or a share of the run below 1")
+        return self
+
+    @property
+    def step_precision(self) -> Precision:
+        if self.pure_bf16:
+            return "pure_bf16"
+        return "bf16" if self.bf16 or self.precision == "bf16" else "fp32"
+
+    @property
+    def recomputes_layers(self) -> bool:
+        return self.gradient_checkpointing and self.recompute != "none"
+
+    @property
+    def shuffle_seed(self) -> int | None:
+        if self.disable_shuffling:
+            return None
+        return self.seed if self.data_seed is None else self.data_seed

@@ -1,0 +1,121 @@
+"""A YAML file and its `key=value` overrides as a checked config. Every mistake is reported at once."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import yaml
+from pydantic import ValidationError
+
+from tigon.data.files import read_lines
+from tigon.errors import TigonError
+from tigon.train.config import TrainConfig
+from tigon.train.foreign_keys import NO_EFFECT, UNSUPPORTED
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_REQUIRED_VALUE = {
+    "model_name_or_path": "a model's folder or its name on the Hugging Face hub",
+    "finetuning_type": "full (leaving it out means lora, which is not supported yet)",
+    "dataset": "names from dataset_info.json, or paths of JSON or JSONL files",
+    "output_dir": "the folder for the trained model",
+}
+
+
+def read_config(path: Path, overrides: Sequence[str] = ()) -> tuple[TrainConfig, dict[str, str]]:
+    """The config, and for each key that was accepted but has no effect, the reason."""
+    settings = _read_file(path) | dict(map(_read_override, overrides))
+    own = {key: value for key, value in settings.items() if key in TrainConfig.model_fields}
+    foreign = {key: value for key, value in settings.items() if key not in own}
+
+    problems = list(_foreign_key_problems(foreign))
+    try:
+        config = TrainConfig.model_validate(own)
+    except ValidationError as error:
+        problems.extend(_value_problems(error, own))
+    if problems:
+        separator = " " if len(problems) == 1 else "\n  "
+        raise TigonError(separator.join([f"{path}:", *problems]))
+    return config, {key: NO_EFFECT[key] for key in foreign if key in NO_EFFECT and foreign[key] is not None}
+
+
+def _read_file(path: Path) -> dict[str, object]:
+    root = _compose("".join(read_lines(path)), str(path))
+    if not isinstance(root, yaml.MappingNode):
+        raise TigonError(f"{path} must hold one `key: value` setting on each line.")
+    return _mapping(root, str(path))
+
+
+def _read_override(argument: str) -> tuple[str, object]:
+    key, equals, text = argument.partition("=")
+    if not key or not equals or key.startswith("-"):
+        raise TigonError(f"Cannot read the override {argument!r}. Write it as key=value, like seed=1.")
+    if text.startswith(("[", "{", '"', "'")):
+        place = f"The override {key}"
+        node = _compose(text, place)
+        assert node is not None
+        return key, _value(node, place)
+    return key, None if text in _NULLS else text
+
+
+def _compose(text: str, place: str) -> yaml.Node | None:
+    try:
+        node: yaml.Node | None = yaml.compose(text, Loader=yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+            raise TigonError(f"{place}: not valid YAML ({error}).") from error
+        line = error.problem_mark.line
+        # The mistake is often on the line before, and repr shows a tab or a no-break space for what it is.
+        near = "\n".join(text.splitlines()[max(line - 1, 0) : line + 1])
+        raise TigonError(f"{place}, line {line + 1}: not valid YAML ({error.problem}) in {near!r}") from error
+    return node
+
+
+def _mapping(node: yaml.MappingNode, place: str, depth: int = 0) -> dict[str, object]:
+    mapping: dict[str, object] = {}
+    for key_node, value_node in node.value:
+        key = str(key_node.value)
+        if key in mapping:
+            raise TigonError(f"{place}, line {key_node.start_mark.line + 1}: {key} is set twice. Keep one.")
+        mapping[key] = _value(value_node, place, depth + 1)
+    return mapping
+
+
+def _value(node: yaml.Node, place: str, depth: int = 1) -> object:
+    """Scalars stay text until their key's type reads them.
+
+    YAML 1.1 would take `1e-4` for a string, `010` for 8 and a folder named `2025-01-31` for a date.
+    """
+    if depth > 3:  # An alias can make a document infinitely deep.
+        raise TigonError(f"{place}, line {node.start_mark.line + 1}: no setting is nested this deeply.")
+    if isinstance(node, yaml.MappingNode):
+        return _mapping(node, place, depth)
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, place, depth + 1) for item in node.value]
+    return None if node.value in _NULLS else node.value
+
+
+def _foreign_key_problems(settings: Mapping[str, object]) -> Iterator[str]:
+    for key, value in settings.items():
+        if unsupported := UNSUPPORTED.get(key):
+            if not unsupported.accepts(value):
+                yield f"{key}: {value}: {unsupported.feature} is not supported yet. {unsupported.advice}."
+        elif key not in NO_EFFECT:
+            known = [*TrainConfig.model_fields, *NO_EFFECT, *UNSUPPORTED]
+            close = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.7)
+            yield f"unknown key {key!r}. " + (f"Did you mean {close[0]}?" if close else "Remove it.")
+
+
+def _value_problems(error: ValidationError, settings: Mapping[str, object]) -> Iterator[str]:
+    # A union fails once for each of its members, and one line about the key is enough.
+    for key, detail in {str(d["loc"][0]) if d["loc"] else None: d for d in error.errors()}.items():
+        cause = detail["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        if key is None:
+            yield f"{cause}."
+        elif settings.get(key) is None and key in _REQUIRED_VALUE:
+            yield f"{key} is missing. Set it to {_REQUIRED_VALUE[key]}."
+        elif settings[key] is None:
+            yield f"{key} has no value. Give it one, or remove the key."
+        elif detail["type"] == "literal_error":
+            yield f"{key}: {settings[key]} is not supported. Use {detail['ctx']['expected']}."
+        else:
+            yield f"{key}: {settings[key]}: {cause}."

@@ -1,0 +1,66 @@
+"""A checkpoint as a stock transformers model. A missing or misshapen weight is fatal."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers.initialization import no_init_weights
+
+from tigon.errors import TigonError
+from tigon.models.families import family_of
+from tigon.train.checkpoint import Checkpoint
+
+
+def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device) -> PreTrainedModel:
+    """Builds the model on `device` and fills it a tensor at a time, so the host never holds all of it."""
+    auto_class: Any = AutoModelForImageTextToText if family_of(config).multimodal else AutoModelForCausalLM
+    with device, no_init_weights():
+        model: PreTrainedModel = auto_class.from_config(config, dtype=checkpoint.dtype)
+    model.tie_weights()
+
+    state = model.state_dict()
+    places = checkpoint.places(state)
+    _check_shapes(checkpoint, places)
+    _check_complete(checkpoint, places, state)
+
+    filled_by: dict[int, str] = {}
+    for name, place in places.items():
+        # Moving first leaves any transposition to the device, which is far quicker at it.
+        stored = checkpoint.read(name).to(device)
+        first = filled_by.setdefault(place.data_ptr(), name)
+        if first == name:
+            place.copy_(stored)
+        elif not torch.equal(place, stored.to(place.dtype)):
+            raise TigonError(
+                f"{checkpoint.folder}: config.json ties {name} to {first}, but their stored values differ. "
+                "Set tie_word_embeddings to false there."
+            )
+    return model
+
+
+def _check_shapes(checkpoint: Checkpoint, places: Mapping[str, torch.Tensor]) -> None:
+    for name, place in places.items():
+        if (shape := checkpoint.tensors[name].shape) != place.shape:
+            raise TigonError(
+                f"{checkpoint.folder}: {name} is stored as {list(shape)}, but config.json makes it "
+                f"{list(place.shape)}. Use the config.json that belongs to these weights."
+            )
+
+
+def _check_complete(
+    checkpoint: Checkpoint, places: Mapping[str, torch.Tensor], state: Mapping[str, torch.Tensor]
+) -> None:
+    # Counting by storage lets either name fill a tied weight, and many slices fill an expert bank.
+    filled: defaultdict[int, int] = defaultdict(int)
+    for place in places.values():
+        filled[place.untyped_storage().data_ptr()] += place.numel()
+    missing = [
+        name for name, held in state.items() if filled[held.untyped_storage().data_ptr()] < held.numel()
+    ]
+    if missing:
+        raise TigonError(
+            f"{checkpoint.folder} lacks {len(missing)} of the weights that config.json calls for, starting "
+            f"with {missing[0]}. Download the model again, or use the config.json that belongs to it."
+        )

@@ -1,0 +1,123 @@
+"""A pretrained model's folder: finding it, and reading everything in it but the weights."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from tigon.data.dataset import ChatEncoder
+from tigon.data.files import read_json_object
+from tigon.data.images import ImageEncoder
+from tigon.data.template import ChatTemplate
+from tigon.errors import TigonError
+from tigon.models.families import family_of
+
+SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+
+_MEDIA_TOKEN_IDS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
+
+
+def find_model(name_or_path: str, files: Sequence[str]) -> Path:
+    """A local folder as it is, or the hub's cached copy once `files` are in it."""
+    local = Path(name_or_path).expanduser()
+    if local.is_dir():
+        return local
+    missing = f"model_name_or_path: {name_or_path} is not a folder"
+    try:
+        return Path(snapshot_download(name_or_path, allow_patterns=list(files)))
+    except HFValidationError as error:
+        raise TigonError(f"{missing}. Give the folder that holds the model's config.json.") from error
+    except Exception as error:  # The hub's client lets its HTTP library's own errors through.
+        raise TigonError(
+            f"{missing}, and fetching it from the Hugging Face hub failed ({_first_line(error)}). "
+            "Check the name and the connection; a gated model needs `hf auth login`."
+        ) from error
+
+
+def read_model_config(folder: Path) -> PreTrainedConfig:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise TigonError(f"{folder} has no config.json. Set model_name_or_path to a transformers model.")
+    if read_json_object(path).get("quantization_config"):
+        raise TigonError(f"{folder} holds a quantised model, which cannot be trained. Use its bf16 release.")
+    try:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Each config class validates in its own way.
+        raise TigonError(f"transformers cannot read {path}: {_first_line(error)}") from error
+    family_of(config)
+    return config
+
+
+def read_chat_encoder(
+    folder: Path, config: PreTrainedConfig, *, min_pixels: int, max_pixels: int
+) -> ChatEncoder:
+    tokenizer = _read_tokenizer(folder)
+    template, vocabulary_size = ChatTemplate(tokenizer), config.get_text_config().vocab_size
+    if not family_of(config).multimodal:
+        return ChatEncoder(template, vocabulary_size)
+    images = ImageEncoder(
+        _read_image_processor(folder, config), config.image_token_id, min_pixels, max_pixels
+    )
+    media_tokens = tokenizer.convert_ids_to_tokens([getattr(config, name) for name in _MEDIA_TOKEN_IDS])
+    return ChatEncoder(template, vocabulary_size, images, tuple(filter(None, media_tokens)))
+
+
+def _read_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
+    # Given no vocabulary, transformers builds an empty tokenizer and does not complain.
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise TigonError(f"{folder} has no tokenizer. Copy the model's tokenizer files into it.")
+    try:
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises the bare class.
+        raise TigonError(f"Cannot read the tokenizer in {folder}: {_first_line(error)}") from error
+    # A multimodal model is served with its processor's template, which older releases keep in this file.
+    if (processor_template := folder / "chat_template.json").is_file():
+        tokenizer.chat_template = read_json_object(processor_template).get("chat_template")
+    if not tokenizer.chat_template:
+        raise TigonError(
+            f"{folder} has no chat template. Start from the model's Instruct release, or put that "
+            "release's template in this folder as chat_template.jinja."
+        )
+    return tokenizer
+
+
+def _read_image_processor(folder: Path, config: PreTrainedConfig) -> Qwen2VLImageProcessorPil:
+    # AutoProcessor needs torchvision, and installing that can replace the user's torch.
+    try:
+        processor: Qwen2VLImageProcessorPil = Qwen2VLImageProcessorPil.from_pretrained(folder)
+    except (OSError, ValueError) as error:
+        raise TigonError(
+            f"{folder} has no readable preprocessor_config.json. Copy it from the model's release."
+        ) from error
+    vision = config.vision_config
+    expected = (vision.patch_size, vision.temporal_patch_size, vision.spatial_merge_size)
+    found = (processor.patch_size, processor.temporal_patch_size, processor.merge_size)
+    if found != expected:
+        raise TigonError(
+            f"In {folder}, the image processor's patch, temporal patch and merge sizes are {found}, but the "
+            f"model's are {expected}. Copy preprocessor_config.json from the model's release."
+        )
+    return processor
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,157 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tigon.errors import TigonError
+from tigon.train.config import TrainConfig
+from tigon.train.config_file import read_config
+from tigon.train.foreign_keys import NO_EFFECT, UNSUPPORTED
+from tigon.train.idle_settings import idle_settings
+
+REPOSITORY = Path(__file__).parents[2]
+MINIMAL = "model_name_or_path: model\nfinetuning_type: full\ndataset: chats\noutput_dir: out\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def build(*overrides, text=MINIMAL, **file_options):
+        (tmp_path / "run.yaml").write_text(text, **file_options)
+        return read_config(tmp_path / "run.yaml", overrides)
+
+    return build
+
+
+def test_values_are_read_by_their_keys_type_not_by_yamls_guess(read):
+    text = (
+        MINIMAL.replace("out\n", "2025-01-31\n")
+        + "learning_rate: 1e-4\nseed: 010\nmax_samples: 1e3\nbf16: yes"
+    )
+    config, _ = read(text=text, encoding="utf-8-sig", newline="\r\n")
+    assert (config.learning_rate, config.seed, config.max_samples, config.bf16) == (1e-4, 10, 1000, True)
+    assert config.output_dir == Path("2025-01-31")
+
+
+@pytest.mark.parametrize("names", ["a,b", "a, b,", "[a, b]"])
+def test_a_list_is_written_with_commas_or_as_yaml(read, names):
+    assert read(f"dataset={names}")[0].dataset == ("a", "b")
+
+
+def test_overrides_win(read):
+    overrides = (
+        "seed=2",
+        "seed=3",
+        "vision_lr=null",
+        "lr_scheduler_kwargs={min_lr: 1e-6}",
+        "output_dir=a=b #c",
+    )
+    config, _ = read(*overrides, text=MINIMAL + "seed: 1\nvision_lr: 0.1")
+    assert (config.seed, config.vision_lr, config.lr_scheduler_kwargs) == (3, None, {"min_lr": 1e-6})
+    assert config.output_dir == Path("a=b #c")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "precision"),
+    [
+        ((), "fp32"),
+        (("bf16=true",), "bf16"),
+        (("precision=bf16",), "bf16"),
+        (("bf16=true", "pure_bf16=true"), "pure_bf16"),
+    ],
+)
+def test_precision_follows_its_switches(read, overrides, precision):
+    assert read(*overrides)[0].step_precision == precision
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("learning_rte=1", "unknown key 'learning_rte'. Did you mean learning_rate?"),
+        ("learning_rate=fast", "learning_rate: fast: must be a valid number"),
+        ("learning_rate=nan", "learning_rate: nan: must be a finite number"),
+        ("learning_rate=", "learning_rate has no value"),
+        ("cutoff_len=0", "cutoff_len: 0: must be greater than 0"),
+        ("cutoff_len=true", "cutoff_len: true: must be a valid integer"),
+        ("logging_steps=2.5", "must be a whole number"),
+        ("stage=dpo", "stage: dpo is not supported. Use 'sft'"),
+        ("finetuning_type=lora", "finetuning_type: lora is not supported. Use 'full'"),
+        ("finetuning_type=", "leaving it out means lora"),
+        ("tensor_parallel_size=2", "Use auto or 1"),
+        ("precision=fp32 bf16=true", "contradicts bf16"),
+        ("image_max_pixels=10", "is above image_max_pixels (10)"),
+        (
+            "packing=true",
+            "packing: true: filling rows up to cutoff_len is not supported yet. Set it to false",
+        ),
+        ("optim=sgd", "other than AdamW"),
+        ("--seed 1", "Write it as key=value"),
+    ],
+)
+def test_a_bad_setting_is_named_with_the_fix(read, overrides, message):
+    with pytest.raises(TigonError, match=re.escape(message)):
+        read(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "one `key: value` setting"),
+        (MINIMAL + "dataset: more", "line 5: dataset is set twice"),
+        (MINIMAL + "seed: 1: 2", "line 5: not valid YAML"),
+        ("seed:\xa01\n" + MINIMAL, r"not valid YAML .*'seed:\\xa01"),
+        (MINIMAL + "seed: &loop [*loop]", "nested this deeply"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_line(read, text, message):
+    with pytest.raises(TigonError, match=f"run.yaml.*{message}"):
+        read(text=text)
+
+
+def test_every_mistake_is_reported_at_once(read):
+    with pytest.raises(TigonError, match=r"(?s)'sed'.*fp16.*cutoff_len"):
+        read("sed=1", "fp16=true", "cutoff_len=-1")
+
+
+def test_harmless_keys_are_accepted_and_reported(read):
+    _, no_effect = read("deepspeed=z3.json", "packing=false", "eval_strategy=no", "expert_parallel_size=auto")
+    assert no_effect == {"deepspeed": "training runs on one device"}
+
+
+def test_settings_that_this_run_cannot_use_are_reported(read):
+    config, _ = read(
+        "vision_lr=1e-6", "moe_aux_loss_coef=0.1", "gradient_checkpointing=true", "recompute=none"
+    )
+    assert not config.recomputes_layers
+    assert idle_settings(config, multimodal=True, has_experts=True) == {
+        "vision_lr": "freeze_vision_tower is true",
+        "gradient_checkpointing": "recompute is none",
+    }
+    idle = idle_settings(config, multimodal=False, has_experts=False)
+    assert (idle["vision_lr"], idle["moe_aux_loss_coef"]) == (
+        "the model reads only text",
+        "the model has no experts",
+    )
+
+
+def test_llamafactory_configs_are_read_as_they_are(shared):
+    config, no_effect = read_config(shared / "data/llamafactory/examples/train_full/qwen3vl_full_sft.yaml")
+    assert config.dataset == ("mllm_demo", "identity", "alpaca_en_demo")
+    assert {"deepspeed", "template", "save_steps"} <= no_effect.keys()
+    assert read_config(shared / "data/users/vl-8b-zero3.yaml")[0].vision_lr == 2e-6
+    assert read_config(shared / "data/users/moe-30b-zero3.yaml", ["packing=false"])[0].recomputes_layers
+
+
+@pytest.mark.parametrize(
+    "example", sorted((REPOSITORY / "examples").glob("*.yaml")), ids=lambda path: path.name
+)
+def test_the_examples_are_valid_and_set_nothing_in_vain(example):
+    config, no_effect = read_config(example)
+    assert not no_effect
+    assert not idle_settings(config, multimodal=True, has_experts=True)
+
+
+def test_each_key_has_one_meaning_and_the_manual_lists_ours():
+    keys = [*TrainConfig.model_fields, *NO_EFFECT, *UNSUPPORTED]
+    assert len(keys) == len(set(keys))
+    manual = (REPOSITORY / "docs/training.md").read_text()
+    assert [key for key in TrainConfig.model_fields if f"`{key}`" not in manual] == []
