@@ -1,0 +1,1 @@
+"""Benchmarks of whole training steps and of single operators, with the peers beside them."""

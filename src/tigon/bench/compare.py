@@ -1,0 +1,100 @@
+"""Runs several systems on several cases, each system in a process of its own.
+
+Liger rebinds globals in transformers and a faulty kernel poisons its CUDA context, so no two systems
+share a process. A system's cases do share one, and with it the imports, compiled code and tuning.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from tigon.bench.device import device_name
+from tigon.bench.precompile import rehearsals
+from tigon.bench.results import OURS, WorkloadResult
+from tigon.bench.workloads import Case
+
+# With random weights the loss is near log(vocabulary) whatever the model computes. Over a step's tokens
+# an unrelated model is about 1e-3 away, so the usual bf16 tolerance would let anything pass.
+LOSS_TOLERANCE = 2.5e-4
+
+
+def compare(
+    systems: Sequence[str],
+    cases: Sequence[Case],
+    device: torch.device,
+    profile: bool = False,
+    precompile: bool = False,
+) -> Iterator[WorkloadResult]:
+    """Yields each result as soon as it is known. Tigon goes first, as the reference for the losses."""
+    our_losses: dict[int, float | None] = {}
+    with ExitStack() as stack:
+        # All start now, to do their imports side by side; none touches the GPU before its turn.
+        workers = {
+            system: stack.enter_context(_start_worker())
+            for system in sorted(dict.fromkeys(systems), key=lambda system: system != OURS)
+        }
+        if precompile:
+            _rehearse(rehearsals(systems, cases), device)
+        for system, worker in workers.items():
+            for index, case in enumerate(cases):
+                try:
+                    result = worker.submit(_measure, system, case, device, profile).result()
+                except BrokenProcessPool:
+                    result = _died(system, case, device)
+                if system == OURS:
+                    our_losses[index] = result.loss
+                    yield result
+                else:
+                    yield replace(result, loss_agrees=losses_agree(result.loss, our_losses.get(index)))
+            worker.shutdown()
+
+
+def losses_agree(theirs: float | None, ours: float | None) -> bool | None:
+    return None if theirs is None or ours is None else math.isclose(theirs, ours, rel_tol=LOSS_TOLERANCE)
+
+
+def _rehearse(runs: Sequence[tuple[str, Case]], device: torch.device) -> None:
+    """Waits for all the runs and drops their results. One that fails only leaves more to compile later."""
+    with ExitStack() as stack:
+        for system, case in runs:
+            stack.enter_context(_start_worker()).submit(_measure, system, case, device, False)
+
+
+def _start_worker() -> ProcessPoolExecutor:
+    worker = ProcessPoolExecutor(max_workers=1, mp_context=multiprocessing.get_context("spawn"))
+    worker.submit(_set_up_worker)
+    return worker
+
+
+def _set_up_worker() -> None:
+    os.dup2(2, 1)  # Standard output carries only results, whatever a library prints.
+    importlib.import_module("tigon.bench.measure")
+
+
+def _measure(system: str, case: Case, device: torch.device, profile: bool) -> WorkloadResult:
+    # Imported here, so that the parent process never spends seconds on transformers.
+    from tigon.bench.measure import measure
+    from tigon.bench.systems import SYSTEMS
+
+    return measure(SYSTEMS[system], case, device, profile)
+
+
+def _died(system: str, case: Case, device: torch.device) -> WorkloadResult:
+    return WorkloadResult(
+        case.workload.name,
+        system,
+        device_name(device),
+        case.fresh_shapes,
+        case.precision,
+        error="its process died",
+    )

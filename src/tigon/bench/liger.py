@@ -1,0 +1,57 @@
+"""Access to liger-kernel, an optional dependency, in its fastest configuration."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from tigon.errors import TigonError
+
+_LOSS_CHUNK_ROWS = 4096
+
+
+def load(module: str) -> Any:
+    """Imports `liger_kernel.<module>`."""
+    if importlib.util.find_spec("liger_kernel") is None:
+        raise TigonError("not installed; run `pip install liger-kernel`")
+    _shorten_expert_tuning()
+    return importlib.import_module(f"liger_kernel.{module}")
+
+
+def loss_chunking(rows: int, head: torch.Tensor) -> int:
+    """The `chunk_mem_const` that gives the fused loss large chunks.
+
+    Liger cuts the rows into vocabulary / (chunk_mem_const * width) chunks. At its default of 1 they are so
+    small that rewriting the head's gradient for each takes several times as long as the products.
+    """
+    vocabulary, width = head.shape
+    return math.ceil(vocabulary / (width * math.ceil(rows / _LOSS_CHUNK_ROWS)))
+
+
+@cache
+def _shorten_expert_tuning() -> None:
+    """Liger's experts spend minutes compiling some 200 candidate kernels, one after another.
+
+    This compiles them on all cores and keeps the outcome on disk. The same candidates are timed.
+    """
+    os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")
+    triton = importlib.import_module("triton")
+    for kernel in vars(importlib.import_module("liger_kernel.ops.fused_moe_kernels")).values():
+        if isinstance(kernel, triton.runtime.Autotuner) and kernel.early_config_prune is None:
+            kernel.early_config_prune = partial(_compile_candidates, triton, kernel.fn)
+
+
+def _compile_candidates(triton: Any, kernel: Any, configs: Any, arguments: Any, /, **options: Any) -> Any:
+    """Triton's pruning hook, which is the one that sees the arguments before tuning. Prunes nothing."""
+    # A candidate that fails to compile fails again under the tuner, which knows what to do with it.
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        for config in configs:
+            kernel.run(**{**arguments, **options, **config.all_kwargs(), "warmup": True})
+    return configs

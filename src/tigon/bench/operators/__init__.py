@@ -1,0 +1,1 @@
+"""Single operators, each timed beside its baselines."""

@@ -1,0 +1,101 @@
+"""Attention over packed samples, forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tigon import ops
+from tigon.bench.operators.problem import BF16_BYTES, Call, Contender, Problem, forward_and_backward, normal
+from tigon.bench.results import OURS
+
+
+@dataclass(frozen=True)
+class Shape:
+    samples: int
+    length: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    causal: bool = True
+
+    @property
+    def tokens(self) -> int:
+        return self.samples * self.length
+
+    @property
+    def qkv_heads(self) -> tuple[int, int, int]:
+        return self.heads, self.kv_heads, self.kv_heads
+
+
+SHAPES = (
+    Shape(1, 8192, heads=32, kv_heads=4, head_width=128),
+    Shape(8, 1024, heads=32, kv_heads=4, head_width=128),
+    Shape(4, 4000, heads=32, kv_heads=8, head_width=64),
+    Shape(1, 8192, heads=16, kv_heads=2, head_width=256),
+    Shape(4, 4096, heads=16, kv_heads=16, head_width=64, causal=False),
+    Shape(4, 4096, heads=16, kv_heads=16, head_width=72, causal=False),
+)
+
+
+def problems(device: torch.device) -> Iterator[Problem]:
+    return (problem(shape, device) for shape in SHAPES)
+
+
+def problem(shape: Shape, device: torch.device) -> Problem:
+    pairs = shape.tokens * shape.length / (2 if shape.causal else 1)
+    return Problem(
+        "causal attention" if shape.causal else "vision attention",
+        f"{shape.samples} x {shape.length:,}, {shape.heads}/{shape.kv_heads} heads of {shape.head_width}",
+        [
+            Contender(OURS, partial(_ours, shape, device)),
+            Contender("cuDNN", partial(batched, shape, device, SDPBackend.CUDNN_ATTENTION)),
+            Contender("varlen_attn", partial(_varlen, shape, device)),
+        ],
+        input_bytes=shape.tokens * sum(shape.qkv_heads) * shape.head_width * BF16_BYTES,
+        flops=6 * 2 * pairs * shape.heads * shape.head_width,
+    )
+
+
+def _ours(shape: Shape, device: torch.device) -> Call:
+    boundaries = ops.Boundaries.from_lengths([shape.length] * shape.samples).to(device)
+    return forward_and_backward(
+        lambda qkv: ops.attention(
+            qkv, boundaries, heads=shape.heads, kv_heads=shape.kv_heads, causal=shape.causal
+        ),
+        [normal(shape.tokens, sum(shape.qkv_heads) * shape.head_width, device=device)],
+        normal(shape.tokens, shape.heads * shape.head_width, device=device),
+    )
+
+
+def batched(shape: Shape, device: torch.device, backend: SDPBackend) -> Call:
+    def heads_first(heads: int) -> torch.Tensor:
+        return normal(shape.samples, shape.length, heads, shape.head_width, device=device).transpose(1, 2)
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=shape.causal, enable_gqa=True)
+
+    return forward_and_backward(attend, [heads_first(n) for n in shape.qkv_heads], heads_first(shape.heads))
+
+
+def _varlen(shape: Shape, device: torch.device) -> Call:
+    from torch.nn.attention.varlen import varlen_attn
+
+    starts = torch.arange(0, shape.tokens + 1, shape.length, dtype=torch.int32, device=device)
+    window = (-1, 0) if shape.causal else (-1, -1)
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        output = varlen_attn(q, k, v, starts, starts, shape.length, shape.length, window_size=window)
+        assert isinstance(output, torch.Tensor)
+        return output
+
+    def packed(heads: int) -> torch.Tensor:
+        return normal(shape.tokens, heads, shape.head_width, device=device)
+
+    return forward_and_backward(attend, [packed(n) for n in shape.qkv_heads], packed(shape.heads))

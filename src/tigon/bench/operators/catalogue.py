@@ -1,0 +1,27 @@
+"""The operator benchmarks by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from tigon.bench.device import release_memory
+from tigon.bench.operators import adamw, attention, experts, loss, norm
+from tigon.bench.operators.timing import time_problem
+from tigon.bench.results import OperatorResult
+
+PROBLEMS = {
+    "loss": loss.problems,
+    "experts": experts.problems,
+    "attention": attention.problems,
+    "norm": norm.problems,
+    "adamw": adamw.problems,
+}
+
+
+def time_operators(names: Sequence[str], device: torch.device, peers: bool) -> Iterator[OperatorResult]:
+    for name in names:
+        for problem in PROBLEMS[name](device):
+            yield from time_problem(problem, device, peers)
+        release_memory(device)

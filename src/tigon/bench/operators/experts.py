@@ -1,0 +1,83 @@
+"""SwiGLU experts with their gather and combine, forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from tigon import ops
+from tigon.bench import liger
+from tigon.bench.operators.problem import BF16_BYTES, Call, Contender, Problem, forward_and_backward, normal
+from tigon.bench.results import OURS
+
+# (x, expert_ids, routing_weights, gate_up, down) -> y
+Experts = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def problems(device: torch.device) -> Iterator[Problem]:
+    for tokens in (8192, 32768):
+        yield problem(tokens, experts=128, top_k=8, width=2048, expert_width=768, device=device)
+
+
+def problem(
+    tokens: int, experts: int, top_k: int, width: int, expert_width: int, device: torch.device
+) -> Problem:
+    def weights() -> tuple[torch.Tensor, torch.Tensor]:
+        gate_up = normal(experts, 2 * expert_width, width, device=device, std=0.02)
+        return gate_up, normal(experts, width, expert_width, device=device, std=0.02)
+
+    def set_up(function: Experts, id_dtype: torch.dtype, weight_dtype: torch.dtype) -> Call:
+        """Each implementation gets the routing in the types that its own router gives."""
+        scores, ids = torch.randn(tokens, experts, device=device).topk(top_k)
+        ids = ids.to(id_dtype)
+        return forward_and_backward(
+            lambda x, routing, gate_up, down: function(x, ids, routing, gate_up, down),
+            (normal(tokens, width, device=device), scores.softmax(dim=-1).to(weight_dtype), *weights()),
+            normal(tokens, width, device=device),
+        )
+
+    def floor() -> Call:
+        rows = tokens * top_k // experts
+        x, dy = (normal(experts, rows, width, device=device) for _ in range(2))
+        return partial(_bare_products, x, normal(experts, rows, expert_width, device=device), dy, *weights())
+
+    return Problem(
+        "experts",
+        f"{tokens:,} tokens, top {top_k} of {experts}, {width:,} x {expert_width:,}",
+        [
+            Contender(OURS, partial(set_up, ops.experts, torch.int32, torch.float32)),
+            Contender("six bare products", floor),
+            Contender("transformers", lambda: set_up(_stock_experts(experts), torch.int64, torch.bfloat16)),
+            Contender("liger", lambda: set_up(_liger_experts(), torch.int32, torch.bfloat16), peer=True),
+        ],
+        input_bytes=(tokens + 3 * experts * expert_width) * width * BF16_BYTES,
+        flops=3 * 2 * tokens * top_k * 3 * width * expert_width,
+    )
+
+
+def _stock_experts(experts: int) -> Experts:
+    from transformers.models.qwen3_vl_moe import configuration_qwen3_vl_moe, modeling_qwen3_vl_moe
+
+    config: Any = configuration_qwen3_vl_moe.Qwen3VLMoeTextConfig(num_experts=experts)
+    config._experts_implementation = "grouped_mm"
+    with torch.device("meta"):
+        module = modeling_qwen3_vl_moe.Qwen3VLMoeTextExperts(config)
+    return lambda x, ids, routing, gate_up, down: torch.func.functional_call(
+        module, {"gate_up_proj": gate_up, "down_proj": down}, (x, ids, routing)
+    )
+
+
+def _liger_experts() -> Experts:
+    fused = liger.load("ops.fused_moe").LigerFusedMoEFunction
+    return lambda x, ids, routing, gate_up, down: fused.apply(x, gate_up, down, ids, routing)
+
+
+def _bare_products(
+    x: torch.Tensor, activation: torch.Tensor, dy: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """Perfectly balanced and already gathered. The first product's output stands in for its gradient."""
+    gated = x @ gate_up.mT
+    return activation @ down.mT, dy @ down, dy.mT @ activation, gated @ gate_up, gated.mT @ x

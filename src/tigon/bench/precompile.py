@@ -1,0 +1,27 @@
+"""Fills the peers' caches on disk before anything is timed.
+
+Compiling and tuning keep a few cores busy for minutes while the GPU waits, and whole models do not fit on
+it side by side. A model's layers share their compiled code, so one layer of each is enough, and those fit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tigon.bench.architectures import with_one_layer
+from tigon.bench.workloads import Case
+
+
+def rehearsals(systems: Sequence[str], cases: Sequence[Case]) -> list[tuple[str, Case]]:
+    """The short runs that, side by side, compile what these systems need for these cases."""
+    short = [_shorten(case) for case in cases]
+    runs = [("torch.compile", case) for case in short]
+    # Liger's kernels serve every length, and two processes that tuned the same one would disturb each other.
+    runs += [("liger", case) for case in {case.workload.name: case for case in reversed(short)}.values()]
+    return [(system, case) for system, case in runs if system in systems]
+
+
+def _shorten(case: Case) -> Case:
+    workload = replace(case.workload, architecture=with_one_layer(case.workload.architecture))
+    return replace(case, workload=workload, steps=1)

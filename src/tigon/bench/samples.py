@@ -1,0 +1,56 @@
+"""Seeded random samples of given shapes, the same in every process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tigon.bench.workloads import SEED, SampleShape, StepShape
+from tigon.models.batch import Sample
+
+IGNORED_LABEL = -100
+
+StepSamples = list[list[Sample]]  # Micro-batches of samples.
+
+_PATCH_POOL = 1024
+
+
+class SampleSource:
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        self._generator = torch.Generator().manual_seed(SEED)
+        self._text_ids: int = config.get_text_config().vocab_size
+        if vision := getattr(config, "vision_config", None):
+            # A marker drawn by chance would stand for an image that is not there. They top the vocabulary.
+            self._text_ids = config.vision_start_token_id
+            # Picking rows from a pool is several times faster than drawing gigabytes of normal numbers.
+            width = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+            self._patches = torch.randn(_PATCH_POOL, width, generator=self._generator)
+
+    def draw_step(self, shape: StepShape) -> StepSamples:
+        return [[self._draw_sample(sample) for sample in micro_batch] for micro_batch in shape]
+
+    def _draw_sample(self, shape: SampleShape) -> Sample:
+        config = self._config
+        input_ids = self._integers(self._text_ids, sum(turn.tokens for turn in shape))
+        labels = torch.full_like(input_ids, IGNORED_LABEL)
+        grids = []
+        start = 0
+        for turn in shape:
+            if turn.image:
+                marker = start + 1 + turn.image_tokens
+                input_ids[start] = config.vision_start_token_id
+                input_ids[start + 1 : marker] = config.image_token_id
+                input_ids[marker] = config.vision_end_token_id
+                grids.append([1, *(side * config.vision_config.spatial_merge_size for side in turn.image)])
+            start += turn.tokens
+            labels[start - turn.answer : start] = input_ids[start - turn.answer : start]
+        if not grids:
+            return Sample(input_ids, labels)
+        grid = torch.tensor(grids)
+        pixels = self._patches.index_select(0, self._integers(_PATCH_POOL, int(grid.prod(dim=1).sum())))
+        return Sample(input_ids, labels, pixel_values=pixels, image_grid_thw=grid)
+
+    def _integers(self, end: int, count: int) -> torch.Tensor:
+        return torch.randint(end, (count,), generator=self._generator)

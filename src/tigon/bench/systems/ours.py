@@ -1,0 +1,45 @@
+"""Tigon, through the step that `tigon train` runs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+import torch
+from transformers import PreTrainedModel
+
+from tigon.bench.results import OURS
+from tigon.bench.samples import StepSamples
+from tigon.bench.systems.base import Outcome, Setting, System, Trainer, step_settings
+from tigon.bench.workloads import Case
+from tigon.models.batch import pack_samples
+from tigon.train.step import TrainingStep
+
+
+class Tigon(System):
+    name = OURS
+
+    def describe(self, case: Case, setting: Setting) -> str:
+        return "packed, checkpointing" if setting.checkpointing else "packed"
+
+    def trainer(self, model: PreTrainedModel, case: Case, setting: Setting, device: torch.device) -> Trainer:
+        step = TrainingStep(model, step_settings(case, setting), device)
+        print(step.report, file=sys.stderr)
+        return _PackedTrainer(step, device)
+
+
+class _PackedTrainer:
+    def __init__(self, step: TrainingStep, device: torch.device) -> None:
+        self._step = step
+        self._device = device
+
+    def prepare(self, samples: StepSamples) -> Callable[[], Outcome]:
+        batches = [pack_samples(micro_batch, self._step.model.config) for micro_batch in samples]
+        if self._device.type == "cuda":
+            batches = [batch.pin_memory() for batch in batches]
+
+        def run() -> Outcome:
+            result = self._step.run(batches)
+            return Outcome(result.loss, result.grad_norm)
+
+        return run

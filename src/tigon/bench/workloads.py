@@ -1,0 +1,128 @@
+"""What is trained in each benchmark: the model, the parts that train, and the shapes of the samples."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass
+from typing import Literal
+
+from tigon.bench.architectures import (
+    LLAMA_3_2_1B,
+    QWEN3_VL_4B,
+    QWEN3_VL_30B_A3B,
+    Architecture,
+    with_text_layers,
+)
+
+SEED = 0
+WARM_UP_STEPS = 2  # The optimizer's state appears in the first, so the allocator settles only in the second.
+
+_LENGTH_VARIATION = 0.25
+_SIDE_VARIATION = _LENGTH_VARIATION / 2  # Both sides of an image vary, so its area varies as a length does.
+
+Precision = Literal["pure_bf16", "bf16"]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """An optional image between its two marker tokens, then a prompt, then the labelled answer."""
+
+    image: tuple[int, int] | None  # Height and width in tokens.
+    prompt: int
+    answer: int
+
+    @property
+    def image_tokens(self) -> int:
+        return self.image[0] * self.image[1] if self.image else 0
+
+    @property
+    def tokens(self) -> int:
+        return self.image_tokens + (2 if self.image else 0) + self.prompt + self.answer
+
+
+SampleShape = tuple[Turn, ...]  # One causal sequence.
+MicroBatchShape = tuple[SampleShape, ...]
+StepShape = tuple[MicroBatchShape, ...]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    architecture: Architecture
+    micro_batch: MicroBatchShape
+    micro_batches_per_step: int = 4
+    freeze_vision_tower: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    """One measurement that every system makes, on the same weights and batches."""
+
+    workload: Workload
+    fresh_shapes: bool = False
+    precision: Precision = "pure_bf16"
+    steps: int = 5
+
+    def step_shapes(self) -> list[StepShape]:
+        """The shapes of the warm-up steps, then those of the timed steps."""
+        rng = random.Random(SEED)
+
+        def micro_batch() -> MicroBatchShape:
+            means = self.workload.micro_batch
+            return tuple(_redraw(sample, rng) for sample in means) if self.fresh_shapes else means
+
+        return [
+            tuple(micro_batch() for _ in range(self.workload.micro_batches_per_step))
+            for _ in range(WARM_UP_STEPS + self.steps)
+        ]
+
+    @property
+    def lengths_vary(self) -> bool:
+        return self.fresh_shapes or len(set(self.workload.micro_batch)) > 1
+
+
+def count_tokens(step: StepShape) -> int:
+    return sum(turn.tokens for micro_batch in step for sample in micro_batch for turn in sample)
+
+
+def _redraw(sample: SampleShape, rng: random.Random) -> SampleShape:
+    def side(mean: int) -> int:
+        return round(mean * (1 + rng.uniform(-_SIDE_VARIATION, _SIDE_VARIATION)))
+
+    # One factor for the whole sample: with one for each turn, a long sample's would average out.
+    factor = 1 + rng.uniform(-_LENGTH_VARIATION, _LENGTH_VARIATION)
+    return tuple(
+        Turn(
+            image=(side(turn.image[0]), side(turn.image[1])) if turn.image else None,
+            prompt=round(turn.prompt * factor),
+            answer=round(turn.answer * factor),
+        )
+        for turn in sample
+    )
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload(
+            "moe-full",
+            with_text_layers(QWEN3_VL_30B_A3B, 8),
+            micro_batch=((Turn((7, 7), prompt=205, answer=768),) * 8,),
+            freeze_vision_tower=True,
+        ),
+        Workload(
+            "vl-dense",
+            QWEN3_VL_4B,
+            micro_batch=(
+                (Turn((16, 32), prompt=64, answer=256),),
+                (Turn((24, 32), prompt=64, answer=640),),
+                (Turn((32, 32), prompt=64, answer=384),),
+                (Turn((32, 40), prompt=64, answer=700),),
+            ),
+        ),
+        Workload("llama-1b", LLAMA_3_2_1B, micro_batch=((Turn(None, prompt=0, answer=4000),),) * 4),
+    )
+}
+
+# Workloads that Tigon cannot train yet, with what each needs.
+UNSUPPORTED_WORKLOADS = {"moe-lora": "LoRA", "hybrid-moe": "Qwen3.5"}

@@ -1,0 +1,32 @@
+"""The `tigon` command. Each command imports torch only once its arguments have been checked."""
+
+import io
+import sys
+
+import typer
+
+from tigon.cli import bench, demo, train
+from tigon.errors import TigonError
+
+app = typer.Typer(
+    help="Train Qwen3-VL, Qwen3 and Llama close to the GPU's limit.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+# Unknown options reach `train`, which explains that overrides are written key=value.
+app.command(context_settings={"ignore_unknown_options": True})(train.train)
+app.command()(demo.demo)
+app.command()(bench.bench)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file name that the locale cannot spell must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="tigon")
+    except (TigonError, OSError) as error:
+        # Anything else is a defect in Tigon, and its traceback is what a report needs.
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

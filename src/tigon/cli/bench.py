@@ -1,0 +1,139 @@
+"""`tigon bench`: times training steps and single operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, TypeVar
+
+import typer
+
+from tigon.bench.results import DOES_NOT_FIT, OURS, OperatorResult, WorkloadResult
+from tigon.bench.workloads import UNSUPPORTED_WORKLOADS, WORKLOADS, Case
+from tigon.errors import TigonError
+
+# Spelled out, because the modules that define them import torch and `--help` should not wait for that.
+SYSTEMS = (OURS, "transformers", "liger", "torch.compile")
+OPERATORS = ("loss", "experts", "attention", "norm", "adamw")
+_ALL_OPERATORS = "operators"
+_WIDTH_WITHOUT_TERMINAL = 160
+
+_Result = TypeVar("_Result", WorkloadResult, OperatorResult)
+
+
+def bench(
+    names: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="WORKLOAD...",
+            help=f"Training steps ({', '.join(WORKLOADS)}) or single operators "
+            f"({', '.join(OPERATORS)}; '{_ALL_OPERATORS}' for all).",
+        ),
+    ],
+    peers: Annotated[
+        bool, typer.Option("--peers", help="Also run transformers, Liger and torch.compile.")
+    ] = False,
+    system: Annotated[
+        list[str] | None, typer.Option(help=f"Run only this system; repeatable. One of {', '.join(SYSTEMS)}.")
+    ] = None,
+    fresh_shapes: Annotated[
+        bool, typer.Option("--fresh-shapes", help="Redraw lengths and image sizes at every step.")
+    ] = False,
+    both_shapes: Annotated[
+        bool, typer.Option("--both-shapes", help="Measure with fixed shapes, then with fresh ones.")
+    ] = False,
+    master_weights: Annotated[
+        bool,
+        typer.Option("--master-weights", help="Keep fp32 master weights, as `tigon train` does by default."),
+    ] = False,
+    steps: Annotated[int, typer.Option(min=5, help="Timed steps, after the warm-up.")] = 5,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Show the longest kernels and the busy share of one more step.")
+    ] = False,
+    precompile: Annotated[
+        bool,
+        typer.Option(
+            "--precompile",
+            help="First compile and tune the peers side by side. Their first step then shows a warm cache.",
+        ),
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a line for each result, as soon as it is known.")
+    ] = False,
+) -> None:
+    """Time training steps or single operators on the GPU, beside the peers."""
+    workloads, operators = _split_names(names)
+    if unknown := [name for name in system or () if name not in SYSTEMS]:
+        raise TigonError(f"Unknown system {unknown[0]!r}. Choose from {', '.join(SYSTEMS)}.")
+    if not workloads and (system or fresh_shapes or both_shapes or master_weights or profile or precompile):
+        raise TigonError("Single operators take only --peers and --json. Drop the other options.")
+    cases = [
+        Case(WORKLOADS[name], fresh, "bf16" if master_weights else "pure_bf16", steps)
+        for name in workloads
+        for fresh in ((False, True) if both_shapes else (fresh_shapes,))
+    ]
+
+    from tigon.bench.device import require_gpu
+
+    device = require_gpu()
+    workload_results: list[WorkloadResult] = []
+    operator_results: list[OperatorResult] = []
+    if cases:
+        from tigon.bench.compare import compare
+
+        systems = system or (SYSTEMS if peers else [OURS])
+        workload_results = _collect(compare(systems, cases, device, profile, precompile), as_json)
+    if operators:
+        from tigon.bench.operators.catalogue import time_operators
+
+        operator_results = _collect(time_operators(operators, device, peers), as_json)
+    if not as_json:
+        _print_tables(workload_results, operator_results)
+
+    results: list[WorkloadResult | OperatorResult] = [*workload_results, *operator_results]
+    broken = any(result.system == OURS and result.error not in (None, DOES_NOT_FIT) for result in results)
+    if broken or any(result.loss_agrees is False for result in workload_results):
+        raise typer.Exit(1)
+
+
+def _split_names(names: Sequence[str]) -> tuple[list[str], list[str]]:
+    for name in names:
+        if name in UNSUPPORTED_WORKLOADS:
+            raise TigonError(
+                f"The workload {name!r} needs {UNSUPPORTED_WORKLOADS[name]}, which Tigon does not train yet. "
+                f"Choose from {', '.join(WORKLOADS)}."
+            )
+        if name not in (known := (*WORKLOADS, *OPERATORS, _ALL_OPERATORS)):
+            raise TigonError(f"Unknown workload {name!r}. Choose from {', '.join(known)}.")
+    workloads = [name for name in dict.fromkeys(names) if name in WORKLOADS]
+    return workloads, [name for name in OPERATORS if name in names or _ALL_OPERATORS in names]
+
+
+def _collect(results: Iterable[_Result], as_json: bool) -> list[_Result]:
+    from tigon.bench.report import json_line
+
+    collected = []
+    for result in results:
+        collected.append(result)
+        if as_json:
+            print(json_line(result), flush=True)
+        elif isinstance(result, WorkloadResult):  # These take minutes, so show that they advance.
+            outcome = result.error or f"{result.tokens_per_second:,.0f} tokens/s"
+            typer.echo(f"{result.system} on {result.workload}: {outcome}", err=True)
+    return collected
+
+
+def _print_tables(workloads: Sequence[WorkloadResult], operators: Sequence[OperatorResult]) -> None:
+    from rich.console import Console
+
+    from tigon.bench.report import operator_table, profile_table, workload_table
+
+    console = Console()
+    if not console.is_terminal:
+        console.width = _WIDTH_WITHOUT_TERMINAL
+    for result in workloads:
+        if result.profile:
+            console.print(profile_table(result, result.profile))
+    if workloads:
+        console.print(workload_table(workloads))
+    if operators:
+        console.print(operator_table(operators))

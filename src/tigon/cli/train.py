@@ -1,0 +1,28 @@
+"""`tigon train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+
+def train(
+    config: Annotated[Path, typer.Argument(help="A YAML file with LLaMA-Factory's keys.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that win over the file's.")
+    ] = None,
+) -> None:
+    """Fine-tune a model on chats, with or without images."""
+    from tigon.train.config_file import read_config
+    from tigon.train.preflight import preflight
+
+    settings, no_effect = read_config(config, overrides or ())
+    sources = preflight(settings)
+
+    from tigon.train import run
+
+    # Paths and dataset names are printed as they are: never wrapped, never read as markup.
+    run.train(
+        settings, sources, no_effect, Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    )

@@ -1,0 +1,66 @@
+"""The real workloads, shrunk until a step takes milliseconds on a CPU."""
+
+from dataclasses import replace
+
+import pytest
+
+from tigon.bench.workloads import WORKLOADS, Turn
+
+_TEXT = {
+    "vocab_size": 512,
+    "num_hidden_layers": 2,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+}
+_VISION = {
+    "depth": 2,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 64,
+    "deepstack_visual_indexes": [0],
+}
+_MARKERS = {
+    "vision_start_token_id": 508,
+    "vision_end_token_id": 509,
+    "image_token_id": 510,
+    "video_token_id": 511,
+}
+_MICRO_BATCHES = {
+    "moe-full": ((Turn((2, 2), prompt=6, answer=20),) * 2,),
+    "vl-dense": ((Turn((2, 5), prompt=4, answer=12),), (Turn((4, 5), prompt=4, answer=30),)),
+    "llama-1b": ((Turn(None, prompt=0, answer=40),),) * 2,
+}
+
+
+def _shrink(architecture):
+    if "vision_config" not in architecture:
+        return architecture | _TEXT
+    text = architecture["text_config"] | _TEXT
+    text["rope_parameters"] = text["rope_parameters"] | {"mrope_section": [6, 5, 5]}
+    if "num_experts" in text:
+        text |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    vision = architecture["vision_config"] | _VISION
+    return architecture | _MARKERS | {"text_config": text, "vision_config": vision}
+
+
+@pytest.fixture(scope="session")
+def small_workloads():
+    return {
+        name: replace(
+            workload,
+            architecture=_shrink(workload.architecture),
+            micro_batch=_MICRO_BATCHES[name],
+            micro_batches_per_step=2,
+        )
+        for name, workload in WORKLOADS.items()
+    }
+
+
+@pytest.fixture(params=list(WORKLOADS))
+def small_workload(request, small_workloads):
+    return small_workloads[request.param]

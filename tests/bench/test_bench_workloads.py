@@ -1,0 +1,91 @@
+"""The workloads are the published ones, and every system gets the same weights and samples."""
+
+import statistics
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from tigon.bench.architectures import LLAMA_3_2_1B, QWEN3_VL_4B, QWEN3_VL_30B_A3B
+from tigon.bench.limit import Limit
+from tigon.bench.samples import SampleSource
+from tigon.bench.systems.base import Setting, step_settings
+from tigon.bench.weights import empty_model, model_config, random_model
+from tigon.bench.workloads import WORKLOADS, Case, count_tokens
+from tigon.models.batch import pack_samples
+from tigon.train.groups import group_parameters
+
+CPU = torch.device("cpu")
+
+
+def without_bookkeeping(config):
+    ignored = {"_name_or_path", "architectures", "dtype", "bos_token_id", "eos_token_id", "model_type"}
+    return {
+        key: without_bookkeeping(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in ignored
+    }
+
+
+@pytest.mark.parametrize(
+    ("architecture", "folder"),
+    [
+        (QWEN3_VL_30B_A3B, "Qwen3-VL-30B-A3B-Instruct"),
+        (QWEN3_VL_4B, "Qwen3-VL-4B-Instruct"),
+        (LLAMA_3_2_1B, "Llama-3.2-1B"),
+    ],
+)
+def test_architectures_are_the_published_ones(shared, architecture, folder):
+    published = AutoConfig.from_pretrained(shared / "models" / folder)
+    ours = model_config(architecture)
+    assert type(ours) is type(published)
+    assert without_bookkeeping(ours.to_dict()) == without_bookkeeping(published.to_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "limit"),
+    [("moe-full", 4 * 8192, 107_000), ("vl-dense", 4 * 5828, 21_700), ("llama-1b", 16 * 4000, 85_000)],
+)
+def test_steps_have_the_stated_size_and_limit(name, tokens, limit):
+    case = Case(WORKLOADS[name])
+    model = empty_model(case.workload.architecture, torch.device("meta"))
+    group_parameters(model, step_settings(case, Setting()))
+    step = case.step_shapes()[0]
+    assert count_tokens(step) == tokens
+    assert tokens / Limit(model, case.precision).seconds(step) == pytest.approx(limit, rel=5e-3)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_fresh_shapes_vary_around_the_fixed_ones(name):
+    mean = count_tokens(Case(WORKLOADS[name]).step_shapes()[0])
+    case = Case(WORKLOADS[name], fresh_shapes=True, steps=200)
+    steps = case.step_shapes()
+    assert steps == case.step_shapes()
+    assert len(set(steps)) == len(steps)
+    assert statistics.mean(map(count_tokens, steps)) == pytest.approx(mean, rel=0.02)
+    images = {turn.image for step in steps for batch in step for sample in batch for turn in sample}
+    assert images == {None} or len(images) > len(WORKLOADS[name].micro_batch)
+
+
+def test_samples_have_their_shapes_and_repeat(small_workload):
+    config = model_config(small_workload.architecture)
+    shape = Case(small_workload, fresh_shapes=True).step_shapes()[0]
+    first, second = (SampleSource(config).draw_step(shape) for _ in range(2))
+
+    assert sum(pack_samples(samples, config).tokens for samples in first) == count_tokens(shape)
+    for sample, again, turns in zip(first[0], second[0], shape[0], strict=True):
+        assert torch.equal(sample.input_ids, again.input_ids)
+        assert (sample.labels != -100).sum() == sum(turn.answer for turn in turns)
+        assert sample.pixel_values is None or torch.equal(sample.pixel_values, again.pixel_values)
+
+
+def test_weights_are_random_and_repeat(small_workload):
+    first, second = (random_model(small_workload.architecture, CPU) for _ in range(2))
+
+    for (name, weight), again in zip(first.named_parameters(), second.parameters(), strict=True):
+        assert weight.dtype == torch.bfloat16, name
+        assert torch.equal(weight, again), name
+        assert weight.ndim == 1 or weight.float().std().item() == pytest.approx(0.02, rel=0.2), name
+    assert {buffer.dtype for buffer in first.buffers()} == {torch.float32}
+    tied = first.lm_head.weight is first.get_input_embeddings().weight
+    assert tied == small_workload.architecture["tie_word_embeddings"]
