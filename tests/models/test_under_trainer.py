@@ -1,0 +1,70 @@
+"""transformers' Trainer divides an accelerated model's loss once, by the labels of the whole step."""
+
+import pytest
+from torch.utils.data import SequentialSampler
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from support.accelerated import accelerated
+from support.bounds import assert_matches
+from support.chats import mixed_chats, unevenly_labelled_chats
+from support.families import build
+from support.layouts import padded
+from support.reference import gradients_of, mixed_reference, run_stock
+
+TWO_FAMILIES = pytest.mark.parametrize("family", ["qwen3_vl_moe", "llama"])
+
+
+class OrderedTrainer(Trainer):
+    def _get_train_sampler(self, *args, **kwargs):
+        return SequentialSampler(self.train_dataset)
+
+
+class GradientRecorder(TrainerCallback):
+    def __init__(self):
+        self.steps = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        self.steps.append({name: gradient.clone() for name, gradient in gradients_of(model).items()})
+
+
+def make_trainer(model, folder, chats, **settings):
+    arguments = TrainingArguments(
+        output_dir=folder,
+        use_cpu=True,
+        num_train_epochs=1,
+        learning_rate=0,
+        max_grad_norm=0,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        remove_unused_columns=False,
+        **settings,
+    )
+    return OrderedTrainer(model, arguments, data_collator=padded, train_dataset=chats, eval_dataset=chats)
+
+
+@pytest.mark.parametrize(("batch_size", "checkpointing"), [(1, False), (2, False), (2, True), (4, False)])
+@TWO_FAMILIES
+def test_accumulation_does_not_change_loss_or_gradients(family, batch_size, checkpointing, tmp_path):
+    model, chats = build(family), unevenly_labelled_chats(family, [1, 3, 9, 27, 2, 11])
+    references = [run_stock(model, window) for window in (chats[:4], chats[4:])]
+    trainer = make_trainer(
+        accelerated(model),
+        tmp_path,
+        chats,
+        per_device_train_batch_size=batch_size,
+        gradient_accumulation_steps=4 // batch_size,
+        gradient_checkpointing=checkpointing,
+    )
+    trainer.add_callback(recorder := GradientRecorder())
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    for loss, gradients, reference in zip(losses, recorder.steps, references, strict=True):
+        assert_matches(loss, gradients, reference)
+
+
+@TWO_FAMILIES
+def test_evaluation_gives_stocks_loss(family, tmp_path):
+    trainer = make_trainer(accelerated(build(family)), tmp_path, mixed_chats(family))
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(mixed_reference(family).loss, rel=1e-5)

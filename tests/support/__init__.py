@@ -1,0 +1,1 @@
+"""Small models, inputs and stock references that the tests share."""

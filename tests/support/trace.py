@@ -1,0 +1,28 @@
+"""A record of the operators that Python dispatches."""
+
+from collections import Counter
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class OperatorTrace(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()  # By name, such as "aten::mm".
+        self.allocated = []  # The shapes of results that share no memory with an argument.
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.calls[operator.name()] += 1
+        known = {tensor.untyped_storage().data_ptr() for tensor in _tensors((args, kwargs))}
+        self.allocated += [t.shape for t in _tensors(result) if t.untyped_storage().data_ptr() not in known]
+        return result
+
+    def named(self, fragment):
+        return [name for name in self.calls if fragment in name]
