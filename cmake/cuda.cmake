@@ -1,0 +1,41 @@
+# Adds the CUDA kernels to tigon_core, if TIGON_CUDA asks for them.
+if(NOT TIGON_CUDA)
+  return()
+endif()
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(nvcc nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
+  if(nvcc)
+    set(CMAKE_CUDA_COMPILER ${nvcc})
+  elseif(TIGON_CUDA STREQUAL "AUTO")
+    message(WARNING "No nvcc found: building Tigon for the CPU only.")
+    return()
+  endif()
+endif()
+
+# Hopper's own instructions need the sm_90a target, which is chosen file by file below.
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  message(FATAL_ERROR "Tigon needs CUDA 12.8 or later, not ${CMAKE_CUDA_COMPILER_VERSION}. TIGON_CUDA=OFF builds for the CPU only.")
+endif()
+
+foreach(architecture ${TIGON_CUDA_ARCHITECTURES})
+  list(APPEND portable_targets -gencode=arch=compute_${architecture},code=sm_${architecture})
+endforeach()
+list(GET TIGON_CUDA_ARCHITECTURES -1 newest)
+list(APPEND portable_targets -gencode=arch=compute_${newest},code=compute_${newest})
+
+file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS csrc/*.cu)
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS csrc/sm90_*.cu)
+list(REMOVE_ITEM portable_sources ${hopper_sources})
+set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${portable_targets}")
+set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+
+python_package_dir(cutlass_library cutlass_dir)
+set_target_properties(tigon_core PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static)
+target_sources(tigon_core PRIVATE ${portable_sources} ${hopper_sources})
+target_include_directories(tigon_core SYSTEM PRIVATE ${cutlass_dir}/source/include)
+target_compile_definitions(tigon_core PUBLIC TIGON_WITH_CUDA)
+target_compile_options(tigon_core PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all;-Xcompiler=-fvisibility=hidden>")

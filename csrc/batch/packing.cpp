@@ -1,0 +1,86 @@
+#include "batch/packing.h"
+
+#include <algorithm>
+#include <climits>
+#include <numeric>
+
+#include "core/error.h"
+
+namespace tigon {
+namespace {
+
+bool positions_restart(const RowLayout& layout, int64_t previous, int64_t place) {
+  if (layout.positions.empty()) return false;
+  bool all_zero = true;
+  for (int64_t i = place; i < std::ssize(layout.positions); i += layout.rows * layout.width) {
+    all_zero = all_zero && layout.positions[i] == 0;
+  }
+  return all_zero || layout.positions[place] < layout.positions[previous];
+}
+
+}  // namespace
+
+Samples find_samples(const RowLayout& layout) {
+  const int64_t places = layout.rows * layout.width;
+  require(places > 0 && places <= INT_MAX, "A batch of ", layout.rows, " x ", layout.width,
+          " tokens is empty or too large");
+  require(layout.mask.empty() || std::ssize(layout.mask) == places, "attention_mask has ", layout.mask.size(),
+          " entries, but the input is ", layout.rows, " x ", layout.width);
+  require(std::ssize(layout.positions) % places == 0, "position_ids has ", layout.positions.size(),
+          " entries, but the input is ", layout.rows, " x ", layout.width);
+  require(std::ranges::is_sorted(layout.starts), "cu_seq_lens_q must not decrease");
+  Samples samples;
+  for (int64_t place = 0; place < places; ++place) {
+    if (!layout.mask.empty() && layout.mask[place] == 0) continue;
+    const int64_t previous = samples.source.empty() ? -1 : samples.source.back();
+    const bool continues = previous >= place - place % layout.width &&
+                           (layout.mask.empty() || layout.mask[previous] == layout.mask[place]) &&
+                           !positions_restart(layout, previous, place) &&
+                           !std::ranges::binary_search(layout.starts, std::ssize(samples.source));
+    if (!continues) samples.lengths.push_back(0);
+    ++samples.lengths.back();
+    samples.source.push_back(static_cast<int32_t>(place));
+  }
+  return samples;
+}
+
+Indices invert(const Indices& index, int64_t size) {
+  Indices inverse(size, -1);
+  for (int32_t i = 0; i < std::ssize(index); ++i) {
+    if (index[i] >= 0) inverse[index[i]] = i;
+  }
+  return inverse;
+}
+
+void check_lengths(Numbers lengths, int64_t tokens) {
+  require(std::ranges::all_of(lengths, [](int64_t length) { return length > 0; }), "A sample has no tokens");
+  const int64_t total = std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
+  require(total == tokens && total <= INT_MAX, "The samples hold ", total, " tokens, but ", tokens,
+          " values came with them");
+}
+
+std::vector<int64_t> shift_labels(Numbers labels, Numbers lengths) {
+  check_lengths(lengths, std::ssize(labels));
+  std::vector<int64_t> shifted;
+  for (const int64_t length : lengths) {
+    const Numbers rest = labels.subspan(shifted.size() + 1, length - 1);
+    shifted.insert(shifted.end(), rest.begin(), rest.end());
+    shifted.push_back(kIgnoredLabel);
+  }
+  return shifted;
+}
+
+Targets select_targets(Numbers shifted_labels, int64_t vocabulary) {
+  Targets targets;
+  for (int32_t row = 0; row < std::ssize(shifted_labels); ++row) {
+    const int64_t label = shifted_labels[row];
+    if (label == kIgnoredLabel) continue;
+    require(label >= 0 && label < vocabulary, "Label ", label, " is outside the vocabulary of ", vocabulary,
+            ". Use ", kIgnoredLabel, " for tokens without a loss, or resize the model's embeddings.");
+    targets.rows.push_back(row);
+    targets.tokens.push_back(static_cast<int32_t>(label));
+  }
+  return targets;
+}
+
+}  // namespace tigon

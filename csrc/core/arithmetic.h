@@ -1,0 +1,88 @@
+// Scalar arithmetic shared by the CPU and the GPU.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#define TIGON_INLINE __host__ __device__ __forceinline__
+#else
+#define TIGON_INLINE inline __attribute__((always_inline))
+#endif
+
+#ifdef __CUDA_ARCH__
+#define TIGON_UNROLL _Pragma("unroll")
+#else
+#define TIGON_UNROLL
+#endif
+
+namespace tigon {
+
+TIGON_INLINE constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+TIGON_INLINE constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+template <class T>
+TIGON_INLINE constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+TIGON_INLINE constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class To, class From>
+TIGON_INLINE To same_bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// The GPU's forms are within a few ulps, and keep memory-bound kernels memory-bound.
+TIGON_INLINE float exponential(float x) {
+#ifdef __CUDA_ARCH__
+  return __expf(x);
+#else
+  return std::exp(x);
+#endif
+}
+
+TIGON_INLINE float maximum(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return fmaxf(a, b);
+#else
+  return larger(a, b);
+#endif
+}
+
+TIGON_INLINE float quotient(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(a, b);
+#else
+  return a / b;
+#endif
+}
+
+TIGON_INLINE float sigmoid(float x) { return quotient(1.0F, 1.0F + exponential(-x)); }
+
+TIGON_INLINE float square_root(float x) {
+#ifdef __CUDA_ARCH__
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::sqrt(x);
+#endif
+}
+
+TIGON_INLINE float inverse_sqrt(float x) {
+#ifdef __CUDA_ARCH__
+  return rsqrtf(x);
+#else
+  return 1.0F / std::sqrt(x);
+#endif
+}
+
+}  // namespace tigon

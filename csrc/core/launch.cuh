@@ -1,0 +1,112 @@
+// The GPU's loops and teams. core/threads.h has the CPU's under the same names.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "core/arithmetic.h"
+#include "core/backend.h"
+
+namespace tigon {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffffU;
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+}
+
+inline cudaStream_t stream_of(const Gpu& gpu) { return static_cast<cudaStream_t>(gpu.stream); }
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  int64_t shared_bytes = 0;
+  unsigned cluster = 1;
+};
+
+template <class... Parameters, class... Arguments>
+void launch(const Gpu& gpu, void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
+  if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
+  if (grid.shared_bytes > 32 * 1024) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+  }
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {grid.cluster, 1, 1};
+  const cudaLaunchConfig_t config{grid.blocks,    grid.threads, static_cast<size_t>(grid.shared_bytes),
+                                  stream_of(gpu), &cluster,     grid.cluster > 1 ? 1U : 0U};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+struct WarpTeam {
+  using Sum = float;
+  static constexpr int size = kWarpSize;
+  static __device__ int lane() { return threadIdx.x % kWarpSize; }
+
+  // Sums within aligned groups of `lanes`, a power of two.
+  static __device__ float sum(float value, int lanes = kWarpSize) {
+    for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+    return value;
+  }
+  static __device__ float max(float value) {
+    for (int step = kWarpSize / 2; step > 0; step /= 2)
+      value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+    return value;
+  }
+  static __device__ int min(int value) { return __reduce_min_sync(kAllLanes, value); }
+};
+
+// A whole block of at most kThreads.
+template <int kThreads>
+struct BlockTeam {
+  using Sum = float;
+  static constexpr int size = kThreads;
+  static __device__ int lane() { return threadIdx.x; }
+  static __device__ float sum(float value) { return WarpTeam::sum(across_warps(WarpTeam::sum(value), 0.0F)); }
+  static __device__ float max(float value) {
+    return WarpTeam::max(across_warps(WarpTeam::max(value), -INFINITY));
+  }
+
+ private:
+  // Gives lane i the value of warp i.
+  static __device__ float across_warps(float value, float neutral) {
+    __shared__ float values[kWarpSize];
+    __syncthreads();
+    if (WarpTeam::lane() == 0) values[threadIdx.x / kWarpSize] = value;
+    __syncthreads();
+    return WarpTeam::lane() * kWarpSize < blockDim.x ? values[WarpTeam::lane()] : neutral;
+  }
+};
+
+constexpr int kLoopThreads = 256;
+
+inline __device__ int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
+template <int kWidth, class Body>
+__global__ void __launch_bounds__(kLoopThreads) pack_loop(int64_t rows, int64_t packs, Body body) {
+  const int64_t index = global_thread();
+  if (index < rows * packs) body(index / packs, index % packs * kWidth);
+}
+
+template <class Body>
+__global__ void __launch_bounds__(kLoopThreads) row_loop(int64_t rows, Body body) {
+  const int64_t row = global_thread() / kWarpSize;
+  if (row < rows) body(WarpTeam{}, row);
+}
+
+template <int kWidth, class Body>
+void for_each_pack(const Gpu& gpu, int64_t rows, int64_t cols, const Body& body) {
+  const int64_t packs = cols / kWidth;
+  launch(gpu, pack_loop<kWidth, Body>, {dim3(ceil_div(rows * packs, kLoopThreads)), kLoopThreads}, rows,
+         packs, body);
+}
+
+template <class Body>
+void for_each_row(const Gpu& gpu, int64_t rows, int64_t /*cols*/, const Body& body) {
+  launch(gpu, row_loop<Body>, {dim3(ceil_div(rows * kWarpSize, kLoopThreads)), kLoopThreads}, rows, body);
+}
+
+}  // namespace tigon

@@ -1,0 +1,136 @@
+#pragma once
+
+#include "core/access.h"
+#include "core/error.h"
+#include "kernels/activation/activation.h"
+
+namespace tigon {
+
+struct Curve {
+  float value;
+  float slope;
+};
+
+template <Activation kKind>
+TIGON_INLINE Curve curve(float x) {
+  if constexpr (kKind == Activation::swiglu) {
+    const float gate = sigmoid(x);
+    return {x * gate, gate * (1.0F + x * (1.0F - gate))};
+  } else if constexpr (kKind == Activation::gelu_erf) {
+    constexpr float kSqrtHalf = 0.70710678F;
+    constexpr float kPeakDensity = 0.39894228F;
+    const float below = 0.5F * (1.0F + erff(x * kSqrtHalf));
+    return {x * below, below + x * kPeakDensity * exponential(-0.5F * x * x)};
+  } else {
+    // (1 + tanh(u)) / 2 is sigmoid(2u).
+    constexpr float kLinear = 1.59576912F;
+    constexpr float kCubic = kLinear * 0.044715F;
+    const float gate = sigmoid(x * (kLinear + kCubic * x * x));
+    return {x * gate, gate + x * gate * (1.0F - gate) * (kLinear + 3.0F * kCubic * x * x)};
+  }
+}
+
+TIGON_INLINE float scale_of(const RowScale& scale, int64_t row) {
+  if (scale.weights == nullptr) return 1.0F;
+  return scale.index[row] < 0 ? 0.0F : scale.weights[scale.index[row]];
+}
+
+template <class A, Activation kKind>
+struct ActivationForwardPack {
+  ActivationForward op;
+
+  TIGON_INLINE void operator()(int64_t row, int64_t col) const {
+    auto y = A::load(op.x, row, col);
+    const auto up = is_gated(kKind) ? A::load(op.x, row, op.y.cols + col) : y;
+    const float scale = scale_of(op.scale, row);
+    TIGON_UNROLL
+    for (int i = 0; i < A::width; ++i)
+      y[i] = scale * curve<kKind>(y[i]).value * (is_gated(kKind) ? up[i] : 1.0F);
+    A::store(op.y, row, col, y);
+  }
+};
+
+template <class A, Activation kKind>
+struct ActivationBackwardPack {
+  ActivationBackward op;
+
+  // Returns this pack's share of the scale's gradient.
+  TIGON_INLINE float operator()(int64_t row, int64_t col, float scale = 1.0F) const {
+    const int64_t up_col = op.grad_y.cols + col;
+    const auto x = A::load(op.x, row, col);
+    const auto up = is_gated(kKind) ? A::load(op.x, row, up_col) : x;
+    const auto grad_y = A::load(op.grad_y, row, col);
+    Floats<A::width> y;
+    Floats<A::width> grad_x;
+    Floats<A::width> grad_up;
+    float grad_scale = 0.0F;
+    TIGON_UNROLL
+    for (int i = 0; i < A::width; ++i) {
+      const Curve f = curve<kKind>(x[i]);
+      const float factor = is_gated(kKind) ? up[i] : 1.0F;
+      grad_scale += grad_y[i] * f.value * factor;
+      y[i] = scale * f.value * factor;
+      grad_x[i] = scale * grad_y[i] * f.slope * factor;
+      grad_up[i] = scale * grad_y[i] * f.value;
+    }
+    A::store(op.grad_x, row, col, grad_x);
+    if constexpr (is_gated(kKind)) A::store(op.grad_x, row, up_col, grad_up);
+    if (op.y.present()) A::store(op.y, row, col, y);
+    return grad_scale;
+  }
+};
+
+template <class A, Activation kKind>
+struct ScaledActivationBackwardRow {
+  ActivationBackwardPack<A, kKind> pack;
+
+  template <class Team>
+  TIGON_INLINE void operator()(Team team, int64_t row) const {
+    const ActivationBackward& op = pack.op;
+    const float scale = scale_of(op.scale, row);
+    typename Team::Sum share = 0;
+    for (int64_t col = team.lane() * A::width; col < op.grad_y.cols; col += Team::size * A::width) {
+      share += pack(row, col, scale);
+    }
+    const float total = team.sum(share);
+    if (team.lane() == 0 && op.scale.index[row] >= 0) op.grad_scale[op.scale.index[row]] = total;
+  }
+};
+
+template <class Body>
+void with_kind(Activation kind, const Body& body) {
+  using enum Activation;
+  if (kind == swiglu) return body(std::integral_constant<Activation, swiglu>{});
+  if (kind == geglu) return body(std::integral_constant<Activation, geglu>{});
+  if (kind == gelu_tanh) return body(std::integral_constant<Activation, gelu_tanh>{});
+  if (kind == gelu_erf) return body(std::integral_constant<Activation, gelu_erf>{});
+  reject("activation: there is no kind ", static_cast<int>(kind));
+}
+
+template <class A, class Backend>
+void run_loops(const ActivationForward& op, const Backend& backend, A /*access*/) {
+  with_kind(op.kind, [&]<class Kind>(Kind) {
+    for_each_pack<A::width>(backend, op.y.rows, op.y.cols, ActivationForwardPack<A, Kind::value>{op});
+  });
+}
+
+template <class A, class Backend>
+void run_loops(const ActivationBackward& op, const Backend& backend, A /*access*/) {
+  with_kind(op.kind, [&]<class Kind>(Kind) {
+    const ActivationBackwardPack<A, Kind::value> pack{op};
+    if (op.scale.weights == nullptr) return for_each_pack<A::width>(backend, op.x.rows, op.grad_y.cols, pack);
+    for_each_row(backend, op.x.rows, op.x.cols, ScaledActivationBackwardRow<A, Kind::value>{pack});
+  });
+}
+
+template <class Backend>
+void run_loops(const ActivationForward& op, const Backend& backend) {
+  with_access({op.x, op.y}, [&](auto access) { run_loops(op, backend, access); });
+}
+
+template <class Backend>
+void run_loops(const ActivationBackward& op, const Backend& backend) {
+  with_access({op.x, op.grad_y, op.grad_x, op.y}, [&](auto access) { run_loops(op, backend, access); });
+}
+
+}  // namespace tigon

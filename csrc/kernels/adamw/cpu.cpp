@@ -1,0 +1,29 @@
+#include <numeric>
+
+#include "core/threads.h"
+#include "kernels/adamw/update.h"
+
+namespace tigon {
+
+void run(const GradientNorm& op, const Cpu& cpu) {
+  float* next = op.scratch;
+  for (const Matrix& gradient : op.gradients) {
+    const int64_t chunks = ceil_div(gradient.cols, kOptimizerChunk);
+    parallel(cpu, chunks, kOptimizerChunk, [&](int64_t chunk) {
+      next[chunk] = static_cast<float>(chunk_squares<double>(gradient, chunk, 0, 1));
+    });
+    next += chunks;
+  }
+  *op.norm = static_cast<float>(std::sqrt(std::accumulate(op.scratch, next, 0.0)));
+}
+
+void run(const AdamwStep& op, const Cpu& cpu) {
+  if (!is_usable(op.settings)) return;
+  for (const AdamwTensor& tensor : op.tensors) {
+    parallel(cpu, ceil_div(tensor.size, kOptimizerChunk), kOptimizerChunk,
+             [&](int64_t chunk) { AdamwUpdate(tensor, op.settings).chunk(chunk, 0, 1); });
+    ++*tensor.step;
+  }
+}
+
+}  // namespace tigon

@@ -1,0 +1,116 @@
+#pragma once
+
+#include "core/access.h"
+#include "kernels/adamw/adamw.h"
+
+namespace tigon {
+
+TIGON_INLINE uint32_t scramble(uint32_t bits) {
+  bits = (bits ^ (bits >> 16)) * 0x85ebca6bU;
+  bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
+  return bits ^ (bits >> 16);
+}
+
+// Rounds to one of the two neighbouring bf16 values, with the chance that makes the mean exact.
+TIGON_INLINE float round_stochastically(float value, uint32_t noise) {
+  const float rounded = same_bits<float>((same_bits<uint32_t>(value) + (noise & 0xffffU)) & 0xffff0000U);
+  return fabsf(value) < INFINITY ? rounded : value;
+}
+
+TIGON_INLINE bool is_usable(const AdamwSettings& settings) { return *settings.norm < INFINITY; }
+
+TIGON_INLINE bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
+
+class AdamwUpdate {
+ public:
+  TIGON_INLINE AdamwUpdate(const AdamwTensor& tensor, const AdamwSettings& settings)
+      : tensor_(tensor), settings_(settings) {
+    const int32_t step = *tensor.step + 1;
+    clip_ = settings.max_norm > 0.0F ? smaller(1.0F, settings.max_norm / (*settings.norm + 1e-6F)) : 1.0F;
+    step_size_ = tensor.learning_rate / -expm1f(static_cast<float>(step) * log1pf(-settings.one_minus_beta1));
+    debias_ = inverse_sqrt(-expm1f(static_cast<float>(step) * log1pf(-settings.one_minus_beta2)));
+    key_ = scramble(tensor.seed + scramble(static_cast<uint32_t>(step)));
+  }
+
+  // Updates this lane's share of one chunk.
+  TIGON_INLINE void chunk(int64_t index, int lane, int lanes) const {
+    const int64_t begin = index * kOptimizerChunk;
+    const int64_t end = smaller(tensor_.size, begin + kOptimizerChunk);
+    const bool aligned = is_aligned(tensor_.parameter) && is_aligned(tensor_.gradient) &&
+                         is_aligned(tensor_.master) && is_aligned(tensor_.first_moment) &&
+                         is_aligned(tensor_.second_moment);
+    const int64_t packed_end = aligned ? end / 8 * 8 : begin;
+    const int64_t first = begin + int64_t{lane} * 8;
+    const int64_t stride = int64_t{lanes} * 8;
+    if (tensor_.state_dtype == DType::bf16) {
+      for (int64_t i = first; i < packed_end; i += stride) update<TunedAccess, TunedAccess>(i);
+    } else {
+      for (int64_t i = first; i < packed_end; i += stride) update<Access<float, 8>, AlignedAccess>(i);
+    }
+    for (int64_t i = packed_end + lane; i < end; i += lanes) update<RaggedAccess, RaggedAccess>(i);
+  }
+
+ private:
+  // `Exact` reaches the state and the value that is updated, which share a dtype; `Copy` reaches a master's
+  // parameter.
+  template <class Exact, class Copy>
+  TIGON_INLINE void update(int64_t index) const {
+    const DType dtype = tensor_.state_dtype;
+    const Matrix values{tensor_.master != nullptr ? tensor_.master : tensor_.parameter, dtype};
+    const Matrix first{tensor_.first_moment, dtype};
+    const Matrix second{tensor_.second_moment, dtype};
+    const auto gradient = Exact::load(Matrix{tensor_.gradient, dtype}, 0, index);
+    auto value = Exact::load(values, 0, index);
+    auto m = Exact::load(first, 0, index);
+    auto v = Exact::load(second, 0, index);
+    const uint32_t key = key_ + static_cast<uint32_t>(index >> 32);
+    TIGON_UNROLL
+    for (int i = 0; i < Exact::width; ++i) {
+      const float g = gradient[i] * clip_;
+      m[i] += settings_.one_minus_beta1 * (g - m[i]);
+      v[i] += settings_.one_minus_beta2 * (g * g - v[i]);
+      const float direction = quotient(m[i], square_root(v[i]) * debias_ + settings_.epsilon);
+      value[i] -= tensor_.learning_rate * tensor_.weight_decay * value[i] + step_size_ * direction;
+      if (dtype == DType::bf16) {
+        const uint32_t noise = scramble(static_cast<uint32_t>(index + i) * 0x9e3779b9U + key);
+        value[i] = round_stochastically(value[i], noise);
+        m[i] = round_stochastically(m[i], noise >> 16);
+        v[i] = round_stochastically(v[i], (noise * 0x9e3779b9U) >> 16);
+      }
+    }
+    Exact::store(first, 0, index, m);
+    Exact::store(second, 0, index, v);
+    Exact::store(values, 0, index, value);
+    if (tensor_.master != nullptr)
+      Copy::store(Matrix{tensor_.parameter, tensor_.parameter_dtype}, 0, index, value);
+  }
+
+  AdamwTensor tensor_;
+  AdamwSettings settings_;
+  float clip_;
+  float step_size_;
+  float debias_;
+  uint32_t key_;
+};
+
+// This lane's share of one chunk's sum of squares.
+template <class Sum>
+TIGON_INLINE Sum chunk_squares(const Matrix& gradient, int64_t index, int lane, int lanes) {
+  const int64_t begin = index * kOptimizerChunk;
+  const int64_t end = smaller(gradient.cols, begin + kOptimizerChunk);
+  const int64_t packed_end = is_aligned(gradient.data) ? end / 8 * 8 : begin;
+  Sum sum = 0;
+  const auto add = [&](auto access, int64_t from, int64_t to) {
+    using A = decltype(access);
+    for (int64_t col = from + int64_t{lane} * A::width; col < to; col += int64_t{lanes} * A::width) {
+      const auto g = A::load(gradient, 0, col);
+      TIGON_UNROLL
+      for (int i = 0; i < A::width; ++i) sum += g[i] * g[i];
+    }
+  };
+  add(AlignedAccess{}, begin, packed_end);
+  add(RaggedAccess{}, packed_end, end);
+  return sum;
+}
+
+}  // namespace tigon

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "core/backend.h"
+#include "core/matrix.h"
+
+namespace tigon {
+
+// out = scale * a + b, in any mix of dtypes. It also serves as copy and cast. `out` may be `a` or `b`.
+struct Add {
+  Matrix a;                      // [R, C]
+  Matrix b;                      // [R, C] optional
+  Matrix out;                    // [R, C]
+  const float* scale = nullptr;  // one value on the device, optional
+};
+TIGON_KERNEL(Add);
+
+}  // namespace tigon

@@ -1,0 +1,53 @@
+#include "core/access.h"
+#include "core/launch.cuh"
+#include "kernels/column_sum/column_sum.h"
+
+namespace tigon {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kBlockCols = 32;
+
+template <class A>
+__global__ void __launch_bounds__(kThreads) column_sum(ColumnSum op) {
+  constexpr int kPacks = kBlockCols / A::width;
+  constexpr int kWarps = kThreads / kWarpSize;
+  __shared__ float warp_sums[kWarps][kBlockCols];
+  const int64_t height = ceil_div(op.x.rows, op.out.rows);
+  const int64_t end = smaller(op.x.rows, (blockIdx.y + 1) * height);
+  const int64_t first_col = int64_t{blockIdx.x} * kBlockCols;
+  const int offset = threadIdx.x % kPacks * A::width;
+
+  Floats<A::width> sum{};
+  if (first_col + offset < op.x.cols) {
+#pragma unroll 4
+    for (int64_t row = blockIdx.y * height + threadIdx.x / kPacks; row < end; row += kThreads / kPacks) {
+      const auto x = A::load(op.x, row, first_col + offset);
+#pragma unroll
+      for (int i = 0; i < A::width; ++i) sum[i] += x[i];
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < A::width; ++i) {
+    for (int step = kPacks; step < kWarpSize; step *= 2) sum[i] += __shfl_xor_sync(kAllLanes, sum[i], step);
+    if (WarpTeam::lane() < kPacks) warp_sums[threadIdx.x / kWarpSize][offset + i] = sum[i];
+  }
+  __syncthreads();
+
+  const int64_t col = first_col + threadIdx.x;
+  if (threadIdx.x >= kBlockCols || col >= op.x.cols) return;
+  float total = op.accumulate ? element(op.out, blockIdx.y, col) : 0.0F;
+  for (int warp = 0; warp < kWarps; ++warp) total += warp_sums[warp][threadIdx.x];
+  set_element(op.out, blockIdx.y, col, total);
+}
+
+}  // namespace
+
+void run(const ColumnSum& op, const Gpu& gpu) {
+  const Grid grid{dim3(ceil_div(op.x.cols, kBlockCols), op.out.rows), kThreads};
+  if (op.x.dtype == DType::f32 && all_aligned({op.x}, 8))
+    return launch(gpu, column_sum<Access<float, 8>>, grid, op);
+  with_access({op.x}, [&]<class A>(A) { launch(gpu, column_sum<A>, grid, op); });
+}
+
+}  // namespace tigon

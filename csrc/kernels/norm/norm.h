@@ -1,0 +1,53 @@
+// RMSNorm and LayerNorm over T rows of width D, with an optional residual add in front:
+//   sum  = x + delta                     rounded to sum's dtype; x itself without a delta
+//   mean = mean_d(sum) if centered (LayerNorm), else 0
+//   rstd = 1 / sqrt(mean_d((sum - mean)^2) + eps)
+//   y    = (sum - mean) * rstd * weight + bias      in fp32, rounded once
+// Dtypes may differ, as under autocast. On a GPU, D is at most 32,768, or 4,096 unless it is a multiple of 8.
+#pragma once
+
+#include "core/backend.h"
+#include "core/matrix.h"
+
+namespace tigon {
+
+struct alignas(8) RowMoments {
+  float mean;
+  float rstd;
+};
+
+// Moves two [T, D] matrices, or four with a delta.
+struct NormForward {
+  Matrix x;       // [T, D]
+  Matrix delta;   // [T, D] optional
+  Matrix weight;  // [1, D]
+  Matrix bias;    // [1, D] optional
+  float eps;
+  bool centered;
+  Matrix sum;           // [T, D] out, with a delta
+  Matrix y;             // [T, D] out
+  RowMoments* moments;  // [T] out
+};
+TIGON_KERNEL(NormForward);
+
+// Also gives y again, so that no block has to keep it. `y` may be `grad_y`.
+// Moves three [T, D] matrices, and one more each for grad_sum and y.
+struct NormBackward {
+  Matrix sum;       // [T, D]
+  Matrix grad_y;    // [T, D]
+  Matrix grad_sum;  // [T, D] optional: the residual stream's gradient, added to grad_x
+  Matrix weight;
+  Matrix bias;
+  const RowMoments* moments;
+  bool centered;
+  Matrix grad_x;    // [T, D] out
+  Matrix y;         // [T, D] out, optional
+  Matrix partials;  // [P, D] fp32 out, or [P, 2D] if centered: column sums give [grad_weight | grad_bias]
+};
+TIGON_KERNEL(NormBackward);
+
+// The P that runs fastest.
+int64_t norm_partial_rows(const NormBackward& op, const Cpu& cpu);
+int64_t norm_partial_rows(const NormBackward& op, const Gpu& gpu);
+
+}  // namespace tigon

@@ -1,0 +1,162 @@
+#pragma once
+
+#include <cfloat>
+
+#include "core/access.h"
+#include "kernels/softmax/softmax.h"
+
+namespace tigon {
+
+// Finite, so that differences and products of padding stay free of NaN.
+constexpr float kNoLogit = -FLT_MAX;
+constexpr int kLogitPack = 8;
+constexpr int kPacksInFlight = 4;
+using LogitPack = Floats<kLogitPack>;
+
+// Calls visit(col, pack) for this lane's packs in columns [begin, end) of a row, loading several ahead.
+template <class A, class Team, class Visit>
+TIGON_INLINE void sweep(Team team, const Matrix& row, int begin, int end, const Visit& visit) {
+  constexpr int kStep = Team::size * kLogitPack;
+  for (int first = begin + team.lane() * kLogitPack; first < end; first += kPacksInFlight * kStep) {
+    LogitPack packs[kPacksInFlight];
+    TIGON_UNROLL
+    for (int p = 0; p < kPacksInFlight; ++p)
+      packs[p] = A::load(row, 0, first + p * kStep < end ? first + p * kStep : first);
+    TIGON_UNROLL
+    for (int p = 0; p < kPacksInFlight; ++p) {
+      const int col = first + p * kStep;
+      if (col >= end) break;
+      if (col + kLogitPack > end) {
+        TIGON_UNROLL
+        for (int i = 0; i < kLogitPack; ++i) packs[p][i] = col + i < end ? packs[p][i] : kNoLogit;
+      }
+      visit(col, packs[p]);
+    }
+  }
+}
+
+TIGON_INLINE float largest(const LogitPack& pack) {
+  float result = pack[0];
+  TIGON_UNROLL
+  for (int i = 1; i < kLogitPack; ++i) result = maximum(result, pack[i]);
+  return result;
+}
+
+// `cache` is fast memory for the row's first columns, a whole number of team-wide steps or the entire row.
+template <class A, bool kSmooths, class Team>
+TIGON_INLINE void cross_entropy_row(const CrossEntropy& op, Team team, int64_t index, const Matrix& cache) {
+  const int count = static_cast<int>(op.logits.cols);
+  const int cached = static_cast<int>(cache.cols);
+  const Matrix row = op.logits.block(index, 0, 1, count);
+  const int target = op.targets[index];
+  const float target_logit = target >= 0 && target < count ? element(row, 0, target) : NAN;
+
+  float max = kNoLogit;
+  float max_before_target = kNoLogit;
+  typename Team::Sum sum = 0;
+  typename Team::Sum logit_sum = 0;
+  sweep<A>(team, row, 0, count, [&](int col, const LogitPack& z) {
+    if (col < cached) A::store(cache, 0, col, z);
+    const float pack_max = largest(z);
+    if (col + kLogitPack <= target) {
+      max_before_target = maximum(max_before_target, pack_max);
+    } else if (col < target) {
+      TIGON_UNROLL
+      for (int i = 0; i < kLogitPack; ++i)
+        max_before_target = maximum(max_before_target, col + i < target ? z[i] : kNoLogit);
+    }
+    if (pack_max > max) {
+      sum *= exponential(max - pack_max);
+      max = pack_max;
+    }
+    TIGON_UNROLL
+    for (int i = 0; i < kLogitPack; ++i) {
+      sum += exponential(z[i] - max);
+      if constexpr (kSmooths) logit_sum += col + i < count ? z[i] : 0.0F;
+    }
+  });
+  const float row_max = team.max(max);
+  const float row_sum = team.sum(sum * exponential(max - row_max));
+  const bool correct = team.max(max_before_target) < target_logit && target_logit == row_max;
+  const float mean_logit = kSmooths ? team.sum(logit_sum) / static_cast<float>(count) : 0.0F;
+  const float given_weight = op.weights != nullptr ? op.weights[index] : 1.0F;
+  const float weight = target < 0 ? 0.0F : given_weight;
+  if (team.lane() == 0) {
+    const float gap =
+        (1.0F - op.smoothing) * (row_max - target_logit) + op.smoothing * (row_max - mean_logit);
+    op.results[2 * index] = target < 0 ? 0.0F : weight * (logf(row_sum) + gap);
+    op.results[2 * index + 1] = correct ? 1.0F : 0.0F;
+  }
+  if (!op.differentiate) return;
+
+  const float scale = weight / row_sum;
+  const float floor = weight * op.smoothing / static_cast<float>(count);
+  const auto differentiate = [&](int col, LogitPack z) {
+    TIGON_UNROLL
+    for (int i = 0; i < kLogitPack; ++i) z[i] = scale * exponential(z[i] - row_max) - floor;
+    if (target >= col && target < col + kLogitPack) {
+      TIGON_UNROLL
+      for (int i = 0; i < kLogitPack; ++i) z[i] -= col + i == target ? weight * (1.0F - op.smoothing) : 0.0F;
+    }
+    A::store(row, 0, col, z);
+  };
+  // The columns that were read last are the likeliest to be in L2 still.
+  sweep<A>(team, row, cached, count, differentiate);
+  sweep<A>(team, cache, 0, cached, differentiate);
+}
+
+template <class A, class Team>
+TIGON_INLINE void summarize_row(const SummarizeForward& op, Team team, int64_t index) {
+  const Matrix row = op.shard.logits.block(index, 0, 1, op.shard.logits.cols);
+  const float sharpness = 1.0F / op.shard.temperature;
+  float max = kNoLogit;
+  typename Team::Sum sum = 0;
+  typename Team::Sum weighted = 0;
+  sweep<A>(team, row, 0, static_cast<int>(row.cols), [&](int /*col*/, const LogitPack& z) {
+    if (const float pack_max = largest(z); pack_max > max) {
+      const float decay = exponential((max - pack_max) * sharpness);
+      sum *= decay;
+      weighted *= decay;
+      max = pack_max;
+    }
+    TIGON_UNROLL
+    for (int i = 0; i < kLogitPack; ++i) {
+      const float mass = exponential((z[i] - max) * sharpness);
+      sum += mass;
+      weighted += mass * z[i];
+    }
+  });
+  const float row_max = team.max(max);
+  const float decay = exponential((max - row_max) * sharpness);
+  const float row_sum = team.sum(sum * decay);
+  const float row_weighted = team.sum(weighted * decay);
+  if (team.lane() != 0) return;
+  const int64_t target = op.shard.targets[index] - op.shard.first_token;
+  op.summaries[index] = {
+      .log_sum = row_max * sharpness + logf(row_sum),
+      .target = target >= 0 && target < row.cols ? element(row, 0, target) * sharpness : 0.0F,
+      .expected = row_weighted / row_sum * sharpness};
+}
+
+template <class A>
+struct SummarizeBackwardPack {
+  SummarizeBackward op;
+
+  TIGON_INLINE void operator()(int64_t row, int64_t col) const {
+    const float sharpness = 1.0F / op.shard.temperature;
+    const int64_t target = op.shard.targets[row] - op.shard.first_token;
+    const RowSummary summary = op.summaries[row];
+    const RowSummary grad = op.grad_summaries[row];
+    LogitPack pack = A::load(op.shard.logits, row, col);
+    TIGON_UNROLL
+    for (int i = 0; i < kLogitPack; ++i) {
+      const float z = pack[i] * sharpness;
+      const float through_p =
+          exponential(z - summary.log_sum) * (grad.log_sum + grad.expected * (1.0F + z - summary.expected));
+      pack[i] = sharpness * (through_p + (col + i == target ? grad.target : 0.0F));
+    }
+    A::store(op.shard.logits, row, col, pack);
+  }
+};
+
+}  // namespace tigon
