@@ -217,6 +217,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shar
     // Elsewhere the copy engine has filled the rest of the box with zeros.
     const int steps = kOuter ? (now.k_end - now.k + kStep - 1) / kStep : round_up(now.k_end, kBox) / kStep;
     int held = -1;
+    pin(sums);
     const auto run_stage = [&](auto count) {
       shared.full[cursor.stage].wait(cursor.phase);
       pin(sums);

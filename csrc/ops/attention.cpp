@@ -1,0 +1,207 @@
+// The attend stage: QK-norm, rotation and attention, on the projected [q | k | v].
+// It keeps only its input and output; the rotated q and k are made again for the backward pass.
+#include "kernels/attention/attention.h"
+
+#include <algorithm>
+
+#include "kernels/add/add.h"
+#include "kernels/rotary/rotary.h"
+#include "ops/flash.h"
+#include "ops/sinks.h"
+
+namespace tigon {
+namespace {
+
+class Heads {
+ public:
+  Heads(const Call& call, const Tensor& qkv, const OptionalTensor& table,
+        const std::vector<OptionalTensor>& norms, int64_t heads, int64_t key_heads, double eps)
+      : call_(call),
+        qkv_(call.input(qkv, "qkv")),
+        heads_(heads),
+        key_heads_(key_heads),
+        eps_(static_cast<float>(eps)) {
+    call.require(heads > 0 && key_heads > 0 && heads % key_heads == 0, heads, " query heads cannot share ",
+                 key_heads, " key heads evenly");
+    size_ = qkv_.cols / (heads + 2 * key_heads);
+    call.require(size_ * (heads + 2 * key_heads) == qkv_.cols && size_ <= kMaxHeadSize, "qkv is ", qkv_.cols,
+                 " wide, which is not ", heads, " + 2 x ", key_heads, " heads of at most ", kMaxHeadSize);
+    call.require(norms.size() == 2 && norms[0].has_value() == norms[1].has_value(),
+                 "norms must be both weights or two Nones");
+    call.require(table || !norms[0], "QK-norm is part of the rotation, so it needs a table");
+    call.require(!table || size_ % 8 == 0, "the head size is ", size_,
+                 ", but rotation needs a multiple of 8");
+    table_ = call.input(table, "table", qkv_.rows, size_);
+    call.require(table_.dtype == DType::f32, "table is ", name_of(table_.dtype),
+                 ", but angles must stay in float32");
+    q_weight_ = call.input(norms[0], "q_norm", 1, size_);
+    k_weight_ = call.input(norms[1], "k_norm", 1, size_);
+  }
+
+  const Array& qkv() const { return qkv_; }
+  int64_t q_width() const { return heads_ * size_; }
+  int64_t k_width() const { return key_heads_ * size_; }
+
+  // Returns [q | k].
+  Array rotated() const {
+    if (!table_.owner) return qk(qkv_);
+    Array out = call_.empty(qkv_.rows, q_width() + k_width(), qkv_.dtype);
+    call_.launch(RotateForward{rotation(), out});
+    return out;
+  }
+
+  AttentionInputs inputs(const Tensor& starts_in, int64_t longest, double scale, bool causal) const {
+    const auto starts = call_.values<int32_t>(starts_in, "starts");
+    call_.require(starts.size >= 1, "starts is empty, but must hold 0 and each sample's end");
+    // On a GPU the check would be a read-back; Boundaries.from_lengths builds them right.
+    if (call_.gpu() == nullptr) {
+      const int32_t* end = starts.data + starts.size;
+      call_.require(
+          starts.data[0] == 0 && end[-1] == qkv_.rows && std::is_sorted<const int32_t*>(starts.data, end),
+          "starts must rise from 0 to the ", qkv_.rows, " tokens, but ends at ", end[-1]);
+    }
+    const Array turned = rotated();
+    return {turned.columns(0, q_width()),
+            turned.columns(q_width(), k_width()),
+            v(qkv_),
+            starts,
+            longest,
+            size_,
+            scale,
+            causal};
+  }
+
+  Array backward(const AttentionGradients& grads, Sinks& sinks) const {
+    const Sink q_sink = sinks.take(q_weight_);
+    const Sink k_sink = sinks.take(k_weight_);
+    Array grad = call_.empty(qkv_.rows, qkv_.cols, qkv_.dtype);
+    call_.launch(Add{.a = grads.v, .out = v(grad)});
+    if (!table_.owner) {
+      call_.launch(Add{.a = grads.q, .out = grad.columns(0, q_width())});
+      call_.launch(Add{.a = grads.k, .out = grad.columns(q_width(), k_width())});
+      return grad;
+    }
+    const int64_t slices = call_.gpu() != nullptr ? 3 * call_.gpu()->multiprocessors : qkv_.rows / 16 + 1;
+    const Array partials = q_weight_.owner ? call_.empty(slices, 2 * size_, DType::f32) : Array{};
+    call_.launch(RotateBackward{.rotation = rotation(),
+                                .grad_q = grads.q,
+                                .grad_k = grads.k,
+                                .grad_qk = qk(grad),
+                                .partials = partials});
+    if (partials.owner) {
+      sum_rows(call_, partials.columns(0, size_), q_sink);
+      sum_rows(call_, partials.columns(size_, size_), k_sink);
+    }
+    return grad;
+  }
+
+ private:
+  Array qk(const Array& all) const { return all.columns(0, q_width() + k_width()); }
+  Array v(const Array& all) const { return all.columns(q_width() + k_width(), k_width()); }
+  Rotation rotation() const { return {qk(qkv_), q_weight_, k_weight_, table_, heads_, eps_}; }
+
+  const Call& call_;
+  Array qkv_;
+  Array table_;
+  Array q_weight_;
+  Array k_weight_;
+  int64_t heads_;
+  int64_t key_heads_;
+  int64_t size_;
+  float eps_;
+};
+
+bool uses_flash(const Call& call, const Array& qkv) {
+  return call.gpu() != nullptr && qkv.dtype != DType::f32 && qkv.rows > 0;
+}
+
+Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* log_sums) {
+  return {.q = inputs.q,
+          .k = inputs.k,
+          .v = inputs.v,
+          .starts = inputs.starts.data,
+          .samples = inputs.starts.size - 1,
+          .head_size = inputs.head_size,
+          .scale = static_cast<float>(inputs.scale),
+          .causal = inputs.causal,
+          .out = out,
+          .log_sums = log_sums};
+}
+
+Tensor rotary_table(const Tensor& positions_in, const Tensor& frequencies_in, const Tensor& axis_in,
+                    double scale) {
+  const Call call("rotary_table", positions_in);
+  call.require(positions_in.dim() == 2, "positions has ", positions_in.dim(),
+               " dimensions, but must be [axes, tokens]");
+  const auto positions = call.values<int32_t>(positions_in, "positions");
+  const auto frequencies = call.values<float>(frequencies_in, "frequencies");
+  const auto axis = call.values<int32_t>(axis_in, "axis", frequencies.size);
+  const Array table = call.empty(positions_in.size(1), 2 * frequencies.size, DType::f32);
+  call.launch(RotaryTable{positions.data, positions_in.size(0), frequencies.data, axis.data,
+                          static_cast<float>(scale), table});
+  return call.result(table);
+}
+
+Tensor rotate(const Tensor& qkv, const Tensor& table, const std::vector<OptionalTensor>& norms, int64_t heads,
+              int64_t key_heads, double eps) {
+  const Call call("rotate", qkv);
+  return call.result(Heads(call, qkv, table, norms, heads, key_heads, eps).rotated());
+}
+
+std::tuple<Tensor, Tensor> attend_forward(const Tensor& qkv, const OptionalTensor& table,
+                                          const std::vector<OptionalTensor>& norms, const Tensor& starts,
+                                          int64_t longest, int64_t query_heads, int64_t key_heads, double eps,
+                                          double scale, bool causal) {
+  const Call call("attend", qkv);
+  const Heads heads(call, qkv, table, norms, query_heads, key_heads, eps);
+  const AttentionInputs inputs = heads.inputs(starts, longest, scale, causal);
+  if (uses_flash(call, heads.qkv())) return flash_forward(call, inputs);
+  const Array out = call.empty(inputs.q.rows, inputs.q.cols, inputs.q.dtype);
+  const auto log_sums = call.empty<float>({query_heads, out.rows});
+  call.launch(kernel_for(inputs, out, log_sums.data));
+  return {call.result(out), log_sums.tensor()};
+}
+
+Tensor attend_backward(const Tensor& grad_out_in, const Tensor& out_in, const Tensor& log_sums_in,
+                       const Tensor& qkv, const OptionalTensor& table,
+                       const std::vector<OptionalTensor>& norms, const Tensor& starts, int64_t longest,
+                       int64_t query_heads, int64_t key_heads, double eps, double scale, bool causal,
+                       const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
+  const Call call("attend_backward", grad_out_in);
+  const Heads heads(call, qkv, table, norms, query_heads, key_heads, eps);
+  const int64_t tokens = heads.qkv().rows;
+  const DType dtype = heads.qkv().dtype;
+  const Array out = call.cast(call.input(out_in, "out", tokens, heads.q_width()), dtype);
+  const Array grad_out = call.cast(call.input(grad_out_in, "grad_out", tokens, heads.q_width()), dtype);
+  const auto log_sums = call.values<float>(log_sums_in, "log_sums", query_heads * tokens);
+  const AttentionInputs inputs = heads.inputs(starts, longest, scale, causal);
+  Sinks sinks(call, tensors, modes);
+  if (uses_flash(call, heads.qkv()))
+    return call.result(heads.backward(flash_backward(call, inputs, out, log_sums.tensor(), grad_out), sinks));
+
+  const AttentionGradients grads{call.empty(tokens, heads.q_width(), dtype),
+                                 call.empty(tokens, heads.k_width(), dtype),
+                                 call.empty(tokens, heads.k_width(), dtype)};
+  call.launch(AttentionBackward{kernel_for(inputs, out, log_sums.data), grad_out, grads.q, grads.k, grads.v});
+  return call.result(heads.backward(grads, sinks));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
+  define<rotary_table>(
+      library, "rotary_table(Tensor positions, Tensor frequencies, Tensor axis, float scale) -> Tensor");
+  define<rotate>(
+      library,
+      "rotate(Tensor qkv, Tensor table, Tensor?[] norms, int heads, int key_heads, float eps) -> Tensor");
+  define<attend_forward>(
+      library,
+      "attend_forward(Tensor qkv, Tensor? table, Tensor?[] norms, Tensor starts, int longest, int heads, int "
+      "key_heads, float eps, float scale, bool causal) -> (Tensor, Tensor)");
+  define<attend_backward>(library,
+                          "attend_backward(Tensor grad_out, Tensor out, Tensor log_sums, Tensor qkv, Tensor? "
+                          "table, Tensor?[] norms, Tensor starts, int longest, int heads, int key_heads, "
+                          "float eps, float scale, bool causal, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+}
+
+}  // namespace tigon

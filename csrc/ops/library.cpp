@@ -1,0 +1,30 @@
+// What the library says about itself. Every other file here defines its own operators.
+#include <string>
+
+#include "ops/call.h"
+
+namespace tigon {
+namespace {
+
+bool has_cuda() {
+#ifdef TIGON_WITH_CUDA
+  return true;
+#else
+  return false;
+#endif
+}
+
+std::string kernel_path(const Tensor& probe) {
+  const Call call("kernel_path", probe);
+  if (call.gpu() == nullptr) return "cpu";
+  return call.gpu()->hopper ? "hopper" : "portable";
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(tigon, library) {
+  define<has_cuda>(library, "has_cuda() -> bool");
+  define<kernel_path>(library, "kernel_path(Tensor probe) -> str");
+}
+
+}  // namespace tigon

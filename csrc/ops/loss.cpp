@@ -1,0 +1,178 @@
+// The head and its loss, a chunk of rows at a time, so that only one chunk's logits ever exist.
+//
+// The weight's gradient builds up in fp32 over all chunks but the last. The last one's product waits until
+// the gradient's scale and destination are known, and then finishes the sum in its epilogue: it is rounded
+// once, and a single chunk needs no fp32 copy of the head at all.
+#include "kernels/add/add.h"
+#include "kernels/softmax/softmax.h"
+#include "ops/products.h"
+
+namespace tigon {
+namespace {
+
+class Head {
+ public:
+  Head(const Call& call, const Tensor& hidden, const Tensor& weight, const Tensor& targets,
+       int64_t chunk_rows)
+      : call_(call),
+        hidden_(call.input(hidden, "hidden")),
+        weight_(call.cast(call.input(weight, "weight", kAnySize, hidden_.cols), hidden_.dtype)),
+        targets_(call.values<int32_t>(targets, "targets", hidden_.rows)),
+        chunk_rows_(chunk_rows) {
+    call.require(chunk_rows > 0, "chunk_rows is ", chunk_rows, ", but must be positive");
+    buffer_ = call.empty(smaller(chunk_rows, hidden_.rows), round_up(weight_.rows, 8), hidden_.dtype);
+  }
+
+  const Array& hidden() const { return hidden_; }
+  const Array& weight() const { return weight_; }
+  const Array& buffer() const { return buffer_; }
+  const Array& partial() const { return partial_; }
+
+  // Calls body(first row, logits, targets). The first chunk is the short one, so the last fills the buffer.
+  template <class Body>
+  void for_each_chunk(const Body& body) const {
+    int64_t rows = (hidden_.rows - 1) % chunk_rows_ + 1;
+    for (int64_t first = 0; first < hidden_.rows; first += rows, rows = chunk_rows_) {
+      const Array logits = buffer_.row_range(0, rows).columns(0, weight_.rows);
+      multiply(call_, hidden_.row_range(first, rows), weight_, /*transposed=*/true, {}, logits);
+      body(first, logits, targets_.data + first);
+    }
+  }
+
+  void propagate(int64_t first, const Array& grad_logits, const Array& grad_hidden, bool needs_grad_weight) {
+    const int64_t rows = grad_logits.rows;
+    if (grad_hidden.owner)
+      multiply(call_, grad_logits, weight_, /*transposed=*/false, {}, grad_hidden.row_range(first, rows));
+    if (!needs_grad_weight || first + rows == hidden_.rows) return;
+    if (first == 0) partial_ = call_.empty(weight_.rows, weight_.cols, DType::f32);
+    outer_product(call_, grad_logits, hidden_.row_range(first, rows), {partial_, /*accumulate=*/first > 0});
+  }
+
+ private:
+  const Call& call_;
+  Array hidden_;
+  Array weight_;
+  Values<int32_t> targets_;
+  int64_t chunk_rows_;
+  Array buffer_;
+  Array partial_;
+};
+
+void finish_weight_gradient(const Call& call, const Array& last_chunk, const Array& hidden,
+                            const Array& partial, const float* scale, const Sink& sink) {
+  if (!sink.wanted()) return;
+  outer_product(call, last_chunk.columns(0, sink.gradient.rows),
+                hidden.row_range(hidden.rows - last_chunk.rows, last_chunk.rows), sink, partial, scale);
+}
+
+// Returns each row's [loss, correct], and what the backward pass needs: the hidden states' gradient, the last
+// chunk's gradient of the logits, and the other chunks' share of the weight's gradient.
+std::tuple<Tensor, Tensor, Tensor, Tensor> cross_entropy_forward(
+    const Tensor& hidden, const Tensor& weight, const Tensor& targets, const OptionalTensor& token_weights,
+    double smoothing, int64_t chunk_rows, bool needs_grad_hidden, bool needs_grad_weight) {
+  const Call call("linear_cross_entropy", hidden);
+  call.require(smoothing >= 0 && smoothing <= 1, "label smoothing is ", smoothing,
+               ", but must be from 0 to 1");
+  Head head(call, hidden, weight, targets, chunk_rows);
+  const int64_t rows = head.hidden().rows;
+  const auto weights = call.values<float>(token_weights, "token_weights", rows);
+  const auto results = call.empty<float>({rows, 2});
+  const Array grad_hidden =
+      needs_grad_hidden ? call.empty(rows, head.hidden().cols, head.hidden().dtype) : Array{};
+  head.for_each_chunk([&](int64_t first, const Array& logits, const int32_t* chunk_targets) {
+    call.launch(CrossEntropy{.logits = logits,
+                             .targets = chunk_targets,
+                             .weights = token_weights ? weights.data + first : nullptr,
+                             .smoothing = static_cast<float>(smoothing),
+                             .differentiate = needs_grad_hidden || needs_grad_weight,
+                             .results = results.data + 2 * first});
+    head.propagate(first, logits, grad_hidden, needs_grad_weight);
+  });
+  return {results.tensor(), call.result(grad_hidden),
+          call.result(needs_grad_weight ? head.buffer() : Array{}), call.result(head.partial())};
+}
+
+Tensor cross_entropy_backward(const Tensor& scale_in, const Tensor& hidden_in, const Tensor& grad_hidden,
+                              const Tensor& last_chunk, const Tensor& partial, int64_t vocabulary,
+                              const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
+  const Call call("linear_cross_entropy_backward", scale_in);
+  const auto scale = call.values<float>(scale_in, "scale", 1);
+  const Array hidden = call.input(hidden_in, "hidden");
+  const Sink sink = Sinks(call, tensors, modes).take({.rows = vocabulary, .cols = hidden.cols});
+  if (sink.wanted()) {
+    const Array grad_logits = call.input(last_chunk, "last_chunk", kAnySize, round_up(vocabulary, 8));
+    call.require(grad_logits.rows <= hidden.rows && grad_logits.dtype == hidden.dtype,
+                 "last_chunk does not come from these hidden states");
+    const Array seed = partial.numel() > 0
+                           ? call.cast(call.input(partial, "partial", vocabulary, hidden.cols), DType::f32)
+                           : Array{};
+    finish_weight_gradient(call, grad_logits, hidden, seed, scale.data, sink);
+  }
+  if (grad_hidden.dim() != 2) return call.nothing();
+  const Array scaled = call.empty(hidden.rows, hidden.cols, hidden.dtype);
+  call.launch(Add{.a = call.input(grad_hidden, "grad_hidden", hidden.rows, hidden.cols),
+                  .out = scaled,
+                  .scale = scale.data});
+  return call.result(scaled);
+}
+
+SoftmaxShard shard_of(const Call& call, const Array& logits, const int32_t* targets, int64_t first_token,
+                      double temperature) {
+  call.require(temperature > 0, "temperature is ", temperature, ", but must be positive");
+  return {logits, targets, first_token, static_cast<float>(temperature)};
+}
+
+Tensor summarize_forward(const Tensor& hidden, const Tensor& weight, const Tensor& targets,
+                         int64_t first_token, double temperature, int64_t chunk_rows) {
+  const Call call("linear_log_probs", hidden);
+  const Head head(call, hidden, weight, targets, chunk_rows);
+  const auto summaries = call.empty<float>({head.hidden().rows, 3});
+  head.for_each_chunk([&](int64_t first, const Array& logits, const int32_t* chunk_targets) {
+    call.launch(SummarizeForward{shard_of(call, logits, chunk_targets, first_token, temperature),
+                                 reinterpret_cast<RowSummary*>(summaries.data) + first});
+  });
+  return summaries.tensor();
+}
+
+Tensor summarize_backward(const Tensor& grad_summaries, const Tensor& summaries_in, const Tensor& hidden,
+                          const Tensor& weight, const Tensor& targets, int64_t first_token,
+                          double temperature, int64_t chunk_rows, const std::vector<Tensor>& tensors,
+                          const std::vector<int64_t>& modes) {
+  const Call call("linear_log_probs_backward", grad_summaries);
+  Head head(call, hidden, weight, targets, chunk_rows);
+  const int64_t rows = head.hidden().rows;
+  const auto summaries = call.values<float>(summaries_in, "summaries", 3 * rows);
+  const auto grads = call.values<float>(grad_summaries, "grad_summaries", 3 * rows);
+  const Sink sink = Sinks(call, tensors, modes).take(head.weight());
+  const Array grad_hidden = call.empty(rows, head.hidden().cols, head.hidden().dtype);
+  head.for_each_chunk([&](int64_t first, const Array& logits, const int32_t* chunk_targets) {
+    call.launch(SummarizeBackward{shard_of(call, logits, chunk_targets, first_token, temperature),
+                                  reinterpret_cast<const RowSummary*>(summaries.data) + first,
+                                  reinterpret_cast<const RowSummary*>(grads.data) + first});
+    head.propagate(first, logits, grad_hidden, sink.wanted());
+  });
+  finish_weight_gradient(call, head.buffer(), head.hidden(), head.partial(), nullptr, sink);
+  return call.result(grad_hidden);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
+  define<cross_entropy_forward>(library,
+                                "cross_entropy_forward(Tensor hidden, Tensor weight, Tensor targets, Tensor? "
+                                "token_weights, float smoothing, int chunk_rows, bool needs_grad_hidden, "
+                                "bool needs_grad_weight) -> (Tensor, Tensor, Tensor, Tensor)");
+  define<cross_entropy_backward>(
+      library,
+      "cross_entropy_backward(Tensor scale, Tensor hidden, Tensor grad_hidden, Tensor last_chunk, Tensor "
+      "partial, int vocabulary, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+  define<summarize_forward>(library,
+                            "summarize_forward(Tensor hidden, Tensor weight, Tensor targets, int "
+                            "first_token, float temperature, int chunk_rows) -> Tensor");
+  define<summarize_backward>(library,
+                             "summarize_backward(Tensor grad_summaries, Tensor summaries, Tensor hidden, "
+                             "Tensor weight, Tensor targets, int first_token, float temperature, int "
+                             "chunk_rows, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+}
+
+}  // namespace tigon

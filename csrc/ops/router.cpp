@@ -1,0 +1,78 @@
+// The route and dispatch stages. Neither reads anything back from the device.
+#include "kernels/router/router.h"
+
+#include <climits>
+
+#include "kernels/dispatch/dispatch.h"
+#include "ops/sinks.h"
+
+namespace tigon {
+namespace {
+
+std::tuple<Tensor, Tensor, Tensor> route_forward(const Tensor& logits_in, const OptionalTensor& live_in,
+                                                 int64_t top_k, bool normalize, bool needs_load) {
+  const Call call("route", logits_in);
+  const Array logits = call.input(logits_in, "logits");
+  call.require(top_k >= 1 && top_k <= logits.cols, "top_k is ", top_k, ", but must be from 1 to the ",
+               logits.cols, " experts");
+  const auto live = call.values<int32_t>(live_in, "live", 1);
+  const auto experts = call.empty<int32_t>({logits.rows, top_k});
+  const auto weights = call.empty<float>({logits.rows, top_k});
+  const Array shares = needs_load ? call.empty(logits.rows, 2 * logits.cols, DType::f32) : Array{};
+  call.launch(RouteForward{logits, live.data, top_k, normalize, experts.data, weights.data, shares});
+  if (!needs_load) return {experts.tensor(), weights.tensor(), call.nothing()};
+  const Array load = call.empty(1, shares.cols, DType::f32);
+  sum_rows(call, shares, {load});
+  return {experts.tensor(), weights.tensor(), load.view({2, logits.cols}, {logits.cols, 1})};
+}
+
+Tensor route_backward(const Tensor& logits_in, const Tensor& experts_in, const Tensor& weights_in,
+                      const Tensor& grad_weights_in, const OptionalTensor& grad_load_in, bool normalize) {
+  const Call call("route_backward", logits_in);
+  const Array logits = call.input(logits_in, "logits");
+  call.require(experts_in.dim() == 2 && experts_in.size(1) > 0, "experts must be [tokens, top_k]");
+  const int64_t top_k = experts_in.size(1);
+  const auto experts = call.values<int32_t>(experts_in, "experts", logits.rows * top_k);
+  const auto weights = call.values<float>(weights_in, "weights", experts.size);
+  const auto grad_weights = call.values<float>(grad_weights_in, "grad_weights", experts.size);
+  const auto grad_load = call.values<float>(grad_load_in, "grad_load", 2 * logits.cols);
+  const Array grad_logits = call.empty(logits.rows, logits.cols, logits.dtype);
+  call.launch(RouteBackward{logits, experts.data, weights.data, grad_weights.data,
+                            grad_load_in ? grad_load.data + logits.cols : nullptr, top_k, normalize,
+                            grad_logits});
+  return call.result(grad_logits);
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> dispatch(const Tensor& chosen_in, int64_t first_expert,
+                                                    int64_t experts) {
+  const Call call("dispatch", chosen_in);
+  call.require(chosen_in.dim() == 2 && chosen_in.size(1) > 0, "the chosen experts must be [tokens, top_k]");
+  call.require(experts >= 1 && experts <= kMaxLocalExperts, "there are ", experts,
+               " experts, but one device takes 1 to ", kMaxLocalExperts);
+  const auto chosen = call.values<int32_t>(chosen_in, "the chosen experts");
+  const int64_t slots = slots_for(chosen.size, experts);
+  call.require(slots <= INT_MAX / 2, chosen.size, " routed rows are too many for one micro-batch");
+  const auto offsets = call.empty<int32_t>({experts + 1});
+  const auto slot_of_pair = call.empty<int32_t>({chosen_in.size(0), chosen_in.size(1)});
+  const auto pair_of_slot = call.empty<int32_t>({slots});
+  const auto token_of_slot = call.empty<int32_t>({slots});
+  const auto scratch = call.empty<int32_t>({ceil_div(chosen.size, kDispatchChunk), experts});
+  call.launch(Dispatch{chosen.data, chosen.size, chosen_in.size(1), first_expert, experts, offsets.data,
+                       slot_of_pair.data, pair_of_slot.data, token_of_slot.data, scratch.data});
+  return {offsets.tensor(), slot_of_pair.tensor(), pair_of_slot.tensor(), token_of_slot.tensor()};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
+  define<route_forward>(library,
+                        "route_forward(Tensor logits, Tensor? live, int top_k, bool normalize, bool "
+                        "needs_load) -> (Tensor, Tensor, Tensor)");
+  define<route_backward>(library,
+                         "route_backward(Tensor logits, Tensor experts, Tensor weights, Tensor grad_weights, "
+                         "Tensor? grad_load, bool normalize) -> Tensor");
+  define<dispatch>(
+      library, "dispatch(Tensor chosen, int first_expert, int experts) -> (Tensor, Tensor, Tensor, Tensor)");
+}
+
+}  // namespace tigon

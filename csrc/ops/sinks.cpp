@@ -1,0 +1,30 @@
+#include "ops/sinks.h"
+
+#include "kernels/column_sum/column_sum.h"
+
+namespace tigon {
+
+Sink Sinks::take(const Matrix& parameter) {
+  call_.require(next_mode_ < modes_.size(), "modes has ", modes_.size(),
+                " entries, but needs one for each parameter");
+  const int64_t mode = modes_[next_mode_++];
+  call_.require(mode >= 0 && mode <= 2, "a mode is ", mode,
+                ", but must be 0 (skip), 1 (write) or 2 (accumulate)");
+  if (mode == 0) return {};
+  call_.require(next_tensor_ < tensors_.size(), "sinks has ", tensors_.size(),
+                " tensors, fewer than modes asks for");
+  return {call_.output(tensors_[next_tensor_++], "a sink", parameter.rows, parameter.cols), mode == 2};
+}
+
+void sum_rows(const Call& call, const Array& x, const Sink& sink) {
+  constexpr int64_t kSliceRows = 1024;
+  if (!sink.wanted()) return;
+  if (x.rows <= 2 * kSliceRows) {
+    return call.launch(ColumnSum{.x = x, .out = sink.gradient, .accumulate = sink.accumulate});
+  }
+  const Array sums = call.empty(smaller(ceil_div(x.rows, kSliceRows), kSliceRows), x.cols, DType::f32);
+  call.launch(ColumnSum{.x = x, .out = sums});
+  sum_rows(call, sums, sink);
+}
+
+}  // namespace tigon
