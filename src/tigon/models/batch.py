@@ -1,0 +1,194 @@
+"""The packed batch: one run of tokens, with every index that a step needs, built once on the host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from tigon.errors import TigonError
+from tigon.ops import Boundaries, Selection, Targets, select_targets
+from tigon.ops.bundle import Bundle
+from tigon.ops.library import kernels
+
+IGNORED_LABEL = -100
+NO_TOKEN = -1  # Its embedding is zeros.
+
+
+@dataclass(frozen=True)
+class Sample:
+    input_ids: Tensor  # int64 [tokens]
+    labels: Tensor  # not shifted; -100 where there is no loss
+    pixel_values: Tensor | None = None
+    image_grid_thw: Tensor | None = None
+    pixel_values_videos: Tensor | None = None
+    video_grid_thw: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Media:
+    """The images and videos of a batch, as a processor gives them."""
+
+    pixel_values: Tensor | None = None
+    image_grid_thw: Tensor | None = None
+    pixel_values_videos: Tensor | None = None
+    video_grid_thw: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Patches(Bundle):
+    """The vision tower's input."""
+
+    pixels: Tensor
+    positions: Tensor
+    taps: Tensor  # into the position table
+    weights: Tensor
+    frames: Boundaries
+    frame_lengths: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class PackedBatch(Bundle):
+    token_ids: Tensor  # int32; NO_TOKEN at media and spare rows
+    positions: Tensor  # int32 [1 or 3, rows]
+    boundaries: Boundaries  # Spare rows are a last sample of their own.
+    sample_lengths: tuple[int, ...]
+    live: Tensor | None  # `tokens`, on the device, if there are spare rows
+    targets: Targets | None
+    patches: Patches | None
+    features: Selection | None  # the tower's output row for each token
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.sample_lengths)
+
+    @property
+    def labelled(self) -> int:
+        return 0 if self.targets is None else len(self.targets)
+
+    @property
+    def frame_lengths(self) -> tuple[int, ...]:
+        return () if self.patches is None else self.patches.frame_lengths
+
+
+def pack_samples(
+    samples: Sequence[Sample], config: PreTrainedConfig, capacity: int | None = None
+) -> PackedBatch:
+    """With a capacity, spare rows that contribute nothing bring the batch to that many."""
+    if not samples:
+        raise TigonError("A micro-batch needs at least one sample.")
+    for sample in samples:
+        if sample.input_ids.dim() != 1 or sample.labels.shape != sample.input_ids.shape:
+            raise TigonError(
+                f"A sample has input_ids of shape {list(sample.input_ids.shape)} and labels of "
+                f"{list(sample.labels.shape)}. Both must be one row of the same length."
+            )
+    lengths = [len(sample.input_ids) for sample in samples]
+    media = Media(**{name: _join([getattr(sample, name) for sample in samples]) for name in vars(Media())})
+    labels = kernels.shift_labels(torch.cat([sample.labels for sample in samples]), lengths)
+    return pack_tokens(
+        torch.cat([sample.input_ids for sample in samples]), lengths, labels, media, config, capacity
+    )
+
+
+def pack_tokens(
+    tokens: Tensor,
+    lengths: list[int],
+    shifted_labels: Tensor | None,
+    media: Media,
+    config: PreTrainedConfig,
+    capacity: int | None = None,
+) -> PackedBatch:
+    vocabulary = config.get_text_config().vocab_size
+    if len(outside := tokens[(tokens < 0) | (tokens >= vocabulary)]):
+        raise TigonError(
+            f"Token {int(outside[0])} is outside the vocabulary of {vocabulary}. "
+            "Use the model's own tokenizer, or resize its embeddings."
+        )
+    real = len(tokens)
+    spare = 0 if capacity is None else capacity - real
+    if spare < 0:
+        raise TigonError(f"The samples hold {real} tokens, more than the batch's capacity of {capacity}.")
+    all_lengths = [*lengths, spare] if spare else lengths
+    tokens = torch.nn.functional.pad(tokens, (0, spare), value=NO_TOKEN)
+    targets = None
+    if shifted_labels is not None:
+        targets = select_targets(
+            torch.nn.functional.pad(shifted_labels, (0, spare), value=IGNORED_LABEL), vocabulary
+        )
+
+    patches = features = None
+    if grids := _checked_grids(media, config):
+        vision = config.vision_config
+        positions, index, inverse = kernels.place_media(
+            tokens,
+            all_lengths,
+            grids.get("image"),
+            grids.get("video"),
+            config.image_token_id,
+            config.video_token_id,
+            vision.spatial_merge_size,
+        )
+        pixels = _join([media.pixel_values, media.pixel_values_videos])
+        assert pixels is not None
+        patches = place_patches(pixels, torch.cat(list(grids.values())), vision)
+        features = Selection(index, inverse)
+        tokens = tokens.masked_fill(index >= 0, NO_TOKEN)
+    else:
+        positions = kernels.place_media(tokens, all_lengths, None, None, NO_TOKEN, NO_TOKEN, 1)[0]
+    return PackedBatch(
+        token_ids=tokens.int(),
+        positions=positions if hasattr(config, "vision_config") else positions[:1],
+        boundaries=Boundaries.from_lengths(all_lengths),
+        sample_lengths=tuple(lengths),
+        live=None if capacity is None else torch.tensor([real], dtype=torch.int32, device="cpu"),
+        targets=targets,
+        patches=patches,
+        features=features,
+    )
+
+
+def place_patches(pixels: Tensor, grids: Tensor, vision: PreTrainedConfig) -> Patches:
+    side = int(vision.num_position_embeddings**0.5)
+    _check_pixels("pixel_values", pixels, grids, vision)
+    positions, taps, weights, lengths = kernels.place_patches(
+        grids.cpu().long(), vision.spatial_merge_size, side
+    )
+    frame_lengths = tuple(lengths.tolist())
+    return Patches(pixels, positions, taps, weights, Boundaries.from_lengths(frame_lengths), frame_lengths)
+
+
+def _join(tensors: Sequence[Tensor | None]) -> Tensor | None:
+    present = [tensor for tensor in tensors if tensor is not None]
+    return torch.cat(present) if len(present) > 1 else next(iter(present), None)
+
+
+def _checked_grids(media: Media, config: PreTrainedConfig) -> dict[str, Tensor]:
+    found = {}
+    for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
+        pixels, grids = getattr(media, name), getattr(media, f"{kind}_grid_thw")
+        if pixels is None or not pixels.numel():
+            continue
+        if not hasattr(config, "vision_config"):
+            raise TigonError(f"{name} was given, but a {config.model_type} model reads only text.")
+        if grids is None:
+            raise TigonError(
+                f"{name} was given without {kind}_grid_thw. Pass both, as the processor returns them."
+            )
+        found[kind] = grids.cpu().long()
+        _check_pixels(name, pixels, found[kind], config.vision_config)
+    return found
+
+
+def _check_pixels(name: str, pixels: Tensor, grids: Tensor, vision: PreTrainedConfig) -> None:
+    if grids.dim() != 2 or grids.shape[1] != 3:
+        raise TigonError(f"The grids of {name} have shape {list(grids.shape)}, but must be [count, 3].")
+    expected = [
+        int(grids.prod(1).sum()),
+        vision.in_channels * vision.temporal_patch_size * vision.patch_size**2,
+    ]
+    if list(pixels.shape) != expected:
+        raise TigonError(
+            f"{name} has shape {list(pixels.shape)}, but its grids and this model need {expected}. Use the model's own processor."
+        )

@@ -1,0 +1,84 @@
+"""The outermost forward pass: the head, the loss and the router's balance loss."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
+
+from tigon import ops
+from tigon.errors import TigonError
+from tigon.models.families import FAMILIES
+from tigon.models.parts import is_patched, weight_of
+from tigon.models.passes import PASS, Arguments, Pass, begin_pass
+from tigon.models.stacks import stock_output
+
+
+def language_model(self: Any, arguments: Arguments) -> Any:
+    current = begin_pass(self, arguments)
+    embeds = arguments.get("inputs_embeds")
+    hidden = self.model(
+        inputs_embeds=None if embeds is None else current.padding.remove(embeds), **{PASS: current}
+    )[0]
+    outputs = {} if PASS in arguments else current.stock_outputs()
+
+    targets = current.batch.targets
+    skip_logits = arguments.get("skip_logits")
+    if skip_logits and targets is None:
+        raise TigonError("skip_logits needs labels or shift_labels, or there would be nothing to return.")
+    if targets is not None:
+        total, current.correct = _cross_entropy(self.lm_head, hidden, targets, current)
+        count = arguments.get("num_items_in_batch")
+        outputs["loss"] = total / (
+            max(len(targets), 1)
+            if count is None
+            else count.to(total.device)
+            if isinstance(count, Tensor)
+            else count
+        )
+    if not (targets is not None and self.training if skip_logits is None else skip_logits):
+        keep = arguments.get("logits_to_keep", 0)
+        outputs["logits"] = self.lm_head(
+            current.padding.restore(hidden)[:, slice(-keep, None) if isinstance(keep, int) else keep]
+        )
+    if current.loads and PASS not in arguments:
+        # transformers pools the layers' tokens first.
+        outputs["aux_loss"] = balance_loss([torch.stack(current.loads).mean(0)], current.batch.tokens)
+        if targets is not None:
+            outputs["loss"] = (
+                outputs["loss"] + self.config.get_text_config().router_aux_loss_coef * outputs["aux_loss"]
+            )
+
+    family = FAMILIES[self.config.model_type]
+    if family.multimodal:
+        return stock_output(self, "CausalLMOutputWithPast")(
+            **outputs, rope_deltas=None if current.cache is None else self.model.rope_deltas
+        )
+    return (MoeCausalLMOutputWithPast if family.has_experts else CausalLMOutputWithPast)(**outputs)
+
+
+def output_projection(
+    self: Any, input: Tensor, targets: ops.Targets | None = None, label_smoothing: float = 0.0
+) -> Any:
+    """`lm_head.forward`. The fused loss runs inside it, where a sharded head has been gathered."""
+    if targets is None:
+        return torch.nn.functional.linear(input, self.weight, self.bias)
+    return ops.linear_cross_entropy(input, weight_of(self), targets, label_smoothing=label_smoothing)
+
+
+def balance_loss(loads: Sequence[Tensor], tokens: int) -> Tensor:
+    """The mean over layers of experts x sum_e (share of tokens that chose e) x (mean probability of e)."""
+    chosen, probability = (torch.stack(list(loads)) / tokens).unbind(1)
+    return (chosen.detach() * probability).sum(1).mean() * chosen.shape[1]
+
+
+def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> tuple[Tensor, Tensor]:
+    if is_patched(head) and head.bias is None:
+        loss, correct = head(hidden, targets=targets, label_smoothing=current.label_smoothing)
+        return loss, correct
+    logits, tokens = head(ops.select_rows(hidden, targets.rows)).float(), targets.tokens.long()
+    loss = torch.nn.functional.cross_entropy(
+        logits, tokens, reduction="sum", label_smoothing=current.label_smoothing
+    )
+    return loss, (logits.argmax(-1) == tokens).sum().float()

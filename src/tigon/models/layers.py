@@ -1,0 +1,102 @@
+"""The forward pass of a text layer and of its experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon import ops
+from tigon.models.families import GATED_ACTIVATIONS
+from tigon.models.parts import (
+    add_normalize,
+    is_patched,
+    is_stock,
+    norm_of,
+    normalize_project,
+    project,
+    weight_of,
+)
+from tigon.models.passes import Pass
+
+
+def text_layer(
+    self: Any, hidden_states: Tensor, *stock: Any, tigon_pass: Pass | None = None, **named: Any
+) -> Any:
+    """Returns the stream, with the router's logits and load if the pass needs them: checkpointing must see those."""
+    if tigon_pass is None:
+        return type(self).forward(self, hidden_states, *stock, **named)
+    attention, mlp = self.self_attn, self.mlp
+    qkv, stream = normalize_project(
+        hidden_states, self.input_layernorm, (attention.q_proj, attention.k_proj, attention.v_proj)
+    )
+    mixed = _attend(attention, qkv, tigon_pass)
+    if hasattr(mlp, "experts"):
+        normed, stream = add_normalize(
+            stream, project(mixed, attention.o_proj), self.post_attention_layernorm
+        )
+        return _mixture(mlp, normed, stream, tigon_pass)
+    stream = project(mixed, attention.o_proj, residual=stream)
+    gate_up, stream = normalize_project(stream, self.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj))
+    return project(
+        gate_up, mlp.down_proj, before=GATED_ACTIVATIONS[attention.config.hidden_act], residual=stream
+    )
+
+
+def expert_bank(
+    self: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    residual: Tensor | None = None,
+) -> Tensor:
+    gate_up, down = weight_of(self, "gate_up_proj"), weight_of(self, "down_proj")
+    return ops.experts(
+        hidden_states, top_k_index.int(), top_k_weights.float(), gate_up, down, residual=residual
+    )
+
+
+def _attend(attention: Any, qkv: Tensor, current: Pass) -> Tensor:
+    heads, kv_heads, size = (
+        attention.config.num_attention_heads,
+        attention.config.num_key_value_heads,
+        attention.head_dim,
+    )
+    widths = [heads * size, kv_heads * size, kv_heads * size]
+    rotation = ops.Rotation(current.rotary_table)
+    if hasattr(attention, "q_norm"):
+        q_norm, k_norm = norm_of(attention.q_norm), norm_of(attention.k_norm)
+        if q_norm is not None and k_norm is not None:
+            rotation = ops.Rotation(current.rotary_table, q_norm.weight, k_norm.weight, q_norm.eps)
+        else:
+            q, k, v = (part.unflatten(1, (-1, size)) for part in qkv.split(widths, 1))  # type: ignore[no-untyped-call]
+            qkv = torch.cat([attention.q_norm(q), attention.k_norm(k), v], 1).flatten(1).to(qkv.dtype)
+    if current.cache is not None:
+        keys = ops.rotate(qkv, rotation, heads=heads, kv_heads=kv_heads)[:, widths[0] :]
+        keys, values = (
+            current.padding.restore(part).view(*current.padding.shape, kv_heads, size).transpose(1, 2)
+            for part in (keys, qkv[:, -widths[2] :])
+        )
+        current.cache.update(keys, values, attention.layer_idx)
+    return ops.attention(
+        qkv,
+        current.batch.boundaries,
+        heads=heads,
+        kv_heads=kv_heads,
+        causal=True,
+        rotation=rotation,
+        scale=attention.scaling,
+    )
+
+
+def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass) -> Any:
+    router = mlp.gate
+    logits = ops.linear(normed, [ops.Segment(weight_of(router))]) if is_stock(router) else router(normed)[0]
+    top_k, normalize = mlp.tigon_routing
+    chosen, weights, load = ops.route(
+        logits, top_k, normalize=normalize, live=current.batch.live, needs_load=current.needs_load
+    )
+    if is_patched(mlp.experts):
+        stream = mlp.experts(normed, chosen, weights, residual=stream)
+    else:
+        stream = stream + mlp.experts(normed, chosen.clamp_min(0).long(), weights.to(normed.dtype))
+    return (stream, logits, load) if current.needs_load else stream

@@ -1,0 +1,205 @@
+"""One forward pass, as it travels down the levels of a model, and how it is made from a stock call."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, PreTrainedConfig
+
+from tigon import ops
+from tigon.errors import TigonError
+from tigon.models.batch import Media, PackedBatch, pack_tokens
+from tigon.ops.library import kernels
+
+Arguments = Mapping[str, Any]
+PASS = "tigon_pass"  # the keyword that carries a Pass to the next level
+
+
+class Padding:
+    """How packed tokens map to a host's [rows, width] tensors."""
+
+    def __init__(self, shape: torch.Size, selection: ops.Selection | None) -> None:
+        self.shape = shape
+        self._selection = selection
+
+    def remove(self, padded: Tensor) -> Tensor:
+        rows = padded.flatten(0, 1)
+        return rows if self._selection is None else ops.select_rows(rows, self._selection)
+
+    def pick(self, padded: Tensor) -> Tensor:
+        """The real tokens' entries of a [rows, width] tensor."""
+        return padded.flatten() if self._selection is None else padded.flatten()[self._selection.index]
+
+    def restore(self, packed: Tensor) -> Tensor:
+        """Padding comes back as zeros."""
+        rows = packed if self._selection is None else ops.select_rows(packed, self._selection.reversed())
+        return rows.unflatten(0, self.shape)  # type: ignore[no-untyped-call,no-any-return]
+
+
+class Pass:
+    """Not a dataclass or a tuple, because FSDP copies those and casts the tensors inside."""
+
+    def __init__(self, batch: PackedBatch, *, needs_load: bool = False, label_smoothing: float = 0.0) -> None:
+        self.batch = batch
+        self.needs_load = needs_load
+        self.label_smoothing = label_smoothing
+        self.layers = slice(None)  # the part of the text stack to run
+        self.padding = Padding(torch.Size([1, batch.boundaries.tokens]), None)
+        self.cache: DynamicCache | None = None  # to fill, for decoding to go on from
+        self.keeps_hidden_states = False
+        self.computed_positions = True
+        # Filled on the way.
+        self.rotary_table: Tensor | None = None
+        self.hidden_states: list[Tensor] = []
+        self.router_logits: list[Tensor] = []
+        self.loads: list[Tensor] = []
+        self.correct: Tensor | None = None
+
+    def stock_outputs(self) -> dict[str, Any]:
+        """The optional fields of a transformers output."""
+        outputs: dict[str, Any] = {"past_key_values": self.cache}
+        if self.keeps_hidden_states:
+            outputs["hidden_states"] = tuple(map(self.padding.restore, self.hidden_states))
+        if self.router_logits:
+            outputs["router_logits"] = tuple(
+                self.padding.restore(logits).flatten(0, 1) for logits in self.router_logits
+            )
+        return outputs
+
+
+def setting(arguments: Arguments, config: PreTrainedConfig, name: str) -> Any:
+    """An argument whose default is in the config."""
+    value = arguments.get(name)
+    return getattr(config.get_text_config(), name, None) if value is None else value
+
+
+def needs_stock(module: nn.Module, arguments: Arguments) -> bool:
+    """Decoding from a cache and returning attention maps are left to transformers' own layers."""
+    cache = arguments.get("past_key_values")
+    decoding = cache is not None and (type(cache) is not DynamicCache or cache.get_seq_length() > 0)
+    config = cast(PreTrainedConfig, module.config)
+    return PASS not in arguments and (decoding or bool(setting(arguments, config, "output_attentions")))
+
+
+def begin_pass(module: nn.Module, arguments: Arguments) -> Pass:
+    """The pass that the level above began, or a new one from this call's arguments."""
+    if PASS in arguments:
+        return cast(Pass, arguments[PASS])
+    config = cast(PreTrainedConfig, module.config)
+    given = _checked_input(arguments)
+    shape = given.shape[:2]
+    mask, positions, starts = (
+        _on_host(arguments, name) for name in ("attention_mask", "position_ids", "cu_seq_lens_q")
+    )
+    mask = (
+        torch.ones(shape, dtype=torch.int64, device="cpu")
+        if mask is None
+        else _like_input("attention_mask", mask, shape)
+    )
+    positions = None if positions is None else _position_rows(positions, shape)
+    # Of four rows, the first counts tokens and the others are time, height and width.
+    index, inverse, lengths = kernels.find_samples(
+        mask, positions if positions is None or len(positions) < 4 else positions[0], starts
+    )
+    if not len(index):
+        raise TigonError("attention_mask is all zeros, so the batch has no tokens.")
+
+    batch = _pack(arguments, config, shape, index, lengths.tolist())
+    # One row of positions cannot place media, so there the computed ones stand.
+    if positions is not None and (len(positions) > 1 or batch.patches is None):
+        batch = replace(batch, positions=positions[-3:].flatten(1)[:, index].int())
+
+    device = given.device
+    begun = Pass(batch.to(device), needs_load=bool(setting(arguments, config, "output_router_logits")))
+    begun.padding = Padding(
+        shape, ops.Selection(index, inverse).to(device) if len(index) < len(inverse) else None
+    )
+    begun.computed_positions = positions is None
+    begun.keeps_hidden_states = bool(setting(arguments, config, "output_hidden_states"))
+    begun.cache = _cache_to_fill(module, arguments, samples_are_rows=len(lengths) <= shape[0])
+    return begun
+
+
+def _checked_input(arguments: Arguments) -> Tensor:
+    ids, embeds = arguments.get("input_ids"), arguments.get("inputs_embeds")
+    if (ids is None) == (embeds is None):
+        raise TigonError("Pass exactly one of input_ids and inputs_embeds.")
+    given = cast(Tensor, embeds if ids is None else ids)
+    if given.dim() != (3 if ids is None else 2):
+        wanted = (
+            "inputs_embeds must be [rows, tokens, width]"
+            if ids is None
+            else "input_ids must be [rows, tokens]"
+        )
+        raise TigonError(f"{wanted}, not {list(given.shape)}.")
+    return given
+
+
+def _on_host(arguments: Arguments, name: str) -> Tensor | None:
+    value = arguments.get(name)
+    if value is None:
+        return None
+    if not isinstance(value, Tensor):
+        raise TigonError(f"{name} is a {type(value).__name__}, but must be a tensor.")
+    if value.is_floating_point() and name != "attention_mask":
+        raise TigonError(f"{name} is {value.dtype}, but must hold integers.")
+    return value.cpu().long()
+
+
+def _like_input(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
+    if tensor.shape != shape:
+        raise TigonError(
+            f"{name} has shape {list(tensor.shape)}, but must be {list(shape)}, as the input is."
+        )
+    return tensor
+
+
+def _position_rows(positions: Tensor, shape: torch.Size) -> Tensor:
+    rows = positions[None] if positions.dim() == 2 else positions
+    if (
+        rows.dim() != 3
+        or len(rows) not in (1, 3, 4)
+        or rows.shape[1] not in (1, shape[0])
+        or rows.shape[2] != shape[1]
+    ):
+        raise TigonError(
+            f"position_ids has shape {list(positions.shape)}, but must be {list(shape)}, or 3 or 4 of those."
+        )
+    return rows.expand(-1, *shape)
+
+
+def _pack(
+    arguments: Arguments, config: PreTrainedConfig, shape: torch.Size, index: Tensor, lengths: list[int]
+) -> PackedBatch:
+    def real_tokens(name: str) -> Tensor | None:
+        padded = _on_host(arguments, name)
+        return None if padded is None else _like_input(name, padded, shape).flatten()[index]
+
+    media = Media(**{name: arguments.get(name) for name in vars(Media())})
+    if (tokens := real_tokens("input_ids")) is None:
+        if media.pixel_values is not None or media.pixel_values_videos is not None:
+            raise TigonError(
+                "Images and videos are placed by their tokens, so pass input_ids, not inputs_embeds."
+            )
+        tokens = torch.zeros_like(index, dtype=torch.int64)
+    shifted = real_tokens("shift_labels")
+    if shifted is None and (labels := real_tokens("labels")) is not None:
+        shifted = kernels.shift_labels(labels, lengths)
+    return pack_tokens(tokens, lengths, shifted, media, config)
+
+
+def _cache_to_fill(module: nn.Module, arguments: Arguments, *, samples_are_rows: bool) -> DynamicCache | None:
+    config = cast(PreTrainedConfig, module.config)
+    if (cache := arguments.get("past_key_values")) is not None:
+        if not samples_are_rows:
+            raise TigonError(
+                "A cache holds one sample a row, but these rows are packed. Pad them, or pass no cache."
+            )
+        return cast(DynamicCache, cache)
+    scoring = (
+        module.training or arguments.get("labels") is not None or arguments.get("shift_labels") is not None
+    )
+    wanted = arguments.get("use_cache") if scoring else setting(arguments, config, "use_cache")
+    return DynamicCache(config=config) if wanted and samples_are_rows and not module.training else None

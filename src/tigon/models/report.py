@@ -1,0 +1,81 @@
+"""What `accelerate` did, and what it left."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from tigon.models.families import Family
+from tigon.models.parts import is_stock
+from tigon.ops.library import kernel_path
+
+_PATHS = {
+    "cpu": "CPU kernels",
+    "hopper": "CUDA kernels tuned for Hopper",
+    "portable": "portable CUDA kernels",
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    family: str
+    kernels: str
+    replaced: dict[str, str]  # part of the model: what runs it now
+    skipped: dict[str, str]  # part of the model: why it runs as before
+
+    def __str__(self) -> str:
+        lines = [f"Tigon runs this {self.family} model on its {self.kernels}"]
+        lines += [f"  replaced {part}: {how}" for part, how in self.replaced.items()]
+        parts_by_reason: dict[str, list[str]] = {}
+        for part, reason in self.skipped.items():
+            parts_by_reason.setdefault(reason, []).append(part)
+        for reason, parts in parts_by_reason.items():
+            more = f" and {len(parts) - 3} more" if len(parts) > 3 else ""
+            lines.append(f"  skipped {', '.join(parts[:3])}{more}: {reason}")
+        return "\n".join(lines)
+
+
+def describe(model: Any, family: Family) -> Report:
+    device: torch.device = model.device
+    on_gpu = device.type == "cuda"
+    replaced = {
+        "embedding": "row gather",
+        "text layers": "RMSNorm, projections, "
+        + ("QK-norm + " if family.qk_norm else "")
+        + "RoPE and gated MLP as fused blocks",
+        "attention": "packed, without padding, on "
+        + ("PyTorch's variable-length kernel (Tigon's own in fp32)" if on_gpu else "Tigon's kernel"),
+    }
+    if family.has_experts:
+        replaced["experts"] = "top-k router and grouped products, with routing kept on the device"
+    if family.multimodal:
+        replaced["vision tower"] = (
+            "patch embedding as a product, fused blocks, one pass for all images and videos"
+        )
+    skipped = dict(_wrapped(model, ""))
+    if "lm_head" not in skipped and model.lm_head.bias is not None:
+        skipped["lm_head"] = "it has a bias, so the labelled rows' logits are computed in full"
+    if "lm_head" not in skipped:
+        replaced["loss"] = "linear + cross-entropy on labelled rows, in chunks"
+    kernels = (
+        _PATHS[kernel_path(device)]
+        if device.type in ("cpu", "cuda")
+        else "kernels for the device it is moved to"
+    )
+    return Report(
+        family.model_type, kernels + "; decoding from a cache stays with transformers", replaced, skipped
+    )
+
+
+def _wrapped(module: nn.Module, prefix: str) -> list[tuple[str, str]]:
+    found = []
+    for name, child in module.named_children():
+        # Sharding gives a module a new class, but it still runs the forward pass it had.
+        if is_stock(child) or hasattr(child, "unshard") or next(child.parameters(), None) is None:
+            found += _wrapped(child, f"{prefix}{name}.")
+        else:
+            found.append(
+                (prefix + name, f"a {type(child).__name__} is not the stock module, so it is called as it is")
+            )
+    return found

@@ -1,0 +1,108 @@
+"""The forward passes of the text stack and of the multimodal model around it.
+
+Called from the level above, they take a Pass and return packed tokens. Called alone, they take and return what the
+stock modules do.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
+
+from tigon import ops
+from tigon.models.parts import is_patched, normalize, weight_of
+from tigon.models.passes import PASS, Arguments, Pass, begin_pass
+
+
+def token_embedding(self: Any, input: Tensor) -> Tensor:
+    rows = ops.gather_rows(weight_of(self), input.flatten().int(), frozen_row=self.padding_idx)
+    return rows if input.dim() == 1 else rows.view(*input.shape, -1)
+
+
+def text_stack(self: Any, arguments: Arguments) -> Any:
+    current = begin_pass(self, arguments)
+    hidden = _embeddings(self.embed_tokens, arguments, current)
+    deepstack = arguments.get("deepstack_visual_embeds") or ()
+    current.rotary_table = self.rotary_emb.tigon_rotary.table(current.batch.positions)
+
+    indices = range(len(self.layers))[current.layers]
+    for index in indices:
+        if current.keeps_hidden_states:
+            current.hidden_states.append(hidden)
+        hidden = self.layers[index](hidden, **{PASS: current})
+        if isinstance(hidden, tuple):
+            hidden, logits, load = hidden
+            current.router_logits.append(logits)
+            current.loads.append(load)
+        if index < len(deepstack):
+            hidden = _inject(hidden, deepstack[index], arguments, current)
+    if indices.stop == len(self.layers):
+        hidden = normalize(hidden, self.norm)
+    if current.keeps_hidden_states:
+        current.hidden_states.append(hidden)
+
+    output = MoeModelOutputWithPast if getattr(self.config, "num_experts", 0) else BaseModelOutputWithPast
+    return _result(output, hidden, arguments, current)
+
+
+def multimodal_stack(self: Any, arguments: Arguments) -> Any:
+    current = begin_pass(self, arguments)
+    batch = current.batch
+    hidden = _embeddings(self.language_model.embed_tokens, arguments, current)
+    deepstack: Sequence[Tensor] = ()
+    if batch.patches is not None and batch.features is not None:
+        seen = self.visual(batch.patches.pixels, None, **{PASS: current})
+        hidden = ops.select_rows(seen.pooler_output, batch.features, base=hidden)
+        deepstack = seen.deepstack_features
+    if current.cache is not None and current.computed_positions:
+        self.rope_deltas = _rope_deltas(current)
+    hidden = self.language_model(inputs_embeds=hidden, deepstack_visual_embeds=deepstack, **{PASS: current})[
+        0
+    ]
+    return _result(stock_output(self, "ModelOutputWithPast"), hidden, arguments, current)
+
+
+def stock_output(module: Any, suffix: str) -> Any:
+    """The output class that a multimodal family defines beside its models, by the end of its name."""
+    stock = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers.models."))
+    prefix = type(module.config).__name__.removesuffix("Config")
+    names = vars(sys.modules[stock.__module__])
+    return names.get(prefix + suffix) or names[suffix]
+
+
+def _embeddings(table: Any, arguments: Arguments, current: Pass) -> Tensor:
+    given: Tensor | None = arguments.get("inputs_embeds")
+    if given is not None:
+        return given if PASS in arguments else current.padding.remove(given)
+    ids = current.batch.token_ids
+    embedded: Tensor = (
+        table(ids) if is_patched(table) else table(ids.clamp_min(0).long()) * (ids >= 0)[:, None]
+    )
+    return embedded
+
+
+def _inject(hidden: Tensor, features: Tensor, arguments: Arguments, current: Pass) -> Tensor:
+    if current.batch.features is not None:
+        return ops.select_rows(features, current.batch.features, base=hidden)
+    # A host's own multimodal forward marks the places in its padded rows.
+    marked = arguments["visual_pos_masks"]
+    index = torch.where(marked, marked.flatten().cumsum(0).view_as(marked) - 1, -1)
+    return ops.gather_rows(features, current.padding.pick(index).int(), base=hidden)
+
+
+def _rope_deltas(current: Pass) -> Tensor:
+    """How far each row's next position is from its token count, which transformers' decoding adds."""
+    lengths = current.batch.sample_lengths
+    rows = current.batch.positions.split(list(lengths), 1)  # type: ignore[no-untyped-call]
+    return torch.stack([row.max().long() + 1 - length for row, length in zip(rows, lengths, strict=True)])[
+        :, None
+    ]
+
+
+def _result(output: Any, hidden: Tensor, arguments: Arguments, current: Pass) -> Any:
+    if PASS in arguments:
+        return output(last_hidden_state=hidden)
+    return output(last_hidden_state=current.padding.restore(hidden), **current.stock_outputs())

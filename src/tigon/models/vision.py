@@ -1,0 +1,88 @@
+"""The forward passes of the vision tower, its blocks and its mergers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon import ops
+from tigon.models.batch import Patches, place_patches
+from tigon.models.families import PLAIN_ACTIVATIONS
+from tigon.models.parts import is_stock, normalize, normalize_project, project, weight_of
+from tigon.models.passes import PASS, Arguments
+from tigon.models.stacks import stock_output
+from tigon.ops.library import compute_dtype
+
+
+class Frames:
+    """What a block's attention needs. A plain class, for the reason that Pass is."""
+
+    def __init__(self, boundaries: ops.Boundaries, table: Tensor) -> None:
+        self.boundaries = boundaries
+        self.rotation = ops.Rotation(table)
+
+
+def vision_tower(self: Any, arguments: Arguments) -> Any:
+    pixels = arguments["hidden_states"]
+    patches: Patches = (
+        arguments[PASS].batch.patches
+        if PASS in arguments
+        else place_patches(pixels, arguments["grid_thw"], self.config).to(pixels.device)
+    )
+    hidden = _embed(self, pixels, patches)
+    if self.gradient_checkpointing and not hidden.requires_grad and torch.is_grad_enabled():
+        # Reentrant checkpointing drops a block's gradients unless its input needs one.
+        hidden.requires_grad_(any(parameter.requires_grad for parameter in self.blocks.parameters()))
+    frames = Frames(patches.frames, self.tigon_rotary.table(patches.positions))
+    mergers = dict(zip(self.deepstack_visual_indexes, self.deepstack_merger_list, strict=True))
+    deepstack = []
+    for index, block in enumerate(self.blocks):
+        hidden = block(hidden, frames=frames)
+        if index in mergers:
+            deepstack.append(mergers[index](hidden))
+    output = stock_output(self, "BaseModelOutputWithDeepstackFeatures")
+    return output(last_hidden_state=hidden, pooler_output=self.merger(hidden), deepstack_features=deepstack)
+
+
+def vision_block(
+    self: Any, hidden_states: Tensor, *stock: Any, frames: Frames | None = None, **named: Any
+) -> Any:
+    if frames is None:
+        return type(self).forward(self, hidden_states, *stock, **named)
+    attention, heads = self.attn, self.attn.num_heads
+    qkv, stream = normalize_project(hidden_states, self.norm1, [attention.qkv])
+    mixed = ops.attention(
+        qkv,
+        frames.boundaries,
+        heads=heads,
+        kv_heads=heads,
+        causal=False,
+        rotation=frames.rotation,
+        scale=attention.scaling,
+    )
+    stream = project(mixed, attention.proj, residual=stream)
+    widened, stream = normalize_project(stream, self.norm2, [self.mlp.linear_fc1])
+    return project(
+        widened, self.mlp.linear_fc2, before=PLAIN_ACTIVATIONS[attention.config.hidden_act], residual=stream
+    )
+
+
+def patch_merger(self: Any, x: Tensor) -> Tensor:
+    normed = normalize(x.view(-1, self.hidden_size) if self.use_postshuffle_norm else x, self.norm)
+    return project(
+        project(normed.view(-1, self.hidden_size), self.linear_fc1), self.linear_fc2, before="gelu_erf"
+    )
+
+
+def _embed(tower: Any, pixels: Tensor, patches: Patches) -> Tensor:
+    convolution = tower.patch_embed.proj
+    if is_stock(convolution):
+        # Its stride is its size, so the convolution is one matrix product.
+        weight = weight_of(convolution)
+        hidden = ops.linear(pixels.to(compute_dtype(weight)), [ops.Segment(weight, convolution.bias)])
+    else:
+        hidden = tower.patch_embed(pixels)
+    if is_stock(tower.pos_embed):
+        return ops.gather_rows(weight_of(tower.pos_embed), patches.taps, weights=patches.weights, base=hidden)
+    places: Tensor = (tower.pos_embed(patches.taps.long()) * patches.weights[..., None]).sum(1)
+    return hidden + places.to(hidden.dtype)

@@ -1,0 +1,38 @@
+"""Differentiable forms of the operators in `torch.ops.tigon`. Tokens are rows: tensors are [tokens, width]."""
+
+from tigon.ops import fakes as fakes
+from tigon.ops.attention import Boundaries, Rotation, attention, rotary_table, rotate
+from tigon.ops.experts import Routing, experts, route
+from tigon.ops.gather import Selection, gather_rows, select_rows
+from tigon.ops.linear import Segment, activation, linear
+from tigon.ops.loss import Loss, Targets, linear_cross_entropy, linear_log_probs, select_targets
+from tigon.ops.norm import Norm, add_norm, add_rms_norm, layer_norm, norm, norm_linear, rms_norm
+
+__all__ = [
+    "Boundaries",
+    "Loss",
+    "Norm",
+    "Rotation",
+    "Routing",
+    "Segment",
+    "Selection",
+    "Targets",
+    "activation",
+    "add_norm",
+    "add_rms_norm",
+    "attention",
+    "experts",
+    "gather_rows",
+    "layer_norm",
+    "linear",
+    "linear_cross_entropy",
+    "linear_log_probs",
+    "norm",
+    "norm_linear",
+    "rms_norm",
+    "rotary_table",
+    "rotate",
+    "route",
+    "select_rows",
+    "select_targets",
+]

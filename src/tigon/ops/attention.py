@@ -1,0 +1,91 @@
+"""Attention within packed samples, with the QK-norm and rotation that come before it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from tigon.errors import TigonError
+from tigon.ops.bundle import Bundle
+from tigon.ops.function import Function, Gradients
+from tigon.ops.library import kernels
+from tigon.ops.sinks import Sinks
+
+
+@dataclass(frozen=True)
+class Boundaries(Bundle):
+    starts: Tensor  # int32 [samples + 1]
+    tokens: int
+    longest: int
+
+    @staticmethod
+    def from_lengths(lengths: Sequence[int]) -> "Boundaries":
+        if min(lengths, default=0) < 0:
+            raise TigonError(f"A sample cannot have {min(lengths)} tokens.")
+        starts = [0, *accumulate(lengths)]
+        return Boundaries(
+            torch.tensor(starts, dtype=torch.int32, device="cpu"), starts[-1], max(lengths, default=0)
+        )
+
+
+class Rotation(NamedTuple):
+    table: Tensor | None
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    eps: float = 0.0
+
+
+def rotary_table(positions: Tensor, frequencies: Tensor, axis: Tensor, scale: float = 1.0) -> Tensor:
+    """fp32 [cos | sin] for each token. Frequency i follows positions[axis[i]]."""
+    return cast(Tensor, kernels.rotary_table(positions, frequencies, axis, scale))
+
+
+def rotate(qkv: Tensor, rotation: Rotation, *, heads: int, kv_heads: int) -> Tensor:
+    """The [q | k] that `attention` would use, for filling a cache. It has no gradient."""
+    table, q_norm, k_norm, eps = rotation
+    with torch.no_grad():
+        return cast(Tensor, kernels.rotate(qkv, table, [q_norm, k_norm], heads, kv_heads, eps))
+
+
+def attention(
+    qkv: Tensor,
+    boundaries: Boundaries,
+    *,
+    heads: int,
+    kv_heads: int,
+    causal: bool,
+    rotation: Rotation | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Takes [q | k | v] as projected. The scale defaults to one over the root of the head size."""
+    if qkv.dim() != 2 or len(qkv) != boundaries.tokens:
+        raise TigonError(
+            f"attention: qkv has shape {list(qkv.shape)}, but the samples hold {boundaries.tokens} tokens."
+        )
+    table, q_norm, k_norm, eps = rotation or Rotation(None)
+    scale = ((heads + 2 * kv_heads) / qkv.shape[1]) ** 0.5 if scale is None else scale
+    settings = (boundaries.starts, boundaries.longest, heads, kv_heads, eps, scale, causal)
+    return cast(Tensor, _Attend.call(qkv, table, settings, q_norm, k_norm))
+
+
+class _Attend(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, qkv: Tensor, table: Tensor | None, settings: tuple[object, ...], *norms: Tensor | None
+    ) -> Any:
+        out, log_sums = kernels.attend_forward(qkv, table, norms, *settings)
+        ctx.save_for_backward(out, log_sums, qkv, table, *norms)
+        ctx.settings, ctx.sinks = settings, Sinks(norms)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> Gradients:
+        out, log_sums, qkv, table, *norms = ctx.saved_tensors
+        sinks, modes, returned = ctx.sinks.open()
+        grad_qkv = kernels.attend_backward(
+            grad_out, out, log_sums, qkv, table, norms, *ctx.settings, sinks, modes
+        )
+        return grad_qkv, None, None, *returned

@@ -1,0 +1,78 @@
+"""The mixture of experts, in stages: route, then dispatch, experts and combine."""
+
+from typing import Any, NamedTuple, cast
+
+from torch import Tensor
+
+from tigon.ops.function import Function, Gradients
+from tigon.ops.library import compute_dtype, kernels
+from tigon.ops.sinks import Sinks
+
+
+class Routing(NamedTuple):
+    experts: Tensor  # int32 [tokens, top_k]
+    weights: Tensor  # fp32 [tokens, top_k]
+    load: Tensor  # fp32 [2, experts] if asked for: how many tokens chose each, and their summed probability
+
+
+def route(
+    logits: Tensor, top_k: int, *, normalize: bool, live: Tensor | None = None, needs_load: bool = False
+) -> Routing:
+    """Rows from `live` on, an int32 count on the device, are spare and choose no expert."""
+    return Routing(*_Route.call(logits, live, top_k, normalize, needs_load))
+
+
+def experts(
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    residual: Tensor | None = None,
+    first_expert: int = 0,
+) -> Tensor:
+    """residual + the weighted sum of the chosen SwiGLU experts' outputs.
+
+    `gate_up` [E, 2F, D] and `down` [E, D, F] hold the experts from `first_expert` on. Any other choice adds nothing.
+    """
+    plan = kernels.dispatch(chosen, first_expert, len(gate_up))
+    return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, plan, gate_up, down))
+
+
+class _Route(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, live: Tensor | None, top_k: int, normalize: bool, needs_load: bool
+    ) -> Any:
+        chosen, weights, load = kernels.route_forward(logits, live, top_k, normalize, needs_load)
+        ctx.save_for_backward(logits, chosen, weights)
+        ctx.normalize, ctx.has_load = normalize, needs_load
+        return chosen, weights, load
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor, grad_weights: Tensor, grad_load: Tensor) -> Gradients:
+        grad_logits = kernels.route_backward(
+            *ctx.saved_tensors, grad_weights, grad_load if ctx.has_load else None, ctx.normalize
+        )
+        return grad_logits, None, None, None, None
+
+
+class _Experts(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, residual: Tensor | None, weights: Tensor, plan: tuple[Tensor, ...], *bank: Tensor
+    ) -> Any:
+        y, pre_activation = kernels.experts_forward(x, residual, weights, plan, *bank)
+        ctx.save_for_backward(x, pre_activation, weights, *bank, *plan)
+        ctx.sinks = Sinks(bank)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
+        x, pre_activation, weights, gate_up, down, *plan = ctx.saved_tensors
+        sinks, modes, returned = ctx.sinks.open()
+        grad_x, grad_weights = kernels.experts_backward(
+            grad_y, x, pre_activation, weights, plan, gate_up, down, sinks, modes
+        )
+        return grad_x.view_as(x), grad_y if ctx.needs_input_grad[1] else None, grad_weights, None, *returned

@@ -1,0 +1,193 @@
+"""The shapes of the operators' results, for tracing with fake tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon.ops import library as library
+
+_GROUP_ALIGNMENT = 16  # csrc/kernels/dispatch/dispatch.h
+Parameters = Sequence[Any]
+Results = Tensor | tuple[Tensor, ...] | None
+
+
+def _fake(*names: str) -> Callable[[Callable[..., Results]], None]:
+    def register(shapes: Callable[..., Results]) -> None:
+        for name in names:
+            torch.library.register_fake(f"tigon::{name}")(shapes)
+
+    return register
+
+
+def _round_up(value: int, step: int) -> int:
+    return (value + step - 1) // step * step
+
+
+def _height(x: Tensor) -> int:
+    return x.numel() // x.shape[-1]
+
+
+def _rows(x: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    return x.new_empty((_height(x), x.shape[-1] if width is None else width), dtype=dtype)
+
+
+def _nothing(like: Tensor) -> Tensor:
+    return like.new_empty(0, dtype=torch.float32)
+
+
+def _width(segments: Parameters) -> int:
+    return sum(weight.shape[0] for weight in segments[::2])
+
+
+@_fake("norm_forward")
+def _(
+    x: Tensor, delta: Tensor | None, parameters: Parameters, eps: float, centered: bool, dtype: torch.dtype
+) -> Results:
+    return _rows(x, dtype=dtype), _nothing(x) if delta is None else _rows(x), _rows(x, 2, torch.float32)
+
+
+@_fake("norm_linear_forward")
+def _(x: Tensor, parameters: Parameters, eps: float, centered: bool, dtype: torch.dtype) -> Results:
+    return _rows(x, _width(parameters[2:]), dtype), _rows(x, 2, torch.float32)
+
+
+@_fake("norm_backward", "norm_linear_backward")
+def _(grad_y: Tensor, grad_sum: Tensor | None, x: Tensor, *_: object) -> Results:
+    return _rows(x)
+
+
+@_fake("activation_forward")
+def _(x: Tensor, activation: str) -> Results:
+    return _rows(x, x.shape[-1] // 2 if activation.endswith("glu") else None)
+
+
+@_fake("activation_backward")
+def _(grad_y: Tensor, x: Tensor, activation: str) -> Results:
+    return _rows(x)
+
+
+@_fake("linear_forward")
+def _(x: Tensor, residual: Tensor | None, parameters: Parameters, activation: str) -> Results:
+    return _rows(x if residual is None else residual, _width(parameters))
+
+
+@_fake("linear_backward")
+def _(
+    grad_y: Tensor, x: Tensor, parameters: Parameters, activation: str, needs_grad_x: bool, *_: object
+) -> Results:
+    return _rows(x) if needs_grad_x else _nothing(x)
+
+
+@_fake("gather_rows")
+def _(
+    source: Tensor, index: Tensor, weights: Tensor | None, base: Tensor | None, dtype: torch.dtype
+) -> Results:
+    return source.new_empty((index.shape[0], source.shape[-1]), dtype=dtype)
+
+
+@_fake("scatter_rows", "adamw_step")
+def _(*_: object) -> Results:
+    return None
+
+
+@_fake("rotary_table")
+def _(positions: Tensor, frequencies: Tensor, axis: Tensor, scale: float) -> Results:
+    return frequencies.new_empty((positions.shape[1], 2 * frequencies.numel()))
+
+
+@_fake("rotate")
+def _(qkv: Tensor, table: Tensor, norms: Parameters, heads: int, key_heads: int, eps: float) -> Results:
+    return _rows(qkv, (heads + key_heads) * table.shape[-1])
+
+
+@_fake("attend_forward")
+def _(
+    qkv: Tensor,
+    table: Tensor | None,
+    norms: Parameters,
+    starts: Tensor,
+    longest: int,
+    heads: int,
+    key_heads: int,
+    *_: object,
+) -> Results:
+    out = _rows(qkv, qkv.shape[-1] // (heads + 2 * key_heads) * heads)
+    return out, qkv.new_empty((heads, _height(qkv)), dtype=torch.float32)
+
+
+@_fake("attend_backward")
+def _(grad_out: Tensor, out: Tensor, log_sums: Tensor, qkv: Tensor, *_: object) -> Results:
+    return _rows(qkv)
+
+
+@_fake("route_forward")
+def _(logits: Tensor, live: Tensor | None, top_k: int, normalize: bool, needs_load: bool) -> Results:
+    load = logits.new_empty((2, logits.shape[-1]), dtype=torch.float32) if needs_load else _nothing(logits)
+    return _rows(logits, top_k, torch.int32), _rows(logits, top_k, torch.float32), load
+
+
+@_fake("route_backward")
+def _(logits: Tensor, *_: object) -> Results:
+    return _rows(logits)
+
+
+@_fake("dispatch")
+def _(chosen: Tensor, first_expert: int, experts: int) -> Results:
+    slots = _round_up(chosen.numel() + experts * (_GROUP_ALIGNMENT - 1), _GROUP_ALIGNMENT)
+    return chosen.new_empty(experts + 1), _rows(chosen), chosen.new_empty(slots), chosen.new_empty(slots)
+
+
+@_fake("experts_forward")
+def _(
+    x: Tensor, residual: Tensor | None, weights: Tensor, plan: Parameters, gate_up: Tensor, down: Tensor
+) -> Results:
+    return _rows(x if residual is None else residual), x.new_empty((plan[2].shape[0], gate_up.shape[1]))
+
+
+@_fake("experts_backward")
+def _(grad_y: Tensor, x: Tensor, pre_activation: Tensor, weights: Tensor, *_: object) -> Results:
+    return _rows(x), _rows(weights)
+
+
+@_fake("cross_entropy_forward")
+def _(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    token_weights: Tensor | None,
+    smoothing: float,
+    chunk_rows: int,
+    needs_grad_hidden: bool,
+    needs_grad_weight: bool,
+) -> Results:
+    last_chunk = (torch.sym_min(_height(hidden), chunk_rows), _round_up(weight.shape[0], 8))  # type: ignore[no-untyped-call]
+    return (
+        _rows(hidden, 2, torch.float32),
+        _rows(hidden) if needs_grad_hidden else _nothing(hidden),
+        hidden.new_empty(last_chunk) if needs_grad_weight else _nothing(hidden),
+        _rows(weight, dtype=torch.float32)
+        if needs_grad_weight and _height(hidden) > chunk_rows
+        else _nothing(hidden),
+    )
+
+
+@_fake("cross_entropy_backward")
+def _(scale: Tensor, hidden: Tensor, grad_hidden: Tensor, *_: object) -> Results:
+    return _rows(hidden) if grad_hidden.dim() == 2 else _nothing(hidden)
+
+
+@_fake("summarize_forward")
+def _(hidden: Tensor, *_: object) -> Results:
+    return _rows(hidden, 3, torch.float32)
+
+
+@_fake("summarize_backward")
+def _(grad_summaries: Tensor, summaries: Tensor, hidden: Tensor, *_: object) -> Results:
+    return _rows(hidden)
+
+
+@_fake("gradient_norm")
+def _(gradients: Parameters) -> Results:
+    return torch.empty((), dtype=torch.float32, device=gradients[0].device)

@@ -1,0 +1,67 @@
+"""Projections, with the activation before them and the residual add after them."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, cast
+
+from torch import Tensor
+
+from tigon.ops.function import Function, Gradients
+from tigon.ops.library import compute_dtype, kernels
+from tigon.ops.sinks import Sinks
+
+# The gated kinds take [gate | up].
+Activation = Literal["none", "swiglu", "geglu", "gelu_tanh", "gelu_erf"]
+
+
+class Segment(NamedTuple):
+    """Some of a projection's output columns. A convolution's weight counts as [outputs, everything else]."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+def linear(
+    x: Tensor, segments: Sequence[Segment], *, before: Activation = "none", residual: Tensor | None = None
+) -> Tensor:
+    """residual + before(x) @ weights.T + biases. The activation's output is not kept."""
+    parameters = (tensor for segment in segments for tensor in segment)
+    return cast(Tensor, _Linear.call(x.to(compute_dtype(x)), residual, before, *parameters))
+
+
+def activation(x: Tensor, kind: Activation) -> Tensor:
+    return cast(Tensor, _Activation.call(x, kind))
+
+
+def _as_matrices(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [t.flatten(1) if t is not None and t.dim() > 2 else t for t in tensors]
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, residual: Tensor | None, before: str, *parameters: Tensor | None) -> Any:
+        ctx.save_for_backward(x, *parameters)
+        ctx.before, ctx.sinks = before, Sinks(parameters)
+        return kernels.linear_forward(x, residual, _as_matrices(parameters), before)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
+        x, *parameters = ctx.saved_tensors
+        needs_x, needs_residual = ctx.needs_input_grad[:2]
+        sinks, modes, returned = ctx.sinks.open()
+        grad_x = kernels.linear_backward(
+            grad_y, x, _as_matrices(parameters), ctx.before, needs_x, _as_matrices(sinks), modes
+        )
+        return grad_x.view_as(x) if needs_x else None, grad_y if needs_residual else None, None, *returned
+
+
+class _Activation(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kind: str) -> Any:
+        ctx.save_for_backward(x)
+        ctx.kind = kind
+        return kernels.activation_forward(x, kind)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
+        (x,) = ctx.saved_tensors
+        return kernels.activation_backward(grad_y, x, ctx.kind).view_as(x), None

@@ -1,0 +1,89 @@
+"""RMSNorm and LayerNorm: alone, after a residual add, or before a projection."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from tigon.ops.function import Function, Gradients
+from tigon.ops.library import compute_dtype, kernels
+from tigon.ops.linear import Segment
+from tigon.ops.sinks import Sinks
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+    centered: bool = False  # LayerNorm
+    bias: Tensor | None = None
+
+
+def norm(x: Tensor, how: Norm) -> Tensor:
+    return cast(Tensor, _Norm.call(x, None, how, x.dtype, how.weight, how.bias))
+
+
+def add_norm(x: Tensor, delta: Tensor, how: Norm) -> tuple[Tensor, Tensor]:
+    """Returns norm(x + delta) in delta's dtype, and x + delta in x's."""
+    return cast(tuple[Tensor, Tensor], _Norm.call(x, delta, how, delta.dtype, how.weight, how.bias))
+
+
+def norm_linear(x: Tensor, how: Norm, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
+    """Returns the projection of norm(x), whose input is not kept, and x again.
+
+    Continue the residual stream from that second result: its gradient is then added inside the norm's kernel.
+    """
+    parameters = (tensor for segment in segments for tensor in segment)
+    return cast(
+        tuple[Tensor, Tensor], _NormLinear.call(x, how, compute_dtype(x), how.weight, how.bias, *parameters)
+    )
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return norm(x, Norm(weight, eps))
+
+
+def add_rms_norm(x: Tensor, delta: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return add_norm(x, delta, Norm(weight, eps))
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    return norm(x, Norm(weight, eps, centered=True, bias=bias))
+
+
+class _Norm(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, delta: Tensor | None, how: Norm, dtype: torch.dtype, *parameters: Tensor | None
+    ) -> Any:
+        y, total, moments = kernels.norm_forward(x, delta, parameters, how.eps, how.centered, dtype)
+        ctx.save_for_backward(x if delta is None else total, moments, *parameters)
+        ctx.centered, ctx.sinks, ctx.shape = how.centered, Sinks(parameters), x.shape
+        return y if delta is None else (y, total)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor, grad_total: Tensor | None = None) -> Gradients:
+        total, moments, *parameters = ctx.saved_tensors
+        sinks, modes, returned = ctx.sinks.open()
+        grad_x = kernels.norm_backward(
+            grad_y, grad_total, total, moments, parameters, ctx.centered, sinks, modes
+        ).view(ctx.shape)
+        return grad_x, None if grad_total is None else grad_x, None, None, *returned
+
+
+class _NormLinear(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, how: Norm, dtype: torch.dtype, *parameters: Tensor | None) -> Any:
+        y, moments = kernels.norm_linear_forward(x, parameters, how.eps, how.centered, dtype)
+        ctx.save_for_backward(x, moments, *parameters)
+        ctx.centered, ctx.sinks = how.centered, Sinks(parameters)
+        return y, x
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor, grad_stream: Tensor) -> Gradients:
+        x, moments, *parameters = ctx.saved_tensors
+        sinks, modes, returned = ctx.sinks.open()
+        grad_x = kernels.norm_linear_backward(
+            grad_y, grad_stream, x, moments, parameters, ctx.centered, sinks, modes
+        )
+        return grad_x.view_as(x), None, None, *returned

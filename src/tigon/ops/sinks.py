@@ -1,0 +1,63 @@
+"""Where parameters' gradients go: nowhere, back to autograd, or straight into a buffer that adds them up."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_SKIP, _WRITE, _ACCUMULATE = range(3)
+_ATTRIBUTE = "_tigon_gradient"
+
+
+@dataclass
+class GradientBuffer:
+    tensor: Tensor
+    # The first gradient of a step overwrites the last step's, so nothing is ever zeroed.
+    written: bool = False
+
+
+@contextmanager
+def collecting(pairs: Sequence[tuple[Tensor, GradientBuffer]]) -> Iterator[None]:
+    """Forward passes made inside send each parameter's gradient to its buffer, and leave `.grad` alone."""
+    for parameter, buffer in pairs:
+        setattr(parameter, _ATTRIBUTE, buffer)
+    try:
+        yield
+    finally:
+        for parameter, _ in pairs:
+            delattr(parameter, _ATTRIBUTE)
+
+
+class Sinks:
+    """Made in the forward pass, which sees the parameters themselves, and opened in the backward pass."""
+
+    def __init__(self, parameters: Iterable[Tensor | None]) -> None:
+        self._wanted = [
+            (getattr(p, _ATTRIBUTE, None), p.shape, p.dtype, p.device)
+            if p is not None and p.requires_grad
+            else None
+            for p in parameters
+        ]
+
+    def open(self) -> tuple[list[Tensor], list[int], list[Tensor | None]]:
+        """A backward operator's `sinks` and `modes`, and the gradients to return to autograd."""
+        tensors: list[Tensor] = []
+        modes = [_SKIP] * len(self._wanted)
+        returned: list[Tensor | None] = [None] * len(self._wanted)
+        for index, wanted in enumerate(self._wanted):
+            if wanted is None:
+                continue
+            buffer, shape, dtype, device = wanted
+            if buffer is None:
+                buffer = GradientBuffer(torch.empty(shape, dtype=dtype, device=device))
+                returned[index] = buffer.tensor
+            tensors.append(buffer.tensor)
+            modes[index] = _ACCUMULATE if buffer.written else _WRITE
+            buffer.written = True
+        return tensors, modes, returned
+
+
+def accumulates(mode: int) -> bool:
+    return mode == _ACCUMULATE
