@@ -22,6 +22,7 @@ constexpr int kTileN = 256;
 constexpr int kBox = 64;  // Operands arrive in boxes of 64 x 64, and a stage is one box deep.
 constexpr int kBoxBytes = kBox * kBoxRowBytes;
 constexpr int kStep = 16;  // the depth of one wgmma
+constexpr int kStageSteps = kBox / kStep;
 constexpr int kStages = 4;
 constexpr int kWarpgroup = 128;
 constexpr int kConsumerWarps = 8;
@@ -216,31 +217,39 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Shared& shar
     // Rows past a group's end belong to the next group, so an outer product must stop short of them.
     // Elsewhere the copy engine has filled the rest of the box with zeros.
     const int steps = kOuter ? (now.k_end - now.k + kStep - 1) / kStep : round_up(now.k_end, kBox) / kStep;
-    int held = -1;
     pin(sums);
-    const auto run_stage = [&](auto count) {
-      shared.full[cursor.stage].wait(cursor.phase);
-      pin(sums);
-      cute::warpgroup_arrive();
+    if (steps >= kStageSteps) {
+      int held = -1;
+#pragma unroll 1
+      for (int left = steps / kStageSteps; left > 0; --left, cursor.advance()) {
+        shared.full[cursor.stage].wait(cursor.phase);
+        cute::warpgroup_arrive();
 #pragma unroll
-      for (int step = 0; step < count; ++step)
-        multiply<kForm>(shared.stages[cursor.stage], half, step, sums, kEverySum);
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
+        for (int step = 0; step < kStageSteps; ++step)
+          multiply<kForm>(shared.stages[cursor.stage], half, step, sums, kEverySum);
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        if (held >= 0) release(held);
+        held = cursor.stage;
+      }
+      cute::warpgroup_wait<0>();
       pin(sums);
-      if (held >= 0) release(held);
-      held = cursor.stage;
-      cursor.advance();
-    };
-    for (int left = steps; left >= 4; left -= 4) run_stage(cute::Int<4>{});
-    if constexpr (kOuter) {
-      if (steps % 4 == 1) run_stage(cute::Int<1>{});
-      if (steps % 4 == 2) run_stage(cute::Int<2>{});
-      if (steps % 4 == 3) run_stage(cute::Int<3>{});
+      release(held);
     }
-    cute::warpgroup_wait<0>();
-    pin(sums);
-    if (held >= 0) release(held);
+    // The odd steps wait one by one: a branch among products in flight makes ptxas serialise them all.
+    if (kOuter && steps % kStageSteps != 0) {
+      shared.full[cursor.stage].wait(cursor.phase);
+#pragma unroll 1
+      for (int step = 0; step < steps % kStageSteps; ++step) {
+        cute::warpgroup_arrive();
+        multiply<kForm>(shared.stages[cursor.stage], half, step, sums, kEverySum);
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<0>();
+        pin(sums);
+      }
+      release(cursor.stage);
+      cursor.advance();
+    }
 
     if (row >= now.m_end || (steps == 0 && problem.accumulate && !problem.seed.present())) continue;
     if (kOuter && problem.scale != nullptr) {
