@@ -1,0 +1,109 @@
+"""The operators in plain PyTorch. They round where stock transformers does, and not at all in fp64."""
+
+import torch
+import torch.nn.functional as F
+
+
+def wide(x):
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def product(x, weight, bias=None):
+    if x.is_cuda:
+        return F.linear(x, weight, bias)
+    # The same roundings as a 16-bit product, which most CPUs run a hundred times slower.
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+    with torch.autocast("cpu", enabled=False):
+        return F.linear(*(wide(t.to(dtype)) for t in (x, weight, bias) if t is not None)).to(dtype)
+
+
+def rms_norm(x, weight, eps):
+    rows = wide(x)
+    return weight * (rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def norm(x, weight, eps, centered=False, bias=None):
+    return F.layer_norm(x, weight.shape, weight, bias, eps) if centered else rms_norm(x, weight, eps)
+
+
+def activation(x, kind):
+    if kind == "none":
+        return x
+    if kind in ("gelu_tanh", "gelu_erf"):
+        return F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
+    gate, up = x.chunk(2, -1)
+    return (F.silu(gate) if kind == "swiglu" else F.gelu(gate, approximate="tanh")) * up
+
+
+def linear(x, segments, before="none", residual=None):
+    x = activation(x, before)
+    y = torch.cat([product(x, *segment) for segment in segments], -1)
+    return y if residual is None else residual + y
+
+
+def angles(positions, frequencies, axis):
+    """fp32 in every precision, as in stock transformers."""
+    return positions[axis.long()].T.float() * frequencies
+
+
+def rotate(x, angle, weight=None, eps=0.0):
+    """x is [tokens, heads, size]."""
+    if weight is not None:
+        x = rms_norm(x, weight, eps)
+    cos, sin = (f(angle.double()).to(x.dtype)[:, None] for f in (torch.cos, torch.sin))
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def attention(q, k, v, lengths, causal, scale):
+    """Takes [tokens, heads, size], and runs one sample at a time."""
+    k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    outputs = []
+    for queries, keys, values in zip(*(t.transpose(0, 1).split(lengths, 1) for t in (q, k, v)), strict=True):
+        scores = (wide(queries) @ wide(keys).mT).to(q.dtype) * scale
+        if causal:
+            scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+        shares = wide(scores).softmax(-1).to(q.dtype)
+        outputs.append((wide(shares) @ wide(values)).to(q.dtype))
+    return torch.cat(outputs, 1).transpose(0, 1).flatten(1)
+
+
+def gather_rows(table, index, weights=None, base=None):
+    index = index if index.dim() == 2 else index[:, None]
+    factors = index >= 0 if weights is None else (index >= 0) * weights
+    rows = (wide(table)[index.clamp(min=0).long()] * factors[..., None]).sum(1)
+    return rows.to(table.dtype) if base is None else base + rows.to(base.dtype)
+
+
+def route(logits, top_k, normalize, live):
+    """Returns the chosen experts, their weights, and the load."""
+    is_live = torch.arange(len(logits), device=logits.device)[:, None] < live
+    p = wide(logits).softmax(-1)
+    chosen = logits.sort(dim=-1, descending=True, stable=True).indices[:, :top_k]
+    weights = p.gather(1, chosen)
+    if normalize:
+        weights = weights / weights.sum(-1, keepdim=True)
+    load = torch.stack([torch.zeros_like(p).scatter(1, chosen, 1.0), p]) * is_live
+    return chosen.where(is_live, -1).int(), weights * is_live, load.sum(1)
+
+
+def experts(x, chosen, weights, gate_up, down, residual=None, first_expert=0):
+    y = torch.zeros_like(x)
+    for expert, (first, second) in enumerate(zip(gate_up, down, strict=True), first_expert):
+        tokens, places = torch.where(chosen == expert)
+        out = product(activation(product(x[tokens], first), "swiglu"), second)
+        y = y.index_add(0, tokens, (out * weights[tokens, places, None]).to(y.dtype))
+    return y if residual is None else residual + y
+
+
+def cross_entropy(hidden, weight, labels, token_weights=None, label_smoothing=0.0):
+    logits = wide(product(hidden, weight))
+    losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=label_smoothing)
+    return (losses if token_weights is None else losses * token_weights).sum()
+
+
+def log_probs(hidden, weight, labels, temperature):
+    """Returns the labelled rows' log-probabilities and entropies."""
+    kept = labels >= 0
+    logs = (wide(product(hidden[kept], weight)) / temperature).log_softmax(-1)
+    return logs.gather(1, labels[kept, None])[:, 0], -(logs.exp() * logs).sum(-1)

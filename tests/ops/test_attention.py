@@ -1,0 +1,102 @@
+import pytest
+import torch
+
+from support.devices import ONE_GPU_PATH
+from tigon import ops
+
+from . import plain
+from .cases import EPS, attention_case, normal, rope_settings
+from .compare import EVERY_DTYPE, FP32, assert_accurate, assert_matches_plain, differentiate, leaves
+from .poison import poisoned_memory
+
+pytestmark = ONE_GPU_PATH
+
+RAGGED = [0, 1, 129, 0, 2, 37, 0]
+# A head of 72 or 80 is read four elements at a time, and with a norm it leaves lanes idle, as 96 does.
+KINDS = {
+    "qwen3": {"heads": 8, "kv_heads": 2, "size": 128, "rope": "text", "norms": True},
+    "llama": {"heads": 6, "kv_heads": 2, "size": 64, "rope": "text"},
+    "vision_72": {"heads": 3, "kv_heads": 3, "size": 72, "rope": "vision", "causal": False},
+    "vision_64": {"heads": 2, "kv_heads": 2, "size": 64, "rope": "vision", "causal": False},
+    "norm_72": {"heads": 3, "kv_heads": 1, "size": 72, "rope": "text", "norms": True},
+    "norm_96_full": {"heads": 2, "kv_heads": 1, "size": 96, "rope": "text", "norms": True, "causal": False},
+    "norm_16": {"heads": 4, "kv_heads": 2, "size": 16, "rope": "text", "norms": True},
+    "norm_256": {"heads": 2, "kv_heads": 1, "size": 256, "rope": "text", "norms": True},
+    "unrotated": {"heads": 4, "kv_heads": 1, "size": 64, "scale": 0.2},
+}
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize("kind", KINDS)
+def test_ragged_samples_match_plain(device, dtype, kind):
+    assert_matches_plain(attention_case(device, dtype, RAGGED, **KINDS[kind]))
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize("kind", ["qwen3", "vision_72"])
+@pytest.mark.parametrize("lengths", [[0], [0, 0], [257], [3, 9] * 200], ids=["none", "empty", "long", "many"])
+def test_other_packings_match_plain(device, dtype, kind, lengths):
+    assert_matches_plain(attention_case(device, dtype, lengths, **KINDS[kind]))
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize("samples", [1, 5])
+def test_a_lone_token_takes_its_own_value(device, dtype, samples):
+    case = attention_case(device, dtype, [1] * samples, **KINDS["llama"])
+    with poisoned_memory():
+        ours = differentiate(case.ours, leaves(case))
+    exact = differentiate(case.plain, leaves(case, dtype=torch.float64))
+    torch.testing.assert_close(ours["out"], case.inputs["v"].repeat_interleave(3, 1).flatten(1))
+    # The gradients of q and k are zero, so they can be judged only beside that of v.
+    stock = differentiate(case.plain, leaves(case))
+    joined = ({"grad": torch.cat([run[f"grad_{name}"] for name in "qkv"], 1)} for run in (ours, stock, exact))
+    assert_accurate(*joined, dtype)
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_sample_does_not_see_its_neighbours(device, dtype, causal):
+    case = attention_case(device, dtype, [5, 70, 9], **KINDS["qwen3"], causal=causal)
+    before = case.ours(**case.inputs)["out"]
+    for name in "qkv":
+        case.inputs[name][:5].normal_()
+        case.inputs[name][75:].normal_()
+    after = case.ours(**case.inputs)["out"]
+    assert torch.equal(after[5:75], before[5:75])
+    assert not torch.equal(after[:5], before[:5])
+
+
+def test_scores_too_large_for_a_bare_exponential(device):
+    qkv = torch.full((4, 3 * 64), 8.0, device=device)
+    qkv[:, 128:] = normal(device, FP32, 4, 64)
+    out = ops.attention(qkv, ops.Boundaries.from_lengths([4]).to(device), heads=1, kv_heads=1, causal=False)
+    # Every score is 512, whose spacing in fp32 is 6e-5.
+    torch.testing.assert_close(out, qkv[:, 128:].mean(0).expand(4, -1), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("text", 128), ("vision", 72)])
+@pytest.mark.parametrize("tokens", [0, 1, 1025])
+def test_each_frequency_follows_its_own_axis(device, kind, size, tokens):
+    settings = rope_settings(device, kind, tokens, size)
+    angle = plain.angles(*settings).double()
+    expected = 1.25 * torch.cat([angle.cos(), angle.sin()], 1)
+    torch.testing.assert_close(ops.rotary_table(*settings, 1.25), expected.float(), rtol=0, atol=1e-6)
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize("size", [64, 72, 128])
+@pytest.mark.parametrize("norms", [False, True], ids=["bare", "normed"])
+def test_rotation_alone_matches_plain(device, dtype, size, norms):
+    settings = rope_settings(device, "text", 129, size)
+    qkv = normal(device, dtype, 129, 5, size)
+    q_norm, k_norm = normal(device, dtype, 2, size, scale=0.3, mean=1.0) if norms else (None, None)
+
+    def reference(x):
+        angle = plain.angles(*settings)
+        parts = plain.rotate(x[:, :3], angle, q_norm, EPS), plain.rotate(x[:, 3:4], angle, k_norm, EPS)
+        return {"qk": torch.cat(parts, 1).flatten(1)}
+
+    rotation = ops.Rotation(ops.rotary_table(*settings), q_norm, k_norm, EPS)
+    with poisoned_memory():
+        ours = {"qk": ops.rotate(qkv.flatten(1), rotation, heads=3, kv_heads=1)}
+    assert_accurate(ours, reference(qkv), reference(qkv.double()), dtype)

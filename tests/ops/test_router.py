@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+from support.devices import ONE_GPU_PATH
+from tigon import ops
+from tigon.ops.library import kernels
+
+from . import plain
+from .cases import normal, random_choices, route_case
+from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain
+from .poison import poisoned_memory
+
+pytestmark = ONE_GPU_PATH
+
+NORMALIZED = pytest.mark.parametrize("normalize", [True, False], ids=["normalized", "raw"])
+
+
+@EVERY_DTYPE
+@NORMALIZED
+# A warp takes a token, so both counts lie on either side of 32.
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k"),
+    [(0, 8, 2), (1, 128, 8), (127, 4, 4), (129, 37, 3), (33, 512, 40), (2500, 128, 8)],
+)
+def test_routing_and_load_match_plain(device, dtype, normalize, tokens, experts, top_k):
+    assert_matches_plain(route_case(device, dtype, tokens, experts, top_k, normalize=normalize))
+
+
+@EVERY_DTYPE
+@NORMALIZED
+def test_routing_without_the_load_matches_plain(device, dtype, normalize):
+    assert_matches_plain(route_case(device, dtype, 129, 128, 8, normalize=normalize, needs_load=False))
+
+
+@NORMALIZED
+@pytest.mark.parametrize("live", [0, 1, 20, 33])
+def test_spare_rows_choose_nothing_and_count_in_nothing(device, normalize, live):
+    results = assert_matches_plain(route_case(device, FP32, 33, 16, 2, normalize=normalize, live=live))
+    assert results["load"][0].sum() == 2 * live
+    assert (results["experts"][live:] == -1).all()
+    assert not results["grad_logits"][live:].any()
+
+
+def test_weights_from_bf16_logits_have_fp32_accuracy(device):
+    logits = normal(device, BF16, 129, 128, scale=2.0)
+    _, weights, _ = plain.route(logits.double(), 8, True, 129)
+    torch.testing.assert_close(
+        ops.route(logits, 8, normalize=True).weights, weights.float(), rtol=1e-5, atol=0
+    )
+
+
+def test_ties_go_to_the_lowest_expert(device):
+    logits = torch.zeros(2, 70, device=device)
+    logits[1, [69, 33, 1]] = 1.0
+    assert ops.route(logits, 4, normalize=True).experts.tolist() == [[0, 1, 2, 3], [1, 33, 69, 0]]
+
+
+def test_nan_logits_give_valid_experts_and_nan_weights(device):
+    routing = ops.route(torch.full((1, 40), torch.nan, device=device), 3, normalize=True)
+    assert routing.experts.tolist() == [[0, 1, 2]]
+    assert routing.weights.isnan().all()
+
+
+# Pairs are counted 512 at a time, and those counts are scanned 16 at a time.
+@pytest.mark.parametrize(
+    ("tokens", "total", "top_k", "first", "count"),
+    [(0, 4, 2, 0, 4), (1, 4, 1, 0, 4), (171, 8, 3, 2, 5), (2100, 128, 8, 0, 128), (300, 1024, 2, 0, 1024)],
+)
+def test_dispatch_sorts_pairs_stably_into_aligned_groups(device, tokens, total, top_k, first, count):
+    chosen = random_choices(tokens, total, top_k, skew=2.0)
+    chosen[5::7] = -1
+    with poisoned_memory():
+        plan = kernels.dispatch(chosen.to(device), first, count)
+    offsets, slot_of_pair, pair_of_slot, token_of_slot = (part.flatten().tolist() for part in plan)
+
+    pairs, ends = [], [0]
+    for expert in range(first, first + count):
+        pairs += torch.where(chosen.flatten() == expert)[0].tolist()
+        pairs += [-1] * (-len(pairs) % 16)
+        ends.append(len(pairs))
+    slots = {pair: slot for slot, pair in enumerate(pairs)}
+    assert offsets == ends
+    assert pair_of_slot == pairs + [-1] * (len(pair_of_slot) - len(pairs))
+    assert token_of_slot == [pair // top_k for pair in pair_of_slot]
+    assert slot_of_pair == [slots.get(pair, -1) for pair in range(chosen.numel())]
