@@ -76,7 +76,7 @@ DType Call::dtype(ScalarType type, const char* name) const {
 }
 
 Array Call::input(const Tensor& tensor, const char* name, int64_t rows, int64_t cols) const {
-  return output(has_rows(tensor) ? tensor : torch::stable::contiguous(tensor), name, rows, cols);
+  return aligned(output(has_rows(tensor) ? tensor : torch::stable::contiguous(tensor), name, rows, cols));
 }
 
 Array Call::output(const Tensor& tensor, const char* name, int64_t rows, int64_t cols) const {
@@ -121,6 +121,13 @@ Tensor Call::empty(const Shape& shape, ScalarType type) const {
 Array Call::empty(int64_t rows, int64_t cols, DType dtype) const {
   const Tensor tensor = empty({rows, cols}, scalar_type(dtype));
   return {{tensor.data_ptr(), dtype, rows, cols, cols}, tensor};
+}
+
+Array Call::aligned(const Array& array) const {
+  if (!array.owner || array.cols % 8 != 0 || array.rows_aligned(8)) return array;
+  Array result = empty(array.rows, array.cols, array.dtype);
+  launch(Add{.a = array, .out = result});
+  return result;
 }
 
 Array Call::cast(const Array& array, DType dtype) const {

@@ -113,6 +113,8 @@ class Call {
     return std::is_same_v<T, int32_t> ? ScalarType::Int : ScalarType::Long;
   }
 
+  // A copy, if a view's rows could start on 16 bytes but do not. The fast kernels need that.
+  Array aligned(const Array& array) const;
   void check_device(const Tensor& tensor, const char* name) const;
   Tensor checked_values(const Tensor& tensor, const char* name, ScalarType type, int64_t size) const;
 

@@ -22,7 +22,7 @@ def sample_at(index):
 def test_steps_arrive_in_order_whatever_the_number_of_decoders():
     loaded = load_steps(islice(ORDER, 5), sample_at, LlamaConfig(), pin=False, decoders=3)
     lengths = [[batch.sample_lengths for batch in batches] for _, batches in loaded]
-    assert lengths == [[[n, n + 1], [n + 2, n + 3]] for n in range(2, 22, 4)]
+    assert lengths == [[(n, n + 1), (n + 2, n + 3)] for n in range(2, 22, 4)]
 
 
 def test_the_loader_runs_a_bounded_distance_ahead_and_stops_with_its_reader():

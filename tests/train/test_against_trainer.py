@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -38,6 +39,12 @@ SETTINGS = {
 }
 
 
+def exact_loss(outputs, labels, num_items_in_batch):
+    """transformers' loss without its cast to fp32, whose softmax on a CPU moves this curve by 1e-4."""
+    logits, targets = outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="sum") / num_items_in_batch
+
+
 def trainer_log(folder, chats, output_dir):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     samples = []
@@ -52,10 +59,11 @@ def trainer_log(folder, chats, output_dir):
             labels[start:end] = ids[start:end]
         samples.append({"input_ids": ids, "labels": labels})
     trainer = Trainer(
-        AutoModelForCausalLM.from_pretrained(folder, dtype="float32"),
+        AutoModelForCausalLM.from_pretrained(folder, dtype="float64"),
         TrainingArguments(output_dir, save_strategy="no", disable_tqdm=True, **SETTINGS),
         DataCollatorForSeq2Seq(tokenizer),
         samples,
+        compute_loss_func=exact_loss,
     )
     trainer.train()
     return [entry for entry in trainer.state.log_history if "loss" in entry]
@@ -76,8 +84,7 @@ def test_a_pretrained_model_follows_trainers_curve(tigon_train, tmp_path):
     theirs = trainer_log(folder, chats, tmp_path / "trainer")
 
     assert len(ours) == len(theirs) == 8
-    # One fp32 step agrees to about 1e-5; eight steps of Adam compound that.
-    tolerances = {"step": 0, "epoch": 1e-12, "learning_rate": 1e-12, "loss": 1e-4, "grad_norm": 1e-4}
+    tolerances = {"step": 0, "epoch": 1e-12, "learning_rate": 1e-12, "loss": 1e-5, "grad_norm": 1e-5}
     for key, tolerance in tolerances.items():
         worst = max(abs(a[key] - b[key]) / (abs(b[key]) or 1) for a, b in zip(ours, theirs, strict=True))
         print(f"largest relative difference in {key}: {worst:.1e}")

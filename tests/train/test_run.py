@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerState
+from transformers import TrainerState
 
+from support.mllm_demo import stock_loss
 from tigon.demo.model import save_untrained_model
 from tigon.errors import TigonError
 from tigon.train import run
@@ -23,32 +23,6 @@ def small_job(tmp_path):
     rows = [{"instruction": "Say a number", "output": "7" * length} for length in range(1, 6)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     return {"model_name_or_path": tmp_path / "model", "dataset": tmp_path / "rows.json", "max_steps": 2}
-
-
-def stock_loss(folder, data):
-    """The mean loss over mllm_demo's reply tokens, with none of Tigon's code."""
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    processor = AutoProcessor.from_pretrained(folder)
-    losses = []
-    for row in json.loads((data / "mllm_demo.json").read_text()):
-        images = [Image.open(data / name) for name in row["images"]]
-
-        def encode(messages, images=images, **options):
-            text = processor.apply_chat_template(messages, **options)
-            shown = images[: text.count("<image>")]
-            text = text.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
-            return processor(text=text, images=shown, return_tensors="pt")
-
-        inputs, messages, replies = encode(row["messages"]), row["messages"], []
-        for turn in range(1, len(messages), 2):
-            start = encode(messages[:turn], add_generation_prompt=True)["input_ids"].numel()
-            replies.extend(range(start, encode(messages[: turn + 1])["input_ids"].numel()))
-        with torch.no_grad():
-            logits = model(**inputs, logits_to_keep=torch.tensor(replies) - 1).logits[0]
-        losses.append(
-            torch.nn.functional.cross_entropy(logits, inputs["input_ids"][0, replies], reduction="none")
-        )
-    return torch.cat(losses).mean().item()
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_vl_moe"])

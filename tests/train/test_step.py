@@ -49,7 +49,7 @@ def changed_since(weights, model):
 
 
 def part_of(name):
-    return "projector" if "merger" in name else "tower" if ".visual." in name else "language"
+    return "projector" if ".merger." in name else "tower" if ".visual." in name else "language"
 
 
 @CHECKPOINTING
@@ -157,7 +157,7 @@ def test_repeating_a_sample_does_not_change_the_balance_loss(micro_batches, samp
 def test_three_steps_follow_torchs_adamw(max_grad_norm, device):
     model = build("qwen3_vl", tied=True)
     twin, start = stock_copy(model), weights_of(model)
-    rates = {"language": 1e-2, "tower": 3e-3, "projector": 2e-2}
+    rates = {"language": 1e-2, "tower": 3e-2, "projector": 2e-2}
     groups = [
         {"params": [parameter], "lr": rates[part_of(name)], "weight_decay": 0.3 * (parameter.ndim > 1)}
         for name, parameter in twin.named_parameters()

@@ -1,4 +1,5 @@
-// Matrix products over G groups of rows whose sizes stay on the GPU. Sums are fp32 and rounded once.
+// Matrix products over G groups of rows whose sizes stay on the GPU. Sums are fp32, and are rounded
+// once, or on Hopper once more when they are added to a bf16 gradient.
 // Group g owns rows [offsets[g], offsets[g + 1]), and each offset is a multiple of 16. Groups may be empty.
 //
 // Aligned bf16 runs on sm90_product.cu where it may, aligned bf16 and fp16 otherwise on portable_product.cu,

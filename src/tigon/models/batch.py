@@ -84,6 +84,9 @@ def pack_samples(
                 f"A sample has input_ids of shape {list(sample.input_ids.shape)} and labels of "
                 f"{list(sample.labels.shape)}. Both must be one row of the same length."
             )
+        # Checked alone too: two samples with each other's images would pass the batch's checks.
+        if len(samples) > 1:
+            _check_media_count(sample, config)
     lengths = [len(sample.input_ids) for sample in samples]
     media = Media(**{name: _join([getattr(sample, name) for sample in samples]) for name in vars(Media())})
     labels = kernels.shift_labels(torch.cat([sample.labels for sample in samples]), lengths)
@@ -179,6 +182,17 @@ def _checked_grids(media: Media, config: PreTrainedConfig) -> dict[str, Tensor]:
         found[kind] = grids.cpu().long()
         _check_pixels(name, pixels, found[kind], config.vision_config)
     return found
+
+
+def _check_media_count(sample: Sample, config: PreTrainedConfig) -> None:
+    media = Media(**{name: getattr(sample, name) for name in vars(Media())})
+    for kind, grids in _checked_grids(media, config).items():
+        needed = int(grids.prod(1).sum()) // config.vision_config.spatial_merge_size**2
+        if (found := int((sample.input_ids == getattr(config, f"{kind}_token_id")).sum())) != needed:
+            raise TigonError(
+                f"A sample has {found} {kind} tokens, but its {kind}_grid_thw needs {needed}. "
+                "Make both with the model's own processor."
+            )
 
 
 def _check_pixels(name: str, pixels: Tensor, grids: Tensor, vision: PreTrainedConfig) -> None:

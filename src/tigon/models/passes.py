@@ -57,6 +57,10 @@ class Pass:
         self.loads: list[Tensor] = []
         self.correct: Tensor | None = None
 
+    def record(self, hidden: Tensor) -> None:
+        if self.keeps_hidden_states:
+            self.hidden_states.append(hidden)
+
     def stock_outputs(self) -> dict[str, Any]:
         """The optional fields of a transformers output."""
         outputs: dict[str, Any] = {"past_key_values": self.cache}
@@ -106,7 +110,7 @@ def begin_pass(module: nn.Module, arguments: Arguments) -> Pass:
     if not len(index):
         raise TigonError("attention_mask is all zeros, so the batch has no tokens.")
 
-    batch = _pack(arguments, config, shape, index, lengths.tolist())
+    batch = _pack(module, arguments, shape, index, lengths.tolist())
     # One row of positions cannot place media, so there the computed ones stand.
     if positions is not None and (len(positions) > 1 or batch.patches is None):
         batch = replace(batch, positions=positions[-3:].flatten(1)[:, index].int())
@@ -171,7 +175,7 @@ def _position_rows(positions: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _pack(
-    arguments: Arguments, config: PreTrainedConfig, shape: torch.Size, index: Tensor, lengths: list[int]
+    module: Any, arguments: Arguments, shape: torch.Size, index: Tensor, lengths: list[int]
 ) -> PackedBatch:
     def real_tokens(name: str) -> Tensor | None:
         padded = _on_host(arguments, name)
@@ -179,15 +183,22 @@ def _pack(
 
     media = Media(**{name: arguments.get(name) for name in vars(Media())})
     if (tokens := real_tokens("input_ids")) is None:
-        if media.pixel_values is not None or media.pixel_values_videos is not None:
-            raise TigonError(
-                "Images and videos are placed by their tokens, so pass input_ids, not inputs_embeds."
-            )
-        tokens = torch.zeros_like(index, dtype=torch.int64)
+        tokens = _placeholders(module, arguments["inputs_embeds"], media)[index]
     shifted = real_tokens("shift_labels")
     if shifted is None and (labels := real_tokens("labels")) is not None:
         shifted = kernels.shift_labels(labels, lengths)
-    return pack_tokens(tokens, lengths, shifted, media, config)
+    return pack_tokens(tokens, lengths, shifted, media, module.config)
+
+
+@torch.no_grad()
+def _placeholders(module: Any, embeds: Tensor, media: Media) -> Tensor:
+    """Token ids with only the media's filled in. They are known by their embeddings, as in transformers."""
+    tokens = torch.zeros(embeds.shape[:2].numel(), dtype=torch.int64, device="cpu")
+    for kind, pixels in (("image", media.pixel_values), ("video", media.pixel_values_videos)):
+        if pixels is not None and (token := getattr(module.config, f"{kind}_token_id", None)) is not None:
+            embedding = module.get_input_embeddings()(torch.tensor([token], device=embeds.device))
+            tokens[(embeds == embedding).all(-1).flatten().cpu()] = token
+    return tokens
 
 
 def _cache_to_fill(module: nn.Module, arguments: Arguments, *, samples_are_rows: bool) -> DynamicCache | None:

@@ -29,20 +29,21 @@ def text_stack(self: Any, arguments: Arguments) -> Any:
     current.rotary_table = self.rotary_emb.tigon_rotary.table(current.batch.positions)
 
     indices = range(len(self.layers))[current.layers]
+    current.record(hidden)
     for index in indices:
-        if current.keeps_hidden_states:
-            current.hidden_states.append(hidden)
         hidden = self.layers[index](hidden, **{PASS: current})
         if isinstance(hidden, tuple):
             hidden, logits, load = hidden
             current.router_logits.append(logits)
             current.loads.append(load)
+        # As in transformers, a layer's state is taken before the injection, and the last one's after the norm.
+        if index + 1 < len(self.layers):
+            current.record(hidden)
         if index < len(deepstack):
             hidden = _inject(hidden, deepstack[index], arguments, current)
     if indices.stop == len(self.layers):
         hidden = normalize(hidden, self.norm)
-    if current.keeps_hidden_states:
-        current.hidden_states.append(hidden)
+        current.record(hidden)
 
     output = MoeModelOutputWithPast if getattr(self.config, "num_experts", 0) else BaseModelOutputWithPast
     return _result(output, hidden, arguments, current)
@@ -55,6 +56,8 @@ def multimodal_stack(self: Any, arguments: Arguments) -> Any:
     deepstack: Sequence[Tensor] = ()
     if batch.patches is not None and batch.features is not None:
         seen = self.visual(batch.patches.pixels, None, **{PASS: current})
+        if arguments.get("inputs_embeds") is not None:
+            hidden = hidden.masked_fill(batch.features.index[:, None] >= 0, 0)
         hidden = ops.select_rows(seen.pooler_output, batch.features, base=hidden)
         deepstack = seen.deepstack_features
     if current.cache is not None and current.computed_positions:

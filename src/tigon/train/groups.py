@@ -33,8 +33,9 @@ def group_parameters(model: nn.Module, settings: StepSettings) -> list[Parameter
     tower = group("vision tower", settings.freeze_vision_tower, settings.vision_lr)
     projector = group("projector", settings.freeze_multi_modal_projector, settings.merger_lr)
     language = group("language model", settings.freeze_language_model, None)
+    mergers = ("merger", "deepstack_merger_list") if settings.deepstack_is_projector else ("merger",)
     for name, parameter in model.named_parameters():
-        if name.startswith(("model.visual.merger.", "model.visual.deepstack_merger_list.")):
+        if name.startswith(tuple(f"model.visual.{merger}." for merger in mergers)):
             home = projector
         else:
             home = tower if name.startswith("model.visual.") else language

@@ -21,6 +21,8 @@ class StepSettings:
     moe_aux_loss_coef: float = 0.0
     freeze_vision_tower: bool = True
     freeze_multi_modal_projector: bool = True
+    # The deepstack mergers belong to the tower, as in LLaMA-Factory, unless this moves them.
+    deepstack_is_projector: bool = False
     freeze_language_model: bool = False
     gradient_checkpointing: bool = False
     seed: int = 42

@@ -54,5 +54,6 @@ def step_settings(case: Case, setting: Setting) -> StepSettings:
         precision=case.precision,
         freeze_vision_tower=case.workload.freeze_vision_tower,
         freeze_multi_modal_projector=False,
+        deepstack_is_projector=True,
         gradient_checkpointing=setting.checkpointing,
     )
