@@ -1,0 +1,99 @@
+"""torch.library.opcheck on each operator, with the arguments that its differentiable form passes."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from support.devices import ONE_GPU_PATH
+from tigon import ops
+from tigon.ops.library import kernels
+
+from .cases import SMALL, choices_of_sizes, experts_case, linear_case, normal, rope_settings, route_case
+from .compare import BF16, FP32, differentiate, leaves
+
+# These run while a batch is built, where nothing is traced, or return no tensor.
+NOT_TRACED = {
+    "find_samples",
+    "shift_labels",
+    "select_targets",
+    "place_media",
+    "place_patches",
+    "has_cuda",
+    "kernel_path",
+}
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "tigon" and _name(operator) not in NOT_TRACED:
+            self.calls.append((operator, tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)))
+        return operator(*args, **(kwargs or {}))
+
+
+def _name(operator):
+    return operator.name().removeprefix("tigon::")
+
+
+def _differentiated(build, frozen=()):
+    def use(device):
+        case = build(device, BF16)
+        differentiate(case.ours, leaves(case, frozen))
+
+    return use
+
+
+def _rotate(device):
+    rotation = ops.Rotation(ops.rotary_table(*rope_settings(device, "text", 9, 64)))
+    ops.rotate(normal(device, BF16, 9, 4 * 64), rotation, heads=2, kv_heads=1)
+
+
+def _optimize(device):
+    def pair(scale=1.0):
+        return [normal(device, FP32, 5, 7).abs() * scale, normal(device, BF16, 33).abs() * scale]
+
+    parameters, gradients = [tensor.bfloat16() for tensor in pair()], pair()
+    masters = [parameters[0].float(), torch.empty(0, device=device)]
+    steps = [torch.zeros((), dtype=torch.int32, device=device) for _ in parameters]
+    state = (parameters, gradients, pair(0.1), pair(0.1), masters, steps)
+    kernels.adamw_step(
+        kernels.gradient_norm(gradients), *state, [0.1] * 2, [0.1] * 2, [1, 2], 0.9, 0.99, 1e-8, 1.0
+    )
+
+
+USES = {name: _differentiated(build) for name, build in SMALL.items()} | {
+    # Groups of 16n + 1 use every slot. Unused ones stay unwritten, so two runs could not be compared.
+    "experts": _differentiated(lambda *where: experts_case(*where, choices_of_sizes([1, 17, 33]), 3, 72, 40)),
+    "frozen_head": _differentiated(SMALL["chunked_loss"], ["weight"]),
+    "head_alone": _differentiated(SMALL["loss"], ["hidden"]),
+    "first_linear": _differentiated(lambda *where: linear_case(*where, 9, 72, (24,)), ["x"]),
+    "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),
+    "rotate": _rotate,
+    "optimizer": _optimize,
+}
+
+
+def _calls(use, device):
+    with Recording() as recording:
+        USES[use](device)
+    return recording.calls
+
+
+@ONE_GPU_PATH
+@pytest.mark.parametrize("use", USES)
+def test_schema_and_fake_agree_with_the_kernel(device, use):
+    calls = _calls(use, device)
+    assert calls
+    for operator, arguments in calls:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_every_operator_is_checked():
+    names = torch._C._dispatch_get_all_op_names()
+    registered = {name.removeprefix("tigon::") for name in names if name.startswith("tigon::")}
+    checked = {_name(operator) for use in USES for operator, _ in _calls(use, torch.device("cpu"))}
+    assert checked | NOT_TRACED == registered
