@@ -17,6 +17,8 @@ def pytest_configure():
     # TF32 keeps 10 bits of mantissa, far too few for the fp32 bounds.
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
+    # As in `tigon train`. Set here so that it does not depend on which test came first.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         # References run on the CPU, and every worker would otherwise take all of its cores.
         torch.set_num_threads(max(1, min(2, torch.get_num_threads() // int(workers))))

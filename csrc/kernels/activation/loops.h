@@ -104,7 +104,7 @@ void with_kind(Activation kind, const Body& body) {
   if (kind == geglu) return body(std::integral_constant<Activation, geglu>{});
   if (kind == gelu_tanh) return body(std::integral_constant<Activation, gelu_tanh>{});
   if (kind == gelu_erf) return body(std::integral_constant<Activation, gelu_erf>{});
-  reject("activation: there is no kind ", static_cast<int>(kind));
+  reject("activation: the kind is none. Use swiglu, geglu, gelu_tanh or gelu_erf.");
 }
 
 template <class A, class Backend>

@@ -204,5 +204,6 @@ def _check_pixels(name: str, pixels: Tensor, grids: Tensor, vision: PreTrainedCo
     ]
     if list(pixels.shape) != expected:
         raise TigonError(
-            f"{name} has shape {list(pixels.shape)}, but its grids and this model need {expected}. Use the model's own processor."
+            f"{name} has shape {list(pixels.shape)}, but its grids and this model need {expected}. "
+            "Use the model's own processor."
         )

@@ -22,7 +22,7 @@ from tigon.models.passes import Pass
 def text_layer(
     self: Any, hidden_states: Tensor, *stock: Any, tigon_pass: Pass | None = None, **named: Any
 ) -> Any:
-    """Returns the stream, with the router's logits and load if the pass needs them: checkpointing must see those."""
+    """Returns the stream, and the router's logits and load if needed, since checkpointing must see those."""
     if tigon_pass is None:
         return type(self).forward(self, hidden_states, *stock, **named)
     attention, mlp = self.self_attn, self.mlp
@@ -68,7 +68,7 @@ def _attend(attention: Any, qkv: Tensor, current: Pass) -> Tensor:
         if q_norm is not None and k_norm is not None:
             rotation = ops.Rotation(current.rotary_table, q_norm.weight, k_norm.weight, q_norm.eps)
         else:
-            q, k, v = (part.unflatten(1, (-1, size)) for part in qkv.split(widths, 1))  # type: ignore[no-untyped-call]
+            q, k, v = (part.unflatten(1, (-1, size)) for part in qkv.split(widths, 1))
             qkv = torch.cat([attention.q_norm(q), attention.k_norm(k), v], 1).flatten(1).to(qkv.dtype)
     if current.cache is not None:
         keys = ops.rotate(qkv, rotation, heads=heads, kv_heads=kv_heads)[:, widths[0] :]

@@ -1,7 +1,7 @@
 """Norms and projections, fused where the modules are the stock ones.
 
-A module that something else has wrapped is called as it is. That is decided at each call, since wrappers such as
-PEFT's may come later, and no weight is remembered, since FSDP swaps them.
+A module that something else has wrapped is called as it is. That is decided at each call, since wrappers
+such as PEFT's may come later, and no weight is remembered, since FSDP swaps them.
 """
 
 from collections.abc import Sequence

@@ -35,7 +35,7 @@ class Padding:
     def restore(self, packed: Tensor) -> Tensor:
         """Padding comes back as zeros."""
         rows = packed if self._selection is None else ops.select_rows(packed, self._selection.reversed())
-        return rows.unflatten(0, self.shape)  # type: ignore[no-untyped-call,no-any-return]
+        return rows.unflatten(0, self.shape)  # type: ignore[no-any-return]
 
 
 class Pass:

@@ -1,4 +1,4 @@
-"""`accelerate`: gives a model's instances their Tigon forward passes. Classes and weights stay as they are."""
+"""`accelerate`: gives a model's instances their Tigon forward passes. Classes and weights are kept."""
 
 import inspect
 from collections.abc import Callable

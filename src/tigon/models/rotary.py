@@ -63,4 +63,4 @@ def stock_tables(self: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Te
 
 
 def _geometric(theta: float, size: int) -> Tensor:
-    return cast(Tensor, 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size))
+    return 1.0 / theta ** (torch.arange(0, size, 2, dtype=torch.float32, device="cpu") / size)

@@ -1,7 +1,7 @@
 """The forward passes of the text stack and of the multimodal model around it.
 
-Called from the level above, they take a Pass and return packed tokens. Called alone, they take and return what the
-stock modules do.
+Called from the level above, they take a Pass and return packed tokens. Called alone, they take and return
+what the stock modules do.
 """
 
 import sys
@@ -36,7 +36,7 @@ def text_stack(self: Any, arguments: Arguments) -> Any:
             hidden, logits, load = hidden
             current.router_logits.append(logits)
             current.loads.append(load)
-        # As in transformers, a layer's state is taken before the injection, and the last one's after the norm.
+        # As in transformers, a layer's state comes before the injection, and the last one's after the norm.
         if index + 1 < len(self.layers):
             current.record(hidden)
         if index < len(deepstack):
@@ -99,7 +99,7 @@ def _inject(hidden: Tensor, features: Tensor, arguments: Arguments, current: Pas
 def _rope_deltas(current: Pass) -> Tensor:
     """How far each row's next position is from its token count, which transformers' decoding adds."""
     lengths = current.batch.sample_lengths
-    rows = current.batch.positions.split(list(lengths), 1)  # type: ignore[no-untyped-call]
+    rows = current.batch.positions.split(list(lengths), 1)
     return torch.stack([row.max().long() + 1 - length for row, length in zip(rows, lengths, strict=True)])[
         :, None
     ]

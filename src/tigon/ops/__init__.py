@@ -1,4 +1,4 @@
-"""Differentiable forms of the operators in `torch.ops.tigon`. Tokens are rows: tensors are [tokens, width]."""
+"""Differentiable forms of the operators in `torch.ops.tigon`. Tensors are [tokens, width]."""
 
 from tigon.ops import fakes as fakes
 from tigon.ops.attention import Boundaries, Rotation, attention, rotary_table, rotate

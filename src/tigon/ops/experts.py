@@ -34,7 +34,8 @@ def experts(
 ) -> Tensor:
     """residual + the weighted sum of the chosen SwiGLU experts' outputs.
 
-    `gate_up` [E, 2F, D] and `down` [E, D, F] hold the experts from `first_expert` on. Any other choice adds nothing.
+    `gate_up` [E, 2F, D] and `down` [E, D, F] hold the experts from `first_expert` on.
+    Any other choice adds nothing.
     """
     plan = kernels.dispatch(chosen, first_expert, len(gate_up))
     return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, plan, gate_up, down))

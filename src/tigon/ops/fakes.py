@@ -162,7 +162,7 @@ def _(
     needs_grad_hidden: bool,
     needs_grad_weight: bool,
 ) -> Results:
-    last_chunk = (torch.sym_min(_height(hidden), chunk_rows), _round_up(weight.shape[0], 8))  # type: ignore[no-untyped-call]
+    last_chunk = (torch.sym_min(_height(hidden), chunk_rows), _round_up(weight.shape[0], 8))
     return (
         _rows(hidden, 2, torch.float32),
         _rows(hidden) if needs_grad_hidden else _nothing(hidden),

@@ -10,7 +10,7 @@ class Function(torch.autograd.Function):
     """Its backward pass runs kernels that autograd cannot see into, so a second derivative is refused."""
 
     def __init_subclass__(cls) -> None:
-        cls.backward = staticmethod(once_differentiable(cls.backward))  # type: ignore[method-assign]
+        cls.backward = staticmethod(once_differentiable(cls.backward))  # type: ignore[assignment,method-assign]
 
     @classmethod
     def call(cls, *arguments: object) -> Any:

@@ -36,7 +36,7 @@ def gather_rows(
     base: Tensor | None = None,
     frozen_row: int | None = None,
 ) -> Tensor:
-    """base + sum_k weights[r, k] * table[index[r, k]]. The weights are constants, and `frozen_row` gets no gradient."""
+    """base + sum_k weights[r, k] * table[index[r, k]]. The weights and `frozen_row` get no gradient."""
     return cast(Tensor, _Gather.call(table, base, index, weights, frozen_row))
 
 

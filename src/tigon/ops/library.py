@@ -12,7 +12,7 @@ from tigon.errors import TigonError
 _PATH = Path(__file__).parent.parent / "libtigon.so"
 if not _PATH.exists():
     raise TigonError(f"{_PATH} is missing. In a checkout, run `make setup`; otherwise install Tigon again.")
-torch.ops.load_library(str(_PATH))  # type: ignore[no-untyped-call]
+torch.ops.load_library(str(_PATH))
 
 
 class _Kernels:

@@ -57,7 +57,7 @@ def linear_cross_entropy(
                 f"token_weights has {token_weights.numel()} values for {len(targets.rows.inverse)} labels."
             )
         token_weights = token_weights.detach().flatten().float()[targets.rows.index]
-    settings = (targets.tokens, token_weights, label_smoothing, chunk_rows or _chunk_rows(len(rows)))
+    settings = (targets.tokens, token_weights, label_smoothing, chunk_rows or _chunk_rows(rows, weight))
     return Loss(*_CrossEntropy.call(rows, weight, settings, torch.is_grad_enabled()))
 
 
@@ -82,14 +82,19 @@ def summarize(
     temperature: float,
     chunk_rows: int | None = None,
 ) -> tuple[Tensor, ...]:
-    """For one shard of the vocabulary, each row's log-sum-exp, target logit (0 if elsewhere) and expected logit."""
-    settings = (tokens, first_token, temperature, chunk_rows or _chunk_rows(len(rows)))
+    """Each row's log-sum-exp, target logit (0 if elsewhere) and expected logit, over a vocabulary shard."""
+    settings = (tokens, first_token, temperature, chunk_rows or _chunk_rows(rows, shard))
     return tuple(_Summarize.call(rows, shard, settings).unbind(1))
 
 
-def _chunk_rows(rows: int) -> int:
-    # Each chunk passes over the head's whole gradient, so chunks are large; these two fill whole waves of tiles.
-    return 4096 if rows > 4096 else 2048
+def _chunk_rows(rows: Tensor, head: Tensor) -> int:
+    """Large, because each chunk passes over the head's whole gradient."""
+    if not (head.requires_grad and torch.is_grad_enabled()):
+        return 2048
+    chunk = 4096 if len(rows) > 4096 else 2048
+    # A second chunk brings an fp32 sum of that gradient, which is as large as this many rows of logits.
+    rows_per_sum = rows.shape[1] * 4 // rows.element_size()
+    return max(chunk, len(rows)) if len(rows) <= chunk + rows_per_sum else chunk
 
 
 def _labelled_rows(hidden: Tensor, weight: Tensor, targets: Targets) -> Tensor:
@@ -98,7 +103,7 @@ def _labelled_rows(hidden: Tensor, weight: Tensor, targets: Targets) -> Tensor:
         raise TigonError(f"There are {len(targets.rows.inverse)} labels for {len(hidden)} hidden states.")
     if len(weight) != targets.vocabulary:
         raise TigonError(
-            f"The head has {len(weight)} rows, but the labels were checked against a vocabulary of {targets.vocabulary}."
+            f"The head has {len(weight)} rows, but the labels are for a vocabulary of {targets.vocabulary}."
         )
     rows = hidden if len(targets) == len(hidden) else select_rows(hidden, targets.rows)
     return rows.to(compute_dtype(rows))

@@ -39,5 +39,6 @@ def group_parameters(model: nn.Module, settings: StepSettings) -> list[Parameter
             home = projector
         else:
             home = tower if name.startswith("model.visual.") else language
-        home.parameters[name] = parameter.requires_grad_(home.trains)
+        parameter.requires_grad_(home.trains)
+        home.parameters[name] = parameter
     return [group for group in (tower, projector, language) if group.parameters]

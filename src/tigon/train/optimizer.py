@@ -14,8 +14,8 @@ from tigon.ops.sinks import GradientBuffer, collecting
 class AdamW:
     """Takes (parameter, learning rate, weight decay) triples.
 
-    With master weights, each narrow parameter has an fp32 copy, and its gradient and moments are fp32. Without,
-    all are in the parameter's dtype, and bf16 is rounded stochastically.
+    With master weights, each narrow parameter has an fp32 copy, and its gradient and moments are fp32.
+    Without, all are in the parameter's dtype, and bf16 is rounded stochastically.
     """
 
     def __init__(

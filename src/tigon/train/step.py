@@ -26,15 +26,17 @@ class StepResult(NamedTuple):
 
 class TrainingStep:
     def __init__(self, model: PreTrainedModel, settings: StepSettings, device: torch.device) -> None:
-        self.model = model.to(device).train()  # type: ignore[arg-type]
+        self.model = model.to(device).train()
         self.report = accelerate(model)
         self.groups = group_parameters(model, settings)
         self._settings = settings
         self._device = device
+        # By default cuBLAS may round the parts of a long sum to bf16.
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         if settings.gradient_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[no-untyped-call]
+            model.gradient_checkpointing_enable({"use_reentrant": False})
             # Only reentrant checkpointing needs it, and it would send a backward pass through frozen parts.
-            model.disable_input_require_grads()  # type: ignore[no-untyped-call]
+            model.disable_input_require_grads()
 
         trained = [
             (name, p, group.learning_rate)
@@ -69,7 +71,7 @@ class TrainingStep:
         return StepResult(loss, self._optimizer.step(lr_factor), accuracy)
 
     def accumulate(self, batches: Sequence[PackedBatch]) -> tuple[Tensor, Tensor]:
-        """Forward and backward. The loss is the sum over all labelled tokens, divided once by their number."""
+        """Forward and backward. The loss is the sum over labelled tokens, divided once by their number."""
         labelled = max(1, sum(batch.labelled for batch in batches))
         balance = self._settings.moe_aux_loss_coef / max(1, len(batches))
         total, correct = torch.zeros(2, device=self._device)

@@ -93,12 +93,16 @@ def problem(kind: Kind, rows: int, width: int, backward: bool, device: torch.dev
         with torch._functorch.config.patch(donated_buffer=False):
             return set_up(torch.compile(kind.plain, dynamic=False))
 
+    def copy() -> Call:
+        return normal(kind.passes(backward) * rows // 2, width, device=device).clone
+
     tensor_bytes = rows * width * BF16_BYTES
     return Problem(
         f"{kind.name} {'backward' if backward else 'forward'}",
         f"{rows:,} x {width:,}",
         [
             Contender(OURS, partial(set_up, kind.ours)),
+            Contender("a copy of as many bytes", copy),
             Contender("torch", partial(set_up, kind.plain)),
             Contender("liger", by_liger, peer=True),
             Contender("torch.compile", compiled, peer=True),
