@@ -51,6 +51,8 @@ def test_help_lists_the_commands_without_importing_torch(tigon):
         ("train run.yaml dataset=gone.json", "'gone.json' is not a file"),
         ("train run.yaml output_dir=.", "already holds files"),
         ("train run.yaml output_dir=rows.json/out", "cannot write to rows.json/out"),
+        ("train run.yaml dataset=~no-one/rows.json media_dir=~no-one", "'~no-one/rows.json' is not a file"),
+        ("demo --output-dir rows.json", "rows.json is a file"),
         ("demo --output-dir .", "already holds files"),
     ],
 )

@@ -44,6 +44,8 @@ def test_alpaca_history_comes_first_and_the_input_joins_the_instruction():
         ({"messages": [QUESTION, REPLY | {"loss": False}]}, "`loss`, which is not supported"),
         ({"messages": [QUESTION, REPLY], "videos": ["a.mp4"]}, "`videos` is not supported"),
         ({"messages": [QUESTION, REPLY], "images": [3]}, "each path in `images`"),
+        ({"messages": [QUESTION, REPLY], "label": False}, "`label` is false, which marks a reply to avoid"),
+        ({"messages": [QUESTION | {"content": [{"type": "image"}]}, REPLY]}, "one string with <image>"),
         ({"instruction": "Q"}, "has no `output`"),
         ({"instruction": "Q", "output": "A", "history": ["Hi"]}, "pairs"),
     ],

@@ -15,7 +15,7 @@ def register(folder, entry):
 def test_a_path_is_tried_as_given_and_under_dataset_dir(tmp_path):
     (tmp_path / "parts").mkdir()
     files = tuple(tmp_path / "parts" / name for name in ("a.jsonl", "b.json"))
-    for file in (*files, tmp_path / "parts" / "notes.txt"):
+    for file in (*files, tmp_path / "parts" / "notes.txt", tmp_path / "parts" / "._b.json"):
         file.touch()
     single, folder = find_sources([str(files[1]), "parts"], tmp_path)
     assert (single.files, folder.files) == (files[1:], files)

@@ -90,6 +90,7 @@ def test_an_empty_think_block_that_the_prompt_supplies_has_no_loss(with_template
         ("{% for m in messages %}{{ m.content }}{% endfor %}", "no end token"),
         ("{{ messages | length }}{% for m in messages %}{{ m.content }};{% endfor %}", "cannot be located"),
         ("{{ raise_exception('No chats today') }}", "No chats today"),
+        ("{{ 1 / 0 }}", "division by zero"),
     ],
 )
 def test_a_template_that_cannot_be_labelled_is_refused(with_template, text, message):

@@ -73,6 +73,8 @@ def test_precision_follows_its_switches(read, overrides, precision):
         ("cutoff_len=0", "cutoff_len: 0: must be greater than 0"),
         ("cutoff_len=true", "cutoff_len: true: must be a valid integer"),
         ("logging_steps=2.5", "must be a whole number"),
+        ("num_train_epochs=1e300", "num_train_epochs: 1e300: must be less than"),
+        ("image_min_pixels=1e12 image_max_pixels=1e12", "image_min_pixels: 1e12: must be less than"),
         ("stage=dpo", "stage: dpo is not supported. Use 'sft'"),
         ("finetuning_type=lora", "finetuning_type: lora is not supported. Use 'full'"),
         ("finetuning_type=", "leaving it out means lora"),

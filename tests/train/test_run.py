@@ -17,6 +17,10 @@ NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), 
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 
 
+def amend(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 @pytest.fixture
 def small_job(tmp_path):
     save_untrained_model(tmp_path / "model", ["Say a number"], seed=0)
@@ -128,3 +132,41 @@ def test_running_out_of_memory_names_the_settings_to_change(small_job, tigon_tra
     monkeypatch.setattr(run, "TrainingStep", Greedy)
     with pytest.raises(TigonError, match=r"(?s)Out of memory on cpu.*per_device_train_batch_size \(8\)"):
         tigon_train(**small_job)
+
+
+def test_a_diverged_run_fails_and_leaves_the_earlier_model(small_job, tigon_train, tmp_path):
+    tigon_train(**small_job)
+    before = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+    with pytest.raises(TigonError, match=r"not finite .* lower learning_rate"):
+        tigon_train(**small_job, learning_rate=1e30, weight_decay=1e30, overwrite_output_dir=True)
+    assert {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()} == before
+
+
+def test_text_alone_cannot_train_a_model_whose_language_model_is_frozen(small_job, tigon_train):
+    with pytest.raises(TigonError, match="no sample has an image"):
+        tigon_train(**small_job, freeze_language_model=True, freeze_vision_tower=False)
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_a_config_that_names_flash_attention_trains_without_it(small_job, tigon_train, tmp_path, key):
+    amend(tmp_path / "model/config.json", **{key: "flash_attention_2"})
+    assert len(tigon_train(**small_job)) == 2
+
+
+def test_a_config_that_transformers_cannot_build_is_named(small_job, tigon_train, tmp_path):
+    path = tmp_path / "model/config.json"
+    amend(path, text_config=json.loads(path.read_text())["text_config"] | {"pad_token_id": 10**6})
+    with pytest.raises(TigonError, match="cannot build the model"):
+        tigon_train(**small_job)
+
+
+@pytest.mark.parametrize("change", [{"do_resize": False}, {"size": {"height": 64, "width": 64}}])
+def test_a_processor_that_cannot_fit_images_to_patches_is_named(small_job, tigon_train, tmp_path, change):
+    amend(tmp_path / "model/preprocessor_config.json", **change)
+    with pytest.raises(TigonError, match=r"Copy .* from the model"):
+        tigon_train(**small_job)
+
+
+def test_a_model_in_an_unknown_users_home_is_named(small_job, tigon_train):
+    with pytest.raises(TigonError, match="~no-one/model is not a folder"):
+        tigon_train(**small_job | {"model_name_or_path": "~no-one/model"})

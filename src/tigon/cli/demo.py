@@ -19,6 +19,8 @@ def demo(
     ] = None,
 ) -> None:
     """Teach a small Qwen3-VL-MoE to name coloured shapes. Needs no GPU and no download."""
+    if output_dir is not None and output_dir.is_file():
+        raise TigonError(f"--output-dir {output_dir} is a file. Choose a new folder.")
     if output_dir is not None and output_dir.is_dir() and any(output_dir.iterdir()):
         raise TigonError(f"--output-dir {output_dir} already holds files. Choose a new folder.")
 

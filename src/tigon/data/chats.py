@@ -13,6 +13,7 @@ Row = Mapping[str, object]
 
 # Each of these changes what a row teaches, so ignoring it would train on something else.
 _UNSUPPORTED_COLUMNS = ("videos", "video", "audios", "tools", "objects", "rejected", "rejected_response")
+_VERDICT_COLUMNS = ("label", "kto_tag")  # Of KTO data.
 _UNSUPPORTED_MESSAGE_KEYS = ("tool_calls", "function_call", "loss", "loss_scale", "weight")
 
 
@@ -64,6 +65,11 @@ class MessageFormat:
         tag = _text(_required(message, self.role_tag, name), f"`{self.role_tag}` of {name}")
         if tag not in roles:
             raise TigonError(f"{name} has the role {tag!r}; the supported roles are {', '.join(roles)}.")
+        if isinstance(message.get(self.content_tag), list):
+            raise TigonError(
+                f"`{self.content_tag}` of {name} is a list of parts, which is not supported yet. Write it as "
+                "one string with <image> for each image, and list their paths in the row's `images`."
+            )
         return Turn(
             roles[tag],
             _text(_required(message, self.content_tag, name), f"`{self.content_tag}` of {name}"),
@@ -107,6 +113,12 @@ def parse_chat(row: object, row_format: RowFormat | None = None) -> Chat:
         for column in _UNSUPPORTED_COLUMNS:
             if row.get(column):
                 raise TigonError(f"`{column}` is not supported yet; rows can hold text and images.")
+        for column in _VERDICT_COLUMNS:
+            if row.get(column) is False:
+                raise TigonError(
+                    f"`{column}` is false, which marks a reply to avoid, but stage sft would teach it. "
+                    "Remove such rows, or the key if it means something else."
+                )
         row_format = _detect_format(row)
     turns = row_format.turns(row)
     system = _optional_text(row, row_format.system)

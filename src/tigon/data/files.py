@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -27,6 +28,11 @@ class Origin:
 
     def __str__(self) -> str:
         return f"{self.file}, row {self.row}"
+
+
+def expand_home(path: str | Path) -> Path:
+    """As in a shell, `~name` stays as it is unless there is such a user. `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from tigon.data.chats import AlpacaFormat, MessageFormat, RowFormat
-from tigon.data.files import read_json_object
+from tigon.data.files import expand_home, read_json_object
 from tigon.errors import TigonError
 
 REGISTRY_NAME = "dataset_info.json"
@@ -37,7 +37,7 @@ def find_sources(names: Sequence[str], dataset_dir: Path, media_dir: Path | None
                 raise TigonError(f"{registry_path}, entry {name!r}: {error}") from error
             folders = (media_dir, dataset_dir, files[0].parent, Path())
         else:
-            path = next((p for p in (Path(name).expanduser(), dataset_dir / name) if p.exists()), None)
+            path = next((p for p in (expand_home(name), dataset_dir / name) if p.exists()), None)
             if path is None:
                 raise TigonError(_unknown_dataset(name, registry, registry_path))
             files, row_format = _data_files(path), None
@@ -60,7 +60,8 @@ def _unknown_dataset(name: str, registry: Mapping[str, object], registry_path: P
 def _data_files(path: Path) -> tuple[Path, ...]:
     if path.is_dir():
         found = (p for p in path.iterdir() if p.suffix.lower() in _SUFFIXES and p.name != REGISTRY_NAME)
-        if files := tuple(sorted(found)):
+        # Archives made on macOS put a hidden binary `._name` beside each file.
+        if files := tuple(sorted(p for p in found if not p.name.startswith("."))):
             return files
         raise TigonError(f"the folder {path} holds no JSON or JSONL file.")
     if not path.exists():

@@ -85,7 +85,7 @@ class ChatTemplate:
                 add_generation_prompt=prompt,
                 strftime_now=self._now.strftime,
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, ArithmeticError, TypeError, ValueError) as error:
             raise TigonError(f"the model's chat template failed: {error}") from error
         assert isinstance(text, str)
         return text

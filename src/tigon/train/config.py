@@ -5,6 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from tigon.data.files import expand_home
+
 Precision = Literal["fp32", "bf16", "pure_bf16"]
 SchedulerName = Literal[
     "linear",
@@ -43,7 +45,7 @@ Count = Annotated[Whole, Field(gt=0)]
 Seed = Annotated[Whole, Field(ge=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, AfterValidator(expand_home)]
 ParallelSize = Annotated[int, BeforeValidator(_one_device)]
 SchedulerArgument = Annotated[int | float | str, Field(union_mode="left_to_right")]
 
@@ -65,7 +67,7 @@ class TrainConfig(BaseModel):
     media_dir: UserPath | None = None
     cutoff_len: Count = 2048
     max_samples: Count | None = None
-    image_min_pixels: Count = 32 * 32
+    image_min_pixels: Annotated[Count, Field(le=8192 * 8192)] = 32 * 32
     image_max_pixels: Count = 768 * 768
     disable_shuffling: bool = False
     seed: Seed = 42
@@ -75,7 +77,7 @@ class TrainConfig(BaseModel):
     # Length of the run
     per_device_train_batch_size: Count = 8
     gradient_accumulation_steps: Count = 1
-    num_train_epochs: Annotated[float, Field(gt=0)] = 3.0
+    num_train_epochs: Annotated[float, Field(gt=0, le=10**9)] = 3.0
     max_steps: Annotated[Whole, Field(ge=-1)] = -1
 
     # Optimizer and loss

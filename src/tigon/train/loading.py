@@ -16,8 +16,17 @@ from tigon.train.checkpoint import Checkpoint
 def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device) -> PreTrainedModel:
     """Builds the model on `device` and fills it a tensor at a time, so the host never holds all of it."""
     auto_class: Any = AutoModelForImageTextToText if family_of(config).multimodal else AutoModelForCausalLM
-    with device, no_init_weights():
-        model: PreTrainedModel = auto_class.from_config(config, dtype=checkpoint.dtype)
+    try:
+        with device, no_init_weights():
+            # Tigon replaces attention, so the package that config.json may name need not be installed.
+            model: PreTrainedModel = auto_class.from_config(
+                config, dtype=checkpoint.dtype, attn_implementation="sdpa"
+            )
+    except (ArithmeticError, AssertionError, ValueError) as error:
+        raise TigonError(
+            f"transformers cannot build the model in {checkpoint.folder} ({error}). "
+            "Use the config.json that belongs to these weights."
+        ) from error
     model.tie_weights()
 
     state = model.state_dict()

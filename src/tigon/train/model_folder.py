@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tigon.data.dataset import ChatEncoder
-from tigon.data.files import read_json_object
+from tigon.data.files import expand_home, read_json_object
 from tigon.data.images import ImageEncoder
 from tigon.data.template import ChatTemplate
 from tigon.errors import TigonError
@@ -38,7 +38,7 @@ _MEDIA_TOKEN_IDS = ("image_token_id", "video_token_id", "vision_start_token_id",
 
 def find_model(name_or_path: str, files: Sequence[str]) -> Path:
     """A local folder as it is, or the hub's cached copy once `files` are in it."""
-    local = Path(name_or_path).expanduser()
+    local = expand_home(name_or_path)
     if local.is_dir():
         return local
     missing = f"model_name_or_path: {name_or_path} is not a folder"
@@ -108,6 +108,13 @@ def _read_image_processor(folder: Path, config: PreTrainedConfig) -> Qwen2VLImag
         raise TigonError(
             f"{folder} has no readable preprocessor_config.json. Copy it from the model's release."
         ) from error
+    if not (
+        processor.do_resize and processor.size.get("shortest_edge") and processor.size.get("longest_edge")
+    ):
+        raise TigonError(
+            f"In {folder}, the image processor must have do_resize: true and a size with shortest_edge and "
+            "longest_edge. Copy preprocessor_config.json from the model's release."
+        )
     vision = config.vision_config
     expected = (vision.patch_size, vision.temporal_patch_size, vision.spatial_merge_size)
     found = (processor.patch_size, processor.temporal_patch_size, processor.merge_size)

@@ -46,6 +46,11 @@ def train(
 
     with console.status("Checking and tokenising the data"):
         dataset = ChatDataset(sources, encoder, cutoff_len=config.cutoff_len, max_samples=config.max_samples)
+    if config.freeze_language_model and not any(summary.images for summary in dataset.summaries):
+        raise TigonError(
+            "freeze_language_model is true and no sample has an image, so nothing would be trained. "
+            "Set it to false, or add a dataset with images."
+        )
     order = SampleOrder(
         len(dataset),
         config.per_device_train_batch_size,

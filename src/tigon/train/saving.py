@@ -63,7 +63,14 @@ def _write_weights(model: torch.nn.Module, source: Checkpoint, folder: Path, sha
         if place is None or (not place.requires_grad and place.dtype != dtype):
             return source.read(name)
         # Always a copy, because safetensors refuses tensors that share memory, as tied weights do.
-        return place.detach().contiguous().to("cpu", dtype, copy=True)
+        stored = place.detach().contiguous().to("cpu", dtype, copy=True)
+        # Both extremes are NaN if any value is, and finding them needs no copy of the tensor.
+        if not all(extreme.isfinite() for extreme in stored.aminmax()):
+            raise TigonError(
+                f"{name} is not finite as {dtype} after training, so nothing is saved. "
+                "The run diverged: lower learning_rate."
+            )
+        return stored
 
     shards = _shards(source, shard_bytes)
     for file_name, names in shards.items():
