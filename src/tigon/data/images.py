@@ -32,7 +32,9 @@ class ImageEncoder:
         # Every sizing rule treats width and height alike, so the EXIF orientation is not needed here.
         with _opened(path) as image:
             width, height = self._limited_size(*image.size)
-        return int(self.processor.get_number_of_image_patches(height, width) // self.processor.merge_size**2)
+        # Older releases of transformers fail on their own default for the last argument.
+        patches = self.processor.get_number_of_image_patches(height, width, {})
+        return int(patches // self.processor.merge_size**2)
 
     def encode(self, paths: Sequence[Path]) -> tuple[torch.Tensor, torch.Tensor]:
         """The patches of all the images, [P, C*T*p*p], and their grids, [n, 3]."""
