@@ -29,6 +29,8 @@ Samples find_samples(const RowLayout& layout) {
   require(std::ssize(layout.positions) % places == 0, "position_ids has ", layout.positions.size(),
           " entries, but the input is ", layout.rows, " x ", layout.width);
   require(std::ranges::is_sorted(layout.starts), "cu_seq_lens_q must not decrease");
+  require(std::ranges::none_of(layout.mask, [](int64_t mark) { return mark < 0; }),
+          "attention_mask has negative values. Mark real tokens with 1 and padding with 0.");
   Samples samples;
   for (int64_t place = 0; place < places; ++place) {
     if (!layout.mask.empty() && layout.mask[place] == 0) continue;
@@ -40,6 +42,10 @@ Samples find_samples(const RowLayout& layout) {
     if (!continues) samples.lengths.push_back(0);
     ++samples.lengths.back();
     samples.source.push_back(static_cast<int32_t>(place));
+  }
+  if (!layout.starts.empty()) {
+    require(layout.starts.back() == std::ssize(samples.source), "cu_seq_lens_q ends at ",
+            layout.starts.back(), ", but the input has ", samples.source.size(), " real tokens");
   }
   return samples;
 }

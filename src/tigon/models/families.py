@@ -1,5 +1,6 @@
 """The model families, as data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
@@ -52,6 +53,7 @@ def family_of(config: PreTrainedConfig) -> Family:
     _require("hidden_act", text.hidden_act, gated)
     _require("rope_type", text.rope_parameters["rope_type"], ROPE_TYPES)
     _require("partial_rotary_factor", text.rope_parameters.get("partial_rotary_factor", 1), [1])
+    _require("is_causal", getattr(text, "is_causal", True), [True])
     _require("attention_dropout", text.attention_dropout or 0, [0])
     if "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"]):
         _require("sliding_window", getattr(text, "sliding_window", None), [None])
@@ -67,9 +69,7 @@ def head_size(config: PreTrainedConfig) -> int:
     return int(getattr(config, "head_dim", None) or config.hidden_size // heads)
 
 
-def _require(
-    key: str, value: object, supported: list[str] | list[int] | list[None] | tuple[str, ...]
-) -> None:
+def _require(key: str, value: object, supported: Sequence[object]) -> None:
     if value not in supported:
         choices = " or ".join(map(str, supported))
         raise TigonError(f"The model's config has {key} = {value}, but Tigon computes only {choices}.")

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOut
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.families import FAMILIES
-from tigon.models.parts import is_patched, weight_of
+from tigon.models.parts import has_own_hooks, is_linear, is_patched, patch, weight_of
 from tigon.models.passes import PASS, Arguments, Pass, begin_pass
 from tigon.models.stacks import stock_output
 
@@ -74,7 +74,8 @@ def balance_loss(loads: Sequence[Tensor], tokens: int) -> Tensor:
 
 
 def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> tuple[Tensor, Tensor]:
-    if is_patched(head) and head.bias is None:
+    if (is_linear(head) or is_patched(head)) and not has_own_hooks(head) and head.bias is None:
+        patch(head, output_projection)  # Resizing the vocabulary makes a new head.
         loss, correct = head(hidden, targets=targets, label_smoothing=current.label_smoothing)
         return loss, correct
     logits, tokens = head(ops.select_rows(hidden, targets.rows)).float(), targets.tokens.long()

@@ -9,11 +9,13 @@ from tigon import ops
 from tigon.models.families import GATED_ACTIVATIONS
 from tigon.models.parts import (
     add_normalize,
+    feed_forward,
+    is_fusable,
     is_patched,
-    is_stock,
     norm_of,
     normalize_project,
     project,
+    require_no_hooks,
     weight_of,
 )
 from tigon.models.passes import Pass
@@ -25,6 +27,7 @@ def text_layer(
     """Returns the stream, and the router's logits and load if needed, since checkpointing must see those."""
     if tigon_pass is None:
         return type(self).forward(self, hidden_states, *stock, **named)
+    require_no_hooks(self, "self_attn", "mlp")
     attention, mlp = self.self_attn, self.mlp
     qkv, stream = normalize_project(
         hidden_states, self.input_layernorm, (attention.q_proj, attention.k_proj, attention.v_proj)
@@ -36,9 +39,9 @@ def text_layer(
         )
         return _mixture(mlp, normed, stream, tigon_pass)
     stream = project(mixed, attention.o_proj, residual=stream)
-    gate_up, stream = normalize_project(stream, self.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj))
-    return project(
-        gate_up, mlp.down_proj, before=GATED_ACTIVATIONS[attention.config.hidden_act], residual=stream
+    kind = GATED_ACTIVATIONS[attention.config.hidden_act]
+    return feed_forward(
+        stream, self.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj), kind, mlp.down_proj
     )
 
 
@@ -90,8 +93,10 @@ def _attend(attention: Any, qkv: Tensor, current: Pass) -> Tensor:
 
 def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass) -> Any:
     router = mlp.gate
-    logits = ops.linear(normed, [ops.Segment(weight_of(router))]) if is_stock(router) else router(normed)[0]
-    top_k, normalize = mlp.tigon_routing
+    logits = ops.linear(normed, [ops.Segment(weight_of(router))]) if is_fusable(router) else router(normed)[0]
+    # Qwen3-VL-MoE's router has no such switch, and always normalises.
+    stock = next(part for part in router.modules() if hasattr(part, "top_k"))
+    top_k, normalize = stock.top_k, getattr(stock, "norm_topk_prob", True)
     chosen, weights, load = ops.route(
         logits, top_k, normalize=normalize, live=current.batch.live, needs_load=current.needs_load
     )

@@ -10,10 +10,11 @@ from transformers import DynamicCache, PreTrainedConfig
 
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.models.batch import Media, PackedBatch, pack_tokens
+from tigon.models.batch import IGNORED_LABEL, Media, PackedBatch, pack_tokens
 from tigon.ops.library import kernels
 
 Arguments = Mapping[str, Any]
+_TENSORS = ("input_ids", "inputs_embeds", *vars(Media()))
 PASS = "tigon_pass"  # the keyword that carries a Pass to the next level
 
 
@@ -80,11 +81,18 @@ def setting(arguments: Arguments, config: PreTrainedConfig, name: str) -> Any:
 
 
 def needs_stock(module: nn.Module, arguments: Arguments) -> bool:
-    """Decoding from a cache and returning attention maps are left to transformers' own layers."""
+    """Decoding from a cache, attention maps and a custom loss are left to transformers' own code."""
     cache = arguments.get("past_key_values")
     decoding = cache is not None and (type(cache) is not DynamicCache or cache.get_seq_length() > 0)
     config = cast(PreTrainedConfig, module.config)
-    return PASS not in arguments and (decoding or bool(setting(arguments, config, "output_attentions")))
+    custom_loss = (
+        "_loss_function" in vars(module) or arguments.get("ignore_index", IGNORED_LABEL) != IGNORED_LABEL
+    )
+    return PASS not in arguments and (
+        decoding
+        or (custom_loss and hasattr(module, "lm_head"))
+        or bool(setting(arguments, config, "output_attentions"))
+    )
 
 
 def begin_pass(module: nn.Module, arguments: Arguments) -> Pass:
@@ -115,6 +123,11 @@ def begin_pass(module: nn.Module, arguments: Arguments) -> Pass:
     if positions is not None and (len(positions) > 1 or batch.patches is None):
         batch = replace(batch, positions=positions[-3:].flatten(1)[:, index].int())
 
+    samples_are_rows = len(lengths) <= shape[0]
+    if positions is None and batch.patches is None and samples_are_rows:
+        # transformers numbers text by column, and decoding goes on from there.
+        batch = replace(batch, positions=(index % shape[1])[None])
+
     device = given.device
     begun = Pass(batch.to(device), needs_load=bool(setting(arguments, config, "output_router_logits")))
     begun.padding = Padding(
@@ -122,11 +135,16 @@ def begin_pass(module: nn.Module, arguments: Arguments) -> Pass:
     )
     begun.computed_positions = positions is None
     begun.keeps_hidden_states = bool(setting(arguments, config, "output_hidden_states"))
-    begun.cache = _cache_to_fill(module, arguments, samples_are_rows=len(lengths) <= shape[0])
+    begun.cache = _cache_to_fill(module, arguments, samples_are_rows=samples_are_rows)
     return begun
 
 
 def _checked_input(arguments: Arguments) -> Tensor:
+    for name in _TENSORS:
+        if not isinstance(value := arguments.get(name), Tensor | None):
+            raise TigonError(f"{name} is a {type(value).__name__}, but must be a tensor.")
+    if arguments.get("is_causal") is False:
+        raise TigonError("is_causal is False, but Tigon's text layers are always causal.")
     ids, embeds = arguments.get("input_ids"), arguments.get("inputs_embeds")
     if (ids is None) == (embeds is None):
         raise TigonError("Pass exactly one of input_ids and inputs_embeds.")
@@ -208,6 +226,8 @@ def _cache_to_fill(module: nn.Module, arguments: Arguments, *, samples_are_rows:
             raise TigonError(
                 "A cache holds one sample a row, but these rows are packed. Pad them, or pass no cache."
             )
+        if module.training and getattr(module, "is_gradient_checkpointing", False):
+            raise TigonError("Gradient checkpointing drops the cache. Call model.eval() before generating.")
         return cast(DynamicCache, cache)
     scoring = (
         module.training or arguments.get("labels") is not None or arguments.get("shift_labels") is not None

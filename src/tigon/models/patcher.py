@@ -2,17 +2,18 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, wraps
-from types import MethodType
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import torch
 from torch import nn
 
 from tigon.errors import TigonError
 from tigon.models import head, layers, rotary, stacks, vision
 from tigon.models.families import Family, family_of
-from tigon.models.parts import PATCHED, is_linear, is_patched, is_stock
-from tigon.models.passes import Arguments, needs_stock
+from tigon.models.parts import has_stock_forward, is_linear, is_stock, patch
+from tigon.models.passes import PASS, Arguments, needs_stock
 from tigon.models.report import Report, describe
 
 Forward = Callable[..., Any]
@@ -25,18 +26,14 @@ def accelerate(model: nn.Module) -> Report:
     """
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
         raise TigonError(f"accelerate takes a transformers model, not a {type(model).__name__}.")
+    if hasattr(model, "get_base_model"):
+        model = model.get_base_model()  # type: ignore[operator]
     family = family_of(model.config)  # type: ignore[arg-type]
     if family.head_class not in (cls.__name__ for cls in type(model).__mro__):
         raise TigonError(f"accelerate takes a {family.head_class}, not a {type(model).__name__}.")
     for module, forward in _plan(model, family):
-        if not is_patched(module):
-            # Hooks from the accelerate package keep the real forward under this name.
-            setattr(
-                module,
-                "_old_forward" if "_old_forward" in vars(module) else "forward",
-                MethodType(forward, module),
-            )
-            setattr(module, PATCHED, True)
+        patch(module, forward)
+    model._replicate_for_data_parallel = _refuse_replicas  # type: ignore[method-assign]
     # Trainer otherwise divides again by the number of micro-batches, for the families that say they cannot.
     model.accepts_loss_kwargs = True  # type: ignore[assignment]
     return describe(model, family)
@@ -44,7 +41,10 @@ def accelerate(model: nn.Module) -> Report:
 
 def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
     text = model.get_submodule(family.text_stack)
-    levels: list[tuple[nn.Module, Forward]] = [(model, head.language_model), (text, stacks.text_stack)]
+    levels: list[tuple[nn.Module, Forward]] = [(text, stacks.text_stack)]
+    # A forward pass of the user's own stays, and reaches Tigon through the levels below it.
+    if has_stock_forward(model):
+        levels.append((model, head.language_model))
     plan: list[tuple[nn.Module, Forward]] = [(text.rotary_emb, rotary.stock_tables)]
     text.rotary_emb.tigon_rotary = rotary.text_rotary(text.config, multimodal=family.multimodal)
     if type(text.embed_tokens) is nn.Embedding and is_stock(text.embed_tokens):
@@ -56,14 +56,8 @@ def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
             layer, self_attn="q_proj", mlp="experts" if hasattr(layer.mlp, "experts") else "gate_proj"
         )
         plan.append((layer, layers.text_layer))
-        if hasattr(layer.mlp, "experts"):
-            # Qwen3-VL-MoE always normalises, whatever its config says.
-            layer.mlp.tigon_routing = (
-                text.config.num_experts_per_tok,
-                family.multimodal or text.config.norm_topk_prob,
-            )
-            if is_stock(layer.mlp.experts):
-                plan.append((layer.mlp.experts, layers.expert_bank))
+        if hasattr(layer.mlp, "experts") and is_stock(layer.mlp.experts):
+            plan.append((layer.mlp.experts, layers.expert_bank))
     if family.multimodal:
         tower = model.model.visual
         tower.tigon_rotary = rotary.vision_rotary(tower.config)
@@ -76,7 +70,14 @@ def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
             for merger in (tower.merger, *tower.deepstack_merger_list)
             if is_stock(merger)
         ]
-    return plan + [(module, _with_stock_signature(type(module).forward, level)) for module, level in levels]
+    plan += [(module, _Level(type(module), level)) for module, level in levels]
+    for module, _ in plan:
+        if not has_stock_forward(module):
+            raise TigonError(
+                f"A {type(module).__name__} has a forward pass of its own, which Tigon's would replace. "
+                "Accelerate the stock model."
+            )
+    return plan
 
 
 def _require_blocks(layer: nn.Module, **parts: str) -> None:
@@ -94,18 +95,36 @@ def _require_blocks(layer: nn.Module, **parts: str) -> None:
             )
 
 
-@cache
-def _with_stock_signature(stock: Forward, level: Callable[[Any, Arguments], Any]) -> Forward:
-    """Trainers and `generate` read a forward's signature to choose what to pass."""
-    names = list(inspect.signature(stock).parameters)[1:]
+def _refuse_replicas() -> nn.Module:
+    raise TigonError(
+        "nn.DataParallel cannot copy an accelerated model. Start one process a GPU with torchrun, "
+        "or set CUDA_VISIBLE_DEVICES to one GPU."
+    )
 
-    @wraps(stock)
-    def forward(self: Any, *positional: Any, **named: Any) -> Any:
-        arguments = dict(zip(names, positional, strict=False)) | named
-        if level is not vision.vision_tower and needs_stock(self, arguments):
+
+@dataclass(frozen=True)
+class _Level:
+    """A level's forward pass under the stock signature, which trainers and `generate` read."""
+
+    stock: type[nn.Module]
+    run: Callable[[Any, Arguments], Any]
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return _signature(self.stock.forward)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, module: Any, /, *positional: Any, **named: Any) -> Any:
+        arguments = dict(zip(list(self.__signature__.parameters)[1:], positional, strict=False)) | named
+        if self.run is not vision.vision_tower and needs_stock(module, arguments):
             named.pop("skip_logits", None)
-            return type(self).forward(self, *positional, **named)
-        output = level(self, arguments)
-        return output.to_tuple() if arguments.get("return_dict") is False else output
+            return self.stock.forward(module, *positional, **named)
+        output = self.run(module, arguments)
+        as_dict = arguments.get("return_dict")
+        as_dict = PASS in arguments or (module.config.return_dict if as_dict is None else as_dict)
+        return output if as_dict else output.to_tuple()
 
-    return forward
+
+@cache
+def _signature(forward: Forward) -> inspect.Signature:
+    return inspect.signature(forward)

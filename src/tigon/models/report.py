@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tigon.models.families import Family
-from tigon.models.parts import is_stock
+from tigon.models.parts import has_own_hooks, is_patched, is_stock
 from tigon.ops.library import kernel_path
 
 _PATHS = {
@@ -54,6 +54,8 @@ def describe(model: Any, family: Family) -> Report:
             "patch embedding as a product, fused blocks, one pass for all images and videos"
         )
     skipped = dict(_wrapped(model, ""))
+    if not is_patched(model):
+        skipped["lm_head"] = "the model has a forward pass of its own, which computes the logits and the loss"
     if "lm_head" not in skipped and model.lm_head.bias is not None:
         skipped["lm_head"] = "it has a bias, so the labelled rows' logits are computed in full"
     if "lm_head" not in skipped:
@@ -71,8 +73,10 @@ def describe(model: Any, family: Family) -> Report:
 def _wrapped(module: nn.Module, prefix: str) -> list[tuple[str, str]]:
     found = []
     for name, child in module.named_children():
+        if has_own_hooks(child) and not is_patched(child) and next(child.children(), None) is None:
+            found.append((prefix + name, "it has a hook, so it is called as it is"))
         # Sharding gives a module a new class, but it still runs the forward pass it had.
-        if is_stock(child) or hasattr(child, "unshard") or next(child.parameters(), None) is None:
+        elif is_stock(child) or hasattr(child, "unshard") or next(child.parameters(), None) is None:
             found += _wrapped(child, f"{prefix}{name}.")
         else:
             found.append(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from tigon import ops
@@ -17,9 +17,11 @@ from tigon.models.parts import is_patched, normalize, weight_of
 from tigon.models.passes import PASS, Arguments, Pass, begin_pass
 
 
-def token_embedding(self: Any, input: Tensor) -> Tensor:
-    rows = ops.gather_rows(weight_of(self), input.flatten().int(), frozen_row=self.padding_idx)
-    return rows if input.dim() == 1 else rows.view(*input.shape, -1)
+def token_embedding(self: Any, input: Tensor, packed: bool = False) -> Tensor:
+    """Packed ids have been checked, and may be NO_TOKEN. They come as one row, as hooks expect."""
+    if not packed:
+        return nn.Embedding.forward(self, input)
+    return ops.gather_rows(weight_of(self), input[0], frozen_row=self.padding_idx)[None]
 
 
 def text_stack(self: Any, arguments: Arguments) -> Any:
@@ -28,7 +30,8 @@ def text_stack(self: Any, arguments: Arguments) -> Any:
     deepstack = arguments.get("deepstack_visual_embeds") or ()
     current.rotary_table = self.rotary_emb.tigon_rotary.table(current.batch.positions)
 
-    indices = range(len(self.layers))[current.layers]
+    depth = min(len(self.layers), self.config.num_hidden_layers)
+    indices = range(depth)[current.layers]
     current.record(hidden)
     for index in indices:
         hidden = self.layers[index](hidden, **{PASS: current})
@@ -37,11 +40,11 @@ def text_stack(self: Any, arguments: Arguments) -> Any:
             current.router_logits.append(logits)
             current.loads.append(load)
         # As in transformers, a layer's state comes before the injection, and the last one's after the norm.
-        if index + 1 < len(self.layers):
+        if index + 1 < depth:
             current.record(hidden)
         if index < len(deepstack):
             hidden = _inject(hidden, deepstack[index], arguments, current)
-    if indices.stop == len(self.layers):
+    if indices.stop == depth:
         hidden = normalize(hidden, self.norm)
         current.record(hidden)
 
@@ -56,11 +59,12 @@ def multimodal_stack(self: Any, arguments: Arguments) -> Any:
     deepstack: Sequence[Tensor] = ()
     if batch.patches is not None and batch.features is not None:
         seen = self.visual(batch.patches.pixels, None, **{PASS: current})
-        if arguments.get("inputs_embeds") is not None:
+        # Given embeddings, or a hook's noise, may have filled the media's rows.
+        if arguments.get("inputs_embeds") is not None or self.language_model.embed_tokens._forward_hooks:
             hidden = hidden.masked_fill(batch.features.index[:, None] >= 0, 0)
         hidden = ops.select_rows(seen.pooler_output, batch.features, base=hidden)
         deepstack = seen.deepstack_features
-    if current.cache is not None and current.computed_positions:
+    if current.cache is not None and current.computed_positions and batch.patches is not None:
         self.rope_deltas = _rope_deltas(current)
     hidden = self.language_model(inputs_embeds=hidden, deepstack_visual_embeds=deepstack, **{PASS: current})[
         0
@@ -80,11 +84,13 @@ def _embeddings(table: Any, arguments: Arguments, current: Pass) -> Tensor:
     given: Tensor | None = arguments.get("inputs_embeds")
     if given is not None:
         return given if PASS in arguments else current.padding.remove(given)
-    ids = current.batch.token_ids
+    ids = current.batch.token_ids[None]
     embedded: Tensor = (
-        table(ids) if is_patched(table) else table(ids.clamp_min(0).long()) * (ids >= 0)[:, None]
+        table(ids, packed=True)
+        if is_patched(table)
+        else table(ids.clamp_min(0).long()) * (ids >= 0)[..., None]
     )
-    return embedded
+    return embedded.squeeze(0)
 
 
 def _inject(hidden: Tensor, features: Tensor, arguments: Arguments, current: Pass) -> Tensor:

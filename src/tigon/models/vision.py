@@ -8,7 +8,15 @@ from torch import Tensor
 from tigon import ops
 from tigon.models.batch import Patches, place_patches
 from tigon.models.families import PLAIN_ACTIVATIONS
-from tigon.models.parts import is_stock, normalize, normalize_project, project, weight_of
+from tigon.models.parts import (
+    feed_forward,
+    is_fusable,
+    normalize,
+    normalize_project,
+    project,
+    require_no_hooks,
+    weight_of,
+)
 from tigon.models.passes import PASS, Arguments
 from tigon.models.stacks import stock_output
 from tigon.ops.library import compute_dtype
@@ -36,12 +44,20 @@ def vision_tower(self: Any, arguments: Arguments) -> Any:
     frames = Frames(patches.frames, self.tigon_rotary.table(patches.positions))
     mergers = dict(zip(self.deepstack_visual_indexes, self.deepstack_merger_list, strict=True))
     deepstack = []
+    states = [hidden] if arguments.get("output_hidden_states") else None
     for index, block in enumerate(self.blocks):
         hidden = block(hidden, frames=frames)
+        if states is not None:
+            states.append(hidden)
         if index in mergers:
             deepstack.append(mergers[index](hidden))
     output = stock_output(self, "BaseModelOutputWithDeepstackFeatures")
-    return output(last_hidden_state=hidden, pooler_output=self.merger(hidden), deepstack_features=deepstack)
+    return output(
+        last_hidden_state=hidden,
+        pooler_output=self.merger(hidden),
+        deepstack_features=deepstack,
+        hidden_states=states and tuple(states),
+    )
 
 
 def vision_block(
@@ -49,6 +65,7 @@ def vision_block(
 ) -> Any:
     if frames is None:
         return type(self).forward(self, hidden_states, *stock, **named)
+    require_no_hooks(self, "attn", "mlp")
     attention, heads = self.attn, self.attn.num_heads
     qkv, stream = normalize_project(hidden_states, self.norm1, [attention.qkv])
     mixed = ops.attention(
@@ -61,10 +78,8 @@ def vision_block(
         scale=attention.scaling,
     )
     stream = project(mixed, attention.proj, residual=stream)
-    widened, stream = normalize_project(stream, self.norm2, [self.mlp.linear_fc1])
-    return project(
-        widened, self.mlp.linear_fc2, before=PLAIN_ACTIVATIONS[attention.config.hidden_act], residual=stream
-    )
+    kind = PLAIN_ACTIVATIONS[attention.config.hidden_act]
+    return feed_forward(stream, self.norm2, [self.mlp.linear_fc1], kind, self.mlp.linear_fc2)
 
 
 def patch_merger(self: Any, x: Tensor) -> Tensor:
@@ -76,13 +91,13 @@ def patch_merger(self: Any, x: Tensor) -> Tensor:
 
 def _embed(tower: Any, pixels: Tensor, patches: Patches) -> Tensor:
     convolution = tower.patch_embed.proj
-    if is_stock(convolution):
+    if is_fusable(tower.patch_embed) and is_fusable(convolution):
         # Its stride is its size, so the convolution is one matrix product.
         weight = weight_of(convolution)
         hidden = ops.linear(pixels.to(compute_dtype(weight)), [ops.Segment(weight, convolution.bias)])
     else:
         hidden = tower.patch_embed(pixels)
-    if is_stock(tower.pos_embed):
+    if is_fusable(tower.pos_embed):
         return ops.gather_rows(weight_of(tower.pos_embed), patches.taps, weights=patches.weights, base=hidden)
     places: Tensor = (tower.pos_embed(patches.taps.long()) * patches.weights[..., None]).sum(1)
     return hidden + places.to(hidden.dtype)
