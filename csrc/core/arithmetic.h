@@ -44,7 +44,10 @@ TIGON_INLINE To same_bits(From from) {
 // The GPU's forms are within a few ulps, and keep memory-bound kernels memory-bound.
 TIGON_INLINE float exponential(float x) {
 #ifdef __CUDA_ARCH__
-  return __expf(x);
+  // Flushing results below 1e-38 to zero halves the instructions.
+  x *= 1.44269504F;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 #else
   return std::exp(x);
 #endif
@@ -66,7 +69,15 @@ TIGON_INLINE float quotient(float a, float b) {
 #endif
 }
 
-TIGON_INLINE float sigmoid(float x) { return quotient(1.0F, 1.0F + exponential(-x)); }
+TIGON_INLINE float sigmoid(float x) {
+  float result = 1.0F + exponential(-x);
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
+#else
+  result = 1.0F / result;
+#endif
+  return result;
+}
 
 TIGON_INLINE float square_root(float x) {
 #ifdef __CUDA_ARCH__

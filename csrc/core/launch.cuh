@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
+#include <array>
 #include <stdexcept>
 #include <string>
 
@@ -25,19 +27,40 @@ struct Grid {
   dim3 threads;
   int64_t shared_bytes = 0;
   unsigned cluster = 1;
+  // On Hopper the launch then overlaps the previous kernel's end. The kernel must begin with await_inputs.
+  bool starts_early = false;
 };
+
+inline __device__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+template <class Kernel>
+void allow_shared_bytes(Kernel kernel, int64_t bytes) {
+  if (bytes > 32 * 1024)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+}
 
 template <class... Parameters, class... Arguments>
 void launch(const Gpu& gpu, void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
-  if (grid.shared_bytes > 32 * 1024) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+  allow_shared_bytes(kernel, grid.shared_bytes);
+  cudaLaunchAttribute attributes[2]{};
+  unsigned count = 0;
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {grid.cluster, 1, 1};
   }
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {grid.cluster, 1, 1};
+  // A Hopper GPU may be running code that was built for an older one, which does not wait.
+  if (grid.starts_early && gpu.hopper && std::ranges::count(std::array{__CUDA_ARCH_LIST__}, 900) > 0) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{grid.blocks,    grid.threads, static_cast<size_t>(grid.shared_bytes),
-                                  stream_of(gpu), &cluster,     grid.cluster > 1 ? 1U : 0U};
+                                  stream_of(gpu), attributes,   count};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -88,10 +88,7 @@ class Heads {
                                 .grad_k = grads.k,
                                 .grad_qk = qk(grad),
                                 .partials = partials});
-    if (partials.owner) {
-      sum_rows(call_, partials.columns(0, size_), q_sink);
-      sum_rows(call_, partials.columns(size_, size_), k_sink);
-    }
+    if (partials.owner) sum_rows(call_, partials, q_sink, k_sink);
     return grad;
   }
 

@@ -1,7 +1,7 @@
 // The norms, alone and with the projection that follows them.
 #include "kernels/norm/norm.h"
 
-#include "ops/products.h"
+#include "ops/projection.h"
 
 namespace tigon {
 namespace {
@@ -57,8 +57,7 @@ class Norm {
     const Array partials = call_.empty(slices, (centered_ ? 2 : 1) * sum.cols, DType::f32);
     op.partials = partials;
     call_.launch(op);
-    sum_rows(call_, partials.columns(0, sum.cols), weight_sink_);
-    if (centered_) sum_rows(call_, partials.columns(sum.cols, sum.cols), bias_sink_);
+    centered_ ? sum_rows(call_, partials, weight_sink_, bias_sink_) : sum_rows(call_, partials, weight_sink_);
     return grad_x;
   }
 
@@ -106,6 +105,21 @@ std::tuple<Tensor, Tensor> norm_linear_forward(const Tensor& x_in,
   return {call.result(projection.forward(normed)), moments};
 }
 
+// Returns the activation's input if it is kept, its output, and the moments.
+std::tuple<Tensor, Tensor, Tensor> norm_linear_activate(const Tensor& x_in,
+                                                        const std::vector<OptionalTensor>& parameters,
+                                                        double eps, bool centered, ScalarType dtype,
+                                                        const std::string& activation, bool keeps_input) {
+  const Call call("norm_linear_activate", x_in);
+  const Array x = call.input(x_in, "x");
+  const Projection projection(call, parameters, 2, x.cols);
+  const Array normed = call.empty(x.rows, x.cols, call.dtype(dtype, "dtype"));
+  const Tensor moments = Norm(call, parameters, x.cols, centered).forward(x, {}, eps, {}, normed);
+  const auto [input, output] =
+      projection.forward_into(activation_named(call, activation), normed, keeps_input);
+  return {call.result(input), call.result(output), moments};
+}
+
 Tensor norm_linear_backward(const Tensor& grad_y_in, const OptionalTensor& grad_sum, const Tensor& x_in,
                             const Tensor& moments, const std::vector<OptionalTensor>& parameters,
                             bool centered, const std::vector<Tensor>& tensors,
@@ -138,6 +152,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<norm_linear_forward>(library,
                               "norm_linear_forward(Tensor x, Tensor?[] parameters, float eps, bool centered, "
                               "ScalarType dtype) -> (Tensor, Tensor)");
+  define<norm_linear_activate>(
+      library,
+      "norm_linear_activate(Tensor x, Tensor?[] parameters, float eps, bool centered, ScalarType dtype, str "
+      "activation, bool keeps_input) -> (Tensor, Tensor, Tensor)");
   define<norm_linear_backward>(
       library,
       "norm_linear_backward(Tensor grad_y, Tensor? grad_sum, Tensor x, Tensor moments, Tensor?[] parameters, "

@@ -24,36 +24,4 @@ Array multiply_groups(const Call& call, const Groups& groups, const Array& a, co
 void outer_product_groups(const Call& call, const Groups& groups, const Array& a, const Array& b,
                           const Sink& sink);
 
-// y = x W^T + bias, where W is segments that need not be adjacent, such as q, k and v.
-class Projection {
- public:
-  // Reads (weight, bias or None) pairs from parameters[first] on, for inputs `depth` wide.
-  Projection(const Call& call, const std::vector<OptionalTensor>& parameters, size_t first, int64_t depth);
-
-  int64_t width() const { return width_; }
-  // Takes a sink for each weight and bias, and says whether any weight wants its gradient.
-  bool take_sinks(Sinks& sinks);
-
-  // With a residual, the result is their sum, in the residual's dtype.
-  Array forward(const Array& x, const Array& residual = {}) const;
-  Array input_gradient(const Array& grad_y) const;
-  void parameter_gradients(const Array& grad_y, const Array& x) const;
-
- private:
-  struct Segment {
-    int64_t first_column;
-    Array weight;
-    Array bias;
-    Sink weight_sink;
-    Sink bias_sink;
-
-    Array part_of(const Array& y) const { return y.columns(first_column, weight.rows); }
-  };
-
-  const Call& call_;
-  std::vector<Segment> segments_;
-  int64_t depth_;
-  int64_t width_ = 0;
-};
-
 }  // namespace tigon

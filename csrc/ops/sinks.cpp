@@ -27,4 +27,14 @@ void sum_rows(const Call& call, const Array& x, const Sink& sink) {
   sum_rows(call, sums, sink);
 }
 
+void sum_rows(const Call& call, const Array& x, const Sink& left, const Sink& right) {
+  const int64_t width = x.cols / 2;
+  if (!left.wanted() || !right.wanted()) {
+    sum_rows(call, x.columns(0, width), left);
+    return sum_rows(call, x.columns(width, width), right);
+  }
+  call.launch(ColumnSumPair{{{x.columns(0, width), left.gradient, left.accumulate},
+                             {x.columns(width, width), right.gradient, right.accumulate}}});
+}
+
 }  // namespace tigon

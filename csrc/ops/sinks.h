@@ -31,5 +31,7 @@ class Sinks {
 
 // sink (+)= the sum of x's rows.
 void sum_rows(const Call& call, const Array& x, const Sink& sink);
+// The same for the two halves of x's columns.
+void sum_rows(const Call& call, const Array& x, const Sink& left, const Sink& right);
 
 }  // namespace tigon

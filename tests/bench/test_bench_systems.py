@@ -189,4 +189,4 @@ def test_overlapping_kernels_are_busy_once():
     )
     assert (profile.milliseconds, profile.busy_share, profile.launches) == (10, 0.5, 3)
     kernels = [(kernel.name, kernel.calls, kernel.milliseconds) for kernel in profile.kernels]
-    assert kernels == [("gemm<Tile>()", 2, 5), ("copy", 1, 1)]
+    assert kernels == [("gemm<Tile>()", 2, 5), ("copy", 1, 0)]

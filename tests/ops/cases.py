@@ -101,6 +101,26 @@ def linear_case(device, dtype, rows, depth, widths, *, before="none", biases=(),
     )
 
 
+def mlp_case(device, dtype, rows, width, inner, kind, *, vision=False):
+    """A vision block has LayerNorm and biases."""
+
+    def ours(x, weight, down, bias=None, down_bias=None, **up):
+        how = ops.Norm(weight, EPS, vision, bias)
+        return {"y": ops.mlp(x, how, _segments(up), kind, ops.Segment(down, down_bias))}
+
+    def reference(x, weight, down, bias=None, down_bias=None, **up):
+        wide = plain.linear(plain.norm(x, weight, EPS, vision, bias), _segments(up))
+        return {"y": plain.linear(wide, [ops.Segment(down, down_bias)], before=kind, residual=x)}
+
+    widths = (inner, inner) if kind.endswith("glu") else (inner,)
+    parameters = _norm_parameters(device, dtype, width, vision)
+    parameters |= _projection(device, dtype, width, widths, range(len(widths)) if vision else ())
+    parameters["down"] = normal(device, dtype, width, inner, scale=inner**-0.5)
+    if vision:
+        parameters["down_bias"] = normal(device, dtype, width)
+    return Case(ours, reference, {"x": normal(device, dtype, rows, width)} | parameters, tuple(parameters))
+
+
 def rope_settings(device, kind, tokens, size):
     """The positions, the frequencies and each frequency's axis."""
     half = size // 2
@@ -270,6 +290,7 @@ SMALL = {
     "linear": partial(
         linear_case, rows=37, depth=72, widths=(64, 24), before="swiglu", biases=[0], adds=True
     ),
+    "mlp": partial(mlp_case, rows=37, width=72, inner=40, kind="swiglu", vision=True),
     "attention": partial(
         attention_case, lengths=[20, 1, 16], heads=4, kv_heads=2, size=64, rope="text", norms=True
     ),

@@ -2,33 +2,9 @@
 
 #include "core/access.h"
 #include "core/error.h"
-#include "kernels/activation/activation.h"
+#include "kernels/activation/curve.h"
 
 namespace tigon {
-
-struct Curve {
-  float value;
-  float slope;
-};
-
-template <Activation kKind>
-TIGON_INLINE Curve curve(float x) {
-  if constexpr (kKind == Activation::swiglu) {
-    const float gate = sigmoid(x);
-    return {x * gate, gate * (1.0F + x * (1.0F - gate))};
-  } else if constexpr (kKind == Activation::gelu_erf) {
-    constexpr float kSqrtHalf = 0.70710678F;
-    constexpr float kPeakDensity = 0.39894228F;
-    const float below = 0.5F * (1.0F + erff(x * kSqrtHalf));
-    return {x * below, below + x * kPeakDensity * exponential(-0.5F * x * x)};
-  } else {
-    // (1 + tanh(u)) / 2 is sigmoid(2u).
-    constexpr float kLinear = 1.59576912F;
-    constexpr float kCubic = kLinear * 0.044715F;
-    const float gate = sigmoid(x * (kLinear + kCubic * x * x));
-    return {x * gate, gate + x * gate * (1.0F - gate) * (kLinear + 3.0F * kCubic * x * x)};
-  }
-}
 
 TIGON_INLINE float scale_of(const RowScale& scale, int64_t row) {
   if (scale.weights == nullptr) return 1.0F;

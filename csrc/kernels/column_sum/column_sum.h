@@ -14,4 +14,10 @@ struct ColumnSum {
 };
 TIGON_KERNEL(ColumnSum);
 
+// Two sums of one shape and input dtype in one launch.
+struct ColumnSumPair {
+  ColumnSum sums[2];
+};
+TIGON_KERNEL(ColumnSumPair);
+
 }  // namespace tigon

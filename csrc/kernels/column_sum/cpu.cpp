@@ -20,4 +20,8 @@ void run(const ColumnSum& op, const Cpu& cpu) {
   });
 }
 
+void run(const ColumnSumPair& op, const Cpu& cpu) {
+  for (const ColumnSum& sum : op.sums) run(sum, cpu);
+}
+
 }  // namespace tigon

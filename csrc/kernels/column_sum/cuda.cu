@@ -9,7 +9,8 @@ constexpr int kThreads = 512;
 constexpr int kBlockCols = 32;
 
 template <class A>
-__global__ void __launch_bounds__(kThreads) column_sum(ColumnSum op) {
+__global__ void __launch_bounds__(kThreads) column_sum(const __grid_constant__ ColumnSumPair pair) {
+  const ColumnSum& op = pair.sums[blockIdx.z];
   constexpr int kPacks = kBlockCols / A::width;
   constexpr int kWarps = kThreads / kWarpSize;
   __shared__ float warp_sums[kWarps][kBlockCols];
@@ -18,6 +19,7 @@ __global__ void __launch_bounds__(kThreads) column_sum(ColumnSum op) {
   const int64_t first_col = int64_t{blockIdx.x} * kBlockCols;
   const int offset = threadIdx.x % kPacks * A::width;
 
+  await_inputs();
   Floats<A::width> sum{};
   if (first_col + offset < op.x.cols) {
 #pragma unroll 4
@@ -41,13 +43,19 @@ __global__ void __launch_bounds__(kThreads) column_sum(ColumnSum op) {
   set_element(op.out, blockIdx.y, col, total);
 }
 
+void launch_sums(const ColumnSumPair& pair, int count, const Gpu& gpu) {
+  const ColumnSum& op = pair.sums[0];
+  const Grid grid{.blocks = dim3(ceil_div(op.x.cols, kBlockCols), op.out.rows, count),
+                  .threads = kThreads,
+                  .starts_early = true};
+  if (op.x.dtype == DType::f32 && all_aligned({op.x, pair.sums[1].x}, 8))
+    return launch(gpu, column_sum<Access<float, 8>>, grid, pair);
+  with_access({op.x, pair.sums[1].x}, [&]<class A>(A) { launch(gpu, column_sum<A>, grid, pair); });
+}
+
 }  // namespace
 
-void run(const ColumnSum& op, const Gpu& gpu) {
-  const Grid grid{dim3(ceil_div(op.x.cols, kBlockCols), op.out.rows), kThreads};
-  if (op.x.dtype == DType::f32 && all_aligned({op.x}, 8))
-    return launch(gpu, column_sum<Access<float, 8>>, grid, op);
-  with_access({op.x}, [&]<class A>(A) { launch(gpu, column_sum<A>, grid, op); });
-}
+void run(const ColumnSum& op, const Gpu& gpu) { launch_sums({{op, op}}, 1, gpu); }
+void run(const ColumnSumPair& op, const Gpu& gpu) { launch_sums(op, 2, gpu); }
 
 }  // namespace tigon

@@ -1,4 +1,6 @@
 // A block holds a row in registers, kPacks packs a thread, so each matrix crosses the bus once.
+#include <cuda_pipeline.h>
+
 #include "core/access.h"
 #include "core/error.h"
 #include "core/launch.cuh"
@@ -8,7 +10,14 @@ namespace tigon {
 namespace {
 
 constexpr int kMaxThreads = 512;
+constexpr int kSharedRowSize = 16;  // A thread with more elements has its block to one row.
+int variant() { return getenv("V") ? atoi(getenv("V")) : 0; }
+constexpr int kBackwardThreads = 256;
 using Team = BlockTeam<kMaxThreads>;
+
+extern __shared__ float4 workspace[];
+__device__ int block_threads() { return blockDim.x * blockDim.y; }
+__device__ int block_thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
 template <class A, int kPacks>
 struct Row {
@@ -52,6 +61,7 @@ template <class A, int kPacks, bool kAdds>
 __global__ void __launch_bounds__(kMaxThreads) norm_forward(NormForward op) {
   using R = Row<A, kPacks>;
   const int64_t row = blockIdx.x;
+  await_inputs();
   R x = R::load(op.x, row);
   if constexpr (kAdds) {
     R delta = R::load(op.delta, row);
@@ -79,63 +89,141 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward(NormForward op) {
   store_affine(x, op.weight, op.bias, op.y, row);
 }
 
-// Starts a row on its way to L2, so that the bus stays busy while the block reduces the row before it.
-__device__ void prefetch(const Matrix& matrix, int64_t row) {
-  constexpr int kLineBytes = 128;
-  if (row >= matrix.rows) return;
-  const auto* bytes = static_cast<const char*>(matrix.block(row, 0, 1, 0).data);
-  for (int offset = threadIdx.x * kLineBytes; offset < matrix.cols * size_of(matrix.dtype);
-       offset += blockDim.x * kLineBytes) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(bytes + offset));
+// The backward pass's three inputs. In the tuned case each thread copies its own packs to shared memory two
+// rows ahead, so that the bus stays busy while the block reduces.
+template <class A, int kPacks>
+class Inputs {
+ public:
+  using R = Row<A, kPacks>;
+  static constexpr bool kBuffered = std::is_same_v<A, TunedAccess>;
+  static constexpr int kAhead = 2;
+  static constexpr int kBytesPerThread = kBuffered ? kAhead * 3 * kPacks * 16 : 0;
+
+  static __device__ void request(int input, const Matrix& matrix, int64_t row, int round) {
+    if (row >= matrix.rows) return;
+#pragma unroll
+    for (int pack = 0; pack < (kBuffered ? kPacks : 0); ++pack) {
+      const int column = R::column(pack) < matrix.cols ? R::column(pack) : 0;
+      __pipeline_memcpy_async(slot(input, round, pack), matrix.at<BFloat16>(row, column), 16);
+    }
   }
+
+  // Also requests the row that `step` leads to in kAhead rounds.
+  static __device__ R take(int input, const Matrix& matrix, int64_t row, int round, int64_t step) {
+    if constexpr (kBuffered) {
+      R result;
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack)
+        result.packs[pack] = A::load(Matrix{slot(input, round, pack)}, 0, 0);
+      request(input, matrix, row + kAhead * step, round);
+      return result;
+    } else {
+      return R::load(matrix, row);
+    }
+  }
+
+ private:
+  static __device__ float4* slot(int input, int round, int pack) {
+    return workspace + ((round % kAhead * 3 + input) * kPacks + pack) * block_threads() + block_thread();
+  }
+};
+
+// Sums two values over the threads that share a row. Rounds alternate buffers, so one barrier is enough.
+__device__ float2 sum_over_row(float first, float second, int round) {
+  __shared__ float2 shares[2][kMaxThreads / kWarpSize];
+  const int warps = blockDim.x / kWarpSize;
+  float2* mine = shares[round % 2] + threadIdx.y * warps;
+  const float2 share{WarpTeam::sum(first), WarpTeam::sum(second)};
+  if (WarpTeam::lane() == 0) mine[threadIdx.x / kWarpSize] = share;
+  __syncthreads();
+  float2 total{};
+#pragma unroll 4
+  for (int warp = 0; warp < warps; ++warp) total = {total.x + mine[warp].x, total.y + mine[warp].y};
+  return total;
 }
 
-// Blocks are persistent, so that the parameters' gradients build up in registers.
+// Adds up what the block's rows have gathered, in a fixed order, into the block's row of `partials`.
+template <class A, int kPacks>
+__device__ void store_partial(Row<A, kPacks> share, const Matrix& partials) {
+  using R = Row<A, kPacks>;
+  if constexpr (R::size <= kSharedRowSize) {
+    float* shares = reinterpret_cast<float*>(workspace) + block_thread();
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < R::size; ++i) shares[i * block_threads()] = share[i];
+    __syncthreads();
+    for (int other = 1; threadIdx.y == 0 && other < blockDim.y; ++other) {
+#pragma unroll
+      for (int i = 0; i < R::size; ++i) share[i] += shares[i * block_threads() + other * blockDim.x];
+    }
+  }
+  if (threadIdx.y == 0) share.template store<Access<float, A::width>>(partials, blockIdx.x);
+}
+
+// Blocks are persistent and work on several rows at once, so that the parameters' gradients build up in
+// registers and leave few partial sums.
 template <class A, int kPacks, bool kCentered>
 __global__ void __launch_bounds__(kMaxThreads) norm_backward(NormBackward op) {
   using R = Row<A, kPacks>;
   const float per_column = 1.0F / static_cast<float>(op.sum.cols);
   R grad_weight{};
   R grad_bias{};
-  for (int64_t row = blockIdx.x; row < op.sum.rows; row += gridDim.x) {
-    R unit = R::load(op.sum, row);
-    R grad = R::load(op.grad_y, row);
-    R weight = R::load(op.weight, 0);
-    const RowMoments moments = op.moments[row];
-    prefetch(op.sum, row + gridDim.x);
-    prefetch(op.grad_y, row + gridDim.x);
-    prefetch(op.grad_sum, row + gridDim.x);
+  using In = Inputs<A, kPacks>;
+  const int64_t step = gridDim.x * blockDim.y;
+  int64_t row = threadIdx.y * gridDim.x + blockIdx.x;
+  await_inputs();
+  for (int round = 0; round < In::kAhead; ++round) {
+    In::request(0, op.sum, row + round * step, round);
+    In::request(1, op.grad_y, row + round * step, round);
+    In::request(2, op.grad_sum, row + round * step, round);
+    __pipeline_commit();
+  }
+  RowMoments next = row < op.sum.rows ? op.moments[row] : RowMoments{};
+  for (int round = 0; blockIdx.x + round * step < op.sum.rows; ++round, row += step) {
+    const bool active = row < op.sum.rows;  // The others only keep the barrier.
+    const RowMoments moments = next;
+    if (row + step < op.sum.rows) next = op.moments[row + step];
+    R unit{};
+    R grad{};
     float along = 0.0F;
     float total = 0.0F;
+    if (active) {
+      R weight = R::load(op.weight, 0);
+      __pipeline_wait_prior(In::kAhead - 1);
+      unit = In::take(0, op.sum, row, round, step);
+      grad = In::take(1, op.grad_y, row, round, step);
 #pragma unroll
-    for (int i = 0; i < R::size; ++i) {
-      unit[i] = (unit[i] - moments.mean) * moments.rstd;
-      grad_weight[i] += grad[i] * unit[i];
-      if constexpr (kCentered) grad_bias[i] += grad[i];
-      grad[i] = R::inside(op.sum, i) ? grad[i] * weight[i] : 0.0F;
-      along += grad[i] * unit[i];
-      total += grad[i];
+      for (int i = 0; i < R::size; ++i) {
+        unit[i] = (kCentered ? unit[i] - moments.mean : unit[i]) * moments.rstd;
+        grad_weight[i] += grad[i] * unit[i];
+        if constexpr (kCentered) grad_bias[i] += grad[i];
+        grad[i] = R::inside(op.sum, i) ? grad[i] * weight[i] : 0.0F;
+        along += grad[i] * unit[i];
+        total += grad[i];
+      }
     }
     R grad_x{};
-    if (op.grad_sum.present()) grad_x = R::load(op.grad_sum, row);
-    along = Team::sum(along) * per_column;
-    total = kCentered ? Team::sum(total) * per_column : 0.0F;
+    if (active && op.grad_sum.present()) grad_x = In::take(2, op.grad_sum, row, round, step);
+    __pipeline_commit();
+    const float2 sums = sum_over_row(along, kCentered ? total : 0.0F, round);
+    if (!active) continue;
+    along = sums.x * per_column;
+    total = kCentered ? sums.y * per_column : 0.0F;
 #pragma unroll
     for (int i = 0; i < R::size; ++i) grad_x[i] += moments.rstd * (grad[i] - unit[i] * along - total);
     grad_x.store(op.grad_x, row);
     if (op.y.present()) store_affine(unit, op.weight, op.bias, op.y, row);
   }
-  using Partial = Access<float, A::width>;
   const int64_t width = op.sum.cols;
-  grad_weight.template store<Partial>(op.partials.block(0, 0, gridDim.x, width), blockIdx.x);
-  if constexpr (kCentered)
-    grad_bias.template store<Partial>(op.partials.block(0, width, gridDim.x, width), blockIdx.x);
+  store_partial(grad_weight, op.partials.block(0, 0, gridDim.x, width));
+  if constexpr (kCentered) store_partial(grad_bias, op.partials.block(0, width, gridDim.x, width));
 }
 
 template <class Op>
 struct Choice {
   void (*kernel)(Op);
-  unsigned threads;
+  dim3 threads;
+  int64_t shared_bytes = 0;
 };
 
 template <class A, int kPacks>
@@ -145,7 +233,16 @@ Choice<NormForward> choose(const NormForward& op, unsigned threads) {
 
 template <class A, int kPacks>
 Choice<NormBackward> choose(const NormBackward& op, unsigned threads) {
-  return {op.centered ? norm_backward<A, kPacks, true> : norm_backward<A, kPacks, false>, threads};
+  const unsigned rows = Row<A, kPacks>::size <= kSharedRowSize
+                            ? larger(1U, (variant() & 1   ? 512
+                                          : variant() & 2 ? 128
+                                                          : kBackwardThreads) /
+                                             threads)
+                            : 1;
+  return {
+      op.centered ? norm_backward<A, kPacks, true> : norm_backward<A, kPacks, false>,
+      {threads, rows},
+      threads * rows * larger<int64_t>(Inputs<A, kPacks>::kBytesPerThread, kSharedRowSize * sizeof(float))};
 }
 
 template <class Op>
@@ -172,19 +269,23 @@ Choice<NormBackward> choose(const NormBackward& op) {
 }  // namespace
 
 void run(const NormForward& op, const Gpu& gpu) {
-  const auto [kernel, threads] = choose(op, {op.x, op.delta, op.weight, op.bias, op.sum, op.y});
-  launch(gpu, kernel, {dim3(op.x.rows), threads}, op);
+  const auto [kernel, threads, bytes] = choose(op, {op.x, op.delta, op.weight, op.bias, op.sum, op.y});
+  launch(gpu, kernel,
+         {.blocks = dim3(op.x.rows), .threads = threads, .shared_bytes = bytes, .starts_early = true}, op);
 }
 
 void run(const NormBackward& op, const Gpu& gpu) {
-  const auto [kernel, threads] = choose(op);
-  launch(gpu, kernel, {dim3(op.partials.rows), threads}, op);
+  const auto [kernel, threads, bytes] = choose(op);
+  launch(gpu, kernel,
+         {.blocks = dim3(op.partials.rows), .threads = threads, .shared_bytes = bytes, .starts_early = true},
+         op);
 }
 
 int64_t norm_partial_rows(const NormBackward& op, const Gpu& gpu) {
-  const auto [kernel, threads] = choose(op);
+  const auto [kernel, threads, bytes] = choose(op);
   int resident = 0;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, 0));
+  allow_shared_bytes(kernel, bytes);
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads.x * threads.y, bytes));
   return larger<int64_t>(1, smaller<int64_t>(op.sum.rows, resident * gpu.multiprocessors));
 }
 

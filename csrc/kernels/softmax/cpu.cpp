@@ -5,7 +5,7 @@ namespace tigon {
 
 void run(const CrossEntropy& op, const Cpu& cpu) {
   for_each_row(cpu, op.logits.rows, op.logits.cols, [&](SoloTeam team, int64_t row) {
-    cross_entropy_row<AlignedAccess, true>(op, team, row, Matrix{});
+    cross_entropy_row<AlignedAccess, true>(op, team, row, NoCache{});
   });
 }
 

@@ -1,5 +1,7 @@
 // One block a row. A 151,936-wide bf16 row is 297 KiB: most waits in shared memory between the two passes,
 // and the rest of all resident rows together fits in L2.
+#include <cuda_pipeline.h>
+
 #include "core/launch.cuh"
 #include "kernels/softmax/rows.h"
 
@@ -8,11 +10,38 @@ namespace {
 
 constexpr int kThreads = 1024;
 
+// Each thread copies the packs that it will read itself, so no barrier is needed.
+struct SharedCache {
+  Matrix columns;
+  Matrix next_row;
+
+  __device__ void await() const { __pipeline_wait_prior(0); }
+
+  __device__ void release(int col) const {
+    if (!next_row.present()) return;
+    const int bytes = static_cast<int>(size_of(columns.dtype));
+    char* to = static_cast<char*>(columns.data) + col * bytes;
+    const char* from = static_cast<const char*>(next_row.data) + col * bytes;
+    __pipeline_memcpy_async(to, from, 16);
+    if (bytes == 4) __pipeline_memcpy_async(to + 16, from + 16, 16);
+  }
+};
+
+// Blocks are persistent, so that the next row streams in while this one's gradient streams out.
 template <class A, bool kSmooths>
 __global__ void __launch_bounds__(kThreads) cross_entropy(CrossEntropy op, int cached) {
-  extern __shared__ __align__(16) char cache[];
-  cross_entropy_row<A, kSmooths>(op, BlockTeam<kThreads>{}, blockIdx.x,
-                                 Matrix{cache, op.logits.dtype, 1, cached, 0});
+  extern __shared__ __align__(16) char memory[];
+  const auto cache_for = [&](int64_t next) {
+    const DType dtype = std::is_same_v<A, TunedAccess> ? DType::bf16 : op.logits.dtype;
+    return SharedCache{{memory, dtype, 1, cached, 0},
+                       next < op.logits.rows ? op.logits.block(next, 0, 1, cached) : Matrix{}};
+  };
+  for (int col = threadIdx.x * kLogitPack; col < cached; col += kThreads * kLogitPack)
+    cache_for(blockIdx.x).release(col);
+  for (int64_t row = blockIdx.x; row < op.logits.rows; row += gridDim.x) {
+    __pipeline_commit();
+    cross_entropy_row<A, kSmooths>(op, BlockTeam<kThreads>{}, row, cache_for(row + gridDim.x));
+  }
 }
 
 template <class A>
@@ -32,7 +61,10 @@ void run(const CrossEntropy& op, const Gpu& gpu) {
   if (op.logits.dtype == DType::bf16) {
     kernel = op.smoothing != 0.0F ? cross_entropy<TunedAccess, true> : cross_entropy<TunedAccess, false>;
   }
-  launch(gpu, kernel, {dim3(op.logits.rows), kThreads, round_up(cached, kLogitPack) * bytes}, op, cached);
+  launch(gpu, kernel,
+         {dim3(smaller<int64_t>(op.logits.rows, gpu.multiprocessors)), kThreads,
+          round_up(cached, kLogitPack) * bytes},
+         op, cached);
 }
 
 void run(const SummarizeForward& op, const Gpu& gpu) {

@@ -42,11 +42,18 @@ TIGON_INLINE float largest(const LogitPack& pack) {
   return result;
 }
 
-// `cache` is fast memory for the row's first columns, a whole number of team-wide steps or the entire row.
-template <class A, bool kSmooths, class Team>
-TIGON_INLINE void cross_entropy_row(const CrossEntropy& op, Team team, int64_t index, const Matrix& cache) {
+// A copy of the row's first columns in fast memory: a whole number of team-wide steps, or the entire row.
+struct NoCache {
+  Matrix columns;
+  TIGON_INLINE void await() const {}
+  // Says that this lane has finished with a pack.
+  TIGON_INLINE void release(int /*col*/) const {}
+};
+
+template <class A, bool kSmooths, class Team, class Cache>
+TIGON_INLINE void cross_entropy_row(const CrossEntropy& op, Team team, int64_t index, const Cache& cache) {
   const int count = static_cast<int>(op.logits.cols);
-  const int cached = static_cast<int>(cache.cols);
+  const int cached = static_cast<int>(cache.columns.cols);
   const Matrix row = op.logits.block(index, 0, 1, count);
   const int target = op.targets[index];
   const float target_logit = target >= 0 && target < count ? element(row, 0, target) : NAN;
@@ -55,8 +62,7 @@ TIGON_INLINE void cross_entropy_row(const CrossEntropy& op, Team team, int64_t i
   float max_before_target = kNoLogit;
   typename Team::Sum sum = 0;
   typename Team::Sum logit_sum = 0;
-  sweep<A>(team, row, 0, count, [&](int col, const LogitPack& z) {
-    if (col < cached) A::store(cache, 0, col, z);
+  const auto measure = [&](int col, const LogitPack& z) {
     const float pack_max = largest(z);
     if (col + kLogitPack <= target) {
       max_before_target = maximum(max_before_target, pack_max);
@@ -74,7 +80,10 @@ TIGON_INLINE void cross_entropy_row(const CrossEntropy& op, Team team, int64_t i
       sum += exponential(z[i] - max);
       if constexpr (kSmooths) logit_sum += col + i < count ? z[i] : 0.0F;
     }
-  });
+  };
+  sweep<A>(team, row, cached, count, measure);
+  cache.await();
+  sweep<A>(team, cache.columns, 0, cached, measure);
   const float row_max = team.max(max);
   const float row_sum = team.sum(sum * exponential(max - row_max));
   const bool correct = team.max(max_before_target) < target_logit && target_logit == row_max;
@@ -100,9 +109,11 @@ TIGON_INLINE void cross_entropy_row(const CrossEntropy& op, Team team, int64_t i
     }
     A::store(row, 0, col, z);
   };
-  // The columns that were read last are the likeliest to be in L2 still.
   sweep<A>(team, row, cached, count, differentiate);
-  sweep<A>(team, cache, 0, cached, differentiate);
+  sweep<A>(team, cache.columns, 0, cached, [&](int col, const LogitPack& z) {
+    differentiate(col, z);
+    cache.release(col);
+  });
 }
 
 template <class A, class Team>

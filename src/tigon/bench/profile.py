@@ -47,9 +47,9 @@ def summarise(spans: Sequence[Span]) -> Profile:
     first_us = covered_until_us = min(spans).start_us
     busy_us = 0.0
     for start_us, end_us, name in sorted(spans):
-        durations[name].append(end_us - start_us)
-        # Streams overlap, and time that two kernels share is busy only once.
-        busy_us += max(0.0, end_us - max(start_us, covered_until_us))
+        # A kernel may start early and wait for the one before it, which is then given the time they share.
+        durations[name].append(max(0.0, end_us - max(start_us, covered_until_us)))
+        busy_us += durations[name][-1]
         covered_until_us = max(covered_until_us, end_us)
     kernels = [KernelTime(_shorten(name), len(times), sum(times) / 1e3) for name, times in durations.items()]
     kernels.sort(key=lambda kernel: -kernel.milliseconds)

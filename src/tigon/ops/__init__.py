@@ -6,6 +6,7 @@ from tigon.ops.experts import Routing, experts, route
 from tigon.ops.gather import Selection, gather_rows, select_rows
 from tigon.ops.linear import Segment, activation, linear
 from tigon.ops.loss import Loss, Targets, linear_cross_entropy, linear_log_probs, select_targets
+from tigon.ops.mlp import mlp
 from tigon.ops.norm import Norm, add_norm, add_rms_norm, layer_norm, norm, norm_linear, rms_norm
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "linear_log_probs",
+    "mlp",
     "norm",
     "norm_linear",
     "rms_norm",

@@ -63,7 +63,7 @@ def attention(
     """Takes [q | k | v] as projected. The scale defaults to one over the root of the head size."""
     if qkv.dim() != 2 or len(qkv) != boundaries.tokens or not qkv.shape[1]:
         raise TigonError(
-            f"attention: qkv has shape {list(qkv.shape)}, but needs {boundaries.tokens} rows of [q | k | v]."
+            f"attention: qkv has shape {list(qkv.shape)}, but needs {boundaries.tokens} tokens of q, k, v."
         )
     table, q_norm, k_norm, eps = rotation or Rotation(None)
     scale = ((heads + 2 * kv_heads) / qkv.shape[1]) ** 0.5 if scale is None else scale

@@ -53,6 +53,21 @@ def _(x: Tensor, parameters: Parameters, eps: float, centered: bool, dtype: torc
     return _rows(x, _width(parameters[2:]), dtype), _rows(x, 2, torch.float32)
 
 
+@_fake("norm_linear_activate")
+def _(
+    x: Tensor,
+    parameters: Parameters,
+    eps: float,
+    centered: bool,
+    dtype: torch.dtype,
+    activation: str,
+    keeps_input: bool,
+) -> Results:
+    width = _width(parameters[2:])
+    activated = _rows(x, width // 2 if activation.endswith("glu") else width, dtype)
+    return _rows(x, width, dtype) if keeps_input else _nothing(x), activated, _rows(x, 2, torch.float32)
+
+
 @_fake("norm_backward", "norm_linear_backward")
 def _(grad_y: Tensor, grad_sum: Tensor | None, x: Tensor, *_: object) -> Results:
     return _rows(x)

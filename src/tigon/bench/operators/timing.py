@@ -24,6 +24,9 @@ _SECONDS_PER_PROBLEM = 1.0
 _LONGEST_HEAD_START_SECONDS = 0.02  # A call that reads back has long "launches", and must not rest the card.
 _JITTER_SECONDS = 1e-3  # Waking autograd's thread can take as long as a burst of small kernels.
 _CLOCK_HZ = 2e9
+# Under products the card lowers its clock to stay within its power limit, as it does in training. A shorter
+# burst would land on either side of that change by chance.
+_SUSTAINED_SECONDS = 0.1
 
 
 def time_problem(problem: Problem, device: torch.device, peers: bool = False) -> list[OperatorResult]:
@@ -34,6 +37,8 @@ def time_problem(problem: Problem, device: torch.device, peers: bool = False) ->
     # The card's clock follows its power draw, so the contenders take turns, in alternating order.
     for timer in timers:
         timer.time_burst()
+        if problem.flops and device.type == "cuda":
+            timer.sustain(_SUSTAINED_SECONDS)
     deadline = time.perf_counter() + _SECONDS_PER_PROBLEM
     for round_index in range(_MAX_ROUNDS):
         if round_index >= _MIN_ROUNDS and time.perf_counter() > deadline:
@@ -60,6 +65,8 @@ class _Timer:
         self._device = device
         self._launch_seconds = 0.0
         self._calls: list[Call] = []
+        self._passes = 1
+        self._sustained = False
         # Inputs carved out of a huge block that the last contender freed would keep it from that contender.
         torch.cuda.empty_cache()
         torch.manual_seed(SEED)
@@ -70,6 +77,11 @@ class _Timer:
             self._calls[0]()
             self.peak_memory_gib = peak_memory_gib(device, above=inputs_gib)
 
+    def sustain(self, seconds: float) -> None:
+        if not self.error:
+            self._sustained = True
+            self._passes = math.ceil(seconds / (self.seconds_per_call[-1] * len(self._calls)))
+
     def time_burst(self) -> None:
         if self.error:
             return
@@ -77,15 +89,18 @@ class _Timer:
             self._let_host_run_ahead()
             launch_start = time.perf_counter()
             start = Moment(self._device)
+            outputs: list[object] = []
             # Outputs are held, or each call would write into the block that the last one left in the cache.
-            outputs = [call() for call in self._calls]
+            for _ in range(self._passes):
+                outputs.clear()
+                outputs.extend(call() for call in self._calls)
             end = Moment(self._device)
             self._launch_seconds = time.perf_counter() - launch_start
-            self.seconds_per_call.append(start.seconds_until(end) / len(outputs))
+            self.seconds_per_call.append(start.seconds_until(end) / (len(outputs) * self._passes))
 
     def _let_host_run_ahead(self) -> None:
         """Keeps the GPU spinning while the calls are queued, so that Python's speed is not measured."""
-        if self._device.type == "cuda":
+        if self._device.type == "cuda" and not self._sustained:
             seconds = min(2 * self._launch_seconds + _JITTER_SECONDS, _LONGEST_HEAD_START_SECONDS)
             torch.cuda._sleep(int(seconds * _CLOCK_HZ))
 

@@ -1,0 +1,192 @@
+// What the Hopper products share. Blocks are persistent. One thread feeds a four-stage pipeline through the
+// copy engine, and two warpgroups each multiply 64 x 256 of a tile. Every warp stores its own 16 rows. Two
+// blocks whose tiles share an operand each load half of it for both.
+#pragma once
+
+#include "core/sm90.cuh"
+
+namespace tigon::sm90 {
+
+constexpr int kTileM = 128;
+constexpr int kTileN = 256;
+constexpr int kBox = kBoxCols;  // Operands arrive in square boxes, and a stage is one box deep.
+constexpr int kBoxBytes = kBox * kBoxRowBytes;
+constexpr int kStageSteps = kBox / kStep;
+constexpr int kStages = 4;
+constexpr int kConsumerWarps = 8;
+constexpr int kProductThreads = 3 * kWarpgroup;
+constexpr int kSums = kTileN / 2;  // a thread
+
+struct Stage {
+  char a[kTileM / kBox][kBoxBytes];
+  char b[kTileN / kBox][kBoxBytes];
+};
+
+struct Shared {
+  Stage stages[kStages];
+  char outgoing[kConsumerWarps][2][kWarpRows * kBoxRowBytes];
+  TransferBarrier full[kStages];
+  Barrier empty[kStages];
+};
+
+class Producer {
+ public:
+  __device__ explicit Producer(Shared& shared) : shared_(shared) {}
+
+  // Calls fill(stage, barrier) on the next stage, once it is free. That must bring exactly `bytes`.
+  template <class Fill>
+  __device__ __forceinline__ void send(uint32_t bytes, const Fill& fill) {
+    shared_.empty[cursor_.stage].wait(cursor_.phase ^ 1);
+    shared_.full[cursor_.stage].arrive_and_expect_tx(bytes);
+    fill(shared_.stages[cursor_.stage], shared_.full[cursor_.stage]);
+    cursor_.advance();
+  }
+
+ private:
+  Shared& shared_;
+  Cursor<kStages> cursor_;
+};
+
+// One warp's end of the pipeline.
+class Consumer {
+ public:
+  __device__ Consumer(Shared& shared, int blocks)
+      : shared_(shared),
+        blocks_(blocks),
+        warp_(__shfl_sync(kAllLanes, (threadIdx.x - kWarpgroup) / kWarpSize, 0)) {}
+
+  __device__ int first_row() const { return warp_ * kWarpRows; }
+
+  // Adds `steps` steps to the sums. Each flag says whether that operand is stored with K last.
+  template <bool kAKLast, bool kBKLast, bool kWholeStages>
+  __device__ __forceinline__ void multiply(int steps, float (&sums)[kSums]) {
+    constexpr auto kEverySum = std::make_index_sequence<kSums>{};
+    pin(sums);
+    // ptxas serialises all products if a branch, or a loop that may not run, lies among those in flight.
+    if (steps >= kStageSteps) {
+      int held = -1;
+#pragma unroll 1
+      for (int left = steps / kStageSteps; left > 0; --left, cursor_.advance()) {
+        const Stage& stage = await();
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int step = 0; step < kStageSteps; ++step) issue<kAKLast, kBKLast>(stage, step, sums, kEverySum);
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        if (held >= 0) release(held);
+        held = cursor_.stage;
+      }
+      cute::warpgroup_wait<0>();
+      pin(sums);
+      release(held);
+    }
+    if (kWholeStages || steps % kStageSteps == 0) return;
+    receive([&](const Stage& stage) {
+#pragma unroll 1
+      for (int step = 0; step < steps % kStageSteps; ++step) {
+        cute::warpgroup_arrive();
+        issue<kAKLast, kBKLast>(stage, step, sums, kEverySum);
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<0>();
+        pin(sums);
+      }
+    });
+  }
+
+  template <class Read>
+  __device__ __forceinline__ void receive(const Read& read) {
+    read(await());
+    __syncwarp();
+    release(cursor_.stage);
+    cursor_.advance();
+  }
+
+  // Calls write(box) on a free box of 16 rows, then stores that, or adds it, at (col, row, layer).
+  template <class Write>
+  __device__ __forceinline__ void send(const CUtensorMap& map, int col, int row, int layer, bool adds,
+                                       const Write& write) {
+    char* box = shared_.outgoing[warp_][next_box_];
+    next_box_ ^= 1;
+    if (WarpTeam::lane() == 0) cute::tma_store_wait<1>();
+    __syncwarp();
+    write(box);
+    cute::tma_store_fence();
+    __syncwarp();
+    if (WarpTeam::lane() != 0) return;
+    if (adds) {
+      cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, box, col, row, layer);
+    } else {
+      cute::SM90_TMA_STORE_3D::copy(&map, box, col, row, layer);
+    }
+    cute::tma_store_arrive();
+  }
+
+  __device__ __forceinline__ void send(const CUtensorMap& map, int col, int row, int layer, bool adds,
+                                       const uint32_t (&pairs)[kBox / 4]) {
+    send(map, col, row, layer, adds, [&](char* box) {
+#pragma unroll
+      for (int c = 0; c < kBox; c += 16) store_piece(box, c, pairs + c / 4);
+    });
+  }
+
+ private:
+  __device__ Stage& await() {
+    shared_.full[cursor_.stage].wait(cursor_.phase);
+    return shared_.stages[cursor_.stage];
+  }
+
+  __device__ void release(int stage) {
+    shared_.empty[stage].arrive(WarpTeam::lane(), WarpTeam::lane() < blocks_);
+  }
+
+  template <bool kKLast>
+  static __device__ uint64_t slice(const char* boxes, int step) {
+    return describe(boxes + step * kStep * (kKLast ? 2 : kBoxRowBytes), kKLast ? 16 : kBoxBytes);
+  }
+
+  template <bool kAKLast, bool kBKLast, size_t... kIndex>
+  __device__ __forceinline__ void issue(const Stage& stage, int step, float (&sums)[kSums],
+                                        std::index_sequence<kIndex...>) {
+    using Mma = gmma::MMA_64x256x16_F32BF16BF16_SS<kAKLast ? gmma::Major::K : gmma::Major::MN,
+                                                   kBKLast ? gmma::Major::K : gmma::Major::MN>;
+    Mma::fma(slice<kAKLast>(stage.a[warp_ / 4], step), slice<kBKLast>(stage.b[0], step), sums[kIndex]...);
+  }
+
+  Shared& shared_;
+  int blocks_;
+  int warp_;
+  int next_box_ = 0;
+  Cursor<kStages> cursor_;
+};
+
+// A kernel's body. `blocks` is the size of its cluster.
+template <class Produce, class Consume>
+__device__ __forceinline__ void run_pipeline(int blocks, const Produce& produce, const Consume& consume) {
+  extern __shared__ __align__(1024) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x < kStages) {
+    shared.full[threadIdx.x].init(1);
+    shared.empty[threadIdx.x].init(kConsumerWarps * blocks);
+    cutlass::arch::fence_barrier_init();
+  }
+  cute::cluster_sync();
+  await_inputs();
+  if (threadIdx.x < kWarpgroup) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (threadIdx.x == 0) produce(Producer(shared));
+    __syncwarp();
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<232>();
+    consume(Consumer(shared, blocks));
+    cute::tma_store_wait<0>();
+  }
+  // A block must outlive its partner's last arrival on its barriers.
+  cute::cluster_sync();
+}
+
+inline Grid pipeline_grid(const Gpu& gpu, unsigned blocks) {
+  return {dim3(gpu.multiprocessors / blocks * blocks), kProductThreads, sizeof(Shared), blocks,
+          /*starts_early=*/true};
+}
+
+}  // namespace tigon::sm90

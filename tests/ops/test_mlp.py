@@ -1,0 +1,66 @@
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from support.devices import ONE_GPU_PATH, TUNED
+from tigon.ops.library import kernel_path
+
+from .cases import mlp_case, norm_linear_case
+from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain, differentiate, leaves
+
+ON_THE_GPU = pytest.mark.parametrize("device", [TUNED], indirect=True)
+
+
+@ONE_GPU_PATH
+@EVERY_DTYPE
+@pytest.mark.parametrize("kind", ["swiglu", "geglu", "gelu_tanh", "gelu_erf"])
+@pytest.mark.parametrize(("rows", "vision"), [(0, False), (1, True), (129, False)])
+def test_mlp_matches_plain(device, dtype, kind, rows, vision):
+    assert_matches_plain(mlp_case(device, dtype, rows, 72, 136, kind, vision=vision))
+
+
+@ONE_GPU_PATH
+def test_mlp_under_autocast(device):
+    assert_matches_plain(mlp_case(device, FP32, 65, 72, 136, "swiglu"), autocast=BF16)
+
+
+def fused_launches(case):
+    if kernel_path(case.device) != "hopper":
+        pytest.skip("needs a Hopper GPU")
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        differentiate(case.ours, leaves(case))
+        torch.cuda.synchronize()
+    return sum("sm90_fused" in event.name for event in profiler.events())
+
+
+# Each has enough tiles to be fused, with ragged edges in every direction that the kernel allows.
+LARGE = {
+    "swiglu": (16_800, 256, 704, "swiglu", False),
+    "swiglu_with_biases": (8_437, 1000, 960, "swiglu", True),
+    "gelu": (8_300, 1016, 1000, "gelu_tanh", True),
+}
+
+
+@ON_THE_GPU
+@pytest.mark.parametrize("frozen", [(), ("down",)], ids=["trained", "frozen_down"])
+@pytest.mark.parametrize("name", LARGE)
+def test_fused_products_match_plain(device, name, frozen):
+    *shape, vision = LARGE[name]
+    case = mlp_case(device, BF16, *shape, vision=vision)
+    assert_matches_plain(case, frozen)
+    assert fused_launches(case) == (4 if name != "gelu" else 3)
+
+
+@ON_THE_GPU
+@pytest.mark.parametrize("name", LARGE)
+def test_a_frozen_block_gives_the_same_bits(device, name):
+    *shape, vision = LARGE[name]
+    case = mlp_case(device, BF16, *shape, vision=vision)
+    assert torch.equal(case.ours(**case.inputs)["y"], case.ours(**leaves(case))["y"])
+
+
+@ON_THE_GPU
+def test_three_weights_take_one_launch_each_way(device):
+    case = norm_linear_case(device, BF16, 8_400, 1000, (640, 192, 192), biases=[0, 2])
+    assert_matches_plain(case)
+    assert fused_launches(case) == 2
