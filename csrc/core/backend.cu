@@ -32,9 +32,11 @@ Gpu open_gpu(int index, void* stream) {
   const int major = attribute(cudaDevAttrComputeCapabilityMajor, index);
   require(major >= 8, "GPU ", index, " has compute capability ", major,
           ".x. Tigon needs 8.0 (A100) or later.");
+  constexpr int kLeastSharedBytes = 99 * 1024;  // of the GPUs that the portable path serves
   return {.stream = stream,
           .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index),
-          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+          .shared_bytes = portable_requested() ? kLeastSharedBytes
+                                               : attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
           .hopper = !portable_requested() && major == 9};
 }
 

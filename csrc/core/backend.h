@@ -20,7 +20,8 @@ struct Gpu {
   bool hopper;       // sm_90a kernels may run
 };
 
-// Makes the device current and describes it. TIGON_KERNELS=portable turns `hopper` off.
+// Makes the device current and describes it. TIGON_KERNELS=portable turns `hopper` off, and
+// offers only the shared memory that every supported GPU has.
 Gpu open_gpu(int index, void* stream);
 
 }  // namespace tigon

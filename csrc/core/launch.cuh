@@ -47,6 +47,10 @@ void allow_shared_bytes(Kernel kernel, int64_t bytes) {
 template <class... Parameters, class... Arguments>
 void launch(const Gpu& gpu, void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
+  if (grid.shared_bytes > gpu.shared_bytes) {
+    throw std::runtime_error("A kernel needs " + std::to_string(grid.shared_bytes) +
+                             " bytes of shared memory, more than this GPU offers");
+  }
   allow_shared_bytes(kernel, grid.shared_bytes);
   cudaLaunchAttribute attributes[2]{};
   unsigned count = 0;
@@ -55,7 +59,7 @@ void launch(const Gpu& gpu, void (*kernel)(Parameters...), const Grid& grid, con
     attributes[count++].val.clusterDim = {grid.cluster, 1, 1};
   }
   // A Hopper GPU may be running code that was built for an older one, which does not wait.
-  if (grid.starts_early && gpu.hopper && std::ranges::count(std::array{__CUDA_ARCH_LIST__}, 900) > 0) {
+  if (grid.starts_early && gpu.hopper && std::ranges::count(std::to_array({__CUDA_ARCH_LIST__}), 900) > 0) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

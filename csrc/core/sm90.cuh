@@ -64,7 +64,7 @@ inline __device__ uint64_t describe(const void* start, int box_bytes = 16) {
 template <class T, int N>
 __device__ __forceinline__ void pin(T (&registers)[N]) {
 #pragma unroll
-  for (T& value : registers) cute::warpgroup_fence_operand(value);
+  for (int i = 0; i < N; ++i) cute::warpgroup_fence_operand(registers[i]);
 }
 
 // A warp's strip in registers: of each 8 columns, a thread holds two in row lane / 4, then the same two 8

@@ -11,9 +11,9 @@ namespace tigon {
 // Bytes in one row of a box: the span of the 128-byte swizzle.
 constexpr int kBoxRowBytes = 128;
 
-// Describes `matrix`, seen as `layers` equal matrices, to Hopper's copy engine. Coordinates are (column, row,
-// layer). Loads past a layer's edge give zeros, and stores there are dropped.
-inline CUtensorMap tensor_map(const Matrix& matrix, int64_t layers, uint32_t box_rows) {
+// Describes `layers` matrices like this one, each `spacing` elements after the last, to Hopper's copy engine.
+// Coordinates are (column, row, layer). Loads past a layer's edge give zeros, and stores there are dropped.
+inline CUtensorMap layered_map(const Matrix& matrix, int64_t layers, int64_t spacing, uint32_t box_rows) {
   // Found at run time, so that the library loads on machines with no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -21,9 +21,9 @@ inline CUtensorMap tensor_map(const Matrix& matrix, int64_t layers, uint32_t box
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const uint64_t bytes = size_of(matrix.dtype);
-  const uint64_t rows = matrix.rows / layers;
+  const uint64_t rows = matrix.rows;
   const uint64_t sizes[] = {static_cast<uint64_t>(matrix.cols), rows, static_cast<uint64_t>(layers)};
-  const uint64_t strides[] = {matrix.stride * bytes, rows * matrix.stride * bytes};
+  const uint64_t strides[] = {matrix.stride * bytes, spacing * bytes};
   const uint32_t box[] = {static_cast<uint32_t>(kBoxRowBytes / bytes), box_rows, 1};
   const uint32_t steps[] = {1, 1, 1};
   const auto type =
@@ -35,6 +35,12 @@ inline CUtensorMap tensor_map(const Matrix& matrix, int64_t layers, uint32_t box
   require(status == CUDA_SUCCESS, "The driver refused to map a ", matrix.rows, " x ", matrix.cols,
           " matrix (error ", status, ")");
   return map;
+}
+
+// The same for layers that divide a matrix's rows.
+inline CUtensorMap tensor_map(const Matrix& matrix, int64_t layers, uint32_t box_rows) {
+  const int64_t rows = matrix.rows / layers;
+  return layered_map(matrix.block(0, 0, rows, matrix.cols), layers, rows * matrix.stride, box_rows);
 }
 
 }  // namespace tigon

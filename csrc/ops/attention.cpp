@@ -1,12 +1,12 @@
 // The attend stage: QK-norm, rotation and attention, on the projected [q | k | v].
-// It keeps only its input and output; the rotated q and k are made again for the backward pass.
+// It keeps one [q | k | v] and its output. After a QK-norm, q and k are rotated again for the backward pass.
 #include "kernels/attention/attention.h"
 
 #include <algorithm>
 
 #include "kernels/add/add.h"
 #include "kernels/rotary/rotary.h"
-#include "ops/flash.h"
+#include "ops/attention_kernels.h"
 #include "ops/sinks.h"
 
 namespace tigon {
@@ -42,9 +42,20 @@ class Heads {
   int64_t q_width() const { return heads_ * size_; }
   int64_t k_width() const { return key_heads_ * size_; }
 
+  // Without a norm the backward pass needs only what the rotation made, so that can be kept instead of qkv.
+  bool can_replace_input() const { return table_.owner && !q_weight_.owner; }
+  void mark_rotated() { is_rotated_ = true; }
+  void replace_input() {
+    const Array all = call_.empty(qkv_.rows, qkv_.cols, qkv_.dtype);
+    call_.launch(RotateForward{rotation(), qk(all)});
+    call_.launch(Add{.a = v(qkv_), .out = v(all)});
+    qkv_ = all;
+    mark_rotated();
+  }
+
   // Returns [q | k].
   Array rotated() const {
-    if (!table_.owner) return qk(qkv_);
+    if (!table_.owner || is_rotated_) return qk(qkv_);
     Array out = call_.empty(qkv_.rows, q_width() + k_width(), qkv_.dtype);
     call_.launch(RotateForward{rotation(), out});
     return out;
@@ -71,17 +82,24 @@ class Heads {
             causal};
   }
 
-  Array backward(const AttentionGradients& grads, Sinks& sinks) const {
+  // Where each gradient may be written at once, so that it needs no copy.
+  AttentionGradients places(const Array& grad) const {
+    return {grad.columns(0, q_width()), grad.columns(q_width(), k_width()), v(grad)};
+  }
+
+  void backward(const AttentionGradients& grads, const Array& grad, Sinks& sinks) const {
     const Sink q_sink = sinks.take(q_weight_);
     const Sink k_sink = sinks.take(k_weight_);
-    Array grad = call_.empty(qkv_.rows, qkv_.cols, qkv_.dtype);
-    call_.launch(Add{.a = grads.v, .out = v(grad)});
+    const auto move = [&](const Array& from, const Array& to) {
+      if (from.data != to.data) call_.launch(Add{.a = from, .out = to});
+    };
+    move(grads.v, v(grad));
     if (!table_.owner) {
-      call_.launch(Add{.a = grads.q, .out = grad.columns(0, q_width())});
-      call_.launch(Add{.a = grads.k, .out = grad.columns(q_width(), k_width())});
-      return grad;
+      move(grads.q, places(grad).q);
+      return move(grads.k, places(grad).k);
     }
-    const int64_t slices = call_.gpu() != nullptr ? 3 * call_.gpu()->multiprocessors : qkv_.rows / 16 + 1;
+    const int64_t slices =
+        call_.gpu() != nullptr ? int64_t{3} * call_.gpu()->multiprocessors : qkv_.rows / 16 + 1;
     const Array partials = q_weight_.owner ? call_.empty(slices, 2 * size_, DType::f32) : Array{};
     call_.launch(RotateBackward{.rotation = rotation(),
                                 .grad_q = grads.q,
@@ -89,7 +107,6 @@ class Heads {
                                 .grad_qk = qk(grad),
                                 .partials = partials});
     if (partials.owner) sum_rows(call_, partials, q_sink, k_sink);
-    return grad;
   }
 
  private:
@@ -106,24 +123,8 @@ class Heads {
   int64_t key_heads_;
   int64_t size_;
   float eps_;
+  bool is_rotated_ = false;
 };
-
-bool uses_flash(const Call& call, const Array& qkv) {
-  return call.gpu() != nullptr && qkv.dtype != DType::f32 && qkv.rows > 0;
-}
-
-Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* log_sums) {
-  return {.q = inputs.q,
-          .k = inputs.k,
-          .v = inputs.v,
-          .starts = inputs.starts.data,
-          .samples = inputs.starts.size - 1,
-          .head_size = inputs.head_size,
-          .scale = static_cast<float>(inputs.scale),
-          .causal = inputs.causal,
-          .out = out,
-          .log_sums = log_sums};
-}
 
 Tensor rotary_table(const Tensor& positions_in, const Tensor& frequencies_in, const Tensor& axis_in,
                     double scale) {
@@ -145,27 +146,27 @@ Tensor rotate(const Tensor& qkv, const Tensor& table, const std::vector<Optional
   return call.result(Heads(call, qkv, table, norms, heads, key_heads, eps).rotated());
 }
 
-std::tuple<Tensor, Tensor> attend_forward(const Tensor& qkv, const OptionalTensor& table,
-                                          const std::vector<OptionalTensor>& norms, const Tensor& starts,
-                                          int64_t longest, int64_t query_heads, int64_t key_heads, double eps,
-                                          double scale, bool causal) {
+// Returns the output, the log-sums, and the tensor to give attend_backward as qkv, if that is not the input.
+std::tuple<Tensor, Tensor, Tensor> attend_forward(const Tensor& qkv, const OptionalTensor& table,
+                                                  const std::vector<OptionalTensor>& norms,
+                                                  const Tensor& starts, int64_t longest, int64_t query_heads,
+                                                  int64_t key_heads, double eps, double scale, bool causal) {
   const Call call("attend", qkv);
-  const Heads heads(call, qkv, table, norms, query_heads, key_heads, eps);
-  const AttentionInputs inputs = heads.inputs(starts, longest, scale, causal);
-  if (uses_flash(call, heads.qkv())) return flash_forward(call, inputs);
-  const Array out = call.empty(inputs.q.rows, inputs.q.cols, inputs.q.dtype);
-  const auto log_sums = call.empty<float>({query_heads, out.rows});
-  call.launch(kernel_for(inputs, out, log_sums.data));
-  return {call.result(out), log_sums.tensor()};
+  Heads heads(call, qkv, table, norms, query_heads, key_heads, eps);
+  if (heads.can_replace_input()) heads.replace_input();
+  const auto [out, log_sums] = run_attention(call, heads.inputs(starts, longest, scale, causal));
+  return {out, log_sums, call.result(heads.can_replace_input() ? heads.qkv() : Array{})};
 }
 
 Tensor attend_backward(const Tensor& grad_out_in, const Tensor& out_in, const Tensor& log_sums_in,
                        const Tensor& qkv, const OptionalTensor& table,
                        const std::vector<OptionalTensor>& norms, const Tensor& starts, int64_t longest,
                        int64_t query_heads, int64_t key_heads, double eps, double scale, bool causal,
-                       const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
+                       bool deterministic, const std::vector<Tensor>& tensors,
+                       const std::vector<int64_t>& modes) {
   const Call call("attend_backward", grad_out_in);
-  const Heads heads(call, qkv, table, norms, query_heads, key_heads, eps);
+  Heads heads(call, qkv, table, norms, query_heads, key_heads, eps);
+  if (heads.can_replace_input()) heads.mark_rotated();
   const int64_t tokens = heads.qkv().rows;
   const DType dtype = heads.qkv().dtype;
   const Array out = call.cast(call.input(out_in, "out", tokens, heads.q_width()), dtype);
@@ -173,14 +174,11 @@ Tensor attend_backward(const Tensor& grad_out_in, const Tensor& out_in, const Te
   const auto log_sums = call.values<float>(log_sums_in, "log_sums", query_heads * tokens);
   const AttentionInputs inputs = heads.inputs(starts, longest, scale, causal);
   Sinks sinks(call, tensors, modes);
-  if (uses_flash(call, heads.qkv()))
-    return call.result(heads.backward(flash_backward(call, inputs, out, log_sums.tensor(), grad_out), sinks));
-
-  const AttentionGradients grads{call.empty(tokens, heads.q_width(), dtype),
-                                 call.empty(tokens, heads.k_width(), dtype),
-                                 call.empty(tokens, heads.k_width(), dtype)};
-  call.launch(AttentionBackward{kernel_for(inputs, out, log_sums.data), grad_out, grads.q, grads.k, grads.v});
-  return call.result(heads.backward(grads, sinks));
+  const Array grad = call.empty(tokens, heads.qkv().cols, dtype);
+  heads.backward(
+      run_attention_backward(call, inputs, {out, log_sums, grad_out, deterministic}, heads.places(grad)),
+      grad, sinks);
+  return call.result(grad);
 }
 
 }  // namespace
@@ -194,11 +192,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<attend_forward>(
       library,
       "attend_forward(Tensor qkv, Tensor? table, Tensor?[] norms, Tensor starts, int longest, int heads, int "
-      "key_heads, float eps, float scale, bool causal) -> (Tensor, Tensor)");
-  define<attend_backward>(library,
-                          "attend_backward(Tensor grad_out, Tensor out, Tensor log_sums, Tensor qkv, Tensor? "
-                          "table, Tensor?[] norms, Tensor starts, int longest, int heads, int key_heads, "
-                          "float eps, float scale, bool causal, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+      "key_heads, float eps, float scale, bool causal) -> (Tensor, Tensor, Tensor)");
+  define<attend_backward>(
+      library,
+      "attend_backward(Tensor grad_out, Tensor out, Tensor log_sums, Tensor qkv, Tensor? "
+      "table, Tensor?[] norms, Tensor starts, int longest, int heads, int key_heads, "
+      "float eps, float scale, bool causal, bool deterministic, Tensor(a!)[] sinks, int[] modes) -> Tensor");
 }
 
 }  // namespace tigon

@@ -24,7 +24,7 @@ void sum_rows(const Call& call, const Array& x, const Sink& sink) {
   }
   const Array sums = call.empty(smaller(ceil_div(x.rows, kSliceRows), kSliceRows), x.cols, DType::f32);
   call.launch(ColumnSum{.x = x, .out = sums});
-  sum_rows(call, sums, sink);
+  call.launch(ColumnSum{.x = sums, .out = sink.gradient, .accumulate = sink.accumulate});
 }
 
 void sum_rows(const Call& call, const Array& x, const Sink& left, const Sink& right) {

@@ -15,11 +15,14 @@ class OperatorTrace(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = Counter()  # By name, such as "aten::mm".
+        self.copies_to_host = 0
         self.allocated = []  # The shapes of results that share no memory with an argument.
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         self.calls[operator.name()] += 1
+        from_gpu = any(tensor.is_cuda for tensor in _tensors(args))
+        self.copies_to_host += from_gpu and any(tensor.is_cpu for tensor in _tensors(result))
         known = {tensor.untyped_storage().data_ptr() for tensor in _tensors((args, kwargs))}
         self.allocated += [t.shape for t in _tensors(result) if t.untyped_storage().data_ptr() not in known]
         return result

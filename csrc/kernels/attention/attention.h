@@ -1,8 +1,8 @@
 // Softmax attention within each of the samples packed into T rows, with H query and G key heads of size
 // d <= 256. Query head h reads key head h / (H / G).
 //
-// These kernels use no tensor cores. They are the CPU's attention and the GPU's in fp32; ops/attention.cpp
-// sends bf16 and fp16 on a GPU to PyTorch's variable-length kernel.
+// These kernels use no tensor cores. They are the CPU's attention and the GPU's in fp32; bf16 on Hopper has
+// hopper.h, and ops/attention.cpp sends the rest to PyTorch's variable-length kernel.
 #pragma once
 
 #include "core/backend.h"

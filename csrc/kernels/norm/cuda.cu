@@ -11,8 +11,6 @@ namespace {
 
 constexpr int kMaxThreads = 512;
 constexpr int kSharedRowSize = 16;  // A thread with more elements has its block to one row.
-int variant() { return getenv("V") ? atoi(getenv("V")) : 0; }
-constexpr int kBackwardThreads = 256;
 using Team = BlockTeam<kMaxThreads>;
 
 extern __shared__ float4 workspace[];
@@ -233,12 +231,7 @@ Choice<NormForward> choose(const NormForward& op, unsigned threads) {
 
 template <class A, int kPacks>
 Choice<NormBackward> choose(const NormBackward& op, unsigned threads) {
-  const unsigned rows = Row<A, kPacks>::size <= kSharedRowSize
-                            ? larger(1U, (variant() & 1   ? 512
-                                          : variant() & 2 ? 128
-                                                          : kBackwardThreads) /
-                                             threads)
-                            : 1;
+  const unsigned rows = Row<A, kPacks>::size <= kSharedRowSize ? kMaxThreads / threads : 1;
   return {
       op.centered ? norm_backward<A, kPacks, true> : norm_backward<A, kPacks, false>,
       {threads, rows},

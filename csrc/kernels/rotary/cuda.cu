@@ -95,8 +95,10 @@ template <class A>
 __device__ Halves<A> load_gradient(const RotateBackward& op, const Spot& spot, const Heads& heads) {
   const bool is_query = spot.head < op.rotation.query_heads;
   const Matrix source = is_query ? op.grad_q : op.grad_k;
-  return Halves<A>::load(source, spot.token, spot.head - (is_query ? 0 : op.rotation.query_heads), spot,
-                         heads.half);
+  // Attention's kernels may leave their sums in fp32.
+  const auto [a, b] = Halves<Access<AnyType, A::width>>::load(
+      source, spot.token, spot.head - (is_query ? 0 : op.rotation.query_heads), spot, heads.half);
+  return {a, b};
 }
 
 template <class A>
@@ -186,7 +188,13 @@ void run(const RotateForward& op, const Gpu& gpu) {
 
 void run(const RotateBackward& op, const Gpu& gpu) {
   const Rotation& rotation = op.rotation;
-  with_heads(rotation, {rotation.qk, rotation.q_weight, rotation.k_weight, op.grad_q, op.grad_k, op.grad_qk},
+  const auto as_if_bf16 = [](Matrix matrix) {
+    if (matrix.dtype == DType::f32 && matrix.rows_aligned(8)) matrix.dtype = DType::bf16;
+    return matrix;
+  };
+  with_heads(rotation,
+             {rotation.qk, rotation.q_weight, rotation.k_weight, as_if_bf16(op.grad_q), as_if_bf16(op.grad_k),
+              op.grad_qk},
              [&]<class A>(A, const Heads& heads, const Grid& grid) {
                if (!op.partials.present()) return launch(gpu, rotate_backward<A>, grid, op, heads);
                launch(gpu, norm_rotate_backward<A>, {dim3(op.partials.rows), kThreads}, op, heads);

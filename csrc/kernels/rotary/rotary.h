@@ -37,7 +37,7 @@ TIGON_KERNEL(RotateForward);
 
 struct RotateBackward {
   Rotation rotation;
-  Matrix grad_q;    // [T, H d]
+  Matrix grad_q;    // [T, H d]; this and the next may be their parts of grad_qk
   Matrix grad_k;    // [T, G d]
   Matrix grad_qk;   // [T, (H + G) d] out
   Matrix partials;  // [P, 2d] fp32 out, with weights: column sums give [grad_q_weight | grad_k_weight]

@@ -79,6 +79,13 @@ QWEN3_VL_4B: Architecture = {
     },
 }
 
+QWEN3_VL_2B: Architecture = {
+    **QWEN3_VL_4B,
+    "text_config": QWEN3_VL_4B["text_config"]
+    | {"num_hidden_layers": 28, "hidden_size": 2048, "num_attention_heads": 16, "intermediate_size": 6144},
+    "vision_config": QWEN3_VL_4B["vision_config"] | {"out_hidden_size": 2048},
+}
+
 LLAMA_3_2_1B: Architecture = {
     "model_type": "llama",
     "tie_word_embeddings": True,

@@ -8,6 +8,7 @@ from typing import Literal
 
 from tigon.bench.architectures import (
     LLAMA_3_2_1B,
+    QWEN3_VL_2B,
     QWEN3_VL_4B,
     QWEN3_VL_30B_A3B,
     Architecture,
@@ -119,6 +120,12 @@ WORKLOADS = {
                 (Turn((32, 32), prompt=64, answer=384),),
                 (Turn((32, 40), prompt=64, answer=700),),
             ),
+        ),
+        Workload(
+            "vl-small",
+            QWEN3_VL_2B,
+            micro_batch=((Turn((16, 16), prompt=62, answer=192),),),
+            micro_batches_per_step=1,
         ),
         Workload("llama-1b", LLAMA_3_2_1B, micro_batch=((Turn(None, prompt=0, answer=4000),),) * 4),
     )

@@ -33,9 +33,9 @@ def language_model(self: Any, arguments: Arguments) -> Any:
         outputs["loss"] = total / (
             max(len(targets), 1)
             if count is None
-            else count.to(total.device)
+            else count.to(total.device).clamp_min(1)
             if isinstance(count, Tensor)
-            else count
+            else max(count, 1)
         )
     if not (targets is not None and self.training if skip_logits is None else skip_logits):
         keep = arguments.get("logits_to_keep", 0)

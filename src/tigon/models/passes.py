@@ -1,8 +1,8 @@
 """One forward pass, as it travels down the levels of a model, and how it is made from a stock call."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,26 @@ from tigon.ops.library import kernels
 Arguments = Mapping[str, Any]
 _TENSORS = ("input_ids", "inputs_embeds", *vars(Media()))
 PASS = "tigon_pass"  # the keyword that carries a Pass to the next level
+
+
+# Runs a stack of blocks on tensors with a row for each token, the first being the stream. It also takes
+# the count of real tokens. It returns the results that have a row for each token, and the others.
+Blocks = Callable[[Sequence[Tensor], ops.Boundaries, Tensor | None], tuple[list[Tensor], list[Tensor]]]
+
+
+class Runner(Protocol):
+    """Another way to run a stack than to call its blocks, such as replaying their kernels."""
+
+    def wants(self, stack: nn.ModuleList, rows: int) -> bool: ...
+
+    def run(
+        self,
+        stack: nn.ModuleList,
+        blocks: Blocks,
+        rows: Sequence[Tensor],
+        boundaries: ops.Boundaries,
+        live: Tensor | None = None,
+    ) -> tuple[list[Tensor], list[Tensor]]: ...
 
 
 class Padding:
@@ -51,6 +71,7 @@ class Pass:
         self.cache: DynamicCache | None = None  # to fill, for decoding to go on from
         self.keeps_hidden_states = False
         self.computed_positions = True
+        self.runner: Runner | None = None
         # Filled on the way.
         self.rotary_table: Tensor | None = None
         self.hidden_states: list[Tensor] = []

@@ -14,6 +14,11 @@ _PATHS = {
     "cpu": "CPU kernels",
     "hopper": "CUDA kernels tuned for Hopper",
     "portable": "portable CUDA kernels",
+    "none": "kernels for the device it is moved to",
+}
+_ATTENTION = {
+    "hopper": "Tigon's kernels (PyTorch's variable-length kernel in fp16)",
+    "portable": "PyTorch's variable-length kernel (Tigon's own in fp32)",
 }
 
 
@@ -38,14 +43,13 @@ class Report:
 
 def describe(model: Any, family: Family) -> Report:
     device: torch.device = model.device
-    on_gpu = device.type == "cuda"
+    path = kernel_path(device) if device.type in ("cpu", "cuda") else "none"
     replaced = {
         "embedding": "row gather",
         "text layers": "RMSNorm, projections, "
         + ("QK-norm + " if family.qk_norm else "")
         + "RoPE and gated MLP as fused blocks",
-        "attention": "packed, without padding, on "
-        + ("PyTorch's variable-length kernel (Tigon's own in fp32)" if on_gpu else "Tigon's kernel"),
+        "attention": "packed, without padding, on " + _ATTENTION.get(path, "Tigon's kernels"),
     }
     if family.has_experts:
         replaced["experts"] = "top-k router and grouped products, with routing kept on the device"
@@ -60,13 +64,8 @@ def describe(model: Any, family: Family) -> Report:
         skipped["lm_head"] = "it has a bias, so the labelled rows' logits are computed in full"
     if "lm_head" not in skipped:
         replaced["loss"] = "linear + cross-entropy on labelled rows, in chunks"
-    kernels = (
-        _PATHS[kernel_path(device)]
-        if device.type in ("cpu", "cuda")
-        else "kernels for the device it is moved to"
-    )
     return Report(
-        family.model_type, kernels + "; decoding from a cache stays with transformers", replaced, skipped
+        family.model_type, _PATHS[path] + "; decoding from a cache stays with transformers", replaced, skipped
     )
 
 
@@ -79,7 +78,11 @@ def _wrapped(module: nn.Module, prefix: str) -> list[tuple[str, str]]:
         elif is_stock(child) or hasattr(child, "unshard") or next(child.parameters(), None) is None:
             found += _wrapped(child, f"{prefix}{name}.")
         else:
+            kind = f"{type(child).__module__}.{type(child).__name__}"
             found.append(
-                (prefix + name, f"a {type(child).__name__} is not the stock module, so it is called as it is")
+                (
+                    prefix + name,
+                    f"it is a {kind}, not the stock module, so it is called as it is",
+                )
             )
     return found

@@ -5,7 +5,9 @@ what the stock modules do.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutpu
 
 from tigon import ops
 from tigon.models.parts import is_patched, normalize, weight_of
-from tigon.models.passes import PASS, Arguments, Pass, begin_pass
+from tigon.models.passes import PASS, Arguments, Pass, Runner, begin_pass
 
 
 def token_embedding(self: Any, input: Tensor, packed: bool = False) -> Tensor:
@@ -30,21 +32,14 @@ def text_stack(self: Any, arguments: Arguments) -> Any:
     deepstack = arguments.get("deepstack_visual_embeds") or ()
     current.rotary_table = self.rotary_emb.tigon_rotary.table(current.batch.positions)
 
-    depth = min(len(self.layers), self.config.num_hidden_layers)
-    indices = range(depth)[current.layers]
-    current.record(hidden)
-    for index in indices:
-        hidden = self.layers[index](hidden, **{PASS: current})
-        if isinstance(hidden, tuple):
-            hidden, logits, load = hidden
-            current.router_logits.append(logits)
-            current.loads.append(load)
-        # As in transformers, a layer's state comes before the injection, and the last one's after the norm.
-        if index + 1 < depth:
-            current.record(hidden)
-        if index < len(deepstack):
-            hidden = _inject(hidden, deepstack[index], arguments, current)
-    if indices.stop == depth:
+    if current.runner is not None and current.runner.wants(self.layers, len(hidden)):
+        hidden = _through_runner(self, current.runner, hidden, deepstack, current)
+    else:
+        hidden = _run_layers(
+            self, hidden, current, [partial(_inject, features, arguments, current) for features in deepstack]
+        )
+
+    if _depth(self) - 1 in range(_depth(self))[current.layers]:
         hidden = normalize(hidden, self.norm)
         current.record(hidden)
 
@@ -80,6 +75,54 @@ def stock_output(module: Any, suffix: str) -> Any:
     return names.get(prefix + suffix) or names[suffix]
 
 
+def _depth(self: Any) -> int:
+    return int(min(len(self.layers), self.config.num_hidden_layers))
+
+
+def _run_layers(
+    self: Any, hidden: Tensor, current: Pass, injections: Sequence[Callable[[Tensor], Tensor]]
+) -> Tensor:
+    depth = _depth(self)
+    current.record(hidden)
+    for index in range(depth)[current.layers]:
+        hidden = self.layers[index](hidden, **{PASS: current})
+        if isinstance(hidden, tuple):
+            hidden, logits, load = hidden
+            current.router_logits.append(logits)
+            current.loads.append(load)
+        # As in transformers, a layer's state comes before the injection, and the last one's after the norm.
+        if index + 1 < depth:
+            current.record(hidden)
+        if index < len(injections):
+            hidden = injections[index](hidden)
+    return hidden
+
+
+def _through_runner(
+    self: Any, runner: Runner, hidden: Tensor, deepstack: Sequence[Tensor], current: Pass
+) -> Tensor:
+    def blocks(
+        rows: Sequence[Tensor], boundaries: ops.Boundaries, live: Tensor | None
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        inner = Pass(replace(current.batch, boundaries=boundaries, live=live), needs_load=current.needs_load)
+        inner.layers = current.layers
+        stream, inner.rotary_table, *features = rows
+        return [_run_layers(self, stream, inner, [tensor.add for tensor in features])], inner.loads
+
+    batch = current.batch
+    assert current.rotary_table is not None
+    # With a row for each token, the features' shape no longer depends on the images.
+    spread = [
+        ops.select_rows(features, batch.features)
+        for features in deepstack[: len(self.layers)]
+        if batch.features
+    ]
+    (hidden,), current.loads = runner.run(
+        self.layers, blocks, [hidden, current.rotary_table, *spread], batch.boundaries, batch.live
+    )
+    return hidden
+
+
 def _embeddings(table: Any, arguments: Arguments, current: Pass) -> Tensor:
     given: Tensor | None = arguments.get("inputs_embeds")
     if given is not None:
@@ -93,7 +136,7 @@ def _embeddings(table: Any, arguments: Arguments, current: Pass) -> Tensor:
     return embedded.squeeze(0)
 
 
-def _inject(hidden: Tensor, features: Tensor, arguments: Arguments, current: Pass) -> Tensor:
+def _inject(features: Tensor, arguments: Arguments, current: Pass, hidden: Tensor) -> Tensor:
     if current.batch.features is not None:
         return ops.select_rows(features, current.batch.features, base=hidden)
     # A host's own multimodal forward marks the places in its padded rows.

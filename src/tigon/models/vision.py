@@ -1,5 +1,6 @@
 """The forward passes of the vision tower, its blocks and its mergers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,22 +42,41 @@ def vision_tower(self: Any, arguments: Arguments) -> Any:
     if self.gradient_checkpointing and not hidden.requires_grad and torch.is_grad_enabled():
         # Reentrant checkpointing drops a block's gradients unless its input needs one.
         hidden.requires_grad_(any(parameter.requires_grad for parameter in self.blocks.parameters()))
-    frames = Frames(patches.frames, self.tigon_rotary.table(patches.positions))
-    mergers = dict(zip(self.deepstack_visual_indexes, self.deepstack_merger_list, strict=True))
-    deepstack = []
-    states = [hidden] if arguments.get("output_hidden_states") else None
-    for index, block in enumerate(self.blocks):
-        hidden = block(hidden, frames=frames)
-        if states is not None:
-            states.append(hidden)
-        if index in mergers:
-            deepstack.append(mergers[index](hidden))
+    keeps_all = bool(arguments.get("output_hidden_states"))
+    taps = list(self.deepstack_visual_indexes)
+    kept = [
+        index
+        for index in range(len(self.blocks))
+        if keeps_all or index in taps or index + 1 == len(self.blocks)
+    ]
+
+    def blocks(
+        rows: Sequence[Tensor], boundaries: ops.Boundaries, _: Tensor | None
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        stream, frames, outputs = rows[0], Frames(boundaries, rows[1]), []
+        for index, block in enumerate(self.blocks):
+            stream = block(stream, frames=frames)
+            if index in kept:
+                outputs.append(stream)
+        return outputs, []
+
+    rows = [hidden, self.tigon_rotary.table(patches.positions)]
+    runner = arguments[PASS].runner if PASS in arguments else None
+    if runner is not None and runner.wants(self.blocks, len(hidden)):
+        states, _ = runner.run(self.blocks, blocks, rows, patches.frames)
+    else:
+        states, _ = blocks(rows, patches.frames, None)
+    deepstack = [
+        self.deepstack_merger_list[taps.index(index)](state)
+        for index, state in zip(kept, states, strict=True)
+        if index in taps
+    ]
     output = stock_output(self, "BaseModelOutputWithDeepstackFeatures")
     return output(
-        last_hidden_state=hidden,
-        pooler_output=self.merger(hidden),
+        last_hidden_state=states[-1],
+        pooler_output=self.merger(states[-1]),
         deepstack_features=deepstack,
-        hidden_states=states and tuple(states),
+        hidden_states=(hidden, *states) if keeps_all else None,
     )
 
 

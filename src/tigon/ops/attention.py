@@ -76,8 +76,8 @@ class _Attend(Function):
     def forward(
         ctx: Any, qkv: Tensor, table: Tensor | None, settings: tuple[object, ...], *norms: Tensor | None
     ) -> Any:
-        out, log_sums = kernels.attend_forward(qkv, table, norms, *settings)
-        ctx.save_for_backward(out, log_sums, qkv, table, *norms)
+        out, log_sums, rotated = kernels.attend_forward(qkv, table, norms, *settings)
+        ctx.save_for_backward(out, log_sums, rotated if rotated.dim() == 2 else qkv, table, *norms)
         ctx.settings, ctx.sinks = settings, Sinks(norms)
         return out
 
@@ -85,7 +85,8 @@ class _Attend(Function):
     def backward(ctx: Any, grad_out: Tensor) -> Gradients:
         out, log_sums, qkv, table, *norms = ctx.saved_tensors
         sinks, modes, returned = ctx.sinks.open()
+        deterministic = torch.are_deterministic_algorithms_enabled()
         grad_qkv = kernels.attend_backward(
-            grad_out, out, log_sums, qkv, table, norms, *ctx.settings, sinks, modes
+            grad_out, out, log_sums, qkv, table, norms, *ctx.settings, deterministic, sinks, modes
         )
         return grad_qkv, None, None, *returned

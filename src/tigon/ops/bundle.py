@@ -15,6 +15,13 @@ class Bundle:
         to_gpu = torch.device(device).type == "cuda"
         return self._map(lambda tensor: tensor.to(device, non_blocking=to_gpu))
 
+    def record_stream(self, stream: torch.cuda.Stream) -> None:
+        def record(tensor: Tensor) -> Tensor:
+            tensor.record_stream(stream)
+            return tensor
+
+        self._map(record)
+
     def pin_memory(self) -> Self:
         return self._map(Tensor.pin_memory)
 

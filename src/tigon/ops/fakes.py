@@ -129,7 +129,8 @@ def _(
     *_: object,
 ) -> Results:
     out = _rows(qkv, qkv.shape[-1] // (heads + 2 * key_heads) * heads)
-    return out, qkv.new_empty((heads, _height(qkv)), dtype=torch.float32)
+    rotated = _rows(qkv) if table is not None and norms[0] is None else _nothing(qkv)
+    return out, qkv.new_empty((heads, _height(qkv)), dtype=torch.float32), rotated
 
 
 @_fake("attend_backward")

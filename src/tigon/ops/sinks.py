@@ -30,6 +30,11 @@ def collecting(pairs: Sequence[tuple[Tensor, GradientBuffer]]) -> Iterator[None]
             delattr(parameter, _ATTRIBUTE)
 
 
+def buffers_of(parameters: Iterable[Tensor]) -> list[GradientBuffer]:
+    """Those that are collecting now."""
+    return [getattr(parameter, _ATTRIBUTE) for parameter in parameters if hasattr(parameter, _ATTRIBUTE)]
+
+
 class Sinks:
     """Made in the forward pass, which sees the parameters themselves, and opened in the backward pass."""
 

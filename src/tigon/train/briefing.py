@@ -78,7 +78,8 @@ class Briefing:
                 "misreads this checkpoint and will misread the trained one"
             )
         self._section("Model", lines)
-        self._section("Kernels", str(step.report).splitlines())
+        graphs = ["small micro-batches replay from CUDA graphs"] if step.graphs else []
+        self._section("Kernels", [*str(step.report).splitlines(), *graphs])
         self._section("Parameters", step.groups)
 
     def _section(self, title: str, lines: Iterable[object]) -> None:

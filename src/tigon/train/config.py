@@ -102,6 +102,8 @@ class TrainConfig(BaseModel):
     pure_bf16: bool = False
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     gradient_checkpointing: bool = False
+    cuda_graphs: bool = True
+    full_determinism: bool = False
     recompute: Literal["auto", "none"] = "auto"
     offload: Literal["auto", "none"] = "auto"
     expert_parallel_size: ParallelSize = 1

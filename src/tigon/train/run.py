@@ -116,6 +116,8 @@ def _step_settings(config: TrainConfig) -> StepSettings:
         freeze_multi_modal_projector=config.freeze_multi_modal_projector,
         freeze_language_model=config.freeze_language_model,
         gradient_checkpointing=config.recomputes_layers,
+        cuda_graphs=config.cuda_graphs,
+        deterministic=config.full_determinism,
         seed=config.seed,
     )
 

@@ -25,4 +25,6 @@ class StepSettings:
     deepstack_is_projector: bool = False
     freeze_language_model: bool = False
     gradient_checkpointing: bool = False
+    cuda_graphs: bool = True
+    deterministic: bool = False
     seed: int = 42

@@ -11,6 +11,7 @@ from tigon.models.batch import PackedBatch
 from tigon.models.head import balance_loss
 from tigon.models.passes import PASS, Pass
 from tigon.models.patcher import accelerate
+from tigon.train.graphs import Graphs
 from tigon.train.groups import group_parameters
 from tigon.train.optimizer import AdamW
 from tigon.train.settings import StepSettings
@@ -37,6 +38,17 @@ class TrainingStep:
             model.gradient_checkpointing_enable({"use_reentrant": False})
             # Only reentrant checkpointing needs it, and it would send a backward pass through frozen parts.
             model.disable_input_require_grads()
+
+        on_gpu = device.type == "cuda"
+        self._copy_stream = torch.cuda.Stream(device) if on_gpu else None
+        # A wrapped module's gradients go through autograd, which a replay would leave out.
+        replays = (
+            on_gpu and settings.cuda_graphs and not (settings.gradient_checkpointing or self.report.skipped)
+        )
+        self.graphs = Graphs(device) if replays else None
+        if settings.deterministic:
+            torch.use_deterministic_algorithms(True)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
         trained = [
             (name, p, group.learning_rate)
@@ -78,10 +90,11 @@ class TrainingStep:
         with self._optimizer.collecting():
             for batch in batches:
                 current = Pass(
-                    batch.to(self._device),
+                    self._on_device(batch),
                     needs_load=balance != 0,
                     label_smoothing=self._settings.label_smoothing,
                 )
+                current.runner = self.graphs
                 loss = self.model(num_items_in_batch=labelled, skip_logits=True, **{PASS: current}).loss
                 if current.loads:
                     loss = loss + balance * balance_loss(current.loads, batch.tokens)
@@ -91,6 +104,17 @@ class TrainingStep:
                     self._optimizer.absorb()
                 total, correct = total + loss.detach(), correct + current.correct
         return total, correct / labelled
+
+    def _on_device(self, batch: PackedBatch) -> PackedBatch:
+        """The host runs ahead, so on a stream of its own the copy overlaps the micro-batch before."""
+        if self._copy_stream is None:
+            return batch.to(self._device)
+        with torch.cuda.stream(self._copy_stream):
+            moved = batch.to(self._device)
+        compute = torch.cuda.current_stream(self._device)
+        compute.wait_stream(self._copy_stream)
+        moved.record_stream(compute)
+        return moved
 
     def gradients(self) -> dict[str, Tensor]:
         """What `accumulate` has added up since the last update, unclipped."""

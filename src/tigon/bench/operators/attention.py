@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tigon import ops
 from tigon.bench.operators.problem import BF16_BYTES, Call, Contender, Problem, forward_and_backward, normal
 from tigon.bench.results import OURS
+from tigon.bench.workloads import SEED
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,19 @@ class Shape:
     kv_heads: int
     head_width: int
     causal: bool = True
+    ragged: bool = False
+
+    @property
+    def lengths(self) -> list[int]:
+        """Ragged ones lie evenly from near 0 to near twice the mean, in no order."""
+        if not self.ragged:
+            return [self.length] * self.samples
+        lengths = [self.length * (2 * index + 1) // self.samples + index % 7 for index in range(self.samples)]
+        return random.Random(SEED).sample(lengths, len(lengths))
 
     @property
     def tokens(self) -> int:
-        return self.samples * self.length
+        return sum(self.lengths)
 
     @property
     def qkv_heads(self) -> tuple[int, int, int]:
@@ -40,6 +52,9 @@ SHAPES = (
     Shape(1, 8192, heads=16, kv_heads=2, head_width=256),
     Shape(4, 4096, heads=16, kv_heads=16, head_width=64, causal=False),
     Shape(4, 4096, heads=16, kv_heads=16, head_width=72, causal=False),
+    Shape(8, 1024, heads=32, kv_heads=4, head_width=128, ragged=True),
+    Shape(8, 2048, heads=32, kv_heads=8, head_width=64, ragged=True),
+    Shape(8, 2048, heads=16, kv_heads=16, head_width=72, causal=False, ragged=True),
 )
 
 
@@ -48,13 +63,15 @@ def problems(device: torch.device) -> Iterator[Problem]:
 
 
 def problem(shape: Shape, device: torch.device) -> Problem:
-    pairs = shape.tokens * shape.length / (2 if shape.causal else 1)
+    pairs = sum(length**2 for length in shape.lengths) / (2 if shape.causal else 1)
+    cudnn = Contender("cuDNN", partial(batched, shape, device, SDPBackend.CUDNN_ATTENTION))
+    length = f"about {shape.length:,}" if shape.ragged else f"{shape.length:,}"
     return Problem(
         "causal attention" if shape.causal else "vision attention",
-        f"{shape.samples} x {shape.length:,}, {shape.heads}/{shape.kv_heads} heads of {shape.head_width}",
+        f"{shape.samples} x {length}, {shape.heads}/{shape.kv_heads} heads of {shape.head_width}",
         [
             Contender(OURS, partial(_ours, shape, device)),
-            Contender("cuDNN", partial(batched, shape, device, SDPBackend.CUDNN_ATTENTION)),
+            *([] if shape.ragged else [cudnn]),
             Contender("varlen_attn", partial(_varlen, shape, device)),
         ],
         input_bytes=shape.tokens * sum(shape.qkv_heads) * shape.head_width * BF16_BYTES,
@@ -63,7 +80,7 @@ def problem(shape: Shape, device: torch.device) -> Problem:
 
 
 def _ours(shape: Shape, device: torch.device) -> Call:
-    boundaries = ops.Boundaries.from_lengths([shape.length] * shape.samples).to(device)
+    boundaries = ops.Boundaries.from_lengths(shape.lengths).to(device)
     return forward_and_backward(
         lambda qkv: ops.attention(
             qkv, boundaries, heads=shape.heads, kv_heads=shape.kv_heads, causal=shape.causal
@@ -87,11 +104,12 @@ def batched(shape: Shape, device: torch.device, backend: SDPBackend) -> Call:
 def _varlen(shape: Shape, device: torch.device) -> Call:
     from torch.nn.attention.varlen import varlen_attn
 
-    starts = torch.arange(0, shape.tokens + 1, shape.length, dtype=torch.int32, device=device)
+    starts = torch.tensor([0, *accumulate(shape.lengths)], dtype=torch.int32, device=device)
+    longest = max(shape.lengths)
     window = (-1, 0) if shape.causal else (-1, -1)
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        output = varlen_attn(q, k, v, starts, starts, shape.length, shape.length, window_size=window)
+        output = varlen_attn(q, k, v, starts, starts, longest, longest, window_size=window)
         assert isinstance(output, torch.Tensor)
         return output
 

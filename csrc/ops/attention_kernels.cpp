@@ -1,0 +1,75 @@
+#include "ops/attention_kernels.h"
+
+#include "kernels/attention/hopper.h"
+#include "ops/flash.h"
+
+namespace tigon {
+namespace {
+
+Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* log_sums) {
+  return {.q = inputs.q,
+          .k = inputs.k,
+          .v = inputs.v,
+          .starts = inputs.starts.data,
+          .samples = inputs.starts.size - 1,
+          .head_size = inputs.head_size,
+          .scale = static_cast<float>(inputs.scale),
+          .causal = inputs.causal,
+          .out = out,
+          .log_sums = log_sums};
+}
+
+enum class Path { plain, flash, hopper };
+
+Path path_for(const Call& call, const AttentionInputs& inputs) {
+  if (call.gpu() == nullptr || inputs.q.dtype == DType::f32 || inputs.q.rows == 0) return Path::plain;
+#ifdef TIGON_WITH_CUDA
+  if (suits_hopper(kernel_for(inputs, {}, nullptr), *call.gpu())) return Path::hopper;
+#endif
+  return Path::flash;
+}
+
+template <class Op>
+void run_with_scratch([[maybe_unused]] const Call& call, [[maybe_unused]] Op op) {
+#ifdef TIGON_WITH_CUDA
+  const auto scratch = call.empty<int32_t>({scratch_size(op)});
+  op.scratch = scratch.data;
+  run(op, *call.gpu());
+#endif
+}
+
+}  // namespace
+
+std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs& inputs) {
+  const Path path = path_for(call, inputs);
+  if (path == Path::flash) return flash_forward(call, inputs);
+  const Array out = call.empty(inputs.q.rows, inputs.q.cols, inputs.q.dtype);
+  const auto log_sums = call.empty<float>({out.cols / inputs.head_size, out.rows});
+  const Attention op = kernel_for(inputs, out, log_sums.data);
+  path == Path::hopper ? run_with_scratch(call, HopperAttention{op}) : call.launch(op);
+  return {call.result(out), log_sums.tensor()};
+}
+
+AttentionGradients run_attention_backward(const Call& call, const AttentionInputs& inputs,
+                                          const AttentionResults& results, const AttentionGradients& places) {
+  const Path path = path_for(call, inputs);
+  if (path == Path::flash)
+    return flash_backward(call, inputs, results.out, results.log_sums.tensor(), results.grad_out);
+  const Attention forward = kernel_for(inputs, results.out, results.log_sums.data);
+  if (path == Path::plain) {
+    call.launch(AttentionBackward{forward, results.grad_out, places.q, places.k, places.v});
+    return places;
+  }
+  int splits = 1;
+#ifdef TIGON_WITH_CUDA
+  if (!results.deterministic) splits = balanced_splits(forward, inputs.longest, *call.gpu());
+#endif
+  const auto wide = [&](const Array& place) { return call.empty(place.rows, place.cols, DType::f32); };
+  AttentionGradients grads{adds_up_grad_q(forward) ? wide(places.q) : places.q,
+                           splits > 1 ? wide(places.k) : places.k, splits > 1 ? wide(places.v) : places.v};
+  run_with_scratch(call, HopperAttentionBackward{forward, results.grad_out, results.deterministic, splits,
+                                                 grads.q, grads.k, grads.v});
+  return grads;
+}
+
+}  // namespace tigon

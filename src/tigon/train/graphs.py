@@ -1,0 +1,183 @@
+"""CUDA graphs for a stack of blocks whose launches would take longer than its kernels.
+
+A graph has fixed shapes, so rows are padded to one of a few capacities. The spare rows are zeros that form a
+sample of their own, and nothing reads their results, so they add nothing to any gradient.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tigon.models.passes import Blocks
+from tigon.ops import Boundaries
+from tigon.ops.function import Function, Gradients
+from tigon.ops.sinks import GradientBuffer, buffers_of
+
+# About what an H100 gets through while the host launches one block's forward and backward pass.
+_LAUNCH_FLOPS = 6e11
+_LAUNCH_PARAMETERS = 3e8
+_FEWEST_STARTS = 32
+
+
+def capacity_for(rows: int) -> int:
+    """Multiples of 128, and from 1,024 on four to each doubling."""
+    step = max(128, 1 << max(0, rows.bit_length() - 3))
+    return -(-rows // step) * step
+
+
+class Graphs:
+    """Replays stacks of blocks. It needs parameters that never move, and gradients that go to buffers."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._stacks: dict[nn.ModuleList, _Stack] = {}
+
+    @property
+    def captured(self) -> int:
+        return sum(len(stack.recordings) for stack in self._stacks.values())
+
+    def wants(self, stack: nn.ModuleList, rows: int) -> bool:
+        if stack not in self._stacks:
+            self._stacks[stack] = _Stack(stack)
+        return 0 < rows <= self._stacks[stack].most_rows
+
+    def run(
+        self,
+        stack: nn.ModuleList,
+        blocks: Blocks,
+        rows: Sequence[Tensor],
+        boundaries: Boundaries,
+        live: Tensor | None = None,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        state = self._stacks[stack]
+        capacity = capacity_for(boundaries.tokens)
+        starts = max(_FEWEST_STARTS, 1 << len(boundaries.starts).bit_length())
+        needs = [tensor.requires_grad for tensor in rows]
+        needs[0] = needs[0] or bool(state.buffers)
+        key = (capacity, starts, *needs)
+        state.sightings[key] += 1
+        # The first pass sets up libraries, which a capture may not do, and a rare size is not worth one.
+        if state.sightings[key] == 1:
+            return blocks(rows, boundaries, live)
+        if key not in state.recordings:
+            capturing = partial(self._capturing, state.pool)
+            state.recordings[key] = _Recording(
+                blocks, rows, needs, capacity, starts, state.buffers, capturing
+            )
+        recording = state.recordings[key]
+        first = rows[0] if rows[0].requires_grad == needs[0] else rows[0].detach().requires_grad_()
+        results = list(_Replay.call(recording, boundaries, live, first, *rows[1:]))
+        return results[: len(recording.rows_out)], results[len(recording.rows_out) :]
+
+    @contextmanager
+    def _capturing(self, pool: Any, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        # torch.cuda.graph would wait for the GPU, and the default mode would fail the loader's threads.
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                yield
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+
+
+class _Stack:
+    def __init__(self, stack: nn.ModuleList) -> None:
+        self.buffers = buffers_of(stack.parameters())
+        self.recordings: dict[Hashable, _Recording] = {}
+        self.sightings: Counter[Hashable] = Counter()
+        # One recording's backward pass ends before another's forward pass begins, so they can share memory.
+        self.pool = torch.cuda.graph_pool_handle()
+        stored = sum(parameter.numel() for parameter in stack.parameters()) / len(stack)
+        self.most_rows = _LAUNCH_FLOPS / (6 * _active_parameters(stack)) if stored < _LAUNCH_PARAMETERS else 0
+
+
+def _active_parameters(stack: nn.ModuleList) -> float:
+    """Those that one row meets in the average block."""
+    total = float(sum(parameter.numel() for parameter in stack.parameters()))
+    modules: Iterator[Any] = stack.modules()
+    for mixture in (module for module in modules if hasattr(module, "experts")):
+        idle = 1 - mixture.gate.top_k / len(mixture.gate.weight)
+        total -= idle * sum(parameter.numel() for parameter in mixture.experts.parameters())
+    return total / len(stack)
+
+
+class _Recording:
+    """One capacity's graphs: forward, and backward twice, to write the gradient buffers or to add to them."""
+
+    def __init__(
+        self,
+        blocks: Blocks,
+        rows: Sequence[Tensor],
+        needs: Sequence[bool],
+        capacity: int,
+        starts: int,
+        buffers: Sequence[GradientBuffer],
+        capturing: Any,
+    ) -> None:
+        self.rows_in = [tensor.new_zeros(capacity, *tensor.shape[1:]) for tensor in rows]
+        self.starts = rows[0].new_zeros(starts, dtype=torch.int32)
+        self.live = self.starts.new_zeros(1)
+        self.forward = torch.cuda.CUDAGraph()
+        with capturing(self.forward):
+            leaves = [
+                tensor.detach().requires_grad_(need) for tensor, need in zip(self.rows_in, needs, strict=True)
+            ]
+            rows_out, others = blocks(leaves, Boundaries(self.starts, capacity, capacity), self.live)
+        outputs = [*rows_out, *others]
+        self.rows_out = [tensor.detach() for tensor in rows_out]
+        self.others = [tensor.detach() for tensor in others]
+        self.grads_out = [torch.zeros_like(tensor) for tensor in outputs if any(needs)]
+        self.backward: dict[bool, tuple[torch.cuda.CUDAGraph, list[Tensor | None]]] = {}
+        self.buffers = buffers
+
+        written = [buffer.written for buffer in buffers]
+        for adds in (False, True) if any(needs) else ():
+            for buffer in buffers:
+                buffer.written = adds
+            graph = torch.cuda.CUDAGraph()
+            with capturing(graph):
+                wanted = [leaf for leaf in leaves if leaf.requires_grad]
+                found = iter(torch.autograd.grad(outputs, wanted, self.grads_out, retain_graph=not adds))
+            self.backward[adds] = graph, [next(found) if need else None for need in needs]
+        for buffer, before in zip(buffers, written, strict=True):
+            buffer.written = before
+
+
+def _fill(fixed: Tensor, values: Tensor, rest: int = 0) -> None:
+    fixed[: len(values)].copy_(values)
+    if len(values) < len(fixed):
+        fixed[len(values) :].fill_(rest)
+
+
+class _Replay(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, recording: _Recording, boundaries: Boundaries, live: Tensor | None, *rows: Tensor
+    ) -> Any:
+        for fixed, values in zip(recording.rows_in, rows, strict=True):
+            _fill(fixed, values)
+        _fill(recording.starts, boundaries.starts, rest=len(recording.rows_in[0]))
+        recording.live.copy_(boundaries.starts[-1:] if live is None else live)
+        recording.forward.replay()
+        ctx.recording, ctx.count = recording, boundaries.tokens
+        return *(tensor[: ctx.count] for tensor in recording.rows_out), *(
+            tensor.detach() for tensor in recording.others
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *grads_out: Tensor) -> Gradients:
+        recording: _Recording = ctx.recording
+        for fixed, values in zip(recording.grads_out, grads_out, strict=True):
+            _fill(fixed, values)
+        graph, grads_in = recording.backward[any(buffer.written for buffer in recording.buffers)]
+        graph.replay()
+        for buffer in recording.buffers:
+            buffer.written = True
+        return None, None, None, *(None if grad is None else grad[: ctx.count] for grad in grads_in)
