@@ -135,10 +135,15 @@ bool Projection::run_fused([[maybe_unused]] FusedProduct op) const {
 }
 
 void Projection::parameter_gradients(const Array& grad_y, const Array& x) const {
-  for (const Segment& segment : segments_) {
-    outer_product(call_, segment.part_of(grad_y), x, segment.weight_sink);
-    sum_rows(call_, segment.part_of(grad_y), segment.bias_sink);
+  for (auto segment = segments_.begin(); segment != segments_.end();) {
+    // One product fills the GPU better than several narrow ones.
+    const int64_t first = segment->first_column;
+    Sink sink = segment->weight_sink;
+    while (++segment != segments_.end() && sink.extend(segment->weight_sink)) {
+    }
+    if (sink.wanted()) outer_product(call_, grad_y.columns(first, sink.gradient.rows), x, sink);
   }
+  for (const Segment& segment : segments_) sum_rows(call_, segment.part_of(grad_y), segment.bias_sink);
 }
 
 }  // namespace tigon

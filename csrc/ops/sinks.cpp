@@ -4,6 +4,18 @@
 
 namespace tigon {
 
+bool Sink::extend(const Sink& next) {
+  const Array& more = next.gradient;
+  if (!gradient.owner || !more.owner || accumulate != next.accumulate || gradient.dtype != more.dtype ||
+      gradient.stride != more.stride)
+    return false;
+  const int64_t elements = gradient.rows * gradient.stride;
+  const bool follows = more.data == gradient.block(gradient.rows, 0, 0, 0).data &&
+                       more.owner->storage_offset() == gradient.owner->storage_offset() + elements;
+  if (follows) gradient.rows += more.rows;
+  return follows;
+}
+
 Sink Sinks::take(const Matrix& parameter) {
   call_.require(next_mode_ < modes_.size(), "modes has ", modes_.size(),
                 " entries, but needs one for each parameter");

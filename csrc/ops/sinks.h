@@ -10,6 +10,8 @@ struct Sink {
   bool accumulate = false;
 
   bool wanted() const { return gradient.owner.has_value(); }
+  // Takes in the rows of `next`, if they follow these in one tensor's storage and are written the same way.
+  bool extend(const Sink& next);
 };
 
 // A backward operator takes one mode for each parameter (0 skip, 1 write, 2 accumulate), and one tensor for

@@ -91,7 +91,7 @@ def _chunk_rows(rows: Tensor, head: Tensor) -> int:
     """Large, because each chunk passes over the head's whole gradient."""
     if not (head.requires_grad and torch.is_grad_enabled()):
         return 2048
-    chunk = 4096 if len(rows) > 4096 else 2048
+    chunk = next((size for size, most in ((2048, 4096), (4096, 12288)) if len(rows) <= most), 8192)
     # A second chunk brings an fp32 sum of that gradient, which is as large as this many rows of logits.
     rows_per_sum = rows.shape[1] * 4 // rows.element_size()
     return max(chunk, len(rows)) if len(rows) <= chunk + rows_per_sum else chunk

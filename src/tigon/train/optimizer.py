@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -9,6 +10,19 @@ from torch import Tensor
 from tigon.errors import TigonError
 from tigon.ops.library import kernels
 from tigon.ops.sinks import GradientBuffer, collecting
+
+_ALIGNMENT = 128  # elements
+
+
+def _side_by_side(parameters: Sequence[Tensor], wide: bool) -> list[Tensor]:
+    """Zeros for each parameter. Neighbours share a storage, so that one product can fill q, k and v."""
+    tensors = []
+    for (dtype, _), run in groupby(parameters, lambda p: (torch.float32 if wide else p.dtype, p.shape[1:])):
+        neighbours = list(run)
+        sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in neighbours]
+        places = neighbours[0].new_zeros(sum(sizes), dtype=dtype).split(sizes)
+        tensors += [place[: p.numel()].view(p.shape) for place, p in zip(places, neighbours, strict=True)]
+    return tensors
 
 
 class AdamW:
@@ -44,7 +58,7 @@ class AdamW:
             narrow = master_weights and parameter.dtype != torch.float32
             return parameter.detach().float() if narrow else torch.empty(0, device=device)
 
-        self.gradients = [GradientBuffer(state(parameter)) for parameter in self.parameters]
+        self.gradients = [GradientBuffer(tensor) for tensor in _side_by_side(self.parameters, master_weights)]
         self.masters = [master(parameter) for parameter in self.parameters]
         self._first = [state(parameter) for parameter in self.parameters]
         self._second = [state(parameter) for parameter in self.parameters]
