@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(tigon LANGUAGES CXX)
 
 set(TIGON_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO (if nvcc is found), ON or OFF")
-set(TIGON_CUDA_ARCHITECTURES "80;90;100;120" CACHE STRING "GPUs to compile for; later ones use the last one's PTX")
+set(TIGON_CUDA_ARCHITECTURES "80;86;89;90;100;120" CACHE STRING "GPUs to compile for; later ones use the last one's PTX")
 option(TIGON_BUILD_TESTS "Build the C++ tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -51,7 +51,7 @@ def test_ten_times_the_tokens_take_at_most_ten_times_the_memory(family, gpu_devi
     def activation_bytes(scale):
         batch = pack([chat(100 * scale, image(40, 40 * scale), 1500 * scale)], step.model.config)
         step.run([batch])
-        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # Until then the last input, which two streams used, still counts.
         torch.cuda.reset_peak_memory_stats()
         # Requested bytes, because the allocator rounds large blocks up by more than small ones.
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
@@ -59,3 +59,19 @@ def test_ten_times_the_tokens_take_at_most_ten_times_the_memory(family, gpu_devi
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
     assert activation_bytes(10) <= 10 * activation_bytes(1)
+
+
+@ONE_GPU_PATH
+def test_a_frozen_tower_keeps_nothing_for_the_backward_pass(device):
+    tower = accelerated(build("qwen3_vl"), device).model.visual
+    inputs = on(device, padded([chat(2, *SIZES[:3], 5)]))
+
+    def kept_tensors():
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+            tower(inputs["pixel_values"], inputs["image_grid_thw"])
+        return len(kept)
+
+    assert kept_tensors() > 0
+    tower.requires_grad_(False)
+    assert kept_tensors() == 0
