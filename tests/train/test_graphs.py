@@ -90,3 +90,13 @@ def test_a_full_capacity_trains_to_the_same_bits(family, precision, gpu_device):
         torch.testing.assert_close(*results, rtol=0, atol=0)
     assert steps[0].graphs.captured == 2
     torch.testing.assert_close(*(step.model.state_dict() for step in steps), rtol=0, atol=0)
+
+
+def test_without_room_for_graphs_the_step_says_so_and_goes_on(gpu_device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 2**36))
+    cramped, launched = twins(build("llama"), gpu_device)
+    micro_batches = [mixed_chats("llama")] * 3
+    with pytest.warns(UserWarning, match="no memory for more CUDA graphs"):
+        results = loss_and_gradients(cramped, micro_batches)
+    assert_tensors_match(results, loss_and_gradients(launched, micro_batches))
+    assert cramped.graphs.captured == 0

@@ -1,6 +1,7 @@
 // Attention on Hopper's tensor cores, for aligned bf16 and head sizes that are multiples of 8. One launch
 // serves any mix of lengths, which stay on the device. Probabilities and their gradients are rounded to bf16
-// before their products, as in FlashAttention.
+// before their products, as in FlashAttention. Tiles run past a sample's end, where a probability of zero
+// cancels every value except NaN and infinity.
 #pragma once
 
 #include "kernels/attention/attention.h"

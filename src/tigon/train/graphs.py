@@ -4,6 +4,7 @@ A graph has fixed shapes, so rows are padded to one of a few capacities. The spa
 sample of their own, and nothing reads their results, so they add nothing to any gradient.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from tigon.ops.sinks import GradientBuffer, buffers_of
 _LAUNCH_FLOPS = 6e11
 _LAUNCH_PARAMETERS = 3e8
 _FEWEST_STARTS = 32
+_MEMORY_SHARE = 0.15  # of the GPU, after which no more are captured
+_ACTIVATIONS_PER_STREAM = 20  # about twice what a block keeps, in copies of its input
 
 
 def capacity_for(rows: int) -> int:
@@ -36,6 +39,7 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._stacks: dict[nn.ModuleList, _Stack] = {}
+        self._held_bytes = 0
 
     @property
     def captured(self) -> int:
@@ -62,17 +66,36 @@ class Graphs:
         key = (capacity, starts, *needs)
         state.sightings[key] += 1
         # The first pass sets up libraries, which a capture may not do, and a rare size is not worth one.
-        if state.sightings[key] == 1:
-            return blocks(rows, boundaries, live)
-        if key not in state.recordings:
+        if state.sightings[key] == 2 and self._has_room(capacity * rows[0][0].nbytes * len(stack)):
+            before = torch.cuda.memory_reserved(rows[0].device)
             capturing = partial(self._capturing, state.pool)
             state.recordings[key] = _Recording(
                 blocks, rows, needs, capacity, starts, state.buffers, capturing
             )
+            self._held_bytes += torch.cuda.memory_reserved(rows[0].device) - before
+        if key not in state.recordings:
+            return blocks(rows, boundaries, live)
         recording = state.recordings[key]
         first = rows[0] if rows[0].requires_grad == needs[0] else rows[0].detach().requires_grad_()
         results = list(_Replay.call(recording, boundaries, live, first, *rows[1:]))
         return results[: len(recording.rows_out)], results[len(recording.rows_out) :]
+
+    def _has_room(self, stream_bytes: int) -> bool:
+        """A capture can neither use the allocator's cache nor free it, and never gives its memory back."""
+        device = self._stream.device
+        needed = _ACTIVATIONS_PER_STREAM * stream_bytes
+        free, total = torch.cuda.mem_get_info(device)
+        fits = self._held_bytes < _MEMORY_SHARE * total
+        # The largest batch so far must still fit beside the graphs.
+        fits = fits and torch.cuda.max_memory_allocated(device) + self._held_bytes + needed < total
+        if fits and free < needed:
+            torch.cuda.empty_cache()
+            fits = torch.cuda.mem_get_info(device)[0] >= needed
+        if not fits:
+            warnings.warn(
+                "There is no memory for more CUDA graphs, so new batch sizes run without.", stacklevel=1
+            )
+        return fits
 
     @contextmanager
     def _capturing(self, pool: Any, graph: torch.cuda.CUDAGraph) -> Iterator[None]:

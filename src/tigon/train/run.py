@@ -138,6 +138,8 @@ def _explaining_out_of_memory(config: TrainConfig, device: torch.device) -> Iter
             )
         if not config.recomputes_layers:
             remedies.append("set gradient_checkpointing: true")
+        if config.cuda_graphs and device.type == "cuda" and not config.recomputes_layers:
+            remedies.append("set cuda_graphs: false")
         if not config.pure_bf16:
             remedies.append("set pure_bf16: true, which halves the memory for weights and optimizer state")
         remedies.append(
