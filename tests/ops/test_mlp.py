@@ -30,6 +30,8 @@ def fused_launches(case):
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         differentiate(case.ours, leaves(case))
         torch.cuda.synchronize()
+    if not any(event.device_type.name == "CUDA" for event in profiler.events()):
+        pytest.skip("the profiler sees no kernels, as under compute-sanitizer")
     return sum("sm90_fused" in event.name for event in profiler.events())
 
 

@@ -23,7 +23,8 @@ def _both_passes(case, before_each=lambda: None):
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=["fp32", "bf16"])
 def test_kernels_run_on_the_current_stream(gpu_device, name, dtype):
     case = SMALL[name](gpu_device, dtype)
-    expected = _both_passes(case)
+    with poisoned_memory():  # It also makes attention deterministic, which rounds differently.
+        expected = _both_passes(case)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()), poisoned_memory():
         _both_passes(case)  # A stream's first use allocates, which may wait for the device.
