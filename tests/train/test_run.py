@@ -7,14 +7,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import TrainerState
 
+from support.devices import TUNED
 from support.mllm_demo import stock_loss
 from tigon.demo.model import save_untrained_model
 from tigon.errors import TigonError
 from tigon.train import run
 from tigon.train.step import TrainingStep
 
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
-DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
+DEVICES = ["cpu", TUNED]
 
 
 def amend(path, **changes):

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 
 from tigon.bench.workloads import SEED, SampleShape, StepShape
-from tigon.models.batch import Sample
-
-IGNORED_LABEL = -100
+from tigon.models.batch import IGNORED_LABEL, Sample
 
 StepSamples = list[list[Sample]]  # Micro-batches of samples.
 

@@ -16,9 +16,7 @@ from tigon.data.images import ImageEncoder, find_image
 from tigon.data.sources import Source
 from tigon.data.template import IMAGE_MARKER, ChatTemplate, count_image_markers
 from tigon.errors import TigonError
-from tigon.models.batch import Sample
-
-_NO_LOSS = -100
+from tigon.models.batch import IGNORED_LABEL, Sample
 
 
 @dataclass(frozen=True)
@@ -79,7 +77,7 @@ class ChatDataset:
     def __getitem__(self, index: int) -> Sample:
         example = self._examples[index]
         ids = torch.from_numpy(example.ids).long()
-        labels = torch.where(torch.from_numpy(example.in_reply), ids, _NO_LOSS)
+        labels = torch.where(torch.from_numpy(example.in_reply), ids, IGNORED_LABEL)
         if not example.images:
             return Sample(ids, labels)
         assert self._encoder.images is not None

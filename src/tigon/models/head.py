@@ -29,15 +29,10 @@ def language_model(self: Any, arguments: Arguments) -> Any:
         raise TigonError("skip_logits needs labels or shift_labels, or there would be nothing to return.")
     if targets is not None:
         total, current.correct = _cross_entropy(self.lm_head, hidden, targets, current)
-        count = arguments.get("num_items_in_batch")
-        outputs["loss"] = total / (
-            max(len(targets), 1)
-            if count is None
-            else count.to(total.device).clamp_min(1)
-            if isinstance(count, Tensor)
-            else max(count, 1)
-        )
-    if not (targets is not None and self.training if skip_logits is None else skip_logits):
+        outputs["loss"] = _mean(total, arguments.get("num_items_in_batch"), len(targets))
+    if skip_logits is None:
+        skip_logits = targets is not None and self.training
+    if not skip_logits:
         keep = arguments.get("logits_to_keep", 0)
         outputs["logits"] = self.lm_head(
             current.padding.restore(hidden)[:, slice(-keep, None) if isinstance(keep, int) else keep]
@@ -71,6 +66,13 @@ def balance_loss(loads: Sequence[Tensor], tokens: int) -> Tensor:
     """The mean over layers of experts x sum_e (share of tokens that chose e) x (mean probability of e)."""
     chosen, probability = (torch.stack(list(loads)) / tokens).unbind(1)
     return (chosen.detach() * probability).sum(1).mean() * chosen.shape[1]
+
+
+def _mean(total: Tensor, count: Tensor | int | None, labelled: int) -> Tensor:
+    """Divides by the host's count of labels if it gave one. With no labels the loss is 0, not NaN."""
+    if isinstance(count, Tensor):
+        return total / count.to(total.device).clamp_min(1)
+    return total / max(labelled if count is None else count, 1)
 
 
 def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> tuple[Tensor, Tensor]:

@@ -11,10 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from tigon.bench.samples import IGNORED_LABEL, StepSamples
+from tigon.bench.samples import StepSamples
 from tigon.bench.systems.base import Outcome, Setting, System, Trainer, step_settings
 from tigon.bench.workloads import Case
-from tigon.models.batch import Sample
+from tigon.models.batch import IGNORED_LABEL, Sample
 from tigon.train.groups import group_parameters
 
 
