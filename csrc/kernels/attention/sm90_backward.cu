@@ -125,7 +125,7 @@ struct Backward {
       float grad_q[32];
       start_grad_q(grad_q);
       finish<0>(grad_q);
-      release(control.keys_empty);
+      control.keys_empty.arrive();
       add_grad_q(grad_q, previous);
 
       const float unscale = 1.0F / op.scale;

@@ -61,7 +61,7 @@ struct BackwardInputs {
 
     __device__ void init() {
       keys_full.init(1);
-      keys_empty.init(kBackwardWarps);
+      keys_empty.init(kBackwardWarps * kWarpSize);  // Every thread reads the ticket.
       for (int stage = 0; stage < kStages; ++stage) {
         full[stage].init(1 + kWarpSize);
         empty[stage].init(kBackwardWarps);

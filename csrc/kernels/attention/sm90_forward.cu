@@ -166,7 +166,7 @@ struct Forward {
 #pragma unroll
         for (int i = 0; i < kWidth / 2; ++i) out[i] *= softmax.decay[i / 2 % 2];
       }
-      release(shared.q_empty);
+      shared.q_empty.arrive();
       start_values();
 
       float inverse[2];
@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(Forward<kWidth>::kThreads, 1)
   auto& shared = *reinterpret_cast<typename F::Shared*>(memory);
   if (threadIdx.x == 0) {
     shared.q_full.init(1);
-    shared.q_empty.init(F::kWarps);
+    shared.q_empty.init(F::kWarps * kWarpSize);  // Every thread reads the ticket.
     shared.keys.init(F::kWarps);
     shared.values.init(F::kWarps);
     cutlass::arch::fence_barrier_init();

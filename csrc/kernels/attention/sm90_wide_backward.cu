@@ -94,7 +94,7 @@ struct WideBackward {
                        kSecond ? arguments.op.grad_k : arguments.op.grad_v, ticket, key);
       cute::tma_store_fence();
       outgoing.await();
-      release(control.keys_empty);
+      control.keys_empty.arrive();
     }
   }
 

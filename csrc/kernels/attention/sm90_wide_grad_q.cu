@@ -33,7 +33,7 @@ struct WideGradQ {
     Ring<1> values;
 
     __device__ void init() {
-      queries.init(kBackwardWarps);
+      queries.init(kBackwardWarps * kWarpSize);  // Every thread reads the ticket.
       keys.init(kBackwardWarps);
       values.init(kBackwardWarps);
     }
@@ -126,8 +126,7 @@ struct WideGradQ {
                   arguments.grad_q.block(block.start + query, ticket.head * op.head_size,
                                          block.length - query, op.head_size));
       cute::tma_store_fence();
-      __syncwarp();
-      release(shared.queries.empty[0]);
+      shared.queries.empty[0].arrive();
     }
   }
 };

@@ -127,13 +127,21 @@ class Inputs {
 };
 
 // Sums two values over the threads that share a row. Rounds alternate buffers, so one barrier is enough.
+// LayerNorm has more arithmetic, and gains when rows drift apart so that it overlaps the others' loads.
+// RMSNorm measures faster when they stay in step.
+template <bool kRowsDrift>
 __device__ float2 sum_over_row(float first, float second, int round) {
   __shared__ float2 shares[2][kMaxThreads / kWarpSize];
   const int warps = blockDim.x / kWarpSize;
   float2* mine = shares[round % 2] + threadIdx.y * warps;
   const float2 share{WarpTeam::sum(first), WarpTeam::sum(second)};
+  if (kRowsDrift && warps == 1) return share;
   if (WarpTeam::lane() == 0) mine[threadIdx.x / kWarpSize] = share;
-  __syncthreads();
+  if constexpr (kRowsDrift) {
+    asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y + 1), "r"(blockDim.x) : "memory");
+  } else {
+    __syncthreads();
+  }
   float2 total{};
 #pragma unroll 4
   for (int warp = 0; warp < warps; ++warp) total = {total.x + mine[warp].x, total.y + mine[warp].y};
@@ -203,7 +211,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(NormBackward op) {
     R grad_x{};
     if (active && op.grad_sum.present()) grad_x = In::take(2, op.grad_sum, row, round, step);
     __pipeline_commit();
-    const float2 sums = sum_over_row(along, kCentered ? total : 0.0F, round);
+    const float2 sums = sum_over_row<kCentered>(along, kCentered ? total : 0.0F, round);
     if (!active) continue;
     along = sums.x * per_column;
     total = kCentered ? sums.y * per_column : 0.0F;
