@@ -41,6 +41,13 @@ TIGON_INLINE To same_bits(From from) {
   return to;
 }
 
+// A hash in which every bit depends on every other.
+TIGON_INLINE uint32_t scramble(uint32_t bits) {
+  bits = (bits ^ (bits >> 16)) * 0x85ebca6bU;
+  bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
+  return bits ^ (bits >> 16);
+}
+
 // The GPU's forms are within a few ulps, and keep memory-bound kernels memory-bound.
 TIGON_INLINE float exponential(float x) {
 #ifdef __CUDA_ARCH__

@@ -2,137 +2,200 @@
 // The weight scales the activation rather than the output, so its gradient needs no saved output, and only
 // x and the pre-activation are kept for the backward pass.
 #include "kernels/activation/activation.h"
-#include "kernels/dispatch/dispatch.h"
-#include "kernels/gather/gather.h"
-#include "ops/products.h"
+#include "ops/adapters.h"
+#include "ops/routing.h"
 
 namespace tigon {
 namespace {
 
-// The result of `dispatch`, with the routing weights.
-class Routing {
+// One of the two banks, in the dtype that the products run in.
+struct Bank {
+  Segment segment;
+  Array weight;
+  Adapters adapters;
+
+  Bank(const Call& call, const Segment& given, const Groups& groups, DType dtype)
+      : segment(given), weight(call.cast(given.weight, dtype)), adapters(call, {&segment, 1}, groups, dtype) {
+    call.require(!given.bias.owner, "experts take no bias");
+  }
+  Bank(const Bank&) = delete;
+};
+
+class Experts {
  public:
-  Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor& weights, int64_t tokens)
-      : call_(call), tokens_(tokens) {
-    call.require(plan.size() == 4 && plan[0].numel() >= 2 && plan[1].dim() == 2,
-                 "plan must be what tigon.dispatch returned");
-    top_k_ = plan[1].size(1);
-    offsets_ = call.values<int32_t>(plan[0], "the plan's offsets");
-    slot_of_pair_ = call.values<int32_t>(plan[1], "the chosen experts", tokens * top_k_);
-    pair_of_slot_ =
-        call.values<int32_t>(plan[2], "the plan's pairs", slots_for(tokens * top_k_, groups().count));
-    token_of_slot_ = call.values<int32_t>(plan[3], "the plan's tokens", slots());
-    weights_ = call.values<float>(weights, "the routing weights", tokens * top_k_);
+  Experts(const Call& call, const Tensor& x, const Tensor& weights, const std::vector<Tensor>& plan,
+          const SegmentList& banks)
+      : call_(call),
+        x_(call.input(x, "x")),
+        routing_(call, plan, weights, x_.rows),
+        groups_(routing_.groups()),
+        down_(call, read_down(banks), groups_, x_.dtype),
+        gate_up_(call, banks.read(call, 0, "gate_up", groups_.count, 2 * inner(), x_.cols), groups_, x_.dtype) {
+#ifdef TIGON_WITH_CUDA
+    fuses_ = call.gpu() != nullptr && inner() % kSwigluAlignment == 0 &&
+             suits_hopper({.a = x_, .b = gate_up_.weight, .out = down_.weight}, *call.gpu());
+#endif
   }
 
-  int64_t slots() const { return pair_of_slot_.size; }
-  int64_t top_k() const { return top_k_; }
-  Groups groups() const { return {offsets_.data, offsets_.size - 1}; }
-  RowScale scale() const { return {weights_.data, pair_of_slot_.data}; }
+  const Array& x() const { return x_; }
+  int64_t inner() const { return down_.weight.cols; }
 
-  Array to_slots(const Array& tokens, DType dtype) const {
-    Array out = call_.empty(slots(), tokens.cols, dtype);
-    call_.launch(GatherRows{.source = tokens, .index = token_of_slot_.data, .out = out});
-    return out;
+  // Returns the output and, if it is to be kept, the pre-activation.
+  std::tuple<Tensor, Tensor> forward(const Array& residual, bool keeps) {
+    Array pre_activation = keeps || !fuses_ ? in_slots(2 * inner()) : Array{};
+    Array activated = in_slots(inner());
+    activate(pre_activation, activated);
+    if (!keeps) pre_activation = {};
+    const Array rows = in_slots(x_.cols);
+    multiply_groups(call_, groups_, {activated}, down_.weight, /*transposed=*/true,
+                    down_.adapters.forward_term({activated}), rows);
+    activated = {};
+    return {call_.result(routing_.to_tokens(rows, residual)), call_.result(pre_activation)};
   }
 
-  Array to_tokens(const Array& rows, const Array& base) const {
-    Array out = call_.empty(tokens_, rows.cols, base.owner ? base.dtype : rows.dtype);
-    call_.launch(
-        GatherRows{.source = rows, .index = slot_of_pair_.data, .taps = top_k_, .base = base, .out = out});
-    return out;
+  // Returns the gradients of x and of the routing weights.
+  std::tuple<Tensor, Tensor> backward(const Array& grad_y, Array pre_activation, Sinks& sinks) {
+    gate_up_.segment.take_sinks(sinks);
+    down_.segment.take_sinks(sinks);
+    if (!pre_activation.owner) {
+      pre_activation = in_slots(2 * inner());
+      activate(pre_activation, {});
+    }
+    const Array grad_pre = in_slots(2 * inner());
+    const Tensor grad_weights = through_down(grad_y, pre_activation, grad_pre);
+    pre_activation = {};
+    if (gate_up_.segment.needs_input()) parameter_gradients(gate_up_, {grad_pre}, picked_x());
+    const Array rows = in_slots(x_.cols);
+    input_gradient(gate_up_, {grad_pre}, rows);
+    return {call_.result(routing_.to_tokens(rows, {})), grad_weights};
   }
 
  private:
+  Segment read_down(const SegmentList& banks) const {
+    call_.require(banks.count(call_) == 2, "the weights must be gate_up and down");
+    return banks.read(call_, 1, "down", groups_.count, x_.cols, kAnySize);
+  }
+
+  Array in_slots(int64_t width) const { return call_.empty(routing_.slots(), width, x_.dtype); }
+  PickedRows picked_x() const { return routing_.in_slots(x_, fuses_ && !gate_up_.adapters.drops()); }
+
+  // Fills whichever of the two are given. Only the fused kernel can skip the first.
+  void activate(const Array& pre_activation, const Array& activated) const {
+    const PickedRows x = picked_x();
+    const ThinTerm extra = gate_up_.adapters.forward_term(x);
+    if (fuses_ && activated.owner) {
+      return launch_fused(GroupedSwiglu{.product = {.a = x_,
+                                                    .a_rows = routing_.in_slots(x_, true).index,
+                                                    .b = gate_up_.weight,
+                                                    .transposed = true,
+                                                    .groups = groups_,
+                                                    .extra = extra.view(),
+                                                    .out = pre_activation},
+                                        .scales = routing_.scales(),
+                                        .activated = activated});
+    }
+    multiply_groups(call_, groups_, x, gate_up_.weight, /*transposed=*/true, extra, pre_activation);
+    if (activated.owner)
+      call_.launch(ActivationForward{Activation::swiglu, pre_activation, activated, routing_.scales()});
+  }
+
+  // Fills grad_pre and the second bank's gradients, and returns the routing weights'.
+  Tensor through_down(const Array& grad_y, const Array& pre_activation, const Array& grad_pre) {
+    const PickedRows grad_rows = routing_.in_slots(grad_y, fuses_);
+    const bool fuses = fuses_ && !down_.adapters.drops();
+    const bool needs_activated = down_.segment.needs_input();
+    const Array activated = needs_activated || !fuses ? in_slots(inner()) : Array{};
+    const Array shares = call_.empty(fuses ? ceil_div(inner(), kSwigluTileWidth) : 1, routing_.slots(), DType::f32);
+    if (fuses) {
+      const ThinTerm extra = down_.adapters.backward_term(grad_rows);
+      launch_fused(GroupedSwigluGradient{.product = {.a = grad_y,
+                                                     .a_rows = grad_rows.index,
+                                                     .b = down_.weight,
+                                                     .groups = groups_,
+                                                     .extra = extra.view(),
+                                                     .out = grad_pre},
+                                         .pre_activation = pre_activation,
+                                         .scales = routing_.scales(),
+                                         .grad_scales = shares,
+                                         .activated = activated});
+    } else {
+      // The activation's backward pass leaves its output where its gradient was.
+      input_gradient(down_, grad_rows, activated);
+      call_.launch(ActivationBackward{.kind = Activation::swiglu,
+                                      .x = pre_activation,
+                                      .grad_y = activated,
+                                      .grad_x = grad_pre,
+                                      .y = needs_activated ? activated : Array{},
+                                      .scales = routing_.scales(),
+                                      .grad_scales = static_cast<float*>(shares.data)});
+    }
+    if (needs_activated) parameter_gradients(down_, grad_rows, {activated});
+    return routing_.weights_gradient(shares);
+  }
+
+  void input_gradient(Bank& bank, const PickedRows& grad_y, const Array& grad_x) const {
+    multiply_groups(call_, groups_, grad_y, bank.weight, /*transposed=*/false,
+                    bank.adapters.backward_term(grad_y), grad_x);
+    bank.adapters.add_dropped_gradient(grad_y, grad_x);
+  }
+
+  void parameter_gradients(Bank& bank, const PickedRows& grad_y, const PickedRows& x) const {
+    outer_product_groups(call_, groups_, grad_y, x, bank.segment.weight_sink);
+    bank.adapters.parameter_gradients(grad_y, x);
+  }
+
+  template <class Op>
+  void launch_fused([[maybe_unused]] const Op& op) const {
+#ifdef TIGON_WITH_CUDA
+    run(op, *call_.gpu());
+#endif
+  }
+
   const Call& call_;
-  int64_t tokens_;
-  int64_t top_k_;
-  Values<int32_t> offsets_;
-  Values<int32_t> slot_of_pair_;
-  Values<int32_t> pair_of_slot_;
-  Values<int32_t> token_of_slot_;
-  Values<float> weights_;
+  Array x_;
+  Routing routing_;
+  Groups groups_;
+  Bank down_;     // [E * D, F]
+  Bank gate_up_;  // [E * 2F, D]
+  bool fuses_ = false;
 };
 
-struct Bank {
-  Array down;     // [E * D, F]
-  Array gate_up;  // [E * 2F, D]
-
-  Bank(const Call& call, const Tensor& gate_up_in, const Tensor& down_in, int64_t experts, int64_t width)
-      : down(call.input(down_in, "down", experts * width)),
-        gate_up(call.input(gate_up_in, "gate_up", experts * 2 * down.cols, width)) {}
-};
-
-std::tuple<Tensor, Tensor> experts_forward(const Tensor& x_in, const OptionalTensor& residual,
+std::tuple<Tensor, Tensor> experts_forward(const Tensor& x, const OptionalTensor& residual,
                                            const Tensor& weights, const std::vector<Tensor>& plan,
-                                           const Tensor& gate_up, const Tensor& down) {
-  const Call call("experts", x_in);
-  const Array x = call.input(x_in, "x");
-  const Array base = call.input(residual, "residual", x.rows, x.cols);
-  const Routing routing(call, plan, weights, x.rows);
-  const Groups groups = routing.groups();
-  const Bank bank(call, gate_up, down, groups.count, x.cols);
-
-  const Array pre_activation =
-      multiply_groups(call, groups, routing.to_slots(x, x.dtype), call.cast(bank.gate_up, x.dtype), true);
-  const Array activated = call.empty(routing.slots(), bank.down.cols, x.dtype);
-  call.launch(ActivationForward{
-      .kind = Activation::swiglu, .x = pre_activation, .y = activated, .scale = routing.scale()});
-  const Array y =
-      routing.to_tokens(multiply_groups(call, groups, activated, call.cast(bank.down, x.dtype), true), base);
-  return {call.result(y), call.result(pre_activation)};
+                                           const std::vector<OptionalTensor>& parameters,
+                                           const std::vector<double>& lora, bool keeps) {
+  const Call call("experts", x);
+  Experts experts(call, x, weights, plan, {parameters, lora});
+  return experts.forward(call.input(residual, "residual", experts.x().rows, experts.x().cols), keeps);
 }
 
+// Without the pre-activation, it makes that again.
 std::tuple<Tensor, Tensor> experts_backward(const Tensor& grad_y, const Tensor& x_in,
-                                            const Tensor& pre_activation_in, const Tensor& weights,
-                                            const std::vector<Tensor>& plan, const Tensor& gate_up,
-                                            const Tensor& down, const std::vector<Tensor>& tensors,
+                                            const OptionalTensor& pre_activation, const Tensor& weights,
+                                            const std::vector<Tensor>& plan,
+                                            const std::vector<OptionalTensor>& parameters,
+                                            const std::vector<double>& lora, const std::vector<Tensor>& tensors,
                                             const std::vector<int64_t>& modes) {
   const Call call("experts_backward", grad_y);
-  const Array x = call.input(x_in, "x");
-  const Routing routing(call, plan, weights, x.rows);
-  const Groups groups = routing.groups();
-  const Bank bank(call, gate_up, down, groups.count, x.cols);
-  const Array pre_activation =
-      call.input(pre_activation_in, "pre_activation", routing.slots(), 2 * bank.down.cols);
+  Experts experts(call, x_in, weights, plan, {parameters, lora});
+  const Array& x = experts.x();
   Sinks sinks(call, tensors, modes);
-  const Sink gate_up_sink = sinks.take(bank.gate_up);
-  const Sink down_sink = sinks.take(bank.down);
-
-  const auto grad_weights = call.empty<float>({x.rows, routing.top_k()});
-  fill_zero(
-      grad_weights.tensor());  // Pairs that went to another rank's experts have no slot to write theirs.
-  const Array grad_pre = call.empty(routing.slots(), pre_activation.cols, x.dtype);
-  {
-    const Array grad_rows = routing.to_slots(call.input(grad_y, "grad_y", x.rows, x.cols), x.dtype);
-    // The activation's backward pass leaves its output where its gradient was.
-    const Array buffer = multiply_groups(call, groups, grad_rows, call.cast(bank.down, x.dtype), false);
-    call.launch(ActivationBackward{.kind = Activation::swiglu,
-                                   .x = pre_activation,
-                                   .grad_y = buffer,
-                                   .grad_x = grad_pre,
-                                   .y = down_sink.wanted() ? buffer : Array{},
-                                   .scale = routing.scale(),
-                                   .grad_scale = grad_weights.data});
-    outer_product_groups(call, groups, grad_rows, buffer, down_sink);
-  }
-  if (gate_up_sink.wanted())
-    outer_product_groups(call, groups, grad_pre, routing.to_slots(x, x.dtype), gate_up_sink);
-  const Array grad_x =
-      routing.to_tokens(multiply_groups(call, groups, grad_pre, call.cast(bank.gate_up, x.dtype), false), {});
-  return {call.result(grad_x), grad_weights.tensor()};
+  return experts.backward(
+      call.cast(call.input(grad_y, "grad_y", x.rows, x.cols), x.dtype),
+      call.cast(call.input(pre_activation, "pre_activation", plan[2].numel(), 2 * experts.inner()), x.dtype),
+      sinks);
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<experts_forward>(library,
-                          "experts_forward(Tensor x, Tensor? residual, Tensor weights, Tensor[] plan, Tensor "
-                          "gate_up, Tensor down) -> (Tensor, Tensor)");
+                          "experts_forward(Tensor x, Tensor? residual, Tensor weights, Tensor[] plan, "
+                          "Tensor?[] parameters, float[] lora, bool keeps) -> (Tensor, Tensor)");
   define<experts_backward>(
       library,
-      "experts_backward(Tensor grad_y, Tensor x, Tensor pre_activation, Tensor weights, Tensor[] plan, "
-      "Tensor gate_up, Tensor down, Tensor(a!)[] sinks, int[] modes) -> (Tensor, Tensor)");
+      "experts_backward(Tensor grad_y, Tensor x, Tensor? pre_activation, Tensor weights, Tensor[] plan, "
+      "Tensor?[] parameters, float[] lora, Tensor(a!)[] sinks, int[] modes) -> (Tensor, Tensor)");
 }
 
 }  // namespace tigon

@@ -19,23 +19,23 @@ Tensor activation_backward(const Tensor& grad_y, const Tensor& x_in, const std::
 }
 
 Tensor linear_forward(const Tensor& x_in, const OptionalTensor& residual,
-                      const std::vector<OptionalTensor>& parameters, const std::string& activation) {
+                      const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora, const std::string& activation) {
   const Call call("linear", x_in);
   const Activation kind = activation_named(call, activation);
   const Array x = call.input(x_in, "x");
-  const Projection projection(call, parameters, 0, activated_width(call, kind, x.cols));
+  const Projection projection(call, {parameters, lora}, activated_width(call, kind, x.cols), x.dtype);
   const Array base = call.input(residual, "residual", x.rows, projection.width());
   return call.result(projection.forward(kind == Activation::none ? x : activate(call, kind, x), base));
 }
 
 Tensor linear_backward(const Tensor& grad_y_in, const Tensor& x_in,
-                       const std::vector<OptionalTensor>& parameters, const std::string& activation,
+                       const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora, const std::string& activation,
                        bool needs_grad_x, const std::vector<Tensor>& tensors,
                        const std::vector<int64_t>& modes) {
   const Call call("linear_backward", grad_y_in);
   const Activation kind = activation_named(call, activation);
   const Array x = call.input(x_in, "x");
-  Projection projection(call, parameters, 0, activated_width(call, kind, x.cols));
+  Projection projection(call, {parameters, lora}, activated_width(call, kind, x.cols), x.dtype);
   const Array grad_y = call.cast(call.input(grad_y_in, "grad_y", x.rows, projection.width()), x.dtype);
   Sinks sinks(call, tensors, modes);
   const bool needs_activated = projection.take_sinks(sinks);
@@ -57,9 +57,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<activation_backward>(library,
                               "activation_backward(Tensor grad_y, Tensor x, str activation) -> Tensor");
   define<linear_forward>(
-      library, "linear_forward(Tensor x, Tensor? residual, Tensor?[] parameters, str activation) -> Tensor");
+      library, "linear_forward(Tensor x, Tensor? residual, Tensor?[] parameters, float[] lora, str activation) -> Tensor");
   define<linear_backward>(library,
-                          "linear_backward(Tensor grad_y, Tensor x, Tensor?[] parameters, str activation, "
+                          "linear_backward(Tensor grad_y, Tensor x, Tensor?[] parameters, float[] lora, str activation, "
                           "bool needs_grad_x, Tensor(a!)[] sinks, int[] modes) -> Tensor");
 }
 

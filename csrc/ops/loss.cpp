@@ -3,6 +3,8 @@
 // The weight's gradient builds up in fp32 over all chunks but the last. The last one's product waits until
 // the gradient's scale and destination are known, and then finishes the sum in its epilogue: it is rounded
 // once, and a single chunk needs no fp32 copy of the head at all.
+//
+// An adapter comes as more columns of the hidden states, with a thin weight of its own for them.
 #include "kernels/add/add.h"
 #include "kernels/softmax/softmax.h"
 #include "ops/products.h"
@@ -13,10 +15,13 @@ namespace {
 class Head {
  public:
   Head(const Call& call, const Tensor& hidden, const Tensor& weight, const Tensor& targets,
-       int64_t chunk_rows)
+       int64_t chunk_rows, const OptionalTensor& thin_weight = {})
       : call_(call),
         hidden_(call.input(hidden, "hidden")),
-        weight_(call.cast(call.input(weight, "weight", kAnySize, hidden_.cols), hidden_.dtype)),
+        thin_weight_(call.cast(call.input(thin_weight, "thin_weight"), hidden_.dtype)),
+        weight_(call.cast(call.input(weight, "weight", thin_weight ? thin_weight_.rows : kAnySize,
+                                     larger<int64_t>(0, hidden_.cols - thin_weight_.cols)),
+                          hidden_.dtype)),
         targets_(call.values<int32_t>(targets, "targets", hidden_.rows)),
         chunk_rows_(chunk_rows) {
     call.require(chunk_rows > 0, "chunk_rows is ", chunk_rows, ", but must be positive");
@@ -27,6 +32,12 @@ class Head {
   const Array& weight() const { return weight_; }
   const Array& buffer() const { return buffer_; }
   const Array& partial() const { return partial_; }
+  const Array& thin_gradient() const { return grad_thin_; }
+
+  void collect_thin_gradient() {
+    grad_thin_ = call_.empty(thin_weight_.rows, thin_weight_.cols, DType::f32);
+    fill_zero(grad_thin_.tensor());
+  }
 
   // Calls body(first row, logits, targets). The first chunk is the short one, so the last fills the buffer.
   template <class Body>
@@ -34,46 +45,61 @@ class Head {
     int64_t rows = (hidden_.rows - 1) % chunk_rows_ + 1;
     for (int64_t first = 0; first < hidden_.rows; first += rows, rows = chunk_rows_) {
       const Array logits = buffer_.row_range(0, rows).columns(0, weight_.rows);
-      multiply(call_, hidden_.row_range(first, rows), weight_, /*transposed=*/true, {}, logits);
+      const Array chunk = hidden_.row_range(first, rows);
+      multiply_groups(call_, {}, {wide(chunk)}, weight_, /*transposed=*/true,
+                      thin_weight_.owner ? ThinTerm{thin(chunk), thin_weight_} : ThinTerm{}, logits);
       body(first, logits, targets_.data + first);
     }
   }
 
   void propagate(int64_t first, const Array& grad_logits, const Array& grad_hidden, bool needs_grad_weight) {
     const int64_t rows = grad_logits.rows;
-    if (grad_hidden.owner)
-      multiply(call_, grad_logits, weight_, /*transposed=*/false, {}, grad_hidden.row_range(first, rows));
+    const Array chunk = hidden_.row_range(first, rows);
+    if (grad_hidden.owner) {
+      const Array grad_chunk = grad_hidden.row_range(first, rows);
+      multiply(call_, grad_logits, weight_, /*transposed=*/false, {}, wide(grad_chunk));
+      if (thin_weight_.owner) multiply(call_, grad_logits, thin_weight_, /*transposed=*/false, {}, thin(grad_chunk));
+    }
+    if (grad_thin_.owner) outer_product(call_, grad_logits, thin(chunk), {grad_thin_, /*accumulate=*/true});
     if (!needs_grad_weight || first + rows == hidden_.rows) return;
     if (first == 0) partial_ = call_.empty(weight_.rows, weight_.cols, DType::f32);
-    outer_product(call_, grad_logits, hidden_.row_range(first, rows), {partial_, /*accumulate=*/first > 0});
+    outer_product(call_, grad_logits, wide(chunk), {partial_, /*accumulate=*/first > 0});
   }
 
  private:
+  Array wide(const Array& rows) const { return rows.columns(0, weight_.cols); }
+  Array thin(const Array& rows) const { return rows.columns(weight_.cols, thin_weight_.cols); }
+
   const Call& call_;
   Array hidden_;
+  Array thin_weight_;
   Array weight_;
   Values<int32_t> targets_;
   int64_t chunk_rows_;
   Array buffer_;
   Array partial_;
+  Array grad_thin_;
 };
 
 void finish_weight_gradient(const Call& call, const Array& last_chunk, const Array& hidden,
                             const Array& partial, const float* scale, const Sink& sink) {
   if (!sink.wanted()) return;
   outer_product(call, last_chunk.columns(0, sink.gradient.rows),
-                hidden.row_range(hidden.rows - last_chunk.rows, last_chunk.rows), sink, partial, scale);
+                hidden.row_range(hidden.rows - last_chunk.rows, last_chunk.rows).columns(0, sink.gradient.cols), sink, partial, scale);
 }
 
 // Returns each row's [loss, correct], and what the backward pass needs: the hidden states' gradient, the last
-// chunk's gradient of the logits, and the other chunks' share of the weight's gradient.
-std::tuple<Tensor, Tensor, Tensor, Tensor> cross_entropy_forward(
-    const Tensor& hidden, const Tensor& weight, const Tensor& targets, const OptionalTensor& token_weights,
-    double smoothing, int64_t chunk_rows, bool needs_grad_hidden, bool needs_grad_weight) {
+// chunk's gradient of the logits, the other chunks' share of the weight's gradient, and the thin
+// weight's gradient.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> cross_entropy_forward(
+    const Tensor& hidden, const Tensor& weight, const OptionalTensor& thin_weight, const Tensor& targets, const OptionalTensor& token_weights,
+    double smoothing, int64_t chunk_rows, bool needs_grad_hidden, bool needs_grad_weight, bool needs_grad_thin) {
   const Call call("linear_cross_entropy", hidden);
   call.require(smoothing >= 0 && smoothing <= 1, "label smoothing is ", smoothing,
                ", but must be from 0 to 1");
-  Head head(call, hidden, weight, targets, chunk_rows);
+  call.require(thin_weight || !needs_grad_thin, "there is no thin_weight to take the gradient of");
+  Head head(call, hidden, weight, targets, chunk_rows, thin_weight);
+  if (needs_grad_thin) head.collect_thin_gradient();
   const int64_t rows = head.hidden().rows;
   const auto weights = call.values<float>(token_weights, "token_weights", rows);
   const auto results = call.empty<float>({rows, 2});
@@ -84,27 +110,28 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> cross_entropy_forward(
                              .targets = chunk_targets,
                              .weights = token_weights ? weights.data + first : nullptr,
                              .smoothing = static_cast<float>(smoothing),
-                             .differentiate = needs_grad_hidden || needs_grad_weight,
+                             .differentiate = needs_grad_hidden || needs_grad_weight || needs_grad_thin,
                              .results = results.data + 2 * first});
     head.propagate(first, logits, grad_hidden, needs_grad_weight);
   });
   return {results.tensor(), call.result(grad_hidden),
-          call.result(needs_grad_weight ? head.buffer() : Array{}), call.result(head.partial())};
+          call.result(needs_grad_weight ? head.buffer() : Array{}), call.result(head.partial()), call.result(head.thin_gradient())};
 }
 
 Tensor cross_entropy_backward(const Tensor& scale_in, const Tensor& hidden_in, const Tensor& grad_hidden,
-                              const Tensor& last_chunk, const Tensor& partial, int64_t vocabulary,
+                              const Tensor& last_chunk, const Tensor& partial, int64_t vocabulary, int64_t depth,
                               const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
   const Call call("linear_cross_entropy_backward", scale_in);
   const auto scale = call.values<float>(scale_in, "scale", 1);
   const Array hidden = call.input(hidden_in, "hidden");
-  const Sink sink = Sinks(call, tensors, modes).take({.rows = vocabulary, .cols = hidden.cols});
+  call.require(depth <= hidden.cols, "the head is ", depth, " deep, but the hidden states are ", hidden.cols, " wide");
+  const Sink sink = Sinks(call, tensors, modes).take({.rows = vocabulary, .cols = depth});
   if (sink.wanted()) {
     const Array grad_logits = call.input(last_chunk, "last_chunk", kAnySize, round_up(vocabulary, 8));
     call.require(grad_logits.rows <= hidden.rows && grad_logits.dtype == hidden.dtype,
                  "last_chunk does not come from these hidden states");
     const Array seed = partial.numel() > 0
-                           ? call.cast(call.input(partial, "partial", vocabulary, hidden.cols), DType::f32)
+                           ? call.cast(call.input(partial, "partial", vocabulary, depth), DType::f32)
                            : Array{};
     finish_weight_gradient(call, grad_logits, hidden, seed, scale.data, sink);
   }
@@ -159,13 +186,13 @@ Tensor summarize_backward(const Tensor& grad_summaries, const Tensor& summaries_
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<cross_entropy_forward>(library,
-                                "cross_entropy_forward(Tensor hidden, Tensor weight, Tensor targets, Tensor? "
+                                "cross_entropy_forward(Tensor hidden, Tensor weight, Tensor? thin_weight, Tensor targets, Tensor? "
                                 "token_weights, float smoothing, int chunk_rows, bool needs_grad_hidden, "
-                                "bool needs_grad_weight) -> (Tensor, Tensor, Tensor, Tensor)");
+                                "bool needs_grad_weight, bool needs_grad_thin) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
   define<cross_entropy_backward>(
       library,
       "cross_entropy_backward(Tensor scale, Tensor hidden, Tensor grad_hidden, Tensor last_chunk, Tensor "
-      "partial, int vocabulary, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+      "partial, int vocabulary, int depth, Tensor(a!)[] sinks, int[] modes) -> Tensor");
   define<summarize_forward>(library,
                             "summarize_forward(Tensor hidden, Tensor weight, Tensor targets, int "
                             "first_token, float temperature, int chunk_rows) -> Tensor");

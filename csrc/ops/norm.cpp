@@ -95,11 +95,11 @@ Tensor norm_backward(const Tensor& grad_y, const OptionalTensor& grad_sum, const
 }
 
 std::tuple<Tensor, Tensor> norm_linear_forward(const Tensor& x_in,
-                                               const std::vector<OptionalTensor>& parameters, double eps,
+                                               const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora, double eps,
                                                bool centered, ScalarType dtype) {
   const Call call("norm_linear", x_in);
   const Array x = call.input(x_in, "x");
-  const Projection projection(call, parameters, 2, x.cols);
+  const Projection projection(call, {parameters, lora, 2}, x.cols, call.dtype(dtype, "dtype"));
   const Array normed = call.empty(x.rows, x.cols, call.dtype(dtype, "dtype"));
   const Tensor moments = Norm(call, parameters, x.cols, centered).forward(x, {}, eps, {}, normed);
   return {call.result(projection.forward(normed)), moments};
@@ -107,12 +107,12 @@ std::tuple<Tensor, Tensor> norm_linear_forward(const Tensor& x_in,
 
 // Returns the activation's input if it is kept, its output, and the moments.
 std::tuple<Tensor, Tensor, Tensor> norm_linear_activate(const Tensor& x_in,
-                                                        const std::vector<OptionalTensor>& parameters,
+                                                        const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora,
                                                         double eps, bool centered, ScalarType dtype,
                                                         const std::string& activation, bool keeps_input) {
   const Call call("norm_linear_activate", x_in);
   const Array x = call.input(x_in, "x");
-  const Projection projection(call, parameters, 2, x.cols);
+  const Projection projection(call, {parameters, lora, 2}, x.cols, call.dtype(dtype, "dtype"));
   const Array normed = call.empty(x.rows, x.cols, call.dtype(dtype, "dtype"));
   const Tensor moments = Norm(call, parameters, x.cols, centered).forward(x, {}, eps, {}, normed);
   const auto [input, output] =
@@ -121,13 +121,13 @@ std::tuple<Tensor, Tensor, Tensor> norm_linear_activate(const Tensor& x_in,
 }
 
 Tensor norm_linear_backward(const Tensor& grad_y_in, const OptionalTensor& grad_sum, const Tensor& x_in,
-                            const Tensor& moments, const std::vector<OptionalTensor>& parameters,
+                            const Tensor& moments, const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora,
                             bool centered, const std::vector<Tensor>& tensors,
                             const std::vector<int64_t>& modes) {
   const Call call("norm_linear_backward", grad_y_in);
   const Array x = call.input(x_in, "x");
   Norm norm(call, parameters, x.cols, centered);
-  Projection projection(call, parameters, 2, x.cols);
+  Projection projection(call, {parameters, lora, 2}, x.cols, call.dtype(grad_y_in.scalar_type(), "grad_y"));
   const Array grad_y = call.input(grad_y_in, "grad_y", x.rows, projection.width());
   Sinks sinks(call, tensors, modes);
   norm.take_sinks(sinks);
@@ -150,15 +150,15 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
                         "norm_backward(Tensor grad_y, Tensor? grad_sum, Tensor sum, Tensor moments, "
                         "Tensor?[] parameters, bool centered, Tensor(a!)[] sinks, int[] modes) -> Tensor");
   define<norm_linear_forward>(library,
-                              "norm_linear_forward(Tensor x, Tensor?[] parameters, float eps, bool centered, "
+                              "norm_linear_forward(Tensor x, Tensor?[] parameters, float[] lora, float eps, bool centered, "
                               "ScalarType dtype) -> (Tensor, Tensor)");
   define<norm_linear_activate>(
       library,
-      "norm_linear_activate(Tensor x, Tensor?[] parameters, float eps, bool centered, ScalarType dtype, str "
+      "norm_linear_activate(Tensor x, Tensor?[] parameters, float[] lora, float eps, bool centered, ScalarType dtype, str "
       "activation, bool keeps_input) -> (Tensor, Tensor, Tensor)");
   define<norm_linear_backward>(
       library,
-      "norm_linear_backward(Tensor grad_y, Tensor? grad_sum, Tensor x, Tensor moments, Tensor?[] parameters, "
+      "norm_linear_backward(Tensor grad_y, Tensor? grad_sum, Tensor x, Tensor moments, Tensor?[] parameters, float[] lora, "
       "bool centered, Tensor(a!)[] sinks, int[] modes) -> Tensor");
 }
 

@@ -5,7 +5,6 @@
 #include <array>
 
 #include "kernels/add/add.h"
-#include "kernels/matmul/matmul.h"
 #include "ops/torch_cuda.h"
 
 namespace tigon {
@@ -57,20 +56,32 @@ void for_each_group(const Groups& groups, const Body& body) {
   }
 }
 
-// Returns whether there was a GPU to run it on.
-template <class Op>
+// Runs the product if there is a GPU and `takes` it there, and says whether it did.
+template <class Op, class Takes>
 bool run_on_gpu([[maybe_unused]] const Call& call, [[maybe_unused]] const Op& op,
-                [[maybe_unused]] bool only_if_faster = false) {
+                [[maybe_unused]] const Takes& takes) {
 #ifdef TIGON_WITH_CUDA
-  if (call.gpu() == nullptr) return false;
-  if constexpr (std::is_same_v<Op, GroupedOuterProduct>) {
-    if (only_if_faster && !fills_hopper(op, *call.gpu())) return false;
-  }
+  if (call.gpu() == nullptr || !takes(op, *call.gpu())) return false;
   run(op, *call.gpu());
   return true;
 #else
   return false;
 #endif
+}
+
+constexpr auto kAlways = [](const auto&, const Gpu&) { return true; };
+
+void multiply_each_group(const Call& call, const GroupedProduct& op, const Array& a, const Array& b,
+                         const Array& out) {
+  const Array before = op.accumulate ? out : Array{};
+  if (op.groups.offsets == nullptr) return multiply(call, a, b, op.transposed, before, out);
+  if (run_on_gpu(call, op, kAlways)) return;
+  const int64_t height = b.rows / op.groups.count;
+  for_each_group(op.groups, [&](int64_t group, int64_t first, int64_t count) {
+    const Array part = out.row_range(first, count);
+    multiply(call, a.row_range(first, count), b.row_range(group * height, height), op.transposed,
+             op.accumulate ? part : Array{}, part);
+  });
 }
 
 }  // namespace
@@ -100,37 +111,54 @@ void outer_product(const Call& call, const Array& a, const Array& b, const Sink&
   // Torch can neither add into fp32 from narrower operands nor read a scale from the device.
   const GroupedOuterProduct op{
       .a = a, .b = b, .seed = seed, .scale = scale, .accumulate = sink.accumulate, .out = out};
-  if (run_on_gpu(call, op, /*only_if_faster=*/true)) return;
+  if (run_on_gpu(call, op, [](const auto&... both) { return fills_hopper(both...); })) return;
   const Array product = wide_product(call, left, right);
   if (seed.owner) call.launch(Add{.a = product, .b = seed, .out = product});
   call.launch(Add{.a = product, .b = before, .out = out, .scale = scale});
 }
 
-Array multiply_groups(const Call& call, const Groups& groups, const Array& a, const Array& b,
-                      bool transposed) {
-  const int64_t height = b.rows / groups.count;
-  Array out = call.empty(a.rows, transposed ? height : b.cols, a.dtype);
-  if (run_on_gpu(call, GroupedProduct{a, b, transposed, groups.offsets, groups.count, out})) return out;
-  for_each_group(groups, [&](int64_t group, int64_t first, int64_t count) {
-    multiply(call, a.row_range(first, count), b.row_range(group * height, height), transposed, {},
-             out.row_range(first, count));
-  });
-  return out;
+bool run_if_worth_fusing(const Call& call, const FusedProduct& op) {
+  return run_on_gpu(call, op, [](const auto&... both) { return is_worth_fusing(both...); });
 }
 
-void outer_product_groups(const Call& call, const Groups& groups, const Array& a, const Array& b,
+void multiply_groups(const Call& call, const Groups& groups, const PickedRows& a, const Array& b,
+                     bool transposed, const ThinTerm& extra, const Array& out) {
+  GroupedProduct op{.a = a.source, .a_rows = a.index, .b = b, .transposed = transposed, .groups = groups, .out = out};
+  if (!extra.present()) return multiply_each_group(call, op, a.source, b, out);
+  if (groups.offsets == nullptr) {
+    if (run_if_worth_fusing(call, {.backward = !transposed,
+                                   .a = a.source,
+                                   .segments = 1,
+                                   .weights = {b},
+                                   .extra = extra.view(),
+                                   .out = out}))
+      return;
+  } else {
+    GroupedProduct joined = op;
+    joined.extra = extra.view();
+    if (run_on_gpu(call, joined, [](const auto&... both) { return suits_hopper(both...); })) return;
+  }
+  multiply_each_group(call, op, a.source, b, out);
+  op = {.a = extra.thin, .b = extra.factor, .transposed = transposed, .groups = groups, .accumulate = true, .out = out};
+  multiply_each_group(call, op, extra.thin, extra.factor, out);
+}
+
+void outer_product_groups(const Call& call, const Groups& groups, const PickedRows& a, const PickedRows& b,
                           const Sink& sink) {
   if (!sink.wanted()) return;
-  const GroupedOuterProduct op{.a = a,
-                               .b = b,
-                               .offsets = groups.offsets,
-                               .groups = groups.count,
+  if (groups.offsets == nullptr) return outer_product(call, a.source, b.source, sink);
+  const GroupedOuterProduct op{.a = a.source,
+                               .a_rows = a.index,
+                               .b = b.source,
+                               .b_rows = b.index,
+                               .groups = groups,
                                .accumulate = sink.accumulate,
                                .out = sink.gradient};
-  if (run_on_gpu(call, op)) return;
+  if (run_on_gpu(call, op, kAlways)) return;
+  const int64_t height = a.source.cols;
   for_each_group(groups, [&](int64_t group, int64_t first, int64_t count) {
-    outer_product(call, a.row_range(first, count), b.row_range(first, count),
-                  {sink.gradient.row_range(group * a.cols, a.cols), sink.accumulate});
+    outer_product(call, a.source.row_range(first, count), b.source.row_range(first, count),
+                  {sink.gradient.row_range(group * height, height), sink.accumulate});
   });
 }
 

@@ -1,6 +1,7 @@
 // Every matrix product goes through here. Operands share a dtype, and sums are fp32.
 #pragma once
 
+#include "kernels/matmul/fused.h"
 #include "ops/sinks.h"
 
 namespace tigon {
@@ -13,15 +14,30 @@ void multiply(const Call& call, const Array& a, const Array& b, bool transposed,
 void outer_product(const Call& call, const Array& a, const Array& b, const Sink& sink, const Array& seed = {},
                    const float* scale = nullptr);
 
+// Runs it, unless separate kernels would serve better.
+bool run_if_worth_fusing(const Call& call, const FusedProduct& op);
+
+// An operand's rows. Only the Hopper kernels take an index.
+struct PickedRows {
+  Array source;
+  const int32_t* index = nullptr;
+  int64_t count = source.rows;
+};
+
+// A term thin x factor to add to a product, or none.
+struct ThinTerm {
+  Array thin;
+  Array factor;
+
+  bool present() const { return thin.owner.has_value(); }
+  LowRank view() const { return {thin, factor}; }
+};
+
 // The same two for groups of rows, with one matrix of `b` or of the sink for each. See
 // kernels/matmul/matmul.h.
-struct Groups {
-  const int32_t* offsets;
-  int64_t count;
-};
-Array multiply_groups(const Call& call, const Groups& groups, const Array& a, const Array& b,
-                      bool transposed);
-void outer_product_groups(const Call& call, const Groups& groups, const Array& a, const Array& b,
+void multiply_groups(const Call& call, const Groups& groups, const PickedRows& a, const Array& b,
+                     bool transposed, const ThinTerm& extra, const Array& out);
+void outer_product_groups(const Call& call, const Groups& groups, const PickedRows& a, const PickedRows& b,
                           const Sink& sink);
 
 }  // namespace tigon

@@ -1,9 +1,21 @@
 #include "ops/projection.h"
 
 #include "kernels/add/add.h"
-#include "ops/products.h"
 
 namespace tigon {
+namespace {
+
+std::vector<Segment> side_by_side(const Call& call, const SegmentList& list, int64_t depth) {
+  std::vector<Segment> segments;
+  for (size_t index = 0, count = list.count(call); index < count; ++index) {
+    const int64_t first = segments.empty() ? 0 : segments.back().first_column + segments.back().width;
+    segments.push_back(list.read(call, index, "weight", 1, kAnySize, depth));
+    segments.back().first_column = first;
+  }
+  return segments;
+}
+
+}  // namespace
 
 Activation activation_named(const Call& call, const std::string& name) {
   if (name == "swiglu") return Activation::swiglu;
@@ -33,30 +45,27 @@ Array activation_gradient(const Call& call, Activation kind, const Array& x, con
   return grad_x;
 }
 
-Projection::Projection(const Call& call, const std::vector<OptionalTensor>& parameters, size_t first,
-                       int64_t depth)
-    : call_(call), depth_(depth) {
-  call.require(parameters.size() > first && (parameters.size() - first) % 2 == 0,
-               "parameters must end in (weight, bias) pairs");
-  for (size_t i = first; i < parameters.size(); i += 2) {
-    call.require(parameters[i].has_value(), "parameter ", i, " is a weight, and cannot be None");
-    const Array weight = call.input(parameters[i], "weight", kAnySize, depth);
-    segments_.push_back({width_, weight, call.input(parameters[i + 1], "bias", 1, weight.rows)});
-    width_ += weight.rows;
-  }
-}
+Projection::Projection(const Call& call, const SegmentList& list, int64_t depth, DType dtype)
+    : call_(call),
+      segments_(side_by_side(call, list, depth)),
+      adapters_(call, segments_, {}, dtype),
+      depth_(depth),
+      width_(segments_.back().first_column + segments_.back().width) {}
 
 bool Projection::take_sinks(Sinks& sinks) {
   bool any = false;
   for (Segment& segment : segments_) {
-    segment.weight_sink = sinks.take(segment.weight);
-    segment.bias_sink = sinks.take(segment.bias);
-    any = any || segment.weight_sink.wanted();
+    segment.take_sinks(sinks);
+    any = any || segment.needs_input();
   }
   return any;
 }
 
 Array Projection::forward(const Array& x, const Array& residual) const {
+  return forward(x, adapters_.forward_term({x}), residual);
+}
+
+Array Projection::forward(const Array& x, const ThinTerm& extra, const Array& residual) const {
   const bool fuses_residual = residual.owner && residual.dtype == x.dtype;
   const auto with_residual = [&](const Array& y) {
     if (!residual.owner || fuses_residual) return y;
@@ -65,8 +74,8 @@ Array Projection::forward(const Array& x, const Array& residual) const {
     return sum;
   };
   const Array y = call_.empty(x.rows, width_, x.dtype);
-  if ((fuses_residual || segments_.size() > 1) &&
-      run_fused({.a = x, .side = fuses_residual ? residual : Array{}, .out = y}))
+  if ((fuses_residual || segments_.size() > 1 || extra.present()) &&
+      run_fused({.a = x, .extra = extra.view(), .side = fuses_residual ? residual : Array{}, .out = y}))
     return with_residual(y);
   for (const Segment& segment : segments_) {
     const Array out = segment.part_of(y);
@@ -77,37 +86,46 @@ Array Projection::forward(const Array& x, const Array& residual) const {
     }
     multiply(call_, x, call_.cast(segment.weight, x.dtype), /*transposed=*/true, addend, out);
   }
+  if (extra.present()) multiply(call_, extra.thin, extra.factor, /*transposed=*/true, y, y);
   return with_residual(y);
 }
 
 AroundActivation Projection::forward_into(Activation kind, const Array& x, bool keeps_input) const {
   call_.require(kind != Activation::none, "activation is 'none'. Use swiglu, geglu, gelu_tanh or gelu_erf.");
+  const ThinTerm extra = adapters_.forward_term({x});
   {
     AroundActivation both{keeps_input ? call_.empty(x.rows, width_, x.dtype) : Array{},
                           call_.empty(x.rows, activated_width(call_, kind, width_), x.dtype)};
-    if (run_fused({.a = x, .activation = kind, .out = both.input, .activated = both.output})) return both;
+    if (run_fused({.a = x, .extra = extra.view(), .activation = kind, .out = both.input, .activated = both.output})) return both;
   }
-  const Array input = forward(x);
+  const Array input = forward(x, extra, {});
   return {keeps_input ? input : Array{}, activate(call_, kind, input)};
 }
 
-Array Projection::input_gradient(const Array& grad_y) const {
+Array Projection::input_gradient(const Array& grad_y) {
   Array grad_x = call_.empty(grad_y.rows, depth_, grad_y.dtype);
-  if (segments_.size() > 1 && run_fused({.backward = true, .a = grad_y, .out = grad_x})) return grad_x;
-  for (const Segment& segment : segments_) {
-    multiply(call_, segment.part_of(grad_y), call_.cast(segment.weight, grad_y.dtype), /*transposed=*/false,
-             segment.first_column == 0 ? Array{} : grad_x, grad_x);
+  const ThinTerm extra = adapters_.backward_term({grad_y});
+  if ((segments_.size() == 1 && !extra.present()) ||
+      !run_fused({.backward = true, .a = grad_y, .extra = extra.view(), .out = grad_x})) {
+    for (const Segment& segment : segments_) {
+      multiply(call_, segment.part_of(grad_y), call_.cast(segment.weight, grad_y.dtype), /*transposed=*/false,
+               segment.first_column == 0 ? Array{} : grad_x, grad_x);
+    }
+    if (extra.present()) multiply(call_, extra.thin, extra.factor, /*transposed=*/false, grad_x, grad_x);
   }
+  adapters_.add_dropped_gradient({grad_y}, grad_x);
   return grad_x;
 }
 
 AroundActivation Projection::gradient_through(Activation kind, const Array& x, const Array& grad_y,
-                                              bool needs_output) const {
-  {
+                                              bool needs_output) {
+  if (!adapters_.drops()) {
+    const ThinTerm extra = adapters_.backward_term({grad_y});
     AroundActivation both{call_.empty(x.rows, x.cols, x.dtype),
                           needs_output ? call_.empty(x.rows, depth_, x.dtype) : Array{}};
     if (run_fused({.backward = true,
                    .a = grad_y,
+                   .extra = extra.view(),
                    .activation = kind,
                    .side = x,
                    .out = both.input,
@@ -119,22 +137,17 @@ AroundActivation Projection::gradient_through(Activation kind, const Array& x, c
   return {activation_gradient(call_, kind, x, buffer, needs_output ? buffer : Array{}), buffer};
 }
 
-bool Projection::run_fused([[maybe_unused]] FusedProduct op) const {
-#ifdef TIGON_WITH_CUDA
-  if (call_.gpu() == nullptr || segments_.size() > kMaxFusedSegments) return false;
+bool Projection::run_fused(FusedProduct op) const {
+  if (segments_.size() > kMaxFusedSegments) return false;
   for (const Segment& segment : segments_) {
     op.weights[op.segments] = segment.weight;
     op.biases[op.segments++] = segment.bias;
   }
-  if (!is_worth_fusing(op, *call_.gpu())) return false;
-  run(op, *call_.gpu());
-  return true;
-#else
-  return false;
-#endif
+  return run_if_worth_fusing(call_, op);
 }
 
-void Projection::parameter_gradients(const Array& grad_y, const Array& x) const {
+void Projection::parameter_gradients(const Array& grad_y, const Array& x) {
+  adapters_.parameter_gradients({grad_y}, {x});
   for (auto segment = segments_.begin(); segment != segments_.end();) {
     // One product fills the GPU better than several narrow ones.
     const int64_t first = segment->first_column;

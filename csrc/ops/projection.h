@@ -1,7 +1,6 @@
 #pragma once
 
-#include "kernels/matmul/fused.h"
-#include "ops/sinks.h"
+#include "ops/adapters.h"
 
 namespace tigon {
 
@@ -18,44 +17,37 @@ struct AroundActivation {
   Array output;
 };
 
-// y = x W^T + bias, where W is segments that need not be adjacent, such as q, k and v.
+// y = x W^T + bias + adapters, where W is segments that need not be adjacent, such as q, k and v.
 class Projection {
  public:
-  // Reads (weight, bias or None) pairs from parameters[first] on, for inputs `depth` wide.
-  Projection(const Call& call, const std::vector<OptionalTensor>& parameters, size_t first, int64_t depth);
+  // For inputs `depth` wide, of that dtype.
+  Projection(const Call& call, const SegmentList& list, int64_t depth, DType dtype);
+  Projection(const Projection&) = delete;
 
   int64_t width() const { return width_; }
-  // Takes a sink for each weight and bias, and says whether any weight wants its gradient.
+  // Takes a sink for each parameter, and says whether any of their gradients needs the input.
   bool take_sinks(Sinks& sinks);
 
   // With a residual, the result is their sum, in the residual's dtype.
   Array forward(const Array& x, const Array& residual = {}) const;
   // The result as an activation's input, which may be absent unless it is kept, and its output.
   AroundActivation forward_into(Activation kind, const Array& x, bool keeps_input) const;
-  Array input_gradient(const Array& grad_y) const;
+  Array input_gradient(const Array& grad_y);
   // Where the projection took activation(x): x's gradient, and that output again if it is needed.
   AroundActivation gradient_through(Activation kind, const Array& x, const Array& grad_y,
-                                    bool needs_output) const;
-  void parameter_gradients(const Array& grad_y, const Array& x) const;
+                                    bool needs_output);
+  void parameter_gradients(const Array& grad_y, const Array& x);
 
  private:
-  struct Segment {
-    int64_t first_column;
-    Array weight;
-    Array bias;
-    Sink weight_sink;
-    Sink bias_sink;
-
-    Array part_of(const Array& y) const { return y.columns(first_column, weight.rows); }
-  };
-
+  Array forward(const Array& x, const ThinTerm& extra, const Array& residual) const;
   // Fills in the weights and runs the product, unless separate kernels would serve better.
   bool run_fused(FusedProduct op) const;
 
   const Call& call_;
   std::vector<Segment> segments_;
+  Adapters adapters_;
   int64_t depth_;
-  int64_t width_ = 0;
+  int64_t width_;
 };
 
 }  // namespace tigon

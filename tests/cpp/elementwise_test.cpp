@@ -59,9 +59,8 @@ TEST(Activation, BackwardGivesTheSlopesAndLeavesTheOutputOverItsGradient) {
   for (const Activation kind : {swiglu, geglu, gelu_tanh, gelu_erf}) {
     SCOPED_TRACE(static_cast<int>(kind));
     const TestMatrix x(varied(3, is_gated(kind) ? 16 : 8));
-    const TestMatrix weights(Rows{{0.5F, 2}});
-    const std::vector<int32_t> index{1, -1, 0};
-    const RowScale scale{weights->at<float>(0, 0), index.data()};
+    const TestMatrix weights(Rows{{2, 0, 0.5F}});
+    const float* scale = weights->at<float>(0, 0);
     const auto forward = [&] {
       const TestMatrix y(3, 8);
       run(ActivationForward{kind, x, y, scale}, Cpu{});
@@ -70,7 +69,7 @@ TEST(Activation, BackwardGivesTheSlopesAndLeavesTheOutputOverItsGradient) {
     const TestMatrix buffer(varied(3, 8, 1));
     const std::vector<float> upstream = buffer.values();
     const TestMatrix grad_x(3, x->cols);
-    std::vector<float> grad_weights(2, NAN);
+    std::vector<float> grad_weights(3, NAN);
     run(ActivationBackward{kind, x, buffer, grad_x, buffer, scale, grad_weights.data()}, Cpu{});
     EXPECT_THAT(buffer.values(), near(forward()));
     expect_slope(x, grad_x.values(), upstream, forward);

@@ -59,15 +59,17 @@ struct Plan {
   Ints slot_of_pair;
   Ints pair_of_slot;
   Ints token_of_slot;
+  Ints by_size;
 
   Plan(const Ints& chosen, int64_t top_k, int64_t first_expert, int64_t experts)
       : offsets(experts + 1, kUnwritten),
         slot_of_pair(chosen.size(), kUnwritten),
         pair_of_slot(slots_for(std::ssize(chosen), experts), kUnwritten),
-        token_of_slot(pair_of_slot) {
+        token_of_slot(pair_of_slot),
+        by_size(experts, kUnwritten) {
     Ints scratch(ceil_div(std::ssize(chosen), kDispatchChunk) * experts, kUnwritten);
     run(Dispatch{chosen.data(), std::ssize(chosen), top_k, first_expert, experts, offsets.data(),
-                 slot_of_pair.data(), pair_of_slot.data(), token_of_slot.data(), scratch.data()},
+                 slot_of_pair.data(), pair_of_slot.data(), token_of_slot.data(), by_size.data(), scratch.data()},
         Cpu{});
   }
 };
@@ -75,6 +77,7 @@ struct Plan {
 TEST(Dispatch, SortsLocalPairsStablyIntoAlignedGroups) {
   const Plan plan({4, 2, 1, 4, -1, 5}, 2, /*first_expert=*/2, /*experts=*/3);
   EXPECT_THAT(plan.offsets, ElementsAre(0, 16, 16, 32));
+  EXPECT_THAT(plan.by_size, ElementsAre(0, 2, 1));
   EXPECT_THAT(plan.slot_of_pair, ElementsAre(16, 0, -1, 17, -1, -1));
   Ints pairs(plan.pair_of_slot.size(), -1);
   Ints tokens = pairs;

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import zip_longest
 
 import torch
 
@@ -11,6 +12,7 @@ from . import plain
 from .compare import Case
 
 EPS = 1e-3  # Large enough that leaving it out shows in fp32.
+LORA_SCALE = 0.75
 
 
 def normal(device, dtype, *shape, scale=1.0, mean=0.0):
@@ -24,18 +26,37 @@ def _norm_parameters(device, dtype, width, bias):
     return parameters | ({"bias": normal(device, dtype, width)} if bias else {})
 
 
-def _projection(device, dtype, depth, widths, biases):
+def _factors(device, dtype, name, depth, width, rank, groups=1):
+    if not rank:
+        return {}
+    return {
+        f"a{name}": normal(device, dtype, groups * rank, depth, scale=depth**-0.5),
+        f"b{name}": normal(device, dtype, width, groups * rank, scale=rank**-0.5),
+    }
+
+
+def _adapter(parameters, name):
+    if f"a{name}" not in parameters:
+        return None
+    return ops.Adapter(parameters[f"a{name}"], parameters[f"b{name}"], LORA_SCALE)
+
+
+def _projection(device, dtype, depth, widths, biases, ranks=()):
     parameters = {}
-    for i, width in enumerate(widths):
+    for i, (width, rank) in enumerate(zip_longest(widths, ranks)):
         parameters[f"weight{i}"] = normal(device, dtype, width, depth, scale=depth**-0.5)
         if i in biases:
             parameters[f"bias{i}"] = normal(device, dtype, width)
+        parameters |= _factors(device, dtype, i, depth, width, rank)
     return parameters
 
 
 def _segments(parameters):
     count = sum(name.startswith("weight") for name in parameters)
-    return [ops.Segment(parameters[f"weight{i}"], parameters.get(f"bias{i}")) for i in range(count)]
+    return [
+        ops.Segment(parameters[f"weight{i}"], parameters.get(f"bias{i}"), _adapter(parameters, i))
+        for i in range(count)
+    ]
 
 
 def norm_case(device, dtype, rows, width, *, centered=False, bias=False, adds=False):
@@ -61,7 +82,7 @@ def norm_case(device, dtype, rows, width, *, centered=False, bias=False, adds=Fa
     return Case(ours, reference, inputs | parameters, tuple(parameters))
 
 
-def norm_linear_case(device, dtype, rows, depth, widths, *, centered=False, biases=()):
+def norm_linear_case(device, dtype, rows, depth, widths, *, centered=False, biases=(), ranks=()):
     def ours(x, weight, bias=None, **projection):
         y, stream = ops.norm_linear(x, ops.Norm(weight, EPS, centered, bias), _segments(projection))
         return {"y": y, "stream": stream}
@@ -71,7 +92,7 @@ def norm_linear_case(device, dtype, rows, depth, widths, *, centered=False, bias
         return {"y": y, "stream": x.clone()}
 
     parameters = _norm_parameters(device, dtype, depth, centered)
-    parameters |= _projection(device, dtype, depth, widths, biases)
+    parameters |= _projection(device, dtype, depth, widths, biases, ranks)
     inputs = {"x": normal(device, dtype, rows, depth, mean=0.5)}
     return Case(ours, reference, inputs | parameters, tuple(parameters))
 
@@ -88,33 +109,35 @@ def activation_case(device, dtype, rows, width, kind):
     )
 
 
-def linear_case(device, dtype, rows, depth, widths, *, before="none", biases=(), adds=False):
+def linear_case(device, dtype, rows, depth, widths, *, before="none", biases=(), adds=False, ranks=()):
     def call(linear, x, residual=None, **projection):
         return {"y": linear(x, _segments(projection), before=before, residual=residual)}
 
     inputs = {"x": _activation_input(device, dtype, rows, depth, before)}
     if adds:
         inputs["residual"] = normal(device, dtype, rows, sum(widths))
-    parameters = _projection(device, dtype, depth, widths, biases)
+    parameters = _projection(device, dtype, depth, widths, biases, ranks)
     return Case(
         partial(call, ops.linear), partial(call, plain.linear), inputs | parameters, tuple(parameters)
     )
 
 
-def mlp_case(device, dtype, rows, width, inner, kind, *, vision=False):
+def mlp_case(device, dtype, rows, width, inner, kind, *, vision=False, rank=0, keep=ops.Keep.PRE_ACTIVATION):
     """A vision block has LayerNorm and biases."""
 
     def ours(x, weight, down, bias=None, down_bias=None, **up):
         how = ops.Norm(weight, EPS, vision, bias)
-        return {"y": ops.mlp(x, how, _segments(up), kind, ops.Segment(down, down_bias))}
+        return {"y": ops.mlp(x, how, _segments(up), kind, ops.Segment(down, down_bias, _adapter(up, "_down")), keep)}
 
     def reference(x, weight, down, bias=None, down_bias=None, **up):
         wide = plain.linear(plain.norm(x, weight, EPS, vision, bias), _segments(up))
-        return {"y": plain.linear(wide, [ops.Segment(down, down_bias)], before=kind, residual=x)}
+        last = ops.Segment(down, down_bias, _adapter(up, "_down"))
+        return {"y": plain.linear(wide, [last], before=kind, residual=x)}
 
     widths = (inner, inner) if kind.endswith("glu") else (inner,)
     parameters = _norm_parameters(device, dtype, width, vision)
-    parameters |= _projection(device, dtype, width, widths, range(len(widths)) if vision else ())
+    parameters |= _projection(device, dtype, width, widths, range(len(widths)) if vision else (), [rank] * len(widths))
+    parameters |= _factors(device, dtype, "_down", inner, width, rank)
     parameters["down"] = normal(device, dtype, width, inner, scale=inner**-0.5)
     if vision:
         parameters["down_bias"] = normal(device, dtype, width)
@@ -217,23 +240,24 @@ def choices_of_sizes(sizes):
     return chosen[torch.randperm(len(chosen)), None].int()
 
 
-def experts_case(device, dtype, chosen, experts, width, inner, *, adds=False, first_expert=0):
+def experts_case(device, dtype, chosen, experts, width, inner, *, adds=False, first_expert=0, ranks=(0, 0)):
     chosen = chosen.to(device)
 
-    def call(function, x, weights, gate_up, down, residual=None):
-        return {
-            "y": function(x, chosen, weights, gate_up, down, residual=residual, first_expert=first_expert)
-        }
+    def call(function, x, weights, gate_up, down, residual=None, **factors):
+        options = {"first_expert": first_expert, "adapters": (_adapter(factors, 0), _adapter(factors, 1))}
+        return {"y": function(x, chosen, weights, gate_up, down, residual=residual, **options)}
 
-    inputs = {
-        "x": normal(device, dtype, len(chosen), width),
-        "weights": torch.rand(chosen.shape).to(device) + 0.1,
+    inputs = {"x": normal(device, dtype, len(chosen), width), "weights": torch.rand(chosen.shape).to(device) + 0.1}
+    parameters = {
         "gate_up": normal(device, dtype, experts, 2 * inner, width, scale=width**-0.5),
         "down": normal(device, dtype, experts, width, inner, scale=inner**-0.5),
+        **_factors(device, dtype, 0, width, 2 * inner, ranks[0], experts),
+        **_factors(device, dtype, 1, inner, width, ranks[1], experts),
     }
+    inputs |= parameters
     if adds:
         inputs["residual"] = normal(device, dtype, len(chosen), width)
-    return Case(partial(call, ops.experts), partial(call, plain.experts), inputs, ("gate_up", "down"))
+    return Case(partial(call, ops.experts), partial(call, plain.experts), inputs, tuple(parameters))
 
 
 def random_labels(tokens, vocabulary, ignored=0.0):
@@ -251,18 +275,18 @@ def head_inputs(device, dtype, tokens, width, vocabulary):
     }
 
 
-def loss_case(device, dtype, labels, width, vocabulary, *, chunk_rows=None, **options):
+def loss_case(device, dtype, labels, width, vocabulary, *, chunk_rows=None, rank=0, **options):
     targets, labels = ops.select_targets(labels, vocabulary).to(device), labels.to(device)
 
-    def ours(hidden, weight):
-        return {
-            "loss": ops.linear_cross_entropy(hidden, weight, targets, chunk_rows=chunk_rows, **options).loss
-        }
+    def ours(hidden, weight, **factors):
+        own = {"adapter": _adapter(factors, 0), "chunk_rows": chunk_rows}
+        return {"loss": ops.linear_cross_entropy(hidden, weight, targets, **own, **options).loss}
 
-    def reference(hidden, weight):
-        return {"loss": plain.cross_entropy(hidden, weight, labels, **options)}
+    def reference(hidden, weight, **factors):
+        return {"loss": plain.cross_entropy(hidden, weight, labels, adapter=_adapter(factors, 0), **options)}
 
-    return Case(ours, reference, head_inputs(device, dtype, len(labels), width, vocabulary), ("weight",))
+    inputs = head_inputs(device, dtype, len(labels), width, vocabulary)
+    return Case(ours, reference, inputs | _factors(device, dtype, 0, width, vocabulary, rank), ("weight",))
 
 
 def log_probs_case(device, dtype, labels, width, vocabulary, *, temperature=1.0, chunk_rows=None):
@@ -298,6 +322,10 @@ SMALL = {
     "select": partial(select_case, rows=37, height=50, width=72, adds=True),
     "route": partial(route_case, tokens=37, experts=8, top_k=2, live=30),
     "experts": lambda *where: experts_case(*where, choices_of_sizes([5, 0, 17, 0]), 4, 72, 40, adds=True),
+    "fused_experts": lambda *where: experts_case(*where, choices_of_sizes([5, 0, 17, 0]), 4, 72, 64),
+    "expert_lora": lambda *where: experts_case(*where, choices_of_sizes([5, 0, 17]), 3, 72, 64, ranks=(8, 4)),
+    "linear_lora": partial(linear_case, rows=37, depth=72, widths=(64, 24, 8), ranks=(8, 0, 3)),
+    "loss_lora": lambda *where: loss_case(*where, random_labels(37, 203, 0.2), 72, 203, chunk_rows=8, rank=4),
     "loss": lambda *where: loss_case(*where, random_labels(37, 203, 0.2), 72, 203),
     "chunked_loss": lambda *where: loss_case(*where, random_labels(37, 203, 0.2), 72, 203, chunk_rows=8),
     "log_probs": lambda *where: log_probs_case(*where, random_labels(37, 203, 0.2), 72, 203, chunk_rows=8),

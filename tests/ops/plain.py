@@ -17,6 +17,11 @@ def product(x, weight, bias=None):
         return F.linear(*(wide(t.to(dtype)) for t in (x, weight, bias) if t is not None)).to(dtype)
 
 
+def adapted(x, weight, bias=None, adapter=None):
+    y = product(x, weight, bias)
+    return y if adapter is None else y + product(product(x, adapter.a), adapter.b) * adapter.scale
+
+
 def rms_norm(x, weight, eps):
     rows = wide(x)
     return weight * (rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
@@ -37,7 +42,7 @@ def activation(x, kind):
 
 def linear(x, segments, before="none", residual=None):
     x = activation(x, before)
-    y = torch.cat([product(x, *segment) for segment in segments], -1)
+    y = torch.cat([adapted(x, *segment) for segment in segments], -1)
     return y if residual is None else residual + y
 
 
@@ -87,17 +92,22 @@ def route(logits, top_k, normalize, live):
     return chosen.where(is_live, -1).int(), weights * is_live, load.sum(1)
 
 
-def experts(x, chosen, weights, gate_up, down, residual=None, first_expert=0):
+def experts(x, chosen, weights, gate_up, down, residual=None, first_expert=0, adapters=(None, None)):
+    def own(adapter, index):
+        count = len(down)
+        return adapter and adapter._replace(a=adapter.a.chunk(count)[index], b=adapter.b[:, index::count])
+
     y = torch.zeros_like(x)
     for expert, (first, second) in enumerate(zip(gate_up, down, strict=True), first_expert):
         tokens, places = torch.where(chosen == expert)
-        out = product(activation(product(x[tokens], first), "swiglu"), second)
+        one, two = (own(adapter, expert - first_expert) for adapter in adapters)
+        out = adapted(activation(adapted(x[tokens], first, None, one), "swiglu"), second, None, two)
         y = y.index_add(0, tokens, (out * weights[tokens, places, None]).to(y.dtype))
     return y if residual is None else residual + y
 
 
-def cross_entropy(hidden, weight, labels, token_weights=None, label_smoothing=0.0):
-    logits = wide(product(hidden, weight))
+def cross_entropy(hidden, weight, labels, token_weights=None, label_smoothing=0.0, adapter=None):
+    logits = wide(adapted(hidden, weight, None, adapter))
     losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=label_smoothing)
     return (losses if token_weights is None else losses * token_weights).sum()
 

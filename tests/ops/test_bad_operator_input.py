@@ -66,7 +66,7 @@ MISTAKES = {
         r"residual has shape \[4, 8\].* 3 ",
         lambda: ops.linear(torch.ones(4, 8), [ops.Segment(torch.ones(3, 8))], residual=torch.ones(4, 8)),
     ),
-    "no_segments": ("weight, bias", lambda: ops.linear(torch.ones(4, 8), [])),
+    "no_segments": ("each weight needs five tensors", lambda: ops.linear(torch.ones(4, 8), [])),
     "negative_length": ("-2 tokens", lambda: ops.Boundaries.from_lengths([3, -2])),
     "token_count": (r"\[4, 32\].* 5 tokens", lambda: _attend(32, tokens=5)),
     "uneven_groups": ("3 query heads.* 2 key heads", lambda: _attend(56, heads=3, kv_heads=2)),

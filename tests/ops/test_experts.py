@@ -4,6 +4,7 @@ import torch
 from support.trace import OperatorTrace
 from tigon import ops
 from tigon.ops.library import kernels
+from tigon.ops.segments import flatten
 
 from .cases import choices_of_sizes, experts_case, random_choices
 from .compare import BF16, EVERY_DTYPE, FP32, SHORT_DTYPES, assert_matches_plain, differentiate, leaves
@@ -11,9 +12,9 @@ from .poison import poisoned_memory
 
 
 @EVERY_DTYPE
-# Hopper's tiles are 128 x 256 x 64. Whether a side has an even number of them decides which operand two
-# blocks share, and these shapes reach every choice in each of the three products. Odd widths take a kernel
-# without tensor cores.
+# Hopper's tiles are 128 x 256 x 64. It gathers rows and fuses the activation if the inner width is a
+# multiple of 64. Otherwise, whether a side has an even number of tiles decides which operand two blocks
+# share. Odd widths take a kernel without tensor cores.
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k", "width", "inner"),
     [
@@ -21,6 +22,8 @@ from .poison import poisoned_memory
         (1, 8, 2, 64, 32),
         (127, 4, 2, 24, 16),
         (129, 3, 2, 512, 256),
+        (129, 3, 2, 328, 320),
+        (700, 512, 10, 40, 64),
         (129, 3, 2, 328, 392),
         (129, 3, 2, 264, 136),
         (65, 5, 3, 37, 19),
@@ -34,7 +37,7 @@ def test_experts_match_plain(device, dtype, tokens, experts, top_k, width, inner
 
 
 @SHORT_DTYPES
-@pytest.mark.parametrize(("width", "inner"), [(1152, 328), (2560, 256), (4304, 136)])
+@pytest.mark.parametrize(("width", "inner"), [(1152, 328), (2560, 256), (4304, 136), (520, 1536)])
 def test_blocks_that_take_many_tiles_match_plain(gpu_device, dtype, width, inner):
     assert_matches_plain(
         experts_case(gpu_device, dtype, random_choices(3001, 12, 4, skew=6.0), 12, width, inner)
@@ -50,10 +53,11 @@ def test_the_shape_of_the_30b_model_matches_plain(gpu_device):
 @EVERY_DTYPE
 # A weight's gradient takes a group 16 rows at a time, in stages of 64.
 @pytest.mark.parametrize(
-    "sizes", [[5, 0, 17, 0], [0, 0, 0, 300], [16, 32, 48, 64, 65, 1], [127, 128, 129, 0, 257]], ids=str
+    "sizes", [[5, 0, 17, 0], [0, 0, 0, 300], [16, 32, 48, 64, 65, 1], [127, 128, 129, 0, 257], [192, 193, 384, 385]], ids=str
 )
-def test_empty_groups_get_zero_gradients_on_every_pass(device, dtype, sizes):
-    case = experts_case(device, dtype, choices_of_sizes(sizes), len(sizes), 136, 72)
+@pytest.mark.parametrize("inner", [64, 72])
+def test_empty_groups_get_zero_gradients_on_every_pass(device, dtype, sizes, inner):
+    case = experts_case(device, dtype, choices_of_sizes(sizes), len(sizes), 136, inner)
     first = assert_matches_plain(case)
     for name in ("grad_gate_up", "grad_down"):
         assert first[name].flatten(1).any(1).tolist() == [size > 0 for size in sizes]
@@ -67,7 +71,7 @@ def test_empty_groups_get_zero_gradients_on_every_pass(device, dtype, sizes):
 def test_a_range_of_experts_ignores_the_other_choices(device, dtype, first_expert):
     chosen = random_choices(129, 8, 2)
     chosen[100:] = -1
-    assert_matches_plain(experts_case(device, dtype, chosen, 3, 72, 40, adds=True, first_expert=first_expert))
+    assert_matches_plain(experts_case(device, dtype, chosen, 3, 72, 64, adds=True, first_expert=first_expert))
 
 
 def test_ranges_of_experts_add_up_to_the_whole(device):
@@ -79,9 +83,10 @@ def test_ranges_of_experts_add_up_to_the_whole(device):
 
 
 @EVERY_DTYPE
-def test_nan_in_one_token_stays_with_its_expert(device, dtype):
+@pytest.mark.parametrize("inner", [40, 64])
+def test_nan_in_one_token_stays_with_its_expert(device, dtype, inner):
     chosen = choices_of_sizes([5, 20, 17])
-    case = experts_case(device, dtype, chosen, 3, 72, 40)
+    case = experts_case(device, dtype, chosen, 3, 72, inner)
     is_hit = chosen[:, 0] == 1
     case.inputs["x"][is_hit.to(device)] = torch.nan
     results = differentiate(case.ours, leaves(case))
@@ -94,7 +99,19 @@ def test_nan_in_one_token_stays_with_its_expert(device, dtype):
     "frozen", [["gate_up"], ["down"], ["gate_up", "down"], ["x", "weights"]], ids="+".join
 )
 def test_experts_with_some_inputs_frozen(device, frozen):
-    assert_matches_plain(experts_case(device, BF16, random_choices(65, 4, 2), 4, 72, 40), frozen)
+    assert_matches_plain(experts_case(device, BF16, random_choices(65, 4, 2), 4, 72, 64), frozen)
+
+
+@pytest.mark.parametrize("inner", [40, 128])
+def test_repeating_the_first_product_gives_the_same_bits(device, inner):
+    chosen = random_choices(300, 4, 2).to(device)
+    case = experts_case(device, BF16, chosen, 4, 72, inner)
+
+    def keeping_the_input(x, weights, gate_up, down):
+        return {"y": ops.experts(x, chosen, weights, gate_up, down, keep=ops.Keep.INPUT)}
+
+    results = [differentiate(function, leaves(case)) for function in (case.ours, keeping_the_input)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_frozen_experts_allocate_no_gradient(device):
@@ -108,7 +125,7 @@ def test_frozen_experts_allocate_no_gradient(device):
 
 @SHORT_DTYPES
 def test_experts_under_autocast(device, dtype):
-    case = experts_case(device, FP32, random_choices(129, 4, 2), 4, 136, 72, adds=True)
+    case = experts_case(device, FP32, random_choices(129, 4, 2), 4, 136, 64, adds=True)
     assert assert_matches_plain(case, autocast=dtype)["y"].dtype == FP32
 
 
@@ -118,7 +135,7 @@ def test_only_routed_rows_are_computed(device, experts):
     x, weights, *bank = experts_case(device, BF16, chosen, experts, 64, 32).inputs.values()
     with poisoned_memory():
         plan = kernels.dispatch(chosen, 0, experts)
-        _, pre_activation = kernels.experts_forward(x, None, weights, plan, *bank)
+        _, pre_activation = kernels.experts_forward(x, None, weights, plan, *flatten(map(ops.Segment, bank)), True)
     # Rows that were not computed keep their poison, and those that only align a group are zero.
     computed = pre_activation[~pre_activation.isnan().any(1)]
     assert computed.any(1).sum() == 64 * 2

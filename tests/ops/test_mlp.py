@@ -3,9 +3,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from support.devices import ONE_GPU_PATH, TUNED
+from tigon import ops
 from tigon.ops.library import kernel_path
 
-from .cases import mlp_case, norm_linear_case
+from .cases import loss_case, mlp_case, norm_linear_case, random_labels
 from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain, differentiate, leaves
 
 ON_THE_GPU = pytest.mark.parametrize("device", [TUNED], indirect=True)
@@ -59,6 +60,33 @@ def test_a_frozen_block_gives_the_same_bits(device, name):
     *shape, vision = LARGE[name]
     case = mlp_case(device, BF16, *shape, vision=vision)
     assert torch.equal(case.ours(**case.inputs)["y"], case.ours(**leaves(case))["y"])
+
+
+@ON_THE_GPU
+@pytest.mark.parametrize(("name", "rank"), [("swiglu", 16), ("swiglu_with_biases", 44), ("gelu", 3)])
+def test_adapters_join_the_fused_products(device, name, rank):
+    *shape, vision = LARGE[name]
+    case = mlp_case(device, BF16, *shape, vision=vision, rank=rank)
+    assert_matches_plain(case)
+    assert fused_launches(case) == 4
+
+
+@ON_THE_GPU
+def test_the_heads_adapter_joins_its_product(device):
+    case = loss_case(device, BF16, random_labels(1000, 8_400), 264, 8_400, rank=16)
+    assert_matches_plain(case)
+    assert fused_launches(case) == 1
+
+
+@ONE_GPU_PATH
+@pytest.mark.parametrize("rows", [129, 16_800])
+def test_repeating_the_first_product_gives_the_same_bits(device, rows):
+    results = []
+    for keep in (ops.Keep.PRE_ACTIVATION, ops.Keep.INPUT):
+        torch.manual_seed(0)
+        case = mlp_case(device, BF16, rows, 256, 192, "swiglu", rank=8, keep=keep)
+        results.append(differentiate(case.ours, leaves(case)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @ON_THE_GPU

@@ -68,6 +68,10 @@ def _optimize(device):
 USES = {name: _differentiated(build) for name, build in SMALL.items()} | {
     # Groups of 16n + 1 use every slot. Unused ones stay unwritten, so two runs could not be compared.
     "experts": _differentiated(lambda *where: experts_case(*where, choices_of_sizes([1, 17, 33]), 3, 72, 40)),
+    "fused_experts": _differentiated(lambda *where: experts_case(*where, choices_of_sizes([1, 17]), 2, 72, 64)),
+    "expert_lora": _differentiated(
+        lambda *where: experts_case(*where, choices_of_sizes([1, 17]), 2, 72, 64, ranks=(8, 4))
+    ),
     "frozen_head": _differentiated(SMALL["chunked_loss"], ["weight"]),
     "head_alone": _differentiated(SMALL["loss"], ["hidden"]),
     "first_linear": _differentiated(lambda *where: linear_case(*where, 9, 72, (24,)), ["x"]),

@@ -71,7 +71,7 @@ def test_dispatch_sorts_pairs_stably_into_aligned_groups(device, tokens, total, 
     chosen[5::7] = -1
     with poisoned_memory():
         plan = kernels.dispatch(chosen.to(device), first, count)
-    offsets, slot_of_pair, pair_of_slot, token_of_slot = (part.flatten().tolist() for part in plan)
+    offsets, slot_of_pair, pair_of_slot, token_of_slot, by_size = (part.flatten().tolist() for part in plan)
 
     pairs, ends = [], [0]
     for expert in range(first, first + count):
@@ -80,6 +80,7 @@ def test_dispatch_sorts_pairs_stably_into_aligned_groups(device, tokens, total, 
         ends.append(len(pairs))
     slots = {pair: slot for slot, pair in enumerate(pairs)}
     assert offsets == ends
+    assert by_size == sorted(range(count), key=lambda expert: ends[expert] - ends[expert + 1])
     assert pair_of_slot == pairs + [-1] * (len(pair_of_slot) - len(pairs))
     assert token_of_slot == [pair // top_k for pair in pair_of_slot]
     assert slot_of_pair == [slots.get(pair, -1) for pair in range(chosen.numel())]

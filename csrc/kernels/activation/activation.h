@@ -12,18 +12,12 @@ TIGON_INLINE constexpr bool is_gated(Activation kind) {
   return kind == Activation::swiglu || kind == Activation::geglu;
 }
 
-// Scales row r by weights[index[r]], or by 0 where index[r] < 0: an expert row's routing weight.
-struct RowScale {
-  const float* weights = nullptr;
-  const int32_t* index = nullptr;  // [T]
-};
-
-// y = scale * activation(x), rounded once.
+// y = scales * activation(x), rounded once.
 struct ActivationForward {
   Activation kind;
   Matrix x;  // [T, 2F] if gated, else [T, F]
   Matrix y;  // [T, F] out
-  RowScale scale;
+  const float* scales = nullptr;  // [T] optional: an expert row's routing weight
 };
 TIGON_KERNEL(ActivationForward);
 
@@ -34,8 +28,8 @@ struct ActivationBackward {
   Matrix grad_y;  // [T, F]
   Matrix grad_x;  // as x, out
   Matrix y;       // [T, F] out, optional
-  RowScale scale;
-  float* grad_scale = nullptr;  // out, indexed as scale.weights; required with a scale
+  const float* scales = nullptr;
+  float* grad_scales = nullptr;  // [T] out, required with scales
 };
 TIGON_KERNEL(ActivationBackward);
 

@@ -6,11 +6,6 @@
 
 namespace tigon {
 
-TIGON_INLINE float scale_of(const RowScale& scale, int64_t row) {
-  if (scale.weights == nullptr) return 1.0F;
-  return scale.index[row] < 0 ? 0.0F : scale.weights[scale.index[row]];
-}
-
 template <class A, Activation kKind>
 struct ActivationForwardPack {
   ActivationForward op;
@@ -18,7 +13,7 @@ struct ActivationForwardPack {
   TIGON_INLINE void operator()(int64_t row, int64_t col) const {
     auto y = A::load(op.x, row, col);
     const auto up = is_gated(kKind) ? A::load(op.x, row, op.y.cols + col) : y;
-    const float scale = scale_of(op.scale, row);
+    const float scale = op.scales != nullptr ? op.scales[row] : 1.0F;
     TIGON_UNROLL
     for (int i = 0; i < A::width; ++i)
       y[i] = scale * curve<kKind>(y[i]).value * (is_gated(kKind) ? up[i] : 1.0F);
@@ -63,13 +58,13 @@ struct ScaledActivationBackwardRow {
   template <class Team>
   TIGON_INLINE void operator()(Team team, int64_t row) const {
     const ActivationBackward& op = pack.op;
-    const float scale = scale_of(op.scale, row);
+    const float scale = op.scales[row];
     typename Team::Sum share = 0;
     for (int64_t col = team.lane() * A::width; col < op.grad_y.cols; col += Team::size * A::width) {
       share += pack(row, col, scale);
     }
     const float total = team.sum(share);
-    if (team.lane() == 0 && op.scale.index[row] >= 0) op.grad_scale[op.scale.index[row]] = total;
+    if (team.lane() == 0) op.grad_scales[row] = total;
   }
 };
 
@@ -94,7 +89,7 @@ template <class A, class Backend>
 void run_loops(const ActivationBackward& op, const Backend& backend, A /*access*/) {
   with_kind(op.kind, [&]<class Kind>(Kind) {
     const ActivationBackwardPack<A, Kind::value> pack{op};
-    if (op.scale.weights == nullptr) return for_each_pack<A::width>(backend, op.x.rows, op.grad_y.cols, pack);
+    if (op.scales == nullptr) return for_each_pack<A::width>(backend, op.x.rows, op.grad_y.cols, pack);
     for_each_row(backend, op.x.rows, op.x.cols, ScaledActivationBackwardRow<A, Kind::value>{pack});
   });
 }

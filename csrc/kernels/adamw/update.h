@@ -5,12 +5,6 @@
 
 namespace tigon {
 
-TIGON_INLINE uint32_t scramble(uint32_t bits) {
-  bits = (bits ^ (bits >> 16)) * 0x85ebca6bU;
-  bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
-  return bits ^ (bits >> 16);
-}
-
 // Rounds to one of the two neighbouring bf16 values, with the chance that makes the mean exact.
 TIGON_INLINE float round_stochastically(float value, uint32_t noise) {
   const float rounded = same_bits<float>((same_bits<uint32_t>(value) + (noise & 0xffffU)) & 0xffff0000U);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "kernels/dispatch/dispatch.h"
@@ -15,6 +16,9 @@ void run(const Dispatch& op, const Cpu& /*cpu*/) {
     op.offsets[expert + 1] =
         op.offsets[expert] + static_cast<int32_t>(round_up(counts[expert], kGroupAlignment));
   }
+  std::iota(op.by_size, op.by_size + op.experts, 0);
+  std::ranges::stable_sort(op.by_size, op.by_size + op.experts, std::greater{},
+                           [&](int32_t expert) { return round_up(counts[expert], kGroupAlignment); });
   std::fill_n(op.pair_of_slot, slots_for(op.pairs, op.experts), -1);
   std::fill_n(op.token_of_slot, slots_for(op.pairs, op.experts), -1);
   std::vector<int32_t> next(op.offsets, op.offsets + op.experts);

@@ -34,10 +34,18 @@ __global__ void __launch_bounds__(kMaxLocalExperts) scan_counts(Dispatch op, int
       total += counts[i];
     }
   }
+  __shared__ int32_t sizes[kMaxLocalExperts];
+  const auto size = static_cast<int32_t>(round_up(total, kGroupAlignment));
+  sizes[expert] = size;
   int32_t end = 0;
-  Scan(storage).InclusiveSum(static_cast<int32_t>(round_up(total, kGroupAlignment)), end);
+  Scan(storage).InclusiveSum(size, end);
+  __syncthreads();
   if (expert == 0) op.offsets[0] = 0;
-  if (expert < op.experts) op.offsets[expert + 1] = end;
+  if (expert >= op.experts) return;
+  op.offsets[expert + 1] = end;
+  int rank = 0;
+  for (int other = 0; other < op.experts; ++other) rank += sizes[other] + (other < expert) > size;
+  op.by_size[rank] = expert;
 }
 
 __global__ void __launch_bounds__(kWarpSize) place_pairs(Dispatch op) {

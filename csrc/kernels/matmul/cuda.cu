@@ -13,29 +13,12 @@ int extent(int64_t size) {
   return static_cast<int>(size);
 }
 
-Problem problem_of(const GroupedOuterProduct& op) {
-  return {.form = Form::at_b,
-          .a = op.a,
-          .b = op.b,
-          .out = op.out,
-          .seed = op.seed,
-          .offsets = op.offsets,
-          .scale = op.scale,
-          .groups = extent(op.groups),
-          .m = extent(op.a.cols),
-          .n = extent(op.b.cols),
-          .k = extent(op.a.rows),
-          .accumulate = op.accumulate};
-}
-
-bool suits_hopper(const Problem& problem, const Gpu& gpu) {
-  return gpu.hopper && problem.a.dtype == DType::bf16 && problem.out.dtype != DType::f16 &&
-         problem.a.rows > 0 && problem.a.rows_aligned(8) &&
-         all_aligned({problem.b, problem.out, problem.seed}, 8);
+bool suits_hopper(const GroupedOuterProduct& op, const Gpu& gpu) {
+  return gpu.hopper && op.a.dtype == DType::bf16 && op.out.dtype != DType::f16 && op.a.rows > 0 &&
+         op.a.rows_aligned(8) && all_aligned({op.b, op.out, op.seed}, 8);
 }
 
 void run(const Problem& problem, const Gpu& gpu) {
-  if (suits_hopper(problem, gpu)) return run_sm90(problem, gpu);
   if (problem.a.dtype != DType::f32 && all_aligned({problem.a, problem.b, problem.out, problem.seed}, 8)) {
     return run_portable(problem, gpu);
   }
@@ -44,28 +27,49 @@ void run(const Problem& problem, const Gpu& gpu) {
 
 }  // namespace
 
-void run(const GroupedProduct& op, const Gpu& gpu) {
-  run(Problem{.form = op.transposed ? Form::a_bt : Form::a_b,
-              .a = op.a,
-              .b = op.b,
-              .out = op.out,
-              .seed = {},
-              .offsets = op.offsets,
-              .scale = nullptr,
-              .groups = extent(op.groups),
-              .m = extent(op.a.rows),
-              .n = extent(op.out.cols),
-              .k = extent(op.a.cols),
-              .accumulate = false},
-      gpu);
+bool suits_hopper(const GroupedProduct& op, const Gpu& gpu) {
+  return gpu.hopper && op.a.rows > 0 && all_bf16({op.a, op.b, op.out}) &&
+         all_aligned({op.a, op.b, op.extra.thin, op.extra.factor, op.out}, 8);
 }
 
-void run(const GroupedOuterProduct& op, const Gpu& gpu) { run(problem_of(op), gpu); }
+void run(const GroupedProduct& op, const Gpu& gpu) {
+  const Problem problem{.form = op.transposed ? Form::a_bt : Form::a_b,
+                        .a = op.a,
+                        .b = op.b,
+                        .out = op.out,
+                        .offsets = op.groups.offsets,
+                        .groups = extent(op.groups.count),
+                        .m = extent(op.out.rows),
+                        .n = extent(op.out.cols),
+                        .k = extent(op.a.cols),
+                        .accumulate = op.accumulate};
+  if (suits_hopper(op, gpu)) return run_sm90(op, gpu);
+  require(op.a_rows == nullptr && !op.extra.thin.present(), "product: only Hopper picks rows or adds a term");
+  run(problem, gpu);
+}
+
+void run(const GroupedOuterProduct& op, const Gpu& gpu) {
+  const Problem problem{.form = Form::at_b,
+                        .a = op.a,
+                        .b = op.b,
+                        .out = op.out,
+                        .seed = op.seed,
+                        .offsets = op.groups.offsets,
+                        .scale = op.scale,
+                        .groups = extent(op.groups.count),
+                        .m = extent(op.a.cols),
+                        .n = extent(op.b.cols),
+                        .k = extent(op.a.rows),
+                        .accumulate = op.accumulate};
+  const bool picks = op.a_rows != nullptr || op.b_rows != nullptr;
+  require(!picks || (suits_hopper(op, gpu) && !op.seed.present() && op.scale == nullptr),
+          "product: only Hopper picks rows, and then takes no seed or scale");
+  suits_hopper(op, gpu) ? run_sm90(op, gpu) : run(problem, gpu);
+}
 
 bool fills_hopper(const GroupedOuterProduct& op, const Gpu& gpu) {
-  const Problem problem = problem_of(op);
-  const int64_t tiles = sm90_tiles(problem);
-  return suits_hopper(problem, gpu) && 5 * tiles >= 4 * round_up(tiles, gpu.multiprocessors);
+  const int64_t tiles = sm90_tiles(op);
+  return suits_hopper(op, gpu) && 5 * tiles >= 4 * round_up(tiles, gpu.multiprocessors);
 }
 
 }  // namespace tigon

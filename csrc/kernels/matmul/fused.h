@@ -3,15 +3,16 @@
 #pragma once
 
 #include "kernels/activation/activation.h"
+#include "kernels/matmul/matmul.h"
 
 namespace tigon {
 
 constexpr int kMaxFusedSegments = 3;
 
 // Forward, W being the weights stacked:
-//   out = a W^T + biases + side      rounded once; optional if there is an activation
+//   out = a W^T + extra + biases + side      rounded once; optional if there is an activation
 //   activated = activation(out)
-// Backward, with g = a W in fp32:
+// Backward, with g = a W + extra in fp32:
 //   out = g, or with an activation, the gradient of its input `side`
 //   activated = activation(side)     optional
 struct FusedProduct {
@@ -20,6 +21,7 @@ struct FusedProduct {
   int segments = 0;
   Matrix weights[kMaxFusedSegments];
   Matrix biases[kMaxFusedSegments];  // each optional
+  LowRank extra;                     // optional; its factor spans all segments
   Activation activation = Activation::none;
   Matrix side;  // shaped as out; optional
   Matrix out;

@@ -1,9 +1,9 @@
 // Matrix products over G groups of rows whose sizes stay on the GPU. Sums are fp32, and are rounded
-// once, or on Hopper once more when they are added to a bf16 gradient.
-// Group g owns rows [offsets[g], offsets[g + 1]), and each offset is a multiple of 16. Groups may be empty.
+// once, or on Hopper once more when they are added to a bf16 result.
 //
-// Aligned bf16 runs on sm90_product.cu where it may, aligned bf16 and fp16 otherwise on portable_product.cu,
+// Aligned bf16 runs on the sm90 kernels where it may, aligned bf16 and fp16 otherwise on portable_product.cu,
 // and the rest on plain_product.cu. The CPU uses torch's product for each group (ops/products.cpp).
+// What is marked Hopper needs `suits_hopper` to hold.
 #pragma once
 
 #include "core/backend.h"
@@ -11,23 +11,39 @@
 
 namespace tigon {
 
-// out[rows of g] = a[rows of g] x b[g], or x b[g]^T. Rows in no group are not written.
+// Group g owns rows [offsets[g], offsets[g + 1]), and each offset is a multiple of 16. Groups may be empty.
+struct Groups {
+  const int32_t* offsets = nullptr;  // [G + 1], or null for one group of all the rows
+  int64_t count = 1;
+  const int32_t* by_size = nullptr;  // [G] optional: the groups from the largest down, to balance the work
+};
+
+// A second, shallow product that joins the sum before it is rounded: an adapter's.
+struct LowRank {
+  Matrix thin;    // [S, R]
+  Matrix factor;  // as the product's b, with R for K
+};
+
+// out[rows of g] (+)= a[rows of g] x b[g], or x b[g]^T. Rows in no group are not written.
 struct GroupedProduct {
-  Matrix a;  // [S, K]
-  Matrix b;  // [G * K, N], or [G * N, K] if transposed
-  bool transposed;
-  const int32_t* offsets;  // [G + 1]
-  int64_t groups;
+  Matrix a;                         // [S, K], or any number of rows for a_rows to pick from
+  const int32_t* a_rows = nullptr;  // [S] Hopper. A negative index gives zeros.
+  Matrix b;                         // [G * K, N], or [G * N, K] if transposed
+  bool transposed = false;
+  Groups groups;
+  LowRank extra;  // Hopper
+  bool accumulate = false;
   Matrix out;  // [S, N]
 };
 void run(const GroupedProduct& op, const Gpu& gpu);
 
 // out[g] (+)= scale * (seed + a[rows of g]^T x b[rows of g]): a weight's gradient.
 struct GroupedOuterProduct {
-  Matrix a;                          // [S, M]
-  Matrix b;                          // [S, N]
-  const int32_t* offsets = nullptr;  // [G + 1], or null for one group of all S rows
-  int64_t groups = 1;
+  Matrix a;                         // [S, M]
+  const int32_t* a_rows = nullptr;  // as above, for at most one of a and b
+  Matrix b;                         // [S, N]
+  const int32_t* b_rows = nullptr;
+  Groups groups;
   Matrix seed;                   // [G * M, N] fp32, optional
   const float* scale = nullptr;  // one value on the device, optional
   bool accumulate = false;
@@ -35,7 +51,30 @@ struct GroupedOuterProduct {
 };
 void run(const GroupedOuterProduct& op, const Gpu& gpu);
 
+bool suits_hopper(const GroupedProduct& op, const Gpu& gpu);
 // Whether a single group runs on the Hopper kernel with enough tiles to keep the GPU busy.
 bool fills_hopper(const GroupedOuterProduct& op, const Gpu& gpu);
+
+// Hopper: the experts' first product with SwiGLU on its tiles. Rows of `a` are picked, and b is transposed.
+//   product.out = [gate | up]                          optional
+//   activated   = scales * silu(gate) * up             from the rounded gate and up
+constexpr int64_t kSwigluAlignment = 64;  // of F
+struct GroupedSwiglu {
+  GroupedProduct product;
+  const float* scales;  // [S]
+  Matrix activated;     // [S, F]
+};
+void run(const GroupedSwiglu& op, const Gpu& gpu);
+
+// Hopper: its gradient, where a[a_rows] x b is that of `activated`.
+constexpr int64_t kSwigluTileWidth = 256;
+struct GroupedSwigluGradient {
+  GroupedProduct product;  // out is the gradient of [gate | up]
+  Matrix pre_activation;   // [S, 2F]
+  const float* scales;     // [S]
+  Matrix grad_scales;      // [ceil(F / kSwigluTileWidth), S] fp32 out: its column sums are the gradient
+  Matrix activated;        // [S, F] out again, optional
+};
+void run(const GroupedSwigluGradient& op, const Gpu& gpu);
 
 }  // namespace tigon

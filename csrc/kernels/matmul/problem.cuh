@@ -27,10 +27,11 @@ struct Problem {
   bool accumulate;
 };
 
-void run_sm90(const Problem& problem, const Gpu& gpu);
+void run_sm90(const GroupedProduct& op, const Gpu& gpu);
+void run_sm90(const GroupedOuterProduct& op, const Gpu& gpu);
 void run_portable(const Problem& problem, const Gpu& gpu);
 void run_plain(const Problem& problem, const Gpu& gpu);
-int64_t sm90_tiles(const Problem& problem);
+int64_t sm90_tiles(const GroupedOuterProduct& op);
 
 struct Tile {
   int group;
@@ -41,24 +42,22 @@ struct Tile {
   int k_end;
 };
 
-// Tiles that run together share a group's operands in L2. With `pairs_rows`, tiles 2i and 2i + 1 of an outer
-// product are neighbours in M; otherwise neighbours in N come together.
+// Tiles that run together share a group's operands in L2.
 template <int kTileM, int kTileN>
 class TileWalk {
  public:
-  __device__ TileWalk(const Problem& problem, bool pairs_rows = false)
-      : problem_(problem), pair_(pairs_rows ? 2 : 1), across_((problem.n + kTileN - 1) / kTileN) {}
+  __device__ explicit TileWalk(const Problem& problem)
+      : problem_(problem), across_((problem.n + kTileN - 1) / kTileN) {}
 
   // Moves to this block's next tile, if there is one.
   __device__ __forceinline__ bool next(Tile& tile) {
     index_ += gridDim.x;
     if (problem_.form == Form::at_b) {
-      const int per_group = across_ * ((problem_.m + pair_ * kTileM - 1) / (pair_ * kTileM)) * pair_;
+      const int per_group = across_ * ((problem_.m + kTileM - 1) / kTileM);
       const int group = index_ / per_group;
       if (group >= problem_.groups) return false;
       const int place = index_ % per_group;
-      const int row = place / (pair_ * across_) * pair_ + place % pair_;
-      tile = {group,         row * kTileM,     problem_.m, place / pair_ % across_ * kTileN,
+      tile = {group, place / across_ * kTileM, problem_.m, place % across_ * kTileN,
               offset(group), offset(group + 1)};
       return true;
     }
@@ -81,7 +80,6 @@ class TileWalk {
   }
 
   const Problem& problem_;
-  int pair_;
   int across_;
   int group_ = 0;
   int index_ = static_cast<int>(blockIdx.x) - static_cast<int>(gridDim.x);

@@ -1,6 +1,6 @@
-// What the Hopper products share. Blocks are persistent. One thread feeds a four-stage pipeline through the
-// copy engine, and two warpgroups each multiply 64 x 256 of a tile. Every warp stores its own 16 rows. Two
-// blocks whose tiles share an operand each load half of it for both.
+// What the Hopper products share. Blocks are persistent. One warpgroup feeds a four-stage pipeline, and two
+// each multiply 64 x 256 of a tile. Every warp stores its own 16 rows. Blocks come in pairs whose tiles share
+// an operand, and each loads half of it for both.
 #pragma once
 
 #include "core/sm90.cuh"
@@ -13,6 +13,7 @@ constexpr int kBox = kBoxCols;  // Operands arrive in square boxes, and a stage 
 constexpr int kBoxBytes = kBox * kBoxRowBytes;
 constexpr int kStageSteps = kBox / kStep;
 constexpr int kStages = 4;
+constexpr int kPairBlocks = 2;
 constexpr int kConsumerWarps = 8;
 constexpr int kProductThreads = 3 * kWarpgroup;
 constexpr int kSums = kTileN / 2;  // a thread
@@ -29,17 +30,34 @@ struct Shared {
   Barrier empty[kStages];
 };
 
+// One thread drives the copy engine. If rows are gathered, its whole warpgroup runs the same code to help.
+template <bool kGathers>
 class Producer {
  public:
   __device__ explicit Producer(Shared& shared) : shared_(shared) {}
 
-  // Calls fill(stage, barrier) on the next stage, once it is free. That must bring exactly `bytes`.
+  // Once the next stage is free, one thread calls fill(stage, barrier), which must bring exactly `bytes`
+  // through the copy engine, and all call gather(stage).
+  template <class Fill, class Gather>
+  __device__ __forceinline__ void send(uint32_t bytes, const Fill& fill, const Gather& gather) {
+    Stage& stage = shared_.stages[cursor_.stage];
+    TransferBarrier& full = shared_.full[cursor_.stage];
+    shared_.empty[cursor_.stage].wait(cursor_.phase ^ 1);
+    if (!kGathers || threadIdx.x == 0) {
+      full.arrive_and_expect_tx(bytes);
+      fill(stage, full);
+    }
+    if constexpr (kGathers) {
+      __syncwarp();
+      gather(stage);
+      cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
+    }
+    cursor_.advance();
+  }
+
   template <class Fill>
   __device__ __forceinline__ void send(uint32_t bytes, const Fill& fill) {
-    shared_.empty[cursor_.stage].wait(cursor_.phase ^ 1);
-    shared_.full[cursor_.stage].arrive_and_expect_tx(bytes);
-    fill(shared_.stages[cursor_.stage], shared_.full[cursor_.stage]);
-    cursor_.advance();
+    send(bytes, fill, [](Stage&) {});
   }
 
  private:
@@ -50,9 +68,8 @@ class Producer {
 // One warp's end of the pipeline.
 class Consumer {
  public:
-  __device__ Consumer(Shared& shared, int blocks)
+  __device__ explicit Consumer(Shared& shared)
       : shared_(shared),
-        blocks_(blocks),
         warp_(__shfl_sync(kAllLanes, (threadIdx.x - kWarpgroup) / kWarpSize, 0)) {}
 
   __device__ int first_row() const { return warp_ * kWarpRows; }
@@ -101,6 +118,11 @@ class Consumer {
     cursor_.advance();
   }
 
+  __device__ __forceinline__ void skip(int stages) {
+#pragma unroll 1
+    for (; stages > 0; --stages) receive([](const Stage&) {});
+  }
+
   // Calls write(box) on a free box of 16 rows, then stores that, or adds it, at (col, row, layer).
   template <class Write>
   __device__ __forceinline__ void send(const CUtensorMap& map, int col, int row, int layer, bool adds,
@@ -129,6 +151,31 @@ class Consumer {
     });
   }
 
+  // The warp's whole strip, as bf16 or fp32.
+  template <class Out>
+  __device__ __forceinline__ void send_all(const CUtensorMap& map, int col, int row, int layer, bool adds,
+                                           const float (&sums)[kSums]) {
+    constexpr int kCols = kBoxRowBytes / sizeof(Out);
+    const int lane = WarpTeam::lane();
+#pragma unroll
+    for (int c = 0; c < kTileN; c += kCols) {
+      const float* s = sums + c / 2;
+      if constexpr (sizeof(Out) == 2) {
+        uint32_t pairs[kCols / 4];
+        sm90::narrow(s, pairs);
+        send(map, col + c, row, layer, adds, pairs);
+      } else {
+        send(map, col + c, row, layer, adds, [&](char* box) {
+#pragma unroll
+          for (int i = 0; i < kCols / 4; ++i) {
+            char* place = swizzled(box, lane / 4 + i % 2 * 8, (i / 2 * 8 + lane % 4 * 2) * 4);
+            *reinterpret_cast<float2*>(place) = {s[2 * i], s[2 * i + 1]};
+          }
+        });
+      }
+    }
+  }
+
  private:
   __device__ Stage& await() {
     shared_.full[cursor_.stage].wait(cursor_.phase);
@@ -136,7 +183,7 @@ class Consumer {
   }
 
   __device__ void release(int stage) {
-    shared_.empty[stage].arrive(WarpTeam::lane(), WarpTeam::lane() < blocks_);
+    shared_.empty[stage].arrive(WarpTeam::lane(), WarpTeam::lane() < kPairBlocks);
   }
 
   template <bool kKLast>
@@ -153,39 +200,38 @@ class Consumer {
   }
 
   Shared& shared_;
-  int blocks_;
   int warp_;
   int next_box_ = 0;
   Cursor<kStages> cursor_;
 };
 
-// A kernel's body. `blocks` is the size of its cluster.
-template <class Produce, class Consume>
-__device__ __forceinline__ void run_pipeline(int blocks, const Produce& produce, const Consume& consume) {
+// A kernel's body.
+template <bool kGathers, class Produce, class Consume>
+__device__ __forceinline__ void run_pipeline(const Produce& produce, const Consume& consume) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < kStages) {
-    shared.full[threadIdx.x].init(1);
-    shared.empty[threadIdx.x].init(kConsumerWarps * blocks);
+    shared.full[threadIdx.x].init(kGathers ? 1 + kWarpgroup : 1);
+    shared.empty[threadIdx.x].init(kConsumerWarps * kPairBlocks);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();
   await_inputs();
   if (threadIdx.x < kWarpgroup) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (threadIdx.x == 0) produce(Producer(shared));
+    cutlass::arch::warpgroup_reg_dealloc<kGathers ? 56 : 40>();
+    if (kGathers || threadIdx.x == 0) produce(Producer<kGathers>(shared));
     __syncwarp();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
-    consume(Consumer(shared, blocks));
+    cutlass::arch::warpgroup_reg_alloc<kGathers ? 224 : 232>();
+    consume(Consumer(shared));
     cute::tma_store_wait<0>();
   }
   // A block must outlive its partner's last arrival on its barriers.
   cute::cluster_sync();
 }
 
-inline Grid pipeline_grid(const Gpu& gpu, unsigned blocks) {
-  return {dim3(gpu.multiprocessors / blocks * blocks), kProductThreads, sizeof(Shared), blocks,
+inline Grid pipeline_grid(const Gpu& gpu) {
+  return {dim3(gpu.multiprocessors / kPairBlocks * kPairBlocks), kProductThreads, sizeof(Shared), kPairBlocks,
           /*starts_early=*/true};
 }
 

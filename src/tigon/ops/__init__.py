@@ -3,14 +3,18 @@
 from tigon.ops import fakes as fakes
 from tigon.ops.attention import Boundaries, Rotation, attention, rotary_table, rotate
 from tigon.ops.experts import Routing, experts, route
+from tigon.ops.function import Keep
 from tigon.ops.gather import Selection, gather_rows, select_rows
-from tigon.ops.linear import Segment, activation, linear
+from tigon.ops.linear import activation, linear
 from tigon.ops.loss import Loss, Targets, linear_cross_entropy, linear_log_probs, select_targets
 from tigon.ops.mlp import mlp
 from tigon.ops.norm import Norm, add_norm, add_rms_norm, layer_norm, norm, norm_linear, rms_norm
+from tigon.ops.segments import Adapter, Segment
 
 __all__ = [
+    "Adapter",
     "Boundaries",
+    "Keep",
     "Loss",
     "Norm",
     "Rotation",

@@ -59,8 +59,12 @@ def attention(
     causal: bool,
     rotation: Rotation | None = None,
     scale: float | None = None,
+    memo: list[Tensor] | None = None,
 ) -> Tensor:
-    """Takes [q | k | v] as projected. The scale defaults to one over the root of the head size."""
+    """Takes [q | k | v] as projected. The scale defaults to one over the root of the head size.
+
+    An empty `memo` takes the results, so that the same call, repeated with it, need not attend again.
+    """
     if qkv.dim() != 2 or len(qkv) != boundaries.tokens or not qkv.shape[1]:
         raise TigonError(
             f"attention: qkv has shape {list(qkv.shape)}, but needs {boundaries.tokens} tokens of q, k, v."
@@ -68,16 +72,27 @@ def attention(
     table, q_norm, k_norm, eps = rotation or Rotation(None)
     scale = ((heads + 2 * kv_heads) / qkv.shape[1]) ** 0.5 if scale is None else scale
     settings = (boundaries.starts, boundaries.longest, heads, kv_heads, eps, scale, causal)
-    return cast(Tensor, _Attend.call(qkv, table, settings, q_norm, k_norm))
+    return cast(Tensor, _Attend.call(qkv, table, settings, memo, q_norm, k_norm))
 
 
 class _Attend(Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, table: Tensor | None, settings: tuple[object, ...], *norms: Tensor | None
+        ctx: Any, qkv: Tensor, table: Tensor | None, settings: tuple[Any, ...], memo: list[Tensor] | None, *norms: Tensor | None
     ) -> Any:
-        out, log_sums, rotated = kernels.attend_forward(qkv, table, norms, *settings)
-        ctx.save_for_backward(out, log_sums, rotated if rotated.dim() == 2 else qkv, table, *norms)
+        if memo:
+            out, log_sums = memo
+            memo.clear()
+            # Without a QK-norm, the backward pass takes q and k rotated.
+            if table is not None and norms[0] is None:
+                turned = kernels.rotate(qkv, table, norms, *settings[2:5])
+                qkv = torch.cat([turned, qkv[:, turned.shape[1] :]], 1)
+        else:
+            out, log_sums, rotated = kernels.attend_forward(qkv, table, norms, *settings)
+            qkv = rotated if rotated.dim() == 2 else qkv
+            if memo is not None:
+                memo += (out.detach(), log_sums)
+        ctx.save_for_backward(out, log_sums, qkv, table, *norms)
         ctx.settings, ctx.sinks = settings, Sinks(norms)
         return out
 
@@ -89,4 +104,4 @@ class _Attend(Function):
         grad_qkv = kernels.attend_backward(
             grad_out, out, log_sums, qkv, table, norms, *ctx.settings, deterministic, sinks, modes
         )
-        return grad_qkv, None, None, *returned
+        return grad_qkv, None, None, None, *returned

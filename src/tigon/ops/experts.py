@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor
 
-from tigon.ops.function import Function, Gradients
+from tigon.ops.function import Function, Gradients, Keep
 from tigon.ops.library import compute_dtype, kernels
+from tigon.ops.segments import Adapter, Segment, flatten
 from tigon.ops.sinks import Sinks
 
 
@@ -31,6 +33,8 @@ def experts(
     *,
     residual: Tensor | None = None,
     first_expert: int = 0,
+    adapters: tuple[Adapter | None, Adapter | None] = (None, None),
+    keep: Keep = Keep.PRE_ACTIVATION,
 ) -> Tensor:
     """residual + the weighted sum of the chosen SwiGLU experts' outputs.
 
@@ -38,7 +42,10 @@ def experts(
     Any other choice adds nothing.
     """
     plan = kernels.dispatch(chosen, first_expert, len(gate_up))
-    return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, plan, gate_up, down))
+    parameters, lora = flatten([Segment(gate_up, None, adapters[0]), Segment(down, None, adapters[1])])
+    if keep is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
+        keep = Keep.INPUT
+    return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, plan, lora, keep, *parameters))
 
 
 class _Route(Function):
@@ -62,18 +69,32 @@ class _Route(Function):
 class _Experts(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Tensor | None, weights: Tensor, plan: tuple[Tensor, ...], *bank: Tensor
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weights: Tensor,
+        plan: tuple[Tensor, ...],
+        lora: list[float],
+        keep: Keep,
+        *parameters: Tensor | None,
     ) -> Any:
-        y, pre_activation = kernels.experts_forward(x, residual, weights, plan, *bank)
-        ctx.save_for_backward(x, pre_activation, weights, *bank, *plan)
-        ctx.sinks = Sinks(bank)
+        keeps = keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad)
+        y, pre_activation = (
+            (x, None)
+            if keep is Keep.INPUT_ALONE
+            else kernels.experts_forward(x, residual, weights, plan, parameters, lora, keeps)
+        )
+        ctx.save_for_backward(x, pre_activation if keeps else None, weights, *plan, *parameters)
+        ctx.lora, ctx.sinks, ctx.plan_size = lora, Sinks(parameters), len(plan)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        x, pre_activation, weights, gate_up, down, *plan = ctx.saved_tensors
+        x, pre_activation, weights, *rest = ctx.saved_tensors
+        plan, parameters = rest[: ctx.plan_size], rest[ctx.plan_size :]
         sinks, modes, returned = ctx.sinks.open()
         grad_x, grad_weights = kernels.experts_backward(
-            grad_y, x, pre_activation, weights, plan, gate_up, down, sinks, modes
+            grad_y, x, pre_activation, weights, plan, parameters, ctx.lora, sinks, modes
         )
-        return grad_x.view_as(x), grad_y if ctx.needs_input_grad[1] else None, grad_weights, None, *returned
+        grad_residual = grad_y if ctx.needs_input_grad[1] else None
+        return grad_x.view_as(x), grad_residual, grad_weights, None, None, None, *returned

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops import library as library
+from tigon.ops.segments import TENSORS_PER_SEGMENT
 
 _GROUP_ALIGNMENT = 16  # csrc/kernels/dispatch/dispatch.h
 Parameters = Sequence[Any]
@@ -38,7 +39,7 @@ def _nothing(like: Tensor) -> Tensor:
 
 
 def _width(segments: Parameters) -> int:
-    return sum(weight.shape[0] for weight in segments[::2])
+    return sum(weight.shape[0] for weight in segments[::TENSORS_PER_SEGMENT])
 
 
 @_fake("norm_forward")
@@ -49,7 +50,7 @@ def _(
 
 
 @_fake("norm_linear_forward")
-def _(x: Tensor, parameters: Parameters, eps: float, centered: bool, dtype: torch.dtype) -> Results:
+def _(x: Tensor, parameters: Parameters, lora: Parameters, eps: float, centered: bool, dtype: torch.dtype) -> Results:
     return _rows(x, _width(parameters[2:]), dtype), _rows(x, 2, torch.float32)
 
 
@@ -57,6 +58,7 @@ def _(x: Tensor, parameters: Parameters, eps: float, centered: bool, dtype: torc
 def _(
     x: Tensor,
     parameters: Parameters,
+    lora: Parameters,
     eps: float,
     centered: bool,
     dtype: torch.dtype,
@@ -84,13 +86,13 @@ def _(grad_y: Tensor, x: Tensor, activation: str) -> Results:
 
 
 @_fake("linear_forward")
-def _(x: Tensor, residual: Tensor | None, parameters: Parameters, activation: str) -> Results:
+def _(x: Tensor, residual: Tensor | None, parameters: Parameters, *_: object) -> Results:
     return _rows(x if residual is None else residual, _width(parameters))
 
 
 @_fake("linear_backward")
 def _(
-    grad_y: Tensor, x: Tensor, parameters: Parameters, activation: str, needs_grad_x: bool, *_: object
+    grad_y: Tensor, x: Tensor, parameters: Parameters, lora: Parameters, activation: str, needs_grad_x: bool, *_: object
 ) -> Results:
     return _rows(x) if needs_grad_x else _nothing(x)
 
@@ -152,18 +154,20 @@ def _(logits: Tensor, *_: object) -> Results:
 @_fake("dispatch")
 def _(chosen: Tensor, first_expert: int, experts: int) -> Results:
     slots = _round_up(chosen.numel() + experts * (_GROUP_ALIGNMENT - 1), _GROUP_ALIGNMENT)
-    return chosen.new_empty(experts + 1), _rows(chosen), chosen.new_empty(slots), chosen.new_empty(slots)
+    offsets, by_size = chosen.new_empty(experts + 1), chosen.new_empty(experts)
+    return offsets, _rows(chosen), chosen.new_empty(slots), chosen.new_empty(slots), by_size
 
 
 @_fake("experts_forward")
 def _(
-    x: Tensor, residual: Tensor | None, weights: Tensor, plan: Parameters, gate_up: Tensor, down: Tensor
+    x: Tensor, residual: Tensor | None, weights: Tensor, plan: Parameters, parameters: Parameters, lora: Parameters, keeps: bool
 ) -> Results:
-    return _rows(x if residual is None else residual), x.new_empty((plan[2].shape[0], gate_up.shape[1]))
+    pre_activation = x.new_empty((plan[2].shape[0], parameters[0].shape[1])) if keeps else _nothing(x)
+    return _rows(x if residual is None else residual), pre_activation
 
 
 @_fake("experts_backward")
-def _(grad_y: Tensor, x: Tensor, pre_activation: Tensor, weights: Tensor, *_: object) -> Results:
+def _(grad_y: Tensor, x: Tensor, pre_activation: Tensor | None, weights: Tensor, *_: object) -> Results:
     return _rows(x), _rows(weights)
 
 
@@ -171,12 +175,14 @@ def _(grad_y: Tensor, x: Tensor, pre_activation: Tensor, weights: Tensor, *_: ob
 def _(
     hidden: Tensor,
     weight: Tensor,
+    thin_weight: Tensor,
     targets: Tensor,
     token_weights: Tensor | None,
     smoothing: float,
     chunk_rows: int,
     needs_grad_hidden: bool,
     needs_grad_weight: bool,
+    needs_grad_thin: bool,
 ) -> Results:
     last_chunk = (torch.sym_min(_height(hidden), chunk_rows), _round_up(weight.shape[0], 8))
     return (
@@ -186,6 +192,7 @@ def _(
         _rows(weight, dtype=torch.float32)
         if needs_grad_weight and _height(hidden) > chunk_rows
         else _nothing(hidden),
+        _rows(thin_weight, dtype=torch.float32) if needs_grad_thin else _nothing(hidden),
     )
 
 

@@ -1,5 +1,6 @@
 """The base of the autograd functions."""
 
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -15,6 +16,15 @@ class Function(torch.autograd.Function):
     @classmethod
     def call(cls, *arguments: object) -> Any:
         return cls.apply(*arguments)  # type: ignore[no-untyped-call]
+
+
+class Keep(Enum):
+    """What an MLP or the experts hold for the backward pass."""
+
+    PRE_ACTIVATION = auto()
+    INPUT = auto()  # The backward pass repeats the first product.
+    # The same with no result, for the end of a layer that is run again only to fill what it holds.
+    INPUT_ALONE = auto()
 
 
 Gradients = tuple[torch.Tensor | None, ...]

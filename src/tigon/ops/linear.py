@@ -1,31 +1,25 @@
 """Projections, with the activation before them and the residual add after them."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, cast
 
 from torch import Tensor
 
 from tigon.ops.function import Function, Gradients
 from tigon.ops.library import compute_dtype, kernels
+from tigon.ops.segments import Segment, flatten
 from tigon.ops.sinks import Sinks
 
 # The gated kinds take [gate | up].
 Activation = Literal["none", "swiglu", "geglu", "gelu_tanh", "gelu_erf"]
 
 
-class Segment(NamedTuple):
-    """Some of a projection's output columns. A convolution's weight counts as [outputs, everything else]."""
-
-    weight: Tensor
-    bias: Tensor | None = None
-
-
 def linear(
     x: Tensor, segments: Sequence[Segment], *, before: Activation = "none", residual: Tensor | None = None
 ) -> Tensor:
     """residual + before(x) @ weights.T + biases. The activation's output is not kept."""
-    parameters = (tensor for segment in segments for tensor in segment)
-    return cast(Tensor, _Linear.call(x.to(compute_dtype(x)), residual, before, *parameters))
+    parameters, lora = flatten(segments)
+    return cast(Tensor, _Linear.call(x.to(compute_dtype(x)), residual, before, lora, *parameters))
 
 
 def activation(x: Tensor, kind: Activation) -> Tensor:
@@ -38,10 +32,10 @@ def _as_matrices(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 class _Linear(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor | None, before: str, *parameters: Tensor | None) -> Any:
+    def forward(ctx: Any, x: Tensor, residual: Tensor | None, before: str, lora: list[float], *parameters: Tensor | None) -> Any:
         ctx.save_for_backward(x, *parameters)
-        ctx.before, ctx.sinks = before, Sinks(parameters)
-        return kernels.linear_forward(x, residual, _as_matrices(parameters), before)
+        ctx.before, ctx.lora, ctx.sinks = before, lora, Sinks(parameters)
+        return kernels.linear_forward(x, residual, _as_matrices(parameters), lora, before)
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
@@ -49,9 +43,10 @@ class _Linear(Function):
         needs_x, needs_residual = ctx.needs_input_grad[:2]
         sinks, modes, returned = ctx.sinks.open()
         grad_x = kernels.linear_backward(
-            grad_y, x, _as_matrices(parameters), ctx.before, needs_x, _as_matrices(sinks), modes
+            grad_y, x, _as_matrices(parameters), ctx.lora, ctx.before, needs_x, _as_matrices(sinks), modes
         )
-        return grad_x.view_as(x) if needs_x else None, grad_y if needs_residual else None, None, *returned
+        grad_residual = grad_y if needs_residual else None
+        return grad_x.view_as(x) if needs_x else None, grad_residual, None, None, *returned
 
 
 class _Activation(Function):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tigon.errors import TigonError
@@ -11,6 +12,8 @@ from tigon.ops.bundle import Bundle
 from tigon.ops.function import Function, Gradients
 from tigon.ops.gather import Selection, select_rows
 from tigon.ops.library import compute_dtype, kernels
+from tigon.ops.linear import linear
+from tigon.ops.segments import Adapter, Segment
 from tigon.ops.sinks import Sinks
 
 
@@ -45,6 +48,7 @@ def linear_cross_entropy(
     weight: Tensor,
     targets: Targets,
     *,
+    adapter: Adapter | None = None,
     token_weights: Tensor | None = None,
     label_smoothing: float = 0.0,
     chunk_rows: int | None = None,
@@ -58,7 +62,8 @@ def linear_cross_entropy(
             )
         token_weights = token_weights.detach().flatten().float()[targets.rows.index]
     settings = (targets.tokens, token_weights, label_smoothing, chunk_rows or _chunk_rows(rows, weight))
-    return Loss(*_CrossEntropy.call(rows, weight, settings, torch.is_grad_enabled()))
+    rows, thin_weight = (rows, None) if adapter is None else _with_thin_columns(rows, adapter)
+    return Loss(*_CrossEntropy.call(rows, weight, thin_weight, settings, torch.is_grad_enabled()))
 
 
 def linear_log_probs(
@@ -87,6 +92,13 @@ def summarize(
     return tuple(_Summarize.call(rows, shard, settings).unbind(1))
 
 
+def _with_thin_columns(rows: Tensor, adapter: Adapter) -> tuple[Tensor, Tensor]:
+    """The rows with their product with A beside them, and B for those columns, both aligned."""
+    spare = -len(adapter.a) % 8
+    thin = linear(F.dropout(rows, adapter.dropout), [Segment(adapter.a)]) * adapter.scale
+    return torch.cat([rows, F.pad(thin, (0, spare))], 1), F.pad(adapter.b, (0, spare))
+
+
 def _chunk_rows(rows: Tensor, head: Tensor) -> int:
     """Large, because each chunk passes over the head's whole gradient."""
     if not (head.requires_grad and torch.is_grad_enabled()):
@@ -113,11 +125,11 @@ class _CrossEntropy(Function):
     """The gradients are made while the logits exist. The backward pass scales and delivers them."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, settings: tuple[object, ...], recording: bool) -> Any:
-        needs = (recording and needed for needed in ctx.needs_input_grad[:2])
-        results, *pending = kernels.cross_entropy_forward(rows, weight, *settings, *needs)
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, thin_weight: Tensor | None, settings: tuple[object, ...], recording: bool) -> Any:
+        needs = (recording and needed for needed in ctx.needs_input_grad[:3])
+        results, *pending = kernels.cross_entropy_forward(rows, weight, thin_weight, *settings, *needs)
         ctx.save_for_backward(rows, *pending)
-        ctx.vocabulary, ctx.sinks = len(weight), Sinks([weight])
+        ctx.shape, ctx.sinks = weight.shape, Sinks([weight])
         loss, correct = results[:, 0].sum(), results[:, 1].sum()
         ctx.mark_non_differentiable(correct)
         return loss, correct
@@ -125,10 +137,10 @@ class _CrossEntropy(Function):
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> Gradients:
         sinks, modes, (returned,) = ctx.sinks.open()
-        grad_rows = kernels.cross_entropy_backward(
-            grad_loss, *ctx.saved_tensors, ctx.vocabulary, sinks, modes
-        )
-        return grad_rows if ctx.needs_input_grad[0] else None, returned, None, None
+        *pending, grad_thin = ctx.saved_tensors
+        grad_rows = kernels.cross_entropy_backward(grad_loss, *pending, *ctx.shape, sinks, modes)
+        needs_rows, _, needs_thin = ctx.needs_input_grad[:3]
+        return grad_rows if needs_rows else None, returned, grad_thin * grad_loss if needs_thin else None, None, None
 
 
 class _Summarize(Function):

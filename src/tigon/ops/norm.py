@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tigon.ops.function import Function, Gradients
 from tigon.ops.library import compute_dtype, kernels
-from tigon.ops.linear import Segment
+from tigon.ops.segments import Segment, flatten
 from tigon.ops.sinks import Sinks
 
 
@@ -33,9 +33,9 @@ def norm_linear(x: Tensor, how: Norm, segments: Sequence[Segment]) -> tuple[Tens
 
     Continue the residual stream from that second result: its gradient is then added inside the norm's kernel.
     """
-    parameters = (tensor for segment in segments for tensor in segment)
+    parameters, lora = flatten(segments)
     return cast(
-        tuple[Tensor, Tensor], _NormLinear.call(x, how, compute_dtype(x), how.weight, how.bias, *parameters)
+        tuple[Tensor, Tensor], _NormLinear.call(x, how, compute_dtype(x), lora, how.weight, how.bias, *parameters)
     )
 
 
@@ -73,10 +73,10 @@ class _Norm(Function):
 
 class _NormLinear(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, how: Norm, dtype: torch.dtype, *parameters: Tensor | None) -> Any:
-        y, moments = kernels.norm_linear_forward(x, parameters, how.eps, how.centered, dtype)
+    def forward(ctx: Any, x: Tensor, how: Norm, dtype: torch.dtype, lora: list[float], *parameters: Tensor | None) -> Any:
+        y, moments = kernels.norm_linear_forward(x, parameters, lora, how.eps, how.centered, dtype)
         ctx.save_for_backward(x, moments, *parameters)
-        ctx.centered, ctx.sinks = how.centered, Sinks(parameters)
+        ctx.centered, ctx.lora, ctx.sinks = how.centered, lora, Sinks(parameters)
         return y, x
 
     @staticmethod
@@ -84,6 +84,6 @@ class _NormLinear(Function):
         x, moments, *parameters = ctx.saved_tensors
         sinks, modes, returned = ctx.sinks.open()
         grad_x = kernels.norm_linear_backward(
-            grad_y, grad_stream, x, moments, parameters, ctx.centered, sinks, modes
+            grad_y, grad_stream, x, moments, parameters, ctx.lora, ctx.centered, sinks, modes
         )
-        return grad_x.view_as(x), None, None, *returned
+        return grad_x.view_as(x), None, None, None, *returned

@@ -14,6 +14,7 @@ from tigon.bench.results import OperatorResult
 PROBLEMS = {
     "loss": loss.problems,
     "experts": experts.problems,
+    "expert-shapes": experts.other_shapes,
     "attention": attention.problems,
     "norm": norm.problems,
     "adamw": adamw.problems,

@@ -19,11 +19,32 @@ Experts = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torc
 
 def problems(device: torch.device) -> Iterator[Problem]:
     for tokens in (8192, 32768):
+        for skewed in (False, True):
+            yield problem(tokens, experts=128, top_k=8, width=2048, expert_width=768, device=device, skewed=skewed)
+
+
+def other_shapes(device: torch.device) -> Iterator[Problem]:
+    for tokens in (1, 512, 131072):
         yield problem(tokens, experts=128, top_k=8, width=2048, expert_width=768, device=device)
+    yield problem(16384, experts=8, top_k=2, width=4096, expert_width=1536, device=device, skewed=True)
+    yield problem(16384, experts=128, top_k=8, width=4096, expert_width=1536, device=device)
+    yield problem(16384, experts=512, top_k=10, width=2048, expert_width=512, device=device)
+
+
+def draw_scores(tokens: int, experts: int, skewed: bool, device: torch.device) -> torch.Tensor:
+    """Skewed, an expert's chance falls as 1 / its rank, and the last eighth get no token.
+
+    The first is then chosen by more than half of the tokens.
+    """
+    if not skewed:
+        return torch.randn(tokens, experts, device=device)
+    ranks = torch.randperm(experts, device=device) + 1
+    scores = -(torch.empty(tokens, experts, device=device).exponential_() * ranks).log()
+    return scores.masked_fill(ranks > experts - experts // 8, -torch.inf)
 
 
 def problem(
-    tokens: int, experts: int, top_k: int, width: int, expert_width: int, device: torch.device
+    tokens: int, experts: int, top_k: int, width: int, expert_width: int, device: torch.device, skewed: bool = False
 ) -> Problem:
     def weights() -> tuple[torch.Tensor, torch.Tensor]:
         gate_up = normal(experts, 2 * expert_width, width, device=device, std=0.02)
@@ -31,7 +52,7 @@ def problem(
 
     def set_up(function: Experts, id_dtype: torch.dtype, weight_dtype: torch.dtype) -> Call:
         """Each implementation gets the routing in the types that its own router gives."""
-        scores, ids = torch.randn(tokens, experts, device=device).topk(top_k)
+        scores, ids = draw_scores(tokens, experts, skewed, device).topk(top_k)
         ids = ids.to(id_dtype)
         return forward_and_backward(
             lambda x, routing, gate_up, down: function(x, ids, routing, gate_up, down),
@@ -40,13 +61,13 @@ def problem(
         )
 
     def floor() -> Call:
-        rows = tokens * top_k // experts
+        rows = max(1, tokens * top_k // experts)
         x, dy = (normal(experts, rows, width, device=device) for _ in range(2))
         return partial(_bare_products, x, normal(experts, rows, expert_width, device=device), dy, *weights())
 
     return Problem(
         "experts",
-        f"{tokens:,} tokens, top {top_k} of {experts}, {width:,} x {expert_width:,}",
+        f"{tokens:,} tokens, top {top_k} of {experts}, {width:,} x {expert_width:,}" + (", skewed" if skewed else ""),
         [
             Contender(OURS, partial(set_up, ops.experts, torch.int32, torch.float32)),
             Contender("six bare products", floor),

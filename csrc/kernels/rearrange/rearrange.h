@@ -1,0 +1,32 @@
+#pragma once
+
+#include <span>
+
+#include "core/backend.h"
+#include "core/matrix.h"
+
+namespace tigon {
+
+// One matrix for each group: element (g, r, c) is data[r * stride + g * group_stride + c * col_stride].
+struct Stack {
+  Matrix first;
+  int64_t group_stride = 0;
+  int64_t col_stride = 1;
+};
+
+// to (+)= factor * from, in any dtypes. `from` gives the shape, of under 2^31 elements in all.
+struct Move {
+  Stack from;
+  Stack to;
+  float factor = 1.0F;
+  bool accumulate = false;
+};
+
+// Small moves, several to a launch. They may not write the same element.
+struct Rearrange {
+  std::span<const Move> moves;
+  int64_t groups = 1;
+};
+TIGON_KERNEL(Rearrange);
+
+}  // namespace tigon

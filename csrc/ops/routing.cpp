@@ -1,0 +1,53 @@
+#include "ops/routing.h"
+
+#include "kernels/dispatch/dispatch.h"
+#include "kernels/gather/gather.h"
+
+namespace tigon {
+namespace {
+
+Matrix column(void* values, int64_t count) { return {values, DType::f32, count, 1, 1}; }
+
+}  // namespace
+
+Routing::Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor& weights_in, int64_t tokens)
+    : call_(call), tokens_(tokens) {
+  call.require(plan.size() == 5 && plan[0].numel() >= 2 && plan[1].dim() == 2,
+               "plan must be what tigon.dispatch returned");
+  top_k_ = plan[1].size(1);
+  offsets_ = call.values<int32_t>(plan[0], "the plan's offsets");
+  slot_of_pair_ = call.values<int32_t>(plan[1], "the chosen experts", tokens * top_k_);
+  by_size_ = call.values<int32_t>(plan[4], "the plan's order", offsets_.size - 1);
+  pair_of_slot_ = call.values<int32_t>(plan[2], "the plan's pairs", slots_for(tokens * top_k_, by_size_.size));
+  token_of_slot_ = call.values<int32_t>(plan[3], "the plan's tokens", slots());
+  const auto weights = call.values<float>(weights_in, "the routing weights", tokens * top_k_);
+  scales_ = call.empty(slots(), 1, DType::f32);
+  call.launch(
+      GatherRows{.source = column(weights.data, weights.size), .index = pair_of_slot_.data, .out = scales_});
+}
+
+PickedRows Routing::in_slots(const Array& tokens, bool by_index) const {
+  if (by_index) return {tokens, token_of_slot_.data, slots()};
+  const Array out = call_.empty(slots(), tokens.cols, tokens.dtype);
+  call_.launch(GatherRows{.source = tokens, .index = token_of_slot_.data, .out = out});
+  return {out};
+}
+
+Array Routing::to_tokens(const Array& rows, const Array& base) const {
+  Array out = call_.empty(tokens_, rows.cols, base.owner ? base.dtype : rows.dtype);
+  call_.launch(
+      GatherRows{.source = rows, .index = slot_of_pair_.data, .taps = top_k_, .base = base, .out = out});
+  return out;
+}
+
+Tensor Routing::weights_gradient(const Array& shares) const {
+  const Array total = shares.rows == 1 ? shares : call_.empty(1, slots(), DType::f32);
+  if (shares.rows > 1) sum_rows(call_, shares, {total});
+  const auto gradient = call_.empty<float>({tokens_, top_k_});
+  call_.launch(GatherRows{.source = column(total.data, slots()),
+                          .index = slot_of_pair_.data,
+                          .out = column(gradient.data, gradient.size)});
+  return gradient.tensor();
+}
+
+}  // namespace tigon

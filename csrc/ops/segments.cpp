@@ -1,0 +1,49 @@
+#include "ops/segments.h"
+
+#include <climits>
+
+namespace tigon {
+
+void Segment::take_sinks(Sinks& sinks) {
+  weight_sink = sinks.take(weight);
+  bias_sink = sinks.take(bias);
+  adapter.a_sink = sinks.take(adapter.a);
+  adapter.b_sink = sinks.take(adapter.b);
+  sinks.take({});  // the seed's
+}
+
+size_t SegmentList::count(const Call& call) const {
+  const size_t segments = numbers.size() / 2;
+  call.require(segments > 0 && numbers.size() % 2 == 0 && tensors.size() == first + segments * kSegmentTensors,
+               "each weight needs five tensors (itself, a bias, LoRA's A and B, a seed) and two numbers");
+  return segments;
+}
+
+Segment SegmentList::read(const Call& call, size_t index, const char* name, int64_t groups, int64_t width,
+                          int64_t depth) const {
+  const OptionalTensor* own = &tensors[first + index * kSegmentTensors];
+  call.require(own[0].has_value(), name, " cannot be None");
+  Segment segment{.weight = call.input(own[0], name, width == kAnySize ? kAnySize : groups * width, depth)};
+  segment.width = segment.weight.rows / groups;
+  segment.bias = call.input(own[1], "bias", 1, segment.width);
+  call.require(own[2].has_value() == own[3].has_value(), "LoRA needs both A and B");
+  if (!own[2]) return segment;
+
+  Adapter& adapter = segment.adapter;
+  adapter.a = call.input(own[2], "LoRA's A", kAnySize, segment.weight.cols);
+  adapter.rank = adapter.a.rows / groups;
+  call.require(adapter.rank > 0 && adapter.a.rows % groups == 0, "LoRA's A has ", adapter.a.rows,
+               " rows, but needs as many for each of ", groups, " weights");
+  adapter.b = call.input(own[3], "LoRA's B", segment.width, adapter.a.rows);
+  call.require(adapter.a.rows * larger(adapter.a.cols, segment.width) <= INT_MAX, "LoRA's rank, ", adapter.rank,
+               ", is too large");
+  adapter.scale = static_cast<float>(numbers[2 * index]);
+  adapter.dropout = static_cast<float>(numbers[2 * index + 1]);
+  call.require(adapter.dropout >= 0 && adapter.dropout < 1, "LoRA's dropout is ", adapter.dropout,
+               ", but must be in [0, 1)");
+  call.require(adapter.dropout == 0 || own[4], "LoRA's dropout needs a seed");
+  adapter.seed = call.values<int32_t>(own[4], "the seed", 1);
+  return segment;
+}
+
+}  // namespace tigon
