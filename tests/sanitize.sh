@@ -5,5 +5,7 @@ tool=$1
 shift
 # Inside the caching allocator's large blocks, an access past a tensor's end would go unseen.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
-exec compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=tigon \
-  python3 -m pytest -q -m gpu "$@"
+filter=(--kernel-name kns=tigon)
+# With a filter, racecheck crashes in cuBLAS's kernels, even in a program that never loads Tigon.
+if [[ $tool == racecheck ]]; then filter=(); fi
+exec compute-sanitizer --tool "$tool" --error-exitcode 1 "${filter[@]}" python3 -m pytest -q -m gpu "$@"

@@ -13,6 +13,9 @@
 
 #include "core/tensor_map.cuh"
 
+// ptxas serialises products that are in flight across a call, and nvcc may leave a large lambda as one.
+#define TIGON_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace tigon::sm90 {
 
 namespace gmma = cute::SM90::GMMA;

@@ -1,5 +1,6 @@
 #include "ops/routing.h"
 
+#include "kernels/add/add.h"
 #include "kernels/dispatch/dispatch.h"
 #include "kernels/gather/gather.h"
 
@@ -41,8 +42,9 @@ Array Routing::to_tokens(const Array& rows, const Array& base) const {
 }
 
 Tensor Routing::weights_gradient(const Array& shares) const {
-  const Array total = shares.rows == 1 ? shares : call_.empty(1, slots(), DType::f32);
-  if (shares.rows > 1) sum_rows(call_, shares, {total});
+  const Array total = shares.row_range(0, 1);
+  for (int64_t row = 1; row < shares.rows; ++row)
+    call_.launch(Add{.a = shares.row_range(row, 1), .b = total, .out = total});
   const auto gradient = call_.empty<float>({tokens_, top_k_});
   call_.launch(GatherRows{.source = column(total.data, slots()),
                           .index = slot_of_pair_.data,

@@ -18,7 +18,7 @@ class Routing {
   PickedRows in_slots(const Array& tokens, bool by_index) const;
   // base + the sum of each token's slots, in a fixed order.
   Array to_tokens(const Array& rows, const Array& base) const;
-  // The routing weights' gradient, from rows that add up to that of `scales`.
+  // The routing weights' gradient, from rows that add up to that of `scales`. It overwrites the first.
   Tensor weights_gradient(const Array& shares) const;
 
  private:

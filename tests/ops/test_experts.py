@@ -37,11 +37,16 @@ def test_experts_match_plain(device, dtype, tokens, experts, top_k, width, inner
 
 
 @SHORT_DTYPES
-@pytest.mark.parametrize(("width", "inner"), [(1152, 328), (2560, 256), (4304, 136), (520, 1536)])
+@pytest.mark.parametrize(("width", "inner"), [(1152, 328), (2560, 256), (4304, 136), (520, 1536), (1096, 576)])
 def test_blocks_that_take_many_tiles_match_plain(gpu_device, dtype, width, inner):
     assert_matches_plain(
         experts_case(gpu_device, dtype, random_choices(3001, 12, 4, skew=6.0), 12, width, inner)
     )
+
+
+def test_gradients_of_fp32_banks_over_many_tiles(gpu_device):
+    case = experts_case(gpu_device, FP32, random_choices(3001, 12, 4, skew=6.0), 12, 1096, 576)
+    assert_matches_plain(case, autocast=BF16)
 
 
 @pytest.mark.usefixtures("much_memory")

@@ -10,9 +10,9 @@ namespace tigon {
 constexpr int kMaxFusedSegments = 3;
 
 // Forward, W being the weights stacked:
-//   out = a W^T + extra + biases + side      rounded once; optional if there is an activation
+//   out = a W^T + extra + biases, rounded, + side      optional if there is an activation
 //   activated = activation(out)
-// Backward, with g = a W + extra in fp32:
+// Backward, with g = a W + extra, rounded:
 //   out = g, or with an activation, the gradient of its input `side`
 //   activated = activation(side)     optional
 struct FusedProduct {

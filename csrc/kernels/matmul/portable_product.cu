@@ -1,15 +1,15 @@
 // The grouped products on any tensor cores from sm_80 on: 128 x 128 tiles, four warps of 64 x 64, and a
 // cp.async pipeline small enough for every such GPU's shared memory.
 #include <cuda_pipeline.h>
-#include <mma.h>
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
 
 #include "core/access.h"
 #include "kernels/matmul/problem.cuh"
 
 namespace tigon {
 namespace {
-
-namespace wmma = nvcuda::wmma;
 
 constexpr int kTile = 128;
 constexpr int kDepth = 32;
@@ -21,43 +21,92 @@ constexpr int kPadding = 8;  // elements after each staged row, against bank con
 constexpr int kPanel = kTile * (kDepth + kPadding);
 constexpr int kSharedBytes = kStages * 2 * kPanel * 2;
 
-// One operand's part of a stage, laid out as it is in memory.
-template <class T, bool kKLast>
-struct Panel {
-  static constexpr int rows = kKLast ? kTile : kDepth;
-  static constexpr int cols = kKLast ? kDepth : kTile;
-  static constexpr int stride = cols + kPadding;
+using Element = uint16_t;
+using Fragment = uint32_t[4];
+using Sums = float[kAtoms][2 * kAtoms][4];
 
-  // Starts copying from (i, k) of a matrix that begins at `first_row`, with zeros from i_end and k_end on.
-  static __device__ void fetch(T* panel, const Matrix& matrix, int64_t first_row, int i, int i_end, int k,
-                               int k_end) {
-    const Matrix source = kKLast ? matrix.block(first_row + i, k, i_end - i, k_end - k)
-                                 : matrix.block(first_row + k, i, k_end - k, i_end - i);
+// One operand's part of each stage of a tile, laid out as it is in memory.
+template <bool kKLast>
+class Panel {
+ public:
+  // From (i, k) of a matrix that begins at `first_row`, with zeros from i_end and k_end on.
+  __device__ Panel(const Matrix& matrix, int64_t first_row, int i, int i_end, int k, int k_end)
+      : next_(matrix.at<Element>(first_row + (kKLast ? i : k) + row(), (kKLast ? k : i) + col())),
+        stride_(matrix.stride),
+        rows_left_((kKLast ? i_end - i : k_end - k) - row()),
+        cols_left_((kKLast ? k_end - k : i_end - i) - col()) {}
+
+  // Starts copying the next stage.
+  __device__ __forceinline__ void fetch(Element* panel) {
+    const uint32_t first = cute::cast_smem_ptr_to_uint(panel + row() * kStride + col());
 #pragma unroll
-    for (int pass = 0; pass < rows * cols / 8 / kThreads; ++pass) {
-      const int index = (pass * kThreads + threadIdx.x) * 8;
-      const int row = index / cols;
-      const int col = index % cols;
-      const bool inside = row < source.rows && col < source.cols;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                       static_cast<uint32_t>(__cvta_generic_to_shared(panel + row * stride + col))),
-                   "l"(inside ? source.at<T>(row, col) : matrix.data), "r"(inside ? 16 : 0));
+    for (int down = 0; down < kRows; down += kPassRows) {
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(first + down * kStride * 2),
+                   "l"(next_ + down * stride_), "r"(down < rows_left_ && cols_left_ > 0 ? 16 : 0));
     }
+    next_ += kKLast ? kDepth : kDepth * stride_;
+    (kKLast ? cols_left_ : rows_left_) -= kDepth;
   }
 
-  static __device__ const T* atom(const T* panel, int i, int k) {
-    return panel + (kKLast ? i * stride + k : k * stride + i);
+  // The 16 x 16 at (i, k), as its quarters at i, at i + 8, and then the same two at k + 8.
+  static __device__ __forceinline__ void load(Fragment& to, const Element* panel, int i, int k) {
+    const int lane = WarpTeam::lane();
+    i += lane / 8 % 2 * 8;
+    k += lane / 16 * 8;
+    const Element* from = panel + (kKLast ? (i + lane % 8) * kStride + k : (k + lane % 8) * kStride + i);
+    using Copy = std::conditional_t<kKLast, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>;
+    Copy::copy(*reinterpret_cast<const cute::uint128_t*>(from), to[0], to[1], to[2], to[3]);
   }
+
+ private:
+  static constexpr int kRows = kKLast ? kTile : kDepth;
+  static constexpr int kCols = kKLast ? kDepth : kTile;
+  static constexpr int kStride = kCols + kPadding;
+  static constexpr int kPassRows = kThreads * 8 / kCols;
+
+  static __device__ int row() { return threadIdx.x * 8 / kCols; }
+  static __device__ int col() { return threadIdx.x * 8 % kCols; }
+
+  const Element* next_;
+  int64_t stride_;
+  int rows_left_;
+  int cols_left_;
 };
 
-template <class T, Form kForm>
+// A thread holds pairs of sums, so each strip of 16 rows passes through shared memory to leave in whole packs.
+__device__ __forceinline__ void store(const Problem& problem, const Tile& tile, const Sums& sums, int warp_m,
+                                      int warp_n, float* memory) {
+  constexpr int kWidth = kAtoms * kAtom;
+  constexpr int kStride = kWidth + kPadding;
+  const int lane = WarpTeam::lane();
+  const Matrix strip{memory + threadIdx.x / kWarpSize * kAtom * kStride, DType::f32, kAtom, kWidth, kStride};
+#pragma unroll
+  for (int i = 0; i < kAtoms; ++i) {
+    __syncwarp();
+#pragma unroll
+    for (int j = 0; j < 4 * kAtoms; ++j) {
+      const float* pair = sums[i][j / 2] + j % 2 * 2;
+      float* to = strip.at<float>(j % 2 * 8 + lane / 4, j / 2 * 8 + lane % 4 * 2);
+      *reinterpret_cast<float2*>(to) = {pair[0], pair[1]};
+    }
+    __syncwarp();
+#pragma unroll 1
+    for (int index = lane * 8; index < kAtom * kWidth; index += kWarpSize * 8) {
+      const int row = tile.m + warp_m + i * kAtom + index / kWidth;
+      const int col = tile.n + warp_n + index % kWidth;
+      if (row >= tile.m_end || col >= problem.n) continue;
+      finish<AlignedAccess>(problem, first_out_row(problem, tile) + row, col,
+                            Access<float, 8>::load(strip, index / kWidth, index % kWidth));
+    }
+  }
+}
+
+template <class Mma, Form kForm>
 __global__ void __launch_bounds__(kThreads, 2) portable_product(const __grid_constant__ Problem problem) {
-  using PanelA = Panel<T, kForm != Form::at_b>;
-  using PanelB = Panel<T, kForm == Form::a_bt>;
-  using LayoutA = std::conditional_t<kForm == Form::at_b, wmma::col_major, wmma::row_major>;
-  using LayoutB = std::conditional_t<kForm == Form::a_bt, wmma::col_major, wmma::row_major>;
+  using PanelA = Panel<kForm != Form::at_b>;
+  using PanelB = Panel<kForm == Form::a_bt>;
   extern __shared__ __align__(128) char memory[];
-  const auto stage = [&](int step) { return reinterpret_cast<T*>(memory) + step % kStages * 2 * kPanel; };
+  const auto stage = [&](unsigned step) { return reinterpret_cast<Element*>(memory) + step % kStages * 2 * kPanel; };
   const int warp = threadIdx.x / kWarpSize;
   const int warp_m = warp / 2 * kAtoms * kAtom;
   const int warp_n = warp % 2 * kAtoms * kAtom;
@@ -65,79 +114,71 @@ __global__ void __launch_bounds__(kThreads, 2) portable_product(const __grid_con
   TileWalk<kTile, kTile> walk(problem);
   for (Tile tile; walk.next(tile);) {
     const int steps = (tile.k_end - tile.k + kDepth - 1) / kDepth;
+    PanelA panel_a(problem.a, 0, tile.m, tile.m_end, tile.k, tile.k_end);
+    PanelB panel_b(problem.b, first_b_row(problem, tile), tile.n, problem.n, tile.k, tile.k_end);
     const auto fetch = [&](int step) {
       if (step < steps) {
-        const int k = tile.k + step * kDepth;
-        PanelA::fetch(stage(step), problem.a, 0, tile.m, tile.m_end, k, tile.k_end);
-        PanelB::fetch(stage(step) + kPanel, problem.b, first_b_row(problem, tile), tile.n, problem.n, k,
-                      tile.k_end);
+        panel_a.fetch(stage(step));
+        panel_b.fetch(stage(step) + kPanel);
       }
       __pipeline_commit();
     };
-    wmma::fragment<wmma::accumulator, kAtom, kAtom, kAtom, float> sums[kAtoms * kAtoms];
+    // Each half of a stage is read into registers while the half before it is multiplied.
+    Fragment a[2][kAtoms];
+    Fragment b[2][kAtoms];
+    Sums sums = {};
+    const auto load = [&](int step, int half) {
 #pragma unroll
-    for (auto& sum : sums) wmma::fill_fragment(sum, 0.0F);
+      for (int i = 0; i < kAtoms; ++i) {
+        PanelA::load(a[half][i], stage(step), warp_m + i * kAtom, half * kAtom);
+        PanelB::load(b[half][i], stage(step) + kPanel, warp_n + i * kAtom, half * kAtom);
+      }
+    };
+    const auto multiply = [&](int half) {
+#pragma unroll
+      for (int index = 0; index < 2 * kAtoms * kAtoms; ++index) {
+        const int i = index / (2 * kAtoms);
+        const int j = index % (2 * kAtoms);
+        const Fragment& x = a[half][i];
+        const Fragment& y = b[half][j / 2];
+        float(&s)[4] = sums[i][j];
+        Mma::fma(s[0], s[1], s[2], s[3], x[0], x[1], x[2], x[3], y[j % 2], y[j % 2 + 2], s[0], s[1], s[2], s[3]);
+      }
+    };
+    const auto await_stage = [] {
+      __pipeline_wait_prior(kStages - 2);
+      __syncthreads();
+    };
 
     __syncthreads();
     for (int step = 0; step < kStages - 1; ++step) fetch(step);
-    for (int step = 0; step < steps; ++step) {
-      __pipeline_wait_prior(kStages - 2);
-      __syncthreads();
-      fetch(step + kStages - 1);
-#pragma unroll
-      for (int k = 0; k < kDepth; k += kAtom) {
-        wmma::fragment<wmma::matrix_a, kAtom, kAtom, kAtom, T, LayoutA> a[kAtoms];
-        wmma::fragment<wmma::matrix_b, kAtom, kAtom, kAtom, T, LayoutB> b[kAtoms];
-#pragma unroll
-        for (int i = 0; i < kAtoms; ++i) {
-          wmma::load_matrix_sync(a[i], PanelA::atom(stage(step), warp_m + i * kAtom, k), PanelA::stride);
-          wmma::load_matrix_sync(b[i], PanelB::atom(stage(step) + kPanel, warp_n + i * kAtom, k),
-                                 PanelB::stride);
-        }
-#pragma unroll
-        for (int i = 0; i < kAtoms * kAtoms; ++i)
-          wmma::mma_sync(sums[i], a[i / kAtoms], b[i % kAtoms], sums[i]);
-      }
-    }
-    __syncthreads();
-
-    // A fragment's layout is private, so each strip of 16 rows passes through shared memory.
-    constexpr int kStripWidth = kAtoms * kAtom;
-    constexpr int kStripStride = kStripWidth + 4;
-    const Matrix strip{reinterpret_cast<float*>(memory) + warp * kAtom * kStripStride, DType::f32, kAtom,
-                       kStripWidth, kStripStride};
-#pragma unroll
-    for (int i = 0; i < kAtoms; ++i) {
-      __syncwarp();
-#pragma unroll
-      for (int j = 0; j < kAtoms; ++j) {
-        wmma::store_matrix_sync(strip.at<float>(0, j * kAtom), sums[i * kAtoms + j], kStripStride,
-                                wmma::mem_row_major);
-      }
-      __syncwarp();
+    await_stage();
+    if (steps > 0) load(0, 0);
 #pragma unroll 1
-      for (int index = WarpTeam::lane() * 8; index < kAtom * kStripWidth; index += kWarpSize * 8) {
-        const int row = tile.m + warp_m + i * kAtom + index / kStripWidth;
-        const int col = tile.n + warp_n + index % kStripWidth;
-        if (row >= tile.m_end || col >= problem.n) continue;
-        finish<AlignedAccess>(problem, first_out_row(problem, tile) + row, col,
-                              Access<float, 8>::load(strip, index / kStripWidth, index % kStripWidth));
-      }
+    for (int step = 0; step < steps; ++step) {
+      load(step, 1);
+      fetch(step + kStages - 1);
+      multiply(0);
+      await_stage();
+      if (step + 1 < steps) load(step + 1, 0);
+      multiply(1);
     }
+    store(problem, tile, sums, warp_m, warp_n, reinterpret_cast<float*>(memory));
   }
 }
 
-template <class T>
+template <class Mma>
 auto kernel_for(Form form) {
-  if (form == Form::a_bt) return portable_product<T, Form::a_bt>;
-  return form == Form::a_b ? portable_product<T, Form::a_b> : portable_product<T, Form::at_b>;
+  if (form == Form::a_bt) return portable_product<Mma, Form::a_bt>;
+  return form == Form::a_b ? portable_product<Mma, Form::a_b> : portable_product<Mma, Form::at_b>;
 }
 
 }  // namespace
 
 void run_portable(const Problem& problem, const Gpu& gpu) {
-  const auto kernel = problem.a.dtype == DType::bf16 ? kernel_for<__nv_bfloat16>(problem.form)
-                                                     : kernel_for<__half>(problem.form);
+  const auto kernel = problem.a.dtype == DType::bf16
+                          ? kernel_for<cute::SM80_16x8x16_F32BF16BF16F32_TN>(problem.form)
+                          : kernel_for<cute::SM80_16x8x16_F32F16F16F32_TN>(problem.form);
   launch(gpu, kernel, {dim3(2 * gpu.multiprocessors), kThreads, kSharedBytes}, problem);
 }
 

@@ -18,15 +18,15 @@ struct Arguments {
   CUtensorMap weights[kMaxFusedSegments];
   CUtensorMap thin;
   CUtensorMap factor;
-  CUtensorMap side;
   Results results;
   const BFloat16* biases[kMaxFusedSegments];
   int starts[kMaxFusedSegments];  // each segment's first row of W; past the end for those unused
+  int rows;
   int stages;
   int extra_stages;
   int tiles_down;
   int tiles_across;
-  bool has_side;
+  bool has_biases;
 
   __device__ int segment_of(int row) const { return (row >= starts[1]) + (row >= starts[2]); }
 };
@@ -39,8 +39,10 @@ struct Place {
 template <bool kBackward, Activation kKind>
 struct Fused {
   static constexpr bool kInterleaved = !kBackward && is_gated(kKind);
-  static constexpr int kSideParts = kBackward && is_gated(kKind) ? 2 : 1;
   static constexpr int kTileWidth = kInterleaved ? kTileN / 2 : kTileN;
+  using Epilogue =
+      std::conditional_t<kKind == Activation::none, StoreSum,
+                         std::conditional_t<kBackward, Differentiate<kKind>, Activate<kKind>>>;
 
   const Arguments& arguments;
 
@@ -57,13 +59,16 @@ struct Fused {
 
   template <bool kExtra>
   __device__ void send_stage(Producer<false>& producer, Place tile, int k) const {
-    producer.send(sizeof(Stage), [&](Stage& stage, TransferBarrier& barrier) {
+    const int boxes = boxes_within(arguments.results.width - tile.n, kTileWidth) * (kTileN / kTileWidth);
+    const int strips = boxes_within(arguments.rows - tile.m, kTileM);
+    producer.send((strips + boxes) * kBoxBytes, [&](Stage& stage, TransferBarrier& barrier) {
       const CUtensorMap& a = kExtra ? arguments.thin : arguments.a;
-      load_box(a, barrier, stage.a[0], k, tile.m, 0);
-      load_box(a, barrier, stage.a[1], k, tile.m + kBox, 0);
+      if (strips > 0) load_box(a, barrier, stage.a[0], k, tile.m, 0);
+      if (strips > 1) load_box(a, barrier, stage.a[1], k, tile.m + kBox, 0);
 #pragma unroll
       for (int pair = 0; pair < kChunks / kPairBlocks; ++pair) {
         const int box = pair * kPairBlocks + blockIdx.x % kPairBlocks;
+        if (box >= boxes) break;
         const int place = tile.n + (kInterleaved ? pair * kBox + box % 2 * arguments.results.width : box * kBox);
         const int row = kBackward ? k : place;
         const int segment = kExtra ? 0 : arguments.segment_of(row);
@@ -75,13 +80,8 @@ struct Fused {
 
   __device__ void produce(Producer<false>& producer) const {
     for_each_tile([&](Place tile) {
-      const Side<kSideParts> side{arguments.side, arguments.results.width, tile.m, kBox, tile.n};
-      for (int index = 0; index < arguments.stages; ++index) {
-        send_stage<false>(producer, tile, index * kBox);
-        if (arguments.has_side) side.prefetch(arguments.stages - index);
-      }
+      for (int index = 0; index < arguments.stages; ++index) send_stage<false>(producer, tile, index * kBox);
       for (int index = 0; index < arguments.extra_stages; ++index) send_stage<true>(producer, tile, index * kBox);
-      if (arguments.has_side) side.send(producer);
     });
   }
 
@@ -91,49 +91,31 @@ struct Fused {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const int col = n + (kInterleaved ? chunk / 2 : chunk) * kBox;
       const int segment = kInterleaved ? chunk % 2 : arguments.segment_of(col);
-      if (arguments.biases[segment] == nullptr) continue;
+      const int end = arguments.biases[segment] != nullptr ? arguments.results.width : 0;
       const BFloat16* biases = arguments.biases[segment] - (kInterleaved ? 0 : arguments.starts[segment]);
 #pragma unroll
       for (int group = 0; group < kBox / 8; ++group) {
         const int at = col + group * 8 + WarpTeam::lane() % 4 * 2;
-        const uint32_t pair = at < arguments.results.width ? *reinterpret_cast<const uint32_t*>(biases + at) : 0;
+        const uint32_t pair = at < end ? *reinterpret_cast<const uint32_t*>(biases + at) : 0;
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums[chunk * kBox / 2 + group * 4 + i] = sm90::widen(&pair, i % 2);
       }
     }
   }
 
-  __device__ __forceinline__ void finish_sum(Consumer& consumer, float* sums, int col, int row) const {
-    if (arguments.has_side) {
-      uint32_t side[kSideParts][kPairs];
-      Side<kSideParts>::receive(consumer, side);
-#pragma unroll
-      for (int i = 0; i < 2 * kPairs; ++i) sums[i] += sm90::widen(side[0], i);
-    }
-    uint32_t out[kPairs];
-    sm90::narrow(sums, out);
-    consumer.send(arguments.results.out, col, row, 0, false, out);
-  }
-
   __device__ __forceinline__ void consume(Consumer& consumer) const {
-    for_each_tile([&](Place tile) {
-      float sums[kSums] = {};
-      if constexpr (!kBackward) load_biases(tile.n, sums);
-      consumer.multiply<true, !kBackward, true>((arguments.stages + arguments.extra_stages) * kStageSteps, sums);
-      RowScales unscaled;
+    const int stages = arguments.stages + arguments.extra_stages;
+    const bool has_biases = !kBackward && arguments.has_biases;
+    Epilogue epilogue{arguments.results};
+    for_each_tile([&](Place tile) TIGON_INLINE_LAMBDA {
       const int row = tile.m + consumer.first_row();
-#pragma unroll
-      for (int offset = 0; offset < kTileWidth; offset += kBox) {
-        float* chunk = sums + offset * kSums / kTileWidth;
-        if constexpr (kKind == Activation::none) {
-          finish_sum(consumer, chunk, tile.n + offset, row);
-        } else if constexpr (kBackward) {
-          finish_gradient<kKind>(consumer, arguments.results, chunk, tile.n + offset, row, unscaled);
-        } else {
-          finish_activation<kKind>(consumer, arguments.results, chunk, tile.n + offset, row, unscaled);
-        }
-      }
+      if (row / kBox * kBox >= arguments.rows) return consumer.skip(stages);
+      float sums[kSums];
+      if (has_biases) load_biases(tile.n, sums);
+      consumer.multiply<true, !kBackward, true>(stages * kStageSteps, has_biases, sums, epilogue);
+      consumer.hold(epilogue, sums, {tile.n, row < arguments.rows ? row : kNoRow});
     });
+    consumer.finish(epilogue);
   }
 };
 
@@ -142,7 +124,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
     sm90_fused(const __grid_constant__ Arguments arguments) {
   const Fused<kBackward, kKind> fused{arguments};
   run_pipeline<false>([&](Producer<false> producer) { fused.produce(producer); },
-      [&](Consumer consumer) { fused.consume(consumer); });
+      [&](Consumer consumer) TIGON_INLINE_LAMBDA { fused.consume(consumer); });
 }
 
 template <bool kBackward>
@@ -192,19 +174,19 @@ bool is_worth_fusing(const FusedProduct& op, const Gpu& gpu) {
 
 void run(const FusedProduct& op, const Gpu& gpu) {
   Arguments arguments{.a = tensor_map(op.a, 1, kBox),
-                      .results = Results::of(op.out, op.activated, width_of(op)),
+                      .results = Results::of(op.out, op.activated, op.side, width_of(op)),
                       .starts = {0, INT_MAX, INT_MAX},
+                      .rows = static_cast<int>(op.a.rows),
                       .stages = static_cast<int>(ceil_div(op.a.cols, kBox)),
                       .extra_stages = static_cast<int>(ceil_div(op.extra.thin.cols, kBox)),
                       .tiles_down = static_cast<int>(tiles_down(op)),
-                      .tiles_across = static_cast<int>(ceil_div(width_of(op), tile_width(op))),
-                      .has_side = op.side.present()};
+                      .tiles_across = static_cast<int>(ceil_div(width_of(op), tile_width(op)))};
   for (int i = 0; i < op.segments; ++i) {
     arguments.weights[i] = tensor_map(op.weights[i], 1, kBox);
     arguments.biases[i] = static_cast<const BFloat16*>(op.biases[i].data);
+    arguments.has_biases = arguments.has_biases || op.biases[i].present();
     if (i > 0) arguments.starts[i] = arguments.starts[i - 1] + static_cast<int>(op.weights[i - 1].rows);
   }
-  if (arguments.has_side) arguments.side = tensor_map(op.side, 1, kBox);
   if (arguments.extra_stages > 0) {
     arguments.thin = tensor_map(op.extra.thin, 1, kBox);
     arguments.factor = tensor_map(op.extra.factor, 1, kBox);

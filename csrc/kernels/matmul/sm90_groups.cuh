@@ -1,4 +1,4 @@
-// The Hopper products whose rows are in groups, up to their epilogues.
+// The Hopper products whose rows are in groups.
 //
 // A pair of blocks takes 256 rows of one group, and shares its weights. The four warpgroups' strips alternate
 // between the blocks, and one whose strip is past the group's end rests. So a group's last 128 rows or fewer
@@ -6,8 +6,8 @@
 #pragma once
 
 #include "kernels/matmul/matmul.h"
+#include "kernels/matmul/sm90_epilogues.cuh"
 #include "kernels/matmul/sm90_gather.cuh"
-#include "kernels/matmul/sm90_pipeline.cuh"
 
 namespace tigon::sm90 {
 
@@ -26,9 +26,9 @@ struct GroupOperands {
   int stages;
   int extra_stages;
   int tiles_across;
-  int up_row;  // where the weights' second half starts, if tiles alternate between the halves
+  int width;  // of the product, or if tiles alternate between its halves, of one
 
-  static GroupOperands of(const GroupedProduct& op, int64_t tiles_across, int64_t up_row = 0) {
+  static GroupOperands of(const GroupedProduct& op, int64_t width, int64_t tile_width = kTileN) {
     const bool has_extra = op.extra.thin.present();
     return {.a = tensor_map(op.a, 1, kBox),
             .b = tensor_map(op.b, op.groups.count, kBox),
@@ -40,8 +40,8 @@ struct GroupOperands {
             .groups = static_cast<int>(op.groups.count),
             .stages = static_cast<int>(ceil_div(op.a.cols, kBox)),
             .extra_stages = static_cast<int>(ceil_div(op.extra.thin.cols, kBox)),
-            .tiles_across = static_cast<int>(tiles_across),
-            .up_row = static_cast<int>(up_row)};
+            .tiles_across = static_cast<int>(ceil_div(width, tile_width)),
+            .width = static_cast<int>(width)};
   }
 };
 
@@ -96,78 +96,73 @@ struct GroupPipeline {
 
   const GroupOperands& operands;
 
-  // Sends a tile's stages. One thread calls each_stage(how many are left) as they go.
-  template <class EachStage>
-  __device__ __forceinline__ void send(Producer<kGathers>& producer, const GroupTile& tile,
-                                       const EachStage& each_stage) const {
+  template <class Epilogue>
+  __device__ __forceinline__ void run(Epilogue epilogue) const {
+    run_pipeline<kGathers>(
+        [&](Producer<kGathers> producer) {
+          GroupWalk walk(operands);
+          for (GroupTile tile; walk.next(tile);) send(producer, tile);
+        },
+        [&](Consumer consumer) TIGON_INLINE_LAMBDA { consume(consumer, epilogue); });
+  }
+
+  __device__ __forceinline__ void send(Producer<kGathers>& producer, const GroupTile& tile) const {
     const int strips = (tile.row < tile.end) + (tile.row + kStripSpacing < tile.end);
-    const auto send_boxes = [&](const CUtensorMap& a, const CUtensorMap& b, int k) {
-      producer.send(sizeof(Stage::b) + strips * kBoxBytes, [&](Stage& stage, TransferBarrier& barrier) {
-        if (strips > 0) load_box(a, barrier, stage.a[0], k, tile.row, 0);
-        if (strips > 1) load_box(a, barrier, stage.a[1], k, tile.row + kStripSpacing, 0);
-        load_weights(b, stage, barrier, tile, k);
-      });
+    const int first = tile.across * kTileWidth;
+    const int boxes = boxes_within(operands.width - first, kTileWidth) * (kTileN / kTileWidth);
+    const auto load_weights = [&](const CUtensorMap& map, Stage& stage, TransferBarrier& barrier, int k) {
+#pragma unroll 1
+      for (int box = blockIdx.x % kPairBlocks; box < boxes; box += kPairBlocks) {
+        const int n = first + (kInterleaved ? box / 2 * kBox + box % 2 * operands.width : box * kBox);
+        load_box(map, barrier, stage.b[box], kTransposed ? k : n, kTransposed ? n : k, tile.group, true);
+      }
+    };
+    const auto send_boxes = [&](const CUtensorMap& a, const CUtensorMap& b, int stages) {
+#pragma unroll 1
+      for (int k = 0; k < stages * kBox; k += kBox) {
+        producer.send((boxes + strips) * kBoxBytes, [&](Stage& stage, TransferBarrier& barrier) {
+          if (strips > 0) load_box(a, barrier, stage.a[0], k, tile.row, 0);
+          if (strips > 1) load_box(a, barrier, stage.a[1], k, tile.row + kStripSpacing, 0);
+          load_weights(b, stage, barrier, k);
+        });
+      }
     };
     if constexpr (kGathers) {
       const int fetched = PickedRows::fetch(operands.rows, tile.row, kStripSpacing, tile.end);
       const PickedRows rows[] = {{fetched, 0}, {fetched, 1}};
 #pragma unroll 1
-      for (int index = 0; index < operands.stages; ++index) {
+      for (int k = 0; k < operands.stages * kBox; k += kBox) {
         producer.send(
-            sizeof(Stage::b),
-            [&](Stage& stage, TransferBarrier& barrier) {
-              load_weights(operands.b, stage, barrier, tile, index * kBox);
-              each_stage(operands.stages - index);
-            },
+            boxes * kBoxBytes,
+            [&](Stage& stage, TransferBarrier& barrier) { load_weights(operands.b, stage, barrier, k); },
             [&](Stage& stage) {
-              if (strips > 0) rows[0].load(stage.a[0], operands.source, index * kBox);
-              if (strips > 1) rows[1].load(stage.a[1], operands.source, index * kBox);
+              if (strips > 0) rows[0].load(stage.a[0], operands.source, k);
+              if (strips > 1) rows[1].load(stage.a[1], operands.source, k);
             });
       }
     } else {
-#pragma unroll 1
-      for (int index = 0; index < operands.stages; ++index) send_boxes(operands.a, operands.b, index * kBox);
+      send_boxes(operands.a, operands.b, operands.stages);
     }
-#pragma unroll 1
-    for (int index = 0; index < operands.extra_stages; ++index)
-      send_boxes(operands.thin, operands.factor, index * kBox);
+    send_boxes(operands.thin, operands.factor, operands.extra_stages);
   }
 
-  // Calls finish(place across, this warp's first row, sums) for each strip that has rows in its group, and before the
-  // products, start(that row). `finish` receives `side_stages` more stages.
-  template <class Start, class Finish>
-  __device__ __forceinline__ void consume(Consumer& consumer, int side_stages, const Start& start,
-                                          const Finish& finish) const {
+  template <class Epilogue>
+  __device__ __forceinline__ void consume(Consumer& consumer, Epilogue& epilogue) const {
     const int stages = operands.stages + operands.extra_stages;
     GroupWalk walk(operands);
     for (GroupTile tile; walk.next(tile);) {
       const int strip = tile.row + consumer.first_row() / kBox * kStripSpacing;
       if (__all_sync(kAllLanes, strip >= tile.end)) {
-        consumer.skip(stages + side_stages);
+        consumer.skip(stages);
         continue;
       }
       const int row = strip + consumer.first_row() % kBox;
-      if (row < tile.end) start(row);
-      float sums[kSums] = {};
-      consumer.multiply<true, kTransposed, true>(stages * kStageSteps, sums);
-      if (row < tile.end) {
-        finish(tile.across, row, sums);
-      } else {
-        consumer.skip(side_stages);
-      }
+      const Corner corner{tile.across * kTileWidth, row < tile.end ? row : kNoRow};
+      float sums[kSums];
+      consumer.multiply<true, kTransposed, true>(stages * kStageSteps, false, sums, epilogue);
+      consumer.hold(epilogue, sums, corner);
     }
-  }
-
-  __device__ void load_weights(const CUtensorMap& map, Stage& stage, TransferBarrier& barrier,
-                               const GroupTile& tile, int k) const {
-    const int block = blockIdx.x % kPairBlocks;
-#pragma unroll
-    for (int pair = 0; pair < kTileN / kBox / kPairBlocks; ++pair) {
-      const int box = pair * kPairBlocks + block;
-      const int place =
-          tile.across * kTileWidth + (kInterleaved ? pair * kBox + block * operands.up_row : box * kBox);
-      load_box(map, barrier, stage.b[box], kTransposed ? k : place, kTransposed ? place : k, tile.group, true);
-    }
+    consumer.finish(epilogue);
   }
 };
 

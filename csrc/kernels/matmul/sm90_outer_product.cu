@@ -1,26 +1,25 @@
-// Weights' gradients on Hopper. A pair of blocks shares the operand that is not gathered.
+// Weights' gradients on Hopper. A pair of blocks shares b where it can, since that is the wider operand. Rows
+// that are gathered cannot be shared, so if they are b's, the product is made transposed.
 #include "kernels/matmul/problem.cuh"
 #include "kernels/matmul/sm90_gather.cuh"
-#include "kernels/matmul/sm90_pipeline.cuh"
+#include "kernels/matmul/sm90_gradient_stores.cuh"
 
 namespace tigon {
 namespace {
 
 using namespace sm90;
 
-enum class Gathered { none, a, b };
-
 struct Arguments {
   CUtensorMap a;
   CUtensorMap b;
-  CUtensorMap out;
+  Results results;
   GroupedOuterProduct op;
   bool shares_b;
   int pairs_across;
   int pairs_per_group;
 
   __device__ int height() const { return static_cast<int>(op.a.cols); }
-  __device__ int width() const { return static_cast<int>(op.b.cols); }
+  __device__ int width() const { return results.width; }
 
   // A tile takes as long as its group is large, so dealing them out by size balances the blocks.
   __device__ __forceinline__ bool find(int round, Tile& tile) const {
@@ -43,52 +42,46 @@ struct Arguments {
 };
 
 template <int kBoxes>
-__device__ void load(const CUtensorMap& map, char (&boxes)[kBoxes][kBoxBytes], TransferBarrier& barrier,
-                     int first, int k, bool shared) {
+__device__ __forceinline__ void load(const CUtensorMap& map, char (&boxes)[kBoxes][kBoxBytes], int count,
+                                     TransferBarrier& barrier, int first, int k, bool shared) {
 #pragma unroll
   for (int box = 0; box < kBoxes; ++box) {
-    if (!shared || box % kPairBlocks == blockIdx.x % kPairBlocks)
+    if (box < count && (!shared || box % kPairBlocks == blockIdx.x % kPairBlocks))
       load_box(map, barrier, boxes[box], first + box * kBox, k, 0, shared);
   }
 }
 
-template <int kBoxes>
-__device__ __forceinline__ void load(const PickedRows& rows, char (&boxes)[kBoxes][kBoxBytes],
-                                     const Matrix& source, int first) {
-#pragma unroll
-  for (int box = 0; box < kBoxes; ++box) rows.load(boxes[box], source, first + box * kBox);
-}
-
-template <Gathered kGathered>
-__device__ __forceinline__ void send_gathered(const Arguments& arguments, Producer<true>& producer,
-                                              const Tile& tile) {
-  constexpr bool kIsA = kGathered == Gathered::a;
-  const GroupedOuterProduct& op = arguments.op;
-  const auto fetch = [&](int k) { return PickedRows::fetch(kIsA ? op.a_rows : op.b_rows, k, kBox, tile.k_end); };
-  // The indices come two stages ahead of the rows.
-  for (int k = tile.k, next = fetch(k); k < tile.k_end;) {
-    const int fetched = next;
-    next = fetch(k + 2 * kBox);
+template <bool kGathers>
+__device__ __forceinline__ void send(const Arguments& arguments, Producer<kGathers>& producer, const Tile& tile) {
+  const int a_boxes = boxes_within(arguments.height() - tile.m, kTileM);
+  const int b_boxes = boxes_within(arguments.width() - tile.n, kTileN);
+  if constexpr (kGathers) {
+    const auto fetch = [&](int k) { return PickedRows::fetch(arguments.op.a_rows, k, kBox, tile.k_end); };
+    // The indices come two stages ahead of the rows.
+    for (int k = tile.k, next = fetch(k); k < tile.k_end;) {
+      const int fetched = next;
+      next = fetch(k + 2 * kBox);
 #pragma unroll 1
-    for (int box = 0; box < 2 && k < tile.k_end; ++box, k += kBox) {
-      const PickedRows rows(fetched, box);
-      producer.send(
-          kIsA ? sizeof(Stage::b) : sizeof(Stage::a),
-          [&](Stage& stage, TransferBarrier& barrier) {
-            kIsA ? load(arguments.b, stage.b, barrier, tile.n, k, true)
-                 : load(arguments.a, stage.a, barrier, tile.m, k, true);
-          },
-          [&](Stage& stage) { kIsA ? load(rows, stage.a, op.a, tile.m) : load(rows, stage.b, op.b, tile.n); });
+      for (int box = 0; box < 2 && k < tile.k_end; ++box, k += kBox) {
+        const PickedRows rows(fetched, box);
+        producer.send(
+            b_boxes * kBoxBytes,
+            [&](Stage& stage, TransferBarrier& barrier) {
+              load(arguments.b, stage.b, b_boxes, barrier, tile.n, k, true);
+            },
+            [&](Stage& stage) {
+              rows.load(stage.a[0], arguments.op.a, tile.m);
+              rows.load(stage.a[1], arguments.op.a, tile.m + kBox);
+            });
+      }
     }
-  }
-}
-
-__device__ void send(const Arguments& arguments, Producer<false>& producer, const Tile& tile) {
-  for (int k = tile.k; k < tile.k_end; k += kBox) {
-    producer.send(sizeof(Stage), [&](Stage& stage, TransferBarrier& barrier) {
-      load(arguments.a, stage.a, barrier, tile.m, k, !arguments.shares_b);
-      load(arguments.b, stage.b, barrier, tile.n, k, arguments.shares_b);
-    });
+  } else {
+    for (int k = tile.k; k < tile.k_end; k += kBox) {
+      producer.send((a_boxes + b_boxes) * kBoxBytes, [&](Stage& stage, TransferBarrier& barrier) {
+        load(arguments.a, stage.a, a_boxes, barrier, tile.m, k, !arguments.shares_b);
+        load(arguments.b, stage.b, b_boxes, barrier, tile.n, k, arguments.shares_b);
+      });
+    }
   }
 }
 
@@ -118,8 +111,8 @@ __device__ void prefetch_seed(const Arguments& arguments, const Tile& tile, int 
                "r"(smaller(kTileN, arguments.width() - tile.n) * 4));
 }
 
-template <bool kSeeds, class Out>
-__device__ __forceinline__ void consume(const Arguments& arguments, Consumer& consumer) {
+template <bool kSeeds, class Epilogue>
+__device__ __forceinline__ void consume(const Arguments& arguments, Consumer& consumer, Epilogue epilogue) {
   const GroupedOuterProduct& op = arguments.op;
   const bool has_seed = kSeeds && op.seed.present();
   Tile next;
@@ -130,48 +123,36 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& co
     // Rows past a group's end belong to the next group, so the steps must stop short of them.
     const int steps = (tile.k_end - tile.k + kStep - 1) / kStep;
     const int row = tile.m + consumer.first_row();
-    if (__all_sync(kAllLanes, row / kBox * kBox >= tile.m_end || tile.n >= arguments.width())) {
+    const bool is_outside = row / kBox * kBox >= tile.m_end || tile.n >= arguments.width();
+    if (__all_sync(kAllLanes, is_outside || (steps == 0 && op.accumulate && !has_seed))) {
       consumer.skip((steps + kStageSteps - 1) / kStageSteps);
       continue;
     }
-    float sums[kSums] = {};
+    float sums[kSums];
     if (has_seed) {
       load_seed(arguments, tile, row, sums);
       if (more) prefetch_seed(arguments, next, next.m + consumer.first_row());
     }
-    consumer.multiply<false, false, false>(steps, sums);
-    if (row >= tile.m_end || (steps == 0 && op.accumulate && !has_seed)) continue;
+    consumer.multiply<false, false, false>(steps, has_seed, sums, epilogue);
     if (kSeeds && op.scale != nullptr) {
       const float scale = *op.scale;
 #pragma unroll
       for (float& sum : sums) sum *= scale;
     }
-    consumer.send_all<Out>(arguments.out, tile.n, row, tile.group, op.accumulate, sums);
+    consumer.hold(epilogue, sums, {tile.n, row, tile.group});
   }
+  consumer.finish(epilogue);
 }
 
-template <Gathered kGathered, class Out>
+template <bool kGathers, class Epilogue>
 __global__ void __launch_bounds__(kProductThreads, 1)
     sm90_outer_product(const __grid_constant__ Arguments arguments) {
-  constexpr bool kGathers = kGathered != Gathered::none;
   run_pipeline<kGathers>(
       [&](Producer<kGathers> producer) {
         Tile tile;
-        for (int round = 0; arguments.find(round, tile); ++round) {
-          if constexpr (kGathers) {
-            send_gathered<kGathered>(arguments, producer, tile);
-          } else {
-            send(arguments, producer, tile);
-          }
-        }
+        for (int round = 0; arguments.find(round, tile); ++round) send(arguments, producer, tile);
       },
-      [&](Consumer consumer) { consume<!kGathers, Out>(arguments, consumer); });
-}
-
-template <class Out>
-auto kernel_for(const GroupedOuterProduct& op) {
-  if (op.a_rows != nullptr) return sm90_outer_product<Gathered::a, Out>;
-  return op.b_rows != nullptr ? sm90_outer_product<Gathered::b, Out> : sm90_outer_product<Gathered::none, Out>;
+      [&](Consumer consumer) { consume<!kGathers>(arguments, consumer, Epilogue{arguments.results}); });
 }
 
 struct Pairing {
@@ -185,9 +166,25 @@ Pairing pairing_for(const GroupedOuterProduct& op) {
   const int64_t across = ceil_div(op.b.cols, kTileN);
   const Pairing in_m{true, across, ceil_div(down, kPairBlocks) * across};
   const Pairing in_n{false, ceil_div(across, kPairBlocks), down * ceil_div(across, kPairBlocks)};
-  if (op.a_rows != nullptr || op.b_rows != nullptr) return op.a_rows != nullptr ? in_m : in_n;
-  // Sharing the wider operand saves more, but an odd count costs an idle tile in each column.
-  return down > 32 || in_m.count <= in_n.count ? in_m : in_n;
+  // An odd count costs an idle tile in each column.
+  return op.a_rows != nullptr || down > 32 || in_m.count <= in_n.count ? in_m : in_n;
+}
+
+template <bool kGathers, class Narrow, class Wide>
+void launch_with(const GroupedOuterProduct& op, uint32_t out_box_rows, const Gpu& gpu) {
+  const Pairing pairing = pairing_for(op);
+  launch(gpu,
+         op.out.dtype == DType::f32 ? sm90_outer_product<kGathers, Wide> : sm90_outer_product<kGathers, Narrow>,
+         pipeline_grid(gpu),
+         Arguments{.a = tensor_map(op.a, 1, kBox),
+                   .b = tensor_map(op.b, 1, kBox),
+                   .results = {.out = tensor_map(op.out, op.groups.count, out_box_rows),
+                               .width = static_cast<int>(op.b.cols),
+                               .accumulates = op.accumulate},
+                   .op = op,
+                   .shares_b = pairing.shares_b,
+                   .pairs_across = static_cast<int>(pairing.across),
+                   .pairs_per_group = static_cast<int>(pairing.count)});
 }
 
 }  // namespace
@@ -197,15 +194,12 @@ int64_t sm90_tiles(const GroupedOuterProduct& op) {
 }
 
 void run_sm90(const GroupedOuterProduct& op, const Gpu& gpu) {
-  const Pairing pairing = pairing_for(op);
-  launch(gpu, op.out.dtype == DType::f32 ? kernel_for<float>(op) : kernel_for<BFloat16>(op), pipeline_grid(gpu),
-         Arguments{.a = tensor_map(op.a, 1, kBox),
-                   .b = tensor_map(op.b, 1, kBox),
-                   .out = tensor_map(op.out, op.groups.count, kWarpRows),
-                   .op = op,
-                   .shares_b = pairing.shares_b,
-                   .pairs_across = static_cast<int>(pairing.across),
-                   .pairs_per_group = static_cast<int>(pairing.count)});
+  if (op.a_rows != nullptr) return launch_with<true, Store, StoreWide>(op, kWarpRows, gpu);
+  if (op.b_rows == nullptr) return launch_with<false, Store, StoreWide>(op, kWarpRows, gpu);
+  GroupedOuterProduct swapped = op;
+  std::swap(swapped.a, swapped.b);
+  std::swap(swapped.a_rows, swapped.b_rows);
+  launch_with<true, StoreTransposed, StoreWideTransposed>(swapped, kBox, gpu);
 }
 
 }  // namespace tigon

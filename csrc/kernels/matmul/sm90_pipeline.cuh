@@ -1,9 +1,9 @@
 // What the Hopper products share. Blocks are persistent. One warpgroup feeds a four-stage pipeline, and two
-// each multiply 64 x 256 of a tile. Every warp stores its own 16 rows. Blocks come in pairs whose tiles share
-// an operand, and each loads half of it for both.
+// each multiply 64 x 256 of a tile. Every warp finishes its own 16 rows, while the next tile is multiplied.
+// Blocks come in pairs whose tiles share an operand, and each loads half of it for both.
 #pragma once
 
-#include "core/sm90.cuh"
+#include "kernels/matmul/sm90_outbox.cuh"
 
 namespace tigon::sm90 {
 
@@ -18,6 +18,10 @@ constexpr int kConsumerWarps = 8;
 constexpr int kProductThreads = 3 * kWarpgroup;
 constexpr int kSums = kTileN / 2;  // a thread
 
+// How many of a tile's boxes start within `room`. The others are left unloaded, since nothing reads what
+// comes of them, and the copy engine is slower to make zeros than to bring values.
+inline __device__ int boxes_within(int room, int tile) { return (max(0, min(room, tile)) + kBox - 1) / kBox; }
+
 struct Stage {
   char a[kTileM / kBox][kBoxBytes];
   char b[kTileN / kBox][kBoxBytes];
@@ -25,7 +29,8 @@ struct Stage {
 
 struct Shared {
   Stage stages[kStages];
-  char outgoing[kConsumerWarps][2][kWarpRows * kBoxRowBytes];
+  char outgoing[kConsumerWarps][2 * kStripBytes];
+  TransferBarrier arrived[kConsumerWarps];
   TransferBarrier full[kStages];
   Barrier empty[kStages];
 };
@@ -65,118 +70,113 @@ class Producer {
   Cursor<kStages> cursor_;
 };
 
-// One warp's end of the pipeline.
+// One warp's end of the pipeline. The epilogues are in sm90_epilogues.cuh.
 class Consumer {
  public:
   __device__ explicit Consumer(Shared& shared)
       : shared_(shared),
-        warp_(__shfl_sync(kAllLanes, (threadIdx.x - kWarpgroup) / kWarpSize, 0)) {}
+        warp_(__shfl_sync(kAllLanes, (threadIdx.x - kWarpgroup) / kWarpSize, 0)),
+        outbox_(shared.outgoing[warp_], shared.arrived[warp_]) {}
 
   __device__ int first_row() const { return warp_ * kWarpRows; }
 
-  // Adds `steps` steps to the sums. Each flag says whether that operand is stored with K last.
-  template <bool kAKLast, bool kBKLast, bool kWholeStages>
-  __device__ __forceinline__ void multiply(int steps, float (&sums)[kSums]) {
-    constexpr auto kEverySum = std::make_index_sequence<kSums>{};
-    pin(sums);
-    // ptxas serialises all products if a branch, or a loop that may not run, lies among those in flight.
-    if (steps >= kStageSteps) {
-      int held = -1;
-#pragma unroll 1
-      for (int left = steps / kStageSteps; left > 0; --left, cursor_.advance()) {
-        const Stage& stage = await();
-        cute::warpgroup_arrive();
+  // Multiplies `steps` steps into the sums, or if it `adds`, onto them, and meanwhile finishes the tile that
+  // the epilogue holds. Each flag says whether that operand is stored with K last.
+  // ptxas serialises all products if one of them, or a wait, may be skipped while others are in flight.
+  template <bool kAKLast, bool kBKLast, bool kWholeStages, class Epilogue>
+  __device__ __forceinline__ void multiply(int steps, bool adds, float (&sums)[kSums], Epilogue& epilogue) {
+    int stages = steps / kStageSteps;
+    int in_flight = -1;
+    const auto start_stage = [&]() TIGON_INLINE_LAMBDA {
+      const Stage& stage = await();
+      cute::warpgroup_arrive();
 #pragma unroll
-        for (int step = 0; step < kStageSteps; ++step) issue<kAKLast, kBKLast>(stage, step, sums, kEverySum);
-        cute::warpgroup_commit_batch();
-        cute::warpgroup_wait<1>();
-        if (held >= 0) release(held);
-        held = cursor_.stage;
-      }
+      for (int step = 0; step < kStageSteps; ++step) issue<kAKLast, kBKLast>(stage, step, adds || step > 0, sums);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (in_flight >= 0) release(in_flight);
+      in_flight = cursor_.stage;
+      cursor_.advance();
+      adds = true;
+    };
+    const auto drain = [&] {
       cute::warpgroup_wait<0>();
       pin(sums);
-      release(held);
+      release(in_flight);
+      in_flight = -1;
+    };
+
+    if (Epilogue::kPieces > 0 && holds_ && stages >= Epilogue::kPieces) {
+      pin(sums);
+      for_each_piece(epilogue, start_stage);
+      drain();
+      stages -= Epilogue::kPieces;
+    } else {
+      finish(epilogue);
     }
-    if (kWholeStages || steps % kStageSteps == 0) return;
-    receive([&](const Stage& stage) {
+    if (stages > 0) {
+      pin(sums);
 #pragma unroll 1
-      for (int step = 0; step < steps % kStageSteps; ++step) {
-        cute::warpgroup_arrive();
-        issue<kAKLast, kBKLast>(stage, step, sums, kEverySum);
-        cute::warpgroup_commit_batch();
-        cute::warpgroup_wait<0>();
-        pin(sums);
-      }
-    });
+      for (; stages > 0; --stages) start_stage();
+      drain();
+    }
+    if constexpr (!kWholeStages) multiply_part<kAKLast, kBKLast>(steps % kStageSteps, adds, sums);
   }
 
-  template <class Read>
-  __device__ __forceinline__ void receive(const Read& read) {
-    read(await());
-    __syncwarp();
-    release(cursor_.stage);
-    cursor_.advance();
+  // For the whole warpgroup, after `multiply`.
+  template <class Epilogue>
+  __device__ __forceinline__ void hold(Epilogue& epilogue, const float (&sums)[kSums], Corner strip) {
+    epilogue.hold(outbox_, sums, strip);
+    holds_ = true;
+  }
+
+  // Finishes the tile that is held, with no products beside it.
+  template <class Epilogue>
+  __device__ __forceinline__ void finish(Epilogue& epilogue) {
+    if (holds_) for_each_piece(epilogue, [] {});
   }
 
   __device__ __forceinline__ void skip(int stages) {
 #pragma unroll 1
-    for (; stages > 0; --stages) receive([](const Stage&) {});
-  }
-
-  // Calls write(box) on a free box of 16 rows, then stores that, or adds it, at (col, row, layer).
-  template <class Write>
-  __device__ __forceinline__ void send(const CUtensorMap& map, int col, int row, int layer, bool adds,
-                                       const Write& write) {
-    char* box = shared_.outgoing[warp_][next_box_];
-    next_box_ ^= 1;
-    if (WarpTeam::lane() == 0) cute::tma_store_wait<1>();
-    __syncwarp();
-    write(box);
-    cute::tma_store_fence();
-    __syncwarp();
-    if (WarpTeam::lane() != 0) return;
-    if (adds) {
-      cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, box, col, row, layer);
-    } else {
-      cute::SM90_TMA_STORE_3D::copy(&map, box, col, row, layer);
-    }
-    cute::tma_store_arrive();
-  }
-
-  __device__ __forceinline__ void send(const CUtensorMap& map, int col, int row, int layer, bool adds,
-                                       const uint32_t (&pairs)[kBox / 4]) {
-    send(map, col, row, layer, adds, [&](char* box) {
-#pragma unroll
-      for (int c = 0; c < kBox; c += 16) store_piece(box, c, pairs + c / 4);
-    });
-  }
-
-  // The warp's whole strip, as bf16 or fp32.
-  template <class Out>
-  __device__ __forceinline__ void send_all(const CUtensorMap& map, int col, int row, int layer, bool adds,
-                                           const float (&sums)[kSums]) {
-    constexpr int kCols = kBoxRowBytes / sizeof(Out);
-    const int lane = WarpTeam::lane();
-#pragma unroll
-    for (int c = 0; c < kTileN; c += kCols) {
-      const float* s = sums + c / 2;
-      if constexpr (sizeof(Out) == 2) {
-        uint32_t pairs[kCols / 4];
-        sm90::narrow(s, pairs);
-        send(map, col + c, row, layer, adds, pairs);
-      } else {
-        send(map, col + c, row, layer, adds, [&](char* box) {
-#pragma unroll
-          for (int i = 0; i < kCols / 4; ++i) {
-            char* place = swizzled(box, lane / 4 + i % 2 * 8, (i / 2 * 8 + lane % 4 * 2) * 4);
-            *reinterpret_cast<float2*>(place) = {s[2 * i], s[2 * i + 1]};
-          }
-        });
-      }
+    for (; stages > 0; --stages, cursor_.advance()) {
+      await();
+      __syncwarp();
+      release(cursor_.stage);
     }
   }
 
  private:
+  template <int kPiece = 0, class Epilogue, class Before>
+  __device__ __forceinline__ void for_each_piece(Epilogue& epilogue, const Before& before) {
+    if constexpr (kPiece < Epilogue::kPieces) {
+      before();
+      epilogue.template run<kPiece>(outbox_);
+      __syncwarp();
+      for_each_piece<kPiece + 1>(epilogue, before);
+    }
+  }
+
+  template <bool kAKLast, bool kBKLast>
+  __device__ __forceinline__ void multiply_part(int steps, bool adds, float (&sums)[kSums]) {
+    if (!adds) {
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums[i] = 0.0F;
+    }
+    if (steps == 0) return;
+    const Stage& stage = await();
+    pin(sums);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      cute::warpgroup_arrive();
+      issue<kAKLast, kBKLast>(stage, step, true, sums);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<0>();
+      pin(sums);
+    }
+    release(cursor_.stage);
+    cursor_.advance();
+  }
+
   __device__ Stage& await() {
     shared_.full[cursor_.stage].wait(cursor_.phase);
     return shared_.stages[cursor_.stage];
@@ -188,21 +188,24 @@ class Consumer {
 
   template <bool kKLast>
   static __device__ uint64_t slice(const char* boxes, int step) {
-    return describe(boxes + step * kStep * (kKLast ? 2 : kBoxRowBytes), kKLast ? 16 : kBoxBytes);
+    return describe(boxes, kKLast ? 16 : kBoxBytes) + step * kStep * (kKLast ? 2 : kBoxRowBytes) / 16;
   }
 
-  template <bool kAKLast, bool kBKLast, size_t... kIndex>
-  __device__ __forceinline__ void issue(const Stage& stage, int step, float (&sums)[kSums],
-                                        std::index_sequence<kIndex...>) {
+  template <bool kAKLast, bool kBKLast>
+  __device__ __forceinline__ void issue(const Stage& stage, int step, bool adds, float (&sums)[kSums]) {
     using Mma = gmma::MMA_64x256x16_F32BF16BF16_SS<kAKLast ? gmma::Major::K : gmma::Major::MN,
                                                    kBKLast ? gmma::Major::K : gmma::Major::MN>;
-    Mma::fma(slice<kAKLast>(stage.a[warp_ / 4], step), slice<kBKLast>(stage.b[0], step), sums[kIndex]...);
+    [&]<size_t... kIndex>(std::index_sequence<kIndex...>) TIGON_INLINE_LAMBDA {
+      Mma::fma(slice<kAKLast>(stage.a[warp_ / 4], step), slice<kBKLast>(stage.b[0], step), sums[kIndex]...,
+               adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+    }(std::make_index_sequence<kSums>{});
   }
 
   Shared& shared_;
   int warp_;
-  int next_box_ = 0;
+  Outbox outbox_;
   Cursor<kStages> cursor_;
+  bool holds_ = false;
 };
 
 // A kernel's body.
@@ -213,16 +216,19 @@ __device__ __forceinline__ void run_pipeline(const Produce& produce, const Consu
   if (threadIdx.x < kStages) {
     shared.full[threadIdx.x].init(kGathers ? 1 + kWarpgroup : 1);
     shared.empty[threadIdx.x].init(kConsumerWarps * kPairBlocks);
+  }
+  if (threadIdx.x < kConsumerWarps) {
+    shared.arrived[threadIdx.x].init(1);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();
   await_inputs();
   if (threadIdx.x < kWarpgroup) {
-    cutlass::arch::warpgroup_reg_dealloc<kGathers ? 56 : 40>();
+    cutlass::arch::warpgroup_reg_dealloc<40>();
     if (kGathers || threadIdx.x == 0) produce(Producer<kGathers>(shared));
     __syncwarp();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kGathers ? 224 : 232>();
+    cutlass::arch::warpgroup_reg_alloc<232>();
     consume(Consumer(shared));
     cute::tma_store_wait<0>();
   }
