@@ -30,7 +30,8 @@ class Experts {
         routing_(call, plan, weights, x_.rows),
         groups_(routing_.groups()),
         down_(call, read_down(banks), groups_, x_.dtype),
-        gate_up_(call, banks.read(call, 0, "gate_up", groups_.count, 2 * inner(), x_.cols), groups_, x_.dtype) {
+        gate_up_(call, banks.read(call, 0, "gate_up", groups_.count, 2 * inner(), x_.cols), groups_,
+                 x_.dtype) {
 #ifdef TIGON_WITH_CUDA
     fuses_ = call.gpu() != nullptr && inner() % kSwigluAlignment == 0 &&
              suits_hopper({.a = x_, .b = gate_up_.weight, .out = down_.weight}, *call.gpu());
@@ -105,7 +106,8 @@ class Experts {
     const bool fuses = fuses_ && !down_.adapters.drops();
     const bool needs_activated = down_.segment.needs_input();
     const Array activated = needs_activated || !fuses ? in_slots(inner()) : Array{};
-    const Array shares = call_.empty(fuses ? ceil_div(inner(), kSwigluTileWidth) : 1, routing_.slots(), DType::f32);
+    const Array shares =
+        call_.empty(fuses ? ceil_div(inner(), kSwigluTileWidth) : 1, routing_.slots(), DType::f32);
     if (fuses) {
       const ThinTerm extra = down_.adapters.backward_term(grad_rows);
       launch_fused(GroupedSwigluGradient{.product = {.a = grad_y,
@@ -170,12 +172,10 @@ std::tuple<Tensor, Tensor> experts_forward(const Tensor& x, const OptionalTensor
 }
 
 // Without the pre-activation, it makes that again.
-std::tuple<Tensor, Tensor> experts_backward(const Tensor& grad_y, const Tensor& x_in,
-                                            const OptionalTensor& pre_activation, const Tensor& weights,
-                                            const std::vector<Tensor>& plan,
-                                            const std::vector<OptionalTensor>& parameters,
-                                            const std::vector<double>& lora, const std::vector<Tensor>& tensors,
-                                            const std::vector<int64_t>& modes) {
+std::tuple<Tensor, Tensor> experts_backward(
+    const Tensor& grad_y, const Tensor& x_in, const OptionalTensor& pre_activation, const Tensor& weights,
+    const std::vector<Tensor>& plan, const std::vector<OptionalTensor>& parameters,
+    const std::vector<double>& lora, const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
   const Call call("experts_backward", grad_y);
   Experts experts(call, x_in, weights, plan, {parameters, lora});
   const Array& x = experts.x();

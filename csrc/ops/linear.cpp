@@ -19,7 +19,8 @@ Tensor activation_backward(const Tensor& grad_y, const Tensor& x_in, const std::
 }
 
 Tensor linear_forward(const Tensor& x_in, const OptionalTensor& residual,
-                      const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora, const std::string& activation) {
+                      const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora,
+                      const std::string& activation) {
   const Call call("linear", x_in);
   const Activation kind = activation_named(call, activation);
   const Array x = call.input(x_in, "x");
@@ -29,8 +30,8 @@ Tensor linear_forward(const Tensor& x_in, const OptionalTensor& residual,
 }
 
 Tensor linear_backward(const Tensor& grad_y_in, const Tensor& x_in,
-                       const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora, const std::string& activation,
-                       bool needs_grad_x, const std::vector<Tensor>& tensors,
+                       const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora,
+                       const std::string& activation, bool needs_grad_x, const std::vector<Tensor>& tensors,
                        const std::vector<int64_t>& modes) {
   const Call call("linear_backward", grad_y_in);
   const Activation kind = activation_named(call, activation);
@@ -56,11 +57,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<activation_forward>(library, "activation_forward(Tensor x, str activation) -> Tensor");
   define<activation_backward>(library,
                               "activation_backward(Tensor grad_y, Tensor x, str activation) -> Tensor");
-  define<linear_forward>(
-      library, "linear_forward(Tensor x, Tensor? residual, Tensor?[] parameters, float[] lora, str activation) -> Tensor");
-  define<linear_backward>(library,
-                          "linear_backward(Tensor grad_y, Tensor x, Tensor?[] parameters, float[] lora, str activation, "
-                          "bool needs_grad_x, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+  define<linear_forward>(library,
+                         "linear_forward(Tensor x, Tensor? residual, Tensor?[] parameters, float[] lora, str "
+                         "activation) -> Tensor");
+  define<linear_backward>(
+      library,
+      "linear_backward(Tensor grad_y, Tensor x, Tensor?[] parameters, float[] lora, str activation, "
+      "bool needs_grad_x, Tensor(a!)[] sinks, int[] modes) -> Tensor");
 }
 
 }  // namespace tigon

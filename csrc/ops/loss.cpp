@@ -58,7 +58,8 @@ class Head {
     if (grad_hidden.owner) {
       const Array grad_chunk = grad_hidden.row_range(first, rows);
       multiply(call_, grad_logits, weight_, /*transposed=*/false, {}, wide(grad_chunk));
-      if (thin_weight_.owner) multiply(call_, grad_logits, thin_weight_, /*transposed=*/false, {}, thin(grad_chunk));
+      if (thin_weight_.owner)
+        multiply(call_, grad_logits, thin_weight_, /*transposed=*/false, {}, thin(grad_chunk));
     }
     if (grad_thin_.owner) outer_product(call_, grad_logits, thin(chunk), {grad_thin_, /*accumulate=*/true});
     if (!needs_grad_weight || first + rows == hidden_.rows) return;
@@ -84,16 +85,19 @@ class Head {
 void finish_weight_gradient(const Call& call, const Array& last_chunk, const Array& hidden,
                             const Array& partial, const float* scale, const Sink& sink) {
   if (!sink.wanted()) return;
-  outer_product(call, last_chunk.columns(0, sink.gradient.rows),
-                hidden.row_range(hidden.rows - last_chunk.rows, last_chunk.rows).columns(0, sink.gradient.cols), sink, partial, scale);
+  outer_product(
+      call, last_chunk.columns(0, sink.gradient.rows),
+      hidden.row_range(hidden.rows - last_chunk.rows, last_chunk.rows).columns(0, sink.gradient.cols), sink,
+      partial, scale);
 }
 
 // Returns each row's [loss, correct], and what the backward pass needs: the hidden states' gradient, the last
 // chunk's gradient of the logits, the other chunks' share of the weight's gradient, and the thin
 // weight's gradient.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> cross_entropy_forward(
-    const Tensor& hidden, const Tensor& weight, const OptionalTensor& thin_weight, const Tensor& targets, const OptionalTensor& token_weights,
-    double smoothing, int64_t chunk_rows, bool needs_grad_hidden, bool needs_grad_weight, bool needs_grad_thin) {
+    const Tensor& hidden, const Tensor& weight, const OptionalTensor& thin_weight, const Tensor& targets,
+    const OptionalTensor& token_weights, double smoothing, int64_t chunk_rows, bool needs_grad_hidden,
+    bool needs_grad_weight, bool needs_grad_thin) {
   const Call call("linear_cross_entropy", hidden);
   call.require(smoothing >= 0 && smoothing <= 1, "label smoothing is ", smoothing,
                ", but must be from 0 to 1");
@@ -115,16 +119,19 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> cross_entropy_forward(
     head.propagate(first, logits, grad_hidden, needs_grad_weight);
   });
   return {results.tensor(), call.result(grad_hidden),
-          call.result(needs_grad_weight ? head.buffer() : Array{}), call.result(head.partial()), call.result(head.thin_gradient())};
+          call.result(needs_grad_weight ? head.buffer() : Array{}), call.result(head.partial()),
+          call.result(head.thin_gradient())};
 }
 
 Tensor cross_entropy_backward(const Tensor& scale_in, const Tensor& hidden_in, const Tensor& grad_hidden,
-                              const Tensor& last_chunk, const Tensor& partial, int64_t vocabulary, int64_t depth,
-                              const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
+                              const Tensor& last_chunk, const Tensor& partial, int64_t vocabulary,
+                              int64_t depth, const std::vector<Tensor>& tensors,
+                              const std::vector<int64_t>& modes) {
   const Call call("linear_cross_entropy_backward", scale_in);
   const auto scale = call.values<float>(scale_in, "scale", 1);
   const Array hidden = call.input(hidden_in, "hidden");
-  call.require(depth <= hidden.cols, "the head is ", depth, " deep, but the hidden states are ", hidden.cols, " wide");
+  call.require(depth <= hidden.cols, "the head is ", depth, " deep, but the hidden states are ", hidden.cols,
+               " wide");
   const Sink sink = Sinks(call, tensors, modes).take({.rows = vocabulary, .cols = depth});
   if (sink.wanted()) {
     const Array grad_logits = call.input(last_chunk, "last_chunk", kAnySize, round_up(vocabulary, 8));
@@ -185,10 +192,11 @@ Tensor summarize_backward(const Tensor& grad_summaries, const Tensor& summaries_
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
-  define<cross_entropy_forward>(library,
-                                "cross_entropy_forward(Tensor hidden, Tensor weight, Tensor? thin_weight, Tensor targets, Tensor? "
-                                "token_weights, float smoothing, int chunk_rows, bool needs_grad_hidden, "
-                                "bool needs_grad_weight, bool needs_grad_thin) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+  define<cross_entropy_forward>(
+      library,
+      "cross_entropy_forward(Tensor hidden, Tensor weight, Tensor? thin_weight, Tensor targets, Tensor? "
+      "token_weights, float smoothing, int chunk_rows, bool needs_grad_hidden, "
+      "bool needs_grad_weight, bool needs_grad_thin) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
   define<cross_entropy_backward>(
       library,
       "cross_entropy_backward(Tensor scale, Tensor hidden, Tensor grad_hidden, Tensor last_chunk, Tensor "

@@ -95,8 +95,9 @@ Tensor norm_backward(const Tensor& grad_y, const OptionalTensor& grad_sum, const
 }
 
 std::tuple<Tensor, Tensor> norm_linear_forward(const Tensor& x_in,
-                                               const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora, double eps,
-                                               bool centered, ScalarType dtype) {
+                                               const std::vector<OptionalTensor>& parameters,
+                                               const std::vector<double>& lora, double eps, bool centered,
+                                               ScalarType dtype) {
   const Call call("norm_linear", x_in);
   const Array x = call.input(x_in, "x");
   const Projection projection(call, {parameters, lora, 2}, x.cols, call.dtype(dtype, "dtype"));
@@ -107,8 +108,9 @@ std::tuple<Tensor, Tensor> norm_linear_forward(const Tensor& x_in,
 
 // Returns the activation's input if it is kept, its output, and the moments.
 std::tuple<Tensor, Tensor, Tensor> norm_linear_activate(const Tensor& x_in,
-                                                        const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora,
-                                                        double eps, bool centered, ScalarType dtype,
+                                                        const std::vector<OptionalTensor>& parameters,
+                                                        const std::vector<double>& lora, double eps,
+                                                        bool centered, ScalarType dtype,
                                                         const std::string& activation, bool keeps_input) {
   const Call call("norm_linear_activate", x_in);
   const Array x = call.input(x_in, "x");
@@ -121,9 +123,9 @@ std::tuple<Tensor, Tensor, Tensor> norm_linear_activate(const Tensor& x_in,
 }
 
 Tensor norm_linear_backward(const Tensor& grad_y_in, const OptionalTensor& grad_sum, const Tensor& x_in,
-                            const Tensor& moments, const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora,
-                            bool centered, const std::vector<Tensor>& tensors,
-                            const std::vector<int64_t>& modes) {
+                            const Tensor& moments, const std::vector<OptionalTensor>& parameters,
+                            const std::vector<double>& lora, bool centered,
+                            const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
   const Call call("norm_linear_backward", grad_y_in);
   const Array x = call.input(x_in, "x");
   Norm norm(call, parameters, x.cols, centered);
@@ -149,17 +151,18 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<norm_backward>(library,
                         "norm_backward(Tensor grad_y, Tensor? grad_sum, Tensor sum, Tensor moments, "
                         "Tensor?[] parameters, bool centered, Tensor(a!)[] sinks, int[] modes) -> Tensor");
-  define<norm_linear_forward>(library,
-                              "norm_linear_forward(Tensor x, Tensor?[] parameters, float[] lora, float eps, bool centered, "
-                              "ScalarType dtype) -> (Tensor, Tensor)");
-  define<norm_linear_activate>(
+  define<norm_linear_forward>(
       library,
-      "norm_linear_activate(Tensor x, Tensor?[] parameters, float[] lora, float eps, bool centered, ScalarType dtype, str "
-      "activation, bool keeps_input) -> (Tensor, Tensor, Tensor)");
-  define<norm_linear_backward>(
-      library,
-      "norm_linear_backward(Tensor grad_y, Tensor? grad_sum, Tensor x, Tensor moments, Tensor?[] parameters, float[] lora, "
-      "bool centered, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+      "norm_linear_forward(Tensor x, Tensor?[] parameters, float[] lora, float eps, bool centered, "
+      "ScalarType dtype) -> (Tensor, Tensor)");
+  define<norm_linear_activate>(library,
+                               "norm_linear_activate(Tensor x, Tensor?[] parameters, float[] lora, float "
+                               "eps, bool centered, ScalarType dtype, str "
+                               "activation, bool keeps_input) -> (Tensor, Tensor, Tensor)");
+  define<norm_linear_backward>(library,
+                               "norm_linear_backward(Tensor grad_y, Tensor? grad_sum, Tensor x, Tensor "
+                               "moments, Tensor?[] parameters, float[] lora, "
+                               "bool centered, Tensor(a!)[] sinks, int[] modes) -> Tensor");
 }
 
 }  // namespace tigon

@@ -123,7 +123,8 @@ bool run_if_worth_fusing(const Call& call, const FusedProduct& op) {
 
 void multiply_groups(const Call& call, const Groups& groups, const PickedRows& a, const Array& b,
                      bool transposed, const ThinTerm& extra, const Array& out) {
-  GroupedProduct op{.a = a.source, .a_rows = a.index, .b = b, .transposed = transposed, .groups = groups, .out = out};
+  GroupedProduct op{
+      .a = a.source, .a_rows = a.index, .b = b, .transposed = transposed, .groups = groups, .out = out};
   if (!extra.present()) return multiply_each_group(call, op, a.source, b, out);
   if (groups.offsets == nullptr) {
     if (run_if_worth_fusing(call, {.backward = !transposed,
@@ -139,7 +140,12 @@ void multiply_groups(const Call& call, const Groups& groups, const PickedRows& a
     if (run_on_gpu(call, joined, [](const auto&... both) { return suits_hopper(both...); })) return;
   }
   multiply_each_group(call, op, a.source, b, out);
-  op = {.a = extra.thin, .b = extra.factor, .transposed = transposed, .groups = groups, .accumulate = true, .out = out};
+  op = {.a = extra.thin,
+        .b = extra.factor,
+        .transposed = transposed,
+        .groups = groups,
+        .accumulate = true,
+        .out = out};
   multiply_each_group(call, op, extra.thin, extra.factor, out);
 }
 

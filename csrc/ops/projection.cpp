@@ -96,7 +96,9 @@ AroundActivation Projection::forward_into(Activation kind, const Array& x, bool 
   {
     AroundActivation both{keeps_input ? call_.empty(x.rows, width_, x.dtype) : Array{},
                           call_.empty(x.rows, activated_width(call_, kind, width_), x.dtype)};
-    if (run_fused({.a = x, .extra = extra.view(), .activation = kind, .out = both.input, .activated = both.output})) return both;
+    if (run_fused(
+            {.a = x, .extra = extra.view(), .activation = kind, .out = both.input, .activated = both.output}))
+      return both;
   }
   const Array input = forward(x, extra, {});
   return {keeps_input ? input : Array{}, activate(call_, kind, input)};

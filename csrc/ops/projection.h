@@ -34,8 +34,7 @@ class Projection {
   AroundActivation forward_into(Activation kind, const Array& x, bool keeps_input) const;
   Array input_gradient(const Array& grad_y);
   // Where the projection took activation(x): x's gradient, and that output again if it is needed.
-  AroundActivation gradient_through(Activation kind, const Array& x, const Array& grad_y,
-                                    bool needs_output);
+  AroundActivation gradient_through(Activation kind, const Array& x, const Array& grad_y, bool needs_output);
   void parameter_gradients(const Array& grad_y, const Array& x);
 
  private:

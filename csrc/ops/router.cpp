@@ -44,7 +44,7 @@ Tensor route_backward(const Tensor& logits_in, const Tensor& experts_in, const T
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> dispatch(const Tensor& chosen_in, int64_t first_expert,
-                                                    int64_t experts) {
+                                                            int64_t experts) {
   const Call call("dispatch", chosen_in);
   call.require(chosen_in.dim() == 2 && chosen_in.size(1) > 0, "the chosen experts must be [tokens, top_k]");
   call.require(experts >= 1 && experts <= kMaxLocalExperts, "there are ", experts,
@@ -60,7 +60,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> dispatch(const Tensor& chosen
   const auto scratch = call.empty<int32_t>({ceil_div(chosen.size, kDispatchChunk), experts});
   call.launch(Dispatch{chosen.data, chosen.size, chosen_in.size(1), first_expert, experts, offsets.data,
                        slot_of_pair.data, pair_of_slot.data, token_of_slot.data, by_size.data, scratch.data});
-  return {offsets.tensor(), slot_of_pair.tensor(), pair_of_slot.tensor(), token_of_slot.tensor(), by_size.tensor()};
+  return {offsets.tensor(), slot_of_pair.tensor(), pair_of_slot.tensor(), token_of_slot.tensor(),
+          by_size.tensor()};
 }
 
 }  // namespace
@@ -73,7 +74,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
                          "route_backward(Tensor logits, Tensor experts, Tensor weights, Tensor grad_weights, "
                          "Tensor? grad_load, bool normalize) -> Tensor");
   define<dispatch>(
-      library, "dispatch(Tensor chosen, int first_expert, int experts) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+      library,
+      "dispatch(Tensor chosen, int first_expert, int experts) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 }
 
 }  // namespace tigon

@@ -19,7 +19,8 @@ Routing::Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor
   offsets_ = call.values<int32_t>(plan[0], "the plan's offsets");
   slot_of_pair_ = call.values<int32_t>(plan[1], "the chosen experts", tokens * top_k_);
   by_size_ = call.values<int32_t>(plan[4], "the plan's order", offsets_.size - 1);
-  pair_of_slot_ = call.values<int32_t>(plan[2], "the plan's pairs", slots_for(tokens * top_k_, by_size_.size));
+  pair_of_slot_ =
+      call.values<int32_t>(plan[2], "the plan's pairs", slots_for(tokens * top_k_, by_size_.size));
   token_of_slot_ = call.values<int32_t>(plan[3], "the plan's tokens", slots());
   const auto weights = call.values<float>(weights_in, "the routing weights", tokens * top_k_);
   scales_ = call.empty(slots(), 1, DType::f32);

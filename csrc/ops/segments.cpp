@@ -14,8 +14,9 @@ void Segment::take_sinks(Sinks& sinks) {
 
 size_t SegmentList::count(const Call& call) const {
   const size_t segments = numbers.size() / 2;
-  call.require(segments > 0 && numbers.size() % 2 == 0 && tensors.size() == first + segments * kSegmentTensors,
-               "each weight needs five tensors (itself, a bias, LoRA's A and B, a seed) and two numbers");
+  call.require(
+      segments > 0 && numbers.size() % 2 == 0 && tensors.size() == first + segments * kSegmentTensors,
+      "each weight needs five tensors (itself, a bias, LoRA's A and B, a seed) and two numbers");
   return segments;
 }
 
@@ -35,8 +36,8 @@ Segment SegmentList::read(const Call& call, size_t index, const char* name, int6
   call.require(adapter.rank > 0 && adapter.a.rows % groups == 0, "LoRA's A has ", adapter.a.rows,
                " rows, but needs as many for each of ", groups, " weights");
   adapter.b = call.input(own[3], "LoRA's B", segment.width, adapter.a.rows);
-  call.require(adapter.a.rows * larger(adapter.a.cols, segment.width) <= INT_MAX, "LoRA's rank, ", adapter.rank,
-               ", is too large");
+  call.require(adapter.a.rows * larger(adapter.a.cols, segment.width) <= INT_MAX, "LoRA's rank, ",
+               adapter.rank, ", is too large");
   adapter.scale = static_cast<float>(numbers[2 * index]);
   adapter.dropout = static_cast<float>(numbers[2 * index + 1]);
   call.require(adapter.dropout >= 0 && adapter.dropout < 1, "LoRA's dropout is ", adapter.dropout,

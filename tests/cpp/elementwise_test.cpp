@@ -1,6 +1,8 @@
 #include "kernels/activation/activation.h"
 #include "kernels/add/add.h"
 #include "kernels/column_sum/column_sum.h"
+#include "kernels/dropout/dropout.h"
+#include "kernels/rearrange/rearrange.h"
 #include "support.h"
 
 namespace tigon {
@@ -21,6 +23,27 @@ TEST(Add, WritesOnlyItsOwnColumns) {
   const TestMatrix out(Rows{{0, 0, 0}, {0, 0, 0}}, DType::f16);
   run(Add{.a = TestMatrix(Rows{{1}, {2}}), .out = out->block(0, 1, 2, 1)}, Cpu{});
   EXPECT_THAT(out.values(), ElementsAre(0, 1, 0, 0, 2, 0));
+}
+
+TEST(Dropout, DrawsByPlaceWhateverTheLayoutAndAddsToItsBase) {
+  const int32_t seed = 7;
+  const TestMatrix packed(Rows(4, std::vector<float>(8, 1)), DType::bf16);
+  const TestMatrix ragged(Rows(4, std::vector<float>(8, 1)), DType::f32, 1);
+  run(Dropout{packed, packed, packed, &seed, 0.5F}, Cpu{});
+  run(Dropout{ragged, ragged, ragged, &seed, 0.5F}, Cpu{});
+  EXPECT_EQ(packed.values(), ragged.values());
+  EXPECT_THAT(packed.values(), testing::AllOf(Each(testing::AnyOf(1, 3)), testing::IsSupersetOf({1, 3})));
+}
+
+TEST(Rearrange, SortsInterleavedGroupsApartAndBack) {
+  const TestMatrix interleaved(Rows{{1, 10, 2, 20}});
+  const TestMatrix apart(2, 2);
+  const Stack stored{interleaved->block(0, 0, 1, 2), 1, 2};
+  const Stack packed{apart->block(0, 0, 1, 2), 2};
+  run(Rearrange{std::vector{Move{stored, packed, 2}}, 2}, Cpu{});
+  EXPECT_THAT(apart.values(), ElementsAre(2, 4, 20, 40));
+  run(Rearrange{std::vector{Move{packed, stored, 1, true}}, 2}, Cpu{});
+  EXPECT_THAT(interleaved.values(), ElementsAre(3, 30, 6, 60));
 }
 
 TEST(ColumnSum, WritesEverySliceAndThenAccumulates) {

@@ -69,7 +69,8 @@ struct Plan {
         by_size(experts, kUnwritten) {
     Ints scratch(ceil_div(std::ssize(chosen), kDispatchChunk) * experts, kUnwritten);
     run(Dispatch{chosen.data(), std::ssize(chosen), top_k, first_expert, experts, offsets.data(),
-                 slot_of_pair.data(), pair_of_slot.data(), token_of_slot.data(), by_size.data(), scratch.data()},
+                 slot_of_pair.data(), pair_of_slot.data(), token_of_slot.data(), by_size.data(),
+                 scratch.data()},
         Cpu{});
   }
 };

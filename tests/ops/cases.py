@@ -127,7 +127,11 @@ def mlp_case(device, dtype, rows, width, inner, kind, *, vision=False, rank=0, k
 
     def ours(x, weight, down, bias=None, down_bias=None, **up):
         how = ops.Norm(weight, EPS, vision, bias)
-        return {"y": ops.mlp(x, how, _segments(up), kind, ops.Segment(down, down_bias, _adapter(up, "_down")), keep)}
+        return {
+            "y": ops.mlp(
+                x, how, _segments(up), kind, ops.Segment(down, down_bias, _adapter(up, "_down")), keep
+            )
+        }
 
     def reference(x, weight, down, bias=None, down_bias=None, **up):
         wide = plain.linear(plain.norm(x, weight, EPS, vision, bias), _segments(up))
@@ -136,7 +140,9 @@ def mlp_case(device, dtype, rows, width, inner, kind, *, vision=False, rank=0, k
 
     widths = (inner, inner) if kind.endswith("glu") else (inner,)
     parameters = _norm_parameters(device, dtype, width, vision)
-    parameters |= _projection(device, dtype, width, widths, range(len(widths)) if vision else (), [rank] * len(widths))
+    parameters |= _projection(
+        device, dtype, width, widths, range(len(widths)) if vision else (), [rank] * len(widths)
+    )
     parameters |= _factors(device, dtype, "_down", inner, width, rank)
     parameters["down"] = normal(device, dtype, width, inner, scale=inner**-0.5)
     if vision:
@@ -247,7 +253,10 @@ def experts_case(device, dtype, chosen, experts, width, inner, *, adds=False, fi
         options = {"first_expert": first_expert, "adapters": (_adapter(factors, 0), _adapter(factors, 1))}
         return {"y": function(x, chosen, weights, gate_up, down, residual=residual, **options)}
 
-    inputs = {"x": normal(device, dtype, len(chosen), width), "weights": torch.rand(chosen.shape).to(device) + 0.1}
+    inputs = {
+        "x": normal(device, dtype, len(chosen), width),
+        "weights": torch.rand(chosen.shape).to(device) + 0.1,
+    }
     parameters = {
         "gate_up": normal(device, dtype, experts, 2 * inner, width, scale=width**-0.5),
         "down": normal(device, dtype, experts, width, inner, scale=inner**-0.5),

@@ -37,7 +37,9 @@ def test_experts_match_plain(device, dtype, tokens, experts, top_k, width, inner
 
 
 @SHORT_DTYPES
-@pytest.mark.parametrize(("width", "inner"), [(1152, 328), (2560, 256), (4304, 136), (520, 1536), (1096, 576)])
+@pytest.mark.parametrize(
+    ("width", "inner"), [(1152, 328), (2560, 256), (4304, 136), (520, 1536), (1096, 576)]
+)
 def test_blocks_that_take_many_tiles_match_plain(gpu_device, dtype, width, inner):
     assert_matches_plain(
         experts_case(gpu_device, dtype, random_choices(3001, 12, 4, skew=6.0), 12, width, inner)
@@ -58,7 +60,9 @@ def test_the_shape_of_the_30b_model_matches_plain(gpu_device):
 @EVERY_DTYPE
 # A weight's gradient takes a group 16 rows at a time, in stages of 64.
 @pytest.mark.parametrize(
-    "sizes", [[5, 0, 17, 0], [0, 0, 0, 300], [16, 32, 48, 64, 65, 1], [127, 128, 129, 0, 257], [192, 193, 384, 385]], ids=str
+    "sizes",
+    [[5, 0, 17, 0], [0, 0, 0, 300], [16, 32, 48, 64, 65, 1], [127, 128, 129, 0, 257], [192, 193, 384, 385]],
+    ids=str,
 )
 @pytest.mark.parametrize("inner", [64, 72])
 def test_empty_groups_get_zero_gradients_on_every_pass(device, dtype, sizes, inner):
@@ -140,7 +144,9 @@ def test_only_routed_rows_are_computed(device, experts):
     x, weights, *bank = experts_case(device, BF16, chosen, experts, 64, 32).inputs.values()
     with poisoned_memory():
         plan = kernels.dispatch(chosen, 0, experts)
-        _, pre_activation = kernels.experts_forward(x, None, weights, plan, *flatten(map(ops.Segment, bank)), True)
+        _, pre_activation = kernels.experts_forward(
+            x, None, weights, plan, *flatten(map(ops.Segment, bank)), True
+        )
     # Rows that were not computed keep their poison, and those that only align a group are zero.
     computed = pre_activation[~pre_activation.isnan().any(1)]
     assert computed.any(1).sum() == 64 * 2

@@ -195,5 +195,7 @@ def test_many_chunks_of_a_large_head_give_no_more_error_than_one(gpu_device):
 def test_a_target_past_the_head_gives_nan_rather_than_a_stray_read(device):
     hidden, weight = loss_case(device, FP32, random_labels(2, 13), 8, 13).inputs.values()
     tokens = torch.tensor([12, 13], dtype=torch.int32, device=device)
-    results, *_ = kernels.cross_entropy_forward(hidden, weight, None, tokens, None, 0.0, 8, False, False, False)
+    results, *_ = kernels.cross_entropy_forward(
+        hidden, weight, None, tokens, None, 0.0, 8, False, False, False
+    )
     assert results[:, 0].isnan().tolist() == [False, True]

@@ -19,6 +19,7 @@ NOT_TRACED = {
     "select_targets",
     "place_media",
     "place_patches",
+    "plan_saving",
     "has_cuda",
     "kernel_path",
 }
@@ -68,7 +69,9 @@ def _optimize(device):
 USES = {name: _differentiated(build) for name, build in SMALL.items()} | {
     # Groups of 16n + 1 use every slot. Unused ones stay unwritten, so two runs could not be compared.
     "experts": _differentiated(lambda *where: experts_case(*where, choices_of_sizes([1, 17, 33]), 3, 72, 40)),
-    "fused_experts": _differentiated(lambda *where: experts_case(*where, choices_of_sizes([1, 17]), 2, 72, 64)),
+    "fused_experts": _differentiated(
+        lambda *where: experts_case(*where, choices_of_sizes([1, 17]), 2, 72, 64)
+    ),
     "expert_lora": _differentiated(
         lambda *where: experts_case(*where, choices_of_sizes([1, 17]), 2, 72, 64, ranks=(8, 4))
     ),

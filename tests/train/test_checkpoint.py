@@ -157,11 +157,11 @@ def test_a_failed_save_leaves_the_earlier_model_whole(write_release, tmp_path, m
 def test_an_output_folder_without_room_is_found_before_training(write_release, tmp_path, monkeypatch):
     folder, _ = write_release("llama")
     with pytest.raises(TigonError, match="is the model being trained"):
-        check_room(folder, Checkpoint(folder))
+        check_room(folder, Checkpoint(folder), 0)
     nearly_full = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: nearly_full)
     with pytest.raises(TigonError, match="Make room"):
-        check_room(tmp_path / "new/out", Checkpoint(folder))
+        check_room(tmp_path / "new/out", Checkpoint(folder), Checkpoint(folder).nbytes)
 
 
 @pytest.mark.parametrize(

@@ -76,8 +76,10 @@ def test_precision_follows_its_switches(read, overrides, precision):
         ("num_train_epochs=1e300", "num_train_epochs: 1e300: must be less than"),
         ("image_min_pixels=1e12 image_max_pixels=1e12", "image_min_pixels: 1e12: must be less than"),
         ("stage=dpo", "stage: dpo is not supported. Use 'sft'"),
-        ("finetuning_type=lora", "finetuning_type: lora is not supported. Use 'full'"),
-        ("finetuning_type=", "leaving it out means lora"),
+        ("finetuning_type=oft", "finetuning_type: oft is not supported. Use 'lora', 'full' or 'freeze'"),
+        ("finetuning_type=freeze freeze_trainable_layers=0", "freeze_trainable_layers is 0"),
+        ("lora_dropout=1", "lora_dropout: 1: must be less than 1"),
+        ("recompute=true", "Use 'auto', 'none', 'mlp', 'products' or 'layer'"),
         ("tensor_parallel_size=2", "Use auto or 1"),
         ("precision=fp32 bf16=true", "contradicts bf16"),
         ("image_max_pixels=10", "is above image_max_pixels (10)"),
@@ -123,12 +125,11 @@ def test_settings_that_this_run_cannot_use_are_reported(read):
     config, _ = read(
         "vision_lr=1e-6", "moe_aux_loss_coef=0.1", "gradient_checkpointing=true", "recompute=none"
     )
-    assert not config.recomputes_layers
-    assert idle_settings(config, multimodal=True, has_experts=True) == {
+    assert idle_settings(config, multimodal=True, has_experts=True, on_gpu=True) == {
         "vision_lr": "freeze_vision_tower is true",
         "gradient_checkpointing": "recompute is none",
     }
-    idle = idle_settings(config, multimodal=False, has_experts=False)
+    idle = idle_settings(config, multimodal=False, has_experts=False, on_gpu=True)
     assert (idle["vision_lr"], idle["moe_aux_loss_coef"]) == (
         "the model reads only text",
         "the model has no experts",
@@ -140,7 +141,7 @@ def test_llamafactory_configs_are_read_as_they_are(shared):
     assert config.dataset == ("mllm_demo", "identity", "alpaca_en_demo")
     assert {"deepspeed", "template", "save_steps"} <= no_effect.keys()
     assert read_config(shared / "data/users/vl-8b-zero3.yaml")[0].vision_lr == 2e-6
-    assert read_config(shared / "data/users/moe-30b-zero3.yaml", ["packing=false"])[0].recomputes_layers
+    assert read_config(shared / "data/users/moe-30b-zero3.yaml", ["packing=false"])[0].gradient_checkpointing
 
 
 @pytest.mark.parametrize(
@@ -149,7 +150,7 @@ def test_llamafactory_configs_are_read_as_they_are(shared):
 def test_the_examples_are_valid_and_set_nothing_in_vain(example):
     config, no_effect = read_config(example)
     assert not no_effect
-    assert not idle_settings(config, multimodal=True, has_experts=True)
+    assert not idle_settings(config, multimodal=True, has_experts=True, on_gpu=True)
 
 
 def test_each_key_has_one_meaning_and_the_manual_lists_ours():

@@ -126,7 +126,7 @@ def test_a_run_whose_every_step_is_skipped_fails(small_job, tigon_train, tmp_pat
 
 def test_running_out_of_memory_names_the_settings_to_change(small_job, tigon_train, monkeypatch):
     class Greedy(TrainingStep):
-        def run(self, batches, lr_factor):
+        def run(self, *arguments, **options):
             return torch.empty(2**60, dtype=torch.uint8)
 
     monkeypatch.setattr(run, "TrainingStep", Greedy)

@@ -22,7 +22,7 @@ from support.reference import (
 )
 from tigon.train.step import StepSettings, TrainingStep
 
-CHECKPOINTING = pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointing"])
+EVERY_LEVEL = pytest.mark.parametrize("recompute", ["none", "mlp", "products", "layer"])
 
 
 def make_step(model, device, **settings):
@@ -52,10 +52,10 @@ def part_of(name):
     return "projector" if ".merger." in name else "tower" if ".visual." in name else "language"
 
 
-@CHECKPOINTING
+@EVERY_LEVEL
 @pytest.mark.parametrize("family", FAMILIES)
-def test_loss_and_gradients_match_stock(family, checkpointing, device):
-    step, chats = make_step(build(family), device, gradient_checkpointing=checkpointing), mixed_chats(family)
+def test_loss_and_gradients_match_stock(family, recompute, device):
+    step, chats = make_step(build(family), device, recompute=recompute), mixed_chats(family)
     assert_matches(*accumulate(step, chats[:2], chats[2:]), mixed_reference(family))
 
 
@@ -132,14 +132,14 @@ def mean_balance_loss(router_logits):
     return torch.stack([balance_loss(layer, top_k=2) for layer in torch.cat(router_logits, dim=1)]).mean()
 
 
-@CHECKPOINTING
+@EVERY_LEVEL
 @pytest.mark.parametrize(("family", "options"), [(MOE[0], {}), (MOE[1], {"mlp_only_layers": [1]})], ids=MOE)
-def test_the_balance_loss_is_averaged_over_layers_and_micro_batches(family, options, checkpointing, device):
+def test_the_balance_loss_is_averaged_over_layers_and_micro_batches(family, options, recompute, device):
     model, chats = build(family, **options), mixed_chats(family)
     reference = run_stock(
         model, chats, router_loss=lambda x: 0.5 * (mean_balance_loss(x[:2]) + mean_balance_loss(x[2:])) / 2
     )
-    step = make_step(model, device, moe_aux_loss_coef=0.5, gradient_checkpointing=checkpointing)
+    step = make_step(model, device, moe_aux_loss_coef=0.5, recompute=recompute)
     assert_matches(*accumulate(step, chats[:2], chats[2:]), reference)
 
 
@@ -222,14 +222,14 @@ def test_frozen_parts_keep_every_bit_and_the_others_move(trains, device):
     assert sorted((g.size, g.trains) for g in step.groups) == sorted((sizes[p], p in trains) for p in PARTS)
 
 
-@CHECKPOINTING
+@EVERY_LEVEL
 @pytest.mark.parametrize("trains", PARTS)
 @ONE_GPU_PATH
-def test_gradients_pass_through_frozen_parts(trains, checkpointing, device):
+def test_gradients_pass_through_frozen_parts(trains, recompute, device):
     step = make_step(
         build("qwen3_vl_moe"),
         device,
-        gradient_checkpointing=checkpointing,
+        recompute=recompute,
         freeze_vision_tower=trains != "tower",
         freeze_multi_modal_projector=trains != "projector",
         freeze_language_model=trains != "language",
@@ -263,14 +263,14 @@ def test_bf16_training_memorises_a_batch(precision, device):
     assert results[-1].loss.item() < results[0].loss.item() / 3
 
 
-@pytest.mark.parametrize(("precision", "checkpointing"), [("bf16", False), ("pure_bf16", True)])
+@pytest.mark.parametrize(("precision", "recompute"), [("bf16", "none"), ("pure_bf16", "layer")])
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "llama"])
-def test_a_step_reads_nothing_back_from_the_gpu(family, precision, checkpointing, gpu_device):
+def test_a_step_reads_nothing_back_from_the_gpu(family, precision, recompute, gpu_device):
     step = make_step(
         build(family, wide=True),
         gpu_device,
         precision=precision,
-        gradient_checkpointing=checkpointing,
+        recompute=recompute,
         moe_aux_loss_coef=0.01 if family in MOE else 0.0,
     )
     step.run(batches(step, mixed_chats(family)))  # The first step may upload tables.

@@ -15,8 +15,8 @@ TIGON_INLINE constexpr bool is_gated(Activation kind) {
 // y = scales * activation(x), rounded once.
 struct ActivationForward {
   Activation kind;
-  Matrix x;  // [T, 2F] if gated, else [T, F]
-  Matrix y;  // [T, F] out
+  Matrix x;                       // [T, 2F] if gated, else [T, F]
+  Matrix y;                       // [T, F] out
   const float* scales = nullptr;  // [T] optional: an expert row's routing weight
 };
 TIGON_KERNEL(ActivationForward);

@@ -28,7 +28,7 @@ struct Dispatch {
   int32_t* slot_of_pair;   // [T * K] out
   int32_t* pair_of_slot;   // [S] out
   int32_t* token_of_slot;  // [S] out
-  int32_t* by_size;  // [E] out: the experts from the most slots down, stably
+  int32_t* by_size;        // [E] out: the experts from the most slots down, stably
   int32_t* scratch;        // [ceil(pairs / kDispatchChunk), E]
 
   TIGON_INLINE int local_expert(int64_t pair) const {

@@ -73,7 +73,8 @@ class Panel {
   int cols_left_;
 };
 
-// A thread holds pairs of sums, so each strip of 16 rows passes through shared memory to leave in whole packs.
+// A thread holds pairs of sums, so each strip of 16 rows passes through shared memory to leave in whole
+// packs.
 __device__ __forceinline__ void store(const Problem& problem, const Tile& tile, const Sums& sums, int warp_m,
                                       int warp_n, float* memory) {
   constexpr int kWidth = kAtoms * kAtom;
@@ -106,7 +107,9 @@ __global__ void __launch_bounds__(kThreads, 2) portable_product(const __grid_con
   using PanelA = Panel<kForm != Form::at_b>;
   using PanelB = Panel<kForm == Form::a_bt>;
   extern __shared__ __align__(128) char memory[];
-  const auto stage = [&](unsigned step) { return reinterpret_cast<Element*>(memory) + step % kStages * 2 * kPanel; };
+  const auto stage = [&](unsigned step) {
+    return reinterpret_cast<Element*>(memory) + step % kStages * 2 * kPanel;
+  };
   const int warp = threadIdx.x / kWarpSize;
   const int warp_m = warp / 2 * kAtoms * kAtom;
   const int warp_n = warp % 2 * kAtoms * kAtom;
@@ -142,7 +145,8 @@ __global__ void __launch_bounds__(kThreads, 2) portable_product(const __grid_con
         const Fragment& x = a[half][i];
         const Fragment& y = b[half][j / 2];
         float(&s)[4] = sums[i][j];
-        Mma::fma(s[0], s[1], s[2], s[3], x[0], x[1], x[2], x[3], y[j % 2], y[j % 2 + 2], s[0], s[1], s[2], s[3]);
+        Mma::fma(s[0], s[1], s[2], s[3], x[0], x[1], x[2], x[3], y[j % 2], y[j % 2 + 2], s[0], s[1], s[2],
+                 s[3]);
       }
     };
     const auto await_stage = [] {

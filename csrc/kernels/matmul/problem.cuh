@@ -57,7 +57,7 @@ class TileWalk {
       const int group = index_ / per_group;
       if (group >= problem_.groups) return false;
       const int place = index_ % per_group;
-      tile = {group, place / across_ * kTileM, problem_.m, place % across_ * kTileN,
+      tile = {group,         place / across_ * kTileM, problem_.m, place % across_ * kTileN,
               offset(group), offset(group + 1)};
       return true;
     }

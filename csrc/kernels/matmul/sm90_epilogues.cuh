@@ -52,7 +52,9 @@ struct HeldStrip {
 struct Store : HeldStrip {
   static constexpr int kPieces = kChunks;
 
-  __device__ __forceinline__ void hold(Outbox&, const float (&sums)[kSums], Corner place) { take(sums, place); }
+  __device__ __forceinline__ void hold(Outbox&, const float (&sums)[kSums], Corner place) {
+    take(sums, place);
+  }
 
   template <int kPiece>
   __device__ __forceinline__ void run(Outbox& outbox) {
@@ -140,8 +142,8 @@ struct Activate : HeldStrip {
   }
 };
 
-// The sums are the gradient of `activated`, and the side is the activation's input. Each chunk of that becomes
-// its gradient where it arrives.
+// The sums are the gradient of `activated`, and the side is the activation's input. Each chunk of that
+// becomes its gradient where it arrives.
 template <Activation kKind, class Scales = Unscaled>
 struct Differentiate : HeldStrip {
   static constexpr int kParts = is_gated(kKind) ? 2 : 1;
@@ -177,7 +179,8 @@ struct Differentiate : HeldStrip {
 
   __device__ __forceinline__ void fetch(Outbox& outbox, int chunk) const {
     outbox.fetch<kParts>(results.side, at(chunk), results.width);
-    if (chunk + 1 < kChunks && has(chunk + 1)) Outbox::prefetch<kParts>(results.side, at(chunk + 1), results.width);
+    if (chunk + 1 < kChunks && has(chunk + 1))
+      Outbox::prefetch<kParts>(results.side, at(chunk + 1), results.width);
   }
 
   // Half a chunk. It leaves the activation's output where its gradient was held.

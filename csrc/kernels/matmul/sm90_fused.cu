@@ -40,9 +40,8 @@ template <bool kBackward, Activation kKind>
 struct Fused {
   static constexpr bool kInterleaved = !kBackward && is_gated(kKind);
   static constexpr int kTileWidth = kInterleaved ? kTileN / 2 : kTileN;
-  using Epilogue =
-      std::conditional_t<kKind == Activation::none, StoreSum,
-                         std::conditional_t<kBackward, Differentiate<kKind>, Activate<kKind>>>;
+  using Epilogue = std::conditional_t<kKind == Activation::none, StoreSum,
+                                      std::conditional_t<kBackward, Differentiate<kKind>, Activate<kKind>>>;
 
   const Arguments& arguments;
 
@@ -69,7 +68,8 @@ struct Fused {
       for (int pair = 0; pair < kChunks / kPairBlocks; ++pair) {
         const int box = pair * kPairBlocks + blockIdx.x % kPairBlocks;
         if (box >= boxes) break;
-        const int place = tile.n + (kInterleaved ? pair * kBox + box % 2 * arguments.results.width : box * kBox);
+        const int place =
+            tile.n + (kInterleaved ? pair * kBox + box % 2 * arguments.results.width : box * kBox);
         const int row = kBackward ? k : place;
         const int segment = kExtra ? 0 : arguments.segment_of(row);
         load_box(kExtra ? arguments.factor : arguments.weights[segment], barrier, stage.b[box],
@@ -81,7 +81,8 @@ struct Fused {
   __device__ void produce(Producer<false>& producer) const {
     for_each_tile([&](Place tile) {
       for (int index = 0; index < arguments.stages; ++index) send_stage<false>(producer, tile, index * kBox);
-      for (int index = 0; index < arguments.extra_stages; ++index) send_stage<true>(producer, tile, index * kBox);
+      for (int index = 0; index < arguments.extra_stages; ++index)
+        send_stage<true>(producer, tile, index * kBox);
     });
   }
 
@@ -124,7 +125,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
     sm90_fused(const __grid_constant__ Arguments arguments) {
   const Fused<kBackward, kKind> fused{arguments};
   run_pipeline<false>([&](Producer<false> producer) { fused.produce(producer); },
-      [&](Consumer consumer) TIGON_INLINE_LAMBDA { fused.consume(consumer); });
+                      [&](Consumer consumer) TIGON_INLINE_LAMBDA { fused.consume(consumer); });
 }
 
 template <bool kBackward>
@@ -151,7 +152,8 @@ bool is_supported(const FusedProduct& op) {
     return all_bf16(operands) && all_aligned(operands, 8);
   };
   bool supported = (op.activation == none || op.activation == swiglu || op.activation == gelu_tanh) &&
-                   op.a.rows > 0 && op.a.rows < INT_MAX / 2 && suits({op.a, op.side, op.out, op.activated, op.extra.thin, op.extra.factor});
+                   op.a.rows > 0 && op.a.rows < INT_MAX / 2 &&
+                   suits({op.a, op.side, op.out, op.activated, op.extra.thin, op.extra.factor});
   for (int i = 0; i < op.segments; ++i) {
     supported = supported && suits({op.weights[i], op.biases[i]}) &&
                 (op.segments == 1 || op.weights[i].rows % kBox == 0);

@@ -8,10 +8,12 @@ namespace tigon::sm90 {
 
 class PickedRows {
  public:
-  // A lane's share of the indices of two boxes, which start `spacing` rows apart. Rows from `end` on are zeros.
+  // A lane's share of the indices of two boxes, which start `spacing` rows apart. Rows from `end` on are
+  // zeros.
   static __device__ int fetch(const int32_t* rows, int first, int spacing, int end) {
     const int lane = WarpTeam::lane();
-    const int row = first + lane / kWarpRows * spacing + threadIdx.x / kWarpSize * kWarpRows + lane % kWarpRows;
+    const int row =
+        first + lane / kWarpRows * spacing + threadIdx.x / kWarpSize * kWarpRows + lane % kWarpRows;
     return row < end ? __ldg(rows + row) : -1;
   }
 

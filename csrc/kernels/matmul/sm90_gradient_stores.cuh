@@ -23,13 +23,14 @@ struct StoreWide : Immediate {
     for (int col = 0; col < kTileN; col += kWideCols) {
       if (place.col + col >= results.width) continue;
       const float* s = sums + col / 2;
-      outbox.send(results.out, {place.col + col, place.row, place.layer}, results.accumulates, [&](char* box) {
+      outbox.send(results.out, {place.col + col, place.row, place.layer}, results.accumulates,
+                  [&](char* box) {
 #pragma unroll
-        for (int i = 0; i < kWideCols / 4; ++i) {
-          char* to = swizzled(box, lane / 4 + i % 2 * 8, (i / 2 * 8 + lane % 4 * 2) * 4);
-          *reinterpret_cast<float2*>(to) = {s[2 * i], s[2 * i + 1]};
-        }
-      });
+                    for (int i = 0; i < kWideCols / 4; ++i) {
+                      char* to = swizzled(box, lane / 4 + i % 2 * 8, (i / 2 * 8 + lane % 4 * 2) * 4);
+                      *reinterpret_cast<float2*>(to) = {s[2 * i], s[2 * i + 1]};
+                    }
+                  });
     }
   }
 };
@@ -63,11 +64,13 @@ struct StoreTransposed : Store {
           for (int col = 0; col < kBox; col += 16) {
             const uint32_t* from = pairs + kPiece * kPairs + col / 4;
             char* to = swizzled(boxes + next, col + lane / 16 * 8 + lane % 8, byte);
-            cute::SM90_U16x8_STSM_T::copy(from[0], from[1], from[2], from[3], *reinterpret_cast<cute::uint128_t*>(to));
+            cute::SM90_U16x8_STSM_T::copy(from[0], from[1], from[2], from[3],
+                                          *reinterpret_cast<cute::uint128_t*>(to));
           }
         },
         [&](char* boxes) {
-          store_box(results.out, boxes + next, {corner.row, at(kPiece).col, corner.layer}, results.accumulates);
+          store_box(results.out, boxes + next, {corner.row, at(kPiece).col, corner.layer},
+                    results.accumulates);
         });
     next ^= kBoxBytes;
   }

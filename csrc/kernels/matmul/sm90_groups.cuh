@@ -52,8 +52,8 @@ struct GroupTile {
   int across;
 };
 
-// Whole tiles and half tiles are dealt out separately, so each pair gets as many of both as any other, and all
-// move through the groups together, sharing their operands in L2.
+// Whole tiles and half tiles are dealt out separately, so each pair gets as many of both as any other, and
+// all move through the groups together, sharing their operands in L2.
 class GroupWalk {
  public:
   __device__ explicit GroupWalk(const GroupOperands& operands) : operands_(operands) {}

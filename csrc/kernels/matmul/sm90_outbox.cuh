@@ -71,7 +71,8 @@ class Outbox {
   static __device__ __forceinline__ void prefetch(const CUtensorMap& map, Corner at, int spacing) {
     if (WarpTeam::lane() != 0) return;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, at.col + i * spacing, at.row, 0);
+    for (int i = 0; i < kCount; ++i)
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, at.col + i * spacing, at.row, 0);
   }
 
   __device__ __forceinline__ void await() {

@@ -52,7 +52,8 @@ __device__ __forceinline__ void load(const CUtensorMap& map, char (&boxes)[kBoxe
 }
 
 template <bool kGathers>
-__device__ __forceinline__ void send(const Arguments& arguments, Producer<kGathers>& producer, const Tile& tile) {
+__device__ __forceinline__ void send(const Arguments& arguments, Producer<kGathers>& producer,
+                                     const Tile& tile) {
   const int a_boxes = boxes_within(arguments.height() - tile.m, kTileM);
   const int b_boxes = boxes_within(arguments.width() - tile.n, kTileN);
   if constexpr (kGathers) {
@@ -173,18 +174,19 @@ Pairing pairing_for(const GroupedOuterProduct& op) {
 template <bool kGathers, class Narrow, class Wide>
 void launch_with(const GroupedOuterProduct& op, uint32_t out_box_rows, const Gpu& gpu) {
   const Pairing pairing = pairing_for(op);
-  launch(gpu,
-         op.out.dtype == DType::f32 ? sm90_outer_product<kGathers, Wide> : sm90_outer_product<kGathers, Narrow>,
-         pipeline_grid(gpu),
-         Arguments{.a = tensor_map(op.a, 1, kBox),
-                   .b = tensor_map(op.b, 1, kBox),
-                   .results = {.out = tensor_map(op.out, op.groups.count, out_box_rows),
-                               .width = static_cast<int>(op.b.cols),
-                               .accumulates = op.accumulate},
-                   .op = op,
-                   .shares_b = pairing.shares_b,
-                   .pairs_across = static_cast<int>(pairing.across),
-                   .pairs_per_group = static_cast<int>(pairing.count)});
+  launch(
+      gpu,
+      op.out.dtype == DType::f32 ? sm90_outer_product<kGathers, Wide> : sm90_outer_product<kGathers, Narrow>,
+      pipeline_grid(gpu),
+      Arguments{.a = tensor_map(op.a, 1, kBox),
+                .b = tensor_map(op.b, 1, kBox),
+                .results = {.out = tensor_map(op.out, op.groups.count, out_box_rows),
+                            .width = static_cast<int>(op.b.cols),
+                            .accumulates = op.accumulate},
+                .op = op,
+                .shares_b = pairing.shares_b,
+                .pairs_across = static_cast<int>(pairing.across),
+                .pairs_per_group = static_cast<int>(pairing.count)});
 }
 
 }  // namespace

@@ -91,7 +91,8 @@ class Consumer {
       const Stage& stage = await();
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int step = 0; step < kStageSteps; ++step) issue<kAKLast, kBKLast>(stage, step, adds || step > 0, sums);
+      for (int step = 0; step < kStageSteps; ++step)
+        issue<kAKLast, kBKLast>(stage, step, adds || step > 0, sums);
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
       if (in_flight >= 0) release(in_flight);
@@ -198,7 +199,8 @@ class Consumer {
     [&]<size_t... kIndex>(std::index_sequence<kIndex...>) TIGON_INLINE_LAMBDA {
       Mma::fma(slice<kAKLast>(stage.a[warp_ / 4], step), slice<kBKLast>(stage.b[0], step), sums[kIndex]...,
                adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
-    }(std::make_index_sequence<kSums>{});
+    }
+    (std::make_index_sequence<kSums>{});
   }
 
   Shared& shared_;

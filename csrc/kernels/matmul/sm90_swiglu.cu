@@ -40,7 +40,8 @@ struct RoutingScales {
   }
 };
 
-__global__ void __launch_bounds__(kProductThreads, 1) sm90_swiglu(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kProductThreads, 1)
+    sm90_swiglu(const __grid_constant__ Arguments arguments) {
   GroupPipeline</*kTransposed=*/true, /*kGathers=*/true, /*kInterleaved=*/true>{arguments.operands}.run(
       Activate<Activation::swiglu, RoutingScales>{{arguments.results}, {arguments}});
 }

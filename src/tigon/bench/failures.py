@@ -2,15 +2,13 @@
 
 import traceback
 
-import torch
-
 from tigon.bench.results import DOES_NOT_FIT
-from tigon.errors import TigonError
+from tigon.errors import TigonError, is_out_of_memory
 
 
 def report_failure(error: Exception) -> str:
     """Returns one line. An error that nobody foresaw also prints its traceback to standard error."""
-    if isinstance(error, torch.OutOfMemoryError):
+    if is_out_of_memory(error):
         return DOES_NOT_FIT
     first_line = str(error).strip().partition("\n")[0]
     if isinstance(error, TigonError):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from transformers import PreTrainedModel
 
 from tigon.bench.workloads import Precision, StepShape
-from tigon.train.throughput import FlopCounter
+from tigon.train.throughput import Counts, FlopCounter
 
 # What an H100 80GB HBM3 sustains on a large bf16 product and on a copy.
 SUSTAINED_FLOPS = 705e12
@@ -16,13 +14,6 @@ SUSTAINED_BYTES_PER_SECOND = 3e12
 # Clipping reads the gradient. The update reads it again, and reads and writes the weight and two moments.
 # With master weights all four are fp32, and the bf16 copy of the weight is written as well.
 OPTIMIZER_BYTES_PER_PARAMETER: dict[Precision, int] = {"pure_bf16": 2 * 2 + 6 * 2, "bf16": 2 * 4 + 6 * 4 + 2}
-
-
-@dataclass(frozen=True)
-class _Counts:
-    labelled: int
-    sample_lengths: list[int]
-    frame_lengths: list[int]
 
 
 class Limit:
@@ -38,7 +29,7 @@ class Limit:
     def seconds(self, step: StepShape) -> float:
         samples = [sample for micro_batch in step for sample in micro_batch]
         turns = [turn for sample in samples for turn in sample]
-        counts = _Counts(
+        counts = Counts(
             labelled=sum(turn.answer for turn in turns),
             sample_lengths=[sum(turn.tokens for turn in sample) for sample in samples],
             frame_lengths=[turn.image_tokens * self._patches_per_token for turn in turns if turn.image],

@@ -16,7 +16,7 @@ from tigon.bench.results import DOES_NOT_FIT, WorkloadResult, spread
 from tigon.bench.samples import SampleSource
 from tigon.bench.systems import Setting, System
 from tigon.bench.weights import random_model
-from tigon.bench.workloads import WARM_UP_STEPS, Case, count_tokens
+from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
 
 
 def measure(system: System, case: Case, device: torch.device, profile: bool = False) -> WorkloadResult:
@@ -47,6 +47,7 @@ def _time_steps(
 ) -> WorkloadResult:
     reset_peak_memory(device)
     model = random_model(case.workload.architecture, device)
+    torch.manual_seed(SEED)  # For LoRA's first values.
     trainer = system.trainer(model, case, setting, device)
     shapes = case.step_shapes()
     source = SampleSource(model.config)

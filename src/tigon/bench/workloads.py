@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tigon.bench.architectures import (
@@ -14,6 +14,7 @@ from tigon.bench.architectures import (
     Architecture,
     with_text_layers,
 )
+from tigon.train.settings import Lora
 
 SEED = 0
 WARM_UP_STEPS = 2  # The optimizer's state appears in the first, so the allocator settles only in the second.
@@ -53,6 +54,7 @@ class Workload:
     micro_batch: MicroBatchShape
     micro_batches_per_step: int = 4
     freeze_vision_tower: bool = False
+    lora: Lora | None = None
 
 
 @dataclass(frozen=True)
@@ -102,15 +104,29 @@ def _redraw(sample: SampleShape, rng: random.Random) -> SampleShape:
     )
 
 
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_MOE_TURN = Turn((7, 7), prompt=205, answer=768)
+_MOE_LORA = Workload(
+    "moe-lora",
+    QWEN3_VL_30B_A3B,
+    micro_batch=((_MOE_TURN,) * 8,),
+    micro_batches_per_step=1,
+    freeze_vision_tower=True,
+    lora=Lora(_ATTENTION, rank=16, alpha=32),
+)
+
 WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload(
             "moe-full",
             with_text_layers(QWEN3_VL_30B_A3B, 8),
-            micro_batch=((Turn((7, 7), prompt=205, answer=768),) * 8,),
+            micro_batch=((_MOE_TURN,) * 8,),
             freeze_vision_tower=True,
         ),
+        _MOE_LORA,
+        replace(_MOE_LORA, name="moe-lora-experts", lora=Lora((*_ATTENTION, "experts"), rank=16, alpha=32)),
+        replace(_MOE_LORA, name="moe-lora-32k", micro_batch=((_MOE_TURN,) * 32,)),
         Workload(
             "vl-dense",
             QWEN3_VL_4B,
@@ -132,4 +148,4 @@ WORKLOADS = {
 }
 
 # Workloads that Tigon cannot train yet, with what each needs.
-UNSUPPORTED_WORKLOADS = {"moe-lora": "LoRA", "hybrid-moe": "Qwen3.5"}
+UNSUPPORTED_WORKLOADS = {"hybrid-moe": "Qwen3.5"}

@@ -1,11 +1,12 @@
 """The `tigon` command. Each command imports torch only once its arguments have been checked."""
 
 import io
+import os
 import sys
 
 import typer
 
-from tigon.cli import bench, demo, train
+from tigon.cli import bench, demo, export, train
 from tigon.errors import TigonError
 
 app = typer.Typer(
@@ -16,6 +17,7 @@ app = typer.Typer(
 )
 # Unknown options reach `train`, which explains that overrides are written key=value.
 app.command(context_settings={"ignore_unknown_options": True})(train.train)
+app.command(context_settings={"ignore_unknown_options": True})(export.export)
 app.command()(demo.demo)
 app.command()(bench.bench)
 
@@ -24,6 +26,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A file name that the locale cannot spell must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        # Batches change size at every step, and fixed segments would leave gaps that the memory plan ignores.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     try:
         app(prog_name="tigon")
     except (TigonError, OSError) as error:

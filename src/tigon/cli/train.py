@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+ConfigFile = Annotated[Path, typer.Argument(help="A YAML file with LLaMA-Factory's keys.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that win over the file's.")
+]
 
-def train(
-    config: Annotated[Path, typer.Argument(help="A YAML file with LLaMA-Factory's keys.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that win over the file's.")
-    ] = None,
-) -> None:
+
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Fine-tune a model on chats, with or without images."""
     from tigon.train.config_file import read_config
     from tigon.train.preflight import preflight

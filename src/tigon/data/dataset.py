@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from heapq import nlargest
 from itertools import chain, islice
 from pathlib import Path
 
@@ -35,6 +36,7 @@ class _Example:
     ids: NDArray[np.int32]
     in_reply: NDArray[np.bool_]
     images: tuple[Path, ...]
+    image_tokens: tuple[int, ...]
 
 
 @dataclass
@@ -85,6 +87,13 @@ class ChatDataset:
             pixel_values, grids = self._encoder.images.encode(example.images)
         return Sample(ids, labels, pixel_values=pixel_values, image_grid_thw=grids)
 
+    def largest(self, samples: int) -> tuple[int, list[int], list[int]]:
+        """Bounds on a micro-batch of that many: its labels, its samples' lengths and its images' tokens."""
+        labelled = nlargest(samples, (int(example.in_reply.sum()) for example in self._examples))
+        lengths = nlargest(samples, (len(example.ids) for example in self._examples))
+        images = nlargest(samples, (example.image_tokens for example in self._examples), key=sum)
+        return sum(labelled), lengths, list(chain.from_iterable(images))
+
     def _add_source(self, source: Source, max_samples: int | None) -> SourceSummary:
         summary = SourceSummary(source.name)
         for origin, row in islice(chain.from_iterable(map(read_rows, source.files)), max_samples):
@@ -92,7 +101,7 @@ class ChatDataset:
                 chat = parse_chat(row, source.row_format)
                 self._check_media(chat)
                 paths = [find_image(name, source.media_folders) for name in chat.images]
-                ids, in_reply, image_starts = self._tokenise(chat, paths)
+                ids, in_reply, spans = self._tokenise(chat, paths)
 
             # Tokens after the last one with loss teach nothing. Ending there also keeps every image whole,
             # because replies hold none.
@@ -101,8 +110,9 @@ class ChatDataset:
                 summary.skipped.append(origin)
                 continue
             end = int(with_loss[-1]) + 1
-            images = tuple(path for path, start in zip(paths, image_starts, strict=True) if start < end)
-            self._examples.append(_Example(origin, ids[:end].copy(), in_reply[:end].copy(), images))
+            sizes = tuple(len(span) for span in spans if span.start < end)
+            images = tuple(paths[: len(sizes)])
+            self._examples.append(_Example(origin, ids[:end].copy(), in_reply[:end].copy(), images, sizes))
             summary.samples += 1
             summary.tokens += end
             summary.images += len(images)
@@ -129,8 +139,8 @@ class ChatDataset:
 
     def _tokenise(
         self, chat: Chat, paths: Sequence[Path]
-    ) -> tuple[NDArray[np.int32], NDArray[np.bool_], list[int]]:
-        """The ids with every image at its full length, which of them carry loss, and where images start."""
+    ) -> tuple[NDArray[np.int32], NDArray[np.bool_], list[range]]:
+        """The ids with every image at its full length, which of them carry loss, and where images lie."""
         ids, in_reply = self._encoder.template.encode(chat)
         if (largest := ids.max()) >= self._encoder.vocabulary_size:
             raise TigonError(
@@ -150,7 +160,8 @@ class ChatDataset:
         lengths = np.ones(len(ids), dtype=np.int64)
         lengths[placeholders] = [images.count_tokens(path) for path in paths]
         starts = lengths.cumsum() - lengths
-        return ids.repeat(lengths), in_reply.repeat(lengths), starts[placeholders].tolist()
+        spans = [range(starts[place], starts[place] + lengths[place]) for place in placeholders]
+        return ids.repeat(lengths), in_reply.repeat(lengths), spans
 
 
 @contextmanager

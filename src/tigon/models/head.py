@@ -9,8 +9,9 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOut
 
 from tigon import ops
 from tigon.errors import TigonError
+from tigon.models.adapters import active_copy, is_lora, segment_of
 from tigon.models.families import FAMILIES
-from tigon.models.parts import has_own_hooks, is_linear, is_patched, patch, weight_of
+from tigon.models.modules import has_own_hooks, is_linear, is_patched, patch, weight_of
 from tigon.models.passes import PASS, Arguments, Pass, begin_pass
 from tigon.models.stacks import stock_output
 
@@ -76,6 +77,11 @@ def _mean(total: Tensor, count: Tensor | int | None, labelled: int) -> Tensor:
 
 
 def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> tuple[Tensor, Tensor]:
+    head = active_copy(head)
+    if is_lora(head) and (segment := segment_of(head)) is not None and segment.bias is None:
+        return ops.linear_cross_entropy(
+            hidden, segment.weight, targets, adapter=segment.adapter, label_smoothing=current.label_smoothing
+        )
     if (is_linear(head) or is_patched(head)) and not has_own_hooks(head) and head.bias is None:
         patch(head, output_projection)  # Resizing the vocabulary makes a new head.
         loss, correct = head(hidden, targets=targets, label_smoothing=current.label_smoothing)

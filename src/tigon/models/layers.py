@@ -1,23 +1,17 @@
 """The forward pass of a text layer and of its experts."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tigon import ops
+from tigon.models.adapters import experts_of
 from tigon.models.families import GATED_ACTIVATIONS
-from tigon.models.parts import (
-    add_normalize,
-    feed_forward,
-    is_fusable,
-    is_patched,
-    norm_of,
-    normalize_project,
-    project,
-    require_no_hooks,
-    weight_of,
-)
+from tigon.models.holding import Keeping
+from tigon.models.modules import is_fusable, require_no_hooks, weight_of
+from tigon.models.parts import add_normalize, feed_forward, norm_of, normalize_project, project
 from tigon.models.passes import Pass
 
 
@@ -28,37 +22,36 @@ def text_layer(
     if tigon_pass is None:
         return type(self).forward(self, hidden_states, *stock, **named)
     require_no_hooks(self, "self_attn", "mlp")
+    return tigon_pass.holding.run(self, partial(_text_layer, self, tigon_pass), hidden_states)
+
+
+def expert_bank(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any
+) -> Tensor:
+    gate_up, down = weight_of(self, "gate_up_proj"), weight_of(self, "down_proj")
+    return ops.experts(hidden_states, top_k_index.int(), top_k_weights.float(), gate_up, down, **options)
+
+
+def _text_layer(self: Any, current: Pass, hidden: Tensor, keeping: Keeping) -> Any:
     attention, mlp = self.self_attn, self.mlp
     qkv, stream = normalize_project(
-        hidden_states, self.input_layernorm, (attention.q_proj, attention.k_proj, attention.v_proj)
+        hidden, self.input_layernorm, (attention.q_proj, attention.k_proj, attention.v_proj)
     )
-    mixed = _attend(attention, qkv, tigon_pass)
+    mixed = _attend(attention, qkv, current, keeping)
+    del qkv
     if hasattr(mlp, "experts"):
         normed, stream = add_normalize(
             stream, project(mixed, attention.o_proj), self.post_attention_layernorm
         )
-        return _mixture(mlp, normed, stream, tigon_pass)
+        return _mixture(mlp, normed, stream, current, keeping)
     stream = project(mixed, attention.o_proj, residual=stream)
     kind = GATED_ACTIVATIONS[attention.config.hidden_act]
     return feed_forward(
-        stream, self.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj), kind, mlp.down_proj
+        stream, self.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj), kind, mlp.down_proj, keeping.mlp
     )
 
 
-def expert_bank(
-    self: Any,
-    hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    residual: Tensor | None = None,
-) -> Tensor:
-    gate_up, down = weight_of(self, "gate_up_proj"), weight_of(self, "down_proj")
-    return ops.experts(
-        hidden_states, top_k_index.int(), top_k_weights.float(), gate_up, down, residual=residual
-    )
-
-
-def _attend(attention: Any, qkv: Tensor, current: Pass) -> Tensor:
+def _attend(attention: Any, qkv: Tensor, current: Pass, keeping: Keeping) -> Tensor:
     heads, kv_heads, size = (
         attention.config.num_attention_heads,
         attention.config.num_key_value_heads,
@@ -88,10 +81,11 @@ def _attend(attention: Any, qkv: Tensor, current: Pass) -> Tensor:
         causal=True,
         rotation=rotation,
         scale=attention.scaling,
+        memo=keeping.attention_memo,
     )
 
 
-def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass) -> Any:
+def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass, keeping: Keeping) -> Any:
     router = mlp.gate
     logits = ops.linear(normed, [ops.Segment(weight_of(router))]) if is_fusable(router) else router(normed)[0]
     # Qwen3-VL-MoE's router has no such switch, and always normalises.
@@ -100,8 +94,10 @@ def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass) -> Any:
     chosen, weights, load = ops.route(
         logits, top_k, normalize=normalize, live=current.batch.live, needs_load=current.needs_load
     )
-    if is_patched(mlp.experts):
-        stream = mlp.experts(normed, chosen, weights, residual=stream)
+    if (experts := experts_of(mlp.experts)) is not None:
+        stream = experts.bank(
+            normed, chosen, weights, residual=stream, adapters=experts.adapters, keep=keeping.mlp
+        )
     else:
         stream = stream + mlp.experts(normed, chosen.clamp_min(0).long(), weights.to(normed.dtype))
     return (stream, logits, load) if current.needs_load else stream

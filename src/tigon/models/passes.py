@@ -11,6 +11,7 @@ from transformers import DynamicCache, PreTrainedConfig
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL, Media, PackedBatch, pack_tokens
+from tigon.models.holding import Holding
 from tigon.ops.library import kernels
 
 Arguments = Mapping[str, Any]
@@ -72,6 +73,7 @@ class Pass:
         self.keeps_hidden_states = False
         self.computed_positions = True
         self.runner: Runner | None = None
+        self.holding = Holding()
         # Filled on the way.
         self.rotary_table: Tensor | None = None
         self.hidden_states: list[Tensor] = []

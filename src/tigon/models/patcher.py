@@ -11,8 +11,9 @@ from torch import nn
 
 from tigon.errors import TigonError
 from tigon.models import head, layers, rotary, stacks, vision
+from tigon.models.adapters import unwrapped
 from tigon.models.families import Family, family_of
-from tigon.models.parts import has_stock_forward, is_linear, is_stock, patch
+from tigon.models.modules import has_stock_forward, is_linear, is_stock, patch
 from tigon.models.passes import PASS, Arguments, needs_stock
 from tigon.models.report import Report, describe
 
@@ -56,8 +57,8 @@ def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
             layer, self_attn="q_proj", mlp="experts" if hasattr(layer.mlp, "experts") else "gate_proj"
         )
         plan.append((layer, layers.text_layer))
-        if hasattr(layer.mlp, "experts") and is_stock(layer.mlp.experts):
-            plan.append((layer.mlp.experts, layers.expert_bank))
+        if hasattr(layer.mlp, "experts") and is_stock(bank := unwrapped(layer.mlp.experts)):
+            plan.append((bank, layers.expert_bank))
     if family.multimodal:
         tower = model.model.visual
         tower.tigon_rotary = rotary.vision_rotary(tower.config)

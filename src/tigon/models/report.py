@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from tigon.models.adapters import active_copy, is_lora, obstacle
 from tigon.models.families import Family
-from tigon.models.parts import has_own_hooks, is_patched, is_stock
+from tigon.models.modules import has_own_hooks, is_patched, is_stock
 from tigon.ops.library import kernel_path
 
 _PATHS = {
@@ -58,9 +59,11 @@ def describe(model: Any, family: Family) -> Report:
             "patch embedding as a product, fused blocks, one pass for all images and videos"
         )
     skipped = dict(_wrapped(model, ""))
+    if adapted := sum(is_lora(module) and not obstacle(module) for module in model.modules()):
+        replaced["LoRA"] = f"{adapted} adapters as thin products inside the blocks"
     if not is_patched(model):
         skipped["lm_head"] = "the model has a forward pass of its own, which computes the logits and the loss"
-    if "lm_head" not in skipped and model.lm_head.bias is not None:
+    if "lm_head" not in skipped and active_copy(model.lm_head).bias is not None:
         skipped["lm_head"] = "it has a bias, so the labelled rows' logits are computed in full"
     if "lm_head" not in skipped:
         replaced["loss"] = "linear + cross-entropy on labelled rows, in chunks"
@@ -72,7 +75,11 @@ def describe(model: Any, family: Family) -> Report:
 def _wrapped(module: nn.Module, prefix: str) -> list[tuple[str, str]]:
     found = []
     for name, child in module.named_children():
-        if has_own_hooks(child) and not is_patched(child) and next(child.children(), None) is None:
+        child = active_copy(child)
+        if is_lora(child):
+            if reason := obstacle(child):
+                found.append((prefix + name, f"{reason}, so it is called as it is"))
+        elif has_own_hooks(child) and not is_patched(child) and next(child.children(), None) is None:
             found.append((prefix + name, "it has a hook, so it is called as it is"))
         # Sharding gives a module a new class, but it still runs the forward pass it had.
         elif is_stock(child) or hasattr(child, "unshard") or next(child.parameters(), None) is None:

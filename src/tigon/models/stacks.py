@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from tigon import ops
-from tigon.models.parts import is_patched, normalize, weight_of
+from tigon.models.modules import is_patched, weight_of
+from tigon.models.parts import normalize
 from tigon.models.passes import PASS, Arguments, Pass, Runner, begin_pass
 
 

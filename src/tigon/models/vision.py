@@ -1,6 +1,7 @@
 """The forward passes of the vision tower, its blocks and its mergers."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,26 +10,21 @@ from torch import Tensor
 from tigon import ops
 from tigon.models.batch import Patches, place_patches
 from tigon.models.families import PLAIN_ACTIVATIONS
-from tigon.models.parts import (
-    feed_forward,
-    is_fusable,
-    normalize,
-    normalize_project,
-    project,
-    require_no_hooks,
-    weight_of,
-)
+from tigon.models.holding import Holding, Keeping
+from tigon.models.modules import is_fusable, require_no_hooks, weight_of
+from tigon.models.parts import feed_forward, normalize, normalize_project, project
 from tigon.models.passes import PASS, Arguments
 from tigon.models.stacks import stock_output
 from tigon.ops.library import compute_dtype
 
 
 class Frames:
-    """What a block's attention needs. A plain class, for the reason that Pass is."""
+    """What a block needs beside its input. A plain class, for the reason that Pass is."""
 
-    def __init__(self, boundaries: ops.Boundaries, table: Tensor) -> None:
+    def __init__(self, boundaries: ops.Boundaries, table: Tensor, holding: Holding) -> None:
         self.boundaries = boundaries
         self.rotation = ops.Rotation(table)
+        self.holding = holding
 
 
 def vision_tower(self: Any, arguments: Arguments) -> Any:
@@ -39,9 +35,13 @@ def vision_tower(self: Any, arguments: Arguments) -> Any:
         else place_patches(pixels, arguments["grid_thw"], self.config).to(pixels.device)
     )
     hidden = _embed(self, pixels, patches)
-    if self.gradient_checkpointing and not hidden.requires_grad and torch.is_grad_enabled():
-        # Reentrant checkpointing drops a block's gradients unless its input needs one.
-        hidden.requires_grad_(any(parameter.requires_grad for parameter in self.blocks.parameters()))
+    records = torch.is_grad_enabled()
+    if self.gradient_checkpointing and not hidden.requires_grad and records:
+        # Checkpointing saves even a frozen block's input, and the reentrant kind drops a block's gradients
+        # unless that input needs one.
+        records = any(parameter.requires_grad for parameter in self.blocks.parameters())
+        hidden.requires_grad_(records)
+    holding = arguments[PASS].holding if PASS in arguments else Holding()
     keeps_all = bool(arguments.get("output_hidden_states"))
     taps = list(self.deepstack_visual_indexes)
     kept = [
@@ -53,9 +53,10 @@ def vision_tower(self: Any, arguments: Arguments) -> Any:
     def blocks(
         rows: Sequence[Tensor], boundaries: ops.Boundaries, _: Tensor | None
     ) -> tuple[list[Tensor], list[Tensor]]:
-        stream, frames, outputs = rows[0], Frames(boundaries, rows[1]), []
+        stream, frames, outputs = rows[0], Frames(boundaries, rows[1], holding), []
         for index, block in enumerate(self.blocks):
-            stream = block(stream, frames=frames)
+            with torch.set_grad_enabled(records):
+                stream = block(stream, frames=frames)
             if index in kept:
                 outputs.append(stream)
         return outputs, []
@@ -86,8 +87,12 @@ def vision_block(
     if frames is None:
         return type(self).forward(self, hidden_states, *stock, **named)
     require_no_hooks(self, "attn", "mlp")
+    return frames.holding.run(self, partial(_vision_block, self, frames), hidden_states)
+
+
+def _vision_block(self: Any, frames: Frames, hidden: Tensor, keeping: Keeping) -> Tensor:
     attention, heads = self.attn, self.attn.num_heads
-    qkv, stream = normalize_project(hidden_states, self.norm1, [attention.qkv])
+    qkv, stream = normalize_project(hidden, self.norm1, [attention.qkv])
     mixed = ops.attention(
         qkv,
         frames.boundaries,
@@ -96,10 +101,11 @@ def vision_block(
         causal=False,
         rotation=frames.rotation,
         scale=attention.scaling,
+        memo=keeping.attention_memo,
     )
     stream = project(mixed, attention.proj, residual=stream)
     kind = PLAIN_ACTIVATIONS[attention.config.hidden_act]
-    return feed_forward(stream, self.norm2, [self.mlp.linear_fc1], kind, self.mlp.linear_fc2)
+    return feed_forward(stream, self.norm2, [self.mlp.linear_fc1], kind, self.mlp.linear_fc2, keeping.mlp)
 
 
 def patch_merger(self: Any, x: Tensor) -> Tensor:

@@ -78,7 +78,12 @@ def attention(
 class _Attend(Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, table: Tensor | None, settings: tuple[Any, ...], memo: list[Tensor] | None, *norms: Tensor | None
+        ctx: Any,
+        qkv: Tensor,
+        table: Tensor | None,
+        settings: tuple[Any, ...],
+        memo: list[Tensor] | None,
+        *norms: Tensor | None,
     ) -> Any:
         if memo:
             out, log_sums = memo

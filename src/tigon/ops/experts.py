@@ -45,7 +45,9 @@ def experts(
     parameters, lora = flatten([Segment(gate_up, None, adapters[0]), Segment(down, None, adapters[1])])
     if keep is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
         keep = Keep.INPUT
-    return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, plan, lora, keep, *parameters))
+    return cast(
+        Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, plan, lora, keep, *parameters)
+    )
 
 
 class _Route(Function):

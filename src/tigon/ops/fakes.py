@@ -50,7 +50,9 @@ def _(
 
 
 @_fake("norm_linear_forward")
-def _(x: Tensor, parameters: Parameters, lora: Parameters, eps: float, centered: bool, dtype: torch.dtype) -> Results:
+def _(
+    x: Tensor, parameters: Parameters, lora: Parameters, eps: float, centered: bool, dtype: torch.dtype
+) -> Results:
     return _rows(x, _width(parameters[2:]), dtype), _rows(x, 2, torch.float32)
 
 
@@ -92,7 +94,13 @@ def _(x: Tensor, residual: Tensor | None, parameters: Parameters, *_: object) ->
 
 @_fake("linear_backward")
 def _(
-    grad_y: Tensor, x: Tensor, parameters: Parameters, lora: Parameters, activation: str, needs_grad_x: bool, *_: object
+    grad_y: Tensor,
+    x: Tensor,
+    parameters: Parameters,
+    lora: Parameters,
+    activation: str,
+    needs_grad_x: bool,
+    *_: object,
 ) -> Results:
     return _rows(x) if needs_grad_x else _nothing(x)
 
@@ -160,7 +168,13 @@ def _(chosen: Tensor, first_expert: int, experts: int) -> Results:
 
 @_fake("experts_forward")
 def _(
-    x: Tensor, residual: Tensor | None, weights: Tensor, plan: Parameters, parameters: Parameters, lora: Parameters, keeps: bool
+    x: Tensor,
+    residual: Tensor | None,
+    weights: Tensor,
+    plan: Parameters,
+    parameters: Parameters,
+    lora: Parameters,
+    keeps: bool,
 ) -> Results:
     pre_activation = x.new_empty((plan[2].shape[0], parameters[0].shape[1])) if keeps else _nothing(x)
     return _rows(x if residual is None else residual), pre_activation

@@ -32,7 +32,14 @@ def _as_matrices(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 class _Linear(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, residual: Tensor | None, before: str, lora: list[float], *parameters: Tensor | None) -> Any:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        before: str,
+        lora: list[float],
+        *parameters: Tensor | None,
+    ) -> Any:
         ctx.save_for_backward(x, *parameters)
         ctx.before, ctx.lora, ctx.sinks = before, lora, Sinks(parameters)
         return kernels.linear_forward(x, residual, _as_matrices(parameters), lora, before)

@@ -99,14 +99,20 @@ def _with_thin_columns(rows: Tensor, adapter: Adapter) -> tuple[Tensor, Tensor]:
     return torch.cat([rows, F.pad(thin, (0, spare))], 1), F.pad(adapter.b, (0, spare))
 
 
-def _chunk_rows(rows: Tensor, head: Tensor) -> int:
+def chunk_rows_for(rows: int, width: int, element_bytes: int, head_trains: bool) -> int:
     """Large, because each chunk passes over the head's whole gradient."""
-    if not (head.requires_grad and torch.is_grad_enabled()):
+    if not head_trains:
         return 2048
-    chunk = next((size for size, most in ((2048, 4096), (4096, 12288)) if len(rows) <= most), 8192)
+    chunk = next((size for size, most in ((2048, 4096), (4096, 12288)) if rows <= most), 8192)
     # A second chunk brings an fp32 sum of that gradient, which is as large as this many rows of logits.
-    rows_per_sum = rows.shape[1] * 4 // rows.element_size()
-    return max(chunk, len(rows)) if len(rows) <= chunk + rows_per_sum else chunk
+    rows_per_sum = width * 4 // element_bytes
+    return max(chunk, rows) if rows <= chunk + rows_per_sum else chunk
+
+
+def _chunk_rows(rows: Tensor, head: Tensor) -> int:
+    return chunk_rows_for(
+        len(rows), rows.shape[1], rows.element_size(), head.requires_grad and torch.is_grad_enabled()
+    )
 
 
 def _labelled_rows(hidden: Tensor, weight: Tensor, targets: Targets) -> Tensor:
@@ -125,7 +131,14 @@ class _CrossEntropy(Function):
     """The gradients are made while the logits exist. The backward pass scales and delivers them."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, thin_weight: Tensor | None, settings: tuple[object, ...], recording: bool) -> Any:
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        thin_weight: Tensor | None,
+        settings: tuple[object, ...],
+        recording: bool,
+    ) -> Any:
         needs = (recording and needed for needed in ctx.needs_input_grad[:3])
         results, *pending = kernels.cross_entropy_forward(rows, weight, thin_weight, *settings, *needs)
         ctx.save_for_backward(rows, *pending)
@@ -140,7 +153,13 @@ class _CrossEntropy(Function):
         *pending, grad_thin = ctx.saved_tensors
         grad_rows = kernels.cross_entropy_backward(grad_loss, *pending, *ctx.shape, sinks, modes)
         needs_rows, _, needs_thin = ctx.needs_input_grad[:3]
-        return grad_rows if needs_rows else None, returned, grad_thin * grad_loss if needs_thin else None, None, None
+        return (
+            grad_rows if needs_rows else None,
+            returned,
+            grad_thin * grad_loss if needs_thin else None,
+            None,
+            None,
+        )
 
 
 class _Summarize(Function):

@@ -33,7 +33,12 @@ def mlp(
 class _Mlp(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, widening: tuple[object, ...], lora: list[float], keep: Keep, *parameters: Tensor | None
+        ctx: Any,
+        x: Tensor,
+        widening: tuple[object, ...],
+        lora: list[float],
+        keep: Keep,
+        *parameters: Tensor | None,
     ) -> Any:
         first, second = parameters[:-TENSORS_PER_SEGMENT], parameters[-TENSORS_PER_SEGMENT:]
         ctx.widening, ctx.lora, ctx.sinks = widening, lora, (Sinks(first), Sinks(second))
@@ -57,5 +62,7 @@ class _Mlp(Function):
         grad_wide = kernels.linear_backward(grad_y, wide, second, ctx.lora, kind, True, sinks, modes)
         del wide
         sinks, modes, grad_first = ctx.sinks[0].open()
-        grad_x = kernels.norm_linear_backward(grad_wide, grad_y, x, moments, first, first_lora, centered, sinks, modes)
+        grad_x = kernels.norm_linear_backward(
+            grad_wide, grad_y, x, moments, first, first_lora, centered, sinks, modes
+        )
         return grad_x.view_as(x), None, None, None, *grad_first, *grad_second

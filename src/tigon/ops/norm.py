@@ -35,7 +35,8 @@ def norm_linear(x: Tensor, how: Norm, segments: Sequence[Segment]) -> tuple[Tens
     """
     parameters, lora = flatten(segments)
     return cast(
-        tuple[Tensor, Tensor], _NormLinear.call(x, how, compute_dtype(x), lora, how.weight, how.bias, *parameters)
+        tuple[Tensor, Tensor],
+        _NormLinear.call(x, how, compute_dtype(x), lora, how.weight, how.bias, *parameters),
     )
 
 
@@ -73,7 +74,9 @@ class _Norm(Function):
 
 class _NormLinear(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, how: Norm, dtype: torch.dtype, lora: list[float], *parameters: Tensor | None) -> Any:
+    def forward(
+        ctx: Any, x: Tensor, how: Norm, dtype: torch.dtype, lora: list[float], *parameters: Tensor | None
+    ) -> Any:
         y, moments = kernels.norm_linear_forward(x, parameters, lora, how.eps, how.centered, dtype)
         ctx.save_for_backward(x, moments, *parameters)
         ctx.centered, ctx.lora, ctx.sinks = how.centered, lora, Sinks(parameters)

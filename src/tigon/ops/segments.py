@@ -40,7 +40,9 @@ def flatten(segments: Sequence[Segment]) -> tuple[list[Tensor | None], list[floa
             continue
         # Drawn on the device, so that a replayed graph draws anew and a recomputed layer draws the same.
         seed = (
-            torch.randint(2**31 - 1, (1,), dtype=torch.int32, device=weight.device) if adapter.dropout else None
+            torch.randint(2**31 - 1, (1,), dtype=torch.int32, device=weight.device)
+            if adapter.dropout
+            else None
         )
         tensors += (weight, bias, adapter.a, adapter.b, seed)
         numbers += (adapter.scale, adapter.dropout)

@@ -12,11 +12,13 @@ from transformers import PreTrainedConfig
 from tigon.data.dataset import ChatDataset
 from tigon.data.images import ImageEncoder
 from tigon.data.order import SampleOrder
+from tigon.models.adapters import plain_name
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
 from tigon.train.idle_settings import idle_settings
 from tigon.train.schedule import Schedule
 from tigon.train.step import TrainingStep
+from tigon.train.throughput import BatchCounts
 
 _PRECISIONS = {
     "fp32": "fp32 (bf16: true is much faster on a GPU)",
@@ -29,12 +31,18 @@ _PRECISIONS = {
 class Briefing:
     console: Console
     config: TrainConfig
+    device: torch.device
 
     def settings(
         self, no_effect: Mapping[str, str], model_config: PreTrainedConfig, images: ImageEncoder | None
     ) -> None:
         has_experts = bool(getattr(model_config.get_text_config(), "num_experts", 0))
-        idle = idle_settings(self.config, multimodal=images is not None, has_experts=has_experts)
+        idle = idle_settings(
+            self.config,
+            multimodal=images is not None,
+            has_experts=has_experts,
+            on_gpu=self.device.type == "cuda",
+        )
         keys_by_reason = defaultdict(list)
         for key, reason in {**no_effect, **idle}.items():
             keys_by_reason[reason].append(key)
@@ -59,19 +67,20 @@ class Briefing:
         )
         self._section("Schedule", [steps, rate, "the loss is the mean over a step's reply tokens"])
 
-    def model(self, step: TrainingStep, checkpoint: Checkpoint, device: torch.device) -> None:
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-        recompute = "on" if self.config.recomputes_layers else "off"
+    def model(self, step: TrainingStep, checkpoint: Checkpoint) -> None:
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "the CPU"
+        form = (
+            "as a PEFT adapter" if step.adapters else f"in the source's layout and dtype ({checkpoint.dtype})"
+        )
         lines = [
             f"{self.config.model_name_or_path} ({step.model.config.model_type}) on {name}",
-            f"{_PRECISIONS[self.config.step_precision]}, gradient checkpointing {recompute}",
-            f"to be saved in {self.config.output_dir}, in the source's layout and dtype ({checkpoint.dtype})",
+            _PRECISIONS[self.config.step_precision],
+            f"to be saved in {self.config.output_dir}, {form}",
         ]
-        state = step.model.state_dict()
+        state = {plain_name(name): tensor for name, tensor in step.model.state_dict().items()}
         if unused := sorted(checkpoint.tensors.keys() - checkpoint.places(state).keys()):
-            lines.append(
-                f"{len(unused)} stored tensors are not in the model and are saved untrained: {unused[0]}..."
-            )
+            fate = "" if step.adapters else " and are saved untrained"
+            lines.append(f"{len(unused)} stored tensors are not in the model{fate}: {unused[0]}...")
         if checkpoint.misread_by_transformers(state):
             lines.append(
                 "the experts are square and stored transposed: transformers 5, which goes by shape, "
@@ -80,7 +89,20 @@ class Briefing:
         self._section("Model", lines)
         graphs = ["small micro-batches replay from CUDA graphs"] if step.graphs else []
         self._section("Kernels", [*str(step.report).splitlines(), *graphs])
-        self._section("Parameters", step.groups)
+        self._section("Parameters", [*step.groups, *(step.adapters.notes if step.adapters else ())])
+
+    def memory(self, step: TrainingStep, largest: BatchCounts) -> None:
+        plan = step.plan(largest)
+        lines = [f"in the largest possible micro-batch, of {sum(largest.sample_lengths):,} tokens, {plan}"]
+        if self.device.type == "cuda":
+            needed, room = plan.needed_bytes / 2**30, max(0, step.room) / 2**30
+            lines.append(
+                f"it is predicted to need {needed:.1f} GiB, and weights and optimizer leave {room:.1f}"
+                + ("" if plan.fits else ", so it may not fit")
+            )
+        if step.offloads_optimizer:
+            lines.append("the optimizer's state is in host memory")
+        self._section("Memory", lines)
 
     def _section(self, title: str, lines: Iterable[object]) -> None:
         if body := "".join(f"\n  {line}" for line in lines):

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tigon.data.files import expand_home
+from tigon.train.settings import LastLayers, Lora, OffloadSetting, Precision, RecomputeSetting
 
-Precision = Literal["fp32", "bf16", "pure_bf16"]
 SchedulerName = Literal[
     "linear",
     "cosine",
@@ -45,6 +45,7 @@ Count = Annotated[Whole, Field(gt=0)]
 Seed = Annotated[Whole, Field(ge=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 UserPath = Annotated[Path, AfterValidator(expand_home)]
 ParallelSize = Annotated[int, BeforeValidator(_one_device)]
 SchedulerArgument = Annotated[int | float | str, Field(union_mode="left_to_right")]
@@ -56,13 +57,24 @@ class TrainConfig(BaseModel):
     # Model and method
     model_name_or_path: Annotated[str, Field(min_length=1)]
     stage: Literal["sft"] = "sft"
-    finetuning_type: Literal["full"]  # Required, because leaving it out means LoRA to LLaMA-Factory.
+    finetuning_type: Literal["lora", "full", "freeze"] = "lora"
     freeze_vision_tower: bool = True
     freeze_multi_modal_projector: bool = True
     freeze_language_model: bool = False
+    lora_target: Annotated[Names, Field(min_length=1)] = ("all",)
+    lora_rank: Annotated[Count, Field(le=4096)] = 8
+    lora_alpha: Annotated[float, Field(gt=0)] | None = None
+    lora_dropout: Fraction = 0.0
+    use_rslora: bool = False
+    use_dora: bool = False
+    loraplus_lr_ratio: Annotated[float, Field(gt=0)] | None = None
+    additional_target: Names | None = None
+    freeze_trainable_layers: Whole = 2
+    freeze_trainable_modules: Annotated[Names, Field(min_length=1)] = ("all",)
+    freeze_extra_modules: Names | None = None
 
     # Data
-    dataset: Annotated[tuple[str, ...], BeforeValidator(_split_commas), Field(min_length=1)]
+    dataset: Annotated[Names, Field(min_length=1)]
     dataset_dir: UserPath = Path("data")
     media_dir: UserPath | None = None
     cutoff_len: Count = 2048
@@ -104,8 +116,8 @@ class TrainConfig(BaseModel):
     gradient_checkpointing: bool = False
     cuda_graphs: bool = True
     full_determinism: bool = False
-    recompute: Literal["auto", "none"] = "auto"
-    offload: Literal["auto", "none"] = "auto"
+    recompute: RecomputeSetting = "auto"
+    offload: OffloadSetting = "auto"
     expert_parallel_size: ParallelSize = 1
     context_parallel_size: ParallelSize = 1
     pipeline_parallel_size: ParallelSize = 1
@@ -126,6 +138,8 @@ class TrainConfig(BaseModel):
         if self.precision == "fp32" and (self.bf16 or self.pure_bf16):
             switch = "pure_bf16" if self.pure_bf16 else "bf16"
             raise ValueError(f"precision: fp32 contradicts {switch}: true. Remove one of them")
+        if self.finetuning_type == "freeze" and not self.freeze_trainable_layers:
+            raise ValueError("freeze_trainable_layers is 0. Use n for the last n layers, or -n for the first")
         for key, steps in (("warmup_steps", self.warmup_steps), ("logging_steps", self.logging_steps)):
             if steps > 1 and steps % 1:
                 raise ValueError(f"{key}: {steps} must be a whole number, or a share of the run below 1")
@@ -138,11 +152,36 @@ class TrainConfig(BaseModel):
         return "bf16" if self.bf16 or self.precision == "bf16" else "fp32"
 
     @property
-    def recomputes_layers(self) -> bool:
-        return self.gradient_checkpointing and self.recompute != "none"
+    def method(self) -> Lora | LastLayers | None:
+        if self.finetuning_type == "freeze":
+            return LastLayers(
+                self.freeze_trainable_layers, self.freeze_trainable_modules, self.freeze_extra_modules or ()
+            )
+        if self.finetuning_type == "full":
+            return None
+        return Lora(
+            targets=self.lora_target,
+            rank=self.lora_rank,
+            alpha=self.lora_alpha or 2 * self.lora_rank,
+            dropout=self.lora_dropout,
+            rank_stabilized=self.use_rslora,
+            dora=self.use_dora,
+            b_rate_factor=self.loraplus_lr_ratio or 1.0,
+            whole_modules=self.additional_target or (),
+        )
 
     @property
     def shuffle_seed(self) -> int | None:
         if self.disable_shuffling:
             return None
         return self.seed if self.data_seed is None else self.data_seed
+
+
+class ExportConfig(BaseModel):
+    model_config = TrainConfig.model_config
+
+    model_name_or_path: Annotated[str, Field(min_length=1)]
+    adapter_name_or_path: str | None = None
+    export_dir: UserPath
+    export_size: Annotated[float, Field(gt=0, le=10**6)] = 5  # GB in a shard
+    overwrite_output_dir: bool = False

@@ -3,39 +3,55 @@
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from tigon.data.files import read_lines
 from tigon.errors import TigonError
-from tigon.train.config import TrainConfig
-from tigon.train.foreign_keys import NO_EFFECT, UNSUPPORTED
+from tigon.train.config import ExportConfig, TrainConfig
+from tigon.train.foreign_keys import EXPORT_NO_EFFECT, EXPORT_UNSUPPORTED, NO_EFFECT, UNSUPPORTED, Unsupported
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _REQUIRED_VALUE = {
     "model_name_or_path": "a model's folder or its name on the Hugging Face hub",
-    "finetuning_type": "full (leaving it out means lora, which is not supported yet)",
     "dataset": "names from dataset_info.json, or paths of JSON or JSONL files",
     "output_dir": "the folder for the trained model",
+    "export_dir": "the folder for the merged model",
 }
+_Config = TypeVar("_Config", bound=BaseModel)
 
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> tuple[TrainConfig, dict[str, str]]:
     """The config, and for each key that was accepted but has no effect, the reason."""
+    return _read(path, overrides, TrainConfig, NO_EFFECT, UNSUPPORTED)
+
+
+def read_export_config(path: Path, overrides: Sequence[str] = ()) -> tuple[ExportConfig, dict[str, str]]:
+    return _read(path, overrides, ExportConfig, EXPORT_NO_EFFECT, EXPORT_UNSUPPORTED)
+
+
+def _read(
+    path: Path,
+    overrides: Sequence[str],
+    kind: type[_Config],
+    no_effect: Mapping[str, str],
+    unsupported: Mapping[str, Unsupported],
+) -> tuple[_Config, dict[str, str]]:
     settings = _read_file(path) | dict(map(_read_override, overrides))
-    own = {key: value for key, value in settings.items() if key in TrainConfig.model_fields}
+    own = {key: value for key, value in settings.items() if key in kind.model_fields}
     foreign = {key: value for key, value in settings.items() if key not in own}
 
-    problems = list(_foreign_key_problems(foreign))
+    problems = list(_foreign_key_problems(foreign, [*kind.model_fields, *no_effect], unsupported))
     try:
-        config = TrainConfig.model_validate(own)
+        config = kind.model_validate(own)
     except ValidationError as error:
         problems.extend(_value_problems(error, own))
     if problems:
         separator = " " if len(problems) == 1 else "\n  "
         raise TigonError(separator.join([f"{path}:", *problems]))
-    return config, {key: NO_EFFECT[key] for key in foreign if key in NO_EFFECT and foreign[key] is not None}
+    return config, {key: no_effect[key] for key in foreign if key in no_effect and foreign[key] is not None}
 
 
 def _read_file(path: Path) -> dict[str, object]:
@@ -94,14 +110,15 @@ def _value(node: yaml.Node, place: str, depth: int = 1) -> object:
     return None if node.value in _NULLS else node.value
 
 
-def _foreign_key_problems(settings: Mapping[str, object]) -> Iterator[str]:
+def _foreign_key_problems(
+    settings: Mapping[str, object], accepted: Sequence[str], unsupported: Mapping[str, Unsupported]
+) -> Iterator[str]:
     for key, value in settings.items():
-        if unsupported := UNSUPPORTED.get(key):
-            if not unsupported.accepts(value):
-                yield f"{key}: {value}: {unsupported.feature} is not supported yet. {unsupported.advice}."
-        elif key not in NO_EFFECT:
-            known = [*TrainConfig.model_fields, *NO_EFFECT, *UNSUPPORTED]
-            close = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.7)
+        if lack := unsupported.get(key):
+            if not lack.accepts(value):
+                yield f"{key}: {value}: {lack.feature} is not supported yet. {lack.advice}."
+        elif key not in accepted:
+            close = difflib.get_close_matches(key.lower(), [*accepted, *unsupported], n=1, cutoff=0.7)
             yield f"unknown key {key!r}. " + (f"Did you mean {close[0]}?" if close else "Remove it.")
 
 

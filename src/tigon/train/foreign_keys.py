@@ -13,7 +13,7 @@ _REASONS_FOR_NO_EFFECT = {
     "use_unsloth torch_compile tf32",
     "no code from the model's folder is run": "trust_remote_code",
     "the model's own chat template is used": "template",
-    "layers are recomputed only under gradient_checkpointing: true": "disable_gradient_checkpointing "
+    "the key recompute decides what is repeated": "disable_gradient_checkpointing "
     "gradient_checkpointing_kwargs use_reentrant_gc",
     "batches have no padding to save": "group_by_length",
     "data is tokenised at each start, with no cache": "overwrite_cache preprocessing_num_workers "
@@ -24,8 +24,6 @@ _REASONS_FOR_NO_EFFECT = {
     "the only log is trainer_state.json": "report_to run_name plot_loss logging_dir logging_first_step "
     "include_num_input_tokens_seen",
     "there is no evaluation": "per_device_eval_batch_size eval_steps",
-    "finetuning_type is full": "lora_rank lora_alpha lora_dropout lora_target additional_target "
-    "loraplus_lr_ratio use_rslora use_dora freeze_trainable_layers",
     "stage is sft": "pref_beta pref_loss pref_ftx dpo_label_smoothing simpo_gamma ref_model",
 }
 NO_EFFECT = {key: reason for reason, keys in _REASONS_FOR_NO_EFFECT.items() for key in keys.split()}
@@ -77,7 +75,8 @@ UNSUPPORTED = {
     "fp16": Unsupported("fp16 training", advice="Remove the key and set bf16: true"),
     "optim": Unsupported("an optimizer other than AdamW", ("adamw_torch", "adamw_torch_fused")),
     "resume_from_checkpoint": Unsupported("resuming"),
-    "adapter_name_or_path": Unsupported("loading an adapter", advice="Merge it into the model first"),
+    "adapter_name_or_path": Unsupported("loading an adapter", advice="Merge it in with tigon export"),
+    "pissa_init": Unsupported("PiSSA"),
     "quantization_bit": Unsupported("quantisation"),
     "train_from_scratch": Unsupported("training from random weights"),
     "rope_scaling": Unsupported("changing RoPE here", advice="Set it in the model's config.json"),
@@ -96,4 +95,16 @@ UNSUPPORTED = {
     "neftune_noise_alpha": Unsupported("NEFTune"),
     "logging_strategy": Unsupported("logging other than by steps", ("steps",)),
     "push_to_hub": Unsupported("uploading the model"),
+}
+
+EXPORT_NO_EFFECT = {
+    "template": "the model's own chat template is copied",
+    "trust_remote_code": NO_EFFECT["trust_remote_code"],
+    "finetuning_type": "the adapter says what it is",
+    "export_device": "merging runs on the CPU",
+}
+EXPORT_UNSUPPORTED = {
+    "export_legacy_format": Unsupported("saving pickles"),
+    "export_quantization_bit": Unsupported("quantisation"),
+    "export_hub_model_id": Unsupported("uploading the model"),
 }

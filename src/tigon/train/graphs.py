@@ -39,7 +39,7 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._stacks: dict[nn.ModuleList, _Stack] = {}
-        self._held_bytes = 0
+        self.held_bytes = 0
 
     @property
     def captured(self) -> int:
@@ -72,7 +72,7 @@ class Graphs:
             state.recordings[key] = _Recording(
                 blocks, rows, needs, capacity, starts, state.buffers, capturing
             )
-            self._held_bytes += torch.cuda.memory_reserved(rows[0].device) - before
+            self.held_bytes += torch.cuda.memory_reserved(rows[0].device) - before
         if key not in state.recordings:
             return blocks(rows, boundaries, live)
         recording = state.recordings[key]
@@ -85,9 +85,9 @@ class Graphs:
         device = self._stream.device
         needed = _ACTIVATIONS_PER_STREAM * stream_bytes
         free, total = torch.cuda.mem_get_info(device)
-        fits = self._held_bytes < _MEMORY_SHARE * total
+        fits = self.held_bytes < _MEMORY_SHARE * total
         # The largest batch so far must still fit beside the graphs.
-        fits = fits and torch.cuda.max_memory_allocated(device) + self._held_bytes + needed < total
+        fits = fits and torch.cuda.max_memory_allocated(device) + self.held_bytes + needed < total
         if fits and free < needed:
             torch.cuda.empty_cache()
             fits = torch.cuda.mem_get_info(device)[0] >= needed
@@ -117,18 +117,23 @@ class _Stack:
         self.sightings: Counter[Hashable] = Counter()
         # One recording's backward pass ends before another's forward pass begins, so they can share memory.
         self.pool = torch.cuda.graph_pool_handle()
-        stored = sum(parameter.numel() for parameter in stack.parameters()) / len(stack)
-        self.most_rows = _LAUNCH_FLOPS / (6 * _active_parameters(stack)) if stored < _LAUNCH_PARAMETERS else 0
+        stored = sum(parameter.numel() for parameter in stack.parameters())
+        # A replay would send the backward pass through frozen blocks that come before the trained ones.
+        suits = stored < _LAUNCH_PARAMETERS * len(stack) and (
+            not self.buffers or buffers_of(stack[0].parameters())
+        )
+        self.most_rows = _LAUNCH_FLOPS * len(stack) / (6 * (stored - _idle_parameters(stack))) if suits else 0
 
 
-def _active_parameters(stack: nn.ModuleList) -> float:
-    """Those that one row meets in the average block."""
-    total = float(sum(parameter.numel() for parameter in stack.parameters()))
+def _idle_parameters(stack: nn.ModuleList) -> float:
+    """Those of the experts that a row does not choose."""
     modules: Iterator[Any] = stack.modules()
-    for mixture in (module for module in modules if hasattr(module, "experts")):
-        idle = 1 - mixture.gate.top_k / len(mixture.gate.weight)
-        total -= idle * sum(parameter.numel() for parameter in mixture.experts.parameters())
-    return total / len(stack)
+    return sum(
+        (1 - mixture.gate.top_k / len(mixture.gate.weight)) * parameter.numel()
+        for mixture in modules
+        if hasattr(mixture, "experts")
+        for parameter in mixture.experts.parameters()
+    )
 
 
 class _Recording:

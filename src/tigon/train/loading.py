@@ -13,15 +13,15 @@ from tigon.models.families import family_of
 from tigon.train.checkpoint import Checkpoint
 
 
-def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device) -> PreTrainedModel:
-    """Builds the model on `device` and fills it a tensor at a time, so the host never holds all of it."""
+def unfilled_model(
+    checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype
+) -> PreTrainedModel:
+    """A model that the checkpoint fits. On the CPU, a weight takes no memory until it is written."""
     auto_class: Any = AutoModelForImageTextToText if family_of(config).multimodal else AutoModelForCausalLM
     try:
         with device, no_init_weights():
             # Tigon replaces attention, so the package that config.json may name need not be installed.
-            model: PreTrainedModel = auto_class.from_config(
-                config, dtype=checkpoint.dtype, attn_implementation="sdpa"
-            )
+            model: PreTrainedModel = auto_class.from_config(config, dtype=dtype, attn_implementation="sdpa")
     except (ArithmeticError, AssertionError, ValueError) as error:
         raise TigonError(
             f"transformers cannot build the model in {checkpoint.folder} ({error}). "
@@ -33,9 +33,14 @@ def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.d
     places = checkpoint.places(state)
     _check_shapes(checkpoint, places)
     _check_complete(checkpoint, places, state)
+    return model
 
+
+def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device) -> PreTrainedModel:
+    """Builds the model on `device` and fills it a tensor at a time, so the host never holds all of it."""
+    model = unfilled_model(checkpoint, config, device, checkpoint.dtype)
     filled_by: dict[int, str] = {}
-    for name, place in places.items():
+    for name, place in checkpoint.places(model.state_dict()).items():
         # Moving first leaves any transposition to the device, which is far quicker at it.
         stored = checkpoint.read(name).to(device)
         first = filled_by.setdefault(place.data_ptr(), name)

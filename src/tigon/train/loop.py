@@ -19,7 +19,7 @@ def run_steps(step: TrainingStep, loaded: Iterable[LoadedStep], schedule: Schedu
     in_flight: deque[_QueuedStep] = deque()
     for planned, batches in loaded:
         factor = schedule.factor(planned.number)
-        result = step.run(batches, factor)
+        result = step.run(batches, factor, settles=False)
         record = partial(
             StepRecord,
             planned.number,
@@ -31,6 +31,7 @@ def run_steps(step: TrainingStep, loaded: Iterable[LoadedStep], schedule: Schedu
         in_flight.append(_QueuedStep(record, result))
         while in_flight and (len(in_flight) > 1 or in_flight[0].is_done()):
             yield in_flight.popleft().wait()
+    step.settle()
     while in_flight:
         yield in_flight.popleft().wait()
 

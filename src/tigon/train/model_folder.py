@@ -36,16 +36,16 @@ WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 _MEDIA_TOKEN_IDS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
 
 
-def find_model(name_or_path: str, files: Sequence[str]) -> Path:
+def find_model(name_or_path: str, files: Sequence[str], key: str = "model_name_or_path") -> Path:
     """A local folder as it is, or the hub's cached copy once `files` are in it."""
     local = expand_home(name_or_path)
     if local.is_dir():
         return local
-    missing = f"model_name_or_path: {name_or_path} is not a folder"
+    missing = f"{key}: {name_or_path} is not a folder"
     try:
         return Path(snapshot_download(name_or_path, allow_patterns=list(files)))
     except HFValidationError as error:
-        raise TigonError(f"{missing}. Give the folder that holds the model's config.json.") from error
+        raise TigonError(f"{missing}. Give the folder that holds its {files[0]}.") from error
     except Exception as error:  # The hub's client lets its HTTP library's own errors through.
         raise TigonError(
             f"{missing}, and fetching it from the Hugging Face hub failed ({_first_line(error)}). "

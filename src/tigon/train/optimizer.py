@@ -1,6 +1,6 @@
 """Clipping and AdamW in two passes over memory, with nothing read back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import groupby
 
@@ -29,7 +29,8 @@ class AdamW:
     """Takes (parameter, learning rate, weight decay) triples.
 
     With master weights, each narrow parameter has an fp32 copy, and its gradient and moments are fp32.
-    Without, all are in the parameter's dtype, and bf16 is rounded stochastically.
+    Without, all are in the parameter's dtype, and bf16 is rounded stochastically. `exact` may give
+    a master's first values, where they are finer than the parameter's.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class AdamW:
         epsilon: float = 1e-8,
         max_grad_norm: float = 1.0,
         seed: int = 0,
+        exact: Mapping[Tensor, Tensor] | None = None,
     ) -> None:
         if not entries:
             raise TigonError(
@@ -47,24 +49,37 @@ class AdamW:
             )
         self.parameters, self._rates, self._decays = (list(column) for column in zip(*entries, strict=True))
         self._settings = (*betas, epsilon, max_grad_norm)
-        device = self.parameters[0].device
-
-        def state(parameter: Tensor) -> Tensor:
-            return torch.zeros(
-                parameter.shape, dtype=torch.float32 if master_weights else parameter.dtype, device=device
-            )
-
-        def master(parameter: Tensor) -> Tensor:
-            narrow = master_weights and parameter.dtype != torch.float32
-            return parameter.detach().float() if narrow else torch.empty(0, device=device)
-
         self.gradients = [GradientBuffer(tensor) for tensor in _side_by_side(self.parameters, master_weights)]
-        self.masters = [master(parameter) for parameter in self.parameters]
-        self._first = [state(parameter) for parameter in self.parameters]
-        self._second = [state(parameter) for parameter in self.parameters]
-        self._steps = torch.zeros(len(entries), dtype=torch.int32, device=device).unbind()
-        generator = torch.Generator().manual_seed(seed)
-        self._seeds = torch.randint(2**32, (len(entries),), generator=generator, device="cpu").tolist()
+        self._generator = torch.Generator().manual_seed(seed)
+        starts = [
+            (exact or {}).get(p, p.detach()) if master_weights and p.dtype != torch.float32 else None
+            for p in self.parameters
+        ]
+        self._make_state(starts)
+
+    def _make_state(self, starts: Sequence[Tensor | None]) -> None:
+        self.masters = [
+            parameter.new_empty(0) if start is None else start.to(torch.float32, copy=True).contiguous()
+            for parameter, start in zip(self.parameters, starts, strict=True)
+        ]
+        self._first = [torch.zeros_like(gradient.tensor) for gradient in self.gradients]
+        self._second = [torch.zeros_like(gradient.tensor) for gradient in self.gradients]
+        self._steps, self._seeds = self._counters(len(self.parameters))
+
+    def _counters(self, count: int) -> tuple[Sequence[Tensor], list[int]]:
+        """Step counts, and seeds for the rounding."""
+        steps = torch.zeros(count, dtype=torch.int32, device=self.parameters[0].device).unbind()
+        return steps, torch.randint(2**32, (count,), generator=self._generator, device="cpu").tolist()
+
+    def settle(self, module: torch.nn.Module | None = None) -> None:
+        """Makes the current stream wait for the last update of a block, or of everything."""
+
+    def settle_all_but_blocks(self) -> None:
+        pass
+
+    def discard_gradients(self) -> None:
+        for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
+            gradient.written, parameter.grad = False, None
 
     def collecting(self) -> AbstractContextManager[None]:
         """Inside, Tigon's operators add gradients straight into `gradients`."""
@@ -84,21 +99,22 @@ class AdamW:
         reached = [i for i, gradient in enumerate(self.gradients) if gradient.written]
         if not reached:
             return torch.zeros((), device=self.parameters[0].device)
-        gradients = [self.gradients[i].tensor for i in reached]
-        norm: Tensor = kernels.gradient_norm(gradients)
+        norm: Tensor = kernels.gradient_norm([self.gradients[i].tensor for i in reached])
+        self._update(norm, reached, lr_factor)
+        self.discard_gradients()
+        return norm
+
+    def _update(self, norm: Tensor, reached: Sequence[int], lr_factor: float) -> None:
         state = (
             [column[i] for i in reached] for column in (self._first, self._second, self.masters, self._steps)
         )
         kernels.adamw_step(
             norm,
             [self.parameters[i] for i in reached],
-            gradients,
+            [self.gradients[i].tensor for i in reached],
             *state,
             [self._rates[i] * lr_factor for i in reached],
             [self._decays[i] for i in reached],
             [self._seeds[i] for i in reached],
             *self._settings,
         )
-        for gradient in self.gradients:
-            gradient.written = False
-        return norm

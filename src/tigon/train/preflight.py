@@ -19,12 +19,12 @@ def preflight(config: TrainConfig) -> list[Source]:
     return find_sources(config.dataset, config.dataset_dir, config.media_dir)
 
 
-def check_output_dir(output_dir: Path, *, overwrite: bool) -> None:
+def check_output_dir(output_dir: Path, *, overwrite: bool, key: str = "output_dir") -> None:
     """Leaves nothing behind, so that a run which fails later does not litter."""
     try:
         if output_dir.is_dir() and any(output_dir.iterdir()) and not overwrite:
             raise TigonError(
-                f"output_dir: {output_dir} already holds files. Choose another folder, or set "
+                f"{key}: {output_dir} already holds files. Choose another folder, or set "
                 "overwrite_output_dir: true to replace the model in it."
             )
         existing = next(
@@ -33,5 +33,5 @@ def check_output_dir(output_dir: Path, *, overwrite: bool) -> None:
         tempfile.TemporaryDirectory(dir=existing).cleanup()
     except OSError as error:
         raise TigonError(
-            f"output_dir: cannot write to {output_dir} ({error.strerror}). Choose another folder."
+            f"{key}: cannot write to {output_dir} ({error.strerror}). Choose another folder."
         ) from error

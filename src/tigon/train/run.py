@@ -13,7 +13,7 @@ from tigon.data.dataset import ChatDataset
 from tigon.data.loader import load_steps
 from tigon.data.order import SampleOrder
 from tigon.data.sources import Source
-from tigon.errors import TigonError
+from tigon.errors import TigonError, is_out_of_memory
 from tigon.train.briefing import Briefing
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
@@ -28,15 +28,18 @@ from tigon.train.model_folder import (
     read_model_config,
 )
 from tigon.train.progress import ProgressDisplay
-from tigon.train.saving import check_room, save_model
+from tigon.train.saving import check_room, save_adapters, save_model
 from tigon.train.schedule import plan_schedule
 from tigon.train.step import StepSettings, TrainingStep
+from tigon.train.throughput import Counts
 
 
 def train(
     config: TrainConfig, sources: Sequence[Source], no_effect: Mapping[str, str], console: Console
 ) -> None:
-    briefing = Briefing(console, config)
+    on_gpu = not config.use_cpu and torch.cuda.is_available()
+    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    briefing = Briefing(console, config, device)
     folder = find_model(config.model_name_or_path, SIDE_FILES)
     model_config = read_model_config(folder)
     encoder = read_chat_encoder(
@@ -61,17 +64,21 @@ def train(
     briefing.data(dataset, order, schedule)
 
     checkpoint = Checkpoint(find_model(config.model_name_or_path, WEIGHT_FILES))
-    check_room(config.output_dir, checkpoint)
-    device = (
-        torch.device("cuda", 0) if not config.use_cpu and torch.cuda.is_available() else torch.device("cpu")
-    )
+    check_room(config.output_dir, checkpoint, 0 if config.finetuning_type == "lora" else checkpoint.nbytes)
+    labelled, lengths, image_tokens = dataset.largest(config.per_device_train_batch_size)
+    patches_per_token = model_config.vision_config.spatial_merge_size**2 if image_tokens else 0
+    largest = Counts(labelled, lengths, [tokens * patches_per_token for tokens in image_tokens])
     history = History(schedule.total_steps, schedule.logging_steps)
     torch.manual_seed(config.seed)
 
     with _explaining_out_of_memory(config, device):
         with console.status("Loading the weights"):
-            step = TrainingStep(load_model(checkpoint, model_config, device), _step_settings(config), device)
-        briefing.model(step, checkpoint, device)
+            model = load_model(checkpoint, model_config, device)
+            step = TrainingStep(model, _step_settings(config, on_gpu), device, largest)
+        if step.adapters:
+            check_room(config.output_dir, checkpoint, sum(t.nbytes for t in step.adapters.tensors().values()))
+        briefing.model(step, checkpoint)
+        briefing.memory(step, largest)
 
         started = time.perf_counter()
         loaded = load_steps(
@@ -93,14 +100,20 @@ def train(
             f"Check the weights in {checkpoint.folder} for NaN and infinity."
         )
     with console.status("Saving the model"):
-        state = history.trainer_state(config.per_device_train_batch_size)
-        save_model(step.model, checkpoint, config.output_dir, {"trainer_state.json": state})
+        documents = {"trainer_state.json": history.trainer_state(config.per_device_train_batch_size)}
+        if step.adapters:
+            save_adapters(step.adapters, checkpoint, config.model_name_or_path, config.output_dir, documents)
+        else:
+            save_model(step.model, checkpoint, config.output_dir, documents)
     skipped = f", {history.skipped_steps} steps skipped" if history.skipped_steps else ""
     console.print(f"Trained on {history.tokens:,} tokens in {elapsed}{skipped}. Saved in {config.output_dir}")
 
 
-def _step_settings(config: TrainConfig) -> StepSettings:
+def _step_settings(config: TrainConfig, on_gpu: bool) -> StepSettings:
+    # The CPU's memory is not planned, so there the user's hint stands.
+    follows_hint = not on_gpu and config.recompute == "auto" and config.gradient_checkpointing
     return StepSettings(
+        method=config.method,
         precision=config.step_precision,
         learning_rate=config.learning_rate,
         vision_lr=config.vision_lr,
@@ -115,7 +128,8 @@ def _step_settings(config: TrainConfig) -> StepSettings:
         freeze_vision_tower=config.freeze_vision_tower,
         freeze_multi_modal_projector=config.freeze_multi_modal_projector,
         freeze_language_model=config.freeze_language_model,
-        gradient_checkpointing=config.recomputes_layers,
+        recompute="layer" if follows_hint else config.recompute,
+        offload=config.offload if on_gpu else "none",
         cuda_graphs=config.cuda_graphs,
         deterministic=config.full_determinism,
         seed=config.seed,
@@ -127,25 +141,25 @@ def _explaining_out_of_memory(config: TrainConfig, device: torch.device) -> Iter
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        # Only torch's own GPU allocations raise OutOfMemoryError; the CPU's and the operators' just say so.
-        said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-        if not said and not isinstance(error, torch.OutOfMemoryError | MemoryError):
+        if not is_out_of_memory(error):
             raise
         remedies = []
         if (size := config.per_device_train_batch_size) > 1:
             remedies.append(
                 f"lower per_device_train_batch_size ({size}) and raise gradient_accumulation_steps"
             )
-        if not config.recomputes_layers:
-            remedies.append("set gradient_checkpointing: true")
-        if config.cuda_graphs and device.type == "cuda" and not config.recomputes_layers:
+        if device.type == "cpu" and config.recompute != "layer":
+            remedies.append("set recompute: layer")
+        if device.type == "cuda" and (config.recompute, config.offload) != ("layer", "all"):
+            remedies.append("set recompute: layer and offload: all")
+        if config.cuda_graphs and device.type == "cuda":
             remedies.append("set cuda_graphs: false")
         if not config.pure_bf16:
             remedies.append("set pure_bf16: true, which halves the memory for weights and optimizer state")
         remedies.append(
             f"lower cutoff_len ({config.cutoff_len}) or image_max_pixels ({config.image_max_pixels})"
         )
-        remedies.append("freeze more of the model, or train a smaller one")
+        remedies.append("use LoRA, freeze more of the model, or train a smaller one")
         raise TigonError(
             "\n  ".join([f"Out of memory on {device}. Any of these needs less:", *remedies])
         ) from error

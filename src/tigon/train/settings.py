@@ -4,10 +4,32 @@ from dataclasses import dataclass
 from typing import Literal
 
 Precision = Literal["fp32", "bf16", "pure_bf16"]
+RecomputeSetting = Literal["auto", "none", "mlp", "products", "layer"]
+OffloadSetting = Literal["auto", "none", "activations", "optimizer", "all"]
+
+
+@dataclass(frozen=True)
+class Lora:
+    targets: tuple[str, ...] = ("all",)
+    rank: int = 8
+    alpha: float = 16
+    dropout: float = 0.0
+    rank_stabilized: bool = False
+    dora: bool = False
+    b_rate_factor: float = 1.0  # LoRA+
+    whole_modules: tuple[str, ...] = ()  # Trained in full, and saved with the adapter.
+
+
+@dataclass(frozen=True)
+class LastLayers:
+    count: int = 2  # The first ones, if negative.
+    modules: tuple[str, ...] = ("all",)
+    extra_modules: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class StepSettings:
+    method: Lora | LastLayers | None = None  # None trains whole parts.
     precision: Precision = "bf16"
     learning_rate: float = 5e-5
     vision_lr: float | None = None
@@ -24,7 +46,8 @@ class StepSettings:
     # The deepstack mergers belong to the tower, as in LLaMA-Factory, unless this moves them.
     deepstack_is_projector: bool = False
     freeze_language_model: bool = False
-    gradient_checkpointing: bool = False
+    recompute: RecomputeSetting = "auto"
+    offload: OffloadSetting = "auto"
     cuda_graphs: bool = True
     deterministic: bool = False
     seed: int = 42

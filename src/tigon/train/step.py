@@ -1,22 +1,34 @@
 """One optimizer step over packed micro-batches. Nothing in it waits for the GPU."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tigon.errors import is_out_of_memory
 from tigon.models.batch import PackedBatch
 from tigon.models.head import balance_loss
+from tigon.models.holding import Holding
 from tigon.models.passes import PASS, Pass
 from tigon.models.patcher import accelerate
 from tigon.train.graphs import Graphs
 from tigon.train.groups import group_parameters
+from tigon.train.host_optimizer import HostAdamW
+from tigon.train.lora import add_adapters
+from tigon.train.memory import Plan, Planner, room_on
+from tigon.train.offload import ActivationOffload
 from tigon.train.optimizer import AdamW
-from tigon.train.settings import StepSettings
+from tigon.train.settings import Lora, StepSettings
+from tigon.train.throughput import BatchCounts, Counts
 
 __all__ = ["StepResult", "StepSettings", "TrainingStep"]
+
+_RETREAT = 0.8  # of what the model predicted, after a step has run out of memory all the same
 
 
 class StepResult(NamedTuple):
@@ -26,84 +38,149 @@ class StepResult(NamedTuple):
 
 
 class TrainingStep:
-    def __init__(self, model: PreTrainedModel, settings: StepSettings, device: torch.device) -> None:
-        self.model = model.to(device).train()
-        self.report = accelerate(model)
+    """The `largest` micro-batch decides whether the optimizer's state can stay on the device."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        settings: StepSettings,
+        device: torch.device,
+        largest: BatchCounts | None = None,
+    ) -> None:
+        self.model = model.to(device)
+        method = settings.method
+        self.adapters = add_adapters(model, method, settings) if isinstance(method, Lora) else None
+        self.report = accelerate(model.train())
         self.groups = group_parameters(model, settings)
         self._settings = settings
         self._device = device
         # By default cuBLAS may round the parts of a long sum to bf16.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-        if settings.gradient_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-            # Only reentrant checkpointing needs it, and it would send a backward pass through frozen parts.
-            model.disable_input_require_grads()
-
-        on_gpu = device.type == "cuda"
-        self._copy_stream = torch.cuda.Stream(device) if on_gpu else None
-        # A wrapped module's gradients go through autograd, which a replay would leave out.
-        replays = (
-            on_gpu and settings.cuda_graphs and not (settings.gradient_checkpointing or self.report.skipped)
-        )
-        self.graphs = Graphs(device) if replays else None
         if settings.deterministic:
             torch.use_deterministic_algorithms(True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
-        trained = [
-            (name, p, group.learning_rate)
-            for group in self.groups
-            if group.trains
-            for name, p in group.parameters.items()
-        ]
-        self._names = [name for name, _, _ in trained]
-        # Masters start from the weights as loaded, which may be finer than bf16.
-        exact = [
-            p.data if settings.precision == "bf16" and p.dtype != torch.bfloat16 else None
-            for _, p, _ in trained
-        ]
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(
-                torch.float32 if settings.precision == "fp32" else torch.bfloat16
-            ).contiguous()
-        self._optimizer = AdamW(
-            [(p, rate, settings.weight_decay if p.dim() > 1 else 0.0) for _, p, rate in trained],
-            master_weights=settings.precision == "bf16",
-            betas=(settings.adam_beta1, settings.adam_beta2),
-            epsilon=settings.adam_epsilon,
-            max_grad_norm=settings.max_grad_norm,
-            seed=settings.seed,
-        )
-        for master, values in zip(self._optimizer.masters, exact, strict=True):
-            if values is not None:
-                master.copy_(values)
+        self._planner = Planner(model, settings, device)
+        self._optimizer = self._make_optimizer(largest or Counts())
+        self.room = room_on(device)
+        self.offload = ActivationOffload(device)
+        on_gpu = device.type == "cuda"
+        self._copy_stream = torch.cuda.Stream(device) if on_gpu else None
+        # A wrapped module's gradients go through autograd, which a replay would leave out.
+        replays = on_gpu and settings.cuda_graphs and not (self.report.skipped or self.offloads_optimizer)
+        self.graphs = Graphs(device) if replays else None
 
-    def run(self, batches: Sequence[PackedBatch], lr_factor: float = 1.0) -> StepResult:
-        loss, accuracy = self.accumulate(batches)
-        return StepResult(loss, self._optimizer.step(lr_factor), accuracy)
+    @property
+    def offloads_optimizer(self) -> bool:
+        return isinstance(self._optimizer, HostAdamW)
+
+    def plan(self, batch: BatchCounts) -> Plan:
+        return self._planner.plan(batch, self.room - (self.graphs.held_bytes if self.graphs else 0))
+
+    def run(
+        self, batches: Sequence[PackedBatch], lr_factor: float = 1.0, *, settles: bool = True
+    ) -> StepResult:
+        """Unless it settles, the update may go on into the next step, so only that may read weights."""
+        while True:
+            try:
+                loss, accuracy = self.accumulate(batches)
+                break
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or not self._retreat(batches):
+                    raise
+        norm = self._optimizer.step(lr_factor)
+        if settles:
+            self.settle()
+        return StepResult(loss, norm, accuracy)
+
+    def settle(self) -> None:
+        self._optimizer.settle()
 
     def accumulate(self, batches: Sequence[PackedBatch]) -> tuple[Tensor, Tensor]:
         """Forward and backward. The loss is the sum over labelled tokens, divided once by their number."""
         labelled = max(1, sum(batch.labelled for batch in batches))
         balance = self._settings.moe_aux_loss_coef / max(1, len(batches))
         total, correct = torch.zeros(2, device=self._device)
+        self._optimizer.settle_all_but_blocks()
         with self._optimizer.collecting():
             for batch in batches:
-                current = Pass(
-                    self._on_device(batch),
-                    needs_load=balance != 0,
-                    label_smoothing=self._settings.label_smoothing,
-                )
-                current.runner = self.graphs
-                loss = self.model(num_items_in_batch=labelled, skip_logits=True, **{PASS: current}).loss
-                if current.loads:
-                    loss = loss + balance * balance_loss(current.loads, batch.tokens)
-                # With the language model frozen, a batch of text alone reaches nothing that trains.
-                if loss.requires_grad:
-                    loss.backward()
-                    self._optimizer.absorb()
+                with self._pass_over(batch, needs_load=balance != 0) as current:
+                    loss = self.model(num_items_in_batch=labelled, skip_logits=True, **{PASS: current}).loss
+                    if current.loads:
+                        loss = loss + balance * balance_loss(current.loads, batch.tokens)
+                    self.settle()
+                    # With the language model frozen, a batch of text alone reaches nothing that trains.
+                    if loss.requires_grad:
+                        loss.backward()
+                        self._optimizer.absorb()
                 total, correct = total + loss.detach(), correct + current.correct
         return total, correct / labelled
+
+    def gradients(self) -> dict[str, Tensor]:
+        """What `accumulate` has added up since the last update, unclipped."""
+        names = (name for group in self.groups if group.trains for name in group.parameters)
+        pairs = zip(names, self._optimizer.gradients, strict=True)
+        return {name: gradient.tensor for name, gradient in pairs if gradient.written}
+
+    def _make_optimizer(self, largest: BatchCounts) -> AdamW:
+        settings = self._settings
+        entries = [
+            (p, group.learning_rate, settings.weight_decay if p.dim() > 1 else 0.0)
+            for group in self.groups
+            if group.trains
+            for p in group.parameters.values()
+        ]
+        has_masters = settings.precision == "bf16"
+        dtype = torch.float32 if settings.precision == "fp32" else torch.bfloat16
+        # Masters start from the weights as loaded, which may be finer than bf16.
+        exact = {p: p.data for p, _, _ in entries if has_masters and p.dtype != dtype}
+        for parameter in self.model.parameters():
+            parameter.data = parameter.data.to(dtype).contiguous()
+        options: dict[str, Any] = {
+            "betas": (settings.adam_beta1, settings.adam_beta2),
+            "epsilon": settings.adam_epsilon,
+            "max_grad_norm": settings.max_grad_norm,
+            "seed": settings.seed,
+            "exact": exact,
+        }
+        # A gradient, two moments and perhaps a master.
+        state_bytes = sum(p.numel() for p, _, _ in entries) * (16 if has_masters else 3 * dtype.itemsize)
+        room = room_on(self._device) + sum(values.nbytes for values in exact.values()) - state_bytes
+        if settings.offload in ("optimizer", "all") or (
+            settings.offload == "auto" and not self._planner.plan(largest, room).fits
+        ):
+            return HostAdamW(entries, has_masters, blocks=self._planner.blocks, **options)
+        return AdamW(entries, has_masters, **options)
+
+    @contextmanager
+    def _pass_over(self, batch: PackedBatch, needs_load: bool) -> Iterator[Pass]:
+        plan = self.plan(batch)
+        current = Pass(
+            self._on_device(batch), needs_load=needs_load, label_smoothing=self._settings.label_smoothing
+        )
+        current.holding = Holding(plan.levels, partial(self._around_block, plan.offloads))
+        current.runner = None if plan.levels or plan.offloads else self.graphs
+        try:
+            yield current
+        finally:
+            if plan.offloads:
+                self.offload.finish()
+
+    def _around_block(self, offloads: bool, block: nn.Module) -> Any:
+        self._optimizer.settle(block)
+        return self.offload.block() if offloads else nullcontext()
+
+    def _retreat(self, batches: Sequence[PackedBatch]) -> bool:
+        """Plans for less memory from now on, if that changes anything."""
+        before = list(map(self.plan, batches))
+        self.room = int(_RETREAT * min(self.room, max(plan.needed_bytes for plan in before)))
+        if list(map(str, before)) == [str(self.plan(batch)) for batch in batches]:
+            return False
+        warnings.warn(
+            "The step ran out of memory, so it starts again and keeps less from now on.", stacklevel=1
+        )
+        self._optimizer.discard_gradients()
+        return True
 
     def _on_device(self, batch: PackedBatch) -> PackedBatch:
         """The host runs ahead, so on a stream of its own the copy overlaps the micro-batch before."""
@@ -115,8 +192,3 @@ class TrainingStep:
         compute.wait_stream(self._copy_stream)
         moved.record_stream(compute)
         return moved
-
-    def gradients(self) -> dict[str, Tensor]:
-        """What `accumulate` has added up since the last update, unclipped."""
-        pairs = zip(self._names, self._optimizer.gradients, strict=True)
-        return {name: gradient.tensor for name, gradient in pairs if gradient.written}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
+
+from tigon.models.adapters import active_copy
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. A card takes the first entry whose words are all in
 # its name, so the slower variants of a chip come before the chip.
@@ -46,6 +48,12 @@ class BatchCounts(Protocol):
     def frame_lengths(self) -> Sequence[int]: ...
 
 
+class Counts(NamedTuple):
+    labelled: int = 0
+    sample_lengths: Sequence[int] = ()
+    frame_lengths: Sequence[int] = ()
+
+
 class FlopCounter:
     """Counts the necessary FLOPs of a batch's forward and backward pass.
 
@@ -70,7 +78,9 @@ class FlopCounter:
             self._text.add_layer(layer, width / 2, media_trains, expert_share)
 
         hidden_trains = self._text.backward or _trains(text.norm)
-        self._per_label = _product_flops([stock.lm_head.weight], input_gradient=hidden_trains)
+        self._per_label = _product_flops(
+            active_copy(stock.lm_head).parameters(), input_gradient=hidden_trains
+        )
 
     def __call__(self, batch: BatchCounts) -> float:
         return (
@@ -104,8 +114,8 @@ class _Stack:
         self, layer: nn.Module, attention_width: float, input_trains: bool = False, expert_share: float = 1.0
     ) -> None:
         self.backward = self.backward or input_trains or _trains(layer)
-        dense = [weight for weight in layer.parameters() if weight.ndim == 2]
-        experts = [weight for weight in layer.parameters() if weight.ndim == 3]
+        dense = [weight for name, weight in layer.named_parameters() if ".experts." not in name]
+        experts = [weight for name, weight in layer.named_parameters() if ".experts." in name]
         self.per_token += _product_flops(dense, input_gradient=self.backward)
         self.per_token += _product_flops(experts, input_gradient=self.backward) * expert_share
         # Scores and weighted values are two products; their gradients are four more.

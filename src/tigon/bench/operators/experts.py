@@ -20,7 +20,9 @@ Experts = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torc
 def problems(device: torch.device) -> Iterator[Problem]:
     for tokens in (8192, 32768):
         for skewed in (False, True):
-            yield problem(tokens, experts=128, top_k=8, width=2048, expert_width=768, device=device, skewed=skewed)
+            yield problem(
+                tokens, experts=128, top_k=8, width=2048, expert_width=768, device=device, skewed=skewed
+            )
 
 
 def other_shapes(device: torch.device) -> Iterator[Problem]:
@@ -44,7 +46,13 @@ def draw_scores(tokens: int, experts: int, skewed: bool, device: torch.device) -
 
 
 def problem(
-    tokens: int, experts: int, top_k: int, width: int, expert_width: int, device: torch.device, skewed: bool = False
+    tokens: int,
+    experts: int,
+    top_k: int,
+    width: int,
+    expert_width: int,
+    device: torch.device,
+    skewed: bool = False,
 ) -> Problem:
     def weights() -> tuple[torch.Tensor, torch.Tensor]:
         gate_up = normal(experts, 2 * expert_width, width, device=device, std=0.02)
@@ -67,7 +75,8 @@ def problem(
 
     return Problem(
         "experts",
-        f"{tokens:,} tokens, top {top_k} of {experts}, {width:,} x {expert_width:,}" + (", skewed" if skewed else ""),
+        f"{tokens:,} tokens, top {top_k} of {experts}, {width:,} x {expert_width:,}"
+        + (", skewed" if skewed else ""),
         [
             Contender(OURS, partial(set_up, ops.experts, torch.int32, torch.float32)),
             Contender("six bare products", floor),

@@ -48,12 +48,12 @@ class System(ABC):
         """Takes a stock model, and may change it in place."""
 
 
-def step_settings(case: Case, setting: Setting) -> StepSettings:
+def step_settings(case: Case) -> StepSettings:
     """The one statement of what trains and how, which the peers follow too."""
     return StepSettings(
+        method=case.workload.lora,
         precision=case.precision,
         freeze_vision_tower=case.workload.freeze_vision_tower,
         freeze_multi_modal_projector=False,
         deepstack_is_projector=True,
-        gradient_checkpointing=setting.checkpointing,
     )

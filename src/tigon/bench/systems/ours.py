@@ -20,10 +20,10 @@ class Tigon(System):
     name = OURS
 
     def describe(self, case: Case, setting: Setting) -> str:
-        return "packed, checkpointing" if setting.checkpointing else "packed"
+        return "packed"
 
     def trainer(self, model: PreTrainedModel, case: Case, setting: Setting, device: torch.device) -> Trainer:
-        step = TrainingStep(model, step_settings(case, setting), device)
+        step = TrainingStep(model, step_settings(case), device)
         print(step.report, file=sys.stderr)
         return _PackedTrainer(step, device)
 
@@ -32,9 +32,14 @@ class _PackedTrainer:
     def __init__(self, step: TrainingStep, device: torch.device) -> None:
         self._step = step
         self._device = device
+        self._last_plan = ""
 
     def prepare(self, samples: StepSamples) -> Callable[[], Outcome]:
         batches = [pack_samples(micro_batch, self._step.model.config) for micro_batch in samples]
+        plan = self._step.plan(batches[0])
+        if str(plan) != self._last_plan:
+            self._last_plan = str(plan)
+            print(f"  recompute: {plan}; {plan.needed_bytes / 2**30:.1f} GiB predicted", file=sys.stderr)
         if self._device.type == "cuda":
             batches = [batch.pin_memory() for batch in batches]
 

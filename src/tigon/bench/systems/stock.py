@@ -16,6 +16,7 @@ from tigon.bench.systems.base import Outcome, Setting, System, Trainer, step_set
 from tigon.bench.workloads import Case
 from tigon.models.batch import IGNORED_LABEL, Sample
 from tigon.train.groups import group_parameters
+from tigon.train.lora import add_adapters
 
 
 class Stock(System):
@@ -49,7 +50,7 @@ class StockTrainer:
         self._model = model.train()
         self._device = device
         self._one_sample_at_a_time = setting.one_sample_at_a_time
-        self._settings = step_settings(case, setting)
+        self._settings = step_settings(case)
         self._autocast = case.precision == "bf16"
 
         # cuDNN is the fastest, but plans anew at every length that it has not seen.
@@ -57,6 +58,8 @@ class StockTrainer:
         if not case.fresh_shapes:
             self._attention.insert(0, SDPBackend.CUDNN_ATTENTION)
 
+        if case.workload.lora:
+            add_adapters(model, case.workload.lora, self._settings)
         if setting.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
             # The hook that this removes would send a backward pass through a frozen vision tower.

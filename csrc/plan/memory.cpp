@@ -1,0 +1,111 @@
+#include "plan/memory.h"
+
+#include <algorithm>
+
+#include "kernels/dispatch/dispatch.h"
+
+namespace tigon {
+namespace {
+
+constexpr int64_t kWord = 4;  // an fp32 value or an index
+
+int64_t inner_rows(const StackShape& stack) {
+  return stack.experts > 0 ? slots_for(stack.rows * stack.top_k, stack.experts) : stack.rows;
+}
+int64_t first_product_width(const StackShape& stack) {
+  return stack.inner_width * (stack.is_gated != 0 ? 2 : 1);
+}
+int64_t qkv_width(const StackShape& stack) { return stack.query_width + 2 * stack.key_width; }
+
+// What a block's backward pass allocates on top of all that it would keep with no recomputation.
+int64_t working_bytes(const StepShape& step, const StackShape& stack) {
+  const int64_t bytes = step.element_bytes;
+  const int64_t stream = stack.rows * stack.width * bytes;
+  const int64_t pre_activation = inner_rows(stack) * first_product_width(stack) * bytes;
+  const int64_t activated = inner_rows(stack) * stack.inner_width * bytes;
+  int64_t mlp = pre_activation + std::max(activated, 2 * stream);
+  if (stack.experts > 0) {
+    const int64_t routed = inner_rows(stack) * stack.width * bytes;
+    mlp = pre_activation + routed + (step.gathers_in_products != 0 ? stream : activated);
+  }
+  // By then the pre-activation is gone. Attention rotates q and k again, and sums its gradients in fp32.
+  const int64_t attention =
+      stack.rows * (qkv_width(stack) * (2 * bytes + kWord) + stack.query_width * bytes) - pre_activation;
+  return stream + std::max(mlp, attention);
+}
+
+int64_t head_bytes(const StepShape& step) {
+  const StackShape& text = step.text;
+  const int64_t logits = std::min(step.logit_rows, step.labelled) * step.vocabulary * step.element_bytes;
+  const bool sums_chunks = step.head_trains != 0 && step.labelled > step.logit_rows;
+  const int64_t rows = 2 * text.rows + 2 * step.labelled;
+  return logits + rows * text.width * step.element_bytes +
+         (sums_chunks ? step.vocabulary * text.width * kWord : 0);
+}
+
+// The pixels, the rotary tables, and what the mergers take, keep and give.
+int64_t lasting_bytes(const StepShape& step) {
+  const StackShape& vision = step.vision;
+  const auto table = [](const StackShape& stack) {
+    return stack.heads > 0 ? stack.rows * stack.query_width / stack.heads * kWord : 0;
+  };
+  const int64_t merged = step.mergers * vision.rows * (3 * vision.width + step.text.width / 2);
+  return vision.rows * step.patch_width * (kWord + step.element_bytes) + merged * step.element_bytes +
+         table(vision) + table(step.text);
+}
+
+struct StackBytes {
+  int64_t held = 0;  // once its forward pass is over
+  int64_t peak = 0;
+};
+
+StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std::vector<Recompute>& levels,
+                       bool offloads) {
+  const int64_t running = kept_bytes(stack, step.element_bytes, Recompute::none) + working_bytes(step, stack);
+  StackBytes total{.peak = running};
+  for (const Recompute level : levels) {
+    total.peak = std::max(total.peak, total.held + running);
+    // One block's tensors are always on their way, out or back.
+    total.held = (offloads ? 0 : total.held) + kept_bytes(stack, step.element_bytes, level);
+  }
+  return total;
+}
+
+}  // namespace
+
+int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute level) {
+  int64_t elements = stack.rows * stack.width;
+  int64_t words = 0;
+  if (level <= Recompute::products) {
+    elements += stack.rows * stack.query_width;
+    words += stack.rows * stack.heads;
+  }
+  if (level <= Recompute::mlp) {
+    elements += stack.rows * (qkv_width(stack) + stack.width);
+    words += stack.rows * 4;  // two norms' moments
+  }
+  if (level <= Recompute::mlp && stack.experts > 0) {
+    elements += stack.rows * (stack.width + stack.experts);
+    words += 3 * stack.rows * stack.top_k + 2 * inner_rows(stack);
+  }
+  if (level == Recompute::none) elements += inner_rows(stack) * first_product_width(stack);
+  return elements * element_bytes + words * kWord;
+}
+
+double repeated_flops(const StackShape& stack, Recompute level) {
+  int64_t columns = 0;
+  if (level >= Recompute::mlp) columns += stack.top_k * first_product_width(stack);
+  if (level >= Recompute::products) columns += qkv_width(stack) + stack.query_width + stack.experts;
+  const int64_t pairs = level == Recompute::layer ? stack.attended_pairs : 0;
+  return 2.0 * static_cast<double>(stack.rows * stack.width) * static_cast<double>(columns) +
+         4.0 * static_cast<double>(pairs) * static_cast<double>(stack.query_width);
+}
+
+int64_t peak_bytes(const StepShape& step, const Saving& saving) {
+  const StackBytes vision = stack_bytes(step, step.vision, saving.vision, saving.offloads);
+  const StackBytes text = stack_bytes(step, step.text, saving.text, saving.offloads);
+  const int64_t after_vision = std::max(text.peak, text.held + head_bytes(step));
+  return lasting_bytes(step) + std::max(vision.peak, vision.held + after_vision);
+}
+
+}  // namespace tigon

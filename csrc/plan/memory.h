@@ -1,0 +1,57 @@
+// The device memory that a micro-batch needs beyond weights, gradients and optimizer state. It follows what
+// the operators in csrc/ops keep and allocate.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace tigon {
+
+// What a block repeats in the backward pass. Norms and activations are repeated at every level.
+enum class Recompute : int32_t {
+  none,
+  mlp,       // the first product of the MLP or the experts
+  products,  // all but attention itself
+  layer,
+};
+constexpr int kRecomputeLevels = 4;
+
+// The text layers or the vision blocks, with a micro-batch's rows in them.
+struct StackShape {
+  int64_t blocks = 0;  // those that the backward pass reaches
+  int64_t width = 0;
+  int64_t query_width = 0;
+  int64_t key_width = 0;
+  int64_t heads = 0;
+  int64_t inner_width = 0;  // of the activation's output
+  int64_t is_gated = 0;
+  int64_t experts = 0;
+  int64_t top_k = 1;
+  int64_t rows = 0;
+  int64_t attended_pairs = 0;  // of a query and a key
+};
+
+struct StepShape {
+  StackShape text;
+  StackShape vision;
+  int64_t element_bytes = 2;
+  int64_t vocabulary = 0;
+  int64_t labelled = 0;
+  int64_t logit_rows = 0;  // in one chunk of the loss
+  int64_t head_trains = 0;
+  int64_t patch_width = 0;
+  int64_t mergers = 0;
+  int64_t gathers_in_products = 0;  // whether the experts read tokens where they lie
+};
+
+struct Saving {
+  std::vector<Recompute> text;
+  std::vector<Recompute> vision;
+  bool offloads = false;  // What blocks keep waits in host memory.
+};
+
+int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute level);
+double repeated_flops(const StackShape& stack, Recompute level);
+int64_t peak_bytes(const StepShape& step, const Saving& saving);
+
+}  // namespace tigon

@@ -1,0 +1,171 @@
+"""Gives a model its LoRA adapters, which are PEFT's own layers, and writes them in PEFT's format."""
+
+import copy
+import re
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from tigon.data.files import read_json_object
+from tigon.errors import TigonError
+from tigon.models.adapters import BANKS, is_lora
+from tigon.train.groups import part_of, require_known
+from tigon.train.settings import Lora, StepSettings
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILE = "adapter_model.safetensors"
+
+_TIED_WARNING = ".*tie_word_embeddings"  # It concerns merging, which `tigon export` gets right.
+_GATE_UP, _DOWN = BANKS
+_BANKS_OF_TARGET = {
+    "experts": BANKS,
+    "gate_proj": (_GATE_UP,),
+    "up_proj": (_GATE_UP,),
+    _GATE_UP: (_GATE_UP,),
+    _DOWN: (_DOWN,),
+}
+
+
+@dataclass(frozen=True)
+class Adapters:
+    peft_model: Any  # It wraps the model, which was changed in place.
+    notes: list[str]
+
+    def tensors(self) -> dict[str, Tensor]:
+        from peft import get_peft_model_state_dict
+
+        return dict(get_peft_model_state_dict(self.peft_model, save_embedding_layers=False))
+
+    def write_config(self, folder: Path, base_model: str) -> None:
+        config = copy.deepcopy(self.peft_model.peft_config["default"])
+        config.inference_mode, config.base_model_name_or_path = True, base_model
+        config.save_pretrained(str(folder))
+
+
+def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
+    from peft import LoraConfig, get_peft_model
+
+    projections, banks = _find_targets(model, lora.targets, settings)
+    require_known(
+        "additional_target", lora.whole_modules, dict(model.named_parameters(remove_duplicate=False))
+    )
+    if banks and lora.dora:
+        raise TigonError(
+            "use_dora cannot adapt routed experts. Turn it off, or take them out of lora_target."
+        )
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,  # type: ignore[arg-type]
+        # PEFT refuses dropout beside experts, whose deltas it builds whole. The layers get theirs below.
+        lora_dropout=0.0 if banks else lora.dropout,
+        use_rslora=lora.rank_stabilized,
+        use_dora=lora.dora,
+        target_modules=_shortest_names(projections, (name for name, _ in model.named_modules())),
+        target_parameters=sorted({f"mlp.experts.{bank}" for bank in banks}) or None,
+        modules_to_save=list(lora.whole_modules) or None,
+    )
+    try:
+        with model.device, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _TIED_WARNING)
+            peft_model = get_peft_model(model, config, autocast_adapter_dtype=False)
+    except (TypeError, ValueError) as error:
+        raise TigonError(f"PEFT cannot add these adapters: {error}") from error
+    for layer in filter(is_lora, model.modules()) if banks and lora.dropout else ():
+        layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
+    return Adapters(peft_model, _notes(model, lora, banks))
+
+
+def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
+    from peft import PeftModel
+
+    place = f"adapter_name_or_path: {folder}"
+    for name in (CONFIG_FILE, WEIGHT_FILE):
+        if not (folder / name).is_file():
+            raise TigonError(f"{place} has no {name}. Give a LoRA adapter's folder.")
+    if (kind := read_json_object(folder / CONFIG_FILE).get("peft_type")) != "LORA":
+        raise TigonError(f"{place} holds a {kind} adapter, and only LoRA is supported.")
+    advice = "Use the model that it was trained on."
+    try:
+        stored = safe_open(folder / WEIGHT_FILE, "pt").keys()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _TIED_WARNING)
+            warnings.filterwarnings("error", ".*missing adapter keys")
+            peft_model = PeftModel.from_pretrained(
+                model, folder, is_trainable=trainable, autocast_adapter_dtype=False, torch_device="cpu"
+            )
+    except SafetensorError as error:
+        raise TigonError(f"{place}: {WEIGHT_FILE} is damaged ({error}). Copy it again.") from error
+    except Exception as error:  # PEFT lets each library's own errors through.
+        cause = " ".join(str(error).split())[:300]
+        raise TigonError(f"{place} does not fit this model ({cause}). {advice}") from error
+    adapters = Adapters(peft_model, [f"LoRA goes on from {folder}"])
+    # PEFT skips factors that it has no place for. Older adapters name each expert, and are converted.
+    unused = {
+        n for n in stored if ".lora_" in n and not re.search(r"\.experts\.\d", n)
+    } - adapters.tensors().keys()
+    if unused:
+        raise TigonError(f"{place} does not fit this model, which has no {min(unused)}. {advice}")
+    return adapters
+
+
+def _find_targets(
+    model: nn.Module, targets: Iterable[str], settings: StepSettings
+) -> tuple[set[str], set[str]]:
+    """The full names of the projections, and the banks of experts."""
+    linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    open_linears = [name for name in linears if not part_of(name, settings).frozen]
+    projections: set[str] = set()
+    banks: set[str] = set()
+    for target in targets:
+        words = [target]
+        if target == "all":
+            # As in LLaMA-Factory, the projector is not asked, but may share a name with the tower's MLPs.
+            asked = (name for name in open_linears if part_of(name, settings).name != "projector")
+            words = [name.rpartition(".")[2] for name in asked if name != "lm_head"]
+        ends = tuple({f".{word}" for word in words})
+        found = {name for name in open_linears if f".{name}".endswith(ends)}
+        reaches_experts = _has_experts(model) and not settings.freeze_language_model
+        found_banks = _BANKS_OF_TARGET.get(target, ()) if reaches_experts else ()
+        if not found and not found_banks:
+            known = {name.rpartition(".")[2] for name in open_linears} | (
+                {"experts"} if reaches_experts else set()
+            )
+            frozen = target == "all" or any(f".{name}".endswith(ends) for name in linears)
+            cause = "is only in parts that the freeze_* keys hold fixed" if frozen else "is not in this model"
+            advice = f"Choose from {', '.join(sorted(known))}" if known else "Unfreeze a part"
+            raise TigonError(f"lora_target: {target} {cause}. {advice}.")
+        projections |= found
+        banks.update(found_banks)
+    return projections, banks
+
+
+def _shortest_names(chosen: set[str], modules: Iterable[str]) -> list[str]:
+    """The fewest last words of each name that match nothing else, since servers read such names best."""
+    others = [f".{name}" for name in modules if name not in chosen]
+    endings: set[str] = set()
+    for name in chosen:
+        words = name.split(".")
+        candidates = (".".join(words[first:]) for first in reversed(range(len(words))))
+        endings.add(
+            next(e for e in candidates if e in endings or not any(o.endswith(f".{e}") for o in others))
+        )
+    return sorted(endings)
+
+
+def _has_experts(model: Any) -> bool:
+    return any(name.endswith(".experts") for name, _ in model.named_modules())
+
+
+def _notes(model: nn.Module, lora: Lora, banks: set[str]) -> list[str]:
+    notes = [f"LoRA has rank {lora.rank}, alpha {lora.alpha:g} and dropout {lora.dropout:g}"]
+    if _has_experts(model) and not banks:
+        notes.append("the routed experts have no adapters; add experts to lora_target to give them some")
+    if _GATE_UP in banks:
+        notes.append("an expert's gate and up projections are one matrix, with one adapter")
+    return notes

@@ -1,0 +1,182 @@
+"""Recomputation, offloading, and the model that chooses them."""
+
+import weakref
+from functools import partial
+
+import pytest
+import torch
+
+from support.accelerated import pack
+from support.bounds import assert_tensors_match
+from support.chats import chat, long_chats, mixed_chats
+from support.devices import ONE_GPU_PATH, TUNED
+from support.families import build
+from support.trace import OperatorTrace
+from tigon import ops
+from tigon.models.holding import Recompute
+from tigon.train import step as step_module
+from tigon.train.host_optimizer import HostAdamW
+from tigon.train.offload import ActivationOffload
+from tigon.train.settings import LastLayers
+from tigon.train.step import StepSettings, TrainingStep
+from tigon.train.throughput import Counts
+
+LEVELS = ["none", "mlp", "products", "layer"]
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _small_sizes(monkeypatch):
+    monkeypatch.setattr(step_module, "ActivationOffload", partial(ActivationOffload, smallest_bytes=256))
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def make_step(model, device, **settings):
+    defaults = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False, "cuda_graphs": False}
+    return TrainingStep(model, StepSettings(**defaults | settings), device)
+
+
+def gradients(step, chats):
+    step.accumulate([pack(part, step.model.config) for part in (chats[:1], chats[1:])])
+    return step.gradients()
+
+
+@pytest.mark.parametrize("offload", ["none", "activations"])
+@pytest.mark.parametrize("recompute", LEVELS)
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "llama"])
+@ONE_GPU_PATH
+def test_no_setting_changes_a_bit_of_any_gradient(family, recompute, offload, device):
+    results = [
+        gradients(
+            make_step(build(family, wide=True), device, deterministic=True, **settings), long_chats(family)
+        )
+        for settings in ({"recompute": recompute, "offload": offload}, {})
+    ]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("recompute", "qkv", "attention"), [("none", 4, 4), ("mlp", 4, 4), ("products", 8, 4), ("layer", 8, 8)]
+)
+def test_a_level_repeats_only_what_it_names(recompute, qkv, attention):
+    step = make_step(build("qwen3_moe"), CPU, recompute=recompute)
+    with OperatorTrace() as trace:
+        step.accumulate([pack(mixed_chats("qwen3_moe"), step.model.config)])
+    calls = [trace.calls[f"tigon::{name}_forward"] for name in ("norm_linear", "attend", "experts")]
+    assert calls == [qkv, attention, 4]
+
+
+def test_offloaded_activations_leave_and_come_back():
+    offload, storages = ActivationOffload(CPU, smallest_bytes=1), []
+    x = first = torch.randn(8, requires_grad=True)
+    for _ in range(4):
+        with offload.block():
+            x = x + 1
+            storages.append(weakref.ref(x.untyped_storage()))
+            x = x.sin()
+    assert [storage() is None for storage in storages] == [True, True, True, False]
+    x.sum().backward()
+    expected = torch.autograd.grad((((((first + 1).sin() + 1).sin() + 1).sin() + 1).sin()).sum(), first)
+    assert torch.equal(first.grad, *expected)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@ONE_GPU_PATH
+def test_an_optimizer_on_the_host_takes_the_same_steps(precision, device, monkeypatch):
+    monkeypatch.setitem(HostAdamW.__init__.__kwdefaults__, "page", 4096)
+    weights = []
+    for offload in ("all", "none"):
+        settings = {"precision": precision, "learning_rate": 1e-2, "weight_decay": 0.1, "deterministic": True}
+        step = make_step(build("qwen3_vl_moe"), device, offload=offload, **settings)
+        assert step.offloads_optimizer == (offload == "all")
+        # The second step has no image, so the tower's state must wait unchanged.
+        for chats in (mixed_chats("qwen3_vl_moe"), [chat(9)], mixed_chats("qwen3_vl_moe", 1)):
+            step.run([pack(chats, step.model.config)], settles=False)
+        step.settle()
+        weights.append(dict(step.model.named_parameters()))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@ONE_GPU_PATH
+def test_pure_bf16_learns_with_its_moments_on_the_host(device):
+    step = make_step(build("llama"), device, precision="pure_bf16", offload="optimizer", learning_rate=3e-3)
+    losses = [step.run([pack(mixed_chats("llama"), step.model.config)]).loss.item() for _ in range(20)]
+    assert losses[-1] < losses[0] / 3
+
+
+def test_less_room_repeats_more_and_then_offloads():
+    step = make_step(build("qwen3_vl_moe"), CPU)
+    batch = pack(mixed_chats("qwen3_vl_moe"), step.model.config)
+    expected = {name: g.clone() for name, g in gradients(step, mixed_chats("qwen3_vl_moe")).items()}
+    plans = [step.plan(batch)]
+    while plans[-1].fits:
+        step.room = plans[-1].needed_bytes - 1
+        plans.append(step.plan(batch))
+    assert not plans[0].levels and set(plans[1].levels.values()) == {Recompute.MLP}
+    assert [plan.offloads for plan in plans] == sorted(plan.offloads for plan in plans) and plans[-1].offloads
+
+    mixed = max(plans, key=lambda plan: len(set(plan.levels.values())))
+    assert len(set(mixed.levels.values())) > 1
+    step.room = mixed.needed_bytes
+    assert_tensors_match(
+        {n: g / 2 for n, g in gradients(step, mixed_chats("qwen3_vl_moe")).items()}, expected
+    )
+
+
+def test_blocks_that_the_backward_pass_never_reaches_are_not_planned():
+    step = make_step(build("qwen3_vl"), CPU, method=LastLayers(2), recompute="layer")
+    assert list(step.plan(Counts(5, [9], [4])).levels) == list(step.model.model.language_model.layers[2:])
+
+
+@pytest.mark.parametrize(("room", "offloads"), [(10**9, False), (10**6, True)])
+def test_auto_moves_the_optimizer_only_if_nothing_else_helps(room, offloads, monkeypatch):
+    monkeypatch.setattr(step_module, "room_on", lambda device: room)
+    assert make_step(build("llama"), CPU).offloads_optimizer == offloads
+
+
+def test_a_step_that_runs_out_of_memory_starts_again_with_less(monkeypatch):
+    chats, calls = mixed_chats("llama"), []
+    steps = [make_step(build("llama"), CPU, precision="fp32") for _ in range(2)]
+    batches = [pack(part, steps[0].model.config) for part in (chats[:1], chats[1:])]
+    expected = steps[0].run(batches)
+
+    def failing_late(*arguments, attention=ops.attention, **options):
+        calls.append(None)
+        if len(calls) == 6:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return attention(*arguments, **options)
+
+    monkeypatch.setattr(ops, "attention", failing_late)
+    with pytest.warns(UserWarning, match="starts again"):
+        assert steps[1].run(batches) == expected
+    assert steps[1].plan(batches[1]).levels
+
+
+@pytest.mark.parametrize(
+    ("recompute", "offload"), [*((level, "none") for level in LEVELS), ("layer", "activations")]
+)
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama"])
+def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offload, gpu_device):
+    shape = {"hidden_size": 512, "num_hidden_layers": 8, "intermediate_size": 2048}
+    shape |= {"moe_intermediate_size": 256} if family == "qwen3_moe" else {}
+    step = make_step(build(family, wide=True, **shape), gpu_device, recompute=recompute, offload=offload)
+    batch = pack([chat(4096)] * 8, step.model.config)
+    step.run([batch])  # Libraries take their workspaces.
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step.run([batch])
+    assert 0.8 < (torch.cuda.max_memory_allocated() - before) / step.plan(batch).needed_bytes < 1.05
+
+
+@pytest.mark.parametrize("device", [TUNED], indirect=True)
+def test_offloading_reads_nothing_back(device):
+    step = make_step(build("qwen3_vl_moe", wide=True), device, offload="all")
+    batches = [pack(long_chats("qwen3_vl_moe"), step.model.config).pin_memory()]
+    step.run(batches)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = [step.run(batches, settles=False) for _ in range(2)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert results[1].loss < results[0].loss
