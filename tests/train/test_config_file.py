@@ -156,5 +156,5 @@ def test_the_examples_are_valid_and_set_nothing_in_vain(example):
 def test_each_key_has_one_meaning_and_the_manual_lists_ours():
     keys = [*TrainConfig.model_fields, *NO_EFFECT, *UNSUPPORTED]
     assert len(keys) == len(set(keys))
-    manual = (REPOSITORY / "docs/training.md").read_text()
+    manual = "".join((REPOSITORY / f"docs/{page}.md").read_text() for page in ("training", "lora"))
     assert [key for key in TrainConfig.model_fields if f"`{key}`" not in manual] == []

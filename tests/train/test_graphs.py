@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from support.accelerated import pack
+from support.adapted import stir
 from support.bounds import assert_tensors_match
 from support.chats import chat, image, mixed_chats
 from support.families import FAMILIES, MOE, build
 from tigon.train.graphs import capacity_for
+from tigon.train.settings import Lora
 from tigon.train.step import StepSettings, TrainingStep
 
 
@@ -21,10 +23,16 @@ def twins(model, device, **settings):
         "freeze_multi_modal_projector": False,
         "learning_rate": 0.0,
     }
-    return [
-        TrainingStep(copy.deepcopy(model), StepSettings(**defaults | settings, cuda_graphs=graphs), device)
-        for graphs in (True, False)
-    ]
+    steps = []
+    for graphs in (True, False):
+        torch.manual_seed(0)
+        steps.append(
+            TrainingStep(
+                copy.deepcopy(model), StepSettings(**defaults | settings, cuda_graphs=graphs), device
+            )
+        )
+        stir(steps[-1].model)
+    return steps
 
 
 def loss_and_gradients(step, micro_batches):
@@ -53,6 +61,18 @@ def assert_same_over_changing_batches(family, device, **settings):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_follow_changing_lengths(family, gpu_device):
     assert_same_over_changing_batches(family, gpu_device, moe_aux_loss_coef=0.1 if family in MOE else 0.0)
+
+
+def test_graphs_with_adapters(gpu_device):
+    assert_same_over_changing_batches(
+        "qwen3_vl_moe", gpu_device, method=Lora(("all", "experts", "lm_head"), rank=4)
+    )
+
+
+def test_each_replay_draws_its_own_dropout(gpu_device):
+    step, _ = twins(build("llama"), gpu_device, method=Lora(dropout=0.5))
+    losses = {loss_and_gradients(step, [[chat(40)]])["loss"].item() for _ in range(5)}
+    assert step.graphs.captured == 1 and len(losses) == 5
 
 
 @pytest.mark.parametrize(
