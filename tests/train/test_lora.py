@@ -19,7 +19,7 @@ from support.families import build
 from support.reference import run_stock
 from tigon.cli.export import export
 from tigon.errors import TigonError
-from tigon.train import run
+from tigon.train import job as job_module
 from tigon.train.lora import add_adapters
 from tigon.train.settings import LastLayers, Lora
 from tigon.train.step import StepSettings, TrainingStep
@@ -153,7 +153,9 @@ def tune(shared, write_release, tigon_train, tmp_path, monkeypatch):
     rows = [{"instruction": "Count", "output": "1 2 3 " * count} for count in range(1, 4)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     steps = []
-    monkeypatch.setattr(run, "TrainingStep", lambda *given: steps.append(TrainingStep(*given)) or steps[-1])
+    monkeypatch.setattr(
+        job_module, "TrainingStep", lambda *given: steps.append(TrainingStep(*given)) or steps[-1]
+    )
 
     def tune(model_type, tied=False, **settings):
         folder, _ = write_release(model_type, tied=tied, tokenizer=shared / "models/Qwen3-VL-tokenizer")

@@ -7,12 +7,19 @@ from itertools import count
 
 import torch
 
+Position = dict[str, int]
+
 
 @dataclass(frozen=True)
 class PlannedStep:
     number: int  # From 1.
     epoch: float  # Epochs done once this step is.
     micro_batches: list[list[int]]  # Indices into the dataset.
+
+    @property
+    def position(self) -> Position:
+        """From which a feed goes on with the next step."""
+        return {"step": self.number}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The packed batch: one run of tokens, with every index that a step needs, built once on the host."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ class Sample:
     image_grid_thw: Tensor | None = None
     pixel_values_videos: Tensor | None = None
     video_grid_thw: Tensor | None = None
+    weights: Tensor | None = None  # fp32 factors on the labels' losses, if any is not 1
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class PackedBatch(Bundle):
     targets: Targets | None
     patches: Patches | None
     features: Selection | None  # the tower's output row for each token
+    label_weights: Tensor | None = None  # one for each row, shifted as the labels are
+    labels_per_sample: tuple[int, ...] = ()
 
     @property
     def tokens(self) -> int:
@@ -90,9 +93,20 @@ def pack_samples(
     lengths = [len(sample.input_ids) for sample in samples]
     media = Media(**{name: _join([getattr(sample, name) for sample in samples]) for name in vars(Media())})
     labels = kernels.shift_labels(torch.cat([sample.labels for sample in samples]), lengths)
-    return pack_tokens(
+    batch = pack_tokens(
         torch.cat([sample.input_ids for sample in samples]), lengths, labels, media, config, capacity
     )
+    counts = tuple(int((part != IGNORED_LABEL).sum()) for part in labels.split(lengths))
+    return replace(
+        batch, label_weights=_shifted_weights(samples, len(batch.token_ids)), labels_per_sample=counts
+    )
+
+
+def _shifted_weights(samples: Sequence[Sample], rows: int) -> Tensor | None:
+    if all(sample.weights is None for sample in samples):
+        return None
+    weights = torch.cat([torch.ones(len(s.labels)) if s.weights is None else s.weights for s in samples])
+    return torch.nn.functional.pad(weights[1:], (0, rows - len(weights) + 1))
 
 
 def pack_tokens(

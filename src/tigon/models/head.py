@@ -54,13 +54,11 @@ def language_model(self: Any, arguments: Arguments) -> Any:
     return (MoeCausalLMOutputWithPast if family.has_experts else CausalLMOutputWithPast)(**outputs)
 
 
-def output_projection(
-    self: Any, input: Tensor, targets: ops.Targets | None = None, label_smoothing: float = 0.0
-) -> Any:
+def output_projection(self: Any, input: Tensor, targets: ops.Targets | None = None, **options: Any) -> Any:
     """`lm_head.forward`. The fused loss runs inside it, where a sharded head has been gathered."""
     if targets is None:
         return torch.nn.functional.linear(input, self.weight, self.bias)
-    return ops.linear_cross_entropy(input, weight_of(self), targets, label_smoothing=label_smoothing)
+    return ops.linear_cross_entropy(input, weight_of(self), targets, **options)
 
 
 def balance_loss(loads: Sequence[Tensor], tokens: int) -> Tensor:
@@ -77,17 +75,17 @@ def _mean(total: Tensor, count: Tensor | int | None, labelled: int) -> Tensor:
 
 
 def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> tuple[Tensor, Tensor]:
-    head = active_copy(head)
+    head, weights = active_copy(head), current.batch.label_weights
+    options: dict[str, Any] = {"label_smoothing": current.label_smoothing, "token_weights": weights}
     if is_lora(head) and (segment := segment_of(head)) is not None and segment.bias is None:
-        return ops.linear_cross_entropy(
-            hidden, segment.weight, targets, adapter=segment.adapter, label_smoothing=current.label_smoothing
-        )
+        return ops.linear_cross_entropy(hidden, segment.weight, targets, adapter=segment.adapter, **options)
     if (is_linear(head) or is_patched(head)) and not has_own_hooks(head) and head.bias is None:
         patch(head, output_projection)  # Resizing the vocabulary makes a new head.
-        loss, correct = head(hidden, targets=targets, label_smoothing=current.label_smoothing)
+        loss, correct = head(hidden, targets=targets, **options)
         return loss, correct
     logits, tokens = head(ops.select_rows(hidden, targets.rows)).float(), targets.tokens.long()
-    loss = torch.nn.functional.cross_entropy(
-        logits, tokens, reduction="sum", label_smoothing=current.label_smoothing
+    losses = torch.nn.functional.cross_entropy(
+        logits, tokens, reduction="none", label_smoothing=current.label_smoothing
     )
+    loss = (losses if weights is None else losses * weights[targets.rows.index]).sum()
     return loss, (logits.argmax(-1) == tokens).sum().float()

@@ -46,6 +46,8 @@ Seed = Annotated[Whole, Field(ge=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+Interval = Annotated[float, Field(gt=0)]  # In steps, or below 1 a share of the run.
+Strategy = Literal["no", "steps", "epoch"]
 UserPath = Annotated[Path, AfterValidator(expand_home)]
 ParallelSize = Annotated[int, BeforeValidator(_one_device)]
 SchedulerArgument = Annotated[int | float | str, Field(union_mode="left_to_right")]
@@ -126,7 +128,30 @@ class TrainConfig(BaseModel):
     # Output
     output_dir: UserPath
     overwrite_output_dir: bool = False
-    logging_steps: Annotated[float, Field(gt=0)] = 500
+    logging_steps: Interval = 500
+    plot_loss: bool = False
+    report_to: (
+        Annotated[tuple[Literal["none", "tensorboard", "wandb"], ...], BeforeValidator(_split_commas)] | None
+    ) = None
+    run_name: str | None = None
+    logging_dir: UserPath | None = None
+
+    # Checkpoints
+    save_strategy: Strategy = "steps"
+    save_steps: Interval = 500
+    save_total_limit: Count | None = None
+    save_only_model: bool = False
+    resume_from_checkpoint: Annotated[bool | UserPath | None, Field(union_mode="left_to_right")] = None
+    max_skipped_steps: Count = 10
+
+    # Evaluation
+    do_eval: bool = False
+    eval_strategy: Strategy = "no"
+    eval_steps: Interval | None = None
+    per_device_eval_batch_size: Count = 8
+    load_best_model_at_end: bool = False
+    metric_for_best_model: str = "loss"
+    greater_is_better: bool | None = None
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -140,8 +165,8 @@ class TrainConfig(BaseModel):
             raise ValueError(f"precision: fp32 contradicts {switch}: true. Remove one of them")
         if self.finetuning_type == "freeze" and not self.freeze_trainable_layers:
             raise ValueError("freeze_trainable_layers is 0. Use n for the last n layers, or -n for the first")
-        for key, steps in (("warmup_steps", self.warmup_steps), ("logging_steps", self.logging_steps)):
-            if steps > 1 and steps % 1:
+        for key in ("warmup_steps", "logging_steps", "save_steps", "eval_steps"):
+            if (steps := getattr(self, key) or 0) > 1 and steps % 1:
                 raise ValueError(f"{key}: {steps} must be a whole number, or a share of the run below 1")
         return self
 

@@ -19,11 +19,9 @@ _REASONS_FOR_NO_EFFECT = {
     "data is tokenised at each start, with no cache": "overwrite_cache preprocessing_num_workers "
     "preprocessing_batch_size dataloader_pin_memory dataloader_prefetch_factor remove_unused_columns",
     "datasets cannot hold video yet": "video_max_pixels video_min_pixels video_fps video_maxlen",
-    "the model is saved once, at the end, with no checkpoints before it": "save_steps save_strategy "
-    "save_total_limit save_only_model save_safetensors",
-    "the only log is trainer_state.json": "report_to run_name plot_loss logging_dir logging_first_step "
-    "include_num_input_tokens_seen",
-    "there is no evaluation": "per_device_eval_batch_size eval_steps",
+    "weights are always saved as safetensors": "save_safetensors",
+    "tokens are always counted": "include_num_input_tokens_seen",
+    "steps are logged at logging_steps": "logging_first_step",
     "stage is sft": "pref_beta pref_loss pref_ftx dpo_label_smoothing simpo_gamma ref_model",
 }
 NO_EFFECT = {key: reason for reason, keys in _REASONS_FOR_NO_EFFECT.items() for key in keys.split()}
@@ -57,13 +55,10 @@ UNSUPPORTED = {
     "do_train": Unsupported("a run without training", _ON, "Set it to true"),
     "packing": _PACKING,
     "neat_packing": _PACKING,
-    "do_eval": _EVALUATION,
     "do_predict": _EVALUATION,
     "eval_dataset": _EVALUATION,
-    "eval_strategy": _EVALUATION,
     "val_size": _EVALUATION,
     "predict_with_generate": _EVALUATION,
-    "load_best_model_at_end": _EVALUATION,
     "mix_strategy": _MIXING,
     "interleave_probs": _MIXING,
     "fp8": _FP8,
@@ -74,7 +69,6 @@ UNSUPPORTED = {
     "resize_vocab": _ADDED_TOKENS,
     "fp16": Unsupported("fp16 training", advice="Remove the key and set bf16: true"),
     "optim": Unsupported("an optimizer other than AdamW", ("adamw_torch", "adamw_torch_fused")),
-    "resume_from_checkpoint": Unsupported("resuming"),
     "adapter_name_or_path": Unsupported("loading an adapter", advice="Merge it in with tigon export"),
     "pissa_init": Unsupported("PiSSA"),
     "quantization_bit": Unsupported("quantisation"),

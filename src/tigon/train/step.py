@@ -1,7 +1,7 @@
 """One optimizer step over packed micro-batches. Nothing in it waits for the GPU."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ class StepResult(NamedTuple):
     loss: Tensor
     grad_norm: Tensor  # before clipping
     accuracy: Tensor
+    metrics: Mapping[str, Tensor] = {}  # More figures to log, such as DPO's rewards.
 
 
 class TrainingStep:
@@ -61,7 +62,7 @@ class TrainingStep:
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
         self._planner = Planner(model, settings, device)
-        self._optimizer = self._make_optimizer(largest or Counts())
+        self.optimizer = self._make_optimizer(largest or Counts())
         self.room = room_on(device)
         self.offload = ActivationOffload(device)
         on_gpu = device.type == "cuda"
@@ -72,7 +73,7 @@ class TrainingStep:
 
     @property
     def offloads_optimizer(self) -> bool:
-        return isinstance(self._optimizer, HostAdamW)
+        return isinstance(self.optimizer, HostAdamW)
 
     def plan(self, batch: BatchCounts) -> Plan:
         return self._planner.plan(batch, self.room - (self.graphs.held_bytes if self.graphs else 0))
@@ -88,21 +89,21 @@ class TrainingStep:
             except RuntimeError as error:
                 if not is_out_of_memory(error) or not self._retreat(batches):
                     raise
-        norm = self._optimizer.step(lr_factor)
+        norm = self.optimizer.step(lr_factor)
         if settles:
             self.settle()
         return StepResult(loss, norm, accuracy)
 
     def settle(self) -> None:
-        self._optimizer.settle()
+        self.optimizer.settle()
 
     def accumulate(self, batches: Sequence[PackedBatch]) -> tuple[Tensor, Tensor]:
         """Forward and backward. The loss is the sum over labelled tokens, divided once by their number."""
         labelled = max(1, sum(batch.labelled for batch in batches))
         balance = self._settings.moe_aux_loss_coef / max(1, len(batches))
         total, correct = torch.zeros(2, device=self._device)
-        self._optimizer.settle_all_but_blocks()
-        with self._optimizer.collecting():
+        self.optimizer.settle_all_but_blocks()
+        with self.optimizer.collecting():
             for batch in batches:
                 with self._pass_over(batch, needs_load=balance != 0) as current:
                     loss = self.model(num_items_in_batch=labelled, skip_logits=True, **{PASS: current}).loss
@@ -112,14 +113,14 @@ class TrainingStep:
                     # With the language model frozen, a batch of text alone reaches nothing that trains.
                     if loss.requires_grad:
                         loss.backward()
-                        self._optimizer.absorb()
+                        self.optimizer.absorb()
                 total, correct = total + loss.detach(), correct + current.correct
         return total, correct / labelled
 
     def gradients(self) -> dict[str, Tensor]:
         """What `accumulate` has added up since the last update, unclipped."""
         names = (name for group in self.groups if group.trains for name in group.parameters)
-        pairs = zip(names, self._optimizer.gradients, strict=True)
+        pairs = zip(names, self.optimizer.gradients, strict=True)
         return {name: gradient.tensor for name, gradient in pairs if gradient.written}
 
     def _make_optimizer(self, largest: BatchCounts) -> AdamW:
@@ -167,7 +168,7 @@ class TrainingStep:
                 self.offload.finish()
 
     def _around_block(self, offloads: bool, block: nn.Module) -> Any:
-        self._optimizer.settle(block)
+        self.optimizer.settle(block)
         return self.offload.block() if offloads else nullcontext()
 
     def _retreat(self, batches: Sequence[PackedBatch]) -> bool:
@@ -179,7 +180,7 @@ class TrainingStep:
         warnings.warn(
             "The step ran out of memory, so it starts again and keeps less from now on.", stacklevel=1
         )
-        self._optimizer.discard_gradients()
+        self.optimizer.discard_gradients()
         return True
 
     def _on_device(self, batch: PackedBatch) -> PackedBatch:
