@@ -63,10 +63,15 @@ StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std
                        bool offloads) {
   const int64_t running = kept_bytes(stack, step.element_bytes, Recompute::none) + working_bytes(step, stack);
   StackBytes total{.peak = running};
+  int64_t staying = 0;
   for (const Recompute level : levels) {
     total.peak = std::max(total.peak, total.held + running);
     // One block's tensors are always on their way, out or back.
-    total.held = (offloads ? 0 : total.held) + kept_bytes(stack, step.element_bytes, level);
+    total.held = (offloads ? staying : total.held) + kept_bytes(stack, step.element_bytes, level);
+    // Attention's results are held outside autograd at this level, and so never leave.
+    if (level == Recompute::products)
+      staying += kept_bytes(stack, step.element_bytes, level) -
+                 kept_bytes(stack, step.element_bytes, Recompute::layer);
   }
   return total;
 }

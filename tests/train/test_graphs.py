@@ -65,7 +65,9 @@ def test_graphs_follow_changing_lengths(family, gpu_device):
 
 def test_graphs_with_adapters(gpu_device):
     assert_same_over_changing_batches(
-        "qwen3_vl_moe", gpu_device, method=Lora(("all", "experts", "lm_head"), rank=4)
+        "qwen3_vl_moe",
+        gpu_device,
+        method=Lora(("all", "experts", "lm_head"), rank=4, whole_modules=("q_norm", "gate", "norm1")),
     )
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from support.accelerated import pack
-from support.adapted import stir
+from support.adapted import stir, with_lora
 from support.bounds import assert_matches, assert_tensors_match
 from support.chats import mixed_chats
 from support.devices import ONE_GPU_PATH
@@ -20,6 +20,7 @@ from support.reference import run_stock
 from tigon.cli.export import export
 from tigon.errors import TigonError
 from tigon.train import job as job_module
+from tigon.train.groups import idle_parts
 from tigon.train.lora import add_adapters
 from tigon.train.settings import LastLayers, Lora
 from tigon.train.step import StepSettings, TrainingStep
@@ -72,6 +73,9 @@ def test_targets_follow_llamafactory(targets, settings, kinds):
         (Lora(("qkv",)), "lora_target: qkv is only in parts that the freeze_"),
         (Lora(("experts",), dora=True), "use_dora cannot adapt routed experts"),
         (Lora(whole_modules=("head",)), "additional_target: there is no head. Choose from .*lm_head"),
+        (Lora(whole_modules=("mlp",)), "additional_target: .*mlp holds other modules"),
+        (Lora(("embed_tokens",)), "Put it in additional_target"),
+        (LastLayers(extra_modules=("merger",)), "is in the frozen projector"),
         (LastLayers(modules=("attention",)), "freeze_trainable_modules: there is no attention"),
         (LastLayers(extra_modules=("wte",)), "freeze_extra_modules: there is no wte"),
     ],
@@ -123,6 +127,27 @@ def test_dropout_reaches_the_experts_and_is_the_same_when_recomputed(device):
     for recompute in ("mlp", "products", "layer"):
         assert_tensors_match(gradients(0, recompute), expected)
     assert all(not torch.allclose(other, expected[name]) for name, other in gradients(1, "none").items())
+
+
+def test_whole_modules_inside_the_blocks_send_their_gradients_to_the_buffers():
+    step = make_step("qwen3_vl_moe", Lora(whole_modules=("input_layernorm", "q_norm", "gate", "norm1")))
+    step.optimizer.absorb = lambda: None  # A replayed graph has nothing to absorb.
+    step.accumulate([pack(mixed_chats("qwen3_vl_moe"), step.model.config)])
+    assert not step.report.skipped
+    assert trained(step).keys() == step.gradients().keys()
+
+
+def test_dense_layers_of_a_mixture_do_not_drag_the_experts_in():
+    model = build("qwen3_moe", mlp_only_layers=[1])
+    add_adapters(model, Lora(), StepSettings())
+    names = [name for name, _ in model.named_parameters() if ".lora_" in name]
+    assert any("layers.1.mlp.gate_proj" in name for name in names) and not any("experts" in n for n in names)
+
+
+def test_freeze_trains_an_unfrozen_projector_and_names_an_idle_tower():
+    step = make_step("qwen3_vl", LastLayers(), **UNFROZEN)
+    assert {name.split(".")[2] for name in trained(step) if ".visual." in name} == {"merger"}
+    assert [note.split(" is ")[0] for note in idle_parts(step.groups, step.settings)] == ["the vision tower"]
 
 
 def test_lora_plus_gives_b_its_own_rate():
@@ -222,6 +247,16 @@ def test_the_engine_pefts_reload_and_the_merged_model_agree(tune, merge, tmp_pat
     assert (tmp_path / "out/tokenizer_config.json").exists() and not (tmp_path / "out/config.json").exists()
 
 
+def test_export_takes_a_trained_embedding_that_peft_stored_whole(write_release, merge, tmp_path):
+    _, model = write_release("llama")
+    adapted = with_lora(model, target_modules=["embed_tokens", "q_proj"]).eval()
+    model.model.embed_tokens.base_layer.weight.data += 0.1
+    adapted.save_pretrained(tmp_path / "out", save_embedding_layers=True)
+    ids = torch.tensor([[5, 6, 7]])
+    merged = AutoModelForCausalLM.from_pretrained(merge())
+    assert_tensors_match({"logits": merged(ids).logits}, {"logits": adapted(ids).logits})
+
+
 def test_export_refuses_what_it_would_get_wrong(tune, merge, tmp_path):
     tune("llama")
     path = tmp_path / "out/adapter_model.safetensors"
@@ -234,6 +269,11 @@ def test_export_refuses_what_it_would_get_wrong(tune, merge, tmp_path):
     ):
         save_file(changed, path)
         with pytest.raises(TigonError, match=message):
+            merge()
+    described = json.loads((tmp_path / "out/adapter_config.json").read_text())
+    for change in ({"init_lora_weights": "pissa"}, {"layer_replication": [[0, 2], [1, 2]]}, {}):
+        (tmp_path / "out/adapter_config.json").write_text(json.dumps(described | change))
+        with pytest.raises(TigonError, match="changes the model under it" if change else "does not fit"):
             merge()
     path.write_bytes(b"cut short")
     with pytest.raises(TigonError, match="is damaged"):

@@ -2,7 +2,9 @@
 
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from support.devices import ONE_GPU_PATH, TUNED
 from support.families import build
 from support.trace import OperatorTrace
 from tigon import ops
+from tigon.errors import TigonError
 from tigon.models.holding import Recompute
 from tigon.train import step as step_module
 from tigon.train.host_optimizer import HostAdamW
@@ -125,7 +128,9 @@ def test_less_room_repeats_more_and_then_offloads():
 
 
 def test_blocks_that_the_backward_pass_never_reaches_are_not_planned():
-    step = make_step(build("qwen3_vl"), CPU, method=LastLayers(2), recompute="layer")
+    step = make_step(
+        build("qwen3_vl"), CPU, method=LastLayers(2), recompute="layer", freeze_multi_modal_projector=True
+    )
     assert list(step.plan(Counts(5, [9], [4])).levels) == list(step.model.model.language_model.layers[2:])
 
 
@@ -133,6 +138,12 @@ def test_blocks_that_the_backward_pass_never_reaches_are_not_planned():
 def test_auto_moves_the_optimizer_only_if_nothing_else_helps(room, offloads, monkeypatch):
     monkeypatch.setattr(step_module, "room_on", lambda device: room)
     assert make_step(build("llama"), CPU).offloads_optimizer == offloads
+
+
+def test_state_that_the_host_cannot_hold_is_refused(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**20))
+    with pytest.raises(TigonError, match="host has too little memory"):
+        make_step(build("llama"), CPU, offload="optimizer")
 
 
 def test_a_step_that_runs_out_of_memory_starts_again_with_less(monkeypatch):
@@ -154,7 +165,11 @@ def test_a_step_that_runs_out_of_memory_starts_again_with_less(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("recompute", "offload"), [*((level, "none") for level in LEVELS), ("layer", "activations")]
+    ("recompute", "offload"),
+    [
+        *((level, "none") for level in LEVELS),
+        *((level, "activations") for level in ("mlp", "products", "layer")),
+    ],
 )
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama"])
 def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offload, gpu_device):

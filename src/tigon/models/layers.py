@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tigon import ops
-from tigon.models.adapters import experts_of
+from tigon.models.adapters import active_copy, experts_of
 from tigon.models.families import GATED_ACTIVATIONS
 from tigon.models.holding import Keeping
 from tigon.models.modules import is_fusable, require_no_hooks, weight_of
@@ -86,7 +86,7 @@ def _attend(attention: Any, qkv: Tensor, current: Pass, keeping: Keeping) -> Ten
 
 
 def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass, keeping: Keeping) -> Any:
-    router = mlp.gate
+    router = active_copy(mlp.gate)
     logits = ops.linear(normed, [ops.Segment(weight_of(router))]) if is_fusable(router) else router(normed)[0]
     # Qwen3-VL-MoE's router has no such switch, and always normalises.
     stock = next(part for part in router.modules() if hasattr(part, "top_k"))

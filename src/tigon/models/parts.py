@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from tigon import ops
-from tigon.models.adapters import segment_of
+from tigon.models.adapters import active_copy, segment_of
 from tigon.models.modules import is_fusable, weight_of
 from tigon.ops.linear import Activation
 
 
 def norm_of(module: Any) -> ops.Norm | None:
+    module = active_copy(module)
     if not is_fusable(module):
         return None
     if isinstance(module, nn.LayerNorm):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tigon.models.adapters import active_copy, is_lora, obstacle
 from tigon.models.families import Family
@@ -75,7 +75,9 @@ def describe(model: Any, family: Family) -> Report:
 def _wrapped(module: nn.Module, prefix: str) -> list[tuple[str, str]]:
     found = []
     for name, child in module.named_children():
-        child = active_copy(child)
+        # Projections, norms and routers are read through PEFT's wrapper for whole modules.
+        if isinstance(getattr(copy := active_copy(child), "weight", None), Tensor):
+            child = copy
         if is_lora(child):
             if reason := obstacle(child):
                 found.append((prefix + name, f"{reason}, so it is called as it is"))

@@ -15,6 +15,7 @@ from tigon.data.order import SampleOrder
 from tigon.models.adapters import plain_name
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
+from tigon.train.groups import idle_parts
 from tigon.train.idle_settings import idle_settings
 from tigon.train.schedule import Schedule
 from tigon.train.step import TrainingStep
@@ -89,7 +90,8 @@ class Briefing:
         self._section("Model", lines)
         graphs = ["small micro-batches replay from CUDA graphs"] if step.graphs else []
         self._section("Kernels", [*str(step.report).splitlines(), *graphs])
-        self._section("Parameters", [*step.groups, *(step.adapters.notes if step.adapters else ())])
+        notes = [*(step.adapters.notes if step.adapters else ()), *idle_parts(step.groups, step.settings)]
+        self._section("Parameters", [*step.groups, *notes])
 
     def memory(self, step: TrainingStep, largest: BatchCounts) -> None:
         plan = step.plan(largest)

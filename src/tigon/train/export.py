@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tigon.data.files import read_json_object
@@ -117,12 +118,19 @@ def _changes(model: Any, folder: Path) -> dict[Tensor, list[Callable[[], object]
         or config.lora_bias
         or config.ensure_weight_tying
         or config.trainable_token_indices
+        or config.alora_invocation_tokens
     ):
         raise TigonError(
-            f"adapter_name_or_path: {folder} trains biases, single tokens or tied copies, which are not "
-            "merged a tensor at a time. Use PEFT's merge_and_unload."
+            f"adapter_name_or_path: {folder} trains biases, single tokens or tied copies, or needs "
+            "invocation tokens, which export does not handle. Use it through PEFT."
         )
-    changes = defaultdict(list)
+    changes: dict[Tensor, list[Callable[[], object]]] = defaultdict(list)
+    own = dict(model.named_parameters())
+    # PEFT stores an adapted embedding or head whole, and it may have been trained.
+    for name, tensor in load_file(folder / WEIGHT_FILE).items():
+        place = name.removeprefix("base_model.model.")
+        if ".lora_" not in name and place in own:
+            changes[own[place]].append(partial(own[place].copy_, tensor))
     for module in model.modules():
         if is_lora(module):
             changes[getattr(unwrapped(module), getattr(module, "parameter_name", "weight"))].append(

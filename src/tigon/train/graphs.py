@@ -69,9 +69,12 @@ class Graphs:
         if state.sightings[key] == 2 and self._has_room(capacity * rows[0][0].nbytes * len(stack)):
             before = torch.cuda.memory_reserved(rows[0].device)
             capturing = partial(self._capturing, state.pool)
-            state.recordings[key] = _Recording(
-                blocks, rows, needs, capacity, starts, state.buffers, capturing
-            )
+            captured = _Recording(blocks, rows, needs, capacity, starts, state.buffers, capturing)
+            if captured.reaches_every_buffer:
+                state.recordings[key] = captured
+            else:
+                state.most_rows = 0
+                warnings.warn("Some gradients go through autograd, so CUDA graphs are off.", stacklevel=1)
             self.held_bytes += torch.cuda.memory_reserved(rows[0].device) - before
         if key not in state.recordings:
             return blocks(rows, boundaries, live)
@@ -165,6 +168,7 @@ class _Recording:
         self.backward: dict[bool, tuple[torch.cuda.CUDAGraph, list[Tensor | None]]] = {}
         self.buffers = buffers
 
+        self.reaches_every_buffer = True
         written = [buffer.written for buffer in buffers]
         for adds in (False, True) if any(needs) else ():
             for buffer in buffers:
@@ -174,6 +178,7 @@ class _Recording:
                 wanted = [leaf for leaf in leaves if leaf.requires_grad]
                 found = iter(torch.autograd.grad(outputs, wanted, self.grads_out, retain_graph=not adds))
             self.backward[adds] = graph, [next(found) if need else None for need in needs]
+            self.reaches_every_buffer &= all(buffer.written for buffer in buffers)
         for buffer, before in zip(buffers, written, strict=True):
             buffer.written = before
 

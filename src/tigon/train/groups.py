@@ -1,7 +1,7 @@
 """Every parameter belongs to exactly one group, which is frozen or trained as a whole."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,6 +44,18 @@ def part_of(name: str, settings: StepSettings) -> Part:
     else:
         part = ("language model", settings.freeze_language_model, None)
     return Part(*part[:2], settings.learning_rate if part[2] is None else part[2])
+
+
+def idle_parts(groups: Sequence[ParameterGroup], settings: StepSettings) -> list[str]:
+    """Those that were unfrozen in vain."""
+    parts = [(part_of(next(iter(group.parameters)), settings), group.trains) for group in groups]
+    idle = {part.name for part, _ in parts if not part.frozen} - {
+        part.name for part, trains in parts if trains
+    }
+    return [
+        f"the {name} is not frozen, but no target lies in it, so nothing there trains"
+        for name in sorted(idle)
+    ]
 
 
 def is_within(name: str, module: str) -> bool:
@@ -114,6 +126,10 @@ def _layer_chooser(model: nn.Module, method: LastLayers) -> Callable[[str, Part]
         is_chosen = "all" in method.modules or any(is_within(name, module) for module in modules)
         if not part.frozen and is_chosen and layer_of.get(name, -1) in layers:
             return f", layers {layers[0]} to {layers[-1]}", 1.0
-        return (", extra modules", 1.0) if not part.frozen and id(parameters[name]) in extra else _FROZEN
+        if id(parameters[name]) not in extra:
+            return ("", 1.0) if part.name == "projector" and not part.frozen else _FROZEN
+        if part.frozen:
+            raise TigonError(f"freeze_extra_modules: {name} is in the frozen {part.name}. Unfreeze that.")
+        return ", extra modules", 1.0
 
     return choose

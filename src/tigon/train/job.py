@@ -81,6 +81,11 @@ def prepare(
         step = TrainingStep(model, _step_settings(config, on_gpu), device, largest)
     if step.adapters:
         check_room(config.output_dir, checkpoint, sum(t.nbytes for t in step.adapters.tensors().values()))
+    trained = [name for group in step.groups if group.trains for name in group.parameters]
+    if not largest.frame_lengths and all(".visual." in name for name in trained):
+        raise TigonError(
+            "Only the vision tower or the projector trains, and no sample has an image. Add some."
+        )
     briefing.model(step, checkpoint)
     briefing.memory(step, largest)
     feed = Feed(dataset, order, model_config, on_gpu, max(1, config.dataloader_num_workers))

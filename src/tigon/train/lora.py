@@ -1,7 +1,6 @@
 """Gives a model its LoRA adapters, which are PEFT's own layers, and writes them in PEFT's format."""
 
 import copy
-import re
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from tigon.train.settings import Lora, StepSettings
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILE = "adapter_model.safetensors"
 
+_PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 _TIED_WARNING = ".*tie_word_embeddings"  # It concerns merging, which `tigon export` gets right.
 _GATE_UP, _DOWN = BANKS
 _BANKS_OF_TARGET = {
@@ -58,6 +58,14 @@ def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
         raise TigonError(
             "use_dora cannot adapt routed experts. Turn it off, or take them out of lora_target."
         )
+    for name, module in model.named_modules():
+        is_block = not isinstance(getattr(module, "weight", None), Tensor)
+        if name.endswith(lora.whole_modules) and is_block and "merger" not in name:
+            raise TigonError(
+                f"additional_target: {name} holds other modules. Name those, such as norm or lm_head."
+            )
+    # PEFT would take a bare name of a dense MLP's projection to mean the experts too.
+    stand_ins = [f"experts.{name}" for name in _BANKS_OF_TARGET] if _has_experts(model) else []
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -66,7 +74,7 @@ def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
         lora_dropout=0.0 if banks else lora.dropout,
         use_rslora=lora.rank_stabilized,
         use_dora=lora.dora,
-        target_modules=_shortest_names(projections, (name for name, _ in model.named_modules())),
+        target_modules=_shortest_names(projections, [*dict(model.named_modules()), *stand_ins]),
         target_parameters=sorted({f"mlp.experts.{bank}" for bank in banks}) or None,
         modules_to_save=list(lora.whole_modules) or None,
     )
@@ -88,7 +96,13 @@ def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
     for name in (CONFIG_FILE, WEIGHT_FILE):
         if not (folder / name).is_file():
             raise TigonError(f"{place} has no {name}. Give a LoRA adapter's folder.")
-    if (kind := read_json_object(folder / CONFIG_FILE).get("peft_type")) != "LORA":
+    described = read_json_object(folder / CONFIG_FILE)
+    if described.get("init_lora_weights", True) not in _PLAIN_STARTS or described.get("layer_replication"):
+        raise TigonError(
+            f"{place} changes the model under it, by init_lora_weights or layer_replication. "
+            "Merge it with PEFT's merge_and_unload, and use the result as the model."
+        )
+    if (kind := described.get("peft_type")) != "LORA":
         raise TigonError(f"{place} holds a {kind} adapter, and only LoRA is supported.")
     advice = "Use the model that it was trained on."
     try:
@@ -96,9 +110,7 @@ def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", _TIED_WARNING)
             warnings.filterwarnings("error", ".*missing adapter keys")
-            peft_model = PeftModel.from_pretrained(
-                model, folder, is_trainable=trainable, autocast_adapter_dtype=False, torch_device="cpu"
-            )
+            peft_model = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
     except SafetensorError as error:
         raise TigonError(f"{place}: {WEIGHT_FILE} is damaged ({error}). Copy it again.") from error
     except Exception as error:  # PEFT lets each library's own errors through.
@@ -106,10 +118,10 @@ def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
         raise TigonError(f"{place} does not fit this model ({cause}). {advice}") from error
     adapters = Adapters(peft_model, [f"LoRA goes on from {folder}"])
     # PEFT skips factors that it has no place for. Older adapters name each expert, and are converted.
-    unused = {
-        n for n in stored if ".lora_" in n and not re.search(r"\.experts\.\d", n)
-    } - adapters.tensors().keys()
-    if unused:
+    known = adapters.tensors()
+    banks = {name.partition(".experts.")[0] for name in known if ".experts." in name}
+    unused = {name for name in stored if name not in known and name.partition(".experts.")[0] not in banks}
+    if unused := {name for name in unused if ".lora_" in name}:
         raise TigonError(f"{place} does not fit this model, which has no {min(unused)}. {advice}")
     return adapters
 
@@ -139,6 +151,8 @@ def _find_targets(
             frozen = target == "all" or any(f".{name}".endswith(ends) for name in linears)
             cause = "is only in parts that the freeze_* keys hold fixed" if frozen else "is not in this model"
             advice = f"Choose from {', '.join(sorted(known))}" if known else "Unfreeze a part"
+            if target == "embed_tokens":
+                cause, advice = "is no projection", "Put it in additional_target"
             raise TigonError(f"lora_target: {target} {cause}. {advice}.")
         projections |= found
         banks.update(found_banks)

@@ -55,6 +55,10 @@ def find_model(name_or_path: str, files: Sequence[str], key: str = "model_name_o
 
 def read_model_config(folder: Path) -> PreTrainedConfig:
     path = folder / "config.json"
+    if not path.is_file() and (folder / "adapter_config.json").is_file():
+        raise TigonError(
+            f"{folder} is an adapter. Give it as adapter_name_or_path, or merge it with tigon export."
+        )
     if not path.is_file():
         raise TigonError(f"{folder} has no config.json. Set model_name_or_path to a transformers model.")
     if read_json_object(path).get("quantization_config"):

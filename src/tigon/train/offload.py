@@ -8,21 +8,40 @@ events, and the peak does not depend on how far the host runs ahead.
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 
 from tigon.errors import TigonError
 
+_CGROUP = Path("/sys/fs/cgroup")
+_HOST_MARGIN_BYTES = 2**29
+_NO_HOST_MEMORY = (
+    "The host has too little memory for offloading. Train fewer parameters, or use smaller batches."
+)
+
 
 def host_buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Past this the system would kill the process rather than fail the allocation.
+    if size * dtype.itemsize + _HOST_MARGIN_BYTES > _free_host_bytes():
+        raise TigonError(_NO_HOST_MEMORY)
     try:
         return torch.empty(size, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
     except RuntimeError as error:
-        raise TigonError(
-            "The host has no more memory to pin for offloading. Set offload: none and use smaller batches."
-        ) from error
+        raise TigonError(_NO_HOST_MEMORY) from error
+
+
+def _free_host_bytes() -> int:
+    free: int = psutil.virtual_memory().available
+    try:
+        limit = int((_CGROUP / "memory.max").read_text())
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return min(free, limit - int(used["anon"]) - int(used["shmem"]))
+    except (OSError, ValueError, KeyError):  # There is no container, or it has no limit.
+        return free
 
 
 def new_stream(device: torch.device) -> Any:

@@ -28,6 +28,7 @@ from tigon.train.throughput import BatchCounts, Counts
 
 __all__ = ["StepResult", "StepSettings", "TrainingStep"]
 
+_NOTABLE_SHARE = 0.1
 _RETREAT = 0.8  # of what the model predicted, after a step has run out of memory all the same
 
 
@@ -53,7 +54,7 @@ class TrainingStep:
         self.adapters = add_adapters(model, method, settings) if isinstance(method, Lora) else None
         self.report = accelerate(model.train())
         self.groups = group_parameters(model, settings)
-        self._settings = settings
+        self.settings = settings
         self._device = device
         # By default cuBLAS may round the parts of a long sum to bf16.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
@@ -100,7 +101,7 @@ class TrainingStep:
     def accumulate(self, batches: Sequence[PackedBatch]) -> tuple[Tensor, Tensor]:
         """Forward and backward. The loss is the sum over labelled tokens, divided once by their number."""
         labelled = max(1, sum(batch.labelled for batch in batches))
-        balance = self._settings.moe_aux_loss_coef / max(1, len(batches))
+        balance = self.settings.moe_aux_loss_coef / max(1, len(batches))
         total, correct = torch.zeros(2, device=self._device)
         self.optimizer.settle_all_but_blocks()
         with self.optimizer.collecting():
@@ -124,7 +125,7 @@ class TrainingStep:
         return {name: gradient.tensor for name, gradient in pairs if gradient.written}
 
     def _make_optimizer(self, largest: BatchCounts) -> AdamW:
-        settings = self._settings
+        settings = self.settings
         entries = [
             (p, group.learning_rate, settings.weight_decay if p.dim() > 1 else 0.0)
             for group in self.groups
@@ -147,9 +148,9 @@ class TrainingStep:
         # A gradient, two moments and perhaps a master.
         state_bytes = sum(p.numel() for p, _, _ in entries) * (16 if has_masters else 3 * dtype.itemsize)
         room = room_on(self._device) + sum(values.nbytes for values in exact.values()) - state_bytes
-        if settings.offload in ("optimizer", "all") or (
-            settings.offload == "auto" and not self._planner.plan(largest, room).fits
-        ):
+        # Moving a small state would free too little to be worth its cost.
+        is_needed = not self._planner.plan(largest, room).fits and state_bytes > _NOTABLE_SHARE * max(0, room)
+        if settings.offload in ("optimizer", "all") or (settings.offload == "auto" and is_needed):
             return HostAdamW(entries, has_masters, blocks=self._planner.blocks, **options)
         return AdamW(entries, has_masters, **options)
 
@@ -157,7 +158,7 @@ class TrainingStep:
     def _pass_over(self, batch: PackedBatch, needs_load: bool) -> Iterator[Pass]:
         plan = self.plan(batch)
         current = Pass(
-            self._on_device(batch), needs_load=needs_load, label_smoothing=self._settings.label_smoothing
+            self._on_device(batch), needs_load=needs_load, label_smoothing=self.settings.label_smoothing
         )
         current.holding = Holding(plan.levels, partial(self._around_block, plan.offloads))
         current.runner = None if plan.levels or plan.offloads else self.graphs
