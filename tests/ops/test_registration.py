@@ -19,6 +19,8 @@ NOT_TRACED = {
     "select_targets",
     "place_media",
     "place_patches",
+    "resize_picture",
+    "cut_patches",
     "plan_saving",
     "has_cuda",
     "kernel_path",
@@ -53,6 +55,11 @@ def _rotate(device):
     ops.rotate(normal(device, BF16, 9, 4 * 64), rotation, heads=2, kv_heads=1)
 
 
+def _normalize_pixels(device):
+    pixels = torch.arange(5 * 48, dtype=torch.uint8, device=device).view(5, 48)
+    kernels.normalize_pixels(pixels, [120.0, 110.0, 100.0], [60.0, 70.0, 80.0], 2, 4, BF16)
+
+
 def _optimize(device):
     def pair(scale=1.0):
         return [normal(device, FP32, 5, 7).abs() * scale, normal(device, BF16, 33).abs() * scale]
@@ -80,6 +87,7 @@ USES = {name: _differentiated(build) for name, build in SMALL.items()} | {
     "first_linear": _differentiated(lambda *where: linear_case(*where, 9, 72, (24,)), ["x"]),
     "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),
     "rotate": _rotate,
+    "normalize_pixels": _normalize_pixels,
     "optimizer": _optimize,
 }
 

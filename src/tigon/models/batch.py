@@ -17,6 +17,14 @@ NO_TOKEN = -1  # Its embedding is zeros.
 
 
 @dataclass(frozen=True)
+class PixelScale:
+    """How bytes become the tower's input: (byte - mean) / deviation, for red, green and blue."""
+
+    means: tuple[float, ...]
+    deviations: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class Sample:
     input_ids: Tensor  # int64 [tokens]
     labels: Tensor  # not shifted; -100 where there is no loss
@@ -25,6 +33,8 @@ class Sample:
     pixel_values_videos: Tensor | None = None
     video_grid_thw: Tensor | None = None
     weights: Tensor | None = None  # fp32 factors on the labels' losses, if any is not 1
+    # With this, both kinds of pixel values are bytes, and a still image's patches may hold just one frame.
+    pixel_scale: PixelScale | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,7 @@ class Patches(Bundle):
     weights: Tensor
     frames: Boundaries
     frame_lengths: tuple[int, ...]
+    scale: PixelScale | None = None  # if the pixels are still bytes
 
 
 @dataclass(frozen=True)
@@ -91,15 +102,32 @@ def pack_samples(
         if len(samples) > 1:
             _check_media_count(sample, config)
     lengths = [len(sample.input_ids) for sample in samples]
-    media = Media(**{name: _join([getattr(sample, name) for sample in samples]) for name in vars(Media())})
+    scale = _common_scale(samples)
+    media = Media(
+        _join_pixels([sample.pixel_values for sample in samples], config),
+        _join([sample.image_grid_thw for sample in samples]),
+        _join([sample.pixel_values_videos for sample in samples]),
+        _join([sample.video_grid_thw for sample in samples]),
+    )
     labels = kernels.shift_labels(torch.cat([sample.labels for sample in samples]), lengths)
     batch = pack_tokens(
-        torch.cat([sample.input_ids for sample in samples]), lengths, labels, media, config, capacity
+        torch.cat([sample.input_ids for sample in samples]), lengths, labels, media, config, capacity, scale
     )
     counts = tuple(int((part != IGNORED_LABEL).sum()) for part in labels.split(lengths))
     return replace(
         batch, label_weights=_shifted_weights(samples, len(batch.token_ids)), labels_per_sample=counts
     )
+
+
+def _common_scale(samples: Sequence[Sample]) -> PixelScale | None:
+    scales = {
+        sample.pixel_scale
+        for sample in samples
+        if sample.pixel_values is not None or sample.pixel_values_videos is not None
+    }
+    if len(scales) > 1:
+        raise TigonError("The samples of a batch differ in pixel_scale. Prepare them all in the same way.")
+    return next(iter(scales), None)
 
 
 def _shifted_weights(samples: Sequence[Sample], rows: int) -> Tensor | None:
@@ -116,6 +144,7 @@ def pack_tokens(
     media: Media,
     config: PreTrainedConfig,
     capacity: int | None = None,
+    scale: PixelScale | None = None,
 ) -> PackedBatch:
     vocabulary = config.get_text_config().vocab_size
     if len(outside := tokens[(tokens < 0) | (tokens >= vocabulary)]):
@@ -136,7 +165,7 @@ def pack_tokens(
         )
 
     patches = features = None
-    if grids := _checked_grids(media, config):
+    if grids := _checked_grids(media, config, scale):
         vision = config.vision_config
         positions, index, inverse = kernels.place_media(
             tokens,
@@ -147,9 +176,9 @@ def pack_tokens(
             config.video_token_id,
             vision.spatial_merge_size,
         )
-        pixels = _join([media.pixel_values, media.pixel_values_videos])
+        pixels = _join_pixels([media.pixel_values, media.pixel_values_videos], config)
         assert pixels is not None
-        patches = place_patches(pixels, torch.cat(list(grids.values())), vision)
+        patches = place_patches(pixels, torch.cat(list(grids.values())), vision, scale)
         features = Selection(index, inverse)
         tokens = tokens.masked_fill(index >= 0, NO_TOKEN)
     else:
@@ -166,14 +195,18 @@ def pack_tokens(
     )
 
 
-def place_patches(pixels: Tensor, grids: Tensor, vision: PreTrainedConfig) -> Patches:
+def place_patches(
+    pixels: Tensor, grids: Tensor, vision: PreTrainedConfig, scale: PixelScale | None = None
+) -> Patches:
     side = int(vision.num_position_embeddings**0.5)
-    _check_pixels("pixel_values", pixels, grids, vision)
+    _check_pixels("pixel_values", pixels, grids, vision, scale)
     positions, taps, weights, lengths = kernels.place_patches(
         grids.cpu().long(), vision.spatial_merge_size, side
     )
     frame_lengths = tuple(lengths.tolist())
-    return Patches(pixels, positions, taps, weights, Boundaries.from_lengths(frame_lengths), frame_lengths)
+    return Patches(
+        pixels, positions, taps, weights, Boundaries.from_lengths(frame_lengths), frame_lengths, scale
+    )
 
 
 def _join(tensors: Sequence[Tensor | None]) -> Tensor | None:
@@ -181,7 +214,17 @@ def _join(tensors: Sequence[Tensor | None]) -> Tensor | None:
     return torch.cat(present) if len(present) > 1 else next(iter(present), None)
 
 
-def _checked_grids(media: Media, config: PreTrainedConfig) -> dict[str, Tensor]:
+def _join_pixels(tensors: Sequence[Tensor | None], config: PreTrainedConfig) -> Tensor | None:
+    """Beside patches with all their frames, those of still images repeat their one."""
+    present = [tensor for tensor in tensors if tensor is not None and tensor.numel()]
+    if len({tensor.shape[-1] for tensor in present}) < 2:
+        return _join(present)
+    vision = config.vision_config
+    planes = [tensor.view(len(tensor), vision.in_channels, -1, vision.patch_size**2) for tensor in present]
+    return torch.cat([part.expand(-1, -1, vision.temporal_patch_size, -1) for part in planes]).flatten(1)
+
+
+def _checked_grids(media: Media, config: PreTrainedConfig, scale: PixelScale | None) -> dict[str, Tensor]:
     found = {}
     for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
         pixels, grids = getattr(media, name), getattr(media, f"{kind}_grid_thw")
@@ -194,13 +237,13 @@ def _checked_grids(media: Media, config: PreTrainedConfig) -> dict[str, Tensor]:
                 f"{name} was given without {kind}_grid_thw. Pass both, as the processor returns them."
             )
         found[kind] = grids.cpu().long()
-        _check_pixels(name, pixels, found[kind], config.vision_config)
+        _check_pixels(name, pixels, found[kind], config.vision_config, scale)
     return found
 
 
 def _check_media_count(sample: Sample, config: PreTrainedConfig) -> None:
     media = Media(**{name: getattr(sample, name) for name in vars(Media())})
-    for kind, grids in _checked_grids(media, config).items():
+    for kind, grids in _checked_grids(media, config, sample.pixel_scale).items():
         needed = int(grids.prod(1).sum()) // config.vision_config.spatial_merge_size**2
         if (found := int((sample.input_ids == getattr(config, f"{kind}_token_id")).sum())) != needed:
             raise TigonError(
@@ -209,14 +252,17 @@ def _check_media_count(sample: Sample, config: PreTrainedConfig) -> None:
             )
 
 
-def _check_pixels(name: str, pixels: Tensor, grids: Tensor, vision: PreTrainedConfig) -> None:
+def _check_pixels(
+    name: str, pixels: Tensor, grids: Tensor, vision: PreTrainedConfig, scale: PixelScale | None
+) -> None:
     if grids.dim() != 2 or grids.shape[1] != 3:
         raise TigonError(f"The grids of {name} have shape {list(grids.shape)}, but must be [count, 3].")
-    expected = [
-        int(grids.prod(1).sum()),
-        vision.in_channels * vision.temporal_patch_size * vision.patch_size**2,
-    ]
-    if list(pixels.shape) != expected:
+    if scale is not None and pixels.dtype != torch.uint8:
+        raise TigonError(f"{name} is {pixels.dtype}, but with a pixel_scale it must be torch.uint8.")
+    patches, frame = int(grids.prod(1).sum()), vision.in_channels * vision.patch_size**2
+    expected = [patches, vision.temporal_patch_size * frame]
+    is_still = scale is not None and name == "pixel_values" and pixels.shape == (patches, frame)
+    if list(pixels.shape) != expected and not is_still:
         raise TigonError(
             f"{name} has shape {list(pixels.shape)}, but its grids and this model need {expected}. "
             "Use the model's own processor."

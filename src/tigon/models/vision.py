@@ -15,7 +15,7 @@ from tigon.models.modules import is_fusable, require_no_hooks, weight_of
 from tigon.models.parts import feed_forward, normalize, normalize_project, project
 from tigon.models.passes import PASS, Arguments
 from tigon.models.stacks import stock_output
-from tigon.ops.library import compute_dtype
+from tigon.ops.library import compute_dtype, kernels
 
 
 class Frames:
@@ -115,14 +115,27 @@ def patch_merger(self: Any, x: Tensor) -> Tensor:
     )
 
 
+def _as_floats(tower: Any, pixels: Tensor, patches: Patches, dtype: torch.dtype) -> Tensor:
+    if (scale := patches.scale) is None:
+        return pixels.to(dtype)
+    frames, side = tower.config.temporal_patch_size, tower.config.patch_size
+    floats: Tensor = kernels.normalize_pixels(
+        pixels.contiguous(), scale.means, scale.deviations, frames, side, dtype
+    )
+    return floats
+
+
 def _embed(tower: Any, pixels: Tensor, patches: Patches) -> Tensor:
     convolution = tower.patch_embed.proj
     if is_fusable(tower.patch_embed) and is_fusable(convolution):
         # Its stride is its size, so the convolution is one matrix product.
         weight = weight_of(convolution)
-        hidden = ops.linear(pixels.to(compute_dtype(weight)), [ops.Segment(weight, convolution.bias)])
+        floats = _as_floats(tower, pixels, patches, compute_dtype(weight))
+        hidden = ops.linear(floats, [ops.Segment(weight, convolution.bias)])
     else:
-        hidden = tower.patch_embed(pixels)
+        hidden = tower.patch_embed(
+            pixels if patches.scale is None else _as_floats(tower, pixels, patches, torch.float32)
+        )
     if is_fusable(tower.pos_embed):
         return ops.gather_rows(weight_of(tower.pos_embed), patches.taps, weights=patches.weights, base=hidden)
     places: Tensor = (tower.pos_embed(patches.taps.long()) * patches.weights[..., None]).sum(1)

@@ -17,7 +17,8 @@ Results = Tensor | tuple[Tensor, ...] | None
 def _fake(*names: str) -> Callable[[Callable[..., Results]], None]:
     def register(shapes: Callable[..., Results]) -> None:
         for name in names:
-            torch.library.register_fake(f"tigon::{name}")(shapes)
+            if hasattr(torch.ops.tigon, name):  # An older build of the library may lack it.
+                torch.library.register_fake(f"tigon::{name}")(shapes)
 
     return register
 
@@ -110,6 +111,13 @@ def _(
     source: Tensor, index: Tensor, weights: Tensor | None, base: Tensor | None, dtype: torch.dtype
 ) -> Results:
     return source.new_empty((index.shape[0], source.shape[-1]), dtype=dtype)
+
+
+@_fake("normalize_pixels")
+def _(
+    pixels: Tensor, means: Parameters, deviations: Parameters, frames: int, patch: int, dtype: torch.dtype
+) -> Results:
+    return _rows(pixels, len(means) * frames * patch * patch, dtype)
 
 
 @_fake("scatter_rows", "adamw_step")

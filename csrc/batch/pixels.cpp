@@ -1,0 +1,219 @@
+#include "batch/pixels.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <vector>
+
+#include "core/error.h"
+#include "core/threads.h"
+
+// Baseline x86-64 has no vector multiply of 32-bit integers, so the loader picks a second build where it can.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define TIGON_WIDEST_VECTORS __attribute__((target_clones("avx2", "default")))
+#else
+#define TIGON_WIDEST_VECTORS
+#endif
+
+namespace tigon {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "red must be a Pixel's lowest byte");
+
+constexpr int kLanes = 8;
+// Output rows that are made together. Their inputs stay in the cache, and few are shared with the next band.
+constexpr int64_t kBandRows = 96;
+
+using Lanes = int32_t __attribute__((vector_size(kLanes * sizeof(int32_t)), aligned(alignof(int32_t))));
+
+// Eight pixels, or eight weighted sums of pixels.
+struct Colours {
+  Lanes red, green, blue;
+
+  static TIGON_INLINE Colours of(const Lanes& pixels) {
+    return {pixels & 0xff, (pixels >> 8) & 0xff, (pixels >> 16) & 0xff};
+  }
+
+  static TIGON_INLINE Colours halves(int bits) {
+    const Lanes half = Lanes{} + (1 << (bits - 1));
+    return {half, half, half};
+  }
+
+  TIGON_INLINE void add(const Colours& other, int32_t weight) {
+    red += other.red * weight;
+    green += other.green * weight;
+    blue += other.blue * weight;
+  }
+
+  TIGON_INLINE void round_into(Lanes& pixels, int bits) const {
+    pixels = Lanes{};
+    for (const Lanes* sum : {&blue, &green, &red}) {
+      Lanes value = *sum >> bits;
+      value = value < 0 ? 0 : value;
+      pixels = (pixels << 8) | (value > 0xff ? 0xff : value);
+    }
+  }
+};
+
+// Keys' cubic with a = -0.5.
+double cubic(double distance) {
+  const double x = std::abs(distance);
+  if (x < 1) return (1.5 * x - 2.5) * x * x + 1;
+  return x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
+}
+
+int fractional_bits(double largest_weight, Rounding rounding) {
+  constexpr int kMost = 22;  // With a byte, a sign and the overshoot, a sum then fills an int32.
+  if (rounding == Rounding::pillow) return kMost;
+  int bits = 1;
+  while (bits < kMost && std::lround(std::ldexp(largest_weight, bits + 1)) <= INT16_MAX) ++bits;
+  return bits;
+}
+
+// Along one axis: which inputs make each output, and with what weights.
+struct Filter {
+  struct Window {
+    int64_t first;
+    int64_t count;
+    int64_t offset;  // into `weights`
+  };
+  std::vector<Window> windows;
+  std::vector<int32_t> weights;
+  int bits;
+
+  Filter(int64_t inputs, int64_t outputs, Rounding rounding) {
+    const double scale = static_cast<double>(inputs) / static_cast<double>(outputs);
+    const double stretch = larger(scale, 1.0);
+    const double reach = inputs == outputs ? 0.5 : 2 * stretch;
+    const double squeeze = 1 / stretch;
+    std::vector<double> exact;
+    for (int64_t i = 0; i < outputs; ++i) {
+      const double centre = (i + 0.5) * scale;
+      const auto first = larger<int64_t>(std::floor(centre - reach + 0.5), 0);
+      const auto end = smaller<int64_t>(std::floor(centre + reach + 0.5), inputs);
+      windows.push_back({first, end - first, std::ssize(exact)});
+      double sum = 0;
+      for (int64_t at = first; at < end; ++at)
+        sum += exact.emplace_back(cubic((at - centre + 0.5) * squeeze));
+      for (double& weight : std::span(exact).last(end - first)) weight /= sum;
+    }
+    bits = fractional_bits(*std::max_element(exact.begin(), exact.end()), rounding);
+    const double one = 1 << bits;
+    weights.reserve(exact.size());
+    for (const double weight : exact)
+      weights.push_back(static_cast<int32_t>(weight * one + std::copysign(0.5, weight)));
+  }
+};
+
+// Filters eight rows from `top` on, one in each lane, so that every lane shares each weight.
+TIGON_WIDEST_VECTORS void filter_rows(const Picture from, int64_t top, const Filter& filter, Colours* columns,
+                                      Pixel* to, int64_t row_step) {
+  std::array<const Pixel*, kLanes> rows{};
+  for (int lane = 0; lane < kLanes; ++lane) rows[lane] = from.row(smaller(top + lane, from.height - 1));
+  for (int64_t x = 0; x < from.width; ++x) {
+    const int64_t at = x * from.column_step;
+    columns[x] = Colours::of(Lanes{rows[0][at], rows[1][at], rows[2][at], rows[3][at], rows[4][at],
+                                   rows[5][at], rows[6][at], rows[7][at]});
+  }
+  const int bits = filter.bits;
+  const int32_t* weights = filter.weights.data();
+  for (const auto [first, count, offset] : filter.windows) {
+    Colours sum = Colours::halves(bits);
+    for (int64_t tap = 0; tap < count; ++tap) sum.add(columns[first + tap], weights[offset + tap]);
+    Lanes pixels;
+    sum.round_into(pixels, bits);
+    for (int lane = 0; lane < kLanes; ++lane) to[lane * row_step] = pixels[lane];
+    ++to;
+  }
+}
+
+// Makes one row from the weighted rows at `from`, which are padded to whole lanes.
+TIGON_WIDEST_VECTORS void blend_rows(const Pixel* from, int64_t row_step, std::span<const int32_t> weights,
+                                     int bits, Pixel* to, int64_t width) {
+  for (int64_t x = 0; x < width; x += kLanes) {
+    Colours sum = Colours::halves(bits);
+    Lanes pixels;
+    for (int64_t tap = 0; tap < std::ssize(weights); ++tap) {
+      memcpy(&pixels, from + tap * row_step + x, sizeof(pixels));
+      sum.add(Colours::of(pixels), weights[tap]);
+    }
+    sum.round_into(pixels, bits);
+    if (x + kLanes <= width) {
+      memcpy(to + x, &pixels, sizeof(pixels));
+    } else {
+      memcpy(to + x, &pixels, (width - x) * sizeof(Pixel));
+    }
+  }
+}
+
+// Writes one patch of one frame into its three channels.
+TIGON_WIDEST_VECTORS void split_channels(const Pixel* from, int64_t row_step, int64_t patch, uint8_t* to,
+                                         int64_t channel_step) {
+  for (int64_t y = 0; y < patch; ++y, from += row_step, to += patch) {
+    for (int channel = 0; channel < kChannels; ++channel) {
+#pragma omp simd simdlen(16)
+      for (int64_t x = 0; x < patch; ++x) to[channel * channel_step + x] = from[x] >> (8 * channel);
+    }
+  }
+}
+
+}  // namespace
+
+Picture upright(const Picture& stored, int64_t orientation) {
+  require(orientation >= 1 && orientation <= 8, "the orientation is ", orientation, ", but must be 1 to 8");
+  Picture view = stored;
+  if (orientation >= 5) {
+    std::swap(view.width, view.height);
+    std::swap(view.column_step, view.row_step);
+  }
+  const int64_t flips = (orientation - 1) % 4;  // none, left to right, both, top to bottom
+  if (flips == 1 || flips == 2) {
+    view.origin += (view.width - 1) * view.column_step;
+    view.column_step = -view.column_step;
+  }
+  if (flips >= 2) {
+    view.origin += (view.height - 1) * view.row_step;
+    view.row_step = -view.row_step;
+  }
+  return view;
+}
+
+void resize(const Picture& from, Pixel* to, int64_t width, int64_t height, Rounding rounding,
+            const Cpu& cpu) {
+  const Filter across(from.width, width, rounding);
+  const Filter down(from.height, height, rounding);
+  const int64_t row_step = round_up(width, kLanes);
+  parallel(cpu, ceil_div(height, kBandRows), kBandRows * width, [&](int64_t band) {
+    const int64_t begin = band * kBandRows;
+    const int64_t end = smaller(begin + kBandRows, height);
+    const int64_t top = down.windows[begin].first;
+    const int64_t rows = round_up(down.windows[end - 1].first + down.windows[end - 1].count - top, kLanes);
+    std::vector<Colours> columns(from.width);
+    std::vector<Pixel> narrowed(rows * row_step);
+    for (int64_t y = 0; y < rows; y += kLanes)
+      filter_rows(from, top + y, across, columns.data(), &narrowed[y * row_step], row_step);
+    for (int64_t y = begin; y < end; ++y) {
+      const auto [first, count, offset] = down.windows[y];
+      blend_rows(&narrowed[(first - top) * row_step], row_step,
+                 std::span(down.weights).subspan(offset, count), down.bits, to + y * width, width);
+    }
+  });
+}
+
+void cut_patches(std::span<const Picture> frames, int64_t patch, int64_t merge, uint8_t* to, const Cpu& cpu) {
+  const int64_t blocks_across = frames[0].width / (patch * merge);
+  const int64_t patches = frames[0].width * frames[0].height / (patch * patch);
+  const int64_t channel_step = std::ssize(frames) * patch * patch;
+  parallel(cpu, patches, kChannels * channel_step, [&](int64_t index) {
+    const int64_t block = index / (merge * merge);
+    const int64_t x = (block % blocks_across * merge + index % merge) * patch;
+    const int64_t y = (block / blocks_across * merge + index / merge % merge) * patch;
+    uint8_t* place = to + index * kChannels * channel_step;
+    for (const Picture& frame : frames) {
+      split_channels(frame.row(y) + x, frame.row_step, patch, place, channel_step);
+      place += patch * patch;
+    }
+  });
+}
+
+}  // namespace tigon
