@@ -1,6 +1,7 @@
 // The batch builder's operators. They take and give host tensors. See batch/.
 #include <algorithm>
 
+#include "batch/bins.h"
 #include "batch/media.h"
 #include "ops/call.h"
 
@@ -81,11 +82,17 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> place_patches_op(const Tensor& grids,
           call.tensor(layout.weights, {patches, 4}), call.tensor(layout.frame_lengths)};
 }
 
+Tensor fill_bins_op(const Tensor& lengths, int64_t capacity) {
+  HostCall call("fill_bins", lengths);
+  return call.tensor(fill_bins(call.numbers(lengths, "lengths"), capacity));
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<find_samples_op>(
       library, "find_samples(Tensor mask, Tensor? positions, Tensor? starts) -> (Tensor, Tensor, Tensor)");
+  define<fill_bins_op>(library, "fill_bins(Tensor lengths, int capacity) -> Tensor");
   define<shift_labels_op>(library, "shift_labels(Tensor labels, int[] lengths) -> Tensor");
   define<select_targets_op>(library,
                             "select_targets(Tensor labels, int vocabulary) -> (Tensor, Tensor, Tensor)");

@@ -54,7 +54,7 @@ def small_workloads():
         name: replace(
             workload,
             architecture=_shrink(workload.architecture),
-            micro_batch=_MICRO_BATCHES[name.replace("vl-small", "vl-dense")],
+            micro_batch=_MICRO_BATCHES["moe-full" if "moe" in name else name.replace("small", "dense")],
             micro_batches_per_step=2,
         )
         for name, workload in WORKLOADS.items()

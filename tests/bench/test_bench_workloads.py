@@ -9,11 +9,12 @@ from transformers import AutoConfig
 from tigon.bench.architectures import LLAMA_3_2_1B, QWEN3_VL_2B, QWEN3_VL_4B, QWEN3_VL_30B_A3B
 from tigon.bench.limit import Limit
 from tigon.bench.samples import SampleSource
-from tigon.bench.systems.base import Setting, step_settings
+from tigon.bench.systems.base import step_settings
 from tigon.bench.weights import empty_model, model_config, random_model
 from tigon.bench.workloads import WORKLOADS, Case, count_tokens
 from tigon.models.batch import pack_samples
 from tigon.train.groups import group_parameters
+from tigon.train.lora import add_adapters
 
 CPU = torch.device("cpu")
 
@@ -45,12 +46,19 @@ def test_architectures_are_the_published_ones(shared, architecture, folder):
 
 @pytest.mark.parametrize(
     ("name", "tokens", "limit"),
-    [("moe-full", 4 * 8192, 107_000), ("vl-dense", 4 * 5828, 21_700), ("llama-1b", 16 * 4000, 85_000)],
+    [
+        ("moe-full", 4 * 8192, 107_000),
+        ("moe-lora", 8192, 32_400),
+        ("vl-dense", 4 * 5828, 21_700),
+        ("llama-1b", 16 * 4000, 85_000),
+    ],
 )
 def test_steps_have_the_stated_size_and_limit(name, tokens, limit):
     case = Case(WORKLOADS[name])
     model = empty_model(case.workload.architecture, torch.device("meta"))
-    group_parameters(model, step_settings(case, Setting()))
+    if case.workload.lora:
+        add_adapters(model, case.workload.lora, step_settings(case))
+    group_parameters(model, step_settings(case))
     step = case.step_shapes()[0]
     assert count_tokens(step) == tokens
     assert tokens / Limit(model, case.precision).seconds(step) == pytest.approx(limit, rel=5e-3)
