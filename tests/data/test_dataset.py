@@ -117,7 +117,6 @@ def test_images_are_not_decoded_until_their_sample_is_taken(read, monkeypatch):
         (row("<image>", "A"), "0 image.* 1 <image>"),
         (row("<image>", "A", images=["gone.jpg"]), "'gone.jpg' is not in"),
         (row("<image>", "A", images=["rows.jsonl"]), "is not an image"),
-        (row("Who?", "<|image_pad|>"), "reserved token"),
     ],
 )
 def test_a_bad_row_is_named_before_training(read, bad, message):

@@ -1,184 +1,220 @@
-"""ShareGPT, `messages` and Alpaca rows, all read into one form: a chat."""
+"""A row in any format as a chat, a pair of chats or a document."""
 
-import reprlib
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
-from tigon.data.files import is_unicode
+from tigon.data.boxes import boxes_of, with_boxes, with_objects
+from tigon.data.formats import REJECTED_COLUMNS, Columns, RowFormat, detect_format
+from tigon.data.messages import Message, plain_message, read_image, read_messages, read_video
+from tigon.data.tools import read_tools
+from tigon.data.turns import IMAGE_MARKER, VIDEO_MARKER, Chat, Turn
+from tigon.data.values import Row, as_list, as_text, is_given, keys_of, optional_text, required, wrong
 from tigon.errors import TigonError
 
-Role = Literal["system", "user", "assistant"]
-Row = Mapping[str, object]
+__all__ = [
+    "Chat",
+    "RowFormat",
+    "Turn",
+    "boxes_of",
+    "parse_chat",
+    "parse_document",
+    "parse_pair",
+    "with_boxes",
+]
 
-# Each of these changes what a row teaches, so ignoring it would train on something else.
-_UNSUPPORTED_COLUMNS = ("videos", "video", "audios", "tools", "objects", "rejected", "rejected_response")
-_VERDICT_COLUMNS = ("label", "kto_tag")  # Of KTO data.
-_UNSUPPORTED_MESSAGE_KEYS = ("tool_calls", "function_call", "loss", "loss_scale", "weight")
+Media = TypeVar("Media")
 
-
-@dataclass(frozen=True)
-class Turn:
-    role: Role
-    text: str
-    reasoning: str = ""
-
-
-@dataclass(frozen=True)
-class Chat:
-    """An optional system turn, then user and assistant turns in alternation, ending on a reply."""
-
-    turns: tuple[Turn, ...]
-    images: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class MessageFormat:
-    """Rows that hold a list of messages. The fields are named as in dataset_info.json."""
-
-    messages: str = "conversations"
-    system: str | None = None
-    images: str | None = None
-    role_tag: str = "from"
-    content_tag: str = "value"
-    user_tag: str = "human"
-    assistant_tag: str = "gpt"
-    system_tag: str = "system"
-
-    def turns(self, row: Row) -> list[Turn]:
-        messages = _required(row, self.messages)
-        if not isinstance(messages, list):
-            raise TigonError(f"`{self.messages}` must be a list of messages, not {reprlib.repr(messages)}.")
-        return [self._turn(message, f"message {number}") for number, message in enumerate(messages, start=1)]
-
-    def _turn(self, message: object, name: str) -> Turn:
-        if not isinstance(message, dict):
-            raise TigonError(f"{name} must be an object, not {reprlib.repr(message)}.")
-        for key in _UNSUPPORTED_MESSAGE_KEYS:
-            if message.get(key) not in (None, []):
-                raise TigonError(f"{name} has `{key}`, which is not supported yet. Remove it.")
-        roles: dict[str, Role] = {
-            self.system_tag: "system",
-            self.user_tag: "user",
-            self.assistant_tag: "assistant",
-        }
-        tag = _text(_required(message, self.role_tag, name), f"`{self.role_tag}` of {name}")
-        if tag not in roles:
-            raise TigonError(f"{name} has the role {tag!r}; the supported roles are {', '.join(roles)}.")
-        if isinstance(message.get(self.content_tag), list):
-            raise TigonError(
-                f"`{self.content_tag}` of {name} is a list of parts, which is not supported yet. Write it as "
-                "one string with <image> for each image, and list their paths in the row's `images`."
-            )
-        return Turn(
-            roles[tag],
-            _text(_required(message, self.content_tag, name), f"`{self.content_tag}` of {name}"),
-            _optional_text(message, "reasoning_content"),
-        )
-
-
-@dataclass(frozen=True)
-class AlpacaFormat:
-    """Rows that hold one instruction and its response. The fields are named as in dataset_info.json."""
-
-    prompt: str = "instruction"
-    query: str | None = "input"
-    response: str = "output"
-    history: str | None = None
-    system: str | None = None
-    images: str | None = None
-
-    def turns(self, row: Row) -> list[Turn]:
-        history = (row.get(self.history) if self.history else None) or []
-        if not isinstance(history, list) or not all(isinstance(p, list) and len(p) == 2 for p in history):
-            raise TigonError(f"`{self.history}` must be a list of [user, assistant] pairs.")
-        turns = []
-        for question, answer in history:
-            turns.append(Turn("user", _text(question, f"a question in `{self.history}`")))
-            turns.append(Turn("assistant", _text(answer, f"an answer in `{self.history}`")))
-        parts = (_text(_required(row, self.prompt), f"`{self.prompt}`"), _optional_text(row, self.query))
-        turns.append(Turn("user", "\n".join(filter(None, parts))))
-        turns.append(Turn("assistant", _text(_required(row, self.response), f"`{self.response}`")))
-        return turns
-
-
-RowFormat = MessageFormat | AlpacaFormat
+_ORDER = re.compile(r"s?(?:(?:u|t+)a)+")  # By each role's first letter.
+_LLAVA_MARKER = re.compile(f"\n?({IMAGE_MARKER}|{VIDEO_MARKER})\n?")
+_PACKED_LIST = re.compile(r'\s*\[\s*["\[{\]]')
 
 
 def parse_chat(row: object, row_format: RowFormat | None = None) -> Chat:
     """Reads a row in `row_format` or, without one, in the format that its keys show."""
-    if not isinstance(row, dict):
-        raise TigonError(f"a row must be a JSON object, not {reprlib.repr(row)}.")
-    if row_format is None:
-        for column in _UNSUPPORTED_COLUMNS:
-            if row.get(column):
-                raise TigonError(f"`{column}` is not supported yet; rows can hold text and images.")
-        for column in _VERDICT_COLUMNS:
-            if row.get(column) is False:
-                raise TigonError(
-                    f"`{column}` is false, which marks a reply to avoid, but stage sft would teach it. "
-                    "Remove such rows, or the key if it means something else."
-                )
-        row_format = _detect_format(row)
-    turns = row_format.turns(row)
-    system = _optional_text(row, row_format.system)
-    if system and turns and turns[0].role != "system":
-        turns.insert(0, Turn("system", system))
-    _check_alternation(turns)
-    return Chat(tuple(turns), _image_paths(row, row_format.images))
-
-
-def _detect_format(row: Row) -> RowFormat:
-    images = "image" if row.get("image") and not row.get("images") else "images"
-    for column in ("messages", "conversations"):
-        if (messages := row.get(column)) is None:
-            continue
-        first = messages[0] if isinstance(messages, list) and messages else None
-        if isinstance(first, dict) and "from" in first:
-            return MessageFormat(column, "system", images)
-        return MessageFormat(column, "system", images, "role", "content", "user", "assistant")
-    if "instruction" in row:
-        return AlpacaFormat(history="history", system="system", images=images)
-    raise TigonError(
-        f"the row has no `messages`, `conversations` or `instruction`; its keys are {_keys(row)}. "
-        "Rename the column, or describe the file in dataset_info.json."
-    )
-
-
-def _check_alternation(turns: list[Turn]) -> None:
-    roles = [turn.role for turn in turns]
-    dialogue = roles[1:] if roles[:1] == ["system"] else roles
-    if not dialogue or dialogue != ["user", "assistant"] * (len(dialogue) // 2):
+    row = _as_row(row)
+    row_format = row_format or detect_format(row)
+    if row_format.ranking:
+        raise TigonError("the row holds a chosen and a rejected reply. To train on them, set stage: dpo.")
+    verdict = row_format.columns.kto_tag
+    if verdict and str(row.get(verdict)).lower() == "false":
         raise TigonError(
-            "after an optional system turn, user and assistant must alternate and the assistant must "
-            f"speak last, but the turns are: {', '.join(roles) or 'none'}."
+            f"`{verdict}` is false, which marks a reply to avoid, but stage sft would teach it. "
+            "Remove such rows, or the key if it means something else."
+        )
+    return _chat(row, row_format, _dialogue(row, row_format))
+
+
+def parse_pair(row: object, row_format: RowFormat | None = None) -> tuple[Chat, Chat]:
+    """The chat that ends on the chosen reply, and the one that ends on the rejected reply."""
+    row = _as_row(row)
+    if row_format and not row_format.ranking:
+        raise TigonError('stage dpo needs pairs, but the entry in dataset_info.json lacks "ranking": true.')
+    row_format = row_format or detect_format(row)
+    columns = row_format.columns
+    if columns.chosen and columns.rejected:
+        chosen, rejected = (_ending_on(row, row_format, key) for key in (columns.chosen, columns.rejected))
+        return _chat(row, row_format, chosen), _chat(row, row_format, rejected)
+    if not any(is_given(row.get(key)) for key in REJECTED_COLUMNS):
+        raise TigonError(
+            "stage dpo needs `chosen` and `rejected`, `rejected_response` or `rejected_messages`, but the "
+            f"row has none that is filled; its keys are {keys_of(row)}."
+        )
+
+    chosen = rejected = _dialogue(row, row_format)
+    if is_given(messages := row.get("rejected_messages")):
+        rejected = read_messages(messages, "`rejected_messages`", None)
+    elif is_given(row.get("rejected_response")):
+        rejected = chosen[:-1] + _reply(row, row_format, "rejected_response")
+    other_media = replace(
+        columns,
+        images="rejected_images" if row.get("rejected_images") else columns.images,
+        videos="rejected_videos" if row.get("rejected_videos") else columns.videos,
+    )
+    return _chat(row, row_format, chosen), _chat(row, replace(row_format, columns=other_media), rejected)
+
+
+def parse_document(row: object, row_format: RowFormat | None = None) -> str:
+    """The text that stage pt trains on."""
+    row = _as_row(row)
+    if row_format is None:
+        key = next((key for key in ("text", "content", "messages") if row.get(key) is not None), None)
+        if key is None:
+            raise TigonError(
+                f"stage pt reads `text`, but the row's keys are {keys_of(row)}. Rename the column, or name "
+                "it as `prompt` in dataset_info.json."
+            )
+        columns = Columns(messages=key) if key == "messages" else Columns(prompt=key)
+        row_format = RowFormat(replace(columns, images="images", videos="videos"))
+    columns = row_format.columns
+    if any(key and row.get(key) for key in (columns.images, columns.videos, columns.audios)):
+        raise TigonError("the row has media, but stage pt reads only text. Use stage sft.")
+    if not columns.messages:
+        return _question(row, columns)
+    messages = read_messages(required(row, columns.messages), f"`{columns.messages}`", row_format.tags)
+    if len(messages) != 1:
+        raise TigonError(
+            f"a document is one message, but the row has {len(messages)}. For chats, use stage sft."
+        )
+    return messages[0].turn.text
+
+
+def check_markers(kind: str, listed: int, markers: int) -> None:
+    if listed != markers:
+        raise TigonError(
+            f"the row lists {listed} {kind}(s) but its user turns have {markers} <{kind}> marker(s). "
+            f"Give each {kind} one marker."
         )
 
 
-def _image_paths(row: Row, column: str | None) -> tuple[str, ...]:
-    paths = (row.get(column) if column else None) or []
-    listed = paths if isinstance(paths, list) else [paths]
-    return tuple(_text(path, f"each path in `{column}`") for path in listed)
+def _as_row(row: object) -> Row:
+    if not isinstance(row, dict):
+        raise wrong("a row", "a JSON object", row)
+    return row
 
 
-def _required(row: Row, key: str, name: str = "the row") -> object:
-    if key not in row:
-        raise TigonError(f"{name} has no `{key}`; its keys are {_keys(row)}.")
-    return row[key]
+def _dialogue(row: Row, row_format: RowFormat) -> list[Message]:
+    columns = row_format.columns
+    if columns.messages:
+        return _prompt(row, row_format)
+    if columns.response is None:
+        raise TigonError("`columns` in dataset_info.json names no `response`. Name it, or set stage: pt.")
+    return _prompt(row, row_format) + _reply(row, row_format, columns.response)
 
 
-def _optional_text(row: Row, key: str | None) -> str:
-    value = row.get(key) if key else None
-    return "" if value is None else _text(value, f"`{key}`")
+def _prompt(row: Row, row_format: RowFormat) -> list[Message]:
+    """All of the row's messages, or its history and question."""
+    columns = row_format.columns
+    if key := columns.messages or (
+        columns.prompt if isinstance(row.get(columns.prompt or ""), list) else None
+    ):
+        return read_messages(required(row, key), f"`{key}`", row_format.tags)
+    messages = []
+    if columns.history and is_given(history := row.get(columns.history)):
+        name, expected = f"`{columns.history}`", "a list of [user, assistant] pairs"
+        for pair in as_list(history, name, expected):
+            if not isinstance(pair, list) or len(pair) != 2:
+                raise wrong(name, expected, history)
+            messages.append(plain_message("user", as_text(pair[0], f"a question in {name}")))
+            messages.append(plain_message("assistant", as_text(pair[1], f"an answer in {name}")))
+    return [*messages, plain_message("user", _question(row, columns))]
 
 
-def _text(value: object, name: str) -> str:
-    if not isinstance(value, str):
-        raise TigonError(f"{name} must be a string, not {reprlib.repr(value)}.")
-    if not is_unicode(value):
-        raise TigonError(f"{name} holds half of a surrogate pair (such as \\ud83d alone). Remove it.")
-    return value
+def _question(row: Row, columns: Columns) -> str:
+    if columns.prompt is None:
+        raise TigonError(f"the row has no `prompt`; its keys are {keys_of(row)}.")
+    prompt, query = required(row, columns.prompt), optional_text(row, columns.query)
+    if prompt is None and query:
+        return query
+    return "\n".join(filter(None, (as_text(prompt, f"`{columns.prompt}`"), query)))
 
 
-def _keys(row: Row) -> str:
-    return ", ".join(map(repr, row)) or "none"
+def _reply(row: Row, row_format: RowFormat, key: str) -> list[Message]:
+    """A string, a message or a list of messages."""
+    value = required(row, key)
+    if isinstance(value, dict | list):
+        return read_messages(value if isinstance(value, list) else [value], f"`{key}`", row_format.tags)
+    return [plain_message("assistant", as_text(value, f"`{key}`"))]
+
+
+def _ending_on(row: Row, row_format: RowFormat, key: str) -> list[Message]:
+    reply = _reply(row, row_format, key)
+    # TRL's rows may repeat the whole chat on either side.
+    return reply if reply and reply[0].turn.role != "assistant" else _prompt(row, row_format) + reply
+
+
+def _chat(row: Row, row_format: RowFormat, messages: Sequence[Message]) -> Chat:
+    columns = row_format.columns
+    if columns.audios and row.get(columns.audios):
+        raise TigonError(f"the row has `{columns.audios}`, but no model that Tigon trains can hear.")
+    turns = [message.turn for message in messages]
+    if (system := optional_text(row, columns.system)) and turns and turns[0].role != "system":
+        turns.insert(0, Turn("system", system))
+    if not _ORDER.fullmatch("".join(turn.role[0] for turn in turns)):
+        roles = ", ".join(turn.role for turn in turns[:40]) or "none"
+        raise TigonError(
+            "after an optional system turn, the user (or tools) and the assistant must alternate and the "
+            f"assistant must speak last, but the turns are: {roles}."
+        )
+    if row_format.is_llava:
+        turns = [replace(t, text=_LLAVA_MARKER.sub(r"\1", t.text)) if t.shows_media else t for t in turns]
+
+    images = [image for message in messages for image in message.images]
+    videos = [video for message in messages for video in message.videos]
+    listed_images = _listed(row, columns.images, read_image)
+    listed_videos = _listed(row, columns.videos, read_video)
+    tools = read_tools(row.get(columns.tools), f"`{columns.tools}`") if columns.tools else None
+    chat = Chat(tuple(turns), tools=tools)
+    # Without any media the markers may be text, such as HTML. The template knows if the model can see.
+    if listed_images or listed_videos or any(images) or any(videos):
+        chat = replace(
+            chat,
+            images=_in_marker_order("image", images, listed_images),
+            videos=_in_marker_order("video", videos, listed_videos),
+        )
+    objects = row.get("objects")
+    return with_objects(chat, objects) if is_given(objects) and _are_objects(objects, turns) else chat
+
+
+def _are_objects(objects: object, turns: Sequence[Turn]) -> bool:
+    """Detection datasets have an `objects` column of their own, to which no text refers."""
+    if isinstance(objects, dict) and objects.get("ref"):
+        return True
+    return any("<bbox>" in turn.text or "<ref-object>" in turn.text for turn in turns)
+
+
+def _listed(row: Row, key: str | None, read: Callable[[object, str], Media]) -> list[Media]:
+    if not key or not is_given(value := row.get(key)):
+        return []
+    if isinstance(value, str) and _PACKED_LIST.match(value):
+        value = as_list(value, f"`{key}`")
+    return [read(item, f"each entry of `{key}`") for item in (value if isinstance(value, list) else [value])]
+
+
+def _in_marker_order(
+    kind: str, markers: Sequence[Media | None], listed: Sequence[Media]
+) -> tuple[Media, ...]:
+    check_markers(kind, len(listed), sum(media is None for media in markers))
+    remaining = iter(listed)
+    return tuple(next(remaining) if media is None else media for media in markers)

@@ -12,10 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from tigon.data.chats import Chat, parse_chat
-from tigon.data.files import Origin, read_rows
+from tigon.data.files import Origin
 from tigon.data.images import ImageEncoder, find_image
+from tigon.data.rows import stream_rows
 from tigon.data.sources import Source
-from tigon.data.template import IMAGE_MARKER, ChatTemplate, count_image_markers
+from tigon.data.template import Template
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL, Sample
 
@@ -24,10 +25,9 @@ from tigon.models.batch import IGNORED_LABEL, Sample
 class ChatEncoder:
     """What the model contributes to reading a dataset."""
 
-    template: ChatTemplate
+    template: Template
     vocabulary_size: int
     images: ImageEncoder | None = None
-    media_tokens: tuple[str, ...] = ()  # Tokens by which the model finds its media; text may not spell them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,11 +96,13 @@ class ChatDataset:
 
     def _add_source(self, source: Source, max_samples: int | None) -> SourceSummary:
         summary = SourceSummary(source.name)
-        for origin, row in islice(chain.from_iterable(map(read_rows, source.files)), max_samples):
+        for origin, row in islice(stream_rows(source), max_samples):
             with _blaming(origin):
+                if isinstance(row, TigonError):
+                    raise row
                 chat = parse_chat(row, source.row_format)
                 self._check_media(chat)
-                paths = [find_image(name, source.media_folders) for name in chat.images]
+                paths = [find_image(str(name), source.media_folders) for name in chat.images]
                 ids, in_reply, spans = self._tokenise(chat, paths)
 
             # Tokens after the last one with loss teach nothing. Ending there also keeps every image whole,
@@ -118,30 +120,23 @@ class ChatDataset:
             summary.images += len(images)
             summary.shortened += len(ids) > self._cutoff_len
         if not summary.samples and not summary.skipped:
-            raise TigonError(f"dataset {source.name!r} has no rows: {source.files[0]} is empty.")
+            raise TigonError(f"dataset {source.name!r} has no rows: it is empty.")
         return summary
 
     def _check_media(self, chat: Chat) -> None:
-        if self._encoder.images is None:
-            if chat.images:
-                raise TigonError("the row has images, but the model reads only text. Use a Qwen3-VL model.")
-            return
-        if (markers := count_image_markers(chat)) != len(chat.images):
-            raise TigonError(
-                f"the row lists {len(chat.images)} image(s) but its user turns have {markers} "
-                f"{IMAGE_MARKER} marker(s). Give each image one marker."
-            )
-        for token in self._encoder.media_tokens:
-            if any(token in turn.text or token in turn.reasoning for turn in chat.turns):
-                raise TigonError(
-                    f"the text spells the reserved token {token}. Mark images with {IMAGE_MARKER}."
-                )
+        if chat.videos or chat.has_boxes or any(isinstance(image, bytes) for image in chat.images):
+            raise TigonError("videos, boxes and images given as bytes are not supported yet.")
+        if self._encoder.images is None and chat.images:
+            raise TigonError("the row has images, but the model reads only text. Use a Qwen3-VL model.")
 
     def _tokenise(
         self, chat: Chat, paths: Sequence[Path]
     ) -> tuple[NDArray[np.int32], NDArray[np.bool_], list[range]]:
         """The ids with every image at its full length, which of them carry loss, and where images lie."""
-        ids, in_reply = self._encoder.template.encode(chat)
+        ids, weights, _ = self._encoder.template.encode(chat)
+        if not np.isin(weights, (0, 1)).all():
+            raise TigonError("`loss_scale` is not supported yet. Remove it.")
+        in_reply = weights > 0
         if (largest := ids.max()) >= self._encoder.vocabulary_size:
             raise TigonError(
                 f"the tokenizer gives the id {largest}, but the model's vocabulary has only "

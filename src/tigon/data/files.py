@@ -1,14 +1,17 @@
-"""Text, JSON and JSON Lines files, however an editor saved them."""
+"""Text and JSON, however an editor saved them."""
 
 import codecs
 import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from tigon.errors import TigonError
+
+MAX_ROW_BYTES = 64 * 2**20
+MAX_NESTING = 64
+TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
 _ENCODING_OF_MARK = {
@@ -21,7 +24,7 @@ _ENCODING_OF_MARK = {
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Where a row came from. Rows count from 1; in JSON Lines the number is the line's."""
+    """Where a row came from. Rows count from 1; in a file of lines the number is the line's."""
 
     file: Path
     row: int
@@ -35,14 +38,18 @@ def expand_home(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def wide_encoding(head: bytes) -> str | None:
+    """UTF-16 or UTF-32, if a file that starts with these bytes is marked as one of them."""
+    return next((name for mark, name in _ENCODING_OF_MARK.items() if head.startswith(mark)), None)
+
+
 def read_lines(path: Path) -> Iterator[str]:
     """The lines of a UTF-8 file, or of a UTF-16 or UTF-32 file with a byte-order mark."""
     try:
         with path.open("rb") as raw:
-            head = raw.read(4)
-        marked = (name for mark, name in _ENCODING_OF_MARK.items() if head.startswith(mark))
+            encoding = wide_encoding(raw.read(4)) or "utf-8-sig"
         # Decoding runs a block ahead of the lines, so bad bytes are let through and found by line.
-        with path.open(encoding=next(marked, "utf-8-sig"), errors="surrogateescape") as file:
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
             for number, line in enumerate(file, start=1):
                 if "\0" in line or not is_unicode(line):
                     raise TigonError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.")
@@ -63,36 +70,44 @@ def is_unicode(text: str) -> bool:
 
 
 def read_json_object(path: Path) -> dict[str, object]:
-    document = _parse("".join(read_lines(path)), path)
+    text = "".join(read_lines(path))
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise TigonError(f"{path}, {place}: not valid JSON ({error.msg}).") from error
+    except (RecursionError, ValueError) as error:
+        raise TigonError(f"{path} cannot be read as JSON ({error}).") from error
     if not isinstance(document, dict):
         raise TigonError(f"{path} must hold one JSON object, {{...}}.")
     return document
 
 
-def read_rows(path: Path) -> Iterator[tuple[Origin, object]]:
-    """The rows of a JSON array or of JSON Lines. The content decides which, as suffixes are often wrong."""
-    lines = enumerate(read_lines(path), start=1)
-    filled = ((number, line) for number, line in lines if line.strip())
-    first = next(filled, None)
-    if first is None:
-        return
-    first_number, first_line = first
-    if first_line.lstrip().startswith("["):
-        rows = _parse(first_line + "".join(line for _, line in lines), path, first_number)
-        assert isinstance(rows, list)
-        for number, row in enumerate(rows, start=1):
-            yield Origin(path, number), row
-    else:
-        advice = " A dataset is a JSON array of rows, or one whole row on each line."
-        for number, line in chain([first], filled):
-            yield Origin(path, number), _parse(line.rstrip(), path, number, advice)
+# pandas writes NaN for a missing value.
+_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 
 
-def _parse(text: str, path: Path, first_line: int = 1, advice: str = "") -> object:
+def parse_json(text: str, name: str, *, whole: bool = True) -> object:
+    """The value in `text`, which messages call `name`. Unless `whole`, anything may follow it."""
     try:
-        return json.loads(text)
+        value = _DECODER.decode(text) if whole else _DECODER.raw_decode(text)[0]
     except json.JSONDecodeError as error:
-        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
-        raise TigonError(f"{path}, {place}: not valid JSON ({error.msg}).{advice}") from error
-    except (RecursionError, ValueError) as error:
-        raise TigonError(f"{path}, line {first_line}: cannot be read as JSON ({error}).") from error
+        cause = error.msg.removesuffix(" at")
+        raise TigonError(f"{name} is not valid JSON ({cause} at character {error.pos + 1}).") from error
+    except RecursionError as error:
+        raise TigonError(f"{name} is {TOO_DEEP}.") from error
+    except ValueError as error:
+        raise TigonError(f"{name} cannot be read as JSON ({error}).") from error
+    if text.count("[") + text.count("{") > MAX_NESTING and _is_too_deep(value):
+        raise TigonError(f"{name} is {TOO_DEEP}.")
+    return value
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)]
+        if not containers:
+            return False
+        level = [item for container in containers for item in container]
+    return True

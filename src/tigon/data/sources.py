@@ -1,56 +1,90 @@
-"""From the names in `dataset` to files: entries of LLaMA-Factory's dataset_info.json, or plain paths."""
+"""From the names in `dataset` to files or hub datasets: entries of dataset_info.json, or plain paths."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from tigon.data.chats import AlpacaFormat, MessageFormat, RowFormat
 from tigon.data.files import expand_home, read_json_object
+from tigon.data.formats import SHAREGPT_TAGS, Columns, RowFormat, Tags
+from tigon.data.values import optional_text, wrong
 from tigon.errors import TigonError
 
 REGISTRY_NAME = "dataset_info.json"
-_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_ENTRY_KEYS = ("file_name", "formatting", "columns", "tags")
-# A row that uses one of these roles is refused when it is read, so naming them does no harm.
-_TOOL_TAGS = ("observation_tag", "function_tag")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+CSV_SUFFIXES = (".csv", ".tsv")
+TEXT_SUFFIXES = (".txt",)
+_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet", ".arrow", *TEXT_SUFFIXES)
+_HUB_ONLY = Path("ONLINE")  # As `dataset_dir`, it makes every name a hub dataset's.
+
+_OTHER_HUB = "only the Hugging Face hub is read. Give `hf_hub_url`, or download it and give `file_name`"
+_REFUSED_PLACES = {
+    "ms_hub_url": _OTHER_HUB,
+    "om_hub_url": _OTHER_HUB,
+    "script_url": "a dataset's code is never run. Save its rows to a file and give `file_name`",
+    "cloud_file_name": "cloud storage is not read. Download or mount the file and give `file_name`",
+}
+_ENTRY_KEYS = (
+    *("file_name", "hf_hub_url", "subset", "split", "folder", "num_samples"),
+    *("formatting", "ranking", "columns", "tags"),
+    *_REFUSED_PLACES,
+    "file_sha1",  # Of older releases, which only warned about it.
+)
+_DEFAULT_COLUMNS = {
+    "alpaca": {"prompt": "instruction", "query": "input", "response": "output"},
+    "sharegpt": {"messages": "conversations"},
+    "openai": {"messages": "messages", "tools": "tools"},
+}
+
+
+@dataclass(frozen=True)
+class HubDataset:
+    name: str
+    subset: str | None = None
+    split: str = "train"
+    folder: str | None = None
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    files: tuple[Path, ...]
+    files: tuple[Path, ...]  # Empty for a hub dataset.
     row_format: RowFormat | None  # None: each row's keys decide.
-    media_folders: tuple[Path, ...]  # Where a relative image path is looked for, in order.
+    media_folders: tuple[Path, ...]  # Where a relative path is looked for, in order.
+    hub: HubDataset | None = None
+    num_samples: int | None = None
 
 
 def find_sources(names: Sequence[str], dataset_dir: Path, media_dir: Path | None = None) -> list[Source]:
+    if dataset_dir == _HUB_ONLY:
+        return [Source(name, (), None, _folders(media_dir), HubDataset(name)) for name in names]
     registry_path = dataset_dir / REGISTRY_NAME
     registry = read_json_object(registry_path) if registry_path.is_file() else {}
     sources = []
     for name in names:
         if name in registry:
             try:
-                file_name, row_format = _read_entry(registry[name])
-                files = _data_files(dataset_dir / file_name)
+                sources.append(_registered_source(name, registry[name], dataset_dir, media_dir))
             except TigonError as error:
                 raise TigonError(f"{registry_path}, entry {name!r}: {error}") from error
-            folders = (media_dir, dataset_dir, files[0].parent, Path())
-        else:
-            path = next((p for p in (expand_home(name), dataset_dir / name) if p.exists()), None)
-            if path is None:
-                raise TigonError(_unknown_dataset(name, registry, registry_path))
-            files, row_format = _data_files(path), None
-            folders = (media_dir, files[0].parent, dataset_dir, Path())
-        sources.append(Source(name, files, row_format, tuple(dict.fromkeys(filter(None, folders)))))
+            continue
+        path = next((p for p in (expand_home(name), dataset_dir / name) if p.exists()), None)
+        if path is None:
+            raise TigonError(_unknown_dataset(name, registry, registry_path))
+        files = _data_files(path)
+        sources.append(Source(name, files, None, _folders(media_dir, files[0].parent, dataset_dir)))
     return sources
+
+
+def _folders(*folders: Path | None) -> tuple[Path, ...]:
+    return tuple(dict.fromkeys(filter(None, (*folders, Path()))))
 
 
 def _unknown_dataset(name: str, registry: Mapping[str, object], registry_path: Path) -> str:
     if not registry_path.is_file():
         return (
             f"dataset {name!r} is not a file, and there is no {registry_path} to look it up in. "
-            f"Give the path of a JSON or JSONL file, or set dataset_dir to the folder with {REGISTRY_NAME}."
+            f"Give the path of a data file, or set dataset_dir to the folder with {REGISTRY_NAME}."
         )
     close = difflib.get_close_matches(name, registry, n=1)
     advice = f"Did you mean {close[0]!r}?" if close else "Register it there, or give a file's path."
@@ -58,46 +92,92 @@ def _unknown_dataset(name: str, registry: Mapping[str, object], registry_path: P
 
 
 def _data_files(path: Path) -> tuple[Path, ...]:
-    if path.is_dir():
-        found = (p for p in path.iterdir() if p.suffix.lower() in _SUFFIXES and p.name != REGISTRY_NAME)
-        # Archives made on macOS put a hidden binary `._name` beside each file.
-        if files := tuple(sorted(p for p in found if not p.name.startswith("."))):
-            return files
-        raise TigonError(f"the folder {path} holds no JSON or JSONL file.")
     if not path.exists():
         raise TigonError(f"{path} does not exist.")
-    if path.suffix.lower() not in _SUFFIXES:
-        raise TigonError(f"{path} is not a .json or .jsonl file. Convert it; no other format is read yet.")
-    return (path,)
+    if not path.is_dir():
+        if path.suffix.lower() not in _SUFFIXES:
+            raise TigonError(f"{path} is of no kind that can be read: {', '.join(_SUFFIXES)}. Convert it.")
+        return (path,)
+    try:
+        # Archives made on macOS put a hidden binary `._name` beside each file.
+        files = sorted(p for p in path.iterdir() if p.suffix.lower() in _SUFFIXES and p.name[0] != ".")
+    except OSError as error:
+        raise TigonError(f"Cannot read {path}: {error.strerror}.") from error
+    # `datasets` saves a state.json beside its Arrow files.
+    is_saved = any(file.suffix == ".arrow" for file in files)
+    files = [f for f in files if f.name != REGISTRY_NAME and not (is_saved and f.name == "state.json")]
+    if not files:
+        raise TigonError(f"the folder {path} holds no data file ({', '.join(_SUFFIXES)}).")
+    # Text beside other kinds is a note about them.
+    return tuple([file for file in files if file.suffix.lower() not in TEXT_SUFFIXES] or files)
 
 
-def _read_entry(entry: object) -> tuple[str, RowFormat]:
+def _registered_source(name: str, entry: object, dataset_dir: Path, media_dir: Path | None) -> Source:
     if not isinstance(entry, dict):
         raise TigonError('an entry must be an object, such as {"file_name": "chats.json"}.')
-    if not isinstance(file_name := entry.get("file_name"), str):
-        raise TigonError("there is no `file_name`. Only local files are read: download it and name the file.")
-    for key, value in entry.items():
-        if key not in _ENTRY_KEYS and value and (key, value) != ("split", "train"):
-            raise TigonError(f"`{key}` is not supported yet; an entry can have {', '.join(_ENTRY_KEYS)}.")
+    _check_keys(entry, _ENTRY_KEYS, "an entry")
+    count = entry.get("num_samples")
+    if count is not None and (type(count) is not int or count < 1):
+        raise wrong("`num_samples`", "a positive whole number", count)
+    subset, folder = optional_text(entry, "subset") or None, optional_text(entry, "folder") or None
+    split = optional_text(entry, "split") or "train"
+    if hub_name := optional_text(entry, "hf_hub_url"):
+        hub = HubDataset(hub_name, subset, split, folder)
+        return Source(name, (), _row_format(entry), _folders(media_dir, dataset_dir), hub, count)
 
-    formatting = entry.get("formatting", "alpaca")
-    if formatting not in ("alpaca", "sharegpt"):
-        raise TigonError(f"formatting {formatting!r} is not supported yet. Use alpaca or sharegpt.")
-
-    names = {**_names(entry, "columns"), **_names(entry, "tags")}
-    known = [field.name for field in fields(MessageFormat if formatting == "sharegpt" else AlpacaFormat)]
-    for key in names:
-        if key not in known:
-            raise TigonError(f"`{key}` is not supported in {formatting} data; these are: {', '.join(known)}.")
-    if formatting == "sharegpt":
-        return file_name, MessageFormat(**names)
-    # As in LLaMA-Factory, a list of columns that leaves out `query` means that there is none.
-    query = names.pop("query", None if "columns" in entry else AlpacaFormat.query)
-    return file_name, AlpacaFormat(query=query, **names)
+    for key, reason in _REFUSED_PLACES.items():
+        if key in entry:
+            raise TigonError(f"`{key}` is not supported: {reason}.")
+    if not (file_name := optional_text(entry, "file_name")):
+        raise TigonError("there is neither a `file_name` nor an `hf_hub_url`.")
+    for key, is_set in (("subset", subset), ("folder", folder), ("split", split != "train")):
+        if is_set:
+            raise TigonError(f"`{key}` selects from a hub dataset, but `file_name` is read whole. Remove it.")
+    files = _data_files(dataset_dir / expand_home(file_name))
+    folders = _folders(media_dir, dataset_dir, files[0].parent)
+    return Source(name, files, _row_format(entry), folders, num_samples=count)
 
 
-def _names(entry: Mapping[str, object], section: str) -> dict[str, str]:
-    names = entry.get(section) or {}
+def _row_format(entry: Mapping[str, object]) -> RowFormat:
+    formatting, ranking = entry.get("formatting", "alpaca"), entry.get("ranking") or False
+    if not isinstance(formatting, str) or formatting not in _DEFAULT_COLUMNS:
+        raise wrong("`formatting`", "alpaca, sharegpt or openai", formatting)
+    if not isinstance(ranking, bool):
+        raise wrong("`ranking`", "true or false", ranking)
+
+    # As in LLaMA-Factory, whatever `columns` or `tags` leaves out is absent, and not at its default.
+    columns = _names(entry, "columns", Columns) if "columns" in entry else dict(_DEFAULT_COLUMNS[formatting])
+    if formatting == "alpaca":
+        columns.pop("messages", None)
+        if "prompt" not in columns and "query" in columns:
+            columns["prompt"] = columns.pop("query")
+    needed = ["prompt" if formatting == "alpaca" else "messages", *(("chosen", "rejected") * ranking)]
+    _check_listed(columns, needed, "columns")
+
+    tags = SHAREGPT_TAGS if formatting == "sharegpt" else None
+    if "tags" in entry and formatting != "alpaca":
+        names = _names(entry, "tags", Tags)
+        _check_listed(names, ("role_tag", "content_tag", "user_tag", "assistant_tag"), "tags")
+        tags = Tags(**names)
+    return RowFormat(Columns(**columns), tags, ranking)
+
+
+def _names(entry: Mapping[str, object], section: str, kind: type[Columns | Tags]) -> dict[str, str]:
+    names = entry[section]
     if not isinstance(names, dict) or not all(isinstance(name, str | None) for name in names.values()):
         raise TigonError(f"`{section}` must be an object whose values are strings.")
-    return {key: name for key, name in names.items() if name is not None and key not in _TOOL_TAGS}
+    _check_keys(names, [field.name for field in fields(kind)], f"`{section}`")
+    return {key: name for key, name in names.items() if name}
+
+
+def _check_listed(names: Collection[str], needed: Iterable[str], section: str) -> None:
+    if missing := [f"`{key}`" for key in needed if key not in names]:
+        raise TigonError(f"`{section}` must name {' and '.join(missing)}: what it leaves out has no default.")
+
+
+def _check_keys(keys: Iterable[str], known: Sequence[str], owner: str) -> None:
+    for key in keys:
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1)
+            advice = f"Did you mean `{close[0]}`?" if close else f"It can have {', '.join(known)}."
+            raise TigonError(f"`{key}` is not a key of {owner}. {advice}")

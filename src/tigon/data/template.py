@@ -1,115 +1,144 @@
-"""A chat as token ids, by the model's own chat template, with the tokens that carry loss marked."""
+"""Chats and documents as token ids, with the weight of each token's loss."""
 
-from collections.abc import Iterator, Sequence
-from datetime import datetime
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from tigon.data.chats import Chat, Turn
+from tigon.data.chats import check_markers
+from tigon.data.named_templates import NamedTemplate
+from tigon.data.own_template import OwnTemplate, common_start
+from tigon.data.template_options import TemplateOptions
+from tigon.data.tokens import Ids, Tokens
+from tigon.data.turns import Chat, Turn
 from tigon.errors import TigonError
 
-IMAGE_MARKER = "<image>"
+__all__ = ["Encoded", "Template", "TemplateOptions", "make_template"]
 
-Message = dict[str, object]
+_EXCHANGE = (Turn("user", "Hi"), Turn("assistant", "Hello"))
+_PROBES = {
+    "one exchange": Chat(_EXCHANGE),
+    "two exchanges": Chat((Turn("system", "Be brief."), *_EXCHANGE, *_EXCHANGE)),
+}
 
-_PROBE_QUESTION: Message = {"role": "user", "content": "probe-question"}
-_PROBE_REPLY: Message = {"role": "assistant", "content": "probe-reply"}
+
+class Encoded(NamedTuple):
+    ids: Ids  # An image or a video is one token, between vision_start and vision_end.
+    weights: NDArray[np.float32]  # The factor on each token's loss; 0 for none.
+    exchanges: list[tuple[int, int]]  # The tokens of each prompt and its reply, which sum to len(ids).
 
 
-class ChatTemplate:
-    """Tokenises chats exactly as `apply_chat_template` does, and finds the replies in the result.
+class Template:
+    """Any thread may encode. `notes` are for the user, at the start of a run."""
 
-    A template may rewrite a reply once another turn follows it: Qwen3's drops the reasoning. So a chat
-    that ends on a reply need not render to a prefix of the whole, while one that ends on a question does.
-    Replies are therefore located only by rendering chats that end on a question.
-    """
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
-        # Llama 3's template prints the date, which must not change between two renderings of a chat.
-        self._now = datetime.now()
-
-        reply = str(_PROBE_REPLY["content"])
-        prompt = self._render([_PROBE_QUESTION], prompt=True)
-        as_last = self._render([_PROBE_QUESTION, _PROBE_REPLY])
-        as_history = self._render([_PROBE_QUESTION, _PROBE_REPLY, _PROBE_QUESTION])
-        # What closes a reply, such as "<|im_end|>\n".
-        self._ending = _common_start(as_last.partition(reply)[2], as_history.partition(reply)[2])
-        # What a prompt has that an earlier turn lacks, such as a thinking model's "<think>\n".
-        self._prompt_only = prompt.removeprefix(_common_start(prompt, as_history))
-        if not self._ending:
-            raise TigonError(
-                "The model's chat template puts no end token after a reply, so the model could not learn "
-                "to stop. Put a template that does in the model's chat_template.jinja."
-            )
-
-    def encode(self, chat: Chat) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-        """The ids, with one placeholder for each image, and whether each belongs to a reply."""
-        messages = [_message(turn, has_images=bool(chat.images)) for turn in chat.turns]
-        text = self._render(messages)
-        # The callers apply cutoff_len, so the tokenizer's own warning about length would mislead.
-        encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        starts, ends = np.array(encoding["offset_mapping"]).T
-        in_reply = np.zeros(len(starts), dtype=np.bool_)
-        for start, end in self._reply_spans(messages, text):
-            in_reply |= (ends > start) & (starts < end)
-        return np.array(encoding["input_ids"], dtype=np.int32), in_reply
-
-    def _reply_spans(self, messages: list[Message], text: str) -> Iterator[tuple[int, int]]:
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            before = self._render(messages[:index], prompt=True)
-            if not text.startswith(before):
-                before = before.removesuffix(self._prompt_only)
-            through = text
-            if index < len(messages) - 1:
-                followed = self._render([*messages[: index + 1], _PROBE_QUESTION])
-                through = followed.rpartition(str(_PROBE_QUESTION["content"]))[0]
-            end = through.rfind(self._ending, len(before))
-            if end < 0 or not text.startswith(before) or not text.startswith(through):
-                raise TigonError(
-                    f"the model's chat template moves text between turns, so the reply in turn {index + 1} "
-                    "cannot be located. Split the chat into rows of one exchange each."
-                )
-            yield len(before), end + len(self._ending)
-
-    def _render(self, messages: Sequence[Message], *, prompt: bool = False) -> str:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: TemplateOptions, tokens: Tokens) -> None:
+        self._options, self._tokens = options, tokens
+        self._opening = tokens.opening(tokenizer.bos_token_id)
+        self._document_end: int | None = tokenizer.eos_token_id
+        # Documents need no chat template, so the lack of one is an error only once there is a chat.
+        self._writer: NamedTemplate | OwnTemplate | str
         try:
-            text = self._tokenizer.apply_chat_template(
-                list(messages),  # type: ignore[arg-type]  # Annotated for string content only.
-                tokenize=False,
-                add_generation_prompt=prompt,
-                strftime_now=self._now.strftime,
+            self._writer = OwnTemplate(tokenizer, tokens, options)
+        except TigonError as error:
+            self._writer = str(error)
+
+        self.notes: list[str] = []
+        if options.name is not None:
+            own, named = self._writer, NamedTemplate(tokens, options, tokenizer.bos_token)
+            self._writer = named
+            if (document_end := tokens.id_of(named.layout.document_end)) is not None:
+                self._document_end = document_end
+            self.notes = [f"Template: LLaMA-Factory's {options.name}.", *self._warnings(named, own)]
+        elif isinstance(self._writer, OwnTemplate):
+            self.notes = ["Template: the model's own.", *self._writer.limits()]
+
+    def require_chats(self) -> NamedTemplate | OwnTemplate:
+        """Raises now what `encode` would raise for every chat."""
+        if isinstance(self._writer, str):
+            raise TigonError(self._writer)
+        return self._writer
+
+    def encode(self, chat: Chat) -> Encoded:
+        writer, options = self.require_chats(), self._options
+        if chat.has_boxes:
+            raise ValueError("The chat's boxes must be written in first, by with_boxes.")
+        self._check_markers(chat)
+        ids, bounds = writer.write(chat)
+        self._check_media_tokens(chat, ids)
+
+        reply_weights = [turn.weight for turn in chat.turns if turn.role == "assistant"]
+        if options.last_reply_only:
+            bounds, reply_weights = bounds[-2:], [1.0]
+        elif options.mask_history:
+            reply_weights[:-1] = [0.0] * (len(reply_weights) - 1)
+        weights = np.full(len(ids), options.train_on_prompt and not options.last_reply_only, dtype=np.float32)
+        exchanges, at = [], 0
+        for start, stop, weight in zip(bounds[::2], bounds[1::2], reply_weights, strict=True):
+            weights[start:stop] = weight
+            exchanges.append((start - at, stop - start))
+            at = stop
+        # A template may write more after the last reply's ending.
+        exchanges[-1] = (exchanges[-1][0], exchanges[-1][1] + len(ids) - at)
+        return Encoded(ids, weights, exchanges)
+
+    def encode_document(self, text: str) -> Ids:
+        if self._document_end is None:
+            raise TigonError(
+                "The tokenizer has no eos_token to end a document. Set it in tokenizer_config.json."
             )
-        except (TemplateError, ArithmeticError, TypeError, ValueError) as error:
-            raise TigonError(f"the model's chat template failed: {error}") from error
-        assert isinstance(text, str)
-        return text
+        (ids,) = self._tokens.encode([[self._tokens.guard(text)]])
+        return np.array([*self._opening, *ids, self._document_end], dtype=np.int32)
+
+    def _check_markers(self, chat: Chat) -> None:
+        if not self._tokens.media_ids:
+            if chat.images or chat.videos:
+                raise TigonError("the row has media, but the model reads only text. Use a Qwen3-VL model.")
+            return
+        for kind, media in (("image", chat.images), ("video", chat.videos)):
+            check_markers(
+                kind, len(media), sum(t.text.count(f"<{kind}>") for t in chat.turns if t.shows_media)
+            )
+
+    def _check_media_tokens(self, chat: Chat, ids: Ids) -> None:
+        kinds = (("image", chat.images), ("video", chat.videos))
+        for (kind, media), token_id in zip(kinds, self._tokens.media_ids, strict=False):
+            if (written := np.count_nonzero(ids == token_id)) != len(media):
+                raise TigonError(
+                    f"the chat template wrote the {kind} token (id {token_id}) {written} time(s) for "
+                    f"{len(media)} {kind}(s). Use the tokenizer and template made for this model."
+                )
+
+    def _warnings(self, named: NamedTemplate, own: OwnTemplate | NamedTemplate | str) -> list[str]:
+        name = self._options.name
+        if self._tokens.id_of(named.layout.end_token) is None:
+            return [
+                f"Warning: template {name} is for another model: this one has no {named.layout.end_token}."
+            ]
+        if isinstance(own, str):
+            return []
+        for case, chat in _PROBES.items():
+            try:
+                ours, theirs = (self._tokens.decode(writer.write(chat)[0]) for writer in (named, own))
+            except TigonError:  # Some templates take no system turn.
+                continue
+            if ours != theirs:
+                start = max(0, len(common_start(ours, theirs)) - 10)
+                return [
+                    f"Warning: template {name} differs from the model's own, which a server will use. In a "
+                    f"chat of {case} it writes {ours[start : start + 50]!r} for "
+                    f"{theirs[start : start + 50]!r}. Remove `template` to train with the model's own."
+                ]
+        return []
 
 
-def count_image_markers(chat: Chat) -> int:
-    """Only a user can show an image; in any other turn the marker is plain text."""
-    return sum(turn.text.count(IMAGE_MARKER) for turn in chat.turns if turn.role == "user")
-
-
-def _common_start(first: str, second: str) -> str:
-    while not second.startswith(first):
-        first = first[:-1]
-    return first
-
-
-def _message(turn: Turn, *, has_images: bool) -> Message:
-    message: Message = {"role": turn.role, "content": turn.text}
-    if turn.reasoning:
-        message["reasoning_content"] = turn.reasoning
-    if has_images and turn.role == "user":
-        first, *rest = turn.text.split(IMAGE_MARKER)
-        parts = [{"type": "text", "text": first}]
-        for text in rest:
-            parts += [{"type": "image"}, {"type": "text", "text": text}]
-        message["content"] = parts
-    return message
+def make_template(
+    tokenizer: PreTrainedTokenizerBase, options: TemplateOptions, media_token_ids: Sequence[int] = ()
+) -> Template:
+    """`media_token_ids` is (image, video, vision_start, vision_end), or empty for a text model."""
+    if options.mask_history and options.train_on_prompt:
+        raise TigonError("mask_history and train_on_prompt contradict each other. Set only one.")
+    if options.tool_format and options.name is None:
+        raise TigonError("tool_format applies only to a named template. Set `template`, or remove it.")
+    return Template(tokenizer, options, Tokens(tokenizer, media_token_ids))

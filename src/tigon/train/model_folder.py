@@ -11,7 +11,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from tigon.data.dataset import ChatEncoder
 from tigon.data.files import expand_home, read_json_object
 from tigon.data.images import ImageEncoder
-from tigon.data.template import ChatTemplate
+from tigon.data.template import TemplateOptions, make_template
 from tigon.errors import TigonError
 from tigon.models.families import family_of
 
@@ -75,14 +75,16 @@ def read_chat_encoder(
     folder: Path, config: PreTrainedConfig, *, min_pixels: int, max_pixels: int
 ) -> ChatEncoder:
     tokenizer = _read_tokenizer(folder)
-    template, vocabulary_size = ChatTemplate(tokenizer), config.get_text_config().vocab_size
+    media_ids = [getattr(config, name) for name in _MEDIA_TOKEN_IDS] if family_of(config).multimodal else []
+    template = make_template(tokenizer, TemplateOptions(), media_ids)
+    template.require_chats()
+    vocabulary_size = config.get_text_config().vocab_size
     if not family_of(config).multimodal:
         return ChatEncoder(template, vocabulary_size)
     images = ImageEncoder(
         _read_image_processor(folder, config), config.image_token_id, min_pixels, max_pixels
     )
-    media_tokens = tokenizer.convert_ids_to_tokens([getattr(config, name) for name in _MEDIA_TOKEN_IDS])
-    return ChatEncoder(template, vocabulary_size, images, tuple(filter(None, media_tokens)))
+    return ChatEncoder(template, vocabulary_size, images)
 
 
 def _read_tokenizer(folder: Path) -> PreTrainedTokenizerBase:

@@ -1,0 +1,154 @@
+"""A chat written by the model's own chat template, with the ids that `apply_chat_template` gives."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from tigon.data.template_options import TemplateOptions
+from tigon.data.tokens import DISGUISE, Ids, Tokens
+from tigon.data.turns import IMAGE_MARKER, VIDEO_MARKER, Chat, ToolCall, Turn
+from tigon.errors import TigonError
+
+Message = Mapping[str, object]
+
+_MARKERS = re.compile(f"({IMAGE_MARKER}|{VIDEO_MARKER})")
+_QUESTION, _REPLY, _THOUGHT = "probe-question", "probe-reply", "probe-thought"
+_ASKED: Message = {"role": "user", "content": _QUESTION}
+_ANSWERED: Message = {"role": "assistant", "content": _REPLY}
+
+
+class OwnTemplate:
+    """Renders a chat once, and finds each reply between the header and the ending that probes revealed.
+
+    Rendering a chat's beginnings would not do: templates rewrite earlier turns, as Qwen3's drops their
+    reasoning. Where a sample spells the header or the ending, it is disguised until the search is over.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, tokens: Tokens, options: TemplateOptions) -> None:
+        if not tokenizer.chat_template:
+            raise TigonError(
+                "The model has no chat template. Set `template`, such as qwen3_nothink or llama3, or start "
+                "from the model's Instruct release."
+            )
+        self._tokenizer, self._tokens, self._options = tokenizer, tokens, options
+        # Llama 3's template prints the date, which must not change during a run.
+        self._variables: dict[str, Any] = {"strftime_now": datetime.now().strftime}
+        if not options.enable_thinking:
+            self._variables["enable_thinking"] = False
+        if options.preserve_thinking:
+            self._variables["preserve_thinking"] = True
+
+        as_last = self._render([_ASKED, _ANSWERED])
+        before, _, after = self._render([_ASKED, _ANSWERED, _ASKED]).partition(_REPLY)
+        # Such as "<|im_end|>\n<|im_start|>assistant\n" and "<|im_end|>\n".
+        self._header = before.rpartition(_QUESTION)[2].partition("<think>")[0]
+        self._ending = common_start(as_last.partition(_REPLY)[2], after)
+        if min(len(self._ending.strip()), len(self._header.strip())) < 2:
+            raise TigonError(
+                "The model's chat template puts no end token after a turn, so the model could not learn "
+                "to stop. Set `template`, or put a template that does in the model's chat_template.jinja."
+            )
+        # What a prompt supplies of the reply, such as a thinking model's "<think>\n".
+        self._supplied = self._render([_ASKED], prompt=True).partition(self._header)[2]
+        self._spellings = (self._header.strip(), self._ending.strip())
+        self._writes_tools = self._probe_tools()
+
+    def limits(self) -> list[str]:
+        """What the template leaves out that the settings or the data may count on."""
+        reasoned = {**_ANSWERED, "reasoning_content": _THOUGHT}
+        if self._options.preserve_thinking and _THOUGHT not in self._render([_ASKED, reasoned, _ASKED]):
+            return ["preserve_thinking has no effect on this template. Set `template` to a named one."]
+        return []
+
+    def write(self, chat: Chat) -> tuple[Ids, list[int]]:
+        """The ids, and where each reply starts and stops in them."""
+        if not self._writes_tools and (chat.tools or any(t.calls or t.role == "tool" for t in chat.turns)):
+            raise TigonError("the model's chat template leaves out tools. Set `template` to a named one.")
+        text = self._render_chat(chat)
+        places, at = [], 0
+        replies = sum(turn.role == "assistant" for turn in chat.turns)
+        while (start := text.find(self._header, at)) >= 0:
+            start += len(self._header)
+            if (end := text.find(self._ending, start)) < 0:
+                break
+            at = end + len(self._ending)
+            places += [start + len(self._supplied) * text.startswith(self._supplied, start), at]
+        if not len(places) // 2 == replies == text.count(self._header):
+            raise TigonError(
+                "the model's chat template does not write every reply alike, so they cannot be located. "
+                "Set `template` to a named one."
+            )
+        return self._tokens.encode_and_find(text, places)
+
+    def _probe_tools(self) -> bool:
+        call = Turn("assistant", "", calls=(ToolCall("probe_call", {}),))
+        tool = {"type": "function", "function": {"name": "probe_tool", "description": "", "parameters": {}}}
+        turns = (Turn("user", _QUESTION), call, Turn("tool", "probe_result"), Turn("assistant", _REPLY))
+        try:
+            text = self._render_chat(Chat(turns, tools=(tool,)))
+        except TigonError:
+            return False
+        return all(word in text for word in ("probe_tool", "probe_call", "probe_result"))
+
+    def _render_chat(self, chat: Chat) -> str:
+        turns = list(chat.turns)
+        if self._options.default_system and (turns[0].role != "system" or not turns[0].text):
+            turns[: turns[0].role == "system"] = [Turn("system", self._options.default_system)]
+        has_media = bool(chat.images or chat.videos)
+        messages = [self._message(turn, has_media=has_media) for turn in turns]
+        return self._render(messages, tools=self._guarded(chat.tools) if chat.tools else None)
+
+    def _message(self, turn: Turn, *, has_media: bool) -> Message:
+        text, reasoning = turn.text, turn.reasoning
+        if turn.role == "assistant" and self._options.enable_thinking is False:
+            reasoning = ""
+            if text.lstrip().startswith("<think>") and "</think>" in text:
+                text = text.partition("</think>")[2].lstrip("\n")
+        # A template puts its own space between the text and the calls.
+        text = self._guarded(text.rstrip("\n") if turn.calls else text)
+        message: dict[str, object] = {"role": turn.role, "content": text}
+        if has_media and turn.shows_media and len(parts := _MARKERS.split(text)) > 1:
+            message["content"] = [
+                {"type": part.strip("<>")} if index % 2 else {"type": "text", "text": part}
+                for index, part in enumerate(parts)
+            ]
+        if reasoning:
+            message["reasoning_content"] = self._guarded(reasoning)
+        if turn.calls:
+            calls = self._guarded([{"name": c.name, "arguments": c.arguments} for c in turn.calls])
+            message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+        return message
+
+    def _guarded(self, value: object) -> Any:
+        if isinstance(value, str):
+            text = self._tokens.guard(value)
+            for spelling in self._spellings:
+                text = text.replace(spelling, spelling[0] + DISGUISE + spelling[1:])
+            return text
+        if isinstance(value, dict):
+            return {self._guarded(key): self._guarded(item) for key, item in value.items()}
+        return [self._guarded(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _render(self, messages: Sequence[Message], *, tools: Any = None, prompt: bool = False) -> str:
+        try:
+            text = self._tokenizer.apply_chat_template(
+                list(messages),  # type: ignore[arg-type]  # Annotated for string content only.
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                **self._variables,
+            )
+        except (TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise TigonError(f"the model's chat template failed: {error}") from error
+        assert isinstance(text, str)
+        return text
+
+
+def common_start(first: str, second: str) -> str:
+    while not second.startswith(first):
+        first = first[:-1]
+    return first

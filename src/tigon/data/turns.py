@@ -1,0 +1,56 @@
+"""A chat: the one form into which every row format is read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+IMAGE_MARKER = "<image>"
+VIDEO_MARKER = "<video>"
+
+Role = Literal["system", "user", "assistant", "tool"]
+Image = str | bytes  # A path, or the file's content.
+Video = str | bytes | tuple[Image, ...]  # A file, or its frames.
+Tool = Mapping[str, object]  # {"type": "function", "function": {"name": ...}}
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: Mapping[str, object]
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    role: Role
+    text: str
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    weight: float = 1.0  # The factor on a reply's loss.
+
+    @property
+    def shows_media(self) -> bool:
+        """In any other turn a marker is plain text."""
+        return self.role in ("user", "tool")
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    image: int
+    coordinates: tuple[float, ...]  # x1, y1, x2, y2, or a point's x, y.
+    in_pixels: bool  # Or else as shares of the width and height.
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    """An optional system turn, then exchanges: a user's turn or tools' results, and the reply."""
+
+    turns: tuple[Turn, ...]
+    images: tuple[Image, ...] = ()  # In the order of their markers.
+    videos: tuple[Video, ...] = ()
+    tools: tuple[Tool, ...] | None = None
+    references: tuple[str, ...] = ()  # For each <ref-object>, until `with_boxes` writes them in.
+    boxes: tuple[Box, ...] = ()  # For each <bbox>, likewise.
+
+    @property
+    def has_boxes(self) -> bool:
+        return bool(self.boxes or self.references)

@@ -1,0 +1,59 @@
+"""Checked access to the values in a row. `name` is what a message calls the value."""
+
+import reprlib
+from collections.abc import Mapping
+
+from tigon.data.files import is_unicode, parse_json
+from tigon.errors import TigonError
+
+Row = Mapping[str, object]
+
+
+def is_given(value: object) -> bool:
+    return value not in (None, "", [], {})
+
+
+def keys_of(row: Row) -> str:
+    return ", ".join(map(reprlib.repr, list(row)[:20])) or "none"
+
+
+def wrong(name: str, expected: str, value: object) -> TigonError:
+    return TigonError(f"{name} must be {expected}, not {reprlib.repr(value)}.")
+
+
+def required(row: Row, key: str, name: str = "the row") -> object:
+    if key not in row:
+        raise TigonError(f"{name} has no `{key}`; its keys are {keys_of(row)}.")
+    return row[key]
+
+
+def as_text(value: object, name: str) -> str:
+    if not isinstance(value, str):
+        raise wrong(name, "a string", value)
+    if not value.isascii() and not is_unicode(value):
+        raise TigonError(f"{name} holds half of a surrogate pair (such as \\ud83d alone). Remove it.")
+    return value
+
+
+def optional_text(row: Row, key: str | None) -> str:
+    value = row.get(key) if key else None
+    return "" if value is None else as_text(value, f"`{key}`")
+
+
+def as_list(value: object, name: str, expected: str = "a list") -> list[object]:
+    if not isinstance(value := unpacked(value, name), list):
+        raise wrong(name, expected, value)
+    return value
+
+
+def as_object(value: object, name: str) -> dict[str, object]:
+    if not isinstance(value := unpacked(value, name), dict):
+        raise wrong(name, "a JSON object", value)
+    return value
+
+
+def unpacked(value: object, name: str) -> object:
+    """CSV cells, and many Parquet columns, hold their lists and objects as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        return parse_json(value, name)
+    return value
