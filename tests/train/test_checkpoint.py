@@ -1,5 +1,6 @@
 import errno
 import json
+import os
 import shutil
 
 import pytest
@@ -8,7 +9,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tigon.errors import TigonError
-from tigon.train import saving
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.loading import load_model
 from tigon.train.model_folder import read_model_config
@@ -148,7 +148,7 @@ def test_a_failed_save_leaves_the_earlier_model_whole(write_release, tmp_path, m
     def full_disk(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(saving, "save_file", full_disk)
+    monkeypatch.setattr(os, "pwrite", full_disk)
     with pytest.raises(TigonError, match="No space left"):
         save_model(load(folder), Checkpoint(folder), out, {"trainer_state.json": {"global_step": 2}})
     assert {file.name: file.read_bytes() for file in out.iterdir()} == before

@@ -136,10 +136,12 @@ def test_running_out_of_memory_names_the_settings_to_change(small_job, tigon_tra
 
 def test_a_diverged_run_fails_and_leaves_the_earlier_model(small_job, tigon_train, tmp_path):
     tigon_train(**small_job)
-    before = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+    before = {file: file.read_bytes() for file in (tmp_path / "out").glob("[!.]*.*")}
+    del before[tmp_path / "out/trainer_log.jsonl"]
     with pytest.raises(TigonError, match=r"not finite .* lower learning_rate"):
         tigon_train(**small_job, learning_rate=1e30, weight_decay=1e30, overwrite_output_dir=True)
-    assert {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()} == before
+    assert {file: file.read_bytes() for file in before} == before
+    assert [path.parent.name for path in (tmp_path / "out").rglob("checkpoint-*")] == ["superseded-1"]
 
 
 def test_text_alone_cannot_train_a_model_whose_language_model_is_frozen(small_job, tigon_train):

@@ -1,8 +1,13 @@
 """What each step did, and the run's log in the form of Trainer's trainer_state.json."""
 
 import math
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from statistics import fmean
+from typing import Any, NamedTuple
+
+LogEntry = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -14,6 +19,8 @@ class StepRecord:
     flops: float
     loss: float
     grad_norm: float  # Before clipping.
+    samples: int = 0
+    metrics: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def skipped(self) -> bool:
@@ -21,54 +28,121 @@ class StepRecord:
         return not math.isfinite(self.grad_norm)
 
 
+@dataclass
+class Totals:
+    tokens: int = 0
+    samples: int = 0
+    flops: float = 0.0
+    loss: float = 0.0  # Summed over `steps_with_loss`.
+    steps_with_loss: int = 0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+
+
+class Mark(NamedTuple):
+    """How far the run was when an entry was logged. It is kept apart, so that equal runs have equal logs."""
+
+    seconds: float
+    tokens: int
+
+
 class History:
     def __init__(self, total_steps: int, logging_steps: int) -> None:
         self.total_steps = total_steps
         self.logging_steps = logging_steps
-        self.entries: list[dict[str, float | None]] = []
-        self.skipped_steps = 0
-        self.tokens = 0
-        self._flops = 0.0
-        self._unlogged: list[StepRecord] = []
+        self.step, self.epoch = 0, 0.0
+        self.totals = Totals()
+        self.entries: list[LogEntry] = []
+        self.marks: list[Mark] = []  # One for each entry.
+        self._unlogged: list[LogEntry] = []
+        self._started = time.perf_counter()
+
+    @property
+    def seconds(self) -> float:
+        """Of training, with that before a resume."""
+        return time.perf_counter() - self._started
 
     def logs(self, step: int) -> bool:
         return step % self.logging_steps == 0 or step == self.total_steps
 
     def add(self, record: StepRecord) -> None:
-        self.skipped_steps += record.skipped
-        self.tokens += record.tokens
-        self._flops += record.flops
-        self._unlogged.append(record)
+        self.step, self.epoch = record.number, record.epoch
+        totals = self.totals
+        totals.tokens += record.tokens
+        totals.samples += record.samples
+        totals.flops += record.flops
+        totals.skipped_steps += record.skipped
+        totals.skipped_in_a_row = totals.skipped_in_a_row + 1 if record.skipped else 0
+        figures = {"loss": record.loss, "grad_norm": record.grad_norm, **record.metrics}
+        if not record.skipped and math.isfinite(record.loss):
+            totals.loss += record.loss
+            totals.steps_with_loss += 1
+        self._unlogged.append(for_json(figures) | {"learning_rate": record.learning_rate})
         if self.logs(record.number):
-            self.entries.append(_entry(self._unlogged))
+            self.flush()
+
+    def flush(self) -> None:
+        """Logs the steps since the last entry, if there are any."""
+        if self._unlogged:
+            self._log(_summary(self._unlogged))
             self._unlogged = []
 
+    def add_evaluation(self, figures: Mapping[str, float]) -> None:
+        self._log(for_json(figures))
+
     def trainer_state(self, train_batch_size: int) -> dict[str, object]:
-        last = self.entries[-1]
         return {
-            "epoch": last["epoch"],
-            "global_step": last["step"],
+            "epoch": self.epoch,
+            "global_step": self.step,
             "max_steps": self.total_steps,
-            "num_train_epochs": math.ceil(last["epoch"] or 0),
+            "num_train_epochs": math.ceil(self.epoch),
             "logging_steps": self.logging_steps,
             "train_batch_size": train_batch_size,
-            "num_input_tokens_seen": self.tokens,
-            "total_flos": self._flops,
-            "log_history": self.entries,
+            "num_input_tokens_seen": self.totals.tokens,
+            "total_flos": self.totals.flops,
+            "log_history": list(self.entries),
         }
 
+    def snapshot(self) -> dict[str, object]:
+        """As JSON that later steps do not change."""
+        return {
+            "step": self.step,
+            "epoch": self.epoch,
+            "seconds": self.seconds,
+            "totals": asdict(self.totals),
+            "entries": list(self.entries),
+            "marks": list(self.marks),
+            "unlogged": list(self._unlogged),
+        }
 
-def _entry(records: list[StepRecord]) -> dict[str, float | None]:
-    """As in Trainer, the loss is the mean since the last entry and the rest is the latest step's."""
-    taken = [record for record in records if not record.skipped]
-    losses = [record.loss for record in taken if math.isfinite(record.loss)]
-    entry = {
-        "loss": fmean(losses) if losses else None,  # JSON has no NaN.
-        "grad_norm": taken[-1].grad_norm if taken else None,
-        "learning_rate": records[-1].learning_rate,
-        "epoch": records[-1].epoch,
-        "step": records[-1].number,
-    }
-    if len(taken) < len(records):
-        entry["skipped_steps"] = len(records) - len(taken)
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        self.step, self.epoch = int(snapshot["step"]), float(snapshot["epoch"])
+        self._started = time.perf_counter() - snapshot["seconds"]
+        self.totals = Totals(**snapshot["totals"])
+        self.entries, self._unlogged = list(snapshot["entries"]), list(snapshot["unlogged"])
+        self.marks = [Mark(*mark) for mark in snapshot["marks"]]
+
+    def _log(self, figures: LogEntry) -> None:
+        self.entries.append(figures | {"epoch": self.epoch, "step": self.step})
+        self.marks.append(Mark(self.seconds, self.totals.tokens))
+
+
+def for_json(figures: Mapping[str, float]) -> LogEntry:
+    """JSON has no NaN."""
+    return {name: float(value) if math.isfinite(value) else None for name, value in figures.items()}
+
+
+def _summary(steps: list[LogEntry]) -> LogEntry:
+    """As in Trainer, loss and metrics are means since the last entry, and the rest is the latest step's."""
+    taken = [step for step in steps if step["grad_norm"] is not None]
+    entry = {name: _mean(step.get(name) for step in taken) for name in steps[-1]}
+    entry["grad_norm"] = taken[-1]["grad_norm"] if taken else None
+    entry["learning_rate"] = steps[-1]["learning_rate"]
+    if len(taken) < len(steps):
+        entry["skipped_steps"] = len(steps) - len(taken)
     return entry
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

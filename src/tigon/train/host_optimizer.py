@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tigon.ops.library import kernels
 from tigon.train.offload import host_buffer, new_stream
-from tigon.train.optimizer import AdamW
+from tigon.train.optimizer import STATE_KINDS, AdamW, ParameterState
 
 PAGE_ELEMENTS = 2**24
 LANES = 3
@@ -41,6 +41,16 @@ class HostAdamW(AdamW):
     ) -> None:
         self._blocks, self._page_size = blocks, page
         super().__init__(*arguments, **options)
+
+    def state(self) -> dict[Tensor, ParameterState]:
+        states = {parameter: ParameterState({}, []) for parameter in self.parameters}
+        for page in self._pages:
+            for piece in page.pieces:
+                state = states[self.parameters[piece.parameter]]
+                state.updates.append(self._steps[piece.number])
+                for kind, held in zip(STATE_KINDS, page.host, strict=False):
+                    state.values.setdefault(kind, []).append(held[piece.in_page])
+        return states
 
     def settle(self, module: nn.Module | None = None) -> None:
         self._wait_for(len(self._pages) if module is None else self._pages_until[module])

@@ -1,7 +1,7 @@
 """The training loop. It always has the next step queued before it waits for a step's numbers."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,35 +13,52 @@ from tigon.train.step import StepResult, TrainingStep
 from tigon.train.throughput import FlopCounter
 
 
-def run_steps(step: TrainingStep, loaded: Iterable[LoadedStep], schedule: Schedule) -> Iterator[StepRecord]:
-    """Trains, and yields every step's record in order, at most one step late."""
-    count_flops = FlopCounter(step.model)
-    in_flight: deque[_QueuedStep] = deque()
-    for planned, batches in loaded:
-        factor = schedule.factor(planned.number)
-        result = step.run(batches, factor, settles=False)
+class StepQueue:
+    """Trains, and hands every step's record to `report` in order, at most one step late."""
+
+    def __init__(
+        self,
+        step: TrainingStep,
+        schedule: Schedule,
+        device: torch.device,
+        report: Callable[[StepRecord], None],
+    ) -> None:
+        self._step, self._schedule, self._device, self._report = step, schedule, device, report
+        self._count_flops = FlopCounter(step.model)
+        self._in_flight: deque[_QueuedStep] = deque()
+
+    def add(self, loaded: LoadedStep) -> None:
+        planned, batches = loaded
+        factor = self._schedule.factor(planned.number)
+        result = self._step.run(batches, factor, settles=False)
         record = partial(
             StepRecord,
             planned.number,
             planned.epoch,
-            schedule.learning_rate * factor,
+            self._schedule.learning_rate * factor,
             sum(batch.tokens for batch in batches),
-            sum(map(count_flops, batches)),
+            sum(map(self._count_flops, batches)),
+            samples=sum(len(batch.sample_lengths) for batch in batches),
         )
-        in_flight.append(_QueuedStep(record, result))
-        while in_flight and (len(in_flight) > 1 or in_flight[0].is_done()):
-            yield in_flight.popleft().wait()
-    step.settle()
-    while in_flight:
-        yield in_flight.popleft().wait()
+        self._in_flight.append(_QueuedStep(record, result))
+        while self._in_flight and (len(self._in_flight) > 1 or self._in_flight[0].is_done()):
+            self._report(self._in_flight.popleft().wait())
+
+    def finish(self) -> None:
+        """Afterwards every step is reported, and any thread or stream may read weights and state."""
+        self._step.settle()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        while self._in_flight:
+            self._report(self._in_flight.popleft().wait())
 
 
 class _QueuedStep:
-    """A step whose loss and gradient norm are on their way to the host."""
+    """A step whose loss, gradient norm and metrics are on their way to the host."""
 
-    def __init__(self, record: Callable[[float, float], StepRecord], result: StepResult) -> None:
-        self._record = record
-        numbers = torch.stack([result.loss, result.grad_norm])
+    def __init__(self, record: Callable[..., StepRecord], result: StepResult) -> None:
+        self._record, self._metrics = record, list(result.metrics)
+        numbers = torch.stack([result.loss, result.grad_norm, *result.metrics.values()]).detach()
         self._numbers = torch.empty(numbers.shape, dtype=numbers.dtype, pin_memory=numbers.is_cuda)
         self._numbers.copy_(numbers, non_blocking=True)
         # `.item()` would wait for everything queued since; the event waits for this step alone.
@@ -53,5 +70,5 @@ class _QueuedStep:
     def wait(self) -> StepRecord:
         if self._copied is not None:
             self._copied.synchronize()
-        loss, grad_norm = self._numbers.tolist()
-        return self._record(loss, grad_norm)
+        loss, grad_norm, *metrics = self._numbers.tolist()
+        return self._record(loss, grad_norm, metrics=dict(zip(self._metrics, metrics, strict=True)))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import groupby
+from threading import Event
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +12,8 @@ from torch import Tensor
 from tigon.errors import TigonError
 from tigon.ops.library import kernels
 from tigon.ops.sinks import GradientBuffer, collecting
+
+STATE_KINDS = ("first_moment", "second_moment", "master")
 
 _ALIGNMENT = 128  # elements
 
@@ -23,6 +27,13 @@ def _side_by_side(parameters: Sequence[Tensor], wide: bool) -> list[Tensor]:
         places = neighbours[0].new_zeros(sum(sizes), dtype=dtype).split(sizes)
         tensors += [place[: p.numel()].view(p.shape) for place, p in zip(places, neighbours, strict=True)]
     return tensors
+
+
+class ParameterState(NamedTuple):
+    """The optimizer's own memory for one parameter, to read or to overwrite once the device is idle."""
+
+    values: dict[str, list[Tensor]]  # Both moments and any master, each as flat parts in order.
+    updates: list[Tensor]  # Every part's count of updates so far. They are all equal.
 
 
 class AdamW:
@@ -56,6 +67,21 @@ class AdamW:
             for p in self.parameters
         ]
         self._make_state(starts)
+        self._state_read: Event | None = None
+
+    def state(self) -> dict[Tensor, ParameterState]:
+        rows = zip(self.parameters, self._steps, self._first, self._second, self.masters, strict=True)
+        return {
+            parameter: ParameterState(
+                {kind: [t.view(-1)] for kind, t in zip(STATE_KINDS, held, strict=True) if t.numel()}, [steps]
+            )
+            for parameter, steps, *held in rows
+        }
+
+    def hold_updates(self) -> Event:
+        """Weights and state stay as they are until the event is set, so another thread may read them."""
+        self._state_read = Event()
+        return self._state_read
 
     def _make_state(self, starts: Sequence[Tensor | None]) -> None:
         self.masters = [
@@ -100,6 +126,8 @@ class AdamW:
         if not reached:
             return torch.zeros((), device=self.parameters[0].device)
         norm: Tensor = kernels.gradient_norm([self.gradients[i].tensor for i in reached])
+        if self._state_read:
+            self._state_read.wait()
         self._update(norm, reached, lr_factor)
         self.discard_gradients()
         return norm

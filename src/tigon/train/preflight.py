@@ -4,9 +4,13 @@ import os
 import tempfile
 from pathlib import Path
 
+from tigon.data.files import expand_home
 from tigon.data.sources import Source, find_sources
 from tigon.errors import TigonError
 from tigon.train.config import TrainConfig
+from tigon.train.output_folder import checkpoints_in, find_start, holds_files, read_state
+
+_MODEL_KEYS = ("model_name_or_path", "adapter_name_or_path", "ref_model")
 
 
 def preflight(config: TrainConfig) -> list[Source]:
@@ -15,18 +19,49 @@ def preflight(config: TrainConfig) -> list[Source]:
         raise TigonError(
             f"WORLD_SIZE is {processes}, but training runs on one device for now. Start a single process."
         )
-    check_output_dir(config.output_dir, overwrite=config.overwrite_output_dir)
+    _check_evaluation(config)
+    _check_writable(config.output_dir, "output_dir")
+    _check_inputs_are_safe(config)
+    if start := find_start(config):
+        read_state(start)
     return find_sources(config.dataset, config.dataset_dir, config.media_dir)
 
 
 def check_output_dir(output_dir: Path, *, overwrite: bool, key: str = "output_dir") -> None:
+    _check_writable(output_dir, key)
+    if holds_files(output_dir) and not overwrite:
+        raise TigonError(
+            f"{key}: {output_dir} already holds files. Choose another folder, or set "
+            "overwrite_output_dir: true to replace the model in it."
+        )
+
+
+def _check_evaluation(config: TrainConfig) -> None:
+    for key in ("eval_strategy", "save_strategy") if config.load_best_model_at_end else ():
+        if getattr(config, key) == "no":
+            raise TigonError(
+                f"load_best_model_at_end chooses among evaluated checkpoints, but {key} is no. "
+                "Set it to steps or epoch."
+            )
+
+
+def _check_inputs_are_safe(config: TrainConfig) -> None:
+    """A run moves and removes the checkpoints in its folder, and a resumed one reads its inputs again."""
+    own = {*checkpoints_in(config.output_dir), *config.output_dir.glob("superseded-*")}
+    for key, value in config:
+        names = value if isinstance(value, tuple) else str(value).split(",")
+        for name in names if key in _MODEL_KEYS and value else ():
+            path = expand_home(str(name).strip()).resolve()
+            if any(path.is_relative_to(folder.resolve()) for folder in own):
+                raise TigonError(
+                    f"{key}: {name} is a checkpoint in output_dir, where this run may remove it. Choose "
+                    "another output_dir, or go on with its run by resume_from_checkpoint."
+                )
+
+
+def _check_writable(output_dir: Path, key: str) -> None:
     """Leaves nothing behind, so that a run which fails later does not litter."""
     try:
-        if output_dir.is_dir() and any(output_dir.iterdir()) and not overwrite:
-            raise TigonError(
-                f"{key}: {output_dir} already holds files. Choose another folder, or set "
-                "overwrite_output_dir: true to replace the model in it."
-            )
         existing = next(
             path for path in (output_dir, *output_dir.absolute().parents) if os.path.lexists(path)
         )

@@ -5,6 +5,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Self
 
@@ -18,6 +19,12 @@ from tigon.train.throughput import peak_flops
 
 _SPEED_WINDOW_STEPS = 20
 _LONGEST_SILENCE_SECONDS = 30.0
+
+
+def say(console: Console, message: str) -> None:
+    """A log file on a full disk must not end a run, nor a closed pipe, on which rich exits."""
+    with suppress(OSError, SystemExit):
+        console.print(message)
 
 
 class Speedometer:
@@ -54,7 +61,7 @@ class ProgressDisplay:
             # Drawing takes the interpreter lock from the thread that launches kernels.
             refresh_per_second=2,
         )
-        self._task = self._bar.add_task("first step", total=history.total_steps)
+        self._task = self._bar.add_task("first step", total=history.total_steps, completed=history.step)
 
     def __enter__(self) -> Self:
         if self._console.is_interactive:
@@ -63,19 +70,21 @@ class ProgressDisplay:
 
     def __exit__(self, *exception: object) -> None:
         if self._console.is_interactive:
-            self._bar.stop()
+            with suppress(OSError):  # The terminal may be gone.
+                self._bar.stop()
 
     def show(self, record: StepRecord) -> None:
         self._speed.add(record)
         if record.skipped:
-            self._console.print(
+            say(
+                self._console,
                 f"step {record.number} skipped: its gradient norm is {record.grad_norm}, "
-                "so the weights were left as they were"
+                "so the weights were left as they were",
             )
         if self._console.is_interactive:
             self._bar.update(self._task, completed=record.number, description=self._status(record))
         elif self._history.logs(record.number) or time.monotonic() >= self._next_line_due:
-            self._console.print(f"step {self._status(record)}")
+            say(self._console, f"step {self._status(record)}")
             self._next_line_due = time.monotonic() + _LONGEST_SILENCE_SECONDS
 
     def _status(self, record: StepRecord) -> str:

@@ -1,8 +1,7 @@
 """One training run from start to finish."""
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -11,43 +10,88 @@ from rich.console import Console
 from tigon.data.sources import Source
 from tigon.errors import TigonError, is_out_of_memory
 from tigon.train.config import TrainConfig
-from tigon.train.history import History
-from tigon.train.job import prepare
-from tigon.train.loop import run_steps
-from tigon.train.progress import ProgressDisplay
-from tigon.train.saving import save_adapters, save_model
+from tigon.train.course import Course
+from tigon.train.job import Job, prepare
+from tigon.train.output_folder import STATE_FILE, find_start, occupied, remove_superseded, set_aside
+from tigon.train.progress import say
+from tigon.train.results import draw_plots, remove_results, write_results
+from tigon.train.stopping import StopRequest
 
 
 def train(
     config: TrainConfig, sources: Sequence[Source], no_effect: Mapping[str, str], console: Console
 ) -> None:
+    """A run that a signal stops raises SystemExit, with the status of a process that the signal has ended."""
     on_gpu = not config.use_cpu and torch.cuda.is_available()
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     with _explaining_out_of_memory(config, device):
         job = prepare(config, sources, no_effect, device, console)
-        step, schedule, checkpoint = job.step, job.schedule, job.source
-        history = History(schedule.total_steps, schedule.logging_steps)
-        started = time.perf_counter()
-        loaded = job.feed.steps(schedule.total_steps)
-        with closing(loaded), ProgressDisplay(console, history, device) as progress:
-            for record in run_steps(step, loaded, schedule):
-                history.add(record)
-                progress.show(record)
-        elapsed = timedelta(seconds=round(time.perf_counter() - started))
+        _check_evaluation(config, job)
+        start = find_start(config)
+        course = Course(config, job, start, device, console)
+        with occupied(config.output_dir), StopRequest() as stop:
+            if aside := set_aside(config.output_dir, start):
+                fate = " They go once this run saves on schedule." if course.replaces_a_run else ""
+                say(console, f"The checkpoints that this run does not follow from are now in {aside}.{fate}")
+            if not course.train(stop):
+                assert stop.signal
+                _plot(config, course, console)
+                say(
+                    console,
+                    f"Stopped by {stop.signal.name} after step {course.history.step}. {_way_back(course)}",
+                )
+                raise SystemExit(128 + stop.signal)
+            _conclude(config, job, course, console)
 
-    if history.skipped_steps == schedule.total_steps:
+
+def _check_evaluation(config: TrainConfig, job: Job) -> None:
+    if not job.evaluate and (config.do_eval or config.eval_strategy != "no"):
+        asked = "do_eval: true" if config.eval_strategy == "no" else f"eval_strategy: {config.eval_strategy}"
+        raise TigonError(
+            f"{asked} needs data to evaluate on. Set eval_dataset or val_size, or remove the key."
+        )
+
+
+def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -> None:
+    history, folder = course.history, config.output_dir
+    totals, seconds = history.totals, history.seconds
+    if totals.skipped_steps == history.step:
         raise TigonError(
             "No step had a finite gradient, so nothing was learned and nothing is saved. "
-            f"Check the weights in {checkpoint.folder} for NaN and infinity."
+            f"Check the weights in {job.source.folder} for NaN and infinity."
         )
-    with console.status("Saving the model"):
-        documents = {"trainer_state.json": history.trainer_state(config.per_device_train_batch_size)}
-        if step.adapters:
-            save_adapters(step.adapters, checkpoint, config.model_name_or_path, config.output_dir, documents)
-        else:
-            save_model(step.model, checkpoint, config.output_dir, documents)
-    skipped = f", {history.skipped_steps} steps skipped" if history.skipped_steps else ""
-    console.print(f"Trained on {history.tokens:,} tokens in {elapsed}{skipped}. Saved in {config.output_dir}")
+    if config.load_best_model_at_end:
+        course.load_best()
+    say(console, "Saving the model")
+    try:
+        course.model.save(folder, {"trainer_state.json": course.trainer_state(course.saver.best)})
+    except TigonError as error:
+        raise TigonError(f"{str(error).rstrip('.')}. {_way_back(course)}") from error
+    remove_results(folder)
+    if course.replaces_a_run:
+        remove_superseded(folder)
+    _plot(config, course, console)
+    evaluation = course.evaluate() if config.do_eval or config.eval_strategy != "no" else None
+    write_results(folder, history, seconds, course.skipped_rows, evaluation)
+
+    counts = (("steps", totals.skipped_steps), ("rows", course.skipped_rows))
+    skipped = "".join(f", {count:,} {what} skipped" for what, count in counts if count)
+    elapsed = timedelta(seconds=round(seconds))
+    say(console, f"Trained on {totals.tokens:,} tokens in {elapsed}{skipped}. Saved in {folder}")
+
+
+def _way_back(course: Course) -> str:
+    if (last := course.saver.last) and (last.folder / STATE_FILE).exists():
+        return f"To go on after step {last.step}, add resume_from_checkpoint={last.folder} to the command."
+    return course.saver.whereabouts()
+
+
+def _plot(config: TrainConfig, course: Course, console: Console) -> None:
+    try:
+        if config.plot_loss:
+            draw_plots(config.output_dir, course.history)
+    except (ImportError, OSError) as error:
+        say(console, f"The plots were not drawn: {error}")
 
 
 @contextmanager

@@ -1,33 +1,70 @@
-"""The output folder: checked before training, and filled with an adapter or a model in its own layout."""
+"""An adapter, or a model in its source's own layout, as the files that transformers and PEFT load."""
 
-import json
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from torch import Tensor
 
 from tigon.errors import TigonError
 from tigon.train import lora
-from tigon.train.checkpoint import INDEX_FILE, SINGLE_FILE, Checkpoint, StoredTensor
+from tigon.train.checkpoint import INDEX_FILE, Checkpoint, StoredTensor
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES
+from tigon.train.publishing import complete_model, draft_in, publish_model, write_json
+from tigon.train.tensor_files import Entry, Files, entry_of, require_finite, shard, write_files
 
-SHARD_BYTES = 2**32  # One shard is in host memory at a time.
+SHARD_BYTES = 2**32
+
+
+class ModelFiles:
+    """It holds views of the model's memory, so it gives the weights as they are when they are written."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        source: Checkpoint,
+        adapters: lora.Adapters | None = None,
+        base_model: str = "",
+        shard_bytes: int = SHARD_BYTES,
+    ) -> None:
+        self._source, self._adapters, self._base_model = source, adapters, base_model
+        if adapters:
+            self.entries = {name: entry_of(t, trains=True) for name, t in adapters.tensors().items()}
+            self.files = {lora.WEIGHT_FILE: self.entries}
+        else:
+            self.entries = _model_entries(model, source)
+            self.files = shard(self.entries, "model", shard_bytes)
+
+    def describe(self, folder: Path, documents: Mapping[str, object]) -> None:
+        """Writes all but the tensors."""
+        _write_side_files(self._source, folder, documents)
+        _write_index(self.files, folder)
+        if self._adapters:
+            # With it, transformers would take the folder for a whole model.
+            (folder / "config.json").unlink()
+            self._adapters.write_config(folder, self._base_model)
+
+    def save(self, output_dir: Path, documents: Mapping[str, object]) -> None:
+        with _replacing_model(output_dir) as folder:
+            self.describe(folder, documents)
+            write_files(folder, self.files)
 
 
 def check_room(output_dir: Path, source: Checkpoint, needed_bytes: int, key: str = "output_dir") -> None:
     if output_dir.resolve() == source.folder.resolve():
         raise TigonError(f"{key}: {output_dir} is the model being trained. Choose another folder.")
-    existing = next(folder for folder in (output_dir, *output_dir.resolve().parents) if folder.exists())
-    if (free := shutil.disk_usage(existing).free) < needed_bytes:
+    if (free := free_bytes(output_dir)) < needed_bytes:
         raise TigonError(
             f"{key}: {output_dir} has {free / 2**30:.1f} GiB free, but the model needs "
             f"{needed_bytes / 2**30:.1f} GiB. Make room, or choose another folder."
         )
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free
 
 
 def save_model(
@@ -37,17 +74,7 @@ def save_model(
     documents: Mapping[str, object],
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    places = source.places(model.state_dict(keep_vars=True))
-
-    def tensor_to_store(name: str) -> torch.Tensor:
-        place, dtype = places.get(name), source.tensors[name].dtype
-        # A frozen weight that was cast for training would come back rounded.
-        if place is None or (not place.requires_grad and place.dtype != dtype):
-            return source.read(name)
-        return finite_copy(name, place, dtype)
-
-    with staging(source, output_dir, documents) as folder:
-        write_weights(source.tensors, tensor_to_store, folder, shard_bytes)
+    ModelFiles(model, source, shard_bytes=shard_bytes).save(output_dir, documents)
 
 
 def save_adapters(
@@ -57,91 +84,75 @@ def save_adapters(
     output_dir: Path,
     documents: Mapping[str, object],
 ) -> None:
-    with staging(source, output_dir, documents) as folder:
-        # With it, transformers would take the folder for a whole model.
-        (folder / "config.json").unlink()
-        adapters.write_config(folder, base_model)
-        tensors = {
-            name: finite_copy(name, tensor, tensor.dtype) for name, tensor in adapters.tensors().items()
-        }
-        _write_tensors(tensors, folder / lora.WEIGHT_FILE)
+    ModelFiles(adapters.peft_model, source, adapters, base_model).save(output_dir, documents)
 
 
 @contextmanager
 def staging(source: Checkpoint, output_dir: Path, documents: Mapping[str, object]) -> Iterator[Path]:
-    """A folder with the source's side files and `documents` as JSON, to add weights to.
-
-    `output_dir` is untouched until every new file is whole, so a failed save spoils no earlier model.
-    """
-    try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=output_dir) as temporary:
-            folder = Path(temporary)
-            for name in SIDE_FILES:
-                if (source.folder / name).is_file():
-                    shutil.copyfile(source.folder / name, folder / name)
-            for name, document in documents.items():
-                _write_json(folder / name, document)
-            yield folder
-            _publish(folder, output_dir)
-    except (OSError, SafetensorError) as error:
-        raise TigonError(f"Cannot save the model in {output_dir}: {error}") from error
+    """A folder with the source's side files and `documents` as JSON, to add weights to."""
+    with _replacing_model(output_dir) as folder:
+        _write_side_files(source, folder, documents)
+        yield folder
 
 
-def finite_copy(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    # Always a copy, because safetensors refuses tensors that share memory, as tied weights do.
+def finite_copy(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     stored = tensor.detach().contiguous().to("cpu", dtype, copy=True)
-    # Both extremes are NaN if any value is, and finding them needs no copy of the tensor.
-    if not all(extreme.isfinite() for extreme in stored.aminmax()):
-        raise TigonError(
-            f"{name} is not finite as {dtype} after training, so nothing is saved. "
-            "The run diverged: lower learning_rate."
-        )
+    require_finite(name, stored)
     return stored
 
 
 def write_weights(
-    tensors: Mapping[str, StoredTensor], fetch: Callable[[str], torch.Tensor], folder: Path, shard_bytes: int
+    tensors: Mapping[str, StoredTensor], fetch: Callable[[str], Tensor], folder: Path, shard_bytes: int
 ) -> None:
-    shards = _shards(tensors, shard_bytes)
-    for file_name, names in shards.items():
-        _write_tensors({name: fetch(name) for name in names}, folder / file_name)
-    if len(shards) > 1:
-        weight_map = {name: file_name for file_name, names in shards.items() for name in names}
-        total = sum(stored.nbytes for stored in tensors.values())
-        _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    """Fetches each tensor once, in order, and holds one at a time."""
+    files = shard(
+        {name: _fetched(name, stored, fetch) for name, stored in tensors.items()}, "model", shard_bytes
+    )
+    _write_index(files, folder)
+    write_files(folder, files)
 
 
-def _write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    # safetensors writes through a private temporary file, which a server's account could not read.
-    path.touch()
-    mode = path.stat().st_mode
-    save_file(tensors, path, {"format": "pt"})
-    path.chmod(mode)
+@contextmanager
+def _replacing_model(output_dir: Path) -> Iterator[Path]:
+    """`output_dir` is untouched until every new file is whole, so a failed save spoils no earlier model."""
+    try:
+        complete_model(output_dir)
+        with draft_in(output_dir) as folder:
+            yield folder
+            # An earlier model's leftovers would be loaded in place of the new files, or beside them.
+            patterns = (*WEIGHT_FILES, *SIDE_FILES, lora.CONFIG_FILE, lora.WEIGHT_FILE)
+            publish_model(folder, (file.name for pattern in patterns for file in output_dir.glob(pattern)))
+    except (OSError, SafetensorError) as error:
+        raise TigonError(f"Cannot save the model in {output_dir}: {error}") from error
 
 
-def _shards(tensors: Mapping[str, StoredTensor], shard_bytes: int) -> dict[str, list[str]]:
-    shards: list[list[str]] = []
-    room = 0
-    for name, stored in tensors.items():
-        if not shards or stored.nbytes > room:
-            shards.append([])
-            room = shard_bytes
-        shards[-1].append(name)
-        room -= stored.nbytes
-    if len(shards) == 1:
-        return {SINGLE_FILE: shards[0]}
-    return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": names for n, names in enumerate(shards, 1)}
+def _model_entries(model: torch.nn.Module, source: Checkpoint) -> dict[str, Entry]:
+    places = source.places(model.state_dict(keep_vars=True))
+
+    def entry(name: str, stored: StoredTensor) -> Entry:
+        place = places.get(name)
+        # A frozen weight that was cast for training would come back rounded.
+        if place is None or (not place.requires_grad and place.dtype != stored.dtype):
+            return _fetched(name, stored, source.read)
+        return entry_of(place.detach(), stored.dtype, trains=place.requires_grad)
+
+    return {name: entry(name, stored) for name, stored in source.tensors.items()}
 
 
-def _publish(folder: Path, output_dir: Path) -> None:
-    # An earlier model's leftovers would be loaded in place of the new files, or beside them.
-    for pattern in (*WEIGHT_FILES, *SIDE_FILES, lora.CONFIG_FILE, lora.WEIGHT_FILE):
-        for stale in output_dir.glob(pattern):
-            stale.unlink()
-    for file in list(folder.iterdir()):
-        file.replace(output_dir / file.name)
+def _fetched(name: str, stored: StoredTensor, fetch: Callable[[str], Tensor]) -> Entry:
+    return Entry(stored.shape, stored.dtype, lambda: [fetch(name)])
 
 
-def _write_json(path: Path, document: object) -> None:
-    path.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+def _write_side_files(source: Checkpoint, folder: Path, documents: Mapping[str, object]) -> None:
+    for name in SIDE_FILES:
+        if (source.folder / name).is_file():
+            shutil.copyfile(source.folder / name, folder / name)
+    for name, document in documents.items():
+        write_json(folder / name, document)
+
+
+def _write_index(files: Files, folder: Path) -> None:
+    if len(files) > 1:
+        weight_map = {name: file_name for file_name, entries in files.items() for name in entries}
+        total = sum(entry.nbytes for entries in files.values() for entry in entries.values())
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})

@@ -1,4 +1,4 @@
-"""How long a run is and its learning rate at each step, as transformers' Trainer has them."""
+"""A run's length, its learning rates and when it saves and evaluates, as transformers' Trainer has them."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,22 @@ import torch
 from transformers import get_scheduler
 
 from tigon.errors import TigonError
-from tigon.train.config import TrainConfig
+from tigon.train.config import Strategy, TrainConfig
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """When to save or to evaluate. Unless that is never, it is also after the last step."""
+
+    strategy: Strategy
+    steps: int
+    total_steps: int
+
+    def is_due(self, step: int, epoch_before: float, epoch_after: float) -> bool:
+        if self.strategy == "no":
+            return False
+        on_beat = step % self.steps == 0 if self.strategy == "steps" else int(epoch_after) > int(epoch_before)
+        return on_beat or step == self.total_steps
 
 
 @dataclass(frozen=True)
@@ -18,6 +33,8 @@ class Schedule:
     logging_steps: int
     learning_rate: float
     factor_after: Callable[[int], float]  # From the number of steps done to the share of the full rate.
+    saving: Recurrence
+    evaluation: Recurrence
 
     def factor(self, step: int) -> float:
         """The share of the full learning rate that `step`, counted from 1, trains with."""
@@ -42,7 +59,15 @@ def plan_schedule(config: TrainConfig, steps_per_epoch: int) -> Schedule:
             f"lr_scheduler_type: {config.lr_scheduler_type} cannot run with lr_scheduler_kwargs: "
             f"{arguments}: {error}"
         ) from error
-    return Schedule(total, warmup, _steps(config.logging_steps, total), config.learning_rate, factor_after)
+    return Schedule(
+        total,
+        warmup,
+        _steps(config.logging_steps, total),
+        config.learning_rate,
+        factor_after,
+        Recurrence(config.save_strategy, _steps(config.save_steps, total), total),
+        Recurrence(config.eval_strategy, _steps(config.eval_steps or config.logging_steps, total), total),
+    )
 
 
 def _steps(count_or_share: float, total: int) -> int:
