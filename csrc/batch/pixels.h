@@ -29,7 +29,8 @@ Picture upright(const Picture& stored, int64_t orientation);
 // Whose fixed-point weights to use: Pillow's have 22 fractional bits, and torch's as many as fit an int16.
 enum class Rounding { pillow, torch };
 
-// Antialiased bicubic resampling, along rows and then columns, with the bits that either library gives.
+// Antialiased bicubic resampling with the bits that either library gives. Rows are filtered before columns,
+// as in torch and in Pillow 11; Pillow 13 takes some tall pictures the other way round.
 void resize(const Picture& from, Pixel* to, int64_t width, int64_t height, Rounding rounding, const Cpu& cpu);
 
 // Writes [patches, channel, frame, patch, patch], with the patches in merge x merge blocks. The frames have

@@ -124,7 +124,7 @@ class MediaEncoder:
         if isinstance(source, tuple):
             frames: Iterable[Picture] = (decode_picture(source[index]) for index in clip.indices)
         else:
-            frames = decode_frames(source, clip.indices)
+            frames = decode_frames(source, clip)
         final = self._final_frame_size(clip.size, len(clip.indices))
         group: list[Picture] = []
         for number, frame in enumerate(frames):
