@@ -86,6 +86,20 @@ def test_a_photo_is_turned_upright(tmp_path, encoder, orientation, suffix):
     assert encoder.measure_image(path) == (6, 64, 96, orientation != 1)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"progressive": True},
+        {"subsampling": 0},
+        {"format": "MPO", "save_all": True, "append_images": [noise(9, 9)]},
+    ],
+)
+def test_each_kind_of_jpeg_decodes_as_pillow_decodes_it(tmp_path, encoder, options):
+    path = save(noise(101, 67), tmp_path / "a.jpg", **options)
+    np.testing.assert_array_equal(decoded(path), Image.open(path))
+    assert encoder.measure_image(path)[1:3] == (101, 67)
+
+
 @pytest.mark.parametrize("orientation", STORED)
 def test_a_jpeg_is_turned_before_it_is_resized(tmp_path, encoder, orientation):
     path = save(noise(301, 203), tmp_path / "a.jpg", orientation)

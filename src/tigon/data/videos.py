@@ -129,13 +129,15 @@ def _indexed_frames(stream: Any, file_size: int, what: str) -> list[_Frame]:
 def _scanned_frames(container: Any, stream: Any, what: str) -> list[_Frame]:
     """From their packets, which are read but not decoded."""
     frames: list[_Frame] = []
-    following = 0
+    following, is_whole = 0, True
     for packet in container.demux(stream):
         if packet.size and not packet.is_discard:
             tick = next(tick for tick in (packet.pts, packet.dts, following) if tick is not None)
             frames.append(_Frame(tick, packet.is_keyframe))
-            following = tick + (packet.duration or 1)
+            following, is_whole = tick + (packet.duration or 1), not packet.is_corrupt
             _check_length(len(frames), what)
+    if not is_whole:
+        raise TigonError(f"{what} is cut short: its last frame is incomplete.")
     return sorted(frames)
 
 
