@@ -33,7 +33,7 @@ _PACKED_LIST = re.compile(r'\s*\[\s*["\[{\]]')
 
 def parse_chat(row: object, row_format: RowFormat | None = None) -> Chat:
     """Reads a row in `row_format` or, without one, in the format that its keys show."""
-    row = _as_row(row)
+    row = _as_row(row, row_format)
     row_format = row_format or detect_format(row)
     if row_format.ranking:
         raise TigonError("the row holds a chosen and a rejected reply. To train on them, set stage: dpo.")
@@ -48,7 +48,7 @@ def parse_chat(row: object, row_format: RowFormat | None = None) -> Chat:
 
 def parse_pair(row: object, row_format: RowFormat | None = None) -> tuple[Chat, Chat]:
     """The chat that ends on the chosen reply, and the one that ends on the rejected reply."""
-    row = _as_row(row)
+    row = _as_row(row, row_format)
     if row_format and not row_format.ranking:
         raise TigonError('stage dpo needs pairs, but the entry in dataset_info.json lacks "ranking": true.')
     row_format = row_format or detect_format(row)
@@ -77,7 +77,7 @@ def parse_pair(row: object, row_format: RowFormat | None = None) -> tuple[Chat, 
 
 def parse_document(row: object, row_format: RowFormat | None = None) -> str:
     """The text that stage pt trains on."""
-    row = _as_row(row)
+    row = _as_row(row, row_format)
     if row_format is None:
         key = next((key for key in ("text", "content", "messages") if row.get(key) is not None), None)
         if key is None:
@@ -108,10 +108,11 @@ def check_markers(kind: str, listed: int, markers: int) -> None:
         )
 
 
-def _as_row(row: object) -> Row:
+def _as_row(row: object, row_format: RowFormat | None) -> Row:
     if not isinstance(row, dict):
         raise wrong("a row", "a JSON object", row)
-    return row
+    # Spreadsheets tend to capitalise their headers. Declared columns are matched exactly.
+    return row if row_format else {key.lower(): value for key, value in row.items()} | row
 
 
 def _dialogue(row: Row, row_format: RowFormat) -> list[Message]:

@@ -93,7 +93,8 @@ def parse_json(text: str, name: str, *, whole: bool = True) -> object:
         value = _DECODER.decode(text) if whole else _DECODER.raw_decode(text)[0]
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at")
-        raise TigonError(f"{name} is not valid JSON ({cause} at character {error.pos + 1}).") from error
+        place = f"character {error.pos + 1}: {text[max(0, error.pos - 20) : error.pos + 1]!r}"
+        raise TigonError(f"{name} is not valid JSON ({cause} at {place}).") from error
     except RecursionError as error:
         raise TigonError(f"{name} is {TOO_DEEP}.") from error
     except ValueError as error:

@@ -53,7 +53,7 @@ class RowFormat:
 REJECTED_COLUMNS = ("rejected_response", "rejected_messages", "rejected_images", "rejected_videos")
 
 _MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
-_PROMPT_COLUMNS = ("instruction", "query", "prompt", "question", "problem", "input")
+_PROMPT_COLUMNS = ("instruction", "query", "prompt", "question", "problem")
 _RESPONSE_COLUMNS = ("output", "response", "completion", "answer", "solution")
 _USUAL_PAIRS = (("instruction", "output"), ("query", "response"))
 
@@ -80,10 +80,12 @@ def detect_format(row: Row) -> RowFormat:
         raise TigonError(
             f"the reply could be `{responses[0]}` or `{responses[1]}`. Name the columns in dataset_info.json."
         )
+    if prompt and is_given(row.get("context")):
+        raise TigonError("`context` may be part of the question. Name the columns in dataset_info.json.")
     columns = Columns(
         messages=messages,
         prompt=prompt,
-        query="input" if prompt != "input" else None,
+        query="input",
         response=responses[0] if responses else _first_present(row, *_RESPONSE_COLUMNS) or "output",
         history="history",
         system=_first_given(row, "system", "system_prompt"),

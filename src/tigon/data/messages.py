@@ -89,6 +89,8 @@ def _role(fields: Row, name: str, tags: Tags | None) -> tuple[str, str]:
         advice = " In dataset_info.json, `tags` must list every role that is used."
         role_key, content_key = tags.role_tag, tags.content_tag
     tag = required(fields, role_key, name)
+    if tags is None and isinstance(tag, str):
+        tag = tag.strip().lower()
     if not isinstance(tag, str) or tag not in roles:
         raise TigonError(f"{name} has the role {tag!r:.40}; the known roles are {', '.join(roles)}.{advice}")
     return roles[tag], content_key

@@ -102,15 +102,17 @@ class TextFile(ABC):
 
     def _lines(self, file: TextIO) -> Iterator[Span]:
         """Those that are not blank."""
-        read_block, start = partial(file.readline, _BLOCK_BYTES), self._first_byte
-        for number, block in enumerate(iter(read_block, ""), start=1):
-            stop, blank = start + len(block), block.isspace()
-            while len(block) == _BLOCK_BYTES and block[-1] != "\n":
-                block = read_block()
-                stop, blank = stop + len(block), blank and not block.strip()
+        read_block, number, start = partial(file.readline, _BLOCK_BYTES), 1, self._first_byte
+        following = read_block()
+        while block := following:
+            stop, blank, following = start + len(block), block.isspace(), read_block()
+            # A long line comes in several blocks, which may even part "\r" from "\n".
+            while following and block[-1] != "\n" and (block[-1] != "\r" or following == "\n"):
+                block, following = following, read_block()
+                stop, blank = stop + len(block), blank and block.isspace()
             if not blank:
                 yield Span(number, start, stop)
-            start = stop
+            number, start = number + 1, stop
 
 
 class PlainText(TextFile):
@@ -231,7 +233,7 @@ class Csv(TextFile):
                     raise csv.Error(f"it is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")
                 yield line
 
-        records, first = csv.reader(lines(), delimiter=self._delimiter, strict=True), number + 1
+        records, first = self._records(lines(), strict=True), number + 1
         try:
             for cells in records:
                 if any(map(str.strip, cells)):
@@ -247,19 +249,20 @@ class Csv(TextFile):
             header = line.encode("latin-1").decode()
         except UnicodeDecodeError as error:
             raise TigonError(f"{self.path} is {_NOT_UTF8}") from error
-        self._delimiter = max(",;\t|", key=re.sub(r'"[^"]*"', "", header).count)
-        names = next(csv.reader([header], delimiter=self._delimiter, skipinitialspace=True), [])
-        self._columns = [name.strip() for name in names]
+        delimiter = max(",;\t|", key=re.sub(r'"[^"]*"', "", header).count)
+        # A space after the separator is part of the cell, unless the header has one too.
+        self._records = partial(csv.reader, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header)
+        self._columns = [name.strip() for name in next(self._records([header]), [])]
         for name, count in Counter(self._columns).items():
             if name and count > 1:
                 raise TigonError(f"{self.path}, line {number}: two columns are named {name!r}. Rename one.")
 
     def _parse(self, text: str) -> object:
-        cells = next(csv.reader(io.StringIO(text, newline=None), delimiter=self._delimiter))
+        cells = next(self._records(io.StringIO(text, newline=None)))
         if len(cells) < len(self._columns) or any(cells[len(self._columns) :]):
             raise TigonError(
                 f"the row has {len(cells)} cell(s), but the first line names {len(self._columns)} column(s). "
-                f"Put the header first, and quotes around any cell that holds {self._delimiter!r}."
+                "Put the header first, and quotes around any cell that holds the separator."
             )
         return dict(zip(self._columns, cells, strict=False))
 

@@ -12,6 +12,7 @@ from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
+from tokenizers import Encoding
 from transformers import PreTrainedTokenizerBase
 
 from tigon.data.turns import IMAGE_MARKER, VIDEO_MARKER
@@ -70,14 +71,15 @@ class Tokens:
         if len(pieces[0]) != len(text):
             places = [at - text.count(_CUT, 0, at) - text.count(DISGUISE, 0, at) for at in places]
         ids: list[int] = []
-        ends: list[int] = []
-        start = 0
+        counts, start = [0] * len(places), 0
         encodings = self._backend.encode_batch(pieces, add_special_tokens=False)
         for piece, encoding in zip(pieces, encodings, strict=True):
             ids += encoding.ids
-            ends += [start + end for _, end in encoding.offsets]
+            counts = [
+                count + _ended_by(encoding, at - start) for count, at in zip(counts, places, strict=True)
+            ]
             start += len(piece)
-        return np.array(ids, dtype=np.int32), [bisect_right(ends, place) for place in places]
+        return np.array(ids, dtype=np.int32), counts
 
     def decode(self, ids: Ids) -> str:
         text: str = self._backend.decode(ids.tolist(), skip_special_tokens=False)
@@ -86,3 +88,13 @@ class Tokens:
     def opening(self, bos_id: int | None) -> list[int]:
         """BOS, if the tokenizer puts it before a text."""
         return [bos_id] if bos_id is not None and self._backend.encode("a").ids[:1] == [bos_id] else []
+
+
+def _ended_by(encoding: Encoding, place: int) -> int:
+    def end(token: int) -> int:
+        span = encoding.token_to_chars(token)
+        assert span is not None
+        return span[1]
+
+    # A search, since listing every token's offsets would hold the GIL for longer.
+    return bisect_right(range(len(encoding)), place, key=end)
