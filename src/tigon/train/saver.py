@@ -26,7 +26,7 @@ from tigon.train.output_folder import (
 )
 from tigon.train.publishing import draft_in, publish_folder, write_json
 from tigon.train.saving import ModelFiles, free_bytes
-from tigon.train.tensor_files import Files, write_files
+from tigon.train.tensor_files import Files, size_of, write_files
 from tigon.train.training_state import TrainingState
 
 
@@ -72,8 +72,7 @@ class Saver:
         self._pending: tuple[Save, Future[str]] | None = None
 
     def warn_of_little_room(self) -> None:
-        files = self._files(with_state=not self._config.save_only_model)
-        needed = sum(entry.nbytes for entries in files.values() for entry in entries.values())
+        needed = size_of(self._files(with_state=not self._config.save_only_model))
         if (free := free_bytes(self._config.output_dir)) < 2 * needed:
             self._say(
                 f"A checkpoint takes {needed / 2**30:.1f} GiB, an old one goes only once the next is whole, "
@@ -116,6 +115,8 @@ class Saver:
         """Returns what there is to add to the news of its success."""
         output_dir = self._config.output_dir
         try:
+            if save.removes_superseded and free_bytes(output_dir) < size_of(files):
+                remove_superseded(output_dir)  # Or they would keep this run from ever saving.
             with draft_in(output_dir) as draft:
                 if save.state is not None:
                     (draft / STATE_FOLDER).mkdir()

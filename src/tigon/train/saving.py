@@ -14,7 +14,7 @@ from tigon.train import lora
 from tigon.train.checkpoint import INDEX_FILE, Checkpoint, StoredTensor
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES
 from tigon.train.publishing import complete_model, draft_in, publish_model, write_json
-from tigon.train.tensor_files import Entry, Files, entry_of, require_finite, shard, write_files
+from tigon.train.tensor_files import Entry, Files, entry_of, require_finite, shard, size_of, write_files
 
 SHARD_BYTES = 2**32
 
@@ -154,5 +154,6 @@ def _write_side_files(source: Checkpoint, folder: Path, documents: Mapping[str, 
 def _write_index(files: Files, folder: Path) -> None:
     if len(files) > 1:
         weight_map = {name: file_name for file_name, entries in files.items() for name in entries}
-        total = sum(entry.nbytes for entries in files.values() for entry in entries.values())
-        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        write_json(
+            folder / INDEX_FILE, {"metadata": {"total_size": size_of(files)}, "weight_map": weight_map}
+        )

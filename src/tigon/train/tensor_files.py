@@ -62,10 +62,13 @@ def shard(entries: Mapping[str, Entry], stem: str, shard_bytes: int) -> Files:
     return {f"{stem}-{n:05d}-of-{len(shards):05d}.safetensors": held for n, held in enumerate(shards, 1)}
 
 
+def size_of(files: Files) -> int:
+    return sum(entry.nbytes for entries in files.values() for entry in entries.values())
+
+
 def write_files(folder: Path, files: Files, copied: Callable[[], None] = lambda: None) -> None:
     """What trains is written first. Once `copied` is called, it is free to change."""
-    needed = sum(entry.nbytes for entries in files.values() for entry in entries.values())
-    if (free := shutil.disk_usage(folder).free) < needed:
+    if (free := shutil.disk_usage(folder).free) < (needed := size_of(files)):
         raise OSError(
             errno.ENOSPC, f"{needed / 2**30:.2f} GiB are needed and {free / 2**30:.2f} GiB are free"
         )

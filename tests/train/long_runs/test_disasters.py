@@ -158,6 +158,18 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_going(runs, mo
     assert len(runs.batches) == 8 + 8 + 6
 
 
+def test_an_overwritten_runs_checkpoints_make_way_on_a_disk_that_they_fill(runs, monkeypatch, capsys):
+    out = runs.train(max_steps=1)
+    model_bytes, usage = (out / "model.safetensors").stat().st_size, shutil.disk_usage(out)
+
+    def disk_usage(path):
+        return usage._replace(free=model_bytes) if any(out.glob("**/checkpoint-1")) else usage
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    assert saved_steps(runs.train(max_steps=2, overwrite_output_dir=True)) == [2]
+    assert "Saves may fail" in capsys.readouterr().out
+
+
 @ONE_GPU_PATH
 def test_training_goes_on_during_a_save_and_cannot_tear_it(runs, monkeypatch, device):
     settings = {"max_steps": 3, "save_steps": 1, "bf16": True}

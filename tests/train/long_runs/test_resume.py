@@ -8,7 +8,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import save_file
-from transformers import AutoModelForImageTextToText, TrainerState
+from transformers import AutoConfig, AutoModelForImageTextToText, TrainerState
 
 from support.devices import ONE_GPU_PATH
 from support.runs import LORA, assert_same_tensors, saved_steps, tensors_in, trainer_state
@@ -56,6 +56,25 @@ def test_weights_come_back_exactly_from_a_source_that_is_narrower(runs, tmp_path
     out = runs.train(**settings)
     assert_same_tensors(out / "checkpoint-4/training_state", unbroken / "checkpoint-4/training_state")
     assert {t.dtype for t in tensors_in(out / "checkpoint-2").values()} == {stored}
+
+
+@ONE_GPU_PATH
+@pytest.mark.parametrize(("expert_width", "tied"), [(24, True), (32, False), (64, False)])
+def test_a_checkpoint_keeps_the_released_layout_of_experts_and_resumes(runs, device, expert_width, tied):
+    """At a width of 32 or 64 one bank is square, and its shape does not show that it is transposed."""
+    source = shutil.copytree(runs.inputs / "model", runs.folder / "release")
+    config = AutoConfig.from_pretrained(source, tie_word_embeddings=tied)
+    config.text_config.moe_intermediate_size = expert_width
+    model = AutoModelForImageTextToText.from_config(config)
+    model.save_pretrained(source)
+    banks = {name: t.mT.contiguous() for name, t in model.state_dict().items() if ".experts." in name}
+    save_file(tensors_in(source) | banks, source / "model.safetensors")
+    assert ("lm_head.weight" in tensors_in(source)) != tied
+
+    settings = {"model_name_or_path": source, "max_steps": 4, "warmup_steps": 1}
+    runs.stop(1, **settings)
+    assert_same_tensors(runs.stop(1, **settings) / "checkpoint-1", source)  # Its learning rate was 0.
+    assert_same_tensors(runs.train(**settings), runs.train("unbroken", **settings))
 
 
 @ONE_GPU_PATH
