@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import signal
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -124,25 +125,24 @@ def start_process(target, *arguments):
 
 
 def train_and_tell(pipe, config, hangs=False):
-    """Tells when the model is loaded and when all is done. If it `hangs`, it tells from inside a step."""
-
-    def hang(*arguments, **options):
-        while True:
-            pipe.send("stuck")
-            pipe.recv()
+    """Tells when each step starts. If it `hangs`, its first step only echoes what it is sent."""
 
     def prepare_and_tell(*arguments):
         job = prepare(*arguments)
-        if hangs:
-            job.step.run = hang
-        else:
-            pipe.send("loaded")
+        run_step = job.step.run
+
+        def telling(*arguments, **options):
+            pipe.send(time.monotonic())
+            while hangs:
+                pipe.send(pipe.recv())
+            return run_step(*arguments, **options)
+
+        job.step.run = telling
         return job
 
     torch.set_num_threads(1)
     run_module.prepare = prepare_and_tell
     train(config)
-    pipe.send("done")
 
 
 def measure_saves(pipe, config):

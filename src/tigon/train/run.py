@@ -12,7 +12,14 @@ from tigon.errors import TigonError, is_out_of_memory
 from tigon.train.config import TrainConfig
 from tigon.train.course import Course
 from tigon.train.job import Job, prepare
-from tigon.train.output_folder import STATE_FILE, find_start, occupied, remove_superseded, set_aside
+from tigon.train.output_folder import (
+    STATE_FILE,
+    find_start,
+    occupied,
+    remove_old_checkpoints,
+    remove_superseded,
+    set_aside,
+)
 from tigon.train.progress import say
 from tigon.train.results import draw_plots, remove_results, write_results
 from tigon.train.stopping import StopRequest
@@ -54,7 +61,7 @@ def _check_evaluation(config: TrainConfig, job: Job) -> None:
 
 def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -> None:
     history, folder = course.history, config.output_dir
-    totals, seconds = history.totals, history.seconds
+    totals, seconds, best = history.totals, history.seconds, course.saver.best
     if totals.skipped_steps == history.step:
         raise TigonError(
             "No step had a finite gradient, so nothing was learned and nothing is saved. "
@@ -64,10 +71,12 @@ def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -
         course.load_best()
     say(console, "Saving the model")
     try:
-        course.model.save(folder, {"trainer_state.json": course.trainer_state(course.saver.best)})
+        course.model.save(folder, {"trainer_state.json": course.trainer_state(best)})
     except TigonError as error:
         raise TigonError(f"{str(error).rstrip('.')}. {_way_back(course)}") from error
     remove_results(folder)
+    # A kill may have come between the last checkpoint and the removal of the one that it displaces.
+    remove_old_checkpoints(folder, config.save_total_limit, best and best.folder)
     if course.replaces_a_run:
         remove_superseded(folder)
     _plot(config, course, console)

@@ -8,7 +8,9 @@ import shutil
 import signal
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import pytest
 import torch
@@ -31,20 +33,29 @@ from tigon.train import publishing, tensor_files
 from tigon.train.tensor_files import entry_of, write_files
 
 
+def step_starts(pipe):
+    with suppress(EOFError):
+        while True:
+            yield pipe.recv()
+
+
 def run_to_the_end(config):
-    """Returns the seconds from the loaded model to the end."""
+    """Returns the seconds that each step took, with its save."""
     process, pipe = start_process(train_and_tell, config)
-    pipe.recv()
-    started = time.perf_counter()
-    assert pipe.recv() == "done"
-    seconds = time.perf_counter() - started
+    seconds = [after - before for before, after in itertools.pairwise(step_starts(pipe))]
     process.join()
+    assert process.exitcode == 0
     return seconds
 
 
 def test_twenty_kills_at_random_moments_all_resume_to_the_unbroken_runs_weights(runs, tmp_path):
-    settings = LORA | {"additional_target": "lm_head", "max_steps": 8, "save_steps": 1, "save_total_limit": 2}
-    seconds = run_to_the_end(runs.config("unbroken", **settings))
+    settings = LORA | {
+        "additional_target": "lm_head",
+        "max_steps": 12,
+        "save_steps": 1,
+        "save_total_limit": 2,
+    }
+    seconds = median(run_to_the_end(runs.config("unbroken", **settings)))
     config, out, unbroken = runs.config(**settings), tmp_path / "out", tmp_path / "unbroken"
     moments = random.Random(0)
     kills = kills_in_saves = 0
@@ -57,8 +68,8 @@ def test_twenty_kills_at_random_moments_all_resume_to_the_unbroken_runs_weights(
 
     while kills < 20:
         process, pipe = start_process(train_and_tell, config)
-        pipe.recv()
-        time.sleep(moments.uniform(0, seconds * 0.7))
+        list(itertools.islice(step_starts(pipe), moments.randint(1, 3)))
+        time.sleep(moments.uniform(0, seconds))
         # Saves are brief, so every other kill waits for one.
         while kills % 2 and not (out / ".saving").exists() and process.is_alive():
             time.sleep(0.001)
@@ -125,7 +136,7 @@ def test_a_second_run_is_kept_out_and_a_second_ctrl_c_ends_even_a_stuck_one(runs
         os.kill(process.pid, signal.SIGINT)
         for _ in range(2):
             pipe.send("still there?")
-            assert pipe.recv() == "stuck"
+            assert pipe.recv() == "still there?"
         os.kill(process.pid, signal.SIGINT)
         process.join(30)
         assert process.exitcode == -signal.SIGINT
