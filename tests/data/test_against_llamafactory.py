@@ -58,12 +58,9 @@ def awkward_rows():
 
 def write_awkward_sets(folder):
     chats = list(awkward_rows())
-    pairs = []
-    for row in chats:
-        *turns, good = row["turns"]
-        # LLaMA-Factory gives both sides the chosen one's prompt, which may depend on whether it thinks.
-        bad = {"from": "gpt", "value": THOUGHT * ("<think>" in good["value"]) + "Worse."}
-        pairs.append(row | {"turns": turns, "good": good, "bad": bad})
+    pairs = [
+        row | {"turns": row["turns"][:3], "good": row["turns"][3], "bad": row["turns"][1]} for row in chats
+    ]
     columns = {"messages": "turns", "system": "system", "tools": "tools"}
     registry = {
         "chats": {"columns": columns},
@@ -111,11 +108,11 @@ def our_columns(case, tokenizer):
     columns = {}
     for row in case["rows"]:
         if case["stage"] == "dpo":
-            chats = zip(("chosen_", "rejected_"), parse_pair(row, source.row_format), strict=True)
+            pair = template.encode_pair(*parse_pair(row, source.row_format))
+            sides = zip(("chosen_", "rejected_"), pair, strict=True)
         else:
-            chats = [("", parse_chat(row, source.row_format))]
-        for side, chat in chats:
-            ids, weights, _ = template.encode(chat)
+            sides = [("", template.encode(parse_chat(row, source.row_format)))]
+        for side, (ids, weights, _) in sides:
             columns.setdefault(f"{side}input_ids", []).append(ids.tolist())
             columns.setdefault(f"{side}labels", []).append(np.where(weights > 0, ids, -100).tolist())
     return columns

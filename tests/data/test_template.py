@@ -5,7 +5,7 @@ from itertools import groupby
 import pytest
 
 from support.tokenizer import MEDIA_TOKENS, media_ids, tokenizer_with
-from tigon.data.chats import Chat, Turn, parse_chat
+from tigon.data.chats import Chat, Turn, parse_chat, parse_pair
 from tigon.data.template import TemplateOptions, make_template
 from tigon.errors import TigonError
 
@@ -149,6 +149,15 @@ def test_thoughts_under_a_named_template(shared, options, replies):
     question = f"<|im_start|>user\n?{END}<|im_start|>assistant\n"
     assert marked(tokenizer, encoded) == "".join(question + reply for reply in replies)
     assert len(encoded.exchanges) == (1 if "last_reply_only" in options else 3)
+
+
+def test_both_replies_of_a_pair_follow_the_same_prompt(shared):
+    tokenizer = tokenizer_with(shared, None)
+    template = make_template(tokenizer, TemplateOptions("qwen3", enable_thinking=None, last_reply_only=True))
+    pair = template.encode_pair(*parse_pair({"prompt": "?", "chosen": LAST + "A", "rejected": "B"}))
+    prompt = f"<|im_start|>user\n?{END}<|im_start|>assistant\n"
+    assert [marked(tokenizer, side) for side in pair] == [f"{prompt}«{LAST}A{END}»", f"{prompt}«B{END}»"]
+    assert pair[1].exchanges == [(9, 3)]
 
 
 @pytest.mark.parametrize("name", [None, "llama3"])

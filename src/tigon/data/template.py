@@ -83,6 +83,20 @@ class Template:
         exchanges[-1] = (exchanges[-1][0], exchanges[-1][1] + len(ids) - at)
         return Encoded(ids, weights, exchanges)
 
+    def encode_pair(self, chosen: Chat, rejected: Chat) -> tuple[Encoded, Encoded]:
+        """Under `last_reply_only`. Two replies to one question are compared after the same tokens.
+
+        A named template may end a prompt with an empty thought, depending on the reply. As in
+        LLaMA-Factory, the chosen reply decides for both.
+        """
+        first, second = self.encode(chosen), self.encode(rejected)
+        if self._options.name is None or chosen.turns[:-1] != rejected.turns[:-1]:
+            return first, second
+        ((prompt, _),), ((own_prompt, reply),) = first.exchanges, second.exchanges
+        ids = np.concatenate([first.ids[:prompt], second.ids[own_prompt:]])
+        weights = np.concatenate([first.weights[:prompt], second.weights[own_prompt:]])
+        return first, Encoded(ids, weights, [(prompt, reply)])
+
     def encode_document(self, text: str) -> Ids:
         if self._document_end is None:
             raise TigonError(
