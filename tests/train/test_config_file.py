@@ -75,7 +75,11 @@ def test_precision_follows_its_switches(read, overrides, precision):
         ("logging_steps=2.5", "must be a whole number"),
         ("num_train_epochs=1e300", "num_train_epochs: 1e300: must be less than"),
         ("image_min_pixels=1e12 image_max_pixels=1e12", "image_min_pixels: 1e12: must be less than"),
-        ("stage=dpo", "stage: dpo is not supported. Use 'sft'"),
+        ("stage=ppo", "stage: ppo is not supported. Use 'sft', 'pt' or 'dpo'"),
+        ("streaming=true", "Set max_steps"),
+        ("val_size=1 eval_dataset=more", "Remove one of them"),
+        ("interleave_probs=0.5,0.2,0.3", "has 3 values for"),
+        ("adapter_name_or_path=a,b finetuning_type=lora", "takes one adapter"),
         ("finetuning_type=oft", "finetuning_type: oft is not supported. Use 'lora', 'full' or 'freeze'"),
         ("finetuning_type=freeze freeze_trainable_layers=0", "freeze_trainable_layers is 0"),
         ("lora_dropout=1", "lora_dropout: 1: must be less than 1"),
@@ -83,12 +87,9 @@ def test_precision_follows_its_switches(read, overrides, precision):
         ("tensor_parallel_size=2", "Use auto or 1"),
         ("precision=fp32 bf16=true", "contradicts bf16"),
         ("image_max_pixels=10", "is above image_max_pixels (10)"),
-        (
-            "packing=true",
-            "packing: true: filling rows up to cutoff_len is not supported yet. Set it to false",
-        ),
+        ("fp16=true", "fp16: true: fp16 training is not supported yet. Remove the key and set bf16"),
         ("optim=sgd", "other than AdamW"),
-        ("--seed 1", "Write it as key=value"),
+        ("seed 1", "Write it as key=value or --key value"),
     ],
 )
 def test_a_bad_setting_is_named_with_the_fix(read, overrides, message):
@@ -111,14 +112,27 @@ def test_a_bad_file_is_named_with_the_line(read, text, message):
         read(text=text)
 
 
+def test_flags_are_overrides(read):
+    config, _ = read(
+        "--cutoff-len", "9", "--bf16", "seed=3", "--max_steps", "-1", "--lora_rank=4", "--packing"
+    )
+    assert (config.cutoff_len, config.bf16, config.seed, config.lora_rank, config.packing) == (
+        9,
+        True,
+        3,
+        4,
+        True,
+    )
+
+
 def test_every_mistake_is_reported_at_once(read):
     with pytest.raises(TigonError, match=r"(?s)'sed'.*fp16.*cutoff_len"):
         read("sed=1", "fp16=true", "cutoff_len=-1")
 
 
 def test_harmless_keys_are_accepted_and_reported(read):
-    _, no_effect = read("deepspeed=z3.json", "packing=false", "eval_strategy=no", "expert_parallel_size=auto")
-    assert no_effect == {"deepspeed": "training runs on one device"}
+    _, no_effect = read("ddp_timeout=9", "packing=false", "eval_strategy=no", "expert_parallel_size=auto")
+    assert no_effect == {"ddp_timeout": "training runs on one device"}
 
 
 def test_settings_that_this_run_cannot_use_are_reported(read):
@@ -139,7 +153,7 @@ def test_settings_that_this_run_cannot_use_are_reported(read):
 def test_llamafactory_configs_are_read_as_they_are(shared):
     config, no_effect = read_config(shared / "data/llamafactory/examples/train_full/qwen3vl_full_sft.yaml")
     assert config.dataset == ("mllm_demo", "identity", "alpaca_en_demo")
-    assert {"deepspeed", "template", "save_steps"} <= no_effect.keys()
+    assert {"deepspeed", "trust_remote_code"} <= no_effect.keys()
     assert read_config(shared / "data/users/vl-8b-zero3.yaml")[0].vision_lr == 2e-6
     assert read_config(shared / "data/users/moe-30b-zero3.yaml", ["packing=false"])[0].gradient_checkpointing
 
@@ -156,5 +170,8 @@ def test_the_examples_are_valid_and_set_nothing_in_vain(example):
 def test_each_key_has_one_meaning_and_the_manual_lists_ours():
     keys = [*TrainConfig.model_fields, *NO_EFFECT, *UNSUPPORTED]
     assert len(keys) == len(set(keys))
-    manual = "".join((REPOSITORY / f"docs/{page}.md").read_text() for page in ("training", "lora"))
+    manual = "".join(
+        (REPOSITORY / f"docs/{page}.md").read_text()
+        for page in ("training", "lora", "datasets", "media", "checkpoints")
+    )
     assert [key for key in TrainConfig.model_fields if f"`{key}`" not in manual] == []

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from tigon.cli import bench, demo, export, train
+from tigon.cli import bench, data, demo, export, train
 from tigon.errors import TigonError
 
 app = typer.Typer(
@@ -15,9 +15,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-# Unknown options reach `train`, which explains that overrides are written key=value.
+# Unknown options are a config's keys.
 app.command(context_settings={"ignore_unknown_options": True})(train.train)
 app.command(context_settings={"ignore_unknown_options": True})(export.export)
+app.command(context_settings={"ignore_unknown_options": True})(data.data)
 app.command()(demo.demo)
 app.command()(bench.bench)
 

@@ -13,7 +13,7 @@ Overrides = Annotated[
 
 
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Fine-tune a model on chats, with or without images."""
+    """Train a model on chats, text or preferences. Any key may also be given as --key value."""
     from tigon.train.config_file import read_config
     from tigon.train.preflight import preflight
 

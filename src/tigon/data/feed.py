@@ -1,36 +1,53 @@
-"""The endless stream of a run's steps."""
+"""The endless stream of a run's steps, and the rows that turn out bad on the way."""
 
-from collections.abc import Generator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
 from itertools import islice
 
-from transformers import PreTrainedConfig
+from tigon.data.files import Origin
+from tigon.data.loader import LoadedStep, Loader
+from tigon.data.order import Position, StepOrder
+from tigon.data.survey import describe
+from tigon.errors import TigonError
 
-from tigon.data.dataset import ChatDataset
-from tigon.data.loader import LoadedStep, load_steps
-from tigon.data.order import Position, SampleOrder
+_NAMED_FAULTS = 100
+_FEWEST_TO_STOP = 20  # A few bad rows early on are no share yet.
 
 
-@dataclass(frozen=True)
 class Feed:
-    dataset: ChatDataset
-    order: SampleOrder
-    model_config: PreTrainedConfig
-    pin: bool
-    decoders: int
+    """`identity` is what must not change if a position is to mean the same."""
+
+    def __init__(
+        self,
+        order: StepOrder,
+        loader: Loader,
+        identity: Mapping[str, object],
+        max_bad_share: float,
+        say: Callable[[str], None],
+    ) -> None:
+        self.order, self.identity = order, dict(identity)
+        self._loader, self._max_bad_share, self._say = loader, max_bad_share, say
+        self._bad: set[Origin] = set()
 
     @property
-    def steps_per_epoch(self) -> int:
-        return self.order.steps_per_epoch
-
-    @property
-    def identity(self) -> dict[str, object]:
-        """What must not change if a position is to mean the same."""
-        return dict(vars(self.order))
+    def skipped(self) -> int:
+        return len(self._bad)
 
     def steps(self, count: int, after: Position | None = None) -> Generator[LoadedStep, None, None]:
-        done = after["step"] if after else 0
-        planned = islice(self.order, done, done + count)
-        return load_steps(
-            planned, self.dataset.__getitem__, self.model_config, pin=self.pin, decoders=self.decoders
-        )
+        good = bad = 0
+        with closing(self._loader.load(islice(self.order.steps(after), count))) as loaded:
+            for planned, batches in loaded:
+                good += sum(len(batch.sample_lengths) for batch in batches)
+                bad += len(planned.faults)
+                for fault in planned.faults:
+                    if fault.origin not in self._bad and self.skipped < _NAMED_FAULTS:
+                        self._say(f"skipped {describe(fault)}")
+                    self._bad.add(fault.origin)
+                # As when the disk with the images has gone.
+                if not batches and bad >= _FEWEST_TO_STOP and bad > self._max_bad_share * (good + bad):
+                    raise TigonError(
+                        f"{bad:,} of the {good + bad:,} rows met so far are bad, above max_bad_share "
+                        f"({self._max_bad_share:g}), and step {planned.number} has none left. "
+                        "Check them with tigon data."
+                    )
+                yield planned, batches

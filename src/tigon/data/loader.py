@@ -1,12 +1,17 @@
 """Prepares the coming steps' batches in the background while the device trains on this one."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedConfig
 
+from tigon.data.corpus import Reading
+from tigon.data.examples import RowEncoder
 from tigon.data.order import PlannedStep
+from tigon.data.windows import Entry
+from tigon.errors import TigonError
 from tigon.models.batch import PackedBatch, Sample, pack_samples
 
 # Enough to ride out one slow step; more would only hold more pinned memory.
@@ -15,33 +20,52 @@ STEPS_AHEAD = 2
 LoadedStep = tuple[PlannedStep, list[PackedBatch]]
 
 
-def load_steps(
-    steps: Iterable[PlannedStep],
-    sample_at: Callable[[int], Sample],
-    model_config: PreTrainedConfig,
-    *,
-    pin: bool,
-    decoders: int = 1,
-) -> Generator[LoadedStep, None, None]:
-    """Yields each step with its packed micro-batches. An error surfaces at the step that it belongs to."""
-    # Threads suffice: Pillow, NumPy and torch release the interpreter lock for the heavy parts.
-    decoding = ThreadPoolExecutor(decoders, thread_name_prefix="tigon-decode")
-    packing = ThreadPoolExecutor(1, thread_name_prefix="tigon-pack")
+@dataclass(frozen=True)
+class Loader:
+    encoder: RowEncoder
+    model_config: PreTrainedConfig
+    pin: bool = False
+    decoders: int = 1
 
-    def load(step: PlannedStep) -> LoadedStep:
-        # `map` queues its work at once, so all the micro-batches share the decoders.
-        decoded = [decoding.map(sample_at, indices) for indices in step.micro_batches]
-        batches = (pack_samples(list(samples), model_config) for samples in decoded)
-        return step, [batch.pin_memory() if pin else batch for batch in batches]
+    def load(self, steps: Iterable[PlannedStep]) -> Generator[LoadedStep, None, None]:
+        """Yields each step with its packed micro-batches. A row that fails now joins the step's faults."""
+        # Threads suffice: decoding, resizing and tokenising release the interpreter lock.
+        decoding = ThreadPoolExecutor(self.decoders, thread_name_prefix="tigon-decode")
+        packing = ThreadPoolExecutor(1, thread_name_prefix="tigon-pack")
+        planned = iter(steps)
 
-    ahead: deque[Future[LoadedStep]] = deque()
-    try:
-        for step in steps:
-            ahead.append(packing.submit(load, step))
-            if len(ahead) > STEPS_AHEAD:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
-    finally:
-        decoding.shutdown(cancel_futures=True)
-        packing.shutdown(cancel_futures=True)
+        def load_next() -> LoadedStep | None:
+            if (step := next(planned, None)) is None:
+                return None
+            # `map` queues its work at once, so all the micro-batches share the decoders.
+            decoded = [
+                decoding.map(self.samples, [entry for unit in units for entry in unit])
+                for units in step.micro_batches
+            ]
+            batches, faults = [], list(step.faults)
+            for results in map(list, decoded):
+                faults += [result for result in results if isinstance(result, Reading)]
+                if samples := [sample for result in results if isinstance(result, list) for sample in result]:
+                    batch = pack_samples(samples, self.model_config)
+                    batches.append(batch.pin_memory() if self.pin else batch)
+            return replace(step, faults=faults), batches
+
+        ahead: deque[Future[LoadedStep | None]] = deque(packing.submit(load_next) for _ in range(STEPS_AHEAD))
+        try:
+            while (loaded := ahead.popleft().result()) is not None:
+                ahead.append(packing.submit(load_next))
+                yield loaded
+        finally:
+            packing.shutdown(cancel_futures=True)
+            decoding.shutdown(cancel_futures=True)
+
+    def samples(self, entry: Entry) -> list[Sample] | Reading:
+        item = entry.item
+        if entry.reread:
+            if (reading := entry.reread()).fault:
+                return reading
+            (item,) = reading.items
+        try:
+            return [self.encoder.sample(example) for example in item]
+        except (TigonError, OSError) as error:
+            return Reading("", entry.origin, fault=str(error))

@@ -1,52 +1,99 @@
-"""Which samples each optimizer step trains on: the same ones as under transformers' Trainer."""
+"""Which units each optimizer step trains on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
+from typing import NamedTuple
 
-import torch
+from tigon.data.corpus import Reading
+from tigon.data.windows import Epochs, Unit, Window
+from tigon.errors import TigonError
 
 Position = dict[str, int]
+_START: Position = {"step": 0, "epoch": 0, "window": 0, "unit": 0}
 
 
 @dataclass(frozen=True)
 class PlannedStep:
     number: int  # From 1.
     epoch: float  # Epochs done once this step is.
-    micro_batches: list[list[int]]  # Indices into the dataset.
+    micro_batches: Sequence[Sequence[Unit]]
+    position: Position  # From which the steps go on with the next one.
+    faults: Sequence[Reading] = ()
 
-    @property
-    def position(self) -> Position:
-        """From which a feed goes on with the next step."""
-        return {"step": self.number}
+
+class _Taken(NamedTuple):
+    unit: Unit
+    window: int
+    next_unit: int
+    share: float  # of the epoch, once its micro-batch is done
+    faults: Sequence[Reading]
 
 
 @dataclass(frozen=True)
-class SampleOrder:
-    """Endless epochs. No sample is dropped, so an epoch's last step and micro-batch may be short.
+class StepOrder:
+    """Endless epochs. No unit is dropped, so an epoch's last step and micro-batch may be short.
 
-    An epoch's order depends on the seed and the epoch's number alone, never on earlier draws.
+    A window depends on the seed, the epoch and its own number alone, never on earlier draws.
     """
 
-    samples: int
+    epochs: Epochs
     micro_batch_size: int
     accumulation_steps: int
-    seed: int | None  # None keeps the files' order.
 
     @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(self.samples / (self.micro_batch_size * self.accumulation_steps))
+    def steps_per_epoch(self) -> int | None:
+        return self.epochs.size and math.ceil(
+            self.epochs.size / (self.micro_batch_size * self.accumulation_steps)
+        )
 
-    def __iter__(self) -> Iterator[PlannedStep]:
-        numbers = count(1)
-        for epoch in count():
-            micro_batches = torch.split(self._permutation(epoch), self.micro_batch_size)
-            for first in range(0, len(micro_batches), self.accumulation_steps):
-                window = [batch.tolist() for batch in micro_batches[first : first + self.accumulation_steps]]
-                yield PlannedStep(next(numbers), epoch + (first + len(window)) / len(micro_batches), window)
+    def steps(self, after: Position | None = None) -> Iterator[PlannedStep]:
+        after, size = after or _START, self.micro_batch_size
+        numbers = count(after["step"] + 1)
+        for epoch in count(after["epoch"]):
+            start = after if epoch == after["epoch"] else _START
+            units = self._units(epoch, start["window"], start["unit"])
+            if (upcoming := next(units, None)) is None and not start["unit"]:
+                raise TigonError("A whole pass over the data gave no usable row. Check it with tigon data.")
+            while upcoming is not None:
+                taken = [upcoming, *islice(units, size * self.accumulation_steps - 1)]
+                number, last, upcoming = next(numbers), taken[-1], next(units, None)
+                yield PlannedStep(
+                    number,
+                    epoch + (last.share if upcoming else 1.0),
+                    [
+                        [each.unit for each in taken[first : first + size]]
+                        for first in range(0, len(taken), size)
+                    ],
+                    {"step": number, "epoch": epoch, "window": last.window, "unit": last.next_unit},
+                    [fault for each in taken for fault in each.faults],
+                )
 
-    def _permutation(self, epoch: int) -> torch.Tensor:
-        if self.seed is None:
-            return torch.arange(self.samples)
-        return torch.randperm(self.samples, generator=torch.Generator().manual_seed(self.seed + epoch))
+    def _units(self, epoch: int, first_window: int, first_unit: int) -> Iterator[_Taken]:
+        faults: list[Reading] = []
+        for number, window in enumerate(_ahead(self.epochs.windows(epoch, first_window)), first_window):
+            first = first_unit if number == first_window else 0
+            faults += () if first else window.faults
+            batches = math.ceil(len(window.units) / self.micro_batch_size)
+            for index in range(first, len(window.units)):
+                done = (index // self.micro_batch_size + 1) / batches
+                yield _Taken(
+                    window.units[index],
+                    number,
+                    index + 1,
+                    window.start + done * (window.end - window.start),
+                    faults,
+                )
+                faults = []
+
+
+def _ahead(windows: Iterator[Window]) -> Iterator[Window]:
+    """Reads the next window while this one trains."""
+    with ThreadPoolExecutor(1, thread_name_prefix="tigon-window") as pool:
+        window = next(windows, None)
+        while window is not None:
+            upcoming = pool.submit(lambda: next(windows, None))
+            yield window
+            window = upcoming.result()

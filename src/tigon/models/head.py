@@ -1,7 +1,7 @@
 """The outermost forward pass: the head, the loss and the router's balance loss."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -28,7 +28,9 @@ def language_model(self: Any, arguments: Arguments) -> Any:
     skip_logits = arguments.get("skip_logits")
     if skip_logits and targets is None:
         raise TigonError("skip_logits needs labels or shift_labels, or there would be nothing to return.")
-    if targets is not None:
+    if targets is not None and current.wants_log_probs:
+        current.log_probs = _log_probs(self.lm_head, hidden, targets)
+    elif targets is not None:
         total, current.correct = _cross_entropy(self.lm_head, hidden, targets, current)
         outputs["loss"] = _mean(total, arguments.get("num_items_in_batch"), len(targets))
     if skip_logits is None:
@@ -58,6 +60,8 @@ def output_projection(self: Any, input: Tensor, targets: ops.Targets | None = No
     """`lm_head.forward`. The fused loss runs inside it, where a sharded head has been gathered."""
     if targets is None:
         return torch.nn.functional.linear(input, self.weight, self.bias)
+    if options.pop("log_probs", False):
+        return ops.linear_log_probs(input, weight_of(self), targets).log_probs
     return ops.linear_cross_entropy(input, weight_of(self), targets, **options)
 
 
@@ -74,13 +78,26 @@ def _mean(total: Tensor, count: Tensor | int | None, labelled: int) -> Tensor:
     return total / max(labelled if count is None else count, 1)
 
 
+def _is_fused(head: Any) -> bool:
+    if not (is_linear(head) or is_patched(head)) or has_own_hooks(head) or head.bias is not None:
+        return False
+    patch(head, output_projection)  # Resizing the vocabulary makes a new head.
+    return True
+
+
+def _log_probs(head: Any, hidden: Tensor, targets: ops.Targets) -> Tensor:
+    if _is_fused(copy := active_copy(head)):
+        return cast(Tensor, copy(hidden, targets=targets, log_probs=True))
+    logits = head(ops.select_rows(hidden, targets.rows)).float()
+    return -torch.nn.functional.cross_entropy(logits, targets.tokens.long(), reduction="none")
+
+
 def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> tuple[Tensor, Tensor]:
     head, weights = active_copy(head), current.batch.label_weights
     options: dict[str, Any] = {"label_smoothing": current.label_smoothing, "token_weights": weights}
     if is_lora(head) and (segment := segment_of(head)) is not None and segment.bias is None:
         return ops.linear_cross_entropy(hidden, segment.weight, targets, adapter=segment.adapter, **options)
-    if (is_linear(head) or is_patched(head)) and not has_own_hooks(head) and head.bias is None:
-        patch(head, output_projection)  # Resizing the vocabulary makes a new head.
+    if _is_fused(head):
         loss, correct = head(hidden, targets=targets, **options)
         return loss, correct
     logits, tokens = head(ops.select_rows(hidden, targets.rows)).float(), targets.tokens.long()

@@ -74,12 +74,14 @@ class Pass:
         self.computed_positions = True
         self.runner: Runner | None = None
         self.holding = Holding()
+        self.wants_log_probs = False  # of the labels, in place of the loss
         # Filled on the way.
         self.rotary_table: Tensor | None = None
         self.hidden_states: list[Tensor] = []
         self.router_logits: list[Tensor] = []
         self.loads: list[Tensor] = []
         self.correct: Tensor | None = None
+        self.log_probs: Tensor | None = None
 
     def record(self, hidden: Tensor) -> None:
         if self.keeps_hidden_states:

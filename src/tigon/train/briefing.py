@@ -1,7 +1,7 @@
 """What a run says before its first step, so that nothing about it is silent."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +9,13 @@ from rich.console import Console
 from rich.text import Text
 from transformers import PreTrainedConfig
 
-from tigon.data.dataset import ChatDataset
-from tigon.data.images import ImageEncoder
-from tigon.data.order import SampleOrder
-from tigon.models.adapters import plain_name
+from tigon.data.order import StepOrder
+from tigon.data.windows import Whole
+from tigon.models.adapters import is_lora, plain_name
+from tigon.models.families import family_of
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
+from tigon.train.datasets import Data
 from tigon.train.groups import idle_parts
 from tigon.train.idle_settings import idle_settings
 from tigon.train.schedule import Schedule
@@ -35,38 +36,44 @@ class Briefing:
     device: torch.device
 
     def settings(
-        self, no_effect: Mapping[str, str], model_config: PreTrainedConfig, images: ImageEncoder | None
+        self, no_effect: Mapping[str, str], model_config: PreTrainedConfig, notes: Iterable[str]
     ) -> None:
-        has_experts = bool(getattr(model_config.get_text_config(), "num_experts", 0))
         idle = idle_settings(
             self.config,
-            multimodal=images is not None,
-            has_experts=has_experts,
+            multimodal=family_of(model_config).multimodal,
+            has_experts=bool(getattr(model_config.get_text_config(), "num_experts", 0)),
             on_gpu=self.device.type == "cuda",
         )
         keys_by_reason = defaultdict(list)
         for key, reason in {**no_effect, **idle}.items():
             keys_by_reason[reason].append(key)
         self._section("No effect", (f"{', '.join(keys)}: {why}" for why, keys in keys_by_reason.items()))
+        self._section("Notes", notes)
 
-        if images is not None and images.max_pixels < (floor := images.processor.size["shortest_edge"]):
-            note = (
-                f"image_max_pixels: images shrink to {images.max_pixels} pixels, but the model's processor "
-                f"then enlarges them to its own minimum, {floor} (shortest_edge in preprocessor_config.json)"
-            )
-            self._section("Translated", [note])
+    def data(self, data: Data) -> None:
+        lines = [*data.notes, *data.training.survey.lines()]
+        if self.config.packs:
+            tokens = sum(entry.tokens for unit in data.training.checked for entry in unit)
+            rows = len(data.training.checked)
+            lines.append(f"packed into {rows:,} rows, {tokens / (rows * self.config.cutoff_len):.1%} full")
+        self._section("Data", lines)
+        self._section("Evaluation data", data.evaluation.survey.lines() if data.evaluation else ())
 
-    def data(self, dataset: ChatDataset, order: SampleOrder, schedule: Schedule) -> None:
-        self._section("Data", dataset.summaries)
-        steps = (
-            f"{schedule.total_steps:,} steps ({order.steps_per_epoch:,} an epoch), each "
-            f"{order.accumulation_steps} x {order.micro_batch_size} samples without padding"
+    def schedule(self, order: StepOrder, schedule: Schedule) -> None:
+        config = self.config
+        about = "" if isinstance(order.epochs, Whole) else "about "
+        epoch = f" ({about}{order.steps_per_epoch:,} an epoch)" if order.steps_per_epoch else ""
+        units = (
+            "pairs" if config.stage == "dpo" else "packed rows" if config.packs else "samples without padding"
         )
+        size = f"{order.accumulation_steps} x {order.micro_batch_size} {units}"
+        steps = f"{schedule.total_steps:,} steps{epoch}, each {size}"
         rate = (
-            f"learning rate {schedule.learning_rate:g}, {self.config.lr_scheduler_type}, "
+            f"learning rate {schedule.learning_rate:g}, {config.lr_scheduler_type}, "
             f"{schedule.warmup_steps:,} warm-up steps"
         )
-        self._section("Schedule", [steps, rate, "the loss is the mean over a step's reply tokens"])
+        self._section("Schedule", [steps, rate])
+        self._section("Unlike LLaMA-Factory", _differences(config))
 
     def model(self, step: TrainingStep, checkpoint: Checkpoint) -> None:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "the CPU"
@@ -89,6 +96,8 @@ class Briefing:
             )
         self._section("Model", lines)
         graphs = ["small micro-batches replay from CUDA graphs"] if step.graphs else []
+        if (step.settings.preference or step.settings.dynamic_loss) and is_lora(step.model.lm_head):
+            graphs.append("the head has an adapter, so under this loss its logits are computed in full")
         self._section("Kernels", [*str(step.report).splitlines(), *graphs])
         notes = [*(step.adapters.notes if step.adapters else ()), *idle_parts(step.groups, step.settings)]
         self._section("Parameters", [*step.groups, *notes])
@@ -109,3 +118,17 @@ class Briefing:
     def _section(self, title: str, lines: Iterable[object]) -> None:
         if body := "".join(f"\n  {line}" for line in lines):
             self.console.print(Text.assemble((title, "bold"), body))
+
+
+def _differences(config: TrainConfig) -> Iterator[str]:
+    """Those that make this run's numbers differ."""
+    if config.packs and not config.neat_packing:
+        yield "packed samples never see each other"
+    if config.packs:
+        yield "rows are packed over more samples at once and fuller, so an epoch has other steps"
+    if config.stage == "pt":
+        yield "long documents are split, and no token is dropped"
+    if config.gradient_accumulation_steps > 1 and config.stage != "dpo":
+        yield "the loss is the mean over all a step's labelled tokens, not a mean of its micro-batches' means"
+    if config.template is None and config.stage != "pt":
+        yield "with no `template`, chats take the model's own form, and prompts are never shortened"

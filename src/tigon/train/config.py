@@ -1,12 +1,21 @@
 """The settings of a run. Names and defaults are LLaMA-Factory's wherever it has the same setting."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tigon.data.files import expand_home
-from tigon.train.settings import LastLayers, Lora, OffloadSetting, Precision, RecomputeSetting
+from tigon.train.settings import (
+    LastLayers,
+    Lora,
+    OffloadSetting,
+    Precision,
+    Preference,
+    PreferenceLoss,
+    RecomputeSetting,
+)
 
 SchedulerName = Literal[
     "linear",
@@ -58,7 +67,12 @@ class TrainConfig(BaseModel):
 
     # Model and method
     model_name_or_path: Annotated[str, Field(min_length=1)]
-    stage: Literal["sft"] = "sft"
+    adapter_name_or_path: str | None = None
+    train_from_scratch: bool = False
+    add_tokens: Names | None = None
+    add_special_tokens: Names | None = None
+    resize_vocab: bool = False
+    stage: Literal["sft", "pt", "dpo"] = "sft"
     finetuning_type: Literal["lora", "full", "freeze"] = "lora"
     freeze_vision_tower: bool = True
     freeze_multi_modal_projector: bool = True
@@ -75,17 +89,50 @@ class TrainConfig(BaseModel):
     freeze_trainable_modules: Annotated[Names, Field(min_length=1)] = ("all",)
     freeze_extra_modules: Names | None = None
 
+    # Preference
+    pref_loss: PreferenceLoss = "sigmoid"
+    pref_beta: Annotated[float, Field(gt=0)] = 0.1
+    pref_ftx: NonNegative = 0.0
+    dpo_label_smoothing: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    simpo_gamma: float = 0.5
+    ref_model: str | None = None
+
     # Data
-    dataset: Annotated[Names, Field(min_length=1)]
+    dataset: Names = ()
+    eval_dataset: Names | None = None
+    val_size: NonNegative = 0
+    tokenized_path: UserPath | None = None
+    max_bad_share: Annotated[float, Field(ge=0, le=1)] = 0.05
+    mix_strategy: Literal["concat", "interleave_under", "interleave_over"] = "concat"
+    interleave_probs: (
+        Annotated[tuple[Annotated[float, Field(gt=0)], ...], BeforeValidator(_split_commas)] | None
+    ) = None
+    streaming: bool = False
+    buffer_size: Count = 16384
+    packing: bool | None = None
+    neat_packing: bool = False
+    template: str | None = None
+    default_system: str | None = None
+    tool_format: str | None = None
+    enable_thinking: bool | None = True
+    preserve_thinking: bool = False
+    mask_history: bool = False
+    train_on_prompt: bool = False
     dataset_dir: UserPath = Path("data")
     media_dir: UserPath | None = None
     cutoff_len: Count = 2048
     max_samples: Count | None = None
     image_min_pixels: Annotated[Count, Field(le=8192 * 8192)] = 32 * 32
     image_max_pixels: Count = 768 * 768
+    video_min_pixels: Annotated[Count, Field(le=8192 * 8192)] = 16 * 16
+    video_max_pixels: Count = 256 * 256
+    video_fps: Annotated[float, Field(gt=0)] = 2.0
+    video_maxlen: Count = 128
+    allow_urls: bool = False
     disable_shuffling: bool = False
     seed: Seed = 42
     data_seed: Seed | None = None
+    preprocessing_num_workers: Count | None = None
     dataloader_num_workers: Annotated[Whole, Field(ge=0)] = 0
 
     # Length of the run
@@ -108,6 +155,7 @@ class TrainConfig(BaseModel):
     adam_epsilon: Annotated[float, Field(gt=0)] = 1e-8
     max_grad_norm: NonNegative = 1.0
     label_smoothing_factor: Fraction = 0.0
+    use_dft_loss: bool = False
     moe_aux_loss_coef: NonNegative | None = None
 
     # Device, precision and memory
@@ -155,20 +203,38 @@ class TrainConfig(BaseModel):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if self.image_min_pixels > self.image_max_pixels:
-            raise ValueError(
-                f"image_min_pixels ({self.image_min_pixels}) is above image_max_pixels "
-                f"({self.image_max_pixels}). Change one of them"
-            )
+        if problem := next(self._contradictions(), None):
+            raise ValueError(problem)
+        return self
+
+    def _contradictions(self) -> Iterator[str]:
+        if not self.dataset and not self.reads_cache:
+            yield "dataset is missing. Set it to names from dataset_info.json, or to paths of files"
+        for kind in ("image", "video"):
+            if (least := getattr(self, f"{kind}_min_pixels")) > (most := getattr(self, f"{kind}_max_pixels")):
+                yield f"{kind}_min_pixels ({least}) is above {kind}_max_pixels ({most}). Change one of them"
         if self.precision == "fp32" and (self.bf16 or self.pure_bf16):
             switch = "pure_bf16" if self.pure_bf16 else "bf16"
-            raise ValueError(f"precision: fp32 contradicts {switch}: true. Remove one of them")
+            yield f"precision: fp32 contradicts {switch}: true. Remove one of them"
         if self.finetuning_type == "freeze" and not self.freeze_trainable_layers:
-            raise ValueError("freeze_trainable_layers is 0. Use n for the last n layers, or -n for the first")
-        for key in ("warmup_steps", "logging_steps", "save_steps", "eval_steps"):
+            yield "freeze_trainable_layers is 0. Use n for the last n layers, or -n for the first"
+        for key in ("warmup_steps", "logging_steps", "save_steps", "eval_steps", "val_size"):
             if (steps := getattr(self, key) or 0) > 1 and steps % 1:
-                raise ValueError(f"{key}: {steps} must be a whole number, or a share of the run below 1")
-        return self
+                yield f"{key}: {steps} must be a whole number, or a share below 1"
+        if self.adapter_name_or_path and (self.finetuning_type != "lora" or "," in self.adapter_name_or_path):
+            yield "adapter_name_or_path takes one adapter, under lora. Merge others in with tigon export"
+        if self.train_from_scratch and self.finetuning_type != "full":
+            yield "train_from_scratch needs finetuning_type: full"
+        if self.val_size and self.eval_dataset:
+            yield "val_size and eval_dataset both give data to evaluate on. Remove one of them"
+        if self.interleave_probs and len(self.interleave_probs) != len(self.dataset):
+            yield f"interleave_probs has {len(self.interleave_probs)} values for {len(self.dataset)} datasets"
+        if self.streaming and self.max_steps <= 0:
+            yield "streaming cannot know the length of an epoch. Set max_steps"
+        if self.streaming and 0 < self.val_size < 1:
+            yield "streaming cannot hold out a share. Give val_size as a number of rows"
+        if self.streaming and self.tokenized_path:
+            yield "tokenized_path stores all the data, which streaming avoids. Remove one of them"
 
     @property
     def step_precision(self) -> Precision:
@@ -193,6 +259,25 @@ class TrainConfig(BaseModel):
             dora=self.use_dora,
             b_rate_factor=self.loraplus_lr_ratio or 1.0,
             whole_modules=self.additional_target or (),
+        )
+
+    @property
+    def preference(self) -> Preference | None:
+        if self.stage != "dpo":
+            return None
+        return Preference(
+            self.pref_loss, self.pref_beta, self.pref_ftx, self.dpo_label_smoothing, self.simpo_gamma
+        )
+
+    @property
+    def packs(self) -> bool:
+        asked = self.stage == "pt" if self.packing is None else self.packing
+        return self.stage != "dpo" and (asked or self.neat_packing)
+
+    @property
+    def reads_cache(self) -> bool:
+        return bool(
+            self.tokenized_path and self.tokenized_path.is_dir() and any(self.tokenized_path.iterdir())
         )
 
     @property

@@ -1,6 +1,7 @@
 """A YAML file and its `key=value` overrides as a checked config. Every mistake is reported at once."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -16,7 +17,6 @@ from tigon.train.foreign_keys import EXPORT_NO_EFFECT, EXPORT_UNSUPPORTED, NO_EF
 _NULLS = ("", "~", "null", "Null", "NULL")
 _REQUIRED_VALUE = {
     "model_name_or_path": "a model's folder or its name on the Hugging Face hub",
-    "dataset": "names from dataset_info.json, or paths of JSON or JSONL files",
     "output_dir": "the folder for the trained model",
     "export_dir": "the folder for the merged model",
 }
@@ -39,7 +39,10 @@ def _read(
     no_effect: Mapping[str, str],
     unsupported: Mapping[str, Unsupported],
 ) -> tuple[_Config, dict[str, str]]:
-    settings = _read_file(path) | dict(map(_read_override, overrides))
+    # With no file, the first flag has been taken for its name.
+    if has_no_file := str(path).startswith("--"):
+        overrides = [str(path), *overrides]
+    settings = ({} if has_no_file else _read_file(path)) | dict(map(_read_override, _joined(overrides)))
     own = {key: value for key, value in settings.items() if key in kind.model_fields}
     foreign = {key: value for key, value in settings.items() if key not in own}
 
@@ -50,7 +53,7 @@ def _read(
         problems.extend(_value_problems(error, own))
     if problems:
         separator = " " if len(problems) == 1 else "\n  "
-        raise TigonError(separator.join([f"{path}:", *problems]))
+        raise TigonError(separator.join(["The settings:" if has_no_file else f"{path}:", *problems]))
     return config, {key: no_effect[key] for key in foreign if key in no_effect and foreign[key] is not None}
 
 
@@ -61,10 +64,25 @@ def _read_file(path: Path) -> dict[str, object]:
     return _mapping(root, str(path))
 
 
+def _joined(arguments: Sequence[str]) -> Iterator[str]:
+    """`--key value`, `--key=value` and a bare `--switch`, as `key=value`."""
+    waiting = list(arguments)
+    while waiting:
+        argument = waiting.pop(0)
+        if not argument.startswith("--"):
+            yield argument
+            continue
+        key, equals, value = argument[2:].partition("=")
+        if not equals:
+            is_switch = not waiting or waiting[0].startswith("--") or re.match(r"[a-z_0-9]+=", waiting[0])
+            value = "true" if is_switch else waiting.pop(0)
+        yield f"{key.replace('-', '_')}={value}"
+
+
 def _read_override(argument: str) -> tuple[str, object]:
     key, equals, text = argument.partition("=")
     if not key or not equals or key.startswith("-"):
-        raise TigonError(f"Cannot read the override {argument!r}. Write it as key=value, like seed=1.")
+        raise TigonError(f"Cannot read the override {argument!r}. Write it as key=value or --key value.")
     if text.startswith(("[", "{", '"', "'")):
         place = f"The override {key}"
         node = _compose(text, place)

@@ -17,8 +17,9 @@ from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import ExportConfig
 from tigon.train.loading import unfilled_model
 from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE, load_adapters
-from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config
+from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config, read_tokenizer
 from tigon.train.saving import check_room, finite_copy, staging, write_weights
+from tigon.train.starting_point import Grown, grow, side_files, tokenizer_folder
 
 _HEAD = "lm_head.weight"
 
@@ -27,20 +28,31 @@ def export(config: ExportConfig) -> list[str]:
     """Returns what there is to say about the result."""
     source = Checkpoint(find_model(config.model_name_or_path, (*SIDE_FILES, *WEIGHT_FILES)))
     check_room(config.export_dir, source, source.nbytes, "export_dir")
-    merger = _Merger(source)
     notes = []
+    folder = None
     documents = {}
     if config.adapter_name_or_path:
         folder = find_model(config.adapter_name_or_path, (CONFIG_FILE, WEIGHT_FILE), "adapter_name_or_path")
         if folder.resolve() == config.export_dir.resolve():
             raise TigonError(f"export_dir: {folder} is the adapter itself. Choose another folder.")
+        source = _with_added_tokens(source, folder)
+    merger = _Merger(source)
+    if folder:
         notes.append(f"The adapter changes {merger.add(folder)} weights.")
     if merger.unties:
         documents["config.json"] = _untied(read_json_object(source.folder / "config.json"))
         notes.append("The head and the embedding now differ, so they are no longer tied.")
-    with staging(source, config.export_dir, documents) as folder:
-        write_weights(merger.tensors, merger.fetch, folder, int(config.export_size * 1e9))
+    with staging(source, config.export_dir, documents) as staged:
+        write_weights(merger.tensors, merger.fetch, staged, int(config.export_size * 1e9))
     return [*notes, f"Saved in {config.export_dir}"]
+
+
+def _with_added_tokens(source: Checkpoint, adapter: Path) -> Checkpoint:
+    if tokenizer_folder(source.folder, adapter) == source.folder:
+        return source
+    config, tokenizer = read_model_config(source.folder), read_tokenizer(adapter)
+    grow(config, tokenizer)
+    return Grown(source, side_files(source, source.folder, config, tokenizer), config, source)
 
 
 class _Merger:

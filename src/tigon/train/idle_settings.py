@@ -9,6 +9,10 @@ _VISION_KEYS = (
     "merger_lr",
     "image_min_pixels",
     "image_max_pixels",
+    "video_min_pixels",
+    "video_max_pixels",
+    "video_fps",
+    "video_maxlen",
     "media_dir",
 )
 _LORA_KEYS = (
@@ -20,6 +24,23 @@ _LORA_KEYS = (
     "use_dora",
     "loraplus_lr_ratio",
     "additional_target",
+)
+_PREFERENCE_KEYS = ("pref_loss", "pref_beta", "pref_ftx", "dpo_label_smoothing", "simpo_gamma", "ref_model")
+_CHAT_KEYS = (
+    "default_system",
+    "tool_format",
+    "enable_thinking",
+    "preserve_thinking",
+    "mask_history",
+    "train_on_prompt",
+)
+_NOT_FOR_PAIRS = (
+    "packing",
+    "neat_packing",
+    "train_on_prompt",
+    "lora_dropout",
+    "label_smoothing_factor",
+    "use_dft_loss",
 )
 _FREEZE_KEYS = ("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules")
 
@@ -37,6 +58,20 @@ def idle_settings(
         (config.disable_shuffling, ("data_seed",), "disable_shuffling is true"),
         (config.finetuning_type != "lora", _LORA_KEYS, f"finetuning_type is {config.finetuning_type}"),
         (config.finetuning_type != "freeze", _FREEZE_KEYS, f"finetuning_type is {config.finetuning_type}"),
+        (
+            bool(config.adapter_name_or_path),
+            [key for key in _LORA_KEYS if key != "loraplus_lr_ratio"],
+            "the adapter has its own settings",
+        ),
+        (config.stage != "dpo", _PREFERENCE_KEYS, f"stage is {config.stage}"),
+        (config.stage == "dpo", _NOT_FOR_PAIRS, "stage is dpo"),
+        (config.stage == "pt", _CHAT_KEYS, "stage is pt"),
+        (config.pref_loss != "sigmoid", ("dpo_label_smoothing",), f"pref_loss is {config.pref_loss}"),
+        (config.pref_loss != "simpo", ("simpo_gamma",), f"pref_loss is {config.pref_loss}"),
+        (config.pref_loss in ("orpo", "simpo"), ("ref_model",), f"pref_loss is {config.pref_loss}"),
+        (config.use_dft_loss, ("label_smoothing_factor",), "use_dft_loss is true"),
+        (config.mix_strategy == "concat", ("interleave_probs",), "mix_strategy is concat"),
+        (not config.streaming, ("buffer_size",), "streaming is false"),
         (config.recompute != "auto", ("gradient_checkpointing",), f"recompute is {config.recompute}"),
         (on_gpu, ("gradient_checkpointing",), "recompute is auto, which repeats only what does not fit"),
         (not on_gpu and config.offload not in ("auto", "none"), ("offload",), "training runs on the CPU"),

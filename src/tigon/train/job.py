@@ -1,31 +1,43 @@
 """All that a run needs, made from its config. Whatever can be refused is refused before the weights load."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
 
 import torch
 from rich.console import Console
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from tigon.data.dataset import ChatDataset
 from tigon.data.feed import Feed
-from tigon.data.order import SampleOrder
+from tigon.data.loader import Loader
+from tigon.data.order import StepOrder
 from tigon.data.sources import Source
+from tigon.data.survey import describe
+from tigon.data.windows import Whole
 from tigon.errors import TigonError
+from tigon.models.batch import PackedBatch
 from tigon.train.briefing import Briefing
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
+from tigon.train.datasets import Data, largest_micro_batch, make_encoder, open_data
 from tigon.train.loading import load_model
-from tigon.train.model_folder import (
-    SIDE_FILES,
-    WEIGHT_FILES,
-    find_model,
-    read_chat_encoder,
-    read_model_config,
-)
+from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE
+from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config
+from tigon.train.progress import say
 from tigon.train.saving import check_room
 from tigon.train.schedule import Schedule, plan_schedule
+from tigon.train.settings import LastLayers, Lora
+from tigon.train.starting_point import StartingPoint
 from tigon.train.step import StepSettings, TrainingStep
-from tigon.train.throughput import Counts
+
+# They decide which tokens each step trains on.
+_DATA_KEYS = (
+    "stage cutoff_len per_device_train_batch_size gradient_accumulation_steps shuffle_seed packs streaming "
+    "mix_strategy interleave_probs val_size"
+)
 
 
 @dataclass(frozen=True)
@@ -47,56 +59,109 @@ def prepare(
 ) -> Job:
     on_gpu = device.type == "cuda"
     briefing = Briefing(console, config, device)
-    folder = find_model(config.model_name_or_path, SIDE_FILES)
-    model_config = read_model_config(folder)
-    encoder = read_chat_encoder(
-        folder, model_config, min_pixels=config.image_min_pixels, max_pixels=config.image_max_pixels
+    start = StartingPoint(config)
+    model_config = start.model_config
+    encoder = make_encoder(config, start.folder, model_config, start.tokenizer)
+    notes = [*start.notes, *(encoder.media.notes if encoder.media else ())]
+    briefing.settings(
+        no_effect, model_config, notes + ([] if config.stage == "pt" else encoder.template.notes)
     )
-    briefing.settings(no_effect, model_config, encoder.images)
 
     with console.status("Checking and tokenising the data"):
-        dataset = ChatDataset(sources, encoder, cutoff_len=config.cutoff_len, max_samples=config.max_samples)
-    if config.freeze_language_model and not any(summary.images for summary in dataset.summaries):
+        data = open_data(config, sources, encoder)
+    briefing.data(data)
+    order = StepOrder(data.training, config.per_device_train_batch_size, config.gradient_accumulation_steps)
+    schedule = plan_schedule(config, order.steps_per_epoch or config.max_steps)
+    briefing.schedule(order, schedule)
+    merge = model_config.vision_config.spatial_merge_size if encoder.media else 0
+    largest = largest_micro_batch(data.training.checked, config.per_device_train_batch_size, merge**2)
+    lacks_media = not largest.frame_lengths and isinstance(data.training, Whole)
+    if config.freeze_language_model and lacks_media:
         raise TigonError(
             "freeze_language_model is true and no sample has an image, so nothing would be trained. "
             "Set it to false, or add a dataset with images."
         )
-    order = SampleOrder(
-        len(dataset),
-        config.per_device_train_batch_size,
-        config.gradient_accumulation_steps,
-        config.shuffle_seed,
-    )
-    schedule = plan_schedule(config, order.steps_per_epoch)
-    briefing.data(dataset, order, schedule)
+    if config.output_dir.resolve() == start.original.resolve():
+        raise TigonError(
+            f"output_dir: {config.output_dir} is the model being trained. Choose another folder."
+        )
+    if (stored := start.stored()) and config.finetuning_type != "lora":
+        check_room(config.output_dir, stored, stored.nbytes)
 
-    checkpoint = Checkpoint(find_model(config.model_name_or_path, WEIGHT_FILES))
-    check_room(config.output_dir, checkpoint, 0 if config.finetuning_type == "lora" else checkpoint.nbytes)
-    labelled, lengths, image_tokens = dataset.largest(config.per_device_train_batch_size)
-    patches_per_token = model_config.vision_config.spatial_merge_size**2 if image_tokens else 0
-    largest = Counts(labelled, lengths, [tokens * patches_per_token for tokens in image_tokens])
     torch.manual_seed(config.seed)
     with console.status("Loading the weights"):
-        model = load_model(checkpoint, model_config, device)
-        step = TrainingStep(model, _step_settings(config, on_gpu), device, largest)
+        settings = _step_settings(config, _method(config, start), on_gpu)
+        model, source = start.load(stored, device)
+        step = TrainingStep(model, settings, device, largest, _reference(config, model_config, device))
     if step.adapters:
-        check_room(config.output_dir, checkpoint, sum(t.nbytes for t in step.adapters.tensors().values()))
-    trained = [name for group in step.groups if group.trains for name in group.parameters]
-    if not largest.frame_lengths and all(".visual." in name for name in trained):
+        check_room(config.output_dir, source, sum(t.nbytes for t in step.adapters.tensors().values()))
+    if lacks_media and all(
+        ".visual." in name for group in step.groups if group.trains for name in group.parameters
+    ):
         raise TigonError(
             "Only the vision tower or the projector trains, and no sample has an image. Add some."
         )
-    briefing.model(step, checkpoint)
+    briefing.model(step, source)
     briefing.memory(step, largest)
-    feed = Feed(dataset, order, model_config, on_gpu, max(1, config.dataloader_num_workers))
-    return Job(step, feed, schedule, checkpoint)
+
+    loader = Loader(encoder, model_config, on_gpu, max(1, config.dataloader_num_workers))
+    feed = Feed(order, loader, _identity(config, data), config.max_bad_share, partial(say, console))
+    held = data.evaluation and StepOrder(data.evaluation, config.per_device_eval_batch_size, 1)
+    return Job(
+        step, feed, schedule, source, partial(_evaluate, step, loader, held, console) if held else None
+    )
 
 
-def _step_settings(config: TrainConfig, on_gpu: bool) -> StepSettings:
+def _evaluate(step: TrainingStep, loader: Loader, order: StepOrder, console: Console) -> dict[str, float]:
+    def batches() -> Iterator[PackedBatch]:
+        for planned, loaded in loader.load(islice(order.steps(), order.steps_per_epoch)):
+            for fault in planned.faults:
+                say(console, f"skipped {describe(fault)}")
+            yield from loaded
+
+    return step.evaluate(batches())
+
+
+def _identity(config: TrainConfig, data: Data) -> dict[str, object]:
+    digest = hashlib.sha256()
+    for entry in chain.from_iterable(data.training.checked):
+        for example in entry.item:
+            digest.update(example.ids.tobytes() + example.weights.tobytes())
+    settings = json.loads(json.dumps({key: getattr(config, key) for key in _DATA_KEYS.split()}))
+    return {**settings, "samples": data.training.size, "the data's tokens": digest.hexdigest()[:16]}
+
+
+def _method(config: TrainConfig, start: StartingPoint) -> Lora | LastLayers | None:
+    if not isinstance(method := config.method, Lora):
+        return method
+    if name := config.adapter_name_or_path:
+        return replace(method, start=find_model(name, (CONFIG_FILE, WEIGHT_FILE), "adapter_name_or_path"))
+    if start.adds_tokens and not method.whole_modules:  # Or the new tokens could not be learned.
+        return replace(method, whole_modules=("embed_tokens", "lm_head"))
+    return method
+
+
+def _reference(
+    config: TrainConfig, model_config: PreTrainedConfig, device: torch.device
+) -> PreTrainedModel | None:
+    if not (config.ref_model and config.preference and config.preference.needs_reference):
+        return None
+    folder = find_model(config.ref_model, (*SIDE_FILES, *WEIGHT_FILES), "ref_model")
+    own = read_model_config(folder)
+    if len({(c.get_text_config().vocab_size, hasattr(c, "vision_config")) for c in (own, model_config)}) > 1:
+        raise TigonError(
+            f"ref_model: {folder} has another vocabulary or kind of input than the model that trains."
+        )
+    return load_model(Checkpoint(folder), own, device)
+
+
+def _step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu: bool) -> StepSettings:
     # The CPU's memory is not planned, so there the user's hint stands.
     follows_hint = not on_gpu and config.recompute == "auto" and config.gradient_checkpointing
     return StepSettings(
-        method=config.method,
+        method=method,
+        preference=config.preference,
+        dynamic_loss=config.use_dft_loss and config.stage != "dpo",
         precision=config.step_precision,
         learning_rate=config.learning_rate,
         vision_lr=config.vision_lr,

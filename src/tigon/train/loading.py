@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,20 +14,28 @@ from tigon.models.families import family_of
 from tigon.train.checkpoint import Checkpoint
 
 
-def unfilled_model(
-    checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype
+def new_model(
+    config: PreTrainedConfig, folder: Path, device: torch.device, dtype: torch.dtype
 ) -> PreTrainedModel:
-    """A model that the checkpoint fits. On the CPU, a weight takes no memory until it is written."""
     auto_class: Any = AutoModelForImageTextToText if family_of(config).multimodal else AutoModelForCausalLM
     try:
-        with device, no_init_weights():
+        with device:
             # Tigon replaces attention, so the package that config.json may name need not be installed.
             model: PreTrainedModel = auto_class.from_config(config, dtype=dtype, attn_implementation="sdpa")
     except (ArithmeticError, AssertionError, ValueError) as error:
         raise TigonError(
-            f"transformers cannot build the model in {checkpoint.folder} ({error}). "
+            f"transformers cannot build the model in {folder} ({error}). "
             "Use the config.json that belongs to these weights."
         ) from error
+    return model
+
+
+def unfilled_model(
+    checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype
+) -> PreTrainedModel:
+    """A model that the checkpoint fits. On the CPU, a weight takes no memory until it is written."""
+    with no_init_weights():
+        model = new_model(config, checkpoint.folder, device, dtype)
     model.tie_weights()
 
     state = model.state_dict()

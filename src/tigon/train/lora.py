@@ -2,8 +2,10 @@
 
 import copy
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,28 @@ class Adapters:
 
         return dict(get_peft_model_state_dict(self.peft_model, save_embedding_layers=False))
 
+    @contextmanager
+    def disabled(self) -> Iterator[nn.Module]:
+        """The model as it was without them. PEFT's own switch first inspects every layer, at each use."""
+        for layer in self._layers:
+            layer.enable_adapters(False)
+        try:
+            yield self.peft_model.get_base_model()
+        finally:
+            for layer in self._layers:
+                layer.enable_adapters(True)
+
+    def stop_dropout(self) -> None:
+        for layer in filter(is_lora, self._layers):
+            layer.lora_dropout["default"] = nn.Identity()
+
+    @cached_property
+    def _layers(self) -> list[Any]:
+        modules = self.peft_model.get_base_model().modules()
+        return [
+            m for m in modules if type(m).__module__.startswith("peft.") and hasattr(m, "enable_adapters")
+        ]
+
     def write_config(self, folder: Path, base_model: str) -> None:
         config = copy.deepcopy(self.peft_model.peft_config["default"])
         config.inference_mode, config.base_model_name_or_path = True, base_model
@@ -50,6 +74,8 @@ class Adapters:
 def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
     from peft import LoraConfig, get_peft_model
 
+    if lora.start:
+        return load_adapters(model, lora.start, trainable=True)
     projections, banks = _find_targets(model, lora.targets, settings)
     require_known(
         "additional_target", lora.whole_modules, dict(model.named_parameters(remove_duplicate=False))

@@ -6,12 +6,8 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from tigon.data.dataset import ChatEncoder
 from tigon.data.files import expand_home, read_json_object
-from tigon.data.images import ImageEncoder
-from tigon.data.template import TemplateOptions, make_template
 from tigon.errors import TigonError
 from tigon.models.families import family_of
 
@@ -32,8 +28,6 @@ SIDE_FILES = (
     "processor_config.json",
 )
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
-
-_MEDIA_TOKEN_IDS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
 
 
 def find_model(name_or_path: str, files: Sequence[str], key: str = "model_name_or_path") -> Path:
@@ -71,23 +65,7 @@ def read_model_config(folder: Path) -> PreTrainedConfig:
     return config
 
 
-def read_chat_encoder(
-    folder: Path, config: PreTrainedConfig, *, min_pixels: int, max_pixels: int
-) -> ChatEncoder:
-    tokenizer = _read_tokenizer(folder)
-    media_ids = [getattr(config, name) for name in _MEDIA_TOKEN_IDS] if family_of(config).multimodal else []
-    template = make_template(tokenizer, TemplateOptions(), media_ids)
-    template.require_chats()
-    vocabulary_size = config.get_text_config().vocab_size
-    if not family_of(config).multimodal:
-        return ChatEncoder(template, vocabulary_size)
-    images = ImageEncoder(
-        _read_image_processor(folder, config), config.image_token_id, min_pixels, max_pixels
-    )
-    return ChatEncoder(template, vocabulary_size, images)
-
-
-def _read_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
+def read_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     # Given no vocabulary, transformers builds an empty tokenizer and does not complain.
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise TigonError(f"{folder} has no tokenizer. Copy the model's tokenizer files into it.")
@@ -98,38 +76,7 @@ def _read_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
     # A multimodal model is served with its processor's template, which older releases keep in this file.
     if (processor_template := folder / "chat_template.json").is_file():
         tokenizer.chat_template = read_json_object(processor_template).get("chat_template")
-    if not tokenizer.chat_template:
-        raise TigonError(
-            f"{folder} has no chat template. Start from the model's Instruct release, or put that "
-            "release's template in this folder as chat_template.jinja."
-        )
     return tokenizer
-
-
-def _read_image_processor(folder: Path, config: PreTrainedConfig) -> Qwen2VLImageProcessorPil:
-    # AutoProcessor needs torchvision, and installing that can replace the user's torch.
-    try:
-        processor: Qwen2VLImageProcessorPil = Qwen2VLImageProcessorPil.from_pretrained(folder)
-    except (OSError, ValueError) as error:
-        raise TigonError(
-            f"{folder} has no readable preprocessor_config.json. Copy it from the model's release."
-        ) from error
-    if not (
-        processor.do_resize and processor.size.get("shortest_edge") and processor.size.get("longest_edge")
-    ):
-        raise TigonError(
-            f"In {folder}, the image processor must have do_resize: true and a size with shortest_edge and "
-            "longest_edge. Copy preprocessor_config.json from the model's release."
-        )
-    vision = config.vision_config
-    expected = (vision.patch_size, vision.temporal_patch_size, vision.spatial_merge_size)
-    found = (processor.patch_size, processor.temporal_patch_size, processor.merge_size)
-    if found != expected:
-        raise TigonError(
-            f"In {folder}, the image processor's patch, temporal patch and merge sizes are {found}, but the "
-            f"model's are {expected}. Copy preprocessor_config.json from the model's release."
-        )
-    return processor
 
 
 def _first_line(error: Exception) -> str:

@@ -24,7 +24,7 @@ def preflight(config: TrainConfig) -> list[Source]:
     _check_inputs_are_safe(config)
     if start := find_start(config):
         read_state(start)
-    return find_sources(config.dataset, config.dataset_dir, config.media_dir)
+    return find_sources(() if config.reads_cache else config.dataset, config.dataset_dir, config.media_dir)
 
 
 def check_output_dir(output_dir: Path, *, overwrite: bool, key: str = "output_dir") -> None:

@@ -1,6 +1,7 @@
 """What one training step needs to know."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 Precision = Literal["fp32", "bf16", "pure_bf16"]
@@ -18,6 +19,28 @@ class Lora:
     dora: bool = False
     b_rate_factor: float = 1.0  # LoRA+
     whole_modules: tuple[str, ...] = ()  # Trained in full, and saved with the adapter.
+    start: Path | None = None  # An adapter to go on from, which then decides all but the learning rates.
+
+
+PreferenceLoss = Literal["sigmoid", "hinge", "ipo", "kto_pair", "orpo", "simpo"]
+
+
+@dataclass(frozen=True)
+class Preference:
+    loss: PreferenceLoss = "sigmoid"
+    beta: float = 0.1
+    sft_weight: float = 0.0
+    label_smoothing: float = 0.0
+    simpo_gamma: float = 0.5
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss not in ("orpo", "simpo")
+
+    @property
+    def averages(self) -> bool:
+        """Whether a reply's score is its mean log-probability, and not the sum."""
+        return self.loss in ("ipo", "orpo", "simpo")
 
 
 @dataclass(frozen=True)
@@ -30,6 +53,8 @@ class LastLayers:
 @dataclass(frozen=True)
 class StepSettings:
     method: Lora | LastLayers | None = None  # None trains whole parts.
+    preference: Preference | None = None
+    dynamic_loss: bool = False
     precision: Precision = "bf16"
     learning_rate: float = 5e-5
     vision_lr: float | None = None

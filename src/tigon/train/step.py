@@ -1,7 +1,8 @@
 """One optimizer step over packed micro-batches. Nothing in it waits for the GPU."""
 
+import copy
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,13 +15,14 @@ from tigon.errors import is_out_of_memory
 from tigon.models.batch import PackedBatch
 from tigon.models.head import balance_loss
 from tigon.models.holding import Holding
-from tigon.models.passes import PASS, Pass
+from tigon.models.passes import Pass
 from tigon.models.patcher import accelerate
 from tigon.train.graphs import Graphs
 from tigon.train.groups import group_parameters
 from tigon.train.host_optimizer import HostAdamW
 from tigon.train.lora import add_adapters
 from tigon.train.memory import Plan, Planner, room_on
+from tigon.train.objectives import Likelihood, Objective, Preferring, Share
 from tigon.train.offload import ActivationOffload
 from tigon.train.optimizer import AdamW
 from tigon.train.settings import Lora, StepSettings
@@ -40,7 +42,10 @@ class StepResult(NamedTuple):
 
 
 class TrainingStep:
-    """The `largest` micro-batch decides whether the optimizer's state can stay on the device."""
+    """The `largest` micro-batch decides whether the optimizer's state can stay on the device.
+
+    A preference is measured against `reference`, or else against the model as it starts, less any adapter.
+    """
 
     def __init__(
         self,
@@ -48,6 +53,7 @@ class TrainingStep:
         settings: StepSettings,
         device: torch.device,
         largest: BatchCounts | None = None,
+        reference: PreTrainedModel | None = None,
     ) -> None:
         self.model = model.to(device)
         method = settings.method
@@ -62,6 +68,7 @@ class TrainingStep:
             torch.use_deterministic_algorithms(True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
+        self._objective = self._make_objective(reference)
         self._planner = Planner(model, settings, device)
         self.optimizer = self._make_optimizer(largest or Counts())
         self.room = room_on(device)
@@ -85,7 +92,7 @@ class TrainingStep:
         """Unless it settles, the update may go on into the next step, so only that may read weights."""
         while True:
             try:
-                loss, accuracy = self.accumulate(batches)
+                loss, accuracy, metrics = self._accumulate(batches)
                 break
             except RuntimeError as error:
                 if not is_out_of_memory(error) or not self._retreat(batches):
@@ -93,36 +100,85 @@ class TrainingStep:
         norm = self.optimizer.step(lr_factor)
         if settles:
             self.settle()
-        return StepResult(loss, norm, accuracy)
+        return StepResult(loss, norm, accuracy, metrics)
 
     def settle(self) -> None:
         self.optimizer.settle()
 
     def accumulate(self, batches: Sequence[PackedBatch]) -> tuple[Tensor, Tensor]:
-        """Forward and backward. The loss is the sum over labelled tokens, divided once by their number."""
-        labelled = max(1, sum(batch.labelled for batch in batches))
-        balance = self.settings.moe_aux_loss_coef / max(1, len(batches))
-        total, correct = torch.zeros(2, device=self._device)
-        self.optimizer.settle_all_but_blocks()
-        with self.optimizer.collecting():
+        """Forward and backward. Returns the loss and the accuracy."""
+        return self._accumulate(batches)[:2]
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[PackedBatch]) -> dict[str, float]:
+        self.settle()
+        sums, count = self._nothing(), 0
+        self.model.eval()
+        try:
             for batch in batches:
-                with self._pass_over(batch, needs_load=balance != 0) as current:
-                    loss = self.model(num_items_in_batch=labelled, skip_logits=True, **{PASS: current}).loss
-                    if current.loads:
-                        loss = loss + balance * balance_loss(current.loads, batch.tokens)
-                    self.settle()
-                    # With the language model frozen, a batch of text alone reaches nothing that trains.
-                    if loss.requires_grad:
-                        loss.backward()
-                        self.optimizer.absorb()
-                total, correct = total + loss.detach(), correct + current.correct
-        return total, correct / labelled
+                current = Pass(self._on_device(batch), label_smoothing=self.settings.label_smoothing)
+                sums = _added(sums, self._objective.share(self.model, current, 1))
+                count += self._objective.count(batch)
+        finally:
+            self.model.train()
+        figures = {"loss": sums.loss} | (
+            sums.metrics or ({} if self.settings.dynamic_loss else {"accuracy": sums.accuracy})
+        )
+        return {f"eval_{name}": value.item() / max(1, count) for name, value in figures.items()}
 
     def gradients(self) -> dict[str, Tensor]:
         """What `accumulate` has added up since the last update, unclipped."""
         names = (name for group in self.groups if group.trains for name in group.parameters)
         pairs = zip(names, self.optimizer.gradients, strict=True)
         return {name: gradient.tensor for name, gradient in pairs if gradient.written}
+
+    def _accumulate(self, batches: Sequence[PackedBatch]) -> Share:
+        """The loss is a sum over labelled tokens, or over pairs, divided once by their number."""
+        total = max(1, sum(map(self._objective.count, batches)))
+        balance = self.settings.moe_aux_loss_coef / max(1, len(batches))
+        sums = self._nothing()
+        self.optimizer.settle_all_but_blocks()
+        with self.optimizer.collecting():
+            for batch in batches:
+                with self._pass_over(batch, needs_load=balance != 0) as current:
+                    share = self._objective.share(self.model, current, total)
+                    if current.loads:
+                        share = share._replace(
+                            loss=share.loss + balance * balance_loss(current.loads, batch.tokens)
+                        )
+                    self.settle()
+                    # With the language model frozen, a batch of text alone reaches nothing that trains.
+                    if share.loss.requires_grad:
+                        share.loss.backward()
+                        self.optimizer.absorb()
+                sums = _added(sums, share)
+        return sums
+
+    def _nothing(self) -> Share:
+        loss, accuracy = torch.zeros(2, device=self._device)
+        return Share(loss, accuracy, {})
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.float32 if self.settings.precision == "fp32" else torch.bfloat16
+
+    def _cast(self, model: nn.Module) -> None:
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(self._dtype).contiguous()
+
+    def _make_objective(self, reference: PreTrainedModel | None) -> Objective:
+        if (preference := self.settings.preference) is None:
+            return Likelihood(self.settings.dynamic_loss)
+        if self.adapters:
+            self.adapters.stop_dropout()  # As in TRL and LLaMA-Factory.
+        if not preference.needs_reference:
+            return Preferring(preference, None)
+        if self.adapters and reference is None:
+            return Preferring(preference, self.adapters.disabled)
+        frozen = (reference or copy.deepcopy(self.model)).to(self._device).requires_grad_(False).eval()
+        accelerate(frozen)
+        self._cast(frozen)
+        return Preferring(preference, lambda: nullcontext(frozen))
 
     def _make_optimizer(self, largest: BatchCounts) -> AdamW:
         settings = self.settings
@@ -133,11 +189,10 @@ class TrainingStep:
             for p in group.parameters.values()
         ]
         has_masters = settings.precision == "bf16"
-        dtype = torch.float32 if settings.precision == "fp32" else torch.bfloat16
+        dtype = self._dtype
         # Masters start from the weights as loaded, which may be finer than bf16.
         exact = {p: p.data for p, _, _ in entries if has_masters and p.dtype != dtype}
-        for parameter in self.model.parameters():
-            parameter.data = parameter.data.to(dtype).contiguous()
+        self._cast(self.model)
         options: dict[str, Any] = {
             "betas": (settings.adam_beta1, settings.adam_beta2),
             "epsilon": settings.adam_epsilon,
@@ -194,3 +249,8 @@ class TrainingStep:
         compute.wait_stream(self._copy_stream)
         moved.record_stream(compute)
         return moved
+
+
+def _added(sums: Share, share: Share) -> Share:
+    metrics = {name: value + sums.metrics.get(name, 0) for name, value in share.metrics.items()}
+    return Share(sums.loss + share.loss.detach(), sums.accuracy + share.accuracy, metrics)

@@ -1,0 +1,167 @@
+"""The rows of several datasets as one list or one stream, read on demand."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tigon.data.examples import Item, RowEncoder
+from tigon.data.files import Origin
+from tigon.data.rows import open_rows, stream_rows
+from tigon.data.sources import Source
+from tigon.errors import TigonError
+
+MixStrategy = Literal["concat", "interleave_under", "interleave_over"]
+_DRAWS = 1000  # at a time, as the datasets library makes them
+
+
+class Reading(NamedTuple):
+    """What one row gave: items, or else the reason why not."""
+
+    source: str
+    origin: Origin
+    items: Sequence[Item] = ()
+    fault: str = ""
+
+
+# Reads one row, which takes a while and may be done on any thread, any number of times.
+Row = Callable[[], Reading]
+
+
+class Corpus(Protocol):
+    def __len__(self) -> int: ...
+    def read(self, index: int) -> Reading: ...
+
+
+@dataclass(frozen=True)
+class Mixing:
+    strategy: MixStrategy = "concat"
+    probabilities: Sequence[float] | None = None
+    max_samples: int | None = None  # of each dataset
+    seed: int = 42
+
+    def turns(self, sources: int) -> Iterator[NDArray[np.int64]]:
+        """Whose turn each row is, without end."""
+        generator = np.random.default_rng(self.seed)
+        while self.probabilities:
+            yield generator.choice(
+                sources, size=_DRAWS, p=np.divide(self.probabilities, sum(self.probabilities))
+            )
+        while True:
+            yield np.arange(_DRAWS * sources) % sources
+
+
+def attempt(source: str, origin: Origin, encode: Callable[[], Sequence[Item]]) -> Reading:
+    try:
+        return Reading(source, origin, encode())
+    except (TigonError, OSError) as error:
+        return Reading(source, origin, fault=str(error))
+
+
+class Datasets:
+    def __init__(self, sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> None:
+        self._sources, self._encoder = sources, encoder
+        self._rows = [open_rows(source) for source in sources]
+        picks = [_picked(len(rows), source, mixing) for rows, source in zip(self._rows, sources, strict=True)]
+        sizes = [len(picked) for picked in picks]
+        if mixing.strategy == "concat" or len(sources) == 1:
+            self._owners = np.repeat(np.arange(len(sources), dtype=np.uint16), sizes)
+        else:
+            self._owners = _interleaved(sizes, mixing).astype(np.uint16)
+        self._places = np.empty(len(self._owners), np.uint32)
+        for owner, picked in enumerate(picks):
+            own = self._owners == owner
+            self._places[own] = np.resize(picked, own.sum())
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+    def row(self, index: int) -> tuple[Source, object]:
+        owner = self._owners[index]
+        return self._sources[owner], self._rows[owner][int(self._places[index])][1]
+
+    def read(self, index: int) -> Reading:
+        source, rows = self._sources[self._owners[index]], self._rows[self._owners[index]]
+        origin = rows.origin(int(self._places[index]))
+        return attempt(source.name, origin, lambda: self._encoder.encode(self.row(index)[1], source))
+
+
+@dataclass(frozen=True)
+class Subset:
+    corpus: Corpus
+    indices: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def read(self, index: int) -> Reading:
+        return self.corpus.read(int(self.indices[index]))
+
+
+def hold_out(corpus: Corpus, size: float, seed: int) -> tuple[Corpus, Corpus]:
+    """The rows to train on and to evaluate on: the same ones as LLaMA-Factory's."""
+    count = int(size) if size >= 1 else math.ceil(size * len(corpus))
+    if count >= len(corpus):
+        raise TigonError(f"val_size: {size:g} leaves none of the {len(corpus):,} rows to train on. Lower it.")
+    order = np.random.default_rng(seed).permutation(len(corpus))
+    return Subset(corpus, order[count:]), Subset(corpus, order[:count])
+
+
+def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> Iterator[Row]:
+    """One pass, front to back."""
+
+    def encode(row: object, source: Source) -> Sequence[Item]:
+        if isinstance(row, TigonError):
+            raise row
+        return encoder.encode(row, source)
+
+    def rows_of(source: Source) -> Iterator[Row]:
+        if source.num_samples:
+            raise TigonError(f"dataset {source.name!r} has num_samples, which needs streaming: false.")
+        for origin, row in islice(stream_rows(source), mixing.max_samples):
+            yield partial(attempt, source.name, origin, partial(encode, row, source))
+
+    streams = [rows_of(source) for source in sources]
+    if mixing.strategy == "concat":
+        yield from chain.from_iterable(streams)
+        return
+    finished: set[int] = set()
+    for owner in chain.from_iterable(mixing.turns(len(sources))):
+        if (row := next(streams[owner], None)) is None:
+            finished.add(owner)
+            if mixing.strategy == "interleave_under" or len(finished) == len(sources):
+                return
+            streams[owner] = rows_of(sources[owner])
+            row = next(streams[owner], None)
+        if row is not None:
+            yield row
+
+
+def _picked(count: int, source: Source, mixing: Mixing) -> NDArray[np.uint32]:
+    if not count:
+        raise TigonError(f"dataset {source.name!r} has no rows.")
+    if not source.num_samples:
+        return np.arange(min(count, mixing.max_samples or count), dtype=np.uint32)
+    generator = np.random.default_rng(mixing.seed)
+    drawn = generator.permutation(count)[: source.num_samples]
+    topped = np.concatenate([drawn, generator.choice(count, source.num_samples - len(drawn))])
+    return topped[: mixing.max_samples].astype(np.uint32)
+
+
+def _interleaved(sizes: Sequence[int], mixing: Mixing) -> NDArray[np.int64]:
+    """Turns up to the one that exhausts the first dataset, or the last."""
+    blocks, counts = [], np.zeros(len(sizes), np.int64)
+    is_over = np.any if mixing.strategy == "interleave_under" else np.all
+    for block in mixing.turns(len(sizes)):
+        running = counts + np.cumsum(block[:, None] == np.arange(len(sizes)), axis=0)
+        if len(ends := np.flatnonzero(is_over(running >= sizes, axis=1))):
+            blocks.append(block[: ends[0] + 1])
+            break
+        blocks.append(block)
+        counts = running[-1]
+    return np.concatenate(blocks)

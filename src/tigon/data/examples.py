@@ -1,0 +1,205 @@
+"""Rows as token ids with their media still undecoded."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain, pairwise
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from tigon.data.chats import Chat, boxes_of, parse_chat, parse_document, parse_pair, with_boxes
+from tigon.data.media import ImageSource, MediaEncoder, VideoSource
+from tigon.data.sources import Source
+from tigon.data.template import Template
+from tigon.data.truncation import Exchange, Truncation, split_document
+from tigon.errors import TigonError
+from tigon.models.batch import IGNORED_LABEL, Sample
+
+Stage = Literal["sft", "pt", "dpo"]
+Ids = NDArray[np.int32]
+Box = tuple[int, str, tuple[int, int, int, int]]  # its image, label and corners
+
+
+class MediaTokens(NamedTuple):
+    image: int
+    video: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """One sequence, whose tokens see each other and nothing else."""
+
+    ids: Ids
+    weights: NDArray[np.float32] | NDArray[np.bool_]  # on each token's loss
+    images: tuple[ImageSource, ...] = ()
+    videos: tuple[VideoSource, ...] = ()
+    frames: tuple[int, ...] = ()  # the tokens of each image and each frame of video
+    shortened: bool = False
+    boxes: Sequence[Box] = ()  # for drawing
+    has_turned_boxes: bool = False
+
+    @property
+    def labelled(self) -> int:
+        return int(np.count_nonzero(self.weights[1:]))
+
+
+# What stays together: one example, a chosen and a rejected one, or a row that was stored packed.
+Item = tuple[Example, ...]
+
+
+def compact(weights: NDArray[np.float32]) -> NDArray[np.float32] | NDArray[np.bool_]:
+    return weights if ((weights != 0) & (weights != 1)).any() else weights.astype(np.bool_)
+
+
+class _Expanded(NamedTuple):
+    ids: Ids
+    weights: NDArray[np.float32]
+    images: list[ImageSource]
+    videos: list[VideoSource]
+    frames: list[int]
+
+
+@dataclass(frozen=True)
+class RowEncoder:
+    stage: Stage
+    template: Template
+    tokenizer: PreTrainedTokenizerBase
+    vocabulary_size: int
+    truncation: Truncation
+    media: MediaEncoder | None = None
+    media_tokens: MediaTokens | None = None
+
+    def encode(self, row: object, source: Source) -> list[Item]:
+        if self.stage == "pt":
+            ids = self._checked(self.template.encode_document(parse_document(row, source.row_format)))
+            pieces = split_document(ids, self.truncation.cutoff_len)
+            return [(Example(piece, np.ones(len(piece), np.bool_)),) for piece in pieces]
+        chats = (
+            parse_pair(row, source.row_format)
+            if self.stage == "dpo"
+            else [parse_chat(row, source.row_format)]
+        )
+        expanded = [self._exchanges(chat, source.media_folders) for chat in chats]
+        # Both replies of a pair follow the same prompt, so the longer one decides the cut.
+        longest = max(len(exchanges[-1][1].ids) for exchanges, _ in expanded)
+        return [tuple(replace(self._fitted(exchanges, longest), **drawn) for exchanges, drawn in expanded)]
+
+    def sample(self, example: Example) -> Sample:
+        """Decodes its media."""
+        ids, weights = torch.tensor(example.ids, dtype=torch.int64), torch.tensor(example.weights)
+        return Sample(
+            ids,
+            torch.where(weights != 0, ids, IGNORED_LABEL),
+            weights=weights if weights.is_floating_point() else None,
+            **(self.media.encode(example.images, example.videos) if self.media else {}),
+        )
+
+    def _checked(self, ids: Ids) -> Ids:
+        if (largest := ids.max(initial=0)) >= self.vocabulary_size:
+            raise TigonError(
+                f"the tokenizer gives the id {largest}, but the model's vocabulary has only "
+                f"{self.vocabulary_size} entries. Use the model's own tokenizer, or set resize_vocab: true."
+            )
+        return ids
+
+    def _exchanges(
+        self, chat: Chat, folders: Sequence[Path]
+    ) -> tuple[list[tuple[_Expanded, _Expanded]], dict[str, Any]]:
+        """Each prompt and its reply with media at full length, and the fields for its boxes."""
+        media = self.media
+        drawn: dict[str, Any] = {}
+        images = [media.find_image(item, folders) for item in chat.images] if media else []
+        videos = [media.find_video(item, folders) for item in chat.videos] if media else []
+        if media and chat.has_boxes:
+            headers = [media.measure_image(image) for image in images]
+            sizes = [(header.width, header.height) for header in headers]
+            drawn = {"boxes": boxes_of(chat, sizes), "has_turned_boxes": any(h.rotated for h in headers)}
+            chat = with_boxes(chat, sizes)
+        ids, weights, lengths = self.template.encode(chat)
+        self._checked(ids)
+        waiting = iter(images), iter(videos)
+        ends = pairwise(accumulate(chain.from_iterable(lengths), initial=0))
+        parts = [self._expand(ids[start:end], weights[start:end], *waiting) for start, end in ends]
+        return list(zip(parts[::2], parts[1::2], strict=True)), drawn
+
+    def _expand(
+        self,
+        ids: Ids,
+        weights: NDArray[np.float32],
+        images: Iterator[ImageSource],
+        videos: Iterator[VideoSource],
+    ) -> _Expanded:
+        result, tokens = _Expanded(ids, weights, [], [], []), self.media_tokens
+        if (
+            not self.media
+            or not tokens
+            or not len(places := np.flatnonzero((ids == tokens.image) | (ids == tokens.video)))
+        ):
+            return result
+        written: list[int] = []
+        factors: list[float] = []
+        done = 0
+        for place in places.tolist():
+            written += ids[done : place - 1].tolist()
+            factors += weights[done : place - 1].tolist()
+            if ids[place] == tokens.image:
+                result.images.append(next(images))
+                count, stamps = self.media.measure_image(result.images[-1]).tokens, [""]
+            else:
+                result.videos.append(next(videos))
+                count, times = self.media.measure_video(result.videos[-1])
+                stamps = [f"<{seconds:.1f} seconds>" for seconds in times]
+            for stamp in stamps:
+                self._append_text(written, stamp)
+                written += [tokens.start, *[int(ids[place])] * count, tokens.end]
+                result.frames.append(count)
+            factors += [weights[place]] * (len(written) - len(factors))
+            done = place + 2
+        return result._replace(
+            ids=np.array([*written, *ids[done:]], np.int32),
+            weights=np.array([*factors, *weights[done:]], np.float32),
+        )
+
+    def _append_text(self, ids: list[int], text: str) -> None:
+        """A space or a sign before the text would have been tokenised together with it."""
+        if not text:
+            return
+        backend = self.tokenizer.backend_tokenizer
+        if ids and (last := backend.decode(ids[-1:])) and last.isascii() and not any(map(str.isalnum, last)):
+            text = last + text
+            ids.pop()
+        ids += backend.encode(text, add_special_tokens=False).ids
+
+    def _fitted(self, exchanges: list[tuple[_Expanded, _Expanded]], last_reply: int) -> Example:
+        sizes = [
+            Exchange(len(prompt.ids), len(reply.ids), bool(prompt.frames)) for prompt, reply in exchanges
+        ]
+        sizes[-1] = sizes[-1]._replace(reply=last_reply)
+        kept = [
+            (part, length)
+            for parts, lengths in zip(exchanges, self.truncation.fit(sizes), strict=True)
+            for part, length in zip(parts, lengths, strict=True)
+            if length
+        ]
+        if not any(part.weights[:length].any() for part, length in kept):
+            if any(part.weights.any() for part in chain.from_iterable(exchanges)):
+                raise TigonError(
+                    f"no reply fits in cutoff_len={self.truncation.cutoff_len} after a prompt of "
+                    f"{sizes[0].prompt:,} tokens. Raise cutoff_len."
+                )
+            raise TigonError("no message carries a loss.")
+        ids = np.concatenate([part.ids[:length] for part, length in kept])
+        return Example(
+            ids,
+            compact(np.concatenate([part.weights[:length] for part, length in kept])),
+            tuple(image for part, _ in kept for image in part.images),
+            tuple(video for part, _ in kept for video in part.videos),
+            tuple(frame for part, _ in kept for frame in part.frames),
+            shortened=len(ids) < sum(len(part.ids) for part in chain.from_iterable(exchanges)),
+        )

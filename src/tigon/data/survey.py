@@ -1,0 +1,114 @@
+"""What reading rows has shown: counts for each dataset, and the rows that are skipped."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from tigon.data.corpus import Reading, Row
+from tigon.errors import TigonError
+
+_NAMED_FAULTS = 20
+_ROWS_PER_TASK = 32
+
+
+@dataclass
+class _Counts:
+    rows: int = 0
+    samples: int = 0
+    tokens: int = 0
+    images: int = 0
+    videos: int = 0
+    shortened: int = 0
+    skipped: int = 0
+
+    def __str__(self) -> str:
+        sizes = {"samples": self.samples, "tokens": self.tokens, "images": self.images, "videos": self.videos}
+        losses = {"shortened to cutoff_len": self.shortened, "skipped": self.skipped}
+        parts = (
+            ", ".join(f"{count:,} {what}" for what, count in each.items() if count)
+            for each in (sizes, losses)
+        )
+        return "; ".join(filter(None, parts))
+
+
+class Survey:
+    def __init__(self) -> None:
+        self.by_source: dict[str, _Counts] = {}
+        self._faults: list[str] = []
+        self._turned_boxes = 0
+
+    @property
+    def rows(self) -> int:
+        return sum(counts.rows for counts in self.by_source.values())
+
+    @property
+    def skipped(self) -> int:
+        return sum(counts.skipped for counts in self.by_source.values())
+
+    def add(self, reading: Reading) -> Reading:
+        counts = self.by_source.setdefault(reading.source, _Counts())
+        examples = list(chain.from_iterable(reading.items))
+        counts.rows += 1
+        counts.samples += len(examples)
+        counts.tokens += sum(len(example.ids) for example in examples)
+        counts.images += sum(len(example.images) for example in examples)
+        counts.videos += sum(len(example.videos) for example in examples)
+        counts.shortened += any(example.shortened for example in examples)
+        counts.skipped += bool(reading.fault)
+        self._turned_boxes += any(example.has_turned_boxes for example in examples)
+        if reading.fault and len(self._faults) < _NAMED_FAULTS:
+            self._faults.append(describe(reading))
+        return reading
+
+    def lines(self) -> list[str]:
+        return self.counts() + [f"skipped {line}" for line in self._named_faults()]
+
+    def counts(self) -> list[str]:
+        lines = [f"{name}: {counts}" for name, counts in self.by_source.items()]
+        if self._turned_boxes:
+            lines.append(
+                f"{self._turned_boxes:,} rows have boxes on an image that its EXIF tag turns. "
+                "They are read as lying on the upright picture"
+            )
+        return lines
+
+    def require_enough(self, max_bad_share: float, names_them: bool = True) -> None:
+        if self.skipped == self.rows or self.skipped > max_bad_share * self.rows:
+            advice = (
+                ""
+                if self.skipped == self.rows
+                else f", above max_bad_share ({max_bad_share:g}). Mend them, or raise it"
+            )
+            head = f"{self.skipped:,} of the {self.rows:,} rows that were read are bad{advice}"
+            message = "\n  ".join([f"{head}:", *self._named_faults()]) if names_them else f"{head}."
+            raise TigonError(message if self.rows else "The data has no rows.")
+
+    def _named_faults(self) -> list[str]:
+        more = self.skipped - len(self._faults)
+        return self._faults + ([f"{more:,} more, which tigon data lists"] if more else [])
+
+
+def describe(reading: Reading) -> str:
+    return f"{reading.origin}: {reading.fault}"
+
+
+def read_all(rows: Iterable[Row], workers: int) -> Iterator[Reading]:
+    """In order, and a bounded distance ahead."""
+    workers, waiting = min(workers, len(os.sched_getaffinity(0))), iter(rows)
+    if workers == 1:
+        yield from (row() for row in waiting)
+        return
+    ahead: deque[Future[list[Reading]]] = deque()
+    with ThreadPoolExecutor(workers, thread_name_prefix="tigon-read") as pool:
+        while (some := list(islice(waiting, _ROWS_PER_TASK))) or ahead:
+            if some:
+                ahead.append(pool.submit(_read, some))
+            if not some or len(ahead) > 2 * workers:
+                yield from ahead.popleft().result()
+
+
+def _read(rows: Iterable[Row]) -> list[Reading]:
+    return [row() for row in rows]

@@ -1,0 +1,135 @@
+"""The model that a run starts from: a checkpoint as it is, with added tokens, or a config alone."""
+
+import json
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from tigon.data.files import read_json_object
+from tigon.train.checkpoint import Checkpoint, StoredTensor
+from tigon.train.config import TrainConfig
+from tigon.train.loading import load_model, new_model
+from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config, read_tokenizer
+
+_VOCABULARY_STEP = 64
+_ROW_PER_TOKEN = ("embed_tokens.weight", "lm_head.weight")
+
+
+class StartingPoint:
+    """Making one reads no weights. Its `folder` has the side files that belong with the trained model."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self._config = config
+        self.folder = self.original = find_model(config.model_name_or_path, SIDE_FILES)
+        self.model_config = read_model_config(self.folder)
+        # An adapter's tokenizer has the tokens that were added for it.
+        adapter = config.adapter_name_or_path and find_model(
+            config.adapter_name_or_path, SIDE_FILES, "adapter_name_or_path"
+        )
+        own = tokenizer_folder(self.folder, adapter or None)
+        self.tokenizer = read_tokenizer(own)
+        added = self.tokenizer.add_tokens(list(config.add_tokens or ()))
+        added += self.tokenizer.add_tokens(list(config.add_special_tokens or ()), special_tokens=True)
+        self.adds_tokens = added > 0
+        self.notes = [f"{added} tokens were added"] if added else []
+        self.grows = (config.resize_vocab or bool(added) or own != self.folder) and grow(
+            self.model_config, self.tokenizer
+        )
+        if self.grows:
+            self.notes.append(f"the vocabulary grows to {self.model_config.get_text_config().vocab_size:,}")
+        if added or self.grows or own != self.folder:
+            self.folder = side_files(self, self.folder, self.model_config, self.tokenizer)
+
+    def stored(self) -> Checkpoint | None:
+        if self._config.train_from_scratch:
+            return None
+        checkpoint = Checkpoint(find_model(self._config.model_name_or_path, WEIGHT_FILES))
+        return (
+            checkpoint
+            if self.folder == self.original
+            else Grown(checkpoint, self.folder, self.model_config, self)
+        )
+
+    def load(self, stored: Checkpoint | None, device: torch.device) -> tuple[PreTrainedModel, Checkpoint]:
+        if stored:
+            return load_model(stored, self.model_config, device), stored
+        model = new_model(self.model_config, self.folder, device, torch.float32)
+        dtype = torch.float32 if self._config.step_precision == "fp32" else torch.bfloat16
+        return model, _Unsaved(model, self.folder, dtype, self)
+
+
+def tokenizer_folder(model: Path, adapter: Path | None) -> Path:
+    """The adapter's, if it has a tokenizer that differs from the model's."""
+    ours, theirs = (folder / "tokenizer.json" for folder in (model, adapter or model))
+    differs = (
+        adapter and theirs.is_file() and not (ours.is_file() and ours.read_bytes() == theirs.read_bytes())
+    )
+    return adapter if adapter and differs else model
+
+
+def grow(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Makes room for every token, and says whether it had to."""
+    text = config.get_text_config()
+    if len(tokenizer) <= text.vocab_size:
+        return False
+    text.vocab_size = -(-len(tokenizer) // _VOCABULARY_STEP) * _VOCABULARY_STEP
+    return True
+
+
+def side_files(
+    owner: object, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+) -> Path:
+    """A copy with this tokenizer and vocabulary, which lasts as long as its owner."""
+    copy = Path(tempfile.mkdtemp(prefix="tigon-"))
+    weakref.finalize(owner, shutil.rmtree, copy, ignore_errors=True)
+    for name in SIDE_FILES:
+        if (folder / name).is_file() and name not in ("added_tokens.json", "special_tokens_map.json"):
+            shutil.copyfile(folder / name, copy / name)
+    tokenizer.save_pretrained(copy)
+    stored: Any = read_json_object(folder / "config.json")
+    stored.get("text_config", stored)["vocab_size"] = config.get_text_config().vocab_size
+    (copy / "config.json").write_text(json.dumps(stored, indent=2) + "\n")
+    return copy
+
+
+class Grown(Checkpoint):
+    """A checkpoint beside other side files, with rows for a larger vocabulary."""
+
+    def __init__(self, base: Checkpoint, folder: Path, config: PreTrainedConfig, owner: object) -> None:
+        self._base, self.folder, self._owner = base, folder, owner
+        self.tensors = dict(base.tensors)
+        for name, stored in base.tensors.items():
+            if name.endswith(_ROW_PER_TOKEN):
+                rows = max(stored.shape[0], config.get_text_config().vocab_size)
+                self.tensors[name] = replace(stored, shape=torch.Size([rows, *stored.shape[1:]]))
+
+    def read(self, name: str) -> torch.Tensor:
+        old = self._base.read(name)
+        if old.shape == self.tensors[name].shape:
+            return old
+        # Near the mean, and the same at each reading, also of a tied weight under its other name.
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(self.tensors[name].shape[0] - len(old), old.shape[1], generator=generator)
+        new = old.mean(0, dtype=torch.float32) + noise / old.shape[1] ** 0.5
+        return torch.cat([old, new.to(old.dtype)])
+
+
+class _Unsaved(Checkpoint):
+    """The names and shapes under which a new model is stored. A tied weight has one."""
+
+    def __init__(self, model: PreTrainedModel, folder: Path, dtype: torch.dtype, owner: object) -> None:
+        self.folder, self._owner = folder, owner
+        self._weights: Mapping[str, torch.Tensor] = dict(model.named_parameters())
+        self.tensors = {
+            name: StoredTensor(folder, weight.shape, dtype) for name, weight in self._weights.items()
+        }
+
+    def read(self, name: str) -> torch.Tensor:
+        return self._weights[name].detach().to("cpu", self.tensors[name].dtype, copy=True)

@@ -1,0 +1,95 @@
+import json
+
+import datasets
+import pytest
+import torch
+
+from support.jobs import Opened, chat_row
+from tigon.errors import TigonError
+
+SCALED = {
+    "messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A", "loss_scale": 2}]
+}
+ROWS = {
+    "sft": [
+        SCALED,
+        chat_row("<image><video>", "A", images=["a.jpg"], videos=[["a.jpg"] * 3]),
+        chat_row("Q", "B"),
+    ],
+    "dpo": [chat_row("<image>", "A", images=["a.jpg"], rejected_response="Bee")] * 3,
+    "pt": [{"text": "x" * 50}] * 3,
+}
+
+
+def assert_same_samples(ours, expected):
+    for first, second in zip(ours, expected, strict=True):
+        for name, value in vars(first).items():
+            assert (
+                torch.equal(value, getattr(second, name))
+                if torch.is_tensor(value)
+                else value == getattr(second, name)
+            )
+
+
+@pytest.mark.parametrize("stage", ROWS)
+def test_a_cache_gives_back_its_samples_without_the_dataset(opened, small_model, tmp_path, stage):
+    settings = {"stage": stage, "val_size": 1, "cutoff_len": 20 if stage == "pt" else 200}
+    expected = opened(*ROWS[stage], **settings).samples
+    assert "written to" in opened(*ROWS[stage], tokenized_path=tmp_path / "cache", **settings).said
+    (tmp_path / "rows.jsonl").unlink()
+    job = Opened(model_name_or_path=small_model, tokenized_path=tmp_path / "cache", **settings)
+    assert_same_samples(job.samples, expected)
+    assert job.data.evaluation.size and "read from" in job.said
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2}, "has format 2"),
+        ({"tokenizer": "0"}, "another tokenizer"),
+        ({"stage": "pt"}, "another stage"),
+    ],
+)
+def test_a_cache_for_something_else_is_refused(opened, tmp_path, change, message):
+    opened(SCALED, tokenized_path=tmp_path / "cache")
+    path = tmp_path / "cache/tigon.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(TigonError, match=message):
+        opened(SCALED, tokenized_path=tmp_path / "cache")
+
+
+def test_bad_data_leaves_no_cache_and_a_damaged_one_is_named(opened, tmp_path):
+    with pytest.raises(TigonError, match="max_bad_share"):
+        opened(SCALED, "bad", tokenized_path=tmp_path / "cache")
+    assert not list(tmp_path.glob("*cache*"))
+    opened(SCALED, tokenized_path=tmp_path / "cache")
+    next(tmp_path.glob("cache/train/*.arrow")).write_bytes(b"cut")
+    with pytest.raises(TigonError, match="no readable cache"):
+        opened(SCALED, tokenized_path=tmp_path / "cache")
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"attention_mask": [1, 1, 1, 2, 2, 0, 0]},
+        {"attention_mask": [1] * 7, "position_ids": [0, 1, 2, 0, 1, 0, 0]},
+    ],
+    ids=["neat", "plain"],
+)
+def test_llamafactorys_packed_rows_are_taken_apart(small_model, tmp_path, marks):
+    row = {
+        "input_ids": [5, 6, 7, 8, 9, 0, 0],
+        "labels": [-100, 6, 7, -100, 9, -100, -100],
+        "images": None,
+    } | marks
+    datasets.DatasetDict(train=datasets.Dataset.from_list([row])).save_to_disk(tmp_path / "cache")
+    job = Opened(model_name_or_path=small_model, tokenized_path=tmp_path / "cache")
+    assert [sample.labels.tolist() for sample in job.samples] == [[-100, 6, 7], [-100, 9]]
+    assert job.data.training.size == 1
+
+
+def test_ids_made_under_other_pixel_limits_are_named(opened, qwen_files, tmp_path):
+    settings = {"model_name_or_path": qwen_files, "tokenized_path": tmp_path / "cache"}
+    opened(chat_row("<image>", "A", images=["a.jpg"]), **settings)
+    with pytest.raises(TigonError, match="row 1: the cached ids do not fit its media"):
+        opened(SCALED, image_min_pixels=512**2, **settings)
