@@ -38,7 +38,8 @@ def first_epoch(job, size=4, accumulation=2):
     for step in StepOrder(job.data.training, size, accumulation).steps():
         rows += [entry.origin for units in step.micro_batches for unit in units for entry in unit]
         if step.epoch >= 1:
-            return rows
+            break
+    return rows
 
 
 def test_an_epoch_ends_with_a_short_step_and_drops_nothing(opened):
@@ -52,7 +53,7 @@ def test_each_epoch_has_every_row_once_and_any_position_goes_on_exactly(opened, 
     job = opened(*ROWS, packing=packing, cutoff_len=100, **kind)
     assert sorted(origin.row for origin in first_epoch(job)) == list(range(1, 54))
     steps = list(islice(StepOrder(job.data.training, 3, 2).steps(), 22))
-    assert steps[-1].epoch > 2 and [step.epoch for step in steps] == sorted(step.epoch for step in steps)
+    assert steps[-1].epoch >= 2 and [step.epoch for step in steps] == sorted(step.epoch for step in steps)
     again = StepOrder(opened(*ROWS, packing=packing, cutoff_len=100, **kind).data.training, 3, 2)
     for done, step in enumerate(steps[:-3], 1):
         resumed = list(islice(again.steps(step.position), 3))

@@ -33,7 +33,12 @@ def assert_same_samples(ours, expected):
 
 @pytest.mark.parametrize("stage", ROWS)
 def test_a_cache_gives_back_its_samples_without_the_dataset(opened, small_model, tmp_path, stage):
-    settings = {"stage": stage, "val_size": 1, "cutoff_len": 20 if stage == "pt" else 200}
+    settings = {
+        "stage": stage,
+        "val_size": 1,
+        "template": "qwen3_vl_nothink",
+        "cutoff_len": 20 if stage == "pt" else 200,
+    }
     expected = opened(*ROWS[stage], **settings).samples
     assert "written to" in opened(*ROWS[stage], tokenized_path=tmp_path / "cache", **settings).said
     (tmp_path / "rows.jsonl").unlink()
@@ -78,13 +83,13 @@ def test_bad_data_leaves_no_cache_and_a_damaged_one_is_named(opened, tmp_path):
 )
 def test_llamafactorys_packed_rows_are_taken_apart(small_model, tmp_path, marks):
     row = {
-        "input_ids": [5, 6, 7, 8, 9, 0, 0],
-        "labels": [-100, 6, 7, -100, 9, -100, -100],
+        "input_ids": [15, 16, 17, 18, 19, 0, 0],
+        "labels": [-100, 16, 17, -100, 19, -100, -100],
         "images": None,
     } | marks
     datasets.DatasetDict(train=datasets.Dataset.from_list([row])).save_to_disk(tmp_path / "cache")
     job = Opened(model_name_or_path=small_model, tokenized_path=tmp_path / "cache")
-    assert [sample.labels.tolist() for sample in job.samples] == [[-100, 6, 7], [-100, 9]]
+    assert [sample.labels.tolist() for sample in job.samples] == [[-100, 16, 17], [-100, 19]]
     assert job.data.training.size == 1
 
 

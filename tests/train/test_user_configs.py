@@ -105,9 +105,15 @@ def test_pretraining_from_a_config_alone(write_release, model, tigon_train, tmp_
     shutil.copyfile(model / "tokenizer_config.json", folder / "tokenizer_config.json")
     (tmp_path / "text.txt").write_text("one two three " * 30 + "\n")
     log = tigon_train(
-        model_name_or_path=folder, dataset=tmp_path / "text.txt", stage="pt", train_from_scratch=True, resize_vocab=True,
-        cutoff_len=64, max_steps=15, learning_rate=1e-2,
-    )  # fmt: skip
+        model_name_or_path=folder,
+        dataset=tmp_path / "text.txt",
+        stage="pt",
+        train_from_scratch=True,
+        resize_vocab=True,
+        cutoff_len=64,
+        max_steps=15,
+        learning_rate=1e-2,
+    )
     assert log[-1]["loss"] < log[0]["loss"] / 3
     ids = AutoTokenizer.from_pretrained(tmp_path / "out")("one two three " * 4, return_tensors="pt").input_ids
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out")(ids, labels=ids).loss < log[0]["loss"] / 3
@@ -118,9 +124,14 @@ def test_added_tokens_are_learned_and_saved(model, tigon_train, tmp_path, method
     added = [f"<new{number}>" for number in range(70)]
     rows = write_rows(tmp_path / "rows.jsonl", [chat_row("Say", added[-1])])
     tigon_train(
-        model_name_or_path=model, dataset=rows, finetuning_type=method, add_tokens=",".join(added[1:]),
-        add_special_tokens=added[0], max_steps=15, learning_rate=1e-2,
-    )  # fmt: skip
+        model_name_or_path=model,
+        dataset=rows,
+        finetuning_type=method,
+        add_tokens=",".join(added[1:]),
+        add_special_tokens=added[0],
+        max_steps=15,
+        learning_rate=1e-2,
+    )
     folder = tmp_path / "out"
     if method == "lora":
         folder = tmp_path / "merged"
