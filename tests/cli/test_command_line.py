@@ -39,7 +39,7 @@ def assert_refused(result, message):
 def test_help_lists_the_commands_without_importing_torch(tigon):
     result = tigon("--help")
     assert result.returncode == 0
-    assert all(command in result.stdout for command in ("train", "demo", "bench"))
+    assert all(command in result.stdout for command in ("train", "data", "export", "demo", "bench"))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,8 @@ def test_help_lists_the_commands_without_importing_torch(tigon):
     [
         ("train gone.yaml", "Cannot read gone.yaml"),
         ("train run.yaml learning_rte=1", "Did you mean learning_rate?"),
-        ("train run.yaml --seed 1", "key=value"),
+        ("train run.yaml seed 1", "key=value"),
+        ("train --model_name_or_path m --sed 1", "Did you mean seed?"),
         ("train run.yaml dataset=gone.json", "'gone.json' is not a file"),
         ("train run.yaml output_dir=.", "already holds files"),
         ("train run.yaml output_dir=rows.json/out", "cannot write to rows.json/out"),
@@ -70,7 +71,9 @@ def test_a_missing_model_gets_one_line(tigon):
 
 @pytest.mark.timeout(900)
 def test_the_demo_learns_with_no_network_and_no_optional_package(tigon, tmp_path):
-    result = tigon("demo", "--output-dir", "kept", without=("torchvision", "accelerate"), HF_HUB_OFFLINE="1")
+    result = tigon(
+        "demo", "--output-dir", "kept", without=("torchvision", "tensorboard", "wandb"), HF_HUB_OFFLINE="1"
+    )
     assert result.returncode == 0, result.stderr
     before, after = map(float, re.search(r"([\d.]+)% before, ([\d.]+)% after", result.stdout).groups())
     assert before < 10

@@ -55,8 +55,6 @@ def test_a_video_is_tokenised_as_if_its_stamps_had_been_in_the_text(opened, qwen
 @pytest.mark.parametrize("template", [None, "qwen3_vl_nothink"])
 def test_no_cutoff_splits_media_or_leaves_a_sample_without_loss(opened, template):
     row = chat_row("<image>Who?", "A cat", "And<video>?", "A dog", images=["a.jpg"], videos=[["a.jpg"] * 2])
-    if template is None:  # The small model's own template has no video.
-        row = chat_row("<image>Who?", "A cat", "And<image>?", "A dog", images=["a.jpg"] * 2)
     job = opened(row, template=template)
     (whole,), source = job.samples, find_sources([job.config.dataset[0]], job.config.dataset_dir)[0]
     first_reply = int((whole.labels != -100).nonzero()[0])

@@ -150,6 +150,17 @@ def test_added_tokens_are_learned_and_saved(model, tigon_train, tmp_path, method
     assert trained.lm_head.out_features % 64 == 0 and len(tokenizer) <= trained.lm_head.out_features
 
 
+def test_a_base_model_learns_a_named_template_and_is_saved_to_stop_on_it(model, rows, tigon_train, tmp_path):
+    (model / "chat_template.jinja").unlink()
+    path = model / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"eos_token": "<|im_start|>"}))
+    (model / "generation_config.json").write_text('{"eos_token_id": 99}')
+    tigon_train(model_name_or_path=model, dataset=rows, template="qwen3_nothink", max_steps=1)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    ends = json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"]
+    assert tokenizer.eos_token == "<|im_end|>" and ends == [tokenizer.eos_token_id, 99]
+
+
 def test_a_reference_of_another_kind_is_refused(model, write_release, tigon_train, tmp_path):
     pairs = write_rows(tmp_path / "pairs.jsonl", [chat_row("Q", "A", rejected_response="B")])
     job = {"model_name_or_path": model, "dataset": pairs, "stage": "dpo", "max_steps": 1}

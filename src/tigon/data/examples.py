@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from tigon.data.chats import Chat, boxes_of, parse_chat, parse_document, parse_pair, with_boxes
 from tigon.data.media import ImageSource, MediaEncoder, VideoSource
 from tigon.data.sources import Source
-from tigon.data.template import Template
+from tigon.data.template import Encoded, Template
 from tigon.data.truncation import Exchange, Truncation, split_document
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL, Sample
@@ -57,6 +57,14 @@ def compact(weights: NDArray[np.float32]) -> NDArray[np.float32] | NDArray[np.bo
     return weights if ((weights != 0) & (weights != 1)).any() else weights.astype(np.bool_)
 
 
+class _Prepared(NamedTuple):
+    chat: Chat  # with its boxes written out
+    images: Sequence[ImageSource] = ()
+    videos: Sequence[VideoSource] = ()
+    boxes: Sequence[Box] = ()
+    is_turned: bool = False
+
+
 class _Expanded(NamedTuple):
     ids: Ids
     weights: NDArray[np.float32]
@@ -85,10 +93,18 @@ class RowEncoder:
             if self.stage == "dpo"
             else [parse_chat(row, source.row_format)]
         )
-        expanded = [self._exchanges(chat, source.media_folders) for chat in chats]
+        prepared = [self._prepared(chat, source.media_folders) for chat in chats]
+        texts = [each.chat for each in prepared]
+        encoded = self.template.encode_pair(*texts) if self.stage == "dpo" else [self.template.encode(*texts)]
+        expanded = [self._exchanges(*both) for both in zip(encoded, prepared, strict=True)]
         # Both replies of a pair follow the same prompt, so the longer one decides the cut.
-        longest = max(len(exchanges[-1][1].ids) for exchanges, _ in expanded)
-        return [tuple(replace(self._fitted(exchanges, longest), **drawn) for exchanges, drawn in expanded)]
+        longest = max(len(exchanges[-1][1].ids) for exchanges in expanded)
+        return [
+            tuple(
+                replace(self._fitted(exchanges, longest), boxes=each.boxes, has_turned_boxes=each.is_turned)
+                for exchanges, each in zip(expanded, prepared, strict=True)
+            )
+        ]
 
     def sample(self, example: Example) -> Sample:
         """Decodes its media."""
@@ -108,25 +124,28 @@ class RowEncoder:
             )
         return ids
 
-    def _exchanges(
-        self, chat: Chat, folders: Sequence[Path]
-    ) -> tuple[list[tuple[_Expanded, _Expanded]], dict[str, Any]]:
-        """Each prompt and its reply with media at full length, and the fields for its boxes."""
-        media = self.media
-        drawn: dict[str, Any] = {}
-        images = [media.find_image(item, folders) for item in chat.images] if media else []
-        videos = [media.find_video(item, folders) for item in chat.videos] if media else []
-        if media and chat.has_boxes:
-            headers = [media.measure_image(image) for image in images]
-            sizes = [(header.width, header.height) for header in headers]
-            drawn = {"boxes": boxes_of(chat, sizes), "has_turned_boxes": any(h.rotated for h in headers)}
-            chat = with_boxes(chat, sizes)
-        ids, weights, lengths = self.template.encode(chat)
+    def _prepared(self, chat: Chat, folders: Sequence[Path]) -> _Prepared:
+        if not (media := self.media):
+            if chat.has_boxes:
+                raise TigonError("the row has boxes, but the model reads only text. Use a Qwen3-VL model.")
+            return _Prepared(chat)
+        images = [media.find_image(item, folders) for item in chat.images]
+        videos = [media.find_video(item, folders) for item in chat.videos]
+        if not chat.has_boxes:
+            return _Prepared(chat, images, videos)
+        headers = [media.measure_image(image) for image in images]
+        sizes = [(header.width, header.height) for header in headers]
+        is_turned = any(header.rotated for header in headers)
+        return _Prepared(with_boxes(chat, sizes), images, videos, boxes_of(chat, sizes), is_turned)
+
+    def _exchanges(self, encoded: Encoded, prepared: _Prepared) -> list[tuple[_Expanded, _Expanded]]:
+        """Each prompt and its reply, with media at full length."""
+        ids, weights, lengths = encoded
         self._checked(ids)
-        waiting = iter(images), iter(videos)
+        waiting = iter(prepared.images), iter(prepared.videos)
         ends = pairwise(accumulate(chain.from_iterable(lengths), initial=0))
         parts = [self._expand(ids[start:end], weights[start:end], *waiting) for start, end in ends]
-        return list(zip(parts[::2], parts[1::2], strict=True)), drawn
+        return list(zip(parts[::2], parts[1::2], strict=True))
 
     def _expand(
         self,

@@ -26,6 +26,7 @@ class Layout:
     tool_format: str
     starts_with_bos: bool = False
     thinks: bool = False
+    default_system: str = ""
 
 
 _QWEN = Layout(
@@ -48,6 +49,9 @@ _LLAMA3 = Layout(
     starts_with_bos=True,
 )
 LAYOUTS = {
+    "qwen": replace(
+        _QWEN, default_system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
+    ),
     "qwen3": replace(_QWEN, thinks=True),
     "qwen3_nothink": _QWEN,
     "qwen3_vl": replace(_QWEN, thinks=True),
@@ -77,7 +81,9 @@ class NamedTemplate:
         system, turns = (
             ("", chat.turns) if chat.turns[0].role != "system" else (chat.turns[0].text, chat.turns[1:])
         )
-        prompt = [*self._opening, *self._system(system or self._options.default_system or "", chat)]
+        given = self._options.default_system
+        system = system or (self.layout.default_system if given is None else given)
+        prompt = [*self._opening, *self._system(system, chat)]
         groups: list[list[str]] = []
         asked: list[Turn] = []
         for index, turn in enumerate(turns, start=1):

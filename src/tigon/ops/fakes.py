@@ -17,8 +17,7 @@ Results = Tensor | tuple[Tensor, ...] | None
 def _fake(*names: str) -> Callable[[Callable[..., Results]], None]:
     def register(shapes: Callable[..., Results]) -> None:
         for name in names:
-            if hasattr(torch.ops.tigon, name):  # An older build of the library may lack it.
-                torch.library.register_fake(f"tigon::{name}")(shapes)
+            torch.library.register_fake(f"tigon::{name}")(shapes)
 
     return register
 

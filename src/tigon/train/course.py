@@ -54,7 +54,7 @@ class Course:
 
     @property
     def skipped_rows(self) -> int:
-        return self._standing.skipped_rows + int(getattr(self._job.feed, "skipped", 0))
+        return self._standing.skipped_rows + self._job.feed.skipped
 
     def train(self, stop: StopRequest) -> bool:
         """Returns whether it reached the end. Either way, no save is under way afterwards."""

@@ -1,5 +1,6 @@
 """The model that a run starts from: a checkpoint as it is, with added tokens, or a config alone."""
 
+import filecmp
 import json
 import shutil
 import tempfile
@@ -13,12 +14,14 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tigon.data.files import read_json_object
+from tigon.data.named_templates import LAYOUTS
 from tigon.train.checkpoint import Checkpoint, StoredTensor
 from tigon.train.config import TrainConfig
 from tigon.train.loading import load_model, new_model
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config, read_tokenizer
 
 _VOCABULARY_STEP = 64
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 _ROW_PER_TOKEN = ("embed_tokens.weight", "lm_head.weight")
 
 
@@ -44,7 +47,10 @@ class StartingPoint:
         )
         if self.grows:
             self.notes.append(f"the vocabulary grows to {self.model_config.get_text_config().vocab_size:,}")
-        if added or self.grows or own != self.folder:
+        ends_anew = config.stage != "pt" and _end_as_template_does(self.tokenizer, config.template)
+        if ends_anew:
+            self.notes.append(f"the saved tokenizer's eos_token becomes {self.tokenizer.eos_token}")
+        if added or ends_anew or self.grows or own != self.folder:
             self.folder = side_files(self, self.folder, self.model_config, self.tokenizer)
 
     def stored(self) -> Checkpoint | None:
@@ -67,11 +73,21 @@ class StartingPoint:
 
 def tokenizer_folder(model: Path, adapter: Path | None) -> Path:
     """The adapter's, if it has a tokenizer that differs from the model's."""
-    ours, theirs = (folder / "tokenizer.json" for folder in (model, adapter or model))
-    differs = (
-        adapter and theirs.is_file() and not (ours.is_file() and ours.read_bytes() == theirs.read_bytes())
-    )
-    return adapter if adapter and differs else model
+    if adapter is None or not (adapter / "tokenizer.json").is_file():
+        return model
+    return adapter if any(filecmp.cmpfiles(model, adapter, _TOKENIZER_FILES, shallow=False)[1:]) else model
+
+
+def _end_as_template_does(tokenizer: PreTrainedTokenizerBase, template: str | None) -> bool:
+    layout = LAYOUTS.get(template or "")
+    if (
+        not layout
+        or tokenizer.eos_token == layout.end_token
+        or layout.end_token not in tokenizer.get_added_vocab()
+    ):
+        return False
+    tokenizer.eos_token = layout.end_token
+    return True
 
 
 def grow(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -96,6 +112,11 @@ def side_files(
     stored: Any = read_json_object(folder / "config.json")
     stored.get("text_config", stored)["vocab_size"] = config.get_text_config().vocab_size
     (copy / "config.json").write_text(json.dumps(stored, indent=2) + "\n")
+    if (path := copy / "generation_config.json").is_file() and tokenizer.eos_token_id is not None:
+        generation: Any = read_json_object(path)
+        ends = generation.get("eos_token_id")
+        ends = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [] if ends is None else [ends])]
+        path.write_text(json.dumps(generation | {"eos_token_id": list(dict.fromkeys(ends))}, indent=2) + "\n")
     return copy
 
 
