@@ -48,7 +48,7 @@ def test_help_lists_the_commands_without_importing_torch(tigon):
         ("train gone.yaml", "Cannot read gone.yaml"),
         ("train run.yaml learning_rte=1", "Did you mean learning_rate?"),
         ("train run.yaml seed 1", "key=value"),
-        ("train --model_name_or_path m --sed 1", "Did you mean seed?"),
+        ("train --model_name_or_path m --output_dir o --dataset rows.json --sed 1", "Did you mean seed?"),
         ("train run.yaml dataset=gone.json", "'gone.json' is not a file"),
         ("train run.yaml output_dir=.", "already holds files"),
         ("train run.yaml output_dir=rows.json/out", "cannot write to rows.json/out"),

@@ -23,7 +23,8 @@ _CHAT_TEMPLATE = r"""
         {{- message.content }}
     {%- else %}
         {%- for part in message.content %}
-            {{- part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}
+            {%- set media = '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' %}
+            {{- part.text if part.type == 'text' else media }}
         {%- endfor %}
     {%- endif %}
     {{- '<|im_end|>\n' }}
