@@ -3,7 +3,6 @@
 import json
 import math
 
-import av
 import numpy as np
 import torch
 from PIL import Image
@@ -51,6 +50,8 @@ def pillow_resized(image, size):
 
 def write_video(path, images, fps=10, codec="libx264", ticks=None, degrees=0, keys=None, **options):
     """Frame i is shown at ticks[i] / fps seconds. `keys` tells x264 where to put key frames."""
+    import av  # Tests of images run without it.
+
     with av.open(path, "w", options=options) as container:
         stream = container.add_stream(codec, rate=fps)
         stream.codec_context.width, stream.codec_context.height = images[0].size
