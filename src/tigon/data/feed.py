@@ -34,20 +34,19 @@ class Feed:
         return len(self._bad)
 
     def steps(self, count: int, after: Position | None = None) -> Generator[LoadedStep, None, None]:
-        good = bad = 0
+        met = bad = 0
         with closing(self._loader.load(islice(self.order.steps(after), count))) as loaded:
             for planned, batches in loaded:
-                good += sum(len(batch.sample_lengths) for batch in batches)
+                met += planned.rows
                 bad += len(planned.faults)
                 for fault in planned.faults:
                     if fault.origin not in self._bad and self.skipped < _NAMED_FAULTS:
                         self._say(f"skipped {describe(fault)}")
                     self._bad.add(fault.origin)
                 # As when the disk with the images has gone.
-                if not batches and bad >= _FEWEST_TO_STOP and bad > self._max_bad_share * (good + bad):
+                if bad >= _FEWEST_TO_STOP and bad > self._max_bad_share * met:
                     raise TigonError(
-                        f"{bad:,} of the {good + bad:,} rows met so far are bad, above max_bad_share "
-                        f"({self._max_bad_share:g}), and step {planned.number} has none left. "
-                        "Check them with tigon data."
+                        f"{bad:,} of the {met:,} rows met by step {planned.number} are bad, above "
+                        f"max_bad_share ({self._max_bad_share:g}). Check them with tigon data, or raise it."
                     )
                 yield planned, batches

@@ -8,6 +8,7 @@ from itertools import count, islice
 from typing import NamedTuple
 
 from tigon.data.corpus import Reading
+from tigon.data.survey import describe
 from tigon.data.windows import Epochs, Unit, Window
 from tigon.errors import TigonError
 
@@ -22,6 +23,7 @@ class PlannedStep:
     micro_batches: Sequence[Sequence[Unit]]
     position: Position  # From which the steps go on with the next one.
     faults: Sequence[Reading] = ()
+    rows: int = 0  # Those first met with this step, good or bad, among which the faults are.
 
 
 class _Taken(NamedTuple):
@@ -30,6 +32,7 @@ class _Taken(NamedTuple):
     next_unit: int
     share: float  # of the epoch, once its micro-batch is done
     faults: Sequence[Reading]
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,17 @@ class StepOrder:
         numbers = count(after["step"] + 1)
         for epoch in count(after["epoch"]):
             start = after if epoch == after["epoch"] else _START
-            units = self._units(epoch, start["window"], start["unit"])
+            left: list[Reading] = []
+            units = self._units(epoch, start["window"], start["unit"], left)
             if (upcoming := next(units, None)) is None and not start["unit"]:
-                raise TigonError("A whole pass over the data gave no usable row. Check it with tigon data.")
+                cause = f" {len(left):,} are bad, such as {describe(left[0])}" if left else ""
+                raise TigonError(
+                    f"A whole pass over the data gave no usable row. Check it with tigon data.{cause}"
+                )
             while upcoming is not None:
                 taken = [upcoming, *islice(units, size * self.accumulation_steps - 1)]
                 number, last, upcoming = next(numbers), taken[-1], next(units, None)
+                trailing = [] if upcoming else left
                 yield PlannedStep(
                     number,
                     epoch + (last.share if upcoming else 1.0),
@@ -68,14 +76,20 @@ class StepOrder:
                         for first in range(0, len(taken), size)
                     ],
                     {"step": number, "epoch": epoch, "window": last.window, "unit": last.next_unit},
-                    [fault for each in taken for fault in each.faults],
+                    [fault for each in taken for fault in each.faults] + trailing,
+                    sum(each.rows for each in taken) + len(trailing),
                 )
 
-    def _units(self, epoch: int, first_window: int, first_unit: int) -> Iterator[_Taken]:
-        faults: list[Reading] = []
+    def _units(
+        self, epoch: int, first_window: int, first_unit: int, faults: list[Reading]
+    ) -> Iterator[_Taken]:
+        """A window's faults come with the next unit. Those after the last one stay in `faults`."""
+        rows = 0
         for number, window in enumerate(_ahead(self.epochs.windows(epoch, first_window)), first_window):
             first = first_unit if number == first_window else 0
-            faults += () if first else window.faults
+            if counted := window.rows and not first:
+                faults += window.faults
+                rows += window.rows
             batches = math.ceil(len(window.units) / self.micro_batch_size)
             for index in range(first, len(window.units)):
                 done = (index // self.micro_batch_size + 1) / batches
@@ -84,9 +98,11 @@ class StepOrder:
                     number,
                     index + 1,
                     window.start + done * (window.end - window.start),
-                    faults,
+                    tuple(faults),
+                    rows + (0 if counted else len(window.units[index])),
                 )
-                faults = []
+                faults.clear()
+                rows = 0
 
 
 def _ahead(windows: Iterator[Window]) -> Iterator[Window]:
