@@ -74,7 +74,9 @@ class History:
         totals.skipped_steps += record.skipped
         totals.skipped_in_a_row = totals.skipped_in_a_row + 1 if record.skipped else 0
         figures = {"loss": record.loss, "grad_norm": record.grad_norm, **record.metrics}
-        if not record.skipped and math.isfinite(record.loss):
+        if not record.tokens:  # All its rows were bad.
+            figures = {"loss": math.nan, "grad_norm": record.grad_norm}
+        if not record.skipped and math.isfinite(figures["loss"]):
             totals.loss += record.loss
             totals.steps_with_loss += 1
         self._unlogged.append(for_json(figures) | {"learning_rate": record.learning_rate})
@@ -135,7 +137,8 @@ def for_json(figures: Mapping[str, float]) -> LogEntry:
 def _summary(steps: list[LogEntry]) -> LogEntry:
     """As in Trainer, loss and metrics are means since the last entry, and the rest is the latest step's."""
     taken = [step for step in steps if step["grad_norm"] is not None]
-    entry = {name: _mean(step.get(name) for step in taken) for name in steps[-1]}
+    names = dict.fromkeys(name for step in steps for name in step)
+    entry = {name: _mean(step.get(name) for step in taken) for name in names}
     entry["grad_norm"] = taken[-1]["grad_norm"] if taken else None
     entry["learning_rate"] = steps[-1]["learning_rate"]
     if len(taken) < len(steps):

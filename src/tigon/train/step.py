@@ -124,7 +124,7 @@ class TrainingStep:
         figures = {"loss": sums.loss} | (
             sums.metrics or ({} if self.settings.dynamic_loss else {"accuracy": sums.accuracy})
         )
-        return {f"eval_{name}": value.item() / max(1, count) for name, value in figures.items()}
+        return {f"eval_{name}": value.item() / (count or torch.nan) for name, value in figures.items()}
 
     def gradients(self) -> dict[str, Tensor]:
         """What `accumulate` has added up since the last update, unclipped."""
