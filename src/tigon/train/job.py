@@ -9,7 +9,7 @@ from itertools import chain, islice
 
 import torch
 from rich.console import Console
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from tigon.data.feed import Feed
 from tigon.data.loader import Loader
@@ -30,13 +30,13 @@ from tigon.train.progress import say
 from tigon.train.saving import check_room
 from tigon.train.schedule import Schedule, plan_schedule
 from tigon.train.settings import LastLayers, Lora
-from tigon.train.starting_point import StartingPoint
+from tigon.train.starting_point import Grown, StartingPoint, grow
 from tigon.train.step import StepSettings, TrainingStep
 
 # They decide which tokens each step trains on.
 _DATA_KEYS = (
     "stage cutoff_len per_device_train_batch_size gradient_accumulation_steps shuffle_seed packs streaming "
-    "mix_strategy interleave_probs val_size"
+    "mix_strategy interleave_probs val_size max_samples"
 )
 
 
@@ -81,18 +81,26 @@ def prepare(
             "freeze_language_model is true and no sample has an image, so nothing would be trained. "
             "Set it to false, or add a dataset with images."
         )
+    frozen = [key for key in ("freeze_vision_tower", "freeze_multi_modal_projector") if getattr(config, key)]
+    if config.train_from_scratch and largest.frame_lengths and frozen:
+        raise TigonError(
+            "train_from_scratch would leave random weights frozen between the data's media and the language "
+            f"model. Set {' and '.join(frozen)} to false."
+        )
     if config.output_dir.resolve() == start.original.resolve():
         raise TigonError(
             f"output_dir: {config.output_dir} is the model being trained. Choose another folder."
         )
     if (stored := start.stored()) and config.finetuning_type != "lora":
         check_room(config.output_dir, stored, stored.nbytes)
+    other = _reference(config, start)
+    identity = _identity(config, data, other[0] if other else stored)
 
     torch.manual_seed(config.seed)
     with console.status("Loading the weights"):
         settings = _step_settings(config, _method(config, start), on_gpu)
         model, source = start.load(stored, device)
-        step = TrainingStep(model, settings, device, largest, _reference(config, model_config, device))
+        step = TrainingStep(model, settings, device, largest, load_model(*other, device) if other else None)
     if step.adapters:
         check_room(config.output_dir, source, sum(t.nbytes for t in step.adapters.tensors().values()))
     if lacks_media and all(
@@ -105,7 +113,7 @@ def prepare(
     briefing.memory(step, largest)
 
     loader = Loader(encoder, model_config, on_gpu, max(1, config.dataloader_num_workers))
-    feed = Feed(order, loader, _identity(config, data), config.max_bad_share, partial(say, console))
+    feed = Feed(order, loader, identity, config.max_bad_share, partial(say, console))
     held = data.evaluation and StepOrder(data.evaluation, config.per_device_eval_batch_size, 1)
     return Job(
         step, feed, schedule, source, partial(_evaluate, step, loader, held, console) if held else None
@@ -122,13 +130,26 @@ def _evaluate(step: TrainingStep, loader: Loader, order: StepOrder, console: Con
     return step.evaluate(batches())
 
 
-def _identity(config: TrainConfig, data: Data) -> dict[str, object]:
+def _identity(config: TrainConfig, data: Data, reference: Checkpoint | None) -> dict[str, object]:
     digest = hashlib.sha256()
     for entry in chain.from_iterable(data.training.checked):
         for example in entry.item:
             digest.update(example.ids.tobytes() + example.weights.tobytes())
     settings = json.loads(json.dumps({key: getattr(config, key) for key in _DATA_KEYS.split()}))
+    if config.streaming:
+        settings["buffer_size"] = config.buffer_size
+    if config.preference and config.preference.needs_reference:  # No checkpoint holds the reference.
+        settings["the reference model"] = _fingerprint(reference) if reference else f"of seed {config.seed}"
     return {**settings, "samples": data.training.size, "the data's tokens": digest.hexdigest()[:16]}
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    """Of a few of the text layers' matrices, since training may leave norms and the tower as they were."""
+    names = sorted(name for name, t in checkpoint.tensors.items() if ".layers." in name and len(t.shape) == 2)
+    digest = hashlib.sha256()
+    for name in names[:: 1 + len(names) // 16]:
+        digest.update(checkpoint.read(name)[:16].float().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _method(config: TrainConfig, start: StartingPoint) -> Lora | LastLayers | None:
@@ -141,18 +162,19 @@ def _method(config: TrainConfig, start: StartingPoint) -> Lora | LastLayers | No
     return method
 
 
-def _reference(
-    config: TrainConfig, model_config: PreTrainedConfig, device: torch.device
-) -> PreTrainedModel | None:
+def _reference(config: TrainConfig, start: StartingPoint) -> tuple[Checkpoint, PreTrainedConfig] | None:
     if not (config.ref_model and config.preference and config.preference.needs_reference):
         return None
     folder = find_model(config.ref_model, (*SIDE_FILES, *WEIGHT_FILES), "ref_model")
-    own = read_model_config(folder)
+    stored, own, model_config = Checkpoint(folder), read_model_config(folder), start.model_config
+    if start.grows and own.get_text_config().vocab_size == start.original_vocabulary:
+        grow(own, start.tokenizer)
+        stored = Grown(stored, folder, own, None)
     if len({(c.get_text_config().vocab_size, hasattr(c, "vision_config")) for c in (own, model_config)}) > 1:
         raise TigonError(
             f"ref_model: {folder} has another vocabulary or kind of input than the model that trains."
         )
-    return load_model(Checkpoint(folder), own, device)
+    return stored, own
 
 
 def _step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu: bool) -> StepSettings:

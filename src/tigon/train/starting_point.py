@@ -32,6 +32,7 @@ class StartingPoint:
         self._config = config
         self.folder = self.original = find_model(config.model_name_or_path, SIDE_FILES)
         self.model_config = read_model_config(self.folder)
+        self.original_vocabulary: int = self.model_config.get_text_config().vocab_size
         # An adapter's tokenizer has the tokens that were added for it.
         adapter = config.adapter_name_or_path and find_model(
             config.adapter_name_or_path, SIDE_FILES, "adapter_name_or_path"
