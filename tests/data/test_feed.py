@@ -81,6 +81,35 @@ def test_a_run_stops_when_its_media_has_gone(opened, tmp_path):
         list(Feed(StepOrder(job.data.training, 10, 1), job.loader, {}, 0.05, print).steps(3))
 
 
+def streamed_feed(opened, monkeypatch, rows, max_bad_share):
+    monkeypatch.setattr(windows, "CHECKED_ROWS", 10)
+    job = opened(*rows, streaming=True, max_steps=1, buffer_size=500, disable_shuffling=True)
+    return Feed(StepOrder(job.data.training, 50, 1), job.loader, {}, max_bad_share, lambda _: None)
+
+
+def test_bad_rows_after_an_epochs_last_good_one_are_counted(opened, monkeypatch):
+    feed = streamed_feed(opened, monkeypatch, ROWS + [{}] * 600, 1)
+    assert [(len(step.faults), step.rows) for step, _ in feed.steps(2)] == [(447, 500), (153, 153)]
+    assert feed.skipped == 600
+
+
+def test_a_windows_bad_rows_stop_a_run_by_their_share_of_it(opened, monkeypatch):
+    rows = ROWS[:10] + [{}] * 24 + [ROWS[0]] * 466
+    assert len(list(streamed_feed(opened, monkeypatch, rows, 0.05).steps(3))) == 3
+    with pytest.raises(TigonError, match="24 of the 500 rows"):
+        list(streamed_feed(opened, monkeypatch, rows, 0.04).steps(3))
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_few_long_documents_count_in_the_length_of_an_epoch(opened, monkeypatch, packing):
+    for name, value in {"WHOLE_ROWS": 20, "CHECKED_ROWS": 400}.items():
+        monkeypatch.setattr(windows, name, value)
+    rows = [{"text": "xx"}] * 3000 + [{"text": "y " * 20_000}] * 2
+    epochs = opened(*rows, stage="pt", cutoff_len=32, packing=packing).data.training
+    assert epochs.size == pytest.approx(sum(len(window.units) for window in epochs.windows(0, 0)), rel=0.05)
+    assert opened(*ROWS * 9).data.training.size == 9 * 53
+
+
 def test_the_loader_runs_a_bounded_distance_ahead_and_stops_with_its_reader(opened):
     job, planned = opened(*ROWS), []
     steps = (planned.append(step) or step for step in StepOrder(job.data.training, 2, 1).steps())

@@ -36,6 +36,8 @@ Row = Callable[[], Reading]
 class Corpus(Protocol):
     def __len__(self) -> int: ...
     def read(self, index: int) -> Reading: ...
+    def sizes(self) -> NDArray[np.int64]:
+        """About how much each row holds, without reading any."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,11 @@ class Datasets:
         origin = rows.origin(int(self._places[index]))
         return attempt(source.name, origin, lambda: self._encoder.encode(self.row(index)[1], source))
 
+    def sizes(self) -> NDArray[np.int64]:
+        starts = np.cumsum([0, *map(len, self._rows)])
+        stored = np.concatenate([rows.sizes() for rows in self._rows])
+        return np.asarray(stored[starts[self._owners] + self._places])
+
 
 @dataclass(frozen=True)
 class Subset:
@@ -101,6 +108,9 @@ class Subset:
 
     def read(self, index: int) -> Reading:
         return self.corpus.read(int(self.indices[index]))
+
+    def sizes(self) -> NDArray[np.int64]:
+        return self.corpus.sizes()[self.indices]
 
 
 def hold_out(corpus: Corpus, size: float, seed: int) -> tuple[Corpus, Corpus]:

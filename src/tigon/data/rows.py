@@ -1,10 +1,13 @@
 """A dataset's rows as they are stored, whatever kind of file holds them."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tigon.data.files import Origin
 from tigon.data.sources import CSV_SUFFIXES, JSON_SUFFIXES, TEXT_SUFFIXES, HubDataset, Source
@@ -22,6 +25,7 @@ class _Part(Protocol):
     def __len__(self) -> int: ...
     def origin(self, index: int) -> Origin: ...
     def row(self, index: int) -> object: ...
+    def sizes(self) -> Iterable[int]: ...
 
 
 class Rows:
@@ -41,6 +45,10 @@ class Rows:
     def origin(self, index: int) -> Origin:
         part, index = self._locate(index)
         return part.origin(index)
+
+    def sizes(self) -> NDArray[np.int64]:
+        """In stored bytes."""
+        return np.fromiter(chain.from_iterable(part.sizes() for part in self._parts), np.int64, len(self))
 
     def _locate(self, index: int) -> tuple[_Part, int]:
         index = range(len(self))[index]

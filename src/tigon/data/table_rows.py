@@ -4,7 +4,7 @@ import glob
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate, count
+from itertools import accumulate, count, repeat
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,11 @@ class IndexedTable:
     def row(self, index: int) -> object:
         batch = bisect_right(self._starts, index) - 1
         return _row(self._batches[batch], index - self._starts[batch])
+
+    def sizes(self) -> Iterator[int]:
+        """Each batch's mean."""
+        for batch in filter(len, self._batches):
+            yield from repeat(1 + batch.nbytes // len(batch), len(batch))
 
 
 def stream_table(place: Path | HubDataset) -> Iterator[tuple[Origin, object]]:

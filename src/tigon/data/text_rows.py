@@ -19,6 +19,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -293,3 +294,6 @@ class IndexedText:
 
     def row(self, index: int) -> object:
         return self._file.read(self._offsets[index], self._offsets[index + 1])
+
+    def sizes(self) -> Iterator[int]:
+        return (stop - start for start, stop in pairwise(self._offsets))

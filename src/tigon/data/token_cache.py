@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from tigon.data.corpus import Reading, attempt
 from tigon.data.examples import Example, Item, RowEncoder, compact
@@ -87,6 +88,10 @@ class CachedRows:
 
     def read(self, index: int) -> Reading:
         return attempt(str(self._folder), Origin(self._folder, index + 1), lambda: [self._item(index)])
+
+    def sizes(self) -> NDArray[np.int64]:
+        """Rows were cut to `cutoff_len`, so none outweighs the others."""
+        return np.ones(len(self), np.int64)
 
     def _item(self, index: int) -> Item:
         (row,) = self._table.slice(index, 1).to_pylist()

@@ -4,7 +4,7 @@ A small dataset is one window, read whole before training. Larger ones and strea
 time, so neither the start nor the memory grows with them.
 """
 
-import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -42,6 +42,7 @@ Unit = Sequence[Entry]
 class Window(NamedTuple):
     units: Sequence[Unit]
     faults: Sequence[Reading] = ()  # those that were not known before training
+    rows: int = 0  # that were read for it, faults included
     start: float = 0.0  # as shares of the epoch
     end: float = 1.0
 
@@ -74,7 +75,7 @@ class Arrangement:
                 survey.add(reading)
             entries += [_entry(row, reading, item) for item in reading.items]
             faults += [reading] if reading.fault else []
-        return Window(self.units(entries), faults)
+        return Window(self.units(entries), faults, len(rows))
 
     def shuffled(self, window: Window, salt: int) -> Window:
         return window._replace(units=[window.units[i] for i in self.order(len(window.units), salt).tolist()])
@@ -83,7 +84,7 @@ class Arrangement:
 class Epochs(Protocol):
     survey: Survey
     checked: Sequence[Unit]  # What the survey read.
-    size: int | None  # Units in an epoch, which for large packed data is an estimate.
+    size: int | None  # Units in an epoch, which for large data is an estimate.
 
     def windows(self, epoch: int, first: int) -> Iterator[Window]: ...
 
@@ -101,9 +102,10 @@ class Whole:
 class Large:
     def __init__(self, corpus: Corpus, arrangement: Arrangement) -> None:
         self._corpus, self._arrangement, self.survey = corpus, arrangement, Survey()
-        drawn = np.sort(np.random.default_rng(0).choice(len(corpus), CHECKED_ROWS, replace=False))
-        self.checked = arrangement.window(rows_of(corpus, drawn.tolist()), self.survey).units
-        self.size: int | None = math.ceil(len(self.checked) * len(corpus) / CHECKED_ROWS)
+        self._loads: dict[int, int] = {}  # What a row adds to an epoch: tokens if packed, or else units.
+        drawn = sorted(np.random.default_rng(0).choice(len(corpus), CHECKED_ROWS, replace=False).tolist())
+        self.checked = arrangement.window([partial(self._weigh, i) for i in drawn], self.survey).units
+        self.size: int | None = self._estimate(drawn)
 
     def windows(self, epoch: int, first: int) -> Iterator[Window]:
         total = len(self._corpus)
@@ -114,6 +116,31 @@ class Large:
             if len(window.units) + len(window.faults) != len(rows):  # Rows were packed, or split.
                 window = self._arrangement.shuffled(window, start + epoch)
             yield window._replace(start=start / total, end=(start + len(rows)) / total)
+
+    def _weigh(self, index: int) -> Reading:
+        reading, capacity = self._corpus.read(index), self._arrangement.capacity
+        self._loads[index] = sum(
+            min(Entry(reading.origin, item).tokens, capacity) if capacity else 1 for item in reading.items
+        )
+        return reading
+
+    def _estimate(self, drawn: list[int]) -> int:
+        """A few long rows may hold most of the text, so more are drawn, evenly spaced over the bytes."""
+        sizes, extra = self._corpus.sizes(), CHECKED_ROWS // 4
+        total = sizes.sum()
+        by_bytes = np.searchsorted(sizes.cumsum(), (np.arange(extra) + 0.5) * total / extra).tolist()
+        unread = (partial(self._weigh, index) for index in set(by_bytes).difference(drawn))
+        deque(read_all(unread, self._arrangement.workers), maxlen=0)
+        # Each draw counts inversely to how often its row is expected in the two together.
+        both = drawn + by_bytes
+        expected = len(drawn) / len(sizes) + extra * sizes[both] / total
+        loads = np.array([self._loads[index] for index in both])
+        # Summing only what differs from one keeps the count exact where each row is a unit.
+        load = len(sizes) + ((loads - 1) / expected).sum()
+        # What the checked rows miss, or have too much of, is long rows, whose pieces fill their units.
+        scale = len(sizes) / len(drawn)
+        missed = (load - scale * loads[: len(drawn)].sum()) / (self._arrangement.capacity or 1)
+        return max(1, round(float(scale * len(self.checked) + missed)))
 
 
 class Streamed:

@@ -73,7 +73,7 @@ class Briefing:
             f"{schedule.warmup_steps:,} warm-up steps"
         )
         self._section("Schedule", [steps, rate])
-        self._section("Unlike LLaMA-Factory", _differences(config))
+        self._section("Unlike LLaMA-Factory", _differences(config, isinstance(order.epochs, Whole)))
 
     def model(self, step: TrainingStep, checkpoint: Checkpoint) -> None:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "the CPU"
@@ -120,14 +120,15 @@ class Briefing:
             self.console.print(Text.assemble((title, "bold"), body))
 
 
-def _differences(config: TrainConfig) -> Iterator[str]:
+def _differences(config: TrainConfig, is_counted: bool) -> Iterator[str]:
     """Those that make this run's numbers differ."""
     if config.packs and not config.neat_packing:
         yield "packed samples never see each other"
     if config.packs:
         yield "rows are packed over more samples at once and fuller, so an epoch has other steps"
     if config.stage == "pt":
-        yield "long documents are split, and no token is dropped"
+        caveat = "" if is_counted or config.max_steps > 0 else ", though the run's length is an estimate"
+        yield f"long documents are split, and a whole epoch drops no token{caveat}"
     if config.gradient_accumulation_steps > 1 and config.stage != "dpo":
         yield "the loss is the mean over all a step's labelled tokens, not a mean of its micro-batches' means"
     if config.template is None and config.stage != "pt":

@@ -8,6 +8,7 @@ import torch
 from rich.console import Console
 
 from tigon.data.sources import Source
+from tigon.data.windows import Large
 from tigon.errors import TigonError, is_out_of_memory
 from tigon.train.config import TrainConfig
 from tigon.train.course import Course
@@ -54,9 +55,12 @@ def train(
 def _check_evaluation(config: TrainConfig, job: Job) -> None:
     if not job.evaluate and (config.do_eval or config.eval_strategy != "no"):
         asked = "do_eval: true" if config.eval_strategy == "no" else f"eval_strategy: {config.eval_strategy}"
-        raise TigonError(
-            f"{asked} needs data to evaluate on. Set eval_dataset or val_size, or remove the key."
+        advice = (
+            f"The cache in {config.tokenized_path} has none. Make a new one with eval_dataset or val_size"
+            if config.reads_cache
+            else "Set eval_dataset or val_size"
         )
+        raise TigonError(f"{asked} needs data to evaluate on. {advice}, or remove the key.")
 
 
 def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -> None:
@@ -83,6 +87,15 @@ def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -
     evaluation = course.evaluate() if config.do_eval or config.eval_strategy != "no" else None
     write_results(folder, history, seconds, course.skipped_rows, evaluation)
 
+    asked, reached = config.num_train_epochs, history.epoch
+    is_estimate = config.max_steps <= 0 and isinstance(job.feed.order.epochs, Large)
+    if is_estimate and abs(reached - asked) > asked * max(0.02, 1 / history.step):
+        say(
+            console,
+            f"The run ended at epoch {reached:.3f}, not {asked:g}, since the steps in an epoch were an "
+            f"estimate. About {round(history.step * asked / reached):,} max_steps would end there; "
+            "tokenized_path with packing: false gives an exact count.",
+        )
     counts = (("steps", totals.skipped_steps), ("rows", course.skipped_rows))
     skipped = "".join(f", {count:,} {what} skipped" for what, count in counts if count)
     elapsed = timedelta(seconds=round(seconds))

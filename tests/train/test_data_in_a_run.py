@@ -1,0 +1,77 @@
+"""What a run refuses, or says, so that it never trains on something other than what was asked."""
+
+import json
+import math
+import shutil
+
+import pytest
+from PIL import Image
+
+from support.jobs import chat_row, write_rows
+from tigon.data import windows
+from tigon.demo.model import save_untrained_model
+from tigon.errors import TigonError
+
+CHATS = [chat_row("Q", "A")] * 4
+PAIRS = [chat_row("Q", "A", rejected_response="B")]
+
+
+@pytest.fixture
+def run(tigon_train, tmp_path):
+    save_untrained_model(tmp_path / "model", ["Say a number"], seed=0)
+    Image.effect_noise((64, 64), 50).save(tmp_path / "good.png")
+    data = (tmp_path / "good.png").read_bytes()
+    (tmp_path / "bad.png").write_bytes(data[:41] + b"\xff" * 359 + data[400:])  # Its header is sound.
+
+    def run_on(rows=CHATS, **settings):
+        job = {"model_name_or_path": tmp_path / "model", "max_steps": 2, "per_device_train_batch_size": 1}
+        return tigon_train(**job | settings, dataset=write_rows(tmp_path / "rows.jsonl", rows))
+
+    return run_on
+
+
+def test_a_run_says_when_its_estimate_of_an_epoch_was_off(run, monkeypatch, capsys):
+    monkeypatch.setattr(windows, "WHOLE_ROWS", 2)
+    monkeypatch.setattr(windows, "CHECKED_ROWS", 4)
+    monkeypatch.setattr(windows.Large, "_estimate", lambda *_: 4)
+    run(CHATS * 2, max_steps=-1, num_train_epochs=1)
+    said = " ".join(capsys.readouterr().out.split())
+    assert "ended at epoch 0.500, not 1" in said and "About 8 max_steps" in said
+
+
+@pytest.mark.parametrize("key", ["buffer_size", "max_samples"])
+def test_a_stream_resumes_only_with_the_same_rows_in_its_windows(run, key):
+    run(streaming=True, **{key: 4})
+    with pytest.raises(TigonError, match=f"{key} was 4 and is now 5"):
+        run(streaming=True, max_steps=3, resume_from_checkpoint=True, **{key: 5})
+
+
+def test_preferences_resume_only_with_the_same_reference(run, tmp_path):
+    job = {"stage": "dpo", "max_steps": 3, "resume_from_checkpoint": True}
+    run(PAIRS, stage="dpo")
+    trained = shutil.copytree(tmp_path / "out/checkpoint-2", tmp_path / "trained")
+    for key in ("model_name_or_path", "ref_model"):
+        with pytest.raises(TigonError, match="the reference model was"):
+            run(PAIRS, **job, **{key: trained})
+    assert len(run(PAIRS, **job, ref_model=tmp_path / "model")) == 3
+
+
+def test_the_reference_grows_with_the_vocabulary(run, tmp_path):
+    tokens = ",".join(f"<t{number}>" for number in range(70))
+    log = run(PAIRS, stage="dpo", add_tokens=tokens, ref_model=tmp_path / "model")
+    assert log[0]["loss"] == pytest.approx(math.log(2))
+
+
+def test_media_never_goes_through_a_random_frozen_tower(run):
+    with pytest.raises(TigonError, match="Set freeze_vision_tower and freeze_multi_modal_projector to false"):
+        run([chat_row("<image>", "A", images=["good.png"])], train_from_scratch=True)
+
+
+def test_steps_and_evaluations_without_a_row_have_no_loss(run, tmp_path):
+    rows = [chat_row("<image>", "A", images=[name]) for name in ("good.png", "bad.png")]
+    log = run(
+        rows, disable_shuffling=True, do_eval=True, eval_dataset=write_rows(tmp_path / "e.jsonl", rows[1:])
+    )
+    results = json.loads((tmp_path / "out/all_results.json").read_text())
+    assert [entry["loss"] for entry in log] == [results["train_loss"], None]
+    assert results["eval_loss"] is None
