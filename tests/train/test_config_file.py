@@ -37,6 +37,18 @@ def test_a_list_is_written_with_commas_or_as_yaml(read, names):
     assert read(f"dataset={names}")[0].dataset == ("a", "b")
 
 
+def test_quoted_text_is_never_null(read):
+    assert read(text=MINIMAL + 'default_system: ""')[0].default_system == ""
+    assert read('default_system=""')[0].default_system == read("--default_system", "")[0].default_system == ""
+    assert read(text=MINIMAL + "default_system:")[0].default_system is None
+
+
+def test_tokens_and_prompts_keep_their_brackets(read):
+    config, _ = read("--add_tokens", "[SEG],[X]", 'add_special_tokens=["a,b"]', "default_system={a}: [b]")
+    assert (config.add_tokens, config.add_special_tokens) == (("[SEG]", "[X]"), ("a,b",))
+    assert config.default_system == "{a}: [b]"
+
+
 def test_overrides_win(read):
     overrides = (
         "seed=2",

@@ -15,6 +15,11 @@ from tigon.train.config import ExportConfig, TrainConfig
 from tigon.train.foreign_keys import EXPORT_NO_EFFECT, EXPORT_UNSUPPORTED, NO_EFFECT, UNSUPPORTED, Unsupported
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+# These keys' own text may start with a bracket, as [SEG] does, so less of it is taken for YAML.
+_YAML_STARTS = {
+    "default_system": ('""', "''"),
+    **dict.fromkeys(("add_tokens", "add_special_tokens"), ('["', "['")),
+}
 _REQUIRED_VALUE = {
     "model_name_or_path": "a model's folder or its name on the Hugging Face hub",
     "output_dir": "the folder for the trained model",
@@ -83,12 +88,13 @@ def _read_override(argument: str) -> tuple[str, object]:
     key, equals, text = argument.partition("=")
     if not key or not equals or key.startswith("-"):
         raise TigonError(f"Cannot read the override {argument!r}. Write it as key=value or --key value.")
-    if text.startswith(("[", "{", '"', "'")):
+    if text.startswith(_YAML_STARTS.get(key, ("[", "{", '"', "'"))):
         place = f"The override {key}"
         node = _compose(text, place)
         assert node is not None
         return key, _value(node, place)
-    return key, None if text in _NULLS else text
+    is_empty_prompt = key == "default_system" and not text  # The shell has taken its quotes.
+    return key, None if text in _NULLS and not is_empty_prompt else text
 
 
 def _compose(text: str, place: str) -> yaml.Node | None:
@@ -125,7 +131,8 @@ def _value(node: yaml.Node, place: str, depth: int = 1) -> object:
         return _mapping(node, place, depth)
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, place, depth + 1) for item in node.value]
-    return None if node.value in _NULLS else node.value
+    is_quoted = isinstance(node, yaml.ScalarNode) and node.style
+    return None if node.value in _NULLS and not is_quoted else node.value
 
 
 def _foreign_key_problems(
