@@ -15,9 +15,11 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from tigon.data.files import read_json_object
 from tigon.data.named_templates import LAYOUTS
+from tigon.errors import TigonError
 from tigon.train.checkpoint import Checkpoint, StoredTensor
 from tigon.train.config import TrainConfig
 from tigon.train.loading import load_model, new_model
+from tigon.train.lora import CONFIG_FILE
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config, read_tokenizer
 
 _VOCABULARY_STEP = 64
@@ -43,6 +45,8 @@ class StartingPoint:
         added += self.tokenizer.add_tokens(list(config.add_special_tokens or ()), special_tokens=True)
         self.adds_tokens = added > 0
         self.notes = [f"{added} tokens were added"] if added else []
+        if added:
+            self.notes += _check_rows_train(config, adapter or None)
         self.grows = (config.resize_vocab or bool(added) or own != self.folder) and grow(
             self.model_config, self.tokenizer
         )
@@ -77,6 +81,28 @@ def tokenizer_folder(model: Path, adapter: Path | None) -> Path:
     if adapter is None or not (adapter / "tokenizer.json").is_file():
         return model
     return adapter if any(filecmp.cmpfiles(model, adapter, _TOKENIZER_FILES, shallow=False)[1:]) else model
+
+
+def _check_rows_train(config: TrainConfig, adapter: Path | None) -> list[str]:
+    """Those of added tokens. Where the user has chosen the modules that train, a note is enough."""
+    chosen: Any = config.additional_target if config.finetuning_type == "lora" else None
+    if adapter:
+        name = str(config.adapter_name_or_path)
+        folder = find_model(name, (CONFIG_FILE,), "adapter_name_or_path")
+        chosen = read_json_object(folder / CONFIG_FILE).get("modules_to_save")
+        advice = f"Merge {name} into the model with tigon export, and train a new adapter on that"
+    elif config.finetuning_type == "freeze":
+        chosen, advice = config.freeze_extra_modules, "Set freeze_extra_modules: embed_tokens,lm_head"
+    elif chosen:
+        advice = "To learn them, add embed_tokens,lm_head to additional_target"
+    else:
+        return []
+    if any(module.endswith(("embed_tokens", "lm_head")) for module in chosen or ()):
+        return []
+    message = f"the added tokens' rows in the embedding and the head are frozen. {advice}"
+    if adapter or not chosen:
+        raise TigonError(f"add_tokens: {message}.")
+    return [message]
 
 
 def _end_as_template_does(tokenizer: PreTrainedTokenizerBase, template: str | None) -> bool:
