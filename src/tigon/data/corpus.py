@@ -165,6 +165,8 @@ def _picked(count: int, source: Source, mixing: Mixing) -> NDArray[np.uint32]:
 
 def _interleaved(sizes: Sequence[int], mixing: Mixing) -> NDArray[np.int64]:
     """Turns up to the one that exhausts the first dataset, or the last."""
+    if not mixing.probabilities:  # The last round is finished, as in the datasets library.
+        return np.tile(np.arange(len(sizes)), (min if mixing.strategy == "interleave_under" else max)(sizes))
     blocks, counts = [], np.zeros(len(sizes), np.int64)
     is_over = np.any if mixing.strategy == "interleave_under" else np.all
     for block in mixing.turns(len(sizes)):
