@@ -23,9 +23,7 @@ def tigon_data(tmp_path):
 
     def run(rows, *arguments):
         dataset = write_rows(tmp_path / "rows.jsonl", rows)
-        (tmp_path / "run.yaml").write_text(
-            f"model_name_or_path: {tmp_path / 'model'}\ndataset: {dataset}\noutput_dir: x"
-        )
+        (tmp_path / "run.yaml").write_text(f"model_name_or_path: {tmp_path / 'model'}\ndataset: {dataset}")
         return CliRunner().invoke(app, ["data", str(tmp_path / "run.yaml"), *arguments])
 
     return run

@@ -186,3 +186,11 @@ def test_a_bad_row_is_named_and_skipped_and_too_many_stop_the_run(opened, bad, m
 def test_an_empty_dataset_is_refused(opened):
     with pytest.raises(TigonError, match=r"no rows|is empty"):
         opened()
+
+
+@pytest.mark.parametrize("mask_history", [False, True])
+def test_the_prompt_that_leaves_no_room_is_the_one_measured(opened, mask_history):
+    row = chat_row("q", "a", "q" * 100, "a")
+    row["messages"][1]["loss"] = False
+    with pytest.raises(TigonError, match=r"after a prompt of 1\d\d tokens"):
+        opened(row, cutoff_len=60, mask_history=mask_history)

@@ -141,6 +141,23 @@ def test_mixing_draws_as_the_datasets_library_does(small_model, tmp_path, strate
     assert (ours[: len(expected)] if streaming else ours) == expected
 
 
+@pytest.mark.parametrize("sizes", [(3, 3), (2, 5), (5, 2)])
+@pytest.mark.parametrize(("strategy", "stop"), [("interleave_under", "first"), ("interleave_over", "all")])
+def test_mixing_in_turn_ends_with_a_whole_round(opened, tmp_path, sizes, strategy, stop):
+    names = [str(write_rows(tmp_path / f"{n}.jsonl", ROWS[:size])) for n, size in enumerate(sizes)]
+    tables = [datasets.Dataset.from_dict({"row": range(1, size + 1)}) for size in sizes]
+    expected = datasets.interleave_datasets(tables, stopping_strategy=f"{stop}_exhausted")["row"]
+    job = opened(dataset=names, mix_strategy=strategy)
+    assert [entry.origin.row for entry in job.entries] == list(expected)
+    said = opened(dataset=names, mix_strategy=strategy, val_size=1).said
+    assert ("may also be trained on" in said) == (stop == "all")
+
+
+def test_a_stream_that_is_all_held_out_is_refused(opened):
+    with pytest.raises(TigonError, match="val_size: 60 leaves none"):
+        opened(*ROWS, streaming=True, max_steps=1, val_size=60)
+
+
 @pytest.mark.parametrize("size", [0.2, 5])
 def test_held_out_rows_are_those_of_the_datasets_library(opened, size):
     data = opened(*ROWS, val_size=size).data

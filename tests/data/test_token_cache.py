@@ -98,3 +98,19 @@ def test_ids_made_under_other_pixel_limits_are_named(opened, qwen_files, tmp_pat
     opened(chat_row("<image>", "A", images=["a.jpg"]), **settings)
     with pytest.raises(TigonError, match="row 1: the cached ids do not fit its media"):
         opened(SCALED, image_min_pixels=512**2, **settings)
+
+
+def test_a_cache_follows_a_link_and_is_never_a_file(opened, tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    opened(SCALED, tokenized_path=tmp_path / "link")
+    assert (tmp_path / "real/tigon.json").is_file()
+    with pytest.raises(TigonError, match=r"a\.jpg is a file"):
+        opened("bad", tokenized_path=tmp_path / "a.jpg")
+
+
+@pytest.mark.parametrize("label", [16, -100])
+def test_masks_in_a_cache_are_named_under_pt(opened, tmp_path, label):
+    row = {"input_ids": [15, 16, 17], "labels": [-100, label, 17]}
+    datasets.Dataset.from_list([row]).save_to_disk(tmp_path / "cache")
+    assert ("stay masked" in opened(tokenized_path=tmp_path / "cache", stage="pt").said) == (label < 0)

@@ -75,3 +75,22 @@ def test_steps_and_evaluations_without_a_row_have_no_loss(run, tmp_path):
     results = json.loads((tmp_path / "out/all_results.json").read_text())
     assert [entry["loss"] for entry in log] == [results["train_loss"], None]
     assert results["eval_loss"] is None
+
+
+def test_added_tokens_never_stay_frozen_unsaid(run, tmp_path, capsys):
+    with pytest.raises(TigonError, match="Set freeze_extra_modules"):
+        run(finetuning_type="freeze", add_tokens="<a>")
+    run(finetuning_type="lora", add_tokens="<a>", additional_target="norm")
+    assert "the added tokens' rows" in capsys.readouterr().out
+    adapter = (tmp_path / "out").rename(tmp_path / "adapter")
+    with pytest.raises(TigonError, match=r"are frozen\. Merge"):
+        run(finetuning_type="lora", add_tokens="<a>,<b>", adapter_name_or_path=adapter)
+    assert len(run(finetuning_type="lora", add_tokens="<a>", adapter_name_or_path=adapter)) == 2
+
+
+def test_a_cache_may_lie_in_the_output_folder_and_decides_the_splits(run, tmp_path, capsys):
+    cache = tmp_path / "out/data/cache"
+    assert len(run(tokenized_path=cache)) == 2
+    with pytest.raises(TigonError, match=r"has none\. Make a new one"):
+        run(tokenized_path=cache, val_size=1, do_eval=True, overwrite_output_dir=True)
+    assert "val_size: the cache in tokenized_path" in capsys.readouterr().out

@@ -26,7 +26,8 @@ def data(
     from tigon.data.sources import find_sources
     from tigon.train.config_file import read_config
 
-    settings, _ = read_config(config, overrides or ())
+    # Nothing is saved, so the config need not say where.
+    settings, _ = read_config(config, [*(overrides or ()), "output_dir=unused"])
     sources = find_sources(
         () if settings.reads_cache else settings.dataset, settings.dataset_dir, settings.media_dir
     )

@@ -207,10 +207,12 @@ class RowEncoder:
             if length
         ]
         if not any(part.weights[:length].any() for part, length in kept):
-            if any(part.weights.any() for part in chain.from_iterable(exchanges)):
+            parts = list(chain.from_iterable(exchanges))
+            if labelled := [index for index, part in enumerate(parts) if part.weights.any()]:
+                before = parts[-2:-1] if self.truncation.keeps_last else parts[: labelled[0] | 1]
                 raise TigonError(
                     f"no reply fits in cutoff_len={self.truncation.cutoff_len} after a prompt of "
-                    f"{sizes[0].prompt:,} tokens. Raise cutoff_len."
+                    f"{sum(len(part.ids) for part in before):,} tokens. Raise cutoff_len."
                 )
             raise TigonError("no message carries a loss.")
         ids = np.concatenate([part.ids[:length] for part, length in kept])

@@ -38,6 +38,9 @@ _COLUMNS = {
 
 def write_cache(folder: Path, splits: Mapping[str, Iterable[Reading]], encoder: RowEncoder) -> None:
     """The folder appears only once it is whole."""
+    folder = folder.resolve()  # A rename would not follow a link.
+    if folder.exists() and not folder.is_dir():
+        raise TigonError(f"tokenized_path: {folder} is a file. Choose a folder.")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as temporary:

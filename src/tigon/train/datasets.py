@@ -17,6 +17,7 @@ from tigon.data.survey import Survey, read_all
 from tigon.data.template import TemplateOptions, make_template
 from tigon.data.truncation import Truncation
 from tigon.data.windows import Arrangement, Epochs, Streamed, Unit, Whole, epochs_of
+from tigon.errors import TigonError
 from tigon.models.families import family_of
 from tigon.train.config import TrainConfig
 from tigon.train.throughput import Counts
@@ -118,13 +119,28 @@ def open_data(config: TrainConfig, sources: Sequence[Source], encoder: RowEncode
         if train.corpus is None
         else epochs_of(train.corpus, arrangement)
     )
+    if config.streaming and config.val_size and not training.survey.rows:
+        raise TigonError(
+            f"val_size: {config.val_size:g} leaves none of the stream's rows to train on. Lower it."
+        )
     training.survey.require_enough(config.max_bad_share)
+    examples = (example for unit in training.checked for entry in unit for example in entry.item)
+    if config.stage == "pt" and config.reads_cache and not all(e.weights[1:].all() for e in examples):
+        notes.append("the cache masks some tokens, as for sft, and they stay masked although stage is pt")
     if not isinstance(training, Whole):
         among = (
             "the stream's first" if train.corpus is None else f"{len(train.corpus):,} rows, of which a random"
         )
         notes.append(f"{among} {training.survey.rows:,} are counted here; the others are read as they come")
 
+    may_repeat = any(source.num_samples for source in sources) or (
+        config.mix_strategy == "interleave_over" and len(sources) > 1
+    )
+    if config.val_size and may_repeat:
+        notes.append(
+            "interleave_over and num_samples can repeat rows, so some that val_size holds out may also be "
+            "trained on. eval_dataset keeps them apart"
+        )
     held = list(chain.from_iterable(split.rows() for split in splits.values()))
     evaluation = Whole(held, Arrangement(None, None, workers)) if held else None
     if evaluation:

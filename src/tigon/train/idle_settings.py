@@ -71,6 +71,7 @@ def idle_settings(
         (config.pref_loss in ("orpo", "simpo"), ("ref_model",), f"pref_loss is {config.pref_loss}"),
         (config.use_dft_loss, ("label_smoothing_factor",), "use_dft_loss is true"),
         (config.mix_strategy == "concat", ("interleave_probs",), "mix_strategy is concat"),
+        (config.reads_cache, ("val_size", "eval_dataset"), "the cache in tokenized_path has its own splits"),
         (not config.streaming, ("buffer_size",), "streaming is false"),
         (config.recompute != "auto", ("gradient_checkpointing",), f"recompute is {config.recompute}"),
         (on_gpu, ("gradient_checkpointing",), "recompute is auto, which repeats only what does not fit"),

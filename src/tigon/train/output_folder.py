@@ -38,8 +38,11 @@ def checkpoints_in(output_dir: Path) -> list[Path]:
     return _numbered(output_dir, "checkpoint")
 
 
-def holds_files(folder: Path) -> bool:
-    return folder.is_dir() and any(path.name not in LEFTOVERS for path in folder.iterdir())
+def holds_files(folder: Path, besides: Path | None = None) -> bool:
+    return folder.is_dir() and any(
+        path.name not in LEFTOVERS and not (besides and besides.resolve().is_relative_to(path.resolve()))
+        for path in folder.iterdir()
+    )
 
 
 def find_start(config: TrainConfig) -> Path | None:
@@ -51,7 +54,7 @@ def find_start(config: TrainConfig) -> Path | None:
     last = next(reversed(checkpoints_in(folder)), None)
     has_model = any((folder / name).exists() for name in MODEL_ENTRANCES)
     # Nothing in it but, perhaps, checkpoints and what a run writes on its way.
-    is_free = not holds_files(folder) or (unfinished and not has_model)
+    is_free = not holds_files(folder, besides=config.tokenized_path) or (unfinished and not has_model)
 
     if isinstance(asked, Path):
         if not asked.is_dir():
