@@ -115,8 +115,8 @@ def test_a_full_capacity_trains_to_the_same_bits(family, precision, gpu_device):
 
 
 def test_without_room_for_graphs_the_step_says_so_and_goes_on(gpu_device, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 2**36))
     cramped, launched = twins(build("llama"), gpu_device)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 2**36))
     micro_batches = [mixed_chats("llama")] * 3
     with pytest.warns(UserWarning, match="no memory for more CUDA graphs"):
         results = loss_and_gradients(cramped, micro_batches)

@@ -18,6 +18,7 @@ def require_gpu() -> torch.device:
             "`tigon bench` measures a CUDA GPU, and PyTorch sees none here. "
             "Run it on a machine with one, under a CUDA build of torch."
         )
+    torch.cuda.init()  # The memory counters cannot be reset before.
     return torch.device("cuda", 0)
 
 
