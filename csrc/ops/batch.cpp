@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "batch/bins.h"
+#include "batch/dealing.h"
 #include "batch/media.h"
 #include "ops/call.h"
 
@@ -87,12 +88,18 @@ Tensor fill_bins_op(const Tensor& lengths, int64_t capacity) {
   return call.tensor(fill_bins(call.numbers(lengths, "lengths"), capacity));
 }
 
+Tensor deal_units_op(const Tensor& costs, int64_t ranks, int64_t size) {
+  HostCall call("deal_units", costs);
+  return call.tensor(deal_units(call.numbers(costs, "costs"), ranks, size));
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<find_samples_op>(
       library, "find_samples(Tensor mask, Tensor? positions, Tensor? starts) -> (Tensor, Tensor, Tensor)");
   define<fill_bins_op>(library, "fill_bins(Tensor lengths, int capacity) -> Tensor");
+  define<deal_units_op>(library, "deal_units(Tensor costs, int ranks, int size) -> Tensor");
   define<shift_labels_op>(library, "shift_labels(Tensor labels, int[] lengths) -> Tensor");
   define<select_targets_op>(library,
                             "select_targets(Tensor labels, int vocabulary) -> (Tensor, Tensor, Tensor)");

@@ -3,6 +3,7 @@
 
 #include <climits>
 
+#include "kernels/address/address.h"
 #include "kernels/dispatch/dispatch.h"
 #include "ops/sinks.h"
 
@@ -64,9 +65,30 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> dispatch(const Tensor& chosen
           by_size.tensor()};
 }
 
+std::tuple<Tensor, Tensor, Tensor> address(const Tensor& chosen_in, const Tensor& weights_in,
+                                           int64_t first_expert, int64_t experts, int64_t peers, int64_t own,
+                                           int64_t waves) {
+  const Call call("address", chosen_in);
+  call.require(chosen_in.dim() == 2 && chosen_in.size(1) > 0, "the chosen experts must be [tokens, top_k]");
+  call.require(experts > 0 && peers > 0 && waves > 0, "experts, peers and waves must be positive");
+  const int64_t tokens = chosen_in.size(0);
+  const int64_t top_k = chosen_in.size(1);
+  const auto chosen = call.values<int32_t>(chosen_in, "the chosen experts");
+  const auto weights = call.values<float>(weights_in, "the routing weights", chosen.size);
+  const auto parcels = call.empty<int32_t>({tokens, peers});
+  const auto tickets = call.empty<float>({tokens * peers, 2 * top_k});
+  const auto tallies = call.empty<float>({tokens, peers * waves * 2});
+  call.launch(Address{chosen.data, weights.data, tokens, top_k, first_expert, experts, peers, own, waves,
+                      parcels.data, tickets.data, tallies.data});
+  return {parcels.tensor(), tickets.tensor(), tallies.tensor()};
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
+  define<address>(library,
+                  "address(Tensor chosen, Tensor weights, int first_expert, int experts, int peers, int own, "
+                  "int waves) -> (Tensor, Tensor, Tensor)");
   define<route_forward>(library,
                         "route_forward(Tensor logits, Tensor? live, int top_k, bool normalize, bool "
                         "needs_load) -> (Tensor, Tensor, Tensor)");

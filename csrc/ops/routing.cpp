@@ -19,8 +19,11 @@ Routing::Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor
   offsets_ = call.values<int32_t>(plan[0], "the plan's offsets");
   slot_of_pair_ = call.values<int32_t>(plan[1], "the chosen experts", tokens * top_k_);
   by_size_ = call.values<int32_t>(plan[4], "the plan's order", offsets_.size - 1);
-  pair_of_slot_ =
-      call.values<int32_t>(plan[2], "the plan's pairs", slots_for(tokens * top_k_, by_size_.size));
+  // A caller that has counted the pairs which found an expert may have cut off the slots that stay empty.
+  pair_of_slot_ = call.values<int32_t>(plan[2], "the plan's pairs");
+  call.require(slots() % kGroupAlignment == 0 && slots() >= slots_for(0, by_size_.size) &&
+                   slots() <= slots_for(tokens * top_k_, by_size_.size),
+               "the plan has ", slots(), " slots, which do not suit these tokens and experts");
   token_of_slot_ = call.values<int32_t>(plan[3], "the plan's tokens", slots());
   const auto weights = call.values<float>(weights_in, "the routing weights", tokens * top_k_);
   scales_ = call.empty(slots(), 1, DType::f32);

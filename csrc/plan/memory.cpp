@@ -31,6 +31,8 @@ int64_t working_bytes(const StepShape& step, const StackShape& stack) {
   // By then the pre-activation is gone. Attention rotates q and k again, and sums its gradients in fp32.
   const int64_t attention =
       stack.rows * (qkv_width(stack) * (2 * bytes + kWord) + stack.query_width * bytes) - pre_activation;
+  // Guests' gradients arrive, leave, and come back to their senders.
+  mlp += 2 * stack.guest_rows * stack.width * bytes;
   return stream + std::max(mlp, attention);
 }
 
@@ -86,7 +88,7 @@ int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute lev
     words += stack.rows * stack.heads;
   }
   if (level <= Recompute::mlp) {
-    elements += stack.rows * (qkv_width(stack) + stack.width);
+    elements += stack.rows * (qkv_width(stack) + stack.width) + stack.guest_rows * stack.width;
     words += stack.rows * 4;  // two norms' moments
   }
   if (level <= Recompute::mlp && stack.experts > 0) {
@@ -110,7 +112,8 @@ int64_t peak_bytes(const StepShape& step, const Saving& saving) {
   const StackBytes vision = stack_bytes(step, step.vision, saving.vision, saving.offloads);
   const StackBytes text = stack_bytes(step, step.text, saving.text, saving.offloads);
   const int64_t after_vision = std::max(text.peak, text.held + head_bytes(step));
-  return lasting_bytes(step) + std::max(vision.peak, vision.held + after_vision);
+  const int64_t earlier = (step.in_flight - 1) * (lasting_bytes(step) + vision.held + text.held);
+  return earlier + lasting_bytes(step) + std::max(vision.peak, vision.held + after_vision);
 }
 
 }  // namespace tigon

@@ -29,6 +29,7 @@ struct StackShape {
   int64_t top_k = 1;
   int64_t rows = 0;
   int64_t attended_pairs = 0;  // of a query and a key
+  int64_t guest_rows = 0;      // those from other ranks that a block's products take as input
 };
 
 struct StepShape {
@@ -42,6 +43,7 @@ struct StepShape {
   int64_t patch_width = 0;
   int64_t mergers = 0;
   int64_t gathers_in_products = 0;  // whether the experts read tokens where they lie
+  int64_t in_flight = 1;            // micro-batches whose forward pass is done and backward pass is not
 };
 
 struct Saving {

@@ -21,6 +21,7 @@ NOT_TRACED = {
     "place_patches",
     "resize_picture",
     "cut_patches",
+    "deal_units",
     "fill_bins",
     "plan_saving",
     "has_cuda",

@@ -13,6 +13,7 @@ from tigon.models.adapters import active_copy, is_lora, segment_of
 from tigon.models.families import FAMILIES
 from tigon.models.modules import has_own_hooks, is_linear, is_patched, patch, weight_of
 from tigon.models.passes import PASS, Arguments, Pass, begin_pass
+from tigon.models.peers import Peers
 from tigon.models.stacks import stock_output
 
 
@@ -22,6 +23,8 @@ def language_model(self: Any, arguments: Arguments) -> Any:
     hidden = self.model(
         inputs_embeds=None if embeds is None else current.padding.remove(embeds), **{PASS: current}
     )[0]
+    if current.outgoing:
+        return CausalLMOutputWithPast()
     outputs = {} if PASS in arguments else current.stock_outputs()
 
     targets = current.batch.targets
@@ -29,10 +32,10 @@ def language_model(self: Any, arguments: Arguments) -> Any:
     if skip_logits and targets is None:
         raise TigonError("skip_logits needs labels or shift_labels, or there would be nothing to return.")
     if targets is not None and current.wants_log_probs:
-        current.log_probs = _log_probs(self.lm_head, hidden, targets)
+        current.log_probs = _log_probs(self.lm_head, hidden, targets, current.peers)
     elif targets is not None:
-        total, current.correct = _cross_entropy(self.lm_head, hidden, targets, current)
-        outputs["loss"] = _mean(total, arguments.get("num_items_in_batch"), len(targets))
+        current.loss, current.correct = _cross_entropy(self.lm_head, hidden, targets, current)
+        outputs["loss"] = _mean(current.loss, arguments.get("num_items_in_batch"), len(targets))
     if skip_logits is None:
         skip_logits = targets is not None and self.training
     if not skip_logits:
@@ -60,8 +63,8 @@ def output_projection(self: Any, input: Tensor, targets: ops.Targets | None = No
     """`lm_head.forward`. The fused loss runs inside it, where a sharded head has been gathered."""
     if targets is None:
         return torch.nn.functional.linear(input, self.weight, self.bias)
-    if options.pop("log_probs", False):
-        return ops.linear_log_probs(input, weight_of(self), targets).log_probs
+    if peers := options.pop("log_probs_among", None):
+        return peers.log_probs(input, weight_of(self), targets, options["smoothing"])
     return ops.linear_cross_entropy(input, weight_of(self), targets, **options)
 
 
@@ -85,15 +88,19 @@ def _is_fused(head: Any) -> bool:
     return True
 
 
-def _log_probs(head: Any, hidden: Tensor, targets: ops.Targets) -> Tensor:
+def _log_probs(head: Any, hidden: Tensor, targets: ops.Targets, peers: Peers, smoothing: float = 0.0) -> Tensor:
     if _is_fused(copy := active_copy(head)):
-        return cast(Tensor, copy(hidden, targets=targets, log_probs=True))
+        return cast(Tensor, copy(hidden, targets=targets, log_probs_among=peers, smoothing=smoothing))
     logits = head(ops.select_rows(hidden, targets.rows)).float()
     return -torch.nn.functional.cross_entropy(logits, targets.tokens.long(), reduction="none")
 
 
 def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> tuple[Tensor, Tensor]:
     head, weights = active_copy(head), current.batch.label_weights
+    if current.peers.ways > 1:
+        losses = -_log_probs(head, hidden, targets, current.peers, current.label_smoothing)
+        # No rank sees the largest logit.
+        return _weighted_sum(losses, weights, targets), losses.new_full((), torch.nan)
     options: dict[str, Any] = {"label_smoothing": current.label_smoothing, "token_weights": weights}
     if is_lora(head) and (segment := segment_of(head)) is not None and segment.bias is None:
         return ops.linear_cross_entropy(hidden, segment.weight, targets, adapter=segment.adapter, **options)
@@ -104,5 +111,8 @@ def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pas
     losses = torch.nn.functional.cross_entropy(
         logits, tokens, reduction="none", label_smoothing=current.label_smoothing
     )
-    loss = (losses if weights is None else losses * weights[targets.rows.index]).sum()
-    return loss, (logits.argmax(-1) == tokens).sum().float()
+    return _weighted_sum(losses, weights, targets), (logits.argmax(-1) == tokens).sum().float()
+
+
+def _weighted_sum(losses: Tensor, weights: Tensor | None, targets: ops.Targets) -> Tensor:
+    return (losses if weights is None else losses * weights[targets.rows.index]).sum()

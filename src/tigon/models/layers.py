@@ -11,8 +11,9 @@ from tigon.models.adapters import active_copy, experts_of
 from tigon.models.families import GATED_ACTIVATIONS
 from tigon.models.holding import Keeping
 from tigon.models.modules import is_fusable, require_no_hooks, weight_of
-from tigon.models.parts import add_normalize, feed_forward, norm_of, normalize_project, project
+from tigon.models.parts import add_normalize, feed_forward, norm_of, normalize, normalize_project, project, project_all
 from tigon.models.passes import Pass
+from tigon.models.peers import Choices, Mixing
 
 
 def text_layer(
@@ -26,37 +27,56 @@ def text_layer(
 
 
 def expert_bank(
-    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any
+    self: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    residual: Tensor | None = None,
+    adapters: tuple[ops.Adapter | None, ops.Adapter | None] = (None, None),
+    keep: ops.Keep = ops.Keep.PRE_ACTIVATION,
+    mixing: Mixing | None = None,
+    memo: list[Any] | None = None,
 ) -> Tensor:
     gate_up, down = weight_of(self, "gate_up_proj"), weight_of(self, "down_proj")
-    return ops.experts(hidden_states, top_k_index.int(), top_k_weights.float(), gate_up, down, **options)
+
+    def bank(x: Tensor, choices: Choices, residual: Tensor | None, keep: ops.Keep) -> Tensor:
+        chosen, weights, first, count = choices
+        options: dict[str, Any] = {"residual": residual, "adapters": adapters, "keep": keep}
+        return ops.experts(x, chosen, weights, gate_up, down, first_expert=first, pairs=count, **options)
+
+    arguments = (hidden_states, Choices(top_k_index.int(), top_k_weights.float()), residual, keep)
+    return mixing(bank, *arguments, memo) if mixing else bank(*arguments)
 
 
 def _text_layer(self: Any, current: Pass, hidden: Tensor, keeping: Keeping) -> Any:
-    attention, mlp = self.self_attn, self.mlp
-    qkv, stream = normalize_project(
-        hidden, self.input_layernorm, (attention.q_proj, attention.k_proj, attention.v_proj)
+    attention, mlp, peers = self.self_attn, self.mlp, current.peers
+    projections = (attention.q_proj, attention.k_proj, attention.v_proj)
+    if peers.ways == 1:
+        qkv, stream = normalize_project(hidden, self.input_layernorm, projections)
+    else:
+        qkv, stream = project_all(peers.gather(normalize(hidden, self.input_layernorm)), projections), hidden
+    config = attention.config
+    mixed = peers.attend(
+        partial(_attend, attention, current, keeping),
+        qkv,
+        config.num_attention_heads,
+        config.num_key_value_heads,
     )
-    mixed = _attend(attention, qkv, current, keeping)
     del qkv
+    kind, norm = GATED_ACTIVATIONS[config.hidden_act], self.post_attention_layernorm
+    if peers.ways == 1 and not hasattr(mlp, "experts"):
+        stream = project(mixed, attention.o_proj, residual=stream)
+        return feed_forward(stream, norm, (mlp.gate_proj, mlp.up_proj), kind, mlp.down_proj, keeping.mlp)
+    normed, stream = add_normalize(stream, peers.scatter(project(mixed, attention.o_proj)), norm)
     if hasattr(mlp, "experts"):
-        normed, stream = add_normalize(
-            stream, project(mixed, attention.o_proj), self.post_attention_layernorm
-        )
         return _mixture(mlp, normed, stream, current, keeping)
-    stream = project(mixed, attention.o_proj, residual=stream)
-    kind = GATED_ACTIVATIONS[attention.config.hidden_act]
-    return feed_forward(
-        stream, self.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj), kind, mlp.down_proj, keeping.mlp
-    )
+    wide = project_all(peers.gather(normed), (mlp.gate_proj, mlp.up_proj))
+    return stream + peers.scatter(project(wide, mlp.down_proj, before=kind))
 
 
-def _attend(attention: Any, qkv: Tensor, current: Pass, keeping: Keeping) -> Tensor:
-    heads, kv_heads, size = (
-        attention.config.num_attention_heads,
-        attention.config.num_key_value_heads,
-        attention.head_dim,
-    )
+def _attend(attention: Any, current: Pass, keeping: Keeping, qkv: Tensor, heads: int, kv_heads: int) -> Tensor:
+    size = attention.head_dim
     widths = [heads * size, kv_heads * size, kv_heads * size]
     rotation = ops.Rotation(current.rotary_table)
     if hasattr(attention, "q_norm"):
@@ -90,13 +110,14 @@ def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass, keeping: K
     logits = ops.linear(normed, [ops.Segment(weight_of(router))]) if is_fusable(router) else router(normed)[0]
     # Qwen3-VL-MoE's router has no such switch, and always normalises.
     stock = next(part for part in router.modules() if hasattr(part, "top_k"))
-    top_k, normalize = stock.top_k, getattr(stock, "norm_topk_prob", True)
+    top_k, rescales = stock.top_k, getattr(stock, "norm_topk_prob", True)
     chosen, weights, load = ops.route(
-        logits, top_k, normalize=normalize, live=current.batch.live, needs_load=current.needs_load
+        logits, top_k, normalize=rescales, live=current.batch.live, needs_load=current.needs_load
     )
     if (experts := experts_of(mlp.experts)) is not None:
+        options = {"residual": stream, "adapters": experts.adapters, "keep": keeping.mlp}
         stream = experts.bank(
-            normed, chosen, weights, residual=stream, adapters=experts.adapters, keep=keeping.mlp
+            normed, chosen, weights, mixing=current.peers.mixing, memo=keeping.mixing_memo, **options
         )
     else:
         stream = stream + mlp.experts(normed, chosen.clamp_min(0).long(), weights.to(normed.dtype))

@@ -53,8 +53,13 @@ def normalize_project(x: Tensor, norm: nn.Module, modules: Sequence[nn.Module]) 
     """The modules' outputs side by side, and the residual stream."""
     if (how := norm_of(norm)) is not None and (segments := _segments(modules)):
         return ops.norm_linear(x, how, segments)
-    normed = normalize(x, norm)
-    return torch.cat([project(normed, module) for module in modules], dim=-1), x
+    return project_all(normalize(x, norm), modules), x
+
+
+def project_all(x: Tensor, modules: Sequence[nn.Module]) -> Tensor:
+    if segments := _segments(modules):
+        return ops.linear(x, segments)
+    return torch.cat([project(x, module) for module in modules], dim=-1)
 
 
 def feed_forward(

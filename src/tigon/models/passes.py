@@ -12,6 +12,7 @@ from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL, Media, PackedBatch, pack_tokens
 from tigon.models.holding import Holding
+from tigon.models.peers import ALONE
 from tigon.ops.library import kernels
 
 Arguments = Mapping[str, Any]
@@ -68,6 +69,10 @@ class Pass:
         self.needs_load = needs_load
         self.label_smoothing = label_smoothing
         self.layers = slice(None)  # the part of the text stack to run
+        self.peers = ALONE
+        # The stream and the deepstack features that are still due, from the layers before and to those after.
+        self.incoming: Sequence[Tensor] = ()
+        self.outgoing: Sequence[Tensor] = ()
         self.padding = Padding(torch.Size([1, batch.boundaries.tokens]), None)
         self.cache: DynamicCache | None = None  # to fill, for decoding to go on from
         self.keeps_hidden_states = False
@@ -80,6 +85,7 @@ class Pass:
         self.hidden_states: list[Tensor] = []
         self.router_logits: list[Tensor] = []
         self.loads: list[Tensor] = []
+        self.loss: Tensor | None = None  # summed over the labels
         self.correct: Tensor | None = None
         self.log_probs: Tensor | None = None
 

@@ -5,7 +5,7 @@ what the stock modules do.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,20 +29,28 @@ def token_embedding(self: Any, input: Tensor, packed: bool = False) -> Tensor:
 
 def text_stack(self: Any, arguments: Arguments) -> Any:
     current = begin_pass(self, arguments)
-    hidden = _embeddings(self.embed_tokens, arguments, current)
-    deepstack = arguments.get("deepstack_visual_embeds") or ()
     current.rotary_table = self.rotary_emb.tigon_rotary.table(current.batch.positions)
+    layers = range(_depth(self))[current.layers]
+    injections: dict[int, Callable[[Tensor], Tensor]]
+    if current.incoming:
+        hidden, *deepstack = current.incoming
+        injections = {index: features.add for index, features in enumerate(deepstack, layers.start)}
+    else:
+        hidden = _embeddings(self.embed_tokens, arguments, current)
+        deepstack = list(arguments.get("deepstack_visual_embeds") or ())
+        injections = dict(enumerate(partial(_inject, each, arguments, current) for each in deepstack))
 
     if current.runner is not None and current.runner.wants(self.layers, len(hidden)):
         hidden = _through_runner(self, current.runner, hidden, deepstack, current)
     else:
-        hidden = _run_layers(
-            self, hidden, current, [partial(_inject, features, arguments, current) for features in deepstack]
-        )
+        hidden = _run_layers(self, hidden, current, injections)
 
-    if _depth(self) - 1 in range(_depth(self))[current.layers]:
+    if layers.stop == _depth(self):
         hidden = normalize(hidden, self.norm)
         current.record(hidden)
+    else:
+        due = (inject for index, inject in injections.items() if layers.stop <= index < _depth(self))
+        current.outgoing = [hidden, *(inject(torch.zeros_like(hidden)) for inject in due)]
 
     output = MoeModelOutputWithPast if getattr(self.config, "num_experts", 0) else BaseModelOutputWithPast
     return _result(output, hidden, arguments, current)
@@ -50,6 +58,9 @@ def text_stack(self: Any, arguments: Arguments) -> Any:
 
 def multimodal_stack(self: Any, arguments: Arguments) -> Any:
     current = begin_pass(self, arguments)
+    output = stock_output(self, "ModelOutputWithPast")
+    if current.incoming:
+        return _result(output, self.language_model(**{PASS: current})[0], arguments, current)
     batch = current.batch
     hidden = _embeddings(self.language_model.embed_tokens, arguments, current)
     deepstack: Sequence[Tensor] = ()
@@ -58,14 +69,14 @@ def multimodal_stack(self: Any, arguments: Arguments) -> Any:
         # Given embeddings, or a hook's noise, may have filled the media's rows.
         if arguments.get("inputs_embeds") is not None or self.language_model.embed_tokens._forward_hooks:
             hidden = hidden.masked_fill(batch.features.index[:, None] >= 0, 0)
-        hidden = ops.select_rows(seen.pooler_output, batch.features, base=hidden)
-        deepstack = seen.deepstack_features
+        features, *deepstack = current.peers.features([seen.pooler_output, *seen.deepstack_features])
+        hidden = ops.select_rows(features, batch.features, base=hidden)
     if current.cache is not None and current.computed_positions and batch.patches is not None:
         self.rope_deltas = _rope_deltas(current)
     hidden = self.language_model(inputs_embeds=hidden, deepstack_visual_embeds=deepstack, **{PASS: current})[
         0
     ]
-    return _result(stock_output(self, "ModelOutputWithPast"), hidden, arguments, current)
+    return _result(output, hidden, arguments, current)
 
 
 def stock_output(module: Any, suffix: str) -> Any:
@@ -81,7 +92,7 @@ def _depth(self: Any) -> int:
 
 
 def _run_layers(
-    self: Any, hidden: Tensor, current: Pass, injections: Sequence[Callable[[Tensor], Tensor]]
+    self: Any, hidden: Tensor, current: Pass, injections: Mapping[int, Callable[[Tensor], Tensor]]
 ) -> Tensor:
     depth = _depth(self)
     current.record(hidden)
@@ -94,7 +105,7 @@ def _run_layers(
         # As in transformers, a layer's state comes before the injection, and the last one's after the norm.
         if index + 1 < depth:
             current.record(hidden)
-        if index < len(injections):
+        if index in injections:
             hidden = injections[index](hidden)
     return hidden
 
@@ -108,7 +119,7 @@ def _through_runner(
         inner = Pass(replace(current.batch, boundaries=boundaries, live=live), needs_load=current.needs_load)
         inner.layers = current.layers
         stream, inner.rotary_table, *features = rows
-        return [_run_layers(self, stream, inner, [tensor.add for tensor in features])], inner.loads
+        return [_run_layers(self, stream, inner, dict(enumerate(t.add for t in features)))], inner.loads
 
     batch = current.batch
     assert current.rotary_table is not None
@@ -134,7 +145,7 @@ def _embeddings(table: Any, arguments: Arguments, current: Pass) -> Tensor:
         if is_patched(table)
         else table(ids.clamp_min(0).long()) * (ids >= 0)[..., None]
     )
-    return embedded.squeeze(0)
+    return current.peers.scatter(embedded.squeeze(0))
 
 
 def _inject(features: Tensor, arguments: Arguments, current: Pass, hidden: Tensor) -> Tensor:

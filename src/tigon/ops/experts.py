@@ -10,6 +10,12 @@ from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import Adapter, Segment, flatten
 from tigon.ops.sinks import Sinks
 
+GROUP_ALIGNMENT = 16  # csrc/kernels/dispatch/dispatch.h
+
+
+def slots_for(pairs: int, experts: int) -> int:
+    return (pairs + (experts + 1) * (GROUP_ALIGNMENT - 1)) // GROUP_ALIGNMENT * GROUP_ALIGNMENT
+
 
 class Routing(NamedTuple):
     experts: Tensor  # int32 [tokens, top_k]
@@ -33,15 +39,19 @@ def experts(
     *,
     residual: Tensor | None = None,
     first_expert: int = 0,
+    pairs: int | None = None,
     adapters: tuple[Adapter | None, Adapter | None] = (None, None),
     keep: Keep = Keep.PRE_ACTIVATION,
 ) -> Tensor:
     """residual + the weighted sum of the chosen SwiGLU experts' outputs.
 
     `gate_up` [E, 2F, D] and `down` [E, D, F] hold the experts from `first_expert` on.
-    Any other choice adds nothing.
+    Any other choice adds nothing. Buffers are sized for all, or for `pairs` that fall on these experts.
     """
     plan = kernels.dispatch(chosen, first_expert, len(gate_up))
+    if pairs is not None:
+        slots = slots_for(pairs, len(gate_up))
+        plan = (*plan[:2], plan[2][:slots], plan[3][:slots], plan[4])
     parameters, lora = flatten([Segment(gate_up, None, adapters[0]), Segment(down, None, adapters[1])])
     if keep is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
         keep = Keep.INPUT

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tigon.ops.experts import slots_for
+
 from tigon.ops import library as library
 from tigon.ops.segments import TENSORS_PER_SEGMENT
 
-_GROUP_ALIGNMENT = 16  # csrc/kernels/dispatch/dispatch.h
 Parameters = Sequence[Any]
 Results = Tensor | tuple[Tensor, ...] | None
 
@@ -168,9 +169,16 @@ def _(logits: Tensor, *_: object) -> Results:
 
 @_fake("dispatch")
 def _(chosen: Tensor, first_expert: int, experts: int) -> Results:
-    slots = _round_up(chosen.numel() + experts * (_GROUP_ALIGNMENT - 1), _GROUP_ALIGNMENT)
+    slots = slots_for(chosen.numel(), experts)
     offsets, by_size = chosen.new_empty(experts + 1), chosen.new_empty(experts)
     return offsets, _rows(chosen), chosen.new_empty(slots), chosen.new_empty(slots), by_size
+
+
+@_fake("address")
+def _(chosen: Tensor, weights: Tensor, first: int, experts: int, peers: int, own: int, waves: int) -> Results:
+    tokens, top_k = chosen.shape
+    tickets = weights.new_empty(tokens * peers, 2 * top_k)
+    return chosen.new_empty(tokens, peers), tickets, weights.new_empty(tokens, peers * waves * 2)
 
 
 @_fake("experts_forward")

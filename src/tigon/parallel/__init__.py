@@ -1,0 +1,1 @@
+"""Training on many ranks, applied from outside the model."""

@@ -1,0 +1,70 @@
+"""A rank's place in a layout, and its process groups. Every rank makes them all, in the same order."""
+
+import math
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from tigon.parallel.experts import Hop
+from tigon.parallel.layout import Layout
+
+# The watch ends a run that is stuck, and can tell that from one that waits for slow work.
+PATIENCE = timedelta(days=7)
+SMALLEST_GROUP = 2
+
+
+class Mesh:
+    """A group is None where it would hold only this rank."""
+
+    def __init__(self, layout: Layout, experts: int, device: torch.device) -> None:
+        self.layout, self.device = layout, device
+        self._groups: dict[tuple[str, ...], ProcessGroup | None] = {}
+        stage, within_node = {"pipeline": layout.pipeline}, layout.experts_within_node
+        # Ways to see the same ranks. Later dimensions vary faster, and so stay within a node first.
+        self._views = [
+            stage | {"data": layout.data, "context": layout.context, "tensor": layout.tensor},
+            stage | {"replica": layout.replicas, "shard": layout.shard, "tensor": layout.tensor},
+            stage
+            | {"bank replica": layout.bank_replicas, "bank shard": layout.bank_shard}
+            | {"expert node": layout.expert // within_node, "expert rank": within_node},
+        ]
+        self.context, self.tensor = self.group("context"), self.group("tensor")
+        self.sharing, self.pipeline = self.group("context", "tensor"), self.group("pipeline")
+        self.mixing: Hop | None = None
+        each = experts // layout.expert
+        for name, reached in (("expert rank", each), ("expert node", each * within_node)) if experts else ():
+            if group := self.group(name):
+                self.mixing = Hop(group, reached, self.mixing, device)
+
+    def index(self, *dimensions: str) -> int:
+        return next(each for each in self._partition(dimensions) if dist.get_rank() in each).index(dist.get_rank())
+
+    def group(self, *dimensions: str) -> ProcessGroup | None:
+        if dimensions not in self._groups:
+            self._groups[dimensions] = self._make(self._partition(dimensions))
+        return self._groups[dimensions]
+
+    def ends(self) -> ProcessGroup | None:
+        """Of this rank's pipeline, if it is one of the two."""
+        return self._make([[ranks[0], ranks[-1]] for ranks in self._partition(("pipeline",))])
+
+    def _partition(self, dimensions: tuple[str, ...]) -> list[list[int]]:
+        view = next(view for view in self._views if view.keys() >= set(dimensions))
+        grid = torch.arange(self.layout.ranks, device="cpu").view(*view.values())
+        inner = [list(view).index(name) for name in dimensions]
+        grid = grid.movedim(inner, list(range(-len(inner), 0)))
+        return grid.reshape(-1, math.prod(view[name] for name in dimensions)).tolist()
+
+    def _make(self, partition: list[list[int]]) -> ProcessGroup | None:
+        if len(partition[0]) < SMALLEST_GROUP:
+            return None
+        group: ProcessGroup | None = dist.new_subgroups_by_enumeration(partition, PATIENCE)[0]
+        if group and self.device.type == "cuda":
+            # NCCL takes its memory at first use, which must be before the rest is planned.
+            probe = torch.zeros(2, group.size(), device=self.device)
+            dist.all_reduce(probe, group=group)
+            if group.size() <= self.layout.node:
+                dist.all_to_all_single(probe[0], probe[1], group=group)
+        return group

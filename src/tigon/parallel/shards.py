@@ -1,0 +1,88 @@
+"""Which part of a tensor a rank holds."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+
+
+def chunk_of(size: int, index: int, count: int) -> range:
+    """As `torch.chunk` and FSDP split, so the last ones may be short or empty."""
+    step = -(-size // count)
+    return range(size)[index * step : (index + 1) * step]
+
+
+@dataclass(frozen=True)
+class Box:
+    """A range along each dimension of `frame`, which is the tensor's shape or a finer view of it."""
+
+    frame: tuple[int, ...]
+    ranges: tuple[range, ...]
+
+    @staticmethod
+    def whole(frame: Sequence[int]) -> "Box":
+        return Box(tuple(frame), tuple(map(range, frame)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.ranges))
+
+    def split(self, dim: int, index: int, count: int) -> "Box":
+        part, ranges = chunk_of(len(self.ranges[dim]), index, count), list(self.ranges)
+        ranges[dim] = ranges[dim][part.start : part.stop]
+        return Box(self.frame, tuple(ranges))
+
+    def of(self, whole: Tensor) -> Tensor:
+        return whole.reshape(self.frame)[tuple(slice(part.start, part.stop) for part in self.ranges)]
+
+    def runs(self) -> Iterator[range]:
+        """Its elements' places in the flattened tensor."""
+        cut = max((dim for dim, size in enumerate(self.frame) if self.shape[dim] < size), default=None)
+        if cut is None:
+            yield range(math.prod(self.frame))
+            return
+        strides = [math.prod(self.frame[dim + 1 :]) for dim in range(cut + 1)]
+        for outer in product(*self.ranges[:cut]):
+            start = sum(map(math.prod, zip((*outer, self.ranges[cut].start), strides, strict=True)))
+            yield range(start, start + self.shape[cut] * strides[cut])
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A parameter as a rank has it. It can be viewed in the ways that checkpoints store a bank of experts."""
+
+    shape: torch.Size  # of the whole
+    dtype: torch.dtype  # that the model computes with. The values may be its fp32 master.
+    trains: bool
+    box: Box
+    values: Tensor | None  # None if the rank has none of it
+    is_original: bool = True  # Of the ranks with the same values, one stores them and counts their gradient.
+
+    @staticmethod
+    def whole(tensor: Tensor) -> "Shard":
+        return Shard(tensor.shape, tensor.dtype, tensor.requires_grad, Box.whole(tensor.shape), tensor.detach())
+
+    def transposed(self) -> "Shard":
+        def swapped(items: Sequence[object]) -> tuple:  # type: ignore[type-arg]
+            return (*items[:-2], items[-1], items[-2])
+
+        box = Box(swapped(self.box.frame), swapped(self.box.ranges))
+        values = None if self.values is None else self.values.mT
+        return replace(self, shape=torch.Size(box.frame), box=box, values=values)
+
+    def expert(self, index: int, rows: range) -> "Shard":
+        """Some rows of one matrix. A bank is only ever split by expert."""
+        held, shape = self.box.ranges[0], torch.Size([len(rows), self.shape[2]])
+        values = None
+        if self.values is not None and index in held:
+            values = self.values[index - held.start, rows.start : rows.stop]
+        return replace(self, shape=shape, box=Box.whole(shape), values=values)
+
+
+def whole_shards(model: nn.Module) -> dict[str, Shard]:
+    """Under each of their names. A tied parameter's are one object."""
+    shards = {parameter: Shard.whole(parameter) for parameter in model.parameters()}
+    return {name: shards[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
