@@ -62,6 +62,11 @@ def _normalize_pixels(device):
     kernels.normalize_pixels(pixels, [120.0, 110.0, 100.0], [60.0, 70.0, 80.0], 2, 4, BF16)
 
 
+def _address(device):
+    chosen = torch.arange(18, dtype=torch.int32, device=device).view(9, 2) % 8
+    kernels.address(chosen, normal(device, FP32, 9, 2), 0, 2, 4, 1, 2)
+
+
 def _optimize(device):
     def pair(scale=1.0):
         return [normal(device, FP32, 5, 7).abs() * scale, normal(device, BF16, 33).abs() * scale]
@@ -88,6 +93,7 @@ USES = {name: _differentiated(build) for name, build in SMALL.items()} | {
     "head_alone": _differentiated(SMALL["loss"], ["hidden"]),
     "first_linear": _differentiated(lambda *where: linear_case(*where, 9, 72, (24,)), ["x"]),
     "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),
+    "address": _address,
     "rotate": _rotate,
     "normalize_pixels": _normalize_pixels,
     "optimizer": _optimize,

@@ -9,14 +9,19 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tigon.errors import TigonError
+from tigon.parallel.shards import whole_shards
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.loading import load_model
 from tigon.train.model_folder import read_model_config
-from tigon.train.saving import check_room, save_model
+from tigon.train.saving import SHARD_BYTES, ModelFiles, check_room
 
 
 def load(folder):
     return load_model(Checkpoint(folder), read_model_config(folder), torch.device("cpu"))
+
+
+def save(model, source, out, documents, shard_bytes=SHARD_BYTES):
+    ModelFiles(whole_shards(model), Checkpoint(source), shard_bytes=shard_bytes).save(out, documents)
 
 
 def stored(folder):
@@ -54,7 +59,7 @@ def test_a_release_loads_exactly_and_is_saved_as_it_came(write_release, tmp_path
     misread = Checkpoint(folder).misread_by_transformers(model.state_dict())
     assert misread == (options.get("expert_width") in (32, 64))
 
-    save_model(model, Checkpoint(folder), tmp_path / "out", {}, shard_bytes=100_000)
+    save(model, folder, tmp_path / "out", {}, shard_bytes=100_000)
     assert_identical(stored(tmp_path / "out"), stored(folder))
     assert_identical(load(tmp_path / "out").state_dict(), original.state_dict())
     reloaded = type(original).from_pretrained(tmp_path / "out").state_dict()
@@ -66,7 +71,7 @@ def test_experts_in_transformers_own_layout_stay_in_it(write_release, tmp_path, 
     folder, original = write_release("qwen3_vl_moe", expert_width=expert_width)
     rewrite(folder, lambda tensors: tensors.update(original.state_dict()))
     model = load(folder)
-    save_model(model, Checkpoint(folder), tmp_path / "out", {})
+    save(model, folder, tmp_path / "out", {})
     assert_identical(model.state_dict(), original.state_dict())
     assert_identical(stored(tmp_path / "out"), original.state_dict())
 
@@ -77,7 +82,7 @@ def test_trained_weights_are_saved_and_all_others_pass_through_unrounded(write_r
     model = load(folder).bfloat16().requires_grad_(False)
     bank = model.model.layers[1].mlp.experts.gate_up_proj
     bank.fill_(2).requires_grad_()
-    save_model(model, Checkpoint(folder), tmp_path / "out", {})
+    save(model, folder, tmp_path / "out", {})
 
     names = [
         f"model.layers.1.mlp.experts.{e}.{half}_proj.weight" for e in range(4) for half in ("gate", "up")
@@ -90,7 +95,7 @@ def test_trained_weights_are_saved_and_all_others_pass_through_unrounded(write_r
 def test_a_tied_head_may_be_stored_too_but_must_agree(write_release, tmp_path):
     folder, original = write_release("qwen3", tied=True)
     rewrite(folder, lambda tensors: tensors.update({"lm_head.weight": original.lm_head.weight.detach()}))
-    save_model(load(folder), Checkpoint(folder), tmp_path / "out", {})
+    save(load(folder), folder, tmp_path / "out", {})
     assert_identical(stored(tmp_path / "out"), stored(folder))
 
     rewrite(folder, lambda tensors: tensors["lm_head.weight"].add_(1))
@@ -128,10 +133,10 @@ def test_a_half_downloaded_checkpoint_is_named(write_release):
 def test_overwriting_removes_the_old_model_and_nothing_else(write_release, tmp_path):
     folder, original = write_release("llama")
     out = tmp_path / "out"
-    save_model(load(folder), Checkpoint(folder), out, {})
+    save(load(folder), folder, out, {})
     for name in ("notes.txt", "chat_template.jinja"):
         (out / name).write_text("old")
-    save_model(load(folder), Checkpoint(folder), out, {}, shard_bytes=100_000)
+    save(load(folder), folder, out, {}, shard_bytes=100_000)
     assert (out / "notes.txt").exists()
     assert not (out / "model.safetensors").exists()
     assert not (out / "chat_template.jinja").exists()
@@ -142,7 +147,7 @@ def test_overwriting_removes_the_old_model_and_nothing_else(write_release, tmp_p
 def test_a_failed_save_leaves_the_earlier_model_whole(write_release, tmp_path, monkeypatch):
     folder, _ = write_release("llama")
     out = tmp_path / "out"
-    save_model(load(folder), Checkpoint(folder), out, {"trainer_state.json": {"global_step": 1}})
+    save(load(folder), folder, out, {"trainer_state.json": {"global_step": 1}})
     before = {file.name: file.read_bytes() for file in out.iterdir()}
 
     def full_disk(*arguments):
@@ -150,7 +155,7 @@ def test_a_failed_save_leaves_the_earlier_model_whole(write_release, tmp_path, m
 
     monkeypatch.setattr(os, "pwrite", full_disk)
     with pytest.raises(TigonError, match="No space left"):
-        save_model(load(folder), Checkpoint(folder), out, {"trainer_state.json": {"global_step": 2}})
+        save(load(folder), folder, out, {"trainer_state.json": {"global_step": 2}})
     assert {file.name: file.read_bytes() for file in out.iterdir()} == before
 
 

@@ -47,7 +47,7 @@ def test_jpeg_files_keep_the_benchmarks_speed(shared, tigon_train, tmp_path, dev
     courses = []
     monkeypatch.setattr(Course, "trainer_state", lambda course, _: courses.append(course))
     monkeypatch.setattr(
-        ModelFiles, "save", lambda _, out, __: (out / "trainer_state.json").write_text('{"log_history": []}')
+        ModelFiles, "save", lambda _, out, *__: (out / "trainer_state.json").write_text('{"log_history": []}')
     )
 
     tigon_train(

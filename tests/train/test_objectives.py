@@ -95,7 +95,7 @@ def test_full_tuning_starts_at_log_2_and_its_reference_stays_put(device):
     results = [step.run([pack(PAIRS, step.model.config)]) for _ in range(5)]
     assert results[0].loss.item() == pytest.approx(0.693147, abs=1e-5)
     assert results[-1].loss < 0.3 and results[-1].metrics["rewards/accuracies"] == 1
-    assert step.evaluate([pack(PAIRS, step.model.config)])["eval_rewards/margins"] > 1
+    assert step.evaluate([[pack(PAIRS, step.model.config)]])["eval_rewards/margins"] > 1
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["plain", "dynamic"])
@@ -117,7 +117,7 @@ def test_weighted_tokens(dynamic, device):
 def test_evaluation_gives_the_mean_over_tokens_and_changes_nothing(device):
     step, chats = TrainingStep(build("qwen3_vl"), UNFROZEN, device), mixed_chats("qwen3_vl")
     before = copy.deepcopy(step.model.state_dict())
-    figures = step.evaluate(pack([sample], step.model.config) for sample in chats)
+    figures = step.evaluate([pack([sample], step.model.config)] for sample in chats)
     assert figures["eval_loss"] == pytest.approx(mixed_reference("qwen3_vl").loss, rel=1e-5)
     assert figures["eval_accuracy"] == pytest.approx(
         step.accumulate([pack(chats, step.model.config)])[1].item()
@@ -130,6 +130,6 @@ def test_evaluation_never_holds_all_the_logits():
     step = TrainingStep(build("llama", num_hidden_layers=1), UNFROZEN, torch.device("cpu"))
     batch = pack([chat(500)] * 20, step.model.config)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
-        step.evaluate([batch])
+        step.evaluate([[batch]])
     largest = max(event.cpu_memory_usage for event in profiler.events() if "empty" in event.name)
     assert 0 < largest < batch.labelled * VOCABULARY * 4 * 0.6

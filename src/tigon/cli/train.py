@@ -1,10 +1,14 @@
 """`tigon train`."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
+
+if TYPE_CHECKING:
+    from tigon.train.config import TrainConfig
 
 ConfigFile = Annotated[Path, typer.Argument(help="A YAML file with LLaMA-Factory's keys.")]
 Overrides = Annotated[
@@ -15,14 +19,43 @@ Overrides = Annotated[
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model on chats, text or preferences. Any key may also be given as --key value."""
     from tigon.train.config_file import read_config
-    from tigon.train.preflight import preflight
+    from tigon.train.preflight import preflight, sources_of
 
     settings, no_effect = read_config(config, overrides or ())
-    sources = preflight(settings)
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        return _train_as_a_rank(settings, no_effect)
+    if os.environ.get("NODE_RANK", "0") == "0":
+        preflight(settings)
+    sources = sources_of(settings)
+
+    import torch
+
+    from tigon.parallel.launch import launch, processes_to_start
+
+    on_gpu = not settings.use_cpu and torch.cuda.is_available()
+    if processes := processes_to_start(torch.cuda.device_count() if on_gpu else 1):
+        return launch(["train", str(config), *(overrides or ())], processes, settings.stall_timeout)
 
     from tigon.train import run
 
+    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    return run.train(settings, sources, no_effect, _console(), device)
+
+
+def _train_as_a_rank(settings: "TrainConfig", no_effect: dict[str, str]) -> None:
+    import torch
+
+    from tigon.parallel.joining import joined
+    from tigon.train import run
+    from tigon.train.preflight import preflight, sources_of
+
+    on_gpu = not settings.use_cpu and torch.cuda.is_available()
+    with joined(on_gpu, settings.ddp_backend, settings.stall_timeout) as (team, device):
+        team.led(lambda: preflight(settings))
+        sources = team.each(lambda: sources_of(settings))[team.rank]
+        run.train(settings, sources, no_effect, _console(quiet=not team.leads), device, team)
+
+
+def _console(*, quiet: bool = False) -> Console:
     # Paths and dataset names are printed as they are: never wrapped, never read as markup.
-    run.train(
-        settings, sources, no_effect, Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    )
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)

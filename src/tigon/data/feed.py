@@ -5,10 +5,10 @@ from contextlib import closing
 from itertools import islice
 
 from tigon.data.files import Origin
-from tigon.data.loader import LoadedStep, Loader
+from tigon.data.loader import LoadedStep, Loads
 from tigon.data.order import Position, StepOrder
 from tigon.data.survey import describe
-from tigon.errors import TigonError
+from tigon.errors import SharedError
 
 _NAMED_FAULTS = 100
 _FEWEST_TO_STOP = 20  # A few bad rows early on are no share yet.
@@ -20,7 +20,7 @@ class Feed:
     def __init__(
         self,
         order: StepOrder,
-        loader: Loader,
+        loader: Loads,
         identity: Mapping[str, object],
         max_bad_share: float,
         say: Callable[[str], None],
@@ -45,7 +45,7 @@ class Feed:
                     self._bad.add(fault.origin)
                 # As when the disk with the images has gone.
                 if bad >= _FEWEST_TO_STOP and bad > self._max_bad_share * met:
-                    raise TigonError(
+                    raise SharedError(
                         f"{bad:,} of the {met:,} rows met by step {planned.number} are bad, above "
                         f"max_bad_share ({self._max_bad_share:g}). Check them with tigon data, or raise it."
                     )

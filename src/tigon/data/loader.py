@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from transformers import PreTrainedConfig
 
@@ -18,6 +19,10 @@ from tigon.models.batch import PackedBatch, Sample, pack_samples
 STEPS_AHEAD = 2
 
 LoadedStep = tuple[PlannedStep, list[PackedBatch]]
+
+
+class Loads(Protocol):
+    def load(self, steps: Iterable[PlannedStep]) -> Generator[LoadedStep, None, None]: ...
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from tigon import pulse
 from tigon.data.corpus import Reading, Row
 from tigon.errors import TigonError
 
@@ -99,7 +100,9 @@ def read_all(rows: Iterable[Row], workers: int) -> Iterator[Reading]:
     """In order, and a bounded distance ahead."""
     workers, waiting = min(workers, len(os.sched_getaffinity(0))), iter(rows)
     if workers == 1:
-        yield from (row() for row in waiting)
+        for row in waiting:
+            pulse.beat()
+            yield row()
         return
     ahead: deque[Future[list[Reading]]] = deque()
     with ThreadPoolExecutor(workers, thread_name_prefix="tigon-read") as pool:
@@ -107,6 +110,7 @@ def read_all(rows: Iterable[Row], workers: int) -> Iterator[Reading]:
             if some:
                 ahead.append(pool.submit(_read, some))
             if not some or len(ahead) > 2 * workers:
+                pulse.beat()
                 yield from ahead.popleft().result()
 
 

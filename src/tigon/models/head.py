@@ -34,8 +34,8 @@ def language_model(self: Any, arguments: Arguments) -> Any:
     if targets is not None and current.wants_log_probs:
         current.log_probs = _log_probs(self.lm_head, hidden, targets, current.peers)
     elif targets is not None:
-        current.loss, current.correct = _cross_entropy(self.lm_head, hidden, targets, current)
-        outputs["loss"] = _mean(current.loss, arguments.get("num_items_in_batch"), len(targets))
+        total, current.correct = _cross_entropy(self.lm_head, hidden, targets, current)
+        outputs["loss"] = _mean(total, arguments.get("num_items_in_batch"), len(targets))
     if skip_logits is None:
         skip_logits = targets is not None and self.training
     if not skip_logits:
@@ -88,7 +88,9 @@ def _is_fused(head: Any) -> bool:
     return True
 
 
-def _log_probs(head: Any, hidden: Tensor, targets: ops.Targets, peers: Peers, smoothing: float = 0.0) -> Tensor:
+def _log_probs(
+    head: Any, hidden: Tensor, targets: ops.Targets, peers: Peers, smoothing: float = 0.0
+) -> Tensor:
     if _is_fused(copy := active_copy(head)):
         return cast(Tensor, copy(hidden, targets=targets, log_probs_among=peers, smoothing=smoothing))
     logits = head(ops.select_rows(hidden, targets.rows)).float()

@@ -11,7 +11,15 @@ from tigon.models.adapters import active_copy, experts_of
 from tigon.models.families import GATED_ACTIVATIONS
 from tigon.models.holding import Keeping
 from tigon.models.modules import is_fusable, require_no_hooks, weight_of
-from tigon.models.parts import add_normalize, feed_forward, norm_of, normalize, normalize_project, project, project_all
+from tigon.models.parts import (
+    add_normalize,
+    feed_forward,
+    norm_of,
+    normalize,
+    normalize_project,
+    project,
+    project_all,
+)
 from tigon.models.passes import Pass
 from tigon.models.peers import Choices, Mixing
 
@@ -41,9 +49,9 @@ def expert_bank(
     gate_up, down = weight_of(self, "gate_up_proj"), weight_of(self, "down_proj")
 
     def bank(x: Tensor, choices: Choices, residual: Tensor | None, keep: ops.Keep) -> Tensor:
-        chosen, weights, first, count = choices
+        chosen, weights, first, pairs = choices
         options: dict[str, Any] = {"residual": residual, "adapters": adapters, "keep": keep}
-        return ops.experts(x, chosen, weights, gate_up, down, first_expert=first, pairs=count, **options)
+        return ops.experts(x, chosen, weights, gate_up, down, first_expert=first, pairs=pairs, **options)
 
     arguments = (hidden_states, Choices(top_k_index.int(), top_k_weights.float()), residual, keep)
     return mixing(bank, *arguments, memo) if mixing else bank(*arguments)
@@ -75,7 +83,9 @@ def _text_layer(self: Any, current: Pass, hidden: Tensor, keeping: Keeping) -> A
     return stream + peers.scatter(project(wide, mlp.down_proj, before=kind))
 
 
-def _attend(attention: Any, current: Pass, keeping: Keeping, qkv: Tensor, heads: int, kv_heads: int) -> Tensor:
+def _attend(
+    attention: Any, current: Pass, keeping: Keeping, qkv: Tensor, heads: int, kv_heads: int
+) -> Tensor:
     size = attention.head_dim
     widths = [heads * size, kv_heads * size, kv_heads * size]
     rotation = ops.Rotation(current.rotary_table)

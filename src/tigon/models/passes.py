@@ -85,7 +85,6 @@ class Pass:
         self.hidden_states: list[Tensor] = []
         self.router_logits: list[Tensor] = []
         self.loads: list[Tensor] = []
-        self.loss: Tensor | None = None  # summed over the labels
         self.correct: Tensor | None = None
         self.log_probs: Tensor | None = None
 

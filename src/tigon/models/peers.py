@@ -15,7 +15,7 @@ class Choices(NamedTuple):
     experts: Tensor  # int32 [tokens, top_k]
     weights: Tensor
     first: int = 0  # The number that stands for the first expert of those that they are given to.
-    count: int | None = None  # of the choices that fall on those experts, if the host knows it
+    pairs: int | None = None  # The choices that fall on those experts, if the host knows it
 
 
 class Bank(Protocol):

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tigon.ops.experts import slots_for
-
 from tigon.ops import library as library
+from tigon.ops.experts import slots_for
 from tigon.ops.segments import TENSORS_PER_SEGMENT
 
 Parameters = Sequence[Any]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 _SKIP, _WRITE, _ACCUMULATE = range(3)
 _ATTRIBUTE = "_tigon_gradient"
+_ALIGNMENT = 128  # elements
 
 
 @dataclass
@@ -16,6 +17,21 @@ class GradientBuffer:
     tensor: Tensor
     # The first gradient of a step overwrites the last step's, so nothing is ever zeroed.
     written: bool = False
+
+    def absorb(self, parameter: Tensor) -> None:
+        """Takes whatever autograd has left in `.grad`."""
+        if parameter.grad is not None:
+            (self.tensor.add_ if self.written else self.tensor.copy_)(parameter.grad)
+            self.written, parameter.grad = True, None
+
+
+def side_by_side(parameters: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+    """One storage of zeros, and a place in it for each parameter, so that one product can fill q, k and v."""
+    sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
+    flat = parameters[0].new_zeros(sum(sizes), dtype=dtype)
+    return flat, [
+        place[: p.numel()].view(p.shape) for place, p in zip(flat.split(sizes), parameters, strict=True)
+    ]
 
 
 @contextmanager

@@ -52,7 +52,7 @@ class Hop:
         route = memo.pop(0) if memo and repeats else _Route(self, choices)
         if memo is not None and not repeats:
             memo.append(route)
-        own = choices._replace(first=choices.first + self.group.rank() * self.experts, count=None)
+        own = choices._replace(first=choices.first + self.group.rank() * self.experts, pairs=None)
         # With no count yet, its pre-activation would be kept at the size of the worst case.
         result = serve(x, own, residual, keep if repeats or self._next else Keep.INPUT)
 
@@ -81,7 +81,13 @@ class _Route:
     def __init__(self, hop: Hop, choices: Choices) -> None:
         self.group, peers = hop.group, hop.group.size()
         parcels, self.tickets, tallies = kernels.address(
-            choices.experts, choices.weights.detach(), choices.first, hop.experts, peers, hop.group.rank(), hop.waves
+            choices.experts,
+            choices.weights.detach(),
+            choices.first,
+            hop.experts,
+            peers,
+            hop.group.rank(),
+            hop.waves,
         )
         counts = tallies.new_empty(2, peers, hop.waves, 2)
         torch.sum(tallies, 0, out=counts[0].view(-1))

@@ -86,7 +86,9 @@ class Layout:
 
     def state_bytes(self, subject: Subject) -> float:
         banks = self.expert * self.bank_shard if self.expert > 1 else self.shard
-        return (subject.expert_bytes / banks + subject.other_bytes / (self.shard * self.tensor)) / self.pipeline
+        return (
+            subject.expert_bytes / banks + subject.other_bytes / (self.shard * self.tensor)
+        ) / self.pipeline
 
     def __str__(self) -> str:
         sizes = [f"{key}: {getattr(self, name)}" for name, key in KEYS.items() if getattr(self, name) > 1]
@@ -101,7 +103,9 @@ def choose_layout(asked: Layout, open_sizes: Sequence[str], subject: Subject, me
         enough = max(_STATE_SHARE * memory, min(each.state_bytes(subject) for each in workable))
         return next(each for each in workable if each.state_bytes(subject) <= enough)
     nearest = _nearest(asked, subject)
-    changes = [f"{key}: {getattr(nearest, n)}" for n, key in KEYS.items() if getattr(nearest, n) != getattr(asked, n)]
+    changes = [
+        f"{key}: {getattr(nearest, n)}" for n, key in KEYS.items() if getattr(nearest, n) != getattr(asked, n)
+    ]
     if asked.stage_layers != nearest.stage_layers:
         changes.append("pipeline_layers: auto")
     raise TigonError(f"{next(_faults(asked, subject))}. It would work with {', '.join(changes)}.")
@@ -112,17 +116,19 @@ def _divisors(number: int) -> list[int]:
 
 
 def _filled(asked: Layout, open_sizes: Sequence[str]) -> list[Layout]:
-    """The cheapest first. Moving tokens costs less than gathering experts, and a node's links are quickest."""
+    """The cheapest first. Moving tokens costs less than gathering experts, most of all within a node."""
     stage = max(1, asked.ranks // asked.pipeline)
     holders = max(1, stage // asked.tensor)
     shards = sorted({1, math.gcd(holders, max(1, asked.node // asked.tensor)), holders})
-    experts = sorted(_divisors(stage), key=lambda size: (size > asked.node, size if size > asked.node else -size))
+    experts = sorted(
+        _divisors(stage), key=lambda size: (size > asked.node, size if size > asked.node else -size)
+    )
     layouts = [
         replace(asked, expert=expert, shard=shard)
         for expert in (experts if "expert" in open_sizes else [asked.expert])
         for shard in (shards if "shard" in open_sizes else [asked.shard])
     ]
-    return sorted(layouts, key=lambda each: each.expert > 1 or each.shard > 1)
+    return sorted(layouts, key=lambda each: (each.expert > 1 or each.shard > 1, each.bank_shard > 1))
 
 
 def _nearest(asked: Layout, subject: Subject) -> Layout:
@@ -135,7 +141,9 @@ def _nearest(asked: Layout, subject: Subject) -> Layout:
         size, sizes = getattr(asked, name), _divisors(asked.ranks)
         if name == "virtual":
             return sorted({1, size, max(1, min(size, subject.layers // asked.pipeline))})
-        return sorted({1, *[each for each in sizes if each <= size][-4:], *[each for each in sizes if each > size][:1]})
+        return sorted(
+            {1, *[each for each in sizes if each <= size][-4:], *[each for each in sizes if each > size][:1]}
+        )
 
     candidates = [
         replace(asked, **dict(zip(KEYS, sizes, strict=True)), stage_layers=layers)
@@ -170,7 +178,9 @@ def _faults(layout: Layout, subject: Subject) -> Iterator[str]:
         yield f"{named('tensor')} cannot split this model, because {subject.unsplittable}"
     if subject.kv_heads % layout.tensor:
         yield f"{named('tensor')} must divide the model's {subject.kv_heads} key heads"
-    if subject.heads % layout.sharing or (subject.kv_heads % layout.sharing and layout.sharing % subject.kv_heads):
+    if subject.heads % layout.sharing or (
+        subject.kv_heads % layout.sharing and layout.sharing % subject.kv_heads
+    ):
         yield (
             f"{named('context', 'tensor')} must divide the model's {subject.heads} heads, and divide or be "
             f"a multiple of its {subject.kv_heads} key heads"

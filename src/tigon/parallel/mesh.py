@@ -1,7 +1,6 @@
 """A rank's place in a layout, and its process groups. Every rank makes them all, in the same order."""
 
 import math
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -9,9 +8,8 @@ from torch.distributed import ProcessGroup
 
 from tigon.parallel.experts import Hop
 from tigon.parallel.layout import Layout
+from tigon.parallel.team import PATIENCE
 
-# The watch ends a run that is stuck, and can tell that from one that waits for slow work.
-PATIENCE = timedelta(days=7)
 SMALLEST_GROUP = 2
 
 
@@ -21,6 +19,7 @@ class Mesh:
     def __init__(self, layout: Layout, experts: int, device: torch.device) -> None:
         self.layout, self.device = layout, device
         self._groups: dict[tuple[str, ...], ProcessGroup | None] = {}
+        self._indices: dict[tuple[str, ...], int] = {}
         stage, within_node = {"pipeline": layout.pipeline}, layout.experts_within_node
         # Ways to see the same ranks. Later dimensions vary faster, and so stay within a node first.
         self._views = [
@@ -39,7 +38,10 @@ class Mesh:
                 self.mixing = Hop(group, reached, self.mixing, device)
 
     def index(self, *dimensions: str) -> int:
-        return next(each for each in self._partition(dimensions) if dist.get_rank() in each).index(dist.get_rank())
+        if dimensions not in self._indices:
+            ranks = [rank for each in self._partition(dimensions) for rank in enumerate(each)]
+            self._indices[dimensions] = next(index for index, rank in ranks if rank == dist.get_rank())
+        return self._indices[dimensions]
 
     def group(self, *dimensions: str) -> ProcessGroup | None:
         if dimensions not in self._groups:

@@ -77,7 +77,9 @@ class Sharing(Peers):
         if (delivery := self._delivery) is None or self._mesh.sharing is None:
             return seen
         leaving = ops.select_rows(torch.cat(seen, 1), delivery.order.to(seen[0].device))
-        return list(all_to_all(leaving, self._mesh.sharing, delivery.sent, delivery.received).chunk(len(seen), 1))
+        return list(
+            all_to_all(leaving, self._mesh.sharing, delivery.sent, delivery.received).chunk(len(seen), 1)
+        )
 
     def log_probs(self, hidden: Tensor, weight: Tensor, targets: ops.Targets, smoothing: float) -> Tensor:
         if self._mesh.tensor is None:

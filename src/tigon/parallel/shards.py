@@ -54,6 +54,7 @@ class Box:
 class Shard:
     """A parameter as a rank has it. It can be viewed in the ways that checkpoints store a bank of experts."""
 
+    name: str  # The parameter's first.
     shape: torch.Size  # of the whole
     dtype: torch.dtype  # that the model computes with. The values may be its fp32 master.
     trains: bool
@@ -61,15 +62,9 @@ class Shard:
     values: Tensor | None  # None if the rank has none of it
     is_original: bool = True  # Of the ranks with the same values, one stores them and counts their gradient.
 
-    @staticmethod
-    def whole(tensor: Tensor) -> "Shard":
-        return Shard(tensor.shape, tensor.dtype, tensor.requires_grad, Box.whole(tensor.shape), tensor.detach())
-
     def transposed(self) -> "Shard":
-        def swapped(items: Sequence[object]) -> tuple:  # type: ignore[type-arg]
-            return (*items[:-2], items[-1], items[-2])
-
-        box = Box(swapped(self.box.frame), swapped(self.box.ranges))
+        (experts, rows, columns), ranges = self.shape, self.box.ranges
+        box = Box((experts, columns, rows), (ranges[0], ranges[2], ranges[1]))
         values = None if self.values is None else self.values.mT
         return replace(self, shape=torch.Size(box.frame), box=box, values=values)
 
@@ -84,5 +79,16 @@ class Shard:
 
 def whole_shards(model: nn.Module) -> dict[str, Shard]:
     """Under each of their names. A tied parameter's are one object."""
-    shards = {parameter: Shard.whole(parameter) for parameter in model.parameters()}
+    shards = {
+        p: Shard(name, p.shape, p.dtype, p.requires_grad, Box.whole(p.shape), p.detach())
+        for name, p in model.named_parameters()
+    }
     return {name: shards[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+
+def hollow_like(parameter: Tensor, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
+
+
+def is_hollow(parameter: Tensor) -> bool:
+    return not any(parameter.stride())

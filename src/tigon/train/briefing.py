@@ -13,11 +13,14 @@ from tigon.data.order import StepOrder
 from tigon.data.windows import Whole
 from tigon.models.adapters import is_lora, plain_name
 from tigon.models.families import family_of
+from tigon.parallel.layout import Layout
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
 from tigon.train.datasets import Data
+from tigon.train.division import describe
 from tigon.train.groups import idle_parts
 from tigon.train.idle_settings import idle_settings
+from tigon.train.parallel_step import ParallelStep
 from tigon.train.schedule import Schedule
 from tigon.train.step import TrainingStep
 from tigon.train.throughput import BatchCounts
@@ -73,7 +76,12 @@ class Briefing:
             f"{schedule.warmup_steps:,} warm-up steps"
         )
         self._section("Schedule", [steps, rate])
-        self._section("Unlike LLaMA-Factory", _differences(config, isinstance(order.epochs, Whole)))
+        self._section("Unlike LLaMA-Factory", _differences(config, order))
+
+    def layout(self, layout: Layout, layers: int, accumulation: int) -> None:
+        self._section(
+            "Layout", describe(layout, self.config, layers, accumulation) if layout.ranks > 1 else ()
+        )
 
     def model(self, step: TrainingStep, checkpoint: Checkpoint) -> None:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "the CPU"
@@ -85,8 +93,8 @@ class Briefing:
             _PRECISIONS[self.config.step_precision],
             f"to be saved in {self.config.output_dir}, {form}",
         ]
-        state = {plain_name(name): tensor for name, tensor in step.model.state_dict().items()}
-        if unused := sorted(checkpoint.tensors.keys() - checkpoint.places(state).keys()):
+        state = {plain_name(name): shard for name, shard in step.shards().items()}
+        if unused := sorted(checkpoint.tensors.keys() - checkpoint.pieces(state).keys()):
             fate = "" if step.adapters else " and are saved untrained"
             lines.append(f"{len(unused)} stored tensors are not in the model{fate}: {unused[0]}...")
         if checkpoint.misread_by_transformers(state):
@@ -113,6 +121,12 @@ class Briefing:
             )
         if step.offloads_optimizer:
             lines.append("the optimizer's state is in host memory")
+        if isinstance(step, ParallelStep) and step.mesh.layout.shard > 1:
+            lines.append(
+                "weights stay gathered through a step, and gradients are reduced once"
+                if step.keeps_whole
+                else "to save memory, each micro-batch gathers weights and reduces gradients"
+            )
         self._section("Memory", lines)
 
     def _section(self, title: str, lines: Iterable[object]) -> None:
@@ -120,16 +134,20 @@ class Briefing:
             self.console.print(Text.assemble((title, "bold"), body))
 
 
-def _differences(config: TrainConfig, is_counted: bool) -> Iterator[str]:
+def _differences(config: TrainConfig, order: StepOrder) -> Iterator[str]:
     """Those that make this run's numbers differ."""
     if config.packs and not config.neat_packing:
         yield "packed samples never see each other"
     if config.packs:
         yield "rows are packed over more samples at once and fuller, so an epoch has other steps"
     if config.stage == "pt":
-        caveat = "" if is_counted or config.max_steps > 0 else ", though the run's length is an estimate"
+        caveat = (
+            ""
+            if isinstance(order.epochs, Whole) or config.max_steps > 0
+            else ", though the run's length is an estimate"
+        )
         yield f"long documents are split, and a whole epoch drops no token{caveat}"
-    if config.gradient_accumulation_steps > 1 and config.stage != "dpo":
+    if order.accumulation_steps > 1 and config.stage != "dpo":
         yield "the loss is the mean over all a step's labelled tokens, not a mean of its micro-batches' means"
     if config.template is None and config.stage != "pt":
         yield "with no `template`, chats take the model's own form, and prompts are never shortened"

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from tigon.data.files import read_json_object
 from tigon.errors import TigonError
+from tigon.parallel.shards import Shard, chunk_of
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -22,6 +23,7 @@ INDEX_FILE = "model.safetensors.index.json"
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _EXPERT_BANK = re.compile(r".*\.experts\.(gate_up_proj|down_proj)")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_Shaped = Mapping[str, torch.Tensor] | Mapping[str, Shard]
 
 
 @dataclass(frozen=True)
@@ -67,33 +69,47 @@ class Checkpoint:
         for name in self.tensors:
             if name in state:
                 places[name] = state[name].mT if transposed and _EXPERT_BANK.fullmatch(name) else state[name]
-            elif (view := _one_expert(name, state)) is not None:
-                places[name] = view
+            elif found := _one_expert(name, state):
+                bank, index, rows = found
+                places[name] = state[bank][index, rows.start : rows.stop]
         return places
 
-    def misread_by_transformers(self, state: Mapping[str, torch.Tensor]) -> bool:
+    def pieces(self, shards: Mapping[str, Shard]) -> dict[str, Shard]:
+        """The same for a model of which a rank may hold only a part."""
+        transposed = self._transposes_experts(shards)
+        pieces = {}
+        for name in self.tensors:
+            if name in shards:
+                is_turned = transposed and _EXPERT_BANK.fullmatch(name)
+                pieces[name] = shards[name].transposed() if is_turned else shards[name]
+            elif found := _one_expert(name, shards):
+                pieces[name] = shards[found[0]].expert(*found[1:])
+        return pieces
+
+    def misread_by_transformers(self, state: _Shaped) -> bool:
         """Whether some bank is stored transposed although its shape does not show it."""
         square = (state[name].shape[1] == state[name].shape[2] for name in self._banks(state))
         return self._transposes_experts(state) and any(square)
 
-    def _transposes_experts(self, state: Mapping[str, torch.Tensor]) -> bool:
+    def _transposes_experts(self, state: _Shaped) -> bool:
         # transformers holds [E, 2I, H] and [E, H, I]; Qwen3-VL is released as [E, H, 2I] and [E, I, H].
         # At most one of the pair is square, so the other tells the layout of both.
         return any(self.tensors[name].shape != state[name].shape for name in self._banks(state))
 
-    def _banks(self, state: Mapping[str, torch.Tensor]) -> list[str]:
+    def _banks(self, state: _Shaped) -> list[str]:
         return [name for name in self.tensors if name in state and _EXPERT_BANK.fullmatch(name)]
 
 
-def _one_expert(name: str, state: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
-    """Qwen3-MoE is released with three matrices for each expert; they are slices of the model's banks."""
+def _one_expert(name: str, state: _Shaped) -> tuple[str, int, range] | None:
+    """Qwen3-MoE is released with three matrices for each expert: these rows of that expert in that bank."""
     if not (match := _ONE_EXPERT.fullmatch(name)):
         return None
     experts, index, projection = match[1], int(match[2]), match[3]
-    bank = state.get(f"{experts}.down_proj" if projection == "down" else f"{experts}.gate_up_proj")
-    if bank is None or index >= len(bank):
+    bank = f"{experts}.down_proj" if projection == "down" else f"{experts}.gate_up_proj"
+    if bank not in state or index >= state[bank].shape[0]:
         return None
-    return bank[index] if projection == "down" else bank[index].chunk(2)[projection == "up"]
+    rows = state[bank].shape[1]
+    return bank, index, range(rows) if projection == "down" else chunk_of(rows, projection == "up", 2)
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -43,10 +43,10 @@ def _expand_exponent(value: object) -> object:
         return value
 
 
-def _one_device(value: object) -> object:
-    if str(value) not in ("auto", "1"):
-        raise ValueError("training runs on one device for now. Use auto or 1")
-    return 1
+def _count_or_auto(value: object) -> object:
+    if value != "auto" and not (str(value).isdecimal() and 0 < int(str(value)) <= 2**20):
+        raise ValueError("it must be auto, or a whole number from 1")
+    return value
 
 
 Whole = Annotated[int, BeforeValidator(_expand_exponent), Field(lt=2**63)]
@@ -58,7 +58,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 Interval = Annotated[float, Field(gt=0)]  # In steps, or below 1 a share of the run.
 Strategy = Literal["no", "steps", "epoch"]
 UserPath = Annotated[Path, AfterValidator(expand_home)]
-ParallelSize = Annotated[int, BeforeValidator(_one_device)]
+ParallelSize = Annotated[int | Literal["auto"], BeforeValidator(_count_or_auto)]
 SchedulerArgument = Annotated[int | float | str, Field(union_mode="left_to_right")]
 
 
@@ -168,10 +168,17 @@ class TrainConfig(BaseModel):
     full_determinism: bool = False
     recompute: RecomputeSetting = "auto"
     offload: OffloadSetting = "auto"
-    expert_parallel_size: ParallelSize = 1
-    context_parallel_size: ParallelSize = 1
-    pipeline_parallel_size: ParallelSize = 1
-    tensor_parallel_size: ParallelSize = 1
+
+    # Several processes
+    expert_parallel_size: ParallelSize = "auto"
+    context_parallel_size: ParallelSize = "auto"
+    pipeline_parallel_size: ParallelSize = "auto"
+    tensor_parallel_size: ParallelSize = "auto"
+    data_shard_size: ParallelSize = "auto"
+    virtual_pipeline_size: ParallelSize = "auto"
+    pipeline_layers: Annotated[tuple[ParallelSize, ...], BeforeValidator(_split_commas)] = ()
+    ddp_backend: Literal["nccl", "gloo"] | None = None
+    stall_timeout: Annotated[float, Field(ge=1, le=10**6)] = 600
 
     # Output
     output_dir: UserPath
@@ -229,6 +236,10 @@ class TrainConfig(BaseModel):
             yield "val_size and eval_dataset both give data to evaluate on. Remove one of them"
         if self.interleave_probs and len(self.interleave_probs) != len(self.dataset):
             yield f"interleave_probs has {len(self.interleave_probs)} values for {len(self.dataset)} datasets"
+        if self.pipeline_layers.count("auto") > 1:
+            yield "pipeline_layers takes auto once, for all the stages that are not given, as in 10,auto,12"
+        if self.pipeline_parallel_size not in ("auto", 1) and self.offload in ("activations", "all"):
+            yield f"offload: {self.offload} does not work in a pipeline. Use optimizer, and recompute"
         if self.streaming and self.max_steps <= 0:
             yield "streaming cannot know the length of an epoch. Set max_steps"
         if self.streaming and 0 < self.val_size < 1:

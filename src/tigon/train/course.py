@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 
 from tigon.data.loader import LoadedStep
-from tigon.errors import TigonError
+from tigon.errors import SharedError, TigonError
 from tigon.train.config import TrainConfig
 from tigon.train.history import History, StepRecord
 from tigon.train.job import Job
@@ -33,11 +33,11 @@ class Course:
     ) -> None:
         self._config, self._job, self._device, self._console = config, job, device, console
         self._say = partial(say, console)
-        step = job.step
+        step, self._team = job.step, job.team
         self.history = History(job.schedule.total_steps, job.schedule.logging_steps)
-        self.model = ModelFiles(step.model, job.source, step.adapters, config.model_name_or_path)
-        self._state = TrainingState(step, self.model, device)
-        self.saver = Saver(config, self.model, self._state, step.optimizer, device, self._say)
+        self.model = ModelFiles(step.shards(), job.source, step.adapters, config.model_name_or_path)
+        self._state = TrainingState(step, self.model, device, job.team)
+        self.saver = Saver(config, self.model, self._state, step.optimizer, device, self._say, job.team)
         self._queue = StepQueue(step, job.schedule, device, self._record)
         self._standing = Standing()
         self._owes_checkpoint = False
@@ -62,16 +62,21 @@ class Course:
         if config.save_strategy != "no":
             self.saver.warn_of_little_room()
         with ExitStack() as stack:
-            reporters = Reporters(config, recorded_settings(config), history, standing.run_id, self._say)
+            reporters = Reporters(
+                config, recorded_settings(config), history, standing.run_id, self._say, self._team.leads
+            )
             self._reporters = stack.enter_context(closing(reporters))
             stack.enter_context(closing(self.saver))
-            self._progress = stack.enter_context(ProgressDisplay(self._console, history, self._device))
+            self._progress = stack.enter_context(
+                ProgressDisplay(self._console, history, self._device, self._team.size)
+            )
             steps = self._job.feed.steps(schedule.total_steps - history.step, after=standing.position)
             stack.enter_context(closing(steps))
             self._pay_dues(stop)
             epoch = history.epoch
             for loaded in self._fed(steps):
                 self._queue.add(loaded)
+                stop.agree()
                 planned = loaded[0]
                 standing.position = planned.position
                 standing.owes_evaluation = schedule.evaluation.is_due(planned.number, epoch, planned.epoch)
@@ -175,7 +180,7 @@ class Course:
         if not (config.load_best_model_at_end or "metric_for_best_model" in config.model_fields_set):
             return None
         if self._metric not in figures:
-            raise TigonError(
+            raise SharedError(
                 f"metric_for_best_model: there is no {self._metric}. Choose from {', '.join(figures)}."
             )
         self.saver.wait()
@@ -219,8 +224,9 @@ class Course:
         """For what happens between steps, whose failure leaves the state sound."""
         try:
             yield
-        except Exception:
-            self._save_before_ending()
+        except Exception as error:
+            if self._team.size == 1 or isinstance(error, SharedError):  # A rank cannot save alone.
+                self._save_before_ending()
             raise
 
     def _fed(self, steps: Iterable[LoadedStep]) -> Iterator[LoadedStep]:

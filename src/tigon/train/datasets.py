@@ -19,6 +19,7 @@ from tigon.data.truncation import Truncation
 from tigon.data.windows import Arrangement, Epochs, Streamed, Unit, Whole, epochs_of
 from tigon.errors import TigonError
 from tigon.models.families import family_of
+from tigon.parallel.team import SOLO, Team
 from tigon.train.config import TrainConfig
 from tigon.train.throughput import Counts
 
@@ -104,12 +105,14 @@ def open_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEnco
     return {"train": Split(corpus)} | ({"validation": Split(Datasets(held, encoder, apart))} if held else {})
 
 
-def open_data(config: TrainConfig, sources: Sequence[Source], encoder: RowEncoder) -> Data:
+def open_data(config: TrainConfig, sources: Sequence[Source], encoder: RowEncoder, team: Team = SOLO) -> Data:
     notes = []
-    if config.tokenized_path and config.reads_cache:
+    if team.led(lambda: config.reads_cache):
         notes.append(f"read from {config.tokenized_path}, whatever dataset, template and cutoff_len say")
-    elif config.tokenized_path:
-        notes += _write_cache(config, config.tokenized_path, open_splits(config, sources, encoder), encoder)
+    elif folder := config.tokenized_path:
+        notes += team.led(
+            lambda: _write_cache(config, folder, open_splits(config, sources, encoder), encoder)
+        )
     splits = open_splits(config, sources, encoder)
     workers = config.preprocessing_num_workers or 1
     arrangement = Arrangement(config.cutoff_len if config.packs else None, config.shuffle_seed, workers)

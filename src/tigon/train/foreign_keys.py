@@ -7,9 +7,12 @@ effect. A key that asks for different training is refused, unless its value turn
 from dataclasses import dataclass
 
 _REASONS_FOR_NO_EFFECT = {
-    "training runs on one device, where the keys recompute and offload save memory": "deepspeed fsdp "
-    "fsdp_config fsdp_transformer_layer_cls_to_wrap",
-    "training runs on one device": "ddp_timeout ddp_find_unused_parameters ddp_backend local_rank",
+    "data_shard_size and expert_parallel_size divide the model, and auto picks them by what fits": (
+        "deepspeed fsdp fsdp_config fsdp_transformer_layer_cls_to_wrap"
+    ),
+    "a run that is stuck ends after stall_timeout": "ddp_timeout",
+    "every rank always reduces every gradient": "ddp_find_unused_parameters",
+    "the variable LOCAL_RANK says that": "local_rank",
     "Tigon's own kernels always run": "flash_attn enable_liger_kernel use_liger_kernel use_v1_kernels "
     "use_unsloth torch_compile tf32",
     "no code from the model's folder is run": "trust_remote_code",

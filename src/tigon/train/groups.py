@@ -84,6 +84,10 @@ def group_parameters(model: nn.Module, settings: StepSettings) -> list[Parameter
         )
         groups.setdefault(group.name, group).parameters[name] = parameter
         parameter.requires_grad_(group.trains)
+    if not any(group.trains for group in groups.values()):
+        raise TigonError(
+            "Every parameter is frozen, so there is nothing to train. Unfreeze a part of the model."
+        )
     return list(groups.values())
 
 

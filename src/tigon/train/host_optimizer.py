@@ -48,7 +48,8 @@ class HostAdamW(AdamW):
             for piece in page.pieces:
                 state = states[self.parameters[piece.parameter]]
                 state.updates.append(self._steps[piece.number])
-                for kind, held in zip(STATE_KINDS, page.host, strict=False):
+                kinds = STATE_KINDS[: 2 + self._has_master[piece.parameter]]
+                for kind, held in zip(kinds, page.host, strict=False):
                     state.values.setdefault(kind, []).append(held[piece.in_page])
         return states
 
@@ -62,7 +63,8 @@ class HostAdamW(AdamW):
         self._device, dtype = self.parameters[0].device, self.gradients[0].tensor.dtype
         self._backend: Any = torch.get_device_module(self._device)
         self._steps, self._seeds = self._counters(self._lay_out())
-        kinds = 2 + any(start is not None for start in starts)
+        self._has_master = [start is not None for start in starts]
+        kinds = 2 + any(self._has_master)
         for page in self._pages:
             page.host = [host_buffer(page.used, dtype, self._device).zero_() for _ in range(kinds)]
             for piece in page.pieces:
@@ -128,7 +130,7 @@ class HostAdamW(AdamW):
             [self.parameters[piece.parameter].view(-1)[piece.in_parameter] for piece in pieces],
             [self.gradients[piece.parameter].tensor.view(-1)[piece.in_parameter] for piece in pieces],
             *([row[piece.in_page] for piece in pieces] for row in staged[:2]),
-            [staged[2:, piece.in_page].flatten() for piece in pieces],
+            [staged[2 : 2 + self._has_master[piece.parameter], piece.in_page].flatten() for piece in pieces],
             [self._steps[piece.number] for piece in pieces],
             [self._rates[piece.parameter] * lr_factor for piece in pieces],
             [self._decays[piece.parameter] for piece in pieces],

@@ -6,37 +6,43 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 
 import torch
 from rich.console import Console
 from transformers import PreTrainedConfig
 
 from tigon.data.feed import Feed
-from tigon.data.loader import Loader
+from tigon.data.loader import Loader, Loads
 from tigon.data.order import StepOrder
 from tigon.data.sources import Source
 from tigon.data.survey import describe
 from tigon.data.windows import Whole
-from tigon.errors import TigonError
+from tigon.errors import SharedError, TigonError
 from tigon.models.batch import PackedBatch
+from tigon.parallel.dealing import Dealer
+from tigon.parallel.team import Team
 from tigon.train.briefing import Briefing
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
 from tigon.train.datasets import Data, largest_micro_batch, make_encoder, open_data
+from tigon.train.division import STEP_UNITS, layout_for, step_size, unit_cost
 from tigon.train.loading import load_model
 from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config
+from tigon.train.parallel_step import ParallelStep, parallel_step
 from tigon.train.progress import say
-from tigon.train.saving import check_room
+from tigon.train.saving import ModelFiles, check_room
 from tigon.train.schedule import Schedule, plan_schedule
 from tigon.train.settings import LastLayers, Lora
 from tigon.train.starting_point import Grown, StartingPoint, grow
 from tigon.train.step import StepSettings, TrainingStep
+from tigon.train.tensor_files import size_of
+from tigon.train.throughput import Counts
 
 # They decide which tokens each step trains on.
 _DATA_KEYS = (
-    "stage cutoff_len per_device_train_batch_size gradient_accumulation_steps shuffle_seed packs streaming "
-    "mix_strategy interleave_probs val_size max_samples"
+    "stage cutoff_len shuffle_seed packs streaming mix_strategy interleave_probs val_size max_samples"
 )
 
 
@@ -47,7 +53,8 @@ class Job:
     schedule: Schedule
     source: Checkpoint
     # Gives `eval_loss` and other figures. None without evaluation data. The step must have settled.
-    evaluate: Callable[[], dict[str, float]] | None = None
+    evaluate: Callable[[], dict[str, float]] | None
+    team: Team
 
 
 def prepare(
@@ -56,11 +63,14 @@ def prepare(
     no_effect: Mapping[str, str],
     device: torch.device,
     console: Console,
+    team: Team,
+    resumed: Path | None,
 ) -> Job:
     on_gpu = device.type == "cuda"
     briefing = Briefing(console, config, device)
     start = StartingPoint(config)
     model_config = start.model_config
+    layout = layout_for(config, model_config, team, device)
     encoder = make_encoder(config, start.folder, model_config, start.tokenizer)
     notes = [*start.notes, *(encoder.media.notes if encoder.media else ())]
     briefing.settings(
@@ -68,14 +78,68 @@ def prepare(
     )
 
     with console.status("Checking and tokenising the data"):
-        data = open_data(config, sources, encoder)
+        data = open_data(config, sources, encoder, team)
     briefing.data(data)
-    order = StepOrder(data.training, config.per_device_train_batch_size, config.gradient_accumulation_steps)
+    size, accumulation = step_size(config, layout, resumed)
+    order = StepOrder(data.training, size, accumulation * layout.data)
     schedule = plan_schedule(config, order.steps_per_epoch or config.max_steps)
     briefing.schedule(order, schedule)
+    briefing.layout(layout, model_config.get_text_config().num_hidden_layers, accumulation)
     merge = model_config.vision_config.spatial_merge_size if encoder.media else 0
-    largest = largest_micro_batch(data.training.checked, config.per_device_train_batch_size, merge**2)
+    largest = largest_micro_batch(data.training.checked, size, merge**2)
     lacks_media = not largest.frame_lengths and isinstance(data.training, Whole)
+    _check_trainable(config, start, largest, lacks_media)
+    source = start.weights(device)
+    if config.finetuning_type != "lora":
+        team.led(partial(check_room, config.output_dir, source, source.nbytes))
+    other = _reference(config, start)
+    identity = _identity(config, data, other[0] if other else source)
+    identity[STEP_UNITS] = size * order.accumulation_steps
+
+    torch.manual_seed(config.seed)
+    with console.status("Loading the weights"):
+        settings = step_settings(config, _method(config, start), on_gpu)
+        if team.size == 1:
+            model = load_model(source, model_config, device)
+            step = TrainingStep(model, settings, device, largest, other and load_model(*other, device))
+        else:
+            step = parallel_step(
+                (source, model_config), other, settings, layout, team, device, largest, accumulation
+            )
+    if step.adapters:
+        team.led(
+            partial(
+                check_room,
+                config.output_dir,
+                source,
+                size_of(ModelFiles(step.shards(), source, step.adapters).files),
+            )
+        )
+    if lacks_media and all(
+        ".visual." in name for group in step.groups if group.trains for name in group.parameters
+    ):
+        raise SharedError(
+            "Only the vision tower or the projector trains, and no sample has an image. Add some."
+        )
+    briefing.model(step, source)
+    briefing.memory(step, largest)
+
+    own = Loader(encoder, model_config, on_gpu, max(1, config.dataloader_num_workers))
+    loader: Loads = own
+    if isinstance(step, ParallelStep):
+        loader = Dealer(
+            own, team, step.mesh.index("data"), layout.data, unit_cost(step.count_flops, merge**2)
+        )
+    feed = Feed(order, loader, identity, config.max_bad_share, partial(say, console))
+    held = data.evaluation and StepOrder(
+        data.evaluation, config.per_device_eval_batch_size, layout.data * layout.pipeline
+    )
+    return Job(
+        step, feed, schedule, source, partial(_evaluate, step, loader, held, console) if held else None, team
+    )
+
+
+def _check_trainable(config: TrainConfig, start: StartingPoint, largest: Counts, lacks_media: bool) -> None:
     if config.freeze_language_model and lacks_media:
         raise TigonError(
             "freeze_language_model is true and no sample has an image, so nothing would be trained. "
@@ -91,46 +155,19 @@ def prepare(
         raise TigonError(
             f"output_dir: {config.output_dir} is the model being trained. Choose another folder."
         )
-    if (stored := start.stored()) and config.finetuning_type != "lora":
-        check_room(config.output_dir, stored, stored.nbytes)
-    other = _reference(config, start)
-    identity = _identity(config, data, other[0] if other else stored)
-
-    torch.manual_seed(config.seed)
-    with console.status("Loading the weights"):
-        settings = _step_settings(config, _method(config, start), on_gpu)
-        model, source = start.load(stored, device)
-        step = TrainingStep(model, settings, device, largest, load_model(*other, device) if other else None)
-    if step.adapters:
-        check_room(config.output_dir, source, sum(t.nbytes for t in step.adapters.tensors().values()))
-    if lacks_media and all(
-        ".visual." in name for group in step.groups if group.trains for name in group.parameters
-    ):
-        raise TigonError(
-            "Only the vision tower or the projector trains, and no sample has an image. Add some."
-        )
-    briefing.model(step, source)
-    briefing.memory(step, largest)
-
-    loader = Loader(encoder, model_config, on_gpu, max(1, config.dataloader_num_workers))
-    feed = Feed(order, loader, identity, config.max_bad_share, partial(say, console))
-    held = data.evaluation and StepOrder(data.evaluation, config.per_device_eval_batch_size, 1)
-    return Job(
-        step, feed, schedule, source, partial(_evaluate, step, loader, held, console) if held else None
-    )
 
 
-def _evaluate(step: TrainingStep, loader: Loader, order: StepOrder, console: Console) -> dict[str, float]:
-    def batches() -> Iterator[PackedBatch]:
-        for planned, loaded in loader.load(islice(order.steps(), order.steps_per_epoch)):
+def _evaluate(step: TrainingStep, loader: Loads, order: StepOrder, console: Console) -> dict[str, float]:
+    def steps() -> Iterator[Sequence[PackedBatch]]:
+        for planned, batches in loader.load(islice(order.steps(), order.steps_per_epoch)):
             for fault in planned.faults:
                 say(console, f"skipped {describe(fault)}")
-            yield from loaded
+            yield batches
 
-    return step.evaluate(batches())
+    return step.evaluate(steps())
 
 
-def _identity(config: TrainConfig, data: Data, reference: Checkpoint | None) -> dict[str, object]:
+def _identity(config: TrainConfig, data: Data, reference: Checkpoint) -> dict[str, object]:
     digest = hashlib.sha256()
     for entry in chain.from_iterable(data.training.checked):
         for example in entry.item:
@@ -139,7 +176,7 @@ def _identity(config: TrainConfig, data: Data, reference: Checkpoint | None) -> 
     if config.streaming:
         settings["buffer_size"] = config.buffer_size
     if config.preference and config.preference.needs_reference:  # No checkpoint holds the reference.
-        settings["the reference model"] = _fingerprint(reference) if reference else f"of seed {config.seed}"
+        settings["the reference model"] = _fingerprint(reference)
     return {**settings, "samples": data.training.size, "the data's tokens": digest.hexdigest()[:16]}
 
 
@@ -148,7 +185,7 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     names = sorted(name for name, t in checkpoint.tensors.items() if ".layers." in name and len(t.shape) == 2)
     digest = hashlib.sha256()
     for name in names[:: 1 + len(names) // 16]:
-        digest.update(checkpoint.read(name)[:16].float().numpy().tobytes())
+        digest.update(checkpoint.read(name)[:16].float().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
@@ -177,7 +214,7 @@ def _reference(config: TrainConfig, start: StartingPoint) -> tuple[Checkpoint, P
     return stored, own
 
 
-def _step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu: bool) -> StepSettings:
+def step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu: bool) -> StepSettings:
     # The CPU's memory is not planned, so there the user's hint stands.
     follows_hint = not on_gpu and config.recompute == "auto" and config.gradient_checkpointing
     return StepSettings(

@@ -1,7 +1,7 @@
 """A checkpoint as a stock transformers model. A missing or misshapen weight is fatal."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from tigon import pulse
 from tigon.errors import TigonError
 from tigon.models.families import family_of
+from tigon.parallel.shards import Shard, hollow_like, whole_shards
 from tigon.train.checkpoint import Checkpoint
+from tigon.train.groups import is_within
 
 
 def new_model(
@@ -48,10 +51,31 @@ def unfilled_model(
 def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device) -> PreTrainedModel:
     """Builds the model on `device` and fills it a tensor at a time, so the host never holds all of it."""
     model = unfilled_model(checkpoint, config, device, checkpoint.dtype)
+    fill(checkpoint, whole_shards(model))
+    return model
+
+
+def hollow_model(
+    checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device, but: Sequence[str] = ()
+) -> PreTrainedModel:
+    """One whose weights take no memory, except those in the modules that `but` names."""
+    model = unfilled_model(checkpoint, config, torch.device("cpu"), checkpoint.dtype)
+    named = model.named_parameters(remove_duplicate=False)
+    wanted = {parameter for name, parameter in named if any(is_within(name, module) for module in but)}
+    for p in model.parameters():
+        p.data = torch.empty_like(p, device=device) if p in wanted else hollow_like(p, device)
+    fill(checkpoint, {n: s for n, s in whole_shards(model).items() if model.get_parameter(n) in wanted})
+    return model
+
+
+def fill(checkpoint: Checkpoint, shards: Mapping[str, Shard]) -> None:
+    """Files are mapped, so only the parts that the shards cover are read."""
     filled_by: dict[int, str] = {}
-    for name, place in checkpoint.places(model.state_dict()).items():
+    for name, piece in checkpoint.pieces(shards).items():
+        if (place := piece.values) is None:
+            continue
         # Moving first leaves any transposition to the device, which is far quicker at it.
-        stored = checkpoint.read(name).to(device)
+        stored = piece.box.of(checkpoint.read(name)).to(place.device)
         first = filled_by.setdefault(place.data_ptr(), name)
         if first == name:
             place.copy_(stored)
@@ -60,7 +84,7 @@ def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.d
                 f"{checkpoint.folder}: config.json ties {name} to {first}, but their stored values differ. "
                 "Set tie_word_embeddings to false there."
             )
-    return model
+        pulse.beat()
 
 
 def _check_shapes(checkpoint: Checkpoint, places: Mapping[str, torch.Tensor]) -> None:

@@ -10,7 +10,6 @@ from tigon.data.loader import LoadedStep
 from tigon.train.history import StepRecord
 from tigon.train.schedule import Schedule
 from tigon.train.step import StepResult, TrainingStep
-from tigon.train.throughput import FlopCounter
 
 
 class StepQueue:
@@ -24,7 +23,6 @@ class StepQueue:
         report: Callable[[StepRecord], None],
     ) -> None:
         self._step, self._schedule, self._device, self._report = step, schedule, device, report
-        self._count_flops = FlopCounter(step.model)
         self._in_flight: deque[_QueuedStep] = deque()
 
     def add(self, loaded: LoadedStep) -> None:
@@ -36,9 +34,9 @@ class StepQueue:
             planned.number,
             planned.epoch,
             self._schedule.learning_rate * factor,
-            sum(batch.tokens for batch in batches),
-            sum(map(self._count_flops, batches)),
-            samples=sum(len(batch.sample_lengths) for batch in batches),
+            result.work.tokens,
+            result.work.flops,
+            samples=result.work.samples,
         )
         self._in_flight.append(_QueuedStep(record, result))
         while self._in_flight and (len(self._in_flight) > 1 or self._in_flight[0].is_done()):

@@ -38,10 +38,14 @@ class Adapters:
     peft_model: Any  # It wraps the model, which was changed in place.
     notes: list[str]
 
-    def tensors(self) -> dict[str, Tensor]:
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """For each key in PEFT's file, the model's name for that parameter."""
         from peft import get_peft_model_state_dict
 
-        return dict(get_peft_model_state_dict(self.peft_model, save_embedding_layers=False))
+        by_place = {p.data_ptr(): name for name, p in self.peft_model.get_base_model().named_parameters()}
+        stored = get_peft_model_state_dict(self.peft_model, save_embedding_layers=False)
+        return {key: by_place[tensor.data_ptr()] for key, tensor in stored.items()}
 
     @contextmanager
     def disabled(self) -> Iterator[nn.Module]:
@@ -144,7 +148,7 @@ def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
         raise TigonError(f"{place} does not fit this model ({cause}). {advice}") from error
     adapters = Adapters(peft_model, [f"LoRA goes on from {folder}"])
     # PEFT skips factors that it has no place for. Older adapters name each expert, and are converted.
-    known = adapters.tensors()
+    known = adapters.names
     banks = {name.partition(".experts.")[0] for name in known if ".experts." in name}
     unused = {name for name in stored if name not in known and name.partition(".experts.")[0] not in banks}
     if unused := {name for name in unused if ".lora_" in name}:

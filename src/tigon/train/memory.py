@@ -41,9 +41,25 @@ class _StackShape(NamedTuple):
     top_k: int = 1
     rows: int = 0
     attended_pairs: int = 0
+    guest_rows: int = 0
 
-    def holding(self, lengths: Sequence[int], *, causal: bool) -> "_StackShape":
-        return self._replace(rows=sum(lengths), attended_pairs=sum(n * n for n in lengths) // (1 + causal))
+    def holding(self, lengths: Sequence[int], ranks: int, *, causal: bool) -> "_StackShape":
+        pairs = sum(n * n for n in lengths) // (1 + causal)
+        # The tower's ranks take whole frames.
+        rows = max(-(-sum(lengths) // ranks), 0 if causal else max(lengths, default=0))
+        return self._replace(rows=rows, attended_pairs=pairs // ranks)
+
+
+class Portion(NamedTuple):
+    """What one rank has of a model and of each micro-batch."""
+
+    layers: Sequence[int] | None = None
+    is_first: bool = True
+    is_last: bool = True
+    sharing: int = 1
+    ways: int = 1
+    guests: float = 0.0  # rows from other ranks that a layer keeps, for each of its own
+    in_flight: int = 1
 
 
 @dataclass(frozen=True)
@@ -74,16 +90,21 @@ def room_on(device: torch.device) -> int:
 class Planner:
     """It reads `requires_grad` once, at construction."""
 
-    def __init__(self, model: Any, settings: StepSettings, device: torch.device) -> None:
+    def __init__(
+        self, model: Any, settings: StepSettings, device: torch.device, portion: Portion | None = None
+    ) -> None:
+        self._portion = portion = portion or Portion()
         text = getattr(model.model, "language_model", model.model)
-        tower = getattr(model.model, "visual", None)
-        self.blocks: list[nn.Module] = [*(tower.blocks if tower else ()), *text.layers]
-        self._layers = _reached(text.layers, [text.embed_tokens, *([tower] if tower else [])])
+        tower = getattr(model.model, "visual", None) if portion.is_first else None
+        layers = [text.layers[index] for index in portion.layers or range(len(text.layers))]
+        self.blocks: list[nn.Module] = [*(tower.blocks if tower else ()), *layers]
+        before = [text.embed_tokens, *([tower] if tower else [])]
+        self._layers = _reached(layers, before) if portion.layers is None else layers
         self._vision_blocks = _reached(tower.blocks, [tower.patch_embed, tower.pos_embed]) if tower else []
         self._text = _text_shape(text.config, len(self._layers))
         self._vision = _vision_shape(tower.config, len(self._vision_blocks)) if tower else _StackShape()
         self._element_bytes = 4 if settings.precision == "fp32" else 2
-        self._vocabulary = text.config.vocab_size
+        self._vocabulary = text.config.vocab_size // portion.ways
         self._head_trains = active_copy(model.lm_head).weight.requires_grad
         self._patch_width = tower.patch_embed.proj.weight[0].numel() if tower else 0
         self._mergers = 1 + len(tower.deepstack_merger_list) if tower else 0
@@ -92,21 +113,28 @@ class Planner:
         )
         self._level = None if settings.recompute == "auto" else Recompute[settings.recompute.upper()].value
         self._offloads = None if settings.offload == "auto" else settings.offload in ("activations", "all")
+        if portion.in_flight > 1:  # Offloading follows one micro-batch at a time.
+            self._offloads = False
 
     def plan(self, batch: BatchCounts, room: int) -> Plan:
-        vision = self._vision.holding(batch.frame_lengths, causal=False)
+        portion = self._portion
+        frames = batch.frame_lengths if portion.is_first else ()
+        vision = self._vision.holding(frames, portion.sharing, causal=False)
+        text = self._text.holding(batch.sample_lengths, portion.sharing, causal=True)
+        labelled = min(batch.labelled, text.rows * portion.ways) * portion.is_last
         blocks = [*self._layers, *(self._vision_blocks if vision.rows else ())]
         shape = [
-            *self._text.holding(batch.sample_lengths, causal=True),
+            *text._replace(guest_rows=int(text.rows * portion.guests)),
             *(vision if vision.rows else _StackShape()),
             self._element_bytes,
             self._vocabulary,
-            batch.labelled,
-            chunk_rows_for(batch.labelled, self._text.width, self._element_bytes, self._head_trains),
+            labelled,
+            chunk_rows_for(labelled, self._text.width, self._element_bytes, self._head_trains),
             self._head_trains,
             self._patch_width,
             self._mergers,
             self._gathers,
+            portion.in_flight,
         ]
         levels, offloads, needed = kernels.plan_saving(
             list(map(int, shape)), room, self._level, self._offloads
@@ -119,7 +147,7 @@ def _trains(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
-def _reached(stack: nn.ModuleList, before: Sequence[nn.Module]) -> list[nn.Module]:
+def _reached(stack: Sequence[nn.Module], before: Sequence[nn.Module]) -> list[nn.Module]:
     """The blocks that the backward pass goes through."""
     blocks = list(stack)
     if any(map(_trains, before)):

@@ -1,6 +1,6 @@
 """What a step minimises: the likelihood of its labels, or a preference between two replies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +13,11 @@ from tigon.models.batch import PackedBatch
 from tigon.models.passes import PASS, Pass
 from tigon.train.settings import Preference
 
+_PREFERENCE_METRICS = (
+    *(f"rewards/{name}" for name in ("chosen", "rejected", "accuracies", "margins")),
+    *(f"logps/{name}" for name in ("chosen", "rejected")),
+)
+
 
 class Share(NamedTuple):
     """A micro-batch's part of the step's means."""
@@ -21,27 +26,50 @@ class Share(NamedTuple):
     accuracy: Tensor
     metrics: dict[str, Tensor]
 
+    @staticmethod
+    def nothing(device: torch.device) -> "Share":
+        loss, accuracy = torch.zeros(2, device=device)
+        return Share(loss, accuracy, {})
+
+    def plus(self, other: "Share", weight: float = 1.0) -> "Share":
+        def added(ours: Tensor, theirs: Tensor) -> Tensor:
+            return ours.add(theirs.detach(), alpha=weight)
+
+        metrics = {k: added(self.metrics.get(k, v.new_zeros(())), v) for k, v in other.metrics.items()}
+        return Share(
+            added(self.loss, other.loss), added(self.accuracy, other.accuracy), {**self.metrics, **metrics}
+        )
+
 
 class Objective(Protocol):
+    metrics: Sequence[str]
+    passes: int  # of a model, for each micro-batch
+
     def count(self, batch: PackedBatch) -> int:
         """Its part of what the step's sums are divided by."""
 
-    def share(self, model: Any, current: Pass, total: int) -> Share: ...
+    def share(self, model: Any, current: Pass, total: int) -> Share:
+        """Over all ranks that share the micro-batch, it adds up to the whole. Only the last stage has any."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Likelihood:
     dynamic: bool = False  # DFT: each token's loss is weighted by its own probability.
+    metrics: Sequence[str] = ()
+    passes: int = 1
 
     def count(self, batch: PackedBatch) -> int:
         return batch.labelled
 
     def share(self, model: Any, current: Pass, total: int) -> Share:
+        total *= current.peers.ways
         if not self.dynamic:
             loss = model(num_items_in_batch=total, skip_logits=True, **{PASS: current}).loss
-            assert current.correct is not None
+            if current.correct is None:
+                return Share.nothing(current.outgoing[0].device)
             return Share(loss, current.correct / total, {})
-        log_probs = _log_probs(model, current)
+        if (log_probs := _log_probs(model, current)) is None:
+            return Share.nothing(current.outgoing[0].device)
         loss = -(log_probs.detach().exp() * _weighted(log_probs, current.batch)).sum() / total
         return Share(loss, torch.zeros_like(loss), {})
 
@@ -53,37 +81,44 @@ class Preferring:
         self, settings: Preference, reference: Callable[[], AbstractContextManager[Any]] | None
     ) -> None:
         self._settings, self._reference = settings, reference
+        self.metrics: Sequence[str] = _PREFERENCE_METRICS
+        self.passes = 2 if reference else 1
 
     def count(self, batch: PackedBatch) -> int:
         return len(batch.sample_lengths) // 2
 
     def share(self, model: Any, current: Pass, total: int) -> Share:
-        settings, batch = self._settings, current.batch
-        baseline: Tensor | float = 0.0
+        settings, compared, known = self._settings, Pass(current.batch), None
         if self._reference:
+            half = len(current.incoming) // 2
+            current.incoming, compared.incoming = current.incoming[:half], current.incoming[half:]
+            compared.layers, compared.peers = current.layers, current.peers
             with torch.no_grad(), self._reference() as reference:
-                baseline = _by_reply(_log_probs(reference, Pass(batch)), batch)[settings.averages]
-        sums, means = _by_reply(_log_probs(model, current), batch)
+                known = _log_probs(reference, compared)
+        if (log_probs := _log_probs(model, current)) is None:
+            current.outgoing = [*current.outgoing, *compared.outgoing]
+            return Share.nothing(current.outgoing[0].device)
+        total *= current.peers.size
+        baseline = 0.0 if known is None else _by_reply(known, current)[settings.averages]
+        sums, means = _by_reply(log_probs, current)
         scores = means if settings.averages else sums
         losses = _losses(settings, *(scores - baseline).unbind(1)) - settings.sft_weight * means[:, 0]
 
-        rewards = settings.beta * (scores.detach() - baseline)
-        figures = {
-            "rewards/chosen": rewards[:, 0],
-            "rewards/rejected": rewards[:, 1],
-            "rewards/accuracies": (rewards[:, 0] > rewards[:, 1]).float(),
-            "rewards/margins": rewards[:, 0] - rewards[:, 1],
-            "logps/chosen": scores.detach()[:, 0],
-            "logps/rejected": scores.detach()[:, 1],
-        }
-        metrics = dict(zip(figures, torch.stack(list(figures.values())).sum(1) / total, strict=True))
+        chosen, rejected = (settings.beta * (scores.detach() - baseline)).unbind(1)
+        figures = [
+            chosen,
+            rejected,
+            (chosen > rejected).float(),
+            chosen - rejected,
+            *scores.detach().unbind(1),
+        ]
+        metrics = dict(zip(self.metrics, torch.stack(figures).sum(1) / total, strict=True))
         return Share(losses.sum() / total, metrics["rewards/accuracies"], metrics)
 
 
-def _log_probs(model: Any, current: Pass) -> Tensor:
+def _log_probs(model: Any, current: Pass) -> Tensor | None:
     current.wants_log_probs = True
     model(skip_logits=True, **{PASS: current})
-    assert current.log_probs is not None
     return current.log_probs
 
 
@@ -93,12 +128,12 @@ def _weighted(log_probs: Tensor, batch: PackedBatch) -> Tensor:
     return log_probs * batch.label_weights[batch.targets.rows.index]
 
 
-def _by_reply(log_probs: Tensor, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+def _by_reply(log_probs: Tensor, current: Pass) -> tuple[Tensor, Tensor]:
     """Sums and means, each [pairs, 2]."""
-    counts = batch.labels_per_sample
-    sums = [part.sum() for part in _weighted(log_probs, batch).split(list(counts))]
+    counts = current.batch.labels_per_sample
+    sums = current.peers.sum_by_sample(_weighted(log_probs, current.batch), counts)
     means = [total / max(1, count) for total, count in zip(sums, counts, strict=True)]
-    return torch.stack(sums).view(-1, 2), torch.stack(means).view(-1, 2)
+    return sums.view(-1, 2), torch.stack(means).view(-1, 2)
 
 
 def _losses(settings: Preference, chosen: Tensor, rejected: Tensor) -> Tensor:

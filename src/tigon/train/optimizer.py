@@ -4,29 +4,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import groupby
 from threading import Event
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from tigon.errors import TigonError
 from tigon.ops.library import kernels
-from tigon.ops.sinks import GradientBuffer, collecting
+from tigon.ops.sinks import GradientBuffer, collecting, side_by_side
 
 STATE_KINDS = ("first_moment", "second_moment", "master")
 
-_ALIGNMENT = 128  # elements
 
-
-def _side_by_side(parameters: Sequence[Tensor], wide: bool) -> list[Tensor]:
-    """Zeros for each parameter. Neighbours share a storage, so that one product can fill q, k and v."""
-    tensors = []
-    for (dtype, _), run in groupby(parameters, lambda p: (torch.float32 if wide else p.dtype, p.shape[1:])):
-        neighbours = list(run)
-        sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in neighbours]
-        places = neighbours[0].new_zeros(sum(sizes), dtype=dtype).split(sizes)
-        tensors += [place[: p.numel()].view(p.shape) for place, p in zip(places, neighbours, strict=True)]
-    return tensors
+def _new_gradients(parameters: Sequence[Tensor], wide: bool) -> list[GradientBuffer]:
+    runs = groupby(parameters, lambda p: (torch.float32 if wide else p.dtype, p.shape[1:]))
+    return [GradientBuffer(place) for (dtype, _), run in runs for place in side_by_side(list(run), dtype)[1]]
 
 
 class ParameterState(NamedTuple):
@@ -41,7 +32,8 @@ class AdamW:
 
     With master weights, each narrow parameter has an fp32 copy, and its gradient and moments are fp32.
     Without, all are in the parameter's dtype, and bf16 is rounded stochastically. `exact` may give
-    a master's first values, where they are finer than the parameter's.
+    a master's first values, where they are finer than the parameter's. A rank among others brings its
+    own `gradients`, and may have nothing to train.
     """
 
     def __init__(
@@ -53,14 +45,12 @@ class AdamW:
         max_grad_norm: float = 1.0,
         seed: int = 0,
         exact: Mapping[Tensor, Tensor] | None = None,
+        gradients: Sequence[GradientBuffer] | None = None,
     ) -> None:
-        if not entries:
-            raise TigonError(
-                "Every parameter is frozen, so there is nothing to train. Unfreeze a part of the model."
-            )
-        self.parameters, self._rates, self._decays = (list(column) for column in zip(*entries, strict=True))
+        self.parameters = [parameter for parameter, _, _ in entries]
+        self._rates, self._decays = [rate for _, rate, _ in entries], [decay for _, _, decay in entries]
         self._settings = (*betas, epsilon, max_grad_norm)
-        self.gradients = [GradientBuffer(tensor) for tensor in _side_by_side(self.parameters, master_weights)]
+        self.gradients = _new_gradients(self.parameters, master_weights) if gradients is None else gradients
         self._generator = torch.Generator().manual_seed(seed)
         starts = [
             (exact or {}).get(p, p.detach()) if master_weights and p.dtype != torch.float32 else None
@@ -94,7 +84,7 @@ class AdamW:
 
     def _counters(self, count: int) -> tuple[Sequence[Tensor], list[int]]:
         """Step counts, and seeds for the rounding."""
-        steps = torch.zeros(count, dtype=torch.int32, device=self.parameters[0].device).unbind()
+        steps = self.parameters[0].new_zeros(count, dtype=torch.int32).unbind() if count else ()
         return steps, torch.randint(2**32, (count,), generator=self._generator, device="cpu").tolist()
 
     def settle(self, module: torch.nn.Module | None = None) -> None:
@@ -114,18 +104,17 @@ class AdamW:
     def absorb(self) -> None:
         """Moves into `gradients` whatever autograd has left in `.grad`."""
         for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
-            if parameter.grad is not None:
-                (gradient.tensor.add_ if gradient.written else gradient.tensor.copy_)(parameter.grad)
-                gradient.written, parameter.grad = True, None
+            gradient.absorb(parameter)
 
     @torch.no_grad()
-    def step(self, lr_factor: float = 1.0) -> Tensor:
-        """Returns the gradients' norm before clipping. If that is not finite, nothing changes."""
+    def step(self, lr_factor: float = 1.0, norm: Tensor | None = None) -> Tensor:
+        """Returns the gradients' norm before clipping, unless given. If it is not finite, nothing changes."""
         self.absorb()
         reached = [i for i, gradient in enumerate(self.gradients) if gradient.written]
         if not reached:
-            return torch.zeros((), device=self.parameters[0].device)
-        norm: Tensor = kernels.gradient_norm([self.gradients[i].tensor for i in reached])
+            return torch.zeros((), device=self.parameters[0].device) if norm is None else norm
+        if norm is None:
+            norm = cast(Tensor, kernels.gradient_norm([self.gradients[i].tensor for i in reached]))
         if self._state_read:
             self._state_read.wait()
         self._update(norm, reached, lr_factor)

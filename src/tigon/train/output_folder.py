@@ -123,6 +123,13 @@ def occupied(folder: Path) -> Iterator[None]:
         (folder / _UNFINISHED).unlink(missing_ok=True)
 
 
+def require_occupied(folder: Path) -> None:
+    if not folder.is_dir() or folder / _UNFINISHED not in folder.iterdir():
+        raise TigonError(
+            f"output_dir: {folder} is not the folder that rank 0 sees. Use a shared file system."
+        )
+
+
 def set_aside(folder: Path, start: Path | None) -> Path | None:
     """Moves the checkpoints that do not lead up to `start` out of this run's way. Returns where to."""
     others = checkpoints_in(folder)

@@ -13,17 +13,16 @@ from tigon.train.output_folder import checkpoints_in, find_start, holds_files, r
 _MODEL_KEYS = ("model_name_or_path", "adapter_name_or_path", "ref_model")
 
 
-def preflight(config: TrainConfig) -> list[Source]:
-    """Checks the launch and the output folder, and finds the datasets' files."""
-    if (processes := os.environ.get("WORLD_SIZE", "1")) != "1":
-        raise TigonError(
-            f"WORLD_SIZE is {processes}, but training runs on one device for now. Start a single process."
-        )
+def preflight(config: TrainConfig) -> None:
+    """Checks the output folder."""
     _check_evaluation(config)
     _check_writable(config.output_dir, "output_dir")
     _check_inputs_are_safe(config)
     if start := find_start(config):
         read_state(start)
+
+
+def sources_of(config: TrainConfig) -> list[Source]:
     return find_sources(() if config.reads_cache else config.dataset, config.dataset_dir, config.media_dir)
 
 

@@ -46,11 +46,11 @@ class Speedometer:
 
 
 class ProgressDisplay:
-    def __init__(self, console: Console, history: History, device: torch.device) -> None:
+    def __init__(self, console: Console, history: History, device: torch.device, ranks: int = 1) -> None:
         self._console = console
         self._history = history
         self._device = device
-        self._peak_flops = peak_flops(device)
+        self._peak_flops = ranks * (peak_flops(device) or 0.0)
         self._speed = Speedometer()
         self._next_line_due = 0.0
         self._bar = Progress(
@@ -91,7 +91,7 @@ class ProgressDisplay:
         total = self._history.total_steps
         parts = [
             f"{record.number}/{total}",
-            f"loss {record.loss:.4f}",
+            f"loss {record.loss:.4f}" if record.tokens else "no usable row",
             f"{self._speed.per_second(lambda step: step.tokens):,.0f} tokens/s",
         ]
         if self._peak_flops:

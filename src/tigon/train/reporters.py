@@ -31,6 +31,7 @@ class Reporters:
         history: History,
         run_id: str,
         say: Callable[[str], None],
+        sends: bool = True,
     ) -> None:
         self._history, self._say = history, say
         self._sent = len(history.entries)
@@ -44,7 +45,7 @@ class Reporters:
             "wandb": partial(_WeightsAndBiases, history, config, settings, run_id),
         }
         for name, opener in openers.items():
-            if name == _LOG_FILE or name in (config.report_to or ()):
+            if sends and (name == _LOG_FILE or name in (config.report_to or ())):
                 with self._guarding(name):
                     self._open[name] = opener()
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 
 import torch
 from rich.console import Console
 
 from tigon.data.sources import Source
 from tigon.data.windows import Large
-from tigon.errors import TigonError, is_out_of_memory
+from tigon.errors import SharedError, TigonError, is_out_of_memory
+from tigon.parallel.team import SOLO, Team
 from tigon.train.config import TrainConfig
 from tigon.train.course import Course
 from tigon.train.job import Job, prepare
@@ -19,6 +21,7 @@ from tigon.train.output_folder import (
     occupied,
     remove_old_checkpoints,
     remove_superseded,
+    require_occupied,
     set_aside,
 )
 from tigon.train.progress import say
@@ -27,23 +30,33 @@ from tigon.train.stopping import StopRequest
 
 
 def train(
-    config: TrainConfig, sources: Sequence[Source], no_effect: Mapping[str, str], console: Console
+    config: TrainConfig,
+    sources: Sequence[Source],
+    no_effect: Mapping[str, str],
+    console: Console,
+    device: torch.device,
+    team: Team = SOLO,
 ) -> None:
     """A run that a signal stops raises SystemExit, with the status of a process that the signal has ended."""
-    on_gpu = not config.use_cpu and torch.cuda.is_available()
-    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-    with _explaining_out_of_memory(config, device):
-        job = prepare(config, sources, no_effect, device, console)
+    folder = config.output_dir
+    with _explaining_out_of_memory(config, device, team):
+        start = team.led(partial(find_start, config))
+        job = prepare(config, sources, no_effect, device, console, team, start)
         _check_evaluation(config, job)
-        start = find_start(config)
+        # Loading has taken long enough for another run to have come or gone.
+        if team.led(partial(find_start, config)) != start:
+            raise SharedError(
+                f"output_dir: another run has saved in {folder} since this one began. Start again."
+            )
         course = Course(config, job, start, device, console)
-        with occupied(config.output_dir), StopRequest() as stop:
-            if aside := set_aside(config.output_dir, start):
+        with team.leading(partial(occupied, folder)), StopRequest(team) as stop:
+            team.each(partial(require_occupied, folder))
+            if aside := team.led(partial(set_aside, folder, start)):
                 fate = " They go once this run saves on schedule." if course.replaces_a_run else ""
                 say(console, f"The checkpoints that this run does not follow from are now in {aside}.{fate}")
             if not course.train(stop):
                 assert stop.signal
-                _plot(config, course, console)
+                team.led(partial(_plot, config, course, console))
                 say(
                     console,
                     f"Stopped by {stop.signal.name} after step {course.history.step}. {_way_back(course)}",
@@ -75,17 +88,12 @@ def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -
         course.load_best()
     say(console, "Saving the model")
     try:
-        course.model.save(folder, {"trainer_state.json": course.trainer_state(best)})
+        course.model.save(folder, {"trainer_state.json": course.trainer_state(best)}, job.team)
     except TigonError as error:
         raise TigonError(f"{str(error).rstrip('.')}. {_way_back(course)}") from error
-    remove_results(folder)
-    # A kill may have come between the last checkpoint and the removal of the one that it displaces.
-    remove_old_checkpoints(folder, config.save_total_limit, best and best.folder)
-    if course.replaces_a_run:
-        remove_superseded(folder)
-    _plot(config, course, console)
+    job.team.led(partial(_tidy, config, course, console))
     evaluation = course.evaluate() if config.do_eval or config.eval_strategy != "no" else None
-    write_results(folder, history, seconds, course.skipped_rows, evaluation)
+    job.team.led(partial(write_results, folder, history, seconds, course.skipped_rows, evaluation))
 
     asked, reached = config.num_train_epochs, history.epoch
     is_estimate = config.max_steps <= 0 and isinstance(job.feed.order.epochs, Large)
@@ -100,6 +108,16 @@ def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -
     skipped = "".join(f", {count:,} {what} skipped" for what, count in counts if count)
     elapsed = timedelta(seconds=round(seconds))
     say(console, f"Trained on {totals.tokens:,} tokens in {elapsed}{skipped}. Saved in {folder}")
+
+
+def _tidy(config: TrainConfig, course: Course, console: Console) -> None:
+    folder, best = config.output_dir, course.saver.best
+    remove_results(folder)
+    # A kill may have come between the last checkpoint and the removal of the one that it displaces.
+    remove_old_checkpoints(folder, config.save_total_limit, best and best.folder)
+    if course.replaces_a_run:
+        remove_superseded(folder)
+    _plot(config, course, console)
 
 
 def _way_back(course: Course) -> str:
@@ -117,7 +135,7 @@ def _plot(config: TrainConfig, course: Course, console: Console) -> None:
 
 
 @contextmanager
-def _explaining_out_of_memory(config: TrainConfig, device: torch.device) -> Iterator[None]:
+def _explaining_out_of_memory(config: TrainConfig, device: torch.device, team: Team) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -134,6 +152,10 @@ def _explaining_out_of_memory(config: TrainConfig, device: torch.device) -> Iter
             remedies.append("set recompute: layer and offload: all")
         if config.cuda_graphs and device.type == "cuda":
             remedies.append("set cuda_graphs: false")
+        if team.size > 1:
+            remedies.append(
+                "raise data_shard_size or expert_parallel_size, or context_parallel_size for long samples"
+            )
         if not config.pure_bf16:
             remedies.append("set pure_bf16: true, which halves the memory for weights and optimizer state")
         remedies.append(

@@ -5,15 +5,17 @@ none of it, and its update waits until the last trained tensor has been handed t
 Frozen weights, the flush to disk and the removal of old checkpoints hold up nothing.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import NamedTuple
 
 import torch
 
+from tigon.parallel.team import Team
 from tigon.train.config import TrainConfig
 from tigon.train.optimizer import AdamW
 from tigon.train.output_folder import (
@@ -61,7 +63,9 @@ class Saver:
         optimizer: AdamW,
         device: torch.device,
         say: Callable[[str], None],
+        team: Team,
     ) -> None:
+        self._team = team.aside()
         self.last: Saved | None = None
         self.best: Best | None = None
         self._config, self._model, self._state, self._optimizer = config, model, state, optimizer
@@ -113,21 +117,34 @@ class Saver:
 
     def _write(self, save: Save, files: Files, copied: Event) -> str:
         """Returns what there is to add to the news of its success."""
-        output_dir = self._config.output_dir
+        team = self._team
         try:
-            if save.removes_superseded and free_bytes(output_dir) < size_of(files):
-                remove_superseded(output_dir)  # Or they would keep this run from ever saving.
-            with draft_in(output_dir) as draft:
-                if save.state is not None:
-                    (draft / STATE_FOLDER).mkdir()
+            with team.leading(partial(self._draft, save, files)) as draft:
                 with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-                    write_files(draft, files, copied.set)
-                self._model.describe(draft, {"trainer_state.json": save.trainer_state})
-                if save.state is not None:
-                    write_json(draft / STATE_FILE, {"format_version": FORMAT_VERSION, **save.state})
-                publish_folder(draft, checkpoint_folder(output_dir, save.step))
+                    write_files(draft, files, copied.set, team)
+                team.led(partial(self._publish, save, draft))
         finally:
             copied.set()
+        return team.led(partial(self._tidy, save))
+
+    @contextmanager
+    def _draft(self, save: Save, files: Files) -> Iterator[Path]:
+        output_dir = self._config.output_dir
+        if save.removes_superseded and free_bytes(output_dir) < size_of(files):
+            remove_superseded(output_dir)  # Or they would keep this run from ever saving.
+        with draft_in(output_dir) as draft:
+            if save.state is not None:
+                (draft / STATE_FOLDER).mkdir()
+            yield draft
+
+    def _publish(self, save: Save, draft: Path) -> None:
+        self._model.describe(draft, {"trainer_state.json": save.trainer_state})
+        if save.state is not None:
+            write_json(draft / STATE_FILE, {"format_version": FORMAT_VERSION, **save.state})
+        publish_folder(draft, checkpoint_folder(self._config.output_dir, save.step))
+
+    def _tidy(self, save: Save) -> str:
+        output_dir = self._config.output_dir
         try:
             if save.removes_old:
                 best = save.best.folder if save.best else None

@@ -3,18 +3,21 @@
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from tigon.errors import TigonError
+from tigon.errors import SharedError, TigonError
+from tigon.parallel.shards import Shard
+from tigon.parallel.team import SOLO, Team
 from tigon.train import lora
 from tigon.train.checkpoint import INDEX_FILE, Checkpoint, StoredTensor
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES
 from tigon.train.publishing import complete_model, draft_in, publish_model, write_json
-from tigon.train.tensor_files import Entry, Files, entry_of, require_finite, shard, size_of, write_files
+from tigon.train.tensor_files import Entry, Files, entry_of_shard, require_finite, shard, size_of, write_files
 
 SHARD_BYTES = 2**32
 
@@ -24,7 +27,7 @@ class ModelFiles:
 
     def __init__(
         self,
-        model: torch.nn.Module,
+        shards: Mapping[str, Shard],
         source: Checkpoint,
         adapters: lora.Adapters | None = None,
         base_model: str = "",
@@ -32,11 +35,18 @@ class ModelFiles:
     ) -> None:
         self._source, self._adapters, self._base_model = source, adapters, base_model
         if adapters:
-            self.entries = {name: entry_of(t, trains=True) for name, t in adapters.tensors().items()}
+            pieces = {key: shards[name] for key, name in adapters.names.items()}
+            self.entries = {key: entry_of_shard(piece, piece.dtype) for key, piece in pieces.items()}
             self.files = {lora.WEIGHT_FILE: self.entries}
         else:
-            self.entries = _model_entries(model, source)
+            pieces = source.pieces(shards)
+            self.entries = {name: _model_entry(name, pieces.get(name), source) for name in source.tensors}
             self.files = shard(self.entries, "model", shard_bytes)
+        # The files have the source's dtypes, which may be narrower than those that train.
+        dtypes = [(piece, self.entries[key].dtype) for key, piece in pieces.items()]
+        self.rounded = {
+            piece.name for piece, dtype in dtypes if torch.promote_types(piece.dtype, dtype) != dtype
+        }
 
     def describe(self, folder: Path, documents: Mapping[str, object]) -> None:
         """Writes all but the tensors."""
@@ -47,10 +57,10 @@ class ModelFiles:
             (folder / "config.json").unlink()
             self._adapters.write_config(folder, self._base_model)
 
-    def save(self, output_dir: Path, documents: Mapping[str, object]) -> None:
-        with _replacing_model(output_dir) as folder:
-            self.describe(folder, documents)
-            write_files(folder, self.files)
+    def save(self, output_dir: Path, documents: Mapping[str, object], team: Team = SOLO) -> None:
+        with _explaining_failure(output_dir), team.leading(partial(_replacing_model, output_dir)) as folder:
+            team.led(partial(self.describe, folder, documents))
+            write_files(folder, self.files, lambda: None, team)
 
 
 def check_room(output_dir: Path, source: Checkpoint, needed_bytes: int, key: str = "output_dir") -> None:
@@ -67,30 +77,10 @@ def free_bytes(folder: Path) -> int:
     return shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free
 
 
-def save_model(
-    model: torch.nn.Module,
-    source: Checkpoint,
-    output_dir: Path,
-    documents: Mapping[str, object],
-    shard_bytes: int = SHARD_BYTES,
-) -> None:
-    ModelFiles(model, source, shard_bytes=shard_bytes).save(output_dir, documents)
-
-
-def save_adapters(
-    adapters: lora.Adapters,
-    source: Checkpoint,
-    base_model: str,
-    output_dir: Path,
-    documents: Mapping[str, object],
-) -> None:
-    ModelFiles(adapters.peft_model, source, adapters, base_model).save(output_dir, documents)
-
-
 @contextmanager
 def staging(source: Checkpoint, output_dir: Path, documents: Mapping[str, object]) -> Iterator[Path]:
     """A folder with the source's side files and `documents` as JSON, to add weights to."""
-    with _replacing_model(output_dir) as folder:
+    with _explaining_failure(output_dir), _replacing_model(output_dir) as folder:
         _write_side_files(source, folder, documents)
         yield folder
 
@@ -115,28 +105,28 @@ def write_weights(
 @contextmanager
 def _replacing_model(output_dir: Path) -> Iterator[Path]:
     """`output_dir` is untouched until every new file is whole, so a failed save spoils no earlier model."""
+    complete_model(output_dir)
+    with draft_in(output_dir) as folder:
+        yield folder
+        # An earlier model's leftovers would be loaded in place of the new files, or beside them.
+        patterns = (*WEIGHT_FILES, *SIDE_FILES, lora.CONFIG_FILE, lora.WEIGHT_FILE)
+        publish_model(folder, (file.name for pattern in patterns for file in output_dir.glob(pattern)))
+
+
+@contextmanager
+def _explaining_failure(output_dir: Path) -> Iterator[None]:
     try:
-        complete_model(output_dir)
-        with draft_in(output_dir) as folder:
-            yield folder
-            # An earlier model's leftovers would be loaded in place of the new files, or beside them.
-            patterns = (*WEIGHT_FILES, *SIDE_FILES, lora.CONFIG_FILE, lora.WEIGHT_FILE)
-            publish_model(folder, (file.name for pattern in patterns for file in output_dir.glob(pattern)))
-    except (OSError, SafetensorError) as error:
+        yield
+    except (OSError, SafetensorError, SharedError) as error:
         raise TigonError(f"Cannot save the model in {output_dir}: {error}") from error
 
 
-def _model_entries(model: torch.nn.Module, source: Checkpoint) -> dict[str, Entry]:
-    places = source.places(model.state_dict(keep_vars=True))
-
-    def entry(name: str, stored: StoredTensor) -> Entry:
-        place = places.get(name)
-        # A frozen weight that was cast for training would come back rounded.
-        if place is None or (not place.requires_grad and place.dtype != stored.dtype):
-            return _fetched(name, stored, source.read)
-        return entry_of(place.detach(), stored.dtype, trains=place.requires_grad)
-
-    return {name: entry(name, stored) for name, stored in source.tensors.items()}
+def _model_entry(name: str, piece: Shard | None, source: Checkpoint) -> Entry:
+    stored = source.tensors[name]
+    # A frozen weight that was cast for training would come back rounded.
+    if piece is None or (not piece.trains and piece.dtype != stored.dtype):
+        return _fetched(name, stored, source.read)
+    return entry_of_shard(piece, stored.dtype)
 
 
 def _fetched(name: str, stored: StoredTensor, fetch: Callable[[str], Tensor]) -> Entry:

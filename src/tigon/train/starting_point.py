@@ -5,20 +5,19 @@ import json
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from tigon.data.files import read_json_object
 from tigon.data.named_templates import LAYOUTS
 from tigon.errors import TigonError
-from tigon.train.checkpoint import Checkpoint, StoredTensor
+from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
-from tigon.train.loading import load_model, new_model
+from tigon.train.drawn import Drawn
 from tigon.train.lora import CONFIG_FILE
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config, read_tokenizer
 
@@ -58,22 +57,17 @@ class StartingPoint:
         if added or ends_anew or self.grows or own != self.folder:
             self.folder = side_files(self, self.folder, self.model_config, self.tokenizer)
 
-    def stored(self) -> Checkpoint | None:
-        if self._config.train_from_scratch:
-            return None
+    def weights(self, device: torch.device) -> Checkpoint:
+        config = self._config
+        if config.train_from_scratch:
+            dtype = torch.float32 if config.step_precision == "fp32" else torch.bfloat16
+            return Drawn(self.model_config, self.folder, dtype, device, config.seed, self)
         checkpoint = Checkpoint(find_model(self._config.model_name_or_path, WEIGHT_FILES))
         return (
             checkpoint
             if self.folder == self.original
             else Grown(checkpoint, self.folder, self.model_config, self)
         )
-
-    def load(self, stored: Checkpoint | None, device: torch.device) -> tuple[PreTrainedModel, Checkpoint]:
-        if stored:
-            return load_model(stored, self.model_config, device), stored
-        model = new_model(self.model_config, self.folder, device, torch.float32)
-        dtype = torch.float32 if self._config.step_precision == "fp32" else torch.bfloat16
-        return model, _Unsaved(model, self.folder, dtype, self)
 
 
 def tokenizer_folder(model: Path, adapter: Path | None) -> Path:
@@ -167,17 +161,3 @@ class Grown(Checkpoint):
         noise = torch.randn(self.tensors[name].shape[0] - len(old), old.shape[1], generator=generator)
         new = old.mean(0, dtype=torch.float32) + noise / old.shape[1] ** 0.5
         return torch.cat([old, new.to(old.dtype)])
-
-
-class _Unsaved(Checkpoint):
-    """The names and shapes under which a new model is stored. A tied weight has one."""
-
-    def __init__(self, model: PreTrainedModel, folder: Path, dtype: torch.dtype, owner: object) -> None:
-        self.folder, self._owner = folder, owner
-        self._weights: Mapping[str, torch.Tensor] = dict(model.named_parameters())
-        self.tensors = {
-            name: StoredTensor(folder, weight.shape, dtype) for name, weight in self._weights.items()
-        }
-
-    def read(self, name: str) -> torch.Tensor:
-        return self._weights[name].detach().to("cpu", self.tensors[name].dtype, copy=True)

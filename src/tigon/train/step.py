@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ from tigon.models.head import balance_loss
 from tigon.models.holding import Holding
 from tigon.models.passes import Pass
 from tigon.models.patcher import accelerate
+from tigon.ops.sinks import GradientBuffer
+from tigon.parallel.shards import Shard, whole_shards
 from tigon.train.graphs import Graphs
 from tigon.train.groups import group_parameters
 from tigon.train.host_optimizer import HostAdamW
@@ -26,7 +28,7 @@ from tigon.train.objectives import Likelihood, Objective, Preferring, Share
 from tigon.train.offload import ActivationOffload
 from tigon.train.optimizer import AdamW
 from tigon.train.settings import Lora, StepSettings
-from tigon.train.throughput import BatchCounts, Counts
+from tigon.train.throughput import BatchCounts, Counts, FlopCounter, Work
 
 __all__ = ["StepResult", "StepSettings", "TrainingStep"]
 
@@ -38,7 +40,8 @@ class StepResult(NamedTuple):
     loss: Tensor
     grad_norm: Tensor  # before clipping
     accuracy: Tensor
-    metrics: Mapping[str, Tensor] = {}  # More figures to log, such as DPO's rewards.
+    metrics: Mapping[str, Tensor]  # More figures to log, such as DPO's rewards.
+    work: Work
 
 
 class TrainingStep:
@@ -60,6 +63,7 @@ class TrainingStep:
         self.adapters = add_adapters(model, method, settings) if isinstance(method, Lora) else None
         self.report = accelerate(model.train())
         self.groups = group_parameters(model, settings)
+        self.count_flops = FlopCounter(model)
         self.settings = settings
         self._device = device
         # By default cuBLAS may round the parts of a long sum to bf16.
@@ -69,15 +73,21 @@ class TrainingStep:
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
         self._objective = self._make_objective(reference)
-        self._planner = Planner(model, settings, device)
-        self.optimizer = self._make_optimizer(largest or Counts())
-        self.room = room_on(device)
+        self._set_up(largest or Counts())
         self.offload = ActivationOffload(device)
         on_gpu = device.type == "cuda"
         self._copy_stream = torch.cuda.Stream(device) if on_gpu else None
         # A wrapped module's gradients go through autograd, which a replay would leave out.
         replays = on_gpu and settings.cuda_graphs and not (self.report.skipped or self.offloads_optimizer)
-        self.graphs = Graphs(device) if replays else None
+        self.graphs = Graphs(device) if replays and self._suits_graphs else None
+
+    @property
+    def trained(self) -> dict[str, Tensor]:
+        """What the optimizer updates, by the parameters' names."""
+        return {name: p for group in self.groups if group.trains for name, p in group.parameters.items()}
+
+    def shards(self) -> Mapping[str, Shard]:
+        return whole_shards(self.model)
 
     @property
     def offloads_optimizer(self) -> bool:
@@ -100,7 +110,7 @@ class TrainingStep:
         norm = self.optimizer.step(lr_factor)
         if settles:
             self.settle()
-        return StepResult(loss, norm, accuracy, metrics)
+        return StepResult(loss, norm, accuracy, metrics, self.count_flops.work(batches))
 
     def settle(self) -> None:
         self.optimizer.settle()
@@ -110,37 +120,51 @@ class TrainingStep:
         return self._accumulate(batches)[:2]
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[PackedBatch]) -> dict[str, float]:
+    def evaluate(self, steps: Iterable[Sequence[PackedBatch]]) -> dict[str, float]:
         self.settle()
-        sums, count = self._nothing(), 0
+        sums, count = Share.nothing(self._device), 0
         self.model.eval()
         try:
-            for batch in batches:
-                current = Pass(self._on_device(batch), label_smoothing=self.settings.label_smoothing)
-                sums = _added(sums, self._objective.share(self.model, current, 1))
-                count += self._objective.count(batch)
+            for batches in steps:
+                share, counted = self._score(batches)
+                sums, count = sums.plus(share), count + counted
         finally:
             self.model.train()
         figures = {"loss": sums.loss} | (
-            sums.metrics or ({} if self.settings.dynamic_loss else {"accuracy": sums.accuracy})
+            sums.metrics or ({"accuracy": sums.accuracy} if self._has_accuracy else {})
         )
         return {f"eval_{name}": value.item() / (count or torch.nan) for name, value in figures.items()}
 
     def gradients(self) -> dict[str, Tensor]:
         """What `accumulate` has added up since the last update, unclipped."""
-        names = (name for group in self.groups if group.trains for name in group.parameters)
-        pairs = zip(names, self.optimizer.gradients, strict=True)
+        pairs = zip(self.trained, self.optimizer.gradients, strict=True)
         return {name: gradient.tensor for name, gradient in pairs if gradient.written}
+
+    @property
+    def _has_accuracy(self) -> bool:
+        return not self.settings.dynamic_loss
+
+    @property
+    def _suits_graphs(self) -> bool:
+        return True
+
+    def _score(self, batches: Sequence[PackedBatch]) -> tuple[Share, int]:
+        """Sums, and what they are to be divided by."""
+        sums = Share.nothing(self._device)
+        for batch in batches:
+            current = Pass(self._on_device(batch), label_smoothing=self.settings.label_smoothing)
+            sums = sums.plus(self._objective.share(self.model, current, 1))
+        return sums, sum(map(self._objective.count, batches))
 
     def _accumulate(self, batches: Sequence[PackedBatch]) -> Share:
         """The loss is a sum over labelled tokens, or over pairs, divided once by their number."""
         total = max(1, sum(map(self._objective.count, batches)))
         balance = self.settings.moe_aux_loss_coef / max(1, len(batches))
-        sums = self._nothing()
+        sums = Share.nothing(self._device)
         self.optimizer.settle_all_but_blocks()
         with self.optimizer.collecting():
             for batch in batches:
-                with self._pass_over(batch, needs_load=balance != 0) as current:
+                with self._pass_over(batch, self.plan(batch), needs_load=balance != 0) as current:
                     share = self._objective.share(self.model, current, total)
                     if current.loads:
                         share = share._replace(
@@ -151,12 +175,8 @@ class TrainingStep:
                     if share.loss.requires_grad:
                         share.loss.backward()
                         self.optimizer.absorb()
-                sums = _added(sums, share)
+                sums = sums.plus(share)
         return sums
-
-    def _nothing(self) -> Share:
-        loss, accuracy = torch.zeros(2, device=self._device)
-        return Share(loss, accuracy, {})
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -177,41 +197,59 @@ class TrainingStep:
             return Preferring(preference, self.adapters.disabled)
         frozen = (reference or copy.deepcopy(self.model)).to(self._device).requires_grad_(False).eval()
         accelerate(frozen)
-        self._cast(frozen)
-        return Preferring(preference, lambda: nullcontext(frozen))
+        return Preferring(preference, partial(nullcontext, self._as_reference(frozen)))
 
-    def _make_optimizer(self, largest: BatchCounts) -> AdamW:
-        settings = self.settings
-        entries = [
-            (p, group.learning_rate, settings.weight_decay if p.dim() > 1 else 0.0)
-            for group in self.groups
-            if group.trains
-            for p in group.parameters.values()
-        ]
-        has_masters = settings.precision == "bf16"
-        dtype = self._dtype
+    def _as_reference(self, frozen: PreTrainedModel) -> Callable[..., object]:
+        self._cast(frozen)
+        return frozen
+
+    def _set_up(self, largest: BatchCounts) -> None:
+        self._planner = Planner(self.model, self.settings, self._device)
         # Masters start from the weights as loaded, which may be finer than bf16.
-        exact = {p: p.data for p, _, _ in entries if has_masters and p.dtype != dtype}
+        exact = {p: p.data for p in self.trained.values() if self._has_masters and p.dtype != self._dtype}
         self._cast(self.model)
+        # A gradient, two moments and perhaps a master.
+        each = 16 if self._has_masters else 3 * self._dtype.itemsize
+        state_bytes = each * sum(p.numel() for p in self.trained.values())
+        room = room_on(self._device) + sum(values.nbytes for values in exact.values())
+        self.optimizer = self._make_optimizer(self._needs_host(largest, room, state_bytes), exact)
+        exact.clear()
+        self.room = room_on(self._device)
+
+    @property
+    def _has_masters(self) -> bool:
+        return self.settings.precision == "bf16"
+
+    def _needs_host(self, largest: BatchCounts, room: int, state_bytes: int) -> bool:
+        if self.settings.offload != "auto":
+            return self.settings.offload in ("optimizer", "all")
+        room -= state_bytes
+        # Moving a small state would free too little to be worth its cost.
+        return not self._planner.plan(largest, room).fits and state_bytes > _NOTABLE_SHARE * max(0, room)
+
+    def _make_optimizer(
+        self, on_host: bool, exact: Mapping[Tensor, Tensor], gradients: Sequence[GradientBuffer] | None = None
+    ) -> AdamW:
+        settings = self.settings
+        rates = {name: group.learning_rate for group in self.groups for name in group.parameters}
+        entries = [
+            (p, rates[name], settings.weight_decay if p.dim() > 1 else 0.0)
+            for name, p in self.trained.items()
+        ]
         options: dict[str, Any] = {
             "betas": (settings.adam_beta1, settings.adam_beta2),
             "epsilon": settings.adam_epsilon,
             "max_grad_norm": settings.max_grad_norm,
             "seed": settings.seed,
             "exact": exact,
+            "gradients": gradients,
         }
-        # A gradient, two moments and perhaps a master.
-        state_bytes = sum(p.numel() for p, _, _ in entries) * (16 if has_masters else 3 * dtype.itemsize)
-        room = room_on(self._device) + sum(values.nbytes for values in exact.values()) - state_bytes
-        # Moving a small state would free too little to be worth its cost.
-        is_needed = not self._planner.plan(largest, room).fits and state_bytes > _NOTABLE_SHARE * max(0, room)
-        if settings.offload in ("optimizer", "all") or (settings.offload == "auto" and is_needed):
-            return HostAdamW(entries, has_masters, blocks=self._planner.blocks, **options)
-        return AdamW(entries, has_masters, **options)
+        if on_host and entries:
+            return HostAdamW(entries, self._has_masters, blocks=self._planner.blocks, **options)
+        return AdamW(entries, self._has_masters, **options)
 
     @contextmanager
-    def _pass_over(self, batch: PackedBatch, needs_load: bool) -> Iterator[Pass]:
-        plan = self.plan(batch)
+    def _pass_over(self, batch: PackedBatch, plan: Plan, needs_load: bool) -> Iterator[Pass]:
         current = Pass(
             self._on_device(batch), needs_load=needs_load, label_smoothing=self.settings.label_smoothing
         )
@@ -249,8 +287,3 @@ class TrainingStep:
         compute.wait_stream(self._copy_stream)
         moved.record_stream(compute)
         return moved
-
-
-def _added(sums: Share, share: Share) -> Share:
-    metrics = {name: value + sums.metrics.get(name, 0) for name, value in share.metrics.items()}
-    return Share(sums.loss + share.loss.detach(), sums.accuracy + share.accuracy, metrics)

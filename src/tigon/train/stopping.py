@@ -4,16 +4,29 @@ import os
 import signal
 import threading
 from contextlib import suppress
+from signal import Signals
 from typing import Any, Self
+
+from tigon.parallel.team import SOLO, Team
 
 _NOTICE = b"\nStopping after this step, with a checkpoint. Ctrl-C now stops at once, without one.\n"
 _SHOW_CURSOR = b"\x1b[?25h"
 
 
 class StopRequest:
-    def __init__(self) -> None:
-        self.signal: signal.Signals | None = None
-        self._earlier_handlers: dict[signal.Signals, Any] = {}
+    def __init__(self, team: Team = SOLO) -> None:
+        self._team = team
+        self._received: Signals | None = None
+        self._agreed: Signals | None = None
+        self._earlier_handlers: dict[Signals, Any] = {}
+
+    @property
+    def signal(self) -> Signals | None:
+        """Among several ranks, it changes only when they agree."""
+        return self._received if self._team.size == 1 else self._agreed
+
+    def agree(self) -> None:
+        self._agreed = next(filter(None, self._team.gather(self._received)), None)
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # No other may set a handler.
@@ -27,10 +40,11 @@ class StopRequest:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _receive(self, number: int, frame: object) -> None:
-        if self.signal:
+        if self._received:
             return
-        self.signal = signal.Signals(number)
+        self._received = Signals(number)
         # The kernel can end a process that is stuck in a driver, as Python cannot, and a kill spoils no file.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         with suppress(OSError):  # The interrupted code may be inside print, which is not re-entrant.
-            os.write(2, _NOTICE + (_SHOW_CURSOR if os.isatty(2) else b""))
+            if self._team.leads:
+                os.write(2, _NOTICE + (_SHOW_CURSOR if os.isatty(2) else b""))

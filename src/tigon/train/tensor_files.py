@@ -8,12 +8,16 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from tigon import pulse
 from tigon.errors import TigonError
+from tigon.parallel.shards import Box, Shard
+from tigon.parallel.team import SOLO, Team
 
 BUFFER_BYTES = 2**23
 
@@ -35,6 +39,8 @@ class Entry:
     dtype: torch.dtype
     parts: Callable[[], Sequence[Tensor]]  # Its values in order, on any device, in any layout and dtype.
     trains: bool = False  # The parts are the very memory that an update changes.
+    box: Box | None = None  # that the parts fill, if not all of it
+    is_ours: bool | None = None  # Whether this rank writes its parts. By default the first does.
 
     @property
     def nbytes(self) -> int:
@@ -46,6 +52,12 @@ Files = dict[str, dict[str, Entry]]
 
 def entry_of(tensor: Tensor, dtype: torch.dtype | None = None, *, trains: bool = False) -> Entry:
     return Entry(tensor.shape, dtype or tensor.dtype, lambda: [tensor.detach()], trains)
+
+
+def entry_of_shard(piece: Shard, dtype: torch.dtype, parts: Sequence[Tensor] | None = None) -> Entry:
+    """With `parts`, of other values in the shard's place."""
+    held = [] if piece.values is None else parts or [piece.values]
+    return Entry(piece.shape, dtype, lambda: held, piece.trains, piece.box, piece.is_original and bool(held))
 
 
 def shard(entries: Mapping[str, Entry], stem: str, shard_bytes: int) -> Files:
@@ -66,26 +78,52 @@ def size_of(files: Files) -> int:
     return sum(entry.nbytes for entries in files.values() for entry in entries.values())
 
 
-def write_files(folder: Path, files: Files, copied: Callable[[], None] = lambda: None) -> None:
+def write_files(
+    folder: Path, files: Files, copied: Callable[[], None] = lambda: None, team: Team = SOLO
+) -> None:
+    """Each rank writes its parts straight into their places, so no file shows how they were divided."""
+
+    def write_ours() -> None:
+        with ExitStack() as stack:
+            # Opened only to write, an NFS client sends just the bytes that it was given, never whole pages.
+            descriptors = {}
+            for name in files:
+                descriptors[name] = os.open(folder / name, os.O_WRONLY)
+                stack.callback(os.close, descriptors[name])
+            write_parts(descriptors, files, copied, team.leads)
+            for descriptor in descriptors.values():
+                os.fsync(descriptor)
+                pulse.beat()
+
+    team.led(partial(_create, folder, files))
+    team.each(write_ours)
+
+
+def write_parts(
+    descriptors: Mapping[str, int], files: Files, copied: Callable[[], None], leads: bool
+) -> None:
     """What trains is written first. Once `copied` is called, it is free to change."""
+    buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu")
+    offsets = {file_name: _lay_out(entries)[1] for file_name, entries in files.items()}
+    for trains in (True, False):
+        for file_name, entries in files.items():
+            for name, entry in entries.items():
+                if entry.trains == trains and (leads if entry.is_ours is None else entry.is_ours):
+                    buffer = _write_entry(
+                        name, entry, descriptors[file_name], offsets[file_name][name], buffer
+                    )
+        if trains:
+            copied()
+
+
+def _create(folder: Path, files: Files) -> None:
     if (free := shutil.disk_usage(folder).free) < (needed := size_of(files)):
         raise OSError(
             errno.ENOSPC, f"{needed / 2**30:.2f} GiB are needed and {free / 2**30:.2f} GiB are free"
         )
-    buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu")
-    with ExitStack() as stack:
-        placed = []
-        for file_name, entries in files.items():
-            descriptor = stack.enter_context((folder / file_name).open("wb", buffering=0)).fileno()
-            header, offsets = _lay_out(entries)
-            _write_at(descriptor, 0, memoryview(header))
-            placed += [(name, entry, descriptor, offsets[name]) for name, entry in entries.items()]
-        for trains in (True, False):
-            for name, entry, descriptor, offset in placed:
-                if entry.trains == trains:
-                    buffer = _write_entry(name, entry, descriptor, offset, buffer)
-            if trains:
-                copied()
+    for name, entries in files.items():
+        with (folder / name).open("wb") as file:
+            file.truncate(file.write(_lay_out(entries)[0]) + size_of({name: entries}))
 
 
 def require_finite(name: str, tensor: Tensor) -> None:
@@ -116,7 +154,8 @@ def _lay_out(entries: Mapping[str, Entry]) -> tuple[bytes, dict[str, int]]:
 
 def _write_entry(name: str, entry: Entry, descriptor: int, offset: int, buffer: Tensor) -> Tensor:
     """Returns the buffer, which is pinned from the first tensor on a GPU."""
-    end = offset + entry.nbytes
+    size, runs = entry.dtype.itemsize, (entry.box or Box.whole(entry.shape)).runs()
+    run = range(0)
     for part in entry.parts():
         if part.is_cuda and not buffer.is_pinned():
             buffer = buffer.pin_memory()
@@ -130,8 +169,15 @@ def _write_entry(name: str, entry: Entry, descriptor: int, offset: int, buffer: 
             )
             if entry.trains and entry.dtype.is_floating_point:
                 require_finite(name, values)
-            offset = _write_at(descriptor, offset, raw.numpy().data)
-    if offset != end:
+            data = raw.numpy().data
+            while data and (run := run or next(runs, run)):
+                taken = min(len(run), len(data) // size)
+                _write_at(descriptor, offset + run.start * size, data[: taken * size])
+                run, data = run[taken:], data[taken * size :]
+            pulse.beat()
+            if data:
+                raise RuntimeError(f"{name} has more values than its shape {list(entry.shape)} holds")
+    if run or next(runs, None):
         raise RuntimeError(f"{name} does not have the shape {list(entry.shape)} that it is stored as")
     return buffer
 
@@ -147,8 +193,7 @@ def _chunks(tensor: Tensor, most: int) -> Iterator[Tensor]:
             yield from _chunks(row, most)
 
 
-def _write_at(descriptor: int, offset: int, data: memoryview) -> int:
+def _write_at(descriptor: int, offset: int, data: memoryview) -> None:
     while data:
         written = os.pwrite(descriptor, data, offset)
         data, offset = data[written:], offset + written
-    return offset

@@ -54,6 +54,12 @@ class Counts(NamedTuple):
     frame_lengths: Sequence[int] = ()
 
 
+class Work(NamedTuple):
+    tokens: int = 0
+    flops: float = 0.0
+    samples: int = 0
+
+
 class FlopCounter:
     """Counts the necessary FLOPs of a batch's forward and backward pass.
 
@@ -88,6 +94,10 @@ class FlopCounter:
             + self._text.flops(batch.sample_lengths)
             + self._per_label * batch.labelled
         )
+
+    def work(self, batches: Sequence[BatchCounts]) -> Work:
+        lengths = [length for batch in batches for length in batch.sample_lengths]
+        return Work(sum(lengths), sum(map(self, batches)), len(lengths))
 
     def _add_vision(self, tower: Any) -> bool:
         """Counts the tower and its mergers; says whether their output needs a gradient."""

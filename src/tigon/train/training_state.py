@@ -1,17 +1,21 @@
-"""The tensors that make a resume exact: keyed by parameter name, and the same for either optimizer."""
+"""The tensors that make a resume exact: keyed by parameter name, and the same for any optimizer or layout."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tigon import pulse
 from tigon.errors import TigonError
+from tigon.parallel.team import SOLO, Team
+from tigon.train.optimizer import STATE_KINDS, ParameterState
 from tigon.train.output_folder import STATE_FOLDER, damaged
 from tigon.train.saving import SHARD_BYTES, ModelFiles
 from tigon.train.step import TrainingStep
-from tigon.train.tensor_files import Entry, Files, entry_of, shard
+from tigon.train.tensor_files import Entry, Files, entry_of, entry_of_shard, shard
 
 _RANDOM = "random/"
 
@@ -19,47 +23,68 @@ _RANDOM = "random/"
 class TrainingState:
     """Views of all that training changes. The device must be idle when they are read or overwritten."""
 
-    def __init__(self, step: TrainingStep, model: ModelFiles, device: torch.device) -> None:
-        self._device = device
+    def __init__(
+        self, step: TrainingStep, model: ModelFiles, device: torch.device, team: Team = SOLO
+    ) -> None:
+        self._device, self._team = device, team
         self._stored_weights = {name: entry for name, entry in model.entries.items() if entry.trains}
-        trained = {name: p for group in step.groups if group.trains for name, p in group.parameters.items()}
-        self._exact_weights = {
-            f"{name}/weight": entry_of(trained[name], trains=True)
-            for name in _not_stored_exactly(trained, self._stored_weights)
-        }
-        states = step.optimizer.state()
-        self._updates = {f"{name}/updates": states[parameter].updates for name, parameter in trained.items()}
-        self._optimizer = {
-            f"{name}/{kind}": Entry(parameter.shape, parts[0].dtype, parts.copy, trains=True)
-            for name, parameter in trained.items()
-            for kind, parts in states[parameter].values.items()
-        } | {name: entry_of(counts[0], trains=True) for name, counts in self._updates.items()}
+        shards, trained, states = step.shards(), step.trained, step.optimizer.state()
+        precision = step.settings.precision
+        dtype = torch.bfloat16 if precision == "pure_bf16" else torch.float32
+        self._entries: dict[str, Entry] = {}
+        self._updates = []
+        for name in (name for group in step.groups if group.trains for name in group.parameters):
+            piece = shards[name]
+            state = states[trained[name]] if name in trained else ParameterState({}, [])
+            if name in model.rounded:
+                self._entries[f"{name}/weight"] = entry_of_shard(piece, piece.dtype)
+            # A sharded weight has no master but itself, so that must be restored last.
+            for kind in STATE_KINDS[: 2 + (precision == "bf16")]:
+                self._entries[f"{name}/{kind}"] = entry_of_shard(piece, dtype, state.values.get(kind))
+            is_first = piece.is_original and not any(part.start for part in piece.box.ranges)
+            count = state.updates[:1]
+            self._entries[f"{name}/updates"] = Entry(
+                (), torch.int32, count.copy, True, None, is_first and bool(count)
+            )
+            self._updates += [state.updates] if count else []
 
     def files(self) -> Files:
         """The generators' states are taken now, and all else when it is written."""
-        random = {f"{_RANDOM}cpu": entry_of(torch.get_rng_state())}
-        if self._device.type == "cuda":
-            random[f"{_RANDOM}cuda"] = entry_of(torch.cuda.get_rng_state(self._device))
-        return shard(self._exact_weights | self._optimizer | random, f"{STATE_FOLDER}/tensors", SHARD_BYTES)
+        random = {
+            _random_name(kind, rank): replace(entry_of(state), is_ours=rank == self._team.rank)
+            for kind, state in self._generators().items()
+            for rank in range(self._team.size)
+        }
+        return shard(self._entries | random, f"{STATE_FOLDER}/tensors", SHARD_BYTES)
 
     def restore(self, checkpoint: Path) -> None:
         stored = _StoredTensors(checkpoint)
-        wanted = self._exact_weights | self._optimizer
+        wanted = self._entries
         if unused := {name for name in stored.state_names if not name.startswith(_RANDOM)} - wanted.keys():
             raise _misfit(checkpoint, f"it has {min(unused)}, for which this run has no place")
         stored.copy_into(self._stored_weights | wanted)
-        for first, *others in self._updates.values():
+        for first, *others in self._updates:
             for count in others:
                 count.copy_(first)
-        torch.set_rng_state(stored.read(f"{_RANDOM}cpu").clone())
+        # A rank that the earlier run did not have keeps its own seed.
+        for kind in self._generators():
+            if (name := _random_name(kind, self._team.rank)) in stored.state_names:
+                state = stored.read(name).clone()
+                torch.set_rng_state(state) if kind == "cpu" else torch.cuda.set_rng_state(state, self._device)
         if self._device.type == "cuda":
-            if f"{_RANDOM}cuda" in stored.state_names:
-                torch.cuda.set_rng_state(stored.read(f"{_RANDOM}cuda").clone(), self._device)
             torch.cuda.synchronize(self._device)
 
     def restore_weights(self, checkpoint: Path) -> None:
         """To the values that the checkpoint's model has. Training cannot go on afterwards."""
         _StoredTensors(checkpoint).copy_into(self._stored_weights)
+
+    def _generators(self) -> dict[str, Tensor]:
+        on_gpu = {"cuda": torch.cuda.get_rng_state(self._device)} if self._device.type == "cuda" else {}
+        return {"cpu": torch.get_rng_state(), **on_gpu}
+
+
+def _random_name(kind: str, rank: int) -> str:
+    return f"{_RANDOM}{kind}" + (f"/{rank}" if rank else "")
 
 
 class _StoredTensors:
@@ -87,20 +112,11 @@ class _StoredTensors:
             found, expected = (f"{each.dtype} {list(each.shape)}" for each in (values, entry))
             if found != expected:
                 raise _misfit(self._checkpoint, f"it has {name} as {found}, and this run as {expected}")
-            for part, piece in zip(parts, values.view(-1).split([p.numel() for p in parts]), strict=True):
-                part.copy_(piece.view(part.shape))
-
-
-def _not_stored_exactly(trained: Mapping[str, Tensor], stored: Mapping[str, Entry]) -> list[str]:
-    """The model's files have the source's dtypes, which may be narrower than those that train."""
-    exact: dict[int, bool] = {}
-    for entry in stored.values():
-        (place,) = entry.parts()
-        memory = place.untyped_storage().data_ptr()
-        exact[memory] = (
-            exact.get(memory, True) and torch.promote_types(place.dtype, entry.dtype) == entry.dtype
-        )
-    return [name for name, p in trained.items() if not exact.get(p.untyped_storage().data_ptr())]
+            if parts:
+                own = (entry.box.of(values) if entry.box else values).flatten()
+                for part, piece in zip(parts, own.split([p.numel() for p in parts]), strict=True):
+                    part.copy_(piece.view(part.shape))
+            pulse.beat()
 
 
 def _misfit(checkpoint: Path, cause: str) -> TigonError:

@@ -1,0 +1,90 @@
+"""A rank's gradients, and their sums over the ranks that hold the same weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
+
+from tigon.ops.sinks import GradientBuffer, side_by_side
+from tigon.parallel.placement import Held
+
+
+@dataclass
+class _Bucket:
+    """Gradients that lie side by side, and travel as one."""
+
+    layer: int | None  # Once the backward pass has left it, the gradients are final.
+    is_visual: bool
+    is_sharded: bool
+    groups: tuple[ProcessGroup, ...]
+    members: list[Held] = field(default_factory=list)
+    flat: Tensor = field(init=False)
+
+
+class Reducer:
+    """Buckets go in one fixed order, so ranks agree on it however early each of them sends."""
+
+    def __init__(self, trained: Sequence[Held], dtype: torch.dtype, ends: ProcessGroup | None) -> None:
+        buckets: dict[object, _Bucket] = {}
+        for held in trained:
+            is_sharded = held.values is not held.parameter
+            groups = tuple(filter(None, (held.twins, ends if held.is_tied else None)))
+            key = (held.layer, ".visual." in held.name, is_sharded, groups)
+            buckets.setdefault(key, _Bucket(*key)).members.append(held)
+        self._buckets = sorted(
+            buckets.values(), key=lambda b: 1 if b.layer is None or b.is_sharded else -b.layer
+        )
+        self.buffers: dict[str, GradientBuffer] = {}
+        for bucket in self._buckets:
+            bucket.flat, places = side_by_side([held.values for held in bucket.members], dtype)
+            for held, place in zip(bucket.members, places, strict=True):
+                self.buffers[held.name] = GradientBuffer(place)
+                if bucket.is_sharded:  # FSDP adds to a gradient that is there.
+                    whole: Any = held.parameter
+                    whole.grad = DTensor.from_local(
+                        place, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
+                    )
+        self._sent = 0
+        self._works: list[Any] = []
+
+    def begin(self) -> None:
+        self._sent = 0
+        for bucket in self._buckets:
+            if bucket.is_sharded:
+                bucket.flat.zero_()
+
+    def leave(self, layer: int) -> None:
+        """For the step's last backward pass, whose other layers then hide the sending."""
+        for bucket in self._buckets[self._sent :]:
+            if bucket.is_sharded or bucket.layer is None or bucket.layer < layer:
+                return
+            self._send(bucket)
+
+    def finish(self, *, saw_media: bool) -> None:
+        """As on one device, the tower is left alone in a step that had no image on any rank."""
+        for bucket in self._buckets[self._sent :]:
+            if saw_media or not bucket.is_visual:
+                self._send(bucket)
+            else:
+                for held in bucket.members:
+                    self.buffers[held.name].written, held.values.grad = False, None
+        while self._works:
+            self._works.pop().wait()
+
+    def _send(self, bucket: _Bucket) -> None:
+        self._sent += 1
+        for held in bucket.members:
+            buffer = self.buffers[held.name]
+            buffer.absorb(held.values)
+            if not (buffer.written or bucket.is_sharded):
+                buffer.tensor.zero_()
+            buffer.written = True
+        if bucket.flat.numel():
+            for group in bucket.groups[:-1]:
+                dist.all_reduce(bucket.flat, group=group)
+            self._works += [dist.all_reduce(bucket.flat, group=g, async_op=True) for g in bucket.groups[-1:]]

@@ -1,0 +1,77 @@
+"""Joins the job that torchrun, Slurm's srun through it, or Tigon's own launcher has started."""
+
+import os
+import socket
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from tigon.errors import SharedError, TigonError
+from tigon.parallel.launch import LAUNCHED, open_store, variable
+from tigon.parallel.team import PATIENCE, Ranks, Team
+from tigon.parallel.watch import Watch
+
+
+@contextmanager
+def joined(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tuple[Team, torch.device]]:
+    """A failure inside ends every rank's process, with one message."""
+    size, rank = variable("WORLD_SIZE"), variable("RANK")
+    if rank >= size:
+        raise TigonError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {size}.")
+    by_tigon = LAUNCHED in os.environ
+    by_agent = by_tigon or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    port = variable("MASTER_PORT")
+    store = open_store(port, timeout, hosts=rank == 0 and not by_agent)
+    store_host = "The launcher of rank 0" if by_agent else "Rank 0"
+    # A connection of its own, since one that waits for a key is locked meanwhile.
+    watch = Watch(
+        open_store(port, timeout, hosts=False), rank, size, timeout, store_host, speaks=not by_tigon
+    )
+    own_name = f"Rank {rank} on {socket.gethostname()}"
+    try:
+        device = _device(on_gpu, backend, rank)
+        backend = backend or ("nccl" if on_gpu else "gloo")
+        store.set_timeout(timedelta(seconds=2 * timeout + 60))  # The watch names whoever has not come.
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+        team = Ranks(variable("LOCAL_WORLD_SIZE", size))
+        watch.meetings = lambda: team.meetings
+        stopped = None
+        try:
+            yield team, device
+        except SystemExit as request:
+            stopped = request
+        team.gather(None)
+        watch.stop()
+        team.gather(None)  # Only now may the store go.
+    except SharedError as error:
+        watch.fail(str(error))
+    except (TigonError, OSError) as error:
+        watch.fail(f"{own_name}: {error}")
+    except KeyboardInterrupt:
+        watch.fail(f"{own_name} was interrupted")
+    except Exception as error:
+        watch.fail(
+            f"{own_name} has failed:\n{''.join(traceback.format_exception(error))}", may_be_another=True
+        )
+    dist.destroy_process_group()
+    if stopped:
+        raise stopped
+
+
+def _device(on_gpu: bool, backend: str | None, rank: int) -> torch.device:
+    if not on_gpu:
+        if backend == "nccl":
+            raise TigonError("ddp_backend: nccl needs GPUs. Remove the key.")
+        return torch.device("cpu")
+    index, count = variable("LOCAL_RANK", rank), torch.cuda.device_count()
+    if index >= count and backend != "gloo":
+        raise TigonError(
+            f"It is process {index + 1} on a node with {count} GPUs. Start one for each GPU, or set "
+            "ddp_backend: gloo to let them share."
+        )
+    torch.cuda.set_device(index % count)
+    return torch.device("cuda", index % count)

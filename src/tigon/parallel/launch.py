@@ -1,0 +1,121 @@
+"""Starts a process for each GPU of this node, and looks after them.
+
+torchrun would kill them 30 s after passing on a signal, which is too soon for a large checkpoint.
+"""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+
+from tigon.errors import TigonError
+from tigon.parallel.watch import VERDICT
+
+LAUNCHED = "TIGON_LAUNCHED"
+_USUAL_PORT = 29500
+_GRACE_SECONDS = 5.0
+
+
+def variable(name: str, default: int | None = None) -> int:
+    value = os.environ.get(name) or default
+    if value is None:
+        raise TigonError(f"WORLD_SIZE is set, but {name} is not. Start the processes with torchrun.")
+    if not str(value).isdecimal():
+        raise TigonError(f"{name} is {value!r}, but must be a whole number.")
+    return int(value)
+
+
+def open_store(port: int, timeout: float, *, hosts: bool) -> Store:
+    return _own_part(_connect(port, timeout, hosts=hosts))
+
+
+def processes_to_start(devices: int) -> int:
+    """0 where this process is to train by itself."""
+    count = max(1, variable("NPROC_PER_NODE", devices))
+    return count if "WORLD_SIZE" not in os.environ and count * variable("NNODES", 1) > 1 else 0
+
+
+def launch(arguments: Sequence[str], processes: int, timeout: float) -> None:
+    """Runs `tigon` with the arguments. NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT join nodes."""
+    nodes, node = variable("NNODES", 1), variable("NODE_RANK", 0)
+    if node >= nodes or (nodes > 1 and not os.environ.get("MASTER_ADDR")):
+        raise TigonError(
+            f"With NNODES={nodes}, set NODE_RANK below that, and MASTER_ADDR to node 0's address."
+        )
+    server = _connect(variable("MASTER_PORT", _USUAL_PORT if nodes > 1 else 0), timeout, hosts=node == 0)
+    shared = {"OMP_NUM_THREADS": max(1, len(os.sched_getaffinity(0)) // processes), **os.environ}
+    shared |= {LAUNCHED: 1, "MASTER_PORT": server.port, "WORLD_SIZE": nodes * processes}
+    shared |= {"LOCAL_WORLD_SIZE": processes}
+    workers = {
+        rank: subprocess.Popen(
+            [sys.executable, "-m", "tigon", *arguments],
+            env={k: str(v) for k, v in (shared | {"RANK": rank, "LOCAL_RANK": rank % processes}).items()},
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,  # Or Ctrl-C would reach each twice.
+        )
+        for rank in range(node * processes, (node + 1) * processes)
+    }
+
+    def pass_on(number: int, frame: object) -> None:
+        for worker in workers.values():
+            worker.send_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, pass_on)
+    try:
+        _see_out(workers, _own_part(server))
+    finally:
+        for worker in workers.values():
+            worker.kill()
+            worker.wait()
+    if nodes > 1 and node == 0:
+        time.sleep(_GRACE_SECONDS)  # The other nodes' ranks may still be leaving the store.
+    if status := max(worker.returncode for worker in workers.values()):
+        raise SystemExit(status)
+
+
+def _see_out(workers: dict[int, "subprocess.Popen[bytes]"], store: Store) -> None:
+    """A status above 128 is that of a run which has saved and stopped on request."""
+    while True:
+        statuses = {rank: worker.poll() for rank, worker in workers.items()}
+        if failed := [(rank, status) for rank, status in statuses.items() if status and status <= 128]:
+            break
+        if None not in statuses.values():
+            return
+        time.sleep(0.1)
+    rank, status = min(failed, key=lambda each: each[1])
+    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+    verdict = f"Rank {rank} on {socket.gethostname()} {how}"
+    try:
+        verdict = store.compare_set(VERDICT, "", verdict).decode()
+    except dist.DistError:
+        verdict = "The launcher of rank 0 has died"
+    deadline = time.monotonic() + _GRACE_SECONDS  # Other nodes have yet to read it.
+    for worker in workers.values():
+        with suppress(subprocess.TimeoutExpired):
+            worker.wait(max(0.0, deadline - time.monotonic()))
+    raise TigonError(verdict)
+
+
+def _connect(port: int, timeout: float, *, hosts: bool) -> TCPStore:
+    host = os.environ.get("MASTER_ADDR") or "127.0.0.1"
+    try:
+        return TCPStore(host, port, None, hosts, timedelta(seconds=timeout), wait_for_workers=False)
+    except (dist.DistError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        what = f"Cannot listen on port {port}" if hosts else f"Rank 0 does not answer at {host}:{port}"
+        raise TigonError(f"{what} ({cause}). Check MASTER_ADDR and MASTER_PORT.") from error
+
+
+def _own_part(store: Store) -> Store:
+    """torchrun keeps its store when it starts the processes again."""
+    return PrefixStore(f"tigon/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

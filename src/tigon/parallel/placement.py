@@ -1,0 +1,208 @@
+"""Cuts a model down to a rank's part of it, before its weights take any memory.
+
+The model keeps all its modules. A parameter that another stage has stays hollow: one number in its shape.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from tigon.models.adapters import plain_name
+from tigon.models.modules import is_patched
+from tigon.parallel.mesh import Mesh
+from tigon.parallel.sharding import Sharding
+from tigon.parallel.shards import Box, Shard, chunk_of, hollow_like, is_hollow
+
+_LAYER = re.compile(r"\.layers\.(\d+)\.")
+_BY_OUTPUT = re.compile(r"\.layers\..*\.(q|k|v|gate|up)_proj\.(?!lora_A)|(^|\.)(embed_tokens|lm_head)\.")
+_BY_INPUT = re.compile(r"\.layers\..*\.(o|down)_proj\.(?!lora_B)")
+
+
+@dataclass(frozen=True)
+class Held:
+    """A parameter of this rank's stages."""
+
+    name: str
+    parameter: nn.Parameter
+    values: Tensor  # The parameter itself, or its shard.
+    twins: ProcessGroup | None  # The ranks whose gradients of the same values have yet to be added up.
+    layer: int | None
+    is_tied: bool  # to its copy at the pipeline's other end
+
+
+@dataclass(frozen=True)
+class _Cut:
+    names: list[str]
+    local_name: str | None  # The first of those in this rank's stages.
+    original: nn.Parameter
+    box: Box  # before any sharding
+    unit: nn.Module | None  # that gathers it
+    shard_over: str
+    twins: tuple[str, ...]
+
+
+class Placement:
+    """`fill` copies stored weights into shards, which it gets under their names in the stock model."""
+
+    def __init__(
+        self,
+        model: Any,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        has_masters: bool,
+        fill: Callable[[Mapping[str, Shard]], None],
+    ) -> None:
+        self._model, self._mesh = model, mesh
+        self._text = getattr(model.model, "language_model", model.model)
+        stages = mesh.layout.stages(len(self._text.layers))
+        self.stages = {s: stages[s] for s in range(mesh.index("pipeline"), len(stages), mesh.layout.pipeline)}
+        self.is_first, self.is_last = 0 in self.stages, len(stages) - 1 in self.stages
+        self.sharding = Sharding(model, dtype, mesh.device)
+        self.shards: dict[str, Shard] = {}
+        self.held: list[Held] = []
+        self.exact: dict[Tensor, Tensor] = {}  # Masters' first values, where they are finer than the weights.
+
+        aliases: dict[nn.Parameter, list[str]] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            aliases.setdefault(parameter, []).append(name)
+        cuts = [self._cut(parameter, names) for parameter, names in aliases.items()]
+        del aliases
+        given = {cut.names[0]: cut.original.detach() for cut in cuts if not is_hollow(cut.original)}
+        shapes = {cut.names[0]: cut.original.shape for cut in cuts}
+        self._allocate(cuts, dtype, has_masters)
+        for cut in cuts:
+            self._record(cut, shapes[cut.names[0]], dtype)
+
+        for name, whole in given.items():
+            if (values := self.shards[name].values) is not None:
+                values.copy_(self.shards[name].box.of(whole))
+        fill({plain_name(name): shard for name, shard in self.shards.items() if shard.name not in given})
+        self._round(dtype)
+        self._freeze_padding_row()
+
+    def _holds(self, name: str) -> bool:
+        if found := _LAYER.search(name):
+            return any(int(found[1]) in layers for layers in self.stages.values())
+        return self.is_first if ".visual." in name or ".embed_tokens." in name else self.is_last
+
+    def _cut(self, parameter: nn.Parameter, names: list[str]) -> _Cut:
+        mesh, layout, name = self._mesh, self._mesh.layout, names[0]
+        box, shape = Box.whole(parameter.shape), parameter.shape
+        twins, shard_over = ["replica", "shard", "tensor"], "shard"
+        if ".experts." in name and layout.expert > 1:
+            twins, shard_over = ["bank replica", "bank shard"], "bank shard"
+            part = (mesh.index("expert node", "expert rank"), layout.expert)
+            # In PEFT's B, the expert varies fastest.
+            experts = self._text.config.num_experts
+            is_b = ".lora_B." in name
+            box = (
+                Box.whole((shape[0], shape[1] // experts, experts)).split(2, *part)
+                if is_b
+                else box.split(0, *part)
+            )
+        elif mesh.tensor and (_BY_OUTPUT.search(name) or _BY_INPUT.search(name)):
+            box = box.split(0 if _BY_OUTPUT.search(name) else 1, mesh.index("tensor"), layout.tensor)
+            twins.remove("tensor")
+        local_name = next(filter(self._holds, names), None)
+        unit = self._unit(local_name or name, len(names) > 1, shard_over) if parameter.dim() > 1 else None
+        if unit is None or mesh.group(shard_over) is None:
+            unit = None
+        else:
+            twins.remove(shard_over)
+        return _Cut(names, local_name, parameter, box, unit, shard_over, tuple(twins))
+
+    def _unit(self, name: str, is_tied: bool, shard_over: str) -> nn.Module | None:
+        """Adapters, routers, a frozen tower and other small things stay whole, and need no gathering."""
+        if is_tied and self._mesh.layout.pipeline == 1:
+            return cast(nn.Module, self.sharding.root)
+        if ".lora_" in name or ".mlp.gate." in name or ".modules_to_save." in name:
+            return None
+        owner = name.rpartition(".")[0]
+        if shard_over == "shard" and (
+            block := re.match(r".*\.(layers|blocks|deepstack_merger_list)\.\d+|.*\.merger", name)
+        ):
+            owner = block[0]
+        module: nn.Module = self._model.get_submodule(owner)
+        trains = any(p.requires_grad for n, p in module.named_parameters() if ".lora_" not in n)
+        is_wrapped = ".base_layer" in owner and shard_over == "shard"
+        return (
+            module if is_patched(module) and not is_wrapped and (trains or ".visual." not in name) else None
+        )
+
+    def _allocate(self, cuts: list[_Cut], dtype: torch.dtype, has_masters: bool) -> None:
+        """A unit at a time, so that no more than one is ever whole."""
+        device = self._mesh.device
+        for unit, members in self._by_unit(cuts):
+            for cut in members:
+                parameter, is_exact = cut.original, has_masters and cut.original.requires_grad
+                # A sharded weight is its own master, and is rounded as it is gathered.
+                held_as = (parameter.dtype if unit is None else torch.float32) if is_exact else dtype
+                for name in cut.names:
+                    if not self._holds(name):
+                        owner, _, attribute = name.rpartition(".")
+                        hollow = nn.Parameter(hollow_like(parameter, device), parameter.requires_grad)
+                        setattr(self._model.get_submodule(owner), attribute, hollow)
+                rows, *rest = cut.box.shape
+                shape = (rows, *rest) if len(rest) < parameter.dim() else (rows, rest[0] * rest[1])
+                parameter.data = torch.empty(shape, dtype=held_as, device=device)
+            if unit is not None:
+                group = self._mesh.group(members[0].shard_over)
+                self.sharding.add(unit, [cut.original for cut in members], group)
+                for cut in members:
+                    cut.original.data = hollow_like(cut.original, device)
+        for cut in cuts:
+            if cut.local_name is None:
+                cut.original.data = hollow_like(cut.original, device)
+        self.sharding.close(self._runs_of_blocks())
+
+    def _by_unit(self, cuts: list[_Cut]) -> list[tuple[nn.Module | None, list[_Cut]]]:
+        """FSDP wants a unit's inner ones first."""
+        members: dict[nn.Module | None, list[_Cut]] = {}
+        for cut in cuts:
+            if cut.local_name:
+                members.setdefault(cut.unit, []).append(cut)
+        return sorted(
+            members.items(), key=lambda item: (item[0] is self.sharding.root, item[1][0].shard_over)
+        )
+
+    def _runs_of_blocks(self) -> Iterator[list[nn.Module]]:
+        for layers in self.stages.values():
+            yield [self._text.layers[index] for index in layers]
+        if tower := getattr(self._model.model, "visual", None):
+            yield list(tower.blocks)
+
+    def _record(self, cut: _Cut, shape: torch.Size, dtype: torch.dtype) -> None:
+        mesh, name, box, values = self._mesh, cut.names[0], cut.box, None
+        twins = mesh.group(*cut.twins)
+        if cut.local_name:
+            parameter: Any = self._model.get_parameter(cut.local_name)
+            own = parameter
+            if cut.unit is not None:
+                own = parameter._local_tensor.detach()
+                box = box.split(0, mesh.index(cut.shard_over), parameter.device_mesh.size())
+            layer, is_tied = _LAYER.search(name), not all(map(self._holds, cut.names))
+            self.held.append(Held(name, parameter, own, twins, layer and int(layer[1]), is_tied))
+            values = own.detach().view(box.shape) if own.numel() else None
+        is_original = cut.local_name == name and mesh.index(*cut.twins) == 0
+        shard = Shard(name, shape, dtype, cut.original.requires_grad, box, values, is_original)
+        self.shards |= dict.fromkeys(cut.names, shard)
+
+    def _round(self, dtype: torch.dtype) -> None:
+        for held in self.held:
+            if held.values is held.parameter and held.values.dtype != dtype:
+                self.exact[held.values] = held.values.data
+                held.values.data = held.values.data.to(dtype)
+                old = self.shards[held.name]
+                new = replace(old, values=held.values.detach().view(old.box.shape))
+                self.shards |= {name: new for name, shard in self.shards.items() if shard is old}
+
+    def _freeze_padding_row(self) -> None:
+        for module in self._text.modules():
+            if isinstance(module, nn.Embedding) and module.padding_idx is not None:
+                own = chunk_of(module.num_embeddings, self._mesh.index("tensor"), self._mesh.layout.tensor)
+                module.padding_idx = module.padding_idx - own.start if module.padding_idx in own else None

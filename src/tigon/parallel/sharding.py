@@ -1,0 +1,85 @@
+"""FSDP2 around chosen parameters of chosen modules. It sums gradients, where by default it would average."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+T = TypeVar("T")
+
+
+class _Root(nn.Module):
+    """Around all that a micro-batch does on a stage, which for DPO is two passes of the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+class Sharding:
+    def __init__(self, model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+        self.root: Any = _Root(model)
+        self.sizes: list[tuple[int, int]] = []  # Each unit's elements, and those of them that train.
+        self._units: list[Any] = []
+        self._device = device
+        self._policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        self._group: ProcessGroup | None = None
+
+    def add(self, unit: nn.Module, parameters: Sequence[nn.Parameter], group: ProcessGroup | None) -> None:
+        assert group
+        self._group = group
+        self.sizes.append(
+            (sum(p.numel() for p in parameters), sum(p.numel() * p.requires_grad for p in parameters))
+        )
+        sharded: Any = fully_shard(
+            unit,
+            mesh=DeviceMesh.from_group(group, self._device.type),
+            mp_policy=self._policy,
+            ignored_params=set(unit.parameters()) - set(parameters),
+        )
+        if parameters:
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+        self._units.append(unit)
+
+    def close(self, runs: Iterable[Sequence[Any]]) -> None:
+        """Each of the `runs` lists blocks that always follow one another."""
+        if self._units and self.root not in self._units:
+            self.add(self.root, [], self._group)
+        # The host does not always run ahead, since it waits for the experts' counts.
+        for block, following in (pair for run in runs for pair in pairwise(run)):
+            if block in self._units:
+                block.set_modules_to_forward_prefetch([m for m in following.modules() if m in self._units])
+
+    def run(self, work: Callable[[], T]) -> T:
+        """The backward pass must start from tensors in the result."""
+        return cast(T, self.root(work))
+
+    def keep_whole(self, keeps: bool) -> None:
+        """Whether weights stay gathered, and gradients add up unreduced, from one micro-batch to the next."""
+        for unit in self._units:
+            unit.set_reshard_after_backward(not keeps, recurse=False)
+            unit.set_requires_gradient_sync(not keeps, recurse=False)
+
+    def stay_gathered_for_backward(self) -> None:
+        for unit in self._units:
+            unit.set_reshard_after_forward(False, recurse=False)
+
+    def flush(self) -> None:
+        """Reduces the gradients that were kept whole, as FSDP does at the end of any backward pass."""
+        self.keep_whole(False)
+        if self._units:
+            self.run(torch.zeros((), device=self._device, requires_grad=True).clone).backward()
+
+    def release(self) -> None:
+        """What stayed gathered would miss the update."""
+        for unit in self._units:
+            unit.reshard()

@@ -1,0 +1,345 @@
+"""The step of one rank among several. Every rank runs the same collectives, whatever its batches hold."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tigon import pulse
+from tigon.errors import TigonError
+from tigon.models.adapters import is_lora
+from tigon.models.batch import PackedBatch, Patches, Sample, pack_samples, place_patches
+from tigon.models.head import balance_loss
+from tigon.models.passes import Pass
+from tigon.ops.library import kernels
+from tigon.parallel.gradients import Reducer
+from tigon.parallel.layout import Layout
+from tigon.parallel.mesh import Mesh
+from tigon.parallel.pipeline import Pipeline
+from tigon.parallel.placement import Placement
+from tigon.parallel.sequence import Sharing
+from tigon.parallel.shards import Shard
+from tigon.parallel.team import Team
+from tigon.train.checkpoint import Checkpoint
+from tigon.train.loading import fill, hollow_model, load_model
+from tigon.train.memory import Planner, Portion, room_on
+from tigon.train.objectives import Share
+from tigon.train.settings import Lora, StepSettings
+from tigon.train.step import StepResult, TrainingStep
+from tigon.train.throughput import BatchCounts, Counts, Work
+
+# Ranks cannot retreat together from a step that runs out of memory, and some get more tokens than others.
+_ROOM_WITH_EXPERTS = 0.9
+# For each element of the largest sharded unit: its weights, their gradient, and that again in fp32.
+_GATHERING_BYTES = 6
+
+
+class Stored(NamedTuple):
+    """A hollow model, and where its weights are."""
+
+    model: PreTrainedModel
+    source: Checkpoint
+
+
+class _Agenda(NamedTuple):
+    """A step as all ranks know it."""
+
+    turns: list[Counts]  # For each round of micro-batches, the most that any rank has.
+    micro_batches: int
+    total: int
+    work: Work
+
+
+class ParallelStep(TrainingStep):
+    """Each rank gives its own micro-batches, of which the ranks that share them give the same."""
+
+    def __init__(
+        self,
+        stored: Stored,
+        settings: StepSettings,
+        mesh: Mesh,
+        team: Team,
+        largest: BatchCounts | None = None,
+        reference: Stored | None = None,
+        accumulation: int = 1,
+    ) -> None:
+        self.mesh, self._team, self._accumulation = mesh, team, accumulation
+        self._source, self._reference_source = stored.source, (reference or stored).source
+        self._text = stored.model.config.get_text_config()
+        self._filler = pack_samples([Sample(*torch.zeros(2, 2, dtype=torch.int64))] * 2, stored.model.config)
+        self._blank = _blank_patches(stored.model)
+        self._sends_early = False
+        super().__init__(stored.model, settings, mesh.device, largest, reference and reference.model)
+        torch.manual_seed(
+            settings.seed + team.rank
+        )  # The adapters have been drawn alike; dropout need not be.
+
+    @property
+    def trained(self) -> dict[str, Tensor]:
+        return {held.name: held.values for held in self._trained if held.values.numel()}
+
+    def shards(self) -> Mapping[str, Shard]:
+        return self._placement.shards
+
+    def run(
+        self, batches: Sequence[PackedBatch], lr_factor: float = 1.0, *, settles: bool = True
+    ) -> StepResult:
+        agenda = self._agree(batches)
+        sums = self._find_gradients(batches, agenda)
+        shards = self._placement.shards
+        counted = [gradient for name, gradient in self.gradients().items() if shards[name].is_original]
+        squares = kernels.gradient_norm(counted).square() if counted else torch.zeros_like(sums.loss)
+        sums, squares = self._over_ranks(sums, squares)
+        norm = self.optimizer.step(lr_factor, squares.sqrt())
+        if settles:
+            self.settle()
+        return StepResult(sums.loss, norm, sums.accuracy, sums.metrics, agenda.work)
+
+    def _accumulate(self, batches: Sequence[PackedBatch]) -> Share:
+        sums = self._find_gradients(batches, self._agree(batches))
+        return self._over_ranks(sums, sums.loss)[0]
+
+    def _score(self, batches: Sequence[PackedBatch]) -> tuple[Share, int]:
+        agenda = self._agree(batches)
+        sums = self._go_through(batches, agenda._replace(total=1))
+        self._placement.sharding.release()
+        return self._over_ranks(sums, sums.loss)[0], agenda.total
+
+    @property
+    def _has_accuracy(self) -> bool:
+        return super()._has_accuracy and self.mesh.layout.tensor == 1
+
+    @property
+    def _suits_graphs(self) -> bool:
+        mesh = self.mesh
+        return not (mesh.sharing or mesh.pipeline or mesh.mixing or self._placement.sharding.sizes)
+
+    def _agree(self, batches: Sequence[PackedBatch]) -> _Agenda:
+        mesh = self.mesh
+        own = batches if mesh.index("pipeline", "context", "tensor") == 0 else ()
+        counts = [Counts(batch.labelled, batch.sample_lengths, batch.frame_lengths) for batch in own]
+        told = self._team.gather((counts, sum(map(self._objective.count, own)), self.count_flops.work(own)))
+        lists, totals, works = zip(*told, strict=True)
+        turns = []
+        for turn in range(max(map(len, lists))):
+            labelled, samples, frames = zip(*(each[turn] for each in lists if turn < len(each)), strict=True)
+            turns.append(Counts(max(labelled), max(samples, key=sum), max(frames, key=sum)))
+        work = Work(*map(sum, zip(*works, strict=True)))
+        return _Agenda(turns, sum(map(len, lists)), sum(totals), work)
+
+    def _find_gradients(self, batches: Sequence[PackedBatch], agenda: _Agenda) -> Share:
+        self.settle()
+        if not agenda.turns:
+            return Share.nothing(self._device)
+        sharding = self._placement.sharding
+        self._reducer.begin()
+        sharding.keep_whole(self.keeps_whole)
+        with self.optimizer.collecting():
+            sums = self._go_through(batches, agenda)
+        if self.keeps_whole:
+            sharding.flush()
+        sharding.release()
+        self._reducer.finish(saw_media=any(turn.frame_lengths for turn in agenda.turns))
+        return sums
+
+    def _go_through(self, batches: Sequence[PackedBatch], agenda: _Agenda) -> Share:
+        """A rank that has run out of micro-batches goes on with ones that count for nothing."""
+        sums, trains = Share.nothing(self._device), torch.is_grad_enabled()
+        balance = trains * self.settings.moe_aux_loss_coef / max(1, agenda.micro_batches)
+        sharings: dict[int, Sharing] = {}
+
+        def work(stage: int, turn: int, incoming: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor]:
+            nonlocal sums
+            batch, weight = (batches[turn], 1.0) if turn < len(batches) else (self._filler, 0.0)
+            most = agenda.turns[turn] if turn < len(agenda.turns) else Counts()
+            if turn not in sharings:
+                blank = self._blank if most.frame_lengths or self._hands_on_features else None
+                blank = blank if self._placement.is_first else None
+                sharings[turn] = Sharing(batch, self.mesh, self._text.vocab_size, blank)
+            peers, layers = sharings[turn], self._placement.stages[stage]
+            own = peers.batch if stage == 0 else replace(peers.batch, patches=None, features=None)
+            with self._pass_over(own, self.plan(most), needs_load=balance != 0) as current:
+                current.peers, current.layers = peers, slice(layers.start, layers.stop)
+                current.incoming = [stream[: peers.rows] for stream in incoming]
+                current.runner = current.runner if trains else None
+                find = partial(self._share, current, max(1, agenda.total), balance)
+                outgoing, share = self._placement.sharding.run(find)
+                loss = share.loss * weight
+                if loss.requires_grad and not self._pipeline:
+                    loss.backward()
+                    self.optimizer.absorb()
+            sums = sums.plus(share, weight)
+            pulse.beat()
+            return outgoing, loss
+
+        if self._pipeline and agenda.turns:
+            rows = max(self._filler.tokens, *(sum(turn.sample_lengths) for turn in agenda.turns))
+            self._pipeline.run(work, len(agenda.turns), -(-rows // self.mesh.layout.sharing))
+            return sums
+        for turn in range(len(agenda.turns)):
+            if trains and turn + 1 == len(agenda.turns):
+                self._placement.sharding.keep_whole(False)
+                self._sends_early = True
+            work(0, turn, ())
+        self._sends_early = False
+        return sums
+
+    def _share(self, current: Pass, total: int, balance: float) -> tuple[Sequence[Tensor], Share]:
+        share, peers = self._objective.share(self.model, current, total), current.peers
+        if current.loads:
+            loads = peers.total(torch.stack(current.loads)).unbind()
+            part = balance * len(loads) / (self._mixtures * peers.size)
+            share = share._replace(loss=share.loss + part * balance_loss(loads, current.batch.tokens))
+        return current.outgoing, share
+
+    def _over_ranks(self, sums: Share, extra: Tensor) -> tuple[Share, Tensor]:
+        names, zero = self._objective.metrics, torch.zeros_like(sums.loss)
+        numbers = torch.stack([extra, sums.loss, sums.accuracy, *(sums.metrics.get(n, zero) for n in names)])
+        dist.all_reduce(numbers)
+        extra, loss, accuracy, *metrics = numbers
+        return Share(loss, accuracy, dict(zip(names, metrics, strict=True))), extra
+
+    def _place(self, model: Any, source: Checkpoint) -> Placement:
+        return Placement(model, self.mesh, self._dtype, self._has_masters, partial(fill, source))
+
+    def _as_reference(self, frozen: PreTrainedModel) -> Callable[..., object]:
+        sharding = self._place(frozen, self._reference_source).sharding
+        return lambda **arguments: sharding.run(partial(frozen, **arguments))
+
+    def _set_up(self, largest: BatchCounts) -> None:
+        self._check_wrappers()
+        if self.adapters:
+            assert self.adapters.names  # They are found by address, which the cut changes.
+        self._placement = placement = self._place(self.model, self._source)
+        # Tied copies round alike only if they come first in both optimizers.
+        self._trained = sorted(
+            (held for held in placement.held if held.parameter.requires_grad),
+            key=lambda held: not held.is_tied,
+        )
+        ends = self.mesh.ends() if self.model.config.tie_word_embeddings and self.mesh.pipeline else None
+        self._reducer = Reducer(self._trained, torch.float32 if self._has_masters else self._dtype, ends)
+        self._set_up_pipeline()
+        self._fit(largest)
+        layers = getattr(self.model.model, "language_model", self.model.model).layers
+        self._mixtures = sum(hasattr(layer.mlp, "experts") for layer in layers)
+        for index, layer in enumerate(layers):
+            layer.register_forward_pre_hook(partial(self._before_layer, index))
+
+    def _check_wrappers(self) -> None:
+        layout = self.mesh.layout
+        if self.report.skipped and max(layout.tensor, layout.expert, layout.shard) > 1:
+            raise TigonError(
+                f"{next(iter(self.report.skipped))} is not fused, and so needs its weights whole. Set "
+                "tensor_parallel_size, expert_parallel_size and data_shard_size to 1."
+            )
+        if layout.tensor > 1 and is_lora(self.model.lm_head):
+            raise TigonError(
+                "tensor_parallel_size cannot split an adapted lm_head. Take it out of lora_target."
+            )
+
+    def _set_up_pipeline(self) -> None:
+        self._pipeline, self._hands_on_features = None, False
+        if self.mesh.pipeline:
+            depth, vision = self._text.num_hidden_layers, getattr(self.model.config, "vision_config", None)
+            injected = min(depth, len(vision.deepstack_visual_indexes)) if vision else 0
+            due = [max(0, injected - layers.start) for layers in self.mesh.layout.stages(depth)]
+            streams = [0, *(self._objective.passes * (1 + count) for count in due[1:])]
+            own, width = list(self._placement.stages), self._text.hidden_size
+            self._pipeline = Pipeline(self.mesh, own, streams, width, self._dtype)
+            self._hands_on_features = any(due[1:])  # Messages have one shape, with images or without.
+
+    def _fit(self, largest: BatchCounts) -> None:
+        """Ranks that repeat a layer repeat its collectives, so those of a stage must plan alike."""
+        placement, layout, pipeline = self._placement, self.mesh.layout, self._pipeline
+        layers = [index for layers in placement.stages.values() for index in layers] if pipeline else None
+        portion = Portion(
+            layers,
+            placement.is_first,
+            placement.is_last,
+            layout.sharing,
+            layout.tensor,
+            self._guests_for_each_row(),
+            pipeline.in_flight if pipeline else 1,
+        )
+        self._planner = Planner(self.model, self.settings, self._device, portion)
+        sizes = placement.sharding.sizes
+        reserved = _GATHERING_BYTES * max((size for size, _ in sizes), default=0)
+        if pipeline:
+            reserved += pipeline.buffer_bytes(
+                self._accumulation, sum(largest.sample_lengths) // layout.sharing
+            )
+
+        moments = 8 if self._has_masters else 2 * self._dtype.itemsize
+        state_bytes = sum(
+            p.numel() * (moments + 4 * (self._has_masters and p.itemsize < 4)) for p in self.trained.values()
+        )
+        room = room_on(self._device) + sum(values.nbytes for values in placement.exact.values()) - reserved
+        on_host = any(self._team.gather(self._needs_host(largest, room, state_bytes)))
+        gradients = [self._reducer.buffers[name] for name in self.trained]
+        self.optimizer = self._make_optimizer(on_host, placement.exact, gradients)
+        placement.exact.clear()
+
+        room = int((room_on(self._device) - reserved) * (_ROOM_WITH_EXPERTS if self.mesh.mixing else 1))
+        whole_bytes = sum(size * self._dtype.itemsize + 4 * trained for size, trained in sizes)
+        told = self._team.gather((self.mesh.index("pipeline"), room))
+        self.room = min(room for stage, room in told if stage == self.mesh.index("pipeline"))
+        plan = self._planner.plan(largest, self.room - whole_bytes)
+        is_roomy = plan.fits and plan == self._planner.plan(largest, self.room)
+        self.keeps_whole = bool(sizes) and is_roomy and keeps_whole_on(self._device)
+        if self.keeps_whole:
+            self.room -= whole_bytes
+            placement.sharding.stay_gathered_for_backward()
+
+    def _guests_for_each_row(self) -> float:
+        layout, top_k = self.mesh.layout, getattr(self._text, "num_experts_per_tok", 0)
+        visits = (layout.expert - 1) * (1 - (1 - 1 / layout.expert) ** top_k)
+        return float(visits + (layout.tensor > 1) * layout.tensor * (1 if top_k else 2))
+
+    def _before_layer(self, index: int, layer: object, arguments: Sequence[Tensor]) -> None:
+        captures = arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        if self._sends_early and arguments[0].requires_grad and not captures:
+            arguments[0].register_hook(lambda _: self._reducer.leave(index))
+
+
+def parallel_step(
+    weights: tuple[Checkpoint, PreTrainedConfig],
+    reference: tuple[Checkpoint, PreTrainedConfig] | None,
+    settings: StepSettings,
+    layout: Layout,
+    team: Team,
+    device: torch.device,
+    largest: BatchCounts,
+    accumulation: int,
+) -> ParallelStep:
+    """Reads only this rank's shards, and what PEFT copies or measures when it adds adapters."""
+    method, (source, config) = settings.method, weights
+    lora = method if isinstance(method, Lora) else None
+    if lora and lora.dora:
+        model = load_model(source, config, device)
+    else:
+        model = hollow_model(source, config, device, lora.whole_modules if lora and not lora.start else ())
+    if settings.preference and settings.preference.needs_reference and not lora:
+        reference = reference or weights
+    compared = reference and Stored(hollow_model(*reference, device), reference[0])
+    mesh = Mesh(layout, getattr(config.get_text_config(), "num_experts", 0), device)
+    return ParallelStep(Stored(model, source), settings, mesh, team, largest, compared, accumulation)
+
+
+def keeps_whole_on(device: torch.device) -> bool:
+    """The CPU's memory is not planned, so there sharding always saves all that it can."""
+    return device.type == "cuda"
+
+
+def _blank_patches(model: PreTrainedModel) -> Patches | None:
+    if (vision := getattr(model.config, "vision_config", None)) is None:
+        return None
+    side, width = (
+        vision.spatial_merge_size,
+        vision.in_channels * vision.temporal_patch_size * vision.patch_size**2,
+    )
+    return place_patches(torch.zeros(side * side, width), torch.tensor([[1, side, side]]), vision)

@@ -1,0 +1,20 @@
+import pytest
+
+from support.ranks import Pool
+
+
+@pytest.fixture(scope="module")
+def pool():
+    """Gives a pool of that size. One is kept open, for the next test that wants the same."""
+    held = []
+
+    def get(size, backend="gloo"):
+        if held and not (held[0].is_open and (held[0].size, held[0].backend) == (size, backend)):
+            held.pop().close()
+        if not held:
+            held.append(Pool(size, backend))
+        return held[0]
+
+    yield get
+    for each in held:
+        each.close()

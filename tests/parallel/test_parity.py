@@ -1,0 +1,87 @@
+"""Five steps on text, images and video give one process's losses, gradients and weights."""
+
+import pytest
+
+from support.divided import Case, alone, as_a_rank, assert_same_training
+from tigon.train.settings import LastLayers, Lora, Preference
+
+LORA = {"method": Lora(("all", "experts"), rank=4), "learning_rate": 1e-2}
+DPO = {"preference": Preference(sft_weight=0.1)}
+TIED = {"tied": True}
+HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}
+DEEP = {"num_hidden_layers": 9}
+PROJECTOR = {"freeze_language_model": True, "freeze_vision_tower": True}
+
+
+def alone_at(size):
+    return {
+        "replicated": Case({}),
+        "sharded": Case({"shard": size}),
+        "experts": Case({"expert": size}),
+        "context": Case({"context": size}, model={"num_attention_heads": 8}),
+        "pipeline": Case({"pipeline": size}, model=DEEP),
+        "tensor": Case({"tensor": size}, model=HEADS),
+    }
+
+
+CASES = {
+    2: alone_at(2)
+    | {
+        "sharded tied dense": Case({"shard": 2}, "qwen3_vl", model=TIED),
+        "sharded, reduced once": Case({"shard": 2}, model=TIED, keeps_whole=True),
+        "sharded lora": Case({"shard": 2}, settings=LORA, model=TIED),
+        "sharded, projector alone": Case({"shard": 2}, settings=PROJECTOR, keeps_whole=True),
+        "sharded, optimizer on the host": Case({"shard": 2}, settings={"offload": "optimizer"}),
+        "sharded dpo": Case({"shard": 2}, settings=DPO, model=TIED),
+        "replicated dora": Case({}, "qwen3", settings={"method": Lora(dora=True)}),
+        "experts stored apart": Case({"expert": 2}, "qwen3_moe"),
+        "experts, projector alone": Case({"expert": 2}, settings=PROJECTOR),
+        "experts, first product repeated": Case({"expert": 2}, settings={"recompute": "mlp"}),
+        "context dpo": Case({"context": 2}, settings=DPO),
+        "tensor dense tied": Case({"tensor": 2}, "qwen3_vl", {"label_smoothing": 0.1}, TIED),
+        "tensor, odd vocabulary": Case(
+            {"tensor": 2}, "llama", model={"vocab_size": 515, "pad_token_id": 300}
+        ),
+        "tensor lora": Case(
+            {"tensor": 2}, "qwen3_vl", {"method": Lora(whole_modules=("embed_tokens", "lm_head"))}
+        ),
+        "tensor dft": Case({"tensor": 2}, "qwen3", {"dynamic_loss": True}),
+        "pipeline tied": Case({"pipeline": 2}, "qwen3_vl", model=TIED),
+        "pipeline dpo": Case({"pipeline": 2}, settings=DPO),
+        "pipeline, last layer alone": Case({"pipeline": 2}, "llama", {"method": LastLayers(1)}),
+        "pipeline, projector alone": Case({"pipeline": 2}, settings=PROJECTOR),
+        "uneven interleaved": Case({"pipeline": 2, "virtual": 2, "stage_layers": (1, None, 4)}, model=DEEP),
+    },
+    4: alone_at(4)
+    | {
+        "hybrid": Case({"shard": 2}),
+        "experts and shards": Case({"expert": 2, "shard": 4}),
+        "experts and shards, recomputed": Case({"expert": 2, "shard": 4}, settings={"recompute": "layer"}),
+        "experts and shards, lora": Case({"expert": 2, "shard": 4}, settings=LORA),
+        "experts on two nodes": Case({"expert": 4, "node": 2}, settings={"recompute": "products"}),
+        "pipeline and experts": Case({"pipeline": 2, "expert": 2}),
+        "interleaved shards": Case({"pipeline": 2, "virtual": 2, "shard": 2}, model=TIED),
+        "interleaved shards, reduced once": Case({"pipeline": 2, "virtual": 2, "shard": 2}, keeps_whole=True),
+        "context and experts": Case({"context": 2, "expert": 4, "shard": 4}),
+        "context and tensor": Case({"context": 2, "tensor": 2}, settings=DPO | LORA),
+        "tensor and shards": Case({"tensor": 2, "shard": 2}, settings={"recompute": "layer"}),
+    },
+    8: alone_at(8)
+    | {
+        "experts and shards": Case({"expert": 4, "shard": 8}),
+        "experts on two nodes, hybrid": Case({"expert": 8, "shard": 4, "node": 4}),
+        "pipeline and experts": Case({"pipeline": 2, "virtual": 2, "expert": 4, "shard": 4}),
+        "context and experts": Case({"context": 4, "expert": 8}),
+        "tensor, pipeline and experts": Case(
+            {"tensor": 2, "pipeline": 2, "virtual": 2, "expert": 4, "shard": 2}
+        ),
+        "tensor, pipeline and experts, lora": Case({"tensor": 2, "pipeline": 2, "expert": 4}, settings=LORA),
+    },
+}
+
+
+@pytest.mark.parametrize(("size", "name"), [(size, name) for size, cases in CASES.items() for name in cases])
+def test_a_layout_trains_as_one_process_does(size, name, pool, tmp_path):
+    case = CASES[size][name]
+    folder = case.save(tmp_path)
+    assert_same_training(pool(size).run(as_a_rank, case, folder), alone(case, folder))

@@ -1,0 +1,155 @@
+"""The same steps on one process, and on each rank of a layout."""
+
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from support.accelerated import pack
+from support.chats import chat, image, video
+from support.families import MULTIMODAL, build
+from tigon.parallel import mesh as mesh_module
+from tigon.parallel.layout import Layout
+from tigon.parallel.team import Ranks
+from tigon.train import parallel_step as step_module
+from tigon.train.checkpoint import Checkpoint
+from tigon.train.loading import load_model
+from tigon.train.model_folder import read_model_config
+from tigon.train.step import StepSettings, TrainingStep
+from tigon.train.throughput import Counts
+
+CPU = torch.device("cpu")
+_EVERYTHING = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
+_SHAPES = {
+    "image": (3, image(4, 6), 12),
+    "text": (13,),
+    "both": (2, video(3, 4, 4), 1, image(6, 6), 9),
+    "long": (41,),
+    "short": (3,),
+}
+# Micro-batches of samples. Some steps leave ranks without an image, or without any work.
+_STEPS = (
+    ["image text", "text", "both", "short long", "long", "image image", "short", "both text"],
+    ["text", "both short", "text long"],
+    ["text", "short text", "long", "text", "long short"],
+    ["both"],
+    ["short", "text", "image", "long both", "text", "image"],
+)
+
+
+def mixed_steps(family, pairs=False):
+    def sample(name, seed):
+        parts = _SHAPES[name] if family in MULTIMODAL else (len(chat(*_SHAPES[name])),)
+        whole = chat(*parts, seed=seed)
+        return whole.keeping_labels(max(2, whole.labelled - seed % 7))
+
+    return [
+        [
+            [sample(name, 99 * s + 9 * b + i) for i, name in enumerate(names.split() * (1 + pairs))]
+            for b, names in enumerate(step)
+        ]
+        for s, step in enumerate(_STEPS)
+    ]
+
+
+@dataclass(frozen=True)
+class Case:
+    layout: dict
+    family: str = "qwen3_vl_moe"
+    settings: dict = field(default_factory=dict)
+    model: dict = field(default_factory=dict)
+    steps: list | None = None
+    keeps_whole: bool = False
+    device: torch.device = CPU
+
+    @property
+    def step_settings(self):
+        usual = {"precision": "fp32", "learning_rate": 1e-3, "weight_decay": 0.1, "moe_aux_loss_coef": 0.1}
+        # The usual epsilon turns the rounding of a gradient that should be 0 into a full step.
+        return StepSettings(**usual | _EVERYTHING | {"adam_epsilon": 1e-5} | self.settings)
+
+    def chats(self):
+        return self.steps or mixed_steps(self.family, pairs="preference" in self.settings)
+
+    def save(self, folder, change=lambda model: model):
+        change(build(self.family, **self.model)).save_pretrained(folder)
+        return folder
+
+
+@dataclass
+class Outcome:
+    figures: list  # each step's loss, gradient norm and metrics
+    evaluation: dict
+    gradients: dict  # of the first step, as (box, values), or None for the box if they are whole
+    weights: dict  # after the last
+    collectives: Counter = field(default_factory=Counter)  # of the first step
+
+
+def alone(case, folder):
+    torch.manual_seed(0)
+    model = load_model(Checkpoint(folder), read_model_config(folder), case.device)
+    return _train(TrainingStep(model, case.step_settings, case.device), case.chats())
+
+
+def make_step(case, folder):
+    ranks = dist.get_world_size()
+    layout = Layout(**{"ranks": ranks, "node": ranks} | case.layout)
+    weights = (Checkpoint(folder), read_model_config(folder))
+    torch.manual_seed(0)
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(step_module, "keeps_whole_on", return_value=case.keeps_whole))
+        # A rank that is alone then still goes through its collectives.
+        stack.enter_context(mock.patch.object(mesh_module, "SMALLEST_GROUP", min(2, ranks)))
+        return step_module.parallel_step(
+            weights, None, case.step_settings, layout, Ranks(layout.node), case.device, Counts(), 1
+        )
+
+
+def as_a_rank(case, folder):
+    step = make_step(case, folder)
+    place, places = step.mesh.index("data"), step.mesh.layout.data
+    return _train(step, [micro_batches[place::places] for micro_batches in case.chats()])
+
+
+def _train(step, steps):
+    steps = [[pack(chats, step.model.config) for chats in micro_batches] for micro_batches in steps]
+    shards = step.shards()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step.accumulate(steps[0])
+    gradients = {name: (shards[name].box, _numbers(each)) for name, each in step.gradients().items()}
+    step.optimizer.discard_gradients()
+    results = [step.run(batches) for batches in steps]
+    return Outcome(
+        [[float(v) for v in (each.loss, each.grad_norm, *each.metrics.values())] for each in results],
+        step.evaluate(steps[:2]),
+        gradients,
+        {
+            name: (shard.box, _numbers(shard.values))
+            for name, shard in shards.items()
+            if shard.values is not None
+        },
+        Counter(event.name[6:] for event in profile.events() if event.name.startswith("c10d::")),
+    )
+
+
+def _numbers(tensor):
+    return tensor.detach().float().cpu().numpy().copy()
+
+
+def assert_same_training(ranks, single, bound=2e-5):
+    for outcome in ranks:
+        for actual, expected in zip(outcome.figures, single.figures, strict=True):
+            assert actual == pytest.approx(expected, rel=bound, abs=bound)
+        shared = {name: single.evaluation[name] for name in outcome.evaluation}
+        assert outcome.evaluation == pytest.approx(shared, rel=bound, abs=bound)
+    for kind, slack in (("gradients", 1), ("weights", 5)):
+        assert {name for outcome in ranks for name in getattr(outcome, kind)} == getattr(single, kind).keys()
+        for name, (box, values) in (item for outcome in ranks for item in getattr(outcome, kind).items()):
+            whole = getattr(single, kind)[name][1]
+            error = np.linalg.norm(values.ravel() - box.of(whole).ravel())
+            assert error <= slack * bound * np.linalg.norm(whole) + 1e-8, (kind, name)
