@@ -1,6 +1,7 @@
 """`tigon bench` from its arguments to its output. The measurements themselves are tested elsewhere."""
 
 import json
+import math
 import subprocess
 import sys
 from dataclasses import replace
@@ -98,3 +99,19 @@ def test_the_command_lists_what_exists():
 def test_importing_the_command_does_not_import_torch():
     script = "import sys, tigon.cli.bench; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("keys", [[], ["pipeline_parallel_size=2", "tensor_parallel_size=2"]])
+def test_one_rank_of_a_job_is_timed_with_what_it_would_send(small_cpu_run, keys):
+    result = run("moe-whole", "--ranks", "8", "--json", *keys)
+    assert result.exit_code == 0, result.exception
+    line = json.loads(result.stdout)
+    assert line["compute_only"] and line["tokens_per_second"] > 0 and line["gigabytes_saved"] > 0
+    assert line["gigabytes_sent"].keys() >= {"all-to-all", "all-gather", "reduce-scatter"}
+    assert ("point-to-point" in line["gigabytes_sent"]) == bool(keys)
+    assert keys or line["loss"] == pytest.approx(math.log(512), rel=0.02)
+
+
+def test_one_rank_follows_a_users_config(small_cpu_run, shared):
+    said = run("moe-whole", "--ranks", "8", "--config", str(shared / "data/users/moe-30b-zero3.yaml")).stdout
+    assert "in bf16: expert_parallel_size: 8" in said and "compute only" in said

@@ -1,5 +1,6 @@
 import pytest
 
+from support.clusters import write_inputs
 from support.ranks import Pool
 
 
@@ -18,3 +19,8 @@ def pool():
     yield get
     for each in held:
         each.close()
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory):
+    return write_inputs(tmp_path_factory.mktemp("inputs"))

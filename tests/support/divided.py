@@ -1,6 +1,5 @@
 """The same steps on one process, and on each rank of a layout."""
 
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from unittest import mock
@@ -11,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from support.accelerated import pack
-from support.chats import chat, image, video
-from support.families import MULTIMODAL, build
+from support.chats import Chat, chat, image, video
+from support.families import MULTIMODAL, build, separate_routing
 from tigon.parallel import mesh as mesh_module
 from tigon.parallel.layout import Layout
 from tigon.parallel.team import Ranks
@@ -85,9 +84,27 @@ class Case:
 class Outcome:
     figures: list  # each step's loss, gradient norm and metrics
     evaluation: dict
-    gradients: dict  # of the first step, as (box, values), or None for the box if they are whole
+    gradients: dict  # of the first step, as (box, values)
     weights: dict  # after the last
-    collectives: Counter = field(default_factory=Counter)  # of the first step
+
+
+@torch.no_grad()
+def routed_by_token(model):
+    """In every layer, token t chooses the experts t % 8 and (t + 1) % 8."""
+    separate_routing(model)
+    table = model.get_input_embeddings().weight
+    tokens = torch.arange(len(table))
+    table[:, :8] = 0
+    table[tokens, tokens % 8], table[tokens, (tokens + 1) % 8] = 2, 1
+    for name, parameter in model.named_parameters():
+        if name.endswith("mlp.gate.weight"):
+            parameter.copy_(torch.eye(*parameter.shape))
+    return model
+
+
+def tokens_choosing(first_expert, count):
+    ids = first_expert + 8 * (1 + torch.arange(count) % 50)
+    return Chat(ids, ids, {})
 
 
 def alone(case, folder):
@@ -119,8 +136,7 @@ def as_a_rank(case, folder):
 def _train(step, steps):
     steps = [[pack(chats, step.model.config) for chats in micro_batches] for micro_batches in steps]
     shards = step.shards()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        step.accumulate(steps[0])
+    step.accumulate(steps[0])
     gradients = {name: (shards[name].box, _numbers(each)) for name, each in step.gradients().items()}
     step.optimizer.discard_gradients()
     results = [step.run(batches) for batches in steps]
@@ -133,7 +149,6 @@ def _train(step, steps):
             for name, shard in shards.items()
             if shard.values is not None
         },
-        Counter(event.name[6:] for event in profile.events() if event.name.startswith("c10d::")),
     )
 
 
@@ -153,3 +168,39 @@ def assert_same_training(ranks, single, bound=2e-5):
             whole = getattr(single, kind)[name][1]
             error = np.linalg.norm(values.ravel() - box.of(whole).ravel())
             assert error <= slack * bound * np.linalg.norm(whole) + 1e-8, (kind, name)
+
+
+def gradient_error(outcomes, exact):
+    """Of the first step, relative to all of the exact gradient."""
+    parts = [
+        (values, box.of(exact.gradients[name][1]))
+        for o in outcomes
+        for name, (box, values) in o.gradients.items()
+    ]
+    squares = [(np.sum((ours.ravel() - theirs.ravel()) ** 2), np.sum(theirs**2)) for ours, theirs in parts]
+    error, size = np.sum(squares, 0)
+    return (error / size) ** 0.5
+
+
+def traffic(case, folder):
+    """For each step, the collectives that this rank calls, as (name, input's shape), and its tower passes."""
+    step, calls, steps = make_step(case, folder), [], []
+
+    def noting(name):
+        def call(*arguments, **options):
+            *_, tensor = (each for each in (*arguments, *options.values()) if torch.is_tensor(each))
+            calls.append((name, tuple(tensor.shape)))
+            return original(*arguments, **options)
+
+        original = getattr(dist, name)
+        return call
+
+    names = ("all_to_all_single", "all_gather_into_tensor", "reduce_scatter_tensor", "all_reduce")
+    step.model.model.visual.register_forward_pre_hook(lambda *_: calls.append(("tower", ())))
+    with mock.patch.multiple(dist, **{name: noting(name) for name in names}):
+        for micro_batches in case.chats():
+            own = micro_batches[step.mesh.index("data") :: step.mesh.layout.data]
+            step.run([pack(chats, step.model.config) for chats in own])
+            steps.append(calls.copy())
+            calls.clear()
+    return steps

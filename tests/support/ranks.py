@@ -27,10 +27,12 @@ class Pool:
         self.size, self.backend = size, backend
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
+        # A process whose imports have looked for GPUs cannot pass them on.
+        context = multiprocessing.get_context("spawn") if torch.cuda.is_available() else fork_context()
         for rank in range(size):
-            ours, theirs = fork_context().Pipe()
+            ours, theirs = context.Pipe()
             arguments = (theirs, rank, size, backend, Path(self._folder.name, "store").as_uri())
-            self._processes.append(fork_context().Process(target=_serve, args=arguments, daemon=True))
+            self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)
             theirs.close()

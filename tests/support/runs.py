@@ -1,7 +1,6 @@
 """Small training runs that a test can interrupt, in this process or in one of their own."""
 
 import json
-import multiprocessing
 import signal
 import threading
 import time
@@ -13,6 +12,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from support.ranks import fork_context
 from tigon.cli.train import train
 from tigon.demo.model import save_untrained_model
 from tigon.train import run as run_module
@@ -104,19 +104,7 @@ def saved_steps(folder):
 
 
 def start_process(target, *arguments):
-    """Forked from a process that has imported everything and computed nothing, so it starts at once."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [
-            "pytest",
-            "peft",
-            "tigon.cli",
-            "tigon.demo.model",
-            "tigon.train.config_file",
-            "tigon.train.preflight",
-            "tigon.train.run",
-        ]
-    )
+    context = fork_context()
     ours, theirs = context.Pipe()
     process = context.Process(target=target, args=(theirs, *arguments), daemon=True)
     process.start()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import groupby
 from typing import Any
@@ -13,19 +13,28 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from tigon.bench.results import OURS, OperatorResult, Profile, WorkloadResult
+from tigon.bench.results import OURS, OperatorResult, Profile, RankResult, WorkloadResult
+
+_LINK_GIGABYTES = 300  # Assumed: two thirds of an H100's NVLink in one direction.
+_HIDDEN_BY = {
+    "all-to-all": "one wave of tokens travels while another is computed; attention's heads are not hidden",
+    "all-gather": "weights come while the layer before computes; tensor parallelism's rows are not hidden",
+    "reduce-scatter": "gradients leave behind the next layer; tensor parallelism's rows are not hidden",
+    "all-reduce": "a layer's gradients leave during the rest of the last backward pass",
+    "point-to-point": "other micro-batches compute meanwhile, but the pipeline's bubble is not counted here",
+}
 
 
-def json_line(result: WorkloadResult | OperatorResult) -> str:
+def json_line(result: WorkloadResult | RankResult | OperatorResult) -> str:
     return json.dumps(_rounded(asdict(result)))
 
 
 def workload_table(results: Sequence[WorkloadResult]) -> Table:
     figures = ("Tokens/s", "Spread", "Of limit", "Peak GiB", "First step", "Loss")
     table = _table(results[0].gpu, ("Workload", "System"), figures, "Setting")
-    cases = list(dict.fromkeys(_case_label(result) for result in results))
+    cases = list(dict.fromkeys(case_label(result) for result in results))
     for case in cases:
-        for index, result in enumerate(result for result in results if _case_label(result) == case):
+        for index, result in enumerate(result for result in results if case_label(result) == case):
             note = Text(result.setting or "")
             if problem := result.error or (result.loss_agrees is False and "its loss differs from Tigon's"):
                 note = Text.assemble((problem, "red"), "; " if note else "", note)
@@ -44,9 +53,23 @@ def workload_table(results: Sequence[WorkloadResult]) -> Table:
     return table
 
 
-def profile_table(result: WorkloadResult, profile: Profile) -> Table:
+def rank_lines(result: RankResult) -> Iterator[str]:
+    yield f"{result.workload}, rank 0 of {result.ranks} on {result.gpu}"
+    yield f"  in {result.precision}: {result.layout}"
+    yield (
+        f"  {result.tokens_per_second:,.0f} tokens/s for each GPU, compute only "
+        f"({result.step_seconds:.2f} s a step, spread {result.spread:.1%})"
+    )
+    peak = _figure(result.peak_memory_gib, "{:.1f} GiB at most, ")
+    yield f"  {peak}through a save of its {result.gigabytes_saved:.1f} GB of a checkpoint; {result.setting}"
+    yield f"  In a step it would send, with the time predicted at {_LINK_GIGABYTES} GB/s:"
+    for kind, gigabytes in result.gigabytes_sent.items():
+        yield f"  {gigabytes:8.2f} GB {gigabytes / _LINK_GIGABYTES:6.3f} s  {kind}: {_HIDDEN_BY[kind]}"
+
+
+def profile_table(label: str, profile: Profile) -> Table:
     title = (
-        f"{result.system} on {_case_label(result)}: {profile.launches:,} launches "
+        f"{label}: {profile.launches:,} launches "
         f"in {profile.milliseconds:.1f} ms, busy {profile.busy_share:.1%}"
     )
     table = _table(title, (), ("ms", "Share", "Calls"), "Kernel")
@@ -90,7 +113,7 @@ def _table(title: str, labels: Sequence[str], figures: Sequence[str], note: str)
     )
 
 
-def _case_label(result: WorkloadResult) -> str:
+def case_label(result: WorkloadResult) -> str:
     fresh = ", fresh shapes" if result.fresh_shapes else ""
     return result.workload + fresh + (", fp32 masters" if result.precision == "bf16" else "")
 

@@ -48,6 +48,28 @@ class WorkloadResult:
 
 
 @dataclass(frozen=True)
+class RankResult:
+    """One rank of a larger job, with no other present."""
+
+    workload: str
+    system: str
+    gpu: str
+    ranks: int
+    layout: str
+    precision: str
+    setting: str
+    tokens_per_second: float  # for each GPU
+    spread: float
+    step_seconds: float
+    peak_memory_gib: float | None  # through a checkpoint's save
+    loss: float
+    gigabytes_sent: dict[str, float]  # in a step, by collective
+    gigabytes_saved: float
+    profile: Profile | None = None
+    compute_only: bool = True
+
+
+@dataclass(frozen=True)
 class OperatorResult:
     """One implementation on one shape. With an `error`, the measurements are None."""
 

@@ -66,7 +66,7 @@ class Case:
     precision: Precision = "pure_bf16"
     steps: int = 5
 
-    def step_shapes(self) -> list[StepShape]:
+    def step_shapes(self, micro_batches: int | None = None) -> list[StepShape]:
         """The shapes of the warm-up steps, then those of the timed steps."""
         rng = random.Random(SEED)
 
@@ -75,7 +75,7 @@ class Case:
             return tuple(_redraw(sample, rng) for sample in means) if self.fresh_shapes else means
 
         return [
-            tuple(micro_batch() for _ in range(self.workload.micro_batches_per_step))
+            tuple(micro_batch() for _ in range(micro_batches or self.workload.micro_batches_per_step))
             for _ in range(WARM_UP_STEPS + self.steps)
         ]
 
@@ -124,6 +124,7 @@ WORKLOADS = {
             micro_batch=((_MOE_TURN,) * 8,),
             freeze_vision_tower=True,
         ),
+        replace(_MOE_LORA, name="moe-whole", micro_batches_per_step=4, lora=None),  # It needs --ranks.
         _MOE_LORA,
         replace(_MOE_LORA, name="moe-lora-experts", lora=Lora((*_ATTENTION, "experts"), rank=16, alpha=32)),
         replace(_MOE_LORA, name="moe-lora-32k", micro_batch=((_MOE_TURN,) * 32,)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 import typer
@@ -26,7 +27,8 @@ def bench(
         typer.Argument(
             metavar="WORKLOAD...",
             help=f"Training steps ({', '.join(WORKLOADS)}) or single operators "
-            f"({', '.join(OPERATORS)}; '{_ALL_OPERATORS}' for all).",
+            f"({', '.join(OPERATORS)}; '{_ALL_OPERATORS}' for all). "
+            "With --ranks, also a config's keys as KEY=VALUE.",
         ),
     ],
     peers: Annotated[
@@ -56,12 +58,24 @@ def bench(
             help="First compile and tune the peers side by side. Their first step then shows a warm cache.",
         ),
     ] = False,
+    ranks: Annotated[
+        int | None,
+        typer.Option(min=2, max=4096, help="Time one rank of a job of this many GPUs, compute only."),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="With --ranks, take all but the model and the data from this config.")
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print a line for each result, as soon as it is known.")
     ] = False,
 ) -> None:
     """Time training steps or single operators on the GPU, beside the peers."""
-    workloads, operators = _split_names(names)
+    keys = [name for name in names if "=" in name]
+    workloads, operators = _split_names([name for name in names if name not in keys])
+    if (keys or config) and not ranks:
+        raise TigonError("A config and its keys apply only with --ranks.")
+    if ranks and (operators or peers or system or precompile or not workloads):
+        raise TigonError("--ranks times Tigon's training steps. Name workloads, and no operators or peers.")
     if unknown := [name for name in system or () if name not in SYSTEMS]:
         raise TigonError(f"Unknown system {unknown[0]!r}. Choose from {', '.join(SYSTEMS)}.")
     if not workloads and (system or fresh_shapes or both_shapes or master_weights or profile or precompile):
@@ -75,6 +89,10 @@ def bench(
     from tigon.bench.device import require_gpu
 
     device = require_gpu()
+    if ranks:
+        for case in cases:
+            _time_one_rank(case, config, keys, ranks, profile, as_json)
+        return
     workload_results: list[WorkloadResult] = []
     operator_results: list[OperatorResult] = []
     if cases:
@@ -93,6 +111,23 @@ def bench(
     broken = any(result.system == OURS and result.error not in (None, DOES_NOT_FIT) for result in results)
     if broken or any(result.loss_agrees is False for result in workload_results):
         raise typer.Exit(1)
+
+
+def _time_one_rank(
+    case: Case, path: Path | None, keys: Sequence[str], ranks: int, profile: bool, as_json: bool
+) -> None:
+    from rich.console import Console
+
+    from tigon.bench.device import require_gpu
+    from tigon.bench.one_rank import measure_rank, workload_settings
+    from tigon.bench.report import json_line, profile_table, rank_lines
+    from tigon.train.config_file import read_config
+
+    first, *rest = [str(path)] if path else workload_settings(case)
+    result = measure_rank(case, read_config(Path(first), [*rest, *keys])[0], ranks, require_gpu(), profile)
+    if result.profile and not as_json:
+        Console(width=_WIDTH_WITHOUT_TERMINAL).print(profile_table(result.workload, result.profile))
+    print(json_line(result) if as_json else "\n".join(rank_lines(result)), flush=True)
 
 
 def _split_names(names: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -125,14 +160,14 @@ def _collect(results: Iterable[_Result], as_json: bool) -> list[_Result]:
 def _print_tables(workloads: Sequence[WorkloadResult], operators: Sequence[OperatorResult]) -> None:
     from rich.console import Console
 
-    from tigon.bench.report import operator_table, profile_table, workload_table
+    from tigon.bench.report import case_label, operator_table, profile_table, workload_table
 
     console = Console()
     if not console.is_terminal:
         console.width = _WIDTH_WITHOUT_TERMINAL
     for result in workloads:
         if result.profile:
-            console.print(profile_table(result, result.profile))
+            console.print(profile_table(f"{result.system} on {case_label(result)}", result.profile))
     if workloads:
         console.print(workload_table(workloads))
     if operators:

@@ -76,7 +76,7 @@ class Pipeline:
         ranks = self._mesh.layout.pipeline
         ends = [ours + theirs for ours, theirs in zip(self._streams, [*self._streams[1:], 0], strict=True)]
         streams = max(sum(ends[rank::ranks]) for rank in range(ranks))
-        return streams * self._capacity_for(rows) * self._width * self._dtype.itemsize
+        return max(1, streams) * self._capacity_for(rows) * self._width * self._dtype.itemsize
 
     def _round_size(self, count: int, rows: int) -> int:
         ranks = self._mesh.layout.pipeline

@@ -40,10 +40,14 @@ def layout_for(
         raise SharedError(
             f"The nodes run from {min(nodes)} to {max(nodes)} processes. Start as many on each."
         )
+    if asked.pipeline > 1 and device.type == "cuda" and config.ddp_backend == "gloo":
+        raise SharedError(
+            "ddp_backend: gloo cannot pass GPU tensors between stages. Remove it, or the pipeline."
+        )
     open_sizes = [name for name, size in sizes.items() if size == "auto"]
     try:
         return choose_layout(
-            asked, open_sizes, _subject(config, model_config, weighs=team.size > 1), min(memories)
+            asked, open_sizes, subject_of(config, model_config, weighs=team.size > 1), min(memories)
         )
     except TigonError as error:
         raise SharedError(*error.args) from None
@@ -94,7 +98,7 @@ def unit_cost(count_flops: FlopCounter, patches_per_token: int) -> Callable[[Uni
     return cost
 
 
-def _subject(config: TrainConfig, model_config: PreTrainedConfig, *, weighs: bool) -> Subject:
+def subject_of(config: TrainConfig, model_config: PreTrainedConfig, *, weighs: bool) -> Subject:
     text: Any = model_config.get_text_config()
     frozen, trained = _BYTES[config.step_precision]
     share = {"full": 1.0, "lora": 0.0, "freeze": abs(config.freeze_trainable_layers) / text.num_hidden_layers}

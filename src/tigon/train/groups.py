@@ -17,16 +17,13 @@ class Part(NamedTuple):
     learning_rate: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class ParameterGroup:
     name: str
     parameters: dict[str, nn.Parameter]
     trains: bool
     learning_rate: float
-
-    @property
-    def size(self) -> int:
-        return sum(parameter.numel() for parameter in self.parameters.values())
+    size: int = 0  # of the whole parameters, which may later be cut down to a rank's parts
 
     def __str__(self) -> str:
         return f"{self.name}: {self.size:,} " + (
@@ -82,7 +79,9 @@ def group_parameters(model: nn.Module, settings: StepSettings) -> list[Parameter
         group = ParameterGroup(
             part.name + label, {}, factor is not None, part.learning_rate * (factor or 0.0)
         )
-        groups.setdefault(group.name, group).parameters[name] = parameter
+        group = groups.setdefault(group.name, group)
+        group.parameters[name] = parameter
+        group.size += parameter.numel()
         parameter.requires_grad_(group.trains)
     if not any(group.trains for group in groups.values()):
         raise TigonError(

@@ -1,0 +1,107 @@
+"""A job of which only the first rank exists. Its peers send it what it sends them.
+
+torch's fake process group gives the ranks and groups, but leaves most receive buffers as they were. Stale
+memory there would route tokens nowhere, and make the products that follow draw less power.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tigon.parallel.team import Team
+
+T = TypeVar("T")
+
+
+class Mirrors(Team):
+    def __init__(self, size: int, node: int, device: torch.device) -> None:
+        self.size, self.node = size, node
+        self.sent: Counter[str] = Counter()  # bytes, by collective
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def gather(self, value: T) -> list[T]:
+        return [value] * self.size
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        received: Sequence[int] | None = None,
+        sent: Sequence[int] | None = None,
+        group: Any = None,
+        async_op: bool = False,
+    ) -> Any:
+        kept = input[: sent[0] if sent else len(input) // group.size()]
+        self.sent["all-to-all"] += input.nbytes - kept.nbytes
+        if len(output) == len(input):
+            return self._fill(lambda: output.copy_(input), async_op)
+        return self._fill(output.normal_, async_op)
+
+    def all_gather_into_tensor(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
+    ) -> Any:
+        self.sent["all-gather"] += output_tensor.nbytes - input_tensor.nbytes
+        places = output_tensor.view(group.size(), -1)
+        places = places[1:] if output_tensor.data_ptr() == input_tensor.data_ptr() else places
+        return self._fill(lambda: places.copy_(input_tensor.flatten()), async_op)
+
+    def reduce_scatter_tensor(
+        self, output: Tensor, input: Tensor, group: Any, async_op: bool = False, **_: Any
+    ) -> Any:
+        self.sent["reduce-scatter"] += input.nbytes - output.nbytes
+        return self._fill(lambda: torch.sum(input.view(group.size(), *output.shape), 0, out=output), async_op)
+
+    def all_reduce(self, tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+        size = group.size() if group else self.size
+        self.sent["all-reduce"] += 2 * tensor.nbytes * (size - 1) // size
+        return self._fill(lambda: tensor.mul_(size), async_op)
+
+    def batch_isend_irecv(self, operations: Sequence[Any]) -> list[Any]:
+        for operation in operations:
+            if operation.op is dist.isend:
+                self.sent["point-to-point"] += operation.tensor.nbytes
+            else:
+                operation.tensor.data.normal_()
+        return []
+
+    def _fill(self, fill: Callable[[], object], async_op: bool) -> "_Work | None":
+        """As with NCCL, what is not waited for at once runs on a stream of its own."""
+        if not (async_op and self._stream):
+            fill()
+            return _Work(None, fill) if async_op else None
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            fill()
+        return _Work(self._stream.record_event(), fill)
+
+
+class _Work:
+    """`holder` keeps the buffers from being used again too soon."""
+
+    def __init__(self, done: Any, holder: object) -> None:
+        self._done, self._holder = done, holder
+
+    def wait(self) -> None:
+        if self._done:
+            self._done.wait()
+        self._holder = None
+
+
+@contextmanager
+def mirrored(size: int, node: int, device: torch.device) -> Iterator[Mirrors]:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    team = Mirrors(size, node, device)
+    names = "all_to_all_single all_gather_into_tensor reduce_scatter_tensor all_reduce batch_isend_irecv"
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    try:
+        with mock.patch.multiple(dist, **{name: getattr(team, name) for name in names.split()}):
+            yield team
+    finally:
+        dist.destroy_process_group()

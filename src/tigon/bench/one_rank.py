@@ -1,0 +1,147 @@
+"""Times the first rank of a larger job on one device. Nothing crosses a link, so this is compute only."""
+
+import os
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+
+from tigon.bench.device import (
+    Moment,
+    device_name,
+    peak_memory_gib,
+    release_memory,
+    reset_peak_memory,
+    synchronize,
+)
+from tigon.bench.mirror import Mirrors, mirrored
+from tigon.bench.profile import profile_call
+from tigon.bench.results import OURS, RankResult, spread
+from tigon.bench.samples import SampleSource
+from tigon.bench.weights import model_config
+from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
+from tigon.models.batch import pack_samples
+from tigon.train.config import TrainConfig
+from tigon.train.division import layout_for
+from tigon.train.drawn import Drawn
+from tigon.train.job import step_settings
+from tigon.train.parallel_step import ParallelStep, parallel_step
+from tigon.train.saving import ModelFiles
+from tigon.train.tensor_files import write_parts
+from tigon.train.training_state import TrainingState
+
+GPUS_IN_A_NODE = 8
+_NCCL_BYTES = 3 * 2**29  # Set aside for the buffers that a real job's communicators take.
+
+
+def workload_settings(case: Case) -> list[str]:
+    """The workload as a config's keys."""
+    workload, lora = case.workload, case.workload.lora
+    settings: dict[str, object] = {
+        "model_name_or_path": workload.name,
+        "dataset": workload.name,
+        "output_dir": workload.name,
+        "finetuning_type": "lora" if lora else "full",
+        "freeze_vision_tower": workload.freeze_vision_tower,
+        "freeze_multi_modal_projector": False,
+        "gradient_accumulation_steps": workload.micro_batches_per_step,
+        case.precision: True,
+    }
+    if lora:
+        settings |= {"lora_target": ",".join(lora.targets), "lora_rank": lora.rank, "lora_alpha": lora.alpha}
+    return [f"--{key}={value}" for key, value in settings.items()]
+
+
+def measure_rank(
+    case: Case, config: TrainConfig, ranks: int, device: torch.device, profile: bool = False
+) -> RankResult:
+    """The model and the micro-batch are the workload's, and all else is the config's."""
+    release_memory(device)
+    reset_peak_memory(device)
+    on_gpu, architecture = device.type == "cuda", model_config(case.workload.architecture)
+    shapes = case.step_shapes(config.gradient_accumulation_steps)
+    samples = SampleSource(architecture)
+    steps = [[pack_samples(each, architecture) for each in samples.draw_step(shape)] for shape in shapes]
+    steps = [[batch.pin_memory() if on_gpu else batch for batch in batches] for batches in steps]
+    largest = max((batch for batches in steps for batch in batches), key=lambda batch: batch.tokens)
+
+    with mirrored(ranks, min(ranks, GPUS_IN_A_NODE), device) as team:
+        layout = layout_for(config, architecture, team, device)
+        set_aside = torch.empty(_NCCL_BYTES * on_gpu, dtype=torch.uint8, device=device)
+        source = Drawn(architecture, Path(), torch.bfloat16, device, SEED)
+        torch.manual_seed(SEED)
+        settings = step_settings(config, config.method, on_gpu)
+        step = parallel_step(
+            (source, architecture), None, settings, layout, team, device, largest, len(steps[0])
+        )
+
+        moments, outcomes = [Moment(device)], []
+        for number, batches in enumerate(steps):
+            if number == WARM_UP_STEPS:
+                team.sent.clear()
+            outcomes.append(step.run(batches))
+            moments.append(Moment(device))
+        seconds = [start.seconds_until(end) for start, end in pairwise(moments)][WARM_UP_STEPS:]
+        sent = {kind: count / len(seconds) / 1e9 for kind, count in team.sent.items()}
+        again = partial(step.run, steps[-1])
+        kernels = profile_call(again, device) if profile else None
+        saved = _save_during(again, step, source, team, device)
+        del set_aside
+
+    share = layout.data / layout.ranks  # of its micro-batches' work
+    rates = [
+        share * count_tokens(shape) / each
+        for shape, each in zip(shapes[WARM_UP_STEPS:], seconds, strict=True)
+    ]
+    return RankResult(
+        workload=case.workload.name,
+        system=OURS,
+        gpu=device_name(device),
+        ranks=ranks,
+        layout=str(layout),
+        precision=config.step_precision,
+        setting=str(step.plan(largest)) + "; the optimizer's state is on the host" * step.offloads_optimizer,
+        tokens_per_second=statistics.median(rates),
+        spread=spread(rates),
+        step_seconds=statistics.median(seconds),
+        peak_memory_gib=peak_memory_gib(device),
+        loss=outcomes[0].loss.item(),
+        gigabytes_sent=sent,
+        gigabytes_saved=saved / 1e9,
+        profile=kernels,
+    )
+
+
+def _save_during(
+    run: Callable[[], object], step: ParallelStep, source: Drawn, team: Mirrors, device: torch.device
+) -> int:
+    """The rank's part of a checkpoint goes through the writer, beside a step, to the null device."""
+    model = ModelFiles(step.shards(), source, step.adapters)
+    files = model.files | TrainingState(step, model, device, team).files()
+    step.settle()
+    synchronize(device)
+    copied = step.optimizer.hold_updates()
+
+    def write() -> None:
+        stream = (
+            torch.cuda.stream(torch.cuda.Stream(device, priority=-1))
+            if device.type == "cuda"
+            else nullcontext()
+        )
+        try:
+            with stream, Path(os.devnull).open("wb") as null:
+                write_parts(dict.fromkeys(files, null.fileno()), files, copied.set, leads=True)
+        finally:
+            copied.set()
+
+    with ThreadPoolExecutor(1) as thread:
+        written = thread.submit(write)
+        run()
+        written.result()
+    own = (entry for entries in files.values() for entry in entries.values() if entry.is_ours)
+    return sum(part.numel() * entry.dtype.itemsize for entry in own for part in entry.parts())

@@ -1,0 +1,151 @@
+"""Whatever happens to one rank, all stop, and say which it was."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+from support.clusters import Cluster, during_step, in_a_layer, in_own_folder, log_of, write_config
+from support.runs import saved_steps
+from tigon.cli.train import train
+
+KILL, FREEZE = (partial(signal.raise_signal, number) for number in (signal.SIGKILL, signal.SIGSTOP))
+SLEEP = partial(time.sleep, 600)
+TIGON = [sys.executable, "-m", "tigon"]
+
+
+def assert_all_say(ended, pattern, but=None):
+    for rank, each in enumerate(ended):
+        assert rank == but or (each.status == 1 and re.search(f"error: {pattern}", each.output)), (rank, each)
+
+
+@pytest.mark.parametrize(
+    ("rank", "act", "pattern"),
+    [
+        (2, KILL, "Rank 2 on .* has died"),
+        (0, KILL, "Rank 0 has died"),
+        (1, FREEZE, "Rank 1 on .* has given no sign of life for 8 s"),
+        (0, FREEZE, "Rank 0 has not answered for 8 s"),
+        (3, SLEEP, "Rank 3 on .* has stalled in tigon.train.loop.add for 8 s"),
+        (1, partial(in_a_layer, SLEEP), "Rank 1 on .* has stalled in tigon.*attend for 8 s"),
+        (2, partial(int, "x"), r"Rank 2 on .* has failed:\nTraceback(.|\n)*invalid literal"),
+    ],
+    ids=["killed", "first killed", "frozen", "first frozen", "stalled", "stalled in a layer", "defect"],
+)
+def test_a_rank_that_fails_is_named_by_all(inputs, tmp_path, rank, act, pattern):
+    config = write_config(inputs, tmp_path / "out", stall_timeout=8, ddp_timeout=180_000_000)
+    ended = Cluster(4, config, partial(during_step, [rank], 2, act)).wait(but=[rank], seconds=90)
+    assert_all_say(ended, pattern, but=rank)
+
+
+def test_a_rank_that_never_comes_is_named(inputs, tmp_path):
+    ended = Cluster(3, write_config(inputs, tmp_path / "out", stall_timeout=3), absent=[2]).wait()
+    assert_all_say(ended, "Rank 2 has not joined for 3 s")
+
+
+def test_a_layout_that_cannot_work_is_refused_before_the_weights_are_opened(inputs, tmp_path):
+    model = shutil.copytree(
+        inputs / "model", tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    config = write_config(inputs, tmp_path / "out", model_name_or_path=model, expert_parallel_size=4)
+    assert_all_say(Cluster(2, config).wait(), r"expert_parallel_size \(4\) .* with expert_parallel_size: 2\.")
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "pattern"),
+    [
+        ("dataset", "rows.json", "Rank 1 has read other rows"),
+        ("output_dir", "out", "On rank 1: .* shared file"),
+    ],
+)
+def test_nodes_that_see_different_files_are_told(inputs, tmp_path, key, name, pattern):
+    for rank in range(2):
+        (tmp_path / str(rank)).mkdir()
+        (tmp_path / f"{rank}/rows.json").write_text(
+            (inputs / "rows.json").read_text().replace("Say", "Say " * (rank + 1))
+        )
+    config = write_config(inputs, tmp_path / "out", **{key: name})
+    assert_all_say(Cluster(2, config, partial(in_own_folder, tmp_path)).wait(), pattern)
+
+
+def started(command, **variables):
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"} | variables
+    return subprocess.Popen(
+        command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def test_the_launcher_passes_on_a_stop_and_names_a_killed_rank(inputs, tmp_path):
+    out = tmp_path / "out"
+    for act, status, words in (
+        (lambda launcher: launcher.send_signal(signal.SIGINT), 130, "Stopped by SIGINT"),
+        (
+            lambda launcher: max(launcher.children(), key=lambda p: p.pid).kill(),
+            1,
+            "Rank 1 on .* killed by SIGKILL",
+        ),
+    ):
+        with started(
+            [*TIGON, "train", write_config(inputs, out, max_steps=9999)], NPROC_PER_NODE="2"
+        ) as process:
+            assert any(line.startswith("step ") for line in process.stdout)
+            workers = psutil.Process(process.pid).children()
+            act(psutil.Process(process.pid))
+            said = process.stdout.read()
+        assert (process.returncode, len(re.findall(words, said))) == (status, 1), said
+        assert len(saved_steps(out)) == 1 and not any(worker.is_running() for worker in workers)
+
+
+@pytest.fixture
+def two_namespaces():
+    """Commands that run a program in either. They are joined to each other, and to nothing else."""
+    if not shutil.which("ip") or subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode:
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    holders = [started(["unshare", "-n", "sh", "-c", "echo; exec sleep 600"]) for _ in range(2)]
+    try:
+        enter = [["nsenter", f"-t{holder.pid}", "-n"] for holder in holders if holder.stdout.readline()]
+        link = f"ip link add wire type veth peer name wire netns {holders[1].pid}"
+        if subprocess.run([*enter[0], *link.split()], capture_output=True).returncode:
+            pytest.skip("needs the kernel's veth devices")
+        for node, prefix in enumerate(enter):
+            script = f"ip addr add 10.0.0.{node + 1}/24 dev wire && ip link set wire up && ip link set lo up"
+            subprocess.run([*prefix, "sh", "-c", script], check=True)
+        yield enter
+    finally:
+        for holder in holders:
+            holder.kill()
+            holder.communicate()
+
+
+def test_torchrun_joins_two_network_namespaces(inputs, tmp_path, two_namespaces):
+    config = write_config(inputs, tmp_path / "out", expert_parallel_size=4, stall_timeout=120)
+    torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr 10.0.0.1"
+    nodes = [
+        started(
+            [
+                *enter,
+                sys.executable,
+                *torchrun.split(),
+                f"--node-rank={node}",
+                "-m",
+                "tigon",
+                "train",
+                config,
+            ],
+            GLOO_SOCKET_IFNAME="wire",
+        )
+        for node, enter in enumerate(two_namespaces)
+    ]
+    said = [node.communicate()[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], said
+    assert "4 processes on 2 nodes" in said[0]
+
+    train(write_config(inputs, tmp_path / "one", gradient_accumulation_steps=4))
+    assert log_of(tmp_path / "out") == [pytest.approx(entry, rel=1e-4) for entry in log_of(tmp_path / "one")]

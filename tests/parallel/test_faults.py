@@ -1,0 +1,121 @@
+"""What hangs or goes wrong across ranks in other trainers."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from support.bounds import assert_matches
+from support.chats import chat, image, unevenly_labelled_chats, video
+from support.divided import (
+    Case,
+    alone,
+    as_a_rank,
+    assert_same_training,
+    routed_by_token,
+    tokens_choosing,
+    traffic,
+)
+from support.families import build
+from support.reference import run_stock
+
+A, B, V, TEXT = chat(3, image(4, 6), 9), chat(2, image(6, 6), 5), chat(2, video(2, 4, 4), 7), chat(17)
+NO_BALANCE = {"moe_aux_loss_coef": 0}
+
+
+def whole_gradients(outcomes):
+    wholes = {}
+    for name, (box, values) in (item for outcome in outcomes for item in outcome.gradients.items()):
+        box.of(wholes.setdefault(name, torch.zeros(box.frame))).copy_(torch.from_numpy(values))
+    return wholes
+
+
+@pytest.mark.parametrize(
+    ("steps", "tower_passes"),
+    [([[[A], [TEXT]], [[TEXT], [A]], [[TEXT], [TEXT]]], [1, 1, 0]), ([[[A, V], [B]]], [1])],
+    ids=["images and text", "images and video"],
+)
+def test_ranks_run_the_same_collectives_whatever_media_they_hold(steps, tower_passes, pool, tmp_path):
+    case = Case({"shard": 2}, "qwen3_vl", steps=steps)
+    folder = case.save(tmp_path)
+    assert_same_training(pool(2).run(as_a_rank, case, folder), alone(case, folder))
+    first, second = pool(2).run(traffic, case, folder)
+    assert first == second
+    assert [calls.count(("tower", ())) for calls in first] == tower_passes
+
+
+@pytest.mark.parametrize("layout", [{}, {"shard": 2}, {"expert": 2}])
+def test_idle_experts_get_a_gradient_of_exactly_zero(layout, pool, tmp_path):
+    case = Case(layout, steps=[[[tokens_choosing(0, 9)], [tokens_choosing(2, 12)]]])
+    gradients = whole_gradients(pool(2).run(as_a_rank, case, case.save(tmp_path, routed_by_token)))
+    banks = [gradient for name, gradient in gradients.items() if ".experts." in name]
+    assert len(banks) == 8
+    for bank in banks:
+        assert bank.flatten(1).any(1).tolist() == [True] * 4 + [False] * 4
+
+
+@pytest.mark.parametrize(
+    "split", [[[0], [1], [2], [3]], [[0, 1], [2, 3]], [[0, 1, 2, 3]], [[0], [1], [2, 3]]]
+)
+def test_the_loss_is_one_mean_over_all_ranks_labels(split, pool, tmp_path):
+    chats = unevenly_labelled_chats("qwen3_vl", [1, 3, 9, 27])
+    case = Case({"shard": 2}, "qwen3_vl", steps=[[[chats[index] for index in batch] for batch in split]])
+    ranks = pool(2).run(as_a_rank, case, case.save(tmp_path))
+    assert_matches(ranks[0].figures[0][0], whole_gradients(ranks), run_stock(build("qwen3_vl"), chats))
+
+
+@pytest.mark.parametrize(("copies", "recompute"), [(2, "none"), (8, "none"), (8, "layer")])
+def test_the_balance_loss_does_not_grow_with_ranks_or_accumulation(copies, recompute, pool, tmp_path):
+    once = Case({}, settings={"moe_aux_loss_coef": 1}, steps=[[[A]]])
+    case = Case({"expert": 2}, settings=once.settings | {"recompute": recompute}, steps=[[[A]] * copies])
+    folder = case.save(tmp_path)
+    assert_same_training(pool(2).run(as_a_rank, case, folder), alone(once, folder))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_fused_loss_runs_on_a_sharded_head(tied, pool, tmp_path):
+    case = Case(
+        {"shard": 2}, "llama", model={"tied": tied}, steps=[[[chat(9 + n, seed=n)] for n in range(4)]] * 3
+    )
+    folder = case.save(tmp_path)
+    ranks = pool(2).run(as_a_rank, case, folder)
+    assert_same_training(ranks, alone(case, folder))
+    head, table = (ranks[1].weights[name][1] for name in ("lm_head.weight", "model.embed_tokens.weight"))
+    assert np.array_equal(head, table) == tied
+
+
+@pytest.mark.parametrize("layout", [{}, {"pipeline": 2}])
+@pytest.mark.parametrize("offload", ["none", "optimizer"])
+def test_copies_round_alike_in_pure_bf16(layout, offload, pool, tmp_path):
+    case = Case(layout, "qwen3_vl", {"precision": "pure_bf16", "offload": offload}, {"tied": True})
+    first, second = (outcome.weights for outcome in pool(2).run(as_a_rank, case, case.save(tmp_path)))
+    assert "lm_head.weight" in first.keys() & second.keys()
+    for name in first.keys() & second.keys():
+        assert np.array_equal(first[name][1], second[name][1]), name
+
+
+@pytest.mark.parametrize("keeps_whole", [True, False])
+def test_gradients_are_reduced_once_a_step_where_memory_allows(keeps_whole, pool, tmp_path):
+    case = Case({"shard": 2}, steps=[[[A]] * 2, [[A]] * 6], keeps_whole=keeps_whole)
+    one, three = (
+        Counter(name for name, _ in calls) for calls in pool(2).run(traffic, case, case.save(tmp_path))[0]
+    )
+    for name in ("reduce_scatter_tensor", "all_gather_into_tensor"):
+        assert three[name] == one[name] * (1 if keeps_whole else 3) > 0
+    assert three["all_reduce"] == one["all_reduce"]
+
+
+@pytest.mark.parametrize(
+    ("node", "first_expert", "journeys"),
+    [(4, 0, 0), (4, 2, 1), (4, 3, 2), (2, 5, 1)],
+    ids=["own experts", "two on one rank", "two ranks", "two ranks of another node"],
+)
+def test_a_token_leaves_once_for_each_rank_or_node(node, first_expert, journeys, pool, tmp_path):
+    tokens, layers, width = 64, 4, 64
+    # The other ranks' tokens stay at home.
+    step = [[tokens_choosing(first_expert, tokens)], *([tokens_choosing(2 * rank, 9)] for rank in (1, 2, 3))]
+    case = Case({"expert": 4, "node": node}, steps=[step], settings=NO_BALANCE)
+    (calls,), *_ = pool(4).run(traffic, case, case.save(tmp_path, routed_by_token))
+    rows = sum(shape[0] for name, shape in calls if name == "all_to_all_single" and shape[1:] == (width,))
+    assert rows == journeys * tokens * layers * 2  # forward and backward

@@ -1,0 +1,113 @@
+import re
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from tigon import TigonError
+from tigon.parallel.layout import KEYS, Layout, Subject, choose_layout
+from tigon.parallel.shards import Box
+from tigon.train.config_file import read_config
+from tigon.train.division import subject_of
+
+H100 = 79 * 2**30
+OPEN = ("expert", "shard")
+MOE_30B = Subject(48, 32, 4, 128, 18 * 29 * 10**9, 18 * 2 * 10**9)
+MOE_235B = Subject(94, 64, 4, 128, 18 * 227 * 10**9, 18 * 8 * 10**9)
+
+
+def dense(gigabytes):
+    return Subject(36, 32, 8, other_bytes=gigabytes * 10**9)
+
+
+def test_the_reported_run_gets_expert_parallelism(shared):
+    config, _ = read_config(shared / "data/users/moe-30b-zero3.yaml")
+    model = AutoConfig.from_pretrained(next((shared / "models").glob("Qwen3-VL-30B*")))
+    layout = choose_layout(Layout(8, 8), OPEN, subject_of(config, model, weighs=True), H100)
+    assert str(layout) == "expert_parallel_size: 8, data_shard_size: 8"
+
+
+@pytest.mark.parametrize(
+    ("subject", "ranks", "expert", "shard"),
+    [
+        (dense(20), 16, 1, 1),
+        (dense(150), 16, 1, 8),
+        (dense(600), 16, 1, 16),
+        (replace(MOE_30B, expert_bytes=58 * 10**9, other_bytes=4 * 10**9), 8, 8, 1),
+        (MOE_30B, 16, 16, 8),
+        (MOE_30B, 6, 2, 6),
+        (MOE_235B, 128, 128, 8),
+    ],
+)
+def test_auto_takes_the_least_traffic_that_leaves_room(subject, ranks, expert, shard):
+    layout = choose_layout(Layout(ranks, min(8, ranks)), OPEN, subject, H100)
+    assert (layout.expert, layout.shard) == (expert, shard)
+
+
+@pytest.mark.parametrize(
+    ("subject", "ranks", "sizes"),
+    [
+        (MOE_30B, 16, {"pipeline": 2, "virtual": 12, "expert": 8}),
+        (MOE_235B, 64, {"expert": 64}),
+        (MOE_235B, 64, {"pipeline": 8, "virtual": 4, "expert": 8}),
+        (MOE_235B, 256, {"tensor": 2, "pipeline": 8, "virtual": 4, "expert": 32}),
+        (Subject(40, 16, 2, 256), 16, {"pipeline": 2, "virtual": 12, "expert": 8}),
+        (Subject(48, 32, 2, 256), 128, {"tensor": 2, "pipeline": 8, "virtual": 4, "expert": 16}),
+    ],
+)
+def test_published_layouts_are_taken_even_where_layers_do_not_divide(subject, ranks, sizes):
+    stages = choose_layout(Layout(ranks, 8, **sizes), ["shard"], subject, H100).stages(subject.layers)
+    assert [layer for stage in stages for layer in stage] == list(range(subject.layers))
+    assert max(map(len, stages)) - min(map(len, stages)) <= 1 and len(stages[-1]) == min(map(len, stages))
+
+
+def test_the_first_and_last_stages_can_be_given_alone():
+    layout = Layout(64, 8, pipeline=8, stage_layers=(10, None, 12))
+    assert list(map(len, layout.stages(94))) == [10, *[12] * 7]
+
+
+def test_whatever_is_refused_comes_with_a_layout_that_works():
+    refused = 0
+    for ranks, *sizes in product((1, 6, 8), (1, 2, 3), (1, 30), (1, 8), (1, 3, 4), (1, 3, 8), (1, 4)):
+        asked = Layout(ranks, ranks, **dict(zip(KEYS, sizes, strict=True)))
+        try:
+            choose_layout(asked, (), MOE_30B, H100)
+        except TigonError as error:
+            advice = dict(re.findall(r"(\w+): (\d+)", str(error).partition("It would work with")[2]))
+            changes = {name: int(advice[key]) for name, key in KEYS.items() if key in advice}
+            assert changes and choose_layout(replace(asked, **changes), (), MOE_30B, H100)
+            refused += 1
+    assert refused > 500
+
+
+@pytest.mark.parametrize(
+    ("sizes", "subject", "message"),
+    [
+        ({"tensor": 8}, MOE_30B, r"divide the model's 4 key heads\. .* tensor_parallel_size: 4\."),
+        ({"expert": 2}, dense(1), r"needs experts.* expert_parallel_size: 1\."),
+        (
+            {"pipeline": 2, "stage_layers": (10, 12)},
+            MOE_30B,
+            r"of the 48 layers\. .* pipeline_layers: auto\.",
+        ),
+        (
+            {"shard": 8},
+            replace(dense(1), unshardable="of DoRA"),
+            r"because of DoRA\. .* data_shard_size: 1\.",
+        ),
+    ],
+)
+def test_a_refusal_names_its_cause(sizes, subject, message):
+    with pytest.raises(TigonError, match=message):
+        choose_layout(Layout(8, 8, **sizes), (), subject, H100)
+
+
+@pytest.mark.parametrize("cuts", [(), (0,), (1,), (2,), (0, 2), (1, 1)])
+@pytest.mark.parametrize("index", range(4))
+def test_a_box_lists_the_places_of_its_elements(cuts, index):
+    box, whole = Box.whole((5, 9, 4)), torch.arange(180)
+    for dim in cuts:
+        box = box.split(dim, index, 4)
+    assert [place for run in box.runs() for place in run] == box.of(whole).flatten().tolist()

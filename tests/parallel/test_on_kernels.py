@@ -1,0 +1,44 @@
+"""The same code on each kernel path: under NCCL with one rank, and with two that share a device over gloo."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support.bounds import LOW_PRECISION_RATIO
+from support.chats import long_chats
+from support.devices import ONE_GPU_PATH
+from support.divided import Case, alone, as_a_rank, assert_same_training, gradient_error
+from support.families import round_weights, separate_routing
+from tigon.train.settings import Lora
+
+LAYOUTS = {
+    "every collective": (1, {}, {}),
+    "two stages": (1, {"virtual": 2}, {}),
+    "replicated": (2, {}, {}),
+    "sharded": (2, {"shard": 2}, {"offload": "all"}),
+    "experts": (2, {"expert": 2, "shard": 2}, {"recompute": "products"}),
+    "experts with lora": (2, {"expert": 2}, {"method": Lora(("all", "experts"))}),
+    "context": (2, {"context": 2, "expert": 2}, {}),
+    "tensor": (2, {"tensor": 2}, {}),
+}
+
+
+@ONE_GPU_PATH
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, device, pool, tmp_path):
+    size, layout, settings = LAYOUTS[name]
+    ranks = pool(size, "nccl" if size == 1 and device.type == "cuda" else "gloo")
+    chats = long_chats("qwen3_vl_moe")
+    steps = [[chats[:2], chats[2:]], [chats[1:2]]]
+    case = Case(
+        layout, settings=settings, model={"wide": True}, steps=steps, keeps_whole=size == 1, device=device
+    )
+    folder = case.save(tmp_path, lambda model: round_weights(separate_routing(model), torch.bfloat16))
+    exact = alone(case, folder)
+    assert_same_training(ranks.run(as_a_rank, case, folder), exact)
+
+    case = replace(case, settings=settings | {"precision": "bf16"})
+    divided, single = ranks.run(as_a_rank, case, folder), alone(case, folder)
+    assert gradient_error(divided, exact) < LOW_PRECISION_RATIO * gradient_error([single], exact)
+    assert divided[0].figures == [pytest.approx(step, rel=2e-2) for step in exact.figures]
