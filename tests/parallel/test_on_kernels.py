@@ -1,5 +1,8 @@
 """The same code on each kernel path: under NCCL with one rank, and with two that share a device over gloo."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -7,7 +10,8 @@ import torch
 
 from support.bounds import LOW_PRECISION_RATIO
 from support.chats import long_chats
-from support.devices import ONE_GPU_PATH
+from support.clusters import log_of, write_config
+from support.devices import ONE_GPU_PATH, TUNED
 from support.divided import Case, alone, as_a_rank, assert_same_training, gradient_error
 from support.families import round_weights, separate_routing
 from tigon.train.settings import Lora
@@ -28,6 +32,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, device, pool, tmp_path):
     size, layout, settings = LAYOUTS[name]
+    if name == "two stages" and device.type == "cpu":
+        pytest.skip("gloo cannot send to itself")
     ranks = pool(size, "nccl" if size == 1 and device.type == "cuda" else "gloo")
     chats = long_chats("qwen3_vl_moe")
     steps = [[chats[:2], chats[2:]], [chats[1:2]]]
@@ -42,3 +48,18 @@ def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, 
     divided, single = ranks.run(as_a_rank, case, folder), alone(case, folder)
     assert gradient_error(divided, exact) < LOW_PRECISION_RATIO * gradient_error([single], exact)
     assert divided[0].figures == [pytest.approx(step, rel=2e-2) for step in exact.figures]
+
+
+@pytest.mark.parametrize("device", [TUNED], indirect=True)
+def test_two_ranks_on_one_gpu_save_and_resume(inputs, tmp_path, device):
+    def train(name, **settings):
+        config = write_config(
+            inputs, tmp_path / name, use_cpu=False, bf16=True, ddp_backend="gloo", **settings
+        )
+        variables = os.environ | {"NPROC_PER_NODE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+        subprocess.run([sys.executable, "-m", "tigon", "train", config], env=variables, check=True)
+        return [entry["loss"] for entry in log_of(tmp_path / name)]
+
+    divided = train("divided", expert_parallel_size=2, data_shard_size=2, save_steps=2)
+    replicated = train("replicated", resume_from_checkpoint=tmp_path / "divided/checkpoint-2")
+    assert replicated == pytest.approx(divided, rel=2e-3)

@@ -25,7 +25,6 @@ def alone_at(size):
 
 
 CASES = {
-    1: {"every collective": Case({}), "two stages": Case({"virtual": 2})},
     2: alone_at(2)
     | {
         "sharded tied dense": Case({"shard": 2}, "qwen3_vl", model=TIED),

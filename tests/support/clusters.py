@@ -18,7 +18,6 @@ import yaml
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from support.media import write_video
 from support.ranks import fork_context
 from tigon.cli import main
 from tigon.data.examples import RowEncoder
@@ -40,10 +39,9 @@ def write_inputs(folder, rows=40):
     ]
     for number, picture in enumerate(pictures):
         picture.save(folder / f"{number}.png")
-    write_video(folder / "clip.mp4", [pictures[0].rotate(9 * n) for n in range(20)])
 
     def row(n):
-        media = [{}, {"images": [f"{n % 3}.png"]}, {}, {"videos": ["clip.mp4"]}, {}][n % 5]
+        media = [{}, {"images": [f"{n % 3}.png"]}, {}, {"videos": [["0.png"] * 4]}, {}][n % 5]
         prompt = "".join(f"<{kind[:-1]}>" for kind in media) + WORDS
         turns = {"user": prompt, "assistant": str(n) * (1 + n % 9)}
         return {"messages": [{"role": role, "content": text} for role, text in turns.items()], **media}
