@@ -9,5 +9,5 @@ filter=(--kernel-name kns=tigon)
 # With a filter, racecheck crashes in cuBLAS's kernels, even in a program that never loads Tigon.
 if [[ $tool == racecheck ]]; then filter=(); fi
 # Its own count of a block's barriers is too low for the experts' kernels.
-if [[ $tool == synccheck ]]; then filter+=(--num-cuda-barriers 128); fi
+if [[ $tool == synccheck ]]; then filter+=(--num-cuda-barriers 2048); fi
 exec compute-sanitizer --tool "$tool" --error-exitcode 1 "${filter[@]}" python3 -m pytest -q -m gpu "$@"

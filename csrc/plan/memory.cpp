@@ -31,8 +31,8 @@ int64_t working_bytes(const StepShape& step, const StackShape& stack) {
   // By then the pre-activation is gone. Attention rotates q and k again, and sums its gradients in fp32.
   const int64_t attention =
       stack.rows * (qkv_width(stack) * (2 * bytes + kWord) + stack.query_width * bytes) - pre_activation;
-  // Guests' gradients arrive, leave, and come back to their senders.
-  mlp += 2 * stack.guest_rows * stack.width * bytes;
+  // The guests' rows and gradients are each held on leaving and on arrival. One of the four is in kept_bytes.
+  mlp += 3 * stack.guest_rows * stack.width * bytes;
   return stream + std::max(mlp, attention);
 }
 
@@ -82,20 +82,23 @@ StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std
 
 int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute level) {
   int64_t elements = stack.rows * stack.width;
-  int64_t words = 0;
+  // The routing is never repeated.
+  int64_t words =
+      stack.experts > 0 ? 2 * ((stack.rows + stack.guest_rows) * stack.top_k + inner_rows(stack)) : 0;
   if (level <= Recompute::products) {
     elements += stack.rows * stack.query_width;
     words += stack.rows * stack.heads;
   }
   if (level <= Recompute::mlp) {
-    elements += stack.rows * (qkv_width(stack) + stack.width) + stack.guest_rows * stack.width;
+    elements += stack.rows * (qkv_width(stack) + stack.width) + stack.pooled_rows * stack.width;
     words += stack.rows * 4;  // two norms' moments
   }
   if (level <= Recompute::mlp && stack.experts > 0) {
     elements += stack.rows * (stack.width + stack.experts);
-    words += 3 * stack.rows * stack.top_k + 2 * inner_rows(stack);
+    words += stack.rows * stack.top_k;
   }
-  if (level == Recompute::none) elements += inner_rows(stack) * first_product_width(stack);
+  if (level == Recompute::none)
+    elements += inner_rows(stack) * first_product_width(stack) + stack.guest_rows * stack.width;
   return elements * element_bytes + words * kWord;
 }
 

@@ -29,7 +29,8 @@ struct StackShape {
   int64_t top_k = 1;
   int64_t rows = 0;
   int64_t attended_pairs = 0;  // of a query and a key
-  int64_t guest_rows = 0;      // those from other ranks that a block's products take as input
+  int64_t guest_rows = 0;      // that come from other ranks to the experts here
+  int64_t pooled_rows = 0;     // that a block's split projections take as input, all together
 };
 
 struct StepShape {

@@ -12,5 +12,5 @@ def test_trl_and_tigon_are_timed_on_the_same_gradient():
 
     ours, *peers = dict(compare(small, draw_pairs(256, 2, 8, 24), torch.device("cpu"), steps=1)).values()
 
-    assert [peer.grad_norm for peer in peers] == pytest.approx([ours.grad_norm] * 2, rel=2e-2)
+    assert [peer.grad_norm for peer in peers] == pytest.approx([ours.grad_norm] * 4, rel=2e-2)
     assert all(figures.tokens_per_second > 0 for figures in (ours, *peers))

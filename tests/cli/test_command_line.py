@@ -61,8 +61,8 @@ def test_bad_input_gets_one_line_without_importing_torch(tigon, arguments, messa
     assert_refused(tigon(*arguments.split()), message)
 
 
-def test_a_launch_on_several_processes_is_refused(tigon):
-    assert_refused(tigon("train", "run.yaml", WORLD_SIZE="8"), "WORLD_SIZE is 8")
+def test_half_of_torchruns_variables_are_refused(tigon):
+    assert_refused(tigon("train", "run.yaml", without=(), WORLD_SIZE="8"), "but RANK is not")
 
 
 def test_a_missing_model_gets_one_line(tigon):

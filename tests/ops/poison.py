@@ -17,6 +17,7 @@ def poisoned_memory():
     # Torch's deterministic mode fills `empty` with NaN, but the stable ABI bypasses that on the CPU.
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")
+    torch.utils.deterministic.fill_uninitialized_memory = True  # A deterministic run turns it off.
     _mallopt(_M_PERTURB, _ALL_ONES)
     try:
         with warnings.catch_warnings():

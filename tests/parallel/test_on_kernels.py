@@ -22,6 +22,7 @@ LAYOUTS = {
     "replicated": (2, {}, {}),
     "sharded": (2, {"shard": 2}, {"offload": "all"}),
     "experts": (2, {"expert": 2, "shard": 2}, {"recompute": "products"}),
+    "experts, first product repeated": (2, {"expert": 2}, {"recompute": "mlp"}),
     "experts with lora": (2, {"expert": 2}, {"method": Lora(("all", "experts"))}),
     "context": (2, {"context": 2, "expert": 2}, {}),
     "tensor": (2, {"tensor": 2}, {}),
@@ -40,6 +41,8 @@ def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, 
     case = Case(
         layout, settings=settings, model={"wide": True}, steps=steps, keeps_whole=size == 1, device=device
     )
+    # torch cannot evaluate neighbouring stages on one rank, which no real layout has.
+    case = replace(case, evaluates=name != "two stages")
     folder = case.save(tmp_path, lambda model: round_weights(separate_routing(model), torch.bfloat16))
     exact = alone(case, folder)
     assert_same_training(ranks.run(as_a_rank, case, folder), exact)

@@ -65,6 +65,7 @@ class Case:
     steps: list | None = None
     keeps_whole: bool = False
     device: torch.device = CPU
+    evaluates: bool = True
 
     @property
     def step_settings(self):
@@ -110,7 +111,7 @@ def tokens_choosing(first_expert, count):
 def alone(case, folder):
     torch.manual_seed(0)
     model = load_model(Checkpoint(folder), read_model_config(folder), case.device)
-    return _train(TrainingStep(model, case.step_settings, case.device), case.chats())
+    return _train(TrainingStep(model, case.step_settings, case.device), case, case.chats())
 
 
 def make_step(case, folder):
@@ -130,10 +131,10 @@ def make_step(case, folder):
 def as_a_rank(case, folder):
     step = make_step(case, folder)
     place, places = step.mesh.index("data"), step.mesh.layout.data
-    return _train(step, [micro_batches[place::places] for micro_batches in case.chats()])
+    return _train(step, case, [micro_batches[place::places] for micro_batches in case.chats()])
 
 
-def _train(step, steps):
+def _train(step, case, steps):
     steps = [[pack(chats, step.model.config) for chats in micro_batches] for micro_batches in steps]
     shards = step.shards()
     step.accumulate(steps[0])
@@ -142,7 +143,7 @@ def _train(step, steps):
     results = [step.run(batches) for batches in steps]
     return Outcome(
         [[float(v) for v in (each.loss, each.grad_norm, *each.metrics.values())] for each in results],
-        step.evaluate(steps[:2]),
+        step.evaluate(steps[:2]) if case.evaluates else {},
         gradients,
         {
             name: (shard.box, _numbers(shard.values))

@@ -96,7 +96,7 @@ def test_precision_follows_its_switches(read, overrides, precision):
         ("finetuning_type=freeze freeze_trainable_layers=0", "freeze_trainable_layers is 0"),
         ("lora_dropout=1", "lora_dropout: 1: must be less than 1"),
         ("recompute=true", "Use 'auto', 'none', 'mlp', 'products' or 'layer'"),
-        ("tensor_parallel_size=2", "Use auto or 1"),
+        ("tensor_parallel_size=0", "auto, or a whole number from 1"),
         ("precision=fp32 bf16=true", "contradicts bf16"),
         ("image_max_pixels=10", "is above image_max_pixels (10)"),
         ("fp16=true", "fp16: true: fp16 training is not supported yet. Remove the key and set bf16"),
@@ -144,7 +144,7 @@ def test_every_mistake_is_reported_at_once(read):
 
 def test_harmless_keys_are_accepted_and_reported(read):
     _, no_effect = read("ddp_timeout=9", "packing=false", "eval_strategy=no", "expert_parallel_size=auto")
-    assert no_effect == {"ddp_timeout": "training runs on one device"}
+    assert no_effect == {"ddp_timeout": "a run that is stuck ends after stall_timeout"}
 
 
 def test_settings_that_this_run_cannot_use_are_reported(read):

@@ -72,7 +72,7 @@ def test_a_run_says_what_it_does_and_what_it_ignores(small_job, tigon_train, cap
     tigon_train(**small_job, deepspeed="z3.json", vision_lr=1e-6, image_max_pixels=2000)
     output = capsys.readouterr().out
     for expected in (
-        "deepspeed: training runs on one device",
+        "deepspeed: data_shard_size and expert_parallel_size",
         "vision_lr: freeze_vision_tower is true",
         "enlarges them to its own minimum, 4096",
         "rows.json: 5 samples",

@@ -4,7 +4,7 @@ import os
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -30,6 +30,7 @@ from tigon.train.config import TrainConfig
 from tigon.train.division import layout_for
 from tigon.train.drawn import Drawn
 from tigon.train.job import step_settings
+from tigon.train.loop import quick_collections
 from tigon.train.parallel_step import ParallelStep, parallel_step
 from tigon.train.saving import ModelFiles
 from tigon.train.tensor_files import write_parts
@@ -70,7 +71,8 @@ def measure_rank(
     steps = [[batch.pin_memory() if on_gpu else batch for batch in batches] for batches in steps]
     largest = max((batch for batches in steps for batch in batches), key=lambda batch: batch.tokens)
 
-    with mirrored(ranks, min(ranks, GPUS_IN_A_NODE), device) as team:
+    with ExitStack() as stack:
+        team = stack.enter_context(mirrored(ranks, min(ranks, GPUS_IN_A_NODE), device))
         layout = layout_for(config, architecture, team, device)
         set_aside = torch.empty(_NCCL_BYTES * on_gpu, dtype=torch.uint8, device=device)
         source = Drawn(architecture, Path(), torch.bfloat16, device, SEED)
@@ -80,6 +82,7 @@ def measure_rank(
             (source, architecture), None, settings, layout, team, device, largest, len(steps[0])
         )
 
+        stack.enter_context(quick_collections())
         moments, outcomes = [Moment(device)], []
         for number, batches in enumerate(steps):
             if number == WARM_UP_STEPS:

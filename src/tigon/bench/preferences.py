@@ -42,6 +42,8 @@ def compare(
     tokens = sum(len(pair["prompt_ids"] + pair[side]) for pair in pairs for side in _SIDES)
     systems: dict[str, Callable[..., tuple[list[Moment], float]]] = {
         "Tigon": _ours,
+        "Tigon, recompute: layer": partial(_ours, recompute="layer"),
+        "and offload: optimizer": partial(_ours, recompute="layer", offload="optimizer"),
         "TRL": partial(_trl, gradient_checkpointing=False),
         "TRL with checkpointing": partial(_trl, gradient_checkpointing=True),
     }
@@ -54,10 +56,12 @@ def compare(
 
 
 def _ours(
-    architecture: Architecture, pairs: Sequence[Pair], device: torch.device, steps: int
+    architecture: Architecture, pairs: Sequence[Pair], device: torch.device, steps: int, **options: Any
 ) -> tuple[list[Moment], float]:
     model = random_model(architecture, device)
-    step = TrainingStep(model, StepSettings(preference=Preference(), precision="pure_bf16"), device)
+    step = TrainingStep(
+        model, StepSettings(preference=Preference(), precision="pure_bf16", **options), device
+    )
     samples = [
         Sample(
             torch.tensor(pair["prompt_ids"] + pair[side]),
@@ -66,7 +70,10 @@ def _ours(
         for pair in pairs
         for side in _SIDES
     ]
-    done = [(step.run([pack_samples(samples, model.config)]), Moment(device)) for _ in range(steps)]
+    done = [
+        (step.run([pack_samples(samples, model.config)], settles=False), Moment(device)) for _ in range(steps)
+    ]
+    step.settle()
     return [moment for _, moment in done], done[0][0].grad_norm.item()
 
 
@@ -117,6 +124,6 @@ def _trl(
 if __name__ == "__main__":
     for name, figures in compare(LLAMA_3_2_1B, draw_pairs(LLAMA_3_2_1B["vocab_size"]), require_gpu()):
         print(
-            f"{name:24}{figures.tokens_per_second:8,.0f} tokens/s{figures.peak_memory_gib:6.1f} GiB"
+            f"{name:26}{figures.tokens_per_second:8,.0f} tokens/s{figures.peak_memory_gib:6.1f} GiB"
             f"  first gradient norm {figures.grad_norm:.3f}"
         )

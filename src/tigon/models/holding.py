@@ -27,7 +27,6 @@ class Keeping(NamedTuple):
 
     mlp: Keep = Keep.PRE_ACTIVATION
     attention_memo: list[Tensor] | None = None
-    mixing_memo: list[Any] | None = None
 
 
 class Holding:
@@ -49,5 +48,4 @@ class Holding:
             # The MLP repeats its own first product, and nothing needs its result again.
             keeps = chain([Keep.INPUT], repeat(Keep.INPUT_ALONE))
             memo: list[Tensor] | None = [] if level is Recompute.PRODUCTS else None
-            routes: list[Any] = []
-            return checkpoint(lambda x: block(x, Keeping(next(keeps), memo, routes)), x, use_reentrant=False)
+            return checkpoint(lambda x: block(x, Keeping(next(keeps), memo)), x, use_reentrant=False)

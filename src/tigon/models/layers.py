@@ -21,7 +21,6 @@ from tigon.models.parts import (
     project_all,
 )
 from tigon.models.passes import Pass
-from tigon.models.peers import Choices, Mixing
 
 
 def text_layer(
@@ -35,26 +34,10 @@ def text_layer(
 
 
 def expert_bank(
-    self: Any,
-    hidden_states: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    *,
-    residual: Tensor | None = None,
-    adapters: tuple[ops.Adapter | None, ops.Adapter | None] = (None, None),
-    keep: ops.Keep = ops.Keep.PRE_ACTIVATION,
-    mixing: Mixing | None = None,
-    memo: list[Any] | None = None,
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any
 ) -> Tensor:
     gate_up, down = weight_of(self, "gate_up_proj"), weight_of(self, "down_proj")
-
-    def bank(x: Tensor, choices: Choices, residual: Tensor | None, keep: ops.Keep) -> Tensor:
-        chosen, weights, first, pairs = choices
-        options: dict[str, Any] = {"residual": residual, "adapters": adapters, "keep": keep}
-        return ops.experts(x, chosen, weights, gate_up, down, first_expert=first, pairs=pairs, **options)
-
-    arguments = (hidden_states, Choices(top_k_index.int(), top_k_weights.float()), residual, keep)
-    return mixing(bank, *arguments, memo) if mixing else bank(*arguments)
+    return ops.experts(hidden_states, top_k_index.int(), top_k_weights.float(), gate_up, down, **options)
 
 
 def _text_layer(self: Any, current: Pass, hidden: Tensor, keeping: Keeping) -> Any:
@@ -126,9 +109,7 @@ def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass, keeping: K
     )
     if (experts := experts_of(mlp.experts)) is not None:
         options = {"residual": stream, "adapters": experts.adapters, "keep": keeping.mlp}
-        stream = experts.bank(
-            normed, chosen, weights, mixing=current.peers.mixing, memo=keeping.mixing_memo, **options
-        )
+        stream = experts.bank(normed, chosen, weights, mixing=current.peers.mixing, **options)
     else:
         stream = stream + mlp.experts(normed, chosen.clamp_min(0).long(), weights.to(normed.dtype))
     return (stream, logits, load) if current.needs_load else stream

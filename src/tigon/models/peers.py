@@ -1,41 +1,14 @@
 """The points in a forward pass at which other ranks may take part. Alone, nothing happens there."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tigon import ops
+from tigon.ops.experts import Mixing
 
 Attend = Callable[[Tensor, int, int], Tensor]  # [q | k | v], and its numbers of query and key heads
-
-
-class Choices(NamedTuple):
-    experts: Tensor  # int32 [tokens, top_k]
-    weights: Tensor
-    first: int = 0  # The number that stands for the first expert of those that they are given to.
-    pairs: int | None = None  # The choices that fall on those experts, if the host knows it
-
-
-class Bank(Protocol):
-    """This rank's experts."""
-
-    def __call__(self, x: Tensor, choices: Choices, residual: Tensor | None, keep: ops.Keep) -> Tensor: ...
-
-
-class Mixing(Protocol):
-    """Takes tokens to their experts. An empty `memo` takes what a repeat of the call need not find again."""
-
-    def __call__(
-        self,
-        bank: Bank,
-        x: Tensor,
-        choices: Choices,
-        residual: Tensor | None,
-        keep: ops.Keep,
-        memo: list[Any] | None,
-    ) -> Tensor: ...
 
 
 class Peers:

@@ -1,6 +1,7 @@
 """The mixture of experts, in stages: route, then dispatch, experts and combine."""
 
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from tigon.ops.function import Function, Gradients, Keep
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import Adapter, Segment, flatten
-from tigon.ops.sinks import Sinks
+from tigon.ops.sinks import Sinks, accumulating
 
 GROUP_ALIGNMENT = 16  # csrc/kernels/dispatch/dispatch.h
 
@@ -21,6 +22,32 @@ class Routing(NamedTuple):
     experts: Tensor  # int32 [tokens, top_k]
     weights: Tensor  # fp32 [tokens, top_k]
     load: Tensor  # fp32 [2, experts] if asked for: how many tokens chose each, and their summed probability
+
+
+class Choices(NamedTuple):
+    experts: Tensor  # int32 [tokens, top_k]
+    weights: Tensor
+    first: int = 0  # The number that stands for the first expert of those that they are given to.
+    pairs: int | None = None  # The choices that fall on those experts, if the host knows it.
+
+
+class Server(Protocol):
+    """Some experts' two passes, outside autograd.
+
+    The first returns a small memo for the second. To `kept` it adds large tensors that save repeating.
+    """
+
+    def forward(
+        self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
+    ) -> tuple[Tensor, Any]: ...
+
+    def backward(
+        self, memo: Any, x: Tensor, grad_y: Tensor, kept: Iterator[Tensor] | None
+    ) -> Sequence[Tensor]:
+        """The gradients of x and of the choices' weights."""
+
+
+Mixing = Callable[[Server], Server]  # From one rank's experts to all ranks'.
 
 
 def route(
@@ -39,25 +66,20 @@ def experts(
     *,
     residual: Tensor | None = None,
     first_expert: int = 0,
-    pairs: int | None = None,
+    mixing: Mixing | None = None,
     adapters: tuple[Adapter | None, Adapter | None] = (None, None),
     keep: Keep = Keep.PRE_ACTIVATION,
 ) -> Tensor:
     """residual + the weighted sum of the chosen SwiGLU experts' outputs.
 
     `gate_up` [E, 2F, D] and `down` [E, D, F] hold the experts from `first_expert` on.
-    Any other choice adds nothing. Buffers are sized for all, or for `pairs` that fall on these experts.
+    Any other choice adds nothing, unless `mixing` finds its expert on another rank.
     """
-    plan = kernels.dispatch(chosen, first_expert, len(gate_up))
-    if pairs is not None:
-        slots = slots_for(pairs, len(gate_up))
-        plan = (*plan[:2], plan[2][:slots], plan[3][:slots], plan[4])
     parameters, lora = flatten([Segment(gate_up, None, adapters[0]), Segment(down, None, adapters[1])])
     if keep is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
         keep = Keep.INPUT
-    return cast(
-        Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, plan, lora, keep, *parameters)
-    )
+    how = (chosen, first_expert, mixing or (lambda own: own), lora, keep)
+    return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, how, *parameters))
 
 
 class _Route(Function):
@@ -78,6 +100,43 @@ class _Route(Function):
         return grad_logits, None, None, None, None
 
 
+class _Bank:
+    """The experts that are here. Each backward pass adds to the gradients of the one before."""
+
+    def __init__(
+        self,
+        parameters: Sequence[Any],
+        lora: list[float],
+        sinks: Sequence[Tensor] = (),
+        modes: Sequence[int] = (),
+    ) -> None:
+        self._parameters, self._lora, self._sinks, self._modes = parameters, lora, sinks, modes
+
+    def forward(
+        self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
+    ) -> tuple[Tensor, Any]:
+        count = self._parameters[0].shape[0]
+        plan = kernels.dispatch(choices.experts, choices.first, count)
+        if choices.pairs is not None:
+            slots = slots_for(choices.pairs, count)
+            plan = (*plan[:2], plan[2][:slots], plan[3][:slots], plan[4])
+        y, pre_activation = kernels.experts_forward(
+            x, residual, choices.weights, plan, self._parameters, self._lora, kept is not None
+        )
+        if kept is not None:
+            kept.append(pre_activation)
+        return y, (choices.weights, plan)
+
+    def backward(
+        self, memo: Any, x: Tensor, grad_y: Tensor, kept: Iterator[Tensor] | None
+    ) -> Sequence[Tensor]:
+        modes, self._modes = self._modes, accumulating(self._modes)
+        grad_x, grad_weights = kernels.experts_backward(
+            grad_y, x, kept and next(kept), *memo, self._parameters, self._lora, self._sinks, modes
+        )
+        return grad_x, grad_weights
+
+
 class _Experts(Function):
     @staticmethod
     def forward(
@@ -85,28 +144,25 @@ class _Experts(Function):
         x: Tensor,
         residual: Tensor | None,
         weights: Tensor,
-        plan: tuple[Tensor, ...],
-        lora: list[float],
-        keep: Keep,
+        how: tuple[Any, ...],
         *parameters: Tensor | None,
     ) -> Any:
-        keeps = keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad)
-        y, pre_activation = (
-            (x, None)
-            if keep is Keep.INPUT_ALONE
-            else kernels.experts_forward(x, residual, weights, plan, parameters, lora, keeps)
-        )
-        ctx.save_for_backward(x, pre_activation if keeps else None, weights, *plan, *parameters)
-        ctx.lora, ctx.sinks, ctx.plan_size = lora, Sinks(parameters), len(plan)
+        chosen, first, ctx.mixing, ctx.lora, keep = how
+        kept: list[Tensor] | None = [] if keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad) else None
+        y = x
+        if keep is not Keep.INPUT_ALONE:
+            server = ctx.mixing(_Bank(parameters, ctx.lora))
+            y, ctx.memo = server.forward(x, Choices(chosen, weights.detach(), first), residual, kept)
+        ctx.save_for_backward(x, *parameters, *(kept or ()))
+        ctx.sinks, ctx.count = Sinks(parameters), len(parameters)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        x, pre_activation, weights, *rest = ctx.saved_tensors
-        plan, parameters = rest[: ctx.plan_size], rest[ctx.plan_size :]
+        x, *rest = ctx.saved_tensors
+        parameters, kept = rest[: ctx.count], rest[ctx.count :]
         sinks, modes, returned = ctx.sinks.open()
-        grad_x, grad_weights = kernels.experts_backward(
-            grad_y, x, pre_activation, weights, plan, parameters, ctx.lora, sinks, modes
-        )
+        server = ctx.mixing(_Bank(parameters, ctx.lora, sinks, modes))
+        grad_x, grad_weights = server.backward(ctx.memo, x, grad_y, iter(kept) if kept else None)
         grad_residual = grad_y if ctx.needs_input_grad[1] else None
-        return grad_x.view_as(x), grad_residual, grad_weights, None, None, None, *returned
+        return grad_x.view_as(x), grad_residual, grad_weights, None, *returned

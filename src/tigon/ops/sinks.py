@@ -82,3 +82,8 @@ class Sinks:
 
 def accumulates(mode: int) -> bool:
     return mode == _ACCUMULATE
+
+
+def accumulating(modes: Sequence[int]) -> list[int]:
+    """For a second pass into the same sinks."""
+    return [_SKIP if mode == _SKIP else _ACCUMULATE for mode in modes]

@@ -6,7 +6,7 @@ The model keeps all its modules. A parameter that another stage has stays hollow
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,14 @@ from torch.distributed import ProcessGroup
 from tigon.models.adapters import plain_name
 from tigon.models.modules import is_patched
 from tigon.parallel.mesh import Mesh
-from tigon.parallel.sharding import Sharding
+from tigon.parallel.sharding import Sharding, Unit
 from tigon.parallel.shards import Box, Shard, chunk_of, hollow_like, is_hollow
 
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
 _BY_OUTPUT = re.compile(r"\.layers\..*\.(q|k|v|gate|up)_proj\.(?!lora_A)|(^|\.)(embed_tokens|lm_head)\.")
 _BY_INPUT = re.compile(r"\.layers\..*\.(o|down)_proj\.(?!lora_B)")
+_UNIT_ELEMENTS = 80 * 10**6
+_FEWEST_UNITS = 12
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class _Cut:
     local_name: str | None  # The first of those in this rank's stages.
     original: nn.Parameter
     box: Box  # before any sharding
-    unit: nn.Module | None  # that gathers it
+    unit: Unit | None  # that gathers it
     shard_over: str
     twins: tuple[str, ...]
 
@@ -63,6 +65,7 @@ class Placement:
         self.stages = {s: stages[s] for s in range(mesh.index("pipeline"), len(stages), mesh.layout.pipeline)}
         self.is_first, self.is_last = 0 in self.stages, len(stages) - 1 in self.stages
         self.sharding = Sharding(model, dtype, mesh.device)
+        self._layer_units = {layer: unit for unit in self._join_layers() for layer in unit}
         self.shards: dict[str, Shard] = {}
         self.held: list[Held] = []
         self.exact: dict[Tensor, Tensor] = {}  # Masters' first values, where they are finer than the weights.
@@ -84,6 +87,18 @@ class Placement:
         fill({plain_name(name): shard for name, shard in self.shards.items() if shard.name not in given})
         self._round(dtype)
         self._freeze_padding_row()
+
+    def _join_layers(self) -> Iterator[Unit]:
+        """A unit costs the host about a millisecond a pass, which is much beside a small layer."""
+        layers, apart = self._text.layers, self._mesh.layout.expert > 1
+        size = sum(
+            p.numel() for name, p in layers[0].named_parameters() if not (apart and ".experts." in name)
+        )
+        count = max(1, min(_UNIT_ELEMENTS // size, len(layers) // _FEWEST_UNITS))
+        for stage in self.stages.values():
+            yield from (
+                tuple(layers[index] for index in stage[at : at + count]) for at in range(0, len(stage), count)
+            )
 
     def _holds(self, name: str) -> bool:
         if found := _LAYER.search(name):
@@ -116,10 +131,10 @@ class Placement:
             twins.remove(shard_over)
         return _Cut(names, local_name, parameter, box, unit, shard_over, tuple(twins))
 
-    def _unit(self, name: str, is_tied: bool, shard_over: str) -> nn.Module | None:
+    def _unit(self, name: str, is_tied: bool, shard_over: str) -> Unit | None:
         """Adapters, routers, a frozen tower and other small things stay whole, and need no gathering."""
         if is_tied and self._mesh.layout.pipeline == 1:
-            return cast(nn.Module, self.sharding.root)
+            return (self.sharding.root,)
         if ".lora_" in name or ".mlp.gate." in name or ".modules_to_save." in name:
             return None
         owner = name.rpartition(".")[0]
@@ -130,9 +145,9 @@ class Placement:
         module: nn.Module = self._model.get_submodule(owner)
         trains = any(p.requires_grad for n, p in module.named_parameters() if ".lora_" not in n)
         is_wrapped = ".base_layer" in owner and shard_over == "shard"
-        return (
-            module if is_patched(module) and not is_wrapped and (trains or ".visual." not in name) else None
-        )
+        if is_patched(module) and not is_wrapped and (trains or ".visual." not in name):
+            return self._layer_units.get(module, (module,))
+        return None
 
     def _allocate(self, cuts: list[_Cut], dtype: torch.dtype, has_masters: bool) -> None:
         """A unit at a time, so that no more than one is ever whole."""
@@ -160,14 +175,14 @@ class Placement:
                 cut.original.data = hollow_like(cut.original, device)
         self.sharding.close(self._runs_of_blocks())
 
-    def _by_unit(self, cuts: list[_Cut]) -> list[tuple[nn.Module | None, list[_Cut]]]:
+    def _by_unit(self, cuts: list[_Cut]) -> list[tuple[Unit | None, list[_Cut]]]:
         """FSDP wants a unit's inner ones first."""
-        members: dict[nn.Module | None, list[_Cut]] = {}
+        members: dict[Unit | None, list[_Cut]] = {}
         for cut in cuts:
             if cut.local_name:
                 members.setdefault(cut.unit, []).append(cut)
         return sorted(
-            members.items(), key=lambda item: (item[0] is self.sharding.root, item[1][0].shard_over)
+            members.items(), key=lambda item: (item[0] == (self.sharding.root,), item[1][0].shard_over)
         )
 
     def _runs_of_blocks(self) -> Iterator[list[nn.Module]]:

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 T = TypeVar("T")
+Unit = tuple[nn.Module, ...]  # Modules that run in turn, and are gathered as one.
 
 
 class _Root(nn.Module):
@@ -33,31 +34,33 @@ class Sharding:
         self._policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         self._group: ProcessGroup | None = None
 
-    def add(self, unit: nn.Module, parameters: Sequence[nn.Parameter], group: ProcessGroup | None) -> None:
+    def add(self, unit: Unit, parameters: Sequence[nn.Parameter], group: ProcessGroup | None) -> None:
         assert group
         self._group = group
         self.sizes.append(
             (sum(p.numel() for p in parameters), sum(p.numel() * p.requires_grad for p in parameters))
         )
-        sharded: Any = fully_shard(
-            unit,
+        fully_shard(
+            list(unit),
             mesh=DeviceMesh.from_group(group, self._device.type),
             mp_policy=self._policy,
-            ignored_params=set(unit.parameters()) - set(parameters),
+            ignored_params={p for module in unit for p in module.parameters()} - set(parameters),
         )
+        first: Any = unit[0]
         if parameters:
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
-        self._units.append(unit)
+            first.set_gradient_divide_factor(1.0)
+            first.set_force_sum_reduction_for_comms(True)
+        self._units.append(first)
 
     def close(self, runs: Iterable[Sequence[Any]]) -> None:
         """Each of the `runs` lists blocks that always follow one another."""
         if self._units and self.root not in self._units:
-            self.add(self.root, [], self._group)
+            self.add((self.root,), [], self._group)
         # The host does not always run ahead, since it waits for the experts' counts.
-        for block, following in (pair for run in runs for pair in pairwise(run)):
-            if block in self._units:
-                block.set_modules_to_forward_prefetch([m for m in following.modules() if m in self._units])
+        for run in runs:
+            units = [module for block in run for module in block.modules() if module in self._units]
+            for unit, following in pairwise(units):
+                unit.set_modules_to_forward_prefetch([following])
 
     def run(self, work: Callable[[], T]) -> T:
         """The backward pass must start from tensors in the result."""

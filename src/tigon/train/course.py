@@ -16,7 +16,7 @@ from tigon.errors import SharedError, TigonError
 from tigon.train.config import TrainConfig
 from tigon.train.history import History, StepRecord
 from tigon.train.job import Job
-from tigon.train.loop import StepQueue
+from tigon.train.loop import StepQueue, quick_collections
 from tigon.train.output_folder import checkpoint_folder
 from tigon.train.progress import ProgressDisplay, say
 from tigon.train.reporters import Reporters
@@ -72,6 +72,7 @@ class Course:
             )
             steps = self._job.feed.steps(schedule.total_steps - history.step, after=standing.position)
             stack.enter_context(closing(steps))
+            stack.enter_context(quick_collections())
             self._pay_dues(stop)
             epoch = history.epoch
             for loaded in self._fed(steps):

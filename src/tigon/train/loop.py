@@ -1,7 +1,9 @@
 """The training loop. It always has the next step queued before it waits for a step's numbers."""
 
+import gc
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -10,6 +12,16 @@ from tigon.data.loader import LoadedStep
 from tigon.train.history import StepRecord
 from tigon.train.schedule import Schedule
 from tigon.train.step import StepResult, TrainingStep
+
+
+@contextmanager
+def quick_collections() -> Iterator[None]:
+    """A full collection over all that the imports made takes 0.3 s, for which every other rank would wait."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class StepQueue:

@@ -42,6 +42,7 @@ class _StackShape(NamedTuple):
     rows: int = 0
     attended_pairs: int = 0
     guest_rows: int = 0
+    pooled_rows: int = 0
 
     def holding(self, lengths: Sequence[int], ranks: int, *, causal: bool) -> "_StackShape":
         pairs = sum(n * n for n in lengths) // (1 + causal)
@@ -58,7 +59,7 @@ class Portion(NamedTuple):
     is_last: bool = True
     sharing: int = 1
     ways: int = 1
-    guests: float = 0.0  # rows from other ranks that a layer keeps, for each of its own
+    guests: float = 0.0  # rows that come to its experts, for each of its own
     in_flight: int = 1
 
 
@@ -121,10 +122,11 @@ class Planner:
         frames = batch.frame_lengths if portion.is_first else ()
         vision = self._vision.holding(frames, portion.sharing, causal=False)
         text = self._text.holding(batch.sample_lengths, portion.sharing, causal=True)
+        pooled = text.rows * portion.ways * (1 if text.experts else 2) if portion.ways > 1 else 0
         labelled = min(batch.labelled, text.rows * portion.ways) * portion.is_last
         blocks = [*self._layers, *(self._vision_blocks if vision.rows else ())]
         shape = [
-            *text._replace(guest_rows=int(text.rows * portion.guests)),
+            *text._replace(guest_rows=int(text.rows * portion.guests), pooled_rows=pooled),
             *(vision if vision.rows else _StackShape()),
             self._element_bytes,
             self._vocabulary,

@@ -297,8 +297,7 @@ class ParallelStep(TrainingStep):
 
     def _guests_for_each_row(self) -> float:
         layout, top_k = self.mesh.layout, getattr(self._text, "num_experts_per_tok", 0)
-        visits = (layout.expert - 1) * (1 - (1 - 1 / layout.expert) ** top_k)
-        return float(visits + (layout.tensor > 1) * layout.tensor * (1 if top_k else 2))
+        return float((layout.expert - 1) * (1 - (1 - 1 / layout.expert) ** top_k))
 
     def _before_layer(self, index: int, layer: object, arguments: Sequence[Tensor]) -> None:
         captures = arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()
