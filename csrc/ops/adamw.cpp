@@ -54,7 +54,9 @@ void adamw_step(const Tensor& norm_in, const std::vector<Tensor>& parameters,
     const Matrix second = flat(call, second_moments[i], "a second moment", size);
     const Matrix master = masters[i].numel() > 0 ? flat(call, masters[i], "a master weight", size) : Matrix{};
     const DType state = master.present() ? DType::f32 : parameter.dtype;
-    call.require(state != DType::f16 && master.dtype == DType::f32,
+    // A remainder's bits come in a tensor of the parameter's type.
+    const bool is_remainder = master.dtype == DType::bf16 && parameter.dtype == DType::bf16;
+    call.require(state != DType::f16 && (master.dtype == DType::f32 || is_remainder),
                  "a float16 parameter needs a master weight, and masters are float32");
     call.require(gradient.dtype == state && first.dtype == state && second.dtype == state, "parameter ", i,
                  " needs its gradient and moments in ", name_of(state));
@@ -62,7 +64,8 @@ void adamw_step(const Tensor& norm_in, const std::vector<Tensor>& parameters,
                        .gradient = gradient.data,
                        .first_moment = first.data,
                        .second_moment = second.data,
-                       .master = static_cast<float*>(master.data),
+                       .master = is_remainder ? nullptr : static_cast<float*>(master.data),
+                       .remainder = is_remainder ? static_cast<int16_t*>(master.data) : nullptr,
                        .step = call.values<int32_t>(steps[i], "a step count", 1).data,
                        .size = size,
                        .learning_rate = static_cast<float>(rates[i]),

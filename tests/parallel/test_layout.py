@@ -14,8 +14,8 @@ from tigon.train.division import subject_of
 
 H100 = 79 * 2**30
 OPEN = ("expert", "shard")
-MOE_30B = Subject(48, 32, 4, 128, 18 * 29 * 10**9, 18 * 2 * 10**9)
-MOE_235B = Subject(94, 64, 4, 128, 18 * 227 * 10**9, 18 * 8 * 10**9)
+MOE_30B = Subject(48, 32, 4, 128, 16 * 29 * 10**9, 16 * 2 * 10**9)
+MOE_235B = Subject(94, 64, 4, 128, 16 * 227 * 10**9, 16 * 8 * 10**9)
 
 
 def dense(gigabytes):

@@ -173,3 +173,17 @@ def test_stochastic_rounding_depends_on_the_seed_and_the_parameter_alone(device)
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert not torch.equal(first[0], first[1])
+
+
+def test_a_master_is_split_and_joined_without_loss(device):
+    ties = torch.tensor([0x3F808000, 0x3F818000, 0x3F807FFF, 1], dtype=torch.int32).view(torch.float32)
+    master = torch.cat([ties, -ties, torch.randn(1001)]).to(device)
+    weight = master.bfloat16()
+    optimizer = AdamW([(weight, 0.0, 0.0)], master_weights=True, exact={weight: master})
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+
+    (held,) = optimizer.state()[weight].values["master"]
+    assert torch.equal(held.read(), master)
+    assert weight[:3].tolist() == [1 + 2**-7, 1 + 2**-6, 1]
+    assert ((weight - master).abs() == (master.bfloat16() - master).abs()).all()

@@ -24,8 +24,9 @@ struct AdamwTensor {
   void* gradient;
   void* first_moment;
   void* second_moment;
-  float* master;  // optional: the fp32 value that `parameter` is rounded from
-  int32_t* step;  // the updates so far, which the kernel advances
+  float* master;       // optional: the fp32 value that `parameter` is rounded from
+  int16_t* remainder;  // optional, in place of that for bf16: the master's bits less the parameter's
+  int32_t* step;       // the updates so far, which the kernel advances
   int64_t size;
   float learning_rate;
   float weight_decay;
@@ -45,7 +46,8 @@ struct AdamwSettings {
 // torch.optim.AdamW's update on gradients scaled by min(1, max_norm / (norm + 1e-6)).
 // bf16 moments, and bf16 parameters without a master, are rounded stochastically, so updates smaller than
 // their spacing survive on average. The noise depends only on the seed, the step and the element. Moves 14
-// bytes an element in pure bf16, and 30 with a master.
+// bytes an element in pure bf16, 30 with a master, and 28 with a remainder. From either, bf16 is rounded to
+// nearest with ties away from zero, so that every remainder fits in 16 bits.
 struct AdamwStep {
   std::span<const AdamwTensor> tensors;
   AdamwSettings settings;

@@ -11,6 +11,18 @@ TIGON_INLINE float round_stochastically(float value, uint32_t noise) {
   return fabsf(value) < INFINITY ? rounded : value;
 }
 
+// The bits of the nearest bf16.
+TIGON_INLINE uint32_t upper_half(float value) { return (same_bits<uint32_t>(value) + 0x8000U) >> 16; }
+
+template <int Width>
+struct alignas(2 * Width) Halves {
+  int16_t bits[Width];
+
+  TIGON_INLINE static Halves& at(void* values, int64_t index) {
+    return *reinterpret_cast<Halves*>(static_cast<int16_t*>(values) + index);
+  }
+};
+
 TIGON_INLINE bool is_usable(const AdamwSettings& settings) { return *settings.norm < INFINITY; }
 
 TIGON_INLINE bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
@@ -31,8 +43,8 @@ class AdamwUpdate {
     const int64_t begin = index * kOptimizerChunk;
     const int64_t end = smaller(tensor_.size, begin + kOptimizerChunk);
     const bool aligned = is_aligned(tensor_.parameter) && is_aligned(tensor_.gradient) &&
-                         is_aligned(tensor_.master) && is_aligned(tensor_.first_moment) &&
-                         is_aligned(tensor_.second_moment);
+                         is_aligned(tensor_.master) && is_aligned(tensor_.remainder) &&
+                         is_aligned(tensor_.first_moment) && is_aligned(tensor_.second_moment);
     const int64_t packed_end = aligned ? end / 8 * 8 : begin;
     const int64_t first = begin + int64_t{lane} * 8;
     const int64_t stride = int64_t{lanes} * 8;
@@ -54,7 +66,7 @@ class AdamwUpdate {
     const Matrix first{tensor_.first_moment, dtype};
     const Matrix second{tensor_.second_moment, dtype};
     const auto gradient = Exact::load(Matrix{tensor_.gradient, dtype}, 0, index);
-    auto value = Exact::load(values, 0, index);
+    auto value = tensor_.remainder != nullptr ? joined<Exact::width>(index) : Exact::load(values, 0, index);
     auto m = Exact::load(first, 0, index);
     auto v = Exact::load(second, 0, index);
     const uint32_t key = key_ + static_cast<uint32_t>(index >> 32);
@@ -74,9 +86,36 @@ class AdamwUpdate {
     }
     Exact::store(first, 0, index, m);
     Exact::store(second, 0, index, v);
+    if (tensor_.remainder != nullptr) return split(index, value);
     Exact::store(values, 0, index, value);
-    if (tensor_.master != nullptr)
-      Copy::store(Matrix{tensor_.parameter, tensor_.parameter_dtype}, 0, index, value);
+    if (tensor_.master == nullptr) return;
+    if (tensor_.parameter_dtype == DType::bf16) return split(index, value);
+    Copy::store(Matrix{tensor_.parameter, tensor_.parameter_dtype}, 0, index, value);
+  }
+
+  template <int Width>
+  TIGON_INLINE Floats<Width> joined(int64_t index) const {
+    const auto upper = Halves<Width>::at(tensor_.parameter, index);
+    const auto lower = Halves<Width>::at(tensor_.remainder, index);
+    Floats<Width> value;
+    TIGON_UNROLL
+    for (int i = 0; i < Width; ++i)
+      value[i] = same_bits<float>((static_cast<uint32_t>(upper.bits[i]) << 16) +
+                                  static_cast<uint32_t>(lower.bits[i]));
+    return value;
+  }
+
+  template <int Width>
+  TIGON_INLINE void split(int64_t index, const Floats<Width>& value) const {
+    Halves<Width> upper;
+    Halves<Width> lower;
+    TIGON_UNROLL
+    for (int i = 0; i < Width; ++i) {
+      upper.bits[i] = static_cast<int16_t>(upper_half(value[i]));
+      lower.bits[i] = static_cast<int16_t>(same_bits<uint32_t>(value[i]));
+    }
+    Halves<Width>::at(tensor_.parameter, index) = upper;
+    if (tensor_.remainder != nullptr) Halves<Width>::at(tensor_.remainder, index) = lower;
   }
 
   AdamwTensor tensor_;

@@ -12,8 +12,8 @@ SUSTAINED_FLOPS = 705e12
 SUSTAINED_BYTES_PER_SECOND = 3e12
 
 # Clipping reads the gradient. The update reads it again, and reads and writes the weight and two moments.
-# With master weights all four are fp32, and the bf16 copy of the weight is written as well.
-OPTIMIZER_BYTES_PER_PARAMETER: dict[Precision, int] = {"pure_bf16": 2 * 2 + 6 * 2, "bf16": 2 * 4 + 6 * 4 + 2}
+# With master weights all four are fp32.
+OPTIMIZER_BYTES_PER_PARAMETER: dict[Precision, int] = {"pure_bf16": 2 * 2 + 6 * 2, "bf16": 2 * 4 + 6 * 4}
 
 
 class Limit:

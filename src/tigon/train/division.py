@@ -19,7 +19,7 @@ from tigon.train.throughput import Counts, FlopCounter
 
 STEP_UNITS = "per_device_train_batch_size x gradient_accumulation_steps x data-parallel ranks"
 # A weight, and if it trains, its gradient, two moments and any master.
-_BYTES = {"fp32": (4, 16), "bf16": (2, 18), "pure_bf16": (2, 8)}
+_BYTES = {"fp32": (4, 16), "bf16": (2, 16), "pure_bf16": (2, 8)}
 
 
 def layout_for(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tigon.ops.library import kernels
+from tigon.train.masters import start_from
 from tigon.train.offload import host_buffer, new_stream
 from tigon.train.optimizer import STATE_KINDS, AdamW, ParameterState
 
@@ -63,6 +64,9 @@ class HostAdamW(AdamW):
         self._device, dtype = self.parameters[0].device, self.gradients[0].tensor.dtype
         self._backend: Any = torch.get_device_module(self._device)
         self._steps, self._seeds = self._counters(self._lay_out())
+        for parameter, start in zip(self.parameters, starts, strict=True):
+            if start is not None:
+                start_from(start, parameter)
         self._has_master = [start is not None for start in starts]
         kinds = 2 + any(self._has_master)
         for page in self._pages:

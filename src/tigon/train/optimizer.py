@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tigon.ops.library import kernels
 from tigon.ops.sinks import GradientBuffer, collecting, side_by_side
+from tigon.train.masters import SplitMaster, split_master, start_from
 
 STATE_KINDS = ("first_moment", "second_moment", "master")
 
@@ -23,17 +24,17 @@ def _new_gradients(parameters: Sequence[Tensor], wide: bool) -> list[GradientBuf
 class ParameterState(NamedTuple):
     """The optimizer's own memory for one parameter, to read or to overwrite once the device is idle."""
 
-    values: dict[str, list[Tensor]]  # Both moments and any master, each as flat parts in order.
+    values: dict[str, list[Tensor | SplitMaster]]  # Both moments and any master, each as flat parts in order.
     updates: list[Tensor]  # Every part's count of updates so far. They are all equal.
 
 
 class AdamW:
     """Takes (parameter, learning rate, weight decay) triples.
 
-    With master weights, each narrow parameter has an fp32 copy, and its gradient and moments are fp32.
-    Without, all are in the parameter's dtype, and bf16 is rounded stochastically. `exact` may give
-    a master's first values, where they are finer than the parameter's. A rank among others brings its
-    own `gradients`, and may have nothing to train.
+    With master weights, a bf16 parameter has the rest of its fp32 value beside it, and its gradient and
+    moments are fp32. Without, all are in the parameter's dtype, and bf16 is rounded stochastically. `exact`
+    may give a master's first values, where they are finer than the parameter's. A rank among others brings
+    its own `gradients`, and may have nothing to train.
     """
 
     def __init__(
@@ -60,13 +61,18 @@ class AdamW:
         self._state_read: Event | None = None
 
     def state(self) -> dict[Tensor, ParameterState]:
-        rows = zip(self.parameters, self._steps, self._first, self._second, self.masters, strict=True)
-        return {
-            parameter: ParameterState(
-                {kind: [t.view(-1)] for kind, t in zip(STATE_KINDS, held, strict=True) if t.numel()}, [steps]
+        states = {}
+        for index, parameter in enumerate(self.parameters):
+            parts: list[list[Tensor | SplitMaster]] = [
+                [self._first[index].view(-1)],
+                [self._second[index].view(-1)],
+            ]
+            if self._remainders[index].numel():
+                parts.append([*split_master(parameter, self._remainders[index])])
+            states[parameter] = ParameterState(
+                dict(zip(STATE_KINDS, parts, strict=False)), [self._steps[index]]
             )
-            for parameter, steps, *held in rows
-        }
+        return states
 
     def hold_updates(self) -> Event:
         """Weights and state stay as they are until the event is set, so another thread may read them."""
@@ -74,8 +80,8 @@ class AdamW:
         return self._state_read
 
     def _make_state(self, starts: Sequence[Tensor | None]) -> None:
-        self.masters = [
-            parameter.new_empty(0) if start is None else start.to(torch.float32, copy=True).contiguous()
+        self._remainders = [
+            parameter.new_empty(0, dtype=torch.float32) if start is None else start_from(start, parameter)
             for parameter, start in zip(self.parameters, starts, strict=True)
         ]
         self._first = [torch.zeros_like(gradient.tensor) for gradient in self.gradients]
@@ -123,7 +129,8 @@ class AdamW:
 
     def _update(self, norm: Tensor, reached: Sequence[int], lr_factor: float) -> None:
         state = (
-            [column[i] for i in reached] for column in (self._first, self._second, self.masters, self._steps)
+            [column[i] for i in reached]
+            for column in (self._first, self._second, self._remainders, self._steps)
         )
         kernels.adamw_step(
             norm,

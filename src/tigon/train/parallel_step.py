@@ -276,7 +276,7 @@ class ParallelStep(TrainingStep):
 
         moments = 8 if self._has_masters else 2 * self._dtype.itemsize
         state_bytes = sum(
-            p.numel() * (moments + 4 * (self._has_masters and p.itemsize < 4)) for p in self.trained.values()
+            p.numel() * (moments + 2 * (self._has_masters and p.itemsize < 4)) for p in self.trained.values()
         )
         room = room_on(self._device) + sum(values.nbytes for values in placement.exact.values()) - reserved
         on_host = any(self._team.gather(self._needs_host(largest, room, state_bytes)))

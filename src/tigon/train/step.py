@@ -208,8 +208,8 @@ class TrainingStep:
         # Masters start from the weights as loaded, which may be finer than bf16.
         exact = {p: p.data for p in self.trained.values() if self._has_masters and p.dtype != self._dtype}
         self._cast(self.model)
-        # A gradient, two moments and perhaps a master.
-        each = 16 if self._has_masters else 3 * self._dtype.itemsize
+        # A gradient, two moments and perhaps the rest of a master.
+        each = 14 if self._has_masters else 3 * self._dtype.itemsize
         state_bytes = each * sum(p.numel() for p in self.trained.values())
         room = room_on(self._device) + sum(values.nbytes for values in exact.values())
         self.optimizer = self._make_optimizer(self._needs_host(largest, room, state_bytes), exact)

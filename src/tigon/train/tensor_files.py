@@ -18,8 +18,11 @@ from tigon import pulse
 from tigon.errors import TigonError
 from tigon.parallel.shards import Box, Shard
 from tigon.parallel.team import SOLO, Team
+from tigon.train.masters import SplitMaster
 
 BUFFER_BYTES = 2**23
+
+Part = Tensor | SplitMaster
 
 _DTYPE_NAMES = {
     torch.float64: "F64",
@@ -37,7 +40,7 @@ class Entry:
 
     shape: Sequence[int]
     dtype: torch.dtype
-    parts: Callable[[], Sequence[Tensor]]  # Its values in order, on any device, in any layout and dtype.
+    parts: Callable[[], Sequence[Part]]  # Its values in order, on any device, in any layout and dtype.
     trains: bool = False  # The parts are the very memory that an update changes.
     box: Box | None = None  # that the parts fill, if not all of it
     is_ours: bool | None = None  # Whether this rank writes its parts. By default the first does.
@@ -54,7 +57,7 @@ def entry_of(tensor: Tensor, dtype: torch.dtype | None = None, *, trains: bool =
     return Entry(tensor.shape, dtype or tensor.dtype, lambda: [tensor.detach()], trains)
 
 
-def entry_of_shard(piece: Shard, dtype: torch.dtype, parts: Sequence[Tensor] | None = None) -> Entry:
+def entry_of_shard(piece: Shard, dtype: torch.dtype, parts: Sequence[Part] | None = None) -> Entry:
     """With `parts`, of other values in the shard's place."""
     held = [] if piece.values is None else parts or [piece.values]
     return Entry(piece.shape, dtype, lambda: held, piece.trains, piece.box, piece.is_original and bool(held))
@@ -156,7 +159,8 @@ def _write_entry(name: str, entry: Entry, descriptor: int, offset: int, buffer: 
     """Returns the buffer, which is pinned from the first tensor on a GPU."""
     size, runs = entry.dtype.itemsize, (entry.box or Box.whole(entry.shape)).runs()
     run = range(0)
-    for part in entry.parts():
+    for held in entry.parts():
+        part = held.read() if isinstance(held, SplitMaster) else held
         if part.is_cuda and not buffer.is_pinned():
             buffer = buffer.pin_memory()
         for chunk in _chunks(part, BUFFER_BYTES // entry.dtype.itemsize):

@@ -115,7 +115,7 @@ class _StoredTensors:
             if parts:
                 own = (entry.box.of(values) if entry.box else values).flatten()
                 for part, piece in zip(parts, own.split([p.numel() for p in parts]), strict=True):
-                    part.copy_(piece.view(part.shape))
+                    part.copy_(piece.view(part.shape) if isinstance(part, Tensor) else piece)
             pulse.beat()
 
 

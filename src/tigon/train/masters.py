@@ -1,0 +1,40 @@
+"""An fp32 master weight as its bf16 weight and 16 more bits, which saves two bytes and loses nothing."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_CHUNK = 2**20  # elements, so that no master is ever held whole
+
+
+class SplitMaster(NamedTuple):
+    """Flat int16 views. The kernel's side of this is in csrc/kernels/adamw/update.h."""
+
+    weight: Tensor
+    remainder: Tensor
+
+    def numel(self) -> int:
+        return self.weight.numel()
+
+    def read(self) -> Tensor:
+        return (self.weight.int() << 16).add_(self.remainder).view(torch.float32)
+
+    def copy_(self, master: Tensor) -> None:
+        bits = master.to(self.weight.device, torch.float32).view(torch.int32)
+        self.weight.copy_((bits + 0x8000) >> 16)
+        self.remainder.copy_(bits)
+
+
+def split_master(weight: Tensor, remainder: Tensor) -> list[SplitMaster]:
+    halves = (half.detach().view(-1).view(torch.int16).split(_CHUNK) for half in (weight, remainder))
+    return list(map(SplitMaster, *halves))
+
+
+def start_from(master: Tensor, weight: Tensor) -> Tensor:
+    """Rounds the master into the weight as an update would, and returns the remainder."""
+    remainder = torch.zeros_like(weight, requires_grad=False)
+    if master.dtype != weight.dtype:
+        for part, values in zip(split_master(weight, remainder), master.flatten().split(_CHUNK), strict=True):
+            part.copy_(values)
+    return remainder
