@@ -1,4 +1,4 @@
-# Fine-tunes Qwen3-VL-2B on image chats, on one GPU:
+# Fine-tunes Qwen3-VL-2B on image chats:
 #   tigon train examples/qwen3_vl_full_sft.yaml dataset=my_chats.jsonl
 # Each line of the dataset is a chat like this one; image paths are relative to the file.
 #   {"messages": [{"role": "user", "content": "<image>What is this?"},

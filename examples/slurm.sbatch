@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Trains on two nodes of eight GPUs: sbatch examples/slurm.sbatch config.yaml [key=value ...]
+# A job that is started again goes on from its last checkpoint, unless the config sets overwrite_output_dir.
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+#SBATCH --requeue
+set -euo pipefail
+
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+
+srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node gpu \
+  --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$first_node:29500" \
+  -m tigon train "$@"
