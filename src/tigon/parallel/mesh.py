@@ -11,6 +11,7 @@ from tigon.parallel.layout import Layout
 from tigon.parallel.team import PATIENCE
 
 SMALLEST_GROUP = 2
+_ALL: tuple[str, ...] = ("pipeline", "data", "context", "tensor")
 
 
 class Mesh:
@@ -19,6 +20,7 @@ class Mesh:
     def __init__(self, layout: Layout, experts: int, device: torch.device) -> None:
         self.layout, self.device = layout, device
         self._groups: dict[tuple[str, ...], ProcessGroup | None] = {}
+        self._twins = {_ALL: dist.group.WORLD and self._warmed(dist.group.WORLD)}
         self._indices: dict[tuple[str, ...], int] = {}
         stage, within_node = {"pipeline": layout.pipeline}, layout.experts_within_node
         # Ways to see the same ranks. Later dimensions vary faster, and so stay within a node first.
@@ -44,9 +46,19 @@ class Mesh:
         return self._indices[dimensions]
 
     def group(self, *dimensions: str) -> ProcessGroup | None:
+        """With a communicator of its own, so that its collectives can overlap the others'."""
         if dimensions not in self._groups:
-            self._groups[dimensions] = self._make(self._partition(dimensions))
+            trades = dimensions[0] in ("context", "expert rank", "expert node")
+            self._groups[dimensions] = self._make(self._partition(dimensions), trades=trades)
         return self._groups[dimensions]
+
+    def twins(self, *dimensions: str) -> ProcessGroup | None:
+        """For the sums at a step's end. Equal ones share a communicator, since each takes GPU memory."""
+        if dimensions not in self._twins:
+            partition = self._partition(dimensions)
+            equal = (group for known, group in self._twins.items() if self._partition(known) == partition)
+            self._twins[dimensions] = next(equal, None) or self._make(partition)
+        return self._twins[dimensions]
 
     def ends(self) -> ProcessGroup | None:
         """Of this rank's pipeline, if it is one of the two."""
@@ -59,14 +71,17 @@ class Mesh:
         grid = grid.movedim(inner, list(range(-len(inner), 0)))
         return grid.reshape(-1, math.prod(view[name] for name in dimensions)).tolist()
 
-    def _make(self, partition: list[list[int]]) -> ProcessGroup | None:
+    def _make(self, partition: list[list[int]], *, trades: bool = False) -> ProcessGroup | None:
         if len(partition[0]) < SMALLEST_GROUP:
             return None
         group: ProcessGroup | None = dist.new_subgroups_by_enumeration(partition, PATIENCE)[0]
-        if group and self.device.type == "cuda":
-            # NCCL takes its memory at first use, which must be before the rest is planned.
+        return group and self._warmed(group, trades=trades)
+
+    def _warmed(self, group: ProcessGroup, *, trades: bool = False) -> ProcessGroup:
+        """NCCL takes its memory at first use, which must be before the rest is planned."""
+        if self.device.type == "cuda":
             probe = torch.zeros(2, group.size(), device=self.device)
             dist.all_reduce(probe, group=group)
-            if group.size() <= self.layout.node:
+            if trades:
                 dist.all_to_all_single(probe[0], probe[1], group=group)
         return group

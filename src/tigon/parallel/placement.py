@@ -193,7 +193,7 @@ class Placement:
 
     def _record(self, cut: _Cut, shape: torch.Size, dtype: torch.dtype) -> None:
         mesh, name, box, values = self._mesh, cut.names[0], cut.box, None
-        twins = mesh.group(*cut.twins)
+        twins = mesh.twins(*cut.twins)
         if cut.local_name:
             parameter: Any = self._model.get_parameter(cut.local_name)
             own = parameter
