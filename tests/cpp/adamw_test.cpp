@@ -29,9 +29,19 @@ struct State {
         gradient(filled(2, dtype)),
         first(filled(0, dtype)),
         second(filled(0, dtype)),
-        tensor{parameter->data, gradient->data, first->data, second->data, nullptr,
-               &step,           kSize,          rate,        decay,        1,
-               parameter_dtype, dtype} {}
+        tensor{parameter->data,
+               gradient->data,
+               first->data,
+               second->data,
+               nullptr,
+               nullptr,
+               &step,
+               kSize,
+               rate,
+               decay,
+               1,
+               parameter_dtype,
+               dtype} {}
 
   void update(float norm = 1, float max_norm = 0) {
     run(AdamwStep{{&tensor, 1}, {0.1F, 0.01F, 1e-8F, max_norm, &norm}}, Cpu{});

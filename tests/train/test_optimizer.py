@@ -175,11 +175,29 @@ def test_stochastic_rounding_depends_on_the_seed_and_the_parameter_alone(device)
     assert not torch.equal(first[0], first[1])
 
 
-def test_a_master_is_split_and_joined_without_loss(device):
+def values_with_ties(device):
     ties = torch.tensor([0x3F808000, 0x3F818000, 0x3F807FFF, 1], dtype=torch.int32).view(torch.float32)
-    master = torch.cat([ties, -ties, torch.randn(1001)]).to(device)
+    return torch.cat([ties, -ties, torch.randn(1001)]).to(device)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16])
+def test_a_weight_starts_as_the_cast_of_its_master(stored, device):
+    master = values_with_ties(device).to(stored)
     weight = master.bfloat16()
     optimizer = AdamW([(weight, 0.0, 0.0)], master_weights=True, exact={weight: master})
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+
+    (held,) = optimizer.state()[weight].values["master"]
+    assert torch.equal(weight, master.bfloat16())
+    assert (held.read().view(torch.int32) - master.float().view(torch.int32)).abs().max() == 1
+
+
+def test_a_master_is_split_and_joined_without_loss(device):
+    master = values_with_ties(device)
+    weight = master.bfloat16()
+    optimizer = AdamW([(weight, 0.0, 0.0)], master_weights=True)
+    optimizer.state()[weight].values["master"][0].copy_(master)
     weight.grad = torch.ones_like(weight)
     optimizer.step()
 

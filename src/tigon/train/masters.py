@@ -32,9 +32,14 @@ def split_master(weight: Tensor, remainder: Tensor) -> list[SplitMaster]:
 
 
 def start_from(master: Tensor, weight: Tensor) -> Tensor:
-    """Rounds the master into the weight as an update would, and returns the remainder."""
+    """Rounds the master into the weight as a cast does, and returns the remainder.
+
+    DPO's reference is such a cast, and must start equal. Where a cast rounds a tie towards zero, the
+    remainder would be one too large for its 16 bits, so that master gives up its last place.
+    """
     remainder = torch.zeros_like(weight, requires_grad=False)
     if master.dtype != weight.dtype:
         for part, values in zip(split_master(weight, remainder), master.flatten().split(_CHUNK), strict=True):
-            part.copy_(values)
+            bits = values.float().view(torch.int32)
+            part.copy_((bits - (bits & 0x1FFFF == 0x8000).int()).view(torch.float32))
     return remainder
