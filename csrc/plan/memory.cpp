@@ -17,6 +17,12 @@ int64_t first_product_width(const StackShape& stack) {
 }
 int64_t qkv_width(const StackShape& stack) { return stack.query_width + 2 * stack.key_width; }
 
+// The experts' routing, which is neither repeated nor offloaded.
+int64_t routing_bytes(const StackShape& stack) {
+  if (stack.experts == 0) return 0;
+  return 2 * ((stack.rows + stack.guest_rows) * stack.top_k + inner_rows(stack)) * kWord;
+}
+
 // What a block's backward pass allocates on top of all that it would keep with no recomputation.
 int64_t working_bytes(const StepShape& step, const StackShape& stack) {
   const int64_t bytes = step.element_bytes;
@@ -70,6 +76,7 @@ StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std
     total.peak = std::max(total.peak, total.held + running);
     // One block's tensors are always on their way, out or back.
     total.held = (offloads ? staying : total.held) + kept_bytes(stack, step.element_bytes, level);
+    staying += routing_bytes(stack);
     // Attention's results are held outside autograd at this level, and so never leave.
     if (level == Recompute::products)
       staying += kept_bytes(stack, step.element_bytes, level) -
@@ -82,9 +89,7 @@ StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std
 
 int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute level) {
   int64_t elements = stack.rows * stack.width;
-  // The routing is never repeated.
-  int64_t words =
-      stack.experts > 0 ? 2 * ((stack.rows + stack.guest_rows) * stack.top_k + inner_rows(stack)) : 0;
+  int64_t words = 0;
   if (level <= Recompute::products) {
     elements += stack.rows * stack.query_width;
     words += stack.rows * stack.heads;
@@ -99,7 +104,7 @@ int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute lev
   }
   if (level == Recompute::none)
     elements += inner_rows(stack) * first_product_width(stack) + stack.guest_rows * stack.width;
-  return elements * element_bytes + words * kWord;
+  return elements * element_bytes + words * kWord + routing_bytes(stack);
 }
 
 double repeated_flops(const StackShape& stack, Recompute level) {

@@ -39,18 +39,19 @@ double total_flops(const StepShape& step, const Saving& saving) {
 
 TEST(Memory, EachLevelKeepsWhatItsOperatorsSave) {
   const auto kept = [](Recompute level) { return kept_bytes(experts_step(1).text, 2, level) / kMiB; };
-  EXPECT_EQ(kept(layer), 32);
-  EXPECT_EQ(kept(products), 32 + 64 + 1);
-  EXPECT_EQ(kept(mlp), 97 + 80 + 32 + 32 + 3);
+  EXPECT_EQ(kept(layer), 32 + 1);
+  EXPECT_EQ(kept(products), 33 + 64 + 1);
+  EXPECT_EQ(kept(mlp), 98 + 80 + 32 + 32 + 2);
   EXPECT_EQ(kept(none), 244 + 198);
 }
 
-TEST(Memory, OffloadingMakesThePeakIndependentOfTheDepth) {
+TEST(Memory, OffloadingLeavesOnlyTheRoutingOfEachBlock) {
   const auto peak = [](int64_t layers, bool offloads) {
     return peak_bytes(experts_step(layers), {std::vector(layers, layer), {}, offloads});
   };
-  EXPECT_EQ(peak(48, true), peak(4, true));
-  EXPECT_EQ(peak(48, false) - peak(4, false), 44 * 32 * kMiB);
+  const int64_t kept = kept_bytes(experts_step(1).text, 2, layer);
+  EXPECT_EQ(peak(48, true) - peak(4, true), 44 * (kept - 32 * kMiB));
+  EXPECT_EQ(peak(48, false) - peak(4, false), 44 * kept);
 }
 
 TEST(Saving, RepeatsNothingIfThatFitsAndTheEarliestLayersFirst) {

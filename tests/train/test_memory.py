@@ -1,5 +1,6 @@
 """Recomputation, offloading, and the model that chooses them."""
 
+import gc
 import weakref
 from functools import partial
 from types import SimpleNamespace
@@ -178,6 +179,7 @@ def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offl
     step = make_step(build(family, wide=True, **shape), gpu_device, recompute=recompute, offload=offload)
     batch = pack([chat(4096)] * 8, step.model.config)
     step.run([batch])  # Libraries take their workspaces.
+    gc.collect()  # Or earlier tests' tensors may be freed during the step, and hide its peak.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step.run([batch])
