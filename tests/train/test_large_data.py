@@ -1,6 +1,7 @@
 """A run's start costs little more for a million rows than for a tenth of them."""
 
 import json
+import os
 import subprocess
 import sys
 from typing import NamedTuple
@@ -17,6 +18,8 @@ subprocess.run(sys.argv[1:], check=True)
 usage = resource.getrusage(resource.RUSAGE_CHILDREN)
 print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
 """
+# Left to itself, glibc keeps tens of megabytes of freed memory, by how threads happen to interleave.
+_STEADY_ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
 _ROW = json.dumps(chat_row("What comes after %d? " + "Think it over. " * 8, "It is %d. " + "I am sure. " * 8))
 _INDEX_BYTES_PER_ROW = 40  # A row's text is eight times as long.
 
@@ -38,7 +41,8 @@ def train_one_step(folder, rows):
     settings |= {"finetuning_type": "full", "max_steps": 1, "logging_steps": 1, "use_cpu": True}
     (folder / "run.yaml").write_text(yaml.safe_dump(settings))
     command = [sys.executable, "-c", _MEASURE, sys.executable, "-m", "tigon", "train", folder / "run.yaml"]
-    said = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    environment = os.environ | _STEADY_ALLOCATOR
+    said = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, env=environment).stdout
     dataset.unlink()
     assert f"{rows // 8:,} an epoch" in said
     assert json.loads((output / "trainer_state.json").read_text())["global_step"] == 1
