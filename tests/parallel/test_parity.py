@@ -73,6 +73,9 @@ CASES = {
         "experts and shards": Case({"expert": 4, "shard": 8}),
         "experts on two nodes, hybrid": Case({"expert": 8, "shard": 4, "node": 4}),
         "pipeline and experts": Case({"pipeline": 2, "virtual": 2, "expert": 4, "shard": 4}),
+        "pipeline and hybrid, one tied end copied": Case(
+            {"pipeline": 2, "shard": 2}, "qwen3", {"method": Lora(whole_modules=("lm_head",))}, TIED
+        ),
         "context and experts": Case({"context": 4, "expert": 8}),
         "tensor, pipeline and experts": Case(
             {"tensor": 2, "pipeline": 2, "virtual": 2, "expert": 4, "shard": 2}

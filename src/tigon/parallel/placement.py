@@ -124,10 +124,11 @@ class Placement:
             box = box.split(0 if _BY_OUTPUT.search(name) else 1, mesh.index("tensor"), layout.tensor)
             twins.remove("tensor")
         local_name = next(filter(self._holds, names), None)
-        unit = self._unit(local_name or name, len(names) > 1, shard_over) if parameter.dim() > 1 else None
-        if unit is None or mesh.group(shard_over) is None:
-            unit = None
-        else:
+        # Both ends of a pipeline must hold a tied weight alike, or they would ask for different groups.
+        units = {each: self._unit(each, len(names) > 1, shard_over) for each in names if parameter.dim() > 1}
+        unit = None
+        if units and None not in units.values() and mesh.group(shard_over):
+            unit = units[local_name or name]
             twins.remove(shard_over)
         return _Cut(names, local_name, parameter, box, unit, shard_over, tuple(twins))
 
