@@ -6,9 +6,11 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from support.families import make_config
 from tigon import TigonError
 from tigon.parallel.layout import KEYS, Layout, Subject, choose_layout
 from tigon.parallel.shards import Box
+from tigon.train.config import TrainConfig
 from tigon.train.config_file import read_config
 from tigon.train.division import subject_of
 
@@ -102,6 +104,36 @@ def test_whatever_is_refused_comes_with_a_layout_that_works():
 def test_a_refusal_names_its_cause(sizes, subject, message):
     with pytest.raises(TigonError, match=message):
         choose_layout(Layout(8, 8, **sizes), (), subject, H100)
+
+
+def against(**changes):
+    model = make_config("qwen3_vl_moe")
+    config = TrainConfig(model_name_or_path="a", ref_model="b", stage="dpo", dataset="c", output_dir="d")
+    return subject_of(config, model, weighs=True, reference=make_config("qwen3_vl_moe", **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("pipeline", {"num_hidden_layers": 2}, "same layers"),
+        ("pipeline", {"num_hidden_layers": 9}, "same layers"),
+        ("pipeline", {"hidden_size": 32}, "same hidden size"),
+        ("pipeline", {"vision": {"deepstack_visual_indexes": [0]}}, "same deepstack features"),
+        ("expert", {"num_experts": 4}, "same experts"),
+        ("tensor", {"num_key_value_heads": 1}, "ref_model's 1 key heads"),
+        ("tensor", {"attention_bias": True}, "split ref_model, because its projections have biases"),
+        ("context", {"num_attention_heads": 3, "num_key_value_heads": 1}, "ref_model's 3 heads"),
+    ],
+)
+def test_a_reference_must_suit_the_layout_too(name, changes, cause):
+    with pytest.raises(TigonError, match=f"{cause}.* It would work with {KEYS[name]}: 1"):
+        choose_layout(Layout(2, 2, **{name: 2}), (), against(**changes), H100)
+
+
+def test_auto_allows_for_a_reference_s_experts_and_size():
+    layouts = [choose_layout(Layout(2, 2), OPEN, against(num_experts=count), 0) for count in (8, 16)]
+    assert [(each.expert, each.shard) for each in layouts] == [(2, 2), (1, 2)]
+    assert choose_layout(Layout(8, 8), OPEN, replace(dense(20), reference=dense(64)), H100).shard == 8
 
 
 @pytest.mark.parametrize("cuts", [(), (0,), (1,), (2,), (0, 2), (1, 1)])

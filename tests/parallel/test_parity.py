@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.divided import Case, alone, as_a_rank, assert_same_training
+from support.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
 from tigon.train.settings import LastLayers, Lora, Preference
 
 LORA = {"method": Lora(("all", "experts"), rank=4), "learning_rate": 1e-2}
@@ -11,6 +11,12 @@ TIED = {"tied": True}
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}
 DEEP = {"num_hidden_layers": 9}
 PROJECTOR = {"freeze_language_model": True, "freeze_vision_tower": True}
+UNLIKE = {"num_hidden_layers": 6, "hidden_size": 32, "num_experts": 4, **HEADS}
+
+
+def against(layout, family="qwen3_vl_moe", **model):
+    steps, reference = mixed_steps(family, pairs=True)[1:2], Case({}, family, model=model)
+    return Case(layout, settings=DPO, steps=steps, evaluates=False, reference=reference)
 
 
 def alone_at(size):
@@ -51,6 +57,13 @@ CASES = {
         "pipeline dpo": Case({"pipeline": 2}, settings=DPO),
         "pipeline, last layer alone": Case({"pipeline": 2}, "llama", {"method": LastLayers(1)}),
         "pipeline, projector alone": Case({"pipeline": 2}, settings=PROJECTOR),
+        "sharded, unlike reference": against({"shard": 2}, **UNLIKE),
+        "tensor, unlike reference": against({"tensor": 2}, **UNLIKE),
+        "experts, unlike reference": against(
+            {"expert": 2}, **UNLIKE | {"num_experts": 8}, num_experts_per_tok=3
+        ),
+        "experts, shallow dense reference": against({"expert": 2}, "qwen3_vl", num_hidden_layers=2),
+        "pipeline, dense reference": against({"pipeline": 2}, "qwen3_vl", tied=True, **HEADS),
         "uneven interleaved": Case({"pipeline": 2, "virtual": 2, "stage_layers": (1, None, 4)}, model=DEEP),
     },
     4: alone_at(4)

@@ -66,6 +66,7 @@ class Case:
     keeps_whole: bool = False
     device: torch.device = CPU
     evaluates: bool = True
+    reference: "Case | None" = None  # whose model a preference is measured against
 
     @property
     def step_settings(self):
@@ -78,7 +79,12 @@ class Case:
 
     def save(self, folder, change=lambda model: model):
         change(build(self.family, **self.model)).save_pretrained(folder)
+        if self.reference:
+            self.reference.save(folder / "reference")
         return folder
+
+    def reference_in(self, folder):
+        return self.reference and (Checkpoint(folder / "reference"), read_model_config(folder / "reference"))
 
 
 @dataclass
@@ -111,7 +117,8 @@ def tokens_choosing(first_expert, count):
 def alone(case, folder):
     torch.manual_seed(0)
     model = load_model(Checkpoint(folder), read_model_config(folder), case.device)
-    return _train(TrainingStep(model, case.step_settings, case.device), case, case.chats())
+    reference = case.reference and load_model(*case.reference_in(folder), case.device)
+    return _train(TrainingStep(model, case.step_settings, case.device, None, reference), case, case.chats())
 
 
 def make_step(case, folder):
@@ -124,7 +131,14 @@ def make_step(case, folder):
         # A rank that is alone then still goes through its collectives.
         stack.enter_context(mock.patch.object(mesh_module, "SMALLEST_GROUP", min(2, ranks)))
         return step_module.parallel_step(
-            weights, None, case.step_settings, layout, Ranks(layout.node), case.device, Counts(), 1
+            weights,
+            case.reference_in(folder),
+            case.step_settings,
+            layout,
+            Ranks(layout.node),
+            case.device,
+            Counts(),
+            1,
         )
 
 

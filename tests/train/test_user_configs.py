@@ -167,3 +167,10 @@ def test_a_reference_of_another_kind_is_refused(model, write_release, tigon_trai
     with pytest.raises(TigonError, match=r"ref_model: .* another vocabulary"):
         tigon_train(**job, ref_model=write_release("llama")[0])
     assert tigon_train(**job, ref_model=model)[0]["loss"] == pytest.approx(math.log(2))
+
+    other = shutil.copytree(model, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors"))
+    described = json.loads((other / "config.json").read_text())
+    described["vision_config"]["num_position_embeddings"] *= 4
+    (other / "config.json").write_text(json.dumps(described))
+    with pytest.raises(TigonError, match=r"ref_model: .* num_position_embeddings .* same patches"):
+        tigon_train(**job, ref_model=other, overwrite_output_dir=True)

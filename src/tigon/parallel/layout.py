@@ -30,6 +30,9 @@ class Subject:
     other_bytes: int = 0
     unsplittable: str | None = None  # Why its projections cannot be split, if so.
     unshardable: str | None = None  # Why every rank needs all of it, if so.
+    width: int = 0
+    injections: int = 0  # Layers that take deepstack features.
+    reference: "Subject | None" = None  # A frozen model that runs beside it, in the same layout.
 
 
 @dataclass(frozen=True)
@@ -86,9 +89,11 @@ class Layout:
 
     def state_bytes(self, subject: Subject) -> float:
         banks = self.expert * self.bank_shard if self.expert > 1 else self.shard
-        return (
-            subject.expert_bytes / banks + subject.other_bytes / (self.shard * self.tensor)
-        ) / self.pipeline
+        own = subject.expert_bytes / banks + subject.other_bytes / (self.shard * self.tensor)
+        return own / self.pipeline + (self.state_bytes(subject.reference) if subject.reference else 0)
+
+    def named(self, *names: str) -> str:
+        return " x ".join(f"{KEYS[name]} ({getattr(self, name)})" for name in names)
 
     def __str__(self) -> str:
         sizes = [f"{key}: {getattr(self, name)}" for name, key in KEYS.items() if getattr(self, name) > 1]
@@ -155,10 +160,7 @@ def _nearest(asked: Layout, subject: Subject) -> Layout:
 
 def _faults(layout: Layout, subject: Subject) -> Iterator[str]:
     """Only the first is sure to make sense."""
-
-    def named(*names: str) -> str:
-        return " x ".join(f"{KEYS[name]} ({getattr(layout, name)})" for name in names)
-
+    named = layout.named
     there_are = "there is 1 process" if layout.ranks == 1 else f"there are {layout.ranks} processes"
     if layout.ranks % (layout.pipeline * layout.sharing):
         used = (name for name in ("pipeline", "tensor", "context") if getattr(layout, name) > 1)
@@ -174,17 +176,7 @@ def _faults(layout: Layout, subject: Subject) -> Iterator[str]:
         yield f"{named('shard')} must divide the {holders} processes that hold the same weights"
     if subject.unshardable and any(getattr(layout, name) > 1 for name in KEYS if name != "context"):
         yield f"Every process needs the whole model, because {subject.unshardable}"
-    if layout.tensor > 1 and subject.unsplittable:
-        yield f"{named('tensor')} cannot split this model, because {subject.unsplittable}"
-    if subject.kv_heads % layout.tensor:
-        yield f"{named('tensor')} must divide the model's {subject.kv_heads} key heads"
-    if subject.heads % layout.sharing or (
-        subject.kv_heads % layout.sharing and layout.sharing % subject.kv_heads
-    ):
-        yield (
-            f"{named('context', 'tensor')} must divide the model's {subject.heads} heads, and divide or be "
-            f"a multiple of its {subject.kv_heads} key heads"
-        )
+    yield from _splitting_faults(layout, subject, "the model")
     if layout.virtual > 1 and layout.pipeline == 1:
         yield f"{named('virtual')} needs a pipeline"
     if (count := layout.pipeline * layout.virtual) > subject.layers:
@@ -192,3 +184,34 @@ def _faults(layout: Layout, subject: Subject) -> Iterator[str]:
     stages = layout.stages(subject.layers)
     if len(stages) != count or not all(stages) or stages[-1].stop != subject.layers:
         yield f"pipeline_layers must give each of {count} stages at least one of the {subject.layers} layers"
+    if subject.reference:
+        yield from _splitting_faults(layout, subject.reference, "ref_model")
+        yield from _pairing_faults(layout, subject, subject.reference)
+
+
+def _splitting_faults(layout: Layout, subject: Subject, name: str) -> Iterator[str]:
+    named = layout.named
+    if layout.tensor > 1 and subject.unsplittable:
+        yield f"{named('tensor')} cannot split {name}, because {subject.unsplittable}"
+    if subject.kv_heads % layout.tensor:
+        yield f"{named('tensor')} must divide {name}'s {subject.kv_heads} key heads"
+    if subject.heads % layout.sharing or (
+        subject.kv_heads % layout.sharing and layout.sharing % subject.kv_heads
+    ):
+        yield (
+            f"{named('context', 'tensor')} must divide {name}'s {subject.heads} heads, and divide or be "
+            f"a multiple of its {subject.kv_heads} key heads"
+        )
+
+
+def _pairing_faults(layout: Layout, subject: Subject, reference: Subject) -> Iterator[str]:
+    """The two models share each stage's range of layers and its messages, and the experts' addresses."""
+    sizes = [
+        ("pipeline", "layers", subject.layers, reference.layers),
+        ("pipeline", "hidden size", subject.width, reference.width),
+        ("pipeline", "deepstack features", subject.injections, reference.injections),
+        ("expert", "experts", subject.experts, reference.experts or subject.experts),
+    ]
+    for name, what, ours, theirs in sizes:
+        if getattr(layout, name) > 1 and ours != theirs:
+            yield f"{layout.named(name)} needs the same {what} in the model ({ours}) and ref_model ({theirs})"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,15 @@ from tigon.train.throughput import Counts, FlopCounter
 STEP_UNITS = "per_device_train_batch_size x gradient_accumulation_steps x data-parallel ranks"
 # A weight, and if it trains, its gradient, two moments and any master.
 _BYTES = {"fp32": (4, 16), "bf16": (2, 16), "pure_bf16": (2, 8)}
+_META = torch.device("meta")
 
 
 def layout_for(
-    config: TrainConfig, model_config: PreTrainedConfig, team: Team, device: torch.device
+    config: TrainConfig,
+    model_config: PreTrainedConfig,
+    team: Team,
+    device: torch.device,
+    reference: PreTrainedConfig | None = None,
 ) -> Layout:
     sizes = {name: getattr(config, key) for name, key in KEYS.items()}
     stages = tuple(None if count == "auto" else count for count in config.pipeline_layers)
@@ -46,9 +52,8 @@ def layout_for(
         )
     open_sizes = [name for name, size in sizes.items() if size == "auto"]
     try:
-        return choose_layout(
-            asked, open_sizes, subject_of(config, model_config, weighs=team.size > 1), min(memories)
-        )
+        subject = subject_of(config, model_config, weighs=team.size > 1, reference=reference)
+        return choose_layout(asked, open_sizes, subject, min(memories))
     except TigonError as error:
         raise SharedError(*error.args) from None
 
@@ -98,37 +103,51 @@ def unit_cost(count_flops: FlopCounter, patches_per_token: int) -> Callable[[Uni
     return cost
 
 
-def subject_of(config: TrainConfig, model_config: PreTrainedConfig, *, weighs: bool) -> Subject:
+def subject_of(
+    config: TrainConfig,
+    model_config: PreTrainedConfig,
+    *,
+    weighs: bool,
+    reference: PreTrainedConfig | None = None,
+) -> Subject:
     text: Any = model_config.get_text_config()
     frozen, trained = _BYTES[config.step_precision]
     share = {"full": 1.0, "lora": 0.0, "freeze": abs(config.freeze_trainable_layers) / text.num_hidden_layers}
     each = frozen + (trained - frozen) * min(1.0, share[config.finetuning_type]) * (
         not config.freeze_language_model
     )
-    if (
-        config.preference
-        and config.preference.needs_reference
-        and (config.ref_model or config.finetuning_type != "lora")
-    ):
+    adapts = config.finetuning_type == "lora"
+    if config.preference and config.preference.needs_reference and not (reference or adapts):
         each += frozen
+    subject = _plain_subject(model_config, config.model_name_or_path, each * weighs)
+    if reference:
+        subject = replace(
+            subject, reference=_plain_subject(reference, str(config.ref_model), frozen * weighs)
+        )
+    if adapts and "lm_head" in config.lora_target:
+        subject = replace(subject, unsplittable="lora_target has lm_head")
+    if adapts and config.use_dora:
+        subject = replace(subject, unshardable="use_dora takes the norms of whole weights")
+    return subject
+
+
+def _plain_subject(model_config: PreTrainedConfig, name: str, bytes_each: float) -> Subject:
+    text: Any = model_config.get_text_config()
     sizes = {}
-    if weighs:
-        model = new_model(model_config, Path(config.model_name_or_path), torch.device("meta"), torch.float32)
+    if bytes_each:
+        model = new_model(model_config, Path(name), _META, torch.float32)
         sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
     experts = sum(size for name, size in sizes.items() if ".experts." in name)
-    adapts = config.finetuning_type == "lora"
-    unsplittable = None
-    if getattr(text, "attention_bias", False) or getattr(text, "mlp_bias", False):
-        unsplittable = "its projections have biases"
-    elif adapts and "lm_head" in config.lora_target:
-        unsplittable = "lora_target has lm_head"
+    has_biases = getattr(text, "attention_bias", False) or getattr(text, "mlp_bias", False)
+    vision = getattr(model_config, "vision_config", None)
     return Subject(
         text.num_hidden_layers,
         text.num_attention_heads,
         text.num_key_value_heads,
         getattr(text, "num_experts", 0),
-        int(each * experts),
-        int(each * (sum(sizes.values()) - experts)),
-        unsplittable,
-        "use_dora takes the norms of whole weights" if adapts and config.use_dora else None,
+        int(bytes_each * experts),
+        int(bytes_each * (sum(sizes.values()) - experts)),
+        unsplittable="its projections have biases" if has_biases else None,
+        width=text.hidden_size,
+        injections=min(text.num_hidden_layers, len(vision.deepstack_visual_indexes)) if vision else 0,
     )

@@ -44,6 +44,8 @@ from tigon.train.throughput import Counts
 _DATA_KEYS = (
     "stage cutoff_len shuffle_seed packs streaming mix_strategy interleave_probs val_size max_samples"
 )
+# They decide how a batch's images are cut into patches, and where each finds its position embedding.
+_PATCH_KEYS = "in_channels patch_size temporal_patch_size spatial_merge_size num_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ def prepare(
     briefing = Briefing(console, config, device)
     start = StartingPoint(config)
     model_config = start.model_config
-    layout = layout_for(config, model_config, team, device)
+    reference = _reference_config(config, start)
+    layout = layout_for(config, model_config, team, device, reference)
     encoder = make_encoder(config, start.folder, model_config, start.tokenizer)
     notes = [*start.notes, *(encoder.media.notes if encoder.media else ())]
     briefing.settings(
@@ -92,7 +95,7 @@ def prepare(
     source = start.weights(device)
     if config.finetuning_type != "lora":
         team.led(partial(check_room, config.output_dir, source, source.nbytes))
-    other = _reference(config, start)
+    other = (_reference_weights(config, reference), reference) if reference else None
     identity = _identity(config, data, other[0] if other else source)
     identity[STEP_UNITS] = size * order.accumulation_steps
 
@@ -199,19 +202,31 @@ def _method(config: TrainConfig, start: StartingPoint) -> Lora | LastLayers | No
     return method
 
 
-def _reference(config: TrainConfig, start: StartingPoint) -> tuple[Checkpoint, PreTrainedConfig] | None:
+def _reference_config(config: TrainConfig, start: StartingPoint) -> PreTrainedConfig | None:
     if not (config.ref_model and config.preference and config.preference.needs_reference):
         return None
-    folder = find_model(config.ref_model, (*SIDE_FILES, *WEIGHT_FILES), "ref_model")
-    stored, own, model_config = Checkpoint(folder), read_model_config(folder), start.model_config
+    folder = find_model(config.ref_model, SIDE_FILES, "ref_model")
+    own, model_config = read_model_config(folder), start.model_config
     if start.grows and own.get_text_config().vocab_size == start.original_vocabulary:
         grow(own, start.tokenizer)
-        stored = Grown(stored, folder, own, None)
     if len({(c.get_text_config().vocab_size, hasattr(c, "vision_config")) for c in (own, model_config)}) > 1:
         raise TigonError(
             f"ref_model: {folder} has another vocabulary or kind of input than the model that trains."
         )
-    return stored, own
+    for key in _PATCH_KEYS.split() if hasattr(own, "vision_config") else ():
+        theirs, ours = (getattr(each.vision_config, key) for each in (own, model_config))
+        if theirs != ours:
+            raise TigonError(
+                f"ref_model: {folder} has a {key} of {theirs}, and the model that trains has {ours}. "
+                "Both read the same patches, so choose a reference that agrees."
+            )
+    return own
+
+
+def _reference_weights(config: TrainConfig, own: PreTrainedConfig) -> Checkpoint:
+    folder = find_model(str(config.ref_model), (*SIDE_FILES, *WEIGHT_FILES), "ref_model")
+    has_grown = read_model_config(folder).get_text_config().vocab_size < own.get_text_config().vocab_size
+    return Grown(Checkpoint(folder), folder, own, None) if has_grown else Checkpoint(folder)
 
 
 def step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu: bool) -> StepSettings:

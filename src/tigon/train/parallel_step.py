@@ -164,7 +164,9 @@ class ParallelStep(TrainingStep):
             peers, layers = sharings[turn], self._placement.stages[stage]
             own = peers.batch if stage == 0 else replace(peers.batch, patches=None, features=None)
             with self._pass_over(own, self.plan(most), needs_load=balance != 0) as current:
-                current.peers, current.layers = peers, slice(layers.start, layers.stop)
+                current.peers = peers
+                if self._pipeline:  # Otherwise a reference runs all of its own layers, however many.
+                    current.layers = slice(layers.start, layers.stop)
                 current.incoming = [stream[: peers.rows] for stream in incoming]
                 current.runner = current.runner if trains else None
                 find = partial(self._share, current, max(1, agenda.total), balance)
