@@ -1,6 +1,7 @@
 """A config's layout for a job's ranks, and the step that each of them runs."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +12,15 @@ from transformers import PreTrainedConfig
 
 from tigon.data.windows import Unit
 from tigon.errors import SharedError, TigonError
+from tigon.models.adapters import is_lora
+from tigon.models.patcher import accelerate
 from tigon.parallel.layout import KEYS, Layout, Subject, choose_layout
 from tigon.parallel.team import Team
 from tigon.train.config import TrainConfig
 from tigon.train.loading import new_model
+from tigon.train.lora import add_adapters
 from tigon.train.output_folder import read_state
+from tigon.train.settings import LastLayers, Lora, StepSettings
 from tigon.train.throughput import Counts, FlopCounter
 
 STEP_UNITS = "per_device_train_batch_size x gradient_accumulation_steps x data-parallel ranks"
@@ -30,6 +35,7 @@ def layout_for(
     team: Team,
     device: torch.device,
     reference: PreTrainedConfig | None = None,
+    method: Lora | LastLayers | None = None,
 ) -> Layout:
     sizes = {name: getattr(config, key) for name, key in KEYS.items()}
     stages = tuple(None if count == "auto" else count for count in config.pipeline_layers)
@@ -53,6 +59,8 @@ def layout_for(
     open_sizes = [name for name, size in sizes.items() if size == "auto"]
     try:
         subject = subject_of(config, model_config, weighs=team.size > 1, reference=reference)
+        if team.size > 1 and isinstance(lora := method or config.method, Lora):
+            subject = _adapted(subject, config, model_config, lora)
         return choose_layout(asked, open_sizes, subject, min(memories))
     except TigonError as error:
         raise SharedError(*error.args) from None
@@ -124,11 +132,22 @@ def subject_of(
         subject = replace(
             subject, reference=_plain_subject(reference, str(config.ref_model), frozen * weighs)
         )
-    if adapts and "lm_head" in config.lora_target:
-        subject = replace(subject, unsplittable="lora_target has lm_head")
-    if adapts and config.use_dora:
-        subject = replace(subject, unshardable="use_dora takes the norms of whole weights")
     return subject
+
+
+def _adapted(subject: Subject, config: TrainConfig, model_config: PreTrainedConfig, lora: Lora) -> Subject:
+    """Tries the adapters on a model without weights, since only PEFT knows which layers they become."""
+    model: Any = new_model(model_config, Path(config.model_name_or_path), _META, torch.float32)
+    settings = StepSettings(
+        freeze_vision_tower=config.freeze_vision_tower,
+        freeze_multi_modal_projector=config.freeze_multi_modal_projector,
+        freeze_language_model=config.freeze_language_model,
+    )
+    with warnings.catch_warnings(action="ignore"):  # The real ones will give any warning that matters.
+        add_adapters(model, lora, settings)
+    for name, reason in accelerate(model).skipped.items():
+        return replace(subject, unshardable=f"its adapter leaves {name} unfused ({reason})")
+    return replace(subject, unsplittable="its lm_head is adapted") if is_lora(model.lm_head) else subject
 
 
 def _plain_subject(model_config: PreTrainedConfig, name: str, bytes_each: float) -> Subject:

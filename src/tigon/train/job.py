@@ -73,7 +73,8 @@ def prepare(
     start = StartingPoint(config)
     model_config = start.model_config
     reference = _reference_config(config, start)
-    layout = layout_for(config, model_config, team, device, reference)
+    method = _method(config, start)
+    layout = layout_for(config, model_config, team, device, reference, method)
     encoder = make_encoder(config, start.folder, model_config, start.tokenizer)
     notes = [*start.notes, *(encoder.media.notes if encoder.media else ())]
     briefing.settings(
@@ -101,7 +102,7 @@ def prepare(
 
     torch.manual_seed(config.seed)
     with console.status("Loading the weights"):
-        settings = step_settings(config, _method(config, start), on_gpu)
+        settings = step_settings(config, method, on_gpu)
         if team.size == 1:
             model = load_model(source, model_config, device)
             step = TrainingStep(model, settings, device, largest, other and load_model(*other, device))
