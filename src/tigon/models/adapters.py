@@ -27,7 +27,7 @@ def unwrapped(module: Any) -> Any:
 
 def plain_name(name: str) -> str:
     """What a weight was called before PEFT wrapped its module."""
-    return name.replace(".base_layer", "").replace(".original_module", "")
+    return name.replace(".base_layer", "").replace(".original_module", "").replace(".token_adapter", "")
 
 
 def active_copy(module: Any) -> Any:

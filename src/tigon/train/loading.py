@@ -71,7 +71,13 @@ def hollow_model(
 def fill(checkpoint: Checkpoint, shards: Mapping[str, Shard]) -> None:
     """Files are mapped, so only the parts that the shards cover are read."""
     filled_by: dict[int, str] = {}
-    for name, piece in checkpoint.pieces(shards).items():
+    pieces = checkpoint.pieces(shards)
+    if lost := {shard.name for shard in shards.values()} - {piece.name for piece in pieces.values()}:
+        raise TigonError(
+            f"{checkpoint.folder} has no weight that Tigon knows as {min(lost)}. If an adapter has renamed "
+            "it, merge that with PEFT's merge_and_unload, or train on one process."
+        )
+    for name, piece in pieces.items():
         if (place := piece.values) is None:
             continue
         # Moving first leaves any transposition to the device, which is far quicker at it.

@@ -2,9 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from tigon.data.files import read_json_object
 from tigon.errors import TigonError
-from tigon.models.adapters import BANKS, is_lora
+from tigon.models.adapters import BANKS, is_lora, plain_name
 from tigon.train.groups import part_of, require_known
 from tigon.train.settings import Lora, StepSettings
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILE = "adapter_model.safetensors"
 
+_KEY_PREFIX = "base_model.model."
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 _TIED_WARNING = ".*tie_word_embeddings"  # It concerns merging, which `tigon export` gets right.
 _GATE_UP, _DOWN = BANKS
@@ -37,6 +38,8 @@ _BANKS_OF_TARGET = {
 class Adapters:
     peft_model: Any  # It wraps the model, which was changed in place.
     notes: list[str]
+    # Frozen weights that came in an adapter's file, as `names` has them. It is wrong without them.
+    carried: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -45,7 +48,7 @@ class Adapters:
 
         by_place = {p.data_ptr(): name for name, p in self.peft_model.get_base_model().named_parameters()}
         stored = get_peft_model_state_dict(self.peft_model, save_embedding_layers=False)
-        return {key: by_place[tensor.data_ptr()] for key, tensor in stored.items()}
+        return {**self.carried, **{key: by_place[tensor.data_ptr()] for key, tensor in stored.items()}}
 
     @contextmanager
     def disabled(self) -> Iterator[nn.Module]:
@@ -119,9 +122,17 @@ def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
     return Adapters(peft_model, _notes(model, lora, banks))
 
 
-def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
-    from peft import PeftModel
+def whole_weights(lora: Lora) -> tuple[str, ...]:
+    """The modules and parameters that PEFT copies or overwrites as it adds the adapters."""
+    if not lora.start:
+        return lora.whole_modules
+    return tuple(
+        plain_name(k.removeprefix(_KEY_PREFIX)) for k in _stored_keys(lora.start) if ".lora_" not in k
+    )
 
+
+def _stored_keys(folder: Path) -> list[str]:
+    """Of an adapter that can be used."""
     place = f"adapter_name_or_path: {folder}"
     for name in (CONFIG_FILE, WEIGHT_FILE):
         if not (folder / name).is_file():
@@ -134,19 +145,28 @@ def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
         )
     if (kind := described.get("peft_type")) != "LORA":
         raise TigonError(f"{place} holds a {kind} adapter, and only LoRA is supported.")
+    try:
+        return list(safe_open(folder / WEIGHT_FILE, "pt").keys())
+    except (OSError, SafetensorError) as error:
+        raise TigonError(f"{place}: {WEIGHT_FILE} is damaged ({error}). Copy it again.") from error
+
+
+def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
+    from peft import PeftModel
+
+    place, stored = f"adapter_name_or_path: {folder}", _stored_keys(folder)
     advice = "Use the model that it was trained on."
     try:
-        stored = safe_open(folder / WEIGHT_FILE, "pt").keys()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", _TIED_WARNING)
             warnings.filterwarnings("error", ".*missing adapter keys")
             peft_model = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
-    except SafetensorError as error:
-        raise TigonError(f"{place}: {WEIGHT_FILE} is damaged ({error}). Copy it again.") from error
     except Exception as error:  # PEFT lets each library's own errors through.
         cause = " ".join(str(error).split())[:300]
         raise TigonError(f"{place} does not fit this model ({cause}). {advice}") from error
-    adapters = Adapters(peft_model, [f"LoRA goes on from {folder}"])
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    carried = {key: name for key in stored if (name := key.removeprefix(_KEY_PREFIX)) in parameters}
+    adapters = Adapters(peft_model, [f"LoRA goes on from {folder}"], carried)
     # PEFT skips factors that it has no place for. Older adapters name each expert, and are converted.
     known = adapters.names
     banks = {name.partition(".experts.")[0] for name in known if ".experts." in name}

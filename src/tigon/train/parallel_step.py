@@ -27,6 +27,7 @@ from tigon.parallel.shards import Shard
 from tigon.parallel.team import Team
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.loading import fill, hollow_model, load_model
+from tigon.train.lora import whole_weights
 from tigon.train.memory import Planner, Portion, room_on
 from tigon.train.objectives import Share
 from tigon.train.settings import Lora, StepSettings
@@ -317,13 +318,13 @@ def parallel_step(
     largest: BatchCounts,
     accumulation: int,
 ) -> ParallelStep:
-    """Reads only this rank's shards, and what PEFT copies or measures when it adds adapters."""
+    """Reads only this rank's shards, and what PEFT copies, overwrites or measures when it adds adapters."""
     method, (source, config) = settings.method, weights
     lora = method if isinstance(method, Lora) else None
     if lora and lora.dora:
         model = load_model(source, config, device)
     else:
-        model = hollow_model(source, config, device, lora.whole_modules if lora and not lora.start else ())
+        model = hollow_model(source, config, device, whole_weights(lora) if lora else ())
     if settings.preference and settings.preference.needs_reference and not lora:
         reference = reference or weights
     compared = reference and Stored(hollow_model(*reference, device), reference[0])
