@@ -12,7 +12,17 @@ from functools import partial
 import psutil
 import pytest
 
-from support.clusters import Cluster, during_step, in_a_layer, in_own_folder, log_of, write_config
+from support.clusters import (
+    Cluster,
+    during_step,
+    in_a_layer,
+    in_own_folder,
+    log_of,
+    publishing_fails,
+    slow_hub,
+    train_on,
+    write_config,
+)
 from support.runs import saved_steps
 from tigon.cli.train import train
 
@@ -43,6 +53,27 @@ def test_a_rank_that_fails_is_named_by_all(inputs, tmp_path, rank, act, pattern)
     config = write_config(inputs, tmp_path / "out", stall_timeout=8, ddp_timeout=180_000_000)
     ended = Cluster(4, config, partial(during_step, [rank], 2, act)).wait(but=[rank], seconds=90)
     assert_all_say(ended, pattern, but=rank)
+
+
+def test_ranks_that_all_stall_at_once_stop(inputs, tmp_path):
+    config = write_config(inputs, tmp_path / "out", stall_timeout=4)
+    ended = Cluster(2, config, partial(during_step, [0, 1], 2, SLEEP)).wait(seconds=60)
+    assert_all_say(ended, "Rank 0 on .*, like rank 1, has stalled in tigon.train.loop.add for 4 s")
+
+
+def test_a_download_may_outlast_the_timeout_while_its_bytes_come(inputs, tmp_path):
+    config = write_config(inputs, tmp_path / "out", model_name_or_path="a/b", stall_timeout=4, max_steps=1)
+    ended = Cluster(2, config, partial(slow_hub, inputs / "model", 600, 0)).wait(seconds=60)
+    assert_all_say(ended, "Rank 1 on .* has stalled in tigon.train.model_folder.find_model for 4 s")
+    train_on(2, config, partial(slow_hub, inputs / "model", 8, 2**20))
+
+
+def test_a_failure_to_publish_loses_a_checkpoint_but_ends_the_run_only_for_the_model(inputs, tmp_path):
+    out = tmp_path / "out"
+    ended = Cluster(2, write_config(inputs, out, save_steps=1, max_steps=2), publishing_fails).wait()
+    assert all(f"checkpoint-{step} was not saved: [Errno 5]" in ended[0].output for step in (1, 2))
+    assert_all_say(ended, ".*Cannot save the model in .*Input/output error. There is no checkpoint")
+    assert not list(out.rglob("*.safetensors"))
 
 
 def test_a_rank_that_never_comes_is_named(inputs, tmp_path):

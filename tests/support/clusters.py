@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import sys
+import tempfile
 import threading
 import time
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from tigon.cli import main
 from tigon.data.examples import RowEncoder
 from tigon.demo.model import save_untrained_model
 from tigon.models import layers
-from tigon.train import saver, saving, tensor_files
+from tigon.train import model_folder, publishing, saver, saving, tensor_files
 from tigon.train.parallel_step import ParallelStep
 
 WORDS = "Say a number"
@@ -182,6 +183,29 @@ def disk_fills(full_rank, saves_first, rank):
         return write_parts(*arguments)
 
     tensor_files.write_parts = write_or_fail
+
+
+def publishing_fails(rank):
+    """For `before`: no draft can be flushed to disk."""
+
+    def fail(path):
+        raise OSError(errno.EIO, "Input/output error")
+
+    publishing.sync = fail
+
+
+def slow_hub(model, seconds, chunk_bytes, rank):
+    """For `before`: any name on the hub is that model. The last rank takes that long to get its weights."""
+
+    def download(name, allow_patterns):
+        if rank == int(os.environ["WORLD_SIZE"]) - 1 and model_folder.WEIGHT_FILES[0] in allow_patterns:
+            with tempfile.TemporaryFile(buffering=0) as file:
+                for _ in range(4 * seconds):
+                    file.write(bytes(chunk_bytes))
+                    time.sleep(0.25)
+        return model
+
+    model_folder.snapshot_download = download
 
 
 def note_memory(folder, rank):

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tigon import pulse
 from tigon.data.examples import Item, RowEncoder
 from tigon.data.files import Origin
 from tigon.data.rows import open_rows, stream_rows
@@ -134,6 +135,7 @@ def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> It
         if source.num_samples:
             raise TigonError(f"dataset {source.name!r} has num_samples, which needs streaming: false.")
         for origin, row in islice(stream_rows(source), mixing.max_samples):
+            pulse.beat()  # A resumed run passes over rows without encoding them.
             yield partial(attempt, source.name, origin, partial(encode, row, source))
 
     streams = [rows_of(source) for source in sources]

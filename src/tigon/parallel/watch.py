@@ -118,8 +118,6 @@ class Watch:
             if new and (not old or new.progress != old.progress):
                 self._moved = now
         signs = [sign for sign in self._signs if sign]
-        if not any(sign.waits for sign in signs):  # Then nobody is held up, as during a download.
-            self._moved = now
         silent = [rank for rank, heard in enumerate(self._heard) if now - heard > self._timeout]
         if silent:
             what = "has given no sign of life" if self._signs[silent[0]] else "has not joined"
@@ -131,7 +129,7 @@ class Watch:
         busy = [rank for rank, sign in enumerate(signs) if not sign.waits]
         behind = [rank for rank, sign in enumerate(signs) if sign.meetings == fewest]
         stalled = [rank for rank in behind if rank in busy] or busy or behind
-        if len(stalled) == self._size:
+        if len(stalled) == self._size and not busy:
             return f"All ranks have waited {self._for_too_long}, so a GPU or a link between them hangs"
         return f"{_names(stalled, signs)} has stalled in {signs[stalled[0]].place} {self._for_too_long}"
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tigon import pulse
+
 # A model does not load without one of these, so they are the first to go and the last to arrive.
 MODEL_ENTRANCES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 
@@ -31,6 +33,7 @@ def draft_in(parent: Path) -> Iterator[Path]:
 def publish_folder(draft: Path, target: Path) -> None:
     for path in (*draft.rglob("*"), draft):
         sync(path)
+        pulse.beat()
     draft.rename(target)
     sync(target.parent)
 

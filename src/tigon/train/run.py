@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from rich.console import Console
 
+from tigon import pulse
 from tigon.data.sources import Source
 from tigon.data.windows import Large
 from tigon.errors import SharedError, TigonError, is_out_of_memory
@@ -41,7 +42,8 @@ def train(
     folder = config.output_dir
     with _explaining_out_of_memory(config, device, team):
         start = team.led(partial(find_start, config))
-        job = prepare(config, sources, no_effect, device, console, team, start)
+        with pulse.following_files():
+            job = prepare(config, sources, no_effect, device, console, team, start)
         _check_evaluation(config, job)
         # Loading has taken long enough for another run to have come or gone.
         if team.led(partial(find_start, config)) != start:
