@@ -10,6 +10,7 @@ from tigon import ops
 
 from . import plain
 from .compare import Case
+from .delta_cases import delta_case
 
 EPS = 1e-3  # Large enough that leaving it out shows in fp32.
 LORA_SCALE = 0.75
@@ -327,6 +328,8 @@ SMALL = {
     "attention": partial(
         attention_case, lengths=[20, 1, 16], heads=4, kv_heads=2, size=64, rope="text", norms=True
     ),
+    "delta": partial(delta_case, lengths=[20, 1, 16]),
+    "wide_delta": partial(delta_case, lengths=[66, 3], heads=(1, 2), sizes=(128, 128)),
     "gather": partial(gather_case, rows=37, height=50, width=72, taps=4, adds=True),
     "select": partial(select_case, rows=37, height=50, width=72, adds=True),
     "route": partial(route_case, tokens=37, experts=8, top_k=2, live=30),

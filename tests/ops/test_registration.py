@@ -11,6 +11,7 @@ from tigon.ops.library import kernels
 
 from .cases import SMALL, choices_of_sizes, experts_case, linear_case, normal, rope_settings, route_case
 from .compare import BF16, FP32, differentiate, leaves
+from .delta_cases import project, weights_of
 
 # These run while a batch is built, where nothing is traced, or return no tensor.
 NOT_TRACED = {
@@ -57,6 +58,12 @@ def _rotate(device):
     ops.rotate(normal(device, BF16, 9, 4 * 64), rotation, heads=2, kv_heads=1)
 
 
+def _delta_step(device):
+    inputs = SMALL["delta"](device, BF16).inputs
+    recent, state = normal(device, BF16, 37, 96, 4), normal(device, FP32, 37, 4, 16, 8)
+    ops.delta_step(project(inputs), weights_of(inputs), recent, state, key_heads=2, key_size=16)
+
+
 def _normalize_pixels(device):
     pixels = torch.arange(5 * 48, dtype=torch.uint8, device=device).view(5, 48)
     kernels.normalize_pixels(pixels, [120.0, 110.0, 100.0], [60.0, 70.0, 80.0], 2, 4, BF16)
@@ -95,6 +102,7 @@ USES = {name: _differentiated(build) for name, build in SMALL.items()} | {
     "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),
     "address": _address,
     "rotate": _rotate,
+    "delta_step": _delta_step,
     "normalize_pixels": _normalize_pixels,
     "optimizer": _optimize,
 }

@@ -2,6 +2,7 @@
 
 from tigon.ops import fakes as fakes
 from tigon.ops.attention import Boundaries, Rotation, attention, rotary_table, rotate
+from tigon.ops.delta import DeltaWeights, delta_rule, delta_step
 from tigon.ops.experts import Routing, experts, route
 from tigon.ops.function import Keep
 from tigon.ops.gather import Selection, gather_rows, select_rows
@@ -14,6 +15,7 @@ from tigon.ops.segments import Adapter, Segment
 __all__ = [
     "Adapter",
     "Boundaries",
+    "DeltaWeights",
     "Keep",
     "Loss",
     "Norm",
@@ -26,6 +28,8 @@ __all__ = [
     "add_norm",
     "add_rms_norm",
     "attention",
+    "delta_rule",
+    "delta_step",
     "experts",
     "gather_rows",
     "layer_norm",

@@ -155,6 +155,32 @@ def _(grad_out: Tensor, out: Tensor, log_sums: Tensor, qkv: Tensor, *_: object) 
     return _rows(qkv)
 
 
+@_fake("delta_forward")
+def _(
+    projected: Tensor,
+    weights: Parameters,
+    starts: Tensor,
+    key_heads: int,
+    key_size: int,
+    eps: float,
+    gives_states: bool,
+) -> Results:
+    heads, size = weights[1].numel(), weights[3].numel()
+    shape = (starts.numel() - 1, heads, key_size, size) if gives_states else (0,)
+    states = projected.new_empty(shape, dtype=torch.float32)
+    return _rows(projected, heads * size), _rows(projected, heads * size), states
+
+
+@_fake("delta_backward")
+def _(grad_y: Tensor, o: Tensor, projected: Tensor, *_: object) -> Results:
+    return _rows(projected)
+
+
+@_fake("delta_step")
+def _(projected: Tensor, weights: Parameters, *_: object) -> Results:
+    return _rows(projected, weights[1].numel() * weights[3].numel())
+
+
 @_fake("route_forward")
 def _(logits: Tensor, live: Tensor | None, top_k: int, normalize: bool, needs_load: bool) -> Results:
     load = logits.new_empty((2, logits.shape[-1]), dtype=torch.float32) if needs_load else _nothing(logits)

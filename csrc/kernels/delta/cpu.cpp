@@ -1,0 +1,17 @@
+#include "core/threads.h"
+#include "kernels/delta/loops.h"
+
+namespace tigon {
+
+void run(const CutChunks& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+void run(const DeltaMix& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+void run(const DeltaMixBackward& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+void run(const DeltaGates& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+void run(const DeltaGatesBackward& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+void run(const GatedNorm& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+void run(const GatedNormBackward& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+void run(const DeltaRule& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+void run(const DeltaRuleBackward& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+void run(const DeltaStep& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+
+}  // namespace tigon

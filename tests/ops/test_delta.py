@@ -1,0 +1,170 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tigon import TigonError, ops
+
+from .compare import (
+    BF16,
+    EVERY_DTYPE,
+    FP32,
+    assert_accurate,
+    assert_matches_plain,
+    differentiate,
+    leaves,
+)
+from .delta_cases import DECAYS, PARTS, WEIGHTS, delta_case, project, weights_of
+from .poison import poisoned_memory
+
+PACK = [1, 2, 63, 65, 7]
+REAL_SIZES = (128, 128)  # In bf16 on Hopper, these run on tensor cores.
+BOTH_KERNELS = pytest.mark.parametrize(
+    ("dtype", "sizes"), [(FP32, (16, 8)), (BF16, REAL_SIZES)], ids=["fp32", "bf16_128"]
+)
+
+
+@BOTH_KERNELS
+@pytest.mark.parametrize("lengths", [[1], [63], [64], [65], [130], PACK, [0, 128, 0, 0, 3, 0]], ids=str)
+def test_lengths_match_the_recurrence(device, dtype, sizes, lengths):
+    assert_matches_plain(delta_case(device, dtype, lengths, sizes=sizes))
+
+
+@BOTH_KERNELS
+@pytest.mark.parametrize("decay", DECAYS)
+@pytest.mark.parametrize("beta_scale", [1.0, 20.0], ids=["mild_beta", "beta_near_0_and_1"])
+def test_extreme_gates_match_the_recurrence(device, dtype, sizes, decay, beta_scale):
+    assert_matches_plain(delta_case(device, dtype, [130, 9], sizes=sizes, decay=decay, beta_scale=beta_scale))
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize(
+    ("heads", "sizes", "taps"),
+    [((2, 2), (8, 32), 4), ((1, 3), (33, 5), 2), ((1, 4), (256, 40), 3), ((3, 3), (8, 256), 1)],
+    ids=str,
+)
+def test_shapes_match_the_recurrence(device, dtype, heads, sizes, taps):
+    assert_matches_plain(delta_case(device, dtype, [70, 5], heads, sizes, taps=taps))
+
+
+@pytest.mark.parametrize("heads", [(1, 1), (1, 3), (1, 4), (3, 6)], ids=str)
+def test_real_heads_in_any_grouping_match_the_recurrence(device, heads):
+    assert_matches_plain(delta_case(device, BF16, [70, 5], heads, REAL_SIZES))
+
+
+def test_a_long_pack_of_real_heads_matches_the_recurrence(gpu_device):
+    assert_matches_plain(delta_case(gpu_device, BF16, [700, 1, 0, 64, 333], (2, 4), REAL_SIZES, decay="weak"))
+
+
+@pytest.mark.parametrize("sizes", [(16, 8), REAL_SIZES], ids=str)
+def test_weights_may_stay_in_fp32(device, sizes):
+    case = delta_case(device, BF16, [70, 5], sizes=sizes)
+    case.inputs |= {name: case.inputs[name].float() for name in WEIGHTS}
+    ours = assert_matches_plain(case)
+    assert (ours["y"].dtype, ours["grad_conv"].dtype) == (BF16, FP32)
+
+
+@BOTH_KERNELS
+def test_nothing_crosses_a_boundary(device, dtype, sizes):
+    case = delta_case(device, dtype, PACK, sizes=sizes, decay="weak")
+    for sample, rows in enumerate(torch.arange(sum(PACK), device=device).split(PACK)):
+        inputs = leaves(case)
+        y = case.ours(**inputs)["y"][rows]
+        y.sum().backward()
+        assert torch.equal(project({n: inputs[n].grad for n in PARTS}).any(1).nonzero()[:, 0], rows), sample
+
+        alone = {n: torch.full_like(inputs[n], torch.nan).index_copy(0, rows, inputs[n][rows]) for n in PARTS}
+        assert torch.equal(case.ours(**inputs | alone)["y"][rows], y), sample
+
+
+@BOTH_KERNELS
+def test_spare_rows_of_zeros_give_zeros(device, dtype, sizes):
+    case = delta_case(device, dtype, [9, 70], sizes=sizes)
+    for name in PARTS:
+        case.inputs[name][9:] = 0
+    inputs = leaves(case)
+    with poisoned_memory():
+        y = case.ours(**inputs)["y"]
+        y[:9].sum().backward()
+    assert not y[9:].any()
+    assert not any(inputs[name].grad[9:].any() for name in PARTS)
+
+
+@BOTH_KERNELS
+def test_no_tokens_give_zero_gradients(device, dtype, sizes):
+    case = delta_case(device, dtype, [0, 0], sizes=sizes)
+    with poisoned_memory():
+        results = differentiate(case.ours, leaves(case))
+    assert results["states"].shape == (2, 4, *sizes)
+    assert not any(result.any() for result in results.values())
+
+
+@BOTH_KERNELS
+@pytest.mark.parametrize("margin", [8, 3], ids=["aligned", "unaligned"])
+def test_strided_rows_give_the_same_results(device, dtype, sizes, margin):
+    case = delta_case(device, dtype, [70, 5], sizes=sizes)
+    boundaries = ops.Boundaries.from_lengths([70, 5]).to(device)
+
+    def strided(**inputs):
+        view = F.pad(project(inputs), (margin, margin), value=torch.nan)[:, margin:-margin]
+        return {"y": ops.delta_rule(view, boundaries, weights_of(inputs), key_heads=2, key_size=sizes[0])}
+
+    expected = differentiate(case.ours, leaves(case))
+    del expected["states"]
+    torch.testing.assert_close(differentiate(strided, leaves(case)), expected, rtol=0, atol=0)
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize(("sizes", "taps"), [((16, 8), 4), ((33, 5), 2), (REAL_SIZES, 4)], ids=str)
+def test_steps_continue_a_prefix(device, dtype, sizes, taps):
+    rows, length, prefix = 3, 12, 5
+    case = delta_case(device, dtype, [length] * rows, sizes=sizes, taps=taps)
+    weights, options = weights_of(case.inputs), {"key_heads": 2, "key_size": sizes[0]}
+    projected = project(case.inputs).view(rows, length, -1)
+    boundaries, states = ops.Boundaries.from_lengths([prefix] * rows).to(device), []
+    start = ops.delta_rule(projected[:, :prefix].flatten(0, 1), boundaries, weights, states=states, **options)
+    recent = projected[:, prefix - taps : prefix, : len(weights.conv)].mT.contiguous()
+    with poisoned_memory():
+        steps = [
+            ops.delta_step(projected[:, token], weights, recent, states[0], **options)[:, None]
+            for token in range(prefix, length)
+        ]
+    ours = {"y": torch.cat([start.view(rows, prefix, -1), *steps], 1).flatten(0, 1), "states": states[0]}
+    exact = case.plain(**{name: tensor.double() for name, tensor in case.inputs.items()})
+    assert_accurate(ours, case.plain(**case.inputs), exact, dtype)
+    assert torch.equal(recent, projected[:, -taps:, : len(weights.conv)].mT)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"key_heads": 3}, "4 value heads cannot share 3 key heads"),
+        ({"key_size": 8}, "projected is 136 wide, but .* need 104"),
+        ({"key_size": 300}, "keys have size 300"),
+        ({"conv": torch.ones(96, 1, 5)}, "conv has 5 taps"),
+        ({"conv": torch.ones(95, 1, 4)}, r"conv has shape \[95, 1, 4\]"),
+        ({"step_bias": torch.ones(3)}, r"step_bias has shape \[3\]"),
+        ({"boundaries": ops.Boundaries.from_lengths([4])}, "needs 4 tokens"),
+        ({"boundaries": ops.Boundaries(torch.tensor([0, 4], dtype=torch.int32), 5, 4)}, "starts must rise"),
+    ],
+)
+def test_bad_shapes_are_named(change, message):
+    inputs = delta_case("cpu", FP32, [5]).inputs
+    options = {"boundaries": ops.Boundaries.from_lengths([5]), "key_heads": 2, "key_size": 16}
+    options |= {name: value for name, value in change.items() if name in options}
+    with pytest.raises(TigonError, match=message):
+        ops.delta_rule(project(inputs), weights=weights_of(inputs | change), **options)
+
+
+@pytest.mark.parametrize(
+    ("recent", "state", "message"),
+    [
+        (torch.zeros(5, 96, 3), torch.zeros(5, 4, 16, 8), r"conv_state has shape \[5, 96, 3\]"),
+        (torch.zeros(5, 96, 4), torch.zeros(5, 4, 8, 16), r"state has shape \[5, 4, 8, 16\]"),
+        (torch.zeros(5, 96, 4), torch.zeros(5, 4, 16, 8).bfloat16(), "state is bfloat16"),
+        (torch.zeros(5, 4, 96).mT, torch.zeros(5, 4, 16, 8), "conv_state is written in place"),
+    ],
+)
+def test_bad_states_are_named(recent, state, message):
+    inputs = delta_case("cpu", FP32, [5]).inputs
+    with pytest.raises(TigonError, match=message):
+        ops.delta_step(project(inputs), weights_of(inputs), recent, state, key_heads=2, key_size=16)
