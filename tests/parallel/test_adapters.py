@@ -17,6 +17,7 @@ from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
 from tigon.train.division import layout_for
 from tigon.train.loading import fill, load_model
+from tigon.train.lora import load_adapters
 from tigon.train.model_folder import read_model_config
 from tigon.train.settings import Lora
 
@@ -50,6 +51,12 @@ def test_an_adapter_that_needs_whole_weights_gets_replicas(tmp_path, options):
     for key in ("data_shard_size", "tensor_parallel_size", "pipeline_parallel_size"):
         with pytest.raises(TigonError, match=f"needs the whole model, .* It would work with {key}: 1"):
             chosen_layout(method, **{key: 2})
+
+
+@pytest.mark.parametrize("options", [TOKENS, {"bias": "all"}, {}], ids=str)
+def test_a_run_says_what_of_its_adapter_stays_fixed(tmp_path, options):
+    adapters = load_adapters(build(FAMILY), save_adapter(build(FAMILY), tmp_path, **options), trainable=True)
+    assert any("do not train" in note for note in adapters.notes) == bool(options)
 
 
 def test_the_adapter_that_trains_decides_and_not_the_keys_beside_it(tmp_path):

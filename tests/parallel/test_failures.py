@@ -56,16 +56,16 @@ def test_a_rank_that_fails_is_named_by_all(inputs, tmp_path, rank, act, pattern)
 
 
 def test_ranks_that_all_stall_at_once_stop(inputs, tmp_path):
-    config = write_config(inputs, tmp_path / "out", stall_timeout=4)
+    config = write_config(inputs, tmp_path / "out", stall_timeout=8)
     ended = Cluster(2, config, partial(during_step, [0, 1], 2, SLEEP)).wait(seconds=60)
-    assert_all_say(ended, "Rank 0 on .*, like rank 1, has stalled in tigon.train.loop.add for 4 s")
+    assert_all_say(ended, "Rank 0 on .*, like rank 1, has stalled in tigon.train.loop.add for 8 s")
 
 
 def test_a_download_may_outlast_the_timeout_while_its_bytes_come(inputs, tmp_path):
-    config = write_config(inputs, tmp_path / "out", model_name_or_path="a/b", stall_timeout=4, max_steps=1)
+    config = write_config(inputs, tmp_path / "out", model_name_or_path="a/b", stall_timeout=8, max_steps=1)
     ended = Cluster(2, config, partial(slow_hub, inputs / "model", 600, 0)).wait(seconds=60)
-    assert_all_say(ended, "Rank 1 on .* has stalled in tigon.train.model_folder.find_model for 4 s")
-    train_on(2, config, partial(slow_hub, inputs / "model", 8, 2**20))
+    assert_all_say(ended, "Rank 1 on .* has stalled in tigon.train.model_folder.find_model for 8 s")
+    train_on(2, config, partial(slow_hub, inputs / "model", 13, 2**20))
 
 
 def test_a_failure_to_publish_loses_a_checkpoint_but_ends_the_run_only_for_the_model(inputs, tmp_path):

@@ -166,7 +166,11 @@ def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
         raise TigonError(f"{place} does not fit this model ({cause}). {advice}") from error
     parameters = dict(model.named_parameters(remove_duplicate=False))
     carried = {key: name for key in stored if (name := key.removeprefix(_KEY_PREFIX)) in parameters}
-    adapters = Adapters(peft_model, [f"LoRA goes on from {folder}"], carried)
+    notes = [f"LoRA goes on from {folder}"]
+    config: Any = peft_model.peft_config["default"]
+    if config.bias != "none" or config.trainable_token_indices:
+        notes.append("its biases and single tokens are kept as they are, and do not train")
+    adapters = Adapters(peft_model, notes, carried)
     # PEFT skips factors that it has no place for. Older adapters name each expert, and are converted.
     known = adapters.names
     banks = {name.partition(".experts.")[0] for name in known if ".experts." in name}
