@@ -2,8 +2,6 @@
 // It keeps one [q | k | v] and its output. After a QK-norm, q and k are rotated again for the backward pass.
 #include "kernels/attention/attention.h"
 
-#include <algorithm>
-
 #include "kernels/add/add.h"
 #include "kernels/rotary/rotary.h"
 #include "ops/attention_kernels.h"
@@ -21,8 +19,7 @@ class Heads {
         heads_(heads),
         key_heads_(key_heads),
         eps_(static_cast<float>(eps)) {
-    call.require(heads > 0 && key_heads > 0 && heads % key_heads == 0, heads, " query heads cannot share ",
-                 key_heads, " key heads evenly");
+    require_even_sharing(call, heads, key_heads);
     size_ = qkv_.cols / (heads + 2 * key_heads);
     call.require(size_ * (heads + 2 * key_heads) == qkv_.cols && size_ <= kMaxHeadSize, "qkv is ", qkv_.cols,
                  " wide, which is not ", heads, " + 2 x ", key_heads, " heads of at most ", kMaxHeadSize);
@@ -62,15 +59,7 @@ class Heads {
   }
 
   AttentionInputs inputs(const Tensor& starts_in, int64_t longest, double scale, bool causal) const {
-    const auto starts = call_.values<int32_t>(starts_in, "starts");
-    call_.require(starts.size >= 1, "starts is empty, but must hold 0 and each sample's end");
-    // On a GPU the check would be a read-back; Boundaries.from_lengths builds them right.
-    if (call_.gpu() == nullptr) {
-      const int32_t* end = starts.data + starts.size;
-      call_.require(
-          starts.data[0] == 0 && end[-1] == qkv_.rows && std::is_sorted<const int32_t*>(starts.data, end),
-          "starts must rise from 0 to the ", qkv_.rows, " tokens, but ends at ", end[-1]);
-    }
+    const auto starts = checked_starts(call_, starts_in, qkv_.rows);
     const Array turned = rotated();
     return {turned.columns(0, q_width()),
             turned.columns(q_width(), k_width()),

@@ -1,5 +1,7 @@
 #include "ops/attention_kernels.h"
 
+#include <algorithm>
+
 #include "kernels/attention/hopper.h"
 #include "ops/flash.h"
 
@@ -39,6 +41,23 @@ void run_with_scratch([[maybe_unused]] const Call& call, [[maybe_unused]] Op op)
 }
 
 }  // namespace
+
+void require_even_sharing(const Call& call, int64_t heads, int64_t key_heads) {
+  call.require(heads > 0 && key_heads > 0 && heads % key_heads == 0, heads, " query heads cannot share ",
+               key_heads, " key heads evenly");
+}
+
+Values<int32_t> checked_starts(const Call& call, const Tensor& tensor, int64_t tokens) {
+  auto starts = call.values<int32_t>(tensor, "starts");
+  call.require(starts.size >= 1, "starts is empty, but must hold 0 and each sample's end");
+  // On a GPU the check would be a read-back; Boundaries.from_lengths builds them right.
+  if (call.gpu() == nullptr) {
+    const int32_t* end = starts.data + starts.size;
+    call.require(starts.data[0] == 0 && end[-1] == tokens && std::is_sorted<const int32_t*>(starts.data, end),
+                 "starts must rise from 0 to the ", tokens, " tokens, but ends at ", end[-1]);
+  }
+  return starts;
+}
 
 std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs& inputs) {
   const Path path = path_for(call, inputs);

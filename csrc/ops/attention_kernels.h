@@ -30,6 +30,9 @@ struct AttentionResults {
   bool deterministic;
 };
 
+void require_even_sharing(const Call& call, int64_t heads, int64_t key_heads);
+Values<int32_t> checked_starts(const Call& call, const Tensor& tensor, int64_t tokens);
+
 // Returns the output, [T, H d], and the softmax's log-sums, [H, T].
 std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs& inputs);
 // Each gradient is written to its place, or returned in a buffer of its own, which may be fp32.

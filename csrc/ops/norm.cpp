@@ -9,11 +9,14 @@ namespace {
 // A norm's parameters are the first two of a list: its weight, and its bias or None.
 class Norm {
  public:
-  Norm(const Call& call, const std::vector<OptionalTensor>& parameters, int64_t width, bool centered)
-      : call_(call), centered_(centered) {
+  Norm(const Call& call, const std::vector<OptionalTensor>& parameters, int64_t width,
+       const std::string& kind)
+      : call_(call), centered_(kind == "layer"), offset_(kind == "rms_from_one" ? 1.0F : 0.0F) {
+    call.require(centered_ || offset_ != 0 || kind == "rms", "kind is '", kind,
+                 "'. Use rms, rms_from_one or layer.");
     call.require(parameters.size() >= 2 && parameters[0],
                  "parameters must start with the norm's weight and bias");
-    call.require(centered || !parameters[1], "RMSNorm takes no bias");
+    call.require(centered_ || !parameters[1], "RMSNorm takes no bias");
     weight_ = call.input(parameters[0], "the norm's weight", 1, width);
     bias_ = call.input(parameters[1], "the norm's bias", 1, width);
   }
@@ -34,7 +37,8 @@ class Norm {
                              .centered = centered_,
                              .sum = sum,
                              .y = y,
-                             .moments = reinterpret_cast<RowMoments*>(moments.data)});
+                             .moments = reinterpret_cast<RowMoments*>(moments.data),
+                             .offset = offset_});
     return moments.tensor();
   }
 
@@ -51,7 +55,8 @@ class Norm {
                     .moments = reinterpret_cast<const RowMoments*>(saved.data),
                     .centered = centered_,
                     .grad_x = grad_x,
-                    .y = y};
+                    .y = y,
+                    .offset = offset_};
     const int64_t slices =
         call_.on_backend([&](const auto& backend) { return norm_partial_rows(op, backend); });
     const Array partials = call_.empty(slices, (centered_ ? 2 : 1) * sum.cols, DType::f32);
@@ -64,6 +69,7 @@ class Norm {
  private:
   const Call& call_;
   bool centered_;
+  float offset_;
   Array weight_;
   Array bias_;
   Sink weight_sink_;
@@ -72,22 +78,23 @@ class Norm {
 
 std::tuple<Tensor, Tensor, Tensor> norm_forward(const Tensor& x_in, const OptionalTensor& delta_in,
                                                 const std::vector<OptionalTensor>& parameters, double eps,
-                                                bool centered, ScalarType dtype) {
+                                                const std::string& kind, ScalarType dtype) {
   const Call call("norm", x_in);
   const Array x = call.input(x_in, "x");
   const Array delta = call.input(delta_in, "delta", x.rows, x.cols);
   const Array sum = delta_in ? call.empty(x.rows, x.cols, x.dtype) : Array{};
   const Array y = call.empty(x.rows, x.cols, call.dtype(dtype, "dtype"));
-  const Tensor moments = Norm(call, parameters, x.cols, centered).forward(x, delta, eps, sum, y);
+  const Tensor moments = Norm(call, parameters, x.cols, kind).forward(x, delta, eps, sum, y);
   return {call.result(y), call.result(sum), moments};
 }
 
 Tensor norm_backward(const Tensor& grad_y, const OptionalTensor& grad_sum, const Tensor& sum_in,
-                     const Tensor& moments, const std::vector<OptionalTensor>& parameters, bool centered,
-                     const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
+                     const Tensor& moments, const std::vector<OptionalTensor>& parameters,
+                     const std::string& kind, const std::vector<Tensor>& tensors,
+                     const std::vector<int64_t>& modes) {
   const Call call("norm_backward", grad_y);
   const Array sum = call.input(sum_in, "sum");
-  Norm norm(call, parameters, sum.cols, centered);
+  Norm norm(call, parameters, sum.cols, kind);
   Sinks sinks(call, tensors, modes);
   norm.take_sinks(sinks);
   return call.result(
@@ -96,13 +103,13 @@ Tensor norm_backward(const Tensor& grad_y, const OptionalTensor& grad_sum, const
 
 std::tuple<Tensor, Tensor> norm_linear_forward(const Tensor& x_in,
                                                const std::vector<OptionalTensor>& parameters,
-                                               const std::vector<double>& lora, double eps, bool centered,
-                                               ScalarType dtype) {
+                                               const std::vector<double>& lora, double eps,
+                                               const std::string& kind, ScalarType dtype) {
   const Call call("norm_linear", x_in);
   const Array x = call.input(x_in, "x");
   const Projection projection(call, {parameters, lora, 2}, x.cols, call.dtype(dtype, "dtype"));
   const Array normed = call.empty(x.rows, x.cols, call.dtype(dtype, "dtype"));
-  const Tensor moments = Norm(call, parameters, x.cols, centered).forward(x, {}, eps, {}, normed);
+  const Tensor moments = Norm(call, parameters, x.cols, kind).forward(x, {}, eps, {}, normed);
   return {call.result(projection.forward(normed)), moments};
 }
 
@@ -110,13 +117,13 @@ std::tuple<Tensor, Tensor> norm_linear_forward(const Tensor& x_in,
 std::tuple<Tensor, Tensor, Tensor> norm_linear_activate(const Tensor& x_in,
                                                         const std::vector<OptionalTensor>& parameters,
                                                         const std::vector<double>& lora, double eps,
-                                                        bool centered, ScalarType dtype,
+                                                        const std::string& kind, ScalarType dtype,
                                                         const std::string& activation, bool keeps_input) {
   const Call call("norm_linear_activate", x_in);
   const Array x = call.input(x_in, "x");
   const Projection projection(call, {parameters, lora, 2}, x.cols, call.dtype(dtype, "dtype"));
   const Array normed = call.empty(x.rows, x.cols, call.dtype(dtype, "dtype"));
-  const Tensor moments = Norm(call, parameters, x.cols, centered).forward(x, {}, eps, {}, normed);
+  const Tensor moments = Norm(call, parameters, x.cols, kind).forward(x, {}, eps, {}, normed);
   const auto [input, output] =
       projection.forward_into(activation_named(call, activation), normed, keeps_input);
   return {call.result(input), call.result(output), moments};
@@ -124,11 +131,11 @@ std::tuple<Tensor, Tensor, Tensor> norm_linear_activate(const Tensor& x_in,
 
 Tensor norm_linear_backward(const Tensor& grad_y_in, const OptionalTensor& grad_sum, const Tensor& x_in,
                             const Tensor& moments, const std::vector<OptionalTensor>& parameters,
-                            const std::vector<double>& lora, bool centered,
+                            const std::vector<double>& lora, const std::string& kind,
                             const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
   const Call call("norm_linear_backward", grad_y_in);
   const Array x = call.input(x_in, "x");
-  Norm norm(call, parameters, x.cols, centered);
+  Norm norm(call, parameters, x.cols, kind);
   Projection projection(call, {parameters, lora, 2}, x.cols, call.dtype(grad_y_in.scalar_type(), "grad_y"));
   const Array grad_y = call.input(grad_y_in, "grad_y", x.rows, projection.width());
   Sinks sinks(call, tensors, modes);
@@ -146,23 +153,22 @@ Tensor norm_linear_backward(const Tensor& grad_y_in, const OptionalTensor& grad_
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<norm_forward>(library,
-                       "norm_forward(Tensor x, Tensor? delta, Tensor?[] parameters, float eps, bool "
-                       "centered, ScalarType dtype) -> (Tensor, Tensor, Tensor)");
+                       "norm_forward(Tensor x, Tensor? delta, Tensor?[] parameters, float eps, str kind, "
+                       "ScalarType dtype) -> (Tensor, Tensor, Tensor)");
   define<norm_backward>(library,
                         "norm_backward(Tensor grad_y, Tensor? grad_sum, Tensor sum, Tensor moments, "
-                        "Tensor?[] parameters, bool centered, Tensor(a!)[] sinks, int[] modes) -> Tensor");
-  define<norm_linear_forward>(
+                        "Tensor?[] parameters, str kind, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+  define<norm_linear_forward>(library,
+                              "norm_linear_forward(Tensor x, Tensor?[] parameters, float[] lora, float eps, "
+                              "str kind, ScalarType dtype) -> (Tensor, Tensor)");
+  define<norm_linear_activate>(
       library,
-      "norm_linear_forward(Tensor x, Tensor?[] parameters, float[] lora, float eps, bool centered, "
-      "ScalarType dtype) -> (Tensor, Tensor)");
-  define<norm_linear_activate>(library,
-                               "norm_linear_activate(Tensor x, Tensor?[] parameters, float[] lora, float "
-                               "eps, bool centered, ScalarType dtype, str "
-                               "activation, bool keeps_input) -> (Tensor, Tensor, Tensor)");
-  define<norm_linear_backward>(library,
-                               "norm_linear_backward(Tensor grad_y, Tensor? grad_sum, Tensor x, Tensor "
-                               "moments, Tensor?[] parameters, float[] lora, "
-                               "bool centered, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+      "norm_linear_activate(Tensor x, Tensor?[] parameters, float[] lora, float eps, str kind, ScalarType "
+      "dtype, str activation, bool keeps_input) -> (Tensor, Tensor, Tensor)");
+  define<norm_linear_backward>(
+      library,
+      "norm_linear_backward(Tensor grad_y, Tensor? grad_sum, Tensor x, Tensor moments, Tensor?[] parameters, "
+      "float[] lora, str kind, Tensor(a!)[] sinks, int[] modes) -> Tensor");
 }
 
 }  // namespace tigon

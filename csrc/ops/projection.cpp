@@ -38,13 +38,6 @@ Array activate(const Call& call, Activation kind, const Array& x) {
   return y;
 }
 
-Array activation_gradient(const Call& call, Activation kind, const Array& x, const Array& grad_y,
-                          const Array& y) {
-  Array grad_x = call.empty(x.rows, x.cols, x.dtype);
-  call.launch(ActivationBackward{.kind = kind, .x = x, .grad_y = grad_y, .grad_x = grad_x, .y = y});
-  return grad_x;
-}
-
 Projection::Projection(const Call& call, const SegmentList& list, int64_t depth, DType dtype)
     : call_(call),
       segments_(side_by_side(call, list, depth)),
@@ -136,7 +129,10 @@ AroundActivation Projection::gradient_through(Activation kind, const Array& x, c
   }
   // The activation's backward pass leaves its output where its gradient was.
   const Array buffer = input_gradient(grad_y);
-  return {activation_gradient(call_, kind, x, buffer, needs_output ? buffer : Array{}), buffer};
+  const Array grad_x = call_.empty(x.rows, x.cols, x.dtype);
+  call_.launch(ActivationBackward{
+      .kind = kind, .x = x, .grad_y = buffer, .grad_x = grad_x, .y = needs_output ? buffer : Array{}});
+  return {grad_x, buffer};
 }
 
 bool Projection::run_fused(FusedProduct op) const {

@@ -8,8 +8,6 @@ Activation activation_named(const Call& call, const std::string& name);
 int64_t activated_width(const Call& call, Activation kind, int64_t width);
 Array activate(const Call& call, Activation kind, const Array& x);
 // Also writes the activation's output to `y`, if that is given.
-Array activation_gradient(const Call& call, Activation kind, const Array& x, const Array& grad_y,
-                          const Array& y);
 
 // The two sides of an activation.
 struct AroundActivation {

@@ -60,10 +60,26 @@ def _segments(parameters):
     ]
 
 
+def _norm(weight, centered, bias):
+    return ops.Norm(weight, EPS, "layer" if centered else "rms", bias)
+
+
+def norm_from_one_case(device, dtype, rows, width):
+    def ours(x, delta, weight):
+        y, total = ops.add_norm(x, delta, ops.Norm(weight, EPS, "rms_from_one"))
+        return {"y": y, "sum": total}
+
+    def reference(x, delta, weight):
+        return {"y": plain.rms_norm_from_one(x + delta, weight, EPS), "sum": x + delta}
+
+    inputs = {name: normal(device, dtype, rows, width, mean=0.5) for name in ("x", "delta")}
+    return Case(ours, reference, inputs | {"weight": normal(device, dtype, width, scale=0.3)}, ("weight",))
+
+
 def norm_case(device, dtype, rows, width, *, centered=False, bias=False, adds=False):
     def ours(x, weight, bias=None, delta=None):
         if adds and centered:
-            y, total = ops.add_norm(x, delta, ops.Norm(weight, EPS, centered, bias))
+            y, total = ops.add_norm(x, delta, _norm(weight, centered, bias))
         elif adds:
             y, total = ops.add_rms_norm(x, delta, weight, EPS)
         else:
@@ -85,7 +101,7 @@ def norm_case(device, dtype, rows, width, *, centered=False, bias=False, adds=Fa
 
 def norm_linear_case(device, dtype, rows, depth, widths, *, centered=False, biases=(), ranks=()):
     def ours(x, weight, bias=None, **projection):
-        y, stream = ops.norm_linear(x, ops.Norm(weight, EPS, centered, bias), _segments(projection))
+        y, stream = ops.norm_linear(x, _norm(weight, centered, bias), _segments(projection))
         return {"y": y, "stream": stream}
 
     def reference(x, weight, bias=None, **projection):
@@ -110,6 +126,17 @@ def activation_case(device, dtype, rows, width, kind):
     )
 
 
+def scaled_activation_case(device, dtype, rows, width):
+    return Case(
+        lambda x, gates: {"y": ops.activation(x, "swiglu", gates.float())},
+        lambda x, gates: {"y": plain.activation(x, "swiglu") * gates},
+        {
+            "x": _activation_input(device, dtype, rows, width, "swiglu"),
+            "gates": normal(device, dtype, rows, 1),
+        },
+    )
+
+
 def linear_case(device, dtype, rows, depth, widths, *, before="none", biases=(), adds=False, ranks=()):
     def call(linear, x, residual=None, **projection):
         return {"y": linear(x, _segments(projection), before=before, residual=residual)}
@@ -127,7 +154,7 @@ def mlp_case(device, dtype, rows, width, inner, kind, *, vision=False, rank=0, k
     """A vision block has LayerNorm and biases."""
 
     def ours(x, weight, down, bias=None, down_bias=None, **up):
-        how = ops.Norm(weight, EPS, vision, bias)
+        how = _norm(weight, vision, bias)
         return {
             "y": ops.mlp(
                 x, how, _segments(up), kind, ops.Segment(down, down_bias, _adapter(up, "_down")), keep
@@ -190,6 +217,28 @@ def attention_case(
     names = ("q_norm", "k_norm") if norms else ()
     parameters = {name: normal(device, dtype, size, scale=0.3, mean=1.0) for name in names}
     return Case(ours, reference, inputs | parameters, names)
+
+
+def gated_attention_case(device, dtype, lengths, heads, kv_heads, size, rotated):
+    tokens, boundaries = sum(lengths), ops.Boundaries.from_lengths(lengths).to(device)
+    settings = rope_settings(device, "text", tokens, rotated)
+
+    def ours(q, gate, k, v, q_norm, k_norm):
+        rotation = ops.Rotation(ops.rotary_table(*settings), q_norm, k_norm, EPS)
+        qkv = torch.cat([torch.cat([q, gate], 2).flatten(1), k.flatten(1), v.flatten(1)], 1)
+        options = {"heads": heads, "kv_heads": kv_heads, "rotation": rotation, "scale": size**-0.5}
+        return {"out": ops.gated_attention(qkv, boundaries, **options)}
+
+    def reference(q, gate, k, v, q_norm, k_norm):
+        angle = plain.angles(*settings)
+        q, k = (plain.rms_norm_from_one(x, weight, EPS) for x, weight in ((q, q_norm), (k, k_norm)))
+        q, k = (torch.cat([plain.rotate(x[..., :rotated], angle), x[..., rotated:]], 2) for x in (q, k))
+        return {"out": plain.attention(q, k, v, lengths, True, size**-0.5) * gate.flatten(1).sigmoid()}
+
+    counts = {"q": heads, "gate": heads, "k": kv_heads, "v": kv_heads}
+    inputs = {name: normal(device, dtype, tokens, count, size) for name, count in counts.items()}
+    parameters = {name: normal(device, dtype, size, scale=0.3) for name in ("q_norm", "k_norm")}
+    return Case(ours, reference, inputs | parameters, tuple(parameters))
 
 
 def gather_case(device, dtype, rows, height, width, *, taps=None, adds=False):
@@ -330,6 +379,11 @@ SMALL = {
     ),
     "delta": partial(delta_case, lengths=[20, 1, 16]),
     "wide_delta": partial(delta_case, lengths=[66, 3], heads=(1, 2), sizes=(128, 128)),
+    "gated_attention": partial(
+        gated_attention_case, lengths=[20, 1, 16], heads=4, kv_heads=2, size=64, rotated=16
+    ),
+    "norm_from_one": partial(norm_from_one_case, rows=37, width=72),
+    "scaled_activation": partial(scaled_activation_case, rows=37, width=72),
     "gather": partial(gather_case, rows=37, height=50, width=72, taps=4, adds=True),
     "select": partial(select_case, rows=37, height=50, width=72, adds=True),
     "route": partial(route_case, tokens=37, experts=8, top_k=2, live=30),

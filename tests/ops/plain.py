@@ -27,6 +27,10 @@ def rms_norm(x, weight, eps):
     return weight * (rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
 
+def rms_norm_from_one(x, weight, eps):
+    return rms_norm(wide(x), 1 + wide(weight), eps).to(x.dtype)
+
+
 def norm(x, weight, eps, centered=False, bias=None):
     return F.layer_norm(x, weight.shape, weight, bias, eps) if centered else rms_norm(x, weight, eps)
 

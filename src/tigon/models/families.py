@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from transformers import PreTrainedConfig
 
@@ -15,6 +17,7 @@ PLAIN_ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu_erf",
 }
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+NORMS_FROM_ONE = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")  # They scale by 1 + weight.
 
 
 @dataclass(frozen=True)
@@ -24,17 +27,27 @@ class Family:
     multimodal: bool = False
     has_experts: bool = False
     qk_norm: bool = True
+    # Most layers run the gated delta rule. The others gate their attention, and rotate a part of each head.
+    is_hybrid: bool = False
+    rope_sections: tuple[int, int, int] | None = None  # of time, height and width, unless the config says
 
     @property
     def text_stack(self) -> str:
         return "model.language_model" if self.multimodal else "model"
 
 
+_qwen3_vl = partial(Family, multimodal=True, rope_sections=(24, 20, 20))
+_qwen3_5 = partial(Family, is_hybrid=True, rope_sections=(11, 11, 10))
+
 FAMILIES = {
     family.model_type: family
     for family in (
-        Family("qwen3_vl", "Qwen3VLForConditionalGeneration", multimodal=True),
-        Family("qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", multimodal=True, has_experts=True),
+        _qwen3_vl("qwen3_vl", "Qwen3VLForConditionalGeneration"),
+        _qwen3_vl("qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration", has_experts=True),
+        _qwen3_5("qwen3_5", "Qwen3_5ForConditionalGeneration", multimodal=True),
+        _qwen3_5("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", multimodal=True, has_experts=True),
+        _qwen3_5("qwen3_5_text", "Qwen3_5ForCausalLM"),
+        _qwen3_5("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", has_experts=True),
         Family("qwen3", "Qwen3ForCausalLM"),
         Family("qwen3_moe", "Qwen3MoeForCausalLM", has_experts=True),
         Family("llama", "LlamaForCausalLM", qk_norm=False),
@@ -49,10 +62,17 @@ def family_of(config: PreTrainedConfig) -> Family:
         raise TigonError(f"Tigon does not support {model_type} models. It supports {', '.join(FAMILIES)}.")
     family = FAMILIES[model_type]
     text = config.get_text_config()
-    gated = [name for name, kind in GATED_ACTIVATIONS.items() if kind == "swiglu" or not family.has_experts]
+    only_silu = family.has_experts or family.is_hybrid
+    gated = [name for name, kind in GATED_ACTIVATIONS.items() if kind == "swiglu" or not only_silu]
     _require("hidden_act", text.hidden_act, gated)
     _require("rope_type", text.rope_parameters["rope_type"], ROPE_TYPES)
-    _require("partial_rotary_factor", text.rope_parameters.get("partial_rotary_factor", 1), [1])
+    if not family.is_hybrid:
+        _require("partial_rotary_factor", text.rope_parameters.get("partial_rotary_factor", 1), [1])
+    elif rotated_size(text) % 2 or not 0 < rotated_size(text) <= head_size(text):
+        raise TigonError(
+            f"The model's partial_rotary_factor rotates {rotated_size(text)} of a head's {head_size(text)} "
+            "elements, but Tigon rotates only an even number of them."
+        )
     _require("is_causal", getattr(text, "is_causal", True), [True])
     _require("attention_dropout", text.attention_dropout or 0, [0])
     if "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"]):
@@ -67,6 +87,19 @@ def family_of(config: PreTrainedConfig) -> Family:
 def head_size(config: PreTrainedConfig) -> int:
     heads = getattr(config, "num_heads", None) or config.num_attention_heads
     return int(getattr(config, "head_dim", None) or config.hidden_size // heads)
+
+
+def rotated_size(text: Any) -> int:
+    return int(head_size(text) * text.rope_parameters.get("partial_rotary_factor", 1))
+
+
+def deepstack_mergers(tower: Any) -> Sequence[Any]:
+    return getattr(tower, "deepstack_merger_list", ())
+
+
+def deepstack_taps(config: PreTrainedConfig) -> list[int]:
+    """The tower's blocks whose outputs reach the first text layers. Qwen3.5 ignores its config's."""
+    return list(config.deepstack_visual_indexes) if config.model_type.startswith("qwen3_vl") else []
 
 
 def _require(key: str, value: object, supported: Sequence[object]) -> None:

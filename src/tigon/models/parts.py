@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tigon import ops
 from tigon.models.adapters import active_copy, segment_of
+from tigon.models.families import NORMS_FROM_ONE
 from tigon.models.modules import is_fusable, weight_of
 from tigon.ops.linear import Activation
 
@@ -21,7 +22,9 @@ def norm_of(module: Any) -> ops.Norm | None:
     if not is_fusable(module):
         return None
     if isinstance(module, nn.LayerNorm):
-        return ops.Norm(weight_of(module), module.eps, centered=True, bias=module.bias)
+        return ops.Norm(weight_of(module), module.eps, kind="layer", bias=module.bias)
+    if type(module).__name__ in NORMS_FROM_ONE:
+        return ops.Norm(weight_of(module), module.eps, kind="rms_from_one")
     return (
         ops.Norm(weight_of(module), module.variance_epsilon) if hasattr(module, "variance_epsilon") else None
     )

@@ -5,6 +5,7 @@ from tigon.ops.attention import Boundaries, Rotation, attention, rotary_table, r
 from tigon.ops.delta import DeltaWeights, delta_rule, delta_step
 from tigon.ops.experts import Routing, experts, route
 from tigon.ops.function import Keep
+from tigon.ops.gated_attention import gated_attention
 from tigon.ops.gather import Selection, gather_rows, select_rows
 from tigon.ops.linear import activation, linear
 from tigon.ops.loss import Loss, Targets, linear_cross_entropy, linear_log_probs, select_targets
@@ -31,6 +32,7 @@ __all__ = [
     "delta_rule",
     "delta_step",
     "experts",
+    "gated_attention",
     "gather_rows",
     "layer_norm",
     "linear",

@@ -30,6 +30,12 @@ class Boundaries(Bundle):
             torch.tensor(starts, dtype=torch.int32, device="cpu"), starts[-1], max(lengths, default=0)
         )
 
+    def require_rows(self, operator: str, qkv: Tensor) -> None:
+        if qkv.dim() != 2 or len(qkv) != self.tokens or not qkv.shape[1]:
+            raise TigonError(
+                f"{operator}: qkv has shape {list(qkv.shape)}, but needs {self.tokens} tokens of q, k, v."
+            )
+
 
 class Rotation(NamedTuple):
     table: Tensor | None
@@ -65,10 +71,7 @@ def attention(
 
     An empty `memo` takes the results, so that the same call, repeated with it, need not attend again.
     """
-    if qkv.dim() != 2 or len(qkv) != boundaries.tokens or not qkv.shape[1]:
-        raise TigonError(
-            f"attention: qkv has shape {list(qkv.shape)}, but needs {boundaries.tokens} tokens of q, k, v."
-        )
+    boundaries.require_rows("attention", qkv)
     table, q_norm, k_norm, eps = rotation or Rotation(None)
     scale = ((heads + 2 * kv_heads) / qkv.shape[1]) ** 0.5 if scale is None else scale
     settings = (boundaries.starts, boundaries.longest, heads, kv_heads, eps, scale, causal)

@@ -44,14 +44,14 @@ def _width(segments: Parameters) -> int:
 
 @_fake("norm_forward")
 def _(
-    x: Tensor, delta: Tensor | None, parameters: Parameters, eps: float, centered: bool, dtype: torch.dtype
+    x: Tensor, delta: Tensor | None, parameters: Parameters, eps: float, kind: str, dtype: torch.dtype
 ) -> Results:
     return _rows(x, dtype=dtype), _nothing(x) if delta is None else _rows(x), _rows(x, 2, torch.float32)
 
 
 @_fake("norm_linear_forward")
 def _(
-    x: Tensor, parameters: Parameters, lora: Parameters, eps: float, centered: bool, dtype: torch.dtype
+    x: Tensor, parameters: Parameters, lora: Parameters, eps: float, kind: str, dtype: torch.dtype
 ) -> Results:
     return _rows(x, _width(parameters[2:]), dtype), _rows(x, 2, torch.float32)
 
@@ -62,7 +62,7 @@ def _(
     parameters: Parameters,
     lora: Parameters,
     eps: float,
-    centered: bool,
+    kind: str,
     dtype: torch.dtype,
     activation: str,
     keeps_input: bool,
@@ -78,13 +78,13 @@ def _(grad_y: Tensor, grad_sum: Tensor | None, x: Tensor, *_: object) -> Results
 
 
 @_fake("activation_forward")
-def _(x: Tensor, activation: str) -> Results:
+def _(x: Tensor, activation: str, scales: Tensor | None) -> Results:
     return _rows(x, x.shape[-1] // 2 if activation.endswith("glu") else None)
 
 
 @_fake("activation_backward")
-def _(grad_y: Tensor, x: Tensor, activation: str) -> Results:
-    return _rows(x)
+def _(grad_y: Tensor, x: Tensor, activation: str, scales: Tensor | None) -> Results:
+    return _rows(x), _nothing(x) if scales is None else scales.new_empty(_height(x))
 
 
 @_fake("linear_forward")
@@ -150,7 +150,27 @@ def _(
     return out, qkv.new_empty((heads, _height(qkv)), dtype=torch.float32), rotated
 
 
-@_fake("attend_backward")
+@_fake("gated_attend_forward")
+def _(
+    qkv: Tensor,
+    table: Tensor,
+    norms: Parameters,
+    starts: Tensor,
+    longest: int,
+    heads: int,
+    key_heads: int,
+    eps: float,
+    scale: float,
+    known: Tensor | None,
+) -> Results:
+    size = norms[0].numel()
+    if known is not None:
+        return _rows(qkv, heads * size), _nothing(qkv), _nothing(qkv), _nothing(qkv)
+    log_sums = qkv.new_empty((heads, _height(qkv)), dtype=torch.float32)
+    return _rows(qkv, heads * size), _rows(qkv, heads * size), log_sums, _rows(qkv, key_heads * size)
+
+
+@_fake("attend_backward", "gated_attend_backward")
 def _(grad_out: Tensor, out: Tensor, log_sums: Tensor, qkv: Tensor, *_: object) -> Results:
     return _rows(qkv)
 

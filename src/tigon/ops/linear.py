@@ -22,8 +22,9 @@ def linear(
     return cast(Tensor, _Linear.call(x.to(compute_dtype(x)), residual, before, lora, *parameters))
 
 
-def activation(x: Tensor, kind: Activation) -> Tensor:
-    return cast(Tensor, _Activation.call(x, kind))
+def activation(x: Tensor, kind: Activation, scales: Tensor | None = None) -> Tensor:
+    """`scales` are fp32, one for each row."""
+    return cast(Tensor, _Activation.call(x, kind, scales))
 
 
 def _as_matrices(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -58,12 +59,13 @@ class _Linear(Function):
 
 class _Activation(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kind: str) -> Any:
-        ctx.save_for_backward(x)
+    def forward(ctx: Any, x: Tensor, kind: str, scales: Tensor | None) -> Any:
+        ctx.save_for_backward(x, scales)
         ctx.kind = kind
-        return kernels.activation_forward(x, kind)
+        return kernels.activation_forward(x, kind, scales)
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        (x,) = ctx.saved_tensors
-        return kernels.activation_backward(grad_y, x, ctx.kind).view_as(x), None
+        x, scales = ctx.saved_tensors
+        grad_x, grad_scales = kernels.activation_backward(grad_y, x, ctx.kind, scales)
+        return grad_x.view_as(x), None, None if scales is None else grad_scales.view_as(scales)

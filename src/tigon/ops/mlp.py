@@ -24,7 +24,7 @@ def mlp(
 ) -> Tensor:
     """x + down(activation(up(norm(x))))."""
     (first, first_lora), (second, second_lora) = flatten(up), flatten([down])
-    widening = (first_lora, how.eps, how.centered, compute_dtype(x), kind)
+    widening = (first_lora, how.eps, how.kind, compute_dtype(x), kind)
     if keep is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
         keep = Keep.INPUT
     return cast(Tensor, _Mlp.call(x, widening, second_lora, keep, how.weight, how.bias, *first, *second))
@@ -55,7 +55,7 @@ class _Mlp(Function):
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
         x, moments, wide, *parameters = ctx.saved_tensors
         first, second = parameters[:-TENSORS_PER_SEGMENT], parameters[-TENSORS_PER_SEGMENT:]
-        first_lora, _, centered, _, kind = ctx.widening
+        first_lora, _, norm_kind, _, kind = ctx.widening
         if wide is None:
             wide, moments = kernels.norm_linear_activate(x, first, *ctx.widening, True)[::2]
         sinks, modes, grad_second = ctx.sinks[1].open()
@@ -63,6 +63,6 @@ class _Mlp(Function):
         del wide
         sinks, modes, grad_first = ctx.sinks[0].open()
         grad_x = kernels.norm_linear_backward(
-            grad_wide, grad_y, x, moments, first, first_lora, centered, sinks, modes
+            grad_wide, grad_y, x, moments, first, first_lora, norm_kind, sinks, modes
         )
         return grad_x.view_as(x), None, None, None, *grad_first, *grad_second

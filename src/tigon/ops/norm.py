@@ -1,7 +1,7 @@
 """RMSNorm and LayerNorm: alone, after a residual add, or before a projection."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from tigon.ops.sinks import Sinks
 class Norm(NamedTuple):
     weight: Tensor
     eps: float
-    centered: bool = False  # LayerNorm
+    kind: Literal["rms", "rms_from_one", "layer"] = "rms"  # The second scales by 1 + weight.
     bias: Tensor | None = None
 
 
@@ -49,7 +49,7 @@ def add_rms_norm(x: Tensor, delta: Tensor, weight: Tensor, eps: float) -> tuple[
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-    return norm(x, Norm(weight, eps, centered=True, bias=bias))
+    return norm(x, Norm(weight, eps, kind="layer", bias=bias))
 
 
 class _Norm(Function):
@@ -57,9 +57,9 @@ class _Norm(Function):
     def forward(
         ctx: Any, x: Tensor, delta: Tensor | None, how: Norm, dtype: torch.dtype, *parameters: Tensor | None
     ) -> Any:
-        y, total, moments = kernels.norm_forward(x, delta, parameters, how.eps, how.centered, dtype)
+        y, total, moments = kernels.norm_forward(x, delta, parameters, how.eps, how.kind, dtype)
         ctx.save_for_backward(x if delta is None else total, moments, *parameters)
-        ctx.centered, ctx.sinks, ctx.shape = how.centered, Sinks(parameters), x.shape
+        ctx.kind, ctx.sinks, ctx.shape = how.kind, Sinks(parameters), x.shape
         return y if delta is None else (y, total)
 
     @staticmethod
@@ -67,7 +67,7 @@ class _Norm(Function):
         total, moments, *parameters = ctx.saved_tensors
         sinks, modes, returned = ctx.sinks.open()
         grad_x = kernels.norm_backward(
-            grad_y, grad_total, total, moments, parameters, ctx.centered, sinks, modes
+            grad_y, grad_total, total, moments, parameters, ctx.kind, sinks, modes
         ).view(ctx.shape)
         return grad_x, None if grad_total is None else grad_x, None, None, *returned
 
@@ -77,9 +77,9 @@ class _NormLinear(Function):
     def forward(
         ctx: Any, x: Tensor, how: Norm, dtype: torch.dtype, lora: list[float], *parameters: Tensor | None
     ) -> Any:
-        y, moments = kernels.norm_linear_forward(x, parameters, lora, how.eps, how.centered, dtype)
+        y, moments = kernels.norm_linear_forward(x, parameters, lora, how.eps, how.kind, dtype)
         ctx.save_for_backward(x, moments, *parameters)
-        ctx.centered, ctx.lora, ctx.sinks = how.centered, lora, Sinks(parameters)
+        ctx.kind, ctx.lora, ctx.sinks = how.kind, lora, Sinks(parameters)
         return y, x
 
     @staticmethod
@@ -87,6 +87,6 @@ class _NormLinear(Function):
         x, moments, *parameters = ctx.saved_tensors
         sinks, modes, returned = ctx.sinks.open()
         grad_x = kernels.norm_linear_backward(
-            grad_y, grad_stream, x, moments, parameters, ctx.lora, ctx.centered, sinks, modes
+            grad_y, grad_stream, x, moments, parameters, ctx.lora, ctx.kind, sinks, modes
         )
         return grad_x.view_as(x), None, None, None, *returned

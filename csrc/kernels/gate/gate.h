@@ -1,0 +1,27 @@
+// A sigmoid gate on each element of H heads of size d: y = x * sigmoid(gate), rounded once.
+#pragma once
+
+#include "core/backend.h"
+#include "core/matrix.h"
+
+namespace tigon {
+
+struct GateForward {
+  Matrix x;     // [T, H d]
+  Matrix gate;  // [T, H 2d]: each head's gates are the second half of its 2d columns
+  int64_t head_size;
+  Matrix y;  // [T, H d] out
+};
+TIGON_KERNEL(GateForward);
+
+struct GateBackward {
+  Matrix x;
+  Matrix gate;
+  int64_t head_size;
+  Matrix grad_y;     // [T, H d]
+  Matrix grad_x;     // [T, H d] out
+  Matrix grad_gate;  // as `gate`, out. The first halves are left as they are.
+};
+TIGON_KERNEL(GateBackward);
+
+}  // namespace tigon

@@ -1,0 +1,34 @@
+// An RMSNorm over each of H heads of size d, and then a rotation of its first r elements:
+//   n = x / sqrt(mean_d(x^2) + eps) * (1 + weight)
+//   [a | b | rest] of n becomes [a cos - b sin | b cos + a sin | rest], rounded once
+// d is a multiple of 8 up to 256, and r is even. Outputs overlap nothing.
+#pragma once
+
+#include "core/backend.h"
+#include "core/matrix.h"
+
+namespace tigon {
+
+struct PartialRotation {
+  Matrix x;         // [T, H spacing]: each head is the first d of its columns
+  int64_t spacing;  // a multiple of d
+  Matrix weight;    // [1, d]
+  Matrix table;     // [T, r] fp32: [cos | sin]
+  float eps;
+};
+
+struct PartialRotateForward {
+  PartialRotation rotation;
+  Matrix out;  // [T, H d]
+};
+TIGON_KERNEL(PartialRotateForward);
+
+struct PartialRotateBackward {
+  PartialRotation rotation;
+  Matrix grad_out;  // [T, H d], in any dtype
+  Matrix grad_x;    // as x, out. The columns between heads are left as they are.
+  Matrix partials;  // [P, d] fp32 out: column sums give the weight's gradient
+};
+TIGON_KERNEL(PartialRotateBackward);
+
+}  // namespace tigon
