@@ -16,11 +16,31 @@ int64_t first_product_width(const StackShape& stack) {
   return stack.inner_width * (stack.is_gated != 0 ? 2 : 1);
 }
 int64_t qkv_width(const StackShape& stack) { return stack.query_width + 2 * stack.key_width; }
+int64_t gate_width(const StackShape& stack) { return stack.gates_attention * stack.query_width; }
+int64_t convolved_width(const StackShape& stack) {
+  return 2 * stack.recurrent_key_width + stack.recurrent_value_width;
+}
+
+int64_t mean_block(const StackShape& stack, int64_t attending, int64_t recurrent) {
+  if (stack.recurrent_blocks == 0) return attending;
+  return attending + (recurrent - attending) * stack.recurrent_blocks / stack.blocks;
+}
+
+// What the projections before the mixer give, and the one after it takes.
+int64_t around_mixer_width(const StackShape& stack) {
+  return mean_block(stack, qkv_width(stack) + gate_width(stack) + stack.query_width,
+                    convolved_width(stack) + 2 * stack.recurrent_value_width);
+}
 
 // The experts' routing, which is neither repeated nor offloaded.
 int64_t routing_bytes(const StackShape& stack) {
   if (stack.experts == 0) return 0;
   return 2 * ((stack.rows + stack.guest_rows) * stack.top_k + inner_rows(stack)) * kWord;
+}
+
+// The delta rule's backward pass.
+int64_t recurrence_bytes(const StackShape& stack, int64_t element_bytes) {
+  return stack.rows * (3 * convolved_width(stack) + 4 * stack.recurrent_value_width) * element_bytes;
 }
 
 // What a block's backward pass allocates on top of all that it would keep with no recomputation.
@@ -35,11 +55,12 @@ int64_t working_bytes(const StepShape& step, const StackShape& stack) {
     mlp = pre_activation + routed + (step.gathers_in_products != 0 ? stream : activated);
   }
   // By then the pre-activation is gone. Attention rotates q and k again, and sums its gradients in fp32.
-  const int64_t attention =
-      stack.rows * (qkv_width(stack) * (2 * bytes + kWord) + stack.query_width * bytes) - pre_activation;
+  const int64_t attention = stack.rows * (qkv_width(stack) * (2 * bytes + kWord) +
+                                          (stack.query_width + 2 * gate_width(stack)) * bytes);
+  const int64_t mixer = std::max(attention, recurrence_bytes(stack, bytes)) - pre_activation;
   // The guests' rows and gradients are each held on leaving and on arrival. One of the four is in kept_bytes.
   mlp += 3 * stack.guest_rows * stack.width * bytes;
-  return stream + std::max(mlp, attention);
+  return stream + std::max(mlp, mixer);
 }
 
 int64_t head_bytes(const StepShape& step) {
@@ -91,11 +112,15 @@ int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute lev
   int64_t elements = stack.rows * stack.width;
   int64_t words = 0;
   if (level <= Recompute::products) {
-    elements += stack.rows * stack.query_width;
-    words += stack.rows * stack.heads;
+    elements += stack.rows * mean_block(stack, stack.query_width, 0);
+    words += stack.rows * mean_block(stack, stack.heads, 0);
   }
   if (level <= Recompute::mlp) {
-    elements += stack.rows * (qkv_width(stack) + stack.width) + stack.pooled_rows * stack.width;
+    // Without a gate, the output projection's input is attention's result, which is counted above.
+    const int64_t counted = mean_block(stack, stack.query_width - gate_width(stack), 0);
+    elements += stack.rows * mean_block(stack, 0, stack.recurrent_value_width);  // before its norm
+    elements += stack.rows * (around_mixer_width(stack) - counted + stack.width + 3 * stack.shared_width) +
+                stack.pooled_rows * stack.width;
     words += stack.rows * 4;  // two norms' moments
   }
   if (level <= Recompute::mlp && stack.experts > 0) {
@@ -110,8 +135,9 @@ int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute lev
 double repeated_flops(const StackShape& stack, Recompute level) {
   int64_t columns = 0;
   if (level >= Recompute::mlp) columns += stack.top_k * first_product_width(stack);
-  if (level >= Recompute::products) columns += qkv_width(stack) + stack.query_width + stack.experts;
-  const int64_t pairs = level == Recompute::layer ? stack.attended_pairs : 0;
+  if (level >= Recompute::products)
+    columns += around_mixer_width(stack) + stack.experts + 3 * stack.shared_width;
+  const int64_t pairs = level == Recompute::layer ? mean_block(stack, stack.attended_pairs, 0) : 0;
   return 2.0 * static_cast<double>(stack.rows * stack.width) * static_cast<double>(columns) +
          4.0 * static_cast<double>(pairs) * static_cast<double>(stack.query_width);
 }

@@ -31,6 +31,12 @@ struct StackShape {
   int64_t attended_pairs = 0;  // of a query and a key
   int64_t guest_rows = 0;      // that come from other ranks to the experts here
   int64_t pooled_rows = 0;     // that a block's split projections take as input, all together
+  int64_t gates_attention = 0;
+  int64_t shared_width = 0;  // of the shared expert's activation
+  // Those that run the delta rule in place of attention. Every block is counted as the stack's mean one.
+  int64_t recurrent_blocks = 0;
+  int64_t recurrent_key_width = 0;
+  int64_t recurrent_value_width = 0;
 };
 
 struct StepShape {

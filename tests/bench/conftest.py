@@ -44,6 +44,10 @@ def _shrink(architecture):
     text["rope_parameters"] = text["rope_parameters"] | {"mrope_section": [6, 5, 5]}
     if "num_experts" in text:
         text |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    if "linear_num_key_heads" in text:
+        text |= {"full_attention_interval": 2, "shared_expert_intermediate_size": 32}
+        text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
     vision = architecture["vision_config"] | _VISION
     return architecture | _MARKERS | {"text_config": text, "vision_config": vision}
 

@@ -78,7 +78,6 @@ def test_a_missing_peer_gets_a_row_that_says_so(small_cpu_run, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["hybrid-moe"], "needs Qwen3.5"),
         (["moe"], "Unknown workload 'moe'. Choose from moe-full"),
         (["moe-full", "--system", "hf"], "Unknown system 'hf'. Choose from tigon"),
         (["loss", "--fresh-shapes"], "only --peers and --json"),

@@ -65,6 +65,11 @@ def test_published_layouts_are_taken_even_where_layers_do_not_divide(subject, ra
     assert max(map(len, stages)) - min(map(len, stages)) <= 1 and len(stages[-1]) == min(map(len, stages))
 
 
+def test_ranks_that_share_rows_must_divide_the_delta_rules_heads():
+    with pytest.raises(TigonError, match=r"16 linear key heads.*context_parallel_size: 16"):
+        choose_layout(Layout(32, 8, context=32), OPEN, Subject(60, 32, 2, 512, recurrent_heads=16), H100)
+
+
 def test_the_first_and_last_stages_can_be_given_alone():
     layout = Layout(64, 8, pipeline=8, stage_layers=(10, None, 12))
     assert list(map(len, layout.stages(94))) == [10, *[12] * 7]

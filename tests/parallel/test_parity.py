@@ -64,6 +64,10 @@ CASES = {
         ),
         "experts, shallow dense reference": against({"expert": 2}, "qwen3_vl", num_hidden_layers=2),
         "pipeline, dense reference": against({"pipeline": 2}, "qwen3_vl", tied=True, **HEADS),
+        "qwen3.5 sharded": Case({"shard": 2}, "qwen3_5_moe"),
+        "qwen3.5 context, sharded dpo": Case({"context": 2, "shard": 2}, "qwen3_5", DPO),
+        "qwen3.5 tensor dense": Case({"tensor": 2}, "qwen3_5_text", {"recompute": "products"}),
+        "qwen3.5 tensor lora": Case({"tensor": 2}, "qwen3_5_moe_text", LORA),
         "uneven interleaved": Case({"pipeline": 2, "virtual": 2, "stage_layers": (1, None, 4)}, model=DEEP),
     },
     4: alone_at(4)
@@ -79,6 +83,10 @@ CASES = {
         "interleaved shards, reduced once": Case({"pipeline": 2, "virtual": 2, "shard": 2}, keeps_whole=True),
         "context and experts": Case({"context": 2, "expert": 4, "shard": 4}),
         "context and tensor": Case({"context": 2, "tensor": 2}, settings=DPO | LORA),
+        "qwen3.5 context and tensor": Case({"context": 2, "tensor": 2}, "qwen3_5_moe"),
+        "qwen3.5 context and experts": Case(
+            {"context": 4, "expert": 4}, "qwen3_5_moe", {"recompute": "layer"}
+        ),
         "tensor and shards": Case({"tensor": 2, "shard": 2}, settings={"recompute": "layer"}),
     },
     8: alone_at(8)
@@ -92,6 +100,9 @@ CASES = {
         "context and experts": Case({"context": 4, "expert": 8}),
         "tensor, pipeline and experts": Case(
             {"tensor": 2, "pipeline": 2, "virtual": 2, "expert": 4, "shard": 2}
+        ),
+        "qwen3.5 tensor, pipeline and experts": Case(
+            {"tensor": 2, "pipeline": 2, "virtual": 2, "expert": 4, "shard": 2}, "qwen3_5_moe"
         ),
         "tensor, pipeline and experts, lora": Case({"tensor": 2, "pipeline": 2, "expert": 4}, settings=LORA),
     },

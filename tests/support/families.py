@@ -5,9 +5,13 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-MULTIMODAL = ("qwen3_vl", "qwen3_vl_moe")
-MOE = ("qwen3_vl_moe", "qwen3_moe")
-FAMILIES = (*MULTIMODAL, "qwen3", "qwen3_moe", "llama")
+from tigon.models.families import NORMS_FROM_ONE
+
+MULTIMODAL = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+HYBRID = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
+MOE = ("qwen3_vl_moe", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text")
+# Between them, two of the hybrids have every part. tests/models/test_hybrids.py takes all four.
+FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen3", "qwen3_moe", "llama", "qwen3_5_moe", "qwen3_5_text")
 
 VOCABULARY = 512
 VISION_START, VISION_END, IMAGE_TOKEN, VIDEO_TOKEN = MARKERS = range(508, 512)
@@ -26,6 +30,20 @@ _TEXT = {
     "eos_token_id": None,
 }
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_HYBRID = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
+_WIDE_HYBRID = {
+    "head_dim": 256,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "layer_types": ["linear_attention", "full_attention"],
+}
 _VISION = {
     "depth": 4,
     "hidden_size": 32,
@@ -44,6 +62,8 @@ _WIDE = {
     "qwen3": ({}, {}),
     "qwen3_moe": ({"moe_intermediate_size": 64, "num_experts": 16, "num_experts_per_tok": 4}, {}),
     "llama": ({"head_dim": 64}, {}),
+    "qwen3_5_moe": (_WIDE_HYBRID | {"moe_intermediate_size": 128}, {"hidden_size": 144}),
+    "qwen3_5_text": (_WIDE_HYBRID, {}),
 }
 
 
@@ -53,15 +73,20 @@ def make_config(family, *, wide=False, tied=False, vision=None, **settings):
     tower = copy.deepcopy(_VISION)
     if family == "qwen3_moe":
         text["norm_topk_prob"] = True
+    if family in HYBRID:
+        text |= _HYBRID | ({"shared_expert_intermediate_size": 40} if family in MOE else {})
+        text["rope_parameters"] |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
     if wide:
         text |= _WIDE_TEXT | _WIDE[family][0]
         tower |= _WIDE_VISION | _WIDE[family][1]
+        if family in HYBRID:
+            text["rope_parameters"] |= {"partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
     text |= copy.deepcopy(settings)
     if family not in MULTIMODAL:
         return AutoConfig.for_model(family, tie_word_embeddings=tied, **text)
     sixteenth = text["head_dim"] // 16
     sections = [24, 20, 20] if sixteenth == 8 else [4 * sixteenth, 2 * sixteenth, 2 * sixteenth]
-    text["rope_parameters"] |= {"mrope_section": sections, "mrope_interleaved": True}
+    text["rope_parameters"] = {"mrope_section": sections, "mrope_interleaved": True} | text["rope_parameters"]
     return AutoConfig.for_model(
         family,
         text_config=text,
@@ -81,7 +106,24 @@ def build(family, **options):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         parameter.data = _draw(name, parameter.shape, generator)
+    for module in model.modules():
+        if type(module).__name__ in NORMS_FROM_ONE:
+            module.weight.data -= 1
+        elif hasattr(module, "A_log"):
+            _condition_delta_rule(module)
     return model.train()
+
+
+@torch.no_grad()
+def _condition_delta_rule(block):
+    # Some heads forget within a token, and some remember for hundreds.
+    block.A_log += torch.linspace(-6, 2, block.num_v_heads)
+    # A query at right angles to its keys reads almost nothing, and the norm then magnifies the rounding until
+    # stock in fp32 misses the fp32 bound. So keys lean towards their queries, and the block's voice is soft.
+    for weight in (block.in_proj_qkv.weight, block.conv1d.weight):
+        queries, keys = weight[: 2 * block.key_dim].chunk(2)
+        keys.mul_(0.4).add_(queries, alpha=0.9)
+    block.out_proj.weight *= 0.5
 
 
 def _draw(name, shape, generator):
@@ -117,12 +159,14 @@ def separate_routing(model):
             parameter.zero_()
             parameter[torch.randperm(experts, generator=generator), torch.arange(experts)] = 1
         elif name.endswith("post_attention_layernorm.weight"):
-            parameter[:experts] = 1
+            parameter[:experts] = model.config.model_type not in HYBRID
         elif name.endswith("experts.down_proj"):
             parameter[:, :experts] = 0
         elif name.endswith("visual.merger.linear_fc2.bias"):
             parameter[:experts] = scores
-        elif "o_proj" in name or ("merger" in name and "linear_fc2" in name):
+        elif name.endswith(
+            ("o_proj.weight", "o_proj.bias", "out_proj.weight", "shared_expert.down_proj.weight")
+        ) or ("merger" in name and "linear_fc2" in name):
             parameter[:experts] = 0
     return model
 

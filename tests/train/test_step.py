@@ -133,7 +133,9 @@ def mean_balance_loss(router_logits):
 
 
 @EVERY_LEVEL
-@pytest.mark.parametrize(("family", "options"), [(MOE[0], {}), (MOE[1], {"mlp_only_layers": [1]})], ids=MOE)
+@pytest.mark.parametrize(
+    ("family", "options"), [(MOE[0], {}), (MOE[1], {"mlp_only_layers": [1]}), (MOE[2], {})], ids=MOE[:3]
+)
 def test_the_balance_loss_is_averaged_over_layers_and_micro_batches(family, options, recompute, device):
     model, chats = build(family, **options), mixed_chats(family)
     reference = run_stock(

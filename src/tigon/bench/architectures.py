@@ -86,6 +86,42 @@ QWEN3_VL_2B: Architecture = {
     "vision_config": QWEN3_VL_4B["vision_config"] | {"out_hidden_size": 2048},
 }
 
+QWEN3_5_35B_A3B: Architecture = {
+    "model_type": "qwen3_5_moe",
+    "tie_word_embeddings": False,
+    "vision_start_token_id": 248053,
+    "vision_end_token_id": 248054,
+    "image_token_id": 248056,
+    "video_token_id": 248057,
+    "text_config": {
+        "vocab_size": 248320,
+        "num_hidden_layers": 40,
+        "hidden_size": 2048,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 10_000_000,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+    },
+    "vision_config": QWEN3_VL_30B_A3B["vision_config"] | {"deepstack_visual_indexes": []},
+}
+
 LLAMA_3_2_1B: Architecture = {
     "model_type": "llama",
     "tie_word_embeddings": True,
@@ -114,10 +150,12 @@ def with_text_layers(architecture: Architecture, layers: int) -> Architecture:
 
 
 def with_one_layer(architecture: Architecture) -> Architecture:
-    """One text layer and two vision blocks at their full width, and a vocabulary with small logits."""
+    """One text layer of each kind and two vision blocks at their full width, and a small vocabulary."""
     text = {"num_hidden_layers": 1, "vocab_size": _SMALL_VOCABULARY}
     if "vision_config" not in architecture:
         return architecture | text
+    if "linear_num_key_heads" in architecture["text_config"]:
+        text |= {"num_hidden_layers": 2, "full_attention_interval": 2}
     first_marker = _SMALL_VOCABULARY - len(_QWEN3_VL_TOKENS)
     return {
         **architecture,

@@ -12,6 +12,7 @@ from transformers.initialization import no_init_weights
 
 from tigon.bench.architectures import Architecture
 from tigon.bench.workloads import SEED
+from tigon.models.initial import fill_vector
 
 _WEIGHT_STD = 0.02
 
@@ -38,9 +39,9 @@ def random_model(architecture: Architecture, device: torch.device) -> PreTrained
     model = empty_model(architecture, device)
     generator = torch.Generator(device)
     for name, parameter in model.named_parameters():
+        generator.manual_seed(zlib.crc32(name.encode(), SEED))
         if parameter.ndim >= 2:
-            generator.manual_seed(zlib.crc32(name.encode(), SEED))
             parameter.normal_(std=_WEIGHT_STD, generator=generator)
         else:
-            parameter.fill_(0.0 if name.endswith("bias") else 1.0)
+            fill_vector(model, name, parameter, generator)
     return model

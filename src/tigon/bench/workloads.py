@@ -8,6 +8,7 @@ from typing import Literal
 
 from tigon.bench.architectures import (
     LLAMA_3_2_1B,
+    QWEN3_5_35B_A3B,
     QWEN3_VL_2B,
     QWEN3_VL_4B,
     QWEN3_VL_30B_A3B,
@@ -124,6 +125,12 @@ WORKLOADS = {
             micro_batch=((_MOE_TURN,) * 8,),
             freeze_vision_tower=True,
         ),
+        Workload(
+            "hybrid-moe",
+            with_text_layers(QWEN3_5_35B_A3B, 4),
+            micro_batch=((_MOE_TURN,) * 8,),
+            freeze_vision_tower=True,
+        ),
         replace(_MOE_LORA, name="moe-whole", micro_batches_per_step=4, lora=None),  # It needs --ranks.
         _MOE_LORA,
         replace(_MOE_LORA, name="moe-lora-experts", lora=Lora((*_ATTENTION, "experts"), rank=16, alpha=32)),
@@ -147,6 +154,3 @@ WORKLOADS = {
         Workload("llama-1b", LLAMA_3_2_1B, micro_batch=((Turn(None, prompt=0, answer=4000),),) * 4),
     )
 }
-
-# Workloads that Tigon cannot train yet, with what each needs.
-UNSUPPORTED_WORKLOADS = {"hybrid-moe": "Qwen3.5"}

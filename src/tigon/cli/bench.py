@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from tigon.bench.results import DOES_NOT_FIT, OURS, OperatorResult, WorkloadResult
-from tigon.bench.workloads import UNSUPPORTED_WORKLOADS, WORKLOADS, Case
+from tigon.bench.workloads import WORKLOADS, Case
 from tigon.errors import TigonError
 
 # Spelled out, because the modules that define them import torch and `--help` should not wait for that.
@@ -132,11 +132,6 @@ def _time_one_rank(
 
 def _split_names(names: Sequence[str]) -> tuple[list[str], list[str]]:
     for name in names:
-        if name in UNSUPPORTED_WORKLOADS:
-            raise TigonError(
-                f"The workload {name!r} needs {UNSUPPORTED_WORKLOADS[name]}, which Tigon does not train yet. "
-                f"Choose from {', '.join(WORKLOADS)}."
-            )
         if name not in (known := (*WORKLOADS, *OPERATORS, _ALL_OPERATORS)):
             raise TigonError(f"Unknown workload {name!r}. Choose from {', '.join(known)}.")
     workloads = [name for name in dict.fromkeys(names) if name in WORKLOADS]

@@ -3,34 +3,34 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tigon import ops
-from tigon.models.adapters import active_copy, experts_of
+from tigon.models.adapters import active_copy, experts_of, segment_of
 from tigon.models.families import GATED_ACTIVATIONS
 from tigon.models.holding import Keeping
+from tigon.models.mixers import Mixer
 from tigon.models.modules import is_fusable, require_no_hooks, weight_of
 from tigon.models.parts import (
     add_normalize,
     feed_forward,
-    norm_of,
     normalize,
     normalize_project,
     project,
     project_all,
 )
 from tigon.models.passes import Pass
+from tigon.ops.linear import Activation
 
 
 def text_layer(
-    self: Any, hidden_states: Tensor, *stock: Any, tigon_pass: Pass | None = None, **named: Any
+    self: Any, hidden_states: Tensor, *stock: Any, mixer: Mixer, tigon_pass: Pass | None = None, **named: Any
 ) -> Any:
     """Returns the stream, and the router's logits and load if needed, since checkpointing must see those."""
     if tigon_pass is None:
         return type(self).forward(self, hidden_states, *stock, **named)
-    require_no_hooks(self, "self_attn", "mlp")
-    return tigon_pass.holding.run(self, partial(_text_layer, self, tigon_pass), hidden_states)
+    require_no_hooks(self, mixer.block, "mlp")
+    return tigon_pass.holding.run(self, partial(_text_layer, self, mixer, tigon_pass), hidden_states)
 
 
 def expert_bank(
@@ -40,62 +40,41 @@ def expert_bank(
     return ops.experts(hidden_states, top_k_index.int(), top_k_weights.float(), gate_up, down, **options)
 
 
-def _text_layer(self: Any, current: Pass, hidden: Tensor, keeping: Keeping) -> Any:
-    attention, mlp, peers = self.self_attn, self.mlp, current.peers
-    projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-    if peers.ways == 1:
-        qkv, stream = normalize_project(hidden, self.input_layernorm, projections)
+def _text_layer(self: Any, mixer: Mixer, current: Pass, hidden: Tensor, keeping: Keeping) -> Any:
+    block, mlp, peers = getattr(self, mixer.block), self.mlp, current.peers
+    inputs, output = [getattr(block, name) for name in mixer.inputs], getattr(block, mixer.output)
+    if is_split := mixer.is_split and peers.ways > 1:
+        projected, stream = project_all(peers.gather(normalize(hidden, self.input_layernorm)), inputs), hidden
     else:
-        qkv, stream = project_all(peers.gather(normalize(hidden, self.input_layernorm)), projections), hidden
-    config = attention.config
-    mixed = peers.attend(
-        partial(_attend, attention, current, keeping),
-        qkv,
-        config.num_attention_heads,
-        config.num_key_value_heads,
-    )
-    del qkv
-    kind, norm = GATED_ACTIVATIONS[config.hidden_act], self.post_attention_layernorm
-    if peers.ways == 1 and not hasattr(mlp, "experts"):
-        stream = project(mixed, attention.o_proj, residual=stream)
-        return feed_forward(stream, norm, (mlp.gate_proj, mlp.up_proj), kind, mlp.down_proj, keeping.mlp)
-    normed, stream = add_normalize(stream, peers.scatter(project(mixed, attention.o_proj)), norm)
-    if hasattr(mlp, "experts"):
+        projected, stream = normalize_project(hidden, self.input_layernorm, inputs)
+    mixed = mixer.mix(block, current, keeping, projected)
+    del projected
+    norm, is_dense = self.post_attention_layernorm, not hasattr(mlp, "experts")
+    if peers.ways == 1 and is_dense:
+        stream = project(mixed, output, residual=stream)
+        return feed_forward(
+            stream, norm, (mlp.gate_proj, mlp.up_proj), _kind(mlp), mlp.down_proj, keeping.mlp
+        )
+    update = project(mixed, output)
+    normed, stream = add_normalize(stream, peers.scatter(update) if is_split else update, norm)
+    if not is_dense:
         return _mixture(mlp, normed, stream, current, keeping)
     wide = project_all(peers.gather(normed), (mlp.gate_proj, mlp.up_proj))
-    return stream + peers.scatter(project(wide, mlp.down_proj, before=kind))
+    return stream + peers.scatter(project(wide, mlp.down_proj, before=_kind(mlp)))
 
 
-def _attend(
-    attention: Any, current: Pass, keeping: Keeping, qkv: Tensor, heads: int, kv_heads: int
-) -> Tensor:
-    size = attention.head_dim
-    widths = [heads * size, kv_heads * size, kv_heads * size]
-    rotation = ops.Rotation(current.rotary_table)
-    if hasattr(attention, "q_norm"):
-        q_norm, k_norm = norm_of(attention.q_norm), norm_of(attention.k_norm)
-        if q_norm is not None and k_norm is not None:
-            rotation = ops.Rotation(current.rotary_table, q_norm.weight, k_norm.weight, q_norm.eps)
-        else:
-            q, k, v = (part.unflatten(1, (-1, size)) for part in qkv.split(widths, 1))
-            qkv = torch.cat([attention.q_norm(q), attention.k_norm(k), v], 1).flatten(1).to(qkv.dtype)
-    if current.cache is not None:
-        keys = ops.rotate(qkv, rotation, heads=heads, kv_heads=kv_heads)[:, widths[0] :]
-        keys, values = (
-            current.padding.restore(part).view(*current.padding.shape, kv_heads, size).transpose(1, 2)
-            for part in (keys, qkv[:, -widths[2] :])
-        )
-        current.cache.update(keys, values, attention.layer_idx)
-    return ops.attention(
-        qkv,
-        current.batch.boundaries,
-        heads=heads,
-        kv_heads=kv_heads,
-        causal=True,
-        rotation=rotation,
-        scale=attention.scaling,
-        memo=keeping.attention_memo,
-    )
+def _kind(mlp: Any) -> Activation:
+    return GATED_ACTIVATIONS[mlp.config.hidden_act]
+
+
+def _add_shared_expert(mlp: Any, normed: Tensor, stream: Tensor) -> Tensor:
+    require_no_hooks(mlp, "shared_expert")
+    expert, gates = mlp.shared_expert, project(normed, mlp.shared_expert_gate).float().sigmoid()
+    wide = project_all(normed, (expert.gate_proj, expert.up_proj))
+    # Where the last projection is linear, the gate can come before it, on narrower rows.
+    if (down := segment_of(expert.down_proj)) is not None and down.bias is None:
+        return ops.linear(ops.activation(wide, _kind(expert), gates), [down], residual=stream)
+    return stream + (gates * project(wide, expert.down_proj, before=_kind(expert))).to(stream.dtype)
 
 
 def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass, keeping: Keeping) -> Any:
@@ -107,6 +86,8 @@ def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass, keeping: K
     chosen, weights, load = ops.route(
         logits, top_k, normalize=rescales, live=current.batch.live, needs_load=current.needs_load
     )
+    if hasattr(mlp, "shared_expert"):
+        stream = _add_shared_expert(mlp, normed, stream)
     if (experts := experts_of(mlp.experts)) is not None:
         options = {"residual": stream, "adapters": experts.adapters, "keep": keeping.mlp}
         stream = experts.bank(normed, chosen, weights, mixing=current.peers.mixing, **options)

@@ -3,16 +3,16 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from tigon.errors import TigonError
-from tigon.models import head, layers, rotary, stacks, vision
+from tigon.models import head, layers, mixers, rotary, stacks, vision
 from tigon.models.adapters import unwrapped
-from tigon.models.families import Family, family_of
+from tigon.models.families import Family, deepstack_mergers, family_of
 from tigon.models.modules import has_stock_forward, is_linear, is_stock, patch
 from tigon.models.passes import PASS, Arguments, needs_stock
 from tigon.models.report import Report, describe
@@ -47,16 +47,21 @@ def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
     if has_stock_forward(model):
         levels.append((model, head.language_model))
     plan: list[tuple[nn.Module, Forward]] = [(text.rotary_emb, rotary.stock_tables)]
-    text.rotary_emb.tigon_rotary = rotary.text_rotary(text.config, multimodal=family.multimodal)
+    text.rotary_emb.tigon_rotary = rotary.text_rotary(text.config, family)
     if type(text.embed_tokens) is nn.Embedding and is_stock(text.embed_tokens):
         plan.append((text.embed_tokens, stacks.token_embedding))
     if is_linear(model.lm_head):
         plan.append((model.lm_head, head.output_projection))
     for layer in text.layers:
+        mixer = _mixer_of(layer, family)
         _require_blocks(
-            layer, self_attn="q_proj", mlp="experts" if hasattr(layer.mlp, "experts") else "gate_proj"
+            layer,
+            **{mixer.block: mixer.output},
+            mlp="experts" if hasattr(layer.mlp, "experts") else "gate_proj",
         )
-        plan.append((layer, layers.text_layer))
+        if hasattr(layer.mlp, "shared_expert"):
+            _require_blocks(layer.mlp, shared_expert="gate_proj")
+        plan.append((layer, partial(layers.text_layer, mixer=mixer)))
         if hasattr(layer.mlp, "experts") and is_stock(bank := unwrapped(layer.mlp.experts)):
             plan.append((bank, layers.expert_bank))
     if family.multimodal:
@@ -68,7 +73,7 @@ def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
             plan.append((block, vision.vision_block))
         plan += [
             (merger, vision.patch_merger)
-            for merger in (tower.merger, *tower.deepstack_merger_list)
+            for merger in (tower.merger, *deepstack_mergers(tower))
             if is_stock(merger)
         ]
     plan += [(module, _Level(type(module), level)) for module, level in levels]
@@ -79,6 +84,12 @@ def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
                 "Accelerate the stock model."
             )
     return plan
+
+
+def _mixer_of(layer: nn.Module, family: Family) -> mixers.Mixer:
+    if not family.is_hybrid:
+        return mixers.ATTENTION
+    return mixers.DELTA_RULE if hasattr(layer, mixers.DELTA_RULE.block) else mixers.GATED_ATTENTION
 
 
 def _require_blocks(layer: nn.Module, **parts: str) -> None:

@@ -26,8 +26,16 @@ class Peers:
         """The transpose of `gather`."""
         return rows
 
-    def attend(self, attend: Attend, qkv: Tensor, heads: int, kv_heads: int) -> Tensor:
+    def attend(self, attend: Attend, qkv: Tensor, heads: int, kv_heads: int, size: int) -> Tensor:
         return attend(qkv, heads, kv_heads)
+
+    def by_heads(self, mix: Callable[[Tensor], Tensor], rows: Tensor, widths: Sequence[int]) -> Tensor:
+        """Runs `mix` on all ranks' rows, with an equal share of each run of columns."""
+        return mix(rows)
+
+    def own_heads(self, weight: Tensor, heights: Sequence[int]) -> Tensor:
+        """The same share of each run of a weight's rows."""
+        return weight
 
     def features(self, seen: list[Tensor]) -> list[Tensor]:
         """From the tower's outputs for this rank's frames, those for its rows."""

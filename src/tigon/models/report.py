@@ -52,6 +52,11 @@ def describe(model: Any, family: Family) -> Report:
         + "RoPE and gated MLP as fused blocks",
         "attention": "packed, without padding, on " + _ATTENTION.get(path, "Tigon's kernels"),
     }
+    if family.is_hybrid:
+        replaced["linear attention"] = (
+            "convolution, gated delta rule and norm on Tigon's kernels, reset for each sample"
+            + ("" if path == "cpu" else ". They have been tested only on the CPU")
+        )
     if family.has_experts:
         replaced["experts"] = "top-k router and grouped products, with routing kept on the device"
     if family.multimodal:

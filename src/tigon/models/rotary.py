@@ -8,9 +8,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tigon import ops
-from tigon.models.families import head_size
-
-_STOCK_MROPE_SECTION = (24, 20, 20)
+from tigon.models.families import Family, head_size, rotated_size
 
 
 class Rotary:
@@ -30,15 +28,15 @@ class Rotary:
         )
 
 
-def text_rotary(config: PreTrainedConfig, *, multimodal: bool) -> Rotary:
+def text_rotary(config: PreTrainedConfig, family: Family) -> Rotary:
     rope = cast(dict[str, Any], config.rope_parameters)
     if rope["rope_type"] == "default":
-        frequencies, scale = _geometric(rope["rope_theta"], head_size(config)), 1.0
+        frequencies, scale = _geometric(rope["rope_theta"], rotated_size(config)), 1.0
     else:
         with torch.device("cpu"):
             frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     # Height and width take every third frequency until their sections are used up; time has the rest.
-    sections = rope.get("mrope_section", _STOCK_MROPE_SECTION) if multimodal else (0, 0, 0)
+    sections = rope.get("mrope_section", family.rope_sections) if family.rope_sections else (0, 0, 0)
     return Rotary(
         frequencies, [i % 3 if i < 3 * sections[i % 3] else 0 for i in range(len(frequencies))], scale
     )

@@ -69,7 +69,9 @@ def multimodal_stack(self: Any, arguments: Arguments) -> Any:
         # Given embeddings, or a hook's noise, may have filled the media's rows.
         if arguments.get("inputs_embeds") is not None or self.language_model.embed_tokens._forward_hooks:
             hidden = hidden.masked_fill(batch.features.index[:, None] >= 0, 0)
-        features, *deepstack = current.peers.features([seen.pooler_output, *seen.deepstack_features])
+        features, *deepstack = current.peers.features(
+            [seen.pooler_output, *seen.get("deepstack_features", ())]
+        )
         hidden = ops.select_rows(features, batch.features, base=hidden)
     if current.cache is not None and current.computed_positions and batch.patches is not None:
         self.rope_deltas = _rope_deltas(current)

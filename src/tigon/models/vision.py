@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tigon import ops
 from tigon.models.batch import Patches, place_patches
-from tigon.models.families import PLAIN_ACTIVATIONS
+from tigon.models.families import PLAIN_ACTIVATIONS, deepstack_taps
 from tigon.models.holding import Holding, Keeping
 from tigon.models.modules import is_fusable, require_no_hooks, weight_of
 from tigon.models.parts import feed_forward, normalize, normalize_project, project
@@ -43,7 +43,7 @@ def vision_tower(self: Any, arguments: Arguments) -> Any:
         hidden.requires_grad_(records)
     holding = arguments[PASS].holding if PASS in arguments else Holding()
     keeps_all = bool(arguments.get("output_hidden_states"))
-    taps = list(self.deepstack_visual_indexes)
+    taps = deepstack_taps(self.config)
     kept = [
         index
         for index in range(len(self.blocks))
@@ -72,13 +72,14 @@ def vision_tower(self: Any, arguments: Arguments) -> Any:
         for index, state in zip(kept, states, strict=True)
         if index in taps
     ]
-    output = stock_output(self, "BaseModelOutputWithDeepstackFeatures")
-    return output(
-        last_hidden_state=states[-1],
-        pooler_output=self.merger(states[-1]),
-        deepstack_features=deepstack,
-        hidden_states=(hidden, *states) if keeps_all else None,
-    )
+    outputs = {
+        "last_hidden_state": states[-1],
+        "pooler_output": self.merger(states[-1]),
+        "hidden_states": (hidden, *states) if keeps_all else None,
+    }
+    if not hasattr(self, "deepstack_merger_list"):
+        return stock_output(self, "BaseModelOutputWithPooling")(**outputs)
+    return stock_output(self, "BaseModelOutputWithDeepstackFeatures")(**outputs, deepstack_features=deepstack)
 
 
 def vision_block(

@@ -32,6 +32,7 @@ class Subject:
     unshardable: str | None = None  # Why every rank needs all of it, if so.
     width: int = 0
     injections: int = 0  # Layers that take deepstack features.
+    recurrent_heads: int = 0  # The delta rule's key heads.
     reference: "Subject | None" = None  # A frozen model that runs beside it, in the same layout.
 
 
@@ -202,6 +203,8 @@ def _splitting_faults(layout: Layout, subject: Subject, name: str) -> Iterator[s
             f"{named('context', 'tensor')} must divide {name}'s {subject.heads} heads, and divide or be "
             f"a multiple of its {subject.kv_heads} key heads"
         )
+    if subject.recurrent_heads % layout.sharing:
+        yield f"{named('context', 'tensor')} must divide {name}'s {subject.recurrent_heads} linear key heads"
 
 
 def _pairing_faults(layout: Layout, subject: Subject, reference: Subject) -> Iterator[str]:

@@ -19,8 +19,8 @@ from tigon.parallel.sharding import Sharding, Unit
 from tigon.parallel.shards import Box, Shard, chunk_of, hollow_like, is_hollow
 
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
-_BY_OUTPUT = re.compile(r"\.layers\..*\.(q|k|v|gate|up)_proj\.(?!lora_A)|(^|\.)(embed_tokens|lm_head)\.")
-_BY_INPUT = re.compile(r"\.layers\..*\.(o|down)_proj\.(?!lora_B)")
+_BY_OUTPUT = re.compile(r"\.(self_attn|mlp)\.(q|k|v|gate|up)_proj\.(?!lora_A)|(^|\.)(embed_tokens|lm_head)\.")
+_BY_INPUT = re.compile(r"\.(self_attn|mlp)\.(o|down)_proj\.(?!lora_B)")
 _UNIT_ELEMENTS = 80 * 10**6
 _FEWEST_UNITS = 12
 

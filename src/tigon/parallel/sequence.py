@@ -1,15 +1,17 @@
 """One micro-batch on several ranks: context parallelism, and tensor parallelism with sequence parallelism.
 
 Each rank has an equal run of the rows. Around attention and dense MLPs, the ranks that split the weights pool
-their rows; within attention, the context's ranks trade rows for heads. The tower's work is split by frames.
+their rows; within attention, the context's ranks trade rows for heads, and within the delta rule all do.
+The tower's work is split by frames.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn.functional import pad
 
 from tigon import ops
@@ -56,22 +58,27 @@ class Sharing(Peers):
     def scatter(self, rows: Tensor) -> Tensor:
         return reduce_scatter(rows, self._mesh.tensor)
 
-    def attend(self, attend: Attend, qkv: Tensor, heads: int, kv_heads: int) -> Tensor:
+    def attend(self, attend: Attend, qkv: Tensor, heads: int, kv_heads: int, size: int) -> Tensor:
         heads, kv_heads = heads // self.ways, kv_heads // self.ways
         if (group := self._mesh.context) is None:
             return attend(qkv, heads, kv_heads)
-        ranks, rows, size = group.size(), len(qkv), qkv.shape[1] // (heads + 2 * kv_heads)
-        parts = qkv.split([heads * size, kv_heads * size, kv_heads * size], 1)
+        ranks, width = group.size(), kv_heads * size
+        parts = qkv.split([qkv.shape[1] - 2 * width, width, width], 1)
         # With fewer key heads than ranks, each goes to all the ranks that have its queries.
         kinds = [ranks, min(ranks, kv_heads), min(ranks, kv_heads)]
-        by_rank = [
-            part.view(rows, count, 1, -1).expand(-1, -1, ranks // count, -1).flatten(1, 2).transpose(0, 1)
-            for part, count in zip(parts, kinds, strict=True)
-        ]
-        even = [rows] * ranks
-        qkv = all_to_all(torch.cat(by_rank, 2).flatten(0, 1), group, even, even)
-        mixed = attend(qkv, heads // ranks, max(1, kv_heads // ranks))
-        return all_to_all(mixed, group, even, even).view(ranks, rows, -1).transpose(0, 1).reshape(rows, -1)
+        return _traded(
+            lambda own: attend(own, heads // ranks, max(1, kv_heads // ranks)), parts, kinds, group
+        )
+
+    def by_heads(self, mix: Callable[[Tensor], Tensor], rows: Tensor, widths: Sequence[int]) -> Tensor:
+        if (group := self._mesh.sharing) is None:
+            return mix(rows)
+        return _traded(mix, rows.split(list(widths), 1), [self.size] * len(widths), group)
+
+    def own_heads(self, weight: Tensor, heights: Sequence[int]) -> Tensor:
+        if self.size == 1:
+            return weight
+        return torch.cat([part.chunk(self.size)[self._place] for part in weight.split(list(heights))])
 
     def features(self, seen: list[Tensor]) -> list[Tensor]:
         if (delivery := self._delivery) is None or self._mesh.sharing is None:
@@ -151,6 +158,20 @@ class Sharing(Peers):
         )
         arrivals = _selecting(row_of_feature[used] - self._place * self.rows, self.rows)
         return replace(self.batch, patches=patches, features=arrivals.reversed())
+
+
+def _traded(
+    mix: Callable[[Tensor], Tensor], parts: Sequence[Tensor], kinds: Sequence[int], group: ProcessGroup
+) -> Tensor:
+    """Trades rows for heads, mixes, and trades back. Each part is cut into its number of `kinds`."""
+    ranks, rows = group.size(), len(parts[0])
+    by_rank = [
+        part.view(rows, count, 1, -1).expand(-1, -1, ranks // count, -1).flatten(1, 2).transpose(0, 1)
+        for part, count in zip(parts, kinds, strict=True)
+    ]
+    even = [rows] * ranks
+    mixed = mix(all_to_all(torch.cat(by_rank, 2).flatten(0, 1), group, even, even))
+    return all_to_all(mixed, group, even, even).view(ranks, rows, -1).transpose(0, 1).reshape(rows, -1)
 
 
 def _split_frames(lengths: Sequence[int], ranks: int) -> list[int]:

@@ -62,42 +62,53 @@ class Checkpoint:
             tensor: torch.Tensor = file.get_tensor(name)
         return tensor
 
+    def held_names(self, state: _Shaped) -> dict[str, str]:
+        """The model's name for each stored one. Text models cut from multimodal ones keep those names."""
+        if "model.embed_tokens.weight" not in state:
+            return {name: name for name in self.tensors}
+        return {name: name.replace("model.language_model.", "model.", 1) for name in self.tensors}
+
     def places(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """For each stored tensor that the model has a use for, a view of the model's memory in its layout."""
         transposed = self._transposes_experts(state)
         places = {}
-        for name in self.tensors:
+        for stored, name in self.held_names(state).items():
             if name in state:
-                places[name] = state[name].mT if transposed and _EXPERT_BANK.fullmatch(name) else state[name]
+                places[stored] = (
+                    state[name].mT if transposed and _EXPERT_BANK.fullmatch(name) else state[name]
+                )
             elif found := _one_expert(name, state):
                 bank, index, rows = found
-                places[name] = state[bank][index, rows.start : rows.stop]
+                places[stored] = state[bank][index, rows.start : rows.stop]
         return places
 
     def pieces(self, shards: Mapping[str, Shard]) -> dict[str, Shard]:
         """The same for a model of which a rank may hold only a part."""
         transposed = self._transposes_experts(shards)
         pieces = {}
-        for name in self.tensors:
+        for stored, name in self.held_names(shards).items():
             if name in shards:
                 is_turned = transposed and _EXPERT_BANK.fullmatch(name)
-                pieces[name] = shards[name].transposed() if is_turned else shards[name]
+                pieces[stored] = shards[name].transposed() if is_turned else shards[name]
             elif found := _one_expert(name, shards):
-                pieces[name] = shards[found[0]].expert(*found[1:])
+                pieces[stored] = shards[found[0]].expert(*found[1:])
         return pieces
 
     def misread_by_transformers(self, state: _Shaped) -> bool:
         """Whether some bank is stored transposed although its shape does not show it."""
-        square = (state[name].shape[1] == state[name].shape[2] for name in self._banks(state))
+        square = (state[name].shape[1] == state[name].shape[2] for name in self._banks(state).values())
         return self._transposes_experts(state) and any(square)
 
     def _transposes_experts(self, state: _Shaped) -> bool:
         # transformers holds [E, 2I, H] and [E, H, I]; Qwen3-VL is released as [E, H, 2I] and [E, I, H].
         # At most one of the pair is square, so the other tells the layout of both.
-        return any(self.tensors[name].shape != state[name].shape for name in self._banks(state))
+        return any(
+            self.tensors[stored].shape != state[name].shape for stored, name in self._banks(state).items()
+        )
 
-    def _banks(self, state: _Shaped) -> list[str]:
-        return [name for name in self.tensors if name in state and _EXPERT_BANK.fullmatch(name)]
+    def _banks(self, state: _Shaped) -> dict[str, str]:
+        names = self.held_names(state).items()
+        return {stored: name for stored, name in names if name in state and _EXPERT_BANK.fullmatch(name)}
 
 
 def _one_expert(name: str, state: _Shaped) -> tuple[str, int, range] | None:

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from tigon.data.windows import Unit
 from tigon.errors import SharedError, TigonError
 from tigon.models.adapters import is_lora
+from tigon.models.families import deepstack_taps
 from tigon.models.patcher import accelerate
 from tigon.parallel.layout import KEYS, Layout, Subject, choose_layout
 from tigon.parallel.team import Team
@@ -168,5 +169,6 @@ def _plain_subject(model_config: PreTrainedConfig, name: str, bytes_each: float)
         int(bytes_each * (sum(sizes.values()) - experts)),
         unsplittable="its projections have biases" if has_biases else None,
         width=text.hidden_size,
-        injections=min(text.num_hidden_layers, len(vision.deepstack_visual_indexes)) if vision else 0,
+        injections=min(text.num_hidden_layers, len(deepstack_taps(vision))) if vision else 0,
+        recurrent_heads=getattr(text, "linear_num_key_heads", 0),
     )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from tigon.models.initial import fill_vector
 from tigon.train.checkpoint import Checkpoint, StoredTensor
 from tigon.train.loading import new_model
 
@@ -25,17 +26,17 @@ class Drawn(Checkpoint):
     ) -> None:
         self.folder, self._owner = folder, owner  # The owner keeps the folder.
         self._config, self._device, self._seed = config, device, seed
-        model = new_model(config, folder, torch.device("meta"), dtype)
+        self._model = model = new_model(config, folder, torch.device("meta"), dtype)
         self.tensors = {name: StoredTensor(folder, p.shape, dtype) for name, p in model.named_parameters()}
 
     def read(self, name: str) -> torch.Tensor:
-        """By transformers' rule: normal matrices, norms of 1, and biases and a padding row of 0."""
+        """By transformers' rule: matrices are normal, but for a padding row of 0."""
         stored = self.tensors[name]
         values = torch.empty(stored.shape, dtype=stored.dtype, device=self._device)
-        if len(stored.shape) == 1:
-            return values.fill_(0.0 if name.endswith("bias") else 1.0)
-        config: Any = self._config.vision_config if ".visual." in name else self._config.get_text_config()
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+        if len(stored.shape) == 1:
+            return fill_vector(self._model, name, values, generator)
+        config: Any = self._config.vision_config if ".visual." in name else self._config.get_text_config()
         values.normal_(std=config.initializer_range, generator=generator)
         if name.endswith("embed_tokens.weight") and getattr(config, "pad_token_id", None) is not None:
             values[config.pad_token_id] = 0

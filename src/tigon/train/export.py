@@ -78,12 +78,18 @@ class _Merger:
         weights = dict(model.named_parameters())
         changes = _changes(model, folder)
 
+        places = self._source.places(weights)
         self.unties = tied and any(weights[name] in changes for name in (embedding, _HEAD))
         if self.unties:
-            stored = embedding if embedding in self.tensors else _HEAD
+            stored_as = {name: stored for stored, name in self._source.held_names(weights).items()}
+            stored = stored_as.get(embedding, _HEAD)
             for name in (embedding, _HEAD):
-                self.tensors[name], self._stored_as[name] = self.tensors[stored], stored
-        places = self._source.places(weights) | {name: weights[name] for name in self._stored_as}
+                key = stored_as.get(name, name)
+                self.tensors[key], self._stored_as[key], places[key] = (
+                    self.tensors[stored],
+                    stored,
+                    weights[name],
+                )
         changed = {weight: _ChangedWeight(weight, steps) for weight, steps in changes.items()}
         for name, place in places.items():
             if (weight := changed.get(place if place._base is None else place._base)) is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tigon.models.adapters import active_copy
-from tigon.models.families import head_size
+from tigon.models.families import deepstack_mergers, head_size
 from tigon.models.holding import Recompute
 from tigon.ops.library import kernel_path, kernels
 from tigon.ops.loss import chunk_rows_for
@@ -43,6 +43,11 @@ class _StackShape(NamedTuple):
     attended_pairs: int = 0
     guest_rows: int = 0
     pooled_rows: int = 0
+    gates_attention: bool = False
+    shared_width: int = 0
+    recurrent_blocks: int = 0
+    recurrent_key_width: int = 0
+    recurrent_value_width: int = 0
 
     def holding(self, lengths: Sequence[int], ranks: int, *, causal: bool) -> "_StackShape":
         pairs = sum(n * n for n in lengths) // (1 + causal)
@@ -102,13 +107,13 @@ class Planner:
         before = [text.embed_tokens, *([tower] if tower else [])]
         self._layers = _reached(layers, before) if portion.layers is None else layers
         self._vision_blocks = _reached(tower.blocks, [tower.patch_embed, tower.pos_embed]) if tower else []
-        self._text = _text_shape(text.config, len(self._layers))
+        self._text = _text_shape(text.config, self._layers)
         self._vision = _vision_shape(tower.config, len(self._vision_blocks)) if tower else _StackShape()
         self._element_bytes = 4 if settings.precision == "fp32" else 2
         self._vocabulary = text.config.vocab_size // portion.ways
         self._head_trains = active_copy(model.lm_head).weight.requires_grad
         self._patch_width = tower.patch_embed.proj.weight[0].numel() if tower else 0
-        self._mergers = 1 + len(tower.deepstack_merger_list) if tower else 0
+        self._mergers = 1 + len(deepstack_mergers(tower)) if tower else 0
         self._gathers = (
             kernel_path(device) == "hopper" and self._element_bytes == 2 and self._text.inner_width % 64 == 0
         )
@@ -157,10 +162,11 @@ def _reached(stack: Sequence[nn.Module], before: Sequence[nn.Module]) -> list[nn
     return next((blocks[index:] for index, block in enumerate(blocks) if _trains(block)), [])
 
 
-def _text_shape(config: Any, blocks: int) -> _StackShape:
+def _text_shape(config: Any, layers: Sequence[Any]) -> _StackShape:
     heads, size, experts = config.num_attention_heads, head_size(config), getattr(config, "num_experts", 0)
+    recurrent = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
     return _StackShape(
-        blocks,
+        len(layers),
         config.hidden_size,
         heads * size,
         config.num_key_value_heads * size,
@@ -169,6 +175,11 @@ def _text_shape(config: Any, blocks: int) -> _StackShape:
         is_gated=True,
         experts=experts,
         top_k=config.num_experts_per_tok if experts else 1,
+        gates_attention=hasattr(config, "linear_num_key_heads"),
+        shared_width=getattr(config, "shared_expert_intermediate_size", 0),
+        recurrent_blocks=len(recurrent),
+        recurrent_key_width=recurrent[0].key_dim if recurrent else 0,
+        recurrent_value_width=recurrent[0].value_dim if recurrent else 0,
     )
 
 

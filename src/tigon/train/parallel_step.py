@@ -14,6 +14,7 @@ from tigon import pulse
 from tigon.errors import TigonError
 from tigon.models.adapters import is_lora
 from tigon.models.batch import PackedBatch, Patches, Sample, pack_samples, place_patches
+from tigon.models.families import deepstack_taps
 from tigon.models.head import balance_loss
 from tigon.models.passes import Pass
 from tigon.ops.library import kernels
@@ -249,7 +250,7 @@ class ParallelStep(TrainingStep):
         self._pipeline, self._hands_on_features = None, False
         if self.mesh.pipeline:
             depth, vision = self._text.num_hidden_layers, getattr(self.model.config, "vision_config", None)
-            injected = min(depth, len(vision.deepstack_visual_indexes)) if vision else 0
+            injected = min(depth, len(deepstack_taps(vision))) if vision else 0
             due = [max(0, injected - layers.start) for layers in self.mesh.layout.stages(depth)]
             streams = [0, *(self._objective.passes * (1 + count) for count in due[1:])]
             own, width = list(self._placement.stages), self._text.hidden_size

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from tigon.models.adapters import active_copy
+from tigon.models.families import deepstack_mergers
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. A card takes the first entry whose words are all in
 # its name, so the slower variants of a chip come before the chip.
@@ -80,7 +81,9 @@ class FlopCounter:
         self._text = _Stack(backward=_trains(text.embed_tokens))
         expert_share = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_experts", 1)
         for layer in text.layers:
-            width = config.num_attention_heads * layer.self_attn.head_dim
+            width = (
+                config.num_attention_heads * layer.self_attn.head_dim if hasattr(layer, "self_attn") else 0
+            )
             self._text.add_layer(layer, width / 2, media_trains, expert_share)
 
         hidden_trains = self._text.backward or _trains(text.norm)
@@ -106,7 +109,7 @@ class FlopCounter:
         stack.backward = _trains(tower.patch_embed) or _trains(tower.pos_embed)
         for block in tower.blocks:
             stack.add_layer(block, tower.config.hidden_size)
-        for merger in (tower.merger, *tower.deepstack_merger_list):
+        for merger in (tower.merger, *deepstack_mergers(tower)):
             flops = _product_flops(merger.parameters(), input_gradient=stack.backward or _trains(merger))
             stack.per_token += flops / tower.spatial_merge_unit
         return _trains(tower)
@@ -130,6 +133,9 @@ class _Stack:
         self.per_token += _product_flops(experts, input_gradient=self.backward) * expert_share
         # Scores and weighted values are two products; their gradients are four more.
         self.per_pair += 2 * attention_width * (6 if self.backward else 2)
+        if block := getattr(layer, "linear_attn", None):
+            # The delta rule reads its state twice and writes it once.
+            self.per_token += 2 * block.value_dim * block.head_k_dim * (9 if self.backward else 3)
 
     def flops(self, lengths: Sequence[int]) -> float:
         return sum(length * (self.per_token + length * self.per_pair) for length in lengths)

@@ -1,0 +1,146 @@
+"""How a text layer's tokens see each other: all between its input projections and its output projection."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tigon import ops
+from tigon.errors import TigonError
+from tigon.models.adapters import active_copy
+from tigon.models.holding import Keeping
+from tigon.models.modules import is_fusable, weight_of
+from tigon.models.parts import norm_of
+from tigon.models.passes import Pass
+
+
+class Mixer(NamedTuple):
+    block: str  # the layer's attribute
+    inputs: tuple[str, ...]  # the block's projections, whose outputs `mix` takes side by side
+    output: str
+    mix: Callable[[Any, Pass, Keeping, Tensor], Tensor]
+    is_split: bool = True  # by tensor parallelism
+
+
+def _on_own_heads(
+    attend: Callable[..., Tensor], attention: Any, current: Pass, keeping: Keeping, qkv: Tensor
+) -> Tensor:
+    heads, kv_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
+    own = partial(attend, attention, current, keeping)
+    return current.peers.attend(own, qkv, heads, kv_heads, attention.head_dim)
+
+
+def _attend(
+    attention: Any, current: Pass, keeping: Keeping, qkv: Tensor, heads: int, kv_heads: int
+) -> Tensor:
+    size = attention.head_dim
+    widths = [heads * size, kv_heads * size, kv_heads * size]
+    rotation = ops.Rotation(current.rotary_table)
+    if hasattr(attention, "q_norm"):
+        q_norm, k_norm = norm_of(attention.q_norm), norm_of(attention.k_norm)
+        if q_norm is not None and k_norm is not None:
+            rotation = ops.Rotation(current.rotary_table, q_norm.weight, k_norm.weight, q_norm.eps)
+        else:
+            q, k, v = (part.unflatten(1, (-1, size)) for part in qkv.split(widths, 1))
+            qkv = torch.cat([attention.q_norm(q), attention.k_norm(k), v], 1).flatten(1).to(qkv.dtype)
+    if current.cache is not None:
+        keys = ops.rotate(qkv, rotation, heads=heads, kv_heads=kv_heads)[:, widths[0] :]
+        _cache_keys(attention, current, keys, qkv)
+    return ops.attention(
+        qkv,
+        current.batch.boundaries,
+        heads=heads,
+        kv_heads=kv_heads,
+        causal=True,
+        rotation=rotation,
+        scale=attention.scaling,
+        memo=keeping.attention_memo,
+    )
+
+
+def _attend_gated(
+    attention: Any, current: Pass, keeping: Keeping, qkv: Tensor, heads: int, kv_heads: int
+) -> Tensor:
+    q_norm, k_norm = _unwrapped(attention, "q_norm"), _unwrapped(attention, "k_norm")
+    keys: list[Tensor] = []
+    mixed = ops.gated_attention(
+        qkv,
+        current.batch.boundaries,
+        heads=heads,
+        kv_heads=kv_heads,
+        rotation=ops.Rotation(current.rotary_table, weight_of(q_norm), weight_of(k_norm), q_norm.eps),
+        scale=attention.scaling,
+        memo=keeping.attention_memo,
+        keys=keys,
+    )
+    if current.cache is not None:
+        _cache_keys(attention, current, keys[0], qkv)
+    return mixed
+
+
+def _recur(block: Any, current: Pass, _: Keeping, projected: Tensor) -> Tensor:
+    peers, norm = current.peers, _unwrapped(block, "norm")
+    convolved = [block.key_dim, block.key_dim, block.value_dim]
+    weights = ops.DeltaWeights(
+        peers.own_heads(weight_of(_unwrapped(block, "conv1d")), convolved),
+        peers.own_heads(weight_of(block, "A_log"), [block.num_v_heads]),
+        peers.own_heads(weight_of(block, "dt_bias"), [block.num_v_heads]),
+        weight_of(norm),
+        norm.variance_epsilon,
+    )
+    states: list[Tensor] = []
+    recur = partial(
+        ops.delta_rule,
+        boundaries=current.batch.boundaries,
+        weights=weights,
+        key_heads=block.num_k_heads // peers.size,
+        key_size=block.head_k_dim,
+        states=None if current.cache is None else states,
+    )
+    mixed = peers.by_heads(recur, projected, [*convolved, block.value_dim, *[block.num_v_heads] * 2])
+    if current.cache is not None:
+        _cache_states(block, current, projected[:, : block.conv_dim].detach(), states[0])
+    return mixed
+
+
+def _unwrapped(block: Any, name: str) -> Any:
+    if not is_fusable(module := active_copy(getattr(block, name))):
+        raise TigonError(
+            f"{type(block).__name__}.{name} has a hook or a wrapper, which would not run, because Tigon "
+            "fuses it into one kernel. Put that on the layer or on a projection."
+        )
+    return module
+
+
+def _cache_keys(attention: Any, current: Pass, keys: Tensor, qkv: Tensor) -> None:
+    assert current.cache is not None
+    keys, values = (
+        current.padding.restore(part).unflatten(2, (-1, attention.head_dim)).transpose(1, 2)
+        for part in (keys, qkv[:, -keys.shape[1] :])
+    )
+    current.cache.update(keys, values, attention.layer_idx)
+
+
+def _cache_states(block: Any, current: Pass, inputs: Tensor, states: Tensor) -> None:
+    """The convolution's last inputs, and the state, of each row's sample. A row with none gets zeros."""
+    assert current.cache is not None
+    starts, (rows, width) = current.batch.boundaries.starts, current.padding.shape
+    last = starts[1:, None] + torch.arange(-block.conv_kernel_size, 0, device=starts.device)
+    tails = (inputs[last.clamp_min(0)] * (last >= starts[:-1, None])[..., None]).mT
+    places = torch.arange(rows, device=starts.device)[:, None].expand(rows, width)
+    row_of_sample = current.padding.pick(places)[starts[:-1]]
+    tails, states = (
+        each.new_zeros(rows, *each.shape[1:]).index_copy_(0, row_of_sample, each) for each in (tails, states)
+    )
+    current.cache.update_conv_state(tails, block.layer_idx, conv_kernel_size=block.conv_kernel_size)
+    current.cache.update_recurrent_state(states, block.layer_idx)
+
+
+ATTENTION = Mixer("self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj", partial(_on_own_heads, _attend))
+GATED_ATTENTION = ATTENTION._replace(mix=partial(_on_own_heads, _attend_gated))
+# One matrix holds q, k and v, so no run of its rows is a set of whole heads.
+DELTA_RULE = Mixer(
+    "linear_attn", ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"), "out_proj", _recur, is_split=False
+)
