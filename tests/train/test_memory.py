@@ -186,6 +186,25 @@ def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offl
     assert 0.8 < (torch.cuda.max_memory_allocated() - before) / step.plan(batch).needed_bytes < 1.05
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3", "qwen3_5_moe_text", "qwen3_5_text"])
+def test_the_model_counts_what_layers_keep(family):
+    def kept_and_predicted(layers):
+        step = make_step(build(family, num_hidden_layers=layers), CPU, recompute="none")
+        batch, kept = pack([chat(512)], step.model.config), {}
+
+        def note(tensor):
+            if not isinstance(tensor, torch.nn.Parameter):
+                kept[tensor.untyped_storage().data_ptr()] = tensor
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            step.accumulate([batch])
+        return sum(each.untyped_storage().nbytes() for each in kept.values()), step.plan(batch).needed_bytes
+
+    (kept, predicted), (more_kept, more_predicted) = kept_and_predicted(4), kept_and_predicted(8)
+    assert more_predicted - predicted == pytest.approx(more_kept - kept, rel=0.03)
+
+
 @pytest.mark.parametrize("device", [TUNED], indirect=True)
 def test_offloading_reads_nothing_back(device):
     step = make_step(build("qwen3_vl_moe", wide=True), device, offload="all")
