@@ -67,24 +67,21 @@ struct NormChunk {
     const Chunk chunk = op.chunks.table[item / op.shape.heads];
     const int col = static_cast<int>(item % op.shape.heads) * op.shape.value_size;
     const int end = chunk.first + chunk.rows();
-    Values weight;
+    Values weight{};
     own.each([&](int slot, int index) { weight[slot] = element(op.weight, 0, index); });
     for (int first = chunk.first; first < end; first += Heads::kBatch) {
-      Values o[Heads::kBatch];
-      Values z[Heads::kBatch];
-      TIGON_UNROLL
-      for (int i = 0; i < Heads::kBatch; ++i) {
-        own.load(o[i], op.o, smaller(first + i, end - 1), col);
-        own.load(z[i], op.z, smaller(first + i, end - 1), col);
-      }
+      Values o[Heads::kBatch]{};
+      Values z[Heads::kBatch]{};
+      own.load_batch(o, op.o, first, end, col);
+      own.load_batch(z, op.z, first, end, col);
       TIGON_UNROLL
       for (int i = 0; i < Heads::kBatch; ++i) {
         const float inverse = inverse_rms(own, o[i], op);
         own.each([&](int slot, int) {
           o[i][slot] *= inverse * weight[slot] * curve<Activation::swiglu>(z[i][slot]).value;
         });
-        if (first + i < end) own.store(o[i], op.y, first + i, col);
       }
+      own.store_batch(o, op.y, first, end, col);
     }
   }
 };
@@ -101,38 +98,33 @@ struct NormChunkBackward {
     const Chunk chunk = norm.chunks.table[item / norm.shape.heads];
     const int col = static_cast<int>(item % norm.shape.heads) * norm.shape.value_size;
     const int end = chunk.first + chunk.rows();
-    Values weight;
+    Values weight{};
     Values grad_weight{};
     own.each([&](int slot, int index) { weight[slot] = element(norm.weight, 0, index); });
     for (int first = chunk.first; first < end; first += Heads::kBatch) {
-      Values o[Heads::kBatch];
-      Values z[Heads::kBatch];
-      Values grad[Heads::kBatch];
-      TIGON_UNROLL
-      for (int i = 0; i < Heads::kBatch; ++i) {
-        own.load(o[i], norm.o, smaller(first + i, end - 1), col);
-        own.load(z[i], norm.z, smaller(first + i, end - 1), col);
-        own.load(grad[i], op.grad_y, smaller(first + i, end - 1), col);
-      }
+      Values o[Heads::kBatch]{};
+      Values z[Heads::kBatch]{};  // and then its gradient
+      Values grad[Heads::kBatch]{};
+      own.load_batch(o, norm.o, first, end, col);
+      own.load_batch(z, norm.z, first, end, col);
+      own.load_batch(grad, op.grad_y, first, end, col);
       TIGON_UNROLL
       for (int i = 0; i < Heads::kBatch; ++i) {
         const bool real = first + i < end;
         const float inverse = inverse_rms(own, o[i], norm);
-        Values grad_z;
         own.each([&](int slot, int) {
           const Curve gate = curve<Activation::swiglu>(z[i][slot]);
           o[i][slot] *= inverse;
-          grad_z[slot] = grad[i][slot] * o[i][slot] * weight[slot] * gate.slope;
+          z[i][slot] = grad[i][slot] * o[i][slot] * weight[slot] * gate.slope;
           if (real) grad_weight[slot] += grad[i][slot] * o[i][slot] * gate.value;
           grad[i][slot] *= weight[slot] * gate.value;
         });
         const float along = quotient(own.sum([&](int slot, int) { return grad[i][slot] * o[i][slot]; }),
                                      static_cast<float>(norm.shape.value_size));
         own.each([&](int slot, int) { grad[i][slot] = inverse * (grad[i][slot] - along * o[i][slot]); });
-        if (!real) continue;
-        own.store(grad[i], op.grad_o, first + i, col);
-        own.store(grad_z, op.grad_z, first + i, col);
       }
+      own.store_batch(grad, op.grad_o, first, end, col);
+      own.store_batch(z, op.grad_z, first, end, col);
     }
     own.each([&](int slot, int index) { *op.partials.at<float>(item, index) = grad_weight[slot]; });
   }

@@ -85,20 +85,20 @@ struct MixChunk {
 
     const int end = chunk.first + chunk.rows();
     for (int first = chunk.first; first < end; first += Heads::kBatch) {
-      typename Own::Values batch[Heads::kBatch];
+      typename Own::Values batch[Heads::kBatch]{};
+      own.load_batch(batch, op.x, first, end, head.col);
+      own.expect(op.x, first, end, head.col);
       TIGON_UNROLL
-      for (int i = 0; i < Heads::kBatch; ++i) own.load(batch[i], op.x, smaller(first + i, end - 1), head.col);
-      TIGON_UNROLL
-      for (int i = 0; i < Heads::kBatch; ++i) {
-        auto& y = batch[i];
-        own.each([&](int slot, int) { y[slot] = window.push(slot, y[slot]).value; });
-        if (head.normalized) {
+      for (auto& y : batch) own.each([&](int slot, int) { y[slot] = window.push(slot, y[slot]).value; });
+      if (head.normalized) {
+        TIGON_UNROLL
+        for (auto& y : batch) {
           const float squares = own.sum([&](int slot, int) { return y[slot] * y[slot]; });
           const float factor = head.scale * inverse_sqrt(squares + kL2Eps);
           own.each([&](int slot, int) { y[slot] *= factor; });
         }
-        if (first + i < end) own.store(y, op.mixed, first + i, head.col);
       }
+      own.store_batch(batch, op.mixed, first, end, head.col);
     }
 
     if (resumes) {
@@ -136,13 +136,12 @@ struct MixChunkBackward {
     Values pending[kMaxDeltaTaps]{};  // the gradients of the window's inputs
     const int end = chunk.first + chunk.rows();
     for (int first = chunk.first; first < end + kLastTap; first += Heads::kBatch) {
-      Values inputs[Heads::kBatch];
-      Values grads[Heads::kBatch];
-      TIGON_UNROLL
-      for (int i = 0; i < Heads::kBatch; ++i) {
-        own.load(inputs[i], op.x, smaller(first + i, chunk.end - 1), head.col);
-        own.load(grads[i], op.grad_mixed, smaller(first + i, chunk.end - 1), head.col);
-      }
+      Values inputs[Heads::kBatch]{};
+      Values grads[Heads::kBatch]{};
+      own.load_batch(inputs, op.x, first, chunk.end, head.col);
+      own.load_batch(grads, op.grad_mixed, first, chunk.end, head.col);
+      own.expect(op.x, first, end, head.col);
+      own.expect(op.grad_mixed, first, end, head.col);
       TIGON_UNROLL
       for (int i = 0; i < Heads::kBatch; ++i) {
         const int row = first + i;
@@ -167,8 +166,8 @@ struct MixChunkBackward {
   template <class Own, class Values>
   static TIGON_INLINE void differentiate(const Own& own, const MixedHead& head, Window<Own>& window,
                                          const Values& input, Values& grad) {
-    Values y;
-    Values slope;
+    Values y{};
+    Values slope{};
     own.each([&](int slot, int) {
       const Curve silu = window.push(slot, input[slot]);
       y[slot] = silu.value;

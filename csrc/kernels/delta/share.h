@@ -38,6 +38,7 @@ class Share {
 
  public:
   using Values = Floats<kSlots>;
+  using Batch = Values[Heads::kBatch];
 
   TIGON_INLINE explicit Share(int size) : size_(Heads::kExact ? Heads::kMostSize : size) {}
 
@@ -76,6 +77,33 @@ class Share {
       for (int i = 0; i < kWidth; ++i) pack[i] = values[slot + i];
       Elements::store(matrix, row, col + index, pack);
     });
+  }
+
+  // Rows from `end` on repeat the one before it, and are not stored.
+  TIGON_INLINE void load_batch(Batch& batch, const Matrix& matrix, int first, int end, int col) const {
+    TIGON_UNROLL
+    for (int i = 0; i < Heads::kBatch; ++i) load(batch[i], matrix, smaller(first + i, end - 1), col);
+  }
+
+  TIGON_INLINE void store_batch(const Batch& batch, const Matrix& matrix, int first, int end, int col) const {
+    TIGON_UNROLL
+    for (int i = 0; i < Heads::kBatch; ++i) {
+      if (first + i < end) store(batch[i], matrix, first + i, col);
+    }
+  }
+
+  // Asks L2 for the batch after next, of the rows before `end`: a lane for each 32 bytes. That hides the wait
+  // for memory without the registers that a longer batch would take.
+  TIGON_INLINE void expect([[maybe_unused]] const Matrix& matrix, [[maybe_unused]] int first,
+                           [[maybe_unused]] int end, [[maybe_unused]] int col) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (Heads::kExact) {
+      constexpr int kRowLanes = Team::size / Heads::kBatch;
+      const int row = first + 2 * Heads::kBatch + Team::lane() / kRowLanes;
+      const int index = Team::lane() % kRowLanes * (Heads::kMostSize / kRowLanes);
+      if (row < end) asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.at<BFloat16>(row, col + index)));
+    }
+#endif
   }
 
  private:

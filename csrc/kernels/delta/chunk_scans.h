@@ -1,0 +1,220 @@
+// The passes that go from chunk to chunk. A warp holds 16 columns of one head's state in registers,
+// transposed. Everything that it computes is then the left operand of its next product, so no warp waits for
+// another's result. Other warps fetch the chunks ahead, and send out the results behind.
+#pragma once
+
+#include "kernels/delta/chunk_records.h"
+
+namespace tigon::delta {
+
+enum class Pass {
+  outputs,    // V -> O, and the last states
+  replay,     // V -> W, and the states at the seams
+  gradients,  // from the end: O's gradient -> V's, and the states' gradients at the seams
+};
+
+TIGON_INLINE int64_t state_row(const DeltaShape& shape, int after_seam, int col) {
+  return seam_before(after_seam) * shape.value_width() + col;
+}
+
+// A block takes one slice of one head through one span of whole samples.
+template <class Simt, Pass kPass>
+struct Scan {
+  using W = Warp<Simt>;
+  static constexpr int kCarriers = kSliceCols / kSide * kLanes;
+  static constexpr int kMovers = 128;
+  static constexpr int kThreads = kCarriers + kMovers;
+  static constexpr int kResident = 1;
+  static constexpr int kStages = 3;
+  static constexpr bool kBackward = kPass == Pass::gradients;
+  using Move = Movers<Simt, kMovers, kCarriers>;
+  using State = Sums[kSizeBlocks];
+
+  struct Stage {
+    HeadTile q;
+    HeadTile k;
+    SliceTile source;
+    Record record;
+  };
+  struct Results {
+    SliceTile target;
+    StateTile state;  // as it was before the chunk's turn
+  };
+  struct Shared {
+    Stage stages[kStages];
+    Results results[2];
+  };
+
+  DeltaInputs inputs;
+  const Record* records;
+  int spans;
+  Matrix source;  // [T, H V]
+  Matrix target;  // [T, H V]
+  Matrix seams;
+  float* finals = nullptr;
+
+  int64_t blocks() const { return int64_t{spans} * inputs.shape.heads * kSlices; }
+
+  TIGON_INLINE void operator()(Shared& shared, int block) const {
+    const int span = block / (inputs.shape.heads * kSlices);
+    const int col = block % (inputs.shape.heads * kSlices) * kSliceCols;
+    const int begin = span_start(span);
+    const int steps = span_start(span + 1) - begin;
+    const auto number = [&](int step) { return begin + (kBackward ? steps - 1 - step : step); };
+    const auto fetch_step = [&](int step) {
+      if (step < steps) fetch(shared.stages[step % kStages], number(step), col);
+      Simt::commit();
+    };
+    const bool moves = Simt::thread() >= kCarriers;
+    for (int step = 0; moves && step < kStages - 1; ++step) fetch_step(step);
+
+    State state = {};
+    for (int step = 0; step <= steps; ++step) {
+      if (moves) Simt::template await<kStages - 2>();
+      Simt::sync();
+      if (moves) {
+        fetch_step(step + kStages - 1);
+        if (step > 0) send(shared.results[(step - 1) % 2], inputs.chunks.table[number(step - 1)], col);
+      } else if (step < steps) {
+        const Chunk chunk = inputs.chunks.table[number(step)];
+        advance(state, shared.stages[step % kStages], shared.results[step % 2]);
+        if (kBackward ? chunk.opens() : chunk.closes()) finish_sample(state, chunk.sample, col);
+      }
+    }
+  }
+
+ private:
+  // Spans share the chunks evenly, except that a sample stays with the span in which it opens.
+  TIGON_INLINE int span_start(int span) const {
+    const int used = *inputs.chunks.used;
+    const int number = static_cast<int>(int64_t{used} * span / spans);
+    if (number == used) return used;
+    const Chunk chunk = inputs.chunks.table[number];
+    return chunk.opens() ? number : number + static_cast<int>(ceil_div(chunk.end - chunk.first, kChunkRows));
+  }
+
+  TIGON_INLINE void fetch(Stage& stage, int number, int col) const {
+    const DeltaShape& shape = inputs.shape;
+    const Chunk chunk = inputs.chunks.table[number];
+    const int head = col / kSize;
+    const int key_col = head / shape.group() * kSize;
+    if (kPass != Pass::replay) Move::fetch(stage.q, inputs.mixed, chunk.first, key_col, chunk.rows());
+    Move::fetch(stage.k, inputs.mixed, chunk.first, shape.key_width() + key_col, chunk.rows());
+    Move::fetch(stage.source, source, chunk.first, col, chunk.rows());
+    Move::fetch(stage.record, records[int64_t{number} * shape.heads + head]);
+  }
+
+  TIGON_INLINE void send(const Results& results, const Chunk& chunk, int col) const {
+    Move::send(results.target, target, chunk.first, col, chunk.rows());
+    if (kPass == Pass::outputs || (kBackward ? chunk.closes() : chunk.opens())) return;
+    const int after_seam = chunk.first + (kBackward ? kChunkRows : 0);
+    Move::send(results.state, seams, state_row(inputs.shape, after_seam, col), 0, kSliceCols);
+  }
+
+  TIGON_INLINE void finish_sample(State& state, int64_t sample, int col) const {
+    if (kPass == Pass::outputs && finals != nullptr) {
+      float* corner = finals + (sample * inputs.shape.heads + col / kSize) * kSize * kSize + col % kSize;
+      TIGON_UNROLL
+      for (int d = 0; d < kSizeBlocks; ++d) {
+        TIGON_UNROLL
+        for (int e = 0; e < 8; ++e)
+          corner[(d * kSide + W::col(e)) * kSize + W::number() * kSide + W::row(e)] = state[d][e];
+      }
+    }
+    TIGON_UNROLL
+    for (int d = 0; d < kSizeBlocks; ++d) state[d] = {};
+  }
+
+  static TIGON_INLINE void advance(State& state, const Stage& stage, Results& results) {
+    Sums recalled[kChunkBlocks] = {};  // (K S)'
+    Sums read[kChunkBlocks] = {};      // (Q S)'
+    const float kept = stage.record.scales.across_chunk();
+    TIGON_UNROLL
+    for (int d = 0; d < kSizeBlocks; ++d) {
+      const Left block = narrowed(state[d]);
+      TIGON_UNROLL
+      for (int i = 0; i < kChunkBlocks; ++i) {
+        W::add_product(recalled[i], block, W::right_transposed(stage.k, i, d));
+        if (kPass == Pass::outputs) W::add_product(read[i], block, W::right_transposed(stage.q, i, d));
+      }
+      if (kPass != Pass::outputs) W::store(block, results.state, W::number(), d);
+      TIGON_UNROLL
+      for (int e = 0; e < 8; ++e) state[d][e] *= kept;
+    }
+    if constexpr (kBackward) {
+      unwind(state, recalled, stage, results.target);
+    } else {
+      write(state, recalled, read, stage, results.target);
+    }
+  }
+
+  // state += block' times the rows of `tile` that belong to block i of the chunk.
+  static TIGON_INLINE void add_rows(State& state, const Left& block, const HeadTile& tile, int i) {
+    TIGON_UNROLL
+    for (int d = 0; d < kSizeBlocks; ++d) W::add_product(state[d], block, W::right(tile, i, d));
+  }
+
+  static TIGON_INLINE void write(State& state, const Sums (&recalled)[kChunkBlocks],
+                                 Sums (&read)[kChunkBlocks], const Stage& stage, SliceTile& target) {
+    const Record& record = stage.record;
+    Sums errors[kChunkBlocks] = {};
+    TIGON_UNROLL
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      const Sums kept = W::by_column(record.scales.kept, j);
+      Sums rest = widened(W::left_transposed(stage.source, j, W::number()));
+      TIGON_UNROLL
+      for (int e = 0; e < 8; ++e) rest[e] -= kept[e] * recalled[j][e];
+      read[j] = times(read[j], kept);
+      const Left block = narrowed(rest);
+      TIGON_UNROLL
+      for (int i = j; i < kChunkBlocks; ++i)
+        W::add_product(errors[i], block, W::right_transposed(record.blocks, 0, Record::of_inverse(i, j)));
+    }
+    TIGON_UNROLL
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      const Left error = narrowed(errors[j]);
+      TIGON_UNROLL
+      for (int i = j; kPass == Pass::outputs && i < kChunkBlocks; ++i)
+        W::add_product(read[i], error, W::right_transposed(record.blocks, 0, Record::of_scores(i, j)));
+      add_rows(state, narrowed(times(errors[j], W::by_column(record.scales.written, j))), stage.k, j);
+    }
+    // Stores come last, since no load may be moved ahead of one.
+    TIGON_UNROLL
+    for (int j = 0; j < kChunkBlocks; ++j)
+      W::store_transposed(narrowed(kPass == Pass::outputs ? read[j] : errors[j]), target, j, W::number());
+  }
+
+  // With D for a gradient: DW = P'DO + written K DS, DV = N'DW, and DS gains Q'(kept DO) - K'(kept DV).
+  static TIGON_INLINE void unwind(State& grad, Sums (&grad_errors)[kChunkBlocks], const Stage& stage,
+                                  SliceTile& target) {
+    const Record& record = stage.record;
+    TIGON_UNROLL
+    for (int i = 0; i < kChunkBlocks; ++i) {
+      grad_errors[i] = times(grad_errors[i], W::by_column(record.scales.written, i));
+      const Left grad_o = W::left_transposed(stage.source, i, W::number());
+      TIGON_UNROLL
+      for (int j = 0; j <= i; ++j)
+        W::add_product(grad_errors[j], grad_o, W::right(record.blocks, 0, Record::of_scores(i, j)));
+      add_rows(grad, narrowed(times(widened(grad_o), W::by_column(record.scales.kept, i))), stage.q, i);
+    }
+    Sums grad_v[kChunkBlocks] = {};
+    TIGON_UNROLL
+    for (int i = 0; i < kChunkBlocks; ++i) {
+      const Left block = narrowed(grad_errors[i]);
+      TIGON_UNROLL
+      for (int j = 0; j <= i; ++j)
+        W::add_product(grad_v[j], block, W::right(record.blocks, 0, Record::of_inverse(i, j)));
+    }
+    TIGON_UNROLL
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      Sums taken = W::by_column(record.scales.kept, j);
+      TIGON_UNROLL
+      for (int e = 0; e < 8; ++e) taken[e] *= -grad_v[j][e];
+      add_rows(grad, narrowed(taken), stage.k, j);
+    }
+    TIGON_UNROLL
+    for (int j = 0; j < kChunkBlocks; ++j) W::store_transposed(narrowed(grad_v[j]), target, j, W::number());
+  }
+};
+
+}  // namespace tigon::delta

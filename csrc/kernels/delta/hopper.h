@@ -1,0 +1,40 @@
+// The recurrence of delta.h on tensor cores, a chunk at a time, for bf16 heads of size 128.
+//
+// For one head and chunk, let S be the state that enters, c the running sum of g, and for j <= i
+//   E[i, j] = exp(c[i] - c[j]) beta[j],   P = E * QK',   N = inverse of I + (E * KK' below its diagonal).
+// With kept = exp(c), and written[j] = E[last, j], which both scale rows,
+//   W = N (V - kept K S),   O = kept Q S + P W,   S <- kept[last] S + K' (written W).
+// No exponent is positive and nothing is divided by a gate, so any decay and any beta are safe.
+//
+// Products take bf16 and add up in fp32. States are carried in fp32, and N is found in fp32.
+// Matrices are bf16, apart from the gates', and their rows start on 16 bytes.
+#pragma once
+
+#include "kernels/delta/delta.h"
+
+namespace tigon {
+
+constexpr int kHopperDeltaSize = 128;
+constexpr int64_t kDeltaRecordBytes = 11520;  // P, N and the scales of one head and chunk
+
+struct HopperDeltaRule {
+  DeltaInputs inputs;
+  Matrix o;       // [T, H V] out
+  float* states;  // [samples, H, K, V] out, optional: each sample's last. An empty sample's is left alone.
+  void* records;  // slots H kDeltaRecordBytes of scratch
+};
+void run(const HopperDeltaRule& op, const Gpu& gpu);
+
+struct HopperDeltaRuleBackward {
+  DeltaInputs inputs;
+  Matrix grad_o;       // [T, H V]
+  Matrix grad_mixed;   // [T, C] out
+  Matrix grad_gates;   // [T, 2H] fp32 out: of [log(beta) | g]
+  Matrix errors;       // [T, H V] scratch: W
+  Matrix states;       // [T / kChunkRows H V, K] scratch: S' at the seams
+  Matrix grad_states;  // likewise
+  void* records;       // as forward
+};
+void run(const HopperDeltaRuleBackward& op, const Gpu& gpu);
+
+}  // namespace tigon
