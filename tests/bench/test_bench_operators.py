@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention import SDPBackend
 from torch.utils.flop_counter import FlopCounterMode
 
-from tigon.bench.operators import adamw, attention, experts, loss, norm
+from tigon.bench.operators import adamw, attention, delta, experts, loss, norm
 from tigon.bench.operators.problem import Contender, Problem
 from tigon.bench.operators.timing import time_problem
 from tigon.bench.results import DOES_NOT_FIT
@@ -15,6 +15,7 @@ from tigon.bench.results import DOES_NOT_FIT
 CPU = torch.device("cpu")
 LOSS = loss.problem(32, width=64, vocabulary=256, device=CPU)
 EXPERTS = experts.problem(32, experts=4, top_k=2, width=64, expert_width=32, device=CPU)
+DELTA = delta.problem(delta.Shape((70, 5), key_heads=2, heads=4), CPU)
 NORMS = [
     norm.problem(kind, rows=16, width=64, backward=backward, device=CPU)
     for kind in (norm.RMS_NORM, norm.ADD_RMS_NORM, norm.LAYER_NORM)
@@ -35,7 +36,12 @@ def assert_same_in_bf16(ours, theirs):
 
 @pytest.mark.parametrize(
     ("problem", "baseline"),
-    [(LOSS, "torch"), (EXPERTS, "transformers"), *((problem, "torch") for problem in NORMS)],
+    [
+        (LOSS, "torch"),
+        (EXPERTS, "transformers"),
+        (DELTA, "transformers"),
+        *((problem, "torch") for problem in NORMS),
+    ],
     ids=lambda value: getattr(value, "operator", value),
 )
 def test_ours_and_the_baseline_compute_the_same_at_every_call(problem, baseline):

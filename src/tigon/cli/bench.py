@@ -14,7 +14,7 @@ from tigon.errors import TigonError
 
 # Spelled out, because the modules that define them import torch and `--help` should not wait for that.
 SYSTEMS = (OURS, "transformers", "liger", "torch.compile")
-OPERATORS = ("loss", "experts", "expert-shapes", "attention", "norm", "adamw")
+OPERATORS = ("loss", "experts", "expert-shapes", "attention", "delta", "norm", "adamw")
 _ALL_OPERATORS = "operators"
 _WIDTH_WITHOUT_TERMINAL = 160
 

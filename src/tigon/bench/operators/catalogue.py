@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from tigon.bench.device import release_memory
-from tigon.bench.operators import adamw, attention, experts, loss, norm
+from tigon.bench.operators import adamw, attention, delta, experts, loss, norm
 from tigon.bench.operators.timing import time_problem
 from tigon.bench.results import OperatorResult
 
@@ -16,6 +16,7 @@ PROBLEMS = {
     "experts": experts.problems,
     "expert-shapes": experts.other_shapes,
     "attention": attention.problems,
+    "delta": delta.problems,
     "norm": norm.problems,
     "adamw": adamw.problems,
 }
