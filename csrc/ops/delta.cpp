@@ -1,9 +1,8 @@
-// The delta stage: everything that a gated delta layer does between its projections, on [q | k | v | z | b |
-// a]. It keeps its input and the recurrence's output. The backward pass repeats the convolution and the
-// states.
-#include <algorithm>
+// The delta stage: all that a gated delta layer does between its projections, on [q | k | v | z | b | a].
+// It keeps its input and the recurrence's output. The backward pass repeats the convolution and the states.
 #include <climits>
 
+#include "ops/attention_kernels.h"
 #include "ops/delta_kernels.h"
 #include "ops/sinks.h"
 
@@ -97,15 +96,7 @@ class DeltaLayer {
   }
 
   void cut_samples(const Tensor& starts) {
-    starts_ = call_.values<int32_t>(starts, "starts");
-    call_.require(starts_.size >= 1, "starts is empty, but must hold 0 and each sample's end");
-    // On a GPU the check would be a read-back; Boundaries.from_lengths builds them right.
-    if (call_.gpu() == nullptr) {
-      const int32_t* end = starts_.data + starts_.size;
-      call_.require(
-          starts_.data[0] == 0 && end[-1] == tokens() && std::is_sorted<const int32_t*>(starts_.data, end),
-          "starts must rise from 0 to the ", tokens(), " tokens, but ends at ", end[-1]);
-    }
+    starts_ = checked_starts(call_, starts, tokens());
     cut(starts_.size - 1);
   }
 

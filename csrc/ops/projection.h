@@ -7,7 +7,6 @@ namespace tigon {
 Activation activation_named(const Call& call, const std::string& name);
 int64_t activated_width(const Call& call, Activation kind, int64_t width);
 Array activate(const Call& call, Activation kind, const Array& x);
-// Also writes the activation's output to `y`, if that is given.
 
 // The two sides of an activation.
 struct AroundActivation {

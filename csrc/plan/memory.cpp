@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/delta/delta.h"
 #include "kernels/dispatch/dispatch.h"
 
 namespace tigon {
@@ -38,9 +39,15 @@ int64_t routing_bytes(const StackShape& stack) {
   return 2 * ((stack.rows + stack.guest_rows) * stack.top_k + inner_rows(stack)) * kWord;
 }
 
-// The delta rule's backward pass.
+// The delta rule's backward pass. Off tensor cores, what passes between its kernels is in fp32.
 int64_t recurrence_bytes(const StackShape& stack, int64_t element_bytes) {
-  return stack.rows * (3 * convolved_width(stack) + 4 * stack.recurrent_value_width) * element_bytes;
+  const int64_t values = stack.recurrent_value_width;
+  const int64_t at_seams = values * stack.recurrent_head_size / kChunkRows;
+  const int64_t inner = 2 * (convolved_width(stack) + values + at_seams);
+  // Each chunk's triangular systems are about as large as its values.
+  const int64_t working = stack.recurs_on_tensor_cores != 0 ? (inner + values) * element_bytes
+                                                            : (inner + stack.recurrent_key_width) * kWord;
+  return stack.rows * (working + (convolved_width(stack) + 2 * values) * element_bytes);
 }
 
 // What a block's backward pass allocates on top of all that it would keep with no recomputation.

@@ -37,6 +37,8 @@ struct StackShape {
   int64_t recurrent_blocks = 0;
   int64_t recurrent_key_width = 0;
   int64_t recurrent_value_width = 0;
+  int64_t recurrent_head_size = 0;  // of a key
+  int64_t recurs_on_tensor_cores = 0;
 };
 
 struct StepShape {

@@ -72,6 +72,8 @@ VARIANTS = {
     "qwen3_moe-unnormalised_routing": ("qwen3_moe", {"norm_topk_prob": False}),
     "qwen3_moe-idle_experts": ("qwen3_moe", {"num_experts": 128, "num_hidden_layers": 1}),
     "qwen3_vl-vision_head_of_24": ("qwen3_vl", {"vision": {"hidden_size": 48}}),
+    "qwen3_vl-renamed_tower": ("qwen3_vl", {"vision": {"model_type": "converted"}}),
+    "qwen3_5_moe-yarn_rope": ("qwen3_5_moe", _YARN),
     "qwen3_vl-spaced_deepstack": ("qwen3_vl", {"vision": {"deepstack_visual_indexes": [1, 3]}}),
 }
 

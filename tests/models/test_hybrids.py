@@ -95,6 +95,13 @@ def test_a_hook_that_would_not_run_is_refused(part):
         accelerated(model)(**padded(chats_of(5)))
 
 
+def test_accelerate_refuses_such_a_hook_at_once():
+    model = build("qwen3_5_text")
+    model.model.layers[3].self_attn.q_norm.register_forward_hook(lambda *_: None)
+    with pytest.raises(tigon.TigonError, match="q_norm has a hook"):
+        tigon.accelerate(model)
+
+
 def test_whole_copies_of_the_norms_train_under_peft():
     def adapted():
         torch.manual_seed(0)
@@ -116,6 +123,8 @@ def test_the_published_configs_are_taken(shared, name):
     ("settings", "message"),
     [
         ({"hidden_act": "gelu_pytorch_tanh"}, "hidden_act"),
+        ({"linear_conv_kernel_dim": 5}, "linear_conv_kernel_dim = 5"),
+        ({"linear_key_head_dim": 512}, "linear_key_head_dim is 512"),
         (
             {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.2}},
             "rotates 3 of a head's 16",

@@ -81,6 +81,8 @@ def test_an_fp32_stream_takes_a_16_bit_delta(device, dtype):
         (129, 1152, (216,), True, [0]),
         (33, 37, (19, 5, 43), True, [1]),
         (2500, 64, (40, 40), False, [0, 1]),
+        (130, 256, (512, 256, 32, 32), False, []),
+        (130, 256, (1,), False, []),
     ],
 )
 def test_norm_linear_matches_plain(device, dtype, rows, depth, widths, centered, biases):

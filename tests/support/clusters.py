@@ -23,7 +23,7 @@ from support.ranks import fork_context
 from tigon.cli import main
 from tigon.data.examples import RowEncoder
 from tigon.demo.model import save_untrained_model
-from tigon.models import layers
+from tigon.models import mixers
 from tigon.train import model_folder, publishing, saver, saving, tensor_files
 from tigon.train.parallel_step import ParallelStep
 
@@ -158,7 +158,7 @@ def during_step(ranks, number, act, rank):
 
 def in_a_layer(act):
     """Between two of a micro-batch's collectives."""
-    layers._attend = lambda *_: act()
+    mixers.norm_of = lambda _: act()
 
 
 def blind_to(name, blind_rank, rank):

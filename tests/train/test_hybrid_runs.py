@@ -9,9 +9,10 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from support.clusters import write_inputs
+from support.clusters import log_of, train_on, write_config, write_inputs
 from support.families import build, make_config
 from support.runs import tensors_in
+from tigon import TigonError
 from tigon.cli.export import export
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.drawn import Drawn
@@ -96,6 +97,34 @@ def test_an_export_is_the_adapted_model_with_the_rest_unchanged(family, text_onl
         )
     changed = {name.split(".")[-2] for name in source if not torch.equal(merged[name], source[name])}
     assert changed >= {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj", "q_proj", "up_proj"}
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(1, {}), (2, {"data_shard_size": 2})])
+def test_decay_rates_are_saved_with_only_what_they_learned(ranks, layout, tmp_path):
+    job = release(tmp_path, "qwen3_5") | {"learning_rate": 1e-5, "bf16": True}
+    train_on(ranks, write_config(tmp_path, tmp_path / "out", **job, **layout))
+    source, saved = tensors_in(tmp_path / "model"), tensors_in(tmp_path / "out")
+    moves = [(saved[name] - source[name]).abs().max() for name in source if "A_log" in name]
+    assert 0 < min(moves) <= max(moves) < 3e-5
+
+
+def test_a_text_model_with_whole_copies_loads_on_two_ranks(tmp_path):
+    job = release(tmp_path, "qwen3_5_moe", text_only=True)
+    job |= {"finetuning_type": "lora", "additional_target": "embed_tokens,norm"}
+    for ranks in (1, 2):
+        train_on(
+            ranks,
+            write_config(tmp_path, tmp_path / f"{ranks}", **job, gradient_accumulation_steps=2 // ranks),
+        )
+    assert log_of(tmp_path / "2")[1]["loss"] == pytest.approx(log_of(tmp_path / "1")[1]["loss"], rel=1e-5)
+
+
+def test_lora_says_what_it_leaves_out_and_refuses_bare_parameters(tigon_train, tmp_path, capsys):
+    job = release(tmp_path, "qwen3_5", text_only=True) | {"finetuning_type": "lora", "lora_target": "q_proj"}
+    with pytest.raises(TigonError, match="additional_target: there is no A_log"):
+        tigon_train(**job, additional_target="A_log")
+    tigon_train(**job)
+    assert "the linear attention layers have no adapters" in capsys.readouterr().out
 
 
 def test_decay_rates_load_unrounded(tmp_path):

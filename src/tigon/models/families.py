@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from tigon.errors import TigonError
@@ -78,6 +80,10 @@ def family_of(config: PreTrainedConfig) -> Family:
     if "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"]):
         _require("sliding_window", getattr(text, "sliding_window", None), [None])
     _require_head_size("head_dim", head_size(text))
+    if family.is_hybrid:
+        _require("linear_conv_kernel_dim", text.linear_conv_kernel_dim, [1, 2, 3, 4])
+        _require_head_size("linear_key_head_dim", text.linear_key_head_dim)
+        _require_head_size("linear_value_head_dim", text.linear_value_head_dim)
     if family.multimodal:
         _require("vision_config.hidden_act", config.vision_config.hidden_act, list(PLAIN_ACTIVATIONS))
         _require_head_size("The vision tower's head size", head_size(config.vision_config))
@@ -93,13 +99,21 @@ def rotated_size(text: Any) -> int:
     return int(head_size(text) * text.rope_parameters.get("partial_rotary_factor", 1))
 
 
+def held_dtype(name: str, parameter: Tensor, dtype: torch.dtype, has_masters: bool) -> torch.dtype:
+    """Qwen3.5 stores its decay rates in fp32 among bf16 weights. Rounding would move them by up to 2%."""
+    is_exact = ".linear_attn." in name and parameter.dim() == 1 and parameter.dtype == torch.float32
+    return torch.float32 if is_exact and has_masters else dtype
+
+
 def deepstack_mergers(tower: Any) -> Sequence[Any]:
     return getattr(tower, "deepstack_merger_list", ())
 
 
-def deepstack_taps(config: PreTrainedConfig) -> list[int]:
-    """The tower's blocks whose outputs reach the first text layers. Qwen3.5 ignores its config's."""
-    return list(config.deepstack_visual_indexes) if config.model_type.startswith("qwen3_vl") else []
+def injected_layers(config: Any) -> int:
+    """How many of the first text layers take features from within the tower. Qwen3.5 ignores its config's."""
+    family = FAMILIES[config.model_type]
+    taps = config.vision_config.deepstack_visual_indexes if family.multimodal and not family.is_hybrid else ()
+    return int(min(len(taps), config.get_text_config().num_hidden_layers))
 
 
 def _require(key: str, value: object, supported: Sequence[object]) -> None:

@@ -22,6 +22,7 @@ class Mixer(NamedTuple):
     output: str
     mix: Callable[[Any, Pass, Keeping, Tensor], Tensor]
     is_split: bool = True  # by tensor parallelism
+    inlined: tuple[str, ...] = ()  # the block's modules that are never called, whatever wraps them
 
 
 def _on_own_heads(
@@ -63,7 +64,7 @@ def _attend(
 def _attend_gated(
     attention: Any, current: Pass, keeping: Keeping, qkv: Tensor, heads: int, kv_heads: int
 ) -> Tensor:
-    q_norm, k_norm = _unwrapped(attention, "q_norm"), _unwrapped(attention, "k_norm")
+    q_norm, k_norm = inlined_module(attention, "q_norm"), inlined_module(attention, "k_norm")
     keys: list[Tensor] = []
     mixed = ops.gated_attention(
         qkv,
@@ -81,10 +82,10 @@ def _attend_gated(
 
 
 def _recur(block: Any, current: Pass, _: Keeping, projected: Tensor) -> Tensor:
-    peers, norm = current.peers, _unwrapped(block, "norm")
+    peers, norm = current.peers, inlined_module(block, "norm")
     convolved = [block.key_dim, block.key_dim, block.value_dim]
     weights = ops.DeltaWeights(
-        peers.own_heads(weight_of(_unwrapped(block, "conv1d")), convolved),
+        peers.own_heads(weight_of(inlined_module(block, "conv1d")), convolved),
         peers.own_heads(weight_of(block, "A_log"), [block.num_v_heads]),
         peers.own_heads(weight_of(block, "dt_bias"), [block.num_v_heads]),
         weight_of(norm),
@@ -105,7 +106,7 @@ def _recur(block: Any, current: Pass, _: Keeping, projected: Tensor) -> Tensor:
     return mixed
 
 
-def _unwrapped(block: Any, name: str) -> Any:
+def inlined_module(block: Any, name: str) -> Any:
     if not is_fusable(module := active_copy(getattr(block, name))):
         raise TigonError(
             f"{type(block).__name__}.{name} has a hook or a wrapper, which would not run, because Tigon "
@@ -139,8 +140,13 @@ def _cache_states(block: Any, current: Pass, inputs: Tensor, states: Tensor) -> 
 
 
 ATTENTION = Mixer("self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj", partial(_on_own_heads, _attend))
-GATED_ATTENTION = ATTENTION._replace(mix=partial(_on_own_heads, _attend_gated))
+GATED_ATTENTION = ATTENTION._replace(mix=partial(_on_own_heads, _attend_gated), inlined=("q_norm", "k_norm"))
 # One matrix holds q, k and v, so no run of its rows is a set of whole heads.
 DELTA_RULE = Mixer(
-    "linear_attn", ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"), "out_proj", _recur, is_split=False
+    "linear_attn",
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+    "out_proj",
+    _recur,
+    is_split=False,
+    inlined=("conv1d", "norm"),
 )

@@ -59,6 +59,8 @@ def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
             **{mixer.block: mixer.output},
             mlp="experts" if hasattr(layer.mlp, "experts") else "gate_proj",
         )
+        for name in mixer.inlined:
+            mixers.inlined_module(getattr(layer, mixer.block), name)
         if hasattr(layer.mlp, "shared_expert"):
             _require_blocks(layer.mlp, shared_expert="gate_proj")
         plan.append((layer, partial(layers.text_layer, mixer=mixer)))

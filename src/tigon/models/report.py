@@ -22,6 +22,11 @@ _ATTENTION = {
     "portable": "PyTorch's variable-length kernel (Tigon's own in fp32)",
 }
 
+_DELTA_RULE = {
+    "hopper": "in chunks on tensor cores in bf16, or else token by token; tested only by emulation on a CPU",
+    "portable": "token by token; tested only on a CPU",
+}
+
 
 @dataclass(frozen=True)
 class Report:
@@ -53,9 +58,8 @@ def describe(model: Any, family: Family) -> Report:
         "attention": "packed, without padding, on " + _ATTENTION.get(path, "Tigon's kernels"),
     }
     if family.is_hybrid:
-        replaced["linear attention"] = (
-            "convolution, gated delta rule and norm on Tigon's kernels, reset for each sample"
-            + ("" if path == "cpu" else ". They have been tested only on the CPU")
+        replaced["linear attention"] = "convolution, gated delta rule and norm, " + _DELTA_RULE.get(
+            path, "on Tigon's kernels"
         )
     if family.has_experts:
         replaced["experts"] = "top-k router and grouped products, with routing kept on the device"

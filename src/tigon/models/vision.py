@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tigon import ops
 from tigon.models.batch import Patches, place_patches
-from tigon.models.families import PLAIN_ACTIVATIONS, deepstack_taps
+from tigon.models.families import PLAIN_ACTIVATIONS
 from tigon.models.holding import Holding, Keeping
 from tigon.models.modules import is_fusable, require_no_hooks, weight_of
 from tigon.models.parts import feed_forward, normalize, normalize_project, project
@@ -43,7 +43,7 @@ def vision_tower(self: Any, arguments: Arguments) -> Any:
         hidden.requires_grad_(records)
     holding = arguments[PASS].holding if PASS in arguments else Holding()
     keeps_all = bool(arguments.get("output_hidden_states"))
-    taps = deepstack_taps(self.config)
+    taps = list(getattr(self, "deepstack_visual_indexes", ()))
     kept = [
         index
         for index in range(len(self.blocks))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from tigon.models.adapters import plain_name
+from tigon.models.families import held_dtype
 from tigon.models.modules import is_patched
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.sharding import Sharding, Unit
@@ -46,6 +47,7 @@ class _Cut:
     unit: Unit | None  # that gathers it
     shard_over: str
     twins: tuple[str, ...]
+    dtype: torch.dtype  # that the model computes with
 
 
 class Placement:
@@ -73,19 +75,21 @@ class Placement:
         aliases: dict[nn.Parameter, list[str]] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
             aliases.setdefault(parameter, []).append(name)
-        cuts = [self._cut(parameter, names) for parameter, names in aliases.items()]
+        cuts = [
+            self._cut(p, names, held_dtype(names[0], p, dtype, has_masters)) for p, names in aliases.items()
+        ]
         del aliases
         given = {cut.names[0]: cut.original.detach() for cut in cuts if not is_hollow(cut.original)}
         shapes = {cut.names[0]: cut.original.shape for cut in cuts}
-        self._allocate(cuts, dtype, has_masters)
+        self._allocate(cuts, has_masters)
         for cut in cuts:
-            self._record(cut, shapes[cut.names[0]], dtype)
+            self._record(cut, shapes[cut.names[0]])
 
         for name, whole in given.items():
             if (values := self.shards[name].values) is not None:
                 values.copy_(self.shards[name].box.of(whole))
         fill({plain_name(name): shard for name, shard in self.shards.items() if shard.name not in given})
-        self._round(dtype)
+        self._round()
         self._freeze_padding_row()
 
     def _join_layers(self) -> Iterator[Unit]:
@@ -105,7 +109,7 @@ class Placement:
             return any(int(found[1]) in layers for layers in self.stages.values())
         return self.is_first if ".visual." in name or ".embed_tokens." in name else self.is_last
 
-    def _cut(self, parameter: nn.Parameter, names: list[str]) -> _Cut:
+    def _cut(self, parameter: nn.Parameter, names: list[str], dtype: torch.dtype) -> _Cut:
         mesh, layout, name = self._mesh, self._mesh.layout, names[0]
         box, shape = Box.whole(parameter.shape), parameter.shape
         twins, shard_over = ["replica", "shard", "tensor"], "shard"
@@ -130,7 +134,7 @@ class Placement:
         if units and None not in units.values() and mesh.group(shard_over):
             unit = units[local_name or name]
             twins.remove(shard_over)
-        return _Cut(names, local_name, parameter, box, unit, shard_over, tuple(twins))
+        return _Cut(names, local_name, parameter, box, unit, shard_over, tuple(twins), dtype)
 
     def _unit(self, name: str, is_tied: bool, shard_over: str) -> Unit | None:
         """Adapters, routers, a frozen tower and other small things stay whole, and need no gathering."""
@@ -150,14 +154,14 @@ class Placement:
             return self._layer_units.get(module, (module,))
         return None
 
-    def _allocate(self, cuts: list[_Cut], dtype: torch.dtype, has_masters: bool) -> None:
+    def _allocate(self, cuts: list[_Cut], has_masters: bool) -> None:
         """A unit at a time, so that no more than one is ever whole."""
         device = self._mesh.device
         for unit, members in self._by_unit(cuts):
             for cut in members:
                 parameter, is_exact = cut.original, has_masters and cut.original.requires_grad
                 # A sharded weight is its own master, and is rounded as it is gathered.
-                held_as = (parameter.dtype if unit is None else torch.float32) if is_exact else dtype
+                held_as = (parameter.dtype if unit is None else torch.float32) if is_exact else cut.dtype
                 for name in cut.names:
                     if not self._holds(name):
                         owner, _, attribute = name.rpartition(".")
@@ -192,7 +196,7 @@ class Placement:
         if tower := getattr(self._model.model, "visual", None):
             yield list(tower.blocks)
 
-    def _record(self, cut: _Cut, shape: torch.Size, dtype: torch.dtype) -> None:
+    def _record(self, cut: _Cut, shape: torch.Size) -> None:
         mesh, name, box, values = self._mesh, cut.names[0], cut.box, None
         twins = mesh.twins(*cut.twins)
         if cut.local_name:
@@ -205,11 +209,12 @@ class Placement:
             self.held.append(Held(name, parameter, own, twins, layer and int(layer[1]), is_tied))
             values = own.detach().view(box.shape) if own.numel() else None
         is_original = cut.local_name == name and mesh.index(*cut.twins) == 0
-        shard = Shard(name, shape, dtype, cut.original.requires_grad, box, values, is_original)
+        shard = Shard(name, shape, cut.dtype, cut.original.requires_grad, box, values, is_original)
         self.shards |= dict.fromkeys(cut.names, shard)
 
-    def _round(self, dtype: torch.dtype) -> None:
+    def _round(self) -> None:
         for held in self.held:
+            dtype = self.shards[held.name].dtype
             if held.values is held.parameter and held.values.dtype != dtype:
                 self.exact[held.values] = held.values.data
                 held.values.data = held.values.data.to(dtype)

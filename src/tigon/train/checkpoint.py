@@ -64,7 +64,7 @@ class Checkpoint:
 
     def held_names(self, state: _Shaped) -> dict[str, str]:
         """The model's name for each stored one. Text models cut from multimodal ones keep those names."""
-        if "model.embed_tokens.weight" not in state:
+        if any(".language_model." in name for name in state):
             return {name: name for name in self.tensors}
         return {name: name.replace("model.language_model.", "model.", 1) for name in self.tensors}
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from tigon.data.windows import Unit
 from tigon.errors import SharedError, TigonError
 from tigon.models.adapters import is_lora
-from tigon.models.families import deepstack_taps
+from tigon.models.families import injected_layers
 from tigon.models.patcher import accelerate
 from tigon.parallel.layout import KEYS, Layout, Subject, choose_layout
 from tigon.parallel.team import Team
@@ -159,7 +159,6 @@ def _plain_subject(model_config: PreTrainedConfig, name: str, bytes_each: float)
         sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
     experts = sum(size for name, size in sizes.items() if ".experts." in name)
     has_biases = getattr(text, "attention_bias", False) or getattr(text, "mlp_bias", False)
-    vision = getattr(model_config, "vision_config", None)
     return Subject(
         text.num_hidden_layers,
         text.num_attention_heads,
@@ -169,6 +168,6 @@ def _plain_subject(model_config: PreTrainedConfig, name: str, bytes_each: float)
         int(bytes_each * (sum(sizes.values()) - experts)),
         unsplittable="its projections have biases" if has_biases else None,
         width=text.hidden_size,
-        injections=min(text.num_hidden_layers, len(deepstack_taps(vision))) if vision else 0,
+        injections=injected_layers(model_config),
         recurrent_heads=getattr(text, "linear_num_key_heads", 0),
     )

@@ -40,7 +40,7 @@ def unfilled_model(
     with no_init_weights():
         model = new_model(config, checkpoint.folder, device, dtype)
     model.tie_weights()
-    # Qwen3.5 stores its decay rates in fp32 among bf16 weights, and their masters start from those.
+    # Qwen3.5 stores its decay rates in fp32 among bf16 weights.
     vectors = {name: parameter for name, parameter in model.named_parameters() if parameter.dim() == 1}
     for stored, name in checkpoint.held_names(model.state_dict()).items():
         if name in vectors and checkpoint.tensors[stored].dtype == torch.float32:

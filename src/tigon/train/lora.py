@@ -84,9 +84,9 @@ def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
     if lora.start:
         return load_adapters(model, lora.start, trainable=True)
     projections, banks = _find_targets(model, lora.targets, settings)
-    require_known(
-        "additional_target", lora.whole_modules, dict(model.named_parameters(remove_duplicate=False))
-    )
+    # PEFT copies only modules, so the last word of a parameter's name does not count.
+    owners = (f"{name.rpartition('.')[0]}." for name, _ in model.named_parameters(remove_duplicate=False))
+    require_known("additional_target", lora.whole_modules, owners)
     if banks and lora.dora:
         raise TigonError(
             "use_dora cannot adapt routed experts. Turn it off, or take them out of lora_target."
@@ -234,6 +234,9 @@ def _notes(model: nn.Module, lora: Lora, banks: set[str]) -> list[str]:
     notes = [f"LoRA has rank {lora.rank}, alpha {lora.alpha:g} and dropout {lora.dropout:g}"]
     if _has_experts(model) and not banks:
         notes.append("the routed experts have no adapters; add experts to lora_target to give them some")
+    recurrent = [module for name, module in model.named_modules() if ".linear_attn." in name]
+    if recurrent and not any(map(is_lora, recurrent)):
+        notes.append("the linear attention layers have no adapters; add in_proj_qkv and out_proj for some")
     if _GATE_UP in banks:
         notes.append("an expert's gate and up projections are one matrix, with one adapter")
     return notes

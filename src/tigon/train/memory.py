@@ -48,6 +48,8 @@ class _StackShape(NamedTuple):
     recurrent_blocks: int = 0
     recurrent_key_width: int = 0
     recurrent_value_width: int = 0
+    recurrent_head_size: int = 0
+    recurs_on_tensor_cores: bool = False
 
     def holding(self, lengths: Sequence[int], ranks: int, *, causal: bool) -> "_StackShape":
         pairs = sum(n * n for n in lengths) // (1 + causal)
@@ -107,16 +109,15 @@ class Planner:
         before = [text.embed_tokens, *([tower] if tower else [])]
         self._layers = _reached(layers, before) if portion.layers is None else layers
         self._vision_blocks = _reached(tower.blocks, [tower.patch_embed, tower.pos_embed]) if tower else []
-        self._text = _text_shape(text.config, self._layers)
+        is_tuned = kernel_path(device) == "hopper" and settings.precision != "fp32"
+        self._text = _text_shape(text.config, self._layers, is_tuned)
         self._vision = _vision_shape(tower.config, len(self._vision_blocks)) if tower else _StackShape()
         self._element_bytes = 4 if settings.precision == "fp32" else 2
         self._vocabulary = text.config.vocab_size // portion.ways
         self._head_trains = active_copy(model.lm_head).weight.requires_grad
         self._patch_width = tower.patch_embed.proj.weight[0].numel() if tower else 0
         self._mergers = 1 + len(deepstack_mergers(tower)) if tower else 0
-        self._gathers = (
-            kernel_path(device) == "hopper" and self._element_bytes == 2 and self._text.inner_width % 64 == 0
-        )
+        self._gathers = is_tuned and self._text.inner_width % 64 == 0
         self._level = None if settings.recompute == "auto" else Recompute[settings.recompute.upper()].value
         self._offloads = None if settings.offload == "auto" else settings.offload in ("activations", "all")
         if portion.in_flight > 1:  # Offloading follows one micro-batch at a time.
@@ -162,10 +163,10 @@ def _reached(stack: Sequence[nn.Module], before: Sequence[nn.Module]) -> list[nn
     return next((blocks[index:] for index, block in enumerate(blocks) if _trains(block)), [])
 
 
-def _text_shape(config: Any, layers: Sequence[Any]) -> _StackShape:
+def _text_shape(config: Any, layers: Sequence[Any], is_tuned: bool) -> _StackShape:
     heads, size, experts = config.num_attention_heads, head_size(config), getattr(config, "num_experts", 0)
     recurrent = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
-    return _StackShape(
+    shape = _StackShape(
         len(layers),
         config.hidden_size,
         heads * size,
@@ -177,9 +178,16 @@ def _text_shape(config: Any, layers: Sequence[Any]) -> _StackShape:
         top_k=config.num_experts_per_tok if experts else 1,
         gates_attention=hasattr(config, "linear_num_key_heads"),
         shared_width=getattr(config, "shared_expert_intermediate_size", 0),
+    )
+    if not recurrent:
+        return shape
+    block = recurrent[0]
+    return shape._replace(
         recurrent_blocks=len(recurrent),
-        recurrent_key_width=recurrent[0].key_dim if recurrent else 0,
-        recurrent_value_width=recurrent[0].value_dim if recurrent else 0,
+        recurrent_key_width=block.key_dim,
+        recurrent_value_width=block.value_dim,
+        recurrent_head_size=block.head_k_dim,
+        recurs_on_tensor_cores=is_tuned and block.head_k_dim == block.head_v_dim == 128,
     )
 
 

@@ -14,7 +14,7 @@ from tigon import pulse
 from tigon.errors import TigonError
 from tigon.models.adapters import is_lora
 from tigon.models.batch import PackedBatch, Patches, Sample, pack_samples, place_patches
-from tigon.models.families import deepstack_taps
+from tigon.models.families import injected_layers
 from tigon.models.head import balance_loss
 from tigon.models.passes import Pass
 from tigon.ops.library import kernels
@@ -249,8 +249,7 @@ class ParallelStep(TrainingStep):
     def _set_up_pipeline(self) -> None:
         self._pipeline, self._hands_on_features = None, False
         if self.mesh.pipeline:
-            depth, vision = self._text.num_hidden_layers, getattr(self.model.config, "vision_config", None)
-            injected = min(depth, len(deepstack_taps(vision))) if vision else 0
+            depth, injected = self._text.num_hidden_layers, injected_layers(self.model.config)
             due = [max(0, injected - layers.start) for layers in self.mesh.layout.stages(depth)]
             streams = [0, *(self._objective.passes * (1 + count) for count in due[1:])]
             own, width = list(self._placement.stages), self._text.hidden_size

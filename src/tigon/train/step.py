@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from tigon.errors import is_out_of_memory
 from tigon.models.batch import PackedBatch
+from tigon.models.families import held_dtype
 from tigon.models.head import balance_loss
 from tigon.models.holding import Holding
 from tigon.models.passes import Pass
@@ -183,8 +184,8 @@ class TrainingStep:
         return torch.float32 if self.settings.precision == "fp32" else torch.bfloat16
 
     def _cast(self, model: nn.Module) -> None:
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(self._dtype).contiguous()
+        for name, p in model.named_parameters():
+            p.data = p.data.to(held_dtype(name, p, self._dtype, self._has_masters)).contiguous()
 
     def _make_objective(self, reference: PreTrainedModel | None) -> Objective:
         if (preference := self.settings.preference) is None:
@@ -208,6 +209,7 @@ class TrainingStep:
         # Masters start from the weights as loaded, which may be finer than bf16.
         exact = {p: p.data for p in self.trained.values() if self._has_masters and p.dtype != self._dtype}
         self._cast(self.model)
+        exact = {p: values for p, values in exact.items() if p.dtype != values.dtype}
         # A gradient, two moments and perhaps the rest of a master.
         each = 14 if self._has_masters else 3 * self._dtype.itemsize
         state_bytes = each * sum(p.numel() for p in self.trained.values())
