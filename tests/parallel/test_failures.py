@@ -114,7 +114,7 @@ def started(command, **variables):
 
 
 def test_the_launcher_passes_on_a_stop_and_names_a_killed_rank(inputs, tmp_path):
-    out = tmp_path / "out"
+    out, in_background = tmp_path / "out", ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
     for act, status, words in (
         (lambda launcher: launcher.send_signal(signal.SIGINT), 130, "Stopped by SIGINT"),
         (
@@ -124,7 +124,7 @@ def test_the_launcher_passes_on_a_stop_and_names_a_killed_rank(inputs, tmp_path)
         ),
     ):
         with started(
-            [*TIGON, "train", write_config(inputs, out, max_steps=9999)], NPROC_PER_NODE="2"
+            [*in_background, *TIGON, "train", write_config(inputs, out, max_steps=9999)], NPROC_PER_NODE="2"
         ) as process:
             assert any(line.startswith("step ") for line in process.stdout)
             workers = psutil.Process(process.pid).children()

@@ -69,7 +69,8 @@ def launch(arguments: Sequence[str], processes: int, timeout: float) -> None:
             worker.send_signal(number)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
+        # As on one process, only nohup's wish is kept. A script's background job also starts deaf to SIGINT.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, pass_on)
     try:
         _see_out(workers, _own_part(server))
