@@ -23,6 +23,24 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T values[N];
 };
 
+// To global memory. nvcc splits a plain store into words where it derives the address from another store's.
+template <class Values>
+TIGON_INLINE void store_whole(void* address, const Values& values) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Values) % sizeof(uint4) == 0) {
+    TIGON_UNROLL
+    for (size_t i = 0; i < sizeof(Values) / sizeof(uint4); ++i) {
+      const uint4 words = reinterpret_cast<const uint4*>(&values)[i];
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(static_cast<uint4*>(address) + i),
+                   "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+                   : "memory");
+    }
+    return;
+  }
+#endif
+  *static_cast<Values*>(address) = values;
+}
+
 struct AnyType {};
 
 template <class T, int N>
@@ -52,12 +70,12 @@ struct Access {
       Pack<uint32_t, N / 2> pairs;
       TIGON_UNROLL
       for (int i = 0; i < N; i += 2) pairs.values[i / 2] = narrow_pair(floats[i], floats[i + 1]);
-      *reinterpret_cast<Pack<uint32_t, N / 2>*>(matrix.at<T>(row, col)) = pairs;
+      store_whole(matrix.at<T>(row, col), pairs);
     } else {
       Pack<T, N> pack;
       TIGON_UNROLL
       for (int i = 0; i < N; ++i) pack.values[i] = narrow<T>(floats[i]);
-      *reinterpret_cast<Pack<T, N>*>(matrix.at<T>(row, col)) = pack;
+      store_whole(matrix.at<T>(row, col), pack);
     }
   }
 

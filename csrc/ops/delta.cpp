@@ -1,5 +1,6 @@
 // The delta stage: all that a gated delta layer does between its projections, on [q | k | v | z | b | a].
-// It keeps its input and the recurrence's output. The backward pass repeats the convolution and the states.
+// It keeps its input and the recurrence's output. The backward pass repeats the convolution and the states,
+// unless the tensor-core kernels were asked to keep those too.
 #include <climits>
 
 #include "ops/attention_kernels.h"
@@ -8,6 +9,8 @@
 
 namespace tigon {
 namespace {
+
+using ForwardResults = std::tuple<Tensor, Tensor, Tensor, std::vector<Tensor>>;
 
 class DeltaLayer {
  public:
@@ -36,16 +39,20 @@ class DeltaLayer {
                  " are supported");
   }
 
-  // Returns the output, the recurrence's, and the samples' last states.
-  std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& starts, bool gives_states) {
+  // Returns the output, the recurrence's, the samples' last states, and whatever else is kept.
+  ForwardResults forward(const Tensor& starts, bool gives_states, bool keeps) {
     cut_samples(starts);
     const auto states = gives_states ? call_.empty<float>(states_shape()) : Values<float>{};
     const Array o = like_values(projected_.dtype);
-    run_recurrence(call_, prepare(recurrence_dtype(call_, shape_, projected_.dtype)).inputs, o, states);
-    return {normalized(o), call_.result(o), gives_states ? states.tensor() : call_.nothing()};
+    const Prepared prepared = prepare(recurrence_dtype(call_, shape_, projected_.dtype));
+    std::vector<Tensor> kept = run_recurrence(call_, prepared.inputs, o, states, keeps);
+    if (!kept.empty())
+      kept.insert(kept.begin(), {call_.result(prepared.mixed), call_.result(prepared.gates)});
+    return {normalized(o), call_.result(o), gives_states ? states.tensor() : call_.nothing(), kept};
   }
 
-  Tensor backward(const Tensor& starts, const Tensor& o_in, const Tensor& grad_y_in, Sinks& sinks) {
+  Tensor backward(const Tensor& starts, const Tensor& o_in, const std::vector<Tensor>& kept,
+                  const Tensor& grad_y_in, Sinks& sinks) {
     const Array o = call_.input(o_in, "o", tokens(), shape_.value_width());
     const Array grad_y = call_.input(grad_y_in, "grad_y", tokens(), shape_.value_width());
     const Sink taps_sink = as_one_row(sinks.take(taps_));
@@ -54,7 +61,7 @@ class DeltaLayer {
     const Sink norm_sink = sinks.take(norm_);
     cut_samples(starts);
     const Array grad = call_.empty(tokens(), projected_.cols, projected_.dtype);
-    const RecurrenceGradients inner = through_recurrence(o, grad_y, z(grad), norm_sink);
+    const RecurrenceGradients inner = through_recurrence(o, kept, grad_y, z(grad), norm_sink);
 
     const Array gate_sums = call_.empty(chunks_.slots, inner.gates.cols, DType::f32);
     call_.launch(DeltaGatesBackward{chunks_, logits(projected_), log_rate_, step_bias_, inner.gates,
@@ -127,14 +134,19 @@ class DeltaLayer {
     return call_.result(y);
   }
 
-  RecurrenceGradients through_recurrence(const Array& o, const Array& grad_y, const Array& grad_z,
-                                         const Sink& norm_sink) const {
+  RecurrenceGradients through_recurrence(const Array& o, const std::vector<Tensor>& kept, const Array& grad_y,
+                                         const Array& grad_z, const Sink& norm_sink) const {
     const DType dtype = recurrence_dtype(call_, shape_, projected_.dtype);
     const Array grad_o = like_values(dtype);
     const Array sums = call_.empty(chunks_.slots * shape_.heads, shape_.value_size, DType::f32);
     call_.launch(GatedNormBackward{norm(o, {}), grad_y, grad_o, grad_z, sums});
     sum_rows(call_, sums, norm_sink);
-    return run_recurrence_backward(call_, prepare(dtype).inputs, grad_o);
+    if (kept.empty()) return run_recurrence_backward(call_, prepare(dtype).inputs, {}, grad_o);
+    call_.require(kept.size() == 5 && dtype == DType::bf16, "kept must be what the forward pass returned");
+    const Array mixed = call_.input(kept[0], "the kept convolution", tokens(), shape_.channels());
+    const Array gates = call_.input(kept[1], "the kept gates", tokens(), 2 * log_rate_.cols);
+    return run_recurrence_backward(call_, {shape_, chunks_, mixed, gates}, {kept.begin() + 2, kept.end()},
+                                   grad_o);
   }
 
   Sink as_one_row(Sink sink) const {
@@ -158,20 +170,21 @@ class DeltaLayer {
   Chunks chunks_{};
 };
 
-std::tuple<Tensor, Tensor, Tensor> delta_forward(const Tensor& projected, const std::vector<Tensor>& weights,
-                                                 const Tensor& starts, int64_t key_heads, int64_t key_size,
-                                                 double eps, bool gives_states) {
+ForwardResults delta_forward(const Tensor& projected, const std::vector<Tensor>& weights,
+                             const Tensor& starts, int64_t key_heads, int64_t key_size, double eps,
+                             bool gives_states, bool keeps) {
   const Call call("delta_rule", projected);
-  return DeltaLayer(call, projected, weights, key_heads, key_size, eps).forward(starts, gives_states);
+  return DeltaLayer(call, projected, weights, key_heads, key_size, eps).forward(starts, gives_states, keeps);
 }
 
-Tensor delta_backward(const Tensor& grad_y, const Tensor& o, const Tensor& projected,
-                      const std::vector<Tensor>& weights, const Tensor& starts, int64_t key_heads,
-                      int64_t key_size, double eps, const std::vector<Tensor>& tensors,
+Tensor delta_backward(const Tensor& grad_y, const Tensor& o, const std::vector<Tensor>& kept,
+                      const Tensor& projected, const std::vector<Tensor>& weights, const Tensor& starts,
+                      int64_t key_heads, int64_t key_size, double eps, const std::vector<Tensor>& tensors,
                       const std::vector<int64_t>& modes) {
   const Call call("delta_rule_backward", grad_y);
   Sinks sinks(call, tensors, modes);
-  return DeltaLayer(call, projected, weights, key_heads, key_size, eps).backward(starts, o, grad_y, sinks);
+  return DeltaLayer(call, projected, weights, key_heads, key_size, eps)
+      .backward(starts, o, kept, grad_y, sinks);
 }
 
 Tensor delta_step(const Tensor& projected, const std::vector<Tensor>& weights, const Tensor& conv_state,
@@ -183,12 +196,13 @@ Tensor delta_step(const Tensor& projected, const std::vector<Tensor>& weights, c
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
-  define<delta_forward>(library,
-                        "delta_forward(Tensor projected, Tensor[] weights, Tensor starts, int key_heads, "
-                        "int key_size, float eps, bool gives_states) -> (Tensor, Tensor, Tensor)");
+  define<delta_forward>(
+      library,
+      "delta_forward(Tensor projected, Tensor[] weights, Tensor starts, int key_heads, "
+      "int key_size, float eps, bool gives_states, bool keeps) -> (Tensor, Tensor, Tensor, Tensor[])");
   define<delta_backward>(
       library,
-      "delta_backward(Tensor grad_y, Tensor o, Tensor projected, Tensor[] weights, Tensor "
+      "delta_backward(Tensor grad_y, Tensor o, Tensor[] kept, Tensor projected, Tensor[] weights, Tensor "
       "starts, int key_heads, int key_size, float eps, Tensor(a!)[] sinks, int[] modes) -> Tensor");
   define<delta_step>(
       library,

@@ -8,13 +8,32 @@ namespace {
 bool uses_tensor_cores(const DeltaInputs& inputs) { return inputs.mixed.dtype == DType::bf16; }
 
 template <class Op>
-void run_with_records([[maybe_unused]] const Call& call, [[maybe_unused]] Op op) {
+void run_on_tensor_cores([[maybe_unused]] const Call& call, [[maybe_unused]] const Op& op) {
 #ifdef TIGON_WITH_CUDA
-  const Tensor records =
-      call.empty({op.inputs.chunks.slots, op.inputs.shape.heads, kDeltaRecordBytes}, ScalarType::Byte);
-  op.records = records.data_ptr();
   run(op, *call.gpu());
 #endif
+}
+
+int64_t seams_of(const DeltaInputs& inputs) { return inputs.mixed.rows / kChunkRows; }
+int64_t seam_rows(const DeltaInputs& inputs) { return seams_of(inputs) * inputs.shape.value_width(); }
+int64_t record_words(const DeltaInputs& inputs) { return inputs.shape.heads * kDeltaRecordBytes / 4; }
+
+RecurrenceNotes empty_notes(const Call& call, const DeltaInputs& inputs, bool whole) {
+  RecurrenceNotes notes{call.empty({inputs.chunks.slots, record_words(inputs)}, ScalarType::Int)};
+  if (!whole) return notes;
+  notes.push_back(call.empty({inputs.mixed.rows, inputs.shape.value_width()}, ScalarType::BFloat16));
+  notes.push_back(call.empty({seam_rows(inputs), inputs.shape.key_size}, ScalarType::BFloat16));
+  return notes;
+}
+
+DeltaNotes view_of(const Call& call, const DeltaInputs& inputs, const RecurrenceNotes& notes) {
+  call.require(notes[0].is_contiguous(), "the records must be contiguous");
+  DeltaNotes view{
+      call.values<int32_t>(notes[0], "the records", inputs.chunks.slots * record_words(inputs)).data};
+  if (notes.size() == 1) return view;
+  view.errors = call.output(notes.at(1), "the errors", inputs.mixed.rows, inputs.shape.value_width());
+  view.states = call.output(notes.at(2), "the states", seam_rows(inputs), inputs.shape.key_size);
+  return view;
 }
 
 }  // namespace
@@ -25,33 +44,38 @@ DType recurrence_dtype(const Call& call, const DeltaShape& shape, DType activati
   return suits_hopper ? DType::bf16 : DType::f32;
 }
 
-void run_recurrence(const Call& call, const DeltaInputs& inputs, const Matrix& o,
-                    const Values<float>& states) {
-  if (!uses_tensor_cores(inputs)) return call.launch(DeltaRule{inputs, o, states.data});
+RecurrenceNotes run_recurrence(const Call& call, const DeltaInputs& inputs, const Matrix& o,
+                               const Values<float>& states, bool keeps) {
+  if (!uses_tensor_cores(inputs)) {
+    call.launch(DeltaRule{inputs, o, states.data});
+    return {};
+  }
   if (states.owner) fill_zero(*states.owner);
-  run_with_records(call, HopperDeltaRule{inputs, o, states.data});
+  const RecurrenceNotes notes = empty_notes(call, inputs, keeps);
+  run_on_tensor_cores(call, HopperDeltaRule{inputs, o, states.data, view_of(call, inputs, notes)});
+  return keeps ? notes : RecurrenceNotes{};
 }
 
 RecurrenceGradients run_recurrence_backward(const Call& call, const DeltaInputs& inputs,
-                                            const Matrix& grad_o) {
+                                            RecurrenceNotes notes, const Matrix& grad_o) {
   const DeltaShape& shape = inputs.shape;
   const int64_t tokens = grad_o.rows;
-  const int64_t seams = tokens / kChunkRows;
   const DType dtype = inputs.mixed.dtype;
-  const auto at_seams = [&] {
-    if (uses_tensor_cores(inputs)) return call.empty(seams * shape.value_width(), shape.key_size, dtype);
-    return call.empty(seams * shape.heads, int64_t{shape.key_size} * shape.value_size, dtype);
-  };
   RecurrenceGradients grads{call.empty(tokens, shape.channels(), dtype),
                             call.empty(tokens, inputs.gates.cols, DType::f32)};
+  if (uses_tensor_cores(inputs)) {
+    if (notes.empty()) notes = run_recurrence(call, inputs, {}, {}, /*keeps=*/true);
+    const Array grad_states = call.empty(seam_rows(inputs), shape.key_size, dtype);
+    run_on_tensor_cores(call, HopperDeltaRuleBackward{inputs, view_of(call, inputs, notes), grad_o,
+                                                      grads.mixed, grads.gates, grad_states});
+    return grads;
+  }
+  const auto at_seams = [&] {
+    return call.empty(seams_of(inputs) * shape.heads, int64_t{shape.key_size} * shape.value_size, dtype);
+  };
   const Array errors = call.empty(tokens, shape.value_width(), dtype);
   const Array states = at_seams();
   const Array grad_states = at_seams();
-  if (uses_tensor_cores(inputs)) {
-    run_with_records(
-        call, HopperDeltaRuleBackward{inputs, grad_o, grads.mixed, grads.gates, errors, states, grad_states});
-    return grads;
-  }
   const Array history = call.empty(tokens, int64_t{shape.key_heads} * shape.value_size, dtype);
   call.launch(
       DeltaRuleBackward{inputs, grad_o, grads.mixed, grads.gates, errors, history, states, grad_states});

@@ -1,6 +1,8 @@
 // The experts and combine stages: y[t] = residual[t] + sum_k weight[t, k] * down_e(swiglu(gate_up_e(x[t]))).
 // The weight scales the activation rather than the output, so its gradient needs no saved output, and only
 // x and the pre-activation are kept for the backward pass.
+#include <deque>
+
 #include "kernels/activation/activation.h"
 #include "ops/adapters.h"
 #include "ops/routing.h"
@@ -20,6 +22,8 @@ struct Bank {
   }
   Bank(const Bank&) = delete;
 };
+
+using BackwardResults = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 class Experts {
  public:
@@ -54,21 +58,43 @@ class Experts {
     return {call_.result(routing_.to_tokens(rows, residual)), call_.result(pre_activation)};
   }
 
-  // Returns the gradients of x and of the routing weights.
-  std::tuple<Tensor, Tensor> backward(const Array& grad_y, Array pre_activation, Sinks& sinks) {
-    gate_up_.segment.take_sinks(sinks);
-    down_.segment.take_sinks(sinks);
+  // Returns the gradients of x and of the routing weights. If it `postpones` the banks' gradients, it also
+  // returns what they need: the pre-activation's gradient and the activation.
+  BackwardResults backward(const Array& grad_y, Array pre_activation, Sinks& sinks, bool postpones) {
+    take_sinks(sinks);
     if (!pre_activation.owner) {
       pre_activation = in_slots(2 * inner());
       activate(pre_activation, {});
     }
     const Array grad_pre = in_slots(2 * inner());
-    const Tensor grad_weights = through_down(grad_y, pre_activation, grad_pre);
+    const Array activated = postpones ? in_slots(inner()) : Array{};
+    const Tensor grad_weights = through_down(grad_y, pre_activation, grad_pre, activated);
     pre_activation = {};
     if (gate_up_.segment.needs_input()) parameter_gradients(gate_up_, {grad_pre}, picked_x());
     const Array rows = in_slots(x_.cols);
     input_gradient(gate_up_, {grad_pre}, rows);
-    return {call_.result(routing_.to_tokens(rows, {})), grad_weights};
+    return {call_.result(routing_.to_tokens(rows, {})), grad_weights,
+            call_.result(postpones ? grad_pre : Array{}), call_.result(activated)};
+  }
+
+  // Returns the sinks of gate_up and of down.
+  std::array<Sink, 2> take_sinks(Sinks& sinks) {
+    gate_up_.segment.take_sinks(sinks);
+    down_.segment.take_sinks(sinks);
+    return {gate_up_.segment.weight_sink, down_.segment.weight_sink};
+  }
+
+  OuterTerm gate_up_term(const Tensor& grad_pre) const {
+    return {groups_, {call_.input(grad_pre, "grad_pre", routing_.slots(), 2 * inner())}, picked_x()};
+  }
+  OuterTerm down_term(const Tensor& grad_y, const Tensor& activated) const {
+    return {groups_,
+            routing_.in_slots(checked_gradient(grad_y), fuses_),
+            {call_.input(activated, "activated", routing_.slots(), inner())}};
+  }
+
+  Array checked_gradient(const Tensor& grad_y) const {
+    return call_.cast(call_.input(grad_y, "grad_y", x_.rows, x_.cols), x_.dtype);
   }
 
  private:
@@ -100,12 +126,14 @@ class Experts {
       call_.launch(ActivationForward{Activation::swiglu, pre_activation, activated, routing_.scales()});
   }
 
-  // Fills grad_pre and the second bank's gradients, and returns the routing weights'.
-  Tensor through_down(const Array& grad_y, const Array& pre_activation, const Array& grad_pre) {
+  // Fills grad_pre, `activated` if it is given, and the second bank's gradients. Returns the routing
+  // weights'.
+  Tensor through_down(const Array& grad_y, const Array& pre_activation, const Array& grad_pre,
+                      Array activated) {
     const PickedRows grad_rows = routing_.in_slots(grad_y, fuses_);
     const bool fuses = fuses_ && !down_.adapters.drops();
-    const bool needs_activated = down_.segment.needs_input();
-    const Array activated = needs_activated || !fuses ? in_slots(inner()) : Array{};
+    const bool needs_activated = activated.owner || down_.segment.needs_input();
+    if (!activated.owner && (needs_activated || !fuses)) activated = in_slots(inner());
     const Array shares =
         call_.empty(fuses ? ceil_div(inner(), kSwigluTileWidth) : 1, routing_.slots(), DType::f32);
     if (fuses) {
@@ -131,7 +159,7 @@ class Experts {
                                       .scales = routing_.scales(),
                                       .grad_scales = static_cast<float*>(shares.data)});
     }
-    if (needs_activated) parameter_gradients(down_, grad_rows, {activated});
+    if (down_.segment.needs_input()) parameter_gradients(down_, grad_rows, {activated});
     return routing_.weights_gradient(shares);
   }
 
@@ -172,18 +200,44 @@ std::tuple<Tensor, Tensor> experts_forward(const Tensor& x, const OptionalTensor
 }
 
 // Without the pre-activation, it makes that again.
-std::tuple<Tensor, Tensor> experts_backward(
-    const Tensor& grad_y, const Tensor& x_in, const OptionalTensor& pre_activation, const Tensor& weights,
-    const std::vector<Tensor>& plan, const std::vector<OptionalTensor>& parameters,
-    const std::vector<double>& lora, const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
+BackwardResults experts_backward(const Tensor& grad_y, const Tensor& x_in,
+                                 const OptionalTensor& pre_activation, const Tensor& weights,
+                                 const std::vector<Tensor>& plan,
+                                 const std::vector<OptionalTensor>& parameters,
+                                 const std::vector<double>& lora, const std::vector<Tensor>& tensors,
+                                 const std::vector<int64_t>& modes, bool postpones) {
   const Call call("experts_backward", grad_y);
   Experts experts(call, x_in, weights, plan, {parameters, lora});
   const Array& x = experts.x();
   Sinks sinks(call, tensors, modes);
   return experts.backward(
-      call.cast(call.input(grad_y, "grad_y", x.rows, x.cols), x.dtype),
+      experts.checked_gradient(grad_y),
       call.cast(call.input(pre_activation, "pre_activation", plan[2].numel(), 2 * experts.inner()), x.dtype),
-      sinks);
+      sinks, postpones);
+}
+
+// The banks' gradients of several backward passes that postponed them, and had no adapters.
+void experts_bank_gradients(const std::vector<Tensor>& passes, const std::vector<OptionalTensor>& parameters,
+                            const std::vector<double>& lora, const std::vector<Tensor>& tensors,
+                            const std::vector<int64_t>& modes) {
+  enum Field { kGradY, kX, kGradPre, kActivated, kWeights, kPlan, kFields = kPlan + kPlanTensors };
+  require(!passes.empty() && passes.size() % kFields == 0,
+          "tigon.experts_bank_gradients: a pass is grad_y, x, grad_pre, activated, weights and the plan");
+  const Call call("experts_bank_gradients", passes.front());
+  std::deque<Experts> all;
+  std::vector<OuterTerm> gate_up;
+  std::vector<OuterTerm> down;
+  for (auto pass = passes.begin(); pass != passes.end(); pass += kFields) {
+    const Experts& experts =
+        all.emplace_back(call, pass[kX], pass[kWeights], std::vector(pass + kPlan, pass + kFields),
+                         SegmentList{parameters, lora});
+    gate_up.push_back(experts.gate_up_term(pass[kGradPre]));
+    down.push_back(experts.down_term(pass[kGradY], pass[kActivated]));
+  }
+  Sinks sinks(call, tensors, modes);
+  const auto [gate_up_sink, down_sink] = all.front().take_sinks(sinks);
+  sum_outer_products(call, gate_up, gate_up_sink);
+  sum_outer_products(call, down, down_sink);
 }
 
 }  // namespace
@@ -195,7 +249,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<experts_backward>(
       library,
       "experts_backward(Tensor grad_y, Tensor x, Tensor? pre_activation, Tensor weights, Tensor[] plan, "
-      "Tensor?[] parameters, float[] lora, Tensor(a!)[] sinks, int[] modes) -> (Tensor, Tensor)");
+      "Tensor?[] parameters, float[] lora, Tensor(a!)[] sinks, int[] modes, bool postpones) -> "
+      "(Tensor, Tensor, Tensor, Tensor)");
+  define<experts_bank_gradients>(
+      library,
+      "experts_bank_gradients(Tensor[] passes, Tensor?[] parameters, float[] lora, Tensor(a!)[] sinks, "
+      "int[] modes) -> ()");
 }
 
 }  // namespace tigon

@@ -1,9 +1,6 @@
 // The norms, alone and with the projection that follows them.
 #include "kernels/norm/norm.h"
 
-#include <torch/csrc/stable/ops.h>
-
-#include "kernels/add/add.h"
 #include "ops/projection.h"
 
 namespace tigon {
@@ -14,21 +11,14 @@ class Norm {
  public:
   Norm(const Call& call, const std::vector<OptionalTensor>& parameters, int64_t width,
        const std::string& kind)
-      : call_(call), centered_(kind == "layer") {
-    call.require(centered_ || kind == "rms" || kind == "rms_from_one", "kind is '", kind,
+      : call_(call), centered_(kind == "layer"), offset_(kind == "rms_from_one" ? 1.0F : 0.0F) {
+    call.require(centered_ || offset_ != 0 || kind == "rms", "kind is '", kind,
                  "'. Use rms, rms_from_one or layer.");
     call.require(parameters.size() >= 2 && parameters[0],
                  "parameters must start with the norm's weight and bias");
     call.require(centered_ || !parameters[1], "RMSNorm takes no bias");
     weight_ = call.input(parameters[0], "the norm's weight", 1, width);
     bias_ = call.input(parameters[1], "the norm's bias", 1, width);
-    if (kind == "rms_from_one") {
-      // In bf16, adding 1 would round most of the weight away.
-      const Array scale = call.empty(1, width, DType::f32);
-      torch::stable::fill_(scale.tensor(), 1.0);
-      call.launch(Add{.a = weight_, .b = scale, .out = scale});
-      weight_ = scale;
-    }
   }
 
   void take_sinks(Sinks& sinks) {
@@ -47,7 +37,8 @@ class Norm {
                              .centered = centered_,
                              .sum = sum,
                              .y = y,
-                             .moments = reinterpret_cast<RowMoments*>(moments.data)});
+                             .moments = reinterpret_cast<RowMoments*>(moments.data),
+                             .offset = offset_});
     return moments.tensor();
   }
 
@@ -64,7 +55,8 @@ class Norm {
                     .moments = reinterpret_cast<const RowMoments*>(saved.data),
                     .centered = centered_,
                     .grad_x = grad_x,
-                    .y = y};
+                    .y = y,
+                    .offset = offset_};
     const int64_t slices =
         call_.on_backend([&](const auto& backend) { return norm_partial_rows(op, backend); });
     const Array partials = call_.empty(slices, (centered_ ? 2 : 1) * sum.cols, DType::f32);
@@ -77,6 +69,7 @@ class Norm {
  private:
   const Call& call_;
   bool centered_;
+  float offset_;
   Array weight_;
   Array bias_;
   Sink weight_sink_;

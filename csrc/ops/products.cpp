@@ -2,6 +2,7 @@
 
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 
+#include <algorithm>
 #include <array>
 
 #include "kernels/add/add.h"
@@ -84,6 +85,16 @@ void multiply_each_group(const Call& call, const GroupedProduct& op, const Array
   });
 }
 
+GroupedOuterProduct into(const Sink& sink, const OuterTerm& term) {
+  return {.a = term.a.source,
+          .a_rows = term.a.index,
+          .b = term.b.source,
+          .b_rows = term.b.index,
+          .groups = term.groups,
+          .accumulate = sink.accumulate,
+          .out = sink.gradient};
+}
+
 }  // namespace
 
 void multiply(const Call& call, const Array& a, const Array& b, bool transposed, const Array& addend,
@@ -153,19 +164,26 @@ void outer_product_groups(const Call& call, const Groups& groups, const PickedRo
                           const Sink& sink) {
   if (!sink.wanted()) return;
   if (groups.offsets == nullptr) return outer_product(call, a.source, b.source, sink);
-  const GroupedOuterProduct op{.a = a.source,
-                               .a_rows = a.index,
-                               .b = b.source,
-                               .b_rows = b.index,
-                               .groups = groups,
-                               .accumulate = sink.accumulate,
-                               .out = sink.gradient};
-  if (run_on_gpu(call, op, kAlways)) return;
+  if (run_on_gpu(call, into(sink, {groups, a, b}), kAlways)) return;
   const int64_t height = a.source.cols;
   for_each_group(groups, [&](int64_t group, int64_t first, int64_t count) {
     outer_product(call, a.source.row_range(first, count), b.source.row_range(first, count),
                   {sink.gradient.row_range(group * height, height), sink.accumulate});
   });
+}
+
+void sum_outer_products(const Call& call, std::span<const OuterTerm> terms, Sink sink) {
+  if (!sink.wanted()) return;
+  const auto picks = [](const OuterTerm& term) { return term.a.index != nullptr || term.b.index != nullptr; };
+  if (terms.size() <= kMaxOuterTerms && std::ranges::all_of(terms, picks)) {
+    std::vector<GroupedOuterProduct> all;
+    for (const OuterTerm& term : terms) all.push_back(into(sink, term));
+    if (run_on_gpu(call, SummedOuterProducts{all}, kAlways)) return;
+  }
+  for (const OuterTerm& term : terms) {
+    outer_product_groups(call, term.groups, term.a, term.b, sink);
+    sink.accumulate = true;
+  }
 }
 
 }  // namespace tigon

@@ -40,4 +40,12 @@ void multiply_groups(const Call& call, const Groups& groups, const PickedRows& a
 void outer_product_groups(const Call& call, const Groups& groups, const PickedRows& a, const PickedRows& b,
                           const Sink& sink);
 
+// Several of those into one sink, in one pass over it where the kernel can.
+struct OuterTerm {
+  Groups groups;
+  PickedRows a;
+  PickedRows b;
+};
+void sum_outer_products(const Call& call, std::span<const OuterTerm> terms, Sink sink);
+
 }  // namespace tigon

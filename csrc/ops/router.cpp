@@ -1,6 +1,8 @@
 // The route and dispatch stages. Neither reads anything back from the device.
 #include "kernels/router/router.h"
 
+#include <torch/csrc/stable/ops.h>
+
 #include <climits>
 
 #include "kernels/address/address.h"
@@ -65,22 +67,34 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> dispatch(const Tensor& chosen
           by_size.tensor()};
 }
 
-std::tuple<Tensor, Tensor, Tensor> address(const Tensor& chosen_in, const Tensor& weights_in,
-                                           int64_t first_expert, int64_t experts, int64_t peers, int64_t own,
-                                           int64_t waves) {
+// Returns each visit's seat, each seat's token and ticket, and the tallies' sums. See kernels/address.
+std::tuple<Tensor, Tensor, Tensor, Tensor> address(const Tensor& chosen_in, const Tensor& weights_in,
+                                                   int64_t first_expert, int64_t experts, int64_t peers,
+                                                   int64_t own, int64_t lead, int64_t light) {
   const Call call("address", chosen_in);
   call.require(chosen_in.dim() == 2 && chosen_in.size(1) > 0, "the chosen experts must be [tokens, top_k]");
-  call.require(experts > 0 && peers > 0 && waves > 0, "experts, peers and waves must be positive");
+  call.require(experts > 0 && own >= 0 && own < peers && lead >= 0,
+               "experts must be positive, own one of the peers, and lead not negative");
   const int64_t tokens = chosen_in.size(0);
-  const int64_t top_k = chosen_in.size(1);
   const auto chosen = call.values<int32_t>(chosen_in, "the chosen experts");
   const auto weights = call.values<float>(weights_in, "the routing weights", chosen.size);
+  const Visits visits{chosen.data, tokens, chosen_in.size(1), first_expert, experts, peers, own, lead, light};
   const auto parcels = call.empty<int32_t>({tokens, peers});
-  const auto tickets = call.empty<float>({tokens * peers, 2 * top_k});
-  const auto tallies = call.empty<float>({tokens, peers * waves * 2});
-  call.launch(Address{chosen.data, weights.data, tokens, top_k, first_expert, experts, peers, own, waves,
-                      parcels.data, tickets.data, tallies.data});
-  return {parcels.tensor(), tickets.tensor(), tallies.tensor()};
+  call.launch(Address{visits, parcels.data});
+  const auto sorted = dispatch(parcels.tensor(), 0, 2 * peers);
+  const auto offsets = call.values<int32_t>(std::get<0>(sorted), "offsets");
+  const auto seat_of_visit = call.values<int32_t>(std::get<1>(sorted), "slots");
+
+  const auto token_of_seat = call.empty<int32_t>({visits.most_seats()});
+  const auto tickets = call.empty<float>({visits.most_seats(), 2 * visits.top_k});
+  torch::stable::fill_(token_of_seat.tensor(), -1);
+  fill_zero(tickets.tensor());
+  const Array tallies = call.empty(tokens, 2 * peers, DType::f32);
+  call.launch(Seat{visits, weights.data, offsets.data, seat_of_visit.data, token_of_seat.data, tickets.data,
+                   static_cast<float*>(tallies.data)});
+  const Array counts = call.empty(1, tallies.cols, DType::f32);
+  sum_rows(call, tallies, {counts});
+  return {seat_of_visit.tensor(), token_of_seat.tensor(), tickets.tensor(), counts.view({peers, 2}, {2, 1})};
 }
 
 }  // namespace
@@ -88,7 +102,7 @@ std::tuple<Tensor, Tensor, Tensor> address(const Tensor& chosen_in, const Tensor
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<address>(library,
                   "address(Tensor chosen, Tensor weights, int first_expert, int experts, int peers, int own, "
-                  "int waves) -> (Tensor, Tensor, Tensor)");
+                  "int lead, int light) -> (Tensor, Tensor, Tensor, Tensor)");
   define<route_forward>(library,
                         "route_forward(Tensor logits, Tensor? live, int top_k, bool normalize, bool "
                         "needs_load) -> (Tensor, Tensor, Tensor)");

@@ -13,7 +13,7 @@ Matrix column(void* values, int64_t count) { return {values, DType::f32, count, 
 
 Routing::Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor& weights_in, int64_t tokens)
     : call_(call), tokens_(tokens) {
-  call.require(plan.size() == 5 && plan[0].numel() >= 2 && plan[1].dim() == 2,
+  call.require(plan.size() == kPlanTensors && plan[0].numel() >= 2 && plan[1].dim() == 2,
                "plan must be what tigon.dispatch returned");
   top_k_ = plan[1].size(1);
   offsets_ = call.values<int32_t>(plan[0], "the plan's offsets");

@@ -5,6 +5,8 @@
 
 namespace tigon {
 
+constexpr int kPlanTensors = 5;
+
 class Routing {
  public:
   Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor& weights, int64_t tokens);

@@ -37,22 +37,31 @@ TEST(Dealing, SpreadsAShortStepOverAllRanks) {
   EXPECT_THROW(deal_units({}, 0, 8), std::invalid_argument);
 }
 
-TEST(Address, SendsATokenOnceToEachOtherPeerWithItsExperts) {
-  const std::vector<int32_t> chosen{3, 4, 1, 6, -1, -1};  // from 1, two on each of three peers
-  const std::vector<float> weights{0.5F, 0.25F, 0.75F, 0.125F, 0, 0};
-  Indices parcels(9);
-  std::vector<float> tickets(36);
-  std::vector<float> tallies(36);
+TEST(Address, SeatsLightVisitsInTheFirstWaveAndAllOthersInTheSecond) {
+  // From 1, two on each of three peers. Token 0 is heavy, and token 3 finds the first wave full.
+  const std::vector<int32_t> chosen{3, 4, 1, 6, -1, -1, 5, 2};
+  const std::vector<float> weights{0.5F, 0.25F, 0.75F, 0.125F, 0, 0, 1.0F, 2.0F};
+  const Visits visits{chosen.data(), 4, 2, 1, 2, 3, 0, /*lead=*/1, /*light=*/1};
+  Indices parcels(12);
+  run(Address{visits, parcels.data()}, Cpu{});
+  EXPECT_EQ(parcels, (Indices{-1, 3, -1, -1, -1, 4, -1, -1, -1, -1, -1, 4}));
 
-  run(Address{chosen.data(), weights.data(), 3, 2, 1, 2, 3, 0, 2, parcels.data(), tickets.data(),
-              tallies.data()},
+  const Indices offsets{0, 0, 0, 0, 16, 32, 32};
+  Indices seats{-1, 0, -1, -1, -1, 16, -1, -1, -1, -1, -1, 17};
+  Indices tokens(visits.most_seats(), -1);
+  std::vector<float> tickets(4 * tokens.size());
+  std::vector<float> tallies(24);
+  run(Seat{visits, weights.data(), offsets.data(), seats.data(), tokens.data(), tickets.data(),
+           tallies.data()},
       Cpu{});
 
-  EXPECT_EQ(parcels, (Indices{-1, 1, -1, -1, -1, 2, -1, -1, -1}));
-  EXPECT_EQ(std::vector(tickets.begin() + 4, tickets.begin() + 8), (std::vector{0.5F, 0.25F, 1.0F, 2.0F}));
-  EXPECT_EQ(std::vector(tickets.begin() + 20, tickets.begin() + 24),
-            (std::vector{0.75F, 0.125F, 0.0F, 2.0F}));
-  EXPECT_EQ(std::vector(tallies.begin() + 4, tallies.begin() + 8), (std::vector{1.0F, 2.0F, 0.0F, 0.0F}));
+  EXPECT_EQ(seats, (Indices{-1, 2, -1, -1, -1, 1, -1, -1, -1, -1, -1, 18}));
+  EXPECT_EQ((Indices{tokens[0], tokens[1], tokens[2], tokens[18]}), (Indices{-1, 1, 0, 3}));
+  EXPECT_EQ(std::vector(tickets.begin() + 4, tickets.begin() + 12),
+            (std::vector{0.75F, 0.125F, 0.0F, 2.0F, 0.5F, 0.25F, 1.0F, 2.0F}));
+  std::vector<float> counts(6);
+  for (size_t i = 0; i < tallies.size(); ++i) counts[i % 6] += tallies[i];
+  EXPECT_EQ(counts, (std::vector<float>{0, 0, 16, 2, 15, 1}));
 }
 
 }  // namespace

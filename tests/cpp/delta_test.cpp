@@ -149,19 +149,20 @@ void run_by_token(Problem& problem, const Results& results, const Run& run_op) {
                            history, states, grad_states});
 }
 
-void run_by_chunk(Problem& problem, const Results& results, int multiprocessors, EmulatedLaunch launch) {
+void run_by_chunk(Problem& problem, const Results& results, int multiprocessors, EmulatedLaunch launch,
+                  bool keeps) {
   const TestMatrix errors(results.o->rows, results.o->cols, DType::bf16);
   const TestMatrix states(problem.seam_heads() * kHopperDeltaSize, kHopperDeltaSize, DType::bf16);
   const TestMatrix grad_states(states->rows, states->cols, DType::bf16);
   const TestMatrix records(problem.samples.chunks().slots * problem.shape.heads, kDeltaRecordBytes / 4);
   draw(results.states, 0.0F, 0.0F);
-  delta::run_passes<EmulatedBlock>(
-      HopperDeltaRule{problem.inputs(), results.o, results.states->at<float>(0, 0), records->data},
-      multiprocessors, launch);
-  delta::run_passes<EmulatedBlock>(
-      HopperDeltaRuleBackward{problem.inputs(), problem.grad_o, results.grad_mixed, results.grad_gates,
-                              errors, states, grad_states, records->data},
-      multiprocessors, launch);
+  const auto run_op = [&](const auto& op) { delta::run_passes<EmulatedBlock>(op, multiprocessors, launch); };
+  const DeltaNotes notes{records->data, errors, states};
+  run_op(HopperDeltaRule{problem.inputs(), results.o, results.states->at<float>(0, 0),
+                         keeps ? notes : DeltaNotes{.records = records->data}});
+  if (!keeps) run_op(HopperDeltaRule{problem.inputs(), {}, nullptr, notes});
+  run_op(HopperDeltaRuleBackward{problem.inputs(), notes, problem.grad_o, results.grad_mixed,
+                                 results.grad_gates, grad_states});
 }
 
 const auto kOnCpu = [](const auto& op) { run(op, Cpu{}); };
@@ -169,14 +170,14 @@ const auto kOnWarps = [](const auto& op) { delta::run_loops(op, EmulatedWarps{})
 
 void expect_chunks_match_tokens(int key_heads, const std::vector<float>& rates,
                                 const std::vector<int32_t>& lengths, int multiprocessors,
-                                EmulatedLaunch launch) {
+                                EmulatedLaunch launch, bool keeps = false) {
   const DeltaShape shape{key_heads, kHopperDeltaSize, static_cast<int>(rates.size()), kHopperDeltaSize};
   Problem wide(shape, lengths, rates, DType::f32);
   Problem narrow(shape, lengths, rates, DType::bf16);
   const Results expected(wide);
   const Results actual(narrow);
   run_by_token(wide, expected, kOnCpu);
-  run_by_chunk(narrow, actual, multiprocessors, launch);
+  run_by_chunk(narrow, actual, multiprocessors, launch, keeps);
   actual.expect_close_to(expected, kHopperDeltaSize, kBf16Bound);
 }
 
@@ -186,6 +187,10 @@ TEST(DeltaTensorCores, CarryStatesThroughMoreChunksThanStages) {
 
 TEST(DeltaTensorCores, ShareAPackAmongSpans) {
   expect_chunks_match_tokens(1, {0.05F, 200.0F}, {0, 1, 64, 0, 100}, 6, {.last_warp_first = true});
+}
+
+TEST(DeltaTensorCores, KeepNotesInTheForwardPass) {
+  expect_chunks_match_tokens(1, {0.01F}, {130, 5}, 1, {.last_warp_first = true}, /*keeps=*/true);
 }
 
 TEST(DeltaTensorCores, GroupValueHeads) {

@@ -4,5 +4,6 @@
 namespace tigon {
 
 void run(const Address& op, const Cpu& cpu) { run_loops(op, cpu); }
+void run(const Seat& op, const Cpu& cpu) { run_loops(op, cpu); }
 
 }  // namespace tigon

@@ -4,5 +4,6 @@
 namespace tigon {
 
 void run(const Address& op, const Gpu& gpu) { run_loops(op, gpu); }
+void run(const Seat& op, const Gpu& gpu) { run_loops(op, gpu); }
 
 }  // namespace tigon

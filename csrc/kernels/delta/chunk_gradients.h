@@ -122,16 +122,16 @@ struct ChunkGradients {
     const DeltaShape& shape = op.inputs.shape;
     Move::fetch(stage.grads[0], op.grad_o, chunk.first, col, chunk.rows());
     Move::fetch(stage.grads[1], op.grad_mixed, chunk.first, 2 * shape.key_width() + col, chunk.rows());
-    Move::fetch(stage.errors, op.errors, chunk.first, col, chunk.rows());
+    Move::fetch(stage.errors, op.notes.errors, chunk.first, col, chunk.rows());
     const auto fetch_state = [&](StateTile& tile, const Matrix& seams, int after_seam, bool is_zero) {
       // A copy of zeros reads nothing, but is still given an address that exists.
-      if (is_zero) return Move::fetch(tile, op.errors, 0, 0, 0);
+      if (is_zero) return Move::fetch(tile, op.notes.errors, 0, 0, 0);
       Move::fetch(tile, seams, state_row(shape, after_seam, col), 0, kSliceCols);
     };
-    fetch_state(stage.state, op.states, chunk.first, chunk.opens());
+    fetch_state(stage.state, op.notes.states, chunk.first, chunk.opens());
     fetch_state(stage.grad_state, op.grad_states, chunk.first + kChunkRows, chunk.closes());
     Move::fetch(stage.scales,
-                static_cast<const Record*>(op.records)[number * shape.heads + col / kSize].scales);
+                static_cast<const Record*>(op.notes.records)[number * shape.heads + col / kSize].scales);
   }
 
   static TIGON_INLINE void multiply(Products& products, const Stage& stage) {
@@ -197,14 +197,20 @@ struct ChunkGradients {
   }
 
   TIGON_INLINE void send_beta_gradients(const Products& products, const Chunk& chunk, int head) const {
+    float diagonal[2] = {};
     TIGON_UNROLL
     for (int j = 0; j < kChunkBlocks; ++j) {
       TIGON_UNROLL
       for (int e = 0; e < 8; ++e) {
-        const int row = token(which_row(e));
-        if (j == strip() && W::row(e) == W::col(e) && row < chunk.rows())
-          *op.grad_gates.at<float>(chunk.first + row, head) = products.pairs[j][e];
+        float& own = diagonal[which_row(e)];
+        own = j == strip() && W::row(e) == W::col(e) ? products.pairs[j][e] : own;
       }
+    }
+    if (W::row(0) / 2 != W::col(0) / 2) return;
+    TIGON_UNROLL
+    for (int which = 0; which < 2; ++which) {
+      if (token(which) < chunk.rows())
+        *op.grad_gates.at<float>(chunk.first + token(which), head) = diagonal[which];
     }
   }
 
@@ -224,22 +230,25 @@ struct ChunkGradients {
     TIGON_UNROLL
     for (int j = 0; j < kChunkBlocks; ++j) {
       if (j > strip()) continue;
-      Sums weighed;
+      Sums weighed = times(products.pairs[j], scales.template between<W>(strip(), j));
       Sums paths;
       TIGON_UNROLL
       for (int e = 0; e < 8; ++e) {
         const int row = token(which_row(e));
         const int col = j * kSide + W::col(e);
-        weighed[e] = col + half() <= row ? sign * products.pairs[j][e] * scales.between(row, col) : 0.0F;
+        weighed[e] = col + half() <= row ? sign * weighed[e] : 0.0F;
         paths[e] = col < row ? weighed[e] * dots[j][e] : 0.0F;
         to_token[which_row(e)] += paths[e];
       }
       W::store(narrowed(weighed), shared.pairs[half()], strip(), j);
       TIGON_UNROLL
       for (int e = 0; e < 8; ++e) {
-        if (which_row(e) == 1) continue;
-        const float total = W::sum_along_column(paths[e] + paths[e + 2]);
-        if (W::row(0) == 0) shared.paths.token_to_token[half()][strip()][j * kSide + W::col(e)] = total;
+        if (which_row(e) == 0) paths[e] = W::sum_along_column(paths[e] + paths[e + 2]);
+      }
+      TIGON_UNROLL
+      for (int e = 0; e < 8; ++e) {
+        if (which_row(e) == 0 && W::row(0) == 0)
+          shared.paths.token_to_token[half()][strip()][j * kSide + W::col(e)] = paths[e];
       }
     }
     note_rows(shared.paths.to_token, to_token);

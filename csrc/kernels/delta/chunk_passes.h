@@ -20,26 +20,27 @@ inline Matrix values_of(const Matrix& mixed, const DeltaShape& shape) {
 template <class Simt, class Launch>
 void run_passes(const HopperDeltaRule& op, int multiprocessors, const Launch& launch) {
   const DeltaInputs& inputs = op.inputs;
-  auto* records = static_cast<Record*>(op.records);
+  auto* records = static_cast<Record*>(op.notes.records);
   launch(MakeRecords<Simt>{inputs, records});
-  launch(Scan<Simt, Pass::outputs>{.inputs = inputs,
-                                   .records = records,
-                                   .spans = spans_for(inputs, multiprocessors),
-                                   .source = values_of(inputs.mixed, inputs.shape),
-                                   .target = op.o,
-                                   .finals = op.states});
+  const auto scan = [&]<Pass kPass>(std::integral_constant<Pass, kPass>) {
+    launch(Scan<Simt, kPass>{inputs, records, spans_for(inputs, multiprocessors),
+                             values_of(inputs.mixed, inputs.shape), op.o, op.notes.errors, op.notes.states,
+                             op.states});
+  };
+  if (!op.notes.errors.present()) return scan(std::integral_constant<Pass, Pass::outputs>{});
+  if (!op.o.present()) return scan(std::integral_constant<Pass, Pass::replay>{});
+  scan(std::integral_constant<Pass, Pass::both>{});
 }
 
 template <class Simt, class Launch>
 void run_passes(const HopperDeltaRuleBackward& op, int multiprocessors, const Launch& launch) {
   const DeltaInputs& inputs = op.inputs;
-  auto* records = static_cast<Record*>(op.records);
-  const int spans = spans_for(inputs, multiprocessors);
-  launch(MakeRecords<Simt>{inputs, records});
-  launch(Scan<Simt, Pass::replay>{inputs, records, spans, values_of(inputs.mixed, inputs.shape), op.errors,
-                                  op.states});
-  launch(Scan<Simt, Pass::gradients>{inputs, records, spans, op.grad_o,
-                                     values_of(op.grad_mixed, inputs.shape), op.grad_states});
+  launch(Scan<Simt, Pass::gradients>{.inputs = inputs,
+                                     .records = static_cast<const Record*>(op.notes.records),
+                                     .spans = spans_for(inputs, multiprocessors),
+                                     .source = op.grad_o,
+                                     .noted = values_of(op.grad_mixed, inputs.shape),
+                                     .seams = op.grad_states});
   launch(ChunkGradients<Simt>{op});
 }
 

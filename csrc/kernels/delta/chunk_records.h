@@ -13,8 +13,17 @@ struct alignas(Piece) Scales {
   float written[kChunkRows];
 
   TIGON_INLINE float across_chunk() const { return kept[kChunkRows - 1]; }
-  // E[i, j], for j <= i.
-  TIGON_INLINE float between(int i, int j) const { return exponential(log_kept[i] - log_kept[j]) * beta[j]; }
+
+  // A warp's block of E. It has no branch, so what lies above the diagonal is finite but means nothing.
+  template <class W>
+  TIGON_INLINE Sums between(int down, int across) const {
+    const Sums earlier = W::by_column(log_kept, across);
+    Sums block = W::by_column(beta, across);
+    TIGON_UNROLL
+    for (int e = 0; e < 8; ++e)
+      block[e] *= exponential(smaller(log_kept[down * kSide + W::row(e)] - earlier[e], 0.0F));
+    return block;
+  }
 };
 
 struct Record {
@@ -34,6 +43,8 @@ struct MakeRecords {
   using W = Warp<Simt>;
   static constexpr int kThreads = kChunkBlocks * kLanes;
   static constexpr int kResident = 4;
+  static constexpr int kHalf = kLanes;
+  static_assert(2 * kHalf == kChunkRows);
 
   // Row j is column j of the matrix to invert. The padding spreads a warp's writes over the banks.
   using Columns = float[kChunkRows][kChunkRows + 4];
@@ -42,7 +53,10 @@ struct MakeRecords {
       HeadTile q;
       Columns columns;
     };
-    HeadTile k;
+    union {
+      HeadTile k;
+      Columns inverse;  // of N, in fp32
+    };
     Record record;
   };
 
@@ -68,8 +82,9 @@ struct MakeRecords {
     const int role = (W::number() + block / inputs.shape.heads) % kChunkBlocks;
     weigh_pairs(shared, role);
     Simt::sync();
-    if (role == 0) invert<0>(shared);
-    if (role == 1) invert<kLanes>(shared);
+    if (role < 2) invert_half(shared, role * kHalf);
+    Simt::sync();
+    join_halves(shared, role);
     Simt::sync();
     Move::send(shared.record, records[block]);
   }
@@ -120,13 +135,9 @@ struct MakeRecords {
     TIGON_UNROLL
     for (int j = 0; j < kChunkBlocks; ++j) {
       if (j > strip) continue;
-      Sums weights;
+      Sums weights = shared.record.scales.template between<W>(strip, j);
       TIGON_UNROLL
-      for (int e = 0; e < 8; ++e) {
-        const int row = strip * kSide + W::row(e);
-        const int col = j * kSide + W::col(e);
-        weights[e] = col <= row ? shared.record.scales.between(row, col) : 0.0F;
-      }
+      for (int e = 0; e < 8; ++e) weights[e] = j < strip || W::col(e) <= W::row(e) ? weights[e] : 0.0F;
       TIGON_UNROLL
       for (int e = 0; e < 8; ++e)
         shared.columns[j * kSide + W::col(e)][strip * kSide + W::row(e)] = overlaps[j][e] * weights[e];
@@ -134,32 +145,61 @@ struct MakeRecords {
     }
   }
 
-  // Each lane finds one of N's columns from kFirst on by substitution, which is stable where a series in the
-  // matrix's powers is not. Those columns are zero above row kFirst.
-  template <int kFirst>
-  static TIGON_INLINE void invert(Shared& shared) {
-    const int own = kFirst + W::lane();
-    float x[kChunkRows];
+  // Calls body(i, values[i]) for i below kCount, with loads of 16 bytes.
+  template <int kCount, class Body>
+  static TIGON_INLINE void each_of(const float* values, const Body& body) {
     TIGON_UNROLL
-    for (int i = kFirst; i < kChunkRows; ++i) x[i] = i == own ? 1.0F : 0.0F;
-    TIGON_UNROLL
-    for (int j = kFirst; j < kChunkRows; ++j) {
+    for (int first = 0; first < kCount; first += 4) {
+      const auto four = *reinterpret_cast<const Pack<float, 4>*>(values + first);
       TIGON_UNROLL
-      for (int first = kFirst; first < kChunkRows; first += 4) {
-        if (first + 3 <= j) continue;
-        const auto four = *reinterpret_cast<const Pack<float, 4>*>(&shared.columns[j][first]);
-        TIGON_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          if (first + i > j) x[first + i] -= four.values[i] * x[j];
-        }
-      }
+      for (int i = 0; i < 4; ++i) body(first + i, four.values[i]);
+    }
+  }
+
+  static TIGON_INLINE void set_inverse(Record& record, int row, int col, float value) {
+    record.blocks.values[row % kSide][Record::of_inverse(row / kSide, 0) * kSide + col] =
+        narrow<BFloat16>(value);
+  }
+
+  // Each lane finds a column of one of N's two halves on the diagonal by substitution, which is stable where
+  // a series in the matrix's powers is not.
+  static TIGON_INLINE void invert_half(Shared& shared, int first) {
+    float x[kHalf];
+    TIGON_UNROLL
+    for (int i = 0; i < kHalf; ++i) x[i] = i == W::lane() ? 1.0F : 0.0F;
+    TIGON_UNROLL
+    for (int j = 0; j < kHalf; ++j) {
+      each_of<kHalf>(&shared.columns[first + j][first], [&](int i, float factor) {
+        if (i > j) x[i] -= factor * x[j];
+      });
     }
     TIGON_UNROLL
-    for (int i = kFirst; i < kChunkRows; ++i) {
-      if (own / kSide > i / kSide) continue;
-      shared.record.blocks.values[i % kSide][Record::of_inverse(i / kSide, 0) * kSide + own] =
-          narrow<BFloat16>(x[i]);
+    for (int i = 0; i < kHalf; ++i) {
+      shared.inverse[first + W::lane()][first + i] = x[i];
+      if (W::lane() / kSide <= i / kSide) set_inverse(shared.record, first + i, first + W::lane(), x[i]);
     }
+  }
+
+  // The half below them is -N22 A21 N11, where A is the matrix to invert. A warp has 8 rows, and a lane a
+  // column.
+  static TIGON_INLINE void join_halves(Shared& shared, int role) {
+    constexpr int kRows = kHalf / kChunkBlocks;
+    const int first = kHalf + role * kRows;
+    float* column = shared.inverse[W::lane()];
+    float through[kRows] = {};
+    each_of<kHalf>(column, [&](int j, float factor) {
+      each_of<kRows>(&shared.columns[j][first], [&](int i, float value) { through[i] += value * factor; });
+    });
+    TIGON_UNROLL
+    for (int i = 0; i < kRows; ++i) column[first + i] = through[i];
+    Simt::sync();
+    float joined[kRows] = {};
+    each_of<kHalf>(column + kHalf, [&](int j, float factor) {
+      each_of<kRows>(&shared.inverse[kHalf + j][first],
+                     [&](int i, float value) { joined[i] -= value * factor; });
+    });
+    TIGON_UNROLL
+    for (int i = 0; i < kRows; ++i) set_inverse(shared.record, first + i, W::lane(), joined[i]);
   }
 };
 

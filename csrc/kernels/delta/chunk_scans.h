@@ -10,6 +10,7 @@ namespace tigon::delta {
 enum class Pass {
   outputs,    // V -> O, and the last states
   replay,     // V -> W, and the states at the seams
+  both,       // those two at once
   gradients,  // from the end: O's gradient -> V's, and the states' gradients at the seams
 };
 
@@ -17,9 +18,21 @@ TIGON_INLINE int64_t state_row(const DeltaShape& shape, int after_seam, int col)
   return seam_before(after_seam) * shape.value_width() + col;
 }
 
+// Warps go to the four schedulers in turn. Of six, this makes the first two those that have one to
+// themselves.
+template <class Simt>
+struct Reseated : Simt {
+  static TIGON_INLINE unsigned thread() {
+    const unsigned given = Simt::thread();
+    return given < 4 * kLanes ? given ^ (2 * kLanes) : given;
+  }
+};
+
 // A block takes one slice of one head through one span of whole samples.
-template <class Simt, Pass kPass>
+template <class Given, Pass kPass>
 struct Scan {
+  // The backward pass has the most to move, and measures faster with its movers on all four schedulers.
+  using Simt = std::conditional_t<kPass == Pass::gradients, Given, Reseated<Given>>;
   using W = Warp<Simt>;
   static constexpr int kCarriers = kSliceCols / kSide * kLanes;
   static constexpr int kMovers = 128;
@@ -27,6 +40,8 @@ struct Scan {
   static constexpr int kResident = 1;
   static constexpr int kStages = 3;
   static constexpr bool kBackward = kPass == Pass::gradients;
+  static constexpr bool kReads = kPass == Pass::outputs || kPass == Pass::both;
+  static constexpr bool kNotes = kPass != Pass::outputs;
   using Move = Movers<Simt, kMovers, kCarriers>;
   using State = Sums[kSizeBlocks];
 
@@ -37,7 +52,8 @@ struct Scan {
     Record record;
   };
   struct Results {
-    SliceTile target;
+    SliceTile o;
+    SliceTile noted;
     StateTile state;  // as it was before the chunk's turn
   };
   struct Shared {
@@ -49,7 +65,8 @@ struct Scan {
   const Record* records;
   int spans;
   Matrix source;  // [T, H V]
-  Matrix target;  // [T, H V]
+  Matrix o;       // [T, H V]
+  Matrix noted;   // [T, H V]: W, or V's gradient
   Matrix seams;
   float* finals = nullptr;
 
@@ -105,14 +122,15 @@ struct Scan {
   }
 
   TIGON_INLINE void send(const Results& results, const Chunk& chunk, int col) const {
-    Move::send(results.target, target, chunk.first, col, chunk.rows());
-    if (kPass == Pass::outputs || (kBackward ? chunk.closes() : chunk.opens())) return;
+    if (kReads) Move::send(results.o, o, chunk.first, col, chunk.rows());
+    if (kNotes) Move::send(results.noted, noted, chunk.first, col, chunk.rows());
+    if (!kNotes || (kBackward ? chunk.closes() : chunk.opens())) return;
     const int after_seam = chunk.first + (kBackward ? kChunkRows : 0);
     Move::send(results.state, seams, state_row(inputs.shape, after_seam, col), 0, kSliceCols);
   }
 
   TIGON_INLINE void finish_sample(State& state, int64_t sample, int col) const {
-    if (kPass == Pass::outputs && finals != nullptr) {
+    if (kReads && finals != nullptr) {
       float* corner = finals + (sample * inputs.shape.heads + col / kSize) * kSize * kSize + col % kSize;
       TIGON_UNROLL
       for (int d = 0; d < kSizeBlocks; ++d) {
@@ -135,16 +153,16 @@ struct Scan {
       TIGON_UNROLL
       for (int i = 0; i < kChunkBlocks; ++i) {
         W::add_product(recalled[i], block, W::right_transposed(stage.k, i, d));
-        if (kPass == Pass::outputs) W::add_product(read[i], block, W::right_transposed(stage.q, i, d));
+        if (kReads) W::add_product(read[i], block, W::right_transposed(stage.q, i, d));
       }
-      if (kPass != Pass::outputs) W::store(block, results.state, W::number(), d);
+      if (kNotes) W::store(block, results.state, W::number(), d);
       TIGON_UNROLL
       for (int e = 0; e < 8; ++e) state[d][e] *= kept;
     }
     if constexpr (kBackward) {
-      unwind(state, recalled, stage, results.target);
+      unwind(state, recalled, stage, results.noted);
     } else {
-      write(state, recalled, read, stage, results.target);
+      write(state, recalled, read, stage, results);
     }
   }
 
@@ -155,7 +173,7 @@ struct Scan {
   }
 
   static TIGON_INLINE void write(State& state, const Sums (&recalled)[kChunkBlocks],
-                                 Sums (&read)[kChunkBlocks], const Stage& stage, SliceTile& target) {
+                                 Sums (&read)[kChunkBlocks], const Stage& stage, Results& results) {
     const Record& record = stage.record;
     Sums errors[kChunkBlocks] = {};
     TIGON_UNROLL
@@ -174,14 +192,16 @@ struct Scan {
     for (int j = 0; j < kChunkBlocks; ++j) {
       const Left error = narrowed(errors[j]);
       TIGON_UNROLL
-      for (int i = j; kPass == Pass::outputs && i < kChunkBlocks; ++i)
+      for (int i = j; kReads && i < kChunkBlocks; ++i)
         W::add_product(read[i], error, W::right_transposed(record.blocks, 0, Record::of_scores(i, j)));
       add_rows(state, narrowed(times(errors[j], W::by_column(record.scales.written, j))), stage.k, j);
     }
     // Stores come last, since no load may be moved ahead of one.
     TIGON_UNROLL
-    for (int j = 0; j < kChunkBlocks; ++j)
-      W::store_transposed(narrowed(kPass == Pass::outputs ? read[j] : errors[j]), target, j, W::number());
+    for (int j = 0; j < kChunkBlocks; ++j) {
+      if (kReads) W::store_transposed(narrowed(read[j]), results.o, j, W::number());
+      if (kNotes) W::store_transposed(narrowed(errors[j]), results.noted, j, W::number());
+    }
   }
 
   // With D for a gradient: DW = P'DO + written K DS, DV = N'DW, and DS gains Q'(kept DO) - K'(kept DV).

@@ -17,23 +17,28 @@ namespace tigon {
 constexpr int kHopperDeltaSize = 128;
 constexpr int64_t kDeltaRecordBytes = 11520;  // P, N and the scales of one head and chunk
 
+// What the backward pass needs of the forward one.
+struct DeltaNotes {
+  void* records;  // slots H kDeltaRecordBytes
+  Matrix errors;  // [T, H V]: W
+  Matrix states;  // [T / kChunkRows H V, K]: S' at the seams
+};
+
 struct HopperDeltaRule {
   DeltaInputs inputs;
-  Matrix o;       // [T, H V] out
-  float* states;  // [samples, H, K, V] out, optional: each sample's last. An empty sample's is left alone.
-  void* records;  // slots H kDeltaRecordBytes of scratch
+  Matrix o;          // [T, H V] out, optional
+  float* states;     // [samples, H, K, V] out, optional: each sample's last. An empty sample's is left alone.
+  DeltaNotes notes;  // out. Without a backward pass, all but the records are optional.
 };
 void run(const HopperDeltaRule& op, const Gpu& gpu);
 
 struct HopperDeltaRuleBackward {
   DeltaInputs inputs;
+  DeltaNotes notes;
   Matrix grad_o;       // [T, H V]
   Matrix grad_mixed;   // [T, C] out
   Matrix grad_gates;   // [T, 2H] fp32 out: of [log(beta) | g]
-  Matrix errors;       // [T, H V] scratch: W
-  Matrix states;       // [T / kChunkRows H V, K] scratch: S' at the seams
-  Matrix grad_states;  // likewise
-  void* records;       // as forward
+  Matrix grad_states;  // scratch, shaped as the notes' states
 };
 void run(const HopperDeltaRuleBackward& op, const Gpu& gpu);
 

@@ -5,23 +5,37 @@
 
 namespace tigon {
 
-template <class A>
-struct GatherPack {
+// A read waits for its index, so a thread takes a pack from each of a row's kParts to keep more in flight.
+template <class A, int kParts>
+struct GatherPacks {
   GatherRows op;
 
   TIGON_INLINE void operator()(int64_t row, int64_t col) const {
-    Floats<A::width> sum{};
-    if (op.base.present()) sum = A::load(op.base, row, col);
+    const int64_t apart = op.out.cols / kParts;
+    Floats<A::width> sums[kParts]{};
+    if (op.base.present()) {
+      TIGON_UNROLL
+      for (int part = 0; part < kParts; ++part) sums[part] = A::load(op.base, row, col + part * apart);
+    }
     for (int64_t tap = row * op.taps; tap < (row + 1) * op.taps; ++tap) {
       const int32_t index = op.index[tap];
       if (index < 0) continue;
       const bool inside = index < op.source.rows;
       const float weight = op.weights != nullptr ? op.weights[tap] : 1.0F;
-      const auto source = inside ? A::load(op.source, index, col) : Floats<A::width>{};
+      Floats<A::width> sources[kParts]{};
+      if (inside) {
+        TIGON_UNROLL
+        for (int part = 0; part < kParts; ++part)
+          sources[part] = A::load(op.source, index, col + part * apart);
+      }
       TIGON_UNROLL
-      for (int i = 0; i < A::width; ++i) sum[i] += (inside ? weight : NAN) * source[i];
+      for (int part = 0; part < kParts; ++part) {
+        TIGON_UNROLL
+        for (int i = 0; i < A::width; ++i) sums[part][i] += (inside ? weight : NAN) * sources[part][i];
+      }
     }
-    A::store(op.out, row, col, sum);
+    TIGON_UNROLL
+    for (int part = 0; part < kParts; ++part) A::store(op.out, row, col + part * apart, sums[part]);
   }
 };
 
@@ -47,7 +61,11 @@ struct ScatterPack {
 template <class Backend>
 void run_loops(const GatherRows& op, const Backend& backend) {
   with_access({op.source, op.base, op.out}, [&]<class A>(A) {
-    for_each_pack<A::width>(backend, op.out.rows, op.out.cols, GatherPack<A>{op});
+    constexpr int kParts = std::is_same_v<A, TunedAccess> ? 2 : 1;
+    constexpr int64_t kCacheLine = 64;  // in elements
+    if (op.out.cols % (kParts * kCacheLine) == 0)
+      return for_each_pack<A::width>(backend, op.out.rows, op.out.cols / kParts, GatherPacks<A, kParts>{op});
+    for_each_pack<A::width>(backend, op.out.rows, op.out.cols, GatherPacks<A, 1>{op});
   });
 }
 

@@ -64,7 +64,18 @@ void run(const GroupedOuterProduct& op, const Gpu& gpu) {
   const bool picks = op.a_rows != nullptr || op.b_rows != nullptr;
   require(!picks || (suits_hopper(op, gpu) && !op.seed.present() && op.scale == nullptr),
           "product: only Hopper picks rows, and then takes no seed or scale");
-  suits_hopper(op, gpu) ? run_sm90(op, gpu) : run(problem, gpu);
+  suits_hopper(op, gpu) ? run_sm90(SummedOuterProducts{{&op, 1}}, gpu) : run(problem, gpu);
+}
+
+void run(const SummedOuterProducts& op, const Gpu& gpu) {
+  require(!op.terms.empty() && op.terms.size() <= kMaxOuterTerms, "product: a sum takes 1 to ",
+          kMaxOuterTerms, " terms");
+  const bool picks_a = op.terms.front().a_rows != nullptr;
+  for (const GroupedOuterProduct& term : op.terms) {
+    require(suits_hopper(term, gpu) && (picks_a ? term.a_rows : term.b_rows) != nullptr,
+            "product: only Hopper sums terms, and they must pick rows of the same operand");
+  }
+  run_sm90(op, gpu);
 }
 
 bool fills_hopper(const GroupedOuterProduct& op, const Gpu& gpu) {

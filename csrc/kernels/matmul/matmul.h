@@ -6,6 +6,8 @@
 // What is marked Hopper needs `suits_hopper` to hold.
 #pragma once
 
+#include <span>
+
 #include "core/backend.h"
 #include "core/matrix.h"
 
@@ -50,6 +52,14 @@ struct GroupedOuterProduct {
   Matrix out;  // [G * M, N] in the operands' dtype or fp32
 };
 void run(const GroupedOuterProduct& op, const Gpu& gpu);
+
+// Hopper: the sum of several that pick rows of the same operand, so that `out` is read and written once. It
+// takes `out` and `accumulate` from the first, and the order of the groups from the last.
+constexpr size_t kMaxOuterTerms = 3;
+struct SummedOuterProducts {
+  std::span<const GroupedOuterProduct> terms;
+};
+void run(const SummedOuterProducts& op, const Gpu& gpu);
 
 bool suits_hopper(const GroupedProduct& op, const Gpu& gpu);
 // Whether a single group runs on the Hopper kernel with enough tiles to keep the GPU busy.

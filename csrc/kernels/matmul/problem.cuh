@@ -28,7 +28,7 @@ struct Problem {
 };
 
 void run_sm90(const GroupedProduct& op, const Gpu& gpu);
-void run_sm90(const GroupedOuterProduct& op, const Gpu& gpu);
+void run_sm90(const SummedOuterProducts& op, const Gpu& gpu);
 void run_portable(const Problem& problem, const Gpu& gpu);
 void run_plain(const Problem& problem, const Gpu& gpu);
 int64_t sm90_tiles(const GroupedOuterProduct& op);

@@ -1,5 +1,7 @@
 // Weights' gradients on Hopper. A pair of blocks shares b where it can, since that is the wider operand. Rows
 // that are gathered cannot be shared, so if they are b's, the product is made transposed.
+#include <vector>
+
 #include "kernels/matmul/problem.cuh"
 #include "kernels/matmul/sm90_gather.cuh"
 #include "kernels/matmul/sm90_gradient_stores.cuh"
@@ -9,11 +11,25 @@ namespace {
 
 using namespace sm90;
 
+struct Term {
+  CUtensorMap b;
+  Matrix a;
+  const int32_t* a_rows;
+  const int32_t* offsets;
+
+  __device__ void bound(Tile& tile) const {
+    tile.k = offsets != nullptr ? __ldg(offsets + tile.group) : 0;
+    tile.k_end = offsets != nullptr ? __ldg(offsets + tile.group + 1) : static_cast<int>(a.rows);
+  }
+};
+
+// Only the kernels that gather take more than one term.
 struct Arguments {
   CUtensorMap a;
-  CUtensorMap b;
+  Term terms[kMaxOuterTerms];
   Results results;
-  GroupedOuterProduct op;
+  GroupedOuterProduct op;  // the first term
+  int term_count;
   bool shares_b;
   int pairs_across;
   int pairs_per_group;
@@ -26,7 +42,6 @@ struct Arguments {
     const int index = (round * gridDim.x + blockIdx.x) / kPairBlocks;
     const int rank = index / pairs_per_group;
     if (rank >= op.groups.count) return false;
-    const int32_t* offsets = op.groups.offsets;
     const int group = op.groups.by_size != nullptr ? __ldg(op.groups.by_size + rank) : rank;
     const auto own = [](int pair, bool is_split) {
       return is_split ? pair * kPairBlocks + static_cast<int>(blockIdx.x) % kPairBlocks : pair;
@@ -34,9 +49,8 @@ struct Arguments {
     tile = {.group = group,
             .m = own(index % pairs_per_group / pairs_across, shares_b) * kTileM,
             .m_end = height(),
-            .n = own(index % pairs_across, !shares_b) * kTileN,
-            .k = offsets != nullptr ? __ldg(offsets + group) : 0,
-            .k_end = offsets != nullptr ? __ldg(offsets + group + 1) : static_cast<int>(op.a.rows)};
+            .n = own(index % pairs_across, !shares_b) * kTileN};
+    terms[0].bound(tile);
     return true;
   }
 };
@@ -52,12 +66,12 @@ __device__ __forceinline__ void load(const CUtensorMap& map, char (&boxes)[kBoxe
 }
 
 template <bool kGathers>
-__device__ __forceinline__ void send(const Arguments& arguments, Producer<kGathers>& producer,
-                                     const Tile& tile) {
+__device__ __forceinline__ void send(const Arguments& arguments, const Term& term,
+                                     Producer<kGathers>& producer, const Tile& tile) {
   const int a_boxes = boxes_within(arguments.height() - tile.m, kTileM);
   const int b_boxes = boxes_within(arguments.width() - tile.n, kTileN);
   if constexpr (kGathers) {
-    const auto fetch = [&](int k) { return PickedRows::fetch(arguments.op.a_rows, k, kBox, tile.k_end); };
+    const auto fetch = [&](int k) { return PickedRows::fetch(term.a_rows, k, kBox, tile.k_end); };
     // The indices come two stages ahead of the rows.
     for (int k = tile.k, next = fetch(k); k < tile.k_end;) {
       const int fetched = next;
@@ -68,11 +82,11 @@ __device__ __forceinline__ void send(const Arguments& arguments, Producer<kGathe
         producer.send(
             b_boxes * kBoxBytes,
             [&](Stage& stage, TransferBarrier& barrier) {
-              load(arguments.b, stage.b, b_boxes, barrier, tile.n, k, true);
+              load(term.b, stage.b, b_boxes, barrier, tile.n, k, true);
             },
             [&](Stage& stage) {
-              rows.load(stage.a[0], arguments.op.a, tile.m);
-              rows.load(stage.a[1], arguments.op.a, tile.m + kBox);
+              rows.load(stage.a[0], term.a, tile.m);
+              rows.load(stage.a[1], term.a, tile.m + kBox);
             });
       }
     }
@@ -80,7 +94,7 @@ __device__ __forceinline__ void send(const Arguments& arguments, Producer<kGathe
     for (int k = tile.k; k < tile.k_end; k += kBox) {
       producer.send((a_boxes + b_boxes) * kBoxBytes, [&](Stage& stage, TransferBarrier& barrier) {
         load(arguments.a, stage.a, a_boxes, barrier, tile.m, k, !arguments.shares_b);
-        load(arguments.b, stage.b, b_boxes, barrier, tile.n, k, arguments.shares_b);
+        load(term.b, stage.b, b_boxes, barrier, tile.n, k, arguments.shares_b);
       });
     }
   }
@@ -112,21 +126,34 @@ __device__ void prefetch_seed(const Arguments& arguments, const Tile& tile, int 
                "r"(smaller(kTileN, arguments.width() - tile.n) * 4));
 }
 
-template <bool kSeeds, class Epilogue>
+// Rows past a group's end belong to the next group, so the steps must stop short of them.
+__device__ int steps_of(const Tile& tile) { return (tile.k_end - tile.k + kStep - 1) / kStep; }
+
+template <bool kGathers, class Epilogue>
 __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& consumer, Epilogue epilogue) {
+  constexpr bool kSeeds = !kGathers;
   const GroupedOuterProduct& op = arguments.op;
+  const int terms = kGathers ? arguments.term_count : 1;
   const bool has_seed = kSeeds && op.seed.present();
   Tile next;
   bool more = arguments.find(0, next);
   for (int round = 1; more; ++round) {
-    const Tile tile = next;
+    Tile tile = next;
     more = arguments.find(round, next);
-    // Rows past a group's end belong to the next group, so the steps must stop short of them.
-    const int steps = (tile.k_end - tile.k + kStep - 1) / kStep;
+    // Calls body(term, steps), and looks up the next term's rows meanwhile.
+    const auto for_each_term = [&](const auto& body) TIGON_INLINE_LAMBDA {
+#pragma unroll 1
+      for (int term = 0; term < terms; ++term) {
+        const int steps = steps_of(tile);
+        if (term + 1 < terms) arguments.terms[term + 1].bound(tile);
+        body(term, steps);
+      }
+    };
     const int row = tile.m + consumer.first_row();
     const bool is_outside = row / kBox * kBox >= tile.m_end || tile.n >= arguments.width();
-    if (__all_sync(kAllLanes, is_outside || (steps == 0 && op.accumulate && !has_seed))) {
-      consumer.skip((steps + kStageSteps - 1) / kStageSteps);
+    const bool adds_nothing = terms == 1 && steps_of(tile) == 0 && op.accumulate && !has_seed;
+    if (__all_sync(kAllLanes, is_outside || adds_nothing)) {
+      for_each_term([&](int, int steps) { consumer.skip((steps + kStageSteps - 1) / kStageSteps); });
       continue;
     }
     float sums[kSums];
@@ -134,7 +161,9 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& co
       load_seed(arguments, tile, row, sums);
       if (more) prefetch_seed(arguments, next, next.m + consumer.first_row());
     }
-    consumer.multiply<false, false, false>(steps, has_seed, sums, epilogue);
+    for_each_term([&](int term, int steps) TIGON_INLINE_LAMBDA {
+      consumer.multiply<false, false, false>(steps, has_seed || term > 0, sums, epilogue);
+    });
     if (kSeeds && op.scale != nullptr) {
       const float scale = *op.scale;
 #pragma unroll
@@ -151,9 +180,15 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   run_pipeline<kGathers>(
       [&](Producer<kGathers> producer) {
         Tile tile;
-        for (int round = 0; arguments.find(round, tile); ++round) send(arguments, producer, tile);
+        for (int round = 0; arguments.find(round, tile); ++round) {
+#pragma unroll 1
+          for (int term = 0; term < (kGathers ? arguments.term_count : 1); ++term) {
+            if (term > 0) arguments.terms[term].bound(tile);
+            send(arguments, arguments.terms[term], producer, tile);
+          }
+        }
       },
-      [&](Consumer consumer) { consume<!kGathers>(arguments, consumer, Epilogue{arguments.results}); });
+      [&](Consumer consumer) { consume<kGathers>(arguments, consumer, Epilogue{arguments.results}); });
 }
 
 struct Pairing {
@@ -172,21 +207,26 @@ Pairing pairing_for(const GroupedOuterProduct& op) {
 }
 
 template <bool kGathers, class Narrow, class Wide>
-void launch_with(const GroupedOuterProduct& op, uint32_t out_box_rows, const Gpu& gpu) {
+void launch_with(std::span<const GroupedOuterProduct> terms, uint32_t out_box_rows, const Gpu& gpu) {
+  const GroupedOuterProduct& op = terms.front();
   const Pairing pairing = pairing_for(op);
+  Arguments arguments{.a = tensor_map(op.a, 1, kBox),
+                      .results = {.out = tensor_map(op.out, op.groups.count, out_box_rows),
+                                  .width = static_cast<int>(op.b.cols),
+                                  .accumulates = op.accumulate},
+                      .op = op,
+                      .term_count = static_cast<int>(terms.size()),
+                      .shares_b = pairing.shares_b,
+                      .pairs_across = static_cast<int>(pairing.across),
+                      .pairs_per_group = static_cast<int>(pairing.count)};
+  arguments.op.groups.by_size = terms.back().groups.by_size;
+  std::ranges::transform(terms, arguments.terms, [](const GroupedOuterProduct& term) {
+    return Term{tensor_map(term.b, 1, kBox), term.a, term.a_rows, term.groups.offsets};
+  });
   launch(
       gpu,
       op.out.dtype == DType::f32 ? sm90_outer_product<kGathers, Wide> : sm90_outer_product<kGathers, Narrow>,
-      pipeline_grid(gpu),
-      Arguments{.a = tensor_map(op.a, 1, kBox),
-                .b = tensor_map(op.b, 1, kBox),
-                .results = {.out = tensor_map(op.out, op.groups.count, out_box_rows),
-                            .width = static_cast<int>(op.b.cols),
-                            .accumulates = op.accumulate},
-                .op = op,
-                .shares_b = pairing.shares_b,
-                .pairs_across = static_cast<int>(pairing.across),
-                .pairs_per_group = static_cast<int>(pairing.count)});
+      pipeline_grid(gpu), arguments);
 }
 
 }  // namespace
@@ -195,12 +235,16 @@ int64_t sm90_tiles(const GroupedOuterProduct& op) {
   return ceil_div(op.a.cols, kTileM) * ceil_div(op.b.cols, kTileN);
 }
 
-void run_sm90(const GroupedOuterProduct& op, const Gpu& gpu) {
-  if (op.a_rows != nullptr) return launch_with<true, Store, StoreWide>(op, kWarpRows, gpu);
-  if (op.b_rows == nullptr) return launch_with<false, Store, StoreWide>(op, kWarpRows, gpu);
-  GroupedOuterProduct swapped = op;
-  std::swap(swapped.a, swapped.b);
-  std::swap(swapped.a_rows, swapped.b_rows);
+void run_sm90(const SummedOuterProducts& op, const Gpu& gpu) {
+  if (op.terms.front().a_rows != nullptr)
+    return launch_with<true, Store, StoreWide>(op.terms, kWarpRows, gpu);
+  if (op.terms.front().b_rows == nullptr)
+    return launch_with<false, Store, StoreWide>(op.terms, kWarpRows, gpu);
+  std::vector swapped(op.terms.begin(), op.terms.end());
+  for (GroupedOuterProduct& term : swapped) {
+    std::swap(term.a, term.b);
+    std::swap(term.a_rows, term.b_rows);
+  }
   launch_with<true, StoreTransposed, StoreWideTransposed>(swapped, kBox, gpu);
 }
 

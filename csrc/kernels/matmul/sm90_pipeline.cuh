@@ -115,6 +115,7 @@ class Consumer {
     } else {
       finish(epilogue);
     }
+    holds_ = false;
     if (stages > 0) {
       pin(sums);
 #pragma unroll 1

@@ -18,7 +18,7 @@ void backward_row(const NormBackward& op, int64_t row, float* partial) {
   double along = 0;
   double total = 0;
   for (int64_t col = 0; col < width; ++col) {
-    const float grad = element(op.grad_y, row, col) * element(op.weight, 0, col);
+    const float grad = element(op.grad_y, row, col) * (op.offset + element(op.weight, 0, col));
     along += grad * (element(op.sum, row, col) - mean) * rstd;
     total += grad;
   }
@@ -27,7 +27,7 @@ void backward_row(const NormBackward& op, int64_t row, float* partial) {
   for (int64_t col = 0; col < width; ++col) {
     const float unit = (element(op.sum, row, col) - mean) * rstd;
     const float grad_y = element(op.grad_y, row, col);
-    const float weight = element(op.weight, 0, col);
+    const float weight = op.offset + element(op.weight, 0, col);
     const float grad_x = rstd * (grad_y * weight - unit * mean_along - mean_grad);
     set_element(op.grad_x, row, col, grad_x + element_or_zero(op.grad_sum, row, col));
     if (op.y.present()) set_element(op.y, row, col, unit * weight + element_or_zero(op.bias, 0, col));
@@ -58,7 +58,8 @@ void run(const NormForward& op, const Cpu& cpu) {
     op.moments[row] = {mean, rstd};
     for (int64_t col = 0; col < width; ++col) {
       const float unit = (element(sum, row, col) - mean) * rstd;
-      set_element(op.y, row, col, unit * element(op.weight, 0, col) + element_or_zero(op.bias, 0, col));
+      set_element(op.y, row, col,
+                  unit * (op.offset + element(op.weight, 0, col)) + element_or_zero(op.bias, 0, col));
     }
   });
 }

@@ -45,14 +45,14 @@ struct Row {
   }
 };
 
-template <class R>
-__device__ void store_affine(R unit, const Matrix& weight, const Matrix& bias, const Matrix& y, int64_t row) {
-  R scale = R::load(weight, 0);
+template <class R, class Op>
+__device__ void store_affine(R unit, const Op& op, int64_t row) {
+  R scale = R::load(op.weight, 0);
   R shift{};
-  if (bias.present()) shift = R::load(bias, 0);
+  if (op.bias.present()) shift = R::load(op.bias, 0);
 #pragma unroll
-  for (int i = 0; i < R::size; ++i) unit[i] = unit[i] * scale[i] + shift[i];
-  unit.store(y, row);
+  for (int i = 0; i < R::size; ++i) unit[i] = unit[i] * (op.offset + scale[i]) + shift[i];
+  unit.store(op.y, row);
 }
 
 template <class A, int kPacks, bool kAdds>
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward(NormForward op) {
   if (threadIdx.x == 0) op.moments[row] = {mean, rstd};
 #pragma unroll
   for (int i = 0; i < R::size; ++i) x[i] *= rstd;
-  store_affine(x, op.weight, op.bias, op.y, row);
+  store_affine(x, op, row);
 }
 
 // The backward pass's three inputs. In the tuned case each thread copies its own packs to shared memory two
@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(NormBackward op) {
         unit[i] = (kCentered ? unit[i] - moments.mean : unit[i]) * moments.rstd;
         grad_weight[i] += grad[i] * unit[i];
         if constexpr (kCentered) grad_bias[i] += grad[i];
-        grad[i] = R::inside(op.sum, i) ? grad[i] * weight[i] : 0.0F;
+        grad[i] = R::inside(op.sum, i) ? grad[i] * (op.offset + weight[i]) : 0.0F;
         along += grad[i] * unit[i];
         total += grad[i];
       }
@@ -218,7 +218,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(NormBackward op) {
 #pragma unroll
     for (int i = 0; i < R::size; ++i) grad_x[i] += moments.rstd * (grad[i] - unit[i] * along - total);
     grad_x.store(op.grad_x, row);
-    if (op.y.present()) store_affine(unit, op.weight, op.bias, op.y, row);
+    if (op.y.present()) store_affine(unit, op, row);
   }
   const int64_t width = op.sum.cols;
   store_partial(grad_weight, op.partials.block(0, 0, gridDim.x, width));

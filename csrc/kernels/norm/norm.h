@@ -2,7 +2,7 @@
 //   sum  = x + delta                     rounded to sum's dtype; x itself without a delta
 //   mean = mean_d(sum) if centered (LayerNorm), else 0
 //   rstd = 1 / sqrt(mean_d((sum - mean)^2) + eps)
-//   y    = (sum - mean) * rstd * weight + bias      in fp32, rounded once
+//   y    = (sum - mean) * rstd * (offset + weight) + bias      in fp32, rounded once
 // Dtypes may differ, as under autocast. On a GPU, D is at most 32,768, or 4,096 unless it is a multiple of 8.
 #pragma once
 
@@ -27,6 +27,7 @@ struct NormForward {
   Matrix sum;           // [T, D] out, with a delta
   Matrix y;             // [T, D] out
   RowMoments* moments;  // [T] out
+  float offset = 0;
 };
 TIGON_KERNEL(NormForward);
 
@@ -43,6 +44,7 @@ struct NormBackward {
   Matrix grad_x;    // [T, D] out
   Matrix y;         // [T, D] out, optional
   Matrix partials;  // [P, D] fp32 out, or [P, 2D] if centered: column sums give [grad_weight | grad_bias]
+  float offset = 0;
 };
 TIGON_KERNEL(NormBackward);
 

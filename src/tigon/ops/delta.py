@@ -28,10 +28,12 @@ def delta_rule(
     key_heads: int,
     key_size: int,
     states: list[Tensor] | None = None,
+    keeps_states: bool = False,
 ) -> Tensor:
     """Takes [q | k | v | z | b | a] as projected, and gives what the output projection takes.
 
     `states` gains the samples' last recurrent states, fp32 [samples, value heads, key size, value size].
+    `keeps_states` lets the tensor-core kernels hold twice the input's bytes more, in place of repeating them.
     """
     if projected.dim() != 2 or len(projected) != boundaries.tokens:
         raise TigonError(
@@ -39,7 +41,10 @@ def delta_rule(
             f"but needs {boundaries.tokens} tokens of q, k, v, z, b, a."
         )
     settings = (boundaries.starts, key_heads, key_size, weights.eps)
-    return cast(Tensor, _DeltaRule.call(projected, settings, states, *weights[:4]))
+    return cast(
+        Tensor,
+        _DeltaRule.call(projected, settings, states, keeps_states and torch.is_grad_enabled(), *weights[:4]),
+    )
 
 
 def delta_step(
@@ -65,18 +70,28 @@ def delta_step(
 class _DeltaRule(Function):
     @staticmethod
     def forward(
-        ctx: Any, projected: Tensor, settings: tuple[Any, ...], states: list[Tensor] | None, *weights: Tensor
+        ctx: Any,
+        projected: Tensor,
+        settings: tuple[Any, ...],
+        states: list[Tensor] | None,
+        keeps: bool,
+        *weights: Tensor,
     ) -> Any:
-        y, before_norm, last_states = kernels.delta_forward(projected, weights, *settings, states is not None)
+        y, before_norm, last_states, kept = kernels.delta_forward(
+            projected, weights, *settings, states is not None, keeps and any(ctx.needs_input_grad)
+        )
         if states is not None:
             states.append(last_states)
-        ctx.save_for_backward(before_norm, projected, *weights)
+        ctx.save_for_backward(before_norm, projected, *weights, *kept)
         ctx.settings, ctx.sinks = settings, Sinks(weights)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        before_norm, projected, *weights = ctx.saved_tensors
+        before_norm, projected, *rest = ctx.saved_tensors
+        weights, kept = rest[:4], rest[4:]
         sinks, modes, returned = ctx.sinks.open()
-        grad = kernels.delta_backward(grad_y, before_norm, projected, weights, *ctx.settings, sinks, modes)
-        return grad, None, None, *returned
+        grad = kernels.delta_backward(
+            grad_y, before_norm, kept, projected, weights, *ctx.settings, sinks, modes
+        )
+        return grad, None, None, None, *returned

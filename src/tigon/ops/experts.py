@@ -1,6 +1,7 @@
 """The mixture of experts, in stages: route, then dispatch, experts and combine."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 from tigon.ops.function import Function, Gradients, Keep
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import Adapter, Segment, flatten
-from tigon.ops.sinks import Sinks, accumulating
+from tigon.ops.sinks import Sinks, accumulating, skipping
 
 GROUP_ALIGNMENT = 16  # csrc/kernels/dispatch/dispatch.h
+_BANKS = 2
 
 
 def slots_for(pairs: int, experts: int) -> int:
@@ -28,7 +30,7 @@ class Choices(NamedTuple):
     experts: Tensor  # int32 [tokens, top_k]
     weights: Tensor
     first: int = 0  # The number that stands for the first expert of those that they are given to.
-    pairs: int | None = None  # The choices that fall on those experts, if the host knows it.
+    pairs: int | None = None  # At most this many choices fall on those experts.
 
 
 class Server(Protocol):
@@ -45,6 +47,9 @@ class Server(Protocol):
         self, memo: Any, x: Tensor, grad_y: Tensor, kept: Iterator[Tensor] | None
     ) -> Sequence[Tensor]:
         """The gradients of x and of the choices' weights."""
+
+    def together(self) -> AbstractContextManager[None]:
+        """The backward passes inside may leave the experts' own gradients to one product at its end."""
 
 
 Mixing = Callable[[Server], Server]  # From one rank's experts to all ranks'.
@@ -111,6 +116,7 @@ class _Bank:
         modes: Sequence[int] = (),
     ) -> None:
         self._parameters, self._lora, self._sinks, self._modes = parameters, lora, sinks, modes
+        self._postponed: list[Tensor] | None = None
 
     def forward(
         self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
@@ -130,11 +136,29 @@ class _Bank:
     def backward(
         self, memo: Any, x: Tensor, grad_y: Tensor, kept: Iterator[Tensor] | None
     ) -> Sequence[Tensor]:
-        modes, self._modes = self._modes, accumulating(self._modes)
-        grad_x, grad_weights = kernels.experts_backward(
-            grad_y, x, kept and next(kept), *memo, self._parameters, self._lora, self._sinks, modes
+        weights, plan = memo
+        postpones = self._postponed is not None
+        sinks = ([], skipping(self._modes)) if postpones else self._take_sinks()
+        grad_x, grad_weights, *left = kernels.experts_backward(
+            grad_y, x, kept and next(kept), *memo, self._parameters, self._lora, *sinks, postpones
         )
+        if self._postponed is not None and (len(x) or not self._postponed):
+            self._postponed += [grad_y, x, *left, weights, *plan]
         return grad_x, grad_weights
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Each pass of its own would read and write the whole of the banks' gradients."""
+        has_adapters = sum(parameter is not None for parameter in self._parameters) > _BANKS
+        self._postponed = [] if self._sinks and not has_adapters else None
+        yield
+        passes, self._postponed = self._postponed, None
+        if passes is not None:
+            kernels.experts_bank_gradients(passes, self._parameters, self._lora, *self._take_sinks())
+
+    def _take_sinks(self) -> tuple[Sequence[Tensor], Sequence[int]]:
+        modes, self._modes = self._modes, accumulating(self._modes)
+        return self._sinks, modes
 
 
 class _Experts(Function):

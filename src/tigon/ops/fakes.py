@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tigon.errors import TigonError
 from tigon.ops import library as library
 from tigon.ops.experts import slots_for
 from tigon.ops.segments import TENSORS_PER_SEGMENT
 
 Parameters = Sequence[Any]
-Results = Tensor | tuple[Tensor, ...] | None
+Results = Tensor | tuple[Tensor | list[Tensor], ...] | None
 
 
 def _fake(*names: str) -> Callable[[Callable[..., Results]], None]:
@@ -184,15 +185,18 @@ def _(
     key_size: int,
     eps: float,
     gives_states: bool,
+    keeps: bool,
 ) -> Results:
+    if keeps:
+        raise TigonError("delta_rule: what keeps_states holds depends on the GPU, so it cannot be traced.")
     heads, size = weights[1].numel(), weights[3].numel()
     shape = (starts.numel() - 1, heads, key_size, size) if gives_states else (0,)
     states = projected.new_empty(shape, dtype=torch.float32)
-    return _rows(projected, heads * size), _rows(projected, heads * size), states
+    return _rows(projected, heads * size), _rows(projected, heads * size), states, []
 
 
 @_fake("delta_backward")
-def _(grad_y: Tensor, o: Tensor, projected: Tensor, *_: object) -> Results:
+def _(grad_y: Tensor, o: Tensor, kept: Parameters, projected: Tensor, *_: object) -> Results:
     return _rows(projected)
 
 
@@ -220,10 +224,13 @@ def _(chosen: Tensor, first_expert: int, experts: int) -> Results:
 
 
 @_fake("address")
-def _(chosen: Tensor, weights: Tensor, first: int, experts: int, peers: int, own: int, waves: int) -> Results:
+def _(
+    chosen: Tensor, weights: Tensor, first: int, experts: int, peers: int, own: int, lead: int, light: int
+) -> Results:
     tokens, top_k = chosen.shape
-    tickets = weights.new_empty(tokens * peers, 2 * top_k)
-    return chosen.new_empty(tokens, peers), tickets, weights.new_empty(tokens, peers * waves * 2)
+    seats = (peers - 1) * lead + slots_for(tokens * torch.sym_min(top_k, peers - 1), 2 * peers)
+    tickets = weights.new_empty(seats, 2 * top_k)
+    return chosen.new_empty(tokens, peers), chosen.new_empty(seats), tickets, weights.new_empty(peers, 2)
 
 
 @_fake("experts_forward")
@@ -241,8 +248,23 @@ def _(
 
 
 @_fake("experts_backward")
-def _(grad_y: Tensor, x: Tensor, pre_activation: Tensor | None, weights: Tensor, *_: object) -> Results:
-    return _rows(x), _rows(weights)
+def _(
+    grad_y: Tensor,
+    x: Tensor,
+    pre_activation: Tensor | None,
+    weights: Tensor,
+    plan: Parameters,
+    parameters: Parameters,
+    *rest: object,
+) -> Results:
+    slots, width, postpones = plan[2].shape[0], parameters[0].shape[1], rest[-1]
+    left = (x.new_empty(slots, size) if postpones else _nothing(x) for size in (width, width // 2))
+    return _rows(x), _rows(weights), *left
+
+
+@_fake("experts_bank_gradients")
+def _(*_: object) -> None:
+    return None
 
 
 @_fake("cross_entropy_forward")

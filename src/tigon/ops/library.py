@@ -2,17 +2,38 @@
 
 import warnings
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tigon.errors import TigonError
+from tigon.errors import TigonError, is_out_of_memory
+from tigon.versions import require_supported
 
+require_supported("torch")
+_FAILURES = ("CUDA", "API call failed")  # from the driver, and from torch's stable interface
 _PATH = Path(__file__).parent.parent / "libtigon.so"
 if not _PATH.exists():
     raise TigonError(f"{_PATH} is missing. In a checkout, run `make setup`; otherwise install Tigon again.")
 torch.ops.load_library(str(_PATH))
+
+
+def _is_complaint(error: Exception) -> bool:
+    if isinstance(error, ValueError):
+        return True
+    is_failure = is_out_of_memory(error) or any(words in str(error) for words in _FAILURES)
+    return type(error) is RuntimeError and not is_failure and _complaints_lose_their_class()
+
+
+@cache
+def _complaints_lose_their_class() -> bool:
+    """Newer releases of torch turn std::invalid_argument into RuntimeError, as they do a failure."""
+    try:
+        torch.ops.tigon.select_targets(torch.ones(1, dtype=torch.int64, device="cpu"), 1)
+    except (ValueError, RuntimeError) as error:
+        return not isinstance(error, ValueError)
+    raise AssertionError("A label outside the vocabulary was accepted.")
 
 
 class _Kernels:
@@ -24,7 +45,9 @@ class _Kernels:
         def call(*arguments: object) -> Any:
             try:
                 return operator(*arguments)
-            except ValueError as error:
+            except (ValueError, RuntimeError) as error:
+                if not _is_complaint(error):
+                    raise
                 raise TigonError(str(error)) from None
 
         setattr(self, name, call)
@@ -39,6 +62,11 @@ if not kernels.has_cuda() and torch.cuda.is_available():
         "Install it again with nvcc 12.8 or later on the PATH.",
         stacklevel=2,
     )
+
+
+def have_layers_run() -> bool:
+    """Whether any model of this process has gone through the kernels."""
+    return any(name.startswith(("attend", "gated_attend")) for name in vars(kernels))
 
 
 def kernel_path(device: torch.device) -> str:

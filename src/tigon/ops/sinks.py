@@ -1,8 +1,10 @@
 """Where parameters' gradients go: nowhere, back to autograd, or straight into a buffer that adds them up."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,10 +29,14 @@ class GradientBuffer:
 
 def side_by_side(parameters: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
     """One storage of zeros, and a place in it for each parameter, so that one product can fill q, k and v."""
-    sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
-    flat = parameters[0].new_zeros(sum(sizes), dtype=dtype)
+    return _lay_out([p.shape for p in parameters], partial(parameters[0].new_zeros, dtype=dtype))
+
+
+def _lay_out(shapes: Sequence[torch.Size], allocate: Callable[[int], Tensor]) -> tuple[Tensor, list[Tensor]]:
+    sizes = [-(-shape.numel() // _ALIGNMENT) * _ALIGNMENT for shape in shapes]
+    flat = allocate(sum(sizes))
     return flat, [
-        place[: p.numel()].view(p.shape) for place, p in zip(flat.split(sizes), parameters, strict=True)
+        place[: shape.numel()].view(shape) for place, shape in zip(flat.split(sizes), shapes, strict=True)
     ]
 
 
@@ -66,18 +72,30 @@ class Sinks:
         """A backward operator's `sinks` and `modes`, and the gradients to return to autograd."""
         tensors: list[Tensor] = []
         modes = [_SKIP] * len(self._wanted)
-        returned: list[Tensor | None] = [None] * len(self._wanted)
-        for index, wanted in enumerate(self._wanted):
+        returned = self._for_autograd()
+        for index, (wanted, fresh) in enumerate(zip(self._wanted, returned, strict=True)):
             if wanted is None:
                 continue
-            buffer, shape, dtype, device = wanted
-            if buffer is None:
-                buffer = GradientBuffer(torch.empty(shape, dtype=dtype, device=device))
-                returned[index] = buffer.tensor
+            buffer: Any = wanted[0] if fresh is None else GradientBuffer(fresh)
             tensors.append(buffer.tensor)
             modes[index] = _ACCUMULATE if buffer.written else _WRITE
             buffer.written = True
         return tensors, modes, returned
+
+    def _for_autograd(self) -> list[Tensor | None]:
+        """Matrices of one width lie side by side here too."""
+        fresh: list[Tensor | None] = [None] * len(self._wanted)
+        alike: dict[tuple[object, torch.dtype, torch.device], dict[int, torch.Size]] = {}
+        for index, wanted in enumerate(self._wanted):
+            if wanted is not None and wanted[0] is None:
+                _, shape, dtype, device = wanted
+                alike.setdefault((shape[1:] or index, dtype, device), {})[index] = shape
+        for (_, dtype, device), members in alike.items():
+            empty, shapes = partial(torch.empty, dtype=dtype, device=device), list(members.values())
+            places = _lay_out(shapes, empty)[1] if len(shapes) > 1 else [empty(shapes[0])]
+            for index, place in zip(members, places, strict=True):
+                fresh[index] = place
+        return fresh
 
 
 def accumulates(mode: int) -> bool:
@@ -87,3 +105,7 @@ def accumulates(mode: int) -> bool:
 def accumulating(modes: Sequence[int]) -> list[int]:
     """For a second pass into the same sinks."""
     return [_SKIP if mode == _SKIP else _ACCUMULATE for mode in modes]
+
+
+def skipping(modes: Sequence[int]) -> list[int]:
+    return [_SKIP] * len(modes)

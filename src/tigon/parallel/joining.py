@@ -1,5 +1,6 @@
 """Joins the job that torchrun, Slurm's srun through it, or Tigon's own launcher has started."""
 
+import faulthandler
 import os
 import socket
 import traceback
@@ -19,6 +20,7 @@ from tigon.parallel.watch import Watch
 @contextmanager
 def joined(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tuple[Team, torch.device]]:
     """A failure inside ends every rank's process, with one message."""
+    faulthandler.enable(2)  # The others can tell which rank has crashed, but not where.
     size, rank = variable("WORLD_SIZE"), variable("RANK")
     if rank >= size:
         raise TigonError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {size}.")

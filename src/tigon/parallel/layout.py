@@ -1,7 +1,7 @@
 """How a job's ranks divide the work, and which divisions a model allows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, product
 
@@ -15,7 +15,7 @@ KEYS = {
     "expert": "expert_parallel_size",
     "shard": "data_shard_size",
 }
-_STATE_SHARE = 0.6  # of a GPU, above which weights and optimizer leave too little for activations
+_VIRTUAL_SIZES = (1, 2, 3, 4, 6, 8, 12)
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,6 @@ class Subject:
     heads: int
     kv_heads: int
     experts: int = 0
-    expert_bytes: int = 0  # Weights, with their gradients and optimizer state.
-    other_bytes: int = 0
     unsplittable: str | None = None  # Why its projections cannot be split, if so.
     unshardable: str | None = None  # Why every rank needs all of it, if so.
     width: int = 0
@@ -88,11 +86,6 @@ class Layout:
             counts[at:at] = [least + (skipped <= i < skipped + extra) for i in range(open_stages)]
         return [range(*ends) for ends in pairwise([0, *accumulate(counts)])]
 
-    def state_bytes(self, subject: Subject) -> float:
-        banks = self.expert * self.bank_shard if self.expert > 1 else self.shard
-        own = subject.expert_bytes / banks + subject.other_bytes / (self.shard * self.tensor)
-        return own / self.pipeline + (self.state_bytes(subject.reference) if subject.reference else 0)
-
     def named(self, *names: str) -> str:
         return " x ".join(f"{KEYS[name]} ({getattr(self, name)})" for name in names)
 
@@ -101,13 +94,17 @@ class Layout:
         return ", ".join(sizes) or "data_shard_size: 1"
 
 
-def choose_layout(asked: Layout, open_sizes: Sequence[str], subject: Subject, memory: int) -> Layout:
-    """Fills in `expert` and `shard` if they are open: the least traffic that leaves room, or else the least
-    memory. Refuses a layout that cannot work, and names the nearest that can.
-    """
-    if workable := [each for each in _filled(asked, open_sizes) if not any(_faults(each, subject))]:
-        enough = max(_STATE_SHARE * memory, min(each.state_bytes(subject) for each in workable))
-        return next(each for each in workable if each.state_bytes(subject) <= enough)
+def workable_layouts(asked: Layout, open_sizes: Collection[str], subject: Subject) -> list[Layout]:
+    """With any value for the open sizes. If there is none, it refuses, and names the nearest that works."""
+    layouts = [asked]
+    for name in (name for name in KEYS if name in open_sizes):
+        layouts = [
+            replace(layout, **{name: size})  # type: ignore[arg-type]
+            for layout in layouts
+            for size in _sizes_for(name, layout, subject)
+        ]
+    if workable := [each for each in layouts if not any(_faults(each, subject))]:
+        return workable
     nearest = _nearest(asked, subject)
     changes = [
         f"{key}: {getattr(nearest, n)}" for n, key in KEYS.items() if getattr(nearest, n) != getattr(asked, n)
@@ -117,24 +114,28 @@ def choose_layout(asked: Layout, open_sizes: Sequence[str], subject: Subject, me
     raise TigonError(f"{next(_faults(asked, subject))}. It would work with {', '.join(changes)}.")
 
 
-def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
+def divisors(number: int) -> list[int]:
+    low = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*low, *(number // each for each in low)})
 
 
-def _filled(asked: Layout, open_sizes: Sequence[str]) -> list[Layout]:
-    """The cheapest first. Moving tokens costs less than gathering experts, most of all within a node."""
-    stage = max(1, asked.ranks // asked.pipeline)
-    holders = max(1, stage // asked.tensor)
-    shards = sorted({1, math.gcd(holders, max(1, asked.node // asked.tensor)), holders})
-    experts = sorted(
-        _divisors(stage), key=lambda size: (size > asked.node, size if size > asked.node else -size)
-    )
-    layouts = [
-        replace(asked, expert=expert, shard=shard)
-        for expert in (experts if "expert" in open_sizes else [asked.expert])
-        for shard in (shards if "shard" in open_sizes else [asked.shard])
-    ]
-    return sorted(layouts, key=lambda each: (each.expert > 1 or each.shard > 1, each.bank_shard > 1))
+def _sizes_for(name: str, layout: Layout, subject: Subject) -> Sequence[int]:
+    """Those worth trying. Weights are sharded over a node or over all that hold them."""
+    stage = max(1, layout.ranks // layout.pipeline)
+    holders = max(1, stage // layout.tensor)
+    if name == "pipeline":
+        return [size for size in divisors(layout.ranks) if size <= subject.layers]
+    if name == "virtual":
+        most = subject.layers // layout.pipeline if layout.pipeline > 1 else 1
+        return [size for size in _VIRTUAL_SIZES if size <= max(1, most)]
+    if name == "shard":
+        return sorted({1, math.gcd(holders, max(1, layout.node // layout.tensor)), holders})
+    ranks, parts = {
+        "tensor": (stage, subject.kv_heads),
+        "context": (holders, max(1, subject.heads // layout.tensor)),
+        "expert": (stage, subject.experts or 1),
+    }[name]
+    return divisors(math.gcd(ranks, parts))
 
 
 def _nearest(asked: Layout, subject: Subject) -> Layout:
@@ -144,7 +145,7 @@ def _nearest(asked: Layout, subject: Subject) -> Layout:
 
     def choices(name: str) -> list[int]:
         """Those on either side of what was asked, and 1."""
-        size, sizes = getattr(asked, name), _divisors(asked.ranks)
+        size, sizes = getattr(asked, name), divisors(asked.ranks)
         if name == "virtual":
             return sorted({1, size, max(1, min(size, subject.layers // asked.pipeline))})
         return sorted(
@@ -182,8 +183,8 @@ def _faults(layout: Layout, subject: Subject) -> Iterator[str]:
         yield f"{named('virtual')} needs a pipeline"
     if (count := layout.pipeline * layout.virtual) > subject.layers:
         yield f"{named('pipeline', 'virtual')} makes more stages than the model's {subject.layers} layers"
-    stages = layout.stages(subject.layers)
-    if len(stages) != count or not all(stages) or stages[-1].stop != subject.layers:
+    stages = layout.stages(subject.layers) if layout.stage_layers else None
+    if stages is not None and (len(stages) != count or not all(stages) or stages[-1].stop != subject.layers):
         yield f"pipeline_layers must give each of {count} stages at least one of the {subject.layers} layers"
     if subject.reference:
         yield from _splitting_faults(layout, subject.reference, "ref_model")

@@ -33,11 +33,11 @@ class Mesh:
         ]
         self.context, self.tensor = self.group("context"), self.group("tensor")
         self.sharing, self.pipeline = self.group("context", "tensor"), self.group("pipeline")
-        self.mixing: Hop | None = None
+        self.hop: Hop | None = None
         each = experts // layout.expert
         for name, reached in (("expert rank", each), ("expert node", each * within_node)) if experts else ():
             if group := self.group(name):
-                self.mixing = Hop(group, reached, self.mixing, device)
+                self.hop = Hop(group, reached, experts, self.hop, device)
 
     def index(self, *dimensions: str) -> int:
         if dimensions not in self._indices:

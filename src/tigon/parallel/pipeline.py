@@ -17,7 +17,7 @@ from tigon.parallel.mesh import Mesh
 Work = Callable[[int, int, Sequence[Tensor]], tuple[Sequence[Tensor], Tensor]]
 
 # torch holds two buffers for each micro-batch of each stage, so a long step is run in rounds.
-_BUFFER_BYTES = 2**32
+BUFFER_BYTES = 2**32
 _CAPACITY_STEP = 256
 
 
@@ -81,7 +81,7 @@ class Pipeline:
     def _round_size(self, count: int, rows: int) -> int:
         ranks = self._mesh.layout.pipeline
         multiple = ranks if len(self._numbers) > 1 else 1
-        rounds = -(-count // max(ranks, _BUFFER_BYTES // self._bytes_each(rows) // multiple * multiple))
+        rounds = -(-count // max(ranks, BUFFER_BYTES // self._bytes_each(rows) // multiple * multiple))
         size = max(ranks, -(-count // rounds))
         return size + -size % multiple
 

@@ -22,8 +22,33 @@ from tigon.parallel.shards import Box, Shard, chunk_of, hollow_like, is_hollow
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
 _BY_OUTPUT = re.compile(r"\.(self_attn|mlp)\.(q|k|v|gate|up)_proj\.(?!lora_A)|(^|\.)(embed_tokens|lm_head)\.")
 _BY_INPUT = re.compile(r"\.(self_attn|mlp)\.(o|down)_proj\.(?!lora_B)")
+_BLOCK = re.compile(r".*\.(layers|blocks|deepstack_merger_list)\.\d+|.*\.merger")
 _UNIT_ELEMENTS = 80 * 10**6
 _FEWEST_UNITS = 12
+
+
+def layer_of(name: str) -> int | None:
+    found = _LAYER.search(name)
+    return int(found[1]) if found else None
+
+
+def is_split_by_tensor(name: str) -> bool:
+    return bool(_BY_OUTPUT.search(name) or _BY_INPUT.search(name))
+
+
+def owner_to_gather(model: nn.Module, name: str, *, with_its_block: bool = True) -> nn.Module | None:
+    """Adapters, routers, a frozen tower and other small things stay whole, and need no gathering."""
+    if ".lora_" in name or ".mlp.gate." in name or ".modules_to_save." in name:
+        return None
+    owner = name.rpartition(".")[0]
+    if with_its_block and (block := _BLOCK.match(name)):
+        owner = block[0]
+    module = model.get_submodule(owner)
+    is_wrapped = ".base_layer" in owner and with_its_block
+    is_frozen_tower = ".visual." in name and not any(
+        parameter.requires_grad for own, parameter in module.named_parameters() if ".lora_" not in own
+    )
+    return module if is_patched(module) and not (is_wrapped or is_frozen_tower) else None
 
 
 @dataclass(frozen=True)
@@ -105,8 +130,8 @@ class Placement:
             )
 
     def _holds(self, name: str) -> bool:
-        if found := _LAYER.search(name):
-            return any(int(found[1]) in layers for layers in self.stages.values())
+        if (layer := layer_of(name)) is not None:
+            return any(layer in layers for layers in self.stages.values())
         return self.is_first if ".visual." in name or ".embed_tokens." in name else self.is_last
 
     def _cut(self, parameter: nn.Parameter, names: list[str], dtype: torch.dtype) -> _Cut:
@@ -124,7 +149,7 @@ class Placement:
                 if is_b
                 else box.split(0, *part)
             )
-        elif mesh.tensor and (_BY_OUTPUT.search(name) or _BY_INPUT.search(name)):
+        elif mesh.tensor and is_split_by_tensor(name):
             box = box.split(0 if _BY_OUTPUT.search(name) else 1, mesh.index("tensor"), layout.tensor)
             twins.remove("tensor")
         local_name = next(filter(self._holds, names), None)
@@ -137,22 +162,10 @@ class Placement:
         return _Cut(names, local_name, parameter, box, unit, shard_over, tuple(twins), dtype)
 
     def _unit(self, name: str, is_tied: bool, shard_over: str) -> Unit | None:
-        """Adapters, routers, a frozen tower and other small things stay whole, and need no gathering."""
         if is_tied and self._mesh.layout.pipeline == 1:
             return (self.sharding.root,)
-        if ".lora_" in name or ".mlp.gate." in name or ".modules_to_save." in name:
-            return None
-        owner = name.rpartition(".")[0]
-        if shard_over == "shard" and (
-            block := re.match(r".*\.(layers|blocks|deepstack_merger_list)\.\d+|.*\.merger", name)
-        ):
-            owner = block[0]
-        module: nn.Module = self._model.get_submodule(owner)
-        trains = any(p.requires_grad for n, p in module.named_parameters() if ".lora_" not in n)
-        is_wrapped = ".base_layer" in owner and shard_over == "shard"
-        if is_patched(module) and not is_wrapped and (trains or ".visual." not in name):
-            return self._layer_units.get(module, (module,))
-        return None
+        module = owner_to_gather(self._model, name, with_its_block=shard_over == "shard")
+        return None if module is None else self._layer_units.get(module, (module,))
 
     def _allocate(self, cuts: list[_Cut], has_masters: bool) -> None:
         """A unit at a time, so that no more than one is ever whole."""
@@ -205,8 +218,8 @@ class Placement:
             if cut.unit is not None:
                 own = parameter._local_tensor.detach()
                 box = box.split(0, mesh.index(cut.shard_over), parameter.device_mesh.size())
-            layer, is_tied = _LAYER.search(name), not all(map(self._holds, cut.names))
-            self.held.append(Held(name, parameter, own, twins, layer and int(layer[1]), is_tied))
+            is_tied = not all(map(self._holds, cut.names))
+            self.held.append(Held(name, parameter, own, twins, layer_of(name), is_tied))
             values = own.detach().view(box.shape) if own.numel() else None
         is_original = cut.local_name == name and mesh.index(*cut.twins) == 0
         shard = Shard(name, shape, cut.dtype, cut.original.requires_grad, box, values, is_original)

@@ -35,14 +35,19 @@ class _Delivery:
 class Sharing(Peers):
     """`batch` is this rank's part, except that positions and boundaries are whole, as attention needs them.
 
-    Given `blank` patches, the tower runs even with no frames here, on those, to no effect.
+    Given `blank` patches, the tower runs even with no frames here, on those, to no effect. `most` is the
+    tokens of the longest micro-batch that runs beside this one, on which all ranks agree.
     """
 
-    def __init__(self, whole: PackedBatch, mesh: Mesh, vocabulary: int, blank: Patches | None) -> None:
-        self.size, self.ways, self.mixing = mesh.layout.sharing, mesh.layout.tensor, mesh.mixing
+    def __init__(
+        self, whole: PackedBatch, mesh: Mesh, vocabulary: int, blank: Patches | None, most: int
+    ) -> None:
+        self.size, self.ways = mesh.layout.sharing, mesh.layout.tensor
+        self.mixing = mesh.hop.mixing(most // self.size) if mesh.hop else None
         self._mesh, self._place = mesh, mesh.index("context", "tensor")
         self._tokens = chunk_of(vocabulary, mesh.index("tensor"), self.ways)
         self.rows = -(-whole.tokens // self.size)
+        self.first_row = self._place * self.rows
         self._pooled = slice(*(self.rows * self.ways * (mesh.index("context") + i) for i in (0, 1)))
         self._labels = slice(0, whole.labelled)
         self._delivery: _Delivery | None = None
@@ -113,7 +118,7 @@ class Sharing(Peers):
         labelled = whole.targets.rows.index
         self._labels = slice(*(int((labelled < end).sum()) for end in (pooled.start, pooled.stop)))
         rows = _selecting(labelled[self._labels] - pooled.start, len(ids))
-        live = min(self.rows, max(0, whole.tokens - self._place * self.rows))
+        live = min(self.rows, max(0, whole.tokens - self.first_row))
         weights = whole.label_weights
         return replace(
             whole,

@@ -11,6 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 T = TypeVar("T")
+# FSDP's buffers for each element of a unit: its weights, their gradient, and a gradient in fp32. A layer
+# holds all three at once, and the next one's weights too.
+END_BYTES, LAYER_BYTES = 6, 10
+
 Unit = tuple[nn.Module, ...]  # Modules that run in turn, and are gathered as one.
 
 
@@ -29,7 +33,10 @@ class Sharding:
     def __init__(self, model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
         self.root: Any = _Root(model)
         self.sizes: list[tuple[int, int]] = []  # Each unit's elements, and those of them that train.
+        self.working_bytes = 0
         self._units: list[Any] = []
+        self._blocks: dict[Any, int] = {}  # The units that are layers of a stack, with their elements.
+        self.blocks_stay = False
         self._device = device
         self._policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         self._group: ProcessGroup | None = None
@@ -47,10 +54,16 @@ class Sharding:
             ignored_params={p for module in unit for p in module.parameters()} - set(parameters),
         )
         first: Any = unit[0]
+        is_end = isinstance(first, nn.Embedding | nn.Linear | _Root)
+        self.working_bytes = max(
+            self.working_bytes, self.sizes[-1][0] * (END_BYTES if is_end else LAYER_BYTES)
+        )
         if parameters:
             first.set_gradient_divide_factor(1.0)
             first.set_force_sum_reduction_for_comms(True)
         self._units.append(first)
+        if hasattr(first, "mlp"):
+            self._blocks[first] = self.sizes[-1][0]
 
     def close(self, runs: Iterable[Sequence[Any]]) -> None:
         """Each of the `runs` lists blocks that always follow one another."""
@@ -69,11 +82,22 @@ class Sharding:
     def keep_whole(self, keeps: bool) -> None:
         """Whether weights stay gathered, and gradients add up unreduced, from one micro-batch to the next."""
         for unit in self._units:
-            unit.set_reshard_after_backward(not keeps, recurse=False)
+            stays = keeps or (self.blocks_stay and unit in self._blocks)
+            unit.set_reshard_after_backward(not stays, recurse=False)
             unit.set_requires_gradient_sync(not keeps, recurse=False)
 
     def stay_gathered_for_backward(self) -> None:
         for unit in self._units:
+            unit.set_reshard_after_forward(False, recurse=False)
+
+    @property
+    def block_elements(self) -> int:
+        return sum(self._blocks.values())
+
+    def gather_blocks_once(self) -> None:
+        """Their weights then stay until `release`, whenever their gradients are reduced."""
+        self.blocks_stay = True
+        for unit in self._blocks:
             unit.set_reshard_after_forward(False, recurse=False)
 
     def flush(self) -> None:
