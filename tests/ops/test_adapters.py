@@ -6,19 +6,14 @@ from torch.profiler import ProfilerActivity, profile
 
 from support.devices import ONE_GPU_PATH
 from tigon import ops
+from tigon.reference.compare import Case, differentiate, errors, leaves
+from tigon.reference.dense_cases import linear_case, mlp_case, norm_linear_case
+from tigon.reference.expert_cases import choices_of_sizes, experts_case, random_choices
+from tigon.reference.head_cases import loss_case, random_labels
+from tigon.reference.index_checks import dropped_ones
+from tigon.reference.inputs import normal
 
-from .cases import (
-    choices_of_sizes,
-    experts_case,
-    linear_case,
-    loss_case,
-    mlp_case,
-    norm_linear_case,
-    normal,
-    random_choices,
-    random_labels,
-)
-from .compare import BF16, EVERY_DTYPE, FP32, Case, assert_matches_plain, differentiate, errors, leaves
+from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain
 
 
 @ONE_GPU_PATH
@@ -78,9 +73,7 @@ def test_head(device, dtype, rank, chunk_rows, frozen):
 
 def _dropped_ones(device, rate, seed):
     torch.manual_seed(seed)
-    eye = torch.eye(64, device=device)
-    segment = ops.Segment(0 * eye, None, ops.Adapter(eye, eye, 1.0, rate))
-    return ops.linear(torch.ones(4096, 64, device=device), [segment])
+    return dropped_ones(device, rate)
 
 
 @ONE_GPU_PATH

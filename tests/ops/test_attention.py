@@ -3,11 +3,13 @@ import torch
 
 from support.devices import ONE_GPU_PATH
 from tigon import ops
+from tigon.reference import plain
+from tigon.reference.attention_cases import attention_case, rope_settings, rotation_case
+from tigon.reference.compare import differentiate, leaves
+from tigon.reference.inputs import normal
+from tigon.reference.poison import poisoned_memory
 
-from . import plain
-from .cases import EPS, attention_case, normal, rope_settings
-from .compare import EVERY_DTYPE, FP32, assert_accurate, assert_matches_plain, differentiate, leaves
-from .poison import poisoned_memory
+from .compare import EVERY_DTYPE, FP32, assert_accurate, assert_matches_plain
 
 pytestmark = ONE_GPU_PATH
 
@@ -87,16 +89,4 @@ def test_each_frequency_follows_its_own_axis(device, kind, size, tokens):
 @pytest.mark.parametrize("size", [64, 72, 128])
 @pytest.mark.parametrize("norms", [False, True], ids=["bare", "normed"])
 def test_rotation_alone_matches_plain(device, dtype, size, norms):
-    settings = rope_settings(device, "text", 129, size)
-    qkv = normal(device, dtype, 129, 5, size)
-    q_norm, k_norm = normal(device, dtype, 2, size, scale=0.3, mean=1.0) if norms else (None, None)
-
-    def reference(x):
-        angle = plain.angles(*settings)
-        parts = plain.rotate(x[:, :3], angle, q_norm, EPS), plain.rotate(x[:, 3:4], angle, k_norm, EPS)
-        return {"qk": torch.cat(parts, 1).flatten(1)}
-
-    rotation = ops.Rotation(ops.rotary_table(*settings), q_norm, k_norm, EPS)
-    with poisoned_memory():
-        ours = {"qk": ops.rotate(qkv.flatten(1), rotation, heads=3, kv_heads=1)}
-    assert_accurate(ours, reference(qkv), reference(qkv.double()), dtype)
+    assert_matches_plain(rotation_case(device, dtype, size, norms=norms))

@@ -7,9 +7,10 @@ from support.devices import ONE_GPU_PATH, TUNED
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.ops.sinks import GradientBuffer, collecting
+from tigon.reference.catalogue import SMALL
+from tigon.reference.compare import differentiate, leaves
 
-from .cases import SMALL
-from .compare import BF16, differentiate, leaves
+from .compare import BF16
 
 ON_THE_GPU = pytest.mark.parametrize("device", [TUNED], indirect=True)
 

@@ -3,18 +3,19 @@ import torch
 import torch.nn.functional as F
 
 from tigon import TigonError, ops
-
-from .compare import (
-    BF16,
-    EVERY_DTYPE,
-    FP32,
-    assert_accurate,
-    assert_matches_plain,
-    differentiate,
-    leaves,
+from tigon.reference.compare import differentiate, leaves
+from tigon.reference.delta_cases import (
+    DECAYS,
+    PARTS,
+    WEIGHTS,
+    delta_case,
+    delta_step_case,
+    project,
+    weights_of,
 )
-from .delta_cases import DECAYS, PARTS, WEIGHTS, delta_case, project, weights_of
-from .poison import poisoned_memory
+from tigon.reference.poison import poisoned_memory
+
+from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain
 
 PACK = [1, 2, 63, 65, 7]
 REAL_SIZES = (128, 128)  # In bf16 on Hopper, these run on tensor cores.
@@ -53,6 +54,17 @@ def test_real_heads_in_any_grouping_match_the_recurrence(device, heads):
 
 def test_a_long_pack_of_real_heads_matches_the_recurrence(gpu_device):
     assert_matches_plain(delta_case(gpu_device, BF16, [700, 1, 0, 64, 333], (2, 4), REAL_SIZES, decay="weak"))
+
+
+@pytest.mark.parametrize("lengths", [[0, 0], [5], [200, 0, 64, 33]], ids=str)
+def test_keeping_the_states_gives_the_same_bits(device, lengths):
+    results = []
+    for keeps in (False, True):
+        torch.manual_seed(0)
+        case = delta_case(device, BF16, lengths, sizes=REAL_SIZES, keeps=keeps)
+        with poisoned_memory():
+            results.append(differentiate(case.ours, leaves(case)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("sizes", [(16, 8), REAL_SIZES], ids=str)
@@ -116,22 +128,7 @@ def test_strided_rows_give_the_same_results(device, dtype, sizes, margin):
 @EVERY_DTYPE
 @pytest.mark.parametrize(("sizes", "taps"), [((16, 8), 4), ((33, 5), 2), (REAL_SIZES, 4)], ids=str)
 def test_steps_continue_a_prefix(device, dtype, sizes, taps):
-    rows, length, prefix = 3, 12, 5
-    case = delta_case(device, dtype, [length] * rows, sizes=sizes, taps=taps)
-    weights, options = weights_of(case.inputs), {"key_heads": 2, "key_size": sizes[0]}
-    projected = project(case.inputs).view(rows, length, -1)
-    boundaries, states = ops.Boundaries.from_lengths([prefix] * rows).to(device), []
-    start = ops.delta_rule(projected[:, :prefix].flatten(0, 1), boundaries, weights, states=states, **options)
-    recent = projected[:, prefix - taps : prefix, : len(weights.conv)].mT.contiguous()
-    with poisoned_memory():
-        steps = [
-            ops.delta_step(projected[:, token], weights, recent, states[0], **options)[:, None]
-            for token in range(prefix, length)
-        ]
-    ours = {"y": torch.cat([start.view(rows, prefix, -1), *steps], 1).flatten(0, 1), "states": states[0]}
-    exact = case.plain(**{name: tensor.double() for name, tensor in case.inputs.items()})
-    assert_accurate(ours, case.plain(**case.inputs), exact, dtype)
-    assert torch.equal(recent, projected[:, -taps:, : len(weights.conv)].mT)
+    assert_matches_plain(delta_step_case(device, dtype, sizes, taps))
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ from support.trace import OperatorTrace
 from tigon import ops
 from tigon.ops.library import kernels
 from tigon.ops.segments import flatten
+from tigon.reference.compare import differentiate, leaves
+from tigon.reference.expert_cases import choices_of_sizes, experts_case, random_choices
+from tigon.reference.parts import waves_case
+from tigon.reference.poison import poisoned_memory
 
-from .cases import choices_of_sizes, experts_case, random_choices
-from .compare import BF16, EVERY_DTYPE, FP32, SHORT_DTYPES, assert_matches_plain, differentiate, leaves
-from .poison import poisoned_memory
+from .compare import BF16, EVERY_DTYPE, FP32, SHORT_DTYPES, assert_matches_plain
 
 
 @EVERY_DTYPE
@@ -121,6 +123,14 @@ def test_repeating_the_first_product_gives_the_same_bits(device, inner):
 
     results = [differentiate(function, leaves(case)) for function in (case.ours, keeping_the_input)]
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("banks", [BF16, FP32], ids=["bf16", "fp32 under autocast"])
+@pytest.mark.parametrize("cuts", [(700,), (9, 400), (300, 300), (0, 5), (100, 200, 300)], ids=str)
+@pytest.mark.parametrize(("width", "inner"), [(328, 320), (72, 40)])
+def test_gradients_that_several_passes_postpone_match_plain(device, banks, cuts, width, inner):
+    case = waves_case(device, banks, cuts, width, inner)
+    assert_matches_plain(case, autocast=BF16 if banks is FP32 else None)
 
 
 def test_frozen_experts_allocate_no_gradient(device):

@@ -3,8 +3,9 @@ import torch
 
 from support.devices import ONE_GPU_PATH
 from tigon import ops
+from tigon.reference.gather_cases import gather_case, select_case
+from tigon.reference.inputs import normal
 
-from .cases import gather_case, normal, select_case
 from .compare import BF16, EVERY_DTYPE, FP32, SHORT_DTYPES, assert_matches_plain
 
 pytestmark = ONE_GPU_PATH

@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from .cases import SMALL
-from .compare import BF16, FP32, assert_matches_plain, differentiate, leaves
+from tigon.reference.catalogue import SMALL
+from tigon.reference.compare import differentiate, leaves
+
+from .compare import BF16, FP32, assert_matches_plain
 
 
 def _within_wider_rows(x):

@@ -7,9 +7,14 @@ import torch.nn.functional as F
 from support.devices import TUNED
 from tigon import ops
 from tigon.ops.library import kernels
+from tigon.reference import plain
+from tigon.reference.compare import Case
+from tigon.reference.dense_cases import activation_case, linear_case, norm_case
+from tigon.reference.expert_cases import experts_case, random_choices
+from tigon.reference.head_cases import log_probs_case, loss_case, random_labels
+from tigon.reference.inputs import normal
 
-from . import cases, plain
-from .compare import BF16, Case, assert_matches_plain
+from .compare import BF16, assert_matches_plain
 
 pytestmark = pytest.mark.usefixtures("much_memory")
 ON_THE_GPU = pytest.mark.parametrize("device", [TUNED], indirect=True)
@@ -30,10 +35,10 @@ def _last_rows(results):
 
 
 ROW_WISE = {
-    "swiglu": lambda *where: cases.activation_case(*where, ROWS, WIDTH, "swiglu"),
-    "add_rms_norm": lambda *where: cases.norm_case(*where, ROWS, WIDTH, adds=True),
-    "layer_norm": lambda *where: cases.norm_case(*where, ROWS, WIDTH, centered=True, bias=True),
-    "bias_and_residual": lambda *where: cases.linear_case(*where, ROWS, 64, (WIDTH,), biases=[0], adds=True),
+    "swiglu": lambda *where: activation_case(*where, ROWS, WIDTH, "swiglu"),
+    "add_rms_norm": lambda *where: norm_case(*where, ROWS, WIDTH, adds=True),
+    "layer_norm": lambda *where: norm_case(*where, ROWS, WIDTH, centered=True, bias=True),
+    "bias_and_residual": lambda *where: linear_case(*where, ROWS, 64, (WIDTH,), biases=[0], adds=True),
 }
 
 
@@ -57,14 +62,14 @@ def test_last_rows_gather_from_the_end_of_a_table(device):
         rows = ops.gather_rows(_behind(FRONT_ROWS, table), _behind(FRONT_ROWS, index + FRONT_ROWS, -1))
         return _last_rows({"y": rows})
 
-    inputs = {"table": cases.normal(device, BF16, 50, WIDTH)}
+    inputs = {"table": normal(device, BF16, 50, WIDTH)}
     assert_matches_plain(Case(ours, lambda table: {"y": plain.gather_rows(table, index)}, inputs))
 
 
 @pytest.mark.parametrize("form", ["loss", "log_probs"])
 def test_last_rows_of_one_chunk_of_logits_match_plain(gpu_device, form):
     front = ELEMENTS // VOCABULARY + 1
-    labels = cases.random_labels(ROWS, VOCABULARY)
+    labels = random_labels(ROWS, VOCABULARY)
     targets = ops.select_targets(_behind(front, labels), VOCABULARY).to(gpu_device)
     whole = {"chunk_rows": front + ROWS}
 
@@ -78,17 +83,17 @@ def test_last_rows_of_one_chunk_of_logits_match_plain(gpu_device, form):
     def log_probs(hidden, weight):
         return _last_rows(ops.linear_log_probs(_behind(front, hidden), weight, targets, **whole)._asdict())
 
-    ours, build = (loss, cases.loss_case) if form == "loss" else (log_probs, cases.log_probs_case)
+    ours, build = (loss, loss_case) if form == "loss" else (log_probs, log_probs_case)
     small = build(gpu_device, BF16, labels, 64, VOCABULARY)
     assert_matches_plain(Case(ours, small.plain, small.inputs))
 
 
 def test_last_routed_rows_match_plain(gpu_device):
     # Earlier tokens fill the first two experts, whose rows come first.
-    chosen = cases.random_choices(ROWS, 3, 2).to(gpu_device) + 2
+    chosen = random_choices(ROWS, 3, 2).to(gpu_device) + 2
     front = FRONT_ROWS // 2
     everyone = torch.cat([torch.arange(2, device=gpu_device).int().expand(front, 2), chosen])
-    small = cases.experts_case(gpu_device, BF16, chosen, 5, WIDTH, WIDTH // 2)
+    small = experts_case(gpu_device, BF16, chosen, 5, WIDTH, WIDTH // 2)
 
     def ours(x, weights, gate_up, down):
         return _last_rows(
@@ -99,9 +104,9 @@ def test_last_routed_rows_match_plain(gpu_device):
 
 
 def test_last_experts_of_a_bank_match_plain(gpu_device):
-    chosen = cases.random_choices(ROWS, 3, 2).to(gpu_device)
+    chosen = random_choices(ROWS, 3, 2).to(gpu_device)
     front = ELEMENTS // WIDTH**2
-    small = cases.experts_case(gpu_device, BF16, chosen, 3, WIDTH, WIDTH // 2)
+    small = experts_case(gpu_device, BF16, chosen, 3, WIDTH, WIDTH // 2)
 
     def ours(x, weights, gate_up, down):
         return {"y": ops.experts(x, chosen + front, weights, _behind(front, gate_up), _behind(front, down))}
@@ -111,7 +116,7 @@ def test_last_experts_of_a_bank_match_plain(gpu_device):
 
 @ON_THE_GPU
 def test_last_elements_of_a_parameter_are_measured_and_updated(device):
-    tail = cases.normal(device, BF16, 40_003)
+    tail = normal(device, BF16, 40_003)
     gradient = _behind(ELEMENTS, tail)
     parameter, first, second = (
         torch.ones_like(gradient),

@@ -8,10 +8,16 @@ from torch.utils._pytree import tree_map_only
 from support.devices import ONE_GPU_PATH
 from tigon import ops
 from tigon.ops.library import kernels
+from tigon.reference.attention_cases import rope_settings
+from tigon.reference.catalogue import SMALL
+from tigon.reference.compare import differentiate, leaves
+from tigon.reference.delta_cases import project, weights_of
+from tigon.reference.dense_cases import linear_case
+from tigon.reference.expert_cases import choices_of_sizes, experts_case, route_case
+from tigon.reference.inputs import normal
+from tigon.reference.parts import in_parts
 
-from .cases import SMALL, choices_of_sizes, experts_case, linear_case, normal, rope_settings, route_case
-from .compare import BF16, FP32, differentiate, leaves
-from .delta_cases import project, weights_of
+from .compare import BF16, FP32
 
 # These run while a batch is built, where nothing is traced, or return no tensor.
 NOT_TRACED = {
@@ -25,6 +31,8 @@ NOT_TRACED = {
     "deal_units",
     "fill_bins",
     "plan_saving",
+    "plan_gathering",
+    "plan_search",
     "has_cuda",
     "kernel_path",
 }
@@ -71,7 +79,12 @@ def _normalize_pixels(device):
 
 def _address(device):
     chosen = torch.arange(18, dtype=torch.int32, device=device).view(9, 2) % 8
-    kernels.address(chosen, normal(device, FP32, 9, 2), 0, 2, 4, 1, 2)
+    kernels.address(chosen, normal(device, FP32, 9, 2), 0, 2, 4, 1, 2, 1)
+
+
+def _postponed_experts(device):
+    case = experts_case(device, BF16, chosen := choices_of_sizes([1, 17]), 2, 72, 64)
+    differentiate(lambda **inputs: {"y": in_parts(chosen.to(device), [slice(None)], **inputs)}, leaves(case))
 
 
 def _optimize(device):
@@ -101,6 +114,7 @@ USES = {name: _differentiated(build) for name, build in SMALL.items()} | {
     "first_linear": _differentiated(lambda *where: linear_case(*where, 9, 72, (24,)), ["x"]),
     "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),
     "address": _address,
+    "postponed_experts": _postponed_experts,
     "rotate": _rotate,
     "delta_step": _delta_step,
     "normalize_pixels": _normalize_pixels,

@@ -3,12 +3,12 @@ import torch
 
 from support.devices import ONE_GPU_PATH
 from tigon import ops
-from tigon.ops.library import kernels
+from tigon.reference import plain
+from tigon.reference.expert_cases import route_case
+from tigon.reference.index_checks import address_gaps, dispatch_gaps
+from tigon.reference.inputs import normal
 
-from . import plain
-from .cases import normal, random_choices, route_case
-from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain
-from .poison import poisoned_memory
+from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain, assert_within_bounds
 
 pytestmark = ONE_GPU_PATH
 
@@ -67,20 +67,8 @@ def test_nan_logits_give_valid_experts_and_nan_weights(device):
     [(0, 4, 2, 0, 4), (1, 4, 1, 0, 4), (171, 8, 3, 2, 5), (2100, 128, 8, 0, 128), (300, 1024, 2, 0, 1024)],
 )
 def test_dispatch_sorts_pairs_stably_into_aligned_groups(device, tokens, total, top_k, first, count):
-    chosen = random_choices(tokens, total, top_k, skew=2.0)
-    chosen[5::7] = -1
-    with poisoned_memory():
-        plan = kernels.dispatch(chosen.to(device), first, count)
-    offsets, slot_of_pair, pair_of_slot, token_of_slot, by_size = (part.flatten().tolist() for part in plan)
+    assert_within_bounds(dispatch_gaps(device, tokens, total, top_k, first, count))
 
-    pairs, ends = [], [0]
-    for expert in range(first, first + count):
-        pairs += torch.where(chosen.flatten() == expert)[0].tolist()
-        pairs += [-1] * (-len(pairs) % 16)
-        ends.append(len(pairs))
-    slots = {pair: slot for slot, pair in enumerate(pairs)}
-    assert offsets == ends
-    assert by_size == sorted(range(count), key=lambda expert: ends[expert] - ends[expert + 1])
-    assert pair_of_slot == pairs + [-1] * (len(pair_of_slot) - len(pairs))
-    assert token_of_slot == [pair // top_k for pair in pair_of_slot]
-    assert slot_of_pair == [slots.get(pair, -1) for pair in range(chosen.numel())]
+
+def test_tokens_take_their_seats_in_two_waves(device):
+    assert_within_bounds(address_gaps(device))

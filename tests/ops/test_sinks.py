@@ -2,10 +2,15 @@ import pytest
 import torch
 
 from tigon.ops.sinks import GradientBuffer, collecting
+from tigon.reference.catalogue import SMALL
+from tigon.reference.compare import differentiate, leaves
+from tigon.reference.dense_cases import linear_case
+from tigon.reference.expert_cases import experts_case, random_choices
+from tigon.reference.head_cases import loss_case, random_labels
+from tigon.reference.inputs import normal
+from tigon.reference.poison import poisoned_memory
 
-from .cases import SMALL, experts_case, linear_case, loss_case, normal, random_choices, random_labels
-from .compare import BF16, FP16, FP32, assert_accurate, assert_matches_plain, differentiate, leaves
-from .poison import poisoned_memory
+from .compare import BF16, FP16, FP32, assert_accurate, assert_matches_plain
 
 WITH_PARAMETERS = pytest.mark.parametrize(
     "name", [n for n in SMALL if n not in ("activation", "select", "route")]

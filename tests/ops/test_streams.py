@@ -1,9 +1,11 @@
 import pytest
 import torch
 
-from .cases import SMALL
-from .compare import BF16, FP32, leaves
-from .poison import poisoned_memory
+from tigon.reference.catalogue import SMALL
+from tigon.reference.compare import leaves
+from tigon.reference.poison import poisoned_memory
+
+from .compare import BF16, FP32
 
 EVERY_OPERATOR = pytest.mark.parametrize("name", SMALL)
 DELAY_CYCLES = 50_000_000

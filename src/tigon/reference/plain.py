@@ -1,14 +1,19 @@
 """The operators in plain PyTorch. They round where stock transformers does, and not at all in fp64."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
+from tigon.ops import Adapter, Segment
 
 
-def wide(x):
+def wide(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-def product(x, weight, bias=None):
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.is_cuda:
         return F.linear(x, weight, bias)
     # The same roundings as a 16-bit product, which most CPUs run a hundred times slower.
@@ -17,25 +22,25 @@ def product(x, weight, bias=None):
         return F.linear(*(wide(t.to(dtype)) for t in (x, weight, bias) if t is not None)).to(dtype)
 
 
-def adapted(x, weight, bias=None, adapter=None):
+def adapted(x: Tensor, weight: Tensor, bias: Tensor | None = None, adapter: Adapter | None = None) -> Tensor:
     y = product(x, weight, bias)
     return y if adapter is None else y + product(product(x, adapter.a), adapter.b) * adapter.scale
 
 
-def rms_norm(x, weight, eps):
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows = wide(x)
     return weight * (rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
 
-def rms_norm_from_one(x, weight, eps):
+def rms_norm_from_one(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return rms_norm(wide(x), 1 + wide(weight), eps).to(x.dtype)
 
 
-def norm(x, weight, eps, centered=False, bias=None):
+def norm(x: Tensor, weight: Tensor, eps: float, centered: bool = False, bias: Tensor | None = None) -> Tensor:
     return F.layer_norm(x, weight.shape, weight, bias, eps) if centered else rms_norm(x, weight, eps)
 
 
-def activation(x, kind):
+def activation(x: Tensor, kind: str) -> Tensor:
     if kind == "none":
         return x
     if kind in ("gelu_tanh", "gelu_erf"):
@@ -44,18 +49,20 @@ def activation(x, kind):
     return (F.silu(gate) if kind == "swiglu" else F.gelu(gate, approximate="tanh")) * up
 
 
-def linear(x, segments, before="none", residual=None):
+def linear(
+    x: Tensor, segments: Sequence[Segment], before: str = "none", residual: Tensor | None = None
+) -> Tensor:
     x = activation(x, before)
     y = torch.cat([adapted(x, *segment) for segment in segments], -1)
     return y if residual is None else residual + y
 
 
-def angles(positions, frequencies, axis):
+def angles(positions: Tensor, frequencies: Tensor, axis: Tensor) -> Tensor:
     """fp32 in every precision, as in stock transformers."""
     return positions[axis.long()].T.float() * frequencies
 
 
-def rotate(x, angle, weight=None, eps=0.0):
+def rotate(x: Tensor, angle: Tensor, weight: Tensor | None = None, eps: float = 0.0) -> Tensor:
     """x is [tokens, heads, size]."""
     if weight is not None:
         x = rms_norm(x, weight, eps)
@@ -64,7 +71,7 @@ def rotate(x, angle, weight=None, eps=0.0):
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
-def attention(q, k, v, lengths, causal, scale):
+def attention(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool, scale: float) -> Tensor:
     """Takes [tokens, heads, size], and runs one sample at a time."""
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     outputs = []
@@ -77,14 +84,16 @@ def attention(q, k, v, lengths, causal, scale):
     return torch.cat(outputs, 1).transpose(0, 1).flatten(1)
 
 
-def gather_rows(table, index, weights=None, base=None):
+def gather_rows(
+    table: Tensor, index: Tensor, weights: Tensor | None = None, base: Tensor | None = None
+) -> Tensor:
     index = index if index.dim() == 2 else index[:, None]
     factors = index >= 0 if weights is None else (index >= 0) * weights
     rows = (wide(table)[index.clamp(min=0).long()] * factors[..., None]).sum(1)
     return rows.to(table.dtype) if base is None else base + rows.to(base.dtype)
 
 
-def route(logits, top_k, normalize, live):
+def route(logits: Tensor, top_k: int, normalize: bool, live: int) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the chosen experts, their weights, and the load."""
     is_live = torch.arange(len(logits), device=logits.device)[:, None] < live
     p = wide(logits).softmax(-1)
@@ -96,8 +105,17 @@ def route(logits, top_k, normalize, live):
     return chosen.where(is_live, -1).int(), weights * is_live, load.sum(1)
 
 
-def experts(x, chosen, weights, gate_up, down, residual=None, first_expert=0, adapters=(None, None)):
-    def own(adapter, index):
+def experts(
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    residual: Tensor | None = None,
+    first_expert: int = 0,
+    adapters: Sequence[Adapter | None] = (None, None),
+) -> Tensor:
+    def own(adapter: Adapter | None, index: int) -> Adapter | None:
         count = len(down)
         return adapter and adapter._replace(a=adapter.a.chunk(count)[index], b=adapter.b[:, index::count])
 
@@ -110,13 +128,20 @@ def experts(x, chosen, weights, gate_up, down, residual=None, first_expert=0, ad
     return y if residual is None else residual + y
 
 
-def cross_entropy(hidden, weight, labels, token_weights=None, label_smoothing=0.0, adapter=None):
+def cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    token_weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    adapter: Adapter | None = None,
+) -> Tensor:
     logits = wide(adapted(hidden, weight, None, adapter))
     losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=label_smoothing)
     return (losses if token_weights is None else losses * token_weights).sum()
 
 
-def log_probs(hidden, weight, labels, temperature):
+def log_probs(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """Returns the labelled rows' log-probabilities and entropies."""
     kept = labels >= 0
     logs = (wide(product(hidden[kept], weight)) / temperature).log_softmax(-1)

@@ -2,6 +2,7 @@
 
 import ctypes
 import warnings
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -13,11 +14,12 @@ _mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
 
 
 @contextmanager
-def poisoned_memory():
+def poisoned_memory() -> Iterator[None]:
     # Torch's deterministic mode fills `empty` with NaN, but the stable ABI bypasses that on the CPU.
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")
-    torch.utils.deterministic.fill_uninitialized_memory = True  # A deterministic run turns it off.
+    # A deterministic run turns it off.
+    torch.utils.deterministic.fill_uninitialized_memory = True  # type: ignore[attr-defined]
     _mallopt(_M_PERTURB, _ALL_ONES)
     try:
         with warnings.catch_warnings():

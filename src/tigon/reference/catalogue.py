@@ -1,0 +1,136 @@
+"""The cases that between them reach every operator, and every kernel behind it that training uses."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from tigon.reference.attention_cases import (
+    attention_case,
+    gated_attention_case,
+    long_attention_case,
+    rotation_case,
+)
+from tigon.reference.compare import Case, Gap, differentiate, gaps_to_plain, leaves
+from tigon.reference.delta_cases import delta_case, delta_step_case
+from tigon.reference.dense_cases import (
+    activation_case,
+    linear_case,
+    mlp_case,
+    norm_case,
+    norm_from_one_case,
+    norm_linear_case,
+    scaled_activation_case,
+)
+from tigon.reference.expert_cases import choices_of_sizes, experts_case, random_choices, route_case
+from tigon.reference.gather_cases import gather_case, select_case
+from tigon.reference.head_cases import log_probs_case, loss_case, random_labels
+from tigon.reference.index_checks import address_gaps, dispatch_gaps, dropout_gaps, pixel_gaps
+from tigon.reference.optimizer_checks import adamw_gaps
+from tigon.reference.parts import waves_case
+from tigon.reference.poison import poisoned_memory
+
+Build = Callable[[torch.device, torch.dtype], Case]
+Check = Callable[[torch.device], list[Gap]]
+
+# One small case of each differentiable operator, with all its options on.
+SMALL: dict[str, Build] = {
+    "rms_norm": partial(norm_case, rows=37, width=72),
+    "add_layer_norm": partial(norm_case, rows=37, width=72, centered=True, bias=True, adds=True),
+    "norm_linear": partial(norm_linear_case, rows=37, depth=72, widths=(64, 24), centered=True, biases=[1]),
+    "activation": partial(activation_case, rows=37, width=72, kind="swiglu"),
+    "linear": partial(
+        linear_case, rows=37, depth=72, widths=(64, 24), before="swiglu", biases=[0], adds=True
+    ),
+    "mlp": partial(mlp_case, rows=37, width=72, inner=40, kind="swiglu", vision=True),
+    "attention": partial(
+        attention_case, lengths=[20, 1, 16], heads=4, kv_heads=2, size=64, rope="text", norms=True
+    ),
+    "delta": partial(delta_case, lengths=[20, 1, 16]),
+    "wide_delta": partial(delta_case, lengths=[66, 3], heads=(1, 2), sizes=(128, 128)),
+    "gated_attention": partial(
+        gated_attention_case, lengths=[20, 1, 16], heads=4, kv_heads=2, size=64, rotated=16
+    ),
+    "norm_from_one": partial(norm_from_one_case, rows=37, width=72),
+    "scaled_activation": partial(scaled_activation_case, rows=37, width=72),
+    "gather": partial(gather_case, rows=37, height=50, width=72, taps=4, adds=True),
+    "select": partial(select_case, rows=37, height=50, width=72, adds=True),
+    "route": partial(route_case, tokens=37, experts=8, top_k=2, live=30),
+    "experts": lambda device, dtype: experts_case(
+        device, dtype, choices_of_sizes([5, 0, 17, 0]), 4, 72, 40, adds=True
+    ),
+    "fused_experts": lambda device, dtype: experts_case(
+        device, dtype, choices_of_sizes([5, 0, 17, 0]), 4, 72, 64
+    ),
+    "expert_lora": lambda device, dtype: experts_case(
+        device, dtype, choices_of_sizes([5, 0, 17]), 3, 72, 64, ranks=(8, 4)
+    ),
+    "linear_lora": partial(linear_case, rows=37, depth=72, widths=(64, 24, 8), ranks=(8, 0, 3)),
+    "loss_lora": lambda device, dtype: loss_case(
+        device, dtype, random_labels(37, 203, 0.2), 72, 203, chunk_rows=8, rank=4
+    ),
+    "loss": lambda device, dtype: loss_case(device, dtype, random_labels(37, 203, 0.2), 72, 203),
+    "chunked_loss": lambda device, dtype: loss_case(
+        device, dtype, random_labels(37, 203, 0.2), 72, 203, chunk_rows=8
+    ),
+    "log_probs": lambda device, dtype: log_probs_case(
+        device, dtype, random_labels(37, 203, 0.2), 72, 203, chunk_rows=8
+    ),
+}
+_FOR_DECODING: dict[str, Build] = {
+    "rotate": partial(rotation_case, size=128, norms=True),
+    "delta_step": partial(delta_step_case, sizes=(128, 128)),
+}
+# Products take other kernels once they have enough tiles to fill a GPU.
+_LARGE: dict[str, Build] = {
+    "large_experts": lambda device, dtype: experts_case(
+        device, dtype, random_choices(3001, 12, 4, 6.0), 12, 1096, 576
+    ),
+    "large_loss": lambda device, dtype: loss_case(
+        device, dtype, random_labels(257, 5003), 768, 5003, chunk_rows=100
+    ),
+}
+_FUSED: dict[str, Build] = {
+    "fused_swiglu": partial(mlp_case, rows=8437, width=1000, inner=960, kind="swiglu", vision=True),
+    "fused_gelu_lora": partial(
+        mlp_case, rows=8300, width=1016, inner=1000, kind="gelu_tanh", vision=True, rank=3
+    ),
+    "fused_qkv": partial(norm_linear_case, rows=8400, depth=1000, widths=(640, 192, 192), biases=[0, 2]),
+}
+# Hopper has an attention kernel for each head size and mask. These are the released models'.
+_HEADS = ((64, True), (128, True), (256, True), (64, False), (72, False))
+
+
+def _against_plain(build: Build, dtype: torch.dtype, device: torch.device) -> list[Gap]:
+    case = build(device, dtype)
+    with poisoned_memory():
+        ours = differentiate(case.ours, leaves(case))
+    return gaps_to_plain(case, ours)
+
+
+def _long_attention(size: int, causal: bool, device: torch.device) -> list[Gap]:
+    """Poison brings the deterministic backward pass, so the usual one runs without."""
+    case = long_attention_case(device, torch.bfloat16, [1500], size, causal=causal)
+    return gaps_to_plain(case, differentiate(case.ours, leaves(case)))
+
+
+def checks_for(path: str) -> dict[str, Check]:
+    """`path` is cpu, portable or hopper. Each check is as tests/ops runs it, if torch's seed is 0."""
+    fp32, bf16 = torch.float32, torch.bfloat16
+    in_bf16: dict[str, Build] = {"expert_waves": partial(waves_case, cuts=(9, 400), width=328, inner=320)}
+    in_bf16 |= (_LARGE if path != "cpu" else {}) | (_FUSED if path == "hopper" else {})
+    checks: dict[str, Check] = {}
+    for label, dtype, builds in (("fp32", fp32, {}), ("bf16", bf16, in_bf16)):
+        for name, build in (SMALL | _FOR_DECODING | builds).items():
+            checks[f"{name} in {label}"] = partial(_against_plain, build, dtype)
+        checks[f"pixels in {label}"] = partial(pixel_gaps, dtype=dtype)
+        checks[f"adamw in {label}"] = partial(adamw_gaps, dtype=dtype, master_weights=False)
+    for size, causal in _HEADS if path == "hopper" else ():
+        name = f"{'causal' if causal else 'full'}_attention_{size} in bf16"
+        checks[name] = partial(_long_attention, size, causal)
+    return checks | {
+        "adamw with masters": partial(adamw_gaps, dtype=bf16, master_weights=True),
+        "dispatch": partial(dispatch_gaps, tokens=2100, total=128, top_k=8, first=0, count=128),
+        "address": address_gaps,
+        "dropout": dropout_gaps,
+    }

@@ -1,0 +1,129 @@
+"""Runs an operator and its plain form, and judges every result and every gradient."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Our error in a 16-bit type, as a multiple of the plain form's error in that type.
+LOW_PRECISION_RATIO = 1.5
+FP32_BOUND = 1e-5
+# The worst of thousands of rows lies several deviations out. A row that is wrong is off by about 1.
+FP32_ROW_BOUND = 1e-4
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass
+class Case:
+    """Both functions take `inputs` by name, and return a dict of results."""
+
+    ours: Callable[..., Tensors]
+    plain: Callable[..., Tensors]
+    inputs: Tensors
+    parameters: tuple[str, ...] = ()  # The inputs whose gradients go through a sink.
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.inputs.values())).device
+
+
+class Gap(NamedTuple):
+    """How far a result lies from the exact one, and how far it may."""
+
+    result: str
+    measure: str
+    error: float
+    bound: float
+
+    def __str__(self) -> str:
+        return f"{self.result}: the {self.measure} is {self.error:.3g}, and {self.bound:.3g} is allowed"
+
+
+def leaves(case: Case, frozen: Collection[str] = (), dtype: torch.dtype | None = None) -> Tensors:
+    return {
+        name: tensor.detach().to(dtype or tensor.dtype).requires_grad_(name not in frozen)
+        for name, tensor in case.inputs.items()
+    }
+
+
+def backward(results: Tensors) -> None:
+    """Sends the same gradients back in every precision: all three formats hold bf16 values of this size."""
+    outputs = [result for result in results.values() if result.requires_grad]
+    if not outputs:
+        return
+    generator = torch.Generator().manual_seed(1)
+    gradients = [torch.randn(t.shape, generator=generator) for t in outputs]
+    # A loss gets a fixed factor, since a small one drawn by chance would underflow in fp16.
+    gradients = [g.bfloat16() if g.dim() else g.fill_(0.75) for g in gradients]
+    torch.autograd.backward(outputs, [g.to(t) for g, t in zip(gradients, outputs, strict=True)])
+
+
+def differentiate(
+    function: Callable[..., Tensors], inputs: Tensors, autocast: torch.dtype | None = None
+) -> Tensors:
+    """The function's results, and the gradient of each input that got one."""
+    kind = next(iter(inputs.values())).device.type
+    with torch.autocast(kind, autocast, enabled=autocast is not None):
+        results = function(**inputs)
+    backward(results)
+    gradients = {f"grad_{name}": tensor.grad for name, tensor in inputs.items() if tensor.grad is not None}
+    return {name: result.detach() for name, result in results.items()} | gradients
+
+
+def errors(actual: Tensor, exact: Tensor) -> tuple[float, ...]:
+    """The relative error of the whole, and of the worst row. Small rows are judged as typical ones."""
+    rows = (-1, exact.shape[-1]) if exact.dim() > 1 else (-1, 1)
+    gaps, sizes = (t.reshape(rows).norm(dim=1) for t in (exact - actual, exact))
+    if not gaps.any():
+        return 0.0, 0.0
+    worst = (gaps / sizes.clamp(min=sizes.square().mean().sqrt())).max()
+    return tuple(torch.stack([gaps.norm() / sizes.norm(), worst]).nan_to_num(torch.inf, torch.inf).tolist())
+
+
+def count_wrong(name: str, actual: Tensor, expected: Tensor) -> Gap:
+    if actual.shape != expected.shape:
+        return Gap(name, "count of wrong shapes", 1, 0)
+    return Gap(name, "count of wrong values", int((actual != expected.to(actual.device)).sum()), 0)
+
+
+def _bounds(plain: Tensor, exact: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+    if dtype == torch.float32:
+        return FP32_BOUND, FP32_ROW_BOUND
+    whole, row = (LOW_PRECISION_RATIO * error + FP32_BOUND for error in errors(plain, exact))
+    if whole == torch.inf:
+        raise ArithmeticError("the plain form overflowed, so it bounds nothing")
+    # The plain form may round luckily, by up to one step of the format. Over n values luck shrinks as
+    # sqrt(n), but the worst row remains a single draw.
+    step = torch.finfo(dtype).eps
+    return whole + step / max(exact.numel(), 1) ** 0.5, row + step
+
+
+def gaps_between(ours: Tensors, plain: Tensors, exact: Tensors, dtype: torch.dtype) -> list[Gap]:
+    """`plain` was computed in `dtype`, and `exact` in fp64."""
+    gaps = [Gap(name, "count of missing or stray results", 1, 0) for name in ours.keys() ^ exact.keys()]
+    for name, expected in exact.items():
+        if name not in ours:
+            continue
+        if ours[name].shape != expected.shape or not expected.is_floating_point():
+            gaps.append(count_wrong(name, ours[name], expected))
+        else:
+            found, bounds = errors(ours[name], expected), _bounds(plain[name], expected, dtype)
+            measures = zip(("error", "worst row's error"), found, bounds, strict=True)
+            gaps += [Gap(name, *measure) for measure in measures]
+    return gaps
+
+
+def gaps_to_plain(
+    case: Case, ours: Tensors, frozen: Collection[str] = (), autocast: torch.dtype | None = None
+) -> list[Gap]:
+    exact = differentiate(case.plain, leaves(case, frozen, torch.float64))
+    dtype = autocast or min((t.dtype for t in case.inputs.values()), key=lambda d: d.itemsize)
+    plain = exact if dtype == torch.float32 else differentiate(case.plain, leaves(case, frozen), autocast)
+    return gaps_between(ours, plain, exact, dtype)
+
+
+def faults_among(gaps: Iterable[Gap]) -> list[str]:
+    return [str(gap) for gap in gaps if not gap.error <= gap.bound]

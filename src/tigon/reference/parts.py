@@ -1,0 +1,57 @@
+"""The experts on several runs of the tokens in turn, as the waves of expert parallelism reach them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tigon import ops
+from tigon.ops.experts import Choices, Server
+from tigon.reference.compare import Case
+from tigon.reference.expert_cases import experts_case, random_choices
+
+
+@dataclass
+class _InParts:
+    parts: Sequence[slice]
+    own: Server
+
+    def forward(
+        self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
+    ) -> tuple[Tensor, Any]:
+        served = [
+            self.own.forward(x[part], Choices(choices.experts[part], choices.weights[part]), None, kept)
+            for part in self.parts
+        ]
+        return torch.cat([y for y, _ in served]), [memo for _, memo in served]
+
+    def backward(
+        self, memo: Any, x: Tensor, grad_y: Tensor, kept: Iterator[Tensor] | None
+    ) -> Sequence[Tensor]:
+        with self.together():
+            grads = [
+                self.own.backward(own_memo, x[part], grad_y[part], kept)
+                for part, own_memo in zip(self.parts, memo, strict=True)
+            ]
+        return [torch.cat(each) for each in zip(*grads, strict=True)]
+
+    def together(self) -> AbstractContextManager[None]:
+        return self.own.together()
+
+
+def in_parts(
+    chosen: Tensor, parts: Sequence[slice], x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
+) -> Tensor:
+    return ops.experts(x, chosen, weights, gate_up, down, mixing=lambda own: _InParts(parts, own))
+
+
+def waves_case(device: torch.device, dtype: torch.dtype, cuts: Sequence[int], width: int, inner: int) -> Case:
+    """1,100 tokens, parted at `cuts`."""
+    chosen = random_choices(1100, 6, 2, skew=6.0).to(device)
+    parts = [slice(*ends) for ends in pairwise((0, *cuts, len(chosen)))]
+    case = experts_case(device, dtype, chosen, 6, width, inner)
+    return replace(case, ours=lambda **inputs: {"y": in_parts(chosen, parts, **inputs)})
