@@ -1,19 +1,28 @@
-"""Tigon trains Qwen3-VL, Qwen3 and Llama on its own C++ and CUDA kernels."""
+"""Tigon trains Qwen3-VL, Qwen3.5, Qwen3 and Llama on its own C++ and CUDA kernels."""
 
 from typing import TYPE_CHECKING
 
 from tigon.errors import TigonError
 
 if TYPE_CHECKING:
-    from tigon.models.patcher import accelerate
+    from tigon.models.patcher import accelerate, restore
+    from tigon.profile.callback import ProfileCallback
 
-__all__ = ["TigonError", "accelerate"]
+__all__ = ["ProfileCallback", "TigonError", "accelerate", "restore"]
 
 
 def __getattr__(name: str) -> object:
-    # Importing torch takes seconds, which `tigon --help` and a mistyped config should not cost.
-    if name == "accelerate":
-        from tigon.models.patcher import accelerate
+    if name in __all__:
+        from tigon.versions import require_supported
 
-        return accelerate
+        require_supported()
+    # Importing torch takes seconds, which `tigon --help` and a mistyped config should not cost.
+    if name in ("accelerate", "restore"):
+        from tigon.models import patcher
+
+        return getattr(patcher, name)
+    if name == "ProfileCallback":
+        from tigon.profile.callback import ProfileCallback
+
+        return ProfileCallback
     raise AttributeError(f"module 'tigon' has no attribute {name!r}")

@@ -16,6 +16,8 @@ from support.families import FAMILIES, build
 from support.layouts import padded
 from support.reference import mixed_reference, run_stock
 from support.trace import OperatorTrace
+from tigon.models.families import family_of
+from tigon.models.report import describe
 
 
 def our_operators(model, family):
@@ -147,3 +149,9 @@ def test_hooks_on_layers_fire_and_leave_the_kernels_on():
     assert tigon.accelerate(model).skipped == {}
     assert our_operators(model, "qwen3_vl_moe")
     assert fired == layers  # Once each: images and video go through the tower together.
+
+
+def test_a_report_can_be_for_the_device_that_the_model_will_run_on():
+    model = build("llama").to("meta")
+    assert "moved to" in tigon.accelerate(model).kernels
+    assert describe(model, family_of(model.config), torch.device("cpu")).kernels.startswith("CPU kernels")

@@ -11,21 +11,16 @@ from support.media import floats, media_encoder, noise
 from tigon.errors import TigonError
 from tigon.models.batch import Sample, pack_samples
 from tigon.models.passes import PASS, Pass
-from tigon.ops.library import kernels
+from tigon.reference.compare import faults_among
+from tigon.reference.index_checks import pixel_gaps
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("patch", [16, 14])
 @pytest.mark.parametrize("stored_frames", [1, 2])
 def test_bytes_are_normalised_exactly(device, dtype, patch, stored_frames):
-    shape = (37, 3, stored_frames, patch * patch)
-    pixels = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    means, deviations = torch.tensor([122.8, 116.7, 104.1]), torch.tensor([68.5, 66.6, 70.3])
-    expected = ((pixels - means[:, None, None]) / deviations[:, None, None]).expand(-1, -1, 2, -1)
-    found = kernels.normalize_pixels(
-        pixels.flatten(1).to(device), means.tolist(), deviations.tolist(), 2, patch, dtype
-    )
-    assert torch.equal(found.cpu(), expected.flatten(1).to(dtype))
+    torch.manual_seed(0)
+    assert not faults_among(pixel_gaps(device, dtype, patch, stored_frames))
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """What users add to a model must keep its effect, or be refused."""
 
 import pickle
+from functools import wraps
+from types import MethodType
 
 import pytest
 import torch
@@ -10,11 +12,14 @@ from transformers.integrations.neftune import neftune_post_forward_hook
 import tigon
 from support.accelerated import accelerated, loss_and_gradients
 from support.bounds import assert_tensors_match
-from support.chats import chat, mixed_chats
+from support.chats import IGNORED, chat, mixed_chats
 from support.families import build
 from support.layouts import padded, without
 from support.reference import stock_copy
 from tigon.errors import TigonError
+from tigon.models import modules
+from tigon.models.host_ranks import ALWAYS_RUNS
+from tigon.models.modules import accept_as_stock
 
 
 def assert_same_as_stock(model, inputs, customise=lambda model: None, **options):
@@ -63,6 +68,33 @@ def test_embedding_noise_leaves_the_media_alone():
     assert torch.equal(noisy[media], clean[media]) and not torch.equal(noisy, clean)
 
 
+@pytest.mark.parametrize("lengths", [(9, 5, 7), (6, 6)])
+def test_embedding_noise_is_the_stock_models(lengths):
+    model, inputs = build("llama"), padded([chat(length) for length in lengths])
+    model.get_input_embeddings().neftune_noise_alpha = 5
+    model.get_input_embeddings().register_forward_hook(neftune_post_forward_hook)
+    results = []
+    for prepare in (torch.nn.Module.train, accelerated):
+        torch.manual_seed(0)
+        loss = prepare(model)(**inputs).loss
+        (gradient,) = torch.autograd.grad(loss, model.get_input_embeddings().weight)
+        results.append({"loss": loss, "gradient": gradient})
+    assert_tensors_match(*results)
+
+
+def test_an_end_token_that_also_pads_is_learned():
+    end, ids = 7, torch.tensor([[11, 12, 13, 7, 7, 7], [21, 22, 23, 24, 25, 7], [31, 32, 33, 34, 35, 36]])
+    labels = ids.clone()
+    labels[0, 4:] = IGNORED
+    assert_same_as_stock(build("llama"), {"input_ids": ids, "attention_mask": ids != end, "labels": labels})
+
+
+def test_an_end_token_that_is_masked_between_turns_is_learned():
+    end, ids = 7, torch.tensor([[11, 12, 7, 13, 14, 7]])
+    labels = torch.tensor([[IGNORED, 12, end, IGNORED, 14, end]])
+    assert_same_as_stock(build("llama"), {"input_ids": ids, "attention_mask": ids != end, "labels": labels})
+
+
 class Doubled(LlamaForCausalLM):
     def forward(self, **inputs):
         output = super().forward(**inputs)
@@ -78,11 +110,62 @@ def test_a_subclass_keeps_its_forward():
     assert model(**TEXT).loss.item() == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_wrapper_under_the_stock_name_keeps_its_effect():
+    model = build("llama")
+    expected, stock = 2 * model(**TEXT).loss.item(), model.forward
+
+    @wraps(type(model).forward)
+    def doubled(self, **inputs):
+        return 2 * stock(**inputs).loss
+
+    model.forward = MethodType(doubled, model)
+    assert "forward pass of its own" in tigon.accelerate(model).skipped["lm_head"]
+    assert model(**TEXT).item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_named_package_s_forward_is_hidden(monkeypatch):
+    monkeypatch.setattr(modules, "_equivalents", {f"{__name__}."})
+    model = build("llama")
+    expected = model(**TEXT).loss.item()
+    model.__class__ = Doubled
+    assert "lm_head" not in tigon.accelerate(model).skipped
+    assert model(**TEXT).loss.item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_tower_that_always_runs_gets_zero_gradients_from_text():
+    model = accelerated(build("qwen3_vl"))
+    expected = model(**TEXT).loss
+    vars(model.model.visual)[ALWAYS_RUNS] = True
+    (loss := model(**TEXT).loss).backward()
+    assert torch.equal(loss, expected)
+    assert all(not weight.grad.any() for weight in model.model.visual.parameters())
+
+
 def test_a_layer_with_its_own_forward_is_refused():
     model = build("llama")
     model.model.layers[1].forward = lambda hidden, **_: hidden
     with pytest.raises(TigonError, match="LlamaDecoderLayer has a forward pass of its own"):
         tigon.accelerate(model)
+
+
+@pytest.mark.parametrize("name", ["self_attn", "mlp"])
+def test_a_block_with_its_own_forward_is_refused(name):
+    model = build("llama")
+    getattr(model.model.layers[1], name).forward = lambda hidden, **_: hidden
+    with pytest.raises(TigonError, match=f"LlamaDecoderLayer.{name} has a forward pass of its own"):
+        tigon.accelerate(model)
+
+
+def test_a_forward_that_is_accepted_as_stock_gives_way():
+    def forward(*_, **__):
+        raise AssertionError("Tigon's did not replace it")
+
+    model = build("llama")
+    expected = model(**TEXT).loss.item()
+    model.model.forward = model.model.layers[1].mlp.forward = forward
+    accept_as_stock(f"{forward.__module__}.{forward.__qualname__}")
+    tigon.accelerate(model)
+    assert model(**TEXT).loss.item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_custom_loss_is_used():

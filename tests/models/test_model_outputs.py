@@ -54,6 +54,12 @@ def test_only_training_skips_the_logits_unless_told(family, training, skip_logit
         assert_logits_match(output, inputs, family)
 
 
+def test_a_call_without_labels_returns_logits_even_if_told_to_skip_them(device):
+    inputs = on(device, padded(mixed_chats("llama")))
+    output = accelerated(build("llama"), device).eval()(**without(inputs, "labels"), skip_logits=True)
+    assert_logits_match(output, inputs, "llama")
+
+
 @TWO_FAMILIES
 def test_a_host_can_compute_its_own_loss_from_the_logits(family, device):
     model, inputs = accelerated(build(family), device), on(device, padded(mixed_chats(family), "left"))

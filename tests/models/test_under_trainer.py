@@ -1,8 +1,8 @@
-"""transformers' Trainer divides an accelerated model's loss once, by the labels of the whole step."""
+"""transformers' Trainer normalises an accelerated model's loss as it does the stock model's."""
 
 import pytest
-from torch.utils.data import SequentialSampler
-from transformers import Trainer, TrainerCallback, TrainingArguments
+import torch
+from transformers import TrainerCallback, TrainingArguments
 
 from support.accelerated import accelerated
 from support.bounds import assert_matches
@@ -10,13 +10,9 @@ from support.chats import mixed_chats, unevenly_labelled_chats
 from support.families import build
 from support.layouts import padded
 from support.reference import gradients_of, mixed_reference, run_stock
+from support.trainer_cases import OrderedTrainer
 
 TWO_FAMILIES = pytest.mark.parametrize("family", ["qwen3_vl_moe", "llama"])
-
-
-class OrderedTrainer(Trainer):
-    def _get_train_sampler(self, *args, **kwargs):
-        return SequentialSampler(self.train_dataset)
 
 
 class GradientRecorder(TrainerCallback):
@@ -49,6 +45,7 @@ def make_trainer(model, folder, chats, **settings):
 def test_accumulation_does_not_change_loss_or_gradients(family, batch_size, checkpointing, tmp_path):
     model, chats = build(family), unevenly_labelled_chats(family, [1, 3, 9, 27, 2, 11])
     references = [run_stock(model, window) for window in (chats[:4], chats[4:])]
+    model.accepts_loss_kwargs = True  # The multimodal classes say that they do not.
     trainer = make_trainer(
         accelerated(model),
         tmp_path,
@@ -62,6 +59,19 @@ def test_accumulation_does_not_change_loss_or_gradients(family, batch_size, chec
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     for loss, gradients, reference in zip(losses, recorder.steps, references, strict=True):
         assert_matches(loss, gradients, reference)
+
+
+@TWO_FAMILIES
+def test_a_step_is_normalised_as_it_is_without_tigon(family, tmp_path):
+    chats, runs = unevenly_labelled_chats(family, [1, 3, 9, 27, 2, 11]), []
+    for model in (build(family), accelerated(build(family))):
+        trainer = make_trainer(
+            model, tmp_path, chats, per_device_train_batch_size=1, gradient_accumulation_steps=4
+        )
+        trainer.add_callback(recorder := GradientRecorder())
+        trainer.train()
+        runs.append((trainer.state.log_history[-1]["train_loss"], recorder.steps))
+    torch.testing.assert_close(runs[1], runs[0], rtol=1e-4, atol=2e-5)
 
 
 @TWO_FAMILIES

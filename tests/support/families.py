@@ -102,7 +102,10 @@ def make_config(family, *, wide=False, tied=False, vision=None, **settings):
 def build(family, **options):
     """A stock fp32 model on the CPU, in training mode. Equal arguments give equal weights."""
     auto_class = AutoModelForImageTextToText if family in MULTIMODAL else AutoModelForCausalLM
-    model = auto_class.from_config(make_config(family, **options), dtype=torch.float32)
+    return draw_weights(auto_class.from_config(make_config(family, **options), dtype=torch.float32))
+
+
+def draw_weights(model):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         parameter.data = _draw(name, parameter.shape, generator)

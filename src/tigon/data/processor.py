@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedConfig
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tigon.data.files import read_json_object
+from tigon.data.stock_images import image_processor_class
 from tigon.errors import TigonError
 from tigon.models.batch import PixelScale
 
@@ -90,7 +90,7 @@ def read_processors(folder: Path, config: PreTrainedConfig) -> tuple[Processor, 
     """For images and for videos. As in transformers, the first stands in if the second has no settings."""
     # AutoProcessor needs torchvision, and installing that can replace the user's torch.
     try:
-        stock = Qwen2VLImageProcessorPil.from_pretrained(folder)
+        stock = image_processor_class().from_pretrained(folder)
     except (OSError, ValueError, TypeError) as error:
         raise TigonError(
             f"{folder} has no readable preprocessor_config.json. Copy it from the model's release."

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 from transformers import Qwen2Tokenizer, Qwen3VLMoeConfig, Qwen3VLMoeForConditionalGeneration
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from tigon.data.stock_images import image_processor_class
 from tigon.demo.pictures import SIDE
 
 _END_OF_TURN = "<|im_end|>"
@@ -47,7 +47,7 @@ def save_untrained_model(folder: Path, texts: Iterable[str], seed: int) -> None:
     tokenizer.chat_template = _CHAT_TEMPLATE
     tokenizer.save_pretrained(folder)
 
-    Qwen2VLImageProcessorPil(
+    image_processor_class()(
         size={"shortest_edge": SIDE**2, "longest_edge": SIDE**2},
         patch_size=16,
         image_mean=[0.5] * 3,

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from transformers import AutoModelForImageTextToText, AutoTokenizer
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from tigon.data.stock_images import image_processor_class
 from tigon.demo.pictures import QUESTION, Picture
 
 _LONGEST_ANSWER_TOKENS = 6
@@ -22,7 +22,7 @@ def answer_quiz(model_folder: Path, pictures: Sequence[Picture]) -> list[str]:
     # transformers' annotations allow neither `generate` on this class nor images in a chat.
     model: Any = AutoModelForImageTextToText.from_pretrained(model_folder)
     tokenizer: Any = AutoTokenizer.from_pretrained(model_folder)
-    processor = Qwen2VLImageProcessorPil.from_pretrained(model_folder)
+    processor = image_processor_class().from_pretrained(model_folder)
     images = processor([picture.image for picture in pictures], return_tensors="pt")
 
     # The pictures have one size, so one prompt serves them all.

@@ -1,23 +1,53 @@
 """The outermost forward pass: the head, the loss and the router's balance loss."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeCausalLMOutputWithPast
+from transformers.utils.generic import ModelOutput
 
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.adapters import active_copy, is_lora, segment_of
+from tigon.models.batch import PackedBatch
 from tigon.models.families import FAMILIES
 from tigon.models.modules import has_own_hooks, is_linear, is_patched, patch, weight_of
 from tigon.models.passes import PASS, Arguments, Pass, begin_pass
 from tigon.models.peers import Peers
-from tigon.models.stacks import stock_output
+from tigon.models.releases import CACHE, has_field, stock_output
+
+# What a trainer may ask for beyond transformers' own arguments.
+EXTRA_ARGUMENTS = ("return_token_accuracy", "use_token_scaling", "temperature")
+KEEPS_LOGITS = "_tigon_keeps_logits"
+
+
+@dataclass
+class ExtendedOutput(ModelOutput):
+    """The fields of any family's output, and those that trainers read from a fused loss."""
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    if CACHE == "cache":
+        cache: Any = None
+    else:
+        past_key_values: Any = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: None = None
+    rope_deltas: Tensor | None = None
+    router_logits: tuple[Tensor, ...] | None = None
+    aux_loss: Tensor | None = None
+    token_accuracy: Tensor | None = None
+    log_probs: Tensor | None = None
+    entropy: Tensor | None = None
 
 
 def language_model(self: Any, arguments: Arguments) -> Any:
+    if scores_tokens := arguments.get("temperature") is not None:
+        arguments = _with_next_tokens(arguments)
     current = begin_pass(self, arguments)
     embeds = arguments.get("inputs_embeds")
     hidden = self.model(
@@ -28,41 +58,49 @@ def language_model(self: Any, arguments: Arguments) -> Any:
     outputs = {} if PASS in arguments else current.stock_outputs()
 
     targets = current.batch.targets
-    skip_logits = arguments.get("skip_logits")
-    if skip_logits and targets is None:
-        raise TigonError("skip_logits needs labels or shift_labels, or there would be nothing to return.")
-    if targets is not None and current.wants_log_probs:
+    # Trainer asks to skip them in evaluation even if it has kept the labels back, for a loss of its own.
+    skip_logits = False if targets is None else arguments.get("skip_logits")
+    if targets is not None and scores_tokens:
+        scores = _token_scores(self.lm_head, hidden, targets, _temperature(arguments))
+        rows = (ops.select_rows(each[:, None], targets.rows.reversed()) for each in scores)
+        outputs["log_probs"], outputs["entropy"] = (current.padding.restore(each)[..., 0] for each in rows)
+    elif targets is not None and current.wants_log_probs:
         current.log_probs = _log_probs(self.lm_head, hidden, targets, current.peers)
     elif targets is not None:
+        if arguments.get("use_token_scaling"):
+            current.batch = _weighted_by_probability(self.lm_head, hidden, targets, current)
         total, current.correct = _cross_entropy(self.lm_head, hidden, targets, current)
+        if arguments.get("return_token_accuracy"):
+            outputs["token_accuracy"] = current.correct / max(1, len(targets))
         outputs["loss"] = _mean(total, arguments.get("num_items_in_batch"), len(targets))
     if skip_logits is None:
-        skip_logits = targets is not None and self.training
+        skip_logits = scores_tokens or (self.training and not vars(self).get(KEEPS_LOGITS))
     if not skip_logits:
         keep = arguments.get("logits_to_keep", 0)
-        outputs["logits"] = self.lm_head(
-            current.padding.restore(hidden)[:, slice(-keep, None) if isinstance(keep, int) else keep]
-        )
+        outputs["logits"] = self.lm_head(_kept(current.padding.restore(hidden), keep))
     if current.loads and PASS not in arguments:
         # transformers pools the layers' tokens first.
         outputs["aux_loss"] = balance_loss([torch.stack(current.loads).mean(0)], current.batch.tokens)
-        if targets is not None:
+        if "loss" in outputs:
             outputs["loss"] = (
                 outputs["loss"] + self.config.get_text_config().router_aux_loss_coef * outputs["aux_loss"]
             )
 
     family = FAMILIES[self.config.model_type]
+    output: Any = MoeCausalLMOutputWithPast if family.has_experts else CausalLMOutputWithPast
     if family.multimodal:
-        return stock_output(self, "CausalLMOutputWithPast")(
-            **outputs, rope_deltas=None if current.cache is None else self.model.rope_deltas
-        )
-    return (MoeCausalLMOutputWithPast if family.has_experts else CausalLMOutputWithPast)(**outputs)
+        output = stock_output(self, "CausalLMOutputWithPast")
+    if current.cache is not None and has_field(output, "rope_deltas"):
+        outputs["rope_deltas"] = self.model.rope_deltas
+    return (ExtendedOutput if outputs.keys() & {"token_accuracy", "log_probs"} else output)(**outputs)
 
 
 def output_projection(self: Any, input: Tensor, targets: ops.Targets | None = None, **options: Any) -> Any:
     """`lm_head.forward`. The fused loss runs inside it, where a sharded head has been gathered."""
     if targets is None:
         return torch.nn.functional.linear(input, self.weight, self.bias)
+    if "temperature" in options:
+        return tuple(ops.linear_log_probs(input, weight_of(self), targets, **options))
     if peers := options.pop("log_probs_among", None):
         return peers.log_probs(input, weight_of(self), targets, options["smoothing"])
     return ops.linear_cross_entropy(input, weight_of(self), targets, **options)
@@ -72,6 +110,15 @@ def balance_loss(loads: Sequence[Tensor], tokens: int) -> Tensor:
     """The mean over layers of experts x sum_e (share of tokens that chose e) x (mean probability of e)."""
     chosen, probability = (torch.stack(list(loads)) / tokens).unbind(1)
     return (chosen.detach() * probability).sum(1).mean() * chosen.shape[1]
+
+
+def _kept(hidden: Tensor, keep: int | Tensor) -> Tensor:
+    if isinstance(keep, int):
+        return hidden[:, -keep:]
+    if keep.dim() == 1:
+        return hidden[:, keep]
+    # Newer releases of transformers let each row keep positions of its own.
+    return hidden[keep] if keep.dtype == torch.bool else hidden.take_along_dim(keep[..., None], 1)
 
 
 def _mean(total: Tensor, count: Tensor | int | None, labelled: int) -> Tensor:
@@ -95,6 +142,39 @@ def _log_probs(
         return cast(Tensor, copy(hidden, targets=targets, log_probs_among=peers, smoothing=smoothing))
     logits = head(ops.select_rows(hidden, targets.rows)).float()
     return -torch.nn.functional.cross_entropy(logits, targets.tokens.long(), reduction="none")
+
+
+def _with_next_tokens(arguments: Arguments) -> Arguments:
+    """As in verl, each position is scored on the id after it, and a row's last on its first."""
+    if arguments.get("shift_labels") is not None:
+        return arguments
+    ids = arguments.get("input_ids") if arguments.get("labels") is None else arguments["labels"]
+    if not isinstance(ids, Tensor):
+        raise TigonError("temperature asks for log_probs, which need input_ids, labels or shift_labels.")
+    return {**arguments, "shift_labels": ids.roll(-1, -1)}
+
+
+def _temperature(arguments: Arguments) -> float:
+    given = arguments["temperature"]
+    if (isinstance(given, Tensor) and given.numel() != 1) or not 0 < float(given) < math.inf:
+        raise TigonError(f"temperature must be one number above 0, not {given}.")
+    return float(given)
+
+
+def _token_scores(head: Any, hidden: Tensor, targets: ops.Targets, temperature: float) -> Sequence[Tensor]:
+    """Each target's log-probability, and the entropy there."""
+    if _is_fused(copy := active_copy(head)):
+        return cast(Sequence[Tensor], copy(hidden, targets=targets, temperature=temperature))
+    every = (head(ops.select_rows(hidden, targets.rows)).float() / temperature).log_softmax(-1)
+    return every.gather(1, targets.tokens.long()[:, None])[:, 0], -(every.exp() * every).sum(-1)
+
+
+@torch.no_grad()
+def _weighted_by_probability(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> PackedBatch:
+    """DFT. This pass and the fused loss take no more products than log-probabilities with a gradient."""
+    probabilities = _log_probs(head, hidden, targets, current.peers).exp()
+    weights = ops.select_rows(probabilities[:, None], targets.rows.reversed())[:, 0]
+    return replace(current.batch, label_weights=weights)
 
 
 def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> tuple[Tensor, Tensor]:

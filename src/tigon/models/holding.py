@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from tigon.models.host_wrappers import has_checkpointed_parts
 from tigon.ops import Keep
 
 
@@ -27,6 +28,7 @@ class Keeping(NamedTuple):
 
     mlp: Keep = Keep.PRE_ACTIVATION
     attention_memo: list[Tensor] | None = None
+    states: bool = False  # of the delta rule
 
 
 class Holding:
@@ -36,15 +38,18 @@ class Holding:
         self,
         levels: Mapping[nn.Module, Recompute] | None = None,
         around: Callable[[nn.Module], AbstractContextManager[object]] = nullcontext,
+        keeps_states: bool = False,
     ) -> None:
         self._levels = levels or {}
         self._around = around
+        self._keeps_states = keeps_states
 
     def run(self, module: nn.Module, block: Callable[[Tensor, Keeping], Any], x: Tensor) -> Any:
-        level = self._levels.get(module, Recompute.NONE) if torch.is_grad_enabled() else Recompute.NONE
+        unplanned = Recompute.LAYER if has_checkpointed_parts(module) else Recompute.NONE
+        level = self._levels.get(module, unplanned) if torch.is_grad_enabled() else Recompute.NONE
         with self._around(module):
             if level <= Recompute.MLP:
-                return block(x, Keeping(Keep.INPUT) if level else Keeping())
+                return block(x, Keeping(Keep.INPUT) if level else Keeping(states=self._keeps_states))
             # The MLP repeats its own first product, and nothing needs its result again.
             keeps = chain([Keep.INPUT], repeat(Keep.INPUT_ALONE))
             memo: list[Tensor] | None = [] if level is Recompute.PRODUCTS else None

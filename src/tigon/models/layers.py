@@ -7,8 +7,10 @@ from torch import Tensor
 
 from tigon import ops
 from tigon.models.adapters import active_copy, experts_of, segment_of
+from tigon.models.balance import balanced
 from tigon.models.families import GATED_ACTIVATIONS
 from tigon.models.holding import Keeping
+from tigon.models.marks import MIXER_PARTS, feed_forward_part, marked
 from tigon.models.mixers import Mixer
 from tigon.models.modules import is_fusable, require_no_hooks, weight_of
 from tigon.models.parts import (
@@ -20,6 +22,7 @@ from tigon.models.parts import (
     project_all,
 )
 from tigon.models.passes import Pass
+from tigon.models.releases import router_logits
 from tigon.ops.linear import Activation
 
 
@@ -43,24 +46,26 @@ def expert_bank(
 def _text_layer(self: Any, mixer: Mixer, current: Pass, hidden: Tensor, keeping: Keeping) -> Any:
     block, mlp, peers = getattr(self, mixer.block), self.mlp, current.peers
     inputs, output = [getattr(block, name) for name in mixer.inputs], getattr(block, mixer.output)
-    if is_split := mixer.is_split and peers.ways > 1:
-        projected, stream = project_all(peers.gather(normalize(hidden, self.input_layernorm)), inputs), hidden
-    else:
-        projected, stream = normalize_project(hidden, self.input_layernorm, inputs)
-    mixed = mixer.mix(block, current, keeping, projected)
-    del projected
     norm, is_dense = self.post_attention_layernorm, not hasattr(mlp, "experts")
-    if peers.ways == 1 and is_dense:
-        stream = project(mixed, output, residual=stream)
-        return feed_forward(
-            stream, norm, (mlp.gate_proj, mlp.up_proj), _kind(mlp), mlp.down_proj, keeping.mlp
-        )
-    update = project(mixed, output)
-    normed, stream = add_normalize(stream, peers.scatter(update) if is_split else update, norm)
-    if not is_dense:
-        return _mixture(mlp, normed, stream, current, keeping)
-    wide = project_all(peers.gather(normed), (mlp.gate_proj, mlp.up_proj))
-    return stream + peers.scatter(project(wide, mlp.down_proj, before=_kind(mlp)))
+    is_split, is_whole_mlp = mixer.is_split and peers.ways > 1, peers.ways == 1 and is_dense
+    with marked(MIXER_PARTS[mixer.block]):
+        if is_split:
+            stream = hidden
+            projected = project_all(peers.gather(normalize(hidden, self.input_layernorm)), inputs)
+        else:
+            projected, stream = normalize_project(hidden, self.input_layernorm, inputs)
+        mixed = mixer.mix(block, current, keeping, projected)
+        del projected
+        update = project(mixed, output, residual=stream if is_whole_mlp else None)
+    with marked(feed_forward_part(mlp)):
+        if is_whole_mlp:
+            up = (mlp.gate_proj, mlp.up_proj)
+            return feed_forward(update, norm, up, _kind(mlp), mlp.down_proj, keeping.mlp)
+        normed, stream = add_normalize(stream, peers.scatter(update) if is_split else update, norm)
+        if not is_dense:
+            return _mixture(mlp, normed, stream, current, keeping)
+        wide = project_all(peers.gather(normed), (mlp.gate_proj, mlp.up_proj))
+        return stream + peers.scatter(project(wide, mlp.down_proj, before=_kind(mlp)))
 
 
 def _kind(mlp: Any) -> Activation:
@@ -79,7 +84,12 @@ def _add_shared_expert(mlp: Any, normed: Tensor, stream: Tensor) -> Tensor:
 
 def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass, keeping: Keeping) -> Any:
     router = active_copy(mlp.gate)
-    logits = ops.linear(normed, [ops.Segment(weight_of(router))]) if is_fusable(router) else router(normed)[0]
+    logits = (
+        ops.linear(normed, [ops.Segment(weight_of(router))])
+        if is_fusable(router)
+        else router_logits(router, normed)
+    )
+    logits = balanced(mlp, logits, current.peers.first_row)
     # Qwen3-VL-MoE's router has no such switch, and always normalises.
     stock = next(part for part in router.modules() if hasattr(part, "top_k"))
     top_k, rescales = stock.top_k, getattr(stock, "norm_topk_prob", True)

@@ -14,6 +14,7 @@ from tigon.models.holding import Keeping
 from tigon.models.modules import is_fusable, weight_of
 from tigon.models.parts import norm_of
 from tigon.models.passes import Pass
+from tigon.models.releases import store_states
 
 
 class Mixer(NamedTuple):
@@ -81,7 +82,7 @@ def _attend_gated(
     return mixed
 
 
-def _recur(block: Any, current: Pass, _: Keeping, projected: Tensor) -> Tensor:
+def _recur(block: Any, current: Pass, keeping: Keeping, projected: Tensor) -> Tensor:
     peers, norm = current.peers, inlined_module(block, "norm")
     convolved = [block.key_dim, block.key_dim, block.value_dim]
     weights = ops.DeltaWeights(
@@ -99,6 +100,7 @@ def _recur(block: Any, current: Pass, _: Keeping, projected: Tensor) -> Tensor:
         key_heads=block.num_k_heads // peers.size,
         key_size=block.head_k_dim,
         states=None if current.cache is None else states,
+        keeps_states=keeping.states,
     )
     mixed = peers.by_heads(recur, projected, [*convolved, block.value_dim, *[block.num_v_heads] * 2])
     if current.cache is not None:
@@ -135,8 +137,7 @@ def _cache_states(block: Any, current: Pass, inputs: Tensor, states: Tensor) -> 
     tails, states = (
         each.new_zeros(rows, *each.shape[1:]).index_copy_(0, row_of_sample, each) for each in (tails, states)
     )
-    current.cache.update_conv_state(tails, block.layer_idx, conv_kernel_size=block.conv_kernel_size)
-    current.cache.update_recurrent_state(states, block.layer_idx)
+    store_states(current.cache, block.layer_idx, tails, states, width)
 
 
 ATTENTION = Mixer("self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj", partial(_on_own_heads, _attend))

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from tigon import ops
 from tigon.models.adapters import active_copy, segment_of
 from tigon.models.families import NORMS_FROM_ONE
+from tigon.models.host_wrappers import without_checkpoint
 from tigon.models.modules import is_fusable, weight_of
 from tigon.ops.linear import Activation
 
 
 def norm_of(module: Any) -> ops.Norm | None:
-    module = active_copy(module)
+    module = active_copy(without_checkpoint(module))
     if not is_fusable(module):
         return None
     if isinstance(module, nn.LayerNorm):

@@ -12,7 +12,17 @@ from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL, Media, PackedBatch, pack_tokens
 from tigon.models.holding import Holding
+from tigon.models.host_inputs import (
+    hides_all_media,
+    next_labels,
+    numbered_samples,
+    widened_labels,
+    with_blank_image,
+    with_unseen_media,
+)
+from tigon.models.host_ranks import must_run_tower, require_whole_sequences
 from tigon.models.peers import ALONE
+from tigon.models.releases import CACHE, cache_class, can_fill, given_cache
 from tigon.ops.library import kernels
 
 Arguments = Mapping[str, Any]
@@ -55,6 +65,12 @@ class Padding:
         """The real tokens' entries of a [rows, width] tensor."""
         return padded.flatten() if self._selection is None else padded.flatten()[self._selection.index]
 
+    def place(self, ids: Tensor, filler: int) -> Tensor:
+        """The reverse of `pick`."""
+        if self._selection is not None:
+            ids = torch.nn.functional.pad(ids, (1, 0), value=filler)[self._selection.inverse + 1]
+        return ids.view(self.shape[0], -1)
+
     def restore(self, packed: Tensor) -> Tensor:
         """Padding comes back as zeros."""
         rows = packed if self._selection is None else ops.select_rows(packed, self._selection.reversed())
@@ -76,7 +92,7 @@ class Pass:
         self.padding = Padding(torch.Size([1, batch.boundaries.tokens]), None)
         self.cache: DynamicCache | None = None  # to fill, for decoding to go on from
         self.keeps_hidden_states = False
-        self.computed_positions = True
+        self.placed_media = False  # Decoding must then know how far positions lag behind tokens.
         self.runner: Runner | None = None
         self.holding = Holding()
         self.wants_log_probs = False  # of the labels, in place of the loss
@@ -94,7 +110,7 @@ class Pass:
 
     def stock_outputs(self) -> dict[str, Any]:
         """The optional fields of a transformers output."""
-        outputs: dict[str, Any] = {"past_key_values": self.cache}
+        outputs: dict[str, Any] = {CACHE: self.cache}
         if self.keeps_hidden_states:
             outputs["hidden_states"] = tuple(map(self.padding.restore, self.hidden_states))
         if self.router_logits:
@@ -111,15 +127,19 @@ def setting(arguments: Arguments, config: PreTrainedConfig, name: str) -> Any:
 
 
 def needs_stock(module: nn.Module, arguments: Arguments) -> bool:
-    """Decoding from a cache, attention maps and a custom loss are left to transformers' own code."""
-    cache = arguments.get("past_key_values")
-    decoding = cache is not None and (type(cache) is not DynamicCache or cache.get_seq_length() > 0)
+    """Decoding from a cache, attention maps and a custom loss are left to transformers' own code.
+
+    So is placing media that `generate` has already encoded. The text stack below still runs on Tigon.
+    """
+    cache = given_cache(arguments)
+    decoding = cache is not None and not can_fill(cache, module)
     config = cast(PreTrainedConfig, module.config)
     custom_loss = (
         "_loss_function" in vars(module) or arguments.get("ignore_index", IGNORED_LABEL) != IGNORED_LABEL
     )
     return PASS not in arguments and (
         decoding
+        or bool(arguments.get("mm_encoder_outputs"))
         or (custom_loss and hasattr(module, "lm_head"))
         or bool(setting(arguments, config, "output_attentions"))
     )
@@ -130,31 +150,29 @@ def begin_pass(module: nn.Module, arguments: Arguments) -> Pass:
     if PASS in arguments:
         return cast(Pass, arguments[PASS])
     config = cast(PreTrainedConfig, module.config)
+    require_whole_sequences(config)
     given = _checked_input(arguments)
     shape = given.shape[:2]
-    mask, positions, starts = (
-        _on_host(arguments, name) for name in ("attention_mask", "position_ids", "cu_seq_lens_q")
-    )
-    mask = (
-        torch.ones(shape, dtype=torch.int64, device="cpu")
-        if mask is None
-        else _like_input("attention_mask", mask, shape)
-    )
+    mask = _sample_marks(arguments, shape)
+    positions, starts = (_on_host(arguments, name) for name in ("position_ids", "cu_seq_lens_q"))
     positions = None if positions is None else _position_rows(positions, shape)
-    # Of four rows, the first counts tokens and the others are time, height and width.
+    # Of four rows, the first counts tokens or repeats the second. The others are time, height and width.
     index, inverse, lengths = kernels.find_samples(
-        mask, positions if positions is None or len(positions) < 4 else positions[0], starts
+        mask, positions if positions is None or not _counts_tokens(positions) else positions[0], starts
     )
     if not len(index):
         raise TigonError("attention_mask is all zeros, so the batch has no tokens.")
 
-    batch = _pack(module, arguments, shape, index, lengths.tolist())
+    batch, sees_media = _pack(module, arguments, shape, index, lengths.tolist())
+    # A trainer that gives embeddings and no pixels, as ms-swift does, has run the tower by itself.
+    if batch.patches is None and arguments.get("inputs_embeds") is None and must_run_tower(module):
+        batch = with_blank_image(batch, config)
     # One row of positions cannot place media, so there the computed ones stand.
-    if positions is not None and (len(positions) > 1 or batch.patches is None):
+    if positions is not None and (len(positions) > 1 or not sees_media):
         batch = replace(batch, positions=positions[-3:].flatten(1)[:, index].int())
 
     samples_are_rows = len(lengths) <= shape[0]
-    if positions is None and batch.patches is None and samples_are_rows:
+    if positions is None and not sees_media and samples_are_rows:
         # transformers numbers text by column, and decoding goes on from there.
         batch = replace(batch, positions=(index % shape[1])[None])
 
@@ -163,7 +181,7 @@ def begin_pass(module: nn.Module, arguments: Arguments) -> Pass:
     begun.padding = Padding(
         shape, ops.Selection(index, inverse).to(device) if len(index) < len(inverse) else None
     )
-    begun.computed_positions = positions is None
+    begun.placed_media = positions is None and sees_media
     begun.keeps_hidden_states = bool(setting(arguments, config, "output_hidden_states"))
     begun.cache = _cache_to_fill(module, arguments, samples_are_rows=samples_are_rows)
     return begun
@@ -200,6 +218,19 @@ def _on_host(arguments: Arguments, name: str) -> Tensor | None:
     return value.cpu().long()
 
 
+def _sample_marks(arguments: Arguments, shape: torch.Size) -> Tensor:
+    mask = arguments.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.dim() == 4:
+        return numbered_samples(mask, shape)
+    if (mask := _on_host(arguments, "attention_mask")) is None:
+        return torch.ones(shape, dtype=torch.int64, device="cpu")
+    return _like_input("attention_mask", mask, shape)
+
+
+def _counts_tokens(positions: Tensor) -> bool:
+    return len(positions) == 4 and not torch.equal(positions[0], positions[1])
+
+
 def _like_input(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
     if tensor.shape != shape:
         raise TigonError(
@@ -224,18 +255,28 @@ def _position_rows(positions: Tensor, shape: torch.Size) -> Tensor:
 
 def _pack(
     module: Any, arguments: Arguments, shape: torch.Size, index: Tensor, lengths: list[int]
-) -> PackedBatch:
-    def real_tokens(name: str) -> Tensor | None:
-        padded = _on_host(arguments, name)
-        return None if padded is None else _like_input(name, padded, shape).flatten()[index]
+) -> tuple[PackedBatch, bool]:
+    """With whether any of its tokens stands for media."""
 
-    media = Media(**{name: arguments.get(name) for name in vars(Media())})
-    if (tokens := real_tokens("input_ids")) is None:
-        tokens = _placeholders(module, arguments["inputs_embeds"], media)[index]
-    shifted = real_tokens("shift_labels")
-    if shifted is None and (labels := real_tokens("labels")) is not None:
-        shifted = kernels.shift_labels(labels, lengths)
-    return pack_tokens(tokens, lengths, shifted, media, module.config)
+    def whole_labels(name: str) -> Tensor | None:
+        if (given := _on_host(arguments, name)) is None:
+            return None
+        kept = arguments.get("logits_to_keep") if given.dim() == 2 else None
+        given = widened_labels(given, 0 if kept is None else kept, shape, are_shifted=name != "labels")
+        return _like_input(name, given, shape)
+
+    media, config = Media(**{name: arguments.get(name) for name in vars(Media())}), module.config
+    ids = _on_host(arguments, "input_ids")
+    ids = _placeholders(module, arguments["inputs_embeds"], media) if ids is None else ids.flatten()
+    if (shifted := whole_labels("shift_labels")) is not None:
+        shifted = shifted.flatten()[index]
+    elif (labels := whole_labels("labels")) is not None:
+        shifted = next_labels(labels, index, lengths)
+    if hides_all_media(ids, index, config):
+        text = pack_tokens(ids[index], lengths, shifted, Media(), config)
+        return with_unseen_media(text, ids, media, config), False
+    batch = pack_tokens(ids[index], lengths, shifted, media, config)
+    return batch, batch.patches is not None
 
 
 @torch.no_grad()
@@ -251,7 +292,7 @@ def _placeholders(module: Any, embeds: Tensor, media: Media) -> Tensor:
 
 def _cache_to_fill(module: nn.Module, arguments: Arguments, *, samples_are_rows: bool) -> DynamicCache | None:
     config = cast(PreTrainedConfig, module.config)
-    if (cache := arguments.get("past_key_values")) is not None:
+    if (cache := given_cache(arguments)) is not None:
         if not samples_are_rows:
             raise TigonError(
                 "A cache holds one sample a row, but these rows are packed. Pad them, or pass no cache."
@@ -263,4 +304,5 @@ def _cache_to_fill(module: nn.Module, arguments: Arguments, *, samples_are_rows:
         module.training or arguments.get("labels") is not None or arguments.get("shift_labels") is not None
     )
     wanted = arguments.get("use_cache") if scoring else setting(arguments, config, "use_cache")
-    return DynamicCache(config=config) if wanted and samples_are_rows and not module.training else None
+    is_filled = wanted and samples_are_rows and not module.training
+    return cache_class(module)(config=config.get_text_config()) if is_filled else None

@@ -10,19 +10,29 @@ import torch
 from torch import nn
 
 from tigon.errors import TigonError
-from tigon.models import head, layers, mixers, rotary, stacks, vision
+from tigon.models import head, host_ranks, layers, mixers, rotary, stacks, vision
 from tigon.models.adapters import unwrapped
 from tigon.models.families import Family, deepstack_mergers, family_of
-from tigon.models.modules import has_stock_forward, is_linear, is_stock, patch
+from tigon.models.host_wrappers import beneath_mixed_precision
+from tigon.models.modules import (
+    has_stock_forward,
+    is_linear,
+    is_patched,
+    is_stock,
+    is_wrapped_since,
+    patch,
+    unpatch,
+)
 from tigon.models.passes import PASS, Arguments, needs_stock
 from tigon.models.report import Report, describe
 
 Forward = Callable[..., Any]
 
 
-def accelerate(model: nn.Module) -> Report:
+def accelerate(model: nn.Module, *, keep_logits: bool | None = None) -> Report:
     """Runs a transformers model on Tigon's kernels, in place. Calling it again changes nothing.
 
+    With `keep_logits`, a training call with labels returns logits too, for trainers that read them.
     Raises TigonError, before changing anything, if the kernels cannot compute this model exactly.
     """
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
@@ -32,12 +42,45 @@ def accelerate(model: nn.Module) -> Report:
     family = family_of(model.config)  # type: ignore[arg-type]
     if family.head_class not in (cls.__name__ for cls in type(model).__mro__):
         raise TigonError(f"accelerate takes a {family.head_class}, not a {type(model).__name__}.")
-    for module, forward in _plan(model, family):
-        patch(module, forward)
+    with beneath_mixed_precision(model):
+        plan = _plan(model, family)
+        host_ranks.require_no_zero_hooks(blocks := _fused_blocks(model, family))
+        for module, forward in plan:
+            patch(module, forward)
+    for block in blocks:
+        host_ranks.gather_whole(block)
     model._replicate_for_data_parallel = _refuse_replicas  # type: ignore[method-assign]
-    # Trainer otherwise divides again by the number of micro-batches, for the families that say they cannot.
-    model.accepts_loss_kwargs = True  # type: ignore[assignment]
+    if keep_logits is not None:
+        vars(model)[head.KEEPS_LOGITS] = keep_logits
     return describe(model, family)
+
+
+def restore(model: nn.Module) -> None:
+    """Undoes `accelerate`. A model that is not accelerated stays as it is."""
+    if not isinstance(model, nn.Module):
+        raise TigonError(f"restore takes a transformers model, not a {type(model).__name__}.")
+    patched = [module for module in model.modules() if is_patched(module)]
+    for module in filter(is_wrapped_since, patched):
+        raise TigonError(
+            f"The forward pass of a {type(module).__name__} has been wrapped since it was accelerated. "
+            "Unwrap it first, as with accelerator.unwrap_model(model, keep_fp32_wrapper=False)."
+        )
+    for module in patched:
+        unpatch(module)
+    for module in model.modules():
+        host_ranks.gather_as_before(module)
+        if vars(module).get("_replicate_for_data_parallel") is _refuse_replicas:
+            del module._replicate_for_data_parallel
+        for name in ("tigon_rotary", head.KEEPS_LOGITS):
+            vars(module).pop(name, None)
+
+
+def _fused_blocks(model: Any, family: Family) -> list[nn.Module]:
+    blocks = list(model.get_submodule(family.text_stack).layers)
+    if family.multimodal:
+        tower = model.model.visual
+        blocks += [*tower.blocks, tower.merger, *deepstack_mergers(tower)]
+    return blocks
 
 
 def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
@@ -70,6 +113,8 @@ def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
         tower = model.model.visual
         tower.tigon_rotary = rotary.vision_rotary(tower.config)
         levels += [(model.model, stacks.multimodal_stack), (tower, vision.vision_tower)]
+        if type(convolution := tower.patch_embed.proj) is nn.Conv3d and is_stock(convolution):
+            plan.append((convolution, vision.patch_projection))
         for block in tower.blocks:
             _require_blocks(block, attn="qkv", mlp="linear_fc1")
             plan.append((block, vision.vision_block))
@@ -107,6 +152,11 @@ def _require_blocks(layer: nn.Module, **parts: str) -> None:
                 f"{type(layer).__name__}.{name} is a {type(block).__name__}, not transformers' own block. "
                 "Accelerate the stock model, and wrap or shard whole layers or single projections."
             )
+        if not has_stock_forward(block):
+            raise TigonError(
+                f"{type(layer).__name__}.{name} has a forward pass of its own, which would not run, because "
+                "Tigon fuses across that block. Turn off what replaces it, or train without Tigon."
+            )
 
 
 def _refuse_replicas() -> nn.Module:
@@ -132,6 +182,11 @@ class _Level:
         arguments = dict(zip(list(self.__signature__.parameters)[1:], positional, strict=False)) | named
         if self.run is not vision.vision_tower and needs_stock(module, arguments):
             named.pop("skip_logits", None)
+            if asked := [name for name in head.EXTRA_ARGUMENTS if named.pop(name, None)]:
+                raise TigonError(
+                    f"{asked[0]} needs the fused loss, which a cache, output_attentions or a custom loss "
+                    "turns off."
+                )
             return self.stock.forward(module, *positional, **named)
         output = self.run(module, arguments)
         as_dict = arguments.get("return_dict")

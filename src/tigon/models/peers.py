@@ -16,6 +16,7 @@ class Peers:
 
     size = 1
     ways = 1  # into which projections and the vocabulary are split
+    first_row = 0  # of this rank's, in the whole micro-batch
     mixing: Mixing | None = None
 
     def gather(self, rows: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ _ATTENTION = {
 }
 
 _DELTA_RULE = {
-    "hopper": "in chunks on tensor cores in bf16, or else token by token; tested only by emulation on a CPU",
-    "portable": "token by token; tested only on a CPU",
+    "hopper": "in chunks on tensor cores in bf16, or else token by token",
+    "portable": "token by token",
 }
 
 
@@ -47,8 +47,9 @@ class Report:
         return "\n".join(lines)
 
 
-def describe(model: Any, family: Family) -> Report:
-    device: torch.device = model.device
+def describe(model: Any, family: Family, device: torch.device | None = None) -> Report:
+    """`device` is where it will run, if its weights are elsewhere until then."""
+    device = device or model.device
     path = kernel_path(device) if device.type in ("cpu", "cuda") else "none"
     replaced = {
         "embedding": "row gather",

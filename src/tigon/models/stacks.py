@@ -4,7 +4,6 @@ Called from the level above, they take a Pass and return packed tokens. Called a
 what the stock modules do.
 """
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,16 +14,19 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from tigon import ops
-from tigon.models.modules import is_patched, weight_of
+from tigon.models.batch import NO_TOKEN
+from tigon.models.modules import has_own_hooks, is_patched, weight_of
 from tigon.models.parts import normalize
 from tigon.models.passes import PASS, Arguments, Pass, Runner, begin_pass
+from tigon.models.releases import stock_output
 
 
 def token_embedding(self: Any, input: Tensor, packed: bool = False) -> Tensor:
-    """Packed ids have been checked, and may be NO_TOKEN. They come as one row, as hooks expect."""
+    """Packed ids have been checked, and may be NO_TOKEN. They come in rows, as hooks expect."""
     if not packed:
         return nn.Embedding.forward(self, input)
-    return ops.gather_rows(weight_of(self), input[0], frozen_row=self.padding_idx)[None]
+    rows = ops.gather_rows(weight_of(self), input.flatten(), frozen_row=self.padding_idx)
+    return rows.view(*input.shape, -1)
 
 
 def text_stack(self: Any, arguments: Arguments) -> Any:
@@ -73,20 +75,12 @@ def multimodal_stack(self: Any, arguments: Arguments) -> Any:
             [seen.pooler_output, *seen.get("deepstack_features", ())]
         )
         hidden = ops.select_rows(features, batch.features, base=hidden)
-    if current.cache is not None and current.computed_positions and batch.patches is not None:
+    if current.cache is not None and current.placed_media:
         self.rope_deltas = _rope_deltas(current)
     hidden = self.language_model(inputs_embeds=hidden, deepstack_visual_embeds=deepstack, **{PASS: current})[
         0
     ]
     return _result(output, hidden, arguments, current)
-
-
-def stock_output(module: Any, suffix: str) -> Any:
-    """The output class that a multimodal family defines beside its models, by the end of its name."""
-    stock = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers.models."))
-    prefix = type(module.config).__name__.removesuffix("Config")
-    names = vars(sys.modules[stock.__module__])
-    return names.get(prefix + suffix) or names[suffix]
 
 
 def _depth(self: Any) -> int:
@@ -141,13 +135,16 @@ def _embeddings(table: Any, arguments: Arguments, current: Pass) -> Tensor:
     given: Tensor | None = arguments.get("inputs_embeds")
     if given is not None:
         return given if PASS in arguments else current.padding.remove(given)
-    ids = current.batch.token_ids[None]
+    # A hook may depend on the rows' width, as the size of NEFTune's noise does.
+    is_hooked = has_own_hooks(table) or hasattr(table, "neftune_noise_alpha")
+    ids = current.batch.token_ids
+    ids = current.padding.place(ids, NO_TOKEN) if is_hooked else ids[None]
     embedded: Tensor = (
         table(ids, packed=True)
         if is_patched(table)
         else table(ids.clamp_min(0).long()) * (ids >= 0)[..., None]
     )
-    return current.peers.scatter(embedded.squeeze(0))
+    return current.peers.scatter(current.padding.remove(embedded) if is_hooked else embedded.squeeze(0))
 
 
 def _inject(features: Tensor, arguments: Arguments, current: Pass, hidden: Tensor) -> Tensor:

@@ -5,16 +5,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tigon import ops
 from tigon.models.batch import Patches, place_patches
 from tigon.models.families import PLAIN_ACTIVATIONS
 from tigon.models.holding import Holding, Keeping
+from tigon.models.marks import Part, marked
 from tigon.models.modules import is_fusable, require_no_hooks, weight_of
 from tigon.models.parts import feed_forward, normalize, normalize_project, project
 from tigon.models.passes import PASS, Arguments
-from tigon.models.stacks import stock_output
+from tigon.models.releases import stock_output
 from tigon.ops.library import compute_dtype, kernels
 
 
@@ -91,6 +92,7 @@ def vision_block(
     return frames.holding.run(self, partial(_vision_block, self, frames), hidden_states)
 
 
+@marked(Part.VISION)
 def _vision_block(self: Any, frames: Frames, hidden: Tensor, keeping: Keeping) -> Tensor:
     attention, heads = self.attn, self.attn.num_heads
     qkv, stream = normalize_project(hidden, self.norm1, [attention.qkv])
@@ -116,6 +118,13 @@ def patch_merger(self: Any, x: Tensor) -> Tensor:
     )
 
 
+def patch_projection(self: Any, input: Tensor) -> Tensor:
+    """Its stride is its size, so the convolution is one matrix product."""
+    if input.shape[2:] != self.kernel_size:
+        return nn.Conv3d.forward(self, input)
+    return ops.linear(input.flatten(1), [ops.Segment(weight_of(self), self.bias)])[..., None, None, None]
+
+
 def _as_floats(tower: Any, pixels: Tensor, patches: Patches, dtype: torch.dtype) -> Tensor:
     if (scale := patches.scale) is None:
         return pixels.to(dtype)
@@ -129,7 +138,6 @@ def _as_floats(tower: Any, pixels: Tensor, patches: Patches, dtype: torch.dtype)
 def _embed(tower: Any, pixels: Tensor, patches: Patches) -> Tensor:
     convolution = tower.patch_embed.proj
     if is_fusable(tower.patch_embed) and is_fusable(convolution):
-        # Its stride is its size, so the convolution is one matrix product.
         weight = weight_of(convolution)
         floats = _as_floats(tower, pixels, patches, compute_dtype(weight))
         hidden = ops.linear(floats, [ops.Segment(weight, convolution.bias)])

@@ -1,0 +1,74 @@
+"""What the releases of transformers name or hold differently."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from tigon.versions import release_of
+
+
+def has_field(output: Any, name: str) -> bool:
+    return any(field.name == name for field in fields(output))
+
+
+CACHE = "cache" if has_field(BaseModelOutputWithPast, "cache") else "past_key_values"  # in outputs
+_ROUTERS_GIVE_PROBABILITIES = release_of(transformers.__version__) < (5, 6)
+
+
+def router_logits(router: Any, hidden: Tensor) -> Tensor:
+    """By calling the module. A logarithm undoes its softmax up to a shift, which the next one ignores."""
+    scores: Tensor = router(hidden)[0]
+    return scores.clamp_min(torch.finfo(scores.dtype).tiny).log() if _ROUTERS_GIVE_PROBABILITIES else scores
+
+
+def given_cache(arguments: Mapping[str, Any]) -> Any:
+    """Releases that call it `cache` still take the older name."""
+    cache = arguments.get(CACHE)
+    return arguments.get("past_key_values") if cache is None else cache
+
+
+def cache_class(module: Any) -> Any:
+    """The cache that grows as it is filled. Before 5.5, Qwen3.5 has one of its own."""
+    return _stock_names(module).get(f"{_prefix(module)}DynamicCache", DynamicCache)
+
+
+def can_fill(cache: Any, module: Any) -> bool:
+    """One that assisted decoding will wind back needs the states after every token, not just the last."""
+    is_wound_back = any(getattr(layer, "record_past", False) for layer in getattr(cache, "layers", ()))
+    return type(cache) is cache_class(module) and not is_wound_back and not cache.get_seq_length()
+
+
+def store_states(cache: Any, layer: int, tails: Tensor, states: Tensor, width: int) -> None:
+    """A recurrent layer's last inputs to its convolution, and its states, after `width` columns."""
+    if isinstance(cache, DynamicCache):
+        cache.update_conv_state(tails, layer, conv_kernel_size=tails.shape[-1])
+        cache.update_recurrent_state(states, layer)
+        # It took the tails for all that the layer has seen, and decoding numbers its positions from that.
+        if (seen := getattr(cache.layers[layer], "cumulative_length_linear", None)) is not None:
+            seen.fill_(width)
+    else:
+        cache.conv_states[layer], cache.recurrent_states[layer] = tails, states
+
+
+def stock_output(module: Any, suffix: str) -> Any:
+    """The output class that a multimodal family has beside its models, by the end of its name."""
+    names = _stock_names(module)
+    owners = (_prefix(module), "MultimodalMoe", "Multimodal", "")
+    candidates = (f"{owner}{base}{suffix}" for owner in owners for base in ("", "Base"))
+    return names[next(name for name in candidates if name in names)]
+
+
+def _prefix(module: Any) -> str:
+    return type(module.config).__name__.removesuffix("Config").removesuffix("Text")
+
+
+def _stock_names(module: Any) -> dict[str, Any]:
+    stock = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers.models."))
+    return vars(sys.modules[stock.__module__])
