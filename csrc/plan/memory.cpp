@@ -1,8 +1,9 @@
 #include "plan/memory.h"
 
 #include <algorithm>
+#include <array>
 
-#include "kernels/delta/delta.h"
+#include "kernels/delta/hopper.h"
 #include "kernels/dispatch/dispatch.h"
 
 namespace tigon {
@@ -39,6 +40,12 @@ int64_t routing_bytes(const StackShape& stack) {
   return 2 * ((stack.rows + stack.guest_rows) * stack.top_k + inner_rows(stack)) * kWord;
 }
 
+// What a gated block has kept of all that follows its mixer, which is gone by the mixer's backward pass.
+int64_t after_mixer_width(const StackShape& stack) {
+  return mean_block(stack, stack.query_width, stack.recurrent_value_width) +
+         (stack.experts > 0 ? 2 : 1) * stack.width + 3 * stack.shared_width;
+}
+
 // The delta rule's backward pass. Off tensor cores, what passes between its kernels is in fp32.
 int64_t recurrence_bytes(const StackShape& stack, int64_t element_bytes) {
   const int64_t values = stack.recurrent_value_width;
@@ -47,7 +54,21 @@ int64_t recurrence_bytes(const StackShape& stack, int64_t element_bytes) {
   // Each chunk's triangular systems are about as large as its values.
   const int64_t working = stack.recurs_on_tensor_cores != 0 ? (inner + values) * element_bytes
                                                             : (inner + stack.recurrent_key_width) * kWord;
-  return stack.rows * (working + (convolved_width(stack) + 2 * values) * element_bytes);
+  return stack.rows *
+         (working + (convolved_width(stack) + 2 * values - after_mixer_width(stack)) * element_bytes);
+}
+
+// Attention's backward pass, which rotates q and k again and sums its gradients in fp32.
+int64_t attention_bytes(const StepShape& step, const StackShape& stack) {
+  const int64_t bytes = step.element_bytes;
+  const int64_t queries = stack.query_width;
+  if (stack.gates_attention == 0)
+    return stack.rows * (qkv_width(stack) * (2 * bytes + kWord) + queries * bytes);
+  const int64_t elements = qkv_width(stack) + 5 * queries + 2 * stack.key_width - after_mixer_width(stack);
+  // torch's kernel returns gradients of its own, with those of k and v first for every query head.
+  const int64_t sums = step.is_tuned != 0 ? 2 * stack.key_width * kWord
+                                          : (qkv_width(stack) + 2 * queries) * bytes + queries * kWord;
+  return stack.rows * (elements * bytes + sums);
 }
 
 // What a block's backward pass allocates on top of all that it would keep with no recomputation.
@@ -59,15 +80,27 @@ int64_t working_bytes(const StepShape& step, const StackShape& stack) {
   int64_t mlp = pre_activation + std::max(activated, 2 * stream);
   if (stack.experts > 0) {
     const int64_t routed = inner_rows(stack) * stack.width * bytes;
-    mlp = pre_activation + routed + (step.gathers_in_products != 0 ? stream : activated);
+    const bool reads_tokens_in_place = step.is_tuned != 0 && stack.inner_width % 64 == 0;
+    mlp = pre_activation + routed + (reads_tokens_in_place ? stream : activated);
   }
-  // By then the pre-activation is gone. Attention rotates q and k again, and sums its gradients in fp32.
-  const int64_t attention = stack.rows * (qkv_width(stack) * (2 * bytes + kWord) +
-                                          (stack.query_width + 2 * gate_width(stack)) * bytes);
-  const int64_t mixer = std::max(attention, recurrence_bytes(stack, bytes)) - pre_activation;
+  // By then the pre-activation is gone.
+  const int64_t mixer =
+      (stack.recurrent_blocks > 0 ? recurrence_bytes(stack, bytes) : attention_bytes(step, stack)) -
+      pre_activation;
   // The guests' rows and gradients are each held on leaving and on arrival. One of the four is in kept_bytes.
   mlp += 3 * stack.guest_rows * stack.width * bytes;
   return stream + std::max(mlp, mixer);
+}
+
+// Of the kind of block that needs most, at the height of its backward pass.
+int64_t running_bytes(const StepShape& step, const StackShape& stack) {
+  const auto of_kind = [&](int64_t recurrent_blocks) {
+    StackShape kind = stack;
+    kind.recurrent_blocks = recurrent_blocks;
+    return kept_bytes(kind, step.element_bytes, Recompute::none) + working_bytes(step, kind);
+  };
+  if (stack.recurrent_blocks == 0) return of_kind(0);
+  return std::max(of_kind(stack.blocks), stack.recurrent_blocks < stack.blocks ? of_kind(0) : 0);
 }
 
 int64_t head_bytes(const StepShape& step) {
@@ -97,18 +130,21 @@ struct StackBytes {
 
 StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std::vector<Recompute>& levels,
                        bool offloads) {
-  const int64_t running = kept_bytes(stack, step.element_bytes, Recompute::none) + working_bytes(step, stack);
+  const int64_t running = running_bytes(step, stack);
   StackBytes total{.peak = running};
+  std::array<int64_t, kRecomputeLevels> kept{};
+  for (int level = 0; level < kRecomputeLevels; ++level)
+    kept[level] = kept_bytes(stack, step.element_bytes, static_cast<Recompute>(level));
+  const auto kept_at = [&](Recompute level) { return kept[static_cast<int>(level)]; };
+  const int64_t routing = routing_bytes(stack);
   int64_t staying = 0;
   for (const Recompute level : levels) {
     total.peak = std::max(total.peak, total.held + running);
     // One block's tensors are always on their way, out or back.
-    total.held = (offloads ? staying : total.held) + kept_bytes(stack, step.element_bytes, level);
-    staying += routing_bytes(stack);
+    total.held = (offloads ? staying : total.held) + kept_at(level);
+    staying += routing;
     // Attention's results are held outside autograd at this level, and so never leave.
-    if (level == Recompute::products)
-      staying += kept_bytes(stack, step.element_bytes, level) -
-                 kept_bytes(stack, step.element_bytes, Recompute::layer);
+    if (level == Recompute::products) staying += kept_at(level) - kept_at(Recompute::layer);
   }
   return total;
 }
@@ -149,9 +185,21 @@ double repeated_flops(const StackShape& stack, Recompute level) {
          4.0 * static_cast<double>(pairs) * static_cast<double>(stack.query_width);
 }
 
+int64_t delta_state_bytes(const StackShape& stack) {
+  if (stack.recurs_on_tensor_cores == 0) return 0;
+  const int64_t values = stack.recurrent_value_width;
+  const int64_t elements = convolved_width(stack) + values + values * stack.recurrent_head_size / kChunkRows;
+  const int64_t for_each_head = kDeltaRecordBytes / kChunkRows + 2 * kWord;
+  return stack.rows * mean_block(stack, 0, 2 * elements + values / kHopperDeltaSize * for_each_head);
+}
+
 int64_t peak_bytes(const StepShape& step, const Saving& saving) {
   const StackBytes vision = stack_bytes(step, step.vision, saving.vision, saving.offloads);
-  const StackBytes text = stack_bytes(step, step.text, saving.text, saving.offloads);
+  StackBytes text = stack_bytes(step, step.text, saving.text, saving.offloads);
+  if (saving.keeps_states) {
+    text.held += step.text.blocks * delta_state_bytes(step.text);
+    text.peak += (step.text.blocks - 1) * delta_state_bytes(step.text);
+  }
   const int64_t after_vision = std::max(text.peak, text.held + head_bytes(step));
   const int64_t earlier = (step.in_flight - 1) * (lasting_bytes(step) + vision.held + text.held);
   return earlier + lasting_bytes(step) + std::max(vision.peak, vision.held + after_vision);

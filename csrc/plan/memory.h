@@ -51,18 +51,20 @@ struct StepShape {
   int64_t head_trains = 0;
   int64_t patch_width = 0;
   int64_t mergers = 0;
-  int64_t gathers_in_products = 0;  // whether the experts read tokens where they lie
-  int64_t in_flight = 1;            // micro-batches whose forward pass is done and backward pass is not
+  int64_t is_tuned = 0;   // whether Hopper's kernels run
+  int64_t in_flight = 1;  // micro-batches whose forward pass is done and backward pass is not
 };
 
 struct Saving {
   std::vector<Recompute> text;
   std::vector<Recompute> vision;
-  bool offloads = false;  // What blocks keep waits in host memory.
+  bool offloads = false;      // What blocks keep waits in host memory.
+  bool keeps_states = false;  // The delta rule repeats neither its convolution nor its states.
 };
 
 int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute level);
 double repeated_flops(const StackShape& stack, Recompute level);
+int64_t delta_state_bytes(const StackShape& stack);  // what keeps_states adds to the mean block
 int64_t peak_bytes(const StepShape& step, const Saving& saving);
 
 }  // namespace tigon

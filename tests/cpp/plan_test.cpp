@@ -1,6 +1,8 @@
 #include <cmath>
+#include <numeric>
 
 #include "plan/saving.h"
+#include "plan/split.h"
 #include "support.h"
 
 namespace tigon {
@@ -28,7 +30,7 @@ StepShape experts_step(int64_t layers) {
           .vocabulary = 151936,
           .labelled = 6144,
           .logit_rows = 2048,
-          .gathers_in_products = 1};
+          .is_tuned = 1};
 }
 
 double total_flops(const StepShape& step, const Saving& saving) {
@@ -43,6 +45,22 @@ TEST(Memory, EachLevelKeepsWhatItsOperatorsSave) {
   EXPECT_EQ(kept(products), 33 + 64 + 1);
   EXPECT_EQ(kept(mlp), 98 + 80 + 32 + 32 + 2);
   EXPECT_EQ(kept(none), 244 + 198);
+}
+
+TEST(Saving, KeepsTheDeltaRulesStatesOnlyWhereNothingElseIsRepeated) {
+  StepShape step = experts_step(4);
+  step.text.recurrent_blocks = 3;
+  step.text.recurrent_key_width = 2048;
+  step.text.recurrent_value_width = 4096;
+  step.text.recurrent_head_size = 128;
+  step.text.recurs_on_tensor_cores = 1;
+  EXPECT_EQ(4 * delta_state_bytes(step.text) / kMiB, 3 * (128 + 64 + 128 + 47));
+  const int64_t all = peak_bytes(step, choose_saving(step, {.budget_bytes = 80'000 * kMiB}));
+  EXPECT_TRUE(choose_saving(step, {.budget_bytes = all}).keeps_states);
+  const Saving tighter = choose_saving(step, {.budget_bytes = all - 1});
+  EXPECT_FALSE(tighter.keeps_states);
+  EXPECT_THAT(tighter.text, Each(none));
+  EXPECT_FALSE(choose_saving(step, {.budget_bytes = all, .level = mlp}).keeps_states);
 }
 
 TEST(Memory, OffloadingLeavesOnlyTheRoutingOfEachBlock) {
@@ -86,6 +104,36 @@ TEST(Saving, OffloadsOnlyAsALastResortAndKeepsWhatWasAsked) {
   EXPECT_FALSE(choose_saving(step, {.budget_bytes = 0, .offloads = false}).offloads);
   EXPECT_THAT(choose_saving(step, {.budget_bytes = 0, .level = none}).text, Each(none));
   EXPECT_THAT(choose_saving(step, {.budget_bytes = kMiB << 20, .level = products}).text, Each(products));
+}
+
+TEST(Saving, StaysGatheredOnlyWhereThatRepeatsLittle) {
+  const StepShape step = experts_step(12);
+  const int64_t all = peak_bytes(step, {std::vector(12, none)});
+  const auto gathering = [&](int64_t spare_mib, int64_t whole_mib, int64_t block_mib) {
+    return choose_gathering(step, {all + spare_mib * kMiB}, {whole_mib * kMiB, block_mib * kMiB});
+  };
+  EXPECT_EQ(gathering(900, 900, 300), Gathering::once);
+  EXPECT_EQ(gathering(0, 900, 300), Gathering::blocks_once);
+  EXPECT_EQ(gathering(0, 9000, 1500), Gathering::each_pass);
+  EXPECT_EQ(gathering(0, 900, 0), Gathering::each_pass);
+}
+
+TEST(Split, LeavesTheBusiestRankAsLittleAsAnySplitCould) {
+  for (const Ends ends : {Ends{0, 0}, Ends{3.4, 1.2}, Ends{0.3, 30}}) {
+    const auto busiest = [&](double first, double middle, double last) {
+      return std::max({first + ends.first, middle, last + ends.last});
+    };
+    double best = INFINITY;
+    for (int first = 2; first <= 16; ++first) {
+      for (int middle = 2; first + middle <= 18; ++middle)
+        best = std::min(best, busiest(first, middle, 20 - first - middle));
+    }
+    const auto stages = split_layers(20, 3, 2, ends);
+    EXPECT_THAT(stages, Each(testing::Gt(0)));
+    EXPECT_EQ(std::accumulate(stages.begin(), stages.end(), int64_t{0}), 20);
+    EXPECT_EQ(busiest(stages[0] + stages[3], stages[1] + stages[4], stages[2] + stages[5]), best);
+  }
+  EXPECT_THROW(split_layers(5, 3, 2, {}), std::invalid_argument);
 }
 
 }  // namespace

@@ -1,7 +1,5 @@
 """Adapters that PEFT has saved go on training on several processes, or are refused before weights load."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -9,13 +7,13 @@ from peft import LoraConfig, get_peft_model
 from support.clusters import write_config
 from support.divided import CPU, Case, alone, as_a_rank, assert_same_training, mixed_steps
 from support.families import build
+from support.plans import resolved_on_the_cpu
 from support.runs import tensors_in
 from tigon import TigonError
 from tigon.cli.train import train
 from tigon.parallel.shards import whole_shards
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
-from tigon.train.division import layout_for
 from tigon.train.loading import fill, load_model
 from tigon.train.lora import load_adapters
 from tigon.train.model_folder import read_model_config
@@ -23,7 +21,6 @@ from tigon.train.settings import Lora
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
 FAMILY = "qwen3_vl"
-TWO = SimpleNamespace(size=2, node=2, gather=lambda value: [value] * 2)
 DORA, TOKENS = {"use_dora": True}, {"trainable_token_indices": [5, 6]}
 EMBEDDING, HEAD = ({"target_modules": ["q_proj", name]} for name in ("embed_tokens", "lm_head"))
 
@@ -41,7 +38,7 @@ def save_adapter(model, folder, with_embeddings=False, **options):
 
 def chosen_layout(method, **keys):
     config = TrainConfig(model_name_or_path="a", dataset="b", output_dir="c", **keys)
-    return layout_for(config, build(FAMILY).config, TWO, CPU, method=method)
+    return resolved_on_the_cpu(config, build(FAMILY).config, 2, method).layout
 
 
 @pytest.mark.parametrize("options", [DORA, EMBEDDING, TOKENS, {"modules_to_save": ["merger"]}], ids=str)

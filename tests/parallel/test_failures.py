@@ -26,6 +26,8 @@ from support.clusters import (
 from support.runs import saved_steps
 from tigon.cli.train import train
 
+pytestmark = pytest.mark.timed
+
 KILL, FREEZE = (partial(signal.raise_signal, number) for number in (signal.SIGKILL, signal.SIGSTOP))
 SLEEP = partial(time.sleep, 600)
 TIGON = [sys.executable, "-m", "tigon"]
@@ -70,10 +72,17 @@ def test_a_download_may_outlast_the_timeout_while_its_bytes_come(inputs, tmp_pat
 
 def test_a_failure_to_publish_loses_a_checkpoint_but_ends_the_run_only_for_the_model(inputs, tmp_path):
     out = tmp_path / "out"
-    ended = Cluster(2, write_config(inputs, out, save_steps=1, max_steps=2), publishing_fails).wait()
+    failure = partial(during_step, (0, 1), 1, publishing_fails)
+    ended = Cluster(2, write_config(inputs, out, save_steps=1, max_steps=2), failure).wait()
     assert all(f"checkpoint-{step} was not saved: [Errno 5]" in ended[0].output for step in (1, 2))
     assert_all_say(ended, ".*Cannot save the model in .*Input/output error. There is no checkpoint")
     assert not list(out.rglob("*.safetensors"))
+
+
+def test_a_folder_that_cannot_be_written_ends_the_run_before_it_trains(inputs, tmp_path):
+    ended = Cluster(2, write_config(inputs, tmp_path / "out"), publishing_fails).wait()
+    assert_all_say(ended, r".*Cannot write .*tigon_config\.yaml: .*Input/output error")
+    assert "step 1/" not in ended[0].output
 
 
 def test_a_rank_that_never_comes_is_named(inputs, tmp_path):

@@ -1,6 +1,7 @@
 """What hangs or goes wrong across ranks in other trainers."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -106,16 +107,37 @@ def test_gradients_are_reduced_once_a_step_where_memory_allows(keeps_whole, pool
     assert three["all_reduce"] == one["all_reduce"]
 
 
+def test_layers_beside_spread_experts_are_gathered_once_a_step(pool, tmp_path):
+    steps = [[[A]] * 2, [[A], [B]] * 3]
+    case = Case({"shard": 2, "expert": 2}, settings={"recompute": "products"}, steps=steps, keeps_blocks=True)
+    folder = case.save(tmp_path)
+    assert_same_training(pool(2).run(as_a_rank, case, folder), alone(case, folder))
+    once, each_time = (
+        Counter(name for name, _ in pool(2).run(traffic, replace(case, keeps_blocks=keeps), folder)[0][1])
+        for keeps in (True, False)
+    )
+    assert once["reduce_scatter_tensor"] == each_time["reduce_scatter_tensor"]
+    blocks, passes = 4 + 4, 3 * 2  # of the text and the tower; forward and backward in each micro-batch
+    assert each_time["all_gather_into_tensor"] - once["all_gather_into_tensor"] == blocks * (passes - 1)
+
+
 @pytest.mark.parametrize(
     ("node", "first_expert", "journeys"),
     [(4, 0, 0), (4, 2, 1), (4, 3, 2), (2, 5, 1)],
     ids=["own experts", "two on one rank", "two ranks", "two ranks of another node"],
 )
 def test_a_token_leaves_once_for_each_rank_or_node(node, first_expert, journeys, pool, tmp_path):
-    tokens, layers, width = 64, 4, 64
+    tokens, layers, width, ticket_width = 64, 4, 64, 4
     # The other ranks' tokens stay at home.
     step = [[tokens_choosing(first_expert, tokens)], *([tokens_choosing(2 * rank, 9)] for rank in (1, 2, 3))]
     case = Case({"expert": 4, "node": node}, steps=[step], settings=NO_BALANCE)
-    (calls,), *_ = pool(4).run(traffic, case, case.save(tmp_path, routed_by_token))
-    rows = sum(shape[0] for name, shape in calls if name == "all_to_all_single" and shape[1:] == (width,))
-    assert rows == journeys * tokens * layers * 2  # forward and backward
+    folder = case.save(tmp_path, routed_by_token)
+
+    def rows_sent(width, without_blanks):
+        (calls,), *_ = pool(4).run(traffic, case, folder, without_blanks)
+        return sum(shape[0] for name, shape in calls if name == "all_to_all_single" and shape[1:] == (width,))
+
+    assert rows_sent(ticket_width, True) == journeys * tokens * layers
+    # The first wave's seats leave and return even if they are empty, in both passes.
+    seats = (node - 1) * (4 // node) * int(tokens / 2 * (1 - (3 / 4) ** 2))
+    assert 0 <= rows_sent(width, False) / (2 * layers) - journeys * tokens <= 2 * seats

@@ -4,48 +4,26 @@ from itertools import product
 
 import pytest
 import torch
-from transformers import AutoConfig
 
 from support.families import make_config
 from tigon import TigonError
-from tigon.parallel.layout import KEYS, Layout, Subject, choose_layout
+from tigon.parallel.layout import KEYS, Layout, Subject, workable_layouts
 from tigon.parallel.shards import Box
-from tigon.train.config import TrainConfig
-from tigon.train.config_file import read_config
-from tigon.train.division import subject_of
+from tigon.train.outline import Outline
+from tigon.train.settings import StepSettings
 
-H100 = 79 * 2**30
 OPEN = ("expert", "shard")
-MOE_30B = Subject(48, 32, 4, 128, 16 * 29 * 10**9, 16 * 2 * 10**9)
-MOE_235B = Subject(94, 64, 4, 128, 16 * 227 * 10**9, 16 * 8 * 10**9)
+MOE_30B = Subject(48, 32, 4, 128)
+MOE_235B = Subject(94, 64, 4, 128)
+DENSE = Subject(36, 32, 8)
 
 
-def dense(gigabytes):
-    return Subject(36, 32, 8, other_bytes=gigabytes * 10**9)
-
-
-def test_the_reported_run_gets_expert_parallelism(shared):
-    config, _ = read_config(shared / "data/users/moe-30b-zero3.yaml")
-    model = AutoConfig.from_pretrained(next((shared / "models").glob("Qwen3-VL-30B*")))
-    layout = choose_layout(Layout(8, 8), OPEN, subject_of(config, model, weighs=True), H100)
-    assert str(layout) == "expert_parallel_size: 8, data_shard_size: 8"
-
-
-@pytest.mark.parametrize(
-    ("subject", "ranks", "expert", "shard"),
-    [
-        (dense(20), 16, 1, 1),
-        (dense(150), 16, 1, 8),
-        (dense(600), 16, 1, 16),
-        (replace(MOE_30B, expert_bytes=58 * 10**9, other_bytes=4 * 10**9), 8, 8, 1),
-        (MOE_30B, 16, 16, 8),
-        (MOE_30B, 6, 2, 6),
-        (MOE_235B, 128, 128, 8),
-    ],
-)
-def test_auto_takes_the_least_traffic_that_leaves_room(subject, ranks, expert, shard):
-    layout = choose_layout(Layout(ranks, min(8, ranks)), OPEN, subject, H100)
-    assert (layout.expert, layout.shard) == (expert, shard)
+def test_open_sizes_take_every_value_that_works_and_the_others_stay():
+    layouts = workable_layouts(Layout(12, 4, tensor=2), [*KEYS.keys() - {"tensor"}], MOE_30B)
+    found = {name: {getattr(layout, name) for layout in layouts} for name in KEYS}
+    assert (found["tensor"], found["pipeline"], found["context"]) == ({2}, {1, 2, 3, 6}, {1, 2})
+    assert (found["expert"], found["shard"]) == ({1, 2, 4}, {1, 2, 3, 6})
+    assert all(workable_layouts(layout, (), MOE_30B) == [layout] for layout in layouts)
 
 
 @pytest.mark.parametrize(
@@ -60,14 +38,14 @@ def test_auto_takes_the_least_traffic_that_leaves_room(subject, ranks, expert, s
     ],
 )
 def test_published_layouts_are_taken_even_where_layers_do_not_divide(subject, ranks, sizes):
-    stages = choose_layout(Layout(ranks, 8, **sizes), ["shard"], subject, H100).stages(subject.layers)
+    stages = workable_layouts(Layout(ranks, 8, **sizes), ["shard"], subject)[0].stages(subject.layers)
     assert [layer for stage in stages for layer in stage] == list(range(subject.layers))
     assert max(map(len, stages)) - min(map(len, stages)) <= 1 and len(stages[-1]) == min(map(len, stages))
 
 
 def test_ranks_that_share_rows_must_divide_the_delta_rules_heads():
     with pytest.raises(TigonError, match=r"16 linear key heads.*context_parallel_size: 16"):
-        choose_layout(Layout(32, 8, context=32), OPEN, Subject(60, 32, 2, 512, recurrent_heads=16), H100)
+        workable_layouts(Layout(32, 8, context=32), OPEN, Subject(60, 32, 2, 512, recurrent_heads=16))
 
 
 def test_the_first_and_last_stages_can_be_given_alone():
@@ -80,11 +58,11 @@ def test_whatever_is_refused_comes_with_a_layout_that_works():
     for ranks, *sizes in product((1, 6, 8), (1, 2, 3), (1, 30), (1, 8), (1, 3, 4), (1, 3, 8), (1, 4)):
         asked = Layout(ranks, ranks, **dict(zip(KEYS, sizes, strict=True)))
         try:
-            choose_layout(asked, (), MOE_30B, H100)
+            workable_layouts(asked, (), MOE_30B)
         except TigonError as error:
             advice = dict(re.findall(r"(\w+): (\d+)", str(error).partition("It would work with")[2]))
             changes = {name: int(advice[key]) for name, key in KEYS.items() if key in advice}
-            assert changes and choose_layout(replace(asked, **changes), (), MOE_30B, H100)
+            assert changes and workable_layouts(replace(asked, **changes), (), MOE_30B)
             refused += 1
     assert refused > 500
 
@@ -93,7 +71,7 @@ def test_whatever_is_refused_comes_with_a_layout_that_works():
     ("sizes", "subject", "message"),
     [
         ({"tensor": 8}, MOE_30B, r"divide the model's 4 key heads\. .* tensor_parallel_size: 4\."),
-        ({"expert": 2}, dense(1), r"needs experts.* expert_parallel_size: 1\."),
+        ({"expert": 2}, DENSE, r"needs experts.* expert_parallel_size: 1\."),
         (
             {"pipeline": 2, "stage_layers": (10, 12)},
             MOE_30B,
@@ -101,20 +79,20 @@ def test_whatever_is_refused_comes_with_a_layout_that_works():
         ),
         (
             {"shard": 8},
-            replace(dense(1), unshardable="of DoRA"),
+            replace(DENSE, unshardable="of DoRA"),
             r"because of DoRA\. .* data_shard_size: 1\.",
         ),
     ],
 )
 def test_a_refusal_names_its_cause(sizes, subject, message):
     with pytest.raises(TigonError, match=message):
-        choose_layout(Layout(8, 8, **sizes), (), subject, H100)
+        workable_layouts(Layout(8, 8, **sizes), (), subject)
 
 
 def against(**changes):
-    model = make_config("qwen3_vl_moe")
-    config = TrainConfig(model_name_or_path="a", ref_model="b", stage="dpo", dataset="c", output_dir="d")
-    return subject_of(config, model, weighs=True, reference=make_config("qwen3_vl_moe", **changes))
+    return Outline(
+        make_config("qwen3_vl_moe"), StepSettings(), make_config("qwen3_vl_moe", **changes)
+    ).subject(2)
 
 
 @pytest.mark.parametrize(
@@ -132,13 +110,12 @@ def against(**changes):
 )
 def test_a_reference_must_suit_the_layout_too(name, changes, cause):
     with pytest.raises(TigonError, match=f"{cause}.* It would work with {KEYS[name]}: 1"):
-        choose_layout(Layout(2, 2, **{name: 2}), (), against(**changes), H100)
+        workable_layouts(Layout(2, 2, **{name: 2}), (), against(**changes))
 
 
-def test_auto_allows_for_a_reference_s_experts_and_size():
-    layouts = [choose_layout(Layout(2, 2), OPEN, against(num_experts=count), 0) for count in (8, 16)]
-    assert [(each.expert, each.shard) for each in layouts] == [(2, 2), (1, 2)]
-    assert choose_layout(Layout(8, 8), OPEN, replace(dense(20), reference=dense(64)), H100).shard == 8
+def test_experts_are_spread_only_beside_a_reference_with_as_many():
+    layouts = [workable_layouts(Layout(2, 2), OPEN, against(num_experts=count)) for count in (8, 16)]
+    assert [{layout.expert for layout in each} for each in layouts] == [{1, 2}, {1}]
 
 
 @pytest.mark.parametrize("cuts", [(), (0,), (1,), (2,), (0, 2), (1, 1)])

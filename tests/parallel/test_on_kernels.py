@@ -26,6 +26,8 @@ LAYOUTS = {
     "experts with lora": (2, {"expert": 2}, {"method": Lora(("all", "experts"))}),
     "context": (2, {"context": 2, "expert": 2}, {}),
     "tensor": (2, {"tensor": 2}, {}),
+    "hybrid experts": (2, {"expert": 2, "shard": 2}, {}),
+    "hybrid context": (2, {"context": 2}, {"recompute": "layer"}),
 }
 
 
@@ -36,10 +38,18 @@ def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, 
     if name == "two stages" and device.type == "cpu":
         pytest.skip("gloo cannot send to itself")
     ranks = pool(size, "nccl" if size == 1 and device.type == "cuda" else "gloo")
-    chats = long_chats("qwen3_vl_moe")
+    family = "qwen3_5_moe" if name.startswith("hybrid") else "qwen3_vl_moe"
+    chats = long_chats(family)
     steps = [[chats[:2], chats[2:]], [chats[1:2]]]
     case = Case(
-        layout, settings=settings, model={"wide": True}, steps=steps, keeps_whole=size == 1, device=device
+        layout,
+        family,
+        settings=settings,
+        model={"wide": True},
+        steps=steps,
+        keeps_whole=size == 1,
+        keeps_blocks=True,
+        device=device,
     )
     # torch cannot evaluate neighbouring stages on one rank, which no real layout has.
     case = replace(case, evaluates=name != "two stages")

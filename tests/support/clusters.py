@@ -1,7 +1,6 @@
 """`tigon train` on several processes, each started as torchrun would start it."""
 
 import errno
-import faulthandler
 import itertools
 import json
 import os
@@ -19,7 +18,7 @@ import yaml
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from support.ranks import fork_context
+from support.ranks import fork_context, no_hidden_gathers
 from tigon.cli import main
 from tigon.data.examples import RowEncoder
 from tigon.demo.model import save_untrained_model
@@ -132,16 +131,26 @@ def log_of(out):
     return json.loads(Path(out, "trainer_state.json").read_text())["log_history"]
 
 
-def _rank(variables, config, log, before):
+def profile_as_a_rank(variables, arguments):
+    _become_rank(variables)
+    sys.argv = ["tigon", "profile", *map(str, arguments)]
+    main()
+
+
+def _become_rank(variables):
     os.environ.update({name: str(value) for name, value in variables.items()}, GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+
+
+def _rank(variables, config, log, before):
+    _become_rank(variables)
     for descriptor in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
-    faulthandler.enable()
-    torch.set_num_threads(1)
     if before:
         before(variables["RANK"])
     sys.argv = ["tigon", "train", str(config)]
-    main()
+    with no_hidden_gathers():
+        main()
 
 
 def during_step(ranks, number, act, rank):
@@ -185,8 +194,8 @@ def disk_fills(full_rank, saves_first, rank):
     tensor_files.write_parts = write_or_fail
 
 
-def publishing_fails(rank):
-    """For `before`: no draft can be flushed to disk."""
+def publishing_fails(rank=None):
+    """From here on, no draft can be flushed to disk."""
 
     def fail(path):
         raise OSError(errno.EIO, "Input/output error")

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from support.accelerated import pack
 from support.chats import Chat, chat, image, video
 from support.families import MULTIMODAL, build, separate_routing
+from support.ranks import no_hidden_gathers
 from tigon.parallel import mesh as mesh_module
 from tigon.parallel.layout import Layout
 from tigon.parallel.team import Ranks
@@ -64,6 +65,7 @@ class Case:
     model: dict = field(default_factory=dict)
     steps: list | None = None
     keeps_whole: bool = False
+    keeps_blocks: bool = False
     device: torch.device = CPU
     evaluates: bool = True
     reference: "Case | None" = None  # whose model a preference is measured against
@@ -128,6 +130,7 @@ def make_step(case, folder):
     torch.manual_seed(0)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(step_module, "keeps_whole_on", return_value=case.keeps_whole))
+        stack.enter_context(mock.patch.object(step_module, "keeps_blocks_on", return_value=case.keeps_blocks))
         # A rank that is alone then still goes through its collectives.
         stack.enter_context(mock.patch.object(mesh_module, "SMALLEST_GROUP", min(2, ranks)))
         return step_module.parallel_step(
@@ -143,9 +146,10 @@ def make_step(case, folder):
 
 
 def as_a_rank(case, folder):
-    step = make_step(case, folder)
-    place, places = step.mesh.index("data"), step.mesh.layout.data
-    return _train(step, case, [micro_batches[place::places] for micro_batches in case.chats()])
+    with no_hidden_gathers():
+        step = make_step(case, folder)
+        place, places = step.mesh.index("data"), step.mesh.layout.data
+        return _train(step, case, [micro_batches[place::places] for micro_batches in case.chats()])
 
 
 def _train(step, case, steps):
@@ -197,13 +201,14 @@ def gradient_error(outcomes, exact):
     return (error / size) ** 0.5
 
 
-def traffic(case, folder):
+def traffic(case, folder, without_blanks=False):
     """For each step, the collectives that this rank calls, as (name, input's shape), and its tower passes."""
     step, calls, steps = make_step(case, folder), [], []
 
     def noting(name):
         def call(*arguments, **options):
             *_, tensor = (each for each in (*arguments, *options.values()) if torch.is_tensor(each))
+            tensor = tensor[tensor.any(1)] if without_blanks and tensor.dim() == 2 else tensor
             calls.append((name, tuple(tensor.shape)))
             return original(*arguments, **options)
 

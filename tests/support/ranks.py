@@ -6,6 +6,7 @@ import tempfile
 import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,12 @@ def fork_context():
     models = [f"transformers.models.{name}.modeling_{name}" for name in ("qwen3_vl", "qwen3_vl_moe")]
     context.set_forkserver_preload(["pytest", "peft", *models, *(f"tigon.{name}" for name in modules)])
     return context
+
+
+def no_hidden_gathers():
+    """Indexing a sharded weight gathers it whole, by a collective that gloo crashes in on a GPU."""
+    refusal = AssertionError("An operator on a sharded weight has called a collective.")
+    return mock.patch("torch.distributed.tensor._dispatch.redistribute_local_tensor", side_effect=refusal)
 
 
 class Pool:

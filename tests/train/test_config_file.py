@@ -184,6 +184,15 @@ def test_each_key_has_one_meaning_and_the_manual_lists_ours():
     assert len(keys) == len(set(keys))
     manual = "".join(
         (REPOSITORY / f"docs/{page}.md").read_text()
-        for page in ("training", "lora", "feeding", "datasets", "media", "checkpoints", "distributed")
+        for page in (
+            "training",
+            "lora",
+            "feeding",
+            "datasets",
+            "media",
+            "checkpoints",
+            "distributed",
+            "recipes",
+        )
     )
     assert [key for key in TrainConfig.model_fields if f"`{key}`" not in manual] == []

@@ -6,10 +6,13 @@ import time
 from typing import NamedTuple
 
 import psutil
+import pytest
 import yaml
 
 from support.jobs import chat_row
 from tigon.demo.model import save_untrained_model
+
+pytestmark = pytest.mark.timed
 
 _ROW = json.dumps(chat_row("What comes after %d? " + "Think it over. " * 8, "It is %d. " + "I am sure. " * 8))
 _INDEX_BYTES_PER_ROW = 40  # A row's text is eight times as long.

@@ -257,6 +257,15 @@ def test_export_takes_a_trained_embedding_that_peft_stored_whole(write_release, 
     assert_tensors_match({"logits": merged(ids).logits}, {"logits": adapted(ids).logits})
 
 
+def test_experts_factors_in_the_older_layout_are_refused_although_they_fit(write_release, merge, tmp_path):
+    _, model = write_release("qwen3_moe", expert_width=64)
+    adapted = with_lora(model, target_modules=[], target_parameters=["mlp.experts.down_proj"])
+    adapted.peft_config["default"].peft_version = "0.18.1"
+    adapted.save_pretrained(tmp_path / "out")
+    with pytest.raises(TigonError, match=r"was saved by PEFT 0\.18\.1, .*merge_and_unload"):
+        merge()
+
+
 def test_export_refuses_what_it_would_get_wrong(tune, merge, tmp_path):
     tune("llama")
     path = tmp_path / "out/adapter_model.safetensors"

@@ -172,10 +172,11 @@ def test_a_step_that_runs_out_of_memory_starts_again_with_less(monkeypatch):
         *((level, "activations") for level in ("mlp", "products", "layer")),
     ],
 )
-@pytest.mark.parametrize("family", ["qwen3_moe", "llama"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama", "qwen3_5_moe"])
 def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offload, gpu_device):
     shape = {"hidden_size": 512, "num_hidden_layers": 8, "intermediate_size": 2048}
-    shape |= {"moe_intermediate_size": 256} if family == "qwen3_moe" else {}
+    shape |= {"moe_intermediate_size": 256} if "moe" in family else {}
+    shape |= {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2} if "3_5" in family else {}
     step = make_step(build(family, wide=True, **shape), gpu_device, recompute=recompute, offload=offload)
     batch = pack([chat(4096)] * 8, step.model.config)
     step.run([batch])  # Libraries take their workspaces.

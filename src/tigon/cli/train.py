@@ -10,7 +10,9 @@ from rich.console import Console
 if TYPE_CHECKING:
     from tigon.train.config import TrainConfig
 
-ConfigFile = Annotated[Path, typer.Argument(help="A YAML file with LLaMA-Factory's keys.")]
+ConfigFile = Annotated[
+    Path, typer.Argument(help="A YAML file with LLaMA-Factory's keys, or a recipe's name.")
+]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that win over the file's.")
 ]

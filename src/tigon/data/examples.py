@@ -116,6 +116,9 @@ class RowEncoder:
             **(self.media.encode(example.images, example.videos) if self.media else {}),
         )
 
+    def text_of(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(list(ids)))
+
     def _checked(self, ids: Ids) -> Ids:
         if (largest := ids.max(initial=0)) >= self.vocabulary_size:
             raise TigonError(

@@ -45,6 +45,7 @@ class StepOrder:
     epochs: Epochs
     micro_batch_size: int
     accumulation_steps: int
+    counted_size: int | None = None  # An epoch advances by micro-batches of this many, whatever size runs.
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -90,9 +91,10 @@ class StepOrder:
             if counted := window.rows and not first:
                 faults += window.faults
                 rows += window.rows
-            batches = math.ceil(len(window.units) / self.micro_batch_size)
+            size = self.counted_size or self.micro_batch_size
+            batches = math.ceil(len(window.units) / size)
             for index in range(first, len(window.units)):
-                done = (index // self.micro_batch_size + 1) / batches
+                done = (index // size + 1) / batches
                 yield _Taken(
                     window.units[index],
                     number,

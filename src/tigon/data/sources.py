@@ -11,6 +11,7 @@ from tigon.data.values import optional_text, wrong
 from tigon.errors import TigonError
 
 REGISTRY_NAME = "dataset_info.json"
+MOCK = "mock"  # The name of the random samples that benchmarks train on.
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 CSV_SUFFIXES = (".csv", ".tsv")
 TEXT_SUFFIXES = (".txt",)
@@ -55,7 +56,18 @@ class Source:
     num_samples: int | None = None
 
 
+def own_mock(dataset_dir: Path) -> Path | None:
+    """Where the user has data under the name of the random samples. Theirs is then the one that is meant."""
+    registry_path = dataset_dir / REGISTRY_NAME
+    if registry_path.is_file() and MOCK in read_json_object(registry_path):
+        return registry_path
+    folders = filter(Path.is_dir, (Path(MOCK), dataset_dir / MOCK))
+    return next((folder for folder in folders if _listed_data(folder)), None)
+
+
 def find_sources(names: Sequence[str], dataset_dir: Path, media_dir: Path | None = None) -> list[Source]:
+    if list(names) == [MOCK] and not own_mock(dataset_dir):
+        return [Source(MOCK, (), None, ())]
     if dataset_dir == _HUB_ONLY:
         return [Source(name, (), None, _folders(media_dir), HubDataset(name)) for name in names]
     registry_path = dataset_dir / REGISTRY_NAME
@@ -98,11 +110,7 @@ def _data_files(path: Path) -> tuple[Path, ...]:
         if path.suffix.lower() not in _SUFFIXES:
             raise TigonError(f"{path} is of no kind that can be read: {', '.join(_SUFFIXES)}. Convert it.")
         return (path,)
-    try:
-        # Archives made on macOS put a hidden binary `._name` beside each file.
-        files = sorted(p for p in path.iterdir() if p.suffix.lower() in _SUFFIXES and p.name[0] != ".")
-    except OSError as error:
-        raise TigonError(f"Cannot read {path}: {error.strerror}.") from error
+    files = _listed_data(path)
     # `datasets` saves a state.json beside its Arrow files.
     is_saved = any(file.suffix == ".arrow" for file in files)
     files = [f for f in files if f.name != REGISTRY_NAME and not (is_saved and f.name == "state.json")]
@@ -110,6 +118,14 @@ def _data_files(path: Path) -> tuple[Path, ...]:
         raise TigonError(f"the folder {path} holds no data file ({', '.join(_SUFFIXES)}).")
     # Text beside other kinds is a note about them.
     return tuple([file for file in files if file.suffix.lower() not in TEXT_SUFFIXES] or files)
+
+
+def _listed_data(folder: Path) -> list[Path]:
+    try:
+        # Archives made on macOS put a hidden binary `._name` beside each file.
+        return sorted(p for p in folder.iterdir() if p.suffix.lower() in _SUFFIXES and p.name[0] != ".")
+    except OSError as error:
+        raise TigonError(f"Cannot read {folder}: {error.strerror}.") from error
 
 
 def _registered_source(name: str, entry: object, dataset_dir: Path, media_dir: Path | None) -> Source:

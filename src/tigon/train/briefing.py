@@ -13,7 +13,7 @@ from tigon.data.order import StepOrder
 from tigon.data.windows import Whole
 from tigon.models.adapters import is_lora, plain_name
 from tigon.models.families import family_of
-from tigon.parallel.layout import Layout
+from tigon.plan.cluster import GIB
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
 from tigon.train.datasets import Data
@@ -21,6 +21,7 @@ from tigon.train.division import describe
 from tigon.train.groups import idle_parts
 from tigon.train.idle_settings import idle_settings
 from tigon.train.parallel_step import ParallelStep
+from tigon.train.resolving import Resolved
 from tigon.train.schedule import Schedule
 from tigon.train.step import TrainingStep
 from tigon.train.throughput import BatchCounts
@@ -78,10 +79,10 @@ class Briefing:
         self._section("Schedule", [steps, rate])
         self._section("Unlike LLaMA-Factory", _differences(config, order))
 
-    def layout(self, layout: Layout, layers: int, accumulation: int) -> None:
-        self._section(
-            "Layout", describe(layout, self.config, layers, accumulation) if layout.ranks > 1 else ()
-        )
+    def layout(self, resolved: Resolved, layers: int) -> None:
+        layout = resolved.layout
+        self._section("Layout", describe(layout, self.config, layers) if layout.ranks > 1 else ())
+        self._section("Plan", _plan(resolved))
 
     def model(self, step: TrainingStep, checkpoint: Checkpoint) -> None:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "the CPU"
@@ -122,16 +123,28 @@ class Briefing:
         if step.offloads_optimizer:
             lines.append("the optimizer's state is in host memory")
         if isinstance(step, ParallelStep) and step.mesh.layout.shard > 1:
-            lines.append(
-                "weights stay gathered through a step, and gradients are reduced once"
-                if step.keeps_whole
-                else "to save memory, each micro-batch gathers weights and reduces gradients"
-            )
+            lines.append(str(step.gathering))
         self._section("Memory", lines)
 
     def _section(self, title: str, lines: Iterable[object]) -> None:
         if body := "".join(f"\n  {line}" for line in lines):
             self.console.print(Text.assemble((title, "bold"), body))
+
+
+def _plan(resolved: Resolved) -> Iterator[str]:
+    config, batch, choice = resolved.config, resolved.batch, resolved.choice
+    if (size := resolved.micro_batch_size) != batch.asked and config.micro_batch_size == "auto":
+        yield f"micro_batch_size: {size} (auto), in place of {batch.asked}; a step keeps its {batch.units:,}"
+    if choice is None:
+        return
+    if choice.offloads_optimizer and config.offload == "auto":
+        yield "offload: optimizer (auto)"
+    speed = f"{choice.step_seconds:,.3f} s a step, {choice.tokens_per_second_per_gpu:,.0f} tokens/s a GPU"
+    yield f"predicted: {speed}, {choice.peak_bytes / GIB:.1f} GiB"
+    if idle := choice.seconds["bubble"] / choice.step_seconds:
+        yield f"stages are predicted to idle {idle:.0%} of a step; a larger step lowers that"
+    if not choice.fits:
+        yield f"it lacks {choice.missing_bytes / GIB:.1f} GiB even so; tigon plan says what would fit"
 
 
 def _differences(config: TrainConfig, order: StepOrder) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The settings of a run. Names and defaults are LLaMA-Factory's wherever it has the same setting."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -7,6 +8,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tigon.data.files import expand_home
+from tigon.data.sources import MOCK, own_mock
+from tigon.errors import SharedError
 from tigon.train.settings import (
     LastLayers,
     Lora,
@@ -47,6 +50,10 @@ def _count_or_auto(value: object) -> object:
     if value != "auto" and not (str(value).isdecimal() and 0 < int(str(value)) <= 2**20):
         raise ValueError("it must be auto, or a whole number from 1")
     return value
+
+
+def _unless_all_auto(stages: tuple[object, ...]) -> tuple[object, ...]:
+    return () if stages == ("auto",) else stages
 
 
 Whole = Annotated[int, BeforeValidator(_expand_exponent), Field(lt=2**63)]
@@ -138,6 +145,8 @@ class TrainConfig(BaseModel):
     # Length of the run
     per_device_train_batch_size: Count = 8
     gradient_accumulation_steps: Count = 1
+    micro_batch_size: ParallelSize = "auto"
+    global_batch_size: Count | None = None
     num_train_epochs: Annotated[float, Field(gt=0, le=10**9)] = 3.0
     max_steps: Annotated[Whole, Field(ge=-1)] = -1
 
@@ -157,12 +166,13 @@ class TrainConfig(BaseModel):
     label_smoothing_factor: Fraction = 0.0
     use_dft_loss: bool = False
     moe_aux_loss_coef: NonNegative | None = None
+    force_router_balance: bool = False
 
     # Device, precision and memory
     use_cpu: bool = False
     bf16: bool = False
     pure_bf16: bool = False
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp8", "mxfp8"] = "auto"
     gradient_checkpointing: bool = False
     cuda_graphs: bool = True
     full_determinism: bool = False
@@ -176,7 +186,9 @@ class TrainConfig(BaseModel):
     tensor_parallel_size: ParallelSize = "auto"
     data_shard_size: ParallelSize = "auto"
     virtual_pipeline_size: ParallelSize = "auto"
-    pipeline_layers: Annotated[tuple[ParallelSize, ...], BeforeValidator(_split_commas)] = ()
+    pipeline_layers: Annotated[
+        tuple[ParallelSize, ...], BeforeValidator(_split_commas), AfterValidator(_unless_all_auto)
+    ] = ()
     ddp_backend: Literal["nccl", "gloo"] | None = None
     stall_timeout: Annotated[float, Field(ge=1, le=10**6)] = 600
 
@@ -246,12 +258,58 @@ class TrainConfig(BaseModel):
             yield "streaming cannot hold out a share. Give val_size as a number of rows"
         if self.streaming and self.tokenized_path:
             yield "tokenized_path stores all the data, which streaming avoids. Remove one of them"
+        yield from self._mock_contradictions()
+
+    def _mock_contradictions(self) -> Iterator[str]:
+        if self.force_router_balance and not self.is_mock:
+            own = self.dataset == (MOCK,) and own_mock(self.dataset_dir)
+            taken = f", which here names your own data in {own}. Rename that" if own else ""
+            yield f"force_router_balance is for benchmarks only, so it needs dataset: {MOCK}{taken}"
+        names = (*self.dataset, *(self.eval_dataset or ()))
+        if MOCK in names and len(names) > 1 and not own_mock(self.dataset_dir):
+            yield f"{MOCK} does not mix with other data or with eval_dataset. val_size holds some of it out"
+        for key in ("streaming", "tokenized_path") if self.is_mock else ():
+            if getattr(self, key):
+                yield f"dataset: {MOCK} is made as it is needed, so {key} does not apply. Remove it"
+        if self.is_mock and self.stage == "dpo":
+            yield f"dataset: {MOCK} has no pairs. Set stage to pt or sft"
+
+    def split_global_batch(self, data_ranks: int) -> tuple[int, int] | None:
+        """A micro-batch's units and a rank's micro-batches, if `global_batch_size` decides them."""
+        if (total := self.global_batch_size) is None:
+            return None
+        size = self.per_device_train_batch_size if self.micro_batch_size == "auto" else self.micro_batch_size
+        if self.micro_batch_size == "auto" and "per_device_train_batch_size" not in self.model_fields_set:
+            size = 1 if total % data_ranks else math.gcd(size, total // data_ranks)
+        accumulation, left = divmod(total, size * data_ranks)
+        at_once = f"{data_ranks} data-parallel ranks x a micro-batch of {size}"
+        if left:
+            raise SharedError(
+                f"global_batch_size ({total}) is not a multiple of {at_once}. Change it, micro_batch_size or "
+                "the number of processes."
+            )
+        given = self.gradient_accumulation_steps
+        if "gradient_accumulation_steps" in self.model_fields_set and given != accumulation:
+            raise SharedError(
+                f"global_batch_size ({total}) takes {accumulation} rounds of {at_once}, but "
+                f"gradient_accumulation_steps is {given}. Set only global_batch_size."
+            )
+        return size, accumulation
+
+    @property
+    def is_mock(self) -> bool:
+        return self.dataset == (MOCK,) and not own_mock(self.dataset_dir)
+
+    @property
+    def benchmark_marks(self) -> list[str]:
+        """Why the run's losses and weights mean nothing, if so."""
+        return ["mock data"] * self.is_mock + ["forced router balance"] * self.force_router_balance
 
     @property
     def step_precision(self) -> Precision:
         if self.pure_bf16:
             return "pure_bf16"
-        return "bf16" if self.bf16 or self.precision == "bf16" else "fp32"
+        return "bf16" if self.bf16 or self.precision not in ("auto", "fp32") else "fp32"
 
     @property
     def method(self) -> Lora | LastLayers | None:

@@ -1,6 +1,7 @@
 """A YAML file and its `key=value` overrides as a checked config. Every mistake is reported at once."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from tigon.data.files import read_lines
 from tigon.errors import TigonError
+from tigon.plan.recipes import Recipe, find_recipe, suggest_recipe
 from tigon.train.config import ExportConfig, TrainConfig
 from tigon.train.foreign_keys import EXPORT_NO_EFFECT, EXPORT_UNSUPPORTED, NO_EFFECT, UNSUPPORTED, Unsupported
 
@@ -29,8 +31,21 @@ _Config = TypeVar("_Config", bound=BaseModel)
 
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> tuple[TrainConfig, dict[str, str]]:
-    """The config, and for each key that was accepted but has no effect, the reason."""
+    """The config, and for each key that was accepted but has no effect, the reason.
+
+    Where there is no such file, `path` may be a recipe's name.
+    """
     return _read(path, overrides, TrainConfig, NO_EFFECT, UNSUPPORTED)
+
+
+def recipe_at(path: Path) -> Recipe | None:
+    """The recipe that stands in for a config. A file of the same name wins, but not a folder."""
+    if os.path.lexists(path) and not path.is_dir():
+        return None
+    recipe = find_recipe(str(path))
+    if recipe is None and path.name == str(path) and (advice := suggest_recipe(path.name)):
+        raise TigonError(f"{path} is neither a file nor a recipe. {advice}")
+    return recipe
 
 
 def read_export_config(path: Path, overrides: Sequence[str] = ()) -> tuple[ExportConfig, dict[str, str]]:
@@ -47,7 +62,11 @@ def _read(
     # With no file, the first flag has been taken for its name.
     if has_no_file := str(path).startswith("--"):
         overrides = [str(path), *overrides]
-    settings = ({} if has_no_file else _read_file(path)) | dict(map(_read_override, _joined(overrides)))
+    settings = dict(map(_read_override, _joined(overrides)))
+    if kind is TrainConfig and (recipe := recipe_at(path)):
+        settings = recipe.with_overrides(settings)
+    elif not has_no_file:
+        settings = _read_file(path) | settings
     own = {key: value for key, value in settings.items() if key in kind.model_fields}
     foreign = {key: value for key, value in settings.items() if key not in own}
 

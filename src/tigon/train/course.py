@@ -34,7 +34,7 @@ class Course:
         self._config, self._job, self._device, self._console = config, job, device, console
         self._say = partial(say, console)
         step, self._team = job.step, job.team
-        self.history = History(job.schedule.total_steps, job.schedule.logging_steps)
+        self.history = History(job.schedule.total_steps, job.schedule.logging_steps, config.benchmark_marks)
         self.model = ModelFiles(step.shards(), job.source, step.adapters, config.model_name_or_path)
         self._state = TrainingState(step, self.model, device, job.team)
         self.saver = Saver(config, self.model, self._state, step.optimizer, device, self._say, job.team)
@@ -61,7 +61,7 @@ class Course:
         config, schedule, history, standing = self._config, self._job.schedule, self.history, self._standing
         if config.save_strategy != "no":
             self.saver.warn_of_little_room()
-        with ExitStack() as stack:
+        with self._marking_a_benchmark(), ExitStack() as stack:
             reporters = Reporters(
                 config, recorded_settings(config), history, standing.run_id, self._say, self._team.leads
             )
@@ -219,6 +219,17 @@ class Course:
     def _save_before_ending(self) -> None:
         self._queue.finish()
         self._save(scheduled=False)
+
+    @contextmanager
+    def _marking_a_benchmark(self) -> Iterator[None]:
+        """On both sides of the steps, since a log is read from either end."""
+        marks = " and ".join(self._config.benchmark_marks)
+        notice = f"BENCHMARK ONLY: with {marks}, this run's losses and weights mean nothing."
+        if marks:
+            self._say(notice)
+        yield
+        if marks:
+            self._say(notice)
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from tigon.data.corpus import Corpus, Datasets, Mixing, Reading, Row, hold_out, stream
 from tigon.data.examples import Example, MediaTokens, RowEncoder
 from tigon.data.media import MediaEncoder, MediaLimits
+from tigon.data.mock import SAMPLES, MockCorpus, MockEncoder, Noise, mock_shape
 from tigon.data.sources import Source, find_sources
 from tigon.data.survey import Survey, read_all
 from tigon.data.template import TemplateOptions, make_template
@@ -50,10 +51,12 @@ class Data:
 def make_encoder(
     config: TrainConfig, folder: Path, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> RowEncoder:
-    media = tokens = None
+    media: MediaEncoder | None = None
+    tokens = None
+    shape = mock_shape(model_config, config.cutoff_len, config.image_max_pixels) if config.is_mock else None
     if family_of(model_config).multimodal:
         limits = MediaLimits(**{name: getattr(config, name) for name in vars(MediaLimits())})
-        media = MediaEncoder(folder, model_config, limits)
+        media = Noise(model_config, limits, shape) if shape else MediaEncoder(folder, model_config, limits)
         tokens = MediaTokens(*(getattr(model_config, name) for name in _MEDIA_TOKEN_IDS))
     options = TemplateOptions(
         name=config.template,
@@ -65,12 +68,18 @@ def make_encoder(
         train_on_prompt=config.train_on_prompt and config.stage == "sft",
         last_reply_only=config.stage == "dpo",
     )
-    template = make_template(tokenizer, options, tokens or ())
-    if config.stage != "pt" and not config.reads_cache:
+    # Mock samples are drawn as ids, and their tokenizer is empty.
+    template = (
+        make_template(tokenizer, TemplateOptions())
+        if shape
+        else make_template(tokenizer, options, tokens or ())
+    )
+    if config.stage != "pt" and not (config.reads_cache or shape):
         template.require_chats()
     truncation = Truncation(config.cutoff_len, config.template is not None, config.mask_history)
     vocabulary = model_config.get_text_config().vocab_size
-    return RowEncoder(config.stage, template, tokenizer, vocabulary, truncation, media, tokens)
+    kind = MockEncoder if shape else RowEncoder
+    return kind(config.stage, template, tokenizer, vocabulary, truncation, media, tokens)
 
 
 def open_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEncoder) -> dict[str, Split]:
@@ -93,7 +102,11 @@ def open_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEnco
                 None, lambda: stream(held, encoder, apart) if held else islice(whole(), count)
             )
         return splits
-    corpus = Datasets(sources, encoder, mixing)
+    corpus: Corpus = (
+        MockCorpus(encoder, config.seed, min(SAMPLES, config.max_samples or SAMPLES))
+        if config.is_mock
+        else Datasets(sources, encoder, mixing)
+    )
     if config.val_size:
         return dict(
             zip(

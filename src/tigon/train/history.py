@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -47,9 +47,11 @@ class Mark(NamedTuple):
 
 
 class History:
-    def __init__(self, total_steps: int, logging_steps: int) -> None:
+    def __init__(self, total_steps: int, logging_steps: int, benchmark_marks: Sequence[str] = ()) -> None:
         self.total_steps = total_steps
         self.logging_steps = logging_steps
+        # For every file of figures, so that none passes for those of a real run.
+        self.disclaimer = {"benchmark_only": ", ".join(benchmark_marks)} if benchmark_marks else {}
         self.step, self.epoch = 0, 0.0
         self.totals = Totals()
         self.entries: list[LogEntry] = []
@@ -94,6 +96,8 @@ class History:
 
     def trainer_state(self, train_batch_size: int) -> dict[str, object]:
         return {
+            # TrainerState refuses to load a key that it does not know.
+            **({"trial_params": self.disclaimer} if self.disclaimer else {}),
             "epoch": self.epoch,
             "global_step": self.step,
             "max_steps": self.total_steps,

@@ -42,6 +42,15 @@ _NOT_FOR_PAIRS = (
     "label_smoothing_factor",
     "use_dft_loss",
 )
+_NOT_FOR_MOCK = (
+    *_CHAT_KEYS,
+    "template",
+    "add_tokens",
+    "add_special_tokens",
+    "resize_vocab",
+    "image_min_pixels",
+    *(key for key in _VISION_KEYS if key.startswith(("video", "media"))),
+)
 _FREEZE_KEYS = ("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules")
 
 
@@ -52,6 +61,7 @@ def idle_settings(
     rules = (
         (not multimodal, _VISION_KEYS, "the model reads only text"),
         (not has_experts, ("moe_aux_loss_coef",), "the model has no experts"),
+        (config.is_mock, _NOT_FOR_MOCK, "dataset is mock"),
         (config.freeze_vision_tower, ("vision_lr",), "freeze_vision_tower is true"),
         (config.freeze_multi_modal_projector, ("merger_lr",), "freeze_multi_modal_projector is true"),
         (config.max_steps > 0, ("num_train_epochs",), "max_steps is set"),

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,7 @@ from tigon.train.datasets import make_encoder, open_splits
 from tigon.train.starting_point import StartingPoint
 
 _BOX_SCALE = 1000
+_MOCK_ROWS = 16
 _LABELLED_STYLE = "bold green"
 
 
@@ -43,7 +44,12 @@ class Inspection:
         for note in (*start.notes, *encoder.template.notes, *(encoder.media.notes if encoder.media else ())):
             self.console.print(note)
         splits = open_splits(self.config, sources, encoder)
-        surveys = [self._go_through(name, split.rows(), encoder) for name, split in splits.items()]
+        most = _MOCK_ROWS if self.config.is_mock else None
+        if most:
+            self.console.print(f"Mock samples all have one shape, so at most {most} are read.")
+        surveys = [
+            self._go_through(name, islice(split.rows(), most), encoder) for name, split in splits.items()
+        ]
         for survey in surveys:
             survey.require_enough(self.config.max_bad_share, names_them=False)
 
@@ -130,7 +136,7 @@ def _coloured(example: Example, encoder: RowEncoder, marks: bool) -> Text:
         pairs, lambda pair: (pair[1], pair[0] if pair[0] in repeated else None)
     ):
         ids = [token for token, _ in run]
-        piece = str(encoder.tokenizer.decode(ids if media is None else ids[:1])) + (
+        piece = encoder.text_of(ids if media is None else ids[:1]) + (
             "" if media is None else f" x {len(ids)}"
         )
         factor = "" if weight in (0, 1) else f" (loss x {weight:g})"

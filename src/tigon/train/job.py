@@ -19,26 +19,29 @@ from tigon.data.sources import Source
 from tigon.data.survey import describe
 from tigon.data.windows import Whole
 from tigon.errors import SharedError, TigonError
+from tigon.models.balance import force_balance
 from tigon.models.batch import PackedBatch
 from tigon.parallel.dealing import Dealer
 from tigon.parallel.team import Team
+from tigon.plan.lengths import Lengths
 from tigon.train.briefing import Briefing
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
 from tigon.train.datasets import Data, largest_micro_batch, make_encoder, open_data
-from tigon.train.division import STEP_UNITS, layout_for, step_size, unit_cost
+from tigon.train.division import STEP_UNITS, unit_cost
 from tigon.train.loading import load_model
 from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config
+from tigon.train.outline import Outline
 from tigon.train.parallel_step import ParallelStep, parallel_step
 from tigon.train.progress import say
+from tigon.train.resolving import Resolved, resolver_here, step_settings
 from tigon.train.saving import ModelFiles, check_room
 from tigon.train.schedule import Schedule, plan_schedule
 from tigon.train.settings import LastLayers, Lora
 from tigon.train.starting_point import Grown, StartingPoint, grow
-from tigon.train.step import StepSettings, TrainingStep
+from tigon.train.step import TrainingStep
 from tigon.train.tensor_files import size_of
-from tigon.train.throughput import Counts
 
 # They decide which tokens each step trains on.
 _DATA_KEYS = (
@@ -57,6 +60,7 @@ class Job:
     # Gives `eval_loss` and other figures. None without evaluation data. The step must have settled.
     evaluate: Callable[[], dict[str, float]] | None
     team: Team
+    resolved: Resolved
 
 
 def prepare(
@@ -73,8 +77,10 @@ def prepare(
     start = StartingPoint(config)
     model_config = start.model_config
     reference = _reference_config(config, start)
-    method = _method(config, start)
-    layout = layout_for(config, model_config, team, device, reference, method)
+    outline = Outline(
+        model_config, step_settings(config, method_of(config, start.adds_tokens), on_gpu), reference
+    )
+    resolver = resolver_here(config, outline, team, device)
     encoder = make_encoder(config, start.folder, model_config, start.tokenizer)
     notes = [*start.notes, *(encoder.media.notes if encoder.media else ())]
     briefing.settings(
@@ -84,32 +90,36 @@ def prepare(
     with console.status("Checking and tokenising the data"):
         data = open_data(config, sources, encoder, team)
     briefing.data(data)
-    size, accumulation = step_size(config, layout, resumed)
-    order = StepOrder(data.training, size, accumulation * layout.data)
+    merge = model_config.vision_config.spatial_merge_size if encoder.media else 0
+    lengths = Lengths.of(data.training.checked, merge**2)
+    has_media = lengths.largest(1).patches > 0
+    lacks_media = not has_media and isinstance(data.training, Whole)
+    _check_trainable(config, start, has_media, lacks_media)
+    resolved = team.led(partial(resolver.resolve, lengths, resumed))
+    layout, settings, size = resolved.layout, resolved.settings, resolved.micro_batch_size
+    order = StepOrder(data.training, size, resolved.micro_batches, resolved.batch.asked)
     schedule = plan_schedule(config, order.steps_per_epoch or config.max_steps)
     briefing.schedule(order, schedule)
-    briefing.layout(layout, model_config.get_text_config().num_hidden_layers, accumulation)
-    merge = model_config.vision_config.spatial_merge_size if encoder.media else 0
+    briefing.layout(resolved, model_config.get_text_config().num_hidden_layers)
     largest = largest_micro_batch(data.training.checked, size, merge**2)
-    lacks_media = not largest.frame_lengths and isinstance(data.training, Whole)
-    _check_trainable(config, start, largest, lacks_media)
     source = start.weights(device)
     if config.finetuning_type != "lora":
         team.led(partial(check_room, config.output_dir, source, source.nbytes))
     other = (_reference_weights(config, reference), reference) if reference else None
     identity = _identity(config, data, other[0] if other else source)
-    identity[STEP_UNITS] = size * order.accumulation_steps
+    identity[STEP_UNITS] = resolved.batch.units
 
     torch.manual_seed(config.seed)
     with console.status("Loading the weights"):
-        settings = step_settings(config, method, on_gpu)
         if team.size == 1:
             model = load_model(source, model_config, device)
             step = TrainingStep(model, settings, device, largest, other and load_model(*other, device))
         else:
             step = parallel_step(
-                (source, model_config), other, settings, layout, team, device, largest, accumulation
+                (source, model_config), other, settings, layout, team, device, largest, resolved.turns
             )
+    if config.force_router_balance:
+        force_balance(step.model, config.cutoff_len, device)
     if step.adapters:
         team.led(
             partial(
@@ -138,19 +148,18 @@ def prepare(
     held = data.evaluation and StepOrder(
         data.evaluation, config.per_device_eval_batch_size, layout.data * layout.pipeline
     )
-    return Job(
-        step, feed, schedule, source, partial(_evaluate, step, loader, held, console) if held else None, team
-    )
+    evaluate = partial(_evaluate, step, loader, held, console) if held else None
+    return Job(step, feed, schedule, source, evaluate, team, resolved)
 
 
-def _check_trainable(config: TrainConfig, start: StartingPoint, largest: Counts, lacks_media: bool) -> None:
+def _check_trainable(config: TrainConfig, start: StartingPoint, has_media: bool, lacks_media: bool) -> None:
     if config.freeze_language_model and lacks_media:
         raise TigonError(
             "freeze_language_model is true and no sample has an image, so nothing would be trained. "
             "Set it to false, or add a dataset with images."
         )
     frozen = [key for key in ("freeze_vision_tower", "freeze_multi_modal_projector") if getattr(config, key)]
-    if config.train_from_scratch and largest.frame_lengths and frozen:
+    if config.train_from_scratch and has_media and frozen:
         raise TigonError(
             "train_from_scratch would leave random weights frozen between the data's media and the language "
             f"model. Set {' and '.join(frozen)} to false."
@@ -193,12 +202,12 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     return digest.hexdigest()[:16]
 
 
-def _method(config: TrainConfig, start: StartingPoint) -> Lora | LastLayers | None:
+def method_of(config: TrainConfig, adds_tokens: bool) -> Lora | LastLayers | None:
     if not isinstance(method := config.method, Lora):
         return method
     if name := config.adapter_name_or_path:
         return replace(method, start=find_model(name, (CONFIG_FILE, WEIGHT_FILE), "adapter_name_or_path"))
-    if start.adds_tokens and not method.whole_modules:  # Or the new tokens could not be learned.
+    if adds_tokens and not method.whole_modules:  # Or the new tokens could not be learned.
         return replace(method, whole_modules=("embed_tokens", "lm_head"))
     return method
 
@@ -228,32 +237,3 @@ def _reference_weights(config: TrainConfig, own: PreTrainedConfig) -> Checkpoint
     folder = find_model(str(config.ref_model), (*SIDE_FILES, *WEIGHT_FILES), "ref_model")
     has_grown = read_model_config(folder).get_text_config().vocab_size < own.get_text_config().vocab_size
     return Grown(Checkpoint(folder), folder, own, None) if has_grown else Checkpoint(folder)
-
-
-def step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu: bool) -> StepSettings:
-    # The CPU's memory is not planned, so there the user's hint stands.
-    follows_hint = not on_gpu and config.recompute == "auto" and config.gradient_checkpointing
-    return StepSettings(
-        method=method,
-        preference=config.preference,
-        dynamic_loss=config.use_dft_loss and config.stage != "dpo",
-        precision=config.step_precision,
-        learning_rate=config.learning_rate,
-        vision_lr=config.vision_lr,
-        merger_lr=config.merger_lr,
-        weight_decay=config.weight_decay,
-        adam_beta1=config.adam_beta1,
-        adam_beta2=config.adam_beta2,
-        adam_epsilon=config.adam_epsilon,
-        max_grad_norm=config.max_grad_norm,
-        label_smoothing=config.label_smoothing_factor,
-        moe_aux_loss_coef=config.moe_aux_loss_coef or 0.0,
-        freeze_vision_tower=config.freeze_vision_tower,
-        freeze_multi_modal_projector=config.freeze_multi_modal_projector,
-        freeze_language_model=config.freeze_language_model,
-        recompute="layer" if follows_hint else config.recompute,
-        offload=config.offload if on_gpu else "none",
-        cuda_graphs=config.cuda_graphs,
-        deterministic=config.full_determinism,
-        seed=config.seed,
-    )

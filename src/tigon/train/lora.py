@@ -1,6 +1,7 @@
 """Gives a model its LoRA adapters, which are PEFT's own layers, and writes them in PEFT's format."""
 
 import copy
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,13 +18,16 @@ from tigon.errors import TigonError
 from tigon.models.adapters import BANKS, is_lora, plain_name
 from tigon.train.groups import part_of, require_known
 from tigon.train.settings import Lora, StepSettings
+from tigon.versions import installed_version, release_of, require_supported
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILE = "adapter_model.safetensors"
 
 _KEY_PREFIX = "base_model.model."
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
+_BANK_FACTOR = re.compile(r"\.experts\.(base_layer\.)?lora_")
 _TIED_WARNING = ".*tie_word_embeddings"  # It concerns merging, which `tigon export` gets right.
+_EXPERTS_SINCE = (0, 19, 1)  # Earlier releases of PEFT hold the factors of each bank's transpose.
 _GATE_UP, _DOWN = BANKS
 _BANKS_OF_TARGET = {
     "experts": BANKS,
@@ -79,6 +83,7 @@ class Adapters:
 
 
 def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
+    require_supported("peft")
     from peft import LoraConfig, get_peft_model
 
     if lora.start:
@@ -87,6 +92,8 @@ def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
     # PEFT copies only modules, so the last word of a parameter's name does not count.
     owners = (f"{name.rpartition('.')[0]}." for name, _ in model.named_parameters(remove_duplicate=False))
     require_known("additional_target", lora.whole_modules, owners)
+    if banks:
+        _require_expert_adapters("lora_target", ", or use lora_target: all, which leaves the experts out")
     if banks and lora.dora:
         raise TigonError(
             "use_dora cannot adapt routed experts. Turn it off, or take them out of lora_target."
@@ -146,12 +153,31 @@ def _stored_keys(folder: Path) -> list[str]:
     if (kind := described.get("peft_type")) != "LORA":
         raise TigonError(f"{place} holds a {kind} adapter, and only LoRA is supported.")
     try:
-        return list(safe_open(folder / WEIGHT_FILE, "pt").keys())
+        keys = list(safe_open(folder / WEIGHT_FILE, "pt").keys())
     except (OSError, SafetensorError) as error:
         raise TigonError(f"{place}: {WEIGHT_FILE} is damaged ({error}). Copy it again.") from error
+    if any(".experts." in key and ".lora_" in key for key in keys):
+        _require_expert_adapters(place)
+    # Where a bank is square, older factors would load without complaint. PEFT names itself from 0.18 on.
+    writer = str(described.get("peft_version") or "0.17 or earlier")
+    if release_of(writer) < _EXPERTS_SINCE and any(map(_BANK_FACTOR.search, keys)):
+        raise TigonError(
+            f"{place} was saved by PEFT {writer}, whose adapters on routed experts later releases misread. "
+            "Merge it there with merge_and_unload, and use the result as the model."
+        )
+    return keys
+
+
+def _require_expert_adapters(place: str, other_advice: str = "") -> None:
+    if (found := installed_version("peft")) and release_of(found) < _EXPERTS_SINCE:
+        raise TigonError(
+            f"{place} adapts routed experts, which needs PEFT 0.19.1 or later, but {found} is installed. "
+            f"Run pip install 'peft>=0.19.1'{other_advice}."
+        )
 
 
 def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
+    require_supported("peft")
     from peft import PeftModel
 
     place, stored = f"adapter_name_or_path: {folder}", _stored_keys(folder)

@@ -1,5 +1,6 @@
 """A pretrained model's folder: finding it, and reading everything in it but the weights."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from tigon.data.files import expand_home, read_json_object
 from tigon.errors import TigonError
+from tigon.models.architectures import find_architecture
 from tigon.models.families import family_of
 
 SIDE_FILES = (
@@ -45,6 +47,14 @@ def find_model(name_or_path: str, files: Sequence[str], key: str = "model_name_o
             f"{missing}, and fetching it from the Hugging Face hub failed ({_first_line(error)}). "
             "Check the name and the connection; a gated model needs `hf auth login`."
         ) from error
+
+
+def model_config_named(name_or_path: str) -> PreTrainedConfig:
+    """Reads no tokenizer and no weights, and for a model whose shape is built in, nothing from the hub."""
+    if not expand_home(name_or_path).is_dir() and (architecture := find_architecture(name_or_path)):
+        config: PreTrainedConfig = AutoConfig.for_model(**copy.deepcopy(architecture))
+        return config
+    return read_model_config(find_model(name_or_path, ("config.json",)))
 
 
 def read_model_config(folder: Path) -> PreTrainedConfig:

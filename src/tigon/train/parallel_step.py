@@ -26,19 +26,17 @@ from tigon.parallel.placement import Placement
 from tigon.parallel.sequence import Sharing
 from tigon.parallel.shards import Shard
 from tigon.parallel.team import Team
+from tigon.plan.choice import Gathering
+from tigon.plan.cluster import room_on
+from tigon.plan.search import ROOM_WITH_EXPERTS
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.loading import fill, hollow_model, load_model
 from tigon.train.lora import whole_weights
-from tigon.train.memory import Planner, Portion, room_on
+from tigon.train.memory import Planner, Portion
 from tigon.train.objectives import Share
 from tigon.train.settings import Lora, StepSettings
 from tigon.train.step import StepResult, TrainingStep
 from tigon.train.throughput import BatchCounts, Counts, Work
-
-# Ranks cannot retreat together from a step that runs out of memory, and some get more tokens than others.
-_ROOM_WITH_EXPERTS = 0.9
-# For each element of the largest sharded unit: its weights, their gradient, and that again in fp32.
-_GATHERING_BYTES = 6
 
 
 class Stored(NamedTuple):
@@ -119,7 +117,7 @@ class ParallelStep(TrainingStep):
     @property
     def _suits_graphs(self) -> bool:
         mesh = self.mesh
-        return not (mesh.sharing or mesh.pipeline or mesh.mixing or self._placement.sharding.sizes)
+        return not (mesh.sharing or mesh.pipeline or mesh.hop or self._placement.sharding.sizes)
 
     def _agree(self, batches: Sequence[PackedBatch]) -> _Agenda:
         mesh = self.mesh
@@ -162,7 +160,9 @@ class ParallelStep(TrainingStep):
             if turn not in sharings:
                 blank = self._blank if most.frame_lengths or self._hands_on_features else None
                 blank = blank if self._placement.is_first else None
-                sharings[turn] = Sharing(batch, self.mesh, self._text.vocab_size, blank)
+                sharings[turn] = Sharing(
+                    batch, self.mesh, self._text.vocab_size, blank, sum(most.sample_lengths)
+                )
             peers, layers = sharings[turn], self._placement.stages[stage]
             own = peers.batch if stage == 0 else replace(peers.batch, patches=None, features=None)
             with self._pass_over(own, self.plan(most), needs_load=balance != 0) as current:
@@ -266,12 +266,11 @@ class ParallelStep(TrainingStep):
             placement.is_last,
             layout.sharing,
             layout.tensor,
-            self._guests_for_each_row(),
+            layout.expert,
             pipeline.in_flight if pipeline else 1,
         )
         self._planner = Planner(self.model, self.settings, self._device, portion)
-        sizes = placement.sharding.sizes
-        reserved = _GATHERING_BYTES * max((size for size, _ in sizes), default=0)
+        reserved = placement.sharding.working_bytes
         if pipeline:
             reserved += pipeline.buffer_bytes(
                 self._accumulation, sum(largest.sample_lengths) // layout.sharing
@@ -287,20 +286,25 @@ class ParallelStep(TrainingStep):
         self.optimizer = self._make_optimizer(on_host, placement.exact, gradients)
         placement.exact.clear()
 
-        room = int((room_on(self._device) - reserved) * (_ROOM_WITH_EXPERTS if self.mesh.mixing else 1))
-        whole_bytes = sum(size * self._dtype.itemsize + 4 * trained for size, trained in sizes)
+        room = int((room_on(self._device) - reserved) * (ROOM_WITH_EXPERTS if self.mesh.hop else 1))
         told = self._team.gather((self.mesh.index("pipeline"), room))
         self.room = min(room for stage, room in told if stage == self.mesh.index("pipeline"))
-        plan = self._planner.plan(largest, self.room - whole_bytes)
-        is_roomy = plan.fits and plan == self._planner.plan(largest, self.room)
-        self.keeps_whole = bool(sizes) and is_roomy and keeps_whole_on(self._device)
+        self._choose_gathering(largest)
+
+    def _choose_gathering(self, largest: BatchCounts) -> None:
+        sharding, size = self._placement.sharding, self._dtype.itemsize
+        whole_bytes = sum(elements * size + 4 * trained for elements, trained in sharding.sizes)
+        # Waiting for the experts' counts keeps the host from running ahead, so a gather's launches show.
+        block_bytes = sharding.block_elements * size if self.mesh.hop else 0
+        offers = whole_bytes * keeps_whole_on(self._device), block_bytes * keeps_blocks_on(self._device)
+        self.gathering = self._planner.gathering(largest, self.room, *offers)
+        self.keeps_whole = self.gathering == Gathering.ONCE
         if self.keeps_whole:
             self.room -= whole_bytes
-            placement.sharding.stay_gathered_for_backward()
-
-    def _guests_for_each_row(self) -> float:
-        layout, top_k = self.mesh.layout, getattr(self._text, "num_experts_per_tok", 0)
-        return float((layout.expert - 1) * (1 - (1 - 1 / layout.expert) ** top_k))
+            sharding.stay_gathered_for_backward()
+        elif self.gathering == Gathering.BLOCKS_ONCE:
+            self.room -= block_bytes
+            sharding.gather_blocks_once()
 
     def _before_layer(self, index: int, layer: object, arguments: Sequence[Tensor]) -> None:
         captures = arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()
@@ -334,6 +338,10 @@ def parallel_step(
 
 def keeps_whole_on(device: torch.device) -> bool:
     """The CPU's memory is not planned, so there sharding always saves all that it can."""
+    return device.type == "cuda"
+
+
+def keeps_blocks_on(device: torch.device) -> bool:
     return device.type == "cuda"
 
 

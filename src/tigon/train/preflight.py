@@ -11,15 +11,22 @@ from tigon.train.config import TrainConfig
 from tigon.train.output_folder import checkpoints_in, find_start, holds_files, read_state
 
 _MODEL_KEYS = ("model_name_or_path", "adapter_name_or_path", "ref_model")
+_UNTRAINABLE = {"fp8": "FP8 training is not supported yet", "mxfp8": "MXFP8 can be planned, but not trained"}
 
 
 def preflight(config: TrainConfig) -> None:
-    """Checks the output folder."""
+    """Checks the precision and the output folder."""
+    check_precision(config)
     _check_evaluation(config)
     _check_writable(config.output_dir, "output_dir")
     _check_inputs_are_safe(config)
     if start := find_start(config):
         read_state(start)
+
+
+def check_precision(config: TrainConfig) -> None:
+    if cause := _UNTRAINABLE.get(config.precision):
+        raise TigonError(f"precision: {config.precision}: {cause}. Use tigon plan, or set precision: bf16.")
 
 
 def sources_of(config: TrainConfig) -> list[Source]:

@@ -90,3 +90,11 @@ def sync(path: Path) -> None:
 
 def write_json(path: Path, document: object) -> None:
     path.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Never half of it."""
+    with draft_in(path.parent) as draft:
+        (draft / path.name).write_text(text, encoding="utf-8")
+        sync(draft / path.name)
+        (draft / path.name).replace(path)

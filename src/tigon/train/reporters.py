@@ -104,6 +104,7 @@ class _LogFile:
         entry, (seconds, tokens) = self._history.entries[index], self._history.marks[index]
         step, total = entry["step"], self._history.total_steps
         line = {
+            **self._history.disclaimer,
             "current_steps": step,
             "total_steps": total,
             "loss": entry.get("loss"),

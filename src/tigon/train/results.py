@@ -18,6 +18,7 @@ def write_results(
 ) -> None:
     totals = history.totals
     training = {
+        **history.disclaimer,
         "epoch": history.epoch,
         "num_input_tokens_seen": totals.tokens,
         "skipped_rows": skipped_rows,
@@ -29,7 +30,7 @@ def write_results(
         "train_steps_per_second": history.step / seconds,
         "train_tokens_per_second": totals.tokens / seconds,
     }
-    evaluated = {"epoch": history.epoch} | for_json(evaluation) if evaluation else {}
+    evaluated = {**history.disclaimer, "epoch": history.epoch} | for_json(evaluation) if evaluation else {}
     write_json(folder / "train_results.json", training)
     write_json(folder / "all_results.json", training | evaluated)
     if evaluated:

@@ -15,8 +15,9 @@ from tigon.train.output_folder import checkpoint_folder, damaged, read_state
 from tigon.train.saver import Best
 
 # With another value, the same stored weights would be a different model, or the loss a different one.
-_FIXED_KEYS = ("stage", "finetuning_type", "lora_rank", "lora_alpha", "use_rslora", "use_dora")
-_STARTING_KEYS = ("resume_from_checkpoint", "overwrite_output_dir")
+_FIXED_KEYS = ("stage", "finetuning_type", "force_router_balance")
+_FIXED_LORA_KEYS = ("lora_rank", "lora_alpha", "use_rslora", "use_dora")
+STARTING_KEYS = ("resume_from_checkpoint", "overwrite_output_dir")
 _RANKING_KEYS = ("metric_for_best_model", "greater_is_better")
 
 
@@ -63,7 +64,7 @@ def take_over(
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(checkpoint, f"its state.json is not as Tigon wrote it: {error!r}") from error
 
-    fixed = _FIXED_KEYS if config.finetuning_type == "lora" else _FIXED_KEYS[:2]
+    fixed = _FIXED_KEYS + (_FIXED_LORA_KEYS if config.finetuning_type == "lora" else ())
     if fatal := [*changed_data.values(), *(changed[key] for key in fixed if key in changed)]:
         raise TigonError(
             f"{checkpoint} cannot be resumed, because {'; '.join(fatal)}. Undo that, or start anew in "
@@ -76,7 +77,7 @@ def take_over(
         )
     say(f"Resuming from {checkpoint}, after step {history.step} of {history.total_steps}")
     for key, change in changed.items():
-        if key not in _STARTING_KEYS:
+        if key not in STARTING_KEYS:
             say(f"  {change}")
     if not best:
         return standing, None

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -26,7 +27,10 @@ from tigon.train.output_folder import (
     set_aside,
 )
 from tigon.train.progress import say
+from tigon.train.publishing import write_text
+from tigon.train.resolving import RESOLVED_FILE
 from tigon.train.results import draw_plots, remove_results, write_results
+from tigon.train.resuming import STARTING_KEYS
 from tigon.train.stopping import StopRequest
 
 
@@ -40,7 +44,7 @@ def train(
 ) -> None:
     """A run that a signal stops raises SystemExit, with the status of a process that the signal has ended."""
     folder = config.output_dir
-    with _explaining_out_of_memory(config, device, team):
+    with explaining_out_of_memory(config, device, team):
         start = team.led(partial(find_start, config))
         with pulse.following_files():
             job = prepare(config, sources, no_effect, device, console, team, start)
@@ -56,6 +60,9 @@ def train(
             if aside := team.led(partial(set_aside, folder, start)):
                 fate = " They go once this run saves on schedule." if course.replaces_a_run else ""
                 say(console, f"The checkpoints that this run does not follow from are now in {aside}.{fate}")
+            # While an earlier model is here, so is its config.
+            if not course.replaces_a_run:
+                team.led(partial(_write_config, job, folder))
             if not course.train(stop):
                 assert stop.signal
                 team.led(partial(_plot, config, course, console))
@@ -93,6 +100,7 @@ def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -
         course.model.save(folder, {"trainer_state.json": course.trainer_state(best)}, job.team)
     except TigonError as error:
         raise TigonError(f"{str(error).rstrip('.')}. {_way_back(course)}") from error
+    job.team.led(partial(_write_config, job, folder))
     job.team.led(partial(_tidy, config, course, console))
     evaluation = course.evaluate() if config.do_eval or config.eval_strategy != "no" else None
     job.team.led(partial(write_results, folder, history, seconds, course.skipped_rows, evaluation))
@@ -110,6 +118,13 @@ def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -
     skipped = "".join(f", {count:,} {what} skipped" for what, count in counts if count)
     elapsed = timedelta(seconds=round(seconds))
     say(console, f"Trained on {totals.tokens:,} tokens in {elapsed}{skipped}. Saved in {folder}")
+
+
+def _write_config(job: Job, folder: Path) -> None:
+    try:
+        write_text(folder / RESOLVED_FILE, job.resolved.as_yaml(without=STARTING_KEYS))
+    except OSError as error:
+        raise TigonError(f"Cannot write {folder / RESOLVED_FILE}: {error}") from error
 
 
 def _tidy(config: TrainConfig, course: Course, console: Console) -> None:
@@ -137,14 +152,20 @@ def _plot(config: TrainConfig, course: Course, console: Console) -> None:
 
 
 @contextmanager
-def _explaining_out_of_memory(config: TrainConfig, device: torch.device, team: Team) -> Iterator[None]:
+def explaining_out_of_memory(config: TrainConfig, device: torch.device, team: Team) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         remedies = []
-        if (size := config.per_device_train_batch_size) > 1:
+        if config.micro_batch_size != "auto":
+            remedies += [f"lower micro_batch_size ({config.micro_batch_size})"] * (
+                config.micro_batch_size > 1
+            )
+        elif device.type == "cuda" or config.global_batch_size:  # The other batch keys would not decide it.
+            remedies.append("set micro_batch_size to less than the one that ran")
+        elif (size := config.per_device_train_batch_size) > 1:
             remedies.append(
                 f"lower per_device_train_batch_size ({size}) and raise gradient_accumulation_steps"
             )

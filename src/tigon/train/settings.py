@@ -73,6 +73,7 @@ class StepSettings:
     freeze_language_model: bool = False
     recompute: RecomputeSetting = "auto"
     offload: OffloadSetting = "auto"
+    prefers_host_optimizer: bool = False  # Under `auto`, even if all would fit without.
     cuda_graphs: bool = True
     deterministic: bool = False
     seed: int = 42

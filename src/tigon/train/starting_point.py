@@ -10,16 +10,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Qwen2Tokenizer
 
-from tigon.data.files import read_json_object
+from tigon.data.files import expand_home, read_json_object
 from tigon.data.named_templates import LAYOUTS
 from tigon.errors import TigonError
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
 from tigon.train.drawn import Drawn
 from tigon.train.lora import CONFIG_FILE
-from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config, read_tokenizer
+from tigon.train.model_folder import (
+    SIDE_FILES,
+    WEIGHT_FILES,
+    find_model,
+    model_config_named,
+    read_model_config,
+    read_tokenizer,
+)
 
 _VOCABULARY_STEP = 64
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -31,6 +38,9 @@ class StartingPoint:
 
     def __init__(self, config: TrainConfig) -> None:
         self._config = config
+        if config.is_mock:
+            self._start_without_tokenizer()
+            return
         self.folder = self.original = find_model(config.model_name_or_path, SIDE_FILES)
         self.model_config = read_model_config(self.folder)
         self.original_vocabulary: int = self.model_config.get_text_config().vocab_size
@@ -56,6 +66,25 @@ class StartingPoint:
             self.notes.append(f"the saved tokenizer's eos_token becomes {self.tokenizer.eos_token}")
         if added or ends_anew or self.grows or own != self.folder:
             self.folder = side_files(self, self.folder, self.model_config, self.tokenizer)
+
+    def _start_without_tokenizer(self) -> None:
+        """Mock data needs none, so from scratch a built-in shape needs no network."""
+        config, name = self._config, self._config.model_name_or_path
+        if config.train_from_scratch and not expand_home(name).is_dir():
+            self.folder, self.model_config = _folder_of(self), model_config_named(name)
+            self.model_config.save_pretrained(self.folder)
+        else:
+            self.folder = find_model(name, SIDE_FILES)
+            self.model_config = read_model_config(self.folder)
+        text = self.model_config.get_text_config()
+        if config.force_router_balance and not getattr(text, "num_experts", 0):
+            raise TigonError(f"force_router_balance needs experts, and {name} has none. Set it to false.")
+        self.original, self.original_vocabulary, self.tokenizer = (
+            self.folder,
+            text.vocab_size,
+            Qwen2Tokenizer(),
+        )
+        self.adds_tokens, self.grows, self.notes = False, False, []
 
     def weights(self, device: torch.device) -> Checkpoint:
         config = self._config
@@ -120,12 +149,17 @@ def grow(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
     return True
 
 
+def _folder_of(owner: object) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="tigon-"))
+    weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
 def side_files(
     owner: object, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> Path:
     """A copy with this tokenizer and vocabulary, which lasts as long as its owner."""
-    copy = Path(tempfile.mkdtemp(prefix="tigon-"))
-    weakref.finalize(owner, shutil.rmtree, copy, ignore_errors=True)
+    copy = _folder_of(owner)
     for name in SIDE_FILES:
         if (folder / name).is_file() and name not in ("added_tokens.json", "special_tokens_map.json"):
             shutil.copyfile(folder / name, copy / name)

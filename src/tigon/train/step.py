@@ -20,11 +20,12 @@ from tigon.models.passes import Pass
 from tigon.models.patcher import accelerate
 from tigon.ops.sinks import GradientBuffer
 from tigon.parallel.shards import Shard, whole_shards
+from tigon.plan.cluster import room_on
 from tigon.train.graphs import Graphs
 from tigon.train.groups import group_parameters
 from tigon.train.host_optimizer import HostAdamW
 from tigon.train.lora import add_adapters
-from tigon.train.memory import Plan, Planner, room_on
+from tigon.train.memory import Plan, Planner, asked_offload
 from tigon.train.objectives import Likelihood, Objective, Preferring, Share
 from tigon.train.offload import ActivationOffload
 from tigon.train.optimizer import AdamW
@@ -223,8 +224,10 @@ class TrainingStep:
         return self.settings.precision == "bf16"
 
     def _needs_host(self, largest: BatchCounts, room: int, state_bytes: int) -> bool:
-        if self.settings.offload != "auto":
-            return self.settings.offload in ("optimizer", "all")
+        if (asked := asked_offload(self.settings.offload, "optimizer")) is not None:
+            return asked
+        if self.settings.prefers_host_optimizer:
+            return True
         room -= state_bytes
         # Moving a small state would free too little to be worth its cost.
         return not self._planner.plan(largest, room).fits and state_bytes > _NOTABLE_SHARE * max(0, room)
@@ -255,7 +258,7 @@ class TrainingStep:
         current = Pass(
             self._on_device(batch), needs_load=needs_load, label_smoothing=self.settings.label_smoothing
         )
-        current.holding = Holding(plan.levels, partial(self._around_block, plan.offloads))
+        current.holding = Holding(plan.levels, partial(self._around_block, plan.offloads), plan.keeps_states)
         current.runner = None if plan.levels or plan.offloads else self.graphs
         try:
             yield current

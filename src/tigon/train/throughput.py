@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,32 +11,16 @@ from torch import nn
 
 from tigon.models.adapters import active_copy
 from tigon.models.families import deepstack_mergers
-
-# Dense bf16 TFLOP/s from NVIDIA's data sheets. A card takes the first entry whose words are all in
-# its name, so the slower variants of a chip come before the chip.
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756.0,
-    "H100 NVL": 835.0,
-    "H100": 989.0,
-    "H200 NVL": 835.0,
-    "H200": 989.0,
-    "GH200": 989.0,
-    "H800 PCIe": 756.0,
-    "H800": 989.0,
-    "A100": 312.0,
-    "A800": 312.0,
-    "B200": 2250.0,
-    "GB200": 2500.0,
-    "L40S": 362.0,
-}
+from tigon.models.marks import Part, feed_forward_part
+from tigon.plan.gpus import recognize
 
 
 def peak_flops(device: torch.device | str) -> float | None:
     """The device's dense bf16 peak in FLOP/s, or None for a CPU or a GPU that is not listed."""
     if torch.device(device).type != "cuda":
         return None
-    words = set(torch.cuda.get_device_name(device).replace("-", " ").split())
-    return next((peak * 1e12 for name, peak in _PEAK_TFLOPS.items() if words >= set(name.split())), None)
+    gpu = recognize(torch.cuda.get_device_name(device))
+    return gpu.tflops * 1e12 if gpu else None
 
 
 class BatchCounts(Protocol):
@@ -98,6 +83,15 @@ class FlopCounter:
             + self._per_label * batch.labelled
         )
 
+    def by_part(self, batch: BatchCounts) -> dict[Part, float]:
+        lengths = batch.sample_lengths
+        parts = {part: flops * sum(lengths) for part, flops in self._text.side_parts.items()}
+        return parts | {
+            Part.VISION: self._vision.flops(batch.frame_lengths),
+            Part.ATTENTION: self._text.flops(lengths) - sum(parts.values()),
+            Part.LOSS: self._per_label * batch.labelled,
+        }
+
     def work(self, batches: Sequence[BatchCounts]) -> Work:
         lengths = [length for batch in batches for length in batch.sample_lengths]
         return Work(sum(lengths), sum(map(self, batches)), len(lengths))
@@ -122,20 +116,26 @@ class _Stack:
         self.backward = backward  # Whether the backward pass reaches the layers added so far.
         self.per_token = 0.0
         self.per_pair = 0.0
+        self.side_parts: dict[Part, float] = defaultdict(float)  # What of `per_token` is not attention's.
 
     def add_layer(
         self, layer: nn.Module, attention_width: float, input_trains: bool = False, expert_share: float = 1.0
     ) -> None:
         self.backward = self.backward or input_trains or _trains(layer)
-        dense = [weight for name, weight in layer.named_parameters() if ".experts." not in name]
-        experts = [weight for name, weight in layer.named_parameters() if ".experts." in name]
-        self.per_token += _product_flops(dense, input_gradient=self.backward)
-        self.per_token += _product_flops(experts, input_gradient=self.backward) * expert_share
+        before = self.per_token
+        feed_forward = 0.0
+        for name, weight in layer.named_parameters():
+            share = expert_share if ".experts." in name else 1.0
+            flops = _product_flops([weight], input_gradient=self.backward) * share
+            self.per_token += flops
+            feed_forward += flops * ("mlp" in name.split("."))
+        self.side_parts[feed_forward_part(layer.mlp)] += feed_forward
         # Scores and weighted values are two products; their gradients are four more.
         self.per_pair += 2 * attention_width * (6 if self.backward else 2)
         if block := getattr(layer, "linear_attn", None):
             # The delta rule reads its state twice and writes it once.
             self.per_token += 2 * block.value_dim * block.head_k_dim * (9 if self.backward else 3)
+            self.side_parts[Part.DELTA_RULE] += self.per_token - before - feed_forward
 
     def flops(self, lengths: Sequence[int]) -> float:
         return sum(length * (self.per_token + length * self.per_pair) for length in lengths)

@@ -48,6 +48,7 @@ def run_to_the_end(config):
     return seconds
 
 
+@pytest.mark.timed
 def test_twenty_kills_at_random_moments_all_resume_to_the_unbroken_runs_weights(runs, tmp_path):
     settings = LORA | {
         "additional_target": "lm_head",
@@ -164,7 +165,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_going(runs, mo
             runs.train(**settings)
     said = capsys.readouterr().out
     assert all(f"checkpoint-{n} was not saved: [Errno 28] No space left" in said for n in (4, 6, 8))
-    assert {path.name for path in out.iterdir()} == {".unfinished", "checkpoint-2", "trainer_log.jsonl"}
+    left = {path.name for path in out.iterdir()}
+    assert left == {".unfinished", "checkpoint-2", "tigon_config.yaml", "trainer_log.jsonl"}
     assert_same_tensors(runs.train(**settings), unbroken)
     assert len(runs.batches) == 8 + 8 + 6
 

@@ -203,3 +203,15 @@ def test_a_stop_saves_the_whole_state_whatever_the_save_keys_say(runs):
     assert [path.parent.name for path in out.glob("*/training_state")] == ["checkpoint-2"]
     assert saved_steps(runs.stop(2, "never", save_strategy="no")) == [2]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_checkpoint_from_before_a_key_existed_resumes(runs):
+    def forget(state):
+        for key in ("force_router_balance", "global_batch_size", "micro_batch_size"):
+            del state["settings"][key]
+
+    unbroken = runs.train("unbroken", max_steps=3)
+    runs.stop(2, max_steps=3)
+    edit_state(runs.folder / "out/checkpoint-2", forget)
+    assert_same_tensors(runs.train(max_steps=3), unbroken)
+    assert len(runs.batches) == 3 + 3

@@ -1,0 +1,79 @@
+"""`tigon plan`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tigon.cli.train import ConfigFile, Overrides
+from tigon.errors import TigonError
+
+if TYPE_CHECKING:
+    from tigon.plan.cluster import Cluster
+
+_MOST_GPUS = 2**16
+
+
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gpu: Annotated[
+        str | None,
+        typer.Option(help="Such as h100, or a .toml file. By default the recipe's, or this machine's."),
+    ] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, max=_MOST_GPUS, help="How many, on all nodes.")] = None,
+    per_node: Annotated[int | None, typer.Option(min=1, help="GPUs in a node. By default up to 8.")] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=2, help="A sample's length, in place of the data's.")
+    ] = None,
+    images: Annotated[
+        int | None, typer.Option(min=0, help="A sample's images, in place of the data's.")
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, max=100, help="How many settings to show.")] = 5,
+    write: Annotated[Path | None, typer.Option(help="A new file for the best setting, as a config.")] = None,
+    pick: Annotated[
+        int, typer.Option(min=1, max=100, help="The setting to write, in place of the best.")
+    ] = 1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Predict a run's memory and speed, and search for its best settings. It needs no GPU and no weights."""
+    from tigon.plan.gpus import find_gpu
+    from tigon.train.config_file import read_config, recipe_at
+
+    # Only a config that is written needs to say where its run goes.
+    settings, _ = read_config(config, [*(overrides or ()), *([] if write else ["output_dir=unused"])])
+    if recipe := recipe_at(config):
+        gpu, gpus = gpu or recipe.gpu, gpus or recipe.gpus
+    if gpu:
+        find_gpu(gpu)
+    if write and write.exists():
+        raise TigonError(f"--write: {write} exists. Choose another name, or remove it.")
+    if pick > 1 and not write:
+        raise TigonError("--pick chooses the setting that --write writes. Add --write FILE.")
+
+    from tigon.train import plan_report
+    from tigon.train.planning import answer
+
+    found = answer(settings, _cluster(gpu, gpus, per_node), max(top, pick), tokens, images)
+    print(json.dumps(plan_report.as_json(found)) if as_json else "\n".join(plan_report.as_lines(found)))
+    if write:
+        fitting = [option for option in found.options if option.choice and option.choice.fits]
+        if pick > len(fitting):
+            raise TigonError(f"--write: {len(fitting)} settings fit, so there is no number {pick} to write.")
+        write.write_text(fitting[pick - 1].as_yaml(), encoding="utf-8")
+        typer.echo(f"Wrote {write}", err=True)
+
+
+def _cluster(name: str | None, gpus: int | None, per_node: int | None) -> "Cluster":
+    import torch
+
+    from tigon.plan.cluster import gpu_here, imagined_cluster
+    from tigon.plan.gpus import find_gpu, known_gpus
+
+    if not name and not torch.cuda.is_available():
+        raise TigonError(f"This machine has no GPU. Give --gpu, one of {', '.join(sorted(known_gpus()))}.")
+    gpus = gpus or (1 if name else torch.cuda.device_count())
+    if per_node and gpus % per_node:
+        raise TigonError(f"--per-node {per_node} must divide --gpus {gpus}.")
+    return imagined_cluster(find_gpu(name) if name else gpu_here(torch.device("cuda", 0)), gpus, per_node)

@@ -1,0 +1,43 @@
+"""The planner, asked about clusters that are not here."""
+
+from functools import cache
+from pathlib import Path
+
+from tigon.plan.cluster import imagined_cluster
+from tigon.plan.gpus import find_gpu
+from tigon.plan.lengths import Lengths
+from tigon.plan.shapes import Load
+from tigon.train.config_file import read_config
+from tigon.train.outline import Outline
+from tigon.train.planning import answer
+from tigon.train.resolving import Resolver, step_settings
+
+LLAMA_1B, VL_8B, MOE_30B = "meta-llama/Llama-3.2-1B", "Qwen/Qwen3-VL-8B", "Qwen/Qwen3-VL-30B-A3B"
+_USUAL = {
+    "dataset": "absent",
+    "output_dir": "out",
+    "finetuning_type": "full",
+    "bf16": True,
+    "cutoff_len": 4096,
+}
+
+
+def resolved_on_the_cpu(config, model_config, ranks, method=None):
+    outline = Outline(model_config, step_settings(config, method or config.method, on_gpu=False))
+    return Resolver(config, outline, ranks, min(8, ranks), None).resolve(Lengths([Load.of(7, [8], [])]))
+
+
+def config_for(model, **keys):
+    first, *rest = (
+        f"--{key}={value}" for key, value in (_USUAL | {"model_name_or_path": model} | keys).items()
+    )
+    return read_config(Path(first), rest)[0]
+
+
+@cache
+def ask(model, gpus=1, gpu="h100", tokens=None, top=1, **keys):
+    return answer(config_for(model, **keys), imagined_cluster(find_gpu(gpu), gpus), top, tokens)
+
+
+def best(model, gpus=1, **keys):
+    return ask(model, gpus, **keys).options[0].choice

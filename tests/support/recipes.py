@@ -1,0 +1,51 @@
+"""Recipes cut down to what a CPU can train."""
+
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from rich.console import Console
+
+from support.families import make_config
+from tigon.parallel.team import Ranks
+from tigon.train import run
+from tigon.train.config_file import read_config
+from tigon.train.preflight import sources_of
+
+LAYERS = 5  # Neither two stages nor four divide them.
+
+
+def tiny_model(folder, family="qwen3_vl_moe"):
+    """A config alone: no tokenizer, no processor and no weights."""
+    if not (folder / family).exists():
+        vision = {"depth": 3, "patch_size": 4}
+        make_config(family, num_hidden_layers=LAYERS, vision=vision).save_pretrained(folder / family)
+    return folder / family
+
+
+def small_run(model, out, **settings):
+    """Overrides that leave a recipe's layout alone."""
+    usual = {
+        "model_name_or_path": model,
+        "output_dir": out,
+        "cutoff_len": 32,
+        "global_batch_size": 8,
+        "max_samples": 64,
+        "max_steps": 2,
+        "warmup_ratio": 0,
+        "learning_rate": 1e-2,
+        "adam_epsilon": 1e-5,
+        "use_cpu": True,
+    }
+    return [f"{key}={value}" for key, value in (usual | settings).items()]
+
+
+def small_run_alone(model, out, **settings):
+    sizes = {f"{name}_parallel_size": 1 for name in ("tensor", "pipeline", "expert")}
+    return small_run(model, out, **sizes | {"micro_batch_size": 2} | settings)
+
+
+def train_as_a_rank(name, overrides):
+    config, no_effect = read_config(Path(name), overrides)
+    team = Ranks(dist.get_world_size())
+    run.train(config, sources_of(config), no_effect, Console(quiet=True), torch.device("cpu"), team)
