@@ -1,0 +1,91 @@
+"""`tigon profile`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from tigon.cli.train import ConfigFile, Overrides
+from tigon.errors import TigonError
+
+if TYPE_CHECKING:
+    from tigon.train.config import TrainConfig
+
+
+def profile(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    output: Annotated[Path, typer.Option(help="The folder for the page and the trace.")] = Path(
+        "tigon-profile"
+    ),
+    steps: Annotated[int, typer.Option(min=1, max=100, help="How many steps to time.")] = 5,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also run the same batches with Tigon's kernels off.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Run a few steps, say where time and memory go, and rank the changes that would help."""
+    from tigon.train.config_file import read_config
+    from tigon.train.preflight import check_precision, sources_of
+
+    settings, no_effect = read_config(config, overrides or ())
+    check_precision(settings)
+    output = output.expanduser()
+    is_rank = os.environ.get("WORLD_SIZE", "1") != "1"
+    if not is_rank and os.environ.get("NODE_RANK", "0") == "0":
+        _check_folder(output, settings)
+    if compare and settings.ref_model and settings.preference and settings.preference.needs_reference:
+        raise TigonError("--compare does not load a ref_model. Remove one of them.")
+    if compare and settings.force_router_balance:
+        raise TigonError("--compare cannot force a stock router's balance. Set force_router_balance=false.")
+    sources = None if is_rank else sources_of(settings)
+
+    import torch
+
+    from tigon.parallel.launch import launch, processes_to_start
+
+    on_gpu = not settings.use_cpu and torch.cuda.is_available()
+    if not torch.cuda.is_available():  # Or the profiler would report the lack of a driver as an error.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "5")
+    processes = processes_to_start(torch.cuda.device_count() if on_gpu else 1)
+    if compare and (processes or is_rank):
+        raise TigonError("--compare runs on one process. Start one, with NPROC_PER_NODE=1.")
+    if processes:
+        options = [f"--output={output}", f"--steps={steps}", *["--json"] * as_json]
+        arguments = ["profile", *options, str(config), *(overrides or ())]
+        return launch(arguments, processes, settings.stall_timeout)
+
+    from tigon.parallel.joining import joined
+    from tigon.profile import run
+    from tigon.profile.report import show
+
+    request = run.Request(output, steps, compare)
+    if sources is not None:
+        device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        figures = run.profile(settings, sources, no_effect, request, _console(stderr=True), device)
+    else:
+        with joined(on_gpu, settings.ddp_backend, settings.stall_timeout) as (team, device):
+            team.led(lambda: _check_folder(output, settings))
+            sources = team.each(lambda: sources_of(settings))[team.rank]
+            console = _console(stderr=True, quiet=not team.leads)
+            figures = run.profile(settings, sources, no_effect, request, console, device, team)
+        if not team.leads:
+            return None
+    return print(figures.as_json()) if as_json else show(_console(), figures, output)
+
+
+def _check_folder(folder: Path, settings: "TrainConfig") -> None:
+    from tigon.train.preflight import check_output_dir
+
+    if folder.resolve().is_relative_to(settings.output_dir.resolve()):
+        raise TigonError(
+            f"--output: {folder} lies in output_dir ({settings.output_dir}), which a profile leaves alone. "
+            "Choose another folder."
+        )
+    check_output_dir(folder, overwrite=True, key="--output")
+
+
+def _console(*, stderr: bool = False, quiet: bool = False) -> Console:
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=stderr, quiet=quiet)

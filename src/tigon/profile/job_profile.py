@@ -1,0 +1,248 @@
+"""Profiles the steps of `tigon train`, at a learning rate of 0, so that each can be run again as it was."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, pairwise
+from statistics import fmean, median
+from typing import Any
+
+import torch
+
+from tigon.bench.device import reset_peak_memory
+from tigon.bench.profile import profile_call
+from tigon.data.loader import STEPS_AHEAD, LoadedStep
+from tigon.models.marks import Part
+from tigon.parallel.layout import Layout
+from tigon.profile.advice import Setup, findings
+from tigon.profile.breakdown import STATE, WEIGHTS, Observed, Timed, add_loads, bytes_on, tokens_in
+from tigon.profile.figures import Figures, PartTime
+from tigon.profile.limits import Limits, Rates
+from tigon.profile.recorder import Recorder, steps_to_trace
+from tigon.profile.timing import time_steps
+from tigon.profile.trace import GRADIENTS
+from tigon.profile.words import device_words, size
+from tigon.train.config import TrainConfig
+from tigon.train.graphs import capacity_for
+from tigon.train.history import StepRecord
+from tigon.train.job import Job
+from tigon.train.loop import StepQueue, quick_collections
+from tigon.train.masters import SplitMaster
+from tigon.train.memory import Planner
+from tigon.train.parallel_step import ParallelStep
+from tigon.train.step import TrainingStep
+from tigon.train.throughput import BatchCounts
+
+WARM_UP = 3  # steps: more than the loader runs ahead
+_LOADER_TRIALS = 3
+_FIRST_PRODUCT = 2 / 3  # of an expert's forward pass
+
+
+@dataclass(frozen=True)
+class Profiled:
+    figures: Figures
+    warm_up: Sequence[LoadedStep]
+    timed: Sequence[LoadedStep]
+    loss: float  # the mean over the timed steps
+
+
+def profile_job(
+    job: Job, config: TrainConfig, count: int, device: torch.device, recorder: Recorder
+) -> Profiled:
+    step, team = job.step, job.team
+    layout = step.mesh.layout if isinstance(step, ParallelStep) else Layout()
+    rates = Rates.of(device, torch.float32 if config.step_precision == "fp32" else torch.bfloat16)
+    trained = sum(parameter.numel() for parameter in step.trained.values())
+    share = 1 / (layout.pipeline * layout.sharing)
+    limits = Limits(rates, step.count_flops, trained, config.step_precision != "pure_bf16", share)
+    records: list[StepRecord] = []
+    queue = StepQueue(step, replace(job.schedule, factor_after=lambda _: 0.0), device, records.append)
+
+    def run_all(steps: Sequence[LoadedStep]) -> None:
+        for each in steps:
+            queue.add(each)
+        queue.finish()
+
+    feed = job.feed.steps(WARM_UP + count + STEPS_AHEAD + _LOADER_TRIALS)
+    with closing(feed), quick_collections():
+        warm_up = time_steps(feed, WARM_UP, queue.add, device)[0]
+        reset_peak_memory(device)
+        loaded, timed = time_steps(feed, count, queue.add, device)
+        queue.finish()
+        loader_seconds = _loader_seconds(feed)
+        if any(team.gather(_may_capture(step, loaded))):
+            # A size is captured the second time it comes, which a long run hardly feels.
+            run_all(loaded)
+            again = time_steps(iter(loaded), count, queue.add, device)[1]
+            timed = [first._replace(work=each.work) for first, each in zip(timed, again, strict=True)]
+            queue.finish()
+
+        # The heaviest step shows the most memory. Every rank's records say the same.
+        by_weight = sorted(range(count), key=lambda index: -records[WARM_UP + index].flops)
+        chosen = [loaded[index] for index in by_weight[: steps_to_trace(device)]]
+        replayed = None
+        # Among ranks, its busy time would include waiting for the others.
+        if team.size == 1 and step.graphs and step.graphs.captured:
+            replayed = profile_call(partial(run_all, chosen), device)
+        with _without_graphs(step):
+            for each in chosen:
+                team.gather(None)  # Reading a trace takes one rank longer than another.
+                with recorder.step():
+                    run_all([each])
+
+    traced = [(each, batches) for each, (_, batches) in zip(recorder.steps, chosen, strict=True)]
+    observed = Observed(device, limits, timed, traced)
+    if replayed:
+        eager = sum(sum(each.tally.seconds.values()) for each in recorder.steps)
+        observed = replace(observed, stretch=replayed.milliseconds * replayed.busy_share / 1e3 / eager)
+    tokens = fmean(record.tokens for record in records[WARM_UP : WARM_UP + count])
+    figures = _over_ranks(team.gather(_figures(config, step, observed, recorder, tokens)), layout)
+    setups = team.gather(_setup(config, job, layout, timed, device, loader_seconds))
+    setup = replace(
+        setups[0],
+        loader_seconds=max(each.loader_seconds or 0.0 for each in setups),
+        unrepeated_bytes=max(each.unrepeated_bytes for each in setups),
+    )
+    loss = fmean(record.loss for record in records[WARM_UP : WARM_UP + count])
+    return Profiled(replace(figures, findings=findings(figures, setup)), warm_up, loaded, loss)
+
+
+def _loader_seconds(feed: Iterator[LoadedStep]) -> float:
+    """Once the steps that were loaded ahead have been taken, each comes at the loader's own pace."""
+    list(islice(feed, STEPS_AHEAD))
+    moments = [time.perf_counter(), *(time.perf_counter() for _ in islice(feed, _LOADER_TRIALS))]
+    return median(later - earlier for earlier, later in pairwise(moments))
+
+
+def _may_capture(step: TrainingStep, loaded: Sequence[LoadedStep]) -> bool:
+    batches = [batch for _, batches in loaded for batch in batches]
+    return bool(step.graphs and (step.graphs.captured or any(_replays(step, batch) for batch in batches)))
+
+
+def _replays(step: TrainingStep, batch: BatchCounts) -> bool:
+    backbone: Any = step.model.model
+    layers, plan = getattr(backbone, "language_model", backbone).layers, step.plan(batch)
+    is_plain = not (plan.levels or plan.offloads)
+    return bool(is_plain and step.graphs and step.graphs.wants(layers, tokens_in([batch])))
+
+
+@contextmanager
+def _without_graphs(step: TrainingStep) -> Iterator[None]:
+    """A replay is one launch, which would not say whose each kernel is."""
+    graphs, room = step.graphs, step.room
+    step.graphs, step.room = None, room - (graphs.held_bytes if graphs else 0)
+    try:
+        yield
+    finally:
+        step.graphs, step.room = graphs, room
+
+
+def _figures(
+    config: TrainConfig, step: TrainingStep, observed: Observed, recorder: Recorder, tokens: float
+) -> Figures:
+    device, optimizer = observed.device, step.optimizer
+    state = (part for each in optimizer.state().values() for parts in each.values.values() for part in parts)
+    held = {
+        WEIGHTS: bytes_on(device, step.model.parameters()),
+        GRADIENTS: bytes_on(device, (gradient.tensor for gradient in optimizer.gradients)),
+        STATE: bytes_on(
+            device, (part.remainder if isinstance(part, SplitMaster) else part for part in state)
+        ),
+    }
+    batches = [batch for each in observed.timed for batch in each.batches]
+    rows = sum((capacity_for if _replays(step, batch) else int)(tokens_in([batch])) for batch in batches)
+    notes = observed.notes()
+    if marks := " and ".join(config.benchmark_marks):
+        notes.append(f"BENCHMARK ONLY: with {marks}, the loss and the experts' load mean nothing.")
+    if step.graphs and step.graphs.captured:
+        notes.append(
+            f"Timed steps replayed CUDA graphs, which reserve {size(step.graphs.held_bytes)} and add the "
+            "padding. The trace ran without them, to tell the parts apart."
+        )
+    if config.preference and config.preference.needs_reference:
+        notes.append("The reference model's pass is in each part's time, and not in its limit.")
+    return Figures(
+        {
+            "model": config.model_name_or_path,
+            "data": str(config.tokenized_path) if config.reads_cache else ", ".join(config.dataset),
+            "device": device_words(device),
+            "precision": config.step_precision,
+            "kernels": "Tigon's",
+        },
+        [each.wait + each.work for each in observed.timed],
+        tokens,
+        observed.parts(),
+        observed.limits.rates,
+        observed.memory(held),
+        observed.batches(rows),
+        observed.loads(),
+        recorder.steps[0].tally.kernels,
+        notes=notes,
+    )
+
+
+def _over_ranks(ranks: Sequence[Figures], layout: Layout) -> Figures:
+    if len(ranks) == 1:
+        return ranks[0]
+
+    def mean(times: Sequence[PartTime]) -> PartTime:
+        known = any(each.limit_seconds is not None for each in times)
+        means = PartTime(*(fmean(getattr(each, key) or 0.0 for each in times) for key in vars(PartTime())))
+        return means if known else replace(means, limit_seconds=None)
+
+    return replace(
+        ranks[0],
+        subject=ranks[0].subject | {"processes": str(layout.ranks)},
+        parts={part: mean([rank.parts[part] for rank in ranks]) for part in Part},
+        memory=max((rank.memory for rank in ranks), key=lambda memory: memory.peak),
+        expert_load=add_loads(rank.expert_load for rank in ranks),
+        ranks=[{part: each.seconds for part, each in rank.parts.items()} for rank in ranks],
+    )
+
+
+def _setup(
+    config: TrainConfig,
+    job: Job,
+    layout: Layout,
+    timed: Sequence[Timed],
+    device: torch.device,
+    loader_seconds: float,
+) -> Setup:
+    step, order = job.step, job.feed.order
+    setup = Setup(
+        on_gpu=device.type == "cuda",
+        batch_size=order.micro_batch_size,
+        accumulation=order.accumulation_steps // layout.data,
+        workers=config.dataloader_num_workers,
+        names_micro_batch=bool(config.global_batch_size or job.resolved.choice)
+        or config.micro_batch_size != "auto",
+        step_key="global_batch_size" if config.global_batch_size else "gradient_accumulation_steps",
+        is_fp32=config.step_precision == "fp32",
+        loader_seconds=loader_seconds,
+        expert_ranks=layout.expert,
+        forces_offload=step.settings.offload not in ("auto", "none"),
+        forbids_graphs=not config.cuda_graphs and layout.ranks == layout.replicas,
+    )
+    keeping = Planner(step.model, replace(step.settings, recompute="none", offload="none"), device)
+    batches = [batch for each in timed for batch in each.batches]
+    if not batches:
+        return setup
+    plans = [step.plan(batch) for batch in batches]
+    mixtures = [block for block in keeping.blocks if hasattr(block.mlp, "experts")]
+    repeating = fmean(sum(block in plan.levels for block in mixtures) for plan in plans)
+    setup = replace(setup, hidden_repeats=_FIRST_PRODUCT * repeating * layout.pipeline / (len(mixtures) or 1))
+    if step.settings.recompute in ("auto", "none"):
+        return setup
+    # A pipeline's stage has fewer layers, and as many more micro-batches under way.
+    kept = max(keeping.plan(batch, step.room).needed_bytes for batch in batches) // layout.sharing
+    is_hinted = config.gradient_checkpointing and not setup.on_gpu
+    changes = ["gradient_checkpointing: false"] * is_hinted + ["recompute: auto"] * (
+        config.recompute != "auto"
+    )
+    return replace(
+        setup,
+        stop_repeating=f"Set {' and '.join(changes)}.",
+        unrepeated_bytes=max(1, kept - max(plan.needed_bytes for plan in plans)),
+    )

@@ -1,0 +1,116 @@
+"""A profile in the terminal, and its files."""
+
+import shutil
+import tempfile
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from tigon.models.marks import Part
+from tigon.profile import advice
+from tigon.profile.breakdown import WAITS
+from tigon.profile.figures import Figures, PartTime
+from tigon.profile.words import duration, gain, size
+
+PAGE, TRACE, FIGURES = "profile.html", "trace.json", "profile.json"
+_ALWAYS_SHOWN = (Part.DATA, Part.IDLE)
+
+
+def write_report(folder: Path, figures: Figures, trace: Path | None, briefing: str = "") -> None:
+    """An earlier profile's files go only once all the new ones are whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".draft-") as draft:
+        # A path that is not valid Unicode must not cost the profile.
+        Path(draft, PAGE).write_text(page(figures, briefing), encoding="utf-8", errors="backslashreplace")
+        Path(draft, FIGURES).write_text(figures.as_json() + "\n")
+        if trace:
+            shutil.copyfile(trace, Path(draft, TRACE))
+        for file in Path(draft).iterdir():
+            file.replace(folder / file.name)
+
+
+def page(figures: Figures, briefing: str = "") -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"duration": duration, "size": size, "gain": gain, "of_limit": _of_limit}
+    environment.filters |= {"percent": "{:.0%}".format, "width": "{:.2%}".format, "count": "{:,.0f}".format}
+    environment.filters |= {"in_effect": advice.experts_in_effect, "busiest": advice.busiest}
+    source = resources.files("tigon.profile").joinpath("page.html.jinja").read_text(encoding="utf-8")
+    return environment.from_string(source).render(
+        f=figures, parts=_shown(figures), waits=WAITS, briefing=briefing, trace=TRACE
+    )
+
+
+def _shown(figures: Figures) -> dict[Part, PartTime]:
+    off = figures.comparison.off if figures.comparison else None
+    return {
+        part: time
+        for part, time in figures.parts.items()
+        if time.seconds or part in _ALWAYS_SHOWN or (off and off.parts[part].seconds)
+    }
+
+
+def _of_limit(time: PartTime) -> str:
+    return f"{time.limit_seconds / time.seconds:.0%}" if time.limit_seconds and time.seconds else ""
+
+
+def show(console: Console, figures: Figures, folder: Path) -> None:
+    step, memory = figures.step_seconds, figures.memory
+    limit = f", {figures.limit_seconds / step:.0%} of the limit" if figures.limit_seconds else ""
+    speed = f"{figures.tokens_per_step / step:,.0f} tokens a second"
+    console.print(Text(f"\nA step takes {duration(step)}: {speed}{limit}", "bold"))
+    console.print(_time_table(figures))
+    console.print(f"Peak memory is {size(memory.peak)} of {size(memory.capacity)}")
+    for name, count in sorted(memory.parts.items(), key=lambda pair: -pair[1]):
+        if count >= 0.01 * memory.peak:
+            console.print(f"  {name}: {size(count)}")
+    batches = figures.batches
+    console.print(f"A micro-batch has {batches.tokens:,.0f} tokens; padding is {batches.padding_share:.0%}")
+    if loads := figures.expert_load:
+        most, layer = max((advice.busiest(load, len(load)), layer) for layer, load in loads.items())
+        console.print(f"The busiest expert, in layer {layer}, gets {most:.1f} times the mean load")
+    if comparison := figures.comparison:
+        on, off = comparison.on, comparison.off
+        console.print(
+            f"Kernels off ({off.description}): {duration(off.step_seconds)} a step, {size(off.peak_bytes)}, "
+            f"loss {off.loss:.4f}"
+            if off
+            else "Kernels off: out of memory, even with checkpointing"
+        )
+        console.print(
+            f"Kernels on: {duration(on.step_seconds)} a step, {size(on.peak_bytes)}, loss {on.loss:.4f}"
+        )
+    for note in figures.notes:
+        console.print(note)
+    console.print(Text("\nWhat would help" if figures.findings else "\nNo change stands out", "bold"))
+    for rank, finding in enumerate(figures.findings, 1):
+        console.print(f"{rank}. {finding.title} (estimate: {gain(finding.estimated_speedup)})")
+        console.print(
+            Padding(Text(f"{finding.evidence}\n{finding.change}"), (0, 0, 0, 3), expand=False),
+            soft_wrap=False,
+        )
+    console.print(f"\nThe page is {folder / PAGE}, and the Chrome trace {folder / TRACE}")
+
+
+def _time_table(figures: Figures) -> Table:
+    off = figures.comparison.off if figures.comparison else None
+    table = Table("Part", box=box.SIMPLE_HEAD)
+    for title in ("Time", "Share", "Limit", "Of the limit", *["Kernels off"] * bool(off)):
+        table.add_column(title, justify="right")
+    for part, time in _shown(figures).items():
+        table.add_row(
+            part.value,
+            duration(time.seconds),
+            f"{time.seconds / figures.step_seconds:.0%}",
+            "" if time.limit_seconds is None else duration(time.limit_seconds),
+            _of_limit(time),
+            *([duration(off.parts[part].seconds)] if off else []),
+        )
+    return table

@@ -1,0 +1,186 @@
+"""The same steps with Tigon's kernels off: transformers' modules on padded rows, and torch's AdamW."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from statistics import fmean
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from tigon.bench.device import reset_peak_memory
+from tigon.data.loader import LoadedStep
+from tigon.models.batch import IGNORED_LABEL, PackedBatch, Patches
+from tigon.models.head import balance_loss
+from tigon.models.passes import Pass
+from tigon.ops.library import kernels
+from tigon.profile.breakdown import Observed, torch_held
+from tigon.profile.figures import Side
+from tigon.profile.job_profile import Profiled
+from tigon.profile.limits import Limits
+from tigon.profile.recorder import Recorder, steps_to_trace
+from tigon.profile.timing import time_steps
+from tigon.train.groups import group_parameters
+from tigon.train.loop import quick_collections
+from tigon.train.lora import add_adapters
+from tigon.train.objectives import Likelihood, Objective, Preferring
+from tigon.train.settings import Lora, StepSettings
+from tigon.train.throughput import FlopCounter
+
+# cuDNN's attention plans anew at every length, which would be unfair to a few steps.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class _OnPackedBatches(torch.nn.Module):
+    """Lets a stock model answer an objective as an accelerated one does."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def get_base_model(self) -> Any:
+        return self.model
+
+    def forward(self, tigon_pass: Pass, num_items_in_batch: int = 1, skip_logits: bool = True) -> Any:
+        current, batch = tigon_pass, tigon_pass.batch
+        assert batch.targets is not None
+        routers = {"output_router_logits": True} if current.needs_load else {}
+        output = self.model(**self._inputs(batch), use_cache=False, **routers)
+        places = _places(batch.sample_lengths).to(batch.token_ids.device, non_blocking=True)
+        if current.needs_load:
+            current.loads = [self._load(logits[places]) for logits in output.router_logits]
+
+        # As transformers' own loss does, it takes all rows' logits in fp32.
+        logits, rows = output.logits.flatten(0, 1).float(), batch.targets.rows.index
+        labels = places.new_full(logits.shape[:1], IGNORED_LABEL)
+        labels[places[rows]] = batch.targets.tokens.long()
+        smoothing = 0.0 if current.wants_log_probs else current.label_smoothing
+        losses = cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)[places[rows]]
+        current.log_probs, current.correct = -losses, losses.new_zeros(())
+        weighted = losses if batch.label_weights is None else losses * batch.label_weights[rows]
+        return SimpleNamespace(loss=weighted.sum() / num_items_in_batch)
+
+    def _inputs(self, batch: PackedBatch) -> dict[str, Tensor]:
+        """Padding on the right needs no mask under causal attention, and a mask would slow it."""
+
+        def padded(rows: Tensor) -> Tensor:
+            return pad_sequence(list(rows.long().split(list(batch.sample_lengths))), batch_first=True)
+
+        config, ids = self.model.config, batch.token_ids
+        if batch.patches is None:
+            return {"input_ids": padded(ids)}
+        return {
+            "input_ids": padded(ids.masked_fill(ids < 0, config.image_token_id)),
+            "position_ids": padded(batch.positions.T).permute(2, 0, 1),
+            "pixel_values": self._pixels(batch.patches),
+            "image_grid_thw": _grids(batch.patches),
+        }
+
+    def _pixels(self, patches: Patches) -> Tensor:
+        if (scale := patches.scale) is None:
+            return patches.pixels
+        vision = self.model.config.vision_config
+        shape = (vision.temporal_patch_size, vision.patch_size, self.model.model.visual.dtype)
+        floats: Tensor = kernels.normalize_pixels(patches.pixels, scale.means, scale.deviations, *shape)
+        return floats
+
+    def _load(self, logits: Tensor) -> Tensor:
+        chances = logits.float().softmax(1)
+        chosen = chances.topk(self.model.config.get_text_config().num_experts_per_tok).indices
+        return torch.stack([torch.zeros_like(chances).scatter_(1, chosen, 1).sum(0), chances.sum(0)])
+
+
+def _places(lengths: Sequence[int]) -> Tensor:
+    """Of the real tokens, among the padded rows."""
+    return torch.cat([row * max(lengths) + torch.arange(length) for row, length in enumerate(lengths)])
+
+
+def _grids(patches: Patches) -> Tensor:
+    """The tower sees each frame alone, so a video's frames can pass for images."""
+    last = torch.tensor(patches.frame_lengths).cumsum(0) - 1
+    sides = patches.positions[:, last].T.long() + 1
+    return torch.nn.functional.pad(sides, (1, 0), value=1)
+
+
+class StockStep:
+    def __init__(self, model: Any, settings: StepSettings, device: torch.device, checkpoints: bool) -> None:
+        self._settings, self._device = settings, device
+        method = settings.method
+        self._adapters = add_adapters(model, method, settings) if isinstance(method, Lora) else None
+        group_parameters(model.train(), settings)
+        if checkpoints:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.disable_input_require_grads()  # It would send a backward pass through a frozen tower.
+        for parameter in model.parameters():
+            is_wide = settings.precision == "fp32" or (
+                settings.precision == "bf16" and parameter.requires_grad
+            )
+            parameter.data = parameter.data.to(torch.float32 if is_wide else torch.bfloat16)
+        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trained, lr=0.0, fused=True)
+        self.model = _OnPackedBatches(model)
+        self.losses: list[Tensor] = []
+        self._objective: Objective = Likelihood(settings.dynamic_loss)
+        if preference := settings.preference:
+            if self._adapters:
+                self._adapters.stop_dropout()
+            self._objective = Preferring(preference, self._reference if preference.needs_reference else None)
+
+    def run(self, loaded: LoadedStep) -> None:
+        settings, batches = self._settings, loaded[1]
+        total = max(1, sum(map(self._objective.count, batches)))
+        balance = settings.moe_aux_loss_coef / max(1, len(batches))
+        balance *= bool(getattr(self.model.model.config.get_text_config(), "num_experts", 0))
+        self.losses.append(torch.zeros((), device=self._device))
+        for batch in batches:
+            moved = batch.to(self._device)
+            current = Pass(moved, needs_load=balance != 0, label_smoothing=settings.label_smoothing)
+            with sdpa_kernel(_ATTENTION):
+                with torch.autocast(self._device.type, torch.bfloat16, enabled=settings.precision == "bf16"):
+                    loss = self._objective.share(self.model, current, total).loss
+                if current.loads:
+                    loss = loss + balance * balance_loss(current.loads, batch.tokens)
+                if loss.requires_grad:
+                    loss.backward()
+            self.losses[-1] += loss.detach()
+        torch.nn.utils.clip_grad_norm_(self.trained, settings.max_grad_norm or torch.inf)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    @contextmanager
+    def _reference(self) -> Iterator[Any]:
+        """Nothing is learned, so the model is still its own reference."""
+        with self._adapters.disabled() if self._adapters else nullcontext():
+            yield self.model
+
+
+def profile_stock(
+    model: Any, settings: StepSettings, device: torch.device, ours: Profiled, checkpoints: bool
+) -> Side:
+    step = StockStep(model, settings, device, checkpoints)
+    trained = sum(parameter.numel() for parameter in step.trained)
+    limits = Limits(ours.figures.rates, FlopCounter(model), trained, settings.precision != "pure_bf16")
+    chosen = ours.timed[: steps_to_trace(device)]
+    with closing(Recorder(step.model, device)) as recorder, quick_collections():
+        for each in ours.warm_up:
+            step.run(each)
+        reset_peak_memory(device)
+        step.losses.clear()
+        timed = time_steps(iter(ours.timed), len(ours.timed), step.run, device)[1]
+        loss = fmean(each.item() for each in step.losses)
+        for each in chosen:
+            with recorder.step():
+                step.run(each)
+    traced = [(each, batches) for each, (_, batches) in zip(recorder.steps, chosen, strict=True)]
+    observed = Observed(device, limits, [each._replace(wait=0.0) for each in timed], traced)
+    return Side(
+        "transformers on padded rows, with torch's AdamW" + " and checkpointing" * checkpoints,
+        fmean(each.work for each in timed),
+        observed.parts(),
+        observed.memory(torch_held(model, step.optimizer, device)).peak,
+        loss,
+    )

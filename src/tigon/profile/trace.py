@@ -1,0 +1,238 @@
+"""Reads one step's Chrome trace, and gives each moment of work and each allocation to a part.
+
+An operator belongs to the mark around it, a backward node to the operator that made it, and a kernel to the
+operator that launched it. A mark inside a backward node is a forward pass that is being repeated.
+"""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tigon.bench.profile import Span, summarise
+from tigon.bench.results import KernelTime
+from tigon.errors import TigonError
+from tigon.models.marks import PREFIX, Part
+
+STEP_MARK = "step"
+GRADIENTS = "gradients"
+
+_NODE = "autograd::engine::evaluate_function"
+_ON_HOST = ("cpu_op", "user_annotation", "cuda_runtime", "cuda_driver")
+_ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")
+_PARTS_BY_NAME = {
+    Part.COMMUNICATION: ("c10d::", "_c10d_functional::", "FSDP::"),
+    Part.OPTIMIZER: ("Optimizer.step#", "tigon::adamw_step", "tigon::gradient_norm"),
+}
+_CLIPPING = ("aten::_foreach_norm", "aten::_foreach_mul_")
+_REPEATED_PRODUCT = "tigon::norm_linear_activate"
+_HIDEABLE = (Part.TRANSFERS, Part.COMMUNICATION)  # They count only while nothing is being computed.
+
+Event = dict[str, Any]
+
+
+class Phase(Enum):
+    FORWARD = auto()
+    BACKWARD = auto()
+    REPEATED = auto()
+
+
+class Place(NamedTuple):
+    part: Part
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class Tally:
+    seconds: dict[Place, float]  # No moment counts twice.
+    host_seconds: float
+    kernels: list[KernelTime]
+    at_peak: dict[str, int]  # The bytes allocated within the step, by part, when they were most.
+    repeated_bytes: int  # What the repeated passes made for the backward pass, all added up.
+
+
+@dataclass(slots=True)
+class _Call:
+    start: int  # ns
+    end: int
+    name: str
+    is_operator: bool = False
+    parent: "_Call | None" = None
+    origin: Part | None = None  # of a backward node
+
+    def outwards(self) -> Iterator["_Call"]:
+        call: _Call | None = self
+        while call:
+            yield call
+            call = call.parent
+
+    def place(self) -> Place:
+        part, repeats = None, False
+        for call in self.outwards():
+            if call.name.startswith(_NODE):
+                return Place(part or call.origin or Part.OTHER, Phase.REPEATED if repeats else Phase.BACKWARD)
+            is_mark = call.name.startswith(PREFIX)
+            repeats = repeats or is_mark or call.name == _REPEATED_PRODUCT
+            part = part or (Part(call.name.removeprefix(PREFIX)) if is_mark else _part_by_name(call.name))
+        if part is None and any(call.name in _CLIPPING for call in self.outwards()):
+            part = Part.OPTIMIZER
+        return Place(part or Part.OTHER, Phase.FORWARD)
+
+
+class _Work(NamedTuple):
+    start: int
+    end: int
+    name: str
+    place: Place
+
+
+def _part_by_name(name: str) -> Part | None:
+    return next((part for part, starts in _PARTS_BY_NAME.items() if name.startswith(starts)), None)
+
+
+def read_trace(path: Path, *, on_gpu: bool) -> Tally:
+    # Kernels' and threads' names are written as they come, which need not be valid text.
+    events = json.loads(path.read_text(encoding="utf-8", errors="replace"), strict=False)["traceEvents"]
+    return tally(events, on_gpu=on_gpu)
+
+
+def tally(events: Sequence[Event], *, on_gpu: bool) -> Tally:
+    calls = _nest(events)
+    _link_backward(calls)
+    work = list(_kernels(events, calls) if on_gpu else _operators(call for _, call in calls))
+    if not work:
+        raise TigonError(
+            "The profiler saw no kernel. The driver or the container may forbid CUPTI, or another profiler, "
+            "such as Nsight, may be holding it."
+        )
+    kernels = summarise([Span(each.start / 1e3, each.end / 1e3, each.name) for each in work]).kernels
+    collective = Place(Part.COMMUNICATION, Phase.FORWARD)
+    work += [_Work(*_times(event), event["name"], collective) for event in events if _is_gloo(event)]
+    step = next(call for _, call in calls if call.name == STEP_MARK)
+    updates = min((call.start for _, call in calls if _part_by_name(call.name) is Part.OPTIMIZER), default=0)
+    return Tally(_share_out(work), (step.end - step.start) / 1e9, kernels, *_memory(calls, updates, on_gpu))
+
+
+def _times(event: Event) -> tuple[int, int]:
+    start = round(event["ts"] * 1000)
+    return start, start + round(event.get("dur", 0) * 1000)
+
+
+def _is_gloo(event: Event) -> bool:
+    return event.get("cat") in _ON_HOST and event["name"].startswith("gloo:")
+
+
+def _nest(events: Iterable[Event]) -> list[tuple[Event, _Call]]:
+    """The host's events in order of time, each knowing the call around it."""
+    calls = []
+    for event in events:
+        kind, name = event.get("cat"), event.get("name", "")
+        # A collective's span may outlast its call, and so cover others that are no part of it.
+        is_call = kind in _ON_HOST and not name.startswith(("gloo:", "nccl:"))
+        if is_call or kind == "fwdbwd" or name == "[memory]":
+            is_operator = kind == "cpu_op" and "::" in name and "autograd::" not in name
+            calls.append((event, _Call(*_times(event), name, is_operator)))
+    calls.sort(key=lambda pair: (pair[1].start, -pair[1].end))
+    stacks: dict[object, list[_Call]] = defaultdict(list)
+    for event, call in calls:
+        stack = stacks[event["tid"]]
+        while stack and stack[-1].end <= call.start:
+            stack.pop()
+        call.parent = stack[-1] if stack else None
+        stack.append(call)
+    return calls
+
+
+def _link_backward(calls: Iterable[tuple[Event, _Call]]) -> None:
+    """The profiler draws an arrow from each forward operator to its backward node."""
+    origins: dict[int, Part] = {}
+    for event, call in calls:
+        if event.get("cat") != "fwdbwd":
+            continue
+        if event["ph"] == "s":
+            origins[event["id"]] = call.place().part
+        elif node := next((each for each in call.outwards() if each.name.startswith(_NODE)), None):
+            node.origin = origins.get(event["id"])
+
+
+def _operators(calls: Iterable[_Call]) -> Iterator[_Work]:
+    for call in calls:
+        if call.is_operator and sum(each.is_operator for each in call.outwards()) == 1:
+            yield _Work(call.start, call.end, call.name, call.place())
+
+
+def _kernels(events: Iterable[Event], calls: Sequence[tuple[Event, _Call]]) -> Iterator[_Work]:
+    launches, operators = {}, {}
+    for event, call in calls:
+        if event.get("cat") == "cpu_op":
+            operators[event["args"].get("External id", -1)] = call
+        elif call.parent and "correlation" in event.get("args", ()):
+            launches[event["args"]["correlation"]] = call
+    for event in events:
+        if event.get("cat") not in _ON_DEVICE:
+            continue
+        name, links = event["name"], event["args"]
+        # CUPTI may number a thread otherwise than torch does, and its launches then lie in no operator.
+        source = launches.get(links.get("correlation")) or operators.get(links.get("External id"))
+        place = source.place() if source else Place(Part.OTHER, Phase.FORWARD)
+        if name.startswith("nccl"):
+            place = place._replace(part=Part.COMMUNICATION)
+        elif name.startswith(("Memcpy HtoD", "Memcpy DtoH")):
+            place = place._replace(part=Part.TRANSFERS)
+        yield _Work(*_times(event), name, place)
+
+
+def _share_out(work: Sequence[_Work]) -> dict[Place, float]:
+    """Of those that overlap, the one that began first has the time."""
+    seconds: dict[Place, float] = defaultdict(float)
+    edges = [(moment, index) for index, each in enumerate(work) for moment in (each.start, each.end)]
+    running: set[int] = set()
+    before = 0
+    for moment, index in sorted(edges):
+        if running:
+            owner = min(running, key=lambda each: (work[each].place.part in _HIDEABLE, work[each].start))
+            seconds[work[owner].place] += (moment - before) / 1e9
+        running ^= {index}
+        before = moment
+    return dict(seconds)
+
+
+@dataclass(slots=True)
+class _Block:
+    size: int
+    made: _Call
+    freed: float = math.inf
+
+
+def _memory(calls: Iterable[tuple[Event, _Call]], updates: int, on_gpu: bool) -> tuple[dict[str, int], int]:
+    """`updates` is when the optimizer begins. What the backward pass has left by then is gradients."""
+    blocks: list[_Block] = []
+    live: dict[int, _Block] = {}
+    held = most = peak = 0
+    for event, call in calls:
+        if call.name != "[memory]" or bool(event["args"]["Device Type"]) != on_gpu:
+            continue
+        address, size = event["args"]["Addr"], event["args"]["Bytes"]
+        if earlier := live.pop(address, None):
+            earlier.freed = call.start
+            held -= earlier.size
+        if size > 0:
+            blocks.append(live.setdefault(address, _Block(size, call)))
+            held += size
+            most, peak = max((most, peak), (held, call.start))
+
+    at_peak: dict[str, int] = defaultdict(int)
+    repeated = 0
+    for block in blocks:
+        part, phase = block.made.place()
+        if block.made.start <= peak < block.freed:
+            is_gradient = phase is Phase.BACKWARD and 0 < updates < block.freed
+            at_peak[GRADIENTS if is_gradient else part] += block.size
+        if phase is Phase.REPEATED:
+            ends = [call.end for call in block.made.outwards() if call.name.startswith(PREFIX)]
+            repeated += block.size * (block.freed > max(ends, default=math.inf))
+    return dict(at_peak), repeated
