@@ -1,0 +1,170 @@
+"""Runs jobs in child processes, and turns a crash or a hang into the failure of the step that it was in."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+from tigon.doctor.worker import START
+
+WORKER = [sys.executable, "-P", "-m", "tigon.doctor.worker"]
+REST = "the remaining checks"
+_MOST_RESTARTS = 3
+_LOADING_SECONDS = 120.0  # More than a step's limit: torch may come from a cold network disk.
+_POLL_SECONDS = 0.02
+_GRACE_SECONDS = 0.3
+
+
+class Job(NamedTuple):
+    module: str
+    arguments: dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    error: str = ""
+
+
+Outcomes = dict[str, Outcome]  # By step, in the order in which they ran.
+
+
+def first_error(outcomes: Outcomes) -> str:
+    return next((outcome.error for outcome in outcomes.values() if outcome.error), "")
+
+
+def _environment() -> dict[str, str]:
+    # The doctor's ranks are all on this machine. A user's own choice of interface is tried as it is.
+    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_WAIT_POLICY": "PASSIVE"}
+    # NVIDIA's containers turn TF32 on, and it keeps far too few bits for the fp32 bounds.
+    fixed = {"NVIDIA_TF32_OVERRIDE": "0", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    return defaults | dict(os.environ) | fixed
+
+
+class _Child:
+    def __init__(self, job: Job, limit: float, outcomes: Outcomes, cleanup: ExitStack) -> None:
+        self.job, self.outcomes, self._limit = job, outcomes, limit
+        self.finished = self.waits = False
+        self._begin(START, essential=True, loads=True)
+        self._log, self._output = (cleanup.enter_context(tempfile.TemporaryFile("a+b")) for _ in range(2))  # noqa: SIM115
+        self._bytes_read = 0
+        order = {"job": job.module, "arguments": job.arguments, "done": list(outcomes)}
+        self._process = subprocess.Popen(
+            [*WORKER, json.dumps(order | {"log": self._log.fileno()})],
+            env=_environment(),
+            stdin=subprocess.PIPE,
+            stdout=self._output,
+            stderr=self._output,
+            pass_fds=[self._log.fileno()],
+        )
+        cleanup.callback(self.end)
+
+    def _begin(self, step: str | None, *, essential: bool = False, loads: bool = False) -> None:
+        self.step, self.is_essential, self.waits = step, essential, False
+        self._since, self._allowed = time.monotonic(), self._limit + _LOADING_SECONDS * loads
+
+    def poll(self) -> None:
+        self.status = self._process.poll()  # First, so that everything which a dead child wrote is read.
+        text = os.pread(self._log.fileno(), 2**24, self._bytes_read)
+        text = text[: text.rfind(b"\n") + 1]
+        self._bytes_read += len(text)
+        for event in map(json.loads, text.splitlines()):
+            if "begins" in event:
+                self._begin(event["begins"], essential=event["essential"], loads=event["loads"])
+            elif "ends" in event:
+                self.outcomes[event["ends"]] = Outcome(event.get("value"), event.get("error", ""))
+                self._begin(None)
+            elif "waits" in event:
+                self.waits, self._since = event["waits"], time.monotonic()
+            else:
+                self.finished = True
+
+    @property
+    def has_died(self) -> bool:
+        return not self.finished and self.status is not None
+
+    @property
+    def is_overdue(self) -> bool:
+        return not self.finished and time.monotonic() - self._since > self._allowed
+
+    def fate(self) -> str:
+        if self.status is None:
+            return f"no answer in {self._allowed:g} s"
+        names = {-number: number.name for number in signal.Signals}
+        how = f"died of {names[self.status]}" if self.status in names else f"left with status {self.status}"
+        size = os.fstat(self._output.fileno()).st_size
+        said = os.pread(self._output.fileno(), 300, max(0, size - 300)).decode(errors="replace").strip()
+        return f"the process {how}" + (f" after saying: {said.splitlines()[-1].strip()}" if said else "")
+
+    def end(self) -> None:
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):  # One that is stuck inside the driver cannot die.
+            self._process.communicate(timeout=5)
+
+
+def run_each(jobs: Sequence[Job], limit: float) -> list[Outcomes]:
+    """Side by side. A new process takes over from one that dies or hangs in a step that is not essential."""
+    results = [Outcomes() for _ in jobs]
+    with ExitStack() as cleanup:
+        running = {_Child(job, limit, own, cleanup): 0 for job, own in zip(jobs, results, strict=True)}
+        while running:
+            time.sleep(_POLL_SECONDS)
+            for child in list(running):
+                child.poll()
+                if not (child.finished or child.has_died or child.is_overdue):
+                    continue
+                restarts = running.pop(child)
+                if child.step and not child.finished:
+                    child.outcomes[child.step] = Outcome(error=child.fate())
+                child.end()
+                if child.finished or child.is_essential:
+                    continue
+                if restarts < _MOST_RESTARTS:
+                    running[_Child(child.job, limit, child.outcomes, cleanup)] = restarts + 1
+                else:
+                    child.outcomes[REST] = Outcome(error=f"not run, since {restarts + 1} processes were lost")
+    return results
+
+
+class Breakdown(NamedTuple):
+    step: str
+    ranks: list[int]
+    error: str
+
+
+def run_together(jobs: Sequence[Job], limit: float) -> tuple[list[Outcomes], Breakdown | None]:
+    """As ranks that depend on each other, so the first failure ends them all."""
+    with ExitStack() as cleanup:
+        ranks = [_Child(job, limit, {}, cleanup) for job in jobs]
+
+        def poll(after: float) -> Breakdown | None:
+            time.sleep(after)
+            for rank in ranks:
+                rank.poll()
+            return _breakdown(ranks)
+
+        while not (breakdown := poll(_POLL_SECONDS)) and not all(rank.finished for rank in ranks):
+            pass
+        if breakdown:
+            # A rank's death can be seen later than the errors that it causes in the others.
+            breakdown = poll(_GRACE_SECONDS) or breakdown
+        return [rank.outcomes for rank in ranks], breakdown
+
+
+def _breakdown(ranks: Sequence[_Child]) -> Breakdown | None:
+    died = [rank for rank in ranks if rank.has_died]
+    raised = [rank for rank in ranks if first_error(rank.outcomes)]
+    if raised and not died:
+        step = next(name for name, outcome in raised[0].outcomes.items() if outcome.error)
+        return Breakdown(step, [ranks.index(rank) for rank in raised], first_error(raised[0].outcomes))
+    blamed = died or [rank for rank in ranks if rank.is_overdue and not rank.waits]
+    if not blamed and all(rank.finished or rank.is_overdue for rank in ranks):
+        blamed = [rank for rank in ranks if rank.is_overdue]
+    if not blamed:
+        return None
+    return Breakdown(blamed[0].step or START, [ranks.index(rank) for rank in blamed], blamed[0].fate())

@@ -1,0 +1,108 @@
+"""One device: what it is, how fast it runs, and every kernel against its reference."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from tigon.bench.device import Moment, synchronize
+from tigon.doctor.worker import Log
+
+_RUNS_A_TIMING = 10
+
+
+def run(log: Log, gpu: int | None, has_kernels: bool) -> None:
+    device = open_device(gpu)
+    log.require("device", partial(_describe, device))
+    major = None if gpu is None else torch.cuda.get_device_capability(device)[0]
+    if major is not None and major < 8:
+        return
+    steps: dict[str, Callable[[], object]] = {"speed": partial(_speeds, device)}
+    if has_kernels:
+        log.require("path", partial(_usual_path, device), loads=True)
+        for path in ["cpu"] if major is None else ["portable", "hopper"] if major == 9 else ["portable"]:
+            steps |= _kernel_steps(device, path)
+    for name, step in steps.items():
+        if not log.attempt(name, step) and not _responds(device):
+            os._exit(1)  # After a fault in a kernel, CUDA fails everything else in the process.
+
+
+def open_device(gpu: int | None) -> torch.device:
+    torch.set_num_threads(min(4, torch.get_num_threads()))  # There is such a process for each GPU.
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # As in `tigon train`.
+    if gpu is None:
+        return torch.device("cpu")
+    torch.cuda.set_device(gpu)
+    return torch.device("cuda", gpu)
+
+
+def _responds(device: torch.device) -> bool:
+    try:
+        synchronize(device)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _describe(device: torch.device) -> dict[str, Any] | None:
+    if device.type == "cpu":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    return {
+        "name": torch.cuda.get_device_name(device),
+        "capability": torch.cuda.get_device_capability(device),
+        "memory_gib": total / 2**30,
+        "free_gib": free / 2**30,
+    }
+
+
+def _usual_path(device: torch.device) -> str:
+    """It starts the library's own CUDA runtime, which refuses a driver that is too old."""
+    from tigon.ops.library import kernel_path
+
+    return kernel_path(device)
+
+
+def _kernel_steps(device: torch.device, path: str) -> dict[str, Callable[[], object]]:
+    from tigon.reference.catalogue import Check, checks_for
+    from tigon.reference.compare import faults_among
+
+    def faults_of(check: Check) -> list[str]:
+        os.environ["TIGON_KERNELS"] = "portable" if path == "portable" else "auto"
+        if (taken := _usual_path(device)) != path:
+            raise RuntimeError(f"the library takes the {taken} path")
+        torch.manual_seed(0)
+        gaps = check(device)
+        synchronize(device)
+        return faults_among(gaps)
+
+    return {f"{path}: {name}": partial(faults_of, check) for name, check in checks_for(path).items()}
+
+
+def _speeds(device: torch.device) -> dict[str, float]:
+    """Of torch's own kernels, so that they judge the card. Constant operands would draw too little power."""
+    on_gpu = device.type == "cuda"
+    side, size, seconds = (8192, 2**29, 1.0) if on_gpu else (256, 2**24, 0.05)
+    a, b, product = torch.randn(3, side, side, device=device, dtype=torch.bfloat16 if on_gpu else None)
+    source, copy = torch.ones(2, size // 4, device=device)
+    return {
+        "tflops": 2 * side**3 / _seconds(lambda: torch.mm(a, b.T, out=product), device, seconds) / 1e12,
+        "copy_gb_s": 2 * size / _seconds(lambda: copy.copy_(source), device, seconds / 4) / 1e9,
+    }
+
+
+def _seconds(work: Callable[[], object], device: torch.device, budget: float) -> float:
+    work()
+    synchronize(device)
+    timings, end = list[float](), time.monotonic() + budget
+    while not timings or time.monotonic() < end:
+        start = Moment(device)
+        for _ in range(_RUNS_A_TIMING):
+            work()
+        timings.append(start.seconds_until(Moment(device)) / _RUNS_A_TIMING)
+    return statistics.median(timings)
