@@ -5,6 +5,10 @@ PYTHON ?= python3
 TIGON_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
 CMAKE_ARGS ?=
 PYTEST_ARGS ?=
+# Which of tests/hosts/test_NAME.py to run.
+HOSTS ?= *
+# Containers often set it, and every process that a test starts would then compile torch's Python anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Other major versions format and warn differently.
 CLANG_FORMAT ?= $(shell command -v clang-format-14 || echo clang-format)
@@ -28,7 +32,7 @@ ifneq ($(shell $(CXX) -x c++ -E -include gtest/gtest.h /dev/null >/dev/null 2>&1
 GOOGLETEST := build/googletest/installed
 endif
 
-.PHONY: setup demo test lint format clean configure-tests
+.PHONY: setup demo test test-hosts lint format clean configure-tests
 .NOTPARALLEL:  # The targets share one build folder, and Ninja already uses every core.
 
 setup: $(INSTALLED)
@@ -44,6 +48,9 @@ test: setup configure-tests
 	"$(BIN)/cmake" --build build --target tigon_tests
 	"$(BIN)/ctest" --test-dir build --output-on-failure --no-tests=error
 	"$(BIN)/pytest" $(PYTEST_ARGS)
+
+test-hosts: setup
+	"$(BIN)/pytest" $(HOSTS:%=tests/hosts/test_%.py) $(PYTEST_ARGS)
 
 # clang-tidy 14 cannot parse CUDA 13, so .cu files get only clang-format and nvcc's warnings.
 lint: $(UV) configure-tests

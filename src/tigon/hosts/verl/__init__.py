@@ -1,0 +1,1 @@
+"""Tigon inside verl, selected by `use_liger`."""

@@ -1,0 +1,110 @@
+"""Has one of verl's FSDP engines run its model on Tigon, where it would have called Liger."""
+
+import sys
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from tigon.errors import TigonError
+from tigon.hosts.verl.hook import say
+from tigon.hosts.verl.ulysses import split_sequences
+from tigon.models.adapters import is_lora
+from tigon.models.families import FAMILIES, family_of
+from tigon.models.host_ranks import ALWAYS_RUNS
+from tigon.models.modules import accept_as_stock, is_patched
+from tigon.models.patcher import accelerate
+from tigon.models.report import describe
+
+# They add log-probabilities, packed rows, a blank image and Ulysses, each of which Tigon has too.
+_VERLS_FORWARDS = "verl.models.transformers."
+
+
+def take_over(engine: Any) -> None:
+    """Only this instance changes, and verl's own code still builds, wraps and trains the model."""
+    build = engine._build_module
+    if (reason := _obstacle(engine.model_config)) is None:
+        engine._build_module = partial(_build_without_liger, engine, build)
+        engine._build_fsdp_module = partial(_accelerate_and_shard, engine, engine._build_fsdp_module)
+    elif find_spec("liger_kernel"):
+        say(f"Tigon leaves this model to Liger. {reason}")
+        engine._build_module = partial(_build_with_liger, build, engine.model_config.hf_config)
+    else:
+        say(f"Tigon leaves this model to transformers, since Liger is not installed either. {reason}")
+        engine._build_module = partial(_build_without_liger, engine, build)
+
+
+def _obstacle(settings: Any) -> str | None:
+    try:
+        family = family_of(settings.hf_config)
+    except TigonError as error:
+        return str(error)
+    if settings.model_type != "language_model":
+        return f"It is a critic, with a value head, and Tigon takes only a {family.head_class}."
+    if family.head_class not in settings.architectures:
+        return f"It is a {settings.architectures[0]}, and Tigon takes only a {family.head_class}."
+    return None
+
+
+def _build_without_liger(engine: Any, build: Callable[[], nn.Module]) -> nn.Module:
+    settings = engine.model_config
+    engine.model_config = copy(settings)
+    vars(engine.model_config)["use_liger"] = False  # verl freezes its configs.
+    try:
+        return build()
+    finally:
+        engine.model_config = settings
+
+
+def _build_with_liger(build: Callable[[], nn.Module], config: Any) -> nn.Module:
+    """Beside the critic, Liger patches the family's classes, from which verl then builds the actor."""
+    if (family := FAMILIES.get(config.model_type)) is None:
+        return build()
+    names = vars(sys.modules[getattr(transformers, family.head_class).__module__])
+    classes = {name: value for name, value in names.items() if isinstance(value, type)}
+    try:
+        return build()
+    finally:
+        names.update(classes)
+
+
+def _accelerate_and_shard(engine: Any, shard: Callable[[nn.Module], nn.Module], model: Any) -> nn.Module:
+    """LoRA is in place by now, so the report covers it."""
+    accept_as_stock(_VERLS_FORWARDS)
+    accelerate(model)
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    device = torch.device(engine.device_mesh.device_type)
+    report = describe(base, family_of(base.config), device)
+    if hasattr(base.model, "visual"):
+        # verl gives the tower zero gradients on text, not none, so momentum and decay still move it.
+        vars(base.model.visual)[ALWAYS_RUNS] = True
+    if engine.ulysses_sequence_parallel_size > 1:
+        split_sequences(engine, base, device)
+        report.replaced["Ulysses"] = "Tigon's context parallelism, over verl's ranks"
+    sharded = shard(model)
+    _require_whole_blocks(model)
+    if engine.engine_config.strategy == "fsdp" and report.replaced.pop("LoRA", None):
+        report.skipped["LoRA"] = (
+            "strategy=fsdp shards each factor alone, so it is called as it is; fsdp2 fuses it"
+        )
+    say(str(report))
+    return sharded
+
+
+def _require_whole_blocks(model: nn.Module) -> None:
+    """Tigon reads the weights within a layer without calling the modules between, which would gather them."""
+    for name, unit in model.named_modules():
+        inner = unit.module if isinstance(unit, FullyShardedDataParallel) else unit
+        is_sharded = inner is not unit or hasattr(unit, "unshard")
+        is_projection = is_lora(inner) or hasattr(inner, "weight") or not list(inner.children())
+        if is_sharded and not (inner is model or is_patched(inner) or is_projection):
+            raise TigonError(
+                f"fsdp_config.wrap_policy shards {name.replace('._fsdp_wrapped_module', '')} by itself, but "
+                "Tigon fuses across it. Leave wrap_policy at its default, which shards whole layers."
+            )

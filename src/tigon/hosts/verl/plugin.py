@@ -1,0 +1,5 @@
+"""The `verl.plugins` entry point, which verl only imports. It does so in every process, Ray's workers too."""
+
+from tigon.hosts.verl.hook import follow_verl
+
+follow_verl()

@@ -1,0 +1,85 @@
+"""verl's Ulysses sequence parallelism, which lives in forward passes that Tigon hides, on Tigon's own.
+
+Both give each rank the same equal run of the packed tokens, so verl gathers the results as it always does.
+"""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from tigon.errors import TigonError
+from tigon.models.batch import Media
+from tigon.models.host_inputs import with_blank_image
+from tigon.models.passes import PASS, Padding, Pass, begin_pass
+from tigon.parallel.collectives import all_gather
+from tigon.parallel.layout import Layout
+from tigon.parallel.mesh import Mesh
+from tigon.parallel.sequence import Sharing
+
+
+def can_split(config: Any, ranks: int) -> bool:
+    text = config.get_text_config()
+    whole = (text.num_attention_heads, getattr(text, "linear_num_key_heads", 0))
+    keys = text.num_key_value_heads
+    return all(heads % ranks == 0 for heads in whole) and (keys % ranks == 0 or ranks % keys == 0)
+
+
+def split_sequences(engine: Any, model: Any, device: torch.device) -> None:
+    ranks, stock = engine.ulysses_sequence_parallel_size, engine.prepare_model_inputs
+    if not can_split(model.config, ranks):
+        raise TigonError(
+            f"ulysses_sequence_parallel_size is {ranks}, but must divide the model's heads and linear key "
+            "heads, and divide or be a multiple of its key heads."
+        )
+    mesh = _mesh(ranks, device)
+    ours, theirs = (dist.get_process_group_ranks(g) for g in (mesh.context, engine.ulysses_parallel_group))
+    if ours != theirs:
+        raise TigonError(
+            f"verl splits a sequence over ranks {theirs}, and Tigon would over {ours}. "
+            "Set ulysses_sequence_parallel_size=1."
+        )
+
+    def prepare_model_inputs(micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        inputs, notes = stock(micro_batch)
+        own_labels = notes["input_ids_rmpad_rolled"][None]
+        current = _own_pass(model, inputs, own_labels, mesh)
+        # The pass has this rank's frames, and FSDP would copy all of them to the GPU.
+        return inputs | vars(Media()) | {PASS: current}, notes
+
+    engine.prepare_model_inputs = prepare_model_inputs
+
+
+@cache
+def _mesh(ranks: int, device: torch.device) -> Mesh:
+    """The actor and the reference share it, since each communicator takes GPU memory."""
+    return Mesh(Layout(ranks=dist.get_world_size(), context=ranks), 0, device)
+
+
+def _own_pass(model: Any, inputs: dict[str, Any], own_labels: Tensor, mesh: Mesh) -> Pass:
+    config, device = model.config, own_labels.device
+    is_multimodal = hasattr(config, "vision_config")
+    # verl has already cut up a text model's input, and leaves a multimodal one's whole.
+    ids, positions = (
+        inputs[name].cpu() if is_multimodal else _joined(inputs[name], mesh.context)
+        for name in ("input_ids", "position_ids")
+    )
+    joined = {"input_ids": ids, "position_ids": positions, "shift_labels": _joined(own_labels, mesh.context)}
+    whole = begin_pass(model, inputs | joined).batch
+    if whole.features is not None and whole.features.inverse.lt(0).all():
+        whole = replace(whole, patches=None, features=None)  # Sharing places a blank image by itself.
+    blank = with_blank_image(whole, config).patches if is_multimodal else None
+    peers = Sharing(whole, mesh, config.get_text_config().vocab_size, blank, whole.tokens)
+    # Without `use_fused_kernels`, verl wants logits.
+    batch = peers.batch if "temperature" in inputs else replace(peers.batch, targets=None)
+    current = Pass(batch.to(device))
+    current.peers, current.padding = peers, Padding(own_labels.shape, None)
+    return current
+
+
+def _joined(own: Tensor, group: ProcessGroup | None) -> Tensor:
+    return all_gather(own.movedim(-1, 0), group).movedim(0, -1).cpu()

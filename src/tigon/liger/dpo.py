@@ -1,0 +1,121 @@
+"""The head fused with DPO and its variants."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from tigon import ops
+from tigon.errors import TigonError
+from tigon.liger.head import Head, require_one_of
+
+_LOSS_TYPES = (
+    *("sigmoid", "hinge", "exo_pair", "nca_pair", "robust"),
+    *("bco_pair", "sppo_hard", "apo_zero", "apo_down", "discopop"),
+)
+
+
+class LigerFusedLinearDPOLoss(nn.Module):
+    """Nothing is compiled and Tigon sizes its own chunks, so `compiled` and `chunk_size` change nothing."""
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        beta: float = 0.1,
+        alpha: float = 1.0,
+        compute_nll_loss: bool = False,
+        compiled: bool = True,
+        use_ref_model: bool = True,
+        average_log_prob: bool = False,
+        chunk_size: int = 1,
+        loss_type: str = "sigmoid",
+        label_smoothing: float = 0.0,
+        discopop_tau: float = 0.05,
+    ) -> None:
+        super().__init__()
+        require_one_of("loss_type", loss_type, _LOSS_TYPES)
+        if loss_type == "exo_pair" and not 0 < label_smoothing < 1:
+            raise TigonError(f"label_smoothing is {label_smoothing}, but exo_pair needs it between 0 and 1.")
+        if loss_type == "robust" and not 0 <= label_smoothing < 0.5:
+            raise TigonError(
+                f"label_smoothing is {label_smoothing}, but robust needs it from 0 to below 0.5."
+            )
+        self.ignore_index, self.loss_type, self.beta = ignore_index, loss_type, beta
+        self.compute_nll_loss, self.alpha = compute_nll_loss, alpha
+        self.use_ref_model, self.average_log_prob = use_ref_model, average_log_prob
+        self.label_smoothing, self.discopop_tau = label_smoothing, discopop_tau
+
+    def forward(
+        self,
+        lin_weight: Tensor,
+        _input: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+        ref_input: Tensor | None = None,
+        ref_weight: Tensor | None = None,
+        ref_bias: Tensor | None = None,
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The chosen rows come first, then the rejected ones. `target` is already shifted.
+
+        Beside the loss come the chosen and the rejected rows' log-probabilities, their mean logits over all
+        positions, the NLL term, and their rewards.
+        """
+        if target.dim() != 2 or len(target) % 2:
+            raise TigonError(f"target has shape {list(target.shape)}, but must be [2 x pairs, tokens].")
+        head, is_scored = Head(lin_weight, bias), target != self.ignore_index
+        targets, counts = head.targets(_input, target, is_scored), is_scored.sum(1)
+        sums = head.log_probs(_input, targets).sum(1)
+        divisors = counts.clamp_min(1) if self.average_log_prob else 1
+        log_probs = log_ratios = sums / divisors
+        if self.use_ref_model:
+            log_ratios = (sums - _reference_sums(ref_input, ref_weight, ref_bias, targets)) / divisors
+
+        pairs = len(target) // 2
+        nll = sums.new_zeros(())
+        if self.compute_nll_loss:
+            nll = -sums[:pairs].sum() / counts[:pairs].sum().clamp_min(1)
+        rewards = (self.beta * log_ratios).chunk(2)
+        loss = self._pair_losses(*rewards).mean() + self.alpha * nll
+        with torch.no_grad():
+            mean_states = _input.unflatten(0, (2, pairs)).mean((1, 2), dtype=torch.float32)
+            metrics = (*log_probs.chunk(2), *head.mean_logits(head.inputs(mean_states)), nll, *rewards)
+        return loss, tuple(metric.detach() for metric in metrics)
+
+    def _pair_losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        """From the rewards. softplus(-x) is -log(sigmoid(x))."""
+        margin, flipped = chosen - rejected, self.label_smoothing
+        match self.loss_type:
+            case "hinge":
+                return (1 - margin).relu()
+            case "exo_pair":
+                return -(
+                    margin.sigmoid() * (softplus(-margin) + math.log1p(-flipped))
+                    + (-margin).sigmoid() * (softplus(margin) + math.log(flipped))
+                )
+            case "nca_pair":
+                return softplus(-chosen) + (softplus(chosen) + softplus(rejected)) / 2
+            case "robust":
+                return ((1 - flipped) * softplus(-margin) - flipped * softplus(margin)) / (1 - 2 * flipped)
+            case "bco_pair":
+                return softplus(-chosen) + softplus(rejected)
+            case "sppo_hard":
+                return ((chosen - 0.5).square() + (rejected + 0.5).square()) / self.beta**2
+            case "apo_zero":
+                return (-chosen).sigmoid() + rejected.sigmoid()
+            case "apo_down":
+                return chosen.sigmoid() + (-margin).sigmoid()
+            case "discopop":
+                gate = (margin / self.discopop_tau).sigmoid()
+                return (1 - gate) * softplus(-margin) + gate * (-margin).exp()
+            case _:
+                return softplus(-margin)
+
+
+@torch.no_grad()
+def _reference_sums(
+    hidden: Tensor | None, weight: Tensor | None, bias: Tensor | None, targets: ops.Targets
+) -> Tensor:
+    if hidden is None or weight is None:
+        raise TigonError("use_ref_model is True, so the loss needs ref_input and ref_weight.")
+    return Head(weight, bias).log_probs(hidden, targets).sum(1)

@@ -1,0 +1,116 @@
+"""Liger's switches, turned into calls of `accelerate`."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import transformers
+from torch import nn
+
+from tigon.errors import TigonError
+from tigon.models.families import FAMILIES, family_of
+from tigon.models.patcher import accelerate
+
+_BLOCK_SWITCHES = ("rope", "rms_norm", "swiglu")
+_LOSS_SWITCHES = ("cross_entropy", "fused_linear_cross_entropy")
+_said: set[str] = set()
+
+
+class Apply(Protocol):
+    def __call__(
+        self,
+        rope: bool = True,
+        cross_entropy: bool = False,
+        fused_linear_cross_entropy: bool = True,
+        rms_norm: bool = True,
+        swiglu: bool = True,
+        model: nn.Module | None = None,
+    ) -> None: ...
+
+
+def apply_to_instance(model: Any, **switches: Any) -> None:
+    """Unlike Liger's, it raises for a family that it does not know."""
+    family_of(model.config)
+    if _is_any_on(switches):
+        # Liger reads `cross_entropy` alone as a conflict, where it can only mean that logits are wanted.
+        fuses_loss = switches.get("fused_linear_cross_entropy", not switches.get("cross_entropy"))
+        _say(str(accelerate(model, keep_logits=not fuses_loss)))
+
+
+def apply_to_reference(model: Any, **switches: Any) -> None:
+    """A frozen model beside the one that trains. It may be of any family, and trainers read its logits."""
+    model_type = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
+    if model_type not in FAMILIES:
+        _say(f"Tigon leaves the reference model as it is, because it does not support {model_type}")
+    elif _is_any_on(switches):
+        accelerate(model, keep_logits=True)
+        _say("Tigon runs the reference model too")
+
+
+def apply_to_type(model_type: str, **switches: Any) -> None:
+    """Accelerates every model of this type that is built from now on, in its text-only form too."""
+    if model_type not in FAMILIES:
+        raise TigonError(f"Tigon does not support {model_type} models. It supports {', '.join(FAMILIES)}.")
+    for family in filter(None, (FAMILIES[model_type], FAMILIES.get(f"{model_type}_text"))):
+        _apply_when_built(getattr(transformers, family.head_class), switches)
+
+
+def _apply_when_built(head_class: Any, switches: Mapping[str, Any]) -> None:
+    def post_init(self: Any) -> None:
+        super(head_class, self).post_init()
+        apply_to_instance(self, **switches)
+
+    head_class.post_init = post_init
+
+
+def _is_any_on(switches: Mapping[str, Any]) -> bool:
+    off = [name for name in _BLOCK_SWITCHES if not switches.get(name, True)]
+    fuses_loss = switches.get("cross_entropy") or switches.get("fused_linear_cross_entropy", True)
+    if len(off) == len(_BLOCK_SWITCHES) and not fuses_loss:
+        _say("Tigon leaves this model as it is, because every one of Liger's switches is off")
+        return False
+    unknown = [name for name in switches if name not in (*_BLOCK_SWITCHES, *_LOSS_SWITCHES)]
+    if idle := ", ".join(f"{name}={switches[name]}" for name in (*off, *unknown)):
+        _say(f"Tigon fuses whole layers, so these of Liger's switches have no effect: {idle}")
+    return True
+
+
+def _say(text: str) -> None:
+    """Once for each machine, since trainers patch in every rank, and some more than once."""
+    if text not in _said and os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
+        print(text, file=sys.stderr, flush=True)
+    _said.add(text)
+
+
+def _applier(model_type: str) -> Apply:
+    def apply(
+        rope: bool = True,
+        cross_entropy: bool = False,
+        fused_linear_cross_entropy: bool = True,
+        rms_norm: bool = True,
+        swiglu: bool = True,
+        model: nn.Module | None = None,
+    ) -> None:
+        """Accelerates `model`, or without one, every model of this family that is built from now on."""
+        if cross_entropy and fused_linear_cross_entropy:
+            raise TigonError("cross_entropy and fused_linear_cross_entropy cannot both be True.")
+        switches = {"rope": rope, "rms_norm": rms_norm, "swiglu": swiglu, "cross_entropy": cross_entropy}
+        switches["fused_linear_cross_entropy"] = fused_linear_cross_entropy
+        if model is None:
+            apply_to_type(model_type, **switches)
+        else:
+            apply_to_instance(model, **switches)
+
+    apply.__name__ = apply.__qualname__ = f"apply_liger_kernel_to_{model_type}"
+    return apply
+
+
+APPLIERS = {model_type: _applier(model_type) for model_type in FAMILIES}
+apply_liger_kernel_to_llama = APPLIERS["llama"]
+apply_liger_kernel_to_qwen3 = APPLIERS["qwen3"]
+apply_liger_kernel_to_qwen3_5 = APPLIERS["qwen3_5"]
+apply_liger_kernel_to_qwen3_5_moe = APPLIERS["qwen3_5_moe"]
+apply_liger_kernel_to_qwen3_moe = APPLIERS["qwen3_moe"]
+apply_liger_kernel_to_qwen3_vl = APPLIERS["qwen3_vl"]
+apply_liger_kernel_to_qwen3_vl_moe = APPLIERS["qwen3_vl_moe"]
