@@ -87,6 +87,7 @@ def test_adamw_is_reported_as_a_rate_of_bytes(master_weights):
         assert result.terabytes_per_second * 1e9 * result.milliseconds == pytest.approx(problem.bytes_moved)
 
 
+@pytest.mark.timed
 def test_contenders_take_turns_and_a_failure_costs_one_row():
     order = []
 

@@ -1,6 +1,7 @@
 """Every system takes the same step, and one that fails costs only its own row."""
 
 import weakref
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -15,7 +16,7 @@ from tigon.bench.profile import Span, summarise
 from tigon.bench.results import DOES_NOT_FIT
 from tigon.bench.systems import SYSTEMS, Setting
 from tigon.bench.systems.stock import Stock
-from tigon.bench.workloads import Case
+from tigon.bench.workloads import Case, count_tokens, shortened
 
 CPU = torch.device("cpu")
 
@@ -46,6 +47,21 @@ def test_tigon_and_transformers_take_the_same_step(small_workload, fresh_shapes,
     ours = measure(SYSTEMS["tigon"], case, CPU)
     assert_same_step(ours, measure(SYSTEMS["transformers"], case, CPU))
     assert ours.tokens_per_second > 0 and 0 < ours.share_of_limit < 1
+
+
+@pytest.mark.parametrize("name", ["moe-full", "vl-dense", "llama-1b"])
+def test_inside_trainer_they_take_the_step_of_their_own_loops(name, small_workloads):
+    case = Case(small_workloads[name], steps=1)
+    reference = measure(SYSTEMS["tigon"], case, CPU)
+    for system in ("tigon", "transformers"):
+        hosted = measure(SYSTEMS[system], replace(case, host="Trainer"), CPU, profile=system == "tigon")
+        assert_same_step(hosted, reference)
+        assert bool(hosted.profile and hosted.profile.kernels) == (system == "tigon")
+        assert hosted.host == "Trainer" and hosted.tokens_per_second > 0
+
+
+def test_a_short_step_is_one_sample_of_256_tokens(small_workload):
+    assert count_tokens(Case(shortened(small_workload)).step_shapes()[0]) == 256
 
 
 def test_padding_and_checkpointing_do_not_change_the_step(small_workloads):

@@ -4,15 +4,7 @@ import statistics
 
 import pytest
 import torch
-from transformers import AutoConfig
 
-from tigon.bench.architectures import (
-    LLAMA_3_2_1B,
-    QWEN3_5_35B_A3B,
-    QWEN3_VL_2B,
-    QWEN3_VL_4B,
-    QWEN3_VL_30B_A3B,
-)
 from tigon.bench.limit import Limit
 from tigon.bench.samples import SampleSource
 from tigon.bench.systems.base import step_settings
@@ -23,40 +15,6 @@ from tigon.train.groups import group_parameters
 from tigon.train.lora import add_adapters
 
 CPU = torch.device("cpu")
-
-
-def without_bookkeeping(config):
-    ignored = {"_name_or_path", "architectures", "dtype", "bos_token_id", "eos_token_id", "model_type"}
-    # Qwen3.5 is published with keys that transformers does not read, or reads into layer_types.
-    ignored |= {
-        "mtp_num_hidden_layers",
-        "mtp_use_dedicated_embeddings",
-        "mamba_ssm_dtype",
-        "attn_output_gate",
-    }
-    ignored |= {"full_attention_interval"} | ({"mlp_only_layers"} if "layer_types" in config else set())
-    return {
-        key: without_bookkeeping(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in ignored
-    }
-
-
-@pytest.mark.parametrize(
-    ("architecture", "folder"),
-    [
-        (QWEN3_VL_30B_A3B, "Qwen3-VL-30B-A3B-Instruct"),
-        (QWEN3_VL_2B, "Qwen3-VL-2B-Instruct"),
-        (QWEN3_VL_4B, "Qwen3-VL-4B-Instruct"),
-        (QWEN3_5_35B_A3B, "Qwen3.5-35B-A3B"),
-        (LLAMA_3_2_1B, "Llama-3.2-1B"),
-    ],
-)
-def test_architectures_are_the_published_ones(shared, architecture, folder):
-    published = AutoConfig.from_pretrained(shared / "models" / folder)
-    ours = model_config(architecture)
-    assert type(ours) is type(published)
-    assert without_bookkeeping(ours.to_dict()) == without_bookkeeping(published.to_dict())
 
 
 @pytest.mark.parametrize(

@@ -97,4 +97,5 @@ def _died(system: str, case: Case, device: torch.device) -> WorkloadResult:
         case.fresh_shapes,
         case.precision,
         error="its process died",
+        host=case.host,
     )

@@ -58,6 +58,7 @@ def reset_peak_memory(device: torch.device) -> float:
     """Returns the GiB that are allocated now, where the new peak starts."""
     if device.type != "cuda":
         return 0.0
+    torch.cuda.init()  # Unlike most calls, the next does not start CUDA.
     torch.cuda.reset_peak_memory_stats(device)
     return torch.cuda.memory_allocated(device) / _GIB
 

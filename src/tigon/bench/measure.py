@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
@@ -12,9 +13,11 @@ from tigon.bench.device import Moment, device_name, peak_memory_gib, release_mem
 from tigon.bench.failures import report_failure
 from tigon.bench.limit import Limit
 from tigon.bench.profile import profile_call
-from tigon.bench.results import DOES_NOT_FIT, WorkloadResult, spread
-from tigon.bench.samples import SampleSource
+from tigon.bench.results import DOES_NOT_FIT, Timed, WorkloadResult, spread
+from tigon.bench.samples import SampleSource, StepSamples
 from tigon.bench.systems import Setting, System
+from tigon.bench.systems.base import Trainer
+from tigon.bench.systems.stock import set_up
 from tigon.bench.weights import random_model
 from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
 
@@ -22,7 +25,12 @@ from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
 def measure(system: System, case: Case, device: torch.device, profile: bool = False) -> WorkloadResult:
     """The result of the system's fastest setting, or the reason why it has none."""
     blank = WorkloadResult(
-        case.workload.name, system.name, device_name(device), case.fresh_shapes, case.precision
+        case.workload.name,
+        system.name,
+        device_name(device),
+        case.fresh_shapes,
+        case.precision,
+        host=case.host,
     )
 
     def attempt(setting: Setting) -> WorkloadResult:
@@ -34,7 +42,7 @@ def measure(system: System, case: Case, device: torch.device, profile: bool = Fa
             return replace(result, error=report_failure(error))
 
     results = []
-    for setting in system.settings(case):
+    for setting in [Setting()] if case.host else system.settings(case):
         result = attempt(setting)
         if result.error == DOES_NOT_FIT and not setting.checkpointing:
             result = attempt(replace(setting, checkpointing=True))
@@ -48,30 +56,46 @@ def _time_steps(
     reset_peak_memory(device)
     model = random_model(case.workload.architecture, device)
     torch.manual_seed(SEED)  # For LoRA's first values.
-    trainer = system.trainer(model, case, setting, device)
-    shapes = case.step_shapes()
-    source = SampleSource(model.config)
-    steps = [trainer.prepare(source.draw_step(shape)) for shape in shapes]
+    shapes, source = case.step_shapes(), SampleSource(model.config)
+    steps = (source.draw_step(shape) for shape in shapes)
+    if case.host:
+        from tigon.bench.in_trainer import time_in_trainer
 
-    # As in training, the host runs ahead of the device: nothing is read back between steps.
-    moments = [Moment(device)]
-    outcomes = []
-    for step in steps:
-        outcomes.append(step())
-        moments.append(Moment(device))
-    seconds = [start.seconds_until(end) for start, end in pairwise(moments)]
+        set_up(model, case, setting)
+        limit = Limit(model, case.precision)  # before ZeRO-3 takes the parameters' shapes away
+        run = time_in_trainer(system.name, model, case, list(steps), device, profile)
+    else:
+        run = _time_own_loop(system.trainer(model, case, setting, device), steps, device, profile)
+        limit = Limit(model, case.precision)
 
-    timed = list(zip(shapes, seconds, strict=True))[WARM_UP_STEPS:]
+    timed = list(zip(shapes, run.seconds, strict=True))[WARM_UP_STEPS:]
     rates = [count_tokens(shape) / elapsed for shape, elapsed in timed]
-    limit = Limit(model, case.precision)
     return replace(
         blank,
         tokens_per_second=statistics.median(rates),
         spread=spread(rates),
         share_of_limit=statistics.median(limit.seconds(shape) / elapsed for shape, elapsed in timed),
         peak_memory_gib=peak_memory_gib(device),
-        first_step_seconds=seconds[0],
-        loss=outcomes[0].loss.item(),
-        grad_norm=outcomes[0].grad_norm.item(),
-        profile=profile_call(steps[-1], device) if profile else None,
+        first_step_seconds=run.seconds[0],
+        loss=run.loss,
+        grad_norm=run.grad_norm,
+        profile=run.profile,
+    )
+
+
+def _time_own_loop(
+    trainer: Trainer, samples: Iterable[StepSamples], device: torch.device, profile: bool
+) -> Timed:
+    steps = [trainer.prepare(step) for step in samples]
+    # As in training, the host runs ahead of the device: nothing is read back between steps.
+    moments = [Moment(device)]
+    outcomes = []
+    for step in steps:
+        outcomes.append(step())
+        moments.append(Moment(device))
+    return Timed(
+        [start.seconds_until(end) for start, end in pairwise(moments)],
+        outcomes[0].loss.item(),
+        outcomes[0].grad_norm.item(),
+        profile_call(steps[-1], device) if profile else None,
     )

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tigon.parallel.side_stream import SideStream
 from tigon.parallel.team import Team
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ class Mirrors(Team):
     def __init__(self, size: int, node: int, device: torch.device) -> None:
         self.size, self.node = size, node
         self.sent: Counter[str] = Counter()  # bytes, by collective
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._aside = SideStream(device)
 
     def gather(self, value: T) -> list[T]:
         return [value] * self.size
@@ -37,9 +38,10 @@ class Mirrors(Team):
         group: Any = None,
         async_op: bool = False,
     ) -> Any:
-        kept = input[: sent[0] if sent else len(input) // group.size()]
-        self.sent["all-to-all"] += input.nbytes - kept.nbytes
-        if len(output) == len(input):
+        rows = input.shape[0]
+        kept = sent[0] if sent else rows // group.size()
+        self.sent["all-to-all"] += input.nbytes * (rows - kept) // max(1, rows)
+        if output.shape[0] == rows:
             return self._fill(lambda: output.copy_(input), async_op)
         return self._fill(output.normal_, async_op)
 
@@ -72,24 +74,23 @@ class Mirrors(Team):
 
     def _fill(self, fill: Callable[[], object], async_op: bool) -> "_Work | None":
         """As with NCCL, what is not waited for at once runs on a stream of its own."""
-        if not (async_op and self._stream):
+        if not async_op:
             fill()
-            return _Work(None, fill) if async_op else None
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+            return None
+        self._aside.catch_up()
+        with self._aside:
             fill()
-        return _Work(self._stream.record_event(), fill)
+        return _Work(self._aside, fill)
 
 
 class _Work:
     """`holder` keeps the buffers from being used again too soon."""
 
-    def __init__(self, done: Any, holder: object) -> None:
-        self._done, self._holder = done, holder
+    def __init__(self, aside: SideStream, holder: object) -> None:
+        self._aside, self._done, self._holder = aside, aside.mark(), holder
 
     def wait(self) -> None:
-        if self._done:
-            self._done.wait()
+        self._aside.join(self._done)
         self._holder = None
 
 

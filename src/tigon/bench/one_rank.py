@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
+from transformers import PreTrainedConfig
 
 from tigon.bench.device import (
     Moment,
@@ -25,19 +26,21 @@ from tigon.bench.results import OURS, RankResult, spread
 from tigon.bench.samples import SampleSource
 from tigon.bench.weights import model_config
 from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
-from tigon.models.batch import pack_samples
+from tigon.models.batch import PackedBatch, pack_samples
+from tigon.plan.cluster import NCCL_BYTES
+from tigon.plan.lengths import Lengths
+from tigon.plan.shapes import Load
 from tigon.train.config import TrainConfig
-from tigon.train.division import layout_for
 from tigon.train.drawn import Drawn
-from tigon.train.job import step_settings
 from tigon.train.loop import quick_collections
+from tigon.train.outline import Outline
 from tigon.train.parallel_step import ParallelStep, parallel_step
+from tigon.train.resolving import Resolved, resolver_here, step_settings
 from tigon.train.saving import ModelFiles
 from tigon.train.tensor_files import write_parts
 from tigon.train.training_state import TrainingState
 
 GPUS_IN_A_NODE = 8
-_NCCL_BYTES = 3 * 2**29  # Set aside for the buffers that a real job's communicators take.
 
 
 def workload_settings(case: Case) -> list[str]:
@@ -73,11 +76,11 @@ def measure_rank(
 
     with ExitStack() as stack:
         team = stack.enter_context(mirrored(ranks, min(ranks, GPUS_IN_A_NODE), device))
-        layout = layout_for(config, architecture, team, device)
-        set_aside = torch.empty(_NCCL_BYTES * on_gpu, dtype=torch.uint8, device=device)
+        resolved = _resolve(config, architecture, largest, team, device)
+        layout, settings = resolved.layout, resolved.settings
+        set_aside = torch.empty(NCCL_BYTES * on_gpu, dtype=torch.uint8, device=device)
         source = Drawn(architecture, Path(), torch.bfloat16, device, SEED)
         torch.manual_seed(SEED)
-        settings = step_settings(config, config.method, on_gpu)
         step = parallel_step(
             (source, architecture), None, settings, layout, team, device, largest, len(steps[0])
         )
@@ -118,6 +121,23 @@ def measure_rank(
         gigabytes_saved=saved / 1e9,
         profile=kernels,
     )
+
+
+def _resolve(
+    config: TrainConfig,
+    architecture: PreTrainedConfig,
+    largest: PackedBatch,
+    team: Mirrors,
+    device: torch.device,
+) -> Resolved:
+    """The rank runs the workload's own micro-batches, so `auto` changes neither them nor their number."""
+    keys = ("pipeline_parallel_size", "tensor_parallel_size", "context_parallel_size")
+    fixed = {key: 1 for key in keys if getattr(config, key) == "auto"}
+    batch = {"per_device_train_batch_size": 1, "micro_batch_size": 1, "global_batch_size": None}
+    config = config.model_copy(update=fixed | batch)
+    outline = Outline(architecture, step_settings(config, config.method, device.type == "cuda"))
+    lengths = Lengths([Load.of(largest.labelled, largest.sample_lengths, largest.frame_lengths)])
+    return resolver_here(config, outline, team, device).resolve(lengths)
 
 
 def _save_during(

@@ -24,4 +24,4 @@ def rehearsals(systems: Sequence[str], cases: Sequence[Case]) -> list[tuple[str,
 
 def _shorten(case: Case) -> Case:
     workload = replace(case.workload, architecture=with_one_layer(case.workload.architecture))
-    return replace(case, workload=workload, steps=1)
+    return replace(case, workload=workload, steps=1, host=None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -24,14 +25,24 @@ class Span(NamedTuple):
 
 
 def profile_call(call: Callable[[], object], device: torch.device) -> Profile | None:
-    """None if the profiler saw no kernel, as happens where the driver forbids tracing."""
-    on_gpu = device.type == "cuda"
+    with ExitStack() as stack:
+        profiler = start_profile(stack, device)
+        call()
+    return read_profile(profiler, device)
+
+
+def start_profile(until: ExitStack, device: torch.device) -> profile:
     synchronize(device)
     # Recording the host's operators as well would slow the launches, and so lower the busy share.
-    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
-    with profile(activities=[activity], acc_events=True) as profiler:
-        call()
-        synchronize(device)
+    activity = ProfilerActivity.CUDA if device.type == "cuda" else ProfilerActivity.CPU
+    profiler: profile = until.enter_context(profile(activities=[activity], acc_events=True))
+    until.callback(synchronize, device)
+    return profiler
+
+
+def read_profile(profiler: profile, device: torch.device) -> Profile | None:
+    """None if the profiler saw no kernel, as happens where the driver forbids tracing."""
+    on_gpu = device.type == "cuda"
     spans = [
         Span(event.time_range.start, event.time_range.end, event.name)
         for event in profiler.events() or ()

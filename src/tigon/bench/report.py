@@ -115,7 +115,8 @@ def _table(title: str, labels: Sequence[str], figures: Sequence[str], note: str)
 
 def case_label(result: WorkloadResult) -> str:
     fresh = ", fresh shapes" if result.fresh_shapes else ""
-    return result.workload + fresh + (", fp32 masters" if result.precision == "bf16" else "")
+    masters = ", fp32 masters" if result.precision == "bf16" else ""
+    return result.workload + fresh + masters + (f", in {result.host}" if result.host else "")
 
 
 def _figure(value: float | None, form: str) -> str:

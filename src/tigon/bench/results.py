@@ -26,6 +26,14 @@ class Profile:
 
 
 @dataclass(frozen=True)
+class Timed:
+    seconds: list[float]  # of each step, the warm-up too
+    loss: float  # of the first step, as is the gradient's norm
+    grad_norm: float
+    profile: Profile | None = None
+
+
+@dataclass(frozen=True)
 class WorkloadResult:
     """One system on one case. With an `error`, the measurements are None."""
 
@@ -45,6 +53,7 @@ class WorkloadResult:
     loss_agrees: bool | None = None  # With Tigon's; None for Tigon itself, or where it did not run.
     profile: Profile | None = None
     error: str | None = None
+    host: str | None = None
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ _LENGTH_VARIATION = 0.25
 _SIDE_VARIATION = _LENGTH_VARIATION / 2  # Both sides of an image vary, so its area varies as a length does.
 
 Precision = Literal["pure_bf16", "bf16"]
+Host = Literal["Trainer", "Trainer with ZeRO-3"]
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Case:
     fresh_shapes: bool = False
     precision: Precision = "pure_bf16"
     steps: int = 5
+    host: Host | None = None  # Without one, each system runs in its leanest loop.
 
     def step_shapes(self, micro_batches: int | None = None) -> list[StepShape]:
         """The shapes of the warm-up steps, then those of the timed steps."""
@@ -83,6 +85,13 @@ class Case:
     @property
     def lengths_vary(self) -> bool:
         return self.fresh_shapes or len(set(self.workload.micro_batch)) > 1
+
+
+def shortened(workload: Workload) -> Workload:
+    """One sample of 256 tokens a step, where launching kernels takes longer than running them."""
+    has_images = "vision_config" in workload.architecture
+    turn = Turn((7, 7), prompt=13, answer=192) if has_images else Turn(None, prompt=0, answer=256)
+    return replace(workload, name=f"{workload.name}, short", micro_batch=((turn,),), micro_batches_per_step=1)
 
 
 def count_tokens(step: StepShape) -> int:

@@ -9,11 +9,12 @@ from typing import Annotated, TypeVar
 import typer
 
 from tigon.bench.results import DOES_NOT_FIT, OURS, OperatorResult, WorkloadResult
-from tigon.bench.workloads import WORKLOADS, Case
+from tigon.bench.workloads import WORKLOADS, Case, Host, shortened
 from tigon.errors import TigonError
 
 # Spelled out, because the modules that define them import torch and `--help` should not wait for that.
-SYSTEMS = (OURS, "transformers", "liger", "torch.compile")
+_COMPILED = "torch.compile"
+SYSTEMS = (OURS, "transformers", "liger", _COMPILED)
 OPERATORS = ("loss", "experts", "expert-shapes", "attention", "delta", "norm", "adamw")
 _ALL_OPERATORS = "operators"
 _WIDTH_WITHOUT_TERMINAL = 160
@@ -58,6 +59,13 @@ def bench(
             help="First compile and tune the peers side by side. Their first step then shows a warm cache.",
         ),
     ] = False,
+    in_trainer: Annotated[
+        bool, typer.Option("--in-trainer", help="Run each system inside transformers' Trainer.")
+    ] = False,
+    zero3: Annotated[
+        bool, typer.Option("--zero3", help="The same, under DeepSpeed ZeRO-3 with one rank.")
+    ] = False,
+    short: Annotated[bool, typer.Option("--short", help="Make a step one sample of 256 tokens.")] = False,
     ranks: Annotated[
         int | None,
         typer.Option(min=2, max=4096, help="Time one rank of a job of this many GPUs, compute only."),
@@ -78,11 +86,17 @@ def bench(
         raise TigonError("--ranks times Tigon's training steps. Name workloads, and no operators or peers.")
     if unknown := [name for name in system or () if name not in SYSTEMS]:
         raise TigonError(f"Unknown system {unknown[0]!r}. Choose from {', '.join(SYSTEMS)}.")
-    if not workloads and (system or fresh_shapes or both_shapes or master_weights or profile or precompile):
+    host: Host | None = "Trainer with ZeRO-3" if zero3 else "Trainer" if in_trainer else None
+    if host and (ranks or _COMPILED in (system or ())):
+        raise TigonError(f"Inside Trainer, there is no --ranks or {_COMPILED}.")
+    shapes = fresh_shapes or both_shapes or short
+    if not workloads and (system or shapes or master_weights or profile or precompile or host):
         raise TigonError("Single operators take only --peers and --json. Drop the other options.")
     cases = [
-        Case(WORKLOADS[name], fresh, "bf16" if master_weights else "pure_bf16", steps)
-        for name in workloads
+        Case(
+            shortened(each) if short else each, fresh, "bf16" if master_weights else "pure_bf16", steps, host
+        )
+        for each in map(WORKLOADS.__getitem__, workloads)
         for fresh in ((False, True) if both_shapes else (fresh_shapes,))
     ]
 
@@ -98,7 +112,9 @@ def bench(
     if cases:
         from tigon.bench.compare import compare
 
-        systems = system or (SYSTEMS if peers else [OURS])
+        systems = system or (
+            [name for name in SYSTEMS if not (host and name == _COMPILED)] if peers else [OURS]
+        )
         workload_results = _collect(compare(systems, cases, device, profile, precompile), as_json)
     if operators:
         from tigon.bench.operators.catalogue import time_operators

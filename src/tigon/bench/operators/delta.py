@@ -67,7 +67,8 @@ def problem(shape: Shape, device: torch.device) -> Problem:
         "gated delta rule",
         f"{samples} x {length}, {shape.key_heads}/{shape.heads} heads of {shape.size}",
         [
-            Contender(OURS, partial(_ours, shape, device)),
+            Contender(OURS, partial(_ours, shape, device, keeps_states=True)),
+            Contender(f"{OURS}, repeating the states", partial(_ours, shape, device, keeps_states=False)),
             Contender("transformers", partial(_stock, shape, device), peer=True),
         ],
         input_bytes=input_bytes,
@@ -88,12 +89,19 @@ def _inputs(shape: Shape, device: torch.device) -> tuple[list[Tensor], Tensor]:
     return inputs, normal(shape.tokens, shape.value_width, device=device)
 
 
-def _ours(shape: Shape, device: torch.device) -> Call:
+def _ours(shape: Shape, device: torch.device, *, keeps_states: bool) -> Call:
     boundaries = ops.Boundaries.from_lengths(shape.lengths).to(device)
 
     def layer(projected: Tensor, conv: Tensor, log_rate: Tensor, step_bias: Tensor, norm: Tensor) -> Tensor:
         weights = ops.DeltaWeights(conv, log_rate, step_bias, norm, _EPS)
-        return ops.delta_rule(projected, boundaries, weights, key_heads=shape.key_heads, key_size=shape.size)
+        return ops.delta_rule(
+            projected,
+            boundaries,
+            weights,
+            key_heads=shape.key_heads,
+            key_size=shape.size,
+            keeps_states=keeps_states,
+        )
 
     return forward_and_backward(layer, *_inputs(shape, device))
 

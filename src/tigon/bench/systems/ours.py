@@ -20,7 +20,7 @@ class Tigon(System):
     name = OURS
 
     def describe(self, case: Case, setting: Setting) -> str:
-        return "packed"
+        return "packed, checkpointing" if case.host and setting.checkpointing else "packed"
 
     def trainer(self, model: PreTrainedModel, case: Case, setting: Setting, device: torch.device) -> Trainer:
         step = TrainingStep(model, step_settings(case), device)

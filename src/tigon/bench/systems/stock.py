@@ -38,6 +38,38 @@ class Stock(System):
         return StockTrainer(model, case, setting, device)
 
 
+def attention_kernels(case: Case) -> list[SDPBackend]:
+    """cuDNN is the fastest, but plans anew at every length that it has not seen."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return others if case.fresh_shapes else [SDPBackend.CUDNN_ATTENTION, *others]
+
+
+def set_up(model: Any, case: Case, setting: Setting) -> list[torch.nn.Parameter]:
+    """Adapts, checkpoints, freezes and casts. Returns what trains."""
+    if case.workload.lora:
+        add_adapters(model, case.workload.lora, step_settings(case))
+    if setting.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # The hook that this removes would send a backward pass through a frozen vision tower.
+        model.disable_input_require_grads()
+    group_parameters(model, step_settings(case))
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if case.precision == "bf16":
+        for parameter in parameters:
+            parameter.data = parameter.data.float()
+    return parameters
+
+
+def pad(samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
+    input_ids = pad_sequence([sample.input_ids for sample in samples], batch_first=True)
+    labels = pad_sequence([s.labels for s in samples], batch_first=True, padding_value=IGNORED_LABEL)
+    tensors = {"input_ids": input_ids, "labels": labels}
+    if grids := [s.image_grid_thw for s in samples if s.image_grid_thw is not None]:
+        tensors["image_grid_thw"] = torch.cat(grids)
+        tensors["pixel_values"] = torch.cat([s.pixel_values for s in samples if s.pixel_values is not None])
+    return tensors
+
+
 class _MicroBatch(NamedTuple):
     tensors: dict[str, torch.Tensor]
     labelled: int
@@ -53,23 +85,8 @@ class StockTrainer:
         self._settings = step_settings(case)
         self._autocast = case.precision == "bf16"
 
-        # cuDNN is the fastest, but plans anew at every length that it has not seen.
-        self._attention = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-        if not case.fresh_shapes:
-            self._attention.insert(0, SDPBackend.CUDNN_ATTENTION)
-
-        if case.workload.lora:
-            add_adapters(model, case.workload.lora, self._settings)
-        if setting.checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-            # The hook that this removes would send a backward pass through a frozen vision tower.
-            model.disable_input_require_grads()
-
-        group_parameters(model, self._settings)
-        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if self._autocast:
-            for parameter in self._parameters:
-                parameter.data = parameter.data.float()
+        self._attention = attention_kernels(case)
+        self._parameters = set_up(model, case, setting)
         self._optimizer = torch.optim.AdamW(
             self._parameters,
             lr=self._settings.learning_rate,
@@ -103,14 +120,9 @@ class StockTrainer:
 
     def _collate(self, samples: Sequence[Sample]) -> _MicroBatch:
         """Padding on the right needs no mask under causal attention, and a mask would slow attention."""
-        input_ids = pad_sequence([sample.input_ids for sample in samples], batch_first=True)
-        labels = pad_sequence([s.labels for s in samples], batch_first=True, padding_value=IGNORED_LABEL)
-        tensors = {"input_ids": input_ids, "labels": labels}
-        if grids := [s.image_grid_thw for s in samples if s.image_grid_thw is not None]:
-            tensors["image_grid_thw"] = torch.cat(grids)
-            tensors["pixel_values"] = torch.cat(
-                [s.pixel_values for s in samples if s.pixel_values is not None]
-            )
+        tensors = pad(samples)
+        input_ids, labels = tensors["input_ids"], tensors["labels"]
+        if "pixel_values" in tensors:
             # Tigon's positions are made by the data loader, so the peers' are too.
             is_image = (input_ids == self._model.config.image_token_id).int()
             tensors["position_ids"], _ = self._model.model.get_rope_index(

@@ -1,0 +1,141 @@
+"""Times the steps of transformers' own Trainer, with its optimizer and padded batches."""
+
+from __future__ import annotations
+
+import copy
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib.util import find_spec
+from itertools import pairwise
+from operator import itemgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.attention import sdpa_kernel
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from tigon.bench import liger
+from tigon.bench.device import Moment
+from tigon.bench.profile import read_profile, start_profile
+from tigon.bench.results import OURS, Timed
+from tigon.bench.samples import StepSamples
+from tigon.bench.systems.base import step_settings
+from tigon.bench.systems.stock import attention_kernels, pad
+from tigon.bench.workloads import Case
+from tigon.errors import TigonError
+from tigon.models.batch import Sample
+from tigon.models.patcher import accelerate
+
+# As the trainers' own examples configure it.
+_ZERO_3 = {
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto"},
+    "zero_optimization": {
+        "stage": 3,
+        "reduce_bucket_size": "auto",
+        "stage3_prefetch_bucket_size": "auto",
+        "stage3_param_persistence_threshold": "auto",
+    },
+}
+
+
+class _Clock(TrainerCallback):
+    """Times so many steps. Any after them are profiled, until `stack` closes."""
+
+    def __init__(self, device: torch.device, steps: int, stack: ExitStack) -> None:
+        self._device, self._steps, self._stack = device, steps, stack
+        self.moments: list[Moment] = []
+        self.profiler: torch.profiler.profile | None = None
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.moments.append(Moment(self._device))
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if len(self.moments) > self._steps:
+            self.profiler = start_profile(self._stack, self._device)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self.profiler is None:
+            self.moments.append(Moment(self._device))
+
+
+def time_in_trainer(
+    system: str, model: Any, case: Case, steps: Sequence[StepSamples], device: torch.device, profile: bool
+) -> Timed:
+    for package in ("accelerate", *["deepspeed"] * (case.host != "Trainer")):
+        if find_spec(package) is None:
+            raise TigonError(f"it needs {package}; run `pip install {package}`")
+    taken = [*steps, steps[-1]] if profile else steps
+    batches = [_collate(model, samples, system, device) for step in taken for samples in step]
+    if system == OURS:
+        accelerate(model)
+    elif system == "liger":
+        liger.load("transformers")
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = _arguments(folder, case, device, uses_liger=system == "liger")
+        clock = _Clock(device, len(steps), stack := ExitStack())
+        trainer = Trainer(model, arguments, itemgetter(0), batches, callbacks=[clock])
+        trainer.remove_callback(PrinterCallback)
+        try:
+            with stack, sdpa_kernel(attention_kernels(case), set_priority=True):
+                trainer.train()
+        finally:
+            # Or the next case would find this one's model still on the GPU.
+            unset_hf_deepspeed_config()
+            if getattr(trainer, "deepspeed", None) is not None:
+                trainer.deepspeed.destroy()  # type: ignore[attr-defined]
+            trainer.accelerator.free_memory()
+    first = trainer.state.log_history[0]
+    seconds = [start.seconds_until(end) for start, end in pairwise(clock.moments)]
+    profiled = None if clock.profiler is None else read_profile(clock.profiler, device)
+    return Timed(seconds, float(first["loss"]), float(first["grad_norm"]), profiled)
+
+
+def _arguments(folder: str, case: Case, device: torch.device, *, uses_liger: bool) -> TrainingArguments:
+    settings, is_sharded = step_settings(case), case.host != "Trainer"
+    if is_sharded and not dist.is_initialized():
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+    return TrainingArguments(
+        folder,
+        per_device_train_batch_size=1,  # Each item is a whole micro-batch.
+        gradient_accumulation_steps=case.workload.micro_batches_per_step,
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        learning_rate=settings.learning_rate,
+        weight_decay=settings.weight_decay,
+        max_grad_norm=settings.max_grad_norm,
+        bf16=is_sharded or case.precision == "bf16",
+        deepspeed=copy.deepcopy(_ZERO_3) if is_sharded else None,
+        use_liger_kernel=uses_liger,
+        use_cpu=device.type == "cpu",
+        dataloader_pin_memory=False,
+        remove_unused_columns=False,
+        logging_first_step=True,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+
+
+def _collate(model: Any, samples: Sequence[Sample], system: str, device: torch.device) -> dict[str, Any]:
+    """As a processor gives them."""
+    tensors = pad(samples)
+    tensors["attention_mask"] = pad_sequence(
+        [torch.ones_like(s.input_ids) for s in samples], batch_first=True
+    )
+    if "pixel_values" in tensors:
+        tensors["mm_token_type_ids"] = (tensors["input_ids"] == model.config.image_token_id).long()
+    batch: dict[str, Any] = {
+        key: t.pin_memory() if device.type == "cuda" else t for key, t in tensors.items()
+    }
+    if system == "liger":
+        batch["chunk_mem_const"] = liger.loss_chunking(tensors["labels"].numel(), model.lm_head.weight)
+    return batch | {"use_cache": False}

@@ -1,0 +1,194 @@
+"""Holds the planner against this GPU: `python -m tigon.bench.predictions [NAME ...]`.
+
+Each setting runs as it is asked for, and then with every other micro-batch, for `auto` to be compared with.
+"""
+
+import json
+import statistics
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tigon.bench.architectures import with_text_layers
+from tigon.bench.device import Moment, peak_memory_gib, release_memory, require_gpu, reset_peak_memory
+from tigon.bench.one_rank import workload_settings
+from tigon.bench.samples import SampleSource
+from tigon.bench.weights import model_config, random_model
+from tigon.bench.workloads import WARM_UP_STEPS, WORKLOADS, Case, SampleShape, Turn, Workload
+from tigon.errors import is_out_of_memory
+from tigon.models import architectures
+from tigon.models.batch import Sample, pack_samples
+from tigon.plan.cluster import GIB, Cluster, cluster_here
+from tigon.plan.lengths import Lengths
+from tigon.plan.shapes import Load
+from tigon.train.config_file import read_config
+from tigon.train.loop import quick_collections
+from tigon.train.outline import Outline
+from tigon.train.resolving import Resolved, Resolver, step_settings
+from tigon.train.settings import Lora
+from tigon.train.step import TrainingStep
+
+# A GPU takes about a second to fall to the clock that its power limit allows.
+_LEAST_SECONDS = 2.0
+_LEAST_STEPS = 2
+_PATCHES_PER_TOKEN = 4
+
+FITTED = {
+    name: Case(WORKLOADS[name]) for name in ("moe-full", "moe-lora", "vl-dense", "llama-1b", "hybrid-moe")
+}
+FITTED["vl-2b-tiny"] = Case(
+    Workload("vl-2b-tiny", architectures.QWEN3_VL_2B, ((Turn((16, 16), prompt=100, answer=340),),), 16),
+    precision="bf16",
+)
+# No constant of the planner comes from these models.
+HELD_OUT = {
+    case.workload.name: case
+    for case in (
+        Case(
+            Workload(
+                "vl-8b-lora",
+                architectures.QWEN3_VL_8B,
+                ((Turn((24, 24), prompt=200, answer=800),),) * 2,
+                freeze_vision_tower=True,
+                lora=Lora(rank=16, alpha=32),
+            )
+        ),
+        Case(
+            Workload(
+                "vl-32b-short",
+                with_text_layers(architectures.QWEN3_VL_32B, 4),
+                ((Turn((12, 12), prompt=150, answer=600),),) * 2,
+                freeze_vision_tower=True,
+            ),
+            precision="bf16",
+        ),
+        Case(Workload("llama-8b-long", architectures.LLAMA_3_1_8B, ((Turn(None, 0, 16384),),), 1)),
+        Case(
+            Workload(
+                "hybrid-27b",
+                with_text_layers(architectures.QWEN3_5_27B, 8),
+                ((Turn((14, 14), prompt=1000, answer=2898),),) * 2,
+                micro_batches_per_step=2,
+            )
+        ),
+        Case(
+            Workload(
+                "moe-235b",
+                with_text_layers(architectures.QWEN3_VL_235B_A22B, 2),
+                ((Turn((10, 10), prompt=410, answer=1536),) * 2,),
+                freeze_vision_tower=True,
+            )
+        ),
+    )
+}
+
+
+class Measured(NamedTuple):
+    seconds: float
+    peak_gib: float
+
+
+def planned(case: Case, cluster: Cluster, **keys: object) -> Resolved:
+    """What `tigon train` would make of the workload, as a config with these keys."""
+    workload = case.workload
+    keys = {"per_device_train_batch_size": len(workload.micro_batch), **keys}
+    first, *rest = [*workload_settings(case), *(f"--{key}={value}" for key, value in keys.items())]
+    config, _ = read_config(Path(first), rest)
+    settings = replace(step_settings(config, config.method, on_gpu=True), deepstack_is_projector=True)
+    outline = Outline(model_config(workload.architecture), settings)
+    lengths = Lengths(map(_load_of, workload.micro_batch))
+    return Resolver(config, outline, cluster.gpus, cluster.node, cluster).resolve(lengths)
+
+
+def compare(case: Case, cluster: Cluster, device: torch.device) -> dict[str, object]:
+    asked, auto = (
+        planned(case, cluster, micro_batch_size=len(case.workload.micro_batch)),
+        planned(case, cluster),
+    )
+    assert asked.choice and auto.choice
+    sizes = sorted(auto.batch.sizes, key=lambda size: size != asked.micro_batch_size)
+    tried = dict(_measure(case, auto, sizes, device))
+    own, chosen = tried[asked.micro_batch_size], tried[auto.micro_batch_size]
+    others = {f"micro-batch {size}": each.seconds for size, each in sorted(tried.items()) if each}
+    for level in ("mlp", "products") if "no product" not in auto.choice.saving else ():
+        forced = planned(
+            case, cluster, recompute=level, offload="none", micro_batch_size=auto.micro_batch_size
+        )
+        if forced.choice and forced.choice.fits:
+            results = _measure(case, forced, [auto.micro_batch_size], device)
+            others |= {f"recompute: {level}": each.seconds for _, each in results if each}
+    return {
+        "setting": case.workload.name,
+        "predicted_gib": asked.choice.peak_bytes / GIB,
+        "measured_gib": own and own.peak_gib,
+        "predicted_seconds": asked.choice.step_seconds,
+        "measured_seconds": own and own.seconds,
+        "auto": f"micro-batch {auto.micro_batch_size}; {auto.choice.saving}",
+        "auto_predicted": Measured(auto.choice.step_seconds, auto.choice.peak_bytes / GIB),
+        "auto_measured": chosen,
+        "auto_over_best": chosen and chosen.seconds / min(others.values()),
+        "tried": others,
+    }
+
+
+def _load_of(sample: SampleShape) -> Load:
+    frames = [turn.image_tokens * _PATCHES_PER_TOKEN for turn in sample if turn.image]
+    return Load.of(sum(turn.answer for turn in sample), [sum(turn.tokens for turn in sample)], frames)
+
+
+def _measure(
+    case: Case, resolved: Resolved, sizes: Sequence[int], device: torch.device
+) -> Iterator[tuple[int, Measured | None]]:
+    """None for a size that runs out of memory."""
+    release_memory(device)
+    step = TrainingStep(random_model(case.workload.architecture, device), resolved.settings, device)
+    drawn = SampleSource(step.model.config).draw_step(case.step_shapes()[0])
+    for size in sizes:
+        try:
+            yield size, _time(step, [sample for batch in drawn for sample in batch], size, device)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            step.optimizer.discard_gradients()
+            yield size, None
+
+
+def _time(step: TrainingStep, samples: Sequence[Sample], size: int, device: torch.device) -> Measured:
+    batches = [
+        pack_samples(samples[at : at + size], step.model.config) for at in range(0, len(samples), size)
+    ]
+    batches = [batch.pin_memory() for batch in batches] if device.type == "cuda" else batches
+
+    def run(steps: int) -> list[float]:
+        moments = [Moment(device)]
+        for _ in range(steps):
+            step.run(batches)
+            moments.append(Moment(device))
+        return [start.seconds_until(end) for start, end in pairwise(moments)]
+
+    reset_peak_memory(device)
+    with quick_collections():
+        first = run(WARM_UP_STEPS)[-1]
+        seconds = run(max(_LEAST_STEPS, round(_LEAST_SECONDS / first)))
+    return Measured(statistics.median(seconds), peak_memory_gib(device) or 0.0)
+
+
+def main(names: Sequence[str]) -> None:
+    cases = FITTED | HELD_OUT
+    if unknown := [name for name in names if name not in cases]:
+        sys.exit(f"There is no setting {unknown[0]}. Choose from {', '.join(cases)}.")
+    device = require_gpu()
+    release_memory(device)
+    cluster = cluster_here(device, 1, 1)
+    assert cluster
+    for name in names or cases:
+        print(json.dumps(compare(cases[name], cluster, device)), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
