@@ -4,25 +4,28 @@ import pytest
 import torch
 
 from support.accelerated import accelerated, enable_checkpointing
-from support.bounds import assert_as_accurate, assert_tensors_as_accurate
+from support.bounds import assert_tensors_as_accurate
 from support.chats import long_chats
 from support.families import FAMILIES, cast_weights
 from support.layouts import on, packed, padded, without
+from support.low_precision import assert_trains_as_accurately
 from support.reference import gradients_of, wide_baseline, wide_model, wide_reference
 
 
 def check_training(family, dtype, device, *, autocast=False, checkpointing=False):
-    model = wide_model(family, dtype)
-    inputs = on(device, packed(long_chats(family), model))
-    accelerated(model if autocast else cast_weights(model, dtype), device)
-    if checkpointing:
-        enable_checkpointing(model, reentrant=False)
-    with torch.autocast(device.type, dtype, enabled=autocast):
-        loss = model(**inputs).loss
-    loss.backward()
-    assert loss.dtype == torch.float32
-    baseline, reference = wide_baseline(family, dtype, autocast), wide_reference(family, dtype)
-    assert_as_accurate(loss, gradients_of(model), baseline, reference)
+    def train(chats):
+        model = wide_model(family, dtype)
+        inputs = on(device, packed(chats, model))
+        accelerated(model if autocast else cast_weights(model, dtype), device)
+        if checkpointing:
+            enable_checkpointing(model, reentrant=False)
+        with torch.autocast(device.type, dtype, enabled=autocast):
+            loss = model(**inputs).loss
+        loss.backward()
+        assert loss.dtype == torch.float32
+        return loss, gradients_of(model)
+
+    assert_trains_as_accurately(train, family, dtype, autocast=autocast)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

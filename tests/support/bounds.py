@@ -2,12 +2,12 @@
 
 import torch
 
+from tigon.reference.compare import LOW_PRECISION_RATIO
+
 # Relative error of a whole tensor, by norm. Stock in fp32 reaches 6e-6 on these models, and another order
 # of summation may double that; a wrong position or a crossed boundary costs more than 1e-2.
 FP32_BOUND = 2e-5
 FP32_LOSS_BOUND = 1e-5
-# Our error in a 16-bit type, as a multiple of stock transformers' error in that type.
-LOW_PRECISION_RATIO = 1.5
 
 
 def _on_cpu(value):

@@ -87,13 +87,13 @@ def mixed_chats(family, seed=0):
     return [first.keeping_labels(9), second, third]
 
 
-def long_chats(family):
+def long_chats(family, batch=0):
     """Three chats that cross the tile sizes of the GPU kernels without filling their last tiles."""
     if family in MULTIMODAL:
         shapes = [(5, image(10, 14), 89), (41,), (4, video(2, 4, 6), 3, image(6, 6), 123)]
     else:
         shapes = [(131,), (41,), (159,)]
-    return [chat(*parts, seed=index) for index, parts in enumerate(shapes)]
+    return [chat(*parts, seed=index) for index, parts in enumerate(shapes, batch * len(shapes))]
 
 
 def unevenly_labelled_chats(family, counts):

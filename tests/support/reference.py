@@ -72,14 +72,18 @@ def wide_model(family, dtype):
     return round_weights(separate_routing(build(family, wide=True)), dtype)
 
 
+def run_stock_wide(family, dtype, computed_in, autocast=False, batch=0):
+    """`wide_model` on a batch of long chats."""
+    precision = {"dtype": torch.float32, "autocast": computed_in} if autocast else {"dtype": computed_in}
+    return run_stock(wide_model(family, dtype), long_chats(family, batch), **precision)
+
+
 @cache
 def wide_reference(family, dtype):
-    """`wide_model` on the long chats, in fp64."""
-    return run_stock(wide_model(family, dtype), long_chats(family))
+    return run_stock_wide(family, dtype, torch.float64)
 
 
 @cache
-def wide_baseline(family, dtype, autocast=False):
-    """`wide_model` on the long chats, with stock's own rounding in `dtype`."""
-    precision = {"dtype": torch.float32, "autocast": dtype} if autocast else {"dtype": dtype}
-    return run_stock(wide_model(family, dtype), long_chats(family), **precision)
+def wide_baseline(family, dtype, autocast):
+    """With stock's own rounding in `dtype`."""
+    return run_stock_wide(family, dtype, dtype, autocast)

@@ -7,18 +7,17 @@ import pytest
 import torch
 
 from support.accelerated import pack
-from support.bounds import assert_as_accurate, assert_matches, assert_tensors_match
+from support.bounds import assert_matches, assert_tensors_match
 from support.chats import IGNORED, chat, long_chats, mixed_chats, unevenly_labelled_chats
 from support.devices import ONE_GPU_PATH
 from support.families import FAMILIES, MOE, build
+from support.low_precision import assert_trains_as_accurately
 from support.reference import (
     balance_loss,
     mixed_reference,
     run_stock,
     stock_copy,
-    wide_baseline,
     wide_model,
-    wide_reference,
 )
 from tigon.train.step import StepSettings, TrainingStep
 
@@ -68,9 +67,11 @@ def test_a_tied_head_and_its_embedding_share_one_gradient(family, device):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_is_as_accurate_as_stock(family, device):
-    step, chats = make_step(wide_model(family, torch.bfloat16), device, precision="bf16"), long_chats(family)
-    baseline, reference = wide_baseline(family, torch.bfloat16, False), wide_reference(family, torch.bfloat16)
-    assert_as_accurate(*accumulate(step, chats[:2], chats[2:]), baseline, reference)
+    def train(chats):
+        step = make_step(wide_model(family, torch.bfloat16), device, precision="bf16")
+        return accumulate(step, chats[:2], chats[2:])
+
+    assert_trains_as_accurately(train, family, torch.bfloat16)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
