@@ -134,6 +134,12 @@ WORKLOADS = {
             micro_batch=((_MOE_TURN,) * 8,),
             freeze_vision_tower=True,
         ),
+        Workload(  # With ZeRO-3's fp32 state, `moe-full` does not fit one card.
+            "moe-small",
+            with_text_layers(QWEN3_VL_30B_A3B, 3),
+            micro_batch=((_MOE_TURN,) * 8,),
+            freeze_vision_tower=True,
+        ),
         Workload(
             "hybrid-moe",
             with_text_layers(QWEN3_5_35B_A3B, 4),
