@@ -5,6 +5,7 @@
 #include "kernels/add/add.h"
 #include "kernels/rotary/rotary.h"
 #include "ops/attention_kernels.h"
+#include "ops/decoding.h"
 #include "ops/sinks.h"
 
 namespace tigon {
@@ -71,6 +72,12 @@ class Heads {
             causal};
   }
 
+  Array attend_cached(const Sequences& sequences, double scale) const {
+    const Array turned = rotated();
+    return run_cached_attention(call_, turned.columns(0, q_width()), turned.columns(q_width(), k_width()),
+                                v(qkv_), size_, scale, sequences);
+  }
+
   // Where each gradient may be written at once, so that it needs no copy.
   AttentionGradients places(const Array& grad) const {
     return {grad.columns(0, q_width()), grad.columns(q_width(), k_width()), v(grad)};
@@ -135,6 +142,14 @@ Tensor rotate(const Tensor& qkv, const Tensor& table, const std::vector<Optional
   return call.result(Heads(call, qkv, table, norms, heads, key_heads, eps).rotated());
 }
 
+Tensor attend_step(const Tensor& qkv, const Tensor& table, const std::vector<OptionalTensor>& norms,
+                   const Tensor& state, const Tensor& cache, int64_t longest, int64_t heads,
+                   int64_t key_heads, double eps, double scale) {
+  const Call call("attend_step", qkv);
+  return call.result(
+      Heads(call, qkv, table, norms, heads, key_heads, eps).attend_cached({state, cache, longest}, scale));
+}
+
 // Returns the output, the log-sums, and the tensor to give attend_backward as qkv, if that is not the input.
 std::tuple<Tensor, Tensor, Tensor> attend_forward(const Tensor& qkv, const OptionalTensor& table,
                                                   const std::vector<OptionalTensor>& norms,
@@ -178,6 +193,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<rotate>(
       library,
       "rotate(Tensor qkv, Tensor table, Tensor?[] norms, int heads, int key_heads, float eps) -> Tensor");
+  define<attend_step>(
+      library,
+      "attend_step(Tensor qkv, Tensor table, Tensor?[] norms, Tensor state, Tensor(a!) cache, "
+      "int longest, int heads, int key_heads, float eps, float scale) -> Tensor");
   define<attend_forward>(
       library,
       "attend_forward(Tensor qkv, Tensor? table, Tensor?[] norms, Tensor starts, int longest, int heads, int "

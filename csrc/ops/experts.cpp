@@ -4,6 +4,8 @@
 #include <deque>
 
 #include "kernels/activation/activation.h"
+#include "kernels/gather/gather.h"
+#include "kernels/thin_experts/thin_experts.h"
 #include "ops/adapters.h"
 #include "ops/routing.h"
 
@@ -199,6 +201,45 @@ std::tuple<Tensor, Tensor> experts_forward(const Tensor& x, const OptionalTensor
   return experts.forward(call.input(residual, "residual", experts.x().rows, experts.x().cols), keeps);
 }
 
+// For decoding. The tokens chose among `all_experts`, of which the banks hold those from `first_expert` on.
+Tensor experts_step(const Tensor& x_in, const OptionalTensor& residual_in, const Tensor& chosen_in,
+                    const Tensor& weights_in, int64_t first_expert, [[maybe_unused]] int64_t all_experts,
+                    const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora) {
+  const Call call("experts_step", x_in);
+  const SegmentList banks{parameters, lora};
+  call.require(
+      banks.count(call) == 2 && parameters[0] && parameters[0]->dim() == 3 && parameters[0]->size(0) > 0,
+      "the weights must be gate_up and down, each with a matrix for every expert");
+  const int64_t count = parameters[0]->size(0);
+  const Array x = call.input(x_in, "x");
+  const Array residual = call.input(residual_in, "residual", x.rows, x.cols);
+#ifdef TIGON_WITH_CUDA
+  call.require(chosen_in.dim() == 2 && chosen_in.size(1) > 0, "the chosen experts must be [tokens, top_k]");
+  const auto chosen = call.values<int32_t>(chosen_in, "the chosen experts", x.rows * chosen_in.size(1));
+  const auto weights = call.values<float>(weights_in, "the routing weights", chosen.size);
+  const Segment down = banks.read(call, 1, "down", count, x.cols, kAnySize);
+  const Segment gate_up = banks.read(call, 0, "gate_up", count, 2 * down.weight.cols, x.cols);
+  ThinExperts op{x,     chosen.data,    weights.data, chosen_in.size(1), first_expert,
+                 count, gate_up.weight, down.weight};
+  const auto is_plain = [](const Segment& bank) { return bank.adapter.rank == 0 && !bank.bias.owner; };
+  if (call.gpu() != nullptr && is_plain(gate_up) && is_plain(down) && suits(op, all_experts)) {
+    const Array activated = call.empty(chosen.size, down.weight.cols, x.dtype);
+    const Array rows = call.empty(chosen.size, x.cols, x.dtype);
+    const auto row_of_pair = call.empty<int32_t>({chosen.size});
+    const Array y = call.empty(x.rows, x.cols, residual.owner ? residual.dtype : x.dtype);
+    op.activated = activated;
+    op.rows = rows;
+    op.row_of_pair = row_of_pair.data;
+    run(op, *call.gpu());
+    call.launch(
+        GatherRows{.source = rows, .index = row_of_pair.data, .taps = op.top_k, .base = residual, .out = y});
+    return call.result(y);
+  }
+#endif
+  Experts experts(call, x_in, weights_in, plan_routing(call, chosen_in, first_expert, count), banks);
+  return std::get<0>(experts.forward(residual, /*keeps=*/false));
+}
+
 // Without the pre-activation, it makes that again.
 BackwardResults experts_backward(const Tensor& grad_y, const Tensor& x_in,
                                  const OptionalTensor& pre_activation, const Tensor& weights,
@@ -246,6 +287,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<experts_forward>(library,
                           "experts_forward(Tensor x, Tensor? residual, Tensor weights, Tensor[] plan, "
                           "Tensor?[] parameters, float[] lora, bool keeps) -> (Tensor, Tensor)");
+  define<experts_step>(
+      library,
+      "experts_step(Tensor x, Tensor? residual, Tensor chosen, Tensor weights, int first_expert, "
+      "int all_experts, Tensor?[] parameters, float[] lora) -> Tensor");
   define<experts_backward>(
       library,
       "experts_backward(Tensor grad_y, Tensor x, Tensor? pre_activation, Tensor weights, Tensor[] plan, "

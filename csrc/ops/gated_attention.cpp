@@ -7,6 +7,7 @@
 #include "kernels/gate/gate.h"
 #include "kernels/partial_rotary/partial_rotary.h"
 #include "ops/attention_kernels.h"
+#include "ops/decoding.h"
 #include "ops/sinks.h"
 
 namespace tigon {
@@ -40,10 +41,13 @@ class GatedHeads {
   }
 
   AttentionInputs inputs(const Tensor& starts, int64_t longest, double scale) const {
-    const auto [q, k] = new_queries_and_keys();
-    call_.launch(PartialRotateForward{queries(), q});
-    call_.launch(PartialRotateForward{keys(), k});
+    const auto [q, k] = rotated();
     return {q, k, v(qkv_), checked_starts(call_, starts, qkv_.rows), longest, size_, scale, true};
+  }
+
+  Array attend_cached(const Sequences& sequences, double scale) const {
+    const auto [q, k] = rotated();
+    return gated(run_cached_attention(call_, q, k, v(qkv_), size_, scale, sequences));
   }
 
   Array gated(const Array& out) const {
@@ -73,6 +77,13 @@ class GatedHeads {
 
   std::pair<Array, Array> new_queries_and_keys() const {
     return {like_output(), call_.empty(qkv_.rows, k_width_, qkv_.dtype)};
+  }
+
+  std::pair<Array, Array> rotated() const {
+    const auto [q, k] = new_queries_and_keys();
+    call_.launch(PartialRotateForward{queries(), q});
+    call_.launch(PartialRotateForward{keys(), k});
+    return {q, k};
   }
 
   void turn_back(const PartialRotation& rotation, const Array& grad_out, const Array& grad_x,
@@ -114,6 +125,14 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> gated_attend_forward(const Tensor& qk
   return {call.result(heads.gated(heads.output(out, "out"))), out, log_sums, call.result(inputs.k)};
 }
 
+Tensor gated_attend_step(const Tensor& qkv, const Tensor& table, const std::vector<Tensor>& norms,
+                         const Tensor& state, const Tensor& cache, int64_t longest, int64_t query_heads,
+                         int64_t key_heads, double eps, double scale) {
+  const Call call("gated_attend_step", qkv);
+  const GatedHeads heads(call, qkv, table, norms, query_heads, key_heads, eps);
+  return call.result(heads.attend_cached({state, cache, longest}, scale));
+}
+
 Tensor gated_attend_backward(const Tensor& grad_y, const Tensor& out_in, const Tensor& log_sums_in,
                              const Tensor& qkv, const Tensor& table, const std::vector<Tensor>& norms,
                              const Tensor& starts, int64_t longest, int64_t query_heads, int64_t key_heads,
@@ -135,6 +154,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
       library,
       "gated_attend_forward(Tensor qkv, Tensor table, Tensor[] norms, Tensor starts, int longest, int heads, "
       "int key_heads, float eps, float scale, Tensor? known) -> (Tensor, Tensor, Tensor, Tensor)");
+  define<gated_attend_step>(library,
+                            "gated_attend_step(Tensor qkv, Tensor table, Tensor[] norms, Tensor state, "
+                            "Tensor(a!) cache, int longest, "
+                            "int heads, int key_heads, float eps, float scale) -> Tensor");
   define<gated_attend_backward>(
       library,
       "gated_attend_backward(Tensor grad_y, Tensor out, Tensor log_sums, Tensor qkv, Tensor table, Tensor[] "

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "ops/call.h"
+#include "plan/decoding.h"
 #include "plan/search.h"
 
 namespace tigon {
@@ -68,6 +69,15 @@ int64_t plan_gathering(const Integers& model, const Integers& load, const Intege
                                                one_of<Gathered>(gathered, "gathered")));
 }
 
+// Returns the rows, the places for prompts, and the bytes.
+Integers plan_decoding(const Integers& model, const Integers& demand_in, int64_t room) {
+  const auto demand = one_of<Demand>(demand_in, "demand");
+  require(std::min({demand.prompts, demand.generations, demand.expert_ranks}) > 0,
+          "tigon.plan: there is nothing to decode");
+  const Decoding decoding = size_decoding(one_of<StepShape>(model, "model"), demand, room);
+  return {decoding.rows, decoding.places, decoding.bytes};
+}
+
 // `stages` has the layers of each layout's stages in turn, or nothing if the planner is to choose them.
 std::vector<Layout> layouts_of(const Job& job, const Integers& sizes, const Integers& stages) {
   std::vector<Layout> layouts;
@@ -104,14 +114,16 @@ void append(const Choice& choice, Reals& numbers) {
 
 // Returns the choices end to end, each as `append` writes it.
 Reals plan_search(const Integers& model, const Integers& is_recurrent, const Integers& weights,
-                  const Integers& method, const Reals& cluster, const Reals& reserves, double unevenness,
-                  std::optional<int64_t> level, std::optional<bool> offloads_activations,
-                  std::optional<bool> offloads_optimizer, const Integers& sizes, const Integers& stages,
-                  const Integers& micro_batches_in, int64_t count) {
+                  const Integers& method, const Integers& rollouts, const Reals& cluster,
+                  const Reals& reserves, double unevenness, std::optional<int64_t> level,
+                  std::optional<bool> offloads_activations, std::optional<bool> offloads_optimizer,
+                  const Integers& sizes, const Integers& stages, const Integers& micro_batches_in,
+                  int64_t count) {
   const Job job{one_of<StepShape>(model, "model"),
                 is_recurrent,
                 list_of<Weights>(weights, "weights"),
                 one_of<Method>(method, "method"),
+                one_of<Rollouts>(rollouts, "rollouts"),
                 one_of<Cluster>(cluster, "cluster"),
                 one_of<Reserves>(reserves, "reserves"),
                 unevenness,
@@ -139,9 +151,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   const std::string step = "int[] model, int[] load, int[] portion, int budget, int? level, bool? offloads";
   define<plan_saving>(library, "plan_saving(" + step + ") -> (int[], bool, bool, int)");
   define<plan_gathering>(library, "plan_gathering(" + step + ", int[] gathered) -> int");
+  define<plan_decoding>(library, "plan_decoding(int[] model, int[] demand, int room) -> int[]");
   define<plan_search>(
       library,
-      "plan_search(int[] model, int[] is_recurrent, int[] weights, int[] method, float[] cluster, "
+      "plan_search(int[] model, int[] is_recurrent, int[] weights, int[] method, int[] rollouts, float[] "
+      "cluster, "
       "float[] reserves, float unevenness, int? level, bool? offloads_activations, "
       "bool? offloads_optimizer, int[] sizes, int[] stages, int[] micro_batches, int count) -> float[]");
 }

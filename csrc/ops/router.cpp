@@ -3,26 +3,28 @@
 
 #include <torch/csrc/stable/ops.h>
 
-#include <climits>
-
 #include "kernels/address/address.h"
-#include "kernels/dispatch/dispatch.h"
-#include "ops/sinks.h"
+#include "ops/routing.h"
 
 namespace tigon {
 namespace {
 
 std::tuple<Tensor, Tensor, Tensor> route_forward(const Tensor& logits_in, const OptionalTensor& live_in,
-                                                 int64_t top_k, bool normalize, bool needs_load) {
+                                                 int64_t top_k, bool normalize, bool needs_load,
+                                                 const OptionalTensor& replayed_in) {
   const Call call("route", logits_in);
   const Array logits = call.input(logits_in, "logits");
   call.require(top_k >= 1 && top_k <= logits.cols, "top_k is ", top_k, ", but must be from 1 to the ",
                logits.cols, " experts");
-  const auto live = call.values<int32_t>(live_in, "live", 1);
+  // For one row, a count and a flag mean the same.
+  const bool live_by_row = live_in && live_in->numel() == logits.rows;
+  const auto live = call.values<int32_t>(live_in, "live", live_by_row ? logits.rows : 1);
+  const auto replayed = call.values<int32_t>(replayed_in, "replayed", logits.rows * top_k);
   const auto experts = call.empty<int32_t>({logits.rows, top_k});
   const auto weights = call.empty<float>({logits.rows, top_k});
   const Array shares = needs_load ? call.empty(logits.rows, 2 * logits.cols, DType::f32) : Array{};
-  call.launch(RouteForward{logits, live.data, top_k, normalize, experts.data, weights.data, shares});
+  call.launch(RouteForward{logits, live.data, top_k, normalize, experts.data, weights.data, shares,
+                           live_by_row, replayed.data});
   if (!needs_load) return {experts.tensor(), weights.tensor(), call.nothing()};
   const Array load = call.empty(1, shares.cols, DType::f32);
   sum_rows(call, shares, {load});
@@ -46,25 +48,10 @@ Tensor route_backward(const Tensor& logits_in, const Tensor& experts_in, const T
   return call.result(grad_logits);
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> dispatch(const Tensor& chosen_in, int64_t first_expert,
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> dispatch(const Tensor& chosen, int64_t first_expert,
                                                             int64_t experts) {
-  const Call call("dispatch", chosen_in);
-  call.require(chosen_in.dim() == 2 && chosen_in.size(1) > 0, "the chosen experts must be [tokens, top_k]");
-  call.require(experts >= 1 && experts <= kMaxLocalExperts, "there are ", experts,
-               " experts, but one device takes 1 to ", kMaxLocalExperts);
-  const auto chosen = call.values<int32_t>(chosen_in, "the chosen experts");
-  const int64_t slots = slots_for(chosen.size, experts);
-  call.require(slots <= INT_MAX / 2, chosen.size, " routed rows are too many for one micro-batch");
-  const auto offsets = call.empty<int32_t>({experts + 1});
-  const auto slot_of_pair = call.empty<int32_t>({chosen_in.size(0), chosen_in.size(1)});
-  const auto pair_of_slot = call.empty<int32_t>({slots});
-  const auto token_of_slot = call.empty<int32_t>({slots});
-  const auto by_size = call.empty<int32_t>({experts});
-  const auto scratch = call.empty<int32_t>({ceil_div(chosen.size, kDispatchChunk), experts});
-  call.launch(Dispatch{chosen.data, chosen.size, chosen_in.size(1), first_expert, experts, offsets.data,
-                       slot_of_pair.data, pair_of_slot.data, token_of_slot.data, by_size.data, scratch.data});
-  return {offsets.tensor(), slot_of_pair.tensor(), pair_of_slot.tensor(), token_of_slot.tensor(),
-          by_size.tensor()};
+  const auto plan = plan_routing(Call("dispatch", chosen), chosen, first_expert, experts);
+  return {plan[0], plan[1], plan[2], plan[3], plan[4]};
 }
 
 // Returns each visit's seat, each seat's token and ticket, and the tallies' sums. See kernels/address.
@@ -105,7 +92,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
                   "int lead, int light) -> (Tensor, Tensor, Tensor, Tensor)");
   define<route_forward>(library,
                         "route_forward(Tensor logits, Tensor? live, int top_k, bool normalize, bool "
-                        "needs_load) -> (Tensor, Tensor, Tensor)");
+                        "needs_load, Tensor? replayed) -> (Tensor, Tensor, Tensor)");
   define<route_backward>(library,
                          "route_backward(Tensor logits, Tensor experts, Tensor weights, Tensor grad_weights, "
                          "Tensor? grad_load, bool normalize) -> Tensor");

@@ -1,5 +1,7 @@
 #include "ops/routing.h"
 
+#include <climits>
+
 #include "kernels/add/add.h"
 #include "kernels/dispatch/dispatch.h"
 #include "kernels/gather/gather.h"
@@ -10,6 +12,26 @@ namespace {
 Matrix column(void* values, int64_t count) { return {values, DType::f32, count, 1, 1}; }
 
 }  // namespace
+
+std::vector<Tensor> plan_routing(const Call& call, const Tensor& chosen_in, int64_t first_expert,
+                                 int64_t experts) {
+  call.require(chosen_in.dim() == 2 && chosen_in.size(1) > 0, "the chosen experts must be [tokens, top_k]");
+  call.require(experts >= 1 && experts <= kMaxLocalExperts, "there are ", experts,
+               " experts, but one device takes 1 to ", kMaxLocalExperts);
+  const auto chosen = call.values<int32_t>(chosen_in, "the chosen experts");
+  const int64_t slots = slots_for(chosen.size, experts);
+  call.require(slots <= INT_MAX / 2, chosen.size, " routed rows are too many for one micro-batch");
+  const auto offsets = call.empty<int32_t>({experts + 1});
+  const auto slot_of_pair = call.empty<int32_t>({chosen_in.size(0), chosen_in.size(1)});
+  const auto pair_of_slot = call.empty<int32_t>({slots});
+  const auto token_of_slot = call.empty<int32_t>({slots});
+  const auto by_size = call.empty<int32_t>({experts});
+  const auto scratch = call.empty<int32_t>({ceil_div(chosen.size, kDispatchChunk), experts});
+  call.launch(Dispatch{chosen.data, chosen.size, chosen_in.size(1), first_expert, experts, offsets.data,
+                       slot_of_pair.data, pair_of_slot.data, token_of_slot.data, by_size.data, scratch.data});
+  return {offsets.tensor(), slot_of_pair.tensor(), pair_of_slot.tensor(), token_of_slot.tensor(),
+          by_size.tensor()};
+}
 
 Routing::Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor& weights_in, int64_t tokens)
     : call_(call), tokens_(tokens) {

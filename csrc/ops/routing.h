@@ -7,6 +7,9 @@ namespace tigon {
 
 constexpr int kPlanTensors = 5;
 
+std::vector<Tensor> plan_routing(const Call& call, const Tensor& chosen, int64_t first_expert,
+                                 int64_t experts);
+
 class Routing {
  public:
   Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor& weights, int64_t tokens);

@@ -76,7 +76,7 @@ class Stack {
         matrices_(matrices),
         rates_(rates_of(job)),
         reached_(reached_share),
-        forwards_(1.0 + job.method.runs_reference) {
+        forwards_(1.0 + job.method.more_passes) {
     if (job.method.is_fp8 == 0) return;
     rates_.dense *= kFp8Gain;
     rates_.experts *= kFp8Gain;
@@ -173,8 +173,8 @@ class Stack {
 
 double plain_products(const Job& job, const Matrices& matrices, double rows, bool is_reached) {
   const Rates rates = rates_of(job);
-  const double passes = matrices.dense * (1 + job.method.runs_reference + static_cast<int>(is_reached)) +
-                        matrices.dense_trained;
+  const double passes =
+      matrices.dense * (1 + job.method.more_passes + static_cast<int>(is_reached)) + matrices.dense_trained;
   if (rows == 0) return 0;
   return passes * (2 * rows / rates.dense + kMovesOfWeight / rates.elements) +
          widening(job, matrices.dense_trained);

@@ -20,6 +20,7 @@ enum Activity : size_t {
   kOffload,
   kCommunication,  // that nothing hides
   kBubble,
+  kRollouts,
   kActivities,
 };
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/arithmetic.h"
+#include "plan/decoding.h"
 
 namespace tigon {
 namespace {
@@ -42,8 +43,8 @@ Rounds rounds_of(const Job& job, const Setting& setting) {
   const int64_t features = std::max<int64_t>(0, job.method.injected_layers - setting.division->stages[0]);
   const int64_t ends = 2 * sizes.interleaved - (sizes.pipeline == 2 ? 1 : 0) + features;
   const int64_t rows = round_up(ceil_div(setting.micro_batch->largest.tokens, sizes.sharing()), 256);
-  const double each = static_cast<double>(ends * (1 + job.method.runs_reference)) * rows *
-                      job.model.text.width * job.model.element_bytes;
+  const double each = static_cast<double>(ends * (1 + job.method.more_passes)) * rows * job.model.text.width *
+                      job.model.element_bytes;
   const int64_t multiple = sizes.interleaved > 1 ? sizes.pipeline : 1;
   const int64_t most = static_cast<int64_t>(job.reserves.pipeline_bytes / each) / multiple * multiple;
   const int64_t count = ceil_div(turns, std::max(sizes.pipeline, most));
@@ -66,6 +67,7 @@ class Rank {
     bytes[kBuffers] += kWorkspaceBytes + rounds.bytes + holdings.gathering_bytes +
                        (job.cluster.gpus > 1 ? job.reserves.library_bytes : 0);
     room_ = job.cluster.room_bytes - result_.peak_bytes();
+    if (job.rollouts.generations > 0) plan_rollouts();
     if (sizes_.expert > 1 && room_ > 0) room_ *= job.reserves.room_with_experts;
   }
 
@@ -92,7 +94,13 @@ class Rank {
     typical_saving_ = choose_saving(keeping(job_, sizes_, typical_), request());
   }
 
-  const Forecast& memory() const { return result_; }
+  // Of the update or of the rollouts, whichever is fuller.
+  Forecast memory() const {
+    Forecast fuller = result_;
+    if (std::accumulate(rollout_bytes_.begin(), rollout_bytes_.end(), 0.0) > result_.peak_bytes())
+      fuller.bytes = rollout_bytes_;
+    return fuller;
+  }
 
   // Of one micro-batch, and of what a step does once.
   std::pair<Seconds, Seconds> seconds() const {
@@ -112,6 +120,10 @@ class Rank {
     if (offloads_optimizer_)
       once[kOffload] =
           std::max(0.0, traffic.offloading_optimizer(result_.host_bytes, busy) - once[kOptimizer]);
+    const Rollouts& rollouts = job_.rollouts;
+    pass.add(pass, rollouts.iterations - 1);
+    once.add(once, rollouts.iterations * rollouts.mini_batches - 1);
+    once[kRollouts] = rollout_seconds_;
     return {pass, once};
   }
 
@@ -143,9 +155,32 @@ class Rank {
         (has_masters ? 2 * shards : 0) + kinds * state_size * std::min(kLaneElements, 3 * trained);
   }
 
+  // As in train/rollouts.py: all weights but the experts' stay whole, and the gradients give way if need be.
+  void plan_rollouts() {
+    const Rollouts& rollouts = job_.rollouts;
+    const int64_t prompts = ceil_div(job_.method.step_units, rollouts.generations * job_.cluster.gpus);
+    const Demand demand{prompts,
+                        rollouts.generations,
+                        prompts * rollouts.prompt_tokens,
+                        rollouts.longest_prompt,
+                        rollouts.new_tokens,
+                        rollouts.most_rows,
+                        rollouts.prefill_tokens,
+                        sizes_.expert};
+    const double whole = holdings_.decoded_with * job_.model.element_bytes;
+    const double room = room_ + holdings_.gathering_bytes - whole;
+    rollout_bytes_ = result_.bytes;
+    rollout_bytes_[kBuffers] += whole - holdings_.gathering_bytes;
+    const Decoding decoding = size_decoding(job_.model, demand, room + result_.bytes[kGradients]);
+    if (decoding.bytes > room) rollout_bytes_[kGradients] = 0;
+    rollout_bytes_[kCache] = decoding.bytes;
+    missing_for_rollouts_ = decoding.bytes - room - result_.bytes[kGradients];
+    rollout_seconds_ = decoding_seconds(job_, holdings_, demand, decoding);
+  }
+
   void keep(Saving saving) {
     result_.bytes[kActivations] = peak_bytes(largest_, saving);
-    result_.missing_bytes = std::max(0.0, result_.bytes[kActivations] - room_);
+    result_.missing_bytes = std::max({0.0, result_.bytes[kActivations] - room_, missing_for_rollouts_});
     result_.saving = std::move(saving);
   }
 
@@ -157,6 +192,9 @@ class Rank {
   StepShape largest_;
   double room_ = 0;  // for activations
   Saving typical_saving_;
+  std::array<double, kStores> rollout_bytes_{};
+  double missing_for_rollouts_ = 0;
+  double rollout_seconds_ = 0;
   Forecast result_;
 };
 
@@ -182,7 +220,7 @@ Forecast over_ranks(const Job& job, const Setting& setting, const Decide& decide
     all_passes += division.counts[index] * pass.total();
     if (pass.total() > slowest_pass.total()) slowest_pass = pass;
     if (once.total() > slowest_once.total()) slowest_once = once;
-    const Forecast& own = rank.memory();
+    const Forecast own = rank.memory();
     host_bytes = std::max(host_bytes, own.host_bytes);
     if (std::pair(own.missing_bytes, own.peak_bytes()) > std::pair(result.missing_bytes, result.peak_bytes()))
       result = own;

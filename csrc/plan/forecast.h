@@ -5,7 +5,7 @@
 
 namespace tigon {
 
-enum Store : size_t { kWeights, kGradients, kOptimizerState, kActivations, kBuffers, kStores };
+enum Store : size_t { kWeights, kGradients, kOptimizerState, kActivations, kBuffers, kCache, kStores };
 
 // A pipeline's layers, and what its ranks then hold.
 struct Division {

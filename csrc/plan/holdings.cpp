@@ -43,6 +43,7 @@ void add_storage(const Sizes& sizes, const Weights& weights, Holdings& holdings)
     return;
   }
   pooled.gathered += elements;
+  if (weights.is_reference == 0) holdings.decoded_with += elements;
   pooled.scattered += elements * weights.trains;
   const bool is_block = weights.place == kTower || weights.place >= kFirstLayer;
   if (is_block && !is_spread && weights.is_reference == 0) pooled.in_blocks += elements;
@@ -80,6 +81,7 @@ Holdings& Holdings::operator+=(const Holdings& other) {
   trained += other.trained;
   dense += other.dense;
   banks += other.banks;
+  decoded_with += other.decoded_with;
   gathering_bytes = std::max(gathering_bytes, other.gathering_bytes);
   return *this;
 }

@@ -43,6 +43,7 @@ struct Holdings {
   double trained = 0;
   Pooled dense;
   Pooled banks;                // under expert parallelism
+  double decoded_with = 0;     // elements that rollouts gather
   double gathering_bytes = 0;  // for the unit that needs most
 
   bool operator==(const Holdings&) const = default;

@@ -31,12 +31,24 @@ struct Method {
   int64_t is_fp8 = 0;
   int64_t is_balanced = 0;  // whether all experts get the same load
   int64_t replays_graphs = 0;
-  int64_t runs_reference = 0;
+  int64_t more_passes = 0;     // forward only, such as a reference's
   int64_t reached_layers = 0;  // by the backward pass
   int64_t reached_blocks = 0;
   int64_t injected_layers = 0;  // that take deepstack features
   int64_t step_units = 1;       // samples, pairs or packed rows, on all ranks
   int64_t asked_units = 1;      // in a micro-batch
+};
+
+// GRPO's. A step's units are then its completions.
+struct Rollouts {
+  int64_t generations = 0;  // for each prompt; 0 without rollouts
+  int64_t new_tokens = 0;
+  int64_t prompt_tokens = 0;  // in a typical one
+  int64_t longest_prompt = 0;
+  int64_t most_rows = 0;
+  int64_t prefill_tokens = 0;
+  int64_t mini_batches = 1;
+  int64_t iterations = 1;
 };
 
 // Rates are what the GPU sustains, and what its links carry each way at most, in a second.
@@ -90,6 +102,7 @@ struct Job {
   std::vector<int64_t> is_recurrent;  // for each text layer
   std::vector<Weights> weights;
   Method method;
+  Rollouts rollouts;
   Cluster cluster;
   Reserves reserves;
   double unevenness = 0;  // the standard deviation of a unit's tokens, over their mean

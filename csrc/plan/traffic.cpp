@@ -76,7 +76,7 @@ double Traffic::shards(double gathers_of_blocks, double gathers_of_rest, double 
 double Traffic::in_pass(const StepShape& step, const Saving& saving, const Seconds& busy) const {
   const StackShape& text = step.text;
   const double row_bytes = text.rows * step.element_bytes;
-  const double passes = 2 + job_.method.runs_reference;
+  const double passes = 2 + job_.method.more_passes;
   const double crossings = passes * text.blocks + count_from(saving.text, Recompute::products);
   double seconds = 0;
 

@@ -7,10 +7,12 @@ from torch.utils._pytree import tree_map_only
 
 from support.devices import ONE_GPU_PATH
 from tigon import ops
+from tigon.ops.decoding import Sampling
 from tigon.ops.library import kernels
 from tigon.reference.attention_cases import rope_settings
-from tigon.reference.catalogue import SMALL
+from tigon.reference.catalogue import FOR_ROLLOUTS, SMALL
 from tigon.reference.compare import differentiate, leaves
+from tigon.reference.decoding_cases import draw
 from tigon.reference.delta_cases import project, weights_of
 from tigon.reference.dense_cases import linear_case
 from tigon.reference.expert_cases import choices_of_sizes, experts_case, route_case
@@ -33,6 +35,7 @@ NOT_TRACED = {
     "plan_saving",
     "plan_gathering",
     "plan_search",
+    "plan_decoding",
     "has_cuda",
     "kernel_path",
 }
@@ -116,6 +119,11 @@ USES = {name: _differentiated(build) for name, build in SMALL.items()} | {
     "address": _address,
     "postponed_experts": _postponed_experts,
     "rotate": _rotate,
+    "sample": lambda device: draw(normal(device, BF16, 3, 40), Sampling()),
+    **{
+        name: _differentiated(FOR_ROLLOUTS[name])
+        for name in ("attention_step", "gated_attention_step", "experts_step", "policy")
+    },
     "delta_step": _delta_step,
     "normalize_pixels": _normalize_pixels,
     "optimizer": _optimize,

@@ -193,6 +193,8 @@ def test_each_key_has_one_meaning_and_the_manual_lists_ours():
             "checkpoints",
             "distributed",
             "recipes",
+            "grpo",
+            "generating",
         )
     )
     assert [key for key in TrainConfig.model_fields if f"`{key}`" not in manual] == []

@@ -48,10 +48,12 @@ struct RouteForwardRow {
   template <class Team>
   TIGON_INLINE void operator()(Team team, int64_t token) const {
     const int count = static_cast<int>(op.logits.cols);
-    const bool live = op.live == nullptr || token < *op.live;
+    const bool live = op.live == nullptr || (op.live_by_row ? op.live[token] != 0 : token < *op.live);
     const RouterSoftmax softmax(team, op.logits, token);
     int32_t* experts = op.experts + token * op.top_k;
     float* weights = op.weights + token * op.top_k;
+
+    if (live && replays(token)) return replay(team, token, softmax);
 
     Candidate last{INFINITY, -1};
     float chosen_sum = 0.0F;
@@ -72,6 +74,37 @@ struct RouteForwardRow {
     for (int e = team.lane(); op.load.present() && e < count; e += Team::size) {
       *op.load.at<float>(token, e) = live && !last.precedes({softmax.rank(e), e}) ? 1.0F : 0.0F;
       *op.load.at<float>(token, count + e) = live ? softmax.probability(e) : 0.0F;
+    }
+  }
+
+  TIGON_INLINE bool replays(int64_t token) const {
+    bool all = op.replayed != nullptr;
+    for (int64_t pair = token * op.top_k; all && pair < (token + 1) * op.top_k; ++pair)
+      all = op.replayed[pair] >= 0 && op.replayed[pair] < op.logits.cols;
+    return all;
+  }
+
+  template <class Team>
+  TIGON_INLINE void replay(Team team, int64_t token, const RouterSoftmax& softmax) const {
+    const int32_t* given = op.replayed + token * op.top_k;
+    // The chosen may now be so far behind the rest that their probabilities are all zero.
+    RouterSoftmax among = softmax;
+    if (op.normalize) {
+      among.max = -INFINITY;
+      among.sum = 0;
+      for (int k = 0; k < op.top_k; ++k) among.max = maximum(among.max, element(among.logits, 0, given[k]));
+      for (int k = 0; k < op.top_k; ++k)
+        among.sum += exponential(element(among.logits, 0, given[k]) - among.max);
+    }
+    for (int k = team.lane(); k < op.top_k; k += Team::size) {
+      op.experts[token * op.top_k + k] = given[k];
+      op.weights[token * op.top_k + k] = among.probability(given[k]);
+    }
+    for (int e = team.lane(); op.load.present() && e < op.logits.cols; e += Team::size) {
+      bool is_chosen = false;
+      for (int k = 0; k < op.top_k; ++k) is_chosen = is_chosen || given[k] == e;
+      *op.load.at<float>(token, e) = is_chosen ? 1.0F : 0.0F;
+      *op.load.at<float>(token, op.logits.cols + e) = softmax.probability(e);
     }
   }
 };

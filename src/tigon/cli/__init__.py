@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from tigon.cli import bench, data, demo, doctor, export, plan, profile, recipe, run, train
+from tigon.cli import bench, data, demo, doctor, export, generate, plan, profile, recipe, run, train
 from tigon.errors import TigonError
 from tigon.versions import require_supported
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command(context_settings={"ignore_unknown_options": True})(train.train)
 app.command(context_settings={"ignore_unknown_options": True})(export.export)
 app.command(context_settings={"ignore_unknown_options": True})(data.data)
+app.command(context_settings={"ignore_unknown_options": True})(generate.generate)
 app.command(context_settings={"ignore_unknown_options": True})(plan.plan)
 app.command(context_settings={"ignore_unknown_options": True})(profile.profile)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)

@@ -17,6 +17,7 @@ def demo(
         Path | None,
         typer.Option(help="A new folder in which to keep the pictures, the config and both models."),
     ] = None,
+    grpo: Annotated[bool, typer.Option("--grpo", help="Teach it colours by rewards alone.")] = False,
 ) -> None:
     """Teach a small Qwen3-VL-MoE to name coloured shapes. Needs no GPU and no download."""
     if output_dir is not None and output_dir.is_file():
@@ -24,14 +25,34 @@ def demo(
     if output_dir is not None and output_dir.is_dir() and any(output_dir.iterdir()):
         raise TigonError(f"--output-dir {output_dir} already holds files. Choose a new folder.")
 
-    from tigon.demo.lesson import prepare_lesson
-    from tigon.demo.quiz import answer_quiz, show_results
-
     console = Console(highlight=False)
     with nullcontext(output_dir) if output_dir else tempfile.TemporaryDirectory() as folder:
         console.print("Drawing pictures, and building a small Qwen3-VL-MoE with random weights.")
-        lesson = prepare_lesson(Path(folder))
-        before = answer_quiz(lesson.untrained, lesson.unseen)
-        console.print(f"\n$ tigon train {lesson.config}", style="bold", markup=False, soft_wrap=True)
-        train(lesson.config)
-        show_results(console, lesson.unseen, before, answer_quiz(lesson.trained, lesson.unseen))
+        (_teach_by_rewards if grpo else _teach_by_answers)(Path(folder), console)
+
+
+def _teach_by_answers(folder: Path, console: Console) -> None:
+    from tigon.demo.lesson import prepare_lesson
+    from tigon.demo.quiz import answer_quiz, show_results
+
+    lesson = prepare_lesson(folder)
+    before = answer_quiz(lesson.untrained, lesson.unseen)
+    _train(lesson.config, console)
+    show_results(console, lesson.unseen, before, answer_quiz(lesson.trained, lesson.unseen))
+
+
+def _teach_by_rewards(folder: Path, console: Console) -> None:
+    from tigon.demo.quiz import answer_quiz, show_results
+    from tigon.demo.rewarded import COLOURING, prepare_rewarded_lesson
+
+    lesson = prepare_rewarded_lesson(folder)
+    console.print("First it learns the colours' names from random answers, so that it can guess.")
+    _train(lesson.guessing, console)
+    _train(lesson.rewarded, console)
+    before, after = (answer_quiz(model, lesson.unseen, COLOURING) for model in (lesson.before, lesson.after))
+    show_results(console, lesson.unseen, before, after, COLOURING)
+
+
+def _train(config: Path, console: Console) -> None:
+    console.print(f"\n$ tigon train {config}", style="bold", markup=False, soft_wrap=True)
+    train(config)

@@ -32,11 +32,15 @@ def profile(
 
     settings, no_effect = read_config(config, overrides or ())
     check_precision(settings)
+    if settings.stage == "grpo":
+        raise TigonError(
+            "tigon profile does not time rollouts. For stage: grpo, tigon plan predicts their share."
+        )
     output = output.expanduser()
     is_rank = os.environ.get("WORLD_SIZE", "1") != "1"
     if not is_rank and os.environ.get("NODE_RANK", "0") == "0":
         _check_folder(output, settings)
-    if compare and settings.ref_model and settings.preference and settings.preference.needs_reference:
+    if compare and settings.ref_model and settings.needs_reference:
         raise TigonError("--compare does not load a ref_model. Remove one of them.")
     if compare and settings.force_router_balance:
         raise TigonError("--compare cannot force a stock router's balance. Set force_router_balance=false.")

@@ -19,7 +19,7 @@ Overrides = Annotated[
 
 
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Train a model on chats, text or preferences. Any key may also be given as --key value."""
+    """Train a model on chats, text, preferences or rewards. Any key may also be given as --key value."""
     from tigon.train.config_file import read_config
     from tigon.train.preflight import preflight, sources_of
 

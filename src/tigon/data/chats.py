@@ -1,4 +1,4 @@
-"""A row in any format as a chat, a pair of chats or a document."""
+"""A row in any format as a chat, a pair of chats, a prompt or a document."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -6,11 +6,21 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tigon.data.boxes import boxes_of, with_boxes, with_objects
-from tigon.data.formats import REJECTED_COLUMNS, Columns, RowFormat, detect_format
+from tigon.data.formats import ANSWER_COLUMNS, REJECTED_COLUMNS, Columns, RowFormat, detect_format
 from tigon.data.messages import Message, plain_message, read_image, read_messages, read_video
 from tigon.data.tools import read_tools
-from tigon.data.turns import IMAGE_MARKER, VIDEO_MARKER, Chat, Turn
-from tigon.data.values import Row, as_list, as_text, is_given, keys_of, optional_text, required, wrong
+from tigon.data.turns import IMAGE_MARKER, VIDEO_MARKER, Chat, Question, Turn
+from tigon.data.values import (
+    Row,
+    as_list,
+    as_text,
+    is_given,
+    keys_of,
+    optional_text,
+    required,
+    unpacked,
+    wrong,
+)
 from tigon.errors import TigonError
 
 __all__ = [
@@ -21,6 +31,7 @@ __all__ = [
     "parse_chat",
     "parse_document",
     "parse_pair",
+    "parse_prompt",
     "with_boxes",
 ]
 
@@ -73,6 +84,27 @@ def parse_pair(row: object, row_format: RowFormat | None = None) -> tuple[Chat, 
         videos="rejected_videos" if row.get("rejected_videos") else columns.videos,
     )
     return _chat(row, row_format, chosen), _chat(row, replace(row_format, columns=other_media), rejected)
+
+
+def parse_prompt(row: object, row_format: RowFormat | None, source: str) -> tuple[Chat, Question]:
+    """The chat, with its last reply left empty. If the row has that reply, it may serve as the answer."""
+    given, row = row, _as_row(row, row_format)
+    assert isinstance(given, dict)
+    declared = row_format and row_format.columns.response
+    row_format = row_format or detect_format({k: v for k, v in row.items() if k not in ANSWER_COLUMNS})
+    columns, messages = row_format.columns, _prompt(row, row_format)
+    reply = messages.pop().turn.text if messages and messages[-1].turn.role == "assistant" else None
+    chat = _chat(row, row_format, [*messages, plain_message("assistant", "")])
+
+    rule = unpacked(row.get("reward_model"), "`reward_model`")
+    answers = [rule.get("ground_truth") if isinstance(rule, dict) else None]
+    answers += [row.get(key) for key in (declared, *ANSWER_COLUMNS) if key]
+    used = (columns.messages, columns.prompt, columns.images, columns.videos)
+    others = {key: value for key, value in given.items() if key not in used and key.lower() not in used}
+    extra = others if row.get("extra_info") is None else unpacked(row["extra_info"], "`extra_info`")
+    return chat, Question(
+        str(row.get("data_source") or source), next(filter(is_given, answers), reply), extra
+    )
 
 
 def parse_document(row: object, row_format: RowFormat | None = None) -> str:

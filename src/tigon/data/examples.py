@@ -11,15 +11,16 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from tigon.data.chats import Chat, boxes_of, parse_chat, parse_document, parse_pair, with_boxes
+from tigon.data.chats import Chat, boxes_of, parse_chat, parse_document, parse_pair, parse_prompt, with_boxes
 from tigon.data.media import ImageSource, MediaEncoder, VideoSource
 from tigon.data.sources import Source
 from tigon.data.template import Encoded, Template
 from tigon.data.truncation import Exchange, Truncation, split_document
+from tigon.data.turns import Question
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL, Sample
 
-Stage = Literal["sft", "pt", "dpo"]
+Stage = Literal["sft", "pt", "dpo", "grpo"]
 Ids = NDArray[np.int32]
 Box = tuple[int, str, tuple[int, int, int, int]]  # its image, label and corners
 
@@ -43,6 +44,7 @@ class Example:
     shortened: bool = False
     boxes: Sequence[Box] = ()  # for drawing
     has_turned_boxes: bool = False
+    question: Question | None = None  # if it is a prompt to complete
 
     @property
     def labelled(self) -> int:
@@ -88,6 +90,8 @@ class RowEncoder:
             ids = self._checked(self.template.encode_document(parse_document(row, source.row_format)))
             pieces = split_document(ids, self.truncation.cutoff_len)
             return [(Example(piece, np.ones(len(piece), np.bool_)),) for piece in pieces]
+        if self.stage == "grpo":
+            return [(self._prompt(row, source),)]
         chats = (
             parse_pair(row, source.row_format)
             if self.stage == "dpo"
@@ -118,6 +122,23 @@ class RowEncoder:
 
     def text_of(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids)))
+
+    def reply_of(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        return str(self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=True))
+
+    def _prompt(self, row: object, source: Source) -> Example:
+        chat, question = parse_prompt(row, source.row_format, source.name)
+        each = self._prepared(chat, source.media_folders)
+        ids = self._checked(self.template.encode_prompt(each.chat))
+        whole = self._expand(ids, np.zeros(len(ids), np.float32), iter(each.images), iter(each.videos))
+        if len(whole.ids) > self.truncation.cutoff_len:
+            raise TigonError(
+                f"the prompt has {len(whole.ids):,} tokens, above cutoff_len={self.truncation.cutoff_len}, "
+                "and a shortened one would ask something else. Raise cutoff_len."
+            )
+        media = tuple(whole.images), tuple(whole.videos), tuple(whole.frames)
+        return Example(whole.ids, compact(whole.weights), *media, False, each.boxes, each.is_turned, question)
 
     def _checked(self, ids: Ids) -> Ids:
         if (largest := ids.max(initial=0)) >= self.vocabulary_size:

@@ -55,6 +55,8 @@ REJECTED_COLUMNS = ("rejected_response", "rejected_messages", "rejected_images",
 _MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
 _PROMPT_COLUMNS = ("instruction", "query", "prompt", "question", "problem")
 _RESPONSE_COLUMNS = ("output", "response", "completion", "answer", "solution")
+# For a reward to compare with, the likeliest first. A `solution` beside an `answer` is the long way there.
+ANSWER_COLUMNS = ("ground_truth", "answer", "solution", "output", "response", "completion")
 _USUAL_PAIRS = (("instruction", "output"), ("query", "response"))
 
 

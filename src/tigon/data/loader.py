@@ -1,10 +1,10 @@
 """Prepares the coming steps' batches in the background while the device trains on this one."""
 
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from transformers import PreTrainedConfig
 
@@ -13,12 +13,12 @@ from tigon.data.examples import RowEncoder
 from tigon.data.order import PlannedStep
 from tigon.data.windows import Entry
 from tigon.errors import TigonError
-from tigon.models.batch import PackedBatch, Sample, pack_samples
+from tigon.models.batch import Sample, pack_samples
 
 # Enough to ride out one slow step; more would only hold more pinned memory.
 STEPS_AHEAD = 2
 
-LoadedStep = tuple[PlannedStep, list[PackedBatch]]
+LoadedStep = tuple[PlannedStep, list[Any]]  # With its packed micro-batches, or its prompts.
 
 
 class Loads(Protocol):
@@ -43,16 +43,13 @@ class Loader:
             if (step := next(planned, None)) is None:
                 return None
             # `map` queues its work at once, so all the micro-batches share the decoders.
-            decoded = [
-                decoding.map(self.samples, [entry for unit in units for entry in unit])
-                for units in step.micro_batches
-            ]
+            entries = [[entry for unit in units for entry in unit] for units in step.micro_batches]
+            decoded = [decoding.map(self.samples, each) for each in entries]
             batches, faults = [], list(step.faults)
-            for results in map(list, decoded):
+            for turn, results in enumerate(map(list, decoded)):
                 faults += [result for result in results if isinstance(result, Reading)]
                 if samples := [sample for result in results if isinstance(result, list) for sample in result]:
-                    batch = pack_samples(samples, self.model_config)
-                    batches.append(batch.pin_memory() if self.pin else batch)
+                    batches.append(self.collate(step.number, turn, entries[turn], samples))
             return replace(step, faults=faults), batches
 
         ahead: deque[Future[LoadedStep | None]] = deque(packing.submit(load_next) for _ in range(STEPS_AHEAD))
@@ -63,6 +60,10 @@ class Loader:
         finally:
             packing.shutdown(cancel_futures=True)
             decoding.shutdown(cancel_futures=True)
+
+    def collate(self, step: int, turn: int, entries: Sequence[Entry], samples: list[Sample]) -> Any:
+        batch = pack_samples(samples, self.model_config)
+        return batch.pin_memory() if self.pin else batch
 
     def samples(self, entry: Entry) -> list[Sample] | Reading:
         item = entry.item

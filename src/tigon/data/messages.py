@@ -53,7 +53,7 @@ def read_messages(value: object, name: str, tags: Tags | None) -> list[Message]:
 def read_image(value: object, name: str) -> Image:
     """A path, a data URL, bytes, or an object that holds one of them."""
     if isinstance(value, dict):
-        value = next((value[key] for key in ("bytes", "path", "url") if value.get(key)), value)
+        value = next((value[key] for key in ("bytes", "path", "url", "image") if value.get(key)), value)
     if isinstance(value, bytes):
         return value
     if not isinstance(value, str) or not value:
@@ -67,6 +67,8 @@ def read_image(value: object, name: str) -> Image:
 
 
 def read_video(value: object, name: str) -> Video:
+    if isinstance(value, dict) and value.get("video"):  # As in verl.
+        value = value["video"]
     if isinstance(value, list) and value:
         return tuple(read_image(frame, f"each frame of {name}") for frame in value)
     return read_image(value, name)

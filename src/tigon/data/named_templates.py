@@ -103,6 +103,15 @@ class NamedTemplate:
         bounds = list(accumulate(map(len, encoded)))
         return np.fromiter(chain.from_iterable(encoded), np.int32, bounds[-1]), bounds
 
+    def write_prompt(self, chat: Chat) -> Ids:
+        """Up to where its last reply starts."""
+        ids, bounds = self.write(chat)
+        return ids[: bounds[-2]]
+
+    @property
+    def end_of_reply(self) -> str:
+        return self.layout.end_token
+
     def _system(self, text: str, chat: Chat) -> list[str]:
         if not text and chat.tools is None:
             return []

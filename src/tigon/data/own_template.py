@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -66,8 +67,7 @@ class OwnTemplate:
 
     def write(self, chat: Chat) -> tuple[Ids, list[int]]:
         """The ids, and where each reply starts and stops in them."""
-        if not self._writes_tools and (chat.tools or any(t.calls or t.role == "tool" for t in chat.turns)):
-            raise TigonError("the model's chat template leaves out tools. Set `template` to a named one.")
+        self._check_tools(chat)
         text = self._render_chat(chat)
         places, at = [], 0
         replies = sum(turn.role == "assistant" for turn in chat.turns)
@@ -84,6 +84,20 @@ class OwnTemplate:
             )
         return self._tokens.encode_and_find(text, places)
 
+    def write_prompt(self, chat: Chat) -> Ids:
+        """Up to where its last reply would start."""
+        self._check_tools(chat)
+        text = self._render_chat(replace(chat, turns=chat.turns[:-1]), prompt=True)
+        return self._tokens.encode_and_find(text, ())[0]
+
+    @property
+    def end_of_reply(self) -> str:
+        return self._ending.strip()
+
+    def _check_tools(self, chat: Chat) -> None:
+        if not self._writes_tools and (chat.tools or any(t.calls or t.role == "tool" for t in chat.turns)):
+            raise TigonError("the model's chat template leaves out tools. Set `template` to a named one.")
+
     def _probe_tools(self) -> bool:
         call = Turn("assistant", "", calls=(ToolCall("probe_call", {}),))
         tool = {"type": "function", "function": {"name": "probe_tool", "description": "", "parameters": {}}}
@@ -94,13 +108,13 @@ class OwnTemplate:
             return False
         return all(word in text for word in ("probe_tool", "probe_call", "probe_result"))
 
-    def _render_chat(self, chat: Chat) -> str:
+    def _render_chat(self, chat: Chat, *, prompt: bool = False) -> str:
         turns = list(chat.turns)
         if self._options.default_system and (turns[0].role != "system" or not turns[0].text):
             turns[: turns[0].role == "system"] = [Turn("system", self._options.default_system)]
         has_media = bool(chat.images or chat.videos)
         messages = [self._message(turn, has_media=has_media) for turn in turns]
-        return self._render(messages, tools=self._guarded(chat.tools) if chat.tools else None)
+        return self._render(messages, tools=self._guarded(chat.tools) if chat.tools else None, prompt=prompt)
 
     def _message(self, turn: Turn, *, has_media: bool) -> Message:
         text, reasoning = turn.text, turn.reasoning

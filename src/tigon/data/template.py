@@ -97,6 +97,18 @@ class Template:
         weights = np.concatenate([first.weights[:prompt], second.weights[own_prompt:]])
         return first, Encoded(ids, weights, [(prompt, reply)])
 
+    def encode_prompt(self, chat: Chat) -> Ids:
+        """Up to where its last reply would start."""
+        self._check_markers(chat)
+        ids = self.require_chats().write_prompt(chat)
+        self._check_media_tokens(chat, ids)
+        return ids
+
+    @property
+    def end_of_reply(self) -> int | None:
+        """If that is one token."""
+        return self._tokens.id_of(self.require_chats().end_of_reply)
+
     def encode_document(self, text: str) -> Ids:
         if self._document_end is None:
             raise TigonError(

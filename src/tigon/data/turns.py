@@ -41,6 +41,15 @@ class Box:
 
 
 @dataclass(frozen=True, slots=True)
+class Question:
+    """What a reward is told of a prompt's row, named as in verl."""
+
+    data_source: str
+    ground_truth: object
+    extra_info: object
+
+
+@dataclass(frozen=True, slots=True)
 class Chat:
     """An optional system turn, then exchanges: a user's turn or tools' results, and the reply."""
 

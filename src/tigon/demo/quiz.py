@@ -1,8 +1,8 @@
 """Asks a saved model about pictures. Stock transformers answers, which shows that it can use the result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -18,7 +18,15 @@ _ROWS_SHOWN = 8
 _SYMBOLS = {"circle": "●", "square": "■", "triangle": "▲", "cross": "✚"}
 
 
-def answer_quiz(model_folder: Path, pictures: Sequence[Picture]) -> list[str]:
+class Quiz(NamedTuple):
+    question: str
+    answer_to: Callable[[Picture], str]
+
+
+NAMING = Quiz(QUESTION, lambda picture: picture.answer)
+
+
+def answer_quiz(model_folder: Path, pictures: Sequence[Picture], quiz: Quiz = NAMING) -> list[str]:
     # transformers' annotations allow neither `generate` on this class nor images in a chat.
     model: Any = AutoModelForImageTextToText.from_pretrained(model_folder)
     tokenizer: Any = AutoTokenizer.from_pretrained(model_folder)
@@ -26,7 +34,7 @@ def answer_quiz(model_folder: Path, pictures: Sequence[Picture]) -> list[str]:
     images = processor([picture.image for picture in pictures], return_tensors="pt")
 
     # The pictures have one size, so one prompt serves them all.
-    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": quiz.question}]}
     prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True, tokenize=False)
     placeholder = tokenizer.convert_ids_to_tokens(model.config.image_token_id)
     image_tokens = int(images["image_grid_thw"][0].prod()) // processor.merge_size**2
@@ -46,26 +54,31 @@ def answer_quiz(model_folder: Path, pictures: Sequence[Picture]) -> list[str]:
 
 
 def show_results(
-    console: Console, pictures: Sequence[Picture], before: Sequence[str], after: Sequence[str]
+    console: Console,
+    pictures: Sequence[Picture],
+    before: Sequence[str],
+    after: Sequence[str],
+    quiz: Quiz = NAMING,
 ) -> None:
-    table = Table("Unseen picture", "Before training", "After training", title=f'"{QUESTION}"')
+    table = Table("Unseen picture", "Before training", "After training", title=f'"{quiz.question}"')
+    truths = list(map(quiz.answer_to, pictures))
     for picture, *answers in list(zip(pictures, before, after, strict=True))[:_ROWS_SHOWN]:
         symbol = "" if console.options.ascii_only else f"{_SYMBOLS[picture.shape]} "
         drawn = Text.assemble((symbol, picture.colour), f"{picture.colour} {picture.shape}")
-        table.add_row(drawn, *(_marked(answer, picture) for answer in answers))
+        table.add_row(drawn, *(_marked(answer, quiz.answer_to(picture)) for answer in answers))
     console.print()
     console.print(table)
     console.print(
         f"Right answers on {len(pictures)} unseen pictures: "
-        f"{_accuracy(before, pictures):.1%} before, [bold]{_accuracy(after, pictures):.1%} after[/bold]"
+        f"{_accuracy(before, truths):.1%} before, [bold]{_accuracy(after, truths):.1%} after[/bold]"
     )
 
 
-def _marked(answer: str, picture: Picture) -> Text:
+def _marked(answer: str, truth: str) -> Text:
     # An untrained model writes arbitrary bytes, and some of those would steer the terminal.
     printable = "".join(c if c.isascii() and c.isprintable() else "?" for c in answer)
-    return Text(printable, style="bold" if answer == picture.answer else "dim")
+    return Text(printable, style="bold" if answer == truth else "dim")
 
 
-def _accuracy(answers: Sequence[str], pictures: Sequence[Picture]) -> float:
-    return sum(a == picture.answer for a, picture in zip(answers, pictures, strict=True)) / len(pictures)
+def _accuracy(answers: Sequence[str], truths: Sequence[str]) -> float:
+    return sum(answer == truth for answer, truth in zip(answers, truths, strict=True)) / len(truths)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from tigon.errors import TigonError
 from tigon.ops import Boundaries, Selection, Targets, select_targets
 from tigon.ops.bundle import Bundle
 from tigon.ops.library import kernels
+from tigon.ops.policy import Experience
 
 IGNORED_LABEL = -100
 NO_TOKEN = -1  # Its embedding is zeros.
@@ -35,6 +37,9 @@ class Sample:
     weights: Tensor | None = None  # fp32 factors on the labels' losses, if any is not 1
     # With this, both kinds of pixel values are bytes, and a still image's patches may hold just one frame.
     pixel_scale: PixelScale | None = None
+    drawn: int = (
+        0  # So many tokens at its end are the model's own, and stand for no media whatever their ids.
+    )
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,8 @@ class PackedBatch(Bundle):
     features: Selection | None  # the tower's output row for each token
     label_weights: Tensor | None = None  # one for each row, shifted as the labels are
     labels_per_sample: tuple[int, ...] = ()
+    routes: Tensor | None = None  # int16 [rows, layers, top_k]: choices of experts to make again
+    experience: Experience | None = None  # of the whole micro-batch, even on a rank with a part of its rows
 
     @property
     def tokens(self) -> int:
@@ -111,12 +118,21 @@ def pack_samples(
     )
     labels = kernels.shift_labels(torch.cat([sample.labels for sample in samples]), lengths)
     batch = pack_tokens(
-        torch.cat([sample.input_ids for sample in samples]), lengths, labels, media, config, capacity, scale
+        torch.cat(list(map(_given_ids, samples))), lengths, labels, media, config, capacity, scale
     )
+    for sample, end in zip(samples, accumulate(lengths), strict=True):
+        if sample.drawn:
+            batch.token_ids[end - sample.drawn : end] = sample.input_ids[-sample.drawn :]
     counts = tuple(int((part != IGNORED_LABEL).sum()) for part in labels.split(lengths))
     return replace(
         batch, label_weights=_shifted_weights(samples, len(batch.token_ids)), labels_per_sample=counts
     )
+
+
+def _given_ids(sample: Sample) -> Tensor:
+    """With zeros for those that were drawn."""
+    ids = sample.input_ids
+    return torch.nn.functional.pad(ids[: -sample.drawn], (0, sample.drawn)) if sample.drawn else ids
 
 
 def _common_scale(samples: Sequence[Sample]) -> PixelScale | None:
@@ -245,7 +261,7 @@ def _check_media_count(sample: Sample, config: PreTrainedConfig) -> None:
     media = Media(**{name: getattr(sample, name) for name in vars(Media())})
     for kind, grids in _checked_grids(media, config, sample.pixel_scale).items():
         needed = int(grids.prod(1).sum()) // config.vision_config.spatial_merge_size**2
-        if (found := int((sample.input_ids == getattr(config, f"{kind}_token_id")).sum())) != needed:
+        if (found := int((_given_ids(sample) == getattr(config, f"{kind}_token_id")).sum())) != needed:
             raise TigonError(
                 f"A sample has {found} {kind} tokens, but its {kind}_grid_thw needs {needed}. "
                 "Make both with the model's own processor."

@@ -64,6 +64,8 @@ def language_model(self: Any, arguments: Arguments) -> Any:
         scores = _token_scores(self.lm_head, hidden, targets, _temperature(arguments))
         rows = (ops.select_rows(each[:, None], targets.rows.reversed()) for each in scores)
         outputs["log_probs"], outputs["entropy"] = (current.padding.restore(each)[..., 0] for each in rows)
+    elif targets is not None and current.temperature is not None:
+        current.log_probs, current.entropy = _token_scores(self.lm_head, hidden, targets, current.temperature)
     elif targets is not None and current.wants_log_probs:
         current.log_probs = _log_probs(self.lm_head, hidden, targets, current.peers)
     elif targets is not None:

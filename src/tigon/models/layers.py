@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tigon import ops
-from tigon.models.adapters import active_copy, experts_of, segment_of
+from tigon.models.adapters import BANKS, active_copy, experts_of, segment_of
 from tigon.models.balance import balanced
 from tigon.models.families import GATED_ACTIVATIONS
 from tigon.models.holding import Keeping
@@ -23,6 +23,8 @@ from tigon.models.parts import (
 )
 from tigon.models.passes import Pass
 from tigon.models.releases import router_logits
+from tigon.ops.decoding import Serve, experts_step
+from tigon.ops.experts import Choices
 from tigon.ops.linear import Activation
 
 
@@ -63,7 +65,7 @@ def _text_layer(self: Any, mixer: Mixer, current: Pass, hidden: Tensor, keeping:
             return feed_forward(update, norm, up, _kind(mlp), mlp.down_proj, keeping.mlp)
         normed, stream = add_normalize(stream, peers.scatter(update) if is_split else update, norm)
         if not is_dense:
-            return _mixture(mlp, normed, stream, current, keeping)
+            return _mixture(mlp, block.layer_idx, normed, stream, current, keeping)
         wide = project_all(peers.gather(normed), (mlp.gate_proj, mlp.up_proj))
         return stream + peers.scatter(project(wide, mlp.down_proj, before=_kind(mlp)))
 
@@ -82,7 +84,7 @@ def _add_shared_expert(mlp: Any, normed: Tensor, stream: Tensor) -> Tensor:
     return stream + (gates * project(wide, expert.down_proj, before=_kind(expert))).to(stream.dtype)
 
 
-def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass, keeping: Keeping) -> Any:
+def _mixture(mlp: Any, index: int, normed: Tensor, stream: Tensor, current: Pass, keeping: Keeping) -> Any:
     router = active_copy(mlp.gate)
     logits = (
         ops.linear(normed, [ops.Segment(weight_of(router))])
@@ -93,12 +95,20 @@ def _mixture(mlp: Any, normed: Tensor, stream: Tensor, current: Pass, keeping: K
     # Qwen3-VL-MoE's router has no such switch, and always normalises.
     stock = next(part for part in router.modules() if hasattr(part, "top_k"))
     top_k, rescales = stock.top_k, getattr(stock, "norm_topk_prob", True)
+    batch = current.batch
+    replayed = None if batch.routes is None else batch.routes[:, index].int()
     chosen, weights, load = ops.route(
-        logits, top_k, normalize=rescales, live=current.batch.live, needs_load=current.needs_load
+        logits, top_k, normalize=rescales, live=batch.live, needs_load=current.needs_load, replayed=replayed
     )
+    if current.routes is not None:
+        current.routes[index] = chosen
     if hasattr(mlp, "shared_expert"):
         stream = _add_shared_expert(mlp, normed, stream)
-    if (experts := experts_of(mlp.experts)) is not None:
+    if (experts := experts_of(mlp.experts)) is not None and current.pasts:
+        gate_up, down = (weight_of(experts.bank, name) for name in BANKS)
+        serve: Serve = partial(experts_step, gate_up, down, experts.adapters, logits.shape[1])
+        stream = current.peers.pooled(serve)(normed, Choices(chosen, weights), stream)
+    elif experts is not None:
         options = {"residual": stream, "adapters": experts.adapters, "keep": keeping.mlp}
         stream = experts.bank(normed, chosen, weights, mixing=current.peers.mixing, **options)
     else:

@@ -15,6 +15,7 @@ from tigon.models.modules import is_fusable, weight_of
 from tigon.models.parts import norm_of
 from tigon.models.passes import Pass
 from tigon.models.releases import store_states
+from tigon.ops.decoding import attention_step
 
 
 class Mixer(NamedTuple):
@@ -47,7 +48,12 @@ def _attend(
         else:
             q, k, v = (part.unflatten(1, (-1, size)) for part in qkv.split(widths, 1))
             qkv = torch.cat([attention.q_norm(q), attention.k_norm(k), v], 1).flatten(1).to(qkv.dtype)
-    if current.cache is not None:
+    if current.pasts:
+        past = current.pasts.cached(attention.layer_idx)
+        return attention_step(
+            qkv, past, heads=heads, kv_heads=kv_heads, rotation=rotation, scale=attention.scaling
+        )
+    if current.cache is not None or current.prefill:
         keys = ops.rotate(qkv, rotation, heads=heads, kv_heads=kv_heads)[:, widths[0] :]
         _cache_keys(attention, current, keys, qkv)
     return ops.attention(
@@ -66,18 +72,20 @@ def _attend_gated(
     attention: Any, current: Pass, keeping: Keeping, qkv: Tensor, heads: int, kv_heads: int
 ) -> Tensor:
     q_norm, k_norm = inlined_module(attention, "q_norm"), inlined_module(attention, "k_norm")
+    rotation = ops.Rotation(current.rotary_table, weight_of(q_norm), weight_of(k_norm), q_norm.eps)
+    shape: dict[str, Any] = {
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "rotation": rotation,
+        "scale": attention.scaling,
+    }
+    if current.pasts:
+        return attention_step(qkv, current.pasts.cached(attention.layer_idx), is_gated=True, **shape)
     keys: list[Tensor] = []
     mixed = ops.gated_attention(
-        qkv,
-        current.batch.boundaries,
-        heads=heads,
-        kv_heads=kv_heads,
-        rotation=ops.Rotation(current.rotary_table, weight_of(q_norm), weight_of(k_norm), q_norm.eps),
-        scale=attention.scaling,
-        memo=keeping.attention_memo,
-        keys=keys,
+        qkv, current.batch.boundaries, memo=keeping.attention_memo, keys=keys, **shape
     )
-    if current.cache is not None:
+    if current.cache is not None or current.prefill:
         _cache_keys(attention, current, keys[0], qkv)
     return mixed
 
@@ -92,18 +100,24 @@ def _recur(block: Any, current: Pass, keeping: Keeping, projected: Tensor) -> Te
         weight_of(norm),
         norm.variance_epsilon,
     )
+    if current.pasts:
+        running = current.pasts.running_states(block.layer_idx)
+        return ops.delta_step(
+            projected, weights, *running, key_heads=block.num_k_heads, key_size=block.head_k_dim
+        )
     states: list[Tensor] = []
+    fills = current.cache is not None or current.prefill
     recur = partial(
         ops.delta_rule,
         boundaries=current.batch.boundaries,
         weights=weights,
         key_heads=block.num_k_heads // peers.size,
         key_size=block.head_k_dim,
-        states=None if current.cache is None else states,
+        states=states if fills else None,
         keeps_states=keeping.states,
     )
     mixed = peers.by_heads(recur, projected, [*convolved, block.value_dim, *[block.num_v_heads] * 2])
-    if current.cache is not None:
+    if fills:
         _cache_states(block, current, projected[:, : block.conv_dim].detach(), states[0])
     return mixed
 
@@ -118,20 +132,26 @@ def inlined_module(block: Any, name: str) -> Any:
 
 
 def _cache_keys(attention: Any, current: Pass, keys: Tensor, qkv: Tensor) -> None:
-    assert current.cache is not None
-    keys, values = (
-        current.padding.restore(part).unflatten(2, (-1, attention.head_dim)).transpose(1, 2)
-        for part in (keys, qkv[:, -keys.shape[1] :])
-    )
-    current.cache.update(keys, values, attention.layer_idx)
+    values = qkv[:, -keys.shape[1] :]
+    if current.prefill:
+        current.prefill.keep_keys(attention.layer_idx, keys, values)
+    elif current.cache is not None:
+        keys, values = (
+            current.padding.restore(part).unflatten(2, (-1, attention.head_dim)).transpose(1, 2)
+            for part in (keys, values)
+        )
+        current.cache.update(keys, values, attention.layer_idx)
 
 
 def _cache_states(block: Any, current: Pass, inputs: Tensor, states: Tensor) -> None:
     """The convolution's last inputs, and the state, of each row's sample. A row with none gets zeros."""
-    assert current.cache is not None
     starts, (rows, width) = current.batch.boundaries.starts, current.padding.shape
     last = starts[1:, None] + torch.arange(-block.conv_kernel_size, 0, device=starts.device)
     tails = (inputs[last.clamp_min(0)] * (last >= starts[:-1, None])[..., None]).mT
+    if current.prefill:
+        current.prefill.keep_states(block.layer_idx, tails, states)
+        return
+    assert current.cache is not None
     places = torch.arange(rows, device=starts.device)[:, None].expand(rows, width)
     row_of_sample = current.padding.pick(places)[starts[:-1]]
     tails, states = (

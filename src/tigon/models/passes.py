@@ -21,6 +21,7 @@ from tigon.models.host_inputs import (
     with_unseen_media,
 )
 from tigon.models.host_ranks import must_run_tower, require_whole_sequences
+from tigon.models.pasts import Pasts, Prefill
 from tigon.models.peers import ALONE
 from tigon.models.releases import CACHE, cache_class, can_fill, given_cache
 from tigon.ops.library import kernels
@@ -91,11 +92,15 @@ class Pass:
         self.outgoing: Sequence[Tensor] = ()
         self.padding = Padding(torch.Size([1, batch.boundaries.tokens]), None)
         self.cache: DynamicCache | None = None  # to fill, for decoding to go on from
+        self.prefill: Prefill | None = None  # the same, for Tigon's own decoder
+        self.pasts: Pasts | None = None  # With these, each row is one more token of a sequence.
+        self.routes: dict[int, Tensor] | None = None  # to fill with each layer's choices of experts
         self.keeps_hidden_states = False
         self.placed_media = False  # Decoding must then know how far positions lag behind tokens.
         self.runner: Runner | None = None
         self.holding = Holding()
         self.wants_log_probs = False  # of the labels, in place of the loss
+        self.temperature: float | None = None  # of those. With one, the entropy comes too.
         # Filled on the way.
         self.rotary_table: Tensor | None = None
         self.hidden_states: list[Tensor] = []
@@ -103,6 +108,7 @@ class Pass:
         self.loads: list[Tensor] = []
         self.correct: Tensor | None = None
         self.log_probs: Tensor | None = None
+        self.entropy: Tensor | None = None
 
     def record(self, hidden: Tensor) -> None:
         if self.keeps_hidden_states:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from tigon import ops
+from tigon.ops.decoding import Serve
 from tigon.ops.experts import Mixing
 
 Attend = Callable[[Tensor, int, int], Tensor]  # [q | k | v], and its numbers of query and key heads
@@ -46,9 +46,13 @@ class Peers:
         """Of the labels. Only a split vocabulary takes smoothing, which the fused loss applies otherwise."""
         return ops.linear_log_probs(hidden, weight, targets).log_probs
 
-    def sum_by_sample(self, values: Tensor, counts: Sequence[int]) -> Tensor:
-        """`values` are for this rank's labels, and `counts` of each sample's in the whole micro-batch."""
-        return torch.stack([part.sum() for part in values.split(list(counts))])
+    def all_labels(self, values: Tensor, count: int) -> Tensor:
+        """From those for this rank's labels, along the last dimension, those for the whole micro-batch's."""
+        return values
+
+    def pooled(self, serve: Serve) -> Serve:
+        """As `mixing`, for a decoding step."""
+        return serve
 
     def total(self, values: Tensor) -> Tensor:
         return values

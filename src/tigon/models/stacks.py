@@ -112,9 +112,11 @@ def _through_runner(
     def blocks(
         rows: Sequence[Tensor], boundaries: ops.Boundaries, live: Tensor | None
     ) -> tuple[list[Tensor], list[Tensor]]:
-        inner = Pass(replace(current.batch, boundaries=boundaries, live=live), needs_load=current.needs_load)
-        inner.layers = current.layers
-        stream, inner.rotary_table, *features = rows
+        stream, table, *features = rows
+        routes = None if current.batch.routes is None else features.pop()
+        own = replace(current.batch, boundaries=boundaries, live=live, routes=routes)
+        inner = Pass(own, needs_load=current.needs_load)
+        inner.layers, inner.rotary_table = current.layers, table
         return [_run_layers(self, stream, inner, dict(enumerate(t.add for t in features)))], inner.loads
 
     batch = current.batch
@@ -125,6 +127,7 @@ def _through_runner(
         for features in deepstack[: len(self.layers)]
         if batch.features
     ]
+    spread += [] if batch.routes is None else [batch.routes]
     (hidden,), current.loads = runner.run(
         self.layers, blocks, [hidden, current.rotary_table, *spread], batch.boundaries, batch.live
     )

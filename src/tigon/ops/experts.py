@@ -56,10 +56,19 @@ Mixing = Callable[[Server], Server]  # From one rank's experts to all ranks'.
 
 
 def route(
-    logits: Tensor, top_k: int, *, normalize: bool, live: Tensor | None = None, needs_load: bool = False
+    logits: Tensor,
+    top_k: int,
+    *,
+    normalize: bool,
+    live: Tensor | None = None,
+    needs_load: bool = False,
+    replayed: Tensor | None = None,
 ) -> Routing:
-    """Rows from `live` on, an int32 count on the device, are spare and choose no expert."""
-    return Routing(*_Route.call(logits, live, top_k, normalize, needs_load))
+    """Spare rows choose no expert. `live` is int32: the count of rows before them, or a flag for each row.
+
+    A row whose `replayed` choices are all experts makes those again, at the weights that they now have.
+    """
+    return Routing(*_Route.call(logits, live, top_k, normalize, needs_load, replayed))
 
 
 def experts(
@@ -90,9 +99,15 @@ def experts(
 class _Route(Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, live: Tensor | None, top_k: int, normalize: bool, needs_load: bool
+        ctx: Any,
+        logits: Tensor,
+        live: Tensor | None,
+        top_k: int,
+        normalize: bool,
+        needs_load: bool,
+        replayed: Tensor | None,
     ) -> Any:
-        chosen, weights, load = kernels.route_forward(logits, live, top_k, normalize, needs_load)
+        chosen, weights, load = kernels.route_forward(logits, live, top_k, normalize, needs_load, replayed)
         ctx.save_for_backward(logits, chosen, weights)
         ctx.normalize, ctx.has_load = normalize, needs_load
         return chosen, weights, load
@@ -102,7 +117,7 @@ class _Route(Function):
         grad_logits = kernels.route_backward(
             *ctx.saved_tensors, grad_weights, grad_load if ctx.has_load else None, ctx.normalize
         )
-        return grad_logits, None, None, None, None
+        return grad_logits, None, None, None, None, None
 
 
 class _Bank:

@@ -9,6 +9,7 @@ from torch import Tensor
 from tigon.errors import TigonError
 from tigon.ops import library as library
 from tigon.ops.experts import slots_for
+from tigon.ops.policy import FIGURES
 from tigon.ops.segments import TENSORS_PER_SEGMENT
 
 Parameters = Sequence[Any]
@@ -206,7 +207,9 @@ def _(projected: Tensor, weights: Parameters, *_: object) -> Results:
 
 
 @_fake("route_forward")
-def _(logits: Tensor, live: Tensor | None, top_k: int, normalize: bool, needs_load: bool) -> Results:
+def _(
+    logits: Tensor, live: Tensor | None, top_k: int, normalize: bool, needs_load: bool, *_: object
+) -> Results:
     load = logits.new_empty((2, logits.shape[-1]), dtype=torch.float32) if needs_load else _nothing(logits)
     return _rows(logits, top_k, torch.int32), _rows(logits, top_k, torch.float32), load
 
@@ -262,7 +265,27 @@ def _(
     return _rows(x), _rows(weights), *left
 
 
-@_fake("experts_bank_gradients")
+@_fake("experts_step")
+def _(x: Tensor, residual: Tensor | None, *_: object) -> Results:
+    return _rows(x if residual is None else residual)
+
+
+@_fake("attend_step")
+def _(qkv: Tensor, table: Tensor, *rest: Any) -> Results:
+    return _rows(qkv, rest[4] * table.shape[1])
+
+
+@_fake("gated_attend_step")
+def _(qkv: Tensor, table: Tensor, norms: Parameters, *rest: Any) -> Results:
+    return _rows(qkv, rest[3] * norms[0].numel())
+
+
+@_fake("policy_loss")
+def _(log_probs: Tensor, *rest: Any) -> Results:
+    return log_probs.new_empty(rest[7].numel(), 1 + len(FIGURES)), log_probs.new_empty(log_probs.numel())
+
+
+@_fake("experts_bank_gradients", "sample")
 def _(*_: object) -> None:
     return None
 

@@ -52,6 +52,21 @@ def collecting(pairs: Sequence[tuple[Tensor, GradientBuffer]]) -> Iterator[None]
             delattr(parameter, _ATTRIBUTE)
 
 
+@contextmanager
+def without_memory(buffers: Iterable[GradientBuffer]) -> Iterator[None]:
+    """Frees them inside. They keep their views, and come back as zeros."""
+    storages = {each.data_ptr(): each for each in (buffer.tensor.untyped_storage() for buffer in buffers)}
+    sizes = [(storage, storage.nbytes()) for storage in storages.values()]
+    for storage, _ in sizes:
+        storage.resize_(0)
+    try:
+        yield
+    finally:
+        for storage, size in sizes:
+            storage.resize_(size)
+            torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).zero_()
+
+
 def buffers_of(parameters: Iterable[Tensor]) -> list[GradientBuffer]:
     """Those that are collecting now."""
     return [getattr(parameter, _ATTRIBUTE) for parameter in parameters if hasattr(parameter, _ATTRIBUTE)]

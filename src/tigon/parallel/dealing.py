@@ -17,14 +17,13 @@ from tigon.parallel.team import Team
 
 
 @dataclass(frozen=True)
-class Dealer:
+class _Dealing:
     """A loader whose steps list the bad rows of all ranks. Ranks with one `place` get the same rows."""
 
     loader: Loader
     team: Team
     place: int
     places: int
-    cost: Callable[[Unit], float]
 
     def load(self, steps: Iterable[PlannedStep]) -> Generator[LoadedStep, None, None]:
         known: dict[int, tuple[int, int]] = {}  # For each step, its plan's checksum and count of faults.
@@ -41,12 +40,7 @@ class Dealer:
                 yield step
 
     def _own(self, units: Sequence[Unit], size: int) -> list[list[Unit]]:
-        costs = torch.tensor([int(self.cost(unit)) for unit in units])
-        batches: dict[int, list[Unit]] = {}
-        for unit, turn in zip(units, kernels.deal_units(costs, self.places, size).tolist(), strict=True):
-            if turn % self.places == self.place:
-                batches.setdefault(turn, []).append(unit)
-        return [batches[turn] for turn in sorted(batches)]
+        raise NotImplementedError
 
     def _next(self, loaded: Iterator[LoadedStep], known: dict[int, tuple[int, int]]) -> LoadedStep | None:
         own: LoadedStep | None = None
@@ -78,3 +72,25 @@ class Dealer:
             ((planned, batches),) = self.loader.load([planned])
             found = tuple(self.team.gather(planned.faults))
         return replace(planned, faults=faults), batches
+
+
+@dataclass(frozen=True)
+class Dealer(_Dealing):
+    """Evens out the micro-batches' cost."""
+
+    cost: Callable[[Unit], float]
+
+    def _own(self, units: Sequence[Unit], size: int) -> list[list[Unit]]:
+        costs = torch.tensor([int(self.cost(unit)) for unit in units])
+        batches: dict[int, list[Unit]] = {}
+        for unit, turn in zip(units, kernels.deal_units(costs, self.places, size).tolist(), strict=True):
+            if turn % self.places == self.place:
+                batches.setdefault(turn, []).append(unit)
+        return [batches[turn] for turn in sorted(batches)]
+
+
+class PromptDealer(_Dealing):
+    """In turn, so that every rank has its part of each mini-batch. What a prompt will cost is not known."""
+
+    def _own(self, units: Sequence[Unit], size: int) -> list[list[Unit]]:
+        return [[unit] for unit in units[self.place :: self.places]]

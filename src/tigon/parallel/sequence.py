@@ -104,9 +104,8 @@ class Sharing(Peers):
         log_sums, picked = self.gather(torch.stack(own)[None]).unbind(1)
         return picked.sum(0) - log_sums.logsumexp(0)
 
-    def sum_by_sample(self, values: Tensor, counts: Sequence[int]) -> Tensor:
-        among_all = pad(values, (self._labels.start, sum(counts) - self._labels.stop))
-        return all_reduce(super().sum_by_sample(among_all, counts), self._mesh.context)
+    def all_labels(self, values: Tensor, count: int) -> Tensor:
+        return all_reduce(pad(values, (self._labels.start, count - self._labels.stop)), self._mesh.context)
 
     def total(self, values: Tensor) -> Tensor:
         return all_reduce(values, self._mesh.sharing)
@@ -119,7 +118,7 @@ class Sharing(Peers):
         self._labels = slice(*(int((labelled < end).sum()) for end in (pooled.start, pooled.stop)))
         rows = _selecting(labelled[self._labels] - pooled.start, len(ids))
         live = min(self.rows, max(0, whole.tokens - self.first_row))
-        weights = whole.label_weights
+        weights, own = whole.label_weights, slice(self.first_row, self.first_row + self.rows)
         return replace(
             whole,
             token_ids=ids.masked_fill((ids < 0) | (ids >= len(self._tokens)), NO_TOKEN),
@@ -128,6 +127,7 @@ class Sharing(Peers):
             live=torch.tensor([live], dtype=torch.int32),
             targets=replace(whole.targets, rows=rows, tokens=whole.targets.tokens[self._labels]),
             label_weights=None if weights is None else pad(weights, (0, spare))[pooled],
+            routes=None if whole.routes is None else pad(whole.routes, (0, 0, 0, 0, 0, spare))[own],
             patches=None,
             features=None,
         )

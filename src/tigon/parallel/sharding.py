@@ -1,6 +1,7 @@
 """FSDP2 around chosen parameters of chosen modules. It sums gradients, where by default it would average."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, TypeVar, cast
 
@@ -35,6 +36,7 @@ class Sharding:
         self.sizes: list[tuple[int, int]] = []  # Each unit's elements, and those of them that train.
         self.working_bytes = 0
         self._units: list[Any] = []
+        self._hooked: list[nn.Module] = []
         self._blocks: dict[Any, int] = {}  # The units that are layers of a stack, with their elements.
         self.blocks_stay = False
         self._device = device
@@ -62,6 +64,7 @@ class Sharding:
             first.set_gradient_divide_factor(1.0)
             first.set_force_sum_reduction_for_comms(True)
         self._units.append(first)
+        self._hooked += unit
         if hasattr(first, "mlp"):
             self._blocks[first] = self.sizes[-1][0]
 
@@ -105,6 +108,26 @@ class Sharding:
         self.keep_whole(False)
         if self._units:
             self.run(torch.zeros((), device=self._device, requires_grad=True).clone).backward()
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Inside, weights are whole and FSDP's hooks are off, so a pass can be captured."""
+        if not self._units:
+            yield
+            return
+        self.run(lambda: None)  # FSDP sets itself up at the first call.
+        for unit in self._units:
+            unit.unshard()
+        tables = [table for m in self._hooked for table in (m._forward_pre_hooks, m._forward_hooks)]
+        saved = [dict(table) for table in tables]
+        for table in tables:
+            table.clear()
+        try:
+            yield
+        finally:
+            for table, hooks in zip(tables, saved, strict=True):
+                table.update(hooks)
+            self.release()
 
     def release(self) -> None:
         """What stayed gathered would miss the update."""

@@ -8,10 +8,10 @@ from tigon.models.holding import Recompute
 from tigon.parallel.layout import KEYS, Layout
 
 # In the order of csrc/plan's Store and Activity.
-STORES = ("weights", "gradients", "optimizer", "activations", "buffers")
+STORES = ("weights", "gradients", "optimizer", "activations", "buffers", "cache")
 ACTIVITIES = (
     *("vision", "attention", "products", "experts", "loss", "recompute", "optimizer"),
-    *("launches", "offload", "communication", "bubble"),
+    *("launches", "offload", "communication", "bubble", "rollouts"),
 )
 _REPEATED = {
     Recompute.MLP: "the MLP's first product",

@@ -13,13 +13,23 @@ class Lengths:
 
     def __init__(self, units: Iterable[Load]) -> None:
         table = np.array(list(units), dtype=np.int64)
-        self._means = table.mean(0)
+        self._table, self._means = table, table.mean(0)
         self._descending = -np.sort(-table, axis=0)
         self.unevenness = float(table[:, 0].std() / self._means[0])
 
     @classmethod
     def of(cls, units: Sequence[Unit], patches_per_token: int) -> "Lengths":
         return cls(load_of(unit, patches_per_token) for unit in units)
+
+    def completed(self, tokens: int) -> "Lengths":
+        """Of the same prompts, each followed by that many labelled tokens."""
+        loads = (Load(*row) for row in self._table.tolist())
+        return Lengths(
+            each._replace(
+                tokens=each.tokens + tokens, pairs=(each.tokens + tokens) ** 2 // 2, labelled=tokens
+            )
+            for each in loads
+        )
 
     def typical(self, units: int) -> Load:
         return self._load(self._means * units)

@@ -26,10 +26,23 @@ class Method(NamedTuple):
     is_fp8: bool
     is_balanced: bool
     replays_graphs: bool
-    runs_reference: bool
+    more_passes: int
     reached_layers: int
     reached_blocks: int
     injected_layers: int
+
+
+class Rollouts(NamedTuple):
+    """As in csrc/plan/job.h."""
+
+    generations: int = 0
+    new_tokens: int = 0
+    prompt_tokens: int = 0
+    longest_prompt: int = 0
+    most_rows: int = 0
+    prefill_tokens: int = 0
+    mini_batches: int = 1
+    iterations: int = 1
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,7 @@ class Training:
     level: int | None
     offloads_activations: bool | None
     offloads_optimizer: bool | None
+    rollouts: Rollouts = Rollouts()  # noqa: RUF009
 
 
 class Batch(NamedTuple):
@@ -67,6 +81,7 @@ def search(
         list(map(int, training.is_recurrent)),
         list(map(int, chain.from_iterable(training.weights))),
         [*map(int, training.method), batch.units, batch.asked],
+        list(training.rollouts),
         [
             *(
                 cluster.gpus,

@@ -12,6 +12,7 @@ from tigon.reference.attention_cases import (
     rotation_case,
 )
 from tigon.reference.compare import Case, Gap, differentiate, gaps_to_plain, leaves
+from tigon.reference.decoding_cases import attention_step_case, experts_step_case, sample_gaps
 from tigon.reference.delta_cases import delta_case, delta_step_case
 from tigon.reference.dense_cases import (
     activation_case,
@@ -29,6 +30,7 @@ from tigon.reference.index_checks import address_gaps, dispatch_gaps, dropout_ga
 from tigon.reference.optimizer_checks import adamw_gaps
 from tigon.reference.parts import waves_case
 from tigon.reference.poison import poisoned_memory
+from tigon.reference.policy_cases import policy_case
 
 Build = Callable[[torch.device, torch.dtype], Case]
 Check = Callable[[torch.device], list[Gap]]
@@ -77,9 +79,19 @@ SMALL: dict[str, Build] = {
         device, dtype, random_labels(37, 203, 0.2), 72, 203, chunk_rows=8
     ),
 }
-_FOR_DECODING: dict[str, Build] = {
+FOR_ROLLOUTS: dict[str, Build] = {
     "rotate": partial(rotation_case, size=128, norms=True),
     "delta_step": partial(delta_step_case, sizes=(128, 128)),
+    "attention_step": partial(
+        attention_step_case, pasts=[(20, 44), None, (600, 3)], heads=4, kv_heads=2, size=128
+    ),
+    "gated_attention_step": partial(
+        attention_step_case, pasts=[(20, 44), None], heads=4, kv_heads=2, size=256, is_gated=True
+    ),
+    "experts_step": lambda device, dtype: experts_step_case(
+        device, dtype, choices_of_sizes([5, 0, 17, 9]), 4, 128, 128
+    ),
+    "policy": partial(policy_case, lengths=[20, 1, 70]),
 }
 # Products take other kernels once they have enough tiles to fill a GPU.
 _LARGE: dict[str, Build] = {
@@ -121,9 +133,10 @@ def checks_for(path: str) -> dict[str, Check]:
     in_bf16 |= (_LARGE if path != "cpu" else {}) | (_FUSED if path == "hopper" else {})
     checks: dict[str, Check] = {}
     for label, dtype, builds in (("fp32", fp32, {}), ("bf16", bf16, in_bf16)):
-        for name, build in (SMALL | _FOR_DECODING | builds).items():
+        for name, build in (SMALL | FOR_ROLLOUTS | builds).items():
             checks[f"{name} in {label}"] = partial(_against_plain, build, dtype)
         checks[f"pixels in {label}"] = partial(pixel_gaps, dtype=dtype)
+        checks[f"sample in {label}"] = partial(sample_gaps, dtype=dtype)
         checks[f"adamw in {label}"] = partial(adamw_gaps, dtype=dtype, master_weights=False)
     for size, causal in _HEADS if path == "hopper" else ():
         name = f"{'causal' if causal else 'full'}_attention_{size} in bf16"

@@ -71,13 +71,19 @@ class Briefing:
             "pairs" if config.stage == "dpo" else "packed rows" if config.packs else "samples without padding"
         )
         size = f"{order.accumulation_steps} x {order.micro_batch_size} {units}"
+        if config.stage == "grpo":
+            updates = config.num_mini_batches * config.num_iterations
+            size = (
+                f"{order.accumulation_steps} prompts x {config.num_generations} completions of up to "
+                f"{config.max_new_tokens:,} tokens, and {updates} update{'s' * (updates > 1)} on them"
+            )
         steps = f"{schedule.total_steps:,} steps{epoch}, each {size}"
         rate = (
             f"learning rate {schedule.learning_rate:g}, {config.lr_scheduler_type}, "
             f"{schedule.warmup_steps:,} warm-up steps"
         )
         self._section("Schedule", [steps, rate])
-        self._section("Unlike LLaMA-Factory", _differences(config, order))
+        self._section("Unlike LLaMA-Factory", _differences(config, order) if config.stage != "grpo" else ())
 
     def layout(self, resolved: Resolved, layers: int) -> None:
         layout = resolved.layout
@@ -105,7 +111,9 @@ class Briefing:
             )
         self._section("Model", lines)
         graphs = ["small micro-batches replay from CUDA graphs"] if step.graphs else []
-        if (step.settings.preference or step.settings.dynamic_loss) and is_lora(step.model.lm_head):
+        if (step.settings.preference or step.settings.policy or step.settings.dynamic_loss) and is_lora(
+            step.model.lm_head
+        ):
             graphs.append("the head has an adapter, so under this loss its logits are computed in full")
         self._section("Kernels", [*str(step.report).splitlines(), *graphs])
         notes = [*(step.adapters.notes if step.adapters else ()), *idle_parts(step.groups, step.settings)]
@@ -133,7 +141,12 @@ class Briefing:
 
 def _plan(resolved: Resolved) -> Iterator[str]:
     config, batch, choice = resolved.config, resolved.batch, resolved.choice
-    if (size := resolved.micro_batch_size) != batch.asked and config.micro_batch_size == "auto":
+    size = resolved.micro_batch_size
+    if config.stage == "grpo":
+        yield from [f"micro_batch_size: auto, the tokens of {size} completions at their longest"] * (
+            config.micro_batch_size == "auto"
+        )
+    elif size != batch.asked and config.micro_batch_size == "auto":
         yield f"micro_batch_size: {size} (auto), in place of {batch.asked}; a step keeps its {batch.units:,}"
     if choice is None:
         return

@@ -11,13 +11,17 @@ from tigon.data.files import expand_home
 from tigon.data.sources import MOCK, own_mock
 from tigon.errors import SharedError
 from tigon.train.settings import (
+    Correction,
     LastLayers,
     Lora,
     OffloadSetting,
+    Policy,
+    PolicyTerms,
     Precision,
     Preference,
     PreferenceLoss,
     RecomputeSetting,
+    compares,
 )
 
 SchedulerName = Literal[
@@ -56,6 +60,12 @@ def _unless_all_auto(stages: tuple[object, ...]) -> tuple[object, ...]:
     return () if stages == ("auto",) else stages
 
 
+def _only_true_or_false(value: object) -> object:
+    if str(value).lower() not in ("true", "false"):
+        raise ValueError("it is not a switch")
+    return value
+
+
 Whole = Annotated[int, BeforeValidator(_expand_exponent), Field(lt=2**63)]
 Count = Annotated[Whole, Field(gt=0)]
 Seed = Annotated[Whole, Field(ge=0)]
@@ -67,6 +77,11 @@ Strategy = Literal["no", "steps", "epoch"]
 UserPath = Annotated[Path, AfterValidator(expand_home)]
 ParallelSize = Annotated[int | Literal["auto"], BeforeValidator(_count_or_auto)]
 SchedulerArgument = Annotated[int | float | str, Field(union_mode="left_to_right")]
+RewardArgument = Annotated[
+    int | float | Annotated[bool, BeforeValidator(_only_true_or_false)] | str,
+    Field(union_mode="left_to_right"),
+]
+Positive = Annotated[float, Field(gt=0)]
 
 
 class TrainConfig(BaseModel):
@@ -79,7 +94,7 @@ class TrainConfig(BaseModel):
     add_tokens: Names | None = None
     add_special_tokens: Names | None = None
     resize_vocab: bool = False
-    stage: Literal["sft", "pt", "dpo"] = "sft"
+    stage: Literal["sft", "pt", "dpo", "grpo"] = "sft"
     finetuning_type: Literal["lora", "full", "freeze"] = "lora"
     freeze_vision_tower: bool = True
     freeze_multi_modal_projector: bool = True
@@ -103,6 +118,39 @@ class TrainConfig(BaseModel):
     dpo_label_smoothing: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     simpo_gamma: float = 0.5
     ref_model: str | None = None
+
+    # Generating and rewards
+    max_new_tokens: Annotated[Count, Field(le=2**20)] = 512
+    temperature: Annotated[NonNegative, Field(le=1e6)] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[Whole, Field(ge=-1)] = 0
+    rollout_batch_size: ParallelSize = "auto"
+    predict_with_generate: bool = False
+    do_sample: bool = False
+    reward_function: Names = ()
+    reward_weights: Annotated[tuple[float, ...], BeforeValidator(_split_commas)] | None = None
+    reward_kwargs: dict[str, RewardArgument] | None = None
+    reward_timeout: Annotated[Positive, Field(le=10**6)] = 60.0
+    reward_workers: Annotated[Count, Field(le=256)] = 4
+
+    # GRPO
+    num_generations: Annotated[Count, Field(le=4096)] = 8
+    num_mini_batches: Annotated[Count, Field(le=4096)] = 1
+    num_iterations: Annotated[Count, Field(le=4096)] = 1
+    scale_rewards: bool = True
+    clip_ratio_low: Annotated[float, Field(gt=0, le=1)] = 0.2
+    clip_ratio_high: Positive = 0.2
+    clip_ratio_c: Annotated[float, Field(gt=1)] | None = 3.0
+    kl_loss_coef: NonNegative = 0.0
+    entropy_coeff: float = 0.0
+    loss_agg_mode: Literal["token-mean", "seq-mean-token-mean"] = "token-mean"
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    rollout_is: Correction | None = None
+    rollout_is_threshold: Positive = 2.0
+    rollout_is_batch_normalize: bool = False
+    rollout_ratio_bounds: Annotated[tuple[NonNegative, ...], BeforeValidator(_split_commas)] | None = None
+    replay_routing: bool = False
+    log_completions: Annotated[Whole, Field(ge=0)] = 1
 
     # Data
     dataset: Names = ()
@@ -259,6 +307,38 @@ class TrainConfig(BaseModel):
         if self.streaming and self.tokenized_path:
             yield "tokenized_path stores all the data, which streaming avoids. Remove one of them"
         yield from self._mock_contradictions()
+        yield from self._generating_contradictions()
+        yield from self._grpo_contradictions() if self.stage == "grpo" else ()
+
+    def _generating_contradictions(self) -> Iterator[str]:
+        if self.reward_weights and len(self.reward_weights) != len(self.reward_function):
+            yield f"reward_weights needs a value for each of the {len(self.reward_function)} rewards"
+        if len(set(self.reward_function)) < len(self.reward_function):
+            yield "reward_function names a reward twice. Use reward_weights"
+        if not self.generates:
+            return
+        cause = "stage: grpo" if self.stage == "grpo" else "predict_with_generate"
+        if self.stage in ("pt", "dpo"):
+            yield f"predict_with_generate needs stage sft, not {self.stage}. Use tigon generate"
+        for key in ("pipeline_parallel_size", "tensor_parallel_size"):
+            if getattr(self, key) not in ("auto", 1):
+                yield f"{cause} decodes on whole layers, so {key} must be 1. The other sizes are free"
+        if self.tokenized_path:
+            yield f"{cause} needs the rows' answers, which tokenized_path does not store. Remove it"
+        if self.is_mock:
+            yield f"{cause} needs real prompts, and dataset is {MOCK}"
+        if self.stage == "sft" and not (self.eval_dataset or self.val_size):
+            yield "predict_with_generate needs data to evaluate on. Set eval_dataset or val_size"
+
+    def _grpo_contradictions(self) -> Iterator[str]:
+        if not self.reward_function:
+            yield "stage: grpo needs reward_function. Use exact_match, boxed_math, format or file.py:name"
+        if self.num_generations < 2:
+            yield "num_generations is 1, but a prompt's completions are compared. Use 2 or more"
+        if self.temperature < 1e-3:
+            yield f"temperature is {self.temperature:g}, so a prompt's completions would be alike. Raise it"
+        if (bounds := self.rollout_ratio_bounds) and not (len(bounds) == 2 and bounds[0] < 1 < bounds[1]):
+            yield "rollout_ratio_bounds must be one number below 1 and one above, as in 0.6,1.6"
 
     def _mock_contradictions(self) -> Iterator[str]:
         if self.force_router_balance and not self.is_mock:
@@ -339,9 +419,38 @@ class TrainConfig(BaseModel):
         )
 
     @property
+    def policy(self) -> Policy | None:
+        if self.stage != "grpo":
+            return None
+        clips = self.clip_ratio_low, self.clip_ratio_high, self.clip_ratio_c or 0.0
+        bounds = self.rollout_ratio_bounds
+        return Policy(
+            terms=PolicyTerms(
+                *clips, self.kl_loss_coef, self.entropy_coeff, self.importance_sampling_level == "sequence"
+            ),
+            temperature=self.temperature,
+            scales_rewards=self.scale_rewards,
+            means_by_sequence=self.loss_agg_mode != "token-mean",
+            mini_batches=self.num_mini_batches,
+            iterations=self.num_iterations,
+            correction=self.rollout_is or "none",
+            correction_cap=self.rollout_is_threshold,
+            normalizes_correction=self.rollout_is_batch_normalize,
+            ratio_bounds=(bounds[0], bounds[1]) if bounds else None,
+        )
+
+    @property
+    def needs_reference(self) -> bool:
+        return compares(self.preference, self.policy)
+
+    @property
+    def generates(self) -> bool:
+        return self.stage == "grpo" or self.predict_with_generate
+
+    @property
     def packs(self) -> bool:
         asked = self.stage == "pt" if self.packing is None else self.packing
-        return self.stage != "dpo" and (asked or self.neat_packing)
+        return self.stage in ("sft", "pt") and (asked or self.neat_packing)
 
     @property
     def reads_cache(self) -> bool:

@@ -16,6 +16,8 @@ from tigon.plan.recipes import Recipe, find_recipe, suggest_recipe
 from tigon.train.config import ExportConfig, TrainConfig
 from tigon.train.foreign_keys import EXPORT_NO_EFFECT, EXPORT_UNSUPPORTED, NO_EFFECT, UNSUPPORTED, Unsupported
 
+RESOLVED_FILE = "tigon_config.yaml"  # What a run leaves beside its model.
+
 _NULLS = ("", "~", "null", "Null", "NULL")
 # These keys' own text may start with a bracket, as [SEG] does, so less of it is taken for YAML.
 _YAML_STARTS = {
@@ -52,6 +54,16 @@ def read_export_config(path: Path, overrides: Sequence[str] = ()) -> tuple[Expor
     return _read(path, overrides, ExportConfig, EXPORT_NO_EFFECT, EXPORT_UNSUPPORTED)
 
 
+def read_settings(path: Path | None, overrides: Sequence[str]) -> dict[str, object]:
+    """As text, and unchecked."""
+    given = dict(map(_read_override, _joined(overrides)))
+    return (_read_file(path) if path else {}) | given
+
+
+def checked_config(settings: Mapping[str, object], place: str) -> TrainConfig:
+    return _checked(settings, place, TrainConfig, NO_EFFECT, UNSUPPORTED)[0]
+
+
 def _read(
     path: Path,
     overrides: Sequence[str],
@@ -62,11 +74,21 @@ def _read(
     # With no file, the first flag has been taken for its name.
     if has_no_file := str(path).startswith("--"):
         overrides = [str(path), *overrides]
-    settings = dict(map(_read_override, _joined(overrides)))
+    settings = read_settings(None, overrides)
     if kind is TrainConfig and (recipe := recipe_at(path)):
         settings = recipe.with_overrides(settings)
     elif not has_no_file:
         settings = _read_file(path) | settings
+    return _checked(settings, "The settings" if has_no_file else str(path), kind, no_effect, unsupported)
+
+
+def _checked(
+    settings: Mapping[str, object],
+    place: str,
+    kind: type[_Config],
+    no_effect: Mapping[str, str],
+    unsupported: Mapping[str, Unsupported],
+) -> tuple[_Config, dict[str, str]]:
     own = {key: value for key, value in settings.items() if key in kind.model_fields}
     foreign = {key: value for key, value in settings.items() if key not in own}
 
@@ -77,7 +99,7 @@ def _read(
         problems.extend(_value_problems(error, own))
     if problems:
         separator = " " if len(problems) == 1 else "\n  "
-        raise TigonError(separator.join(["The settings:" if has_no_file else f"{path}:", *problems]))
+        raise TigonError(separator.join([f"{place}:", *problems]))
     return config, {key: no_effect[key] for key in foreign if key in no_effect and foreign[key] is not None}
 
 

@@ -38,7 +38,7 @@ class Course:
         self.model = ModelFiles(step.shards(), job.source, step.adapters, config.model_name_or_path)
         self._state = TrainingState(step, self.model, device, job.team)
         self.saver = Saver(config, self.model, self._state, step.optimizer, device, self._say, job.team)
-        self._queue = StepQueue(step, job.schedule, device, self._record)
+        self._queue = StepQueue(job.grpo or step, job.schedule, device, self._record)
         self._standing = Standing()
         self._owes_checkpoint = False
         self._step_saved_without_state: int | None = None
@@ -133,7 +133,8 @@ class Course:
 
     @property
     def _metric(self) -> str:
-        return f"eval_{self._config.metric_for_best_model.removeprefix('eval_')}"
+        name = self._config.metric_for_best_model.removeprefix("eval_")
+        return "eval_reward" if (name, self._config.stage) == ("loss", "grpo") else f"eval_{name}"
 
     @property
     def _is_saved(self) -> bool:

@@ -178,6 +178,12 @@ def largest_micro_batch(units: Sequence[Unit], size: int, patches_per_token: int
     )
 
 
+def completed(prompts: Sequence[Unit], size: int, patches_per_token: int, new_tokens: int) -> Counts:
+    """The same for `size` completions, which may all have one prompt."""
+    _, (tokens,), frames = largest_micro_batch(prompts, 1, patches_per_token)
+    return Counts(size * new_tokens, [tokens + new_tokens] * size, list(frames) * size)
+
+
 def _write_cache(
     config: TrainConfig, folder: Path, splits: dict[str, Split], encoder: RowEncoder
 ) -> list[str]:

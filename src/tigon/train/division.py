@@ -32,6 +32,8 @@ def layouts_for(config: TrainConfig, asked: Layout, subject: Subject, *, is_plan
         return plain
     if config.pipeline_layers or config.offload in ("activations", "all") or config.ddp_backend == "gloo":
         is_open -= {"pipeline", "virtual"}
+    if config.generates:
+        is_open -= {"pipeline", "virtual", "tensor"}
     if "accuracy" in config.metric_for_best_model:
         is_open -= {"tensor"}
     return workable_layouts(asked, is_open, subject)
@@ -39,6 +41,8 @@ def layouts_for(config: TrainConfig, asked: Layout, subject: Subject, *, is_plan
 
 def batch_for(config: TrainConfig, asked: Layout, unit_tokens: int, resumed: Path | None = None) -> Batch:
     """A step's units, whatever layout is then chosen, and the micro-batches that they may be run in."""
+    if config.stage == "grpo":
+        return _prompts_for(config, asked, unit_tokens, resumed)
     size, accumulation = config.split_global_batch(asked.data) or _step_size(config, asked, resumed)
     units = size * accumulation * asked.data
     batch = Batch(units, size, [size])
@@ -79,6 +83,27 @@ def unit_cost(count_flops: FlopCounter, patches_per_token: int) -> Callable[[Uni
         return count_flops(Counts(sum(e.labelled for e in examples), [len(e.ids) for e in examples], frames))
 
     return cost
+
+
+def _prompts_for(config: TrainConfig, asked: Layout, completion_tokens: int, resumed: Path | None) -> Batch:
+    """Its units are prompts, but its sizes count completions."""
+    size, accumulation = _step_size(config, asked, resumed)
+    prompts = config.global_batch_size or size * accumulation * asked.data
+    if config.num_mini_batches > prompts:
+        raise TigonError(
+            f"num_mini_batches ({config.num_mini_batches}) is above the {prompts} prompts of a step. "
+            "Lower it, or raise global_batch_size."
+        )
+    if config.micro_batch_size != "auto":
+        return Batch(prompts, size, [config.micro_batch_size])
+    if _split_matters(config):
+        return Batch(prompts, size, [config.num_generations])
+    most = max(1, prompts * config.num_generations // (config.num_mini_batches * asked.data))
+    return Batch(
+        prompts,
+        size,
+        [each for each in divisors(most) if each == 1 or each * completion_tokens <= _MOST_TOKENS],
+    )
 
 
 def _split_matters(config: TrainConfig) -> bool:

@@ -44,13 +44,15 @@ class Unsupported:
         return value is None or str(value).lower() in self.accepted
 
 
-_PREDICTION = Unsupported("evaluation by generating")
 _FP8 = Unsupported("FP8", advice="Remove the key and set bf16: true")
 
 UNSUPPORTED = {
-    "do_train": Unsupported("a run without training", _ON, "Set it to true"),
-    "do_predict": _PREDICTION,
-    "predict_with_generate": _PREDICTION,
+    "do_train": Unsupported("a run without training", _ON, "Set it to true, or use tigon generate"),
+    "do_predict": Unsupported(
+        "a separate prediction pass", advice="Set do_eval and predict_with_generate, or use tigon generate"
+    ),
+    "num_beams": Unsupported("beam search", ("1",)),
+    "repetition_penalty": Unsupported("a repetition penalty", ("1", "1.0")),
     "fp8": _FP8,
     "fp8_backend": _FP8,
     "fp8_enable_fsdp_float8_all_gather": _FP8,

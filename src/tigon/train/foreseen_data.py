@@ -63,10 +63,13 @@ def assume(config: TrainConfig, model: PreTrainedConfig, tokens: int | None, ima
         if each < 1:
             raise TigonError(f"A sample of {tokens} tokens has no room for {images} images. Lower --images.")
     samples = 2 if config.stage == "dpo" else config.cutoff_len // tokens if config.packs else 1
-    labelled = tokens - images * (each + _MARKERS)
+    labelled = 0 if config.stage == "grpo" else tokens - images * (each + _MARKERS)
     load = Load.of(samples * labelled, [tokens] * samples, [each * merged] * (images * samples))
     media = f", with {images} image{'s' * (images > 1)} of {each:,}" if images else ""
-    return Foreseen(Lengths([load]), f"assumed: every sample has {tokens:,} tokens{media}")
+    return Foreseen(
+        Lengths([load]),
+        f"assumed: every {'prompt' if config.stage == 'grpo' else 'sample'} has {tokens:,} tokens{media}",
+    )
 
 
 def _read(config: TrainConfig) -> Foreseen:
@@ -88,7 +91,9 @@ def _read(config: TrainConfig) -> Foreseen:
     read.survey.require_enough(config.max_bad_share)
     merge = start.model_config.vision_config.spatial_merge_size if encoder.media else 0
     lengths = Lengths.of(read.checked, merge**2)
-    unit = "a pair" if config.stage == "dpo" else "a packed row" if config.packs else "a sample"
+    unit = {"dpo": "a pair", "grpo": "a prompt"}.get(
+        config.stage, "a packed row" if config.packs else "a sample"
+    )
     mean, most = lengths.typical(1).tokens, lengths.largest(1).tokens
     return Foreseen(
         lengths,

@@ -7,7 +7,6 @@ sample of their own, and nothing reads their results, so they add nothing to any
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from tigon.models.passes import Blocks
 from tigon.ops import Boundaries
+from tigon.ops.capture import capturing
 from tigon.ops.function import Function, Gradients
 from tigon.ops.sinks import GradientBuffer, buffers_of
 
@@ -63,13 +63,13 @@ class Graphs:
         starts = max(_FEWEST_STARTS, 1 << len(boundaries.starts).bit_length())
         needs = [tensor.requires_grad for tensor in rows]
         needs[0] = needs[0] or bool(state.buffers)
-        key = (capacity, starts, *needs)
+        key = (capacity, starts, *needs, *(tensor.dtype for tensor in rows))
         state.sightings[key] += 1
         # The first pass sets up libraries, which a capture may not do, and a rare size is not worth one.
         if state.sightings[key] == 2 and self._has_room(capacity * rows[0][0].nbytes * len(stack)):
             before = torch.cuda.memory_reserved(rows[0].device)
-            capturing = partial(self._capturing, state.pool)
-            captured = _Recording(blocks, rows, needs, capacity, starts, state.buffers, capturing)
+            capture = partial(capturing, self._stream, state.pool)
+            captured = _Recording(blocks, rows, needs, capacity, starts, state.buffers, capture)
             if captured.reaches_every_buffer:
                 state.recordings[key] = captured
             else:
@@ -99,18 +99,6 @@ class Graphs:
                 "There is no memory for more CUDA graphs, so new batch sizes run without.", stacklevel=1
             )
         return fits
-
-    @contextmanager
-    def _capturing(self, pool: Any, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-        # torch.cuda.graph would wait for the GPU, and the default mode would fail the loader's threads.
-        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                yield
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
 
 class _Stack:
@@ -150,13 +138,13 @@ class _Recording:
         capacity: int,
         starts: int,
         buffers: Sequence[GradientBuffer],
-        capturing: Any,
+        capture: Any,
     ) -> None:
         self.rows_in = [tensor.new_zeros(capacity, *tensor.shape[1:]) for tensor in rows]
         self.starts = rows[0].new_zeros(starts, dtype=torch.int32)
         self.live = self.starts.new_zeros(1)
         self.forward = torch.cuda.CUDAGraph()
-        with capturing(self.forward):
+        with capture(self.forward):
             leaves = [
                 tensor.detach().requires_grad_(need) for tensor, need in zip(self.rows_in, needs, strict=True)
             ]
@@ -174,7 +162,7 @@ class _Recording:
             for buffer in buffers:
                 buffer.written = adds
             graph = torch.cuda.CUDAGraph()
-            with capturing(graph):
+            with capture(graph):
                 wanted = [leaf for leaf in leaves if leaf.requires_grad]
                 found = iter(torch.autograd.grad(outputs, wanted, self.grads_out, retain_graph=not adds))
             self.backward[adds] = graph, [next(found) if need else None for need in needs]

@@ -25,7 +25,37 @@ _LORA_KEYS = (
     "loraplus_lr_ratio",
     "additional_target",
 )
-_PREFERENCE_KEYS = ("pref_loss", "pref_beta", "pref_ftx", "dpo_label_smoothing", "simpo_gamma", "ref_model")
+_PREFERENCE_KEYS = ("pref_loss", "pref_beta", "pref_ftx", "dpo_label_smoothing", "simpo_gamma")
+_GENERATING_KEYS = (
+    "max_new_tokens",
+    "rollout_batch_size",
+    "do_sample",
+    "reward_function",
+    "reward_weights",
+    "reward_kwargs",
+    "reward_timeout",
+    "reward_workers",
+)
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k")
+_GRPO_KEYS = (
+    "num_generations",
+    "num_mini_batches",
+    "num_iterations",
+    "scale_rewards",
+    "clip_ratio_low",
+    "clip_ratio_high",
+    "clip_ratio_c",
+    "kl_loss_coef",
+    "entropy_coeff",
+    "loss_agg_mode",
+    "importance_sampling_level",
+    "rollout_is",
+    "rollout_is_threshold",
+    "rollout_is_batch_normalize",
+    "rollout_ratio_bounds",
+    "replay_routing",
+    "log_completions",
+)
 _CHAT_KEYS = (
     "default_system",
     "tool_format",
@@ -60,7 +90,7 @@ def idle_settings(
     """For each key that the user set in vain, the reason."""
     rules = (
         (not multimodal, _VISION_KEYS, "the model reads only text"),
-        (not has_experts, ("moe_aux_loss_coef",), "the model has no experts"),
+        (not has_experts, ("moe_aux_loss_coef", "replay_routing"), "the model has no experts"),
         (config.is_mock, _NOT_FOR_MOCK, "dataset is mock"),
         (config.freeze_vision_tower, ("vision_lr",), "freeze_vision_tower is true"),
         (config.freeze_multi_modal_projector, ("merger_lr",), "freeze_multi_modal_projector is true"),
@@ -74,7 +104,18 @@ def idle_settings(
             "the adapter has its own settings",
         ),
         (config.stage != "dpo", _PREFERENCE_KEYS, f"stage is {config.stage}"),
-        (config.stage == "dpo", _NOT_FOR_PAIRS, "stage is dpo"),
+        (config.stage in ("sft", "pt"), ("ref_model",), f"stage is {config.stage}"),
+        (config.stage in ("dpo", "grpo"), _NOT_FOR_PAIRS, f"stage is {config.stage}"),
+        (config.stage != "grpo", _GRPO_KEYS, f"stage is {config.stage}"),
+        (config.stage == "grpo", ("mask_history", "per_device_eval_batch_size"), "stage is grpo"),
+        (config.stage == "grpo" and not config.kl_loss_coef, ("ref_model",), "kl_loss_coef is 0"),
+        (
+            config.rollout_is in (None, "none"),
+            ("rollout_is_threshold", "rollout_is_batch_normalize"),
+            "rollout_is is not set",
+        ),
+        (not config.generates, _GENERATING_KEYS + _SAMPLING_KEYS, "predict_with_generate is false"),
+        (config.stage != "grpo" and not config.do_sample, _SAMPLING_KEYS, "do_sample is false"),
         (config.stage == "pt", _CHAT_KEYS, "stage is pt"),
         (config.pref_loss != "sigmoid", ("dpo_label_smoothing",), f"pref_loss is {config.pref_loss}"),
         (config.pref_loss != "simpo", ("simpo_gamma",), f"pref_loss is {config.pref_loss}"),

@@ -24,11 +24,13 @@ from tigon.models.batch import PackedBatch
 from tigon.parallel.dealing import Dealer
 from tigon.parallel.team import Team
 from tigon.plan.lengths import Lengths
+from tigon.rewards.judge import Judge
 from tigon.train.briefing import Briefing
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
-from tigon.train.datasets import Data, largest_micro_batch, make_encoder, open_data
+from tigon.train.datasets import Data, completed, largest_micro_batch, make_encoder, open_data
 from tigon.train.division import STEP_UNITS, unit_cost
+from tigon.train.generation import Generating
 from tigon.train.loading import load_model
 from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config
@@ -36,6 +38,7 @@ from tigon.train.outline import Outline
 from tigon.train.parallel_step import ParallelStep, parallel_step
 from tigon.train.progress import say
 from tigon.train.resolving import Resolved, resolver_here, step_settings
+from tigon.train.rollouts import Grpo
 from tigon.train.saving import ModelFiles, check_room
 from tigon.train.schedule import Schedule, plan_schedule
 from tigon.train.settings import LastLayers, Lora
@@ -61,6 +64,8 @@ class Job:
     evaluate: Callable[[], dict[str, float]] | None
     team: Team
     resolved: Resolved
+    grpo: Grpo | None = None  # It takes the feed's prompts, and runs the step.
+    judge: Judge | None = None
 
 
 def prepare(
@@ -89,6 +94,11 @@ def prepare(
 
     with console.status("Checking and tokenising the data"):
         data = open_data(config, sources, encoder, team)
+        generating = (
+            Generating(config, sources, start, encoder, data, team, partial(say, console))
+            if config.generates
+            else None
+        )
     briefing.data(data)
     merge = model_config.vision_config.spatial_merge_size if encoder.media else 0
     lengths = Lengths.of(data.training.checked, merge**2)
@@ -97,11 +107,15 @@ def prepare(
     _check_trainable(config, start, has_media, lacks_media)
     resolved = team.led(partial(resolver.resolve, lengths, resumed))
     layout, settings, size = resolved.layout, resolved.settings, resolved.micro_batch_size
-    order = StepOrder(data.training, size, resolved.micro_batches, resolved.batch.asked)
+    is_grpo = config.stage == "grpo"
+    counts = (1, resolved.batch.units) if is_grpo else (size, resolved.micro_batches)
+    order = StepOrder(data.training, *counts, resolved.batch.asked)
     schedule = plan_schedule(config, order.steps_per_epoch or config.max_steps)
     briefing.schedule(order, schedule)
     briefing.layout(resolved, model_config.get_text_config().num_hidden_layers)
     largest = largest_micro_batch(data.training.checked, size, merge**2)
+    if is_grpo:
+        largest = completed(data.training.checked, size, merge**2, config.max_new_tokens)
     source = start.weights(device)
     if config.finetuning_type != "lora":
         team.led(partial(check_room, config.output_dir, source, source.nbytes))
@@ -144,12 +158,26 @@ def prepare(
         loader = Dealer(
             own, team, step.mesh.index("data"), layout.data, unit_cost(step.count_flops, merge**2)
         )
+    grpo = None
+    if generating and is_grpo:
+        grpo, loader = generating.rollouts(step, schedule, size, sum(largest.sample_lengths))
     feed = Feed(order, loader, identity, config.max_bad_share, partial(say, console))
     held = data.evaluation and StepOrder(
         data.evaluation, config.per_device_eval_batch_size, layout.data * layout.pipeline
     )
-    evaluate = partial(_evaluate, step, loader, held, console) if held else None
-    return Job(step, feed, schedule, source, evaluate, team, resolved)
+    evaluate = partial(_evaluate, step, loader, held, console) if held and not is_grpo else None
+    judge = generating.judge if generating else None
+    return Job(
+        step,
+        feed,
+        schedule,
+        source,
+        generating.evaluation(step, evaluate) if generating else evaluate,
+        team,
+        resolved,
+        grpo,
+        judge,
+    )
 
 
 def _check_trainable(config: TrainConfig, start: StartingPoint, has_media: bool, lacks_media: bool) -> None:
@@ -188,7 +216,7 @@ def _identity(config: TrainConfig, data: Data, reference: Checkpoint) -> dict[st
     settings = json.loads(json.dumps({key: getattr(config, key) for key in _DATA_KEYS.split()}))
     if config.streaming:
         settings["buffer_size"] = config.buffer_size
-    if config.preference and config.preference.needs_reference:  # No checkpoint holds the reference.
+    if config.needs_reference:  # No checkpoint holds the reference.
         settings["the reference model"] = _fingerprint(reference)
     return {**settings, "samples": data.training.size, "the data's tokens": digest.hexdigest()[:16]}
 
@@ -213,7 +241,7 @@ def method_of(config: TrainConfig, adds_tokens: bool) -> Lora | LastLayers | Non
 
 
 def _reference_config(config: TrainConfig, start: StartingPoint) -> PreTrainedConfig | None:
-    if not (config.ref_model and config.preference and config.preference.needs_reference):
+    if not (config.ref_model and config.needs_reference):
         return None
     folder = find_model(config.ref_model, SIDE_FILES, "ref_model")
     own, model_config = read_model_config(folder), start.model_config

@@ -2,16 +2,17 @@
 
 import gc
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any, Protocol
 
 import torch
 
 from tigon.data.loader import LoadedStep
 from tigon.train.history import StepRecord
 from tigon.train.schedule import Schedule
-from tigon.train.step import StepResult, TrainingStep
+from tigon.train.step import StepResult
 
 
 @contextmanager
@@ -24,12 +25,17 @@ def quick_collections() -> Iterator[None]:
         gc.unfreeze()
 
 
+class Stepping(Protocol):
+    def run(self, loaded: Sequence[Any], lr_factor: float, /, *, settles: bool) -> StepResult: ...
+    def settle(self) -> None: ...
+
+
 class StepQueue:
     """Trains, and hands every step's record to `report` in order, at most one step late."""
 
     def __init__(
         self,
-        step: TrainingStep,
+        step: Stepping,
         schedule: Schedule,
         device: torch.device,
         report: Callable[[StepRecord], None],

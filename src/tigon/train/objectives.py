@@ -131,7 +131,8 @@ def _weighted(log_probs: Tensor, batch: PackedBatch) -> Tensor:
 def _by_reply(log_probs: Tensor, current: Pass) -> tuple[Tensor, Tensor]:
     """Sums and means, each [pairs, 2]."""
     counts = current.batch.labels_per_sample
-    sums = current.peers.sum_by_sample(_weighted(log_probs, current.batch), counts)
+    every = current.peers.all_labels(_weighted(log_probs, current.batch), sum(counts))
+    sums = torch.stack([part.sum() for part in every.split(list(counts))])
     means = [total / max(1, count) for total, count in zip(sums, counts, strict=True)]
     return sums.view(-1, 2), torch.stack(means).view(-1, 2)
 

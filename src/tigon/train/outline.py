@@ -61,7 +61,7 @@ class Outline:
             is_fp8,
             is_balanced,
             settings.cuda_graphs and not self._unfused,
-            self._runs_reference,
+            settings.needs_reference + bool(settings.policy and settings.policy.needs_old),
             len(reached_layers),
             len(reached_vision),
             injected_layers(self.model_config),
@@ -75,10 +75,6 @@ class Outline:
             asked_offload(settings.offload, "activations"),
             asked_offload(settings.offload, "optimizer"),
         )
-
-    @property
-    def _runs_reference(self) -> bool:
-        return bool(self.settings.preference and self.settings.preference.needs_reference)
 
     @cached_property
     def _built(self) -> tuple[Any, dict[str, str]]:
@@ -103,7 +99,9 @@ class Outline:
     @cached_property
     def _weights(self) -> list[Weights]:
         weights = weights_of(self._model)
-        if not self._runs_reference or (isinstance(self.settings.method, Lora) and not self.reference):
+        if not self.settings.needs_reference or (
+            isinstance(self.settings.method, Lora) and not self.reference
+        ):
             return weights
         accelerate(frozen := _without_weights(self.reference or self.model_config).requires_grad_(False))
         return weights + weights_of(frozen, as_reference=True, layers=len(text_of(self._model).layers))

@@ -1,6 +1,7 @@
 """The step of one rank among several. Every rank runs the same collectives, whatever its batches hold."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tigon import pulse
+from tigon.decode.decoder import Company
 from tigon.errors import TigonError
 from tigon.models.adapters import is_lora
 from tigon.models.batch import PackedBatch, Patches, Sample, pack_samples, place_patches
@@ -18,6 +20,7 @@ from tigon.models.families import injected_layers
 from tigon.models.head import balance_loss
 from tigon.models.passes import Pass
 from tigon.ops.library import kernels
+from tigon.parallel.decoding import ExpertCompany
 from tigon.parallel.gradients import Reducer
 from tigon.parallel.layout import Layout
 from tigon.parallel.mesh import Mesh
@@ -35,7 +38,7 @@ from tigon.train.lora import whole_weights
 from tigon.train.memory import Planner, Portion
 from tigon.train.objectives import Share
 from tigon.train.settings import Lora, StepSettings
-from tigon.train.step import StepResult, TrainingStep
+from tigon.train.step import StepResult, T, TrainingStep
 from tigon.train.throughput import BatchCounts, Counts, Work
 
 
@@ -99,6 +102,25 @@ class ParallelStep(TrainingStep):
         if settles:
             self.settle()
         return StepResult(sums.loss, norm, sums.accuracy, sums.metrics, agenda.work)
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        with super().decoding(), self._placement.sharding.gathered():
+            yield
+
+    @property
+    def sharing(self) -> tuple[int, int]:
+        return self.mesh.index("context"), self.mesh.layout.context
+
+    def among_sharers(self, value: T) -> list[T]:
+        values = [value] * self.mesh.layout.context
+        if self.mesh.context:
+            dist.all_gather_object(values, value, self.mesh.context)
+        return values
+
+    def _company(self) -> Company:
+        hop = self.mesh.hop
+        return ExpertCompany(hop, self.mesh.layout.expert, self._team) if hop else Company()
 
     def _accumulate(self, batches: Sequence[PackedBatch]) -> Share:
         sums = self._find_gradients(batches, self._agree(batches))
@@ -329,7 +351,7 @@ def parallel_step(
         model = load_model(source, config, device)
     else:
         model = hollow_model(source, config, device, whole_weights(lora) if lora else ())
-    if settings.preference and settings.preference.needs_reference and not lora:
+    if settings.needs_reference and not lora:
         reference = reference or weights
     compared = reference and Stored(hollow_model(*reference, device), reference[0])
     mesh = Mesh(layout, getattr(config.get_text_config(), "num_experts", 0), device)

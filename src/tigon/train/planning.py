@@ -92,7 +92,7 @@ def answer(
 
 
 def _outline(config: TrainConfig, model_config: PreTrainedConfig) -> Outline:
-    compares = config.ref_model and config.preference and config.preference.needs_reference
+    compares = config.ref_model and config.needs_reference
     reference = model_config_named(str(config.ref_model)) if compares else None
     method = method_of(config, adds_tokens=bool(config.add_tokens or config.add_special_tokens))
     return Outline(model_config, step_settings(config, method, on_gpu=True), reference)
@@ -116,6 +116,8 @@ def _caveats(config: TrainConfig, cluster: Cluster) -> Iterator[str]:
         yield f"Tigon has never run on this GPU. Its speed is scaled from an H100's{kernels}."
     if cluster.gpus > 1:
         yield "No run on several GPUs has been measured. Communication follows from the links' peaks."
+    if config.stage == "grpo":
+        yield "Every completion is taken to reach max_new_tokens, and rewards to take no time."
     if config.precision in ("fp8", "mxfp8"):
         yield f"tigon train does not take {config.precision}. Its products are assumed 1.5 times as fast."
     if marks := config.benchmark_marks:

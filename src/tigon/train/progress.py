@@ -92,6 +92,7 @@ class ProgressDisplay:
         parts = [
             f"{record.number}/{total}",
             f"loss {record.loss:.4f}" if record.tokens else "no usable row",
+            *([f"reward {record.metrics['reward']:.3f}"] if "reward" in record.metrics else []),
             f"{self._speed.per_second(lambda step: step.tokens):,.0f} tokens/s",
         ]
         if self._peak_flops:

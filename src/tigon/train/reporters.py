@@ -110,6 +110,8 @@ class _LogFile:
             "loss": entry.get("loss"),
             "eval_loss": entry.get("eval_loss"),
             "accuracy": entry.get("rewards/accuracies"),
+            "reward": entry.get("reward"),
+            "eval_reward": entry.get("eval_reward"),
             "lr": entry.get("learning_rate"),
             "epoch": entry["epoch"],
             "percentage": round(100 * step / total, 2),

@@ -7,19 +7,20 @@ from pathlib import Path
 import torch
 import yaml
 
+from tigon.decode.requests import MOST_ROWS, PREFILL_TOKENS
 from tigon.errors import SharedError, TigonError
 from tigon.parallel.layout import Layout
 from tigon.parallel.team import Team
 from tigon.plan.choice import Choice, layout_settings
 from tigon.plan.cluster import Cluster, cluster_here
 from tigon.plan.lengths import Lengths
-from tigon.plan.search import Batch, search
+from tigon.plan.search import Batch, Rollouts, search
 from tigon.train.config import TrainConfig
 from tigon.train.division import asked_layout, batch_for, layouts_for
 from tigon.train.outline import Outline
 from tigon.train.settings import LastLayers, Lora, StepSettings
 
-RESOLVED_FILE = "tigon_config.yaml"
+_CPU_TOKENS = 8192  # in a micro-batch of completions
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Resolved:
     @property
     def micro_batches(self) -> int:
         """Of a step, on all ranks."""
-        return self.batch.units // self.micro_batch_size
+        each = self.config.num_generations if self.config.stage == "grpo" else 1
+        return -(-self.batch.units * each // self.micro_batch_size)
 
     @property
     def turns(self) -> int:
@@ -54,6 +56,8 @@ class Resolved:
 
     def _batch_settings(self) -> dict[str, int]:
         size, batch, ranks = self.micro_batch_size, self.batch, self.layout.data
+        if self.config.stage == "grpo":  # A size that is given counts completions, however short they are.
+            return {"global_batch_size": batch.units}
         if self.micro_batches % ranks:  # `global_batch_size` takes only whole rounds of micro-batches.
             step = {"per_device_train_batch_size": batch.asked}
             step["gradient_accumulation_steps"] = batch.units // (batch.asked * ranks)
@@ -82,16 +86,29 @@ class Resolver:
     def options(self, lengths: Lengths, count: int, resumed: Path | None = None) -> list[Resolved]:
         """The best first."""
         config, settings = self._config, self._outline.settings
+        prompts, is_grpo = lengths, config.stage == "grpo"
+        lengths = lengths.completed(config.max_new_tokens) if is_grpo else lengths
         batch = batch_for(config, self._asked, lengths.typical(1).tokens, resumed)
         if self._cluster is None:
             leanest = max(self.layouts, key=lambda layout: (layout.expert, layout.shard))
-            size = batch.asked if batch.asked in batch.sizes else batch.sizes[0]
+            size = batch.asked if batch.asked in batch.sizes and not is_grpo else batch.sizes[0]
+            if is_grpo:
+                size = max(
+                    each
+                    for each in batch.sizes
+                    if each <= max(size, _CPU_TOKENS // lengths.largest(1).tokens)
+                )
             return [Resolved(config, settings, leanest, batch, size, None)]
         training = self._outline.training(
             on_hopper=self._cluster.gpu.is_hopper,
             is_fp8=config.precision in ("fp8", "mxfp8"),
             is_balanced=config.force_router_balance,
         )
+        searched = batch
+        if is_grpo:
+            training = replace(training, rollouts=_rollouts(config, prompts))
+            ranks = self._asked.ranks
+            searched = Batch(-(-batch.units * config.num_generations // ranks) * ranks, 0, batch.sizes)
         return [
             Resolved(
                 config,
@@ -101,8 +118,21 @@ class Resolver:
                 choice.micro_batch_size,
                 choice,
             )
-            for choice in search(training, self._cluster, self.layouts, batch, lengths, count)
+            for choice in search(training, self._cluster, self.layouts, searched, lengths, count)
         ]
+
+
+def _rollouts(config: TrainConfig, prompts: Lengths) -> Rollouts:
+    return Rollouts(
+        config.num_generations,
+        config.max_new_tokens,
+        prompts.typical(1).tokens,
+        prompts.largest(1).tokens,
+        MOST_ROWS if config.rollout_batch_size == "auto" else config.rollout_batch_size,
+        PREFILL_TOKENS,
+        config.num_mini_batches,
+        config.num_iterations,
+    )
 
 
 def resolver_here(config: TrainConfig, outline: Outline, team: Team, device: torch.device) -> Resolver:
@@ -128,7 +158,8 @@ def step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu:
     return StepSettings(
         method=method,
         preference=config.preference,
-        dynamic_loss=config.use_dft_loss and config.stage != "dpo",
+        policy=config.policy,
+        dynamic_loss=config.use_dft_loss and config.stage in ("sft", "pt"),
         precision=config.step_precision,
         learning_rate=config.learning_rate,
         vision_lr=config.vision_lr,

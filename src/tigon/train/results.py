@@ -8,7 +8,9 @@ from pathlib import Path
 from tigon.train.history import History, Mark, for_json
 from tigon.train.publishing import write_json
 
-_PLOTTED = ("loss", "eval_loss", "rewards/accuracies")
+COMPLETIONS_FILE = "completions.jsonl"
+PREDICTIONS_FILE = "generated_predictions.jsonl"
+_PLOTTED = ("loss", "eval_loss", "rewards/accuracies", "reward", "eval_reward")
 
 Curve = Sequence[tuple[int, float]]
 
@@ -37,10 +39,12 @@ def write_results(
         write_json(folder / "eval_results.json", evaluated)
 
 
-def remove_results(folder: Path) -> None:
+def remove_results(folder: Path, *, has_rollouts: bool) -> None:
     """An earlier run's would pass for those of the model that has replaced it."""
     for name in ("train", "eval", "all"):
         (folder / f"{name}_results.json").unlink(missing_ok=True)
+    for name in (PREDICTIONS_FILE, *[COMPLETIONS_FILE] * (not has_rollouts)):
+        (folder / name).unlink(missing_ok=True)
     for name in (*_PLOTTED, "speed"):
         _plot_file(folder, name).unlink(missing_ok=True)
 

@@ -1,7 +1,7 @@
 """One training run from start to finish."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from tigon.data.windows import Large
 from tigon.errors import SharedError, TigonError, is_out_of_memory
 from tigon.parallel.team import SOLO, Team
 from tigon.train.config import TrainConfig
+from tigon.train.config_file import RESOLVED_FILE
 from tigon.train.course import Course
 from tigon.train.job import Job, prepare
 from tigon.train.output_folder import (
@@ -28,7 +29,6 @@ from tigon.train.output_folder import (
 )
 from tigon.train.progress import say
 from tigon.train.publishing import write_text
-from tigon.train.resolving import RESOLVED_FILE
 from tigon.train.results import draw_plots, remove_results, write_results
 from tigon.train.resuming import STARTING_KEYS
 from tigon.train.stopping import StopRequest
@@ -44,10 +44,12 @@ def train(
 ) -> None:
     """A run that a signal stops raises SystemExit, with the status of a process that the signal has ended."""
     folder = config.output_dir
-    with explaining_out_of_memory(config, device, team):
+    with explaining_out_of_memory(config, device, team), ExitStack() as stack:
         start = team.led(partial(find_start, config))
         with pulse.following_files():
             job = prepare(config, sources, no_effect, device, console, team, start)
+        if job.judge:
+            stack.callback(job.judge.close)
         _check_evaluation(config, job)
         # Loading has taken long enough for another run to have come or gone.
         if team.led(partial(find_start, config)) != start:
@@ -129,7 +131,7 @@ def _write_config(job: Job, folder: Path) -> None:
 
 def _tidy(config: TrainConfig, course: Course, console: Console) -> None:
     folder, best = config.output_dir, course.saver.best
-    remove_results(folder)
+    remove_results(folder, has_rollouts=config.stage == "grpo")
     # A kill may have come between the last checkpoint and the removal of the one that it displaces.
     remove_old_checkpoints(folder, config.save_total_limit, best and best.folder)
     if course.replaces_a_run:
@@ -163,12 +165,16 @@ def explaining_out_of_memory(config: TrainConfig, device: torch.device, team: Te
             remedies += [f"lower micro_batch_size ({config.micro_batch_size})"] * (
                 config.micro_batch_size > 1
             )
-        elif device.type == "cuda" or config.global_batch_size:  # The other batch keys would not decide it.
+        elif (
+            device.type == "cuda" or config.global_batch_size or config.stage == "grpo"
+        ):  # The other batch keys would not decide it.
             remedies.append("set micro_batch_size to less than the one that ran")
         elif (size := config.per_device_train_batch_size) > 1:
             remedies.append(
                 f"lower per_device_train_batch_size ({size}) and raise gradient_accumulation_steps"
             )
+        if config.generates:
+            remedies.append(f"lower rollout_batch_size or max_new_tokens ({config.max_new_tokens})")
         if device.type == "cpu" and config.recompute != "layer":
             remedies.append("set recompute: layer")
         if device.type == "cuda" and (config.recompute, config.offload) != ("layer", "all"):

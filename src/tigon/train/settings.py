@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Precision = Literal["fp32", "bf16", "pure_bf16"]
 RecomputeSetting = Literal["auto", "none", "mlp", "products", "layer"]
@@ -43,6 +43,46 @@ class Preference:
         return self.loss in ("ipo", "orpo", "simpo")
 
 
+Correction = Literal["none", "token", "sequence"]
+
+
+class PolicyTerms(NamedTuple):
+    """As in csrc/kernels/policy/policy.h."""
+
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    dual_clip: float = 3.0  # 0 for none
+    kl_weight: float = 0.0
+    entropy_weight: float = 0.0
+    by_sequence: bool = False  # GSPO's ratio
+
+
+@dataclass(frozen=True)
+class Policy:
+    terms: PolicyTerms = PolicyTerms()  # noqa: RUF009
+    temperature: float = 1.0
+    scales_rewards: bool = True
+    means_by_sequence: bool = False
+    mini_batches: int = 1
+    iterations: int = 1
+    correction: Correction = "none"
+    correction_cap: float = 2.0
+    normalizes_correction: bool = False
+    ratio_bounds: tuple[float, float] | None = (
+        None  # on a token's probability in the rollout, over that in training
+    )
+
+    @property
+    def needs_old(self) -> bool:
+        """Whether all completions are scored before the first update. If not, its own pass serves."""
+        return self.mini_batches * self.iterations > 1 or self.correction != "none" or bool(self.ratio_bounds)
+
+
+def compares(preference: Preference | None, policy: Policy | None) -> bool:
+    """Whether a reference model runs."""
+    return bool((preference and preference.needs_reference) or (policy and policy.terms.kl_weight))
+
+
 @dataclass(frozen=True)
 class LastLayers:
     count: int = 2  # The first ones, if negative.
@@ -54,6 +94,7 @@ class LastLayers:
 class StepSettings:
     method: Lora | LastLayers | None = None  # None trains whole parts.
     preference: Preference | None = None
+    policy: Policy | None = None
     dynamic_loss: bool = False
     precision: Precision = "bf16"
     learning_rate: float = 5e-5
@@ -77,3 +118,7 @@ class StepSettings:
     cuda_graphs: bool = True
     deterministic: bool = False
     seed: int = 42
+
+    @property
+    def needs_reference(self) -> bool:
+        return compares(self.preference, self.policy)

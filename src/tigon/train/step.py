@@ -3,14 +3,15 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tigon.decode.decoder import Company, Decoder
 from tigon.errors import is_out_of_memory
 from tigon.models.batch import PackedBatch
 from tigon.models.families import held_dtype
@@ -18,7 +19,8 @@ from tigon.models.head import balance_loss
 from tigon.models.holding import Holding
 from tigon.models.passes import Pass
 from tigon.models.patcher import accelerate
-from tigon.ops.sinks import GradientBuffer
+from tigon.ops.bundle import Bundle
+from tigon.ops.sinks import GradientBuffer, without_memory
 from tigon.parallel.shards import Shard, whole_shards
 from tigon.plan.cluster import room_on
 from tigon.train.graphs import Graphs
@@ -29,10 +31,14 @@ from tigon.train.memory import Plan, Planner, asked_offload
 from tigon.train.objectives import Likelihood, Objective, Preferring, Share
 from tigon.train.offload import ActivationOffload
 from tigon.train.optimizer import AdamW
+from tigon.train.policy import Reinforcing, Scoring
 from tigon.train.settings import Lora, StepSettings
 from tigon.train.throughput import BatchCounts, Counts, FlopCounter, Work
 
 __all__ = ["StepResult", "StepSettings", "TrainingStep"]
+
+T = TypeVar("T")
+B = TypeVar("B", bound=Bundle)
 
 _NOTABLE_SHARE = 0.1
 _RETREAT = 0.8  # of what the model predicted, after a step has run out of memory all the same
@@ -49,7 +55,7 @@ class StepResult(NamedTuple):
 class TrainingStep:
     """The `largest` micro-batch decides whether the optimizer's state can stay on the device.
 
-    A preference is measured against `reference`, or else against the model as it starts, less any adapter.
+    A preference or a KL is measured against `reference`, or else the model as it starts, less any adapter.
     """
 
     def __init__(
@@ -137,6 +143,43 @@ class TrainingStep:
         )
         return {f"eval_{name}": value.item() / (count or torch.nan) for name, value in figures.items()}
 
+    @torch.no_grad()
+    def log_probs(self, batches: Sequence[PackedBatch], temperature: float) -> list[Tensor]:
+        """Of each micro-batch's labels, as a training pass would give them."""
+        self.settle()
+        objective, scoring = self._objective, Scoring(temperature)
+        self._objective = scoring
+        try:
+            self._score(batches)
+        finally:
+            self._objective = objective
+        return scoring.found[: len(batches)]
+
+    def decoder(self) -> Decoder:
+        """On the weights that train. It must run inside `decoding`."""
+        replays = self.settings.cuda_graphs and not self.report.skipped
+        return Decoder(self.model, self._device, self._dtype, self._company(), self._lend_gradients, replays)
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        self.settle()
+        self.model.eval()
+        try:
+            yield
+        finally:
+            self.model.train()
+
+    @property
+    def sharing(self) -> tuple[int, int]:
+        """This rank's place among those that share micro-batches, and their number."""
+        return 0, 1
+
+    def among_sharers(self, value: T) -> list[T]:
+        return [value]
+
+    def pinned(self, bundle: B) -> B:
+        return bundle.pin_memory() if self._device.type == "cuda" else bundle
+
     def gradients(self) -> dict[str, Tensor]:
         """What `accumulate` has added up since the last update, unclipped."""
         pairs = zip(self.trained, self.optimizer.gradients, strict=True)
@@ -149,6 +192,14 @@ class TrainingStep:
     @property
     def _suits_graphs(self) -> bool:
         return True
+
+    def _company(self) -> Company:
+        return Company()
+
+    def _lend_gradients(self) -> AbstractContextManager[None]:
+        """Between updates they hold nothing. They come back elsewhere, which a graph could not follow."""
+        self.graphs = None
+        return without_memory(self.optimizer.gradients)
 
     def _score(self, batches: Sequence[PackedBatch]) -> tuple[Share, int]:
         """Sums, and what they are to be divided by."""
@@ -189,17 +240,25 @@ class TrainingStep:
             p.data = p.data.to(held_dtype(name, p, self._dtype, self._has_masters)).contiguous()
 
     def _make_objective(self, reference: PreTrainedModel | None) -> Objective:
-        if (preference := self.settings.preference) is None:
-            return Likelihood(self.settings.dynamic_loss)
-        if self.adapters:
-            self.adapters.stop_dropout()  # As in TRL and LLaMA-Factory.
-        if not preference.needs_reference:
-            return Preferring(preference, None)
+        preference, policy = self.settings.preference, self.settings.policy
+        if self.adapters and (preference or policy):
+            self.adapters.stop_dropout()  # Two passes over the same tokens must agree.
+        if policy:
+            return Reinforcing(policy, self._lender(reference))
+        return (
+            Preferring(preference, self._lender(reference))
+            if preference
+            else Likelihood(self.settings.dynamic_loss)
+        )
+
+    def _lender(self, reference: PreTrainedModel | None) -> Callable[[], AbstractContextManager[Any]] | None:
+        if not self.settings.needs_reference:
+            return None
         if self.adapters and reference is None:
-            return Preferring(preference, self.adapters.disabled)
+            return self.adapters.disabled
         frozen = (reference or copy.deepcopy(self.model)).to(self._device).requires_grad_(False).eval()
         accelerate(frozen)
-        return Preferring(preference, partial(nullcontext, self._as_reference(frozen)))
+        return partial(nullcontext, self._as_reference(frozen))
 
     def _as_reference(self, frozen: PreTrainedModel) -> Callable[..., object]:
         self._cast(frozen)

@@ -1,0 +1,1 @@
+"""Decoding on the training weights: prompts in, completions out."""

@@ -1,0 +1,1 @@
+"""Scores for completions. Nothing here imports torch, so a worker starts at once."""

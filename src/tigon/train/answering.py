@@ -1,0 +1,120 @@
+"""A model's completions of some prompts, and their scores."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedConfig
+
+from tigon.data.examples import RowEncoder
+from tigon.data.files import read_json_object
+from tigon.data.prompts import Asked
+from tigon.decode.decoder import Decoder
+from tigon.decode.requests import Completion, Decoding, Prompt
+from tigon.rewards.judge import Judge, Verdict
+
+_NAMED_FAULTS = 5  # at a time
+
+
+class Answer(NamedTuple):
+    completion: Completion
+    text: str
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Answerer:
+    """The weights are ready for the decoder inside `whole`. Without a judge, nothing is scored."""
+
+    decoder: Decoder
+    text_of: Callable[[Sequence[int]], str]
+    judge: Judge | None
+    whole: Callable[[], AbstractContextManager[object]] = nullcontext
+
+    def answer(self, asked: Sequence[Asked], how: Decoding, seed: int) -> list[list[Answer]]:
+        """Each completion is scored while the others go on."""
+        pending: dict[tuple[int, int], tuple[str, Future[Verdict] | None]] = {}
+
+        def finished(prompt: int, number: int, completion: Completion) -> None:
+            text = self.text_of(completion.tokens.tolist()[: len(completion.tokens) - completion.is_stopped])
+            verdict = self.judge.submit(asked[prompt].question, text) if self.judge else None
+            pending[prompt, number] = text, verdict
+
+        def answer(prompt: int, number: int, completion: Completion) -> Answer:
+            text, verdict = pending[prompt, number]
+            return Answer(completion, text, verdict.result() if verdict else Verdict(None, {}))
+
+        prompts = [Prompt(each.sample, (seed, each.step, each.number)) for each in asked]
+        with self.whole():
+            groups = self.decoder.generate(prompts, how, finished)
+        return [[answer(i, *each) for each in enumerate(group)] for i, group in enumerate(groups)]
+
+    def record(self, asked: Asked, answer: Answer) -> dict[str, object]:
+        """For a file, with the first three keys as in LLaMA-Factory's predictions."""
+        texts = {
+            "prompt": self.text_of(asked.sample.input_ids.tolist()),
+            "predict": answer.text,
+            "label": asked.question.ground_truth,
+            "row": str(asked.origin),
+        }
+        verdict = answer.verdict
+        return (
+            texts
+            | ({"reward": verdict.score} if self.judge else {})
+            | ({"fault": verdict.fault} if verdict.fault else {})
+        )
+
+
+def stop_tokens(folder: Path, config: PreTrainedConfig, encoder: RowEncoder) -> tuple[int, ...]:
+    """All that the model's files or its template say may end a reply."""
+    path = folder / "generation_config.json"
+    given: list[Any] = [
+        read_json_object(path).get("eos_token_id") if path.is_file() else None,
+        getattr(config.get_text_config(), "eos_token_id", None),
+        encoder.tokenizer.eos_token_id,
+        encoder.template.end_of_reply,
+    ]
+    ids = (token for each in given for token in (each if isinstance(each, list) else [each]))
+    return tuple(sorted({token for token in ids if isinstance(token, int)}))
+
+
+def figures_of(answers: Sequence[Answer]) -> dict[str, list[float]]:
+    """Lists, so that ranks can pool them before any mean is taken."""
+    figures: dict[str, list[float]] = {
+        "reward": [each.verdict.score for each in answers if each.verdict.score is not None],
+        "reward_failures": [float(bool(each.verdict.fault)) for each in answers],
+        "completion_length": [len(each.completion.tokens) for each in answers],
+        "completions_cut": [float(not each.completion.is_stopped) for each in answers],
+    }
+    for each in answers:
+        for name, value in each.verdict.figures.items():
+            figures.setdefault(f"rewards/{name}", []).append(value)
+    return figures
+
+
+def pooled_means(parts: Sequence[dict[str, list[float]]]) -> dict[str, float]:
+    """NaN where there is no value."""
+    pooled: dict[str, list[float]] = {}
+    for part in parts:
+        for name, values in part.items():
+            pooled.setdefault(name, []).extend(values)
+    return {name: sum(values) / (len(values) or float("nan")) for name, values in pooled.items()}
+
+
+def faults_of(asked: Sequence[Asked], groups: Sequence[Sequence[Answer]]) -> list[str]:
+    pairs = (
+        (each.origin, answer.verdict.fault)
+        for each, group in zip(asked, groups, strict=True)
+        for answer in group
+    )
+    return list(dict.fromkeys(f"{origin}: {fault}" for origin, fault in pairs if fault))
+
+
+def report_faults(faults: Sequence[str], say: Callable[[str], None]) -> None:
+    for fault in faults[:_NAMED_FAULTS]:
+        say(f"no reward for {fault}")
+    if (more := len(faults) - _NAMED_FAULTS) > 0:
+        say(f"no reward for {more:,} more")

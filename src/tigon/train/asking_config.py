@@ -1,0 +1,80 @@
+"""The settings of `tigon generate`: the user's, over those with which the model was trained."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tigon.data.files import expand_home, read_json_object
+from tigon.errors import TigonError
+from tigon.train.config import TrainConfig
+from tigon.train.config_file import RESOLVED_FILE, checked_config, read_settings
+
+# They decide how a prompt looks to the model, and how its answer is scored.
+_INHERITED = """
+    template default_system tool_format enable_thinking preserve_thinking cutoff_len image_min_pixels
+    image_max_pixels video_min_pixels video_max_pixels video_fps video_maxlen max_new_tokens
+"""
+_OWN = """
+    model_name_or_path adapter_name_or_path dataset dataset_dir media_dir max_samples max_bad_share
+    allow_urls preprocessing_num_workers dataloader_num_workers reward_function reward_weights reward_kwargs
+    reward_timeout reward_workers rollout_batch_size use_cpu bf16 precision cuda_graphs seed
+"""
+_SAMPLING = "num_generations do_sample temperature top_p top_k"
+
+
+def read_asking_config(model: str, overrides: Sequence[str], *, has_prompt: bool) -> TrainConfig:
+    """A file's keys for training are passed over. On the command line they are refused."""
+    if model.startswith("--"):
+        raise TigonError("Name the model first: tigon generate MODEL --prompt TEXT.")
+    given, path = read_settings(None, overrides), expand_home(model)
+    accepted = f"{_INHERITED} {_OWN} {_SAMPLING}".split()
+    for key in given.keys() & TrainConfig.model_fields.keys() - set(accepted):
+        raise TigonError(f"{key} has no meaning for tigon generate. Remove it.")
+    if has_prompt and "dataset" in given:
+        raise TigonError("Give either --prompt or dataset, not both.")
+    if path.is_file():
+        written = read_settings(path, ())
+        is_for_training = "output_dir" in written
+        known = _only(written, f"{_INHERITED} {_OWN}" + f" {_SAMPLING}" * (not is_for_training))
+        if is_for_training and not given.keys() & {"model_name_or_path", "adapter_name_or_path"}:
+            known |= _trained(expand_home(str(written["output_dir"])), path)
+    else:
+        known = _stored(path) | _named(model, path)
+    settings = known | given
+    if not has_prompt and not settings.get("dataset"):
+        raise TigonError("Give a question as --prompt, or rows to score as dataset=FILE.")
+    config = checked_config(
+        settings | {"output_dir": "."} | ({"dataset": "--prompt"} if has_prompt else {}), model
+    )
+    samples = config.do_sample or ("temperature" in settings and "do_sample" not in settings)
+    count = config.num_generations if "num_generations" in settings else 1
+    if not samples and (count > 1 or given.keys() & {"top_p", "top_k"}):
+        raise TigonError(
+            "num_generations, top_p and top_k need sampling. Set temperature, or do_sample=true."
+        )
+    return config.model_copy(update={"do_sample": samples, "num_generations": count})
+
+
+def _only(settings: dict[str, object], keys: str) -> dict[str, object]:
+    return {key: value for key, value in settings.items() if key in keys.split()}
+
+
+def _trained(folder: Path, config: Path) -> dict[str, object]:
+    if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
+        raise TigonError(
+            f"{config} trains into {folder}, which holds no model yet. Or give model_name_or_path."
+        )
+    return _named(str(folder), folder)
+
+
+def _named(name: str, folder: Path) -> dict[str, object]:
+    if not (described := folder / "adapter_config.json").is_file():
+        return {"model_name_or_path": name, "adapter_name_or_path": None}
+    base = read_json_object(described).get("base_model_name_or_path")
+    return {"model_name_or_path": base, "adapter_name_or_path": name}
+
+
+def _stored(folder: Path) -> dict[str, object]:
+    """A checkpoint's lie one folder up."""
+    places = [folder, *[folder.resolve().parent] * folder.name.startswith("checkpoint-")]
+    path = next(filter(Path.is_file, (place / RESOLVED_FILE for place in places)), None)
+    return _only(read_settings(path, ()), _INHERITED) if path else {}

@@ -1,0 +1,52 @@
+"""Samples of a run's completions, for people to read."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice, takewhile
+
+from tigon.data.prompts import Asked
+from tigon.train.answering import Answer, Answerer
+from tigon.train.config import TrainConfig
+from tigon.train.prediction import as_lines
+from tigon.train.results import COMPLETIONS_FILE
+from tigon.train.schedule import Schedule
+
+_SHOWN_CHARACTERS = 200
+
+
+class CompletionLog:
+    """At each logged step, the first prompts' groups go to a file, and the best completion to the console."""
+
+    def __init__(
+        self, config: TrainConfig, answerer: Answerer, schedule: Schedule, say: Callable[[str], None]
+    ) -> None:
+        self._path, self._count = config.output_dir / COMPLETIONS_FILE, config.log_completions
+        self._answerer, self._schedule, self._say = answerer, schedule, say
+        self._has_written = False
+
+    def __call__(self, asked: Sequence[Asked], groups: Sequence[Sequence[Answer]]) -> None:
+        if not (self._count and asked):
+            return
+        if (step := asked[0].step) % self._schedule.logging_steps and step != self._schedule.total_steps:
+            return
+        best = max(groups[0], key=lambda each: (each.verdict.score is not None, each.verdict.score or 0))
+        score = "no reward" if best.verdict.score is None else f"reward {best.verdict.score:g}"
+        self._say(f"step {step}, {asked[0].origin}, {score}: {best.text[-_SHOWN_CHARACTERS:]!r}")
+        pairs = islice(zip(asked, groups, strict=True), self._count)
+        lines = as_lines(
+            {"step": step} | self._answerer.record(each, a) for each, group in pairs for a in group
+        )
+        try:
+            with self._path.open("ab+") as file:
+                if not self._has_written:  # A resumed run repeats the steps after its checkpoint.
+                    file.seek(0)
+                    file.truncate(sum(map(len, takewhile(partial(_is_before, step), file))))
+                    self._has_written = True
+                file.write(lines)
+        except OSError as error:
+            self._say(f"Training goes on, but {self._path} is not written: {error}")
+
+
+def _is_before(step: int, line: bytes) -> bool:
+    number = line.removeprefix(b'{"step": ').partition(b",")[0]
+    return line.endswith(b"\n") and number.isdigit() and int(number) < step

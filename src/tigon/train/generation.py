@@ -1,0 +1,133 @@
+"""The parts of a run that generate, made from its config: rollouts, and evaluation by generating."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import chain
+
+from transformers import PreTrainedConfig
+
+from tigon.data.examples import RowEncoder
+from tigon.data.loader import Loads
+from tigon.data.prompts import PromptLoader
+from tigon.data.sources import Source
+from tigon.data.windows import Arrangement, Epochs, Whole
+from tigon.decode.requests import MOST_ROWS, Decoding
+from tigon.errors import TigonError
+from tigon.ops.decoding import Sampling
+from tigon.parallel.dealing import PromptDealer
+from tigon.parallel.team import Team
+from tigon.rewards.builtin import NEEDS_TRUTH
+from tigon.rewards.judge import Judge
+from tigon.train.answering import Answerer, stop_tokens
+from tigon.train.completion_log import CompletionLog
+from tigon.train.config import TrainConfig
+from tigon.train.datasets import Data, open_splits
+from tigon.train.prediction import Prediction
+from tigon.train.results import PREDICTIONS_FILE
+from tigon.train.rollouts import Grpo
+from tigon.train.schedule import Schedule
+from tigon.train.starting_point import StartingPoint
+from tigon.train.step import TrainingStep
+
+Evaluate = Callable[[], dict[str, float]]
+
+
+def judge_of(config: TrainConfig) -> Judge:
+    names = config.reward_function or ("exact_match",)
+    return Judge(
+        names, config.reward_weights, config.reward_kwargs, config.reward_timeout, config.reward_workers
+    )
+
+
+def require_answers(config: TrainConfig, data: Epochs) -> None:
+    if not (needy := [name for name in config.reward_function or ("exact_match",) if name in NEEDS_TRUTH]):
+        return
+    entries = list(chain.from_iterable(data.checked))
+    if all(entry.item[0].question and entry.item[0].question.ground_truth is None for entry in entries):
+        raise TigonError(
+            f"reward_function: {needy[0]} compares with a row's answer, but no row has one, such as "
+            f"{entries[0].origin}. Give it as `answer`, `reward_model.ground_truth` or the last reply."
+        )
+
+
+def decoding_of(
+    config: TrainConfig, stops: tuple[int, ...], *, samples: bool, generations: int = 1
+) -> Decoding:
+    sampling = Sampling(config.temperature, max(0, config.top_k), config.top_p) if samples else Sampling(0.0)
+    rows = MOST_ROWS if config.rollout_batch_size == "auto" else config.rollout_batch_size
+    return Decoding(config.max_new_tokens, stops, sampling, generations, rows)
+
+
+def prompt_loader(
+    config: TrainConfig, encoder: RowEncoder, model: PreTrainedConfig, team: Team, place: int, places: int
+) -> Loads:
+    own = PromptLoader(encoder, model, False, max(1, config.dataloader_num_workers), place, places)
+    return PromptDealer(own, team, place, places)
+
+
+class Generating:
+    """It is made before the weights load, so that a reward which cannot run is refused early."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        sources: Sequence[Source],
+        start: StartingPoint,
+        encoder: RowEncoder,
+        data: Data,
+        team: Team,
+        say: Callable[[str], None],
+    ) -> None:
+        self._config, self._model_config, self._team, self._say = config, start.model_config, team, say
+        self._encoder, self._held = replace(encoder, stage="grpo"), data.evaluation
+        if config.stage != "grpo":
+            held = open_splits(config, sources, self._encoder)["validation"]
+            self._held = Whole(
+                list(held.rows()), Arrangement(None, None, config.preprocessing_num_workers or 1)
+            )
+            self._held.survey.require_enough(config.max_bad_share)
+        for prompts in filter(None, (self._held, data.training if config.stage == "grpo" else None)):
+            require_answers(config, prompts)
+        self._stops = stop_tokens(start.folder, start.model_config, encoder)
+        self._answerer: Answerer | None = None
+        team.each(self._start_judge)
+
+    def rollouts(self, step: TrainingStep, schedule: Schedule, size: int, tokens: int) -> tuple[Grpo, Loads]:
+        """With the loader of its prompts. `size` completions have at most so many `tokens`."""
+        config, team, answerer = self._config, self._team, self._answerer_on(step)
+        how = decoding_of(config, self._stops, samples=True, generations=config.num_generations)
+        how = replace(how, records_routes=config.replay_routing)
+        limits: tuple[int | None, int | None] = (
+            (None, tokens) if config.micro_batch_size == "auto" else (size, None)
+        )
+        log = CompletionLog(config, answerer, schedule, self._say) if team.leads else None
+        sharers = step.sharing[1]
+        loader = self._loader(team.rank // sharers, team.size // sharers)
+        return Grpo(step, answerer, how, team, *limits, self._say, log), loader
+
+    def evaluation(self, step: TrainingStep, losses: Evaluate | None) -> Evaluate | None:
+        if not self._held:
+            return None
+        config, team = self._config, self._team
+        how, loader = (
+            decoding_of(config, self._stops, samples=config.do_sample),
+            self._loader(team.rank, team.size),
+        )
+        prediction = Prediction(
+            self._answerer_on(step), how, config.seed, self._held, loader, team, self._say
+        )
+        return lambda: (
+            (losses() if losses else {}) | prediction.evaluate(config.output_dir / PREDICTIONS_FILE)
+        )
+
+    def _start_judge(self) -> None:
+        self.judge = judge_of(self._config)
+
+    def _answerer_on(self, step: TrainingStep) -> Answerer:
+        self._answerer = self._answerer or Answerer(
+            step.decoder(), self._encoder.reply_of, self.judge, step.decoding
+        )
+        return self._answerer
+
+    def _loader(self, place: int, places: int) -> Loads:
+        return prompt_loader(self._config, self._encoder, self._model_config, self._team, place, places)
