@@ -152,7 +152,7 @@ def test_a_replayed_step_gives_the_same_bits(device, family, monkeypatch):
     for _ in range(2):
         for ours, theirs in zip(
             *(sum(each, []) for each in (decoder.generate(prompts, how), eager)), strict=True
-        ):  # noqa: RUF017
+        ):
             torch.testing.assert_close(vars(ours), vars(theirs), rtol=0, atol=0)
     assert len(replays) == 2 * (decoder.usage.steps - 1)
 

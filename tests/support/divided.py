@@ -156,7 +156,7 @@ def _train(step, case, steps):
     steps = [[pack(chats, step.model.config) for chats in micro_batches] for micro_batches in steps]
     shards = step.shards()
     step.accumulate(steps[0])
-    gradients = {name: (shards[name].box, _numbers(each)) for name, each in step.gradients().items()}
+    gradients = {name: (shards[name].box, as_numbers(each)) for name, each in step.gradients().items()}
     step.optimizer.discard_gradients()
     results = [step.run(batches) for batches in steps]
     return Outcome(
@@ -164,14 +164,14 @@ def _train(step, case, steps):
         step.evaluate(steps[:2]) if case.evaluates else {},
         gradients,
         {
-            name: (shard.box, _numbers(shard.values))
+            name: (shard.box, as_numbers(shard.values))
             for name, shard in shards.items()
             if shard.values is not None
         },
     )
 
 
-def _numbers(tensor):
+def as_numbers(tensor):
     return tensor.detach().float().cpu().numpy().copy()
 
 

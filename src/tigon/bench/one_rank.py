@@ -27,6 +27,7 @@ from tigon.bench.samples import SampleSource
 from tigon.bench.weights import model_config
 from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
 from tigon.models.batch import PackedBatch, pack_samples
+from tigon.parallel.team import Team
 from tigon.plan.cluster import NCCL_BYTES
 from tigon.plan.lengths import Lengths
 from tigon.plan.shapes import Load
@@ -96,7 +97,7 @@ def measure_rank(
         sent = {kind: count / len(seconds) / 1e9 for kind, count in team.sent.items()}
         again = partial(step.run, steps[-1])
         kernels = profile_call(again, device) if profile else None
-        saved = _save_during(again, step, source, team, device)
+        saved = save_during(again, step, source, team, device)
         del set_aside
 
     share = layout.data / layout.ranks  # of its micro-batches' work
@@ -140,8 +141,8 @@ def _resolve(
     return resolver_here(config, outline, team, device).resolve(lengths)
 
 
-def _save_during(
-    run: Callable[[], object], step: ParallelStep, source: Drawn, team: Mirrors, device: torch.device
+def save_during(
+    run: Callable[[], object], step: ParallelStep, source: Drawn, team: Team, device: torch.device
 ) -> int:
     """The rank's part of a checkpoint goes through the writer, beside a step, to the null device."""
     model = ModelFiles(step.shards(), source, step.adapters)

@@ -20,27 +20,34 @@ QUESTION = "What colour is this?"
 COLOURING = Quiz(QUESTION, lambda picture: picture.colour)
 _TRAINING_PICTURES = 2048
 _UNSEEN_PICTURES = 200
-_EVERYTHING = {"finetuning_type": "full", "freeze_vision_tower": False, "freeze_multi_modal_projector": False}
 # A real run starts from a model that can already answer in words. This one gets that from random answers.
 _GUESSING = {
     "stage": "sft",
-    "per_device_train_batch_size": 32,
-    "max_steps": 40,
-    "learning_rate": 3e-3,
-    "vision_lr": 0,
+    "per_device_train_batch_size": 16,
+    "max_steps": 80,
+    "learning_rate": 2e-3,
+    "lr_scheduler_type": "constant",
+    "finetuning_type": "full",
+    "save_strategy": "no",
 }
 _REWARDED = {
     "stage": "grpo",
+    "finetuning_type": "full",
+    "freeze_vision_tower": False,
+    "freeze_multi_modal_projector": False,
     "reward_function": "exact_match",
     "num_generations": 8,
     "max_new_tokens": 3,
     "per_device_train_batch_size": 16,
-    "max_steps": 120,
-    "learning_rate": 5e-4,
-    "entropy_coeff": 0.05,
+    "kl_loss_coef": 0.02,
+    "max_steps": 150,
+    "learning_rate": 1e-3,
+    "lr_scheduler_type": "constant_with_warmup",
+    "warmup_steps": 10,
+    "adam_beta2": 0.95,
     "logging_steps": 10,
     "eval_strategy": "steps",
-    "eval_steps": 40,
+    "eval_steps": 50,
     "save_strategy": "no",
 }
 
@@ -77,7 +84,7 @@ def prepare_rewarded_lesson(folder: Path, seed: int = 0) -> RewardedLesson:
 
     def write(config: Path, recipe: dict[str, object], **paths: Path) -> None:
         settings = {key: [str(path)] if "dataset" in key else str(path) for key, path in paths.items()}
-        common = _EVERYTHING | {"bf16": torch.cuda.is_available(), "seed": seed}
+        common = {"bf16": torch.cuda.is_available(), "seed": seed}
         config.write_text(yaml.safe_dump(settings | recipe | common, sort_keys=False), encoding="utf-8")
 
     write(

@@ -11,6 +11,7 @@ from tigon.models.families import Family
 from tigon.models.modules import has_own_hooks, is_patched, is_stock
 from tigon.ops.library import kernel_path
 
+STOCK_DECODING = "; decoding from a cache stays with transformers"
 _PATHS = {
     "cpu": "CPU kernels",
     "hopper": "CUDA kernels tuned for Hopper",
@@ -77,9 +78,7 @@ def describe(model: Any, family: Family, device: torch.device | None = None) -> 
         skipped["lm_head"] = "it has a bias, so the labelled rows' logits are computed in full"
     if "lm_head" not in skipped:
         replaced["loss"] = "linear + cross-entropy on labelled rows, in chunks"
-    return Report(
-        family.model_type, _PATHS[path] + "; decoding from a cache stays with transformers", replaced, skipped
-    )
+    return Report(family.model_type, _PATHS[path] + STOCK_DECODING, replaced, skipped)
 
 
 def _wrapped(module: nn.Module, prefix: str) -> list[tuple[str, str]]:

@@ -13,6 +13,7 @@ from tigon.data.order import StepOrder
 from tigon.data.windows import Whole
 from tigon.models.adapters import is_lora, plain_name
 from tigon.models.families import family_of
+from tigon.models.report import STOCK_DECODING
 from tigon.plan.cluster import GIB
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
@@ -115,7 +116,9 @@ class Briefing:
             step.model.lm_head
         ):
             graphs.append("the head has an adapter, so under this loss its logits are computed in full")
-        self._section("Kernels", [*str(step.report).splitlines(), *graphs])
+        if self.config.generates:
+            graphs.append("completions come from Tigon's own decoder, on the weights that train")
+        self._section("Kernels", [*str(step.report).replace(STOCK_DECODING, "").splitlines(), *graphs])
         notes = [*(step.adapters.notes if step.adapters else ()), *idle_parts(step.groups, step.settings)]
         self._section("Parameters", [*step.groups, *notes])
 

@@ -1,0 +1,133 @@
+"""TRL's GRPO step without vLLM, whose rollouts are transformers' `generate`, on a workload's weights and shapes."""
+
+import tempfile
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast, TrainerCallback
+
+from tigon.bench.device import Moment, device_name, peak_memory_gib, release_memory, reset_peak_memory
+from tigon.bench.grpo_workloads import GrpoWorkload, reward_of
+from tigon.bench.weights import random_model
+from tigon.bench.workloads import SEED
+
+_MARKERS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+}
+_TEMPLATE = (
+    "{% for message in messages %}{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+    "{% endfor %}{% endfor %}"
+)
+# Completions in a micro-batch. With more, TRL's logits and activations do not fit beside the 30B.
+_MICRO_BATCH = 5
+
+
+def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) -> dict[str, Any]:
+    import datasets
+    import trl
+    from peft import LoraConfig
+
+    release_memory(device)
+    reset_peak_memory(device)
+    model: Any = random_model(workload.architecture, device)
+    model.model.visual.requires_grad_(False)
+    whole: list[Moment] = []
+    generating: list[Moment] = []
+
+    def timed_generate(*arguments: Any, **options: Any) -> Any:
+        # A drawn media token would end TRL's step, and a stop would shorten it.
+        settings = options["generation_config"]
+        settings.suppress_tokens = [0, *(getattr(model.config, name) for name in _MARKERS)]
+        settings.max_new_tokens = (workload if generating else workload.warm_up()).new_tokens
+        generating.append(Moment(device))
+        ids = type(model).generate(model, *arguments, **options)
+        generating.append(Moment(device))
+        assert ids.shape[1] == workload.prompt.tokens + settings.max_new_tokens
+        return ids
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            whole.append(Moment(device))
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return list(map(reward_of, completion_ids))
+
+    lora, completions = workload.lora, workload.prompts * workload.generations
+    size = min(completions, _MICRO_BATCH * (1 if lora else 2))
+    # TRL would load its reference from a folder.
+    drawn = mock.patch(
+        "trl.trainer.grpo_trainer.create_model_from_path",
+        lambda *_, **__: random_model(workload.architecture, device),
+    )
+    with tempfile.TemporaryDirectory() as folder, drawn:
+        arguments = trl.GRPOConfig(
+            folder,
+            per_device_train_batch_size=size,
+            gradient_accumulation_steps=completions // size,
+            num_generations=workload.generations,
+            max_completion_length=workload.new_tokens,
+            max_steps=1 + steps,
+            learning_rate=1e-6,
+            gradient_checkpointing=True,
+            bf16=False,  # The weights are bf16 already, and autocast would only add fp32 copies.
+            use_cpu=device.type == "cpu",
+            save_strategy="no",
+            disable_tqdm=True,
+            beta=workload.kl_weight,
+        )
+        trainer = trl.GRPOTrainer(
+            model,
+            reward,
+            arguments,
+            datasets.Dataset.from_list(_rows(workload, model.config)),
+            processing_class=_processor(model.config),
+            callbacks=[Clock()],
+            peft_config=lora
+            and LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets)),
+        )
+        model.generate = timed_generate
+        trainer.train()
+    return {
+        "gpu": device_name(device),
+        "step_seconds": whole[-2].seconds_until(whole[-1]),
+        "rollout_seconds": generating[-2].seconds_until(generating[-1]),
+        "peak_memory_gib": peak_memory_gib(device),
+        "micro_batch_size": size,
+    }
+
+
+def _rows(workload: GrpoWorkload, config: Any) -> list[dict[str, object]]:
+    rng, turn = np.random.default_rng(SEED), workload.prompt
+    assert turn.image
+    side = config.vision_config.patch_size * config.vision_config.spatial_merge_size
+
+    def row() -> dict[str, object]:
+        words = " ".join(f"w{token}" for token in rng.integers(1, config.vision_start_token_id, turn.prompt))
+        pixels = rng.integers(256, size=(*(side * each for each in turn.image or ()), 3), dtype=np.uint8)
+        return {"prompt": [{"role": "user", "content": words}], "image": Image.fromarray(pixels)}
+
+    return [row() for _ in range(workload.prompts)]
+
+
+def _processor(config: Any) -> Any:
+    """With a word for each id."""
+    from transformers import Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
+
+    names = {getattr(config, name): marker for name, marker in _MARKERS.items()} | {0: "<end>"}
+    words = {names.get(token, f"w{token}"): token for token in range(config.text_config.vocab_size)}
+    backend = Tokenizer(models.WordLevel(words, "<end>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(list(names.values()))
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<end>", eos_token="<end>", padding_side="left"
+    )
+    images = Qwen2VLImageProcessor(patch_size=config.vision_config.patch_size, do_resize=False)
+    return Qwen3VLProcessor(images, tokenizer, Qwen3VLVideoProcessor(), chat_template=_TEMPLATE)

@@ -1,0 +1,50 @@
+"""The prompts and settings of the GRPO benchmarks."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tigon.bench.architectures import QWEN3_VL_4B, QWEN3_VL_30B_A3B, Architecture
+from tigon.bench.samples import SampleSource
+from tigon.bench.workloads import WORKLOADS, Lora, Turn
+from tigon.data.files import Origin
+from tigon.data.prompts import Asked
+from tigon.data.turns import Question
+
+
+@dataclass(frozen=True)
+class GrpoWorkload:
+    architecture: Architecture
+    lora: Lora | None = None  # Without it, the language model trains.
+    prompts: int = 16  # on a rank
+    generations: int = 5
+    new_tokens: int = 512
+    prompt: Turn = Turn((16, 16), prompt=62, answer=0)  # noqa: RUF009
+    kl_weight: float = 0.01
+    ranks: int = 1
+
+    def asked(self, config: Any) -> list[Asked]:
+        (samples,) = SampleSource(config).draw_step((((self.prompt,),) * self.prompts,))
+        question = Question("bench", None, None)
+        return [
+            Asked(1, n * self.ranks, Origin(Path("bench"), n), question, each)
+            for n, each in enumerate(samples)
+        ]
+
+    def warm_up(self) -> "GrpoWorkload":
+        """Long enough to load every kernel and to make the optimizer's state."""
+        return replace(self, new_tokens=min(self.new_tokens, 8))
+
+
+def reward_of(ids: list[int]) -> float:
+    """It costs nothing, and differs within a group."""
+    return float(sum(ids) % 7)
+
+
+GRPO_WORKLOADS = {
+    "dense": GrpoWorkload(QWEN3_VL_4B),
+    "moe-lora": GrpoWorkload(QWEN3_VL_30B_A3B, WORKLOADS["moe-lora"].lora),
+    "moe-rank": GrpoWorkload(
+        QWEN3_VL_30B_A3B, prompts=12, new_tokens=2048, prompt=Turn((24, 32), 254, 0), ranks=8
+    ),
+}

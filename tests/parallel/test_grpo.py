@@ -1,0 +1,71 @@
+"""GRPO on several ranks draws one process's completions, and makes its updates."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from support.devices import TUNED
+from support.divided import Case, assert_same_training
+from support.families import round_weights, separate_routing
+from support.rollouts import (
+    gathered_elements,
+    grpo_alone,
+    grpo_as_a_rank,
+    rollout_gap,
+)
+from tigon.train.settings import Lora, Policy, PolicyTerms
+
+EVERYTHING = Policy(
+    PolicyTerms(kl_weight=0.1, entropy_weight=0.01, by_sequence=True),
+    temperature=0.8,
+    mini_batches=2,
+    correction="sequence",
+    normalizes_correction=True,
+)
+LORA = {"method": Lora(("all", "experts"))}
+LAYOUTS = {
+    "replicated": (2, {}, {"policy": Policy()}),
+    "sharded": (2, {"shard": 2}, {}),
+    "experts": (2, {"expert": 2, "shard": 2}, {}),
+    "experts with lora": (2, {"expert": 2, "shard": 2}, LORA),
+    "context": (2, {"context": 2}, {"recompute": "layer"}),
+    "hybrid experts and context": (2, {"context": 2, "expert": 2}, {}),
+    "experts on two nodes": (4, {"expert": 4, "node": 2}, {}),
+    "sharded experts and context": (4, {"expert": 2, "context": 2, "shard": 4}, {}),
+}
+HOW = {"records_routes": True, "most_rows": 6}
+
+
+def case_of(name, **more):
+    _, layout, settings = LAYOUTS[name]
+    settings = {"policy": EVERYTHING, "moe_aux_loss_coef": 0.0} | settings
+    return Case(layout, "qwen3_5_moe" if "hybrid" in name else "qwen3_vl_moe", settings, **more)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_gives_one_processs_steps(name, pool, tmp_path):
+    case = case_of(name, keeps_whole=name == "sharded", keeps_blocks=True)
+    folder = case.save(tmp_path)
+    assert_same_training(
+        pool(LAYOUTS[name][0]).run(grpo_as_a_rank, case, folder, HOW), grpo_alone(case, folder, HOW)
+    )
+
+
+@pytest.mark.parametrize("device", [TUNED], indirect=True)
+@pytest.mark.parametrize(("size", "name"), [(1, "experts"), (2, "experts"), (2, "context")])
+def test_on_a_gpu_with_captured_collectives_or_with_two_ranks(size, name, device, pool, tmp_path):
+    case = case_of(name, device=device, model={"wide": True})
+    case = replace(case, layout={}) if size == 1 else case
+    folder = case.save(tmp_path, lambda model: round_weights(separate_routing(model), torch.bfloat16))
+    ranks = pool(size, "nccl" if size == 1 else "gloo")
+    assert_same_training(ranks.run(grpo_as_a_rank, case, folder, HOW), grpo_alone(case, folder, HOW))
+
+    case = replace(case, settings=case.settings | {"precision": "bf16"})
+    assert max(ranks.run(rollout_gap, case, folder, HOW)) < 0.02
+
+
+def test_a_rollout_gathers_the_weights_once_however_long_it_is(pool, tmp_path):
+    case = case_of("experts")
+    for short, long in pool(2).run(gathered_elements, case, case.save(tmp_path)):
+        assert short == long > 0

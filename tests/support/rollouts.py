@@ -1,0 +1,116 @@
+"""Steps of GRPO on the small models, alone or as a rank, with what each of them drew."""
+
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from support.chats import chat, image, video
+from support.decoding import sample_of
+from support.divided import Outcome, as_numbers, make_step
+from support.families import MULTIMODAL
+from support.ranks import no_hidden_gathers
+from tigon.data.files import Origin
+from tigon.data.prompts import Asked
+from tigon.data.turns import Question
+from tigon.decode.requests import Decoding
+from tigon.ops.decoding import Sampling
+from tigon.parallel.team import SOLO
+from tigon.rewards.judge import Verdict
+from tigon.train.answering import Answerer
+from tigon.train.checkpoint import Checkpoint
+from tigon.train.loading import load_model
+from tigon.train.model_folder import read_model_config
+from tigon.train.rollouts import Grpo
+from tigon.train.step import TrainingStep
+
+STOPS = tuple(range(0, 512, 8))
+_SHAPES = [(3, image(4, 6), 5), (9,), (1, image(4, 4), 2, image(2, 6), 3), (2, video(2, 4, 4), 4), (4,)]
+
+
+class SumJudge:
+    """Scores the ids. One completion in thirteen gets no reward."""
+
+    def submit(self, question, ids):
+        verdict = Future()
+        verdict.set_result(
+            Verdict(float(sum(ids) % 5), {}) if sum(ids) % 13 != 1 else Verdict(None, {}, "failed")
+        )
+        return verdict
+
+
+def prompt_chats(family, count=5, step=1):
+    """With no, one and two images, and a video."""
+    shapes = [each if family in MULTIMODAL else (len(chat(*each)),) for each in _SHAPES]
+    return [chat(*shapes[(step - 1 + n) % len(shapes)], seed=10 * step + n) for n in range(count)]
+
+
+def asked_of(chats, step=1):
+    return [
+        Asked(step, n, Origin(Path("rows"), n), Question("", None, None), sample_of(c))
+        for n, c in enumerate(chats)
+    ]
+
+
+def grpo_of(step, *, team=SOLO, size=None, drawn=None, **how):
+    """`drawn` gains each step's groups of answers."""
+    answerer = Answerer(step.decoder(), list, SumJudge(), step.decoding)
+    decoding = replace(Decoding(10, STOPS, Sampling(step.settings.policy.temperature), 4), **how)
+    watch = None if drawn is None else lambda _, groups: drawn.append(groups)
+    return Grpo(step, answerer, decoding, team, size, None, lambda _: None, watch)
+
+
+def grpo_alone(case, folder, how):
+    torch.manual_seed(0)
+    model = load_model(Checkpoint(folder), read_model_config(folder), case.device)
+    return _three_steps(
+        grpo_of(TrainingStep(model, case.step_settings, case.device), size=3, **how), case, 0, 1
+    )
+
+
+def grpo_as_a_rank(case, folder, how):
+    with no_hidden_gathers():
+        step = make_step(case, folder)
+        grpo = grpo_of(step, team=step._team, size=2, **how)
+        return _three_steps(grpo, case, step.mesh.index("data"), step.mesh.layout.data)
+
+
+def _three_steps(grpo, case, place, places):
+    """The second leaves ranks without a prompt, and a mini-batch empty."""
+    results = [
+        grpo.run(asked_of(prompt_chats(case.family, count, step), step)[place::places])
+        for step, count in enumerate((5, 1, 7), 1)
+    ]
+    shards = grpo.step.shards().items()
+    return Outcome(
+        [
+            [
+                float(v)
+                for v in (r.loss, r.grad_norm, r.work.tokens, *dict(sorted(r.metrics.items())).values())
+            ]
+            for r in results
+        ],
+        {},
+        {},
+        {name: (shard.box, as_numbers(shard.values)) for name, shard in shards if shard.values is not None},
+    )
+
+
+def rollout_gap(case, folder, how):
+    step = make_step(case, folder)
+    asked = asked_of(prompt_chats(case.family))[step.mesh.index("data") :: step.mesh.layout.data]
+    return grpo_of(step, team=step._team, **how).run(asked).metrics["rollout_gap"].item()
+
+
+def gathered_elements(case, folder):
+    step, counts = make_step(case, folder), []
+    for tokens in (2, 12):
+        grpo = grpo_of(step, team=step._team, max_new_tokens=tokens, stops=())
+        with mock.patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather:
+            grpo.answerer.answer(asked_of(prompt_chats(case.family, 2)), grpo.how, 0)
+        given = (call.kwargs.get("input_tensor", *call.args[1:2]) for call in gather.call_args_list)
+        counts.append(sum(each.numel() for each in given if each.is_floating_point()))
+    return counts
