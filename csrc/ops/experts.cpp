@@ -201,6 +201,26 @@ std::tuple<Tensor, Tensor> experts_forward(const Tensor& x, const OptionalTensor
   return experts.forward(call.input(residual, "residual", experts.x().rows, experts.x().cols), keeps);
 }
 
+#ifdef TIGON_WITH_CUDA
+Array through_thin_experts(const Call& call, ThinExperts op, const Array& residual) {
+  constexpr int64_t kWords = sizeof(ThinTask) / sizeof(int32_t);
+  const Array activated = call.empty(op.pairs(), op.down.cols, op.x.dtype);
+  const Array rows = call.empty(op.pairs(), op.x.cols, op.x.dtype);
+  const auto indices = call.empty<int32_t>({2 * op.pairs() + 1 + kWords * op.most_tasks()});
+  op.activated = activated;
+  op.rows = rows;
+  op.row_of_pair = indices.data;
+  op.sorted_pairs = op.row_of_pair + op.pairs();
+  op.task_count = op.sorted_pairs + op.pairs();
+  op.tasks = reinterpret_cast<ThinTask*>(op.task_count + 1);
+  run(op, *call.gpu());
+  Array y = call.empty(op.x.rows, op.x.cols, residual.owner ? residual.dtype : op.x.dtype);
+  call.launch(
+      GatherRows{.source = rows, .index = op.row_of_pair, .taps = op.top_k, .base = residual, .out = y});
+  return y;
+}
+#endif
+
 // For decoding. The tokens chose among `all_experts`, of which the banks hold those from `first_expert` on.
 Tensor experts_step(const Tensor& x_in, const OptionalTensor& residual_in, const Tensor& chosen_in,
                     const Tensor& weights_in, int64_t first_expert, [[maybe_unused]] int64_t all_experts,
@@ -219,21 +239,11 @@ Tensor experts_step(const Tensor& x_in, const OptionalTensor& residual_in, const
   const auto weights = call.values<float>(weights_in, "the routing weights", chosen.size);
   const Segment down = banks.read(call, 1, "down", count, x.cols, kAnySize);
   const Segment gate_up = banks.read(call, 0, "gate_up", count, 2 * down.weight.cols, x.cols);
-  ThinExperts op{x,     chosen.data,    weights.data, chosen_in.size(1), first_expert,
-                 count, gate_up.weight, down.weight};
+  const ThinExperts op{x,     chosen.data,    weights.data, chosen_in.size(1), first_expert,
+                       count, gate_up.weight, down.weight};
   const auto is_plain = [](const Segment& bank) { return bank.adapter.rank == 0 && !bank.bias.owner; };
   if (call.gpu() != nullptr && is_plain(gate_up) && is_plain(down) && suits(op, all_experts)) {
-    const Array activated = call.empty(chosen.size, down.weight.cols, x.dtype);
-    const Array rows = call.empty(chosen.size, x.cols, x.dtype);
-    const auto row_of_pair = call.empty<int32_t>({chosen.size});
-    const Array y = call.empty(x.rows, x.cols, residual.owner ? residual.dtype : x.dtype);
-    op.activated = activated;
-    op.rows = rows;
-    op.row_of_pair = row_of_pair.data;
-    run(op, *call.gpu());
-    call.launch(
-        GatherRows{.source = rows, .index = row_of_pair.data, .taps = op.top_k, .base = residual, .out = y});
-    return call.result(y);
+    return call.result(through_thin_experts(call, op, residual));
   }
 #endif
   Experts experts(call, x_in, weights_in, plan_routing(call, chosen_in, first_expert, count), banks);

@@ -43,7 +43,9 @@ double margin_of(const Job& job, const Setting& setting) {
 double score_of(const Job& job, const Setting& setting, const Forecast& forecast) {
   // Up to half of the GPU is no risk.
   const double fullness = std::clamp(2 * forecast.peak_bytes() / job.cluster.room_bytes - 1, 0.0, 1.0);
-  return (margin_of(job, setting) + kForFullMemory * fullness) * forecast.seconds.total();
+  // Rollouts fill the memory whatever the micro-batch, so their time must not weigh on its choice.
+  const double total = forecast.seconds.total();
+  return margin_of(job, setting) * total + kForFullMemory * fullness * (total - forecast.seconds[kRollouts]);
 }
 
 // The layout's own, or else the one that evens out the time and the one that evens out the memory.

@@ -25,6 +25,7 @@ def test_the_workloads_have_their_published_sizes():
     assert sizes == {
         "dense": (16, 5, 320, 512),
         "moe-lora": (16, 5, 320, 512),
+        "moe-lora-spread": (16, 5, 320, 512),
         "moe-rank": (12, 5, 1024, 2048),
     }
 

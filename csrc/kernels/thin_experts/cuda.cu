@@ -3,6 +3,7 @@
 
 #include "core/access.h"
 #include "core/warp_product.cuh"
+#include "kernels/dispatch/dispatch.h"
 #include "kernels/thin_experts/thin_experts.h"
 
 namespace tigon {
@@ -13,38 +14,54 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kRuns = 4;  // of each row, in flight at once
 constexpr int kTokens = 8;
 constexpr int kMostTiles = 4;  // of tokens
-constexpr int kMostPairs = 8192;
+constexpr int kBlocksPerMultiprocessor = 3;
 constexpr int64_t kMostMeanLoad = 16;
+static_assert(kMostTiles * kTokens == kThinTaskPairs);
 
-// The pairs that chose the block's expert, in order. Returns their number.
-__device__ int find_pairs(const ThinExperts& op, uint16_t* found) {
-  using Scan = cub::BlockScan<int, kThreads>;
+// A pair's result does not depend on its neighbours, so their order within an expert is left to chance.
+__global__ void __launch_bounds__(kMaxLocalExperts) list_tasks(const ThinExperts op) {
+  using Scan = cub::BlockScan<int, kMaxLocalExperts>;
   __shared__ Scan::TempStorage storage;
-  const int pairs = op.x.rows * op.top_k;
-  const int expert = op.first_expert + blockIdx.y;
-  const int each = ceil_div(pairs, kThreads);
-  const int first = threadIdx.x * each;
-  uint64_t matches = 0;
-#pragma unroll 8
-  for (int i = 0; i < each; ++i)
-    matches |= uint64_t{first + i < pairs && op.chosen[first + i] == expert} << i;
-  int place = 0;
-  int count = 0;
-  Scan(storage).ExclusiveSum(__popcll(matches), place, count);
-  for (; matches != 0; matches &= matches - 1) found[place++] = first + __ffsll(matches) - 1;
+  __shared__ int next[kMaxLocalExperts];
+  const int expert = threadIdx.x;
+  const auto for_own_pairs = [&](const auto& body) {
+    for (int pair = threadIdx.x; pair < op.pairs(); pair += kMaxLocalExperts) {
+      const int64_t chosen = op.chosen[pair] - op.first_expert;
+      const bool is_here = chosen >= 0 && chosen < op.experts;
+      op.row_of_pair[pair] = is_here ? pair : -1;
+      if (is_here) body(pair, atomicAdd(&next[chosen], 1));
+    }
+  };
+  next[expert] = 0;
   __syncthreads();
-  return count;
+  for_own_pairs([](int, int) {});
+  __syncthreads();
+
+  // One scan counts pairs in the low half of a word, and tasks in the high half.
+  const int count = next[expert];
+  int before = 0;
+  int all = 0;
+  Scan(storage).ExclusiveSum(count | static_cast<int>(ceil_div(count, kThinTaskPairs)) << 16, before, all);
+  const int first = next[expert] = before & 0xffff;
+  for (int done = 0; done < count; done += kThinTaskPairs)
+    op.tasks[(before >> 16) + done / kThinTaskPairs] = {expert, first + done,
+                                                        min(count - done, kThinTaskPairs)};
+  if (expert == 0) *op.task_count = all >> 16;
+  __syncthreads();
+  for_own_pairs([&](int pair, int place) { op.sorted_pairs[place] = pair; });
 }
 
 // The first product's two tiles of 16 rows are a gate and its up projection. The second's are neighbours.
 template <bool kIsFirst, int kTiles>
-__device__ void multiply(const ThinExperts& op, const uint16_t* pairs, int count) {
+__device__ void multiply(const ThinExperts& op, const ThinTask& task, int strip) {
+  const int32_t* pairs = op.sorted_pairs + task.first;
+  const int count = task.count;
   const Matrix& bank = kIsFirst ? op.gate_up : op.down;
   const Matrix& input = kIsFirst ? op.x : op.activated;
   const int height = bank.rows / op.experts;
   const int apart = kIsFirst ? height / 2 : 16;
-  const int own = (blockIdx.x * kWarps + threadIdx.x / kWarpSize) * (kIsFirst ? 16 : 32) + lane_row();
-  const BFloat16* weights = bank.at<BFloat16>(int64_t{blockIdx.y} * height + own, 8 * lane_part());
+  const int own = (strip * kWarps + threadIdx.x / kWarpSize) * (kIsFirst ? 16 : 32) + lane_row();
+  const BFloat16* weights = bank.at<BFloat16>(int64_t{task.expert} * height + own, 8 * lane_part());
   const BFloat16* tokens[kTiles];
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
@@ -95,25 +112,20 @@ __device__ void multiply(const ThinExperts& op, const uint16_t* pairs, int count
   }
 }
 
+// A block's warps take neighbouring rows of one task, so that they share its tokens in L1.
 template <bool kIsFirst>
-__global__ void __launch_bounds__(kThreads, 3) thin_product(const __grid_constant__ ThinExperts op) {
-  extern __shared__ uint16_t pairs[];
-  if (kIsFirst && blockIdx.x == 0) {
-    for (int pair = blockIdx.y * kThreads + threadIdx.x; pair < op.x.rows * op.top_k;
-         pair += gridDim.y * kThreads) {
-      const int64_t expert = op.chosen[pair] - op.first_expert;
-      op.row_of_pair[pair] = expert >= 0 && expert < op.experts ? pair : -1;
-    }
-  }
-  const int count = find_pairs(op, pairs);
-  for (int done = 0; done < count; done += kMostTiles * kTokens) {
-    const int left = count - done;
-    if (left <= kTokens) {
-      multiply<kIsFirst, 1>(op, pairs + done, left);
-    } else if (left <= 2 * kTokens) {
-      multiply<kIsFirst, 2>(op, pairs + done, left);
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    thin_product(const __grid_constant__ ThinExperts op) {
+  const int strips = (kIsFirst ? 2 * op.down.cols : op.x.cols) / (kWarps * 32);
+  const int units = *op.task_count * strips;
+  for (int unit = blockIdx.x; unit < units; unit += gridDim.x) {
+    const ThinTask task = op.tasks[unit / strips];
+    if (task.count <= kTokens) {
+      multiply<kIsFirst, 1>(op, task, unit % strips);
+    } else if (task.count <= 2 * kTokens) {
+      multiply<kIsFirst, 2>(op, task, unit % strips);
     } else {
-      multiply<kIsFirst, kMostTiles>(op, pairs + done, left);
+      multiply<kIsFirst, kMostTiles>(op, task, unit % strips);
     }
   }
 }
@@ -122,17 +134,17 @@ __global__ void __launch_bounds__(kThreads, 3) thin_product(const __grid_constan
 
 bool suits(const ThinExperts& op, int64_t all_experts) {
   constexpr int64_t kStep = kRuns * kRunDepth;
-  const int64_t pairs = op.x.rows * op.top_k;
   return all_bf16({op.x, op.gate_up, op.down}) && all_aligned({op.x, op.gate_up, op.down}, 8) &&
-         op.x.cols % kStep == 0 && op.down.cols % kStep == 0 && pairs > 0 &&
-         pairs <= smaller<int64_t>(kMostPairs, kMostMeanLoad * all_experts);
+         op.x.cols % kStep == 0 && op.down.cols % kStep == 0 && op.pairs() > 0 &&
+         op.experts <= kMaxLocalExperts &&
+         op.pairs() <= kMostMeanLoad * smaller(all_experts, kMaxLocalExperts);
 }
 
 void run(const ThinExperts& op, const Gpu& gpu) {
-  const int64_t shared_bytes = op.x.rows * op.top_k * sizeof(uint16_t);
-  launch(gpu, thin_product<true>, {dim3(op.down.cols / (16 * kWarps), op.experts), kThreads, shared_bytes},
-         op);
-  launch(gpu, thin_product<false>, {dim3(op.x.cols / (32 * kWarps), op.experts), kThreads, shared_bytes}, op);
+  const Grid grid{dim3(kBlocksPerMultiprocessor * gpu.multiprocessors), kThreads};
+  launch(gpu, list_tasks, {1, kMaxLocalExperts}, op);
+  launch(gpu, thin_product<true>, grid, op);
+  launch(gpu, thin_product<false>, grid, op);
 }
 
 }  // namespace tigon

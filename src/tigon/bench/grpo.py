@@ -28,7 +28,7 @@ from tigon.bench.mirror import mirrored
 from tigon.bench.one_rank import GPUS_IN_A_NODE, save_during
 from tigon.bench.profile import profile_call
 from tigon.bench.report import profile_table
-from tigon.bench.weights import model_config, random_model
+from tigon.bench.weights import model_config
 from tigon.bench.workloads import SEED
 from tigon.data.turns import Question
 from tigon.decode.requests import Decoding
@@ -107,7 +107,7 @@ def measure(
                 (source, architecture), None, resolved.settings, resolved.layout, team, device, largest, 1
             )
             if ranks > 1
-            else TrainingStep(random_model(workload.architecture, device), resolved.settings, device, largest)
+            else TrainingStep(workload.model(device), resolved.settings, device, largest)
         )
         rollouts: list[float] = []
         timed = partial(_timing, step.decoding, rollouts, device)

@@ -1,6 +1,7 @@
 """TRL's GRPO step without vLLM, whose rollouts are transformers' `generate`, on a workload's weights and shapes."""
 
 import tempfile
+from contextlib import suppress
 from typing import Any
 from unittest import mock
 
@@ -12,7 +13,7 @@ from transformers import PreTrainedTokenizerFast, TrainerCallback
 
 from tigon.bench.device import Moment, device_name, peak_memory_gib, release_memory, reset_peak_memory
 from tigon.bench.grpo_workloads import GrpoWorkload, reward_of
-from tigon.bench.weights import random_model
+from tigon.bench.results import DOES_NOT_FIT
 from tigon.bench.workloads import SEED
 
 _MARKERS = {
@@ -37,7 +38,7 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
 
     release_memory(device)
     reset_peak_memory(device)
-    model: Any = random_model(workload.architecture, device)
+    model: Any = workload.model(device)
     model.model.visual.requires_grad_(False)
     whole: list[Moment] = []
     generating: list[Moment] = []
@@ -65,7 +66,7 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
     # TRL would load its reference from a folder.
     drawn = mock.patch(
         "trl.trainer.grpo_trainer.create_model_from_path",
-        lambda *_, **__: random_model(workload.architecture, device),
+        lambda *_, **__: workload.model(device),
     )
     with tempfile.TemporaryDirectory() as folder, drawn:
         arguments = trl.GRPOConfig(
@@ -94,11 +95,14 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
             and LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets)),
         )
         model.generate = timed_generate
-        trainer.train()
+        with suppress(torch.OutOfMemoryError):
+            trainer.train()
     return {
         "gpu": device_name(device),
-        "step_seconds": whole[-2].seconds_until(whole[-1]),
-        "rollout_seconds": generating[-2].seconds_until(generating[-1]),
+        "step_seconds": whole[-2].seconds_until(whole[-1]) if len(whole) > steps else DOES_NOT_FIT,
+        "rollout_seconds": generating[-2].seconds_until(generating[-1])
+        if len(generating) == 2 * (1 + steps)
+        else DOES_NOT_FIT,
         "peak_memory_gib": peak_memory_gib(device),
         "micro_batch_size": size,
     }

@@ -4,8 +4,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tigon.bench.architectures import QWEN3_VL_4B, QWEN3_VL_30B_A3B, Architecture
 from tigon.bench.samples import SampleSource
+from tigon.bench.weights import random_model
 from tigon.bench.workloads import WORKLOADS, Lora, Turn
 from tigon.data.files import Origin
 from tigon.data.prompts import Asked
@@ -22,6 +25,13 @@ class GrpoWorkload:
     prompt: Turn = Turn((16, 16), prompt=62, answer=0)  # noqa: RUF009
     kl_weight: float = 0.01
     ranks: int = 1
+    # With random weights all rows of a step choose the same few experts. A loud embedding spreads them out.
+    embedding_gain: float = 1.0
+
+    def model(self, device: torch.device) -> Any:
+        model: Any = random_model(self.architecture, device)
+        model.get_input_embeddings().weight.data.mul_(self.embedding_gain)
+        return model
 
     def asked(self, config: Any) -> list[Asked]:
         (samples,) = SampleSource(config).draw_step((((self.prompt,),) * self.prompts,))
@@ -44,6 +54,7 @@ def reward_of(ids: list[int]) -> float:
 GRPO_WORKLOADS = {
     "dense": GrpoWorkload(QWEN3_VL_4B),
     "moe-lora": GrpoWorkload(QWEN3_VL_30B_A3B, WORKLOADS["moe-lora"].lora),
+    "moe-lora-spread": GrpoWorkload(QWEN3_VL_30B_A3B, WORKLOADS["moe-lora"].lora, embedding_gain=1024.0),
     "moe-rank": GrpoWorkload(
         QWEN3_VL_30B_A3B, prompts=12, new_tokens=2048, prompt=Turn((24, 32), 254, 0), ranks=8
     ),

@@ -39,6 +39,7 @@ Media = TypeVar("Media")
 
 _ORDER = re.compile(r"s?(?:(?:u|t+)a)+")  # By each role's first letter.
 _LLAVA_MARKER = re.compile(f"\n?({IMAGE_MARKER}|{VIDEO_MARKER})\n?")
+_PACKED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
 _PACKED_LIST = re.compile(r'\s*\[\s*["\[{\]]')
 
 
@@ -90,6 +91,8 @@ def parse_prompt(row: object, row_format: RowFormat | None, source: str) -> tupl
     """The chat, with its last reply left empty. If the row has that reply, it may serve as the answer."""
     given, row = row, _as_row(row, row_format)
     assert isinstance(given, dict)
+    if isinstance(text := row.get("prompt"), str) and _PACKED_MESSAGES.match(text):
+        row = {**row, "prompt": unpacked(text, "`prompt`")}
     declared = row_format and row_format.columns.response
     row_format = row_format or detect_format({k: v for k, v in row.items() if k not in ANSWER_COLUMNS})
     columns, messages = row_format.columns, _prompt(row, row_format)

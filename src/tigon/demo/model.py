@@ -35,8 +35,8 @@ _CHAT_TEMPLATE = r"""
 """.strip()
 
 
-def save_untrained_model(folder: Path, texts: Iterable[str], seed: int) -> None:
-    """The tokenizer can spell any text, and has one token for each word of `texts`."""
+def save_untrained_model(folder: Path, texts: Iterable[str], seed: int, deviation: float = 0.02) -> None:
+    """The tokenizer can spell any text, and has one token for each word of `texts`. Weights have that `deviation`."""
     tokenizer = Qwen2Tokenizer().train_new_from_iterator(
         ["user", "assistant", *texts],
         vocab_size=512,
@@ -57,6 +57,7 @@ def save_untrained_model(folder: Path, texts: Iterable[str], seed: int) -> None:
     config = Qwen3VLMoeConfig(
         text_config={
             "vocab_size": -(-len(tokenizer) // 64) * 64,
+            "initializer_range": deviation,
             "hidden_size": 64,
             "num_hidden_layers": 2,
             "num_attention_heads": 2,
@@ -70,6 +71,7 @@ def save_untrained_model(folder: Path, texts: Iterable[str], seed: int) -> None:
             "pad_token_id": tokenizer.pad_token_id,
         },
         vision_config={
+            "initializer_range": deviation,
             "depth": 2,
             "hidden_size": 64,
             "num_heads": 2,

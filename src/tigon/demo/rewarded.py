@@ -20,6 +20,7 @@ QUESTION = "What colour is this?"
 COLOURING = Quiz(QUESTION, lambda picture: picture.colour)
 _TRAINING_PICTURES = 2048
 _UNSEEN_PICTURES = 200
+_DEVIATION = 0.08  # With the usual weights, so narrow a model would hardly pass on what it sees.
 # A real run starts from a model that can already answer in words. This one gets that from random answers.
 _GUESSING = {
     "stage": "sft",
@@ -39,15 +40,16 @@ _REWARDED = {
     "num_generations": 8,
     "max_new_tokens": 3,
     "per_device_train_batch_size": 16,
-    "kl_loss_coef": 0.02,
-    "max_steps": 150,
+    "kl_loss_coef": 0.1,  # With less, a colour that is wrong at first may never be tried again.
+    "max_steps": 100,
     "learning_rate": 1e-3,
+    "vision_lr": 3e-4,
     "lr_scheduler_type": "constant_with_warmup",
     "warmup_steps": 10,
     "adam_beta2": 0.95,
     "logging_steps": 10,
     "eval_strategy": "steps",
-    "eval_steps": 50,
+    "eval_steps": 25,
     "save_strategy": "no",
 }
 
@@ -69,7 +71,7 @@ def prepare_rewarded_lesson(folder: Path, seed: int = 0) -> RewardedLesson:
     lesson = RewardedLesson(
         folder / "guess.yaml", folder / "grpo.yaml", folder / "guessing", folder / "rewarded", unseen
     )
-    save_untrained_model(folder / "untrained", [QUESTION, *COLOURS], seed)
+    save_untrained_model(folder / "untrained", [QUESTION, *COLOURS], seed, _DEVIATION)
 
     guesses = [
         {"instruction": f"<image>{QUESTION}", "output": rng.choice(list(COLOURS)), "images": [_file_of(each)]}

@@ -7,9 +7,10 @@ from fractions import Fraction
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
 _WRAPPED = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
-_DECORATION = re.compile(r"\\left|\\right|\\[,;:! ]|\^\s*\{?\\circ\}?|°|\\?[$%]|\s")
+_DECORATION = re.compile(r"\\left|\\right|\\[,;:! ]|\^\s*\{?\\circ\}?|°|\\?[$%]|(?<![\d\s])\s+|\s+(?![\d\s])")
 _UNIT = re.compile(
-    r"(?<=[\d}])\s*(?:\\[,; ])?\s*\\(?:text|mathrm|mbox)\s*\{[a-zA-Z ./]*\}(?:\^\{?\d\}?)?\s*$"
+    r"(?<=[\d}])\s*(?:\\[,; ]\s*)?\\(?:text|mathrm|mbox)\s*"
+    r"\{(?![^{}]*(?:illion|thousand|hundred))[a-zA-Z ./]*\}(?:\^\{?\d\}?)?\s*$"
 )
 _DECIMAL = r"(?:\d{1,100}(?:\.\d{0,100})?|\.\d{1,100})"
 _QUOTIENT = re.compile(

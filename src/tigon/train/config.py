@@ -444,6 +444,10 @@ class TrainConfig(BaseModel):
         return compares(self.preference, self.policy)
 
     @property
+    def evaluates(self) -> bool:
+        return self.do_eval or self.eval_strategy != "no"
+
+    @property
     def generates(self) -> bool:
         return self.stage == "grpo" or self.predict_with_generate
 

@@ -14,6 +14,7 @@ from tigon.train.throughput import Counts, FlopCounter
 
 STEP_UNITS = "per_device_train_batch_size x gradient_accumulation_steps x data-parallel ranks"
 _MOST_TOKENS = 2**17  # Larger micro-batches are no faster.
+_MOST_ROLLED_OUT = 2**15  # Beyond this, the gain is too small to risk a plan that offloads.
 
 
 def asked_layout(config: TrainConfig, ranks: int, node: int) -> Layout:
@@ -102,7 +103,7 @@ def _prompts_for(config: TrainConfig, asked: Layout, completion_tokens: int, res
     return Batch(
         prompts,
         size,
-        [each for each in divisors(most) if each == 1 or each * completion_tokens <= _MOST_TOKENS],
+        [each for each in divisors(most) if each == 1 or each * completion_tokens <= _MOST_ROLLED_OUT],
     )
 
 

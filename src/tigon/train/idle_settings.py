@@ -114,6 +114,11 @@ def idle_settings(
             ("rollout_is_threshold", "rollout_is_batch_normalize"),
             "rollout_is is not set",
         ),
+        (
+            not config.evaluates,
+            ("predict_with_generate", "do_sample"),
+            "neither do_eval nor eval_strategy is set",
+        ),
         (not config.generates, _GENERATING_KEYS + _SAMPLING_KEYS, "predict_with_generate is false"),
         (config.stage != "grpo" and not config.do_sample, _SAMPLING_KEYS, "do_sample is false"),
         (config.stage == "pt", _CHAT_KEYS, "stage is pt"),

@@ -39,12 +39,13 @@ def write_results(
         write_json(folder / "eval_results.json", evaluated)
 
 
-def remove_results(folder: Path, *, has_rollouts: bool) -> None:
+def remove_results(folder: Path, *, has_rollouts: bool, has_predictions: bool) -> None:
     """An earlier run's would pass for those of the model that has replaced it."""
     for name in ("train", "eval", "all"):
         (folder / f"{name}_results.json").unlink(missing_ok=True)
-    for name in (PREDICTIONS_FILE, *[COMPLETIONS_FILE] * (not has_rollouts)):
-        (folder / name).unlink(missing_ok=True)
+    for name, is_ours in ((COMPLETIONS_FILE, has_rollouts), (PREDICTIONS_FILE, has_predictions)):
+        if not is_ours:
+            (folder / name).unlink(missing_ok=True)
     for name in (*_PLOTTED, "speed"):
         _plot_file(folder, name).unlink(missing_ok=True)
 

@@ -77,7 +77,7 @@ def train(
 
 
 def _check_evaluation(config: TrainConfig, job: Job) -> None:
-    if not job.evaluate and (config.do_eval or config.eval_strategy != "no"):
+    if not job.evaluate and config.evaluates:
         asked = "do_eval: true" if config.eval_strategy == "no" else f"eval_strategy: {config.eval_strategy}"
         advice = (
             f"The cache in {config.tokenized_path} has none. Make a new one with eval_dataset or val_size"
@@ -104,7 +104,7 @@ def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -
         raise TigonError(f"{str(error).rstrip('.')}. {_way_back(course)}") from error
     job.team.led(partial(_write_config, job, folder))
     job.team.led(partial(_tidy, config, course, console))
-    evaluation = course.evaluate() if config.do_eval or config.eval_strategy != "no" else None
+    evaluation = course.evaluate() if config.evaluates else None
     job.team.led(partial(write_results, folder, history, seconds, course.skipped_rows, evaluation))
 
     asked, reached = config.num_train_epochs, history.epoch
@@ -131,7 +131,8 @@ def _write_config(job: Job, folder: Path) -> None:
 
 def _tidy(config: TrainConfig, course: Course, console: Console) -> None:
     folder, best = config.output_dir, course.saver.best
-    remove_results(folder, has_rollouts=config.stage == "grpo")
+    has_rollouts = config.stage == "grpo" and config.log_completions > 0
+    remove_results(folder, has_rollouts=has_rollouts, has_predictions=config.generates and config.evaluates)
     # A kill may have come between the last checkpoint and the removal of the one that it displaces.
     remove_old_checkpoints(folder, config.save_total_limit, best and best.folder)
     if course.replaces_a_run:

@@ -1,0 +1,185 @@
+import textwrap
+import time
+
+import psutil
+import pytest
+
+from tigon import TigonError
+from tigon.data.turns import Question
+from tigon.rewards.builtin import boxed_math, exact_match, follows_format
+from tigon.rewards.judge import Judge
+
+QUESTION = Question("source", "7", {"index": 3})
+SIGNATURE = "data_source, solution_str, ground_truth, extra_info=None"
+
+
+@pytest.mark.parametrize(
+    ("completion", "truth", "score"),
+    [
+        (" Red.\n", "red", 1),
+        ("<think>blue?</think>\n\nred", "red", 1),
+        ("I say <answer> 7 </answer>", 7, 1),
+        ("b", ["a", "B"], 1),
+        ("0", 0, 1),
+        ("not red", "red", 0),
+        ("<think>red", "red", 0),
+        ("", "red", 0),
+    ],
+)
+def test_exact_match(completion, truth, score):
+    assert exact_match(completion, truth) == score
+
+
+@pytest.mark.parametrize(
+    ("answer", "truth"),
+    [
+        ("0.5", r"\frac{1}{2}"),
+        (r"\dfrac12", "1/2"),
+        (r"-\frac{3}{4}", "-.75"),
+        ("1,000", 1000),
+        (r"x = 3.0", "3"),
+        (r"45^\circ", "45"),
+        (r"12 \text{ cm}^2", "12"),
+        (r"\$5", "So it is 5.\n#### 5"),
+        (r"2\sqrt3", r"2 \sqrt { 3 }"),
+        (r"\left(1, 2\right)", r"Hence \boxed{(1,2)}."),
+        (r"\text{B}", "B"),
+        (r"\{1\}", r"\{1\}"),
+    ],
+)
+def test_a_boxed_answer_may_be_written_in_another_way(answer, truth):
+    assert boxed_math(rf"\boxed{{9}}, no: \boxed{{{answer}}}.", truth) == 1
+
+
+@pytest.mark.parametrize(
+    ("completion", "truth"),
+    [
+        ("5", "5"),
+        (r"\boxed{5", "5"),
+        (r"\boxed{5} \boxed{6}", "5"),
+        (r"\boxed{0.33}", "1/3"),
+        (r"\boxed{1,2}", "12"),
+        (r"\boxed{1 2}", "12"),
+        (r"\boxed{-5}", "5"),
+        (r"\boxed{1/0}", "1"),
+        (r"\boxed{}", "0"),
+        (r"\boxed{5\text{ million}}", "5"),
+        (r"\boxed{" + "9" * 100_000 + "}", "9"),
+        (r"\boxed{" * 20_000, "9"),
+    ],
+    ids=range(12),
+)
+def test_a_wrong_or_unboxed_answer_scores_nothing(completion, truth):
+    assert boxed_math(completion, truth) == 0
+
+
+@pytest.mark.parametrize(
+    ("completion", "score"),
+    [
+        (r"<think>a</think> \boxed{1}", 1),
+        ("a\n</think>\n<answer>1</answer>", 1),
+        (r"\boxed{1}", 0),
+        (r"<think>\boxed{1}</think>", 0),
+        (r"<think>a</think><think>b</think>\boxed{1}", 0),
+    ],
+)
+def test_format(completion, score):
+    assert follows_format(completion) == score
+
+
+@pytest.fixture
+def judge_of(tmp_path):
+    made = []
+
+    def make(source, name=":score", also=(), **options):
+        (tmp_path / "reward.py").write_text(textwrap.dedent(source))
+        made.append(Judge([f"{tmp_path / 'reward.py'}{name}", *also], **options))
+        return made[-1]
+
+    yield make
+    for judge in made:
+        judge.close()
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_function_written_for_verl_gets_its_arguments_and_its_extras_are_kept(judge_of, tmp_path, kind):
+    (tmp_path / "helper.py").write_text("HALF = 0.5")
+    source = f"""
+        import numpy
+        from helper import HALF
+        {kind} compute_score(*, extra_info, ground_truth, solution_str, data_source, bonus):
+            assert (data_source, ground_truth, extra_info) == ("source", "7", {{"index": 3}})
+            return {{"score": numpy.float32(HALF + bonus), "acc": solution_str == "7", "pred": solution_str}}
+    """
+    verdict = judge_of(source, "", options={"bonus": 2}).submit(QUESTION, "7").result()
+    assert verdict == (2.5, {"acc": 1.0}, "")
+
+
+def test_rewards_are_weighted_and_each_is_logged(judge_of):
+    judge = judge_of(f"def score({SIGNATURE}): return 4", also=["exact_match"], weights=[0.5, 3])
+    assert judge.submit(QUESTION, "7").result() == (5, {"reward.py:score": 4, "exact_match": 1}, "")
+
+
+@pytest.mark.parametrize(
+    ("body", "fault"),
+    [
+        ("1 / 0", "raised ZeroDivisionError at line 5"),
+        ("raise SystemExit(3)", "raised SystemExit"),
+        ("return float('nan')", "returned nan"),
+        ("return {'score': float('inf')}", "no finite number"),
+        ("return None", "returned None"),
+        ("return '1'", "returned '1'"),
+        ("return [1, 2]", r"returned [1, 2]"),
+        ("time.sleep(600)", "did not return within 2 s"),
+        ("re.match('(a+)+$', 'a' * 99 + 'b')", "did not return within 2 s"),
+        ("os.kill(os.getpid(), 11)", "ended its process, with status -11"),
+    ],
+)
+def test_a_reward_that_fails_costs_one_completion(judge_of, body, fault):
+    source = f"""
+        import os, re, time
+        def score({SIGNATURE}):
+            if solution_str == "bad":
+                {body}
+            return 1
+    """
+    judge = judge_of(source, timeout=2, workers=1)
+    good, bad, after = (
+        each.result() for each in [judge.submit(QUESTION, text) for text in ("a", "bad", "b")]
+    )
+    assert (good.score, bad.score, after.score) == (1, None, 1)
+    assert fault in bad.fault and "reward.py:score" in bad.fault
+
+
+def test_closing_ends_a_reward_that_hangs_and_all_that_it_started(judge_of):
+    before = set(psutil.Process().children(recursive=True))
+    judge = judge_of(
+        f"import subprocess\ndef score({SIGNATURE}): subprocess.run(['sleep', '600'])", workers=1
+    )
+    verdict, _ = judge.submit(QUESTION, "a"), judge.submit(QUESTION, "b")
+    while len(started := set(psutil.Process().children(recursive=True)) - before) < 2:
+        time.sleep(0.01)
+    judge.close()
+    assert verdict.result(30).score is None
+    alive = psutil.wait_procs(started, 1)[1]
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "complaint"),
+    [
+        ("def other(): ...", ":score", "has no function score"),
+        (
+            "def score(completions): ...",
+            ":score",
+            "must take data_source, solution_str, ground_truth, extra_info",
+        ),
+        ("import not_installed", "", "raised ModuleNotFoundError at line 1"),
+        ("def (", "", "raised SyntaxError"),
+        ("", "x.py", "there is no file"),
+        ("", "c", "is unknown. Use exact_match, boxed_math, format"),
+    ],
+)
+def test_a_reward_that_cannot_run_is_refused_at_once(judge_of, source, name, complaint):
+    with pytest.raises(TigonError, match=complaint):
+        judge_of(source, name)
