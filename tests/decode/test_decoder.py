@@ -1,6 +1,7 @@
 """The decoder against stock transformers, and how it fills its rows."""
 
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 import torch
@@ -151,7 +152,7 @@ def test_a_replayed_step_gives_the_same_bits(device, family, monkeypatch):
     decoder = decoder_of(wide_model(family, torch.bfloat16), device, torch.bfloat16)
     for _ in range(2):
         for ours, theirs in zip(
-            *(sum(each, []) for each in (decoder.generate(prompts, how), eager)), strict=True
+            *(chain(*each) for each in (decoder.generate(prompts, how), eager)), strict=True
         ):
             torch.testing.assert_close(vars(ours), vars(theirs), rtol=0, atol=0)
     assert len(replays) == 2 * (decoder.usage.steps - 1)

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from itertools import chain
 
 import pytest
 import torch
@@ -112,7 +113,7 @@ def assert_follows_the_formulas(family, device, policy, size):
         """As a rollout in lower precision would."""
         drawn.extend(groups)
         torch.manual_seed(0)
-        for answer in sum(groups, []) if policy.correction != "none" else ():  # noqa: RUF017
+        for answer in chain(*groups) if policy.correction != "none" else ():
             answer.completion.log_probs.add_(0.2 * torch.randn(len(answer.completion.tokens)))
 
     result = replace(grpo, watch=stray).run(asked_of(chats))

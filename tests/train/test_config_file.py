@@ -87,7 +87,7 @@ def test_precision_follows_its_switches(read, overrides, precision):
         ("logging_steps=2.5", "must be a whole number"),
         ("num_train_epochs=1e300", "num_train_epochs: 1e300: must be less than"),
         ("image_min_pixels=1e12 image_max_pixels=1e12", "image_min_pixels: 1e12: must be less than"),
-        ("stage=ppo", "stage: ppo is not supported. Use 'sft', 'pt' or 'dpo'"),
+        ("stage=ppo", "stage: ppo is not supported. Use 'sft', 'pt', 'dpo' or 'grpo'"),
         ("streaming=true", "Set max_steps"),
         ("val_size=1 eval_dataset=more", "Remove one of them"),
         ("interleave_probs=0.5,0.2,0.3", "has 3 values for"),

@@ -1,4 +1,4 @@
-"""TRL's GRPO step without vLLM, whose rollouts are transformers' `generate`, on a workload's weights and shapes."""
+"""TRL's GRPO step on a workload's weights and shapes. Without vLLM, its rollouts are `generate`'s."""
 
 import tempfile
 from contextlib import suppress
@@ -66,7 +66,7 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
     # TRL would load its reference from a folder.
     drawn = mock.patch(
         "trl.trainer.grpo_trainer.create_model_from_path",
-        lambda *_, **__: workload.model(device),
+        side_effect=lambda *_, **__: workload.model(device),
     )
     with tempfile.TemporaryDirectory() as folder, drawn:
         arguments = trl.GRPOConfig(
@@ -92,7 +92,7 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
             processing_class=_processor(model.config),
             callbacks=[Clock()],
             peft_config=lora
-            and LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets)),
+            and LoraConfig(r=lora.rank, lora_alpha=int(lora.alpha), target_modules=list(lora.targets)),
         )
         model.generate = timed_generate
         with suppress(torch.OutOfMemoryError):

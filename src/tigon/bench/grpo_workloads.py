@@ -9,10 +9,11 @@ import torch
 from tigon.bench.architectures import QWEN3_VL_4B, QWEN3_VL_30B_A3B, Architecture
 from tigon.bench.samples import SampleSource
 from tigon.bench.weights import random_model
-from tigon.bench.workloads import WORKLOADS, Lora, Turn
+from tigon.bench.workloads import WORKLOADS, Turn
 from tigon.data.files import Origin
 from tigon.data.prompts import Asked
 from tigon.data.turns import Question
+from tigon.train.settings import Lora
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ _CHAT_TEMPLATE = r"""
 
 
 def save_untrained_model(folder: Path, texts: Iterable[str], seed: int, deviation: float = 0.02) -> None:
-    """The tokenizer can spell any text, and has one token for each word of `texts`. Weights have that `deviation`."""
+    """The tokenizer can spell any text, and has one token for each word of `texts`."""
     tokenizer = Qwen2Tokenizer().train_new_from_iterator(
         ["user", "assistant", *texts],
         vocab_size=512,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,14 +90,10 @@ def experts_step_case(
     experts: int,
     width: int,
     inner: int,
-    *,
-    adds: bool = True,
-    first_expert: int = 0,
-    ranks: Sequence[int] = (0, 0),
+    **options: Any,
 ) -> Case:
-    case = experts_case(
-        device, dtype, chosen, experts, width, inner, adds=adds, first_expert=first_expert, ranks=ranks
-    )
+    """It takes the options of `experts_case`."""
+    case = experts_case(device, dtype, chosen, experts, width, inner, **{"adds": True} | options)
 
     @torch.no_grad()
     def ours(
@@ -111,7 +108,7 @@ def experts_step_case(
             (adapter_of(factors, 0), adapter_of(factors, 1)),
             max(experts, int(chosen.max()) + 1),
         )
-        choices = Choices(chosen.to(device), weights, first_expert)
+        choices = Choices(chosen.to(device), weights, options.get("first_expert", 0))
         return {"y": experts_step(gate_up, down, adapters, among, x, choices, residual)}
 
     return Case(ours, torch.no_grad()(case.plain), case.inputs)

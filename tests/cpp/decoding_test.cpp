@@ -1,0 +1,73 @@
+#include "plan/decoding.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "kernels/cached_attention/cached_attention.h"
+#include "kernels/sample/rows.h"
+#include "support.h"
+
+namespace tigon {
+namespace {
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+
+// Qwen3-VL-4B's text layers, whose keys and values take 147,456 bytes a token.
+const StepShape kDense{.text = {.blocks = 36,
+                                .width = 2560,
+                                .query_width = 4096,
+                                .key_width = 1024,
+                                .heads = 32,
+                                .inner_width = 9728},
+                       .vocabulary = 151936};
+const Demand kDemand{.prompts = 64,
+                     .generations = 8,
+                     .prompt_tokens = 64 * int64_t{300},
+                     .longest_prompt = 1000,
+                     .new_tokens = 1024,
+                     .most_rows = 256,
+                     .prefill_tokens = 8192};
+
+TEST(Decoding, TakesTheMostRowsThatFit) {
+  const Decoding all = size_decoding(kDense, kDemand, 100 * kGiB);
+  EXPECT_EQ(all.rows, 256);
+  EXPECT_EQ(all.places, 64);
+  const int64_t cache = (kDemand.prompt_tokens + all.rows * kDemand.new_tokens) * 147456;
+  EXPECT_THAT(all.bytes - cache, testing::AllOf(testing::Gt(0), testing::Lt(2 * kGiB)));
+
+  const Decoding fewer = size_decoding(kDense, kDemand, 10 * kGiB);
+  EXPECT_EQ(fewer.rows % 8, 0);
+  EXPECT_LE(fewer.bytes, 10 * kGiB);
+  EXPECT_GT(size_decoding(kDense, kDemand, 12 * kGiB).rows, fewer.rows);
+  EXPECT_EQ(size_decoding(kDense, kDemand, 0).rows, 1);
+}
+
+TEST(Past, RunsFromThePromptIntoItsOwnRows) {
+  const Past past{.prompt_start = 10, .prompt_length = 3, .own_start = 50, .own_length = 2};
+  EXPECT_EQ(past.row(2), 12);
+  EXPECT_EQ(past.row(3), 50);
+  EXPECT_TRUE(past.lies_within(53));
+  EXPECT_FALSE(past.lies_within(52));
+}
+
+TEST(GumbelNoise, HasItsMeanAndVarianceAndNoTieBetweenSteps) {
+  constexpr int kDraws = 200000;
+  const GumbelNoise noise(1, 2, 0);
+  const GumbelNoise next(1, 2, 1);
+  double sum = 0;
+  double squares = 0;
+  double products = 0;
+  for (int token = 0; token < kDraws; ++token) {
+    const double centred = noise(token) - std::numbers::egamma;
+    ASSERT_LT(noise(token), GumbelNoise::kMost);
+    sum += centred;
+    squares += centred * centred;
+    products += centred * (next(token) - std::numbers::egamma);
+  }
+  EXPECT_NEAR(sum / kDraws, 0, 0.015);
+  EXPECT_NEAR(squares / kDraws, std::numbers::pi * std::numbers::pi / 6, 0.04);
+  EXPECT_NEAR(products / kDraws, 0, 0.02);
+}
+
+}  // namespace
+}  // namespace tigon
