@@ -93,7 +93,8 @@ def experts_step_case(
     **options: Any,
 ) -> Case:
     """It takes the options of `experts_case`."""
-    case = experts_case(device, dtype, chosen, experts, width, inner, **{"adds": True} | options)
+    options.setdefault("adds", True)
+    case = experts_case(device, dtype, chosen, experts, width, inner, **options)
 
     @torch.no_grad()
     def ours(
