@@ -53,6 +53,14 @@ def test_a_row_gives_its_prompt_and_what_the_reward_needs(row, expected):
     assert question == expected
 
 
+@pytest.mark.parametrize(
+    ("columns", "truth"),
+    [*(({"reward_model": {"ground_truth": each}}, each) for each in ("", [], {})), ({"answer": []}, [])],
+)
+def test_an_answer_may_be_empty(columns, truth):
+    assert parse_prompt({"prompt": [ASKED]} | columns, None, "")[1].ground_truth == truth
+
+
 def test_a_declared_response_is_the_answer():
     row_format = RowFormat(Columns(prompt="q", response="a"))
     assert parse_prompt({"q": "Why?", "a": "So.", "answer": "No."}, row_format, "")[1].ground_truth == "So."

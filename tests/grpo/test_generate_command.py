@@ -1,10 +1,12 @@
 import json
+import shutil
 import sys
 
 import pytest
 import torch
 from peft import PeftModel
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from support.clusters import WORDS, write_config
@@ -105,6 +107,46 @@ def test_it_scores_a_dataset_and_keeps_every_completion_in_order(inputs, command
 
 
 @pytest.mark.parametrize(
+    ("trained_with", "scored_with"), [("format", "format"), ("a.py", "exact_match, since")]
+)
+def test_a_model_brings_its_built_in_rewards_but_no_code(
+    inputs, command, tmp_path, trained_with, scored_with
+):
+    model = shutil.copytree(inputs / "model", tmp_path / "model")
+    (model / "tigon_config.yaml").write_text(f"reward_function: [{trained_with}]")
+    status, _, said = command(model, f"dataset={inputs / 'rows.json'}", "max_new_tokens=1")
+    assert status == 0 and f"Scoring with {scored_with}" in said
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [("temprature: 0.7", "Did you mean"), ("num_beams: 4", "beam search"), ("top_p: 0.5", "need sampling")],
+)
+def test_a_mistake_in_a_file_is_named(inputs, command, tmp_path, line, complaint):
+    (file := tmp_path / "ask.yaml").write_text(
+        f"model_name_or_path: {inputs / 'model'}\ninfer_backend: huggingface\nfinetuning_type: lora\n{line}"
+    )
+    status, _, said = command(file, "--prompt", "Hi")
+    assert status == 1 and complaint in said and "infer_backend" not in said
+
+
+def test_a_model_that_gives_nan_is_an_error(inputs, command, tmp_path):
+    weights = shutil.copytree(inputs / "model", tmp_path / "model") / "model.safetensors"
+    save_file({name: each * torch.nan for name, each in load_file(weights).items()}, weights)
+    status, out, said = command(weights.parent, "--prompt", "Hi", "max_new_tokens=2")
+    assert (status, out) == (1, "") and "logits hold NaN" in said
+
+
+def test_tigon_data_shows_the_answer_that_a_reward_gets(inputs, tmp_path, monkeypatch, capsys):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": WORDS, "answer": 7}])
+    config = write_config(inputs, tmp_path / "out", stage="grpo", reward_function="format", dataset=rows)
+    monkeypatch.setattr(sys, "argv", ["tigon", "data", str(config)])
+    with pytest.raises(SystemExit):
+        main()
+    assert "with the answer 7" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
         ([], "Give a question as --prompt"),
@@ -112,6 +154,7 @@ def test_it_scores_a_dataset_and_keeps_every_completion_in_order(inputs, command
         (["--prompt", "Hi", "dataset=rows.json"], "not both"),
         (["--prompt", "Hi", "learning_rate=1"], "learning_rate has no meaning for tigon generate"),
         (["--prompt", "Hi", "max_new_token=1"], "Did you mean max_new_tokens"),
+        (["--prompt", "Hi", "reward_function=format"], "--prompt is not scored"),
         (["--prompt", "Hi", "top_k=5"], "need sampling"),
         (["--prompt", "Hi", "--image", "missing.png"], "missing.png"),
         (["--prompt", "Hi", "--image", "reward.py"], "reward.py"),

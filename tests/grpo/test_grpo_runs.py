@@ -17,6 +17,7 @@ from tigon import TigonError
 from tigon.cli.train import train
 from tigon.data.examples import RowEncoder
 from tigon.train import job
+from tigon.train.config_file import read_config
 
 EVERYTHING = {
     "kl_loss_coef": 0.05,
@@ -149,10 +150,41 @@ def test_a_reward_that_fails_is_reported_with_its_row_on_any_rank_and_the_run_go
     ] * 4
 
 
-def test_with_no_reward_at_all_nothing_is_learned(inputs, tmp_path):
+def test_with_no_reward_at_all_nothing_is_learned(inputs, tmp_path, capsys):
     out = run(inputs, tmp_path / "out", reward_function=inputs / "reward.py:broken", rollout_is="sequence")
     assert [(entry["reward"], entry["reward_failures"]) for entry in log_of(out)] == [(None, 1)] * 4
     assert_same_tensors(out, inputs / "model")
+    assert "No completion got a reward" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("place", ["file", "override"])
+def test_reward_kwargs_keep_their_types(inputs, tmp_path, place):
+    text = '{a: "007", b: 1.0, c: "true", d: [1, {e: null}], f: 1e-4, g: True, h: 010}'
+    config = config_of(inputs, tmp_path / "out")
+    config.write_text(config.read_text() + f"\nreward_kwargs: {text}" * (place == "file"))
+    found = read_config(config, [f"reward_kwargs={text}"] * (place == "override"))[0].reward_kwargs
+    expected = {"a": "007", "b": 1.0, "c": "true", "d": [1, {"e": None}], "f": 1e-4, "g": True, "h": "010"}
+    assert repr(found) == repr(expected)
+
+
+def test_a_run_replaces_the_completions_of_the_one_that_it_overwrites(inputs, tmp_path):
+    out = run(inputs, tmp_path / "out", max_steps=2)
+    run(inputs, out, overwrite_output_dir=True, logging_steps=3, max_steps=3)
+    assert {each["step"] for each in lines_of(out / "completions.jsonl")} == {3}
+    (out / "generated_predictions.jsonl").write_text("mine")
+    train(write_config(inputs, out, overwrite_output_dir=True, max_steps=1))
+    assert not (out / "completions.jsonl").exists()
+    assert (out / "generated_predictions.jsonl").read_text() == "mine"
+
+
+def test_a_run_never_replaces_or_removes_its_own_data(inputs, tmp_path):
+    out = run(inputs, tmp_path / "out", max_steps=1)
+    rows = write_rows(out / "completions.jsonl", [{"prompt": WORDS, "response": "7"}] * 4)
+    text, settings = rows.read_text(), {"dataset": rows, "overwrite_output_dir": True, "max_steps": 1}
+    with pytest.raises(TigonError, match="which is also its data"):
+        run(inputs, out, **settings)
+    train(write_config(inputs, out, **settings))
+    assert rows.read_text() == text
 
 
 def test_a_prompt_whose_picture_one_rank_cannot_read_is_skipped_by_all(inputs, tmp_path, monkeypatch):

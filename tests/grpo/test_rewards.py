@@ -21,6 +21,11 @@ SIGNATURE = "data_source, solution_str, ground_truth, extra_info=None"
         ("I say <answer> 7 </answer>", 7, 1),
         ("b", ["a", "B"], 1),
         ("0", 0, 1),
+        ("<answer> 3 </answer>", "<answer>3</answer>", 1),
+        ("4", "<think>\n5?\n</think>\n\n4", 1),
+        ("20", 20.0, 1),
+        ("2.0", 2.0, 1),
+        ("2", 20.0, 0),
         ("not red", "red", 0),
         ("<think>red", "red", 0),
         ("", "red", 0),
@@ -44,6 +49,8 @@ def test_exact_match(completion, truth, score):
         (r"2\sqrt3", r"2 \sqrt { 3 }"),
         (r"\left(1, 2\right)", r"Hence \boxed{(1,2)}."),
         (r"\text{B}", "B"),
+        ("3", "<answer> 3 </answer>"),
+        ("0.00001", 1e-05),
         (r"\{1\}", r"\{1\}"),
     ],
 )
@@ -113,6 +120,20 @@ def test_a_function_written_for_verl_gets_its_arguments_and_its_extras_are_kept(
     """
     verdict = judge_of(source, "", options={"bonus": 2}).submit(QUESTION, "7").result()
     assert verdict == (2.5, {"acc": 1.0}, "")
+
+
+def test_what_a_reward_prints_goes_to_the_standard_error(judge_of, capfd):
+    judge_of(f"def score({SIGNATURE}): return print('seen') or 1").submit(QUESTION, "7").result()
+    assert capfd.readouterr() == ("", "seen\n")
+
+
+def test_the_current_folder_is_searched_after_python_s_own(judge_of, tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    (here / "random.py").write_text("raise SystemExit")
+    (here / "mine.py").write_text("SCORE = 3")
+    monkeypatch.chdir(here)
+    judge = judge_of(f"import random, mine\ndef score({SIGNATURE}): return mine.SCORE")
+    assert judge.submit(QUESTION, "7").result().score == 3
 
 
 def test_rewards_are_weighted_and_each_is_logged(judge_of):

@@ -100,14 +100,15 @@ def parse_prompt(row: object, row_format: RowFormat | None, source: str) -> tupl
     chat = _chat(row, row_format, [*messages, plain_message("assistant", "")])
 
     rule = unpacked(row.get("reward_model"), "`reward_model`")
-    answers = [rule.get("ground_truth") if isinstance(rule, dict) else None]
-    answers += [row.get(key) for key in (declared, *ANSWER_COLUMNS) if key]
+    if (truth := rule.get("ground_truth") if isinstance(rule, dict) else None) is None:
+        answers = [row.get(key) for key in (declared, *ANSWER_COLUMNS) if key]
+        # An empty cell is no answer, but an empty list can be one, such as of boxes.
+        empty = (each for each in answers if isinstance(each, list | dict))
+        truth = next(filter(is_given, answers), next(empty, None) if reply is None else reply)
     used = (columns.messages, columns.prompt, columns.images, columns.videos)
     others = {key: value for key, value in given.items() if key not in used and key.lower() not in used}
     extra = others if row.get("extra_info") is None else unpacked(row["extra_info"], "`extra_info`")
-    return chat, Question(
-        str(row.get("data_source") or source), next(filter(is_given, answers), reply), extra
-    )
+    return chat, Question(str(row.get("data_source") or source), truth, extra)
 
 
 def parse_document(row: object, row_format: RowFormat | None = None) -> str:

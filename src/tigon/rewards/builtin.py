@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from fractions import Fraction
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
@@ -20,16 +21,15 @@ _QUOTIENT = re.compile(
 
 def exact_match(completion: str, truth: object) -> float:
     """After any thought, and within any <answer> tags. Case, spacing and a last full stop are free."""
-    reply = completion.rpartition("</think>")[2]
-    reply = next(reversed(_TAGGED.findall(reply)), reply)
-    return float(any(_plain(reply) == _plain(each) for each in _accepted(truth)))
+    reply = _plain(_final(completion))
+    return float(any(reply == _plain(_final(each)) for each in _accepted(truth)))
 
 
 def boxed_math(completion: str, truth: object) -> float:
     """The last \\boxed{...}, as the same number or the same formula."""
     if (answer := last_box(completion)) is None:
         return 0.0
-    wanted = (last_box(each) or each.rpartition("####")[2] for each in _accepted(truth))
+    wanted = (last_box(each) or _final(each).rpartition("####")[2] for each in _accepted(truth))
     return float(any(_value(answer) == _value(each) for each in wanted))
 
 
@@ -60,7 +60,15 @@ def last_box(text: str) -> str | None:
 
 
 def _accepted(truth: object) -> list[str]:
-    return [str(each) for each in (truth if isinstance(truth, list | tuple) else [truth])]
+    """A table's column of floats holds 2 as 2.0, and Python spells 0.00001 with an exponent."""
+    answers = truth if isinstance(truth, list | tuple) else [truth]
+    decimals = [f"{Decimal(str(each)).normalize():f}" for each in answers if isinstance(each, float)]
+    return [*map(str, answers), *decimals]
+
+
+def _final(text: str) -> str:
+    reply = text.rpartition("</think>")[2]
+    return next(reversed(_TAGGED.findall(reply)), reply)
 
 
 def _plain(text: str) -> str:

@@ -22,6 +22,14 @@ from tigon.rewards.worker import ARGUMENTS
 
 _USUAL_NAME = "compute_score"
 _LOADING_SECONDS = 600.0
+_STANDARD_ERROR = 2
+# The current folder is searched last, or a user's math.py would replace Python's.
+_PROGRAM = """
+import sys
+sys.path.sort(key=lambda folder: not folder)
+from tigon.rewards.worker import main
+main(int(sys.argv[1]))
+"""
 
 
 class Verdict(NamedTuple):
@@ -95,10 +103,12 @@ class _Worker:
         """Says what is wrong, if anything."""
         self._connection, theirs = Pipe()
         with theirs:
-            command = [sys.executable, "-m", "tigon.rewards.worker", str(theirs.fileno())]
-            # In a session of its own, it outlives the Ctrl-C that lets a step finish.
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+                [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=_STANDARD_ERROR,  # What a reward prints must not mix with results.
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # It outlives the Ctrl-C that lets a step finish.
             )
         if fault := self._exchange(self._setting, _LOADING_SECONDS)[1]:
             self.stop()

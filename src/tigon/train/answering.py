@@ -16,6 +16,7 @@ from tigon.decode.decoder import Decoder
 from tigon.decode.requests import Completion, Decoding, Prompt
 from tigon.rewards.judge import Judge, Verdict
 
+NOT_FINITE = "the model's logits hold NaN or infinity"
 _NAMED_FAULTS = 5  # at a time
 
 
@@ -45,6 +46,8 @@ class Answerer:
 
         def answer(prompt: int, number: int, completion: Completion) -> Answer:
             text, verdict = pending[prompt, number]
+            if not completion.log_probs.isfinite().all():
+                return Answer(completion, text, Verdict(None, {}, NOT_FINITE))
             return Answer(completion, text, verdict.result() if verdict else Verdict(None, {}))
 
         prompts = [Prompt(each.sample, (seed, each.step, each.number)) for each in asked]

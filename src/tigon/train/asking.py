@@ -21,7 +21,7 @@ from tigon.models.families import held_dtype
 from tigon.models.patcher import accelerate
 from tigon.parallel.team import SOLO
 from tigon.rewards.judge import Judge
-from tigon.train.answering import Answerer, stop_tokens
+from tigon.train.answering import NOT_FINITE, Answerer, stop_tokens
 from tigon.train.config import TrainConfig
 from tigon.train.datasets import make_encoder, open_splits
 from tigon.train.generation import decoding_of, judge_of, prompt_loader, require_answers
@@ -80,6 +80,8 @@ class Asking:
         )
         if scores:
             require_answers(config, data)
+            named = ", ".join(config.reward_function) or "exact_match, since no reward_function is given"
+            self._say(f"Scoring with {named}")
         elif not self._output:
             raise TigonError("The rows have no answers to score. Set reward_function, or give --output.")
         figures = self._run(data, judge_of(config) if scores else None, lambda _: None)
@@ -107,6 +109,8 @@ class Asking:
 
             def keep(records: Sequence[Record]) -> None:
                 nonlocal count
+                if any(record.get("fault") == NOT_FINITE for record in records):
+                    raise TigonError(f"{start.folder}: {NOT_FINITE}. Check its weights, and any adapter's.")
                 count += len(records)
                 show(records)
                 if file:

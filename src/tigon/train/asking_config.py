@@ -5,19 +5,21 @@ from pathlib import Path
 
 from tigon.data.files import expand_home, read_json_object
 from tigon.errors import TigonError
+from tigon.rewards.builtin import BUILT_IN
 from tigon.train.config import TrainConfig
 from tigon.train.config_file import RESOLVED_FILE, checked_config, read_settings
 
-# They decide how a prompt looks to the model, and how its answer is scored.
+# They decide how a prompt looks to the model.
 _INHERITED = """
     template default_system tool_format enable_thinking preserve_thinking cutoff_len image_min_pixels
     image_max_pixels video_min_pixels video_max_pixels video_fps video_maxlen max_new_tokens
 """
 _OWN = """
     model_name_or_path adapter_name_or_path dataset dataset_dir media_dir max_samples max_bad_share
-    allow_urls preprocessing_num_workers dataloader_num_workers reward_function reward_weights reward_kwargs
-    reward_timeout reward_workers rollout_batch_size use_cpu bf16 precision cuda_graphs seed
+    allow_urls preprocessing_num_workers dataloader_num_workers rollout_batch_size use_cpu bf16 precision
+    cuda_graphs seed
 """
+_REWARDS = "reward_function reward_weights reward_kwargs reward_timeout reward_workers"
 _SAMPLING = "num_generations do_sample temperature top_p top_k"
 
 
@@ -26,19 +28,25 @@ def read_asking_config(model: str, overrides: Sequence[str], *, has_prompt: bool
     if model.startswith("--"):
         raise TigonError("Name the model first: tigon generate MODEL --prompt TEXT.")
     given, path = read_settings(None, overrides), expand_home(model)
-    accepted = f"{_INHERITED} {_OWN} {_SAMPLING}".split()
+    accepted = f"{_INHERITED} {_OWN} {_REWARDS} {_SAMPLING}".split()
     for key in given.keys() & TrainConfig.model_fields.keys() - set(accepted):
         raise TigonError(f"{key} has no meaning for tigon generate. Remove it.")
     if has_prompt and "dataset" in given:
         raise TigonError("Give either --prompt or dataset, not both.")
+    for key in _only(given, _REWARDS) if has_prompt else ():
+        raise TigonError(f"{key} is for a dataset, and --prompt is not scored. Remove it.")
     if path.is_file():
         written = read_settings(path, ())
         is_for_training = "output_dir" in written
-        known = _only(written, f"{_INHERITED} {_OWN}" + f" {_SAMPLING}" * (not is_for_training))
+        passed_over = TrainConfig.model_fields.keys() - set(accepted) | {"infer_backend"}
+        passed_over |= set(_SAMPLING.split() if is_for_training else ())
+        known = {key: value for key, value in written.items() if key not in passed_over}
         if is_for_training and not given.keys() & {"model_name_or_path", "adapter_name_or_path"}:
             known |= _trained(expand_home(str(written["output_dir"])), path)
     else:
         known = _stored(path) | _named(model, path)
+    if "reward_function" in given:
+        known = {key: value for key, value in known.items() if key not in ("reward_weights", "reward_kwargs")}
     settings = known | given
     if not has_prompt and not settings.get("dataset"):
         raise TigonError("Give a question as --prompt, or rows to score as dataset=FILE.")
@@ -47,7 +55,8 @@ def read_asking_config(model: str, overrides: Sequence[str], *, has_prompt: bool
     )
     samples = config.do_sample or ("temperature" in settings and "do_sample" not in settings)
     count = config.num_generations if "num_generations" in settings else 1
-    if not samples and (count > 1 or given.keys() & {"top_p", "top_k"}):
+    narrows = (given if "do_sample" in settings else settings).keys() & {"top_p", "top_k"}
+    if not samples and (count > 1 or narrows):
         raise TigonError(
             "num_generations, top_p and top_k need sampling. Set temperature, or do_sample=true."
         )
@@ -74,7 +83,10 @@ def _named(name: str, folder: Path) -> dict[str, object]:
 
 
 def _stored(folder: Path) -> dict[str, object]:
-    """A checkpoint's lie one folder up."""
+    """A checkpoint's lie one folder up. No code that a model's folder names is run."""
     places = [folder, *[folder.resolve().parent] * folder.name.startswith("checkpoint-")]
     path = next(filter(Path.is_file, (place / RESOLVED_FILE for place in places)), None)
-    return _only(read_settings(path, ()), _INHERITED) if path else {}
+    stored = read_settings(path, ()) if path else {}
+    rewards = stored.get("reward_function")
+    are_built_in = isinstance(rewards, list) and all(str(name) in BUILT_IN for name in rewards)
+    return _only(stored, _INHERITED + " reward_function reward_weights" * are_built_in)

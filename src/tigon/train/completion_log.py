@@ -7,8 +7,8 @@ from itertools import islice, takewhile
 from tigon.data.prompts import Asked
 from tigon.train.answering import Answer, Answerer
 from tigon.train.config import TrainConfig
+from tigon.train.generated_files import COMPLETIONS_FILE
 from tigon.train.prediction import as_lines
-from tigon.train.results import COMPLETIONS_FILE
 from tigon.train.schedule import Schedule
 
 _SHOWN_CHARACTERS = 200
@@ -22,12 +22,14 @@ class CompletionLog:
     ) -> None:
         self._path, self._count = config.output_dir / COMPLETIONS_FILE, config.log_completions
         self._answerer, self._schedule, self._say = answerer, schedule, say
-        self._has_written = False
+        self._first_step, self._has_written = 0, False
 
     def __call__(self, asked: Sequence[Asked], groups: Sequence[Sequence[Answer]]) -> None:
         if not (self._count and asked):
             return
-        if (step := asked[0].step) % self._schedule.logging_steps and step != self._schedule.total_steps:
+        step = asked[0].step
+        self._first_step = self._first_step or step
+        if step % self._schedule.logging_steps and step != self._schedule.total_steps:
             return
         best = max(groups[0], key=lambda each: (each.verdict.score is not None, each.verdict.score or 0))
         score = "no reward" if best.verdict.score is None else f"reward {best.verdict.score:g}"
@@ -40,7 +42,7 @@ class CompletionLog:
             with self._path.open("ab+") as file:
                 if not self._has_written:  # A resumed run repeats the steps after its checkpoint.
                     file.seek(0)
-                    file.truncate(sum(map(len, takewhile(partial(_is_before, step), file))))
+                    file.truncate(sum(map(len, takewhile(partial(_is_before, self._first_step), file))))
                     self._has_written = True
                 file.write(lines)
         except OSError as error:

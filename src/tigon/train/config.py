@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 from tigon.data.files import expand_home
 from tigon.data.sources import MOCK, own_mock
@@ -60,12 +60,6 @@ def _unless_all_auto(stages: tuple[object, ...]) -> tuple[object, ...]:
     return () if stages == ("auto",) else stages
 
 
-def _only_true_or_false(value: object) -> object:
-    if str(value).lower() not in ("true", "false"):
-        raise ValueError("it is not a switch")
-    return value
-
-
 Whole = Annotated[int, BeforeValidator(_expand_exponent), Field(lt=2**63)]
 Count = Annotated[Whole, Field(gt=0)]
 Seed = Annotated[Whole, Field(ge=0)]
@@ -77,10 +71,6 @@ Strategy = Literal["no", "steps", "epoch"]
 UserPath = Annotated[Path, AfterValidator(expand_home)]
 ParallelSize = Annotated[int | Literal["auto"], BeforeValidator(_count_or_auto)]
 SchedulerArgument = Annotated[int | float | str, Field(union_mode="left_to_right")]
-RewardArgument = Annotated[
-    int | float | Annotated[bool, BeforeValidator(_only_true_or_false)] | str,
-    Field(union_mode="left_to_right"),
-]
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -129,7 +119,7 @@ class TrainConfig(BaseModel):
     do_sample: bool = False
     reward_function: Names = ()
     reward_weights: Annotated[tuple[float, ...], BeforeValidator(_split_commas)] | None = None
-    reward_kwargs: dict[str, RewardArgument] | None = None
+    reward_kwargs: dict[str, JsonValue] | None = None
     reward_timeout: Annotated[Positive, Field(le=10**6)] = 60.0
     reward_workers: Annotated[Count, Field(le=256)] = 4
 

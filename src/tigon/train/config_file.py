@@ -1,6 +1,7 @@
 """A YAML file and its `key=value` overrides as a checked config. Every mistake is reported at once."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,6 +25,8 @@ _YAML_STARTS = {
     "default_system": ('""', "''"),
     **dict.fromkeys(("add_tokens", "add_special_tokens"), ('["', "['")),
 }
+_FREE_FORM = "reward_kwargs"  # Its values go to the user's code, so no type is known for them.
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _REQUIRED_VALUE = {
     "model_name_or_path": "a model's folder or its name on the Hugging Face hub",
     "output_dir": "the folder for the trained model",
@@ -133,7 +136,7 @@ def _read_override(argument: str) -> tuple[str, object]:
         place = f"The override {key}"
         node = _compose(text, place)
         assert node is not None
-        return key, _value(node, place)
+        return key, _value(node, place, is_free=key == _FREE_FORM)
     is_empty_prompt = key == "default_system" and not text  # The shell has taken its quotes.
     return key, None if text in _NULLS and not is_empty_prompt else text
 
@@ -151,29 +154,32 @@ def _compose(text: str, place: str) -> yaml.Node | None:
     return node
 
 
-def _mapping(node: yaml.MappingNode, place: str, depth: int = 0) -> dict[str, object]:
+def _mapping(node: yaml.MappingNode, place: str, depth: int = 0, is_free: bool = False) -> dict[str, object]:
     mapping: dict[str, object] = {}
     for key_node, value_node in node.value:
         key = str(key_node.value)
         if key in mapping:
             raise TigonError(f"{place}, line {key_node.start_mark.line + 1}: {key} is set twice. Keep one.")
-        mapping[key] = _value(value_node, place, depth + 1)
+        mapping[key] = _value(value_node, place, depth + 1, is_free or key == _FREE_FORM)
     return mapping
 
 
-def _value(node: yaml.Node, place: str, depth: int = 1) -> object:
+def _value(node: yaml.Node, place: str, depth: int = 1, is_free: bool = False) -> object:
     """Scalars stay text until their key's type reads them.
 
     YAML 1.1 would take `1e-4` for a string, `010` for 8 and a folder named `2025-01-31` for a date.
     """
-    if depth > 3:  # An alias can make a document infinitely deep.
+    if depth > (6 if is_free else 3):  # An alias can make a document infinitely deep.
         raise TigonError(f"{place}, line {node.start_mark.line + 1}: no setting is nested this deeply.")
     if isinstance(node, yaml.MappingNode):
-        return _mapping(node, place, depth)
+        return _mapping(node, place, depth, is_free)
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, place, depth + 1) for item in node.value]
-    is_quoted = isinstance(node, yaml.ScalarNode) and node.style
-    return None if node.value in _NULLS and not is_quoted else node.value
+        return [_value(item, place, depth + 1, is_free) for item in node.value]
+    if isinstance(node, yaml.ScalarNode) and node.style:  # Quoted.
+        return node.value
+    if is_free and (_NUMBER.fullmatch(node.value) or node.value.lower() in ("true", "false")):
+        return json.loads(node.value.lower())
+    return None if node.value in _NULLS else node.value
 
 
 def _foreign_key_problems(

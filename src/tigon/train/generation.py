@@ -22,8 +22,8 @@ from tigon.train.answering import Answerer, stop_tokens
 from tigon.train.completion_log import CompletionLog
 from tigon.train.config import TrainConfig
 from tigon.train.datasets import Data, open_splits
+from tigon.train.generated_files import PREDICTIONS_FILE
 from tigon.train.prediction import Prediction
-from tigon.train.results import PREDICTIONS_FILE
 from tigon.train.rollouts import Grpo
 from tigon.train.schedule import Schedule
 from tigon.train.starting_point import StartingPoint

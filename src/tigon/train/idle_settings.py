@@ -1,5 +1,6 @@
 """Settings that Tigon acts on in general, but that do nothing in this particular run."""
 
+from tigon.rewards.builtin import BUILT_IN
 from tigon.train.config import TrainConfig
 
 _VISION_KEYS = (
@@ -120,6 +121,11 @@ def idle_settings(
             "neither do_eval nor eval_strategy is set",
         ),
         (not config.generates, _GENERATING_KEYS + _SAMPLING_KEYS, "predict_with_generate is false"),
+        (
+            set(config.reward_function) <= BUILT_IN.keys(),
+            ("reward_kwargs", "reward_timeout", "reward_workers"),
+            "no reward_function is a file",
+        ),
         (config.stage != "grpo" and not config.do_sample, _SAMPLING_KEYS, "do_sample is false"),
         (config.stage == "pt", _CHAT_KEYS, "stage is pt"),
         (config.pref_loss != "sigmoid", ("dpo_label_smoothing",), f"pref_loss is {config.pref_loss}"),

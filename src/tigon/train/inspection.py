@@ -95,11 +95,9 @@ class Inspection:
 
     def _display(self, reading: Reading, encoder: RowEncoder, name: str) -> None:
         for example in reading.items[0]:
-            self.console.print(
-                Text(
-                    f"\n{reading.origin}: {len(example.ids):,} tokens, {example.labelled:,} labelled", "bold"
-                )
-            )
+            asked = example.question
+            role = f"with the answer {asked.ground_truth!r}" if asked else f"{example.labelled:,} labelled"
+            self.console.print(Text(f"\n{reading.origin}: {len(example.ids):,} tokens, {role}", "bold"))
             self.console.print(_coloured(example, encoder, marks=not self.console.color_system))
         if not (self.images and encoder.media):
             return

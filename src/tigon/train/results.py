@@ -8,8 +8,6 @@ from pathlib import Path
 from tigon.train.history import History, Mark, for_json
 from tigon.train.publishing import write_json
 
-COMPLETIONS_FILE = "completions.jsonl"
-PREDICTIONS_FILE = "generated_predictions.jsonl"
 _PLOTTED = ("loss", "eval_loss", "rewards/accuracies", "reward", "eval_reward")
 
 Curve = Sequence[tuple[int, float]]
@@ -39,13 +37,10 @@ def write_results(
         write_json(folder / "eval_results.json", evaluated)
 
 
-def remove_results(folder: Path, *, has_rollouts: bool, has_predictions: bool) -> None:
+def remove_results(folder: Path) -> None:
     """An earlier run's would pass for those of the model that has replaced it."""
     for name in ("train", "eval", "all"):
         (folder / f"{name}_results.json").unlink(missing_ok=True)
-    for name, is_ours in ((COMPLETIONS_FILE, has_rollouts), (PREDICTIONS_FILE, has_predictions)):
-        if not is_ours:
-            (folder / name).unlink(missing_ok=True)
     for name in (*_PLOTTED, "speed"):
         _plot_file(folder, name).unlink(missing_ok=True)
 

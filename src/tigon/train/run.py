@@ -17,6 +17,7 @@ from tigon.parallel.team import SOLO, Team
 from tigon.train.config import TrainConfig
 from tigon.train.config_file import RESOLVED_FILE
 from tigon.train.course import Course
+from tigon.train.generated_files import outdated_files
 from tigon.train.job import Job, prepare
 from tigon.train.output_folder import (
     STATE_FILE,
@@ -46,6 +47,7 @@ def train(
     folder = config.output_dir
     with explaining_out_of_memory(config, device, team), ExitStack() as stack:
         start = team.led(partial(find_start, config))
+        outdated = team.led(partial(outdated_files, config, sources))
         with pulse.following_files():
             job = prepare(config, sources, no_effect, device, console, team, start)
         if job.judge:
@@ -73,7 +75,7 @@ def train(
                     f"Stopped by {stop.signal.name} after step {course.history.step}. {_way_back(course)}",
                 )
                 raise SystemExit(128 + stop.signal)
-            _conclude(config, job, course, console)
+            _conclude(config, job, course, outdated, console)
 
 
 def _check_evaluation(config: TrainConfig, job: Job) -> None:
@@ -87,7 +89,9 @@ def _check_evaluation(config: TrainConfig, job: Job) -> None:
         raise TigonError(f"{asked} needs data to evaluate on. {advice}, or remove the key.")
 
 
-def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -> None:
+def _conclude(
+    config: TrainConfig, job: Job, course: Course, outdated: Sequence[Path], console: Console
+) -> None:
     history, folder = course.history, config.output_dir
     totals, seconds, best = history.totals, history.seconds, course.saver.best
     if totals.skipped_steps == history.step:
@@ -103,7 +107,7 @@ def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -
     except TigonError as error:
         raise TigonError(f"{str(error).rstrip('.')}. {_way_back(course)}") from error
     job.team.led(partial(_write_config, job, folder))
-    job.team.led(partial(_tidy, config, course, console))
+    job.team.led(partial(_tidy, config, course, outdated, console))
     evaluation = course.evaluate() if config.evaluates else None
     job.team.led(partial(write_results, folder, history, seconds, course.skipped_rows, evaluation))
 
@@ -120,6 +124,8 @@ def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -
     skipped = "".join(f", {count:,} {what} skipped" for what, count in counts if count)
     elapsed = timedelta(seconds=round(seconds))
     say(console, f"Trained on {totals.tokens:,} tokens in {elapsed}{skipped}. Saved in {folder}")
+    if {entry["reward_failures"] for entry in history.entries if "reward_failures" in entry} == {1}:
+        say(console, "No completion got a reward, so nothing was learned from them. The causes are above.")
 
 
 def _write_config(job: Job, folder: Path) -> None:
@@ -129,10 +135,11 @@ def _write_config(job: Job, folder: Path) -> None:
         raise TigonError(f"Cannot write {folder / RESOLVED_FILE}: {error}") from error
 
 
-def _tidy(config: TrainConfig, course: Course, console: Console) -> None:
+def _tidy(config: TrainConfig, course: Course, outdated: Sequence[Path], console: Console) -> None:
     folder, best = config.output_dir, course.saver.best
-    has_rollouts = config.stage == "grpo" and config.log_completions > 0
-    remove_results(folder, has_rollouts=has_rollouts, has_predictions=config.generates and config.evaluates)
+    remove_results(folder)
+    for path in outdated:
+        path.unlink(missing_ok=True)
     # A kill may have come between the last checkpoint and the removal of the one that it displaces.
     remove_old_checkpoints(folder, config.save_total_limit, best and best.folder)
     if course.replaces_a_run:
