@@ -76,6 +76,7 @@ class Call {
   }
 
   DType dtype(ScalarType type, const char* name) const;
+  void check_device(const Tensor& tensor, const char* name) const;
 
   Tensor empty(const Shape& shape, ScalarType type) const;
   Array empty(int64_t rows, int64_t cols, DType dtype) const;
@@ -115,7 +116,6 @@ class Call {
 
   // A copy, if a view's rows could start on 16 bytes but do not. The fast kernels need that.
   Array aligned(const Array& array) const;
-  void check_device(const Tensor& tensor, const char* name) const;
   Tensor checked_values(const Tensor& tensor, const char* name, ScalarType type, int64_t size) const;
 
   const char* name_;

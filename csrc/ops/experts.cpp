@@ -36,7 +36,7 @@ class Experts {
         routing_(call, plan, weights, x_.rows),
         groups_(routing_.groups()),
         down_(call, read_down(banks), groups_, x_.dtype),
-        gate_up_(call, banks.read(call, 0, "gate_up", groups_.count, 2 * inner(), x_.cols), groups_,
+        gate_up_(call, banks.read(call, 0, "gate_up", groups_.count, 2 * inner(), x_.cols, x_.dtype), groups_,
                  x_.dtype) {
 #ifdef TIGON_WITH_CUDA
     fuses_ = call.gpu() != nullptr && inner() % kSwigluAlignment == 0 &&
@@ -102,7 +102,7 @@ class Experts {
  private:
   Segment read_down(const SegmentList& banks) const {
     call_.require(banks.count(call_) == 2, "the weights must be gate_up and down");
-    return banks.read(call_, 1, "down", groups_.count, x_.cols, kAnySize);
+    return banks.read(call_, 1, "down", groups_.count, x_.cols, kAnySize, x_.dtype);
   }
 
   Array in_slots(int64_t width) const { return call_.empty(routing_.slots(), width, x_.dtype); }
@@ -237,13 +237,12 @@ Tensor experts_step(const Tensor& x_in, const OptionalTensor& residual_in, const
   call.require(chosen_in.dim() == 2 && chosen_in.size(1) > 0, "the chosen experts must be [tokens, top_k]");
   const auto chosen = call.values<int32_t>(chosen_in, "the chosen experts", x.rows * chosen_in.size(1));
   const auto weights = call.values<float>(weights_in, "the routing weights", chosen.size);
-  const Segment down = banks.read(call, 1, "down", count, x.cols, kAnySize);
-  const Segment gate_up = banks.read(call, 0, "gate_up", count, 2 * down.weight.cols, x.cols);
-  const ThinExperts op{x,     chosen.data,    weights.data, chosen_in.size(1), first_expert,
-                       count, gate_up.weight, down.weight};
-  const auto is_plain = [](const Segment& bank) { return bank.adapter.rank == 0 && !bank.bias.owner; };
-  if (call.gpu() != nullptr && is_plain(gate_up) && is_plain(down) && suits(op, all_experts)) {
-    return call.result(through_thin_experts(call, op, residual));
+  if (call.gpu() != nullptr && banks.is_plain(0) && banks.is_plain(1)) {
+    const Segment down = banks.read(call, 1, "down", count, x.cols, kAnySize, x.dtype);
+    const Segment gate_up = banks.read(call, 0, "gate_up", count, 2 * down.weight.cols, x.cols, x.dtype);
+    const ThinExperts op{x,     chosen.data,    weights.data, chosen_in.size(1), first_expert,
+                         count, gate_up.weight, down.weight};
+    if (suits(op, all_experts)) return call.result(through_thin_experts(call, op, residual));
   }
 #endif
   Experts experts(call, x_in, weights_in, plan_routing(call, chosen_in, first_expert, count), banks);

@@ -5,11 +5,11 @@
 namespace tigon {
 namespace {
 
-std::vector<Segment> side_by_side(const Call& call, const SegmentList& list, int64_t depth) {
+std::vector<Segment> side_by_side(const Call& call, const SegmentList& list, int64_t depth, DType dtype) {
   std::vector<Segment> segments;
   for (size_t index = 0, count = list.count(call); index < count; ++index) {
     const int64_t first = segments.empty() ? 0 : segments.back().first_column + segments.back().width;
-    segments.push_back(list.read(call, index, "weight", 1, kAnySize, depth));
+    segments.push_back(list.read(call, index, "weight", 1, kAnySize, depth, dtype));
     segments.back().first_column = first;
   }
   return segments;
@@ -40,7 +40,7 @@ Array activate(const Call& call, Activation kind, const Array& x) {
 
 Projection::Projection(const Call& call, const SegmentList& list, int64_t depth, DType dtype)
     : call_(call),
-      segments_(side_by_side(call, list, depth)),
+      segments_(side_by_side(call, list, depth, dtype)),
       adapters_(call, segments_, {}, dtype),
       depth_(depth),
       width_(segments_.back().first_column + segments_.back().width) {}

@@ -2,6 +2,8 @@
 
 #include <climits>
 
+#include "ops/quantized.h"
+
 namespace tigon {
 
 void Segment::take_sinks(Sinks& sinks) {
@@ -20,11 +22,18 @@ size_t SegmentList::count(const Call& call) const {
   return segments;
 }
 
+bool SegmentList::is_plain(size_t index) const {
+  const OptionalTensor* own = &tensors[first + index * kSegmentTensors];
+  return own[0] && !is_quantized(*own[0]) && !own[1] && !own[2] && !own[3];
+}
+
 Segment SegmentList::read(const Call& call, size_t index, const char* name, int64_t groups, int64_t width,
-                          int64_t depth) const {
+                          int64_t depth, DType dtype) const {
   const OptionalTensor* own = &tensors[first + index * kSegmentTensors];
   call.require(own[0].has_value(), name, " cannot be None");
-  Segment segment{.weight = call.input(own[0], name, width == kAnySize ? kAnySize : groups * width, depth)};
+  const Tensor weight =
+      is_quantized(*own[0]) ? call.result(dequantized(call, *own[0], name, dtype)) : *own[0];
+  Segment segment{.weight = call.input(weight, name, width == kAnySize ? kAnySize : groups * width, depth)};
   segment.width = segment.weight.rows / groups;
   segment.bias = call.input(own[1], "bias", 1, segment.width);
   call.require(own[2].has_value() == own[3].has_value(), "LoRA needs both A and B");

@@ -45,8 +45,11 @@ struct SegmentList {
   size_t first = 0;  // the tensors before this belong to something else
 
   size_t count(const Call& call) const;
-  Segment read(const Call& call, size_t index, const char* name, int64_t groups, int64_t width,
-               int64_t depth) const;
+  // A quantised weight is expanded to `dtype`, for as long as the segment lasts.
+  Segment read(const Call& call, size_t index, const char* name, int64_t groups, int64_t width, int64_t depth,
+               DType dtype) const;
+  // Whether it is a weight alone, and not quantised.
+  bool is_plain(size_t index) const;
 };
 
 }  // namespace tigon

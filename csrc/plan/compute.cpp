@@ -90,7 +90,7 @@ class Stack {
                          kMovesOfAdapted * matrices_.adapted_width;
     const double gap = shape_.gates_attention != 0 ? kGapSecondsInHybrids : kGapSeconds;
     return passes * (2 * shape_.rows / rates_.dense + kMovesOfWeight / ways / rates_.elements) +
-           widening(job_, matrices_.dense_trained / ways) +
+           widening(job_, matrices_.dense_trained / ways) + expanding(matrices_.dense_expanding_bytes) +
            whole() * (shape_.rows * moves / rates_.elements + shape_.blocks * gap);
   }
 
@@ -102,6 +102,7 @@ class Stack {
     const double reads = ranks > 1 ? 3.0 / ranks : 1;
     return passes * (2 * chosen_rows / rates_.experts + reads * kMovesOfWeight / rates_.elements) +
            widening(job_, matrices_.banks_trained / ranks) +
+           (ranks > 1 ? 3 : 1) * expanding(matrices_.bank_expanding_bytes) +
            whole() * shape_.blocks * kMovesOfGuests * shape_.guest_rows * shape_.width / rates_.elements;
   }
 
@@ -147,6 +148,7 @@ class Stack {
 
  private:
   double whole() const { return (forwards_ + 2 * reached_) / 3; }
+  double expanding(double bytes) const { return (forwards_ + reached_) * bytes / job_.cluster.memory_rate; }
   double attending() const { return shape_.blocks - shape_.recurrent_blocks; }
 
   double attention() const {

@@ -81,6 +81,7 @@ double decoding_seconds(const Job& job, const Holdings& holdings, const Demand& 
                           demand.new_tokens / 2.0;
     const double bytes =
         (dense + reached * holdings.text.banks / demand.expert_ranks) * job.model.element_bytes +
+        holdings.text.dense_expanding_bytes + holdings.text.bank_expanding_bytes +
         rows * (length * token_bytes(job.model) + 3.0 * state_bytes(job.model));
     const double sent = 2.0 * rows * (demand.expert_ranks - 1) * text.width * job.model.element_bytes;
     const double exchange = demand.expert_ranks > 1 ? kExchangeSeconds + sent / job.cluster.link_rate : 0;

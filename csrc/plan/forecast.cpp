@@ -64,7 +64,7 @@ class Rank {
         largest_(keeping(job, sizes_, shape_on(job, sizes_, holdings, setting.micro_batch->largest))) {
     hold_state();
     auto& bytes = result_.bytes;
-    bytes[kBuffers] += kWorkspaceBytes + rounds.bytes + holdings.gathering_bytes +
+    bytes[kBuffers] += kWorkspaceBytes + rounds.bytes + holdings.gathering_bytes + holdings.expanded_bytes +
                        (job.cluster.gpus > 1 ? job.reserves.library_bytes : 0);
     room_ = job.cluster.room_bytes - result_.peak_bytes();
     if (job.rollouts.generations > 0) plan_rollouts();
@@ -145,7 +145,7 @@ class Rank {
     const double shards =
         holdings_.dense.scattered / sizes_.shard + holdings_.banks.scattered / sizes_.bank_shard;
     const double masters = has_masters ? 2 * trained : 0;
-    bytes[kWeights] = held * (size + job_.method.is_fp8);
+    bytes[kWeights] = held * (size + job_.method.is_fp8) + holdings_.quantized_bytes;
     bytes[kGradients] = trained * state_size;
     bytes[kOptimizerState] = 2 * trained * state_size + masters;
     if (!offloads_optimizer_) return;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/quantize/quantize.h"
+
 namespace tigon {
 namespace {
 
@@ -30,12 +32,21 @@ void add_work(const Job& job, const Weights& weights, Holdings& holdings) {
       weights.adapted_width * (is_of_experts(weights) ? static_cast<double>(text.top_k) / text.experts : 1);
 }
 
-void add_storage(const Sizes& sizes, const Weights& weights, Holdings& holdings) {
+void add_storage(const Job& job, const Sizes& sizes, const Weights& weights, Holdings& holdings) {
   if (weights.is_tied != 0 && weights.place == kHead && sizes.pipeline == 1) return;
   const bool is_spread = is_of_experts(weights) && sizes.expert > 1;
   const int64_t cuts = is_spread ? sizes.expert : weights.is_split != 0 ? sizes.tensor : 1;
   const int64_t shards = weights.is_sharded == 0 ? 1 : is_spread ? sizes.bank_shard : sizes.shard;
   const double elements = static_cast<double>(weights.elements) / cuts;
+  if (weights.bits != 0) {
+    const double packed = elements / kQuantizedBlock * quantized_block_bytes(weights.bits);
+    const double expanded = elements * job.model.element_bytes;
+    holdings.quantized_bytes += packed;
+    holdings.expanded_bytes += expanded;
+    (is_of_experts(weights) ? holdings.text.bank_expanding_bytes : holdings.text.dense_expanding_bytes) +=
+        packed + expanded;
+    return;
+  }
   (weights.trains != 0 ? holdings.trained : holdings.frozen) += elements / shards;
   Pooled& pooled = is_spread ? holdings.banks : holdings.dense;
   if (shards == 1) {
@@ -57,6 +68,8 @@ Matrices& Matrices::operator+=(const Matrices& other) {
   banks += other.banks;
   banks_trained += other.banks_trained;
   adapted_width += other.adapted_width;
+  dense_expanding_bytes += other.dense_expanding_bytes;
+  bank_expanding_bytes += other.bank_expanding_bytes;
   return *this;
 }
 
@@ -79,6 +92,8 @@ Holdings& Holdings::operator+=(const Holdings& other) {
   head += other.head;
   frozen += other.frozen;
   trained += other.trained;
+  quantized_bytes += other.quantized_bytes;
+  expanded_bytes = std::max(expanded_bytes, other.expanded_bytes);
   dense += other.dense;
   banks += other.banks;
   decoded_with += other.decoded_with;
@@ -90,7 +105,7 @@ Inventory::Inventory(const Job& job, const Sizes& sizes)
     : ranks_(sizes.pipeline), places_(kFirstLayer + job.model.text.blocks) {
   for (const Weights& weights : job.weights) {
     add_work(job, weights, places_[weights.place]);
-    add_storage(sizes, weights, places_[weights.place]);
+    add_storage(job, sizes, weights, places_[weights.place]);
   }
   for (int64_t place = 0; place < std::ssize(places_); ++place) {
     Holdings& here = places_[place];

@@ -14,6 +14,9 @@ struct Matrices {
   double banks = 0;
   double banks_trained = 0;
   double adapted_width = 0;  // that one row meets
+  // Moved to expand this rank's quantised weights once.
+  double dense_expanding_bytes = 0;
+  double bank_expanding_bytes = 0;
 
   bool operator==(const Matrices&) const = default;
   Matrices& operator+=(const Matrices& other);
@@ -41,6 +44,8 @@ struct Holdings {
   Matrices head;
   double frozen = 0;  // elements here
   double trained = 0;
+  double quantized_bytes = 0;  // of frozen weights that are not among those
+  double expanded_bytes = 0;   // of the largest layer's
   Pooled dense;
   Pooled banks;                // under expert parallelism
   double decoded_with = 0;     // elements that rollouts gather

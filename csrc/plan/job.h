@@ -22,6 +22,7 @@ struct Weights {
   int64_t is_sharded = 0;
   int64_t is_tied = 0;  // The embedding and the head are then one tensor, where a rank has both.
   int64_t is_reference = 0;
+  int64_t bits = 0;  // if they are quantised
   int64_t elements = 0;
   int64_t adapted_width = 0;  // an adapter's elements over its rank
 };

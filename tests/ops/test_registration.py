@@ -126,6 +126,7 @@ USES = {name: _differentiated(build) for name, build in SMALL.items()} | {
     },
     "delta_step": _delta_step,
     "normalize_pixels": _normalize_pixels,
+    "quantize": lambda device: kernels.dequantize(kernels.quantize(normal(device, BF16, 2, 3, 128), 4), FP32),
     "optimizer": _optimize,
 }
 

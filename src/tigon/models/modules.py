@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tigon.errors import TigonError
+from tigon.models.quantized import as_operand
 
 _equivalents: set[str] = set()
 PATCHED = "_tigon_patched"
@@ -132,4 +133,4 @@ def weight_of(module: Any, name: str = "weight") -> Tensor:
             f"{type(module).__name__}.{name} is still sharded where it is used. "
             "Apply fully_shard to whole layers and to the model itself, and call the model, not its parts."
         )
-    return weight
+    return as_operand(weight)

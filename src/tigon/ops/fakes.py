@@ -10,7 +10,7 @@ from tigon.errors import TigonError
 from tigon.ops import library as library
 from tigon.ops.experts import slots_for
 from tigon.ops.policy import FIGURES
-from tigon.ops.segments import TENSORS_PER_SEGMENT
+from tigon.ops.segments import QUANTIZED_BLOCK, TENSORS_PER_SEGMENT
 
 Parameters = Sequence[Any]
 Results = Tensor | tuple[Tensor | list[Tensor], ...] | None
@@ -26,6 +26,10 @@ def _fake(*names: str) -> Callable[[Callable[..., Results]], None]:
 
 def _round_up(value: int, step: int) -> int:
     return (value + step - 1) // step * step
+
+
+def _block_bytes(bits: int) -> int:
+    return QUANTIZED_BLOCK * bits // 8 + 2
 
 
 def _height(x: Tensor) -> int:
@@ -333,3 +337,15 @@ def _(grad_summaries: Tensor, summaries: Tensor, hidden: Tensor, *_: object) -> 
 @_fake("gradient_norm")
 def _(gradients: Parameters) -> Results:
     return torch.empty((), dtype=torch.float32, device=gradients[0].device)
+
+
+@_fake("quantize")
+def _(weight: Tensor, bits: int) -> Results:
+    row_bytes = weight.shape[-1] // QUANTIZED_BLOCK * _block_bytes(bits)
+    return weight.new_empty((*weight.shape[:-1], row_bytes), dtype=torch.uint8 if bits == 4 else torch.int8)
+
+
+@_fake("dequantize")
+def _(packed: Tensor, dtype: torch.dtype) -> Results:
+    blocks = packed.shape[-1] // _block_bytes(4 if packed.dtype == torch.uint8 else 8)
+    return _rows(packed, blocks * QUANTIZED_BLOCK, dtype)

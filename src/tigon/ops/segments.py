@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 TENSORS_PER_SEGMENT = 5  # csrc/ops/segments.h
+QUANTIZED_BLOCK = 64  # csrc/kernels/quantize/quantize.h
 
 
 class Adapter(NamedTuple):

@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from tigon.models.adapters import plain_name
 from tigon.models.families import held_dtype
 from tigon.models.modules import is_patched
+from tigon.models.quantized import bits_of
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.sharding import Sharding, Unit
 from tigon.parallel.shards import Box, Shard, chunk_of, hollow_like, is_hollow
@@ -39,6 +40,8 @@ def is_split_by_tensor(name: str) -> bool:
 def owner_to_gather(model: nn.Module, name: str, *, with_its_block: bool = True) -> nn.Module | None:
     """Adapters, routers, a frozen tower and other small things stay whole, and need no gathering."""
     if ".lora_" in name or ".mlp.gate." in name or ".modules_to_save." in name:
+        return None
+    if bits_of(model.get_parameter(name)):  # Quantised weights are held whole.
         return None
     owner = name.rpartition(".")[0]
     if with_its_block and (block := _BLOCK.match(name)):
@@ -182,7 +185,8 @@ class Placement:
                         setattr(self._model.get_submodule(owner), attribute, hollow)
                 rows, *rest = cut.box.shape
                 shape = (rows, *rest) if len(rest) < parameter.dim() else (rows, rest[0] * rest[1])
-                parameter.data = torch.empty(shape, dtype=held_as, device=device)
+                stored = () if bits_of(parameter) else shape
+                parameter.data = torch.empty(stored, dtype=held_as, device=device).expand(shape)
             if unit is not None:
                 group = self._mesh.group(members[0].shard_over)
                 self.sharding.add(unit, [cut.original for cut in members], group)

@@ -12,7 +12,7 @@ from tigon.plan.gpus import Gpu, known_gpus, recognize
 GIB = 2**30
 NCCL_BYTES = 3 * 2**29  # What a rank's communicators are assumed to take.
 
-_CONTEXT_BYTES = 3 * 2**28
+CONTEXT_BYTES = 3 * 2**28
 # For the allocator's gaps, libraries' workspaces and what the model leaves out.
 _MARGIN_BYTES = 2**29
 _MARGIN_SHARE = 0.01
@@ -41,7 +41,7 @@ class Cluster:
 
 def imagined_cluster(gpu: Gpu, gpus: int, node: int | None = None) -> Cluster:
     usual = max(size for size in range(1, _USUAL_NODE + 1) if gpus % size == 0)
-    return Cluster(gpu, gpus, node or usual, _less_margin(gpu.memory_gib * GIB - _CONTEXT_BYTES))
+    return Cluster(gpu, gpus, node or usual, _less_margin(gpu.memory_gib * GIB - CONTEXT_BYTES))
 
 
 def gpu_here(device: torch.device) -> Gpu:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from tigon.models.quantized import bits_of
 from tigon.parallel.placement import is_split_by_tensor, layer_of, owner_to_gather
 from tigon.plan.shapes import text_of
 
@@ -21,6 +22,7 @@ class Weights(NamedTuple):
     is_sharded: bool
     is_tied: bool
     is_reference: bool
+    bits: int
     elements: int = 0
     adapted_width: int = 0
 
@@ -40,7 +42,16 @@ def weights_of(model: Any, *, as_reference: bool = False, layers: int | None = N
         is_sharded = parameter.dim() > 1 and (is_tied or owner_to_gather(model, name) is not None)
         trains = parameter.requires_grad and not as_reference
         place = _place_of(name, last_layer)
-        key = Weights(place, kind, trains, is_split_by_tensor(name), is_sharded, is_tied, as_reference)
+        key = Weights(
+            place,
+            kind,
+            trains,
+            is_split_by_tensor(name),
+            is_sharded,
+            is_tied,
+            as_reference,
+            bits_of(parameter),
+        )
         width = 0
         if kind in (_ADAPTER, _BANK_ADAPTER):
             width = parameter.shape[".lora_B." not in name] * (experts if kind == _BANK_ADAPTER else 1)

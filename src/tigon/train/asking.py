@@ -17,7 +17,6 @@ from tigon.data.turns import IMAGE_MARKER, VIDEO_MARKER
 from tigon.data.windows import Arrangement, Whole
 from tigon.decode.decoder import Decoder
 from tigon.errors import TigonError, is_out_of_memory
-from tigon.models.families import held_dtype
 from tigon.models.patcher import accelerate
 from tigon.parallel.team import SOLO
 from tigon.rewards.judge import Judge
@@ -26,11 +25,13 @@ from tigon.train.config import TrainConfig
 from tigon.train.datasets import make_encoder, open_splits
 from tigon.train.generation import decoding_of, judge_of, prompt_loader, require_answers
 from tigon.train.history import for_json
-from tigon.train.loading import load_model
-from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE, load_adapters
+from tigon.train.loading import cast_weights
+from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE, load_adapters, quantizing
 from tigon.train.model_folder import find_model
 from tigon.train.prediction import Prediction, Record, as_lines
 from tigon.train.preflight import check_precision, sources_of
+from tigon.train.quantizing import load_base, require_fused
+from tigon.train.settings import Lora
 from tigon.train.starting_point import StartingPoint
 
 
@@ -132,14 +133,16 @@ class Asking:
         config, device = self._config, self._device
         is_narrow = config.step_precision != "fp32" or (device.type == "cuda" and config.precision == "auto")
         dtype = torch.bfloat16 if is_narrow else torch.float32
-        model: Any = load_model(self._start.weights(device), self._start.model_config, device)
-        if name := config.adapter_name_or_path:
-            load_adapters(
-                model, find_model(name, (CONFIG_FILE, WEIGHT_FILE), "adapter_name_or_path"), trainable=False
-            )
-        for name, p in model.to(device).requires_grad_(False).named_parameters():
-            p.data = p.data.to(held_dtype(name, p, dtype, has_masters=True)).contiguous()
+        name = config.adapter_name_or_path
+        adapter = find_model(name, (CONFIG_FILE, WEIGHT_FILE), "adapter_name_or_path") if name else None
+        bits, whole = quantizing(Lora(start=adapter, base_bits=config.quantization_bit))
+        model: Any = load_base(self._start.weights(device), self._start.model_config, device, bits, whole)
+        if adapter:
+            load_adapters(model, adapter, trainable=False)
+        cast_weights(model.to(device).requires_grad_(False), dtype, has_masters=True)
         report = accelerate(model.eval())
+        if bits:
+            require_fused(report)
         return Decoder(model, device, dtype, replays=config.cuda_graphs and not report.skipped)
 
     @contextmanager

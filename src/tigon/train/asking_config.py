@@ -9,10 +9,10 @@ from tigon.rewards.builtin import BUILT_IN
 from tigon.train.config import TrainConfig
 from tigon.train.config_file import RESOLVED_FILE, checked_config, read_settings
 
-# They decide how a prompt looks to the model.
+# They decide how a prompt looks to the model, and which weights lie under its adapter.
 _INHERITED = """
     template default_system tool_format enable_thinking preserve_thinking cutoff_len image_min_pixels
-    image_max_pixels video_min_pixels video_max_pixels video_fps video_maxlen max_new_tokens
+    image_max_pixels video_min_pixels video_max_pixels video_fps video_maxlen max_new_tokens quantization_bit
 """
 _OWN = """
     model_name_or_path adapter_name_or_path dataset dataset_dir media_dir max_samples max_bad_share

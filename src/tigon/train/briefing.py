@@ -13,6 +13,7 @@ from tigon.data.order import StepOrder
 from tigon.data.windows import Whole
 from tigon.models.adapters import is_lora, plain_name
 from tigon.models.families import family_of
+from tigon.models.quantized import bits_of
 from tigon.models.report import STOCK_DECODING
 from tigon.plan.cluster import GIB
 from tigon.train.checkpoint import Checkpoint
@@ -120,6 +121,8 @@ class Briefing:
             graphs.append("completions come from Tigon's own decoder, on the weights that train")
         self._section("Kernels", [*str(step.report).replace(STOCK_DECODING, "").splitlines(), *graphs])
         notes = [*(step.adapters.notes if step.adapters else ()), *idle_parts(step.groups, step.settings)]
+        if packed := sum(s.shape.numel() for n, s in step.shards().items() if _is_quantized(step, n)):
+            notes.append(f"{packed:,} frozen parameters are held in {self.config.quantization_bit} bits")
         self._section("Parameters", [*step.groups, *notes])
 
     def memory(self, step: TrainingStep, largest: BatchCounts) -> None:
@@ -140,6 +143,10 @@ class Briefing:
     def _section(self, title: str, lines: Iterable[object]) -> None:
         if body := "".join(f"\n  {line}" for line in lines):
             self.console.print(Text.assemble((title, "bold"), body))
+
+
+def _is_quantized(step: TrainingStep, name: str) -> bool:
+    return bool(step.adapters and bits_of(step.model.get_parameter(name)))
 
 
 def _plan(resolved: Resolved) -> Iterator[str]:

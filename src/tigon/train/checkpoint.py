@@ -7,7 +7,7 @@ an expert bank, which misreads a square one, and it saves the banks in its own l
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -16,11 +16,18 @@ from safetensors import SafetensorError, safe_open
 from tigon.data.files import read_json_object
 from tigon.errors import TigonError
 from tigon.parallel.shards import Shard, chunk_of
+from tigon.train import block_fp8
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+}
 _EXPERT_BANK = re.compile(r".*\.experts\.(gate_up_proj|down_proj)")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _Shaped = Mapping[str, torch.Tensor] | Mapping[str, Shard]
@@ -38,7 +45,7 @@ class StoredTensor:
 
 
 class Checkpoint:
-    """Opening one reads only the files' headers."""
+    """Opening one reads only the files' headers. A matrix in FP8 counts as the bf16 one it stands for."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -47,6 +54,9 @@ class Checkpoint:
         }
         if not self.tensors:
             raise TigonError(f"The weight files in {folder} hold no tensors. Download the model again.")
+        self._scales: dict[str, tuple[StoredTensor, tuple[int, int]]] = {}
+        if narrow := [name for name, stored in self.tensors.items() if stored.dtype == torch.float8_e4m3fn]:
+            self._take_scales(narrow)
 
     @property
     def nbytes(self) -> int:
@@ -58,9 +68,11 @@ class Checkpoint:
         return max(self.tensors.values(), key=lambda stored: stored.shape.numel()).dtype
 
     def read(self, name: str) -> torch.Tensor:
-        with safe_open(self.tensors[name].file, framework="pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        return tensor
+        tensor = _read(self.tensors[name].file, name)
+        if name not in self._scales:
+            return tensor
+        scales, block = self._scales[name]
+        return block_fp8.expand(tensor, _read(scales.file, name + block_fp8.SCALE_SUFFIX), block)
 
     def held_names(self, state: _Shaped) -> dict[str, str]:
         """The model's name for each stored one. Text models cut from multimodal ones keep those names."""
@@ -99,6 +111,17 @@ class Checkpoint:
         square = (state[name].shape[1] == state[name].shape[2] for name in self._banks(state).values())
         return self._transposes_experts(state) and any(square)
 
+    def _take_scales(self, names: list[str]) -> None:
+        block = block_fp8.block_of(read_json_object(self.folder / "config.json"), self.folder)
+        for name in names:
+            stored, scales = self.tensors[name], self.tensors.pop(name + block_fp8.SCALE_SUFFIX, None)
+            if not (block and scales and scales.shape == block_fp8.scale_shape(stored.shape, block)):
+                raise TigonError(
+                    f"{stored.file} stores {name} as FP8, without a scale for each block of config.json's "
+                    "weight_block_size. Download the model again, or use its bf16 release."
+                )
+            self.tensors[name], self._scales[name] = replace(stored, dtype=torch.bfloat16), (scales, block)
+
     def _transposes_experts(self, state: _Shaped) -> bool:
         # transformers holds [E, 2I, H] and [E, H, I]; Qwen3-VL is released as [E, H, 2I] and [E, I, H].
         # At most one of the pair is square, so the other tells the layout of both.
@@ -109,6 +132,12 @@ class Checkpoint:
     def _banks(self, state: _Shaped) -> dict[str, str]:
         names = self.held_names(state).items()
         return {stored: name for stored, name in names if name in state and _EXPERT_BANK.fullmatch(name)}
+
+
+def _read(path: Path, name: str) -> torch.Tensor:
+    with safe_open(path, framework="pt") as file:
+        tensor: torch.Tensor = file.get_tensor(name)
+    return tensor
 
 
 def _one_expert(name: str, state: _Shaped) -> tuple[str, int, range] | None:

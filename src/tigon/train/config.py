@@ -56,6 +56,14 @@ def _count_or_auto(value: object) -> object:
     return value
 
 
+def _four_or_eight(value: object) -> object:
+    if str(value).lower() in ("none", "false", "no", "off", "0", "0.0"):
+        return None
+    if str(value) not in ("4", "8"):
+        raise ValueError("it must be 4 or 8")
+    return value
+
+
 def _unless_all_auto(stages: tuple[object, ...]) -> tuple[object, ...]:
     return () if stages == ("auto",) else stages
 
@@ -97,6 +105,7 @@ class TrainConfig(BaseModel):
     use_dora: bool = False
     loraplus_lr_ratio: Annotated[float, Field(gt=0)] | None = None
     additional_target: Names | None = None
+    quantization_bit: Annotated[int | None, BeforeValidator(_four_or_eight)] = None
     freeze_trainable_layers: Whole = 2
     freeze_trainable_modules: Annotated[Names, Field(min_length=1)] = ("all",)
     freeze_extra_modules: Names | None = None
@@ -280,6 +289,8 @@ class TrainConfig(BaseModel):
                 yield f"{key}: {steps} must be a whole number, or a share below 1"
         if self.adapter_name_or_path and (self.finetuning_type != "lora" or "," in self.adapter_name_or_path):
             yield "adapter_name_or_path takes one adapter, under lora. Merge others in with tigon export"
+        if self.quantization_bit and (self.finetuning_type != "lora" or self.use_dora):
+            yield "quantization_bit is for frozen weights. Set finetuning_type: lora, without DoRA"
         if self.train_from_scratch and self.finetuning_type != "full":
             yield "train_from_scratch needs finetuning_type: full"
         if self.val_size and self.eval_dataset:
@@ -398,6 +409,7 @@ class TrainConfig(BaseModel):
             dora=self.use_dora,
             b_rate_factor=self.loraplus_lr_ratio or 1.0,
             whole_modules=self.additional_target or (),
+            base_bits=self.quantization_bit,
         )
 
     @property

@@ -23,6 +23,7 @@ _REASONS_FOR_NO_EFFECT = {
     "the loader sizes its own work": "preprocessing_batch_size dataloader_pin_memory "
     "dataloader_prefetch_factor remove_unused_columns",
     "weights are always saved as safetensors": "save_safetensors",
+    "quantised weights keep their scales in bf16, which costs a quarter of a bit": "double_quantization",
     "tokens are always counted": "include_num_input_tokens_seen",
     "steps are logged at logging_steps": "logging_first_step",
 }
@@ -62,7 +63,8 @@ UNSUPPORTED = {
         "a new adapter on top of another", advice="Merge the old one in with tigon export"
     ),
     "pissa_init": Unsupported("PiSSA"),
-    "quantization_bit": Unsupported("quantisation"),
+    "quantization_method": Unsupported("a method other than blockwise rounding", ("bnb", "bitsandbytes")),
+    "quantization_type": Unsupported("a 4-bit format other than NF4", ("nf4",)),
     "rope_scaling": Unsupported("changing RoPE here", advice="Set it in the model's config.json"),
     "model_revision": Unsupported("choosing a revision", ("main",), "Download it and give its folder"),
     "cache_dir": Unsupported("choosing the download folder here", advice="Set HF_HUB_CACHE instead"),

@@ -32,11 +32,12 @@ from tigon.train.datasets import Data, completed, largest_micro_batch, make_enco
 from tigon.train.division import STEP_UNITS, unit_cost
 from tigon.train.generation import Generating
 from tigon.train.loading import load_model
-from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE
+from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE, quantizing
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config
 from tigon.train.outline import Outline
 from tigon.train.parallel_step import ParallelStep, parallel_step
 from tigon.train.progress import say
+from tigon.train.quantizing import load_base
 from tigon.train.resolving import Resolved, resolver_here, step_settings
 from tigon.train.rollouts import Grpo
 from tigon.train.saving import ModelFiles, check_room
@@ -126,7 +127,7 @@ def prepare(
     torch.manual_seed(config.seed)
     with console.status("Loading the weights"):
         if team.size == 1:
-            model = load_model(source, model_config, device)
+            model = load_base(source, model_config, device, *quantizing(settings.method))
             step = TrainingStep(model, settings, device, largest, other and load_model(*other, device))
         else:
             step = parallel_step(

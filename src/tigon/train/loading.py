@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from tigon import pulse
 from tigon.errors import TigonError
-from tigon.models.families import family_of
+from tigon.models.families import family_of, held_dtype
+from tigon.models.quantized import bits_of
 from tigon.parallel.shards import Shard, hollow_like, whole_shards
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.groups import is_within
@@ -96,6 +98,12 @@ def fill(checkpoint: Checkpoint, shards: Mapping[str, Shard]) -> None:
                 "Set tie_word_embeddings to false there."
             )
         pulse.beat()
+
+
+def cast_weights(model: nn.Module, dtype: torch.dtype, has_masters: bool) -> None:
+    for name, p in model.named_parameters():
+        if not bits_of(p):
+            p.data = p.data.to(held_dtype(name, p, dtype, has_masters)).contiguous()
 
 
 def _check_shapes(checkpoint: Checkpoint, places: Mapping[str, torch.Tensor]) -> None:

@@ -138,6 +138,13 @@ def whole_weights(lora: Lora) -> tuple[str, ...]:
     )
 
 
+def quantizing(method: object) -> tuple[int | None, tuple[str, ...]]:
+    """The bits of the frozen weights, and the modules that are left out."""
+    if isinstance(method, Lora) and method.base_bits:
+        return method.base_bits, whole_weights(method)
+    return None, ()
+
+
 def _stored_keys(folder: Path) -> list[str]:
     """Of an adapter that can be used."""
     place = f"adapter_name_or_path: {folder}"

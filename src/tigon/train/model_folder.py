@@ -12,6 +12,7 @@ from tigon.data.files import expand_home, read_json_object
 from tigon.errors import TigonError
 from tigon.models.architectures import find_architecture
 from tigon.models.families import family_of
+from tigon.train import block_fp8
 
 SIDE_FILES = (
     "config.json",
@@ -65,13 +66,14 @@ def read_model_config(folder: Path) -> PreTrainedConfig:
         )
     if not path.is_file():
         raise TigonError(f"{folder} has no config.json. Set model_name_or_path to a transformers model.")
-    if read_json_object(path).get("quantization_config"):
-        raise TigonError(f"{folder} holds a quantised model, which cannot be trained. Use its bf16 release.")
+    is_fp8 = block_fp8.block_of(read_json_object(path), folder)
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Each config class validates in its own way.
         raise TigonError(f"transformers cannot read {path}: {_first_line(error)}") from error
     family_of(config)
+    if is_fp8:  # Its weights are expanded as they are read.
+        delattr(config, block_fp8.CONFIG_KEY)
     return config
 
 

@@ -18,8 +18,9 @@ from tigon.plan.search import Method, Training
 from tigon.plan.shapes import model_shape, reached_blocks, text_of
 from tigon.train.groups import group_parameters
 from tigon.train.loading import new_model
-from tigon.train.lora import add_adapters
+from tigon.train.lora import add_adapters, quantizing
 from tigon.train.memory import asked_level, asked_offload
+from tigon.train.quantizing import mark_weights, require_fused
 from tigon.train.settings import Lora, StepSettings
 
 
@@ -38,6 +39,8 @@ class Outline:
         # Only PEFT knows which layers its adapters become.
         for name, reason in self._unfused.items():
             return replace(subject, unshardable=f"its adapter leaves {name} unfused ({reason})")
+        if self.settings.method.base_bits:
+            return replace(subject, unsplittable="its weights are quantised")
         is_adapted = is_lora(self._model.lm_head)
         return replace(subject, unsplittable="its lm_head is adapted") if is_adapted else subject
 
@@ -79,14 +82,18 @@ class Outline:
     @cached_property
     def _built(self) -> tuple[Any, dict[str, str]]:
         model = _without_weights(self.model_config)
+        bits, whole = quantizing(self.settings.method)
+        mark_weights(model, bits, whole)
         if isinstance(method := self.settings.method, Lora):
             with warnings.catch_warnings(
                 action="ignore"
             ):  # The real ones will give any warning that matters.
                 add_adapters(model, method, self.settings)
-        unfused = dict(accelerate(model).skipped)
+        report = accelerate(model)
+        if bits:
+            require_fused(report)
         group_parameters(model, self.settings)
-        return model, unfused
+        return model, dict(report.skipped)
 
     @property
     def _model(self) -> Any:

@@ -30,13 +30,13 @@ from tigon.parallel.sequence import Sharing
 from tigon.parallel.shards import Shard
 from tigon.parallel.team import Team
 from tigon.plan.choice import Gathering
-from tigon.plan.cluster import room_on
 from tigon.plan.search import ROOM_WITH_EXPERTS
 from tigon.train.checkpoint import Checkpoint
-from tigon.train.loading import fill, hollow_model, load_model
-from tigon.train.lora import whole_weights
+from tigon.train.loading import hollow_model, load_model
+from tigon.train.lora import quantizing, whole_weights
 from tigon.train.memory import Planner, Portion
 from tigon.train.objectives import Share
+from tigon.train.quantizing import fill_and_pack, mark_weights
 from tigon.train.settings import Lora, StepSettings
 from tigon.train.step import StepResult, T, TrainingStep
 from tigon.train.throughput import BatchCounts, Counts, Work
@@ -231,7 +231,9 @@ class ParallelStep(TrainingStep):
         return Share(loss, accuracy, dict(zip(names, metrics, strict=True))), extra
 
     def _place(self, model: Any, source: Checkpoint) -> Placement:
-        return Placement(model, self.mesh, self._dtype, self._has_masters, partial(fill, source))
+        return Placement(
+            model, self.mesh, self._dtype, self._has_masters, partial(fill_and_pack, source, model)
+        )
 
     def _as_reference(self, frozen: PreTrainedModel) -> Callable[..., object]:
         sharding = self._place(frozen, self._reference_source).sharding
@@ -302,13 +304,13 @@ class ParallelStep(TrainingStep):
         state_bytes = sum(
             p.numel() * (moments + 2 * (self._has_masters and p.itemsize < 4)) for p in self.trained.values()
         )
-        room = room_on(self._device) + sum(values.nbytes for values in placement.exact.values()) - reserved
+        room = self._room() + sum(values.nbytes for values in placement.exact.values()) - reserved
         on_host = any(self._team.gather(self._needs_host(largest, room, state_bytes)))
         gradients = [self._reducer.buffers[name] for name in self.trained]
         self.optimizer = self._make_optimizer(on_host, placement.exact, gradients)
         placement.exact.clear()
 
-        room = int((room_on(self._device) - reserved) * (ROOM_WITH_EXPERTS if self.mesh.hop else 1))
+        room = int((self._room() - reserved) * (ROOM_WITH_EXPERTS if self.mesh.hop else 1))
         told = self._team.gather((self.mesh.index("pipeline"), room))
         self.room = min(room for stage, room in told if stage == self.mesh.index("pipeline"))
         self._choose_gathering(largest)
@@ -351,6 +353,7 @@ def parallel_step(
         model = load_model(source, config, device)
     else:
         model = hollow_model(source, config, device, whole_weights(lora) if lora else ())
+    mark_weights(model, *quantizing(method))
     if settings.needs_reference and not lora:
         reference = reference or weights
     compared = reference and Stored(hollow_model(*reference, device), reference[0])

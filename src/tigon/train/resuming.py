@@ -16,7 +16,7 @@ from tigon.train.saver import Best
 
 # With another value, the same stored weights would be a different model, or the loss a different one.
 _FIXED_KEYS = ("stage", "finetuning_type", "force_router_balance")
-_FIXED_LORA_KEYS = ("lora_rank", "lora_alpha", "use_rslora", "use_dora")
+_FIXED_LORA_KEYS = ("lora_rank", "lora_alpha", "use_rslora", "use_dora", "quantization_bit")
 STARTING_KEYS = ("resume_from_checkpoint", "overwrite_output_dir")
 _RANKING_KEYS = ("metric_for_best_model", "greater_is_better")
 

@@ -10,10 +10,11 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from tigon.data.files import read_json_object
 from tigon.errors import SharedError, TigonError
 from tigon.parallel.shards import Shard
 from tigon.parallel.team import SOLO, Team
-from tigon.train import lora
+from tigon.train import block_fp8, lora
 from tigon.train.checkpoint import INDEX_FILE, Checkpoint, StoredTensor
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES
 from tigon.train.publishing import complete_model, draft_in, publish_model, write_json
@@ -139,6 +140,10 @@ def _write_side_files(source: Checkpoint, folder: Path, documents: Mapping[str, 
             shutil.copyfile(source.folder / name, folder / name)
     for name, document in documents.items():
         write_json(folder / name, document)
+    if (path := folder / "config.json").is_file():
+        config = read_json_object(path)
+        if config.pop(block_fp8.CONFIG_KEY, None):  # What was read from FP8 is written in bf16.
+            write_json(path, config)
 
 
 def _write_index(files: Files, folder: Path) -> None:

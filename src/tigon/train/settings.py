@@ -20,6 +20,7 @@ class Lora:
     b_rate_factor: float = 1.0  # LoRA+
     whole_modules: tuple[str, ...] = ()  # Trained in full, and saved with the adapter.
     start: Path | None = None  # An adapter to go on from, which then decides all but the learning rates.
+    base_bits: int | None = None  # of the frozen weights, if they are quantised
 
 
 PreferenceLoss = Literal["sigmoid", "hinge", "ipo", "kto_pair", "orpo", "simpo"]

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Qwen2Tokeniz
 from tigon.data.files import expand_home, read_json_object
 from tigon.data.named_templates import LAYOUTS
 from tigon.errors import TigonError
+from tigon.train.block_fp8 import block_of
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
 from tigon.train.drawn import Drawn
@@ -54,6 +55,11 @@ class StartingPoint:
         added += self.tokenizer.add_tokens(list(config.add_special_tokens or ()), special_tokens=True)
         self.adds_tokens = added > 0
         self.notes = [f"{added} tokens were added"] if added else []
+        if (
+            block_of(read_json_object(self.folder / "config.json"), self.folder)
+            and not config.quantization_bit
+        ):
+            self.notes.append("the FP8 weights are held in bf16; under LoRA, quantization_bit: 8 halves that")
         if added:
             self.notes += _check_rows_train(config, adapter or None)
         self.grows = (config.resize_vocab or bool(added) or own != self.folder) and grow(

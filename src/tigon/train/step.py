@@ -14,24 +14,27 @@ from transformers import PreTrainedModel
 from tigon.decode.decoder import Company, Decoder
 from tigon.errors import is_out_of_memory
 from tigon.models.batch import PackedBatch
-from tigon.models.families import held_dtype
 from tigon.models.head import balance_loss
 from tigon.models.holding import Holding
 from tigon.models.passes import Pass
 from tigon.models.patcher import accelerate
+from tigon.models.quantized import bits_of, expanded_bytes
 from tigon.ops.bundle import Bundle
 from tigon.ops.sinks import GradientBuffer, without_memory
 from tigon.parallel.shards import Shard, whole_shards
 from tigon.plan.cluster import room_on
+from tigon.plan.shapes import text_of
 from tigon.train.graphs import Graphs
 from tigon.train.groups import group_parameters
 from tigon.train.host_optimizer import HostAdamW
+from tigon.train.loading import cast_weights
 from tigon.train.lora import add_adapters
 from tigon.train.memory import Plan, Planner, asked_offload
 from tigon.train.objectives import Likelihood, Objective, Preferring, Share
 from tigon.train.offload import ActivationOffload
 from tigon.train.optimizer import AdamW
 from tigon.train.policy import Reinforcing, Scoring
+from tigon.train.quantizing import require_fused
 from tigon.train.settings import Lora, StepSettings
 from tigon.train.throughput import BatchCounts, Counts, FlopCounter, Work
 
@@ -70,6 +73,8 @@ class TrainingStep:
         method = settings.method
         self.adapters = add_adapters(model, method, settings) if isinstance(method, Lora) else None
         self.report = accelerate(model.train())
+        if any(map(bits_of, model.parameters())):
+            require_fused(self.report)
         self.groups = group_parameters(model, settings)
         self.count_flops = FlopCounter(model)
         self.settings = settings
@@ -235,10 +240,6 @@ class TrainingStep:
     def _dtype(self) -> torch.dtype:
         return torch.float32 if self.settings.precision == "fp32" else torch.bfloat16
 
-    def _cast(self, model: nn.Module) -> None:
-        for name, p in model.named_parameters():
-            p.data = p.data.to(held_dtype(name, p, self._dtype, self._has_masters)).contiguous()
-
     def _make_objective(self, reference: PreTrainedModel | None) -> Objective:
         preference, policy = self.settings.preference, self.settings.policy
         if self.adapters and (preference or policy):
@@ -261,22 +262,25 @@ class TrainingStep:
         return partial(nullcontext, self._as_reference(frozen))
 
     def _as_reference(self, frozen: PreTrainedModel) -> Callable[..., object]:
-        self._cast(frozen)
+        cast_weights(frozen, self._dtype, self._has_masters)
         return frozen
 
     def _set_up(self, largest: BatchCounts) -> None:
         self._planner = Planner(self.model, self.settings, self._device)
         # Masters start from the weights as loaded, which may be finer than bf16.
         exact = {p: p.data for p in self.trained.values() if self._has_masters and p.dtype != self._dtype}
-        self._cast(self.model)
+        cast_weights(self.model, self._dtype, self._has_masters)
         exact = {p: values for p, values in exact.items() if p.dtype != values.dtype}
         # A gradient, two moments and perhaps the rest of a master.
         each = 14 if self._has_masters else 3 * self._dtype.itemsize
         state_bytes = each * sum(p.numel() for p in self.trained.values())
-        room = room_on(self._device) + sum(values.nbytes for values in exact.values())
+        room = self._room() + sum(values.nbytes for values in exact.values())
         self.optimizer = self._make_optimizer(self._needs_host(largest, room, state_bytes), exact)
         exact.clear()
-        self.room = room_on(self._device)
+        self.room = self._room()
+
+    def _room(self) -> int:
+        return room_on(self._device) - expanded_bytes(text_of(self.model).layers, self._dtype)
 
     @property
     def _has_masters(self) -> bool:

@@ -1,0 +1,123 @@
+#pragma once
+
+#include "core/access.h"
+#include "kernels/quantize/quantize.h"
+
+namespace tigon {
+
+// The codes of eight neighbours, and the level in [-1, 1] that each stands for.
+struct EightBits {
+  using Codes = uint64_t;
+  static constexpr int bits = 8;
+
+  static TIGON_INLINE float level(uint32_t code) { return static_cast<int8_t>(code) * (1.0F / 127); }
+  static TIGON_INLINE uint32_t nearest(float share) {
+    return static_cast<uint8_t>(static_cast<int>(std::nearbyint(127 * share)));
+  }
+};
+
+struct FourBits {
+  using Codes = uint32_t;
+  static constexpr int bits = 4;
+
+  static TIGON_INLINE float level(uint32_t code) {
+    static constexpr float kLevels[] = {
+        -1.0F,      -0.6961928F, -0.52507305F, -0.3949175F, -0.28444138F, -0.18477343F, -0.091050036F, 0.0F,
+        0.0795803F, 0.1609302F,  0.2461123F,   0.33791524F, 0.44070983F,  0.562617F,    0.72295684F,   1.0F};
+    return kLevels[code & 15U];
+  }
+  static TIGON_INLINE uint32_t nearest(float share) {
+    uint32_t code = 0;
+    TIGON_UNROLL
+    for (uint32_t below = 0; below < 15; ++below) code += 2 * share > level(below) + level(below + 1) ? 1 : 0;
+    return code;
+  }
+};
+
+template <class Format, class A>
+struct QuantizeBlock {
+  Quantize op;
+
+  TIGON_INLINE void operator()(int64_t row, int64_t col) const {
+    using Codes = typename Format::Codes;
+    float largest = 0;
+    for (int part = 0; part < kQuantizedBlock; part += 8) {
+      const auto values = A::load(op.values, row, col + part);
+      TIGON_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        if (std::isnan(values[i]) || std::fabs(values[i]) > largest) largest = std::fabs(values[i]);
+      }
+    }
+    const int64_t first = row * op.values.cols + col;
+    auto* codes = static_cast<Codes*>(op.packed);
+    const BFloat16 scale = narrow<BFloat16>(largest);
+    reinterpret_cast<BFloat16*>(codes + op.values.rows * op.values.cols / 8)[first / kQuantizedBlock] = scale;
+    const bool has_size = widen(scale) > 0 && std::isfinite(widen(scale));
+    for (int part = 0; part < kQuantizedBlock; part += 8) {
+      const auto values = A::load(op.values, row, col + part);
+      Codes eight = 0;
+      TIGON_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const float share = has_size ? larger(-1.0F, smaller(1.0F, values[i] / widen(scale))) : 0.0F;
+        eight |= Codes{Format::nearest(share)} << (i * Format::bits);
+      }
+      codes[(first + part) / 8] = eight;
+    }
+  }
+};
+
+// It serves the same place in each part of a row, since one load at a time would leave the memory idle.
+template <class Format, class A>
+struct DequantizePacks {
+  static constexpr int kParts = 4;
+  Dequantize op;
+
+  TIGON_INLINE void operator()(int64_t row, int64_t col) const {
+    using Codes = typename Format::Codes;
+    const auto* codes = static_cast<const Codes*>(op.packed);
+    const auto* scales = reinterpret_cast<const BFloat16*>(codes + op.values.rows * op.values.cols / 8);
+    const int64_t width = op.values.cols / kParts;
+    Codes eights[kParts];
+    BFloat16 sizes[kParts];
+    TIGON_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      const uint64_t first = row * op.values.cols + col + part * width;
+      eights[part] = codes[first / 8];
+      sizes[part] = scales[first / kQuantizedBlock];
+    }
+    TIGON_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      Floats<8> values;
+      TIGON_UNROLL
+      for (int i = 0; i < 8; ++i)
+        values[i] =
+            widen(sizes[part]) * Format::level(static_cast<uint32_t>(eights[part] >> (i * Format::bits)));
+      A::store(op.values, row, col + part * width, values);
+    }
+  }
+};
+
+template <class Op, class Body>
+void with_format(const Op& op, const Body& body) {
+  const auto with = [&](auto access) {
+    return op.bits == 4 ? body(FourBits{}, access) : body(EightBits{}, access);
+  };
+  return all_bf16({op.values}) ? with(TunedAccess{}) : with(AlignedAccess{});
+}
+
+template <class Backend>
+void run_loops(const Quantize& op, const Backend& backend) {
+  with_format(op, [&]<class Format, class A>(Format, A) {
+    for_each_pack<kQuantizedBlock>(backend, op.values.rows, op.values.cols, QuantizeBlock<Format, A>{op});
+  });
+}
+
+template <class Backend>
+void run_loops(const Dequantize& op, const Backend& backend) {
+  with_format(op, [&]<class Format, class A>(Format, A) {
+    using Body = DequantizePacks<Format, A>;
+    for_each_pack<8>(backend, op.values.rows, op.values.cols / Body::kParts, Body{op});
+  });
+}
+
+}  // namespace tigon

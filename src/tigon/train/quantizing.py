@@ -1,0 +1,88 @@
+"""Quantises a model's frozen weights as they load, so that no more than one layer is ever whole."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tigon.errors import SharedError
+from tigon.models import quantized
+from tigon.models.adapters import plain_name
+from tigon.models.report import Report
+from tigon.ops.segments import QUANTIZED_BLOCK
+from tigon.parallel.placement import layer_of
+from tigon.parallel.shards import Shard, whole_shards
+from tigon.train.checkpoint import Checkpoint
+from tigon.train.groups import is_within
+from tigon.train.loading import fill, hollow_model, load_model
+
+
+def mark_weights(model: nn.Module, bits: int | None, but: Sequence[str]) -> None:
+    """Before any adapter is added. The modules that `but` names stay as they are."""
+    if not bits:
+        return
+    chosen = [
+        parameter
+        for name, parameter in model.named_parameters()
+        if quantized.can_quantize(name, parameter) and not any(is_within(name, module) for module in but)
+    ]
+    if not chosen:
+        raise SharedError(
+            f"quantization_bit: no frozen projection has a multiple of {QUANTIZED_BLOCK} inputs. Remove it."
+        )
+    for parameter in chosen:
+        quantized.mark(parameter, bits)
+
+
+def load_base(
+    checkpoint: Checkpoint,
+    config: PreTrainedConfig,
+    device: torch.device,
+    bits: int | None,
+    but: Sequence[str],
+) -> PreTrainedModel:
+    if not bits:
+        return load_model(checkpoint, config, device)
+    model = hollow_model(checkpoint, config, device)
+    mark_weights(model, bits, but)
+    for parameter in model.parameters():
+        if not quantized.bits_of(parameter):
+            parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+    fill_and_pack(checkpoint, model, whole_shards(model))
+    model.to(device)  # type: ignore[arg-type]
+    return model
+
+
+def fill_and_pack(checkpoint: Checkpoint, model: nn.Module, shards: Mapping[str, Shard]) -> None:
+    """Like `fill`, for a model that may have marked weights."""
+    marked = {name: p for name, p in model.named_parameters() if quantized.bits_of(p)}
+    fill(checkpoint, {name: shard for name, shard in shards.items() if shard.name not in marked})
+    # A layer's two banks go together, since only the pair tells how they are stored.
+    layers: defaultdict[int | None, dict[str, Shard]] = defaultdict(dict)
+    for shard in shards.values():
+        if shard.name in marked and shard.values is not None:
+            layers[layer_of(shard.name)][plain_name(shard.name)] = shard
+    for layer in layers.values():
+        _pack_layer(checkpoint, layer, marked)
+
+
+def _pack_layer(
+    checkpoint: Checkpoint, layer: Mapping[str, Shard], marked: Mapping[str, nn.Parameter]
+) -> None:
+    whole = {
+        name: torch.empty(shard.box.shape, dtype=checkpoint.dtype, device=marked[shard.name].device)
+        for name, shard in layer.items()
+    }
+    fill(checkpoint, {name: replace(shard, values=whole[name]) for name, shard in layer.items()})
+    for name, shard in layer.items():
+        quantized.pack(marked[shard.name], whole.pop(name))
+
+
+def require_fused(report: Report) -> None:
+    for name, reason in dict(report.skipped).items():
+        raise SharedError(
+            f"quantization_bit needs Tigon's own products, but {name} is not fused ({reason}). Remove it."
+        )
