@@ -100,6 +100,9 @@ def test_a_run_logs_its_rewards_its_gap_and_some_completions(inputs, tmp_path, c
 )
 def test_a_resumed_run_is_the_same_run(inputs, tmp_path, settings, device):
     settings = settings | {"save_steps": 2, "use_cpu": device.type == "cpu", "full_determinism": True}
+    settings |= {
+        "cuda_graphs": False
+    }  # As docs/checkpoints.md asks: which passes replay depends on the past.
     whole = run(inputs, tmp_path / "whole", **settings)
     log, completions = log_of(whole), (whole / "completions.jsonl").read_text()
     resumed = run(inputs, tmp_path / "resumed", resume_from_checkpoint=whole / "checkpoint-2", **settings)

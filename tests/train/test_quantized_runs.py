@@ -7,12 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from support.bounds import assert_tensors_match
 from support.clusters import WORDS, log_of, resize_model, train_on, write_config, write_inputs
 from support.devices import ONE_GPU_PATH
 from support.families import FAMILIES, build
-from support.plans import MOE_30B, best
+from support.plans import MOE_30B, ask, best
 from support.runs import tensors_in
 from tigon import TigonError
 from tigon.bench.quantized import measure
@@ -26,6 +27,7 @@ from tigon.ops.library import kernels
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.loading import load_model
 from tigon.train.model_folder import read_model_config
+from tigon.train.output_folder import STATE_FILE
 from tigon.train.quantizing import load_base
 from tigon.train.settings import Lora, StepSettings
 from tigon.train.step import TrainingStep
@@ -109,11 +111,7 @@ def test_every_family_gives_the_same_gradients(tmp_path, device, family, bits, m
         torch.testing.assert_close(results(packed), results(model), rtol=0, atol=0)
     finally:
         torch.use_deterministic_algorithms(was_deterministic)
-    assert all(
-        packed.get_parameter(n).untyped_storage().nbytes() <= 4
-        for n, p in packed.named_parameters()
-        if bits_of(p)
-    )
+    assert all(p.untyped_storage().nbytes() <= 4 for p in packed.parameters() if bits_of(p))
 
 
 @pytest.mark.parametrize(
@@ -161,6 +159,18 @@ def test_a_run_resumes_only_with_its_own_bits(inputs, tmp_path):
     assert log_of(run(inputs, tmp_path / "resumed", quantization_bit=4, **start)) == log_of(whole)
     with pytest.raises(TigonError, match="quantization_bit was 4 and is now null"):
         run(inputs, tmp_path / "other", **start)
+
+
+def test_a_checkpoint_from_before_the_key_existed_has_no_bits(inputs, tmp_path):
+    checkpoint = run(inputs, tmp_path / "old", save_steps=2) / "checkpoint-2"
+    state = json.loads((path := checkpoint / STATE_FILE).read_text())
+    del state["settings"]["quantization_bit"]
+    path.write_text(json.dumps(state))
+    assert log_of(run(inputs, tmp_path / "same", resume_from_checkpoint=checkpoint)) == log_of(
+        tmp_path / "old"
+    )
+    with pytest.raises(TigonError, match="quantization_bit was null and is now 4"):
+        run(inputs, tmp_path / "other", resume_from_checkpoint=checkpoint, quantization_bit=4)
 
 
 @pytest.mark.parametrize(
@@ -219,6 +229,15 @@ def test_an_fp8_checkpoint_loads_in_each_layout_of_experts(write_release, tmp_pa
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="transformers expands FP8 only where there is no GPU")
+def test_an_fp8_checkpoint_holds_what_transformers_reads(tmp_path):
+    build("qwen3_moe", wide=True).bfloat16().save_pretrained(tmp_path / "plain")
+    to_fp8(tmp_path / "plain", fp8 := tmp_path / "fp8", (32, 64))
+    theirs = AutoModelForCausalLM.from_pretrained(fp8, dtype=torch.bfloat16)
+    ours = load_model(Checkpoint(fp8), read_model_config(fp8), CPU)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
 def test_an_fp8_checkpoint_trains_and_exports_as_bf16(inputs, tmp_path):
     values = to_fp8(inputs / "model", fp8 := tmp_path / "fp8")
     plain = copy_with(inputs / "model", tmp_path / "plain", lambda tensors: tensors.update(values))
@@ -249,6 +268,7 @@ def test_the_planner_fits_the_30b_on_a_small_card_only_when_it_is_quantised():
     keys = {"finetuning_type": "lora", "per_device_train_batch_size": 1}
     plain, eight, four = (best(MOE_30B, gpu="l40s", quantization_bit=bits, **keys) for bits in (None, 8, 4))
     assert not plain.fits and eight.fits and four.fits
+    assert "quantization_bit: 4" in ask(MOE_30B, gpu="rtx-4090", **keys).remedies
     packed = 48 * (128 * 3 * 768 * 2048 + 2 * 2048 * (4096 + 512))
     assert plain.bytes["weights"] - four.bytes["weights"] == pytest.approx(packed * (16 - 4.25) / 8)
     with pytest.raises(TigonError, match="its weights are quantised"):

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from transformers import PreTrainedConfig
 
@@ -144,6 +145,9 @@ def _remedies(question: _Question, micro_batch_size: int) -> Iterator[str]:
         yield "precision: bf16, " * (config.precision == "fp32") + "pure_bf16: true"
     if config.finetuning_type != "lora" and not config.train_from_scratch:
         yield from ["finetuning_type: lora"] * question.changed(finetuning_type="lora").fits()
+    if config.finetuning_type == "lora":
+        fitting = (bits for bits in (8, 4) if question.changed(quantization_bit=bits).fits())
+        yield from (f"quantization_bit: {bits}" for bits in islice(fitting, 1))
 
     cutoff = question.lengths.largest(1).tokens // (2 if config.stage == "dpo" else 1)
     while (cutoff := 1 << (cutoff - 1).bit_length() - 1 if cutoff > 1 else 0) >= _SHORTEST:

@@ -60,7 +60,8 @@ def take_over(
         standing = Standing(**state["standing"])
         best = state["best"] and Best(**state["best"])
         changed_data = _changes(state["data"], json.loads(json.dumps(data)))
-        changed = _changes(state["settings"], recorded_settings(config), state["settings"])
+        before = {"quantization_bit": None} | state["settings"]  # Earlier releases lacked that key.
+        changed = _changes(before, recorded_settings(config), before)
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(checkpoint, f"its state.json is not as Tigon wrote it: {error!r}") from error
 

@@ -198,6 +198,8 @@ def explaining_out_of_memory(config: TrainConfig, device: torch.device, team: Te
         remedies.append(
             f"lower cutoff_len ({config.cutoff_len}) or image_max_pixels ({config.image_max_pixels})"
         )
+        if config.finetuning_type == "lora" and config.quantization_bit != 4:
+            remedies.append("set quantization_bit: 4" + " or 8" * (not config.quantization_bit))
         remedies.append("use LoRA, freeze more of the model, or train a smaller one")
         raise TigonError(
             "\n  ".join([f"Out of memory on {device}. Any of these needs less:", *remedies])
