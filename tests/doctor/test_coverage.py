@@ -38,6 +38,8 @@ def _last_changed(result):
         ("address", "address"),
         ("normalize_pixels", "pixels in bf16"),
         ("linear_forward", "dropout"),
+        ("quantize", "4 bits from bf16"),
+        ("dequantize", "8 bits from fp32"),
         ("gradient_norm", "adamw in bf16"),
     ],
 )

@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from support.devices import ONE_GPU_PATH
-from support.quantized import rounded
 from tigon import TigonError, ops
 from tigon.ops.library import kernels
+from tigon.reference.compare import faults_among
 from tigon.reference.inputs import normal
+from tigon.reference.quantized_checks import quantizing_gaps
 
 from .compare import BF16, FP32
 
@@ -21,12 +22,8 @@ def there_and_back(weight, bits, dtype=FP32):
 @pytest.mark.parametrize("dtype", [FP32, BF16, torch.float16])
 @pytest.mark.parametrize("shape", [(1, 64), (37, 576), (3, 5, 128)], ids=str)
 def test_each_value_takes_its_nearest_level(device, bits, dtype, shape):
+    assert not faults_among(quantizing_gaps(device, dtype, bits, shape))
     weight = normal(device, dtype, *shape)
-    actual, expected = there_and_back(weight, bits).cpu().double(), rounded(weight, bits)
-    # By distance, since a value midway may go to either side.
-    distances = ((each - weight.cpu()).abs() for each in (actual, expected))
-    torch.testing.assert_close(*distances, rtol=0, atol=2e-6)
-    assert torch.equal(there_and_back(weight, bits, BF16).cpu(), actual.float().to(BF16))
     assert kernels.quantize(weight, bits).nbytes == weight.numel() * (bits + 0.25) / 8
 
 

@@ -31,6 +31,7 @@ from tigon.reference.optimizer_checks import adamw_gaps
 from tigon.reference.parts import waves_case
 from tigon.reference.poison import poisoned_memory
 from tigon.reference.policy_cases import policy_case
+from tigon.reference.quantized_checks import quantizing_gaps
 
 Build = Callable[[torch.device, torch.dtype], Case]
 Check = Callable[[torch.device], list[Gap]]
@@ -137,6 +138,8 @@ def checks_for(path: str) -> dict[str, Check]:
             checks[f"{name} in {label}"] = partial(_against_plain, build, dtype)
         checks[f"pixels in {label}"] = partial(pixel_gaps, dtype=dtype)
         checks[f"sample in {label}"] = partial(sample_gaps, dtype=dtype)
+        for bits in (4, 8):
+            checks[f"{bits} bits from {label}"] = partial(quantizing_gaps, dtype=dtype, bits=bits)
         checks[f"adamw in {label}"] = partial(adamw_gaps, dtype=dtype, master_weights=False)
     for size, causal in _HEADS if path == "hopper" else ():
         name = f"{'causal' if causal else 'full'}_attention_{size} in bf16"

@@ -52,7 +52,7 @@ def load_base(
         if not quantized.bits_of(parameter):
             parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
     fill_and_pack(checkpoint, model, whole_shards(model))
-    model.to(device)  # type: ignore[arg-type]
+    model.to(device)
     return model
 
 

@@ -1,0 +1,43 @@
+"""What quantising does to a weight, in plain PyTorch, and how far the kernels lie from that."""
+
+import torch
+from torch import Tensor
+
+from tigon.ops.library import kernels
+from tigon.ops.segments import QUANTIZED_BLOCK
+from tigon.reference.compare import Gap, count_wrong
+from tigon.reference.inputs import normal
+
+_BOUND = 2e-6  # A few roundings in fp32, of values up to about 4.
+
+
+def quantizing_gaps(
+    device: torch.device, dtype: torch.dtype, bits: int, shape: tuple[int, ...] = (37, 576)
+) -> list[Gap]:
+    weight = normal(device, dtype, *shape)
+    packed = kernels.quantize(weight, bits)
+    wide, narrow = (kernels.dequantize(packed, each).view(shape) for each in (torch.float32, torch.bfloat16))
+    exact = weight.cpu().double()
+    # By distance, since a value midway may go to either side.
+    ours, nearest = ((each - exact).abs() for each in (wide.cpu(), _rounded(exact, bits)))
+    return [
+        Gap(
+            "values", "largest distance from the nearest level's", float((ours - nearest).abs().max()), _BOUND
+        ),
+        count_wrong("values in bf16", narrow, wide.bfloat16()),
+    ]
+
+
+def _rounded(weight: Tensor, bits: int) -> Tensor:
+    levels = _nf4_levels() if bits == 4 else torch.arange(-127, 128, dtype=torch.float64) / 127
+    blocks = weight.reshape(-1, QUANTIZED_BLOCK)
+    scales = blocks.abs().amax(1, keepdim=True).bfloat16().double()
+    return (levels[torch.bucketize(blocks / scales, (levels[1:] + levels[:-1]) / 2)] * scales).view_as(weight)
+
+
+def _nf4_levels() -> Tensor:
+    """From their definition: evenly spaced quantiles of a normal distribution on each side of an exact 0."""
+    edge = 1 - (1 / 30 + 1 / 32) / 2
+    below, above = (torch.special.ndtri(torch.linspace(0.5, edge, n, dtype=torch.float64)) for n in (8, 9))
+    levels: Tensor = torch.cat([-below.flip(0)[:-1], above]) / above[-1]
+    return levels
