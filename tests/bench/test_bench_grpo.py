@@ -42,4 +42,5 @@ def test_a_step_decodes_every_token_and_trains_on_it(name):
 def test_trl_runs_the_same_shapes(name):
     pytest.importorskip("trl")
     figures = measure_trl(small(name), CPU)
+    assert figures["prompt_and_new_tokens"] == [15, 10] and figures["is_comparable"]
     assert 0 < figures["rollout_seconds"] < figures["step_seconds"]

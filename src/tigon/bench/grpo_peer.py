@@ -42,6 +42,7 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
     model.model.visual.requires_grad_(False)
     whole: list[Moment] = []
     generating: list[Moment] = []
+    tokens: list[int] = []
 
     def timed_generate(*arguments: Any, **options: Any) -> Any:
         # A drawn media token would end TRL's step, and a stop would shorten it.
@@ -51,7 +52,8 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
         generating.append(Moment(device))
         ids = type(model).generate(model, *arguments, **options)
         generating.append(Moment(device))
-        assert ids.shape[1] == workload.prompt.tokens + settings.max_new_tokens
+        width = options["input_ids"].shape[1]
+        tokens[:] = width, ids.shape[1] - width
         return ids
 
     class Clock(TrainerCallback):
@@ -105,6 +107,8 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
         else DOES_NOT_FIT,
         "peak_memory_gib": peak_memory_gib(device),
         "micro_batch_size": size,
+        "prompt_and_new_tokens": tokens,
+        "is_comparable": tokens == [workload.prompt.tokens, workload.new_tokens],
     }
 
 
