@@ -8,11 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from support.bounds import assert_tensors_match
-from support.clusters import WORDS, blind_to, log_of, train_on, write_config
+from support.clusters import WORDS, assert_same_run, blind_to, log_of, train_on, write_config
 from support.devices import ONE_GPU_PATH
 from support.jobs import write_rows
-from support.runs import assert_same_tensors, tensors_in
+from support.runs import assert_same_tensors
 from tigon import TigonError
 from tigon.cli.train import train
 from tigon.data.examples import RowEncoder
@@ -124,12 +123,6 @@ def test_the_config_that_a_run_leaves_repeats_it(inputs, tmp_path):
     assert log_of(tmp_path / "again") == log_of(first)
 
 
-def assert_same_run(actual, expected):
-    for ours, theirs in zip(log_of(actual), log_of(expected), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
-    assert_tensors_match(tensors_in(actual), tensors_in(expected), 1e-4)
-
-
 @pytest.mark.parametrize("layout", [{}, {"context_parallel_size": 2} | LORA], ids=["experts", "context"])
 def test_two_processes_give_the_run_of_one_which_can_resume_it(inputs, tmp_path, layout):
     settings = EVERYTHING | {"save_steps": 2} | {key: layout[key] for key in LORA if layout}
@@ -222,7 +215,7 @@ def test_a_prompt_whose_picture_one_rank_cannot_read_is_skipped_by_all(inputs, t
 def test_what_cannot_work_is_refused_before_the_weights_load(
     inputs, tmp_path, settings, complaint, monkeypatch
 ):
-    monkeypatch.setattr(job, "load_model", None)
+    monkeypatch.setattr(job, "load_base", None)
     with pytest.raises(TigonError, match=complaint):
         run(inputs, tmp_path / "out", **settings)
     assert not (tmp_path / "out").exists()

@@ -13,12 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import yaml
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from support.bounds import assert_tensors_match
 from support.ranks import fork_context, no_hidden_gathers
+from support.runs import tensors_in
 from tigon.cli import main
 from tigon.data.examples import RowEncoder
 from tigon.demo.model import save_untrained_model
@@ -129,6 +132,12 @@ def train_on(size, config, before=None):
 
 def log_of(out):
     return json.loads(Path(out, "trainer_state.json").read_text())["log_history"]
+
+
+def assert_same_run(actual, expected):
+    for ours, theirs in zip(log_of(actual), log_of(expected), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
+    assert_tensors_match(tensors_in(actual), tensors_in(expected), 1e-4)
 
 
 def profile_as_a_rank(variables, arguments):

@@ -9,8 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from support.bounds import assert_tensors_match
-from support.clusters import WORDS, log_of, resize_model, train_on, write_config, write_inputs
+from support.clusters import (
+    WORDS,
+    assert_same_run,
+    log_of,
+    resize_model,
+    train_on,
+    write_config,
+    write_inputs,
+)
 from support.devices import ONE_GPU_PATH
 from support.families import FAMILIES, build
 from support.plans import MOE_30B, ask, best
@@ -73,12 +80,6 @@ def expanded_model(inputs, folder, bits, but="nothing"):
 def run(inputs, out, **settings):
     train(write_config(inputs, out, **LORA | settings))
     return out
-
-
-def assert_same_run(actual, expected):
-    for ours, theirs in zip(log_of(actual), log_of(expected), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
-    assert_tensors_match(tensors_in(actual), tensors_in(expected), 1e-4)
 
 
 @ONE_GPU_PATH

@@ -24,6 +24,7 @@ from tigon.bench.device import (
     synchronize,
 )
 from tigon.bench.grpo_workloads import GRPO_WORKLOADS, GrpoWorkload, reward_of
+from tigon.bench.limit import SUSTAINED_BYTES_PER_SECOND
 from tigon.bench.mirror import mirrored
 from tigon.bench.one_rank import GPUS_IN_A_NODE, save_during
 from tigon.bench.profile import profile_call
@@ -47,8 +48,6 @@ from tigon.train.resolving import resolver_here, step_settings
 from tigon.train.rollouts import Grpo
 from tigon.train.step import TrainingStep
 from tigon.train.throughput import Counts
-
-_BYTES_PER_SECOND = 3e12
 
 
 class _Counting(Judge):
@@ -144,7 +143,7 @@ def measure(
                 choice.peak_bytes / 2**30,
             ]
         if ranks == 1:
-            figures["floor_seconds"] = _floor_bytes(grpo, workload, asked) / _BYTES_PER_SECOND
+            figures["floor_seconds"] = _floor_bytes(grpo, workload, asked) / SUSTAINED_BYTES_PER_SECOND
         short = replace(how, max_new_tokens=min(64, how.max_new_tokens))
         if profile and (kernels := profile_call(partial(answerer.answer, asked, short, SEED), device)):
             Console(width=160, stderr=True).print(profile_table("a rollout of 64 tokens", kernels))

@@ -15,19 +15,14 @@ from tigon.bench.device import Moment, device_name, peak_memory_gib, release_mem
 from tigon.bench.grpo_workloads import GrpoWorkload, reward_of
 from tigon.bench.results import DOES_NOT_FIT
 from tigon.bench.workloads import SEED
+from tigon.demo.model import MEDIA_TOKENS
 
-_MARKERS = {
-    "vision_start_token_id": "<|vision_start|>",
-    "vision_end_token_id": "<|vision_end|>",
-    "image_token_id": "<|image_pad|>",
-    "video_token_id": "<|video_pad|>",
-}
 _TEMPLATE = (
     "{% for message in messages %}{% for part in message.content %}"
     "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
     "{% endfor %}{% endfor %}"
 )
-# Completions in a micro-batch. With more, TRL's logits and activations do not fit beside the 30B.
+# Completions in a micro-batch. It is an estimate of what fits beside the 30B, with TRL's full logits.
 _MICRO_BATCH = 5
 
 
@@ -47,7 +42,7 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
     def timed_generate(*arguments: Any, **options: Any) -> Any:
         # A drawn media token would end TRL's step, and a stop would shorten it.
         settings = options["generation_config"]
-        settings.suppress_tokens = [0, *(getattr(model.config, name) for name in _MARKERS)]
+        settings.suppress_tokens = [0, *(getattr(model.config, name) for name in MEDIA_TOKENS)]
         settings.max_new_tokens = (workload if generating else workload.warm_up()).new_tokens
         generating.append(Moment(device))
         ids = type(model).generate(model, *arguments, **options)
@@ -129,7 +124,7 @@ def _processor(config: Any) -> Any:
     """With a word for each id."""
     from transformers import Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
 
-    names = {getattr(config, name): marker for name, marker in _MARKERS.items()} | {0: "<end>"}
+    names = {getattr(config, name): marker for name, marker in MEDIA_TOKENS.items()} | {0: "<end>"}
     words = {names.get(token, f"w{token}"): token for token in range(config.text_config.vocab_size)}
     backend = Tokenizer(models.WordLevel(words, "<end>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

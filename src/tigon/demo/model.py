@@ -10,7 +10,7 @@ from tigon.data.stock_images import image_processor_class
 from tigon.demo.pictures import SIDE
 
 _END_OF_TURN = "<|im_end|>"
-_MEDIA_TOKENS = {
+MEDIA_TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
     "vision_end_token_id": "<|vision_end|>",
     "image_token_id": "<|image_pad|>",
@@ -40,7 +40,7 @@ def save_untrained_model(folder: Path, texts: Iterable[str], seed: int, deviatio
     tokenizer = Qwen2Tokenizer().train_new_from_iterator(
         ["user", "assistant", *texts],
         vocab_size=512,
-        new_special_tokens=["<|im_start|>", _END_OF_TURN, *_MEDIA_TOKENS.values()],
+        new_special_tokens=["<|im_start|>", _END_OF_TURN, *MEDIA_TOKENS.values()],
         show_progress=False,
     )
     tokenizer.eos_token = _END_OF_TURN
@@ -80,7 +80,7 @@ def save_untrained_model(folder: Path, texts: Iterable[str], seed: int, deviatio
             "num_position_embeddings": (SIDE // 16) ** 2,
             "deepstack_visual_indexes": [0],
         },
-        **{name: tokenizer.convert_tokens_to_ids(token) for name, token in _MEDIA_TOKENS.items()},
+        **{name: tokenizer.convert_tokens_to_ids(token) for name, token in MEDIA_TOKENS.items()},
     )
     torch.manual_seed(seed)
     Qwen3VLMoeForConditionalGeneration(config).save_pretrained(folder)

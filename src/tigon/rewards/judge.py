@@ -17,7 +17,7 @@ from tigon import pulse
 from tigon.data.files import expand_home
 from tigon.data.turns import Question
 from tigon.errors import TigonError
-from tigon.rewards.builtin import BUILT_IN
+from tigon.rewards.builtin import BUILT_IN, NEEDS_TRUTH
 from tigon.rewards.worker import ARGUMENTS
 
 _USUAL_NAME = "compute_score"
@@ -83,7 +83,7 @@ class Judge:
 
     def _ask(self, name: str, question: Question, completion: str) -> tuple[Any, str | None]:
         if name in BUILT_IN:
-            if question.ground_truth is None and name != "format":
+            if question.ground_truth is None and name in NEEDS_TRUTH:
                 return None, "has no answer to compare with"
             return {"score": BUILT_IN[name](completion, question.ground_truth)}, None
         values = (question.data_source, completion, question.ground_truth, question.extra_info)

@@ -7,7 +7,7 @@ from tigon.data.files import expand_home, read_json_object
 from tigon.errors import TigonError
 from tigon.rewards.builtin import BUILT_IN
 from tigon.train.config import TrainConfig
-from tigon.train.config_file import RESOLVED_FILE, checked_config, read_settings
+from tigon.train.config_file import RESOLVED_FILE, checked_config, read_overrides, read_settings
 
 # They decide how a prompt looks to the model, and which weights lie under its adapter.
 _INHERITED = """
@@ -27,7 +27,7 @@ def read_asking_config(model: str, overrides: Sequence[str], *, has_prompt: bool
     """A file's keys for training are passed over. On the command line they are refused."""
     if model.startswith("--"):
         raise TigonError("Name the model first: tigon generate MODEL --prompt TEXT.")
-    given, path = read_settings(None, overrides), expand_home(model)
+    given, path = read_overrides(overrides), expand_home(model)
     accepted = f"{_INHERITED} {_OWN} {_REWARDS} {_SAMPLING}".split()
     for key in given.keys() & TrainConfig.model_fields.keys() - set(accepted):
         raise TigonError(f"{key} has no meaning for tigon generate. Remove it.")
@@ -36,7 +36,7 @@ def read_asking_config(model: str, overrides: Sequence[str], *, has_prompt: bool
     for key in _only(given, _REWARDS) if has_prompt else ():
         raise TigonError(f"{key} is for a dataset, and --prompt is not scored. Remove it.")
     if path.is_file():
-        written = read_settings(path, ())
+        written = read_settings(path)
         is_for_training = "output_dir" in written
         passed_over = TrainConfig.model_fields.keys() - set(accepted) | {"infer_backend"}
         passed_over |= set(_SAMPLING.split() if is_for_training else ())
@@ -86,7 +86,7 @@ def _stored(folder: Path) -> dict[str, object]:
     """A checkpoint's lie one folder up. No code that a model's folder names is run."""
     places = [folder, *[folder.resolve().parent] * folder.name.startswith("checkpoint-")]
     path = next(filter(Path.is_file, (place / RESOLVED_FILE for place in places)), None)
-    stored = read_settings(path, ()) if path else {}
+    stored = read_settings(path) if path else {}
     rewards = stored.get("reward_function")
     are_built_in = isinstance(rewards, list) and all(str(name) in BUILT_IN for name in rewards)
     return _only(stored, _INHERITED + " reward_function reward_weights" * are_built_in)

@@ -57,10 +57,9 @@ def read_export_config(path: Path, overrides: Sequence[str] = ()) -> tuple[Expor
     return _read(path, overrides, ExportConfig, EXPORT_NO_EFFECT, EXPORT_UNSUPPORTED)
 
 
-def read_settings(path: Path | None, overrides: Sequence[str]) -> dict[str, object]:
+def read_overrides(overrides: Sequence[str]) -> dict[str, object]:
     """As text, and unchecked."""
-    given = dict(map(_read_override, _joined(overrides)))
-    return (_read_file(path) if path else {}) | given
+    return dict(map(_read_override, _joined(overrides)))
 
 
 def checked_config(settings: Mapping[str, object], place: str) -> TrainConfig:
@@ -77,11 +76,11 @@ def _read(
     # With no file, the first flag has been taken for its name.
     if has_no_file := str(path).startswith("--"):
         overrides = [str(path), *overrides]
-    settings = read_settings(None, overrides)
+    settings = read_overrides(overrides)
     if kind is TrainConfig and (recipe := recipe_at(path)):
         settings = recipe.with_overrides(settings)
     elif not has_no_file:
-        settings = _read_file(path) | settings
+        settings = read_settings(path) | settings
     return _checked(settings, "The settings" if has_no_file else str(path), kind, no_effect, unsupported)
 
 
@@ -106,7 +105,7 @@ def _checked(
     return config, {key: no_effect[key] for key in foreign if key in no_effect and foreign[key] is not None}
 
 
-def _read_file(path: Path) -> dict[str, object]:
+def read_settings(path: Path) -> dict[str, object]:
     root = _compose("".join(read_lines(path)), str(path))
     if not isinstance(root, yaml.MappingNode):
         raise TigonError(f"{path} must hold one `key: value` setting on each line.")

@@ -11,7 +11,7 @@ from tigon.data.loader import Loads
 from tigon.data.prompts import PromptLoader
 from tigon.data.sources import Source
 from tigon.data.windows import Arrangement, Epochs, Whole
-from tigon.decode.requests import MOST_ROWS, Decoding
+from tigon.decode.requests import Decoding, most_rows
 from tigon.errors import TigonError
 from tigon.ops.decoding import Sampling
 from tigon.parallel.dealing import PromptDealer
@@ -29,18 +29,20 @@ from tigon.train.schedule import Schedule
 from tigon.train.starting_point import StartingPoint
 from tigon.train.step import TrainingStep
 
+_USUAL_REWARDS = ("exact_match",)
+
 Evaluate = Callable[[], dict[str, float]]
 
 
 def judge_of(config: TrainConfig) -> Judge:
-    names = config.reward_function or ("exact_match",)
+    names = config.reward_function or _USUAL_REWARDS
     return Judge(
         names, config.reward_weights, config.reward_kwargs, config.reward_timeout, config.reward_workers
     )
 
 
 def require_answers(config: TrainConfig, data: Epochs) -> None:
-    if not (needy := [name for name in config.reward_function or ("exact_match",) if name in NEEDS_TRUTH]):
+    if not (needy := [name for name in config.reward_function or _USUAL_REWARDS if name in NEEDS_TRUTH]):
         return
     entries = list(chain.from_iterable(data.checked))
     if all(entry.item[0].question and entry.item[0].question.ground_truth is None for entry in entries):
@@ -54,7 +56,7 @@ def decoding_of(
     config: TrainConfig, stops: tuple[int, ...], *, samples: bool, generations: int = 1
 ) -> Decoding:
     sampling = Sampling(config.temperature, max(0, config.top_k), config.top_p) if samples else Sampling(0.0)
-    rows = MOST_ROWS if config.rollout_batch_size == "auto" else config.rollout_batch_size
+    rows = most_rows(config.rollout_batch_size)
     return Decoding(config.max_new_tokens, stops, sampling, generations, rows)
 
 

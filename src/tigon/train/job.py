@@ -114,9 +114,10 @@ def prepare(
     schedule = plan_schedule(config, order.steps_per_epoch or config.max_steps)
     briefing.schedule(order, schedule)
     briefing.layout(resolved, model_config.get_text_config().num_hidden_layers)
-    largest = largest_micro_batch(data.training.checked, size, merge**2)
     if is_grpo:
         largest = completed(data.training.checked, size, merge**2, config.max_new_tokens)
+    else:
+        largest = largest_micro_batch(data.training.checked, size, merge**2)
     source = start.weights(device)
     if config.finetuning_type != "lora":
         team.led(partial(check_room, config.output_dir, source, source.nbytes))

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import yaml
 
-from tigon.decode.requests import MOST_ROWS, PREFILL_TOKENS
+from tigon.decode.requests import PREFILL_TOKENS, most_rows
 from tigon.errors import SharedError, TigonError
 from tigon.parallel.layout import Layout
 from tigon.parallel.team import Team
@@ -128,7 +128,7 @@ def _rollouts(config: TrainConfig, prompts: Lengths) -> Rollouts:
         config.max_new_tokens,
         prompts.typical(1).tokens,
         prompts.largest(1).tokens,
-        MOST_ROWS if config.rollout_batch_size == "auto" else config.rollout_batch_size,
+        most_rows(config.rollout_batch_size),
         PREFILL_TOKENS,
         config.num_mini_batches,
         config.num_iterations,

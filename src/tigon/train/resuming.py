@@ -17,6 +17,8 @@ from tigon.train.saver import Best
 # With another value, the same stored weights would be a different model, or the loss a different one.
 _FIXED_KEYS = ("stage", "finetuning_type", "force_router_balance")
 _FIXED_LORA_KEYS = ("lora_rank", "lora_alpha", "use_rslora", "use_dora", "quantization_bit")
+# What a checkpoint from before such a key existed was trained with.
+_FIXED_DEFAULTS = {key: TrainConfig.model_fields[key].default for key in _FIXED_KEYS + _FIXED_LORA_KEYS}
 STARTING_KEYS = ("resume_from_checkpoint", "overwrite_output_dir")
 _RANKING_KEYS = ("metric_for_best_model", "greater_is_better")
 
@@ -60,7 +62,7 @@ def take_over(
         standing = Standing(**state["standing"])
         best = state["best"] and Best(**state["best"])
         changed_data = _changes(state["data"], json.loads(json.dumps(data)))
-        before = {"quantization_bit": None} | state["settings"]  # Earlier releases lacked that key.
+        before = _FIXED_DEFAULTS | state["settings"]
         changed = _changes(before, recorded_settings(config), before)
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(checkpoint, f"its state.json is not as Tigon wrote it: {error!r}") from error
