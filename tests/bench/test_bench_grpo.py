@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -38,9 +39,10 @@ def test_a_step_decodes_every_token_and_trains_on_it(name):
     assert name == "moe-rank" or (figures["rollout_gap"] < 0.05 and figures["floor_seconds"] > 0)
 
 
-@pytest.mark.parametrize("name", ["dense", "moe-lora"])
-def test_trl_runs_the_same_shapes(name):
-    pytest.importorskip("trl")
+@pytest.mark.parametrize(("name", "multiple"), [("dense", None), ("dense", 8), ("moe-lora", 8)])
+def test_trl_runs_the_same_shapes_however_it_pads(name, multiple, monkeypatch):
+    trl = pytest.importorskip("trl")
+    monkeypatch.setattr(trl, "GRPOConfig", partial(trl.GRPOConfig, pad_to_multiple_of=multiple))
     figures = measure_trl(small(name), CPU)
     assert figures["prompt_and_new_tokens"] == [15, 10] and figures["is_comparable"]
     assert 0 < figures["rollout_seconds"] < figures["step_seconds"]

@@ -47,8 +47,8 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
         generating.append(Moment(device))
         ids = type(model).generate(model, *arguments, **options)
         generating.append(Moment(device))
-        width = options["input_ids"].shape[1]
-        tokens[:] = width, ids.shape[1] - width
+        is_real = options["attention_mask"]  # On an H100, TRL pads prompts to a multiple of 128.
+        tokens[:] = int(is_real.sum(1).max()), ids.shape[1] - is_real.shape[1]
         return ids
 
     class Clock(TrainerCallback):
