@@ -29,7 +29,7 @@ from tigon.cli.export import export
 from tigon.cli.generate import generate
 from tigon.cli.train import train
 from tigon.models.batch import Sample, pack_samples
-from tigon.models.quantized import bits_of
+from tigon.models.quantized import as_operand, bits_of
 from tigon.ops.library import kernels
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.loading import load_model
@@ -197,6 +197,18 @@ def test_an_adapter_that_would_read_the_weights_itself_is_refused(inputs, tmp_pa
         run(inputs, tmp_path / "out", adapter_name_or_path=dora, quantization_bit=8)
     with pytest.raises(TigonError, match="is not fused"):
         generate(str(dora), ["quantization_bit=8", "use_cpu=true"], prompt=WORDS)
+
+
+def test_a_square_bank_is_read_as_its_partner_is_stored(tmp_path):
+    """Only the first bank has a multiple of 64 inputs here, and its shape does not show the layout."""
+    model, name = build("qwen3_vl_moe", moe_intermediate_size=32), "model.language_model.layers.0.mlp.experts"
+    model.config.save_pretrained(tmp_path)
+    stored = {key: w.mT.contiguous() if ".experts." in key else w for key, w in model.state_dict().items()}
+    save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
+    loaded = load_base(Checkpoint(tmp_path), read_model_config(tmp_path), CPU, 8, ["gate_up_proj"])
+    ours, theirs = (each.get_submodule(name) for each in (loaded, model))
+    assert torch.equal(as_operand(ours.gate_up_proj), kernels.quantize(theirs.gate_up_proj.detach(), 8))
+    assert torch.equal(ours.down_proj, theirs.down_proj)
 
 
 def to_fp8(source, folder, block=(32, 48)):

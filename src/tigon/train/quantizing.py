@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tigon.errors import SharedError
 from tigon.models import quantized
-from tigon.models.adapters import plain_name
+from tigon.models.adapters import BANKS, plain_name
 from tigon.models.report import Report
 from tigon.ops.segments import QUANTIZED_BLOCK
 from tigon.parallel.placement import layer_of
@@ -27,7 +27,8 @@ def mark_weights(model: nn.Module, bits: int | None, but: Sequence[str]) -> None
     chosen = [
         parameter
         for name, parameter in model.named_parameters()
-        if quantized.can_quantize(name, parameter) and not any(is_within(name, module) for module in but)
+        if quantized.can_quantize(name, parameter)
+        and not any(is_within(name.rpartition(".")[0], module) for module in but)
     ]
     if not chosen:
         raise SharedError(
@@ -59,11 +60,11 @@ def load_base(
 def fill_and_pack(checkpoint: Checkpoint, model: nn.Module, shards: Mapping[str, Shard]) -> None:
     """Like `fill`, for a model that may have marked weights."""
     marked = {name: p for name, p in model.named_parameters() if quantized.bits_of(p)}
-    fill(checkpoint, {name: shard for name, shard in shards.items() if shard.name not in marked})
-    # A layer's two banks go together, since only the pair tells how they are stored.
+    # Every bank is named each time, since only a layer's pair tells how the two are stored.
+    fill(checkpoint, {name: replace(s, values=None) if s.name in marked else s for name, s in shards.items()})
     layers: defaultdict[int | None, dict[str, Shard]] = defaultdict(dict)
     for shard in shards.values():
-        if shard.name in marked and shard.values is not None:
+        if shard.values is not None and (shard.name in marked or shard.name.endswith(BANKS)):
             layers[layer_of(shard.name)][plain_name(shard.name)] = shard
     for layer in layers.values():
         _pack_layer(checkpoint, layer, marked)
@@ -75,10 +76,11 @@ def _pack_layer(
     whole = {
         name: torch.empty(shard.box.shape, dtype=checkpoint.dtype, device=marked[shard.name].device)
         for name, shard in layer.items()
+        if shard.name in marked
     }
-    fill(checkpoint, {name: replace(shard, values=whole[name]) for name, shard in layer.items()})
-    for name, shard in layer.items():
-        quantized.pack(marked[shard.name], whole.pop(name))
+    fill(checkpoint, {name: replace(shard, values=whole.get(name)) for name, shard in layer.items()})
+    for name in list(whole):
+        quantized.pack(marked[layer[name].name], whole.pop(name))
 
 
 def require_fused(report: Report) -> None:
