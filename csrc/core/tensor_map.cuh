@@ -11,15 +11,19 @@ namespace tigon {
 // Bytes in one row of a box: the span of the 128-byte swizzle.
 constexpr int kBoxRowBytes = 128;
 
-// Describes `layers` matrices like this one, each `spacing` elements after the last, to Hopper's copy engine.
-// Coordinates are (column, row, layer). Loads past a layer's edge give zeros, and stores there are dropped.
-inline CUtensorMap layered_map(const Matrix& matrix, int64_t layers, int64_t spacing, uint32_t box_rows) {
-  // Found at run time, so that the library loads on machines with no driver.
+// Found at run time, so that the library loads on machines with no driver.
+inline auto map_encoder() {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
+  return encode;
+}
+
+// Describes `layers` matrices like this one, each `spacing` elements after the last, to Hopper's copy engine.
+// Coordinates are (column, row, layer). Loads past a layer's edge give zeros, and stores there are dropped.
+inline CUtensorMap layered_map(const Matrix& matrix, int64_t layers, int64_t spacing, uint32_t box_rows) {
   const uint64_t bytes = size_of(matrix.dtype);
   const uint64_t rows = matrix.rows;
   const uint64_t sizes[] = {static_cast<uint64_t>(matrix.cols), rows, static_cast<uint64_t>(layers)};
@@ -29,9 +33,9 @@ inline CUtensorMap layered_map(const Matrix& matrix, int64_t layers, int64_t spa
   const auto type =
       matrix.dtype == DType::f32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   CUtensorMap map;
-  const CUresult status = encode(&map, type, 3, matrix.data, sizes, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = map_encoder()(
+      &map, type, 3, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "The driver refused to map a ", matrix.rows, " x ", matrix.cols,
           " matrix (error ", status, ")");
   return map;

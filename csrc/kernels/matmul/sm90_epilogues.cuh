@@ -58,7 +58,8 @@ struct Store : HeldStrip {
 
   template <int kPiece>
   __device__ __forceinline__ void run(Outbox& outbox) {
-    if (has(kPiece)) outbox.send_pairs(results.out, at(kPiece), pairs + kPiece * kPairs, results.accumulates);
+    if (has(kPiece))
+      outbox.send_pairs(results.out, at(kPiece), pairs + kPiece * kPairs, results.accumulates || corner.adds);
   }
 };
 
@@ -104,14 +105,21 @@ struct Unscaled {
   __device__ void store_gradients(Corner /*strip*/) {}
 };
 
+// Sees each pair of results in a thread's two rows.
+struct Unwatched {
+  __device__ void see(int /*half*/, uint32_t /*pair*/) {}
+  __device__ void report(Corner /*strip*/) {}
+};
+
 // out = the sums, and activated = scales * activation(out). A gated tile alternates chunks of gate and up, so
 // that a thread holds both.
-template <Activation kKind, class Scales = Unscaled>
+template <Activation kKind, class Scales = Unscaled, class Watcher = Unwatched>
 struct Activate : HeldStrip {
   static constexpr int kParts = is_gated(kKind) ? 2 : 1;
   static constexpr int kPiecesPerChunk = kParts + 1;
   static constexpr int kPieces = kChunks / kParts * kPiecesPerChunk;
   Scales scales;
+  Watcher watcher;  // of `activated`
 
   __device__ __forceinline__ void hold(Outbox&, const float (&sums)[kSums], Corner place) {
     take(sums, place);
@@ -136,19 +144,22 @@ struct Activate : HeldStrip {
           if constexpr (is_gated(kKind)) y[i] *= sm90::widen(x + kPairs + pair, i);
         }
         x[pair] = narrow_pair(y[0], y[1]);
+        watcher.see(pair % 2, x[pair]);
       }
       outbox.send_pairs(results.activated, at(kChunk), x);
+      if (kPiece == kPieces - 1 || !has(kChunk + 1)) watcher.report(corner);
     }
   }
 };
 
 // The sums are the gradient of `activated`, and the side is the activation's input. Each chunk of that
 // becomes its gradient where it arrives.
-template <Activation kKind, class Scales = Unscaled>
+template <Activation kKind, class Scales = Unscaled, class Watcher = Unwatched>
 struct Differentiate : HeldStrip {
   static constexpr int kParts = is_gated(kKind) ? 2 : 1;
   static constexpr int kPieces = 4 * kChunks;
   Scales scales;
+  Watcher watcher;  // of `out`
 
   __device__ __forceinline__ void hold(Outbox& outbox, const float (&sums)[kSums], Corner place) {
     take(sums, place);
@@ -174,7 +185,10 @@ struct Differentiate : HeldStrip {
         outbox.send_pairs(results.activated, at(kChunk), pairs + kChunk * kPairs);
       }
     }
-    if (kPiece == kPieces - 1 && has(0)) scales.store_gradients(corner);
+    if (kPiece == kPieces - 1 && has(0)) {
+      scales.store_gradients(corner);
+      watcher.report(corner);
+    }
   }
 
   __device__ __forceinline__ void fetch(Outbox& outbox, int chunk) const {
@@ -211,6 +225,8 @@ struct Differentiate : HeldStrip {
         side[0][pair] = narrow_pair(grad_x[0], grad_x[1]);
         if constexpr (is_gated(kKind)) side[1][pair] = narrow_pair(grad_up[0], grad_up[1]);
         held = narrow_pair(y[0], y[1]);
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) watcher.see(pair % 2, side[part][pair]);
       }
 #pragma unroll
       for (int part = 0; part < kParts; ++part) store_piece(outbox.box(part), col, side[part]);

@@ -113,7 +113,7 @@ struct Fused {
       if (row / kBox * kBox >= arguments.rows) return consumer.skip(stages);
       float sums[kSums];
       if (has_biases) load_biases(tile.n, sums);
-      consumer.multiply<true, !kBackward, true>(stages * kStageSteps, has_biases, sums, epilogue);
+      consumer.multiply<Bf16Step<true, !kBackward>, true>(stages * kStageSteps, has_biases, sums, epilogue);
       consumer.hold(epilogue, sums, {tile.n, row < arguments.rows ? row : kNoRow});
     });
     consumer.finish(epilogue);

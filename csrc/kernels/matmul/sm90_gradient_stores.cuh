@@ -23,7 +23,7 @@ struct StoreWide : Immediate {
     for (int col = 0; col < kTileN; col += kWideCols) {
       if (place.col + col >= results.width) continue;
       const float* s = sums + col / 2;
-      outbox.send(results.out, {place.col + col, place.row, place.layer}, results.accumulates,
+      outbox.send(results.out, {place.col + col, place.row, place.layer}, results.accumulates || place.adds,
                   [&](char* box) {
 #pragma unroll
                     for (int i = 0; i < kWideCols / 4; ++i) {

@@ -26,7 +26,8 @@ struct GroupOperands {
   int stages;
   int extra_stages;
   int tiles_across;
-  int width;  // of the product, or if tiles alternate between its halves, of one
+  int height;  // of the product
+  int width;   // of the product, or if tiles alternate between its halves, of one
 
   static GroupOperands of(const GroupedProduct& op, int64_t width, int64_t tile_width = kTileN) {
     const bool has_extra = op.extra.thin.present();
@@ -41,7 +42,36 @@ struct GroupOperands {
             .stages = static_cast<int>(ceil_div(op.a.cols, kBox)),
             .extra_stages = static_cast<int>(ceil_div(op.extra.thin.cols, kBox)),
             .tiles_across = static_cast<int>(ceil_div(width, tile_width)),
+            .height = static_cast<int>(op.out.present() ? op.out.rows : op.a.rows),
             .width = static_cast<int>(width)};
+  }
+};
+
+// The arguments have `scales` and `grad_scales`, as GroupedSwigluGradient does.
+template <class Arguments>
+struct RoutingScales {
+  const Arguments& arguments;
+  float values[2];
+  float gradients[2];
+
+  __device__ __forceinline__ void load(int row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      values[half] = __ldg(arguments.scales + row + WarpTeam::lane() / 4 + 8 * half);
+      gradients[half] = 0.0F;
+    }
+  }
+  __device__ float operator[](int half) const { return values[half]; }
+  __device__ void add_gradient(int half, float share) { gradients[half] += share; }
+
+  __device__ __forceinline__ void store_gradients(Corner strip) {
+    float* first =
+        arguments.grad_scales.template at<float>(strip.col / kTileN, strip.row + WarpTeam::lane() / 4);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sum = WarpTeam::sum(gradients[half], 4);
+      if (WarpTeam::lane() % 4 == 0) first[8 * half] = sum;
+    }
   }
 };
 
@@ -54,7 +84,12 @@ struct GroupTile {
 
 // Whole tiles and half tiles are dealt out separately, so each pair gets as many of both as any other, and
 // all move through the groups together, sharing their operands in L2.
+//
+// If it serves dense products too, the offsets are optional, and whole tiles run down a band and then across.
+template <bool kServesDense = false>
 class GroupWalk {
+  static constexpr int kBand = 8;
+
  public:
   __device__ explicit GroupWalk(const GroupOperands& operands) : operands_(operands) {}
 
@@ -62,13 +97,20 @@ class GroupWalk {
     const int across = operands_.tiles_across;
     const int pairs = gridDim.x / kPairBlocks;
     for (; group_ < operands_.groups; ++group_) {
-      const int begin = __ldg(operands_.offsets + group_);
-      const int end = __ldg(operands_.offsets + group_ + 1);
+      const bool is_dense = kServesDense && operands_.offsets == nullptr;
+      const int begin = is_dense ? 0 : __ldg(operands_.offsets + group_);
+      const int end = is_dense ? operands_.height : __ldg(operands_.offsets + group_ + 1);
       const int first = begin + blockIdx.x % kPairBlocks * kBox;
       const int wholes = (end - begin + kPairRows / 2 - 1) / kPairRows;
       const int halves = end - begin > wholes * kPairRows ? 1 : 0;
       if (whole_ < wholes * across) {
         tile = {group_, first + whole_ / across * kPairRows, end, whole_ % across};
+        if (is_dense) {
+          const int top = whole_ / (kBand * across) * kBand;
+          const int height = min(kBand, wholes - top);
+          const int place = whole_ - top * across;
+          tile = {group_, first + (top + place % height) * kPairRows, end, place / height};
+        }
         whole_ += pairs;
         return true;
       }
@@ -100,30 +142,51 @@ struct GroupPipeline {
   __device__ __forceinline__ void run(Epilogue epilogue) const {
     run_pipeline<kGathers>(
         [&](Producer<kGathers> producer) {
-          GroupWalk walk(operands);
+          GroupWalk<> walk(operands);
           for (GroupTile tile; walk.next(tile);) send(producer, tile);
         },
         [&](Consumer consumer) TIGON_INLINE_LAMBDA { consume(consumer, epilogue); });
   }
 
-  __device__ __forceinline__ void send(Producer<kGathers>& producer, const GroupTile& tile) const {
-    const int strips = (tile.row < tile.end) + (tile.row + kStripSpacing < tile.end);
-    const int first = tile.across * kTileWidth;
-    const int boxes = boxes_within(operands.width - first, kTileWidth) * (kTileN / kTileWidth);
-    const auto load_weights = [&](const CUtensorMap& map, Stage& stage, TransferBarrier& barrier, int k) {
+  // A matrix in boxes, as the weights or an adapter's factor.
+  struct Boxes {
+    const CUtensorMap& map;
+    int group;
+    int first;
+    int width;
+    int count;
+
+    __device__ uint32_t bytes() const { return count * kBoxBytes; }
+    __device__ __forceinline__ void load(Stage& stage, TransferBarrier& barrier, int k) const {
 #pragma unroll 1
-      for (int box = blockIdx.x % kPairBlocks; box < boxes; box += kPairBlocks) {
-        const int n = first + (kInterleaved ? box / 2 * kBox + box % 2 * operands.width : box * kBox);
-        load_box(map, barrier, stage.b[box], kTransposed ? k : n, kTransposed ? n : k, tile.group, true);
+      for (int box = blockIdx.x % kPairBlocks; box < count; box += kPairBlocks) {
+        const int n = first + (kInterleaved ? box / 2 * kBox + box % 2 * width : box * kBox);
+        load_box(map, barrier, stage.b[box], kTransposed ? k : n, kTransposed ? n : k, group, true);
       }
-    };
-    const auto send_boxes = [&](const CUtensorMap& a, const CUtensorMap& b, int stages) {
+    }
+  };
+
+  __device__ __forceinline__ Boxes boxes_of(const CUtensorMap& map, const GroupTile& tile) const {
+    const int first = tile.across * kTileWidth;
+    return {map, tile.group, first, operands.width,
+            boxes_within(operands.width - first, kTileWidth) * (kTileN / kTileWidth)};
+  }
+
+  __device__ __forceinline__ void send(Producer<kGathers>& producer, const GroupTile& tile) const {
+    send(producer, tile, boxes_of(operands.b, tile));
+  }
+
+  template <class Weights>
+  __device__ __forceinline__ void send(Producer<kGathers>& producer, const GroupTile& tile,
+                                       const Weights& weights) const {
+    const int strips = (tile.row < tile.end) + (tile.row + kStripSpacing < tile.end);
+    const auto send_boxes = [&](const CUtensorMap& a, const auto& b, int stages) {
 #pragma unroll 1
       for (int k = 0; k < stages * kBox; k += kBox) {
-        producer.send((boxes + strips) * kBoxBytes, [&](Stage& stage, TransferBarrier& barrier) {
+        producer.send(b.bytes() + strips * kBoxBytes, [&](Stage& stage, TransferBarrier& barrier) {
           if (strips > 0) load_box(a, barrier, stage.a[0], k, tile.row, 0);
           if (strips > 1) load_box(a, barrier, stage.a[1], k, tile.row + kStripSpacing, 0);
-          load_weights(b, stage, barrier, k);
+          b.load(stage, barrier, k);
         });
       }
     };
@@ -133,23 +196,22 @@ struct GroupPipeline {
 #pragma unroll 1
       for (int k = 0; k < operands.stages * kBox; k += kBox) {
         producer.send(
-            boxes * kBoxBytes,
-            [&](Stage& stage, TransferBarrier& barrier) { load_weights(operands.b, stage, barrier, k); },
+            weights.bytes(), [&](Stage& stage, TransferBarrier& barrier) { weights.load(stage, barrier, k); },
             [&](Stage& stage) {
               if (strips > 0) rows[0].load(stage.a[0], operands.source, k);
               if (strips > 1) rows[1].load(stage.a[1], operands.source, k);
             });
       }
     } else {
-      send_boxes(operands.a, operands.b, operands.stages);
+      send_boxes(operands.a, weights, operands.stages);
     }
-    send_boxes(operands.thin, operands.factor, operands.extra_stages);
+    send_boxes(operands.thin, boxes_of(operands.factor, tile), operands.extra_stages);
   }
 
   template <class Epilogue>
   __device__ __forceinline__ void consume(Consumer& consumer, Epilogue& epilogue) const {
     const int stages = operands.stages + operands.extra_stages;
-    GroupWalk walk(operands);
+    GroupWalk<> walk(operands);
     for (GroupTile tile; walk.next(tile);) {
       const int strip = tile.row + consumer.first_row() / kBox * kStripSpacing;
       if (__all_sync(kAllLanes, strip >= tile.end)) {
@@ -159,7 +221,7 @@ struct GroupPipeline {
       const int row = strip + consumer.first_row() % kBox;
       const Corner corner{tile.across * kTileWidth, row < tile.end ? row : kNoRow};
       float sums[kSums];
-      consumer.multiply<true, kTransposed, true>(stages * kStageSteps, false, sums, epilogue);
+      consumer.multiply<Bf16Step<true, kTransposed>, true>(stages * kStageSteps, false, sums, epilogue);
       consumer.hold(epilogue, sums, corner);
     }
     consumer.finish(epilogue);

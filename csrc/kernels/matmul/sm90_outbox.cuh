@@ -13,6 +13,7 @@ struct Corner {
   int col;
   int row;
   int layer = 0;
+  bool adds = false;  // to what this warp has stored there before
 };
 
 inline __device__ void store_box(const CUtensorMap& map, const char* box, Corner at, bool adds) {

@@ -162,7 +162,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& co
       if (more) prefetch_seed(arguments, next, next.m + consumer.first_row());
     }
     for_each_term([&](int term, int steps) TIGON_INLINE_LAMBDA {
-      consumer.multiply<false, false, false>(steps, has_seed || term > 0, sums, epilogue);
+      consumer.multiply<Bf16Step<false, false>, false>(steps, has_seed || term > 0, sums, epilogue);
     });
     if (kSeeds && op.scale != nullptr) {
       const float scale = *op.scale;

@@ -70,6 +70,31 @@ class Producer {
   Cursor<kStages> cursor_;
 };
 
+// One step of a product, 32 bytes deep.
+template <class Mma>
+__device__ __forceinline__ void issue(uint64_t a, uint64_t b, bool adds, float (&sums)[kSums]) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) TIGON_INLINE_LAMBDA {
+    Mma::fma(a, b, sums[kIndex]..., adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }
+  (std::make_index_sequence<kSums>{});
+}
+
+template <bool kKLast>
+__device__ uint64_t slice(const char* boxes, int step) {
+  return describe(boxes, kKLast ? 16 : kBoxBytes) + step * kStep * (kKLast ? 2 : kBoxRowBytes) / 16;
+}
+
+// Each flag says whether that operand is stored with K last.
+template <bool kAKLast, bool kBKLast>
+struct Bf16Step {
+  static __device__ __forceinline__ void run(const Stage& stage, int strip, int step, bool adds,
+                                             float (&sums)[kSums]) {
+    using Mma = gmma::MMA_64x256x16_F32BF16BF16_SS<kAKLast ? gmma::Major::K : gmma::Major::MN,
+                                                   kBKLast ? gmma::Major::K : gmma::Major::MN>;
+    issue<Mma>(slice<kAKLast>(stage.a[strip], step), slice<kBKLast>(stage.b[0], step), adds, sums);
+  }
+};
+
 // One warp's end of the pipeline. The epilogues are in sm90_epilogues.cuh.
 class Consumer {
  public:
@@ -81,9 +106,9 @@ class Consumer {
   __device__ int first_row() const { return warp_ * kWarpRows; }
 
   // Multiplies `steps` steps into the sums, or if it `adds`, onto them, and meanwhile finishes the tile that
-  // the epilogue holds. Each flag says whether that operand is stored with K last.
+  // the epilogue holds.
   // ptxas serialises all products if one of them, or a wait, may be skipped while others are in flight.
-  template <bool kAKLast, bool kBKLast, bool kWholeStages, class Epilogue>
+  template <class Step, bool kWholeStages, class Epilogue>
   __device__ __forceinline__ void multiply(int steps, bool adds, float (&sums)[kSums], Epilogue& epilogue) {
     int stages = steps / kStageSteps;
     int in_flight = -1;
@@ -92,7 +117,7 @@ class Consumer {
       cute::warpgroup_arrive();
 #pragma unroll
       for (int step = 0; step < kStageSteps; ++step)
-        issue<kAKLast, kBKLast>(stage, step, adds || step > 0, sums);
+        Step::run(stage, warp_ / 4, step, adds || step > 0, sums);
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
       if (in_flight >= 0) release(in_flight);
@@ -122,7 +147,7 @@ class Consumer {
       for (; stages > 0; --stages) start_stage();
       drain();
     }
-    if constexpr (!kWholeStages) multiply_part<kAKLast, kBKLast>(steps % kStageSteps, adds, sums);
+    if constexpr (!kWholeStages) multiply_part<Step>(steps % kStageSteps, adds, sums);
   }
 
   // For the whole warpgroup, after `multiply`.
@@ -158,7 +183,7 @@ class Consumer {
     }
   }
 
-  template <bool kAKLast, bool kBKLast>
+  template <class Step>
   __device__ __forceinline__ void multiply_part(int steps, bool adds, float (&sums)[kSums]) {
     if (!adds) {
 #pragma unroll
@@ -170,7 +195,7 @@ class Consumer {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       cute::warpgroup_arrive();
-      issue<kAKLast, kBKLast>(stage, step, true, sums);
+      Step::run(stage, warp_ / 4, step, true, sums);
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<0>();
       pin(sums);
@@ -186,22 +211,6 @@ class Consumer {
 
   __device__ void release(int stage) {
     shared_.empty[stage].arrive(WarpTeam::lane(), WarpTeam::lane() < kPairBlocks);
-  }
-
-  template <bool kKLast>
-  static __device__ uint64_t slice(const char* boxes, int step) {
-    return describe(boxes, kKLast ? 16 : kBoxBytes) + step * kStep * (kKLast ? 2 : kBoxRowBytes) / 16;
-  }
-
-  template <bool kAKLast, bool kBKLast>
-  __device__ __forceinline__ void issue(const Stage& stage, int step, bool adds, float (&sums)[kSums]) {
-    using Mma = gmma::MMA_64x256x16_F32BF16BF16_SS<kAKLast ? gmma::Major::K : gmma::Major::MN,
-                                                   kBKLast ? gmma::Major::K : gmma::Major::MN>;
-    [&]<size_t... kIndex>(std::index_sequence<kIndex...>) TIGON_INLINE_LAMBDA {
-      Mma::fma(slice<kAKLast>(stage.a[warp_ / 4], step), slice<kBKLast>(stage.b[0], step), sums[kIndex]...,
-               adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
-    }
-    (std::make_index_sequence<kSums>{});
   }
 
   Shared& shared_;

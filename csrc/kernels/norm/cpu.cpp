@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "core/access.h"
+#include "core/fp8.h"
 #include "core/threads.h"
 #include "kernels/norm/norm.h"
 
@@ -56,11 +57,19 @@ void run(const NormForward& op, const Cpu& cpu) {
     }
     const float rstd = inverse_sqrt(static_cast<float>(squares / static_cast<double>(width)) + op.eps);
     op.moments[row] = {mean, rstd};
-    for (int64_t col = 0; col < width; ++col) {
+    const auto y = [&](int64_t col) {
       const float unit = (element(sum, row, col) - mean) * rstd;
-      set_element(op.y, row, col,
-                  unit * (op.offset + element(op.weight, 0, col)) + element_or_zero(op.bias, 0, col));
-    }
+      return unit * (op.offset + element(op.weight, 0, col)) + element_or_zero(op.bias, 0, col);
+    };
+    for (int64_t col = 0; col < width && op.y.present(); ++col) set_element(op.y, row, col, y(col));
+    if (op.codes == nullptr) return;
+    float peak = 0.0F;
+    for (int64_t col = 0; col < width; ++col)
+      peak = larger(peak, size_for_peak(round_to(op.y.dtype, y(col))));
+    op.peaks[row] = peak;
+    const float inverse = power_of_two(-scale_exponent(peak));
+    for (int64_t col = 0; col < width; ++col)
+      op.codes[row * width + col] = encode<Fp8::e4m3>(round_to(op.y.dtype, y(col)) * inverse);
   });
 }
 

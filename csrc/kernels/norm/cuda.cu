@@ -3,6 +3,7 @@
 
 #include "core/access.h"
 #include "core/error.h"
+#include "core/fp8.h"
 #include "core/launch.cuh"
 #include "kernels/norm/norm.h"
 
@@ -46,16 +47,38 @@ struct Row {
 };
 
 template <class R, class Op>
-__device__ void store_affine(R unit, const Op& op, int64_t row) {
+__device__ R affine(R unit, const Op& op) {
   R scale = R::load(op.weight, 0);
   R shift{};
   if (op.bias.present()) shift = R::load(op.bias, 0);
 #pragma unroll
   for (int i = 0; i < R::size; ++i) unit[i] = unit[i] * (op.offset + scale[i]) + shift[i];
-  unit.store(op.y, row);
+  return unit;
 }
 
-template <class A, int kPacks, bool kAdds>
+template <class A, int kPacks>
+__device__ void store_codes(Row<A, kPacks> y, const NormForward& op, int64_t row) {
+  using R = Row<A, kPacks>;
+  float peak = 0.0F;
+#pragma unroll
+  for (int i = 0; i < R::size; ++i) {
+    y[i] = A::rounded(op.y, y[i]);
+    peak = maximum(peak, R::inside(op.x, i) ? size_for_peak(y[i]) : 0.0F);
+  }
+  peak = Team::max(peak);
+  if (threadIdx.x == 0) op.peaks[row] = peak;
+  const float inverse = power_of_two(-scale_exponent(peak));
+  const auto word = [&](int i) {
+    return encode<Fp8::e4m3>(y[i] * inverse, y[i + 1] * inverse, y[i + 2] * inverse, y[i + 3] * inverse);
+  };
+#pragma unroll
+  for (int pack = 0; pack < kPacks; ++pack) {
+    if (R::column(pack) >= op.x.cols) continue;
+    store_whole(op.codes + row * op.x.cols + R::column(pack), uint2{word(pack * 8), word(pack * 8 + 4)});
+  }
+}
+
+template <class A, int kPacks, bool kAdds, bool kEncodes = false>
 __global__ void __launch_bounds__(kMaxThreads) norm_forward(NormForward op) {
   using R = Row<A, kPacks>;
   const int64_t row = blockIdx.x;
@@ -84,7 +107,9 @@ __global__ void __launch_bounds__(kMaxThreads) norm_forward(NormForward op) {
   if (threadIdx.x == 0) op.moments[row] = {mean, rstd};
 #pragma unroll
   for (int i = 0; i < R::size; ++i) x[i] *= rstd;
-  store_affine(x, op, row);
+  x = affine(x, op);
+  if (!kEncodes || op.y.present()) x.store(op.y, row);
+  if constexpr (kEncodes) store_codes(x, op, row);
 }
 
 // The backward pass's three inputs. In the tuned case each thread copies its own packs to shared memory two
@@ -218,7 +243,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(NormBackward op) {
 #pragma unroll
     for (int i = 0; i < R::size; ++i) grad_x[i] += moments.rstd * (grad[i] - unit[i] * along - total);
     grad_x.store(op.grad_x, row);
-    if (op.y.present()) store_affine(unit, op, row);
+    if (op.y.present()) affine(unit, op).store(op.y, row);
   }
   const int64_t width = op.sum.cols;
   store_partial(grad_weight, op.partials.block(0, 0, gridDim.x, width));
@@ -234,6 +259,10 @@ struct Choice {
 
 template <class A, int kPacks>
 Choice<NormForward> choose(const NormForward& op, unsigned threads) {
+  if constexpr (A::width == 8) {
+    if (op.codes != nullptr) return {norm_forward<A, kPacks, false, true>, threads};
+  }
+  require(op.codes == nullptr, "norm: rows must be aligned to 8 elements to be given in FP8");
   return {op.delta.present() ? norm_forward<A, kPacks, true> : norm_forward<A, kPacks, false>, threads};
 }
 

@@ -28,6 +28,9 @@ struct NormForward {
   Matrix y;             // [T, D] out
   RowMoments* moments;  // [T] out
   float offset = 0;
+  // Optional, without a delta: y in FP8, as ToFp8 would make its rows. y may then have a dtype and no data.
+  uint8_t* codes = nullptr;
+  float* peaks = nullptr;
 };
 TIGON_KERNEL(NormForward);
 

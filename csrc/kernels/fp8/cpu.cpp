@@ -1,0 +1,18 @@
+#include "core/threads.h"
+#include "kernels/fp8/loops.h"
+
+namespace tigon {
+
+void run(const RowPeaks& op, const Cpu& cpu) { run_loops(op, cpu); }
+void run(const FoldedPeak& op, const Cpu& /*cpu*/) { find_folded_peak(op, SoloTeam{}); }
+void run(const ToFp8& op, const Cpu& cpu) {
+  with_patch(op, [&](const auto& body) {
+    for_each_pack<kPatchCols>(cpu, ceil_div(op.count, kSlabRows), op.values.cols, body);
+  });
+}
+void run(const RowsToSlabs& op, const Cpu& cpu) {
+  for_each_pack<kPatchCols>(cpu, ceil_div(op.count, kSlabRows), op.cols, RowsToSlabsPatch{op});
+}
+void run(const FromFp8& op, const Cpu& cpu) { run_loops(op, cpu); }
+
+}  // namespace tigon

@@ -1,0 +1,56 @@
+// Hopper's products of FP8 operands, in the layouts of kernels/fp8/fp8.h. All else is aligned bf16.
+//
+// Tensor cores keep about 14 bits of an FP8 product's running sum. That matters most for a weight's gradient,
+// whose terms may all have one sign, so those are summed in stretches of at most kLongestFp8Sum rows.
+#pragma once
+
+#include "kernels/matmul/matmul.h"
+
+namespace tigon {
+
+// As FusedProduct and GroupedSwiglu, with W being [G, N, K] in rows, or for the backward pass, in slabs.
+struct Fp8Product {
+  bool backward = false;
+  const uint8_t* a = nullptr;  // [a_count, depth]
+  int64_t a_count = 0;
+  int64_t depth = 0;
+  const int32_t* a_rows = nullptr;  // [S] with SwiGLU and `scales` only
+  const float* a_peaks = nullptr;   // [S]
+  const uint8_t* weights = nullptr;
+  const float* weight_peaks = nullptr;  // [G]
+  Groups groups;
+  LowRank extra;
+  Matrix side;  // Forward, a residual. Backward, SwiGLU's input.
+  Matrix out;
+  // The rest is for SwiGLU, whose width is a multiple of kSwigluAlignment.
+  float* peaks = nullptr;  // [S] zeros, which rise to the peaks of `activated`, or backward, of `out`
+  Matrix activated;
+  const float* scales = nullptr;
+  Matrix grad_scales;
+};
+void run(const Fp8Product& op, const Gpu& gpu);
+
+// One pass's share of a weight's gradient.
+struct Fp8OuterTerm {
+  const uint8_t* gradient;  // folded slabs
+  const float* folded_peak;
+  const uint8_t* input;    // slabs
+  const int32_t* offsets;  // as in Groups
+  int64_t rows;
+};
+
+constexpr int kMaxFp8Terms = 4;
+constexpr int kLongestFp8Sum = 2048;
+
+// out[g] (+)= the sum over the terms of gradient[rows of g, some columns]^T x input[rows of g]
+struct Fp8OuterProduct {
+  std::span<const Fp8OuterTerm> terms;
+  int64_t gradient_cols;
+  int64_t first_col;
+  Groups groups;  // Its offsets are not used.
+  bool accumulate;
+  Matrix out;  // [G * M, N] in bf16 or fp32
+};
+void run(const Fp8OuterProduct& op, const Gpu& gpu);
+
+}  // namespace tigon

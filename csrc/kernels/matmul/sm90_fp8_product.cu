@@ -1,0 +1,182 @@
+// A projection's or the experts' forward product and input gradient in FP8. To the loads, two codes are one
+// bf16 element, so this is the pipeline of sm90_groups.cuh with stages twice as deep.
+#include "kernels/matmul/fp8.h"
+#include "kernels/matmul/sm90_groups.cuh"
+#include "kernels/matmul/sm90_slabs.cuh"
+
+namespace tigon {
+namespace {
+
+using namespace sm90;
+
+struct Arguments {
+  GroupOperands operands;
+  Results results;
+  const uint8_t* weights;
+  const float* a_peaks;
+  const float* weight_peaks;
+  float* peaks;
+  const float* scales;
+  Matrix grad_scales;
+  int slabs;  // of one weight
+};
+
+template <bool kBackward>
+struct Fp8Step {
+  static __device__ __forceinline__ void run(const Stage& stage, int strip, int step, bool adds,
+                                             float (&sums)[kSums]) {
+    const uint64_t b =
+        kBackward ? SlabTile<kTileN>::slice(stage.b[0], 0, step) : slice<true>(stage.b[0], step);
+    issue<gmma::MMA_64x256x32_F32E4M3E4M3_SS_TN<>>(slice<true>(stage.a[strip], step), b, adds, sums);
+  }
+};
+
+struct WeightSlabs {
+  SlabTile<kTileN> tile;
+
+  __device__ uint32_t bytes() const { return kStageSlabs * tile.run_bytes; }
+  __device__ __forceinline__ void load(Stage& stage, TransferBarrier& barrier, int k) const {
+    tile.load<true>(stage.b[0], barrier, k / kBox * kStageSlabs, kStageSlabs);
+  }
+};
+
+struct PeakWatcher {
+  const Arguments& arguments;
+  uint32_t sizes[2]{};  // bf16 pairs, whose signs mean nothing
+
+  __device__ void see(int half, uint32_t pair) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(sizes[half]) : "r"(pair));
+  }
+
+  // Sizes order as their bits do. Rows past the end hold zeros, or with weights that are not finite, NaN.
+  __device__ __forceinline__ void report(Corner strip) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t peak = max(sizes[half] << 16 & 0x7fff0000U, sizes[half] & 0x7fff0000U);
+      for (int lanes = 1; lanes <= 2; lanes *= 2) peak = max(peak, __shfl_xor_sync(kAllLanes, peak, lanes));
+      const int row = strip.row + WarpTeam::lane() / 4 + 8 * half;
+      if (WarpTeam::lane() % 4 == 0 && row < arguments.operands.height)
+        atomicMax(reinterpret_cast<uint32_t*>(arguments.peaks) + row, min(peak, 0x7f800000U));
+      sizes[half] = 0;
+    }
+  }
+};
+
+struct NoEpilogue {
+  static constexpr int kPieces = 0;
+};
+
+template <bool kBackward, class Epilogue>
+__device__ __forceinline__ void consume(const Arguments& arguments, Consumer& consumer, Epilogue& epilogue,
+                                        int tile_width) {
+  const GroupOperands& operands = arguments.operands;
+  GroupWalk<true> walk(operands);
+  for (GroupTile tile; walk.next(tile);) {
+    const int strip = tile.row + consumer.first_row() / kBox * kStripSpacing;
+    if (__all_sync(kAllLanes, strip >= tile.end)) {
+      consumer.skip(operands.stages + operands.extra_stages);
+      continue;
+    }
+    const int row = strip + consumer.first_row() % kBox;
+    const auto peak_of = [&](int half) {
+      return __ldg(arguments.a_peaks + min(row + WarpTeam::lane() / 4 + 8 * half, tile.end - 1));
+    };
+    const float peaks[] = {peak_of(0), peak_of(1), __ldg(arguments.weight_peaks + tile.group)};
+    float sums[kSums];
+    consumer.multiply<Fp8Step<kBackward>, true>(operands.stages * kStageSteps, false, sums, epilogue);
+    const float scales[] = {scale_of(peaks[0]) * scale_of(peaks[2]), scale_of(peaks[1]) * scale_of(peaks[2])};
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums[i] *= scales[i / 2 % 2];
+    NoEpilogue none;
+    consumer.multiply<Bf16Step<true, !kBackward>, true>(operands.extra_stages * kStageSteps, true, sums,
+                                                        none);
+    consumer.hold(epilogue, sums, {tile.across * tile_width, row < tile.end ? row : kNoRow});
+  }
+  consumer.finish(epilogue);
+}
+
+template <bool kBackward, bool kGathers, bool kInterleaved, class Epilogue>
+__device__ __forceinline__ void multiply(const Arguments& arguments, Epilogue epilogue) {
+  using Pipeline = GroupPipeline<!kBackward, kGathers, kInterleaved>;
+  run_pipeline<kGathers>(
+      [&](Producer<kGathers> producer) {
+        const Pipeline pipeline{arguments.operands};
+        GroupWalk<true> walk(arguments.operands);
+        for (GroupTile tile; walk.next(tile);) {
+          if constexpr (kBackward) {
+            const int width = arguments.operands.width;
+            const uint8_t* slabs =
+                arguments.weights + int64_t{tile.group} * arguments.slabs * kSlabRows * width;
+            const int first = tile.across * kTileN;
+            pipeline.send(
+                producer, tile,
+                WeightSlabs{SlabTile<kTileN>::of(slabs, width, first, width - first, arguments.slabs)});
+          } else {
+            pipeline.send(producer, tile);
+          }
+        }
+      },
+      [&](Consumer consumer)
+          TIGON_INLINE_LAMBDA { consume<kBackward>(arguments, consumer, epilogue, Pipeline::kTileWidth); });
+}
+
+template <bool kBackward, class Epilogue>
+__global__ void __launch_bounds__(kProductThreads, 1)
+    sm90_fp8_product(const __grid_constant__ Arguments arguments) {
+  multiply<kBackward, false, false>(arguments, Epilogue{{arguments.results}});
+}
+
+template <bool kBackward, bool kRouted>
+__global__ void __launch_bounds__(kProductThreads, 1)
+    sm90_fp8_swiglu(const __grid_constant__ Arguments arguments) {
+  using Scales = std::conditional_t<kRouted, RoutingScales<Arguments>, Unscaled>;
+  using Epilogue = std::conditional_t<kBackward, Differentiate<Activation::swiglu, Scales, PeakWatcher>,
+                                      Activate<Activation::swiglu, Scales, PeakWatcher>>;
+  const auto scales = [&]() -> Scales {
+    if constexpr (kRouted)
+      return {arguments};
+    else
+      return {};
+  };
+  multiply<kBackward, kRouted, !kBackward>(arguments, Epilogue{{arguments.results}, scales(), {arguments}});
+}
+
+auto kernel_for(const Fp8Product& op) {
+  if (op.a_rows != nullptr) return op.backward ? sm90_fp8_swiglu<true, true> : sm90_fp8_swiglu<false, true>;
+  if (op.peaks != nullptr) return op.backward ? sm90_fp8_swiglu<true, false> : sm90_fp8_swiglu<false, false>;
+  if (op.backward) return sm90_fp8_product<true, Store>;
+  return op.side.present() ? sm90_fp8_product<false, StoreSum> : sm90_fp8_product<false, Store>;
+}
+
+Matrix as_pairs(const uint8_t* codes, int64_t rows, int64_t cols) {
+  return {const_cast<uint8_t*>(codes), DType::bf16, rows, cols / 2, cols / 2};
+}
+
+}  // namespace
+
+void run(const Fp8Product& op, const Gpu& gpu) {
+  const bool is_swiglu = op.peaks != nullptr;
+  const bool is_interleaved = is_swiglu && !op.backward;
+  const Matrix& result = is_interleaved ? op.activated : op.out;
+  if (result.rows == 0) return;
+  const int64_t width = is_swiglu && op.backward ? result.cols / 2 : result.cols;
+  const int64_t weight_rows = op.groups.count * (is_interleaved ? 2 * width : width);
+  const GroupedProduct product{.a = as_pairs(op.a, op.a_count, op.depth),
+                               .a_rows = op.a_rows,
+                               .b = as_pairs(op.weights, weight_rows, op.depth),
+                               .groups = op.groups,
+                               .extra = op.extra,
+                               .out = result};
+  launch(gpu, kernel_for(op), pipeline_grid(gpu),
+         Arguments{.operands = GroupOperands::of(product, width, is_interleaved ? kTileN / 2 : kTileN),
+                   .results = Results::of(op.out, op.activated, op.side, width),
+                   .weights = op.weights,
+                   .a_peaks = op.a_peaks,
+                   .weight_peaks = op.weight_peaks,
+                   .peaks = op.peaks,
+                   .scales = op.scales,
+                   .grad_scales = op.grad_scales,
+                   .slabs = static_cast<int>(op.depth / kSlabRows)});
+}
+
+}  // namespace tigon

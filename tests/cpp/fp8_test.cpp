@@ -1,0 +1,39 @@
+#include "core/fp8.h"
+
+#include "support.h"
+
+namespace tigon {
+namespace {
+
+template <Fp8 kFormat>
+void expect_rounding_to_nearest_even(uint32_t largest_code, float largest) {
+  EXPECT_EQ(decode(largest_code, kFormat), largest);
+  EXPECT_EQ(encode<kFormat>(INFINITY), largest_code);
+  for (uint32_t code = 0; code < largest_code; ++code) {
+    const float middle = (decode(code, kFormat) + decode(code + 1, kFormat)) / 2;
+    ASSERT_EQ(encode<kFormat>(decode(code, kFormat)), code);
+    ASSERT_EQ(encode<kFormat>(std::nextafter(middle, 0.0F)), code);
+    ASSERT_EQ(encode<kFormat>(middle), code + code % 2);
+    ASSERT_EQ(encode<kFormat>(-middle), 0x80U + code + code % 2);
+    ASSERT_EQ(encode<kFormat>(std::nextafter(middle, INFINITY)), code + 1);
+  }
+}
+
+TEST(Fp8, RoundsToNearestWithTiesToEvenAndSaturates) {
+  expect_rounding_to_nearest_even<Fp8::e4m3>(0x7e, 448.0F);
+  expect_rounding_to_nearest_even<Fp8::e5m2>(0x7b, 57344.0F);
+}
+
+TEST(Fp8, AScaleIsTheLeastPowerOfTwoThatFits) {
+  EXPECT_EQ(scale_of(448.0F), 1.0F);
+  EXPECT_EQ(scale_of(std::nextafter(448.0F, INFINITY)), 2.0F);
+  EXPECT_EQ(scale_of(224.0F), 0.5F);
+  EXPECT_EQ(scale_of(57344.0F, Fp8::e5m2), 1.0F);
+  EXPECT_EQ(scale_of(0.0F), 0x1p-100F);
+  EXPECT_EQ(scale_of(0x1.fep127F), 0x1p120F);
+  EXPECT_TRUE(std::isnan(scale_of(size_for_peak(-NAN))));
+  EXPECT_TRUE(std::isnan(scale_of(size_for_peak(-INFINITY))));
+}
+
+}  // namespace
+}  // namespace tigon
