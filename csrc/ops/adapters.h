@@ -17,6 +17,7 @@ class Adapters {
   // The segments must outlive it. With no adapter among them, it does nothing.
   Adapters(const Call& call, std::span<const Segment> segments, const Groups& groups, DType dtype);
 
+  bool present() const { return !parts_.empty(); }
   // A dropout's mask lies between the two products, so then x cannot be picked by index, and its gradient
   // takes a pass of its own.
   bool drops() const { return drops_; }

@@ -38,7 +38,7 @@ struct Array : Matrix {
   Tensor transposed() const { return view({cols, rows}, {1, stride}); }
 };
 
-// A contiguous tensor of indices or fp32 values.
+// A contiguous tensor of indices, FP8 codes or fp32 values.
 template <class T>
 struct Values {
   OptionalTensor owner;
@@ -89,6 +89,11 @@ class Call {
   Tensor nothing() const { return empty({0}, ScalarType::Float); }
   Tensor result(const Array& array) const { return array.owner ? *array.owner : nothing(); }
 
+  template <class T>
+  Tensor result(const Values<T>& values) const {
+    return values.owner ? *values.owner : empty({0}, type_of<T>());
+  }
+
   Array cast(const Array& array, DType dtype) const;
 
   // Null on the CPU.
@@ -111,6 +116,7 @@ class Call {
   template <class T>
   static constexpr ScalarType type_of() {
     if constexpr (std::is_same_v<T, float>) return ScalarType::Float;
+    if constexpr (std::is_same_v<T, uint8_t>) return ScalarType::Byte;
     return std::is_same_v<T, int32_t> ? ScalarType::Int : ScalarType::Long;
   }
 

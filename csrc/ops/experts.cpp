@@ -19,9 +19,9 @@ struct Bank {
   Adapters adapters;
 
   Bank(const Call& call, const Segment& given, const Groups& groups, DType dtype)
-      : segment(given), weight(call.cast(given.weight, dtype)), adapters(call, {&segment, 1}, groups, dtype) {
-    call.require(!given.bias.owner, "experts take no bias");
-  }
+      : segment(given),
+        weight(call.cast(given.weight, dtype)),
+        adapters(call, {&segment, 1}, groups, dtype) {}
   Bank(const Bank&) = delete;
 };
 
@@ -35,9 +35,9 @@ class Experts {
         x_(call.input(x, "x")),
         routing_(call, plan, weights, x_.rows),
         groups_(routing_.groups()),
-        down_(call, read_down(banks), groups_, x_.dtype),
-        gate_up_(call, banks.read(call, 0, "gate_up", groups_.count, 2 * inner(), x_.cols, x_.dtype), groups_,
-                 x_.dtype) {
+        segments_(banks.banks(call, groups_.count, x_.cols, x_.dtype)),
+        down_(call, segments_[1], groups_, x_.dtype),
+        gate_up_(call, segments_[0], groups_, x_.dtype) {
 #ifdef TIGON_WITH_CUDA
     fuses_ = call.gpu() != nullptr && inner() % kSwigluAlignment == 0 &&
              suits_hopper({.a = x_, .b = gate_up_.weight, .out = down_.weight}, *call.gpu());
@@ -100,11 +100,6 @@ class Experts {
   }
 
  private:
-  Segment read_down(const SegmentList& banks) const {
-    call_.require(banks.count(call_) == 2, "the weights must be gate_up and down");
-    return banks.read(call_, 1, "down", groups_.count, x_.cols, kAnySize, x_.dtype);
-  }
-
   Array in_slots(int64_t width) const { return call_.empty(routing_.slots(), width, x_.dtype); }
   PickedRows picked_x() const { return routing_.in_slots(x_, fuses_ && !gate_up_.adapters.drops()); }
 
@@ -187,6 +182,7 @@ class Experts {
   Array x_;
   Routing routing_;
   Groups groups_;
+  std::array<Segment, 2> segments_;
   Bank down_;     // [E * D, F]
   Bank gate_up_;  // [E * 2F, D]
   bool fuses_ = false;
@@ -238,8 +234,7 @@ Tensor experts_step(const Tensor& x_in, const OptionalTensor& residual_in, const
   const auto chosen = call.values<int32_t>(chosen_in, "the chosen experts", x.rows * chosen_in.size(1));
   const auto weights = call.values<float>(weights_in, "the routing weights", chosen.size);
   if (call.gpu() != nullptr && banks.is_plain(0) && banks.is_plain(1)) {
-    const Segment down = banks.read(call, 1, "down", count, x.cols, kAnySize, x.dtype);
-    const Segment gate_up = banks.read(call, 0, "gate_up", count, 2 * down.weight.cols, x.cols, x.dtype);
+    const auto [gate_up, down] = banks.banks(call, count, x.cols, x.dtype);
     const ThinExperts op{x,     chosen.data,    weights.data, chosen_in.size(1), first_expert,
                          count, gate_up.weight, down.weight};
     if (suits(op, all_experts)) return call.result(through_thin_experts(call, op, residual));

@@ -3,19 +3,6 @@
 #include "kernels/add/add.h"
 
 namespace tigon {
-namespace {
-
-std::vector<Segment> side_by_side(const Call& call, const SegmentList& list, int64_t depth, DType dtype) {
-  std::vector<Segment> segments;
-  for (size_t index = 0, count = list.count(call); index < count; ++index) {
-    const int64_t first = segments.empty() ? 0 : segments.back().first_column + segments.back().width;
-    segments.push_back(list.read(call, index, "weight", 1, kAnySize, depth, dtype));
-    segments.back().first_column = first;
-  }
-  return segments;
-}
-
-}  // namespace
 
 Activation activation_named(const Call& call, const std::string& name) {
   if (name == "swiglu") return Activation::swiglu;
@@ -40,7 +27,7 @@ Array activate(const Call& call, Activation kind, const Array& x) {
 
 Projection::Projection(const Call& call, const SegmentList& list, int64_t depth, DType dtype)
     : call_(call),
-      segments_(side_by_side(call, list, depth, dtype)),
+      segments_(list.side_by_side(call, depth, dtype)),
       adapters_(call, segments_, {}, dtype),
       depth_(depth),
       width_(segments_.back().first_column + segments_.back().width) {}
@@ -146,14 +133,8 @@ bool Projection::run_fused(FusedProduct op) const {
 
 void Projection::parameter_gradients(const Array& grad_y, const Array& x) {
   adapters_.parameter_gradients({grad_y}, {x});
-  for (auto segment = segments_.begin(); segment != segments_.end();) {
-    // One product fills the GPU better than several narrow ones.
-    const int64_t first = segment->first_column;
-    Sink sink = segment->weight_sink;
-    while (++segment != segments_.end() && sink.extend(segment->weight_sink)) {
-    }
-    if (sink.wanted()) outer_product(call_, grad_y.columns(first, sink.gradient.rows), x, sink);
-  }
+  for (const auto& [first, sink] : joined_weight_sinks(segments_))
+    outer_product(call_, grad_y.columns(first, sink.gradient.rows), x, sink);
   for (const Segment& segment : segments_) sum_rows(call_, segment.part_of(grad_y), segment.bias_sink);
 }
 

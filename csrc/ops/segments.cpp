@@ -14,6 +14,18 @@ void Segment::take_sinks(Sinks& sinks) {
   sinks.take({});  // the seed's
 }
 
+std::vector<std::pair<int64_t, Sink>> joined_weight_sinks(const std::vector<Segment>& segments) {
+  std::vector<std::pair<int64_t, Sink>> joined;
+  for (auto segment = segments.begin(); segment != segments.end();) {
+    const int64_t first = segment->first_column;
+    Sink sink = segment->weight_sink;
+    while (++segment != segments.end() && sink.extend(segment->weight_sink)) {
+    }
+    if (sink.wanted()) joined.emplace_back(first, sink);
+  }
+  return joined;
+}
+
 size_t SegmentList::count(const Call& call) const {
   const size_t segments = numbers.size() / 2;
   call.require(
@@ -54,6 +66,25 @@ Segment SegmentList::read(const Call& call, size_t index, const char* name, int6
   call.require(adapter.dropout == 0 || own[4], "LoRA's dropout needs a seed");
   adapter.seed = call.values<int32_t>(own[4], "the seed", 1);
   return segment;
+}
+
+std::vector<Segment> SegmentList::side_by_side(const Call& call, int64_t depth, DType dtype) const {
+  std::vector<Segment> segments;
+  for (size_t index = 0, all = count(call); index < all; ++index) {
+    const int64_t column = segments.empty() ? 0 : segments.back().first_column + segments.back().width;
+    segments.push_back(read(call, index, "weight", 1, kAnySize, depth, dtype));
+    segments.back().first_column = column;
+  }
+  return segments;
+}
+
+std::array<Segment, 2> SegmentList::banks(const Call& call, int64_t experts, int64_t width,
+                                          DType dtype) const {
+  call.require(count(call) == 2, "the weights must be gate_up and down");
+  const Segment down = read(call, 1, "down", experts, width, kAnySize, dtype);
+  const Segment gate_up = read(call, 0, "gate_up", experts, 2 * down.weight.cols, width, dtype);
+  call.require(!gate_up.bias.owner && !down.bias.owner, "experts take no bias");
+  return {gate_up, down};
 }
 
 }  // namespace tigon

@@ -4,6 +4,8 @@
 // With G groups, a weight is [G, N, K], and as PEFT stores them, A is [G, rank, K] and B is [N, rank, G].
 #pragma once
 
+#include <array>
+
 #include "ops/sinks.h"
 
 namespace tigon {
@@ -39,6 +41,10 @@ struct Segment {
   }
 };
 
+// The wanted sinks with their first columns, joined where they are adjacent: one product fills the GPU better
+// than several narrow ones.
+std::vector<std::pair<int64_t, Sink>> joined_weight_sinks(const std::vector<Segment>& segments);
+
 struct SegmentList {
   const std::vector<OptionalTensor>& tensors;
   const std::vector<double>& numbers;
@@ -48,6 +54,10 @@ struct SegmentList {
   // A quantised weight is expanded to `dtype`, for as long as the segment lasts.
   Segment read(const Call& call, size_t index, const char* name, int64_t groups, int64_t width, int64_t depth,
                DType dtype) const;
+  // All of them, as one projection of inputs `depth` wide.
+  std::vector<Segment> side_by_side(const Call& call, int64_t depth, DType dtype) const;
+  // The two banks of experts: gate_up [E * 2F, D] and down [E * D, F].
+  std::array<Segment, 2> banks(const Call& call, int64_t experts, int64_t width, DType dtype) const;
   // Whether it is a weight alone, and not quantised.
   bool is_plain(size_t index) const;
 };

@@ -10,12 +10,13 @@ from tigon import ops
 from tigon.ops.decoding import Sampling
 from tigon.ops.library import kernels
 from tigon.reference.attention_cases import rope_settings
-from tigon.reference.catalogue import FOR_ROLLOUTS, SMALL
+from tigon.reference.catalogue import FOR_ROLLOUTS, IN_FP8, SMALL
 from tigon.reference.compare import differentiate, leaves
 from tigon.reference.decoding_cases import draw
 from tigon.reference.delta_cases import project, weights_of
 from tigon.reference.dense_cases import linear_case
 from tigon.reference.expert_cases import choices_of_sizes, experts_case, route_case
+from tigon.reference.fp8_checks import weight_gaps
 from tigon.reference.inputs import normal
 from tigon.reference.parts import in_parts
 
@@ -103,7 +104,7 @@ def _optimize(device):
     )
 
 
-USES = {name: _differentiated(build) for name, build in SMALL.items()} | {
+USES = {name: _differentiated(build) for name, build in (SMALL | IN_FP8).items()} | {
     # Groups of 16n + 1 use every slot. Unused ones stay unwritten, so two runs could not be compared.
     "experts": _differentiated(lambda *where: experts_case(*where, choices_of_sizes([1, 17, 33]), 3, 72, 40)),
     "fused_experts": _differentiated(
@@ -116,6 +117,8 @@ USES = {name: _differentiated(build) for name, build in SMALL.items()} | {
     "head_alone": _differentiated(SMALL["loss"], ["hidden"]),
     "first_linear": _differentiated(lambda *where: linear_case(*where, 9, 72, (24,)), ["x"]),
     "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),
+    "frozen_fp8_mlp": _differentiated(IN_FP8["fp8_mlp"], ["weight0", "weight1", "down"]),
+    "fp8_weights": weight_gaps,
     "address": _address,
     "postponed_experts": _postponed_experts,
     "rotate": _rotate,

@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
+from tigon.ops.fp8 import BankGradient, Fp8
+from tigon.ops.fp8_stages import Weights
 from tigon.ops.function import Function, Gradients, Keep
 from tigon.ops.library import compute_dtype, kernels
-from tigon.ops.segments import Adapter, Segment, flatten
-from tigon.ops.sinks import Sinks, accumulating, skipping
+from tigon.ops.segments import TENSORS_PER_SEGMENT, Adapter, Segment, flatten
+from tigon.ops.sinks import Sinks, accumulates, accumulating, skipping
 
 GROUP_ALIGNMENT = 16  # csrc/kernels/dispatch/dispatch.h
 _BANKS = 2
+_FP8_KEPT = 3  # tensors of a forward pass; csrc/ops/fp8_experts.cpp
 
 
 def slots_for(pairs: int, experts: int) -> int:
@@ -83,16 +88,19 @@ def experts(
     mixing: Mixing | None = None,
     adapters: tuple[Adapter | None, Adapter | None] = (None, None),
     keep: Keep = Keep.PRE_ACTIVATION,
+    fp8: Fp8 | None = None,
 ) -> Tensor:
     """residual + the weighted sum of the chosen SwiGLU experts' outputs.
 
     `gate_up` [E, 2F, D] and `down` [E, D, F] hold the experts from `first_expert` on.
     Any other choice adds nothing, unless `mixing` finds its expert on another rank.
     """
-    parameters, lora = flatten([Segment(gate_up, None, adapters[0]), Segment(down, None, adapters[1])])
+    banks = [Segment(gate_up, None, adapters[0], fp8), Segment(down, None, adapters[1], fp8)]
+    parameters, lora = flatten(banks)
+    bank = partial(_Fp8Bank, fp8, [Weights.of([each]) for each in banks]) if fp8 else _Bank
     if keep is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
         keep = Keep.INPUT
-    how = (chosen, first_expert, mixing or (lambda own: own), lora, keep)
+    how = (chosen, first_expert, mixing or (lambda own: own), bank, lora, keep)
     return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, how, *parameters))
 
 
@@ -136,11 +144,7 @@ class _Bank:
     def forward(
         self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
     ) -> tuple[Tensor, Any]:
-        count = self._parameters[0].shape[0]
-        plan = kernels.dispatch(choices.experts, choices.first, count)
-        if choices.pairs is not None:
-            slots = slots_for(choices.pairs, count)
-            plan = (*plan[:2], plan[2][:slots], plan[3][:slots], plan[4])
+        plan = self._plan(choices)
         y, pre_activation = kernels.experts_forward(
             x, residual, choices.weights, plan, self._parameters, self._lora, kept is not None
         )
@@ -171,9 +175,73 @@ class _Bank:
         if passes is not None:
             kernels.experts_bank_gradients(passes, self._parameters, self._lora, *self._take_sinks())
 
+    def _plan(self, choices: Choices) -> Sequence[Tensor]:
+        count = self._parameters[0].shape[0]
+        plan: Sequence[Tensor] = kernels.dispatch(choices.experts, choices.first, count)
+        if choices.pairs is None:
+            return plan
+        slots = slots_for(choices.pairs, count)
+        return (*plan[:2], plan[2][:slots], plan[3][:slots], plan[4])
+
     def _take_sinks(self) -> tuple[Sequence[Tensor], Sequence[int]]:
         modes, self._modes = self._modes, accumulating(self._modes)
         return self._sinks, modes
+
+
+class _Fp8Bank(_Bank):
+    def __init__(self, fp8: Fp8, weights: Sequence[Weights], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._fp8, self._trains_down, self._is_together = fp8, weights[1].train, False
+        self._operands = (self._parameters, self._lora, [each.copy for each in weights])
+        self._gradients: dict[int, BankGradient] = {}
+
+    def forward(
+        self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
+    ) -> tuple[Tensor, Any]:
+        memo = choices.weights, self._plan(choices)
+        y, *made = kernels.fp8_experts_forward(
+            x, residual, *memo, *self._operands, self._trains_down, kept is not None
+        )
+        if kept is not None:
+            kept += made
+        return y, memo
+
+    def backward(
+        self, memo: Any, x: Tensor, grad_y: Tensor, kept: Iterator[Tensor] | None
+    ) -> Sequence[Tensor]:
+        sinks, modes = self._take_sinks()
+        own = list(islice(kept or (), _FP8_KEPT))
+        grad_x, grad_weights, *terms = kernels.fp8_experts_backward(
+            grad_y, x, own, *memo, *self._operands, sinks, modes
+        )
+        terms[-1] = own[1] if own else terms[-1]
+        offsets, *_, by_size = memo[1]
+        for index, term in ((0, terms[:3]), (TENSORS_PER_SEGMENT, terms[3:])):
+            if not modes[index]:
+                continue
+            sink = sinks[sum(map(bool, modes[:index]))]
+            if id(sink) not in self._gradients:
+                earlier = self._fp8.waiting.pop(id(sink), None)
+                self._gradients[id(sink)] = earlier or BankGradient(sink, accumulates(modes[index]), by_size)
+            self._gradients[id(sink)].passes += [*term, offsets]
+        if not self._is_together:
+            self._finish()
+        return grad_x, grad_weights
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        self._is_together = True
+        yield
+        self._is_together = False
+        self._finish()
+
+    def _finish(self) -> None:
+        gradients, self._gradients = self._gradients, {}
+        if self._fp8.waits:
+            self._fp8.waiting |= gradients
+        else:
+            for gradient in gradients.values():
+                gradient.finish()
 
 
 class _Experts(Function):
@@ -186,11 +254,11 @@ class _Experts(Function):
         how: tuple[Any, ...],
         *parameters: Tensor | None,
     ) -> Any:
-        chosen, first, ctx.mixing, ctx.lora, keep = how
+        chosen, first, ctx.mixing, ctx.bank, ctx.lora, keep = how
         kept: list[Tensor] | None = [] if keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad) else None
         y = x
         if keep is not Keep.INPUT_ALONE:
-            server = ctx.mixing(_Bank(parameters, ctx.lora))
+            server = ctx.mixing(ctx.bank(parameters, ctx.lora))
             y, ctx.memo = server.forward(x, Choices(chosen, weights.detach(), first), residual, kept)
         ctx.save_for_backward(x, *parameters, *(kept or ()))
         ctx.sinks, ctx.count = Sinks(parameters), len(parameters)
@@ -201,7 +269,7 @@ class _Experts(Function):
         x, *rest = ctx.saved_tensors
         parameters, kept = rest[: ctx.count], rest[ctx.count :]
         sinks, modes, returned = ctx.sinks.open()
-        server = ctx.mixing(_Bank(parameters, ctx.lora, sinks, modes))
+        server = ctx.mixing(ctx.bank(parameters, ctx.lora, sinks, modes))
         grad_x, grad_weights = server.backward(ctx.memo, x, grad_y, iter(kept) if kept else None)
         grad_residual = grad_y if ctx.needs_input_grad[1] else None
         return grad_x.view_as(x), grad_residual, grad_weights, None, *returned

@@ -13,10 +13,10 @@ from tigon.ops.policy import FIGURES
 from tigon.ops.segments import QUANTIZED_BLOCK, TENSORS_PER_SEGMENT
 
 Parameters = Sequence[Any]
-Results = Tensor | tuple[Tensor | list[Tensor], ...] | None
+Results = Tensor | list[Tensor] | tuple[Tensor | list[Tensor], ...] | None
 
 
-def _fake(*names: str) -> Callable[[Callable[..., Results]], None]:
+def fake(*names: str) -> Callable[[Callable[..., Results]], None]:
     def register(shapes: Callable[..., Results]) -> None:
         for name in names:
             torch.library.register_fake(f"tigon::{name}")(shapes)
@@ -36,33 +36,37 @@ def _height(x: Tensor) -> int:
     return x.numel() // x.shape[-1]
 
 
-def _rows(x: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+def rows_like(x: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
     return x.new_empty((_height(x), x.shape[-1] if width is None else width), dtype=dtype)
 
 
-def _nothing(like: Tensor) -> Tensor:
+def nothing(like: Tensor) -> Tensor:
     return like.new_empty(0, dtype=torch.float32)
 
 
-def _width(segments: Parameters) -> int:
+def width_of(segments: Parameters) -> int:
     return sum(weight.shape[0] for weight in segments[::TENSORS_PER_SEGMENT])
 
 
-@_fake("norm_forward")
+@fake("norm_forward")
 def _(
     x: Tensor, delta: Tensor | None, parameters: Parameters, eps: float, kind: str, dtype: torch.dtype
 ) -> Results:
-    return _rows(x, dtype=dtype), _nothing(x) if delta is None else _rows(x), _rows(x, 2, torch.float32)
+    return (
+        rows_like(x, dtype=dtype),
+        nothing(x) if delta is None else rows_like(x),
+        rows_like(x, 2, torch.float32),
+    )
 
 
-@_fake("norm_linear_forward")
+@fake("norm_linear_forward")
 def _(
     x: Tensor, parameters: Parameters, lora: Parameters, eps: float, kind: str, dtype: torch.dtype
 ) -> Results:
-    return _rows(x, _width(parameters[2:]), dtype), _rows(x, 2, torch.float32)
+    return rows_like(x, width_of(parameters[2:]), dtype), rows_like(x, 2, torch.float32)
 
 
-@_fake("norm_linear_activate")
+@fake("norm_linear_activate")
 def _(
     x: Tensor,
     parameters: Parameters,
@@ -73,32 +77,36 @@ def _(
     activation: str,
     keeps_input: bool,
 ) -> Results:
-    width = _width(parameters[2:])
-    activated = _rows(x, width // 2 if activation.endswith("glu") else width, dtype)
-    return _rows(x, width, dtype) if keeps_input else _nothing(x), activated, _rows(x, 2, torch.float32)
+    width = width_of(parameters[2:])
+    activated = rows_like(x, width // 2 if activation.endswith("glu") else width, dtype)
+    return (
+        rows_like(x, width, dtype) if keeps_input else nothing(x),
+        activated,
+        rows_like(x, 2, torch.float32),
+    )
 
 
-@_fake("norm_backward", "norm_linear_backward")
+@fake("norm_backward", "norm_linear_backward")
 def _(grad_y: Tensor, grad_sum: Tensor | None, x: Tensor, *_: object) -> Results:
-    return _rows(x)
+    return rows_like(x)
 
 
-@_fake("activation_forward")
+@fake("activation_forward")
 def _(x: Tensor, activation: str, scales: Tensor | None) -> Results:
-    return _rows(x, x.shape[-1] // 2 if activation.endswith("glu") else None)
+    return rows_like(x, x.shape[-1] // 2 if activation.endswith("glu") else None)
 
 
-@_fake("activation_backward")
+@fake("activation_backward")
 def _(grad_y: Tensor, x: Tensor, activation: str, scales: Tensor | None) -> Results:
-    return _rows(x), _nothing(x) if scales is None else scales.new_empty(_height(x))
+    return rows_like(x), nothing(x) if scales is None else scales.new_empty(_height(x))
 
 
-@_fake("linear_forward")
+@fake("linear_forward")
 def _(x: Tensor, residual: Tensor | None, parameters: Parameters, *_: object) -> Results:
-    return _rows(x if residual is None else residual, _width(parameters))
+    return rows_like(x if residual is None else residual, width_of(parameters))
 
 
-@_fake("linear_backward")
+@fake("linear_backward")
 def _(
     grad_y: Tensor,
     x: Tensor,
@@ -108,39 +116,39 @@ def _(
     needs_grad_x: bool,
     *_: object,
 ) -> Results:
-    return _rows(x) if needs_grad_x else _nothing(x)
+    return rows_like(x) if needs_grad_x else nothing(x)
 
 
-@_fake("gather_rows")
+@fake("gather_rows")
 def _(
     source: Tensor, index: Tensor, weights: Tensor | None, base: Tensor | None, dtype: torch.dtype
 ) -> Results:
     return source.new_empty((index.shape[0], source.shape[-1]), dtype=dtype)
 
 
-@_fake("normalize_pixels")
+@fake("normalize_pixels")
 def _(
     pixels: Tensor, means: Parameters, deviations: Parameters, frames: int, patch: int, dtype: torch.dtype
 ) -> Results:
-    return _rows(pixels, len(means) * frames * patch * patch, dtype)
+    return rows_like(pixels, len(means) * frames * patch * patch, dtype)
 
 
-@_fake("scatter_rows", "adamw_step")
+@fake("scatter_rows", "adamw_step")
 def _(*_: object) -> Results:
     return None
 
 
-@_fake("rotary_table")
+@fake("rotary_table")
 def _(positions: Tensor, frequencies: Tensor, axis: Tensor, scale: float) -> Results:
     return frequencies.new_empty((positions.shape[1], 2 * frequencies.numel()))
 
 
-@_fake("rotate")
+@fake("rotate")
 def _(qkv: Tensor, table: Tensor, norms: Parameters, heads: int, key_heads: int, eps: float) -> Results:
-    return _rows(qkv, (heads + key_heads) * table.shape[-1])
+    return rows_like(qkv, (heads + key_heads) * table.shape[-1])
 
 
-@_fake("attend_forward")
+@fake("attend_forward")
 def _(
     qkv: Tensor,
     table: Tensor | None,
@@ -151,12 +159,12 @@ def _(
     key_heads: int,
     *_: object,
 ) -> Results:
-    out = _rows(qkv, qkv.shape[-1] // (heads + 2 * key_heads) * heads)
-    rotated = _rows(qkv) if table is not None and norms[0] is None else _nothing(qkv)
+    out = rows_like(qkv, qkv.shape[-1] // (heads + 2 * key_heads) * heads)
+    rotated = rows_like(qkv) if table is not None and norms[0] is None else nothing(qkv)
     return out, qkv.new_empty((heads, _height(qkv)), dtype=torch.float32), rotated
 
 
-@_fake("gated_attend_forward")
+@fake("gated_attend_forward")
 def _(
     qkv: Tensor,
     table: Tensor,
@@ -171,17 +179,22 @@ def _(
 ) -> Results:
     size = norms[0].numel()
     if known is not None:
-        return _rows(qkv, heads * size), _nothing(qkv), _nothing(qkv), _nothing(qkv)
+        return rows_like(qkv, heads * size), nothing(qkv), nothing(qkv), nothing(qkv)
     log_sums = qkv.new_empty((heads, _height(qkv)), dtype=torch.float32)
-    return _rows(qkv, heads * size), _rows(qkv, heads * size), log_sums, _rows(qkv, key_heads * size)
+    return (
+        rows_like(qkv, heads * size),
+        rows_like(qkv, heads * size),
+        log_sums,
+        rows_like(qkv, key_heads * size),
+    )
 
 
-@_fake("attend_backward", "gated_attend_backward")
+@fake("attend_backward", "gated_attend_backward")
 def _(grad_out: Tensor, out: Tensor, log_sums: Tensor, qkv: Tensor, *_: object) -> Results:
-    return _rows(qkv)
+    return rows_like(qkv)
 
 
-@_fake("delta_forward")
+@fake("delta_forward")
 def _(
     projected: Tensor,
     weights: Parameters,
@@ -197,40 +210,40 @@ def _(
     heads, size = weights[1].numel(), weights[3].numel()
     shape = (starts.numel() - 1, heads, key_size, size) if gives_states else (0,)
     states = projected.new_empty(shape, dtype=torch.float32)
-    return _rows(projected, heads * size), _rows(projected, heads * size), states, []
+    return rows_like(projected, heads * size), rows_like(projected, heads * size), states, []
 
 
-@_fake("delta_backward")
+@fake("delta_backward")
 def _(grad_y: Tensor, o: Tensor, kept: Parameters, projected: Tensor, *_: object) -> Results:
-    return _rows(projected)
+    return rows_like(projected)
 
 
-@_fake("delta_step")
+@fake("delta_step")
 def _(projected: Tensor, weights: Parameters, *_: object) -> Results:
-    return _rows(projected, weights[1].numel() * weights[3].numel())
+    return rows_like(projected, weights[1].numel() * weights[3].numel())
 
 
-@_fake("route_forward")
+@fake("route_forward")
 def _(
     logits: Tensor, live: Tensor | None, top_k: int, normalize: bool, needs_load: bool, *_: object
 ) -> Results:
-    load = logits.new_empty((2, logits.shape[-1]), dtype=torch.float32) if needs_load else _nothing(logits)
-    return _rows(logits, top_k, torch.int32), _rows(logits, top_k, torch.float32), load
+    load = logits.new_empty((2, logits.shape[-1]), dtype=torch.float32) if needs_load else nothing(logits)
+    return rows_like(logits, top_k, torch.int32), rows_like(logits, top_k, torch.float32), load
 
 
-@_fake("route_backward")
+@fake("route_backward")
 def _(logits: Tensor, *_: object) -> Results:
-    return _rows(logits)
+    return rows_like(logits)
 
 
-@_fake("dispatch")
+@fake("dispatch")
 def _(chosen: Tensor, first_expert: int, experts: int) -> Results:
     slots = slots_for(chosen.numel(), experts)
     offsets, by_size = chosen.new_empty(experts + 1), chosen.new_empty(experts)
-    return offsets, _rows(chosen), chosen.new_empty(slots), chosen.new_empty(slots), by_size
+    return offsets, rows_like(chosen), chosen.new_empty(slots), chosen.new_empty(slots), by_size
 
 
-@_fake("address")
+@fake("address")
 def _(
     chosen: Tensor, weights: Tensor, first: int, experts: int, peers: int, own: int, lead: int, light: int
 ) -> Results:
@@ -240,7 +253,7 @@ def _(
     return chosen.new_empty(tokens, peers), chosen.new_empty(seats), tickets, weights.new_empty(peers, 2)
 
 
-@_fake("experts_forward")
+@fake("experts_forward")
 def _(
     x: Tensor,
     residual: Tensor | None,
@@ -250,11 +263,11 @@ def _(
     lora: Parameters,
     keeps: bool,
 ) -> Results:
-    pre_activation = x.new_empty((plan[2].shape[0], parameters[0].shape[1])) if keeps else _nothing(x)
-    return _rows(x if residual is None else residual), pre_activation
+    pre_activation = x.new_empty((plan[2].shape[0], parameters[0].shape[1])) if keeps else nothing(x)
+    return rows_like(x if residual is None else residual), pre_activation
 
 
-@_fake("experts_backward")
+@fake("experts_backward")
 def _(
     grad_y: Tensor,
     x: Tensor,
@@ -265,36 +278,36 @@ def _(
     *rest: object,
 ) -> Results:
     slots, width, postpones = plan[2].shape[0], parameters[0].shape[1], rest[-1]
-    left = (x.new_empty(slots, size) if postpones else _nothing(x) for size in (width, width // 2))
-    return _rows(x), _rows(weights), *left
+    left = (x.new_empty(slots, size) if postpones else nothing(x) for size in (width, width // 2))
+    return rows_like(x), rows_like(weights), *left
 
 
-@_fake("experts_step")
+@fake("experts_step")
 def _(x: Tensor, residual: Tensor | None, *_: object) -> Results:
-    return _rows(x if residual is None else residual)
+    return rows_like(x if residual is None else residual)
 
 
-@_fake("attend_step")
+@fake("attend_step")
 def _(qkv: Tensor, table: Tensor, *rest: Any) -> Results:
-    return _rows(qkv, rest[4] * table.shape[1])
+    return rows_like(qkv, rest[4] * table.shape[1])
 
 
-@_fake("gated_attend_step")
+@fake("gated_attend_step")
 def _(qkv: Tensor, table: Tensor, norms: Parameters, *rest: Any) -> Results:
-    return _rows(qkv, rest[3] * norms[0].numel())
+    return rows_like(qkv, rest[3] * norms[0].numel())
 
 
-@_fake("policy_loss")
+@fake("policy_loss")
 def _(log_probs: Tensor, *rest: Any) -> Results:
     return log_probs.new_empty(rest[7].numel(), 1 + len(FIGURES)), log_probs.new_empty(log_probs.numel())
 
 
-@_fake("experts_bank_gradients", "sample")
+@fake("experts_bank_gradients", "sample")
 def _(*_: object) -> None:
     return None
 
 
-@_fake("cross_entropy_forward")
+@fake("cross_entropy_forward")
 def _(
     hidden: Tensor,
     weight: Tensor,
@@ -309,43 +322,43 @@ def _(
 ) -> Results:
     last_chunk = (torch.sym_min(_height(hidden), chunk_rows), _round_up(weight.shape[0], 8))
     return (
-        _rows(hidden, 2, torch.float32),
-        _rows(hidden) if needs_grad_hidden else _nothing(hidden),
-        hidden.new_empty(last_chunk) if needs_grad_weight else _nothing(hidden),
-        _rows(weight, dtype=torch.float32)
+        rows_like(hidden, 2, torch.float32),
+        rows_like(hidden) if needs_grad_hidden else nothing(hidden),
+        hidden.new_empty(last_chunk) if needs_grad_weight else nothing(hidden),
+        rows_like(weight, dtype=torch.float32)
         if needs_grad_weight and _height(hidden) > chunk_rows
-        else _nothing(hidden),
-        _rows(thin_weight, dtype=torch.float32) if needs_grad_thin else _nothing(hidden),
+        else nothing(hidden),
+        rows_like(thin_weight, dtype=torch.float32) if needs_grad_thin else nothing(hidden),
     )
 
 
-@_fake("cross_entropy_backward")
+@fake("cross_entropy_backward")
 def _(scale: Tensor, hidden: Tensor, grad_hidden: Tensor, *_: object) -> Results:
-    return _rows(hidden) if grad_hidden.dim() == 2 else _nothing(hidden)
+    return rows_like(hidden) if grad_hidden.dim() == 2 else nothing(hidden)
 
 
-@_fake("summarize_forward")
+@fake("summarize_forward")
 def _(hidden: Tensor, *_: object) -> Results:
-    return _rows(hidden, 3, torch.float32)
+    return rows_like(hidden, 3, torch.float32)
 
 
-@_fake("summarize_backward")
+@fake("summarize_backward")
 def _(grad_summaries: Tensor, summaries: Tensor, hidden: Tensor, *_: object) -> Results:
-    return _rows(hidden)
+    return rows_like(hidden)
 
 
-@_fake("gradient_norm")
+@fake("gradient_norm")
 def _(gradients: Parameters) -> Results:
     return torch.empty((), dtype=torch.float32, device=gradients[0].device)
 
 
-@_fake("quantize")
+@fake("quantize")
 def _(weight: Tensor, bits: int) -> Results:
     row_bytes = weight.shape[-1] // QUANTIZED_BLOCK * _block_bytes(bits)
     return weight.new_empty((*weight.shape[:-1], row_bytes), dtype=torch.uint8 if bits == 4 else torch.int8)
 
 
-@_fake("dequantize")
+@fake("dequantize")
 def _(packed: Tensor, dtype: torch.dtype) -> Results:
     blocks = packed.shape[-1] // _block_bytes(4 if packed.dtype == torch.uint8 else 8)
-    return _rows(packed, blocks * QUANTIZED_BLOCK, dtype)
+    return rows_like(packed, blocks * QUANTIZED_BLOCK, dtype)

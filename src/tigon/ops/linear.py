@@ -5,6 +5,7 @@ from typing import Any, Literal, cast
 
 from torch import Tensor
 
+from tigon.ops import fp8_stages
 from tigon.ops.function import Function, Gradients
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import Segment, flatten
@@ -19,7 +20,11 @@ def linear(
 ) -> Tensor:
     """residual + before(x) @ weights.T + biases. The activation's output is not kept."""
     parameters, lora = flatten(segments)
-    return cast(Tensor, _Linear.call(x.to(compute_dtype(x)), residual, before, lora, *parameters))
+    x = x.to(compute_dtype(x))
+    if fp8_stages.in_fp8(segments):
+        x, weights = x if before == "none" else activation(x, before), fp8_stages.Weights.of(segments)
+        return cast(Tensor, fp8_stages.Linear.call(x, residual, weights, lora, *parameters))
+    return cast(Tensor, _Linear.call(x, residual, before, lora, *parameters))
 
 
 def activation(x: Tensor, kind: Activation, scales: Tensor | None = None) -> Tensor:

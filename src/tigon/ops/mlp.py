@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from tigon.ops import fp8_stages
 from tigon.ops.function import Function, Gradients, Keep
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.linear import Activation
@@ -27,7 +28,12 @@ def mlp(
     widening = (first_lora, how.eps, how.kind, compute_dtype(x), kind)
     if keep is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
         keep = Keep.INPUT
-    return cast(Tensor, _Mlp.call(x, widening, second_lora, keep, how.weight, how.bias, *first, *second))
+    parameters = (how.weight, how.bias, *first, *second)
+    if fp8_stages.in_fp8([*up, down]):
+        settings = (first_lora + second_lora, *widening[1:])
+        weights = fp8_stages.Weights.of(up), fp8_stages.Weights.of([down])
+        return cast(Tensor, fp8_stages.Mlp.call(x, settings, weights, keep, *parameters))
+    return cast(Tensor, _Mlp.call(x, widening, second_lora, keep, *parameters))
 
 
 class _Mlp(Function):

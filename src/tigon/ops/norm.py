@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from tigon.ops import fp8_stages
 from tigon.ops.function import Function, Gradients
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import Segment, flatten
@@ -34,10 +35,11 @@ def norm_linear(x: Tensor, how: Norm, segments: Sequence[Segment]) -> tuple[Tens
     Continue the residual stream from that second result: its gradient is then added inside the norm's kernel.
     """
     parameters, lora = flatten(segments)
-    return cast(
-        tuple[Tensor, Tensor],
-        _NormLinear.call(x, how, compute_dtype(x), lora, how.weight, how.bias, *parameters),
-    )
+    rest = (lora, how.weight, how.bias, *parameters)
+    if fp8_stages.in_fp8(segments):
+        settings, weights = (how.eps, how.kind, compute_dtype(x)), fp8_stages.Weights.of(segments)
+        return cast(tuple[Tensor, Tensor], fp8_stages.NormLinear.call(x, settings, weights, *rest))
+    return cast(tuple[Tensor, Tensor], _NormLinear.call(x, how, compute_dtype(x), *rest))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tigon.ops.fp8 import Fp8
+
 TENSORS_PER_SEGMENT = 5  # csrc/ops/segments.h
 QUANTIZED_BLOCK = 64  # csrc/kernels/quantize/quantize.h
 
@@ -28,13 +30,14 @@ class Segment(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
     adapter: Adapter | None = None
+    fp8: Fp8 | None = None  # With it, the weight's products run in FP8.
 
 
 def flatten(segments: Sequence[Segment]) -> tuple[list[Tensor | None], list[float]]:
     """An operator's `parameters` and `lora`. It draws the seeds of this call's dropout."""
     tensors: list[Tensor | None] = []
     numbers: list[float] = []
-    for weight, bias, adapter in segments:
+    for weight, bias, adapter, _ in segments:
         if adapter is None:
             tensors += (weight, bias, None, None, None)
             numbers += (0.0, 0.0)

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from tigon.ops.fp8 import Fp8
 from tigon.reference.attention_cases import (
     attention_case,
     gated_attention_case,
@@ -24,6 +25,7 @@ from tigon.reference.dense_cases import (
     scaled_activation_case,
 )
 from tigon.reference.expert_cases import choices_of_sizes, experts_case, random_choices, route_case
+from tigon.reference.fp8_checks import weight_gaps
 from tigon.reference.gather_cases import gather_case, select_case
 from tigon.reference.head_cases import log_probs_case, loss_case, random_labels
 from tigon.reference.index_checks import address_gaps, dispatch_gaps, dropout_gaps, pixel_gaps
@@ -94,6 +96,14 @@ FOR_ROLLOUTS: dict[str, Build] = {
     ),
     "policy": partial(policy_case, lengths=[20, 1, 70]),
 }
+IN_FP8: dict[str, Build] = {
+    "fp8_linear": partial(linear_case, rows=37, depth=80, widths=(64, 16), biases=[0], adds=True, fp8=Fp8()),
+    "fp8_norm_linear": partial(norm_linear_case, rows=37, depth=80, widths=(64, 16), ranks=(8, 0), fp8=Fp8()),
+    "fp8_mlp": partial(mlp_case, rows=300, width=144, inner=192, kind="swiglu", fp8=Fp8()),
+    "fp8_experts": lambda device, dtype: experts_case(
+        device, dtype, choices_of_sizes([65, 1, 177]), 3, 144, 64, adds=True, fp8=Fp8()
+    ),
+}
 # Products take other kernels once they have enough tiles to fill a GPU.
 _LARGE: dict[str, Build] = {
     "large_experts": lambda device, dtype: experts_case(
@@ -132,7 +142,8 @@ def checks_for(path: str) -> dict[str, Check]:
     fp32, bf16 = torch.float32, torch.bfloat16
     in_bf16: dict[str, Build] = {"expert_waves": partial(waves_case, cuts=(9, 400), width=328, inner=320)}
     in_bf16 |= (_LARGE if path != "cpu" else {}) | (_FUSED if path == "hopper" else {})
-    checks: dict[str, Check] = {}
+    in_bf16 |= IN_FP8
+    checks: dict[str, Check] = {"fp8_weights": weight_gaps}
     for label, dtype, builds in (("fp32", fp32, {}), ("bf16", bf16, in_bf16)):
         for name, build in (SMALL | FOR_ROLLOUTS | builds).items():
             checks[f"{name} in {label}"] = partial(_against_plain, build, dtype)

@@ -24,6 +24,8 @@ class Case:
     plain: Callable[..., Tensors]
     inputs: Tensors
     parameters: tuple[str, ...] = ()  # The inputs whose gradients go through a sink.
+    # Where it rounds its own results to FP8, the slightest error can change a code by a whole step.
+    rounds_again: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -89,7 +91,7 @@ def count_wrong(name: str, actual: Tensor, expected: Tensor) -> Gap:
     return Gap(name, "count of wrong values", int((actual != expected.to(actual.device)).sum()), 0)
 
 
-def _bounds(plain: Tensor, exact: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+def _bounds(plain: Tensor, exact: Tensor, dtype: torch.dtype, coarsest: torch.dtype) -> tuple[float, float]:
     if dtype == torch.float32:
         return FP32_BOUND, FP32_ROW_BOUND
     whole, row = (LOW_PRECISION_RATIO * error + FP32_BOUND for error in errors(plain, exact))
@@ -97,11 +99,13 @@ def _bounds(plain: Tensor, exact: Tensor, dtype: torch.dtype) -> tuple[float, fl
         raise ArithmeticError("the plain form overflowed, so it bounds nothing")
     # The plain form may round luckily, by up to one step of the format. Over n values luck shrinks as
     # sqrt(n), but the worst row remains a single draw.
-    step = torch.finfo(dtype).eps
+    step = torch.finfo(coarsest).eps
     return whole + step / max(exact.numel(), 1) ** 0.5, row + step
 
 
-def gaps_between(ours: Tensors, plain: Tensors, exact: Tensors, dtype: torch.dtype) -> list[Gap]:
+def gaps_between(
+    ours: Tensors, plain: Tensors, exact: Tensors, dtype: torch.dtype, coarsest: torch.dtype | None = None
+) -> list[Gap]:
     """`plain` was computed in `dtype`, and `exact` in fp64."""
     gaps = [Gap(name, "count of missing or stray results", 1, 0) for name in ours.keys() ^ exact.keys()]
     for name, expected in exact.items():
@@ -110,7 +114,10 @@ def gaps_between(ours: Tensors, plain: Tensors, exact: Tensors, dtype: torch.dty
         if ours[name].shape != expected.shape or not expected.is_floating_point():
             gaps.append(count_wrong(name, ours[name], expected))
         else:
-            found, bounds = errors(ours[name], expected), _bounds(plain[name], expected, dtype)
+            found, bounds = (
+                errors(ours[name], expected),
+                _bounds(plain[name], expected, dtype, coarsest or dtype),
+            )
             measures = zip(("error", "worst row's error"), found, bounds, strict=True)
             gaps += [Gap(name, *measure) for measure in measures]
     return gaps
@@ -122,7 +129,7 @@ def gaps_to_plain(
     exact = differentiate(case.plain, leaves(case, frozen, torch.float64))
     dtype = autocast or min((t.dtype for t in case.inputs.values()), key=lambda d: d.itemsize)
     plain = exact if dtype == torch.float32 else differentiate(case.plain, leaves(case, frozen), autocast)
-    return gaps_between(ours, plain, exact, dtype)
+    return gaps_between(ours, plain, exact, dtype, torch.float8_e4m3fn if case.rounds_again else None)
 
 
 def faults_among(gaps: Iterable[Gap]) -> list[str]:

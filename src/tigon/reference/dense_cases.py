@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tigon import ops
+from tigon.ops.fp8 import Fp8
 from tigon.ops.linear import Activation
 from tigon.reference import plain
 from tigon.reference.compare import Case, Tensors
@@ -36,10 +37,10 @@ def _projection(
     return parameters
 
 
-def _segments(parameters: Tensors) -> list[ops.Segment]:
+def _segments(parameters: Tensors, fp8: Fp8 | None) -> list[ops.Segment]:
     count = sum(name.startswith("weight") for name in parameters)
     return [
-        ops.Segment(parameters[f"weight{i}"], parameters.get(f"bias{i}"), adapter_of(parameters, i))
+        ops.Segment(parameters[f"weight{i}"], parameters.get(f"bias{i}"), adapter_of(parameters, i), fp8)
         for i in range(count)
     ]
 
@@ -104,19 +105,20 @@ def norm_linear_case(
     centered: bool = False,
     biases: Sequence[int] = (),
     ranks: Sequence[int] = (),
+    fp8: Fp8 | None = None,
 ) -> Case:
     def ours(x: Tensor, weight: Tensor, bias: Tensor | None = None, **projection: Tensor) -> Tensors:
-        y, stream = ops.norm_linear(x, _norm(weight, centered, bias), _segments(projection))
+        y, stream = ops.norm_linear(x, _norm(weight, centered, bias), _segments(projection, fp8))
         return {"y": y, "stream": stream}
 
     def reference(x: Tensor, weight: Tensor, bias: Tensor | None = None, **projection: Tensor) -> Tensors:
-        y = plain.linear(plain.norm(x, weight, EPS, centered, bias), _segments(projection))
+        y = plain.linear(plain.norm(x, weight, EPS, centered, bias), _segments(projection, fp8))
         return {"y": y, "stream": x.clone()}
 
     parameters = _norm_parameters(device, dtype, depth, centered)
     parameters |= _projection(device, dtype, depth, widths, biases, ranks)
     inputs = {"x": normal(device, dtype, rows, depth, mean=0.5)}
-    return Case(ours, reference, inputs | parameters, tuple(parameters))
+    return Case(ours, reference, inputs | parameters, tuple(parameters), bool(fp8))
 
 
 def _activation_input(
@@ -157,18 +159,23 @@ def linear_case(
     biases: Sequence[int] = (),
     adds: bool = False,
     ranks: Sequence[int] = (),
+    fp8: Fp8 | None = None,
 ) -> Case:
     def call(
         linear: Callable[..., Tensor], x: Tensor, residual: Tensor | None = None, **projection: Tensor
     ) -> Tensors:
-        return {"y": linear(x, _segments(projection), before=before, residual=residual)}
+        return {"y": linear(x, _segments(projection, fp8), before=before, residual=residual)}
 
     inputs = {"x": _activation_input(device, dtype, rows, depth, before)}
     if adds:
         inputs["residual"] = normal(device, dtype, rows, sum(widths))
     parameters = _projection(device, dtype, depth, widths, biases, ranks)
     return Case(
-        partial(call, ops.linear), partial(call, plain.linear), inputs | parameters, tuple(parameters)
+        partial(call, ops.linear),
+        partial(call, plain.linear),
+        inputs | parameters,
+        tuple(parameters),
+        bool(fp8) and before != "none",
     )
 
 
@@ -183,6 +190,7 @@ def mlp_case(
     vision: bool = False,
     rank: int = 0,
     keep: ops.Keep = ops.Keep.PRE_ACTIVATION,
+    fp8: Fp8 | None = None,
 ) -> Case:
     """A vision block has LayerNorm and biases."""
 
@@ -197,7 +205,12 @@ def mlp_case(
         how = _norm(weight, vision, bias)
         return {
             "y": ops.mlp(
-                x, how, _segments(up), kind, ops.Segment(down, down_bias, adapter_of(up, "_down")), keep
+                x,
+                how,
+                _segments(up, fp8),
+                kind,
+                ops.Segment(down, down_bias, adapter_of(up, "_down"), fp8),
+                keep,
             )
         }
 
@@ -209,8 +222,8 @@ def mlp_case(
         down_bias: Tensor | None = None,
         **up: Tensor,
     ) -> Tensors:
-        wide = plain.linear(plain.norm(x, weight, EPS, vision, bias), _segments(up))
-        last = ops.Segment(down, down_bias, adapter_of(up, "_down"))
+        wide = plain.linear(plain.norm(x, weight, EPS, vision, bias), _segments(up, fp8))
+        last = ops.Segment(down, down_bias, adapter_of(up, "_down"), fp8)
         return {"y": plain.linear(wide, [last], before=kind, residual=x)}
 
     widths = (inner, inner) if kind.endswith("glu") else (inner,)
@@ -222,4 +235,6 @@ def mlp_case(
     parameters["down"] = normal(device, dtype, width, inner, scale=inner**-0.5)
     if vision:
         parameters["down_bias"] = normal(device, dtype, width)
-    return Case(ours, reference, {"x": normal(device, dtype, rows, width)} | parameters, tuple(parameters))
+    return Case(
+        ours, reference, {"x": normal(device, dtype, rows, width)} | parameters, tuple(parameters), bool(fp8)
+    )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tigon import ops
+from tigon.ops.fp8 import Fp8
 from tigon.reference import plain
 from tigon.reference.compare import Case, Tensors
 from tigon.reference.inputs import adapter_of, lora_factors, normal
@@ -60,6 +61,8 @@ def experts_case(
     adds: bool = False,
     first_expert: int = 0,
     ranks: Sequence[int] = (0, 0),
+    keep: ops.Keep = ops.Keep.PRE_ACTIVATION,
+    fp8: Fp8 | None = None,
 ) -> Case:
     chosen = chosen.to(device)
 
@@ -73,7 +76,7 @@ def experts_case(
         **factors: Tensor,
     ) -> Tensors:
         options = {"first_expert": first_expert, "adapters": (adapter_of(factors, 0), adapter_of(factors, 1))}
-        return {"y": function(x, chosen, weights, gate_up, down, residual=residual, **options)}
+        return {"y": function(x, chosen, weights, gate_up, down, residual=residual, fp8=fp8, **options)}
 
     inputs = {
         "x": normal(device, dtype, len(chosen), width),
@@ -88,4 +91,10 @@ def experts_case(
     inputs |= parameters
     if adds:
         inputs["residual"] = normal(device, dtype, len(chosen), width)
-    return Case(partial(call, ops.experts), partial(call, plain.experts), inputs, tuple(parameters))
+    return Case(
+        partial(call, partial(ops.experts, keep=keep)),
+        partial(call, plain.experts),
+        inputs,
+        tuple(parameters),
+        bool(fp8),
+    )

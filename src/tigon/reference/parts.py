@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tigon import ops
 from tigon.ops.experts import Choices, Server
+from tigon.ops.fp8 import Fp8
 from tigon.reference.compare import Case
 from tigon.reference.expert_cases import experts_case, random_choices
 
@@ -44,14 +45,27 @@ class _InParts:
 
 
 def in_parts(
-    chosen: Tensor, parts: Sequence[slice], x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
+    chosen: Tensor,
+    parts: Sequence[slice],
+    x: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    fp8: Fp8 | None = None,
 ) -> Tensor:
-    return ops.experts(x, chosen, weights, gate_up, down, mixing=lambda own: _InParts(parts, own))
+    return ops.experts(x, chosen, weights, gate_up, down, mixing=lambda own: _InParts(parts, own), fp8=fp8)
 
 
-def waves_case(device: torch.device, dtype: torch.dtype, cuts: Sequence[int], width: int, inner: int) -> Case:
+def waves_case(
+    device: torch.device,
+    dtype: torch.dtype,
+    cuts: Sequence[int],
+    width: int,
+    inner: int,
+    fp8: Fp8 | None = None,
+) -> Case:
     """1,100 tokens, parted at `cuts`."""
     chosen = random_choices(1100, 6, 2, skew=6.0).to(device)
     parts = [slice(*ends) for ends in pairwise((0, *cuts, len(chosen)))]
-    case = experts_case(device, dtype, chosen, 6, width, inner)
-    return replace(case, ours=lambda **inputs: {"y": in_parts(chosen, parts, **inputs)})
+    case = experts_case(device, dtype, chosen, 6, width, inner, fp8=fp8)
+    return replace(case, ours=lambda **inputs: {"y": in_parts(chosen, parts, **inputs, fp8=fp8)})

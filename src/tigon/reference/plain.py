@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tigon.ops import Adapter, Segment
+from tigon.ops.fp8 import Fp8
+from tigon.reference.plain_fp8 import fp8_product
 
 
 def wide(x: Tensor) -> Tensor:
@@ -23,7 +25,10 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def adapted(x: Tensor, weight: Tensor, bias: Tensor | None = None, adapter: Adapter | None = None) -> Tensor:
-    y = product(x, weight, bias)
+    return _with_adapter(product(x, weight, bias), x, adapter)
+
+
+def _with_adapter(y: Tensor, x: Tensor, adapter: Adapter | None) -> Tensor:
     return y if adapter is None else y + product(product(x, adapter.a), adapter.b) * adapter.scale
 
 
@@ -53,8 +58,20 @@ def linear(
     x: Tensor, segments: Sequence[Segment], before: str = "none", residual: Tensor | None = None
 ) -> Tensor:
     x = activation(x, before)
-    y = torch.cat([adapted(x, *segment) for segment in segments], -1)
+    if segments[0].fp8:
+        parts = fp8_product(x, torch.cat([each.weight for each in segments]))
+        widths = [len(each.weight) for each in segments]
+        y = torch.cat(
+            [_completed(*pair, x) for pair in zip(segments, parts.split(widths, 1), strict=True)], -1
+        )
+    else:
+        y = torch.cat([adapted(x, each.weight, each.bias, each.adapter) for each in segments], -1)
     return y if residual is None else residual + y
+
+
+def _completed(segment: Segment, y: Tensor, x: Tensor) -> Tensor:
+    y = y if segment.bias is None else y + segment.bias
+    return _with_adapter(y, x, segment.adapter)
 
 
 def angles(positions: Tensor, frequencies: Tensor, axis: Tensor) -> Tensor:
@@ -114,6 +131,7 @@ def experts(
     residual: Tensor | None = None,
     first_expert: int = 0,
     adapters: Sequence[Adapter | None] = (None, None),
+    fp8: Fp8 | None = None,
 ) -> Tensor:
     def own(adapter: Adapter | None, index: int) -> Adapter | None:
         count = len(down)
@@ -123,8 +141,11 @@ def experts(
     for expert, (first, second) in enumerate(zip(gate_up, down, strict=True), first_expert):
         tokens, places = torch.where(chosen == expert)
         one, two = (own(adapter, expert - first_expert) for adapter in adapters)
-        out = adapted(activation(adapted(x[tokens], first, None, one), "swiglu"), second, None, two)
-        y = y.index_add(0, tokens, (out * weights[tokens, places, None]).to(y.dtype))
+        inner = activation(linear(x[tokens], [Segment(first, None, one, fp8)]), "swiglu")
+        scales, last = weights[tokens, places, None], [Segment(second, None, two, fp8)]
+        # In FP8 it matters that the routing weight comes before the rounding.
+        out = linear((inner * scales).to(x.dtype), last) if fp8 else linear(inner, last) * scales
+        y = y.index_add(0, tokens, out.to(y.dtype))
     return y if residual is None else residual + y
 
 

@@ -69,6 +69,7 @@ def _usual_path(device: torch.device) -> str:
 
 
 def _kernel_steps(device: torch.device, path: str) -> dict[str, Callable[[], object]]:
+    from tigon.ops.fp8 import has_fp8
     from tigon.reference.catalogue import Check, checks_for
     from tigon.reference.compare import faults_among
 
@@ -81,7 +82,8 @@ def _kernel_steps(device: torch.device, path: str) -> dict[str, Callable[[], obj
         synchronize(device)
         return faults_among(gaps)
 
-    return {f"{path}: {name}": partial(faults_of, check) for name, check in checks_for(path).items()}
+    checks = {name: check for name, check in checks_for(path).items() if has_fp8(device) or "fp8" not in name}
+    return {f"{path}: {name}": partial(faults_of, check) for name, check in checks.items()}
 
 
 def _speeds(device: torch.device) -> dict[str, float]:

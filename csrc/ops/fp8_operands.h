@@ -1,0 +1,67 @@
+// Activations, gradients and weights in the FP8 layouts of kernels/fp8/fp8.h.
+#pragma once
+
+#include "kernels/fp8/fp8.h"
+#include "ops/routing.h"
+#include "ops/segments.h"
+
+namespace tigon {
+
+using Codes = Values<uint8_t>;
+
+// A product's input, or its output's gradient. Each form is absent until something makes it.
+struct Fp8Operand {
+  Array values;  // Its shape and dtype hold even where it has no data.
+  // If rows are picked, `values` and `rows` are the tokens', and all else is the slots'.
+  const int32_t* index = nullptr;
+  int64_t count = values.rows;
+  const int32_t* live = nullptr;  // as in ToFp8
+  Values<float> peaks;
+  Codes rows;
+  Codes slabs;
+  Values<float> folded_peak;
+
+  // With its peaks.
+  static Fp8Operand of(const Call& call, const Array& values, const Groups& groups = {});
+  // The tokens in the experts' slots, as Routing::in_slots.
+  static Fp8Operand routed(const Call& call, const Routing& routing, const Array& tokens, bool by_index,
+                           bool in_rows);
+  // What a forward pass has kept of a [count, cols] input. Both tensors are empty if it kept nothing.
+  static Fp8Operand kept(const Call& call, const Tensor& slabs, const Tensor& peaks, int64_t count,
+                         int64_t cols);
+
+  PickedRows picked() const { return {values, index, count}; }
+  // Makes those that are asked for and absent. With the `input` of its product, slabs are a gradient's.
+  void encode(const Call& call, bool in_rows, bool in_slabs, const Fp8Operand* input = nullptr);
+};
+
+inline const int32_t* live_rows(const Groups& groups) {
+  return groups.offsets != nullptr ? groups.offsets + groups.count : nullptr;
+}
+
+// Weights stacked as [G, N, K], with one scale for each of the G.
+class Fp8Weights {
+ public:
+  // A `copy` is what `fill` has filled. Without one, each layout is made when it is first asked for.
+  Fp8Weights(const Call& call, std::vector<Array> weights, int64_t groups, const OptionalTensor& copy);
+
+  void fill();
+  const uint8_t* codes(bool in_slabs);
+  const float* peaks();
+  Array expanded(bool in_slabs, DType dtype);
+
+ private:
+  void find_peaks();
+  // Completes `op` for each weight.
+  void encode(ToFp8 op);
+
+  const Call& call_;
+  std::vector<Array> weights_;
+  int64_t groups_;
+  int64_t rows_ = 0;
+  int64_t cols_;
+  Codes layouts_[2];
+  Values<float> peaks_;
+};
+
+}  // namespace tigon

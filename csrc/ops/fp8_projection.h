@@ -1,0 +1,65 @@
+// A projection, or a bank of experts, whose three products run in FP8. Adapters and biases stay as they are.
+// Off Hopper, the codes are expanded again for the ordinary products.
+#pragma once
+
+#include "kernels/matmul/fp8.h"
+#include "ops/adapters.h"
+#include "ops/fp8_operands.h"
+
+namespace tigon {
+
+class Fp8Projection {
+ public:
+  Fp8Projection(const Call& call, std::vector<Segment> segments, const Groups& groups, DType dtype,
+                const OptionalTensor& copy);
+  Fp8Projection(const Fp8Projection&) = delete;
+
+  int64_t width() const { return width_; }
+  int64_t depth() const { return segments_.front().weight.cols; }
+  // They need the input's values, in both passes.
+  bool has_adapters() const { return adapters_.present(); }
+  // Whether that activation, so wide, runs on the products' tiles. Only then may rows be picked by index.
+  bool fuses(Activation kind, int64_t activated_width) const;
+
+  void take_sinks(Sinks& sinks);
+  bool trains_weights() const;
+
+  // Each of these takes an operand whose rows are encoded. `scales` are the routing weights.
+  Array forward(const Fp8Operand& x, const Array& residual = {});
+  // Returns the activation's input, which may be absent unless it is kept, and its output.
+  std::pair<Array, Fp8Operand> forward_into(Activation kind, const Fp8Operand& x, bool keeps_input,
+                                            const float* scales = nullptr);
+  Array input_gradient(const Fp8Operand& grad_y);
+
+  struct Through {
+    Fp8Operand gradient;
+    Array activated;  // if there are adapters
+    Array shares;     // with scales: as Routing::weights_gradient takes them
+  };
+  // Where the projection took scales * activation(x): x's gradient.
+  Through gradient_through(Activation kind, const Array& x, const Fp8Operand& grad_y,
+                           const float* scales = nullptr);
+
+  // Of all but the weights.
+  void small_gradients(const Fp8Operand& grad_y, const Fp8Operand& x);
+  // For one group.
+  void weight_gradients(const Fp8Operand& grad_y, const Fp8Operand& x);
+
+ private:
+  void multiply(const Fp8Operand& a, Fp8Product op, const ThinTerm& extra, const Array& out);
+  Fp8Operand awaiting_peaks(int64_t rows, int64_t cols) const;
+
+  const Call& call_;
+  std::vector<Segment> segments_;
+  Groups groups_;
+  DType dtype_;
+  Fp8Weights weights_;
+  Adapters adapters_;
+  int64_t width_;
+};
+
+// sink (+)= the sum of the terms' products, over the columns of their gradients from `first_col` on.
+void sum_fp8_outer_products(const Call& call, std::span<const Fp8OuterTerm> terms, int64_t gradient_cols,
+                            int64_t first_col, Groups groups, Sink sink);
+
+}  // namespace tigon

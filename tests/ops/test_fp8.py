@@ -1,0 +1,246 @@
+"""The FP8 operators against the same roundings in plain PyTorch, and against products with none."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tigon import ops
+from tigon.errors import TigonError
+from tigon.ops.fp8 import Fp8
+from tigon.ops.sinks import GradientBuffer, collecting
+from tigon.reference.compare import FP32_BOUND, differentiate, errors, leaves
+from tigon.reference.dense_cases import linear_case, mlp_case, norm_linear_case
+from tigon.reference.expert_cases import choices_of_sizes, experts_case, random_choices
+from tigon.reference.fp8_checks import weight_gaps
+from tigon.reference.inputs import normal
+from tigon.reference.parts import waves_case
+from tigon.reference.plain_fp8 import fp8_product
+from tigon.reference.poison import poisoned_memory
+
+from .compare import BF16, FP16, FP32, assert_matches_plain, assert_within_bounds
+
+CPU = torch.device("cpu")
+
+
+def routed(sizes, *shape, **options):
+    return lambda *where, fp8: experts_case(
+        *where, choices_of_sizes(sizes), len(sizes), *shape, fp8=fp8, **options
+    )
+
+
+def swiglu(rows, width, inner, **options):
+    return partial(mlp_case, rows=rows, width=width, inner=inner, kind="swiglu", **options)
+
+
+# An error before a rounding changes a few codes by a whole step, so cases need enough rows to average that.
+SMALL = {
+    "one_row": partial(linear_case, rows=1, depth=16, widths=(16,)),
+    "linear": partial(linear_case, rows=37, depth=80, widths=(64, 16, 48), biases=[0, 2], adds=True),
+    "linear_lora": partial(linear_case, rows=37, depth=80, widths=(64, 16), ranks=(8, 3), before="swiglu"),
+    "norm_linear": partial(norm_linear_case, rows=130, depth=272, widths=(272, 32)),
+    "layer_norm_lora": partial(norm_linear_case, rows=37, depth=80, widths=(32,), centered=True, ranks=(4,)),
+    "mlp": swiglu(150, 144, 192),
+    "narrow_mlp": swiglu(237, 48, 80),
+    "mlp_lora": swiglu(270, 80, 64, rank=4),
+    "mlp_again": swiglu(270, 80, 64, keep=ops.Keep.INPUT),
+    "biased_gelu": partial(mlp_case, rows=237, width=48, inner=64, kind="gelu_tanh", vision=True),
+    "experts": routed([5, 0, 17, 0, 150, 48], 144, 64, adds=True),
+    "wide_experts": routed([5, 0, 217], 512, 64),
+    "narrow_experts": routed([5, 0, 217], 48, 48),
+    "expert_lora": routed([5, 0, 237], 80, 64, ranks=(8, 4)),
+    "experts_again": routed([5, 0, 237], 80, 64, keep=ops.Keep.INPUT),
+    "waves": partial(waves_case, cuts=(0, 9, 400, 500, 900), width=80, inner=64),
+}
+# Several tiles for each block, epilogues beside the next tile, and sums longer than one stretch.
+LARGE = {
+    "linear": partial(linear_case, rows=8437, depth=1040, widths=(640, 208, 208), adds=True),
+    "norm_linear_lora": partial(norm_linear_case, rows=8400, depth=1040, widths=(640, 192), ranks=(16, 16)),
+    "mlp": swiglu(6437, 2064, 1216),
+    "mlp_lora": swiglu(3000, 2064, 1216, rank=8),
+    "experts": lambda *where, fp8: experts_case(
+        *where, random_choices(7001, 12, 4, 6.0), 12, 2064, 576, fp8=fp8
+    ),
+    "expert_lora": lambda *where, fp8: experts_case(
+        *where, random_choices(2001, 12, 4), 12, 1040, 320, ranks=(8, 8), fp8=fp8
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_it_rounds_as_the_recipe_says(device, name):
+    assert_matches_plain(SMALL[name](device, BF16, fp8=Fp8()))
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_with_fp32_around_it_nothing_else_is_rounded(name):
+    """A value within fp32's error of a tie takes either code, and moves a row or a column by a whole step."""
+    case = SMALL[name](CPU, FP32, fp8=Fp8())
+    ours, exact = (
+        differentiate(case.ours, leaves(case)),
+        differentiate(case.plain, leaves(case, dtype=torch.float64)),
+    )
+    assert ours.keys() == exact.keys()
+    for key, expected in exact.items():
+        is_off = (ours[key] - expected).abs() > 10 * FP32_BOUND * expected.square().mean().sqrt()
+        assert is_off.double().mean() < 0.02, key
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_large_products(gpu_device, name):
+    case = LARGE[name](gpu_device, BF16, fp8=Fp8())
+    first, second = assert_matches_plain(case), differentiate(case.ours, leaves(case))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["linear", "mlp", "experts"])
+def test_it_is_within_the_formats_noise_of_the_unrounded_result(device, name):
+    """Rounding to 3 and 2 bits of fraction errs by 2.7% and 5.3%. An MLP's gradients pass about eight."""
+    torch.manual_seed(0)
+    case = SMALL[name](device, BF16, fp8=Fp8())
+    ours = differentiate(case.ours, leaves(case))
+    torch.manual_seed(0)
+    exact = differentiate(SMALL[name](device, BF16, fp8=None).plain, leaves(case, dtype=torch.float64))
+    assert 0.02 < max(errors(ours[key], exact[key])[0] for key in exact) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "frozen"),
+    [
+        ("linear", ["x"]),
+        ("linear", ["weight1"]),
+        ("linear_lora", ["weight0", "weight1"]),
+        ("norm_linear", ["weight0", "weight1"]),
+        ("mlp", ["down"]),
+        ("mlp", ["weight0", "weight1"]),
+        ("mlp_lora", ["weight0", "weight1", "down"]),
+        ("experts", ["down"]),
+        ("experts", ["gate_up"]),
+        ("expert_lora", ["gate_up", "down"]),
+    ],
+)
+def test_frozen_parts(device, name, frozen):
+    assert_matches_plain(SMALL[name](device, BF16, fp8=Fp8()), frozen)
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_weights_get_torchs_codes(device, dtype):
+    assert_within_bounds(weight_gaps(device, dtype))
+
+
+def project(x, weight, grad_y, fp8=True):
+    x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+    with poisoned_memory():
+        y = ops.linear(x, [ops.Segment(weight, fp8=Fp8())]) if fp8 else x @ weight.T
+        y.backward(grad_y)
+    return y.detach(), x.grad, weight.grad
+
+
+def operands(device, rows=100, depth=144, width=80):
+    return [normal(device, BF16, *shape) for shape in ((rows, depth), (width, depth), (rows, width))]
+
+
+@pytest.mark.parametrize("which", range(3), ids=["x", "weight", "gradient"])
+@pytest.mark.parametrize("rows", [slice(None), slice(16, 48)], ids=["all", "some"])
+def test_zeros_stay_zeros(device, which, rows):
+    given = operands(device)
+    given[which][rows] = 0
+    for ours, exact in zip(project(*given), project(*(t.double() for t in given), fp8=False), strict=True):
+        assert not ours[exact == 0].any()
+        assert errors(ours, exact)[0] < 0.08
+
+
+@pytest.mark.parametrize("which", [0, 2], ids=["x", "gradient"])
+@pytest.mark.parametrize("size", [1e-20, 1e4, 1e25])
+def test_an_outlying_token_costs_the_others_nothing(device, which, size):
+    given = operands(device)
+    usual = project(*given)
+    given[which][7] *= size
+    found, exact = project(*given), project(*(t.double() for t in given), fp8=False)
+    for ours, before in zip(found[:2], usual, strict=False):
+        assert torch.equal(ours[8:], before[8:])
+    assert all(errors(ours, expected)[0] < 0.08 for ours, expected in zip(found, exact, strict=True))
+
+
+@pytest.mark.parametrize("which", range(3), ids=["x", "weight", "gradient"])
+def test_a_channel_a_thousand_times_the_rest_leaves_them_their_bits(device, which):
+    given = operands(device)
+    given[which][:, 0] *= 1000
+    grad_weight, exact = project(*given)[2], project(*(t.double() for t in given), fp8=False)[2]
+    assert errors(grad_weight[1:, 1:], exact[1:, 1:])[0] < 0.08
+
+
+@pytest.mark.parametrize("name", ["mlp", "experts"])
+@pytest.mark.parametrize("factor", [0.0, 1e6])
+def test_blocks_stay_finite(device, name, factor):
+    case = SMALL[name](device, BF16, fp8=Fp8())
+    for key in {"x", "gate_up", "weight1"} & case.inputs.keys():
+        case.inputs[key][: len(case.inputs[key]) // 2] *= factor
+    with poisoned_memory():
+        assert all(each.isfinite().all() for each in differentiate(case.ours, leaves(case)).values())
+
+
+@pytest.mark.parametrize("which", range(3), ids=["x", "weight", "gradient"])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_saturation_hides_no_infinity_or_nan(device, which, value):
+    given = operands(device)
+    given[which][3, 5] = value
+    for ours, plain in zip(project(*given), project(*(t.float() for t in given), fp8=False), strict=True):
+        assert ours.isfinite().all() == plain.isfinite().all()
+
+
+def test_a_long_sum_of_one_sign_keeps_its_size(device):
+    """Hopper's tensor cores truncate as they add. In one stretch, this sum would lose far more."""
+    x, weight, grad_y = operands(device, rows=20000, depth=64, width=64)
+    x, grad_y = x + 3, grad_y + 3
+    exact = weight.double().requires_grad_()
+    fp8_product(x.double(), exact).backward(grad_y.double())
+    assert errors(project(x, weight, grad_y)[2], exact.grad)[0] < 0.03
+
+
+@pytest.mark.parametrize("name", ["linear", "mlp", "experts"])
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("waits", [False, True])
+def test_passes_add_up_in_sinks_from_held_copies(device, name, dtype, waits):
+    fp8 = Fp8()
+    fp8.room = 2**30
+    case = SMALL[name](device, BF16, fp8=fp8)
+    once, inputs = differentiate(case.ours, leaves(case)), leaves(case)
+    buffers = {
+        key: GradientBuffer(torch.full_like(inputs[key], torch.nan, dtype=dtype)) for key in case.parameters
+    }
+    with collecting([(inputs[key], buffer) for key, buffer in buffers.items()]), fp8.steady():
+        for _ in range(5):
+            fp8.waits = waits
+            assert torch.equal(differentiate(case.ours, inputs)["y"], once["y"])
+    assert fp8.room < 2**30
+    for key, buffer in buffers.items():
+        assert errors(buffer.tensor, 5 * once[f"grad_{key}"].double())[0] < 2 * torch.finfo(BF16).eps
+
+
+def test_a_copy_follows_its_weight(device):
+    fp8, (x, weight, _) = Fp8(), operands(device)
+    fp8.room = 2**30
+    segments = [ops.Segment(weight.requires_grad_(), fp8=fp8)]
+    with fp8.steady():
+        first = ops.linear(x, segments)
+    weight.data.mul_(2)
+    assert torch.equal(ops.linear(x, segments), 2 * first)
+    with fp8.steady():
+        assert torch.equal(ops.linear(x, segments), 2 * first)
+
+
+def test_no_rows(device):
+    y, grad_x, grad_weight = project(*operands(device, rows=0))
+    assert (y.shape, grad_x.shape) == ((0, 80), (0, 144))
+    assert not grad_weight.any()
+
+
+def test_what_it_cannot_take_is_refused(device):
+    with pytest.raises(TigonError, match="a weight is 72 x 144, but FP8 needs multiples of 16"):
+        project(*operands(device, width=72))
+    with pytest.raises(TigonError, match="activations are float16, but FP8 needs bfloat16"):
+        project(*(each.to(FP16) for each in operands(device)))
+    x, weight, _ = operands(device)
+    with pytest.raises(TigonError, match="must all be in FP8, or none"):
+        ops.linear(x, [ops.Segment(weight, fp8=Fp8()), ops.Segment(weight)])
