@@ -17,7 +17,9 @@ def adapt_trainers(module: Any) -> None:
         if name in ("ref_model", "args") and _awaits_tigon(getattr(self, "ref_model", None), self):
             from tigon.liger.patching import apply_to_reference
 
-            apply_to_reference(self.ref_model, **(self.args.liger_kernel_config or {}))
+            apply_to_reference(
+                self.ref_model, getattr(self, "model", None), **(self.args.liger_kernel_config or {})
+            )
 
     base.__setattr__ = set_attribute
     _accelerate_policy_before(base, "evaluate")

@@ -10,6 +10,7 @@ from torch import nn
 
 from tigon.errors import TigonError
 from tigon.models.families import FAMILIES, family_of
+from tigon.models.fp8 import shared_fp8
 from tigon.models.patcher import accelerate
 
 _BLOCK_SWITCHES = ("rope", "rms_norm", "swiglu")
@@ -38,13 +39,14 @@ def apply_to_instance(model: Any, **switches: Any) -> None:
         _say(str(accelerate(model, keep_logits=not fuses_loss)))
 
 
-def apply_to_reference(model: Any, **switches: Any) -> None:
+def apply_to_reference(model: Any, policy: Any = None, **switches: Any) -> None:
     """A frozen model beside the one that trains. It may be of any family, and trainers read its logits."""
     model_type = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
     if model_type not in FAMILIES:
         _say(f"Tigon leaves the reference model as it is, because it does not support {model_type}")
     elif _is_any_on(switches):
-        accelerate(model, keep_logits=True)
+        in_fp8 = isinstance(policy, nn.Module) and shared_fp8(policy)
+        accelerate(model, keep_logits=True, precision="fp8" if in_fp8 else None)
         _say("Tigon runs the reference model too")
 
 

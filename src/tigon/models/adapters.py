@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from tigon import ops
+from tigon.models.fp8 import fp8_of
 from tigon.models.modules import has_own_hooks, is_linear, is_patched, weight_of
 
 BANKS = ("gate_up_proj", "down_proj")
@@ -67,10 +68,11 @@ def segment_of(module: Any) -> ops.Segment | None:
     """What a projection computes, if that can be done without calling it."""
     module = active_copy(module)
     if is_linear(module):
-        return ops.Segment(weight_of(module), module.bias)
+        return ops.Segment(weight_of(module), module.bias, None, fp8_of(module))
     if not is_lora(module) or obstacle(module):
         return None
-    return ops.Segment(weight_of(module.base_layer), module.base_layer.bias, _adapter(module))
+    base = module.base_layer
+    return ops.Segment(weight_of(base), base.bias, _adapter(module), fp8_of(base))
 
 
 def experts_of(module: Any) -> Experts | None:

@@ -9,6 +9,7 @@ from tigon import ops
 from tigon.models.adapters import BANKS, active_copy, experts_of, segment_of
 from tigon.models.balance import balanced
 from tigon.models.families import GATED_ACTIVATIONS
+from tigon.models.fp8 import fp8_of
 from tigon.models.holding import Keeping
 from tigon.models.marks import MIXER_PARTS, feed_forward_part, marked
 from tigon.models.mixers import Mixer
@@ -42,7 +43,8 @@ def expert_bank(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any
 ) -> Tensor:
     gate_up, down = weight_of(self, "gate_up_proj"), weight_of(self, "down_proj")
-    return ops.experts(hidden_states, top_k_index.int(), top_k_weights.float(), gate_up, down, **options)
+    choices = top_k_index.int(), top_k_weights.float()
+    return ops.experts(hidden_states, *choices, gate_up, down, fp8=fp8_of(self), **options)
 
 
 def _text_layer(self: Any, mixer: Mixer, current: Pass, hidden: Tensor, keeping: Keeping) -> Any:

@@ -5,6 +5,7 @@ may come later, and no weight is remembered, since FSDP swaps them.
 """
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -63,7 +64,9 @@ def normalize_project(x: Tensor, norm: nn.Module, modules: Sequence[nn.Module]) 
 def project_all(x: Tensor, modules: Sequence[nn.Module]) -> Tensor:
     if segments := _segments(modules):
         return ops.linear(x, segments)
-    return torch.cat([project(x, module) for module in modules], dim=-1)
+    runs = [list(run) for _, run in groupby(modules, _is_fp8)]
+    parts = [project_all(x, run) for run in runs] if len(runs) > 1 else [project(x, each) for each in modules]
+    return torch.cat(parts, dim=-1)
 
 
 def feed_forward(
@@ -77,6 +80,11 @@ def feed_forward(
 
 
 def _segments(modules: Sequence[nn.Module]) -> list[ops.Segment]:
-    """One for each, or none at all."""
+    """One for each, all of one precision, or none at all."""
     found = [segment for module in modules if (segment := segment_of(module)) is not None]
-    return found if len(found) == len(modules) else []
+    is_whole = len(found) == len(modules) and len({segment.fp8 is None for segment in found}) == 1
+    return found if is_whole else []
+
+
+def _is_fp8(module: nn.Module) -> bool:
+    return (segment := segment_of(module)) is not None and segment.fp8 is not None

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from tigon.errors import TigonError
 from tigon.models import head, host_ranks, layers, mixers, rotary, stacks, vision
 from tigon.models.adapters import unwrapped
 from tigon.models.families import Family, deepstack_mergers, family_of
+from tigon.models.fp8 import mark_fp8, unmark_fp8
 from tigon.models.host_wrappers import beneath_mixed_precision
 from tigon.models.modules import (
     has_stock_forward,
@@ -24,15 +25,19 @@ from tigon.models.modules import (
     unpatch,
 )
 from tigon.models.passes import PASS, Arguments, needs_stock
-from tigon.models.report import Report, describe
+from tigon.models.report import Report, describe, fp8_coverage
+from tigon.ops.fp8 import require_fp8
 
 Forward = Callable[..., Any]
 
 
-def accelerate(model: nn.Module, *, keep_logits: bool | None = None) -> Report:
+def accelerate(
+    model: nn.Module, *, keep_logits: bool | None = None, precision: Literal["auto", "fp8"] | None = None
+) -> Report:
     """Runs a transformers model on Tigon's kernels, in place. Calling it again changes nothing.
 
     With `keep_logits`, a training call with labels returns logits too, for trainers that read them.
+    With `precision` "fp8", the text layers' products run in FP8; "auto" is the model's own dtype again.
     Raises TigonError, before changing anything, if the kernels cannot compute this model exactly.
     """
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
@@ -42,6 +47,12 @@ def accelerate(model: nn.Module, *, keep_logits: bool | None = None) -> Report:
     family = family_of(model.config)  # type: ignore[arg-type]
     if family.head_class not in (cls.__name__ for cls in type(model).__mro__):
         raise TigonError(f"accelerate takes a {family.head_class}, not a {type(model).__name__}.")
+    if precision not in (None, "auto", "fp8"):
+        raise TigonError(
+            f'precision is {precision!r}. Give "fp8", or "auto" for the dtype that the model has.'
+        )
+    if precision == "fp8":
+        _require_use_for_fp8(model, family)
     with beneath_mixed_precision(model):
         plan = _plan(model, family)
         host_ranks.require_no_zero_hooks(blocks := _fused_blocks(model, family))
@@ -52,6 +63,10 @@ def accelerate(model: nn.Module, *, keep_logits: bool | None = None) -> Report:
     model._replicate_for_data_parallel = _refuse_replicas  # type: ignore[method-assign]
     if keep_logits is not None:
         vars(model)[head.KEEPS_LOGITS] = keep_logits
+    if precision == "fp8":
+        mark_fp8(model.get_submodule(f"{family.text_stack}.layers"))
+    elif precision == "auto":
+        unmark_fp8(model)
     return describe(model, family)
 
 
@@ -67,12 +82,21 @@ def restore(model: nn.Module) -> None:
         )
     for module in patched:
         unpatch(module)
+    unmark_fp8(model)
     for module in model.modules():
         host_ranks.gather_as_before(module)
         if vars(module).get("_replicate_for_data_parallel") is _refuse_replicas:
             del module._replicate_for_data_parallel
         for name in ("tigon_rotary", head.KEEPS_LOGITS):
             vars(module).pop(name, None)
+
+
+def _require_use_for_fp8(model: Any, family: Family) -> None:
+    require_fp8(model.device)
+    if not (coverage := fp8_coverage(model, family)).in_fp8:
+        raise TigonError(
+            f"No product would run in FP8: it cannot serve the {coverage.exceptions()}. Use bf16."
+        )
 
 
 def _fused_blocks(model: Any, family: Family) -> list[nn.Module]:

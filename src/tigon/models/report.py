@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tigon.models.adapters import active_copy, is_lora, obstacle
 from tigon.models.families import Family
+from tigon.models.fp8 import Coverage, cover, shared_fp8
 from tigon.models.modules import has_own_hooks, is_patched, is_stock
 from tigon.ops.library import kernel_path
 
@@ -69,6 +70,8 @@ def describe(model: Any, family: Family, device: torch.device | None = None) -> 
         replaced["vision tower"] = (
             "patch embedding as a product, fused blocks, one pass for all images and videos"
         )
+    if shared_fp8(model):
+        replaced["products"] = _describe_fp8(fp8_coverage(model, family), path)
     skipped = dict(_wrapped(model, ""))
     if adapted := sum(is_lora(module) and not obstacle(module) for module in model.modules()):
         replaced["LoRA"] = f"{adapted} adapters as thin products inside the blocks"
@@ -79,6 +82,19 @@ def describe(model: Any, family: Family, device: torch.device | None = None) -> 
     if "lm_head" not in skipped:
         replaced["loss"] = "linear + cross-entropy on labelled rows, in chunks"
     return Report(family.model_type, _PATHS[path] + STOCK_DECODING, replaced, skipped)
+
+
+def fp8_coverage(model: Any, family: Family) -> Coverage:
+    layers = model.get_submodule(family.text_stack).layers
+    return cover(layers, dict(_wrapped(layers, "")))
+
+
+def _describe_fp8(coverage: Coverage, path: str) -> str:
+    text = f"FP8 in {coverage.in_fp8} of the text layers' projections and banks of experts"
+    if exceptions := coverage.exceptions():
+        text += f", but not in {exceptions}"
+    where = "off Hopper" if path == "none" else "here"
+    return text if path == "hopper" else f"{text}; {where} it is emulated, and slower than bf16"
 
 
 def _wrapped(module: nn.Module, prefix: str) -> list[tuple[str, str]]:
