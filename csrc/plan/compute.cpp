@@ -18,14 +18,19 @@ constexpr double kPortableShare = 0.75;
 constexpr double kFp32Share = 0.064;
 constexpr double kFp32AttentionShare = 0.0015;
 constexpr double kFp32ExpertShare = 0.02;
-// An assumption: FP8 products are 1.8 times as fast, less the cost of quantising.
-constexpr double kFp8Gain = 1.5;
+// Of Hopper's FP8 products over its bf16 ones.
+constexpr double kFp8DenseGain = 1.9;
+constexpr double kFp8ExpertGain = 1.8;
+// An assumption, the cost of quantising included.
+constexpr double kMxfp8Gain = 1.5;
 
 // Elements that a block's memory-bound kernels move, forward and backward, for each element of...
 constexpr double kMovesOfStream = 24;
 constexpr double kMovesOfInner = 10;    // the activation, where it is not an epilogue
 constexpr double kMovesOfQueries = 15;  // around attention
 constexpr double kMovesOfAdapted = 3;
+constexpr double kMovesOfEncoded = 2.2;  // FP8 products' inputs and outputs
+constexpr double kMovesOfEmulated = 5;   // more, where the codes are expanded again
 constexpr double kMovesOfGuests = 21;
 constexpr double kMovesOfValues = 66;  // the delta rule's
 constexpr double kMovesOfStates = 16;  // more, if it repeats them
@@ -77,9 +82,9 @@ class Stack {
         rates_(rates_of(job)),
         reached_(reached_share),
         forwards_(1.0 + job.method.more_passes) {
-    if (job.method.is_fp8 == 0) return;
-    rates_.dense *= kFp8Gain;
-    rates_.experts *= kFp8Gain;
+    if (shape.is_fp8 == 0 || (job.method.is_mxfp8 == 0 && job.model.is_tuned == 0)) return;
+    rates_.dense *= job.method.is_mxfp8 != 0 ? kMxfp8Gain : kFp8DenseGain;
+    rates_.experts *= job.method.is_mxfp8 != 0 ? kMxfp8Gain : kFp8ExpertGain;
   }
 
   double products(int64_t ways) const {
@@ -88,9 +93,12 @@ class Stack {
     const double moves = shape_.blocks * (kMovesOfStream * shape_.width +
                                           (fuses_activation ? 0 : kMovesOfInner * shape_.inner_width)) +
                          kMovesOfAdapted * matrices_.adapted_width;
+    const double sides = 4 * shape_.width + 2 * (shape_.query_width + shape_.key_width) +
+                         3 * (shape_.experts > 0 ? shape_.shared_width : shape_.inner_width);
     const double gap = shape_.gates_attention != 0 ? kGapSecondsInHybrids : kGapSeconds;
     return passes * (2 * shape_.rows / rates_.dense + kMovesOfWeight / ways / rates_.elements) +
            widening(job_, matrices_.dense_trained / ways) + expanding(matrices_.dense_expanding_bytes) +
+           encoding(sides, matrices_.dense / ways) +
            whole() * (shape_.rows * moves / rates_.elements + shape_.blocks * gap);
   }
 
@@ -102,6 +110,7 @@ class Stack {
     const double reads = ranks > 1 ? 3.0 / ranks : 1;
     return passes * (2 * chosen_rows / rates_.experts + reads * kMovesOfWeight / rates_.elements) +
            widening(job_, matrices_.banks_trained / ranks) +
+           encoding(shape_.top_k * (3 * shape_.inner_width + shape_.width), reads * matrices_.banks) +
            (ranks > 1 ? 3 : 1) * expanding(matrices_.bank_expanding_bytes) +
            whole() * shape_.blocks * kMovesOfGuests * shape_.guest_rows * shape_.width / rates_.elements;
   }
@@ -149,6 +158,12 @@ class Stack {
  private:
   double whole() const { return (forwards_ + 2 * reached_) / 3; }
   double expanding(double bytes) const { return (forwards_ + reached_) * bytes / job_.cluster.memory_rate; }
+  // FP8's passes over so many elements of each row in each block, and over the weights, as if at every use.
+  double encoding(double sides, double weights) const {
+    if (shape_.is_fp8 == 0 || job_.method.is_mxfp8 != 0) return 0;
+    const double moves = kMovesOfEncoded + (job_.model.is_tuned != 0 ? 0 : kMovesOfEmulated);
+    return whole() * moves * (shape_.blocks * shape_.rows * sides + weights) / rates_.elements;
+  }
   double attending() const { return shape_.blocks - shape_.recurrent_blocks; }
 
   double attention() const {

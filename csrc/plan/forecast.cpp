@@ -145,7 +145,7 @@ class Rank {
     const double shards =
         holdings_.dense.scattered / sizes_.shard + holdings_.banks.scattered / sizes_.bank_shard;
     const double masters = has_masters ? 2 * trained : 0;
-    bytes[kWeights] = held * (size + job_.method.is_fp8) + holdings_.quantized_bytes;
+    bytes[kWeights] = held * size + holdings_.quantized_bytes;
     bytes[kGradients] = trained * state_size;
     bytes[kOptimizerState] = 2 * trained * state_size + masters;
     if (!offloads_optimizer_) return;

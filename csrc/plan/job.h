@@ -29,7 +29,7 @@ struct Weights {
 
 struct Method {
   int64_t has_masters = 0;
-  int64_t is_fp8 = 0;
+  int64_t is_mxfp8 = 0;     // whose speed is assumed
   int64_t is_balanced = 0;  // whether all experts get the same load
   int64_t replays_graphs = 0;
   int64_t more_passes = 0;     // forward only, such as a reference's

@@ -71,6 +71,30 @@ int64_t attention_bytes(const StepShape& step, const StackShape& stack) {
   return stack.rows * (elements * bytes + sums);
 }
 
+// What keeping the projections' inputs in FP8 adds.
+int64_t code_bytes(const StackShape& stack, int64_t element_bytes, Recompute level) {
+  if (stack.keeps_codes == 0 || level > Recompute::mlp) return 0;
+  const int64_t shared = stack.shared_width > 0 ? stack.width + stack.shared_width : 0;
+  const int64_t mixed = mean_block(stack, stack.query_width, stack.recurrent_value_width);
+  // Some inputs are then kept in no other form. The delta rule's gates stay out of FP8, and keep theirs.
+  const int64_t saved =
+      mean_block(stack, gate_width(stack), stack.recurrent_value_width - stack.width) + stack.shared_width;
+  const int64_t bytes = stack.rows * (stack.width + mixed + shared - saved * element_bytes);
+  if (level == Recompute::mlp) return bytes;
+  return bytes + inner_rows(stack) * (stack.inner_width + (stack.experts > 0 ? 0 : stack.width));
+}
+
+// What FP8 adds to the backward pass of the MLP or the experts, with weights that it quantises for that pass.
+int64_t fp8_working_bytes(const StepShape& step, const StackShape& stack) {
+  if (stack.is_fp8 == 0) return 0;
+  const int64_t wide = first_product_width(stack);
+  const int64_t weights = std::max<int64_t>(1, stack.experts) * stack.width * (wide + stack.inner_width);
+  const int64_t slabs = stack.keeps_codes * (wide + (stack.experts > 0 ? 2 * stack.width : 0));
+  const int64_t codes = weights + inner_rows(stack) * (wide + slabs);
+  // Emulated products expand their operands again.
+  return codes + (step.is_tuned != 0 ? 0 : 2 * (weights + inner_rows(stack) * (wide + stack.width)));
+}
+
 // What a block's backward pass allocates on top of all that it would keep with no recomputation.
 int64_t working_bytes(const StepShape& step, const StackShape& stack) {
   const int64_t bytes = step.element_bytes;
@@ -88,7 +112,7 @@ int64_t working_bytes(const StepShape& step, const StackShape& stack) {
       (stack.recurrent_blocks > 0 ? recurrence_bytes(stack, bytes) : attention_bytes(step, stack)) -
       pre_activation;
   // The guests' rows and gradients are each held on leaving and on arrival. One of the four is in kept_bytes.
-  mlp += 3 * stack.guest_rows * stack.width * bytes;
+  mlp += 3 * stack.guest_rows * stack.width * bytes + fp8_working_bytes(step, stack);
   return stream + std::max(mlp, mixer);
 }
 
@@ -172,7 +196,8 @@ int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute lev
   }
   if (level == Recompute::none)
     elements += inner_rows(stack) * first_product_width(stack) + stack.guest_rows * stack.width;
-  return elements * element_bytes + words * kWord + routing_bytes(stack);
+  return elements * element_bytes + words * kWord + routing_bytes(stack) +
+         code_bytes(stack, element_bytes, level);
 }
 
 double repeated_flops(const StackShape& stack, Recompute level) {

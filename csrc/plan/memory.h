@@ -39,6 +39,8 @@ struct StackShape {
   int64_t recurrent_value_width = 0;
   int64_t recurrent_head_size = 0;  // of a key
   int64_t recurs_on_tensor_cores = 0;
+  int64_t is_fp8 = 0;
+  int64_t keeps_codes = 0;  // of the projections' inputs, because their weights train in FP8
 };
 
 struct StepShape {

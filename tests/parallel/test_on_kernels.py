@@ -63,6 +63,26 @@ def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, 
     assert divided[0].figures == [pytest.approx(step, rel=2e-2) for step in exact.figures]
 
 
+@ONE_GPU_PATH
+@pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "two stages"])
+def test_in_fp8_a_layout_is_as_accurate_as_one_process(name, device, pool, tmp_path):
+    size, layout, settings = LAYOUTS[name]
+    ranks = pool(size, "nccl" if size == 1 and device.type == "cuda" else "gloo")
+    family = "qwen3_5_moe" if name.startswith("hybrid") else "qwen3_vl_moe"
+    chats = long_chats(family)
+    steps = [[chats[:2], chats[2:]], [chats[1:2]]]
+    case = Case(layout, family, settings, {"wide": True}, steps, keeps_whole=size == 1, device=device)
+    folder = case.save(tmp_path, lambda model: round_weights(separate_routing(model), torch.bfloat16))
+    exact = alone(case, folder)
+    case = replace(case, settings=settings | {"precision": "bf16", "fp8": True})
+    divided, single = ranks.run(as_a_rank, case, folder), alone(case, folder)
+    assert 0.03 < gradient_error(divided, exact) < LOW_PRECISION_RATIO * gradient_error([single], exact)
+    # The second step shows whether every copy of a weight has followed the update.
+    assert [step[0] for step in divided[0].figures] == pytest.approx(
+        [step[0] for step in single.figures], rel=5e-3
+    )
+
+
 @pytest.mark.parametrize("device", [TUNED], indirect=True)
 def test_two_ranks_on_one_gpu_save_and_resume(inputs, tmp_path, device):
     def train(name, **settings):

@@ -64,3 +64,15 @@ def test_a_layout_scaled_down_gives_the_loss_of_one_process(pool, alone, tmp_pat
     pool(ranks).run(train_as_a_rank, name, small_run(model, tmp_path / "16", max_steps=1, **dict(layout)))
     (step,) = log_of(tmp_path / "16")
     assert step["loss"] == pytest.approx(expected[0]["loss"], rel=1e-2) and step["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(("kind", "name"), KINDS, ids=[name for _, name in KINDS])
+def test_its_fp8_form_trains_as_its_bf16_form_does(pool, tmp_path, kind, name):
+    ranks, family, layout = kind
+    model = tiny_model(tmp_path, family, moe_intermediate_size=32)
+    for precision in ("bf16", "fp8"):
+        overrides = small_run(model, tmp_path / precision, **dict(layout))
+        pool(ranks).run(train_as_a_rank, name.replace("bf16", precision), overrides)
+    for narrow, plain in zip(log_of(tmp_path / "fp8"), log_of(tmp_path / "bf16"), strict=True):
+        assert narrow["loss"] != plain["loss"] and narrow["loss"] == pytest.approx(plain["loss"], rel=1e-2)
+        assert narrow["grad_norm"] == pytest.approx(plain["grad_norm"], rel=0.1)

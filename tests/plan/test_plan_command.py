@@ -79,6 +79,15 @@ def test_narrow_precisions_are_planned_where_the_gpu_has_them():
         printed("qwen3-vl-30b-gb200-mxfp8", "--gpu", "h100")
 
 
+def test_fp8_is_faster_only_where_it_is_not_emulated():
+    for gpu, is_faster in (("h100", True), ("b200", False)):
+        wide, narrow = (planned(*SMALL, f"fp8={on}", "--gpu", gpu) for on in (False, True))
+        assert (narrow["step_seconds"] < wide["step_seconds"]) == is_faster
+        assert ("emulated" in str(narrow["caveats"])) != is_faster
+    with pytest.raises(TigonError, match="a100 has nothing narrower than bf16"):
+        printed(*SMALL, "precision=fp8", "--gpu", "a100")
+
+
 def test_what_does_not_fit_has_no_speed_and_is_not_written():
     too_large = (*SMALL, "model_name_or_path=Qwen/Qwen3-VL-32B", "finetuning_type=full", "--gpu", "rtx-4090")
     found = planned(*too_large)

@@ -137,13 +137,9 @@ def test_a_printed_recipe_trains_with_its_global_batch_on_one_process(tmp_path):
     assert trainer_state(Path("out"))["num_input_tokens_seen"] == 8 * 32
 
 
-@pytest.mark.parametrize(
-    ("precision", "message"),
-    [("fp8", "fp8: FP8 training is not supported yet"), ("mxfp8", "mxfp8: MXFP8 can be planned, but not")],
-)
-def test_train_refuses_narrow_precisions_by_name(precision, message):
-    with pytest.raises(TigonError, match=message):
-        train(Path(f"qwen3-vl-30b-b200-{precision}"))
+def test_train_refuses_mxfp8_by_name():
+    with pytest.raises(TigonError, match="mxfp8: MXFP8 can be planned, but not"):
+        train(Path("qwen3-vl-30b-b200-mxfp8"))
     assert not list(Path().iterdir())
 
 

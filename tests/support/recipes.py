@@ -15,11 +15,11 @@ from tigon.train.preflight import sources_of
 LAYERS = 5  # Neither two stages nor four divide them.
 
 
-def tiny_model(folder, family="qwen3_vl_moe"):
+def tiny_model(folder, family="qwen3_vl_moe", **sizes):
     """A config alone: no tokenizer, no processor and no weights."""
     if not (folder / family).exists():
         vision = {"depth": 3, "patch_size": 4}
-        make_config(family, num_hidden_layers=LAYERS, vision=vision).save_pretrained(folder / family)
+        make_config(family, num_hidden_layers=LAYERS, vision=vision, **sizes).save_pretrained(folder / family)
     return folder / family
 
 

@@ -13,7 +13,7 @@ from support.accelerated import pack
 from support.bounds import assert_tensors_match
 from support.chats import chat, long_chats, mixed_chats
 from support.devices import ONE_GPU_PATH, TUNED
-from support.families import build
+from support.families import build, make_config
 from support.trace import OperatorTrace
 from tigon import ops
 from tigon.errors import TigonError
@@ -166,18 +166,21 @@ def test_a_step_that_runs_out_of_memory_starts_again_with_less(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("recompute", "offload"),
+    ("recompute", "offload", "fp8"),
     [
-        *((level, "none") for level in LEVELS),
-        *((level, "activations") for level in ("mlp", "products", "layer")),
+        *((level, "none", False) for level in LEVELS),
+        *((level, "activations", False) for level in ("mlp", "products", "layer")),
+        *((level, "none", True) for level in ("none", "layer")),
     ],
 )
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama", "qwen3_5_moe"])
-def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offload, gpu_device):
+def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offload, fp8, gpu_device):
     shape = {"hidden_size": 512, "num_hidden_layers": 8, "intermediate_size": 2048}
     shape |= {"moe_intermediate_size": 256} if "moe" in family else {}
     shape |= {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2} if "3_5" in family else {}
-    step = make_step(build(family, wide=True, **shape), gpu_device, recompute=recompute, offload=offload)
+    step = make_step(
+        build(family, wide=True, **shape), gpu_device, recompute=recompute, offload=offload, fp8=fp8
+    )
     batch = pack([chat(4096)] * 8, step.model.config)
     step.run([batch])  # Libraries take their workspaces.
     gc.collect()  # Or earlier tests' tensors may be freed during the step, and hide its peak.
@@ -188,9 +191,13 @@ def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offl
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3", "qwen3_5_moe_text", "qwen3_5_text"])
-def test_the_model_counts_what_layers_keep(family):
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_model_counts_what_layers_keep(family, fp8):
+    sizes = {"intermediate_size": 96, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48}
+    sizes = {key: size for key, size in sizes.items() if fp8 and hasattr(make_config(family), key)}
+
     def kept_and_predicted(layers):
-        step = make_step(build(family, num_hidden_layers=layers), CPU, recompute="none")
+        step = make_step(build(family, num_hidden_layers=layers, **sizes), CPU, recompute="none", fp8=fp8)
         batch, kept = pack([chat(512)], step.model.config), {}
 
         def note(tensor):

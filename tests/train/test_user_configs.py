@@ -25,6 +25,7 @@ CONFIGS = [
     *(f"llamafactory/examples/train_lora/qwen3vl_lora_{stage}" for stage in ("sft", "dpo")),
     "llamafactory/examples/extras/loraplus/llama3_lora_sft",
     "llamafactory/examples/extras/dft/qwen2_full_sft",
+    *(f"llamafactory/examples/extras/fp8/llama3_fp8_{name}_sft" for name in ("deepspeed", "fsdp")),
 ]
 
 

@@ -23,7 +23,7 @@ class Method(NamedTuple):
     """As in csrc/plan/job.h, up to the batch."""
 
     has_masters: bool
-    is_fp8: bool
+    is_mxfp8: bool
     is_balanced: bool
     replays_graphs: bool
     more_passes: int

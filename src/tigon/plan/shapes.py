@@ -7,6 +7,7 @@ from torch import nn
 
 from tigon.models.adapters import active_copy
 from tigon.models.families import deepstack_mergers, head_size
+from tigon.models.fp8 import marked_modules
 
 
 class StackShape(NamedTuple):
@@ -30,6 +31,8 @@ class StackShape(NamedTuple):
     recurrent_value_width: int = 0
     recurrent_head_size: int = 0
     recurs_on_tensor_cores: bool = False
+    is_fp8: bool = False
+    keeps_codes: bool = False
 
 
 class Load(NamedTuple):
@@ -96,6 +99,7 @@ def _reached(stack: Sequence[nn.Module], before: Sequence[nn.Module]) -> list[nn
 def _text_shape(config: Any, layers: Sequence[Any], is_tuned: bool) -> StackShape:
     heads, size, experts = config.num_attention_heads, head_size(config), getattr(config, "num_experts", 0)
     recurrent = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
+    in_fp8 = [module for layer in layers for module in marked_modules(layer)]
     shape = StackShape(
         len(layers),
         config.hidden_size,
@@ -108,6 +112,8 @@ def _text_shape(config: Any, layers: Sequence[Any], is_tuned: bool) -> StackShap
         top_k=config.num_experts_per_tok if experts else 1,
         gates_attention=hasattr(config, "linear_num_key_heads"),
         shared_width=getattr(config, "shared_expert_intermediate_size", 0),
+        is_fp8=bool(in_fp8),
+        keeps_codes=any(map(_trains, in_fp8)),
     )
     if not recurrent:
         return shape

@@ -233,4 +233,4 @@ def _limits(model: Any, rates: Rates) -> tuple[Limits, list[str]]:
     weights = (p for name, p in model.named_parameters() if _PROJECTION.search(name))
     if any(weight.dim() < 2 or not weight.is_floating_point() for weight in weights):
         return limits, ["Sharding or quantising hides the weights' shapes, so the parts have no limits."]
-    return replace(limits, count_flops=FlopCounter(model)), []
+    return replace(limits, count_flops=FlopCounter(model, limit=True)), []

@@ -56,7 +56,7 @@ def profile_job(
     rates = Rates.of(device, torch.float32 if config.step_precision == "fp32" else torch.bfloat16)
     trained = sum(parameter.numel() for parameter in step.trained.values())
     share = 1 / (layout.pipeline * layout.sharing)
-    limits = Limits(rates, step.count_flops, trained, config.step_precision != "pure_bf16", share)
+    limits = Limits(rates, step.count_for_limit, trained, config.step_precision != "pure_bf16", share)
     records: list[StepRecord] = []
     queue = StepQueue(step, replace(job.schedule, factor_after=lambda _: 0.0), device, records.append)
 
@@ -168,7 +168,7 @@ def _figures(
             "model": config.model_name_or_path,
             "data": str(config.tokenized_path) if config.reads_cache else ", ".join(config.dataset),
             "device": device_words(device),
-            "precision": config.step_precision,
+            "precision": config.step_precision + " with FP8 products" * bool(config.narrow_format),
             "kernels": "Tigon's",
         },
         [each.wait + each.work for each in observed.timed],

@@ -40,6 +40,8 @@ class Asking:
 
     def __init__(self, config: TrainConfig, output: Path | None, say: Callable[[str], None]) -> None:
         check_precision(config)
+        if config.narrow_format:
+            say("FP8 is for training, so this runs in bf16.")
         self._config, self._output, self._say = config, output, say
         self._start = start = StartingPoint(config)
         self._encoder = replace(

@@ -99,7 +99,7 @@ class Briefing:
         )
         lines = [
             f"{self.config.model_name_or_path} ({step.model.config.model_type}) on {name}",
-            _PRECISIONS[self.config.step_precision],
+            _PRECISIONS[self.config.step_precision] + ", and products in FP8" * step.settings.fp8,
             f"to be saved in {self.config.output_dir}, {form}",
         ]
         state = {plain_name(name): shard for name, shard in step.shards().items()}

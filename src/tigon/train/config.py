@@ -219,6 +219,7 @@ class TrainConfig(BaseModel):
     use_cpu: bool = False
     bf16: bool = False
     pure_bf16: bool = False
+    fp8: bool = False
     precision: Literal["auto", "fp32", "bf16", "fp8", "mxfp8"] = "auto"
     gradient_checkpointing: bool = False
     cuda_graphs: bool = True
@@ -282,6 +283,8 @@ class TrainConfig(BaseModel):
         if self.precision == "fp32" and (self.bf16 or self.pure_bf16):
             switch = "pure_bf16" if self.pure_bf16 else "bf16"
             yield f"precision: fp32 contradicts {switch}: true. Remove one of them"
+        if self.fp8 and self.precision in ("fp32", "bf16"):
+            yield f"precision: {self.precision} contradicts fp8: true. Remove one of them"
         if self.finetuning_type == "freeze" and not self.freeze_trainable_layers:
             yield "freeze_trainable_layers is 0. Use n for the last n layers, or -n for the first"
         for key in ("warmup_steps", "logging_steps", "save_steps", "eval_steps", "val_size"):
@@ -390,7 +393,14 @@ class TrainConfig(BaseModel):
     def step_precision(self) -> Precision:
         if self.pure_bf16:
             return "pure_bf16"
-        return "bf16" if self.bf16 or self.precision not in ("auto", "fp32") else "fp32"
+        return "bf16" if self.bf16 or self.narrow_format or self.precision == "bf16" else "fp32"
+
+    @property
+    def narrow_format(self) -> Literal["fp8", "mxfp8"] | None:
+        """Of the products, if they are narrower than the weights."""
+        return (
+            "mxfp8" if self.precision == "mxfp8" else "fp8" if self.fp8 or self.precision == "fp8" else None
+        )
 
     @property
     def method(self) -> Lora | LastLayers | None:

@@ -14,7 +14,8 @@ _REASONS_FOR_NO_EFFECT = {
     "every rank always reduces every gradient": "ddp_find_unused_parameters",
     "the variable LOCAL_RANK says that": "local_rank",
     "Tigon's own kernels always run": "flash_attn enable_liger_kernel use_liger_kernel use_v1_kernels "
-    "use_unsloth torch_compile tf32",
+    "use_unsloth torch_compile tf32 fp8_backend",
+    "shards are gathered in bf16, and quantised where they are used": "fp8_enable_fsdp_float8_all_gather",
     "no code from the model's folder is run": "trust_remote_code",
     "the key recompute decides what is repeated": "disable_gradient_checkpointing "
     "gradient_checkpointing_kwargs use_reentrant_gc",
@@ -45,8 +46,6 @@ class Unsupported:
         return value is None or str(value).lower() in self.accepted
 
 
-_FP8 = Unsupported("FP8", advice="Remove the key and set bf16: true")
-
 UNSUPPORTED = {
     "do_train": Unsupported("a run without training", _ON, "Set it to true, or use tigon generate"),
     "do_predict": Unsupported(
@@ -54,9 +53,6 @@ UNSUPPORTED = {
     ),
     "num_beams": Unsupported("beam search", ("1",)),
     "repetition_penalty": Unsupported("a repetition penalty", ("1", "1.0")),
-    "fp8": _FP8,
-    "fp8_backend": _FP8,
-    "fp8_enable_fsdp_float8_all_gather": _FP8,
     "fp16": Unsupported("fp16 training", advice="Remove the key and set bf16: true"),
     "optim": Unsupported("an optimizer other than AdamW", ("adamw_torch", "adamw_torch_fused")),
     "create_new_adapter": Unsupported(

@@ -54,14 +54,14 @@ class Outline:
     def trained_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self._model.parameters() if parameter.requires_grad)
 
-    def training(self, *, on_hopper: bool, is_fp8: bool = False, is_balanced: bool = False) -> Training:
+    def training(self, *, on_hopper: bool, is_mxfp8: bool = False, is_balanced: bool = False) -> Training:
         model, settings = self._model, self.settings
         layers, vision = text_of(model).layers, getattr(self.model_config, "vision_config", None)
         is_fp32 = settings.precision == "fp32"
         reached_layers, reached_vision = reached_blocks(model)
         method = Method(
             settings.precision == "bf16",
-            is_fp8,
+            is_mxfp8,
             is_balanced,
             settings.cuda_graphs and not self._unfused,
             settings.needs_reference + bool(settings.policy and settings.policy.needs_old),
@@ -89,7 +89,7 @@ class Outline:
                 action="ignore"
             ):  # The real ones will give any warning that matters.
                 add_adapters(model, method, self.settings)
-        report = accelerate(model)
+        report = accelerate(model, precision="fp8" if self.settings.fp8 else None)
         if bits:
             require_fused(report)
         group_parameters(model, self.settings)

@@ -13,12 +13,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tigon import pulse
 from tigon.decode.decoder import Company
-from tigon.errors import TigonError
+from tigon.errors import SharedError, TigonError
 from tigon.models.adapters import is_lora
 from tigon.models.batch import PackedBatch, Patches, Sample, pack_samples, place_patches
 from tigon.models.families import injected_layers
+from tigon.models.fp8 import marked_modules
 from tigon.models.head import balance_loss
 from tigon.models.passes import Pass
+from tigon.ops.fp8 import ALIGNMENT
 from tigon.ops.library import kernels
 from tigon.parallel.decoding import ExpertCompany
 from tigon.parallel.gradients import Reducer
@@ -161,7 +163,7 @@ class ParallelStep(TrainingStep):
         sharding = self._placement.sharding
         self._reducer.begin()
         sharding.keep_whole(self.keeps_whole)
-        with self.optimizer.collecting():
+        with self._collecting():
             sums = self._go_through(batches, agenda)
         if self.keeps_whole:
             sharding.flush()
@@ -244,6 +246,8 @@ class ParallelStep(TrainingStep):
         if self.adapters:
             assert self.adapters.names  # They are found by address, which the cut changes.
         self._placement = placement = self._place(self.model, self._source)
+        if self.settings.fp8:
+            self._check_split_for_fp8()
         # Tied copies round alike only if they come first in both optimizers.
         self._trained = sorted(
             (held for held in placement.held if held.parameter.requires_grad),
@@ -268,6 +272,15 @@ class ParallelStep(TrainingStep):
         if layout.tensor > 1 and is_lora(self.model.lm_head):
             raise TigonError(
                 "tensor_parallel_size cannot split an adapted lm_head. Take it out of lora_target."
+            )
+
+    def _check_split_for_fp8(self) -> None:
+        weights = (p for module in marked_modules(self.model) for p in module.parameters(recurse=False))
+        sides = {side for p in weights if p.dim() == 2 for side in p.shape if side % ALIGNMENT}
+        if odd := set().union(*self._team.gather(sides)):
+            raise SharedError(
+                f"tensor_parallel_size: {self.mesh.layout.tensor} cuts a weight's side to {min(odd)}, "
+                f"but FP8 needs multiples of {ALIGNMENT}. Lower it, or use bf16."
             )
 
     def _set_up_pipeline(self) -> None:

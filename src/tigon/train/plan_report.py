@@ -47,7 +47,7 @@ def as_lines(answer: Answer) -> Iterator[str]:
     best, *others = _choices(answer)
     first, cluster = answer.options[0], answer.cluster
     config, layout = first.config, best.layout
-    precision = config.precision if config.precision in ("fp8", "mxfp8") else config.step_precision
+    precision = config.narrow_format or config.step_precision
     nodes = f" ({cluster.node} a node)" * (cluster.node < cluster.gpus)
     yield f"{config.model_name_or_path} on {cluster.gpus} x {cluster.gpu.name}{nodes}, in {precision}"
     yield f"  {answer.parameters:,} parameters; {answer.trained_parameters:,} train"

@@ -101,13 +101,13 @@ def _outline(config: TrainConfig, model_config: PreTrainedConfig) -> Outline:
 
 def _has_precision(gpu: Gpu, config: TrainConfig) -> bool:
     order = ("bf16", "fp8", "mxfp8")
-    return config.precision not in order[order.index(gpu.narrowest) + 1 :]
+    return config.narrow_format not in order[order.index(gpu.narrowest) + 1 :]
 
 
 def _check_precision(config: TrainConfig, cluster: Cluster) -> None:
     if not _has_precision(gpu := cluster.gpu, config):
         raise TigonError(
-            f"precision: {config.precision}: {gpu.name} has nothing narrower than {gpu.narrowest}."
+            f"precision: {config.narrow_format}: {gpu.name} has nothing narrower than {gpu.narrowest}."
         )
 
 
@@ -119,8 +119,10 @@ def _caveats(config: TrainConfig, cluster: Cluster) -> Iterator[str]:
         yield "No run on several GPUs has been measured. Communication follows from the links' peaks."
     if config.stage == "grpo":
         yield "Every completion is taken to reach max_new_tokens, and rewards to take no time."
-    if config.precision in ("fp8", "mxfp8"):
-        yield f"tigon train does not take {config.precision}. Its products are assumed 1.5 times as fast."
+    if config.narrow_format == "mxfp8":
+        yield "tigon train does not take mxfp8. Its products are assumed 1.5 times as fast."
+    elif config.narrow_format and not cluster.gpu.is_hopper:
+        yield "FP8 is emulated on this GPU, and so is slower than bf16."
     if marks := config.benchmark_marks:
         yield f"BENCHMARK ONLY: {' and '.join(marks)}."
 

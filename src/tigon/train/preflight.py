@@ -11,7 +11,6 @@ from tigon.train.config import TrainConfig
 from tigon.train.output_folder import checkpoints_in, find_start, holds_files, read_state
 
 _MODEL_KEYS = ("model_name_or_path", "adapter_name_or_path", "ref_model")
-_UNTRAINABLE = {"fp8": "FP8 training is not supported yet", "mxfp8": "MXFP8 can be planned, but not trained"}
 
 
 def preflight(config: TrainConfig) -> None:
@@ -25,8 +24,11 @@ def preflight(config: TrainConfig) -> None:
 
 
 def check_precision(config: TrainConfig) -> None:
-    if cause := _UNTRAINABLE.get(config.precision):
-        raise TigonError(f"precision: {config.precision}: {cause}. Use tigon plan, or set precision: bf16.")
+    if config.precision == "mxfp8":
+        raise TigonError(
+            "precision: mxfp8: MXFP8 can be planned, but not trained. Use tigon plan, "
+            "or set precision to bf16 or fp8."
+        )
 
 
 def sources_of(config: TrainConfig) -> list[Source]:

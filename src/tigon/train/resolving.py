@@ -101,7 +101,7 @@ class Resolver:
             return [Resolved(config, settings, leanest, batch, size, None)]
         training = self._outline.training(
             on_hopper=self._cluster.gpu.is_hopper,
-            is_fp8=config.precision in ("fp8", "mxfp8"),
+            is_mxfp8=config.narrow_format == "mxfp8",
             is_balanced=config.force_router_balance,
         )
         searched = batch
@@ -161,6 +161,7 @@ def step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu:
         policy=config.policy,
         dynamic_loss=config.use_dft_loss and config.stage in ("sft", "pt"),
         precision=config.step_precision,
+        fp8=config.narrow_format is not None,
         learning_rate=config.learning_rate,
         vision_lr=config.vision_lr,
         merger_lr=config.merger_lr,

@@ -98,6 +98,7 @@ class StepSettings:
     policy: Policy | None = None
     dynamic_loss: bool = False
     precision: Precision = "bf16"
+    fp8: bool = False  # for the products; `precision` still says how weights and the optimizer are held
     learning_rate: float = 5e-5
     vision_lr: float | None = None
     merger_lr: float | None = None

@@ -14,16 +14,19 @@ from transformers import PreTrainedModel
 from tigon.decode.decoder import Company, Decoder
 from tigon.errors import is_out_of_memory
 from tigon.models.batch import PackedBatch
+from tigon.models.fp8 import without_fp8
 from tigon.models.head import balance_loss
 from tigon.models.holding import Holding
 from tigon.models.passes import Pass
 from tigon.models.patcher import accelerate
 from tigon.models.quantized import bits_of, expanded_bytes
 from tigon.ops.bundle import Bundle
+from tigon.ops.fp8 import require_fp8
 from tigon.ops.sinks import GradientBuffer, without_memory
 from tigon.parallel.shards import Shard, whole_shards
 from tigon.plan.cluster import room_on
 from tigon.plan.shapes import text_of
+from tigon.train.fp8_memory import Fp8Memory, spare_bytes
 from tigon.train.graphs import Graphs
 from tigon.train.groups import group_parameters
 from tigon.train.host_optimizer import HostAdamW
@@ -69,14 +72,16 @@ class TrainingStep:
         largest: BatchCounts | None = None,
         reference: PreTrainedModel | None = None,
     ) -> None:
+        if settings.fp8:
+            require_fp8(device)
         self.model = model.to(device)
         method = settings.method
         self.adapters = add_adapters(model, method, settings) if isinstance(method, Lora) else None
-        self.report = accelerate(model.train())
+        self.report = accelerate(model.train(), precision="fp8" if settings.fp8 else "auto")
         if any(map(bits_of, model.parameters())):
             require_fused(self.report)
         self.groups = group_parameters(model, settings)
-        self.count_flops = FlopCounter(model)
+        self.count_flops, self.count_for_limit = FlopCounter(model), FlopCounter(model, limit=True)
         self.settings = settings
         self._device = device
         # By default cuBLAS may round the parts of a long sum to bf16.
@@ -86,7 +91,11 @@ class TrainingStep:
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
         self._objective = self._make_objective(reference)
-        self._set_up(largest or Counts())
+        self._set_up(largest := largest or Counts())
+        self._spare = Fp8Memory(
+            model, self._planner.blocks, self._planner.plan(largest, self.room), self.room
+        )
+        self.room -= self._spare.copy_bytes
         self.offload = ActivationOffload(device)
         on_gpu = device.type == "cuda"
         self._copy_stream = torch.cuda.Stream(device) if on_gpu else None
@@ -107,7 +116,7 @@ class TrainingStep:
         return isinstance(self.optimizer, HostAdamW)
 
     def plan(self, batch: BatchCounts) -> Plan:
-        return self._planner.plan(batch, self.room - (self.graphs.held_bytes if self.graphs else 0))
+        return self._planner.plan(batch, self._room_beside_graphs)
 
     def run(
         self, batches: Sequence[PackedBatch], lr_factor: float = 1.0, *, settles: bool = True
@@ -138,9 +147,10 @@ class TrainingStep:
         sums, count = Share.nothing(self._device), 0
         self.model.eval()
         try:
-            for batches in steps:
-                share, counted = self._score(batches)
-                sums, count = sums.plus(share), count + counted
+            with self._spare.fp8.steady():
+                for batches in steps:
+                    share, counted = self._score(batches)
+                    sums, count = sums.plus(share), count + counted
         finally:
             self.model.train()
         figures = {"loss": sums.loss} | (
@@ -155,7 +165,8 @@ class TrainingStep:
         objective, scoring = self._objective, Scoring(temperature)
         self._objective = scoring
         try:
-            self._score(batches)
+            with self._spare.fp8.steady():
+                self._score(batches)
         finally:
             self._objective = objective
         return scoring.found[: len(batches)]
@@ -170,7 +181,9 @@ class TrainingStep:
         self.settle()
         self.model.eval()
         try:
-            yield
+            # A few rows at a time, quantising would cost more than it saves.
+            with without_fp8():
+                yield
         finally:
             self.model.train()
 
@@ -220,8 +233,9 @@ class TrainingStep:
         balance = self.settings.moe_aux_loss_coef / max(1, len(batches))
         sums = Share.nothing(self._device)
         self.optimizer.settle_all_but_blocks()
-        with self.optimizer.collecting():
-            for batch in batches:
+        with self._collecting():
+            for batch, waits in zip(batches, self._which_wait(batches), strict=False):
+                self._spare.fp8.waits = waits
                 with self._pass_over(batch, self.plan(batch), needs_load=balance != 0) as current:
                     share = self._objective.share(self.model, current, total)
                     if current.loads:
@@ -235,6 +249,27 @@ class TrainingStep:
                         self.optimizer.absorb()
                 sums = sums.plus(share)
         return sums
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        with self.optimizer.collecting(), self._spare.fp8.steady():
+            if self.graphs:
+                self._spare.fp8.refresh()
+            yield
+
+    def _which_wait(self, batches: Sequence[PackedBatch]) -> list[bool]:
+        text, graphs = text_of(self.model), self.graphs
+        # A replay would add to a gradient that is yet to be written.
+        if not self._spare.may_wait or any(graphs and graphs.wants(text.layers, b.tokens) for b in batches):
+            return [False] * len(batches)
+        pairs = [batch.tokens * text.config.num_experts_per_tok for batch in batches]
+        return self._spare.which_wait(
+            pairs, spare_bytes(list(map(self.plan, batches)), self._room_beside_graphs)
+        )
+
+    @property
+    def _room_beside_graphs(self) -> int:
+        return self.room - (self.graphs.held_bytes if self.graphs else 0)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -258,7 +293,7 @@ class TrainingStep:
         if self.adapters and reference is None:
             return self.adapters.disabled
         frozen = (reference or copy.deepcopy(self.model)).to(self._device).requires_grad_(False).eval()
-        accelerate(frozen)
+        accelerate(frozen, precision="fp8" if self.settings.fp8 else "auto")
         return partial(nullcontext, self._as_reference(frozen))
 
     def _as_reference(self, frozen: PreTrainedModel) -> Callable[..., object]:
@@ -335,10 +370,15 @@ class TrainingStep:
 
     def _retreat(self, batches: Sequence[PackedBatch]) -> bool:
         """Plans for less memory from now on, if that changes anything."""
-        before = list(map(self.plan, batches))
-        self.room = int(_RETREAT * min(self.room, max(plan.needed_bytes for plan in before)))
-        if list(map(str, before)) == [str(self.plan(batch)) for batch in batches]:
-            return False
+        if self._spare.copy_bytes or self._spare.may_wait:
+            self.room += self._spare.copy_bytes
+            self._spare.give_up()
+            self.graphs = None  # They read the copies.
+        else:
+            before = list(map(self.plan, batches))
+            self.room = int(_RETREAT * min(self.room, max(plan.needed_bytes for plan in before)))
+            if list(map(str, before)) == [str(self.plan(batch)) for batch in batches]:
+                return False
         warnings.warn(
             "The step ran out of memory, so it starts again and keeps less from now on.", stacklevel=1
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -11,8 +11,11 @@ from torch import nn
 
 from tigon.models.adapters import active_copy
 from tigon.models.families import deepstack_mergers
+from tigon.models.fp8 import marked_modules
 from tigon.models.marks import Part, feed_forward_part
 from tigon.plan.gpus import recognize
+
+FP8_SPEED = 1273 / 705  # What an H100 sustains on a large product, over the same in bf16.
 
 
 def peak_flops(device: torch.device | str) -> float | None:
@@ -52,9 +55,11 @@ class FlopCounter:
     Only matrix products count. Nothing is recomputed, causal attention is halved, a token visits only
     its own experts, and the head sees only labelled rows. A frozen weight has no gradient, and the
     backward pass stops at the first module that trains. `requires_grad` is read once, at construction.
+
+    For a `limit` on time, those in FP8 count as the bf16 FLOPs that take as long.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, limit: bool = False) -> None:
         stock: Any = model
         backbone = stock.model
         text = getattr(backbone, "language_model", backbone)
@@ -63,7 +68,8 @@ class FlopCounter:
         self._vision = _Stack()
         media_trains = hasattr(backbone, "visual") and self._add_vision(backbone.visual)
 
-        self._text = _Stack(backward=_trains(text.embed_tokens))
+        in_fp8 = {id(p) for module in marked_modules(text) if limit for p in module.parameters(recurse=False)}
+        self._text = _Stack(_trains(text.embed_tokens), in_fp8)
         expert_share = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_experts", 1)
         for layer in text.layers:
             width = (
@@ -112,7 +118,8 @@ class FlopCounter:
 class _Stack:
     """The cost of a stack of layers: a part for each token, and one for each pair of tokens in a sequence."""
 
-    def __init__(self, backward: bool = False) -> None:
+    def __init__(self, backward: bool = False, in_fp8: Collection[int] = ()) -> None:
+        self._in_fp8 = in_fp8
         self.backward = backward  # Whether the backward pass reaches the layers added so far.
         self.per_token = 0.0
         self.per_pair = 0.0
@@ -126,6 +133,7 @@ class _Stack:
         feed_forward = 0.0
         for name, weight in layer.named_parameters():
             share = expert_share if ".experts." in name else 1.0
+            share /= FP8_SPEED if id(weight) in self._in_fp8 else 1.0
             flops = _product_flops([weight], input_gradient=self.backward) * share
             self.per_token += flops
             feed_forward += flops * ("mlp" in name.split("."))

@@ -1,0 +1,56 @@
+"""What FP8 holds to go faster. None of it is worth repeating a product for, so it takes only spare memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch import Tensor, nn
+
+from tigon.models.fp8 import marked_modules, shared_fp8
+from tigon.models.quantized import bits_of
+from tigon.ops.experts import slots_for
+from tigon.ops.fp8 import MOST_PASSES, Fp8, copy_bytes
+from tigon.train.memory import Plan
+
+_USED_SHARE = 0.8  # of the spare memory; the rest is for the model's error
+
+
+class Fp8Memory:
+    """For the `blocks` that this rank runs. Without FP8 in them, it takes nothing."""
+
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], largest: Plan, room: int) -> None:
+        self.fp8 = shared_fp8(model) or Fp8()
+        weights = list(_weights_in(blocks))
+        needed = sum(copy_bytes([weight]) for weight in weights if not bits_of(weight))
+        self.fp8.forget_copies()
+        self.fp8.room = self.copy_bytes = needed if needed <= spare_bytes([largest], room) else 0
+        self._banks = [weight.shape for weight in weights if weight.dim() == 3 and weight.requires_grad]
+
+    @property
+    def may_wait(self) -> bool:
+        return bool(self._banks)
+
+    def which_wait(self, pairs: Sequence[int], spare: int) -> list[bool]:
+        """For micro-batches with so many choices of an expert, whether their gradients wait for the next."""
+        waits: list[bool] = []
+        held = passes = 0
+        for count in pairs[:-1]:
+            held += sum(slots_for(count, experts) * (rows + cols) for experts, rows, cols in self._banks)
+            passes += 1
+            waits.append(held <= spare and passes < MOST_PASSES)
+            if not waits[-1]:
+                held = passes = 0
+        return [*waits, False]
+
+    def give_up(self) -> None:
+        self.fp8.forget_copies()
+        self.copy_bytes, self._banks = 0, []
+
+
+def spare_bytes(plans: Sequence[Plan], room: int) -> int:
+    if any(plan.levels or plan.offloads for plan in plans):
+        return 0
+    return int(_USED_SHARE * max(0, room - max((plan.needed_bytes for plan in plans), default=0)))
+
+
+def _weights_in(blocks: Iterable[nn.Module]) -> Iterator[Tensor]:
+    for module in (module for block in blocks for module in marked_modules(block)):
+        yield from (weight for weight in module.parameters(recurse=False) if weight.dim() > 1)
