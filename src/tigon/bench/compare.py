@@ -98,4 +98,5 @@ def _died(system: str, case: Case, device: torch.device) -> WorkloadResult:
         case.precision,
         error="its process died",
         host=case.host,
+        fp8=case.fp8,
     )

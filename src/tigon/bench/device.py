@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import gc
 import time
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import TypeVar
 
 import torch
 
 from tigon.errors import TigonError
 
+T = TypeVar("T")
 _GIB = 2**30
 
 
@@ -36,6 +40,15 @@ def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
+
+
+def time_in_turn(steps: Iterable[Callable[[], T]], device: torch.device) -> tuple[list[float], list[T]]:
+    """As in training, the host runs ahead of the device: nothing is read back between steps."""
+    moments, outcomes = [Moment(device)], []
+    for step in steps:
+        outcomes.append(step())
+        moments.append(Moment(device))
+    return [start.seconds_until(end) for start, end in pairwise(moments)], outcomes
 
 
 class Moment:

@@ -75,7 +75,7 @@ def time_in_trainer(
     taken = [*steps, steps[-1]] if profile else steps
     batches = [_collate(model, samples, system, device) for step in taken for samples in step]
     if system == OURS:
-        accelerate(model)
+        accelerate(model, precision="fp8" if case.fp8 else None)
     elif system == "liger":
         liger.load("transformers")
     with tempfile.TemporaryDirectory() as folder:

@@ -20,7 +20,7 @@ class Limit:
     """Necessary FLOPs at the sustained rate, plus the optimizer's bytes at the speed of a copy."""
 
     def __init__(self, model: PreTrainedModel, precision: Precision) -> None:
-        self._count_flops = FlopCounter(model)
+        self._count_flops = FlopCounter(model, limit=True)
         vision = getattr(model.config, "vision_config", None)
         self._patches_per_token: int = vision.spatial_merge_size**2 if vision else 0
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

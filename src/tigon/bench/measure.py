@@ -5,11 +5,10 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import pairwise
 
 import torch
 
-from tigon.bench.device import Moment, device_name, peak_memory_gib, release_memory, reset_peak_memory
+from tigon.bench.device import device_name, peak_memory_gib, release_memory, reset_peak_memory, time_in_turn
 from tigon.bench.failures import report_failure
 from tigon.bench.limit import Limit
 from tigon.bench.profile import profile_call
@@ -31,6 +30,7 @@ def measure(system: System, case: Case, device: torch.device, profile: bool = Fa
         case.fresh_shapes,
         case.precision,
         host=case.host,
+        fp8=case.fp8,
     )
 
     def attempt(setting: Setting) -> WorkloadResult:
@@ -87,14 +87,9 @@ def _time_own_loop(
     trainer: Trainer, samples: Iterable[StepSamples], device: torch.device, profile: bool
 ) -> Timed:
     steps = [trainer.prepare(step) for step in samples]
-    # As in training, the host runs ahead of the device: nothing is read back between steps.
-    moments = [Moment(device)]
-    outcomes = []
-    for step in steps:
-        outcomes.append(step())
-        moments.append(Moment(device))
+    seconds, outcomes = time_in_turn(steps, device)
     return Timed(
-        [start.seconds_until(end) for start, end in pairwise(moments)],
+        seconds,
         outcomes[0].loss.item(),
         outcomes[0].grad_norm.item(),
         profile_call(steps[-1], device) if profile else None,

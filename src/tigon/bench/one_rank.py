@@ -57,6 +57,8 @@ def workload_settings(case: Case) -> list[str]:
         "gradient_accumulation_steps": workload.micro_batches_per_step,
         case.precision: True,
     }
+    if case.fp8:
+        settings["fp8"] = True
     if lora:
         settings |= {"lora_target": ",".join(lora.targets), "lora_rank": lora.rank, "lora_alpha": lora.alpha}
     return [f"--{key}={value}" for key, value in settings.items()]

@@ -8,14 +8,14 @@ import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from tigon.bench.architectures import with_text_layers
-from tigon.bench.device import Moment, peak_memory_gib, release_memory, require_gpu, reset_peak_memory
+from tigon.bench.device import peak_memory_gib, release_memory, require_gpu, reset_peak_memory, time_in_turn
 from tigon.bench.one_rank import workload_settings
 from tigon.bench.samples import SampleSource
 from tigon.bench.weights import model_config, random_model
@@ -165,11 +165,7 @@ def _time(step: TrainingStep, samples: Sequence[Sample], size: int, device: torc
     batches = [batch.pin_memory() for batch in batches] if device.type == "cuda" else batches
 
     def run(steps: int) -> list[float]:
-        moments = [Moment(device)]
-        for _ in range(steps):
-            step.run(batches)
-            moments.append(Moment(device))
-        return [start.seconds_until(end) for start, end in pairwise(moments)]
+        return time_in_turn([partial(step.run, batches)] * steps, device)[0]
 
     reset_peak_memory(device)
     with quick_collections():

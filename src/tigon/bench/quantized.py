@@ -4,7 +4,7 @@ import json
 import os
 import statistics
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +12,7 @@ import torch
 import typer
 from rich.console import Console
 
-from tigon.bench.device import Moment, device_name, release_memory, require_gpu, reset_peak_memory
+from tigon.bench.device import device_name, release_memory, require_gpu, reset_peak_memory, time_in_turn
 from tigon.bench.profile import profile_call
 from tigon.bench.report import profile_table
 from tigon.bench.samples import SampleSource
@@ -42,19 +42,15 @@ def measure(
     settings = StepSettings(method=replace(workload.lora, base_bits=bits))
     step = TrainingStep(model, settings, device, steps[0][0])
     steps = [list(map(step.pinned, batches)) for batches in steps]
-    moments, losses = [Moment(device)], []
-    for batches in steps:
-        losses.append(step.run(batches).loss)
-        moments.append(Moment(device))
-    seconds = [start.seconds_until(end) for start, end in pairwise(moments)][WARM_UP_STEPS:]
+    seconds, results = time_in_turn((partial(step.run, batches) for batches in steps), device)
     if profile and (kernels := profile_call(lambda: step.run(steps[-1]), device)):
         Console(width=160, stderr=True).print(profile_table(f"{bits or 16} bits", kernels))
     return {
         "gpu": device_name(device),
         "bits": bits or 16,
-        "tokens_per_second": count_tokens(shapes[0]) / statistics.median(seconds),
+        "tokens_per_second": count_tokens(shapes[0]) / statistics.median(seconds[WARM_UP_STEPS:]),
         "peak_memory_gib": (torch.cuda.max_memory_reserved(device) + CONTEXT_BYTES) / GIB if on_gpu else None,
-        "loss": losses[0].item(),
+        "loss": results[0].loss.item(),
         "setting": str(step.plan(steps[0][0])),
     }
 

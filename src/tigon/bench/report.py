@@ -116,7 +116,13 @@ def _table(title: str, labels: Sequence[str], figures: Sequence[str], note: str)
 def case_label(result: WorkloadResult) -> str:
     fresh = ", fresh shapes" if result.fresh_shapes else ""
     masters = ", fp32 masters" if result.precision == "bf16" else ""
-    return result.workload + fresh + masters + (f", in {result.host}" if result.host else "")
+    return (
+        result.workload
+        + fresh
+        + masters
+        + ", FP8" * result.fp8
+        + (f", in {result.host}" if result.host else "")
+    )
 
 
 def _figure(value: float | None, form: str) -> str:

@@ -54,6 +54,7 @@ class WorkloadResult:
     profile: Profile | None = None
     error: str | None = None
     host: str | None = None
+    fp8: bool = False
 
 
 @dataclass(frozen=True)

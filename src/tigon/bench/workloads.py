@@ -68,6 +68,7 @@ class Case:
     precision: Precision = "pure_bf16"
     steps: int = 5
     host: Host | None = None  # Without one, each system runs in its leanest loop.
+    fp8: bool = False  # for Tigon's products
 
     def step_shapes(self, micro_batches: int | None = None) -> list[StepShape]:
         """The shapes of the warm-up steps, then those of the timed steps."""

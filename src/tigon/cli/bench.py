@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from tigon.bench.results import DOES_NOT_FIT, OURS, OperatorResult, WorkloadResult
-from tigon.bench.workloads import WORKLOADS, Case, Host, shortened
+from tigon.bench.workloads import WORKLOADS, Case, Host, Precision, shortened
 from tigon.errors import TigonError
 
 # Spelled out, because the modules that define them import torch and `--help` should not wait for that.
@@ -48,6 +48,7 @@ def bench(
         bool,
         typer.Option("--master-weights", help="Keep fp32 master weights, as `tigon train` does by default."),
     ] = False,
+    fp8: Annotated[bool, typer.Option("--fp8", help="Also time Tigon with its products in FP8.")] = False,
     steps: Annotated[int, typer.Option(min=5, help="Timed steps, after the warm-up.")] = 5,
     profile: Annotated[
         bool, typer.Option("--profile", help="Show the longest kernels and the busy share of one more step.")
@@ -86,18 +87,22 @@ def bench(
         raise TigonError("--ranks times Tigon's training steps. Name workloads, and no operators or peers.")
     if unknown := [name for name in system or () if name not in SYSTEMS]:
         raise TigonError(f"Unknown system {unknown[0]!r}. Choose from {', '.join(SYSTEMS)}.")
+    if fp8 and (peers or set(system or ()) - {OURS} or ranks):
+        raise TigonError(
+            "--fp8 compares Tigon with itself. Drop the peers, or with --ranks, give precision=fp8."
+        )
     host: Host | None = "Trainer with ZeRO-3" if zero3 else "Trainer" if in_trainer else None
     if host and (ranks or _COMPILED in (system or ())):
         raise TigonError(f"Inside Trainer, there is no --ranks or {_COMPILED}.")
     shapes = fresh_shapes or both_shapes or short
-    if not workloads and (system or shapes or master_weights or profile or precompile or host):
+    if not workloads and (system or shapes or master_weights or fp8 or profile or precompile or host):
         raise TigonError("Single operators take only --peers and --json. Drop the other options.")
+    precision: Precision = "bf16" if master_weights else "pure_bf16"
     cases = [
-        Case(
-            shortened(each) if short else each, fresh, "bf16" if master_weights else "pure_bf16", steps, host
-        )
+        Case(shortened(each) if short else each, fresh, precision, steps, host, in_fp8)
         for each in map(WORKLOADS.__getitem__, workloads)
         for fresh in ((False, True) if both_shapes else (fresh_shapes,))
+        for in_fp8 in ((False, True) if fp8 else (False,))
     ]
 
     from tigon.bench.device import require_gpu

@@ -53,6 +53,7 @@ def step_settings(case: Case) -> StepSettings:
     return StepSettings(
         method=case.workload.lora,
         precision=case.precision,
+        fp8=case.fp8,
         freeze_vision_tower=case.workload.freeze_vision_tower,
         freeze_multi_modal_projector=False,
         deepstack_is_projector=True,
