@@ -71,6 +71,7 @@ void Fp8Operand::encode(const Call& call, bool in_rows, bool in_slabs, const Fp8
     }
   }
   if (in_rows && !rows.owner) {
+    call.require(index == nullptr, "tokens must be encoded in rows before they are picked");
     rows = call.empty<uint8_t>({count, cols});
     op.rows = rows.data;
   }
