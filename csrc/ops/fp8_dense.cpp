@@ -25,11 +25,6 @@ std::pair<Fp8Operand, Tensor> normalized(const Call& call, const Norm& norm, con
   return {y, norm.forward(x, {}, eps, {}, y.values, y.rows.data, y.peaks.data)};
 }
 
-void keep(const Call& call, const Fp8Operand& input, std::vector<Tensor>& results) {
-  results.push_back(call.result(input.slabs));
-  results.push_back(call.result(input.slabs.owner ? input.peaks : Values<float>{}));
-}
-
 // The backward pass of projection(norm(x)).
 Array through_norm(const Call& call, const Norm& norm, Fp8Projection& projection, Fp8Operand grad_y,
                    Fp8Operand normed, const Array& x, const Tensor& moments, const OptionalTensor& grad_sum) {
@@ -54,7 +49,7 @@ std::vector<Tensor> fp8_linear_forward(const Tensor& x_in, const OptionalTensor&
   x.encode(call, true, trains);
   std::vector results{
       call.result(projection.forward(x, call.input(residual, "residual", x.count, projection.width())))};
-  keep(call, x, results);
+  x.keep(call, results);
   return results;
 }
 
@@ -92,7 +87,7 @@ std::vector<Tensor> fp8_norm_linear_forward(const Tensor& x_in, const Parameters
       normalized(call, Norm(call, parameters, x.cols, kind), x, eps, dtype, projection.has_adapters());
   normed.encode(call, true, trains);
   std::vector results{call.result(projection.forward(normed)), moments};
-  keep(call, normed, results);
+  normed.keep(call, results);
   return results;
 }
 
@@ -162,8 +157,8 @@ std::vector<Tensor> fp8_mlp_forward(const Tensor& x_in, const Parameters& parame
   activated.encode(call, finishes, keeps && trains_down);
   std::vector results{call.result(finishes ? mlp.down.forward(activated, mlp.x) : Array{}), moments,
                       call.result(wide)};
-  keep(call, normed, results);
-  keep(call, activated, results);
+  normed.keep(call, results);
+  activated.keep(call, results);
   return results;
 }
 

@@ -29,8 +29,9 @@ class Fp8Experts {
     activated.values = down_.has_adapters() ? activated.values : Array{{.rows = slots(), .cols = inner()}};
     const Array y =
         routing_.to_tokens(down_.forward(activated), call_.input(residual, "residual", x_.rows, x_.cols));
-    return {call_.result(y), call_.result(pre_activation), call_.result(activated.slabs),
-            call_.result(activated.slabs.owner ? activated.peaks : Values<float>{})};
+    std::vector results{call_.result(y), call_.result(pre_activation)};
+    activated.keep(call_, results);
+    return results;
   }
 
   BackwardResults backward(const Tensor& grad_y, const std::vector<Tensor>& kept, Sinks& sinks) {

@@ -53,6 +53,11 @@ Fp8Operand Fp8Operand::kept(const Call& call, const Tensor& slabs, const Tensor&
   return operand;
 }
 
+void Fp8Operand::keep(const Call& call, std::vector<Tensor>& results) const {
+  results.push_back(call.result(slabs));
+  results.push_back(call.result(slabs.owner ? peaks : Values<float>{}));
+}
+
 void Fp8Operand::encode(const Call& call, bool in_rows, bool in_slabs, const Fp8Operand* input) {
   const int64_t cols = values.cols;
   call.require(count <= INT_MAX / 2, count, " rows are too many for one micro-batch");

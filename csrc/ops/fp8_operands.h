@@ -31,6 +31,8 @@ struct Fp8Operand {
                          int64_t cols);
 
   PickedRows picked() const { return {values, index, count}; }
+  // Appends the two tensors that `kept` takes.
+  void keep(const Call& call, std::vector<Tensor>& results) const;
   // Makes those that are asked for and absent. With the `input` of its product, slabs are a gradient's.
   void encode(const Call& call, bool in_rows, bool in_slabs, const Fp8Operand* input = nullptr);
 };
