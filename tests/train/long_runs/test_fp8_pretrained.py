@@ -5,9 +5,9 @@ from collections import defaultdict
 import torch
 from transformers import AutoModelForCausalLM
 
+from support.bounds import relative_error
 from tigon import ops
 from tigon.ops.fp8 import Fp8
-from tigon.reference.compare import errors
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.loading import load_model
 from tigon.train.step import StepSettings, TrainingStep
@@ -57,9 +57,9 @@ def test_no_product_loses_its_result_to_the_outliers(pretrained_on_text):
         wide_x, wide_weight, wide_grad_y = x.float(), weight.float(), grad_y.float()
         y = ops.linear(x.requires_grad_(), [ops.Segment(weight.requires_grad_(), fp8=Fp8())])
         y.backward(grad_y)
-        found[name, "y"] = errors(y.detach(), wide_x @ wide_weight.T)[0]
-        found[name, "grad_x"] = errors(x.grad, wide_grad_y @ wide_weight)[0]
-        found[name, "grad_weight"] = errors(weight.grad, wide_grad_y.T @ wide_x)[0]
+        found[name, "y"] = relative_error(y, wide_x @ wide_weight.T)
+        found[name, "grad_x"] = relative_error(x.grad, wide_grad_y @ wide_weight)
+        found[name, "grad_weight"] = relative_error(weight.grad, wide_grad_y.T @ wide_x)
     worst = max(found, key=found.get)
     print(worst, found[worst])
     assert len(found) == 3 * 7 * config.num_hidden_layers
