@@ -22,6 +22,15 @@ TIGON_INLINE float size_for_peak(float value) {
   return same_bits<float>(smaller(same_bits<uint32_t>(value) & 0x7fffffffU, 0x7f800000U));
 }
 
+// One instruction on a GPU, where the result may be NaN until it goes through size_for_peak.
+TIGON_INLINE void raise_peak(float& peak, float value) {
+#ifdef __CUDA_ARCH__
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(peak) : "f"(fabsf(value)));
+#else
+  peak = larger(peak, size_for_peak(value));
+#endif
+}
+
 // Of the least scale that fits the peak. The floor keeps the inverse finite where all values are zero.
 TIGON_INLINE int scale_exponent(float peak, Fp8 format = Fp8::e4m3) {
   const int exponent = static_cast<int>((same_bits<uint32_t>(peak) + 0x1fffffU) >> 23) - 127;

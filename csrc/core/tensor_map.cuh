@@ -21,24 +21,31 @@ inline auto map_encoder() {
   return encode;
 }
 
-// Describes `layers` matrices like this one, each `spacing` elements after the last, to Hopper's copy engine.
-// Coordinates are (column, row, layer). Loads past a layer's edge give zeros, and stores there are dropped.
-inline CUtensorMap layered_map(const Matrix& matrix, int64_t layers, int64_t spacing, uint32_t box_rows) {
-  const uint64_t bytes = size_of(matrix.dtype);
-  const uint64_t rows = matrix.rows;
-  const uint64_t sizes[] = {static_cast<uint64_t>(matrix.cols), rows, static_cast<uint64_t>(layers)};
-  const uint64_t strides[] = {matrix.stride * bytes, spacing * bytes};
-  const uint32_t box[] = {static_cast<uint32_t>(kBoxRowBytes / bytes), box_rows, 1};
+// Sizes and the box are in elements, from the innermost dimension out, and the two outer strides in bytes.
+inline CUtensorMap encode_map(const void* data, CUtensorMapDataType type, std::array<uint64_t, 3> sizes,
+                              std::array<uint64_t, 2> strides, std::array<uint32_t, 3> box,
+                              CUtensorMapSwizzle swizzle) {
   const uint32_t steps[] = {1, 1, 1};
-  const auto type =
-      matrix.dtype == DType::f32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   CUtensorMap map;
-  const CUresult status = map_encoder()(
-      &map, type, 3, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require(status == CUDA_SUCCESS, "The driver refused to map a ", matrix.rows, " x ", matrix.cols,
+  const CUresult status =
+      map_encoder()(&map, type, 3, const_cast<void*>(data), sizes.data(), strides.data(), box.data(), steps,
+                    CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require(status == CUDA_SUCCESS, "The driver refused to map a ", sizes[1], " x ", sizes[0],
           " matrix (error ", status, ")");
   return map;
+}
+
+// Describes `layers` matrices like this one, each `spacing` elements after the last, to Hopper's copy engine.
+// Coordinates are (column, row, layer). Loads past a layer's edge give zeros, and stores there are dropped.
+inline CUtensorMap layered_map(const Matrix& matrix, uint64_t layers, int64_t spacing, uint32_t box_rows) {
+  const uint64_t bytes = size_of(matrix.dtype);
+  const auto type =
+      matrix.dtype == DType::f32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  return encode_map(matrix.data, type,
+                    {static_cast<uint64_t>(matrix.cols), static_cast<uint64_t>(matrix.rows), layers},
+                    {matrix.stride * bytes, spacing * bytes},
+                    {static_cast<uint32_t>(kBoxRowBytes / bytes), box_rows, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
 // The same for layers that divide a matrix's rows.

@@ -1,10 +1,11 @@
 // Clipping and AdamW. The norm is its own operator, so that ranks can combine theirs before the update.
-#include "kernels/adamw/adamw.h"
-
-#include "ops/call.h"
+#include "kernels/adamw/update.h"
+#include "ops/fp8_operands.h"
 
 namespace tigon {
 namespace {
+
+using Tensors = std::vector<Tensor>;
 
 Matrix flat(const Call& call, const Tensor& tensor, const char* name, int64_t size) {
   call.require(tensor.is_contiguous(), name, " must be contiguous");
@@ -14,7 +15,7 @@ Matrix flat(const Call& call, const Tensor& tensor, const char* name, int64_t si
   return {array.data, array.dtype, 1, size, size};
 }
 
-Tensor gradient_norm(const std::vector<Tensor>& tensors) {
+Tensor gradient_norm(const Tensors& tensors) {
   require(!tensors.empty(), "tigon.gradient_norm: there are no gradients");
   const Call call("gradient_norm", tensors[0]);
   std::vector<Matrix> gradients;
@@ -29,12 +30,36 @@ Tensor gradient_norm(const std::vector<Tensor>& tensors) {
   return norm.tensor();
 }
 
-void adamw_step(const Tensor& norm_in, const std::vector<Tensor>& parameters,
-                const std::vector<Tensor>& gradients, const std::vector<Tensor>& first_moments,
-                const std::vector<Tensor>& second_moments, const std::vector<Tensor>& masters,
-                const std::vector<Tensor>& steps, const std::vector<double>& rates,
-                const std::vector<double>& decays, const std::vector<int64_t>& seeds, double beta1,
-                double beta2, double epsilon, double max_norm) {
+// The first parameters are the weights of the FP8 `copies`, `counts` of them for each.
+void run_with_copies(const Call& call, AdamwStep op, const Tensors& parameters, const Tensors& copies,
+                     const std::vector<int64_t>& counts) {
+  call.require(counts.size() == copies.size(), "there are ", copies.size(), " copies, but ", counts.size(),
+               " counts");
+  std::vector<Fp8Weights> weights;
+  std::vector<CopiedTensor> copied;
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const auto first = parameters.begin() + std::ssize(copied);
+    call.require(counts[i] > 0 && counts[i] <= parameters.end() - first, "copy ", i, " lacks its parameters");
+    weights.push_back(Fp8Weights::of(call, {first, first + counts[i]}, copies[i]));
+    for (const ToFp8& guess : weights.back().guesses()) {
+      const AdamwTensor& tensor = op.tensors[copied.size()];
+      call.require(is_aligned(tensor), "a parameter with a copy, and its state, must start on 16 bytes");
+      copied.push_back({tensor, guess.values.cols, guess.peaks, guess.rows_per_peak, guess.rows, guess.slabs,
+                        guess.patch_peaks});
+    }
+  }
+  op.tensors = op.tensors.subspan(copied.size());
+  op.copied = copied;
+  call.launch(op);
+  for (Fp8Weights& each : weights) each.mend();
+}
+
+void adamw_step_with_copies(const Tensor& norm_in, const Tensors& parameters, const Tensors& gradients,
+                            const Tensors& first_moments, const Tensors& second_moments,
+                            const Tensors& masters, const Tensors& steps, const std::vector<double>& rates,
+                            const std::vector<double>& decays, const std::vector<int64_t>& seeds,
+                            double beta1, double beta2, double epsilon, double max_norm,
+                            const Tensors& copies, const std::vector<int64_t>& counts) {
   const Call call("adamw_step", norm_in);
   const auto norm = call.values<float>(norm_in, "norm", 1);
   for (const size_t size : {gradients.size(), first_moments.size(), second_moments.size(), masters.size(),
@@ -74,20 +99,31 @@ void adamw_step(const Tensor& norm_in, const std::vector<Tensor>& parameters,
                        .parameter_dtype = parameter.dtype,
                        .state_dtype = state});
   }
-  call.launch(AdamwStep{tensors,
-                        {static_cast<float>(1 - beta1), static_cast<float>(1 - beta2),
-                         static_cast<float>(epsilon), static_cast<float>(max_norm), norm.data}});
+  const AdamwSettings settings{static_cast<float>(1 - beta1), static_cast<float>(1 - beta2),
+                               static_cast<float>(epsilon), static_cast<float>(max_norm), norm.data};
+  run_with_copies(call, {tensors, settings}, parameters, copies, counts);
+}
+
+void adamw_step(const Tensor& norm, const Tensors& parameters, const Tensors& gradients,
+                const Tensors& first_moments, const Tensors& second_moments, const Tensors& masters,
+                const Tensors& steps, const std::vector<double>& rates, const std::vector<double>& decays,
+                const std::vector<int64_t>& seeds, double beta1, double beta2, double epsilon,
+                double max_norm) {
+  adamw_step_with_copies(norm, parameters, gradients, first_moments, second_moments, masters, steps, rates,
+                         decays, seeds, beta1, beta2, epsilon, max_norm, {}, {});
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<gradient_norm>(library, "gradient_norm(Tensor[] gradients) -> Tensor");
-  define<adamw_step>(
-      library,
-      "adamw_step(Tensor norm, Tensor(a!)[] parameters, Tensor[] gradients, Tensor(b!)[] first_moments, "
+  const std::string arguments =
+      "Tensor norm, Tensor(a!)[] parameters, Tensor[] gradients, Tensor(b!)[] first_moments, "
       "Tensor(c!)[] second_moments, Tensor(d!)[] masters, Tensor(e!)[] steps, float[] rates, float[] decays, "
-      "int[] seeds, float beta1, float beta2, float epsilon, float max_norm) -> ()");
+      "int[] seeds, float beta1, float beta2, float epsilon, float max_norm";
+  define<adamw_step>(library, "adamw_step(" + arguments + ") -> ()");
+  define<adamw_step_with_copies>(
+      library, "adamw_step_with_copies(" + arguments + ", Tensor(f!)[] copies, int[] counts) -> ()");
 }
 
 }  // namespace tigon

@@ -45,7 +45,7 @@ std::vector<Tensor> fp8_linear_forward(const Tensor& x_in, const OptionalTensor&
   const Call call("fp8_linear", x_in);
   const Array values = call.input(x_in, "x");
   Fp8Projection projection = read_projection(call, {parameters, lora}, values.cols, values.dtype, copy);
-  Fp8Operand x = Fp8Operand::of(call, values);
+  Fp8Operand x = Fp8Operand::of(values);
   x.encode(call, true, trains);
   std::vector results{
       call.result(projection.forward(x, call.input(residual, "residual", x.count, projection.width())))};
@@ -64,7 +64,7 @@ Tensor fp8_linear_backward(const Tensor& grad_y_in, const OptionalTensor& x_in, 
   Sinks sinks(call, tensors, modes);
   projection.take_sinks(sinks);
   Fp8Operand grad_y =
-      Fp8Operand::of(call, call.cast(call.input(grad_y_in, "grad_y", kAnySize, projection.width()), dtype));
+      Fp8Operand::of(call.cast(call.input(grad_y_in, "grad_y", kAnySize, projection.width()), dtype));
   Fp8Operand x = Fp8Operand::kept(call, slabs, peaks, grad_y.count, depth);
   call.require(x_in || !projection.has_adapters(), "adapters need x");
   x.values = call.cast(call.input(x_in, "x", x.count, depth), dtype);
@@ -105,7 +105,7 @@ Tensor fp8_norm_linear_backward(const Tensor& grad_y_in, const OptionalTensor& g
   norm.take_sinks(sinks);
   projection.take_sinks(sinks);
   const Array grad_y = call.input(grad_y_in, "grad_y", x.rows, projection.width());
-  return call.result(through_norm(call, norm, projection, Fp8Operand::of(call, grad_y),
+  return call.result(through_norm(call, norm, projection, Fp8Operand::of(grad_y),
                                   Fp8Operand::kept(call, slabs, peaks, x.rows, x.cols), x, moments,
                                   grad_sum));
 }
@@ -179,8 +179,7 @@ Tensor fp8_mlp_backward(const Tensor& grad_y_in, const Tensor& x_in, const std::
   const auto through_down = [&] {
     Fp8Operand activated =
         Fp8Operand::kept(call, kept[kDownSlabs], kept[kDownPeaks], x.rows, mlp.down.depth());
-    Fp8Operand grad_y =
-        Fp8Operand::of(call, call.cast(call.input(grad_y_in, "grad_y", x.rows, x.cols), mlp.dtype));
+    Fp8Operand grad_y = Fp8Operand::of(call.cast(call.input(grad_y_in, "grad_y", x.rows, x.cols), mlp.dtype));
     grad_y.encode(call, true, mlp.down.trains_weights(), &activated);
     mlp.down.weight_gradients(grad_y, activated);
     const Array wide =

@@ -2,6 +2,7 @@
 // an operator of their own, which can sum several passes while it reads and writes a gradient once.
 #include <algorithm>
 
+#include "kernels/fp8_swiglu/fp8_swiglu.h"
 #include "ops/fp8_projection.h"
 
 namespace tigon {
@@ -10,7 +11,14 @@ namespace {
 using Parameters = std::vector<OptionalTensor>;
 using Term = std::tuple<Tensor, Tensor, Tensor>;
 using BackwardResults = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
-constexpr Activation kSwiglu = Activation::swiglu;
+enum Kept { kPreActivation, kSlabs, kPeaks, kSteepness, kKeptTensors };
+
+// SwiGLU's input and output.
+struct Middle {
+  Array pre_activation;
+  Fp8Operand activated;
+  Values<float> steepness;  // as in SwigluToFp8
+};
 
 class Fp8Experts {
  public:
@@ -24,27 +32,27 @@ class Fp8Experts {
         down_(call, {banks_[1]}, routing_.groups(), x_.dtype, copy_of(copies, 1)) {}
 
   std::vector<Tensor> forward(const OptionalTensor& residual, bool trains_down, bool keeps) {
-    auto [pre_activation, activated] = activate(routed(x_, gate_up_, true), keeps);
-    activated.encode(call_, true, keeps && trains_down);
-    activated.values = down_.has_adapters() ? activated.values : Array{{.rows = slots(), .cols = inner()}};
-    const Array y =
-        routing_.to_tokens(down_.forward(activated), call_.input(residual, "residual", x_.rows, x_.cols));
-    std::vector results{call_.result(y), call_.result(pre_activation)};
-    activated.keep(call_, results);
+    Middle middle = activate(gate_up_.forward(routed(x_, gate_up_, true)), true, keeps && trains_down);
+    if (!keeps) middle = {.activated = middle.activated};
+    const Array y = routing_.to_tokens(down_.forward(middle.activated),
+                                       call_.input(residual, "residual", x_.rows, x_.cols));
+    std::vector results{call_.result(y), call_.result(middle.pre_activation)};
+    middle.activated.keep(call_, results);
+    results.push_back(call_.result(middle.steepness));
     return results;
   }
 
   BackwardResults backward(const Tensor& grad_y, const std::vector<Tensor>& kept, Sinks& sinks) {
-    call_.require(kept.empty() || kept.size() == 3, "kept must be what fp8_experts_forward returned after y");
+    call_.require(kept.empty() || kept.size() == kKeptTensors,
+                  "kept must be what fp8_experts_forward returned after y");
     gate_up_.take_sinks(sinks);
     down_.take_sinks(sinks);
-    const bool needs_x = kept.empty() || gate_up_.trains_weights() || gate_up_.has_adapters();
-    Fp8Operand x = needs_x ? routed(x_, gate_up_, kept.empty()) : Fp8Operand{};
-    Term down_term;
-    auto [grad_pre, grad_weights] = through_down(grad_y, x, kept, down_term);
-
+    const bool needs_codes = kept.empty() || gate_up_.trains_weights();
+    Fp8Operand x = needs_codes || gate_up_.has_adapters() ? routed(x_, gate_up_, needs_codes) : Fp8Operand{};
     x.encode(call_, false, gate_up_.trains_weights());
-    grad_pre.encode(call_, true, gate_up_.trains_weights(), &x);
+    Term down_term;
+    const auto [grad_pre, grad_weights] = through_down(grad_y, x, kept, down_term);
+
     const Array rows = gate_up_.input_gradient(grad_pre);
     gate_up_.small_gradients(grad_pre, x);
     return std::tuple_cat(std::tuple(call_.result(routing_.to_tokens(rows, {})), grad_weights),
@@ -59,16 +67,42 @@ class Fp8Experts {
 
   int64_t slots() const { return routing_.slots(); }
   int64_t inner() const { return banks_[1].weight.cols; }
+  Array shape(int64_t cols) const { return {{nullptr, x_.dtype, slots(), cols}}; }
 
   Fp8Operand routed(const Array& tokens, const Fp8Projection& bank, bool in_rows) const {
-    const bool by_index = tokens.rows > 0 && bank.fuses(kSwiglu, inner());
-    Fp8Operand operand = Fp8Operand::routed(call_, routing_, tokens, by_index, in_rows);
-    operand.encode(call_, in_rows, false);
-    return operand;
+    return Fp8Operand::routed(call_, routing_, tokens, tokens.rows > 0 && bank.picks_rows(), in_rows);
   }
 
-  std::pair<Array, Fp8Operand> activate(const Fp8Operand& x, bool keeps) {
-    return gate_up_.forward_into(kSwiglu, x, keeps, routing_.scales());
+  // For SwigluToFp8 to fill.
+  Fp8Operand result_of_swiglu(int64_t cols, bool needs_values) const {
+    const bool has_values = needs_values || !holds_a_slab(call_.gpu(), cols);
+    Fp8Operand result =
+        Fp8Operand::of(has_values ? call_.empty(slots(), cols, x_.dtype) : shape(cols), routing_.groups());
+    result.peaks = call_.empty<float>({slots()});
+    return result;
+  }
+
+  Middle activate(const Array& pre_activation, bool in_rows, bool in_slabs) const {
+    const bool needs_values = in_rows && down_.has_adapters();
+    Middle middle{pre_activation, result_of_swiglu(inner(), needs_values), call_.empty<float>({slots()})};
+    call_.launch(SwigluToFp8{.x = pre_activation,
+                             .scales = routing_.scales(),
+                             .result = middle.activated.make_room(call_, in_rows, in_slabs),
+                             .peaks = middle.activated.peaks.data,
+                             .row_figures = middle.steepness.data});
+    if (!needs_values) middle.activated.values = shape(inner());
+    return middle;
+  }
+
+  Middle restore(const Fp8Operand& x, const std::vector<Tensor>& kept) {
+    if (kept.empty()) {
+      const Array pre_activation = gate_up_.forward(x);
+      const bool trains = gate_up_.trains_weights() || down_.trains_weights();
+      return trains ? activate(pre_activation, false, down_.trains_weights()) : Middle{pre_activation};
+    }
+    return {call_.cast(call_.input(kept[kPreActivation], "pre_activation", slots(), 2 * inner()), x_.dtype),
+            Fp8Operand::kept(call_, kept[kSlabs], kept[kPeaks], slots(), inner()),
+            call_.values<float>(kept[kSteepness], "the kept steepness", slots())};
   }
 
   Term term(const Fp8Operand& gradient, const Fp8Operand& input) const {
@@ -80,24 +114,24 @@ class Fp8Experts {
   // Returns the gradients of the pre-activation and of the routing weights.
   std::pair<Fp8Operand, Tensor> through_down(const Tensor& grad_y_in, const Fp8Operand& x,
                                              const std::vector<Tensor>& kept, Term& down_term) {
-    Array pre_activation;
-    Fp8Operand activated;
-    if (kept.empty()) {
-      std::tie(pre_activation, activated) = activate(x, true);
-      activated.encode(call_, false, down_.trains_weights());
-      activated.values = {};
-    } else {
-      pre_activation = call_.cast(call_.input(kept[0], "pre_activation", slots(), 2 * inner()), x_.dtype);
-      activated = Fp8Operand::kept(call_, kept[1], kept[2], slots(), inner());
-    }
+    const auto [pre_activation, activated, steepness] = restore(x, kept);
     Fp8Operand grad_y =
         routed(call_.cast(call_.input(grad_y_in, "grad_y", x_.rows, x_.cols), x_.dtype), down_, true);
     grad_y.encode(call_, true, down_.trains_weights(), &activated);
     down_term = term(grad_y, kept.empty() ? activated : Fp8Operand{});
-    const auto through = down_.gradient_through(kSwiglu, pre_activation, grad_y, routing_.scales());
-    activated.values = through.activated;
-    down_.small_gradients(grad_y, activated);
-    return {through.gradient, routing_.weights_gradient(through.shares)};
+    const Fp8Operand grad_activated = down_.routed_gradient(grad_y);
+
+    Fp8Operand grad_pre = result_of_swiglu(2 * inner(), gate_up_.has_adapters());
+    ToFp8 codes = grad_pre.make_room(call_, true, gate_up_.trains_weights());
+    // The slabs' scale must be known before their values are. E5M2 has range to spare for a bound.
+    if (gate_up_.trains_weights()) grad_pre.fold(call_, codes, x, grad_activated.peaks.data, steepness.data);
+    const Array shares = call_.empty(1, slots(), DType::f32);
+    const Array activated_again = down_.has_adapters() ? grad_activated.values : Array{};
+    call_.launch(SwigluToFp8{pre_activation, routing_.scales(), grad_activated.values, codes,
+                             grad_pre.peaks.data, static_cast<float*>(shares.data), activated_again});
+    down_.small_gradients(grad_y, Fp8Operand::of(activated_again));
+    if (!gate_up_.has_adapters()) grad_pre.values = shape(2 * inner());
+    return {grad_pre, routing_.weights_gradient(shares)};
   }
 
   const Call& call_;

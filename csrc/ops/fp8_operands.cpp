@@ -1,6 +1,7 @@
 #include "ops/fp8_operands.h"
 
 #include <climits>
+#include <utility>
 
 #include "kernels/add/add.h"
 #include "kernels/gather/gather.h"
@@ -8,39 +9,34 @@
 namespace tigon {
 namespace {
 
-constexpr int64_t kPatchElements = int64_t{kSlabRows} * kPatchCols;
-
 Matrix as_matrix(const Values<float>& values, int64_t cols) {
   return {values.data, DType::f32, values.size / cols, cols, cols};
 }
 
 void fp8_weights(const std::vector<Tensor>& tensors, const Tensor& copy) {
   const Call call("fp8_weights", copy);
-  call.require(!tensors.empty(), "it needs a weight");
-  std::vector<Array> weights;
-  weights.reserve(tensors.size());
-  for (const Tensor& tensor : tensors)
-    weights.push_back(call.input(tensor, "a weight", kAnySize, weights.empty() ? kAnySize : weights[0].cols));
-  Fp8Weights(call, weights, tensors[0].dim() == 3 ? tensors[0].size(0) : 1, copy).fill();
+  Fp8Weights weights = Fp8Weights::of(call, tensors, copy);
+  for (const ToFp8& guess : weights.guesses()) call.launch(guess);
+  weights.mend();
 }
 
 }  // namespace
 
-Fp8Operand Fp8Operand::of(const Call& call, const Array& values, const Groups& groups) {
-  Fp8Operand operand{.values = values, .live = live_rows(groups), .peaks = call.empty<float>({values.rows})};
-  call.launch(RowPeaks{values, operand.live, operand.peaks.data});
-  return operand;
+Fp8Operand Fp8Operand::of(const Array& values, const Groups& groups) {
+  return {.values = values, .live = live_rows(groups)};
 }
 
 Fp8Operand Fp8Operand::routed(const Call& call, const Routing& routing, const Array& tokens, bool by_index,
                               bool in_rows) {
   const PickedRows picked = routing.in_slots(tokens, by_index);
-  Fp8Operand operand = of(call, picked.source, by_index ? Groups{} : routing.groups());
-  if (!by_index) return operand;
+  Fp8Operand operand = of(picked.source, by_index ? Groups{} : routing.groups());
   operand.encode(call, in_rows, false);
-  const auto peaks = call.empty<float>({picked.count});
-  call.launch(
-      GatherRows{.source = as_matrix(operand.peaks, 1), .index = picked.index, .out = as_matrix(peaks, 1)});
+  if (!by_index) return operand;
+  const auto peaks = in_rows ? call.empty<float>({picked.count}) : Values<float>{};
+  if (in_rows) {
+    call.launch(
+        GatherRows{.source = as_matrix(operand.peaks, 1), .index = picked.index, .out = as_matrix(peaks, 1)});
+  }
   return {tokens, picked.index, picked.count, live_rows(routing.groups()), peaks, operand.rows};
 }
 
@@ -59,28 +55,42 @@ void Fp8Operand::keep(const Call& call, std::vector<Tensor>& results) const {
 }
 
 void Fp8Operand::encode(const Call& call, bool in_rows, bool in_slabs, const Fp8Operand* input) {
-  const int64_t cols = values.cols;
+  const bool needs_peaks = !peaks.owner;
+  const bool folds = in_slabs && !slabs.owner && input != nullptr;
+  ToFp8 op = make_room(call, in_rows, in_slabs);
+  if (op.rows == nullptr && op.slabs == nullptr && !folds) return;
+  // Folded slabs take a second pass over the values anyway, which then writes the rows too.
+  if (needs_peaks)
+    call.launch(RowPeaks{values, live, peaks.data, folds ? nullptr : std::exchange(op.rows, nullptr)});
+  if (folds) fold(call, op, *input, peaks.data);
+  if (folds || op.rows != nullptr || !rows.owner) return call.launch(op);
+  if (op.slabs != nullptr) call.launch(RowsToSlabs{rows.data, index, live, count, values.cols, op.slabs});
+}
+
+ToFp8 Fp8Operand::make_room(const Call& call, bool in_rows, bool in_slabs) {
   call.require(count <= INT_MAX / 2, count, " rows are too many for one micro-batch");
+  call.require(index == nullptr || rows.owner || !(in_rows || in_slabs),
+               "tokens must be encoded in rows before they are picked");
+  if ((in_rows || in_slabs) && !peaks.owner) peaks = call.empty<float>({count});
   ToFp8 op{.values = values, .index = index, .count = count, .live = live, .peaks = peaks.data};
   if (in_slabs && !slabs.owner) {
-    slabs = call.empty<uint8_t>({ceil_div(count, kSlabRows), cols, kSlabRows});
-    if (input == nullptr && index == nullptr && rows.owner)
-      return call.launch(RowsToSlabs{rows.data, count, cols, slabs.data});
+    slabs = call.empty<uint8_t>({ceil_div(count, kSlabRows), values.cols, kSlabRows});
     op.slabs = slabs.data;
-    if (input != nullptr) {
-      call.require(input->slabs.owner.has_value(), "a weight's gradient needs the input, which was not kept");
-      folded_peak = call.empty<float>({1});
-      call.launch(FoldedPeak{peaks.data, input->peaks.data, count, folded_peak.data});
-      op.input_peaks = input->peaks.data;
-      op.folded_peak = folded_peak.data;
-    }
   }
   if (in_rows && !rows.owner) {
-    call.require(index == nullptr, "tokens must be encoded in rows before they are picked");
-    rows = call.empty<uint8_t>({count, cols});
+    rows = call.empty<uint8_t>({count, values.cols});
     op.rows = rows.data;
   }
-  if (op.rows != nullptr || op.slabs != nullptr) call.launch(op);
+  return op;
+}
+
+void Fp8Operand::fold(const Call& call, ToFp8& op, const Fp8Operand& input, const float* sizes,
+                      const float* factors) {
+  call.require(input.slabs.owner.has_value(), "a weight's gradient needs the input, which was not kept");
+  folded_peak = call.empty<float>({1});
+  call.launch(FoldedPeak{sizes, factors, input.peaks.data, count, folded_peak.data});
+  op.input_peaks = input.peaks.data;
+  op.folded_peak = folded_peak.data;
 }
 
 Fp8Weights::Fp8Weights(const Call& call, std::vector<Array> weights, int64_t groups,
@@ -104,17 +114,26 @@ Fp8Weights::Fp8Weights(const Call& call, std::vector<Array> weights, int64_t gro
   peaks_ = {all.owner, reinterpret_cast<float*>(all.data + 2 * size), groups};
 }
 
-// The peaks that the copy holds are the guess, so the weights are read once. Any guess gives the same result.
-void Fp8Weights::fill() {
-  const auto of_patches = call_.empty<float>({rows_ * cols_ / kPatchElements});
+Fp8Weights Fp8Weights::of(const Call& call, const std::vector<Tensor>& tensors, const Tensor& copy) {
+  call.require(!tensors.empty(), "a copy needs a weight");
+  std::vector<Array> weights;
+  weights.reserve(tensors.size());
+  for (const Tensor& tensor : tensors)
+    weights.push_back(call.input(tensor, "a weight", kAnySize, weights.empty() ? kAnySize : weights[0].cols));
+  return {call, weights, tensors[0].dim() == 3 ? tensors[0].size(0) : 1, copy};
+}
+
+std::vector<ToFp8> Fp8Weights::guesses() {
+  of_patches_ = call_.empty<float>({rows_ * cols_ / kPatchElements});
+  return for_each_weight(
+      {.rows = layouts_[0].data, .slabs = layouts_[1].data, .patch_peaks = of_patches_.data});
+}
+
+void Fp8Weights::mend() {
   const auto of_slabs = call_.empty<float>({rows_ / kSlabRows});
   const auto guessed = call_.empty<float>({groups_});
   call_.launch(Add{.a = as_matrix(peaks_, 1), .out = as_matrix(guessed, 1)});
-  encode({.peaks = guessed.data,
-          .rows = layouts_[0].data,
-          .slabs = layouts_[1].data,
-          .patch_peaks = of_patches.data});
-  call_.launch(RowPeaks{as_matrix(of_patches, cols_ / kPatchCols), nullptr, of_slabs.data});
+  call_.launch(RowPeaks{as_matrix(of_patches_, cols_ / kPatchCols), nullptr, of_slabs.data});
   call_.launch(RowPeaks{as_matrix(of_slabs, of_slabs.size / groups_), nullptr, peaks_.data});
   encode({.rows = layouts_[0].data, .slabs = layouts_[1].data, .guessed = guessed.data});
 }
@@ -157,18 +176,24 @@ void Fp8Weights::find_peaks() {
 }
 
 // A run of whole slabs takes the same bytes in both layouts.
-void Fp8Weights::encode(ToFp8 op) {
-  if (op.peaks == nullptr) op.peaks = peaks();
+std::vector<ToFp8> Fp8Weights::for_each_weight(ToFp8 op) {
+  op.peaks = peaks();
   op.rows_per_peak = rows_ / groups_;
+  std::vector<ToFp8> ops;
   for (const Array& weight : weights_) {
     op.values = weight;
     op.count = weight.rows;
-    call_.launch(op);
+    ops.push_back(op);
     const int64_t size = weight.rows * cols_;
     if (op.rows != nullptr) op.rows += size;
     if (op.slabs != nullptr) op.slabs += size;
     if (op.patch_peaks != nullptr) op.patch_peaks += size / kPatchElements;
   }
+  return ops;
+}
+
+void Fp8Weights::encode(const ToFp8& op) {
+  for (const ToFp8& each : for_each_weight(op)) call_.launch(each);
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {

@@ -46,6 +46,8 @@ Fp8Projection::Fp8Projection(const Call& call, std::vector<Segment> segments, co
                name_of(dtype), ", but FP8 needs bfloat16. Load the model in bfloat16, or use its autocast.");
 }
 
+bool Fp8Projection::picks_rows() const { return is_hopper(call_) && !adapters_.drops(); }
+
 bool Fp8Projection::fuses(Activation kind, int64_t activated_width) const {
   const bool has_bias =
       std::ranges::any_of(segments_, [](const Segment& each) { return each.bias.present(); });
@@ -76,19 +78,19 @@ Array Fp8Projection::forward(const Fp8Operand& x, const Array& residual) {
 }
 
 std::pair<Array, Fp8Operand> Fp8Projection::forward_into(Activation kind, const Fp8Operand& x,
-                                                         bool keeps_input, const float* scales) {
+                                                         bool keeps_input) {
   const int64_t inner = activated_width(call_, kind, width_);
-  if (fuses(kind, inner) && (scales == nullptr || x.index != nullptr)) {
+  if (fuses(kind, inner)) {
     const Array input = keeps_input ? call_.empty(x.count, width_, dtype_) : Array{};
     const Fp8Operand output = awaiting_peaks(x.count, inner);
-    multiply(x, {.peaks = output.peaks.data, .activated = output.values, .scales = scales},
-             adapters_.forward_term(x.picked()), input);
+    multiply(x, {.peaks = output.peaks.data, .activated = output.values}, adapters_.forward_term(x.picked()),
+             input);
     return {input, output};
   }
   const Array input = forward(x);
   const Array output = call_.empty(x.count, inner, dtype_);
-  call_.launch(ActivationForward{kind, input, output, scales});
-  return {keeps_input ? input : Array{}, Fp8Operand::of(call_, output, groups_)};
+  call_.launch(ActivationForward{kind, input, output});
+  return {keeps_input ? input : Array{}, Fp8Operand::of(output)};
 }
 
 Array Fp8Projection::input_gradient(const Fp8Operand& grad_y) {
@@ -98,30 +100,35 @@ Array Fp8Projection::input_gradient(const Fp8Operand& grad_y) {
   return grad_x;
 }
 
+Fp8Operand Fp8Projection::routed_gradient(const Fp8Operand& grad_y) {
+  if (grad_y.index == nullptr) {
+    Fp8Operand gradient = Fp8Operand::of(input_gradient(grad_y), groups_);
+    gradient.peaks = call_.empty<float>({gradient.count});
+    call_.launch(RowPeaks{gradient.values, gradient.live, gradient.peaks.data});
+    return gradient;
+  }
+  Fp8Operand gradient = awaiting_peaks(grad_y.count, depth());
+  multiply(grad_y, {.backward = true, .peaks = gradient.peaks.data}, adapters_.backward_term(grad_y.picked()),
+           gradient.values);
+  return gradient;
+}
+
 Fp8Projection::Through Fp8Projection::gradient_through(Activation kind, const Array& x,
-                                                       const Fp8Operand& grad_y, const float* scales) {
-  const bool is_fused = fuses(kind, depth()) && (scales == nullptr || grad_y.index != nullptr);
-  const int64_t parts = is_fused ? ceil_div(depth(), kSwigluTileWidth) : 1;
-  const Array shares = scales != nullptr ? call_.empty(parts, x.rows, DType::f32) : Array{};
-  if (is_fused) {
+                                                       const Fp8Operand& grad_y) {
+  if (fuses(kind, depth())) {
     Through result{awaiting_peaks(x.rows, x.cols),
-                   has_adapters() ? call_.empty(x.rows, depth(), dtype_) : Array{}, shares};
-    multiply(grad_y,
-             {.backward = true,
-              .side = x,
-              .peaks = result.gradient.peaks.data,
-              .activated = result.activated,
-              .scales = scales,
-              .grad_scales = shares},
-             adapters_.backward_term(grad_y.picked()), result.gradient.values);
+                   has_adapters() ? call_.empty(x.rows, depth(), dtype_) : Array{}};
+    multiply(
+        grad_y,
+        {.backward = true, .side = x, .peaks = result.gradient.peaks.data, .activated = result.activated},
+        adapters_.backward_term(grad_y.picked()), result.gradient.values);
     return result;
   }
   // The activation's backward pass leaves its output where its gradient was.
   const Array buffer = input_gradient(grad_y);
   const Array grad_x = call_.empty(x.rows, x.cols, dtype_);
-  call_.launch(ActivationBackward{kind, x, buffer, grad_x, has_adapters() ? buffer : Array{}, scales,
-                                  static_cast<float*>(shares.data)});
-  return {Fp8Operand::of(call_, grad_x, groups_), has_adapters() ? buffer : Array{}, shares};
+  call_.launch(ActivationBackward{kind, x, buffer, grad_x, has_adapters() ? buffer : Array{}});
+  return {Fp8Operand::of(grad_x), has_adapters() ? buffer : Array{}};
 }
 
 void Fp8Projection::small_gradients(const Fp8Operand& grad_y, const Fp8Operand& x) {

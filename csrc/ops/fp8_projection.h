@@ -18,27 +18,26 @@ class Fp8Projection {
   int64_t depth() const { return segments_.front().weight.cols; }
   // They need the input's values, in both passes.
   bool has_adapters() const { return adapters_.present(); }
-  // Whether that activation, so wide, runs on the products' tiles. Only then may rows be picked by index.
-  bool fuses(Activation kind, int64_t activated_width) const;
+  // Whether an operand's rows may be picked by index.
+  bool picks_rows() const;
 
   void take_sinks(Sinks& sinks);
   bool trains_weights() const;
 
-  // Each of these takes an operand whose rows are encoded. `scales` are the routing weights.
+  // Each of these takes an operand whose rows are encoded.
   Array forward(const Fp8Operand& x, const Array& residual = {});
   // Returns the activation's input, which may be absent unless it is kept, and its output.
-  std::pair<Array, Fp8Operand> forward_into(Activation kind, const Fp8Operand& x, bool keeps_input,
-                                            const float* scales = nullptr);
+  std::pair<Array, Fp8Operand> forward_into(Activation kind, const Fp8Operand& x, bool keeps_input);
   Array input_gradient(const Fp8Operand& grad_y);
+  // The same for rows that may be picked, with its peaks.
+  Fp8Operand routed_gradient(const Fp8Operand& grad_y);
 
   struct Through {
     Fp8Operand gradient;
     Array activated;  // if there are adapters
-    Array shares;     // with scales: as Routing::weights_gradient takes them
   };
-  // Where the projection took scales * activation(x): x's gradient.
-  Through gradient_through(Activation kind, const Array& x, const Fp8Operand& grad_y,
-                           const float* scales = nullptr);
+  // Where the projection took activation(x): x's gradient.
+  Through gradient_through(Activation kind, const Array& x, const Fp8Operand& grad_y);
 
   // Of all but the weights.
   void small_gradients(const Fp8Operand& grad_y, const Fp8Operand& x);
@@ -46,6 +45,8 @@ class Fp8Projection {
   void weight_gradients(const Fp8Operand& grad_y, const Fp8Operand& x);
 
  private:
+  // Whether that activation, so wide, runs on the products' tiles.
+  bool fuses(Activation kind, int64_t activated_width) const;
   void multiply(const Fp8Operand& a, Fp8Product op, const ThinTerm& extra, const Array& out);
   Fp8Operand awaiting_peaks(int64_t rows, int64_t cols) const;
 

@@ -12,7 +12,7 @@ from tigon.ops.sinks import GradientBuffer, collecting
 from tigon.reference.compare import FP32_BOUND, differentiate, errors, leaves
 from tigon.reference.dense_cases import linear_case, mlp_case, norm_linear_case
 from tigon.reference.expert_cases import choices_of_sizes, experts_case, random_choices
-from tigon.reference.fp8_checks import weight_gaps
+from tigon.reference.fp8_checks import followed_gaps, weight_gaps
 from tigon.reference.inputs import normal
 from tigon.reference.parts import waves_case
 from tigon.reference.plain_fp8 import fp8_product
@@ -49,7 +49,9 @@ SMALL = {
     "wide_experts": routed([5, 0, 217], 512, 64),
     "narrow_experts": routed([5, 0, 217], 48, 48),
     "expert_lora": routed([5, 0, 237], 80, 64, ranks=(8, 4)),
+    "narrow_expert_lora": routed([5, 0, 237], 48, 80, ranks=(8, 4)),
     "experts_again": routed([5, 0, 237], 80, 64, keep=ops.Keep.INPUT),
+    "expert_lora_again": routed([5, 0, 237], 80, 64, ranks=(8, 4), keep=ops.Keep.INPUT),
     "waves": partial(waves_case, cuts=(0, 9, 400, 500, 900), width=80, inner=64),
 }
 # Several tiles for each block, epilogues beside the next tile, and sums longer than one stretch.
@@ -64,6 +66,7 @@ LARGE = {
     "expert_lora": lambda *where, fp8: experts_case(
         *where, random_choices(2001, 12, 4), 12, 1040, 320, ranks=(8, 8), fp8=fp8
     ),
+    "experts_wider_than_shared_memory": routed([70, 0, 317], 144, 7312),
 }
 
 
@@ -116,7 +119,12 @@ def test_it_is_within_the_formats_noise_of_the_unrounded_result(device, name):
         ("mlp_lora", ["weight0", "weight1", "down"]),
         ("experts", ["down"]),
         ("experts", ["gate_up"]),
+        ("experts", ["gate_up", "down"]),
+        ("experts_again", ["down"]),
+        ("experts_again", ["gate_up"]),
+        ("experts_again", ["gate_up", "down"]),
         ("expert_lora", ["gate_up", "down"]),
+        ("expert_lora_again", ["gate_up", "down"]),
     ],
 )
 def test_frozen_parts(device, name, frozen):
@@ -126,6 +134,13 @@ def test_frozen_parts(device, name, frozen):
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 def test_weights_get_torchs_codes(device, dtype):
     assert_within_bounds(weight_gaps(device, dtype))
+
+
+@pytest.mark.parametrize(("dtype", "master_weights"), [(FP32, False), (BF16, False), (BF16, True)])
+@pytest.mark.parametrize("gradient", [1.0, torch.nan], ids=["updated", "skipped"])
+def test_adamw_writes_the_same_copies_and_weights(device, dtype, master_weights, gradient):
+    gaps = followed_gaps(device, dtype, master_weights=master_weights, gradient_scale=gradient)
+    assert_within_bounds(gaps)
 
 
 def project(x, weight, grad_y, fp8=True):
@@ -178,6 +193,26 @@ def test_blocks_stay_finite(device, name, factor):
         case.inputs[key][: len(case.inputs[key]) // 2] *= factor
     with poisoned_memory():
         assert all(each.isfinite().all() for each in differentiate(case.ours, leaves(case)).values())
+
+
+@pytest.mark.parametrize("factor", [1e-3, 1e3])
+def test_the_bound_on_an_experts_gradient_costs_it_no_bits(device, factor):
+    """The largest gradient and the steepest slope lie in different columns, which makes the bound loose."""
+    case = SMALL["experts"](device, BF16, fp8=Fp8())
+    case.inputs["down"][:, :, 0] *= factor
+    case.inputs["gate_up"][:, -1] *= factor
+    ours = differentiate(case.ours, leaves(case))["grad_gate_up"]
+    exact = differentiate(case.plain, leaves(case, dtype=torch.float64))["grad_gate_up"]
+    assert errors(ours[4, 1:63], exact[4, 1:63])[0] < 0.05
+
+
+@pytest.mark.parametrize("key", ["x", "gate_up", "down"])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_experts_pass_on_an_infinity_or_a_nan(device, key, value):
+    case = SMALL["experts"](device, BF16, fp8=Fp8())
+    case.inputs[key].view(-1)[-1] = value
+    found = differentiate(case.ours, leaves(case))
+    assert not any(found[name].isfinite().all() for name in ("y", "grad_x", "grad_gate_up"))
 
 
 @pytest.mark.parametrize("which", range(3), ids=["x", "weight", "gradient"])

@@ -16,7 +16,7 @@ from tigon.reference.decoding_cases import draw
 from tigon.reference.delta_cases import project, weights_of
 from tigon.reference.dense_cases import linear_case
 from tigon.reference.expert_cases import choices_of_sizes, experts_case, route_case
-from tigon.reference.fp8_checks import weight_gaps
+from tigon.reference.fp8_checks import followed_gaps, weight_gaps
 from tigon.reference.inputs import normal
 from tigon.reference.parts import in_parts
 
@@ -119,6 +119,7 @@ USES = {name: _differentiated(build) for name, build in (SMALL | IN_FP8).items()
     "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),
     "frozen_fp8_mlp": _differentiated(IN_FP8["fp8_mlp"], ["weight0", "weight1", "down"]),
     "fp8_weights": weight_gaps,
+    "optimizer_with_copies": followed_gaps,
     "address": _address,
     "postponed_experts": _postponed_experts,
     "rotate": _rotate,

@@ -118,6 +118,26 @@ def test_weights_are_quantised_and_experts_written_once_a_step_until_memory_runs
     assert held[0] == afresh[0] and gap(held, afresh) < 0.02
 
 
+@ONE_GPU_PATH
+@pytest.mark.parametrize("precision", ["bf16", "pure_bf16"])
+def test_between_unsettled_steps_the_optimizer_keeps_the_copies(device, calls, precision):
+    settings = {"learning_rate": 1e-2, "precision": precision, "deterministic": True}
+    following, plain = (new_step("qwen3_moe", device, **settings) for _ in range(2))
+    batches = [pack([chat(40)], plain.model.config)]
+    expected = [plain.run(batches).loss.item() for _ in range(4)]
+    quantised = calls("fp8_weights")
+    assert [following.run(batches, settles=False).loss.item() for _ in range(4)] == expected
+    assert len(quantised) == 2 * 4
+
+    following.settle()
+    for step in (following, plain):
+        for weight in step.trained.values():
+            weight.data.mul_(2)
+    losses = [step.run(batches).loss for step in (following, plain)]
+    torch.use_deterministic_algorithms(False)
+    assert losses[0] == losses[1]
+
+
 def test_experts_wait_only_as_far_as_memory_and_the_kernel_allow():
     memory, each = new_step("qwen3_moe", CPU)._spare, 2 * 640 * (128 + 256 + 256 + 64)
 
@@ -133,7 +153,9 @@ def test_graphs_follow_the_weights(gpu_device, family):
         new_step(family, gpu_device, cuda_graphs=on, learning_rate=1e-3) for on in (True, False)
     )
     batches = [pack([chat(100 + n)], launched.model.config) for n in range(2)]
-    losses = [[step.run(batches).loss.item() for _ in range(6)] for step in (replayed, launched)]
+    losses = [
+        [step.run(batches, settles=False).loss.item() for _ in range(6)] for step in (replayed, launched)
+    ]
     assert replayed.graphs.captured and losses[0][-1] < 0.5 * losses[0][0]
     assert losses[0] == pytest.approx(losses[1], rel=0.03)
 

@@ -35,6 +35,18 @@ struct AdamwTensor {
   DType state_dtype;  // of the gradient and both moments
 };
 
+// A matrix whose new values also go to its FP8 copy, which saves reading them again. The copy's fields are
+// those of ToFp8 (kernels/fp8/fp8.h). All of the tensor starts on 16 bytes, and its sides are multiples
+// of 16.
+struct CopiedTensor : AdamwTensor {
+  int64_t cols;
+  const float* peaks;
+  int64_t rows_per_peak;
+  uint8_t* rows;
+  uint8_t* slabs;
+  float* patch_peaks;
+};
+
 struct AdamwSettings {
   float one_minus_beta1;  // The complements, because 0.999 in fp32 is already 1e-5 off in 1 - beta.
   float one_minus_beta2;
@@ -51,6 +63,7 @@ struct AdamwSettings {
 struct AdamwStep {
   std::span<const AdamwTensor> tensors;
   AdamwSettings settings;
+  std::span<const CopiedTensor> copied;  // Their copies are written even if nothing changes.
 };
 TIGON_KERNEL(AdamwStep);
 

@@ -1,7 +1,7 @@
 #include <numeric>
 
 #include "core/threads.h"
-#include "kernels/adamw/update.h"
+#include "kernels/adamw/copied.h"
 
 namespace tigon {
 
@@ -18,6 +18,13 @@ void run(const GradientNorm& op, const Cpu& cpu) {
 }
 
 void run(const AdamwStep& op, const Cpu& cpu) {
+  for (const CopiedTensor& tensor : op.copied) {
+    parallel(cpu, tensor.size / kPatchElements, kPatchElements, [&](int64_t patch) {
+      PatchRow held[kSlabRows];
+      update_patch(tensor, op.settings, patch, held, 1);
+    });
+    if (is_usable(op.settings)) ++*tensor.step;
+  }
   if (!is_usable(op.settings)) return;
   for (const AdamwTensor& tensor : op.tensors) {
     parallel(cpu, ceil_div(tensor.size, kOptimizerChunk), kOptimizerChunk,

@@ -1,6 +1,6 @@
 // One block a chunk. The tensors travel in the kernel's arguments, so nothing is copied to the device first.
 #include "core/launch.cuh"
-#include "kernels/adamw/update.h"
+#include "kernels/adamw/copied.h"
 
 namespace tigon {
 namespace {
@@ -10,7 +10,8 @@ constexpr int kFinishThreads = 1024;
 
 template <class Item>
 struct Batch {
-  static constexpr int kCapacity = 44;  // Arguments must fit in 4 KiB.
+  // Arguments must fit in 4 KiB.
+  static constexpr int kCapacity = smaller<int>(44, 4048 / (sizeof(Item) + sizeof(unsigned)));
   Item items[kCapacity];
   unsigned first_block[kCapacity + 1];
   int count;
@@ -62,7 +63,17 @@ __global__ void __launch_bounds__(kThreads)
   AdamwUpdate(batch.items[item], settings).chunk(blockIdx.x - batch.first_block[item], threadIdx.x, kThreads);
 }
 
-__global__ void advance_steps(const __grid_constant__ Batch<AdamwTensor> batch, AdamwSettings settings) {
+__global__ void __launch_bounds__(kChunkPatches)
+    adamw_with_copies(const __grid_constant__ Batch<CopiedTensor> batch, AdamwSettings settings) {
+  __shared__ PatchRow held[kSlabRows * kChunkPatches];
+  const int item = batch.item_of_block();
+  const int64_t patch = int64_t{blockIdx.x - batch.first_block[item]} * kChunkPatches + threadIdx.x;
+  if (patch < batch.items[item].size / kPatchElements)
+    update_patch(batch.items[item], settings, patch, held + threadIdx.x, kChunkPatches);
+}
+
+template <class Item>
+__global__ void advance_steps(const __grid_constant__ Batch<Item> batch, AdamwSettings settings) {
   if (is_usable(settings)) ++*batch.items[threadIdx.x].step;
 }
 
@@ -78,10 +89,15 @@ void run(const GradientNorm& op, const Gpu& gpu) {
 }
 
 void run(const AdamwStep& op, const Gpu& gpu) {
-  for_each_batch(op.tensors, [&](const Batch<AdamwTensor>& batch, unsigned blocks) {
-    launch(gpu, adamw, {blocks, kThreads}, batch, op.settings);
-    launch(gpu, advance_steps, {1, dim3(batch.count)}, batch, op.settings);
-  });
+  static_assert(kThreads == kChunkPatches);
+  const auto update = [&]<class Item>(std::span<const Item> tensors, auto kernel) {
+    for_each_batch(tensors, [&](const Batch<Item>& batch, unsigned blocks) {
+      launch(gpu, kernel, {blocks, kThreads}, batch, op.settings);
+      launch(gpu, advance_steps<Item>, {1, dim3(batch.count)}, batch, op.settings);
+    });
+  };
+  update(op.tensors, adamw);
+  update(op.copied, adamw_with_copies);
 }
 
 }  // namespace tigon

@@ -27,6 +27,11 @@ TIGON_INLINE bool is_usable(const AdamwSettings& settings) { return *settings.no
 
 TIGON_INLINE bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
 
+TIGON_INLINE bool is_aligned(const AdamwTensor& tensor) {
+  return is_aligned(tensor.parameter) && is_aligned(tensor.gradient) && is_aligned(tensor.master) &&
+         is_aligned(tensor.remainder) && is_aligned(tensor.first_moment) && is_aligned(tensor.second_moment);
+}
+
 class AdamwUpdate {
  public:
   TIGON_INLINE AdamwUpdate(const AdamwTensor& tensor, const AdamwSettings& settings)
@@ -42,10 +47,7 @@ class AdamwUpdate {
   TIGON_INLINE void chunk(int64_t index, int lane, int lanes) const {
     const int64_t begin = index * kOptimizerChunk;
     const int64_t end = smaller(tensor_.size, begin + kOptimizerChunk);
-    const bool aligned = is_aligned(tensor_.parameter) && is_aligned(tensor_.gradient) &&
-                         is_aligned(tensor_.master) && is_aligned(tensor_.remainder) &&
-                         is_aligned(tensor_.first_moment) && is_aligned(tensor_.second_moment);
-    const int64_t packed_end = aligned ? end / 8 * 8 : begin;
+    const int64_t packed_end = is_aligned(tensor_) ? end / 8 * 8 : begin;
     const int64_t first = begin + int64_t{lane} * 8;
     const int64_t stride = int64_t{lanes} * 8;
     if (tensor_.state_dtype == DType::bf16) {
@@ -56,11 +58,17 @@ class AdamwUpdate {
     for (int64_t i = packed_end + lane; i < end; i += lanes) update<RaggedAccess, RaggedAccess>(i);
   }
 
+  // Updates eight aligned elements, and returns what the parameter then holds.
+  TIGON_INLINE Floats<8> pack(int64_t index) const {
+    return tensor_.state_dtype == DType::bf16 ? update<TunedAccess, TunedAccess>(index)
+                                              : update<Access<float, 8>, AlignedAccess>(index);
+  }
+
  private:
   // `Exact` reaches the state and the value that is updated, which share a dtype; `Copy` reaches a master's
   // parameter.
   template <class Exact, class Copy>
-  TIGON_INLINE void update(int64_t index) const {
+  TIGON_INLINE Floats<Exact::width> update(int64_t index) const {
     const DType dtype = tensor_.state_dtype;
     const Matrix values{tensor_.master != nullptr ? tensor_.master : tensor_.parameter, dtype};
     const Matrix first{tensor_.first_moment, dtype};
@@ -88,9 +96,13 @@ class AdamwUpdate {
     Exact::store(second, 0, index, v);
     if (tensor_.remainder != nullptr) return split(index, value);
     Exact::store(values, 0, index, value);
-    if (tensor_.master == nullptr) return;
+    if (tensor_.master == nullptr) return value;
     if (tensor_.parameter_dtype == DType::bf16) return split(index, value);
-    Copy::store(Matrix{tensor_.parameter, tensor_.parameter_dtype}, 0, index, value);
+    const Matrix parameter{tensor_.parameter, tensor_.parameter_dtype};
+    Copy::store(parameter, 0, index, value);
+    TIGON_UNROLL
+    for (int i = 0; i < Exact::width; ++i) value[i] = Copy::rounded(parameter, value[i]);
+    return value;
   }
 
   template <int Width>
@@ -106,16 +118,18 @@ class AdamwUpdate {
   }
 
   template <int Width>
-  TIGON_INLINE void split(int64_t index, const Floats<Width>& value) const {
+  TIGON_INLINE Floats<Width> split(int64_t index, Floats<Width> value) const {
     Halves<Width> upper;
     Halves<Width> lower;
     TIGON_UNROLL
     for (int i = 0; i < Width; ++i) {
       upper.bits[i] = static_cast<int16_t>(upper_half(value[i]));
       lower.bits[i] = static_cast<int16_t>(same_bits<uint32_t>(value[i]));
+      value[i] = same_bits<float>(upper_half(value[i]) << 16);
     }
     Halves<Width>::at(tensor_.parameter, index) = upper;
     if (tensor_.remainder != nullptr) Halves<Width>::at(tensor_.remainder, index) = lower;
+    return value;
   }
 
   AdamwTensor tensor_;

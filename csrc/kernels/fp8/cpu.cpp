@@ -11,7 +11,9 @@ void run(const ToFp8& op, const Cpu& cpu) {
   });
 }
 void run(const RowsToSlabs& op, const Cpu& cpu) {
-  for_each_pack<kPatchCols>(cpu, ceil_div(op.count, kSlabRows), op.cols, RowsToSlabsPatch{op});
+  with_patch(op, [&](const auto& body) {
+    for_each_pack<kPatchCols>(cpu, ceil_div(op.count, kSlabRows), op.cols, body);
+  });
 }
 void run(const FromFp8& op, const Cpu& cpu) { run_loops(op, cpu); }
 

@@ -21,9 +21,11 @@ __global__ void __launch_bounds__(kPatchThreads, 4) patch_loop(unsigned count, u
   if (index < count) body(index / across, (blockIdx.y * across + index % across) * kPatchCols);
 }
 
-// It goes through all rows of one band of columns before the next band.
+// A picked row is read once for each of its experts, and only a band of the rows' columns stays in L2 for
+// that long. So it then goes through all rows of one band before the next.
 template <class Body>
-void for_each_patch(const Gpu& gpu, int64_t rows, int64_t cols, int64_t band, const Body& body) {
+void for_each_patch(const Gpu& gpu, int64_t rows, int64_t cols, bool picks, const Body& body) {
+  const int64_t band = picks && cols % kBandCols == 0 ? kBandCols : cols;
   const auto across = static_cast<unsigned>(band / kPatchCols);
   const auto count = static_cast<unsigned>(ceil_div(rows, kSlabRows) * across);
   if (count == 0) return;
@@ -41,13 +43,13 @@ void run(const FoldedPeak& op, const Gpu& gpu) {
   launch(gpu, folded_peak, {.blocks = 1, .threads = kThreads, .starts_early = true}, op);
 }
 void run(const ToFp8& op, const Gpu& gpu) {
-  // A picked row is read once for each of its experts, and only a band of the rows stays in L2 for that long.
-  const int64_t cols = op.values.cols;
-  const int64_t band = op.index != nullptr && cols % kBandCols == 0 ? kBandCols : cols;
-  with_patch(op, [&](const auto& body) { for_each_patch(gpu, op.count, cols, band, body); });
+  with_patch(op, [&](const auto& body) {
+    for_each_patch(gpu, op.count, op.values.cols, op.index != nullptr, body);
+  });
 }
 void run(const RowsToSlabs& op, const Gpu& gpu) {
-  for_each_patch(gpu, op.count, op.cols, op.cols, RowsToSlabsPatch{op});
+  with_patch(op,
+             [&](const auto& body) { for_each_patch(gpu, op.count, op.cols, op.index != nullptr, body); });
 }
 void run(const FromFp8& op, const Gpu& gpu) { run_loops(op, gpu); }
 

@@ -17,18 +17,21 @@ namespace tigon {
 
 constexpr int kSlabRows = 16;
 constexpr int kPatchCols = 8;  // of a slab, for one thread
+constexpr int64_t kPatchElements = int64_t{kSlabRows} * kPatchCols;
 
 // Rows from *live on are not read, and their peaks are 0.
 struct RowPeaks {
   Matrix values;
-  const int32_t* live;  // optional
-  float* peaks;         // [R] out
+  const int32_t* live;      // optional
+  float* peaks;             // [R] out
+  uint8_t* rows = nullptr;  // out, optional, if the values start on 16 bytes
 };
 TIGON_KERNEL(RowPeaks);
 
-// The peak of folded slabs.
+// The peak of folded slabs, or with factors, a bound on it.
 struct FoldedPeak {
   const float* peaks;        // [R]
+  const float* factors;      // [R] optional: no value exceeds its row's peak times this
   const float* input_peaks;  // [R]
   int64_t rows;
   float* peak;  // out
@@ -36,10 +39,11 @@ struct FoldedPeak {
 TIGON_KERNEL(FoldedPeak);
 
 struct ToFp8 {
-  Matrix values;                   // on 16 bytes
-  const int32_t* index = nullptr;  // [R] optional: the rows to take, for whole slabs alone. -1 gives zeros.
-  int64_t count = values.rows;     // R
-  const int32_t* live = nullptr;   // optional: a multiple of 16, from which on rows are not written
+  Matrix values;  // on 16 bytes
+  const int32_t* index =
+      nullptr;  // [R] optional: the rows to take, for whole folded slabs alone. -1 gives zeros.
+  int64_t count = values.rows;    // R
+  const int32_t* live = nullptr;  // optional: a multiple of 16, from which on rows are not written
   const float* peaks = nullptr;
   int64_t rows_per_peak = 1;           // or a multiple of 16
   const float* input_peaks = nullptr;  // [R] to fold the slabs, with the next
@@ -54,6 +58,8 @@ TIGON_KERNEL(ToFp8);
 
 struct RowsToSlabs {
   const uint8_t* rows;
+  const int32_t* index;  // This and the next are as in ToFp8.
+  const int32_t* live;
   int64_t count;
   int64_t cols;
   uint8_t* slabs;

@@ -8,13 +8,13 @@
 
 namespace tigon {
 
-// As FusedProduct and GroupedSwiglu, with W being [G, N, K] in rows, or for the backward pass, in slabs.
+// As FusedProduct and GroupedProduct, with W being [G, N, K] in rows, or for the backward pass, in slabs.
 struct Fp8Product {
   bool backward = false;
   const uint8_t* a = nullptr;  // [a_count, depth]
   int64_t a_count = 0;
   int64_t depth = 0;
-  const int32_t* a_rows = nullptr;  // [S] with SwiGLU and `scales` only
+  const int32_t* a_rows = nullptr;  // [S] optional, with neither a side nor SwiGLU
   const float* a_peaks = nullptr;   // [S]
   const uint8_t* weights = nullptr;
   const float* weight_peaks = nullptr;  // [G]
@@ -22,11 +22,10 @@ struct Fp8Product {
   LowRank extra;
   Matrix side;  // Forward, a residual. Backward, SwiGLU's input.
   Matrix out;
-  // The rest is for SwiGLU, whose width is a multiple of kSwigluAlignment.
-  float* peaks = nullptr;  // [S] zeros, which rise to the peaks of `activated`, or backward, of `out`
+  // [S] zeros, which rise to the peaks of `activated`, or backward, of `out`. With picked rows, the backward
+  // pass needs them. Otherwise they ask for SwiGLU, whose width is a multiple of kSwigluAlignment.
+  float* peaks = nullptr;
   Matrix activated;
-  const float* scales = nullptr;
-  Matrix grad_scales;
 };
 void run(const Fp8Product& op, const Gpu& gpu);
 

@@ -79,14 +79,12 @@ __device__ __forceinline__ void send(const Arguments& arguments, Producer<false>
                                2 * (arguments.first_col + tile.m), slab, 0);
                   });
   }
-#pragma unroll 1
-  for (; slab < end; slab += kStageSlabs) {
-    const int count = min(kStageSlabs, (end - slab + 1) / kStepSlabs * kStepSlabs);
-    producer.send(count * (a.run_bytes + b.run_bytes), [&](Stage& stage, TransferBarrier& barrier) {
-      b.load<true>(stage.b[0], barrier, slab, count);
-      a.load<false>(stage.a[0], barrier, slab, count);
-    });
-  }
+  if (slab >= end) return;
+  const int count = (end - slab + 1) / kStepSlabs * kStepSlabs;
+  producer.send(count * (a.run_bytes + b.run_bytes), [&](Stage& stage, TransferBarrier& barrier) {
+    b.load<true>(stage.b[0], barrier, slab, count);
+    a.load<false>(stage.a[0], barrier, slab, count);
+  });
 }
 
 // What is left of a tile's terms. Lane i knows term i, so that all are looked up at once.

@@ -16,8 +16,6 @@ struct Arguments {
   const float* a_peaks;
   const float* weight_peaks;
   float* peaks;
-  const float* scales;
-  Matrix grad_scales;
   int slabs;  // of one weight
 };
 
@@ -59,6 +57,23 @@ struct PeakWatcher {
         atomicMax(reinterpret_cast<uint32_t*>(arguments.peaks) + row, min(peak, 0x7f800000U));
       sizes[half] = 0;
     }
+  }
+};
+
+struct WatchedStore : Store {
+  PeakWatcher watcher;
+
+  template <int kPiece>
+  __device__ __forceinline__ void run(Outbox& outbox) {
+    if (!has(kPiece)) return;
+    Store::run<kPiece>(outbox);
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+      // Past the last column, the sums are of whatever the stage held before.
+      const bool is_inside = at(kPiece).col + pair / 4 * 16 < results.width;
+      watcher.see(pair % 2, is_inside ? pairs[kPiece * kPairs + pair] : 0);
+    }
+    if (kPiece == kPieces - 1 || !has(kPiece + 1)) watcher.report(corner);
   }
 };
 
@@ -126,24 +141,28 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   multiply<kBackward, false, false>(arguments, Epilogue{{arguments.results}});
 }
 
-template <bool kBackward, bool kRouted>
+template <bool kBackward>
 __global__ void __launch_bounds__(kProductThreads, 1)
-    sm90_fp8_swiglu(const __grid_constant__ Arguments arguments) {
-  using Scales = std::conditional_t<kRouted, RoutingScales<Arguments>, Unscaled>;
-  using Epilogue = std::conditional_t<kBackward, Differentiate<Activation::swiglu, Scales, PeakWatcher>,
-                                      Activate<Activation::swiglu, Scales, PeakWatcher>>;
-  const auto scales = [&]() -> Scales {
-    if constexpr (kRouted)
-      return {arguments};
-    else
-      return {};
-  };
-  multiply<kBackward, kRouted, !kBackward>(arguments, Epilogue{{arguments.results}, scales(), {arguments}});
+    sm90_fp8_picking(const __grid_constant__ Arguments arguments) {
+  if constexpr (kBackward)
+    multiply<true, true, false>(arguments, WatchedStore{{{arguments.results}}, {arguments}});
+  else
+    multiply<false, true, false>(arguments, Store{{arguments.results}});
 }
 
+template <bool kBackward>
+__global__ void __launch_bounds__(kProductThreads, 1)
+    sm90_fp8_swiglu(const __grid_constant__ Arguments arguments) {
+  using Epilogue = std::conditional_t<kBackward, Differentiate<Activation::swiglu, Unscaled, PeakWatcher>,
+                                      Activate<Activation::swiglu, Unscaled, PeakWatcher>>;
+  multiply<kBackward, false, !kBackward>(arguments, Epilogue{{arguments.results}, {}, {arguments}});
+}
+
+bool is_swiglu(const Fp8Product& op) { return op.a_rows == nullptr && op.peaks != nullptr; }
+
 auto kernel_for(const Fp8Product& op) {
-  if (op.a_rows != nullptr) return op.backward ? sm90_fp8_swiglu<true, true> : sm90_fp8_swiglu<false, true>;
-  if (op.peaks != nullptr) return op.backward ? sm90_fp8_swiglu<true, false> : sm90_fp8_swiglu<false, false>;
+  if (op.a_rows != nullptr) return op.backward ? sm90_fp8_picking<true> : sm90_fp8_picking<false>;
+  if (is_swiglu(op)) return op.backward ? sm90_fp8_swiglu<true> : sm90_fp8_swiglu<false>;
   if (op.backward) return sm90_fp8_product<true, Store>;
   return op.side.present() ? sm90_fp8_product<false, StoreSum> : sm90_fp8_product<false, Store>;
 }
@@ -155,11 +174,10 @@ Matrix as_pairs(const uint8_t* codes, int64_t rows, int64_t cols) {
 }  // namespace
 
 void run(const Fp8Product& op, const Gpu& gpu) {
-  const bool is_swiglu = op.peaks != nullptr;
-  const bool is_interleaved = is_swiglu && !op.backward;
+  const bool is_interleaved = is_swiglu(op) && !op.backward;
   const Matrix& result = is_interleaved ? op.activated : op.out;
   if (result.rows == 0) return;
-  const int64_t width = is_swiglu && op.backward ? result.cols / 2 : result.cols;
+  const int64_t width = is_swiglu(op) && op.backward ? result.cols / 2 : result.cols;
   const int64_t weight_rows = op.groups.count * (is_interleaved ? 2 * width : width);
   const GroupedProduct product{.a = as_pairs(op.a, op.a_count, op.depth),
                                .a_rows = op.a_rows,
@@ -174,8 +192,6 @@ void run(const Fp8Product& op, const Gpu& gpu) {
                    .a_peaks = op.a_peaks,
                    .weight_peaks = op.weight_peaks,
                    .peaks = op.peaks,
-                   .scales = op.scales,
-                   .grad_scales = op.grad_scales,
                    .slabs = static_cast<int>(op.depth / kSlabRows)});
 }
 

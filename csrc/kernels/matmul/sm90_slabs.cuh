@@ -70,18 +70,10 @@ struct SlabTile {
 inline CUtensorMap slab_map(const uint8_t* slabs, int64_t count, int64_t cols, uint32_t box_slabs) {
   if (count == 0) return {};
   const auto slab_bytes = static_cast<uint64_t>(cols * kSlabRows);
-  const uint64_t sizes[] = {slab_bytes / sizeof(uint64_t), static_cast<uint64_t>(count), 1};
-  const uint64_t strides[] = {slab_bytes, slab_bytes * count};
-  const uint32_t box[] = {kTileM * kSlabRows / sizeof(uint64_t), box_slabs, 1};
-  const uint32_t steps[] = {1, 1, 1};
-  CUtensorMap map;
-  const CUresult status =
-      map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 3, const_cast<uint8_t*>(slabs), sizes, strides, box,
-                    steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
-                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require(status == CUDA_SUCCESS, "The driver refused to map ", count, " slabs of ", cols, " (error ", status,
-          ")");
-  return map;
+  return encode_map(slabs, CU_TENSOR_MAP_DATA_TYPE_UINT64,
+                    {slab_bytes / sizeof(uint64_t), static_cast<uint64_t>(count), 1},
+                    {slab_bytes, slab_bytes * count}, {kTileM * kSlabRows / sizeof(uint64_t), box_slabs, 1},
+                    CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 }  // namespace tigon::sm90

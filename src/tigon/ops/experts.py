@@ -18,7 +18,7 @@ from tigon.ops.sinks import Sinks, accumulates, accumulating, skipping
 
 GROUP_ALIGNMENT = 16  # csrc/kernels/dispatch/dispatch.h
 _BANKS = 2
-_FP8_KEPT = 3  # tensors of a forward pass; csrc/ops/fp8_experts.cpp
+_FP8_KEPT = 4  # tensors of a forward pass; csrc/ops/fp8_experts.cpp
 
 
 def slots_for(pairs: int, experts: int) -> int:

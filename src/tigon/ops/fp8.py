@@ -36,10 +36,11 @@ def copy_bytes(weights: Sequence[Tensor]) -> int:
 
 
 @dataclass
-class _Copy:
+class WeightCopy:
     weights: Sequence[Tensor]
     codes: Tensor
     is_stale: bool = True
+    has_followed: bool = False  # The optimizer wrote it with the weights, which nothing has touched since.
 
     def fresh(self) -> Tensor:
         if self.is_stale:
@@ -68,7 +69,7 @@ class Fp8:
         self.room = 0  # in bytes, for copies
         self.waits = False  # Experts leave their gradients to a later backward pass into the same sinks.
         self.waiting: dict[int, BankGradient] = {}
-        self._copies: dict[tuple[int, ...], _Copy] = {}
+        self._copies: dict[tuple[int, ...], WeightCopy] = {}
         self._is_steady = False
 
     def __reduce__(self) -> tuple[type["Fp8"], tuple[()]]:
@@ -79,7 +80,9 @@ class Fp8:
     def steady(self) -> Iterator[None]:
         """Inside, no weight changes once it has been used. Frozen ones never do."""
         for copy in self._copies.values():
-            copy.is_stale |= any(weight.requires_grad for weight in copy.weights)
+            trains = any(weight.requires_grad for weight in copy.weights)
+            copy.is_stale = not copy.has_followed and (copy.is_stale or trains)
+        self.expect_changes()
         self._is_steady = True
         try:
             yield
@@ -87,6 +90,15 @@ class Fp8:
         finally:
             self._is_steady = self.waits = False
             self.waiting.clear()
+
+    @property
+    def copies(self) -> list[WeightCopy]:
+        return list(self._copies.values())
+
+    def expect_changes(self) -> None:
+        """Others than the optimizer may write to the weights from now on."""
+        for copy in self._copies.values():
+            copy.has_followed = False
 
     def refresh(self) -> None:
         """For graphs, whose replays read the copies without asking."""
@@ -104,7 +116,7 @@ class Fp8:
         if key not in self._copies:
             if (size := copy_bytes(weights)) > self.room:
                 return None
-            self._copies[key] = _Copy(weights, weights[0].new_empty(size, dtype=torch.uint8))
+            self._copies[key] = WeightCopy(weights, weights[0].new_empty(size, dtype=torch.uint8))
             self.room -= size
         return self._copies[key].fresh()
 

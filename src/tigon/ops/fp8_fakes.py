@@ -18,7 +18,7 @@ def _kept(like: Tensor, rows: int, cols: int, exist: bool) -> list[Tensor]:
     return [_slabs(like, rows, cols, exist), like.new_empty(rows if exist else 0, dtype=torch.float32)]
 
 
-@fake("fp8_weights", "fp8_bank_gradient")
+@fake("fp8_weights", "fp8_bank_gradient", "adamw_step_with_copies")
 def _(*_: object) -> Results:
     return None
 
@@ -77,6 +77,7 @@ def _(
         rows_like(x if residual is None else residual),
         x.new_empty((slots, wide)) if keeps else nothing(x),
         *_kept(x, slots, wide // 2, keeps and trains_down),
+        x.new_empty(slots if keeps else 0, dtype=torch.float32),
     ]
 
 

@@ -25,7 +25,7 @@ from tigon.reference.dense_cases import (
     scaled_activation_case,
 )
 from tigon.reference.expert_cases import choices_of_sizes, experts_case, random_choices, route_case
-from tigon.reference.fp8_checks import weight_gaps
+from tigon.reference.fp8_checks import followed_gaps, weight_gaps
 from tigon.reference.gather_cases import gather_case, select_case
 from tigon.reference.head_cases import log_probs_case, loss_case, random_labels
 from tigon.reference.index_checks import address_gaps, dispatch_gaps, dropout_gaps, pixel_gaps
@@ -143,7 +143,7 @@ def checks_for(path: str) -> dict[str, Check]:
     in_bf16: dict[str, Build] = {"expert_waves": partial(waves_case, cuts=(9, 400), width=328, inner=320)}
     in_bf16 |= (_LARGE if path != "cpu" else {}) | (_FUSED if path == "hopper" else {})
     in_bf16 |= IN_FP8
-    checks: dict[str, Check] = {"fp8_weights": weight_gaps}
+    checks: dict[str, Check] = {"fp8_weights": weight_gaps, "adamw with fp8 copies": followed_gaps}
     for label, dtype, builds in (("fp32", fp32, {}), ("bf16", bf16, in_bf16)):
         for name, build in (SMALL | FOR_ROLLOUTS | builds).items():
             checks[f"{name} in {label}"] = partial(_against_plain, build, dtype)

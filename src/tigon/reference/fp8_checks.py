@@ -2,11 +2,12 @@
 
 import torch
 
-from tigon.ops.fp8 import ALIGNMENT, copy_bytes
+from tigon.ops.fp8 import ALIGNMENT, WeightCopy, copy_bytes
 from tigon.ops.library import kernels
 from tigon.reference.compare import Gap, count_wrong
 from tigon.reference.inputs import normal
 from tigon.reference.plain_fp8 import E4M3, encoded
+from tigon.train.optimizer import AdamW
 
 
 def weight_gaps(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> list[Gap]:
@@ -25,4 +26,34 @@ def weight_gaps(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> li
         count_wrong("rows", in_rows.view(E4M3).double(), codes.flatten()),
         count_wrong("slabs", in_slabs.view(E4M3).double(), slabs.flatten()),
         count_wrong("peaks", peaks.view(torch.float32), bank.abs().amax((1, 2)).float()),
+    ]
+
+
+def followed_gaps(
+    device: torch.device,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    master_weights: bool = False,
+    gradient_scale: float = 1.0,
+) -> list[Gap]:
+    """An optimizer that writes the copies, against one that does not. The updates change some of the scales."""
+    shapes = [(7,), (48, 2064), (3, 48, 80), (16, 2064)]
+    ours = [normal(device, dtype, *shape, scale=0.01) for shape in shapes]
+    ours[2][0] *= 1000
+    plain = [weight.clone() for weight in ours]
+    copies = [
+        WeightCopy(weights, torch.zeros(copy_bytes(weights), dtype=torch.uint8, device=device))
+        for weights in ([ours[3], ours[1]], [ours[2]])
+    ]
+    first, second = (AdamW([(p, 0.1, 0.0) for p in each], master_weights) for each in (ours, plain))
+    for _ in range(3):
+        for one, other in zip(ours, plain, strict=True):
+            one.grad = gradient_scale * normal(device, dtype, *one.shape)
+            other.grad = one.grad.clone()
+        first.step(copies=copies)
+        second.step()
+    afresh = [WeightCopy(copy.weights, torch.zeros_like(copy.codes)).fresh() for copy in copies]
+    return [
+        count_wrong("weights", *(torch.cat([p.flatten() for p in each]) for each in (ours, plain))),
+        count_wrong("copies", torch.cat([copy.codes for copy in copies]), torch.cat(afresh)),
     ]

@@ -110,7 +110,8 @@ class HostAdamW(AdamW):
         self._pages_until = {block: place(indices) for block, indices in within.items()}
         return count
 
-    def _update(self, norm: Tensor, reached: Sequence[int], lr_factor: float) -> None:
+    def _update(self, norm: Tensor, reached: Sequence[int], lr_factor: float, copies: object) -> None:
+        """Pages cut across the weights' rows, so it writes no FP8 copy."""
         self.settle()
         self._norm, wanted = norm, set(reached)  # The lanes read it after the caller has let it go.
         for stream, _ in self._lanes:

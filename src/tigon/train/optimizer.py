@@ -9,11 +9,13 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from tigon.ops.fp8 import WeightCopy
 from tigon.ops.library import kernels
 from tigon.ops.sinks import GradientBuffer, collecting, side_by_side
 from tigon.train.masters import SplitMaster, split_master, start_from
 
 STATE_KINDS = ("first_moment", "second_moment", "master")
+_VECTOR_BYTES = 16
 
 
 def _new_gradients(parameters: Sequence[Tensor], wide: bool) -> list[GradientBuffer]:
@@ -113,8 +115,13 @@ class AdamW:
             gradient.absorb(parameter)
 
     @torch.no_grad()
-    def step(self, lr_factor: float = 1.0, norm: Tensor | None = None) -> Tensor:
-        """Returns the gradients' norm before clipping, unless given. If it is not finite, nothing changes."""
+    def step(
+        self, lr_factor: float = 1.0, norm: Tensor | None = None, copies: Sequence[WeightCopy] = ()
+    ) -> Tensor:
+        """Returns the gradients' norm before clipping, unless given. If it is not finite, nothing changes.
+
+        It writes and marks those of the FP8 `copies` that it can on its way.
+        """
         self.absorb()
         reached = [i for i, gradient in enumerate(self.gradients) if gradient.written]
         if not reached:
@@ -123,16 +130,24 @@ class AdamW:
             norm = cast(Tensor, kernels.gradient_norm([self.gradients[i].tensor for i in reached]))
         if self._state_read:
             self._state_read.wait()
-        self._update(norm, reached, lr_factor)
+        self._update(norm, reached, lr_factor, copies)
         self.discard_gradients()
         return norm
 
-    def _update(self, norm: Tensor, reached: Sequence[int], lr_factor: float) -> None:
+    def _update(
+        self, norm: Tensor, reached: Sequence[int], lr_factor: float, copies: Sequence[WeightCopy]
+    ) -> None:
+        left, copied, written = {id(self.parameters[i]): i for i in reached}, [], []
+        for copy in copies:
+            if all(id(weight) in left and weight.data_ptr() % _VECTOR_BYTES == 0 for weight in copy.weights):
+                copied += [left.pop(id(weight)) for weight in copy.weights]
+                written.append(copy)
+        reached = [*copied, *left.values()]
         state = (
             [column[i] for i in reached]
             for column in (self._first, self._second, self._remainders, self._steps)
         )
-        kernels.adamw_step(
+        arguments = (
             norm,
             [self.parameters[i] for i in reached],
             [self.gradients[i].tensor for i in reached],
@@ -142,3 +157,10 @@ class AdamW:
             [self._seeds[i] for i in reached],
             *self._settings,
         )
+        if not written:
+            kernels.adamw_step(*arguments)
+            return
+        codes, counts = [copy.codes for copy in written], [len(copy.weights) for copy in written]
+        kernels.adamw_step_with_copies(*arguments, codes, counts)
+        for copy in written:
+            copy.has_followed = True

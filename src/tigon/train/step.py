@@ -121,7 +121,7 @@ class TrainingStep:
     def run(
         self, batches: Sequence[PackedBatch], lr_factor: float = 1.0, *, settles: bool = True
     ) -> StepResult:
-        """Unless it settles, the update may go on into the next step, so only that may read weights."""
+        """Unless it settles, the update may go on into the next step, so only that may touch weights."""
         while True:
             try:
                 loss, accuracy, metrics = self._accumulate(batches)
@@ -129,13 +129,14 @@ class TrainingStep:
             except RuntimeError as error:
                 if not is_out_of_memory(error) or not self._retreat(batches):
                     raise
-        norm = self.optimizer.step(lr_factor)
+        norm = self.optimizer.step(lr_factor, copies=() if settles else self._spare.fp8.copies)
         if settles:
             self.settle()
         return StepResult(loss, norm, accuracy, metrics, self.count_flops.work(batches))
 
     def settle(self) -> None:
         self.optimizer.settle()
+        self._spare.fp8.expect_changes()
 
     def accumulate(self, batches: Sequence[PackedBatch]) -> tuple[Tensor, Tensor]:
         """Forward and backward. Returns the loss and the accuracy."""

@@ -44,7 +44,8 @@ class _PackedTrainer:
             batches = [batch.pin_memory() for batch in batches]
 
         def run() -> Outcome:
-            result = self._step.run(batches)
+            # As in `tigon train`, but for an update on the host, which would run on into the next step's time.
+            result = self._step.run(batches, settles=self._step.offloads_optimizer)
             return Outcome(result.loss, result.grad_norm)
 
         return run
