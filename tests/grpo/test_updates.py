@@ -45,7 +45,7 @@ def with_plain_descent(step):
     """Returns each update's gradients. AdamW would magnify the rounding of those near zero."""
     seen = []
 
-    def descend(*_):
+    def descend(*_, **_options):
         seen.append({name: gradient.cpu().clone() for name, gradient in step.gradients().items()})
         for name, gradient in step.gradients().items():
             step.trained[name].data -= _RATE * gradient

@@ -205,7 +205,7 @@ def test_training_goes_on_during_a_save_and_cannot_tear_it(runs, monkeypatch, de
         if n == 2:
             second_step.set()
             update = job.step.optimizer.step
-            job.step.optimizer.step = lambda *arguments: (update(*arguments), second_update.set())[0]
+            job.step.optimizer.step = lambda *args, **keys: (update(*args, **keys), second_update.set())[0]
 
     monkeypatch.setattr(os, "pwrite", slow_write)
     monkeypatch.setattr(os, "fsync", slow_flush)
