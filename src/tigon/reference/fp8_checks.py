@@ -36,7 +36,7 @@ def followed_gaps(
     master_weights: bool = False,
     gradient_scale: float = 1.0,
 ) -> list[Gap]:
-    """An optimizer that writes the copies, against one that does not. The updates change some of the scales."""
+    """An optimizer that writes the copies, against one that does not. Updates change some scales."""
     shapes = [(7,), (48, 2064), (3, 48, 80), (16, 2064)]
     ours = [normal(device, dtype, *shape, scale=0.01) for shape in shapes]
     ours[2][0] *= 1000

@@ -44,7 +44,7 @@ class _PackedTrainer:
             batches = [batch.pin_memory() for batch in batches]
 
         def run() -> Outcome:
-            # As in `tigon train`, but for an update on the host, which would run on into the next step's time.
+            # As in `tigon train`, but an update on the host must not run on into the next step's time.
             result = self._step.run(batches, settles=self._step.offloads_optimizer)
             return Outcome(result.loss, result.grad_norm)
 
