@@ -38,6 +38,11 @@ inline __device__ void await_inputs() {
 #endif
 }
 
+// A Hopper GPU may be running code that was built for an older one. Static, since each file has its own list.
+static inline bool runs_hopper_code(const Gpu& gpu) {
+  return gpu.hopper && std::ranges::count(std::to_array({__CUDA_ARCH_LIST__}), 900) > 0;
+}
+
 template <class Kernel>
 void allow_shared_bytes(Kernel kernel, int64_t bytes) {
   if (bytes > 32 * 1024)
@@ -58,8 +63,7 @@ void launch(const Gpu& gpu, void (*kernel)(Parameters...), const Grid& grid, con
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {grid.cluster, 1, 1};
   }
-  // A Hopper GPU may be running code that was built for an older one, which does not wait.
-  if (grid.starts_early && gpu.hopper && std::ranges::count(std::to_array({__CUDA_ARCH_LIST__}), 900) > 0) {
+  if (grid.starts_early && runs_hopper_code(gpu)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

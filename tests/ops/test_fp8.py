@@ -1,13 +1,14 @@
 """The FP8 operators against the same roundings in plain PyTorch, and against products with none."""
 
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
 
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.ops.fp8 import Fp8
+from tigon.ops.fp8 import BankGradient, Fp8
 from tigon.ops.sinks import GradientBuffer, collecting
 from tigon.reference.compare import FP32_BOUND, differentiate, errors, leaves
 from tigon.reference.dense_cases import linear_case, mlp_case, norm_linear_case
@@ -15,7 +16,7 @@ from tigon.reference.expert_cases import choices_of_sizes, experts_case, random_
 from tigon.reference.fp8_checks import followed_gaps, weight_gaps
 from tigon.reference.inputs import normal
 from tigon.reference.parts import waves_case
-from tigon.reference.plain_fp8 import fp8_product
+from tigon.reference.plain_fp8 import E4M3, E5M2, fp8_product
 from tigon.reference.poison import poisoned_memory
 
 from .compare import BF16, FP16, FP32, assert_matches_plain, assert_within_bounds
@@ -251,6 +252,37 @@ def test_passes_add_up_in_sinks_from_held_copies(device, name, dtype, waits):
     assert fp8.room < 2**30
     for key, buffer in buffers.items():
         assert errors(buffer.tensor, 5 * once[f"grad_{key}"].double())[0] < 2 * torch.finfo(BF16).eps
+
+
+@pytest.mark.parametrize(
+    "scales", [(1,), (1, 1, 1, 1), (1, 2, 2, 1), (2, 2, 1), (1, 2, 1, 2), (1, 1, 1, 1, 2), (1, 2**-45)]
+)
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_every_slab_of_every_pass_counts_once(device, scales, dtype):
+    """The sums are small whole numbers, which nothing rounds. Past the last expert's slabs lies NaN."""
+    height, width, spare = 272, 400, 9
+    generator = torch.Generator().manual_seed(len(scales))
+    counts = torch.tensor([0, 0, 1, 2, 3, 7, 8, 9, 16, 33])[torch.randint(10, (5, 40), generator=generator)]
+    counts[:, :4] = torch.tensor([0, 1, 33, 70])
+    counts[0, 4], counts[1:, 5], counts[:-1, 6] = 131, 0, 0
+    expected, passes = torch.zeros(40, height, width), []
+    for scale, slabs in zip(scales, counts, strict=False):
+        offsets = 16 * torch.cat([slabs.new_zeros(1), slabs.cumsum(0)])
+        draws = torch.randint(8, (offsets[-1] + 16 * spare, height + width), generator=generator)
+        values = (draws == 0).float() - (draws == 1).float()
+        values[offsets[-1] :] = torch.nan
+        for expert, (first, end) in enumerate(pairwise(offsets)):
+            expected[expert] += scale * values[first:end, :height].T @ values[first:end, height:]
+        gradient, inputs = (
+            part.unflatten(0, (-1, 16)).transpose(1, 2).contiguous().to(codes).view(torch.uint8)
+            for part, codes in zip(values.split([height, width], 1), (E5M2, E4M3), strict=True)
+        )
+        peak = torch.tensor([scale * torch.finfo(E5M2).max])
+        passes += [each.to(device) for each in (gradient, peak, inputs, offsets.int())]
+    assert expected.abs().max() < 256
+    sink = torch.full_like(expected, torch.nan, dtype=dtype, device=device)
+    BankGradient(sink, False, torch.randperm(40, dtype=torch.int32).to(device), passes).finish()
+    assert torch.equal(sink.float().cpu(), expected)
 
 
 def test_a_copy_follows_its_weight(device):

@@ -3,8 +3,11 @@
 
 namespace tigon {
 
-void run(const RowPeaks& op, const Cpu& cpu) { run_loops(op, cpu); }
-void run(const FoldedPeak& op, const Cpu& /*cpu*/) { find_folded_peak(op, SoloTeam{}); }
+void run(const RowPeaks& op, const Cpu& cpu) {
+  with_access({op.values},
+              [&]<class A>(A) { for_each_row(cpu, op.values.rows, op.values.cols, RowPeaksRow<A>{op}); });
+}
+void run(const FoldedPeak& op, const Cpu& /*cpu*/) { *op.peak = find_folded_peak(op, SoloTeam{}); }
 void run(const ToFp8& op, const Cpu& cpu) {
   with_patch(op, [&](const auto& body) {
     for_each_pack<kPatchCols>(cpu, ceil_div(op.count, kSlabRows), op.values.cols, body);

@@ -5,12 +5,29 @@ namespace tigon {
 namespace {
 
 constexpr int kThreads = 1024;
+constexpr unsigned kLargestCluster = 8;
 constexpr int kPatchThreads = 128;
 constexpr int kBandCols = kWarpSize * kPatchCols;
 
+// Several blocks form one cluster, and the others raise what the first has stored. Peaks sort as their bits
+// do.
 __global__ void __launch_bounds__(kThreads) folded_peak(FoldedPeak op) {
   await_inputs();
-  find_folded_peak(op, BlockTeam<kThreads>{});
+  const float peak = find_folded_peak(op, BlockTeam<kThreads>{}, blockIdx.x, gridDim.x);
+  if (global_thread() == 0) *op.peak = peak;
+#if __CUDA_ARCH__ >= 900
+  if (gridDim.x == 1) return;
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  if (threadIdx.x == 0 && blockIdx.x > 0) atomicMax(reinterpret_cast<int*>(op.peak), __float_as_int(peak));
+#endif
+}
+
+// As the common loop, but it starts early, since it is too short to make up for the wait between launches.
+template <class A>
+__global__ void __launch_bounds__(kLoopThreads) row_peaks(RowPeaksRow<A> body) {
+  const int64_t row = global_thread() / kWarpSize;
+  await_inputs();
+  if (row < body.op.values.rows) body(WarpTeam{}, row);
 }
 
 // A thread has 16 loads in flight, and so needs more registers than the common loop's blocks would leave it.
@@ -38,9 +55,16 @@ void for_each_patch(const Gpu& gpu, int64_t rows, int64_t cols, bool picks, cons
 
 }  // namespace
 
-void run(const RowPeaks& op, const Gpu& gpu) { run_loops(op, gpu); }
+void run(const RowPeaks& op, const Gpu& gpu) {
+  const Grid grid{.blocks = dim3(ceil_div(op.values.rows * kWarpSize, kLoopThreads)),
+                  .threads = kLoopThreads,
+                  .starts_early = true};
+  with_access({op.values}, [&]<class A>(A) { launch(gpu, row_peaks<A>, grid, RowPeaksRow<A>{op}); });
+}
 void run(const FoldedPeak& op, const Gpu& gpu) {
-  launch(gpu, folded_peak, {.blocks = 1, .threads = kThreads, .starts_early = true}, op);
+  const unsigned blocks = runs_hopper_code(gpu) ? kLargestCluster : 1;
+  launch(gpu, folded_peak, {.blocks = blocks, .threads = kThreads, .cluster = blocks, .starts_early = true},
+         op);
 }
 void run(const ToFp8& op, const Gpu& gpu) {
   with_patch(op, [&](const auto& body) {

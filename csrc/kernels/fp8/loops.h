@@ -49,20 +49,19 @@ struct RowPeaksRow {
 };
 
 template <class Team>
-TIGON_INLINE void find_folded_peak(const FoldedPeak& op, Team team) {
+TIGON_INLINE float find_folded_peak(const FoldedPeak& op, Team team, int part = 0, int parts = 1) {
   const bool has_factors = op.factors != nullptr;
   const float* factors = has_factors ? op.factors : op.peaks;  // A branch would keep the loads apart.
   float peak = 0.0F;
 #ifdef __CUDA_ARCH__
-#pragma unroll 16
+#pragma unroll 4
 #endif
-  for (int64_t row = team.lane(); row < op.rows; row += Team::size) {
+  for (int64_t row = part * Team::size + team.lane(); row < op.rows; row += parts * Team::size) {
     const float factor = factors[row];
     const float size = op.peaks[row] * (has_factors ? factor : 1.0F);
     peak = maximum(peak, size_for_peak(size * scale_of(op.input_peaks[row])));
   }
-  peak = team.max(peak);
-  if (team.lane() == 0) *op.peak = peak;
+  return team.max(peak);
 }
 
 // Picked rows make only folded slabs, and whole ones. Values that are `near`, in a cache or in shared
@@ -151,12 +150,6 @@ struct FromFp8Pack {
     AlignedAccess::store(op.values, row, col, values);
   }
 };
-
-template <class Backend>
-void run_loops(const RowPeaks& op, const Backend& backend) {
-  with_access({op.values},
-              [&]<class A>(A) { for_each_row(backend, op.values.rows, op.values.cols, RowPeaksRow<A>{op}); });
-}
 
 // Calls loop(body) with the body that suits the operands.
 template <class Loop>

@@ -23,18 +23,36 @@ template <bool kBackward>
 struct Fp8Step {
   static __device__ __forceinline__ void run(const Stage& stage, int strip, int step, bool adds,
                                              float (&sums)[kSums]) {
-    const uint64_t b =
-        kBackward ? SlabTile<kTileN>::slice(stage.b[0], 0, step) : slice<true>(stage.b[0], step);
+    const uint64_t b = kBackward ? slab_slice<kTileN>(stage.b[0], 0, step) : slice<true>(stage.b[0], step);
     issue<gmma::MMA_64x256x32_F32E4M3E4M3_SS_TN<>>(slice<true>(stage.a[strip], step), b, adds, sums);
   }
 };
 
+// A tile's columns of one weight. Each block of the pair brings every other slab for both.
 struct WeightSlabs {
-  SlabTile<kTileN> tile;
+  const uint8_t* start;  // of those columns in slab 0
+  int slab_bytes;
+  int run_bytes;
+  int count;
 
-  __device__ uint32_t bytes() const { return kStageSlabs * tile.run_bytes; }
+  static __device__ WeightSlabs of(const Arguments& arguments, const GroupTile& tile) {
+    const int width = arguments.operands.width;
+    const int first = tile.across * kTileN;
+    return {arguments.weights + (int64_t{tile.group} * arguments.slabs * width + first) * kSlabRows,
+            width * kSlabRows, min(width - first, kTileN) * kSlabRows, arguments.slabs};
+  }
+
+  __device__ uint32_t bytes() const { return kStageSlabs * run_bytes; }
   __device__ __forceinline__ void load(Stage& stage, TransferBarrier& barrier, int k) const {
-    tile.load<true>(stage.b[0], barrier, k / kBox * kStageSlabs, kStageSlabs);
+    const int own = blockIdx.x % kPairBlocks;
+    const int first = k / kBox * kStageSlabs + own;
+    const uint8_t* next = start + int64_t{first} * slab_bytes;
+#pragma unroll
+    for (int i = 0; i < kStageSlabs; i += kPairBlocks, next += kPairBlocks * slab_bytes) {
+      const void* from = next;
+      if (first + i >= count) from = zero_slab;
+      copy_run<true>(stage.b[0] + (own + i) * kTileN * kSlabRows, from, run_bytes, barrier);
+    }
   }
 };
 
@@ -85,8 +103,7 @@ template <bool kBackward, class Epilogue>
 __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& consumer, Epilogue& epilogue,
                                         int tile_width) {
   const GroupOperands& operands = arguments.operands;
-  GroupWalk<true> walk(operands);
-  for (GroupTile tile; walk.next(tile);) {
+  for (GroupTile tile; consumer.read_note(tile);) {
     const int strip = tile.row + consumer.first_row() / kBox * kStripSpacing;
     if (__all_sync(kAllLanes, strip >= tile.end)) {
       consumer.skip(operands.stages + operands.extra_stages);
@@ -119,17 +136,12 @@ __device__ __forceinline__ void multiply(const Arguments& arguments, Epilogue ep
         GroupWalk<true> walk(arguments.operands);
         for (GroupTile tile; walk.next(tile);) {
           if constexpr (kBackward) {
-            const int width = arguments.operands.width;
-            const uint8_t* slabs =
-                arguments.weights + int64_t{tile.group} * arguments.slabs * kSlabRows * width;
-            const int first = tile.across * kTileN;
-            pipeline.send(
-                producer, tile,
-                WeightSlabs{SlabTile<kTileN>::of(slabs, width, first, width - first, arguments.slabs)});
+            pipeline.send(producer, tile, WeightSlabs::of(arguments, tile));
           } else {
             pipeline.send(producer, tile);
           }
         }
+        producer.announce_end();
       },
       [&](Consumer consumer)
           TIGON_INLINE_LAMBDA { consume<kBackward>(arguments, consumer, epilogue, Pipeline::kTileWidth); });

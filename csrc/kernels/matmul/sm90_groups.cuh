@@ -75,7 +75,7 @@ struct RoutingScales {
   }
 };
 
-struct GroupTile {
+struct alignas(16) GroupTile {
   int group;
   int row;  // of this block's first strip
   int end;
@@ -144,6 +144,7 @@ struct GroupPipeline {
         [&](Producer<kGathers> producer) {
           GroupWalk<> walk(operands);
           for (GroupTile tile; walk.next(tile);) send(producer, tile);
+          producer.announce_end();
         },
         [&](Consumer consumer) TIGON_INLINE_LAMBDA { consume(consumer, epilogue); });
   }
@@ -179,6 +180,7 @@ struct GroupPipeline {
   template <class Weights>
   __device__ __forceinline__ void send(Producer<kGathers>& producer, const GroupTile& tile,
                                        const Weights& weights) const {
+    producer.announce(tile);
     const int strips = (tile.row < tile.end) + (tile.row + kStripSpacing < tile.end);
     const auto send_boxes = [&](const CUtensorMap& a, const auto& b, int stages) {
 #pragma unroll 1
@@ -211,8 +213,7 @@ struct GroupPipeline {
   template <class Epilogue>
   __device__ __forceinline__ void consume(Consumer& consumer, Epilogue& epilogue) const {
     const int stages = operands.stages + operands.extra_stages;
-    GroupWalk<> walk(operands);
-    for (GroupTile tile; walk.next(tile);) {
+    for (GroupTile tile; consumer.read_note(tile);) {
       const int strip = tile.row + consumer.first_row() / kBox * kStripSpacing;
       if (__all_sync(kAllLanes, strip >= tile.end)) {
         consumer.skip(stages);

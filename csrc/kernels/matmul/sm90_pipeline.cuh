@@ -27,12 +27,44 @@ struct Stage {
   char b[kTileN / kBox][kBoxBytes];
 };
 
+// What the producer has looked up about a tile. The consumers could look it up too, but no product would run
+// meanwhile. A note travels with the tile's first stage. It starts with an int, which only at the end is
+// negative.
+class Notes {
+ public:
+  template <class Note>
+  __device__ __forceinline__ void write(const Cursor<kStages>& cursor, const Note& note) {
+    static_assert(sizeof(Note) <= sizeof(Slot));
+    keep_order();
+    reinterpret_cast<Note&>(slots_[cursor.phase][cursor.stage]) = note;
+    keep_order();
+  }
+
+  template <class Note>
+  __device__ __forceinline__ Note read(const Cursor<kStages>& cursor) const {
+    keep_order();
+    const Note note = reinterpret_cast<const Note&>(slots_[cursor.phase][cursor.stage]);
+    keep_order();
+    return note;
+  }
+
+ private:
+  // CUTLASS's barriers do not tell the compiler that they order memory.
+  static __device__ __forceinline__ void keep_order() { asm volatile("" ::: "memory"); }
+
+  struct alignas(16) Slot {
+    char bytes[32];
+  };
+  Slot slots_[2][kStages];  // Two turns of the ring, so that one can be written before its stage is free.
+};
+
 struct Shared {
   Stage stages[kStages];
   char outgoing[kConsumerWarps][2 * kStripBytes];
   TransferBarrier arrived[kConsumerWarps];
   TransferBarrier full[kStages];
   Barrier empty[kStages];
+  Notes notes;
 };
 
 // One thread drives the copy engine. If rows are gathered, its whole warpgroup runs the same code to help.
@@ -63,6 +95,21 @@ class Producer {
   template <class Fill>
   __device__ __forceinline__ void send(uint32_t bytes, const Fill& fill) {
     send(bytes, fill, [](Stage&) {});
+  }
+
+  __device__ __forceinline__ void send_nothing() {
+    send(0, [](Stage&, TransferBarrier&) {});
+  }
+
+  // For the stage that is sent next.
+  template <class Note>
+  __device__ __forceinline__ void announce(const Note& note) {
+    if (threadIdx.x == 0) shared_.notes.write(cursor_, note);
+  }
+
+  __device__ __forceinline__ void announce_end() {
+    announce(-1);
+    send_nothing();
   }
 
  private:
@@ -104,6 +151,14 @@ class Consumer {
         outbox_(shared.outgoing[warp_], shared.arrived[warp_]) {}
 
   __device__ int first_row() const { return warp_ * kWarpRows; }
+
+  // Of the next stage. False at the end.
+  template <class Note>
+  __device__ __forceinline__ bool read_note(Note& note) {
+    await();
+    note = shared_.notes.read<Note>(cursor_);
+    return *reinterpret_cast<const int*>(&note) >= 0;
+  }
 
   // Multiplies `steps` steps into the sums, or if it `adds`, onto them, and meanwhile finishes the tile that
   // the epilogue holds.
@@ -220,13 +275,16 @@ class Consumer {
   bool holds_ = false;
 };
 
-// A kernel's body.
-template <bool kGathers, class Produce, class Consume>
+// A kernel's body. With several senders, the first thread of so many warps sends its own part of every stage.
+template <bool kGathers, int kSenders = 1, class Produce, class Consume>
 __device__ __forceinline__ void run_pipeline(const Produce& produce, const Consume& consume) {
+  static_assert(kSenders == 1 || kSenders == kWarpgroup / kWarpSize);
+  constexpr int kRegisters = 3 * 168;  // of one thread in each warpgroup
+  constexpr int kProducerRegisters = kSenders == 1 ? 40 : 72;
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < kStages) {
-    shared.full[threadIdx.x].init(kGathers ? 1 + kWarpgroup : 1);
+    shared.full[threadIdx.x].init(kGathers ? 1 + kWarpgroup : kSenders);
     shared.empty[threadIdx.x].init(kConsumerWarps * kPairBlocks);
   }
   if (threadIdx.x < kConsumerWarps) {
@@ -236,11 +294,12 @@ __device__ __forceinline__ void run_pipeline(const Produce& produce, const Consu
   cute::cluster_sync();
   await_inputs();
   if (threadIdx.x < kWarpgroup) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (kGathers || threadIdx.x == 0) produce(Producer<kGathers>(shared));
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    const bool sends = kSenders == 1 ? threadIdx.x == 0 : WarpTeam::lane() == 0;
+    if (kGathers || sends) produce(Producer<kGathers>(shared));
     __syncwarp();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
+    cutlass::arch::warpgroup_reg_alloc<(kRegisters - kProducerRegisters) / 2>();
     consume(Consumer(shared));
     cute::tma_store_wait<0>();
   }
