@@ -9,6 +9,7 @@ namespace {
 TIGON_INLINE constexpr int threads_for(bool is_backward) { return is_backward ? 256 : 128; }
 constexpr int kResidentThreads = 768;
 
+// TunedAccess stores to global memory only.
 struct SharedAccess : TunedAccess {
   static __device__ void store(const Matrix& matrix, int64_t row, int64_t col, const Floats<width>& floats) {
     *reinterpret_cast<uint4*>(matrix.at<BFloat16>(row, col)) = {

@@ -47,34 +47,6 @@ struct GroupOperands {
   }
 };
 
-// The arguments have `scales` and `grad_scales`, as GroupedSwigluGradient does.
-template <class Arguments>
-struct RoutingScales {
-  const Arguments& arguments;
-  float values[2];
-  float gradients[2];
-
-  __device__ __forceinline__ void load(int row) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      values[half] = __ldg(arguments.scales + row + WarpTeam::lane() / 4 + 8 * half);
-      gradients[half] = 0.0F;
-    }
-  }
-  __device__ float operator[](int half) const { return values[half]; }
-  __device__ void add_gradient(int half, float share) { gradients[half] += share; }
-
-  __device__ __forceinline__ void store_gradients(Corner strip) {
-    float* first =
-        arguments.grad_scales.template at<float>(strip.col / kTileN, strip.row + WarpTeam::lane() / 4);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = WarpTeam::sum(gradients[half], 4);
-      if (WarpTeam::lane() % 4 == 0) first[8 * half] = sum;
-    }
-  }
-};
-
 struct alignas(16) GroupTile {
   int group;
   int row;  // of this block's first strip

@@ -15,16 +15,41 @@ struct Arguments {
   Matrix grad_scales;
 };
 
+struct RoutingScales {
+  const Arguments& arguments;
+  float values[2];
+  float gradients[2];
+
+  __device__ __forceinline__ void load(int row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      values[half] = __ldg(arguments.scales + row + WarpTeam::lane() / 4 + 8 * half);
+      gradients[half] = 0.0F;
+    }
+  }
+  __device__ float operator[](int half) const { return values[half]; }
+  __device__ void add_gradient(int half, float share) { gradients[half] += share; }
+
+  __device__ __forceinline__ void store_gradients(Corner strip) {
+    float* first = arguments.grad_scales.at<float>(strip.col / kTileN, strip.row + WarpTeam::lane() / 4);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sum = WarpTeam::sum(gradients[half], 4);
+      if (WarpTeam::lane() % 4 == 0) first[8 * half] = sum;
+    }
+  }
+};
+
 __global__ void __launch_bounds__(kProductThreads, 1)
     sm90_swiglu(const __grid_constant__ Arguments arguments) {
   GroupPipeline</*kTransposed=*/true, /*kGathers=*/true, /*kInterleaved=*/true>{arguments.operands}.run(
-      Activate<Activation::swiglu, RoutingScales<Arguments>>{{arguments.results}, {arguments}});
+      Activate<Activation::swiglu, RoutingScales>{{arguments.results}, {arguments}});
 }
 
 __global__ void __launch_bounds__(kProductThreads, 1)
     sm90_swiglu_gradient(const __grid_constant__ Arguments arguments) {
   GroupPipeline</*kTransposed=*/false, /*kGathers=*/true>{arguments.operands}.run(
-      Differentiate<Activation::swiglu, RoutingScales<Arguments>>{{arguments.results}, {arguments}});
+      Differentiate<Activation::swiglu, RoutingScales>{{arguments.results}, {arguments}});
 }
 
 }  // namespace
