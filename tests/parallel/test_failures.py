@@ -15,6 +15,7 @@ import pytest
 from support.clusters import (
     Cluster,
     during_step,
+    free_port,
     in_a_layer,
     in_own_folder,
     log_of,
@@ -120,6 +121,32 @@ def started(command, **variables):
     return subprocess.Popen(
         command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
+
+
+LISTS_THREADS = """
+import gc, pathlib, threading, time, torch
+from tigon.parallel.joining import joined
+
+def threads():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    return any("gloo_runloop" in name for name in names), threading.active_count() > 1
+
+def hold_while_watched(group):
+    time.sleep(2.5)
+
+gc.disable()
+with joined(False, None, 60) as (team, _):
+    aside = team.aside()
+    hold_while_watched(torch.distributed.group.WORLD)
+    print("inside", *threads())
+print("after", *threads())
+"""
+
+
+def test_no_thread_of_a_team_or_its_watch_is_left_to_abort_the_exit():
+    place = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    said = started([sys.executable, "-c", LISTS_THREADS], **place).communicate(timeout=120)[0]
+    assert "inside True True\nafter False False\n" in said, said
 
 
 def test_the_launcher_passes_on_a_stop_and_names_a_killed_rank(inputs, tmp_path):

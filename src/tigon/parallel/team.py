@@ -1,5 +1,6 @@
 """The job's processes as hosts: small agreements that never wait for a GPU."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -51,12 +52,14 @@ class Ranks(Team):
     def __init__(self, node: int) -> None:
         self.rank, self.size, self.node = dist.get_rank(), dist.get_world_size(), node
         self.meetings = 0
-        self._group = dist.new_group(backend="gloo", timeout=PATIENCE)
+        # torch holds it until the job ends. Held any longer, its threads could ask for the GIL while Python
+        # exits, which aborts the process.
+        self._group = weakref.ref(dist.new_group(backend="gloo", timeout=PATIENCE))
 
     def gather(self, value: T) -> list[T]:
         self.meetings += 1
         values = [value] * self.size
-        dist.all_gather_object(values, value, self._group)
+        dist.all_gather_object(values, value, self._group())
         pulse.beat()
         return values
 

@@ -53,11 +53,18 @@ class Watch:
         self._reached = self._moved = time.monotonic()
         self._signs: list[Sign | None] = [None] * size
         self._heard = [self._reached] * size
-        for target in (self._keep_watch, self._guard_store):
-            threading.Thread(target=target, name="tigon-watch", daemon=True).start()
+        self._threads = [
+            threading.Thread(target=target, name="tigon-watch", daemon=True)
+            for target in (self._keep_watch, self._guard_store)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def stop(self) -> None:
+        """A thread that returns from the store while Python exits would abort the process."""
         self._over.set()
+        for thread in self._threads:
+            thread.join(_SILENCE_AFTER_FAILURE)
 
     def fail(self, cause: str, *, may_be_another: bool = False) -> NoReturn:
         """A collective breaks on the ranks that are left, so they first look for one that has gone."""
@@ -98,6 +105,8 @@ class Watch:
 
     def _sign(self, beats: int) -> Sign:
         frames = sys._current_frames()
+        # With its own they would form a cycle, which keeps what the others hold after they have returned.
+        del frames[threading.get_ident()]
         waits = any(part in f.f_code.co_filename for f in frames.values() for part in _PLACES_OF_WAITING)
         place = _place(frames.get(threading.main_thread().ident or 0))
         return Sign(beats, pulse.count, self.meetings(), waits, socket.gethostname(), place)
