@@ -28,4 +28,14 @@ TIGON_INLINE Curve curve(float x) {
   }
 }
 
+struct GatedGradients {
+  float x;
+  float up;
+};
+
+// Of y = curve(x) * up.
+TIGON_INLINE GatedGradients gated_gradients(float grad_y, Curve f, float up) {
+  return {grad_y * f.slope * up, grad_y * f.value};
+}
+
 }  // namespace tigon

@@ -41,8 +41,9 @@ struct ActivationBackwardPack {
       const float factor = is_gated(kKind) ? up[i] : 1.0F;
       grad_scale += grad_y[i] * f.value * factor;
       y[i] = scale * f.value * factor;
-      grad_x[i] = scale * grad_y[i] * f.slope * factor;
-      grad_up[i] = scale * grad_y[i] * f.value;
+      const GatedGradients gradients = gated_gradients(scale * grad_y[i], f, factor);
+      grad_x[i] = gradients.x;
+      grad_up[i] = gradients.up;
     }
     A::store(op.grad_x, row, col, grad_x);
     if constexpr (is_gated(kKind)) A::store(op.grad_x, row, up_col, grad_up);

@@ -95,8 +95,9 @@ struct SwigluSlab {
       y[i] = scale * f.value * in.up[i];
       if constexpr (kBackward) {
         share += in.grad_y[i] * f.value * in.up[i];
-        grad_gate[i] = scale * in.grad_y[i] * f.slope * in.up[i];
-        grad_up[i] = scale * in.grad_y[i] * f.value;
+        const GatedGradients gradients = gated_gradients(scale * in.grad_y[i], f, in.up[i]);
+        grad_gate[i] = gradients.x;
+        grad_up[i] = gradients.up;
         raise_peak(figures.peak, grad_gate[i]);
         raise_peak(figures.peak, grad_up[i]);
       } else {

@@ -219,8 +219,9 @@ struct Differentiate : HeldStrip {
           const float up = is_gated(kKind) ? sm90::widen(side[kParts - 1] + pair, i) : 1.0F;
           scales.add_gradient(pair % 2, g * (f.value * up));
           y[i] = scale * (f.value * up);
-          grad_x[i] = scale * g * f.slope * up;
-          grad_up[i] = scale * g * f.value;
+          const GatedGradients gradients = gated_gradients(scale * g, f, up);
+          grad_x[i] = gradients.x;
+          grad_up[i] = gradients.up;
         }
         side[0][pair] = narrow_pair(grad_x[0], grad_x[1]);
         if constexpr (is_gated(kKind)) side[1][pair] = narrow_pair(grad_up[0], grad_up[1]);
