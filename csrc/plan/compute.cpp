@@ -29,8 +29,10 @@ constexpr double kMovesOfStream = 24;
 constexpr double kMovesOfInner = 10;    // the activation, where it is not an epilogue
 constexpr double kMovesOfQueries = 15;  // around attention
 constexpr double kMovesOfAdapted = 3;
-constexpr double kMovesOfEncoded = 2.2;  // FP8 products' inputs and outputs
-constexpr double kMovesOfEmulated = 5;   // more, where the codes are expanded again
+constexpr double kMovesOfEncoded = 2.2;           // FP8 products' inputs and outputs
+constexpr double kMovesOfEncodedForFrozen = 1.1;  // which need no second layout
+constexpr double kMovesOfEncodedWeight = 5;       // Each of two passes reads it twice, and writes its codes.
+constexpr double kMovesOfEmulated = 5;            // more, where the codes are expanded again
 constexpr double kMovesOfGuests = 21;
 constexpr double kMovesOfValues = 66;  // the delta rule's
 constexpr double kMovesOfStates = 16;  // more, if it repeats them
@@ -75,10 +77,12 @@ double widening(const Job& job, double trained) {
 // The text layers or the vision blocks. Forward counts as a third of a whole pass, and so does each gradient.
 class Stack {
  public:
-  Stack(const Job& job, const StackShape& shape, const Matrices& matrices, double reached_share)
+  Stack(const Job& job, const StackShape& shape, const Matrices& matrices, double reached_share,
+        const Fp8Extras& extras = {})
       : job_(job),
         shape_(shape),
         matrices_(matrices),
+        extras_(extras),
         rates_(rates_of(job)),
         reached_(reached_share),
         forwards_(1.0 + job.method.more_passes) {
@@ -108,8 +112,9 @@ class Stack {
     const double chosen_rows = static_cast<double>(shape_.rows * shape_.top_k) / shape_.experts;
     // Own tokens and each wave of guests read the weights anew.
     const double reads = ranks > 1 ? 3.0 / ranks : 1;
-    return passes * (2 * chosen_rows / rates_.experts + reads * kMovesOfWeight / rates_.elements) +
-           widening(job_, matrices_.banks_trained / ranks) +
+    const double touched = passes - (1 - extras_.bank_writes) * matrices_.banks_trained;
+    return passes * 2 * chosen_rows / rates_.experts + touched * reads * kMovesOfWeight / rates_.elements +
+           widening(job_, extras_.bank_writes * matrices_.banks_trained / ranks) +
            encoding(shape_.top_k * (3 * shape_.inner_width + shape_.width), reads * matrices_.banks) +
            (ranks > 1 ? 3 : 1) * expanding(matrices_.bank_expanding_bytes) +
            whole() * shape_.blocks * kMovesOfGuests * shape_.guest_rows * shape_.width / rates_.elements;
@@ -142,7 +147,7 @@ class Stack {
   // How long the GPU waits for the host, if its own work takes `busy`, and what follows the stack `cover`.
   double waiting(const Sizes& sizes, double busy, double cover, const std::vector<Recompute>& levels) const {
     const auto repeated = std::ranges::count_if(levels, [](auto level) { return level > Recompute::mlp; });
-    if (repeated == 0 && replays(sizes)) return 0;
+    if (repeated == 0 && replays(job_, sizes, shape_, matrices_)) return 0;
     const int extras = static_cast<int>(shape_.experts > 0) + static_cast<int>(matrices_.adapted_width > 0) +
                        static_cast<int>(shape_.recurrent_blocks > 0) + static_cast<int>(sizes.shard > 1) +
                        static_cast<int>(sizes.sharing() > 1);
@@ -158,11 +163,13 @@ class Stack {
  private:
   double whole() const { return (forwards_ + 2 * reached_) / 3; }
   double expanding(double bytes) const { return (forwards_ + reached_) * bytes / job_.cluster.memory_rate; }
-  // FP8's passes over so many elements of each row in each block, and over the weights, as if at every use.
+  // FP8's passes over so many elements of each row in each block, and over weights that have no copy.
   double encoding(double sides, double weights) const {
     if (shape_.is_fp8 == 0 || job_.method.is_mxfp8 != 0) return 0;
-    const double moves = kMovesOfEncoded + (job_.model.is_tuned != 0 ? 0 : kMovesOfEmulated);
-    return whole() * moves * (shape_.blocks * shape_.rows * sides + weights) / rates_.elements;
+    const double emulated = job_.model.is_tuned != 0 ? 0 : kMovesOfEmulated;
+    const double of_rows = emulated + (shape_.keeps_codes != 0 ? kMovesOfEncoded : kMovesOfEncodedForFrozen);
+    const double of_weights = emulated + (extras_.has_copies ? 0 : kMovesOfEncodedWeight);
+    return whole() * (of_rows * shape_.blocks * shape_.rows * sides + of_weights * weights) / rates_.elements;
   }
   double attending() const { return shape_.blocks - shape_.recurrent_blocks; }
 
@@ -172,17 +179,10 @@ class Stack {
            kMovesOfQueries * shape_.rows * shape_.query_width / rates_.elements;
   }
 
-  bool replays(const Sizes& sizes) const {
-    const bool is_replica = sizes.pipeline * sizes.sharing() * sizes.expert * sizes.shard == 1;
-    const double chosen = shape_.experts > 0 ? matrices_.banks * shape_.top_k / shape_.experts : 0;
-    return job_.method.replays_graphs != 0 && is_replica &&
-           matrices_.dense + matrices_.banks < kReplayedParameters * shape_.blocks &&
-           6 * shape_.rows * (matrices_.dense + chosen) <= kReplayedFlops * shape_.blocks;
-  }
-
   const Job& job_;
   const StackShape& shape_;
   const Matrices& matrices_;
+  Fp8Extras extras_;
   Rates rates_;
   double reached_;
   double forwards_;
@@ -200,14 +200,14 @@ double plain_products(const Job& job, const Matrices& matrices, double rows, boo
 }  // namespace
 
 Seconds pass_seconds(const Job& job, const Sizes& sizes, const Holdings& holdings, const StepShape& step,
-                     const Saving& saving) {
+                     const Saving& saving, const Fp8Extras& extras) {
   // A tensor-parallel rank has all its group's labelled rows, and part of the vocabulary.
   const double loss =
       plain_products(job, holdings.head, static_cast<double>(step.labelled) / sizes.tensor, true);
   Seconds seconds{};
   if (step.text.blocks > 0) {
     const double reached = static_cast<double>(job.method.reached_layers) / job.model.text.blocks;
-    const Stack text(job, step.text, holdings.text, sizes.pipeline > 1 ? 1 : reached);
+    const Stack text(job, step.text, holdings.text, sizes.pipeline > 1 ? 1 : reached, extras);
     seconds[kAttention] = text.mixers(saving.keeps_states);
     seconds[kProducts] = text.products(sizes.tensor);
     seconds[kExperts] = text.experts(sizes.expert);
@@ -229,10 +229,24 @@ Seconds pass_seconds(const Job& job, const Sizes& sizes, const Holdings& holding
   return seconds;
 }
 
-double update_seconds(const Job& job, const Holdings& holdings) {
+bool replays(const Job& job, const Sizes& sizes, const StackShape& shape, const Matrices& matrices) {
+  const bool is_replica = sizes.pipeline * sizes.sharing() * sizes.expert * sizes.shard == 1;
+  const double chosen = shape.experts > 0 ? matrices.banks * shape.top_k / shape.experts : 0;
+  return job.method.replays_graphs != 0 && is_replica &&
+         matrices.dense + matrices.banks < kReplayedParameters * shape.blocks &&
+         6 * shape.rows * (matrices.dense + chosen) <= kReplayedFlops * shape.blocks;
+}
+
+double update_seconds(const Job& job, const Sizes& sizes, const Holdings& holdings, const Fp8Extras& extras,
+                      bool is_on_host) {
   // The gradient is read twice; the weight and two moments are read and written.
   const double bytes = job.method.has_masters != 0 ? 34 : 8 * job.model.element_bytes;
-  return holdings.trained * bytes / job.cluster.memory_rate;
+  const Matrices& text = holdings.text;
+  const double copied =
+      extras.has_copies ? text.dense_trained / sizes.tensor + text.banks_trained / sizes.expert : 0;
+  // Unless AdamW writes both layouts on its way, a pass of their own reads the weight again.
+  const double copy_bytes = job.cluster.gpus == 1 && !is_on_host ? 2 : 4;
+  return (holdings.trained * bytes + copied * copy_bytes) / job.cluster.memory_rate;
 }
 
 }  // namespace tigon

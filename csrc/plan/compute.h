@@ -4,7 +4,7 @@
 #include <array>
 #include <numeric>
 
-#include "plan/holdings.h"
+#include "plan/fp8_extras.h"
 
 namespace tigon {
 
@@ -35,9 +35,13 @@ struct Seconds : std::array<double, kActivities> {
 
 // The forward and backward pass of one micro-batch, whose `step` has all the rank's blocks.
 Seconds pass_seconds(const Job& job, const Sizes& sizes, const Holdings& holdings, const StepShape& step,
-                     const Saving& saving);
+                     const Saving& saving, const Fp8Extras& extras);
 
-// Clipping and AdamW.
-double update_seconds(const Job& job, const Holdings& holdings);
+// Whether CUDA graphs replay a stack that has such rows.
+bool replays(const Job& job, const Sizes& sizes, const StackShape& shape, const Matrices& matrices);
+
+// Clipping and AdamW, and making the FP8 copies.
+double update_seconds(const Job& job, const Sizes& sizes, const Holdings& holdings, const Fp8Extras& extras,
+                      bool is_on_host);
 
 }  // namespace tigon

@@ -60,6 +60,7 @@ class Rank {
         sizes_(setting.division->sizes),
         holdings_(holdings),
         offloads_optimizer_(setting.offloads_optimizer),
+        turns_(rounds.size),
         typical_(shape_on(job, sizes_, holdings, setting.micro_batch->typical)),
         largest_(keeping(job, sizes_, shape_on(job, sizes_, holdings, setting.micro_batch->largest))) {
     hold_state();
@@ -77,6 +78,7 @@ class Rank {
     const Recompute level = job_.level.value_or(Recompute::layer);
     keep({std::vector(largest_.text.blocks, level), std::vector(largest_.vision.blocks, level),
           request().offloads.value_or(true)});
+    extras_ = fp8_extras(INFINITY);
   }
 
   // As the run itself would.
@@ -92,6 +94,13 @@ class Rank {
     result_.bytes[kBuffers] += gathered.bytes(result_.gathering);
     keep(choose_saving(largest_, request()));
     typical_saving_ = choose_saving(keeping(job_, sizes_, typical_), request());
+    const Saving& saving = result_.saving;
+    const auto repeats = [](Recompute level) { return level != Recompute::none; };
+    if (saving.offloads || std::ranges::any_of(saving.text, repeats) ||
+        std::ranges::any_of(saving.vision, repeats))
+      return;
+    extras_ = fp8_extras(room_ - result_.bytes[kActivations]);
+    result_.bytes[kFp8] = extras_.bytes;
   }
 
   // Of the update or of the rollouts, whichever is fuller.
@@ -105,10 +114,10 @@ class Rank {
   // Of one micro-batch, and of what a step does once.
   std::pair<Seconds, Seconds> seconds() const {
     const Traffic traffic(job_, sizes_, holdings_, result_.gathering);
-    const Seconds busy = pass_seconds(job_, sizes_, holdings_, typical_, typical_saving_);
+    const Seconds busy = pass_seconds(job_, sizes_, holdings_, typical_, typical_saving_, extras_);
     Seconds pass = busy;
     Seconds once{};
-    once[kOptimizer] = update_seconds(job_, holdings_);
+    once[kOptimizer] = update_seconds(job_, sizes_, holdings_, extras_, offloads_optimizer_);
     if (job_.cluster.gpus > 1) {
       pass[kCommunication] = traffic.in_pass(typical_, typical_saving_, busy);
       once[kCommunication] = traffic.once_a_step(busy);
@@ -132,6 +141,11 @@ class Rank {
     // Offloading follows one micro-batch at a time.
     return {static_cast<int64_t>(room_), job_.level,
             sizes_.pipeline > 1 ? std::optional(false) : job_.offloads_activations};
+  }
+
+  Fp8Extras fp8_extras(double unused_bytes) const {
+    const bool waits = job_.cluster.gpus == 1 && !replays(job_, sizes_, typical_.text, holdings_.text);
+    return choose_fp8_extras(job_, sizes_, holdings_, typical_.text, unused_bytes, waits ? turns_ : 1);
   }
 
   void hold_state() {
@@ -188,10 +202,12 @@ class Rank {
   const Sizes& sizes_;
   const Holdings& holdings_;
   bool offloads_optimizer_;
+  int64_t turns_;
   StepShape typical_;
   StepShape largest_;
   double room_ = 0;  // for activations
   Saving typical_saving_;
+  Fp8Extras extras_;
   std::array<double, kStores> rollout_bytes_{};
   double missing_for_rollouts_ = 0;
   double rollout_seconds_ = 0;

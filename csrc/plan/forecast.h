@@ -5,7 +5,7 @@
 
 namespace tigon {
 
-enum Store : size_t { kWeights, kGradients, kOptimizerState, kActivations, kBuffers, kCache, kStores };
+enum Store : size_t { kWeights, kGradients, kOptimizerState, kActivations, kBuffers, kCache, kFp8, kStores };
 
 // A pipeline's layers, and what its ranks then hold.
 struct Division {
@@ -33,6 +33,8 @@ struct Forecast {
   int64_t turns = 0;  // micro-batches
 
   double peak_bytes() const { return std::accumulate(bytes.begin(), bytes.end(), 0.0); }
+  // A run gives FP8's extras up before anything else.
+  double needed_bytes() const { return peak_bytes() - bytes[kFp8]; }
 };
 
 // The shape of a micro-batch with all of a rank's blocks.

@@ -42,7 +42,7 @@ double margin_of(const Job& job, const Setting& setting) {
 
 double score_of(const Job& job, const Setting& setting, const Forecast& forecast) {
   // Up to half of the GPU is no risk.
-  const double fullness = std::clamp(2 * forecast.peak_bytes() / job.cluster.room_bytes - 1, 0.0, 1.0);
+  const double fullness = std::clamp(2 * forecast.needed_bytes() / job.cluster.room_bytes - 1, 0.0, 1.0);
   // Rollouts fill the memory whatever the micro-batch, so their time must not weigh on its choice.
   const double total = forecast.seconds.total();
   return margin_of(job, setting) * total + kForFullMemory * fullness * (total - forecast.seconds[kRollouts]);
@@ -57,7 +57,7 @@ std::vector<std::vector<int64_t>> splits_of(const Job& job, const Layout& layout
   const auto seconds = [&](int64_t first_place, int64_t end) {
     Holdings holdings;
     for (int64_t place = first_place; place < end; ++place) holdings += inventory.at(place);
-    return pass_seconds(job, layout, holdings, shape_on(job, layout, holdings, load), {}).total();
+    return pass_seconds(job, layout, holdings, shape_on(job, layout, holdings, load), {}, {}).total();
   };
   const double layer = seconds(kFirstLayer, kFirstLayer + layers) / layers;
   const Ends ends{seconds(kTower, kHead) / layer, seconds(kHead, kFirstLayer) / layer};

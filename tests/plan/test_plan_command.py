@@ -88,6 +88,19 @@ def test_fp8_is_faster_only_where_it_is_not_emulated():
         printed(*SMALL, "precision=fp8", "--gpu", "a100")
 
 
+def test_fp8_takes_only_spare_memory_and_is_faster_for_it():
+    def with_fp8(*keys):
+        return planned(
+            *SMALL, "finetuning_type=full", "fp8=true", "micro_batch_size=1", *keys, "--gpu", "h100"
+        )
+
+    roomy, repeating = with_fp8(), with_fp8("recompute=mlp")
+    in_layers = 16 * 2048 * (2 * 2048 + 2 * 512 + 3 * 8192)
+    assert roomy["memory_gib"]["fp8"] == round(2 * in_layers / 2**30, 2)
+    assert repeating["memory_gib"]["fp8"] == 0
+    assert roomy["seconds"]["products"] < repeating["seconds"]["products"]
+
+
 def test_what_does_not_fit_has_no_speed_and_is_not_written():
     too_large = (*SMALL, "model_name_or_path=Qwen/Qwen3-VL-32B", "finetuning_type=full", "--gpu", "rtx-4090")
     found = planned(*too_large)

@@ -139,7 +139,7 @@ def test_between_unsettled_steps_the_optimizer_keeps_the_copies(device, calls, p
 
 
 def test_experts_wait_only_as_far_as_memory_and_the_kernel_allow():
-    memory, each = new_step("qwen3_moe", CPU)._spare, 2 * 640 * (128 + 256 + 256 + 64)
+    memory, each = new_step("qwen3_moe", CPU).fp8_memory, 2 * 640 * (128 + 256 + 256 + 64)
 
     def waits(count, spare):
         return "".join("wx"[not each] for each in memory.which_wait([400] * count, spare))
@@ -267,7 +267,8 @@ def test_both_spellings_train_alike_and_a_run_resumes_exactly(inputs, tmp_path, 
         return [entry["loss"] for entry in log_of(tmp_path / name) if "loss" in entry]
 
     ours, plain = run("ours", precision="fp8", save_steps=2), run("plain", bf16=True)
-    assert "and products in FP8" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "and products in FP8" in said and said.count("FP8 copies of the weights take") == 1
     assert ours != plain and ours == pytest.approx(plain, rel=0.01)
     assert run("theirs", fp8=True, bf16=True, resume_from_checkpoint=tmp_path / "ours/checkpoint-2") == ours
     torch.testing.assert_close(tensors_in(tmp_path / "theirs"), tensors_in(tmp_path / "ours"), rtol=0, atol=0)
@@ -289,6 +290,11 @@ def test_a_quantised_base_trains_in_fp8(inputs, tmp_path):
         train(write_config(inputs, tmp_path / precision, precision=precision, **lora), [])
     narrow, plain = (log_of(tmp_path / each)[3]["loss"] for each in ("fp8", "bf16"))
     assert narrow != plain and narrow == pytest.approx(plain, rel=0.01)
+
+
+def test_a_run_without_copies_says_so(inputs, tmp_path, capsys):
+    train(write_config(inputs, tmp_path / "out", precision="fp8", recompute="mlp"), [])
+    assert "quantises them at each use" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from transformers import PreTrainedModel
 
+from tigon.bench.samples import counts_of
 from tigon.bench.workloads import Precision, StepShape
-from tigon.train.throughput import Counts, FlopCounter
+from tigon.train.throughput import FlopCounter
 
 # What an H100 80GB HBM3 sustains on a large bf16 product and on a copy.
 SUSTAINED_FLOPS = 705e12
@@ -21,19 +22,12 @@ class Limit:
 
     def __init__(self, model: PreTrainedModel, precision: Precision) -> None:
         self._count_flops = FlopCounter(model, limit=True)
-        vision = getattr(model.config, "vision_config", None)
-        self._patches_per_token: int = vision.spatial_merge_size**2 if vision else 0
+        self._config = model.config
         trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         self._optimizer_bytes = trained * OPTIMIZER_BYTES_PER_PARAMETER[precision]
 
     def seconds(self, step: StepShape) -> float:
-        samples = [sample for micro_batch in step for sample in micro_batch]
-        turns = [turn for sample in samples for turn in sample]
-        counts = Counts(
-            labelled=sum(turn.answer for turn in turns),
-            sample_lengths=[sum(turn.tokens for turn in sample) for sample in samples],
-            frame_lengths=[turn.image_tokens * self._patches_per_token for turn in turns if turn.image],
-        )
+        counts = counts_of([sample for micro_batch in step for sample in micro_batch], self._config)
         arithmetic_seconds = self._count_flops(counts) / SUSTAINED_FLOPS
         optimizer_seconds = self._optimizer_bytes / SUSTAINED_BYTES_PER_SECOND
         return arithmetic_seconds + optimizer_seconds

@@ -1,4 +1,4 @@
-"""Holds the planner against this GPU: `python -m tigon.bench.predictions [NAME ...]`.
+"""Holds the planner against this GPU: `python -m tigon.bench.predictions [--fp8] [NAME ...]`.
 
 Each setting runs as it is asked for, and then with every other micro-batch, for `auto` to be compared with.
 """
@@ -6,7 +6,7 @@ Each setting runs as it is asked for, and then with every other micro-batch, for
 import json
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from tigon.bench.weights import model_config, random_model
 from tigon.bench.workloads import WARM_UP_STEPS, WORKLOADS, Case, SampleShape, Turn, Workload
 from tigon.errors import is_out_of_memory
 from tigon.models import architectures
-from tigon.models.batch import Sample, pack_samples
+from tigon.models.batch import PackedBatch, pack_samples
 from tigon.plan.cluster import GIB, Cluster, cluster_here
 from tigon.plan.lengths import Lengths
 from tigon.plan.shapes import Load
@@ -111,19 +111,19 @@ def compare(case: Case, cluster: Cluster, device: torch.device) -> dict[str, obj
         planned(case, cluster),
     )
     assert asked.choice and auto.choice
-    sizes = sorted(auto.batch.sizes, key=lambda size: size != asked.micro_batch_size)
-    tried = dict(_measure(case, auto, sizes, device))
+    tried = {size: _measure(case, auto, size, device) for size in auto.batch.sizes}
     own, chosen = tried[asked.micro_batch_size], tried[auto.micro_batch_size]
     others = {f"micro-batch {size}": each.seconds for size, each in sorted(tried.items()) if each}
     for level in ("mlp", "products") if "no product" not in auto.choice.saving else ():
         forced = planned(
             case, cluster, recompute=level, offload="none", micro_batch_size=auto.micro_batch_size
         )
-        if forced.choice and forced.choice.fits:
-            results = _measure(case, forced, [auto.micro_batch_size], device)
-            others |= {f"recompute: {level}": each.seconds for _, each in results if each}
+        fits = forced.choice and forced.choice.fits
+        if fits and (result := _measure(case, forced, auto.micro_batch_size, device)):
+            others[f"recompute: {level}"] = result.seconds
     return {
         "setting": case.workload.name,
+        "fp8": case.fp8,
         "predicted_gib": asked.choice.peak_bytes / GIB,
         "measured_gib": own and own.peak_gib,
         "predicted_seconds": asked.choice.step_seconds,
@@ -141,31 +141,29 @@ def _load_of(sample: SampleShape) -> Load:
     return Load.of(sum(turn.answer for turn in sample), [sum(turn.tokens for turn in sample)], frames)
 
 
-def _measure(
-    case: Case, resolved: Resolved, sizes: Sequence[int], device: torch.device
-) -> Iterator[tuple[int, Measured | None]]:
-    """None for a size that runs out of memory."""
+def _measure(case: Case, resolved: Resolved, size: int, device: torch.device) -> Measured | None:
+    """None if it runs out of memory."""
     release_memory(device)
-    step = TrainingStep(random_model(case.workload.architecture, device), resolved.settings, device)
-    drawn = SampleSource(step.model.config).draw_step(case.step_shapes()[0])
-    for size in sizes:
-        try:
-            yield size, _time(step, [sample for batch in drawn for sample in batch], size, device)
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            step.optimizer.discard_gradients()
-            yield size, None
-
-
-def _time(step: TrainingStep, samples: Sequence[Sample], size: int, device: torch.device) -> Measured:
-    batches = [
-        pack_samples(samples[at : at + size], step.model.config) for at in range(0, len(samples), size)
+    model = random_model(case.workload.architecture, device)
+    samples = [
+        each for batch in SampleSource(model.config).draw_step(case.step_shapes()[0]) for each in batch
     ]
+    batches = [pack_samples(samples[at : at + size], model.config) for at in range(0, len(samples), size)]
     batches = [batch.pin_memory() for batch in batches] if device.type == "cuda" else batches
+    step = TrainingStep(model, resolved.settings, device, max(batches, key=lambda batch: batch.tokens))
+    try:
+        return _time(step, batches, device)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
 
+
+def _time(step: TrainingStep, batches: Sequence[PackedBatch], device: torch.device) -> Measured:
     def run(steps: int) -> list[float]:
-        return time_in_turn([partial(step.run, batches)] * steps, device)[0]
+        # As in `tigon train`, but an update on the host must not run on into the next step's time.
+        one = partial(step.run, batches, settles=step.offloads_optimizer)
+        return time_in_turn([one] * steps, device)[0]
 
     reset_peak_memory(device)
     with quick_collections():
@@ -174,8 +172,9 @@ def _time(step: TrainingStep, samples: Sequence[Sample], size: int, device: torc
     return Measured(statistics.median(seconds), peak_memory_gib(device) or 0.0)
 
 
-def main(names: Sequence[str]) -> None:
-    cases = FITTED | HELD_OUT
+def main(arguments: Sequence[str]) -> None:
+    names = [each for each in arguments if each != "--fp8"]
+    cases = {name: replace(case, fp8="--fp8" in arguments) for name, case in (FITTED | HELD_OUT).items()}
     if unknown := [name for name in names if name not in cases]:
         sys.exit(f"There is no setting {unknown[0]}. Choose from {', '.join(cases)}.")
     device = require_gpu()

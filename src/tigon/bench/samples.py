@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tigon.bench.workloads import SEED, SampleShape, StepShape
 from tigon.models.batch import IGNORED_LABEL, Sample
+from tigon.train.throughput import Counts
 
 StepSamples = list[list[Sample]]  # Micro-batches of samples.
 
@@ -52,3 +54,14 @@ class SampleSource:
 
     def _integers(self, end: int, count: int) -> torch.Tensor:
         return torch.randint(end, (count,), generator=self._generator)
+
+
+def counts_of(samples: Sequence[SampleShape], config: Any) -> Counts:
+    vision = getattr(config, "vision_config", None)
+    patches_per_token = vision.spatial_merge_size**2 if vision else 0
+    turns = [turn for sample in samples for turn in sample]
+    return Counts(
+        labelled=sum(turn.answer for turn in turns),
+        sample_lengths=[sum(turn.tokens for turn in sample) for sample in samples],
+        frame_lengths=[turn.image_tokens * patches_per_token for turn in turns if turn.image],
+    )

@@ -8,7 +8,7 @@ from tigon.models.holding import Recompute
 from tigon.parallel.layout import KEYS, Layout
 
 # In the order of csrc/plan's Store and Activity.
-STORES = ("weights", "gradients", "optimizer", "activations", "buffers", "cache")
+STORES = ("weights", "gradients", "optimizer", "activations", "buffers", "cache", "fp8")
 ACTIVITIES = (
     *("vision", "attention", "products", "experts", "loss", "recompute", "optimizer"),
     *("launches", "offload", "communication", "bubble", "rollouts"),

@@ -134,6 +134,8 @@ class Briefing:
                 f"it is predicted to need {needed:.1f} GiB, and weights and optimizer leave {room:.1f}"
                 + ("" if plan.fits else ", so it may not fit")
             )
+        if step.settings.fp8:
+            lines.append(str(step.fp8_memory))
         if step.offloads_optimizer:
             lines.append("the optimizer's state is in host memory")
         if isinstance(step, ParallelStep) and step.mesh.layout.shard > 1:

@@ -24,6 +24,13 @@ class Fp8Memory:
         self.fp8.room = self.copy_bytes = needed if needed <= spare_bytes([largest], room) else 0
         self._banks = [weight.shape for weight in weights if weight.dim() == 3 and weight.requires_grad]
 
+    def __str__(self) -> str:
+        if self.copy_bytes:
+            return f"FP8 copies of the weights take {self.copy_bytes / 2**30:.1f} GiB of spare memory"
+        return (
+            "FP8 keeps no copies of the weights and quantises them at each use, which can be slower than bf16"
+        )
+
     @property
     def may_wait(self) -> bool:
         return bool(self._banks)

@@ -92,10 +92,10 @@ class TrainingStep:
 
         self._objective = self._make_objective(reference)
         self._set_up(largest := largest or Counts())
-        self._spare = Fp8Memory(
+        self.fp8_memory = Fp8Memory(
             model, self._planner.blocks, self._planner.plan(largest, self.room), self.room
         )
-        self.room -= self._spare.copy_bytes
+        self.room -= self.fp8_memory.copy_bytes
         self.offload = ActivationOffload(device)
         on_gpu = device.type == "cuda"
         self._copy_stream = torch.cuda.Stream(device) if on_gpu else None
@@ -129,14 +129,14 @@ class TrainingStep:
             except RuntimeError as error:
                 if not is_out_of_memory(error) or not self._retreat(batches):
                     raise
-        norm = self.optimizer.step(lr_factor, copies=() if settles else self._spare.fp8.copies)
+        norm = self.optimizer.step(lr_factor, copies=() if settles else self.fp8_memory.fp8.copies)
         if settles:
             self.settle()
         return StepResult(loss, norm, accuracy, metrics, self.count_flops.work(batches))
 
     def settle(self) -> None:
         self.optimizer.settle()
-        self._spare.fp8.expect_changes()
+        self.fp8_memory.fp8.expect_changes()
 
     def accumulate(self, batches: Sequence[PackedBatch]) -> tuple[Tensor, Tensor]:
         """Forward and backward. Returns the loss and the accuracy."""
@@ -148,7 +148,7 @@ class TrainingStep:
         sums, count = Share.nothing(self._device), 0
         self.model.eval()
         try:
-            with self._spare.fp8.steady():
+            with self.fp8_memory.fp8.steady():
                 for batches in steps:
                     share, counted = self._score(batches)
                     sums, count = sums.plus(share), count + counted
@@ -166,7 +166,7 @@ class TrainingStep:
         objective, scoring = self._objective, Scoring(temperature)
         self._objective = scoring
         try:
-            with self._spare.fp8.steady():
+            with self.fp8_memory.fp8.steady():
                 self._score(batches)
         finally:
             self._objective = objective
@@ -236,7 +236,7 @@ class TrainingStep:
         self.optimizer.settle_all_but_blocks()
         with self._collecting():
             for batch, waits in zip(batches, self._which_wait(batches), strict=False):
-                self._spare.fp8.waits = waits
+                self.fp8_memory.fp8.waits = waits
                 with self._pass_over(batch, self.plan(batch), needs_load=balance != 0) as current:
                     share = self._objective.share(self.model, current, total)
                     if current.loads:
@@ -253,18 +253,20 @@ class TrainingStep:
 
     @contextmanager
     def _collecting(self) -> Iterator[None]:
-        with self.optimizer.collecting(), self._spare.fp8.steady():
+        with self.optimizer.collecting(), self.fp8_memory.fp8.steady():
             if self.graphs:
-                self._spare.fp8.refresh()
+                self.fp8_memory.fp8.refresh()
             yield
 
     def _which_wait(self, batches: Sequence[PackedBatch]) -> list[bool]:
         text, graphs = text_of(self.model), self.graphs
         # A replay would add to a gradient that is yet to be written.
-        if not self._spare.may_wait or any(graphs and graphs.wants(text.layers, b.tokens) for b in batches):
+        if not self.fp8_memory.may_wait or any(
+            graphs and graphs.wants(text.layers, b.tokens) for b in batches
+        ):
             return [False] * len(batches)
         pairs = [batch.tokens * text.config.num_experts_per_tok for batch in batches]
-        return self._spare.which_wait(
+        return self.fp8_memory.which_wait(
             pairs, spare_bytes(list(map(self.plan, batches)), self._room_beside_graphs)
         )
 
@@ -371,9 +373,9 @@ class TrainingStep:
 
     def _retreat(self, batches: Sequence[PackedBatch]) -> bool:
         """Plans for less memory from now on, if that changes anything."""
-        if self._spare.copy_bytes or self._spare.may_wait:
-            self.room += self._spare.copy_bytes
-            self._spare.give_up()
+        if self.fp8_memory.copy_bytes or self.fp8_memory.may_wait:
+            self.room += self.fp8_memory.copy_bytes
+            self.fp8_memory.give_up()
             self.graphs = None  # They read the copies.
         else:
             before = list(map(self.plan, batches))

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tigon.bench.results import OURS
-from tigon.bench.samples import StepSamples
+from tigon.bench.samples import StepSamples, counts_of
 from tigon.bench.systems.base import Outcome, Setting, System, Trainer, step_settings
 from tigon.bench.workloads import Case
 from tigon.models.batch import pack_samples
@@ -23,7 +23,9 @@ class Tigon(System):
         return "packed, checkpointing" if case.host and setting.checkpointing else "packed"
 
     def trainer(self, model: PreTrainedModel, case: Case, setting: Setting, device: torch.device) -> Trainer:
-        step = TrainingStep(model, step_settings(case), device)
+        batches = (counts_of(batch, model.config) for shape in case.step_shapes() for batch in shape)
+        largest = max(batches, key=lambda counts: sum(counts.sample_lengths))
+        step = TrainingStep(model, step_settings(case), device, largest)
         print(step.report, file=sys.stderr)
         return _PackedTrainer(step, device)
 
