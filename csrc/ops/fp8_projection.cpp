@@ -176,7 +176,10 @@ void sum_fp8_outer_products(const Call& call, std::span<const Fp8OuterTerm> term
     const auto some = terms.first(is_tuned ? smaller<size_t>(terms.size(), kMaxFp8Terms) : 1);
     terms = terms.subspan(some.size());
     if (is_tuned) {
-      run_on_hopper(call, Fp8OuterProduct{some, gradient_cols, first_col, groups, sink.accumulate, out});
+      const auto tiles_taken = groups.count > 1 ? call.empty<int32_t>({1}) : Values<int32_t>{};
+      if (tiles_taken.owner) fill_zero(tiles_taken.tensor());
+      run_on_hopper(call, Fp8OuterProduct{some, gradient_cols, first_col, groups, sink.accumulate, out,
+                                          tiles_taken.data});
       continue;
     }
     const Fp8OuterTerm& term = some.front();

@@ -258,7 +258,8 @@ def test_passes_add_up_in_sinks_from_held_copies(device, name, dtype, waits):
     "scales", [(1,), (1, 1, 1, 1), (1, 2, 2, 1), (2, 2, 1), (1, 2, 1, 2), (1, 1, 1, 1, 2), (1, 2**-45)]
 )
 @pytest.mark.parametrize("dtype", [FP32, BF16])
-def test_every_slab_of_every_pass_counts_once(device, scales, dtype):
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_every_slab_of_every_pass_counts_once(device, scales, dtype, accumulates):
     """The sums are small whole numbers, which nothing rounds. Past the last expert's slabs lies NaN."""
     height, width, spare = 272, 400, 9
     generator = torch.Generator().manual_seed(len(scales))
@@ -280,8 +281,11 @@ def test_every_slab_of_every_pass_counts_once(device, scales, dtype):
         peak = torch.tensor([scale * torch.finfo(E5M2).max])
         passes += [each.to(device) for each in (gradient, peak, inputs, offsets.int())]
     assert expected.abs().max() < 256
-    sink = torch.full_like(expected, torch.nan, dtype=dtype, device=device)
-    BankGradient(sink, False, torch.randperm(40, dtype=torch.int32).to(device), passes).finish()
+    sink = torch.full_like(expected, 0 if accumulates else torch.nan, dtype=dtype, device=device)
+    if accumulates:
+        is_idle = counts[: len(scales)].sum(0) == 0
+        sink[is_idle] = expected[is_idle] = 7
+    BankGradient(sink, accumulates, torch.randperm(40, dtype=torch.int32).to(device), passes).finish()
     assert torch.equal(sink.float().cpu(), expected)
 
 

@@ -48,7 +48,8 @@ struct Fp8OuterProduct {
   int64_t first_col;
   Groups groups;  // Its offsets are not used.
   bool accumulate;
-  Matrix out;  // [G * M, N] in bf16 or fp32
+  Matrix out;                      // [G * M, N] in bf16 or fp32
+  int32_t* tiles_taken = nullptr;  // a zero, which lets groups of uneven sizes keep all blocks busy
 };
 void run(const Fp8OuterProduct& op, const Gpu& gpu);
 

@@ -1,6 +1,7 @@
 // Weights' gradients from FP8 slabs. A pair of blocks takes 256 x 256 of the result, and shares the input.
 #include "kernels/matmul/sm90_fp8_stretches.cuh"
 #include "kernels/matmul/sm90_gradient_stores.cuh"
+#include "kernels/matmul/sm90_tickets.cuh"
 
 namespace tigon {
 namespace {
@@ -41,17 +42,27 @@ __device__ __forceinline__ void consume(Consumer& consumer, Epilogue epilogue) {
   consumer.finish(epilogue);
 }
 
+__device__ __forceinline__ void produce(const OuterArguments& arguments, Producer<false>& producer,
+                                        Tickets tickets) {
+  const unsigned ends = arguments.run_ends();
+  const auto is_empty = [&](int index) {
+    Place tile;
+    return arguments.results.accumulates && arguments.find(index, tile) &&
+           arguments.run_from(0, ends, tile.group).slabs == 0;
+  };
+  for (Place tile; arguments.find(tickets.next(is_empty), tile);) send_tile(arguments, producer, tile, ends);
+  producer.announce_end();
+}
+
 template <class Epilogue>
 __global__ void __launch_bounds__(kProductThreads, 1)
     sm90_fp8_outer_product(const __grid_constant__ OuterArguments arguments) {
+  extern __shared__ __align__(1024) char memory[];
+  auto& board = *reinterpret_cast<Tickets::Board*>(memory + sizeof(Shared));
+  board.clear();
   run_pipeline<false, kStageSteps>(
       [&](Producer<false> producer) {
-        const unsigned ends = arguments.run_ends();
-        Place tile;
-        for (int index = blockIdx.x / kPairBlocks; arguments.find(index, tile);
-             index += gridDim.x / kPairBlocks)
-          send_tile(arguments, producer, tile, ends);
-        producer.announce_end();
+        produce(arguments, producer, {board, arguments.tiles_taken});
       },
       [&](Consumer consumer) TIGON_INLINE_LAMBDA { consume(consumer, Epilogue{arguments.results}); });
 }
@@ -68,6 +79,7 @@ void run(const Fp8OuterProduct& op, const Gpu& gpu) {
                                        .width = static_cast<int>(op.out.cols),
                                        .accumulates = op.accumulate},
                            .by_size = op.groups.by_size,
+                           .tiles_taken = op.tiles_taken,
                            .term_count = static_cast<int>(op.terms.size()),
                            .groups = static_cast<int>(op.groups.count),
                            .gradient_cols = static_cast<int>(op.gradient_cols),
@@ -80,8 +92,10 @@ void run(const Fp8OuterProduct& op, const Gpu& gpu) {
   std::ranges::transform(op.terms, arguments.gradients, [&](const Fp8OuterTerm& term) {
     return slab_map(term.gradient, ceil_div(term.rows, kSlabRows), op.gradient_cols);
   });
+  Grid grid = pipeline_grid(gpu);
+  grid.shared_bytes += sizeof(Tickets::Board);
   launch(gpu, op.out.dtype == DType::f32 ? sm90_fp8_outer_product<StoreWide> : sm90_fp8_outer_product<Store>,
-         pipeline_grid(gpu), arguments);
+         grid, arguments);
 }
 
 }  // namespace tigon

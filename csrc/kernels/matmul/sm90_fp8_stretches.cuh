@@ -43,6 +43,7 @@ struct OuterArguments {
   CUtensorMap gradients[kMaxFp8Terms];
   Fp8OuterTerm terms[kMaxFp8Terms];
   const int32_t* by_size;
+  int32_t* tiles_taken;
   int term_count;
   int groups;
   int gradient_cols;
