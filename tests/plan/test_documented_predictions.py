@@ -1,6 +1,7 @@
 """The predictions in docs/planning.md are those that the planner makes."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -57,12 +58,27 @@ def test_predictions_beside_published_speeds(row):
         assert number(tuned.split()[0]) == pytest.approx(rate, rel=5e-3)
 
 
-@pytest.mark.parametrize("row", table("Setting"), ids=lambda row: row[0])
-def test_predictions_are_within_their_bounds_of_what_an_h100_measured(row):
-    case, (gib, gib_error, seconds, error) = (FITTED | HELD_OUT)[row[0]], map(number, row[2:6])
+def checked_errors(row, fp8):
+    """In memory and in time."""
+    case, (gib, gib_error, seconds, error) = (
+        replace((FITTED | HELD_OUT)[row[0]], fp8=fp8),
+        map(number, row[2:6]),
+    )
     cluster = imagined_cluster(find_gpu("h100"), 1)
     choice = planned(case, cluster, micro_batch_size=len(case.workload.micro_batch)).choice
     assert 100 * (choice.peak_bytes / GIB / gib - 1) == pytest.approx(gib_error, abs=0.2)
     assert 100 * (choice.step_seconds / seconds - 1) == pytest.approx(error, abs=0.3)
-    assert abs(gib_error) < 5 and abs(error) < 10
     assert planned(case, cluster).micro_batch_size == int(row[6])
+    return abs(gib_error), abs(error)
+
+
+@pytest.mark.parametrize("row", table("Setting"), ids=lambda row: row[0])
+def test_predictions_are_within_their_bounds_of_what_an_h100_measured(row):
+    gib_error, error = checked_errors(row, fp8=False)
+    assert gib_error < 5 and error < 10
+
+
+def test_in_fp8_they_are_too_but_for_the_times_that_the_page_names():
+    errors = {row[0]: checked_errors(row, fp8=True) for row in table("In FP8")}
+    assert max(gib_error for gib_error, _ in errors.values()) < 5
+    assert {name for name, (_, error) in errors.items() if error >= 10} == {"vl-2b-tiny", "moe-235b"}
