@@ -94,11 +94,7 @@ class Rank {
     result_.bytes[kBuffers] += gathered.bytes(result_.gathering);
     keep(choose_saving(largest_, request()));
     typical_saving_ = choose_saving(keeping(job_, sizes_, typical_), request());
-    const Saving& saving = result_.saving;
-    const auto repeats = [](Recompute level) { return level != Recompute::none; };
-    if (saving.offloads || std::ranges::any_of(saving.text, repeats) ||
-        std::ranges::any_of(saving.vision, repeats))
-      return;
+    if (result_.saving.offloads || sum_of_levels(result_.saving) > 0) return;
     extras_ = fp8_extras(room_ - result_.bytes[kActivations]);
     result_.bytes[kFp8] = extras_.bytes;
   }

@@ -10,14 +10,6 @@ namespace {
 
 constexpr double kWorthRepeating = 1.0 / 3;  // of the blocks, one level more, to gather them once a step
 
-int64_t sum_of_levels(const Saving& saving) {
-  int64_t sum = 0;
-  for (const auto* stack : {&saving.text, &saving.vision}) {
-    for (const Recompute level : *stack) sum += static_cast<int64_t>(level);
-  }
-  return sum;
-}
-
 Saving uniform(const StepShape& step, Recompute level, bool offloads) {
   return {std::vector(step.text.blocks, level), std::vector(step.vision.blocks, level), offloads};
 }
@@ -60,6 +52,14 @@ Raise cheapest_raise(const std::array<Stack, 2>& stacks, int64_t element_bytes) 
 }
 
 }  // namespace
+
+int64_t sum_of_levels(const Saving& saving) {
+  int64_t sum = 0;
+  for (const auto* stack : {&saving.text, &saving.vision}) {
+    for (const Recompute level : *stack) sum += static_cast<int64_t>(level);
+  }
+  return sum;
+}
 
 Saving choose_saving(const StepShape& step, const SavingRequest& request) {
   const auto fits = [&](const Saving& saving) { return peak_bytes(step, saving) <= request.budget_bytes; };

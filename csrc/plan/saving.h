@@ -7,6 +7,9 @@
 
 namespace tigon {
 
+// 0 if no block repeats a product.
+int64_t sum_of_levels(const Saving& saving);
+
 // What is left out is chosen.
 struct SavingRequest {
   int64_t budget_bytes = 0;

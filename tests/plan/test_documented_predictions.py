@@ -60,10 +60,8 @@ def test_predictions_beside_published_speeds(row):
 
 def checked_errors(row, fp8):
     """In memory and in time."""
-    case, (gib, gib_error, seconds, error) = (
-        replace((FITTED | HELD_OUT)[row[0]], fp8=fp8),
-        map(number, row[2:6]),
-    )
+    case = replace((FITTED | HELD_OUT)[row[0]], fp8=fp8)
+    gib, gib_error, seconds, error = map(number, row[2:6])
     cluster = imagined_cluster(find_gpu("h100"), 1)
     choice = planned(case, cluster, micro_batch_size=len(case.workload.micro_batch)).choice
     assert 100 * (choice.peak_bytes / GIB / gib - 1) == pytest.approx(gib_error, abs=0.2)

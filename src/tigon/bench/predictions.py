@@ -17,9 +17,9 @@ import torch
 from tigon.bench.architectures import with_text_layers
 from tigon.bench.device import peak_memory_gib, release_memory, require_gpu, reset_peak_memory, time_in_turn
 from tigon.bench.one_rank import workload_settings
-from tigon.bench.samples import SampleSource
+from tigon.bench.samples import SampleSource, counts_of
 from tigon.bench.weights import model_config, random_model
-from tigon.bench.workloads import WARM_UP_STEPS, WORKLOADS, Case, SampleShape, Turn, Workload
+from tigon.bench.workloads import WARM_UP_STEPS, WORKLOADS, Case, Turn, Workload
 from tigon.errors import is_out_of_memory
 from tigon.models import architectures
 from tigon.models.batch import PackedBatch, pack_samples
@@ -36,7 +36,6 @@ from tigon.train.step import TrainingStep
 # A GPU takes about a second to fall to the clock that its power limit allows.
 _LEAST_SECONDS = 2.0
 _LEAST_STEPS = 2
-_PATCHES_PER_TOKEN = 4
 
 FITTED = {
     name: Case(WORKLOADS[name]) for name in ("moe-full", "moe-lora", "vl-dense", "llama-1b", "hybrid-moe")
@@ -100,8 +99,9 @@ def planned(case: Case, cluster: Cluster, **keys: object) -> Resolved:
     first, *rest = [*workload_settings(case), *(f"--{key}={value}" for key, value in keys.items())]
     config, _ = read_config(Path(first), rest)
     settings = replace(step_settings(config, config.method, on_gpu=True), deepstack_is_projector=True)
-    outline = Outline(model_config(workload.architecture), settings)
-    lengths = Lengths(map(_load_of, workload.micro_batch))
+    model = model_config(workload.architecture)
+    outline = Outline(model, settings)
+    lengths = Lengths(Load.of(*counts_of([sample], model)) for sample in workload.micro_batch)
     return Resolver(config, outline, cluster.gpus, cluster.node, cluster).resolve(lengths)
 
 
@@ -134,11 +134,6 @@ def compare(case: Case, cluster: Cluster, device: torch.device) -> dict[str, obj
         "auto_over_best": chosen and chosen.seconds / min(others.values()),
         "tried": others,
     }
-
-
-def _load_of(sample: SampleShape) -> Load:
-    frames = [turn.image_tokens * _PATCHES_PER_TOKEN for turn in sample if turn.image]
-    return Load.of(sum(turn.answer for turn in sample), [sum(turn.tokens for turn in sample)], frames)
 
 
 def _measure(case: Case, resolved: Resolved, size: int, device: torch.device) -> Measured | None:
