@@ -5,6 +5,7 @@
 
 #include "ops/call.h"
 #include "plan/decoding.h"
+#include "plan/fp8_extras.h"
 #include "plan/search.h"
 
 namespace tigon {
@@ -76,6 +77,12 @@ Integers plan_decoding(const Integers& model, const Integers& demand_in, int64_t
           "tigon.plan: there is nothing to decode");
   const Decoding decoding = size_decoding(one_of<StepShape>(model, "model"), demand, room);
   return {decoding.rows, decoding.places, decoding.bytes};
+}
+
+bool plan_fp8_copies(int64_t bytes, int64_t unused_bytes) { return fp8_may_hold(bytes, unused_bytes); }
+
+Integers plan_fp8_runs(const Integers& bytes, int64_t unused_bytes) {
+  return fp8_runs(Reals(bytes.begin(), bytes.end()), unused_bytes);
 }
 
 // `stages` has the layers of each layout's stages in turn, or nothing if the planner is to choose them.
@@ -152,6 +159,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<plan_saving>(library, "plan_saving(" + step + ") -> (int[], bool, bool, int)");
   define<plan_gathering>(library, "plan_gathering(" + step + ", int[] gathered) -> int");
   define<plan_decoding>(library, "plan_decoding(int[] model, int[] demand, int room) -> int[]");
+  define<plan_fp8_copies>(library, "plan_fp8_copies(int bytes, int unused_bytes) -> bool");
+  define<plan_fp8_runs>(library, "plan_fp8_runs(int[] bytes, int unused_bytes) -> int[]");
   define<plan_search>(
       library,
       "plan_search(int[] model, int[] is_recurrent, int[] weights, int[] method, int[] rollouts, float[] "

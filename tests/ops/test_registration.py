@@ -37,6 +37,8 @@ NOT_TRACED = {
     "plan_gathering",
     "plan_search",
     "plan_decoding",
+    "plan_fp8_copies",
+    "plan_fp8_runs",
     "has_cuda",
     "kernel_path",
 }

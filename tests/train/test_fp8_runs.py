@@ -141,10 +141,12 @@ def test_between_unsettled_steps_the_optimizer_keeps_the_copies(device, calls, p
 def test_experts_wait_only_as_far_as_memory_and_the_kernel_allow():
     memory, each = new_step("qwen3_moe", CPU).fp8_memory, 2 * 640 * (128 + 256 + 256 + 64)
 
-    def waits(count, spare):
-        return "".join("wx"[not each] for each in memory.which_wait([400] * count, spare))
+    def waits(unused, pairs=(400,) * 6):
+        return "".join("wx"[not each] for each in memory.which_wait(pairs, unused))
 
-    assert [waits(6, spare) for spare in (0, each, 100 * each)] == ["xxxxxx", "wxwxwx", "wwwxwx"]
+    enough = each * 5 // 4  # A fifth is left for the memory model's error.
+    assert [waits(unused) for unused in (enough - 1, enough, 100 * each)] == ["xxxxxx", "wxwxwx", "wwwxwx"]
+    assert waits(enough, (4000, 400, 4000, 400)) == "xwxx"
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

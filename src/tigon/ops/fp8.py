@@ -12,7 +12,6 @@ from tigon.errors import TigonError
 from tigon.ops.library import kernels
 
 ALIGNMENT = 16  # csrc/kernels/fp8/fp8.h
-MOST_PASSES = 4  # that one product sums; csrc/kernels/matmul/fp8.h
 _FIRST_WITH_FP8 = (8, 9)
 
 

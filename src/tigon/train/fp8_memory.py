@@ -7,10 +7,9 @@ from torch import Tensor, nn
 from tigon.models.fp8 import marked_modules, shared_fp8
 from tigon.models.quantized import bits_of
 from tigon.ops.experts import slots_for
-from tigon.ops.fp8 import MOST_PASSES, Fp8, copy_bytes
+from tigon.ops.fp8 import Fp8, copy_bytes
+from tigon.ops.library import kernels
 from tigon.train.memory import Plan
-
-_USED_SHARE = 0.8  # of the spare memory; the rest is for the model's error
 
 
 class Fp8Memory:
@@ -21,7 +20,8 @@ class Fp8Memory:
         weights = list(_weights_in(blocks))
         needed = sum(copy_bytes([weight]) for weight in weights if not bits_of(weight))
         self.fp8.forget_copies()
-        self.fp8.room = self.copy_bytes = needed if needed <= spare_bytes([largest], room) else 0
+        fits = kernels.plan_fp8_copies(needed, unused_bytes([largest], room))
+        self.fp8.room = self.copy_bytes = needed if fits else 0
         self._banks = [weight.shape for weight in weights if weight.dim() == 3 and weight.requires_grad]
 
     def __str__(self) -> str:
@@ -35,27 +35,23 @@ class Fp8Memory:
     def may_wait(self) -> bool:
         return bool(self._banks)
 
-    def which_wait(self, pairs: Sequence[int], spare: int) -> list[bool]:
+    def which_wait(self, pairs: Sequence[int], unused: int) -> list[bool]:
         """For micro-batches with so many choices of an expert, whether their gradients wait for the next."""
-        waits: list[bool] = []
-        held = passes = 0
-        for count in pairs[:-1]:
-            held += sum(slots_for(count, experts) * (rows + cols) for experts, rows, cols in self._banks)
-            passes += 1
-            waits.append(held <= spare and passes < MOST_PASSES)
-            if not waits[-1]:
-                held = passes = 0
-        return [*waits, False]
+        held = [
+            sum(slots_for(count, experts) * (rows + cols) for experts, rows, cols in self._banks)
+            for count in pairs
+        ]
+        return [place < run - 1 for run in kernels.plan_fp8_runs(held, unused) for place in range(run)]
 
     def give_up(self) -> None:
         self.fp8.forget_copies()
         self.copy_bytes, self._banks = 0, []
 
 
-def spare_bytes(plans: Sequence[Plan], room: int) -> int:
+def unused_bytes(plans: Sequence[Plan], room: int) -> int:
     if any(plan.levels or plan.offloads for plan in plans):
         return 0
-    return int(_USED_SHARE * max(0, room - max((plan.needed_bytes for plan in plans), default=0)))
+    return max(0, room - max((plan.needed_bytes for plan in plans), default=0))
 
 
 def _weights_in(blocks: Iterable[nn.Module]) -> Iterator[Tensor]:

@@ -26,7 +26,7 @@ from tigon.ops.sinks import GradientBuffer, without_memory
 from tigon.parallel.shards import Shard, whole_shards
 from tigon.plan.cluster import room_on
 from tigon.plan.shapes import text_of
-from tigon.train.fp8_memory import Fp8Memory, spare_bytes
+from tigon.train.fp8_memory import Fp8Memory, unused_bytes
 from tigon.train.graphs import Graphs
 from tigon.train.groups import group_parameters
 from tigon.train.host_optimizer import HostAdamW
@@ -235,7 +235,7 @@ class TrainingStep:
         sums = Share.nothing(self._device)
         self.optimizer.settle_all_but_blocks()
         with self._collecting():
-            for batch, waits in zip(batches, self._which_wait(batches), strict=False):
+            for batch, waits in zip(batches, self._which_wait(batches), strict=True):
                 self.fp8_memory.fp8.waits = waits
                 with self._pass_over(batch, self.plan(batch), needs_load=balance != 0) as current:
                     share = self._objective.share(self.model, current, total)
@@ -267,7 +267,7 @@ class TrainingStep:
             return [False] * len(batches)
         pairs = [batch.tokens * text.config.num_experts_per_tok for batch in batches]
         return self.fp8_memory.which_wait(
-            pairs, spare_bytes(list(map(self.plan, batches)), self._room_beside_graphs)
+            pairs, unused_bytes(list(map(self.plan, batches)), self._room_beside_graphs)
         )
 
     @property
