@@ -58,6 +58,21 @@ def test_a_hook_that_could_not_run_is_refused():
         model(**TEXT)
 
 
+def test_a_hook_may_change_the_embeddings_in_place():
+    def double(module, inputs, output):
+        assert output._base is None  # or FSDP2's own hook on it would be lost
+        output.mul_(2)
+
+    model, inputs = build("llama"), padded([chat(9), chat(5)])
+    table = model.get_input_embeddings()
+    table.register_forward_hook(double)
+    expected, actual = (
+        {"gradient": torch.autograd.grad(prepare(model)(**inputs).loss, table.weight)[0]}
+        for prepare in (torch.nn.Module.train, accelerated)
+    )
+    assert_tensors_match(actual, expected)
+
+
 def test_embedding_noise_leaves_the_media_alone():
     model, inputs = accelerated(build("qwen3_vl")), padded(mixed_chats("qwen3_vl"))
     media = inputs["mm_token_type_ids"] > 0

@@ -26,7 +26,9 @@ def token_embedding(self: Any, input: Tensor, packed: bool = False) -> Tensor:
     if not packed:
         return nn.Embedding.forward(self, input)
     rows = ops.gather_rows(weight_of(self), input.flatten(), frozen_row=self.padding_idx)
-    return rows.view(*input.shape, -1)
+    # Like stock's, the result must not count as a view: FSDP2 loses its hook on one that is changed in place.
+    embedded: Tensor = torch.ops.aten._unsafe_view(rows, (*input.shape, rows.shape[1]))
+    return embedded
 
 
 def text_stack(self: Any, arguments: Arguments) -> Any:
