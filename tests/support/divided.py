@@ -13,6 +13,7 @@ from support.accelerated import pack
 from support.chats import Chat, chat, image, video
 from support.families import MULTIMODAL, build, separate_routing
 from support.ranks import no_hidden_gathers
+from tigon.bench.mirror import replacing
 from tigon.parallel import mesh as mesh_module
 from tigon.parallel.layout import Layout
 from tigon.parallel.team import Ranks
@@ -217,7 +218,7 @@ def traffic(case, folder, without_blanks=False):
 
     names = ("all_to_all_single", "all_gather_into_tensor", "reduce_scatter_tensor", "all_reduce")
     step.model.model.visual.register_forward_pre_hook(lambda *_: calls.append(("tower", ())))
-    with mock.patch.multiple(dist, **{name: noting(name) for name in names}):
+    with replacing({name: noting(name) for name in names}):
         for micro_batches in case.chats():
             own = micro_batches[step.mesh.index("data") :: step.mesh.layout.data]
             step.run([pack(chats, step.model.config) for chats in own])

@@ -13,6 +13,7 @@ from support.decoding import sample_of
 from support.divided import Outcome, as_numbers, make_step
 from support.families import MULTIMODAL
 from support.ranks import no_hidden_gathers
+from tigon.bench.mirror import replacing
 from tigon.data.files import Origin
 from tigon.data.prompts import Asked
 from tigon.data.turns import Question
@@ -109,7 +110,8 @@ def gathered_elements(case, folder):
     step, counts = make_step(case, folder), []
     for tokens in (2, 12):
         grpo = grpo_of(step, team=step._team, max_new_tokens=tokens, stops=())
-        with mock.patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather:
+        gather = mock.Mock(wraps=dist.all_gather_into_tensor)
+        with replacing({"all_gather_into_tensor": gather}):
             grpo.answerer.answer(asked_of(prompt_chats(case.family, 2)), grpo.how, 0)
         given = (call.kwargs.get("input_tensor", *call.args[1:2]) for call in gather.call_args_list)
         counts.append(sum(each.numel() for each in given if each.is_floating_point()))

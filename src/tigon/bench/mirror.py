@@ -5,8 +5,8 @@ memory there would route tokens nowhere, and make the products that follow draw 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -18,6 +18,8 @@ from tigon.parallel.side_stream import SideStream
 from tigon.parallel.team import Team
 
 T = TypeVar("T")
+# Newer releases of torch have both, and their FSDP calls the second.
+_RENAMED = {"all_gather_into_tensor": "all_gather_single", "reduce_scatter_tensor": "reduce_scatter_single"}
 
 
 class Mirrors(Team):
@@ -94,6 +96,14 @@ class _Work:
         self._holder = None
 
 
+def replacing(collectives: Mapping[str, Any]) -> AbstractContextManager[Any]:
+    """Functions of torch.distributed, under each name that they have."""
+    renamed = {
+        new: collectives[old] for old, new in _RENAMED.items() if old in collectives and hasattr(dist, new)
+    }
+    return mock.patch.multiple(dist, **collectives, **renamed)
+
+
 @contextmanager
 def mirrored(size: int, node: int, device: torch.device) -> Iterator[Mirrors]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -102,7 +112,7 @@ def mirrored(size: int, node: int, device: torch.device) -> Iterator[Mirrors]:
     names = "all_to_all_single all_gather_into_tensor reduce_scatter_tensor all_reduce batch_isend_irecv"
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     try:
-        with mock.patch.multiple(dist, **{name: getattr(team, name) for name in names.split()}):
+        with replacing({name: getattr(team, name) for name in names.split()}):
             yield team
     finally:
         dist.destroy_process_group()
