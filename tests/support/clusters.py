@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -143,7 +144,7 @@ def assert_same_run(actual, expected):
 def profile_as_a_rank(variables, arguments):
     _become_rank(variables)
     sys.argv = ["tigon", "profile", *map(str, arguments)]
-    main()
+    _run_command()
 
 
 def _become_rank(variables):
@@ -159,7 +160,26 @@ def _rank(variables, config, log, before):
         before(variables["RANK"])
     sys.argv = ["tigon", "train", str(config)]
     with no_hidden_gathers():
+        _run_command()
+
+
+def _run_command():
+    """A gloo thread that is left could ask for the GIL while Python exits, which aborts the process."""
+    try:
         main()
+    finally:
+        deadline = time.monotonic() + 10  # A thread is listed for a moment after it has been joined.
+        while _has_gloo_threads():
+            assert time.monotonic() < deadline, "A process group has outlived the job."
+            time.sleep(0.1)
+
+
+def _has_gloo_threads():
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if "gloo_runloop" in path.read_text():
+                return True
+    return False
 
 
 def during_step(ranks, number, act, rank):

@@ -1,6 +1,7 @@
 """Joins the job that torchrun, Slurm's srun through it, or Tigon's own launcher has started."""
 
 import faulthandler
+import gc
 import os
 import socket
 import traceback
@@ -46,6 +47,9 @@ def joined(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tuple[
             yield team, device
         except SystemExit as request:
             stopped = request
+            traceback.clear_frames(request.__traceback__)
+        # The job's remains hold its groups, whose threads can abort the process while Python exits.
+        gc.collect()
         team.gather(None)
         watch.stop()
         team.gather(None)  # Only now may the store go.

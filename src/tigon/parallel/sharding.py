@@ -30,6 +30,14 @@ class _Root(nn.Module):
         return work()
 
 
+def _mesh_of(group: ProcessGroup, device: torch.device) -> DeviceMesh:
+    """DTensor's caches keep a mesh for good, and its group must end with the job."""
+    mesh = DeviceMesh.from_group(group, device.type)
+    # Only torch.compile reads it. Other code finds the group by its name.
+    getattr(mesh, "_pg_registry", {}).clear()
+    return mesh
+
+
 class Sharding:
     def __init__(self, model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
         self.root: Any = _Root(model)
@@ -51,7 +59,7 @@ class Sharding:
         )
         fully_shard(
             list(unit),
-            mesh=DeviceMesh.from_group(group, self._device.type),
+            mesh=_mesh_of(group, self._device),
             mp_policy=self._policy,
             ignored_params={p for module in unit for p in module.parameters()} - set(parameters),
         )
