@@ -5,6 +5,9 @@ It takes the folder of `write_inputs`, and writes outcomes.json: for each check,
 
 import copy
 import json
+import os
+import shutil
+import subprocess
 import sys
 import traceback
 from functools import partial
@@ -14,7 +17,7 @@ import peft
 import torch
 import transformers
 from safetensors.torch import load_file
-from transformers import AutoModelForImageTextToText, GPT2Config, GPT2LMHeadModel
+from transformers import AutoConfig, AutoModelForImageTextToText, GPT2Config, GPT2LMHeadModel
 
 import tigon
 from support.accelerated import accelerated, loss_and_gradients
@@ -106,9 +109,13 @@ def registries():
     assert trace.calls["tigon::attend_forward"]
 
 
-def _command(name, **settings):
+def _command(name, processes=1, **settings):
     Path("settings.yaml").write_text(json.dumps({"model_name_or_path": _input("model")} | settings))
-    app([name, "settings.yaml"], standalone_mode=False)
+    if processes == 1:
+        return app([name, "settings.yaml"], standalone_mode=False)
+    variables = os.environ | {"NPROC_PER_NODE": str(processes)}
+    done = subprocess.run(["tigon", name, "settings.yaml"], env=variables, capture_output=True, text=True)
+    assert not done.returncode and "Warning" not in done.stderr, done.stdout + done.stderr
 
 
 def _input(name):
@@ -120,8 +127,10 @@ def _train(output, **settings):
     usual = {"max_steps": 3, "learning_rate": 3e-3, "logging_steps": 1, "use_cpu": True}
     _command("train", dataset=_input("rows.json"), output_dir=output, **usual | settings)
     history = json.loads(Path(output, "trainer_state.json").read_text())["log_history"]
-    losses = [log["loss"] for log in history if "loss" in log]
+    steps = [log for log in history if "loss" in log]
+    losses = [log["loss"] for log in steps]
     assert len(losses) == 3 and losses == sorted(set(losses), reverse=True), losses
+    return steps
 
 
 def _load(folder):
@@ -154,6 +163,25 @@ def train_expert_lora():
         )
 
 
+def train_in_layouts():
+    """FSDP2, DTensor and the pipeline's schedules are the parts of torch that change most."""
+    folder = shutil.copytree(_input("model"), "more-heads")
+    config = AutoConfig.from_pretrained(folder)
+    config.text_config.update({"num_attention_heads": 4, "num_key_value_heads": 2})
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    full = {"model_name_or_path": folder, "finetuning_type": "full", "per_device_train_batch_size": 2}
+    expected = _train("alone", gradient_accumulation_steps=4, **full)
+    for name, layout in {
+        "stages": {"pipeline_parallel_size": 2, "data_shard_size": 2, "gradient_accumulation_steps": 2},
+        "tokens": {"tensor_parallel_size": 2, "context_parallel_size": 2, "gradient_accumulation_steps": 4},
+    }.items():
+        steps = _train(name, processes=4, expert_parallel_size=2, **full | layout)
+        for key in ("loss", "grad_norm"):
+            ours, theirs = ([log[key] for log in each] for each in (steps, expected))
+            torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=0)
+
+
 _OTHERS = (
     continued_prompt,
     wrapped_router,
@@ -163,6 +191,7 @@ _OTHERS = (
     train_full,
     train_lora,
     train_expert_lora,
+    train_in_layouts,
 )
 CHECKS = {
     f"{check.__name__}-{family}": partial(check, family) for check in (step, generate) for family in FAMILIES

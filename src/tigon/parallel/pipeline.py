@@ -89,9 +89,9 @@ class Pipeline:
         def message(number: int) -> Tensor:
             if number in (0, len(self._streams)):
                 return torch.empty(1, device="meta")
-            return torch.empty(
-                self._streams[number], self._capacity, self._width, dtype=self._dtype, device="meta"
-            )
+            shape = (self._streams[number], self._capacity, self._width)
+            # Newer releases of torch send a gradient back only if this example asks for one.
+            return torch.empty(shape, dtype=self._dtype, device="meta", requires_grad=True)
 
         stages: list[Any] = [
             PipelineStage(
@@ -99,9 +99,9 @@ class Pipeline:
                 number,
                 len(self._streams),
                 self._mesh.device,
-                message(number),
-                message(number + 1),
-                self._mesh.pipeline,
+                input_args=message(number),
+                output_args=message(number + 1),
+                group=self._mesh.pipeline,
             )
             for number in self._numbers
         ]
