@@ -112,7 +112,8 @@ def registries():
 def _command(name, processes=1, **settings):
     Path("settings.yaml").write_text(json.dumps({"model_name_or_path": _input("model")} | settings))
     if processes == 1:
-        return app([name, "settings.yaml"], standalone_mode=False)
+        app([name, "settings.yaml"], standalone_mode=False)
+        return
     variables = os.environ | {"NPROC_PER_NODE": str(processes)}
     done = subprocess.run(["tigon", name, "settings.yaml"], env=variables, capture_output=True, text=True)
     assert not done.returncode and "Warning" not in done.stderr, done.stdout + done.stderr

@@ -6,7 +6,7 @@ memory there would route tokens nowhere, and make the products that follow draw 
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -96,12 +96,14 @@ class _Work:
         self._holder = None
 
 
-def replacing(collectives: Mapping[str, Any]) -> AbstractContextManager[Any]:
+@contextmanager
+def replacing(collectives: Mapping[str, Any]) -> Iterator[None]:
     """Functions of torch.distributed, under each name that they have."""
     renamed = {
         new: collectives[old] for old, new in _RENAMED.items() if old in collectives and hasattr(dist, new)
     }
-    return mock.patch.multiple(dist, **collectives, **renamed)
+    with mock.patch.multiple(dist, **collectives, **renamed):
+        yield
 
 
 @contextmanager
