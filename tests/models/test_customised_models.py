@@ -58,13 +58,14 @@ def test_a_hook_that_could_not_run_is_refused():
         model(**TEXT)
 
 
-def test_a_hook_may_change_the_embeddings_in_place():
+@pytest.mark.parametrize("name", ["model.language_model.embed_tokens", "model.visual.patch_embed.proj"])
+def test_a_hook_may_change_embeddings_in_place(name):
     def double(module, inputs, output):
         assert output._base is None  # or FSDP2's own hook on it would be lost
         output.mul_(2)
 
-    model, inputs = build("llama"), padded([chat(9), chat(5)])
-    table = model.get_input_embeddings()
+    model, inputs = build("qwen3_vl"), padded(mixed_chats("qwen3_vl"))
+    table = model.get_submodule(name)
     table.register_forward_hook(double)
     expected, actual = (
         {"gradient": torch.autograd.grad(prepare(model)(**inputs).loss, table.weight)[0]}

@@ -172,6 +172,7 @@ def train_in_layouts():
     torch.manual_seed(0)
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     full = {"model_name_or_path": folder, "finetuning_type": "full", "per_device_train_batch_size": 2}
+    full |= {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
     expected = _train("alone", gradient_accumulation_steps=4, **full)
     for name, layout in {
         "stages": {"pipeline_parallel_size": 2, "data_shard_size": 2, "gradient_accumulation_steps": 2},

@@ -5,6 +5,7 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tigon.errors import TigonError
@@ -134,3 +135,9 @@ def weight_of(module: Any, name: str = "weight") -> Tensor:
             "Apply fully_shard to whole layers and to the model itself, and call the model, not its parts."
         )
     return as_operand(weight)
+
+
+def shaped_output(fresh: Tensor, *shape: int) -> Tensor:
+    """A view that does not count as one, since FSDP2 loses its hook on a view that is changed in place."""
+    output: Tensor = torch.ops.aten._unsafe_view(fresh, shape)
+    return output

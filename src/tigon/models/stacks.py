@@ -15,7 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutpu
 
 from tigon import ops
 from tigon.models.batch import NO_TOKEN
-from tigon.models.modules import has_own_hooks, is_patched, weight_of
+from tigon.models.modules import has_own_hooks, is_patched, shaped_output, weight_of
 from tigon.models.parts import normalize
 from tigon.models.passes import PASS, Arguments, Pass, Runner, begin_pass
 from tigon.models.releases import stock_output
@@ -26,9 +26,7 @@ def token_embedding(self: Any, input: Tensor, packed: bool = False) -> Tensor:
     if not packed:
         return nn.Embedding.forward(self, input)
     rows = ops.gather_rows(weight_of(self), input.flatten(), frozen_row=self.padding_idx)
-    # Like stock's, the result must not count as a view: FSDP2 loses its hook on one that is changed in place.
-    embedded: Tensor = torch.ops.aten._unsafe_view(rows, (*input.shape, rows.shape[1]))
-    return embedded
+    return shaped_output(rows, *input.shape, rows.shape[1])
 
 
 def text_stack(self: Any, arguments: Arguments) -> Any:

@@ -12,7 +12,7 @@ from tigon.models.batch import Patches, place_patches
 from tigon.models.families import PLAIN_ACTIVATIONS
 from tigon.models.holding import Holding, Keeping
 from tigon.models.marks import Part, marked
-from tigon.models.modules import is_fusable, require_no_hooks, weight_of
+from tigon.models.modules import is_fusable, require_no_hooks, shaped_output, weight_of
 from tigon.models.parts import feed_forward, normalize, normalize_project, project
 from tigon.models.passes import PASS, Arguments
 from tigon.models.releases import stock_output
@@ -122,7 +122,8 @@ def patch_projection(self: Any, input: Tensor) -> Tensor:
     """Its stride is its size, so the convolution is one matrix product."""
     if input.shape[2:] != self.kernel_size:
         return nn.Conv3d.forward(self, input)
-    return ops.linear(input.flatten(1), [ops.Segment(weight_of(self), self.bias)])[..., None, None, None]
+    rows = ops.linear(input.flatten(1), [ops.Segment(weight_of(self), self.bias)])
+    return shaped_output(rows, *rows.shape, 1, 1, 1)
 
 
 def _as_floats(tower: Any, pixels: Tensor, patches: Patches, dtype: torch.dtype) -> Tensor:
