@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -124,12 +125,13 @@ def started(command, **variables):
 
 
 LISTS_THREADS = """
-import gc, pathlib, threading, time, torch
+import gc, sys, threading, time, torch
+sys.path.append(sys.argv[1])
+from support.ranks import has_gloo_threads
 from tigon.parallel.joining import joined
 
 def threads():
-    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
-    return any("gloo_runloop" in name for name in names), threading.active_count() > 1
+    return has_gloo_threads(), threading.active_count() > 1
 
 def hold_while_watched(group):
     time.sleep(2.5)
@@ -145,7 +147,9 @@ print("after", *threads())
 
 def test_no_thread_of_a_team_or_its_watch_is_left_to_abort_the_exit():
     place = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    said = started([sys.executable, "-c", LISTS_THREADS], **place).communicate(timeout=120)[0]
+    said = started([sys.executable, "-c", LISTS_THREADS, Path(__file__).parents[1]], **place).communicate(
+        timeout=120
+    )[0]
     assert "inside True True\nafter False False\n" in said, said
 
 

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from support.bounds import assert_tensors_match
-from support.ranks import fork_context, no_hidden_gathers
+from support.ranks import fork_context, has_gloo_threads, no_hidden_gathers
 from support.runs import tensors_in
 from tigon.cli import main
 from tigon.data.examples import RowEncoder
@@ -169,17 +168,9 @@ def _run_command():
         main()
     finally:
         deadline = time.monotonic() + 10  # A thread is listed for a moment after it has been joined.
-        while _has_gloo_threads():
+        while has_gloo_threads():
             assert time.monotonic() < deadline, "A process group has outlived the job."
             time.sleep(0.1)
-
-
-def _has_gloo_threads():
-    for path in Path("/proc/self/task").glob("*/comm"):
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if "gloo_runloop" in path.read_text():
-                return True
-    return False
 
 
 def during_step(ranks, number, act, rank):

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import tempfile
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
@@ -27,6 +28,14 @@ def no_hidden_gathers():
     """Indexing a sharded weight gathers it whole, by a collective that gloo crashes in on a GPU."""
     refusal = AssertionError("An operator on a sharded weight has called a collective.")
     return mock.patch("torch.distributed.tensor._dispatch.redistribute_local_tensor", side_effect=refusal)
+
+
+def has_gloo_threads():
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if "gloo_runloop" in path.read_text():
+                return True
+    return False
 
 
 class Pool:
