@@ -254,6 +254,21 @@ def test_passes_add_up_in_sinks_from_held_copies(device, name, dtype, waits):
         assert errors(buffer.tensor, 5 * once[f"grad_{key}"].double())[0] < 2 * torch.finfo(BF16).eps
 
 
+def mostly_zeros(rows, cols, generator):
+    draws = torch.randint(8, (rows, cols), generator=generator)
+    return (draws == 0).float() - (draws == 1).float()
+
+
+def one_pass(values, height, offsets, scale, device):
+    """The first `height` columns are the gradient's codes, and the others the input's."""
+    gradient, inputs = (
+        part.unflatten(0, (-1, 16)).transpose(1, 2).contiguous().to(codes).view(torch.uint8)
+        for part, codes in ((values[:, :height], E5M2), (values[:, height:], E4M3))
+    )
+    peak = torch.tensor([scale * torch.finfo(E5M2).max])
+    return [each.to(device) for each in (gradient, peak, inputs, offsets.int())]
+
+
 @pytest.mark.parametrize(
     "scales", [(1,), (1, 1, 1, 1), (1, 2, 2, 1), (2, 2, 1), (1, 2, 1, 2), (1, 1, 1, 1, 2), (1, 2**-45)]
 )
@@ -269,17 +284,11 @@ def test_every_slab_of_every_pass_counts_once(device, scales, dtype, accumulates
     expected, passes = torch.zeros(40, height, width), []
     for scale, slabs in zip(scales, counts, strict=False):
         offsets = 16 * torch.cat([slabs.new_zeros(1), slabs.cumsum(0)])
-        draws = torch.randint(8, (offsets[-1] + 16 * spare, height + width), generator=generator)
-        values = (draws == 0).float() - (draws == 1).float()
+        values = mostly_zeros(offsets[-1] + 16 * spare, height + width, generator)
         values[offsets[-1] :] = torch.nan
         for expert, (first, end) in enumerate(pairwise(offsets)):
             expected[expert] += scale * values[first:end, :height].T @ values[first:end, height:]
-        gradient, inputs = (
-            part.unflatten(0, (-1, 16)).transpose(1, 2).contiguous().to(codes).view(torch.uint8)
-            for part, codes in zip(values.split([height, width], 1), (E5M2, E4M3), strict=True)
-        )
-        peak = torch.tensor([scale * torch.finfo(E5M2).max])
-        passes += [each.to(device) for each in (gradient, peak, inputs, offsets.int())]
+        passes += one_pass(values, height, offsets, scale, device)
     assert expected.abs().max() < 256
     sink = torch.full_like(expected, 0 if accumulates else torch.nan, dtype=dtype, device=device)
     if accumulates:
@@ -287,6 +296,24 @@ def test_every_slab_of_every_pass_counts_once(device, scales, dtype, accumulates
         sink[is_idle] = expected[is_idle] = 7
     BankGradient(sink, accumulates, torch.randperm(40, dtype=torch.int32).to(device), passes).finish()
     assert torch.equal(sink.float().cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    ("height", "width"),
+    [(208, 144), (1552, 1552), (2448, 1936), (1872, 2320)],
+    ids=["halved", "whole", "last rows halved", "last columns halved"],
+)
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_every_tile_of_one_matrix_counts_once(gpu_device, height, width, dtype, accumulates):
+    """An H100 takes 66 tiles of 256 x 256 at a time, and halves those of a last round of up to 33."""
+    values = mostly_zeros(2416, height + width, torch.Generator().manual_seed(0)).to(gpu_device)
+    expected = values[:, :height].T @ values[:, height:] + 7 * accumulates
+    assert expected.abs().max() < 128
+    sink = torch.full((1, height, width), 7 if accumulates else torch.nan, dtype=dtype, device=gpu_device)
+    passes = one_pass(values, height, torch.tensor([0, len(values)]), 1, gpu_device)
+    BankGradient(sink, accumulates, torch.zeros(1, dtype=torch.int32, device=gpu_device), passes).finish()
+    assert torch.equal(sink[0].float(), expected)
 
 
 def test_a_copy_follows_its_weight(device):

@@ -20,6 +20,10 @@ struct OuterStep {
 template <class Epilogue>
 __device__ __forceinline__ void consume(Consumer& consumer, Epilogue epilogue) {
   for (Stretch stretch; consumer.read_note(stretch);) {
+    if (__all_sync(kAllLanes, consumer.first_row() / kBox * kBox >= stretch.tile.rows)) {
+      consumer.skip(max(1, (stretch.steps + kStageSteps - 1) / kStageSteps));
+      continue;
+    }
     float sums[kSums];
 #pragma unroll 1
     for (bool adds = false;; adds = true) {
@@ -67,6 +71,12 @@ __global__ void __launch_bounds__(kProductThreads, 1)
       [&](Consumer consumer) TIGON_INLINE_LAMBDA { consume(consumer, Epilogue{arguments.results}); });
 }
 
+// If the last round would leave half of the pairs idle, its tiles are halved, and take about half the time.
+int whole_tiles(int tiles, const Gpu& gpu) {
+  const int pairs = gpu.multiprocessors / kPairBlocks;
+  return 2 * (tiles % pairs) <= pairs ? tiles - tiles % pairs : tiles;
+}
+
 }  // namespace
 
 void run(const Fp8OuterProduct& op, const Gpu& gpu) {
@@ -75,6 +85,7 @@ void run(const Fp8OuterProduct& op, const Gpu& gpu) {
   const int64_t height = op.out.rows / op.groups.count;
   const auto down = static_cast<int>(ceil_div(height, kPairBlocks * kTileM));
   const auto across = static_cast<int>(ceil_div(op.out.cols, kTileN));
+  const auto tiles = static_cast<int>(op.groups.count * down * across);
   OuterArguments arguments{.results = {.out = tensor_map(op.out, op.groups.count, kWarpRows),
                                        .width = static_cast<int>(op.out.cols),
                                        .accumulates = op.accumulate},
@@ -85,6 +96,7 @@ void run(const Fp8OuterProduct& op, const Gpu& gpu) {
                            .gradient_cols = static_cast<int>(op.gradient_cols),
                            .first_col = static_cast<int>(op.first_col),
                            .height = static_cast<int>(height),
+                           .whole_tiles = op.groups.count > 1 ? tiles : whole_tiles(tiles, gpu),
                            .runs_down = down < across,
                            .by_shorter_side = smaller(down, across),
                            .by_group_tiles = down * across};

@@ -16,6 +16,7 @@ struct Place {
   int group;
   int m;
   int n;
+  int rows;  // of this block, within the result
 };
 
 // The consumers' note: so many steps are added to the sums, which are then scaled.
@@ -49,22 +50,25 @@ struct OuterArguments {
   int gradient_cols;
   int first_col;
   int height;
+  int whole_tiles;  // Each later one is dealt out as two, with one strip for each block.
   // Tiles that run together span the shorter side, so that the longer operand is read once.
   bool runs_down;
   cutlass::FastDivmod by_shorter_side;
   cutlass::FastDivmod by_group_tiles;
 
   __device__ __forceinline__ bool find(int index, Place& tile) const {
+    const int halves = max(0, index - whole_tiles);
     int place = 0;
-    const int rank = by_group_tiles.divmod(place, index);
+    const int rank = by_group_tiles.divmod(place, index - (halves + 1) / 2);
     if (rank >= groups) return false;
     int on_shorter = 0;
     const int on_longer = by_shorter_side.divmod(on_shorter, place);
-    tile = {
-        by_size != nullptr ? __ldg(by_size + rank) : rank,
-        ((runs_down ? on_shorter : on_longer) * kPairBlocks + static_cast<int>(blockIdx.x % kPairBlocks)) *
-            kTileM,
-        (runs_down ? on_longer : on_shorter) * kTileN};
+    const int pair = runs_down ? on_shorter : on_longer;
+    const int m =
+        (pair * kPairBlocks + static_cast<int>(blockIdx.x % kPairBlocks)) * kTileM + halves % 2 * kBox;
+    tile = {by_size != nullptr ? __ldg(by_size + rank) : rank, m,
+            (runs_down ? on_longer : on_shorter) * kTileN,
+            max(0, min(height - m, index < whole_tiles ? kTileM : kBox))};
     return true;
   }
 
@@ -135,11 +139,11 @@ class StepSender {
   __device__ __forceinline__ void send_stage(Producer<false>& producer) {
     const int width = arguments_.results.width;
     const int a_col = arguments_.first_col + tile_.m;
-    const int a_bytes = max(0, min(arguments_.height - tile_.m, kTileM)) * kSlabRows;
+    const int a_bytes = tile_.rows * kSlabRows;
     const int b_bytes = min(width - tile_.n, kTileN) * kSlabRows;
     const int start = slab_ - first();
     const int box_term = term_;
-    const bool is_box = a_bytes > 0 && start >= slabs_.begin && start + kStageSlabs <= slabs_.end;
+    const bool is_box = tile_.rows > kBox && start >= slabs_.begin && start + kStageSlabs <= slabs_.end;
     const int own = blockIdx.x % kPairBlocks;
     const void* a[kStepSlabs];
     const void* b = nullptr;
