@@ -59,6 +59,8 @@ void Fp8Operand::encode(const Call& call, bool in_rows, bool in_slabs, const Fp8
   const bool folds = in_slabs && !slabs.owner && input != nullptr;
   ToFp8 op = make_room(call, in_rows, in_slabs);
   if (op.rows == nullptr && op.slabs == nullptr && !folds) return;
+  if (needs_peaks && !folds && op.rows != nullptr && op.slabs != nullptr)
+    return call.launch(ToBothLayouts{values, live, peaks.data, op.rows, op.slabs});
   // Folded slabs take a second pass over the values anyway, which then writes the rows too.
   if (needs_peaks)
     call.launch(RowPeaks{values, live, peaks.data, folds ? nullptr : std::exchange(op.rows, nullptr)});

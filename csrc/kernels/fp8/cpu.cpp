@@ -13,6 +13,10 @@ void run(const ToFp8& op, const Cpu& cpu) {
     for_each_pack<kPatchCols>(cpu, ceil_div(op.count, kSlabRows), op.values.cols, body);
   });
 }
+void run(const ToBothLayouts& op, const Cpu& cpu) {
+  run(op.first(), cpu);
+  run(op.second(), cpu);
+}
 void run(const RowsToSlabs& op, const Cpu& cpu) {
   with_patch(op, [&](const auto& body) {
     for_each_pack<kPatchCols>(cpu, ceil_div(op.count, kSlabRows), op.cols, body);

@@ -7,6 +7,7 @@ namespace {
 constexpr int kThreads = 1024;
 constexpr unsigned kLargestCluster = 8;
 constexpr int kPatchThreads = 128;
+constexpr int kSlabThreads = kSlabRows * kWarpSize;
 constexpr int kBandCols = kWarpSize * kPatchCols;
 
 // Several blocks form one cluster, and the others raise what the first has stored. Peaks sort as their bits
@@ -32,10 +33,23 @@ __global__ void __launch_bounds__(kLoopThreads) row_peaks(RowPeaksRow<A> body) {
 
 // A thread has 16 loads in flight, and so needs more registers than the common loop's blocks would leave it.
 template <class Body>
-__global__ void __launch_bounds__(kPatchThreads, 4) patch_loop(unsigned count, unsigned across, Body body) {
+__global__ void __launch_bounds__(kPatchThreads, 3) patch_loop(unsigned count, unsigned across, Body body) {
   const unsigned index = blockIdx.x * kPatchThreads + threadIdx.x;
   await_inputs();
   if (index < count) body(index / across, (blockIdx.y * across + index % across) * kPatchCols);
+}
+
+// A block takes one slab, and has its multiprocessor's cache to itself, from which it reads the slab again.
+template <class A>
+__global__ void __launch_bounds__(kSlabThreads, 1) to_both_layouts(const __grid_constant__ ToBothLayouts op) {
+  const int64_t turn = blockIdx.x;
+  const int64_t row = slab_in_turn(turn, op.values.rows) * kSlabRows + threadIdx.x / kWarpSize;
+  await_inputs();
+  if (row < op.values.rows) RowPeaksRow<A>{op.first()}(WarpTeam{}, row);
+  __syncthreads();
+#pragma unroll 1
+  for (int64_t col = threadIdx.x * kPatchCols; col < op.values.cols; col += kSlabThreads * kPatchCols)
+    ToFp8Patch<A, false>{op.second()}(turn, col);
 }
 
 // A picked row is read once for each of its experts, and only a band of the rows' columns stays in L2 for
@@ -70,6 +84,11 @@ void run(const ToFp8& op, const Gpu& gpu) {
   with_patch(op, [&](const auto& body) {
     for_each_patch(gpu, op.count, op.values.cols, op.index != nullptr, body);
   });
+}
+void run(const ToBothLayouts& op, const Gpu& gpu) {
+  launch(gpu, all_bf16({op.values}) ? to_both_layouts<TunedAccess> : to_both_layouts<AlignedAccess>,
+         {.blocks = dim3(ceil_div(op.values.rows, kSlabRows)), .threads = kSlabThreads, .starts_early = true},
+         op);
 }
 void run(const RowsToSlabs& op, const Gpu& gpu) {
   with_patch(op,

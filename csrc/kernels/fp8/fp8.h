@@ -56,6 +56,21 @@ struct ToFp8 {
 };
 TIGON_KERNEL(ToFp8);
 
+// RowPeaks and ToFp8 in one pass over the values.
+struct ToBothLayouts {
+  Matrix values;        // on 16 bytes
+  const int32_t* live;  // optional, as in both
+  float* peaks;         // out, as are the next two
+  uint8_t* rows;
+  uint8_t* slabs;
+
+  TIGON_INLINE RowPeaks first() const { return {values, live, peaks}; }
+  TIGON_INLINE ToFp8 second() const {
+    return {.values = values, .live = live, .peaks = peaks, .rows = rows, .slabs = slabs};
+  }
+};
+TIGON_KERNEL(ToBothLayouts);
+
 struct RowsToSlabs {
   const uint8_t* rows;
   const int32_t* index;  // This and the next are as in ToFp8.

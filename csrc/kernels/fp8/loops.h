@@ -64,6 +64,9 @@ TIGON_INLINE float find_folded_peak(const FoldedPeak& op, Team team, int part = 
   return team.max(peak);
 }
 
+// The last rows go first, since they are the likeliest to be still in L2.
+TIGON_INLINE int64_t slab_in_turn(int64_t turn, int64_t rows) { return ceil_div(rows, kSlabRows) - 1 - turn; }
+
 // Picked rows make only folded slabs, and whole ones. Values that are `near`, in a cache or in shared
 // memory, need not all be loaded before the first store.
 enum class Patch { plain, picked, finding_peaks, near };
@@ -75,8 +78,7 @@ struct ToFp8Patch {
   ToFp8 op;
 
   TIGON_INLINE void operator()(int64_t turn, int64_t col) const {
-    // The last rows are the likeliest to be still in L2.
-    const int64_t slab = ceil_div(op.count, kSlabRows) - 1 - turn;
+    const int64_t slab = slab_in_turn(turn, op.count);
     const int64_t first = slab * kSlabRows;
     if (op.live != nullptr && first >= *op.live) return;
     const int last =
@@ -111,7 +113,7 @@ struct ToFp8Patch {
     });
     if constexpr (kFindsPeaks)
       op.patch_peaks[(slab * op.values.cols + col) / kPatchCols] = size_for_peak(peak);
-    if (op.slabs != nullptr) patch.store(op.slabs, slab, col, op.values.cols);
+    if (op.slabs != nullptr) patch.store<kPicks || kKind == Patch::near>(op.slabs, slab, col, op.values.cols);
     TIGON_UNROLL
     for (int row = 0; row < (kKind == Patch::near ? 0 : kSlabRows); ++row) store_row(row);
   }
@@ -130,7 +132,7 @@ struct RowsToSlabsPatch {
           *reinterpret_cast<const PatchRow*>(op.rows + larger<int64_t>(source, 0) * op.cols + col);
       return kept_if(source >= 0 && row == slab * kSlabRows + i, codes);
     };
-    SlabPatch::of(row_of).store(op.slabs, slab, col, op.cols);
+    SlabPatch::of(row_of).template store<true>(op.slabs, slab, col, op.cols);
   }
 };
 

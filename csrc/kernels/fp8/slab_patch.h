@@ -60,31 +60,62 @@ struct SlabPatch {
     return patch;
   }
 
-  // On the GPU, the thread with the neighbouring patch must call it too.
+  // On the GPU, the threads with the slab's neighbouring patches must call it too. Slabs that are `kForLater`
+  // are not read soon, so they leave the cache to what they are made from.
+  template <bool kForLater = false>
   TIGON_INLINE void store(uint8_t* slabs, int64_t slab, int64_t col, int64_t cols) const {
     Column* first = reinterpret_cast<Column*>(slabs) + slab * cols + col;
 #ifdef __CUDA_ARCH__
-    // The two swap every other column, so that each store fills whole sectors of 32 bytes.
-    const bool is_odd = threadIdx.x % 2 != 0;
-    const unsigned lanes = 3U << (threadIdx.x & 30U);
-    first -= is_odd ? kPatchCols - 1 : 0;
-#pragma unroll
-    for (int pair = 0; pair < kPatchCols; pair += 2) {
-      Column left = columns[pair];
-      Column right = columns[pair + 1];
-#pragma unroll
-      for (int word = 0; word < kSlabRows / 4; ++word) {
-        const uint32_t got = __shfl_xor_sync(lanes, is_odd ? left.values[word] : right.values[word], 1);
-        left.values[word] = is_odd ? got : left.values[word];
-        right.values[word] = is_odd ? right.values[word] : got;
-      }
-      store_whole(first + pair, left);
-      store_whole(first + pair + kPatchCols, right);
-    }
+    // Whole lines repay their shuffles only in kernels that do little but write, as those for later do.
+    if (kForLater && cols % (kLineLanes * kPatchCols) == 0)
+      return store_among<kLineLanes, kForLater>(*this, first);
+    store_among<kSectorLanes, kForLater>(*this, first);
 #else
     for (int i = 0; i < kPatchCols; ++i) first[i] = columns[i];
 #endif
   }
+
+#ifdef __CUDA_ARCH__
+ private:
+  static constexpr int kSectorLanes = 32 / sizeof(Column);
+  static constexpr int kLineLanes = 128 / sizeof(Column);
+
+  // So many neighbours first swap columns, until each of their stores fills one run of memory.
+  template <int kLanes, bool kForLater>
+  static TIGON_INLINE void store_among(SlabPatch patch, Column* first) {
+    const int place = threadIdx.x % kLanes;
+    const unsigned lanes = ((1U << kLanes) - 1) << (threadIdx.x % 32 - place);
+#pragma unroll
+    for (int apart = 1; apart < kLanes; apart *= 2) {
+#pragma unroll
+      for (int col = 0; col < kPatchCols; ++col) {
+        if ((col & apart) == 0) swap_across(lanes, apart, patch.columns[col], patch.columns[col + apart]);
+      }
+    }
+    first -= place * (kPatchCols - 1);
+#pragma unroll
+    for (int col = 0; col < kPatchCols; ++col) {
+      Column* to = first + col % kLanes * kPatchCols + col / kLanes * kLanes;
+      const auto& words = patch.columns[col].values;
+      if constexpr (kForLater) {
+        __stcs(reinterpret_cast<uint4*>(to), {words[0], words[1], words[2], words[3]});
+      } else {
+        store_whole(to, patch.columns[col]);
+      }
+    }
+  }
+
+  // Of two lanes that are so far apart, the lower gives its right column for the upper's left.
+  static TIGON_INLINE void swap_across(unsigned lanes, int apart, Column& left, Column& right) {
+    const bool is_upper = (threadIdx.x & apart) != 0;
+#pragma unroll
+    for (int word = 0; word < kSlabRows / 4; ++word) {
+      const uint32_t got = __shfl_xor_sync(lanes, is_upper ? left.values[word] : right.values[word], apart);
+      left.values[word] = is_upper ? got : left.values[word];
+      right.values[word] = is_upper ? right.values[word] : got;
+    }
+  }
+#endif
 };
 
 }  // namespace tigon

@@ -5,9 +5,9 @@
 namespace tigon {
 namespace {
 
-// The backward pass has twice the columns to encode.
-TIGON_INLINE constexpr int threads_for(bool is_backward) { return is_backward ? 256 : 128; }
-constexpr int kResidentThreads = 768;
+// The backward pass has twice the columns, and keeps enough bytes on their way only with a warp for each row.
+TIGON_INLINE constexpr int threads_for(bool is_backward) { return is_backward ? 512 : 256; }
+constexpr int kResidentThreads = 1024;
 
 // TunedAccess stores to global memory only.
 struct SharedAccess : TunedAccess {
@@ -17,15 +17,6 @@ struct SharedAccess : TunedAccess {
         narrow_pair(floats[4], floats[5]), narrow_pair(floats[6], floats[7])};
   }
 };
-
-// A warp reads one row at a time, which in the backward pass leaves too few bytes on their way.
-__device__ void prefetch(const Matrix& matrix, int64_t first) {
-  constexpr int kLine = 64;
-  for (int row = threadIdx.x / kWarpSize; row < kSlabRows; row += blockDim.x / kWarpSize) {
-    for (int col = WarpTeam::lane() * kLine; col < matrix.cols; col += kWarpSize * kLine)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.at<BFloat16>(first + row, col)));
-  }
-}
 
 template <bool kBackward, bool kFolds, bool kShared, int kThreads = threads_for(kBackward)>
 __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
@@ -42,10 +33,6 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
   if (!slab.is_live()) {
     if (threadIdx.x < kSlabRows) slab.skip_row(threadIdx.x);
     return;
-  }
-  if constexpr (kBackward) {
-    prefetch(op.x, first);
-    prefetch(op.grad_y, first);
   }
 #pragma unroll 1
   for (int place = threadIdx.x / kWarpSize; place < kSlabRows; place += kThreads / kWarpSize)
