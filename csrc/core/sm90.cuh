@@ -41,13 +41,16 @@ struct Cursor {
   }
 };
 
+constexpr auto kLoadHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+constexpr uint16_t kBothBlocks = 0b11;
+
 inline __device__ void load_box(const CUtensorMap& map, TransferBarrier& barrier, void* box, int col, int row,
                                 int layer, bool to_both_blocks = false) {
-  constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   auto* address = reinterpret_cast<uint64_t*>(&barrier);
   if (to_both_blocks)
-    return cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, address, 0b11, kHint, box, col, row, layer);
-  cute::SM90_TMA_LOAD_3D::copy(&map, address, kHint, box, col, row, layer);
+    return cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, address, kBothBlocks, kLoadHint, box, col, row,
+                                                  layer);
+  cute::SM90_TMA_LOAD_3D::copy(&map, address, kLoadHint, box, col, row, layer);
 }
 
 inline __device__ char* swizzled(char* box, int row, int byte) {

@@ -21,15 +21,17 @@ inline auto map_encoder() {
   return encode;
 }
 
-// Sizes and the box are in elements, from the innermost dimension out, and the two outer strides in bytes.
-inline CUtensorMap encode_map(const void* data, CUtensorMapDataType type, std::array<uint64_t, 3> sizes,
-                              std::array<uint64_t, 2> strides, std::array<uint32_t, 3> box,
-                              CUtensorMapSwizzle swizzle) {
-  const uint32_t steps[] = {1, 1, 1};
+// Sizes and the box are in elements, from the innermost dimension out, and the outer strides in bytes.
+template <size_t kRank = 3>
+CUtensorMap encode_map(const void* data, CUtensorMapDataType type, std::array<uint64_t, kRank> sizes,
+                       std::array<uint64_t, kRank - 1> strides, std::array<uint32_t, kRank> box,
+                       CUtensorMapSwizzle swizzle) {
+  std::array<uint32_t, kRank> steps;
+  steps.fill(1);
   CUtensorMap map;
   const CUresult status =
-      map_encoder()(&map, type, 3, const_cast<void*>(data), sizes.data(), strides.data(), box.data(), steps,
-                    CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      map_encoder()(&map, type, kRank, const_cast<void*>(data), sizes.data(), strides.data(), box.data(),
+                    steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "The driver refused to map a ", sizes[1], " x ", sizes[0],
           " matrix (error ", status, ")");

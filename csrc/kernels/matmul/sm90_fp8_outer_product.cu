@@ -100,10 +100,12 @@ void run(const Fp8OuterProduct& op, const Gpu& gpu) {
                            .runs_down = down < across,
                            .by_shorter_side = smaller(down, across),
                            .by_group_tiles = down * across};
-  std::ranges::copy(op.terms, arguments.terms);
-  std::ranges::transform(op.terms, arguments.gradients, [&](const Fp8OuterTerm& term) {
-    return slab_map(term.gradient, ceil_div(term.rows, kSlabRows), op.gradient_cols);
-  });
+  for (size_t i = 0; i < op.terms.size(); ++i) {
+    const Fp8OuterTerm& term = arguments.terms[i] = op.terms[i];
+    const int64_t slabs = ceil_div(term.rows, kSlabRows);
+    arguments.gradients[i] = GradientSlabs::map(term.gradient, slabs, op.gradient_cols);
+    arguments.inputs[i] = SharedSlabs::map(term.input, slabs, op.out.cols);
+  }
   Grid grid = pipeline_grid(gpu);
   grid.shared_bytes += sizeof(Tickets::Board);
   launch(gpu, op.out.dtype == DType::f32 ? sm90_fp8_outer_product<StoreWide> : sm90_fp8_outer_product<Store>,

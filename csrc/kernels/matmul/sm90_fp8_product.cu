@@ -12,11 +12,9 @@ using namespace sm90;
 struct Arguments {
   GroupOperands operands;
   Results results;
-  const uint8_t* weights;
   const float* a_peaks;
   const float* weight_peaks;
   float* peaks;
-  int slabs;  // of one weight
 };
 
 template <bool kBackward>
@@ -28,31 +26,14 @@ struct Fp8Step {
   }
 };
 
-// A tile's columns of one weight. Each block of the pair brings every other slab for both.
+// A tile's columns of one weight.
 struct WeightSlabs {
-  const uint8_t* start;  // of those columns in slab 0
-  int slab_bytes;
-  int run_bytes;
-  int count;
+  const CUtensorMap& map;
+  const GroupTile& tile;
 
-  static __device__ WeightSlabs of(const Arguments& arguments, const GroupTile& tile) {
-    const int width = arguments.operands.width;
-    const int first = tile.across * kTileN;
-    return {arguments.weights + (int64_t{tile.group} * arguments.slabs * width + first) * kSlabRows,
-            width * kSlabRows, min(width - first, kTileN) * kSlabRows, arguments.slabs};
-  }
-
-  __device__ uint32_t bytes() const { return kStageSlabs * run_bytes; }
+  __device__ uint32_t bytes() const { return sizeof(Stage::b); }
   __device__ __forceinline__ void load(Stage& stage, TransferBarrier& barrier, int k) const {
-    const int own = blockIdx.x % kPairBlocks;
-    const int first = k / kBox * kStageSlabs + own;
-    const uint8_t* next = start + int64_t{first} * slab_bytes;
-#pragma unroll
-    for (int i = 0; i < kStageSlabs; i += kPairBlocks, next += kPairBlocks * slab_bytes) {
-      const void* from = next;
-      if (first + i >= count) from = zero_slab;
-      copy_run<true>(stage.b[0] + (own + i) * kTileN * kSlabRows, from, run_bytes, barrier);
-    }
+    SharedSlabs::load_half(map, barrier, stage, tile.across * kTileN, k / kBox * kStageSlabs, tile.group);
   }
 };
 
@@ -136,7 +117,7 @@ __device__ __forceinline__ void multiply(const Arguments& arguments, Epilogue ep
         GroupWalk<true> walk(arguments.operands);
         for (GroupTile tile; walk.next(tile);) {
           if constexpr (kBackward) {
-            pipeline.send(producer, tile, WeightSlabs::of(arguments, tile));
+            pipeline.send(producer, tile, WeightSlabs{arguments.operands.b, tile});
           } else {
             pipeline.send(producer, tile);
           }
@@ -197,14 +178,14 @@ void run(const Fp8Product& op, const Gpu& gpu) {
                                .groups = op.groups,
                                .extra = op.extra,
                                .out = result};
-  launch(gpu, kernel_for(op), pipeline_grid(gpu),
-         Arguments{.operands = GroupOperands::of(product, width, is_interleaved ? kTileN / 2 : kTileN),
-                   .results = Results::of(op.out, op.activated, op.side, width),
-                   .weights = op.weights,
-                   .a_peaks = op.a_peaks,
-                   .weight_peaks = op.weight_peaks,
-                   .peaks = op.peaks,
-                   .slabs = static_cast<int>(op.depth / kSlabRows)});
+  Arguments arguments{.operands = GroupOperands::of(product, width, is_interleaved ? kTileN / 2 : kTileN),
+                      .results = Results::of(op.out, op.activated, op.side, width),
+                      .a_peaks = op.a_peaks,
+                      .weight_peaks = op.weight_peaks,
+                      .peaks = op.peaks};
+  if (op.backward)
+    arguments.operands.b = SharedSlabs::map(op.weights, op.depth / kSlabRows, width, op.groups.count);
+  launch(gpu, kernel_for(op), pipeline_grid(gpu), arguments);
 }
 
 }  // namespace tigon

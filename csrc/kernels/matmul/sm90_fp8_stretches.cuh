@@ -12,6 +12,8 @@ namespace tigon::sm90 {
 constexpr int kLongestSteps = kLongestFp8Sum / (kStepSlabs * kSlabRows);
 static_assert(kLongestSteps % kStageSteps == 0);
 
+using GradientSlabs = SlabBox<kTileM, kStageSlabs>;
+
 struct Place {
   int group;
   int m;
@@ -42,6 +44,7 @@ struct Run {
 struct OuterArguments {
   Results results;
   CUtensorMap gradients[kMaxFp8Terms];
+  CUtensorMap inputs[kMaxFp8Terms];
   Fp8OuterTerm terms[kMaxFp8Terms];
   const int32_t* by_size;
   int32_t* tiles_taken;
@@ -119,8 +122,9 @@ inline __device__ int next_stretch(int steps) {
   return steps <= kLongestSteps ? steps : min(kLongestSteps, half);
 }
 
-// One thread cannot start a copy for each slab as fast as the tensor cores use them, so each step of a stage
-// has a sender of its own. Of the input, each block of the pair brings one slab for both.
+// A stage that lies within one term comes in boxes. Others come slab by slab, for which one thread is too
+// slow, so each step of a stage has a sender of its own. Of the input, each block of the pair brings half for
+// both.
 class StepSender {
  public:
   __device__ StepSender(const OuterArguments& arguments, Place tile, int first_term, Run run)
@@ -139,11 +143,12 @@ class StepSender {
   __device__ __forceinline__ void send_stage(Producer<false>& producer) {
     const int width = arguments_.results.width;
     const int a_col = arguments_.first_col + tile_.m;
-    const int a_bytes = tile_.rows * kSlabRows;
-    const int b_bytes = min(width - tile_.n, kTileN) * kSlabRows;
     const int start = slab_ - first();
     const int box_term = term_;
-    const bool is_box = tile_.rows > kBox && start >= slabs_.begin && start + kStageSlabs <= slabs_.end;
+    const bool b_is_box = start >= slabs_.begin && start + kStageSlabs <= slabs_.end;
+    const bool a_is_box = b_is_box && tile_.rows > kBox;
+    const int a_bytes = (a_is_box ? kTileM : tile_.rows) * kSlabRows;
+    const int b_bytes = (b_is_box ? kTileN : min(width - tile_.n, kTileN)) * kSlabRows;
     const int own = blockIdx.x % kPairBlocks;
     const void* a[kStepSlabs];
     const void* b = nullptr;
@@ -155,17 +160,20 @@ class StepSender {
     }
     const bool has_step = first() < left_;
     left_ -= kStageSlabs;
-    const int bytes = has_step ? kStepSlabs * (b_bytes + (is_box ? kTileM * kSlabRows : a_bytes)) : 0;
-    producer.send(bytes, [&](Stage& stage, TransferBarrier& barrier) {
-      if (!has_step) return;
-      copy_run<true>(stage.b[0] + (first() + own) * kTileN * kSlabRows, b, b_bytes, barrier);
-      if (is_box && first() == 0)
-        load_box(arguments_.gradients[box_term], barrier, stage.a[0], 2 * a_col, start, 0);
-      if (is_box || a_bytes == 0) return;
+    producer.send(
+        has_step ? kStepSlabs * (a_bytes + b_bytes) : 0, [&](Stage& stage, TransferBarrier& barrier) {
+          if (!has_step) return;
+          if (!b_is_box)
+            copy_run<true>(stage.b[0] + (first() + own) * kTileN * kSlabRows, b, b_bytes, barrier);
+          else if (first() == kStepSlabs)
+            SharedSlabs::load_half(arguments_.inputs[box_term], barrier, stage, tile_.n, start);
+          if (a_is_box && first() == 0)
+            GradientSlabs::load<false>(arguments_.gradients[box_term], barrier, stage.a[0], a_col, start);
+          if (a_is_box || a_bytes == 0) return;
 #pragma unroll
-      for (int i = 0; i < kStepSlabs; ++i)
-        copy_run<false>(stage.a[0] + (first() + i) * kTileM * kSlabRows, a[i], a_bytes, barrier);
-    });
+          for (int i = 0; i < kStepSlabs; ++i)
+            copy_run<false>(stage.a[0] + (first() + i) * kTileM * kSlabRows, a[i], a_bytes, barrier);
+        });
   }
 
  private:
