@@ -6,6 +6,7 @@ import torch
 from support.devices import ONE_GPU_PATH, TUNED
 from tigon import ops
 from tigon.errors import TigonError
+from tigon.ops.library import kernels
 from tigon.ops.sinks import GradientBuffer, collecting
 from tigon.reference.catalogue import SMALL
 from tigon.reference.compare import differentiate, leaves
@@ -169,3 +170,24 @@ def test_a_second_derivative_is_refused():
     (gradient,) = torch.autograd.grad(ops.activation(x, "swiglu").square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         gradient.sum().backward()
+
+
+def _copy_more_than_any_memory(device):
+    one = torch.ones(1, 1, device=device)
+    ops.rms_norm(one.expand(2**40, 256), torch.ones(256, device=device), 1e-6)
+
+
+@ON_THE_GPU
+def test_running_out_of_memory_inside_torch_is_named(device):
+    for _ in range(2):
+        with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
+            _copy_more_than_any_memory(device)
+
+
+def test_a_failure_inside_torch_is_put_down_to_memory_only_once_for_each_refusal(monkeypatch):
+    monkeypatch.setattr(kernels, "_refusals", 0)
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda: {"num_ooms": 1})
+    with pytest.raises(torch.OutOfMemoryError, match=r"tigon\.norm_forward: the GPU is out of memory"):
+        _copy_more_than_any_memory("cpu")
+    with pytest.raises(RuntimeError, match="API call failed"):
+        _copy_more_than_any_memory("cpu")

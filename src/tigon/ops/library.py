@@ -12,7 +12,8 @@ from tigon.errors import TigonError, is_out_of_memory
 from tigon.versions import require_supported
 
 require_supported("torch")
-_FAILURES = ("CUDA", "API call failed")  # from the driver, and from torch's stable interface
+_FAILED_IN_TORCH = "API call failed"  # all that torch's stable interface says; it logs the cause
+_FAILURES = ("CUDA", _FAILED_IN_TORCH)
 _PATH = Path(__file__).parent.parent / "libtigon.so"
 if not _PATH.exists():
     raise TigonError(f"{_PATH} is missing. In a checkout, run `make setup`; otherwise install Tigon again.")
@@ -39,6 +40,8 @@ def _complaints_lose_their_class() -> bool:
 class _Kernels:
     """`torch.ops.tigon`, with the operators' complaints about their input raised as TigonError."""
 
+    _refusals = 0  # by torch's GPU allocator, as of the last failure
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         operator = getattr(torch.ops.tigon, name).default
 
@@ -46,12 +49,19 @@ class _Kernels:
             try:
                 return operator(*arguments)
             except (ValueError, RuntimeError) as error:
+                if self._has_new_refusal() and _FAILED_IN_TORCH in str(error):
+                    raise torch.OutOfMemoryError(f"tigon.{name}: the GPU is out of memory") from error
                 if not _is_complaint(error):
                     raise
                 raise TigonError(str(error)) from None
 
         setattr(self, name, call)
         return call
+
+    def _has_new_refusal(self) -> bool:
+        """Some of the torch functions that operators call allocate for themselves, as attention does."""
+        before, self._refusals = self._refusals, torch.cuda.memory_stats().get("num_ooms", 0)
+        return self._refusals > before
 
 
 kernels = _Kernels()
