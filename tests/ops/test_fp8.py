@@ -58,6 +58,7 @@ SMALL = {
 # Several tiles for each block, epilogues beside the next tile, and sums longer than one stretch.
 LARGE = {
     "linear": partial(linear_case, rows=8437, depth=1040, widths=(640, 208, 208), adds=True),
+    "deep_linear": partial(linear_case, rows=301, depth=4176, widths=(80,)),
     "norm_linear_lora": partial(norm_linear_case, rows=8400, depth=1040, widths=(640, 192), ranks=(16, 16)),
     "mlp": swiglu(6437, 2064, 1216),
     "mlp_lora": swiglu(3000, 2064, 1216, rank=8),

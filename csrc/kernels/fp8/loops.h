@@ -113,6 +113,7 @@ struct ToFp8Patch {
     });
     if constexpr (kFindsPeaks)
       op.patch_peaks[(slab * op.values.cols + col) / kPatchCols] = size_for_peak(peak);
+    // The experts' slabs wait for their banks' gradients.
     if (op.slabs != nullptr) patch.store<kPicks || kKind == Patch::near>(op.slabs, slab, col, op.values.cols);
     TIGON_UNROLL
     for (int row = 0; row < (kKind == Patch::near ? 0 : kSlabRows); ++row) store_row(row);

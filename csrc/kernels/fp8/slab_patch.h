@@ -66,7 +66,7 @@ struct SlabPatch {
   TIGON_INLINE void store(uint8_t* slabs, int64_t slab, int64_t col, int64_t cols) const {
     Column* first = reinterpret_cast<Column*>(slabs) + slab * cols + col;
 #ifdef __CUDA_ARCH__
-    // Whole lines repay their shuffles only in kernels that do little but write, as those for later do.
+    // Elsewhere whole lines do not repay their shuffles and registers.
     if (kForLater && cols % (kLineLanes * kPatchCols) == 0)
       return store_among<kLineLanes, kForLater>(*this, first);
     store_among<kSectorLanes, kForLater>(*this, first);
