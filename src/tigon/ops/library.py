@@ -60,7 +60,7 @@ class _Kernels:
 
     def _has_new_refusal(self) -> bool:
         """Some of the torch functions that operators call allocate for themselves, as attention does."""
-        before, self._refusals = self._refusals, torch.cuda.memory_stats().get("num_ooms", 0)
+        before, self._refusals = self._refusals, int(torch.cuda.memory_stats().get("num_ooms", 0))
         return self._refusals > before
 
 
