@@ -6,7 +6,6 @@ import torch
 from support.devices import ONE_GPU_PATH, TUNED
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.ops.library import kernels
 from tigon.ops.sinks import GradientBuffer, collecting
 from tigon.reference.catalogue import SMALL
 from tigon.reference.compare import differentiate, leaves
@@ -180,14 +179,11 @@ def _copy_more_than_any_memory(device):
 @ON_THE_GPU
 def test_running_out_of_memory_inside_torch_is_named(device):
     for _ in range(2):
-        with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
+        with pytest.raises(torch.OutOfMemoryError, match="norm_forward: cuda:0 is out of memory"):
             _copy_more_than_any_memory(device)
 
 
-def test_a_failure_inside_torch_is_put_down_to_memory_only_once_for_each_refusal(monkeypatch):
-    monkeypatch.setattr(kernels, "_refusals", 0)
-    monkeypatch.setattr(torch.cuda, "memory_stats", lambda: {"num_ooms": 1})
-    with pytest.raises(torch.OutOfMemoryError, match=r"tigon\.norm_forward: the GPU is out of memory"):
-        _copy_more_than_any_memory("cpu")
+def test_a_failure_on_the_cpu_is_not_put_down_to_a_gpus_memory(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda *_: {"num_ooms": 2**30})
     with pytest.raises(RuntimeError, match="API call failed"):
         _copy_more_than_any_memory("cpu")

@@ -1,7 +1,7 @@
 """Loads the compiled library."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -37,10 +37,24 @@ def _complaints_lose_their_class() -> bool:
     raise AssertionError("A label outside the vocabulary was accepted.")
 
 
+_refusals: dict[torch.device, int] = {}
+
+
+def _newly_refused(arguments: Sequence[object]) -> torch.device | None:
+    """Their GPU, if its allocator has refused a request since an operator last failed there.
+
+    Some torch functions that operators call allocate for themselves, as attention does. Reading the count
+    before each call would be exact, but takes longer than most operators.
+    """
+    gpu = next((each.device for each in arguments if isinstance(each, torch.Tensor) and each.is_cuda), None)
+    if gpu is None:
+        return None
+    before, _refusals[gpu] = _refusals.get(gpu, 0), torch.cuda.memory_stats(gpu).get("num_ooms", 0)
+    return gpu if _refusals[gpu] > before else None
+
+
 class _Kernels:
     """`torch.ops.tigon`, with the operators' complaints about their input raised as TigonError."""
-
-    _refusals = 0  # by torch's GPU allocator, as of the last failure
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         operator = getattr(torch.ops.tigon, name).default
@@ -49,19 +63,14 @@ class _Kernels:
             try:
                 return operator(*arguments)
             except (ValueError, RuntimeError) as error:
-                if self._has_new_refusal() and _FAILED_IN_TORCH in str(error):
-                    raise torch.OutOfMemoryError(f"tigon.{name}: the GPU is out of memory") from error
+                if (gpu := _newly_refused(arguments)) and _FAILED_IN_TORCH in str(error):
+                    raise torch.OutOfMemoryError(f"tigon.{name}: {gpu} is out of memory") from error
                 if not _is_complaint(error):
                     raise
                 raise TigonError(str(error)) from None
 
         setattr(self, name, call)
         return call
-
-    def _has_new_refusal(self) -> bool:
-        """Some of the torch functions that operators call allocate for themselves, as attention does."""
-        before, self._refusals = self._refusals, int(torch.cuda.memory_stats().get("num_ooms", 0))
-        return self._refusals > before
 
 
 kernels = _Kernels()
