@@ -171,6 +171,8 @@ void fp8_bank_gradient(const std::vector<Tensor>& passes, const Tensor& by_size_
   const Call call("fp8_bank_gradient", sink);
   call.require(sink.dim() == 3 && !passes.empty() && passes.size() % kFields == 0,
                "it takes a bank's gradient, and four tensors for each pass");
+  call.require(sink.size(1) % kSlabRows == 0 && sink.size(2) % kSlabRows == 0, "the gradient is ",
+               sink.size(1), " x ", sink.size(2), ", but FP8 needs multiples of ", kSlabRows);
   const int64_t experts = sink.size(0);
   const auto by_size = call.values<int32_t>(by_size_in, "the plan's order", experts);
   std::vector<Fp8OuterTerm> terms;

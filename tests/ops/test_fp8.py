@@ -317,6 +317,17 @@ def test_every_tile_of_one_matrix_counts_once(gpu_device, height, width, dtype, 
     assert torch.equal(sink[0].float(), expected)
 
 
+@pytest.mark.parametrize(("height", "width"), [(128, 24), (24, 128)])
+def test_a_gradient_whose_sides_are_no_multiples_of_16_is_refused(device, height, width):
+    passes = one_pass(torch.ones(128, height + width), height, torch.tensor([0, 128]), 1, device)
+    sink, order = (
+        torch.zeros(1, height, width, device=device),
+        torch.zeros(1, dtype=torch.int32, device=device),
+    )
+    with pytest.raises(TigonError, match=f"{height} x {width}, but FP8 needs multiples of 16"):
+        BankGradient(sink, False, order, passes).finish()
+
+
 def test_a_copy_follows_its_weight(device):
     fp8, (x, weight, _) = Fp8(), operands(device)
     fp8.room = 2**30

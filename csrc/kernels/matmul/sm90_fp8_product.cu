@@ -68,7 +68,7 @@ struct WatchedStore : Store {
     Store::run<kPiece>(outbox);
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
-      // Past the last column, the sums are of whatever the stage held before.
+      // Past the last column, an adapter's sums are of whatever the stage held before.
       const bool is_inside = at(kPiece).col + pair / 4 * 16 < results.width;
       watcher.see(pair % 2, is_inside ? pairs[kPiece * kPairs + pair] : 0);
     }
