@@ -88,6 +88,7 @@ class TrainConfig(BaseModel):
     # Model and method
     model_name_or_path: Annotated[str, Field(min_length=1)]
     adapter_name_or_path: str | None = None
+    allow_other_base: bool = False
     train_from_scratch: bool = False
     add_tokens: Names | None = None
     add_special_tokens: Names | None = None
@@ -117,6 +118,7 @@ class TrainConfig(BaseModel):
     dpo_label_smoothing: Annotated[float, Field(ge=0, le=0.5)] = 0.0
     simpo_gamma: float = 0.5
     ref_model: str | None = None
+    ref_model_adapters: str | None = None
 
     # Generating and rewards
     max_new_tokens: Annotated[Count, Field(le=2**20)] = 512
@@ -154,6 +156,8 @@ class TrainConfig(BaseModel):
     # Data
     dataset: Names = ()
     eval_dataset: Names | None = None
+    columns: dict[str, str] | None = None
+    ignore_columns: Names = ()
     val_size: NonNegative = 0
     tokenized_path: UserPath | None = None
     max_bad_share: Annotated[float, Field(ge=0, le=1)] = 0.05
@@ -290,8 +294,8 @@ class TrainConfig(BaseModel):
         for key in ("warmup_steps", "logging_steps", "save_steps", "eval_steps", "val_size"):
             if (steps := getattr(self, key) or 0) > 1 and steps % 1:
                 yield f"{key}: {steps} must be a whole number, or a share below 1"
-        if self.adapter_name_or_path and (self.finetuning_type != "lora" or "," in self.adapter_name_or_path):
-            yield "adapter_name_or_path takes one adapter, under lora. Merge others in with tigon export"
+        if self.adapter_name_or_path and self.finetuning_type != "lora":
+            yield "adapter_name_or_path needs finetuning_type: lora. Merge it in with tigon export"
         if self.quantization_bit and (self.finetuning_type != "lora" or self.use_dora):
             yield "quantization_bit is for frozen weights. Set finetuning_type: lora, without DoRA"
         if self.train_from_scratch and self.finetuning_type != "full":
@@ -486,6 +490,7 @@ class ExportConfig(BaseModel):
 
     model_name_or_path: Annotated[str, Field(min_length=1)]
     adapter_name_or_path: str | None = None
+    allow_other_base: bool = False
     export_dir: UserPath
     export_size: Annotated[float, Field(gt=0, le=10**6)] = 5  # GB in a shard
     overwrite_output_dir: bool = False
