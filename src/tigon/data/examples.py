@@ -1,7 +1,7 @@
 """Rows as token ids with their media still undecoded."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from tigon.data.chats import Chat, boxes_of, parse_chat, parse_document, parse_pair, parse_prompt, with_boxes
+from tigon.data.formats import ColumnSettings
 from tigon.data.media import ImageSource, MediaEncoder, VideoSource
 from tigon.data.sources import Source
 from tigon.data.template import Encoded, Template
@@ -45,6 +46,7 @@ class Example:
     boxes: Sequence[Box] = ()  # for drawing
     has_turned_boxes: bool = False
     question: Question | None = None  # if it is a prompt to complete
+    metadata: tuple[str, ...] = ()  # the row's filled keys that were not read
 
     @property
     def labelled(self) -> int:
@@ -84,6 +86,7 @@ class RowEncoder:
     truncation: Truncation
     media: MediaEncoder | None = None
     media_tokens: MediaTokens | None = None
+    column_settings: ColumnSettings = field(default_factory=ColumnSettings)
 
     def encode(self, row: object, source: Source) -> list[Item]:
         if self.stage == "pt":

@@ -1,6 +1,7 @@
 """Which keys of a row hold what: as dataset_info.json declares it, or as the row's own keys show."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 
 from tigon.data.values import Row, is_given, keys_of
 from tigon.errors import TigonError
@@ -23,6 +24,23 @@ class Columns:
     chosen: str | None = None
     rejected: str | None = None
     kto_tag: str | None = None
+
+
+@dataclass(frozen=True)
+class ColumnSettings:
+    """The settings `columns` and `ignore_columns`, which apply to files that are given by their path."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)  # From a role of `Columns` to a column's name.
+    ignored: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        roles = [role.name for role in fields(Columns)]
+        for role in self.columns:
+            if role not in roles:
+                raise TigonError(
+                    f"`columns` maps a role to a column, as in {{prompt: question}}, but {role!r} is no role. "
+                    f"The roles are {', '.join(roles)}."
+                )
 
 
 @dataclass(frozen=True)
