@@ -10,15 +10,27 @@ from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from tigon.data.media_files import IMAGES, VIDEOS
+from tigon.data.media_files import IMAGES, VIDEOS, Source
+from tigon.data.media_options import WithOptions
 from tigon.data.pictures import Picture, decode_picture, read_header
 from tigon.data.processor import Size, limited_sizes, read_processors
 from tigon.data.videos import Clip, decode_frames, evenly_spaced, read_clip
 from tigon.errors import TigonError
 from tigon.ops.library import kernels
 
-ImageSource = Path | bytes
-VideoSource = Path | bytes | tuple[ImageSource, ...]
+# An item is an image or a video as a row names it. A source is an item that has been found.
+ImageItem = str | bytes | WithOptions[str | bytes]
+PlainVideoItem = str | bytes | tuple[str | bytes, ...]
+VideoItem = PlainVideoItem | WithOptions[PlainVideoItem]
+ImageSource = Source | WithOptions[Source]
+PlainVideo = Source | tuple[Source, ...]
+VideoSource = PlainVideo | WithOptions[PlainVideo]
+
+
+def files_of(source: VideoSource) -> tuple[Source, ...]:
+    """The paths or bytes that an image or a video is read from."""
+    plain = source.source if isinstance(source, WithOptions) else source
+    return plain if isinstance(plain, tuple) else (plain,)
 
 
 @dataclass(frozen=True)
