@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 from tigon.data.files import expand_home
 from tigon.data.sources import MOCK, own_mock
 from tigon.errors import SharedError
+from tigon.train.secrets import holds_hidden, without_secrets
 from tigon.train.settings import (
     Correction,
     LastLayers,
@@ -159,6 +160,7 @@ class TrainConfig(BaseModel):
     columns: dict[str, str] | None = None
     ignore_columns: Names = ()
     val_size: NonNegative = 0
+    allow_eval_overlap: bool = False
     tokenized_path: UserPath | None = None
     max_bad_share: Annotated[float, Field(ge=0, le=1)] = 0.05
     mix_strategy: Literal["concat", "interleave_under", "interleave_over"] = "concat"
@@ -326,6 +328,8 @@ class TrainConfig(BaseModel):
         if not self.generates:
             return
         cause = "stage: grpo" if self.stage == "grpo" else "predict_with_generate"
+        if holds_hidden(self.reward_kwargs):
+            yield "reward_kwargs comes from a saved config, which hides its text. Give its values again"
         if self.stage in ("pt", "dpo"):
             yield f"predict_with_generate needs stage sft, not {self.stage}. Use tigon generate"
         for key in ("pipeline_parallel_size", "tensor_parallel_size"):
@@ -383,6 +387,10 @@ class TrainConfig(BaseModel):
                 f"gradient_accumulation_steps is {given}. Set only global_batch_size."
             )
         return size, accumulation
+
+    def public_settings(self) -> dict[str, Any]:
+        """Every setting as JSON, without secrets, since checkpoints and dashboards are shared."""
+        return without_secrets(self.model_dump(mode="json"))
 
     @property
     def is_mock(self) -> bool:
@@ -461,7 +469,14 @@ class TrainConfig(BaseModel):
 
     @property
     def evaluates(self) -> bool:
-        return self.do_eval or self.eval_strategy != "no"
+        """Data that is held out is evaluated at the end, unless `do_eval: false` says otherwise."""
+        if self.do_eval or self.eval_strategy != "no":
+            return True
+        if "do_eval" in self.model_fields_set:
+            return False
+        if self.tokenized_path and self.reads_cache:
+            return any(path.parent.name != "train" for path in self.tokenized_path.glob("*/state.json"))
+        return bool(self.eval_dataset or self.val_size)
 
     @property
     def generates(self) -> bool:

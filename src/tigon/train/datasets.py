@@ -1,7 +1,7 @@
 """A config's data, opened and checked."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from heapq import nlargest
 from itertools import chain, islice
@@ -46,6 +46,7 @@ class Data:
     training: Epochs
     evaluation: Whole | None
     notes: list[str]
+    fingerprint: dict[str, str] = field(default_factory=dict)  # A resumed run must have the same one.
 
 
 def make_encoder(

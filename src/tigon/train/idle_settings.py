@@ -118,7 +118,7 @@ def idle_settings(
         (
             not config.evaluates,
             ("predict_with_generate", "do_sample"),
-            "neither do_eval nor eval_strategy is set",
+            "do_eval is false",
         ),
         (not config.generates, _GENERATING_KEYS + _SAMPLING_KEYS, "predict_with_generate is false"),
         (
