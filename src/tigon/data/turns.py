@@ -26,6 +26,9 @@ class Turn:
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     weight: float = 1.0  # The factor on a reply's loss.
+    # If a reply was given as several messages that differ in weight, this holds the reply as it stood after
+    # each of them, with that message's weight.
+    beginnings: tuple["Turn", ...] = ()
 
     @property
     def shows_media(self) -> bool:
@@ -59,6 +62,9 @@ class Chat:
     tools: tuple[Tool, ...] | None = None
     references: tuple[str, ...] = ()  # For each <ref-object>, until `with_boxes` writes them in.
     boxes: tuple[Box, ...] = ()  # For each <bbox>, likewise.
+    enable_thinking: bool | None = None  # The row's own setting, which overrides the config's unless None.
+    preserve_thinking: bool | None = None
+    compared_replies: int = 1  # In a preference pair, this many last replies carry loss.
 
     @property
     def has_boxes(self) -> bool:
