@@ -108,7 +108,8 @@ def parse_prompt(row: object, row_format: RowFormat | None, source: str) -> tupl
     used = (columns.messages, columns.prompt, columns.images, columns.videos)
     others = {key: value for key, value in given.items() if key not in used and key.lower() not in used}
     extra = others if row.get("extra_info") is None else unpacked(row["extra_info"], "`extra_info`")
-    return chat, Question(str(row.get("data_source") or source), truth, extra)
+    asked = tuple({"role": turn.role, "content": turn.text} for turn in chat.turns[:-1])
+    return chat, Question(str(row.get("data_source") or source), truth, extra, given, asked)
 
 
 def parse_document(row: object, row_format: RowFormat | None = None) -> str:

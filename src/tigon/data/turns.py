@@ -1,7 +1,7 @@
 """A chat: the one form into which every row format is read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 IMAGE_MARKER = "<image>"
@@ -50,6 +50,9 @@ class Question:
     data_source: str
     ground_truth: object
     extra_info: object
+    # Rewards written for TRL or ms-swift take every column of the row, and the prompt as messages.
+    columns: Mapping[str, object] = field(default_factory=dict, compare=False)
+    messages: tuple[Mapping[str, object], ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, slots=True)
