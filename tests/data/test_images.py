@@ -11,8 +11,6 @@ from PIL import ExifTags, Image, ImageFile, ImageOps
 from transformers import Qwen2VLImageProcessor
 
 from support.media import floats, media_encoder, noise, pillow_resized, shrunk
-from support.served import served
-from tigon.data import media_files
 from tigon.data.pictures import decode_picture
 from tigon.data.processor import Size, limited_sizes
 from tigon.errors import TigonError
@@ -233,22 +231,6 @@ def test_bytes_and_data_uris_give_the_files_patches(tmp_path, encoder):
     assert all(torch.equal(first, other) for other in others)
     with pytest.raises(TigonError, match="base64"):
         encoder.find_image("data:image/png;base64,?!", [])
-
-
-def test_a_url_is_fetched_only_when_allowed(tmp_path, encoder, monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
-    path = save(noise(8, 8), tmp_path / "a.png")
-    with served(tmp_path) as (url, asked):
-        with pytest.raises(TigonError, match=r"is a URL.*allow_urls"):
-            encoder.find_image(f"{url}/a.png", [tmp_path])
-        assert not asked
-        allowed = media_encoder(tmp_path, allow_urls=True)
-        assert allowed.find_image(f"{url}/a.png", []) == path.read_bytes()
-        with pytest.raises(TigonError, match=r"b\.png.*404"):
-            allowed.find_image(f"{url}/b.png", [])
-        monkeypatch.setattr(media_files, "MAX_DOWNLOAD_BYTES", 50)
-        with pytest.raises(TigonError, match="download limit"):
-            allowed.find_image(f"{url}/a.png", [])
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,17 @@
 import weakref
+from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from transformers import Qwen3VLVideoProcessor
 
-from support.media import floats, media_encoder, noise, shrunk, write_video
+from support.media import floats, media_encoder, noise, numbered, numbers_seen, shrunk, write_video
 from support.served import served
 from tigon.data import media, videos
 from tigon.errors import TigonError
-
-GREY_STEP = 6
-
-
-def numbered(count, size=(64, 64)):
-    """Frames whose brightness tells their number."""
-    return [Image.new("RGB", size, (GREY_STEP * number,) * 3) for number in range(count)]
-
-
-def numbers_seen(encoder, source):
-    encoded = encoder.encode([], [source])
-    ((pairs, _, _),) = encoded["video_grid_thw"]
-    greys = encoded["pixel_values_videos"].view(pairs, -1, 3, 2, 256).float().mean((1, 2, 4))
-    return (greys.flatten() / GREY_STEP).round().int().tolist()
 
 
 @pytest.mark.parametrize(
@@ -62,9 +49,59 @@ def test_the_rate_and_the_frame_limit_choose_the_frames(tmp_path, frames, limits
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
-def test_a_variable_rate_keeps_true_times(tmp_path, name):
-    path = write_video(tmp_path / name, numbered(8), ticks=[0, 1, 2, 3, 50, 51, 90, 91])
-    assert media_encoder(tmp_path).measure_video(path).timestamps == pytest.approx((0.05, 0.25, 5.05, 9.05))
+def test_a_variable_rate_is_sampled_evenly_in_time(tmp_path, name):
+    ticks = [*range(30), *range(30, 101, 10)]  # Three seconds at 10 frames a second, and seven at 1.
+    path, encoder = write_video(tmp_path / name, numbered(38), ticks=ticks), media_encoder(tmp_path)
+    times = videos.read_clip(path, 2, 128).times
+    assert len(times) == 20 and times == pytest.approx(np.linspace(0, 10, 20))
+    on_screen = [sum(tick <= 10 * time for tick in ticks) - 1 for time in times]
+    assert numbers_seen(encoder, path) == on_screen
+    assert encoder.measure_video(path).timestamps == pytest.approx(np.reshape(times, (-1, 2)).mean(1))
+
+
+def test_a_last_frame_that_stays_on_screen_is_sampled(tmp_path):
+    first, *others = numbered(5)
+    first.save(tmp_path / "a.gif", save_all=True, append_images=others, duration=[100, 100, 100, 1700, 2000])
+    assert numbers_seen(media_encoder(tmp_path), tmp_path / "a.gif") == [0, 3, 3, 3, 4, 4, 4, 4]
+
+
+def test_a_dropped_frame_does_not_make_the_rate_variable(tmp_path):
+    path = write_video(tmp_path / "a.mkv", numbered(40), 30, ticks=[*range(20), *range(21, 41)])
+    assert videos.read_clip(path, 3, 128).indices == (0, 13, 26, 39)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mov", "a.mkv", "a.ts", "a.flv"])
+def test_a_late_start_time_changes_nothing(tmp_path, name):
+    path = write_video(tmp_path / name, numbered(40), ticks=range(500, 540))
+    encoder = media_encoder(tmp_path)
+    assert numbers_seen(encoder, path) == [0, 5, 11, 16, 22, 27, 33, 39]
+    assert encoder.measure_video(path).timestamps == pytest.approx((0.25, 1.35, 2.45, 3.6))
+
+
+def test_a_recording_that_starts_between_key_frames_is_shown_from_the_first_one(tmp_path):
+    whole = write_video(tmp_path / "whole.ts", numbered(40), keys="keyint=10:scenecut=0")
+    with av.open(whole) as source, av.open(tmp_path / "a.ts", "w") as cut:
+        stream = cut.add_stream_from_template(source.streams.video[0])
+        for packet in list(source.demux())[5:-1]:
+            packet.stream = stream
+            cut.mux(packet)
+    encoder = media_encoder(tmp_path)
+    assert numbers_seen(encoder, tmp_path / "a.ts") == [10, 15, 21, 27, 33, 39]
+    assert encoder.measure_video(tmp_path / "a.ts").timestamps == pytest.approx((0.25, 1.4, 2.6))
+
+
+def test_joined_transport_streams_play_one_after_the_other(tmp_path):
+    halves = numbered(40)[:20], numbered(40)[20:]
+    joined = b"".join(write_video(tmp_path / "a.ts", half).read_bytes() for half in halves)
+    encoder = media_encoder(tmp_path)
+    assert numbers_seen(encoder, joined) == [0, 5, 11, 16, 22, 27, 33, 39]
+    assert encoder.measure_video(joined).timestamps == pytest.approx((0.25, 1.35, 2.45, 3.6))
+
+
+@pytest.mark.parametrize("hidden", [1, 2, 3, 7])
+def test_an_edit_list_may_start_at_any_frame(tmp_path, hidden):
+    path = write_video(tmp_path / "a.mp4", numbered(20 + hidden), ticks=range(-hidden, 20))
+    assert numbers_seen(media_encoder(tmp_path), path) == [hidden + number for number in (0, 6, 12, 19)]
 
 
 def test_frames_that_an_edit_list_hides_are_not_counted(tmp_path):
@@ -110,15 +147,37 @@ def test_patches_are_those_of_the_models_video_processor(tmp_path, settings):
     assert 4 * tokens * len(times) == len(expected["pixel_values_videos"])
 
 
-@pytest.mark.parametrize("degrees", [90, 180, -90])
-def test_a_phones_video_is_turned_upright(tmp_path, degrees):
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("aspect", [1, 2])
+def test_a_video_is_stretched_turned_and_mirrored_as_a_player_does(tmp_path, degrees, mirror, aspect):
     stored = Image.new("RGB", (96, 64))
     stored.paste("white", (0, 0, 32, 32))
-    encoder, path = media_encoder(tmp_path), write_video(tmp_path / "a.mp4", [stored], degrees=degrees)
-    stored.rotate(degrees, expand=True).save(tmp_path / "upright.png")
+    encoder = media_encoder(tmp_path)
+    path = write_video(tmp_path / "a.mp4", [stored], degrees=degrees, mirror=mirror, aspect=Fraction(aspect))
+    shown = stored.resize((96 * aspect, 64)).rotate(degrees, expand=True)
+    (ImageOps.mirror(shown) if mirror else shown).save(tmp_path / "upright.png")
+    assert encoder.measure_video(path).tokens_per_frame == 6 * aspect
     found, expected = (encoder.encode([], [source]) for source in (path, (tmp_path / "upright.png",)))
     assert torch.equal(found["video_grid_thw"], expected["video_grid_thw"])
     assert torch.equal(found["pixel_values_videos"] > 127, expected["pixel_values_videos"] > 127)
+
+
+def test_a_video_may_be_turned_by_any_angle(tmp_path):
+    stored = Image.new("RGB", (96, 64))
+    stored.paste("white", (16, 8, 48, 32))
+    path = write_video(tmp_path / "a.mp4", [stored], degrees=30)
+    (picture,) = videos.decode_frames(path, videos.read_clip(path, 2, 9))
+    differs = (np.asarray(picture.as_image()) > 127) != (np.asarray(stored.rotate(30)) > 127)
+    assert differs.mean() < 0.01
+
+
+def test_a_white_logo_in_a_transparent_video_stays_visible(tmp_path):
+    logo = Image.new("RGBA", (32, 32))
+    logo.paste("white", (8, 8, 24, 24))
+    logo.save(path := tmp_path / "a.gif")
+    (picture,) = videos.decode_frames(path, videos.read_clip(path, 2, 9))
+    assert np.asarray(picture.as_image())[[0, 16], [0, 16], 0].tolist() == [0, 255]
 
 
 def test_measuring_a_steady_mp4_reads_no_packet(tmp_path, monkeypatch):
@@ -135,7 +194,7 @@ def test_seeking_finds_the_frames_that_counting_does(tmp_path, monkeypatch, name
     ticks = [number if steady else number + number // 7 for number in range(300)]
     path = write_video(tmp_path / name, images, 30, ticks=ticks, keys=f"keyint=20:open-gop={open_groups}")
     clip = videos.read_clip(path, 2, 9)
-    assert clip.jumps == set(clip.indices[1:])
+    assert tuple(index for index, _ in clip.jumps) == clip.indices[1:]
     with av.open(path) as container:
         expected = [f.to_image() for n, f in enumerate(container.decode(video=0)) if n in clip.indices]
     attempts, attempt = [], videos._chosen_frames
@@ -143,7 +202,7 @@ def test_seeking_finds_the_frames_that_counting_does(tmp_path, monkeypatch, name
     assert [picture.as_image() for picture in videos.decode_frames(path, clip)] == expected
     assert len(attempts) == 1
     # Times that no frame has, as when a seek lands too late.
-    missed = clip._replace(times=(*clip.times[:3], *(time + 0.01 for time in clip.times[3:])))
+    missed = clip._replace(jumps=(*clip.jumps[:2], *((index, tick + 1) for index, tick in clip.jumps[2:])))
     assert [picture.as_image() for picture in videos.decode_frames(path, missed)] == expected
 
 

@@ -11,6 +11,7 @@ from support.families import make_config
 from tigon.data.media import MediaEncoder, MediaLimits
 from tigon.ops.library import kernels
 
+GREY_STEP = 6
 PROCESSOR = {
     "size": {"shortest_edge": 1024, "longest_edge": 2**24},
     "patch_size": 16,
@@ -48,7 +49,30 @@ def pillow_resized(image, size):
     return image.resize((size[0], image.height)).resize(size)
 
 
-def write_video(path, images, fps=10, codec="libx264", ticks=None, degrees=0, keys=None, **options):
+def numbered(count, size=(64, 64)):
+    """Frames whose brightness tells their number."""
+    return [Image.new("RGB", size, (GREY_STEP * number,) * 3) for number in range(count)]
+
+
+def numbers_seen(encoder, source):
+    encoded = encoder.encode([], [source])
+    ((pairs, _, _),) = encoded["video_grid_thw"]
+    greys = encoded["pixel_values_videos"].view(pairs, -1, 3, 2, 256).float().mean((1, 2, 4))
+    return (greys.flatten() / GREY_STEP).round().int().tolist()
+
+
+def write_video(
+    path,
+    images,
+    fps=10,
+    codec="libx264",
+    ticks=None,
+    degrees=0,
+    mirror=False,
+    aspect=None,
+    keys=None,
+    **options,
+):
     """Frame i is shown at ticks[i] / fps seconds. `keys` tells x264 where to put key frames."""
     import av  # Tests of images run without it.
 
@@ -58,8 +82,10 @@ def write_video(path, images, fps=10, codec="libx264", ticks=None, degrees=0, ke
         stream.codec_context.pix_fmt = "yuv420p"
         if keys:
             stream.codec_context.options = {"x264-params": keys}
-        if degrees:
-            stream.set_display_rotation(degrees)
+        if degrees or mirror:
+            stream.set_display_rotation(degrees, hflip=mirror)
+        if aspect:
+            stream.codec_context.sample_aspect_ratio = aspect
         for image, tick in zip(images, ticks or range(len(images)), strict=True):
             frame = av.VideoFrame.from_image(image)
             frame.pts = tick

@@ -10,11 +10,12 @@ from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from tigon.data.frame_sampling import Sampling, sample_list
 from tigon.data.media_files import IMAGES, VIDEOS, Source
-from tigon.data.media_options import WithOptions
-from tigon.data.pictures import Picture, decode_picture, read_header
+from tigon.data.media_options import MediaOptions, WithOptions, split_options, with_options
+from tigon.data.pictures import Picture, check_size, decode_picture, read_header, upright_size
 from tigon.data.processor import Size, limited_sizes, read_processors
-from tigon.data.videos import Clip, decode_frames, evenly_spaced, read_clip
+from tigon.data.videos import Clip, decode_frames, read_clip
 from tigon.errors import TigonError
 from tigon.ops.library import kernels
 
@@ -65,23 +66,27 @@ class MediaEncoder:
         self._images, self._videos = read_processors(model_folder, model_config)
         self.notes = list(self._overridden_limits())
 
-    def find_image(self, item: str | bytes, folders: Sequence[Path]) -> ImageSource:
+    def find_image(self, item: ImageItem, folders: Sequence[Path]) -> ImageSource:
+        if isinstance(item, WithOptions):
+            return with_options(IMAGES.find(item.source, folders, self.limits.allow_urls), item.options)
         return IMAGES.find(item, folders, self.limits.allow_urls)
 
-    def find_video(self, item: str | bytes | tuple[str | bytes, ...], folders: Sequence[Path]) -> VideoSource:
-        if isinstance(item, str | bytes):
-            return VIDEOS.find(item, folders, self.limits.allow_urls)
-        return tuple(self.find_image(frame, folders) for frame in item)
+    def find_video(self, item: VideoItem, folders: Sequence[Path]) -> VideoSource:
+        if isinstance(item, WithOptions):
+            return with_options(self._find_plain_video(item.source, folders), item.options)
+        return self._find_plain_video(item, folders)
 
     def measure_image(self, source: ImageSource) -> ImageInfo:
-        size, rotated = read_header(source)
-        return ImageInfo(self._images.tokens(self._image_sizes(size)[-1]), *size, rotated)
+        file, options = split_options(source)
+        size, rotated = read_header(file)
+        return ImageInfo(self._images.tokens(self._image_sizes(size, options)[-1]), *size, rotated)
 
     def measure_video(self, source: VideoSource) -> VideoInfo:
-        clip, step = self._clip(source), self._videos.temporal_patch
+        video, options = split_options(source)
+        clip, step = self._clip(video, options), self._videos.temporal_patch
         groups = (clip.times[first : first + step] for first in range(0, len(clip.times), step))
         return VideoInfo(
-            self._videos.tokens(self._final_frame_size(clip.size, len(clip.times))),
+            self._videos.tokens(self._final_frame_size(clip.size, len(clip.times), options)),
             tuple((times[0] + times[-1]) / 2 for times in groups),
         )
 
@@ -101,15 +106,30 @@ class MediaEncoder:
     def as_seen(self, source: ImageSource) -> Image.Image:
         return self._image(source).as_image()
 
-    def _image_sizes(self, size: Size) -> list[Size]:
-        sizes = limited_sizes(size, self.limits.image_min_pixels, self.limits.image_max_pixels)
+    def _find_plain_video(self, item: PlainVideoItem, folders: Sequence[Path]) -> PlainVideo:
+        if isinstance(item, str | bytes):
+            return VIDEOS.find(item, folders, self.limits.allow_urls)
+        return tuple(IMAGES.find(frame, folders, self.limits.allow_urls) for frame in item)
+
+    def _image_sizes(self, size: Size, options: MediaOptions) -> list[Size]:
+        limits = self.limits.image_min_pixels, self.limits.image_max_pixels
+        if options.sets_size:
+            final = self._images.size_from_options(size, options, limits)
+            check_size(final, "an image, resized as its options ask,")
+            return [
+                size,
+                final,
+                final,
+            ]  # qwen-vl-utils resizes with Pillow, and leaves the processor nothing.
+        sizes = limited_sizes(size, *limits)
         return [*sizes, self._images.image_size(sizes[-1])]
 
     def _image(self, source: ImageSource) -> Picture:
-        picture = decode_picture(source)
-        return _resized(picture, self._image_sizes(picture.size))
+        file, options = split_options(source)
+        picture = decode_picture(file)
+        return _resized(picture, self._image_sizes(picture.size, options))
 
-    def _clip(self, source: VideoSource) -> Clip:
+    def _clip(self, source: PlainVideo, options: MediaOptions) -> Clip:
         if self._videos.scale != self._images.scale:
             raise TigonError(
                 f"In {self._folder}, the video processor's image_mean or image_std differs from the image "
@@ -117,33 +137,38 @@ class MediaEncoder:
             )
         fps, most = self.limits.video_fps, self.limits.video_maxlen
         if not isinstance(source, tuple):
-            return read_clip(source, fps, most)
-        if not source:
-            raise TigonError("a video's list of frames is empty.")
-        indices = evenly_spaced(len(source), most)
+            return read_clip(source, fps, most, options)
+        indices, times = sample_list(len(source), Sampling(fps, most, options))
         sizes = [read_header(source[index]).size for index in indices]
-        return Clip(sizes[0], indices, tuple(index / fps for index in indices))
+        return Clip(sizes[0], indices, times)
 
     def _limited_frame_sizes(self, size: Size) -> list[Size]:
         return limited_sizes(size, self.limits.video_min_pixels, self.limits.video_max_pixels)
 
-    def _final_frame_size(self, size: Size, frames: int) -> Size:
+    def _final_frame_size(self, size: Size, frames: int, options: MediaOptions) -> Size:
         padded = frames + -frames % self._videos.temporal_patch
-        return self._videos.frame_size(self._limited_frame_sizes(size)[-1], padded)
+        if not options.sets_size:
+            return self._videos.frame_size(self._limited_frame_sizes(size)[-1], padded)
+        limits = self.limits.video_min_pixels, self.limits.video_max_pixels
+        final = self._videos.size_from_options(size, options, limits, padded)
+        check_size(final, "a frame, resized as its video's options ask,")
+        return final
 
     def _temporal_patches(self, source: VideoSource) -> Iterator[list[Picture]]:
-        clip, step = self._clip(source), self._videos.temporal_patch
-        if isinstance(source, tuple):
-            frames: Iterable[Picture] = (decode_picture(source[index]) for index in clip.indices)
+        video, options = split_options(source)
+        clip, step = self._clip(video, options), self._videos.temporal_patch
+        if isinstance(video, tuple):
+            frames: Iterable[Picture] = (decode_picture(video[index]) for index in clip.indices)
         else:
-            frames = decode_frames(source, clip)
-        final = self._final_frame_size(clip.size, len(clip.indices))
+            frames = decode_frames(video, clip)
         group: list[Picture] = []
         for number, frame in enumerate(frames):
-            # A file tells only with its frames that it was filmed sideways. The token count is the same.
-            if number == 0 and frame.size == clip.size[::-1]:
-                final = Size(final.height, final.width)
-            group.append(_resized(frame, [*self._limited_frame_sizes(frame.size), final]))
+            if number == 0:
+                # A file tells only with its frames that it was filmed sideways. The token count is the same.
+                size = clip.size if isinstance(video, tuple) else upright_size(clip.size, frame.orientation)
+                final = self._final_frame_size(size, len(clip.indices), options)
+            sizes = [frame.size] if options.sets_size else self._limited_frame_sizes(frame.size)
+            group.append(_resized(frame, [*sizes, final]))
             if len(group) == step:
                 yield group
                 group = []

@@ -2,20 +2,25 @@
 
 import base64
 import io
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, wraps
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import BinaryIO, TypeVar
+from urllib.parse import unquote
 
+from tigon.data.downloads import download, without_secrets
 from tigon.errors import TigonError
 
 Source = Path | bytes
 Header = TypeVar("Header")
 
-MAX_DOWNLOAD_BYTES = 256 * 2**20
-_DOWNLOAD_TIMEOUT_SECONDS = 30
 _CACHED_HEADERS = 4096
+_URL = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
+_WINDOWS_DRIVE = re.compile(r"/?([a-z]:[/\\].*)", re.IGNORECASE)  # A file: URI puts a slash before it.
+# ms-swift takes base64 with no header. JPEG, PNG, GIF, RIFF, TIFF, MP4 and Matroska files begin like this.
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR|SUkqA|TU0AK|AAAA..Z0eX|GkXfo)[A-Za-z0-9+/=\s]{40,}")
 
 
 @dataclass(frozen=True)
@@ -26,26 +31,36 @@ class MediaKind:
     def find(self, item: str | bytes, folders: Sequence[Path], allow_urls: bool) -> Source:
         if isinstance(item, bytes):
             return item
-        scheme = item[:8].lower()
-        if scheme.startswith("data:"):
+        if item[:5].lower() == "data:":
             return self._unpack(item)
-        if scheme.startswith(("http://", "https://")):
-            if allow_urls:
-                return self._download(item)
-            raise TigonError(
-                f"the {self.noun} {item[:200]!r} is a URL. Save it as a file and give its path, "
-                "or set allow_urls: true."
-            )
-        name = item[len("file://") :] if scheme.startswith("file://") else item
+        if _BARE_BASE64.fullmatch(item):
+            return self._unpack(f"data:;base64,{item}")
+        if not (url := _URL.match(item.lstrip())):
+            return self._find_file([item], folders or [Path()])
+        scheme, address = url[1].lower(), item.strip()
+        if scheme == "file":
+            name = address[url.end() :]
+            return self._find_file([name, unquote(name)], folders or [Path()])
+        is_http = scheme in ("http", "https")
+        if is_http and allow_urls:
+            return download(address, self.noun)
+        raise TigonError(
+            f"the {self.noun} {without_secrets(address)!r} is a URL. Save it as a file and give its path"
+            + (", or set allow_urls: true." if is_http else ". Only http and https can be downloaded.")
+        )
+
+    def _find_file(self, spellings: Sequence[str], folders: Sequence[Path]) -> Path:
+        name = spellings[0]
         try:
-            for folder in folders or [Path()]:
-                if (path := folder / name).is_file():
-                    return path
+            for spelling in spellings:
+                for path in _candidates(spelling, folders):
+                    if path.is_file():
+                        return path
         except OSError as error:
             raise TigonError(f"the {self.noun} {name[:200]!r} cannot be read: {error.strerror}.") from error
-        if Path(name).is_absolute():
+        if Path(name).is_absolute() and not _WINDOWS_DRIVE.match(name):
             raise TigonError(f"the {self.noun} {name[:200]!r} does not exist.")
-        searched = ", ".join(dict.fromkeys(str(folder.resolve()) for folder in folders or [Path()]))
+        searched = ", ".join(dict.fromkeys(str(folder.resolve()) for folder in folders))
         raise TigonError(
             f"the {self.noun} {name[:200]!r} is not in {searched}. Correct the path, or set media_dir."
         )
@@ -78,21 +93,25 @@ class MediaKind:
         except ValueError as error:
             raise TigonError(problem) from error
 
-    def _download(self, url: str) -> bytes:
-        from http.client import HTTPException
-        from urllib.request import urlopen
 
-        try:
-            with urlopen(url, timeout=_DOWNLOAD_TIMEOUT_SECONDS) as response:
-                content: bytes = response.read(MAX_DOWNLOAD_BYTES + 1)
-        except (OSError, ValueError, HTTPException) as error:
-            raise TigonError(f"the {self.noun} {url[:200]!r} cannot be fetched: {error}") from error
-        if len(content) > MAX_DOWNLOAD_BYTES:
-            raise TigonError(
-                f"the {self.noun} {url[:200]!r} is over the download limit of {MAX_DOWNLOAD_BYTES:,} bytes. "
-                "Save it as a file and give its path."
-            )
-        return content
+def _candidates(name: str, folders: Sequence[Path]) -> Iterator[Path]:
+    """The places where a path may point, with its literal meaning first."""
+    yield from (folder / name for folder in folders)
+    if name.startswith("~/"):
+        yield Path(name).expanduser()
+    on_drive = _WINDOWS_DRIVE.match(name)
+    if not on_drive and "\\" not in name:
+        return
+    windows = PureWindowsPath(on_drive[1] if on_drive else name)
+    if not windows.anchor or (name.startswith("/") and not on_drive):
+        yield from (folder / windows.as_posix() for folder in folders)
+        return
+    # The start of an absolute Windows path names another machine's folders, so its longest tail is sought.
+    for first in range(1, len(windows.parts)):
+        tails = [folder.joinpath(*windows.parts[first:]) for folder in folders]
+        yield from tails
+        if any(tail.parent.is_dir() for tail in tails):
+            return  # The file's folder is here without it. A shorter tail would name a different file.
 
 
 IMAGES = MediaKind("image", 2**30)

@@ -10,6 +10,7 @@ import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
+from tigon.data.colours import ColourTransform, rgb_transform, to_rgb
 from tigon.data.media_files import IMAGES, Source, cached_by_file
 from tigon.data.processor import Size
 from tigon.errors import TigonError
@@ -25,16 +26,26 @@ _FIRST_SIDEWAYS_ORIENTATION = 5
 class Picture(NamedTuple):
     pixels: Tensor  # int32 [height, width] as stored: red, green, blue and an unused byte
     orientation: int = 1  # EXIF's
+    to_srgb: ColourTransform | None = None
+
+    @staticmethod
+    def from_image(image: Image.Image) -> "Picture":
+        packed = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.int32)
+        return Picture(packed.view(image.height, image.width))
 
     @property
     def size(self) -> Size:
-        return _upright(Size(self.pixels.shape[1], self.pixels.shape[0]), self.orientation)
+        return upright_size(Size(self.pixels.shape[1], self.pixels.shape[0]), self.orientation)
 
     def resized(self, size: Size, *, as_torch: bool) -> "Picture":
-        """Upright, with the bits that torch's bicubic filter gives, or else Pillow's."""
-        if self.orientation == 1 and size == self.size:
-            return self
-        return Picture(kernels.resize_picture(self.pixels, self.orientation, *size, as_torch))
+        """The upright picture in sRGB, with the bits of torch's bicubic filter, or else of Pillow's."""
+        pixels = self.pixels
+        if self.orientation != 1 or size != self.size:
+            pixels = kernels.resize_picture(pixels, self.orientation, *size, as_torch)
+        if self.to_srgb is None:
+            return Picture(pixels)
+        stored = Image.frombytes("RGBX", size, pixels.numpy().tobytes())
+        return Picture.from_image(self.to_srgb.apply(stored))
 
     def as_image(self) -> Image.Image:
         upright = self.resized(self.size, as_torch=False).pixels.numpy()
@@ -49,26 +60,26 @@ class PictureHeader(NamedTuple):
 @cached_by_file
 def read_header(source: Source) -> PictureHeader:
     with _opened(source) as (image, file):
-        header = PictureHeader(_upright(Size(*image.size), _turn_to_apply(image)), _orientation(image) != 1)
+        # pillow-heif turns a photo itself, and moves the tag aside.
+        is_turned = (image.info.get("original_orientation") or _orientation(image)) != 1
+        header = PictureHeader(upright_size(Size(*image.size), _turn_to_apply(image)), is_turned)
         if (mark := _END_MARKS.get(image.format or "")) and not _lies_ahead(file, mark):
             image.load()  # Almost surely cut short. The decoder has the last word.
         return header
 
 
 def decode_picture(source: Source) -> Picture:
-    """On white, in 8-bit RGB."""
+    """Decodes an image, or the first frame or page of one that has several, to opaque 8-bit RGB."""
     with _opened(source) as (image, _):
-        orientation, size = _turn_to_apply(image), image.size
+        orientation, size, to_srgb = _turn_to_apply(image), image.size, rgb_transform(image)
         if image.format in ("JPEG", "MPO") and image.mode == "RGB":
             # Taking the pixels out of Pillow afterwards would cost up to half as much again as decoding.
             pixels = np.empty(size[::-1], np.int32)
             image.im = canvas = Image.frombuffer("RGBX", size, pixels, "raw", "RGBX", 0, 1).im
             image.load()
             if image.im is canvas:
-                return Picture(torch.from_numpy(pixels), orientation)
-        flat = _flattened(image)
-        packed = torch.frombuffer(bytearray(flat.tobytes("raw", "RGBX")), dtype=torch.int32)
-        return Picture(packed.view(flat.height, flat.width), orientation)
+                return Picture(torch.from_numpy(pixels), orientation, to_srgb)
+        return Picture(Picture.from_image(to_rgb(image)).pixels, orientation, to_srgb)
 
 
 def check_size(size: Size, what: str) -> None:
@@ -79,7 +90,7 @@ def check_size(size: Size, what: str) -> None:
         )
 
 
-def _upright(stored: Size, orientation: int) -> Size:
+def upright_size(stored: Size, orientation: int) -> Size:
     return Size(*stored[::-1]) if orientation >= _FIRST_SIDEWAYS_ORIENTATION else stored
 
 
@@ -112,20 +123,20 @@ def _lies_ahead(file: BinaryIO, mark: bytes) -> bool:
     return False
 
 
-def _flattened(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit grey at 255 instead of scaling it.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _open_image(file: BinaryIO) -> Image.Image:
+    if file.read(8)[4:] == b"ftyp":  # A HEIC photo begins as an MP4 file does.
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    file.seek(0)
+    return Image.open(file)
 
 
 @contextmanager
 def _opened(source: Source) -> Iterator[tuple[Image.Image, BinaryIO]]:
     what = IMAGES.describe(source)
     try:
-        with IMAGES.open(source) as file, Image.open(file) as image:
+        with IMAGES.open(source) as file, _open_image(file) as image:
             if image.format == "EPS":
                 raise TigonError(f"{what} is PostScript, which is a program. Convert it to PNG.")
             check_size(Size(*image.size), what)

@@ -1,7 +1,7 @@
 """The sizes that a picture passes through: LLaMA-Factory's limits first, then the model's processor."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from tigon.data.files import read_json_object
+from tigon.data.media_options import MediaOptions
 from tigon.data.stock_images import image_processor_class
 from tigon.errors import TigonError
 from tigon.models.batch import PixelScale
@@ -18,6 +19,10 @@ _MIN_SIDE = 28
 _MAX_ASPECT = 200
 _REPAIRED_ASPECT = 180
 _BICUBIC = 3
+# The bounds that qwen-vl-utils keeps whatever a row's options say, in tokens.
+_RESIZED_TOKENS = (4, 16384)
+_MAX_FRAME_TOKENS = 768
+_MAX_VIDEO_TOKENS = 0.9 * 128_000
 
 
 class Size(NamedTuple):
@@ -73,16 +78,43 @@ class Processor:
             most = frames * max(share, int(1.05 * self.min_pixels))
         return self._in_whole_blocks(size, frames, most)
 
-    def _in_whole_blocks(self, size: Size, frames: int, most: int) -> Size:
+    def size_from_options(
+        self, size: Size, options: MediaOptions, limits: tuple[int, int], frames: int | None = None
+    ) -> Size:
+        """The size that qwen-vl-utils gives an image or a frame. The run's limits fill in missing bounds."""
+        token_area = (self.patch * self.merge) ** 2
+        if options.resized_width and options.resized_height:
+            least, most = (tokens * token_area for tokens in _RESIZED_TOKENS)
+            return self._within(Size(options.resized_width, options.resized_height), least, most)
+        least = limits[0] if options.min_pixels is None else math.ceil(options.min_pixels)
+        ceiling = options.max_pixels or (math.inf if options.total_pixels else max(limits[1], least))
+        if frames is not None:
+            total = options.total_pixels or _MAX_VIDEO_TOKENS * token_area
+            share = min(_MAX_FRAME_TOKENS * token_area, total / frames * self.temporal_patch)
+            ceiling = min(ceiling, max(share, int(1.05 * least)))
+        fitted = self._within(size, min(least, int(ceiling)), int(ceiling))
+        if options.min_pixels and not (options.max_pixels or options.total_pixels) and fitted.area < least:
+            # The run's maximum yields to the row's minimum.
+            return self._scaled_up(size, 1, least)
+        return fitted
+
+    def _within(self, size: Size, least: int, most: int) -> Size:
+        # qwen-vl-utils rounds a thin side up to one block, where the processor rounds it to none.
+        return replace(self, min_pixels=least)._in_whole_blocks(size, 1, max(1, most), min_blocks=1)
+
+    def _scaled_up(self, size: Size, frames: int, least: int) -> Size:
+        block, shortfall = self.patch * self.merge, math.sqrt(least / (frames * size.area))
+        return Size(*(math.ceil(side * shortfall / block) * block for side in size))
+
+    def _in_whole_blocks(self, size: Size, frames: int, most: int, min_blocks: int = 0) -> Size:
         block = self.patch * self.merge
-        blocks = [round(side / block) for side in size]
+        blocks = [max(min_blocks, round(side / block)) for side in size]
         pixels = frames * math.prod(blocks) * block**2
         if pixels > most:
             excess = math.sqrt(frames * size.area / most)
             blocks = [max(1, math.floor(side / excess / block)) for side in size]
         elif pixels < self.min_pixels:
-            shortfall = math.sqrt(self.min_pixels / (frames * size.area))
-            blocks = [math.ceil(side * shortfall / block) for side in size]
+            return self._scaled_up(size, frames, self.min_pixels)
         return Size(*(count * block for count in blocks))
 
 
