@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tigon.data.chats import Chat, Turn, boxes_of, parse_chat, parse_document, parse_pair, with_boxes
-from tigon.data.turns import ToolCall
+from tigon.data.turns import Document, ToolCall
 from tigon.errors import TigonError
 
 
@@ -21,7 +21,7 @@ TEXT_PART = {"type": "text", "text": "Q"}
     "row",
     [
         {"messages": [SYSTEM, SHOWN, REPLY], "images": ["a.png"]},
-        {"messages": [SYSTEM, SHOWN, REPLY], "system": "loses to the message", "images": "a.png"},
+        {"messages": [SYSTEM, SHOWN, REPLY], "system": "S", "images": "a.png"},
         {"messages": json.dumps([SYSTEM, SHOWN, REPLY]), "images": '["a.png"]', "videos": "", "tools": ""},
         {"conversations": SHAREGPT, "system": "S", "image": "a.png", "id": 7, "videos": None},
         {"instruction": "<image>Q", "input": "", "output": "A", "system": "S", "images": ["a.png"]},
@@ -133,13 +133,11 @@ def test_a_row_of_another_stage_is_refused():
         parse_document({"messages": [QUESTION, REPLY]})
     with pytest.raises(TigonError, match="stage pt reads `text`"):
         parse_document({"instruction": "Q", "output": "A"})
-    with pytest.raises(TigonError, match="stage pt reads only text"):
-        parse_document({"text": "<image>", "images": ["a.png"]})
 
 
 @pytest.mark.parametrize("row", [{"text": "A", "url": "u"}, {"content": "A"}, {"messages": [REPLY]}])
 def test_every_document_format_gives_the_same_text(row):
-    assert parse_document(row) == "A"
+    assert parse_document(row) == Document("A")
 
 
 def grounded(reply, **objects):
@@ -178,7 +176,7 @@ def test_boxes_may_be_shares_but_must_lie_in_their_image():
         ({"messages": []}, "the turns are: none"),
         ({"messages": [QUESTION]}, "the turns are: user"),
         ({"messages": [QUESTION, QUESTION, REPLY, REPLY]}, "must alternate"),
-        ({"messages": [QUESTION, said("bot", "A")]}, "message 2 has the role 'bot'"),
+        ({"messages": [QUESTION, said("ai", "A")]}, "message 2 has the role 'ai'"),
         ({"messages": [QUESTION, {"role": "assistant"}]}, "message 2 has no `content`"),
         ({"messages": [QUESTION, said("assistant", None)]}, "must be a string, not None"),
         ({"messages": [QUESTION, said("assistant", "\ud83d")]}, "surrogate"),
@@ -188,12 +186,10 @@ def test_boxes_may_be_shares_but_must_lie_in_their_image():
         ),
         ({"messages": [QUESTION, said("tool_call", "{'name': 'f'}")]}, "call in message 2 is not valid JSON"),
         ({"messages": [QUESTION, said("tool_call", {"name": "f", "arguments": "a=1"})]}, "a JSON object"),
-        ({"messages": [QUESTION, REPLY, said("tool_call", CALL, loss=False)]}, "another `loss`"),
         ({"messages": [QUESTION, REPLY | {"loss": "no"}]}, "true or false"),
         ({"messages": [QUESTION, REPLY | {"loss_scale": -1}]}, "a number from 0"),
-        ({"messages": [QUESTION, REPLY], "images": ["a.png"]}, "1 image.* 0 <image>"),
+        ({"messages": [QUESTION, said("assistant", "<image>")], "images": ["a.png"]}, "1 image.* 0 <image>"),
         ({"messages": [SHOWN, REPLY, SHOWN, REPLY], "images": "a.png"}, "1 image.* 2 <image>"),
-        ({"messages": [QUESTION, REPLY], "videos": ["a.mp4"]}, "1 video.* 0 <video>"),
         ({"messages": [SHOWN, REPLY], "images": [3]}, "each entry of `images`"),
         ({"messages": [SHOWN, REPLY], "images": ["data:image/png;base64,?"]}, "valid base64"),
         ({"messages": [QUESTION, REPLY], "audios": ["a.wav"]}, "has `audios`"),
@@ -201,9 +197,8 @@ def test_boxes_may_be_shares_but_must_lie_in_their_image():
         ({"messages": [QUESTION, said("assistant", [{"type": "image"}])]}, "only a user or a tool"),
         ({"messages": [QUESTION, REPLY], "label": False}, "`label` is false, which marks a reply to avoid"),
         ({"instruction": "Q"}, "has no `output`"),
-        ({"input": "2 and 3", "output": "5"}, "has no `messages`, `conversations`, `instruction`"),
-        ({"instruction": "Q", "context": "C", "response": "A"}, "`context` may be part of the question"),
-        ({"question": "Q", "answer": "4", "solution": "2 + 2"}, "could be `answer` or `solution`"),
+        ({"instruction": "Q", "context": "C", "response": "A"}, "`context` is not read"),
+        ({"question": "Q", "answer": "4", "solution": "2 + 2"}, "`solution` is not read.*response"),
         ({"instruction": "Q", "output": "A", "history": ["Hi"]}, "pairs"),
         (grounded("<bbox>"), "0 `bbox` but the turns have 1"),
         (grounded("<bbox>", bbox=[[1, 2, 3]]), r"must be \[x1"),

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tigon.data.turns import Box, Chat
+from tigon.data.accounting import Accounting
+from tigon.data.turns import Box, Chat, Turn
 from tigon.data.values import as_list, as_object, as_text, is_given, wrong
 from tigon.errors import TigonError
 
@@ -19,12 +20,24 @@ _SLACK = 20  # Annotations often pass the edge a little. Further out, the image 
 Size = tuple[int, int]
 
 
-def with_objects(chat: Chat, value: object) -> Chat:
+def has_markers(text: str) -> bool:
+    return _BOX_MARKER in text or _REFERENCE_MARKER in text
+
+
+def with_objects(chat: Chat, value: object, accounting: Accounting, has_reward: bool = False) -> Chat:
+    """With a reward, names or boxes to which no marker refers are left for it to read."""
     objects = as_object(value, "`objects`")
+    if not has_reward:
+        accounting.check_keys(objects, ("ref", "bbox", "bbox_type", "image_id"), "`objects`", "objects")
     names, places, images = (
         as_list(objects[key], f"`{key}` of `objects`") if is_given(objects.get(key)) else []
         for key in ("ref", "bbox", "image_id")
     )
+    if has_reward:
+        names = names if any(_REFERENCE_MARKER in turn.text for turn in chat.turns) else []
+        places, images = (
+            (places, images) if any(_BOX_MARKER in turn.text for turn in chat.turns) else ([], [])
+        )
     kind = objects.get("bbox_type") or "real"
     if kind not in ("real", "norm1"):
         raise wrong("`bbox_type` of `objects`", "real or norm1", kind)
@@ -48,11 +61,17 @@ def with_boxes(chat: Chat, image_sizes: Sequence[Size]) -> Chat:
     """Writes the names and boxes in place of their markers. Sizes are upright (width, height)."""
     if not chat.has_boxes:
         return chat
-    fillings = {
-        _REFERENCE_MARKER: iter(chat.references),
-        _BOX_MARKER: (str(_scaled(box, image_sizes)) for box in chat.boxes),
-    }
-    turns = (replace(t, text=_MARKERS.sub(lambda m: next(fillings[m[0]]), t.text)) for t in chat.turns)
+    references, boxes = list(chat.references), [str(_scaled(box, image_sizes)) for box in chat.boxes]
+
+    def filled(turn: Turn) -> Turn:
+        fillings = {_REFERENCE_MARKER: iter(references), _BOX_MARKER: iter(boxes)}
+        text = _MARKERS.sub(lambda marker: next(fillings[marker[0]]), turn.text)
+        return replace(turn, text=text, beginnings=tuple(map(filled, turn.beginnings)))
+
+    turns = []
+    for turn in chat.turns:
+        turns.append(filled(turn))
+        del references[: turn.text.count(_REFERENCE_MARKER)], boxes[: turn.text.count(_BOX_MARKER)]
     return replace(chat, turns=tuple(turns), references=(), boxes=())
 
 

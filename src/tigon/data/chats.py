@@ -1,26 +1,19 @@
-"""A row in any format as a chat, a pair of chats, a prompt or a document."""
+"""A row in any format as a chat, a pair of chats, a prompt or a document.
 
-import re
-from collections.abc import Callable, Sequence
+Each parser reads a row in `row_format` or, without one, in the format that its keys show. It refuses a row
+whose content it would drop, and leaves the other keys that it did not read in `accounting.metadata`.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
-from tigon.data.boxes import boxes_of, with_boxes, with_objects
-from tigon.data.formats import ANSWER_COLUMNS, REJECTED_COLUMNS, Columns, RowFormat, detect_format
-from tigon.data.messages import Message, plain_message, read_image, read_messages, read_video
-from tigon.data.tools import read_tools
-from tigon.data.turns import IMAGE_MARKER, VIDEO_MARKER, Chat, Question, Turn
-from tigon.data.values import (
-    Row,
-    as_list,
-    as_text,
-    is_given,
-    keys_of,
-    optional_text,
-    required,
-    unpacked,
-    wrong,
-)
+from tigon.data.accounting import Accounting, Cells
+from tigon.data.boxes import boxes_of, has_markers, with_boxes
+from tigon.data.chat_reader import ChatReader
+from tigon.data.formats import ANSWER_COLUMNS, RARE_ANSWER_COLUMNS, REJECTED_COLUMNS, RowFormat
+from tigon.data.messages import Message, check_markers, plain_message
+from tigon.data.turns import Chat, Document, Question, Turn
+from tigon.data.values import is_given, keys_of, unpacked
 from tigon.errors import TigonError
 
 __all__ = [
@@ -28,231 +21,223 @@ __all__ = [
     "RowFormat",
     "Turn",
     "boxes_of",
+    "check_markers",
     "parse_chat",
     "parse_document",
     "parse_pair",
     "parse_prompt",
     "with_boxes",
+    "without_reply",
 ]
 
-Media = TypeVar("Media")
+_APPROVALS = ("true", "1", "1.0")
+_REJECTIONS = (
+    "false",
+    "0",
+    "0.0",
+    "-1",
+    "-1.0",
+    "no",
+    "bad",
+    "rejected",
+    "undesirable",
+    "incorrect",
+    "wrong",
+)
 
-_ORDER = re.compile(r"s?(?:(?:u|t+)a)+")  # By each role's first letter.
-_LLAVA_MARKER = re.compile(f"\n?({IMAGE_MARKER}|{VIDEO_MARKER})\n?")
-_PACKED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
-_PACKED_LIST = re.compile(r'\s*\[\s*["\[{\]]')
 
-
-def parse_chat(row: object, row_format: RowFormat | None = None) -> Chat:
-    """Reads a row in `row_format` or, without one, in the format that its keys show."""
-    row = _as_row(row, row_format)
-    row_format = row_format or detect_format(row)
-    if row_format.ranking:
-        raise TigonError("the row holds a chosen and a rejected reply. To train on them, set stage: dpo.")
-    verdict = row_format.columns.kto_tag
-    if verdict and str(row.get(verdict)).lower() == "false":
+def parse_chat(
+    row: object, row_format: RowFormat | None = None, accounting: Accounting | None = None
+) -> Chat:
+    cells = Cells(row, row_format, accounting)
+    if cells.format.ranking:
         raise TigonError(
-            f"`{verdict}` is false, which marks a reply to avoid, but stage sft would teach it. "
-            "Remove such rows, or the key if it means something else."
+            "the row holds a chosen and a rejected reply. To train on them, set stage: dpo. To train on the "
+            "chosen one alone, map it with `columns: {response: chosen}` and name the other in `ignore_columns`."
         )
-    return _chat(row, row_format, _dialogue(row, row_format))
+    reader = ChatReader(cells)
+    chat = reader.chat(_dialogue(cells, reader))
+    _check_verdict(cells)
+    _check_replies([turn for turn in chat.turns if turn.weight or turn.beginnings], "a reply")
+    cells.finish([chat])
+    return chat
 
 
-def parse_pair(row: object, row_format: RowFormat | None = None) -> tuple[Chat, Chat]:
+def parse_pair(
+    row: object, row_format: RowFormat | None = None, accounting: Accounting | None = None
+) -> tuple[Chat, Chat]:
     """The chat that ends on the chosen reply, and the one that ends on the rejected reply."""
-    row = _as_row(row, row_format)
+    cells = Cells(row, row_format, accounting)
     if row_format and not row_format.ranking:
         raise TigonError('stage dpo needs pairs, but the entry in dataset_info.json lacks "ranking": true.')
-    row_format = row_format or detect_format(row)
-    columns = row_format.columns
+    columns = cells.columns
+    first, second = ChatReader(cells), ChatReader(cells, is_rejected=True)
     if columns.chosen and columns.rejected:
-        chosen, rejected = (_ending_on(row, row_format, key) for key in (columns.chosen, columns.rejected))
-        return _chat(row, row_format, chosen), _chat(row, row_format, rejected)
-    if not any(is_given(row.get(key)) for key in REJECTED_COLUMNS):
+        chosen, rejected = first.ending_on(columns.chosen), second.ending_on(columns.rejected)
+    elif any(is_given(cells.row.get(key)) for key in REJECTED_COLUMNS):
+        chosen = rejected = _dialogue(cells, first)
+        if is_given(cells.row.get("rejected_messages")):
+            rejected = second.messages_in("rejected_messages")
+        elif is_given(cells.row.get("rejected_response")):
+            # As in ms-swift, it stands for all that follows the last question, calls and results included.
+            asked = [index for index, message in enumerate(chosen) if message.turn.role == "user"]
+            rejected = chosen[: asked[-1] + 1 if asked else -1] + second.reply("rejected_response")
+    else:
         raise TigonError(
             "stage dpo needs `chosen` and `rejected`, `rejected_response` or `rejected_messages`, but the "
-            f"row has none that is filled; its keys are {keys_of(row)}."
+            f"row has none that is filled; its keys are {keys_of(cells.given)}."
         )
-
-    chosen = rejected = _dialogue(row, row_format)
-    if is_given(messages := row.get("rejected_messages")):
-        rejected = read_messages(messages, "`rejected_messages`", None)
-    elif is_given(row.get("rejected_response")):
-        rejected = chosen[:-1] + _reply(row, row_format, "rejected_response")
-    other_media = replace(
-        columns,
-        images="rejected_images" if row.get("rejected_images") else columns.images,
-        videos="rejected_videos" if row.get("rejected_videos") else columns.videos,
-    )
-    return _chat(row, row_format, chosen), _chat(row, replace(row_format, columns=other_media), rejected)
+    better, worse = first.chat(chosen), second.chat(rejected)
+    cells.finish([better, worse])
+    return _compared(better, worse, "the chosen reply"), _compared(worse, better, "the rejected reply")
 
 
-def parse_prompt(row: object, row_format: RowFormat | None, source: str) -> tuple[Chat, Question]:
-    """The chat, with its last reply left empty. If the row has that reply, it may serve as the answer."""
-    given, row = row, _as_row(row, row_format)
-    assert isinstance(given, dict)
-    if isinstance(text := row.get("prompt"), str) and _PACKED_MESSAGES.match(text):
-        row = {**row, "prompt": unpacked(text, "`prompt`")}
-    declared = row_format and row_format.columns.response
-    row_format = row_format or detect_format({k: v for k, v in row.items() if k not in ANSWER_COLUMNS})
-    columns, messages = row_format.columns, _prompt(row, row_format)
-    reply = messages.pop().turn.text if messages and messages[-1].turn.role == "assistant" else None
-    chat = _chat(row, row_format, [*messages, plain_message("assistant", "")])
+def parse_prompt(
+    row: object, row_format: RowFormat | None, source: str, accounting: Accounting | None = None
+) -> tuple[Chat, Question]:
+    """The chat, with its last reply left empty. If the row has that reply, it may serve as the answer.
 
-    rule = unpacked(row.get("reward_model"), "`reward_model`")
-    if (truth := rule.get("ground_truth") if isinstance(rule, dict) else None) is None:
-        answers = [row.get(key) for key in (declared, *ANSWER_COLUMNS) if key]
-        # An empty cell is no answer, but an empty list can be one, such as of boxes.
-        empty = (each for each in answers if isinstance(each, list | dict))
-        truth = next(filter(is_given, answers), next(empty, None) if reply is None else reply)
-    used = (columns.messages, columns.prompt, columns.images, columns.videos)
-    others = {key: value for key, value in given.items() if key not in used and key.lower() not in used}
-    extra = others if row.get("extra_info") is None else unpacked(row["extra_info"], "`extra_info`")
-    asked = tuple({"role": turn.role, "content": turn.text} for turn in chat.turns[:-1])
-    return chat, Question(str(row.get("data_source") or source), truth, extra, given, asked)
+    A chat with boxes keeps its reply until they have been written in. `without_reply` then removes it.
+    """
+    cells = Cells(row, row_format, accounting)
+    reader, columns = ChatReader(cells), cells.columns
+    messages = reader.prompt()
+    reply = messages.pop().turn if messages and messages[-1].turn.role == "assistant" else None
+    truth = _ground_truth(cells, reader, reply)
+    marked = truth if isinstance(truth, str) and has_markers(truth) else reply.text if reply else ""
+    chat = reader.chat([*messages, plain_message("assistant", marked)], has_reward=True)
+    cells.finish([chat], has_reward=True)
+
+    roles = (columns.messages, columns.prompt, columns.images, columns.videos)
+    used = {cells.spelling(key) for names in roles for key in cells.names(names)}
+    others = {key: value for key, value in cells.given.items() if key not in used}
+    extra = others if (own := cells.row.get("extra_info")) is None else unpacked(own, "`extra_info`")
+    source = str(cells.row.get("data_source") or source)
+    question = Question(source, truth, extra, cells.given, is_conversation=not cells.has_plain_question)
+    return (chat, question) if chat.has_boxes else without_reply(chat, question, marked)
 
 
-def parse_document(row: object, row_format: RowFormat | None = None) -> str:
-    """The text that stage pt trains on."""
-    row = _as_row(row, row_format)
-    if row_format is None:
-        key = next((key for key in ("text", "content", "messages") if row.get(key) is not None), None)
-        if key is None:
+def without_reply(chat: Chat, question: Question, unfilled: str) -> tuple[Chat, Question]:
+    """Empties the last reply. Wherever the question holds its `unfilled` text, it gets the text with boxes."""
+    *asked, reply = chat.turns
+
+    def filled(value: object) -> object:
+        return reply.text if isinstance(value, str) and value == unfilled else value
+
+    if reply.text != unfilled:
+        extra = question.extra_info
+        question = replace(
+            question,
+            ground_truth=filled(question.ground_truth),
+            extra_info={key: filled(value) for key, value in extra.items()}
+            if isinstance(extra, dict)
+            else extra,
+            columns={key: filled(value) for key, value in question.columns.items()},
+        )
+    messages = tuple({"role": turn.role, "content": turn.text} for turn in asked)
+    return replace(chat, turns=(*asked, Turn("assistant", ""))), replace(question, messages=messages)
+
+
+def parse_document(
+    row: object, row_format: RowFormat | None = None, accounting: Accounting | None = None
+) -> Document:
+    cells = Cells(row, row_format, accounting, is_document=True)
+    reader = ChatReader(cells, is_document=True)
+    if cells.columns.messages:
+        messages = reader.messages_in(cells.columns.messages)
+        if len(messages) != 1:
             raise TigonError(
-                f"stage pt reads `text`, but the row's keys are {keys_of(row)}. Rename the column, or name "
-                "it as `prompt` in dataset_info.json."
+                f"a document is one message, but the row has {len(messages)}. For chats, use stage sft."
             )
-        columns = Columns(messages=key) if key == "messages" else Columns(prompt=key)
-        row_format = RowFormat(replace(columns, images="images", videos="videos"))
-    columns = row_format.columns
-    if any(key and row.get(key) for key in (columns.images, columns.videos, columns.audios)):
-        raise TigonError("the row has media, but stage pt reads only text. Use stage sft.")
-    if not columns.messages:
-        return _question(row, columns)
-    messages = read_messages(required(row, columns.messages), f"`{columns.messages}`", row_format.tags)
-    if len(messages) != 1:
+    elif cells.columns.prompt:
+        messages = [plain_message("user", reader.question())]
+    else:
         raise TigonError(
-            f"a document is one message, but the row has {len(messages)}. For chats, use stage sft."
+            f"stage pt reads `text`, but the row's keys are {keys_of(cells.given)}. Name the column, as in "
+            "`columns: {prompt: NAME}`."
         )
-    return messages[0].turn.text
+    chat = reader.document(messages[0])
+    cells.finish([chat])
+    return Document(chat.turns[0].text, chat.images, chat.videos)
 
 
-def check_markers(kind: str, listed: int, markers: int) -> None:
-    if listed != markers:
-        raise TigonError(
-            f"the row lists {listed} {kind}(s) but its user turns have {markers} <{kind}> marker(s). "
-            f"Give each {kind} one marker."
-        )
-
-
-def _as_row(row: object, row_format: RowFormat | None) -> Row:
-    if not isinstance(row, dict):
-        raise wrong("a row", "a JSON object", row)
-    # Spreadsheets tend to capitalise their headers. Declared columns are matched exactly.
-    return row if row_format else {key.lower(): value for key, value in row.items()} | row
-
-
-def _dialogue(row: Row, row_format: RowFormat) -> list[Message]:
-    columns = row_format.columns
+def _dialogue(cells: Cells, reader: ChatReader) -> list[Message]:
+    columns = cells.columns
+    if columns.response and not columns.messages:
+        return reader.ending_on(columns.response, may_be_chat=columns.response.startswith("chosen"))
+    messages = reader.prompt()
+    if messages and messages[-1].turn.role == "assistant" and not cells.has_plain_question:
+        return messages
+    if columns.response:
+        return messages + reader.reply(columns.response)
     if columns.messages:
-        return _prompt(row, row_format)
-    if columns.response is None:
+        return messages
+    if cells.accounting.is_registered:
         raise TigonError("`columns` in dataset_info.json names no `response`. Name it, or set stage: pt.")
-    return _prompt(row, row_format) + _reply(row, row_format, columns.response)
+    raise TigonError(
+        f"the row has no `output`, `response` or `answer`; its keys are {keys_of(cells.given)}. Name the "
+        "reply's column, as in `columns: {response: NAME}`."
+    )
 
 
-def _prompt(row: Row, row_format: RowFormat) -> list[Message]:
-    """All of the row's messages, or its history and question."""
-    columns = row_format.columns
-    if key := columns.messages or (
-        columns.prompt if isinstance(row.get(columns.prompt or ""), list) else None
-    ):
-        return read_messages(required(row, key), f"`{key}`", row_format.tags)
-    messages = []
-    if columns.history and is_given(history := row.get(columns.history)):
-        name, expected = f"`{columns.history}`", "a list of [user, assistant] pairs"
-        for pair in as_list(history, name, expected):
-            if not isinstance(pair, list) or len(pair) != 2:
-                raise wrong(name, expected, history)
-            messages.append(plain_message("user", as_text(pair[0], f"a question in {name}")))
-            messages.append(plain_message("assistant", as_text(pair[1], f"an answer in {name}")))
-    return [*messages, plain_message("user", _question(row, columns))]
-
-
-def _question(row: Row, columns: Columns) -> str:
-    if columns.prompt is None:
-        raise TigonError(f"the row has no `prompt`; its keys are {keys_of(row)}.")
-    prompt, query = required(row, columns.prompt), optional_text(row, columns.query)
-    if prompt is None and query:
-        return query
-    return "\n".join(filter(None, (as_text(prompt, f"`{columns.prompt}`"), query)))
-
-
-def _reply(row: Row, row_format: RowFormat, key: str) -> list[Message]:
-    """A string, a message or a list of messages."""
-    value = required(row, key)
-    if isinstance(value, dict | list):
-        return read_messages(value if isinstance(value, list) else [value], f"`{key}`", row_format.tags)
-    return [plain_message("assistant", as_text(value, f"`{key}`"))]
-
-
-def _ending_on(row: Row, row_format: RowFormat, key: str) -> list[Message]:
-    reply = _reply(row, row_format, key)
-    # TRL's rows may repeat the whole chat on either side.
-    return reply if reply and reply[0].turn.role != "assistant" else _prompt(row, row_format) + reply
-
-
-def _chat(row: Row, row_format: RowFormat, messages: Sequence[Message]) -> Chat:
-    columns = row_format.columns
-    if columns.audios and row.get(columns.audios):
-        raise TigonError(f"the row has `{columns.audios}`, but no model that Tigon trains can hear.")
-    turns = [message.turn for message in messages]
-    if (system := optional_text(row, columns.system)) and turns and turns[0].role != "system":
-        turns.insert(0, Turn("system", system))
-    if not _ORDER.fullmatch("".join(turn.role[0] for turn in turns)):
-        roles = ", ".join(turn.role for turn in turns[:40]) or "none"
+def _check_verdict(cells: Cells) -> None:
+    """KTO's rows mark a reply as one to imitate or to avoid. Any other label is left for the accounting."""
+    if (key := cells.columns.kto_tag) is None:
+        return
+    verdict = str(cells.row.get(key)).strip().lower()
+    if verdict in _REJECTIONS:
+        name = cells.spelling(key)
+        advice = (
+            ""
+            if cells.accounting.is_registered
+            else f", or set `ignore_columns: {name}` if it means something else"
+        )
         raise TigonError(
-            "after an optional system turn, the user (or tools) and the assistant must alternate and the "
-            f"assistant must speak last, but the turns are: {roles}."
+            f"`{name}` is {verdict}, which marks a reply to avoid, but stage sft would teach it. "
+            f"Remove such rows{advice}."
         )
-    if row_format.is_llava:
-        turns = [replace(t, text=_LLAVA_MARKER.sub(r"\1", t.text)) if t.shows_media else t for t in turns]
+    if verdict in _APPROVALS:
+        cells.take(key)
 
-    images = [image for message in messages for image in message.images]
-    videos = [video for message in messages for video in message.videos]
-    listed_images = _listed(row, columns.images, read_image)
-    listed_videos = _listed(row, columns.videos, read_video)
-    tools = read_tools(row.get(columns.tools), f"`{columns.tools}`") if columns.tools else None
-    chat = Chat(tuple(turns), tools=tools)
-    # Without any media the markers may be text, such as HTML. The template knows if the model can see.
-    if listed_images or listed_videos or any(images) or any(videos):
-        chat = replace(
-            chat,
-            images=_in_marker_order("image", images, listed_images),
-            videos=_in_marker_order("video", videos, listed_videos),
+
+def _check_replies(turns: Sequence[Turn], name: str) -> None:
+    for turn in turns:
+        if turn.role == "assistant" and not (is_given(turn.text) or turn.calls or turn.reasoning):
+            raise TigonError(
+                f"{name} is empty, which would teach the model to say nothing. Fill it in, or remove the row."
+            )
+
+
+def _compared(chat: Chat, other: Chat, name: str) -> Chat:
+    """Marks every reply from where the two chats of a pair part, or else the last, as one to compare."""
+    pairs = enumerate(zip(chat.turns[:-1], other.turns, strict=False))
+    shared = next((index for index, (ours, theirs) in pairs if ours != theirs), None)
+    if shared is None:
+        shared = min(len(chat.turns), len(other.turns)) - 1
+    replies = [turn for turn in chat.turns[shared:] if turn.role == "assistant"]
+    while len(replies) > 1 and not replies[0].weight:
+        del replies[0]
+    _check_replies(replies, name)
+    if any(turn.weight != 1 or turn.beginnings for turn in replies):
+        raise TigonError(
+            f"{name} has a loss weight, but stage dpo compares whole replies. Remove the weight."
         )
-    objects = row.get("objects")
-    return with_objects(chat, objects) if is_given(objects) and _are_objects(objects, turns) else chat
+    return replace(chat, compared_replies=len(replies))
 
 
-def _are_objects(objects: object, turns: Sequence[Turn]) -> bool:
-    """Detection datasets have an `objects` column of their own, to which no text refers."""
-    if isinstance(objects, dict) and objects.get("ref"):
-        return True
-    return any("<bbox>" in turn.text or "<ref-object>" in turn.text for turn in turns)
-
-
-def _listed(row: Row, key: str | None, read: Callable[[object, str], Media]) -> list[Media]:
-    if not key or not is_given(value := row.get(key)):
-        return []
-    if isinstance(value, str) and _PACKED_LIST.match(value):
-        value = as_list(value, f"`{key}`")
-    return [read(item, f"each entry of `{key}`") for item in (value if isinstance(value, list) else [value])]
-
-
-def _in_marker_order(
-    kind: str, markers: Sequence[Media | None], listed: Sequence[Media]
-) -> tuple[Media, ...]:
-    check_markers(kind, len(listed), sum(media is None for media in markers))
-    remaining = iter(listed)
-    return tuple(next(remaining) if media is None else media for media in markers)
+def _ground_truth(cells: Cells, reader: ChatReader, reply: Turn | None) -> object:
+    rule = unpacked(cells.row.get("reward_model"), "`reward_model`")
+    if isinstance(rule, dict) and rule.get("ground_truth") is not None:
+        return rule["ground_truth"]
+    is_declared = cells.accounting.is_registered or "response" in cells.accounting.settings.columns
+    declared = cells.names(cells.columns.response) if is_declared else []
+    if len(declared) > 1:
+        return reader.reply(",".join(declared))[0].turn.text
+    answers = [cells.row.get(key) for key in (*declared, *ANSWER_COLUMNS)]
+    if reply is not None:
+        calls = [{"name": call.name, "arguments": call.arguments} for call in reply.calls]
+        return next(filter(is_given, answers), calls or reply.text)
+    answers += [cells.row.get(key) for key in RARE_ANSWER_COLUMNS]
+    # An empty cell is no answer, but an empty list can be one, such as of boxes.
+    empty = (each for each in answers if isinstance(each, list | dict))
+    return next(filter(is_given, answers), next(empty, None))

@@ -11,7 +11,17 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from tigon.data.chats import Chat, boxes_of, parse_chat, parse_document, parse_pair, parse_prompt, with_boxes
+from tigon.data.accounting import Accounting
+from tigon.data.chats import (
+    Chat,
+    boxes_of,
+    parse_chat,
+    parse_document,
+    parse_pair,
+    parse_prompt,
+    with_boxes,
+    without_reply,
+)
 from tigon.data.formats import ColumnSettings
 from tigon.data.media import ImageSource, MediaEncoder, VideoSource
 from tigon.data.sources import Source
@@ -89,20 +99,26 @@ class RowEncoder:
     column_settings: ColumnSettings = field(default_factory=ColumnSettings)
 
     def encode(self, row: object, source: Source) -> list[Item]:
+        accounting = Accounting(self.column_settings, source.media_folders)
         if self.stage == "pt":
-            ids = self._checked(self.template.encode_document(parse_document(row, source.row_format)))
-            pieces = split_document(ids, self.truncation.cutoff_len)
-            return [(Example(piece, np.ones(len(piece), np.bool_)),) for piece in pieces]
-        if self.stage == "grpo":
-            return [(self._prompt(row, source),)]
+            items = self._document(row, source, accounting)
+        elif self.stage == "grpo":
+            items = [(self._prompt(row, source, accounting),)]
+        else:
+            items = self._chats(row, source, accounting)
+        if metadata := accounting.metadata:
+            return [tuple(replace(example, metadata=metadata) for example in item) for item in items]
+        return items
+
+    def _chats(self, row: object, source: Source, accounting: Accounting) -> list[Item]:
         chats = (
-            parse_pair(row, source.row_format)
+            parse_pair(row, source.row_format, accounting)
             if self.stage == "dpo"
-            else [parse_chat(row, source.row_format)]
+            else [parse_chat(row, source.row_format, accounting)]
         )
         prepared = [self._prepared(chat, source.media_folders) for chat in chats]
         texts = [each.chat for each in prepared]
-        encoded = self.template.encode_pair(*texts) if self.stage == "dpo" else [self.template.encode(*texts)]
+        encoded = self.template.encode_pair(*texts) if self.stage == "dpo" else [self._weighted(*texts)]
         expanded = [self._exchanges(*both) for both in zip(encoded, prepared, strict=True)]
         # Both replies of a pair follow the same prompt, so the longer one decides the cut.
         longest = max(len(exchanges[-1][1].ids) for exchanges in expanded)
@@ -130,10 +146,60 @@ class RowEncoder:
         """Without special tokens."""
         return str(self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=True))
 
-    def _prompt(self, row: object, source: Source) -> Example:
-        chat, question = parse_prompt(row, source.row_format, source.name)
+    def _weighted(self, chat: Chat) -> Encoded:
+        """Encodes a chat, in which the pieces of one reply may have different weights.
+
+        A piece ends where the chat's tokens part from those of a chat whose reply stops after that piece.
+        That holds however the template rewrites thoughts and calls.
+        """
+        if not any(turn.beginnings for turn in chat.turns):
+            return self.template.encode(chat)
+        turns = [replace(turn, weight=1.0) if turn.beginnings else turn for turn in chat.turns]
+        whole = self.template.encode(replace(chat, turns=tuple(turns)))
+        ends = accumulate(map(sum, whole.exchanges))
+        replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
+        for index, end, (_, length) in zip(replies, ends, whole.exchanges, strict=True):
+            start = end - length
+            for piece in turns[index].beginnings[:-1]:
+                ids = self.template.encode(
+                    replace(chat, turns=(*turns[:index], piece, *turns[index + 1 :]))
+                ).ids
+                differing = np.flatnonzero(ids[start:end] != whole.ids[start : min(end, len(ids))])
+                stop = start + int(differing[0]) if len(differing) else min(end, len(ids))
+                whole.weights[start:stop] *= piece.weight
+                start = stop
+            if turns[index].beginnings:
+                whole.weights[start:end] *= chat.turns[index].weight
+        return whole
+
+    def _document(self, row: object, source: Source, accounting: Accounting) -> list[Item]:
+        document, cutoff_len = parse_document(row, source.row_format, accounting), self.truncation.cutoff_len
+        if not (document.images or document.videos):
+            pieces = split_document(self._checked(self.template.encode_document(document.text)), cutoff_len)
+            return [(Example(piece, np.ones(len(piece), np.bool_)),) for piece in pieces]
+        if not (self.media and self.media_tokens):
+            raise TigonError("the row has media, but the model reads only text. Use a Qwen3-VL model.")
+        ids = self._checked(self.template.encode_document(document.text, has_media=True))
+        whole = self._expand(
+            ids,
+            np.isin(ids, self.media_tokens, invert=True).astype(np.float32),
+            (self.media.find_image(item, source.media_folders) for item in document.images),
+            (self.media.find_video(item, source.media_folders) for item in document.videos),
+        )
+        if len(whole.ids) > cutoff_len:
+            raise TigonError(
+                f"the document has {len(whole.ids):,} tokens, above cutoff_len={cutoff_len}, and splitting it "
+                "would part its text from its media. Raise cutoff_len."
+            )
+        media = tuple(whole.images), tuple(whole.videos), tuple(whole.frames)
+        return [(Example(whole.ids, compact(whole.weights), *media),)]
+
+    def _prompt(self, row: object, source: Source, accounting: Accounting) -> Example:
+        chat, question = parse_prompt(row, source.row_format, source.name, accounting)
         each = self._prepared(chat, source.media_folders)
-        ids = self._checked(self.template.encode_prompt(each.chat))
+        if chat.has_boxes:
+            chat, question = without_reply(each.chat, question, chat.turns[-1].text)
+        ids = self._checked(self.template.encode_prompt(chat))
         whole = self._expand(ids, np.zeros(len(ids), np.float32), iter(each.images), iter(each.videos))
         if len(whole.ids) > self.truncation.cutoff_len:
             raise TigonError(

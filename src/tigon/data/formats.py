@@ -1,15 +1,19 @@
 """Which keys of a row hold what: as dataset_info.json declares it, or as the row's own keys show."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import lru_cache
 
-from tigon.data.values import Row, is_given, keys_of
+from tigon.data.values import Row, is_given
 from tigon.errors import TigonError
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Named as in dataset_info.json. A row has `messages`, or else a `prompt` and its `response`."""
+    """Named as in dataset_info.json. A row has `messages`, or else a `prompt` and its `response`.
+
+    A role that holds text or media may name several columns, as in "question,choices".
+    """
 
     messages: str | None = None
     prompt: str | None = None
@@ -68,66 +72,97 @@ class RowFormat:
 
 
 # ms-swift keeps the chosen reply in the chat, and says in one of these how the rejected chat differs.
-REJECTED_COLUMNS = ("rejected_response", "rejected_messages", "rejected_images", "rejected_videos")
-
-_MESSAGE_COLUMNS = ("messages", "conversations", "conversation")
-_PROMPT_COLUMNS = ("instruction", "query", "prompt", "question", "problem")
-_RESPONSE_COLUMNS = ("output", "response", "completion", "answer", "solution")
+REJECTED_COLUMNS = (
+    *("rejected_response", "rejected_messages"),
+    *("rejected_images", "rejected_videos", "rejected_tools", "rejected_objects"),
+)
 # For a reward to compare with, the likeliest first. A `solution` beside an `answer` is the long way there.
 ANSWER_COLUMNS = ("ground_truth", "answer", "solution", "output", "response", "completion")
-_USUAL_PAIRS = (("instruction", "output"), ("query", "response"))
+# ms-swift takes these for the reply too. They often mean something else, so every other name comes first.
+RARE_ANSWER_COLUMNS = ("target", "targets", "answer_key", "answers")
+
+_USUAL_NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("instruction", "query", "prompt", "question", "problem", "input"),
+    "query": ("input",),
+    "response": ("output", "response", "completion", "answer", "solution"),
+    "history": ("history",),
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "images": ("images", "image"),
+    "videos": ("videos", "video"),
+    "audios": ("audios", "audio"),
+    "chosen": ("chosen", "chosen_messages", "chosen_response"),
+    "rejected": ("rejected",),
+    "kto_tag": ("kto_tag", "label"),
+}
+_DOCUMENT_NAMES = {
+    **{role: _USUAL_NAMES[role] for role in ("messages", "images", "videos", "audios")},
+    "prompt": ("text", "content"),
+}
 
 
-def detect_format(row: Row) -> RowFormat:
-    messages, prompt = _first_given(row, *_MESSAGE_COLUMNS), None
-    chosen, rejected = _first_given(row, "chosen"), _first_given(row, "rejected")
-    if messages is None:
-        prompt = _first_present(row, *_PROMPT_COLUMNS)
-        messages = None if prompt else _first_present(row, *_MESSAGE_COLUMNS)
-    if not (messages or prompt or chosen):
-        advice = (
-            "Plain text needs `stage: pt`."
-            if "text" in row
-            else "Rename them, or name the columns in dataset_info.json."
+def split_names(names: str) -> list[str]:
+    return [name.strip() for name in names.split(",")]
+
+
+def detect_format(row: Row, mapped: Mapping[str, str], is_document: bool = False) -> RowFormat:
+    """The format that the row's keys show. `mapped` is the setting `columns`, which overrides them."""
+    return _format_of(tuple(row), tuple(map(is_given, row.values())), tuple(mapped.items()), is_document)
+
+
+@lru_cache(1024)
+def _format_of(
+    keys: tuple[str, ...],
+    are_filled: tuple[bool, ...],
+    mapped: tuple[tuple[str, str], ...],
+    is_document: bool,
+) -> RowFormat:
+    # One setting serves every file of a run, so a mapping applies only where its columns exist.
+    chosen_by_user = {role: present for role, names in mapped if (present := _present(names, keys))}
+    taken = {name for names in chosen_by_user.values() for name in names}
+    # A table gives every row every column, so an empty one says nothing.
+    filled = {key for key, is_filled in zip(keys, are_filled, strict=True) if is_filled} - taken
+    usual = _DOCUMENT_NAMES if is_document else _USUAL_NAMES
+    found = {role: _first(names, filled) for role, names in usual.items()}
+    if "prompt" in chosen_by_user:
+        found["messages"] = None
+    elif found["messages"] or "messages" in chosen_by_user:
+        found["prompt"] = found["prompt"] if is_document and "messages" not in chosen_by_user else None
+    if is_document and found["prompt"]:
+        found["messages"] = None
+    found |= {role: ",".join(names) for role, names in chosen_by_user.items()}
+    columns = Columns(**found)
+    if columns.query == columns.prompt:
+        columns = replace(columns, query=None)
+    if not (columns.messages or columns.prompt or columns.chosen):
+        # With media, an empty question is still a question.
+        columns = replace(columns, prompt=_first(usual["prompt"], set(keys) - taken))
+    if is_document:
+        return RowFormat(columns)
+
+    if columns.response is None and columns.prompt:
+        empty = _first(_USUAL_NAMES["response"], set(keys) - taken)
+        columns = replace(
+            columns, response=empty or _first((*RARE_ANSWER_COLUMNS, "text", "content"), filled)
         )
-        raise TigonError(
-            f"the row has no `messages`, `conversations`, `instruction` or `query`; its keys are "
-            f"{keys_of(row)}. {advice}"
-        )
-    images, videos = _first_given(row, "images", "image"), _first_given(row, "videos", "video")
-    responses = [name for name in _RESPONSE_COLUMNS if is_given(row.get(name))]
-    if prompt and len(responses) > 1 and (prompt, responses[0]) not in _USUAL_PAIRS:
-        raise TigonError(
-            f"the reply could be `{responses[0]}` or `{responses[1]}`. Name the columns in dataset_info.json."
-        )
-    if prompt and is_given(row.get("context")):
-        raise TigonError("`context` may be part of the question. Name the columns in dataset_info.json.")
-    columns = Columns(
-        messages=messages,
-        prompt=prompt,
-        query="input",
-        response=responses[0] if responses else _first_present(row, *_RESPONSE_COLUMNS) or "output",
-        history="history",
-        system=_first_given(row, "system", "system_prompt"),
-        tools="tools",
-        images=images,
-        videos=videos,
-        audios=_first_given(row, "audios", "audio"),
-        chosen=chosen,
-        rejected=rejected,
-        kto_tag=_first_given(row, "kto_tag", "label"),
+    if columns.chosen and not columns.rejected:
+        columns = replace(columns, rejected=_first(REJECTED_COLUMNS[:2], filled))
+    is_llava = (columns.images == "image" or columns.videos == "video") and (
+        columns.messages == "conversations" or (columns.prompt == "prompt" and columns.chosen is not None)
     )
-    is_llava = (images == "image" or videos == "video") and (
-        messages == "conversations" or (prompt == "prompt" and chosen is not None)
-    )
-    ranking = bool(chosen or rejected or _first_given(row, *REJECTED_COLUMNS))
+    ranking = bool(columns.chosen or columns.rejected or _first(REJECTED_COLUMNS, filled))
     return RowFormat(columns, ranking=ranking, is_llava=is_llava)
 
 
-def _first_given(row: Row, *names: str) -> str | None:
-    """A table gives every row every column, so an empty one says nothing."""
-    return next((name for name in names if name in row and is_given(row[name])), None)
+def _first(names: tuple[str, ...], among: set[str]) -> str | None:
+    return next((name for name in names if name in among), None)
 
 
-def _first_present(row: Row, *names: str) -> str | None:
-    return next((name for name in names if row.get(name) is not None), None)
+def _present(names: str, keys: tuple[str, ...]) -> list[str]:
+    """The columns among `names` that the row has. A row's keys have been put in lower case."""
+    for candidates in ([names], split_names(names)):
+        spelled = (name if name in keys else name.lower() for name in candidates)
+        if present := [name for name in spelled if name in keys]:
+            return present
+    return []

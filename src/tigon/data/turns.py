@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tigon.data.media_options import WithOptions
+
 IMAGE_MARKER = "<image>"
 VIDEO_MARKER = "<video>"
 
@@ -17,6 +19,7 @@ Tool = Mapping[str, object]  # {"type": "function", "function": {"name": ...}}
 class ToolCall:
     name: str
     arguments: Mapping[str, object]
+    id: str = field(default="", compare=False)  # By which its result may refer to it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +56,7 @@ class Question:
     # Rewards written for TRL or ms-swift take every column of the row, and the prompt as messages.
     columns: Mapping[str, object] = field(default_factory=dict, compare=False)
     messages: tuple[Mapping[str, object], ...] = field(default=(), compare=False)
+    is_conversation: bool = field(default=False, compare=False)  # Or else the row gave its prompt as text.
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +64,8 @@ class Chat:
     """An optional system turn, then exchanges: a user's turn or tools' results, and the reply."""
 
     turns: tuple[Turn, ...]
-    images: tuple[Image, ...] = ()  # In the order of their markers.
-    videos: tuple[Video, ...] = ()
+    images: tuple[Image | WithOptions[Image], ...] = ()  # In the order of their markers.
+    videos: tuple[Video | WithOptions[Video], ...] = ()
     tools: tuple[Tool, ...] | None = None
     references: tuple[str, ...] = ()  # For each <ref-object>, until `with_boxes` writes them in.
     boxes: tuple[Box, ...] = ()  # For each <bbox>, likewise.
@@ -72,3 +76,12 @@ class Chat:
     @property
     def has_boxes(self) -> bool:
         return bool(self.boxes or self.references)
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """What stage pt trains on. Its markers are text unless it has media."""
+
+    text: str
+    images: tuple[Image | WithOptions[Image], ...] = ()
+    videos: tuple[Video | WithOptions[Video], ...] = ()

@@ -1,7 +1,10 @@
 """Checked access to the values in a row. `name` is what a message calls the value."""
 
+import ast
+import json
 import reprlib
 from collections.abc import Mapping
+from decimal import Decimal
 
 from tigon.data.files import is_unicode, parse_json
 from tigon.errors import TigonError
@@ -10,7 +13,12 @@ Row = Mapping[str, object]
 
 
 def is_given(value: object) -> bool:
-    return value not in (None, "", [], {})
+    """Whether a cell is filled. Tables write a missing value as null, as blank text or as NaN."""
+    if isinstance(value, str):
+        return bool(value) and not value.isspace()
+    if isinstance(value, list | dict | tuple):
+        return bool(value)
+    return value is not None and value == value
 
 
 def keys_of(row: Row) -> str:
@@ -35,6 +43,13 @@ def as_text(value: object, name: str) -> str:
     return value
 
 
+def as_written(value: object, name: str) -> str:
+    """Text, or a number or truth value as JSON writes it, since answers are often stored as those."""
+    if isinstance(value, int | float | Decimal) and is_given(value):
+        return str(value) if isinstance(value, Decimal) else json.dumps(value)
+    return as_text(value, name)
+
+
 def optional_text(row: Row, key: str | None) -> str:
     value = row.get(key) if key else None
     return "" if value is None else as_text(value, f"`{key}`")
@@ -53,7 +68,14 @@ def as_object(value: object, name: str) -> dict[str, object]:
 
 
 def unpacked(value: object, name: str) -> object:
-    """CSV cells, and many Parquet columns, hold their lists and objects as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+    """CSV cells, and many Parquet columns, hold lists and objects as JSON or, from pandas, as Python text."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
         return parse_json(value, name)
-    return value
+    except TigonError as error:
+        try:
+            # An array of NumPy has a line break where a list has a comma. No quoted text holds a raw one.
+            return ast.literal_eval(value.strip().replace("}\n {", "}, {").replace("'\n '", "', '"))
+        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+            raise error from None
