@@ -103,7 +103,7 @@ def our_columns(case, tokenizer):
     template = make_template(tokenizer, options, media_ids(tokenizer))
     (source,) = find_sources([case["dataset"]], Path(case["folder"]))
     if case["stage"] == "pt":
-        texts = (parse_document(row, source.row_format) for row in case["rows"])
+        texts = (parse_document(row, source.row_format).text for row in case["rows"])
         return {"input_ids": [template.encode_document(text).tolist() for text in texts]}
     columns = {}
     for row in case["rows"]:

@@ -195,9 +195,7 @@ class Cells:
             files = list(_shown_files(chats))
             if any(isinstance(file, bytes) for file in files) or _are_shown(value, files):
                 return False
-        elif is_metadata(name, value):
-            return False
-        elif key == "title" and (self._is_document or self.columns.messages):
+        elif is_metadata(name, value) or (key == "title" and (self._is_document or self.columns.messages)):
             return False
         elif key in ("answer", "solution", "final_answer", "expected_answer") and self._has_plain_reply():
             return False  # The reference answer of a file that also serves stage grpo.
@@ -256,7 +254,7 @@ class Cells:
         return kept
 
     def _in_lower_case(self, row: Row) -> Row:
-        """Spreadsheets tend to capitalise their headers. Of two that differ only so, the filled one counts."""
+        """Spreadsheets tend to capitalise their headers. Of two such spellings, the filled one counts."""
         lowered = {key: value for key, value in row.items() if key == key.lower()}
         for key, value in row.items():
             if (lower := key.lower()) == key:

@@ -2,7 +2,6 @@
 
 import base64
 import re
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -236,7 +236,7 @@ def _flag(settings: Row, key: str) -> bool | None:
 
 
 def _lines(value: object, name: str) -> str:
-    """A column as text. A list, such as of choices, has a line for each item, after its label if it has one."""
+    """A column as text. Each item of a list, such as of choices, takes a line, after any label."""
     if isinstance(value, dict):
         labels, texts = value.get("label"), value.get("text")
         if (

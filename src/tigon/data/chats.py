@@ -53,7 +53,8 @@ def parse_chat(
     if cells.format.ranking:
         raise TigonError(
             "the row holds a chosen and a rejected reply. To train on them, set stage: dpo. To train on the "
-            "chosen one alone, map it with `columns: {response: chosen}` and name the other in `ignore_columns`."
+            "chosen one alone, map it with `columns: {response: chosen}` and name the other in "
+            "`ignore_columns`."
         )
     reader = ChatReader(cells)
     chat = reader.chat(_dialogue(cells, reader))
@@ -118,7 +119,7 @@ def parse_prompt(
 
 
 def without_reply(chat: Chat, question: Question, unfilled: str) -> tuple[Chat, Question]:
-    """Empties the last reply. Wherever the question holds its `unfilled` text, it gets the text with boxes."""
+    """Empties the last reply. Where the question holds its `unfilled` text, it gets the text with boxes."""
     *asked, reply = chat.turns
 
     def filled(value: object) -> object:

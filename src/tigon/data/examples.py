@@ -188,8 +188,8 @@ class RowEncoder:
         )
         if len(whole.ids) > cutoff_len:
             raise TigonError(
-                f"the document has {len(whole.ids):,} tokens, above cutoff_len={cutoff_len}, and splitting it "
-                "would part its text from its media. Raise cutoff_len."
+                f"the document has {len(whole.ids):,} tokens, above cutoff_len={cutoff_len}, and splitting "
+                "it would part its text from its media. Raise cutoff_len."
             )
         media = tuple(whole.images), tuple(whole.videos), tuple(whole.frames)
         return [(Example(whole.ids, compact(whole.weights), *media),)]

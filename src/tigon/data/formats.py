@@ -42,8 +42,8 @@ class ColumnSettings:
         for role in self.columns:
             if role not in roles:
                 raise TigonError(
-                    f"`columns` maps a role to a column, as in {{prompt: question}}, but {role!r} is no role. "
-                    f"The roles are {', '.join(roles)}."
+                    f"`columns` maps a role to a column, as in {{prompt: question}}, but {role!r} is no "
+                    f"role. The roles are {', '.join(roles)}."
                 )
 
 
@@ -137,7 +137,10 @@ def _format_of(
         columns = replace(columns, query=None)
     if not (columns.messages or columns.prompt or columns.chosen):
         # With media, an empty question is still a question.
-        columns = replace(columns, prompt=_first(usual["prompt"], set(keys) - taken))
+        prompt = _first(usual["prompt"], set(keys) - taken)
+        columns = replace(
+            columns, prompt=prompt, messages=None if prompt else _first(usual["messages"], set(keys))
+        )
     if is_document:
         return RowFormat(columns)
 

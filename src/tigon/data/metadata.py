@@ -3,6 +3,8 @@
 When in doubt a key is content: a refusal costs the user one setting, and a dropped passage costs the run.
 """
 
+# ruff: noqa: SIM905  # A list literal would take a line for each word.
+
 import re
 from datetime import date, time, timedelta
 from decimal import Decimal
