@@ -9,6 +9,7 @@ from rich.console import Console
 
 from tigon.cli.train import ConfigFile, Overrides
 from tigon.errors import TigonError
+from tigon.parallel import environment
 
 if TYPE_CHECKING:
     from tigon.train.config import TrainConfig
@@ -37,8 +38,8 @@ def profile(
             "tigon profile does not time rollouts. For stage: grpo, tigon plan predicts their share."
         )
     output = output.expanduser()
-    is_rank = os.environ.get("WORLD_SIZE", "1") != "1"
-    if not is_rank and os.environ.get("NODE_RANK", "0") == "0":
+    is_rank = environment.is_rank()
+    if not is_rank and environment.node_rank() == 0:
         _check_folder(output, settings)
     if compare and settings.ref_model and settings.needs_reference:
         raise TigonError("--compare does not load a ref_model. Remove one of them.")
@@ -48,12 +49,12 @@ def profile(
 
     import torch
 
-    from tigon.parallel.launch import launch, processes_to_start
+    from tigon.parallel.launch import launch
 
     on_gpu = not settings.use_cpu and torch.cuda.is_available()
     if not torch.cuda.is_available():  # Or the profiler would report the lack of a driver as an error.
         os.environ.setdefault("KINETO_LOG_LEVEL", "5")
-    processes = processes_to_start(torch.cuda.device_count() if on_gpu else 1)
+    processes = environment.processes_to_start(torch.cuda.device_count() if on_gpu else 1)
     if compare and (processes or is_rank):
         raise TigonError("--compare runs on one process. Start one, with NPROC_PER_NODE=1.")
     if processes:

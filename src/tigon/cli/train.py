@@ -1,11 +1,12 @@
 """`tigon train`."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
+
+from tigon.parallel.environment import is_rank, node_rank, processes_to_start
 
 if TYPE_CHECKING:
     from tigon.train.config import TrainConfig
@@ -24,15 +25,15 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     from tigon.train.preflight import preflight, sources_of
 
     settings, no_effect = read_config(config, overrides or ())
-    if os.environ.get("WORLD_SIZE", "1") != "1":
+    if is_rank():
         return _train_as_a_rank(settings, no_effect)
-    if os.environ.get("NODE_RANK", "0") == "0":
+    if node_rank() == 0:
         preflight(settings)
     sources = sources_of(settings)
 
     import torch
 
-    from tigon.parallel.launch import launch, processes_to_start
+    from tigon.parallel.launch import launch
 
     on_gpu = not settings.use_cpu and torch.cuda.is_available()
     if processes := processes_to_start(torch.cuda.device_count() if on_gpu else 1):

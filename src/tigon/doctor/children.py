@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from tigon.doctor.worker import START
+from tigon.parallel.environment import LOOPBACK_INTERFACES
 
 WORKER = [sys.executable, "-P", "-m", "tigon.doctor.worker"]
 REST = "the remaining checks"
@@ -39,11 +40,10 @@ def first_error(outcomes: Outcomes) -> str:
 
 
 def _environment() -> dict[str, str]:
-    # The doctor's ranks are all on this machine. A user's own choice of interface is tried as it is.
-    defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_WAIT_POLICY": "PASSIVE"}
+    defaults = {"OMP_WAIT_POLICY": "PASSIVE"}
     # NVIDIA's containers turn TF32 on, and it keeps far too few bits for the fp32 bounds.
     fixed = {"NVIDIA_TF32_OVERRIDE": "0", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    return defaults | dict(os.environ) | fixed
+    return defaults | dict(os.environ) | fixed | LOOPBACK_INTERFACES
 
 
 class _Child:

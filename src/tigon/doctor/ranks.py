@@ -16,7 +16,7 @@ _SLOW, _WITHOUT_NVLINK = 0.4, 0.2
 _FASTEST_PCIE_GB_S = 64
 _BAD_LINKS = (
     "Run again with NCCL_P2P_DISABLE=1. If that passes, turn off PCIe ACS and the IOMMU in the BIOS, or "
-    "train with that variable. Otherwise check NCCL_SOCKET_IFNAME, and the Xid lines of `dmesg`."
+    "train with that variable. Otherwise check that `lo` is up, and the Xid lines of `dmesg`."
 )
 _SLOW_LINKS = (
     "See how `nvidia-smi topo -m` joins the GPUs, and whether `nvidia-smi nvlink -s` shows every link up. "

@@ -8,12 +8,14 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from tigon.errors import SharedError, TigonError
-from tigon.parallel.launch import LAUNCHED, open_store, variable
+from tigon.parallel.environment import LAUNCHED, LOOPBACK_INTERFACES, is_on_one_node, variable
+from tigon.parallel.launch import open_store
 from tigon.parallel.team import PATIENCE, Ranks, Team
 from tigon.parallel.watch import Watch
 
@@ -27,13 +29,15 @@ def joined(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tuple[
         raise TigonError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {size}.")
     by_tigon = LAUNCHED in os.environ
     by_agent = by_tigon or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    port = variable("MASTER_PORT")
-    store = open_store(port, timeout, hosts=rank == 0 and not by_agent)
+    if on_one_node := is_on_one_node():
+        os.environ.update(LOOPBACK_INTERFACES)
+    # Where torchrun hosts the store, it has chosen the address.
+    on_loopback = on_one_node and (by_tigon or not by_agent)
+    connect = partial(open_store, variable("MASTER_PORT"), timeout, on_loopback=on_loopback)
+    store = connect(hosts=rank == 0 and not by_agent)
     store_host = "The launcher of rank 0" if by_agent else "Rank 0"
     # A connection of its own, since one that waits for a key is locked meanwhile.
-    watch = Watch(
-        open_store(port, timeout, hosts=False), rank, size, timeout, store_host, speaks=not by_tigon
-    )
+    watch = Watch(connect(hosts=False), rank, size, timeout, store_host, speaks=not by_tigon)
     own_name = f"Rank {rank} on {socket.gethostname()}"
     try:
         device = _device(on_gpu, backend, rank)

@@ -17,40 +17,26 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from tigon.errors import TigonError
+from tigon.parallel.environment import LAUNCHED, LOOPBACK_ADDRESS, node_rank, variable
 from tigon.parallel.watch import VERDICT
 
-LAUNCHED = "TIGON_LAUNCHED"
 _USUAL_PORT = 29500
 _GRACE_SECONDS = 5.0
 
 
-def variable(name: str, default: int | None = None) -> int:
-    value = os.environ.get(name) or default
-    if value is None:
-        raise TigonError(f"WORLD_SIZE is set, but {name} is not. Start the processes with torchrun.")
-    if not str(value).isdecimal():
-        raise TigonError(f"{name} is {value!r}, but must be a whole number.")
-    return int(value)
-
-
-def open_store(port: int, timeout: float, *, hosts: bool) -> Store:
-    return _own_part(_connect(port, timeout, hosts=hosts))
-
-
-def processes_to_start(devices: int) -> int:
-    """0 where this process is to train by itself."""
-    count = max(1, variable("NPROC_PER_NODE", devices))
-    return count if "WORLD_SIZE" not in os.environ and count * variable("NNODES", 1) > 1 else 0
+def open_store(port: int, timeout: float, *, hosts: bool, on_loopback: bool) -> Store:
+    return _own_part(_connect(port, timeout, hosts=hosts, on_loopback=on_loopback))
 
 
 def launch(arguments: Sequence[str], processes: int, timeout: float) -> None:
     """Runs `tigon` with the arguments. NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT join nodes."""
-    nodes, node = variable("NNODES", 1), variable("NODE_RANK", 0)
+    nodes, node = variable("NNODES", 1), node_rank()
     if node >= nodes or (nodes > 1 and not os.environ.get("MASTER_ADDR")):
         raise TigonError(
             f"With NNODES={nodes}, set NODE_RANK below that, and MASTER_ADDR to node 0's address."
         )
-    server = _connect(variable("MASTER_PORT", _USUAL_PORT if nodes > 1 else 0), timeout, hosts=node == 0)
+    port = variable("MASTER_PORT", _USUAL_PORT if nodes > 1 else 0)
+    server = _connect(port, timeout, hosts=node == 0, on_loopback=nodes == 1)
     shared = {"OMP_NUM_THREADS": max(1, len(os.sched_getaffinity(0)) // processes), **os.environ}
     shared |= {LAUNCHED: 1, "MASTER_PORT": server.port, "WORLD_SIZE": nodes * processes}
     shared |= {"LOCAL_WORLD_SIZE": processes}
@@ -107,11 +93,16 @@ def _see_out(workers: dict[int, "subprocess.Popen[bytes]"], store: Store) -> Non
     raise TigonError(verdict)
 
 
-def _connect(port: int, timeout: float, *, hosts: bool) -> TCPStore:
-    host = os.environ.get("MASTER_ADDR") or "127.0.0.1"
+def _connect(port: int, timeout: float, *, hosts: bool, on_loopback: bool) -> TCPStore:
+    host = LOOPBACK_ADDRESS if on_loopback else os.environ.get("MASTER_ADDR") or LOOPBACK_ADDRESS
     try:
-        return TCPStore(host, port, None, hosts, timedelta(seconds=timeout), wait_for_workers=False)
-    except (dist.DistError, TypeError) as error:
+        descriptor = None
+        if hosts and on_loopback:  # By itself, TCPStore listens on every interface, whatever its host is.
+            listener = socket.create_server((host, port))
+            port, descriptor = listener.getsockname()[1], listener.detach()
+        limit = timedelta(seconds=timeout)
+        return TCPStore(host, port, None, hosts, limit, wait_for_workers=False, master_listen_fd=descriptor)
+    except (dist.DistError, TypeError, OSError, OverflowError) as error:
         cause = str(error).partition("\n")[0]
         what = f"Cannot listen on port {port}" if hosts else f"Rank 0 does not answer at {host}:{port}"
         raise TigonError(f"{what} ({cause}). Check MASTER_ADDR and MASTER_PORT.") from error
