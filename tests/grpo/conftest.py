@@ -15,6 +15,11 @@ def fragile(data_source, solution_str, ground_truth, extra_info):
 
 def broken(**_):
     return None
+
+def dies(completions, trainer_state, api_key, **_):
+    if trainer_state.global_step:
+        raise ConnectionError(f"the judge refuses {api_key}")
+    return list(range(len(completions)))
 """
 
 

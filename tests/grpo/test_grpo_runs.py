@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from support.clusters import WORDS, assert_same_run, blind_to, log_of, train_on, write_config
+from support.clusters import WORDS, Cluster, assert_same_run, blind_to, log_of, train_on, write_config
 from support.devices import ONE_GPU_PATH
 from support.jobs import write_rows
 from support.runs import assert_same_tensors
@@ -146,11 +146,28 @@ def test_a_reward_that_fails_is_reported_with_its_row_on_any_rank_and_the_run_go
     ] * 4
 
 
-def test_with_no_reward_at_all_nothing_is_learned(inputs, tmp_path, capsys):
-    out = run(inputs, tmp_path / "out", reward_function=inputs / "reward.py:broken", rollout_is="sequence")
+def test_with_no_reward_at_all_nothing_is_learned_and_the_run_fails(inputs, tmp_path):
+    out = tmp_path / "out"
+    with pytest.raises(TigonError, match="100% of the completions got no reward"):
+        run(inputs, out, reward_function=inputs / "reward.py:broken", rollout_is="sequence")
     assert [(entry["reward"], entry["reward_failures"]) for entry in log_of(out)] == [(None, 1)] * 4
     assert_same_tensors(out, inputs / "model")
-    assert "No completion got a reward" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_reward_that_keeps_failing_saves_and_stops_without_showing_its_key(inputs, tmp_path, ranks):
+    out = tmp_path / "out"
+    config = config_of(
+        inputs, out, reward_function=inputs / "reward.py:dies", max_steps=9, max_skipped_steps=2
+    )
+    config.write_text(config.read_text() + "reward_kwargs: {api_key: sk-SECRET}")
+    ended = Cluster(ranks, config).wait()
+    said = "".join(each.output for each in ended)
+    assert all(each.status for each in ended), said
+    assert "In 2 steps in a row, up to step 3" in said and "the judge refuses <hidden>" in said
+    assert [entry["reward_failures"] for entry in log_of(out / "checkpoint-3")] == [0, 1, 1]
+    assert "sk-SECRET" not in said
+    assert not [path for path in out.rglob("*") if path.is_file() and b"sk-SECRET" in path.read_bytes()]
 
 
 @pytest.mark.parametrize("place", ["file", "override"])

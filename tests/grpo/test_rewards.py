@@ -29,6 +29,9 @@ SIGNATURE = "data_source, solution_str, ground_truth, extra_info=None"
         ("not red", "red", 0),
         ("<think>red", "red", 0),
         ("", "red", 0),
+        ("", "<answer></answer>", 0),
+        ("5 mW", "5 MW", 0),
+        ("5 mw", "5 mW", 1),
     ],
 )
 def test_exact_match(completion, truth, score):
@@ -52,6 +55,28 @@ def test_exact_match(completion, truth, score):
         ("3", "<answer> 3 </answer>"),
         ("0.00001", 1e-05),
         (r"\{1\}", r"\{1\}"),
+        ("5", r"5\text{ km}"),
+        (r"5.0\,\mathrm{km}", r"5\text{ kilometers}"),
+        (r"5\text{ km}", "5 km"),
+        (r"\text{5 km}", r"5\text{ km}"),
+        (r"3\text{ square feet}", r"3\text{ ft}^2"),
+        (r"60\text{ miles per hour}", r"60\text{ mph}"),
+        (r"9.8\text{ m/s}^2", "9.8"),
+        (r"5\pi\text{ cm}", r"5\pi"),
+        (r"18\text{ dollars}", r"\$18.00"),
+        (r"1,200\text{ apples}", "1200"),
+        (r"\$1,\!200", "1200"),
+        (r"1\,200", "1200"),
+        (r"50\%", "50"),
+        (r"45^{\circ}", r"45\text{ degrees}"),
+        (r"20^\circ\text{C}", "20"),
+        (r"30^\circ, 60^\circ", "30,60"),
+        (r"4\text{ p.m.}", r"4 \text{ p.m.}"),
+        (r"3\mathrm{i}", "3i"),
+        ("x=3", "x = 3"),
+        ("3", "$y=3$"),
+        ("(0.5, 1]", r"\left(\frac12,1\right]"),
+        (r"\begin{pmatrix}1\\ 2\end{pmatrix}", r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}"),
     ],
 )
 def test_a_boxed_answer_may_be_written_in_another_way(answer, truth):
@@ -71,13 +96,52 @@ def test_a_boxed_answer_may_be_written_in_another_way(answer, truth):
         (r"\boxed{1/0}", "1"),
         (r"\boxed{}", "0"),
         (r"\boxed{5\text{ million}}", "5"),
+        (r"\boxed{}", ""),
+        (r"<think>\boxed{5}</think>It is 6.", "5"),
         (r"\boxed{" + "9" * 100_000 + "}", "9"),
         (r"\boxed{" * 20_000, "9"),
     ],
-    ids=range(12),
+    ids=lambda text: text[:40],
 )
 def test_a_wrong_or_unboxed_answer_scores_nothing(completion, truth):
     assert boxed_math(completion, truth) == 0
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (r"5\text{ cm}", r"5\text{ km}"),
+        (r"5\text{ cm}^2", r"5\text{ cm}^3"),
+        (r"5\text{ square feet}", r"5\text{ feet}"),
+        (r"5\text{ m/s}", r"5\text{ m}"),
+        (r"5\text{ mm}", r"5\text{ Mm}"),
+        (r"5\text{ apples}", r"5\text{ oranges}"),
+        (r"\$5", r"5\%"),
+        (r"\$5", r"5\text{ cents}"),
+        (r"5^\circ", r"5\text{ radians}"),
+        (r"5^\circ\text{C}", r"5^\circ\text{F}"),
+        (r"\sin(30^\circ)", r"\sin(30)"),
+        (r"4\text{ p.m.}", r"4\text{ a.m.}"),
+        (r"3\mathrm{i}", "3"),
+        (r"3\mathrm{e}", "3"),
+        (r"2\text{ or more}", "2"),
+        (r"2\text{ cm or less}", r"2\text{ cm}"),
+        (r"2\text{ less}", "2"),
+        (r"2\text{ thirds}", "2"),
+        (r"2\text{ tenths}", "2"),
+        (r"2\text{ dozen}", "2"),
+        (r"2\text{ squared}", "2"),
+        ("x=3", "y=3"),
+        ("x=1, y=2", "y=1, x=2"),
+        ("1, 234", "1234"),
+        ("(1,2)", "[1,2]"),
+        (r"a\leftarrow b", r"a\rightarrow b"),
+        ("0.0000001", "0.0000002"),
+    ],
+)
+def test_another_unit_or_variable_or_more_words_make_another_answer(first, second):
+    assert (boxed_math(rf"\boxed{{{first}}}", second), boxed_math(rf"\boxed{{{second}}}", first)) == (0, 0)
+    assert boxed_math(rf"\boxed{{{first}}}", first) == boxed_math(rf"\boxed{{{second}}}", second) == 1
 
 
 @pytest.mark.parametrize(
@@ -86,6 +150,7 @@ def test_a_wrong_or_unboxed_answer_scores_nothing(completion, truth):
         (r"<think>a</think> \boxed{1}", 1),
         ("a\n</think>\n<answer>1</answer>", 1),
         (r"\boxed{1}", 0),
+        ("<think>a</think><answer> </answer>", 0),
         (r"<think>\boxed{1}</think>", 0),
         (r"<think>a</think><think>b</think>\boxed{1}", 0),
     ],
@@ -119,7 +184,7 @@ def test_a_function_written_for_verl_gets_its_arguments_and_its_extras_are_kept(
             return {{"score": numpy.float32(HALF + bonus), "acc": solution_str == "7", "pred": solution_str}}
     """
     verdict = judge_of(source, "", options={"bonus": 2}).submit(QUESTION, "7").result()
-    assert verdict == (2.5, {"acc": 1.0}, "")
+    assert verdict == (2.5, {"acc": 1.0}, "", {})
 
 
 def test_what_a_reward_prints_goes_to_the_standard_error(judge_of, capfd):
@@ -138,7 +203,7 @@ def test_the_current_folder_is_searched_after_python_s_own(judge_of, tmp_path, m
 
 def test_rewards_are_weighted_and_each_is_logged(judge_of):
     judge = judge_of(f"def score({SIGNATURE}): return 4", also=["exact_match"], weights=[0.5, 3])
-    assert judge.submit(QUESTION, "7").result() == (5, {"reward.py:score": 4, "exact_match": 1}, "")
+    assert judge.submit(QUESTION, "7").result() == (5, {"reward.py:score": 4, "exact_match": 1}, "", {})
 
 
 @pytest.mark.parametrize(
@@ -191,7 +256,7 @@ def test_closing_ends_a_reward_that_hangs_and_all_that_it_started(judge_of):
     [
         ("def other(): ...", ":score", "has no function score"),
         (
-            "def score(completions): ...",
+            "def score(text): ...",
             ":score",
             "must take data_source, solution_str, ground_truth, extra_info",
         ),

@@ -35,6 +35,8 @@ _SHAPES = [(3, image(4, 6), 5), (9,), (1, image(4, 4), 2, image(2, 6), 3), (2, v
 class SumJudge:
     """Scores the ids. One completion in thirteen gets no reward."""
 
+    scores_groups = False
+
     def submit(self, question, ids):
         verdict = Future()
         verdict.set_result(

@@ -3,41 +3,36 @@
 import re
 from collections.abc import Callable
 from decimal import Decimal
-from fractions import Fraction
+
+from tigon.rewards.math_answers import is_same_answer
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
-_WRAPPED = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]*)\}")
-_DECORATION = re.compile(r"\\left|\\right|\\[,;:! ]|\^\s*\{?\\circ\}?|°|\\?[$%]|(?<![\d\s])\s+|\s+(?![\d\s])")
-_UNIT = re.compile(
-    r"(?<=[\d}])\s*(?:\\[,; ]\s*)?\\(?:text|mathrm|mbox)\s*"
-    r"\{(?![^{}]*(?:illion|thousand|hundred))[a-zA-Z ./]*\}(?:\^\{?\d\}?)?\s*$"
-)
-_DECIMAL = r"(?:\d{1,100}(?:\.\d{0,100})?|\.\d{1,100})"
-_QUOTIENT = re.compile(
-    rf"([-+]?)(?:\\frac\{{(-?{_DECIMAL})\}}\{{(-?{_DECIMAL})\}}|({_DECIMAL})(?:/({_DECIMAL}))?)"
-)
+# In these units case is meaning: a milliwatt is no megawatt, and a megabit is no megabyte.
+_CASED_UNIT = re.compile(r"(?<=\d)\s?([mM](?:[WVAJNΩ]|Pa|Hz)|[MGT][bB])\b")
 
 
 def exact_match(completion: str, truth: object) -> float:
     """After any thought, and within any <answer> tags. Case, spacing and a last full stop are free."""
-    reply = _plain(_final(completion))
-    return float(any(reply == _plain(_final(each)) for each in _accepted(truth)))
+    return float(any(_is_same_text(_final(completion), _final(each)) for each in _accepted(truth)))
 
 
 def boxed_math(completion: str, truth: object) -> float:
-    """The last \\boxed{...}, as the same number or the same formula."""
-    if (answer := last_box(completion)) is None:
+    """The last \\boxed{...} after any thought, as the same number or the same formula."""
+    if (answer := last_box(_after_thought(completion))) is None:
         return 0.0
-    wanted = (last_box(each) or _final(each).rpartition("####")[2] for each in _accepted(truth))
-    return float(any(_value(answer) == _value(each) for each in wanted))
+    wanted = (
+        last_box(_after_thought(each)) or _final(each).rpartition("####")[2] for each in _accepted(truth)
+    )
+    return float(any(is_same_answer(answer, each) for each in wanted))
 
 
 def follows_format(completion: str, _: object = None) -> float:
     """One thought, which the prompt may have opened, and then a box or <answer> tags."""
     thought, closed, reply = completion.lstrip().removeprefix("<think>").partition("</think>")
     is_one = closed and "<think>" not in thought + reply and "</think>" not in reply
-    return float(bool(is_one and (last_box(reply) or _TAGGED.search(reply))))
+    answers = [last_box(reply) or "", *_TAGGED.findall(reply)]
+    return float(bool(is_one and any(answer.strip() for answer in answers)))
 
 
 BUILT_IN: dict[str, Callable[[str, object], float]] = {
@@ -66,8 +61,12 @@ def _accepted(truth: object) -> list[str]:
     return [*map(str, answers), *decimals]
 
 
+def _after_thought(text: str) -> str:
+    return text.rpartition("</think>")[2]
+
+
 def _final(text: str) -> str:
-    reply = text.rpartition("</think>")[2]
+    reply = _after_thought(text)
     return next(reversed(_TAGGED.findall(reply)), reply)
 
 
@@ -75,16 +74,7 @@ def _plain(text: str) -> str:
     return " ".join(text.split()).removesuffix(".").casefold()
 
 
-def _value(formula: str) -> Fraction | str:
-    text = _DECORATION.sub("", _WRAPPED.sub(r"\1", _UNIT.sub("", formula))).removesuffix(".")
-    text = re.sub(r"\\[dt]frac", r"\\frac", text).replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
-    text = re.sub(r"^[a-zA-Z]=", "", text)
-    text = re.sub(r"\\frac(\d)", r"\\frac{\1}", text)
-    text = re.sub(r"(\\frac\{[^{}]*\}|\\sqrt|\^)(\w)", r"\1{\2}", text)
-    if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?", text):
-        text = text.replace(",", "")
-    if not (number := _QUOTIENT.fullmatch(text)):
-        return text
-    sign, *parts = number.groups()
-    above, below = ([Fraction(part) for part in parts if part] + [Fraction(1)])[:2]
-    return (-above if sign == "-" else above) / below if below else text
+def _is_same_text(reply: str, answer: str) -> bool:
+    units, wanted_units = _CASED_UNIT.findall(reply), _CASED_UNIT.findall(answer)
+    units_differ = len(units) == len(wanted_units) and units != wanted_units
+    return bool(reply.strip()) and _plain(reply) == _plain(answer) and not units_differ

@@ -1,92 +1,74 @@
 """The process in which a user's reward functions run, so that one which hangs or crashes can be replaced."""
 
 import asyncio
-import importlib.util
 import inspect
-import math
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+from tigon.rewards.conventions import BadResult, Group, GroupScores, Refused, Reward
+from tigon.rewards.redaction import Redactor
 
 
 def main(descriptor: int) -> None:
-    """Answers each message with a result and a fault, of which one is None."""
+    """Answers each message with a result and a fault, of which one is None.
+
+    The reward's arguments come through the connection, since others can read a command line.
+    """
     connection, loop = Connection(descriptor), asyncio.new_event_loop()
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+
+    def wait(result: Any) -> Any:
+        return loop.run_until_complete(result) if inspect.isawaitable(result) else result
+
     with suppress(EOFError, ConnectionError):
-        path, name, options = connection.recv()
+        path, name, options, settings = connection.recv()
+        redactor = Redactor(options)
         try:
-            function = _load(path, name, options)
+            reward = Reward(path, name, options, settings)
         except BaseException as error:
-            return connection.send((None, _describe(error, path)))
-        connection.send(({}, None))
+            return connection.send((None, _describe(error, path, redactor)))
+        connection.send(((reward.scores_groups, reward.required_columns()), None))
         while True:
-            arguments = connection.recv()
+            request = connection.recv()
+            answer: tuple[object, str | None]
             try:
-                result = function(**arguments, **options)
-                answer: Any = (
-                    _figures(loop.run_until_complete(result) if inspect.isawaitable(result) else result),
-                    None,
-                )
+                if isinstance(request, Group):
+                    answer = _for_logging(reward.score_group(request, wait), redactor), None
+                else:
+                    answer = reward.score_one(request, wait), None
             except BaseException as error:
-                answer = None, _describe(error, path)
+                answer = None, _describe(error, path, redactor)
             connection.send(answer)
 
 
-class _Refused(Exception):
-    pass
+def _for_logging(found: GroupScores, redactor: Redactor) -> GroupScores:
+    """Turns logged objects into text, since the trainer cannot import the classes of a reward's file."""
+
+    def plain(value: object) -> object:
+        return value if value is None or type(value) in (bool, int, float) else redactor.hide(str(value))
+
+    return found._replace(extras={name: list(map(plain, values)) for name, values in found.extras.items()})
 
 
-def _load(path: Path, name: str, options: Mapping[str, object]) -> Callable[..., Any]:
-    sys.path.insert(0, str(path.parent))
-    spec = importlib.util.spec_from_file_location("tigon_reward", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    function: Callable[..., Any] | None = getattr(module, name, None)
-    if not callable(function):
-        raise _Refused(f"has no function {name}")
-    try:
-        inspect.signature(function).bind(**dict.fromkeys(ARGUMENTS), **options)
-    except TypeError as error:
-        raise _Refused(f"must take {', '.join([*ARGUMENTS, *options])} by keyword ({error})") from None
-    return function
-
-
-def _figures(result: object) -> dict[str, float]:
-    """`score`, and whichever extras are numbers."""
-    given = result if isinstance(result, Mapping) else {"score": result}
-    figures = {str(key): number for key, value in given.items() if (number := _finite(value)) is not None}
-    if "score" not in figures:
-        raise _Refused(f"returned {result!r:.80}, which is no finite number and no dict with one as `score`")
-    return figures
-
-
-def _finite(value: Any) -> float | None:
-    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
-        if not isinstance(value, str | bytes) and math.isfinite(value):
-            return float(value)
-    return None
-
-
-def _describe(error: BaseException, path: Path) -> str:
-    if isinstance(error, _Refused):
+def _describe(error: BaseException, path: Path, redactor: Redactor) -> str:
+    """Secrets are hidden before the text is shortened, which could leave a part of one."""
+    if isinstance(error, Refused):
         return str(error)
+    if isinstance(error, BadResult):
+        result, complaint = error.args
+        return f"returned {redactor.hide(repr(result)):.80}, which {complaint}"
     lines = [
         frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
     ]
     place = f" at line {lines[-1]}" if lines else ""
-    return f"raised {type(error).__name__}{place}: {' '.join(str(error).split()):.300}"
+    return f"raised {type(error).__name__}{place}: {' '.join(redactor.hide(str(error)).split()):.300}"
 
 
 def _end_with_parent(parent: int) -> None:

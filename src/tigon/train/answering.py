@@ -14,9 +14,11 @@ from tigon.data.files import read_json_object
 from tigon.data.prompts import Asked
 from tigon.decode.decoder import Decoder
 from tigon.decode.requests import Completion, Decoding, Prompt
-from tigon.rewards.judge import Judge, Verdict
+from tigon.rewards.conventions import Reply
+from tigon.rewards.judge import Judge, Verdict, combined
 
 NOT_FINITE = "the model's logits hold NaN or infinity"
+_NONE_APPLIES = "every reward_function returned None"
 _NAMED_FAULTS = 5  # at a time
 
 
@@ -36,19 +38,33 @@ class Answerer:
     whole: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def answer(self, asked: Sequence[Asked], how: Decoding, seed: int) -> list[list[Answer]]:
-        """Each completion is scored while the others go on."""
-        pending: dict[tuple[int, int], tuple[str, Future[Verdict] | None]] = {}
+        """Each completion, and each group once it is whole, is scored while the others go on."""
+        judge = self.judge
+        replies: list[dict[int, Reply]] = [{} for _ in asked]
+        pending: dict[tuple[int, int], Future[Verdict]] = {}
+        pending_groups: dict[int, Future[list[Verdict]]] = {}
 
         def finished(prompt: int, number: int, completion: Completion) -> None:
-            text = self.text_of(completion.tokens.tolist()[: len(completion.tokens) - completion.is_stopped])
-            verdict = self.judge.submit(asked[prompt].question, text) if self.judge else None
-            pending[prompt, number] = text, verdict
+            ids, question, group = completion.tokens.tolist(), asked[prompt].question, replies[prompt]
+            text = self.text_of(ids[: len(ids) - completion.is_stopped])
+            group[number] = Reply(text, ids, not completion.is_stopped)
+            if judge:
+                pending[prompt, number] = judge.submit(question, text)
+            if judge and judge.scores_groups and len(group) == how.generations:
+                pending_groups[prompt] = judge.submit_group(question, [group[n] for n in sorted(group)])
 
         def answer(prompt: int, number: int, completion: Completion) -> Answer:
-            text, verdict = pending[prompt, number]
+            text = replies[prompt][number].text
             if not completion.log_probs.isfinite().all():
                 return Answer(completion, text, Verdict(None, {}, NOT_FINITE))
-            return Answer(completion, text, verdict.result() if verdict else Verdict(None, {}))
+            if not judge:
+                return Answer(completion, text, Verdict(None, {}))
+            verdict = pending[prompt, number].result()
+            if judge.scores_groups:
+                verdict = combined([verdict, pending_groups[prompt].result()[number]])
+            if verdict.score is None and not verdict.fault:
+                verdict = verdict._replace(fault=_NONE_APPLIES)
+            return Answer(completion, text, verdict)
 
         prompts = [Prompt(each.sample, (seed, each.step, each.number)) for each in asked]
         with self.whole():
@@ -68,6 +84,7 @@ class Answerer:
             texts
             | ({"reward": verdict.score} if self.judge else {})
             | ({"fault": verdict.fault} if verdict.fault else {})
+            | ({"extras": verdict.extras} if verdict.extras else {})
         )
 
 

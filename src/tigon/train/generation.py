@@ -24,6 +24,7 @@ from tigon.train.config import TrainConfig
 from tigon.train.datasets import Data, open_splits
 from tigon.train.generated_files import PREDICTIONS_FILE
 from tigon.train.prediction import Prediction
+from tigon.train.reward_failures import FailureStreak, RewardedLoader
 from tigon.train.rollouts import Grpo
 from tigon.train.schedule import Schedule
 from tigon.train.starting_point import StartingPoint
@@ -34,11 +35,26 @@ _USUAL_REWARDS = ("exact_match",)
 Evaluate = Callable[[], dict[str, float]]
 
 
-def judge_of(config: TrainConfig) -> Judge:
+def judge_of(config: TrainConfig, *data: Epochs) -> Judge:
+    """Starts the rewards, and checks that the rows of `data` have the columns that they take."""
     names = config.reward_function or _USUAL_REWARDS
-    return Judge(
-        names, config.reward_weights, config.reward_kwargs, config.reward_timeout, config.reward_workers
+    settings = {"num_generations": config.num_generations, "max_completion_length": config.max_new_tokens}
+    judge = Judge(
+        names,
+        config.reward_weights,
+        config.reward_kwargs,
+        config.reward_timeout,
+        config.reward_workers,
+        settings,
     )
+    try:
+        for prompts in data:
+            entries = chain.from_iterable(prompts.checked)
+            judge.expect_columns(question for entry in entries if (question := entry.item[0].question))
+    except TigonError:
+        judge.close()
+        raise
+    return judge
 
 
 def require_answers(config: TrainConfig, data: Epochs) -> None:
@@ -88,7 +104,8 @@ class Generating:
                 list(held.rows()), Arrangement(None, None, config.preprocessing_num_workers or 1)
             )
             self._held.survey.require_enough(config.max_bad_share)
-        for prompts in filter(None, (self._held, data.training if config.stage == "grpo" else None)):
+        self._prompts = list(filter(None, (data.training if config.stage == "grpo" else None, self._held)))
+        for prompts in self._prompts:
             require_answers(config, prompts)
         self._stops = stop_tokens(start.folder, start.model_config, encoder)
         self._answerer: Answerer | None = None
@@ -105,7 +122,10 @@ class Generating:
         log = CompletionLog(config, answerer, schedule, self._say) if team.leads else None
         sharers = step.sharing[1]
         loader = self._loader(team.rank // sharers, team.size // sharers)
-        return Grpo(step, answerer, how, team, *limits, self._say, log), loader
+        streak = FailureStreak(config.max_skipped_steps)
+        self.judge.trainer_state["max_steps"] = schedule.total_steps
+        grpo = Grpo(step, answerer, how, team, *limits, self._say, log, streak)
+        return grpo, RewardedLoader(loader, self.judge, streak)
 
     def evaluation(self, step: TrainingStep, losses: Evaluate | None) -> Evaluate | None:
         if not self._held:
@@ -123,7 +143,7 @@ class Generating:
         )
 
     def _start_judge(self) -> None:
-        self.judge = judge_of(self._config)
+        self.judge = judge_of(self._config, *self._prompts)
 
     def _answerer_on(self, step: TrainingStep) -> Answerer:
         self._answerer = self._answerer or Answerer(

@@ -25,6 +25,7 @@ from tigon.train.experience import (
     in_micro_batches,
     pack_episodes,
 )
+from tigon.train.reward_failures import FailureStreak
 from tigon.train.settings import Policy
 from tigon.train.step import StepResult, TrainingStep
 from tigon.train.throughput import Work
@@ -44,6 +45,7 @@ class Grpo:
     most_tokens: int | None
     say: Callable[[str], None]
     watch: Watch | None = None
+    streak: FailureStreak | None = None
 
     def run(self, asked: Sequence[Asked], lr_factor: float = 1.0, *, settles: bool = True) -> StepResult:
         """The ranks that share micro-batches give the same prompts."""
@@ -55,7 +57,10 @@ class Grpo:
             self.watch(own, answers)
         told = self.team.gather((_figures(answers), faults_of(own, answers), [each.number for each in own]))
         figures, faults, numbers = zip(*told, strict=True)
-        report_faults(list(chain(*faults)), self.say)
+        means, all_faults = pooled_means(figures), list(chain(*faults))
+        report_faults(all_faults, self.say)
+        if self.streak:
+            self.streak.add(means["reward_failures"], all_faults)
 
         shared = step.among_sharers(answers)
         prompts = 1 + max(chain(*numbers), default=0)
@@ -69,7 +74,7 @@ class Grpo:
         results = [step.run(batches, lr_factor, settles=False) for batches in updates * policy.iterations]
         if settles:
             step.settle()
-        return _summary(results or [step.run([])], len(updates), pooled_means(figures) | more)
+        return _summary(results or [step.run([])], len(updates), means | more)
 
     def settle(self) -> None:
         self.step.settle()
