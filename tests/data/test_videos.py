@@ -282,3 +282,18 @@ def test_a_video_processor_with_another_scale_stops_only_videos(tmp_path):
     assert encoder.measure_image(path).tokens == 1
     with pytest.raises(TigonError, match="image_mean"):
         encoder.measure_video((path,))
+
+
+def test_a_processor_that_holds_the_limits_takes_the_nearest_frames(tmp_path):
+    encoder = media_encoder(tmp_path, video_processor={"tigon_limits": True})
+    assert numbers_seen(encoder, write_video(tmp_path / "a.mp4", numbered(40))) == [
+        0,
+        6,
+        11,
+        17,
+        22,
+        28,
+        33,
+        39,
+    ]
+    assert numbers_seen(encoder, write_video(tmp_path / "b.mp4", numbered(3))) == [0, 2]

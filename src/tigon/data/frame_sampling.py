@@ -13,6 +13,7 @@ from tigon.data.media_options import MediaOptions
 from tigon.errors import TigonError
 
 _QWEN_MIN_FRAMES = 4
+_PROCESSOR_MIN_FRAMES = 2
 _ROUNDING_SECONDS = 0.001  # Matroska and FLV round each frame's time to a millisecond.
 _JITTER_SECONDS = 0.1  # A few dropped frames do not make a rate variable.
 _EPSILON = 1e-6
@@ -24,6 +25,7 @@ class Sampling(NamedTuple):
     fps: float
     max_frames: int
     options: MediaOptions
+    as_processor: bool = False  # Without options, follow the stock video processor, not LLaMA-Factory.
 
 
 class Chosen(NamedTuple):
@@ -44,7 +46,7 @@ def sample_file(
         return _sample_by_time(times, seconds, sampling, what)
     window = _window(times, options, what)
     count = _frame_count(seconds * (len(window) / len(times)), len(window), sampling, what)
-    indices = _spread(window, count, options)
+    indices = _spread(window, count, sampling)
     return Chosen(indices, tuple(times[list(indices)].tolist()))
 
 
@@ -60,7 +62,7 @@ def sample_list(length: int, sampling: Sampling) -> Chosen:
     else:
         at_rate = math.floor(len(window) * (options.fps or rate) / rate + _EPSILON)
         count = min(max(at_rate, options.min_frames or 1), _max_frames(sampling), len(window))
-    indices = _spread(window, count, options)
+    indices = _spread(window, count, sampling)
     return Chosen(indices, tuple(index / rate for index in indices))
 
 
@@ -103,10 +105,11 @@ def _empty_window(options: MediaOptions, seconds: float, what: str) -> TigonErro
 
 
 def _frame_count(seconds: float, available: int, sampling: Sampling, what: str) -> int:
-    """Follows LLaMA-Factory, or qwen-vl-utils if the row has options. The latter counts whole pairs."""
+    """The number of frames to take. A row's options count them in whole pairs, as qwen-vl-utils does."""
     options = sampling.options
     if not options.sets_sampling:
-        return min(max(1, math.floor(seconds * sampling.fps)), sampling.max_frames, available)
+        least = _PROCESSOR_MIN_FRAMES if sampling.as_processor else 1
+        return min(max(least, math.floor(seconds * sampling.fps)), sampling.max_frames, available)
     if options.nframes:
         if options.nframes > available:
             raise TigonError(
@@ -124,8 +127,9 @@ def _max_frames(sampling: Sampling) -> int:
     return sampling.options.max_frames or max(sampling.max_frames, least + least % 2)
 
 
-def _spread(window: range, count: int, options: MediaOptions) -> tuple[int, ...]:
-    """LLaMA-Factory rounds evenly spaced positions down, and qwen-vl-utils to the nearest, in fp32."""
-    if options.sets_sampling:
+def _spread(window: range, count: int, sampling: Sampling) -> tuple[int, ...]:
+    """LLaMA-Factory rounds evenly spaced positions down. The others round to the nearest frame."""
+    if sampling.options.sets_sampling:  # qwen-vl-utils computes in fp32, which decides the ties.
         return tuple(torch.linspace(window[0], window[-1], count, dtype=torch.float32).round().int().tolist())
-    return tuple(np.linspace(window[0], window[-1], count).astype(int).tolist())
+    positions = np.linspace(window[0], window[-1], count)
+    return tuple((positions.round() if sampling.as_processor else positions).astype(int).tolist())

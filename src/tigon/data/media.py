@@ -1,5 +1,6 @@
 """Images and videos as the vision tower's patches. Counting their tokens decodes nothing."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -121,7 +122,7 @@ class MediaEncoder:
                 final,
                 final,
             ]  # qwen-vl-utils resizes with Pillow, and leaves the processor nothing.
-        sizes = limited_sizes(size, *limits)
+        sizes = limited_sizes(size, *((0, sys.maxsize) if self._images.holds_limits else limits))
         return [*sizes, self._images.image_size(sizes[-1])]
 
     def _image(self, source: ImageSource) -> Picture:
@@ -135,15 +136,18 @@ class MediaEncoder:
                 f"In {self._folder}, the video processor's image_mean or image_std differs from the image "
                 "processor's. Copy both files from the model's release."
             )
-        fps, most = self.limits.video_fps, self.limits.video_maxlen
+        sampling = Sampling(
+            self.limits.video_fps, self.limits.video_maxlen, options, self._videos.holds_limits
+        )
         if not isinstance(source, tuple):
-            return read_clip(source, fps, most, options)
-        indices, times = sample_list(len(source), Sampling(fps, most, options))
+            return read_clip(source, *sampling)
+        indices, times = sample_list(len(source), sampling)
         sizes = [read_header(source[index]).size for index in indices]
         return Clip(sizes[0], indices, times)
 
     def _limited_frame_sizes(self, size: Size) -> list[Size]:
-        return limited_sizes(size, self.limits.video_min_pixels, self.limits.video_max_pixels)
+        most = sys.maxsize if self._videos.holds_limits else self.limits.video_max_pixels
+        return limited_sizes(size, self.limits.video_min_pixels, most)
 
     def _final_frame_size(self, size: Size, frames: int, options: MediaOptions) -> Size:
         padded = frames + -frames % self._videos.temporal_patch

@@ -62,6 +62,8 @@ class Processor:
     max_pixels: int
     scale: PixelScale
     max_frame_tokens: int | None = None
+    # The run's limits are among these settings, so training sizes and samples as the stock processor will.
+    holds_limits: bool = False
 
     def tokens(self, size: Size) -> int:
         return size.area // (self.patch * self.merge) ** 2
@@ -132,6 +134,8 @@ def read_processors(folder: Path, config: PreTrainedConfig) -> tuple[Processor, 
     name = "video_preprocessor_config.json"
     own = _optional_json(folder / "processor_config.json").get("video_processor")
     own = own if isinstance(own, dict) else _optional_json(folder / name)
+    # The image processor's limits say nothing about videos, even where it stands in for their processor.
+    settings.pop("tigon_limits", None)
     return images, _checked({**settings, **own}, folder, config, "video", name)
 
 
@@ -147,6 +151,9 @@ def _checked(
             f"In {folder}, the {noun} processor{problem}. Copy {file} from the model's release."
         )
 
+    limits = settings.get("tigon_limits")
+    if isinstance(limits, dict):  # The run reads ids that were made with these earlier settings.
+        settings = settings | limits
     size = settings["size"] if isinstance(settings.get("size"), dict) else {}
     least, most = size.get("shortest_edge", 0), size.get("longest_edge", 0)
     if not (settings.get("do_resize") and all(isinstance(n, int | float) and n > 0 for n in (least, most))):
@@ -163,7 +170,7 @@ def _checked(
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise refusal(" needs three numbers in image_mean, and three above 0 in image_std") from error
     cap = settings.get("max_video_tokens", 768) if settings.get("cap_pixels_per_frame") else None
-    return Processor(*expected, least, most, scale, cap)
+    return Processor(*expected, least, most, scale, cap, holds_limits=limits is True)
 
 
 def _pixel_scale(settings: dict[str, Any]) -> PixelScale:

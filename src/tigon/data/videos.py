@@ -60,7 +60,13 @@ class _Frame(NamedTuple):
 
 
 @cached_by_file
-def read_clip(source: Source, fps: float, most_frames: int, options: MediaOptions = NO_OPTIONS) -> Clip:
+def read_clip(
+    source: Source,
+    fps: float,
+    most_frames: int,
+    options: MediaOptions = NO_OPTIONS,
+    as_processor: bool = False,
+) -> Clip:
     """Chooses a file's frames without decoding any."""
     what = VIDEOS.describe(source)
     with _opened(source) as (container, stream, file_size):
@@ -73,9 +79,8 @@ def read_clip(source: Source, fps: float, most_frames: int, options: MediaOption
         if not frames or not size.area:
             raise TigonError(f"{what} has no frames.")
         ticks = [frame.tick - frames[0].tick for frame in frames]
-        indices, times = sample_file(
-            ticks, stream.time_base, _seconds(stream, ticks), Sampling(fps, most_frames, options), what
-        )
+        sampling = Sampling(fps, most_frames, options, as_processor)
+        indices, times = sample_file(ticks, stream.time_base, _seconds(stream, ticks), sampling, what)
         jumps = tuple(
             (index, ticks[index])
             for before, index in pairwise((0, *indices))
