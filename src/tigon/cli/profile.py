@@ -41,8 +41,10 @@ def profile(
     is_rank = environment.is_rank()
     if not is_rank and environment.node_rank() == 0:
         _check_folder(output, settings)
-    if compare and settings.ref_model and settings.needs_reference:
-        raise TigonError("--compare does not load a ref_model. Remove one of them.")
+    if compare and (settings.ref_model or settings.ref_model_adapters) and settings.needs_reference:
+        raise TigonError(
+            "--compare does not load a ref_model or ref_model_adapters. Remove the option or the key."
+        )
     if compare and settings.force_router_balance:
         raise TigonError("--compare cannot force a stock router's balance. Set force_router_balance=false.")
     sources = None if is_rank else sources_of(settings)
