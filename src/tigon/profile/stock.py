@@ -154,7 +154,8 @@ class StockStep:
     @contextmanager
     def _reference(self) -> Iterator[Any]:
         """Nothing is learned, so the model is still its own reference."""
-        with self._adapters.disabled() if self._adapters else nullcontext():
+        adapters = None if self._settings.reference_has_adapter else self._adapters
+        with adapters.disabled() if adapters else nullcontext():
             yield self.model
 
 

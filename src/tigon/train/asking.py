@@ -20,14 +20,15 @@ from tigon.errors import TigonError, is_out_of_memory
 from tigon.models.patcher import accelerate
 from tigon.parallel.team import SOLO
 from tigon.rewards.judge import Judge
+from tigon.train.adapter_stack import adapter_names, checked_stack, find_adapter
 from tigon.train.answering import NOT_FINITE, Answerer, stop_tokens
 from tigon.train.config import TrainConfig
 from tigon.train.datasets import make_encoder, open_splits
 from tigon.train.generation import decoding_of, judge_of, prompt_loader, require_answers
 from tigon.train.history import for_json
 from tigon.train.loading import cast_weights
-from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE, load_adapters, quantizing
-from tigon.train.model_folder import find_model
+from tigon.train.lora import load_adapters, quantizing
+from tigon.train.merging import merged
 from tigon.train.prediction import Prediction, Record, as_lines
 from tigon.train.preflight import check_precision, sources_of
 from tigon.train.quantizing import load_base, require_fused
@@ -135,10 +136,14 @@ class Asking:
         config, device = self._config, self._device
         is_narrow = config.step_precision != "fp32" or (device.type == "cuda" and config.precision == "auto")
         dtype = torch.bfloat16 if is_narrow else torch.float32
-        name = config.adapter_name_or_path
-        adapter = find_model(name, (CONFIG_FILE, WEIGHT_FILE), "adapter_name_or_path") if name else None
+        source, model_config, adapter = self._start.weights(device), self._start.model_config, None
+        if names := adapter_names(config.adapter_name_or_path):
+            stack = checked_stack(
+                config.model_name_or_path, names, config.output_dir, config.allow_other_base
+            )
+            source, adapter = merged(source, model_config, stack.adapters[:-1]), find_adapter(names[-1])
         bits, whole = quantizing(Lora(start=adapter, base_bits=config.quantization_bit))
-        model: Any = load_base(self._start.weights(device), self._start.model_config, device, bits, whole)
+        model: Any = load_base(source, model_config, device, bits, whole)
         if adapter:
             load_adapters(model, adapter, trainable=False)
         cast_weights(model.to(device).requires_grad_(False), dtype, has_masters=True)

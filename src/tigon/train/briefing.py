@@ -92,7 +92,7 @@ class Briefing:
         self._section("Layout", describe(layout, self.config, layers) if layout.ranks > 1 else ())
         self._section("Plan", _plan(resolved))
 
-    def model(self, step: TrainingStep, checkpoint: Checkpoint) -> None:
+    def model(self, step: TrainingStep, checkpoint: Checkpoint, notes_on_weights: Iterable[str]) -> None:
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "the CPU"
         form = (
             "as a PEFT adapter" if step.adapters else f"in the source's layout and dtype ({checkpoint.dtype})"
@@ -101,6 +101,7 @@ class Briefing:
             f"{self.config.model_name_or_path} ({step.model.config.model_type}) on {name}",
             _PRECISIONS[self.config.step_precision] + ", and products in FP8" * step.settings.fp8,
             f"to be saved in {self.config.output_dir}, {form}",
+            *notes_on_weights,
         ]
         state = {plain_name(name): shard for name, shard in step.shards().items()}
         if unused := sorted(checkpoint.tensors.keys() - checkpoint.pieces(state).keys()):

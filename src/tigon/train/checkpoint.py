@@ -21,15 +21,15 @@ from tigon.train import block_fp8
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
 }
-_EXPERT_BANK = re.compile(r".*\.experts\.(gate_up_proj|down_proj)")
-_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+EXPERT_BANK = re.compile(r".*\.experts\.(gate_up_proj|down_proj)")
+ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _Shaped = Mapping[str, torch.Tensor] | Mapping[str, Shard]
 
 
@@ -50,7 +50,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.tensors = {
-            name: stored for file in _weight_files(folder) for name, stored in _header(file).items()
+            name: stored for file in weight_files(folder) for name, stored in _header(file).items()
         }
         if not self.tensors:
             raise TigonError(f"The weight files in {folder} hold no tensors. Download the model again.")
@@ -86,9 +86,7 @@ class Checkpoint:
         places = {}
         for stored, name in self.held_names(state).items():
             if name in state:
-                places[stored] = (
-                    state[name].mT if transposed and _EXPERT_BANK.fullmatch(name) else state[name]
-                )
+                places[stored] = state[name].mT if transposed and EXPERT_BANK.fullmatch(name) else state[name]
             elif found := _one_expert(name, state):
                 bank, index, rows = found
                 places[stored] = state[bank][index, rows.start : rows.stop]
@@ -100,7 +98,7 @@ class Checkpoint:
         pieces = {}
         for stored, name in self.held_names(shards).items():
             if name in shards:
-                is_turned = transposed and _EXPERT_BANK.fullmatch(name)
+                is_turned = transposed and EXPERT_BANK.fullmatch(name)
                 pieces[stored] = shards[name].transposed() if is_turned else shards[name]
             elif found := _one_expert(name, shards):
                 pieces[stored] = shards[found[0]].expert(*found[1:])
@@ -131,7 +129,7 @@ class Checkpoint:
 
     def _banks(self, state: _Shaped) -> dict[str, str]:
         names = self.held_names(state).items()
-        return {stored: name for stored, name in names if name in state and _EXPERT_BANK.fullmatch(name)}
+        return {stored: name for stored, name in names if name in state and EXPERT_BANK.fullmatch(name)}
 
 
 def _read(path: Path, name: str) -> torch.Tensor:
@@ -142,7 +140,7 @@ def _read(path: Path, name: str) -> torch.Tensor:
 
 def _one_expert(name: str, state: _Shaped) -> tuple[str, int, range] | None:
     """Qwen3-MoE is released with three matrices for each expert: these rows of that expert in that bank."""
-    if not (match := _ONE_EXPERT.fullmatch(name)):
+    if not (match := ONE_EXPERT.fullmatch(name)):
         return None
     experts, index, projection = match[1], int(match[2]), match[3]
     bank = f"{experts}.down_proj" if projection == "down" else f"{experts}.gate_up_proj"
@@ -152,7 +150,7 @@ def _one_expert(name: str, state: _Shaped) -> tuple[str, int, range] | None:
     return bank, index, range(rows) if projection == "down" else chunk_of(rows, projection == "up", 2)
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).is_file():
         return [folder / SINGLE_FILE]
     if not (folder / INDEX_FILE).is_file():
@@ -175,9 +173,9 @@ def _header(path: Path) -> dict[str, StoredTensor]:
     except (OSError, SafetensorError) as error:
         raise TigonError(f"Cannot read the weights in {path} ({error}). Download the file again.") from error
     for name, (_, dtype) in described.items():
-        if dtype not in _DTYPES:
+        if dtype not in DTYPES:
             raise TigonError(f"{path} stores {name} as {dtype}, which cannot be trained. Use bf16 weights.")
     return {
-        name: StoredTensor(path, torch.Size(shape), _DTYPES[dtype])
+        name: StoredTensor(path, torch.Size(shape), DTYPES[dtype])
         for name, (shape, dtype) in described.items()
     }

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 from rich.console import Console
-from transformers import PreTrainedConfig
 
 from tigon.data.feed import Feed
 from tigon.data.loader import Loader, Loads
@@ -25,6 +24,7 @@ from tigon.parallel.dealing import Dealer
 from tigon.parallel.team import Team
 from tigon.plan.lengths import Lengths
 from tigon.rewards.judge import Judge
+from tigon.train.adapter_stack import adapter_names, find_adapter
 from tigon.train.briefing import Briefing
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
@@ -32,18 +32,20 @@ from tigon.train.datasets import Data, completed, largest_micro_batch, make_enco
 from tigon.train.division import STEP_UNITS, unit_cost
 from tigon.train.generation import Generating
 from tigon.train.loading import load_model
-from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE, quantizing
-from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config
+from tigon.train.lora import quantizing
 from tigon.train.outline import Outline
 from tigon.train.parallel_step import ParallelStep, parallel_step
 from tigon.train.progress import say
 from tigon.train.quantizing import load_base
+from tigon.train.reference import Reference, reference_config, reference_of
 from tigon.train.resolving import Resolved, resolver_here, step_settings
+from tigon.train.resuming import SAMPLES, TOKENS, has_first_release_reference, require_resumable
 from tigon.train.rollouts import Grpo
 from tigon.train.saving import ModelFiles, check_room
 from tigon.train.schedule import Schedule, plan_schedule
 from tigon.train.settings import LastLayers, Lora
-from tigon.train.starting_point import Grown, StartingPoint, grow
+from tigon.train.starting_point import StartingPoint
+from tigon.train.starting_weights import StartingWeights, starting_weights
 from tigon.train.step import TrainingStep
 from tigon.train.tensor_files import size_of
 
@@ -51,8 +53,6 @@ from tigon.train.tensor_files import size_of
 _DATA_KEYS = (
     "stage cutoff_len shuffle_seed packs streaming mix_strategy interleave_probs val_size max_samples"
 )
-# They decide how a batch's images are cut into patches, and where each finds its position embedding.
-_PATCH_KEYS = "in_channels patch_size temporal_patch_size spatial_merge_size num_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -82,10 +82,12 @@ def prepare(
     briefing = Briefing(console, config, device)
     start = StartingPoint(config)
     model_config = start.model_config
-    reference = _reference_config(config, start)
-    outline = Outline(
-        model_config, step_settings(config, method_of(config, start.adds_tokens), on_gpu), reference
-    )
+    # The first release compared with the model under the adapter, and a run keeps the reference that it had.
+    resumes_first_release = team.led(partial(has_first_release_reference, resumed))
+    reference = reference_of(config, without_adapter=resumes_first_release)
+    separate_config = reference_config(reference, start)
+    method = method_of(config, start.adds_tokens, reference)
+    outline = Outline(model_config, step_settings(config, method, on_gpu), separate_config)
     resolver = resolver_here(config, outline, team, device)
     encoder = make_encoder(config, start.folder, model_config, start.tokenizer)
     notes = [*start.notes, *(encoder.media.notes if encoder.media else ())]
@@ -118,12 +120,13 @@ def prepare(
         largest = completed(data.training.checked, size, merge**2, config.max_new_tokens)
     else:
         largest = largest_micro_batch(data.training.checked, size, merge**2)
-    source = start.weights(device)
+    weights = starting_weights(config, start, reference, separate_config, device, team, resumes_first_release)
+    source, other = weights.source, weights.reference
     if config.finetuning_type != "lora":
         team.led(partial(check_room, config.output_dir, source, source.nbytes))
-    other = (_reference_weights(config, reference), reference) if reference else None
-    identity = _identity(config, data, other[0] if other else source)
-    identity[STEP_UNITS] = resolved.batch.units
+    identity = _identity(config, data) | weights.fingerprints | {STEP_UNITS: resolved.batch.units}
+    if resumed:
+        team.led(partial(require_resumable, resumed, config, identity))
 
     torch.manual_seed(config.seed)
     with console.status("Loading the weights"):
@@ -137,6 +140,7 @@ def prepare(
     if config.force_router_balance:
         force_balance(step.model, config.cutoff_len, device)
     if step.adapters:
+        step.adapters.base = weights.base
         team.led(
             partial(
                 check_room,
@@ -151,7 +155,7 @@ def prepare(
         raise SharedError(
             "Only the vision tower or the projector trains, and no sample has an image. Add some."
         )
-    briefing.model(step, source)
+    briefing.model(step, source, _weight_notes(weights, reference))
     briefing.memory(step, largest)
 
     own = Loader(encoder, model_config, on_gpu, max(1, config.dataloader_num_workers))
@@ -210,7 +214,7 @@ def _evaluate(step: TrainingStep, loader: Loads, order: StepOrder, console: Cons
     return step.evaluate(steps())
 
 
-def _identity(config: TrainConfig, data: Data, reference: Checkpoint) -> dict[str, object]:
+def _identity(config: TrainConfig, data: Data) -> dict[str, object]:
     digest = hashlib.sha256()
     for entry in chain.from_iterable(data.training.checked):
         for example in entry.item:
@@ -218,52 +222,25 @@ def _identity(config: TrainConfig, data: Data, reference: Checkpoint) -> dict[st
     settings = json.loads(json.dumps({key: getattr(config, key) for key in _DATA_KEYS.split()}))
     if config.streaming:
         settings["buffer_size"] = config.buffer_size
-    if config.needs_reference:  # No checkpoint holds the reference.
-        settings["the reference model"] = _fingerprint(reference)
-    return {**settings, "samples": data.training.size, "the data's tokens": digest.hexdigest()[:16]}
+    return {**settings, **data.fingerprint, SAMPLES: data.training.size, TOKENS: digest.hexdigest()[:16]}
 
 
-def _fingerprint(checkpoint: Checkpoint) -> str:
-    """Of a few of the text layers' matrices, since training may leave norms and the tower as they were."""
-    names = sorted(name for name, t in checkpoint.tensors.items() if ".layers." in name and len(t.shape) == 2)
-    digest = hashlib.sha256()
-    for name in names[:: 1 + len(names) // 16]:
-        digest.update(checkpoint.read(name)[:16].float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
-
-
-def method_of(config: TrainConfig, adds_tokens: bool) -> Lora | LastLayers | None:
+def method_of(
+    config: TrainConfig, adds_tokens: bool, reference: Reference | None = None
+) -> Lora | LastLayers | None:
     if not isinstance(method := config.method, Lora):
         return method
-    if name := config.adapter_name_or_path:
-        return replace(method, start=find_model(name, (CONFIG_FILE, WEIGHT_FILE), "adapter_name_or_path"))
+    if names := adapter_names(config.adapter_name_or_path):
+        is_in_reference = not reference or len(reference.adapters) == len(names)
+        return replace(method, start=find_adapter(names[-1]), start_is_in_reference=is_in_reference)
     if adds_tokens and not method.whole_modules:  # Or the new tokens could not be learned.
         return replace(method, whole_modules=("embed_tokens", "lm_head"))
     return method
 
 
-def _reference_config(config: TrainConfig, start: StartingPoint) -> PreTrainedConfig | None:
-    if not (config.ref_model and config.needs_reference):
-        return None
-    folder = find_model(config.ref_model, SIDE_FILES, "ref_model")
-    own, model_config = read_model_config(folder), start.model_config
-    if start.grows and own.get_text_config().vocab_size == start.original_vocabulary:
-        grow(own, start.tokenizer)
-    if len({(c.get_text_config().vocab_size, hasattr(c, "vision_config")) for c in (own, model_config)}) > 1:
-        raise TigonError(
-            f"ref_model: {folder} has another vocabulary or kind of input than the model that trains."
-        )
-    for key in _PATCH_KEYS.split() if hasattr(own, "vision_config") else ():
-        theirs, ours = (getattr(each.vision_config, key) for each in (own, model_config))
-        if theirs != ours:
-            raise TigonError(
-                f"ref_model: {folder} has a {key} of {theirs}, and the model that trains has {ours}. "
-                "Both read the same patches, so choose a reference that agrees."
-            )
-    return own
-
-
-def _reference_weights(config: TrainConfig, own: PreTrainedConfig) -> Checkpoint:
-    folder = find_model(str(config.ref_model), (*SIDE_FILES, *WEIGHT_FILES), "ref_model")
-    has_grown = read_model_config(folder).get_text_config().vocab_size < own.get_text_config().vocab_size
-    return Grown(Checkpoint(folder), folder, own, None) if has_grown else Checkpoint(folder)
+def _weight_notes(weights: StartingWeights, reference: Reference | None) -> list[str]:
+    merged = weights.base.adapters if weights.base else ()
+    notes = [f"the adapter {adapter.name} is merged into the frozen weights" for adapter in merged]
+    if reference:
+        notes.append(f"the reference is {' with '.join((reference.model, *reference.adapters))}")
+    return notes

@@ -10,13 +10,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from tigon.data.files import read_json_object
 from tigon.errors import TigonError
 from tigon.models.adapters import BANKS, is_lora, plain_name
+from tigon.parallel.shards import is_hollow
 from tigon.train.groups import part_of, require_known
+from tigon.train.provenance import Base
 from tigon.train.settings import Lora, StepSettings
 from tigon.versions import installed_version, release_of, require_supported
 
@@ -38,12 +42,13 @@ _BANKS_OF_TARGET = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Adapters:
     peft_model: Any  # It wraps the model, which was changed in place.
     notes: list[str]
     # Frozen weights that came in an adapter's file, as `names` has them. It is wrong without them.
     carried: Mapping[str, str] = field(default_factory=dict)
+    base: Base | None = None  # The weights under them, which their folder records.
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -78,8 +83,42 @@ class Adapters:
 
     def write_config(self, folder: Path, base_model: str) -> None:
         config = copy.deepcopy(self.peft_model.peft_config["default"])
-        config.inference_mode, config.base_model_name_or_path = True, base_model
+        config.inference_mode = True
+        config.base_model_name_or_path = self.base.model.name if self.base else base_model
         config.save_pretrained(str(folder))
+        if self.base:
+            self.base.write(folder)
+
+
+class FrozenAdapters:
+    """A copy of what trains in a model with adapters. It shares the model's frozen weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._slots: list[tuple[nn.Module, str, nn.Parameter]] = []
+
+    def capture(self, dtype: torch.dtype) -> int:
+        """Copies this rank's trained parameters as they are now, and returns the bytes that takes."""
+        for module in self._model.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter.requires_grad and not is_hollow(parameter):
+                    values = parameter.detach()
+                    # Only a module that is saved whole and is also tied gets sharded.
+                    values = values.full_tensor().to(dtype) if isinstance(values, DTensor) else values.clone()
+                    self._slots.append((module, name, nn.Parameter(values, requires_grad=False)))
+        return sum(frozen.nbytes for _, _, frozen in self._slots)
+
+    @contextmanager
+    def in_place(self) -> Iterator[nn.Module]:
+        """The model with the copy. Its own parameters stay untouched, since an update may be under way."""
+        trained = [module._parameters[name] for module, name, _ in self._slots]
+        for module, name, frozen in self._slots:
+            module._parameters[name] = frozen
+        try:
+            yield self._model
+        finally:
+            for (module, name, _), parameter in zip(self._slots, trained, strict=True):
+                module._parameters[name] = parameter
 
 
 def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
@@ -134,7 +173,7 @@ def whole_weights(lora: Lora) -> tuple[str, ...]:
     if not lora.start:
         return lora.whole_modules
     return tuple(
-        plain_name(k.removeprefix(_KEY_PREFIX)) for k in _stored_keys(lora.start) if ".lora_" not in k
+        plain_name(k.removeprefix(_KEY_PREFIX)) for k in stored_keys(lora.start) if ".lora_" not in k
     )
 
 
@@ -145,8 +184,8 @@ def quantizing(method: object) -> tuple[int | None, tuple[str, ...]]:
     return None, ()
 
 
-def _stored_keys(folder: Path) -> list[str]:
-    """Of an adapter that can be used."""
+def stored_keys(folder: Path) -> list[str]:
+    """The keys in an adapter's file. An adapter that cannot be used is refused."""
     place = f"adapter_name_or_path: {folder}"
     for name in (CONFIG_FILE, WEIGHT_FILE):
         if not (folder / name).is_file():
@@ -187,7 +226,7 @@ def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
     require_supported("peft")
     from peft import PeftModel
 
-    place, stored = f"adapter_name_or_path: {folder}", _stored_keys(folder)
+    place, stored = f"adapter_name_or_path: {folder}", stored_keys(folder)
     advice = "Use the model that it was trained on."
     try:
         with warnings.catch_warnings():

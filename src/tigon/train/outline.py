@@ -106,6 +106,10 @@ class Outline:
     @cached_property
     def _weights(self) -> list[Weights]:
         weights = weights_of(self._model)
+        if self.settings.reference_has_adapter and not self.reference:
+            return weights + [
+                each._replace(trains=False, is_reference=True) for each in weights if each.trains
+            ]
         if not self.settings.needs_reference or (
             isinstance(self.settings.method, Lora) and not self.reference
         ):

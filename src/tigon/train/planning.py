@@ -19,6 +19,7 @@ from tigon.train.foreseen_data import assume, foresee
 from tigon.train.job import method_of
 from tigon.train.model_folder import model_config_named
 from tigon.train.outline import Outline
+from tigon.train.reference import reference_of
 from tigon.train.resolving import Resolved, Resolver, step_settings
 
 _MOST_GPUS = 4096
@@ -93,10 +94,10 @@ def answer(
 
 
 def _outline(config: TrainConfig, model_config: PreTrainedConfig) -> Outline:
-    compares = config.ref_model and config.needs_reference
-    reference = model_config_named(str(config.ref_model)) if compares else None
-    method = method_of(config, adds_tokens=bool(config.add_tokens or config.add_special_tokens))
-    return Outline(model_config, step_settings(config, method, on_gpu=True), reference)
+    reference = reference_of(config)
+    separate = model_config_named(reference.model) if reference and reference.is_separate else None
+    method = method_of(config, bool(config.add_tokens or config.add_special_tokens), reference)
+    return Outline(model_config, step_settings(config, method, on_gpu=True), separate)
 
 
 def _has_precision(gpu: Gpu, config: TrainConfig) -> bool:

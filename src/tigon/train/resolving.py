@@ -18,6 +18,7 @@ from tigon.plan.search import Batch, Rollouts, search
 from tigon.train.config import TrainConfig
 from tigon.train.division import asked_layout, batch_for, layouts_for
 from tigon.train.outline import Outline
+from tigon.train.secrets import without_secrets
 from tigon.train.settings import LastLayers, Lora, StepSettings
 
 _CPU_TOKENS = 8192  # in a micro-batch of completions
@@ -47,7 +48,7 @@ class Resolved:
         given = self.config.model_dump(
             mode="json", exclude_unset=True, exclude={"gradient_accumulation_steps", *without}
         )
-        settings = given | layout_settings(self.layout) | self._batch_settings()
+        settings = without_secrets(given) | layout_settings(self.layout) | self._batch_settings()
         lines = [f"Resolved for {self.layout.ranks} process{'es' * (self.layout.ranks > 1)}."]
         if self.choice:
             lines.append(f"In the largest micro-batch, as predicted, {self.choice.saving}.")

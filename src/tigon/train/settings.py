@@ -21,6 +21,7 @@ class Lora:
     whole_modules: tuple[str, ...] = ()  # Trained in full, and saved with the adapter.
     start: Path | None = None  # An adapter to go on from, which then decides all but the learning rates.
     base_bits: int | None = None  # of the frozen weights, if they are quantised
+    start_is_in_reference: bool = True  # If not, the reference is the model under that adapter.
 
 
 PreferenceLoss = Literal["sigmoid", "hinge", "ipo", "kto_pair", "orpo", "simpo"]
@@ -124,3 +125,14 @@ class StepSettings:
     @property
     def needs_reference(self) -> bool:
         return compares(self.preference, self.policy)
+
+    @property
+    def reference_has_adapter(self) -> bool:
+        """Whether a reference that shares the model's frozen weights needs a frozen copy of the adapter."""
+        lora = self.method
+        return (
+            self.needs_reference
+            and isinstance(lora, Lora)
+            and bool(lora.start)
+            and lora.start_is_in_reference
+        )

@@ -31,7 +31,7 @@ from tigon.train.graphs import Graphs
 from tigon.train.groups import group_parameters
 from tigon.train.host_optimizer import HostAdamW
 from tigon.train.loading import cast_weights
-from tigon.train.lora import add_adapters
+from tigon.train.lora import FrozenAdapters, add_adapters
 from tigon.train.memory import Plan, Planner, asked_offload
 from tigon.train.objectives import Likelihood, Objective, Preferring, Share
 from tigon.train.offload import ActivationOffload
@@ -61,7 +61,7 @@ class StepResult(NamedTuple):
 class TrainingStep:
     """The `largest` micro-batch decides whether the optimizer's state can stay on the device.
 
-    A preference or a KL is measured against `reference`, or else the model as it starts, less any adapter.
+    A preference or a KL is measured against `reference`, or else the model as it starts.
     """
 
     def __init__(
@@ -90,8 +90,12 @@ class TrainingStep:
             torch.use_deterministic_algorithms(True)
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
+        self._frozen_adapters = FrozenAdapters(model)
         self._objective = self._make_objective(reference)
         self._set_up(largest := largest or Counts())
+        if settings.reference_has_adapter and reference is None:
+            # By now the adapter has this rank's shape and dtype, and no checkpoint has been restored into it.
+            self.room -= self._frozen_adapters.capture(self._dtype)
         self.fp8_memory = Fp8Memory(
             model, self._planner.blocks, self._planner.plan(largest, self.room), self.room
         )
@@ -294,7 +298,11 @@ class TrainingStep:
         if not self.settings.needs_reference:
             return None
         if self.adapters and reference is None:
-            return self.adapters.disabled
+            return (
+                self._frozen_adapters.in_place
+                if self.settings.reference_has_adapter
+                else self.adapters.disabled
+            )
         frozen = (reference or copy.deepcopy(self.model)).to(self._device).requires_grad_(False).eval()
         accelerate(frozen, precision="fp8" if self.settings.fp8 else "auto")
         return partial(nullcontext, self._as_reference(frozen))
