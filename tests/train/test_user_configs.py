@@ -93,7 +93,7 @@ def test_dpo_goes_on_from_an_adapter(model, rows, tigon_train, tmp_path):
         eval_strategy="steps",
     )
     steps = [entry for entry in log if "loss" in entry]
-    assert steps[0]["rewards/chosen"] > 0  # The adapter already prefers it to the bare model.
+    assert steps[0]["loss"] == pytest.approx(math.log(2))
     assert steps[-1]["loss"] < steps[0]["loss"] and log[-1]["eval_rewards/accuracies"] == 1
     assert json.loads((tmp_path / "out/adapter_config.json").read_text())["r"] == 4
 

@@ -10,8 +10,6 @@ from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE, stored_keys
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model
 from tigon.train.provenance import BASE_FILE, Base, Weights, lineage_of, read_base
 
-ALLOW_OTHER_BASE = "set allow_other_base: true"
-
 _KEY = "adapter_name_or_path"
 _SCALE_KEYS = ("lora_alpha", "use_rslora", "alpha_pattern")
 
@@ -58,6 +56,7 @@ def checked_stack(
     folder = find_model(model, (*WEIGHT_FILES, BASE_FILE))
     own = model_fingerprint(folder)
     stack = Base(model=Weights.at(model, own, output_dir), model_lineage=lineage_of(folder, own))
+    found_for: dict[str, str] = {}
     for name in adapters:
         adapter = find_adapter(name, key)
         record = read_base(adapter)
@@ -67,18 +66,23 @@ def checked_stack(
             raise TigonError(
                 f"{key}: {name} was trained on {record.model.name}{beneath}, and {model} has other weights "
                 f"(fingerprint {own}, not {record.model.fingerprint}). Use the model that it was trained on, "
-                f"or {ALLOW_OTHER_BASE}."
+                "or set allow_other_base: true."
             )
         for needed in missing or ():
             found = needed.find(adapter, adapter_fingerprint)
             if _holds(found, needed):
                 stack = _with_adapter(stack, Weights.at(found, needed.fingerprint, output_dir))
+                found_for[needed.fingerprint] = name
             elif not allow_other_base:
                 raise TigonError(
                     f"{key}: {name} was trained on top of the adapter {needed.name}, which is gone or has "
-                    f"changed. Name that adapter first, as in FOLDER,{name}, or {ALLOW_OTHER_BASE}."
+                    f"changed. Name that adapter first, as in FOLDER,{name}, or set allow_other_base: true."
                 )
-        stack = _with_adapter(stack, Weights.at(name, adapter_fingerprint(adapter), output_dir))
+        weights = Weights.at(name, adapter_fingerprint(adapter), output_dir)
+        if weights.fingerprint in found_for:
+            later = found_for[weights.fingerprint]
+            raise TigonError(f"{key}: {later} was trained on top of {name}. Name {name} before it.")
+        stack = _with_adapter(stack, weights)
     return stack
 
 

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 
 from tigon.data.files import expand_home
 from tigon.errors import TigonError
+from tigon.models.architectures import find_architecture
 from tigon.train.adapter_stack import adapter_names, find_adapter
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
@@ -91,10 +92,9 @@ def first_release_fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def _adapter_folder(name: str) -> Path | None:
-    try:
-        folder = find_model(name, ("config.json", CONFIG_FILE, BASE_FILE), "ref_model")
-    except TigonError:  # `tigon plan` knows some models without the hub, and training reports this later.
+    if not expand_home(name).is_dir() and find_architecture(name):  # `tigon plan` needs no hub for these.
         return None
+    folder = find_model(name, ("config.json", CONFIG_FILE, BASE_FILE), "ref_model")
     return folder if (folder / CONFIG_FILE).is_file() and not (folder / "config.json").is_file() else None
 
 

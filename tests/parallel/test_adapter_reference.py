@@ -1,0 +1,51 @@
+"""On several ranks too, the reference of a run that goes on with an adapter is that adapter as it started."""
+
+import math
+import os
+from functools import partial
+
+import pytest
+
+from support.adapted import BANKS, TEXT, with_lora
+from support.clusters import log_of, train_on
+from support.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
+from support.families import build
+from support.released import enter_copy, losses, run
+from tigon.train.settings import Lora, Preference
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
+FAMILY = "qwen3_vl_moe"
+
+
+@pytest.mark.parametrize("axis", ["expert", "shard", "tensor", "pipeline", "context"])
+def test_dpo_starts_at_ln_2_and_trains_as_on_one_process(pool, tmp_path, axis):
+    options = {"target_modules": TEXT, "target_parameters": BANKS, "modules_to_save": ["lm_head", "norm"]}
+    with_lora(build(FAMILY), **options).save_pretrained(tmp_path / "adapter")
+    settings = {
+        "method": Lora(start=tmp_path / "adapter"),
+        "preference": Preference(),
+        "moe_aux_loss_coef": 0,
+    }
+    case = Case({axis: 2}, FAMILY, settings, steps=mixed_steps(FAMILY, pairs=True)[1:3], evaluates=False)
+    folder = case.save(tmp_path / "model")
+    ranks = pool(2).run(as_a_rank, case, folder)
+    (first, *_), (second, *_) = ranks[0].figures
+    assert first == pytest.approx(math.log(2)) and second != pytest.approx(math.log(2))
+    assert_same_training(ranks, alone(case, folder))
+
+
+def test_two_ranks_resume_dpo_on_stacked_adapters(tmp_path, monkeypatch):
+    folder = enter_copy(tmp_path / "project", monkeypatch)
+    run("b", "max_steps=2 lora_target=all,experts")
+    settings = "stage=dpo dataset=pairs.jsonl adapter_name_or_path=lora-checkpoint,b"
+    expected = losses("one", settings)
+    settings += " output_dir=two use_cpu=true resume_from_checkpoint=one/checkpoint-3"
+    config = folder / "two.yaml"
+    lines = (setting.replace("=", ": ") for setting in settings.split())
+    config.write_text((folder / "run.yaml").read_text() + "\n".join(lines))
+    train_on(2, config, partial(enter, folder))
+    assert [entry["loss"] for entry in log_of("two")] == pytest.approx(expected, rel=1e-4)
+
+
+def enter(folder, rank):
+    os.chdir(folder)
