@@ -111,4 +111,4 @@ def test_a_damaged_file_is_named(tmp_path, kept):
 
 def test_stored_fingerprints_stay_valid(of):
     ramps = {name: (torch.arange(t.numel()) % 251).view(t.shape).bfloat16() for name, t in weights().items()}
-    assert of(ramps) == "PINNED"
+    assert of(ramps) == "956b08dcc6d05cf7"

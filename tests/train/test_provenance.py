@@ -39,7 +39,7 @@ def _in_a_copy(trained, tmp_path, monkeypatch):
 
 def logits(model, *overrides):
     with torch.no_grad():
-        return asking(model, *overrides)._decoder().model(torch.tensor([[5, 6, 7, 8]])).logits
+        return asking(model, *overrides)._decoder()._model(torch.tensor([[5, 6, 7, 8]])).logits
 
 
 def assert_close(actual, expected):
