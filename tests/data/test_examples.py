@@ -169,7 +169,7 @@ def test_images_within_rows_are_read_again_rather_than_held(opened, tmp_path):
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (chat_row("Who?", "A", images=["a.jpg"]), "1 image.* 0 <image>"),
+        (chat_row("Who?", "A", passage="It is me."), "`passage` is not read"),
         (chat_row("<image><image>", "A", images=["a.jpg"]), "1 image.* 2 <image>"),
         (chat_row("<image>", "A", images=["gone.jpg"]), "'gone.jpg' is not in"),
         (chat_row("<image>", "A", images=["rows.jsonl"]), "is not an image"),

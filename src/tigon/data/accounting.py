@@ -24,6 +24,11 @@ _VIDEO_FILE = re.compile(rf"\.(?:{_VIDEO_SUFFIXES})$", re.IGNORECASE)
 _LONGEST_PATH = 4096
 _SHORTEST_QUOTATION = 20  # Shorter text can occur in a turn by chance.
 
+_PROMPT_NAMES = ("instruction", "question", "query", "problem", "prompt")
+_HALVES_OF_QUESTIONS = (*_PROMPT_NAMES, "choices", "options", "context", "passage")
+_REFERENCE_ANSWERS = ("answer", "solution", "final_answer", "expected_answer")
+_THOUGHT_WORDS = ("reasoning", "rationale", "explanation", "cot", "thought", "thinking")
+
 _NO_AUDIO = "no model that Tigon trains can hear"
 # Standard keys of ms-swift and LLaMA-Factory that only their other kinds of training can apply.
 _UNSUPPORTED = {
@@ -74,7 +79,7 @@ class Accounting:
                 self.refuse(
                     key, f"`{key}` of {name} names media that is not read. Give it as `images` or `videos`"
                 )
-            elif not self.is_registered and (names_media(key) or not is_metadata(key, value)):
+            elif not self.is_registered and (names_media(key) or not is_metadata(key, value, is_nested=True)):
                 self.refuse(key, f"`{key}` of {name} is not read, and may be content. Move it into the text")
             self.note(f"{kind}.{key}")
 
@@ -112,6 +117,10 @@ class Cells:
             self.row = self._in_lower_case(self.row)
         self.format = row_format or detect_format(self.row, accounting.settings.columns, is_document)
         self.columns: Columns = self.format.columns
+        if row_format is None and not self.row.keys().isdisjoint(_UNSUPPORTED):
+            for key, reason in _UNSUPPORTED.items():
+                if is_given(value := self.row.get(key)) and value != "[]":
+                    accounting.refuse(self.spelling(key), f"the row has `{self.spelling(key)}`, but {reason}")
 
     def take(self, key: str | None) -> object:
         """The column's value, or None if the row has none that is filled."""
@@ -145,11 +154,7 @@ class Cells:
             if key in self._taken or not is_given(value):
                 continue
             name = self.spelling(key)
-            if key in _UNSUPPORTED and not (
-                self.accounting.is_registered or (has_reward and key == "margin")
-            ):
-                self.accounting.refuse(name, f"the row has `{name}`, but {_UNSUPPORTED[key]}")
-            elif self._is_unread_media(name, value, chats):
+            if self._is_unread_media(name, value, chats):
                 is_video = "video" in key or any(
                     _VIDEO_FILE.search(str(r)[-8:]) for r in _media_references(value)
                 )
@@ -179,39 +184,30 @@ class Cells:
         return not self._is_document
 
     def _is_unread_content(self, name: str, value: object, chats: Sequence[Chat], has_reward: bool) -> bool:
-        if self.accounting.is_registered:
+        if self.accounting.is_registered or value == "[]":
             return False
-        key, completes_question = name.lower(), words_of(name)[-1] in QUESTION_WORDS
         if has_reward:
             # Other columns are for the reward, but it cannot make up for half a question.
-            if not self.has_plain_question or self._is_mapped("prompt"):
+            is_complete = not self.has_plain_question or self._is_mapped("prompt")
+            if is_complete or name.lower() not in _HALVES_OF_QUESTIONS:
                 return False
-            if not (
-                key in QUESTION_WORDS or key in ("instruction", "question", "query", "problem", "prompt")
-            ):
-                return False
-        elif names_media(name) and not is_number(value):
+        elif self._is_metadata(name, value, chats):
+            return False
+        return not _is_repeated(name, value, chats)
+
+    def _is_metadata(self, name: str, value: object, chats: Sequence[Chat]) -> bool:
+        key = name.lower()
+        if names_media(name) and not is_number(value):
             # Beside media that is stored in the row, a path or a URL only says where it came from.
             files = list(_shown_files(chats))
-            if any(isinstance(file, bytes) for file in files) or _are_shown(value, files):
-                return False
-        elif is_metadata(name, value) or (key == "title" and (self._is_document or self.columns.messages)):
+            return any(isinstance(file, bytes) for file in files) or _are_shown(value, files)
+        if key in ("title", "name"):
+            return self._is_document or not self.has_plain_question
+        if key in _REFERENCE_ANSWERS:  # Of a file that also serves stage grpo.
+            return not self._is_document and self._has_plain_reply()
+        if key in ("source", "src") and self.columns.response in ("target", "targets"):
             return False
-        elif key in ("answer", "solution", "final_answer", "expected_answer") and self._has_plain_reply():
-            return False  # The reference answer of a file that also serves stage grpo.
-        texts = [
-            text
-            for chat in chats
-            for turn in chat.turns
-            if not (completes_question and turn.role == "assistant")
-            for text in (turn.text, turn.reasoning)
-            if text
-        ]
-        if key == "text" and isinstance(value, str) and len(texts) > 1 and _is_rendering(value, texts):
-            return False
-        with suppress(TigonError):
-            value = value if _repeats(value, texts) else unpacked(value, name)
-        return not _repeats(value, texts)
+        return is_metadata(name, value)
 
     def _is_mapped(self, role: str) -> bool:
         return role in self.accounting.settings.columns
@@ -234,6 +230,9 @@ class Cells:
             return f"To add it to the text, {self._how_to_add('prompt', name)}"
         if words_of(name)[-1] in ("answer", "solution", "output", "response", "completion", "target"):
             return f"To train on it as the reply, {self.how_to_map('response', name)}"
+        if self.columns.response in self._taken and not set(_THOUGHT_WORDS).isdisjoint(words_of(name)):
+            names = f"{name},{self.spelling(self.columns.response or '')}"
+            return f"To put it before the reply, {self.how_to_map('response', names)}"
         if not self.has_plain_question:
             return f"Move it into a message or, if it is the system prompt, {self.how_to_map('system', name)}"
         return f"To add it to the question, {self._how_to_add('prompt', name)}"
@@ -311,8 +310,21 @@ def _unmarked(text: str) -> str:
     return text.replace(IMAGE_MARKER, "").replace(VIDEO_MARKER, "").strip()
 
 
-def _repeats(value: object, texts: Sequence[str], is_nested: bool = False) -> bool:
-    """Whether all of a value's text is in the turns already, as a `prompt` beside `messages` often is."""
+def _is_repeated(name: str, value: object, chats: Sequence[Chat]) -> bool:
+    """Whether all of a column's text is in the turns already, as a `prompt` beside `messages` often is."""
+    is_asked = words_of(name)[-1] in QUESTION_WORDS or name.lower() in _PROMPT_NAMES
+    turns = [turn for chat in chats for turn in chat.turns if not (is_asked and turn.role == "assistant")]
+    texts = [text for turn in turns for text in (turn.text, turn.reasoning) if text]
+    if name.lower() == "text" and isinstance(value, str) and len(texts) > 1 and _is_rendering(value, texts):
+        return True
+    if _repeats(value, texts, is_asked):
+        return True
+    with suppress(TigonError):
+        return _repeats(unpacked(value, name), texts)
+    return False
+
+
+def _repeats(value: object, texts: Sequence[str], may_be_short: bool = False) -> bool:
     if isinstance(value, dict):
         return all(
             _repeats(item, texts, True) for key, item in value.items() if key not in ("role", "from", "type")
@@ -322,7 +334,7 @@ def _repeats(value: object, texts: Sequence[str], is_nested: bool = False) -> bo
     if not is_given(value):
         return True
     text = _unmarked(str(value))
-    if is_nested or len(text) >= _SHORTEST_QUOTATION:
+    if may_be_short or len(text) >= _SHORTEST_QUOTATION:
         return any(text in turn for turn in texts)
     return any(text == _unmarked(turn) for turn in texts)
 

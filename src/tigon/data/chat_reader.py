@@ -161,6 +161,7 @@ class ChatReader:
         for key in cells.names(self._columns.audios):
             if cells.take(key) not in (None, "[]"):
                 cells.accounting.refuse(key, f"the row has `{key}`, but no model that Tigon trains can hear")
+                cells.accounting.note(key)
         # Videos come second, so that without markers they stand first, as in ms-swift.
         kinds: tuple[tuple[Kind, str | None], ...] = (
             ("image", self._columns.images),

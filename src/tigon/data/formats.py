@@ -145,10 +145,12 @@ def _format_of(
         return RowFormat(columns)
 
     if columns.response is None and columns.prompt:
-        empty = _first(_USUAL_NAMES["response"], set(keys) - taken)
-        columns = replace(
-            columns, response=empty or _first((*RARE_ANSWER_COLUMNS, "text", "content"), filled)
-        )
+        names = _USUAL_NAMES["response"]
+        response = _first(names, set(keys) - taken) or _first(RARE_ANSWER_COLUMNS, filled)
+        # Beside anything else, such as a class, `text` is more likely what the question is about.
+        if response is None and len(rest := filled - {"id", *found.values()}) == 1 and not columns.kto_tag:
+            response = _first(("text", "content"), rest)
+        columns = replace(columns, response=response)
     if columns.chosen and not columns.rejected:
         columns = replace(columns, rejected=_first(REJECTED_COLUMNS[:2], filled))
     is_llava = (columns.images == "image" or columns.videos == "video") and (

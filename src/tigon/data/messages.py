@@ -35,7 +35,7 @@ _USUAL_ROLES = {
 _ROLES: dict[str, Role] = {"system": "system", "user": "user", "tool": "tool"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # The first two are ms-swift's, then come OpenAI's, LLaMA-Factory's and Axolotl's.
-_WEIGHT_KEYS = ("loss", "loss_scale", "weight", "loss_weight", "train")
+_WEIGHT_KEYS = ("loss", "loss_scale", "weight", "loss_weight", "train", "training")
 _MEDIA_KEYS: dict[str, Kind] = {"images": "image", "image": "image", "videos": "video", "video": "video"}
 _RESULT_PARTS = ("text", "image", "image_url", "video", "video_url")
 _PACKED = re.compile(r"""\s*(?:\[\s*)?\{\s*["']""")
@@ -350,7 +350,11 @@ def _weight(fields: Row, name: str, default: float) -> float:
         if not is_given(value := fields.get(key)):
             continue
         if not isinstance(value, int | float) or not 0 <= value < 1e6:
-            expected = "true or false" if key in ("loss", "train") else "a number from 0 to below a million"
+            expected = (
+                "true or false"
+                if key in ("loss", "train", "training")
+                else "a number from 0 to below a million"
+            )
             raise wrong(f"`{key}` of {name}", expected, value)
         weight = float(value) if weight is None else weight * value
     return default if weight is None else weight

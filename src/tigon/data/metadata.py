@@ -39,7 +39,7 @@ _LABEL_WORDS = frozenset(
     """source sources src origin dataset datasets subset split partition category categories subcategory
     class type types kind tag tags label labels topic topics subtopic subject domain subdomain field genre
     task ability skill skills level difficulty grade quality lang language languages locale country model
-    models generator teacher annotator author name version channel status dump file filename path repo
+    models generator teacher annotator author version channel status dump file filename path repo
     format mode method detail time year subreddit flag ip correctness verdict""".split()
 )
 _LONGEST_LABEL_WORDS = 8
@@ -66,16 +66,22 @@ def names_media(key: str) -> bool:
     return words[-1] in _MEDIA_WORDS or (words[-1] in places and not _MEDIA_WORDS.isdisjoint(words))
 
 
-def is_metadata(key: str, value: object) -> bool:
-    """Judges a key by its last word, which is its subject: `source_id` is an id, and `source_text` text."""
+def is_metadata(key: str, value: object, is_nested: bool = False) -> bool:
+    """Judges a key by its last word, which is its subject: `source_id` is an id, and `source_text` text.
+
+    In a nested object, such as a message, `name` is that of its speaker or its tool.
+    """
     words = words_of(key)
+    if words[-1] == "name" and len(words) > 1:
+        words = words[:-1]
     if key.lower() in _METADATA_KEYS or words[-1] in _METADATA_WORDS:
         return True
     if words[0] in ("num", "n", "is", "has") and len(words) > 1 and is_number(value):
         return True
-    if words[-1] in _CONTENT_WORDS:
+    if words[-1] in _CONTENT_WORDS or words[0] == "target":
         return words[0] in ("score", "rating") and is_number(value)
-    return is_number(value) or (words[-1] in _LABEL_WORDS and _is_label(value)) or _is_record(value)
+    is_labelling = words[-1] in _LABEL_WORDS or (is_nested and words == ("name",))
+    return is_number(value) or (is_labelling and _is_label(value)) or _are_numbers(value)
 
 
 def _is_label(value: object) -> bool:
@@ -101,11 +107,8 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float | Decimal | date | time | timedelta)
 
 
-def _is_record(value: object) -> bool:
-    """An object that holds nothing but metadata, or a list of flags or of such objects."""
+def _are_numbers(value: object) -> bool:
+    """Whether a value is an object of numbers, or a list of flags. A list of numbers may be data."""
     if isinstance(value, list):
-        return all(isinstance(item, bool) or _is_record(item) for item in value)
-    return isinstance(value, dict) and all(
-        not is_given(item) or (not names_media(str(key)) and is_metadata(str(key), item))
-        for key, item in value.items()
-    )
+        return all(isinstance(item, bool) for item in value)
+    return isinstance(value, dict) and all(not is_given(item) or is_number(item) for item in value.values())
