@@ -153,6 +153,7 @@ def test_a_registered_dataset_lists_the_columns_that_it_does_not_name():
 def test_other_columns_reach_the_reward_but_half_a_question_does_not_pass():
     row, accounting = PLAIN | {"tests": ["assert f()"], "nums": [1, 2]}, Accounting()
     assert parse_prompt(row, None, "", accounting)[1].columns == row and accounting.metadata == ()
+    assert parse_prompt(row | {"answer": "out.png"}, None, "")[1].ground_truth == "out.png"
     with pytest.raises(TigonError, match="question,choices"):
         parse_prompt(row | {"choices": ["Cod"]}, None, "")
     ignoring = Accounting(ColumnSettings(ignored=("choices",)))

@@ -34,7 +34,7 @@ TEXT_PART = {"type": "text", "text": "Q"}
             {"messages": [SYSTEM, said("user", [part, TEXT_PART]), said("assistant", [{"text": "A"}])]}
             for part in (
                 {"type": "image", "image": "a.png", "text": None},
-                {"type": "image", "url": "file://a.png"},
+                {"type": "image", "url": "a.png"},
                 {"type": "image_url", "image_url": {"url": "a.png", "detail": "low"}},
                 {"type": "input_image", "image_url": "a.png"},
             )

@@ -73,7 +73,7 @@ def test_verls_media():
         "videos": [{"type": "video", "video": "file:///a.mp4"}, {"video": ["1.png", "2.png"]}],
     }
     chat, _ = parse_prompt(row, None, "")
-    assert (chat.images, chat.videos) == ((b"png", "/a.png"), ("/a.mp4", ("1.png", "2.png")))
+    assert (chat.images, chat.videos) == ((b"png", "file:///a.png"), ("file:///a.mp4", ("1.png", "2.png")))
 
 
 @pytest.mark.parametrize(

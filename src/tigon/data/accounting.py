@@ -181,7 +181,7 @@ class Cells:
             return False
         if names_media(name):
             return bool(references) or not is_number(value)
-        return not self._is_document
+        return not self._is_document and any(" " not in str(each) for each in references)
 
     def _is_unread_content(self, name: str, value: object, chats: Sequence[Chat], has_reward: bool) -> bool:
         if self.accounting.is_registered or value == "[]":

@@ -60,7 +60,7 @@ def read_attachment(value: object, kind: Kind, name: str, accounting: Accounting
     if not isinstance(value, str) or not value:
         raise wrong(name, "a path or a file's bytes", value)
     if not value.startswith("data:"):
-        return Attachment(as_text(value, name).removeprefix("file://"))
+        return Attachment(as_text(value, name))
     return Attachment(
         _decoded(value.partition(";base64,")[2], f"{name} is a data URL, but not of valid base64.")
     )

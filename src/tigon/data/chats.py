@@ -235,6 +235,8 @@ def _ground_truth(cells: Cells, reader: ChatReader, reply: Turn | None) -> objec
     if len(declared) > 1:
         return reader.reply(",".join(declared))[0].turn.text
     answers = [cells.row.get(key) for key in (*declared, *ANSWER_COLUMNS)]
+    for key in (*declared, *ANSWER_COLUMNS, *RARE_ANSWER_COLUMNS):
+        cells.take(key)  # An answer may well be the name of a file.
     if reply is not None:
         calls = [{"name": call.name, "arguments": call.arguments} for call in reply.calls]
         return next(filter(is_given, answers), calls or reply.text)
