@@ -1,6 +1,9 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import random
 import subprocess
 import sys
@@ -8,6 +11,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import datasets
+import pandas
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
@@ -86,6 +90,75 @@ def test_rows_and_their_numbers_do_not_depend_on_where_blocks_end(tmp_path, monk
         assert read(source_of(tmp_path / name)) == expected
 
 
+COMPRESSORS = {
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".xz": lzma.compress,
+    ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("name", ["array.json", "lines.json", "commas.csv"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_compressed_files_read_as_plain_ones(tmp_path, name, encoding, suffix):
+    content = LAYOUTS[name].encode(encoding)
+    packed = COMPRESSORS[suffix](content)
+    assert read_bytes(tmp_path / (name + suffix), packed) == read_bytes(tmp_path / name, content)
+    with pytest.raises(TigonError, match=f"Cannot (read|unpack) .*{name}"):
+        read_bytes(tmp_path / (name + suffix), packed[:-20])
+
+
+@pytest.mark.parametrize("orient", [None, "records", "index", "split", "table"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_that_pandas_wrote_gives_its_rows(tmp_path, orient, indent):
+    options = {"index": False} if orient == "table" else {}
+    pandas.DataFrame(ROWS, index=[7, 3]).to_json(tmp_path / "a.json", orient=orient, indent=indent, **options)
+    assert [row for _, row in read(source_of(tmp_path / "a.json"))] == ROWS
+
+
+def test_a_row_of_objects_is_not_taken_for_a_data_frame(tmp_path):
+    pair = {side: {"role": "assistant", "content": side} for side in ("chosen", "rejected")}
+    assert read_bytes(tmp_path / "a.json", json.dumps(pair).encode()) == [(1, pair)]
+    assert read_bytes(tmp_path / "a.jsonl", b'{"a": {"0": 1}}\n' * 2) == [
+        (n, {"a": {"0": 1}}) for n in (1, 2)
+    ]
+
+
+@pytest.mark.parametrize("title", ["My questions\n\n", "Export of May, final;\n;\n", "Sheet 1;\nBy us;\n"])
+def test_a_title_above_the_header_is_no_row(tmp_path, title):
+    content = f"{title}Question;Answer\nWhy, then?;So\n".encode()
+    assert read_bytes(tmp_path / "a.csv", content) == [(4, {"Question": "Why, then?", "Answer": "So"})]
+
+
+def test_rows_above_one_that_looks_like_a_header_are_kept(tmp_path):
+    rows = read_bytes(tmp_path / "a.csv", b"from,to\nFrage,question\n")
+    assert rows == [(2, {"from": "Frage", "to": "question"})]
+
+
+def test_cells_under_no_name_are_kept(tmp_path):
+    assert read_bytes(tmp_path / "a.csv", b",text,,\n0,A,note,\n") == [
+        (2, {"Unnamed: 0": "0", "text": "A", "Unnamed: 2": "note"})
+    ]
+
+
+def test_a_quote_in_a_plain_tsv_is_text(tmp_path):
+    cells = [["Quote him", '"To be'], ["Say hi", '"Hello"'], ["How tall?", 'About 6"']]
+    content = "\n".join(map("\t".join, [["instruction", "output"], *cells])).encode()
+    assert [list(row.values()) for _, row in read_bytes(tmp_path / "a.tsv", content)] == cells
+
+
+@pytest.mark.parametrize("cell", ['He said "hi"', '"Hello"', "def f():\n\treturn 1", "a\tb"])
+def test_a_tsv_that_quotes_its_cells_is_unquoted(tmp_path, cell):
+    pandas.DataFrame([{"query": "Q", "response": cell}]).to_csv(tmp_path / "a.tsv", sep="\t", index=False)
+    assert read(source_of(tmp_path / "a.tsv")) == [(2, {"query": "Q", "response": cell})]
+
+
+def test_a_quote_that_may_join_rows_refuses_a_tsv(tmp_path):
+    with pytest.raises(TigonError, match=r"line 4: .*a quote joins lines"):
+        read_bytes(tmp_path / "a.tsv", b'query\tresponse\nQ\t"two\nlines"\nQ\t"To be\nQ\t6"\n')
+
+
 def test_rows_are_numbered_as_an_editor_numbers_lines(tmp_path):
     assert read_bytes(tmp_path / "a.jsonl", b"{}\n\n{}\n\xef\xbb\xbf{}") == [(1, {}), (3, {}), (4, {})]
     assert read_bytes(tmp_path / "a.csv", b'a\n"1\n2"\n\n3') == [(2, {"a": "1\n2"}), (5, {"a": "3"})]
@@ -111,7 +184,7 @@ def test_an_empty_file_has_no_rows(tmp_path, name):
         ("a.jsonl", b'{"a": "1"}\n' + b"[" * 100_000 + b'\n{"a": "3"}', "nested more than 64"),
         ("a.json", b'[{"a": "1"}, {"a": "caf\xe9"}, {"a": "3"}]', "not UTF-8"),
         ("a.json", b'[{"a": "1"}, {"a": "\t"}, {"a": "3"}]', "Invalid control character"),
-        ("a.csv", b"a\n1\n2,2\n3", "has 2 cell(s), but the first line names 1"),
+        ("a.csv", b"a\n1\n2,2\n3", "has 2 cell(s), but the header names 1"),
         ("a.csv", b"a\n1\ncaf\xe9\n3", "not UTF-8"),
     ],
     ids=range(8),
@@ -125,7 +198,7 @@ def test_a_bad_row_spoils_only_itself(tmp_path, name, content, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", "{}\n".encode("utf-16-le"), "not UTF-8"),
+        ("a.jsonl", "{}\n".encode("utf-16") + b"\x00\xd8", "not UTF-8"),
         ("a.json", b'\n[\n{},\n{"a" 1}\n]', "line 4 .*not valid JSON"),
         ("a.json", b"[\n{}\n{}]", "line 3 .*comma"),
         ("a.json", b"[{},", "ends before its array"),

@@ -43,6 +43,45 @@ def test_quoted_text_is_never_null(read):
     assert read(text=MINIMAL + "default_system:")[0].default_system is None
 
 
+@pytest.mark.parametrize("unset", ["None", "none", "false"])
+def test_a_name_that_is_spelled_as_unset_names_no_folder(read, unset):
+    assert read(f"tokenized_path={unset}")[0].tokenized_path is None
+    assert read(text=MINIMAL + f"tokenized_path: {unset}")[0].tokenized_path is None
+    assert read(text=MINIMAL + f"tokenized_path: '{unset}'")[0].tokenized_path == Path(unset)
+
+
+def test_keys_that_only_save_memory_or_are_off_are_accepted(read):
+    off = "use_galore=false galore_rank=8 shift_attn=no early_stopping_steps=null use_something_new=false"
+    _, no_effect = read("use_unsloth_gc=true", "eval_accumulation_steps=1", *off.split())
+    assert list(no_effect) == ["use_unsloth_gc", "eval_accumulation_steps", "galore_rank"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "evaluates"),
+    [("seed=1", False), ("eval_dataset=a", True), ("val_size=2", True), ("val_size=2 do_eval=false", False)],
+)
+def test_data_that_is_held_out_is_evaluated(read, overrides, evaluates):
+    assert read(*overrides.split())[0].evaluates == evaluates
+
+
+def test_secrets_are_neither_kept_nor_shown(read):
+    grpo = ("stage=grpo", "reward_function=exact_match")
+    given = "reward_kwargs={judge: {auth: [sk-1]}, api_key: 1234, max_tokens: 9}"
+    public = read(*grpo, given, "run_name=https://me:sk-1@host/a")[0].public_settings()
+    assert public["reward_kwargs"] == {
+        "judge": {"auth": ["<hidden>"]},
+        "api_key": "<hidden>",
+        "max_tokens": 9,
+    }
+    assert public["run_name"] == "https://<hidden>@host/a"
+    for mistake in ("reward_kwargs=sk-1", "reward_kwargs={a: sk-1", "hf_hub_token=sk-1"):
+        with pytest.raises(TigonError) as refusal:
+            read(*grpo, mistake)
+        assert "sk-1" not in str(refusal.value)
+    with pytest.raises(TigonError, match="Give its values again"):
+        read(*grpo, "reward_kwargs={api_key: <hidden>}")
+
+
 def test_tokens_and_prompts_keep_their_brackets(read):
     config, _ = read("--add_tokens", "[SEG],[X]", 'add_special_tokens=["a,b"]', "default_system={a}: [b]")
     assert (config.add_tokens, config.add_special_tokens) == (("[SEG]", "[X]"), ("a,b",))
@@ -91,7 +130,10 @@ def test_precision_follows_its_switches(read, overrides, precision):
         ("streaming=true", "Set max_steps"),
         ("val_size=1 eval_dataset=more", "Remove one of them"),
         ("interleave_probs=0.5,0.2,0.3", "has 3 values for"),
-        ("adapter_name_or_path=a,b finetuning_type=lora", "takes one adapter"),
+        ("adapter_name_or_path=a finetuning_type=full", "needs finetuning_type: lora"),
+        ("use_galore=true", "use_galore: true: another optimizer is not supported yet"),
+        ("freeze_vit=false", "unknown key 'freeze_vit'"),
+        ("enable_thinkin=false", "Did you mean enable_thinking?"),
         ("finetuning_type=oft", "finetuning_type: oft is not supported. Use 'lora', 'full' or 'freeze'"),
         ("finetuning_type=freeze freeze_trainable_layers=0", "freeze_trainable_layers is 0"),
         ("lora_dropout=1", "lora_dropout: 1: must be less than 1"),
@@ -182,19 +224,5 @@ def test_the_examples_are_valid_and_set_nothing_in_vain(example):
 def test_each_key_has_one_meaning_and_the_manual_lists_ours():
     keys = [*TrainConfig.model_fields, *NO_EFFECT, *UNSUPPORTED]
     assert len(keys) == len(set(keys))
-    manual = "".join(
-        (REPOSITORY / f"docs/{page}.md").read_text()
-        for page in (
-            "training",
-            "lora",
-            "feeding",
-            "datasets",
-            "media",
-            "checkpoints",
-            "distributed",
-            "recipes",
-            "grpo",
-            "generating",
-        )
-    )
+    manual = "".join(page.read_text() for page in REPOSITORY.glob("docs/*.md"))
     assert [key for key in TrainConfig.model_fields if f"`{key}`" not in manual] == []

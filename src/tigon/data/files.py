@@ -1,9 +1,7 @@
 """Text and JSON, however an editor saved them."""
 
-import codecs
 import json
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +11,8 @@ MAX_ROW_BYTES = 64 * 2**20
 MAX_NESTING = 64
 TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_ENCODING_OF_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+CACHE_DESCRIPTION = "tigon.json"  # The file that marks a token cache as Tigon's own.
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,24 +31,19 @@ def expand_home(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, if a file that starts with these bytes is marked as one of them."""
-    return next((name for mark, name in _ENCODING_OF_MARK.items() if head.startswith(mark)), None)
+def format_suffix(path: Path) -> str:
+    """The suffix that tells a file's format, which is ".jsonl" for rows.jsonl.gz."""
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a UTF-8 file, or of a UTF-16 or UTF-32 file with a byte-order mark."""
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, UTF-16 or UTF-32."""
     try:
-        with path.open("rb") as raw:
-            encoding = wide_encoding(raw.read(4)) or "utf-8-sig"
-        # Decoding runs a block ahead of the lines, so bad bytes are let through and found by line.
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
-            for number, line in enumerate(file, start=1):
-                if "\0" in line or not is_unicode(line):
-                    raise TigonError(f"{path}, line {number}: not UTF-8 text. Save the file as UTF-8.")
-                yield line
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise TigonError(f"{path} is not valid {error.encoding} text. Save it as UTF-8.") from error
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise TigonError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from error
     except OSError as error:
         raise TigonError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -70,7 +58,7 @@ def is_unicode(text: str) -> bool:
 
 
 def read_json_object(path: Path) -> dict[str, object]:
-    text = "".join(read_lines(path))
+    text = read_text(path)
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:

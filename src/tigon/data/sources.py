@@ -2,20 +2,18 @@
 
 import difflib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from tigon.data.files import expand_home, read_json_object
+from tigon.data.folders import holds_data, list_files, split_named
 from tigon.data.formats import SHAREGPT_TAGS, Columns, RowFormat, Tags
 from tigon.data.values import optional_text, wrong
 from tigon.errors import TigonError
 
 REGISTRY_NAME = "dataset_info.json"
 MOCK = "mock"  # The name of the random samples that benchmarks train on.
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-CSV_SUFFIXES = (".csv", ".tsv")
-TEXT_SUFFIXES = (".txt",)
-_SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet", ".arrow", *TEXT_SUFFIXES)
+_EVALUATION_SPLITS = ("validation", "test")
 _HUB_ONLY = Path("ONLINE")  # As `dataset_dir`, it makes every name a hub dataset's.
 
 _OTHER_HUB = "only the Hugging Face hub is read. Give `hf_hub_url`, or download it and give `file_name`"
@@ -54,6 +52,17 @@ class Source:
     media_folders: tuple[Path, ...]  # Where a relative path is looked for, in order.
     hub: HubDataset | None = None
     num_samples: int | None = None
+    folder: Path | None = None  # The folder that was named, or that holds the file that was.
+    notes: tuple[str, ...] = ()
+
+    def for_file(self, file: Path) -> "Source":
+        """The source as one of its files sees it: a file in a subfolder has its own media beside it."""
+        if self.folder is None or file.parent == self.folder:
+            return self
+        place = self.media_folders.index(self.folder)
+        return replace(
+            self, media_folders=(*self.media_folders[:place], file.parent, *self.media_folders[place:])
+        )
 
 
 def own_mock(dataset_dir: Path) -> Path | None:
@@ -61,11 +70,13 @@ def own_mock(dataset_dir: Path) -> Path | None:
     registry_path = dataset_dir / REGISTRY_NAME
     if registry_path.is_file() and MOCK in read_json_object(registry_path):
         return registry_path
-    folders = filter(Path.is_dir, (Path(MOCK), dataset_dir / MOCK))
-    return next((folder for folder in folders if _listed_data(folder)), None)
+    return next(filter(holds_data, (Path(MOCK), dataset_dir / MOCK)), None)
 
 
-def find_sources(names: Sequence[str], dataset_dir: Path, media_dir: Path | None = None) -> list[Source]:
+def find_sources(
+    names: Sequence[str], dataset_dir: Path, media_dir: Path | None = None, *, for_evaluation: bool = False
+) -> list[Source]:
+    splits = _EVALUATION_SPLITS if for_evaluation else ("train",)
     if list(names) == [MOCK] and not own_mock(dataset_dir):
         return [Source(MOCK, (), None, ())]
     if dataset_dir == _HUB_ONLY:
@@ -76,15 +87,16 @@ def find_sources(names: Sequence[str], dataset_dir: Path, media_dir: Path | None
     for name in names:
         if name in registry:
             try:
-                sources.append(_registered_source(name, registry[name], dataset_dir, media_dir))
+                sources.append(_registered_source(name, registry[name], dataset_dir, media_dir, splits))
             except TigonError as error:
                 raise TigonError(f"{registry_path}, entry {name!r}: {error}") from error
             continue
         path = next((p for p in (expand_home(name), dataset_dir / name) if p.exists()), None)
         if path is None:
             raise TigonError(_unknown_dataset(name, registry, registry_path))
-        files = _data_files(path)
-        sources.append(Source(name, files, None, _folders(media_dir, files[0].parent, dataset_dir)))
+        listing, folder = list_files(path, splits), path if path.is_dir() else path.parent
+        media_folders = _folders(media_dir, folder, dataset_dir)
+        sources.append(Source(name, listing.files, None, media_folders, folder=folder, notes=listing.notes))
     return sources
 
 
@@ -103,32 +115,9 @@ def _unknown_dataset(name: str, registry: Mapping[str, object], registry_path: P
     return f"dataset {name!r} is neither a file nor a name in {registry_path}. {advice}"
 
 
-def _data_files(path: Path) -> tuple[Path, ...]:
-    if not path.exists():
-        raise TigonError(f"{path} does not exist.")
-    if not path.is_dir():
-        if path.suffix.lower() not in _SUFFIXES:
-            raise TigonError(f"{path} is of no kind that can be read: {', '.join(_SUFFIXES)}. Convert it.")
-        return (path,)
-    files = _listed_data(path)
-    # `datasets` saves a state.json beside its Arrow files.
-    is_saved = any(file.suffix == ".arrow" for file in files)
-    files = [f for f in files if f.name != REGISTRY_NAME and not (is_saved and f.name == "state.json")]
-    if not files:
-        raise TigonError(f"the folder {path} holds no data file ({', '.join(_SUFFIXES)}).")
-    # Text beside other kinds is a note about them.
-    return tuple([file for file in files if file.suffix.lower() not in TEXT_SUFFIXES] or files)
-
-
-def _listed_data(folder: Path) -> list[Path]:
-    try:
-        # Archives made on macOS put a hidden binary `._name` beside each file.
-        return sorted(p for p in folder.iterdir() if p.suffix.lower() in _SUFFIXES and p.name[0] != ".")
-    except OSError as error:
-        raise TigonError(f"Cannot read {folder}: {error.strerror}.") from error
-
-
-def _registered_source(name: str, entry: object, dataset_dir: Path, media_dir: Path | None) -> Source:
+def _registered_source(
+    name: str, entry: object, dataset_dir: Path, media_dir: Path | None, splits: Sequence[str]
+) -> Source:
     if not isinstance(entry, dict):
         raise TigonError('an entry must be an object, such as {"file_name": "chats.json"}.')
     _check_keys(entry, _ENTRY_KEYS, "an entry")
@@ -146,12 +135,15 @@ def _registered_source(name: str, entry: object, dataset_dir: Path, media_dir: P
             raise TigonError(f"`{key}` is not supported: {reason}.")
     if not (file_name := optional_text(entry, "file_name")):
         raise TigonError("there is neither a `file_name` nor an `hf_hub_url`.")
+    path = dataset_dir / expand_home(file_name)
+    if path.is_dir() and (asked := split_named(optional_text(entry, "split"))):
+        split, splits = "train", (asked,)
     for key, is_set in (("subset", subset), ("folder", folder), ("split", split != "train")):
         if is_set:
             raise TigonError(f"`{key}` selects from a hub dataset, but `file_name` is read whole. Remove it.")
-    files = _data_files(dataset_dir / expand_home(file_name))
-    folders = _folders(media_dir, dataset_dir, files[0].parent)
-    return Source(name, files, _row_format(entry), folders, num_samples=count)
+    listing, home = list_files(path, splits), path if path.is_dir() else path.parent
+    media_folders = _folders(media_dir, dataset_dir, home)
+    return Source(name, listing.files, _row_format(entry), media_folders, None, count, home, listing.notes)
 
 
 def _row_format(entry: Mapping[str, object]) -> RowFormat:

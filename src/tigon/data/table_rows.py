@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from xxhash import xxh3_64_intdigest
 
 from tigon.data.files import MAX_ROW_BYTES, Origin
 from tigon.data.sources import HubDataset
 from tigon.errors import TigonError
 
 _STREAMED_ROWS = 64  # Few, since each may hold photos.
+_COMPARED_ROW_BYTES = 2**13
 
 
 class IndexedTable:
@@ -40,6 +42,27 @@ class IndexedTable:
         """Each batch's mean."""
         for batch in filter(len, self._batches):
             yield from repeat(1 + batch.nbytes // len(batch), len(batch))
+
+    def digests(self) -> Iterator[int]:
+        """Rows too large to compare quickly, as those with photos are, count as distinct."""
+        first = 0
+        for batch in self._batches:
+            if batch.nbytes > _COMPARED_ROW_BYTES * len(batch):
+                yield from (
+                    xxh3_64_intdigest(ascii((self._name, first + n)).encode()) for n in range(len(batch))
+                )
+            else:
+                for start in range(0, len(batch), _STREAMED_ROWS):
+                    with _reading(self._name):
+                        rows = batch.slice(start, _STREAMED_ROWS).to_pylist()
+                    yield from (xxh3_64_intdigest(repr(row).encode()) for row in rows)
+            first += len(batch)
+
+
+def cached_files(hub: HubDataset) -> list[Path]:
+    """The Arrow files in which the datasets library holds a hub dataset."""
+    with _reading(hub):
+        return [Path(file["filename"]) for file in _load(hub, streaming=False).cache_files]
 
 
 def stream_table(place: Path | HubDataset) -> Iterator[tuple[Origin, object]]:

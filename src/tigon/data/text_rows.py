@@ -1,34 +1,40 @@
-"""The rows of JSON, JSON Lines, CSV and text files, found by their byte offsets and parsed when read.
+"""The rows of JSON, JSON Lines and text files, found by their byte offsets and parsed when read.
 
 Files are scanned as Latin-1, in which a character is a byte. UTF-8 never uses an ASCII byte inside a longer
 character, so quotes, brackets and line ends lie where they seem to, and a bad byte spoils only its own row.
 """
 
+import bz2
 import codecs
-import csv
+import gzip
 import io
 import json
+import lzma
 import os
 import re
 import shutil
 import tempfile
+import weakref
+import zlib
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import IO, Any, NamedTuple, TextIO
 
-from tigon.data.files import MAX_ROW_BYTES, TOO_DEEP, Origin, parse_json, wide_encoding
+from xxhash import xxh3_64_intdigest
+
+from tigon.data.files import MAX_ROW_BYTES, TOO_DEEP, Origin, parse_json
+from tigon.data.pandas_json import may_be_data_frame, rows_of_data_frame
 from tigon.errors import TigonError
 
 _BLOCK_BYTES = 2**20
 _TOO_LARGE = f"larger than the limit of {MAX_ROW_BYTES >> 20} MiB. Split it, or move its media into files."
-_NOT_UTF8 = "not UTF-8 text. Save the file as UTF-8."
+NOT_UTF8 = "not UTF-8 text. Save the file as UTF-8."
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -38,17 +44,33 @@ class Span(NamedTuple):
     stop: int
 
 
+def _open_zstd(path: Path) -> IO[bytes]:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.input_stream(path, "zstd"))
+
+
+_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+}
+
+
 class TextFile(ABC):
+    """Offsets count the bytes of the file's content in UTF-8. Where those differ, a copy holds them."""
+
     def __init__(self, path: Path) -> None:
-        self.path = self._utf8_path = path
-        with self._reading(), path.open("rb") as file:
-            head = file.read(4)
-            if encoding := wide_encoding(head):
-                self._transcode(encoding)
-            elif b"\0" in head:
-                raise TigonError(f"{path} is {_NOT_UTF8}")
-            self._first_byte = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-            self._size = self._utf8_path.stat().st_size
+        self.path = self._content = path
+        self._first_byte = 0
+        with self._open() as file:
+            encoding = json.detect_encoding(file.read(4))
+        if encoding == "utf-8-sig":
+            self._first_byte = len(codecs.BOM_UTF8)
+        elif encoding != "utf-8":
+            with self._open() as file, self._copy("w", encoding="utf-8", newline="") as copy:
+                shutil.copyfileobj(io.TextIOWrapper(file, encoding, newline=""), copy)
 
     @abstractmethod
     def _scan(self, file: TextIO) -> Iterator[Span]: ...
@@ -58,48 +80,91 @@ class TextFile(ABC):
         """`text` starts with a row, and may go on to where the next one starts."""
 
     def spans(self) -> Iterator[Span]:
-        with self._reading(), self._utf8_path.open("rb") as raw:
-            raw.seek(self._first_byte)
-            yield from self._scan(io.TextIOWrapper(raw, encoding="latin-1", newline=""))
+        with self._open_as_latin1() as file:
+            yield from self._scan(file)
+
+    def allow_random_access(self) -> None:
+        """Prepares for `read`, which cannot seek in a compressed file."""
+        if self._content.suffix.lower() in _DECOMPRESSORS:
+            with self._open() as file, self._copy("wb") as copy:
+                shutil.copyfileobj(file, copy, _BLOCK_BYTES)
+        with self._reading():
+            self._size = self._content.stat().st_size
 
     def read(self, start: int, stop: int) -> object:
         if stop - start > MAX_ROW_BYTES:
             raise TigonError(f"the row is {_TOO_LARGE}")
+        return self._parse(self._decode(self.read_bytes(start, stop)))
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
         # Opened for each row: threads share no position, and a folder of many files holds none open.
-        with self._reading(), self._utf8_path.open("rb", buffering=0) as file:
+        with self._reading(), self._content.open("rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size != self._size:
                 raise TigonError("the file has changed since it was opened. Start again.")
-            data = os.pread(file.fileno(), stop - start, start)
-        try:
-            # Files that were joined with `cat` have a byte-order mark at each seam.
-            return self._parse(data.decode().removeprefix("\ufeff"))
-        except UnicodeDecodeError as error:
-            raise TigonError(f"the row is {_NOT_UTF8}") from error
+            return os.pread(file.fileno(), stop - start, start)
 
     def stream(self) -> Iterator[tuple[Origin, object]]:
-        for number, start, stop in self.spans():
-            try:
-                row = self.read(start, stop)
-            except TigonError as error:
-                row = error
-            yield Origin(self.path, number), row
+        """A second reader follows the scan, so that a compressed file needs no copy."""
+        with self._open() as file:
+            position = 0
+            for number, start, stop in self.spans():
+                is_too_large = stop - start > MAX_ROW_BYTES
+                for skipped in range(position, target := stop if is_too_large else start, _BLOCK_BYTES):
+                    file.read(min(_BLOCK_BYTES, target - skipped))
+                try:
+                    if is_too_large:
+                        raise TigonError(f"the row is {_TOO_LARGE}")
+                    row = self._parse(self._decode(file.read(stop - start)))
+                except TigonError as error:
+                    row = error
+                position = stop
+                yield Origin(self.path, number), row
 
-    def _transcode(self, encoding: str) -> None:
-        self._copy = tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="")  # noqa: SIM115
+    @staticmethod
+    def _decode(data: bytes) -> str:
         try:
-            with self.path.open(encoding=encoding, newline="") as file:
-                shutil.copyfileobj(file, self._copy)
+            # Files that were joined with `cat` have a byte-order mark at each seam.
+            return data.decode("utf-8-sig")
         except UnicodeDecodeError as error:
-            raise TigonError(f"{self.path} is not valid {encoding} text. Save it as UTF-8.") from error
-        self._copy.flush()
-        self._utf8_path = Path(self._copy.name)
+            raise TigonError(f"the row is {NOT_UTF8}") from error
+
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        opener = _DECOMPRESSORS.get(self._content.suffix.lower(), partial(Path.open, mode="rb"))
+        with self._reading(), opener(self._content) as file:
+            yield file
+
+    @contextmanager
+    def _open_as_latin1(self) -> Iterator[TextIO]:
+        with self._open() as file:
+            file.read(self._first_byte)
+            yield io.TextIOWrapper(file, encoding="latin-1", newline="")
+
+    @contextmanager
+    def _copy(self, mode: str, **options: Any) -> Iterator[IO[Any]]:
+        """A temporary file that takes the content's place, and lasts as long as this object."""
+        with tempfile.NamedTemporaryFile(
+            mode, prefix="tigon-", suffix=".rows", delete=False, **options
+        ) as copy:
+            weakref.finalize(self, Path(copy.name).unlink, missing_ok=True)
+            try:
+                yield copy
+            except OSError as error:
+                raise TigonError(
+                    f"Cannot unpack {self.path} into {tempfile.gettempdir()}: {error.strerror or error}. "
+                    "Check that the file is whole, and that TMPDIR has room."
+                ) from error
+        self._content = Path(copy.name)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            raise TigonError(f"Cannot read {self.path}: {error.strerror}.") from error
+        except UnicodeDecodeError as error:
+            raise TigonError(f"{self.path} is {NOT_UTF8}") from error
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise TigonError(f"Cannot read {self.path}: {cause}.") from error
 
     def _lines(self, file: TextIO) -> Iterator[Span]:
         """Those that are not blank."""
@@ -131,10 +196,21 @@ class Json(TextFile):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        with self._reading(), self._utf8_path.open(encoding="utf-8-sig", errors="replace") as file:
+        with self._open_as_latin1() as file:
             head = file.read(_BLOCK_BYTES).lstrip()
         self._is_array = head.startswith("[")
-        self._by_line = not self._is_array and not re.match(r"\{[ \t]*\n", head)
+        self._by_line = not self._is_array and not re.match(r"\{[ \t]*[\r\n]", head)
+        if may_be_data_frame(head) and not (self._by_line and any(islice(self.spans(), 1, 2))):
+            self._unpack_data_frame()
+
+    def _unpack_data_frame(self) -> None:
+        """Rewrites a file that pandas saved column by column, so that it has a row on each line."""
+        with self._open() as file:
+            document = self._decode(file.read())
+        if (rows := rows_of_data_frame(document)) is not None:
+            with self._copy("w") as copy:
+                copy.writelines(json.dumps(row) + "\n" for row in rows)
+            self._first_byte, self._by_line = 0, True
 
     def _parse(self, text: str) -> object:
         return parse_json(text.rstrip(), "the row", whole=self._by_line)
@@ -212,67 +288,12 @@ class _JsonCursor:
         return bool(more)
 
 
-class Csv(TextFile):
-    """The first line names the columns, and shows what separates them."""
-
-    def _scan(self, file: TextIO) -> Iterator[Span]:
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-        start = stop = self._first_byte
-        read_line = partial(file.readline, MAX_ROW_BYTES + 1)
-        number, header = 1, read_line()
-        # Excel may put "sep=;" first.
-        while header and (not header.strip(",;\t\r\n ") or header.startswith("sep=")):
-            number, stop, header = number + 1, stop + len(header), read_line()
-        self._read_header(header, number)
-        start = stop = stop + len(header)
-
-        def lines() -> Iterator[str]:
-            nonlocal stop
-            for line in iter(read_line, ""):
-                stop += len(line)
-                if stop - start > MAX_ROW_BYTES:
-                    raise csv.Error(f"it is larger than the limit of {MAX_ROW_BYTES >> 20} MiB")
-                yield line
-
-        records, first = self._records(lines(), strict=True), number + 1
-        try:
-            for cells in records:
-                if any(map(str.strip, cells)):
-                    yield Span(first, start, stop)
-                start, first = stop, number + records.line_num + 1
-        except csv.Error as error:
-            raise TigonError(
-                f"{self.path}, line {first}: the row is not valid CSV ({error}). Check its quotes."
-            ) from error
-
-    def _read_header(self, line: str, number: int) -> None:
-        try:
-            header = line.encode("latin-1").decode()
-        except UnicodeDecodeError as error:
-            raise TigonError(f"{self.path} is {_NOT_UTF8}") from error
-        delimiter = max(",;\t|", key=re.sub(r'"[^"]*"', "", header).count)
-        # A space after the separator is part of the cell, unless the header has one too.
-        self._records = partial(csv.reader, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header)
-        self._columns = [name.strip() for name in next(self._records([header]), [])]
-        for name, count in Counter(self._columns).items():
-            if name and count > 1:
-                raise TigonError(f"{self.path}, line {number}: two columns are named {name!r}. Rename one.")
-
-    def _parse(self, text: str) -> object:
-        cells = next(self._records(io.StringIO(text, newline=None)))
-        if len(cells) < len(self._columns) or any(cells[len(self._columns) :]):
-            raise TigonError(
-                f"the row has {len(cells)} cell(s), but the first line names {len(self._columns)} column(s). "
-                "Put the header first, and quotes around any cell that holds the separator."
-            )
-        return dict(zip(self._columns, cells, strict=False))
-
-
 class IndexedText:
     """Random access for 8 bytes a row."""
 
     def __init__(self, file: TextFile) -> None:
         self._file = file
+        file.allow_random_access()
         self._offsets = array("q")
         # A row's number is its index plus a shift, which changes only after a blank or continued line.
         self._shift_starts, self._shifts = array("q"), array("q")
@@ -297,3 +318,8 @@ class IndexedText:
 
     def sizes(self) -> Iterator[int]:
         return (stop - start for start, stop in pairwise(self._offsets))
+
+    def digests(self) -> Iterator[int]:
+        for start, stop in pairwise(self._offsets):
+            stored = self._file.read_bytes(start, min(stop, start + MAX_ROW_BYTES))
+            yield xxh3_64_intdigest(stored.rstrip(b", \t\r\n"))

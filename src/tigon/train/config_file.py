@@ -11,11 +11,19 @@ from typing import TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from tigon.data.files import read_lines
+from tigon.data.files import read_text
 from tigon.errors import TigonError
 from tigon.plan.recipes import Recipe, find_recipe, suggest_recipe
 from tigon.train.config import ExportConfig, TrainConfig
-from tigon.train.foreign_keys import EXPORT_NO_EFFECT, EXPORT_UNSUPPORTED, NO_EFFECT, UNSUPPORTED, Unsupported
+from tigon.train.foreign_keys import (
+    EXPORT_NO_EFFECT,
+    EXPORT_UNSUPPORTED,
+    NO_EFFECT,
+    UNSUPPORTED,
+    Unsupported,
+    is_switched_off,
+)
+from tigon.train.secrets import is_secret
 
 RESOLVED_FILE = "tigon_config.yaml"  # What a run leaves beside its model.
 
@@ -25,6 +33,10 @@ _YAML_STARTS = {
     "default_system": ('""', "''"),
     **dict.fromkeys(("add_tokens", "add_special_tokens"), ('["', "['")),
 }
+_OPTIONAL_NAMES = (
+    *("tokenized_path", "media_dir", "logging_dir", "run_name", "eval_dataset", "template", "tool_format"),
+    *("adapter_name_or_path", "ref_model", "ref_model_adapters", "additional_target", "freeze_extra_modules"),
+)
 _FREE_FORM = "reward_kwargs"  # Its values go to the user's code, so no type is known for them.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _REQUIRED_VALUE = {
@@ -94,7 +106,7 @@ def _checked(
     own = {key: value for key, value in settings.items() if key in kind.model_fields}
     foreign = {key: value for key, value in settings.items() if key not in own}
 
-    problems = list(_foreign_key_problems(foreign, [*kind.model_fields, *no_effect], unsupported))
+    problems = list(_foreign_key_problems(foreign, list(kind.model_fields), no_effect, unsupported))
     try:
         config = kind.model_validate(own)
     except ValidationError as error:
@@ -106,7 +118,7 @@ def _checked(
 
 
 def read_settings(path: Path) -> dict[str, object]:
-    root = _compose("".join(read_lines(path)), str(path))
+    root = _compose(read_text(path), str(path))
     if not isinstance(root, yaml.MappingNode):
         raise TigonError(f"{path} must hold one `key: value` setting on each line.")
     return _mapping(root, str(path))
@@ -137,7 +149,14 @@ def _read_override(argument: str) -> tuple[str, object]:
         assert node is not None
         return key, _value(node, place, is_free=key == _FREE_FORM)
     is_empty_prompt = key == "default_system" and not text  # The shell has taken its quotes.
-    return key, None if text in _NULLS and not is_empty_prompt else text
+    return key, None if _is_null(key, text) and not is_empty_prompt else text
+
+
+def _is_null(key: str, text: str) -> bool:
+    """Scripts write Python's None for a key that is unset, and people write "none", or "false" for a name."""
+    if text in (*_NULLS, "None"):
+        return True
+    return key in _OPTIONAL_NAMES and text.lower() in ("none", "false")
 
 
 def _compose(text: str, place: str) -> yaml.Node | None:
@@ -149,7 +168,9 @@ def _compose(text: str, place: str) -> yaml.Node | None:
         line = error.problem_mark.line
         # The mistake is often on the line before, and repr shows a tab or a no-break space for what it is.
         near = "\n".join(text.splitlines()[max(line - 1, 0) : line + 1])
-        raise TigonError(f"{place}, line {line + 1}: not valid YAML ({error.problem}) in {near!r}") from error
+        may_be_secret = any(map(is_secret, re.findall(r"\w+", f"{place} {text}")))
+        excerpt = "." if may_be_secret else f" in {near!r}"
+        raise TigonError(f"{place}, line {line + 1}: not valid YAML ({error.problem}){excerpt}") from None
     return node
 
 
@@ -160,6 +181,9 @@ def _mapping(node: yaml.MappingNode, place: str, depth: int = 0, is_free: bool =
         if key in mapping:
             raise TigonError(f"{place}, line {key_node.start_mark.line + 1}: {key} is set twice. Keep one.")
         mapping[key] = _value(value_node, place, depth + 1, is_free or key == _FREE_FORM)
+        is_plain = isinstance(value_node, yaml.ScalarNode) and not value_node.style
+        if depth == 0 and is_plain and _is_null(key, value_node.value):
+            mapping[key] = None
     return mapping
 
 
@@ -182,15 +206,25 @@ def _value(node: yaml.Node, place: str, depth: int = 1, is_free: bool = False) -
 
 
 def _foreign_key_problems(
-    settings: Mapping[str, object], accepted: Sequence[str], unsupported: Mapping[str, Unsupported]
+    settings: Mapping[str, object],
+    own: Sequence[str],
+    no_effect: Mapping[str, str],
+    unsupported: Mapping[str, Unsupported],
 ) -> Iterator[str]:
+    accepted = [*own, *no_effect]
     for key, value in settings.items():
         if lack := unsupported.get(key):
             if not lack.accepts(value):
-                yield f"{key}: {value}: {lack.feature} is not supported yet. {lack.advice}."
+                yield f"{_shown(key, value)}: {lack.feature} is not supported yet. {lack.advice}."
         elif key not in accepted:
             close = difflib.get_close_matches(key.lower(), [*accepted, *unsupported], n=1, cutoff=0.7)
-            yield f"unknown key {key!r}. " + (f"Did you mean {close[0]}?" if close else "Remove it.")
+            # A key that is close to one of Tigon's own may be a typo, whatever its value.
+            if not is_switched_off(key, value) or difflib.get_close_matches(key.lower(), own, cutoff=0.8):
+                yield f"unknown key {key!r}. " + (f"Did you mean {close[0]}?" if close else "Remove it.")
+
+
+def _shown(key: str, value: object) -> str:
+    return key if is_secret(key) else f"{key}: {value}"
 
 
 def _value_problems(error: ValidationError, settings: Mapping[str, object]) -> Iterator[str]:
@@ -206,4 +240,4 @@ def _value_problems(error: ValidationError, settings: Mapping[str, object]) -> I
         elif detail["type"] == "literal_error":
             yield f"{key}: {settings[key]} is not supported. Use {detail['ctx']['expected']}."
         else:
-            yield f"{key}: {settings[key]}: {cause}."
+            yield f"{_shown(key, settings[key])}: {cause}."

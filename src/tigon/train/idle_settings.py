@@ -37,6 +37,7 @@ _GENERATING_KEYS = (
     "reward_timeout",
     "reward_workers",
 )
+_REFERENCE_KEYS = ("ref_model", "ref_model_adapters")
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k")
 _GRPO_KEYS = (
     "num_generations",
@@ -105,11 +106,11 @@ def idle_settings(
             "the adapter has its own settings",
         ),
         (config.stage != "dpo", _PREFERENCE_KEYS, f"stage is {config.stage}"),
-        (config.stage in ("sft", "pt"), ("ref_model",), f"stage is {config.stage}"),
+        (config.stage in ("sft", "pt"), _REFERENCE_KEYS, f"stage is {config.stage}"),
         (config.stage in ("dpo", "grpo"), _NOT_FOR_PAIRS, f"stage is {config.stage}"),
         (config.stage != "grpo", _GRPO_KEYS, f"stage is {config.stage}"),
         (config.stage == "grpo", ("mask_history", "per_device_eval_batch_size"), "stage is grpo"),
-        (config.stage == "grpo" and not config.kl_loss_coef, ("ref_model",), "kl_loss_coef is 0"),
+        (config.stage == "grpo" and not config.kl_loss_coef, _REFERENCE_KEYS, "kl_loss_coef is 0"),
         (
             config.rollout_is in (None, "none"),
             ("rollout_is_threshold", "rollout_is_batch_normalize"),
@@ -130,10 +131,11 @@ def idle_settings(
         (config.stage == "pt", _CHAT_KEYS, "stage is pt"),
         (config.pref_loss != "sigmoid", ("dpo_label_smoothing",), f"pref_loss is {config.pref_loss}"),
         (config.pref_loss != "simpo", ("simpo_gamma",), f"pref_loss is {config.pref_loss}"),
-        (config.pref_loss in ("orpo", "simpo"), ("ref_model",), f"pref_loss is {config.pref_loss}"),
+        (config.pref_loss in ("orpo", "simpo"), _REFERENCE_KEYS, f"pref_loss is {config.pref_loss}"),
         (config.use_dft_loss, ("label_smoothing_factor",), "use_dft_loss is true"),
         (config.mix_strategy == "concat", ("interleave_probs",), "mix_strategy is concat"),
         (config.reads_cache, ("val_size", "eval_dataset"), "the cache in tokenized_path has its own splits"),
+        (not (config.val_size or config.eval_dataset), ("allow_eval_overlap",), "nothing is held out"),
         (not config.streaming, ("buffer_size",), "streaming is false"),
         (config.recompute != "auto", ("gradient_checkpointing",), f"recompute is {config.recompute}"),
         (on_gpu, ("gradient_checkpointing",), "recompute is auto, which repeats only what does not fit"),

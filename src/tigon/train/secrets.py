@@ -6,6 +6,7 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 
+_SECRET_NAME = re.compile(r"(?i)(^|_)(key|token|secret|password|pin)$")  # Such a value may be all digits.
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
@@ -18,6 +19,10 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def is_secret(key: str) -> bool:
+    return key == "reward_kwargs" or key.endswith(("_token", "_api_key", "_secret"))
+
+
 def holds_hidden(value: object) -> bool:
     """Whether a setting was copied from a saved config, where its secret is missing."""
     if isinstance(value, dict | list):
@@ -28,7 +33,7 @@ def holds_hidden(value: object) -> bool:
 def _hide_text(value: object) -> object:
     """A reward names its own arguments, so any text among them may be a key or a password."""
     if isinstance(value, dict):
-        return {key: _hide_text(item) for key, item in value.items()}
+        return {key: HIDDEN if _SECRET_NAME.search(key) else _hide_text(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_hide_text, value))
     return HIDDEN if isinstance(value, str) else value
