@@ -39,7 +39,7 @@ def test_it_shows_labels_statistics_and_boxes(tigon_data, tmp_path):
         "tokens a sample: least",
     ):
         assert expected in result.stdout
-    (seen,) = map(Image.open, (tmp_path / "seen").iterdir())
+    (seen,) = map(Image.open, (tmp_path / "seen").glob("*.png"))
     assert (
         seen.size == (64, 64)
         and seen.getpixel((48, 40)) == (255, 0, 0)
@@ -61,3 +61,9 @@ def test_it_lists_every_bad_row_and_then_fails_as_training_would(tigon_data):
     result = tigon_data([chat_row("Q", "A"), *["bad"] * 30])
     assert result.stdout.count("skipped /") == 30
     assert "30 of the 31 rows" in str(result.exception)
+
+
+def test_it_shows_terminal_escapes_as_text(tigon_data):
+    result = tigon_data([chat_row("Q\x1b[2J", "A\x9b31m"), {"\x1b]0;x": 1}], "max_bad_share=0.5")
+    assert "Q\\x1b[2J" in result.stdout and "A\\x9b31m" in result.stdout
+    assert not {"\x1b", "\x9b"} & set(result.stdout)

@@ -149,8 +149,6 @@ def test_mixing_in_turn_ends_with_a_whole_round(opened, tmp_path, sizes, strateg
     expected = datasets.interleave_datasets(tables, stopping_strategy=f"{stop}_exhausted")["row"]
     job = opened(dataset=names, mix_strategy=strategy)
     assert [entry.origin.row for entry in job.entries] == list(expected)
-    said = opened(dataset=names, mix_strategy=strategy, val_size=1).said
-    assert ("may also be trained on" in said) == (stop == "all")
 
 
 def test_a_stream_that_is_all_held_out_is_refused(opened):
@@ -160,7 +158,7 @@ def test_a_stream_that_is_all_held_out_is_refused(opened):
 
 @pytest.mark.parametrize("size", [0.2, 5])
 def test_held_out_rows_are_those_of_the_datasets_library(opened, size):
-    data = opened(*ROWS, val_size=size).data
+    data = opened(*(chat_row(f"Q{number}", "A") for number in range(53)), val_size=size).data
     expected = datasets.Dataset.from_dict({"row": range(1, 54)}).train_test_split(size, seed=42)
     for epochs, split in ((data.training, "train"), (data.evaluation, "test")):
         assert [unit[0].origin.row for unit in epochs.checked] == list(expected[split]["row"])

@@ -3,8 +3,9 @@ import json
 import datasets
 import pytest
 import torch
+from PIL import Image
 
-from support.jobs import Opened, chat_row
+from support.jobs import Opened, chat_row, write_rows
 from tigon.errors import TigonError
 
 SCALED = {
@@ -16,8 +17,8 @@ ROWS = {
         chat_row("<image><video>", "A", images=["a.jpg"], videos=[["a.jpg"] * 3]),
         chat_row("Q", "B"),
     ],
-    "dpo": [chat_row("<image>", "A", images=["a.jpg"], rejected_response="Bee")] * 3,
-    "pt": [{"text": "x" * 50}] * 3,
+    "dpo": [chat_row("<image>", reply, images=["a.jpg"], rejected_response="Bee") for reply in "ABC"],
+    "pt": [{"text": letter * 50} for letter in "xyz"],
 }
 
 
@@ -93,11 +94,68 @@ def test_llamafactorys_packed_rows_are_taken_apart(small_model, tmp_path, marks)
     assert job.data.training.size == 1
 
 
-def test_ids_made_under_other_pixel_limits_are_named(opened, qwen_files, tmp_path):
+def test_ids_that_do_not_fit_a_changed_image_are_named(opened, qwen_files, tmp_path):
     settings = {"model_name_or_path": qwen_files, "tokenized_path": tmp_path / "cache"}
-    opened(chat_row("<image>", "A", images=["a.jpg"]), **settings)
+    row = chat_row("<image>", "A", images=["a.jpg"])
+    opened(row, **settings)
+    Image.new("RGB", (512, 512)).save(tmp_path / "a.jpg")
     with pytest.raises(TigonError, match="row 1: the cached ids do not fit its media"):
-        opened(SCALED, image_min_pixels=512**2, **settings)
+        opened(row, **settings)
+
+
+def test_a_cache_keeps_the_options_of_media(opened, qwen_files, tmp_path):
+    parts = [{"type": "image", "image": "a.jpg", "resized_height": 128, "resized_width": 64}]
+    job = opened(chat_row(parts, "A"), model_name_or_path=qwen_files, tokenized_path=tmp_path / "cache")
+    assert job.samples[0].image_grid_thw.tolist() == [[1, 8, 4]]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"template": "qwen3_vl_nothink"}, 'template was null and is now "qwen3_vl_nothink"'),
+        ({"default_system": "New"}, "default_system was null"),
+        ({"cutoff_len": 8}, "cutoff_len was 2048 and is now 8"),
+        ({"image_max_pixels": 4096}, "image_max_pixels was"),
+        ({"val_size": 1}, "val_size was"),
+        ({"max_samples": 1}, "max_samples was"),
+    ],
+)
+def test_a_cache_made_under_other_settings_is_refused(opened, small_model, tmp_path, change, message):
+    cache = tmp_path / "cache"
+    opened(*ROWS["sft"], tokenized_path=cache)
+    with pytest.raises(TigonError, match=message):
+        opened(*ROWS["sft"], tokenized_path=cache, **change)
+    with pytest.raises(TigonError, match=message):
+        Opened(model_name_or_path=small_model, tokenized_path=cache, **change)
+
+
+def test_a_cache_made_from_other_rows_is_refused(opened, tmp_path):
+    cache = tmp_path / "cache"
+    opened(chat_row("Q", "A"), tokenized_path=cache)
+    with pytest.raises(TigonError, match="the files of dataset have changed"):
+        opened(chat_row("Q", "B"), tokenized_path=cache)
+    with pytest.raises(TigonError, match=r"dataset was .*rows\.jsonl.* and is now .*gone\.jsonl"):
+        opened(tokenized_path=cache, dataset="gone.jsonl")
+    renamed = write_rows(tmp_path / "renamed.jsonl", [chat_row("Q", "A")])
+    assert "read from" in opened(tokenized_path=cache, dataset=renamed, learning_rate=1, seed=7).said
+
+
+def test_a_cache_without_a_record_is_held_against_the_rows(opened, tmp_path):
+    cache = tmp_path / "cache"
+    opened(chat_row("Q", "A"), tokenized_path=cache)
+    description = json.loads((cache / "tigon.json").read_text())
+    del description["made_from"]
+    (cache / "tigon.json").write_text(json.dumps(description))
+    assert "read from" in opened(chat_row("Q", "A"), tokenized_path=cache).said
+    with pytest.raises(TigonError, match="its first rows are not those that dataset gives"):
+        opened(chat_row("Q", "B"), tokenized_path=cache)
+
+
+def test_a_cache_named_alone_brings_its_settings(opened, small_model, tmp_path):
+    made = opened(chat_row("Q", "A"), tokenized_path=tmp_path / "cache", default_system="Pirate")
+    job = Opened(model_name_or_path=small_model, tokenized_path=tmp_path / "cache")
+    assert_same_samples(job.samples, made.samples)
+    assert job.config.default_system == "Pirate"
 
 
 def test_a_cache_follows_a_link_and_is_never_a_file(opened, tmp_path):

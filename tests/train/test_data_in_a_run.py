@@ -51,7 +51,7 @@ def test_preferences_resume_only_with_the_same_reference(run, tmp_path):
     run(PAIRS, stage="dpo")
     trained = shutil.copytree(tmp_path / "out/checkpoint-2", tmp_path / "trained")
     for key in ("model_name_or_path", "ref_model"):
-        with pytest.raises(TigonError, match="the reference model was"):
+        with pytest.raises(TigonError, match=r"the reference model.* was"):
             run(PAIRS, **job, **{key: trained})
     assert len(run(PAIRS, **job, ref_model=tmp_path / "model")) == 3
 
@@ -70,7 +70,10 @@ def test_media_never_goes_through_a_random_frozen_tower(run):
 def test_steps_and_evaluations_without_a_row_have_no_loss(run, tmp_path):
     rows = [chat_row("<image>", "A", images=[name]) for name in ("good.png", "bad.png")]
     log = run(
-        rows, disable_shuffling=True, do_eval=True, eval_dataset=write_rows(tmp_path / "e.jsonl", rows[1:])
+        rows,
+        disable_shuffling=True,
+        allow_eval_overlap=True,
+        eval_dataset=write_rows(tmp_path / "e.jsonl", rows[1:]),
     )
     results = json.loads((tmp_path / "out/all_results.json").read_text())
     assert [entry["loss"] for entry in log] == [results["train_loss"], None]
@@ -88,9 +91,24 @@ def test_added_tokens_never_stay_frozen_unsaid(run, tmp_path, capsys):
     assert len(run(finetuning_type="lora", add_tokens="<a>", adapter_name_or_path=adapter)) == 2
 
 
-def test_a_cache_may_lie_in_the_output_folder_and_decides_the_splits(run, tmp_path, capsys):
+def test_a_cache_may_lie_in_the_output_folder_and_decides_the_splits(run, tmp_path):
     cache = tmp_path / "out/data/cache"
     assert len(run(tokenized_path=cache)) == 2
     with pytest.raises(TigonError, match=r"has none\. Make a new one"):
-        run(tokenized_path=cache, val_size=1, do_eval=True, overwrite_output_dir=True)
-    assert "val_size: the cache in tokenized_path" in capsys.readouterr().out
+        run(tokenized_path=cache, do_eval=True, overwrite_output_dir=True)
+
+
+def test_an_evaluation_dataset_alone_is_evaluated_at_the_end(run, tmp_path):
+    run(eval_dataset=write_rows(tmp_path / "e.jsonl", [chat_row("Q", "B")]))
+    assert json.loads((tmp_path / "out/eval_results.json").read_text())["eval_loss"] > 0
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_run_resumes_only_on_the_same_rows_however_many_they_are(run, monkeypatch, streaming):
+    monkeypatch.setattr(windows, "WHOLE_ROWS", 2)
+    monkeypatch.setattr(windows, "CHECKED_ROWS", 1)
+    run(streaming=streaming)
+    again = {"streaming": streaming, "max_steps": 3, "resume_from_checkpoint": True}
+    with pytest.raises(TigonError, match=r"cannot be resumed, because .*the data's files"):
+        run([CHATS[0], chat_row("Q", "B"), *CHATS[2:]], **again)
+    assert len(run(**again)) == 3

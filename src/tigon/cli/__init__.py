@@ -8,6 +8,7 @@ import typer
 
 from tigon.cli import bench, data, demo, doctor, export, generate, plan, profile, recipe, run, train
 from tigon.errors import TigonError
+from tigon.terminal import printable
 from tigon.versions import require_supported
 
 app = typer.Typer(
@@ -49,5 +50,5 @@ def main() -> None:
         app(prog_name="tigon")
     except (TigonError, OSError) as error:
         # Anything else is a defect in Tigon, and its traceback is what a report needs.
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)

@@ -23,14 +23,12 @@ def data(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line for every sample.")] = False,
 ) -> None:
     """Check a config's data, and show it as the model sees it."""
-    from tigon.data.sources import find_sources
     from tigon.train.config_file import read_config
+    from tigon.train.preflight import sources_of
 
     # Nothing is saved, so the config need not say where.
     settings, _ = read_config(config, [*(overrides or ()), "output_dir=unused"])
-    sources = find_sources(
-        () if settings.reads_cache else settings.dataset, settings.dataset_dir, settings.media_dir
-    )
+    sources = sources_of(settings)
 
     from tigon.train.inspection import Inspection
 

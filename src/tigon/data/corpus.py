@@ -1,11 +1,10 @@
 """The rows of several datasets as one list or one stream, read on demand."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,10 +27,19 @@ class Reading(NamedTuple):
     origin: Origin
     items: Sequence[Item] = ()
     fault: str = ""
+    is_held_out: bool = False  # It is also an evaluation row, and so gives no items.
 
 
 # Reads one row, which takes a while and may be done on any thread, any number of times.
 Row = Callable[[], Reading]
+
+
+class StreamedRow(NamedTuple):
+    read: Row
+    stored: object  # The row as its file holds it.
+
+    def __call__(self) -> Reading:
+        return self.read()
 
 
 class Corpus(Protocol):
@@ -69,7 +77,7 @@ def attempt(source: str, origin: Origin, encode: Callable[[], Sequence[Item]]) -
 class Datasets:
     def __init__(self, sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> None:
         self._sources, self._encoder = sources, encoder
-        self._rows = [open_rows(source) for source in sources]
+        self._rows = [open_rows(source, _column_names(source, encoder)) for source in sources]
         picks = [_picked(len(rows), source, mixing) for rows, source in zip(self._rows, sources, strict=True)]
         sizes = [len(picked) for picked in picks]
         if mixing.strategy == "concat" or len(sources) == 1:
@@ -91,12 +99,20 @@ class Datasets:
     def read(self, index: int) -> Reading:
         source, rows = self._sources[self._owners[index]], self._rows[self._owners[index]]
         origin = rows.origin(int(self._places[index]))
-        return attempt(source.name, origin, lambda: self._encoder.encode(self.row(index)[1], source))
+        own = source.for_file(origin.file)
+        return attempt(source.name, origin, lambda: self._encoder.encode(self.row(index)[1], own))
 
     def sizes(self) -> NDArray[np.int64]:
+        return self._in_mixed_order([rows.sizes() for rows in self._rows])
+
+    def digests(self) -> NDArray[np.uint64]:
+        """Equal for the copies of a row, whether its file or the mixing repeats it."""
+        # Equal bytes in two datasets may name different media, so each dataset has its own digests.
+        return self._in_mixed_order([rows.digests() ^ np.uint64(n) for n, rows in enumerate(self._rows)])
+
+    def _in_mixed_order(self, values: Sequence[NDArray[Any]]) -> NDArray[Any]:
         starts = np.cumsum([0, *map(len, self._rows)])
-        stored = np.concatenate([rows.sizes() for rows in self._rows])
-        return np.asarray(stored[starts[self._owners] + self._places])
+        return np.asarray(np.concatenate(values)[starts[self._owners] + self._places])
 
 
 @dataclass(frozen=True)
@@ -114,16 +130,7 @@ class Subset:
         return self.corpus.sizes()[self.indices]
 
 
-def hold_out(corpus: Corpus, size: float, seed: int) -> tuple[Corpus, Corpus]:
-    """The rows to train on and to evaluate on: the same ones as LLaMA-Factory's."""
-    count = int(size) if size >= 1 else math.ceil(size * len(corpus))
-    if count >= len(corpus):
-        raise TigonError(f"val_size: {size:g} leaves none of the {len(corpus):,} rows to train on. Lower it.")
-    order = np.random.default_rng(seed).permutation(len(corpus))
-    return Subset(corpus, order[count:]), Subset(corpus, order[:count])
-
-
-def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> Iterator[Row]:
+def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> Iterator[StreamedRow]:
     """One pass, front to back."""
 
     def encode(row: object, source: Source) -> Sequence[Item]:
@@ -131,12 +138,13 @@ def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> It
             raise row
         return encoder.encode(row, source)
 
-    def rows_of(source: Source) -> Iterator[Row]:
+    def rows_of(source: Source) -> Iterator[StreamedRow]:
         if source.num_samples:
             raise TigonError(f"dataset {source.name!r} has num_samples, which needs streaming: false.")
-        for origin, row in islice(stream_rows(source), mixing.max_samples):
+        for origin, row in islice(stream_rows(source, _column_names(source, encoder)), mixing.max_samples):
             pulse.beat()  # A resumed run passes over rows without encoding them.
-            yield partial(attempt, source.name, origin, partial(encode, row, source))
+            read = partial(attempt, source.name, origin, partial(encode, row, source.for_file(origin.file)))
+            yield StreamedRow(read, None if isinstance(row, TigonError) else row)
 
     streams = [rows_of(source) for source in sources]
     if mixing.strategy == "concat":
@@ -152,6 +160,14 @@ def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> It
             row = next(streams[owner], None)
         if row is not None:
             yield row
+
+
+def _column_names(source: Source, encoder: RowEncoder) -> list[str]:
+    """The names that the user has declared for a dataset's columns."""
+    declared = vars(source.row_format.columns) if source.row_format else encoder.column_settings.columns
+    return [
+        name.strip() for names in declared.values() if isinstance(names, str) for name in names.split(",")
+    ]
 
 
 def _picked(count: int, source: Source, mixing: Mixing) -> NDArray[np.uint32]:

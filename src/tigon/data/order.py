@@ -33,6 +33,7 @@ class _Taken(NamedTuple):
     share: float  # of the epoch, once its micro-batch is done
     faults: Sequence[Reading]
     rows: int
+    digest: int | None
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class StepOrder:
         for epoch in count(after["epoch"]):
             start = after if epoch == after["epoch"] else _START
             left: list[Reading] = []
-            units = self._units(epoch, start["window"], start["unit"], left)
+            units = self._units(epoch, start, left)
             if (upcoming := next(units, None)) is None and not start["unit"]:
                 cause = f" {len(left):,} are bad, such as {describe(left[0])}" if left else ""
                 raise TigonError(
@@ -76,17 +77,21 @@ class StepOrder:
                         [each.unit for each in taken[first : first + size]]
                         for first in range(0, len(taken), size)
                     ],
-                    {"step": number, "epoch": epoch, "window": last.window, "unit": last.next_unit},
+                    {"step": number, "epoch": epoch, "window": last.window, "unit": last.next_unit}
+                    | ({} if last.digest is None else {"digest": last.digest}),
                     [fault for each in taken for fault in each.faults] + trailing,
                     sum(each.rows for each in taken) + len(trailing),
                 )
 
-    def _units(
-        self, epoch: int, first_window: int, first_unit: int, faults: list[Reading]
-    ) -> Iterator[_Taken]:
+    def _units(self, epoch: int, start: Position, faults: list[Reading]) -> Iterator[_Taken]:
         """A window's faults come with the next unit. Those after the last one stay in `faults`."""
-        rows = 0
+        rows, first_window, first_unit = 0, start["window"], start["unit"]
         for number, window in enumerate(_ahead(self.epochs.windows(epoch, first_window)), first_window):
+            if number == first_window and start.get("digest", window.digest) != window.digest:
+                raise TigonError(
+                    "The run cannot be resumed, because the stream's rows are not those that it has trained "
+                    "on. Restore them, or start anew in another output_dir."
+                )
             first = first_unit if number == first_window else 0
             if counted := window.rows and not first:
                 faults += window.faults
@@ -102,6 +107,7 @@ class StepOrder:
                     window.start + done * (window.end - window.start),
                     tuple(faults),
                     rows + (0 if counted else len(window.units[index])),
+                    window.digest,
                 )
                 faults.clear()
                 rows = 0

@@ -4,14 +4,16 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from tigon import pulse
 from tigon.data.corpus import Reading, Row
 from tigon.errors import TigonError
+from tigon.terminal import printable
 
 _NAMED_FAULTS = 20
+_NAMED_COLUMNS = 50
 _ROWS_PER_TASK = 32
 
 
@@ -24,10 +26,16 @@ class _Counts:
     videos: int = 0
     shortened: int = 0
     skipped: int = 0
+    held_out: int = 0
+    metadata: dict[str, None] = field(default_factory=dict)  # The columns that no sample uses, in order.
 
     def __str__(self) -> str:
         sizes = {"samples": self.samples, "tokens": self.tokens, "images": self.images, "videos": self.videos}
-        losses = {"shortened to cutoff_len": self.shortened, "skipped": self.skipped}
+        losses = {
+            "shortened to cutoff_len": self.shortened,
+            "skipped": self.skipped,
+            "left out as evaluation rows": self.held_out,
+        }
         parts = (
             ", ".join(f"{count:,} {what}" for what, count in each.items() if count)
             for each in (sizes, losses)
@@ -59,6 +67,8 @@ class Survey:
         counts.videos += sum(len(example.videos) for example in examples)
         counts.shortened += any(example.shortened for example in examples)
         counts.skipped += bool(reading.fault)
+        counts.held_out += reading.is_held_out
+        counts.metadata |= dict.fromkeys(key for example in examples for key in example.metadata)
         self._turned_boxes += any(example.has_turned_boxes for example in examples)
         if reading.fault and len(self._faults) < _NAMED_FAULTS:
             self._faults.append(describe(reading))
@@ -68,7 +78,12 @@ class Survey:
         return self.counts() + [f"skipped {line}" for line in self._named_faults()]
 
     def counts(self) -> list[str]:
-        lines = [f"{name}: {counts}" for name, counts in self.by_source.items()]
+        lines = []
+        for name, counts in self.by_source.items():
+            lines.append(f"{name}: {counts}")
+            if keys := list(counts.metadata):
+                more = f" and {len(keys) - _NAMED_COLUMNS:,} more" * (len(keys) > _NAMED_COLUMNS)
+                lines.append(printable(f"{name}: not trained on: {', '.join(keys[:_NAMED_COLUMNS])}{more}"))
         if self._turned_boxes:
             lines.append(
                 f"{self._turned_boxes:,} rows have boxes on an image that its EXIF tag turns. "
@@ -86,6 +101,12 @@ class Survey:
             head = f"{self.skipped:,} of the {self.rows:,} rows that were read are bad{advice}"
             message = "\n  ".join([f"{head}:", *self._named_faults()]) if names_them else f"{head}."
             raise TigonError(message if self.rows else "The data has no rows.")
+        held_out = sum(counts.held_out for counts in self.by_source.values())
+        if 2 * held_out > self.rows - self.skipped:
+            raise TigonError(
+                f"{held_out:,} of the {self.rows:,} training rows that were read are also evaluation rows, "
+                "which are never trained on. Evaluate on other rows, or set allow_eval_overlap: true."
+            )
 
     def _named_faults(self) -> list[str]:
         more = self.skipped - len(self._faults)
@@ -93,7 +114,7 @@ class Survey:
 
 
 def describe(reading: Reading) -> str:
-    return f"{reading.origin}: {reading.fault}"
+    return printable(f"{reading.origin}: {reading.fault}")
 
 
 def read_all(rows: Iterable[Row], workers: int) -> Iterator[Reading]:

@@ -1,11 +1,11 @@
 """`tokenized_path`: tokenised rows in Arrow files, Tigon's own or LLaMA-Factory's.
 
-`SPLIT/state.json` lists a split's files. Tigon's caches also have `tigon.json`, with their format's version.
+`SPLIT/state.json` lists a split's files. Tigon's caches also have `tigon.json`, with their format's version
+and a record of what they were made from.
 """
 
 import hashlib
 import json
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, pairwise
 from pathlib import Path
@@ -17,47 +17,54 @@ from numpy.typing import NDArray
 
 from tigon.data.corpus import Reading, attempt
 from tigon.data.examples import Example, Item, RowEncoder, compact
-from tigon.data.files import Origin, read_json_object
+from tigon.data.files import CACHE_DESCRIPTION, Origin, read_json_object
 from tigon.data.media import ImageSource, VideoSource
+from tigon.data.media_options import MediaOptions, WithOptions
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL
+from tigon.publishing import new_folder
 
 FORMAT_VERSION = 1
-_DESCRIPTION = "tigon.json"
 _DATA_FILE = "data-00000-of-00001.arrow"
 _ROWS_PER_BATCH = 256
 _IMAGE = [("path", pa.string()), ("bytes", pa.large_binary())]
+_OPTIONS = ("options", pa.string())  # Those that the row set for this image or video, as JSON.
 _COLUMNS = {
     "input_ids": pa.list_(pa.int32()),
     "labels": pa.list_(pa.int32()),
     "loss_weights": pa.list_(pa.float32()),
-    "images": pa.list_(pa.struct(_IMAGE)),
-    "videos": pa.list_(pa.struct([*_IMAGE, ("frames", pa.list_(pa.struct(_IMAGE)))])),
+    "images": pa.list_(pa.struct([*_IMAGE, _OPTIONS])),
+    "videos": pa.list_(pa.struct([*_IMAGE, _OPTIONS, ("frames", pa.list_(pa.struct(_IMAGE)))])),
 }
 
 
-def write_cache(folder: Path, splits: Mapping[str, Iterable[Reading]], encoder: RowEncoder) -> None:
+def write_cache(
+    folder: Path,
+    splits: Mapping[str, Iterable[Reading]],
+    encoder: RowEncoder,
+    made_from: Mapping[str, object],
+) -> None:
     """The folder appears only once it is whole."""
-    folder = folder.resolve()  # A rename would not follow a link.
-    if folder.exists() and not folder.is_dir():
-        raise TigonError(f"tokenized_path: {folder} is a file. Choose a folder.")
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as temporary:
-            staging = Path(temporary, "cache")
+        with new_folder(folder, "cache", "tokenized_path") as staging:
             for name, readings in splits.items():
                 _write_split(
                     staging / name, (item for reading in readings for item in reading.items), encoder
                 )
-            (staging / _DESCRIPTION).write_text(json.dumps(_description(encoder), indent=2))
-            staging.rename(folder)
+            (staging / CACHE_DESCRIPTION).write_text(
+                json.dumps(_description(encoder) | {"made_from": made_from}, indent=2)
+            )
     except OSError as error:
         raise TigonError(f"tokenized_path: cannot write {folder} ({error.strerror or error}).") from error
 
 
+def read_description(folder: Path) -> dict[str, Any] | None:
+    """The content of a cache's `tigon.json`. LLaMA-Factory's caches have none."""
+    return read_json_object(path) if (path := folder / CACHE_DESCRIPTION).is_file() else None
+
+
 def open_cache(folder: Path, encoder: RowEncoder, media_folders: Iterable[Path]) -> dict[str, "CachedRows"]:
-    if (folder / _DESCRIPTION).is_file():
-        stored = read_json_object(folder / _DESCRIPTION)
+    if (stored := read_description(folder)) is not None:
         if stored.get("format") != FORMAT_VERSION:
             raise TigonError(
                 f"tokenized_path: {folder} has format {stored.get('format')}. Upgrade Tigon to read it."
@@ -69,7 +76,8 @@ def open_cache(folder: Path, encoder: RowEncoder, media_folders: Iterable[Path])
     places = {"train": folder} | {
         path.parent.name: path.parent for path in sorted(folder.glob("*/state.json"))
     }
-    return {name: CachedRows(place, encoder, tuple(media_folders)) for name, place in places.items()}
+    media_folders = tuple(media_folders)
+    return {name: CachedRows(place, encoder, media_folders) for name, place in places.items()}
 
 
 class CachedRows:
@@ -201,12 +209,16 @@ def _row(example: Example) -> Iterator[tuple[str, object]]:
 
 
 def _stored(source: VideoSource) -> dict[str, object]:
+    if isinstance(source, WithOptions):
+        return _stored(source.source) | {"options": json.dumps(source.options.to_json())}
     if isinstance(source, tuple):
         return {"frames": list(map(_stored, source))}
     return {"bytes": source} if isinstance(source, bytes) else {"path": str(source.resolve())}
 
 
 def _unstored(value: Any) -> Any:
+    if isinstance(value, dict) and (options := value.get("options")):
+        return WithOptions(_unstored(value | {"options": None}), MediaOptions.from_json(json.loads(options)))
     if isinstance(value, dict):
         value = value.get("frames") or value.get("bytes") or value.get("path")
     return tuple(map(_unstored, value)) if isinstance(value, list) else value

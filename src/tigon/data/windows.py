@@ -8,15 +8,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, count, islice
+from itertools import count, islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from xxhash import xxh3_64
 
-from tigon.data.corpus import Corpus, Reading, Row
+from tigon.data.corpus import Corpus, Reading, Row, StreamedRow
 from tigon.data.examples import Example, Item
 from tigon.data.files import Origin
+from tigon.data.fingerprint import media_files
 from tigon.data.survey import Survey, read_all
 from tigon.ops.library import kernels
 
@@ -45,6 +47,7 @@ class Window(NamedTuple):
     rows: int = 0  # that were read for it, faults included
     start: float = 0.0  # as shares of the epoch
     end: float = 1.0
+    digest: int | None = None  # In a stream, the hash of its rows up to this window's end.
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,7 @@ class Large:
 
 class Streamed:
     def __init__(
-        self, open_stream: Callable[[], Iterator[Row]], arrangement: Arrangement, buffer_size: int
+        self, open_stream: Callable[[], Iterator[StreamedRow]], arrangement: Arrangement, buffer_size: int
     ) -> None:
         self._open, self._arrangement, self._buffer_size = open_stream, arrangement, buffer_size
         self.survey = Survey()
@@ -153,11 +156,16 @@ class Streamed:
         self.checked = arrangement.window(list(islice(open_stream(), CHECKED_ROWS)), self.survey).units
 
     def windows(self, epoch: int, first: int) -> Iterator[Window]:
-        rows = islice(self._open(), first * self._buffer_size, None)
-        for number in count(first):
-            if not (some := list(islice(rows, self._buffer_size))):
+        rows, digest = self._open(), xxh3_64()
+        for number in count():
+            some = list(islice(rows, self._buffer_size))
+            for row in some:
+                digest.update(repr(row.stored).encode())
+            if not some:
                 return
-            window = self._arrangement.window(some)._replace(end=0.0)
+            if number < first:
+                continue
+            window = self._arrangement.window(some)._replace(end=0.0, digest=digest.intdigest())
             yield self._arrangement.shuffled(window, number * self._buffer_size + epoch)
 
 
@@ -176,5 +184,4 @@ def _entry(row: Row, reading: Reading, item: Item) -> Entry:
 
 
 def _holds_bytes(example: Example) -> bool:
-    frames = chain.from_iterable(video if isinstance(video, tuple) else [video] for video in example.videos)
-    return any(isinstance(source, bytes) for source in chain(example.images, frames))
+    return any(isinstance(file, bytes) for file in media_files(example))

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
-from tigon.data.files import expand_home
+from tigon.data.files import CACHE_DESCRIPTION, expand_home, read_json_object
 from tigon.data.sources import MOCK, own_mock
 from tigon.errors import SharedError
 from tigon.train.secrets import holds_hidden, without_secrets
@@ -37,6 +37,20 @@ SchedulerName = Literal[
     "inverse_sqrt",
     "warmup_stable_decay",
 ]
+
+# With the tokenizer, these decide which tokens a row gives.
+TOKENIZING_KEYS = (
+    *("template", "default_system", "tool_format", "enable_thinking", "preserve_thinking"),
+    *("mask_history", "train_on_prompt", "cutoff_len"),
+    *(
+        "image_min_pixels",
+        "image_max_pixels",
+        "video_min_pixels",
+        "video_max_pixels",
+        "video_fps",
+        "video_maxlen",
+    ),
+)
 
 
 def _split_commas(value: object) -> object:
@@ -273,6 +287,21 @@ class TrainConfig(BaseModel):
     load_best_model_at_end: bool = False
     metric_for_best_model: str = "loss"
     greater_is_better: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _inherit_from_cache(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A cache that is named alone brings its own settings, so that the model is saved with them."""
+        if given.get("dataset") or not isinstance(folder := given.get("tokenized_path"), str | Path):
+            return given
+        if not (path := expand_home(folder) / CACHE_DESCRIPTION).is_file():
+            return given
+        description: Any = read_json_object(path)
+        stored = description.get("made_from", {}).get("settings", {})
+        changed = (
+            key for key in TOKENIZING_KEYS if key in stored and stored[key] != cls.model_fields[key].default
+        )
+        return {key: stored[key] for key in changed} | given
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

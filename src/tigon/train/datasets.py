@@ -1,7 +1,7 @@
 """A config's data, opened and checked."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from heapq import nlargest
 from itertools import chain, islice
@@ -9,8 +9,11 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from tigon.data.corpus import Corpus, Datasets, Mixing, Reading, Row, hold_out, stream
-from tigon.data.examples import Example, MediaTokens, RowEncoder
+from tigon.data.corpus import Corpus, Datasets, Mixing, Reading, Row, StreamedRow, stream
+from tigon.data.examples import Example, Item, MediaTokens, RowEncoder
+from tigon.data.fingerprint import fingerprint_cache, fingerprint_files, fingerprint_media
+from tigon.data.formats import ColumnSettings
+from tigon.data.holdout import EvaluationRows, WithoutEvaluationRows, hold_out
 from tigon.data.media import MediaEncoder, MediaLimits
 from tigon.data.mock import SAMPLES, MockCorpus, MockEncoder, Noise, mock_shape
 from tigon.data.sources import Source, find_sources
@@ -21,9 +24,11 @@ from tigon.data.windows import Arrangement, Epochs, Streamed, Unit, Whole, epoch
 from tigon.errors import TigonError
 from tigon.models.families import family_of
 from tigon.parallel.team import SOLO, Team
+from tigon.train.cache_provenance import made_from, require_made_from, stale_cache
 from tigon.train.config import TrainConfig
 from tigon.train.throughput import Counts
 
+_COMPARED_ROWS = 64
 _MEDIA_TOKEN_IDS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
 
 
@@ -32,7 +37,7 @@ class Split:
     """Either rows by index, or a way to go through them again."""
 
     corpus: Corpus | None = None
-    open_stream: Callable[[], Iterator[Row]] | None = None
+    open_stream: Callable[[], Iterator[StreamedRow]] | None = None
 
     def rows(self) -> Iterator[Row]:
         if (corpus := self.corpus) is not None:
@@ -40,13 +45,22 @@ class Split:
         assert self.open_stream
         return self.open_stream()
 
+    def without(self, evaluation: EvaluationRows) -> "Split":
+        if (open_stream := self.open_stream) is None:
+            assert self.corpus is not None
+            return Split(WithoutEvaluationRows(self.corpus, evaluation))
+        return Split(
+            None,
+            lambda: (row._replace(read=partial(evaluation.unless_known, row.read)) for row in open_stream()),
+        )
+
 
 @dataclass(frozen=True)
 class Data:
     training: Epochs
     evaluation: Whole | None
     notes: list[str]
-    fingerprint: dict[str, str] = field(default_factory=dict)  # A resumed run must have the same one.
+    fingerprint: dict[str, str]  # A resumed run must have the same one.
 
 
 def make_encoder(
@@ -80,23 +94,18 @@ def make_encoder(
     truncation = Truncation(config.cutoff_len, config.template is not None, config.mask_history)
     vocabulary = model_config.get_text_config().vocab_size
     kind = MockEncoder if shape else RowEncoder
-    return kind(config.stage, template, tokenizer, vocabulary, truncation, media, tokens)
+    columns = ColumnSettings(config.columns or {}, config.ignore_columns)
+    return kind(config.stage, template, tokenizer, vocabulary, truncation, media, tokens, columns)
 
 
 def open_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEncoder) -> dict[str, Split]:
     """`train`, and `validation` if there is any. It reads a cache, but writes none."""
     if config.tokenized_path and config.reads_cache:
-        from tigon.data.token_cache import open_cache
-
-        folders = filter(None, (config.media_dir, config.dataset_dir, Path()))
-        return {
-            name: Split(rows) for name, rows in open_cache(config.tokenized_path, encoder, folders).items()
-        }
-    mixing = Mixing(config.mix_strategy, config.interleave_probs, config.max_samples, config.seed)
-    held = find_sources(config.eval_dataset or (), config.dataset_dir, config.media_dir)
+        return _cached_splits(config.tokenized_path, config, encoder)
+    held = _evaluation_sources(config)
     apart = Mixing(max_samples=config.max_samples, seed=config.seed)
     if config.streaming:
-        whole, count = partial(stream, sources, encoder, mixing), int(config.val_size)
+        whole, count = partial(stream, sources, encoder, _mixing(config)), int(config.val_size)
         splits = {"train": Split(open_stream=lambda: islice(whole(), count, None))}
         if count or held:
             splits["validation"] = Split(
@@ -106,42 +115,38 @@ def open_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEnco
     corpus: Corpus = (
         MockCorpus(encoder, config.seed, min(SAMPLES, config.max_samples or SAMPLES))
         if config.is_mock
-        else Datasets(sources, encoder, mixing)
+        else Datasets(sources, encoder, _mixing(config))
     )
     if config.val_size:
-        return dict(
-            zip(
-                ("train", "validation"),
-                map(Split, hold_out(corpus, config.val_size, config.seed)),
-                strict=True,
-            )
-        )
+        copies = corpus.digests() if isinstance(corpus, Datasets) and not config.allow_eval_overlap else None
+        training, validation = hold_out(corpus, config.val_size, config.seed, copies)
+        return {"train": Split(training), "validation": Split(validation)}
     return {"train": Split(corpus)} | ({"validation": Split(Datasets(held, encoder, apart))} if held else {})
 
 
+def read_evaluation(config: TrainConfig, splits: Mapping[str, Split]) -> tuple[Whole | None, Split]:
+    """Reads the evaluation rows whole. Returns them, and the training split without any copy of them."""
+    rows = [row for name, split in splits.items() if name != "train" for row in split.rows()]
+    if not rows:
+        return None, splits["train"]
+    known = EvaluationRows()
+    evaluation = Whole(known.recording(rows), Arrangement(None, None, config.preprocessing_num_workers or 1))
+    return evaluation, splits["train"] if config.allow_eval_overlap else splits["train"].without(known)
+
+
 def open_data(config: TrainConfig, sources: Sequence[Source], encoder: RowEncoder, team: Team = SOLO) -> Data:
-    notes = []
+    """Writes the token cache if one is asked for and missing, and then opens and checks the data."""
     if team.led(lambda: config.reads_cache):
-        notes.append(f"read from {config.tokenized_path}, whatever dataset, template and cutoff_len say")
-    elif folder := config.tokenized_path:
-        notes += team.led(
-            lambda: _write_cache(config, folder, open_splits(config, sources, encoder), encoder)
-        )
-    splits = open_splits(config, sources, encoder)
-    workers = config.preprocessing_num_workers or 1
-    arrangement = Arrangement(config.cutoff_len if config.packs else None, config.shuffle_seed, workers)
-    train = splits.pop("train")
-    training = (
-        Streamed(train.rows, arrangement, config.buffer_size)
-        if train.corpus is None
-        else epochs_of(train.corpus, arrangement)
-    )
-    if config.streaming and config.val_size and not training.survey.rows:
-        raise TigonError(
-            f"val_size: {config.val_size:g} leaves none of the stream's rows to train on. Lower it."
-        )
-    training.survey.require_enough(config.max_bad_share)
-    examples = (example for unit in training.checked for entry in unit for example in entry.item)
+        notes = [f"read from {config.tokenized_path}"]
+    else:
+        notes = source_notes(config, sources)
+        if folder := config.tokenized_path:
+            notes += team.led(
+                lambda: _write_cache(config, folder, open_splits(config, sources, encoder), encoder)
+            )
+    evaluation, train = read_evaluation(config, open_splits(config, sources, encoder))
+    training = check_splits(config, train, evaluation)
+    examples = [example for unit in training.checked for entry in unit for example in entry.item]
     if config.stage == "pt" and config.reads_cache and not all(e.weights[1:].all() for e in examples):
         notes.append("the cache masks some tokens, as for sft, and they stay masked although stage is pt")
     if not isinstance(training, Whole):
@@ -149,20 +154,35 @@ def open_data(config: TrainConfig, sources: Sequence[Source], encoder: RowEncode
             "the stream's first" if train.corpus is None else f"{len(train.corpus):,} rows, of which a random"
         )
         notes.append(f"{among} {training.survey.rows:,} are counted here; the others are read as they come")
+    fingerprint = {} if config.is_mock else team.led(partial(_fingerprint, config, sources, examples))
+    return Data(training, evaluation, notes, fingerprint)
 
-    may_repeat = any(source.num_samples for source in sources) or (
-        config.mix_strategy == "interleave_over" and len(sources) > 1
-    )
-    if config.val_size and may_repeat:
-        notes.append(
-            "interleave_over and num_samples can repeat rows, so some that val_size holds out may also be "
-            "trained on. eval_dataset keeps them apart"
+
+def check_splits(config: TrainConfig, train: Split, evaluation: Whole | None) -> Epochs:
+    """Reads as many training rows as a run does before its first step, and refuses what a run would."""
+    workers = config.preprocessing_num_workers or 1
+    arrangement = Arrangement(config.cutoff_len if config.packs else None, config.shuffle_seed, workers)
+    training: Epochs
+    if train.open_stream:
+        training = Streamed(train.open_stream, arrangement, config.buffer_size)
+    else:
+        assert train.corpus is not None
+        training = epochs_of(train.corpus, arrangement)
+    if config.streaming and config.val_size and not training.survey.rows:
+        raise TigonError(
+            f"val_size: {config.val_size:g} leaves none of the stream's rows to train on. Lower it."
         )
-    held = list(chain.from_iterable(split.rows() for split in splits.values()))
-    evaluation = Whole(held, Arrangement(None, None, workers)) if held else None
+    training.survey.require_enough(config.max_bad_share)
     if evaluation:
         evaluation.survey.require_enough(config.max_bad_share)
-    return Data(training, evaluation, notes)
+    return training
+
+
+def source_notes(config: TrainConfig, sources: Sequence[Source]) -> list[str]:
+    """Says which files of a folder are read."""
+    if config.reads_cache:
+        return []
+    return [note for source in (*sources, *_evaluation_sources(config)) for note in source.notes]
 
 
 def largest_micro_batch(units: Sequence[Unit], size: int, patches_per_token: int) -> Counts:
@@ -185,11 +205,65 @@ def completed(prompts: Sequence[Unit], size: int, patches_per_token: int, new_to
     return Counts(size * new_tokens, [tokens + new_tokens] * size, list(frames) * size)
 
 
+def _mixing(config: TrainConfig) -> Mixing:
+    return Mixing(config.mix_strategy, config.interleave_probs, config.max_samples, config.seed)
+
+
+def _evaluation_sources(config: TrainConfig) -> list[Source]:
+    return find_sources(config.eval_dataset or (), config.dataset_dir, config.media_dir, for_evaluation=True)
+
+
+def _fingerprint(
+    config: TrainConfig, sources: Sequence[Source], checked: Sequence[Example]
+) -> dict[str, str]:
+    if (folder := config.tokenized_path) is None:
+        files = fingerprint_files(sources, streaming=config.streaming)
+    else:
+        from tigon.data.token_cache import read_description
+
+        record = (read_description(folder) or {}).get("made_from")
+        files = record["dataset"]["files"] if record else fingerprint_cache(folder)
+    return {"the data's files": files, "the data's images and videos": fingerprint_media(checked)}
+
+
+def _cached_splits(folder: Path, config: TrainConfig, encoder: RowEncoder) -> dict[str, Split]:
+    from tigon.data.token_cache import open_cache, read_description
+
+    cache = open_cache(folder, encoder, filter(None, (config.media_dir, config.dataset_dir, Path())))
+    description = read_description(folder)
+    if description and "made_from" in description:
+        require_made_from(description["made_from"], config, encoder)
+    elif description and config.dataset:
+        _require_same_rows(cache["train"], folder, config, encoder)
+    return {name: Split(rows) for name, rows in cache.items()}
+
+
+def _require_same_rows(cached: Corpus, folder: Path, config: TrainConfig, encoder: RowEncoder) -> None:
+    """A cache of Tigon's that has no record of its making is held against the datasets' first rows."""
+    uncached = config.model_copy(update={"tokenized_path": None, "allow_eval_overlap": True})
+    try:
+        sources = find_sources(config.dataset, config.dataset_dir, config.media_dir)
+        rows = open_splits(uncached, sources, encoder)["train"].rows()
+    except TigonError:  # The cache has been copied without its data.
+        return
+    items = (item for row in islice(rows, _COMPARED_ROWS) for item in row().items)
+    fresh = [item[0].ids.tobytes() for item in islice(items, _COMPARED_ROWS)]
+    stored = {item[0].ids.tobytes() for item in _first_items(cached)}
+    if 2 * sum(ids in stored for ids in fresh) < len(fresh):
+        raise stale_cache(folder, "its first rows are not those that dataset gives")
+
+
+def _first_items(corpus: Corpus) -> Iterator[Item]:
+    return (item for index in range(min(len(corpus), _COMPARED_ROWS)) for item in corpus.read(index).items)
+
+
 def _write_cache(
     config: TrainConfig, folder: Path, splits: dict[str, Split], encoder: RowEncoder
 ) -> list[str]:
     from tigon.data.token_cache import write_cache
 
+    record = made_from(config, encoder)
+    splits = splits | {"train": read_evaluation(config, splits)[1]}
     surveys = {name: Survey() for name in splits}
 
     def checked(name: str) -> Iterator[Reading]:
@@ -198,5 +272,5 @@ def _write_cache(
         )
         surveys[name].require_enough(config.max_bad_share)
 
-    write_cache(folder, {name: checked(name) for name in splits}, encoder)
+    write_cache(folder, {name: checked(name) for name in splits}, encoder, record)
     return [*(line for survey in surveys.values() for line in survey.lines()), f"written to {folder}"]

@@ -1,5 +1,6 @@
 """Goes through a config's whole data, and shows it as the model will see it."""
 
+import io
 import json
 from array import array
 from collections import Counter
@@ -19,8 +20,10 @@ from tigon.data.examples import Example, RowEncoder
 from tigon.data.sources import Source
 from tigon.data.survey import Survey, describe, read_all
 from tigon.errors import TigonError
+from tigon.publishing import Publisher, locked
+from tigon.terminal import printable
 from tigon.train.config import TrainConfig
-from tigon.train.datasets import make_encoder, open_splits
+from tigon.train.datasets import check_splits, make_encoder, open_splits, read_evaluation, source_notes
 from tigon.train.starting_point import StartingPoint
 
 _BOX_SCALE = 1000
@@ -43,7 +46,10 @@ class Inspection:
         encoder = make_encoder(self.config, start.folder, start.model_config, start.tokenizer)
         for note in (*start.notes, *encoder.template.notes, *(encoder.media.notes if encoder.media else ())):
             self.console.print(note)
+        for note in source_notes(self.config, sources):
+            self.console.print(printable(note))
         splits = open_splits(self.config, sources, encoder)
+        evaluation, splits["train"] = read_evaluation(self.config, splits)
         most = _MOCK_ROWS if self.config.is_mock else None
         if most:
             self.console.print(f"Mock samples all have one shape, so at most {most} are read.")
@@ -52,6 +58,7 @@ class Inspection:
         ]
         for survey in surveys:
             survey.require_enough(self.config.max_bad_share, names_them=False)
+        check_splits(self.config, splits["train"], evaluation)
 
     def _go_through(self, split: str, rows: Iterable[Row], encoder: RowEncoder) -> Survey:
         survey, shown = Survey(), Counter[str]()
@@ -97,7 +104,9 @@ class Inspection:
         for example in reading.items[0]:
             asked = example.question
             role = f"with the answer {asked.ground_truth!r}" if asked else f"{example.labelled:,} labelled"
-            self.console.print(Text(f"\n{reading.origin}: {len(example.ids):,} tokens, {role}", "bold"))
+            self.console.print(
+                Text(printable(f"\n{reading.origin}: {len(example.ids):,} tokens, {role}"), "bold")
+            )
             self.console.print(_coloured(example, encoder, marks=not self.console.color_system))
         if not (self.images and encoder.media):
             return
@@ -111,8 +120,11 @@ class Inspection:
                 )
                 draw.rectangle((xs[0], ys[0], xs[1], ys[1]), outline="red", width=2)
                 draw.text((xs[0] + 3, ys[0] + 2), label, fill="red")
-            self.images.mkdir(parents=True, exist_ok=True)
-            picture.save(path := self.images / f"{name}-{index + 1}.png")
+            picture.save(encoded := io.BytesIO(), "PNG")
+            with locked(self.images, "--save-images"):
+                publisher, file_name = Publisher(self.images, "data"), f"{name}-{index + 1}.png"
+                publisher.require_free([file_name], "--save-images")
+                path = publisher.write(file_name, encoded.getvalue())
             self.console.print(f"image {index + 1}, {picture.width} x {picture.height}: {path}")
 
 
@@ -134,7 +146,7 @@ def _coloured(example: Example, encoder: RowEncoder, marks: bool) -> Text:
         pairs, lambda pair: (pair[1], pair[0] if pair[0] in repeated else None)
     ):
         ids = [token for token, _ in run]
-        piece = encoder.text_of(ids if media is None else ids[:1]) + (
+        piece = printable(encoder.text_of(ids if media is None else ids[:1])) + (
             "" if media is None else f" x {len(ids)}"
         )
         factor = "" if weight in (0, 1) else f" (loss x {weight:g})"

@@ -1,0 +1,91 @@
+"""Keeps the rows that a run evaluates on out of those that it trains on."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128
+
+from tigon.data.corpus import Corpus, Reading, Row, Subset
+from tigon.data.fingerprint import media_files
+from tigon.errors import TigonError
+
+
+def hold_out(
+    corpus: Corpus, size: float, seed: int, copies: NDArray[np.uint64] | None = None
+) -> tuple[Corpus, Corpus]:
+    """The rows to train on and to evaluate on. Where no row is repeated, they are LLaMA-Factory's.
+
+    Rows with the same value in `copies` go to the same side, and one of them is evaluated.
+    """
+    order = np.random.default_rng(seed).permutation(len(corpus))
+    if copies is None:
+        copies = np.arange(len(corpus), dtype=np.uint64)
+    # Only a row's first copy can be drawn. Otherwise a small dataset that is repeated often would have a
+    # copy of every row drawn, and none left to train on.
+    distinct = order[np.isin(order, np.unique(copies, return_index=True)[1])]
+    count = int(size) if size >= 1 else math.ceil(size * len(distinct))
+    evaluated = distinct[:count]
+    is_held = np.isin(copies[order], copies[evaluated])
+    if is_held.all():
+        repeats = ", counting their copies" * (count < len(corpus))
+        raise TigonError(
+            f"val_size: {size:g} leaves none of the {len(corpus):,} rows to train on{repeats}. Lower it."
+        )
+    return Subset(corpus, order[~is_held]), Subset(corpus, evaluated)
+
+
+class EvaluationRows:
+    """Knows evaluation rows by their tokens and media, and so in any file, format or place."""
+
+    def __init__(self) -> None:
+        self._media_by_tokens: dict[bytes, set[bytes]] = {}
+
+    def recording(self, rows: Iterable[Row]) -> list[Row]:
+        """The same rows. Each becomes known as it is read."""
+        return [partial(self._record, row) for row in rows]
+
+    def unless_known(self, row: Row) -> Reading:
+        """Reads a training row, and gives no samples if it is an evaluation row."""
+        reading = row()
+        media = self._media_by_tokens.get(_tokens_digest(reading))
+        if media and _media_digest(reading) in media:
+            return reading._replace(items=(), is_held_out=True)
+        return reading
+
+    def _record(self, row: Row) -> Reading:
+        if (reading := row()).items:
+            self._media_by_tokens.setdefault(_tokens_digest(reading), set()).add(_media_digest(reading))
+        return reading
+
+
+@dataclass(frozen=True)
+class WithoutEvaluationRows:
+    corpus: Corpus
+    evaluation: EvaluationRows
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    def read(self, index: int) -> Reading:
+        return self.evaluation.unless_known(partial(self.corpus.read, index))
+
+    def sizes(self) -> NDArray[np.int64]:
+        return self.corpus.sizes()
+
+
+def _tokens_digest(reading: Reading) -> bytes:
+    return xxh3_128(b"".join(example.ids.tobytes() for item in reading.items for example in item)).digest()
+
+
+def _media_digest(reading: Reading) -> bytes:
+    """A file is known by its path, with links resolved, and media within a row by its bytes."""
+    digest = xxh3_128()
+    for example in (example for item in reading.items for example in item):
+        for file in media_files(example):
+            digest.update(bytes(file.resolve()) if isinstance(file, Path) else file)
+    return digest.digest()
