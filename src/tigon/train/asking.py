@@ -32,6 +32,7 @@ from tigon.train.merging import merged
 from tigon.train.prediction import Prediction, Record, as_lines
 from tigon.train.preflight import check_precision, sources_of
 from tigon.train.quantizing import load_base, require_fused
+from tigon.train.reward_failures import require_rewards
 from tigon.train.settings import Lora
 from tigon.train.starting_point import StartingPoint
 
@@ -88,10 +89,12 @@ class Asking:
             self._say(f"Scoring with {named}")
         elif not self._output:
             raise TigonError("The rows have no answers to score. Set reward_function, or give --output.")
-        figures = self._run(data, judge_of(config) if scores else None, lambda _: None)
+        figures = self._run(data, judge_of(config, data) if scores else None, lambda _: None)
         print(
             json.dumps(for_json({name: v for name, v in figures.items() if scores or "reward" not in name}))
         )
+        if scores:
+            require_rewards([figures])
 
     def _run(
         self, data: Whole, judge: Judge | None, show: Callable[[Sequence[Record]], None]
