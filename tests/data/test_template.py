@@ -38,9 +38,11 @@ def marked(tokenizer, encoded):
 
 
 def spans_with_loss(tokenizer, messages, tools=None):
-    """Also checks that the ids are the template's own."""
+    """Also checks that the text is the template's own, and so are the ids unless a message spells a token."""
     encoded = encode(tokenizer, messages, {"tools": tools})
-    assert encoded.ids.tolist() == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
+    expected = tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
+    assert tokenizer.decode(encoded.ids) == tokenizer.decode(expected)
+    assert (encoded.ids.tolist() == expected) == ("<|" not in json.dumps(messages))
     return [text for text, weight in runs(tokenizer, encoded) if weight]
 
 
@@ -139,7 +141,7 @@ def test_the_named_template_describes_tools_as_the_models_own_does(shared):
             {"last_reply_only": True, "preserve_thinking": True},
             [f"{FIRST}A{END}", f"B{END}", f"«{LAST}C{END}»"],
         ),
-        ({"name": "qwen3_nothink"}, [f"«{FIRST}A{END}»", f"«B{END}»", f"«C{END}»"]),
+        ({"name": "qwen3_nothink", "enable_thinking": False}, [f"«{FIRST}A{END}»", f"«B{END}»", f"«C{END}»"]),
     ],
 )
 def test_thoughts_under_a_named_template(shared, options, replies):

@@ -1,18 +1,22 @@
 """LLaMA-Factory's named templates, with its token ids: it tokenises each turn on its own."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate, chain
-
-import numpy as np
 
 from tigon.data.template_options import TemplateOptions
+from tigon.data.thoughts import (
+    THOUGHT_END,
+    THOUGHT_START,
+    has_thought_apart,
+    no_place_for_thought,
+    split_thought,
+    without_thoughts,
+)
 from tigon.data.tokens import Ids, Tokens
-from tigon.data.tool_formats import TOOL_FORMATS
+from tigon.data.tool_formats import TOOL_FORMATS, ToolFormat
 from tigon.data.turns import Chat, Turn
 from tigon.errors import TigonError
 
-_THOUGHT_START, _THOUGHT_END = "<think>\n", "\n</think>\n\n"
-_BETWEEN_RESULTS = "\n</tool_response>\n<tool_response>\n"
+BETWEEN_RESULTS = "\n</tool_response>\n<tool_response>\n"
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Layout:
     result_role: str
     result: str  # With {} for what the tools returned.
     document_end: str
-    tool_format: str
+    tool_format: str | None  # None where LLaMA-Factory falls back on a format that Tigon lacks.
     starts_with_bos: bool = False
     thinks: bool = False
     default_system: str = ""
@@ -48,65 +52,98 @@ _LLAMA3 = Layout(
     tool_format="llama3",
     starts_with_bos=True,
 )
+_CHATML = replace(_QWEN, result_role="tool", result="{}", tool_format=None)
+_SMOLLM = replace(_CHATML, result_role="user", document_end="")
 LAYOUTS = {
     "qwen": replace(
         _QWEN, default_system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
     ),
+    "qwen2_vl": replace(_QWEN, default_system="You are a helpful assistant."),
     "qwen3": replace(_QWEN, thinks=True),
     "qwen3_nothink": _QWEN,
     "qwen3_vl": replace(_QWEN, thinks=True),
     "qwen3_vl_nothink": _QWEN,
     "qwen3_5": replace(_QWEN, tool_format="qwen3_5", thinks=True),
     "qwen3_5_nothink": replace(_QWEN, tool_format="qwen3_5"),
+    "qwen3_6": replace(_QWEN, tool_format="qwen3_5", thinks=True),
     "llama3": _LLAMA3,
+    "chatml": _CHATML,
+    "smollm": _SMOLLM,
+    "smollm2": replace(
+        _SMOLLM, default_system="You are a helpful AI assistant named SmolLM, trained by Hugging Face."
+    ),
 }
+
+
+def find_layout(options: TemplateOptions) -> tuple[Layout, ToolFormat | None]:
+    if options.name not in LAYOUTS:
+        raise TigonError(
+            f"template: {options.name} is not supported. Use one of {', '.join(LAYOUTS)}, or remove the "
+            "key to use the model's own."
+        )
+    layout = LAYOUTS[options.name]
+    if (tool_format := options.tool_format or layout.tool_format) and tool_format not in TOOL_FORMATS:
+        raise TigonError(f"tool_format: {tool_format} is not supported. Use {', '.join(TOOL_FORMATS)}.")
+    return layout, TOOL_FORMATS[tool_format] if tool_format else None
 
 
 class NamedTemplate:
     def __init__(self, tokens: Tokens, options: TemplateOptions, bos_token: str | None) -> None:
-        if options.name not in LAYOUTS:
-            raise TigonError(
-                f"template: {options.name} is not supported. Use one of {', '.join(LAYOUTS)}, or remove the "
-                "key to use the model's own."
-            )
-        self.layout = layout = LAYOUTS[options.name]
-        if (tool_format := options.tool_format or layout.tool_format) not in TOOL_FORMATS:
-            raise TigonError(f"tool_format: {tool_format} is not supported. Use {', '.join(TOOL_FORMATS)}.")
-        self._tokens, self._options, self._tools = tokens, options, TOOL_FORMATS[tool_format]
+        layout, self._tool_format = find_layout(options)
+        self.layout, self._tokens, self._options = layout, tokens, options
         self._opening = [bos_token] if layout.starts_with_bos and bos_token else []
         self._ending = layout.end_token + layout.after_end
 
     def write(self, chat: Chat) -> tuple[Ids, list[int]]:
         """The ids, and where each reply starts and stops in them."""
+        options = self._options.for_chat(chat)
+        if not self.layout.thinks and options.enable_thinking is not False:
+            for index, turn in enumerate(chat.turns):
+                if has_thought_apart(turn) and options.trains(chat, index):
+                    raise no_place_for_thought(f"template {options.name}")
+        return self._write(chat, options)
+
+    def write_prompt(self, chat: Chat) -> Ids:
+        """Up to where its last reply starts."""
+        ids, bounds = self._write(chat, self._options.for_chat(chat))
+        return ids[: bounds[-2]]
+
+    def _write(self, chat: Chat, options: TemplateOptions) -> tuple[Ids, list[int]]:
         system, turns = (
             ("", chat.turns) if chat.turns[0].role != "system" else (chat.turns[0].text, chat.turns[1:])
         )
-        given = self._options.default_system
+        given = options.default_system
         system = system or (self.layout.default_system if given is None else given)
         prompt = [*self._opening, *self._system(system, chat)]
         groups: list[list[str]] = []
         asked: list[Turn] = []
-        for index, turn in enumerate(turns, start=1):
+        remaining = sum(turn.role == "assistant" for turn in turns)
+        for turn in turns:
             if turn.role != "assistant":
                 asked.append(turn)
                 continue
             prompt.append(self._question(asked))
-            text, needs_thought = self._thought_through(turn, is_last=index == len(turns))
+            remaining -= 1
+            text, needs_thought = self._thought_through(
+                turn, options, is_last=remaining < chat.compared_replies
+            )
             reply = self._reply(text, turn)
-            if needs_thought and self._options.enable_thinking:
-                reply.insert(0, _THOUGHT_START + _THOUGHT_END)
+            if needs_thought and options.enable_thinking:
+                reply.insert(0, THOUGHT_START + THOUGHT_END)
             elif needs_thought:
-                prompt.append(_THOUGHT_START + _THOUGHT_END)
+                prompt.append(THOUGHT_START + THOUGHT_END)
             groups += [prompt, reply]
             prompt, asked = [], []
-        encoded = self._tokens.encode(groups)
-        bounds = list(accumulate(map(len, encoded)))
-        return np.fromiter(chain.from_iterable(encoded), np.int32, bounds[-1]), bounds
+        return self._tokens.encode(groups)
 
-    def write_prompt(self, chat: Chat) -> Ids:
-        """Up to where its last reply starts."""
-        ids, bounds = self.write(chat)
-        return ids[: bounds[-2]]
+    @property
+    def _tools(self) -> ToolFormat:
+        if self._tool_format is None:
+            raise TigonError(
+                f"the row uses tools, but template {self._options.name} has no format for them. Set "
+                f"tool_format to one of {', '.join(TOOL_FORMATS)}."
+            )
+        return self._tool_format
 
     @property
     def end_of_reply(self) -> str:
@@ -119,7 +156,7 @@ class NamedTemplate:
         return [self.layout.header.format("system") + self._tokens.guard(text) + self._ending]
 
     def _question(self, asked: list[Turn]) -> str:
-        role, text = "user", _BETWEEN_RESULTS.join(turn.text for turn in asked)
+        role, text = "user", BETWEEN_RESULTS.join(turn.text for turn in asked)
         if asked[0].role == "tool":
             role, text = self.layout.result_role, self.layout.result.format(text)
         header, text = self.layout.header, self._tokens.with_media(self._tokens.guard(text))
@@ -132,27 +169,18 @@ class NamedTemplate:
         ending = self.layout.end_token if self._options.tool_format else self._ending
         return [self._tokens.guard(text + self._tools.write_calls(turn.calls)) + ending]
 
-    def _thought_through(self, turn: Turn, *, is_last: bool) -> tuple[str, bool]:
+    def _thought_through(self, turn: Turn, options: TemplateOptions, *, is_last: bool) -> tuple[str, bool]:
         """A reply's text with the thoughts that it keeps, and whether an empty one must come before it."""
-        options, text = self._options, turn.text
+        text = turn.text
         if not self.layout.thinks:
             return text, False
         if turn.reasoning:
-            text = _THOUGHT_START + turn.reasoning.strip("\n") + _THOUGHT_END + text
+            thought, text = split_thought(turn)
+            text = THOUGHT_START + thought.strip("\n") + THOUGHT_END + text
         if options.last_reply_only and not is_last:
-            return text if options.preserve_thinking else _without_thoughts(text), False
+            return text if options.preserve_thinking else without_thoughts(text), False
         if options.mask_history and not options.preserve_thinking and not is_last:
-            return _without_thoughts(text), False
+            return without_thoughts(text), False
         if options.enable_thinking is False:
-            text = _without_thoughts(text)
+            text = without_thoughts(text)
         return text, "<think>" not in text and "</think>" not in text
-
-
-def _without_thoughts(text: str) -> str:
-    kept, at = [], 0
-    while (start := text.find(_THOUGHT_START, at)) >= 0:
-        if (end := text.find(_THOUGHT_END, start + len(_THOUGHT_START))) < 0:
-            break
-        kept.append(text[at:start])
-        at = end + len(_THOUGHT_END)
-    return "".join([*kept, text[at:]]).lstrip("\n")

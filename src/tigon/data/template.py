@@ -1,6 +1,9 @@
 """Chats and documents as token ids, with the weight of each token's loss."""
 
+import hashlib
+import json
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +14,8 @@ from tigon.data.chats import check_markers
 from tigon.data.named_templates import NamedTemplate
 from tigon.data.own_template import OwnTemplate, common_start
 from tigon.data.template_options import TemplateOptions
-from tigon.data.tokens import Ids, Tokens
+from tigon.data.thoughts import has_thought_apart
+from tigon.data.tokens import WINDOW, Ids, Tokens
 from tigon.data.turns import Chat, Turn
 from tigon.errors import TigonError
 
@@ -25,7 +29,7 @@ _PROBES = {
 
 
 class Encoded(NamedTuple):
-    ids: Ids  # An image or a video is one token, between vision_start and vision_end.
+    ids: Ids  # An image or a video is one token, between vision_start and vision_end. See also token_count.
     weights: NDArray[np.float32]  # The factor on each token's loss; 0 for none.
     exchanges: list[tuple[int, int]]  # The tokens of each prompt and its reply, which sum to len(ids).
 
@@ -52,7 +56,12 @@ class Template:
                 self._document_end = document_end
             self.notes = [f"Template: LLaMA-Factory's {options.name}.", *self._warnings(named, own)]
         elif isinstance(self._writer, OwnTemplate):
-            self.notes = ["Template: the model's own.", *self._writer.limits()]
+            self.notes = ["Template: the model's own."]
+
+        settings = asdict(replace(options, cutoff_len=None))
+        described = json.dumps([None if options.name else tokenizer.chat_template, settings], sort_keys=True)
+        # The fingerprint changes with the template or a setting that decides a chat's ids and weights.
+        self.fingerprint = hashlib.sha256(described.encode()).hexdigest()
 
     def require_chats(self) -> NamedTemplate | OwnTemplate:
         """Raises now what `encode` would raise for every chat."""
@@ -65,12 +74,12 @@ class Template:
         if chat.has_boxes:
             raise ValueError("The chat's boxes must be written in first, by with_boxes.")
         self._check_markers(chat)
-        ids, bounds = writer.write(chat)
+        ids, bounds = writer.write(self._abridged(chat))
         self._check_media_tokens(chat, ids)
 
         reply_weights = [turn.weight for turn in chat.turns if turn.role == "assistant"]
         if options.last_reply_only:
-            bounds, reply_weights = bounds[-2:], [1.0]
+            bounds, reply_weights = bounds[-2 * chat.compared_replies :], [1.0] * chat.compared_replies
         elif options.mask_history:
             reply_weights[:-1] = [0.0] * (len(reply_weights) - 1)
         weights = np.full(len(ids), options.train_on_prompt and not options.last_reply_only, dtype=np.float32)
@@ -100,7 +109,7 @@ class Template:
     def encode_prompt(self, chat: Chat) -> Ids:
         """Up to where its last reply would start."""
         self._check_markers(chat)
-        ids = self.require_chats().write_prompt(chat)
+        ids = self.require_chats().write_prompt(self._abridged(chat))
         self._check_media_tokens(chat, ids)
         return ids
 
@@ -109,13 +118,34 @@ class Template:
         """If that is one token."""
         return self._tokens.id_of(self.require_chats().end_of_reply)
 
-    def encode_document(self, text: str) -> Ids:
+    def system_length(self, prompt: Ids) -> int:
+        """How many tokens of a first prompt come before the user's turn, under the model's own template."""
+        writer = self.require_chats()
+        header = self._tokens.encode([[writer.user_header]])[0] if isinstance(writer, OwnTemplate) else ()
+        for start in np.flatnonzero(prompt == header[0]).tolist() if len(header) else ():
+            if np.array_equal(prompt[start : start + len(header)], header):
+                return int(start)
+        return 0
+
+    def encode_document(self, text: str, has_media: bool = False) -> Ids:
         if self._document_end is None:
             raise TigonError(
                 "The tokenizer has no eos_token to end a document. Set it in tokenizer_config.json."
             )
-        (ids,) = self._tokens.encode([[self._tokens.guard(text)]])
-        return np.array([*self._opening, *ids, self._document_end], dtype=np.int32)
+        text = self._tokens.guard_media(text)
+        ids, _ = self._tokens.encode([[self._tokens.with_media(text) if has_media else text]])
+        return np.concatenate([np.array(self._opening, np.int32), ids, [self._document_end]], dtype=np.int32)
+
+    def _abridged(self, chat: Chat) -> Chat:
+        """Templates copy their texts several times, so a long one is abridged before they see it."""
+        if all(len(turn.text) + len(turn.reasoning) <= WINDOW for turn in chat.turns):
+            return chat
+        guard, turns = self._tokens.guard, []
+        for turn in chat.turns:
+            # Two copies of one thought would be abridged differently.
+            reasoning = turn.reasoning if has_thought_apart(turn) else ""
+            turns.append(replace(turn, text=guard(turn.text), reasoning=guard(reasoning)))
+        return replace(chat, turns=tuple(turns))
 
     def _check_markers(self, chat: Chat) -> None:
         if not self._tokens.media_ids:
@@ -152,7 +182,7 @@ class Template:
             if ours != theirs:
                 start = max(0, len(common_start(ours, theirs)) - 10)
                 return [
-                    f"Warning: template {name} differs from the model's own, which a server will use. In a "
+                    f"Warning: template {name} differs from the model's own, with which it was trained. In a "
                     f"chat of {case} it writes {ours[start : start + 50]!r} for "
                     f"{theirs[start : start + 50]!r}. Remove `template` to train with the model's own."
                 ]
@@ -167,4 +197,4 @@ def make_template(
         raise TigonError("mask_history and train_on_prompt contradict each other. Set only one.")
     if options.tool_format and options.name is None:
         raise TigonError("tool_format applies only to a named template. Set `template`, or remove it.")
-    return Template(tokenizer, options, Tokens(tokenizer, media_token_ids))
+    return Template(tokenizer, options, Tokens(tokenizer, media_token_ids, options.cutoff_len))

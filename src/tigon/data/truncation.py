@@ -14,6 +14,7 @@ class Exchange(NamedTuple):
     prompt: int
     reply: int
     has_media: bool = False
+    system: int = 0  # The first tokens of the prompt, which are kept even if the exchange is not.
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,11 @@ class Truncation:
     def fit(self, exchanges: Sequence[Exchange]) -> list[tuple[int, int]]:
         """How many first tokens of each prompt and each reply to keep."""
         kept = [(0, 0)] * len(exchanges)
-        room = self.cutoff_len
+        kept[0] = exchanges[0].system, 0
+        room = self.cutoff_len - exchanges[0].system
         for index in range(len(exchanges))[:: -1 if self.keeps_last else 1]:
-            prompt, reply, has_media = exchanges[index]
+            prompt, reply, has_media, system = exchanges[index]
+            room += system
             if self.cuts_prompts and not has_media and room > 0:
                 kept[index] = _share(prompt, reply, room)
             elif prompt < room:
