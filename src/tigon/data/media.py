@@ -31,7 +31,7 @@ VideoSource = PlainVideo | WithOptions[PlainVideo]
 
 def files_of(source: VideoSource) -> tuple[Source, ...]:
     """The paths or bytes that an image or a video is read from."""
-    plain = source.source if isinstance(source, WithOptions) else source
+    plain, _ = _split_video(source)
     return plain if isinstance(plain, tuple) else (plain,)
 
 
@@ -78,12 +78,12 @@ class MediaEncoder:
         return self._find_plain_video(item, folders)
 
     def measure_image(self, source: ImageSource) -> ImageInfo:
-        file, options = split_options(source)
+        file, options = _split_image(source)
         size, rotated = read_header(file)
         return ImageInfo(self._images.tokens(self._image_sizes(size, options)[-1]), *size, rotated)
 
     def measure_video(self, source: VideoSource) -> VideoInfo:
-        video, options = split_options(source)
+        video, options = _split_video(source)
         clip, step = self._clip(video, options), self._videos.temporal_patch
         groups = (clip.times[first : first + step] for first in range(0, len(clip.times), step))
         return VideoInfo(
@@ -126,7 +126,7 @@ class MediaEncoder:
         return [*sizes, self._images.image_size(sizes[-1])]
 
     def _image(self, source: ImageSource) -> Picture:
-        file, options = split_options(source)
+        file, options = _split_image(source)
         picture = decode_picture(file)
         return _resized(picture, self._image_sizes(picture.size, options))
 
@@ -159,7 +159,7 @@ class MediaEncoder:
         return final
 
     def _temporal_patches(self, source: VideoSource) -> Iterator[list[Picture]]:
-        video, options = split_options(source)
+        video, options = _split_video(source)
         clip, step = self._clip(video, options), self._videos.temporal_patch
         if isinstance(video, tuple):
             frames: Iterable[Picture] = (decode_picture(video[index]) for index in clip.indices)
@@ -212,6 +212,15 @@ class MediaEncoder:
                 f"video_max_pixels: the model's processor shrinks a video's frames further if together they "
                 f"pass {videos.max_pixels} pixels (longest_edge in video_preprocessor_config.json)"
             )
+
+
+# mypy cannot infer a union from the generic `split_options`, so these two state its result.
+def _split_image(source: ImageSource) -> tuple[Source, MediaOptions]:
+    return split_options(source)
+
+
+def _split_video(source: VideoSource) -> tuple[PlainVideo, MediaOptions]:
+    return split_options(source)
 
 
 def _resized(picture: Picture, sizes: Sequence[Size]) -> Picture:

@@ -108,10 +108,10 @@ def _candidates(name: str, folders: Sequence[Path]) -> Iterator[Path]:
         return
     # The start of an absolute Windows path names another machine's folders, so its longest tail is sought.
     for first in range(1, len(windows.parts)):
-        tails = [folder.joinpath(*windows.parts[first:]) for folder in folders]
-        yield from tails
-        if any(tail.parent.is_dir() for tail in tails):
-            return  # The file's folder is here without it. A shorter tail would name a different file.
+        tail = Path(*windows.parts[first:])
+        yield from (folder / tail for folder in folders)
+        # Where the file's own folder exists without it, a shorter tail would name a different file.
+        folders = [folder for folder in folders if not (folder / tail.parent).is_dir()]
 
 
 IMAGES = MediaKind("image", 2**30)
