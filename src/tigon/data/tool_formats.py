@@ -1,6 +1,6 @@
 """How the named templates describe tools and write calls. The wording is that of the models' templates."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from tigon.data.turns import Tool, ToolCall
 class ToolFormat(NamedTuple):
     describe: Callable[[Sequence[Tool]], str]  # Follows the system text.
     write_calls: Callable[[Sequence[ToolCall]], str]
+    jinja: str  # The same two functions for a saved chat template: the macros describe_tools and write_calls.
+    jinja_constants: Mapping[str, str]
 
 
 _QWEN_INTRODUCTION = """
@@ -59,13 +61,13 @@ do not tell the user about function calls
 </IMPORTANT>"""
 
 # The date is taken once, so that a row gives the same ids all through a run.
-_LLAMA3_INTRODUCTION = f"""\
-Cutting Knowledge Date: December 2023
-Today Date: {date.today():%d %b %Y}
+_TODAY = f"{date.today():%d %b %Y}"
+_LLAMA3_INTRODUCTION = "Cutting Knowledge Date: December 2023\nToday Date: "
+_LLAMA3_INSTRUCTIONS = """
 
 You have access to the following functions. To call a function, please respond with JSON for a function \
-call. Respond in the format {{"name": function name, "parameters": dictionary of argument name and its \
-value}}. Do not use variables.
+call. Respond in the format {"name": function name, "parameters": dictionary of argument name and its \
+value}. Do not use variables.
 
 """
 
@@ -103,7 +105,12 @@ def _qwen3_5_calls(calls: Sequence[ToolCall]) -> str:
 
 
 def _llama3_tools(tools: Sequence[Tool]) -> str:
-    return _LLAMA3_INTRODUCTION + "".join(to_json(tool, indent=4) + "\n\n" for tool in tools)
+    return (
+        _LLAMA3_INTRODUCTION
+        + _TODAY
+        + _LLAMA3_INSTRUCTIONS
+        + "".join(to_json(tool, indent=4) + "\n\n" for tool in tools)
+    )
 
 
 def _llama3_calls(calls: Sequence[ToolCall]) -> str:
@@ -111,8 +118,66 @@ def _llama3_calls(calls: Sequence[ToolCall]) -> str:
     return to_json(bodies if len(bodies) > 1 else bodies[0])
 
 
+# A server may pass a call's arguments as JSON text.
+_JINJA_ARGUMENTS = "(call.arguments if call.arguments is string else (call.arguments or {}) | tojson)"
+
+_QWEN_JINJA = r"""{%- macro describe_tools(tools) %}
+    {{- tools_introduction + '<tools>\n' }}
+    {%- for tool in tools %}{{ tool | tojson }}{{ '\n' }}{% endfor %}
+    {{- '</tools>' + tools_instructions }}
+{%- endmacro %}
+{%- macro write_calls(calls) %}
+    {%- for call in calls %}
+        {{- '<tool_call>\n{"name": ' + call.name | tojson + ', "arguments": ' + ARGUMENTS }}
+        {{- '}\n</tool_call>' + ('' if loop.last else '\n') }}
+    {%- endfor %}
+{%- endmacro %}
+""".replace("ARGUMENTS", _JINJA_ARGUMENTS)
+
+_QWEN3_5_JINJA = r"""{%- macro describe_tools(tools) %}
+    {{- tools_introduction + '<tools>\n' }}
+    {%- for tool in tools %}{{ (tool.function or tool) | tojson }}{{ '\n' }}{% endfor %}
+    {{- '</tools>' + tools_instructions }}
+{%- endmacro %}
+{%- macro write_calls(calls) %}
+    {%- for call in calls %}
+        {{- '<tool_call>\n<function=' + call.name + '>\n' }}
+        {%- for key, value in call.arguments | items %}
+            {{- '<parameter=' + key + '>\n' + (value if value is string else value | tojson) }}
+            {{- '\n</parameter>\n' }}
+        {%- endfor %}
+        {{- '</function>\n</tool_call>' + ('' if loop.last else '\n') }}
+    {%- endfor %}
+{%- endmacro %}
+"""
+
+_LLAMA3_JINJA = r"""{%- macro describe_tools(tools) %}
+    {{- tools_introduction + strftime_now('%d %b %Y') + tools_instructions }}
+    {%- for tool in tools %}{{ tool | tojson(indent=4) }}{{ '\n\n' }}{% endfor %}
+{%- endmacro %}
+{%- macro write_calls(calls) %}
+    {{- '[' if calls | length > 1 else '' }}
+    {%- for call in calls %}
+        {{- '{"name": ' + call.name | tojson + ', "parameters": ' + ARGUMENTS }}
+        {{- '}' + ('' if loop.last else ', ') }}
+    {%- endfor %}
+    {{- ']' if calls | length > 1 else '' }}
+{%- endmacro %}
+""".replace("ARGUMENTS", _JINJA_ARGUMENTS)
+
+
+def _wording(introduction: str, instructions: str) -> dict[str, str]:
+    return {"tools_introduction": introduction, "tools_instructions": instructions}
+
+
 TOOL_FORMATS = {
-    "qwen": ToolFormat(_qwen_tools, _qwen_calls),
-    "qwen3_5": ToolFormat(_qwen3_5_tools, _qwen3_5_calls),
-    "llama3": ToolFormat(_llama3_tools, _llama3_calls),
+    "qwen": ToolFormat(
+        _qwen_tools, _qwen_calls, _QWEN_JINJA, _wording(_QWEN_INTRODUCTION, _QWEN_INSTRUCTIONS)
+    ),
+    "qwen3_5": ToolFormat(
+        _qwen3_5_tools, _qwen3_5_calls, _QWEN3_5_JINJA, _wording(_QWEN3_5_INTRODUCTION, _QWEN3_5_INSTRUCTIONS)
+    ),
+    "llama3": ToolFormat(
+        _llama3_tools, _llama3_calls, _LLAMA3_JINJA, _wording(_LLAMA3_INTRODUCTION, _LLAMA3_INSTRUCTIONS)
+    ),
 }

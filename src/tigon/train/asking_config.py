@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tigon.data.files import expand_home, read_json_object
+from tigon.data.files import expand_home
 from tigon.errors import TigonError
 from tigon.rewards.builtin import BUILT_IN
+from tigon.train.adapter_stack import adapter_names
 from tigon.train.config import TrainConfig
-from tigon.train.config_file import RESOLVED_FILE, checked_config, read_overrides, read_settings
+from tigon.train.config_file import checked_config, read_overrides, read_settings
+from tigon.train.prompt_settings import PROMPT_KEYS, run_settings
+from tigon.train.provenance import find_base
 
-# They decide how a prompt looks to the model, and which weights lie under its adapter.
-_INHERITED = """
-    template default_system tool_format enable_thinking preserve_thinking cutoff_len image_min_pixels
-    image_max_pixels video_min_pixels video_max_pixels video_fps video_maxlen max_new_tokens quantization_bit
-"""
+# These come from the config of the run. StartingPoint finds the prompt settings in the model itself.
+_INHERITED = "cutoff_len max_new_tokens quantization_bit mask_history"
 _OWN = """
     model_name_or_path adapter_name_or_path dataset dataset_dir media_dir max_samples max_bad_share
     allow_urls preprocessing_num_workers dataloader_num_workers rollout_batch_size use_cpu bf16 precision
-    cuda_graphs seed
+    cuda_graphs seed allow_other_base columns ignore_columns
 """
 _REWARDS = "reward_function reward_weights reward_kwargs reward_timeout reward_workers"
 _SAMPLING = "num_generations do_sample temperature top_p top_k"
@@ -28,7 +28,7 @@ def read_asking_config(model: str, overrides: Sequence[str], *, has_prompt: bool
     if model.startswith("--"):
         raise TigonError("Name the model first: tigon generate MODEL --prompt TEXT.")
     given, path = read_overrides(overrides), expand_home(model)
-    accepted = f"{_INHERITED} {_OWN} {_REWARDS} {_SAMPLING}".split()
+    accepted = [*PROMPT_KEYS, *f"{_INHERITED} {_OWN} {_REWARDS} {_SAMPLING}".split()]
     for key in given.keys() & TrainConfig.model_fields.keys() - set(accepted):
         raise TigonError(f"{key} has no meaning for tigon generate. Remove it.")
     if has_prompt and "dataset" in given:
@@ -44,7 +44,8 @@ def read_asking_config(model: str, overrides: Sequence[str], *, has_prompt: bool
         if is_for_training and not given.keys() & {"model_name_or_path", "adapter_name_or_path"}:
             known |= _trained(expand_home(str(written["output_dir"])), path)
     else:
-        known = _stored(path) | _named(model, path)
+        folder = expand_home((adapter_names(model) or [model])[-1])
+        known = _stored(folder) | _named(model, folder)
     if "reward_function" in given:
         known = {key: value for key, value in known.items() if key not in ("reward_weights", "reward_kwargs")}
     settings = known | given
@@ -76,17 +77,14 @@ def _trained(folder: Path, config: Path) -> dict[str, object]:
 
 
 def _named(name: str, folder: Path) -> dict[str, object]:
-    if not (described := folder / "adapter_config.json").is_file():
+    if not (folder / "adapter_config.json").is_file():
         return {"model_name_or_path": name, "adapter_name_or_path": None}
-    base = read_json_object(described).get("base_model_name_or_path")
-    return {"model_name_or_path": base, "adapter_name_or_path": name}
+    return {"model_name_or_path": find_base(folder), "adapter_name_or_path": name}
 
 
 def _stored(folder: Path) -> dict[str, object]:
-    """A checkpoint's lie one folder up. No code that a model's folder names is run."""
-    places = [folder, *[folder.resolve().parent] * folder.name.startswith("checkpoint-")]
-    path = next(filter(Path.is_file, (place / RESOLVED_FILE for place in places)), None)
-    stored = read_settings(path) if path else {}
+    """No code that a model's folder names is run."""
+    stored = run_settings(folder)
     rewards = stored.get("reward_function")
     are_built_in = isinstance(rewards, list) and all(str(name) in BUILT_IN for name in rewards)
     return _only(stored, _INHERITED + " reward_function reward_weights" * are_built_in)

@@ -14,6 +14,7 @@ from tigon.models.architectures import find_architecture
 from tigon.models.families import family_of
 from tigon.train import block_fp8
 
+PROMPT_FILE = "tigon_prompt.json"
 SIDE_FILES = (
     "config.json",
     "generation_config.json",
@@ -29,6 +30,7 @@ SIDE_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "processor_config.json",
+    PROMPT_FILE,
 )
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 

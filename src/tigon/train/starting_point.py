@@ -5,6 +5,7 @@ import json
 import shutil
 import tempfile
 import weakref
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Qwen2Tokeniz
 from tigon.data.files import expand_home, read_json_object
 from tigon.data.named_templates import LAYOUTS
 from tigon.errors import TigonError
+from tigon.train.adapter_stack import adapter_names, adapter_with_tokenizer
 from tigon.train.block_fp8 import block_of
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
@@ -28,17 +30,27 @@ from tigon.train.model_folder import (
     read_model_config,
     read_tokenizer,
 )
+from tigon.train.prompt_settings import SavedPrompt, inherit, prompt_to_save, read_saved_prompt, write_prompt
 
 _VOCABULARY_STEP = 64
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_REPLACED_FILES = (
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+)  # By a saved tokenizer.
 _ROW_PER_TOKEN = ("embed_tokens.weight", "lm_head.weight")
 
 
 class StartingPoint:
-    """Making one reads no weights. Its `folder` has the side files that belong with the trained model."""
+    """Making one reads no weights. Its `folder` has the side files that belong with the trained model.
 
-    def __init__(self, config: TrainConfig) -> None:
-        self._config = config
+    Its `config` has the prompt settings that the model or its adapters were trained with, except where the
+    user has set others. Its `tokenizer` has the chat template from before any of them were written in.
+    """
+
+    def __init__(self, config: TrainConfig, resumed: Path | None = None) -> None:
+        self.config = config
         if config.is_mock:
             self._start_without_tokenizer()
             return
@@ -46,11 +58,14 @@ class StartingPoint:
         self.model_config = read_model_config(self.folder)
         self.original_vocabulary: int = self.model_config.get_text_config().vocab_size
         # An adapter's tokenizer has the tokens that were added for it.
-        adapter = config.adapter_name_or_path and find_model(
-            config.adapter_name_or_path, SIDE_FILES, "adapter_name_or_path"
-        )
-        own = tokenizer_folder(self.folder, adapter or None)
-        self.tokenizer = read_tokenizer(own)
+        names = adapter_names(config.adapter_name_or_path)
+        adapter = adapter_with_tokenizer(names)
+        own = tokenizer_folder(self.folder, adapter)
+        adapters = [find_model(name, SIDE_FILES, "adapter_name_or_path") for name in names]
+        earlier = read_saved_prompt([self.folder, *adapters])
+        given = config.model_fields_set
+        self.config = config = inherit(config, earlier)
+        self.tokenizer = _tokenizer_before(earlier, own)
         added = self.tokenizer.add_tokens(list(config.add_tokens or ()))
         added += self.tokenizer.add_tokens(list(config.add_special_tokens or ()), special_tokens=True)
         self.adds_tokens = added > 0
@@ -60,8 +75,10 @@ class StartingPoint:
             and not config.quantization_bit
         ):
             self.notes.append("the FP8 weights are held in bf16; under LoRA, quantization_bit: 8 halves that")
+        if inherited := sorted(config.model_fields_set - given):
+            self.notes.append(f"kept from the model's earlier training: {', '.join(inherited)}")
         if added:
-            self.notes += _check_rows_train(config, adapter or None)
+            self.notes += _check_rows_train(config, adapter)
         self.grows = (config.resize_vocab or bool(added) or own != self.folder) and grow(
             self.model_config, self.tokenizer
         )
@@ -70,12 +87,13 @@ class StartingPoint:
         ends_anew = config.stage != "pt" and _end_as_template_does(self.tokenizer, config.template)
         if ends_anew:
             self.notes.append(f"the saved tokenizer's eos_token becomes {self.tokenizer.eos_token}")
-        if added or ends_anew or self.grows or own != self.folder:
-            self.folder = side_files(self, self.folder, self.model_config, self.tokenizer)
+        prompt = prompt_to_save(config, earlier, resumed)
+        if prompt or added or ends_anew or self.grows or own != self.folder:
+            self.folder = side_files(self, self.folder, self.model_config, self.tokenizer, prompt)
 
     def _start_without_tokenizer(self) -> None:
         """Mock data needs none, so from scratch a built-in shape needs no network."""
-        config, name = self._config, self._config.model_name_or_path
+        config, name = self.config, self.config.model_name_or_path
         if config.train_from_scratch and not expand_home(name).is_dir():
             self.folder, self.model_config = _folder_of(self), model_config_named(name)
             self.model_config.save_pretrained(self.folder)
@@ -93,11 +111,11 @@ class StartingPoint:
         self.adds_tokens, self.grows, self.notes = False, False, []
 
     def weights(self, device: torch.device) -> Checkpoint:
-        config = self._config
+        config = self.config
         if config.train_from_scratch:
             dtype = torch.float32 if config.step_precision == "fp32" else torch.bfloat16
             return Drawn(self.model_config, self.folder, dtype, device, config.seed, self)
-        checkpoint = Checkpoint(find_model(self._config.model_name_or_path, WEIGHT_FILES))
+        checkpoint = Checkpoint(find_model(self.config.model_name_or_path, WEIGHT_FILES))
         return (
             checkpoint
             if self.folder == self.original
@@ -109,14 +127,35 @@ def tokenizer_folder(model: Path, adapter: Path | None) -> Path:
     """The adapter's, if it has a tokenizer that differs from the model's."""
     if adapter is None or not (adapter / "tokenizer.json").is_file():
         return model
-    return adapter if any(filecmp.cmpfiles(model, adapter, _TOKENIZER_FILES, shallow=False)[1:]) else model
+    names = [name for name in _TOKENIZER_FILES if (adapter / name).is_file()]
+    return adapter if any(filecmp.cmpfiles(model, adapter, names, shallow=False)[1:]) else model
+
+
+def with_adapter_files(source: Checkpoint, adapters: Sequence[Path]) -> Checkpoint:
+    """The model with its adapters' added tokens and prompt settings, as a merged export needs them."""
+    own = tokenizer_folder(source.folder, adapter_with_tokenizer(list(map(str, adapters))))
+    prompt = read_saved_prompt([source.folder, *adapters])
+    if own == source.folder and not prompt:
+        return source
+    config, tokenizer = read_model_config(source.folder), _tokenizer_before(prompt, own)
+    if own != source.folder:
+        grow(config, tokenizer)
+    return Grown(source, side_files(source, source.folder, config, tokenizer, prompt), config, source)
+
+
+def _tokenizer_before(saved: SavedPrompt | None, folder: Path) -> PreTrainedTokenizerBase:
+    """The folder's tokenizer, with the chat template that it had before `saved` was written into it."""
+    tokenizer = read_tokenizer(folder)
+    if saved and saved.own_template:
+        tokenizer.chat_template = saved.own_template
+    return tokenizer
 
 
 def _check_rows_train(config: TrainConfig, adapter: Path | None) -> list[str]:
     """Those of added tokens. Where the user has chosen the modules that train, a note is enough."""
     chosen: Any = config.additional_target if config.finetuning_type == "lora" else None
     if adapter:
-        name = str(config.adapter_name_or_path)
+        name = adapter_names(config.adapter_name_or_path)[-1]
         folder = find_model(name, (CONFIG_FILE,), "adapter_name_or_path")
         chosen = read_json_object(folder / CONFIG_FILE).get("modules_to_save")
         advice = f"Merge {name} into the model with tigon export, and train a new adapter on that"
@@ -162,12 +201,16 @@ def _folder_of(owner: object) -> Path:
 
 
 def side_files(
-    owner: object, folder: Path, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+    owner: object,
+    folder: Path,
+    config: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: SavedPrompt | None = None,
 ) -> Path:
-    """A copy with this tokenizer and vocabulary, which lasts as long as its owner."""
+    """A copy with this tokenizer, vocabulary and prompt settings, which lasts as long as its owner."""
     copy = _folder_of(owner)
     for name in SIDE_FILES:
-        if (folder / name).is_file() and name not in ("added_tokens.json", "special_tokens_map.json"):
+        if (folder / name).is_file() and name not in _REPLACED_FILES:
             shutil.copyfile(folder / name, copy / name)
     tokenizer.save_pretrained(copy)
     stored: Any = read_json_object(folder / "config.json")
@@ -178,6 +221,8 @@ def side_files(
         ends = generation.get("eos_token_id")
         ends = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [] if ends is None else [ends])]
         path.write_text(json.dumps(generation | {"eos_token_id": list(dict.fromkeys(ends))}, indent=2) + "\n")
+    if prompt:
+        write_prompt(copy, prompt, tokenizer.chat_template, config)
     return copy
 
 
