@@ -73,6 +73,14 @@ def test_an_adapter_is_refused_on_another_base_unless_that_is_asked_for(use):
     assert use("allow_other_base=true")
 
 
+def test_a_run_does_not_resume_without_the_scale_that_its_starting_adapter_gave():
+    path = Path("b/adapter_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"lora_alpha": 4}))
+    run("out", "adapter_name_or_path=b")
+    with pytest.raises(TigonError, match="the adapter's scale was"):
+        run("resumed", "lora_target=all,experts resume_from_checkpoint=out/checkpoint-3")
+
+
 def test_an_adapter_is_not_merged_twice():
     merge("base", "b", "merged")
     with pytest.raises(TigonError, match="has other weights"):

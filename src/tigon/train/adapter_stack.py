@@ -6,12 +6,11 @@ from pathlib import Path
 from tigon.data.files import expand_home, read_json_object
 from tigon.errors import TigonError
 from tigon.train.fingerprint import fingerprint, model_fingerprint
-from tigon.train.lora import CONFIG_FILE, WEIGHT_FILE, stored_keys
+from tigon.train.lora import CONFIG_FILE, SCALE_KEYS, WEIGHT_FILE, stored_keys
 from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model
 from tigon.train.provenance import BASE_FILE, Base, Weights, lineage_of, read_base
 
 _KEY = "adapter_name_or_path"
-_SCALE_KEYS = ("lora_alpha", "use_rslora", "alpha_pattern")
 
 
 def adapter_names(names: str | None) -> list[str]:
@@ -43,7 +42,7 @@ def adapter_with_tokenizer(names: Sequence[str]) -> Path | None:
 def adapter_fingerprint(folder: Path) -> str:
     stored_keys(folder)  # This refuses a folder that holds no usable adapter.
     config = read_json_object(folder / CONFIG_FILE)
-    return fingerprint([folder / WEIGHT_FILE], [config.get(key) or None for key in _SCALE_KEYS])
+    return fingerprint([folder / WEIGHT_FILE], [config.get(key) or None for key in SCALE_KEYS])
 
 
 def checked_stack(

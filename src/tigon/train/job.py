@@ -126,7 +126,7 @@ def prepare(
         team.led(partial(check_room, config.output_dir, source, source.nbytes))
     identity = _identity(config, data) | weights.fingerprints | {STEP_UNITS: resolved.batch.units}
     if resumed:
-        team.led(partial(require_resumable, resumed, config, identity))
+        team.led(partial(require_resumable, resumed, config, identity, is_partial=True))
 
     torch.manual_seed(config.seed)
     with console.status("Loading the weights"):
@@ -141,6 +141,7 @@ def prepare(
         force_balance(step.model, config.cutoff_len, device)
     if step.adapters:
         step.adapters.base = weights.base
+        identity |= step.adapters.identity
         team.led(
             partial(
                 check_room,

@@ -26,6 +26,7 @@ from tigon.versions import installed_version, release_of, require_supported
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILE = "adapter_model.safetensors"
+SCALE_KEYS = ("lora_alpha", "use_rslora", "alpha_pattern")
 
 _KEY_PREFIX = "base_model.model."
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
@@ -58,6 +59,15 @@ class Adapters:
         by_place = {p.data_ptr(): name for name, p in self.peft_model.get_base_model().named_parameters()}
         stored = get_peft_model_state_dict(self.peft_model, save_embedding_layers=False)
         return {**self.carried, **{key: by_place[tensor.data_ptr()] for key, tensor in stored.items()}}
+
+    @property
+    def identity(self) -> dict[str, object]:
+        """What a resumed run must share with its checkpoint, beyond the shapes of the trained tensors."""
+        config = self.peft_model.peft_config["default"]
+        return {
+            "the adapter's scale": {key: getattr(config, key) for key in SCALE_KEYS},
+            "the number of frozen weights in the adapter": len(self.carried),
+        }
 
     @contextmanager
     def disabled(self) -> Iterator[nn.Module]:

@@ -62,8 +62,13 @@ def has_first_release_reference(checkpoint: Path | None) -> bool:
     return isinstance(stored, dict) and FIRST_RELEASE_REFERENCE in stored
 
 
-def require_resumable(checkpoint: Path, config: TrainConfig, data: Mapping[str, object]) -> dict[str, str]:
-    """Refuses a run that would not continue the checkpoint's, and returns the changes that are allowed."""
+def require_resumable(
+    checkpoint: Path, config: TrainConfig, data: Mapping[str, object], *, is_partial: bool = False
+) -> dict[str, str]:
+    """Refuses a run that would not continue the checkpoint's, and returns the changes that are allowed.
+
+    Before the weights load, `data` is partial, and the keys that it lacks are left for `take_over`.
+    """
     state = read_state(checkpoint)
     try:
         stored = dict(state["data"])
@@ -71,7 +76,7 @@ def require_resumable(checkpoint: Path, config: TrainConfig, data: Mapping[str, 
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(checkpoint, f"its state.json is not as Tigon wrote it: {error!r}") from error
     changed = _changes(before, recorded_settings(config))
-    changed_data = _changes(stored, json.loads(json.dumps(data)))
+    changed_data = _changes(stored, (stored if is_partial else {}) | json.loads(json.dumps(data)))
     changed_weights = {key: changed_data.pop(key) for key in _WEIGHT_KEYS if key in changed_data}
 
     fixed = _FIXED_KEYS + (_FIXED_LORA_KEYS if config.finetuning_type == "lora" else ())
