@@ -44,8 +44,9 @@ class Asking:
         check_precision(config)
         if config.narrow_format:
             say("FP8 is for training, so this runs in bf16.")
-        self._config, self._output, self._say = config, output, say
         self._start = start = StartingPoint(config)
+        config = start.config
+        self._config, self._output, self._say = config, output, say
         self._encoder = replace(
             make_encoder(config, start.folder, start.model_config, start.tokenizer), stage="grpo"
         )

@@ -1,20 +1,19 @@
 """Merges adapters into their model, a tensor at a time, under the source's own names and layout."""
 
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from tigon.data.files import expand_home, read_json_object
 from tigon.errors import TigonError
-from tigon.train.adapter_stack import adapter_names, adapter_with_tokenizer, checked_stack
+from tigon.train.adapter_stack import adapter_names, checked_stack
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import ExportConfig
 from tigon.train.fingerprint import model_fingerprint
 from tigon.train.merging import Merged, merged
-from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config, read_tokenizer
+from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config
 from tigon.train.saving import check_room, finite_copy, staging, write_weights
-from tigon.train.starting_point import Grown, grow, side_files, tokenizer_folder
+from tigon.train.starting_point import with_adapter_files
 
 
 def export(config: ExportConfig) -> list[str]:
@@ -26,8 +25,8 @@ def export(config: ExportConfig) -> list[str]:
     for adapter in stack.adapters:
         if expand_home(adapter.name) == config.export_dir.resolve():
             raise TigonError(f"export_dir: {config.export_dir} is the adapter itself. Choose another folder.")
-    if folder := adapter_with_tokenizer([adapter.name for adapter in stack.adapters]):
-        source = _with_added_tokens(source, folder)
+    folders = [find_model(adapter.name, SIDE_FILES, "adapter_name_or_path") for adapter in stack.adapters]
+    source = with_adapter_files(source, folders)
 
     notes, documents = [], {}
     model_config = read_model_config(source.folder)
@@ -47,14 +46,6 @@ def export(config: ExportConfig) -> list[str]:
         if len(stack.lineage) > 1:
             stack.model_copy(update={"merged_fingerprint": model_fingerprint(staged)}).write(staged)
     return [*notes, f"Saved in {config.export_dir}"]
-
-
-def _with_added_tokens(source: Checkpoint, adapter: Path) -> Checkpoint:
-    if tokenizer_folder(source.folder, adapter) == source.folder:
-        return source
-    config, tokenizer = read_model_config(source.folder), read_tokenizer(adapter)
-    grow(config, tokenizer)
-    return Grown(source, side_files(source, source.folder, config, tokenizer), config, source)
 
 
 def _untied(config: dict[str, Any]) -> dict[str, Any]:

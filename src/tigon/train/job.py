@@ -79,8 +79,9 @@ def prepare(
     resumed: Path | None,
 ) -> Job:
     on_gpu = device.type == "cuda"
+    start = StartingPoint(config, resumed)
+    config = start.config
     briefing = Briefing(console, config, device)
-    start = StartingPoint(config)
     model_config = start.model_config
     # The first release compared with the model under the adapter, and a run keeps the reference that it had.
     resumes_first_release = team.led(partial(has_first_release_reference, resumed))
