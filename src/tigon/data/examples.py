@@ -26,6 +26,7 @@ from tigon.data.formats import ColumnSettings
 from tigon.data.media import ImageSource, MediaEncoder, VideoSource
 from tigon.data.sources import Source
 from tigon.data.template import Encoded, Template
+from tigon.data.tokens import token_count
 from tigon.data.truncation import Exchange, Truncation, split_document
 from tigon.data.turns import Question
 from tigon.errors import TigonError
@@ -121,7 +122,7 @@ class RowEncoder:
         encoded = self.template.encode_pair(*texts) if self.stage == "dpo" else [self._weighted(*texts)]
         expanded = [self._exchanges(*both) for both in zip(encoded, prepared, strict=True)]
         # Both replies of a pair follow the same prompt, so the longer one decides the cut.
-        longest = max(len(exchanges[-1][1].ids) for exchanges in expanded)
+        longest = max(token_count(exchanges[-1][1].ids) for exchanges in expanded)
         return [
             tuple(
                 replace(self._fitted(exchanges, longest), boxes=each.boxes, has_turned_boxes=each.is_turned)
@@ -203,8 +204,9 @@ class RowEncoder:
         whole = self._expand(ids, np.zeros(len(ids), np.float32), iter(each.images), iter(each.videos))
         if len(whole.ids) > self.truncation.cutoff_len:
             raise TigonError(
-                f"the prompt has {len(whole.ids):,} tokens, above cutoff_len={self.truncation.cutoff_len}, "
-                "and a shortened one would ask something else. Raise cutoff_len."
+                f"the prompt has {token_count(whole.ids):,} tokens, above "
+                f"cutoff_len={self.truncation.cutoff_len}, and a shortened one would ask something else. "
+                "Raise cutoff_len."
             )
         media = tuple(whole.images), tuple(whole.videos), tuple(whole.frames)
         return Example(whole.ids, compact(whole.weights), *media, False, each.boxes, each.is_turned, question)
@@ -290,9 +292,12 @@ class RowEncoder:
 
     def _fitted(self, exchanges: list[tuple[_Expanded, _Expanded]], last_reply: int) -> Example:
         sizes = [
-            Exchange(len(prompt.ids), len(reply.ids), bool(prompt.frames)) for prompt, reply in exchanges
+            Exchange(token_count(prompt.ids), token_count(reply.ids), bool(prompt.frames))
+            for prompt, reply in exchanges
         ]
         sizes[-1] = sizes[-1]._replace(reply=last_reply)
+        if self.truncation.keeps_last and not self.truncation.cuts_prompts:
+            sizes[0] = sizes[0]._replace(system=self.template.system_length(exchanges[0][0].ids))
         kept = [
             (part, length)
             for parts, lengths in zip(exchanges, self.truncation.fit(sizes), strict=True)
@@ -305,15 +310,17 @@ class RowEncoder:
                 before = parts[-2:-1] if self.truncation.keeps_last else parts[: labelled[0] | 1]
                 raise TigonError(
                     f"no reply fits in cutoff_len={self.truncation.cutoff_len} after a prompt of "
-                    f"{sum(len(part.ids) for part in before):,} tokens. Raise cutoff_len."
+                    f"{sum(token_count(part.ids) for part in before):,} tokens. Raise cutoff_len."
                 )
             raise TigonError("no message carries a loss.")
         ids = np.concatenate([part.ids[:length] for part, length in kept])
+        # Of a prompt that is cut back to its system turn, no media remain.
+        whole = [part for part, length in kept if length >= len(part.ids)]
         return Example(
             ids,
             compact(np.concatenate([part.weights[:length] for part, length in kept])),
-            tuple(image for part, _ in kept for image in part.images),
-            tuple(video for part, _ in kept for video in part.videos),
-            tuple(frame for part, _ in kept for frame in part.frames),
+            tuple(image for part in whole for image in part.images),
+            tuple(video for part in whole for video in part.videos),
+            tuple(frame for part in whole for frame in part.frames),
             shortened=len(ids) < sum(len(part.ids) for part in chain.from_iterable(exchanges)),
         )
