@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains on two nodes of eight GPUs: sbatch examples/slurm.sbatch config.yaml [key=value ...]
-# A job that is started again goes on from its last checkpoint, unless the config sets overwrite_output_dir.
+# A job that is started again goes on from its last checkpoint.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8

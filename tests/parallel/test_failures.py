@@ -83,7 +83,7 @@ def test_a_failure_to_publish_loses_a_checkpoint_but_ends_the_run_only_for_the_m
 
 def test_a_folder_that_cannot_be_written_ends_the_run_before_it_trains(inputs, tmp_path):
     ended = Cluster(2, write_config(inputs, tmp_path / "out"), publishing_fails).wait()
-    assert_all_say(ended, r".*Cannot write .*tigon_config\.yaml: .*Input/output error")
+    assert_all_say(ended, r".*Cannot write in .*out: .*Input/output error")
     assert "step 1/" not in ended[0].output
 
 

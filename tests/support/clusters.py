@@ -22,11 +22,12 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from support.bounds import assert_tensors_match
 from support.ranks import fork_context, has_gloo_threads, no_hidden_gathers
 from support.runs import tensors_in
+from tigon import publishing
 from tigon.cli import main
 from tigon.data.examples import RowEncoder
 from tigon.demo.model import save_untrained_model
 from tigon.models import mixers
-from tigon.train import model_folder, publishing, saver, saving, tensor_files
+from tigon.train import model_folder, saver, saving, tensor_files
 from tigon.train.parallel_step import ParallelStep
 
 WORDS = "Say a number"

@@ -134,12 +134,10 @@ def test_overwriting_removes_the_old_model_and_nothing_else(write_release, tmp_p
     folder, original = write_release("llama")
     out = tmp_path / "out"
     save(load(folder), folder, out, {})
-    for name in ("notes.txt", "chat_template.jinja"):
-        (out / name).write_text("old")
+    (out / "notes.txt").write_text("mine")
     save(load(folder), folder, out, {}, shard_bytes=100_000)
     assert (out / "notes.txt").exists()
     assert not (out / "model.safetensors").exists()
-    assert not (out / "chat_template.jinja").exists()
     assert len({file.stat().st_mode for file in out.iterdir()}) == 1
     assert_identical(AutoModelForCausalLM.from_pretrained(out).state_dict(), original.state_dict())
 

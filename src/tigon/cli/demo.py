@@ -10,6 +10,7 @@ from rich.console import Console
 
 from tigon.cli.train import train
 from tigon.errors import TigonError
+from tigon.publishing import is_bookkeeping, locked
 
 
 def demo(
@@ -22,11 +23,12 @@ def demo(
     """Teach a small Qwen3-VL-MoE to name coloured shapes. Needs no GPU and no download."""
     if output_dir is not None and output_dir.is_file():
         raise TigonError(f"--output-dir {output_dir} is a file. Choose a new folder.")
-    if output_dir is not None and output_dir.is_dir() and any(output_dir.iterdir()):
-        raise TigonError(f"--output-dir {output_dir} already holds files. Choose a new folder.")
 
     console = Console(highlight=False)
-    with nullcontext(output_dir) if output_dir else tempfile.TemporaryDirectory() as folder:
+    place = nullcontext(output_dir) if output_dir else tempfile.TemporaryDirectory()
+    with place as folder, locked(Path(folder), "--output-dir"):
+        if not all(map(is_bookkeeping, Path(folder).iterdir())):
+            raise TigonError(f"--output-dir {output_dir} already holds files. Choose a new folder.")
         console.print("Drawing pictures, and building a small Qwen3-VL-MoE with random weights.")
         (_teach_by_rewards if grpo else _teach_by_answers)(Path(folder), console)
 

@@ -61,7 +61,8 @@ def plan(
         fitting = [option for option in found.options if option.choice and option.choice.fits]
         if pick > len(fitting):
             raise TigonError(f"--write: {len(fitting)} settings fit, so there is no number {pick} to write.")
-        write.write_text(fitting[pick - 1].as_yaml(), encoding="utf-8")
+        with write.open("x", encoding="utf-8") as file:  # It may have appeared during the search.
+            file.write(fitting[pick - 1].as_yaml())
         typer.echo(f"Wrote {write}", err=True)
 
 

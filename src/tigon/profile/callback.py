@@ -26,9 +26,8 @@ from tigon.profile.breakdown import Observed, Timed, local, tokens_in, torch_hel
 from tigon.profile.figures import Figures
 from tigon.profile.limits import Limits, Rates
 from tigon.profile.recorder import Recorder, base_model, steps_to_trace
-from tigon.profile.report import show, write_report
+from tigon.profile.report import check_report_folder, show, write_report
 from tigon.profile.words import device_words
-from tigon.train.preflight import check_output_dir
 from tigon.train.throughput import Counts, FlopCounter
 
 _GRIDS = ("image_grid_thw", "video_grid_thw")
@@ -99,7 +98,7 @@ class ProfileCallback(TrainerCallback):
         self._stop()
         if not state.is_world_process_zero:
             return
-        check_output_dir(self._folder, overwrite=True, key="ProfileCallback")
+        check_report_folder(self._folder, "ProfileCallback")
         model, self._device = given["model"], args.device
         if args.torch_compile or hasattr(model, "_orig_mod"):
             raise TigonError(

@@ -1,7 +1,7 @@
 """A profile in the terminal, and its files."""
 
 import shutil
-import tempfile
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 
@@ -12,27 +12,46 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from tigon.data.files import read_json_object
+from tigon.errors import TigonError
 from tigon.models.marks import Part
 from tigon.profile import advice
 from tigon.profile.breakdown import WAITS
 from tigon.profile.figures import Figures, PartTime
 from tigon.profile.words import duration, gain, size
+from tigon.publishing import Publisher, draft_in, locked, require_published
 
 PAGE, TRACE, FIGURES = "profile.html", "trace.json", "profile.json"
 _ALWAYS_SHOWN = (Part.DATA, Part.IDLE)
 
 
+def check_report_folder(folder: Path, key: str) -> None:
+    """Refuses a folder in which a report could not be written, before the steps are spent on it."""
+    with locked(folder, key):
+        _reports(folder).require_free((PAGE, TRACE, FIGURES), key)
+
+
 def write_report(folder: Path, figures: Figures, trace: Path | None, briefing: str = "") -> None:
     """An earlier profile's files go only once all the new ones are whole."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".draft-") as draft:
+    with locked(folder, "profile"), draft_in(folder) as draft:
         # A path that is not valid Unicode must not cost the profile.
-        Path(draft, PAGE).write_text(page(figures, briefing), encoding="utf-8", errors="backslashreplace")
-        Path(draft, FIGURES).write_text(figures.as_json() + "\n")
+        (draft / PAGE).write_text(page(figures, briefing), encoding="utf-8", errors="backslashreplace")
+        (draft / FIGURES).write_text(figures.as_json() + "\n")
         if trace:
-            shutil.copyfile(trace, Path(draft, TRACE))
-        for file in Path(draft).iterdir():
-            file.replace(folder / file.name)
+            shutil.copyfile(trace, draft / TRACE)
+        require_published(_reports(folder).publish(draft), folder, "profile")
+
+
+def _reports(folder: Path) -> Publisher:
+    return Publisher(folder, "profile", _recognize_report)
+
+
+def _recognize_report(folder: Path) -> tuple[str, ...]:
+    """Names the files of a report that has no manifest."""
+    with suppress(TigonError, OSError):
+        if {"version", "step_seconds", "limit_seconds"} <= read_json_object(folder / FIGURES).keys():
+            return PAGE, TRACE, FIGURES
+    return ()
 
 
 def page(figures: Figures, briefing: str = "") -> str:

@@ -20,7 +20,7 @@ from tigon.parallel.team import SOLO, Team
 from tigon.profile.figures import Comparison, Figures, PartTime, Side
 from tigon.profile.job_profile import WARM_UP, Profiled, profile_job
 from tigon.profile.recorder import Recorder
-from tigon.profile.report import write_report
+from tigon.profile.report import check_report_folder, write_report
 from tigon.profile.stock import profile_stock
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
@@ -49,6 +49,7 @@ def profile(
     if config.tokenized_path and not config.reads_cache:
         config = config.model_copy(update={"tokenized_path": None})
         no_effect = {**no_effect, "tokenized_path": "a profile does not write the cache"}
+    team.led(partial(check_report_folder, request.folder, "--output"))
     said = io.StringIO()
     with explaining_out_of_memory(config, device, team):
         with console.status("Loading the data and the weights"), pulse.following_files():

@@ -5,9 +5,11 @@ from functools import partial
 from itertools import islice, takewhile
 
 from tigon.data.prompts import Asked
+from tigon.errors import TigonError
 from tigon.train.answering import Answer, Answerer
 from tigon.train.config import TrainConfig
 from tigon.train.generated_files import COMPLETIONS_FILE
+from tigon.train.output_folder import run_files
 from tigon.train.prediction import as_lines
 from tigon.train.schedule import Schedule
 
@@ -38,15 +40,23 @@ class CompletionLog:
         lines = as_lines(
             {"step": step} | self._answerer.record(each, a) for each, group in pairs for a in group
         )
+        files = run_files(self._path.parent)
         try:
-            with self._path.open("ab+") as file:
-                if not self._has_written:  # A resumed run repeats the steps after its checkpoint.
-                    file.seek(0)
-                    file.truncate(sum(map(len, takewhile(partial(_is_before, self._first_step), file))))
-                    self._has_written = True
-                file.write(lines)
-        except OSError as error:
+            if self._has_written and self._path.exists():
+                files.append(COMPLETIONS_FILE, lines)
+            else:
+                files.require_free([COMPLETIONS_FILE], "output_dir")
+                files.write(COMPLETIONS_FILE, self._lines_before(self._first_step) + lines, is_log=True)
+                self._has_written = True
+        except (OSError, TigonError) as error:
             self._say(f"Training goes on, but {self._path} is not written: {error}")
+
+    def _lines_before(self, step: int) -> bytes:
+        """Returns the lines to keep, since a resumed run repeats the steps after its checkpoint."""
+        if not self._path.exists():
+            return b""
+        with self._path.open("rb") as file:
+            return b"".join(takewhile(partial(_is_before, step), file))
 
 
 def _is_before(step: int, line: bytes) -> bool:

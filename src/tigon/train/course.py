@@ -43,7 +43,8 @@ class Course:
         self._owes_checkpoint = False
         self._step_saved_without_state: int | None = None
         self._evaluation: tuple[int, dict[str, float]] | None = None  # The latest, and its step.
-        self.replaces_a_run = config.overwrite_output_dir and not start
+        # It stays true when such a run resumes of itself, since the earlier run may still be in the folder.
+        self.replaces_a_run = config.overwrite_output_dir and not config.resume_from_checkpoint
         if start:
             self._standing, self.saver.best = take_over(
                 start, config, job.feed.identity, self.history, self._say

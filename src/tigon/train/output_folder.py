@@ -1,32 +1,55 @@
 """The output folder as a whole: whether a run starts or resumes in it, and which checkpoints it keeps."""
 
-import errno
-import fcntl
-import itertools
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from tigon.data.files import read_json_object
 from tigon.errors import TigonError
-from tigon.train.config import TrainConfig
-from tigon.train.publishing import (
-    LEFTOVERS,
+from tigon.publishing import (
     MODEL_ENTRANCES,
-    complete_model,
-    remove_folder,
-    remove_leftovers,
+    Publisher,
+    draft_in,
+    is_bookkeeping,
+    locked,
+    refuse_if_any,
     sync,
+    unused_folder,
 )
+from tigon.train.config import TrainConfig
+from tigon.train.saved_names import (
+    RUN_FILES,
+    STATE_FILE,
+    TRAINER_STATE_FILE,
+    UNFINISHED_FILE,
+    finish_early_save,
+    recognize_model,
+    recognize_run,
+    saved_step,
+)
+from tigon.train.secrets import without_secrets
 
 FORMAT_VERSION = 1
-STATE_FOLDER = "training_state"  # Not beside the weights, where servers load every safetensors file.
-STATE_FILE = f"{STATE_FOLDER}/state.json"
+CHECKPOINT_WRITER = "checkpoint"
 
-_UNFINISHED = ".unfinished"  # There from a run's first step to its last file, and locked while it lives.
 _START_AGAIN = "or set overwrite_output_dir: true to start again"
+# These change nothing that is learned, and a job script may fill them in anew at each start.
+_INCIDENTAL_KEYS = {"resume_from_checkpoint", "overwrite_output_dir", "output_dir", "run_name", "logging_dir"}
+
+
+def run_files(output_dir: Path) -> Publisher:
+    return Publisher(output_dir, "train", recognize_run)
+
+
+def checkpoint_files(checkpoint: Path) -> Publisher:
+    return Publisher(checkpoint, CHECKPOINT_WRITER, recognize_model)
+
+
+def model_files_in(folder: Path) -> dict[str, str]:
+    """Returns the files of the final model that a run has left in a folder, with their digests."""
+    return {name: digest for name, digest in run_files(folder).owned().items() if name not in RUN_FILES}
 
 
 def checkpoint_folder(output_dir: Path, step: int) -> Path:
@@ -34,24 +57,39 @@ def checkpoint_folder(output_dir: Path, step: int) -> Path:
 
 
 def checkpoints_in(output_dir: Path) -> list[Path]:
-    """The oldest first."""
-    return _numbered(output_dir, "checkpoint")
+    """Returns the checkpoints that Tigon saved under the names that they have, the oldest first."""
+    return [path for path in _numbered(output_dir, "checkpoint") if saved_step(path) == _number(path)]
+
+
+def superseded_checkpoints(output_dir: Path) -> list[Path]:
+    folders = (path for path in _numbered(output_dir, "superseded") if not path.is_symlink())
+    return [checkpoint for folder in folders for checkpoint in checkpoints_in(folder)]
 
 
 def holds_files(folder: Path, besides: Path | None = None) -> bool:
     return folder.is_dir() and any(
-        path.name not in LEFTOVERS and not (besides and besides.resolve().is_relative_to(path.resolve()))
+        not is_bookkeeping(path) and not (besides and besides.resolve().is_relative_to(path.resolve()))
         for path in folder.iterdir()
     )
 
 
+@contextmanager
+def occupied(folder: Path) -> Iterator[None]:
+    """Keeps other writers out of an output folder, and finishes what a killed run left in it."""
+    with locked(folder, "output_dir"):
+        if not run_files(folder).manifest.exists():
+            finish_early_save(folder)
+        yield
+
+
 def find_start(config: TrainConfig) -> Path | None:
-    """The checkpoint to resume from, if any. Refuses a folder in which the run would destroy something."""
+    """Returns the checkpoint to resume from, if any, or refuses the folder, which must be `occupied`."""
     folder, asked = config.output_dir, config.resume_from_checkpoint
-    if unfinished := (folder / _UNFINISHED).is_file():
-        with _locked(folder):
-            complete_model(folder)
-    last = next(reversed(checkpoints_in(folder)), None)
+    unfinished = bool(run_files(folder).owned([UNFINISHED_FILE]))
+    own = checkpoints_in(folder)
+    # Another trainer's checkpoint is chosen only so that `read_state` can say what to do with it.
+    foreign = [path for path in _numbered(folder, "checkpoint") if (path / TRAINER_STATE_FILE).is_file()]
+    last = next(reversed(own or foreign * (not unfinished)), None)
     has_model = any((folder / name).exists() for name in MODEL_ENTRANCES)
     # Nothing in it but, perhaps, checkpoints and what a run writes on its way.
     is_free = not holds_files(folder, besides=config.tokenized_path) or (unfinished and not has_model)
@@ -67,7 +105,10 @@ def find_start(config: TrainConfig) -> Path | None:
         raise TigonError(
             f"resume_from_checkpoint is true, but {folder} holds no checkpoint. Remove the key to start anew."
         )
-    elif config.overwrite_output_dir or (is_free and not last):
+    elif config.overwrite_output_dir:
+        last = next((path for path in reversed(own) if (path / STATE_FILE).is_file()), None)
+        return last if last and asked is None and unfinished and _has_same_config(last, config) else None
+    elif is_free and not last:
         return None
     elif last and asked is None and (unfinished or not has_model):
         return last
@@ -82,7 +123,7 @@ def find_start(config: TrainConfig) -> Path | None:
 def read_state(checkpoint: Path) -> dict[str, Any]:
     """The part of the training state that is not tensors."""
     if not (checkpoint / STATE_FILE).is_file():
-        if not (checkpoint / "trainer_state.json").is_file():
+        if not (checkpoint / TRAINER_STATE_FILE).is_file():
             raise TigonError(f"{checkpoint} is not a checkpoint. Resume from a checkpoint-N folder.")
         key = "adapter" if (checkpoint / "adapter_config.json").is_file() else "model"
         cause = (
@@ -112,68 +153,95 @@ def damaged(checkpoint: Path, cause: object) -> TigonError:
     )
 
 
-@contextmanager
-def occupied(folder: Path) -> Iterator[None]:
-    """Keeps other runs out. Unless the block ends well, the folder stays marked as an unfinished run's."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
+def check_checkpoint_names(folder: Path, start: Path | None, steps: range) -> None:
+    """Refuses a run if it could not clear the name of a checkpoint that it may save after one of `steps`."""
+    displaced = _displaced(folder, start)
+    # One that stayed would be resumed in place of this run's checkpoints.
+    in_the_way = [path for path in displaced if not _may_move(path)]
+    for path in folder.glob("checkpoint-*"):
+        if re.fullmatch("checkpoint-[1-9][0-9]*", path.name) and _number(path) in steps:
+            in_the_way += checkpoint_files(path).others() if path in displaced else [path]
+    refuse_if_any(in_the_way, "output_dir")
+
+
+def begin(folder: Path, start: Path | None, inputs: Collection[str]) -> Path | None:
+    """Makes the folder an unfinished run's. The earlier run's files that are `inputs` become the user's.
+
+    Checkpoints that do not lead up to `start` move out of the way. Returns the folder that they are now in.
+    """
+    files, aside = run_files(folder), None
+    files.disown(inputs)
+    if displaced := _displaced(folder, start):
+        aside = unused_folder(folder, "superseded")
+        aside.mkdir()
+        # The newest goes last, so that a kill in between leaves the earlier run where it was.
+        for checkpoint in displaced:
+            checkpoint_files(checkpoint).move_to(aside / checkpoint.name, TRAINER_STATE_FILE)
         sync(folder)
-        remove_leftovers(folder)
-        yield
-        (folder / _UNFINISHED).unlink(missing_ok=True)
+    # Only now, or a kill could leave a finished run's checkpoints to be taken for this run's.
+    if not files.owned([UNFINISHED_FILE]):
+        files.write(UNFINISHED_FILE, b"A Tigon run has started in this folder and has not finished.\n")
+    return aside
 
 
-def require_occupied(folder: Path) -> None:
-    if not folder.is_dir() or folder / _UNFINISHED not in folder.iterdir():
+def finish(folder: Path) -> None:
+    run_files(folder).remove([UNFINISHED_FILE])
+
+
+def require_shared(folder: Path) -> None:
+    if not folder.is_dir() or folder / UNFINISHED_FILE not in folder.iterdir():
         raise TigonError(
             f"output_dir: {folder} is not the folder that rank 0 sees. Use a shared file system."
         )
 
 
-def set_aside(folder: Path, start: Path | None) -> Path | None:
-    """Moves the checkpoints that do not lead up to `start` out of this run's way. Returns where to."""
-    others = checkpoints_in(folder)
-    resolved = [path.resolve() for path in others]
-    if start and start.resolve() in resolved:
-        others = others[resolved.index(start.resolve()) + 1 :]
-    if not others:
-        return None
-    aside = next(path for n in itertools.count(1) if not (path := folder / f"superseded-{n}").exists())
-    aside.mkdir()
-    # The newest goes last, so that a kill in between leaves the earlier run where it was.
-    for checkpoint in others:
-        checkpoint.rename(aside / checkpoint.name)
-    sync(folder)
-    return aside
-
-
 def remove_superseded(folder: Path) -> None:
-    for aside in _numbered(folder, "superseded"):
-        remove_folder(aside)
+    for checkpoint in superseded_checkpoints(folder):
+        _remove_checkpoint(checkpoint, folder)
+        with suppress(OSError):  # It is not empty yet, or holds a file of the user's.
+            checkpoint.parent.rmdir()
 
 
 def remove_old_checkpoints(folder: Path, limit: int | None, best: Path | None) -> None:
     """As in Trainer, the best counts towards the limit, but neither it nor the newest is ever removed."""
-    found = checkpoints_in(folder)
+    if not limit:
+        return
+    found = [path for path in checkpoints_in(folder) if _may_move(path)]
     removable = [path for path in found[:-1] if not best or path.resolve() != best.resolve()]
-    for checkpoint in removable[: max(0, len(found) - limit)] if limit else ():
-        remove_folder(checkpoint)
+    for checkpoint in removable[: max(0, len(found) - limit)]:
+        _remove_checkpoint(checkpoint, folder)
+
+
+def _remove_checkpoint(checkpoint: Path, output_dir: Path) -> None:
+    """Its files move into a draft first, so that nothing takes half a checkpoint for a whole one."""
+    if _may_move(checkpoint):
+        with draft_in(output_dir) as discarded:
+            checkpoint_files(checkpoint).move_to(discarded / checkpoint.name, TRAINER_STATE_FILE)
+
+
+def _may_move(checkpoint: Path) -> bool:
+    """A link is the user's. So is a checkpoint whose state they edited, which would still pass for whole."""
+    return not checkpoint.is_symlink() and bool(checkpoint_files(checkpoint).owned([TRAINER_STATE_FILE]))
+
+
+def _displaced(folder: Path, start: Path | None) -> list[Path]:
+    """Returns the checkpoints that do not lead up to `start`."""
+    found = checkpoints_in(folder)
+    resolved = [path.resolve() for path in found]
+    return found[resolved.index(start.resolve()) + 1 :] if start and start.resolve() in resolved else found
+
+
+def _has_same_config(checkpoint: Path, config: TrainConfig) -> bool:
+    before, now = without_secrets(read_state(checkpoint).get("settings", {})), config.public_settings()
+    # A key that is newer than the checkpoint is unchanged unless it is set.
+    keys = (before.keys() | config.model_fields_set) & now.keys() - _INCIDENTAL_KEYS
+    return all(before.get(key) == now[key] for key in keys)
 
 
 def _numbered(folder: Path, stem: str) -> list[Path]:
     found = (path for path in folder.glob(f"{stem}-*") if re.fullmatch(rf"{stem}-[0-9]+", path.name))
-    return sorted(filter(Path.is_dir, found), key=lambda path: int(path.name.rpartition("-")[2]))
+    return sorted(filter(Path.is_dir, found), key=_number)
 
 
-def _locked(folder: Path) -> IO[bytes]:
-    """Closing the file frees the lock, and so does the end of the process, however it comes."""
-    file = (folder / _UNFINISHED).open("ab")
-    try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other means a file system without locks.
-            file.close()
-            raise TigonError(
-                f"output_dir: another run is training in {folder}. Stop it, or choose another folder."
-            ) from error
-    return file
+def _number(path: Path) -> int:
+    return int(path.name.rpartition("-")[2])

@@ -21,6 +21,7 @@ from tigon.train.answering import (
     pooled_means,
     report_faults,
 )
+from tigon.train.output_folder import run_files
 
 _PROMPTS_AT_ONCE = 2 * MOST_ROWS  # on a rank, so that rows which end early find another
 
@@ -61,7 +62,9 @@ class Prediction:
     def evaluate(self, path: Path) -> dict[str, float]:
         records: list[Record] = []
         figures = self.run(records.extend)
-        self.team.led(partial(path.write_bytes, as_lines(records)))
+        place = self.team.led(partial(run_files(path.parent).write, path.name, as_lines(records)))
+        if place != path:
+            self.say(f"{path} is not this run's file, so the predictions are in {place}.")
         return {f"eval_{name}": value for name, value in figures.items()}
 
 

@@ -4,13 +4,11 @@ import os
 import tempfile
 from pathlib import Path
 
-from tigon.data.files import expand_home
 from tigon.data.sources import Source, find_sources
 from tigon.errors import TigonError
 from tigon.train.config import TrainConfig
-from tigon.train.output_folder import checkpoints_in, find_start, holds_files, read_state
-
-_MODEL_KEYS = ("model_name_or_path", "adapter_name_or_path", "ref_model")
+from tigon.train.output_folder import find_start, holds_files, occupied, read_state
+from tigon.train.run_inputs import inputs_in_output_dir
 
 
 def preflight(config: TrainConfig) -> None:
@@ -18,9 +16,10 @@ def preflight(config: TrainConfig) -> None:
     check_precision(config)
     _check_evaluation(config)
     _check_writable(config.output_dir, "output_dir")
-    _check_inputs_are_safe(config)
-    if start := find_start(config):
-        read_state(start)
+    with occupied(config.output_dir):
+        inputs_in_output_dir(config, ())
+        if start := find_start(config):
+            read_state(start)
 
 
 def check_precision(config: TrainConfig) -> None:
@@ -51,20 +50,6 @@ def _check_evaluation(config: TrainConfig) -> None:
                 f"load_best_model_at_end chooses among evaluated checkpoints, but {key} is no. "
                 "Set it to steps or epoch."
             )
-
-
-def _check_inputs_are_safe(config: TrainConfig) -> None:
-    """A run moves and removes the checkpoints in its folder, and a resumed one reads its inputs again."""
-    own = {*checkpoints_in(config.output_dir), *config.output_dir.glob("superseded-*")}
-    for key, value in config:
-        names = value if isinstance(value, tuple) else str(value).split(",")
-        for name in names if key in _MODEL_KEYS and value else ():
-            path = expand_home(str(name).strip()).resolve()
-            if any(path.is_relative_to(folder.resolve()) for folder in own):
-                raise TigonError(
-                    f"{key}: {name} is a checkpoint in output_dir, where this run may remove it. Choose "
-                    "another output_dir, or go on with its run by resume_from_checkpoint."
-                )
 
 
 def _check_writable(output_dir: Path, key: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,10 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from tigon.errors import TigonError
 from tigon.train.config import TrainConfig
 from tigon.train.history import History, LogEntry
+from tigon.train.output_folder import run_files
+from tigon.train.saved_names import LOG_FILE
 
-_LOG_FILE = "trainer_log.jsonl"
 _LOGIN_SECONDS = 30  # On a terminal, wandb would wait for a key for ever.
 
 
@@ -38,14 +41,14 @@ class Reporters:
         self._failing: set[str] = set()
         self._open: dict[str, _Reporter] = {}
         openers: dict[str, Callable[[], _Reporter]] = {
-            _LOG_FILE: partial(_LogFile, history, config.output_dir / _LOG_FILE),
+            LOG_FILE: partial(_LogFile, history, config.output_dir),
             "tensorboard": partial(
                 _TensorBoard, history, config.logging_dir or config.output_dir / "runs" / run_id
             ),
             "wandb": partial(_WeightsAndBiases, history, config, settings, run_id),
         }
         for name, opener in openers.items():
-            if sends and (name == _LOG_FILE or name in (config.report_to or ())):
+            if sends and (name == LOG_FILE or name in (config.report_to or ())):
                 with self._guarding(name):
                     self._open[name] = opener()
 
@@ -78,6 +81,8 @@ class Reporters:
 def _advice(name: str, error: Exception) -> str:
     if isinstance(error, ImportError):
         return f"Install it with `pip install 'tigon[{name}]'`."
+    if isinstance(error, TigonError):  # It gives its own remedy.
+        return ""
     if name == "wandb":
         return "Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
     return "Check that its folder can be written to and has room."
@@ -86,14 +91,18 @@ def _advice(name: str, error: Exception) -> str:
 class _LogFile:
     """LLaMA-Factory's. It is written anew after a resume or a failed write, so it has no gaps or repeats."""
 
-    def __init__(self, history: History, path: Path) -> None:
-        self._history, self._path = history, path
+    def __init__(self, history: History, folder: Path) -> None:
+        self._history, self._files = history, run_files(folder)
         self._lines = 0  # That the file is known to hold.
 
     def report(self, index: int) -> None:
         first, self._lines = self._lines, 0
-        with self._path.open("a" if first else "w", encoding="utf-8") as file:
-            file.writelines(self._line(each) for each in range(first, index + 1))
+        lines = "".join(self._line(each) for each in range(first, index + 1)).encode()
+        if first:
+            self._files.append(LOG_FILE, lines)
+        else:
+            self._files.require_free([LOG_FILE], "output_dir")
+            self._files.write(LOG_FILE, lines, is_log=True)
         self._lines = index + 1
 
     def close(self) -> None:
@@ -147,15 +156,20 @@ class _WeightsAndBiases:
         import wandb
 
         self._history = history
-        self._run = wandb.init(
-            project=os.environ.get("WANDB_PROJECT", "tigon"),
-            name=config.run_name or os.environ.get("WANDB_NAME") or config.output_dir.resolve().name,
-            id=os.environ.get("WANDB_RUN_ID", run_id),
-            resume="allow",
-            config=dict(settings),
-            allow_val_change=True,
-            settings=wandb.Settings(login_timeout=_LOGIN_SECONDS),
-        )
+        # wandb uploads the command line, whose overrides may hold secrets.
+        arguments, sys.argv = sys.argv, sys.argv[:1]
+        try:
+            self._run = wandb.init(
+                project=os.environ.get("WANDB_PROJECT", "tigon"),
+                name=config.run_name or os.environ.get("WANDB_NAME") or config.output_dir.resolve().name,
+                id=os.environ.get("WANDB_RUN_ID", run_id),
+                resume="allow",
+                config=dict(settings),
+                allow_val_change=True,
+                settings=wandb.Settings(login_timeout=_LOGIN_SECONDS),
+            )
+        finally:
+            sys.argv = arguments
         if self._run.disabled:
             raise RuntimeError("wandb is disabled, or nobody is logged in")
         # Its own step count cannot go back, as a resumed run's may.

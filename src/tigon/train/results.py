@@ -5,17 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 
+from tigon.publishing import draft_in, write_json
 from tigon.train.history import History, Mark, for_json
-from tigon.train.publishing import write_json
-
-_PLOTTED = ("loss", "eval_loss", "rewards/accuracies", "reward", "eval_reward")
+from tigon.train.output_folder import run_files
+from tigon.train.saved_names import PLOT_FILES, RESULT_FILES
 
 Curve = Sequence[tuple[int, float]]
 
 
 def write_results(
     folder: Path, history: History, seconds: float, skipped_rows: int, evaluation: Mapping[str, float] | None
-) -> None:
+) -> Path:
+    """Returns the folder that the results are in, which is another if one of their names is taken."""
     totals = history.totals
     training = {
         **history.disclaimer,
@@ -31,25 +32,23 @@ def write_results(
         "train_tokens_per_second": totals.tokens / seconds,
     }
     evaluated = {**history.disclaimer, "epoch": history.epoch} | for_json(evaluation) if evaluation else {}
-    write_json(folder / "train_results.json", training)
-    write_json(folder / "all_results.json", training | evaluated)
-    if evaluated:
-        write_json(folder / "eval_results.json", evaluated)
+    with draft_in(folder) as draft:
+        for name, results in zip(RESULT_FILES, (training, training | evaluated, evaluated), strict=True):
+            if results:
+                write_json(draft / name, results)
+        return run_files(folder).publish(draft)
 
 
-def remove_results(folder: Path) -> None:
-    """An earlier run's would pass for those of the model that has replaced it."""
-    for name in ("train", "eval", "all"):
-        (folder / f"{name}_results.json").unlink(missing_ok=True)
-    for name in (*_PLOTTED, "speed"):
-        _plot_file(folder, name).unlink(missing_ok=True)
-
-
-def draw_plots(folder: Path, history: History) -> None:
-    for name in _PLOTTED:
-        curve = [(entry["step"], entry[name]) for entry in history.entries if entry.get(name) is not None]
-        _draw(curve, name, _plot_file(folder, name))
-    _draw(list(_speeds(history)), "tokens a second", _plot_file(folder, "speed"))
+def draw_plots(folder: Path, history: History) -> Path:
+    """Returns the folder that the plots are in, which is another if one of their names is taken."""
+    with draft_in(folder) as draft:
+        for name, file_name in PLOT_FILES.items():
+            if name == "speed":
+                _draw(list(_speeds(history)), "tokens a second", draft / file_name)
+            else:
+                curve = [(each["step"], each[name]) for each in history.entries if each.get(name) is not None]
+                _draw(curve, name, draft / file_name)
+        return run_files(folder).publish(draft)
 
 
 def _speeds(history: History) -> Iterator[tuple[int, float]]:
@@ -58,10 +57,6 @@ def _speeds(history: History) -> Iterator[tuple[int, float]]:
     for entry, (before, after) in zip(history.entries, spans, strict=True):
         if "loss" in entry and after.tokens > before.tokens:
             yield entry["step"], (after.tokens - before.tokens) / (after.seconds - before.seconds)
-
-
-def _plot_file(folder: Path, name: str) -> Path:
-    return folder / f"training_{name.replace('/', '_')}.png"
 
 
 def _draw(curve: Curve, label: str, path: Path) -> None:

@@ -1,6 +1,6 @@
 """One training run from start to finish."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
@@ -17,21 +17,32 @@ from tigon.parallel.team import SOLO, Team
 from tigon.train.config import TrainConfig
 from tigon.train.config_file import RESOLVED_FILE
 from tigon.train.course import Course
-from tigon.train.generated_files import outdated_files
 from tigon.train.job import Job, prepare
 from tigon.train.output_folder import (
-    STATE_FILE,
+    begin,
+    check_checkpoint_names,
     find_start,
+    finish,
     occupied,
     remove_old_checkpoints,
     remove_superseded,
-    require_occupied,
-    set_aside,
+    require_shared,
+    run_files,
 )
 from tigon.train.progress import say
-from tigon.train.publishing import write_text
-from tigon.train.results import draw_plots, remove_results, write_results
+from tigon.train.results import draw_plots, write_results
 from tigon.train.resuming import STARTING_KEYS
+from tigon.train.reward_failures import require_rewards
+from tigon.train.run_inputs import inputs_in_output_dir
+from tigon.train.saved_names import (
+    PLOT_FILES,
+    RESULT_FILES,
+    RUN_FILES,
+    STATE_FILE,
+    TRAINER_STATE_FILE,
+    written_by,
+)
+from tigon.train.saving import LOADED_FILES
 from tigon.train.stopping import StopRequest
 
 
@@ -46,27 +57,23 @@ def train(
     """A run that a signal stops raises SystemExit, with the status of a process that the signal has ended."""
     folder = config.output_dir
     with explaining_out_of_memory(config, device, team), ExitStack() as stack:
-        start = team.led(partial(find_start, config))
-        outdated = team.led(partial(outdated_files, config, sources))
-        with pulse.following_files():
-            job = prepare(config, sources, no_effect, device, console, team, start)
-        if job.judge:
-            stack.callback(job.judge.close)
-        _check_evaluation(config, job)
-        # Loading has taken long enough for another run to have come or gone.
-        if team.led(partial(find_start, config)) != start:
-            raise SharedError(
-                f"output_dir: another run has saved in {folder} since this one began. Start again."
-            )
-        course = Course(config, job, start, device, console)
-        with team.leading(partial(occupied, folder)), StopRequest(team) as stop:
-            team.each(partial(require_occupied, folder))
-            if aside := team.led(partial(set_aside, folder, start)):
-                fate = " They go once this run saves on schedule." if course.replaces_a_run else ""
-                say(console, f"The checkpoints that this run does not follow from are now in {aside}.{fate}")
-            # While an earlier model is here, so is its config.
-            if not course.replaces_a_run:
-                team.led(partial(_write_config, job, folder))
+        start = team.led(partial(_first_look, config, sources))
+        with _offering_a_new_start(config, start):
+            with pulse.following_files():
+                job = prepare(config, sources, no_effect, device, console, team, start)
+            if job.judge:
+                stack.callback(job.judge.close)
+            _check_evaluation(config, job)
+            stack.enter_context(team.leading(partial(occupied, folder)))
+            # Loading has taken long enough for another run to have come or gone.
+            if team.led(partial(find_start, config)) != start:
+                raise SharedError(
+                    f"output_dir: another run has saved in {folder} since this one began. Start again."
+                )
+            course = Course(config, job, start, device, console)
+        with StopRequest(team) as stop:
+            team.led(partial(_begin, config, sources, job, course, start, console))
+            team.each(partial(require_shared, folder))
             if not course.train(stop):
                 assert stop.signal
                 team.led(partial(_plot, config, course, console))
@@ -75,11 +82,65 @@ def train(
                     f"Stopped by {stop.signal.name} after step {course.history.step}. {_way_back(course)}",
                 )
                 raise SystemExit(128 + stop.signal)
-            _conclude(config, job, course, outdated, console)
+            _conclude(config, job, course, console)
+            team.led(partial(finish, folder))
+            require_rewards(course.history.entries)
+
+
+def _first_look(config: TrainConfig, sources: Sequence[Source]) -> Path | None:
+    """Refuses what it can before the model loads, and returns the checkpoint to resume from, if any."""
+    with occupied(config.output_dir):
+        start = find_start(config)
+        _check_names(config, sources)
+    return start
+
+
+def _check_names(config: TrainConfig, sources: Sequence[Source], model_files: Iterable[str] = ()) -> set[str]:
+    """Refuses a file that is in the run's way. Returns the earlier run's files that this one reads."""
+    inputs, names = inputs_in_output_dir(config, sources), {*written_by(config), *LOADED_FILES, *model_files}
+    if read := inputs & names:
+        raise TigonError(
+            f"This run reads {config.output_dir / min(read)}, and would replace it. Move that file."
+        )
+    run_files(config.output_dir).require_free(names, "output_dir")
+    return inputs
+
+
+def _begin(
+    config: TrainConfig,
+    sources: Sequence[Source],
+    job: Job,
+    course: Course,
+    start: Path | None,
+    console: Console,
+) -> None:
+    folder = config.output_dir
+    inputs = _check_names(config, sources, course.model.names())
+    check_checkpoint_names(folder, start, range(course.history.step + 1, job.schedule.total_steps + 1))
+    try:
+        aside = begin(folder, start, inputs)
+    except OSError as error:
+        raise TigonError(f"Cannot write in {folder}: {error}") from error
+    if aside:
+        fate = " They go once this run saves on schedule." if course.replaces_a_run else ""
+        say(console, f"The checkpoints that this run does not follow from are now in {aside}.{fate}")
+    if not course.replaces_a_run:  # While an earlier model is here, so is its config.
+        _write_config(job, folder, console)
+
+
+@contextmanager
+def _offering_a_new_start(config: TrainConfig, start: Path | None) -> Iterator[None]:
+    """Under overwrite_output_dir a run resumes unasked, so a refusal to resume must say how not to."""
+    try:
+        yield
+    except TigonError as error:
+        if start and str(start) in str(error) and config.overwrite_output_dir:
+            raise type(error)(f"{error} To start anew here, set resume_from_checkpoint: false.") from error
+        raise
 
 
 def _check_evaluation(config: TrainConfig, job: Job) -> None:
-    if not job.evaluate and config.evaluates:
+    if not job.evaluate and (config.do_eval or config.eval_strategy != "no"):
         asked = "do_eval: true" if config.eval_strategy == "no" else f"eval_strategy: {config.eval_strategy}"
         advice = (
             f"The cache in {config.tokenized_path} has none. Make a new one with eval_dataset or val_size"
@@ -89,9 +150,7 @@ def _check_evaluation(config: TrainConfig, job: Job) -> None:
         raise TigonError(f"{asked} needs data to evaluate on. {advice}, or remove the key.")
 
 
-def _conclude(
-    config: TrainConfig, job: Job, course: Course, outdated: Sequence[Path], console: Console
-) -> None:
+def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -> None:
     history, folder = course.history, config.output_dir
     totals, seconds, best = history.totals, history.seconds, course.saver.best
     if totals.skipped_steps == history.step:
@@ -103,13 +162,14 @@ def _conclude(
         course.load_best()
     say(console, "Saving the model")
     try:
-        course.model.save(folder, {"trainer_state.json": course.trainer_state(best)}, job.team)
+        course.model.save(folder, {TRAINER_STATE_FILE: course.trainer_state(best)}, job.team)
     except TigonError as error:
         raise TigonError(f"{str(error).rstrip('.')}. {_way_back(course)}") from error
-    job.team.led(partial(_write_config, job, folder))
-    job.team.led(partial(_tidy, config, course, outdated, console))
-    evaluation = course.evaluate() if config.evaluates else None
-    job.team.led(partial(write_results, folder, history, seconds, course.skipped_rows, evaluation))
+    job.team.led(partial(_write_config, job, folder, console))
+    job.team.led(partial(_tidy, config, course, console))
+    evaluation = course.evaluate() if config.evaluates and job.evaluate else None
+    place = job.team.led(partial(write_results, folder, history, seconds, course.skipped_rows, evaluation))
+    _say_if_elsewhere("results are", place, folder, console)
 
     asked, reached = config.num_train_epochs, history.epoch
     is_estimate = config.max_steps <= 0 and isinstance(job.feed.order.epochs, Large)
@@ -124,22 +184,25 @@ def _conclude(
     skipped = "".join(f", {count:,} {what} skipped" for what, count in counts if count)
     elapsed = timedelta(seconds=round(seconds))
     say(console, f"Trained on {totals.tokens:,} tokens in {elapsed}{skipped}. Saved in {folder}")
-    if {entry["reward_failures"] for entry in history.entries if "reward_failures" in entry} == {1}:
-        say(console, "No completion got a reward, so nothing was learned from them. The causes are above.")
 
 
-def _write_config(job: Job, folder: Path) -> None:
+def _say_if_elsewhere(subject: str, place: Path, folder: Path, console: Console) -> None:
+    if place != folder:
+        say(console, f"The {subject} in {place}, because a file that this run did not write is in the way.")
+
+
+def _write_config(job: Job, folder: Path, console: Console) -> None:
     try:
-        write_text(folder / RESOLVED_FILE, job.resolved.as_yaml(without=STARTING_KEYS))
+        path = run_files(folder).write(RESOLVED_FILE, job.resolved.as_yaml(without=STARTING_KEYS).encode())
+        _say_if_elsewhere("config is", path.parent, folder, console)
     except OSError as error:
         raise TigonError(f"Cannot write {folder / RESOLVED_FILE}: {error}") from error
 
 
-def _tidy(config: TrainConfig, course: Course, outdated: Sequence[Path], console: Console) -> None:
+def _tidy(config: TrainConfig, course: Course, console: Console) -> None:
     folder, best = config.output_dir, course.saver.best
-    remove_results(folder)
-    for path in outdated:
-        path.unlink(missing_ok=True)
+    # An earlier run's figures and texts would pass for those of the model that has replaced it.
+    run_files(folder).remove({*RESULT_FILES, *PLOT_FILES.values(), *(set(RUN_FILES) - written_by(config))})
     # A kill may have come between the last checkpoint and the removal of the one that it displaces.
     remove_old_checkpoints(folder, config.save_total_limit, best and best.folder)
     if course.replaces_a_run:
@@ -156,7 +219,8 @@ def _way_back(course: Course) -> str:
 def _plot(config: TrainConfig, course: Course, console: Console) -> None:
     try:
         if config.plot_loss:
-            draw_plots(config.output_dir, course.history)
+            place = draw_plots(config.output_dir, course.history)
+            _say_if_elsewhere("plots are", place, config.output_dir, console)
     except (ImportError, OSError) as error:
         say(console, f"The plots were not drawn: {error}")
 

@@ -16,17 +16,17 @@ from typing import NamedTuple
 import torch
 
 from tigon.parallel.team import Team
+from tigon.publishing import draft_in, publish_folder, write_json
 from tigon.train.config import TrainConfig
 from tigon.train.optimizer import AdamW
 from tigon.train.output_folder import (
+    CHECKPOINT_WRITER,
     FORMAT_VERSION,
-    STATE_FILE,
-    STATE_FOLDER,
     checkpoint_folder,
     remove_old_checkpoints,
     remove_superseded,
 )
-from tigon.train.publishing import draft_in, publish_folder, write_json
+from tigon.train.saved_names import STATE_FILE, STATE_FOLDER, TRAINER_STATE_FILE
 from tigon.train.saving import ModelFiles, free_bytes
 from tigon.train.tensor_files import Files, size_of, write_files
 from tigon.train.training_state import TrainingState
@@ -73,7 +73,7 @@ class Saver:
         # The copies must not queue behind the next step. No stream that captures a graph has this priority.
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tigon-save")
-        self._pending: tuple[Save, Future[str]] | None = None
+        self._pending: tuple[Save, Future[tuple[Path, str]]] | None = None
 
     def warn_of_little_room(self) -> None:
         needed = size_of(self._files(with_state=not self._config.save_only_model))
@@ -102,8 +102,13 @@ class Saver:
         if error := written.exception():
             self._say(f"{folder.name} was not saved: {str(error).rstrip('.')}. {self.whereabouts()}")
         else:
-            self.last, self.best = Saved(save.step, folder), save.best
-            self._say(f"Saved {folder}{written.result()}")
+            place, remark = written.result()
+            self.last, self.best = Saved(save.step, place), save.best
+            if save.best and save.best.folder == folder:
+                self.best = save.best._replace(folder=place)
+            if place != folder:
+                remark = f", because {folder.name} is taken by something that this run did not write{remark}"
+            self._say(f"Saved {place}{remark}")
 
     def whereabouts(self) -> str:
         return f"The last checkpoint is {self.last.folder}." if self.last else "There is no checkpoint."
@@ -115,17 +120,17 @@ class Saver:
     def _files(self, with_state: bool) -> Files:
         return self._model.files | (self._state.files() if with_state else {})
 
-    def _write(self, save: Save, files: Files, copied: Event) -> str:
-        """Returns what there is to add to the news of its success."""
+    def _write(self, save: Save, files: Files, copied: Event) -> tuple[Path, str]:
+        """Returns the checkpoint's folder, and what there is to add to the news of its success."""
         team = self._team
         try:
             with team.leading(partial(self._draft, save, files)) as draft:
                 with torch.cuda.stream(self._stream) if self._stream else nullcontext():
                     write_files(draft, files, copied.set, team)
-                team.led(partial(self._publish, save, draft))
+                place = team.led(partial(self._publish, save, draft))
         finally:
             copied.set()
-        return team.led(partial(self._tidy, save))
+        return place, team.led(partial(self._tidy, save))
 
     @contextmanager
     def _draft(self, save: Save, files: Files) -> Iterator[Path]:
@@ -137,11 +142,11 @@ class Saver:
                 (draft / STATE_FOLDER).mkdir()
             yield draft
 
-    def _publish(self, save: Save, draft: Path) -> None:
-        self._model.describe(draft, {"trainer_state.json": save.trainer_state})
+    def _publish(self, save: Save, draft: Path) -> Path:
+        self._model.describe(draft, {TRAINER_STATE_FILE: save.trainer_state})
         if save.state is not None:
             write_json(draft / STATE_FILE, {"format_version": FORMAT_VERSION, **save.state})
-        publish_folder(draft, checkpoint_folder(self._config.output_dir, save.step))
+        return publish_folder(draft, checkpoint_folder(self._config.output_dir, save.step), CHECKPOINT_WRITER)
 
     def _tidy(self, save: Save) -> str:
         output_dir = self._config.output_dir

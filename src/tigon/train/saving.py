@@ -1,6 +1,8 @@
 """An adapter, or a model in its source's own layout, as the files that transformers and PEFT load."""
 
+import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -14,13 +16,17 @@ from tigon.data.files import read_json_object
 from tigon.errors import SharedError, TigonError
 from tigon.parallel.shards import Shard
 from tigon.parallel.team import SOLO, Team
+from tigon.publishing import MODEL_ENTRANCES, Publisher, draft_in, require_published, write_json
 from tigon.train import block_fp8, lora
 from tigon.train.checkpoint import INDEX_FILE, Checkpoint, StoredTensor
-from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES
-from tigon.train.publishing import complete_model, draft_in, publish_model, write_json
+from tigon.train.model_folder import SIDE_FILES
+from tigon.train.output_folder import model_files_in, run_files
 from tigon.train.tensor_files import Entry, Files, entry_of_shard, require_finite, shard, size_of, write_files
 
 SHARD_BYTES = 2**32
+# A file of one of these names would be loaded in place of a new model's files, or together with them.
+LOADED_FILES = (*MODEL_ENTRANCES, *SIDE_FILES, lora.CONFIG_FILE)
+_SHARD_NAME = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
 class ModelFiles:
@@ -58,10 +64,24 @@ class ModelFiles:
             (folder / "config.json").unlink()
             self._adapters.write_config(folder, self._base_model)
 
+    def names(self) -> set[str]:
+        """Returns the names of all the files that a save writes."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.describe(Path(folder), {})
+            described = filter(Path.is_file, Path(folder).rglob("*"))
+            return {*self.files, *(str(path.relative_to(folder)) for path in described)}
+
     def save(self, output_dir: Path, documents: Mapping[str, object], team: Team = SOLO) -> None:
-        with _explaining_failure(output_dir), team.leading(partial(_replacing_model, output_dir)) as folder:
-            team.led(partial(self.describe, folder, documents))
-            write_files(folder, self.files, lambda: None, team)
+        """Replaces an earlier run's model, but only once every new file is whole."""
+
+        def publish() -> Path:
+            return run_files(output_dir).publish(draft, model_files_in(output_dir), LOADED_FILES)
+
+        with _explaining_failure(output_dir), team.leading(partial(draft_in, output_dir)) as draft:
+            team.led(partial(self.describe, draft, documents))
+            write_files(draft, self.files, lambda: None, team)
+            place = team.led(publish)
+        require_published(place, output_dir, "output_dir")
 
 
 def check_room(output_dir: Path, source: Checkpoint, needed_bytes: int, key: str = "output_dir") -> None:
@@ -81,9 +101,16 @@ def free_bytes(folder: Path) -> int:
 @contextmanager
 def staging(source: Checkpoint, output_dir: Path, documents: Mapping[str, object]) -> Iterator[Path]:
     """A folder with the source's side files and `documents` as JSON, to add weights to."""
-    with _explaining_failure(output_dir), _replacing_model(output_dir) as folder:
-        _write_side_files(source, folder, documents)
-        yield folder
+    publisher = Publisher(output_dir, "export")
+    with _explaining_failure(output_dir), draft_in(output_dir) as draft:
+        _write_side_files(source, draft, documents)
+        earlier = publisher.owned() | model_files_in(output_dir)
+        shards = (path.name for path in output_dir.iterdir() if _SHARD_NAME.fullmatch(path.name))
+        described = (path.name for path in draft.iterdir() if path.is_file())
+        publisher.require_free([*LOADED_FILES, *shards, *described], "export_dir", earlier)
+        yield draft
+        place = publisher.publish(draft, earlier, LOADED_FILES)
+    require_published(place, output_dir, "export_dir")
 
 
 def finite_copy(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -101,17 +128,6 @@ def write_weights(
     )
     _write_index(files, folder)
     write_files(folder, files)
-
-
-@contextmanager
-def _replacing_model(output_dir: Path) -> Iterator[Path]:
-    """`output_dir` is untouched until every new file is whole, so a failed save spoils no earlier model."""
-    complete_model(output_dir)
-    with draft_in(output_dir) as folder:
-        yield folder
-        # An earlier model's leftovers would be loaded in place of the new files, or beside them.
-        patterns = (*WEIGHT_FILES, *SIDE_FILES, lora.CONFIG_FILE, lora.WEIGHT_FILE)
-        publish_model(folder, (file.name for pattern in patterns for file in output_dir.glob(pattern)))
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from tigon.errors import TigonError
 from tigon.parallel.shards import Box, Shard
 from tigon.parallel.team import SOLO, Team
 from tigon.train.masters import SplitMaster
+from tigon.train.shared_files import Destination, PartWriter, merge_fragments, write_at
 
 BUFFER_BYTES = 2**23
 
@@ -84,36 +85,60 @@ def size_of(files: Files) -> int:
 def write_files(
     folder: Path, files: Files, copied: Callable[[], None] = lambda: None, team: Team = SOLO
 ) -> None:
-    """Each rank writes its parts straight into their places, so no file shows how they were divided."""
+    """Each rank writes its own parts, and no file shows how they were divided.
 
-    def write_ours() -> None:
+    It returns only if every byte of every tensor is in the folder that rank 0 sees.
+    """
+    fragment_files = [folder / f".fragments-{rank}" for rank in range(team.size) if team.size > 1]
+
+    def write_ours() -> tuple[Mapping[str, int], Mapping[str, list[list[int]]]]:
         with ExitStack() as stack:
-            # Opened only to write, an NFS client sends just the bytes that it was given, never whole pages.
-            descriptors = {}
-            for name in files:
-                descriptors[name] = os.open(folder / name, os.O_WRONLY)
-                stack.callback(os.close, descriptors[name])
-            write_parts(descriptors, files, copied, team.leads)
-            for descriptor in descriptors.values():
-                os.fsync(descriptor)
-                pulse.beat()
+            fragments = stack.enter_context(fragment_files[team.rank].open("xb")) if fragment_files else None
+            descriptors = {name: stack.enter_context(_flushed(folder / name, os.O_WRONLY)) for name in files}
+            write_parts(descriptors, files, copied, team.leads, writer := PartWriter(fragments))
+        return writer.sizes, writer.spans
+
+    def finish_ours() -> None:
+        for name in list(files)[team.rank :: team.size]:
+            if (lacking := size_of({name: files[name]}) - sum(sizes.get(name, 0) for sizes, _ in parts)) > 0:
+                raise OSError(errno.EIO, f"no rank has written {lacking} of the bytes of {name}")
+            # Opening it anew makes an NFS client see what the others wrote before they closed it.
+            with _flushed(folder / name, os.O_RDWR) as descriptor:
+                for path, (_, spans) in zip(fragment_files, parts, strict=False):
+                    if name in spans:
+                        with path.open("rb") as fragments:
+                            merge_fragments(descriptor, fragments, spans[name])
+                write_at(descriptor, 0, memoryview(_lay_out(files[name])[0]))
+
+    def remove_fragments() -> None:
+        for path in fragment_files:
+            path.unlink()  # This fails if a rank has written in another folder of the same name.
 
     team.led(partial(_create, folder, files))
-    team.each(write_ours)
+    parts = team.each(write_ours)
+    team.each(finish_ours)
+    team.led(remove_fragments)
 
 
 def write_parts(
-    descriptors: Mapping[str, int], files: Files, copied: Callable[[], None], leads: bool
+    descriptors: Mapping[str, int],
+    files: Files,
+    copied: Callable[[], None],
+    leads: bool,
+    writer: PartWriter | None = None,
 ) -> None:
     """What trains is written first. Once `copied` is called, it is free to change."""
     buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu")
+    writer = writer or PartWriter()
     offsets = {file_name: _lay_out(entries)[1] for file_name, entries in files.items()}
     for trains in (True, False):
         for file_name, entries in files.items():
             for name, entry in entries.items():
                 if entry.trains == trains and (leads if entry.is_ours is None else entry.is_ours):
+                    place = file_name, descriptors[file_name], offsets[file_name][name]
+                    box = entry.box or Box.whole(entry.shape)
                     buffer = _write_entry(
-                        name, entry, descriptors[file_name], offsets[file_name][name], buffer
+                        name, entry, writer.destinations(*place, box, entry.dtype.itemsize), buffer
                     )
         if trains:
             copied()
@@ -126,7 +151,19 @@ def _create(folder: Path, files: Files) -> None:
         )
     for name, entries in files.items():
         with (folder / name).open("wb") as file:
-            file.truncate(file.write(_lay_out(entries)[0]) + size_of({name: entries}))
+            file.truncate(len(_lay_out(entries)[0]) + size_of({name: entries}))
+
+
+@contextmanager
+def _flushed(path: Path, flags: int) -> Iterator[int]:
+    """Gives a descriptor of the file, and flushes what was written to it to the disk."""
+    descriptor = os.open(path, flags)
+    try:
+        yield descriptor
+        os.fsync(descriptor)
+        pulse.beat()
+    finally:
+        os.close(descriptor)
 
 
 def require_finite(name: str, tensor: Tensor) -> None:
@@ -155,10 +192,9 @@ def _lay_out(entries: Mapping[str, Entry]) -> tuple[bytes, dict[str, int]]:
     return header, {name: len(header) + start for name, start in starts.items()}
 
 
-def _write_entry(name: str, entry: Entry, descriptor: int, offset: int, buffer: Tensor) -> Tensor:
+def _write_entry(name: str, entry: Entry, destinations: Iterator[Destination], buffer: Tensor) -> Tensor:
     """Returns the buffer, which is pinned from the first tensor on a GPU."""
-    size, runs = entry.dtype.itemsize, (entry.box or Box.whole(entry.shape)).runs()
-    run = range(0)
+    destination, filled = next(destinations, None), 0
     for held in entry.parts():
         part = held.read() if isinstance(held, SplitMaster) else held
         if part.is_cuda and not buffer.is_pinned():
@@ -174,14 +210,16 @@ def _write_entry(name: str, entry: Entry, descriptor: int, offset: int, buffer: 
             if entry.trains and entry.dtype.is_floating_point:
                 require_finite(name, values)
             data = raw.numpy().data
-            while data and (run := run or next(runs, run)):
-                taken = min(len(run), len(data) // size)
-                _write_at(descriptor, offset + run.start * size, data[: taken * size])
-                run, data = run[taken:], data[taken * size :]
+            while data and destination:
+                size, write = destination
+                piece, data = data[: size - filled], data[size - filled :]
+                write(filled, piece)
+                if (filled := filled + len(piece)) == size:
+                    destination, filled = next(destinations, None), 0
             pulse.beat()
             if data:
                 raise RuntimeError(f"{name} has more values than its shape {list(entry.shape)} holds")
-    if run or next(runs, None):
+    if destination:
         raise RuntimeError(f"{name} does not have the shape {list(entry.shape)} that it is stored as")
     return buffer
 
@@ -195,9 +233,3 @@ def _chunks(tensor: Tensor, most: int) -> Iterator[Tensor]:
     else:
         for row in tensor:
             yield from _chunks(row, most)
-
-
-def _write_at(descriptor: int, offset: int, data: memoryview) -> None:
-    while data:
-        written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written

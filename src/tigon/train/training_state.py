@@ -12,7 +12,8 @@ from tigon import pulse
 from tigon.errors import TigonError
 from tigon.parallel.team import SOLO, Team
 from tigon.train.optimizer import STATE_KINDS, ParameterState
-from tigon.train.output_folder import STATE_FOLDER, damaged
+from tigon.train.output_folder import damaged
+from tigon.train.saved_names import STATE_FOLDER
 from tigon.train.saving import SHARD_BYTES, ModelFiles
 from tigon.train.step import TrainingStep
 from tigon.train.tensor_files import Entry, Files, entry_of, entry_of_shard, shard

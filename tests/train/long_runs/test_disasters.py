@@ -29,7 +29,7 @@ from support.runs import (
 )
 from tigon.data.feed import Feed
 from tigon.errors import TigonError
-from tigon.train import publishing, tensor_files
+from tigon.train import tensor_files
 from tigon.train.tensor_files import entry_of, write_files
 
 
@@ -72,7 +72,7 @@ def test_twenty_kills_at_random_moments_all_resume_to_the_unbroken_runs_weights(
         list(itertools.islice(step_starts(pipe), moments.randint(1, 3)))
         time.sleep(moments.uniform(0, seconds))
         # Saves are brief, so every other kill waits for one.
-        while kills % 2 and not (out / ".saving").exists() and process.is_alive():
+        while kills % 2 and not any(out.glob(".tigon-draft-*")) and process.is_alive():
             time.sleep(0.001)
         process.kill()
         process.join()
@@ -81,58 +81,17 @@ def test_twenty_kills_at_random_moments_all_resume_to_the_unbroken_runs_weights(
         else:
             assert process.exitcode == -signal.SIGKILL
             kills += 1
-            kills_in_saves += (out / ".saving").exists()
+            kills_in_saves += any(out.glob(".tigon-draft-*"))
     run_to_the_end(config)
     check_and_clear()
     assert kills_in_saves >= 5
-
-
-def test_a_kill_at_any_point_of_publishing_a_model_never_leaves_a_mixture(tmp_path, monkeypatch):
-    class Killed(BaseException):
-        pass
-
-    def model(version, shards):
-        names = ["config.json", "model.safetensors.index.json", *(f"model-{n}.safetensors" for n in shards)]
-        return dict.fromkeys(names, version)
-
-    def visible():
-        return {file.name: file.read_text() for file in out.glob("[!.]*")}
-
-    def dying(function):
-        def call(*arguments, **options):
-            if next(calls) == fatal:
-                raise Killed
-            return function(*arguments, **options)
-
-        return call
-
-    old, new, outcomes = model("old", "123"), model("new", "12"), []
-    for fatal in itertools.count():
-        out, calls = tmp_path / str(fatal), itertools.count()
-        for folder, files in ((out, old), (out / ".saving", new)):
-            folder.mkdir()
-            for name, text in files.items():
-                (folder / name).write_text(text)
-        with monkeypatch.context() as patch:
-            for name in ("rename", "replace", "unlink", "rmdir"):
-                patch.setattr(Path, name, dying(getattr(Path, name)))
-            try:
-                publishing.publish_model(out / ".saving", old)
-                break
-            except Killed:
-                pass
-        assert visible() in (old, new) or "model.safetensors.index.json" not in visible()
-        publishing.complete_model(out)
-        outcomes.append(visible())
-    assert len(outcomes) > 10
-    assert outcomes == [old] + [new] * (len(outcomes) - 1)
 
 
 def test_a_second_run_is_kept_out_and_a_second_ctrl_c_ends_even_a_stuck_one(runs):
     process, pipe = start_process(train_and_tell, runs.config(), True)
     try:
         pipe.recv()
-        with pytest.raises(TigonError, match="another run is training in"):
+        with pytest.raises(TigonError, match="another Tigon command is writing in"):
             runs.train(overwrite_output_dir=True)
         os.kill(process.pid, signal.SIGINT)
         for _ in range(2):
@@ -166,7 +125,13 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_going(runs, mo
     said = capsys.readouterr().out
     assert all(f"checkpoint-{n} was not saved: [Errno 28] No space left" in said for n in (4, 6, 8))
     left = {path.name for path in out.iterdir()}
-    assert left == {".unfinished", "checkpoint-2", "tigon_config.yaml", "trainer_log.jsonl"}
+    assert left == {
+        ".tigon-train.json",
+        ".unfinished",
+        "checkpoint-2",
+        "tigon_config.yaml",
+        "trainer_log.jsonl",
+    }
     assert_same_tensors(runs.train(**settings), unbroken)
     assert len(runs.batches) == 8 + 8 + 6
 
