@@ -162,3 +162,9 @@ def test_activation_registers_them_only_once_transformers_is_used():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+
+
+def test_packed_rows_are_refused_where_linear_attention_would_join_them():
+    model = switched(build("qwen3_5_text"), "cpu")
+    with pytest.raises(TigonError, match="linear attention"):
+        model(torch.ones(1, 8, dtype=torch.int64), position_ids=torch.arange(8)[None] % 4, use_cache=False)

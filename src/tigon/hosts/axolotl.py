@@ -36,6 +36,7 @@ _EQUIVALENTS = (
 def adapt_loader(module: Any) -> None:
     """Accelerates the finished model, so that whatever Axolotl did to it is checked and reported."""
     from tigon.liger.patching import apply_to_instance
+    from tigon.models.guards import accept_attention
     from tigon.models.modules import accept_as_stock
 
     load = module.ModelLoader.load
@@ -54,6 +55,8 @@ def adapt_loader(module: Any) -> None:
         return model, adapter
 
     accept_as_stock(*_EQUIVALENTS)
+    # Other kernels for plain attention. Sample packing turns one on by itself.
+    accept_attention("axolotl.monkeypatch.attention.")
     module.ModelLoader.load = load_and_accelerate
 
 

@@ -11,8 +11,9 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.host_inputs import numbered_samples
-from tigon.models.passes import Padding
-from tigon.ops.library import compute_dtype, kernels
+from tigon.models.padding import Padding
+from tigon.models.positions import find_samples
+from tigon.ops.library import compute_dtype
 
 _LAYOUT = "_tigon_layout"  # on a mask of ours, which every layer of one call is given
 _QUERIES_AT_ONCE = 1024
@@ -50,6 +51,12 @@ def attention(
         padding, boundaries = Padding(shape, None), ops.Boundaries.from_lengths([width] * rows).to(key.device)
     else:
         padding, boundaries = _layout(attention_mask, shape, options, key.device)
+    layer_types = getattr(getattr(module, "config", None), "layer_types", None) or ()
+    if "linear_attention" in layer_types and len(boundaries.starts) - 1 > rows:
+        raise TigonError(
+            'These rows are packed, but attn_implementation="tigon" does not reach the linear attention '
+            "layers, in which the samples would see each other. Call tigon.accelerate(model), or pad."
+        )
     if boundaries.longest > (options.get("sliding_window") or width):
         raise _refusal("a sliding window")
     qkv = torch.cat([part.transpose(1, 2).to(compute_dtype(value)) for part in (query, key, value)], 2)
@@ -75,10 +82,15 @@ def _layout(
         numbers = mask.cpu().long() if mask.shape == shape else numbered_samples(mask, shape)
     # transformers' mask overlooks restarting positions when there is a cache, and cu_seq_lens_q always.
     positions, starts = options.get("position_ids"), options.get("cu_seq_lens_q")
-    index, inverse, lengths = kernels.find_samples(
+    # A 4-D mask says everything about which tokens see each other.
+    reads_positions = mask is None or mask.dim() == 2
+    index, inverse, lengths = find_samples(
         numbers,
-        positions.cpu().long().expand(shape) if positions is not None and positions.dim() == 2 else None,
+        positions.cpu().long().expand(1, *shape)
+        if reads_positions and positions is not None and positions.dim() == 2
+        else None,
         None if starts is None else starts.cpu().long(),
+        has_mask=mask is not None,
     )
     selection = ops.Selection(index, inverse).to(device) if len(index) < len(inverse) else None
     layout = Padding(shape, selection), ops.Boundaries.from_lengths(lengths.tolist()).to(device)

@@ -11,6 +11,7 @@ PLUGIN = Path(__file__).parent / "plugins/tigon_swift.py"
 _EQUIVALENTS = (
     # One pass of the tower for all media, and one for a stand-in under DeepSpeed.
     "swift.model.models.qwen._compat_qwen3_vl_mixed_data.<locals>.forward",
+    "swift.model.models.qwen._patch_deepstack_process.<locals>._deepstack_process",
     # These keep no graph of a frozen tower, drop keywords and cast a result.
     "swift.model.patcher.patch_frozen_module.<locals>.frozen_forward",
     "swift.model.models.qwen._patch_qwen3_vl_vision_kwargs.<locals>.forward",

@@ -10,15 +10,14 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from tigon.errors import TigonError
-from tigon.ops.linear import Activation
 
-GATED_ACTIVATIONS: dict[str, Activation] = {"silu": "swiglu", "swish": "swiglu", "gelu_pytorch_tanh": "geglu"}
-PLAIN_ACTIVATIONS: dict[str, Activation] = {
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-    "gelu": "gelu_erf",
-}
+_SILU = ("silu", "swish")
+_VISION_ACTIVATIONS = ("gelu_pytorch_tanh", "gelu_new", "gelu")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+RMS_NORMS = (
+    *("LlamaRMSNorm", "Qwen3RMSNorm", "Qwen3MoeRMSNorm"),
+    *("Qwen3VLTextRMSNorm", "Qwen3VLMoeTextRMSNorm"),
+)
 NORMS_FROM_ONE = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")  # They scale by 1 + weight.
 
 
@@ -65,8 +64,7 @@ def family_of(config: PreTrainedConfig) -> Family:
     family = FAMILIES[model_type]
     text = config.get_text_config()
     only_silu = family.has_experts or family.is_hybrid
-    gated = [name for name, kind in GATED_ACTIVATIONS.items() if kind == "swiglu" or not only_silu]
-    _require("hidden_act", text.hidden_act, gated)
+    _require("hidden_act", text.hidden_act, _SILU if only_silu else (*_SILU, "gelu_pytorch_tanh"))
     _require("rope_type", text.rope_parameters["rope_type"], ROPE_TYPES)
     if not family.is_hybrid:
         _require("partial_rotary_factor", text.rope_parameters.get("partial_rotary_factor", 1), [1])
@@ -75,19 +73,24 @@ def family_of(config: PreTrainedConfig) -> Family:
             f"The model's partial_rotary_factor rotates {rotated_size(text)} of a head's {head_size(text)} "
             "elements, but Tigon rotates only an even number of them."
         )
-    _require("is_causal", getattr(text, "is_causal", True), [True])
     _require("attention_dropout", text.attention_dropout or 0, [0])
-    if "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"]):
-        _require("sliding_window", getattr(text, "sliding_window", None), [None])
+    require_full_causal_attention(text)
     _require_head_size("head_dim", head_size(text))
     if family.is_hybrid:
         _require("linear_conv_kernel_dim", text.linear_conv_kernel_dim, [1, 2, 3, 4])
         _require_head_size("linear_key_head_dim", text.linear_key_head_dim)
         _require_head_size("linear_value_head_dim", text.linear_value_head_dim)
     if family.multimodal:
-        _require("vision_config.hidden_act", config.vision_config.hidden_act, list(PLAIN_ACTIVATIONS))
+        _require("vision_config.hidden_act", config.vision_config.hidden_act, _VISION_ACTIVATIONS)
         _require_head_size("The vision tower's head size", head_size(config.vision_config))
     return family
+
+
+def require_full_causal_attention(text: PreTrainedConfig) -> None:
+    """transformers reads these settings at every call, to make its masks."""
+    _require("is_causal", getattr(text, "is_causal", True), [True])
+    if "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"]):
+        _require("sliding_window", getattr(text, "sliding_window", None), [None])
 
 
 def head_size(config: PreTrainedConfig) -> int:

@@ -15,10 +15,10 @@ from tigon.errors import TigonError
 from tigon.models.adapters import active_copy, is_lora, segment_of
 from tigon.models.batch import PackedBatch
 from tigon.models.families import FAMILIES
-from tigon.models.modules import has_own_hooks, is_linear, is_patched, patch, weight_of
-from tigon.models.passes import PASS, Arguments, Pass, begin_pass
-from tigon.models.peers import Peers
-from tigon.models.releases import CACHE, has_field, stock_output
+from tigon.models.modules import has_own_hooks, is_linear, is_patched, is_wrapped_since, patch, weight_of
+from tigon.models.padding import call, calling_with, runs_user_code
+from tigon.models.passes import PASS, Arguments, Pass, begin_pass, returns_dict
+from tigon.models.releases import CACHE, MULTIMODAL_BALANCE_FOLLOWS_CONFIG, has_field, stock_output
 
 # What a trainer may ask for beyond transformers' own arguments.
 EXTRA_ARGUMENTS = ("return_token_accuracy", "use_token_scaling", "temperature")
@@ -49,6 +49,8 @@ def language_model(self: Any, arguments: Arguments) -> Any:
     if scores_tokens := arguments.get("temperature") is not None:
         arguments = _with_next_tokens(arguments)
     current = begin_pass(self, arguments)
+    if current.needs_load and current.from_stock_call and _adds_balance_loss(self, arguments):
+        current.balance_top_k = _router_setting(self, "num_experts_per_tok")
     embeds = arguments.get("inputs_embeds")
     hidden = self.model(
         inputs_embeds=None if embeds is None else current.padding.remove(embeds), **{PASS: current}
@@ -61,13 +63,15 @@ def language_model(self: Any, arguments: Arguments) -> Any:
     # Trainer asks to skip them in evaluation even if it has kept the labels back, for a loss of its own.
     skip_logits = False if targets is None else arguments.get("skip_logits")
     if targets is not None and scores_tokens:
-        scores = _token_scores(self.lm_head, hidden, targets, _temperature(arguments))
+        scores = _token_scores(self.lm_head, hidden, targets, current, _temperature(arguments))
         rows = (ops.select_rows(each[:, None], targets.rows.reversed()) for each in scores)
         outputs["log_probs"], outputs["entropy"] = (current.padding.restore(each)[..., 0] for each in rows)
     elif targets is not None and current.temperature is not None:
-        current.log_probs, current.entropy = _token_scores(self.lm_head, hidden, targets, current.temperature)
+        current.log_probs, current.entropy = _token_scores(
+            self.lm_head, hidden, targets, current, current.temperature
+        )
     elif targets is not None and current.wants_log_probs:
-        current.log_probs = _log_probs(self.lm_head, hidden, targets, current.peers)
+        current.log_probs = _log_probs(self.lm_head, hidden, targets, current)
     elif targets is not None:
         if arguments.get("use_token_scaling"):
             current.batch = _weighted_by_probability(self.lm_head, hidden, targets, current)
@@ -76,16 +80,18 @@ def language_model(self: Any, arguments: Arguments) -> Any:
             outputs["token_accuracy"] = current.correct / max(1, len(targets))
         outputs["loss"] = _mean(total, arguments.get("num_items_in_batch"), len(targets))
     if skip_logits is None:
-        skip_logits = scores_tokens or (self.training and not vars(self).get(KEEPS_LOGITS))
+        # In a tuple, the next field would take the place of missing logits.
+        keeps_logits = vars(self).get(KEEPS_LOGITS) or not returns_dict(self, arguments)
+        skip_logits = scores_tokens or (self.training and not keeps_logits)
     if not skip_logits:
         keep = arguments.get("logits_to_keep", 0)
         outputs["logits"] = self.lm_head(_kept(current.padding.restore(hidden), keep))
-    if current.loads and PASS not in arguments:
+    if current.loads and PASS not in arguments and _adds_balance_loss(self, arguments):
         # transformers pools the layers' tokens first.
         outputs["aux_loss"] = balance_loss([torch.stack(current.loads).mean(0)], current.batch.tokens)
         if "loss" in outputs:
             outputs["loss"] = (
-                outputs["loss"] + self.config.get_text_config().router_aux_loss_coef * outputs["aux_loss"]
+                outputs["loss"] + _router_setting(self, "router_aux_loss_coef") * outputs["aux_loss"]
             )
 
     family = FAMILIES[self.config.model_type]
@@ -114,6 +120,18 @@ def balance_loss(loads: Sequence[Tensor], tokens: int) -> Tensor:
     return (chosen.detach() * probability).sum(1).mean() * chosen.shape[1]
 
 
+def _adds_balance_loss(model: Any, arguments: Arguments) -> bool:
+    """Whether a call that returns the routers' logits also adds their balance loss."""
+    family = FAMILIES[model.config.model_type]
+    follows_config = not family.multimodal or MULTIMODAL_BALANCE_FOLLOWS_CONFIG
+    return family.has_experts and (follows_config or bool(arguments.get("output_router_logits")))
+
+
+def _router_setting(model: Any, name: str) -> Any:
+    """transformers' text models copy these when they are built, and its multimodal ones read the config."""
+    return getattr(model.config.text_config if FAMILIES[model.config.model_type].multimodal else model, name)
+
+
 def _kept(hidden: Tensor, keep: int | Tensor) -> Tensor:
     if isinstance(keep, int):
         return hidden[:, -keep:]
@@ -131,18 +149,27 @@ def _mean(total: Tensor, count: Tensor | int | None, labelled: int) -> Tensor:
 
 
 def _is_fused(head: Any) -> bool:
-    if not (is_linear(head) or is_patched(head)) or has_own_hooks(head) or head.bias is not None:
+    is_plain = is_linear(head) or (is_patched(head) and not is_wrapped_since(head))
+    if not is_plain or has_own_hooks(head) or head.bias is not None:
         return False
     patch(head, output_projection)  # Resizing the vocabulary makes a new head.
     return True
 
 
+def _target_logits(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> Tensor:
+    """The fp32 logits of the labelled rows, from a head that has to be called."""
+    if current.from_stock_call and runs_user_code(head):
+        with calling_with(current.padding):
+            return ops.select_rows(call(head, hidden), targets.rows).float()
+    return cast(Tensor, head(ops.select_rows(hidden, targets.rows)).float())
+
+
 def _log_probs(
-    head: Any, hidden: Tensor, targets: ops.Targets, peers: Peers, smoothing: float = 0.0
+    head: Any, hidden: Tensor, targets: ops.Targets, current: Pass, smoothing: float = 0.0
 ) -> Tensor:
     if _is_fused(copy := active_copy(head)):
-        return cast(Tensor, copy(hidden, targets=targets, log_probs_among=peers, smoothing=smoothing))
-    logits = head(ops.select_rows(hidden, targets.rows)).float()
+        return cast(Tensor, copy(hidden, targets=targets, log_probs_among=current.peers, smoothing=smoothing))
+    logits = _target_logits(head, hidden, targets, current)
     return -torch.nn.functional.cross_entropy(logits, targets.tokens.long(), reduction="none")
 
 
@@ -163,18 +190,20 @@ def _temperature(arguments: Arguments) -> float:
     return float(given)
 
 
-def _token_scores(head: Any, hidden: Tensor, targets: ops.Targets, temperature: float) -> Sequence[Tensor]:
+def _token_scores(
+    head: Any, hidden: Tensor, targets: ops.Targets, current: Pass, temperature: float
+) -> Sequence[Tensor]:
     """Each target's log-probability, and the entropy there."""
     if _is_fused(copy := active_copy(head)):
         return cast(Sequence[Tensor], copy(hidden, targets=targets, temperature=temperature))
-    every = (head(ops.select_rows(hidden, targets.rows)).float() / temperature).log_softmax(-1)
+    every = (_target_logits(head, hidden, targets, current) / temperature).log_softmax(-1)
     return every.gather(1, targets.tokens.long()[:, None])[:, 0], -(every.exp() * every).sum(-1)
 
 
 @torch.no_grad()
 def _weighted_by_probability(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> PackedBatch:
     """DFT. This pass and the fused loss take no more products than log-probabilities with a gradient."""
-    probabilities = _log_probs(head, hidden, targets, current.peers).exp()
+    probabilities = _log_probs(head, hidden, targets, current).exp()
     weights = ops.select_rows(probabilities[:, None], targets.rows.reversed())[:, 0]
     return replace(current.batch, label_weights=weights)
 
@@ -182,7 +211,7 @@ def _weighted_by_probability(head: Any, hidden: Tensor, targets: ops.Targets, cu
 def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> tuple[Tensor, Tensor]:
     head, weights = active_copy(head), current.batch.label_weights
     if current.peers.ways > 1:
-        losses = -_log_probs(head, hidden, targets, current.peers, current.label_smoothing)
+        losses = -_log_probs(head, hidden, targets, current, current.label_smoothing)
         # No rank sees the largest logit.
         return _weighted_sum(losses, weights, targets), losses.new_full((), torch.nan)
     options: dict[str, Any] = {"label_smoothing": current.label_smoothing, "token_weights": weights}
@@ -191,7 +220,7 @@ def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pas
     if _is_fused(head):
         loss, correct = head(hidden, targets=targets, **options)
         return loss, correct
-    logits, tokens = head(ops.select_rows(hidden, targets.rows)).float(), targets.tokens.long()
+    logits, tokens = _target_logits(head, hidden, targets, current), targets.tokens.long()
     losses = torch.nn.functional.cross_entropy(
         logits, tokens, reduction="none", label_smoothing=current.label_smoothing
     )

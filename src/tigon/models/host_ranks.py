@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tigon.errors import TigonError
-from tigon.models.modules import has_zero_hooks, home_of
+from tigon.models.modules import has_zero_hooks
 
 ALWAYS_RUNS = "_tigon_always_runs"  # on a tower that its trainer runs for text too, even in one rank
 _LEAF = "_z3_leaf"  # DeepSpeed's mark on a module that ZeRO-3 gathers whole
@@ -35,21 +33,6 @@ def _ranks_meet_in(tower: nn.Module) -> bool:
         or any(hasattr(weight, mark) for mark in _MARKS_OF_SHARDS)
         for weight in tower.parameters()
     )
-
-
-def require_whole_sequences(config: Any) -> None:
-    """Trainers that split sequences join them again in an attention function of their own."""
-    if not has_other_ranks():
-        return
-    name = config.get_text_config()._attn_implementation
-    if (function := ALL_ATTENTION_FUNCTIONS.get(name)) and not home_of(function).startswith(
-        ("transformers.", "tigon.")
-    ):
-        raise TigonError(
-            f"{home_of(function)} has replaced the {name} attention, as trainers do to split sequences "
-            "between ranks, and Tigon's layers would not call it. Turn sequence parallelism off, or use "
-            "`tigon train` with context_parallel_size."
-        )
 
 
 def require_no_zero_hooks(blocks: Iterable[nn.Module]) -> None:

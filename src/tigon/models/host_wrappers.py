@@ -12,6 +12,12 @@ from torch import nn
 from tigon.models.modules import has_own_hooks, has_stock_forward, is_patched
 
 _CONVERTS_OUTPUTS = "accelerate.utils.operations"
+_WRAPPED_ATTRIBUTES = {
+    "CheckpointWrapper": "_checkpoint_wrapped_module",
+    "OffloadWrapper": "_checkpoint_wrapped_module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "OptimizedModule": "_orig_mod",
+}
 
 
 def has_checkpointed_parts(layer: nn.Module) -> bool:
@@ -22,6 +28,13 @@ def has_checkpointed_parts(layer: nn.Module) -> bool:
 def without_checkpoint(norm: Any) -> Any:
     """A fused norm keeps no more than its input anyway."""
     return norm._checkpoint_wrapped_module if _is_checkpoint(norm) and not has_own_hooks(norm) else norm
+
+
+def unwrapped_block(module: Any) -> Any:
+    """The module inside torch's wrappers for checkpointing, FSDP and compilation."""
+    while type(module).__name__ in _WRAPPED_ATTRIBUTES:
+        module = getattr(module, _WRAPPED_ATTRIBUTES[type(module).__name__])
+    return module
 
 
 def _is_checkpoint(module: nn.Module | None) -> bool:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tigon import ops
-from tigon.errors import TigonError
 from tigon.models.adapters import active_copy
+from tigon.models.caches import refusing_backward, rotated_keys
 from tigon.models.holding import Keeping
-from tigon.models.modules import is_fusable, weight_of
+from tigon.models.modules import weight_of
+from tigon.models.padding import call
 from tigon.models.parts import norm_of
 from tigon.models.passes import Pass
 from tigon.models.releases import store_states
@@ -24,7 +25,6 @@ class Mixer(NamedTuple):
     output: str
     mix: Callable[[Any, Pass, Keeping, Tensor], Tensor]
     is_split: bool = True  # by tensor parallelism
-    inlined: tuple[str, ...] = ()  # the block's modules that are never called, whatever wraps them
 
 
 def _on_own_heads(
@@ -43,17 +43,23 @@ def _attend(
     rotation = ops.Rotation(current.rotary_table)
     if hasattr(attention, "q_norm"):
         q_norm, k_norm = norm_of(attention.q_norm), norm_of(attention.k_norm)
-        if q_norm is not None and k_norm is not None:
+        if q_norm and k_norm and q_norm.kind == k_norm.kind == "rms" and q_norm.eps == k_norm.eps:
             rotation = ops.Rotation(current.rotary_table, q_norm.weight, k_norm.weight, q_norm.eps)
         else:
             q, k, v = (part.unflatten(1, (-1, size)) for part in qkv.split(widths, 1))
-            qkv = torch.cat([attention.q_norm(q), attention.k_norm(k), v], 1).flatten(1).to(qkv.dtype)
+            q, k = call(attention.q_norm, q), call(attention.k_norm, k)
+            qkv = torch.cat([q, k, v], 1).flatten(1).to(qkv.dtype)
     if current.pasts:
         past = current.pasts.cached(attention.layer_idx)
         return attention_step(
             qkv, past, heads=heads, kv_heads=kv_heads, rotation=rotation, scale=attention.scaling
         )
-    if current.cache is not None or current.prefill:
+    if _needs_cache_gradients(current):
+        fused_norm = None if rotation.k_norm is None else attention.k_norm
+        _cache_keys(
+            attention, current, _differentiable_keys(attention, current, qkv, widths[1], fused_norm), qkv
+        )
+    elif current.cache is not None or current.prefill:
         keys = ops.rotate(qkv, rotation, heads=heads, kv_heads=kv_heads)[:, widths[0] :]
         _cache_keys(attention, current, keys, qkv)
     return ops.attention(
@@ -71,7 +77,7 @@ def _attend(
 def _attend_gated(
     attention: Any, current: Pass, keeping: Keeping, qkv: Tensor, heads: int, kv_heads: int
 ) -> Tensor:
-    q_norm, k_norm = inlined_module(attention, "q_norm"), inlined_module(attention, "k_norm")
+    q_norm, k_norm = active_copy(attention.q_norm), active_copy(attention.k_norm)
     rotation = ops.Rotation(current.rotary_table, weight_of(q_norm), weight_of(k_norm), q_norm.eps)
     shape: dict[str, Any] = {
         "heads": heads,
@@ -85,16 +91,18 @@ def _attend_gated(
     mixed = ops.gated_attention(
         qkv, current.batch.boundaries, memo=keeping.attention_memo, keys=keys, **shape
     )
+    if _needs_cache_gradients(current):
+        keys = [_differentiable_keys(attention, current, qkv, keys[0].shape[1], k_norm)]
     if current.cache is not None or current.prefill:
         _cache_keys(attention, current, keys[0], qkv)
     return mixed
 
 
 def _recur(block: Any, current: Pass, keeping: Keeping, projected: Tensor) -> Tensor:
-    peers, norm = current.peers, inlined_module(block, "norm")
+    peers, norm = current.peers, active_copy(block.norm)
     convolved = [block.key_dim, block.key_dim, block.value_dim]
     weights = ops.DeltaWeights(
-        peers.own_heads(weight_of(inlined_module(block, "conv1d")), convolved),
+        peers.own_heads(weight_of(active_copy(block.conv1d)), convolved),
         peers.own_heads(weight_of(block, "A_log"), [block.num_v_heads]),
         peers.own_heads(weight_of(block, "dt_bias"), [block.num_v_heads]),
         weight_of(norm),
@@ -117,18 +125,24 @@ def _recur(block: Any, current: Pass, keeping: Keeping, projected: Tensor) -> Te
         keeps_states=keeping.states,
     )
     mixed = peers.by_heads(recur, projected, [*convolved, block.value_dim, *[block.num_v_heads] * 2])
+    if _needs_cache_gradients(current):
+        states = [refusing_backward(states[0], mixed)]
     if fills:
-        _cache_states(block, current, projected[:, : block.conv_dim].detach(), states[0])
+        _cache_states(block, current, projected[:, : block.conv_dim], states[0])
     return mixed
 
 
-def inlined_module(block: Any, name: str) -> Any:
-    if not is_fusable(module := active_copy(getattr(block, name))):
-        raise TigonError(
-            f"{type(block).__name__}.{name} has a hook or a wrapper, which would not run, because Tigon "
-            "fuses it into one kernel. Put that on the layer or on a projection."
-        )
-    return module
+def _differentiable_keys(attention: Any, current: Pass, qkv: Tensor, width: int, k_norm: Any) -> Tensor:
+    """The keys for a cache through which a later call may send gradients back."""
+    assert current.rotary_table is not None
+    keys = qkv[:, -2 * width : -width].unflatten(1, (-1, attention.head_dim))
+    return (
+        rotated_keys(keys if k_norm is None else k_norm(keys), current.rotary_table).flatten(1).to(qkv.dtype)
+    )
+
+
+def _needs_cache_gradients(current: Pass) -> bool:
+    return current.cache is not None and torch.is_grad_enabled()
 
 
 def _cache_keys(attention: Any, current: Pass, keys: Tensor, qkv: Tensor) -> None:
@@ -161,7 +175,7 @@ def _cache_states(block: Any, current: Pass, inputs: Tensor, states: Tensor) -> 
 
 
 ATTENTION = Mixer("self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj", partial(_on_own_heads, _attend))
-GATED_ATTENTION = ATTENTION._replace(mix=partial(_on_own_heads, _attend_gated), inlined=("q_norm", "k_norm"))
+GATED_ATTENTION = ATTENTION._replace(mix=partial(_on_own_heads, _attend_gated))
 # One matrix holds q, k and v, so no run of its rows is a set of whole heads.
 DELTA_RULE = Mixer(
     "linear_attn",
@@ -169,5 +183,4 @@ DELTA_RULE = Mixer(
     "out_proj",
     _recur,
     is_split=False,
-    inlined=("conv1d", "norm"),
 )

@@ -1,7 +1,7 @@
 """Whether a module is still the stock one, and how it gets a new forward pass."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from types import MethodType
 from typing import Any
 
@@ -13,7 +13,7 @@ from tigon.models.quantized import as_operand
 
 _equivalents: set[str] = set()
 PATCHED = "_tigon_patched"
-_STOCK = ("torch.nn.modules.", "transformers.models.")
+_STOCK = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 _FRAMEWORKS = ("transformers.", "torch.distributed.", "torch.utils.", "deepspeed.", "tigon.models.")
 
 
@@ -31,8 +31,10 @@ class Bound(partial[Any]):
 
 def is_stock(module: nn.Module) -> bool:
     """Whether the module still computes what torch or transformers defined."""
-    defined_there = type(module).__module__.startswith(_STOCK)
-    return defined_there and ("forward" not in vars(module) or is_patched(module))
+    kind = type(module)
+    if not kind.__module__.startswith(_STOCK) or not _is_stock_class_forward(kind.forward):
+        return False
+    return "forward" not in vars(module) or (is_patched(module) and not is_wrapped_since(module))
 
 
 def accept_as_stock(*names: str) -> None:
@@ -45,16 +47,57 @@ def accept_as_stock(*names: str) -> None:
 
 def has_stock_forward(module: nn.Module) -> bool:
     """Unlike is_stock, allows subclasses that inherit it, and the accelerate package's device hooks."""
-    forward = vars(module).get("_old_forward") or module.forward
-    home = getattr(forward, "__module__", None) or ""
-    # A wrapper put on the instance may carry the stock one's names, but its globals say who wrote it.
-    author = getattr(forward, "__globals__", {}).get("__name__", "")
-    if hasattr(forward, "__code__") and f"{author}.{forward.__code__.co_qualname}" in _equivalents:
+    if is_patched(module):
         return True
-    if forward is vars(module).get("forward") and not author.startswith(("transformers.", *_STOCK)):
-        home = author
-    homes = _STOCK + tuple(name for name in _equivalents if name.endswith("."))
-    return is_patched(module) or (isinstance(forward, MethodType) and f"{home}.".startswith(homes))
+    forward = vars(module).get("_old_forward") or module.forward
+    if isinstance(forward, MethodType):
+        return is_stock_function(forward.__func__)
+    return _is_named_equivalent(forward)
+
+
+def is_stock_function(function: Callable[..., Any]) -> bool:
+    """Whether torch or transformers wrote it, or it has been accepted as computing the same."""
+    if _is_from_stock_package(function) or _is_named_equivalent(function):
+        return True
+    accepted = tuple(name for name in _equivalents if name.endswith("."))
+    return any(package.startswith(accepted) for package in packages_of(function))
+
+
+def _is_from_stock_package(function: Callable[..., Any]) -> bool:
+    home, author = packages_of(function)
+    return home.startswith(_STOCK) and author.startswith(("torch.", "transformers."))
+
+
+def _is_stock_class_forward(forward: Callable[..., Any]) -> bool:
+    return _is_cached_as_stock(forward) or is_stock_function(forward)
+
+
+# Every step asks this about every projection. Only the functions of classes are cached, because an
+# instance's may hold on to its model.
+_is_cached_as_stock = cache(_is_from_stock_package)
+
+
+def _is_named_equivalent(function: Callable[..., Any]) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and packages_of(function)[1] + code.co_qualname in _equivalents
+
+
+def packages_of(function: Callable[..., Any]) -> tuple[str, str]:
+    """The Python module that a function claims and the one that wrote it, each with a final dot.
+
+    They differ for a wrapper that has copied the names of what it wraps.
+    """
+    home = home_of(function)
+    return f"{home}.", f"{getattr(function, '__globals__', {}).get('__name__', home)}."
+
+
+def overridden_method(module: nn.Module, *names: str) -> str | None:
+    """The first of these methods that the module has in a version that is not the stock one."""
+    for name in names:
+        method = getattr(module, name, None)
+        if method is not None and not is_stock_function(getattr(method, "__func__", method)):
+            return name
+    return None
 
 
 def is_patched(module: nn.Module) -> bool:
@@ -69,9 +112,22 @@ def has_own_hooks(module: nn.Module) -> bool:
         module._backward_pre_hooks,
         module._backward_hooks,
     )
-    return any(tables) and not all(
-        home_of(hook).startswith(_FRAMEWORKS) for table in tables for hook in table.values()
+    return any(tables) and _has_own_hook(*tables)
+
+
+def has_global_hooks() -> bool:
+    """Whether there are hooks on all modules that may change a result."""
+    registry = nn.modules.module
+    return _has_own_hook(
+        registry._global_forward_pre_hooks,
+        registry._global_forward_hooks,
+        registry._global_backward_pre_hooks,
+        registry._global_backward_hooks,
     )
+
+
+def _has_own_hook(*tables: Mapping[int, Callable[..., Any]]) -> bool:
+    return not all(home_of(hook).startswith(_FRAMEWORKS) for table in tables for hook in table.values())
 
 
 def home_of(function: Callable[..., Any]) -> str:
@@ -92,15 +148,6 @@ def is_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear and is_fusable(module)
 
 
-def require_no_hooks(layer: nn.Module, *blocks: str) -> None:
-    for name in blocks:
-        if has_own_hooks(getattr(layer, name)):
-            raise TigonError(
-                f"{type(layer).__name__}.{name} has a hook, which would not run, because Tigon fuses across "
-                "that block. Put the hook on the layer or on a projection."
-            )
-
-
 def patch(module: nn.Module, forward: Callable[..., Any]) -> None:
     if is_patched(module):
         return
@@ -112,6 +159,12 @@ def is_wrapped_since(module: nn.Module) -> bool:
     """Whether something has been put around its patched forward pass, and so would go on calling it."""
     forward = getattr(module, _forward_name(module))
     return not isinstance(forward, Bound) and getattr(forward, "__func__", None) is not vars(module)[PATCHED]
+
+
+def is_wrapped_by_user(module: nn.Module) -> bool:
+    """Like is_wrapped_since, but passes over the trainers' wrappers that have been accepted as stock."""
+    forward = getattr(module, _forward_name(module))
+    return is_wrapped_since(module) and not is_stock_function(getattr(forward, "__func__", forward))
 
 
 def unpatch(module: nn.Module) -> None:

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from tigon import ops
+from tigon.models.activations import fused_activation
 from tigon.models.adapters import active_copy, segment_of
-from tigon.models.families import NORMS_FROM_ONE
+from tigon.models.families import NORMS_FROM_ONE, RMS_NORMS
 from tigon.models.host_wrappers import without_checkpoint
 from tigon.models.modules import is_fusable, weight_of
+from tigon.models.padding import call
 from tigon.ops.linear import Activation
 
 
@@ -23,18 +25,19 @@ def norm_of(module: Any) -> ops.Norm | None:
     module = active_copy(without_checkpoint(module))
     if not is_fusable(module):
         return None
-    if isinstance(module, nn.LayerNorm):
-        return ops.Norm(weight_of(module), module.eps, kind="layer", bias=module.bias)
-    if type(module).__name__ in NORMS_FROM_ONE:
+    name = type(module).__name__
+    if name in RMS_NORMS:
+        return ops.Norm(weight_of(module), module.variance_epsilon)
+    if name in NORMS_FROM_ONE and "_norm" not in vars(module):
         return ops.Norm(weight_of(module), module.eps, kind="rms_from_one")
-    return (
-        ops.Norm(weight_of(module), module.variance_epsilon) if hasattr(module, "variance_epsilon") else None
-    )
+    if name == "LayerNorm" and module.bias is not None and len(module.normalized_shape) == 1:
+        return ops.Norm(weight_of(module), module.eps, kind="layer", bias=module.bias)
+    return None
 
 
 def normalize(x: Tensor, module: nn.Module) -> Tensor:
     how = norm_of(module)
-    return module(x) if how is None else ops.norm(x, how)
+    return call(module, x) if how is None else ops.norm(x, how)
 
 
 def add_normalize(x: Tensor, delta: Tensor, module: nn.Module) -> tuple[Tensor, Tensor]:
@@ -42,7 +45,7 @@ def add_normalize(x: Tensor, delta: Tensor, module: nn.Module) -> tuple[Tensor, 
     if (how := norm_of(module)) is not None:
         return ops.add_norm(x, delta, how)
     total = x + delta
-    return module(total), total
+    return call(module, total), total
 
 
 def project(
@@ -50,8 +53,19 @@ def project(
 ) -> Tensor:
     if segments := _segments([module]):
         return ops.linear(x, segments, before=before, residual=residual)
-    y: Tensor = module(x if before == "none" else ops.activation(x, before))
+    y = call(module, x if before == "none" else ops.activation(x, before))
     return y if residual is None else residual + y
+
+
+def activate_project(
+    wide: Tensor, act_fn: Any, module: nn.Module, *, is_gated: bool, residual: Tensor | None = None
+) -> Tensor:
+    """module(act_fn(wide)), or for a gated MLP module(act_fn(gate) * up), where `wide` is [gate | up]."""
+    if (kind := fused_activation(act_fn, is_gated=is_gated)) is not None:
+        return project(wide, module, before=kind, residual=residual)
+    gate, *up = wide.chunk(1 + is_gated, -1)
+    activated = call(act_fn, gate.clone())  # It may work in place.
+    return project(activated * up[0] if up else activated, module, residual=residual)
 
 
 def normalize_project(x: Tensor, norm: nn.Module, modules: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
@@ -70,13 +84,14 @@ def project_all(x: Tensor, modules: Sequence[nn.Module]) -> Tensor:
 
 
 def feed_forward(
-    x: Tensor, norm: nn.Module, up: Sequence[nn.Module], kind: Activation, down: nn.Module, keep: ops.Keep
+    x: Tensor, norm: nn.Module, up: Sequence[nn.Module], act_fn: Any, down: nn.Module, keep: ops.Keep
 ) -> Tensor:
-    """x + down(activation(up(norm(x))))."""
-    if (how := norm_of(norm)) is not None and (segments := _segments([*up, down])):
+    """x + down(act_fn(up(norm(x)))). With two projections in `up`, the first is a gate."""
+    kind = fused_activation(act_fn, is_gated=len(up) == 2)
+    if kind and (how := norm_of(norm)) is not None and (segments := _segments([*up, down])):
         return ops.mlp(x, how, segments[:-1], kind, segments[-1], keep)
     wide, stream = normalize_project(x, norm, up)
-    return project(wide, down, before=kind, residual=stream)
+    return activate_project(wide, act_fn, down, is_gated=len(up) == 2, residual=stream)
 
 
 def _segments(modules: Sequence[nn.Module]) -> list[ops.Segment]:

@@ -10,7 +10,8 @@ from transformers import DynamicCache, PreTrainedConfig
 
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.models.batch import IGNORED_LABEL, Media, PackedBatch, pack_tokens
+from tigon.models.batch import Media, PackedBatch, pack_tokens
+from tigon.models.caches import UnfilledCache
 from tigon.models.holding import Holding
 from tigon.models.host_inputs import (
     hides_all_media,
@@ -20,11 +21,12 @@ from tigon.models.host_inputs import (
     with_blank_image,
     with_unseen_media,
 )
-from tigon.models.host_ranks import must_run_tower, require_whole_sequences
+from tigon.models.host_ranks import must_run_tower
+from tigon.models.padding import Padding
 from tigon.models.pasts import Pasts, Prefill
 from tigon.models.peers import ALONE
-from tigon.models.releases import CACHE, cache_class, can_fill, given_cache
-from tigon.ops.library import kernels
+from tigon.models.positions import StockRule, find_samples
+from tigon.models.releases import CACHE, cache_class, given_cache
 
 Arguments = Mapping[str, Any]
 _TENSORS = ("input_ids", "inputs_embeds", *vars(Media()))
@@ -51,33 +53,6 @@ class Runner(Protocol):
     ) -> tuple[list[Tensor], list[Tensor]]: ...
 
 
-class Padding:
-    """How packed tokens map to a host's [rows, width] tensors."""
-
-    def __init__(self, shape: torch.Size, selection: ops.Selection | None) -> None:
-        self.shape = shape
-        self._selection = selection
-
-    def remove(self, padded: Tensor) -> Tensor:
-        rows = padded.flatten(0, 1)
-        return rows if self._selection is None else ops.select_rows(rows, self._selection)
-
-    def pick(self, padded: Tensor) -> Tensor:
-        """The real tokens' entries of a [rows, width] tensor."""
-        return padded.flatten() if self._selection is None else padded.flatten()[self._selection.index]
-
-    def place(self, ids: Tensor, filler: int) -> Tensor:
-        """The reverse of `pick`."""
-        if self._selection is not None:
-            ids = torch.nn.functional.pad(ids, (1, 0), value=filler)[self._selection.inverse + 1]
-        return ids.view(self.shape[0], -1)
-
-    def restore(self, packed: Tensor) -> Tensor:
-        """Padding comes back as zeros."""
-        rows = packed if self._selection is None else ops.select_rows(packed, self._selection.reversed())
-        return rows.unflatten(0, self.shape)  # type: ignore[no-any-return]
-
-
 class Pass:
     """Not a dataclass or a tuple, because FSDP copies those and casts the tensors inside."""
 
@@ -85,6 +60,9 @@ class Pass:
         self.batch = batch
         self.needs_load = needs_load
         self.label_smoothing = label_smoothing
+        # A user may have changed the model since the last such call, so this pass checks it.
+        self.from_stock_call = False
+        self.balance_top_k: int | None = None  # the choices for each token that its balance loss counts
         self.layers = slice(None)  # the part of the text stack to run
         self.peers = ALONE
         # The stream and the deepstack features that are still due, from the layers before and to those after.
@@ -92,6 +70,7 @@ class Pass:
         self.outgoing: Sequence[Tensor] = ()
         self.padding = Padding(torch.Size([1, batch.boundaries.tokens]), None)
         self.cache: DynamicCache | None = None  # to fill, for decoding to go on from
+        self.unfilled_cache: UnfilledCache | None = None  # to return in its place
         self.prefill: Prefill | None = None  # the same, for Tigon's own decoder
         self.pasts: Pasts | None = None  # With these, each row is one more token of a sequence.
         self.routes: dict[int, Tensor] | None = None  # to fill with each layer's choices of experts
@@ -116,7 +95,7 @@ class Pass:
 
     def stock_outputs(self) -> dict[str, Any]:
         """The optional fields of a transformers output."""
-        outputs: dict[str, Any] = {CACHE: self.cache}
+        outputs: dict[str, Any] = {CACHE: self.unfilled_cache if self.cache is None else self.cache}
         if self.keeps_hidden_states:
             outputs["hidden_states"] = tuple(map(self.padding.restore, self.hidden_states))
         if self.router_logits:
@@ -132,23 +111,9 @@ def setting(arguments: Arguments, config: PreTrainedConfig, name: str) -> Any:
     return getattr(config.get_text_config(), name, None) if value is None else value
 
 
-def needs_stock(module: nn.Module, arguments: Arguments) -> bool:
-    """Decoding from a cache, attention maps and a custom loss are left to transformers' own code.
-
-    So is placing media that `generate` has already encoded. The text stack below still runs on Tigon.
-    """
-    cache = given_cache(arguments)
-    decoding = cache is not None and not can_fill(cache, module)
-    config = cast(PreTrainedConfig, module.config)
-    custom_loss = (
-        "_loss_function" in vars(module) or arguments.get("ignore_index", IGNORED_LABEL) != IGNORED_LABEL
-    )
-    return PASS not in arguments and (
-        decoding
-        or bool(arguments.get("mm_encoder_outputs"))
-        or (custom_loss and hasattr(module, "lm_head"))
-        or bool(setting(arguments, config, "output_attentions"))
-    )
+def returns_dict(module: Any, arguments: Arguments) -> bool:
+    given = arguments.get("return_dict")
+    return PASS in arguments or bool(module.config.return_dict if given is None else given)
 
 
 def begin_pass(module: nn.Module, arguments: Arguments) -> Pass:
@@ -156,16 +121,12 @@ def begin_pass(module: nn.Module, arguments: Arguments) -> Pass:
     if PASS in arguments:
         return cast(Pass, arguments[PASS])
     config = cast(PreTrainedConfig, module.config)
-    require_whole_sequences(config)
     given = _checked_input(arguments)
     shape = given.shape[:2]
     mask = _sample_marks(arguments, shape)
-    positions, starts = (_on_host(arguments, name) for name in ("position_ids", "cu_seq_lens_q"))
+    positions = _on_host(arguments, "position_ids")
     positions = None if positions is None else _position_rows(positions, shape)
-    # Of four rows, the first counts tokens or repeats the second. The others are time, height and width.
-    index, inverse, lengths = kernels.find_samples(
-        mask, positions if positions is None or not _counts_tokens(positions) else positions[0], starts
-    )
+    index, inverse, lengths = _find_samples(module, arguments, mask, positions)
     if not len(index):
         raise TigonError("attention_mask is all zeros, so the batch has no tokens.")
 
@@ -173,12 +134,15 @@ def begin_pass(module: nn.Module, arguments: Arguments) -> Pass:
     # A trainer that gives embeddings and no pixels, as ms-swift does, has run the tower by itself.
     if batch.patches is None and arguments.get("inputs_embeds") is None and must_run_tower(module):
         batch = with_blank_image(batch, config)
-    # One row of positions cannot place media, so there the computed ones stand.
-    if positions is not None and (len(positions) > 1 or not sees_media):
+    # transformers places media only by token ids.
+    places_media = positions is None and sees_media and arguments.get("input_ids") is not None
+    row_of_sample = index[lengths.cumsum(0) - 1] // shape[1]
+    samples_are_rows = bool(row_of_sample.diff().all())
+    if positions is not None:
         batch = replace(batch, positions=positions[-3:].flatten(1)[:, index].int())
-
-    samples_are_rows = len(lengths) <= shape[0]
-    if positions is None and not sees_media and samples_are_rows:
+    elif places_media:
+        _require_matching_token_types(arguments, index, config)
+    elif samples_are_rows or sees_media:
         # transformers numbers text by column, and decoding goes on from there.
         batch = replace(batch, positions=(index % shape[1])[None])
 
@@ -187,10 +151,62 @@ def begin_pass(module: nn.Module, arguments: Arguments) -> Pass:
     begun.padding = Padding(
         shape, ops.Selection(index, inverse).to(device) if len(index) < len(inverse) else None
     )
-    begun.placed_media = positions is None and sees_media
+    begun.from_stock_call, begun.placed_media = True, places_media
     begun.keeps_hidden_states = bool(setting(arguments, config, "output_hidden_states"))
-    begun.cache = _cache_to_fill(module, arguments, samples_are_rows=samples_are_rows)
+    cache = _cache_for(module, arguments, samples_are_rows=samples_are_rows)
+    if isinstance(cache, UnfilledCache):
+        begun.unfilled_cache = cache
+    else:
+        begun.cache = cache
     return begun
+
+
+def _find_samples(
+    module: Any, arguments: Arguments, mask: Tensor, positions: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    given_mask, starts = arguments.get("attention_mask"), _on_host(arguments, "cu_seq_lens_q")
+    if starts is not None and arguments.get("cu_seq_lens_k") is not arguments["cu_seq_lens_q"]:
+        key_starts = _on_host(arguments, "cu_seq_lens_k")
+        if key_starts is not None and not torch.equal(key_starts, starts):
+            raise TigonError("cu_seq_lens_k differs from cu_seq_lens_q, but Tigon needs the two to be equal.")
+    if given_mask is not None and given_mask.dim() == 4:
+        positions = None  # Such a mask says everything about which tokens see each other.
+    text = module.config.get_text_config()
+    rule: StockRule = "never"
+    if given_mask is None and "flash" in (text._attn_implementation or ""):
+        rule = "restarts"
+    elif given_mask is None and not _stock_has_cache(module, arguments):
+        rule = "gaps"
+    index, inverse, lengths = find_samples(
+        mask, positions, starts, has_mask=given_mask is not None, otherwise=rule
+    )
+    if "linear_attention" in (getattr(text, "layer_types", None) or ()) and len(index):
+        ends = lengths.cumsum(0)
+        if (index[ends - 1] - index[ends - lengths] >= lengths).any():
+            raise TigonError(
+                "attention_mask hides tokens in the middle of a sample. transformers' linear attention runs "
+                "over those as zeros, and Tigon's cannot. Remove them, or pad only on the left and right."
+            )
+        if rule == "gaps" and len(lengths) > len(find_samples(mask, positions, starts, has_mask=False)[2]):
+            raise TigonError(
+                "position_ids skip or repeat. There transformers would begin a sample in the attention "
+                "layers but not in the linear ones. Pass an attention_mask of ones, or cu_seq_lens_q."
+            )
+    return index, inverse, lengths
+
+
+def _require_matching_token_types(arguments: Arguments, real: Tensor, config: Any) -> None:
+    """transformers places media by `mm_token_type_ids`, and Tigon by the ids that those are made from."""
+    types, ids = _on_host(arguments, "mm_token_type_ids"), arguments["input_ids"]
+    if types is None:
+        return
+    ids = ids.cpu()
+    expected = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
+    if (_like_input("mm_token_type_ids", types, ids.shape) != expected).flatten()[real].any():
+        raise TigonError(
+            "mm_token_type_ids does not mark the image and video tokens of input_ids. Pass both as the "
+            "processor returns them, or pass position_ids."
+        )
 
 
 def _checked_input(arguments: Arguments) -> Tensor:
@@ -221,7 +237,10 @@ def _on_host(arguments: Arguments, name: str) -> Tensor | None:
         raise TigonError(f"{name} is a {type(value).__name__}, but must be a tensor.")
     if value.is_floating_point() and name != "attention_mask":
         raise TigonError(f"{name} is {value.dtype}, but must hold integers.")
-    return value.cpu().long()
+    value = value.cpu()
+    if value.is_floating_point() and value.frac().any():
+        raise TigonError(f"{name} holds fractions. Mark real tokens with 1 and padding with 0.")
+    return value.long()
 
 
 def _sample_marks(arguments: Arguments, shape: torch.Size) -> Tensor:
@@ -231,10 +250,6 @@ def _sample_marks(arguments: Arguments, shape: torch.Size) -> Tensor:
     if (mask := _on_host(arguments, "attention_mask")) is None:
         return torch.ones(shape, dtype=torch.int64, device="cpu")
     return _like_input("attention_mask", mask, shape)
-
-
-def _counts_tokens(positions: Tensor) -> bool:
-    return len(positions) == 4 and not torch.equal(positions[0], positions[1])
 
 
 def _like_input(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
@@ -296,19 +311,31 @@ def _placeholders(module: Any, embeds: Tensor, media: Media) -> Tensor:
     return tokens
 
 
-def _cache_to_fill(module: nn.Module, arguments: Arguments, *, samples_are_rows: bool) -> DynamicCache | None:
-    config = cast(PreTrainedConfig, module.config)
+def _is_checkpointing(module: Any) -> bool:
+    return bool(module.training and module.is_gradient_checkpointing)
+
+
+def _stock_has_cache(module: Any, arguments: Arguments) -> bool:
+    is_wanted = setting(arguments, module.config, "use_cache") and not _is_checkpointing(module)
+    return bool(is_wanted) or given_cache(arguments) is not None
+
+
+def _cache_for(module: Any, arguments: Arguments, *, samples_are_rows: bool) -> Any:
+    """The cache to fill, an UnfilledCache, or None where transformers would return none either."""
     if (cache := given_cache(arguments)) is not None:
         if not samples_are_rows:
             raise TigonError(
                 "A cache holds one sample a row, but these rows are packed. Pad them, or pass no cache."
             )
-        if module.training and getattr(module, "is_gradient_checkpointing", False):
+        if _is_checkpointing(module):
             raise TigonError("Gradient checkpointing drops the cache. Call model.eval() before generating.")
-        return cast(DynamicCache, cache)
-    scoring = (
-        module.training or arguments.get("labels") is not None or arguments.get("shift_labels") is not None
-    )
-    wanted = arguments.get("use_cache") if scoring else setting(arguments, config, "use_cache")
-    is_filled = wanted and samples_are_rows and not module.training
-    return cache_class(module)(config=config.get_text_config()) if is_filled else None
+        return cache
+    if not _stock_has_cache(module, arguments):
+        return None
+    if not samples_are_rows:
+        return UnfilledCache("the rows of the call that returned it were packed. Pad them.")
+    # Configs turn `use_cache` on by default, and a cache would cost every training step memory and time.
+    has_labels = arguments.get("labels") is not None or arguments.get("shift_labels") is not None
+    if (module.training or has_labels) and not arguments.get("use_cache"):
+        return UnfilledCache("a call in training mode or with labels fills one only if given use_cache=True.")
+    return cache_class(module)(config=module.config.get_text_config())

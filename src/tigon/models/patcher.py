@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from tigon.errors import TigonError
-from tigon.models import head, host_ranks, layers, mixers, rotary, stacks, vision
+from tigon.models import guards, head, host_ranks, layers, mixers, rotary, stacks, vision
 from tigon.models.adapters import unwrapped
+from tigon.models.fallback import needs_stock
 from tigon.models.families import Family, deepstack_mergers, family_of
 from tigon.models.fp8 import mark_fp8, unmark_fp8
-from tigon.models.host_wrappers import beneath_mixed_precision
+from tigon.models.host_wrappers import beneath_mixed_precision, unwrapped_block
 from tigon.models.modules import (
     has_stock_forward,
     is_linear,
@@ -24,7 +25,7 @@ from tigon.models.modules import (
     patch,
     unpatch,
 )
-from tigon.models.passes import PASS, Arguments, needs_stock
+from tigon.models.passes import Arguments, returns_dict
 from tigon.models.report import Report, describe, fp8_coverage
 from tigon.ops.fp8 import require_fp8
 
@@ -113,34 +114,27 @@ def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
     # A forward pass of the user's own stays, and reaches Tigon through the levels below it.
     if has_stock_forward(model):
         levels.append((model, head.language_model))
-    plan: list[tuple[nn.Module, Forward]] = [(text.rotary_emb, rotary.stock_tables)]
-    text.rotary_emb.tigon_rotary = rotary.text_rotary(text.config, family)
+    guards.check_text_stack(text)
+    plan: list[tuple[nn.Module, Forward]] = []
+    if has_stock_forward(text.rotary_emb):
+        plan.append((text.rotary_emb, rotary.stock_tables))
     if type(text.embed_tokens) is nn.Embedding and is_stock(text.embed_tokens):
         plan.append((text.embed_tokens, stacks.token_embedding))
     if is_linear(model.lm_head):
         plan.append((model.lm_head, head.output_projection))
-    for layer in text.layers:
+    for layer in map(unwrapped_block, text.layers):
         mixer = _mixer_of(layer, family)
-        _require_blocks(
-            layer,
-            **{mixer.block: mixer.output},
-            mlp="experts" if hasattr(layer.mlp, "experts") else "gate_proj",
-        )
-        for name in mixer.inlined:
-            mixers.inlined_module(getattr(layer, mixer.block), name)
-        if hasattr(layer.mlp, "shared_expert"):
-            _require_blocks(layer.mlp, shared_expert="gate_proj")
+        guards.check_text_layer(layer, mixer.block)
         plan.append((layer, partial(layers.text_layer, mixer=mixer)))
         if hasattr(layer.mlp, "experts") and is_stock(bank := unwrapped(layer.mlp.experts)):
             plan.append((bank, layers.expert_bank))
     if family.multimodal:
         tower = model.model.visual
-        tower.tigon_rotary = rotary.vision_rotary(tower.config)
         levels += [(model.model, stacks.multimodal_stack), (tower, vision.vision_tower)]
         if type(convolution := tower.patch_embed.proj) is nn.Conv3d and is_stock(convolution):
             plan.append((convolution, vision.patch_projection))
-        for block in tower.blocks:
-            _require_blocks(block, attn="qkv", mlp="linear_fc1")
+        for block in map(unwrapped_block, tower.blocks):
+            guards.check_vision_block(block)
             plan.append((block, vision.vision_block))
         plan += [
             (merger, vision.patch_merger)
@@ -154,6 +148,9 @@ def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
                 f"A {type(module).__name__} has a forward pass of its own, which Tigon's would replace. "
                 "Accelerate the stock model."
             )
+    text.rotary_emb.tigon_rotary = rotary.text_rotary(text.config, family)
+    if family.multimodal:
+        tower.tigon_rotary = rotary.vision_rotary(tower.config)
     return plan
 
 
@@ -161,26 +158,6 @@ def _mixer_of(layer: nn.Module, family: Family) -> mixers.Mixer:
     if not family.is_hybrid:
         return mixers.ATTENTION
     return mixers.DELTA_RULE if hasattr(layer, mixers.DELTA_RULE.block) else mixers.GATED_ATTENTION
-
-
-def _require_blocks(layer: nn.Module, **parts: str) -> None:
-    """A layer's forward pass reaches into these blocks, so it would bypass anything wrapped around them."""
-    for name, part in parts.items():
-        block = getattr(layer, name, None)
-        if (
-            block is None
-            or not hasattr(block, part)
-            or not type(block).__module__.startswith("transformers.models.")
-        ):
-            raise TigonError(
-                f"{type(layer).__name__}.{name} is a {type(block).__name__}, not transformers' own block. "
-                "Accelerate the stock model, and wrap or shard whole layers or single projections."
-            )
-        if not has_stock_forward(block):
-            raise TigonError(
-                f"{type(layer).__name__}.{name} has a forward pass of its own, which would not run, because "
-                "Tigon fuses across that block. Turn off what replaces it, or train without Tigon."
-            )
 
 
 def _refuse_replicas() -> nn.Module:
@@ -204,18 +181,16 @@ class _Level:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, module: Any, /, *positional: Any, **named: Any) -> Any:
         arguments = dict(zip(list(self.__signature__.parameters)[1:], positional, strict=False)) | named
-        if self.run is not vision.vision_tower and needs_stock(module, arguments):
+        if needs_stock(module, arguments):
             named.pop("skip_logits", None)
             if asked := [name for name in head.EXTRA_ARGUMENTS if named.pop(name, None)]:
                 raise TigonError(
-                    f"{asked[0]} needs the fused loss, which a cache, output_attentions or a custom loss "
-                    "turns off."
+                    f"{asked[0]} needs the fused loss, which a cache, output_attentions, a custom loss "
+                    "or a hook on a whole stack turns off."
                 )
             return self.stock.forward(module, *positional, **named)
         output = self.run(module, arguments)
-        as_dict = arguments.get("return_dict")
-        as_dict = PASS in arguments or (module.config.return_dict if as_dict is None else as_dict)
-        return output if as_dict else output.to_tuple()
+        return output if returns_dict(module, arguments) else output.to_tuple()
 
 
 @cache

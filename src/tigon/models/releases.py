@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from tigon.errors import TigonError
 from tigon.versions import release_of
 
 
@@ -19,13 +20,26 @@ def has_field(output: Any, name: str) -> bool:
 
 
 CACHE = "cache" if has_field(BaseModelOutputWithPast, "cache") else "past_key_values"  # in outputs
+# Earlier multimodal models add the balance loss only if the call itself asks for the routers' logits.
+MULTIMODAL_BALANCE_FOLLOWS_CONFIG = release_of(transformers.__version__) >= (5, 18)
+_FORGETS_RECURRENT_STATE = release_of(transformers.__version__) < (5, 7)
 _ROUTERS_GIVE_PROBABILITIES = release_of(transformers.__version__) < (5, 6)
 
 
-def router_logits(router: Any, hidden: Tensor) -> Tensor:
-    """By calling the module. A logarithm undoes its softmax up to a shift, which the next one ignores."""
-    scores: Tensor = router(hidden)[0]
-    return scores.clamp_min(torch.finfo(scores.dtype).tiny).log() if _ROUTERS_GIVE_PROBABILITIES else scores
+def call_router(router: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The router's logits, the weights of its choices, and those choices.
+
+    Older releases give probabilities. A logarithm undoes their softmax up to a shift, which the next ignores.
+    """
+    scores, weights, chosen = router(hidden)
+    if _ROUTERS_GIVE_PROBABILITIES:
+        scores = scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
+    return scores, weights, chosen
+
+
+def vision_rotary_of(tower: Any) -> Any:
+    """Later releases give it the text stack's name."""
+    return getattr(tower, "rotary_pos_emb", None) or tower.rotary_emb
 
 
 def given_cache(arguments: Mapping[str, Any]) -> Any:
@@ -36,13 +50,23 @@ def given_cache(arguments: Mapping[str, Any]) -> Any:
 
 def cache_class(module: Any) -> Any:
     """The cache that grows as it is filled. Before 5.5, Qwen3.5 has one of its own."""
-    return _stock_names(module).get(f"{_prefix(module)}DynamicCache", DynamicCache)
+    return stock_names(module).get(f"{_prefix(module)}DynamicCache", DynamicCache)
 
 
 def can_fill(cache: Any, module: Any) -> bool:
     """One that assisted decoding will wind back needs the states after every token, not just the last."""
     is_wound_back = any(getattr(layer, "record_past", False) for layer in getattr(cache, "layers", ()))
     return type(cache) is cache_class(module) and not is_wound_back and not cache.get_seq_length()
+
+
+def require_kept_state(module: Any, cache: Any, tokens: int) -> None:
+    """Older releases start Qwen3.5's recurrence anew when a filled cache is given several tokens."""
+    is_recurrent = "linear_attention" in (getattr(module.config, "layer_types", None) or ())
+    if _FORGETS_RECURRENT_STATE and is_recurrent and tokens > 1 and cache.get_seq_length():
+        raise TigonError(
+            f"transformers {transformers.__version__} forgets Qwen3.5's recurrent state when a cache is "
+            "given several tokens at once. Give one at a time, or install transformers 5.7 or later."
+        )
 
 
 def store_states(cache: Any, layer: int, tails: Tensor, states: Tensor, width: int) -> None:
@@ -59,7 +83,7 @@ def store_states(cache: Any, layer: int, tails: Tensor, states: Tensor, width: i
 
 def stock_output(module: Any, suffix: str) -> Any:
     """The output class that a multimodal family has beside its models, by the end of its name."""
-    names = _stock_names(module)
+    names = stock_names(module)
     owners = (_prefix(module), "MultimodalMoe", "Multimodal", "")
     candidates = (f"{owner}{base}{suffix}" for owner in owners for base in ("", "Base"))
     return names[next(name for name in candidates if name in names)]
@@ -69,6 +93,7 @@ def _prefix(module: Any) -> str:
     return type(module.config).__name__.removesuffix("Config").removesuffix("Text")
 
 
-def _stock_names(module: Any) -> dict[str, Any]:
+def stock_names(module: Any) -> dict[str, Any]:
+    """The globals of the file in which transformers defines this module's family."""
     stock = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers.models."))
     return vars(sys.modules[stock.__module__])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tigon.models.adapters import active_copy, is_lora, obstacle
+from tigon.models.fallback import customisation
 from tigon.models.families import Family
 from tigon.models.fp8 import Coverage, cover, shared_fp8
 from tigon.models.modules import has_own_hooks, is_patched, is_stock
@@ -77,6 +78,8 @@ def describe(model: Any, family: Family, device: torch.device | None = None) -> 
         replaced["LoRA"] = f"{adapted} adapters as thin products inside the blocks"
     if not is_patched(model):
         skipped["lm_head"] = "the model has a forward pass of its own, which computes the logits and the loss"
+    elif reason := customisation(model):
+        skipped["lm_head"] = f"{reason}, so transformers' code runs around the layers and computes the loss"
     if "lm_head" not in skipped and active_copy(model.lm_head).bias is not None:
         skipped["lm_head"] = "it has a bias, so the labelled rows' logits are computed in full"
     if "lm_head" not in skipped:

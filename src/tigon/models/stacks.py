@@ -14,11 +14,16 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from tigon import ops
+from tigon.errors import TigonError
 from tigon.models.batch import NO_TOKEN
-from tigon.models.modules import has_own_hooks, is_patched, shaped_output, weight_of
+from tigon.models.guards import check_text_stack
+from tigon.models.host_wrappers import unwrapped_block
+from tigon.models.modules import has_own_hooks, is_patched, is_wrapped_since, shaped_output, weight_of
+from tigon.models.padding import calling_with, runs_user_code
 from tigon.models.parts import normalize
 from tigon.models.passes import PASS, Arguments, Pass, Runner, begin_pass
 from tigon.models.releases import stock_output
+from tigon.models.rotary import text_table
 
 
 def token_embedding(self: Any, input: Tensor, packed: bool = False) -> Tensor:
@@ -31,7 +36,13 @@ def token_embedding(self: Any, input: Tensor, packed: bool = False) -> Tensor:
 
 def text_stack(self: Any, arguments: Arguments) -> Any:
     current = begin_pass(self, arguments)
-    current.rotary_table = self.rotary_emb.tigon_rotary.table(current.batch.positions)
+    positions = current.batch.positions
+    if current.from_stock_call:
+        check_text_stack(self)
+        has_axes = self.config.model_type.startswith(("qwen3_vl", "qwen3_5"))
+        current.rotary_table = text_table(self.rotary_emb, positions, current.padding, has_axes=has_axes)
+    else:
+        current.rotary_table = self.rotary_emb.tigon_rotary.table(positions)
     layers = range(_depth(self))[current.layers]
     injections: dict[int, Callable[[Tensor], Tensor]]
     if current.incoming:
@@ -48,7 +59,8 @@ def text_stack(self: Any, arguments: Arguments) -> Any:
         hidden = _run_layers(self, hidden, current, injections)
 
     if layers.stop == _depth(self):
-        hidden = normalize(hidden, self.norm)
+        with calling_with(current.padding if current.from_stock_call else None):
+            hidden = normalize(hidden, self.norm)
         current.record(hidden)
     else:
         due = (inject for index, inject in injections.items() if layers.stop <= index < _depth(self))
@@ -84,6 +96,9 @@ def multimodal_stack(self: Any, arguments: Arguments) -> Any:
 
 
 def _depth(self: Any) -> int:
+    """transformers runs all of Qwen3-VL's layers, and in other families at most the config's number."""
+    if hasattr(self, "_deepstack_process"):
+        return len(self.layers)
     return int(min(len(self.layers), self.config.num_hidden_layers))
 
 
@@ -93,7 +108,11 @@ def _run_layers(
     depth = _depth(self)
     current.record(hidden)
     for index in range(depth)[current.layers]:
-        hidden = self.layers[index](hidden, **{PASS: current})
+        layer = self.layers[index]
+        if current.from_stock_call and _has_user_code_around(layer):
+            hidden = _call_on_rows(layer, hidden, current)
+        else:
+            hidden = layer(hidden, **{PASS: current})
         if isinstance(hidden, tuple):
             hidden, logits, load = hidden
             current.router_logits.append(logits)
@@ -104,6 +123,26 @@ def _run_layers(
         if index in injections:
             hidden = injections[index](hidden)
     return hidden
+
+
+def _has_user_code_around(wrapper: Any) -> bool:
+    layer = unwrapped_block(wrapper)
+    if is_patched(layer):
+        return has_own_hooks(wrapper) or has_own_hooks(layer) or is_wrapped_since(layer)
+    if not any(is_patched(part) and hasattr(part, "mlp") for part in layer.modules()):
+        raise TigonError(
+            f"A {type(layer).__name__} was put among the text layers after the model was accelerated. Call "
+            "tigon.accelerate(model) again."
+        )
+    return True
+
+
+def _call_on_rows(layer: Any, hidden: Tensor, current: Pass) -> Any:
+    """A hook or a wrapper sees [rows, tokens, width], as it would in transformers."""
+    result = layer(current.padding.restore(hidden), **{PASS: current})
+    if isinstance(result, tuple):
+        return (current.padding.remove(result[0]), *result[1:])
+    return current.padding.remove(result)
 
 
 def _through_runner(
@@ -139,12 +178,12 @@ def _embeddings(table: Any, arguments: Arguments, current: Pass) -> Tensor:
     if given is not None:
         return given if PASS in arguments else current.padding.remove(given)
     # A hook may depend on the rows' width, as the size of NEFTune's noise does.
-    is_hooked = has_own_hooks(table) or hasattr(table, "neftune_noise_alpha")
+    is_hooked = hasattr(table, "neftune_noise_alpha") or (current.from_stock_call and runs_user_code(table))
     ids = current.batch.token_ids
     ids = current.padding.place(ids, NO_TOKEN) if is_hooked else ids[None]
     embedded: Tensor = (
         table(ids, packed=True)
-        if is_patched(table)
+        if is_patched(table) and not is_wrapped_since(table)
         else table(ids.clamp_min(0).long()) * (ids >= 0)[..., None]
     )
     return current.peers.scatter(current.padding.remove(embedded) if is_hooked else embedded.squeeze(0))

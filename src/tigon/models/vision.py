@@ -9,27 +9,32 @@ from torch import Tensor, nn
 
 from tigon import ops
 from tigon.models.batch import Patches, place_patches
-from tigon.models.families import PLAIN_ACTIVATIONS
+from tigon.models.guards import check_attention_function, check_vision_block, require_no_arguments
 from tigon.models.holding import Holding, Keeping
 from tigon.models.marks import Part, marked
-from tigon.models.modules import is_fusable, require_no_hooks, shaped_output, weight_of
-from tigon.models.parts import feed_forward, normalize, normalize_project, project
-from tigon.models.passes import PASS, Arguments
-from tigon.models.releases import stock_output
+from tigon.models.modules import is_fusable, is_stock_function, shaped_output, weight_of
+from tigon.models.parts import activate_project, feed_forward, normalize, normalize_project, project
+from tigon.models.passes import PASS, Arguments, setting
+from tigon.models.releases import stock_output, vision_rotary_of
 from tigon.ops.library import compute_dtype, kernels
 
 
 class Frames:
     """What a block needs beside its input. A plain class, for the reason that Pass is."""
 
-    def __init__(self, boundaries: ops.Boundaries, table: Tensor, holding: Holding) -> None:
+    def __init__(
+        self, boundaries: ops.Boundaries, table: Tensor, holding: Holding, from_stock_call: bool
+    ) -> None:
         self.boundaries = boundaries
         self.rotation = ops.Rotation(table)
         self.holding = holding
+        self.from_stock_call = from_stock_call
 
 
 def vision_tower(self: Any, arguments: Arguments) -> Any:
     pixels = arguments["hidden_states"]
+    if from_stock_call := PASS not in arguments or arguments[PASS].from_stock_call:
+        check_attention_function(self.config)
     patches: Patches = (
         arguments[PASS].batch.patches
         if PASS in arguments
@@ -43,7 +48,7 @@ def vision_tower(self: Any, arguments: Arguments) -> Any:
         records = any(parameter.requires_grad for parameter in self.blocks.parameters())
         hidden.requires_grad_(records)
     holding = arguments[PASS].holding if PASS in arguments else Holding()
-    keeps_all = bool(arguments.get("output_hidden_states"))
+    keeps_all = PASS not in arguments and bool(setting(arguments, self.config, "output_hidden_states"))
     taps = list(getattr(self, "deepstack_visual_indexes", ()))
     kept = [
         index
@@ -54,7 +59,7 @@ def vision_tower(self: Any, arguments: Arguments) -> Any:
     def blocks(
         rows: Sequence[Tensor], boundaries: ops.Boundaries, _: Tensor | None
     ) -> tuple[list[Tensor], list[Tensor]]:
-        stream, frames, outputs = rows[0], Frames(boundaries, rows[1], holding), []
+        stream, frames, outputs = rows[0], Frames(boundaries, rows[1], holding, from_stock_call), []
         for index, block in enumerate(self.blocks):
             with torch.set_grad_enabled(records):
                 stream = block(stream, frames=frames)
@@ -62,7 +67,8 @@ def vision_tower(self: Any, arguments: Arguments) -> Any:
                 outputs.append(stream)
         return outputs, []
 
-    rows = [hidden, self.tigon_rotary.table(patches.positions)]
+    rotary = vision_rotary_of(self) if from_stock_call else None
+    rows = [hidden, self.tigon_rotary.table(patches.positions, rotary)]
     runner = arguments[PASS].runner if PASS in arguments else None
     if runner is not None and runner.wants(self.blocks, len(hidden)):
         states, _ = runner.run(self.blocks, blocks, rows, patches.frames)
@@ -88,7 +94,9 @@ def vision_block(
 ) -> Any:
     if frames is None:
         return type(self).forward(self, hidden_states, *stock, **named)
-    require_no_hooks(self, "attn", "mlp")
+    if frames.from_stock_call:
+        require_no_arguments(self, stock, named)
+        check_vision_block(self)
     return frames.holding.run(self, partial(_vision_block, self, frames), hidden_states)
 
 
@@ -107,23 +115,36 @@ def _vision_block(self: Any, frames: Frames, hidden: Tensor, keeping: Keeping) -
         memo=keeping.attention_memo,
     )
     stream = project(mixed, attention.proj, residual=stream)
-    kind = PLAIN_ACTIVATIONS[attention.config.hidden_act]
-    return feed_forward(stream, self.norm2, [self.mlp.linear_fc1], kind, self.mlp.linear_fc2, keeping.mlp)
+    mlp = self.mlp
+    return feed_forward(stream, self.norm2, [mlp.linear_fc1], mlp.act_fn, mlp.linear_fc2, keeping.mlp)
 
 
 def patch_merger(self: Any, x: Tensor) -> Tensor:
+    if not is_stock_function(type(self).forward):
+        return type(self).forward(self, x)  # type: ignore[no-any-return]
     normed = normalize(x.view(-1, self.hidden_size) if self.use_postshuffle_norm else x, self.norm)
-    return project(
-        project(normed.view(-1, self.hidden_size), self.linear_fc1), self.linear_fc2, before="gelu_erf"
-    )
+    wide = project(normed.view(-1, self.hidden_size), self.linear_fc1)
+    return activate_project(wide, self.act_fn, self.linear_fc2, is_gated=False)
 
 
 def patch_projection(self: Any, input: Tensor) -> Tensor:
     """Its stride is its size, so the convolution is one matrix product."""
-    if input.shape[2:] != self.kernel_size:
+    if input.shape[2:] != self.kernel_size or not _is_matrix_product(self):
         return nn.Conv3d.forward(self, input)
     rows = ops.linear(input.flatten(1), [ops.Segment(weight_of(self), self.bias)])
     return shaped_output(rows, *rows.shape, 1, 1, 1)
+
+
+def _is_matrix_product(convolution: Any) -> bool:
+    return isinstance(convolution, nn.Conv3d) and convolution.padding == (0, 0, 0) and convolution.groups == 1
+
+
+def _is_plain_table(table: Any) -> bool:
+    return (
+        type(table) is nn.Embedding
+        and table.padding_idx is None
+        and not (table.max_norm or table.scale_grad_by_freq)
+    )
 
 
 def _as_floats(tower: Any, pixels: Tensor, patches: Patches, dtype: torch.dtype) -> Tensor:
@@ -137,8 +158,8 @@ def _as_floats(tower: Any, pixels: Tensor, patches: Patches, dtype: torch.dtype)
 
 
 def _embed(tower: Any, pixels: Tensor, patches: Patches) -> Tensor:
-    convolution = tower.patch_embed.proj
-    if is_fusable(tower.patch_embed) and is_fusable(convolution):
+    convolution: Any = getattr(tower.patch_embed, "proj", None)
+    if is_fusable(tower.patch_embed) and _is_matrix_product(convolution) and is_fusable(convolution):
         weight = weight_of(convolution)
         floats = _as_floats(tower, pixels, patches, compute_dtype(weight))
         hidden = ops.linear(floats, [ops.Segment(weight, convolution.bias)])
@@ -146,7 +167,7 @@ def _embed(tower: Any, pixels: Tensor, patches: Patches) -> Tensor:
         hidden = tower.patch_embed(
             pixels if patches.scale is None else _as_floats(tower, pixels, patches, torch.float32)
         )
-    if is_fusable(tower.pos_embed):
+    if is_fusable(tower.pos_embed) and _is_plain_table(tower.pos_embed):
         return ops.gather_rows(weight_of(tower.pos_embed), patches.taps, weights=patches.weights, base=hidden)
     places: Tensor = (tower.pos_embed(patches.taps.long()) * patches.weights[..., None]).sum(1)
     return hidden + places.to(hidden.dtype)

@@ -15,7 +15,8 @@ from torch.distributed import ProcessGroup
 from tigon.errors import TigonError
 from tigon.models.batch import Media
 from tigon.models.host_inputs import with_blank_image
-from tigon.models.passes import PASS, Padding, Pass, begin_pass
+from tigon.models.padding import Padding
+from tigon.models.passes import PASS, Pass, begin_pass
 from tigon.parallel.collectives import all_gather
 from tigon.parallel.layout import Layout
 from tigon.parallel.mesh import Mesh
@@ -77,6 +78,7 @@ def _own_pass(model: Any, inputs: dict[str, Any], own_labels: Tensor, mesh: Mesh
     # Without `use_fused_kernels`, verl wants logits.
     batch = peers.batch if "temperature" in inputs else replace(peers.batch, targets=None)
     current = Pass(batch.to(device))
+    current.from_stock_call = True
     current.peers, current.padding = peers, Padding(own_labels.shape, None)
     return current
 
