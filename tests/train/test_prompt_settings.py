@@ -193,6 +193,15 @@ def test_a_checkpoint_never_takes_the_settings_of_the_run_above_it(base, tmp_pat
     assert (StartingPoint(config).config.default_system, config.cutoff_len) == ("ROBOT", 9)
 
 
+def test_a_runs_config_counts_only_beside_the_model_that_it_saved(base, tmp_path):
+    model = shutil.copytree(base, tmp_path / "model")
+    (model / "tigon_config.yaml").write_text("default_system: PIRATE\nenable_thinking: false\n")
+    assert start_from(model).config.default_system is None
+    (model / "trainer_state.json").write_text("{}")
+    config = start_from(model).config
+    assert (config.default_system, config.enable_thinking) == ("PIRATE", False)
+
+
 def test_a_checkpoint_without_saved_settings_resumes_with_its_image_sizes(base, tmp_path):
     counts = []
     Image.new("RGB", (640, 480)).save(path := tmp_path / "a.png")

@@ -20,8 +20,8 @@ from tigon.models.families import family_of
 from tigon.train.config import TrainConfig
 from tigon.train.config_file import RESOLVED_FILE, read_settings
 from tigon.train.model_folder import PROMPT_FILE
-from tigon.train.output_folder import STATE_FILE
 from tigon.train.processor_limits import IMAGE_KEYS, VIDEO_KEYS, Sizes, read_sizes, write_limits
+from tigon.train.saved_names import STATE_FILE, TRAINER_STATE_FILE
 
 _TEMPLATE_KEYS = ("template", "default_system", "tool_format", "enable_thinking", "preserve_thinking")
 _MEDIA_KEYS = (*IMAGE_KEYS, *VIDEO_KEYS)
@@ -48,7 +48,9 @@ def run_settings(folder: Path) -> dict[str, Any]:
         fields = TrainConfig.model_fields
         stored = settings.items() if isinstance(settings, dict) else ()
         return {key: value for key, value in stored if key in fields and value != fields[key].default}
-    return read_settings(folder / RESOLVED_FILE) if (folder / RESOLVED_FILE).is_file() else {}
+    # An export over a run's model removes that run's trainer state, but leaves its config.
+    is_from_run = (folder / RESOLVED_FILE).is_file() and (folder / TRAINER_STATE_FILE).is_file()
+    return read_settings(folder / RESOLVED_FILE) if is_from_run else {}
 
 
 def read_saved_prompt(folders: Sequence[Path]) -> SavedPrompt | None:
