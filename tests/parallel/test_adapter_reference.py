@@ -5,6 +5,7 @@ import os
 from functools import partial
 
 import pytest
+import yaml
 
 from support.adapted import BANKS, TEXT, with_lora
 from support.clusters import log_of, train_on
@@ -41,8 +42,8 @@ def test_two_ranks_resume_dpo_on_stacked_adapters(tmp_path, monkeypatch):
     expected = losses("one", settings)
     settings += " output_dir=two use_cpu=true resume_from_checkpoint=one/checkpoint-3"
     config = folder / "two.yaml"
-    lines = (setting.replace("=", ": ") for setting in settings.split())
-    config.write_text((folder / "run.yaml").read_text() + "\n".join(lines))
+    overrides = dict(setting.split("=") for setting in settings.split())
+    config.write_text(yaml.safe_dump(yaml.safe_load((folder / "run.yaml").read_text()) | overrides))
     train_on(2, config, partial(enter, folder))
     assert [entry["loss"] for entry in log_of("two")] == pytest.approx(expected, rel=1e-4)
 

@@ -14,7 +14,9 @@ from transformers import AutoModelForImageTextToText
 
 from support.released import asking, change_copy, enter_copy, losses, merge, run
 from tigon import TigonError
-from tigon.train import job
+from tigon.train import job, planning
+from tigon.train.config_file import read_config
+from tigon.train.model_folder import read_model_config
 
 DPO = "stage=dpo dataset=pairs.jsonl"
 SHORT = "max_steps=2 lora_target=all,experts"
@@ -149,7 +151,16 @@ def test_a_damaged_record_is_named():
 
 
 @pytest.mark.parametrize(
-    "start", ["a", "a bf16=true", "a quantization_bit=4", "a,b", "ab", "a ref_model=a quantization_bit=8"]
+    "start",
+    [
+        "a",
+        "a bf16=true",
+        "a precision=fp8",
+        "a quantization_bit=4",
+        "a,b",
+        "ab",
+        "a ref_model=a quantization_bit=8",
+    ],
 )
 def test_dpo_on_an_adapter_starts_at_ln_2_and_resumes_with_that_reference(start, monkeypatch):
     monkeypatch.setattr(job, "load_model", None)  # It would load a second copy of the base.
@@ -191,6 +202,20 @@ def test_the_bare_model_can_be_the_reference_without_a_second_copy(monkeypatch):
     monkeypatch.setattr(job, "load_model", None)
     assert losses("out", f"{dpo} ref_model=base") == pytest.approx(expected, rel=1e-5)
     assert expected[0] != pytest.approx(math.log(2))
+
+
+def test_the_plan_counts_the_frozen_adapter_and_no_second_model():
+    def reference_elements(*overrides):
+        config, _ = read_config(Path("run.yaml"), ["output_dir=out", *DPO.split(), *overrides])
+        outline = planning._outline(config, read_model_config(Path("base")))
+        return sum(each.elements for each in outline._weights if each.is_reference)
+
+    def elements_in(file):
+        return sum(tensor.numel() for tensor in load_file(file).values())
+
+    assert reference_elements("adapter_name_or_path=a") == elements_in("a/adapter_model.safetensors")
+    assert reference_elements("adapter_name_or_path=b", "ref_model=base") == 0
+    assert reference_elements("ref_model=a") == elements_in("base/model.safetensors")
 
 
 def test_dpo_does_not_resume_from_another_starting_adapter():
