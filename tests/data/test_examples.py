@@ -83,7 +83,7 @@ def test_any_cut_fits_and_keeps_prompts_with_media_whole(seed):
         rule = Truncation(draw.randint(1, 200), draw.random() < 0.5, draw.random() < 0.5)
         kept = rule.fit(exchanges)
         assert sum(map(sum, kept)) <= rule.cutoff_len
-        if sum(prompt + reply for prompt, reply, _ in exchanges) <= rule.cutoff_len:
+        if sum(prompt + reply for prompt, reply, *_ in exchanges) <= rule.cutoff_len:
             assert kept == [exchange[:2] for exchange in exchanges]
         for (prompt, reply), whole in zip(kept, exchanges, strict=True):
             assert 0 <= prompt <= whole.prompt and 0 <= reply <= whole.reply
