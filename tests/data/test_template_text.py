@@ -114,6 +114,28 @@ def test_a_thought_is_trained_once(own, name, reply, reasoning):
     assert trained_text(encoded) == "<think>\nHm\n</think>\n\nA<|im_end|>\n"
 
 
+def test_qwen3_8_states_the_effort_before_the_tools_and_preserves_thoughts():
+    turns = (Turn("system", " S "), *exchange("A", "Hm").turns * 2)
+    chat = Chat(turns, tools=({"type": "function", "function": {"name": "f"}},))
+
+    def written(**options):
+        return _tokenizer().decode(template_of(name="qwen3_8", mask_history=True, **options).encode(chat).ids)
+
+    text = written()
+    assert text.startswith("<|im_start|>system\nReasoning effort is set to xhigh.")
+    assert "final answer.\n\n# Tools" in text and "</IMPORTANT>\n\nS<|im_end|>" in text
+    assert '<tools>\n{"type": "function", "function": {"name": "f"}}\n</tools>' in text
+    assert (text.count("Hm"), written(preserve_thinking=False).count("Hm")) == (2, 1)
+    for options in ({"reasoning_effort": "medium"}, {"enable_thinking": False}):
+        assert written(**options).startswith("<|im_start|>system\n# Tools")
+
+
+@pytest.mark.parametrize("name", [None, "qwen3"])
+def test_reasoning_effort_is_refused_by_a_template_without_it(name):
+    with pytest.raises(TigonError, match="no reasoning_effort"):
+        template_of(name=name, reasoning_effort="low").require_chats()
+
+
 def test_two_different_thoughts_in_a_reply_are_refused():
     with pytest.raises(TigonError, match="Remove one"):
         template_of(READS_REASONING).encode(exchange("<think>one</think>A", "another"))

@@ -139,6 +139,20 @@ def test_the_stock_processor_gives_the_trained_ids(base, tmp_path, settings):
     assert torch.equal(later.input_ids, trained.input_ids)
 
 
+def test_qwen3_8s_settings_reach_the_samples_and_the_saved_template(base, tmp_path):
+    row = chat_row("Q", THOUGHT + "A", "R", "B")
+    dataset = write_rows(tmp_path / "rows.jsonl", [row])
+    for given, thoughts in (({}, 1), ({"preserve_thinking": False}, 0)):
+        settings = {"template": "qwen3_8", "reasoning_effort": "low", "mask_history": True} | given
+        (trained,) = Opened(model_name_or_path=base, dataset=dataset, **settings).samples
+        start = start_from(base, **settings)
+        text = AutoTokenizer.from_pretrained(start.folder).apply_chat_template(
+            row["messages"], tokenize=False
+        )
+        assert text == start.tokenizer.decode(trained.input_ids)
+        assert "set to low" in text and text.count("Hm") == thoughts
+
+
 def test_a_run_that_sets_nothing_leaves_the_files_as_they_are(base):
     assert start_from(base).folder == base
 

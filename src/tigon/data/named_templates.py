@@ -17,6 +17,15 @@ from tigon.data.turns import Chat, Turn
 from tigon.errors import TigonError
 
 BETWEEN_RESULTS = "\n</tool_response>\n<tool_response>\n"
+# What Qwen3.8's template tells the model for each reasoning_effort.
+EFFORTS = {
+    "xhigh": "Reasoning effort is set to xhigh. Please think carefully through the task, validate key "
+    "assumptions, consider plausible alternatives, and prioritize correctness, consistency, and clarity in "
+    "the final answer.",
+    "medium": "",
+    "low": "Reasoning effort is set to low. Keep your thinking brief and focused, moving directly to the "
+    "conclusion without unnecessary elaboration.",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,9 @@ class Layout:
     starts_with_bos: bool = False
     thinks: bool = False
     default_system: str = ""
+    preserves_thinking: bool = False
+    # With a default effort, the system turn holds the effort, then the tools, and then the system text.
+    reasoning_effort: str | None = None
 
 
 _QWEN = Layout(
@@ -66,6 +78,9 @@ LAYOUTS = {
     "qwen3_5": replace(_QWEN, tool_format="qwen3_5", thinks=True),
     "qwen3_5_nothink": replace(_QWEN, tool_format="qwen3_5"),
     "qwen3_6": replace(_QWEN, tool_format="qwen3_5", thinks=True),
+    "qwen3_8": replace(
+        _QWEN, tool_format="qwen3_8", thinks=True, preserves_thinking=True, reasoning_effort="xhigh"
+    ),
     "llama3": _LLAMA3,
     "chatml": _CHATML,
     "smollm": _SMOLLM,
@@ -84,13 +99,29 @@ def find_layout(options: TemplateOptions) -> tuple[Layout, ToolFormat | None]:
     layout = LAYOUTS[options.name]
     if (tool_format := options.tool_format or layout.tool_format) and tool_format not in TOOL_FORMATS:
         raise TigonError(f"tool_format: {tool_format} is not supported. Use {', '.join(TOOL_FORMATS)}.")
+    if options.reasoning_effort and not (layout.reasoning_effort and options.reasoning_effort in EFFORTS):
+        raise TigonError(
+            f"template {options.name} has no reasoning_effort {options.reasoning_effort}. Only qwen3_8 has "
+            f"any: {', '.join(EFFORTS)}."
+        )
     return layout, TOOL_FORMATS[tool_format] if tool_format else None
+
+
+def with_defaults(options: TemplateOptions, layout: Layout) -> TemplateOptions:
+    """The options, with the layout's value for each that is left to the template."""
+    system, preserves = options.default_system, options.preserve_thinking
+    return replace(
+        options,
+        default_system=layout.default_system if system is None else system,
+        preserve_thinking=layout.preserves_thinking if preserves is None else preserves,
+        reasoning_effort=options.reasoning_effort or layout.reasoning_effort,
+    )
 
 
 class NamedTemplate:
     def __init__(self, tokens: Tokens, options: TemplateOptions, bos_token: str | None) -> None:
         layout, self._tool_format = find_layout(options)
-        self.layout, self._tokens, self._options = layout, tokens, options
+        self.layout, self._tokens, self._options = layout, tokens, with_defaults(options, layout)
         self._opening = [bos_token] if layout.starts_with_bos and bos_token else []
         self._ending = layout.end_token + layout.after_end
 
@@ -112,9 +143,7 @@ class NamedTemplate:
         system, turns = (
             ("", chat.turns) if chat.turns[0].role != "system" else (chat.turns[0].text, chat.turns[1:])
         )
-        given = options.default_system
-        system = system or (self.layout.default_system if given is None else given)
-        prompt = [*self._opening, *self._system(system, chat)]
+        prompt = [*self._opening, *self._system(system or options.default_system or "", chat, options)]
         groups: list[list[str]] = []
         asked: list[Turn] = []
         remaining = sum(turn.role == "assistant" for turn in turns)
@@ -149,10 +178,15 @@ class NamedTemplate:
     def end_of_reply(self) -> str:
         return self.layout.end_token
 
-    def _system(self, text: str, chat: Chat) -> list[str]:
+    def _system(self, text: str, chat: Chat, options: TemplateOptions) -> list[str]:
+        tools = self._tools.describe(chat.tools) if chat.tools else ""
+        if options.reasoning_effort:
+            effort = "" if options.enable_thinking is False else EFFORTS[options.reasoning_effort]
+            text = "\n\n".join(filter(None, (effort, tools.lstrip("\n"), text.strip())))
+        else:
+            text += tools
         if not text and chat.tools is None:
             return []
-        text += self._tools.describe(chat.tools) if chat.tools else ""
         return [self.layout.header.format("system") + self._tokens.guard(text) + self._ending]
 
     def _question(self, asked: list[Turn]) -> str:

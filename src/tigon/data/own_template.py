@@ -44,6 +44,8 @@ class OwnTemplate:
             )
         self._tokenizer, self._tokens, self._options = tokenizer, tokens, options
         # Llama 3's template prints the date, which must not change during a run.
+        if options.reasoning_effort and "reasoning_effort" not in str(tokenizer.chat_template):
+            raise TigonError("The model's chat template has no reasoning_effort. Remove the key.")
         self._strftime = datetime.now().strftime
 
         as_last = self._render([_ASKED, _ANSWERED])
@@ -206,8 +208,12 @@ class OwnTemplate:
 
 def template_variables(options: TemplateOptions) -> dict[str, Any]:
     """The variables that a chat template is given. The others keep the template's own defaults."""
-    variables = {} if options.enable_thinking else {"enable_thinking": False}
-    return variables | ({"preserve_thinking": True} if options.preserve_thinking else {})
+    variables = {
+        "enable_thinking": None if options.enable_thinking else False,
+        "preserve_thinking": options.preserve_thinking,
+        "reasoning_effort": options.reasoning_effort,
+    }
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def common_start(first: str, second: str) -> str:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from tigon.data.named_templates import BETWEEN_RESULTS, find_layout
+from tigon.data.named_templates import BETWEEN_RESULTS, EFFORTS, find_layout, with_defaults
 from tigon.data.own_template import template_variables
 from tigon.data.template_options import TemplateOptions
 from tigon.data.thoughts import THOUGHT_END, THOUGHT_START
@@ -58,14 +58,19 @@ _NAMED = r"""{%- macro text_of(content) %}
 {%- set has_system = messages[0].role == 'system' %}
 {%- set system = (text_of(messages[0].content) if has_system else '') or default_system %}
 {{- bos_token if starts_with_bos and bos_token else '' }}
-{%- if system or tools %}
-    {%- set listed = namespace(tools=[]) %}
-    {%- for tool in tools or [] %}
-        {%- set wrapped = tool if tool.type == 'function' else {'type': 'function', 'function': tool} %}
-        {%- set listed.tools = listed.tools + [wrapped] %}
-    {%- endfor %}
-    {{- header.replace('{}', 'system') + system + (describe_tools(listed.tools) if tools else '') + ending }}
+{%- set offered = namespace(tools=[]) %}
+{%- for tool in tools or [] %}
+    {%- set wrapped = tool if tool.type == 'function' else {'type': 'function', 'function': tool} %}
+    {%- set offered.tools = offered.tools + [wrapped] %}
+{%- endfor %}
+{%- set described = describe_tools(offered.tools) if tools else '' %}
+{%- if efforts %}
+    {%- set effort = '' if enable_thinking is false else efforts[reasoning_effort] %}
+    {%- set system = [effort, described.lstrip('\n'), system.strip()] | select | join('\n\n') %}
+{%- else %}
+    {%- set system = system + described %}
 {%- endif %}
+{{- header.replace('{}', 'system') + system + ending if system else '' }}
 {%- for message in (messages[1:] if has_system else messages) %}
     {%- set text = text_of(message.content) %}
     {%- if message.role == 'assistant' %}
@@ -145,7 +150,7 @@ def saved_template(own: str | Mapping[str, str] | None, options: TemplateOptions
 def _named(options: TemplateOptions) -> str:
     layout, tool_format = find_layout(options)
     ending = layout.end_token + layout.after_end
-    system = layout.default_system if options.default_system is None else options.default_system
+    options = with_defaults(options, layout)
     constants = {
         "header": layout.header,
         "ending": ending,
@@ -157,14 +162,16 @@ def _named(options: TemplateOptions) -> str:
         "thinks": layout.thinks,
         "thought_start": THOUGHT_START,
         "thought_end": THOUGHT_END,
-        "default_system": system,
+        "default_system": options.default_system,
+        "efforts": EFFORTS if layout.reasoning_effort else None,
         "mask_history": options.mask_history,
         "last_reply_only": options.last_reply_only,
         **(tool_format.jinja_constants if tool_format else {}),
     }
     switches = {"enable_thinking": options.enable_thinking, "preserve_thinking": options.preserve_thinking}
+    defaults = switches | ({"reasoning_effort": options.reasoning_effort} if options.reasoning_effort else {})
     assignments = "".join(f"{{%- set {name} = {_literal(value)} %}}\n" for name, value in constants.items())
-    return _defaults(switches) + assignments + (tool_format.jinja if tool_format else _NO_TOOLS) + _NAMED
+    return _defaults(defaults) + assignments + (tool_format.jinja if tool_format else _NO_TOOLS) + _NAMED
 
 
 def _defaults(variables: Mapping[str, object]) -> str:

@@ -11,7 +11,8 @@ class TemplateOptions:
     default_system: str | None = None
     tool_format: str | None = None
     enable_thinking: bool | None = True
-    preserve_thinking: bool = False
+    preserve_thinking: bool | None = None  # None leaves these two to the template.
+    reasoning_effort: str | None = None
     mask_history: bool = False
     train_on_prompt: bool = False
     last_reply_only: bool = False  # For preference pairs: all before the last reply is one prompt.

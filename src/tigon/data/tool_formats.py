@@ -90,6 +90,10 @@ def _qwen3_5_tools(tools: Sequence[Tool]) -> str:
     return _QWEN3_5_INTRODUCTION + _listing(unwrapped) + _QWEN3_5_INSTRUCTIONS
 
 
+def _qwen3_8_tools(tools: Sequence[Tool]) -> str:
+    return _QWEN3_5_INTRODUCTION + _listing(tools) + _QWEN3_5_INSTRUCTIONS
+
+
 def _qwen3_5_calls(calls: Sequence[ToolCall]) -> str:
     lines = []
     for call in calls:
@@ -136,7 +140,7 @@ _QWEN_JINJA = r"""{%- macro describe_tools(tools) %}
 
 _QWEN3_5_JINJA = r"""{%- macro describe_tools(tools) %}
     {{- tools_introduction + '<tools>\n' }}
-    {%- for tool in tools %}{{ (tool.function or tool) | tojson }}{{ '\n' }}{% endfor %}
+    {%- for tool in tools %}{{ TOOL | tojson }}{{ '\n' }}{% endfor %}
     {{- '</tools>' + tools_instructions }}
 {%- endmacro %}
 {%- macro write_calls(calls) %}
@@ -175,7 +179,16 @@ TOOL_FORMATS = {
         _qwen_tools, _qwen_calls, _QWEN_JINJA, _wording(_QWEN_INTRODUCTION, _QWEN_INSTRUCTIONS)
     ),
     "qwen3_5": ToolFormat(
-        _qwen3_5_tools, _qwen3_5_calls, _QWEN3_5_JINJA, _wording(_QWEN3_5_INTRODUCTION, _QWEN3_5_INSTRUCTIONS)
+        _qwen3_5_tools,
+        _qwen3_5_calls,
+        _QWEN3_5_JINJA.replace("TOOL", "(tool.function or tool)"),
+        _wording(_QWEN3_5_INTRODUCTION, _QWEN3_5_INSTRUCTIONS),
+    ),
+    "qwen3_8": ToolFormat(
+        _qwen3_8_tools,
+        _qwen3_5_calls,
+        _QWEN3_5_JINJA.replace("TOOL", "tool"),
+        _wording(_QWEN3_5_INTRODUCTION, _QWEN3_5_INSTRUCTIONS),
     ),
     "llama3": ToolFormat(
         _llama3_tools, _llama3_calls, _LLAMA3_JINJA, _wording(_LLAMA3_INTRODUCTION, _LLAMA3_INSTRUCTIONS)

@@ -23,7 +23,14 @@ from tigon.train.model_folder import PROMPT_FILE
 from tigon.train.processor_limits import IMAGE_KEYS, VIDEO_KEYS, Sizes, read_sizes, write_limits
 from tigon.train.saved_names import STATE_FILE, TRAINER_STATE_FILE
 
-_TEMPLATE_KEYS = ("template", "default_system", "tool_format", "enable_thinking", "preserve_thinking")
+_TEMPLATE_KEYS = (
+    "template",
+    "default_system",
+    "tool_format",
+    "enable_thinking",
+    "preserve_thinking",
+    "reasoning_effort",
+)
 _MEDIA_KEYS = (*IMAGE_KEYS, *VIDEO_KEYS)
 PROMPT_KEYS = (*_TEMPLATE_KEYS, *_MEDIA_KEYS)
 _TEMPLATE_FILE = "chat_template.jinja"
@@ -85,6 +92,23 @@ def inherit(config: TrainConfig, saved: SavedPrompt | None) -> TrainConfig:
     return config
 
 
+def template_options(config: TrainConfig) -> TemplateOptions:
+    return TemplateOptions(
+        name=config.template,
+        default_system=config.default_system,
+        tool_format=config.tool_format,
+        enable_thinking=config.enable_thinking,
+        preserve_thinking=config.preserve_thinking
+        if "preserve_thinking" in config.model_fields_set
+        else None,
+        reasoning_effort=config.reasoning_effort,
+        mask_history=config.mask_history,
+        train_on_prompt=config.train_on_prompt and config.stage == "sft",
+        last_reply_only=config.stage == "dpo",
+        cutoff_len=config.cutoff_len,
+    )
+
+
 def with_prompt_of(config: TrainConfig, folder: Path) -> TrainConfig:
     return inherit(config, read_saved_prompt([folder]))
 
@@ -103,6 +127,8 @@ def prompt_to_save(
         settings |= {
             k: getattr(config, k) for k in _TEMPLATE_KEYS if getattr(config, k) != defaults[k].default
         }
+        if "preserve_thinking" in config.model_fields_set:  # False overrides a template that preserves them.
+            settings["preserve_thinking"] = config.preserve_thinking
         history = {"mask_history": config.mask_history, "last_reply_only": config.stage == "dpo"}
     if not settings and not earlier:
         return None
