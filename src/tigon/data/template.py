@@ -121,8 +121,10 @@ class Template:
     def system_length(self, prompt: Ids) -> int:
         """How many tokens of a first prompt come before the user's turn, under the model's own template."""
         writer = self.require_chats()
-        header = self._tokens.encode([[writer.user_header]])[0] if isinstance(writer, OwnTemplate) else ()
-        for start in np.flatnonzero(prompt == header[0]).tolist() if len(header) else ():
+        if not isinstance(writer, OwnTemplate) or not writer.user_header:
+            return 0
+        header, _ = self._tokens.encode([[writer.user_header]])
+        for start in np.flatnonzero(prompt == header[0]).tolist():
             if np.array_equal(prompt[start : start + len(header)], header):
                 return int(start)
         return 0
