@@ -41,7 +41,7 @@ SchedulerName = Literal[
 # With the tokenizer, these decide which tokens a row gives.
 TOKENIZING_KEYS = (
     *("template", "default_system", "tool_format", "enable_thinking", "preserve_thinking"),
-    *("mask_history", "train_on_prompt", "cutoff_len"),
+    *("reasoning_effort", "mask_history", "train_on_prompt", "cutoff_len"),
     *(
         "image_min_pixels",
         "image_max_pixels",
@@ -190,6 +190,7 @@ class TrainConfig(BaseModel):
     tool_format: str | None = None
     enable_thinking: bool | None = True
     preserve_thinking: bool = False
+    reasoning_effort: str | None = None
     mask_history: bool = False
     train_on_prompt: bool = False
     dataset_dir: UserPath = Path("data")

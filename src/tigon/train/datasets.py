@@ -26,6 +26,7 @@ from tigon.models.families import family_of
 from tigon.parallel.team import SOLO, Team
 from tigon.train.cache_provenance import made_from, require_made_from, stale_cache
 from tigon.train.config import TrainConfig
+from tigon.train.prompt_settings import template_options, with_prompt_of
 from tigon.train.throughput import Counts
 
 _COMPARED_ROWS = 64
@@ -66,6 +67,7 @@ class Data:
 def make_encoder(
     config: TrainConfig, folder: Path, model_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> RowEncoder:
+    config = with_prompt_of(config, folder)
     media: MediaEncoder | None = None
     tokens = None
     shape = mock_shape(model_config, config.cutoff_len, config.image_max_pixels) if config.is_mock else None
@@ -73,16 +75,7 @@ def make_encoder(
         limits = MediaLimits(**{name: getattr(config, name) for name in vars(MediaLimits())})
         media = Noise(model_config, limits, shape) if shape else MediaEncoder(folder, model_config, limits)
         tokens = MediaTokens(*(getattr(model_config, name) for name in _MEDIA_TOKEN_IDS))
-    options = TemplateOptions(
-        name=config.template,
-        default_system=config.default_system,
-        tool_format=config.tool_format,
-        enable_thinking=config.enable_thinking,
-        preserve_thinking=config.preserve_thinking,
-        mask_history=config.mask_history,
-        train_on_prompt=config.train_on_prompt and config.stage == "sft",
-        last_reply_only=config.stage == "dpo",
-    )
+    options = template_options(config)
     # Mock samples are drawn as ids, and their tokenizer is empty.
     template = (
         make_template(tokenizer, TemplateOptions())
