@@ -1,7 +1,8 @@
 """Any call to an accelerated model, and any change to it, gives stock's result or an error."""
 
 import copy
-from types import MethodType
+from functools import wraps
+from types import FunctionType, MethodType
 
 import pytest
 import torch
@@ -263,6 +264,13 @@ def test_a_forward_pass_that_is_replaced_in_its_class_is_never_bypassed(name, mo
             loss_of(model)
     else:
         assert_tensors_match(results(model, loss_of), results(stock, loss_of))
+
+
+def test_the_wrapper_of_the_hubs_kernels_package_is_stock(monkeypatch):
+    package = {"__name__": "kernels.layer", "stock": modeling_llama.LlamaMLP.forward}
+    wrapper = FunctionType((lambda self, x: stock(self, x)).__code__, package)  # noqa: F821
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", wraps(package["stock"])(wrapper))
+    assert_call_matches("llama", loss_of)
 
 
 def test_code_that_is_replaced_for_all_models_is_named(monkeypatch):

@@ -14,6 +14,8 @@ from tigon.models.quantized import as_operand
 _equivalents: set[str] = set()
 PATCHED = "_tigon_patched"
 _STOCK = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+# Where the Hub's `kernels` package is installed, it wraps the forward passes that it could replace.
+_STOCK_DECORATORS = ("torch.", "transformers.", "kernels.", "huggingface_hub.", "typing_extensions.")
 _FRAMEWORKS = ("transformers.", "torch.distributed.", "torch.utils.", "deepspeed.", "tigon.models.")
 
 
@@ -65,7 +67,7 @@ def is_stock_function(function: Callable[..., Any]) -> bool:
 
 def _is_from_stock_package(function: Callable[..., Any]) -> bool:
     home, author = packages_of(function)
-    return home.startswith(_STOCK) and author.startswith(("torch.", "transformers."))
+    return home.startswith(_STOCK) and author.startswith(_STOCK_DECORATORS)
 
 
 def _is_stock_class_forward(forward: Callable[..., Any]) -> bool:
