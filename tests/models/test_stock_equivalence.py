@@ -298,6 +298,13 @@ def test_a_registered_loss_is_used_and_reported(monkeypatch):
     assert "loss function has been replaced" in tigon.accelerate(small("llama")).skipped["lm_head"]
 
 
+def test_a_layer_of_another_kind_is_named():
+    model = small("llama")
+    text(model).layers[1] = nn.Identity()
+    with pytest.raises(TigonError, match=r"Identity\.self_attn"):
+        tigon.accelerate(model)
+
+
 def test_a_new_layer_asks_for_accelerate_again():
     model, expected = accelerated(small("llama")), loss_of(small("llama"))
     text(model).layers[1] = part(small("llama"), "1")

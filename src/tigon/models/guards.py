@@ -115,7 +115,7 @@ def _fused_block(owner: nn.Module, name: str) -> Any:
     """A layer's forward pass reaches into this block, so it would bypass anything around it."""
     wrapper = getattr(owner, name, None)
     block, title = unwrapped_block(wrapper), f"{type(owner).__name__}.{name}"
-    if stock_names(owner).get(type(block).__name__) is not type(block):
+    if block is None or stock_names(owner).get(type(block).__name__) is not type(block):
         raise TigonError(
             f"{title} is a {type(block).__name__}, not transformers' own block for this family. "
             "Accelerate the stock model, and wrap or shard whole layers or single projections."
