@@ -86,7 +86,7 @@ def _has_any(arguments: Arguments, names: tuple[str, ...]) -> bool:
 
 def _has_own_loss(model: Any) -> bool:
     """The property `loss_function` is not read, because it logs a warning for some stock models."""
-    registered = LOSS_MAPPING.get(getattr(model, "loss_type", None) or "", LOSS_MAPPING["ForCausalLM"])
+    registered: Any = LOSS_MAPPING.get(getattr(model, "loss_type", None) or "", LOSS_MAPPING["ForCausalLM"])
     return (
         "_loss_function" in vars(model)
         or type(model).loss_function is not PreTrainedModel.loss_function

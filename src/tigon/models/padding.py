@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -58,9 +58,9 @@ def calling_with(padding: Padding | None) -> Iterator[None]:
 def call(module: Any, packed: Tensor) -> Tensor:
     """Calls a module that cannot be fused. A user's code gets the shape that transformers would give it."""
     if (padding := _active.get()) is None or not runs_user_code(module):
-        return module(packed)  # type: ignore[no-any-return]
+        return cast(Tensor, module(packed))
     padded = module(padding.restore(packed.flatten(1)).unflatten(2, packed.shape[1:]))
-    return padding.remove(padded.flatten(2)).unflatten(1, padded.shape[2:])
+    return padding.remove(padded.flatten(2)).reshape(-1, *padded.shape[2:])
 
 
 def runs_user_code(module: Any) -> bool:
