@@ -17,7 +17,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from tigon import pulse
 from tigon.data.files import read_json_object
@@ -110,7 +110,7 @@ class Publisher:
 
     def others(self) -> list[Path]:
         """Returns everything in the folder, at any depth, that this writer did not put there."""
-        own = {self.folder / part for name in self.owned() for part in (name, *Path(name).parents)}
+        own = {self.folder / part for name in map(Path, self.owned()) for part in (name, *name.parents)}
         return sorted(set(self.folder.rglob("*")) - own - {self.manifest})
 
     def move_to(self, target: Path, first: str) -> None:
@@ -131,7 +131,7 @@ class Publisher:
 
     def _recorded(self) -> dict[str, str]:
         if self.manifest.exists():
-            return dict(read_json_object(self.manifest).get("files", {}))
+            return cast(dict[str, str], read_json_object(self.manifest).get("files", {}))
         found = (name for name in self._recognize(self.folder) if _is_plain_file(self.folder, name))
         return {name: _digest(self.folder / name) for name in found}
 
