@@ -18,6 +18,7 @@ from tigon.data.saved_template import saved_template
 from tigon.data.template import TemplateOptions, make_template
 from tigon.demo.model import save_untrained_model
 from tigon.errors import TigonError
+from tigon.publishing import Publisher, locked
 from tigon.train.asking_config import read_asking_config
 from tigon.train.checkpoint import Checkpoint
 from tigon.train.config import TrainConfig
@@ -210,10 +211,13 @@ def test_a_checkpoint_never_takes_the_settings_of_the_run_above_it(base, tmp_pat
 def test_a_runs_config_counts_only_beside_the_model_that_it_saved(base, tmp_path):
     model = shutil.copytree(base, tmp_path / "model")
     (model / "tigon_config.yaml").write_text("default_system: PIRATE\nenable_thinking: false\n")
-    assert start_from(model).config.default_system is None
-    (model / "trainer_state.json").write_text("{}")
     config = start_from(model).config
     assert (config.default_system, config.enable_thinking) == ("PIRATE", False)
+    exported = (model / "config.json").read_bytes()
+    (model / "config.json").unlink()
+    with locked(model, "export_dir"):
+        Publisher(model, "export").write("config.json", exported)
+    assert start_from(model).config.default_system is None
 
 
 def test_a_checkpoint_without_saved_settings_resumes_with_its_image_sizes(base, tmp_path):

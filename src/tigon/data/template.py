@@ -1,9 +1,7 @@
 """Chats and documents as token ids, with the weight of each token's loss."""
 
-import hashlib
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -57,11 +55,6 @@ class Template:
             self.notes = [f"Template: LLaMA-Factory's {options.name}.", *self._warnings(named, own)]
         elif isinstance(self._writer, OwnTemplate):
             self.notes = ["Template: the model's own."]
-
-        settings = asdict(replace(options, cutoff_len=None))
-        described = json.dumps([None if options.name else tokenizer.chat_template, settings], sort_keys=True)
-        # The fingerprint changes with the template or a setting that decides a chat's ids and weights.
-        self.fingerprint = hashlib.sha256(described.encode()).hexdigest()
 
     def require_chats(self) -> NamedTemplate | OwnTemplate:
         """Raises now what `encode` would raise for every chat."""

@@ -17,11 +17,12 @@ from tigon.data.saved_template import saved_template
 from tigon.data.template_options import TemplateOptions
 from tigon.errors import TigonError
 from tigon.models.families import family_of
+from tigon.publishing import Publisher
 from tigon.train.config import TrainConfig
 from tigon.train.config_file import RESOLVED_FILE, read_settings
 from tigon.train.model_folder import PROMPT_FILE
 from tigon.train.processor_limits import IMAGE_KEYS, VIDEO_KEYS, Sizes, read_sizes, write_limits
-from tigon.train.saved_names import STATE_FILE, TRAINER_STATE_FILE
+from tigon.train.saved_names import STATE_FILE
 
 _TEMPLATE_KEYS = (
     "template",
@@ -55,8 +56,10 @@ def run_settings(folder: Path) -> dict[str, Any]:
         fields = TrainConfig.model_fields
         stored = settings.items() if isinstance(settings, dict) else ()
         return {key: value for key, value in stored if key in fields and value != fields[key].default}
-    # An export over a run's model removes that run's trainer state, but leaves its config.
-    is_from_run = (folder / RESOLVED_FILE).is_file() and (folder / TRAINER_STATE_FILE).is_file()
+    # An export over a run's model leaves that run's config behind.
+    is_from_run = (folder / RESOLVED_FILE).is_file() and not Publisher(folder, "export").owned(
+        ["config.json"]
+    )
     return read_settings(folder / RESOLVED_FILE) if is_from_run else {}
 
 
