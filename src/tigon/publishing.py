@@ -209,11 +209,15 @@ def new_folder(target: Path, writer: str, key: str) -> Iterator[Path]:
     target = target.resolve()  # A rename would not follow a link.
     scope = f"{target.name}-"
     with locked(target.parent, key, scope), draft_in(target.parent, scope) as draft:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise TigonError(f"{key}: {target} is a file, or already holds files. Choose a new folder.")
+        require_unused(target, key)
         yield draft
         _remove_if_empty([target])
         require_published(publish_folder(draft, target, writer), target, key)
+
+
+def require_unused(target: Path, key: str) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise TigonError(f"{key}: {target} is a file, or already holds files. Choose a new folder.")
 
 
 def require_published(place: Path, target: Path, key: str) -> None:

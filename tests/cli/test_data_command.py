@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from PIL import Image
@@ -67,3 +68,22 @@ def test_it_shows_terminal_escapes_as_text(tigon_data):
     result = tigon_data([chat_row("Q\x1b[2J", "A\x9b31m"), {"\x1b]0;x": 1}], "max_bad_share=0.5")
     assert "Q\\x1b[2J" in result.stdout and "A\\x9b31m" in result.stdout
     assert not {"\x1b", "\x9b"} & set(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("do_eval=true", "needs data to evaluate on"),
+        ("stage=grpo reward_function=exact_match", "no row has one"),
+        ("freeze_language_model=true", "no sample has an image"),
+        ("streaming=true max_steps=1 val_size=2", "no rows|leaves none"),
+        ("tokenized_path={folder}/white.png", "is a file"),
+        ("eval_dataset={folder}/rows.jsonl", "are also evaluation rows"),
+    ],
+)
+def test_it_fails_wherever_training_would_refuse_the_data(tigon_data, tmp_path, settings, message):
+    overrides = settings.format(folder=tmp_path).split()
+    rows = [chat_row(question, *["A"] * ("grpo" not in settings)) for question in "PQ"]
+    assert re.search(message, str(tigon_data(rows, *overrides).exception))
+    run = ["train", str(tmp_path / "run.yaml"), f"output_dir={tmp_path / 'out'}", *overrides]
+    assert re.search(message, str(CliRunner().invoke(app, run).exception))

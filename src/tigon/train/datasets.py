@@ -168,6 +168,15 @@ def check_splits(config: TrainConfig, train: Split, evaluation: Whole | None) ->
     training.survey.require_enough(config.max_bad_share)
     if evaluation:
         evaluation.survey.require_enough(config.max_bad_share)
+    elif config.do_eval or config.eval_strategy != "no":
+        asked = "do_eval: true" if config.eval_strategy == "no" else f"eval_strategy: {config.eval_strategy}"
+        advice = (
+            f"The cache in {config.tokenized_path} has none. Make a new one with eval_dataset or val_size"
+            if config.reads_cache
+            else "Set eval_dataset or val_size"
+        )
+        raise TigonError(f"{asked} needs data to evaluate on. {advice}, or remove the key.")
+    _check_frozen_parts(config, training)
     return training
 
 
@@ -196,6 +205,21 @@ def completed(prompts: Sequence[Unit], size: int, patches_per_token: int, new_to
     """The same for `size` completions, which may all have one prompt."""
     _, (tokens,), frames = largest_micro_batch(prompts, 1, patches_per_token)
     return Counts(size * new_tokens, [tokens + new_tokens] * size, list(frames) * size)
+
+
+def _check_frozen_parts(config: TrainConfig, training: Epochs) -> None:
+    has_media = any(example.frames for unit in training.checked for entry in unit for example in entry.item)
+    if config.freeze_language_model and not has_media and isinstance(training, Whole):
+        raise TigonError(
+            "freeze_language_model is true and no sample has an image, so nothing would be trained. "
+            "Set it to false, or add a dataset with images."
+        )
+    frozen = [key for key in ("freeze_vision_tower", "freeze_multi_modal_projector") if getattr(config, key)]
+    if config.train_from_scratch and has_media and frozen:
+        raise TigonError(
+            "train_from_scratch would leave random weights frozen between the data's media and the language "
+            f"model. Set {' and '.join(frozen)} to false."
+        )
 
 
 def _mixing(config: TrainConfig) -> Mixing:

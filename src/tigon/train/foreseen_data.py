@@ -78,6 +78,7 @@ def _read(config: TrainConfig) -> Foreseen:
     if remote := next((source for source in sources if source.hub), None):
         raise TigonError(f"{remote.name} is on the hub")
     start = StartingPoint(config)
+    config = start.config
     encoder = make_encoder(config, start.folder, start.model_config, start.tokenizer)
     split = open_splits(config.model_copy(update={"eval_dataset": None}), sources, encoder)["train"]
     if (corpus := split.corpus) is None:

@@ -68,6 +68,20 @@ def require_answers(config: TrainConfig, data: Epochs) -> None:
         )
 
 
+def checked_prompts(
+    config: TrainConfig, sources: Sequence[Source], encoder: RowEncoder, training: Epochs, held: Whole | None
+) -> tuple[Whole | None, list[Epochs]]:
+    """The evaluation rows as prompts, and every set of prompts that the run completes."""
+    if config.stage != "grpo":
+        rows = open_splits(config, sources, replace(encoder, stage="grpo"))["validation"].rows()
+        held = Whole(list(rows), Arrangement(None, None, config.preprocessing_num_workers or 1))
+        held.survey.require_enough(config.max_bad_share)
+    prompts: list[Epochs] = list(filter(None, (training if config.stage == "grpo" else None, held)))
+    for each in prompts:
+        require_answers(config, each)
+    return held, prompts
+
+
 def decoding_of(
     config: TrainConfig, stops: tuple[int, ...], *, samples: bool, generations: int = 1
 ) -> Decoding:
@@ -97,16 +111,8 @@ class Generating:
         say: Callable[[str], None],
     ) -> None:
         self._config, self._model_config, self._team, self._say = config, start.model_config, team, say
-        self._encoder, self._held = replace(encoder, stage="grpo"), data.evaluation
-        if config.stage != "grpo":
-            held = open_splits(config, sources, self._encoder)["validation"]
-            self._held = Whole(
-                list(held.rows()), Arrangement(None, None, config.preprocessing_num_workers or 1)
-            )
-            self._held.survey.require_enough(config.max_bad_share)
-        self._prompts = list(filter(None, (data.training if config.stage == "grpo" else None, self._held)))
-        for prompts in self._prompts:
-            require_answers(config, prompts)
+        self._encoder = replace(encoder, stage="grpo")
+        self._held, self._prompts = checked_prompts(config, sources, encoder, data.training, data.evaluation)
         self._stops = stop_tokens(start.folder, start.model_config, encoder)
         self._answerer: Answerer | None = None
         team.each(self._start_judge)

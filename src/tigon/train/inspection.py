@@ -20,10 +20,11 @@ from tigon.data.examples import Example, RowEncoder
 from tigon.data.sources import Source
 from tigon.data.survey import Survey, describe, read_all
 from tigon.errors import TigonError
-from tigon.publishing import Publisher, locked
+from tigon.publishing import Publisher, locked, require_unused
 from tigon.terminal import printable
 from tigon.train.config import TrainConfig
 from tigon.train.datasets import check_splits, make_encoder, open_splits, read_evaluation, source_notes
+from tigon.train.generation import checked_prompts, judge_of
 from tigon.train.starting_point import StartingPoint
 
 _BOX_SCALE = 1000
@@ -43,22 +44,28 @@ class Inspection:
     def run(self, sources: Sequence[Source]) -> None:
         """Fails, after it has said everything, if training would."""
         start = StartingPoint(self.config)
-        encoder = make_encoder(self.config, start.folder, start.model_config, start.tokenizer)
+        config = start.config
+        encoder = make_encoder(config, start.folder, start.model_config, start.tokenizer)
         for note in (*start.notes, *encoder.template.notes, *(encoder.media.notes if encoder.media else ())):
             self.console.print(note)
-        for note in source_notes(self.config, sources):
+        for note in source_notes(config, sources):
             self.console.print(printable(note))
-        splits = open_splits(self.config, sources, encoder)
-        evaluation, splits["train"] = read_evaluation(self.config, splits)
-        most = _MOCK_ROWS if self.config.is_mock else None
+        if config.tokenized_path and not config.reads_cache:
+            require_unused(config.tokenized_path, "tokenized_path")
+        splits = open_splits(config, sources, encoder)
+        evaluation, splits["train"] = read_evaluation(config, splits)
+        most = _MOCK_ROWS if config.is_mock else None
         if most:
             self.console.print(f"Mock samples all have one shape, so at most {most} are read.")
         surveys = [
             self._go_through(name, islice(split.rows(), most), encoder) for name, split in splits.items()
         ]
         for survey in surveys:
-            survey.require_enough(self.config.max_bad_share, names_them=False)
-        check_splits(self.config, splits["train"], evaluation)
+            survey.require_enough(config.max_bad_share, names_them=False)
+        training = check_splits(config, splits["train"], evaluation)
+        if config.generates:
+            _, prompts = checked_prompts(config, sources, encoder, training, evaluation)
+            judge_of(config, *prompts).close()
 
     def _go_through(self, split: str, rows: Iterable[Row], encoder: RowEncoder) -> Survey:
         survey, shown = Survey(), Counter[str]()

@@ -106,9 +106,8 @@ def prepare(
     briefing.data(data)
     merge = model_config.vision_config.spatial_merge_size if encoder.media else 0
     lengths = Lengths.of(data.training.checked, merge**2)
-    has_media = lengths.largest(1).patches > 0
-    lacks_media = not has_media and isinstance(data.training, Whole)
-    _check_trainable(config, start, has_media, lacks_media)
+    lacks_media = not lengths.largest(1).patches and isinstance(data.training, Whole)
+    _check_output_dir(config, start)
     resolved = team.led(partial(resolver.resolve, lengths, resumed))
     layout, settings, size = resolved.layout, resolved.settings, resolved.micro_batch_size
     is_grpo = config.stage == "grpo"
@@ -188,18 +187,7 @@ def prepare(
     )
 
 
-def _check_trainable(config: TrainConfig, start: StartingPoint, has_media: bool, lacks_media: bool) -> None:
-    if config.freeze_language_model and lacks_media:
-        raise TigonError(
-            "freeze_language_model is true and no sample has an image, so nothing would be trained. "
-            "Set it to false, or add a dataset with images."
-        )
-    frozen = [key for key in ("freeze_vision_tower", "freeze_multi_modal_projector") if getattr(config, key)]
-    if config.train_from_scratch and has_media and frozen:
-        raise TigonError(
-            "train_from_scratch would leave random weights frozen between the data's media and the language "
-            f"model. Set {' and '.join(frozen)} to false."
-        )
+def _check_output_dir(config: TrainConfig, start: StartingPoint) -> None:
     if config.output_dir.resolve() == start.original.resolve():
         raise TigonError(
             f"output_dir: {config.output_dir} is the model being trained. Choose another folder."

@@ -63,7 +63,6 @@ def train(
                 job = prepare(config, sources, no_effect, device, console, team, start)
             if job.judge:
                 stack.callback(job.judge.close)
-            _check_evaluation(config, job)
             stack.enter_context(team.leading(partial(occupied, folder)))
             # Loading has taken long enough for another run to have come or gone.
             if team.led(partial(find_start, config)) != start:
@@ -137,17 +136,6 @@ def _offering_a_new_start(config: TrainConfig, start: Path | None) -> Iterator[N
         if start and str(start) in str(error) and config.overwrite_output_dir:
             raise type(error)(f"{error} To start anew here, set resume_from_checkpoint: false.") from error
         raise
-
-
-def _check_evaluation(config: TrainConfig, job: Job) -> None:
-    if not job.evaluate and (config.do_eval or config.eval_strategy != "no"):
-        asked = "do_eval: true" if config.eval_strategy == "no" else f"eval_strategy: {config.eval_strategy}"
-        advice = (
-            f"The cache in {config.tokenized_path} has none. Make a new one with eval_dataset or val_size"
-            if config.reads_cache
-            else "Set eval_dataset or val_size"
-        )
-        raise TigonError(f"{asked} needs data to evaluate on. {advice}, or remove the key.")
 
 
 def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -> None:
