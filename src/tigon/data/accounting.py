@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tigon.data.formats import Columns, ColumnSettings, RowFormat, detect_format, split_names
 from tigon.data.media_files import IMAGES
@@ -287,7 +288,7 @@ def _media_references(value: object) -> Iterator[str | bytes]:
 def _shown_files(chats: Sequence[Chat]) -> Iterator[str | bytes]:
     for chat in chats:
         for item in (*chat.images, *chat.videos):
-            source: object = split_options(item)[0]
+            source: Any = split_options(item)[0]
             yield from source if isinstance(source, tuple) else [source]
 
 

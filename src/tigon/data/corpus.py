@@ -34,7 +34,8 @@ class Reading(NamedTuple):
 Row = Callable[[], Reading]
 
 
-class StreamedRow(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class StreamedRow:
     read: Row
     stored: object  # The row as its file holds it.
 

@@ -1,7 +1,7 @@
 """A config's data, opened and checked."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from heapq import nlargest
 from itertools import chain, islice
@@ -52,7 +52,7 @@ class Split:
             return Split(WithoutEvaluationRows(self.corpus, evaluation))
         return Split(
             None,
-            lambda: (row._replace(read=partial(evaluation.unless_known, row.read)) for row in open_stream()),
+            lambda: (replace(row, read=partial(evaluation.unless_known, row.read)) for row in open_stream()),
         )
 
 
