@@ -12,6 +12,8 @@ import torch
 
 from support.devices import PORTABLE, TUNED
 
+pytest_plugins = ["support.fixtures"]
+
 
 def pytest_configure():
     # TF32 keeps 10 bits of mantissa, far too few for the fp32 bounds.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from tigon.errors import TigonError
 
 if TYPE_CHECKING:
-    from tigon.models.patcher import accelerate, restore
+    from tigon.models.patch.accelerate import accelerate, restore
     from tigon.profile.callback import ProfileCallback
 
 __all__ = ["ProfileCallback", "TigonError", "accelerate", "restore"]
@@ -18,7 +18,7 @@ def __getattr__(name: str) -> object:
         require_supported()
     # Importing torch takes seconds, which `tigon --help` and a mistyped config should not cost.
     if name in ("accelerate", "restore"):
-        from tigon.models import patcher
+        from tigon.models.patch import accelerate as patcher
 
         return getattr(patcher, name)
     if name == "ProfileCallback":

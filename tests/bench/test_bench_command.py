@@ -11,10 +11,11 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from tigon.bench import compare, device, measure, systems
+from tigon.bench import compare, measure, systems
 from tigon.bench.operators import catalogue, loss
 from tigon.cli import bench as command
 from tigon.errors import TigonError
+from tigon.runtime import timing as device
 
 CPU = torch.device("cpu")
 

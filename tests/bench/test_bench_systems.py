@@ -9,14 +9,14 @@ import torch
 
 from tigon.bench import liger
 from tigon.bench.compare import compare, losses_agree
-from tigon.bench.device import release_memory
 from tigon.bench.measure import measure
 from tigon.bench.precompile import rehearsals
-from tigon.bench.profile import Span, summarise
 from tigon.bench.results import DOES_NOT_FIT
 from tigon.bench.systems import SYSTEMS, Setting
 from tigon.bench.systems.stock import Stock
 from tigon.bench.workloads import Case, count_tokens, shortened
+from tigon.runtime.kernel_trace import Span, summarise
+from tigon.runtime.timing import release_memory
 
 CPU = torch.device("cpu")
 

@@ -10,9 +10,9 @@ from tigon.bench.samples import SampleSource
 from tigon.bench.systems.base import step_settings
 from tigon.bench.weights import empty_model, model_config, random_model
 from tigon.bench.workloads import WORKLOADS, Case, count_tokens
+from tigon.finetune.lora import add_adapters
+from tigon.finetune.param_groups import group_parameters
 from tigon.models.batch import pack_samples
-from tigon.train.groups import group_parameters
-from tigon.train.lora import add_adapters
 
 CPU = torch.device("cpu")
 

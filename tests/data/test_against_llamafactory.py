@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from support.tokenizer import media_ids, tokenizer_with
-from tigon.data.chats import parse_chat, parse_document, parse_pair
-from tigon.data.named_templates import LAYOUTS
-from tigon.data.rows import stream_rows
-from tigon.data.sources import find_sources
-from tigon.data.template import TemplateOptions, make_template
+from tigon.data.formats.chats import parse_chat, parse_document, parse_pair
+from tigon.data.readers.rows import stream_rows
+from tigon.data.readers.sources import find_sources
+from tigon.data.templates.named_templates import LAYOUTS
+from tigon.data.templates.template import TemplateOptions, make_template
 
 INTERPRETER = os.environ.get("TIGON_LLAMAFACTORY")
 pytestmark = pytest.mark.skipif(

@@ -14,8 +14,8 @@ from PIL import Image, ImageFile
 from transformers import Qwen3VLProcessor
 
 from support.jobs import Opened, chat_row
-from tigon.data.sources import find_sources
-from tigon.data.truncation import Exchange, Truncation, split_document
+from tigon.data.readers.sources import find_sources
+from tigon.data.templates.truncation import Exchange, Truncation, split_document
 from tigon.errors import TigonError
 from tigon.models.batch import pack_samples
 

@@ -6,9 +6,10 @@ import pytest
 from PIL import Image
 
 from support.jobs import chat_row, write_rows
-from tigon.data import fingerprint, windows
-from tigon.data.order import StepOrder
-from tigon.data.sources import find_sources
+from tigon.data import fingerprint
+from tigon.data.batching import windows
+from tigon.data.batching.order import StepOrder
+from tigon.data.readers.sources import find_sources
 from tigon.errors import TigonError
 
 ROWS = [chat_row(f"Q{number}", "A") for number in range(40)]

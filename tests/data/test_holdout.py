@@ -7,7 +7,7 @@ from PIL import Image
 from pyarrow import parquet
 
 from support.jobs import chat_row, write_rows
-from tigon.data import windows
+from tigon.data.batching import windows
 from tigon.errors import TigonError
 
 

@@ -12,7 +12,7 @@ from support.layouts import padded
 from support.reference import mixed_reference
 from tigon import liger
 from tigon.liger import patching
-from tigon.models.modules import is_patched
+from tigon.models.patch.modules import is_patched
 
 
 @pytest.fixture(autouse=True)

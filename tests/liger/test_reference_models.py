@@ -6,7 +6,7 @@ from support.chats import chat
 from support.families import build
 from support.layouts import padded
 from tigon.liger.patching import apply_to_reference
-from tigon.models.modules import is_patched
+from tigon.models.patch.modules import is_patched
 
 
 def test_a_reference_is_accelerated_and_keeps_its_logits():

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.families import make_config
-from tigon.train import model_folder
-from tigon.train.model_folder import model_config_named
+from tigon.checkpoint import hub as model_folder
+from tigon.checkpoint.hub import model_config_named
 
 PUBLISHED = [
     "meta-llama/Llama-3.1-8B",

@@ -13,7 +13,7 @@ from support.devices import ONE_GPU_PATH
 from support.families import HYBRID, build, make_config
 from support.layouts import LAYOUTS, on, packed, padded, without
 from support.reference import run_stock
-from tigon.models.families import family_of
+from tigon.models.spec import family_of
 
 PACKS = ["numbered_mask", "restarting_positions", "cumulative_lengths"]
 

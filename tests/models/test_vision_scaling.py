@@ -9,7 +9,7 @@ from support.devices import ONE_GPU_PATH
 from support.families import build
 from support.layouts import on, padded
 from support.trace import OperatorTrace
-from tigon.train.step import StepSettings, TrainingStep
+from tigon.engine.step import StepSettings, TrainingStep
 
 SIZES = [image(2 + 2 * (index % 3), 2 + 2 * (index % 5)) for index in range(32)]
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from tigon.config.step_settings import PolicyTerms
 from tigon.ops.policy import Experience, policy_loss
 from tigon.reference.policy_cases import policy_case
-from tigon.train.settings import PolicyTerms
 
 from .compare import FP32, assert_matches_plain
 

@@ -12,7 +12,7 @@ from support.clusters import log_of, train_on
 from support.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
 from support.families import build
 from support.released import enter_copy, losses, run
-from tigon.train.settings import Lora, Preference
+from tigon.config.step_settings import Lora, Preference
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
 FAMILY = "qwen3_vl_moe"

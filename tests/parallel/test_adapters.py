@@ -10,14 +10,14 @@ from support.families import build
 from support.plans import resolved_on_the_cpu
 from support.runs import tensors_in
 from tigon import TigonError
+from tigon.checkpoint.hub import read_model_config
+from tigon.checkpoint.load import fill, load_model
+from tigon.checkpoint.reader import Checkpoint
 from tigon.cli.train import train
+from tigon.config.schema import TrainConfig
+from tigon.config.step_settings import Lora
+from tigon.finetune.lora import load_adapters
 from tigon.parallel.shards import whole_shards
-from tigon.train.checkpoint import Checkpoint
-from tigon.train.config import TrainConfig
-from tigon.train.loading import fill, load_model
-from tigon.train.lora import load_adapters
-from tigon.train.model_folder import read_model_config
-from tigon.train.settings import Lora
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
 FAMILY = "qwen3_vl"

@@ -47,7 +47,7 @@ def assert_all_say(ended, pattern, but=None):
         (0, KILL, "Rank 0 has died"),
         (1, FREEZE, "Rank 1 on .* has given no sign of life for 8 s"),
         (0, FREEZE, "Rank 0 has not answered for 8 s"),
-        (3, SLEEP, "Rank 3 on .* has stalled in tigon.train.loop.add for 8 s"),
+        (3, SLEEP, "Rank 3 on .* has stalled in tigon.engine.step_queue.add for 8 s"),
         (1, partial(in_a_layer, SLEEP), "Rank 1 on .* has stalled in tigon.*attend for 8 s"),
         (2, partial(int, "x"), r"Rank 2 on .* has failed:\nTraceback(.|\n)*invalid literal"),
     ],
@@ -62,13 +62,13 @@ def test_a_rank_that_fails_is_named_by_all(inputs, tmp_path, rank, act, pattern)
 def test_ranks_that_all_stall_at_once_stop(inputs, tmp_path):
     config = write_config(inputs, tmp_path / "out", stall_timeout=8)
     ended = Cluster(2, config, partial(during_step, [0, 1], 2, SLEEP)).wait(seconds=60)
-    assert_all_say(ended, "Rank 0 on .*, like rank 1, has stalled in tigon.train.loop.add for 8 s")
+    assert_all_say(ended, "Rank 0 on .*, like rank 1, has stalled in tigon.engine.step_queue.add for 8 s")
 
 
 def test_a_download_may_outlast_the_timeout_while_its_bytes_come(inputs, tmp_path):
     config = write_config(inputs, tmp_path / "out", model_name_or_path="a/b", stall_timeout=8, max_steps=1)
     ended = Cluster(2, config, partial(slow_hub, inputs / "model", 600, 0)).wait(seconds=60)
-    assert_all_say(ended, "Rank 1 on .* has stalled in tigon.train.model_folder.find_model for 8 s")
+    assert_all_say(ended, "Rank 1 on .* has stalled in tigon.checkpoint.hub.find_model for 8 s")
     train_on(2, config, partial(slow_hub, inputs / "model", 13, 2**20))
 
 
@@ -128,7 +128,7 @@ LISTS_THREADS = """
 import gc, sys, threading, time, torch
 sys.path.append(sys.argv[1])
 from support.ranks import has_gloo_threads
-from tigon.parallel.joining import joined
+from tigon.parallel.process_group import joined
 
 def threads():
     return has_gloo_threads(), threading.active_count() > 1

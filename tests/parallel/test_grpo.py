@@ -14,7 +14,7 @@ from support.rollouts import (
     grpo_as_a_rank,
     rollout_gap,
 )
-from tigon.train.settings import Lora, Policy, PolicyTerms
+from tigon.config.step_settings import Lora, Policy, PolicyTerms
 
 EVERYTHING = Policy(
     PolicyTerms(kl_weight=0.1, entropy_weight=0.01, by_sequence=True),

@@ -8,7 +8,7 @@ import pytest
 
 from tigon import TigonError
 from tigon.doctor.children import _environment
-from tigon.parallel.environment import is_on_one_node, is_rank, node_rank, processes_to_start
+from tigon.runtime.environment import is_on_one_node, is_rank, node_rank, processes_to_start
 
 
 def set_variables(monkeypatch, text):
@@ -83,7 +83,7 @@ launch([], 2, 120)
 """
 RANK = """
 import os, psutil
-from tigon.parallel.joining import joined
+from tigon.parallel.process_group import joined
 with joined(False, None, 120):
     for process in (psutil.Process().parent(), psutil.Process()):
         addresses = {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}

@@ -7,10 +7,10 @@ import torch
 
 from support.families import make_config
 from tigon import TigonError
+from tigon.config.step_settings import StepSettings
 from tigon.parallel.layout import KEYS, Layout, Subject, workable_layouts
 from tigon.parallel.shards import Box
-from tigon.train.outline import Outline
-from tigon.train.settings import StepSettings
+from tigon.plan.meta_model import Outline
 
 OPEN = ("expert", "shard")
 MOE_30B = Subject(48, 32, 4, 128)

@@ -14,7 +14,7 @@ from support.clusters import log_of, write_config
 from support.devices import ONE_GPU_PATH, TUNED
 from support.divided import Case, alone, as_a_rank, assert_same_training, gradient_error
 from support.families import round_weights, separate_routing
-from tigon.train.settings import Lora
+from tigon.config.step_settings import Lora
 
 LAYOUTS = {
     "every collective": (1, {}, {}),

@@ -3,7 +3,7 @@
 import pytest
 
 from support.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
-from tigon.train.settings import LastLayers, Lora, Preference
+from tigon.config.step_settings import LastLayers, Lora, Preference
 
 LORA = {"method": Lora(("all", "experts"), rank=4), "learning_rate": 1e-2}
 DPO = {"preference": Preference(sft_weight=0.1)}

@@ -8,8 +8,8 @@ from support.clusters import log_of
 from support.recipes import small_run, small_run_alone, tiny_model, train_as_a_rank
 from support.runs import trainer_state
 from tigon.cli.train import train
+from tigon.config.recipes import RECIPES
 from tigon.models.architectures import find_architecture
-from tigon.plan.recipes import RECIPES
 
 SIZES = (
     "tensor_parallel_size",

@@ -9,8 +9,8 @@ import pytest
 from support.plans import config_for
 from tigon.bench.predictions import FITTED, HELD_OUT, planned
 from tigon.plan.cluster import GIB, imagined_cluster
-from tigon.plan.gpus import find_gpu
-from tigon.train.planning import answer
+from tigon.plan.what_if import answer
+from tigon.runtime.gpus import find_gpu
 
 SIZES = {
     "TP": "tensor_parallel_size",

@@ -11,16 +11,17 @@ from typer.testing import CliRunner
 from support.jobs import chat_row, write_rows
 from support.plans import LLAMA_1B, config_for
 from support.runs import trainer_state
+from tigon.checkpoint import hub as model_folder
 from tigon.cli import app
 from tigon.cli.train import train
+from tigon.config.load import read_config
+from tigon.config.recipes import RECIPES
 from tigon.demo.model import save_untrained_model
 from tigon.errors import TigonError
-from tigon.parallel.team import SOLO
+from tigon.plan import resolve as resolving
 from tigon.plan.cluster import imagined_cluster
-from tigon.plan.gpus import find_gpu, known_gpus, recognize
-from tigon.plan.recipes import RECIPES
-from tigon.train import model_folder, resolving
-from tigon.train.config_file import read_config
+from tigon.runtime.gpus import find_gpu, known_gpus, recognize
+from tigon.runtime.host_group import SOLO
 from tigon.train.run import explaining_out_of_memory
 
 SMALL = (f"--model_name_or_path={LLAMA_1B}", "dataset=absent", "bf16=true")

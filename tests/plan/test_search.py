@@ -9,19 +9,19 @@ from support.accelerated import pack
 from support.chats import chat
 from support.families import build
 from support.plans import LLAMA_1B, MOE_30B, VL_8B, ask, best, config_for
+from tigon.checkpoint.hub import model_config_named
+from tigon.config.step_settings import StepSettings
+from tigon.engine.step import TrainingStep
+from tigon.metrics.flops import Counts
 from tigon.ops.loss import chunk_rows_for
 from tigon.parallel.layout import KEYS
+from tigon.plan.activations import Planner
 from tigon.plan.cluster import GIB, imagined_cluster
-from tigon.plan.gpus import find_gpu
 from tigon.plan.lengths import Lengths
+from tigon.plan.meta_model import Outline
+from tigon.plan.resolve import Resolver, step_settings
 from tigon.plan.shapes import Load
-from tigon.train.memory import Planner
-from tigon.train.model_folder import model_config_named
-from tigon.train.outline import Outline
-from tigon.train.resolving import Resolver, step_settings
-from tigon.train.settings import StepSettings
-from tigon.train.step import TrainingStep
-from tigon.train.throughput import Counts
+from tigon.runtime.gpus import find_gpu
 
 CPU = torch.device("cpu")
 ONE_AT_A_TIME = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}

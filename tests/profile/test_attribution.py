@@ -7,14 +7,14 @@ import torch
 
 from support.families import FAMILIES, build
 from tigon.errors import TigonError
-from tigon.models.marks import Part
+from tigon.metrics.flops import Counts, FlopCounter
+from tigon.models.trace_ranges import Part
 from tigon.profile.advice import Setup, experts_in_effect, findings
 from tigon.profile.breakdown import Observed, Timed
 from tigon.profile.figures import Batches, Figures, Memory, PartTime
 from tigon.profile.limits import Limits, Rates
 from tigon.profile.recorder import Traced
 from tigon.profile.trace import Phase, Place, Tally, tally
-from tigon.train.throughput import Counts, FlopCounter
 
 MAIN, AUTOGRAD, UNKNOWN = 1, 2, 99
 NODE = "autograd::engine::evaluate_function: X"

@@ -13,7 +13,7 @@ from support.chats import chat, image
 from support.families import build
 from support.layouts import padded
 from support.profiles import causes, read_figures, trainer_for
-from tigon.models import marks
+from tigon.models import trace_ranges as marks
 
 LENGTHS = (24, 24, 24, 88)
 

@@ -22,13 +22,16 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from support.bounds import assert_tensors_match
 from support.ranks import fork_context, has_gloo_threads, no_hidden_gathers
 from support.runs import tensors_in
-from tigon import publishing
+from tigon.checkpoint import hub as model_folder
+from tigon.checkpoint import model_files as saving
+from tigon.checkpoint import writer as tensor_files
 from tigon.cli import main
 from tigon.data.examples import RowEncoder
 from tigon.demo.model import save_untrained_model
+from tigon.engine.parallel_step import ParallelStep
 from tigon.models import mixers
-from tigon.train import model_folder, saver, saving, tensor_files
-from tigon.train.parallel_step import ParallelStep
+from tigon.runtime import publishing
+from tigon.train import async_save as saver
 
 WORDS = "Say a number"
 

@@ -4,7 +4,7 @@ import torch
 
 from support.chats import Chat
 from support.layouts import one_row, without
-from tigon.decode.requests import Prompt
+from tigon.generate.requests import Prompt
 from tigon.models.batch import Sample
 
 

@@ -14,15 +14,15 @@ from support.chats import Chat, chat, image, video
 from support.families import MULTIMODAL, build, separate_routing
 from support.ranks import no_hidden_gathers
 from tigon.bench.mirror import replacing
+from tigon.checkpoint.hub import read_model_config
+from tigon.checkpoint.load import load_model
+from tigon.checkpoint.reader import Checkpoint
+from tigon.engine import parallel_step as step_module
+from tigon.engine.step import StepSettings, TrainingStep
+from tigon.metrics.flops import Counts
 from tigon.parallel import mesh as mesh_module
 from tigon.parallel.layout import Layout
-from tigon.parallel.team import Ranks
-from tigon.train import parallel_step as step_module
-from tigon.train.checkpoint import Checkpoint
-from tigon.train.loading import load_model
-from tigon.train.model_folder import read_model_config
-from tigon.train.step import StepSettings, TrainingStep
-from tigon.train.throughput import Counts
+from tigon.runtime.host_group import Ranks
 
 CPU = torch.device("cpu")
 _EVERYTHING = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}

@@ -5,7 +5,7 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tigon.models.families import NORMS_FROM_ONE
+from tigon.models.spec import NORMS_FROM_ONE
 
 MULTIMODAL = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 HYBRID = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")

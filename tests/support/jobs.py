@@ -2,11 +2,11 @@
 
 import json
 
-from tigon.data.loader import Loader
-from tigon.data.sources import find_sources
-from tigon.train.config import TrainConfig
-from tigon.train.datasets import make_encoder, open_data
-from tigon.train.starting_point import StartingPoint
+from tigon.checkpoint.starting_point import StartingPoint
+from tigon.config.schema import TrainConfig
+from tigon.data.batching.loader import Loader
+from tigon.data.datasets import make_encoder, open_data
+from tigon.data.readers.sources import find_sources
 
 
 def chat_row(*texts, **columns):

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from support.families import make_config
-from tigon.data.media import MediaEncoder, MediaLimits
+from tigon.data.media.encoder import MediaEncoder, MediaLimits
 from tigon.ops.library import kernels
 
 GREY_STEP = 6

@@ -3,14 +3,14 @@
 from functools import cache
 from pathlib import Path
 
+from tigon.config.load import read_config
 from tigon.plan.cluster import imagined_cluster
-from tigon.plan.gpus import find_gpu
 from tigon.plan.lengths import Lengths
+from tigon.plan.meta_model import Outline
+from tigon.plan.resolve import Resolver, step_settings
 from tigon.plan.shapes import Load
-from tigon.train.config_file import read_config
-from tigon.train.outline import Outline
-from tigon.train.planning import answer
-from tigon.train.resolving import Resolver, step_settings
+from tigon.plan.what_if import answer
+from tigon.runtime.gpus import find_gpu
 
 LLAMA_1B, VL_8B, MOE_30B = "meta-llama/Llama-3.2-1B", "Qwen/Qwen3-VL-8B", "Qwen/Qwen3-VL-30B-A3B"
 _USUAL = {

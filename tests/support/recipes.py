@@ -7,9 +7,9 @@ import torch.distributed as dist
 from rich.console import Console
 
 from support.families import make_config
-from tigon.parallel.team import Ranks
+from tigon.config.load import read_config
+from tigon.runtime.host_group import Ranks
 from tigon.train import run
-from tigon.train.config_file import read_config
 from tigon.train.preflight import sources_of
 
 LAYERS = 5  # Neither two stages nor four divide them.

@@ -7,9 +7,9 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from tigon.cli.export import export
+from tigon.cli.generate_command import Asking
 from tigon.cli.train import train
-from tigon.train.asking import Asking
-from tigon.train.asking_config import read_asking_config
+from tigon.generate.settings import read_asking_config
 
 RELEASED = Path(__file__).parents[1] / "released/5c7d723"
 

@@ -14,19 +14,19 @@ from support.divided import Outcome, as_numbers, make_step
 from support.families import MULTIMODAL
 from support.ranks import no_hidden_gathers
 from tigon.bench.mirror import replacing
-from tigon.data.files import Origin
-from tigon.data.prompts import Asked
-from tigon.data.turns import Question
-from tigon.decode.requests import Decoding
+from tigon.checkpoint.hub import read_model_config
+from tigon.checkpoint.load import load_model
+from tigon.checkpoint.reader import Checkpoint
+from tigon.data.batching.prompts import Asked
+from tigon.data.formats.turns import Question
+from tigon.engine.step import TrainingStep
+from tigon.generate.generator import Answerer
+from tigon.generate.requests import Decoding
 from tigon.ops.decoding import Sampling
-from tigon.parallel.team import SOLO
-from tigon.rewards.judge import Verdict
-from tigon.train.answering import Answerer
-from tigon.train.checkpoint import Checkpoint
-from tigon.train.loading import load_model
-from tigon.train.model_folder import read_model_config
-from tigon.train.rollouts import Grpo
-from tigon.train.step import TrainingStep
+from tigon.rewards.runner import Verdict
+from tigon.rl.grpo import Grpo
+from tigon.runtime.files import Origin
+from tigon.runtime.host_group import SOLO
 
 STOPS = tuple(range(0, 512, 8))
 _SHAPES = [(3, image(4, 6), 5), (9,), (1, image(4, 4), 2, image(2, 6), 3), (2, video(2, 4, 4), 4), (4,)]

@@ -13,11 +13,12 @@ import yaml
 from safetensors.torch import load_file
 
 from support.ranks import fork_context
+from tigon.checkpoint import model_files as saving
 from tigon.cli.train import train
 from tigon.demo.model import save_untrained_model
+from tigon.train import async_save as saver
 from tigon.train import run as run_module
-from tigon.train import saver, saving
-from tigon.train.job import prepare
+from tigon.train.setup import prepare
 
 LORA = {"finetuning_type": "lora", "lora_dropout": 0.3, "lora_target": "all,experts"}
 

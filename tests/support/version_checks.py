@@ -29,7 +29,7 @@ from support.layouts import padded, without
 from support.reference import run_stock
 from support.trace import OperatorTrace
 from tigon.cli import app
-from tigon.models.families import FAMILIES
+from tigon.models.spec import FAMILIES
 from tigon.versions import release_of
 
 TRANSFORMERS = release_of(transformers.__version__)

@@ -12,8 +12,8 @@ from transformers import (
     TrainingArguments,
 )
 
+from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model
 from tigon.errors import TigonError
-from tigon.train.model_folder import SIDE_FILES, WEIGHT_FILES, find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DIALOGUES = [

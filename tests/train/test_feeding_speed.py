@@ -9,13 +9,13 @@ import torch
 from PIL import Image
 
 from support.devices import TUNED
-from tigon.bench.device import release_memory
 from tigon.bench.measure import measure
 from tigon.bench.systems import SYSTEMS
 from tigon.bench.weights import model_config
 from tigon.bench.workloads import WARM_UP_STEPS, WORKLOADS, Case
-from tigon.train.course import Course
-from tigon.train.saving import ModelFiles
+from tigon.checkpoint.model_files import ModelFiles
+from tigon.runtime.timing import release_memory
+from tigon.train.trainer import Course
 
 STEPS = 8
 TEMPLATE_TOKENS = 8  # before the reply

@@ -13,11 +13,11 @@ from support.clusters import log_of, train_on, write_config, write_inputs
 from support.families import build, make_config
 from support.runs import tensors_in
 from tigon import TigonError
+from tigon.checkpoint.hub import read_model_config
+from tigon.checkpoint.load import load_model
+from tigon.checkpoint.random_init import Drawn
+from tigon.checkpoint.reader import Checkpoint
 from tigon.cli.export import export
-from tigon.train.checkpoint import Checkpoint
-from tigon.train.drawn import Drawn
-from tigon.train.loading import load_model
-from tigon.train.model_folder import read_model_config
 
 CPU = torch.device("cpu")
 UNMODELLED = {

@@ -16,15 +16,15 @@ from support.recipes import small_run_alone, tiny_model
 from support.runs import assert_same_tensors, tensors_in, trainer_state
 from tigon import accelerate, ops
 from tigon.bench.architectures import LLAMA_3_2_1B, with_one_layer
+from tigon.checkpoint import hub as model_folder
+from tigon.checkpoint.hub import model_config_named
 from tigon.cli import app
 from tigon.cli.train import train
+from tigon.config.schema import TrainConfig
+from tigon.data.batching.order import StepOrder
 from tigon.data.mock import SAMPLES, mock_shape
-from tigon.data.order import StepOrder
 from tigon.errors import TigonError
 from tigon.models.balance import even_choices, force_balance
-from tigon.train import model_folder
-from tigon.train.config import TrainConfig
-from tigon.train.model_folder import model_config_named
 from tigon.train.preflight import sources_of
 
 RECIPE = Path("qwen3-vl-30b-b200-bf16")

@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 
 from support.devices import TUNED
 from support.mllm_demo import stock_loss
-from tigon.bench.device import release_memory
 from tigon.bench.weights import random_model
 from tigon.bench.workloads import WORKLOADS
+from tigon.runtime.timing import release_memory
 
 
 def write_30b_layers(folder, tokenizer, device):

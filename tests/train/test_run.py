@@ -10,9 +10,9 @@ from transformers import TrainerState
 from support.devices import TUNED
 from support.mllm_demo import stock_loss
 from tigon.demo.model import save_untrained_model
+from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
-from tigon.train import job as job_module
-from tigon.train.step import TrainingStep
+from tigon.train import setup as job_module
 
 DEVICES = ["cpu", TUNED]
 

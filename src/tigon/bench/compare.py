@@ -18,10 +18,10 @@ from dataclasses import replace
 
 import torch
 
-from tigon.bench.device import device_name
 from tigon.bench.precompile import rehearsals
 from tigon.bench.results import OURS, WorkloadResult
 from tigon.bench.workloads import Case
+from tigon.runtime.timing import device_name
 
 # With random weights the loss is near log(vocabulary) whatever the model computes. Over a step's tokens
 # an unrelated model is about 1e-3 away, so the usual bf16 tolerance would let anything pass.

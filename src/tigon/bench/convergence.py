@@ -13,10 +13,10 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from tigon.bench.architectures import Architecture
-from tigon.bench.device import device_name, require_gpu
 from tigon.bench.weights import model_config
+from tigon.engine.step import StepSettings, TrainingStep
 from tigon.models.batch import PackedBatch, Sample, pack_samples
-from tigon.train.step import StepSettings, TrainingStep
+from tigon.runtime.timing import device_name, require_gpu
 
 VOCABULARY = 8192
 _SIZES = {

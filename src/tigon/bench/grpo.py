@@ -15,7 +15,32 @@ import torch
 import typer
 from rich.console import Console
 
-from tigon.bench.device import (
+from tigon.bench.grpo_workloads import GRPO_WORKLOADS, GrpoWorkload, reward_of
+from tigon.bench.limit import SUSTAINED_BYTES_PER_SECOND
+from tigon.bench.mirror import mirrored
+from tigon.bench.one_rank import GPUS_IN_A_NODE, save_during
+from tigon.bench.report import profile_table
+from tigon.bench.weights import model_config
+from tigon.bench.workloads import SEED
+from tigon.checkpoint.random_init import Drawn
+from tigon.config.schema import TrainConfig
+from tigon.data.formats.turns import Question
+from tigon.engine.parallel_step import ParallelStep, parallel_step
+from tigon.engine.step import TrainingStep
+from tigon.engine.step_queue import quick_collections
+from tigon.generate.generator import Answerer
+from tigon.generate.requests import Decoding
+from tigon.metrics.flops import Counts
+from tigon.plan.cluster import NCCL_BYTES
+from tigon.plan.lengths import Lengths
+from tigon.plan.meta_model import Outline
+from tigon.plan.resolve import resolver_here, step_settings
+from tigon.plan.shapes import Load, text_of
+from tigon.rewards.runner import Judge, Verdict
+from tigon.rl.grpo import Grpo
+from tigon.runtime.host_group import SOLO
+from tigon.runtime.kernel_trace import profile_call
+from tigon.runtime.timing import (
     device_name,
     peak_memory_gib,
     release_memory,
@@ -23,31 +48,6 @@ from tigon.bench.device import (
     reset_peak_memory,
     synchronize,
 )
-from tigon.bench.grpo_workloads import GRPO_WORKLOADS, GrpoWorkload, reward_of
-from tigon.bench.limit import SUSTAINED_BYTES_PER_SECOND
-from tigon.bench.mirror import mirrored
-from tigon.bench.one_rank import GPUS_IN_A_NODE, save_during
-from tigon.bench.profile import profile_call
-from tigon.bench.report import profile_table
-from tigon.bench.weights import model_config
-from tigon.bench.workloads import SEED
-from tigon.data.turns import Question
-from tigon.decode.requests import Decoding
-from tigon.parallel.team import SOLO
-from tigon.plan.cluster import NCCL_BYTES
-from tigon.plan.lengths import Lengths
-from tigon.plan.shapes import Load, text_of
-from tigon.rewards.judge import Judge, Verdict
-from tigon.train.answering import Answerer
-from tigon.train.config import TrainConfig
-from tigon.train.drawn import Drawn
-from tigon.train.loop import quick_collections
-from tigon.train.outline import Outline
-from tigon.train.parallel_step import ParallelStep, parallel_step
-from tigon.train.resolving import resolver_here, step_settings
-from tigon.train.rollouts import Grpo
-from tigon.train.step import TrainingStep
-from tigon.train.throughput import Counts
 
 
 class _Counting(Judge):

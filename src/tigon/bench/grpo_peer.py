@@ -11,11 +11,11 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, TrainerCallback
 
-from tigon.bench.device import Moment, device_name, peak_memory_gib, release_memory, reset_peak_memory
 from tigon.bench.grpo_workloads import GrpoWorkload, reward_of
 from tigon.bench.results import DOES_NOT_FIT
 from tigon.bench.workloads import SEED
 from tigon.demo.model import MEDIA_TOKENS
+from tigon.runtime.timing import Moment, device_name, peak_memory_gib, release_memory, reset_peak_memory
 
 _TEMPLATE = (
     "{% for message in messages %}{% for part in message.content %}"

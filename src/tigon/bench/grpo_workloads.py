@@ -10,10 +10,10 @@ from tigon.bench.architectures import QWEN3_VL_4B, QWEN3_VL_30B_A3B, Architectur
 from tigon.bench.samples import SampleSource
 from tigon.bench.weights import random_model
 from tigon.bench.workloads import WORKLOADS, Turn
-from tigon.data.files import Origin
-from tigon.data.prompts import Asked
-from tigon.data.turns import Question
-from tigon.train.settings import Lora
+from tigon.config.step_settings import Lora
+from tigon.data.batching.prompts import Asked
+from tigon.data.formats.turns import Question
+from tigon.runtime.files import Origin
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,6 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from tigon.bench import liger
-from tigon.bench.device import Moment
-from tigon.bench.profile import read_profile, start_profile
 from tigon.bench.results import OURS, Timed
 from tigon.bench.samples import StepSamples
 from tigon.bench.systems.base import step_settings
@@ -29,7 +27,9 @@ from tigon.bench.systems.stock import attention_kernels, pad
 from tigon.bench.workloads import Case
 from tigon.errors import TigonError
 from tigon.models.batch import Sample
-from tigon.models.patcher import accelerate
+from tigon.models.patch.accelerate import accelerate
+from tigon.runtime.kernel_trace import read_profile, start_profile
+from tigon.runtime.timing import Moment
 
 # As the trainers' own examples configure it.
 _ZERO_3 = {

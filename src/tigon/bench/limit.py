@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 
 from tigon.bench.samples import counts_of
 from tigon.bench.workloads import Precision, StepShape
-from tigon.train.throughput import FlopCounter
+from tigon.metrics.flops import FlopCounter
 
 # What an H100 80GB HBM3 sustains on a large bf16 product and on a copy.
 SUSTAINED_FLOPS = 705e12

@@ -8,10 +8,8 @@ from dataclasses import replace
 
 import torch
 
-from tigon.bench.device import device_name, peak_memory_gib, release_memory, reset_peak_memory, time_in_turn
 from tigon.bench.failures import report_failure
 from tigon.bench.limit import Limit
-from tigon.bench.profile import profile_call
 from tigon.bench.results import DOES_NOT_FIT, Timed, WorkloadResult, spread
 from tigon.bench.samples import SampleSource, StepSamples
 from tigon.bench.systems import Setting, System
@@ -19,6 +17,8 @@ from tigon.bench.systems.base import Trainer
 from tigon.bench.systems.stock import set_up
 from tigon.bench.weights import random_model
 from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
+from tigon.runtime.kernel_trace import profile_call
+from tigon.runtime.timing import device_name, peak_memory_gib, release_memory, reset_peak_memory, time_in_turn
 
 
 def measure(system: System, case: Case, device: torch.device, profile: bool = False) -> WorkloadResult:

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tigon.parallel.side_stream import SideStream
-from tigon.parallel.team import Team
+from tigon.runtime.host_group import Team
+from tigon.runtime.streams import SideStream
 
 T = TypeVar("T")
 # Newer releases of torch have both, and their FSDP calls the second.

@@ -12,7 +12,26 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig
 
-from tigon.bench.device import (
+from tigon.bench.mirror import Mirrors, mirrored
+from tigon.bench.results import OURS, RankResult, spread
+from tigon.bench.samples import SampleSource
+from tigon.bench.weights import model_config
+from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
+from tigon.checkpoint.model_files import ModelFiles
+from tigon.checkpoint.random_init import Drawn
+from tigon.checkpoint.writer import write_parts
+from tigon.config.schema import TrainConfig
+from tigon.engine.parallel_step import ParallelStep, parallel_step
+from tigon.engine.step_queue import quick_collections
+from tigon.models.batch import PackedBatch, pack_samples
+from tigon.plan.cluster import NCCL_BYTES
+from tigon.plan.lengths import Lengths
+from tigon.plan.meta_model import Outline
+from tigon.plan.resolve import Resolved, resolver_here, step_settings
+from tigon.plan.shapes import Load
+from tigon.runtime.host_group import Team
+from tigon.runtime.kernel_trace import profile_call
+from tigon.runtime.timing import (
     Moment,
     device_name,
     peak_memory_gib,
@@ -20,25 +39,6 @@ from tigon.bench.device import (
     reset_peak_memory,
     synchronize,
 )
-from tigon.bench.mirror import Mirrors, mirrored
-from tigon.bench.profile import profile_call
-from tigon.bench.results import OURS, RankResult, spread
-from tigon.bench.samples import SampleSource
-from tigon.bench.weights import model_config
-from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
-from tigon.models.batch import PackedBatch, pack_samples
-from tigon.parallel.team import Team
-from tigon.plan.cluster import NCCL_BYTES
-from tigon.plan.lengths import Lengths
-from tigon.plan.shapes import Load
-from tigon.train.config import TrainConfig
-from tigon.train.drawn import Drawn
-from tigon.train.loop import quick_collections
-from tigon.train.outline import Outline
-from tigon.train.parallel_step import ParallelStep, parallel_step
-from tigon.train.resolving import Resolved, resolver_here, step_settings
-from tigon.train.saving import ModelFiles
-from tigon.train.tensor_files import write_parts
 from tigon.train.training_state import TrainingState
 
 GPUS_IN_A_NODE = 8

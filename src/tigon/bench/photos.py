@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoImageProcessor
 
-from tigon.data.media import MediaEncoder, MediaLimits
-from tigon.data.pictures import decode_picture
-from tigon.data.processor import Size, limited_sizes
+from tigon.data.media.encoder import MediaEncoder, MediaLimits
+from tigon.data.media.images import decode_picture
+from tigon.data.media.processor import Size, limited_sizes
 
 _ROUNDS = 15
 

@@ -15,23 +15,23 @@ from typing import NamedTuple
 import torch
 
 from tigon.bench.architectures import with_text_layers
-from tigon.bench.device import peak_memory_gib, release_memory, require_gpu, reset_peak_memory, time_in_turn
 from tigon.bench.one_rank import workload_settings
 from tigon.bench.samples import SampleSource, counts_of
 from tigon.bench.weights import model_config, random_model
 from tigon.bench.workloads import WARM_UP_STEPS, WORKLOADS, Case, Turn, Workload
+from tigon.config.load import read_config
+from tigon.config.step_settings import Lora
+from tigon.engine.step import TrainingStep
+from tigon.engine.step_queue import quick_collections
 from tigon.errors import is_out_of_memory
 from tigon.models import architectures
 from tigon.models.batch import PackedBatch, pack_samples
 from tigon.plan.cluster import GIB, Cluster, cluster_here
 from tigon.plan.lengths import Lengths
+from tigon.plan.meta_model import Outline
+from tigon.plan.resolve import Resolved, Resolver, step_settings
 from tigon.plan.shapes import Load
-from tigon.train.config_file import read_config
-from tigon.train.loop import quick_collections
-from tigon.train.outline import Outline
-from tigon.train.resolving import Resolved, Resolver, step_settings
-from tigon.train.settings import Lora
-from tigon.train.step import TrainingStep
+from tigon.runtime.timing import peak_memory_gib, release_memory, require_gpu, reset_peak_memory, time_in_turn
 
 # A GPU takes about a second to fall to the clock that its power limit allows.
 _LEAST_SECONDS = 2.0

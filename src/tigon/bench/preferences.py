@@ -12,12 +12,12 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, TrainerCallback
 
 from tigon.bench.architectures import LLAMA_3_2_1B, Architecture
-from tigon.bench.device import Moment, peak_memory_gib, release_memory, require_gpu, reset_peak_memory
 from tigon.bench.weights import random_model
 from tigon.bench.workloads import SEED, WARM_UP_STEPS
+from tigon.config.step_settings import Preference, StepSettings
+from tigon.engine.step import TrainingStep
 from tigon.models.batch import IGNORED_LABEL, Sample, pack_samples
-from tigon.train.settings import Preference, StepSettings
-from tigon.train.step import TrainingStep
+from tigon.runtime.timing import Moment, peak_memory_gib, release_memory, require_gpu, reset_peak_memory
 
 Pair = dict[str, list[int]]
 _SIDES = ("chosen_ids", "rejected_ids")

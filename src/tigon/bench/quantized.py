@@ -12,18 +12,18 @@ import torch
 import typer
 from rich.console import Console
 
-from tigon.bench.device import device_name, release_memory, require_gpu, reset_peak_memory, time_in_turn
-from tigon.bench.profile import profile_call
 from tigon.bench.report import profile_table
 from tigon.bench.samples import SampleSource
 from tigon.bench.weights import model_config
 from tigon.bench.workloads import SEED, WARM_UP_STEPS, WORKLOADS, Case, Turn, Workload, count_tokens
+from tigon.checkpoint.quantize import load_base
+from tigon.checkpoint.random_init import Drawn
+from tigon.config.step_settings import StepSettings
+from tigon.engine.step import TrainingStep
 from tigon.models.batch import pack_samples
 from tigon.plan.cluster import CONTEXT_BYTES, GIB
-from tigon.train.drawn import Drawn
-from tigon.train.quantizing import load_base
-from tigon.train.settings import StepSettings
-from tigon.train.step import TrainingStep
+from tigon.runtime.kernel_trace import profile_call
+from tigon.runtime.timing import device_name, release_memory, require_gpu, reset_peak_memory, time_in_turn
 
 _CARD_GIB = {4: 23, 8: 44}
 _SAMPLE = (Turn((7, 7), prompt=973, answer=3072),)

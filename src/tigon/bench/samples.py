@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from tigon.bench.workloads import SEED, SampleShape, StepShape
+from tigon.metrics.flops import Counts
 from tigon.models.batch import IGNORED_LABEL, Sample
-from tigon.train.throughput import Counts
 
 StepSamples = list[list[Sample]]  # Micro-batches of samples.
 

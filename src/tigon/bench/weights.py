@@ -12,7 +12,7 @@ from transformers.initialization import no_init_weights
 
 from tigon.bench.architectures import Architecture
 from tigon.bench.workloads import SEED
-from tigon.models.initial import fill_vector
+from tigon.models.initialization import fill_vector
 
 _WEIGHT_STD = 0.02
 

@@ -15,7 +15,7 @@ from tigon.bench.architectures import (
     Architecture,
     with_text_layers,
 )
-from tigon.train.settings import Lora
+from tigon.config.step_settings import Lora
 
 SEED = 0
 WARM_UP_STEPS = 2  # The optimizer's state appears in the first, so the allocator settles only in the second.

@@ -8,7 +8,7 @@ import typer
 
 from tigon.cli import bench, data, demo, doctor, export, generate, plan, profile, recipe, run, train
 from tigon.errors import TigonError
-from tigon.terminal import printable
+from tigon.runtime.terminal import printable
 from tigon.versions import require_supported
 
 app = typer.Typer(

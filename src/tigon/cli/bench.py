@@ -105,7 +105,7 @@ def bench(
         for in_fp8 in ((False, True) if fp8 else (False,))
     ]
 
-    from tigon.bench.device import require_gpu
+    from tigon.runtime.timing import require_gpu
 
     device = require_gpu()
     if ranks:
@@ -139,10 +139,10 @@ def _time_one_rank(
 ) -> None:
     from rich.console import Console
 
-    from tigon.bench.device import require_gpu
     from tigon.bench.one_rank import measure_rank, workload_settings
     from tigon.bench.report import json_line, profile_table, rank_lines
-    from tigon.train.config_file import read_config
+    from tigon.config.load import read_config
+    from tigon.runtime.timing import require_gpu
 
     first, *rest = [str(path)] if path else workload_settings(case)
     result = measure_rank(case, read_config(Path(first), [*rest, *keys])[0], ranks, require_gpu(), profile)

@@ -23,14 +23,14 @@ def data(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line for every sample.")] = False,
 ) -> None:
     """Check a config's data, and show it as the model sees it."""
-    from tigon.train.config_file import read_config
+    from tigon.config.load import read_config
     from tigon.train.preflight import sources_of
 
     # Nothing is saved, so the config need not say where.
     settings, _ = read_config(config, [*(overrides or ()), "output_dir=unused"])
     sources = sources_of(settings)
 
-    from tigon.train.inspection import Inspection
+    from tigon.cli.data_report import Inspection
 
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=as_json)
     Inspection(

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from tigon.cli.train import train
 from tigon.errors import TigonError
-from tigon.publishing import is_bookkeeping, locked
+from tigon.runtime.publishing import is_bookkeeping, locked
 
 
 def demo(

@@ -5,8 +5,8 @@ from tigon.cli.train import ConfigFile, Overrides
 
 def export(config: ConfigFile, overrides: Overrides = None) -> None:
     """Merge a LoRA adapter into its model."""
-    from tigon.publishing import locked
-    from tigon.train.config_file import read_export_config
+    from tigon.config.load import read_export_config
+    from tigon.runtime.publishing import locked
     from tigon.train.preflight import check_output_dir
     from tigon.train.run_inputs import check_models_lie_elsewhere
 
@@ -17,6 +17,6 @@ def export(config: ConfigFile, overrides: Overrides = None) -> None:
         for key, reason in no_effect.items():
             print(f"{key} has no effect: {reason}.")
 
-        from tigon.train.export import export as run
+        from tigon.checkpoint.export import export as run
 
         print(*run(settings), sep="\n")

@@ -38,8 +38,8 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Predict a run's memory and speed, and search for its best settings. It needs no GPU and no weights."""
-    from tigon.plan.gpus import find_gpu
-    from tigon.train.config_file import read_config, recipe_at
+    from tigon.config.load import read_config, recipe_at
+    from tigon.runtime.gpus import find_gpu
 
     # Only a config that is written needs to say where its run goes.
     settings, _ = read_config(config, [*(overrides or ()), *([] if write else ["output_dir=unused"])])
@@ -52,8 +52,8 @@ def plan(
     if pick > 1 and not write:
         raise TigonError("--pick chooses the setting that --write writes. Add --write FILE.")
 
-    from tigon.train import plan_report
-    from tigon.train.planning import answer
+    from tigon.plan import report as plan_report
+    from tigon.plan.what_if import answer
 
     found = answer(settings, _cluster(gpu, gpus, per_node), max(top, pick), tokens, images)
     print(json.dumps(plan_report.as_json(found)) if as_json else "\n".join(plan_report.as_lines(found)))
@@ -70,7 +70,7 @@ def _cluster(name: str | None, gpus: int | None, per_node: int | None) -> "Clust
     import torch
 
     from tigon.plan.cluster import gpu_here, imagined_cluster
-    from tigon.plan.gpus import find_gpu, known_gpus
+    from tigon.runtime.gpus import find_gpu, known_gpus
 
     if not name and not torch.cuda.is_available():
         raise TigonError(f"This machine has no GPU. Give --gpu, one of {', '.join(sorted(known_gpus()))}.")

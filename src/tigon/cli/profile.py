@@ -9,10 +9,10 @@ from rich.console import Console
 
 from tigon.cli.train import ConfigFile, Overrides
 from tigon.errors import TigonError
-from tigon.parallel import environment
+from tigon.runtime import environment
 
 if TYPE_CHECKING:
-    from tigon.train.config import TrainConfig
+    from tigon.config.schema import TrainConfig
 
 
 def profile(
@@ -28,7 +28,7 @@ def profile(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Run a few steps, say where time and memory go, and rank the changes that would help."""
-    from tigon.train.config_file import read_config
+    from tigon.config.load import read_config
     from tigon.train.preflight import check_precision, sources_of
 
     settings, no_effect = read_config(config, overrides or ())
@@ -64,7 +64,7 @@ def profile(
         arguments = ["profile", *options, str(config), *(overrides or ())]
         return launch(arguments, processes, settings.stall_timeout)
 
-    from tigon.parallel.joining import joined
+    from tigon.parallel.process_group import joined
     from tigon.profile import run
     from tigon.profile.report import show
 

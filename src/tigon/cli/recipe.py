@@ -32,7 +32,7 @@ def recipe(
 
 
 def _listing() -> Iterator[str]:
-    from tigon.plan.recipes import RECIPES
+    from tigon.config.recipes import RECIPES
 
     def line(name: str, sizes: list[object], precisions: str) -> str:
         return f"{name:<22}{''.join(f'{size:>5}' for size in sizes)}  {precisions}"
@@ -48,7 +48,7 @@ def _listing() -> Iterator[str]:
 def _as_config(name: str) -> Iterator[str]:
     import yaml
 
-    from tigon.plan.recipes import find_recipe, suggest_recipe
+    from tigon.config.recipes import find_recipe, suggest_recipe
 
     if (found := find_recipe(name)) is None:
         raise TigonError(f"There is no recipe {name!r}. {suggest_recipe(name) or 'tigon recipe lists them.'}")

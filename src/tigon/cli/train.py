@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from tigon.parallel.environment import is_rank, node_rank, processes_to_start
+from tigon.runtime.environment import is_rank, node_rank, processes_to_start
 
 if TYPE_CHECKING:
-    from tigon.train.config import TrainConfig
+    from tigon.config.schema import TrainConfig
 
 ConfigFile = Annotated[
     Path, typer.Argument(help="A YAML file with LLaMA-Factory's keys, or a recipe's name.")
@@ -21,7 +21,7 @@ Overrides = Annotated[
 
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model on chats, text, preferences or rewards. Any key may also be given as --key value."""
-    from tigon.train.config_file import read_config
+    from tigon.config.load import read_config
     from tigon.train.preflight import preflight, sources_of
 
     settings, no_effect = read_config(config, overrides or ())
@@ -48,7 +48,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 def _train_as_a_rank(settings: "TrainConfig", no_effect: dict[str, str]) -> None:
     import torch
 
-    from tigon.parallel.joining import joined
+    from tigon.parallel.process_group import joined
     from tigon.train import run
     from tigon.train.preflight import preflight, sources_of
 

@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tigon import pulse
 from tigon.data.examples import Item, RowEncoder
-from tigon.data.files import Origin
-from tigon.data.rows import open_rows, stream_rows
-from tigon.data.sources import Source
+from tigon.data.readers.rows import open_rows, stream_rows
+from tigon.data.readers.sources import Source
 from tigon.errors import TigonError
+from tigon.runtime import heartbeat
+from tigon.runtime.files import Origin
 
 MixStrategy = Literal["concat", "interleave_under", "interleave_over"]
 _DRAWS = 1000  # at a time, as the datasets library makes them
@@ -143,7 +143,7 @@ def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> It
         if source.num_samples:
             raise TigonError(f"dataset {source.name!r} has num_samples, which needs streaming: false.")
         for origin, row in islice(stream_rows(source, _column_names(source, encoder)), mixing.max_samples):
-            pulse.beat()  # A resumed run passes over rows without encoding them.
+            heartbeat.beat()  # A resumed run passes over rows without encoding them.
             read = partial(attempt, source.name, origin, partial(encode, row, source.for_file(origin.file)))
             yield StreamedRow(read, None if isinstance(row, TigonError) else row)
 

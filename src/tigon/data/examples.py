@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from tigon.data.accounting import Accounting
-from tigon.data.chats import (
+from tigon.data.formats.accounting import Accounting
+from tigon.data.formats.chats import (
     Chat,
     boxes_of,
     parse_chat,
@@ -22,13 +22,13 @@ from tigon.data.chats import (
     with_boxes,
     without_reply,
 )
-from tigon.data.formats import ColumnSettings
-from tigon.data.media import ImageSource, MediaEncoder, VideoSource
-from tigon.data.sources import Source
-from tigon.data.template import Encoded, Template
-from tigon.data.tokens import token_count
-from tigon.data.truncation import Exchange, Truncation, split_document
-from tigon.data.turns import Question
+from tigon.data.formats.columns import ColumnSettings
+from tigon.data.formats.turns import Question
+from tigon.data.media.encoder import ImageSource, MediaEncoder, VideoSource
+from tigon.data.readers.sources import Source
+from tigon.data.templates.template import Encoded, Template
+from tigon.data.templates.tokens import token_count
+from tigon.data.templates.truncation import Exchange, Truncation, split_document
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL, Sample
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from tigon import pulse
 from tigon.data.examples import Example
-from tigon.data.media import files_of
-from tigon.data.rows import stored_files
-from tigon.data.sources import Source
+from tigon.data.media.encoder import files_of
+from tigon.data.readers.rows import stored_files
+from tigon.data.readers.sources import Source
 from tigon.errors import TigonError
+from tigon.runtime import heartbeat
 
 _BLOCK_BYTES = 2**22
 _REMEMBERED_FROM_BYTES = 2**26
@@ -32,7 +32,7 @@ def fingerprint_files(sources: Sequence[Source], *, streaming: bool = False) -> 
         digest.update(repr((_declared(source), source.num_samples)).encode())
         for file in own:
             digest.update(_sampled_digest(file) if is_sampled else _whole_digest(file))
-            pulse.beat()
+            heartbeat.beat()
     return digest.hexdigest()
 
 
@@ -50,7 +50,7 @@ def fingerprint_media(examples: Iterable[Example]) -> str:
             if isinstance(file, Path):  # Bytes came with their row, and so are part of its file.
                 if file not in known:
                     known[file] = _sampled_digest(file)
-                    pulse.beat()
+                    heartbeat.beat()
                 digest.update(known[file])
     return digest.hexdigest()
 
@@ -79,7 +79,7 @@ def _whole_digest(path: Path) -> bytes:
     with path.open("rb", buffering=0) as file:
         while block := file.read(_BLOCK_BYTES):
             digest.update(block)
-            pulse.beat()
+            heartbeat.beat()
     if status.st_size >= _REMEMBERED_FROM_BYTES:
         with suppress(OSError):  # Without a writable home folder, the file is read again next time.
             record.parent.mkdir(parents=True, exist_ok=True)

@@ -14,13 +14,13 @@ from transformers import PreTrainedConfig
 
 from tigon.data.corpus import Reading
 from tigon.data.examples import Example, RowEncoder
-from tigon.data.files import Origin
-from tigon.data.media import ImageSource, MediaEncoder, MediaLimits
-from tigon.data.pictures import Picture
-from tigon.data.processor import Processor
-from tigon.data.sources import MOCK
+from tigon.data.media.encoder import ImageSource, MediaEncoder, MediaLimits
+from tigon.data.media.images import Picture
+from tigon.data.media.processor import Processor
+from tigon.data.readers.sources import MOCK
 from tigon.errors import TigonError
 from tigon.models.batch import PixelScale
+from tigon.runtime.files import Origin
 
 SAMPLES = 2**20
 _IMAGE_SHARE = 4  # Images take at most one token in so many.

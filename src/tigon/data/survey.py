@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from tigon import pulse
 from tigon.data.corpus import Reading, Row
 from tigon.errors import TigonError
-from tigon.terminal import printable
+from tigon.runtime import heartbeat
+from tigon.runtime.terminal import printable
 
 _NAMED_FAULTS = 20
 _NAMED_COLUMNS = 50
@@ -122,7 +122,7 @@ def read_all(rows: Iterable[Row], workers: int) -> Iterator[Reading]:
     workers, waiting = min(workers, len(os.sched_getaffinity(0))), iter(rows)
     if workers == 1:
         for row in waiting:
-            pulse.beat()
+            heartbeat.beat()
             yield row()
         return
     ahead: deque[Future[list[Reading]]] = deque()
@@ -131,7 +131,7 @@ def read_all(rows: Iterable[Row], workers: int) -> Iterator[Reading]:
             if some:
                 ahead.append(pool.submit(_read, some))
             if not some or len(ahead) > 2 * workers:
-                pulse.beat()
+                heartbeat.beat()
                 yield from ahead.popleft().result()
 
 

@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 
 from tigon.data.corpus import Reading, attempt
 from tigon.data.examples import Example, Item, RowEncoder, compact
-from tigon.data.files import CACHE_DESCRIPTION, Origin, read_json_object
-from tigon.data.media import ImageSource, VideoSource
-from tigon.data.media_options import MediaOptions, WithOptions
+from tigon.data.media.encoder import ImageSource, VideoSource
+from tigon.data.media.options import MediaOptions, WithOptions
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL
-from tigon.publishing import new_folder
+from tigon.runtime.files import CACHE_DESCRIPTION, Origin, read_json_object
+from tigon.runtime.publishing import new_folder
 
 FORMAT_VERSION = 1
 _DATA_FILE = "data-00000-of-00001.arrow"

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import Qwen2Tokenizer, Qwen3VLMoeConfig, Qwen3VLMoeForConditionalGeneration
 
-from tigon.data.stock_images import image_processor_class
+from tigon.data.media.stock_processor import image_processor_class
 from tigon.demo.pictures import SIDE
 
 _END_OF_TURN = "<|im_end|>"

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
-from tigon.data.stock_images import image_processor_class
+from tigon.data.media.stock_processor import image_processor_class
 from tigon.demo.pictures import QUESTION, Picture
 
 _LONGEST_ANSWER_TOKENS = 6

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from tigon.doctor.worker import START
-from tigon.parallel.environment import LOOPBACK_INTERFACES
+from tigon.runtime.environment import LOOPBACK_INTERFACES
 
 WORKER = [sys.executable, "-P", "-m", "tigon.doctor.worker"]
 REST = "the remaining checks"

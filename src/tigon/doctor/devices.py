@@ -6,7 +6,7 @@ from dataclasses import replace
 from tigon.doctor.children import REST, Outcomes, first_error
 from tigon.doctor.findings import REPORT, Finding, Status, failure, merged
 from tigon.doctor.worker import START
-from tigon.plan.gpus import Gpu, recognize
+from tigon.runtime.gpus import Gpu, recognize
 
 Devices = Mapping[int | None, Outcomes]  # By GPU. None is the CPU.
 

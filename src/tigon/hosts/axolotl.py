@@ -36,8 +36,8 @@ _EQUIVALENTS = (
 def adapt_loader(module: Any) -> None:
     """Accelerates the finished model, so that whatever Axolotl did to it is checked and reported."""
     from tigon.liger.patching import apply_to_instance
-    from tigon.models.guards import accept_attention
-    from tigon.models.modules import accept_as_stock
+    from tigon.models.patch.guards import accept_attention
+    from tigon.models.patch.modules import accept_as_stock
 
     load = module.ModelLoader.load
 

@@ -16,8 +16,8 @@ _EQUIVALENTS = (
 def adapt_loader(loader: Any) -> None:
     """Accelerates the finished model, so that whatever LLaMA-Factory did to it is checked and reported."""
     from tigon.liger.patching import apply_to_instance
-    from tigon.models.families import FAMILIES
-    from tigon.models.modules import accept_as_stock
+    from tigon.models.patch.modules import accept_as_stock
+    from tigon.models.spec import FAMILIES
 
     load = loader.load_model
 
@@ -44,7 +44,7 @@ def adapt_loader(loader: Any) -> None:
 
 def guard_sequence_parallel(module: Any) -> None:
     """Its v1 trainer exchanges tokens inside transformers' attention, which Tigon never calls."""
-    from tigon.models.modules import is_patched
+    from tigon.models.patch.modules import is_patched
 
     split = module.SequenceParallelModelPlugin.__call__
 

@@ -10,9 +10,9 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.models.host_inputs import numbered_samples
-from tigon.models.padding import Padding
-from tigon.models.positions import find_samples
+from tigon.models.patch.padding import Padding
+from tigon.models.patch.positions import find_samples
+from tigon.models.patch.trainer_inputs import numbered_samples
 from tigon.ops.library import compute_dtype
 
 _LAYOUT = "_tigon_layout"  # on a mask of ours, which every layer of one call is given

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.models.activations import experts_obstacle
-from tigon.models.modules import weight_of
+from tigon.models.patch.activations import experts_obstacle
+from tigon.models.patch.modules import weight_of
 
 
 def experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ _EQUIVALENTS = (
 
 
 def adapt_trainers(mixin: Any) -> None:
-    from tigon.models.modules import accept_as_stock
+    from tigon.models.patch.modules import accept_as_stock
 
     train = mixin.SwiftMixin.train
 

@@ -53,6 +53,6 @@ def _awaits_tigon(model: Any, trainer: Any) -> bool:
         getattr(trainer, "args", None), "use_liger_kernel", False
     ):
         return False
-    from tigon.models.modules import is_patched
+    from tigon.models.patch.modules import is_patched
 
     return not any(map(is_patched, model.modules()))

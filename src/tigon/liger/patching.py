@@ -9,9 +9,9 @@ import transformers
 from torch import nn
 
 from tigon.errors import TigonError
-from tigon.models.families import FAMILIES, family_of
 from tigon.models.fp8 import shared_fp8
-from tigon.models.patcher import accelerate
+from tigon.models.patch.accelerate import accelerate
+from tigon.models.spec import FAMILIES, family_of
 
 _BLOCK_SWITCHES = ("rope", "rms_norm", "swiglu")
 _LOSS_SWITCHES = ("cross_entropy", "fused_linear_cross_entropy")

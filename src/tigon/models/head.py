@@ -12,13 +12,25 @@ from transformers.utils.generic import ModelOutput
 
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.models.adapters import active_copy, is_lora, segment_of
 from tigon.models.batch import PackedBatch
-from tigon.models.families import FAMILIES
-from tigon.models.modules import has_own_hooks, is_linear, is_patched, is_wrapped_since, patch, weight_of
-from tigon.models.padding import call, calling_with, runs_user_code
 from tigon.models.passes import PASS, Arguments, Pass, begin_pass, returns_dict
-from tigon.models.releases import CACHE, MULTIMODAL_BALANCE_FOLLOWS_CONFIG, has_field, stock_output
+from tigon.models.patch.adapters import active_copy, is_lora, segment_of
+from tigon.models.patch.modules import (
+    has_own_hooks,
+    is_linear,
+    is_patched,
+    is_wrapped_since,
+    patch,
+    weight_of,
+)
+from tigon.models.patch.padding import call, calling_with, runs_user_code
+from tigon.models.patch.transformers_compat import (
+    CACHE,
+    MULTIMODAL_BALANCE_FOLLOWS_CONFIG,
+    has_field,
+    stock_output,
+)
+from tigon.models.spec import FAMILIES
 
 # What a trainer may ask for beyond transformers' own arguments.
 EXTRA_ARGUMENTS = ("return_token_accuracy", "use_token_scaling", "temperature")

@@ -8,24 +8,9 @@ from transformers.integrations import moe
 
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.models.activations import experts_obstacle, fused_activation
-from tigon.models.adapters import BANKS, active_copy, experts_of, is_lora, segment_of, unwrapped
 from tigon.models.balance import balanced
 from tigon.models.fp8 import fp8_of
-from tigon.models.guards import check_text_layer, require_no_arguments
-from tigon.models.holding import Keeping
-from tigon.models.host_wrappers import unwrapped_block
-from tigon.models.marks import MIXER_PARTS, feed_forward_part, marked
 from tigon.models.mixers import Mixer
-from tigon.models.modules import (
-    has_own_hooks,
-    is_fusable,
-    is_stock_function,
-    is_wrapped_since,
-    packages_of,
-    weight_of,
-)
-from tigon.models.padding import calling_with
 from tigon.models.parts import (
     activate_project,
     add_normalize,
@@ -36,7 +21,22 @@ from tigon.models.parts import (
     project_all,
 )
 from tigon.models.passes import Pass
-from tigon.models.releases import call_router, stock_names
+from tigon.models.patch.activations import experts_obstacle, fused_activation
+from tigon.models.patch.adapters import BANKS, active_copy, experts_of, is_lora, segment_of, unwrapped
+from tigon.models.patch.guards import check_text_layer, require_no_arguments
+from tigon.models.patch.modules import (
+    has_own_hooks,
+    is_fusable,
+    is_stock_function,
+    is_wrapped_since,
+    packages_of,
+    weight_of,
+)
+from tigon.models.patch.padding import calling_with
+from tigon.models.patch.transformers_compat import call_router, stock_names
+from tigon.models.patch.wrappers import unwrapped_block
+from tigon.models.recompute import Keeping
+from tigon.models.trace_ranges import MIXER_PARTS, feed_forward_part, marked
 from tigon.ops.decoding import Serve, experts_step
 from tigon.ops.experts import Choices
 

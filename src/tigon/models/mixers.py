@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from tigon import ops
-from tigon.models.adapters import active_copy
-from tigon.models.caches import refusing_backward, rotated_keys
-from tigon.models.holding import Keeping
-from tigon.models.modules import weight_of
-from tigon.models.padding import call
 from tigon.models.parts import norm_of
 from tigon.models.passes import Pass
-from tigon.models.releases import store_states
+from tigon.models.patch.adapters import active_copy
+from tigon.models.patch.caches import refusing_backward, rotated_keys
+from tigon.models.patch.modules import weight_of
+from tigon.models.patch.padding import call
+from tigon.models.patch.transformers_compat import store_states
+from tigon.models.recompute import Keeping
 from tigon.ops.decoding import attention_step
 
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from tigon import ops
-from tigon.models.activations import fused_activation
-from tigon.models.adapters import active_copy, segment_of
-from tigon.models.families import NORMS_FROM_ONE, RMS_NORMS
-from tigon.models.host_wrappers import without_checkpoint
-from tigon.models.modules import is_fusable, weight_of
-from tigon.models.padding import call
+from tigon.models.patch.activations import fused_activation
+from tigon.models.patch.adapters import active_copy, segment_of
+from tigon.models.patch.modules import is_fusable, weight_of
+from tigon.models.patch.padding import call
+from tigon.models.patch.wrappers import without_checkpoint
+from tigon.models.spec import NORMS_FROM_ONE, RMS_NORMS
 from tigon.ops.linear import Activation
 
 

@@ -11,9 +11,12 @@ from transformers import DynamicCache, PreTrainedConfig
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.batch import Media, PackedBatch, pack_tokens
-from tigon.models.caches import UnfilledCache
-from tigon.models.holding import Holding
-from tigon.models.host_inputs import (
+from tigon.models.decode_cache import Pasts, Prefill
+from tigon.models.parallel_context import ALONE
+from tigon.models.patch.caches import UnfilledCache
+from tigon.models.patch.padding import Padding
+from tigon.models.patch.positions import StockRule, find_samples
+from tigon.models.patch.trainer_inputs import (
     hides_all_media,
     next_labels,
     numbered_samples,
@@ -21,12 +24,9 @@ from tigon.models.host_inputs import (
     with_blank_image,
     with_unseen_media,
 )
-from tigon.models.host_ranks import must_run_tower
-from tigon.models.padding import Padding
-from tigon.models.pasts import Pasts, Prefill
-from tigon.models.peers import ALONE
-from tigon.models.positions import StockRule, find_samples
-from tigon.models.releases import CACHE, cache_class, given_cache
+from tigon.models.patch.trainer_ranks import must_run_tower
+from tigon.models.patch.transformers_compat import CACHE, cache_class, given_cache
+from tigon.models.recompute import Holding
 
 Arguments = Mapping[str, Any]
 _TENSORS = ("input_ids", "inputs_embeds", *vars(Media()))

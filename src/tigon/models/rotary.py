@@ -14,8 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.models.families import ROPE_TYPES, Family, head_size, rotated_size
-from tigon.models.modules import (
+from tigon.models.patch.modules import (
     has_own_hooks,
     has_stock_forward,
     is_patched,
@@ -23,7 +22,8 @@ from tigon.models.modules import (
     is_wrapped_since,
     overridden_method,
 )
-from tigon.models.padding import Padding
+from tigon.models.patch.padding import Padding
+from tigon.models.spec import ROPE_TYPES, Family, head_size, rotated_size
 
 _NO_SECTIONS = (0, 0, 0)
 _POWER_ERROR = 1e-6  # A GPU and a CPU may differ by this much in the power that gives a frequency.

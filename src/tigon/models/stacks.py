@@ -16,13 +16,13 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutpu
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.batch import NO_TOKEN
-from tigon.models.guards import check_text_stack
-from tigon.models.host_wrappers import unwrapped_block
-from tigon.models.modules import has_own_hooks, is_patched, is_wrapped_since, shaped_output, weight_of
-from tigon.models.padding import calling_with, runs_user_code
 from tigon.models.parts import normalize
 from tigon.models.passes import PASS, Arguments, Pass, Runner, begin_pass
-from tigon.models.releases import stock_output
+from tigon.models.patch.guards import check_text_stack
+from tigon.models.patch.modules import has_own_hooks, is_patched, is_wrapped_since, shaped_output, weight_of
+from tigon.models.patch.padding import calling_with, runs_user_code
+from tigon.models.patch.transformers_compat import stock_output
+from tigon.models.patch.wrappers import unwrapped_block
 from tigon.models.rotary import text_table
 
 

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from tigon import ops
 from tigon.models.batch import Patches, place_patches
-from tigon.models.guards import check_attention_function, check_vision_block, require_no_arguments
-from tigon.models.holding import Holding, Keeping
-from tigon.models.marks import Part, marked
-from tigon.models.modules import is_fusable, is_stock_function, shaped_output, weight_of
 from tigon.models.parts import activate_project, feed_forward, normalize, normalize_project, project
 from tigon.models.passes import PASS, Arguments, setting
-from tigon.models.releases import stock_output, vision_rotary_of
+from tigon.models.patch.guards import check_attention_function, check_vision_block, require_no_arguments
+from tigon.models.patch.modules import is_fusable, is_stock_function, shaped_output, weight_of
+from tigon.models.patch.transformers_compat import stock_output, vision_rotary_of
+from tigon.models.recompute import Holding, Keeping
+from tigon.models.trace_ranges import Part, marked
 from tigon.ops.library import compute_dtype, kernels
 
 

@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from tigon.errors import TigonError
-from tigon.parallel.environment import LAUNCHED, LOOPBACK_ADDRESS, node_rank, variable
-from tigon.parallel.watch import VERDICT
+from tigon.parallel.watchdog import VERDICT
+from tigon.runtime.environment import LAUNCHED, LOOPBACK_ADDRESS, node_rank, variable
 
 _USUAL_PORT = 29500
 _GRACE_SECONDS = 5.0

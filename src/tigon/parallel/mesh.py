@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from tigon.parallel.experts import Hop
 from tigon.parallel.layout import Layout
-from tigon.parallel.team import PATIENCE
+from tigon.parallel.token_dispatch import Hop
+from tigon.runtime.host_group import PATIENCE
 
 SMALLEST_GROUP = 2
 _ALL: tuple[str, ...] = ("pipeline", "data", "context", "tensor")

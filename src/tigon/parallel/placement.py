@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from tigon.models.adapters import plain_name
-from tigon.models.families import held_dtype
-from tigon.models.modules import is_patched
+from tigon.models.patch.adapters import plain_name
+from tigon.models.patch.modules import is_patched
 from tigon.models.quantized import bits_of
+from tigon.models.spec import held_dtype
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.sharding import Sharding, Unit
 from tigon.parallel.shards import Box, Shard, chunk_of, hollow_like, is_hollow

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from tigon import ops
 from tigon.models.batch import NO_TOKEN, PackedBatch, Patches
-from tigon.models.peers import Attend, Peers
+from tigon.models.parallel_context import Attend, Peers
 from tigon.ops.loss import summarize
 from tigon.parallel.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
 from tigon.parallel.mesh import Mesh

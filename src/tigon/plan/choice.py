@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
-from tigon.models.holding import Recompute
+from tigon.models.recompute import Recompute
 from tigon.parallel.layout import KEYS, Layout
 
 # In the order of csrc/plan's Store and Activity.

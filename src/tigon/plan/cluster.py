@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from tigon.ops.library import kernel_path
-from tigon.plan.gpus import Gpu, known_gpus, recognize
+from tigon.runtime.gpus import Gpu, known_gpus, recognize
 
 GIB = 2**30
 NCCL_BYTES = 3 * 2**29  # What a rank's communicators are assumed to take.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tigon.data.windows import Unit
+from tigon.data.batching.windows import Unit
 from tigon.plan.shapes import Load
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import NamedTuple
 
-from tigon.models.holding import Recompute
+from tigon.models.recompute import Recompute
 from tigon.ops.library import kernels
 from tigon.parallel.layout import Layout
 from tigon.parallel.pipeline import BUFFER_BYTES

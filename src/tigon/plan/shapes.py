@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from tigon.models.adapters import active_copy
-from tigon.models.families import deepstack_mergers, head_size
 from tigon.models.fp8 import marked_modules
+from tigon.models.patch.adapters import active_copy
+from tigon.models.spec import deepstack_mergers, head_size
 
 
 class StackShape(NamedTuple):

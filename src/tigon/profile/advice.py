@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from tigon.models.marks import Part
+from tigon.models.trace_ranges import Part
 from tigon.profile.breakdown import WAITS
 from tigon.profile.figures import Figures, Finding
 from tigon.profile.words import duration, size

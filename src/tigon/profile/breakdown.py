@@ -10,13 +10,13 @@ import psutil
 import torch
 from torch import Tensor
 
-from tigon.models.marks import Part
+from tigon.metrics.flops import BatchCounts
+from tigon.models.trace_ranges import Part
 from tigon.plan.cluster import room_on
 from tigon.profile.figures import Batches, Memory, PartTime
 from tigon.profile.limits import Limits
 from tigon.profile.recorder import Traced
 from tigon.profile.trace import GRADIENTS, Phase, Place
-from tigon.train.throughput import BatchCounts
 
 WEIGHTS, STATE = "weights", "optimizer state"
 WAITS = (Part.DATA, Part.TRANSFERS, Part.COMMUNICATION, Part.IDLE)

@@ -16,11 +16,11 @@ from rich.console import Console
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from tigon.bench.device import Moment
 from tigon.errors import TigonError
+from tigon.metrics.flops import Counts, FlopCounter
 from tigon.models.batch import IGNORED_LABEL
-from tigon.models.families import FAMILIES
-from tigon.models.modules import is_patched
+from tigon.models.patch.modules import is_patched
+from tigon.models.spec import FAMILIES
 from tigon.profile.advice import Setup, findings
 from tigon.profile.breakdown import Observed, Timed, local, tokens_in, torch_held
 from tigon.profile.figures import Figures
@@ -28,7 +28,7 @@ from tigon.profile.limits import Limits, Rates
 from tigon.profile.recorder import Recorder, base_model, steps_to_trace
 from tigon.profile.report import check_report_folder, show, write_report
 from tigon.profile.words import device_words
-from tigon.train.throughput import Counts, FlopCounter
+from tigon.runtime.timing import Moment
 
 _GRIDS = ("image_grid_thw", "video_grid_thw")
 _PROJECTION = re.compile(r"_proj(\.base_layer)?\.weight$")

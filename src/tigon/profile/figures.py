@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 
 from tigon.bench.results import KernelTime
-from tigon.models.marks import Part
+from tigon.models.trace_ranges import Part
 from tigon.profile.limits import Rates
 
 VERSION = 1

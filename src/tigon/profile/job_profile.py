@@ -11,11 +11,18 @@ from typing import Any
 
 import torch
 
-from tigon.bench.device import reset_peak_memory
-from tigon.bench.profile import profile_call
-from tigon.data.loader import STEPS_AHEAD, LoadedStep
-from tigon.models.marks import Part
+from tigon.config.schema import TrainConfig
+from tigon.data.batching.loader import STEPS_AHEAD, LoadedStep
+from tigon.engine.cuda_graphs import capacity_for
+from tigon.engine.parallel_step import ParallelStep
+from tigon.engine.step import TrainingStep
+from tigon.engine.step_queue import StepQueue, quick_collections
+from tigon.metrics.flops import BatchCounts
+from tigon.metrics.history import StepRecord
+from tigon.models.trace_ranges import Part
+from tigon.optim.master_weights import SplitMaster
 from tigon.parallel.layout import Layout
+from tigon.plan.activations import Planner
 from tigon.profile.advice import Setup, findings
 from tigon.profile.breakdown import STATE, WEIGHTS, Observed, Timed, add_loads, bytes_on, tokens_in
 from tigon.profile.figures import Figures, PartTime
@@ -24,16 +31,9 @@ from tigon.profile.recorder import Recorder, steps_to_trace
 from tigon.profile.timing import time_steps
 from tigon.profile.trace import GRADIENTS
 from tigon.profile.words import device_words, size
-from tigon.train.config import TrainConfig
-from tigon.train.graphs import capacity_for
-from tigon.train.history import StepRecord
-from tigon.train.job import Job
-from tigon.train.loop import StepQueue, quick_collections
-from tigon.train.masters import SplitMaster
-from tigon.train.memory import Planner
-from tigon.train.parallel_step import ParallelStep
-from tigon.train.step import TrainingStep
-from tigon.train.throughput import BatchCounts
+from tigon.runtime.kernel_trace import profile_call
+from tigon.runtime.timing import reset_peak_memory
+from tigon.train.setup import Job
 
 WARM_UP = 3  # steps: more than the loader runs ahead
 _LOADER_TRIALS = 3

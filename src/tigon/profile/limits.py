@@ -8,11 +8,11 @@ from typing import Self
 
 import torch
 
-from tigon.bench.device import synchronize
 from tigon.bench.limit import OPTIMIZER_BYTES_PER_PARAMETER
-from tigon.models.marks import Part
-from tigon.plan.gpus import recognize
-from tigon.train.throughput import BatchCounts, FlopCounter
+from tigon.metrics.flops import BatchCounts, FlopCounter
+from tigon.models.trace_ranges import Part
+from tigon.runtime.gpus import recognize
+from tigon.runtime.timing import synchronize
 
 # The side of a product, and the bytes of a copy: enough to fill the device, and to overflow its caches.
 _TRIALS = {"cuda": (4096, 2**28), "cpu": (512, 2**26)}

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from tigon.bench.device import synchronize
-from tigon.models import marks
-from tigon.models.adapters import unwrapped
-from tigon.models.marks import MIXER_PARTS, PREFIX, Part, feed_forward_part
+from tigon.models import trace_ranges as marks
+from tigon.models.patch.adapters import unwrapped
+from tigon.models.trace_ranges import MIXER_PARTS, PREFIX, Part, feed_forward_part
 from tigon.profile.trace import STEP_MARK, Tally, read_trace
+from tigon.runtime.timing import synchronize
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from tigon.data.files import read_json_object
 from tigon.errors import TigonError
-from tigon.models.marks import Part
+from tigon.models.trace_ranges import Part
 from tigon.profile import advice
 from tigon.profile.breakdown import WAITS
 from tigon.profile.figures import Figures, PartTime
 from tigon.profile.words import duration, gain, size
-from tigon.publishing import Publisher, draft_in, locked, require_published
+from tigon.runtime.files import read_json_object
+from tigon.runtime.publishing import Publisher, draft_in, locked, require_published
 
 PAGE, TRACE, FIGURES = "profile.html", "trace.json", "profile.json"
 _ALWAYS_SHOWN = (Part.DATA, Part.IDLE)

@@ -11,23 +11,23 @@ import torch
 from rich.console import Console
 from transformers import PreTrainedConfig
 
-from tigon import pulse
-from tigon.bench.device import release_memory
-from tigon.data.sources import Source
+from tigon.checkpoint.load import load_model
+from tigon.checkpoint.reader import Checkpoint
+from tigon.config.schema import TrainConfig
+from tigon.config.step_settings import StepSettings
+from tigon.data.readers.sources import Source
 from tigon.errors import is_out_of_memory
-from tigon.models.marks import Part
-from tigon.parallel.team import SOLO, Team
+from tigon.models.trace_ranges import Part
 from tigon.profile.figures import Comparison, Figures, PartTime, Side
 from tigon.profile.job_profile import WARM_UP, Profiled, profile_job
 from tigon.profile.recorder import Recorder
 from tigon.profile.report import check_report_folder, write_report
 from tigon.profile.stock import profile_stock
-from tigon.train.checkpoint import Checkpoint
-from tigon.train.config import TrainConfig
-from tigon.train.job import prepare
-from tigon.train.loading import load_model
+from tigon.runtime import heartbeat
+from tigon.runtime.host_group import SOLO, Team
+from tigon.runtime.timing import release_memory
 from tigon.train.run import explaining_out_of_memory
-from tigon.train.settings import StepSettings
+from tigon.train.setup import prepare
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def profile(
     team.led(partial(check_report_folder, request.folder, "--output"))
     said = io.StringIO()
     with explaining_out_of_memory(config, device, team):
-        with console.status("Loading the data and the weights"), pulse.following_files():
+        with console.status("Loading the data and the weights"), heartbeat.following_files():
             recording = Console(file=said, markup=False, emoji=False, soft_wrap=True, color_system=None)
             job = prepare(config, sources, no_effect, device, recording, team, None)
         briefing = said.getvalue()

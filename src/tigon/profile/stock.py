@@ -12,11 +12,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from tigon.bench.device import reset_peak_memory
-from tigon.data.loader import LoadedStep
+from tigon.config.step_settings import Lora, StepSettings
+from tigon.data.batching.loader import LoadedStep
+from tigon.engine.step_queue import quick_collections
+from tigon.finetune.lora import add_adapters
+from tigon.finetune.param_groups import group_parameters
+from tigon.metrics.flops import FlopCounter
 from tigon.models.batch import IGNORED_LABEL, PackedBatch, Patches
 from tigon.models.head import balance_loss
 from tigon.models.passes import Pass
+from tigon.objectives.base import Likelihood, Objective, Preferring
 from tigon.ops.library import kernels
 from tigon.profile.breakdown import Observed, torch_held
 from tigon.profile.figures import Side
@@ -24,12 +29,7 @@ from tigon.profile.job_profile import Profiled
 from tigon.profile.limits import Limits
 from tigon.profile.recorder import Recorder, steps_to_trace
 from tigon.profile.timing import time_steps
-from tigon.train.groups import group_parameters
-from tigon.train.loop import quick_collections
-from tigon.train.lora import add_adapters
-from tigon.train.objectives import Likelihood, Objective, Preferring
-from tigon.train.settings import Lora, StepSettings
-from tigon.train.throughput import FlopCounter
+from tigon.runtime.timing import reset_peak_memory
 
 # cuDNN's attention plans anew at every length, which would be unfair to a few steps.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from tigon.bench.device import Moment
-from tigon.data.loader import LoadedStep
+from tigon.data.batching.loader import LoadedStep
 from tigon.profile.breakdown import Timed
+from tigon.runtime.timing import Moment
 
 
 def time_steps(

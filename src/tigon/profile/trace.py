@@ -13,10 +13,10 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tigon.bench.profile import Span, summarise
 from tigon.bench.results import KernelTime
 from tigon.errors import TigonError
-from tigon.models.marks import PREFIX, Part
+from tigon.models.trace_ranges import PREFIX, Part
+from tigon.runtime.kernel_trace import Span, summarise
 
 STEP_MARK = "step"
 GRADIENTS = "gradients"

@@ -4,10 +4,10 @@ import torch
 
 from tigon.ops.fp8 import ALIGNMENT, WeightCopy, copy_bytes
 from tigon.ops.library import kernels
+from tigon.optim.adamw import AdamW
 from tigon.reference.compare import Gap, count_wrong
 from tigon.reference.inputs import normal
 from tigon.reference.plain_fp8 import E4M3, encoded
-from tigon.train.optimizer import AdamW
 
 
 def weight_gaps(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> list[Gap]:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tigon.optim.adamw import AdamW
+from tigon.optim.master_weights import SplitMaster
 from tigon.reference.compare import FP32_BOUND, Gap, errors
 from tigon.reference.inputs import normal
-from tigon.train.masters import SplitMaster
-from tigon.train.optimizer import AdamW
 
 _SIZES = (7, 2145, 70_001)  # They leave ragged ends for any vector width and chunk size.
 _RATE, _DECAY, _BETAS, _EPSILON = 1e-2, 0.1, (0.8, 0.95), 1e-4

@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from tigon.data.turns import Question
+from tigon.data.formats.turns import Question
 from tigon.rewards.swift_imports import provide_swift, registered_rewards
 
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")

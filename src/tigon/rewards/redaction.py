@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from urllib.parse import quote, quote_plus
 
-from tigon.train.secrets import HIDDEN
+from tigon.config.secrets import HIDDEN
 
 _KEY_LENGTH = 8  # Shorter text is hidden only as a whole word, or it would garble the words around it.
 _URL_PASSWORD = re.compile(r"://[^/\s:]*:([^/\s]+)@")

@@ -1,1 +1,1 @@
-"""`tigon train`: the config, the checkpoint, the optimizer step and the loop around it."""
+"""`tigon train`: set-up, the training loop, saving and resuming."""

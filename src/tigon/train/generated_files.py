@@ -1,6 +1,6 @@
 """The files of generated text in an output folder."""
 
-from tigon.train.config import TrainConfig
+from tigon.config.schema import TrainConfig
 
 COMPLETIONS_FILE = "completions.jsonl"
 PREDICTIONS_FILE = "generated_predictions.jsonl"

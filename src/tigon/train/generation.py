@@ -6,29 +6,29 @@ from itertools import chain
 
 from transformers import PreTrainedConfig
 
+from tigon.checkpoint.starting_point import StartingPoint
+from tigon.config.schema import TrainConfig
+from tigon.data.batching.loader import Loads
+from tigon.data.batching.prompts import PromptLoader
+from tigon.data.batching.windows import Arrangement, Epochs, Whole
+from tigon.data.datasets import Data, open_splits
 from tigon.data.examples import RowEncoder
-from tigon.data.loader import Loads
-from tigon.data.prompts import PromptLoader
-from tigon.data.sources import Source
-from tigon.data.windows import Arrangement, Epochs, Whole
-from tigon.decode.requests import Decoding, most_rows
+from tigon.data.readers.sources import Source
+from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
+from tigon.generate.generator import Answerer, stop_tokens
+from tigon.generate.prediction import Prediction
+from tigon.generate.requests import Decoding, most_rows
 from tigon.ops.decoding import Sampling
-from tigon.parallel.dealing import PromptDealer
-from tigon.parallel.team import Team
+from tigon.optim.schedule import Schedule
+from tigon.parallel.sampler import PromptDealer
 from tigon.rewards.builtin import NEEDS_TRUTH
-from tigon.rewards.judge import Judge
-from tigon.train.answering import Answerer, stop_tokens
-from tigon.train.completion_log import CompletionLog
-from tigon.train.config import TrainConfig
-from tigon.train.datasets import Data, open_splits
+from tigon.rewards.runner import Judge
+from tigon.rl.completion_log import CompletionLog
+from tigon.rl.grpo import Grpo
+from tigon.rl.reward_failures import FailureStreak, RewardedLoader
+from tigon.runtime.host_group import Team
 from tigon.train.generated_files import PREDICTIONS_FILE
-from tigon.train.prediction import Prediction
-from tigon.train.reward_failures import FailureStreak, RewardedLoader
-from tigon.train.rollouts import Grpo
-from tigon.train.schedule import Schedule
-from tigon.train.starting_point import StartingPoint
-from tigon.train.step import TrainingStep
 
 _USUAL_REWARDS = ("exact_match",)
 

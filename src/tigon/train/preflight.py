@@ -4,10 +4,10 @@ import os
 import tempfile
 from pathlib import Path
 
-from tigon.data.sources import Source, find_sources
+from tigon.checkpoint.output_dir import find_start, holds_files, occupied, read_state
+from tigon.config.schema import TrainConfig
+from tigon.data.readers.sources import Source, find_sources
 from tigon.errors import TigonError
-from tigon.train.config import TrainConfig
-from tigon.train.output_folder import find_start, holds_files, occupied, read_state
 from tigon.train.run_inputs import inputs_in_output_dir
 
 

@@ -9,16 +9,8 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from tigon import pulse
-from tigon.data.sources import Source
-from tigon.data.windows import Large
-from tigon.errors import SharedError, TigonError, is_out_of_memory
-from tigon.parallel.team import SOLO, Team
-from tigon.train.config import TrainConfig
-from tigon.train.config_file import RESOLVED_FILE
-from tigon.train.course import Course
-from tigon.train.job import Job, prepare
-from tigon.train.output_folder import (
+from tigon.checkpoint.model_files import LOADED_FILES
+from tigon.checkpoint.output_dir import (
     begin,
     check_checkpoint_names,
     find_start,
@@ -29,12 +21,7 @@ from tigon.train.output_folder import (
     require_shared,
     run_files,
 )
-from tigon.train.progress import say
-from tigon.train.results import draw_plots, write_results
-from tigon.train.resuming import STARTING_KEYS
-from tigon.train.reward_failures import require_rewards
-from tigon.train.run_inputs import inputs_in_output_dir
-from tigon.train.saved_names import (
+from tigon.checkpoint.saved_names import (
     PLOT_FILES,
     RESULT_FILES,
     RUN_FILES,
@@ -42,8 +29,21 @@ from tigon.train.saved_names import (
     TRAINER_STATE_FILE,
     written_by,
 )
-from tigon.train.saving import LOADED_FILES
-from tigon.train.stopping import StopRequest
+from tigon.config.load import RESOLVED_FILE
+from tigon.config.schema import TrainConfig
+from tigon.data.batching.windows import Large
+from tigon.data.readers.sources import Source
+from tigon.errors import SharedError, TigonError, is_out_of_memory
+from tigon.metrics.progress import say
+from tigon.metrics.results import draw_plots, write_results
+from tigon.rl.reward_failures import require_rewards
+from tigon.runtime import heartbeat
+from tigon.runtime.host_group import SOLO, Team
+from tigon.train.resume import STARTING_KEYS
+from tigon.train.run_inputs import inputs_in_output_dir
+from tigon.train.setup import Job, prepare
+from tigon.train.signals import StopRequest
+from tigon.train.trainer import Course
 
 
 def train(
@@ -59,7 +59,7 @@ def train(
     with explaining_out_of_memory(config, device, team), ExitStack() as stack:
         start = team.led(partial(_first_look, config, sources))
         with _offering_a_new_start(config, start):
-            with pulse.following_files():
+            with heartbeat.following_files():
                 job = prepare(config, sources, no_effect, device, console, team, start)
             if job.judge:
                 stack.callback(job.judge.close)

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tigon.data.sources import Source, find_sources
+from tigon.checkpoint.output_dir import checkpoint_files, checkpoints_in, run_files, superseded_checkpoints
+from tigon.checkpoint.saved_names import written_by
+from tigon.config.schema import ExportConfig, TrainConfig
+from tigon.data.readers.sources import Source, find_sources
 from tigon.errors import TigonError
-from tigon.publishing import is_bookkeeping
-from tigon.train.config import ExportConfig, TrainConfig
-from tigon.train.output_folder import checkpoint_files, checkpoints_in, run_files, superseded_checkpoints
-from tigon.train.saved_names import written_by
+from tigon.runtime.publishing import is_bookkeeping
 
 _MODEL_KEYS = ("model_name_or_path", "adapter_name_or_path", "ref_model", "ref_model_adapters")
 _ROLES = {"model_name_or_path": "the model being trained", "adapter_name_or_path": "the adapter itself"}

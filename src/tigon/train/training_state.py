@@ -8,15 +8,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tigon import pulse
+from tigon.checkpoint.model_files import SHARD_BYTES, ModelFiles
+from tigon.checkpoint.output_dir import damaged
+from tigon.checkpoint.saved_names import STATE_FOLDER
+from tigon.checkpoint.writer import Entry, Files, entry_of, entry_of_shard, shard
+from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
-from tigon.parallel.team import SOLO, Team
-from tigon.train.optimizer import STATE_KINDS, ParameterState
-from tigon.train.output_folder import damaged
-from tigon.train.saved_names import STATE_FOLDER
-from tigon.train.saving import SHARD_BYTES, ModelFiles
-from tigon.train.step import TrainingStep
-from tigon.train.tensor_files import Entry, Files, entry_of, entry_of_shard, shard
+from tigon.optim.adamw import STATE_KINDS, ParameterState
+from tigon.runtime import heartbeat
+from tigon.runtime.host_group import SOLO, Team
 
 _RANDOM = "random/"
 
@@ -117,7 +117,7 @@ class _StoredTensors:
                 own = (entry.box.of(values) if entry.box else values).flatten()
                 for part, piece in zip(parts, own.split([p.numel() for p in parts]), strict=True):
                     part.copy_(piece.view(part.shape) if isinstance(part, Tensor) else piece)
-            pulse.beat()
+            heartbeat.beat()
 
 
 def _misfit(checkpoint: Path, cause: str) -> TigonError:

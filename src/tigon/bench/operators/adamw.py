@@ -13,7 +13,7 @@ from tigon.bench.operators.problem import BF16_BYTES, Call, Contender, Problem, 
 from tigon.bench.results import OURS
 from tigon.bench.weights import empty_model
 from tigon.bench.workloads import SEED
-from tigon.train.optimizer import AdamW
+from tigon.optim.adamw import AdamW
 
 _LEARNING_RATE = 1e-5
 _WEIGHT_DECAY = 0.1

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from tigon.bench.device import release_memory
 from tigon.bench.operators import adamw, attention, delta, experts, loss, norm
 from tigon.bench.operators.timing import time_problem
 from tigon.bench.results import OperatorResult
+from tigon.runtime.timing import release_memory
 
 PROBLEMS = {
     "loss": loss.problems,

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import torch
 
-from tigon.bench.device import Moment, device_name, peak_memory_gib, reset_peak_memory
 from tigon.bench.failures import report_failure
 from tigon.bench.operators.problem import Call, Problem
 from tigon.bench.results import OperatorResult, spread
 from tigon.bench.workloads import SEED
+from tigon.runtime.timing import Moment, device_name, peak_memory_gib, reset_peak_memory
 
 _L2_MULTIPLE = 8  # The inputs of one burst fill the L2 cache this many times.
 _MIN_ROUNDS = 5

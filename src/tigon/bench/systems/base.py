@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from tigon.bench.samples import StepSamples
 from tigon.bench.workloads import Case
-from tigon.train.step import StepSettings
+from tigon.engine.step import StepSettings
 
 
 @dataclass(frozen=True)

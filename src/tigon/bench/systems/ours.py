@@ -12,8 +12,8 @@ from tigon.bench.results import OURS
 from tigon.bench.samples import StepSamples, counts_of
 from tigon.bench.systems.base import Outcome, Setting, System, Trainer, step_settings
 from tigon.bench.workloads import Case
+from tigon.engine.step import TrainingStep
 from tigon.models.batch import pack_samples
-from tigon.train.step import TrainingStep
 
 
 class Tigon(System):

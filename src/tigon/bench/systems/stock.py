@@ -14,9 +14,9 @@ from transformers import PreTrainedModel
 from tigon.bench.samples import StepSamples
 from tigon.bench.systems.base import Outcome, Setting, System, Trainer, step_settings
 from tigon.bench.workloads import Case
+from tigon.finetune.lora import add_adapters
+from tigon.finetune.param_groups import group_parameters
 from tigon.models.batch import IGNORED_LABEL, Sample
-from tigon.train.groups import group_parameters
-from tigon.train.lora import add_adapters
 
 
 class Stock(System):

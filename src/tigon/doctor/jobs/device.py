@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tigon.bench.device import Moment, synchronize
 from tigon.doctor.worker import Log
+from tigon.runtime.timing import Moment, synchronize
 
 _RUNS_A_TIMING = 10
 

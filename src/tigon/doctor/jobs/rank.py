@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tigon.bench.device import synchronize
 from tigon.doctor.jobs.device import open_device
 from tigon.doctor.worker import Log
+from tigon.runtime.timing import synchronize
 
 _RUNS = 10
 _PERIOD = 8191  # A prime, so that a block in the wrong place shows. Sums of such values are exact in fp32.

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
-from tigon.models.patcher import accelerate
+from tigon.models.patch.accelerate import accelerate
 from tigon.reference.compare import errors
 
 _VOCABULARY, _LENGTH = 512, 33

@@ -4,7 +4,7 @@ from typing import Any
 
 from tigon.errors import TigonError
 from tigon.hosts.verl.ulysses import can_split
-from tigon.models.families import family_of
+from tigon.models.spec import family_of
 
 # What verl's engines call each size.
 _NAMES = {

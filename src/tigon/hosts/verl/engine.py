@@ -15,12 +15,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from tigon.errors import TigonError
 from tigon.hosts.verl.hook import say
 from tigon.hosts.verl.ulysses import split_sequences
-from tigon.models.adapters import is_lora
-from tigon.models.families import FAMILIES, family_of
-from tigon.models.host_ranks import ALWAYS_RUNS
-from tigon.models.modules import accept_as_stock, is_patched
-from tigon.models.patcher import accelerate
-from tigon.models.report import describe
+from tigon.models.patch.accelerate import accelerate
+from tigon.models.patch.adapters import is_lora
+from tigon.models.patch.modules import accept_as_stock, is_patched
+from tigon.models.patch.report import describe
+from tigon.models.patch.trainer_ranks import ALWAYS_RUNS
+from tigon.models.spec import FAMILIES, family_of
 
 # They add log-probabilities, packed rows, a blank image and Ulysses, each of which Tigon has too.
 _VERLS_FORWARDS = "verl.models.transformers."

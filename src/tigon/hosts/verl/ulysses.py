@@ -14,9 +14,9 @@ from torch.distributed import ProcessGroup
 
 from tigon.errors import TigonError
 from tigon.models.batch import Media
-from tigon.models.host_inputs import with_blank_image
-from tigon.models.padding import Padding
 from tigon.models.passes import PASS, Pass, begin_pass
+from tigon.models.patch.padding import Padding
+from tigon.models.patch.trainer_inputs import with_blank_image
 from tigon.parallel.collectives import all_gather
 from tigon.parallel.layout import Layout
 from tigon.parallel.mesh import Mesh

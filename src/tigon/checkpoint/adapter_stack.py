@@ -1,0 +1,115 @@
+"""A model with adapters on top of it, each checked against the weights that it was trained on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tigon.checkpoint.fingerprint import fingerprint, model_fingerprint
+from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model
+from tigon.checkpoint.provenance import BASE_FILE, Base, Weights, lineage_of, read_base
+from tigon.errors import TigonError
+from tigon.finetune.lora import CONFIG_FILE, SCALE_KEYS, WEIGHT_FILE, stored_keys
+from tigon.runtime.files import expand_home, read_json_object
+
+_KEY = "adapter_name_or_path"
+
+
+def adapter_names(names: str | None) -> list[str]:
+    """The adapters in `a,b`. A folder may have a comma in its own name."""
+    if names and expand_home(names).is_dir():
+        return [names]
+    return [name.strip() for name in (names or "").split(",") if name.strip()]
+
+
+def find_adapter(name: str, key: str = _KEY) -> Path:
+    return find_model(name, (CONFIG_FILE, WEIGHT_FILE, BASE_FILE), key)
+
+
+def adapter_with_tokenizer(names: Sequence[str]) -> Path | None:
+    """The last of the adapters whose tokenizer has the tokens that were added for any of them."""
+    folders = [find_model(name, SIDE_FILES, _KEY) for name in names]
+    if len(folders) < 2:
+        return next(iter(folders), None)
+    added = {folder: _added_tokens(folder) for folder in folders if (folder / "tokenizer.json").is_file()}
+    for folder in reversed(added or folders):
+        if all(tokens <= added[folder] for tokens in added.values()):
+            return folder
+    raise TigonError(
+        f"{_KEY}: the tokenizers of {', '.join(map(str, added))} have different added tokens, so these "
+        "adapters cannot be combined. Use them one at a time."
+    )
+
+
+def adapter_fingerprint(folder: Path) -> str:
+    stored_keys(folder)  # This refuses a folder that holds no usable adapter.
+    config = read_json_object(folder / CONFIG_FILE)
+    return fingerprint([folder / WEIGHT_FILE], [config.get(key) or None for key in SCALE_KEYS])
+
+
+def checked_stack(
+    model: str, adapters: Sequence[str], output_dir: Path, allow_other_base: bool, key: str = _KEY
+) -> Base:
+    """The model and `adapters`, each preceded by any adapter that it was trained on and that was not named.
+
+    An adapter may also lie on adapters that it was not trained on, which is how two are combined.
+    """
+    folder = find_model(model, (*WEIGHT_FILES, BASE_FILE))
+    own = model_fingerprint(folder)
+    stack = Base(model=Weights.at(model, own, output_dir), model_lineage=lineage_of(folder, own))
+    found_for: dict[str, str] = {}
+    for name in adapters:
+        adapter = find_adapter(name, key)
+        record = read_base(adapter)
+        missing = _missing_adapters(record, stack) if record else []
+        if record and missing is None and not allow_other_base:
+            beneath = "".join(f" with {each.name} merged in" for each in record.adapters)
+            raise TigonError(
+                f"{key}: {name} was trained on {record.model.name}{beneath}, and {model} has other weights "
+                f"(fingerprint {own}, not {record.model.fingerprint}). Use the model that it was trained on, "
+                "or set allow_other_base: true."
+            )
+        for needed in missing or ():
+            found = needed.find(adapter, adapter_fingerprint)
+            if _holds(found, needed):
+                stack = _with_adapter(stack, Weights.at(found, needed.fingerprint, output_dir))
+                found_for[needed.fingerprint] = name
+            elif not allow_other_base:
+                raise TigonError(
+                    f"{key}: {name} was trained on top of the adapter {needed.name}, which is gone or has "
+                    f"changed. Name that adapter first, as in FOLDER,{name}, or set allow_other_base: true."
+                )
+        weights = Weights.at(name, adapter_fingerprint(adapter), output_dir)
+        if weights.fingerprint in found_for:
+            later = found_for[weights.fingerprint]
+            raise TigonError(f"{key}: {later} was trained on top of {name}. Name {name} before it.")
+        stack = _with_adapter(stack, weights)
+    return stack
+
+
+def _missing_adapters(record: Base, stack: Base) -> list[Weights] | None:
+    """The adapters of `record` that `stack` lacks, or None if no adapters would make `stack` its base."""
+    if record.model.fingerprint == stack.model.fingerprint:
+        needed = [adapter.fingerprint for adapter in record.adapters]
+    elif record.lineage[: len(stack.model_lineage)] == stack.model_lineage:
+        needed = list(record.lineage[len(stack.model_lineage) :])
+    else:
+        return None
+    present = {adapter.fingerprint for adapter in stack.adapters}
+    known = {adapter.fingerprint: adapter for adapter in record.adapters}
+    missing = [each for each in needed if each not in present]
+    return [known[each] for each in missing] if known.keys() >= set(missing) else None
+
+
+def _holds(name: str, adapter: Weights) -> bool:
+    try:
+        return adapter_fingerprint(find_adapter(name)) == adapter.fingerprint
+    except TigonError:
+        return False
+
+
+def _with_adapter(stack: Base, adapter: Weights) -> Base:
+    return stack.model_copy(update={"adapters": (*stack.adapters, adapter)})
+
+
+def _added_tokens(folder: Path) -> set[tuple[int, str]]:
+    tokens = read_json_object(folder / "tokenizer.json").get("added_tokens")
+    return {(token["id"], token["content"]) for token in tokens} if isinstance(tokens, list) else set()

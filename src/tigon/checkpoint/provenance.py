@@ -1,0 +1,86 @@
+"""The record of what an adapter or a merged model was made from, and how to find those weights again."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from tigon.checkpoint.fingerprint import model_fingerprint
+from tigon.errors import TigonError
+from tigon.runtime.files import expand_home, read_json_object
+
+# PEFT warns of unknown keys in adapter_config.json, so the record has a file of its own.
+BASE_FILE = "tigon_base.json"
+
+
+class Weights(BaseModel, frozen=True):
+    """A model or an adapter."""
+
+    name: str  # An absolute path, or a name on the hub.
+    relative: str | None  # The path from the run's output folder.
+    fingerprint: str
+
+    @staticmethod
+    def at(name: str, fingerprint: str, output_dir: Path) -> "Weights":
+        if not (folder := expand_home(name)).is_dir():
+            return Weights(name=name, relative=None, fingerprint=fingerprint)
+        relative = os.path.relpath(folder.resolve(), output_dir.resolve())
+        return Weights(name=str(folder.resolve()), relative=relative, fingerprint=fingerprint)
+
+    def find(self, recorded_in: Path, fingerprint_of: Callable[[Path], str], *also: Path) -> str:
+        """The first place that holds these weights, or else the recorded name."""
+        places = list(also)
+        if self.relative:
+            # A checkpoint lies one folder below the run's, or two once it has been set aside.
+            own = recorded_in.resolve()
+            places += [Path(self.name), *(folder / self.relative for folder in (own, *own.parents[:2]))]
+        for place in dict.fromkeys(place.resolve() for place in places if place.is_dir()):
+            try:
+                if fingerprint_of(place) == self.fingerprint:
+                    return str(place)
+            except TigonError:  # That folder holds something else.
+                continue
+        return self.name
+
+
+class Base(BaseModel, frozen=True):
+    """A model, and the adapters that were merged into it in turn."""
+
+    model: Weights
+    # If `tigon export` made that model, the fingerprints of the first model and of each adapter in it.
+    model_lineage: tuple[str, ...]
+    adapters: tuple[Weights, ...] = ()
+    merged_fingerprint: str | None = None  # Only the record in a merged model has one.
+
+    @property
+    def lineage(self) -> tuple[str, ...]:
+        """It is the same whether the adapters were merged by `tigon export` or as the model loaded."""
+        return (*self.model_lineage, *(adapter.fingerprint for adapter in self.adapters))
+
+    def write(self, folder: Path) -> None:
+        (folder / BASE_FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def read_base(folder: Path) -> Base | None:
+    """Adapters from PEFT and from earlier versions of Tigon have no record."""
+    if not (path := folder / BASE_FILE).is_file():
+        return None
+    try:
+        return Base.model_validate(read_json_object(path))
+    except ValidationError as error:
+        raise TigonError(f"{path} is not as Tigon wrote it. Copy it again, or delete it.") from error
+
+
+def lineage_of(model: Path, fingerprint: str) -> tuple[str, ...]:
+    """A record counts only while the weights beside it are the ones that were merged."""
+    record = read_base(model)
+    return record.lineage if record and record.merged_fingerprint == fingerprint else (fingerprint,)
+
+
+def find_base(adapter: Path, *also: Path) -> str | None:
+    """The folder or hub name of the model that an adapter was trained on. `also` are tried first."""
+    if record := read_base(adapter):
+        return record.model.find(adapter, model_fingerprint, *also)
+    name = read_json_object(adapter / "adapter_config.json").get("base_model_name_or_path")
+    return name if isinstance(name, str) and name else None

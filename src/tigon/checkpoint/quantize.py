@@ -1,0 +1,90 @@
+"""Quantises a model's frozen weights as they load, so that no more than one layer is ever whole."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tigon.checkpoint.load import fill, hollow_model, load_model
+from tigon.checkpoint.reader import Checkpoint
+from tigon.errors import SharedError
+from tigon.finetune.param_groups import is_within
+from tigon.models import quantized
+from tigon.models.patch.adapters import BANKS, plain_name
+from tigon.models.patch.report import Report
+from tigon.ops.segments import QUANTIZED_BLOCK
+from tigon.parallel.placement import layer_of
+from tigon.parallel.shards import Shard, whole_shards
+
+
+def mark_weights(model: nn.Module, bits: int | None, but: Sequence[str]) -> None:
+    """Before any adapter is added. The modules that `but` names stay as they are."""
+    if not bits:
+        return
+    chosen = [
+        parameter
+        for name, parameter in model.named_parameters()
+        if quantized.can_quantize(name, parameter)
+        and not any(is_within(name.rpartition(".")[0], module) for module in but)
+    ]
+    if not chosen:
+        raise SharedError(
+            f"quantization_bit: no frozen projection has a multiple of {QUANTIZED_BLOCK} inputs. Remove it."
+        )
+    for parameter in chosen:
+        quantized.mark(parameter, bits)
+
+
+def load_base(
+    checkpoint: Checkpoint,
+    config: PreTrainedConfig,
+    device: torch.device,
+    bits: int | None,
+    but: Sequence[str],
+) -> PreTrainedModel:
+    if not bits:
+        return load_model(checkpoint, config, device)
+    model = hollow_model(checkpoint, config, device)
+    mark_weights(model, bits, but)
+    for parameter in model.parameters():
+        if not quantized.bits_of(parameter):
+            parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+    fill_and_pack(checkpoint, model, whole_shards(model))
+    model.to(device)
+    return model
+
+
+def fill_and_pack(checkpoint: Checkpoint, model: nn.Module, shards: Mapping[str, Shard]) -> None:
+    """Like `fill`, for a model that may have marked weights."""
+    marked = {name: p for name, p in model.named_parameters() if quantized.bits_of(p)}
+    # Every bank is named each time, since only a layer's pair tells how the two are stored.
+    fill(checkpoint, {name: replace(s, values=None) if s.name in marked else s for name, s in shards.items()})
+    layers: defaultdict[int | None, dict[str, Shard]] = defaultdict(dict)
+    for shard in shards.values():
+        if shard.values is not None and (shard.name in marked or shard.name.endswith(BANKS)):
+            layers[layer_of(shard.name)][plain_name(shard.name)] = shard
+    for layer in layers.values():
+        _pack_layer(checkpoint, layer, marked)
+
+
+def _pack_layer(
+    checkpoint: Checkpoint, layer: Mapping[str, Shard], marked: Mapping[str, nn.Parameter]
+) -> None:
+    whole = {
+        name: torch.empty(shard.box.shape, dtype=checkpoint.dtype, device=marked[shard.name].device)
+        for name, shard in layer.items()
+        if shard.name in marked
+    }
+    fill(checkpoint, {name: replace(shard, values=whole.get(name)) for name, shard in layer.items()})
+    for name in list(whole):
+        quantized.pack(marked[layer[name].name], whole.pop(name))
+
+
+def require_fused(report: Report) -> None:
+    for name, reason in dict(report.skipped).items():
+        raise SharedError(
+            f"quantization_bit needs Tigon's own products, but {name} is not fused ({reason}). Remove it."
+        )

@@ -1,0 +1,43 @@
+"""Weights for a model that has none yet, in the form of a checkpoint."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from tigon.checkpoint.load import new_model
+from tigon.checkpoint.reader import Checkpoint, StoredTensor
+from tigon.models.initialization import fill_vector
+
+
+class Drawn(Checkpoint):
+    """Each depends on the seed and its name alone, so a rank can draw just its own."""
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        folder: Path,
+        dtype: torch.dtype,
+        device: torch.device,
+        seed: int,
+        owner: object = None,
+    ) -> None:
+        self.folder, self._owner = folder, owner  # The owner keeps the folder.
+        self._config, self._device, self._seed = config, device, seed
+        self._model = model = new_model(config, folder, torch.device("meta"), dtype)
+        self.tensors = {name: StoredTensor(folder, p.shape, dtype) for name, p in model.named_parameters()}
+
+    def read(self, name: str) -> torch.Tensor:
+        """By transformers' rule: matrices are normal, but for a padding row of 0."""
+        stored = self.tensors[name]
+        values = torch.empty(stored.shape, dtype=stored.dtype, device=self._device)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+        if len(stored.shape) == 1:
+            return fill_vector(self._model, name, values, generator)
+        config: Any = self._config.vision_config if ".visual." in name else self._config.get_text_config()
+        values.normal_(std=config.initializer_range, generator=generator)
+        if name.endswith("embed_tokens.weight") and getattr(config, "pad_token_id", None) is not None:
+            values[config.pad_token_id] = 0
+        return values

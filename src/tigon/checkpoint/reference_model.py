@@ -1,0 +1,107 @@
+"""Which weights DPO and GRPO's KL term compare the trained model with."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import PreTrainedConfig
+
+from tigon.checkpoint.adapter_stack import adapter_names, find_adapter
+from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config
+from tigon.checkpoint.merge import merged
+from tigon.checkpoint.provenance import BASE_FILE, Base, find_base
+from tigon.checkpoint.reader import Checkpoint
+from tigon.checkpoint.starting_point import Grown, StartingPoint, grow
+from tigon.config.schema import TrainConfig
+from tigon.config.step_settings import Lora
+from tigon.errors import TigonError
+from tigon.finetune.lora import CONFIG_FILE, whole_weights
+from tigon.models.architectures import find_architecture
+from tigon.runtime.files import expand_home
+
+# They decide how a batch's images are cut into patches, and where each finds its position embedding.
+_PATCH_KEYS = "in_channels patch_size temporal_patch_size spatial_merge_size num_position_embeddings"
+
+
+@dataclass(frozen=True)
+class Reference:
+    model: str
+    adapters: tuple[str, ...]
+    is_separate: bool = False  # If not, it shares the frozen weights of the model that trains.
+
+
+def reference_of(config: TrainConfig, without_adapter: bool = False) -> Reference | None:
+    """By default it is the model as the run starts, or with `without_adapter` the model under its adapter."""
+    if not config.needs_reference:
+        return None
+    model, own = config.model_name_or_path, tuple(adapter_names(config.adapter_name_or_path))
+    if not (config.ref_model or config.ref_model_adapters):
+        return Reference(model, own[:-1] if without_adapter else own)
+    named, adapters = config.ref_model or model, tuple(adapter_names(config.ref_model_adapters))
+    if config.ref_model and (folder := _adapter_folder(named)):
+        if not (base := find_base(folder, expand_home(model))):
+            raise TigonError(
+                f"ref_model: the adapter {named} does not name its model. Set ref_model to that model, and "
+                "ref_model_adapters to the adapter."
+            )
+        named, adapters = base, (named, *adapters)
+    is_shared = (
+        config.finetuning_type == "lora"
+        and _places(named, *adapters) in (_places(model, *own), _places(model, *own[:-1]))
+        and ((bool(own) and len(adapters) == len(own)) or _disabling_restores_the_model(config, own))
+    )
+    return Reference(named, adapters, is_separate=not is_shared)
+
+
+def reference_config(reference: Reference | None, start: StartingPoint) -> PreTrainedConfig | None:
+    """The config of a reference that is loaded separately."""
+    if not (reference and reference.is_separate):
+        return None
+    folder = find_model(reference.model, SIDE_FILES, "ref_model")
+    own, model_config = read_model_config(folder), start.model_config
+    if start.grows and own.get_text_config().vocab_size == start.original_vocabulary:
+        grow(own, start.tokenizer)
+    if len({(c.get_text_config().vocab_size, hasattr(c, "vision_config")) for c in (own, model_config)}) > 1:
+        raise TigonError(
+            f"ref_model: {folder} has another vocabulary or kind of input than the model that trains."
+        )
+    for key in _PATCH_KEYS.split() if hasattr(own, "vision_config") else ():
+        theirs, ours = (getattr(each.vision_config, key) for each in (own, model_config))
+        if theirs != ours:
+            raise TigonError(
+                f"ref_model: {folder} has a {key} of {theirs}, and the model that trains has {ours}. "
+                "Both read the same patches, so choose a reference that agrees."
+            )
+    return own
+
+
+def reference_weights(stack: Base, own: PreTrainedConfig) -> Checkpoint:
+    folder = find_model(stack.model.name, (*SIDE_FILES, *WEIGHT_FILES), "ref_model")
+    has_grown = read_model_config(folder).get_text_config().vocab_size < own.get_text_config().vocab_size
+    source = Grown(Checkpoint(folder), folder, own, None) if has_grown else Checkpoint(folder)
+    return merged(source, own, stack.adapters)
+
+
+def first_release_fingerprint(checkpoint: Checkpoint) -> str:
+    """What checkpoints of the first release recorded of their reference: a few text layers' matrices."""
+    names = sorted(name for name, t in checkpoint.tensors.items() if ".layers." in name and len(t.shape) == 2)
+    digest = hashlib.sha256()
+    for name in names[:: 1 + len(names) // 16]:
+        digest.update(checkpoint.read(name)[:16].float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _adapter_folder(name: str) -> Path | None:
+    if not expand_home(name).is_dir() and find_architecture(name):  # `tigon plan` needs no hub for these.
+        return None
+    folder = find_model(name, ("config.json", CONFIG_FILE, BASE_FILE), "ref_model")
+    return folder if (folder / CONFIG_FILE).is_file() and not (folder / "config.json").is_file() else None
+
+
+def _places(*names: str) -> list[Path | str]:
+    return [path.resolve() if (path := expand_home(name)).is_dir() else name for name in names]
+
+
+def _disabling_restores_the_model(config: TrainConfig, own: tuple[str, ...]) -> bool:
+    """A named reference is not quantised, and an adapter's file may overwrite whole weights of the model."""
+    return not config.quantization_bit and not (own and whole_weights(Lora(start=find_adapter(own[-1]))))

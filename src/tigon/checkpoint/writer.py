@@ -1,0 +1,235 @@
+"""Writes safetensors files through one small buffer. The library's writer needs a whole file in memory."""
+
+import errno
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tigon.checkpoint.shared_files import Destination, PartWriter, merge_fragments, write_at
+from tigon.errors import TigonError
+from tigon.optim.master_weights import SplitMaster
+from tigon.parallel.shards import Box, Shard
+from tigon.runtime import heartbeat
+from tigon.runtime.host_group import SOLO, Team
+
+BUFFER_BYTES = 2**23
+
+Part = Tensor | SplitMaster
+
+_DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int32: "I32",
+    torch.uint8: "U8",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor to store."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    parts: Callable[[], Sequence[Part]]  # Its values in order, on any device, in any layout and dtype.
+    trains: bool = False  # The parts are the very memory that an update changes.
+    box: Box | None = None  # that the parts fill, if not all of it
+    is_ours: bool | None = None  # Whether this rank writes its parts. By default the first does.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+Files = dict[str, dict[str, Entry]]
+
+
+def entry_of(tensor: Tensor, dtype: torch.dtype | None = None, *, trains: bool = False) -> Entry:
+    return Entry(tensor.shape, dtype or tensor.dtype, lambda: [tensor.detach()], trains)
+
+
+def entry_of_shard(piece: Shard, dtype: torch.dtype, parts: Sequence[Part] | None = None) -> Entry:
+    """With `parts`, of other values in the shard's place."""
+    held = [] if piece.values is None else parts or [piece.values]
+    return Entry(piece.shape, dtype, lambda: held, piece.trains, piece.box, piece.is_original and bool(held))
+
+
+def shard(entries: Mapping[str, Entry], stem: str, shard_bytes: int) -> Files:
+    shards: list[dict[str, Entry]] = []
+    room = 0
+    for name, entry in entries.items():
+        if not shards or entry.nbytes > room:
+            shards.append({})
+            room = shard_bytes
+        shards[-1][name] = entry
+        room -= entry.nbytes
+    if len(shards) == 1:
+        return {f"{stem}.safetensors": shards[0]}
+    return {f"{stem}-{n:05d}-of-{len(shards):05d}.safetensors": held for n, held in enumerate(shards, 1)}
+
+
+def size_of(files: Files) -> int:
+    return sum(entry.nbytes for entries in files.values() for entry in entries.values())
+
+
+def write_files(
+    folder: Path, files: Files, copied: Callable[[], None] = lambda: None, team: Team = SOLO
+) -> None:
+    """Each rank writes its own parts, and no file shows how they were divided.
+
+    It returns only if every byte of every tensor is in the folder that rank 0 sees.
+    """
+    fragment_files = [folder / f".fragments-{rank}" for rank in range(team.size) if team.size > 1]
+
+    def write_ours() -> tuple[Mapping[str, int], Mapping[str, list[list[int]]]]:
+        with ExitStack() as stack:
+            fragments = stack.enter_context(fragment_files[team.rank].open("xb")) if fragment_files else None
+            descriptors = {name: stack.enter_context(_flushed(folder / name, os.O_WRONLY)) for name in files}
+            write_parts(descriptors, files, copied, team.leads, writer := PartWriter(fragments))
+        return writer.sizes, writer.spans
+
+    def finish_ours() -> None:
+        for name in list(files)[team.rank :: team.size]:
+            if (lacking := size_of({name: files[name]}) - sum(sizes.get(name, 0) for sizes, _ in parts)) > 0:
+                raise OSError(errno.EIO, f"no rank has written {lacking} of the bytes of {name}")
+            # Opening it anew makes an NFS client see what the others wrote before they closed it.
+            with _flushed(folder / name, os.O_RDWR) as descriptor:
+                for path, (_, spans) in zip(fragment_files, parts, strict=False):
+                    if name in spans:
+                        with path.open("rb") as fragments:
+                            merge_fragments(descriptor, fragments, spans[name])
+                write_at(descriptor, 0, memoryview(_lay_out(files[name])[0]))
+
+    def remove_fragments() -> None:
+        for path in fragment_files:
+            path.unlink()  # This fails if a rank has written in another folder of the same name.
+
+    team.led(partial(_create, folder, files))
+    parts = team.each(write_ours)
+    team.each(finish_ours)
+    team.led(remove_fragments)
+
+
+def write_parts(
+    descriptors: Mapping[str, int],
+    files: Files,
+    copied: Callable[[], None],
+    leads: bool,
+    writer: PartWriter | None = None,
+) -> None:
+    """What trains is written first. Once `copied` is called, it is free to change."""
+    buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu")
+    writer = writer or PartWriter()
+    offsets = {file_name: _lay_out(entries)[1] for file_name, entries in files.items()}
+    for trains in (True, False):
+        for file_name, entries in files.items():
+            for name, entry in entries.items():
+                if entry.trains == trains and (leads if entry.is_ours is None else entry.is_ours):
+                    place = file_name, descriptors[file_name], offsets[file_name][name]
+                    box = entry.box or Box.whole(entry.shape)
+                    buffer = _write_entry(
+                        name, entry, writer.destinations(*place, box, entry.dtype.itemsize), buffer
+                    )
+        if trains:
+            copied()
+
+
+def _create(folder: Path, files: Files) -> None:
+    if (free := shutil.disk_usage(folder).free) < (needed := size_of(files)):
+        raise OSError(
+            errno.ENOSPC, f"{needed / 2**30:.2f} GiB are needed and {free / 2**30:.2f} GiB are free"
+        )
+    for name, entries in files.items():
+        with (folder / name).open("wb") as file:
+            file.truncate(len(_lay_out(entries)[0]) + size_of({name: entries}))
+
+
+@contextmanager
+def _flushed(path: Path, flags: int) -> Iterator[int]:
+    """Gives a descriptor of the file, and flushes what was written to it to the disk."""
+    descriptor = os.open(path, flags)
+    try:
+        yield descriptor
+        os.fsync(descriptor)
+        heartbeat.beat()
+    finally:
+        os.close(descriptor)
+
+
+def require_finite(name: str, tensor: Tensor) -> None:
+    # Both extremes are NaN if any value is, and finding them needs no copy of the tensor.
+    if tensor.numel() and not all(math.isfinite(extreme) for extreme in tensor.aminmax()):
+        raise TigonError(
+            f"{name} is not finite as {tensor.dtype} after training, so nothing is saved. "
+            "The run diverged: lower learning_rate."
+        )
+
+
+def _lay_out(entries: Mapping[str, Entry]) -> tuple[bytes, dict[str, int]]:
+    """The header, and where each tensor starts. Wide dtypes come first, which aligns every tensor."""
+    described: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    starts, end = {}, 0
+    for name, entry in sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize):
+        starts[name], end = end, end + entry.nbytes
+        described[name] = {
+            "dtype": _DTYPE_NAMES[entry.dtype],
+            "shape": list(entry.shape),
+            "data_offsets": [starts[name], end],
+        }
+    text = json.dumps(described, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: len(header) + start for name, start in starts.items()}
+
+
+def _write_entry(name: str, entry: Entry, destinations: Iterator[Destination], buffer: Tensor) -> Tensor:
+    """Returns the buffer, which is pinned from the first tensor on a GPU."""
+    destination, filled = next(destinations, None), 0
+    for held in entry.parts():
+        part = held.read() if isinstance(held, SplitMaster) else held
+        if part.is_cuda and not buffer.is_pinned():
+            buffer = buffer.pin_memory()
+        for chunk in _chunks(part, BUFFER_BYTES // entry.dtype.itemsize):
+            raw = buffer[: chunk.numel() * entry.dtype.itemsize]
+            # The device is far quicker than the host at transposing and casting.
+            values = (
+                raw.view(entry.dtype)
+                .view(chunk.shape)
+                .copy_(chunk.to(entry.dtype) if chunk.is_cuda else chunk)
+            )
+            if entry.trains and entry.dtype.is_floating_point:
+                require_finite(name, values)
+            data = raw.numpy().data
+            while data and destination:
+                size, write = destination
+                piece, data = data[: size - filled], data[size - filled :]
+                write(filled, piece)
+                if (filled := filled + len(piece)) == size:
+                    destination, filled = next(destinations, None), 0
+            heartbeat.beat()
+            if data:
+                raise RuntimeError(f"{name} has more values than its shape {list(entry.shape)} holds")
+    if destination:
+        raise RuntimeError(f"{name} does not have the shape {list(entry.shape)} that it is stored as")
+    return buffer
+
+
+def _chunks(tensor: Tensor, most: int) -> Iterator[Tensor]:
+    """Views of at most `most` elements, in row-major order."""
+    if tensor.numel() <= most:
+        yield tensor
+    elif rows := most // tensor[0].numel():
+        yield from tensor.split(rows)
+    else:
+        for row in tensor:
+            yield from _chunks(row, most)

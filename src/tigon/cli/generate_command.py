@@ -1,0 +1,181 @@
+"""Runs `tigon generate` in one process."""
+
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tigon.checkpoint.adapter_stack import adapter_names, checked_stack, find_adapter
+from tigon.checkpoint.load import cast_weights
+from tigon.checkpoint.merge import merged
+from tigon.checkpoint.quantize import load_base, require_fused
+from tigon.checkpoint.starting_point import StartingPoint
+from tigon.config.schema import TrainConfig
+from tigon.config.step_settings import Lora
+from tigon.data.batching.windows import Arrangement, Whole
+from tigon.data.corpus import Reading, Row
+from tigon.data.datasets import make_encoder, open_splits
+from tigon.data.formats.turns import IMAGE_MARKER, VIDEO_MARKER
+from tigon.data.readers.sources import Source
+from tigon.errors import TigonError, is_out_of_memory
+from tigon.finetune.lora import load_adapters, quantizing
+from tigon.generate.decoder import Decoder
+from tigon.generate.generator import NOT_FINITE, Answerer, stop_tokens
+from tigon.generate.prediction import Prediction, Record, as_lines
+from tigon.metrics.history import for_json
+from tigon.models.patch.accelerate import accelerate
+from tigon.rewards.runner import Judge
+from tigon.rl.reward_failures import require_rewards
+from tigon.runtime.files import Origin
+from tigon.runtime.host_group import SOLO
+from tigon.train.generation import decoding_of, judge_of, prompt_loader, require_answers
+from tigon.train.preflight import check_precision, sources_of
+
+
+class Asking:
+    """Results go to the standard output, and all else to `say`."""
+
+    def __init__(self, config: TrainConfig, output: Path | None, say: Callable[[str], None]) -> None:
+        check_precision(config)
+        if config.narrow_format:
+            say("FP8 is for training, so this runs in bf16.")
+        self._start = start = StartingPoint(config)
+        config = start.config
+        self._config, self._output, self._say = config, output, say
+        self._encoder = replace(
+            make_encoder(config, start.folder, start.model_config, start.tokenizer), stage="grpo"
+        )
+        self._device = (
+            torch.device("cuda", 0)
+            if torch.cuda.is_available() and not config.use_cpu
+            else torch.device("cpu")
+        )
+
+    def ask(self, text: str, images: Sequence[Path], videos: Sequence[Path]) -> None:
+        """Media that the text has no marker for come first."""
+        for marker, files in ((VIDEO_MARKER, videos), (IMAGE_MARKER, images)):
+            text = marker * (len(files) - text.count(marker)) + text
+        row = {
+            "messages": [{"role": "user", "content": text}],
+            "images": list(map(str, images)),
+            "videos": list(map(str, videos)),
+        }
+        items = self._encoder.encode(row, Source("--prompt", (), None, (Path(),)))
+        self._encoder.sample(items[0][0])  # A damaged file is an error here, not a row to skip.
+        data = Whole(
+            [lambda: Reading("--prompt", Origin(Path("--prompt"), 1), items)], Arrangement(None, None)
+        )
+        self._run(data, None, lambda records: print(*(record["predict"] for record in records), sep="\n\n"))
+
+    def score_dataset(self) -> None:
+        """Without a reward_function, it is exact_match where the rows have answers."""
+        config = self._config
+        rows: list[Row] = list(open_splits(config, sources_of(config), self._encoder)["train"].rows())
+        data = Whole(rows, Arrangement(None, None, config.preprocessing_num_workers or 1))
+        for line in data.survey.lines():
+            self._say(line)
+        data.survey.require_enough(config.max_bad_share, names_them=False)
+        questions = (entry.item[0].question for unit in data.checked for entry in unit)
+        scores = bool(config.reward_function) or any(
+            each and each.ground_truth is not None for each in questions
+        )
+        if scores:
+            require_answers(config, data)
+            named = ", ".join(config.reward_function) or "exact_match, since no reward_function is given"
+            self._say(f"Scoring with {named}")
+        elif not self._output:
+            raise TigonError("The rows have no answers to score. Set reward_function, or give --output.")
+        figures = self._run(data, judge_of(config, data) if scores else None, lambda _: None)
+        print(
+            json.dumps(for_json({name: v for name, v in figures.items() if scores or "reward" not in name}))
+        )
+        if scores:
+            require_rewards([figures])
+
+    def _run(
+        self, data: Whole, judge: Judge | None, show: Callable[[Sequence[Record]], None]
+    ) -> dict[str, float]:
+        config, start, encoder = self._config, self._start, self._encoder
+        stops = stop_tokens(start.folder, start.model_config, encoder)
+        how = decoding_of(config, stops, samples=config.do_sample, generations=config.num_generations)
+        loader = prompt_loader(config, encoder, start.model_config, SOLO, 0, 1)
+        with ExitStack() as stack:
+            stack.enter_context(self._explaining_out_of_memory())
+            if judge:
+                stack.callback(judge.close)
+            file = self._output and stack.enter_context(_new_file(self._output))
+            answerer, started, count = (
+                Answerer(self._decoder(), encoder.reply_of, judge),
+                time.perf_counter(),
+                0,
+            )
+
+            def keep(records: Sequence[Record]) -> None:
+                nonlocal count
+                if any(record.get("fault") == NOT_FINITE for record in records):
+                    raise TigonError(f"{start.folder}: {NOT_FINITE}. Check its weights, and any adapter's.")
+                count += len(records)
+                show(records)
+                if file:
+                    file.write(as_lines(records))
+                    file.flush()
+
+            figures = Prediction(answerer, how, config.seed, data, loader, SOLO, self._say).run(keep)
+        if not count:
+            raise TigonError("No row could be read.")
+        tokens, seconds = round(figures["completion_length"] * count), time.perf_counter() - started
+        cut = round(figures["completions_cut"] * count)
+        self._say(
+            f"{count:,} completion{'s' * (count > 1)}, {tokens:,} tokens in {seconds:.1f} s on {self._device}"
+            + f"; {cut:,} cut at max_new_tokens={config.max_new_tokens}" * bool(cut)
+        )
+        return figures
+
+    def _decoder(self) -> Decoder:
+        config, device = self._config, self._device
+        is_narrow = config.step_precision != "fp32" or (device.type == "cuda" and config.precision == "auto")
+        dtype = torch.bfloat16 if is_narrow else torch.float32
+        source, model_config, adapter = self._start.weights(device), self._start.model_config, None
+        if names := adapter_names(config.adapter_name_or_path):
+            stack = checked_stack(
+                config.model_name_or_path, names, config.output_dir, config.allow_other_base
+            )
+            source, adapter = merged(source, model_config, stack.adapters[:-1]), find_adapter(names[-1])
+        bits, whole = quantizing(Lora(start=adapter, base_bits=config.quantization_bit))
+        model: Any = load_base(source, model_config, device, bits, whole)
+        if adapter:
+            load_adapters(model, adapter, trainable=False)
+        cast_weights(model.to(device).requires_grad_(False), dtype, has_masters=True)
+        report = accelerate(model.eval())
+        if bits:
+            require_fused(report)
+        return Decoder(model, device, dtype, replays=config.cuda_graphs and not report.skipped)
+
+    @contextmanager
+    def _explaining_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise TigonError(
+                f"Out of memory on {self._device}. The whole model must fit; beyond that, lower "
+                "rollout_batch_size, max_new_tokens or image_max_pixels."
+            ) from error
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[Any]:
+    """One that stays empty is removed, or it would block the next try."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        try:
+            yield file
+        finally:
+            if not file.tell():
+                path.unlink()

@@ -1,0 +1,1 @@
+"""The order of samples, their packing into micro-batches, and the loader that prefetches them."""

@@ -1,0 +1,77 @@
+"""Prepares the coming steps' batches in the background while the device trains on this one."""
+
+from collections import deque
+from collections.abc import Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from transformers import PreTrainedConfig
+
+from tigon.data.batching.order import PlannedStep
+from tigon.data.batching.windows import Entry
+from tigon.data.corpus import Reading
+from tigon.data.examples import RowEncoder
+from tigon.errors import TigonError
+from tigon.models.batch import Sample, pack_samples
+
+# Enough to ride out one slow step; more would only hold more pinned memory.
+STEPS_AHEAD = 2
+
+LoadedStep = tuple[PlannedStep, list[Any]]  # With its packed micro-batches, or its prompts.
+
+
+class Loads(Protocol):
+    def load(self, steps: Iterable[PlannedStep]) -> Generator[LoadedStep, None, None]: ...
+
+
+@dataclass(frozen=True)
+class Loader:
+    encoder: RowEncoder
+    model_config: PreTrainedConfig
+    pin: bool = False
+    decoders: int = 1
+
+    def load(self, steps: Iterable[PlannedStep]) -> Generator[LoadedStep, None, None]:
+        """Yields each step with its packed micro-batches. A row that fails now joins the step's faults."""
+        # Threads suffice: decoding, resizing and tokenising release the interpreter lock.
+        decoding = ThreadPoolExecutor(self.decoders, thread_name_prefix="tigon-decode")
+        packing = ThreadPoolExecutor(1, thread_name_prefix="tigon-pack")
+        planned = iter(steps)
+
+        def load_next() -> LoadedStep | None:
+            if (step := next(planned, None)) is None:
+                return None
+            # `map` queues its work at once, so all the micro-batches share the decoders.
+            entries = [[entry for unit in units for entry in unit] for units in step.micro_batches]
+            decoded = [decoding.map(self.samples, each) for each in entries]
+            batches, faults = [], list(step.faults)
+            for turn, results in enumerate(map(list, decoded)):
+                faults += [result for result in results if isinstance(result, Reading)]
+                if samples := [sample for result in results if isinstance(result, list) for sample in result]:
+                    batches.append(self.collate(step.number, turn, entries[turn], samples))
+            return replace(step, faults=faults), batches
+
+        ahead: deque[Future[LoadedStep | None]] = deque(packing.submit(load_next) for _ in range(STEPS_AHEAD))
+        try:
+            while (loaded := ahead.popleft().result()) is not None:
+                ahead.append(packing.submit(load_next))
+                yield loaded
+        finally:
+            packing.shutdown(cancel_futures=True)
+            decoding.shutdown(cancel_futures=True)
+
+    def collate(self, step: int, turn: int, entries: Sequence[Entry], samples: list[Sample]) -> Any:
+        batch = pack_samples(samples, self.model_config)
+        return batch.pin_memory() if self.pin else batch
+
+    def samples(self, entry: Entry) -> list[Sample] | Reading:
+        item = entry.item
+        if entry.reread:
+            if (reading := entry.reread()).fault:
+                return reading
+            (item,) = reading.items
+        try:
+            return [self.encoder.sample(example) for example in item]
+        except (TigonError, OSError) as error:
+            return Reading("", entry.origin, fault=str(error))

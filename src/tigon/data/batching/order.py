@@ -1,0 +1,123 @@
+"""Which units each optimizer step trains on."""
+
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import NamedTuple
+
+from tigon.data.batching.windows import Epochs, Unit, Window
+from tigon.data.corpus import Reading
+from tigon.data.survey import describe
+from tigon.errors import TigonError
+
+Position = dict[str, int]
+_START: Position = {"step": 0, "epoch": 0, "window": 0, "unit": 0}
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    number: int  # From 1.
+    epoch: float  # Epochs done once this step is.
+    micro_batches: Sequence[Sequence[Unit]]
+    position: Position  # From which the steps go on with the next one.
+    faults: Sequence[Reading] = ()
+    rows: int = 0  # Those first met with this step, good or bad, among which the faults are.
+
+
+class _Taken(NamedTuple):
+    unit: Unit
+    window: int
+    next_unit: int
+    share: float  # of the epoch, once its micro-batch is done
+    faults: Sequence[Reading]
+    rows: int
+    digest: int | None
+
+
+@dataclass(frozen=True)
+class StepOrder:
+    """Endless epochs. No unit is dropped, so an epoch's last step and micro-batch may be short.
+
+    A window depends on the seed, the epoch and its own number alone, never on earlier draws.
+    """
+
+    epochs: Epochs
+    micro_batch_size: int
+    accumulation_steps: int
+    counted_size: int | None = None  # An epoch advances by micro-batches of this many, whatever size runs.
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return self.epochs.size and math.ceil(
+            self.epochs.size / (self.micro_batch_size * self.accumulation_steps)
+        )
+
+    def steps(self, after: Position | None = None) -> Iterator[PlannedStep]:
+        after, size = after or _START, self.micro_batch_size
+        numbers = count(after["step"] + 1)
+        for epoch in count(after["epoch"]):
+            start = after if epoch == after["epoch"] else _START
+            left: list[Reading] = []
+            units = self._units(epoch, start, left)
+            if (upcoming := next(units, None)) is None and not start["unit"]:
+                cause = f" {len(left):,} are bad, such as {describe(left[0])}" if left else ""
+                raise TigonError(
+                    f"A whole pass over the data gave no usable row. Check it with tigon data.{cause}"
+                )
+            while upcoming is not None:
+                taken = [upcoming, *islice(units, size * self.accumulation_steps - 1)]
+                number, last, upcoming = next(numbers), taken[-1], next(units, None)
+                trailing = [] if upcoming else left
+                yield PlannedStep(
+                    number,
+                    epoch + (last.share if upcoming else 1.0),
+                    [
+                        [each.unit for each in taken[first : first + size]]
+                        for first in range(0, len(taken), size)
+                    ],
+                    {"step": number, "epoch": epoch, "window": last.window, "unit": last.next_unit}
+                    | ({} if last.digest is None else {"digest": last.digest}),
+                    [fault for each in taken for fault in each.faults] + trailing,
+                    sum(each.rows for each in taken) + len(trailing),
+                )
+
+    def _units(self, epoch: int, start: Position, faults: list[Reading]) -> Iterator[_Taken]:
+        """A window's faults come with the next unit. Those after the last one stay in `faults`."""
+        rows, first_window, first_unit = 0, start["window"], start["unit"]
+        for number, window in enumerate(_ahead(self.epochs.windows(epoch, first_window)), first_window):
+            if number == first_window and start.get("digest", window.digest) != window.digest:
+                raise TigonError(
+                    "The run cannot be resumed, because the stream's rows are not those that it has trained "
+                    "on. Restore them, or start anew in another output_dir."
+                )
+            first = first_unit if number == first_window else 0
+            if counted := window.rows and not first:
+                faults += window.faults
+                rows += window.rows
+            size = self.counted_size or self.micro_batch_size
+            batches = math.ceil(len(window.units) / size)
+            for index in range(first, len(window.units)):
+                done = (index // size + 1) / batches
+                yield _Taken(
+                    window.units[index],
+                    number,
+                    index + 1,
+                    window.start + done * (window.end - window.start),
+                    tuple(faults),
+                    rows + (0 if counted else len(window.units[index])),
+                    window.digest,
+                )
+                faults.clear()
+                rows = 0
+
+
+def _ahead(windows: Iterator[Window]) -> Iterator[Window]:
+    """Reads the next window while this one trains."""
+    with ThreadPoolExecutor(1, thread_name_prefix="tigon-window") as pool:
+        window = next(windows, None)
+        while window is not None:
+            upcoming = pool.submit(lambda: next(windows, None))
+            yield window
+            window = upcoming.result()

@@ -1,0 +1,33 @@
+"""Rows as prompts for the model to complete, with what a reward needs to know of each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tigon.data.batching.loader import Loader
+from tigon.data.batching.windows import Entry
+from tigon.data.formats.turns import Question
+from tigon.models.batch import Sample
+from tigon.runtime.files import Origin
+
+
+class Asked(NamedTuple):
+    step: int
+    number: int  # among the step's prompts, on all ranks
+    origin: Origin
+    question: Question
+    sample: Sample
+
+
+@dataclass(frozen=True)
+class PromptLoader(Loader):
+    """A step's micro-batches are single prompts: of every `places`, the one at `place`."""
+
+    place: int = 0
+    places: int = 1
+
+    def collate(self, step: int, turn: int, entries: Sequence[Entry], samples: list[Sample]) -> Asked:
+        (entry,), (sample,) = entries, samples
+        question = entry.item[0].question
+        assert question
+        return Asked(step, self.place + turn * self.places, entry.origin, question, sample)

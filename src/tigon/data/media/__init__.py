@@ -1,0 +1,1 @@
+"""Decoding, resizing and patching of images and video."""

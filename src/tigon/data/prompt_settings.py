@@ -1,0 +1,208 @@
+"""The settings that decide how a prompt looks to a model. They are saved with it, and later runs keep them.
+
+Servers read them from the chat template and the processor's files. `tigon_prompt.json` holds the settings
+themselves and what those files held before, so that a later run starts from the originals.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from transformers import PreTrainedConfig
+
+from tigon.checkpoint.hub import PROMPT_FILE
+from tigon.checkpoint.saved_names import STATE_FILE
+from tigon.config.load import RESOLVED_FILE, read_settings
+from tigon.config.schema import TrainConfig
+from tigon.data.media.saved_limits import IMAGE_KEYS, VIDEO_KEYS, Sizes, read_sizes, write_limits
+from tigon.data.templates.options import TemplateOptions
+from tigon.data.templates.saved_template import saved_template
+from tigon.errors import TigonError
+from tigon.models.spec import family_of
+from tigon.runtime.files import read_json_object
+from tigon.runtime.publishing import Publisher
+
+_TEMPLATE_KEYS = (
+    "template",
+    "default_system",
+    "tool_format",
+    "enable_thinking",
+    "preserve_thinking",
+    "reasoning_effort",
+)
+_MEDIA_KEYS = (*IMAGE_KEYS, *VIDEO_KEYS)
+PROMPT_KEYS = (*_TEMPLATE_KEYS, *_MEDIA_KEYS)
+_TEMPLATE_FILE = "chat_template.jinja"
+
+
+class SavedPrompt(BaseModel):
+    """The content of `tigon_prompt.json`."""
+
+    settings: dict[str, Any] = {}  # Config keys that a user has set, in this run or an earlier one.
+    mask_history: bool = False  # Under a named template, these two remove earlier thoughts.
+    last_reply_only: bool = False
+    own_template: str | dict[str, str] | None = None
+    written_template: str | None = None  # The digest of the chat template that was saved.
+    own_sizes: Sizes | None = None
+    trains_as_stock: bool = False  # Media were sized by the saved processor, and not as LLaMA-Factory does.
+
+
+def run_settings(folder: Path) -> dict[str, Any]:
+    """The config of the run that saved a model or a checkpoint. A parent folder may hold another run's."""
+    if (folder / STATE_FILE).is_file():
+        settings = read_json_object(folder / STATE_FILE).get("settings")
+        fields = TrainConfig.model_fields
+        stored = settings.items() if isinstance(settings, dict) else ()
+        return {key: value for key, value in stored if key in fields and value != fields[key].default}
+    # An export over a run's model leaves that run's config behind.
+    is_from_run = (folder / RESOLVED_FILE).is_file() and not Publisher(folder, "export").owned(
+        ["config.json"]
+    )
+    return read_settings(folder / RESOLVED_FILE) if is_from_run else {}
+
+
+def read_saved_prompt(folders: Sequence[Path]) -> SavedPrompt | None:
+    """The prompt settings of the last folder that has any: a model's, and then its adapters'."""
+    for folder in reversed(folders):
+        try:
+            if saved := _read_record(folder) or _read_run(folder):
+                return saved.model_copy(update={"settings": _typed(saved.settings)})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise TigonError(
+                f"The prompt settings in {folder} are damaged ({problem['input']!r:.40}: {problem['msg']}). "
+                f"Restore {PROMPT_FILE}, or delete it and set them in the config."
+            ) from error
+    return None
+
+
+def inherit(config: TrainConfig, saved: SavedPrompt | None) -> TrainConfig:
+    """The config, with the saved value of each prompt setting that it does not set."""
+    given = set(config.model_fields_set)
+    if not saved:
+        return config
+    if "template" in given and config.template != saved.settings.get("template"):
+        given.add("tool_format")  # It belongs to the template that is replaced.
+    config = config.model_copy(update={k: value for k, value in saved.settings.items() if k not in given})
+    for kind in ("image", "video"):
+        if (least := getattr(config, f"{kind}_min_pixels")) > (most := getattr(config, f"{kind}_max_pixels")):
+            raise TigonError(
+                f"{kind}_min_pixels ({least}) is above {kind}_max_pixels ({most}), as one of them comes from "
+                "the model's earlier training. Set both."
+            )
+    return config
+
+
+def template_options(config: TrainConfig) -> TemplateOptions:
+    return TemplateOptions(
+        name=config.template,
+        default_system=config.default_system,
+        tool_format=config.tool_format,
+        enable_thinking=config.enable_thinking,
+        preserve_thinking=config.preserve_thinking
+        if "preserve_thinking" in config.model_fields_set
+        else None,
+        reasoning_effort=config.reasoning_effort,
+        mask_history=config.mask_history,
+        train_on_prompt=config.train_on_prompt and config.stage == "sft",
+        last_reply_only=config.stage == "dpo",
+        cutoff_len=config.cutoff_len,
+    )
+
+
+def with_prompt_of(config: TrainConfig, folder: Path) -> TrainConfig:
+    return inherit(config, read_saved_prompt([folder]))
+
+
+def prompt_to_save(
+    config: TrainConfig, earlier: SavedPrompt | None, resumed: Path | None
+) -> SavedPrompt | None:
+    """What a run with this config, which has inherited from `earlier`, must save. None if nothing."""
+    saved = earlier or SavedPrompt()
+    settings = {key: getattr(config, key) for key in _MEDIA_KEYS if key in config.model_fields_set}
+    if config.stage == "pt":  # Documents teach no chat format, so the model keeps the one that it had.
+        settings |= {key: value for key, value in saved.settings.items() if key in _TEMPLATE_KEYS}
+        history = {}
+    else:
+        defaults = TrainConfig.model_fields
+        settings |= {
+            k: getattr(config, k) for k in _TEMPLATE_KEYS if getattr(config, k) != defaults[k].default
+        }
+        if "preserve_thinking" in config.model_fields_set:  # False overrides a template that preserves them.
+            settings["preserve_thinking"] = config.preserve_thinking
+        history = {"mask_history": config.mask_history, "last_reply_only": config.stage == "dpo"}
+    if not settings and not earlier:
+        return None
+    # Ids that are already made hold token counts for their media, which the run must not change.
+    if resumed:
+        as_stock = (_read_record(resumed) or SavedPrompt()).trains_as_stock
+    else:
+        as_stock = not (config.tokenized_path and config.reads_cache and _is_older(config.tokenized_path))
+    return saved.model_copy(update={"settings": settings, "trains_as_stock": as_stock, **history})
+
+
+def write_prompt(
+    folder: Path,
+    saved: SavedPrompt,
+    own_template: str | dict[str, str] | None,
+    model_config: PreTrainedConfig,
+) -> None:
+    """Writes the settings into a private copy of a model's side files."""
+    chosen = {key: value for key, value in saved.settings.items() if key in _TEMPLATE_KEYS}
+    options = TemplateOptions(
+        chosen.pop("template", None),
+        mask_history=saved.mask_history,
+        last_reply_only=saved.last_reply_only,
+        **chosen,
+    )
+    if template := saved_template(own_template, options):
+        (folder / _TEMPLATE_FILE).write_text(template, encoding="utf-8")
+    sizes = saved.own_sizes
+    limits = {key: value for key, value in saved.settings.items() if key in _MEDIA_KEYS}
+    if limits and family_of(model_config).multimodal:
+        sizes = sizes or read_sizes(folder, model_config)
+        write_limits(folder, model_config, sizes, limits, trains_as_stock=saved.trains_as_stock)
+    written = {"own_template": own_template, "written_template": _digest(folder), "own_sizes": sizes}
+    record = saved.model_copy(update=written).model_dump_json(indent=2)
+    (folder / PROMPT_FILE).write_text(record + "\n", encoding="utf-8")
+
+
+def _read_record(folder: Path) -> SavedPrompt | None:
+    if not (folder / PROMPT_FILE).is_file():
+        return None
+    saved = SavedPrompt.model_validate(read_json_object(folder / PROMPT_FILE))
+    if _digest(folder) in (None, saved.written_template):
+        return saved
+    # The user has edited the chat template since, so it is now the model's own.
+    media = {key: value for key, value in saved.settings.items() if key in _MEDIA_KEYS}
+    edited = (folder / _TEMPLATE_FILE).read_text(encoding="utf-8")
+    return saved.model_copy(update={"settings": media, "own_template": edited})
+
+
+def _read_run(folder: Path) -> SavedPrompt | None:
+    """A save that has no record of its own may still have its run's config."""
+    run = run_settings(folder)
+    keys = _MEDIA_KEYS if run.get("stage") == "pt" else PROMPT_KEYS
+    settings = {key: value for key, value in run.items() if key in keys}
+    return SavedPrompt(settings=settings) if settings else None
+
+
+def _typed(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: TypeAdapter(TrainConfig.model_fields[key].rebuild_annotation()).validate_python(value)
+        for key, value in settings.items()
+        if key in PROMPT_KEYS
+    }
+
+
+def _digest(folder: Path) -> str | None:
+    path = folder / _TEMPLATE_FILE
+    return hashlib.sha256(path.read_text(encoding="utf-8").encode()).hexdigest() if path.is_file() else None
+
+
+def _is_older(cache: Path) -> bool:
+    """Whether a token cache is LLaMA-Factory's or of version 1, and so does not say what made it."""
+    description = read_json_object(path) if (path := cache / "tigon.json").is_file() else {}
+    return description.get("format", 1) == 1 and description.keys() <= {"format", "stage", "tokenizer"}

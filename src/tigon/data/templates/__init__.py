@@ -1,0 +1,1 @@
+"""Chat templates, which turn a chat into token ids and loss weights."""

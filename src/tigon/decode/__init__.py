@@ -1,1 +1,0 @@
-"""Decoding on the training weights: prompts in, completions out."""

@@ -1,0 +1,1 @@
+"""Which parameters train: LoRA adapters, frozen parts and parameter groups."""

@@ -1,0 +1,1 @@
+"""A run's metrics: its history, progress display, reporters and result files."""

@@ -1,0 +1,193 @@
+"""Sends log entries to trainer_log.jsonl, TensorBoard and Weights & Biases. None of them can end a run."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from tigon.checkpoint.output_dir import run_files
+from tigon.checkpoint.saved_names import LOG_FILE
+from tigon.config.schema import TrainConfig
+from tigon.errors import TigonError
+from tigon.metrics.history import History, LogEntry
+
+_LOGIN_SECONDS = 30  # On a terminal, wandb would wait for a key for ever.
+
+
+class _Reporter(Protocol):
+    def report(self, index: int) -> None:
+        """Sends that entry of the history."""
+
+    def close(self) -> None: ...
+
+
+class Reporters:
+    def __init__(
+        self,
+        config: TrainConfig,
+        settings: Mapping[str, object],
+        history: History,
+        run_id: str,
+        say: Callable[[str], None],
+        sends: bool = True,
+    ) -> None:
+        self._history, self._say = history, say
+        self._sent = len(history.entries)
+        self._failing: set[str] = set()
+        self._open: dict[str, _Reporter] = {}
+        openers: dict[str, Callable[[], _Reporter]] = {
+            LOG_FILE: partial(_LogFile, history, config.output_dir),
+            "tensorboard": partial(
+                _TensorBoard, history, config.logging_dir or config.output_dir / "runs" / run_id
+            ),
+            "wandb": partial(_WeightsAndBiases, history, config, settings, run_id),
+        }
+        for name, opener in openers.items():
+            if sends and (name == LOG_FILE or name in (config.report_to or ())):
+                with self._guarding(name):
+                    self._open[name] = opener()
+
+    def report(self) -> None:
+        """Sends the entries that are new."""
+        for index in range(self._sent, len(self._history.entries)):
+            for name, reporter in self._open.items():
+                with self._guarding(name):
+                    reporter.report(index)
+        self._sent = len(self._history.entries)
+
+    def close(self) -> None:
+        for name, reporter in self._open.items():
+            with self._guarding(name):
+                reporter.close()
+
+    @contextmanager
+    def _guarding(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each service's client has errors of its own.
+            if name not in self._failing:
+                cause = " ".join(str(error).split()).rstrip(".")
+                self._say(f"Training goes on, but is not reported to {name}: {cause}. {_advice(name, error)}")
+            self._failing.add(name)
+        else:
+            self._failing.discard(name)
+
+
+def _advice(name: str, error: Exception) -> str:
+    if isinstance(error, ImportError):
+        return f"Install it with `pip install 'tigon[{name}]'`."
+    if isinstance(error, TigonError):  # It gives its own remedy.
+        return ""
+    if name == "wandb":
+        return "Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
+    return "Check that its folder can be written to and has room."
+
+
+class _LogFile:
+    """LLaMA-Factory's. It is written anew after a resume or a failed write, so it has no gaps or repeats."""
+
+    def __init__(self, history: History, folder: Path) -> None:
+        self._history, self._files = history, run_files(folder)
+        self._lines = 0  # That the file is known to hold.
+
+    def report(self, index: int) -> None:
+        first, self._lines = self._lines, 0
+        lines = "".join(self._line(each) for each in range(first, index + 1)).encode()
+        if first:
+            self._files.append(LOG_FILE, lines)
+        else:
+            self._files.require_free([LOG_FILE], "output_dir")
+            self._files.write(LOG_FILE, lines, is_log=True)
+        self._lines = index + 1
+
+    def close(self) -> None:
+        if self._lines < len(self._history.entries):
+            self.report(len(self._history.entries) - 1)
+
+    def _line(self, index: int) -> str:
+        entry, (seconds, tokens) = self._history.entries[index], self._history.marks[index]
+        step, total = entry["step"], self._history.total_steps
+        line = {
+            **self._history.disclaimer,
+            "current_steps": step,
+            "total_steps": total,
+            "loss": entry.get("loss"),
+            "eval_loss": entry.get("eval_loss"),
+            "accuracy": entry.get("rewards/accuracies"),
+            "reward": entry.get("reward"),
+            "eval_reward": entry.get("eval_reward"),
+            "lr": entry.get("learning_rate"),
+            "epoch": entry["epoch"],
+            "percentage": round(100 * step / total, 2),
+            "elapsed_time": str(timedelta(seconds=int(seconds))),
+            "remaining_time": str(timedelta(seconds=int(seconds / step * (total - step)))),
+            "throughput": round(tokens / seconds, 2),
+            "total_tokens": tokens,
+        }
+        return json.dumps({key: value for key, value in line.items() if value is not None}) + "\n"
+
+
+class _TensorBoard:
+    def __init__(self, history: History, folder: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._history = history
+        # It hides what a killed run logged after its last checkpoint.
+        self._writer = SummaryWriter(str(folder), purge_step=history.step + 1, flush_secs=30)
+
+    def report(self, index: int) -> None:
+        entry = self._history.entries[index]
+        for tag, value in _tagged(entry).items():
+            self._writer.add_scalar(tag, value, entry["step"])
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _WeightsAndBiases:
+    def __init__(
+        self, history: History, config: TrainConfig, settings: Mapping[str, object], run_id: str
+    ) -> None:
+        import wandb
+
+        self._history = history
+        # wandb uploads the command line, whose overrides may hold secrets.
+        arguments, sys.argv = sys.argv, sys.argv[:1]
+        try:
+            self._run = wandb.init(
+                project=os.environ.get("WANDB_PROJECT", "tigon"),
+                name=config.run_name or os.environ.get("WANDB_NAME") or config.output_dir.resolve().name,
+                id=os.environ.get("WANDB_RUN_ID", run_id),
+                resume="allow",
+                config=dict(settings),
+                allow_val_change=True,
+                settings=wandb.Settings(login_timeout=_LOGIN_SECONDS),
+            )
+        finally:
+            sys.argv = arguments
+        if self._run.disabled:
+            raise RuntimeError("wandb is disabled, or nobody is logged in")
+        # Its own step count cannot go back, as a resumed run's may.
+        self._run.define_metric("train/global_step")
+        self._run.define_metric("*", step_metric="train/global_step")
+
+    def report(self, index: int) -> None:
+        entry = self._history.entries[index]
+        self._run.log(_tagged(entry) | {"train/global_step": entry["step"]})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+def _tagged(entry: LogEntry) -> dict[str, float]:
+    """Under Trainer's names, so that runs of both share their charts."""
+    return {
+        f"eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"train/{name}": value
+        for name, value in entry.items()
+        if name != "step" and value is not None
+    }

@@ -1,0 +1,1 @@
+"""Patches stock transformers models, by instance, to run on Tigon's kernels."""

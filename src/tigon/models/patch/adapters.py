@@ -1,0 +1,112 @@
+"""Reads PEFT's LoRA layers, so that their factors can join the fused products. It never imports PEFT."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from tigon import ops
+from tigon.models.fp8 import fp8_of
+from tigon.models.patch.modules import has_own_hooks, is_linear, is_patched, weight_of
+
+BANKS = ("gate_up_proj", "down_proj")
+
+
+class Experts(NamedTuple):
+    bank: nn.Module
+    adapters: tuple[ops.Adapter | None, ops.Adapter | None]
+
+
+def is_lora(module: nn.Module) -> bool:
+    return type(module).__module__ == "peft.tuners.lora.layer" and hasattr(module, "base_layer")
+
+
+def unwrapped(module: Any) -> Any:
+    while is_lora(module):
+        module = module.base_layer
+    return module
+
+
+def plain_name(name: str) -> str:
+    """What a weight was called before PEFT wrapped its module."""
+    return name.replace(".base_layer", "").replace(".original_module", "").replace(".token_adapter", "")
+
+
+def active_copy(module: Any) -> Any:
+    """PEFT trains a copy of each of its `modules_to_save`, and keeps the original beside it."""
+    if type(module).__name__ != "ModulesToSaveWrapper" or has_own_hooks(module):
+        return module
+    copies = (
+        [] if module.disable_adapters else [n for n in module.active_adapters if n in module.modules_to_save]
+    )
+    return module.modules_to_save[copies[0]] if copies else module.original_module
+
+
+def obstacle(layer: Any) -> str | None:
+    """Why a LoRA layer must be called as it is, if it must."""
+    if has_own_hooks(layer) or "forward" in vars(layer):
+        return "it has a hook"
+    if layer.merged and layer.disable_adapters:
+        return "it has yet to unmerge its adapter"
+    if not _is_plain_projection(layer) and not _is_bank(layer):
+        return "it adapts neither a stock projection nor a bank of experts"
+    names = _active(layer)
+    if len(names) > 1:
+        return "several adapters are active"
+    for name in names:
+        if name in getattr(layer, "lora_variant", ()) or layer.use_dora.get(name):
+            return "it is a variant of LoRA, such as DoRA"
+        if not all(
+            is_linear(factor[name]) and factor[name].bias is None for factor in (layer.lora_A, layer.lora_B)
+        ):
+            return "its factors have a bias, a hook or sharding of their own"
+        if type(layer.lora_dropout[name]) not in (nn.Dropout, nn.Identity):
+            return "its dropout is not torch's"
+    return None
+
+
+def segment_of(module: Any) -> ops.Segment | None:
+    """What a projection computes, if that can be done without calling it."""
+    module = active_copy(module)
+    if is_linear(module):
+        return ops.Segment(weight_of(module), module.bias, None, fp8_of(module))
+    if not is_lora(module) or obstacle(module):
+        return None
+    base = module.base_layer
+    return ops.Segment(weight_of(base), base.bias, _adapter(module), fp8_of(base))
+
+
+def experts_of(module: Any) -> Experts | None:
+    """The same for experts, which PEFT wraps once for each bank."""
+    adapters = {}
+    while is_lora(module):
+        if obstacle(module) or module.parameter_name in adapters:
+            return None
+        adapters[module.parameter_name] = _adapter(module)
+        module = module.base_layer
+    return Experts(module, (adapters.get(BANKS[0]), adapters.get(BANKS[1]))) if is_patched(module) else None
+
+
+def _is_plain_projection(layer: Any) -> bool:
+    return type(layer).__name__ == "Linear" and is_linear(layer.base_layer)
+
+
+def _is_bank(layer: Any) -> bool:
+    # Older releases of PEFT hold the factors of a bank's transpose, and lack this mark.
+    is_known_layout = getattr(layer, "_did_swap_in_out_features", False)
+    return is_known_layout and layer.parameter_name in BANKS and is_patched(unwrapped(layer))
+
+
+def _active(layer: Any) -> list[str]:
+    if layer.merged or layer.disable_adapters:
+        return []
+    return [name for name in layer.active_adapters if name in layer.lora_A]
+
+
+def _adapter(layer: Any) -> ops.Adapter | None:
+    for name in _active(layer):
+        dropout = layer.lora_dropout[name]
+        rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+        return ops.Adapter(
+            weight_of(layer.lora_A[name]), weight_of(layer.lora_B[name]), layer.scaling[name], rate
+        )
+    return None

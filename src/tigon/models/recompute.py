@@ -1,0 +1,56 @@
+"""How each block of a pass holds what its backward pass needs."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from enum import IntEnum
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tigon.models.patch.wrappers import has_checkpointed_parts
+from tigon.ops import Keep
+
+
+class Recompute(IntEnum):
+    """As in csrc/plan/memory.h."""
+
+    NONE = 0
+    MLP = 1
+    PRODUCTS = 2
+    LAYER = 3
+
+
+class Keeping(NamedTuple):
+    """What one run of a block tells its operators."""
+
+    mlp: Keep = Keep.PRE_ACTIVATION
+    attention_memo: list[Tensor] | None = None
+    states: bool = False  # of the delta rule
+
+
+class Holding:
+    """A plain class, for the reason that Pass is. `around` wraps each block's forward pass."""
+
+    def __init__(
+        self,
+        levels: Mapping[nn.Module, Recompute] | None = None,
+        around: Callable[[nn.Module], AbstractContextManager[object]] = nullcontext,
+        keeps_states: bool = False,
+    ) -> None:
+        self._levels = levels or {}
+        self._around = around
+        self._keeps_states = keeps_states
+
+    def run(self, module: nn.Module, block: Callable[[Tensor, Keeping], Any], x: Tensor) -> Any:
+        unplanned = Recompute.LAYER if has_checkpointed_parts(module) else Recompute.NONE
+        level = self._levels.get(module, unplanned) if torch.is_grad_enabled() else Recompute.NONE
+        with self._around(module):
+            if level <= Recompute.MLP:
+                return block(x, Keeping(Keep.INPUT) if level else Keeping(states=self._keeps_states))
+            # The MLP repeats its own first product, and nothing needs its result again.
+            keeps = chain([Keep.INPUT], repeat(Keep.INPUT_ALONE))
+            memo: list[Tensor] | None = [] if level is Recompute.PRODUCTS else None
+            return checkpoint(lambda x: block(x, Keeping(next(keeps), memo)), x, use_reentrant=False)

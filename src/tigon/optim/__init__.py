@@ -1,0 +1,1 @@
+"""AdamW, its master weights and its learning-rate schedules."""

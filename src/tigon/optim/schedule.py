@@ -1,0 +1,74 @@
+"""A run's length, its learning rates and when it saves and evaluates, as transformers' Trainer has them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from transformers import get_scheduler
+
+from tigon.config.schema import Strategy, TrainConfig
+from tigon.errors import TigonError
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """When to save or to evaluate. Unless that is never, it is also after the last step."""
+
+    strategy: Strategy
+    steps: int
+    total_steps: int
+
+    def is_due(self, step: int, epoch_before: float, epoch_after: float) -> bool:
+        if self.strategy == "no":
+            return False
+        on_beat = step % self.steps == 0 if self.strategy == "steps" else int(epoch_after) > int(epoch_before)
+        return on_beat or step == self.total_steps
+
+
+@dataclass(frozen=True)
+class Schedule:
+    total_steps: int
+    warmup_steps: int
+    logging_steps: int
+    learning_rate: float
+    factor_after: Callable[[int], float]  # From the number of steps done to the share of the full rate.
+    saving: Recurrence
+    evaluation: Recurrence
+
+    def factor(self, step: int) -> float:
+        """The share of the full learning rate that `step`, counted from 1, trains with."""
+        return float(self.factor_after(step - 1))
+
+
+def plan_schedule(config: TrainConfig, steps_per_epoch: int) -> Schedule:
+    total = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * steps_per_epoch)
+    warmup = _steps(config.warmup_steps, total) or math.ceil(config.warmup_ratio * total)
+    if config.lr_scheduler_type == "constant":
+        warmup = 0
+
+    # transformers builds its schedules around an optimizer, of which they read only the rate.
+    stand_in = torch.optim.SGD([torch.zeros(())], lr=config.learning_rate)
+    arguments = config.lr_scheduler_kwargs or {}
+    try:
+        scheduler = get_scheduler(config.lr_scheduler_type, stand_in, warmup, total, arguments)
+        factor_after = scheduler.lr_lambdas[0]
+        float(factor_after(total - 1))  # Some arguments are first used after the warm-up.
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise TigonError(
+            f"lr_scheduler_type: {config.lr_scheduler_type} cannot run with lr_scheduler_kwargs: "
+            f"{arguments}: {error}"
+        ) from error
+    return Schedule(
+        total,
+        warmup,
+        _steps(config.logging_steps, total),
+        config.learning_rate,
+        factor_after,
+        Recurrence(config.save_strategy, _steps(config.save_steps, total), total),
+        Recurrence(config.eval_strategy, _steps(config.eval_steps or config.logging_steps, total), total),
+    )
+
+
+def _steps(count_or_share: float, total: int) -> int:
+    return int(count_or_share) if count_or_share >= 1 else math.ceil(count_or_share * total)

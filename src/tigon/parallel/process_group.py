@@ -1,0 +1,87 @@
+"""Joins the job that torchrun, Slurm's srun through it, or Tigon's own launcher has started."""
+
+import faulthandler
+import gc
+import os
+import socket
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from tigon.errors import SharedError, TigonError
+from tigon.parallel.launch import open_store
+from tigon.parallel.watchdog import Watch
+from tigon.runtime.environment import LAUNCHED, LOOPBACK_INTERFACES, is_on_one_node, variable
+from tigon.runtime.host_group import PATIENCE, Ranks, Team
+
+
+@contextmanager
+def joined(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tuple[Team, torch.device]]:
+    """A failure inside ends every rank's process, with one message."""
+    faulthandler.enable(2)  # The others can tell which rank has crashed, but not where.
+    size, rank = variable("WORLD_SIZE"), variable("RANK")
+    if rank >= size:
+        raise TigonError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {size}.")
+    by_tigon = LAUNCHED in os.environ
+    by_agent = by_tigon or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if on_one_node := is_on_one_node():
+        os.environ.update(LOOPBACK_INTERFACES)
+    # Where torchrun hosts the store, it has chosen the address.
+    on_loopback = on_one_node and (by_tigon or not by_agent)
+    connect = partial(open_store, variable("MASTER_PORT"), timeout, on_loopback=on_loopback)
+    store = connect(hosts=rank == 0 and not by_agent)
+    store_host = "The launcher of rank 0" if by_agent else "Rank 0"
+    # A connection of its own, since one that waits for a key is locked meanwhile.
+    watch = Watch(connect(hosts=False), rank, size, timeout, store_host, speaks=not by_tigon)
+    own_name = f"Rank {rank} on {socket.gethostname()}"
+    try:
+        device = _device(on_gpu, backend, rank)
+        backend = backend or ("nccl" if on_gpu else "gloo")
+        store.set_timeout(timedelta(seconds=2 * timeout + 60))  # The watch names whoever has not come.
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+        team = Ranks(variable("LOCAL_WORLD_SIZE", size))
+        watch.meetings = lambda: team.meetings
+        stopped = None
+        try:
+            yield team, device
+        except SystemExit as request:
+            stopped = request
+            traceback.clear_frames(request.__traceback__)
+        # The job's remains hold its groups, whose threads can abort the process while Python exits.
+        gc.collect()
+        team.gather(None)
+        watch.stop()
+        team.gather(None)  # Only now may the store go.
+    except SharedError as error:
+        watch.fail(str(error))
+    except (TigonError, OSError) as error:
+        watch.fail(f"{own_name}: {error}")
+    except KeyboardInterrupt:
+        watch.fail(f"{own_name} was interrupted")
+    except Exception as error:
+        watch.fail(
+            f"{own_name} has failed:\n{''.join(traceback.format_exception(error))}", may_be_another=True
+        )
+    dist.destroy_process_group()
+    if stopped:
+        raise stopped
+
+
+def _device(on_gpu: bool, backend: str | None, rank: int) -> torch.device:
+    if not on_gpu:
+        if backend == "nccl":
+            raise TigonError("ddp_backend: nccl needs GPUs. Remove the key.")
+        return torch.device("cpu")
+    index, count = variable("LOCAL_RANK", rank), torch.cuda.device_count()
+    if index >= count and backend != "gloo":
+        raise TigonError(
+            f"It is process {index + 1} on a node with {count} GPUs. Start one for each GPU, or set "
+            "ddp_backend: gloo to let them share."
+        )
+    torch.cuda.set_device(index % count)
+    return torch.device("cuda", index % count)

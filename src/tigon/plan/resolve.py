@@ -1,0 +1,184 @@
+"""The one place where a config's `auto` becomes a layout, a micro-batch and a home for the optimizer."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+import yaml
+
+from tigon.config.schema import TrainConfig
+from tigon.config.secrets import without_secrets
+from tigon.config.step_settings import LastLayers, Lora, StepSettings
+from tigon.errors import SharedError, TigonError
+from tigon.generate.requests import PREFILL_TOKENS, most_rows
+from tigon.parallel.layout import Layout
+from tigon.plan.candidates import asked_layout, batch_for, layouts_for
+from tigon.plan.choice import Choice, layout_settings
+from tigon.plan.cluster import Cluster, cluster_here
+from tigon.plan.lengths import Lengths
+from tigon.plan.meta_model import Outline
+from tigon.plan.search import Batch, Rollouts, search
+from tigon.runtime.host_group import Team
+
+_CPU_TOKENS = 8192  # in a micro-batch of completions
+
+
+@dataclass(frozen=True)
+class Resolved:
+    config: TrainConfig  # as the user gave it
+    settings: StepSettings
+    layout: Layout
+    batch: Batch
+    micro_batch_size: int
+    choice: Choice | None  # None where nothing is planned.
+
+    @property
+    def micro_batches(self) -> int:
+        """Of a step, on all ranks."""
+        each = self.config.num_generations if self.config.stage == "grpo" else 1
+        return -(-self.batch.units * each // self.micro_batch_size)
+
+    @property
+    def turns(self) -> int:
+        return -(-self.micro_batches // self.layout.data)
+
+    def as_yaml(self, without: Collection[str] = ()) -> str:
+        """A config that runs the same steps in the same way."""
+        given = self.config.model_dump(
+            mode="json", exclude_unset=True, exclude={"gradient_accumulation_steps", *without}
+        )
+        settings = without_secrets(given) | layout_settings(self.layout) | self._batch_settings()
+        lines = [f"Resolved for {self.layout.ranks} process{'es' * (self.layout.ranks > 1)}."]
+        if self.choice:
+            lines.append(f"In the largest micro-batch, as predicted, {self.choice.saving}.")
+        body = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        return "".join(f"# {line}\n" for line in lines) + body
+
+    def _batch_settings(self) -> dict[str, int]:
+        size, batch, ranks = self.micro_batch_size, self.batch, self.layout.data
+        if self.config.stage == "grpo":  # A size that is given counts completions, however short they are.
+            return {"global_batch_size": batch.units}
+        if self.micro_batches % ranks:  # `global_batch_size` takes only whole rounds of micro-batches.
+            step = {"per_device_train_batch_size": batch.asked}
+            step["gradient_accumulation_steps"] = batch.units // (batch.asked * ranks)
+        else:
+            step = {"per_device_train_batch_size": size, "global_batch_size": batch.units}
+        return step | {"micro_batch_size": size}
+
+
+class Resolver:
+    """A layout that cannot work is refused at once, before the data is known."""
+
+    def __init__(
+        self, config: TrainConfig, outline: Outline, ranks: int, node: int, cluster: Cluster | None
+    ) -> None:
+        self._config, self._outline, self._cluster = config, outline, cluster
+        self._asked = asked_layout(config, ranks, node)
+        if self._asked.pipeline > 1 and cluster and config.ddp_backend == "gloo":
+            raise TigonError(
+                "ddp_backend: gloo cannot pass GPU tensors between stages. Remove it, or the pipeline."
+            )
+        self.layouts = layouts_for(config, self._asked, outline.subject(ranks), is_planned=bool(cluster))
+
+    def resolve(self, lengths: Lengths, resumed: Path | None = None) -> Resolved:
+        return self.options(lengths, 1, resumed)[0]
+
+    def options(self, lengths: Lengths, count: int, resumed: Path | None = None) -> list[Resolved]:
+        """The best first."""
+        config, settings = self._config, self._outline.settings
+        prompts, is_grpo = lengths, config.stage == "grpo"
+        lengths = lengths.completed(config.max_new_tokens) if is_grpo else lengths
+        batch = batch_for(config, self._asked, lengths.typical(1).tokens, resumed)
+        if self._cluster is None:
+            leanest = max(self.layouts, key=lambda layout: (layout.expert, layout.shard))
+            size = batch.asked if batch.asked in batch.sizes and not is_grpo else batch.sizes[0]
+            if is_grpo:
+                size = max(
+                    each
+                    for each in batch.sizes
+                    if each <= max(size, _CPU_TOKENS // lengths.largest(1).tokens)
+                )
+            return [Resolved(config, settings, leanest, batch, size, None)]
+        training = self._outline.training(
+            on_hopper=self._cluster.gpu.is_hopper,
+            is_mxfp8=config.narrow_format == "mxfp8",
+            is_balanced=config.force_router_balance,
+        )
+        searched = batch
+        if is_grpo:
+            training = replace(training, rollouts=_rollouts(config, prompts))
+            ranks = self._asked.ranks
+            searched = Batch(-(-batch.units * config.num_generations // ranks) * ranks, 0, batch.sizes)
+        return [
+            Resolved(
+                config,
+                replace(settings, prefers_host_optimizer=choice.offloads_optimizer),
+                choice.layout,
+                batch,
+                choice.micro_batch_size,
+                choice,
+            )
+            for choice in search(training, self._cluster, self.layouts, searched, lengths, count)
+        ]
+
+
+def _rollouts(config: TrainConfig, prompts: Lengths) -> Rollouts:
+    return Rollouts(
+        config.num_generations,
+        config.max_new_tokens,
+        prompts.typical(1).tokens,
+        prompts.largest(1).tokens,
+        most_rows(config.rollout_batch_size),
+        PREFILL_TOKENS,
+        config.num_mini_batches,
+        config.num_iterations,
+    )
+
+
+def resolver_here(config: TrainConfig, outline: Outline, team: Team, device: torch.device) -> Resolver:
+    """All ranks plan for the one with the least memory, and so agree."""
+    nodes, clusters = zip(*team.gather((team.node, cluster_here(device, team.size, team.node))), strict=True)
+    if len(set(nodes)) > 1:
+        raise SharedError(
+            f"The nodes run from {min(nodes)} to {max(nodes)} processes. Start as many on each."
+        )
+    cluster = None
+    if all(clusters):
+        fullest = min(clusters, key=lambda each: each.room_bytes)
+        cluster = replace(fullest, host_bytes=min(each.host_bytes for each in clusters))
+    try:
+        return Resolver(config, outline, team.size, team.node, cluster)
+    except TigonError as error:
+        raise SharedError(*error.args) from None
+
+
+def step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu: bool) -> StepSettings:
+    # The CPU's memory is not planned, so there the user's hint stands.
+    follows_hint = not on_gpu and config.recompute == "auto" and config.gradient_checkpointing
+    return StepSettings(
+        method=method,
+        preference=config.preference,
+        policy=config.policy,
+        dynamic_loss=config.use_dft_loss and config.stage in ("sft", "pt"),
+        precision=config.step_precision,
+        fp8=config.narrow_format is not None,
+        learning_rate=config.learning_rate,
+        vision_lr=config.vision_lr,
+        merger_lr=config.merger_lr,
+        weight_decay=config.weight_decay,
+        adam_beta1=config.adam_beta1,
+        adam_beta2=config.adam_beta2,
+        adam_epsilon=config.adam_epsilon,
+        max_grad_norm=config.max_grad_norm,
+        label_smoothing=config.label_smoothing_factor,
+        moe_aux_loss_coef=config.moe_aux_loss_coef or 0.0,
+        freeze_vision_tower=config.freeze_vision_tower,
+        freeze_multi_modal_projector=config.freeze_multi_modal_projector,
+        freeze_language_model=config.freeze_language_model,
+        recompute="layer" if follows_hint else config.recompute,
+        offload=config.offload if on_gpu else "none",
+        cuda_graphs=config.cuda_graphs,
+        deterministic=config.full_determinism,
+        seed=config.seed,
+    )

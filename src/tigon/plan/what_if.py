@@ -1,0 +1,174 @@
+"""Answers `tigon plan`: a config's best settings on an imagined cluster, or else what would fit."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from transformers import PreTrainedConfig
+
+from tigon.checkpoint.hub import model_config_named
+from tigon.checkpoint.reference_model import reference_of
+from tigon.config.schema import TrainConfig
+from tigon.errors import TigonError
+from tigon.parallel.layout import KEYS, divisors
+from tigon.plan.choice import Choice
+from tigon.plan.cluster import GIB, Cluster, imagined_cluster
+from tigon.plan.length_estimate import assume, foresee
+from tigon.plan.lengths import Lengths
+from tigon.plan.meta_model import Outline
+from tigon.plan.resolve import Resolved, Resolver, step_settings
+from tigon.runtime.gpus import MEASURED, Gpu, known_gpus
+from tigon.train.setup import method_of
+
+_MOST_GPUS = 4096
+_SHORTEST = 256
+_OPENABLE = (*KEYS.values(), "micro_batch_size", "recompute", "offload")
+_LARGER_GPUS = ("h100", "h200", "b200", "b300")
+
+
+@dataclass(frozen=True)
+class Answer:
+    cluster: Cluster
+    parameters: int
+    trained_parameters: int
+    data: str
+    options: list[Resolved]  # The best first. If nothing fits, the one that lacks least.
+    remedies: list[str]
+    caveats: list[str]
+    layouts: int  # that were searched
+    search_seconds: float
+
+
+@dataclass(frozen=True)
+class _Question:
+    config: TrainConfig
+    outline: Outline
+    cluster: Cluster
+    lengths: Lengths
+
+    def resolver(self) -> Resolver:
+        return Resolver(self.config, self.outline, self.cluster.gpus, self.cluster.node, self.cluster)
+
+    def best(self) -> Choice | None:
+        """If any fits."""
+        with suppress(TigonError):  # The config's own sizes may not suit other GPUs.
+            if (choice := self.resolver().resolve(self.lengths).choice) and choice.fits:
+                return choice
+        return None
+
+    def fits(self) -> bool:
+        return self.best() is not None
+
+    def changed(self, **settings: object) -> "_Question":
+        config = self.config.model_copy(update=settings)
+        return replace(self, config=config, outline=_outline(config, self.outline.model_config))
+
+
+def answer(
+    config: TrainConfig, cluster: Cluster, count: int, tokens: int | None = None, images: int | None = None
+) -> Answer:
+    _check_precision(config, cluster)
+    outline = _outline(config, model_config_named(config.model_name_or_path))
+    data = foresee(config, outline.model_config, tokens, images)
+    parameters = outline.parameters
+    question = _Question(config, outline, cluster, data.lengths)
+
+    started = time.perf_counter()
+    resolver = question.resolver()
+    options = resolver.options(data.lengths, count)
+    seconds = time.perf_counter() - started
+    fits = options[0].choice and options[0].choice.fits
+    return Answer(
+        cluster,
+        parameters,
+        outline.trained_parameters,
+        data.source,
+        options,
+        [] if fits else list(_remedies(question, options[0].micro_batch_size)),
+        [*filter(None, [data.caveat]), *_caveats(config, cluster)],
+        len(resolver.layouts),
+        seconds,
+    )
+
+
+def _outline(config: TrainConfig, model_config: PreTrainedConfig) -> Outline:
+    reference = reference_of(config)
+    separate = model_config_named(reference.model) if reference and reference.is_separate else None
+    method = method_of(config, bool(config.add_tokens or config.add_special_tokens), reference)
+    return Outline(model_config, step_settings(config, method, on_gpu=True), separate)
+
+
+def _has_precision(gpu: Gpu, config: TrainConfig) -> bool:
+    order = ("bf16", "fp8", "mxfp8")
+    return config.narrow_format not in order[order.index(gpu.narrowest) + 1 :]
+
+
+def _check_precision(config: TrainConfig, cluster: Cluster) -> None:
+    if not _has_precision(gpu := cluster.gpu, config):
+        raise TigonError(
+            f"precision: {config.narrow_format}: {gpu.name} has nothing narrower than {gpu.narrowest}."
+        )
+
+
+def _caveats(config: TrainConfig, cluster: Cluster) -> Iterator[str]:
+    if cluster.gpu.name != MEASURED:
+        kernels = "" if cluster.gpu.is_hopper else ", with the portable kernels"
+        yield f"Tigon has never run on this GPU. Its speed is scaled from an H100's{kernels}."
+    if cluster.gpus > 1:
+        yield "No run on several GPUs has been measured. Communication follows from the links' peaks."
+    if config.stage == "grpo":
+        yield "Every completion is taken to reach max_new_tokens, and rewards to take no time."
+    if config.narrow_format == "mxfp8":
+        yield "tigon train does not take mxfp8. Its products are assumed 1.5 times as fast."
+    elif config.narrow_format and not cluster.gpu.is_hopper:
+        yield "FP8 is emulated on this GPU, and so is slower than bf16."
+    if marks := config.benchmark_marks:
+        yield f"BENCHMARK ONLY: {' and '.join(marks)}."
+
+
+def _remedies(question: _Question, micro_batch_size: int) -> Iterator[str]:
+    """Each is enough alone, and has been planned."""
+    config, cluster = question.config, question.cluster
+    fixed = {key: "auto" for key in _OPENABLE if getattr(config, key) != "auto"}
+    for change in (*({key: "auto"} for key in fixed), *([fixed] if len(fixed) > 1 else [])):
+        stages = {"pipeline_layers": ()} if "pipeline_parallel_size" in change else {}
+        if question.changed(**change, **stages).fits():
+            yield ", ".join(f"{key}: auto" for key in (*change, *(stages if config.pipeline_layers else ())))
+            break
+    # `auto` does not regroup a step whose loss depends on it, but the user may.
+    for size in reversed(divisors(micro_batch_size)[:-1]):
+        if replace(question, config=config.model_copy(update={"micro_batch_size": size})).fits():
+            yield f"micro_batch_size: {size}"
+            break
+    if config.offload == "auto" and (offloading := question.changed(offload="optimizer").best()):
+        yield f"offload: optimizer, given {offloading.host_bytes / GIB:,.0f} GiB of host memory for each GPU"
+    if not config.pure_bf16 and question.changed(pure_bf16=True).fits():
+        yield "precision: bf16, " * (config.precision == "fp32") + "pure_bf16: true"
+    if config.finetuning_type != "lora" and not config.train_from_scratch:
+        yield from ["finetuning_type: lora"] * question.changed(finetuning_type="lora").fits()
+    if config.finetuning_type == "lora":
+        fitting = (bits for bits in (8, 4) if question.changed(quantization_bit=bits).fits())
+        yield from (f"quantization_bit: {bits}" for bits in islice(fitting, 1))
+
+    cutoff = question.lengths.largest(1).tokens // (2 if config.stage == "dpo" else 1)
+    while (cutoff := 1 << (cutoff - 1).bit_length() - 1 if cutoff > 1 else 0) >= _SHORTEST:
+        shorter = config.model_copy(update={"cutoff_len": cutoff})
+        lengths = assume(shorter, question.outline.model_config, None, None).lengths
+        if replace(question, config=shorter, lengths=lengths).fits():
+            yield f"cutoff_len: {cutoff}"
+            break
+
+    gpus = cluster.gpus
+    while (gpus := 2 * gpus) <= _MOST_GPUS:
+        node = cluster.node if cluster.node < cluster.gpus else None
+        if replace(question, cluster=imagined_cluster(cluster.gpu, gpus, node)).fits():
+            yield f"--gpus {gpus}"
+            break
+    for gpu in (known_gpus()[name] for name in _LARGER_GPUS):
+        other = imagined_cluster(gpu, cluster.gpus, cluster.node)
+        is_better = gpu.memory_gib > cluster.gpu.memory_gib and _has_precision(gpu, config)
+        if is_better and replace(question, cluster=other).fits():
+            yield f"--gpu {gpu.name}"
+            break

@@ -1,0 +1,247 @@
+"""Scores completions in the background. A reward that fails costs only the completions that it was given."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from queue import LifoQueue
+from typing import IO, Any, NamedTuple
+
+from tigon.data.formats.turns import Question
+from tigon.errors import TigonError
+from tigon.rewards.builtin import BUILT_IN, NEEDS_TRUTH
+from tigon.rewards.conventions import USUAL_NAME, VERL_ARGUMENTS, Group, Reply, columns_of
+from tigon.rewards.redaction import Redactor
+from tigon.runtime import heartbeat
+from tigon.runtime.files import expand_home
+
+_LOADING_SECONDS = 600.0
+_LAST_OUTPUT_SECONDS = 1.0
+_STANDARD_ERROR = 2
+# The current folder is searched last, or a user's math.py would replace Python's.
+_PROGRAM = """
+import sys
+sys.path.sort(key=lambda folder: not folder)
+from tigon.rewards.worker import main
+main(int(sys.argv[1]))
+"""
+
+
+class Verdict(NamedTuple):
+    score: float | None  # None if a reward failed, or if none applies.
+    figures: Mapping[str, float]  # to log beside it
+    fault: str = ""
+    extras: Mapping[str, object] = {}  # to write beside the completion
+
+
+def combined(verdicts: Sequence[Verdict]) -> Verdict:
+    """The sum of the rewards that apply to a completion. If one has failed, the completion has no reward."""
+    if failed := [each for each in verdicts if each.fault]:
+        return failed[0]
+    scores = [each.score for each in verdicts if each.score is not None]
+    figures = {name: value for each in verdicts for name, value in each.figures.items()}
+    extras = {name: value for each in verdicts for name, value in each.extras.items()}
+    return Verdict(sum(scores) if scores else None, figures, "", extras)
+
+
+class Judge:
+    """The weighted sum of rewards, each a built-in's name or `file.py:function`.
+
+    `submit` gives the rewards that score one completion, and `submit_group` those that score a whole group.
+    `settings` are the attributes of the `args` that ms-swift's classes are made with.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        weights: Sequence[float] | None = None,
+        options: Mapping[str, object] | None = None,
+        timeout: float = 60.0,
+        workers: int = 4,
+        settings: Mapping[str, object] | None = None,
+    ) -> None:
+        self._weights = dict(zip(names, weights or [1.0] * len(names), strict=True))
+        self._workers = {
+            name: [_Worker(*_located(name), options or {}, settings or {}, timeout) for _ in range(workers)]
+            for name in names
+            if name not in BUILT_IN
+        }
+        self._pool = ThreadPoolExecutor(workers if self._workers else 1, thread_name_prefix="tigon-reward")
+        self.close = weakref.finalize(self, _close, self._pool, list(self._workers.values()))
+        # The latest one used is taken first, so quick rewards need few processes.
+        self._idle: LifoQueue[int] = LifoQueue()
+        for index in reversed(range(workers)):
+            self._idle.put(index)
+        for name, (first, *_) in self._workers.items():
+            if fault := first.start():
+                self.close()
+                raise TigonError(f"reward_function: {name} {fault}.")
+        self._for_groups = [name for name, (first, *_) in self._workers.items() if first.scores_groups]
+        self._for_each = [name for name in names if name not in self._for_groups]
+        self._blank_row: dict[str, object] = {}
+        self.scores_groups = bool(self._for_groups)
+        self.trainer_state: dict[str, float] = {"global_step": 0, "max_steps": 1, "epoch": 0.0}
+
+    def expect_columns(self, questions: Iterable[Question]) -> None:
+        """Refuses a reward that takes a column which no row has. A row without the column gives None."""
+        if not self.scores_groups:
+            return
+        self._blank_row |= dict.fromkeys(name for question in questions for name in columns_of(question))
+        for name in self._for_groups:
+            if missing := [
+                each for each in self._workers[name][0].required_columns if each not in self._blank_row
+            ]:
+                raise TigonError(
+                    f"reward_function: {name} takes {', '.join(missing)}, but the rows have only "
+                    f"{', '.join(self._blank_row)}. Add the column, or give the value in reward_kwargs."
+                )
+
+    def submit(self, question: Question, completion: str) -> Future[Verdict]:
+        return self._pool.submit(self._judge, question, completion)
+
+    def submit_group(self, question: Question, replies: Sequence[Reply]) -> Future[list[Verdict]]:
+        group = Group(question, replies, self._blank_row | columns_of(question), dict(self.trainer_state))
+        return self._pool.submit(self._judge_group, group)
+
+    def _judge(self, question: Question, completion: str) -> Verdict:
+        verdicts = []
+        for name in self._for_each:
+            found, fault = self._ask(name, question, completion)
+            heartbeat.beat()
+            if fault:
+                return Verdict(None, {}, f"{name} {fault}")
+            verdicts.append(self._weighted(name, found.pop("score"), found))
+        return combined(verdicts)
+
+    def _judge_group(self, group: Group) -> list[Verdict]:
+        verdicts: list[list[Verdict]] = [[] for _ in group.replies]
+        for name in self._for_groups:
+            found, fault = self._ask_worker(name, group)
+            heartbeat.beat()
+            if fault:
+                return [Verdict(None, {}, f"{name} {fault}")] * len(verdicts)
+            for index, score in enumerate(found.scores):
+                extras = {key: values[index] for key, values in found.extras.items() if index < len(values)}
+                verdicts[index].append(self._weighted(name, score, found.metrics)._replace(extras=extras))
+        return list(map(combined, verdicts))
+
+    def _weighted(self, name: str, score: float | None, figures: Mapping[str, float]) -> Verdict:
+        if score is None:
+            return Verdict(None, figures)
+        own = {name.rpartition("/")[2]: score} if len(self._weights) > 1 else {}
+        return Verdict(self._weights[name] * score, {**figures, **own})
+
+    def _ask(self, name: str, question: Question, completion: str) -> tuple[Any, str | None]:
+        if name in BUILT_IN:
+            if question.ground_truth is None and name in NEEDS_TRUTH:
+                return None, "has no answer to compare with"
+            return {"score": BUILT_IN[name](completion, question.ground_truth)}, None
+        values = (question.data_source, completion, question.ground_truth, question.extra_info)
+        return self._ask_worker(name, dict(zip(VERL_ARGUMENTS, values, strict=True)))
+
+    def _ask_worker(self, name: str, request: object) -> tuple[Any, str | None]:
+        index = self._idle.get()
+        try:
+            return self._workers[name][index].ask(request)
+        finally:
+            self._idle.put(index)
+
+
+class _Worker:
+    def __init__(
+        self,
+        path: Path,
+        name: str,
+        options: Mapping[str, object],
+        settings: Mapping[str, object],
+        timeout: float,
+    ) -> None:
+        self._setting, self._timeout = (path, name, dict(options), dict(settings)), timeout
+        self._redactor = Redactor(options)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._relay: threading.Thread | None = None
+        # The process reports these once it has loaded the reward.
+        self.scores_groups = False
+        self.required_columns: list[str] = []
+
+    def start(self) -> str | None:
+        """Says what is wrong, if anything."""
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                # What a reward prints must not mix with results.
+                stdout=subprocess.PIPE if self._redactor.has_secrets else _STANDARD_ERROR,
+                stderr=subprocess.STDOUT,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # It outlives the Ctrl-C that lets a step finish.
+            )
+        if output := self._process.stdout:
+            self._relay = threading.Thread(target=_relay_output, args=(output, self._redactor), daemon=True)
+            self._relay.start()
+        loaded, fault = self._exchange(self._setting, _LOADING_SECONDS)
+        if fault:
+            self.stop()
+        else:
+            self.scores_groups, self.required_columns = loaded
+        return fault
+
+    def ask(self, request: object) -> tuple[Any, str | None]:
+        if self._process is None and (fault := self.start()):
+            return None, fault
+        return self._exchange(request, self._timeout)
+
+    def stop(self) -> int | None:
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        if self._relay:  # A process that the reward has detached may keep the pipe open for ever.
+            self._relay.join(_LAST_OUTPUT_SECONDS)
+        return process.wait()
+
+    def _exchange(self, message: object, seconds: float) -> tuple[Any, str | None]:
+        try:
+            self._connection.send(message)
+            if self._connection.poll(seconds):
+                answer: tuple[Any, str | None] = self._connection.recv()
+                return answer
+        except (EOFError, OSError):
+            return None, f"ended its process, with status {self.stop()}"
+        self.stop()
+        return None, f"did not return within {seconds:g} s"
+
+
+def _relay_output(output: IO[bytes], redactor: Redactor) -> None:
+    """Copies what a reward prints, such as a traceback or a request's URL, without the secrets in it."""
+    with output, open(_STANDARD_ERROR, "wb", buffering=0, closefd=False) as standard_error:
+        for line in output:
+            with suppress(OSError):  # The pipe must be drained even then, or the reward would block.
+                standard_error.write(redactor.hide(line.decode(errors="replace")).encode())
+
+
+def _located(name: str) -> tuple[Path, str]:
+    file, _, function = (name, "", USUAL_NAME) if name.endswith(".py") else name.rpartition(":")
+    if not file.endswith(".py"):
+        raise TigonError(
+            f"reward_function: {name} is unknown. Use {', '.join(BUILT_IN)}, or file.py:function."
+        )
+    if not (path := expand_home(file)).is_file():
+        raise TigonError(f"reward_function: there is no file {path.absolute()}.")
+    return path.absolute(), function
+
+
+def _close(pool: ThreadPoolExecutor, workers: Sequence[Sequence[_Worker]]) -> None:
+    pool.shutdown(wait=False, cancel_futures=True)
+    for each in workers:
+        for worker in each:
+            worker.stop()

@@ -1,0 +1,1 @@
+"""Reinforcement learning: rollouts, advantages and the GRPO update loop."""

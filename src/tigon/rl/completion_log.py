@@ -1,0 +1,64 @@
+"""Samples of a run's completions, for people to read."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice, takewhile
+
+from tigon.checkpoint.output_dir import run_files
+from tigon.config.schema import TrainConfig
+from tigon.data.batching.prompts import Asked
+from tigon.errors import TigonError
+from tigon.generate.generator import Answer, Answerer
+from tigon.generate.prediction import as_lines
+from tigon.optim.schedule import Schedule
+from tigon.train.generated_files import COMPLETIONS_FILE
+
+_SHOWN_CHARACTERS = 200
+
+
+class CompletionLog:
+    """At each logged step, the first prompts' groups go to a file, and the best completion to the console."""
+
+    def __init__(
+        self, config: TrainConfig, answerer: Answerer, schedule: Schedule, say: Callable[[str], None]
+    ) -> None:
+        self._path, self._count = config.output_dir / COMPLETIONS_FILE, config.log_completions
+        self._answerer, self._schedule, self._say = answerer, schedule, say
+        self._first_step, self._has_written = 0, False
+
+    def __call__(self, asked: Sequence[Asked], groups: Sequence[Sequence[Answer]]) -> None:
+        if not (self._count and asked):
+            return
+        step = asked[0].step
+        self._first_step = self._first_step or step
+        if step % self._schedule.logging_steps and step != self._schedule.total_steps:
+            return
+        best = max(groups[0], key=lambda each: (each.verdict.score is not None, each.verdict.score or 0))
+        score = "no reward" if best.verdict.score is None else f"reward {best.verdict.score:g}"
+        self._say(f"step {step}, {asked[0].origin}, {score}: {best.text[-_SHOWN_CHARACTERS:]!r}")
+        pairs = islice(zip(asked, groups, strict=True), self._count)
+        lines = as_lines(
+            {"step": step} | self._answerer.record(each, a) for each, group in pairs for a in group
+        )
+        files = run_files(self._path.parent)
+        try:
+            if self._has_written and self._path.exists():
+                files.append(COMPLETIONS_FILE, lines)
+            else:
+                files.require_free([COMPLETIONS_FILE], "output_dir")
+                files.write(COMPLETIONS_FILE, self._lines_before(self._first_step) + lines, is_log=True)
+                self._has_written = True
+        except (OSError, TigonError) as error:
+            self._say(f"Training goes on, but {self._path} is not written: {error}")
+
+    def _lines_before(self, step: int) -> bytes:
+        """Returns the lines to keep, since a resumed run repeats the steps after its checkpoint."""
+        if not self._path.exists():
+            return b""
+        with self._path.open("rb") as file:
+            return b"".join(takewhile(partial(_is_before, step), file))
+
+
+def _is_before(step: int, line: bytes) -> bool:
+    number = line.removeprefix(b'{"step": ').partition(b",")[0]
+    return line.endswith(b"\n") and number.isdigit() and int(number) < step

@@ -1,0 +1,1 @@
+"""Services that every layer uses: files, streams, timing, GPUs and coordination between processes."""

@@ -1,0 +1,236 @@
+"""All that a run needs, made from its config. Whatever can be refused is refused before the weights load."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from tigon.checkpoint.adapter_stack import adapter_names, find_adapter
+from tigon.checkpoint.load import load_model
+from tigon.checkpoint.model_files import ModelFiles, check_room
+from tigon.checkpoint.quantize import load_base
+from tigon.checkpoint.reader import Checkpoint
+from tigon.checkpoint.reference_model import Reference, reference_config, reference_of
+from tigon.checkpoint.starting_point import StartingPoint
+from tigon.checkpoint.starting_weights import StartingWeights, starting_weights
+from tigon.checkpoint.writer import size_of
+from tigon.config.schema import TrainConfig
+from tigon.config.step_settings import LastLayers, Lora
+from tigon.data.batching.feed import Feed
+from tigon.data.batching.loader import Loader, Loads
+from tigon.data.batching.order import StepOrder
+from tigon.data.batching.windows import Whole
+from tigon.data.datasets import Data, completed, largest_micro_batch, make_encoder, open_data
+from tigon.data.readers.sources import Source
+from tigon.data.survey import describe
+from tigon.engine.parallel_step import ParallelStep, parallel_step
+from tigon.engine.step import TrainingStep
+from tigon.errors import SharedError, TigonError
+from tigon.finetune.lora import quantizing
+from tigon.metrics.progress import say
+from tigon.models.balance import force_balance
+from tigon.models.batch import PackedBatch
+from tigon.optim.schedule import Schedule, plan_schedule
+from tigon.parallel.sampler import Dealer
+from tigon.plan.candidates import STEP_UNITS, unit_cost
+from tigon.plan.lengths import Lengths
+from tigon.plan.meta_model import Outline
+from tigon.plan.resolve import Resolved, resolver_here, step_settings
+from tigon.rewards.runner import Judge
+from tigon.rl.grpo import Grpo
+from tigon.runtime.host_group import Team
+from tigon.train.generation import Generating
+from tigon.train.resume import SAMPLES, TOKENS, has_first_release_reference, require_resumable
+from tigon.train.summary import Briefing
+
+# They decide which tokens each step trains on.
+_DATA_KEYS = (
+    "stage cutoff_len shuffle_seed packs streaming mix_strategy interleave_probs val_size max_samples"
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    step: TrainingStep
+    feed: Feed
+    schedule: Schedule
+    source: Checkpoint
+    # Gives `eval_loss` and other figures. None without evaluation data. The step must have settled.
+    evaluate: Callable[[], dict[str, float]] | None
+    team: Team
+    resolved: Resolved
+    grpo: Grpo | None = None  # It takes the feed's prompts, and runs the step.
+    judge: Judge | None = None
+
+
+def prepare(
+    config: TrainConfig,
+    sources: Sequence[Source],
+    no_effect: Mapping[str, str],
+    device: torch.device,
+    console: Console,
+    team: Team,
+    resumed: Path | None,
+) -> Job:
+    on_gpu = device.type == "cuda"
+    start = StartingPoint(config, resumed)
+    config = start.config
+    briefing = Briefing(console, config, device)
+    model_config = start.model_config
+    # The first release compared with the model under the adapter, and a run keeps the reference that it had.
+    resumes_first_release = team.led(partial(has_first_release_reference, resumed))
+    reference = reference_of(config, without_adapter=resumes_first_release)
+    separate_config = reference_config(reference, start)
+    method = method_of(config, start.adds_tokens, reference)
+    outline = Outline(model_config, step_settings(config, method, on_gpu), separate_config)
+    resolver = resolver_here(config, outline, team, device)
+    encoder = make_encoder(config, start.folder, model_config, start.tokenizer)
+    notes = [*start.notes, *(encoder.media.notes if encoder.media else ())]
+    briefing.settings(
+        no_effect, model_config, notes + ([] if config.stage == "pt" else encoder.template.notes)
+    )
+
+    with console.status("Checking and tokenising the data"):
+        data = open_data(config, sources, encoder, team)
+        generating = (
+            Generating(config, sources, start, encoder, data, team, partial(say, console))
+            if config.generates
+            else None
+        )
+    briefing.data(data)
+    merge = model_config.vision_config.spatial_merge_size if encoder.media else 0
+    lengths = Lengths.of(data.training.checked, merge**2)
+    lacks_media = not lengths.largest(1).patches and isinstance(data.training, Whole)
+    _check_output_dir(config, start)
+    resolved = team.led(partial(resolver.resolve, lengths, resumed))
+    layout, settings, size = resolved.layout, resolved.settings, resolved.micro_batch_size
+    is_grpo = config.stage == "grpo"
+    counts = (1, resolved.batch.units) if is_grpo else (size, resolved.micro_batches)
+    order = StepOrder(data.training, *counts, resolved.batch.asked)
+    schedule = plan_schedule(config, order.steps_per_epoch or config.max_steps)
+    briefing.schedule(order, schedule)
+    briefing.layout(resolved, model_config.get_text_config().num_hidden_layers)
+    if is_grpo:
+        largest = completed(data.training.checked, size, merge**2, config.max_new_tokens)
+    else:
+        largest = largest_micro_batch(data.training.checked, size, merge**2)
+    weights = starting_weights(config, start, reference, separate_config, device, team, resumes_first_release)
+    source, other = weights.source, weights.reference
+    if config.finetuning_type != "lora":
+        team.led(partial(check_room, config.output_dir, source, source.nbytes))
+    identity = _identity(config, data) | weights.fingerprints | {STEP_UNITS: resolved.batch.units}
+    if resumed:
+        team.led(partial(require_resumable, resumed, config, identity, is_partial=True))
+
+    torch.manual_seed(config.seed)
+    with console.status("Loading the weights"):
+        if team.size == 1:
+            model = load_base(source, model_config, device, *quantizing(settings.method))
+            step = TrainingStep(model, settings, device, largest, other and load_model(*other, device))
+        else:
+            step = parallel_step(
+                (source, model_config), other, settings, layout, team, device, largest, resolved.turns
+            )
+    if config.force_router_balance:
+        force_balance(step.model, config.cutoff_len, device)
+    if step.adapters:
+        step.adapters.base = weights.base
+        identity |= step.adapters.identity
+        team.led(
+            partial(
+                check_room,
+                config.output_dir,
+                source,
+                size_of(ModelFiles(step.shards(), source, step.adapters).files),
+            )
+        )
+    if lacks_media and all(
+        ".visual." in name for group in step.groups if group.trains for name in group.parameters
+    ):
+        raise SharedError(
+            "Only the vision tower or the projector trains, and no sample has an image. Add some."
+        )
+    briefing.model(step, source, _weight_notes(weights, reference))
+    briefing.memory(step, largest)
+
+    own = Loader(encoder, model_config, on_gpu, max(1, config.dataloader_num_workers))
+    loader: Loads = own
+    if isinstance(step, ParallelStep):
+        loader = Dealer(
+            own, team, step.mesh.index("data"), layout.data, unit_cost(step.count_flops, merge**2)
+        )
+    grpo = None
+    if generating and is_grpo:
+        grpo, loader = generating.rollouts(step, schedule, size, sum(largest.sample_lengths))
+    feed = Feed(order, loader, identity, config.max_bad_share, partial(say, console))
+    held = data.evaluation and StepOrder(
+        data.evaluation, config.per_device_eval_batch_size, layout.data * layout.pipeline
+    )
+    evaluate = partial(_evaluate, step, loader, held, console) if held and not is_grpo else None
+    judge = generating.judge if generating else None
+    return Job(
+        step,
+        feed,
+        schedule,
+        source,
+        generating.evaluation(step, evaluate) if generating else evaluate,
+        team,
+        resolved,
+        grpo,
+        judge,
+    )
+
+
+def _check_output_dir(config: TrainConfig, start: StartingPoint) -> None:
+    if config.output_dir.resolve() == start.original.resolve():
+        raise TigonError(
+            f"output_dir: {config.output_dir} is the model being trained. Choose another folder."
+        )
+
+
+def _evaluate(step: TrainingStep, loader: Loads, order: StepOrder, console: Console) -> dict[str, float]:
+    def steps() -> Iterator[Sequence[PackedBatch]]:
+        for planned, batches in loader.load(islice(order.steps(), order.steps_per_epoch)):
+            for fault in planned.faults:
+                say(console, f"skipped {describe(fault)}")
+            yield batches
+
+    return step.evaluate(steps())
+
+
+def _identity(config: TrainConfig, data: Data) -> dict[str, object]:
+    digest = hashlib.sha256()
+    for entry in chain.from_iterable(data.training.checked):
+        for example in entry.item:
+            digest.update(example.ids.tobytes() + example.weights.tobytes())
+    settings = json.loads(json.dumps({key: getattr(config, key) for key in _DATA_KEYS.split()}))
+    if config.streaming:
+        settings["buffer_size"] = config.buffer_size
+    return {**settings, **data.fingerprint, SAMPLES: data.training.size, TOKENS: digest.hexdigest()[:16]}
+
+
+def method_of(
+    config: TrainConfig, adds_tokens: bool, reference: Reference | None = None
+) -> Lora | LastLayers | None:
+    if not isinstance(method := config.method, Lora):
+        return method
+    if names := adapter_names(config.adapter_name_or_path):
+        is_in_reference = not reference or len(reference.adapters) == len(names)
+        return replace(method, start=find_adapter(names[-1]), start_is_in_reference=is_in_reference)
+    if adds_tokens and not method.whole_modules:  # Or the new tokens could not be learned.
+        return replace(method, whole_modules=("embed_tokens", "lm_head"))
+    return method
+
+
+def _weight_notes(weights: StartingWeights, reference: Reference | None) -> list[str]:
+    merged = weights.base.adapters if weights.base else ()
+    notes = [f"the adapter {adapter.name} is merged into the frozen weights" for adapter in merged]
+    if reference:
+        notes.append(f"the reference is {' with '.join((reference.model, *reference.adapters))}")
+    return notes

@@ -1,0 +1,50 @@
+"""Turns the signals that would end a run into a request to stop after the step."""
+
+import os
+import signal
+import threading
+from contextlib import suppress
+from signal import Signals
+from typing import Any, Self
+
+from tigon.runtime.host_group import SOLO, Team
+
+_NOTICE = b"\nStopping after this step, with a checkpoint. Ctrl-C now stops at once, without one.\n"
+_SHOW_CURSOR = b"\x1b[?25h"
+
+
+class StopRequest:
+    def __init__(self, team: Team = SOLO) -> None:
+        self._team = team
+        self._received: Signals | None = None
+        self._agreed: Signals | None = None
+        self._earlier_handlers: dict[Signals, Any] = {}
+
+    @property
+    def signal(self) -> Signals | None:
+        """Among several ranks, it changes only when they agree."""
+        return self._received if self._team.size == 1 else self._agreed
+
+    def agree(self) -> None:
+        self._agreed = next(filter(None, self._team.gather(self._received)), None)
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            for number in (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,))):
+                self._earlier_handlers[number] = signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _receive(self, number: int, frame: object) -> None:
+        if self._received:
+            return
+        self._received = Signals(number)
+        # The kernel can end a process that is stuck in a driver, as Python cannot, and a kill spoils no file.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        with suppress(OSError):  # The interrupted code may be inside print, which is not re-entrant.
+            if self._team.leads:
+                os.write(2, _NOTICE + (_SHOW_CURSOR if os.isatty(2) else b""))

@@ -1,0 +1,192 @@
+"""What a run says before its first step, so that nothing about it is silent."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from rich.console import Console
+from rich.text import Text
+from transformers import PreTrainedConfig
+
+from tigon.checkpoint.reader import Checkpoint
+from tigon.config.schema import TrainConfig
+from tigon.config.unused_settings import idle_settings
+from tigon.data.batching.order import StepOrder
+from tigon.data.batching.windows import Whole
+from tigon.data.datasets import Data
+from tigon.engine.parallel_step import ParallelStep
+from tigon.engine.step import TrainingStep
+from tigon.finetune.param_groups import idle_parts
+from tigon.metrics.flops import BatchCounts
+from tigon.models.patch.adapters import is_lora, plain_name
+from tigon.models.patch.report import STOCK_DECODING
+from tigon.models.quantized import bits_of
+from tigon.models.spec import family_of
+from tigon.optim.schedule import Schedule
+from tigon.plan.candidates import describe
+from tigon.plan.cluster import GIB
+from tigon.plan.resolve import Resolved
+
+_PRECISIONS = {
+    "fp32": "fp32 (bf16: true is much faster on a GPU)",
+    "bf16": "bf16 with fp32 master weights",
+    "pure_bf16": "pure bf16 with stochastic rounding",
+}
+
+
+@dataclass(frozen=True)
+class Briefing:
+    console: Console
+    config: TrainConfig
+    device: torch.device
+
+    def settings(
+        self, no_effect: Mapping[str, str], model_config: PreTrainedConfig, notes: Iterable[str]
+    ) -> None:
+        idle = idle_settings(
+            self.config,
+            multimodal=family_of(model_config).multimodal,
+            has_experts=bool(getattr(model_config.get_text_config(), "num_experts", 0)),
+            on_gpu=self.device.type == "cuda",
+        )
+        keys_by_reason = defaultdict(list)
+        for key, reason in {**no_effect, **idle}.items():
+            keys_by_reason[reason].append(key)
+        self._section("No effect", (f"{', '.join(keys)}: {why}" for why, keys in keys_by_reason.items()))
+        self._section("Notes", notes)
+
+    def data(self, data: Data) -> None:
+        lines = [*data.notes, *data.training.survey.lines()]
+        if self.config.packs:
+            tokens = sum(entry.tokens for unit in data.training.checked for entry in unit)
+            rows = len(data.training.checked)
+            lines.append(f"packed into {rows:,} rows, {tokens / (rows * self.config.cutoff_len):.1%} full")
+        self._section("Data", lines)
+        self._section("Evaluation data", data.evaluation.survey.lines() if data.evaluation else ())
+
+    def schedule(self, order: StepOrder, schedule: Schedule) -> None:
+        config = self.config
+        about = "" if isinstance(order.epochs, Whole) else "about "
+        epoch = f" ({about}{order.steps_per_epoch:,} an epoch)" if order.steps_per_epoch else ""
+        units = (
+            "pairs" if config.stage == "dpo" else "packed rows" if config.packs else "samples without padding"
+        )
+        size = f"{order.accumulation_steps} x {order.micro_batch_size} {units}"
+        if config.stage == "grpo":
+            updates = config.num_mini_batches * config.num_iterations
+            size = (
+                f"{order.accumulation_steps} prompts x {config.num_generations} completions of up to "
+                f"{config.max_new_tokens:,} tokens, and {updates} update{'s' * (updates > 1)} on them"
+            )
+        steps = f"{schedule.total_steps:,} steps{epoch}, each {size}"
+        rate = (
+            f"learning rate {schedule.learning_rate:g}, {config.lr_scheduler_type}, "
+            f"{schedule.warmup_steps:,} warm-up steps"
+        )
+        self._section("Schedule", [steps, rate])
+        self._section("Unlike LLaMA-Factory", _differences(config, order) if config.stage != "grpo" else ())
+
+    def layout(self, resolved: Resolved, layers: int) -> None:
+        layout = resolved.layout
+        self._section("Layout", describe(layout, self.config, layers) if layout.ranks > 1 else ())
+        self._section("Plan", _plan(resolved))
+
+    def model(self, step: TrainingStep, checkpoint: Checkpoint, notes_on_weights: Iterable[str]) -> None:
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "the CPU"
+        form = (
+            "as a PEFT adapter" if step.adapters else f"in the source's layout and dtype ({checkpoint.dtype})"
+        )
+        lines = [
+            f"{self.config.model_name_or_path} ({step.model.config.model_type}) on {name}",
+            _PRECISIONS[self.config.step_precision] + ", and products in FP8" * step.settings.fp8,
+            f"to be saved in {self.config.output_dir}, {form}",
+            *notes_on_weights,
+        ]
+        state = {plain_name(name): shard for name, shard in step.shards().items()}
+        if unused := sorted(checkpoint.tensors.keys() - checkpoint.pieces(state).keys()):
+            fate = "" if step.adapters else " and are saved untrained"
+            lines.append(f"{len(unused)} stored tensors are not in the model{fate}: {unused[0]}...")
+        if checkpoint.misread_by_transformers(state):
+            lines.append(
+                "the experts are square and stored transposed: transformers 5, which goes by shape, "
+                "misreads this checkpoint and will misread the trained one"
+            )
+        self._section("Model", lines)
+        graphs = ["small micro-batches replay from CUDA graphs"] if step.graphs else []
+        if (step.settings.preference or step.settings.policy or step.settings.dynamic_loss) and is_lora(
+            step.model.lm_head
+        ):
+            graphs.append("the head has an adapter, so under this loss its logits are computed in full")
+        if self.config.generates:
+            graphs.append("completions come from Tigon's own decoder, on the weights that train")
+        self._section("Kernels", [*str(step.report).replace(STOCK_DECODING, "").splitlines(), *graphs])
+        notes = [*(step.adapters.notes if step.adapters else ()), *idle_parts(step.groups, step.settings)]
+        if packed := sum(s.shape.numel() for n, s in step.shards().items() if _is_quantized(step, n)):
+            notes.append(f"{packed:,} frozen parameters are held in {self.config.quantization_bit} bits")
+        self._section("Parameters", [*step.groups, *notes])
+
+    def memory(self, step: TrainingStep, largest: BatchCounts) -> None:
+        plan = step.plan(largest)
+        lines = [f"in the largest possible micro-batch, of {sum(largest.sample_lengths):,} tokens, {plan}"]
+        if self.device.type == "cuda":
+            needed, room = plan.needed_bytes / 2**30, max(0, step.room) / 2**30
+            lines.append(
+                f"it is predicted to need {needed:.1f} GiB, and weights and optimizer leave {room:.1f}"
+                + ("" if plan.fits else ", so it may not fit")
+            )
+        if step.settings.fp8:
+            lines.append(str(step.fp8_memory))
+        if step.offloads_optimizer:
+            lines.append("the optimizer's state is in host memory")
+        if isinstance(step, ParallelStep) and step.mesh.layout.shard > 1:
+            lines.append(str(step.gathering))
+        self._section("Memory", lines)
+
+    def _section(self, title: str, lines: Iterable[object]) -> None:
+        if body := "".join(f"\n  {line}" for line in lines):
+            self.console.print(Text.assemble((title, "bold"), body))
+
+
+def _is_quantized(step: TrainingStep, name: str) -> bool:
+    return bool(step.adapters and bits_of(step.model.get_parameter(name)))
+
+
+def _plan(resolved: Resolved) -> Iterator[str]:
+    config, batch, choice = resolved.config, resolved.batch, resolved.choice
+    size = resolved.micro_batch_size
+    if config.stage == "grpo":
+        yield from [f"micro_batch_size: auto, the tokens of {size} completions at their longest"] * (
+            config.micro_batch_size == "auto"
+        )
+    elif size != batch.asked and config.micro_batch_size == "auto":
+        yield f"micro_batch_size: {size} (auto), in place of {batch.asked}; a step keeps its {batch.units:,}"
+    if choice is None:
+        return
+    if choice.offloads_optimizer and config.offload == "auto":
+        yield "offload: optimizer (auto)"
+    speed = f"{choice.step_seconds:,.3f} s a step, {choice.tokens_per_second_per_gpu:,.0f} tokens/s a GPU"
+    yield f"predicted: {speed}, {choice.peak_bytes / GIB:.1f} GiB"
+    if idle := choice.seconds["bubble"] / choice.step_seconds:
+        yield f"stages are predicted to idle {idle:.0%} of a step; a larger step lowers that"
+    if not choice.fits:
+        yield f"it lacks {choice.missing_bytes / GIB:.1f} GiB even so; tigon plan says what would fit"
+
+
+def _differences(config: TrainConfig, order: StepOrder) -> Iterator[str]:
+    """Those that make this run's numbers differ."""
+    if config.packs and not config.neat_packing:
+        yield "packed samples never see each other"
+    if config.packs:
+        yield "rows are packed over more samples at once and fuller, so an epoch has other steps"
+    if config.stage == "pt":
+        caveat = (
+            ""
+            if isinstance(order.epochs, Whole) or config.max_steps > 0
+            else ", though the run's length is an estimate"
+        )
+        yield f"long documents are split, and a whole epoch drops no token{caveat}"
+    if order.accumulation_steps > 1 and config.stage != "dpo":
+        yield "the loss is the mean over all a step's labelled tokens, not a mean of its micro-batches' means"
+    if config.template is None and config.stage != "pt":
+        yield "with no `template`, chats take the model's own form, and prompts are never shortened"

@@ -1,0 +1,66 @@
+"""What FP8 does to a pretrained model, whose activations have outliers. docs/fp8.md has these figures."""
+
+from collections import defaultdict
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from support.bounds import relative_error
+from tigon import ops
+from tigon.checkpoint.load import load_model
+from tigon.checkpoint.reader import Checkpoint
+from tigon.engine.step import StepSettings, TrainingStep
+from tigon.ops.fp8 import Fp8
+
+CPU = torch.device("cpu")
+
+
+def test_loss_and_gradients_stay_close_to_bf16s(pretrained_on_text):
+    folder, config, batch = pretrained_on_text(8)
+
+    def results(fp8):
+        step = TrainingStep(load_model(Checkpoint(folder), config, CPU), StepSettings(fp8=fp8), CPU)
+        return step.accumulate([batch])[0].item(), step.gradients()
+
+    (plain_loss, plain), (loss, narrow) = results(False), results(True)
+    cosines = [torch.cosine_similarity(narrow[name].flatten(), plain[name].flatten(), 0) for name in plain]
+    worst, median = torch.stack(cosines).quantile(torch.tensor([0, 0.5])).tolist()
+    print(batch.labelled, plain_loss, loss, worst, median)
+    # The worst has no bound: rounding the forward pass alone, under any scales, turns a few gradients far.
+    assert 0 < abs(loss / plain_loss - 1) < 0.01 and median > 0.95
+
+
+def operands_of_projections(model, batch):
+    """Yields each one's name, input, weight and output's gradient, from transformers' own passes."""
+    projections = {module: name for name, module in model.named_modules() if name.endswith("_proj")}
+    inputs, gradients = defaultdict(list), defaultdict(list)
+
+    def record(module, arguments, output):
+        inputs[module].append(arguments[0][0].detach().bfloat16())
+        output.register_hook(lambda gradient: gradients[module].append(gradient[0].bfloat16()))
+
+    for module in projections:
+        module.register_forward_hook(record)
+    for ids in batch.token_ids.long()[None].split(batch.sample_lengths, 1):
+        model(ids, labels=ids).loss.backward()
+    for module, name in projections.items():
+        x, grad_y = torch.cat(inputs.pop(module)), torch.cat(gradients.pop(module))
+        yield name, x, module.weight.detach().bfloat16(), grad_y
+
+
+def test_no_product_loses_its_result_to_the_outliers(pretrained_on_text):
+    """Given exact operands, so that no earlier layer's rounding hides a fault of this one's."""
+    folder, config, batch = pretrained_on_text(8)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    found = {}
+    for name, x, weight, grad_y in operands_of_projections(model, batch):
+        wide_x, wide_weight, wide_grad_y = x.float(), weight.float(), grad_y.float()
+        y = ops.linear(x.requires_grad_(), [ops.Segment(weight.requires_grad_(), fp8=Fp8())])
+        y.backward(grad_y)
+        found[name, "y"] = relative_error(y, wide_x @ wide_weight.T)
+        found[name, "grad_x"] = relative_error(x.grad, wide_grad_y @ wide_weight)
+        found[name, "grad_weight"] = relative_error(weight.grad, wide_grad_y.T @ wide_x)
+    worst = max(found, key=found.get)
+    print(worst, found[worst])
+    assert len(found) == 3 * 7 * config.num_hidden_layers
+    assert found[worst] < 0.14, worst  # The most that still leaves a cosine of 0.99.

@@ -1,0 +1,72 @@
+"""The FLOP count against PyTorch's own count of the products that stock transformers runs."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from tigon.bench.samples import SampleSource
+from tigon.bench.weights import random_model
+from tigon.metrics.flops import FlopCounter, peak_flops
+from tigon.models.batch import pack_samples
+
+
+def count_by_running(model, sample):
+    """Runs the model with nothing fused, and the head on the labelled rows only."""
+    model.set_attn_implementation("eager")
+    model.set_experts_implementation("eager")
+    inputs = {"input_ids": sample.input_ids[None]}
+    if sample.pixel_values is not None:
+        inputs["pixel_values"] = sample.pixel_values
+        inputs["image_grid_thw"] = sample.image_grid_thw
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).int()
+    rows = (sample.labels[1:] != -100).nonzero()[:, 0]
+    with FlopCounterMode(display=False) as counter:
+        model(**inputs, logits_to_keep=rows, use_cache=False).logits.sum().backward()
+    # The rotary tables are written as a product too, but are no part of the model's arithmetic.
+    counts = counter.get_flop_counts()
+    rotary = sum(sum(flops.values()) for name, flops in counts.items() if name.endswith("rotary_emb"))
+    return counter.get_total_flops() - rotary
+
+
+@pytest.mark.parametrize(
+    ("workload", "trains"),
+    [
+        ("llama-1b", lambda name: True),
+        ("vl-dense", lambda name: True),
+        ("vl-dense", lambda name: "visual" not in name),
+        ("vl-dense", lambda name: "merger" in name),
+        ("moe-full", lambda name: "visual" not in name or "merger" in name),
+    ],
+    ids=["text", "everything", "frozen vision", "mergers only", "experts"],
+)
+def test_count_is_what_stock_transformers_runs_less_the_masked_half(small_workloads, workload, trains):
+    workload = small_workloads[workload]
+    model = random_model(workload.architecture, torch.device("cpu")).float()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trains(name))
+    sample = SampleSource(model.config).draw_step((workload.micro_batch,))[0][0]
+    text = model.config.get_text_config()
+    pairs = len(sample.input_ids) ** 2 / 2
+    masked_half = text.num_hidden_layers * 6 * 2 * pairs * text.num_attention_heads * text.head_dim
+
+    counted = FlopCounter(model)(pack_samples([sample], model.config))
+
+    assert counted == count_by_running(model, sample) - masked_half
+
+
+@pytest.mark.parametrize(
+    ("name", "peak"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989e12),
+        ("NVIDIA H100 PCIe", 756e12),
+        ("NVIDIA A100-SXM4-80GB", 312e12),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_peak_follows_the_name_of_the_gpu(monkeypatch, name, peak):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    assert peak_flops(torch.device("cuda")) == peak
+
+
+def test_a_cpu_has_no_peak():
+    assert peak_flops(torch.device("cpu")) is None

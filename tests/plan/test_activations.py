@@ -1,0 +1,226 @@
+"""Recomputation, offloading, and the model that chooses them."""
+
+import gc
+import weakref
+from functools import partial
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from support.accelerated import pack
+from support.bounds import assert_tensors_match
+from support.chats import chat, long_chats, mixed_chats
+from support.devices import ONE_GPU_PATH, TUNED
+from support.families import build, make_config
+from support.trace import OperatorTrace
+from tigon import ops
+from tigon.config.step_settings import LastLayers
+from tigon.engine import step as step_module
+from tigon.engine.step import StepSettings, TrainingStep
+from tigon.errors import TigonError
+from tigon.metrics.flops import Counts
+from tigon.models.recompute import Recompute
+from tigon.optim.cpu_offload import HostAdamW
+from tigon.runtime.offload import ActivationOffload
+
+LEVELS = ["none", "mlp", "products", "layer"]
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _small_sizes(monkeypatch):
+    monkeypatch.setattr(step_module, "ActivationOffload", partial(ActivationOffload, smallest_bytes=256))
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def make_step(model, device, **settings):
+    defaults = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False, "cuda_graphs": False}
+    return TrainingStep(model, StepSettings(**defaults | settings), device)
+
+
+def gradients(step, chats):
+    step.accumulate([pack(part, step.model.config) for part in (chats[:1], chats[1:])])
+    return step.gradients()
+
+
+@pytest.mark.parametrize("offload", ["none", "activations"])
+@pytest.mark.parametrize("recompute", LEVELS)
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "llama"])
+@ONE_GPU_PATH
+def test_no_setting_changes_a_bit_of_any_gradient(family, recompute, offload, device):
+    results = [
+        gradients(
+            make_step(build(family, wide=True), device, deterministic=True, **settings), long_chats(family)
+        )
+        for settings in ({"recompute": recompute, "offload": offload}, {})
+    ]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("recompute", "qkv", "attention"), [("none", 4, 4), ("mlp", 4, 4), ("products", 8, 4), ("layer", 8, 8)]
+)
+def test_a_level_repeats_only_what_it_names(recompute, qkv, attention):
+    step = make_step(build("qwen3_moe"), CPU, recompute=recompute)
+    with OperatorTrace() as trace:
+        step.accumulate([pack(mixed_chats("qwen3_moe"), step.model.config)])
+    calls = [trace.calls[f"tigon::{name}_forward"] for name in ("norm_linear", "attend", "experts")]
+    assert calls == [qkv, attention, 4]
+
+
+def test_offloaded_activations_leave_and_come_back():
+    offload, storages = ActivationOffload(CPU, smallest_bytes=1), []
+    x = first = torch.randn(8, requires_grad=True)
+    for _ in range(4):
+        with offload.block():
+            x = x + 1
+            storages.append(weakref.ref(x.untyped_storage()))
+            x = x.sin()
+    assert [storage() is None for storage in storages] == [True, True, True, False]
+    x.sum().backward()
+    expected = torch.autograd.grad((((((first + 1).sin() + 1).sin() + 1).sin() + 1).sin()).sum(), first)
+    assert torch.equal(first.grad, *expected)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@ONE_GPU_PATH
+def test_an_optimizer_on_the_host_takes_the_same_steps(precision, device, monkeypatch):
+    monkeypatch.setitem(HostAdamW.__init__.__kwdefaults__, "page", 4096)
+    weights = []
+    for offload in ("all", "none"):
+        settings = {"precision": precision, "learning_rate": 1e-2, "weight_decay": 0.1, "deterministic": True}
+        step = make_step(build("qwen3_vl_moe"), device, offload=offload, **settings)
+        assert step.offloads_optimizer == (offload == "all")
+        # The second step has no image, so the tower's state must wait unchanged.
+        for chats in (mixed_chats("qwen3_vl_moe"), [chat(9)], mixed_chats("qwen3_vl_moe", 1)):
+            step.run([pack(chats, step.model.config)], settles=False)
+        step.settle()
+        weights.append(dict(step.model.named_parameters()))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@ONE_GPU_PATH
+def test_pure_bf16_learns_with_its_moments_on_the_host(device):
+    step = make_step(build("llama"), device, precision="pure_bf16", offload="optimizer", learning_rate=3e-3)
+    losses = [step.run([pack(mixed_chats("llama"), step.model.config)]).loss.item() for _ in range(20)]
+    assert losses[-1] < losses[0] / 3
+
+
+def test_less_room_repeats_more_and_then_offloads():
+    step = make_step(build("qwen3_vl_moe"), CPU)
+    batch = pack(mixed_chats("qwen3_vl_moe"), step.model.config)
+    expected = {name: g.clone() for name, g in gradients(step, mixed_chats("qwen3_vl_moe")).items()}
+    plans = [step.plan(batch)]
+    while plans[-1].fits:
+        step.room = plans[-1].needed_bytes - 1
+        plans.append(step.plan(batch))
+    assert not plans[0].levels and set(plans[1].levels.values()) == {Recompute.MLP}
+    assert [plan.offloads for plan in plans] == sorted(plan.offloads for plan in plans) and plans[-1].offloads
+
+    mixed = max(plans, key=lambda plan: len(set(plan.levels.values())))
+    assert len(set(mixed.levels.values())) > 1
+    step.room = mixed.needed_bytes
+    assert_tensors_match(
+        {n: g / 2 for n, g in gradients(step, mixed_chats("qwen3_vl_moe")).items()}, expected
+    )
+
+
+def test_blocks_that_the_backward_pass_never_reaches_are_not_planned():
+    step = make_step(
+        build("qwen3_vl"), CPU, method=LastLayers(2), recompute="layer", freeze_multi_modal_projector=True
+    )
+    assert list(step.plan(Counts(5, [9], [4])).levels) == list(step.model.model.language_model.layers[2:])
+
+
+@pytest.mark.parametrize(("room", "offloads"), [(10**9, False), (10**6, True)])
+def test_auto_moves_the_optimizer_only_if_nothing_else_helps(room, offloads, monkeypatch):
+    monkeypatch.setattr(step_module, "room_on", lambda device: room)
+    assert make_step(build("llama"), CPU).offloads_optimizer == offloads
+
+
+def test_state_that_the_host_cannot_hold_is_refused(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**20))
+    with pytest.raises(TigonError, match="host has too little memory"):
+        make_step(build("llama"), CPU, offload="optimizer")
+
+
+def test_a_step_that_runs_out_of_memory_starts_again_with_less(monkeypatch):
+    chats, calls = mixed_chats("llama"), []
+    steps = [make_step(build("llama"), CPU, precision="fp32") for _ in range(2)]
+    batches = [pack(part, steps[0].model.config) for part in (chats[:1], chats[1:])]
+    expected = steps[0].run(batches)
+
+    def failing_late(*arguments, attention=ops.attention, **options):
+        calls.append(None)
+        if len(calls) == 6:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return attention(*arguments, **options)
+
+    monkeypatch.setattr(ops, "attention", failing_late)
+    with pytest.warns(UserWarning, match="starts again"):
+        assert steps[1].run(batches) == expected
+    assert steps[1].plan(batches[1]).levels
+
+
+@pytest.mark.parametrize(
+    ("recompute", "offload", "fp8"),
+    [
+        *((level, "none", False) for level in LEVELS),
+        *((level, "activations", False) for level in ("mlp", "products", "layer")),
+        *((level, "none", True) for level in ("none", "layer")),
+    ],
+)
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama", "qwen3_5_moe"])
+def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offload, fp8, gpu_device):
+    shape = {"hidden_size": 512, "num_hidden_layers": 8, "intermediate_size": 2048}
+    shape |= {"moe_intermediate_size": 256} if "moe" in family else {}
+    shape |= {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2} if "3_5" in family else {}
+    step = make_step(
+        build(family, wide=True, **shape), gpu_device, recompute=recompute, offload=offload, fp8=fp8
+    )
+    batch = pack([chat(4096)] * 8, step.model.config)
+    step.run([batch])  # Libraries take their workspaces.
+    gc.collect()  # Or earlier tests' tensors may be freed during the step, and hide its peak.
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step.run([batch])
+    assert 0.8 < (torch.cuda.max_memory_allocated() - before) / step.plan(batch).needed_bytes < 1.05
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3", "qwen3_5_moe_text", "qwen3_5_text"])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_model_counts_what_layers_keep(family, fp8):
+    sizes = {"intermediate_size": 96, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48}
+    sizes = {key: size for key, size in sizes.items() if fp8 and hasattr(make_config(family), key)}
+
+    def kept_and_predicted(layers):
+        step = make_step(build(family, num_hidden_layers=layers, **sizes), CPU, recompute="none", fp8=fp8)
+        batch, kept = pack([chat(512)], step.model.config), {}
+
+        def note(tensor):
+            if not isinstance(tensor, torch.nn.Parameter):
+                kept[tensor.untyped_storage().data_ptr()] = tensor
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            step.accumulate([batch])
+        return sum(each.untyped_storage().nbytes() for each in kept.values()), step.plan(batch).needed_bytes
+
+    (kept, predicted), (more_kept, more_predicted) = kept_and_predicted(4), kept_and_predicted(8)
+    assert more_predicted - predicted == pytest.approx(more_kept - kept, rel=0.03)
+
+
+@pytest.mark.parametrize("device", [TUNED], indirect=True)
+def test_offloading_reads_nothing_back(device):
+    step = make_step(build("qwen3_vl_moe", wide=True), device, offload="all")
+    batches = [pack(long_chats("qwen3_vl_moe"), step.model.config).pin_memory()]
+    step.run(batches)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = [step.run(batches, settles=False) for _ in range(2)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert results[1].loss < results[0].loss
