@@ -18,9 +18,9 @@ def __getattr__(name: str) -> object:
         require_supported()
     # Importing torch takes seconds, which `tigon --help` and a mistyped config should not cost.
     if name in ("accelerate", "restore"):
-        from tigon.models.patch import accelerate as patcher
+        from tigon.models.patch import accelerate as accelerate_module
 
-        return getattr(patcher, name)
+        return getattr(accelerate_module, name)
     if name == "ProfileCallback":
         from tigon.profile.callback import ProfileCallback
 

@@ -15,7 +15,7 @@ from tigon.bench import compare, measure, systems
 from tigon.bench.operators import catalogue, loss
 from tigon.cli import bench as command
 from tigon.errors import TigonError
-from tigon.runtime import timing as device
+from tigon.runtime import timing
 
 CPU = torch.device("cpu")
 
@@ -34,7 +34,7 @@ def small_cpu_run(monkeypatch, small_workloads):
         return (measure.measure(systems.SYSTEMS[n], case, device, profile) for n in names for case in cases)
 
     monkeypatch.setattr(command, "WORKLOADS", small_workloads)
-    monkeypatch.setattr(device, "require_gpu", lambda: CPU)
+    monkeypatch.setattr(timing, "require_gpu", lambda: CPU)
     monkeypatch.setattr(compare, "compare", compare_here)
     monkeypatch.setitem(catalogue.PROBLEMS, "loss", lambda device: [loss.problem(16, 64, 128, device)])
 

@@ -16,8 +16,8 @@ from support.released import asking, change_copy, enter_copy, losses, merge, run
 from tigon import TigonError
 from tigon.checkpoint.hub import read_model_config
 from tigon.config.load import read_config
-from tigon.plan import what_if as planning
-from tigon.train import setup as job
+from tigon.plan import what_if
+from tigon.train import setup
 
 DPO = "stage=dpo dataset=pairs.jsonl"
 SHORT = "max_steps=2 lora_target=all,experts"
@@ -55,7 +55,7 @@ def test_a_run_resumes_on_a_copy_of_its_base_but_not_on_another(method, monkeypa
     resume = f"finetuning_type={method} resume_from_checkpoint=out/checkpoint-3 model_name_or_path="
     assert losses("same", resume + shutil.copytree("base", "copy")) == expected
     assert len(losses("asked", f"{resume}other allow_other_base=true")) == 6
-    monkeypatch.setattr(job, "load_base", None)  # The refusal comes before any weights load.
+    monkeypatch.setattr(setup, "load_base", None)  # The refusal comes before any weights load.
     with pytest.raises(TigonError, match=r"base model's fingerprint was .* allow_other_base"):
         losses("refused", f"{resume}other")
 
@@ -164,7 +164,7 @@ def test_a_damaged_record_is_named():
     ],
 )
 def test_dpo_on_an_adapter_starts_at_ln_2_and_resumes_with_that_reference(start, monkeypatch):
-    monkeypatch.setattr(job, "load_model", None)  # It would load a second copy of the base.
+    monkeypatch.setattr(setup, "load_model", None)  # It would load a second copy of the base.
     expected = losses("out", f"{DPO} adapter_name_or_path={start}")
     assert expected[0] == pytest.approx(math.log(2)) and expected[-1] < 0.6
     resumed = losses("resumed", f"{DPO} adapter_name_or_path={start} resume_from_checkpoint=out/checkpoint-3")
@@ -200,7 +200,7 @@ def test_a_reference_with_adapters_is_their_merged_model(adapters, reference):
 def test_the_bare_model_can_be_the_reference_without_a_second_copy(monkeypatch):
     dpo = f"{DPO} max_steps=2 adapter_name_or_path=b"
     expected = losses("copied", f"{dpo} ref_model={shutil.copytree('base', 'copy')}")
-    monkeypatch.setattr(job, "load_model", None)
+    monkeypatch.setattr(setup, "load_model", None)
     assert losses("out", f"{dpo} ref_model=base") == pytest.approx(expected, rel=1e-5)
     assert expected[0] != pytest.approx(math.log(2))
 
@@ -208,7 +208,7 @@ def test_the_bare_model_can_be_the_reference_without_a_second_copy(monkeypatch):
 def test_the_plan_counts_the_frozen_adapter_and_no_second_model():
     def reference_elements(*overrides):
         config, _ = read_config(Path("run.yaml"), ["output_dir=out", *DPO.split(), *overrides])
-        outline = planning._outline(config, read_model_config(Path("base")))
+        outline = what_if._outline(config, read_model_config(Path("base")))
         return sum(each.elements for each in outline._weights if each.is_reference)
 
     def elements_in(file):

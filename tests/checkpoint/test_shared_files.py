@@ -9,18 +9,17 @@ import pytest
 import torch
 
 from support.runs import tensors_in
-from tigon.checkpoint import shared_files
-from tigon.checkpoint import writer as tensor_files
+from tigon.checkpoint import shared_files, writer
 from tigon.checkpoint.writer import Entry, write_files
 from tigon.parallel.shards import Box
-from tigon.runtime.host_group import Ranks
+from tigon.runtime.host_group import DistributedHostGroup
 from tigon.runtime.publishing import draft_in
 
 RANKS = 3
 own = threading.local()
 
 
-class Threads(Ranks):
+class Threads(DistributedHostGroup):
     def __init__(self, rank, barrier, slots):
         self.rank, self.size, self.meetings, self._barrier, self._slots = rank, RANKS, 0, barrier, slots
 
@@ -38,13 +37,13 @@ def write_on_ranks(folders, tensors, absent=None):
     barrier, slots = threading.Barrier(RANKS), [None] * RANKS
 
     def write(rank):
-        own.team, entries = Threads(rank, barrier, slots), {}
+        own.host_group, entries = Threads(rank, barrier, slots), {}
         for name, (whole, dim) in tensors.items():
             box = Box.whole(whole.shape).split(dim, rank, RANKS)
             entries[name] = Entry(whole.shape, whole.dtype, [box.of(whole)].copy, True, box, rank != absent)
         names = list(entries)
         files = {f"{n}.safetensors": {name: entries[name] for name in names[n::2]} for n in range(2)}
-        write_files(folders[rank], files, team=own.team)
+        write_files(folders[rank], files, host_group=own.host_group)
 
     with ThreadPoolExecutor(RANKS) as pool:
         list(pool.map(write, range(RANKS)))
@@ -63,14 +62,14 @@ def tensors():
 
 
 def test_no_two_ranks_write_one_page_between_two_meetings(tmp_path, monkeypatch, tensors):
-    monkeypatch.setattr(tensor_files, "BUFFER_BYTES", 100_000)
+    monkeypatch.setattr(writer, "BUFFER_BYTES", 100_000)
     monkeypatch.setattr(shared_files, "_MERGE_BYTES", 10_000)
     writers, pwrite, calls = defaultdict(set), os.pwrite, []
 
     def watched(descriptor, data, offset):
         calls.append(offset)
         for page in range(offset // 2**16, (offset + len(data) - 1) // 2**16 + 1):
-            writers[os.fstat(descriptor).st_ino, page, own.team.meetings].add(own.team.rank)
+            writers[os.fstat(descriptor).st_ino, page, own.host_group.meetings].add(own.host_group.rank)
         return pwrite(descriptor, data, offset)
 
     monkeypatch.setattr(os, "pwrite", watched)

@@ -10,19 +10,19 @@ from typer.testing import CliRunner
 from support.plans import resolved_on_the_cpu
 from support.recipes import small_run_alone, tiny_model
 from support.runs import trainer_state
-from tigon.checkpoint import hub as model_folder
+from tigon.checkpoint import hub
 from tigon.cli import app
 from tigon.cli.train import train
 from tigon.config.load import read_config
 from tigon.config.recipes import RECIPES, find_recipe
 from tigon.errors import TigonError
 
-config_of_model = cache(model_folder.model_config_named)
+config_of_model = cache(hub.model_config_named)
 
 
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch, tmp_path):
-    monkeypatch.setattr(model_folder, "snapshot_download", lambda name, **_: pytest.fail(f"fetched {name}"))
+    monkeypatch.setattr(hub, "snapshot_download", lambda name, **_: pytest.fail(f"fetched {name}"))
     monkeypatch.chdir(tmp_path)
 
 

@@ -22,7 +22,7 @@ from tigon.data.templates.saved_template import saved_template
 from tigon.data.templates.template import TemplateOptions, make_template
 from tigon.demo.model import save_untrained_model
 from tigon.errors import TigonError
-from tigon.generate.settings import read_asking_config
+from tigon.generate.settings import read_generate_config
 from tigon.runtime.publishing import Publisher, locked
 
 SYSTEM = 'Say "arr" {{ 1 }} %} \\n\n天🐈'
@@ -199,12 +199,12 @@ def test_an_export_takes_the_adapters_settings(base, tmp_path):
 def test_a_checkpoint_never_takes_the_settings_of_the_run_above_it(base, tmp_path):
     (tmp_path / "tigon_config.yaml").write_text("default_system: PIRATE\ncutoff_len: 7\n")
     checkpoint = shutil.copytree(base, tmp_path / "checkpoint-3")
-    config = read_asking_config(str(checkpoint), [], has_prompt=True)
+    config = read_generate_config(str(checkpoint), [], has_prompt=True)
     assert StartingPoint(config).config.default_system is None and config.cutoff_len != 7
     (checkpoint / "training_state").mkdir()
     state = {"settings": {"default_system": "ROBOT", "cutoff_len": 9}}
     (checkpoint / "training_state/state.json").write_text(json.dumps(state))
-    config = read_asking_config(str(checkpoint), [], has_prompt=True)
+    config = read_generate_config(str(checkpoint), [], has_prompt=True)
     assert (StartingPoint(config).config.default_system, config.cutoff_len) == ("ROBOT", 9)
 
 

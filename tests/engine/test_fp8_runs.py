@@ -112,7 +112,7 @@ def test_weights_are_quantised_and_experts_written_once_a_step_until_memory_runs
         assert (len(quantised), len(written)) == (done * 2 * 4, done * 2 * 2)
     held = results(step, chats)
     with pytest.warns(UserWarning, match="starts again"):
-        assert step._retreat(batches) and not step.plan(batches[0]).levels
+        assert step._replan_after_oom(batches) and not step.plan(batches[0]).levels
     afresh = results(step, chats)
     assert (len(quantised), len(written)) == (3 * 2 * 4, (3 + 3) * 2 * 2)
     assert held[0] == afresh[0] and gap(held, afresh) < 0.02
@@ -126,10 +126,10 @@ def test_between_unsettled_steps_the_optimizer_keeps_the_copies(device, calls, p
     batches = [pack([chat(40)], plain.model.config)]
     expected = [plain.run(batches).loss.item() for _ in range(4)]
     quantised = calls("fp8_weights")
-    assert [following.run(batches, settles=False).loss.item() for _ in range(4)] == expected
+    assert [following.run(batches, waits_for_update=False).loss.item() for _ in range(4)] == expected
     assert len(quantised) == 2 * 4
 
-    following.settle()
+    following.wait_for_update()
     for step in (following, plain):
         for weight in step.trained.values():
             weight.data.mul_(2)
@@ -156,7 +156,8 @@ def test_graphs_follow_the_weights(gpu_device, family):
     )
     batches = [pack([chat(100 + n)], launched.model.config) for n in range(2)]
     losses = [
-        [step.run(batches, settles=False).loss.item() for _ in range(6)] for step in (replayed, launched)
+        [step.run(batches, waits_for_update=False).loss.item() for _ in range(6)]
+        for step in (replayed, launched)
     ]
     assert replayed.graphs.captured and losses[0][-1] < 0.5 * losses[0][0]
     assert losses[0] == pytest.approx(losses[1], rel=0.03)

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support.families import make_config
-from tigon.checkpoint import hub as model_folder
+from tigon.checkpoint import hub
 from tigon.checkpoint.hub import model_config_named
 
 PUBLISHED = [
@@ -38,7 +38,7 @@ def asked_of_hub(monkeypatch, tmp_path):
     asked = []
     make_config("llama").save_pretrained(tmp_path / "hub")
     monkeypatch.setattr(
-        model_folder,
+        hub,
         "snapshot_download",
         lambda name, allow_patterns: asked.append((name, allow_patterns)) or tmp_path / "hub",
     )

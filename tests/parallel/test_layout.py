@@ -10,7 +10,7 @@ from tigon import TigonError
 from tigon.config.step_settings import StepSettings
 from tigon.parallel.layout import KEYS, Layout, Subject, workable_layouts
 from tigon.parallel.shards import Box
-from tigon.plan.meta_model import Outline
+from tigon.plan.meta_model import MetaModel
 
 OPEN = ("expert", "shard")
 MOE_30B = Subject(48, 32, 4, 128)
@@ -90,7 +90,7 @@ def test_a_refusal_names_its_cause(sizes, subject, message):
 
 
 def against(**changes):
-    return Outline(
+    return MetaModel(
         make_config("qwen3_vl_moe"), StepSettings(), make_config("qwen3_vl_moe", **changes)
     ).subject(2)
 

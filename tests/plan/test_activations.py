@@ -96,8 +96,8 @@ def test_an_optimizer_on_the_host_takes_the_same_steps(precision, device, monkey
         assert step.offloads_optimizer == (offload == "all")
         # The second step has no image, so the tower's state must wait unchanged.
         for chats in (mixed_chats("qwen3_vl_moe"), [chat(9)], mixed_chats("qwen3_vl_moe", 1)):
-            step.run([pack(chats, step.model.config)], settles=False)
-        step.settle()
+            step.run([pack(chats, step.model.config)], waits_for_update=False)
+        step.wait_for_update()
         weights.append(dict(step.model.named_parameters()))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
@@ -220,7 +220,7 @@ def test_offloading_reads_nothing_back(device):
     step.run(batches)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        results = [step.run(batches, settles=False) for _ in range(2)]
+        results = [step.run(batches, waits_for_update=False) for _ in range(2)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert results[1].loss < results[0].loss

@@ -11,17 +11,17 @@ from typer.testing import CliRunner
 from support.jobs import chat_row, write_rows
 from support.plans import LLAMA_1B, config_for
 from support.runs import trainer_state
-from tigon.checkpoint import hub as model_folder
+from tigon.checkpoint import hub
 from tigon.cli import app
 from tigon.cli.train import train
 from tigon.config.load import read_config
 from tigon.config.recipes import RECIPES
 from tigon.demo.model import save_untrained_model
 from tigon.errors import TigonError
-from tigon.plan import resolve as resolving
+from tigon.plan import resolve
 from tigon.plan.cluster import imagined_cluster
 from tigon.runtime.gpus import find_gpu, known_gpus, recognize
-from tigon.runtime.host_group import SOLO
+from tigon.runtime.host_group import SINGLE_PROCESS
 from tigon.train.run import explaining_out_of_memory
 
 SMALL = (f"--model_name_or_path={LLAMA_1B}", "dataset=absent", "bf16=true")
@@ -29,7 +29,7 @@ SMALL = (f"--model_name_or_path={LLAMA_1B}", "dataset=absent", "bf16=true")
 
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch, tmp_path):
-    monkeypatch.setattr(model_folder, "snapshot_download", lambda name, **_: pytest.fail(f"fetched {name}"))
+    monkeypatch.setattr(hub, "snapshot_download", lambda name, **_: pytest.fail(f"fetched {name}"))
     monkeypatch.chdir(tmp_path)
 
 
@@ -203,7 +203,7 @@ def test_auto_regroups_without_changing_the_run_and_saves_what_it_chose(job, mon
 
     train(job)
     with monkeypatch.context() as patch:
-        patch.setattr(resolving, "cluster_here", lambda *_: imagined_cluster(find_gpu("h100"), 1))
+        patch.setattr(resolve, "cluster_here", lambda *_: imagined_cluster(find_gpu("h100"), 1))
         train(job, ["output_dir=auto"])
     said = capsys.readouterr().out
     assert "micro_batch_size: 8 (auto), in place of 1" in said and "predicted: " in said
@@ -242,7 +242,7 @@ def test_the_config_that_a_resumed_run_saves_starts_from_the_first_step(job):
 def test_running_out_of_memory_names_the_key_that_decides_the_micro_batch(keys, device):
     with (
         pytest.raises(TigonError, match="micro_batch_size") as refusal,
-        explaining_out_of_memory(config_for(LLAMA_1B, **keys), torch.device(device), SOLO),
+        explaining_out_of_memory(config_for(LLAMA_1B, **keys), torch.device(device), SINGLE_PROCESS),
     ):
         raise torch.OutOfMemoryError
     assert "gradient_accumulation_steps" not in str(refusal.value)

@@ -18,7 +18,7 @@ from tigon.parallel.layout import KEYS
 from tigon.plan.activations import Planner
 from tigon.plan.cluster import GIB, imagined_cluster
 from tigon.plan.lengths import Lengths
-from tigon.plan.meta_model import Outline
+from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolver, step_settings
 from tigon.plan.shapes import Load
 from tigon.runtime.gpus import find_gpu
@@ -44,7 +44,9 @@ UNDIVIDED = dict.fromkeys(KEYS.values(), 1)
 def test_it_counts_the_state_that_a_real_step_holds(family, tied, keys):
     config, model = config_for("tiny", **keys), build(family, tied=tied)
     settings = step_settings(config, config.method, on_gpu=False)
-    resolver = Resolver(config, Outline(model.config, settings), 1, 1, imagined_cluster(find_gpu("h100"), 1))
+    resolver = Resolver(
+        config, MetaModel(model.config, settings), 1, 1, imagined_cluster(find_gpu("h100"), 1)
+    )
     predicted = resolver.resolve(Lengths([Load.of(7, [8], [])])).choice.bytes
 
     step = TrainingStep(model.to(torch.bfloat16), settings, CPU)
@@ -59,7 +61,9 @@ def test_it_expects_the_activations_that_the_run_plans():
     model, config = build("qwen3_vl_moe"), config_for("tiny", micro_batch_size=2, recompute="products")
     settings = step_settings(config, None, on_gpu=True)
     batch = pack([chat(300)] * 2, model.config)
-    resolver = Resolver(config, Outline(model.config, settings), 1, 1, imagined_cluster(find_gpu("a100"), 1))
+    resolver = Resolver(
+        config, MetaModel(model.config, settings), 1, 1, imagined_cluster(find_gpu("a100"), 1)
+    )
     choice = resolver.resolve(Lengths([Load.of(batch.labelled // 2, batch.sample_lengths[:1], [])])).choice
     assert choice.bytes["activations"] == TrainingStep(model, settings, CPU).plan(batch).needed_bytes
 
@@ -143,7 +147,7 @@ def test_slower_links_expose_more_communication():
     def communication(**figures):
         config = config_for(VL_8B, **UNDIVIDED | {"data_shard_size": 16}, per_device_train_batch_size=1)
         cluster = imagined_cluster(find_gpu("h100").model_copy(update=figures), 16)
-        outline = Outline(model_config_named(VL_8B), step_settings(config, None, True))
+        outline = MetaModel(model_config_named(VL_8B), step_settings(config, None, True))
         lengths = Lengths([Load.of(4096, [4096], [])])
         return Resolver(config, outline, 16, 8, cluster).resolve(lengths).choice.seconds["communication"]
 

@@ -13,7 +13,7 @@ from support.chats import chat, image
 from support.families import build
 from support.layouts import padded
 from support.profiles import causes, read_figures, trainer_for
-from tigon.models import trace_ranges as marks
+from tigon.models import trace_ranges
 
 LENGTHS = (24, 24, 24, 88)
 
@@ -26,7 +26,7 @@ def chats_for(family):
 def hooks_on(model):
     tables = [every_module._global_forward_hooks, every_module._global_forward_pre_hooks]
     tables += [table for each in model.modules() for table in (each._forward_hooks, each._forward_pre_hooks)]
-    return sum(map(len, tables)) + marks.shown
+    return sum(map(len, tables)) + trace_ranges.shown
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ import torch
 from tigon import TigonError
 from tigon.data.batching.prompts import Asked
 from tigon.data.formats.chats import parse_prompt
-from tigon.generate.generator import Answerer
+from tigon.generate.generator import Generator
 from tigon.generate.requests import Decoding
 from tigon.rewards.conventions import Reply
-from tigon.rewards.runner import Judge
+from tigon.rewards.runner import RewardRunner
 
 CHAT = [{"role": "system", "content": "Add."}, {"role": "user", "content": "3 + 4?"}]
 REPLIES = [Reply("7", [55, 0], False), Reply("eight", [1, 2, 3], True)]
@@ -24,13 +24,13 @@ def question_of(**row):
 
 
 @pytest.fixture
-def judge_of(tmp_path):
+def start_rewards(tmp_path):
     made = []
 
     def make(source, *names, **options):
         (path := tmp_path / "reward.py").write_text(textwrap.dedent(source))
         names = [f"{path}{name}" if name[:1] in ("", ":") else name for name in names or [":score"]]
-        made.append(Judge(names, workers=1, **options))
+        made.append(RewardRunner(names, workers=1, **options))
         return made[-1]
 
     yield make
@@ -49,7 +49,7 @@ def scores_of(judge, **row):
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
-def test_a_function_for_trl_gets_a_group_as_lists(judge_of, kind):
+def test_a_function_for_trl_gets_a_group_as_lists(start_rewards, kind):
     source = f"""
         {kind} score(prompts, completions, completion_ids, nums, bonus, trainer_state, **kwargs):
             assert prompts == [{CHAT}] * 2 and "prompt" not in kwargs
@@ -59,7 +59,7 @@ def test_a_function_for_trl_gets_a_group_as_lists(judge_of, kind):
             kwargs["log_extra"]("parsed", [7, b"8"])
             return [len(ids) + bonus + trainer_state.global_step for ids in completion_ids]
     """
-    judge = judge_of(source, options={"bonus": 10})
+    judge = start_rewards(source, options={"bonus": 10})
     judge.trainer_state["global_step"] = 100
     assert verdicts_of(judge, prompt=CHAT, nums=[3, 4], answer="7") == [
         (112, {"seen": 2}, "", {"parsed": 7}),
@@ -68,9 +68,9 @@ def test_a_function_for_trl_gets_a_group_as_lists(judge_of, kind):
 
 
 @pytest.mark.parametrize("column", ["prompt", "question"])
-def test_a_row_of_plain_text_gives_strings(judge_of, column):
+def test_a_row_of_plain_text_gives_strings(start_rewards, column):
     source = "def score(prompts, completions): return [len(p + c) for p, c in zip(prompts, completions)]"
-    assert scores_of(judge_of(source), **{column: "Why?"}) == [5, 9]
+    assert scores_of(start_rewards(source), **{column: "Why?"}) == [5, 9]
 
 
 SWIFT = """
@@ -113,8 +113,8 @@ SWIFT = """
         ("rewards.orm", ":length", [2, 10]),
     ],
 )
-def test_a_plugin_for_ms_swift_runs_without_ms_swift(judge_of, module, name, scores):
-    judge = judge_of(SWIFT.format(module=module, chat=CHAT), name, options={"scale": 3})
+def test_a_plugin_for_ms_swift_runs_without_ms_swift(start_rewards, module, name, scores):
+    judge = start_rewards(SWIFT.format(module=module, chat=CHAT), name, options={"scale": 3})
     assert scores_of(judge, messages=CHAT, solution="7") == scores
 
 
@@ -122,13 +122,13 @@ def test_a_plugin_for_ms_swift_runs_without_ms_swift(judge_of, module, name, sco
     ("name", "complaint"),
     [(":other", "It registers accuracy"), (":NeedsSwift", "ChatCompletionResponse is part of ms-swift")],
 )
-def test_a_plugin_that_cannot_run_is_refused(judge_of, name, complaint):
+def test_a_plugin_that_cannot_run_is_refused(start_rewards, name, complaint):
     with pytest.raises(TigonError, match=complaint):
-        judge_of(SWIFT.format(module="rewards", chat=CHAT), name)
+        start_rewards(SWIFT.format(module="rewards", chat=CHAT), name)
 
 
-def test_a_column_must_be_in_some_row_and_is_none_in_the_others(judge_of):
-    judge = judge_of("def score(completions, tests, **kwargs): return [each is None for each in tests]")
+def test_a_column_must_be_in_some_row_and_is_none_in_the_others(start_rewards):
+    judge = start_rewards("def score(completions, tests, **kwargs): return [each is None for each in tests]")
     with pytest.raises(TigonError, match="takes tests, but the rows have only"):
         judge.expect_columns([question_of(prompt=CHAT)])
     judge.expect_columns([question_of(prompt=CHAT, tests=[1])])
@@ -136,8 +136,8 @@ def test_a_column_must_be_in_some_row_and_is_none_in_the_others(judge_of):
 
 
 @pytest.mark.parametrize("result", ["1.0", "[1.0]", "'ab'", "[1, '2']", "[1, float('inf')]"])
-def test_a_result_that_is_not_a_reward_for_each_completion_is_a_fault(judge_of, result):
-    verdicts = verdicts_of(judge_of(f"def score(completions): return {result}"))
+def test_a_result_that_is_not_a_reward_for_each_completion_is_a_fault(start_rewards, result):
+    verdicts = verdicts_of(start_rewards(f"def score(completions): return {result}"))
     assert [(each.score, "returned" in each.fault) for each in verdicts] == [(None, True)] * 2
 
 
@@ -160,15 +160,15 @@ class BackwardDecoder:
     [([], [6, 4, None, None]), (["exact_match"], [6, 14, 0, 0])],
     ids=["alone", "summed"],
 )
-def test_a_group_is_scored_whole_and_in_order_and_none_does_not_apply(judge_of, others, scores):
+def test_a_group_is_scored_whole_and_in_order_and_none_does_not_apply(start_rewards, others, scores):
     source = """
         def score(completions, **kwargs):
             best = max(map(int, completions))
             return [best - int(each) for each in completions[:2]] + [None, float("nan")]
     """
-    judge = judge_of(source, ":score", *others, weights=[2, 10][: 1 + len(others)])
+    judge = start_rewards(source, ":score", *others, weights=[2, 10][: 1 + len(others)])
     asked = [Asked(1, n, None, question_of(prompt="Pick.", answer="1"), None) for n in range(2)]
-    answerer = Answerer(BackwardDecoder(), lambda ids: str(ids[0]), judge)
+    answerer = Generator(BackwardDecoder(), lambda ids: str(ids[0]), judge)
     for group in answerer.answer(asked, Decoding(1, generations=4), 0):
         assert [each.verdict.score for each in group] == scores
         assert [bool(each.verdict.fault) for each in group] == [each is None for each in scores]
@@ -192,7 +192,7 @@ SECRETS = {
     ],
     ids=range(6),
 )
-def test_no_secret_is_in_a_fault_or_in_what_a_reward_prints(judge_of, capfd, body):
+def test_no_secret_is_in_a_fault_or_in_what_a_reward_prints(start_rewards, capfd, body):
     source = f"""
         import os, sys, urllib.parse
         def score(completions, **kwargs):
@@ -200,7 +200,7 @@ def test_no_secret_is_in_a_fault_or_in_what_a_reward_prints(judge_of, capfd, bod
             os.system("echo " + kwargs["key"])
             {body}
     """
-    judge = judge_of(source, options=SECRETS)
+    judge = start_rewards(source, options=SECRETS)
     fault = verdicts_of(judge)[0].fault
     for child in psutil.Process().children():
         if "tigon.rewards.worker" in str(child.cmdline()):
@@ -211,8 +211,8 @@ def test_no_secret_is_in_a_fault_or_in_what_a_reward_prints(judge_of, capfd, bod
     assert "SEC" not in out + printed + fault
 
 
-def test_no_secret_is_in_a_logged_column_or_in_a_refusal(judge_of):
+def test_no_secret_is_in_a_logged_column_or_in_a_refusal(start_rewards):
     source = "def score(completions, key, log_extra, **_): return log_extra('used', [key] * 2) or [1, 1]"
-    assert verdicts_of(judge_of(source, options=SECRETS))[0].extras == {"used": "<hidden>"}
+    assert verdicts_of(start_rewards(source, options=SECRETS))[0].extras == {"used": "<hidden>"}
     with pytest.raises(TigonError, match=r"ValueError at line 2: <hidden>\.$"):
-        judge_of("class score:\n def __init__(self, key): raise ValueError(key)", options=SECRETS)
+        start_rewards("class score:\n def __init__(self, key): raise ValueError(key)", options=SECRETS)

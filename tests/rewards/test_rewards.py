@@ -7,7 +7,7 @@ import pytest
 from tigon import TigonError
 from tigon.data.formats.turns import Question
 from tigon.rewards.builtin import boxed_math, exact_match, follows_format
-from tigon.rewards.runner import Judge
+from tigon.rewards.runner import RewardRunner
 
 QUESTION = Question("source", "7", {"index": 3})
 SIGNATURE = "data_source, solution_str, ground_truth, extra_info=None"
@@ -160,12 +160,12 @@ def test_format(completion, score):
 
 
 @pytest.fixture
-def judge_of(tmp_path):
+def start_rewards(tmp_path):
     made = []
 
     def make(source, name=":score", also=(), **options):
         (tmp_path / "reward.py").write_text(textwrap.dedent(source))
-        made.append(Judge([f"{tmp_path / 'reward.py'}{name}", *also], **options))
+        made.append(RewardRunner([f"{tmp_path / 'reward.py'}{name}", *also], **options))
         return made[-1]
 
     yield make
@@ -174,7 +174,9 @@ def judge_of(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
-def test_a_function_written_for_verl_gets_its_arguments_and_its_extras_are_kept(judge_of, tmp_path, kind):
+def test_a_function_written_for_verl_gets_its_arguments_and_its_extras_are_kept(
+    start_rewards, tmp_path, kind
+):
     (tmp_path / "helper.py").write_text("HALF = 0.5")
     source = f"""
         import numpy
@@ -183,26 +185,26 @@ def test_a_function_written_for_verl_gets_its_arguments_and_its_extras_are_kept(
             assert (data_source, ground_truth, extra_info) == ("source", "7", {{"index": 3}})
             return {{"score": numpy.float32(HALF + bonus), "acc": solution_str == "7", "pred": solution_str}}
     """
-    verdict = judge_of(source, "", options={"bonus": 2}).submit(QUESTION, "7").result()
+    verdict = start_rewards(source, "", options={"bonus": 2}).submit(QUESTION, "7").result()
     assert verdict == (2.5, {"acc": 1.0}, "", {})
 
 
-def test_what_a_reward_prints_goes_to_the_standard_error(judge_of, capfd):
-    judge_of(f"def score({SIGNATURE}): return print('seen') or 1").submit(QUESTION, "7").result()
+def test_what_a_reward_prints_goes_to_the_standard_error(start_rewards, capfd):
+    start_rewards(f"def score({SIGNATURE}): return print('seen') or 1").submit(QUESTION, "7").result()
     assert capfd.readouterr() == ("", "seen\n")
 
 
-def test_the_current_folder_is_searched_after_python_s_own(judge_of, tmp_path, monkeypatch):
+def test_the_current_folder_is_searched_after_python_s_own(start_rewards, tmp_path, monkeypatch):
     (here := tmp_path / "here").mkdir()
     (here / "random.py").write_text("raise SystemExit")
     (here / "mine.py").write_text("SCORE = 3")
     monkeypatch.chdir(here)
-    judge = judge_of(f"import random, mine\ndef score({SIGNATURE}): return mine.SCORE")
+    judge = start_rewards(f"import random, mine\ndef score({SIGNATURE}): return mine.SCORE")
     assert judge.submit(QUESTION, "7").result().score == 3
 
 
-def test_rewards_are_weighted_and_each_is_logged(judge_of):
-    judge = judge_of(f"def score({SIGNATURE}): return 4", also=["exact_match"], weights=[0.5, 3])
+def test_rewards_are_weighted_and_each_is_logged(start_rewards):
+    judge = start_rewards(f"def score({SIGNATURE}): return 4", also=["exact_match"], weights=[0.5, 3])
     assert judge.submit(QUESTION, "7").result() == (5, {"reward.py:score": 4, "exact_match": 1}, "", {})
 
 
@@ -221,7 +223,7 @@ def test_rewards_are_weighted_and_each_is_logged(judge_of):
         ("os.kill(os.getpid(), 11)", "ended its process, with status -11"),
     ],
 )
-def test_a_reward_that_fails_costs_one_completion(judge_of, body, fault):
+def test_a_reward_that_fails_costs_one_completion(start_rewards, body, fault):
     source = f"""
         import os, re, time
         def score({SIGNATURE}):
@@ -229,7 +231,7 @@ def test_a_reward_that_fails_costs_one_completion(judge_of, body, fault):
                 {body}
             return 1
     """
-    judge = judge_of(source, timeout=2, workers=1)
+    judge = start_rewards(source, timeout=2, workers=1)
     good, bad, after = (
         each.result() for each in [judge.submit(QUESTION, text) for text in ("a", "bad", "b")]
     )
@@ -237,9 +239,9 @@ def test_a_reward_that_fails_costs_one_completion(judge_of, body, fault):
     assert fault in bad.fault and "reward.py:score" in bad.fault
 
 
-def test_closing_ends_a_reward_that_hangs_and_all_that_it_started(judge_of):
+def test_closing_ends_a_reward_that_hangs_and_all_that_it_started(start_rewards):
     before = set(psutil.Process().children(recursive=True))
-    judge = judge_of(
+    judge = start_rewards(
         f"import subprocess\ndef score({SIGNATURE}): subprocess.run(['sleep', '600'])", workers=1
     )
     verdict, _ = judge.submit(QUESTION, "a"), judge.submit(QUESTION, "b")
@@ -266,6 +268,6 @@ def test_closing_ends_a_reward_that_hangs_and_all_that_it_started(judge_of):
         ("", "c", "is unknown. Use exact_match, boxed_math, format"),
     ],
 )
-def test_a_reward_that_cannot_run_is_refused_at_once(judge_of, source, name, complaint):
+def test_a_reward_that_cannot_run_is_refused_at_once(start_rewards, source, name, complaint):
     with pytest.raises(TigonError, match=complaint):
-        judge_of(source, name)
+        start_rewards(source, name)

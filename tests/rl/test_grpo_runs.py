@@ -16,7 +16,7 @@ from tigon import TigonError
 from tigon.cli.train import train
 from tigon.config.load import read_config
 from tigon.data.examples import RowEncoder
-from tigon.train import setup as job
+from tigon.train import setup
 
 EVERYTHING = {
     "kl_loss_coef": 0.05,
@@ -232,7 +232,7 @@ def test_a_prompt_whose_picture_one_rank_cannot_read_is_skipped_by_all(inputs, t
 def test_what_cannot_work_is_refused_before_the_weights_load(
     inputs, tmp_path, settings, complaint, monkeypatch
 ):
-    monkeypatch.setattr(job, "load_base", None)
+    monkeypatch.setattr(setup, "load_base", None)
     with pytest.raises(TigonError, match=complaint):
         run(inputs, tmp_path / "out", **settings)
     assert not (tmp_path / "out").exists()

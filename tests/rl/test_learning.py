@@ -15,7 +15,7 @@ from tigon.cli.generate import generate
 from tigon.cli.train import train
 from tigon.demo.rewarded import prepare_rewarded_lesson
 from tigon.errors import TigonError
-from tigon.rl import grpo as rollouts
+from tigon.rl import grpo
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = """
@@ -58,12 +58,12 @@ def test_the_demo_learns_colours_from_rewards(device, seed, tmp_path, capsys):
 
 @ONE_GPU_PATH
 def test_shuffled_rewards_teach_nothing(device, tmp_path, capsys):
-    episodes_of, rng = rollouts.episodes_of, random.Random(0)
+    episodes_of, rng = grpo.episodes_of, random.Random(0)
 
     def shuffled(prompt, completions, scores, policy):
         return episodes_of(prompt, completions, rng.sample(scores, len(scores)), policy)
 
-    with mock.patch.object(rollouts, "episodes_of", shuffled):
+    with mock.patch.object(grpo, "episodes_of", shuffled):
         assert max(before_and_after(tmp_path, 0, device, capsys)) < 0.4
 
 

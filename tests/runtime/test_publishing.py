@@ -103,7 +103,8 @@ def test_a_large_file_is_told_from_another_of_its_size(tmp_path, monkeypatch):
 
 def test_the_lock_keeps_out_this_process_and_others_and_leaves_nothing(tmp_path):
     out = tmp_path / "new/out"
-    program = "import sys, pathlib, tigon.runtime.publishing as p\nwith p.locked(pathlib.Path(sys.argv[1]), 'k'): pass"
+    program = "import sys, pathlib, tigon.runtime.publishing as p\n"
+    program += "with p.locked(pathlib.Path(sys.argv[1]), 'k'): pass"
     with locked(out, "key"):
         with pytest.raises(TigonError, match="another Tigon command is writing"), locked(out, "key"):
             pass

@@ -22,16 +22,14 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from support.bounds import assert_tensors_match
 from support.ranks import fork_context, has_gloo_threads, no_hidden_gathers
 from support.runs import tensors_in
-from tigon.checkpoint import hub as model_folder
-from tigon.checkpoint import model_files as saving
-from tigon.checkpoint import writer as tensor_files
+from tigon.checkpoint import hub, model_files, writer
 from tigon.cli import main
 from tigon.data.examples import RowEncoder
 from tigon.demo.model import save_untrained_model
 from tigon.engine.parallel_step import ParallelStep
 from tigon.models import mixers
 from tigon.runtime import publishing
-from tigon.train import async_save as saver
+from tigon.train import async_save
 
 WORDS = "Say a number"
 
@@ -208,14 +206,14 @@ def blind_to(name, blind_rank, rank):
 
 def disk_fills(full_rank, saves_first, rank):
     """For `before`: after that many saves, one rank's writes fail."""
-    write_parts, saves = tensor_files.write_parts, itertools.count()
+    write_parts, saves = writer.write_parts, itertools.count()
 
     def write_or_fail(*arguments):
         if next(saves) == saves_first and rank == full_rank:
             raise OSError(errno.ENOSPC, "No space left on device")
         return write_parts(*arguments)
 
-    tensor_files.write_parts = write_or_fail
+    writer.write_parts = write_or_fail
 
 
 def publishing_fails(rank=None):
@@ -231,14 +229,14 @@ def slow_hub(model, seconds, chunk_bytes, rank):
     """For `before`: any name on the hub is that model. The last rank takes that long to get its weights."""
 
     def download(name, allow_patterns):
-        if rank == int(os.environ["WORLD_SIZE"]) - 1 and model_folder.WEIGHT_FILES[0] in allow_patterns:
+        if rank == int(os.environ["WORLD_SIZE"]) - 1 and hub.WEIGHT_FILES[0] in allow_patterns:
             with tempfile.TemporaryFile(buffering=0) as file:
                 for _ in range(4 * seconds):
                     file.write(bytes(chunk_bytes))
                     time.sleep(0.25)
         return model
 
-    model_folder.snapshot_download = download
+    hub.snapshot_download = download
 
 
 def note_memory(folder, rank):
@@ -267,7 +265,7 @@ def note_memory(folder, rank):
         return noted
 
     ParallelStep._place = noting("load", ParallelStep._place)
-    saver.write_files = saving.write_files = noting("save", saving.write_files)
+    async_save.write_files = model_files.write_files = noting("save", model_files.write_files)
 
 
 def in_own_folder(parent, rank):

@@ -22,7 +22,7 @@ from tigon.engine.step import StepSettings, TrainingStep
 from tigon.metrics.flops import Counts
 from tigon.parallel import mesh as mesh_module
 from tigon.parallel.layout import Layout
-from tigon.runtime.host_group import Ranks
+from tigon.runtime.host_group import DistributedHostGroup
 
 CPU = torch.device("cpu")
 _EVERYTHING = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
@@ -139,7 +139,7 @@ def make_step(case, folder):
             case.reference_in(folder),
             case.step_settings,
             layout,
-            Ranks(layout.node),
+            DistributedHostGroup(layout.node),
             case.device,
             Counts(),
             1,

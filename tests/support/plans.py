@@ -6,7 +6,7 @@ from pathlib import Path
 from tigon.config.load import read_config
 from tigon.plan.cluster import imagined_cluster
 from tigon.plan.lengths import Lengths
-from tigon.plan.meta_model import Outline
+from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolver, step_settings
 from tigon.plan.shapes import Load
 from tigon.plan.what_if import answer
@@ -23,7 +23,7 @@ _USUAL = {
 
 
 def resolved_on_the_cpu(config, model_config, ranks, method=None):
-    outline = Outline(model_config, step_settings(config, method or config.method, on_gpu=False))
+    outline = MetaModel(model_config, step_settings(config, method or config.method, on_gpu=False))
     return Resolver(config, outline, ranks, min(8, ranks), None).resolve(Lengths([Load.of(7, [8], [])]))
 
 

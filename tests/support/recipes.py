@@ -8,7 +8,7 @@ from rich.console import Console
 
 from support.families import make_config
 from tigon.config.load import read_config
-from tigon.runtime.host_group import Ranks
+from tigon.runtime.host_group import DistributedHostGroup
 from tigon.train import run
 from tigon.train.preflight import sources_of
 
@@ -47,5 +47,5 @@ def small_run_alone(model, out, **settings):
 
 def train_as_a_rank(name, overrides):
     config, no_effect = read_config(Path(name), overrides)
-    team = Ranks(dist.get_world_size())
-    run.train(config, sources_of(config), no_effect, Console(quiet=True), torch.device("cpu"), team)
+    host_group = DistributedHostGroup(dist.get_world_size())
+    run.train(config, sources_of(config), no_effect, Console(quiet=True), torch.device("cpu"), host_group)

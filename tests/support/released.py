@@ -7,9 +7,9 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from tigon.cli.export import export
-from tigon.cli.generate_command import Asking
+from tigon.cli.generate_command import GenerateCommand
 from tigon.cli.train import train
-from tigon.generate.settings import read_asking_config
+from tigon.generate.settings import read_generate_config
 
 RELEASED = Path(__file__).parents[1] / "released/5c7d723"
 
@@ -39,8 +39,8 @@ def merge(model, adapters, out, *overrides):
 
 
 def asking(model, *overrides):
-    config = read_asking_config(model, ["use_cpu=true", "max_new_tokens=4", *overrides], has_prompt=True)
-    return Asking(config, None, print)
+    config = read_generate_config(model, ["use_cpu=true", "max_new_tokens=4", *overrides], has_prompt=True)
+    return GenerateCommand(config, None, print)
 
 
 def change_copy(model, out, part=".visual.blocks.0.attn.proj.weight"):

@@ -20,13 +20,13 @@ from tigon.checkpoint.reader import Checkpoint
 from tigon.data.batching.prompts import Asked
 from tigon.data.formats.turns import Question
 from tigon.engine.step import TrainingStep
-from tigon.generate.generator import Answerer
+from tigon.generate.generator import Generator
 from tigon.generate.requests import Decoding
 from tigon.ops.decoding import Sampling
-from tigon.rewards.runner import Verdict
+from tigon.rewards.runner import RewardResult
 from tigon.rl.grpo import Grpo
 from tigon.runtime.files import Origin
-from tigon.runtime.host_group import SOLO
+from tigon.runtime.host_group import SINGLE_PROCESS
 
 STOPS = tuple(range(0, 512, 8))
 _SHAPES = [(3, image(4, 6), 5), (9,), (1, image(4, 4), 2, image(2, 6), 3), (2, video(2, 4, 4), 4), (4,)]
@@ -40,7 +40,7 @@ class SumJudge:
     def submit(self, question, ids):
         verdict = Future()
         verdict.set_result(
-            Verdict(float(sum(ids) % 5), {}) if sum(ids) % 13 != 1 else Verdict(None, {}, "failed")
+            RewardResult(float(sum(ids) % 5), {}) if sum(ids) % 13 != 1 else RewardResult(None, {}, "failed")
         )
         return verdict
 
@@ -58,12 +58,12 @@ def asked_of(chats, step=1):
     ]
 
 
-def grpo_of(step, *, team=SOLO, size=None, drawn=None, **how):
+def grpo_of(step, *, host_group=SINGLE_PROCESS, size=None, drawn=None, **how):
     """`drawn` gains each step's groups of answers."""
-    answerer = Answerer(step.decoder(), list, SumJudge(), step.decoding)
+    answerer = Generator(step.decoder(), list, SumJudge(), step.decoding)
     decoding = replace(Decoding(10, STOPS, Sampling(step.settings.policy.temperature), 4), **how)
     watch = None if drawn is None else lambda _, groups: drawn.append(groups)
-    return Grpo(step, answerer, decoding, team, size, None, lambda _: None, watch)
+    return Grpo(step, answerer, decoding, host_group, size, None, lambda _: None, watch)
 
 
 def grpo_alone(case, folder, how):
@@ -77,7 +77,7 @@ def grpo_alone(case, folder, how):
 def grpo_as_a_rank(case, folder, how):
     with no_hidden_gathers():
         step = make_step(case, folder)
-        grpo = grpo_of(step, team=step._team, size=2, **how)
+        grpo = grpo_of(step, host_group=step._host_group, size=2, **how)
         return _three_steps(grpo, case, step.mesh.index("data"), step.mesh.layout.data)
 
 
@@ -105,13 +105,13 @@ def _three_steps(grpo, case, place, places):
 def rollout_gap(case, folder, how):
     step = make_step(case, folder)
     asked = asked_of(prompt_chats(case.family))[step.mesh.index("data") :: step.mesh.layout.data]
-    return grpo_of(step, team=step._team, **how).run(asked).metrics["rollout_gap"].item()
+    return grpo_of(step, host_group=step._host_group, **how).run(asked).metrics["rollout_gap"].item()
 
 
 def gathered_elements(case, folder):
     step, counts = make_step(case, folder), []
     for tokens in (2, 12):
-        grpo = grpo_of(step, team=step._team, max_new_tokens=tokens, stops=())
+        grpo = grpo_of(step, host_group=step._host_group, max_new_tokens=tokens, stops=())
         gather = mock.Mock(wraps=dist.all_gather_into_tensor)
         with replacing({"all_gather_into_tensor": gather}):
             grpo.answerer.answer(asked_of(prompt_chats(case.family, 2)), grpo.how, 0)

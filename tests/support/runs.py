@@ -13,10 +13,10 @@ import yaml
 from safetensors.torch import load_file
 
 from support.ranks import fork_context
-from tigon.checkpoint import model_files as saving
+from tigon.checkpoint import model_files
 from tigon.cli.train import train
 from tigon.demo.model import save_untrained_model
-from tigon.train import async_save as saver
+from tigon.train import async_save
 from tigon.train import run as run_module
 from tigon.train.setup import prepare
 
@@ -151,6 +151,6 @@ def measure_saves(pipe, config):
         assert done.is_set()
         pipe.send(highest - before)
 
-    write_files = saving.write_files
-    saver.write_files = saving.write_files = measured
+    write_files = model_files.write_files
+    async_save.write_files = model_files.write_files = measured
     train(config)

@@ -27,7 +27,7 @@ from support.runs import (
     train_and_tell,
     trainer_state,
 )
-from tigon.checkpoint import writer as tensor_files
+from tigon.checkpoint import writer
 from tigon.checkpoint.writer import entry_of, write_files
 from tigon.data.batching.feed import Feed
 from tigon.errors import TigonError
@@ -197,7 +197,7 @@ def test_saving_a_100_mb_model_and_its_state_takes_under_16_mb(runs, tmp_path):
 
 @ONE_GPU_PATH
 def test_tensors_of_any_layout_and_dtype_pass_through_a_small_buffer(tmp_path, monkeypatch, device):
-    monkeypatch.setattr(tensor_files, "BUFFER_BYTES", 64)
+    monkeypatch.setattr(writer, "BUFFER_BYTES", 64)
     tensors = {
         "odd": torch.randn(3, device=device).bfloat16(),
         "transposed": torch.randn(3, 7, 41, device=device).mT,

@@ -15,7 +15,7 @@ from support.runs import tensors_in
 from tigon import TigonError
 from tigon.checkpoint.hub import read_model_config
 from tigon.checkpoint.load import load_model
-from tigon.checkpoint.random_init import Drawn
+from tigon.checkpoint.random_init import RandomInit
 from tigon.checkpoint.reader import Checkpoint
 from tigon.cli.export import export
 
@@ -137,7 +137,7 @@ def test_decay_rates_load_unrounded(tmp_path):
 def test_a_model_from_scratch_starts_as_transformers_starts_it(tmp_path):
     config = make_config("qwen3_5_moe")
     drawn, stock = (
-        Drawn(config, tmp_path, torch.float32, CPU, 0),
+        RandomInit(config, tmp_path, torch.float32, CPU, 0),
         AutoModelForImageTextToText.from_config(config),
     )
     for name, expected in stock.named_parameters():

@@ -16,7 +16,7 @@ from support.recipes import small_run_alone, tiny_model
 from support.runs import assert_same_tensors, tensors_in, trainer_state
 from tigon import accelerate, ops
 from tigon.bench.architectures import LLAMA_3_2_1B, with_one_layer
-from tigon.checkpoint import hub as model_folder
+from tigon.checkpoint import hub
 from tigon.checkpoint.hub import model_config_named
 from tigon.cli import app
 from tigon.cli.train import train
@@ -33,7 +33,7 @@ FROM_SCRATCH = {"dataset": "mock", "train_from_scratch": True, "finetuning_type"
 
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch, tmp_path):
-    monkeypatch.setattr(model_folder, "snapshot_download", lambda name, **_: pytest.fail(f"fetched {name}"))
+    monkeypatch.setattr(hub, "snapshot_download", lambda name, **_: pytest.fail(f"fetched {name}"))
     monkeypatch.chdir(tmp_path)
 
 
@@ -152,7 +152,7 @@ def test_a_run_is_marked_everywhere_trains_every_part_and_resumes_exactly(tmp_pa
 
 def test_a_built_in_shape_trains_and_is_saved_without_the_hub(monkeypatch):
     cut = with_one_layer(LLAMA_3_2_1B) | {"hidden_size": 64, "intermediate_size": 64}
-    monkeypatch.setattr(model_folder, "find_architecture", {"some/model": cut}.get)
+    monkeypatch.setattr(hub, "find_architecture", {"some/model": cut}.get)
     train(RECIPE, small_run_alone("some/model", "out", max_steps=1, force_router_balance=False))
     _, report = AutoModelForCausalLM.from_pretrained("out", output_loading_info=True)
     assert not any(report.values()) and log_of("out")[0]["grad_norm"] > 0

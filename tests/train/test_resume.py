@@ -86,7 +86,7 @@ def test_either_optimizer_resumes_from_the_others_checkpoint(runs, monkeypatch, 
 
     def host_optimizer(*arguments, **options):
         on_host.append(HostAdamW(*arguments, blocks=[], page=1024, **options))
-        on_host[-1].settle = lambda block=None: HostAdamW.settle(on_host[-1])
+        on_host[-1].wait_for_update = lambda block=None: HostAdamW.wait_for_update(on_host[-1])
         return on_host[-1]
 
     with monkeypatch.context() as patch:

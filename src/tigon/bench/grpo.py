@@ -22,23 +22,23 @@ from tigon.bench.one_rank import GPUS_IN_A_NODE, save_during
 from tigon.bench.report import profile_table
 from tigon.bench.weights import model_config
 from tigon.bench.workloads import SEED
-from tigon.checkpoint.random_init import Drawn
+from tigon.checkpoint.random_init import RandomInit
 from tigon.config.schema import TrainConfig
 from tigon.data.formats.turns import Question
 from tigon.engine.parallel_step import ParallelStep, parallel_step
 from tigon.engine.step import TrainingStep
 from tigon.engine.step_queue import quick_collections
-from tigon.generate.generator import Answerer
+from tigon.generate.generator import Generator
 from tigon.generate.requests import Decoding
 from tigon.metrics.flops import Counts
 from tigon.plan.cluster import NCCL_BYTES
 from tigon.plan.lengths import Lengths
-from tigon.plan.meta_model import Outline
+from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import resolver_here, step_settings
 from tigon.plan.shapes import Load, text_of
-from tigon.rewards.runner import Judge, Verdict
+from tigon.rewards.runner import RewardResult, RewardRunner
 from tigon.rl.grpo import Grpo
-from tigon.runtime.host_group import SOLO
+from tigon.runtime.host_group import SINGLE_PROCESS
 from tigon.runtime.kernel_trace import profile_call
 from tigon.runtime.timing import (
     device_name,
@@ -50,10 +50,10 @@ from tigon.runtime.timing import (
 )
 
 
-class _Counting(Judge):
-    def submit(self, question: Question, completion: str) -> Future[Verdict]:
-        verdict: Future[Verdict] = Future()
-        verdict.set_result(Verdict(reward_of(json.loads(completion)), {}))
+class _Counting(RewardRunner):
+    def submit(self, question: Question, completion: str) -> Future[RewardResult]:
+        verdict: Future[RewardResult] = Future()
+        verdict.set_result(RewardResult(reward_of(json.loads(completion)), {}))
         return verdict
 
 
@@ -87,11 +87,15 @@ def measure(
     config, architecture = config_of(workload), model_config(workload.architecture)
     asked, prompt = workload.asked(architecture), workload.prompt
     frames = [prompt.image_tokens * architecture.vision_config.spatial_merge_size**2]
-    outline = Outline(architecture, step_settings(config, config.method, device.type == "cuda"))
+    outline = MetaModel(architecture, step_settings(config, config.method, device.type == "cuda"))
     with ExitStack() as stack:
         ranks = workload.ranks
-        team = stack.enter_context(mirrored(ranks, min(ranks, GPUS_IN_A_NODE), device)) if ranks > 1 else SOLO
-        resolved = resolver_here(config, outline, team, device).resolve(
+        host_group = (
+            stack.enter_context(mirrored(ranks, min(ranks, GPUS_IN_A_NODE), device))
+            if ranks > 1
+            else SINGLE_PROCESS
+        )
+        resolved = resolver_here(config, outline, host_group, device).resolve(
             Lengths([Load.of(0, [prompt.tokens], frames)])
         )
         size, longest = resolved.micro_batch_size, prompt.tokens + workload.new_tokens
@@ -100,19 +104,26 @@ def measure(
         set_aside = torch.empty(
             NCCL_BYTES * (ranks > 1 and device.type == "cuda"), dtype=torch.uint8, device=device
         )
-        source = Drawn(architecture, Path(), torch.bfloat16, device, SEED)
+        source = RandomInit(architecture, Path(), torch.bfloat16, device, SEED)
         step = (
             parallel_step(
-                (source, architecture), None, resolved.settings, resolved.layout, team, device, largest, 1
+                (source, architecture),
+                None,
+                resolved.settings,
+                resolved.layout,
+                host_group,
+                device,
+                largest,
+                1,
             )
             if ranks > 1
             else TrainingStep(workload.model(device), resolved.settings, device, largest)
         )
         rollouts: list[float] = []
         timed = partial(_timing, step.decoding, rollouts, device)
-        answerer = Answerer(step.decoder(), json.dumps, _Counting(()), timed)
+        answerer = Generator(step.decoder(), json.dumps, _Counting(()), timed)
         how = Decoding(workload.new_tokens, generations=workload.generations)
-        grpo = Grpo(step, answerer, how, team, None, size * longest, print)
+        grpo = Grpo(step, answerer, how, host_group, None, size * longest, print)
 
         stack.enter_context(quick_collections())
         replace(grpo, how=replace(how, max_new_tokens=workload.warm_up().new_tokens)).run(asked)
@@ -123,7 +134,7 @@ def measure(
                 results.append(grpo.run(asked))
 
         for _ in range(steps):
-            save_during(run, step, source, team, device) if isinstance(step, ParallelStep) else run()
+            save_during(run, step, source, host_group, device) if isinstance(step, ParallelStep) else run()
         figures = {
             "gpu": device_name(device),
             "step_seconds": wholes[-1],

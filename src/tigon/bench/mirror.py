@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tigon.runtime.host_group import Team
+from tigon.runtime.host_group import HostGroup
 from tigon.runtime.streams import SideStream
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ T = TypeVar("T")
 _RENAMED = {"all_gather_into_tensor": "all_gather_single", "reduce_scatter_tensor": "reduce_scatter_single"}
 
 
-class Mirrors(Team):
+class Mirrors(HostGroup):
     def __init__(self, size: int, node: int, device: torch.device) -> None:
         self.size, self.node = size, node
         self.sent: Counter[str] = Counter()  # bytes, by collective
@@ -110,11 +110,11 @@ def replacing(collectives: Mapping[str, Any]) -> Iterator[None]:
 def mirrored(size: int, node: int, device: torch.device) -> Iterator[Mirrors]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    team = Mirrors(size, node, device)
+    host_group = Mirrors(size, node, device)
     names = "all_to_all_single all_gather_into_tensor reduce_scatter_tensor all_reduce batch_isend_irecv"
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     try:
-        with replacing({name: getattr(team, name) for name in names.split()}):
-            yield team
+        with replacing({name: getattr(host_group, name) for name in names.split()}):
+            yield host_group
     finally:
         dist.destroy_process_group()

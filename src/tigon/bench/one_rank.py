@@ -18,7 +18,7 @@ from tigon.bench.samples import SampleSource
 from tigon.bench.weights import model_config
 from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
 from tigon.checkpoint.model_files import ModelFiles
-from tigon.checkpoint.random_init import Drawn
+from tigon.checkpoint.random_init import RandomInit
 from tigon.checkpoint.writer import write_parts
 from tigon.config.schema import TrainConfig
 from tigon.engine.parallel_step import ParallelStep, parallel_step
@@ -26,10 +26,10 @@ from tigon.engine.step_queue import quick_collections
 from tigon.models.batch import PackedBatch, pack_samples
 from tigon.plan.cluster import NCCL_BYTES
 from tigon.plan.lengths import Lengths
-from tigon.plan.meta_model import Outline
+from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolved, resolver_here, step_settings
 from tigon.plan.shapes import Load
-from tigon.runtime.host_group import Team
+from tigon.runtime.host_group import HostGroup
 from tigon.runtime.kernel_trace import profile_call
 from tigon.runtime.timing import (
     Moment,
@@ -78,28 +78,28 @@ def measure_rank(
     largest = max((batch for batches in steps for batch in batches), key=lambda batch: batch.tokens)
 
     with ExitStack() as stack:
-        team = stack.enter_context(mirrored(ranks, min(ranks, GPUS_IN_A_NODE), device))
-        resolved = _resolve(config, architecture, largest, team, device)
+        host_group = stack.enter_context(mirrored(ranks, min(ranks, GPUS_IN_A_NODE), device))
+        resolved = _resolve(config, architecture, largest, host_group, device)
         layout, settings = resolved.layout, resolved.settings
         set_aside = torch.empty(NCCL_BYTES * on_gpu, dtype=torch.uint8, device=device)
-        source = Drawn(architecture, Path(), torch.bfloat16, device, SEED)
+        source = RandomInit(architecture, Path(), torch.bfloat16, device, SEED)
         torch.manual_seed(SEED)
         step = parallel_step(
-            (source, architecture), None, settings, layout, team, device, largest, len(steps[0])
+            (source, architecture), None, settings, layout, host_group, device, largest, len(steps[0])
         )
 
         stack.enter_context(quick_collections())
         moments, outcomes = [Moment(device)], []
         for number, batches in enumerate(steps):
             if number == WARM_UP_STEPS:
-                team.sent.clear()
+                host_group.sent.clear()
             outcomes.append(step.run(batches))
             moments.append(Moment(device))
         seconds = [start.seconds_until(end) for start, end in pairwise(moments)][WARM_UP_STEPS:]
-        sent = {kind: count / len(seconds) / 1e9 for kind, count in team.sent.items()}
+        sent = {kind: count / len(seconds) / 1e9 for kind, count in host_group.sent.items()}
         again = partial(step.run, steps[-1])
         kernels = profile_call(again, device) if profile else None
-        saved = save_during(again, step, source, team, device)
+        saved = save_during(again, step, source, host_group, device)
         del set_aside
 
     share = layout.data / layout.ranks  # of its micro-batches' work
@@ -130,7 +130,7 @@ def _resolve(
     config: TrainConfig,
     architecture: PreTrainedConfig,
     largest: PackedBatch,
-    team: Mirrors,
+    host_group: Mirrors,
     device: torch.device,
 ) -> Resolved:
     """The rank runs the workload's own micro-batches, so `auto` changes neither them nor their number."""
@@ -138,18 +138,22 @@ def _resolve(
     fixed = {key: 1 for key in keys if getattr(config, key) == "auto"}
     batch = {"per_device_train_batch_size": 1, "micro_batch_size": 1, "global_batch_size": None}
     config = config.model_copy(update=fixed | batch)
-    outline = Outline(architecture, step_settings(config, config.method, device.type == "cuda"))
+    outline = MetaModel(architecture, step_settings(config, config.method, device.type == "cuda"))
     lengths = Lengths([Load.of(largest.labelled, largest.sample_lengths, largest.frame_lengths)])
-    return resolver_here(config, outline, team, device).resolve(lengths)
+    return resolver_here(config, outline, host_group, device).resolve(lengths)
 
 
 def save_during(
-    run: Callable[[], object], step: ParallelStep, source: Drawn, team: Team, device: torch.device
+    run: Callable[[], object],
+    step: ParallelStep,
+    source: RandomInit,
+    host_group: HostGroup,
+    device: torch.device,
 ) -> int:
     """The rank's part of a checkpoint goes through the writer, beside a step, to the null device."""
     model = ModelFiles(step.shards(), source, step.adapters)
-    files = model.files | TrainingState(step, model, device, team).files()
-    step.settle()
+    files = model.files | TrainingState(step, model, device, host_group).files()
+    step.wait_for_update()
     synchronize(device)
     copied = step.optimizer.hold_updates()
 
@@ -161,7 +165,7 @@ def save_during(
         )
         try:
             with stream, Path(os.devnull).open("wb") as null:
-                write_parts(dict.fromkeys(files, null.fileno()), files, copied.set, leads=True)
+                write_parts(dict.fromkeys(files, null.fileno()), files, copied.set, is_rank0=True)
         finally:
             copied.set()
 

@@ -31,7 +31,7 @@ def time_photo(folder: Path, photo: Path, rounds: int = _ROUNDS) -> dict[str, fl
             image = image.resize(size)
         return processor([image], return_tensors="pt")
 
-    ways: dict[str, Callable[[], object]] = {
+    tp_size: dict[str, Callable[[], object]] = {
         "decoding alone": lambda: decode_picture(photo),
         "Tigon, full size": lambda: unlimited.encode([photo], []),
         "transformers, full size": lambda: processor([Image.open(photo)], return_tensors="pt"),
@@ -39,9 +39,9 @@ def time_photo(folder: Path, photo: Path, rounds: int = _ROUNDS) -> dict[str, fl
         "Pillow then transformers, limited": as_llama_factory,
         "transformers, limited": lambda: processor([Image.open(photo)], size=bounds, return_tensors="pt"),
     }
-    times: dict[str, list[float]] = {name: [] for name in ways}
+    times: dict[str, list[float]] = {name: [] for name in tp_size}
     for _ in range(rounds):
-        for name, way in ways.items():
+        for name, way in tp_size.items():
             start = time.process_time()
             way()
             times[name].append(1e3 * (time.process_time() - start))

@@ -28,7 +28,7 @@ from tigon.models import architectures
 from tigon.models.batch import PackedBatch, pack_samples
 from tigon.plan.cluster import GIB, Cluster, cluster_here
 from tigon.plan.lengths import Lengths
-from tigon.plan.meta_model import Outline
+from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolved, Resolver, step_settings
 from tigon.plan.shapes import Load
 from tigon.runtime.timing import peak_memory_gib, release_memory, require_gpu, reset_peak_memory, time_in_turn
@@ -100,7 +100,7 @@ def planned(case: Case, cluster: Cluster, **keys: object) -> Resolved:
     config, _ = read_config(Path(first), rest)
     settings = replace(step_settings(config, config.method, on_gpu=True), deepstack_is_projector=True)
     model = model_config(workload.architecture)
-    outline = Outline(model, settings)
+    outline = MetaModel(model, settings)
     lengths = Lengths(Load.of(*counts_of([sample], model)) for sample in workload.micro_batch)
     return Resolver(config, outline, cluster.gpus, cluster.node, cluster).resolve(lengths)
 
@@ -157,7 +157,7 @@ def _measure(case: Case, resolved: Resolved, size: int, device: torch.device) ->
 def _time(step: TrainingStep, batches: Sequence[PackedBatch], device: torch.device) -> Measured:
     def run(steps: int) -> list[float]:
         # As in `tigon train`, but an update on the host must not run on into the next step's time.
-        one = partial(step.run, batches, settles=step.offloads_optimizer)
+        one = partial(step.run, batches, waits_for_update=step.offloads_optimizer)
         return time_in_turn([one] * steps, device)[0]
 
     reset_peak_memory(device)

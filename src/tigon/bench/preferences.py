@@ -71,9 +71,10 @@ def _ours(
         for side in _SIDES
     ]
     done = [
-        (step.run([pack_samples(samples, model.config)], settles=False), Moment(device)) for _ in range(steps)
+        (step.run([pack_samples(samples, model.config)], waits_for_update=False), Moment(device))
+        for _ in range(steps)
     ]
-    step.settle()
+    step.wait_for_update()
     return [moment for _, moment in done], done[0][0].grad_norm.item()
 
 

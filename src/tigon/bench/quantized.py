@@ -17,7 +17,7 @@ from tigon.bench.samples import SampleSource
 from tigon.bench.weights import model_config
 from tigon.bench.workloads import SEED, WARM_UP_STEPS, WORKLOADS, Case, Turn, Workload, count_tokens
 from tigon.checkpoint.quantize import load_base
-from tigon.checkpoint.random_init import Drawn
+from tigon.checkpoint.random_init import RandomInit
 from tigon.config.step_settings import StepSettings
 from tigon.engine.step import TrainingStep
 from tigon.models.batch import pack_samples
@@ -35,7 +35,7 @@ def measure(
     """The peak is all that torch reserved, loading included, and CUDA's own context."""
     assert workload.lora
     on_gpu, config = device.type == "cuda", model_config(workload.architecture)
-    model = load_base(Drawn(config, Path(), torch.bfloat16, device, SEED), config, device, bits, ())
+    model = load_base(RandomInit(config, Path(), torch.bfloat16, device, SEED), config, device, bits, ())
     shapes, source = Case(workload).step_shapes(), SampleSource(config)
     steps = [[pack_samples(samples, config) for samples in source.draw_step(shape)] for shape in shapes]
     torch.manual_seed(SEED)

@@ -15,7 +15,7 @@ from tigon.errors import TigonError
 from tigon.finetune.param_groups import is_within
 from tigon.models.quantized import bits_of
 from tigon.models.spec import family_of, held_dtype
-from tigon.parallel.shards import Shard, hollow_like, whole_shards
+from tigon.parallel.shards import Shard, unmaterialized_like, whole_shards
 from tigon.runtime import heartbeat
 
 
@@ -62,7 +62,7 @@ def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.d
     return model
 
 
-def hollow_model(
+def unmaterialized_model(
     checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device, but: Sequence[str] = ()
 ) -> PreTrainedModel:
     """One whose weights take no memory, except those in the modules that `but` names."""
@@ -70,7 +70,7 @@ def hollow_model(
     named = model.named_parameters(remove_duplicate=False)
     wanted = {parameter for name, parameter in named if any(is_within(name, module) for module in but)}
     for p in model.parameters():
-        p.data = torch.empty_like(p, device=device) if p in wanted else hollow_like(p, device)
+        p.data = torch.empty_like(p, device=device) if p in wanted else unmaterialized_like(p, device)
     fill(checkpoint, {n: s for n, s in whole_shards(model).items() if model.get_parameter(n) in wanted})
     return model
 

@@ -21,7 +21,7 @@ from tigon.errors import SharedError, TigonError
 from tigon.finetune import lora
 from tigon.parallel.shards import Shard
 from tigon.runtime.files import read_json_object
-from tigon.runtime.host_group import SOLO, Team
+from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 from tigon.runtime.publishing import MODEL_ENTRANCES, Publisher, draft_in, require_published, write_json
 
 SHARD_BYTES = 2**32
@@ -72,16 +72,21 @@ class ModelFiles:
             described = filter(Path.is_file, Path(folder).rglob("*"))
             return {*self.files, *(str(path.relative_to(folder)) for path in described)}
 
-    def save(self, output_dir: Path, documents: Mapping[str, object], team: Team = SOLO) -> None:
+    def save(
+        self, output_dir: Path, documents: Mapping[str, object], host_group: HostGroup = SINGLE_PROCESS
+    ) -> None:
         """Replaces an earlier run's model, but only once every new file is whole."""
 
         def publish() -> Path:
             return run_files(output_dir).publish(draft, model_files_in(output_dir), LOADED_FILES)
 
-        with _explaining_failure(output_dir), team.leading(partial(draft_in, output_dir)) as draft:
-            team.led(partial(self.describe, draft, documents))
-            write_files(draft, self.files, lambda: None, team)
-            place = team.led(publish)
+        with (
+            _explaining_failure(output_dir),
+            host_group.enter_on_rank0(partial(draft_in, output_dir)) as draft,
+        ):
+            host_group.run_on_rank0(partial(self.describe, draft, documents))
+            write_files(draft, self.files, lambda: None, host_group)
+            place = host_group.run_on_rank0(publish)
         require_published(place, output_dir, "output_dir")
 
 

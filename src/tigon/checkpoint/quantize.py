@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tigon.checkpoint.load import fill, hollow_model, load_model
+from tigon.checkpoint.load import fill, load_model, unmaterialized_model
 from tigon.checkpoint.reader import Checkpoint
 from tigon.errors import SharedError
 from tigon.finetune.param_groups import is_within
@@ -47,7 +47,7 @@ def load_base(
 ) -> PreTrainedModel:
     if not bits:
         return load_model(checkpoint, config, device)
-    model = hollow_model(checkpoint, config, device)
+    model = unmaterialized_model(checkpoint, config, device)
     mark_weights(model, bits, but)
     for parameter in model.parameters():
         if not quantized.bits_of(parameter):

@@ -12,7 +12,7 @@ from tigon.checkpoint.reader import Checkpoint, StoredTensor
 from tigon.models.initialization import fill_vector
 
 
-class Drawn(Checkpoint):
+class RandomInit(Checkpoint):
     """Each depends on the seed and its name alone, so a rank can draw just its own."""
 
     def __init__(

@@ -11,7 +11,7 @@ from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model, read_mode
 from tigon.checkpoint.merge import merged
 from tigon.checkpoint.provenance import BASE_FILE, Base, find_base
 from tigon.checkpoint.reader import Checkpoint
-from tigon.checkpoint.starting_point import Grown, StartingPoint, grow
+from tigon.checkpoint.starting_point import ResizedVocab, StartingPoint, grow
 from tigon.config.schema import TrainConfig
 from tigon.config.step_settings import Lora
 from tigon.errors import TigonError
@@ -78,7 +78,7 @@ def reference_config(reference: Reference | None, start: StartingPoint) -> PreTr
 def reference_weights(stack: Base, own: PreTrainedConfig) -> Checkpoint:
     folder = find_model(stack.model.name, (*SIDE_FILES, *WEIGHT_FILES), "ref_model")
     has_grown = read_model_config(folder).get_text_config().vocab_size < own.get_text_config().vocab_size
-    source = Grown(Checkpoint(folder), folder, own, None) if has_grown else Checkpoint(folder)
+    source = ResizedVocab(Checkpoint(folder), folder, own, None) if has_grown else Checkpoint(folder)
     return merged(source, own, stack.adapters)
 
 

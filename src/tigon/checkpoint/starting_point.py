@@ -23,7 +23,7 @@ from tigon.checkpoint.hub import (
     read_model_config,
     read_tokenizer,
 )
-from tigon.checkpoint.random_init import Drawn
+from tigon.checkpoint.random_init import RandomInit
 from tigon.checkpoint.reader import Checkpoint
 from tigon.config.schema import TrainConfig
 from tigon.data.prompt_settings import SavedPrompt, inherit, prompt_to_save, read_saved_prompt, write_prompt
@@ -114,12 +114,12 @@ class StartingPoint:
         config = self.config
         if config.train_from_scratch:
             dtype = torch.float32 if config.step_precision == "fp32" else torch.bfloat16
-            return Drawn(self.model_config, self.folder, dtype, device, config.seed, self)
+            return RandomInit(self.model_config, self.folder, dtype, device, config.seed, self)
         checkpoint = Checkpoint(find_model(self.config.model_name_or_path, WEIGHT_FILES))
         return (
             checkpoint
             if self.folder == self.original
-            else Grown(checkpoint, self.folder, self.model_config, self)
+            else ResizedVocab(checkpoint, self.folder, self.model_config, self)
         )
 
 
@@ -140,7 +140,7 @@ def with_adapter_files(source: Checkpoint, adapters: Sequence[Path]) -> Checkpoi
     config, tokenizer = read_model_config(source.folder), _tokenizer_before(prompt, own)
     if own != source.folder:
         grow(config, tokenizer)
-    return Grown(source, side_files(source, source.folder, config, tokenizer, prompt), config, source)
+    return ResizedVocab(source, side_files(source, source.folder, config, tokenizer, prompt), config, source)
 
 
 def _tokenizer_before(saved: SavedPrompt | None, folder: Path) -> PreTrainedTokenizerBase:
@@ -226,7 +226,7 @@ def side_files(
     return copy
 
 
-class Grown(Checkpoint):
+class ResizedVocab(Checkpoint):
     """A checkpoint beside other side files, with rows for a larger vocabulary."""
 
     def __init__(self, base: Checkpoint, folder: Path, config: PreTrainedConfig, owner: object) -> None:

@@ -16,7 +16,7 @@ from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
 from tigon.errors import SharedError
 from tigon.runtime.files import expand_home
-from tigon.runtime.host_group import Team
+from tigon.runtime.host_group import HostGroup
 from tigon.train.resume import BASE, FIRST_RELEASE_REFERENCE, REFERENCE
 
 
@@ -34,7 +34,7 @@ def starting_weights(
     reference: Reference | None,
     reference_config: PreTrainedConfig | None,
     device: torch.device,
-    team: Team,
+    host_group: HostGroup,
     resumes_first_release: bool,
 ) -> StartingWeights:
     """Only the first rank samples the weights."""
@@ -42,14 +42,16 @@ def starting_weights(
     source, names = start.weights(device), adapter_names(config.adapter_name_or_path)
     base = compared = separate = None
     if not config.train_from_scratch:
-        base = compared = team.led(partial(check, config.model_name_or_path, names))
+        base = compared = host_group.run_on_rank0(partial(check, config.model_name_or_path, names))
         if names:
             base = base.model_copy(update={"adapters": base.adapters[:-1]})
         _require_outside_output(base, config)
         source = merged(source, start.model_config, base.adapters)
     if reference and reference_config:
         find_model(reference.model, WEIGHT_FILES, "ref_model")  # All ranks download at the same time.
-        compared = team.led(partial(check, reference.model, reference.adapters, key="ref_model_adapters"))
+        compared = host_group.run_on_rank0(
+            partial(check, reference.model, reference.adapters, key="ref_model_adapters")
+        )
         _require_outside_output(compared, config)
         separate = reference_weights(compared, reference_config), reference_config
     elif reference and len(reference.adapters) < len(names):

@@ -19,7 +19,7 @@ from tigon.errors import TigonError
 from tigon.optim.master_weights import SplitMaster
 from tigon.parallel.shards import Box, Shard
 from tigon.runtime import heartbeat
-from tigon.runtime.host_group import SOLO, Team
+from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 
 BUFFER_BYTES = 2**23
 
@@ -83,23 +83,28 @@ def size_of(files: Files) -> int:
 
 
 def write_files(
-    folder: Path, files: Files, copied: Callable[[], None] = lambda: None, team: Team = SOLO
+    folder: Path,
+    files: Files,
+    copied: Callable[[], None] = lambda: None,
+    host_group: HostGroup = SINGLE_PROCESS,
 ) -> None:
     """Each rank writes its own parts, and no file shows how they were divided.
 
     It returns only if every byte of every tensor is in the folder that rank 0 sees.
     """
-    fragment_files = [folder / f".fragments-{rank}" for rank in range(team.size) if team.size > 1]
+    fragment_files = [folder / f".fragments-{rank}" for rank in range(host_group.size) if host_group.size > 1]
 
     def write_ours() -> tuple[Mapping[str, int], Mapping[str, list[list[int]]]]:
         with ExitStack() as stack:
-            fragments = stack.enter_context(fragment_files[team.rank].open("xb")) if fragment_files else None
+            fragments = (
+                stack.enter_context(fragment_files[host_group.rank].open("xb")) if fragment_files else None
+            )
             descriptors = {name: stack.enter_context(_flushed(folder / name, os.O_WRONLY)) for name in files}
-            write_parts(descriptors, files, copied, team.leads, writer := PartWriter(fragments))
+            write_parts(descriptors, files, copied, host_group.is_rank0, writer := PartWriter(fragments))
         return writer.sizes, writer.spans
 
     def finish_ours() -> None:
-        for name in list(files)[team.rank :: team.size]:
+        for name in list(files)[host_group.rank :: host_group.size]:
             if (lacking := size_of({name: files[name]}) - sum(sizes.get(name, 0) for sizes, _ in parts)) > 0:
                 raise OSError(errno.EIO, f"no rank has written {lacking} of the bytes of {name}")
             # Opening it anew makes an NFS client see what the others wrote before they closed it.
@@ -114,17 +119,17 @@ def write_files(
         for path in fragment_files:
             path.unlink()  # This fails if a rank has written in another folder of the same name.
 
-    team.led(partial(_create, folder, files))
-    parts = team.each(write_ours)
-    team.each(finish_ours)
-    team.led(remove_fragments)
+    host_group.run_on_rank0(partial(_create, folder, files))
+    parts = host_group.each(write_ours)
+    host_group.each(finish_ours)
+    host_group.run_on_rank0(remove_fragments)
 
 
 def write_parts(
     descriptors: Mapping[str, int],
     files: Files,
     copied: Callable[[], None],
-    leads: bool,
+    is_rank0: bool,
     writer: PartWriter | None = None,
 ) -> None:
     """What trains is written first. Once `copied` is called, it is free to change."""
@@ -134,7 +139,7 @@ def write_parts(
     for trains in (True, False):
         for file_name, entries in files.items():
             for name, entry in entries.items():
-                if entry.trains == trains and (leads if entry.is_ours is None else entry.is_ours):
+                if entry.trains == trains and (is_rank0 if entry.is_ours is None else entry.is_ours):
                     place = file_name, descriptors[file_name], offsets[file_name][name]
                     box = entry.box or Box.whole(entry.shape)
                     buffer = _write_entry(

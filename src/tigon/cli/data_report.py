@@ -25,7 +25,7 @@ from tigon.data.survey import Survey, describe, read_all
 from tigon.errors import TigonError
 from tigon.runtime.publishing import Publisher, locked, require_unused
 from tigon.runtime.terminal import printable
-from tigon.train.generation import checked_prompts, judge_of
+from tigon.train.generation import checked_prompts, start_rewards
 
 _BOX_SCALE = 1000
 _MOCK_ROWS = 16
@@ -65,7 +65,7 @@ class Inspection:
         training = check_splits(config, splits["train"], evaluation)
         if config.generates:
             _, prompts = checked_prompts(config, sources, encoder, training, evaluation)
-            judge_of(config, *prompts).close()
+            start_rewards(config, *prompts).close()
 
     def _go_through(self, split: str, rows: Iterable[Row], encoder: RowEncoder) -> Survey:
         survey, shown = Survey(), Counter[str]()

@@ -24,18 +24,18 @@ def generate(
     output: Annotated[Path | None, typer.Option(help="A new JSON Lines file for every completion.")] = None,
 ) -> None:
     """Ask a model or an adapter a question, or score its answers on a dataset. It takes a config's keys."""
-    from tigon.generate.settings import read_asking_config
+    from tigon.generate.settings import read_generate_config
 
     if (image or video) and prompt is None:
         raise TigonError("--image and --video go with a question. Give it as --prompt.")
     if output and output.expanduser().exists():
         raise TigonError(f"--output: {output} exists. Remove it, or choose another name.")
-    config = read_asking_config(model, overrides or (), has_prompt=prompt is not None)
+    config = read_generate_config(model, overrides or (), has_prompt=prompt is not None)
 
-    from tigon.cli.generate_command import Asking
+    from tigon.cli.generate_command import GenerateCommand
 
     notes = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    asking = Asking(config, output and output.expanduser(), notes.print)
+    asking = GenerateCommand(config, output and output.expanduser(), notes.print)
     if prompt is None:
         asking.score_dataset()
     else:

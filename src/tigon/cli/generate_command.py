@@ -25,19 +25,19 @@ from tigon.data.readers.sources import Source
 from tigon.errors import TigonError, is_out_of_memory
 from tigon.finetune.lora import load_adapters, quantizing
 from tigon.generate.decoder import Decoder
-from tigon.generate.generator import NOT_FINITE, Answerer, stop_tokens
+from tigon.generate.generator import NOT_FINITE, Generator, stop_tokens
 from tigon.generate.prediction import Prediction, Record, as_lines
 from tigon.metrics.history import for_json
 from tigon.models.patch.accelerate import accelerate
-from tigon.rewards.runner import Judge
+from tigon.rewards.runner import RewardRunner
 from tigon.rl.reward_failures import require_rewards
 from tigon.runtime.files import Origin
-from tigon.runtime.host_group import SOLO
-from tigon.train.generation import decoding_of, judge_of, prompt_loader, require_answers
+from tigon.runtime.host_group import SINGLE_PROCESS
+from tigon.train.generation import decoding_of, prompt_loader, require_answers, start_rewards
 from tigon.train.preflight import check_precision, sources_of
 
 
-class Asking:
+class GenerateCommand:
     """Results go to the standard output, and all else to `say`."""
 
     def __init__(self, config: TrainConfig, output: Path | None, say: Callable[[str], None]) -> None:
@@ -90,7 +90,7 @@ class Asking:
             self._say(f"Scoring with {named}")
         elif not self._output:
             raise TigonError("The rows have no answers to score. Set reward_function, or give --output.")
-        figures = self._run(data, judge_of(config, data) if scores else None, lambda _: None)
+        figures = self._run(data, start_rewards(config, data) if scores else None, lambda _: None)
         print(
             json.dumps(for_json({name: v for name, v in figures.items() if scores or "reward" not in name}))
         )
@@ -98,19 +98,19 @@ class Asking:
             require_rewards([figures])
 
     def _run(
-        self, data: Whole, judge: Judge | None, show: Callable[[Sequence[Record]], None]
+        self, data: Whole, judge: RewardRunner | None, show: Callable[[Sequence[Record]], None]
     ) -> dict[str, float]:
         config, start, encoder = self._config, self._start, self._encoder
         stops = stop_tokens(start.folder, start.model_config, encoder)
         how = decoding_of(config, stops, samples=config.do_sample, generations=config.num_generations)
-        loader = prompt_loader(config, encoder, start.model_config, SOLO, 0, 1)
+        loader = prompt_loader(config, encoder, start.model_config, SINGLE_PROCESS, 0, 1)
         with ExitStack() as stack:
             stack.enter_context(self._explaining_out_of_memory())
             if judge:
                 stack.callback(judge.close)
             file = self._output and stack.enter_context(_new_file(self._output))
             answerer, started, count = (
-                Answerer(self._decoder(), encoder.reply_of, judge),
+                Generator(self._decoder(), encoder.reply_of, judge),
                 time.perf_counter(),
                 0,
             )
@@ -125,7 +125,9 @@ class Asking:
                     file.write(as_lines(records))
                     file.flush()
 
-            figures = Prediction(answerer, how, config.seed, data, loader, SOLO, self._say).run(keep)
+            figures = Prediction(answerer, how, config.seed, data, loader, SINGLE_PROCESS, self._say).run(
+                keep
+            )
         if not count:
             raise TigonError("No row could be read.")
         tokens, seconds = round(figures["completion_length"] * count), time.perf_counter() - started

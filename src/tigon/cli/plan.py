@@ -52,11 +52,11 @@ def plan(
     if pick > 1 and not write:
         raise TigonError("--pick chooses the setting that --write writes. Add --write FILE.")
 
-    from tigon.plan import report as plan_report
+    from tigon.plan import report
     from tigon.plan.what_if import answer
 
     found = answer(settings, _cluster(gpu, gpus, per_node), max(top, pick), tokens, images)
-    print(json.dumps(plan_report.as_json(found)) if as_json else "\n".join(plan_report.as_lines(found)))
+    print(json.dumps(report.as_json(found)) if as_json else "\n".join(report.as_lines(found)))
     if write:
         fitting = [option for option in found.options if option.choice and option.choice.fits]
         if pick > len(fitting):

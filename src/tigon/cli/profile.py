@@ -73,12 +73,12 @@ def profile(
         device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
         figures = run.profile(settings, sources, no_effect, request, _console(stderr=True), device)
     else:
-        with joined(on_gpu, settings.ddp_backend, settings.stall_timeout) as (team, device):
-            team.led(lambda: _check_folder(output, settings))
-            sources = team.each(lambda: sources_of(settings))[team.rank]
-            console = _console(stderr=True, quiet=not team.leads)
-            figures = run.profile(settings, sources, no_effect, request, console, device, team)
-        if not team.leads:
+        with joined(on_gpu, settings.ddp_backend, settings.stall_timeout) as (host_group, device):
+            host_group.run_on_rank0(lambda: _check_folder(output, settings))
+            sources = host_group.each(lambda: sources_of(settings))[host_group.rank]
+            console = _console(stderr=True, quiet=not host_group.is_rank0)
+            figures = run.profile(settings, sources, no_effect, request, console, device, host_group)
+        if not host_group.is_rank0:
             return None
     return print(figures.as_json()) if as_json else show(_console(), figures, output)
 

@@ -53,10 +53,10 @@ def _train_as_a_rank(settings: "TrainConfig", no_effect: dict[str, str]) -> None
     from tigon.train.preflight import preflight, sources_of
 
     on_gpu = not settings.use_cpu and torch.cuda.is_available()
-    with joined(on_gpu, settings.ddp_backend, settings.stall_timeout) as (team, device):
-        team.led(lambda: preflight(settings))
-        sources = team.each(lambda: sources_of(settings))[team.rank]
-        run.train(settings, sources, no_effect, _console(quiet=not team.leads), device, team)
+    with joined(on_gpu, settings.ddp_backend, settings.stall_timeout) as (host_group, device):
+        host_group.run_on_rank0(lambda: preflight(settings))
+        sources = host_group.each(lambda: sources_of(settings))[host_group.rank]
+        run.train(settings, sources, no_effect, _console(quiet=not host_group.is_rank0), device, host_group)
 
 
 def _console(*, quiet: bool = False) -> Console:

@@ -27,7 +27,7 @@ from tigon.data.templates.truncation import Truncation
 from tigon.errors import TigonError
 from tigon.metrics.flops import Counts
 from tigon.models.spec import family_of
-from tigon.runtime.host_group import SOLO, Team
+from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 
 _COMPARED_ROWS = 64
 _MEDIA_TOKEN_IDS = ("image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id")
@@ -127,14 +127,19 @@ def read_evaluation(config: TrainConfig, splits: Mapping[str, Split]) -> tuple[W
     return evaluation, splits["train"] if config.allow_eval_overlap else splits["train"].without(known)
 
 
-def open_data(config: TrainConfig, sources: Sequence[Source], encoder: RowEncoder, team: Team = SOLO) -> Data:
+def open_data(
+    config: TrainConfig,
+    sources: Sequence[Source],
+    encoder: RowEncoder,
+    host_group: HostGroup = SINGLE_PROCESS,
+) -> Data:
     """Writes the token cache if one is asked for and missing, and then opens and checks the data."""
-    if team.led(lambda: config.reads_cache):
+    if host_group.run_on_rank0(lambda: config.reads_cache):
         notes = [f"read from {config.tokenized_path}"]
     else:
         notes = source_notes(config, sources)
         if folder := config.tokenized_path:
-            notes += team.led(
+            notes += host_group.run_on_rank0(
                 lambda: _write_cache(config, folder, open_splits(config, sources, encoder), encoder)
             )
     evaluation, train = read_evaluation(config, open_splits(config, sources, encoder))
@@ -147,7 +152,9 @@ def open_data(config: TrainConfig, sources: Sequence[Source], encoder: RowEncode
             "the stream's first" if train.corpus is None else f"{len(train.corpus):,} rows, of which a random"
         )
         notes.append(f"{among} {training.survey.rows:,} are counted here; the others are read as they come")
-    fingerprint = {} if config.is_mock else team.led(partial(_fingerprint, config, sources, examples))
+    fingerprint = (
+        {} if config.is_mock else host_group.run_on_rank0(partial(_fingerprint, config, sources, examples))
+    )
     return Data(training, evaluation, notes, fingerprint)
 
 

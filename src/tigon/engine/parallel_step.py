@@ -11,15 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from tigon.checkpoint.load import hollow_model, load_model
+from tigon.checkpoint.load import load_model, unmaterialized_model
 from tigon.checkpoint.quantize import fill_and_pack, mark_weights
 from tigon.checkpoint.reader import Checkpoint
 from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.step import StepResult, T, TrainingStep
 from tigon.errors import SharedError, TigonError
 from tigon.finetune.lora import quantizing, whole_weights
-from tigon.generate.decoder import Company
-from tigon.generate.expert_parallel import ExpertCompany
+from tigon.generate.decoder import DecodeGroup
+from tigon.generate.expert_parallel import ExpertDecodeGroup
 from tigon.metrics.flops import BatchCounts, Counts, Work
 from tigon.models.batch import PackedBatch, Patches, Sample, pack_samples, place_patches
 from tigon.models.fp8 import marked_modules
@@ -27,7 +27,7 @@ from tigon.models.head import balance_loss
 from tigon.models.passes import Pass
 from tigon.models.patch.adapters import is_lora
 from tigon.models.spec import injected_layers
-from tigon.objectives.base import Share
+from tigon.objectives.base import LossOutput
 from tigon.ops.fp8 import ALIGNMENT
 from tigon.ops.library import kernels
 from tigon.parallel.gradients import Reducer
@@ -35,13 +35,13 @@ from tigon.parallel.layout import Layout
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.pipeline import Pipeline
 from tigon.parallel.placement import Placement
-from tigon.parallel.sequence import Sharing
+from tigon.parallel.sequence import SequenceParallel
 from tigon.parallel.shards import Shard
 from tigon.plan.activations import Planner, Portion
 from tigon.plan.choice import Gathering
 from tigon.plan.search import ROOM_WITH_EXPERTS
 from tigon.runtime import heartbeat
-from tigon.runtime.host_group import Team
+from tigon.runtime.host_group import HostGroup
 
 
 class Stored(NamedTuple):
@@ -68,12 +68,12 @@ class ParallelStep(TrainingStep):
         stored: Stored,
         settings: StepSettings,
         mesh: Mesh,
-        team: Team,
+        host_group: HostGroup,
         largest: BatchCounts | None = None,
         reference: Stored | None = None,
         accumulation: int = 1,
     ) -> None:
-        self.mesh, self._team, self._accumulation = mesh, team, accumulation
+        self.mesh, self._host_group, self._accumulation = mesh, host_group, accumulation
         self._source, self._reference_source = stored.source, (reference or stored).source
         self._text = stored.model.config.get_text_config()
         self._filler = pack_samples([Sample(*torch.zeros(2, 2, dtype=torch.int64))] * 2, stored.model.config)
@@ -81,7 +81,7 @@ class ParallelStep(TrainingStep):
         self._sends_early = False
         super().__init__(stored.model, settings, mesh.device, largest, reference and reference.model)
         torch.manual_seed(
-            settings.seed + team.rank
+            settings.seed + host_group.rank
         )  # The adapters have been drawn alike; dropout need not be.
 
     @property
@@ -92,7 +92,7 @@ class ParallelStep(TrainingStep):
         return self._placement.shards
 
     def run(
-        self, batches: Sequence[PackedBatch], lr_factor: float = 1.0, *, settles: bool = True
+        self, batches: Sequence[PackedBatch], lr_factor: float = 1.0, *, waits_for_update: bool = True
     ) -> StepResult:
         agenda = self._agree(batches)
         sums = self._find_gradients(batches, agenda)
@@ -101,8 +101,8 @@ class ParallelStep(TrainingStep):
         squares = kernels.gradient_norm(counted).square() if counted else torch.zeros_like(sums.loss)
         sums, squares = self._over_ranks(sums, squares)
         norm = self.optimizer.step(lr_factor, squares.sqrt())
-        if settles:
-            self.settle()
+        if waits_for_update:
+            self.wait_for_update()
         return StepResult(sums.loss, norm, sums.accuracy, sums.metrics, agenda.work)
 
     @contextmanager
@@ -120,15 +120,15 @@ class ParallelStep(TrainingStep):
             dist.all_gather_object(values, value, self.mesh.context)
         return values
 
-    def _company(self) -> Company:
+    def _company(self) -> DecodeGroup:
         hop = self.mesh.hop
-        return ExpertCompany(hop, self.mesh.layout.expert, self._team) if hop else Company()
+        return ExpertDecodeGroup(hop, self.mesh.layout.expert, self._host_group) if hop else DecodeGroup()
 
-    def _accumulate(self, batches: Sequence[PackedBatch]) -> Share:
+    def _accumulate(self, batches: Sequence[PackedBatch]) -> LossOutput:
         sums = self._find_gradients(batches, self._agree(batches))
         return self._over_ranks(sums, sums.loss)[0]
 
-    def _score(self, batches: Sequence[PackedBatch]) -> tuple[Share, int]:
+    def _score(self, batches: Sequence[PackedBatch]) -> tuple[LossOutput, int]:
         agenda = self._agree(batches)
         sums = self._go_through(batches, agenda._replace(total=1))
         self._placement.sharding.release()
@@ -147,7 +147,9 @@ class ParallelStep(TrainingStep):
         mesh = self.mesh
         own = batches if mesh.index("pipeline", "context", "tensor") == 0 else ()
         counts = [Counts(batch.labelled, batch.sample_lengths, batch.frame_lengths) for batch in own]
-        told = self._team.gather((counts, sum(map(self._objective.count, own)), self.count_flops.work(own)))
+        told = self._host_group.gather(
+            (counts, sum(map(self._objective.count, own)), self.count_flops.work(own))
+        )
         lists, totals, works = zip(*told, strict=True)
         turns = []
         for turn in range(max(map(len, lists))):
@@ -156,10 +158,10 @@ class ParallelStep(TrainingStep):
         work = Work(*map(sum, zip(*works, strict=True)))
         return _Agenda(turns, sum(map(len, lists)), sum(totals), work)
 
-    def _find_gradients(self, batches: Sequence[PackedBatch], agenda: _Agenda) -> Share:
-        self.settle()
+    def _find_gradients(self, batches: Sequence[PackedBatch], agenda: _Agenda) -> LossOutput:
+        self.wait_for_update()
         if not agenda.turns:
-            return Share.nothing(self._device)
+            return LossOutput.nothing(self._device)
         sharding = self._placement.sharding
         self._reducer.begin()
         sharding.keep_whole(self.keeps_whole)
@@ -171,11 +173,11 @@ class ParallelStep(TrainingStep):
         self._reducer.finish(saw_media=any(turn.frame_lengths for turn in agenda.turns))
         return sums
 
-    def _go_through(self, batches: Sequence[PackedBatch], agenda: _Agenda) -> Share:
+    def _go_through(self, batches: Sequence[PackedBatch], agenda: _Agenda) -> LossOutput:
         """A rank that has run out of micro-batches goes on with ones that count for nothing."""
-        sums, trains = Share.nothing(self._device), torch.is_grad_enabled()
+        sums, trains = LossOutput.nothing(self._device), torch.is_grad_enabled()
         balance = trains * self.settings.moe_aux_loss_coef / max(1, agenda.micro_batches)
-        sharings: dict[int, Sharing] = {}
+        sharings: dict[int, SequenceParallel] = {}
 
         def work(stage: int, turn: int, incoming: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor]:
             nonlocal sums
@@ -184,7 +186,7 @@ class ParallelStep(TrainingStep):
             if turn not in sharings:
                 blank = self._blank if most.frame_lengths or self._hands_on_features else None
                 blank = blank if self._placement.is_first else None
-                sharings[turn] = Sharing(
+                sharings[turn] = SequenceParallel(
                     batch, self.mesh, self._text.vocab_size, blank, sum(most.sample_lengths)
                 )
             peers, layers = sharings[turn], self._placement.stages[stage]
@@ -217,7 +219,7 @@ class ParallelStep(TrainingStep):
         self._sends_early = False
         return sums
 
-    def _share(self, current: Pass, total: int, balance: float) -> tuple[Sequence[Tensor], Share]:
+    def _share(self, current: Pass, total: int, balance: float) -> tuple[Sequence[Tensor], LossOutput]:
         share, peers = self._objective.share(self.model, current, total), current.peers
         if current.loads:
             loads = peers.total(torch.stack(current.loads)).unbind()
@@ -225,12 +227,12 @@ class ParallelStep(TrainingStep):
             share = share._replace(loss=share.loss + part * balance_loss(loads, current.batch.tokens))
         return current.outgoing, share
 
-    def _over_ranks(self, sums: Share, extra: Tensor) -> tuple[Share, Tensor]:
+    def _over_ranks(self, sums: LossOutput, extra: Tensor) -> tuple[LossOutput, Tensor]:
         names, zero = self._objective.metrics, torch.zeros_like(sums.loss)
         numbers = torch.stack([extra, sums.loss, sums.accuracy, *(sums.metrics.get(n, zero) for n in names)])
         dist.all_reduce(numbers)
         extra, loss, accuracy, *metrics = numbers
-        return Share(loss, accuracy, dict(zip(names, metrics, strict=True))), extra
+        return LossOutput(loss, accuracy, dict(zip(names, metrics, strict=True))), extra
 
     def _place(self, model: Any, source: Checkpoint) -> Placement:
         return Placement(
@@ -277,7 +279,7 @@ class ParallelStep(TrainingStep):
     def _check_split_for_fp8(self) -> None:
         weights = (p for module in marked_modules(self.model) for p in module.parameters(recurse=False))
         sides = {side for p in weights if p.dim() == 2 for side in p.shape if side % ALIGNMENT}
-        if odd := set().union(*self._team.gather(sides)):
+        if odd := set().union(*self._host_group.gather(sides)):
             raise SharedError(
                 f"tensor_parallel_size: {self.mesh.layout.tensor} cuts a weight's side to {min(odd)}, "
                 f"but FP8 needs multiples of {ALIGNMENT}. Lower it, or use bf16."
@@ -318,13 +320,13 @@ class ParallelStep(TrainingStep):
             p.numel() * (moments + 2 * (self._has_masters and p.itemsize < 4)) for p in self.trained.values()
         )
         room = self._room() + sum(values.nbytes for values in placement.exact.values()) - reserved
-        on_host = any(self._team.gather(self._needs_host(largest, room, state_bytes)))
+        on_host = any(self._host_group.gather(self._needs_host(largest, room, state_bytes)))
         gradients = [self._reducer.buffers[name] for name in self.trained]
         self.optimizer = self._make_optimizer(on_host, placement.exact, gradients)
         placement.exact.clear()
 
         room = int((self._room() - reserved) * (ROOM_WITH_EXPERTS if self.mesh.hop else 1))
-        told = self._team.gather((self.mesh.index("pipeline"), room))
+        told = self._host_group.gather((self.mesh.index("pipeline"), room))
         self.room = min(room for stage, room in told if stage == self.mesh.index("pipeline"))
         self._choose_gathering(largest)
 
@@ -354,7 +356,7 @@ def parallel_step(
     reference: tuple[Checkpoint, PreTrainedConfig] | None,
     settings: StepSettings,
     layout: Layout,
-    team: Team,
+    host_group: HostGroup,
     device: torch.device,
     largest: BatchCounts,
     accumulation: int,
@@ -365,13 +367,13 @@ def parallel_step(
     if lora and lora.dora:
         model = load_model(source, config, device)
     else:
-        model = hollow_model(source, config, device, whole_weights(lora) if lora else ())
+        model = unmaterialized_model(source, config, device, whole_weights(lora) if lora else ())
     mark_weights(model, *quantizing(method))
     if settings.needs_reference and not lora:
         reference = reference or weights
-    compared = reference and Stored(hollow_model(*reference, device), reference[0])
+    compared = reference and Stored(unmaterialized_model(*reference, device), reference[0])
     mesh = Mesh(layout, getattr(config.get_text_config(), "num_experts", 0), device)
-    return ParallelStep(Stored(model, source), settings, mesh, team, largest, compared, accumulation)
+    return ParallelStep(Stored(model, source), settings, mesh, host_group, largest, compared, accumulation)
 
 
 def keeps_whole_on(device: torch.device) -> bool:

@@ -19,7 +19,7 @@ from tigon.engine.fp8_cache import Fp8Memory, unused_bytes
 from tigon.errors import is_out_of_memory
 from tigon.finetune.lora import FrozenAdapters, add_adapters
 from tigon.finetune.param_groups import group_parameters
-from tigon.generate.decoder import Company, Decoder
+from tigon.generate.decoder import DecodeGroup, Decoder
 from tigon.metrics.flops import BatchCounts, Counts, FlopCounter, Work
 from tigon.models.batch import PackedBatch
 from tigon.models.fp8 import without_fp8
@@ -27,9 +27,9 @@ from tigon.models.head import balance_loss
 from tigon.models.passes import Pass
 from tigon.models.patch.accelerate import accelerate
 from tigon.models.quantized import bits_of, expanded_bytes
-from tigon.models.recompute import Holding
-from tigon.objectives.base import Likelihood, Objective, Preferring, Share
-from tigon.objectives.grpo import Reinforcing, Scoring
+from tigon.models.recompute import RecomputePolicy
+from tigon.objectives.base import DpoLoss, LossOutput, Objective, SftLoss
+from tigon.objectives.grpo import GrpoLoss, Scoring
 from tigon.ops.bundle import Bundle
 from tigon.ops.fp8 import require_fp8
 from tigon.ops.sinks import GradientBuffer, without_memory
@@ -123,7 +123,7 @@ class TrainingStep:
         return self._planner.plan(batch, self._room_beside_graphs)
 
     def run(
-        self, batches: Sequence[PackedBatch], lr_factor: float = 1.0, *, settles: bool = True
+        self, batches: Sequence[PackedBatch], lr_factor: float = 1.0, *, waits_for_update: bool = True
     ) -> StepResult:
         """Unless it settles, the update may go on into the next step, so only that may touch weights."""
         while True:
@@ -131,15 +131,15 @@ class TrainingStep:
                 loss, accuracy, metrics = self._accumulate(batches)
                 break
             except RuntimeError as error:
-                if not is_out_of_memory(error) or not self._retreat(batches):
+                if not is_out_of_memory(error) or not self._replan_after_oom(batches):
                     raise
-        norm = self.optimizer.step(lr_factor, copies=() if settles else self.fp8_memory.fp8.copies)
-        if settles:
-            self.settle()
+        norm = self.optimizer.step(lr_factor, copies=() if waits_for_update else self.fp8_memory.fp8.copies)
+        if waits_for_update:
+            self.wait_for_update()
         return StepResult(loss, norm, accuracy, metrics, self.count_flops.work(batches))
 
-    def settle(self) -> None:
-        self.optimizer.settle()
+    def wait_for_update(self) -> None:
+        self.optimizer.wait_for_update()
         self.fp8_memory.fp8.expect_changes()
 
     def accumulate(self, batches: Sequence[PackedBatch]) -> tuple[Tensor, Tensor]:
@@ -148,8 +148,8 @@ class TrainingStep:
 
     @torch.no_grad()
     def evaluate(self, steps: Iterable[Sequence[PackedBatch]]) -> dict[str, float]:
-        self.settle()
-        sums, count = Share.nothing(self._device), 0
+        self.wait_for_update()
+        sums, count = LossOutput.nothing(self._device), 0
         self.model.eval()
         try:
             with self.fp8_memory.fp8.steady():
@@ -166,7 +166,7 @@ class TrainingStep:
     @torch.no_grad()
     def log_probs(self, batches: Sequence[PackedBatch], temperature: float) -> list[Tensor]:
         """Of each micro-batch's labels, as a training pass would give them."""
-        self.settle()
+        self.wait_for_update()
         objective, scoring = self._objective, Scoring(temperature)
         self._objective = scoring
         try:
@@ -183,7 +183,7 @@ class TrainingStep:
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        self.settle()
+        self.wait_for_update()
         self.model.eval()
         try:
             # A few rows at a time, quantising would cost more than it saves.
@@ -216,28 +216,28 @@ class TrainingStep:
     def _suits_graphs(self) -> bool:
         return True
 
-    def _company(self) -> Company:
-        return Company()
+    def _company(self) -> DecodeGroup:
+        return DecodeGroup()
 
     def _lend_gradients(self) -> AbstractContextManager[None]:
         """Between updates they hold nothing. They come back elsewhere, which a graph could not follow."""
         self.graphs = None
         return without_memory(self.optimizer.gradients)
 
-    def _score(self, batches: Sequence[PackedBatch]) -> tuple[Share, int]:
+    def _score(self, batches: Sequence[PackedBatch]) -> tuple[LossOutput, int]:
         """Sums, and what they are to be divided by."""
-        sums = Share.nothing(self._device)
+        sums = LossOutput.nothing(self._device)
         for batch in batches:
             current = Pass(self._on_device(batch), label_smoothing=self.settings.label_smoothing)
             sums = sums.plus(self._objective.share(self.model, current, 1))
         return sums, sum(map(self._objective.count, batches))
 
-    def _accumulate(self, batches: Sequence[PackedBatch]) -> Share:
+    def _accumulate(self, batches: Sequence[PackedBatch]) -> LossOutput:
         """The loss is a sum over labelled tokens, or over pairs, divided once by their number."""
         total = max(1, sum(map(self._objective.count, batches)))
         balance = self.settings.moe_aux_loss_coef / max(1, len(batches))
-        sums = Share.nothing(self._device)
-        self.optimizer.settle_all_but_blocks()
+        sums = LossOutput.nothing(self._device)
+        self.optimizer.wait_for_update_outside_blocks()
         with self._collecting():
             for batch, waits in zip(batches, self._which_wait(batches), strict=True):
                 self.fp8_memory.fp8.waits = waits
@@ -247,7 +247,7 @@ class TrainingStep:
                         share = share._replace(
                             loss=share.loss + balance * balance_loss(current.loads, batch.tokens)
                         )
-                    self.settle()
+                    self.wait_for_update()
                     # With the language model frozen, a batch of text alone reaches nothing that trains.
                     if share.loss.requires_grad:
                         share.loss.backward()
@@ -287,11 +287,11 @@ class TrainingStep:
         if self.adapters and (preference or policy):
             self.adapters.stop_dropout()  # Two passes over the same tokens must agree.
         if policy:
-            return Reinforcing(policy, self._lender(reference))
+            return GrpoLoss(policy, self._lender(reference))
         return (
-            Preferring(preference, self._lender(reference))
+            DpoLoss(preference, self._lender(reference))
             if preference
-            else Likelihood(self.settings.dynamic_loss)
+            else SftLoss(self.settings.dynamic_loss)
         )
 
     def _lender(self, reference: PreTrainedModel | None) -> Callable[[], AbstractContextManager[Any]] | None:
@@ -367,7 +367,9 @@ class TrainingStep:
         current = Pass(
             self._on_device(batch), needs_load=needs_load, label_smoothing=self.settings.label_smoothing
         )
-        current.holding = Holding(plan.levels, partial(self._around_block, plan.offloads), plan.keeps_states)
+        current.holding = RecomputePolicy(
+            plan.levels, partial(self._around_block, plan.offloads), plan.keeps_states
+        )
         current.runner = None if plan.levels or plan.offloads else self.graphs
         try:
             yield current
@@ -376,10 +378,10 @@ class TrainingStep:
                 self.offload.finish()
 
     def _around_block(self, offloads: bool, block: nn.Module) -> Any:
-        self.optimizer.settle(block)
+        self.optimizer.wait_for_update(block)
         return self.offload.block() if offloads else nullcontext()
 
-    def _retreat(self, batches: Sequence[PackedBatch]) -> bool:
+    def _replan_after_oom(self, batches: Sequence[PackedBatch]) -> bool:
         """Plans for less memory from now on, if that changes anything."""
         if self.fp8_memory.copy_bytes or self.fp8_memory.may_wait:
             self.room += self.fp8_memory.copy_bytes

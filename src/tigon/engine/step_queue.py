@@ -26,8 +26,8 @@ def quick_collections() -> Iterator[None]:
 
 
 class Stepping(Protocol):
-    def run(self, loaded: Sequence[Any], lr_factor: float, /, *, settles: bool) -> StepResult: ...
-    def settle(self) -> None: ...
+    def run(self, loaded: Sequence[Any], lr_factor: float, /, *, waits_for_update: bool) -> StepResult: ...
+    def wait_for_update(self) -> None: ...
 
 
 class StepQueue:
@@ -46,7 +46,7 @@ class StepQueue:
     def add(self, loaded: LoadedStep) -> None:
         planned, batches = loaded
         factor = self._schedule.factor(planned.number)
-        result = self._step.run(batches, factor, settles=False)
+        result = self._step.run(batches, factor, waits_for_update=False)
         record = partial(
             StepRecord,
             planned.number,
@@ -62,7 +62,7 @@ class StepQueue:
 
     def finish(self) -> None:
         """Afterwards every step is reported, and any thread or stream may read weights and state."""
-        self._step.settle()
+        self._step.wait_for_update()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         while self._in_flight:

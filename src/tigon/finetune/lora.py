@@ -20,7 +20,7 @@ from tigon.config.step_settings import Lora, StepSettings
 from tigon.errors import TigonError
 from tigon.finetune.param_groups import part_of, require_known
 from tigon.models.patch.adapters import BANKS, is_lora, plain_name
-from tigon.parallel.shards import is_hollow
+from tigon.parallel.shards import is_unmaterialized
 from tigon.runtime.files import read_json_object
 from tigon.versions import installed_version, release_of, require_supported
 
@@ -111,7 +111,7 @@ class FrozenAdapters:
         """Copies this rank's trained parameters as they are now, and returns the bytes that takes."""
         for module in self._model.modules():
             for name, parameter in module.named_parameters(recurse=False):
-                if parameter.requires_grad and not is_hollow(parameter):
+                if parameter.requires_grad and not is_unmaterialized(parameter):
                     values = parameter.detach()
                     # Only a module that is saved whole and is also tied gets sharded.
                     values = values.full_tensor().to(dtype) if isinstance(values, DTensor) else values.clone()

@@ -11,8 +11,8 @@ from torch import Tensor
 from tigon import ops
 from tigon.generate.requests import Completion, Decoding
 from tigon.models.batch import NO_TOKEN, PackedBatch
-from tigon.models.decode_cache import Pasts
-from tigon.models.parallel_context import Peers
+from tigon.models.decode_cache import DecodeCache
+from tigon.models.parallel_context import ParallelContext
 from tigon.models.parts import project
 from tigon.models.passes import PASS, Pass
 from tigon.ops.capture import capturing
@@ -80,10 +80,10 @@ class Rows:
     def __init__(
         self,
         model: Any,
-        pasts: Pasts,
+        pasts: DecodeCache,
         own_start: int,
         how: Decoding,
-        peers: Peers,
+        peers: ParallelContext,
         streams: Streams | None,
         replays: bool,
     ) -> None:

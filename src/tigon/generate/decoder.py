@@ -14,8 +14,8 @@ from tigon.errors import TigonError
 from tigon.generate.decode_batch import Rows, Start, Streams, stacked_routes
 from tigon.generate.requests import PREFILL_TOKENS, Completion, Decoding, Prompt
 from tigon.models.batch import IGNORED_LABEL, Sample, pack_samples
-from tigon.models.decode_cache import Pasts, Prefill
-from tigon.models.parallel_context import ALONE, Peers
+from tigon.models.decode_cache import DecodeCache, Prefill
+from tigon.models.parallel_context import NO_PARALLELISM, ParallelContext
 from tigon.models.passes import PASS, Pass
 from tigon.ops.library import kernel_path, kernels
 from tigon.plan.cluster import room_on
@@ -25,7 +25,7 @@ from tigon.runtime import heartbeat
 Finished = Callable[[int, int, Completion], None]  # with its prompt's index, and its own in the group
 
 
-class Company:
+class DecodeGroup:
     """The ranks that trade tokens while they decode, and so must take every pass together. Here, none."""
 
     expert_ranks = 1
@@ -34,9 +34,9 @@ class Company:
     def most(self, *numbers: int) -> Sequence[int]:
         return numbers
 
-    def peers(self, rows: int) -> Peers:
+    def peers(self, rows: int) -> ParallelContext:
         """For a pass in which no rank has more."""
-        return ALONE
+        return NO_PARALLELISM
 
 
 class Demand(NamedTuple):
@@ -69,12 +69,12 @@ class Decoder:
         model: Any,
         device: torch.device,
         dtype: torch.dtype,
-        company: Company | None = None,
+        company: DecodeGroup | None = None,
         lend: Callable[[], AbstractContextManager[object]] = nullcontext,
         replays: bool = True,
     ) -> None:
         self._model, self._device, self._dtype, self._lend = model, device, dtype, lend
-        self._company = company or Company()
+        self._company = company or DecodeGroup()
         self._streams = Streams(device) if device.type == "cuda" else None
         self._replays = replays and self._company.can_replay
         vision = getattr(model.config, "vision_config", None)
@@ -127,7 +127,7 @@ class Decoder:
             queue.cache_rows + count * how.max_new_tokens,
             demand.longest_prompt + how.max_new_tokens,
         )
-        pasts = Pasts(text_of(self._model), count, places, tokens, longest, self._dtype, self._device)
+        pasts = DecodeCache(text_of(self._model), count, places, tokens, longest, self._dtype, self._device)
         peers = self._company.peers(count)
         rows = Rows(self._model, pasts, queue.cache_rows, how, peers, self._streams, self._replays)
         ready: deque[Start] = deque()
@@ -153,7 +153,12 @@ class Decoder:
         self.usage = Usage(count, rows.steps, prefills)
 
     def _prefill(
-        self, prompts: Sequence[Prompt], taken: Sequence["_Placed"], how: Decoding, pasts: Pasts, peers: Peers
+        self,
+        prompts: Sequence[Prompt],
+        taken: Sequence["_Placed"],
+        how: Decoding,
+        pasts: DecodeCache,
+        peers: ParallelContext,
     ) -> list[Start]:
         """A rank with no prompt still serves the others' tokens."""
         samples = [prompts[each.prompt].sample for each in taken]

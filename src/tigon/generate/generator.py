@@ -14,7 +14,7 @@ from tigon.data.examples import RowEncoder
 from tigon.generate.decoder import Decoder
 from tigon.generate.requests import Completion, Decoding, Prompt
 from tigon.rewards.conventions import Reply
-from tigon.rewards.runner import Judge, Verdict, combined
+from tigon.rewards.runner import RewardResult, RewardRunner, combined
 from tigon.runtime.files import read_json_object
 
 NOT_FINITE = "the model's logits hold NaN or infinity"
@@ -25,24 +25,24 @@ _NAMED_FAULTS = 5  # at a time
 class Answer(NamedTuple):
     completion: Completion
     text: str
-    verdict: Verdict
+    verdict: RewardResult
 
 
 @dataclass(frozen=True)
-class Answerer:
+class Generator:
     """The weights are ready for the decoder inside `whole`. Without a judge, nothing is scored."""
 
     decoder: Decoder
     text_of: Callable[[Sequence[int]], str]
-    judge: Judge | None
+    judge: RewardRunner | None
     whole: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def answer(self, asked: Sequence[Asked], how: Decoding, seed: int) -> list[list[Answer]]:
         """Each completion, and each group once it is whole, is scored while the others go on."""
         judge = self.judge
         replies: list[dict[int, Reply]] = [{} for _ in asked]
-        pending: dict[tuple[int, int], Future[Verdict]] = {}
-        pending_groups: dict[int, Future[list[Verdict]]] = {}
+        pending: dict[tuple[int, int], Future[RewardResult]] = {}
+        pending_groups: dict[int, Future[list[RewardResult]]] = {}
 
         def finished(prompt: int, number: int, completion: Completion) -> None:
             ids, question, group = completion.tokens.tolist(), asked[prompt].question, replies[prompt]
@@ -56,9 +56,9 @@ class Answerer:
         def answer(prompt: int, number: int, completion: Completion) -> Answer:
             text = replies[prompt][number].text
             if not completion.log_probs.isfinite().all():
-                return Answer(completion, text, Verdict(None, {}, NOT_FINITE))
+                return Answer(completion, text, RewardResult(None, {}, NOT_FINITE))
             if not judge:
-                return Answer(completion, text, Verdict(None, {}))
+                return Answer(completion, text, RewardResult(None, {}))
             verdict = pending[prompt, number].result()
             if judge.scores_groups:
                 verdict = combined([verdict, pending_groups[prompt].result()[number]])

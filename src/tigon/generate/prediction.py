@@ -14,14 +14,14 @@ from tigon.data.batching.order import StepOrder
 from tigon.data.batching.windows import Epochs
 from tigon.data.survey import describe
 from tigon.generate.generator import (
-    Answerer,
+    Generator,
     faults_of,
     figures_of,
     pooled_means,
     report_faults,
 )
 from tigon.generate.requests import MOST_ROWS, Decoding
-from tigon.runtime.host_group import Team
+from tigon.runtime.host_group import HostGroup
 
 _PROMPTS_AT_ONCE = 2 * MOST_ROWS  # on a rank, so that rows which end early find another
 
@@ -32,17 +32,17 @@ Record = dict[str, object]
 class Prediction:
     """Completes all of some data's prompts, each rank its share of the `loader`'s."""
 
-    answerer: Answerer
+    answerer: Generator
     how: Decoding
     seed: int
     data: Epochs
     loader: Loads
-    team: Team
+    host_group: HostGroup
     say: Callable[[str], None]
 
     def run(self, keep: Callable[[Sequence[Record]], object]) -> dict[str, float]:
         """Returns the means. `keep` gets the records as they come, in the data's order."""
-        order, figures = StepOrder(self.data, 1, _PROMPTS_AT_ONCE * self.team.size), []
+        order, figures = StepOrder(self.data, 1, _PROMPTS_AT_ONCE * self.host_group.size), []
         for planned, asked in self.loader.load(islice(order.steps(), order.steps_per_epoch)):
             for fault in planned.faults:
                 self.say(f"skipped {describe(fault)}")
@@ -52,7 +52,7 @@ class Prediction:
                 for each, g in zip(asked, groups, strict=True)
                 for a in g
             ]
-            told = self.team.gather((own, faults_of(asked, groups), figures_of(list(chain(*groups)))))
+            told = self.host_group.gather((own, faults_of(asked, groups), figures_of(list(chain(*groups)))))
             records, faults, found = zip(*told, strict=True)
             figures += found
             report_faults(list(chain(*faults)), self.say)
@@ -62,7 +62,9 @@ class Prediction:
     def evaluate(self, path: Path) -> dict[str, float]:
         records: list[Record] = []
         figures = self.run(records.extend)
-        place = self.team.led(partial(run_files(path.parent).write, path.name, as_lines(records)))
+        place = self.host_group.run_on_rank0(
+            partial(run_files(path.parent).write, path.name, as_lines(records))
+        )
         if place != path:
             self.say(f"{path} is not this run's file, so the predictions are in {place}.")
         return {f"eval_{name}": value for name, value in figures.items()}

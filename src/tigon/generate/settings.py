@@ -23,7 +23,7 @@ _REWARDS = "reward_function reward_weights reward_kwargs reward_timeout reward_w
 _SAMPLING = "num_generations do_sample temperature top_p top_k"
 
 
-def read_asking_config(model: str, overrides: Sequence[str], *, has_prompt: bool) -> TrainConfig:
+def read_generate_config(model: str, overrides: Sequence[str], *, has_prompt: bool) -> TrainConfig:
     """A file's keys for training are passed over. On the command line they are refused."""
     if model.startswith("--"):
         raise TigonError("Name the model first: tigon generate MODEL --prompt TEXT.")

@@ -8,7 +8,7 @@ from torch import Tensor
 from tigon.ops.decoding import Cached, Field
 
 
-class Pasts:
+class DecodeCache:
     """`rows` sequences run at once. They start from prompts that wait in `places`, and share their keys."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Pasts:
 class Prefill(NamedTuple):
     """Where a pass over prompts leaves their pasts."""
 
-    pasts: Pasts
+    pasts: DecodeCache
     token_rows: Tensor  # int64, in the cache
     places: Tensor  # int64, for each prompt
 

@@ -222,7 +222,7 @@ def _weighted_by_probability(head: Any, hidden: Tensor, targets: ops.Targets, cu
 
 def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> tuple[Tensor, Tensor]:
     head, weights = active_copy(head), current.batch.label_weights
-    if current.peers.ways > 1:
+    if current.peers.tp_size > 1:
         losses = -_log_probs(head, hidden, targets, current, current.label_smoothing)
         # No rank sees the largest logit.
         return _weighted_sum(losses, weights, targets), losses.new_full((), torch.nan)

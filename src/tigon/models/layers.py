@@ -35,7 +35,7 @@ from tigon.models.patch.modules import (
 from tigon.models.patch.padding import calling_with
 from tigon.models.patch.transformers_compat import call_router, stock_names
 from tigon.models.patch.wrappers import unwrapped_block
-from tigon.models.recompute import Keeping
+from tigon.models.recompute import SavePolicy
 from tigon.models.trace_ranges import MIXER_PARTS, feed_forward_part, marked
 from tigon.ops.decoding import Serve, experts_step
 from tigon.ops.experts import Choices
@@ -54,7 +54,7 @@ def text_layer(
     return tigon_pass.holding.run(self, partial(_in_stock_call, self, mixer, tigon_pass), hidden_states)
 
 
-def _in_stock_call(self: Any, mixer: Mixer, current: Pass, hidden: Tensor, keeping: Keeping) -> Any:
+def _in_stock_call(self: Any, mixer: Mixer, current: Pass, hidden: Tensor, keeping: SavePolicy) -> Any:
     """A layer that has a hook or a wrapper is given [rows, tokens, width], and returns the same."""
     padding = current.padding
     with calling_with(padding):
@@ -90,11 +90,11 @@ def _computes_swiglu(bank: Any) -> bool:
     )
 
 
-def _text_layer(self: Any, mixer: Mixer, current: Pass, hidden: Tensor, keeping: Keeping) -> Any:
+def _text_layer(self: Any, mixer: Mixer, current: Pass, hidden: Tensor, keeping: SavePolicy) -> Any:
     block, mlp, peers = getattr(self, mixer.block), self.mlp, current.peers
     inputs, output = [getattr(block, name) for name in mixer.inputs], getattr(block, mixer.output)
     norm, is_dense = self.post_attention_layernorm, not hasattr(mlp, "experts")
-    is_split, is_whole_mlp = mixer.is_split and peers.ways > 1, peers.ways == 1 and is_dense
+    is_split, is_whole_mlp = mixer.is_split and peers.tp_size > 1, peers.tp_size == 1 and is_dense
     with marked(MIXER_PARTS[mixer.block]):
         if is_split:
             stream = hidden
@@ -172,7 +172,7 @@ def _can_fuse_experts(module: Any, current: Pass) -> bool:
     return not has_own_hooks(bank) and not is_wrapped_since(bank) and _computes_swiglu(bank)
 
 
-def _mixture(mlp: Any, index: int, normed: Tensor, stream: Tensor, current: Pass, keeping: Keeping) -> Any:
+def _mixture(mlp: Any, index: int, normed: Tensor, stream: Tensor, current: Pass, keeping: SavePolicy) -> Any:
     logits, chosen, weights, load = _route(mlp, index, normed, current)
     if current.routes is not None:
         current.routes[index] = chosen

@@ -15,7 +15,7 @@ from tigon.models.patch.caches import refusing_backward, rotated_keys
 from tigon.models.patch.modules import weight_of
 from tigon.models.patch.padding import call
 from tigon.models.patch.transformers_compat import store_states
-from tigon.models.recompute import Keeping
+from tigon.models.recompute import SavePolicy
 from tigon.ops.decoding import attention_step
 
 
@@ -23,12 +23,12 @@ class Mixer(NamedTuple):
     block: str  # the layer's attribute
     inputs: tuple[str, ...]  # the block's projections, whose outputs `mix` takes side by side
     output: str
-    mix: Callable[[Any, Pass, Keeping, Tensor], Tensor]
+    mix: Callable[[Any, Pass, SavePolicy, Tensor], Tensor]
     is_split: bool = True  # by tensor parallelism
 
 
 def _on_own_heads(
-    attend: Callable[..., Tensor], attention: Any, current: Pass, keeping: Keeping, qkv: Tensor
+    attend: Callable[..., Tensor], attention: Any, current: Pass, keeping: SavePolicy, qkv: Tensor
 ) -> Tensor:
     heads, kv_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
     own = partial(attend, attention, current, keeping)
@@ -36,7 +36,7 @@ def _on_own_heads(
 
 
 def _attend(
-    attention: Any, current: Pass, keeping: Keeping, qkv: Tensor, heads: int, kv_heads: int
+    attention: Any, current: Pass, keeping: SavePolicy, qkv: Tensor, heads: int, kv_heads: int
 ) -> Tensor:
     size = attention.head_dim
     widths = [heads * size, kv_heads * size, kv_heads * size]
@@ -75,7 +75,7 @@ def _attend(
 
 
 def _attend_gated(
-    attention: Any, current: Pass, keeping: Keeping, qkv: Tensor, heads: int, kv_heads: int
+    attention: Any, current: Pass, keeping: SavePolicy, qkv: Tensor, heads: int, kv_heads: int
 ) -> Tensor:
     q_norm, k_norm = active_copy(attention.q_norm), active_copy(attention.k_norm)
     rotation = ops.Rotation(current.rotary_table, weight_of(q_norm), weight_of(k_norm), q_norm.eps)
@@ -98,7 +98,7 @@ def _attend_gated(
     return mixed
 
 
-def _recur(block: Any, current: Pass, keeping: Keeping, projected: Tensor) -> Tensor:
+def _recur(block: Any, current: Pass, keeping: SavePolicy, projected: Tensor) -> Tensor:
     peers, norm = current.peers, active_copy(block.norm)
     convolved = [block.key_dim, block.key_dim, block.value_dim]
     weights = ops.DeltaWeights(

@@ -6,18 +6,18 @@ from torch import Tensor
 
 from tigon import ops
 from tigon.ops.decoding import Serve
-from tigon.ops.experts import Mixing
+from tigon.ops.experts import TokenDispatcher
 
 Attend = Callable[[Tensor, int, int], Tensor]  # [q | k | v], and its numbers of query and key heads
 
 
-class Peers:
+class ParallelContext:
     """Those that share a micro-batch, each with a run of its rows."""
 
     size = 1
-    ways = 1  # into which projections and the vocabulary are split
+    tp_size = 1  # into which projections and the vocabulary are split
     first_row = 0  # of this rank's, in the whole micro-batch
-    mixing: Mixing | None = None
+    mixing: TokenDispatcher | None = None
 
     def gather(self, rows: Tensor) -> Tensor:
         """The rows of all that split the weights."""
@@ -58,4 +58,4 @@ class Peers:
         return values
 
 
-ALONE = Peers()
+NO_PARALLELISM = ParallelContext()

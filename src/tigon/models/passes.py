@@ -11,8 +11,8 @@ from transformers import DynamicCache, PreTrainedConfig
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.batch import Media, PackedBatch, pack_tokens
-from tigon.models.decode_cache import Pasts, Prefill
-from tigon.models.parallel_context import ALONE
+from tigon.models.decode_cache import DecodeCache, Prefill
+from tigon.models.parallel_context import NO_PARALLELISM
 from tigon.models.patch.caches import UnfilledCache
 from tigon.models.patch.padding import Padding
 from tigon.models.patch.positions import StockRule, find_samples
@@ -26,7 +26,7 @@ from tigon.models.patch.trainer_inputs import (
 )
 from tigon.models.patch.trainer_ranks import must_run_tower
 from tigon.models.patch.transformers_compat import CACHE, cache_class, given_cache
-from tigon.models.recompute import Holding
+from tigon.models.recompute import RecomputePolicy
 
 Arguments = Mapping[str, Any]
 _TENSORS = ("input_ids", "inputs_embeds", *vars(Media()))
@@ -64,7 +64,7 @@ class Pass:
         self.from_stock_call = False
         self.balance_top_k: int | None = None  # the choices for each token that its balance loss counts
         self.layers = slice(None)  # the part of the text stack to run
-        self.peers = ALONE
+        self.peers = NO_PARALLELISM
         # The stream and the deepstack features that are still due, from the layers before and to those after.
         self.incoming: Sequence[Tensor] = ()
         self.outgoing: Sequence[Tensor] = ()
@@ -72,12 +72,12 @@ class Pass:
         self.cache: DynamicCache | None = None  # to fill, for decoding to go on from
         self.unfilled_cache: UnfilledCache | None = None  # to return in its place
         self.prefill: Prefill | None = None  # the same, for Tigon's own decoder
-        self.pasts: Pasts | None = None  # With these, each row is one more token of a sequence.
+        self.pasts: DecodeCache | None = None  # With these, each row is one more token of a sequence.
         self.routes: dict[int, Tensor] | None = None  # to fill with each layer's choices of experts
         self.keeps_hidden_states = False
         self.placed_media = False  # Decoding must then know how far positions lag behind tokens.
         self.runner: Runner | None = None
-        self.holding = Holding()
+        self.holding = RecomputePolicy()
         self.wants_log_probs = False  # of the labels, in place of the loss
         self.temperature: float | None = None  # of those. With one, the entropy comes too.
         # Filled on the way.

@@ -23,7 +23,7 @@ class Recompute(IntEnum):
     LAYER = 3
 
 
-class Keeping(NamedTuple):
+class SavePolicy(NamedTuple):
     """What one run of a block tells its operators."""
 
     mlp: Keep = Keep.PRE_ACTIVATION
@@ -31,7 +31,7 @@ class Keeping(NamedTuple):
     states: bool = False  # of the delta rule
 
 
-class Holding:
+class RecomputePolicy:
     """A plain class, for the reason that Pass is. `around` wraps each block's forward pass."""
 
     def __init__(
@@ -44,13 +44,13 @@ class Holding:
         self._around = around
         self._keeps_states = keeps_states
 
-    def run(self, module: nn.Module, block: Callable[[Tensor, Keeping], Any], x: Tensor) -> Any:
+    def run(self, module: nn.Module, block: Callable[[Tensor, SavePolicy], Any], x: Tensor) -> Any:
         unplanned = Recompute.LAYER if has_checkpointed_parts(module) else Recompute.NONE
         level = self._levels.get(module, unplanned) if torch.is_grad_enabled() else Recompute.NONE
         with self._around(module):
             if level <= Recompute.MLP:
-                return block(x, Keeping(Keep.INPUT) if level else Keeping(states=self._keeps_states))
+                return block(x, SavePolicy(Keep.INPUT) if level else SavePolicy(states=self._keeps_states))
             # The MLP repeats its own first product, and nothing needs its result again.
             keeps = chain([Keep.INPUT], repeat(Keep.INPUT_ALONE))
             memo: list[Tensor] | None = [] if level is Recompute.PRODUCTS else None
-            return checkpoint(lambda x: block(x, Keeping(next(keeps), memo)), x, use_reentrant=False)
+            return checkpoint(lambda x: block(x, SavePolicy(next(keeps), memo)), x, use_reentrant=False)

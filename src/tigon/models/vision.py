@@ -14,7 +14,7 @@ from tigon.models.passes import PASS, Arguments, setting
 from tigon.models.patch.guards import check_attention_function, check_vision_block, require_no_arguments
 from tigon.models.patch.modules import is_fusable, is_stock_function, shaped_output, weight_of
 from tigon.models.patch.transformers_compat import stock_output, vision_rotary_of
-from tigon.models.recompute import Holding, Keeping
+from tigon.models.recompute import RecomputePolicy, SavePolicy
 from tigon.models.trace_ranges import Part, marked
 from tigon.ops.library import compute_dtype, kernels
 
@@ -23,7 +23,7 @@ class Frames:
     """What a block needs beside its input. A plain class, for the reason that Pass is."""
 
     def __init__(
-        self, boundaries: ops.Boundaries, table: Tensor, holding: Holding, from_stock_call: bool
+        self, boundaries: ops.Boundaries, table: Tensor, holding: RecomputePolicy, from_stock_call: bool
     ) -> None:
         self.boundaries = boundaries
         self.rotation = ops.Rotation(table)
@@ -47,7 +47,7 @@ def vision_tower(self: Any, arguments: Arguments) -> Any:
         # unless that input needs one.
         records = any(parameter.requires_grad for parameter in self.blocks.parameters())
         hidden.requires_grad_(records)
-    holding = arguments[PASS].holding if PASS in arguments else Holding()
+    holding = arguments[PASS].holding if PASS in arguments else RecomputePolicy()
     keeps_all = PASS not in arguments and bool(setting(arguments, self.config, "output_hidden_states"))
     taps = list(getattr(self, "deepstack_visual_indexes", ()))
     kept = [
@@ -101,7 +101,7 @@ def vision_block(
 
 
 @marked(Part.VISION)
-def _vision_block(self: Any, frames: Frames, hidden: Tensor, keeping: Keeping) -> Tensor:
+def _vision_block(self: Any, frames: Frames, hidden: Tensor, keeping: SavePolicy) -> Tensor:
     attention, heads = self.attn, self.attn.num_heads
     qkv, stream = normalize_project(hidden, self.norm1, [attention.qkv])
     mixed = ops.attention(

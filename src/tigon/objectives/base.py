@@ -19,7 +19,7 @@ _PREFERENCE_METRICS = (
 )
 
 
-class Share(NamedTuple):
+class LossOutput(NamedTuple):
     """A micro-batch's part of the step's means."""
 
     loss: Tensor
@@ -27,16 +27,16 @@ class Share(NamedTuple):
     metrics: dict[str, Tensor]
 
     @staticmethod
-    def nothing(device: torch.device) -> "Share":
+    def nothing(device: torch.device) -> "LossOutput":
         loss, accuracy = torch.zeros(2, device=device)
-        return Share(loss, accuracy, {})
+        return LossOutput(loss, accuracy, {})
 
-    def plus(self, other: "Share", weight: float = 1.0) -> "Share":
+    def plus(self, other: "LossOutput", weight: float = 1.0) -> "LossOutput":
         def added(ours: Tensor, theirs: Tensor) -> Tensor:
             return ours.add(theirs.detach(), alpha=weight)
 
         metrics = {k: added(self.metrics.get(k, v.new_zeros(())), v) for k, v in other.metrics.items()}
-        return Share(
+        return LossOutput(
             added(self.loss, other.loss), added(self.accuracy, other.accuracy), {**self.metrics, **metrics}
         )
 
@@ -48,12 +48,12 @@ class Objective(Protocol):
     def count(self, batch: PackedBatch) -> int:
         """Its part of what the step's sums are divided by."""
 
-    def share(self, model: Any, current: Pass, total: int) -> Share:
+    def share(self, model: Any, current: Pass, total: int) -> LossOutput:
         """Over all ranks that share the micro-batch, it adds up to the whole. Only the last stage has any."""
 
 
 @dataclass
-class Likelihood:
+class SftLoss:
     dynamic: bool = False  # DFT: each token's loss is weighted by its own probability.
     metrics: Sequence[str] = ()
     passes: int = 1
@@ -61,20 +61,20 @@ class Likelihood:
     def count(self, batch: PackedBatch) -> int:
         return batch.labelled
 
-    def share(self, model: Any, current: Pass, total: int) -> Share:
-        total *= current.peers.ways
+    def share(self, model: Any, current: Pass, total: int) -> LossOutput:
+        total *= current.peers.tp_size
         if not self.dynamic:
             loss = model(num_items_in_batch=total, skip_logits=True, **{PASS: current}).loss
             if current.correct is None:
-                return Share.nothing(current.outgoing[0].device)
-            return Share(loss, current.correct / total, {})
+                return LossOutput.nothing(current.outgoing[0].device)
+            return LossOutput(loss, current.correct / total, {})
         if (log_probs := _log_probs(model, current)) is None:
-            return Share.nothing(current.outgoing[0].device)
+            return LossOutput.nothing(current.outgoing[0].device)
         loss = -(log_probs.detach().exp() * _weighted(log_probs, current.batch)).sum() / total
-        return Share(loss, torch.zeros_like(loss), {})
+        return LossOutput(loss, torch.zeros_like(loss), {})
 
 
-class Preferring:
+class DpoLoss:
     """Each chosen sample precedes its rejected one. `reference` lends the model to compare with."""
 
     def __init__(
@@ -87,7 +87,7 @@ class Preferring:
     def count(self, batch: PackedBatch) -> int:
         return len(batch.sample_lengths) // 2
 
-    def share(self, model: Any, current: Pass, total: int) -> Share:
+    def share(self, model: Any, current: Pass, total: int) -> LossOutput:
         settings, compared, known = self._settings, Pass(current.batch), None
         if self._reference:
             half = len(current.incoming) // 2
@@ -97,7 +97,7 @@ class Preferring:
                 known = _log_probs(reference, compared)
         if (log_probs := _log_probs(model, current)) is None:
             current.outgoing = [*current.outgoing, *compared.outgoing]
-            return Share.nothing(current.outgoing[0].device)
+            return LossOutput.nothing(current.outgoing[0].device)
         total *= current.peers.size
         baseline = 0.0 if known is None else _by_reply(known, current)[settings.averages]
         sums, means = _by_reply(log_probs, current)
@@ -113,7 +113,7 @@ class Preferring:
             *scores.detach().unbind(1),
         ]
         metrics = dict(zip(self.metrics, torch.stack(figures).sum(1) / total, strict=True))
-        return Share(losses.sum() / total, metrics["rewards/accuracies"], metrics)
+        return LossOutput(losses.sum() / total, metrics["rewards/accuracies"], metrics)
 
 
 def _log_probs(model: Any, current: Pass) -> Tensor | None:

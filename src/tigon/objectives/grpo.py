@@ -11,11 +11,11 @@ from torch import Tensor
 from tigon.config.step_settings import Policy
 from tigon.models.batch import PackedBatch
 from tigon.models.passes import PASS, Pass
-from tigon.objectives.base import Share
+from tigon.objectives.base import LossOutput
 from tigon.ops.policy import FIGURES, policy_loss
 
 
-class Reinforcing:
+class GrpoLoss:
     """The experience's weights already divide the loss. `count` is of the tokens that have one."""
 
     passes = 1
@@ -27,7 +27,7 @@ class Reinforcing:
     def count(self, batch: PackedBatch) -> int:
         return 0 if batch.experience is None else int(batch.experience.weights.count_nonzero())
 
-    def share(self, model: Any, current: Pass, total: int) -> Share:
+    def share(self, model: Any, current: Pass, total: int) -> LossOutput:
         settings, known = self._settings, None
         if self._reference:
             compared = Pass(replace(current.batch, routes=None))
@@ -37,10 +37,10 @@ class Reinforcing:
         log_probs, entropy = scores = _scores(model, current, settings.temperature)
         zero = log_probs.new_zeros(())
         if (experience := current.batch.experience) is None:  # It only keeps this rank in step.
-            return Share(0 * scores.sum(), zero, {})
+            return LossOutput(0 * scores.sum(), zero, {})
         loss, sums = policy_loss(log_probs, entropy, known, experience, settings.terms)
         figures = dict(zip(FIGURES, sums / (total * current.peers.size), strict=True))
-        return Share(loss / current.peers.size, zero, {name: figures[name] for name in self.metrics})
+        return LossOutput(loss / current.peers.size, zero, {name: figures[name] for name in self.metrics})
 
 
 @dataclass
@@ -55,9 +55,9 @@ class Scoring:
     def count(self, batch: PackedBatch) -> int:
         return batch.labelled
 
-    def share(self, model: Any, current: Pass, total: int) -> Share:
+    def share(self, model: Any, current: Pass, total: int) -> LossOutput:
         self.found.append(_scores(model, current, self.temperature)[0])
-        return Share.nothing(self.found[-1].device)
+        return LossOutput.nothing(self.found[-1].device)
 
 
 def _scores(model: Any, current: Pass, temperature: float) -> Tensor:

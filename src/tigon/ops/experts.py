@@ -38,7 +38,7 @@ class Choices(NamedTuple):
     pairs: int | None = None  # At most this many choices fall on those experts.
 
 
-class Server(Protocol):
+class ExpertExecutor(Protocol):
     """Some experts' two passes, outside autograd.
 
     The first returns a small memo for the second. To `kept` it adds large tensors that save repeating.
@@ -57,7 +57,7 @@ class Server(Protocol):
         """The backward passes inside may leave the experts' own gradients to one product at its end."""
 
 
-Mixing = Callable[[Server], Server]  # From one rank's experts to all ranks'.
+TokenDispatcher = Callable[[ExpertExecutor], ExpertExecutor]  # From one rank's experts to all ranks'.
 
 
 def route(
@@ -85,7 +85,7 @@ def experts(
     *,
     residual: Tensor | None = None,
     first_expert: int = 0,
-    mixing: Mixing | None = None,
+    mixing: TokenDispatcher | None = None,
     adapters: tuple[Adapter | None, Adapter | None] = (None, None),
     keep: Keep = Keep.PRE_ACTIVATION,
     fp8: Fp8 | None = None,

@@ -95,10 +95,10 @@ class AdamW:
         steps = self.parameters[0].new_zeros(count, dtype=torch.int32).unbind() if count else ()
         return steps, torch.randint(2**32, (count,), generator=self._generator, device="cpu").tolist()
 
-    def settle(self, module: torch.nn.Module | None = None) -> None:
+    def wait_for_update(self, module: torch.nn.Module | None = None) -> None:
         """Makes the current stream wait for the last update of a block, or of everything."""
 
-    def settle_all_but_blocks(self) -> None:
+    def wait_for_update_outside_blocks(self) -> None:
         pass
 
     def discard_gradients(self) -> None:

@@ -54,10 +54,10 @@ class HostAdamW(AdamW):
                     state.values.setdefault(kind, []).append(held[piece.in_page])
         return states
 
-    def settle(self, module: nn.Module | None = None) -> None:
+    def wait_for_update(self, module: nn.Module | None = None) -> None:
         self._wait_for(len(self._pages) if module is None else self._pages_until[module])
 
-    def settle_all_but_blocks(self) -> None:
+    def wait_for_update_outside_blocks(self) -> None:
         self._wait_for(self._pages_before_blocks)
 
     def _make_state(self, starts: Sequence[Tensor | None]) -> None:
@@ -112,7 +112,7 @@ class HostAdamW(AdamW):
 
     def _update(self, norm: Tensor, reached: Sequence[int], lr_factor: float, copies: object) -> None:
         """Pages cut across the weights' rows, so it writes no FP8 copy."""
-        self.settle()
+        self.wait_for_update()
         self._norm, wanted = norm, set(reached)  # The lanes read it after the caller has let it go.
         for stream, _ in self._lanes:
             stream.wait_stream(self._backend.current_stream(self._device))

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from tigon.parallel.layout import Layout
-from tigon.parallel.token_dispatch import Hop
-from tigon.runtime.host_group import PATIENCE
+from tigon.parallel.token_dispatch import AllToAllStage
+from tigon.runtime.host_group import COLLECTIVE_TIMEOUT
 
 SMALLEST_GROUP = 2
 _ALL: tuple[str, ...] = ("pipeline", "data", "context", "tensor")
@@ -33,11 +33,11 @@ class Mesh:
         ]
         self.context, self.tensor = self.group("context"), self.group("tensor")
         self.sharing, self.pipeline = self.group("context", "tensor"), self.group("pipeline")
-        self.hop: Hop | None = None
+        self.hop: AllToAllStage | None = None
         each = experts // layout.expert
         for name, reached in (("expert rank", each), ("expert node", each * within_node)) if experts else ():
             if group := self.group(name):
-                self.hop = Hop(group, reached, experts, self.hop, device)
+                self.hop = AllToAllStage(group, reached, experts, self.hop, device)
 
     def index(self, *dimensions: str) -> int:
         if dimensions not in self._indices:
@@ -74,7 +74,7 @@ class Mesh:
     def _make(self, partition: list[list[int]], *, trades: bool = False) -> ProcessGroup | None:
         if len(partition[0]) < SMALLEST_GROUP:
             return None
-        group: ProcessGroup | None = dist.new_subgroups_by_enumeration(partition, PATIENCE)[0]
+        group: ProcessGroup | None = dist.new_subgroups_by_enumeration(partition, COLLECTIVE_TIMEOUT)[0]
         return group and self._warmed(group, trades=trades)
 
     def _warmed(self, group: ProcessGroup, *, trades: bool = False) -> ProcessGroup:

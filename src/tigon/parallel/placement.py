@@ -18,7 +18,7 @@ from tigon.models.quantized import bits_of
 from tigon.models.spec import held_dtype
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.sharding import Sharding, Unit
-from tigon.parallel.shards import Box, Shard, chunk_of, hollow_like, is_hollow
+from tigon.parallel.shards import Box, Shard, chunk_of, is_unmaterialized, unmaterialized_like
 
 _LAYER = re.compile(r"\.layers\.(\d+)\.")
 _BY_OUTPUT = re.compile(r"\.(self_attn|mlp)\.(q|k|v|gate|up)_proj\.(?!lora_A)|(^|\.)(embed_tokens|lm_head)\.")
@@ -107,7 +107,7 @@ class Placement:
             self._cut(p, names, held_dtype(names[0], p, dtype, has_masters)) for p, names in aliases.items()
         ]
         del aliases
-        given = {cut.names[0]: cut.original.detach() for cut in cuts if not is_hollow(cut.original)}
+        given = {cut.names[0]: cut.original.detach() for cut in cuts if not is_unmaterialized(cut.original)}
         shapes = {cut.names[0]: cut.original.shape for cut in cuts}
         self._allocate(cuts, has_masters)
         for cut in cuts:
@@ -181,7 +181,7 @@ class Placement:
                 for name in cut.names:
                     if not self._holds(name):
                         owner, _, attribute = name.rpartition(".")
-                        hollow = nn.Parameter(hollow_like(parameter, device), parameter.requires_grad)
+                        hollow = nn.Parameter(unmaterialized_like(parameter, device), parameter.requires_grad)
                         setattr(self._model.get_submodule(owner), attribute, hollow)
                 rows, *rest = cut.box.shape
                 shape = (rows, *rest) if len(rest) < parameter.dim() else (rows, rest[0] * rest[1])
@@ -191,10 +191,10 @@ class Placement:
                 group = self._mesh.group(members[0].shard_over)
                 self.sharding.add(unit, [cut.original for cut in members], group)
                 for cut in members:
-                    cut.original.data = hollow_like(cut.original, device)
+                    cut.original.data = unmaterialized_like(cut.original, device)
         for cut in cuts:
             if cut.local_name is None:
-                cut.original.data = hollow_like(cut.original, device)
+                cut.original.data = unmaterialized_like(cut.original, device)
         self.sharding.close(self._runs_of_blocks())
 
     def _by_unit(self, cuts: list[_Cut]) -> list[tuple[Unit | None, list[_Cut]]]:

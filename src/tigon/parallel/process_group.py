@@ -15,13 +15,13 @@ import torch.distributed as dist
 
 from tigon.errors import SharedError, TigonError
 from tigon.parallel.launch import open_store
-from tigon.parallel.watchdog import Watch
+from tigon.parallel.watchdog import Watchdog
 from tigon.runtime.environment import LAUNCHED, LOOPBACK_INTERFACES, is_on_one_node, variable
-from tigon.runtime.host_group import PATIENCE, Ranks, Team
+from tigon.runtime.host_group import COLLECTIVE_TIMEOUT, DistributedHostGroup, HostGroup
 
 
 @contextmanager
-def joined(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tuple[Team, torch.device]]:
+def joined(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tuple[HostGroup, torch.device]]:
     """A failure inside ends every rank's process, with one message."""
     faulthandler.enable(2)  # The others can tell which rank has crashed, but not where.
     size, rank = variable("WORLD_SIZE"), variable("RANK")
@@ -37,26 +37,26 @@ def joined(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tuple[
     store = connect(hosts=rank == 0 and not by_agent)
     store_host = "The launcher of rank 0" if by_agent else "Rank 0"
     # A connection of its own, since one that waits for a key is locked meanwhile.
-    watch = Watch(connect(hosts=False), rank, size, timeout, store_host, speaks=not by_tigon)
+    watch = Watchdog(connect(hosts=False), rank, size, timeout, store_host, speaks=not by_tigon)
     own_name = f"Rank {rank} on {socket.gethostname()}"
     try:
         device = _device(on_gpu, backend, rank)
         backend = backend or ("nccl" if on_gpu else "gloo")
         store.set_timeout(timedelta(seconds=2 * timeout + 60))  # The watch names whoever has not come.
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
-        team = Ranks(variable("LOCAL_WORLD_SIZE", size))
-        watch.meetings = lambda: team.meetings
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+        host_group = DistributedHostGroup(variable("LOCAL_WORLD_SIZE", size))
+        watch.meetings = lambda: host_group.meetings
         stopped = None
         try:
-            yield team, device
+            yield host_group, device
         except SystemExit as request:
             stopped = request
             traceback.clear_frames(request.__traceback__)
         # The job's remains hold its groups, whose threads can abort the process while Python exits.
         gc.collect()
-        team.gather(None)
+        host_group.gather(None)
         watch.stop()
-        team.gather(None)  # Only now may the store go.
+        host_group.gather(None)  # Only now may the store go.
     except SharedError as error:
         watch.fail(str(error))
     except (TigonError, OSError) as error:

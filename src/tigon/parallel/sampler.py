@@ -13,7 +13,7 @@ from tigon.data.batching.windows import Unit
 from tigon.data.corpus import Reading
 from tigon.errors import SharedError
 from tigon.ops.library import kernels
-from tigon.runtime.host_group import Team
+from tigon.runtime.host_group import HostGroup
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class _Dealing:
     """A loader whose steps list the bad rows of all ranks. Ranks with one `place` get the same rows."""
 
     loader: Loader
-    team: Team
+    host_group: HostGroup
     place: int
     places: int
 
@@ -52,7 +52,7 @@ class _Dealing:
             checksum, planned_faults = known[own[0].number]
             return checksum, own[0].faults[planned_faults:]
 
-        checksums, found = zip(*self.team.each(fetch), strict=True)
+        checksums, found = zip(*self.host_group.each(fetch), strict=True)
         if others := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
             raise SharedError(
                 f"Rank {others[0]} has read other rows than rank 0. Every node needs the same data and media."
@@ -70,12 +70,12 @@ class _Dealing:
             ]
             planned = replace(planned, micro_batches=kept, faults=())
             ((planned, batches),) = self.loader.load([planned])
-            found = tuple(self.team.gather(planned.faults))
+            found = tuple(self.host_group.gather(planned.faults))
         return replace(planned, faults=faults), batches
 
 
 @dataclass(frozen=True)
-class Dealer(_Dealing):
+class BalancedSampler(_Dealing):
     """Evens out the micro-batches' cost."""
 
     cost: Callable[[Unit], float]
@@ -89,7 +89,7 @@ class Dealer(_Dealing):
         return [batches[turn] for turn in sorted(batches)]
 
 
-class PromptDealer(_Dealing):
+class PromptSampler(_Dealing):
     """In turn, so that every rank has its part of each mini-batch. What a prompt will cost is not known."""
 
     def _own(self, units: Sequence[Unit], size: int) -> list[list[Unit]]:

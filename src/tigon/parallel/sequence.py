@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from tigon import ops
 from tigon.models.batch import NO_TOKEN, PackedBatch, Patches
-from tigon.models.parallel_context import Attend, Peers
+from tigon.models.parallel_context import Attend, ParallelContext
 from tigon.ops.loss import summarize
 from tigon.parallel.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
 from tigon.parallel.mesh import Mesh
@@ -32,7 +32,7 @@ class _Delivery:
     received: list[int]
 
 
-class Sharing(Peers):
+class SequenceParallel(ParallelContext):
     """`batch` is this rank's part, except that positions and boundaries are whole, as attention needs them.
 
     Given `blank` patches, the tower runs even with no frames here, on those, to no effect. `most` is the
@@ -42,13 +42,13 @@ class Sharing(Peers):
     def __init__(
         self, whole: PackedBatch, mesh: Mesh, vocabulary: int, blank: Patches | None, most: int
     ) -> None:
-        self.size, self.ways = mesh.layout.sharing, mesh.layout.tensor
+        self.size, self.tp_size = mesh.layout.sharing, mesh.layout.tensor
         self.mixing = mesh.hop.mixing(most // self.size) if mesh.hop else None
         self._mesh, self._place = mesh, mesh.index("context", "tensor")
-        self._tokens = chunk_of(vocabulary, mesh.index("tensor"), self.ways)
+        self._tokens = chunk_of(vocabulary, mesh.index("tensor"), self.tp_size)
         self.rows = -(-whole.tokens // self.size)
         self.first_row = self._place * self.rows
-        self._pooled = slice(*(self.rows * self.ways * (mesh.index("context") + i) for i in (0, 1)))
+        self._pooled = slice(*(self.rows * self.tp_size * (mesh.index("context") + i) for i in (0, 1)))
         self._labels = slice(0, whole.labelled)
         self._delivery: _Delivery | None = None
         self.batch = self._own_rows(whole) if mesh.sharing else whole
@@ -64,7 +64,7 @@ class Sharing(Peers):
         return reduce_scatter(rows, self._mesh.tensor)
 
     def attend(self, attend: Attend, qkv: Tensor, heads: int, kv_heads: int, size: int) -> Tensor:
-        heads, kv_heads = heads // self.ways, kv_heads // self.ways
+        heads, kv_heads = heads // self.tp_size, kv_heads // self.tp_size
         if (group := self._mesh.context) is None:
             return attend(qkv, heads, kv_heads)
         ranks, width = group.size(), kv_heads * size

@@ -86,9 +86,9 @@ def whole_shards(model: nn.Module) -> dict[str, Shard]:
     return {name: shards[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}
 
 
-def hollow_like(parameter: Tensor, device: torch.device) -> Tensor:
+def unmaterialized_like(parameter: Tensor, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
 
 
-def is_hollow(parameter: Tensor) -> bool:
+def is_unmaterialized(parameter: Tensor) -> bool:
     return not any(parameter.stride())

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from tigon.ops.experts import Choices, Mixing, Server
+from tigon.ops.experts import Choices, ExpertExecutor, TokenDispatcher
 from tigon.ops.library import kernels
 from tigon.runtime.streams import SideStream
 
@@ -26,21 +26,26 @@ _LEAD_SHARE = 0.5
 _FIRST_ON_TICKET = 1  # csrc/kernels/address/address.h
 
 
-class Hop:
+class AllToAllStage:
     """One leg of the way. Each rank of the group leads to `experts` of `total`, through the `next` leg."""
 
     def __init__(
-        self, group: ProcessGroup, experts: int, total: int, next: "Hop | None", device: torch.device
+        self,
+        group: ProcessGroup,
+        experts: int,
+        total: int,
+        next: "AllToAllStage | None",
+        device: torch.device,
     ) -> None:
         self.group, self.experts, self.next = group, experts, next
         self._share = experts / total
         self.aside = SideStream(device, priority=-1)
 
-    def mixing(self, rows: int) -> Mixing:
+    def mixing(self, rows: int) -> TokenDispatcher:
         """All ranks must give the same `rows`. Any number is correct; the most that one has is best."""
         return partial(self._around, rows)
 
-    def _around(self, rows: int, own: Server) -> Server:
+    def _around(self, rows: int, own: ExpertExecutor) -> ExpertExecutor:
         return _Exchange(self, rows, self.next.mixing(rows)(own) if self.next else own)
 
     def first_wave(self, rows: int, top_k: int) -> tuple[int, int]:
@@ -61,7 +66,7 @@ class _Wave(NamedTuple):
 class _Route:
     """Who goes where. It is known on the device at once, and on the host once it has settled."""
 
-    def __init__(self, hop: Hop, rows: int, choices: Choices) -> None:
+    def __init__(self, hop: AllToAllStage, rows: int, choices: Choices) -> None:
         self._group, peers, own = hop.group, hop.group.size(), hop.group.rank()
         lead, light = hop.first_wave(rows, choices.experts.shape[1])
         self.seat_of_visit, self._token_of_seat, self._tickets, leaving = kernels.address(
@@ -77,7 +82,7 @@ class _Route:
         sizes = [lead * (peer != own) for peer in range(peers)]
         self.waves = [_Wave(slice(0, sum(sizes)), sizes, sizes, light * sum(sizes))] if lead else []
 
-    def settle(self) -> None:
+    def wait_for_update(self) -> None:
         if self._counted:
             self._counted.synchronize()
         (sent, _), (received, pairs) = self._on_host.mT.int().tolist()
@@ -134,20 +139,20 @@ class _Message:
 class _Exchange:
     """Unless the guests' rows are kept, the backward pass sends them again."""
 
-    hop: Hop
+    hop: AllToAllStage
     rows: int
-    inner: Server
+    inner: ExpertExecutor
 
     def forward(
         self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
     ) -> tuple[Tensor, Any]:
         hop, route = self.hop, _Route(self.hop, self.rows, choices)
-        leading = route.send_tokens(x) if route.waves else None
+        enter_on_rank0 = route.send_tokens(x) if route.waves else None
         own = Choices(choices.experts, choices.weights, choices.first + hop.group.rank() * hop.experts)
         # With no count, the pre-activation of its own tokens would be kept at the size of the worst case.
         result, own_memo = self.inner.forward(x, own, residual, kept if hop.next else None)
-        served = [self._serve(route.waves[0], leading, kept)] if leading else []
-        route.settle()
+        served = [self._serve(route.waves[0], enter_on_rank0, kept)] if enter_on_rank0 else []
+        route.wait_for_update()
         # On the main stream it would queue behind all that work. What the side stream allocates is safe to
         # use again there, since each exchange begins by making it wait for the main one.
         with hop.aside:

@@ -40,7 +40,7 @@ class Sign(NamedTuple):
     place: str  # of its main thread
 
 
-class Watch:
+class Watchdog:
     """`store_host` names the process that holds the store. Unless it `speaks`, a launcher does."""
 
     def __init__(

@@ -23,7 +23,7 @@ class Portion(NamedTuple):
     is_first: bool = True
     is_last: bool = True
     sharing: int = 1
-    ways: int = 1
+    tp_size: int = 1
     expert_ranks: int = 1
     in_flight: int = 1
 

@@ -20,18 +20,20 @@ _MARKERS = 2  # around each image
 _MOST_TOKENS = 2**24  # The planner counts a micro-batch's pairs of tokens in 64 bits.
 
 
-class Foreseen(NamedTuple):
+class LengthEstimate(NamedTuple):
     lengths: Lengths
     source: str  # where they come from, in words
     caveat: str | None = None
 
 
-def foresee(config: TrainConfig, model: PreTrainedConfig, tokens: int | None, images: int | None) -> Foreseen:
+def estimate_lengths(
+    config: TrainConfig, model: PreTrainedConfig, tokens: int | None, images: int | None
+) -> LengthEstimate:
     """With `tokens` or `images` for each sample, the data is not read."""
     if config.is_mock and tokens is None and images is None:
         shape = mock_shape(model, config.cutoff_len, config.image_max_pixels)
         load = Load.of(shape.labelled, [shape.tokens], shape.image_patches)
-        return Foreseen(Lengths([load]), f"mock samples of {shape.tokens:,} tokens")
+        return LengthEstimate(Lengths([load]), f"mock samples of {shape.tokens:,} tokens")
     if tokens is not None or images is not None:
         return assume(config, model, tokens, images)
     try:
@@ -43,7 +45,9 @@ def foresee(config: TrainConfig, model: PreTrainedConfig, tokens: int | None, im
         return assumed._replace(caveat=f"The data was not read: {cause}. Or give --tokens and --images.")
 
 
-def assume(config: TrainConfig, model: PreTrainedConfig, tokens: int | None, images: int | None) -> Foreseen:
+def assume(
+    config: TrainConfig, model: PreTrainedConfig, tokens: int | None, images: int | None
+) -> LengthEstimate:
     """Samples as long as allowed, whose text all has a loss. A chat has one image as large as allowed."""
     tokens, vision = tokens or config.cutoff_len, getattr(model, "vision_config", None)
     if tokens > config.cutoff_len:
@@ -66,13 +70,13 @@ def assume(config: TrainConfig, model: PreTrainedConfig, tokens: int | None, ima
     labelled = 0 if config.stage == "grpo" else tokens - images * (each + _MARKERS)
     load = Load.of(samples * labelled, [tokens] * samples, [each * merged] * (images * samples))
     media = f", with {images} image{'s' * (images > 1)} of {each:,}" if images else ""
-    return Foreseen(
+    return LengthEstimate(
         Lengths([load]),
         f"assumed: every {'prompt' if config.stage == 'grpo' else 'sample'} has {tokens:,} tokens{media}",
     )
 
 
-def _read(config: TrainConfig) -> Foreseen:
+def _read(config: TrainConfig) -> LengthEstimate:
     """It writes no cache, and fetches no dataset."""
     sources = sources_of(config)
     if remote := next((source for source in sources if source.hub), None):
@@ -96,7 +100,7 @@ def _read(config: TrainConfig) -> Foreseen:
         config.stage, "a packed row" if config.packs else "a sample"
     )
     mean, most = lengths.typical(1).tokens, lengths.largest(1).tokens
-    return Foreseen(
+    return LengthEstimate(
         lengths,
         f"from {len(rows):,} rows: {unit} has {mean:,} tokens, and at most {most:,}",
     )

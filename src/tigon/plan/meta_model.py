@@ -25,7 +25,7 @@ from tigon.plan.shapes import model_shape, reached_blocks, text_of
 
 
 @dataclass(frozen=True)
-class Outline:
+class MetaModel:
     model_config: PreTrainedConfig
     settings: StepSettings
     reference: PreTrainedConfig | None = None  # if it is another model

@@ -17,9 +17,9 @@ from tigon.plan.candidates import asked_layout, batch_for, layouts_for
 from tigon.plan.choice import Choice, layout_settings
 from tigon.plan.cluster import Cluster, cluster_here
 from tigon.plan.lengths import Lengths
-from tigon.plan.meta_model import Outline
+from tigon.plan.meta_model import MetaModel
 from tigon.plan.search import Batch, Rollouts, search
-from tigon.runtime.host_group import Team
+from tigon.runtime.host_group import HostGroup
 
 _CPU_TOKENS = 8192  # in a micro-batch of completions
 
@@ -71,7 +71,7 @@ class Resolver:
     """A layout that cannot work is refused at once, before the data is known."""
 
     def __init__(
-        self, config: TrainConfig, outline: Outline, ranks: int, node: int, cluster: Cluster | None
+        self, config: TrainConfig, outline: MetaModel, ranks: int, node: int, cluster: Cluster | None
     ) -> None:
         self._config, self._outline, self._cluster = config, outline, cluster
         self._asked = asked_layout(config, ranks, node)
@@ -136,9 +136,14 @@ def _rollouts(config: TrainConfig, prompts: Lengths) -> Rollouts:
     )
 
 
-def resolver_here(config: TrainConfig, outline: Outline, team: Team, device: torch.device) -> Resolver:
+def resolver_here(
+    config: TrainConfig, outline: MetaModel, host_group: HostGroup, device: torch.device
+) -> Resolver:
     """All ranks plan for the one with the least memory, and so agree."""
-    nodes, clusters = zip(*team.gather((team.node, cluster_here(device, team.size, team.node))), strict=True)
+    nodes, clusters = zip(
+        *host_group.gather((host_group.node, cluster_here(device, host_group.size, host_group.node))),
+        strict=True,
+    )
     if len(set(nodes)) > 1:
         raise SharedError(
             f"The nodes run from {min(nodes)} to {max(nodes)} processes. Start as many on each."
@@ -148,7 +153,7 @@ def resolver_here(config: TrainConfig, outline: Outline, team: Team, device: tor
         fullest = min(clusters, key=lambda each: each.room_bytes)
         cluster = replace(fullest, host_bytes=min(each.host_bytes for each in clusters))
     try:
-        return Resolver(config, outline, team.size, team.node, cluster)
+        return Resolver(config, outline, host_group.size, host_group.node, cluster)
     except TigonError as error:
         raise SharedError(*error.args) from None
 

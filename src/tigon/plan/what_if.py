@@ -15,9 +15,9 @@ from tigon.errors import TigonError
 from tigon.parallel.layout import KEYS, divisors
 from tigon.plan.choice import Choice
 from tigon.plan.cluster import GIB, Cluster, imagined_cluster
-from tigon.plan.length_estimate import assume, foresee
+from tigon.plan.length_estimate import assume, estimate_lengths
 from tigon.plan.lengths import Lengths
-from tigon.plan.meta_model import Outline
+from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolved, Resolver, step_settings
 from tigon.runtime.gpus import MEASURED, Gpu, known_gpus
 from tigon.train.setup import method_of
@@ -44,7 +44,7 @@ class Answer:
 @dataclass(frozen=True)
 class _Question:
     config: TrainConfig
-    outline: Outline
+    outline: MetaModel
     cluster: Cluster
     lengths: Lengths
 
@@ -71,7 +71,7 @@ def answer(
 ) -> Answer:
     _check_precision(config, cluster)
     outline = _outline(config, model_config_named(config.model_name_or_path))
-    data = foresee(config, outline.model_config, tokens, images)
+    data = estimate_lengths(config, outline.model_config, tokens, images)
     parameters = outline.parameters
     question = _Question(config, outline, cluster, data.lengths)
 
@@ -93,11 +93,11 @@ def answer(
     )
 
 
-def _outline(config: TrainConfig, model_config: PreTrainedConfig) -> Outline:
+def _outline(config: TrainConfig, model_config: PreTrainedConfig) -> MetaModel:
     reference = reference_of(config)
     separate = model_config_named(reference.model) if reference and reference.is_separate else None
     method = method_of(config, bool(config.add_tokens or config.add_special_tokens), reference)
-    return Outline(model_config, step_settings(config, method, on_gpu=True), separate)
+    return MetaModel(model_config, step_settings(config, method, on_gpu=True), separate)
 
 
 def _has_precision(gpu: Gpu, config: TrainConfig) -> bool:

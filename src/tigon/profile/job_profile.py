@@ -51,7 +51,7 @@ class Profiled:
 def profile_job(
     job: Job, config: TrainConfig, count: int, device: torch.device, recorder: Recorder
 ) -> Profiled:
-    step, team = job.step, job.team
+    step, host_group = job.step, job.host_group
     layout = step.mesh.layout if isinstance(step, ParallelStep) else Layout()
     rates = Rates.of(device, torch.float32 if config.step_precision == "fp32" else torch.bfloat16)
     trained = sum(parameter.numel() for parameter in step.trained.values())
@@ -72,7 +72,7 @@ def profile_job(
         loaded, timed = time_steps(feed, count, queue.add, device)
         queue.finish()
         loader_seconds = _loader_seconds(feed)
-        if any(team.gather(_may_capture(step, loaded))):
+        if any(host_group.gather(_may_capture(step, loaded))):
             # A size is captured the second time it comes, which a long run hardly feels.
             run_all(loaded)
             again = time_steps(iter(loaded), count, queue.add, device)[1]
@@ -84,11 +84,11 @@ def profile_job(
         chosen = [loaded[index] for index in by_weight[: steps_to_trace(device)]]
         replayed = None
         # Among ranks, its busy time would include waiting for the others.
-        if team.size == 1 and step.graphs and step.graphs.captured:
+        if host_group.size == 1 and step.graphs and step.graphs.captured:
             replayed = profile_call(partial(run_all, chosen), device)
         with _without_graphs(step):
             for each in chosen:
-                team.gather(None)  # Reading a trace takes one rank longer than another.
+                host_group.gather(None)  # Reading a trace takes one rank longer than another.
                 with recorder.step():
                     run_all([each])
 
@@ -98,8 +98,8 @@ def profile_job(
         eager = sum(sum(each.tally.seconds.values()) for each in recorder.steps)
         observed = replace(observed, stretch=replayed.milliseconds * replayed.busy_share / 1e3 / eager)
     tokens = fmean(record.tokens for record in records[WARM_UP : WARM_UP + count])
-    figures = _over_ranks(team.gather(_figures(config, step, observed, recorder, tokens)), layout)
-    setups = team.gather(_setup(config, job, layout, timed, device, loader_seconds))
+    figures = _over_ranks(host_group.gather(_figures(config, step, observed, recorder, tokens)), layout)
+    setups = host_group.gather(_setup(config, job, layout, timed, device, loader_seconds))
     setup = replace(
         setups[0],
         loader_seconds=max(each.loader_seconds or 0.0 for each in setups),

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from tigon.models import trace_ranges as marks
+from tigon.models import trace_ranges
 from tigon.models.patch.adapters import unwrapped
 from tigon.models.trace_ranges import MIXER_PARTS, PREFIX, Part, feed_forward_part
 from tigon.profile.trace import STEP_MARK, Tally, read_trace
@@ -96,8 +96,8 @@ class Recorder:
             stack.enter_context(register_module_forward_pre_hook(self._enter))
             # Checkpointing ends a repeated pass early, by an exception.
             stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
-            stack.callback(setattr, marks, "shown", False)
-            marks.shown = True
+            stack.callback(setattr, trace_ranges, "shown", False)
+            trace_ranges.shown = True
             yield
 
     def _enter(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:

@@ -24,7 +24,7 @@ from tigon.profile.recorder import Recorder
 from tigon.profile.report import check_report_folder, write_report
 from tigon.profile.stock import profile_stock
 from tigon.runtime import heartbeat
-from tigon.runtime.host_group import SOLO, Team
+from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 from tigon.runtime.timing import release_memory
 from tigon.train.run import explaining_out_of_memory
 from tigon.train.setup import prepare
@@ -44,17 +44,17 @@ def profile(
     request: Request,
     console: Console,
     device: torch.device,
-    team: Team = SOLO,
+    host_group: HostGroup = SINGLE_PROCESS,
 ) -> Figures:
     if config.tokenized_path and not config.reads_cache:
         config = config.model_copy(update={"tokenized_path": None})
         no_effect = {**no_effect, "tokenized_path": "a profile does not write the cache"}
-    team.led(partial(check_report_folder, request.folder, "--output"))
+    host_group.run_on_rank0(partial(check_report_folder, request.folder, "--output"))
     said = io.StringIO()
-    with explaining_out_of_memory(config, device, team):
+    with explaining_out_of_memory(config, device, host_group):
         with console.status("Loading the data and the weights"), heartbeat.following_files():
             recording = Console(file=said, markup=False, emoji=False, soft_wrap=True, color_system=None)
-            job = prepare(config, sources, no_effect, device, recording, team, None)
+            job = prepare(config, sources, no_effect, device, recording, host_group, None)
         briefing = said.getvalue()
         console.print(briefing, end="")
         console.print(f"Profiling {request.steps} steps after {WARM_UP} of warm-up. No model is saved.")
@@ -63,7 +63,9 @@ def profile(
             notes = [*profiled.figures.notes, *said.getvalue().removeprefix(briefing).splitlines()]
             figures = replace(profiled.figures, notes=notes)
             # Now, so that a comparison which fails loses nothing.
-            team.led(partial(write_report, request.folder, figures, recorder.first_trace, briefing))
+            host_group.run_on_rank0(
+                partial(write_report, request.folder, figures, recorder.first_trace, briefing)
+            )
     if not request.compares:
         return figures
 

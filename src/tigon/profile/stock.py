@@ -21,7 +21,7 @@ from tigon.metrics.flops import FlopCounter
 from tigon.models.batch import IGNORED_LABEL, PackedBatch, Patches
 from tigon.models.head import balance_loss
 from tigon.models.passes import Pass
-from tigon.objectives.base import Likelihood, Objective, Preferring
+from tigon.objectives.base import DpoLoss, Objective, SftLoss
 from tigon.ops.library import kernels
 from tigon.profile.breakdown import Observed, torch_held
 from tigon.profile.figures import Side
@@ -124,11 +124,11 @@ class StockStep:
         self.optimizer = torch.optim.AdamW(self.trained, lr=0.0, fused=True)
         self.model = _OnPackedBatches(model)
         self.losses: list[Tensor] = []
-        self._objective: Objective = Likelihood(settings.dynamic_loss)
+        self._objective: Objective = SftLoss(settings.dynamic_loss)
         if preference := settings.preference:
             if self._adapters:
                 self._adapters.stop_dropout()
-            self._objective = Preferring(preference, self._reference if preference.needs_reference else None)
+            self._objective = DpoLoss(preference, self._reference if preference.needs_reference else None)
 
     def run(self, loaded: LoadedStep) -> None:
         settings, batches = self._settings, loaded[1]

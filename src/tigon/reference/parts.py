@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tigon import ops
-from tigon.ops.experts import Choices, Server
+from tigon.ops.experts import Choices, ExpertExecutor
 from tigon.ops.fp8 import Fp8
 from tigon.reference.compare import Case
 from tigon.reference.expert_cases import experts_case, random_choices
@@ -19,7 +19,7 @@ from tigon.reference.expert_cases import experts_case, random_choices
 @dataclass
 class _InParts:
     parts: Sequence[slice]
-    own: Server
+    own: ExpertExecutor
 
     def forward(
         self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None

@@ -34,24 +34,24 @@ main(int(sys.argv[1]))
 """
 
 
-class Verdict(NamedTuple):
+class RewardResult(NamedTuple):
     score: float | None  # None if a reward failed, or if none applies.
     figures: Mapping[str, float]  # to log beside it
     fault: str = ""
     extras: Mapping[str, object] = {}  # to write beside the completion
 
 
-def combined(verdicts: Sequence[Verdict]) -> Verdict:
+def combined(verdicts: Sequence[RewardResult]) -> RewardResult:
     """The sum of the rewards that apply to a completion. If one has failed, the completion has no reward."""
     if failed := [each for each in verdicts if each.fault]:
         return failed[0]
     scores = [each.score for each in verdicts if each.score is not None]
     figures = {name: value for each in verdicts for name, value in each.figures.items()}
     extras = {name: value for each in verdicts for name, value in each.extras.items()}
-    return Verdict(sum(scores) if scores else None, figures, "", extras)
+    return RewardResult(sum(scores) if scores else None, figures, "", extras)
 
 
-class Judge:
+class RewardRunner:
     """The weighted sum of rewards, each a built-in's name or `file.py:function`.
 
     `submit` gives the rewards that score one completion, and `submit_group` those that score a whole group.
@@ -103,40 +103,40 @@ class Judge:
                     f"{', '.join(self._blank_row)}. Add the column, or give the value in reward_kwargs."
                 )
 
-    def submit(self, question: Question, completion: str) -> Future[Verdict]:
+    def submit(self, question: Question, completion: str) -> Future[RewardResult]:
         return self._pool.submit(self._judge, question, completion)
 
-    def submit_group(self, question: Question, replies: Sequence[Reply]) -> Future[list[Verdict]]:
+    def submit_group(self, question: Question, replies: Sequence[Reply]) -> Future[list[RewardResult]]:
         group = Group(question, replies, self._blank_row | columns_of(question), dict(self.trainer_state))
         return self._pool.submit(self._judge_group, group)
 
-    def _judge(self, question: Question, completion: str) -> Verdict:
+    def _judge(self, question: Question, completion: str) -> RewardResult:
         verdicts = []
         for name in self._for_each:
             found, fault = self._ask(name, question, completion)
             heartbeat.beat()
             if fault:
-                return Verdict(None, {}, f"{name} {fault}")
+                return RewardResult(None, {}, f"{name} {fault}")
             verdicts.append(self._weighted(name, found.pop("score"), found))
         return combined(verdicts)
 
-    def _judge_group(self, group: Group) -> list[Verdict]:
-        verdicts: list[list[Verdict]] = [[] for _ in group.replies]
+    def _judge_group(self, group: Group) -> list[RewardResult]:
+        verdicts: list[list[RewardResult]] = [[] for _ in group.replies]
         for name in self._for_groups:
             found, fault = self._ask_worker(name, group)
             heartbeat.beat()
             if fault:
-                return [Verdict(None, {}, f"{name} {fault}")] * len(verdicts)
+                return [RewardResult(None, {}, f"{name} {fault}")] * len(verdicts)
             for index, score in enumerate(found.scores):
                 extras = {key: values[index] for key, values in found.extras.items() if index < len(values)}
                 verdicts[index].append(self._weighted(name, score, found.metrics)._replace(extras=extras))
         return list(map(combined, verdicts))
 
-    def _weighted(self, name: str, score: float | None, figures: Mapping[str, float]) -> Verdict:
+    def _weighted(self, name: str, score: float | None, figures: Mapping[str, float]) -> RewardResult:
         if score is None:
-            return Verdict(None, figures)
+            return RewardResult(None, figures)
         own = {name.rpartition("/")[2]: score} if len(self._weights) > 1 else {}
-        return Verdict(self._weights[name] * score, {**figures, **own})
+        return RewardResult(self._weights[name] * score, {**figures, **own})
 
     def _ask(self, name: str, question: Question, completion: str) -> tuple[Any, str | None]:
         if name in BUILT_IN:

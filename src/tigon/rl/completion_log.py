@@ -8,7 +8,7 @@ from tigon.checkpoint.output_dir import run_files
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.prompts import Asked
 from tigon.errors import TigonError
-from tigon.generate.generator import Answer, Answerer
+from tigon.generate.generator import Answer, Generator
 from tigon.generate.prediction import as_lines
 from tigon.optim.schedule import Schedule
 from tigon.train.generated_files import COMPLETIONS_FILE
@@ -20,7 +20,7 @@ class CompletionLog:
     """At each logged step, the first prompts' groups go to a file, and the best completion to the console."""
 
     def __init__(
-        self, config: TrainConfig, answerer: Answerer, schedule: Schedule, say: Callable[[str], None]
+        self, config: TrainConfig, answerer: Generator, schedule: Schedule, say: Callable[[str], None]
     ) -> None:
         self._path, self._count = config.output_dir / COMPLETIONS_FILE, config.log_completions
         self._answerer, self._schedule, self._say = answerer, schedule, say

@@ -14,7 +14,7 @@ from torch import Tensor
 from tigon.config.step_settings import Policy
 from tigon.data.batching.prompts import Asked
 from tigon.engine.step import StepResult, TrainingStep
-from tigon.generate.generator import Answer, Answerer, faults_of, figures_of, pooled_means, report_faults
+from tigon.generate.generator import Answer, Generator, faults_of, figures_of, pooled_means, report_faults
 from tigon.generate.requests import Decoding
 from tigon.metrics.flops import Work
 from tigon.models.batch import PackedBatch
@@ -28,7 +28,7 @@ from tigon.rl.advantages import (
     pack_episodes,
 )
 from tigon.rl.reward_failures import FailureStreak
-from tigon.runtime.host_group import Team
+from tigon.runtime.host_group import HostGroup
 
 Watch = Callable[[Sequence[Asked], Sequence[Sequence[Answer]]], None]
 
@@ -38,16 +38,18 @@ class Grpo:
     """A micro-batch has at most so many completions, and so many tokens unless it has only one."""
 
     step: TrainingStep
-    answerer: Answerer
+    answerer: Generator
     how: Decoding
-    team: Team
+    host_group: HostGroup
     most_completions: int | None
     most_tokens: int | None
     say: Callable[[str], None]
     watch: Watch | None = None
     streak: FailureStreak | None = None
 
-    def run(self, asked: Sequence[Asked], lr_factor: float = 1.0, *, settles: bool = True) -> StepResult:
+    def run(
+        self, asked: Sequence[Asked], lr_factor: float = 1.0, *, waits_for_update: bool = True
+    ) -> StepResult:
         """The ranks that share micro-batches give the same prompts."""
         step, policy = self.step, self._policy
         place, places = step.sharing
@@ -55,7 +57,9 @@ class Grpo:
         answers = self.answerer.answer(own, self.how, step.settings.seed)
         if self.watch:
             self.watch(own, answers)
-        told = self.team.gather((_figures(answers), faults_of(own, answers), [each.number for each in own]))
+        told = self.host_group.gather(
+            (_figures(answers), faults_of(own, answers), [each.number for each in own])
+        )
         figures, faults, numbers = zip(*told, strict=True)
         means, all_faults = pooled_means(figures), list(chain(*faults))
         report_faults(all_faults, self.say)
@@ -71,13 +75,15 @@ class Grpo:
             episodes = episodes_of(each.sample, completions, scores, policy)
             mini_batches[each.number * policy.mini_batches // prompts] += episodes
         updates, more = self._prepare(mini_batches)
-        results = [step.run(batches, lr_factor, settles=False) for batches in updates * policy.iterations]
-        if settles:
-            step.settle()
+        results = [
+            step.run(batches, lr_factor, waits_for_update=False) for batches in updates * policy.iterations
+        ]
+        if waits_for_update:
+            step.wait_for_update()
         return _summary(results or [step.run([])], len(updates), means | more)
 
-    def settle(self) -> None:
-        self.step.settle()
+    def wait_for_update(self) -> None:
+        self.step.wait_for_update()
 
     @property
     def _policy(self) -> Policy:
@@ -111,7 +117,7 @@ class Grpo:
             *map(len, mini_batches),
             *(divisor_of(each, policy) for each in mini_batches),
         ]
-        told = self.team.gather(own if step.sharing[0] == 0 else [0] * len(own))
+        told = self.host_group.gather(own if step.sharing[0] == 0 else [0] * len(own))
         total, count, scored, kept, *rest = map(sum, zip(*told, strict=True))
         mean = total / count if count else 1.0
         divided_by = mean if policy.normalizes_correction else 1.0

@@ -9,7 +9,7 @@ from typing import Any
 from tigon.data.batching.loader import LoadedStep, Loads
 from tigon.data.batching.order import PlannedStep
 from tigon.errors import SharedError
-from tigon.rewards.runner import Judge
+from tigon.rewards.runner import RewardRunner
 
 _FAILING_SHARE = 0.75  # Of the completions of a step, or of a run.
 
@@ -46,7 +46,7 @@ class RewardedLoader:
     """
 
     prompts: Loads
-    judge: Judge
+    judge: RewardRunner
     streak: FailureStreak
 
     def load(self, steps: Iterable[PlannedStep]) -> Generator[LoadedStep, None, None]:

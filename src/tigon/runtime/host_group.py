@@ -14,22 +14,22 @@ from tigon.runtime import heartbeat
 T = TypeVar("T")
 
 # The watch ends a run that is stuck, and can tell that from one that waits for slow work.
-PATIENCE = timedelta(days=7)
+COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
-class Team:
+class HostGroup:
     """One process alone. In a larger team, all must make the same calls in the same order."""
 
     rank, size, node = 0, 1, 1
 
     @property
-    def leads(self) -> bool:
+    def is_rank0(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
         return [value]
 
-    def aside(self) -> "Team":
+    def aside(self) -> "HostGroup":
         """The same ranks, for another thread."""
         return self
 
@@ -37,24 +37,24 @@ class Team:
         """Every rank's result. If one fails, all do."""
         return [work()]
 
-    def led(self, work: Callable[[], T]) -> T:
+    def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Only the first rank works, and all get its result or its failure."""
-        return cast(T, self.each(work if self.leads else lambda: None)[0])
+        return cast(T, self.each(work if self.is_rank0 else lambda: None)[0])
 
     @contextmanager
-    def leading(self, enter: Callable[[], Any]) -> Iterator[Any]:
+    def enter_on_rank0(self, enter: Callable[[], Any]) -> Iterator[Any]:
         """A context manager that only the first rank enters."""
         with ExitStack() as stack:
-            yield self.led(lambda: stack.enter_context(enter()))
+            yield self.run_on_rank0(lambda: stack.enter_context(enter()))
 
 
-class Ranks(Team):
+class DistributedHostGroup(HostGroup):
     def __init__(self, node: int) -> None:
         self.rank, self.size, self.node = dist.get_rank(), dist.get_world_size(), node
         self.meetings = 0
         # torch holds it until the job ends. Held any longer, its threads could ask for the GIL while Python
         # exits, which aborts the process.
-        self._group = weakref.ref(dist.new_group(backend="gloo", timeout=PATIENCE))
+        self._group = weakref.ref(dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT))
 
     def gather(self, value: T) -> list[T]:
         self.meetings += 1
@@ -63,8 +63,8 @@ class Ranks(Team):
         heartbeat.beat()
         return values
 
-    def aside(self) -> Team:
-        return Ranks(self.node)
+    def aside(self) -> HostGroup:
+        return DistributedHostGroup(self.node)
 
     def each(self, work: Callable[[], T]) -> list[T]:
         result = failure = None
@@ -80,4 +80,4 @@ class Ranks(Team):
         return [cast(T, result) for result, _ in outcomes]
 
 
-SOLO = Team()
+SINGLE_PROCESS = HostGroup()

@@ -27,7 +27,7 @@ from tigon.checkpoint.saved_names import STATE_FILE, STATE_FOLDER, TRAINER_STATE
 from tigon.checkpoint.writer import Files, size_of, write_files
 from tigon.config.schema import TrainConfig
 from tigon.optim.adamw import AdamW
-from tigon.runtime.host_group import Team
+from tigon.runtime.host_group import HostGroup
 from tigon.runtime.publishing import draft_in, publish_folder, write_json
 from tigon.train.training_state import TrainingState
 
@@ -63,9 +63,9 @@ class Saver:
         optimizer: AdamW,
         device: torch.device,
         say: Callable[[str], None],
-        team: Team,
+        host_group: HostGroup,
     ) -> None:
-        self._team = team.aside()
+        self._host_group = host_group.aside()
         self.last: Saved | None = None
         self.best: Best | None = None
         self._config, self._model, self._state, self._optimizer = config, model, state, optimizer
@@ -122,15 +122,15 @@ class Saver:
 
     def _write(self, save: Save, files: Files, copied: Event) -> tuple[Path, str]:
         """Returns the checkpoint's folder, and what there is to add to the news of its success."""
-        team = self._team
+        host_group = self._host_group
         try:
-            with team.leading(partial(self._draft, save, files)) as draft:
+            with host_group.enter_on_rank0(partial(self._draft, save, files)) as draft:
                 with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-                    write_files(draft, files, copied.set, team)
-                place = team.led(partial(self._publish, save, draft))
+                    write_files(draft, files, copied.set, host_group)
+                place = host_group.run_on_rank0(partial(self._publish, save, draft))
         finally:
             copied.set()
-        return place, team.led(partial(self._tidy, save))
+        return place, host_group.run_on_rank0(partial(self._tidy, save))
 
     @contextmanager
     def _draft(self, save: Save, files: Files) -> Iterator[Path]:

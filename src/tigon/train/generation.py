@@ -16,18 +16,18 @@ from tigon.data.examples import RowEncoder
 from tigon.data.readers.sources import Source
 from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
-from tigon.generate.generator import Answerer, stop_tokens
+from tigon.generate.generator import Generator, stop_tokens
 from tigon.generate.prediction import Prediction
 from tigon.generate.requests import Decoding, most_rows
 from tigon.ops.decoding import Sampling
 from tigon.optim.schedule import Schedule
-from tigon.parallel.sampler import PromptDealer
+from tigon.parallel.sampler import PromptSampler
 from tigon.rewards.builtin import NEEDS_TRUTH
-from tigon.rewards.runner import Judge
+from tigon.rewards.runner import RewardRunner
 from tigon.rl.completion_log import CompletionLog
 from tigon.rl.grpo import Grpo
 from tigon.rl.reward_failures import FailureStreak, RewardedLoader
-from tigon.runtime.host_group import Team
+from tigon.runtime.host_group import HostGroup
 from tigon.train.generated_files import PREDICTIONS_FILE
 
 _USUAL_REWARDS = ("exact_match",)
@@ -35,11 +35,11 @@ _USUAL_REWARDS = ("exact_match",)
 Evaluate = Callable[[], dict[str, float]]
 
 
-def judge_of(config: TrainConfig, *data: Epochs) -> Judge:
+def start_rewards(config: TrainConfig, *data: Epochs) -> RewardRunner:
     """Starts the rewards, and checks that the rows of `data` have the columns that they take."""
     names = config.reward_function or _USUAL_REWARDS
     settings = {"num_generations": config.num_generations, "max_completion_length": config.max_new_tokens}
-    judge = Judge(
+    judge = RewardRunner(
         names,
         config.reward_weights,
         config.reward_kwargs,
@@ -91,10 +91,15 @@ def decoding_of(
 
 
 def prompt_loader(
-    config: TrainConfig, encoder: RowEncoder, model: PreTrainedConfig, team: Team, place: int, places: int
+    config: TrainConfig,
+    encoder: RowEncoder,
+    model: PreTrainedConfig,
+    host_group: HostGroup,
+    place: int,
+    places: int,
 ) -> Loads:
     own = PromptLoader(encoder, model, False, max(1, config.dataloader_num_workers), place, places)
-    return PromptDealer(own, team, place, places)
+    return PromptSampler(own, host_group, place, places)
 
 
 class Generating:
@@ -107,55 +112,60 @@ class Generating:
         start: StartingPoint,
         encoder: RowEncoder,
         data: Data,
-        team: Team,
+        host_group: HostGroup,
         say: Callable[[str], None],
     ) -> None:
-        self._config, self._model_config, self._team, self._say = config, start.model_config, team, say
+        self._config, self._model_config, self._host_group, self._say = (
+            config,
+            start.model_config,
+            host_group,
+            say,
+        )
         self._encoder = replace(encoder, stage="grpo")
         self._held, self._prompts = checked_prompts(config, sources, encoder, data.training, data.evaluation)
         self._stops = stop_tokens(start.folder, start.model_config, encoder)
-        self._answerer: Answerer | None = None
-        team.each(self._start_judge)
+        self._answerer: Generator | None = None
+        host_group.each(self._start_judge)
 
     def rollouts(self, step: TrainingStep, schedule: Schedule, size: int, tokens: int) -> tuple[Grpo, Loads]:
         """With the loader of its prompts. `size` completions have at most so many `tokens`."""
-        config, team, answerer = self._config, self._team, self._answerer_on(step)
+        config, host_group, answerer = self._config, self._host_group, self._answerer_on(step)
         how = decoding_of(config, self._stops, samples=True, generations=config.num_generations)
         how = replace(how, records_routes=config.replay_routing)
         limits: tuple[int | None, int | None] = (
             (None, tokens) if config.micro_batch_size == "auto" else (size, None)
         )
-        log = CompletionLog(config, answerer, schedule, self._say) if team.leads else None
+        log = CompletionLog(config, answerer, schedule, self._say) if host_group.is_rank0 else None
         sharers = step.sharing[1]
-        loader = self._loader(team.rank // sharers, team.size // sharers)
+        loader = self._loader(host_group.rank // sharers, host_group.size // sharers)
         streak = FailureStreak(config.max_skipped_steps)
         self.judge.trainer_state["max_steps"] = schedule.total_steps
-        grpo = Grpo(step, answerer, how, team, *limits, self._say, log, streak)
+        grpo = Grpo(step, answerer, how, host_group, *limits, self._say, log, streak)
         return grpo, RewardedLoader(loader, self.judge, streak)
 
     def evaluation(self, step: TrainingStep, losses: Evaluate | None) -> Evaluate | None:
         if not self._held:
             return None
-        config, team = self._config, self._team
+        config, host_group = self._config, self._host_group
         how, loader = (
             decoding_of(config, self._stops, samples=config.do_sample),
-            self._loader(team.rank, team.size),
+            self._loader(host_group.rank, host_group.size),
         )
         prediction = Prediction(
-            self._answerer_on(step), how, config.seed, self._held, loader, team, self._say
+            self._answerer_on(step), how, config.seed, self._held, loader, host_group, self._say
         )
         return lambda: (
             (losses() if losses else {}) | prediction.evaluate(config.output_dir / PREDICTIONS_FILE)
         )
 
     def _start_judge(self) -> None:
-        self.judge = judge_of(self._config, *self._prompts)
+        self.judge = start_rewards(self._config, *self._prompts)
 
-    def _answerer_on(self, step: TrainingStep) -> Answerer:
-        self._answerer = self._answerer or Answerer(
+    def _answerer_on(self, step: TrainingStep) -> Generator:
+        self._answerer = self._answerer or Generator(
             step.decoder(), self._encoder.reply_of, self.judge, step.decoding
         )
         return self._answerer
 
     def _loader(self, place: int, places: int) -> Loads:
-        return prompt_loader(self._config, self._encoder, self._model_config, self._team, place, places)
+        return prompt_loader(self._config, self._encoder, self._model_config, self._host_group, place, places)

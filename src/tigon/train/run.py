@@ -38,12 +38,12 @@ from tigon.metrics.progress import say
 from tigon.metrics.results import draw_plots, write_results
 from tigon.rl.reward_failures import require_rewards
 from tigon.runtime import heartbeat
-from tigon.runtime.host_group import SOLO, Team
+from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 from tigon.train.resume import STARTING_KEYS
 from tigon.train.run_inputs import inputs_in_output_dir
 from tigon.train.setup import Job, prepare
 from tigon.train.signals import StopRequest
-from tigon.train.trainer import Course
+from tigon.train.trainer import Trainer
 
 
 def train(
@@ -52,38 +52,38 @@ def train(
     no_effect: Mapping[str, str],
     console: Console,
     device: torch.device,
-    team: Team = SOLO,
+    host_group: HostGroup = SINGLE_PROCESS,
 ) -> None:
     """A run that a signal stops raises SystemExit, with the status of a process that the signal has ended."""
     folder = config.output_dir
-    with explaining_out_of_memory(config, device, team), ExitStack() as stack:
-        start = team.led(partial(_first_look, config, sources))
+    with explaining_out_of_memory(config, device, host_group), ExitStack() as stack:
+        start = host_group.run_on_rank0(partial(_first_look, config, sources))
         with _offering_a_new_start(config, start):
             with heartbeat.following_files():
-                job = prepare(config, sources, no_effect, device, console, team, start)
+                job = prepare(config, sources, no_effect, device, console, host_group, start)
             if job.judge:
                 stack.callback(job.judge.close)
-            stack.enter_context(team.leading(partial(occupied, folder)))
+            stack.enter_context(host_group.enter_on_rank0(partial(occupied, folder)))
             # Loading has taken long enough for another run to have come or gone.
-            if team.led(partial(find_start, config)) != start:
+            if host_group.run_on_rank0(partial(find_start, config)) != start:
                 raise SharedError(
                     f"output_dir: another run has saved in {folder} since this one began. Start again."
                 )
-            course = Course(config, job, start, device, console)
-        with StopRequest(team) as stop:
-            team.led(partial(_begin, config, sources, job, course, start, console))
-            team.each(partial(require_shared, folder))
-            if not course.train(stop):
+            trainer = Trainer(config, job, start, device, console)
+        with StopRequest(host_group) as stop:
+            host_group.run_on_rank0(partial(_begin, config, sources, job, trainer, start, console))
+            host_group.each(partial(require_shared, folder))
+            if not trainer.train(stop):
                 assert stop.signal
-                team.led(partial(_plot, config, course, console))
+                host_group.run_on_rank0(partial(_plot, config, trainer, console))
                 say(
                     console,
-                    f"Stopped by {stop.signal.name} after step {course.history.step}. {_way_back(course)}",
+                    f"Stopped by {stop.signal.name} after step {trainer.history.step}. {_way_back(trainer)}",
                 )
                 raise SystemExit(128 + stop.signal)
-            _conclude(config, job, course, console)
-            team.led(partial(finish, folder))
-            require_rewards(course.history.entries)
+            _conclude(config, job, trainer, console)
+            host_group.run_on_rank0(partial(finish, folder))
+            require_rewards(trainer.history.entries)
 
 
 def _first_look(config: TrainConfig, sources: Sequence[Source]) -> Path | None:
@@ -109,21 +109,21 @@ def _begin(
     config: TrainConfig,
     sources: Sequence[Source],
     job: Job,
-    course: Course,
+    trainer: Trainer,
     start: Path | None,
     console: Console,
 ) -> None:
     folder = config.output_dir
-    inputs = _check_names(config, sources, course.model.names())
-    check_checkpoint_names(folder, start, range(course.history.step + 1, job.schedule.total_steps + 1))
+    inputs = _check_names(config, sources, trainer.model.names())
+    check_checkpoint_names(folder, start, range(trainer.history.step + 1, job.schedule.total_steps + 1))
     try:
         aside = begin(folder, start, inputs)
     except OSError as error:
         raise TigonError(f"Cannot write in {folder}: {error}") from error
     if aside:
-        fate = " They go once this run saves on schedule." if course.replaces_a_run else ""
+        fate = " They go once this run saves on schedule." if trainer.replaces_a_run else ""
         say(console, f"The checkpoints that this run does not follow from are now in {aside}.{fate}")
-    if not course.replaces_a_run:  # While an earlier model is here, so is its config.
+    if not trainer.replaces_a_run:  # While an earlier model is here, so is its config.
         _write_config(job, folder, console)
 
 
@@ -138,25 +138,27 @@ def _offering_a_new_start(config: TrainConfig, start: Path | None) -> Iterator[N
         raise
 
 
-def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -> None:
-    history, folder = course.history, config.output_dir
-    totals, seconds, best = history.totals, history.seconds, course.saver.best
+def _conclude(config: TrainConfig, job: Job, trainer: Trainer, console: Console) -> None:
+    history, folder = trainer.history, config.output_dir
+    totals, seconds, best = history.totals, history.seconds, trainer.saver.best
     if totals.skipped_steps == history.step:
         raise TigonError(
             "No step had a finite gradient, so nothing was learned and nothing is saved. "
             f"Check the weights in {job.source.folder} for NaN and infinity."
         )
     if config.load_best_model_at_end:
-        course.load_best()
+        trainer.load_best()
     say(console, "Saving the model")
     try:
-        course.model.save(folder, {TRAINER_STATE_FILE: course.trainer_state(best)}, job.team)
+        trainer.model.save(folder, {TRAINER_STATE_FILE: trainer.trainer_state(best)}, job.host_group)
     except TigonError as error:
-        raise TigonError(f"{str(error).rstrip('.')}. {_way_back(course)}") from error
-    job.team.led(partial(_write_config, job, folder, console))
-    job.team.led(partial(_tidy, config, course, console))
-    evaluation = course.evaluate() if config.evaluates and job.evaluate else None
-    place = job.team.led(partial(write_results, folder, history, seconds, course.skipped_rows, evaluation))
+        raise TigonError(f"{str(error).rstrip('.')}. {_way_back(trainer)}") from error
+    job.host_group.run_on_rank0(partial(_write_config, job, folder, console))
+    job.host_group.run_on_rank0(partial(_tidy, config, trainer, console))
+    evaluation = trainer.evaluate() if config.evaluates and job.evaluate else None
+    place = job.host_group.run_on_rank0(
+        partial(write_results, folder, history, seconds, trainer.skipped_rows, evaluation)
+    )
     _say_if_elsewhere("results are", place, folder, console)
 
     asked, reached = config.num_train_epochs, history.epoch
@@ -168,7 +170,7 @@ def _conclude(config: TrainConfig, job: Job, course: Course, console: Console) -
             f"estimate. About {round(history.step * asked / reached):,} max_steps would end there; "
             "tokenized_path with packing: false gives an exact count.",
         )
-    counts = (("steps", totals.skipped_steps), ("rows", course.skipped_rows))
+    counts = (("steps", totals.skipped_steps), ("rows", trainer.skipped_rows))
     skipped = "".join(f", {count:,} {what} skipped" for what, count in counts if count)
     elapsed = timedelta(seconds=round(seconds))
     say(console, f"Trained on {totals.tokens:,} tokens in {elapsed}{skipped}. Saved in {folder}")
@@ -187,34 +189,36 @@ def _write_config(job: Job, folder: Path, console: Console) -> None:
         raise TigonError(f"Cannot write {folder / RESOLVED_FILE}: {error}") from error
 
 
-def _tidy(config: TrainConfig, course: Course, console: Console) -> None:
-    folder, best = config.output_dir, course.saver.best
+def _tidy(config: TrainConfig, trainer: Trainer, console: Console) -> None:
+    folder, best = config.output_dir, trainer.saver.best
     # An earlier run's figures and texts would pass for those of the model that has replaced it.
     run_files(folder).remove({*RESULT_FILES, *PLOT_FILES.values(), *(set(RUN_FILES) - written_by(config))})
     # A kill may have come between the last checkpoint and the removal of the one that it displaces.
     remove_old_checkpoints(folder, config.save_total_limit, best and best.folder)
-    if course.replaces_a_run:
+    if trainer.replaces_a_run:
         remove_superseded(folder)
-    _plot(config, course, console)
+    _plot(config, trainer, console)
 
 
-def _way_back(course: Course) -> str:
-    if (last := course.saver.last) and (last.folder / STATE_FILE).exists():
+def _way_back(trainer: Trainer) -> str:
+    if (last := trainer.saver.last) and (last.folder / STATE_FILE).exists():
         return f"To go on after step {last.step}, add resume_from_checkpoint={last.folder} to the command."
-    return course.saver.whereabouts()
+    return trainer.saver.whereabouts()
 
 
-def _plot(config: TrainConfig, course: Course, console: Console) -> None:
+def _plot(config: TrainConfig, trainer: Trainer, console: Console) -> None:
     try:
         if config.plot_loss:
-            place = draw_plots(config.output_dir, course.history)
+            place = draw_plots(config.output_dir, trainer.history)
             _say_if_elsewhere("plots are", place, config.output_dir, console)
     except (ImportError, OSError) as error:
         say(console, f"The plots were not drawn: {error}")
 
 
 @contextmanager
-def explaining_out_of_memory(config: TrainConfig, device: torch.device, team: Team) -> Iterator[None]:
+def explaining_out_of_memory(
+    config: TrainConfig, device: torch.device, host_group: HostGroup
+) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -241,7 +245,7 @@ def explaining_out_of_memory(config: TrainConfig, device: torch.device, team: Te
             remedies.append("set recompute: layer and offload: all")
         if config.cuda_graphs and device.type == "cuda":
             remedies.append("set cuda_graphs: false")
-        if team.size > 1:
+        if host_group.size > 1:
             remedies.append(
                 "raise data_shard_size or expert_parallel_size, or context_parallel_size for long samples"
             )

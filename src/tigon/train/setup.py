@@ -37,17 +37,17 @@ from tigon.metrics.progress import say
 from tigon.models.balance import force_balance
 from tigon.models.batch import PackedBatch
 from tigon.optim.schedule import Schedule, plan_schedule
-from tigon.parallel.sampler import Dealer
+from tigon.parallel.sampler import BalancedSampler
 from tigon.plan.candidates import STEP_UNITS, unit_cost
 from tigon.plan.lengths import Lengths
-from tigon.plan.meta_model import Outline
+from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolved, resolver_here, step_settings
-from tigon.rewards.runner import Judge
+from tigon.rewards.runner import RewardRunner
 from tigon.rl.grpo import Grpo
-from tigon.runtime.host_group import Team
+from tigon.runtime.host_group import HostGroup
 from tigon.train.generation import Generating
 from tigon.train.resume import SAMPLES, TOKENS, has_first_release_reference, require_resumable
-from tigon.train.summary import Briefing
+from tigon.train.summary import RunSummary
 
 # They decide which tokens each step trains on.
 _DATA_KEYS = (
@@ -63,10 +63,10 @@ class Job:
     source: Checkpoint
     # Gives `eval_loss` and other figures. None without evaluation data. The step must have settled.
     evaluate: Callable[[], dict[str, float]] | None
-    team: Team
+    host_group: HostGroup
     resolved: Resolved
     grpo: Grpo | None = None  # It takes the feed's prompts, and runs the step.
-    judge: Judge | None = None
+    judge: RewardRunner | None = None
 
 
 def prepare(
@@ -75,74 +75,76 @@ def prepare(
     no_effect: Mapping[str, str],
     device: torch.device,
     console: Console,
-    team: Team,
+    host_group: HostGroup,
     resumed: Path | None,
 ) -> Job:
     on_gpu = device.type == "cuda"
     start = StartingPoint(config, resumed)
     config = start.config
-    briefing = Briefing(console, config, device)
+    summary = RunSummary(console, config, device)
     model_config = start.model_config
     # The first release compared with the model under the adapter, and a run keeps the reference that it had.
-    resumes_first_release = team.led(partial(has_first_release_reference, resumed))
+    resumes_first_release = host_group.run_on_rank0(partial(has_first_release_reference, resumed))
     reference = reference_of(config, without_adapter=resumes_first_release)
     separate_config = reference_config(reference, start)
     method = method_of(config, start.adds_tokens, reference)
-    outline = Outline(model_config, step_settings(config, method, on_gpu), separate_config)
-    resolver = resolver_here(config, outline, team, device)
+    outline = MetaModel(model_config, step_settings(config, method, on_gpu), separate_config)
+    resolver = resolver_here(config, outline, host_group, device)
     encoder = make_encoder(config, start.folder, model_config, start.tokenizer)
     notes = [*start.notes, *(encoder.media.notes if encoder.media else ())]
-    briefing.settings(
+    summary.settings(
         no_effect, model_config, notes + ([] if config.stage == "pt" else encoder.template.notes)
     )
 
     with console.status("Checking and tokenising the data"):
-        data = open_data(config, sources, encoder, team)
+        data = open_data(config, sources, encoder, host_group)
         generating = (
-            Generating(config, sources, start, encoder, data, team, partial(say, console))
+            Generating(config, sources, start, encoder, data, host_group, partial(say, console))
             if config.generates
             else None
         )
-    briefing.data(data)
+    summary.data(data)
     merge = model_config.vision_config.spatial_merge_size if encoder.media else 0
     lengths = Lengths.of(data.training.checked, merge**2)
     lacks_media = not lengths.largest(1).patches and isinstance(data.training, Whole)
     _check_output_dir(config, start)
-    resolved = team.led(partial(resolver.resolve, lengths, resumed))
+    resolved = host_group.run_on_rank0(partial(resolver.resolve, lengths, resumed))
     layout, settings, size = resolved.layout, resolved.settings, resolved.micro_batch_size
     is_grpo = config.stage == "grpo"
     counts = (1, resolved.batch.units) if is_grpo else (size, resolved.micro_batches)
     order = StepOrder(data.training, *counts, resolved.batch.asked)
     schedule = plan_schedule(config, order.steps_per_epoch or config.max_steps)
-    briefing.schedule(order, schedule)
-    briefing.layout(resolved, model_config.get_text_config().num_hidden_layers)
+    summary.schedule(order, schedule)
+    summary.layout(resolved, model_config.get_text_config().num_hidden_layers)
     if is_grpo:
         largest = completed(data.training.checked, size, merge**2, config.max_new_tokens)
     else:
         largest = largest_micro_batch(data.training.checked, size, merge**2)
-    weights = starting_weights(config, start, reference, separate_config, device, team, resumes_first_release)
+    weights = starting_weights(
+        config, start, reference, separate_config, device, host_group, resumes_first_release
+    )
     source, other = weights.source, weights.reference
     if config.finetuning_type != "lora":
-        team.led(partial(check_room, config.output_dir, source, source.nbytes))
+        host_group.run_on_rank0(partial(check_room, config.output_dir, source, source.nbytes))
     identity = _identity(config, data) | weights.fingerprints | {STEP_UNITS: resolved.batch.units}
     if resumed:
-        team.led(partial(require_resumable, resumed, config, identity, is_partial=True))
+        host_group.run_on_rank0(partial(require_resumable, resumed, config, identity, is_partial=True))
 
     torch.manual_seed(config.seed)
     with console.status("Loading the weights"):
-        if team.size == 1:
+        if host_group.size == 1:
             model = load_base(source, model_config, device, *quantizing(settings.method))
             step = TrainingStep(model, settings, device, largest, other and load_model(*other, device))
         else:
             step = parallel_step(
-                (source, model_config), other, settings, layout, team, device, largest, resolved.turns
+                (source, model_config), other, settings, layout, host_group, device, largest, resolved.turns
             )
     if config.force_router_balance:
         force_balance(step.model, config.cutoff_len, device)
     if step.adapters:
         step.adapters.base = weights.base
         identity |= step.adapters.identity
-        team.led(
+        host_group.run_on_rank0(
             partial(
                 check_room,
                 config.output_dir,
@@ -156,14 +158,14 @@ def prepare(
         raise SharedError(
             "Only the vision tower or the projector trains, and no sample has an image. Add some."
         )
-    briefing.model(step, source, _weight_notes(weights, reference))
-    briefing.memory(step, largest)
+    summary.model(step, source, _weight_notes(weights, reference))
+    summary.memory(step, largest)
 
     own = Loader(encoder, model_config, on_gpu, max(1, config.dataloader_num_workers))
     loader: Loads = own
     if isinstance(step, ParallelStep):
-        loader = Dealer(
-            own, team, step.mesh.index("data"), layout.data, unit_cost(step.count_flops, merge**2)
+        loader = BalancedSampler(
+            own, host_group, step.mesh.index("data"), layout.data, unit_cost(step.count_flops, merge**2)
         )
     grpo = None
     if generating and is_grpo:
@@ -180,7 +182,7 @@ def prepare(
         schedule,
         source,
         generating.evaluation(step, evaluate) if generating else evaluate,
-        team,
+        host_group,
         resolved,
         grpo,
         judge,

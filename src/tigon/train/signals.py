@@ -7,15 +7,15 @@ from contextlib import suppress
 from signal import Signals
 from typing import Any, Self
 
-from tigon.runtime.host_group import SOLO, Team
+from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 
 _NOTICE = b"\nStopping after this step, with a checkpoint. Ctrl-C now stops at once, without one.\n"
 _SHOW_CURSOR = b"\x1b[?25h"
 
 
 class StopRequest:
-    def __init__(self, team: Team = SOLO) -> None:
-        self._team = team
+    def __init__(self, host_group: HostGroup = SINGLE_PROCESS) -> None:
+        self._host_group = host_group
         self._received: Signals | None = None
         self._agreed: Signals | None = None
         self._earlier_handlers: dict[Signals, Any] = {}
@@ -23,10 +23,10 @@ class StopRequest:
     @property
     def signal(self) -> Signals | None:
         """Among several ranks, it changes only when they agree."""
-        return self._received if self._team.size == 1 else self._agreed
+        return self._received if self._host_group.size == 1 else self._agreed
 
     def agree(self) -> None:
-        self._agreed = next(filter(None, self._team.gather(self._received)), None)
+        self._agreed = next(filter(None, self._host_group.gather(self._received)), None)
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # No other may set a handler.
@@ -46,5 +46,5 @@ class StopRequest:
         # The kernel can end a process that is stuck in a driver, as Python cannot, and a kill spoils no file.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         with suppress(OSError):  # The interrupted code may be inside print, which is not re-entrant.
-            if self._team.leads:
+            if self._host_group.is_rank0:
                 os.write(2, _NOTICE + (_SHOW_CURSOR if os.isatty(2) else b""))

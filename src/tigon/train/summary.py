@@ -36,7 +36,7 @@ _PRECISIONS = {
 
 
 @dataclass(frozen=True)
-class Briefing:
+class RunSummary:
     console: Console
     config: TrainConfig
     device: torch.device

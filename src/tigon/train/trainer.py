@@ -27,17 +27,17 @@ from tigon.train.signals import StopRequest
 from tigon.train.training_state import TrainingState
 
 
-class Course:
+class Trainer:
     def __init__(
         self, config: TrainConfig, job: Job, start: Path | None, device: torch.device, console: Console
     ) -> None:
         self._config, self._job, self._device, self._console = config, job, device, console
         self._say = partial(say, console)
-        step, self._team = job.step, job.team
+        step, self._host_group = job.step, job.host_group
         self.history = History(job.schedule.total_steps, job.schedule.logging_steps, config.benchmark_marks)
         self.model = ModelFiles(step.shards(), job.source, step.adapters, config.model_name_or_path)
-        self._state = TrainingState(step, self.model, device, job.team)
-        self.saver = Saver(config, self.model, self._state, step.optimizer, device, self._say, job.team)
+        self._state = TrainingState(step, self.model, device, job.host_group)
+        self.saver = Saver(config, self.model, self._state, step.optimizer, device, self._say, job.host_group)
         self._queue = StepQueue(job.grpo or step, job.schedule, device, self._record)
         self._standing = Standing()
         self._owes_checkpoint = False
@@ -64,17 +64,22 @@ class Course:
             self.saver.warn_of_little_room()
         with self._marking_a_benchmark(), ExitStack() as stack:
             reporters = Reporters(
-                config, recorded_settings(config), history, standing.run_id, self._say, self._team.leads
+                config,
+                recorded_settings(config),
+                history,
+                standing.run_id,
+                self._say,
+                self._host_group.is_rank0,
             )
             self._reporters = stack.enter_context(closing(reporters))
             stack.enter_context(closing(self.saver))
             self._progress = stack.enter_context(
-                ProgressDisplay(self._console, history, self._device, self._team.size)
+                ProgressDisplay(self._console, history, self._device, self._host_group.size)
             )
             steps = self._job.feed.steps(schedule.total_steps - history.step, after=standing.position)
             stack.enter_context(closing(steps))
             stack.enter_context(quick_collections())
-            self._pay_dues(stop)
+            self._maybe_evaluate_and_save(stop)
             epoch = history.epoch
             for loaded in self._fed(steps):
                 self._queue.add(loaded)
@@ -84,7 +89,7 @@ class Course:
                 standing.owes_evaluation = schedule.evaluation.is_due(planned.number, epoch, planned.epoch)
                 self._owes_checkpoint |= schedule.saving.is_due(planned.number, epoch, planned.epoch)
                 epoch = planned.epoch
-                self._pay_dues(stop)
+                self._maybe_evaluate_and_save(stop)
                 # A checkpoint of the model alone has taken this step's name, so the stop waits for the next.
                 if stop.signal and self._step_saved_without_state != planned.number:
                     self._save_before_ending()
@@ -95,7 +100,7 @@ class Course:
                 self._reporters.report()
                 standing.owes_evaluation = config.eval_strategy != "no"
                 self._owes_checkpoint = config.save_strategy != "no"
-                self._pay_dues(StopRequest())
+                self._maybe_evaluate_and_save(StopRequest())
         return True
 
     def load_best(self) -> None:
@@ -159,7 +164,7 @@ class Course:
                 "the weights for NaN and infinity."
             )
 
-    def _pay_dues(self, stop: StopRequest) -> None:
+    def _maybe_evaluate_and_save(self, stop: StopRequest) -> None:
         """On an ordinary step nothing is owed, and the device is not waited for."""
         if stop.signal or not (self._standing.owes_evaluation or self._owes_checkpoint):
             return
@@ -239,7 +244,7 @@ class Course:
         try:
             yield
         except Exception as error:
-            if self._team.size == 1 or isinstance(error, SharedError):  # A rank cannot save alone.
+            if self._host_group.size == 1 or isinstance(error, SharedError):  # A rank cannot save alone.
                 self._save_before_ending()
             raise
 

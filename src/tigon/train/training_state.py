@@ -16,7 +16,7 @@ from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.optim.adamw import STATE_KINDS, ParameterState
 from tigon.runtime import heartbeat
-from tigon.runtime.host_group import SOLO, Team
+from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 
 _RANDOM = "random/"
 
@@ -25,9 +25,13 @@ class TrainingState:
     """Views of all that training changes. The device must be idle when they are read or overwritten."""
 
     def __init__(
-        self, step: TrainingStep, model: ModelFiles, device: torch.device, team: Team = SOLO
+        self,
+        step: TrainingStep,
+        model: ModelFiles,
+        device: torch.device,
+        host_group: HostGroup = SINGLE_PROCESS,
     ) -> None:
-        self._device, self._team = device, team
+        self._device, self._host_group = device, host_group
         self._stored_weights = {name: entry for name, entry in model.entries.items() if entry.trains}
         shards, trained, states = step.shards(), step.trained, step.optimizer.state()
         precision = step.settings.precision
@@ -52,9 +56,9 @@ class TrainingState:
     def files(self) -> Files:
         """The generators' states are taken now, and all else when it is written."""
         random = {
-            _random_name(kind, rank): replace(entry_of(state), is_ours=rank == self._team.rank)
+            _random_name(kind, rank): replace(entry_of(state), is_ours=rank == self._host_group.rank)
             for kind, state in self._generators().items()
-            for rank in range(self._team.size)
+            for rank in range(self._host_group.size)
         }
         return shard(self._entries | random, f"{STATE_FOLDER}/tensors", SHARD_BYTES)
 
@@ -69,7 +73,7 @@ class TrainingState:
                 count.copy_(first)
         # A rank that the earlier run did not have keeps its own seed.
         for kind in self._generators():
-            if (name := _random_name(kind, self._team.rank)) in stored.state_names:
+            if (name := _random_name(kind, self._host_group.rank)) in stored.state_names:
                 state = stored.read(name).clone()
                 torch.set_rng_state(state) if kind == "cpu" else torch.cuda.set_rng_state(state, self._device)
         if self._device.type == "cuda":

@@ -10,7 +10,7 @@ from transformers import Qwen3VLVideoProcessor
 
 from support.media import floats, media_encoder, noise, numbered, numbers_seen, shrunk, write_video
 from support.served import served
-from tigon.data.media import encoder as media
+from tigon.data.media import encoder as encoder_module
 from tigon.data.media import videos
 from tigon.errors import TigonError
 
@@ -224,7 +224,7 @@ def test_full_size_frames_are_not_held(tmp_path, monkeypatch):
             alive.append(sum(frame() is not None for frame in frames))
             yield picture
 
-    monkeypatch.setattr(media, "decode_frames", watched)
+    monkeypatch.setattr(encoder_module, "decode_frames", watched)
     path = write_video(tmp_path / "a.mp4", numbered(40, (320, 240)))
     media_encoder(tmp_path, video_fps=10, video_max_pixels=64 * 64).encode([], [path])
     assert len(alive) == 40 and max(alive) <= 2

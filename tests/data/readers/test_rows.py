@@ -304,5 +304,6 @@ def test_a_hub_dataset_is_read_by_subset_split_and_folder(tmp_path):
 
 def test_finding_and_reading_rows_imports_nothing_heavy():
     heavy = "{'torch', 'transformers', 'datasets', 'pyarrow'}"
-    code = f"import sys, tigon.data.readers.rows, tigon.data.formats.chats; assert not {heavy} & set(sys.modules)"
+    light = "tigon.data.readers.rows, tigon.data.formats.chats"
+    code = f"import sys, {light}; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -62,8 +62,8 @@ def rollout(rows, config):
 
 def call(method, engine, batch, **settings):
     """Deals the rows out and collects the results, as Ray would. Each mini-batch has the same rows always."""
-    ways, own = engine.get_data_parallel_size(), engine.get_data_parallel_rank()
-    data = left_right_2_no_padding(batch[list(range(own, len(batch), ways))].to_tensordict())
+    tp_size, own = engine.get_data_parallel_size(), engine.get_data_parallel_rank()
+    data = left_right_2_no_padding(batch[list(range(own, len(batch), tp_size))].to_tensordict())
     tu.assign_non_tensor(data, **settings)
     found, shares = method(data), [None] * dist.get_world_size()
     if found is not None:

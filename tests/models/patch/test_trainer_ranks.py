@@ -11,14 +11,14 @@ from support.chats import chat
 from support.families import build
 from support.layouts import padded, without
 from support.reference import run_stock
-from tigon.models.patch import trainer_ranks as host_ranks
+from tigon.models.patch import trainer_ranks
 
 TEXT = [chat(9), chat(5, seed=1)]
 
 
 @pytest.fixture
 def _other_ranks(monkeypatch):
-    monkeypatch.setattr(host_ranks, "has_other_ranks", lambda: True)
+    monkeypatch.setattr(trainer_ranks, "has_other_ranks", lambda: True)
 
 
 @pytest.mark.usefixtures("_other_ranks")
@@ -72,7 +72,7 @@ def test_a_model_that_zero_has_already_set_up_is_refused():
 
 
 def test_the_marks_for_zero_go_with_restore(monkeypatch):
-    monkeypatch.setattr(host_ranks, "find_spec", lambda name: name == "deepspeed")
+    monkeypatch.setattr(trainer_ranks, "find_spec", lambda name: name == "deepspeed")
     model = accelerated(build("qwen3_vl"))
     blocks = [model.model.language_model.layers[0], model.model.visual.merger]
     assert all(block._z3_leaf for block in blocks) and not tigon.accelerate(model).skipped

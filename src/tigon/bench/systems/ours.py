@@ -47,7 +47,7 @@ class _PackedTrainer:
 
         def run() -> Outcome:
             # As in `tigon train`, but an update on the host must not run on into the next step's time.
-            result = self._step.run(batches, settles=self._step.offloads_optimizer)
+            result = self._step.run(batches, waits_for_update=self._step.offloads_optimizer)
             return Outcome(result.loss, result.grad_norm)
 
         return run

@@ -20,7 +20,7 @@ from tigon.models.patch.trainer_inputs import with_blank_image
 from tigon.parallel.collectives import all_gather
 from tigon.parallel.layout import Layout
 from tigon.parallel.mesh import Mesh
-from tigon.parallel.sequence import Sharing
+from tigon.parallel.sequence import SequenceParallel
 
 
 def can_split(config: Any, ranks: int) -> bool:
@@ -74,7 +74,7 @@ def _own_pass(model: Any, inputs: dict[str, Any], own_labels: Tensor, mesh: Mesh
     if whole.features is not None and whole.features.inverse.lt(0).all():
         whole = replace(whole, patches=None, features=None)  # Sharing places a blank image by itself.
     blank = with_blank_image(whole, config).patches if is_multimodal else None
-    peers = Sharing(whole, mesh, config.get_text_config().vocab_size, blank, whole.tokens)
+    peers = SequenceParallel(whole, mesh, config.get_text_config().vocab_size, blank, whole.tokens)
     # Without `use_fused_kernels`, verl wants logits.
     batch = peers.batch if "temperature" in inputs else replace(peers.batch, targets=None)
     current = Pass(batch.to(device))

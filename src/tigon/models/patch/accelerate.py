@@ -13,8 +13,7 @@ from tigon.errors import TigonError
 from tigon.models import head, layers, mixers, rotary, stacks, vision
 from tigon.models.fp8 import mark_fp8, unmark_fp8
 from tigon.models.passes import Arguments, returns_dict
-from tigon.models.patch import guards
-from tigon.models.patch import trainer_ranks as host_ranks
+from tigon.models.patch import guards, trainer_ranks
 from tigon.models.patch.adapters import unwrapped
 from tigon.models.patch.fallback import needs_stock
 from tigon.models.patch.modules import (
@@ -58,11 +57,11 @@ def accelerate(
         _require_use_for_fp8(model, family)
     with beneath_mixed_precision(model):
         plan = _plan(model, family)
-        host_ranks.require_no_zero_hooks(blocks := _fused_blocks(model, family))
+        trainer_ranks.require_no_zero_hooks(blocks := _fused_blocks(model, family))
         for module, forward in plan:
             patch(module, forward)
     for block in blocks:
-        host_ranks.gather_whole(block)
+        trainer_ranks.gather_whole(block)
     model._replicate_for_data_parallel = _refuse_replicas  # type: ignore[method-assign]
     if keep_logits is not None:
         vars(model)[head.KEEPS_LOGITS] = keep_logits
@@ -87,7 +86,7 @@ def restore(model: nn.Module) -> None:
         unpatch(module)
     unmark_fp8(model)
     for module in model.modules():
-        host_ranks.gather_as_before(module)
+        trainer_ranks.gather_as_before(module)
         if vars(module).get("_replicate_for_data_parallel") is _refuse_replicas:
             del module._replicate_for_data_parallel
         for name in ("tigon_rotary", head.KEEPS_LOGITS):
