@@ -17,11 +17,11 @@ from tigon.runtime import heartbeat
 from tigon.runtime.files import Origin
 
 MixStrategy = Literal["concat", "interleave_under", "interleave_over"]
-_DRAWS = 1000  # at a time, as the datasets library makes them
+_DRAWS = 1000  # The datasets library draws this many turns at a time.
 
 
 class Reading(NamedTuple):
-    """What one row gave: items, or else the reason why not."""
+    """The examples that one row gave, or else the reason why it gave none."""
 
     source: str
     origin: Origin
@@ -36,6 +36,8 @@ Row = Callable[[], Reading]
 
 @dataclass(frozen=True, slots=True)
 class StreamedRow:
+    """A row of a stream, which is encoded when it is called."""
+
     read: Row
     stored: object  # The row as its file holds it.
 
@@ -44,21 +46,25 @@ class StreamedRow:
 
 
 class Corpus(Protocol):
+    """A dataset whose rows can be read in any order."""
+
     def __len__(self) -> int: ...
     def read(self, index: int) -> Reading: ...
     def sizes(self) -> NDArray[np.int64]:
-        """About how much each row holds, without reading any."""
+        """Estimates each row's size, without reading any."""
 
 
 @dataclass(frozen=True)
 class Mixing:
+    """The settings by which several datasets are combined."""
+
     strategy: MixStrategy = "concat"
     probabilities: Sequence[float] | None = None
-    max_samples: int | None = None  # of each dataset
+    max_samples: int | None = None  # This limit applies to each dataset.
     seed: int = 42
 
     def turns(self, sources: int) -> Iterator[NDArray[np.int64]]:
-        """Whose turn each row is, without end."""
+        """Yields, without end, the index of the dataset from which each row is taken."""
         generator = np.random.default_rng(self.seed)
         while self.probabilities:
             yield generator.choice(
@@ -69,6 +75,7 @@ class Mixing:
 
 
 def attempt(source: str, origin: Origin, encode: Callable[[], Sequence[Item]]) -> Reading:
+    """Encodes a row, and turns bad input into a result that names the cause."""
     try:
         return Reading(source, origin, encode())
     except (TigonError, OSError) as error:
@@ -76,6 +83,8 @@ def attempt(source: str, origin: Origin, encode: Callable[[], Sequence[Item]]) -
 
 
 class Datasets:
+    """Several datasets, concatenated or interleaved, with random access to their rows."""
+
     def __init__(self, sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> None:
         self._sources, self._encoder = sources, encoder
         self._rows = [open_rows(source, _column_names(source, encoder)) for source in sources]
@@ -107,7 +116,10 @@ class Datasets:
         return self._in_mixed_order([rows.sizes() for rows in self._rows])
 
     def digests(self) -> NDArray[np.uint64]:
-        """Equal for the copies of a row, whether its file or the mixing repeats it."""
+        """Returns a hash for each row.
+
+        It is equal for a row's copies, whether its file or the mixing repeats it.
+        """
         # Equal bytes in two datasets may name different media, so each dataset has its own digests.
         return self._in_mixed_order([rows.digests() ^ np.uint64(n) for n, rows in enumerate(self._rows)])
 
@@ -118,6 +130,8 @@ class Datasets:
 
 @dataclass(frozen=True)
 class Subset:
+    """Some rows of a dataset, in a given order."""
+
     corpus: Corpus
     indices: NDArray[np.int64]
 
@@ -132,7 +146,7 @@ class Subset:
 
 
 def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> Iterator[StreamedRow]:
-    """One pass, front to back."""
+    """Reads the datasets once, front to back."""
 
     def encode(row: object, source: Source) -> Sequence[Item]:
         if isinstance(row, TigonError):
@@ -183,7 +197,7 @@ def _picked(count: int, source: Source, mixing: Mixing) -> NDArray[np.uint32]:
 
 
 def _interleaved(sizes: Sequence[int], mixing: Mixing) -> NDArray[np.int64]:
-    """Turns up to the one that exhausts the first dataset, or the last."""
+    """Returns the turns up to the one that exhausts the first dataset, or the last."""
     if not mixing.probabilities:  # The last round is finished, as in the datasets library.
         return np.tile(np.arange(len(sizes)), (min if mixing.strategy == "interleave_under" else max)(sizes))
     blocks, counts = [], np.zeros(len(sizes), np.int64)

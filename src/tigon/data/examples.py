@@ -34,10 +34,12 @@ from tigon.models.batch import IGNORED_LABEL, Sample
 
 Stage = Literal["sft", "pt", "dpo", "grpo"]
 Ids = NDArray[np.int32]
-Box = tuple[int, str, tuple[int, int, int, int]]  # its image, label and corners
+Box = tuple[int, str, tuple[int, int, int, int]]  # A box has an image index, a label and corners.
 
 
 class MediaTokens(NamedTuple):
+    """The ids of the tokens that stand for media, and of the two that frame them."""
+
     image: int
     video: int
     start: int
@@ -49,31 +51,32 @@ class Example:
     """One sequence, whose tokens see each other and nothing else."""
 
     ids: Ids
-    weights: NDArray[np.float32] | NDArray[np.bool_]  # on each token's loss
+    weights: NDArray[np.float32] | NDArray[np.bool_]  # The factor on each token's loss.
     images: tuple[ImageSource, ...] = ()
     videos: tuple[VideoSource, ...] = ()
-    frames: tuple[int, ...] = ()  # the tokens of each image and each frame of video
+    frames: tuple[int, ...] = ()  # The token count of each image and each frame of video.
     shortened: bool = False
-    boxes: Sequence[Box] = ()  # for drawing
+    boxes: Sequence[Box] = ()  # `tigon data` draws these.
     has_turned_boxes: bool = False
-    question: Question | None = None  # if it is a prompt to complete
-    metadata: tuple[str, ...] = ()  # the row's filled keys that were not read
+    question: Question | None = None  # A prompt that is to be completed has this.
+    metadata: tuple[str, ...] = ()  # The row's filled keys that were not read.
 
     @property
     def labelled(self) -> int:
         return int(np.count_nonzero(self.weights[1:]))
 
 
-# What stays together: one example, a chosen and a rejected one, or a row that was stored packed.
+# The examples that stay together: a single one, a preference pair, or a row that was stored packed.
 Item = tuple[Example, ...]
 
 
 def compact(weights: NDArray[np.float32]) -> NDArray[np.float32] | NDArray[np.bool_]:
+    """Stores loss weights as booleans if they are all 0 or 1."""
     return weights if ((weights != 0) & (weights != 1)).any() else weights.astype(np.bool_)
 
 
 class _Prepared(NamedTuple):
-    chat: Chat  # with its boxes written out
+    chat: Chat  # The chat's boxes are written out as text.
     images: Sequence[ImageSource] = ()
     videos: Sequence[VideoSource] = ()
     boxes: Sequence[Box] = ()
@@ -90,6 +93,8 @@ class _Expanded(NamedTuple):
 
 @dataclass(frozen=True)
 class RowEncoder:
+    """Turns a stored row into tokenised examples, truncated to `cutoff_len`."""
+
     stage: Stage
     template: Template
     tokenizer: PreTrainedTokenizerBase
@@ -131,7 +136,7 @@ class RowEncoder:
         ]
 
     def sample(self, example: Example) -> Sample:
-        """Decodes its media."""
+        """Decodes an example's media, and returns it as the model's input."""
         ids, weights = torch.tensor(example.ids, dtype=torch.int64), torch.tensor(example.weights)
         return Sample(
             ids,
@@ -144,7 +149,7 @@ class RowEncoder:
         return str(self.tokenizer.decode(list(ids)))
 
     def reply_of(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
+        """Decodes generated ids, without special tokens."""
         return str(self.tokenizer.backend_tokenizer.decode(list(ids), skip_special_tokens=True))
 
     def _weighted(self, chat: Chat) -> Encoded:
@@ -234,7 +239,7 @@ class RowEncoder:
         return _Prepared(with_boxes(chat, sizes), images, videos, boxes_of(chat, sizes), is_turned)
 
     def _exchanges(self, encoded: Encoded, prepared: _Prepared) -> list[tuple[_Expanded, _Expanded]]:
-        """Each prompt and its reply, with media at full length."""
+        """Returns each prompt and its reply, with their media tokens expanded to full length."""
         ids, weights, lengths = encoded
         self._checked(ids)
         waiting = iter(prepared.images), iter(prepared.videos)
@@ -281,7 +286,7 @@ class RowEncoder:
         )
 
     def _append_text(self, ids: list[int], text: str) -> None:
-        """A space or a sign before the text would have been tokenised together with it."""
+        """Tokenises text together with a space or a sign before it, as the whole string would have been."""
         if not text:
             return
         backend = self.tokenizer.backend_tokenizer

@@ -46,7 +46,7 @@ class EvaluationRows:
         self._media_by_tokens: dict[bytes, set[bytes]] = {}
 
     def recording(self, rows: Iterable[Row]) -> list[Row]:
-        """The same rows. Each becomes known as it is read."""
+        """Wraps the rows so that each becomes known as it is read."""
         return [partial(self._record, row) for row in rows]
 
     def unless_known(self, row: Row) -> Reading:
@@ -65,6 +65,8 @@ class EvaluationRows:
 
 @dataclass(frozen=True)
 class WithoutEvaluationRows:
+    """A dataset whose copies of evaluation rows give no examples."""
+
     corpus: Corpus
     evaluation: EvaluationRows
 

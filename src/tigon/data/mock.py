@@ -24,27 +24,27 @@ from tigon.runtime.files import Origin
 
 SAMPLES = 2**20
 _IMAGE_SHARE = 4  # Images take at most one token in so many.
-_MARKERS = 2  # around each image
+_MARKERS = 2  # Each image has a start and an end token.
 _SCALE = PixelScale((127.5,) * 3, (127.5,) * 3)
 
 
 class MockShape(NamedTuple):
-    """What every sample holds."""
+    """The shape that every mock sample has."""
 
     tokens: int
     labelled: int
-    image_patches: tuple[int, ...]  # Of each image, which is square.
+    image_patches: tuple[int, ...]  # The number of patches in each image, which is square.
 
 
 def mock_shape(model_config: PreTrainedConfig, cutoff_len: int, image_max_pixels: int) -> MockShape:
-    """The largest images that are allowed, as many as fit in their share, and then text with a loss."""
+    """Chooses the largest images that are allowed, as many as fit in their share, and then text with a loss."""
     if cutoff_len < _IMAGE_SHARE:
         raise TigonError(f"dataset: {MOCK} needs a cutoff_len of at least {_IMAGE_SHARE}, not {cutoff_len}.")
     if (vision := getattr(model_config, "vision_config", None)) is None:
         return MockShape(cutoff_len, cutoff_len - 1, ())
-    room, merge = cutoff_len // _IMAGE_SHARE, vision.spatial_merge_size
-    side = max(1, min(math.isqrt(image_max_pixels) // (vision.patch_size * merge), math.isqrt(room)))
-    count = room // side**2
+    image_tokens, merge = cutoff_len // _IMAGE_SHARE, vision.spatial_merge_size
+    side = max(1, min(math.isqrt(image_max_pixels) // (vision.patch_size * merge), math.isqrt(image_tokens)))
+    count = image_tokens // side**2
     return MockShape(cutoff_len, cutoff_len - count * (side**2 + _MARKERS), ((side * merge) ** 2,) * count)
 
 
@@ -66,13 +66,18 @@ class Noise(MediaEncoder):
 
 @dataclass(frozen=True)
 class MockEncoder(RowEncoder):
+    """An encoder for mock samples, which have no tokenizer."""
+
     def text_of(self, ids: Sequence[int]) -> str:
-        """There is no tokenizer to ask."""
+        """Spells out the ids themselves."""
         return "".join(f"<{token}>" for token in ids)
 
 
 class MockCorpus:
-    """A sample depends on the seed and its index alone, so all ranks and a resumed run agree on it."""
+    """A dataset of random samples.
+
+    Each depends on the seed and its index alone, so all ranks and a resumed run agree on it.
+    """
 
     def __init__(self, encoder: RowEncoder, seed: int, size: int = SAMPLES) -> None:
         self._seed, self._size, self._length = seed, size, encoder.truncation.cutoff_len

@@ -1,4 +1,4 @@
-"""What reading rows has shown: counts for each dataset, and the rows that are skipped."""
+"""Statistics of the rows that have been read: counts for each dataset, and the rows that are skipped."""
 
 import os
 from collections import deque
@@ -44,6 +44,8 @@ class _Counts:
 
 
 class Survey:
+    """Counts the samples, tokens and bad rows of each dataset as rows are read."""
+
     def __init__(self) -> None:
         self.by_source: dict[str, _Counts] = {}
         self._faults: list[str] = []
@@ -92,6 +94,7 @@ class Survey:
         return lines
 
     def require_enough(self, max_bad_share: float, names_them: bool = True) -> None:
+        """Refuses data that has too many bad rows, or that is mostly evaluation rows."""
         if self.skipped == self.rows or self.skipped > max_bad_share * self.rows:
             advice = (
                 ""
@@ -118,7 +121,7 @@ def describe(reading: Reading) -> str:
 
 
 def read_all(rows: Iterable[Row], workers: int) -> Iterator[Reading]:
-    """In order, and a bounded distance ahead."""
+    """Encodes rows on several threads, in order and a bounded distance ahead."""
     workers, waiting = min(workers, len(os.sched_getaffinity(0))), iter(rows)
     if workers == 1:
         for row in waiting:

@@ -44,7 +44,7 @@ def write_cache(
     encoder: RowEncoder,
     made_from: Mapping[str, object],
 ) -> None:
-    """The folder appears only once it is whole."""
+    """Writes a token cache. The folder appears only once it is whole."""
     try:
         with new_folder(folder, "cache", "tokenized_path") as staging:
             for name, readings in splits.items():
@@ -64,6 +64,7 @@ def read_description(folder: Path) -> dict[str, Any] | None:
 
 
 def open_cache(folder: Path, encoder: RowEncoder, media_folders: Iterable[Path]) -> dict[str, "CachedRows"]:
+    """Opens the splits of a token cache, and refuses one for another stage or tokenizer."""
     if (stored := read_description(folder)) is not None:
         if stored.get("format") != FORMAT_VERSION:
             raise TigonError(
@@ -81,6 +82,8 @@ def open_cache(folder: Path, encoder: RowEncoder, media_folders: Iterable[Path])
 
 
 class CachedRows:
+    """One split of a token cache, mapped from disk."""
+
     def __init__(self, folder: Path, encoder: RowEncoder, media_folders: tuple[Path, ...]) -> None:
         self._folder, self._encoder, self._media_folders = folder, encoder, media_folders
         try:
@@ -101,7 +104,7 @@ class CachedRows:
         return attempt(str(self._folder), Origin(self._folder, index + 1), lambda: [self._item(index)])
 
     def sizes(self) -> NDArray[np.int64]:
-        """Rows were cut to `cutoff_len`, so none outweighs the others."""
+        """Gives all rows the same size, since they were cut to `cutoff_len`."""
         return np.ones(len(self), np.int64)
 
     def _item(self, index: int) -> Item:
@@ -128,7 +131,7 @@ class CachedRows:
     def _media(
         self, ids: Any, images: Iterator[Any], videos: Iterator[Any]
     ) -> tuple[tuple[ImageSource, ...], tuple[VideoSource, ...], tuple[int, ...]]:
-        """Takes as many as the ids have places for, which must be of their sizes."""
+        """Takes as many images and videos as the ids have places for, and checks their token counts."""
         media, tokens = self._encoder.media, self._encoder.media_tokens
         if not media or not tokens:
             return (), (), ()
@@ -157,7 +160,9 @@ class CachedRows:
 
 
 def _samples_within(row: Mapping[str, Any], length: int) -> list[tuple[int, int]]:
-    """LLaMA-Factory's packed rows restart their positions, or number their samples in the mask."""
+    """Finds the samples in one of LLaMA-Factory's packed rows, which restart their positions or number their
+    samples in the mask.
+    """
     starts = {0, length}
     if positions := row.get("position_ids"):
         starts.update(np.flatnonzero(np.equal(positions, 0)).tolist())

@@ -1,4 +1,4 @@
-"""The endless stream of a run's steps, and the rows that turn out bad on the way."""
+"""Feeds a run its steps, and counts the rows that turn out to be bad on the way."""
 
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
@@ -15,7 +15,10 @@ _FEWEST_TO_STOP = 20  # A few bad rows early on are no share yet.
 
 
 class Feed:
-    """`identity` is what must not change if a position is to mean the same."""
+    """Yields a run's steps and counts its bad rows.
+
+    `identity` describes the data. A saved position is valid only while that stays the same.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class Feed:
                     if fault.origin not in self._bad and self.skipped < _NAMED_FAULTS:
                         self._say(f"skipped {describe(fault)}")
                     self._bad.add(fault.origin)
-                # As when the disk with the images has gone.
+                # This happens, for example, when the disk with the images has gone.
                 if bad >= _FEWEST_TO_STOP and bad > self._max_bad_share * met:
                     raise SharedError(
                         f"{bad:,} of the {met:,} rows met by step {planned.number} are bad, above "

@@ -18,15 +18,19 @@ from tigon.models.batch import Sample, pack_samples
 # Enough to ride out one slow step; more would only hold more pinned memory.
 STEPS_AHEAD = 2
 
-LoadedStep = tuple[PlannedStep, list[Any]]  # With its packed micro-batches, or its prompts.
+LoadedStep = tuple[PlannedStep, list[Any]]  # A step comes with its packed micro-batches, or its prompts.
 
 
 class Loads(Protocol):
+    """Turns planned steps into loaded ones."""
+
     def load(self, steps: Iterable[PlannedStep]) -> Generator[LoadedStep, None, None]: ...
 
 
 @dataclass(frozen=True)
 class Loader:
+    """Decodes media and packs micro-batches on background threads, `STEPS_AHEAD` steps ahead."""
+
     encoder: RowEncoder
     model_config: PreTrainedConfig
     pin: bool = False
@@ -66,6 +70,7 @@ class Loader:
         return batch.pin_memory() if self.pin else batch
 
     def samples(self, entry: Entry) -> list[Sample] | Reading:
+        """Decodes a row's media, or returns the reason why that failed."""
         item = entry.item
         if entry.reread:
             if (reading := entry.reread()).fault:

@@ -1,4 +1,4 @@
-"""Which units each optimizer step trains on."""
+"""Decides which samples each optimizer step trains on."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,19 +18,21 @@ _START: Position = {"step": 0, "epoch": 0, "window": 0, "unit": 0}
 
 @dataclass(frozen=True)
 class PlannedStep:
-    number: int  # From 1.
-    epoch: float  # Epochs done once this step is.
+    """The samples of one optimizer step, before their media are decoded."""
+
+    number: int  # Steps count from 1.
+    epoch: float  # The number of epochs that are done after this step.
     micro_batches: Sequence[Sequence[Unit]]
-    position: Position  # From which the steps go on with the next one.
+    position: Position  # A resumed run goes on with the next step from here.
     faults: Sequence[Reading] = ()
-    rows: int = 0  # Those first met with this step, good or bad, among which the faults are.
+    rows: int = 0  # The number of rows, good or bad, that were first read for this step.
 
 
 class _Taken(NamedTuple):
     unit: Unit
     window: int
     next_unit: int
-    share: float  # of the epoch, once its micro-batch is done
+    share: float  # The fraction of the epoch that is done after its micro-batch.
     faults: Sequence[Reading]
     rows: int
     digest: int | None
@@ -38,7 +40,8 @@ class _Taken(NamedTuple):
 
 @dataclass(frozen=True)
 class StepOrder:
-    """Endless epochs. No unit is dropped, so an epoch's last step and micro-batch may be short.
+    """Cuts endless epochs into steps. No sample is dropped, so an epoch's last step and micro-batch may be
+    short.
 
     A window depends on the seed, the epoch and its own number alone, never on earlier draws.
     """
@@ -84,7 +87,10 @@ class StepOrder:
                 )
 
     def _units(self, epoch: int, start: Position, faults: list[Reading]) -> Iterator[_Taken]:
-        """A window's faults come with the next unit. Those after the last one stay in `faults`."""
+        """Yields an epoch's batch items from a position on.
+
+        A window's bad rows come with its next item, and those after the last item stay in `faults`.
+        """
         rows, first_window, first_unit = 0, start["window"], start["unit"]
         for number, window in enumerate(_ahead(self.epochs.windows(epoch, first_window)), first_window):
             if number == first_window and start.get("digest", window.digest) != window.digest:

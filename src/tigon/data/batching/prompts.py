@@ -12,8 +12,10 @@ from tigon.runtime.files import Origin
 
 
 class Asked(NamedTuple):
+    """A prompt that is ready to be completed, with the row that it came from."""
+
     step: int
-    number: int  # among the step's prompts, on all ranks
+    number: int  # The prompt's index among the step's prompts, on all ranks.
     origin: Origin
     question: Question
     sample: Sample
@@ -21,7 +23,10 @@ class Asked(NamedTuple):
 
 @dataclass(frozen=True)
 class PromptLoader(Loader):
-    """A step's micro-batches are single prompts: of every `places`, the one at `place`."""
+    """Loads single prompts in place of micro-batches.
+
+    Of every `places` prompts, this rank takes the one at `place`.
+    """
 
     place: int = 0
     places: int = 1

@@ -1,4 +1,5 @@
-"""An epoch as windows of units: samples, pairs or packed rows, each counting once towards the batch size.
+"""An epoch as windows of batch items. A batch item is a sample, a preference pair or a packed row, and
+counts once towards the batch size.
 
 A small dataset is one window, read whole before training. Larger ones and streams are read a window at a
 time, so neither the start nor the memory grows with them.
@@ -22,12 +23,14 @@ from tigon.data.survey import Survey, read_all
 from tigon.ops.library import kernels
 from tigon.runtime.files import Origin
 
-WHOLE_ROWS = 20_000  # The most that are read before training.
-CHECKED_ROWS = 2_000  # of larger ones
+WHOLE_ROWS = 20_000  # A dataset of up to this many rows is read whole before training.
+CHECKED_ROWS = 2_000  # Of a larger dataset, this many rows are checked.
 WINDOW_ROWS = 2_048
 
 
 class Entry(NamedTuple):
+    """The examples that one row gave, with the row's place in its file."""
+
     origin: Origin
     item: Item
     # Reads the row again, where holding the bytes of its media would take too much memory.
@@ -42,17 +45,21 @@ Unit = Sequence[Entry]
 
 
 class Window(NamedTuple):
+    """A run of batch items that were read, packed and shuffled together."""
+
     units: Sequence[Unit]
-    faults: Sequence[Reading] = ()  # those that were not known before training
-    rows: int = 0  # that were read for it, faults included
-    start: float = 0.0  # as shares of the epoch
+    faults: Sequence[Reading] = ()  # The bad rows that were not known before training.
+    rows: int = 0  # The number of rows that were read for it, bad ones included.
+    start: float = 0.0  # The window's start and end are fractions of the epoch.
     end: float = 1.0
     digest: int | None = None  # In a stream, the hash of its rows up to this window's end.
 
 
 @dataclass(frozen=True)
 class Arrangement:
-    capacity: int | None  # of a packed row, if there is packing
+    """Packs and shuffles rows into batch items."""
+
+    capacity: int | None  # The tokens in a packed row, or None without packing.
     seed: int | None  # None keeps the files' order.
     workers: int = 1
 
@@ -66,7 +73,7 @@ class Arrangement:
         return list(rows.values())
 
     def order(self, size: int, salt: int) -> torch.Tensor:
-        """With the epoch as salt, the order of transformers' Trainer."""
+        """Returns a permutation. With the epoch as `salt`, it is that of transformers' Trainer."""
         if self.seed is None:
             return torch.arange(size, dtype=torch.int32)
         return torch.randperm(size, generator=torch.Generator().manual_seed(self.seed + salt)).int()
@@ -85,14 +92,18 @@ class Arrangement:
 
 
 class Epochs(Protocol):
+    """Gives the windows of any epoch, and statistics of the rows that were read before training."""
+
     survey: Survey
-    checked: Sequence[Unit]  # What the survey read.
-    size: int | None  # Units in an epoch, which for large data is an estimate.
+    checked: Sequence[Unit]  # The batch items that were read before training.
+    size: int | None  # The number of batch items in an epoch, which for large data is an estimate.
 
     def windows(self, epoch: int, first: int) -> Iterator[Window]: ...
 
 
 class Whole:
+    """A small dataset, which is tokenised before training and held in memory."""
+
     def __init__(self, rows: Sequence[Row], arrangement: Arrangement) -> None:
         self._arrangement, self.survey = arrangement, Survey()
         self.checked = arrangement.window(rows, self.survey).units
@@ -103,6 +114,8 @@ class Whole:
 
 
 class Large:
+    """A large dataset with an index, which is shuffled as a whole and read a window at a time."""
+
     def __init__(self, corpus: Corpus, arrangement: Arrangement) -> None:
         self._corpus, self._arrangement, self.survey = corpus, arrangement, Survey()
         self._loads: dict[int, int] = {}  # What a row adds to an epoch: tokens if packed, or else units.
@@ -147,6 +160,8 @@ class Large:
 
 
 class Streamed:
+    """A dataset that is read front to back, and shuffled within each window."""
+
     def __init__(
         self, open_stream: Callable[[], Iterator[StreamedRow]], arrangement: Arrangement, buffer_size: int
     ) -> None:

@@ -65,7 +65,7 @@ class Accounting:
         return key.lower() in self._ignored
 
     def refuse(self, key: str, problem: str) -> None:
-        """Raises, unless the user has chosen to ignore the key."""
+        """Refuses the row because of `key`, unless the user has chosen to ignore that key."""
         if not self.is_ignored(key):
             raise TigonError(f"{problem}. To train without it, set `ignore_columns: {key}`.")
 
@@ -204,7 +204,7 @@ class Cells:
             return any(isinstance(file, bytes) for file in files) or _are_shown(value, files)
         if key in ("title", "name"):
             return self._is_document or not self.has_plain_question
-        if key in _REFERENCE_ANSWERS:  # Of a file that also serves stage grpo.
+        if key in _REFERENCE_ANSWERS:  # A file may also serve stage grpo, whose reward reads these.
             return not self._is_document and self._has_plain_reply()
         if key in ("source", "src") and self.columns.response in ("target", "targets"):
             return False

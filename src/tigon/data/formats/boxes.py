@@ -25,7 +25,10 @@ def has_markers(text: str) -> bool:
 
 
 def with_objects(chat: Chat, value: object, accounting: Accounting, has_reward: bool = False) -> Chat:
-    """With a reward, names or boxes to which no marker refers are left for it to read."""
+    """Attaches a row's `objects` to its chat.
+
+    With a reward, names or boxes to which no marker refers are left for it to read.
+    """
     objects = as_object(value, "`objects`")
     if not has_reward:
         accounting.check_keys(objects, ("ref", "bbox", "bbox_type", "image_id"), "`objects`", "objects")

@@ -15,14 +15,17 @@ from tigon.data.formats.values import Row, as_list, as_object, as_written, is_gi
 from tigon.data.media.options import NO_OPTIONS, OPTION_KEYS, Kind, MediaOptions, read_options
 from tigon.errors import TigonError
 
-_ORDER = re.compile(r"s?(?:(?:u|t+)a)+")  # By each role's first letter.
+_ORDER = re.compile(r"s?(?:(?:u|t+)a)+")  # Each letter is the first one of a role.
 _LLAVA_MARKER = re.compile(f"\n?({IMAGE_MARKER}|{VIDEO_MARKER})\n?")
 _OPTION_COLUMNS = ("chat_template_kwargs", "mm_processor_kwargs")
 _THINKING_KEYS = ("enable_thinking", "preserve_thinking")
 
 
 class ChatReader:
-    """`is_rejected` reads the rejected side of a pair, where ms-swift's `rejected_*` columns take over."""
+    """Reads one chat from a row.
+
+    With `is_rejected` it reads the rejected side of a pair, where ms-swift's `rejected_*` columns take over.
+    """
 
     def __init__(self, cells: Cells, *, is_rejected: bool = False, is_document: bool = False) -> None:
         self._cells, self._columns, self._is_rejected = cells, cells.columns, is_rejected
@@ -32,7 +35,7 @@ class ChatReader:
         self._messages = MessageReader(cells.format.tags, self._tools or (), cells.accounting, is_document)
 
     def prompt(self) -> list[Message]:
-        """All of the row's messages, or its history and question."""
+        """Returns all of the row's messages, or its history and question."""
         cells, columns = self._cells, self._columns
         if columns.messages:
             return self._messages.read(cells.require(columns.messages) or [], f"`{columns.messages}`")

@@ -182,7 +182,7 @@ def _dialogue(cells: Cells, reader: ChatReader) -> list[Message]:
 
 
 def _check_verdict(cells: Cells) -> None:
-    """KTO's rows mark a reply as one to imitate or to avoid. Any other label is left for the accounting."""
+    """Refuses a reply that a KTO label marks as one to avoid. Any other label is left for the accounting."""
     if (key := cells.columns.kto_tag) is None:
         return
     verdict = str(cells.row.get(key)).strip().lower()

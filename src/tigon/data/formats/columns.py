@@ -10,7 +10,8 @@ from tigon.errors import TigonError
 
 @dataclass(frozen=True)
 class Columns:
-    """Named as in dataset_info.json. A row has `messages`, or else a `prompt` and its `response`.
+    """The column that holds each part of a row, named as in dataset_info.json. A row has `messages`, or else
+    a `prompt` and its `response`.
 
     A role that holds text or media may name several columns, as in "question,choices".
     """
@@ -34,7 +35,7 @@ class Columns:
 class ColumnSettings:
     """The settings `columns` and `ignore_columns`, which apply to files that are given by their path."""
 
-    columns: Mapping[str, str] = field(default_factory=dict)  # From a role of `Columns` to a column's name.
+    columns: Mapping[str, str] = field(default_factory=dict)  # Maps a role of `Columns` to a column's name.
     ignored: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -65,10 +66,12 @@ SHAREGPT_TAGS = Tags("from", "value", "human", "gpt", "observation", "function_c
 
 @dataclass(frozen=True)
 class RowFormat:
+    """How to read a row: its columns, its messages' tags, and whether it is a preference pair."""
+
     columns: Columns
-    tags: Tags | None = None  # None: any of the usual names.
+    tags: Tags | None = None  # None accepts any of the usual names.
     ranking: bool = False
-    is_llava: bool = False  # Its newlines around a marker belong to the marker.
+    is_llava: bool = False  # In LLaVA's rows, the newlines around a marker belong to it.
 
 
 # ms-swift keeps the chosen reply in the chat, and says in one of these how the rejected chat differs.

@@ -102,7 +102,7 @@ def with_listed(messages: Sequence[Message], kind: Kind, listed: Sequence[Attach
 
 @dataclass
 class _Content:
-    """What the parts of one message hold."""
+    """The content of one message, gathered from its parts."""
 
     texts: list[str] = field(default_factory=list)
     images: list[Attachment] = field(default_factory=list)
@@ -361,7 +361,10 @@ def _weight(fields: Row, name: str, default: float) -> float:
 
 
 def _joined(reply: Turn, more: Turn) -> Turn:
-    """ms-swift gives each call of one reply a message of its own, and each piece with a weight of its own."""
+    """Joins two messages of one reply.
+
+    ms-swift gives each call of a reply, and each piece with a weight of its own, a separate message.
+    """
     text, reasoning, calls = (
         reply.text + more.text,
         reply.reasoning + more.reasoning,

@@ -27,7 +27,10 @@ def to_json(value: object, name: str = "a value", indent: int | None = None) -> 
 
 
 def read_tools(value: object, name: str) -> tuple[Tool, ...] | None:
-    """None for no tools. The text "[]" gives an empty tuple, since LLaMA-Factory tells the two apart."""
+    """Returns a row's tools, or None if it has none.
+
+    The text "[]" gives an empty tuple, since LLaMA-Factory tells the two apart.
+    """
     if not is_given(value):
         return None
     value = unpacked(value, name)
@@ -44,7 +47,7 @@ class CallReader:
         self._tools, self._accounting = tools, accounting
 
     def read(self, value: object, name: str) -> tuple[ToolCall, ...]:
-        """One call or a list of them: bare, in OpenAI's wrapper, or in Qwen3.5's XML."""
+        """Reads one call or a list of them: bare, in OpenAI's wrapper, or in Qwen3.5's XML."""
         if isinstance(value, str):
             if xml := _XML_CALL.fullmatch(value):
                 return (self._from_xml(xml[1], xml[2], name),)
@@ -54,7 +57,7 @@ class CallReader:
         )
 
     def read_message(self, content: object, name: str) -> tuple[str, tuple[ToolCall, ...]]:
-        """What a function message says before its calls, and the calls."""
+        """Returns the text that a function message has before its calls, and the calls."""
         said, bodies = "", [content]
         if isinstance(content, str) and not content.lstrip().startswith(("[", "{")):
             if thought := _LEADING_THOUGHT.match(content):

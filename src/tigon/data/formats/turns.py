@@ -17,13 +17,17 @@ Tool = Mapping[str, object]  # {"type": "function", "function": {"name": ...}}
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A call of a tool, made in a reply."""
+
     name: str
     arguments: Mapping[str, object]
-    id: str = field(default="", compare=False)  # By which its result may refer to it.
+    id: str = field(default="", compare=False)  # A tool's result may refer to its call by this.
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """One turn of a chat."""
+
     role: Role
     text: str
     reasoning: str = ""
@@ -35,20 +39,22 @@ class Turn:
 
     @property
     def shows_media(self) -> bool:
-        """In any other turn a marker is plain text."""
+        """Whether markers in this turn stand for media. In any other turn they are plain text."""
         return self.role in ("user", "tool")
 
 
 @dataclass(frozen=True, slots=True)
 class Box:
+    """A bounding box or a point on one of a chat's images."""
+
     image: int
     coordinates: tuple[float, ...]  # x1, y1, x2, y2, or a point's x, y.
-    in_pixels: bool  # Or else as shares of the width and height.
+    in_pixels: bool  # If false, the coordinates are fractions of the width and height.
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """What a reward is told of a prompt's row, named as in verl."""
+    """The fields of a prompt's row that a reward function receives, named as in verl."""
 
     data_source: str
     ground_truth: object
@@ -56,7 +62,8 @@ class Question:
     # Rewards written for TRL or ms-swift take every column of the row, and the prompt as messages.
     columns: Mapping[str, object] = field(default_factory=dict, compare=False)
     messages: tuple[Mapping[str, object], ...] = field(default=(), compare=False)
-    is_conversation: bool = field(default=False, compare=False)  # Or else the row gave its prompt as text.
+    # If false, the row gave its prompt as plain text.
+    is_conversation: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,11 +71,11 @@ class Chat:
     """An optional system turn, then exchanges: a user's turn or tools' results, and the reply."""
 
     turns: tuple[Turn, ...]
-    images: tuple[Image | WithOptions[Image], ...] = ()  # In the order of their markers.
+    images: tuple[Image | WithOptions[Image], ...] = ()  # Media are in the order of their markers.
     videos: tuple[Video | WithOptions[Video], ...] = ()
     tools: tuple[Tool, ...] | None = None
-    references: tuple[str, ...] = ()  # For each <ref-object>, until `with_boxes` writes them in.
-    boxes: tuple[Box, ...] = ()  # For each <bbox>, likewise.
+    references: tuple[str, ...] = ()  # These fill each <ref-object>, once `with_boxes` writes them in.
+    boxes: tuple[Box, ...] = ()  # These fill each <bbox> in the same way.
     enable_thinking: bool | None = None  # The row's own setting, which overrides the config's unless None.
     preserve_thinking: bool | None = None
     compared_replies: int = 1  # In a preference pair, this many last replies carry loss.
@@ -80,7 +87,7 @@ class Chat:
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """What stage pt trains on. Its markers are text unless it has media."""
+    """A text for pretraining. Its markers are plain text unless it has media."""
 
     text: str
     images: tuple[Image | WithOptions[Image], ...] = ()

@@ -44,7 +44,9 @@ def as_text(value: object, name: str) -> str:
 
 
 def as_written(value: object, name: str) -> str:
-    """Text, or a number or truth value as JSON writes it, since answers are often stored as those."""
+    """Returns text as it is, and a number or a boolean as JSON writes it, since answers are often stored as
+    those.
+    """
     if isinstance(value, int | float | Decimal) and is_given(value):
         return str(value) if isinstance(value, Decimal) else json.dumps(value)
     return as_text(value, name)
@@ -68,7 +70,10 @@ def as_object(value: object, name: str) -> dict[str, object]:
 
 
 def unpacked(value: object, name: str) -> object:
-    """CSV cells, and many Parquet columns, hold lists and objects as JSON or, from pandas, as Python text."""
+    """Parses a list or an object that is stored as text.
+
+    CSV cells and many Parquet columns hold them as JSON or, from pandas, as Python literals.
+    """
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:

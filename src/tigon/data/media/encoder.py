@@ -37,9 +37,11 @@ def files_of(source: VideoSource) -> tuple[Source, ...]:
 
 @dataclass(frozen=True)
 class MediaLimits:
+    """The run's limits on the size of images and on the sampling of videos."""
+
     image_min_pixels: int = 32 * 32
     image_max_pixels: int = 768 * 768
-    video_min_pixels: int = 16 * 16  # for each frame
+    video_min_pixels: int = 16 * 16  # The video limits apply to each frame.
     video_max_pixels: int = 256 * 256
     video_fps: float = 2.0
     video_maxlen: int = 128
@@ -47,15 +49,19 @@ class MediaLimits:
 
 
 class ImageInfo(NamedTuple):
+    """An image's token count and size, known without decoding it."""
+
     tokens: int
-    width: int  # of the source, upright
+    width: int  # The size is that of the upright source image.
     height: int
     rotated: bool  # An EXIF tag turned it.
 
 
 class VideoInfo(NamedTuple):
+    """A video's token count and timestamps, known without decoding it."""
+
     tokens_per_frame: int
-    timestamps: tuple[float, ...]  # in seconds, one for each temporal patch
+    timestamps: tuple[float, ...]  # Each temporal patch has one timestamp, in seconds.
 
 
 class MediaEncoder:
@@ -92,7 +98,7 @@ class MediaEncoder:
         )
 
     def encode(self, images: Sequence[ImageSource], videos: Sequence[VideoSource]) -> dict[str, Any]:
-        """Keyword arguments for a Sample."""
+        """Decodes the media, and returns their patches and grids as keyword arguments of a `Sample`."""
         fields: dict[str, Any] = {"pixel_scale": self._images.scale} if images or videos else {}
         if images:
             fields["pixel_values"], fields["image_grid_thw"] = self._patches(
@@ -224,7 +230,10 @@ def _split_video(source: VideoSource) -> tuple[PlainVideo, MediaOptions]:
 
 
 def _resized(picture: Picture, sizes: Sequence[Size]) -> Picture:
-    """`sizes` starts with the picture's own. LLaMA-Factory uses Pillow, and the processor torch."""
+    """Resizes an image through `sizes`, which start with its own.
+
+    LLaMA-Factory resamples with Pillow, and the processor with torch.
+    """
     for size in sizes[1:-1]:
         picture = picture.resized(size, as_torch=False)
     return picture.resized(sizes[-1], as_torch=True)

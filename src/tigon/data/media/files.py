@@ -25,6 +25,8 @@ _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR|SUkqA|TU0AK|AAAA..Z0eX
 
 @dataclass(frozen=True)
 class MediaKind:
+    """Finds and opens either images or videos, and names that kind in errors."""
+
     noun: str
     max_bytes: int
 

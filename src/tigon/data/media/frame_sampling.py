@@ -29,6 +29,8 @@ class Sampling(NamedTuple):
 
 
 class Chosen(NamedTuple):
+    """The indices and times of the frames that are taken from a video."""
+
     indices: tuple[int, ...]  # A frame that stays on screen for long is chosen more than once.
     times: tuple[float, ...]  # Seconds since the video's first frame.
 
@@ -36,7 +38,10 @@ class Chosen(NamedTuple):
 def sample_file(
     ticks: Sequence[int], time_base: Fraction, seconds: float, sampling: Sampling, what: str
 ) -> Chosen:
-    """`ticks` gives the time at which each frame appears, from 0, and `seconds` the video's duration."""
+    """Chooses frames from a video file.
+
+    `ticks` gives the time at which each frame appears, from 0, and `seconds` the video's duration.
+    """
     options = sampling.options
     for key, rate in (("sample_fps", options.sample_fps), ("raw_fps", options.raw_fps)):
         if rate not in (None, options.fps or sampling.fps):
@@ -128,7 +133,10 @@ def _max_frames(sampling: Sampling) -> int:
 
 
 def _spread(window: range, count: int, sampling: Sampling) -> tuple[int, ...]:
-    """LLaMA-Factory rounds evenly spaced positions down. The others round to the nearest frame."""
+    """Spaces frame positions evenly.
+
+    LLaMA-Factory rounds them down, and the others round to the nearest frame.
+    """
     if sampling.options.sets_sampling:  # qwen-vl-utils computes in fp32, which decides the ties.
         return tuple(torch.linspace(window[0], window[-1], count, dtype=torch.float32).round().int().tolist())
     positions = np.linspace(window[0], window[-1], count)

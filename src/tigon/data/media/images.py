@@ -24,8 +24,11 @@ _FIRST_SIDEWAYS_ORIENTATION = 5
 
 
 class Picture(NamedTuple):
-    pixels: Tensor  # int32 [height, width] as stored: red, green, blue and an unused byte
-    orientation: int = 1  # EXIF's
+    """A decoded image, with the orientation that has yet to be applied to it."""
+
+    # int32 [height, width], in stored orientation. Each holds red, green, blue and an unused byte.
+    pixels: Tensor
+    orientation: int = 1  # The value of the EXIF tag.
     to_srgb: ColourTransform | None = None
 
     @staticmethod
@@ -53,7 +56,9 @@ class Picture(NamedTuple):
 
 
 class PictureHeader(NamedTuple):
-    size: Size  # upright
+    """The facts that an image file's header gives."""
+
+    size: Size  # The size of the upright image.
     rotated: bool
 
 

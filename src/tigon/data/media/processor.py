@@ -26,6 +26,8 @@ _MAX_VIDEO_TOKENS = 0.9 * 128_000
 
 
 class Size(NamedTuple):
+    """The size of an image in pixels."""
+
     width: int
     height: int
 
@@ -121,7 +123,10 @@ class Processor:
 
 
 def read_processors(folder: Path, config: PreTrainedConfig) -> tuple[Processor, Processor]:
-    """For images and for videos. As in transformers, the first stands in if the second has no settings."""
+    """Reads a model's image and video processors.
+
+    As in transformers, the first stands in if the second has no settings.
+    """
     # AutoProcessor needs torchvision, and installing that can replace the user's torch.
     try:
         stock = image_processor_class().from_pretrained(folder)

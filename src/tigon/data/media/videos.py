@@ -41,17 +41,19 @@ _ORIENTATIONS: dict[tuple[float, ...], int] = {
 _SQUARE_TOLERANCE = 0.01  # Scaling a video to even sides leaves its pixels this far from square.
 _DURATION_SLACK_SECONDS = 1
 _SEEKABLE = ("mov", "matroska")  # These store when each frame is shown.
-_WORTH_A_SEEK = 16  # frames that need no decoding
+_WORTH_A_SEEK = 16  # A seek pays off if it skips this many frames.
 _MATROSKA, _MATROSKA_SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 
 
 class Clip(NamedTuple):
-    size: Size  # in square pixels, before the display matrix turns it
-    indices: tuple[int, ...]  # of the frames that are taken, which may repeat
-    times: tuple[float, ...]  # at which they are on screen, in seconds from the video's first frame
+    """The frames that are to be taken from a video."""
+
+    size: Size  # The size is in square pixels, before the display matrix turns it.
+    indices: tuple[int, ...]  # The frames that are taken. A frame may be taken twice.
+    times: tuple[float, ...]  # The time of each, in seconds from the video's first frame.
     # The frames that a seek reaches sooner than decoding on does, as (index, ticks since the first frame).
     jumps: tuple[tuple[int, int], ...] = ()
-    first_tick: int | None = None  # set if the file begins with frames that cannot be decoded properly
+    first_tick: int | None = None  # This is set if the file begins with frames that cannot be decoded.
 
 
 class _Frame(NamedTuple):
@@ -175,7 +177,7 @@ def _seconds(stream: Any, ticks: Sequence[int]) -> float:
 
 
 def _indexed_frames(stream: Any, file_size: int, what: str) -> list[_Frame]:
-    """From the file's index, if that tells their times."""
+    """Lists the frames from the file's index, if that has their times."""
     index = getattr(stream, "index_entries", ())  # Older releases of PyAV do not show it.
     if not stream.frames or len(index) != stream.frames:
         return []
@@ -191,7 +193,7 @@ def _scanned_frames(container: Any, stream: Any, what: str) -> tuple[list[_Frame
     """Lists the frames from their packets, and gives the first one's tick if earlier ones are left out."""
     frames: list[_Frame] = []
     following, end, shift, previous_dts, is_whole = 0, 0, 0, None, True
-    first_key: tuple[int, int] | None = None  # its place in the list, and its tick
+    first_key: tuple[int, int] | None = None  # The first key frame's place in the list, and its tick.
     for packet in container.demux(stream):
         if not packet.size:
             continue
@@ -216,7 +218,7 @@ def _scanned_frames(container: Any, stream: Any, what: str) -> tuple[list[_Frame
 
 
 def _declared_size(head: bytes) -> int:
-    """What an AVI or Matroska file says that it holds at least. One that was streamed says nothing."""
+    """The least size that an AVI or Matroska file declares. One that was streamed declares none."""
     if head.startswith(b"RIFF") and head[4:8] != b"\xff" * 4:
         return int.from_bytes(head[4:8], "little")
     _, found, segment = head.partition(_MATROSKA_SEGMENT)

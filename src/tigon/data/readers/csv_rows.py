@@ -21,7 +21,7 @@ _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 
 class _Header(NamedTuple):
-    line: int  # From 0.
+    line: int  # Lines count from 0 here.
     delimiter: str
     skips_spaces: bool
     names: list[str]
@@ -32,7 +32,10 @@ class _Header(NamedTuple):
 
 
 class Csv(TextFile):
-    """The header names the columns and shows what separates them. A title may stand above it."""
+    """A CSV or TSV file.
+
+    Its header names the columns and shows the separator, and a title may stand above it.
+    """
 
     def __init__(self, path: Path, column_names: Collection[str]) -> None:
         """`column_names` are those by which a header is told from a title."""
@@ -81,7 +84,7 @@ class Csv(TextFile):
         remaining = iter(partial(file.readline, MAX_ROW_BYTES + 1), "")
         above = self._header.line + 1
         start = stop = self._first_byte + sum(map(len, islice(remaining, above)))
-        lines: list[str] = []  # Those of the current row.
+        lines: list[str] = []  # The lines of the current row.
 
         def counted() -> Iterator[str]:
             nonlocal stop

@@ -38,6 +38,8 @@ _NAMED_FILES = 5
 
 @dataclass(frozen=True)
 class Listing:
+    """The files of one split of a dataset."""
+
     files: tuple[Path, ...]
     notes: tuple[str, ...] = ()  # They tell the user what was read and what was left.
 

@@ -32,7 +32,10 @@ class _Part(Protocol):
 
 
 class Rows:
-    """Random access from any thread. A row that cannot be parsed raises TigonError only when it is read."""
+    """Gives random access to a dataset's rows, from any thread.
+
+    A row that cannot be parsed raises TigonError only when it is read.
+    """
 
     def __init__(self, parts: Sequence[_Part]) -> None:
         self._parts = parts
@@ -50,11 +53,11 @@ class Rows:
         return part.origin(index)
 
     def sizes(self) -> NDArray[np.int64]:
-        """In stored bytes."""
+        """Returns each row's size in stored bytes."""
         return np.fromiter(chain.from_iterable(part.sizes() for part in self._parts), np.int64, len(self))
 
     def digests(self) -> NDArray[np.uint64]:
-        """A hash of each row as it is stored, so that copies have the same one."""
+        """Returns a hash of each row as it is stored, so that copies have the same one."""
         return np.fromiter(chain.from_iterable(part.digests() for part in self._parts), np.uint64, len(self))
 
     def _locate(self, index: int) -> tuple[_Part, int]:
@@ -64,6 +67,7 @@ class Rows:
 
 
 def open_rows(source: Source, column_names: Collection[str] = ()) -> Rows:
+    """Indexes a dataset's files. `column_names` help to find a CSV file's header."""
     parts: list[_Part] = []
     for place in _places(source):
         if file := _text_file(place, column_names):
@@ -78,7 +82,7 @@ def open_rows(source: Source, column_names: Collection[str] = ()) -> Rows:
 def stream_rows(
     source: Source, column_names: Collection[str] = ()
 ) -> Iterator[tuple[Origin, object | TigonError]]:
-    """Front to back, with no index. A row that cannot be parsed is yielded as its error."""
+    """Reads a dataset front to back, with no index. A row that cannot be parsed is yielded as its error."""
     for place in _places(source):
         if file := _text_file(place, column_names):
             yield from file.stream()

@@ -38,6 +38,8 @@ _DEFAULT_COLUMNS = {
 
 @dataclass(frozen=True)
 class HubDataset:
+    """A split of a dataset on the Hugging Face hub."""
+
     name: str
     subset: str | None = None
     split: str = "train"
@@ -46,9 +48,11 @@ class HubDataset:
 
 @dataclass(frozen=True)
 class Source:
+    """One dataset: where its rows and its media are, and how its rows are read."""
+
     name: str
     files: tuple[Path, ...]  # Empty for a hub dataset.
-    row_format: RowFormat | None  # None: each row's keys decide.
+    row_format: RowFormat | None  # With None, each row's keys decide.
     media_folders: tuple[Path, ...]  # Where a relative path is looked for, in order.
     hub: HubDataset | None = None
     num_samples: int | None = None
@@ -76,6 +80,7 @@ def own_mock(dataset_dir: Path) -> Path | None:
 def find_sources(
     names: Sequence[str], dataset_dir: Path, media_dir: Path | None = None, *, for_evaluation: bool = False
 ) -> list[Source]:
+    """Looks up each name in dataset_info.json, or else takes it for a path."""
     splits = _EVALUATION_SPLITS if for_evaluation else ("train",)
     if list(names) == [MOCK] and not own_mock(dataset_dir):
         return [Source(MOCK, (), None, ())]

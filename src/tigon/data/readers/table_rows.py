@@ -20,7 +20,7 @@ _COMPARED_ROW_BYTES = 2**13
 
 
 class IndexedTable:
-    """Random access to record batches that are mapped from disk."""
+    """Gives random access to record batches that are mapped from disk."""
 
     def __init__(self, place: Path | HubDataset) -> None:
         self._name = _name(place)
@@ -39,12 +39,12 @@ class IndexedTable:
         return _row(self._batches[batch], index - self._starts[batch])
 
     def sizes(self) -> Iterator[int]:
-        """Each batch's mean."""
+        """Gives each row the mean size of its record batch."""
         for batch in filter(len, self._batches):
             yield from repeat(1 + batch.nbytes // len(batch), len(batch))
 
     def digests(self) -> Iterator[int]:
-        """Rows too large to compare quickly, as those with photos are, count as distinct."""
+        """Hashes each row. Rows too large to compare quickly, as those with photos are, count as distinct."""
         first = 0
         for batch in self._batches:
             if batch.nbytes > _COMPARED_ROW_BYTES * len(batch):

@@ -39,7 +39,9 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 
 
 class Span(NamedTuple):
-    number: int  # As in `Origin`.
+    """The byte range of one row."""
+
+    number: int  # Rows are numbered as in `Origin`.
     start: int
     stop: int
 
@@ -59,7 +61,11 @@ _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
 
 
 class TextFile(ABC):
-    """Offsets count the bytes of the file's content in UTF-8. Where those differ, a copy holds them."""
+    """A text file of rows.
+
+    Offsets count the bytes of its content in UTF-8. Where the file differs from that, a temporary copy holds
+    it.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = self._content = path
@@ -77,7 +83,7 @@ class TextFile(ABC):
 
     @abstractmethod
     def _parse(self, text: str) -> object:
-        """`text` starts with a row, and may go on to where the next one starts."""
+        """Parses the row that `text` starts with. The text may go on to where the next row starts."""
 
     def spans(self) -> Iterator[Span]:
         with self._open_as_latin1() as file:
@@ -167,7 +173,7 @@ class TextFile(ABC):
             raise TigonError(f"Cannot read {self.path}: {cause}.") from error
 
     def _lines(self, file: TextIO) -> Iterator[Span]:
-        """Those that are not blank."""
+        """Yields the spans of the lines that are not blank."""
         read_block, number, start = partial(file.readline, _BLOCK_BYTES), 1, self._first_byte
         following = read_block()
         while block := following:
@@ -182,7 +188,7 @@ class TextFile(ABC):
 
 
 class PlainText(TextFile):
-    """Each line is a document."""
+    """A text file in which each line is a document."""
 
     def _scan(self, file: TextIO) -> Iterator[Span]:
         return self._lines(file)
@@ -192,7 +198,10 @@ class PlainText(TextFile):
 
 
 class Json(TextFile):
-    """An array, a row on each line, or indented rows one after another. Suffixes are often wrong."""
+    """A JSON file with an array, a row on each line, or indented rows one after another.
+
+    Its content decides, since suffixes are often wrong.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -289,7 +298,7 @@ class _JsonCursor:
 
 
 class IndexedText:
-    """Random access for 8 bytes a row."""
+    """Gives random access to a text file's rows, for 8 bytes of index a row."""
 
     def __init__(self, file: TextFile) -> None:
         self._file = file

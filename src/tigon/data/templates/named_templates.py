@@ -30,11 +30,13 @@ EFFORTS = {
 
 @dataclass(frozen=True)
 class Layout:
-    header: str  # With {} for the role.
+    """The strings and rules of one of LLaMA-Factory's templates."""
+
+    header: str  # The role goes in place of {}.
     end_token: str
     after_end: str
     result_role: str
-    result: str  # With {} for what the tools returned.
+    result: str  # The tools' results go in place of {}.
     document_end: str
     tool_format: str | None  # None where LLaMA-Factory falls back on a format that Tigon lacks.
     starts_with_bos: bool = False
@@ -119,6 +121,8 @@ def with_defaults(options: TemplateOptions, layout: Layout) -> TemplateOptions:
 
 
 class NamedTemplate:
+    """Writes a chat with one of LLaMA-Factory's templates."""
+
     def __init__(self, tokens: Tokens, options: TemplateOptions, bos_token: str | None) -> None:
         layout, self._tool_format = find_layout(options)
         self.layout, self._tokens, self._options = layout, tokens, with_defaults(options, layout)
@@ -135,7 +139,7 @@ class NamedTemplate:
         return self._write(chat, options)
 
     def write_prompt(self, chat: Chat) -> Ids:
-        """Up to where its last reply starts."""
+        """Returns the chat's ids up to where its last reply starts."""
         ids, bounds = self._write(chat, self._options.for_chat(chat))
         return ids[: bounds[-2]]
 

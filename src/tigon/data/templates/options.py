@@ -7,6 +7,8 @@ from tigon.data.formats.turns import Chat
 
 @dataclass(frozen=True)
 class TemplateOptions:
+    """The settings that choose a chat template and decide which tokens carry loss."""
+
     name: str | None = None  # One of LLaMA-Factory's templates, or None for the model's own.
     default_system: str | None = None
     tool_format: str | None = None
@@ -19,7 +21,7 @@ class TemplateOptions:
     cutoff_len: int | None = None  # A far longer text is abridged to the part that can be kept.
 
     def for_chat(self, chat: Chat) -> "TemplateOptions":
-        """These options, overridden by those that the chat's row sets."""
+        """Returns these options, overridden by those that the chat's row sets."""
         options = self
         if chat.enable_thinking is not None:
             options = replace(options, enable_thinking=chat.enable_thinking)

@@ -99,7 +99,7 @@ class OwnTemplate:
         return self._tokens.encode_and_find(text, places)
 
     def write_prompt(self, chat: Chat) -> Ids:
-        """Up to where its last reply would start."""
+        """Returns the chat's ids up to where its last reply would start."""
         self._check_tools(chat)
         text = self._render_chat(replace(chat, turns=chat.turns[:-1]), prompt=True)
         return self._tokens.encode_and_find(text, ())[0]

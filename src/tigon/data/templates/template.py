@@ -27,13 +27,15 @@ _PROBES = {
 
 
 class Encoded(NamedTuple):
+    """A chat's token ids and loss weights, before its media tokens are expanded."""
+
     ids: Ids  # An image or a video is one token, between vision_start and vision_end. See also token_count.
     weights: NDArray[np.float32]  # The factor on each token's loss; 0 for none.
     exchanges: list[tuple[int, int]]  # The tokens of each prompt and its reply, which sum to len(ids).
 
 
 class Template:
-    """Any thread may encode. `notes` are for the user, at the start of a run."""
+    """Encodes chats and documents, from any thread. `notes` are shown to the user at the start of a run."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, options: TemplateOptions, tokens: Tokens) -> None:
         self._options, self._tokens = options, tokens
@@ -86,10 +88,10 @@ class Template:
         return Encoded(ids, weights, exchanges)
 
     def encode_pair(self, chosen: Chat, rejected: Chat) -> tuple[Encoded, Encoded]:
-        """Under `last_reply_only`. Two replies to one question are compared after the same tokens.
+        """Encodes a preference pair, so that both replies follow the same prompt tokens.
 
-        A named template may end a prompt with an empty thought, depending on the reply. As in
-        LLaMA-Factory, the chosen reply decides for both.
+        A named template may end a prompt with an empty thought, depending on the reply. As in LLaMA-Factory,
+        the chosen reply decides for both.
         """
         first, second = self.encode(chosen), self.encode(rejected)
         if self._options.name is None or chosen.turns[:-1] != rejected.turns[:-1]:
@@ -100,7 +102,7 @@ class Template:
         return first, Encoded(ids, weights, [(prompt, reply)])
 
     def encode_prompt(self, chat: Chat) -> Ids:
-        """Up to where its last reply would start."""
+        """Returns the chat's ids up to where its last reply would start."""
         self._check_markers(chat)
         ids = self.require_chats().write_prompt(self._abridged(chat))
         self._check_media_tokens(chat, ids)
@@ -108,11 +110,13 @@ class Template:
 
     @property
     def end_of_reply(self) -> int | None:
-        """If that is one token."""
+        """The id of the token that ends a reply, if the ending is one token."""
         return self._tokens.id_of(self.require_chats().end_of_reply)
 
     def system_length(self, prompt: Ids) -> int:
-        """How many tokens of a first prompt come before the user's turn, under the model's own template."""
+        """Counts the tokens of a first prompt that come before the user's turn, under the model's own
+        template.
+        """
         writer = self.require_chats()
         if not isinstance(writer, OwnTemplate) or not writer.user_header:
             return 0
@@ -187,7 +191,10 @@ class Template:
 def make_template(
     tokenizer: PreTrainedTokenizerBase, options: TemplateOptions, media_token_ids: Sequence[int] = ()
 ) -> Template:
-    """`media_token_ids` is (image, video, vision_start, vision_end), or empty for a text model."""
+    """Builds the template.
+
+    `media_token_ids` is (image, video, vision_start, vision_end), or empty for a text model.
+    """
     if options.mask_history and options.train_on_prompt:
         raise TigonError("mask_history and train_on_prompt contradict each other. Set only one.")
     if options.tool_format and options.name is None:

@@ -67,7 +67,7 @@ def token_count(ids: Ids) -> int:
 
 
 class Tokens:
-    """`cutoff_len` is the most tokens of one text that can be kept, or None to keep all."""
+    """Tokenises text. `cutoff_len` is the most tokens of one text that can be kept, or None to keep all."""
 
     def __init__(
         self,
@@ -163,7 +163,7 @@ class Tokens:
         return text
 
     def opening(self, bos_id: int | None) -> list[int]:
-        """BOS, if the tokenizer puts it before a text."""
+        """Returns the BOS token, if the tokenizer puts it before a text."""
         return [bos_id] if bos_id is not None and self._backend.encode("a").ids[:1] == [bos_id] else []
 
     def _append(self, ids: "array[int]", text: str, places: Sequence[int]) -> list[int]:

@@ -9,6 +9,8 @@ from tigon.data.formats.turns import Tool, ToolCall
 
 
 class ToolFormat(NamedTuple):
+    """How a template describes tools and writes their calls."""
+
     describe: Callable[[Sequence[Tool]], str]  # Follows the system text.
     write_calls: Callable[[Sequence[ToolCall]], str]
     jinja: str  # The same two functions for a saved chat template: the macros describe_tools and write_calls.

@@ -11,6 +11,8 @@ from tigon.errors import TigonError
 
 
 class Exchange(NamedTuple):
+    """The token counts of a prompt and its reply."""
+
     prompt: int
     reply: int
     has_media: bool = False
@@ -19,33 +21,37 @@ class Exchange(NamedTuple):
 
 @dataclass(frozen=True)
 class Truncation:
+    """The rule by which a chat is cut to `cutoff_len`."""
+
     cutoff_len: int
     cuts_prompts: bool = False  # As LLaMA-Factory does, though never one that holds media.
     keeps_last: bool = False  # Earlier exchanges go first.
 
     def fit(self, exchanges: Sequence[Exchange]) -> list[tuple[int, int]]:
-        """How many first tokens of each prompt and each reply to keep."""
+        """Returns how many tokens to keep from the start of each prompt and each reply."""
         kept = [(0, 0)] * len(exchanges)
         kept[0] = exchanges[0].system, 0
-        room = self.cutoff_len - exchanges[0].system
+        budget = self.cutoff_len - exchanges[0].system
         for index in range(len(exchanges))[:: -1 if self.keeps_last else 1]:
             prompt, reply, has_media, system = exchanges[index]
-            room += system
-            if self.cuts_prompts and not has_media and room > 0:
-                kept[index] = _share(prompt, reply, room)
-            elif prompt < room:
-                kept[index] = prompt, min(reply, room - prompt)
+            budget += system
+            if self.cuts_prompts and not has_media and budget > 0:
+                kept[index] = _share(prompt, reply, budget)
+            elif prompt < budget:
+                kept[index] = prompt, min(reply, budget - prompt)
             else:
                 break
-            room -= sum(kept[index])
+            budget -= sum(kept[index])
         return kept
 
 
-def _share(prompt: int, reply: int, room: int) -> tuple[int, int]:
-    """A side that needs under half the room stays whole. Otherwise both shrink in proportion."""
-    if 2 * reply >= room:
-        reply = min(reply, room - prompt if 2 * prompt < room else int(room * (reply / (prompt + reply))))
-    return min(prompt, room - reply), reply
+def _share(prompt: int, reply: int, budget: int) -> tuple[int, int]:
+    """A side that needs under half the budget stays whole. Otherwise both shrink in proportion."""
+    if 2 * reply >= budget:
+        reply = min(
+            reply, budget - prompt if 2 * prompt < budget else int(budget * (reply / (prompt + reply)))
+        )
+    return min(prompt, budget - reply), reply
 
 
 def split_document(ids: NDArray[np.int32], cutoff_len: int) -> list[NDArray[np.int32]]:
