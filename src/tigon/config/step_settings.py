@@ -24,6 +24,13 @@ class Lora:
     start_is_in_reference: bool = True  # If not, the reference is the model under that adapter.
 
 
+@dataclass(frozen=True)
+class SftSettings:
+    """The settings of the loss of `stage: sft`."""
+
+    dft: bool = False  # Whether each token's loss is weighted by the token's own probability.
+
+
 PreferenceLoss = Literal["sigmoid", "hinge", "ipo", "kto_pair", "orpo", "simpo"]
 
 
@@ -38,11 +45,6 @@ class Preference:
     @property
     def needs_reference(self) -> bool:
         return self.loss not in ("orpo", "simpo")
-
-    @property
-    def averages(self) -> bool:
-        """Whether a reply's score is its mean log-probability, and not the sum."""
-        return self.loss in ("ipo", "orpo", "simpo")
 
 
 Correction = Literal["none", "token", "sequence"]

@@ -147,9 +147,7 @@ class ParallelStep(TrainingStep):
         mesh = self.mesh
         own = batches if mesh.index("pipeline", "context", "tensor") == 0 else ()
         counts = [Counts(batch.labelled, batch.sample_lengths, batch.frame_lengths) for batch in own]
-        told = self._host_group.gather(
-            (counts, sum(map(self._objective.count, own)), self.count_flops.work(own))
-        )
+        told = self._host_group.gather((counts, sum(map(self._loss.count, own)), self.count_flops.work(own)))
         lists, totals, works = zip(*told, strict=True)
         turns = []
         for turn in range(max(map(len, lists))):
@@ -161,7 +159,7 @@ class ParallelStep(TrainingStep):
     def _find_gradients(self, batches: Sequence[PackedBatch], agenda: _Agenda) -> LossOutput:
         self.wait_for_update()
         if not agenda.turns:
-            return LossOutput.nothing(self._device)
+            return LossOutput.zeros(self._device)
         sharding = self._placement.sharding
         self._reducer.begin()
         sharding.keep_whole(self.keeps_whole)
@@ -175,7 +173,7 @@ class ParallelStep(TrainingStep):
 
     def _go_through(self, batches: Sequence[PackedBatch], agenda: _Agenda) -> LossOutput:
         """A rank that has run out of micro-batches goes on with ones that count for nothing."""
-        sums, trains = LossOutput.nothing(self._device), torch.is_grad_enabled()
+        sums, trains = LossOutput.zeros(self._device), torch.is_grad_enabled()
         balance = trains * self.settings.moe_aux_loss_coef / max(1, agenda.micro_batches)
         sharings: dict[int, SequenceParallel] = {}
 
@@ -220,7 +218,7 @@ class ParallelStep(TrainingStep):
         return sums
 
     def _share(self, current: Pass, total: int, balance: float) -> tuple[Sequence[Tensor], LossOutput]:
-        share, peers = self._objective.share(self.model, current, total), current.peers
+        share, peers = self._loss.compute(self.model, current, total), current.peers
         if current.loads:
             loads = peers.total(torch.stack(current.loads)).unbind()
             part = balance * len(loads) / (self._mixtures * peers.size)
@@ -228,7 +226,7 @@ class ParallelStep(TrainingStep):
         return current.outgoing, share
 
     def _over_ranks(self, sums: LossOutput, extra: Tensor) -> tuple[LossOutput, Tensor]:
-        names, zero = self._objective.metrics, torch.zeros_like(sums.loss)
+        names, zero = self.objective.metrics, torch.zeros_like(sums.loss)
         numbers = torch.stack([extra, sums.loss, sums.accuracy, *(sums.metrics.get(n, zero) for n in names)])
         dist.all_reduce(numbers)
         extra, loss, accuracy, *metrics = numbers
@@ -290,7 +288,7 @@ class ParallelStep(TrainingStep):
         if self.mesh.pipeline:
             depth, injected = self._text.num_hidden_layers, injected_layers(self.model.config)
             due = [max(0, injected - layers.start) for layers in self.mesh.layout.stages(depth)]
-            streams = [0, *(self._objective.passes * (1 + count) for count in due[1:])]
+            streams = [0, *(self.objective.forward_passes * (1 + count) for count in due[1:])]
             own, width = list(self._placement.stages), self._text.hidden_size
             self._pipeline = Pipeline(self.mesh, own, streams, width, self._dtype)
             self._hands_on_features = any(due[1:])  # Messages have one shape, with images or without.

@@ -28,8 +28,9 @@ from tigon.models.passes import Pass
 from tigon.models.patch.accelerate import accelerate
 from tigon.models.quantized import bits_of, expanded_bytes
 from tigon.models.recompute import RecomputePolicy
-from tigon.objectives.base import DpoLoss, LossOutput, Objective, SftLoss
-from tigon.objectives.grpo import GrpoLoss, Scoring
+from tigon.objectives.base import Loss, LossOutput
+from tigon.objectives.log_probs import LogProbRecorder
+from tigon.objectives.registry import objective_of
 from tigon.ops.bundle import Bundle
 from tigon.ops.fp8 import require_fp8
 from tigon.ops.sinks import GradientBuffer, without_memory
@@ -91,7 +92,8 @@ class TrainingStep:
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
         self._frozen_adapters = FrozenAdapters(model)
-        self._objective = self._make_objective(reference)
+        self.objective = objective_of(settings)
+        self._loss = self._make_loss(reference)
         self._set_up(largest := largest or Counts())
         if settings.reference_has_adapter and reference is None:
             # By now the adapter has this rank's shape and dtype, and no checkpoint has been restored into it.
@@ -149,7 +151,7 @@ class TrainingStep:
     @torch.no_grad()
     def evaluate(self, steps: Iterable[Sequence[PackedBatch]]) -> dict[str, float]:
         self.wait_for_update()
-        sums, count = LossOutput.nothing(self._device), 0
+        sums, count = LossOutput.zeros(self._device), 0
         self.model.eval()
         try:
             with self.fp8_memory.fp8.steady():
@@ -167,14 +169,14 @@ class TrainingStep:
     def log_probs(self, batches: Sequence[PackedBatch], temperature: float) -> list[Tensor]:
         """Of each micro-batch's labels, as a training pass would give them."""
         self.wait_for_update()
-        objective, scoring = self._objective, Scoring(temperature)
-        self._objective = scoring
+        loss, scoring = self._loss, LogProbRecorder(temperature)
+        self._loss = scoring
         try:
             with self.fp8_memory.fp8.steady():
                 self._score(batches)
         finally:
-            self._objective = objective
-        return scoring.found[: len(batches)]
+            self._loss = loss
+        return scoring.log_probs[: len(batches)]
 
     def decoder(self) -> Decoder:
         """On the weights that train. It must run inside `decoding`."""
@@ -210,7 +212,7 @@ class TrainingStep:
 
     @property
     def _has_accuracy(self) -> bool:
-        return not self.settings.dynamic_loss
+        return self.objective.reports_token_accuracy
 
     @property
     def _suits_graphs(self) -> bool:
@@ -226,23 +228,23 @@ class TrainingStep:
 
     def _score(self, batches: Sequence[PackedBatch]) -> tuple[LossOutput, int]:
         """Sums, and what they are to be divided by."""
-        sums = LossOutput.nothing(self._device)
+        sums = LossOutput.zeros(self._device)
         for batch in batches:
             current = Pass(self._on_device(batch), label_smoothing=self.settings.label_smoothing)
-            sums = sums.plus(self._objective.share(self.model, current, 1))
-        return sums, sum(map(self._objective.count, batches))
+            sums = sums.plus(self._loss.compute(self.model, current, 1))
+        return sums, sum(map(self._loss.count, batches))
 
     def _accumulate(self, batches: Sequence[PackedBatch]) -> LossOutput:
         """The loss is a sum over labelled tokens, or over pairs, divided once by their number."""
-        total = max(1, sum(map(self._objective.count, batches)))
+        total = max(1, sum(map(self._loss.count, batches)))
         balance = self.settings.moe_aux_loss_coef / max(1, len(batches))
-        sums = LossOutput.nothing(self._device)
+        sums = LossOutput.zeros(self._device)
         self.optimizer.wait_for_update_outside_blocks()
         with self._collecting():
             for batch, waits in zip(batches, self._which_wait(batches), strict=True):
                 self.fp8_memory.fp8.waits = waits
                 with self._pass_over(batch, self.plan(batch), needs_load=balance != 0) as current:
-                    share = self._objective.share(self.model, current, total)
+                    share = self._loss.compute(self.model, current, total)
                     if current.loads:
                         share = share._replace(
                             loss=share.loss + balance * balance_loss(current.loads, batch.tokens)
@@ -282,20 +284,13 @@ class TrainingStep:
     def _dtype(self) -> torch.dtype:
         return torch.float32 if self.settings.precision == "fp32" else torch.bfloat16
 
-    def _make_objective(self, reference: PreTrainedModel | None) -> Objective:
-        preference, policy = self.settings.preference, self.settings.policy
-        if self.adapters and (preference or policy):
-            self.adapters.stop_dropout()  # Two passes over the same tokens must agree.
-        if policy:
-            return GrpoLoss(policy, self._lender(reference))
-        return (
-            DpoLoss(preference, self._lender(reference))
-            if preference
-            else SftLoss(self.settings.dynamic_loss)
-        )
+    def _make_loss(self, reference: PreTrainedModel | None) -> Loss:
+        if self.adapters and not self.objective.allows_dropout:
+            self.adapters.stop_dropout()
+        return self.objective.build_loss(self._lender(reference))
 
     def _lender(self, reference: PreTrainedModel | None) -> Callable[[], AbstractContextManager[Any]] | None:
-        if not self.settings.needs_reference:
+        if not self.objective.needs_reference:
             return None
         if self.adapters and reference is None:
             return (

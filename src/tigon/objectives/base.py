@@ -1,37 +1,42 @@
-"""What a step minimises: the likelihood of its labels, or a preference between two replies."""
+"""What an objective declares, and what its loss gives the training step."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
-from tigon.config.step_settings import Preference
+from tigon.config.schema import TrainConfig
+from tigon.data.form import DataForm
 from tigon.models.batch import PackedBatch
-from tigon.models.passes import PASS, Pass
+from tigon.models.passes import Pass
 
-_PREFERENCE_METRICS = (
-    *(f"rewards/{name}" for name in ("chosen", "rejected", "accuracies", "margins")),
-    *(f"logps/{name}" for name in ("chosen", "rejected")),
-)
+# Returns a context that yields the reference model. Under LoRA that is the trained model itself, with its
+# adapters disabled or swapped for as long as the context is open.
+ReferenceModel = Callable[[], AbstractContextManager[Any]]
+
+Packing = Literal["never", "on_request", "by_default"]
+Settings = TypeVar("Settings", covariant=True)
 
 
 class LossOutput(NamedTuple):
-    """A micro-batch's part of the step's means."""
+    """One micro-batch's contribution to the means of a step."""
 
     loss: Tensor
     accuracy: Tensor
     metrics: dict[str, Tensor]
 
     @staticmethod
-    def nothing(device: torch.device) -> "LossOutput":
+    def zeros(device: torch.device) -> "LossOutput":
         loss, accuracy = torch.zeros(2, device=device)
         return LossOutput(loss, accuracy, {})
 
     def plus(self, other: "LossOutput", weight: float = 1.0) -> "LossOutput":
+        """Returns `self + weight * other`. No gradient flows back to `other`."""
+
         def added(ours: Tensor, theirs: Tensor) -> Tensor:
             return ours.add(theirs.detach(), alpha=weight)
 
@@ -41,117 +46,81 @@ class LossOutput(NamedTuple):
         )
 
 
-class Objective(Protocol):
-    metrics: Sequence[str]
-    passes: int  # of a model, for each micro-batch
+class Loss(Protocol):
+    """Runs the model on a micro-batch and returns what the step minimises."""
 
     def count(self, batch: PackedBatch) -> int:
-        """Its part of what the step's sums are divided by."""
+        """Returns how many of the things that the loss averages over, such as tokens, `batch` holds."""
 
-    def share(self, model: Any, current: Pass, total: int) -> LossOutput:
-        """Over all ranks that share the micro-batch, it adds up to the whole. Only the last stage has any."""
+    def compute(self, model: Any, current: Pass, total: int) -> LossOutput:
+        """Returns the micro-batch's sums divided by `total`, which is `count` summed over the whole step.
 
-
-@dataclass
-class SftLoss:
-    dynamic: bool = False  # DFT: each token's loss is weighted by its own probability.
-    metrics: Sequence[str] = ()
-    passes: int = 1
-
-    def count(self, batch: PackedBatch) -> int:
-        return batch.labelled
-
-    def share(self, model: Any, current: Pass, total: int) -> LossOutput:
-        total *= current.peers.tp_size
-        if not self.dynamic:
-            loss = model(num_items_in_batch=total, skip_logits=True, **{PASS: current}).loss
-            if current.correct is None:
-                return LossOutput.nothing(current.outgoing[0].device)
-            return LossOutput(loss, current.correct / total, {})
-        if (log_probs := _log_probs(model, current)) is None:
-            return LossOutput.nothing(current.outgoing[0].device)
-        loss = -(log_probs.detach().exp() * _weighted(log_probs, current.batch)).sum() / total
-        return LossOutput(loss, torch.zeros_like(loss), {})
+        The outputs of the ranks that share the micro-batch add up to that. In a pipeline, every stage but
+        the last returns zeros.
+        """
 
 
-class DpoLoss:
-    """Each chosen sample precedes its rejected one. `reference` lends the model to compare with."""
+@dataclass(frozen=True)
+class Objective(ABC, Generic[Settings]):
+    """One value of the `stage` key: everything that the rest of Tigon needs to know about it.
 
-    def __init__(
-        self, settings: Preference, reference: Callable[[], AbstractContextManager[Any]] | None
-    ) -> None:
-        self._settings, self._reference = settings, reference
-        self.metrics: Sequence[str] = _PREFERENCE_METRICS
-        self.passes = 2 if reference else 1
+    An objective holds only settings, so it is cheap to make and may be asked before any weights are loaded.
+    """
 
-    def count(self, batch: PackedBatch) -> int:
-        return len(batch.sample_lengths) // 2
+    settings: Settings
 
-    def share(self, model: Any, current: Pass, total: int) -> LossOutput:
-        settings, compared, known = self._settings, Pass(current.batch), None
-        if self._reference:
-            half = len(current.incoming) // 2
-            current.incoming, compared.incoming = current.incoming[:half], current.incoming[half:]
-            compared.layers, compared.peers = current.layers, current.peers
-            with torch.no_grad(), self._reference() as reference:
-                known = _log_probs(reference, compared)
-        if (log_probs := _log_probs(model, current)) is None:
-            current.outgoing = [*current.outgoing, *compared.outgoing]
-            return LossOutput.nothing(current.outgoing[0].device)
-        total *= current.peers.size
-        baseline = 0.0 if known is None else _by_reply(known, current)[settings.averages]
-        sums, means = _by_reply(log_probs, current)
-        scores = means if settings.averages else sums
-        losses = _losses(settings, *(scores - baseline).unbind(1)) - settings.sft_weight * means[:, 0]
+    data_form: ClassVar[DataForm]
+    # Whether several samples are packed into rows of `cutoff_len` tokens, which a batch size then counts.
+    packing: ClassVar[Packing] = "never"
+    # Whether a step samples completions of its prompts and trains on those. A batch size then counts prompts.
+    rolls_out: ClassVar[bool] = False
+    # Whether `Loss.count` counts tokens, as opposed to samples or pairs.
+    averages_over_tokens: ClassVar[bool] = True
+    # LoRA's dropout is turned off where two passes over the same tokens must agree.
+    allows_dropout: ClassVar[bool] = True
+    # The evaluation metric that ranks checkpoints while `metric_for_best_model` has its default, `loss`.
+    best_metric: ClassVar[str] = "loss"
 
-        chosen, rejected = (settings.beta * (scores.detach() - baseline)).unbind(1)
-        figures = [
-            chosen,
-            rejected,
-            (chosen > rejected).float(),
-            chosen - rejected,
-            *scores.detach().unbind(1),
-        ]
-        metrics = dict(zip(self.metrics, torch.stack(figures).sum(1) / total, strict=True))
-        return LossOutput(losses.sum() / total, metrics["rewards/accuracies"], metrics)
+    @abstractmethod
+    def build_loss(self, reference: ReferenceModel | None) -> Loss:
+        """Returns the loss. `reference` is given if and only if the objective `needs_reference`."""
 
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the loss compares the model with a frozen reference model."""
+        return False
 
-def _log_probs(model: Any, current: Pass) -> Tensor | None:
-    current.wants_log_probs = True
-    model(skip_logits=True, **{PASS: current})
-    return current.log_probs
+    @property
+    def forward_passes(self) -> int:
+        """The number of forward passes in one `Loss.compute`. A pipeline sends the activations of each."""
+        return 1 + self.needs_reference
 
+    @property
+    def no_grad_passes(self) -> int:
+        """The number of forward passes that a step runs over each sample beside the one that trains."""
+        return self.forward_passes - 1
 
-def _weighted(log_probs: Tensor, batch: PackedBatch) -> Tensor:
-    if batch.label_weights is None or batch.targets is None:
-        return log_probs
-    return log_probs * batch.label_weights[batch.targets.rows.index]
+    @property
+    def needs_log_probs(self) -> bool:
+        """Whether the loss reads each label's log-probability, in place of the fused cross-entropy."""
+        return True
 
+    @property
+    def depends_on_micro_batching(self) -> bool:
+        """Whether the loss changes if the same samples are split into other micro-batches."""
+        return False
 
-def _by_reply(log_probs: Tensor, current: Pass) -> tuple[Tensor, Tensor]:
-    """Sums and means, each [pairs, 2]."""
-    counts = current.batch.labels_per_sample
-    every = current.peers.all_labels(_weighted(log_probs, current.batch), sum(counts))
-    sums = torch.stack([part.sum() for part in every.split(list(counts))])
-    means = [total / max(1, count) for total, count in zip(sums, counts, strict=True)]
-    return sums.view(-1, 2), torch.stack(means).view(-1, 2)
+    @property
+    def metrics(self) -> Sequence[str]:
+        """The keys of `LossOutput.metrics`, which are logged beside the loss."""
+        return ()
 
+    @property
+    def reports_token_accuracy(self) -> bool:
+        """Whether evaluation reports `LossOutput.accuracy`, as the share of labels predicted correctly."""
+        return False
 
-def _losses(settings: Preference, chosen: Tensor, rejected: Tensor) -> Tensor:
-    beta, margin = settings.beta, chosen - rejected
-    if settings.loss == "sigmoid":
-        smoothing = settings.label_smoothing
-        return -(1 - smoothing) * logsigmoid(beta * margin) - smoothing * logsigmoid(-beta * margin)
-    if settings.loss == "hinge":
-        return torch.relu(1 - beta * margin)
-    if settings.loss == "ipo":
-        return (margin - 1 / (2 * beta)).square()
-    if settings.loss == "simpo":
-        return -logsigmoid(beta * margin - settings.simpo_gamma)
-    if settings.loss == "orpo":
-        # A reply that is certain would have infinite odds.
-        rest = [torch.log(-torch.expm1(side.clamp(max=-1e-7))) for side in (chosen, rejected)]
-        return -chosen - beta * logsigmoid(margin - rest[0] + rest[1])
-    # KTO on pairs measures each side against the other's mean over the micro-batch.
-    wanted = torch.sigmoid(beta * (chosen - rejected.mean().clamp(min=0)))
-    return 1 - (wanted + torch.sigmoid(beta * (chosen.mean().clamp(min=0) - rejected))) / 2
+    def packs(self, config: TrainConfig) -> bool:
+        """Returns whether a run with this config packs its samples."""
+        asked = self.packing == "by_default" if config.packing is None else config.packing
+        return self.packing != "never" and (asked or config.neat_packing)

@@ -1,69 +1,68 @@
-"""GRPO's objective, on micro-batches that carry their experience."""
+"""`stage: grpo`: the clipped policy-gradient loss. `tigon.rl` samples and scores what it trains on."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tigon.config.step_settings import Policy
+from tigon.data.form import DataForm
 from tigon.models.batch import PackedBatch
-from tigon.models.passes import PASS, Pass
-from tigon.objectives.base import LossOutput
+from tigon.models.passes import Pass
+from tigon.objectives.base import Loss, LossOutput, Objective, ReferenceModel
+from tigon.objectives.log_probs import log_probs_and_entropy
 from tigon.ops.policy import FIGURES, policy_loss
 
 
+class Grpo(Objective[Policy]):
+    """Raises the probability of the completions that earn more reward than the others of their prompt."""
+
+    data_form = DataForm.PROMPT
+    rolls_out = True
+    allows_dropout = False
+    best_metric = "reward"
+
+    def build_loss(self, reference: ReferenceModel | None) -> Loss:
+        return GrpoLoss(self.settings, reference, self.metrics)
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.settings.terms.kl_weight)
+
+    @property
+    def no_grad_passes(self) -> int:
+        return self.needs_reference + self.settings.needs_old
+
+    @property
+    def metrics(self) -> Sequence[str]:
+        return [name for name in FIGURES if self.needs_reference or name != "kl"]
+
+
 class GrpoLoss:
-    """The experience's weights already divide the loss. `count` is of the tokens that have one."""
+    """The policy loss of a micro-batch that carries its `Experience`.
 
-    passes = 1
+    The experience's token weights already normalise the loss, so `total` divides only the metrics.
+    """
 
-    def __init__(self, settings: Policy, reference: Callable[[], AbstractContextManager[Any]] | None) -> None:
-        self._settings, self._reference = settings, reference
-        self.metrics: Sequence[str] = [name for name in FIGURES if reference or name != "kl"]
+    def __init__(self, settings: Policy, reference: ReferenceModel | None, metrics: Sequence[str]) -> None:
+        self._settings, self._reference, self._metrics = settings, reference, metrics
 
     def count(self, batch: PackedBatch) -> int:
         return 0 if batch.experience is None else int(batch.experience.weights.count_nonzero())
 
-    def share(self, model: Any, current: Pass, total: int) -> LossOutput:
-        settings, known = self._settings, None
+    def compute(self, model: Any, current: Pass, total: int) -> LossOutput:
+        settings, ref_log_probs = self._settings, None
         if self._reference:
-            compared = Pass(replace(current.batch, routes=None))
-            compared.peers = current.peers
+            ref_pass = Pass(replace(current.batch, routes=None))  # The reference routes for itself.
+            ref_pass.peers = current.peers
             with torch.no_grad(), self._reference() as reference:
-                known = _scores(reference, compared, settings.temperature)[0]
-        log_probs, entropy = scores = _scores(model, current, settings.temperature)
+                ref_log_probs = log_probs_and_entropy(reference, ref_pass, settings.temperature)[0]
+        log_probs, entropy = scores = log_probs_and_entropy(model, current, settings.temperature)
         zero = log_probs.new_zeros(())
-        if (experience := current.batch.experience) is None:  # It only keeps this rank in step.
+        if (experience := current.batch.experience) is None:
+            # This micro-batch is filler, which runs only so that the rank joins the others' collectives.
             return LossOutput(0 * scores.sum(), zero, {})
-        loss, sums = policy_loss(log_probs, entropy, known, experience, settings.terms)
-        figures = dict(zip(FIGURES, sums / (total * current.peers.size), strict=True))
-        return LossOutput(loss / current.peers.size, zero, {name: figures[name] for name in self.metrics})
-
-
-@dataclass
-class Scoring:
-    """Minimises nothing, and notes each micro-batch's log-probabilities."""
-
-    temperature: float
-    found: list[Tensor] = field(default_factory=list)
-    metrics: Sequence[str] = ()
-    passes: int = 1
-
-    def count(self, batch: PackedBatch) -> int:
-        return batch.labelled
-
-    def share(self, model: Any, current: Pass, total: int) -> LossOutput:
-        self.found.append(_scores(model, current, self.temperature)[0])
-        return LossOutput.nothing(self.found[-1].device)
-
-
-def _scores(model: Any, current: Pass, temperature: float) -> Tensor:
-    """[2, labels] for the whole micro-batch: log-probabilities, and entropies."""
-    current.temperature = temperature
-    model(skip_logits=True, **{PASS: current})
-    assert current.log_probs is not None and current.entropy is not None
-    own = torch.stack([current.log_probs, current.entropy])
-    return current.peers.all_labels(own, sum(current.batch.labels_per_sample))
+        loss, sums = policy_loss(log_probs, entropy, ref_log_probs, experience, settings.terms)
+        means = dict(zip(FIGURES, sums / (total * current.peers.size), strict=True))
+        return LossOutput(loss / current.peers.size, zero, {name: means[name] for name in self._metrics})

@@ -21,7 +21,7 @@ from tigon.metrics.flops import FlopCounter
 from tigon.models.batch import IGNORED_LABEL, PackedBatch, Patches
 from tigon.models.head import balance_loss
 from tigon.models.passes import Pass
-from tigon.objectives.base import DpoLoss, Objective, SftLoss
+from tigon.objectives.registry import objective_of
 from tigon.ops.library import kernels
 from tigon.profile.breakdown import Observed, torch_held
 from tigon.profile.figures import Side
@@ -124,15 +124,14 @@ class StockStep:
         self.optimizer = torch.optim.AdamW(self.trained, lr=0.0, fused=True)
         self.model = _OnPackedBatches(model)
         self.losses: list[Tensor] = []
-        self._objective: Objective = SftLoss(settings.dynamic_loss)
-        if preference := settings.preference:
-            if self._adapters:
-                self._adapters.stop_dropout()
-            self._objective = DpoLoss(preference, self._reference if preference.needs_reference else None)
+        objective = objective_of(settings)
+        if self._adapters and not objective.allows_dropout:
+            self._adapters.stop_dropout()
+        self._loss = objective.build_loss(self._reference if objective.needs_reference else None)
 
     def run(self, loaded: LoadedStep) -> None:
         settings, batches = self._settings, loaded[1]
-        total = max(1, sum(map(self._objective.count, batches)))
+        total = max(1, sum(map(self._loss.count, batches)))
         balance = settings.moe_aux_loss_coef / max(1, len(batches))
         balance *= bool(getattr(self.model.model.config.get_text_config(), "num_experts", 0))
         self.losses.append(torch.zeros((), device=self._device))
@@ -141,7 +140,7 @@ class StockStep:
             current = Pass(moved, needs_load=balance != 0, label_smoothing=settings.label_smoothing)
             with sdpa_kernel(_ATTENTION):
                 with torch.autocast(self._device.type, torch.bfloat16, enabled=settings.precision == "bf16"):
-                    loss = self._objective.share(self.model, current, total).loss
+                    loss = self._loss.compute(self.model, current, total).loss
                 if current.loads:
                     loss = loss + balance * balance_loss(current.loads, batch.tokens)
                 if loss.requires_grad:

@@ -1,0 +1,116 @@
+"""`stage: dpo`: DPO and its relatives, which prefer a chosen reply to a rejected one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from tigon.config.step_settings import Preference
+from tigon.data.form import DataForm
+from tigon.models.batch import PackedBatch
+from tigon.models.passes import Pass
+from tigon.objectives.base import Loss, LossOutput, Objective, ReferenceModel
+from tigon.objectives.log_probs import apply_label_weights, label_log_probs
+
+_METRICS = (
+    *(f"rewards/{name}" for name in ("chosen", "rejected", "accuracies", "margins")),
+    *(f"logps/{name}" for name in ("chosen", "rejected")),
+)
+_REFERENCE_FREE = ("orpo", "simpo")
+_LENGTH_NORMALIZED = ("ipo", "orpo", "simpo")  # They score a reply by its mean log-probability, not the sum.
+
+
+class Dpo(Objective[Preference]):
+    """Raises the chosen reply's log-probability over the rejected one's."""
+
+    data_form = DataForm.PAIR
+    averages_over_tokens = False
+    allows_dropout = False
+
+    def build_loss(self, reference: ReferenceModel | None) -> Loss:
+        return DpoLoss(self.settings, reference)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.settings.loss not in _REFERENCE_FREE
+
+    @property
+    def depends_on_micro_batching(self) -> bool:
+        return self.settings.loss == "kto_pair"
+
+    @property
+    def metrics(self) -> Sequence[str]:
+        return _METRICS
+
+
+class DpoLoss:
+    """The preference loss of a micro-batch in which each chosen sample precedes its rejected one."""
+
+    def __init__(self, settings: Preference, reference: ReferenceModel | None) -> None:
+        self._settings, self._reference = settings, reference
+
+    def count(self, batch: PackedBatch) -> int:
+        return len(batch.sample_lengths) // 2
+
+    def compute(self, model: Any, current: Pass, total: int) -> LossOutput:
+        settings, ref_pass, ref_log_probs = self._settings, Pass(current.batch), None
+        if self._reference:
+            # Between pipeline stages, the model's activations travel first and the reference's after them.
+            half = len(current.incoming) // 2
+            current.incoming, ref_pass.incoming = current.incoming[:half], current.incoming[half:]
+            ref_pass.layers, ref_pass.peers = current.layers, current.peers
+            with torch.no_grad(), self._reference() as reference:
+                ref_log_probs = label_log_probs(reference, ref_pass)
+        if (log_probs := label_log_probs(model, current)) is None:
+            current.outgoing = [*current.outgoing, *ref_pass.outgoing]
+            return LossOutput.zeros(current.outgoing[0].device)
+
+        total *= current.peers.size  # Every rank that shares the micro-batch computes its whole loss.
+        uses_means = settings.loss in _LENGTH_NORMALIZED
+        baseline = 0.0 if ref_log_probs is None else _reply_log_probs(ref_log_probs, current)[uses_means]
+        sums, means = _reply_log_probs(log_probs, current)
+        scores = means if uses_means else sums
+        losses = _pair_losses(settings, *(scores - baseline).unbind(1)) - settings.sft_weight * means[:, 0]
+
+        chosen, rejected = (settings.beta * (scores.detach() - baseline)).unbind(1)
+        values = [
+            chosen,
+            rejected,
+            (chosen > rejected).float(),
+            chosen - rejected,
+            *scores.detach().unbind(1),
+        ]
+        metrics = dict(zip(_METRICS, torch.stack(values).sum(1) / total, strict=True))
+        return LossOutput(losses.sum() / total, metrics["rewards/accuracies"], metrics)
+
+
+def _reply_log_probs(log_probs: Tensor, current: Pass) -> tuple[Tensor, Tensor]:
+    """Returns the sum and the mean of each reply's log-probabilities, both as [pairs, 2]."""
+    counts = current.batch.labels_per_sample
+    gathered = current.peers.all_labels(apply_label_weights(log_probs, current.batch), sum(counts))
+    sums = torch.stack([reply.sum() for reply in gathered.split(list(counts))])
+    means = [total / max(1, count) for total, count in zip(sums, counts, strict=True)]
+    return sums.view(-1, 2), torch.stack(means).view(-1, 2)
+
+
+def _pair_losses(settings: Preference, chosen: Tensor, rejected: Tensor) -> Tensor:
+    """Returns each pair's loss, from its two scores less the reference's."""
+    beta, margin = settings.beta, chosen - rejected
+    if settings.loss == "sigmoid":
+        smoothing = settings.label_smoothing
+        return -(1 - smoothing) * logsigmoid(beta * margin) - smoothing * logsigmoid(-beta * margin)
+    if settings.loss == "hinge":
+        return torch.relu(1 - beta * margin)
+    if settings.loss == "ipo":
+        return (margin - 1 / (2 * beta)).square()
+    if settings.loss == "simpo":
+        return -logsigmoid(beta * margin - settings.simpo_gamma)
+    if settings.loss == "orpo":
+        # log(1 - p), clamped because a reply that is certain would have infinite odds.
+        log_complements = [torch.log(-torch.expm1(side.clamp(max=-1e-7))) for side in (chosen, rejected)]
+        return -chosen - beta * logsigmoid(margin - log_complements[0] + log_complements[1])
+    # KTO on pairs measures each side against the other's mean over the micro-batch.
+    desirable = torch.sigmoid(beta * (chosen - rejected.mean().clamp(min=0)))
+    return 1 - (desirable + torch.sigmoid(beta * (chosen.mean().clamp(min=0) - rejected))) / 2
