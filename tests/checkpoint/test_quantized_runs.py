@@ -71,9 +71,9 @@ def expanded_model(inputs, folder, bits, but="nothing"):
     for name, weight in model.named_parameters():
         if is_projection(name) and but not in name:
             weight.data = expanded(weight, bits)
-    places = Checkpoint(inputs / "model").places(model.state_dict())
+    stored_views = Checkpoint(inputs / "model").stored_views(model.state_dict())
     return copy_with(
-        inputs / "model", folder, lambda t: t.update({n: p.contiguous() for n, p in places.items()})
+        inputs / "model", folder, lambda t: t.update({n: p.contiguous() for n, p in stored_views.items()})
     )
 
 

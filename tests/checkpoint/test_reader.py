@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from tigon.checkpoint.hub import read_model_config
 from tigon.checkpoint.load import load_model
-from tigon.checkpoint.model_files import SHARD_BYTES, ModelFiles, check_room
+from tigon.checkpoint.model_files import SHARD_BYTES, ModelFiles, check_disk_space
 from tigon.checkpoint.reader import Checkpoint
 from tigon.errors import TigonError
 from tigon.parallel.shards import whole_shards
@@ -160,11 +160,11 @@ def test_a_failed_save_leaves_the_earlier_model_whole(write_release, tmp_path, m
 def test_an_output_folder_without_room_is_found_before_training(write_release, tmp_path, monkeypatch):
     folder, _ = write_release("llama")
     with pytest.raises(TigonError, match="is the model being trained"):
-        check_room(folder, Checkpoint(folder), 0)
+        check_disk_space(folder, Checkpoint(folder), 0)
     nearly_full = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: nearly_full)
-    with pytest.raises(TigonError, match="Make room"):
-        check_room(tmp_path / "new/out", Checkpoint(folder), Checkpoint(folder).nbytes)
+    with pytest.raises(TigonError, match="Free some space"):
+        check_disk_space(tmp_path / "new/out", Checkpoint(folder), Checkpoint(folder).nbytes)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from tigon.metrics import progress
 from tigon.metrics.history import History, StepRecord
-from tigon.metrics.progress import ProgressDisplay, Speedometer
+from tigon.metrics.progress import ProgressDisplay, ThroughputMeter
 
 
 def record(number, loss=1.0, grad_norm=2.0):
@@ -38,7 +38,7 @@ def test_an_entry_averages_the_loss_since_the_last_and_leaves_out_skipped_steps(
 
 
 def test_the_speed_forgets_a_slow_first_step():
-    speed = Speedometer(clock=iter([0, *range(50, 100)]).__next__)
+    speed = ThroughputMeter(clock=iter([0, *range(50, 100)]).__next__)
     speed.add(record(1))
     assert speed.per_second(lambda step: step.tokens) == 2
     for number in range(2, 30):

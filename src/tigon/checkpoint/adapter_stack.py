@@ -1,4 +1,4 @@
-"""A model with adapters on top of it, each checked against the weights that it was trained on."""
+"""Resolves a stack of adapters on a model, and checks each against the weights that it was trained on."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,18 +14,19 @@ _KEY = "adapter_name_or_path"
 
 
 def adapter_names(names: str | None) -> list[str]:
-    """The adapters in `a,b`. A folder may have a comma in its own name."""
+    """Splits a setting such as `a,b` into names. An existing folder is never split at a comma in its name."""
     if names and expand_home(names).is_dir():
         return [names]
     return [name.strip() for name in (names or "").split(",") if name.strip()]
 
 
 def find_adapter(name: str, key: str = _KEY) -> Path:
+    """Returns an adapter's folder, downloading it if needed. `key` is the setting that errors name."""
     return find_model(name, (CONFIG_FILE, WEIGHT_FILE, BASE_FILE), key)
 
 
 def adapter_with_tokenizer(names: Sequence[str]) -> Path | None:
-    """The last of the adapters whose tokenizer has the tokens that were added for any of them."""
+    """Returns the last adapter whose tokenizer has every token that any of the adapters added."""
     folders = [find_model(name, SIDE_FILES, _KEY) for name in names]
     if len(folders) < 2:
         return next(iter(folders), None)
@@ -40,6 +41,7 @@ def adapter_with_tokenizer(names: Sequence[str]) -> Path | None:
 
 
 def adapter_fingerprint(folder: Path) -> str:
+    """Returns the fingerprint of an adapter's weights and scaling settings."""
     stored_keys(folder)  # This refuses a folder that holds no usable adapter.
     config = read_json_object(folder / CONFIG_FILE)
     return fingerprint([folder / WEIGHT_FILE], [config.get(key) or None for key in SCALE_KEYS])
@@ -48,45 +50,48 @@ def adapter_fingerprint(folder: Path) -> str:
 def checked_stack(
     model: str, adapters: Sequence[str], output_dir: Path, allow_other_base: bool, key: str = _KEY
 ) -> Base:
-    """The model and `adapters`, each preceded by any adapter that it was trained on and that was not named.
+    """Returns the model and its adapters, after checking that each adapter fits the weights below it.
 
-    An adapter may also lie on adapters that it was not trained on, which is how two are combined.
+    If an adapter was trained on top of another that the user did not name, that one is inserted before it. An
+    adapter may also be stacked on adapters that it was not trained on, which is how two are combined.
     """
     folder = find_model(model, (*WEIGHT_FILES, BASE_FILE))
-    own = model_fingerprint(folder)
-    stack = Base(model=Weights.at(model, own, output_dir), model_lineage=lineage_of(folder, own))
-    found_for: dict[str, str] = {}
+    model_hash = model_fingerprint(folder)
+    stack = Base(
+        model=Weights.at(model, model_hash, output_dir), model_lineage=lineage_of(folder, model_hash)
+    )
+    needed_by: dict[str, str] = {}
     for name in adapters:
         adapter = find_adapter(name, key)
         record = read_base(adapter)
         missing = _missing_adapters(record, stack) if record else []
         if record and missing is None and not allow_other_base:
-            beneath = "".join(f" with {each.name} merged in" for each in record.adapters)
+            merged_in = "".join(f" with {each.name} merged in" for each in record.adapters)
             raise TigonError(
-                f"{key}: {name} was trained on {record.model.name}{beneath}, and {model} has other weights "
-                f"(fingerprint {own}, not {record.model.fingerprint}). Use the model that it was trained on, "
-                "or set allow_other_base: true."
+                f"{key}: {name} was trained on {record.model.name}{merged_in}, and {model} has other weights "
+                f"(fingerprint {model_hash}, not {record.model.fingerprint}). Use the model that it was "
+                "trained on, or set allow_other_base: true."
             )
         for needed in missing or ():
             found = needed.find(adapter, adapter_fingerprint)
-            if _holds(found, needed):
+            if _has_fingerprint(found, needed):
                 stack = _with_adapter(stack, Weights.at(found, needed.fingerprint, output_dir))
-                found_for[needed.fingerprint] = name
+                needed_by[needed.fingerprint] = name
             elif not allow_other_base:
                 raise TigonError(
                     f"{key}: {name} was trained on top of the adapter {needed.name}, which is gone or has "
                     f"changed. Name that adapter first, as in FOLDER,{name}, or set allow_other_base: true."
                 )
         weights = Weights.at(name, adapter_fingerprint(adapter), output_dir)
-        if weights.fingerprint in found_for:
-            later = found_for[weights.fingerprint]
+        if weights.fingerprint in needed_by:
+            later = needed_by[weights.fingerprint]
             raise TigonError(f"{key}: {later} was trained on top of {name}. Name {name} before it.")
         stack = _with_adapter(stack, weights)
     return stack
 
 
 def _missing_adapters(record: Base, stack: Base) -> list[Weights] | None:
-    """The adapters of `record` that `stack` lacks, or None if no adapters would make `stack` its base."""
+    """Returns the adapters of `record` that `stack` lacks, or None if their models differ."""
     if record.model.fingerprint == stack.model.fingerprint:
         needed = [adapter.fingerprint for adapter in record.adapters]
     elif record.lineage[: len(stack.model_lineage)] == stack.model_lineage:
@@ -99,7 +104,7 @@ def _missing_adapters(record: Base, stack: Base) -> list[Weights] | None:
     return [known[each] for each in missing] if known.keys() >= set(missing) else None
 
 
-def _holds(name: str, adapter: Weights) -> bool:
+def _has_fingerprint(name: str, adapter: Weights) -> bool:
     try:
         return adapter_fingerprint(find_adapter(name)) == adapter.fingerprint
     except TigonError:

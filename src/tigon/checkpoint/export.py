@@ -1,4 +1,4 @@
-"""Merges adapters into their model, a tensor at a time, under the source's own names and layout."""
+"""`tigon export`: merges adapters into their model one tensor at a time, keeping the source's layout."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tigon.checkpoint.adapter_stack import adapter_names, checked_stack
 from tigon.checkpoint.fingerprint import model_fingerprint
 from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config
 from tigon.checkpoint.merge import Merged, merged
-from tigon.checkpoint.model_files import check_room, finite_copy, staging, write_weights
+from tigon.checkpoint.model_files import check_disk_space, finite_copy, staging, write_weights
 from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.starting_point import with_adapter_files
 from tigon.config.schema import ExportConfig
@@ -17,9 +17,9 @@ from tigon.runtime.files import expand_home, read_json_object
 
 
 def export(config: ExportConfig) -> list[str]:
-    """Returns what there is to say about the result."""
+    """Writes the merged model to `export_dir`, and returns the notes to show to the user."""
     source = Checkpoint(find_model(config.model_name_or_path, (*SIDE_FILES, *WEIGHT_FILES)))
-    check_room(config.export_dir, source, source.nbytes, "export_dir")
+    check_disk_space(config.export_dir, source, source.nbytes, "export_dir")
     names = adapter_names(config.adapter_name_or_path)
     stack = checked_stack(config.model_name_or_path, names, config.export_dir, config.allow_other_base)
     for adapter in stack.adapters:

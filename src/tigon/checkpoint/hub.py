@@ -1,4 +1,4 @@
-"""A pretrained model's folder: finding it, and reading everything in it but the weights."""
+"""Finds a pretrained model's folder, locally or on the hub, and reads its config and tokenizer."""
 
 import copy
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from tigon.models.spec import family_of
 from tigon.runtime.files import expand_home, read_json_object
 
 PROMPT_FILE = "tigon_prompt.json"
+# These are the files that accompany a model's weights.
 SIDE_FILES = (
     "config.json",
     "generation_config.json",
@@ -36,7 +37,7 @@ WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
 def find_model(name_or_path: str, files: Sequence[str], key: str = "model_name_or_path") -> Path:
-    """A local folder as it is, or the hub's cached copy once `files` are in it."""
+    """Returns a local folder, or the hub's cached snapshot after downloading `files` into it."""
     local = expand_home(name_or_path)
     if local.is_dir():
         return local
@@ -53,7 +54,10 @@ def find_model(name_or_path: str, files: Sequence[str], key: str = "model_name_o
 
 
 def model_config_named(name_or_path: str) -> PreTrainedConfig:
-    """Reads no tokenizer and no weights, and for a model whose shape is built in, nothing from the hub."""
+    """Returns a model's config without fetching its tokenizer or weights.
+
+    A built-in architecture needs no network.
+    """
     if not expand_home(name_or_path).is_dir() and (architecture := find_architecture(name_or_path)):
         config: PreTrainedConfig = AutoConfig.for_model(**copy.deepcopy(architecture))
         return config
@@ -61,6 +65,7 @@ def model_config_named(name_or_path: str) -> PreTrainedConfig:
 
 
 def read_model_config(folder: Path) -> PreTrainedConfig:
+    """Reads config.json, and refuses a model that Tigon does not support."""
     path = folder / "config.json"
     if not path.is_file() and (folder / "adapter_config.json").is_file():
         raise TigonError(
@@ -68,24 +73,25 @@ def read_model_config(folder: Path) -> PreTrainedConfig:
         )
     if not path.is_file():
         raise TigonError(f"{folder} has no config.json. Set model_name_or_path to a transformers model.")
-    is_fp8 = block_fp8.block_of(read_json_object(path), folder)
+    is_fp8 = block_fp8.block_shape_of(read_json_object(path), folder)
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Each config class validates in its own way.
         raise TigonError(f"transformers cannot read {path}: {_first_line(error)}") from error
     family_of(config)
-    if is_fp8:  # Its weights are expanded as they are read.
+    if is_fp8:  # The weights are dequantised as they are read.
         delattr(config, block_fp8.CONFIG_KEY)
     return config
 
 
 def read_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
+    """Reads a model's tokenizer, with the chat template that the model is served with."""
     # Given no vocabulary, transformers builds an empty tokenizer and does not complain.
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise TigonError(f"{folder} has no tokenizer. Copy the model's tokenizer files into it.")
     try:
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises the bare class.
+    except Exception as error:  # The tokenizers library raises a plain Exception.
         raise TigonError(f"Cannot read the tokenizer in {folder}: {_first_line(error)}") from error
     # A multimodal model is served with its processor's template, which older releases keep in this file.
     if (processor_template := folder / "chat_template.json").is_file():

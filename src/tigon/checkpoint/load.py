@@ -1,4 +1,4 @@
-"""A checkpoint as a stock transformers model. A missing or misshapen weight is fatal."""
+"""Loads a checkpoint into a stock transformers model. A missing or misshapen weight is an error."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -22,6 +22,7 @@ from tigon.runtime import heartbeat
 def new_model(
     config: PreTrainedConfig, folder: Path, device: torch.device, dtype: torch.dtype
 ) -> PreTrainedModel:
+    """Builds the transformers model that a config describes. `folder` is only for error messages."""
     auto_class: Any = AutoModelForImageTextToText if family_of(config).multimodal else AutoModelForCausalLM
     try:
         with device:
@@ -35,40 +36,43 @@ def new_model(
     return model
 
 
-def unfilled_model(
+def uninitialized_model(
     checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype
 ) -> PreTrainedModel:
-    """A model that the checkpoint fits. On the CPU, a weight takes no memory until it is written."""
+    """Builds a model with uninitialised weights, and checks that the checkpoint can fill all of them.
+
+    On the CPU, a weight takes no memory until it is written.
+    """
     with no_init_weights():
         model = new_model(config, checkpoint.folder, device, dtype)
     model.tie_weights()
     # Qwen3.5 stores its decay rates in fp32 among bf16 weights.
     vectors = {name: parameter for name, parameter in model.named_parameters() if parameter.dim() == 1}
-    for stored, name in checkpoint.held_names(model.state_dict()).items():
+    for stored, name in checkpoint.model_names(model.state_dict()).items():
         if name in vectors and checkpoint.tensors[stored].dtype == torch.float32:
             vectors[name].data = torch.empty_like(vectors[name], dtype=torch.float32)
 
     state = model.state_dict()
-    places = checkpoint.places(state)
-    _check_shapes(checkpoint, places)
-    _check_complete(checkpoint, places, state)
+    views = checkpoint.stored_views(state)
+    _check_shapes(checkpoint, views)
+    _check_complete(checkpoint, views, state)
     return model
 
 
 def load_model(checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device) -> PreTrainedModel:
-    """Builds the model on `device` and fills it a tensor at a time, so the host never holds all of it."""
-    model = unfilled_model(checkpoint, config, device, checkpoint.dtype)
+    """Builds the model on `device` and fills it one tensor at a time, so the host never holds all of it."""
+    model = uninitialized_model(checkpoint, config, device, checkpoint.dtype)
     fill(checkpoint, whole_shards(model))
     return model
 
 
 def unmaterialized_model(
-    checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device, but: Sequence[str] = ()
+    checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device, keep: Sequence[str] = ()
 ) -> PreTrainedModel:
-    """One whose weights take no memory, except those in the modules that `but` names."""
-    model = unfilled_model(checkpoint, config, torch.device("cpu"), checkpoint.dtype)
+    """Builds a model whose weights have no storage, except that the modules named in `keep` are loaded."""
+    model = uninitialized_model(checkpoint, config, torch.device("cpu"), checkpoint.dtype)
     named = model.named_parameters(remove_duplicate=False)
-    wanted = {parameter for name, parameter in named if any(is_within(name, module) for module in but)}
+    wanted = {parameter for name, parameter in named if any(is_within(name, module) for module in keep)}
     for p in model.parameters():
         p.data = torch.empty_like(p, device=device) if p in wanted else unmaterialized_like(p, device)
     fill(checkpoint, {n: s for n, s in whole_shards(model).items() if model.get_parameter(n) in wanted})
@@ -76,23 +80,23 @@ def unmaterialized_model(
 
 
 def fill(checkpoint: Checkpoint, shards: Mapping[str, Shard]) -> None:
-    """Files are mapped, so only the parts that the shards cover are read."""
+    """Copies the checkpoint into the shards. Files are memory-mapped, so only those slices are read."""
     filled_by: dict[int, str] = {}
-    pieces = checkpoint.pieces(shards)
-    if lost := {shard.name for shard in shards.values()} - {piece.name for piece in pieces.values()}:
+    stored_shards = checkpoint.stored_shards(shards)
+    if lost := {shard.name for shard in shards.values()} - {piece.name for piece in stored_shards.values()}:
         raise TigonError(
             f"{checkpoint.folder} has no weight that Tigon knows as {min(lost)}. If an adapter has renamed "
             "it, merge that with PEFT's merge_and_unload, or train on one process."
         )
-    for name, piece in pieces.items():
-        if (place := piece.values) is None:
+    for name, piece in stored_shards.items():
+        if (view := piece.values) is None:
             continue
-        # Moving first leaves any transposition to the device, which is far quicker at it.
-        stored = piece.box.of(checkpoint.read(name)).to(place.device)
-        first = filled_by.setdefault(place.data_ptr(), name)
+        # Moving the tensor first leaves any transposition to the device, which is much faster at it.
+        stored = piece.box.of(checkpoint.read(name)).to(view.device)
+        first = filled_by.setdefault(view.data_ptr(), name)
         if first == name:
-            place.copy_(stored)
-        elif not torch.equal(place, stored.to(place.dtype)):
+            view.copy_(stored)
+        elif not torch.equal(view, stored.to(view.dtype)):
             raise TigonError(
                 f"{checkpoint.folder}: config.json ties {name} to {first}, but their stored values differ. "
                 "Set tie_word_embeddings to false there."
@@ -101,29 +105,30 @@ def fill(checkpoint: Checkpoint, shards: Mapping[str, Shard]) -> None:
 
 
 def cast_weights(model: nn.Module, dtype: torch.dtype, has_masters: bool) -> None:
+    """Casts every unquantised parameter to the dtype in which training holds it."""
     for name, p in model.named_parameters():
         if not bits_of(p):
             p.data = p.data.to(held_dtype(name, p, dtype, has_masters)).contiguous()
 
 
-def _check_shapes(checkpoint: Checkpoint, places: Mapping[str, torch.Tensor]) -> None:
-    for name, place in places.items():
-        if (shape := checkpoint.tensors[name].shape) != place.shape:
+def _check_shapes(checkpoint: Checkpoint, views: Mapping[str, torch.Tensor]) -> None:
+    for name, view in views.items():
+        if (shape := checkpoint.tensors[name].shape) != view.shape:
             raise TigonError(
                 f"{checkpoint.folder}: {name} is stored as {list(shape)}, but config.json makes it "
-                f"{list(place.shape)}. Use the config.json that belongs to these weights."
+                f"{list(view.shape)}. Use the config.json that belongs to these weights."
             )
 
 
 def _check_complete(
-    checkpoint: Checkpoint, places: Mapping[str, torch.Tensor], state: Mapping[str, torch.Tensor]
+    checkpoint: Checkpoint, views: Mapping[str, torch.Tensor], state: Mapping[str, torch.Tensor]
 ) -> None:
-    # Counting by storage lets either name fill a tied weight, and many slices fill an expert bank.
+    # Counting by storage lets either name fill a tied weight, and many slices fill stacked expert weights.
     filled: defaultdict[int, int] = defaultdict(int)
-    for place in places.values():
-        filled[place.untyped_storage().data_ptr()] += place.numel()
+    for view in views.values():
+        filled[view.untyped_storage().data_ptr()] += view.numel()
     missing = [
-        name for name, held in state.items() if filled[held.untyped_storage().data_ptr()] < held.numel()
+        name for name, tensor in state.items() if filled[tensor.untyped_storage().data_ptr()] < tensor.numel()
     ]
     if missing:
         raise TigonError(

@@ -1,4 +1,4 @@
-"""The output folder as a whole: whether a run starts or resumes in it, and which checkpoints it keeps."""
+"""Manages `output_dir`: whether a run starts or resumes there, and which checkpoints it keeps."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -21,7 +21,7 @@ from tigon.config.secrets import without_secrets
 from tigon.errors import TigonError
 from tigon.runtime.files import read_json_object
 from tigon.runtime.publishing import (
-    MODEL_ENTRANCES,
+    MODEL_ENTRY_FILES,
     Publisher,
     draft_in,
     is_bookkeeping,
@@ -35,15 +35,17 @@ FORMAT_VERSION = 1
 CHECKPOINT_WRITER = "checkpoint"
 
 _START_AGAIN = "or set overwrite_output_dir: true to start again"
-# These change nothing that is learned, and a job script may fill them in anew at each start.
+# These keys do not affect what is learned, and a job script may set them anew at each start.
 _INCIDENTAL_KEYS = {"resume_from_checkpoint", "overwrite_output_dir", "output_dir", "run_name", "logging_dir"}
 
 
 def run_files(output_dir: Path) -> Publisher:
+    """Returns the publisher of the files that a run writes directly in its output folder."""
     return Publisher(output_dir, "train", recognize_run)
 
 
 def checkpoint_files(checkpoint: Path) -> Publisher:
+    """Returns the publisher of the files in one checkpoint."""
     return Publisher(checkpoint, CHECKPOINT_WRITER, recognize_model)
 
 
@@ -53,20 +55,23 @@ def model_files_in(folder: Path) -> dict[str, str]:
 
 
 def checkpoint_folder(output_dir: Path, step: int) -> Path:
+    """Returns the folder of the checkpoint that is saved after `step`."""
     return output_dir / f"checkpoint-{step}"
 
 
 def checkpoints_in(output_dir: Path) -> list[Path]:
-    """Returns the checkpoints that Tigon saved under the names that they have, the oldest first."""
+    """Returns the checkpoints that Tigon saved and that nobody has renamed, oldest first."""
     return [path for path in _numbered(output_dir, "checkpoint") if saved_step(path) == _number(path)]
 
 
 def superseded_checkpoints(output_dir: Path) -> list[Path]:
+    """Returns the checkpoints that a later run has moved into a superseded-N folder."""
     folders = (path for path in _numbered(output_dir, "superseded") if not path.is_symlink())
     return [checkpoint for folder in folders for checkpoint in checkpoints_in(folder)]
 
 
 def holds_files(folder: Path, besides: Path | None = None) -> bool:
+    """Returns whether a folder has anything in it other than Tigon's bookkeeping and the path `besides`."""
     return folder.is_dir() and any(
         not is_bookkeeping(path) and not (besides and besides.resolve().is_relative_to(path.resolve()))
         for path in folder.iterdir()
@@ -74,8 +79,8 @@ def holds_files(folder: Path, besides: Path | None = None) -> bool:
 
 
 @contextmanager
-def occupied(folder: Path) -> Iterator[None]:
-    """Keeps other writers out of an output folder, and finishes what a killed run left in it."""
+def lock_output_dir(folder: Path) -> Iterator[None]:
+    """Locks an output folder against other writers, and completes any save that a killed run left in it."""
     with locked(folder, "output_dir"):
         if not run_files(folder).manifest.exists():
             finish_early_save(folder)
@@ -83,23 +88,27 @@ def occupied(folder: Path) -> Iterator[None]:
 
 
 def find_start(config: TrainConfig) -> Path | None:
-    """Returns the checkpoint to resume from, if any, or refuses the folder, which must be `occupied`."""
-    folder, asked = config.output_dir, config.resume_from_checkpoint
+    """Returns the checkpoint to resume from, if any, or refuses the folder. The caller holds its lock."""
+    folder, requested = config.output_dir, config.resume_from_checkpoint
     unfinished = bool(run_files(folder).owned([UNFINISHED_FILE]))
     own = checkpoints_in(folder)
     # Another trainer's checkpoint is chosen only so that `read_state` can say what to do with it.
-    foreign = [path for path in _numbered(folder, "checkpoint") if (path / TRAINER_STATE_FILE).is_file()]
-    last = next(reversed(own or foreign * (not unfinished)), None)
-    has_model = any((folder / name).exists() for name in MODEL_ENTRANCES)
-    # Nothing in it but, perhaps, checkpoints and what a run writes on its way.
+    other_trainers = [
+        path for path in _numbered(folder, "checkpoint") if (path / TRAINER_STATE_FILE).is_file()
+    ]
+    last = next(reversed(own or other_trainers * (not unfinished)), None)
+    has_model = any((folder / name).exists() for name in MODEL_ENTRY_FILES)
+    # A free folder holds at most the checkpoints and logs of an unfinished run.
     is_free = not holds_files(folder, besides=config.tokenized_path) or (unfinished and not has_model)
 
-    if isinstance(asked, Path):
-        if not asked.is_dir():
-            raise TigonError(f"resume_from_checkpoint: {asked} is not a folder. Give a checkpoint-N folder.")
-        if is_free or config.overwrite_output_dir or folder.resolve() in asked.resolve().parents:
-            return asked
-    elif asked:
+    if isinstance(requested, Path):
+        if not requested.is_dir():
+            raise TigonError(
+                f"resume_from_checkpoint: {requested} is not a folder. Give a checkpoint-N folder."
+            )
+        if is_free or config.overwrite_output_dir or folder.resolve() in requested.resolve().parents:
+            return requested
+    elif requested:
         if last or (unfinished and is_free):
             return last
         raise TigonError(
@@ -107,21 +116,21 @@ def find_start(config: TrainConfig) -> Path | None:
         )
     elif config.overwrite_output_dir:
         last = next((path for path in reversed(own) if (path / STATE_FILE).is_file()), None)
-        return last if last and asked is None and unfinished and _has_same_config(last, config) else None
+        return last if last and requested is None and unfinished and _has_same_config(last, config) else None
     elif is_free and not last:
         return None
-    elif last and asked is None and (unfinished or not has_model):
+    elif last and requested is None and (unfinished or not has_model):
         return last
-    goes_on = f"resume_from_checkpoint: true to go on from {last.name}, or " if last else ""
+    resume_hint = f"resume_from_checkpoint: true to go on from {last.name}, or " if last else ""
     raise TigonError(
         f"output_dir: {folder} already holds files{', among them a finished model' if has_model else ''}. "
-        f"Choose another folder, or set {goes_on}overwrite_output_dir: true to "
+        f"Choose another folder, or set {resume_hint}overwrite_output_dir: true to "
         "replace the model in it."
     )
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
-    """The part of the training state that is not tensors."""
+    """Reads a checkpoint's state.json, which holds all of the training state except the tensors."""
     if not (checkpoint / STATE_FILE).is_file():
         if not (checkpoint / TRAINER_STATE_FILE).is_file():
             raise TigonError(f"{checkpoint} is not a checkpoint. Resume from a checkpoint-N folder.")
@@ -148,47 +157,50 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 
 def damaged(checkpoint: Path, cause: object) -> TigonError:
+    """Returns the error for a checkpoint that cannot be read."""
     return TigonError(
         f"{checkpoint} is damaged ({cause}). Copy it again, or set resume_from_checkpoint to an earlier one."
     )
 
 
 def check_checkpoint_names(folder: Path, start: Path | None, steps: range) -> None:
-    """Refuses a run if it could not clear the name of a checkpoint that it may save after one of `steps`."""
-    displaced = _displaced(folder, start)
-    # One that stayed would be resumed in place of this run's checkpoints.
-    in_the_way = [path for path in displaced if not _may_move(path)]
+    """Refuses a run if something that it cannot move has the name of a checkpoint of one of `steps`."""
+    superseded = _to_supersede(folder, start)
+    # A checkpoint that stayed in place would later be resumed instead of this run's.
+    in_the_way = [path for path in superseded if not _is_movable(path)]
     for path in folder.glob("checkpoint-*"):
         if re.fullmatch("checkpoint-[1-9][0-9]*", path.name) and _number(path) in steps:
-            in_the_way += checkpoint_files(path).others() if path in displaced else [path]
+            in_the_way += checkpoint_files(path).others() if path in superseded else [path]
     refuse_if_any(in_the_way, "output_dir")
 
 
 def begin(folder: Path, start: Path | None, inputs: Collection[str]) -> Path | None:
-    """Makes the folder an unfinished run's. The earlier run's files that are `inputs` become the user's.
+    """Marks the folder as holding an unfinished run, and hands the files in `inputs` over to the user.
 
-    Checkpoints that do not lead up to `start` move out of the way. Returns the folder that they are now in.
+    Checkpoints that do not lead up to `start` move into a superseded-N folder, which is returned.
     """
-    files, aside = run_files(folder), None
+    files, moved_to = run_files(folder), None
     files.disown(inputs)
-    if displaced := _displaced(folder, start):
-        aside = unused_folder(folder, "superseded")
-        aside.mkdir()
+    if superseded := _to_supersede(folder, start):
+        moved_to = unused_folder(folder, "superseded")
+        moved_to.mkdir()
         # The newest goes last, so that a kill in between leaves the earlier run where it was.
-        for checkpoint in displaced:
-            checkpoint_files(checkpoint).move_to(aside / checkpoint.name, TRAINER_STATE_FILE)
+        for checkpoint in superseded:
+            checkpoint_files(checkpoint).move_to(moved_to / checkpoint.name, TRAINER_STATE_FILE)
         sync(folder)
-    # Only now, or a kill could leave a finished run's checkpoints to be taken for this run's.
+    # The mark comes last, or after a kill a finished run's checkpoints could be mistaken for this run's.
     if not files.owned([UNFINISHED_FILE]):
         files.write(UNFINISHED_FILE, b"A Tigon run has started in this folder and has not finished.\n")
-    return aside
+    return moved_to
 
 
 def finish(folder: Path) -> None:
+    """Removes the mark that `begin` left."""
     run_files(folder).remove([UNFINISHED_FILE])
 
 
 def require_shared(folder: Path) -> None:
+    """Refuses a folder in which this rank cannot see the mark that rank 0 has left."""
     if not folder.is_dir() or folder / UNFINISHED_FILE not in folder.iterdir():
         raise TigonError(
             f"output_dir: {folder} is not the folder that rank 0 sees. Use a shared file system."
@@ -196,35 +208,40 @@ def require_shared(folder: Path) -> None:
 
 
 def remove_superseded(folder: Path) -> None:
+    """Deletes the checkpoints that `begin` moved aside."""
     for checkpoint in superseded_checkpoints(folder):
         _remove_checkpoint(checkpoint, folder)
-        with suppress(OSError):  # It is not empty yet, or holds a file of the user's.
+        with suppress(OSError):  # The folder is not empty yet, or holds a file of the user's.
             checkpoint.parent.rmdir()
 
 
 def remove_old_checkpoints(folder: Path, limit: int | None, best: Path | None) -> None:
-    """As in Trainer, the best counts towards the limit, but neither it nor the newest is ever removed."""
+    """Deletes the oldest checkpoints beyond `limit`.
+
+    As in transformers' Trainer, the best one counts towards the limit, but neither it nor the newest is ever
+    removed.
+    """
     if not limit:
         return
-    found = [path for path in checkpoints_in(folder) if _may_move(path)]
+    found = [path for path in checkpoints_in(folder) if _is_movable(path)]
     removable = [path for path in found[:-1] if not best or path.resolve() != best.resolve()]
     for checkpoint in removable[: max(0, len(found) - limit)]:
         _remove_checkpoint(checkpoint, folder)
 
 
 def _remove_checkpoint(checkpoint: Path, output_dir: Path) -> None:
-    """Its files move into a draft first, so that nothing takes half a checkpoint for a whole one."""
-    if _may_move(checkpoint):
+    """Moves a checkpoint into a draft before deleting it, so that a half-deleted one is never resumed."""
+    if _is_movable(checkpoint):
         with draft_in(output_dir) as discarded:
             checkpoint_files(checkpoint).move_to(discarded / checkpoint.name, TRAINER_STATE_FILE)
 
 
-def _may_move(checkpoint: Path) -> bool:
-    """A link is the user's. So is a checkpoint whose state they edited, which would still pass for whole."""
+def _is_movable(checkpoint: Path) -> bool:
+    """Returns False for a symlink or a checkpoint with an edited state, both of which belong to the user."""
     return not checkpoint.is_symlink() and bool(checkpoint_files(checkpoint).owned([TRAINER_STATE_FILE]))
 
 
-def _displaced(folder: Path, start: Path | None) -> list[Path]:
+def _to_supersede(folder: Path, start: Path | None) -> list[Path]:
     """Returns the checkpoints that do not lead up to `start`."""
     found = checkpoints_in(folder)
     resolved = [path.resolve() for path in found]

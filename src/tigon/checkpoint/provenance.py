@@ -1,4 +1,4 @@
-"""The record of what an adapter or a merged model was made from, and how to find those weights again."""
+"""Records which weights an adapter or a merged model was made from, and finds those weights again."""
 
 import os
 from collections.abc import Callable
@@ -15,47 +15,48 @@ BASE_FILE = "tigon_base.json"
 
 
 class Weights(BaseModel, frozen=True):
-    """A model or an adapter."""
+    """The location and fingerprint of a model or an adapter."""
 
-    name: str  # An absolute path, or a name on the hub.
-    relative: str | None  # The path from the run's output folder.
+    name: str  # This is an absolute path, or a name on the hub.
+    relative: str | None  # This is the path from the run's output folder.
     fingerprint: str
 
     @staticmethod
     def at(name: str, fingerprint: str, output_dir: Path) -> "Weights":
+        """Describes the weights called `name`, as seen from `output_dir`."""
         if not (folder := expand_home(name)).is_dir():
             return Weights(name=name, relative=None, fingerprint=fingerprint)
         relative = os.path.relpath(folder.resolve(), output_dir.resolve())
         return Weights(name=str(folder.resolve()), relative=relative, fingerprint=fingerprint)
 
     def find(self, recorded_in: Path, fingerprint_of: Callable[[Path], str], *also: Path) -> str:
-        """The first place that holds these weights, or else the recorded name."""
-        places = list(also)
+        """Returns the first folder with these weights, trying `also` first, or else the recorded name."""
+        candidates = list(also)
         if self.relative:
             # A checkpoint lies one folder below the run's, or two once it has been set aside.
             own = recorded_in.resolve()
-            places += [Path(self.name), *(folder / self.relative for folder in (own, *own.parents[:2]))]
-        for place in dict.fromkeys(place.resolve() for place in places if place.is_dir()):
+            candidates += [Path(self.name), *(folder / self.relative for folder in (own, *own.parents[:2]))]
+        for candidate in dict.fromkeys(candidate.resolve() for candidate in candidates if candidate.is_dir()):
             try:
-                if fingerprint_of(place) == self.fingerprint:
-                    return str(place)
+                if fingerprint_of(candidate) == self.fingerprint:
+                    return str(candidate)
             except TigonError:  # That folder holds something else.
                 continue
         return self.name
 
 
 class Base(BaseModel, frozen=True):
-    """A model, and the adapters that were merged into it in turn."""
+    """A model and the adapters that were merged into it, in order. It is stored as tigon_base.json."""
 
     model: Weights
-    # If `tigon export` made that model, the fingerprints of the first model and of each adapter in it.
+    # For an exported model, these are the fingerprints of the original and of each adapter merged into it.
     model_lineage: tuple[str, ...]
     adapters: tuple[Weights, ...] = ()
     merged_fingerprint: str | None = None  # Only the record in a merged model has one.
 
     @property
     def lineage(self) -> tuple[str, ...]:
-        """It is the same whether the adapters were merged by `tigon export` or as the model loaded."""
+        """The fingerprints in order, whether the adapters were merged at export or at load."""
         return (*self.model_lineage, *(adapter.fingerprint for adapter in self.adapters))
 
     def write(self, folder: Path) -> None:
@@ -63,7 +64,7 @@ class Base(BaseModel, frozen=True):
 
 
 def read_base(folder: Path) -> Base | None:
-    """Adapters from PEFT and from earlier versions of Tigon have no record."""
+    """Reads a folder's record. Adapters from PEFT and from earlier versions of Tigon have none."""
     if not (path := folder / BASE_FILE).is_file():
         return None
     try:
@@ -73,13 +74,13 @@ def read_base(folder: Path) -> Base | None:
 
 
 def lineage_of(model: Path, fingerprint: str) -> tuple[str, ...]:
-    """A record counts only while the weights beside it are the ones that were merged."""
+    """Returns a model's lineage. Its record counts only while its weights are the ones that were merged."""
     record = read_base(model)
     return record.lineage if record and record.merged_fingerprint == fingerprint else (fingerprint,)
 
 
 def find_base(adapter: Path, *also: Path) -> str | None:
-    """The folder or hub name of the model that an adapter was trained on. `also` are tried first."""
+    """Returns the folder or hub name of the model that an adapter was trained on, trying `also` first."""
     if record := read_base(adapter):
         return record.model.find(adapter, model_fingerprint, *also)
     name = read_json_object(adapter / "adapter_config.json").get("base_model_name_or_path")

@@ -1,4 +1,4 @@
-"""Quantises a model's frozen weights as they load, so that no more than one layer is ever whole."""
+"""Quantises a model's frozen weights as they load, so that at most one layer is ever held unquantised."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,15 +20,18 @@ from tigon.parallel.placement import layer_of
 from tigon.parallel.shards import Shard, whole_shards
 
 
-def mark_weights(model: nn.Module, bits: int | None, but: Sequence[str]) -> None:
-    """Before any adapter is added. The modules that `but` names stay as they are."""
+def mark_weights(model: nn.Module, bits: int | None, keep: Sequence[str]) -> None:
+    """Marks the weights to quantise, except in the modules that `keep` names.
+
+    Call it before adding adapters.
+    """
     if not bits:
         return
     chosen = [
         parameter
         for name, parameter in model.named_parameters()
         if quantized.can_quantize(name, parameter)
-        and not any(is_within(name.rpartition(".")[0], module) for module in but)
+        and not any(is_within(name.rpartition(".")[0], module) for module in keep)
     ]
     if not chosen:
         raise SharedError(
@@ -43,12 +46,13 @@ def load_base(
     config: PreTrainedConfig,
     device: torch.device,
     bits: int | None,
-    but: Sequence[str],
+    keep: Sequence[str],
 ) -> PreTrainedModel:
+    """Loads a model, quantised to `bits` if given, except in the modules that `keep` names."""
     if not bits:
         return load_model(checkpoint, config, device)
     model = unmaterialized_model(checkpoint, config, device)
-    mark_weights(model, bits, but)
+    mark_weights(model, bits, keep)
     for parameter in model.parameters():
         if not quantized.bits_of(parameter):
             parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
@@ -58,9 +62,10 @@ def load_base(
 
 
 def fill_and_pack(checkpoint: Checkpoint, model: nn.Module, shards: Mapping[str, Shard]) -> None:
-    """Like `fill`, for a model that may have marked weights."""
+    """Loads the shards as `fill` does, and quantises the marked weights one layer at a time."""
     marked = {name: p for name, p in model.named_parameters() if quantized.bits_of(p)}
-    # Every bank is named each time, since only a layer's pair tells how the two are stored.
+    # Both of a layer's expert weights are named in each call, since only the pair reveals how they are
+    # stored.
     fill(checkpoint, {name: replace(s, values=None) if s.name in marked else s for name, s in shards.items()})
     layers: defaultdict[int | None, dict[str, Shard]] = defaultdict(dict)
     for shard in shards.values():
@@ -73,18 +78,19 @@ def fill_and_pack(checkpoint: Checkpoint, model: nn.Module, shards: Mapping[str,
 def _pack_layer(
     checkpoint: Checkpoint, layer: Mapping[str, Shard], marked: Mapping[str, nn.Parameter]
 ) -> None:
-    whole = {
+    unquantized = {
         name: torch.empty(shard.box.shape, dtype=checkpoint.dtype, device=marked[shard.name].device)
         for name, shard in layer.items()
         if shard.name in marked
     }
-    fill(checkpoint, {name: replace(shard, values=whole.get(name)) for name, shard in layer.items()})
-    for name in list(whole):
-        quantized.pack(marked[layer[name].name], whole.pop(name))
+    fill(checkpoint, {name: replace(shard, values=unquantized.get(name)) for name, shard in layer.items()})
+    for name in list(unquantized):
+        quantized.pack(marked[layer[name].name], unquantized.pop(name))
 
 
 def require_fused(report: Report) -> None:
+    """Refuses a quantised model in which some module would run without Tigon's kernels."""
     for name, reason in dict(report.skipped).items():
         raise SharedError(
-            f"quantization_bit needs Tigon's own products, but {name} is not fused ({reason}). Remove it."
+            f"quantization_bit needs Tigon's own GEMMs, but {name} is not fused ({reason}). Remove it."
         )

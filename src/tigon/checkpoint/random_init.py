@@ -1,4 +1,4 @@
-"""Weights for a model that has none yet, in the form of a checkpoint."""
+"""Random initial weights, behind the interface of a checkpoint."""
 
 import zlib
 from pathlib import Path
@@ -13,7 +13,10 @@ from tigon.models.initialization import fill_vector
 
 
 class RandomInit(Checkpoint):
-    """Each depends on the seed and its name alone, so a rank can draw just its own."""
+    """A checkpoint of random weights.
+
+    Each tensor depends only on the seed and its name, so a rank can generate just the tensors that it holds.
+    """
 
     def __init__(
         self,
@@ -24,13 +27,15 @@ class RandomInit(Checkpoint):
         seed: int,
         owner: object = None,
     ) -> None:
-        self.folder, self._owner = folder, owner  # The owner keeps the folder.
+        self.folder, self._owner = folder, owner  # The temporary folder lives as long as its owner.
         self._config, self._device, self._seed = config, device, seed
         self._model = model = new_model(config, folder, torch.device("meta"), dtype)
         self.tensors = {name: StoredTensor(folder, p.shape, dtype) for name, p in model.named_parameters()}
 
     def read(self, name: str) -> torch.Tensor:
-        """By transformers' rule: matrices are normal, but for a padding row of 0."""
+        """Initialises a tensor as transformers does: matrices are normal, and the padding token's row is
+        zero.
+        """
         stored = self.tensors[name]
         values = torch.empty(stored.shape, dtype=stored.dtype, device=self._device)
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))

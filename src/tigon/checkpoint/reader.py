@@ -1,8 +1,8 @@
-"""The tensors of a safetensors checkpoint, and where each one lives in a transformers model.
+"""Reads a safetensors checkpoint, and maps each stored tensor to its parameter in a transformers model.
 
-Loading copies into these places and saving copies out of them, so a saved model has its source's keys,
-shapes and dtypes. transformers cannot be left to do this: it decides by shape alone whether to transpose
-an expert bank, which misreads a square one, and it saves the banks in its own layout, not the source's.
+Loading and saving use the same mapping, so a saved model has its source's keys, shapes and dtypes.
+transformers cannot be left to do this. It decides by shape alone whether to transpose stacked expert weights,
+which misreads square ones, and it saves them in its own layout rather than the source's.
 """
 
 import re
@@ -28,13 +28,16 @@ DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
 }
-EXPERT_BANK = re.compile(r".*\.experts\.(gate_up_proj|down_proj)")
+# A file stores a layer's experts either stacked in two 3-D tensors, or as three matrices per expert.
+STACKED_EXPERTS = re.compile(r".*\.experts\.(gate_up_proj|down_proj)")
 ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _Shaped = Mapping[str, torch.Tensor] | Mapping[str, Shard]
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """The file, shape and dtype of one tensor in a checkpoint."""
+
     file: Path
     shape: torch.Size
     dtype: torch.dtype
@@ -45,7 +48,11 @@ class StoredTensor:
 
 
 class Checkpoint:
-    """Opening one reads only the files' headers. A matrix in FP8 counts as the bf16 one it stands for."""
+    """The weights in a model's folder.
+
+    Opening a checkpoint reads only the files' headers. An FP8 matrix appears as the bf16 matrix that it
+    encodes.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -55,8 +62,10 @@ class Checkpoint:
         if not self.tensors:
             raise TigonError(f"The weight files in {folder} hold no tensors. Download the model again.")
         self._scales: dict[str, tuple[StoredTensor, tuple[int, int]]] = {}
-        if narrow := [name for name, stored in self.tensors.items() if stored.dtype == torch.float8_e4m3fn]:
-            self._take_scales(narrow)
+        if fp8_names := [
+            name for name, stored in self.tensors.items() if stored.dtype == torch.float8_e4m3fn
+        ]:
+            self._attach_scales(fp8_names)
 
     @property
     def nbytes(self) -> int:
@@ -68,49 +77,58 @@ class Checkpoint:
         return max(self.tensors.values(), key=lambda stored: stored.shape.numel()).dtype
 
     def read(self, name: str) -> torch.Tensor:
+        """Returns one tensor by its stored name."""
         tensor = _read(self.tensors[name].file, name)
         if name not in self._scales:
             return tensor
         scales, block = self._scales[name]
-        return block_fp8.expand(tensor, _read(scales.file, name + block_fp8.SCALE_SUFFIX), block)
+        return block_fp8.dequantize(tensor, _read(scales.file, name + block_fp8.SCALE_SUFFIX), block)
 
-    def held_names(self, state: _Shaped) -> dict[str, str]:
-        """The model's name for each stored one. Text models cut from multimodal ones keep those names."""
+    def model_names(self, state: _Shaped) -> dict[str, str]:
+        """Maps each stored name to the model's name for it.
+
+        They differ for a text model that was extracted from a multimodal one, whose files keep the multimodal
+        names.
+        """
         if any(".language_model." in name for name in state):
             return {name: name for name in self.tensors}
         return {name: name.replace("model.language_model.", "model.", 1) for name in self.tensors}
 
-    def places(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """For each stored tensor that the model has a use for, a view of the model's memory in its layout."""
+    def stored_views(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Maps each stored tensor that the model uses to a view of its memory, in the stored layout."""
         transposed = self._transposes_experts(state)
-        places = {}
-        for stored, name in self.held_names(state).items():
+        stored_views = {}
+        for stored, name in self.model_names(state).items():
             if name in state:
-                places[stored] = state[name].mT if transposed and EXPERT_BANK.fullmatch(name) else state[name]
+                stored_views[stored] = (
+                    state[name].mT if transposed and STACKED_EXPERTS.fullmatch(name) else state[name]
+                )
             elif found := _one_expert(name, state):
-                bank, index, rows = found
-                places[stored] = state[bank][index, rows.start : rows.stop]
-        return places
+                stacked, index, rows = found
+                stored_views[stored] = state[stacked][index, rows.start : rows.stop]
+        return stored_views
 
-    def pieces(self, shards: Mapping[str, Shard]) -> dict[str, Shard]:
-        """The same for a model of which a rank may hold only a part."""
+    def stored_shards(self, shards: Mapping[str, Shard]) -> dict[str, Shard]:
+        """Maps each stored tensor that the model uses to this rank's shard of it, in the stored layout."""
         transposed = self._transposes_experts(shards)
-        pieces = {}
-        for stored, name in self.held_names(shards).items():
+        stored_shards = {}
+        for stored, name in self.model_names(shards).items():
             if name in shards:
-                is_turned = transposed and EXPERT_BANK.fullmatch(name)
-                pieces[stored] = shards[name].transposed() if is_turned else shards[name]
+                is_transposed = transposed and STACKED_EXPERTS.fullmatch(name)
+                stored_shards[stored] = shards[name].transposed() if is_transposed else shards[name]
             elif found := _one_expert(name, shards):
-                pieces[stored] = shards[found[0]].expert(*found[1:])
-        return pieces
+                stored_shards[stored] = shards[found[0]].expert(*found[1:])
+        return stored_shards
 
     def misread_by_transformers(self, state: _Shaped) -> bool:
-        """Whether some bank is stored transposed although its shape does not show it."""
-        square = (state[name].shape[1] == state[name].shape[2] for name in self._banks(state).values())
+        """Returns whether some expert weights are stored transposed, which a square shape hides."""
+        square = (
+            state[name].shape[1] == state[name].shape[2] for name in self._stacked_experts(state).values()
+        )
         return self._transposes_experts(state) and any(square)
 
-    def _take_scales(self, names: list[str]) -> None:
-        block = block_fp8.block_of(read_json_object(self.folder / "config.json"), self.folder)
+    def _attach_scales(self, names: list[str]) -> None:
+        block = block_fp8.block_shape_of(read_json_object(self.folder / "config.json"), self.folder)
         for name in names:
             stored, scales = self.tensors[name], self.tensors.pop(name + block_fp8.SCALE_SUFFIX, None)
             if not (block and scales and scales.shape == block_fp8.scale_shape(stored.shape, block)):
@@ -124,12 +142,13 @@ class Checkpoint:
         # transformers holds [E, 2I, H] and [E, H, I]; Qwen3-VL is released as [E, H, 2I] and [E, I, H].
         # At most one of the pair is square, so the other tells the layout of both.
         return any(
-            self.tensors[stored].shape != state[name].shape for stored, name in self._banks(state).items()
+            self.tensors[stored].shape != state[name].shape
+            for stored, name in self._stacked_experts(state).items()
         )
 
-    def _banks(self, state: _Shaped) -> dict[str, str]:
-        names = self.held_names(state).items()
-        return {stored: name for stored, name in names if name in state and EXPERT_BANK.fullmatch(name)}
+    def _stacked_experts(self, state: _Shaped) -> dict[str, str]:
+        names = self.model_names(state).items()
+        return {stored: name for stored, name in names if name in state and STACKED_EXPERTS.fullmatch(name)}
 
 
 def _read(path: Path, name: str) -> torch.Tensor:
@@ -139,18 +158,22 @@ def _read(path: Path, name: str) -> torch.Tensor:
 
 
 def _one_expert(name: str, state: _Shaped) -> tuple[str, int, range] | None:
-    """Qwen3-MoE is released with three matrices for each expert: these rows of that expert in that bank."""
+    """Locates a separately stored expert matrix, as Qwen3-MoE releases them.
+
+    It returns the name of the stacked parameter, the expert's index and the matrix's rows.
+    """
     if not (match := ONE_EXPERT.fullmatch(name)):
         return None
     experts, index, projection = match[1], int(match[2]), match[3]
-    bank = f"{experts}.down_proj" if projection == "down" else f"{experts}.gate_up_proj"
-    if bank not in state or index >= state[bank].shape[0]:
+    stacked = f"{experts}.down_proj" if projection == "down" else f"{experts}.gate_up_proj"
+    if stacked not in state or index >= state[stacked].shape[0]:
         return None
-    rows = state[bank].shape[1]
-    return bank, index, range(rows) if projection == "down" else chunk_of(rows, projection == "up", 2)
+    rows = state[stacked].shape[1]
+    return stacked, index, range(rows) if projection == "down" else chunk_of(rows, projection == "up", 2)
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Returns the safetensors files of the model in a folder."""
     if (folder / SINGLE_FILE).is_file():
         return [folder / SINGLE_FILE]
     if not (folder / INDEX_FILE).is_file():

@@ -1,4 +1,4 @@
-"""Which weights DPO and GRPO's KL term compare the trained model with."""
+"""Chooses and loads the reference model that DPO and GRPO's KL term compare the trained model with."""
 
 import hashlib
 from dataclasses import dataclass
@@ -19,19 +19,25 @@ from tigon.finetune.lora import CONFIG_FILE, whole_weights
 from tigon.models.architectures import find_architecture
 from tigon.runtime.files import expand_home
 
-# They decide how a batch's images are cut into patches, and where each finds its position embedding.
+# These keys decide how images are cut into patches, and which position embedding each patch gets.
 _PATCH_KEYS = "in_channels patch_size temporal_patch_size spatial_merge_size num_position_embeddings"
 
 
 @dataclass(frozen=True)
 class Reference:
+    """The names of a reference model and of its adapters."""
+
     model: str
     adapters: tuple[str, ...]
-    is_separate: bool = False  # If not, it shares the frozen weights of the model that trains.
+    is_separate: bool = False  # Otherwise it shares the frozen weights of the model that trains.
 
 
 def reference_of(config: TrainConfig, without_adapter: bool = False) -> Reference | None:
-    """By default it is the model as the run starts, or with `without_adapter` the model under its adapter."""
+    """Returns the run's reference, if it needs one.
+
+    By default that is the model as the run starts, or with `without_adapter` the model under the adapter that
+    trains.
+    """
     if not config.needs_reference:
         return None
     model, own = config.model_name_or_path, tuple(adapter_names(config.adapter_name_or_path))
@@ -47,14 +53,14 @@ def reference_of(config: TrainConfig, without_adapter: bool = False) -> Referenc
         named, adapters = base, (named, *adapters)
     is_shared = (
         config.finetuning_type == "lora"
-        and _places(named, *adapters) in (_places(model, *own), _places(model, *own[:-1]))
+        and _resolved(named, *adapters) in (_resolved(model, *own), _resolved(model, *own[:-1]))
         and ((bool(own) and len(adapters) == len(own)) or _disabling_restores_the_model(config, own))
     )
     return Reference(named, adapters, is_separate=not is_shared)
 
 
 def reference_config(reference: Reference | None, start: StartingPoint) -> PreTrainedConfig | None:
-    """The config of a reference that is loaded separately."""
+    """Returns the config of a separately loaded reference, after checking that it takes the same inputs."""
     if not (reference and reference.is_separate):
         return None
     folder = find_model(reference.model, SIDE_FILES, "ref_model")
@@ -66,16 +72,17 @@ def reference_config(reference: Reference | None, start: StartingPoint) -> PreTr
             f"ref_model: {folder} has another vocabulary or kind of input than the model that trains."
         )
     for key in _PATCH_KEYS.split() if hasattr(own, "vision_config") else ():
-        theirs, ours = (getattr(each.vision_config, key) for each in (own, model_config))
-        if theirs != ours:
+        in_reference, in_policy = (getattr(each.vision_config, key) for each in (own, model_config))
+        if in_reference != in_policy:
             raise TigonError(
-                f"ref_model: {folder} has a {key} of {theirs}, and the model that trains has {ours}. "
+                f"ref_model: {folder} has a {key} of {in_reference}, and the model that trains has {in_policy}. "
                 "Both read the same patches, so choose a reference that agrees."
             )
     return own
 
 
 def reference_weights(stack: Base, own: PreTrainedConfig) -> Checkpoint:
+    """Returns a separate reference's weights, with its vocabulary resized and its adapters merged."""
     folder = find_model(stack.model.name, (*SIDE_FILES, *WEIGHT_FILES), "ref_model")
     has_grown = read_model_config(folder).get_text_config().vocab_size < own.get_text_config().vocab_size
     source = ResizedVocab(Checkpoint(folder), folder, own, None) if has_grown else Checkpoint(folder)
@@ -83,7 +90,7 @@ def reference_weights(stack: Base, own: PreTrainedConfig) -> Checkpoint:
 
 
 def first_release_fingerprint(checkpoint: Checkpoint) -> str:
-    """What checkpoints of the first release recorded of their reference: a few text layers' matrices."""
+    """Returns the first release's fingerprint of a reference, which samples a few of its matrices."""
     names = sorted(name for name, t in checkpoint.tensors.items() if ".layers." in name and len(t.shape) == 2)
     digest = hashlib.sha256()
     for name in names[:: 1 + len(names) // 16]:
@@ -98,10 +105,13 @@ def _adapter_folder(name: str) -> Path | None:
     return folder if (folder / CONFIG_FILE).is_file() and not (folder / "config.json").is_file() else None
 
 
-def _places(*names: str) -> list[Path | str]:
+def _resolved(*names: str) -> list[Path | str]:
     return [path.resolve() if (path := expand_home(name)).is_dir() else name for name in names]
 
 
 def _disabling_restores_the_model(config: TrainConfig, own: tuple[str, ...]) -> bool:
-    """A named reference is not quantised, and an adapter's file may overwrite whole weights of the model."""
+    """Returns whether turning the adapter off gives exactly the named reference.
+
+    It does not if the model is quantised, or if the adapter's file overwrites whole weights.
+    """
     return not config.quantization_bit and not (own and whole_weights(Lora(start=find_adapter(own[-1]))))

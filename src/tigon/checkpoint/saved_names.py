@@ -1,4 +1,4 @@
-"""The names that a run writes, and how to recognize its files in a folder that has no manifest."""
+"""The names of the files that a run writes, and how to recognise them in a folder without a manifest."""
 
 import json
 import re
@@ -9,23 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from tigon.config.load import RESOLVED_FILE, read_settings
-from tigon.config.schema import TrainConfig
 from tigon.errors import TigonError
+from tigon.metrics.reporters import LOG_FILE
+from tigon.metrics.results import PLOT_FILES, RESULT_FILES
 from tigon.runtime.files import read_json_object
-from tigon.runtime.publishing import MODEL_ENTRANCES
-from tigon.train.generated_files import COMPLETIONS_FILE, PREDICTIONS_FILE, generated_files
+from tigon.runtime.publishing import MODEL_ENTRY_FILES
 
-UNFINISHED_FILE = ".unfinished"  # It is there from a run's first step to its last file.
-LOG_FILE = "trainer_log.jsonl"
+UNFINISHED_FILE = ".unfinished"  # This file exists from a run's first step until its last file is written.
+COMPLETIONS_FILE = "completions.jsonl"
+PREDICTIONS_FILE = "generated_predictions.jsonl"
 TRAINER_STATE_FILE = "trainer_state.json"
-STATE_FOLDER = "training_state"  # Not beside the weights, where servers load every safetensors file.
+STATE_FOLDER = "training_state"  # Servers would load any safetensors file that lay beside the weights.
 STATE_FILE = f"{STATE_FOLDER}/state.json"
-RESULT_FILES = ("train_results.json", "all_results.json", "eval_results.json")
-PLOT_FILES = {
-    name: f"training_{name.replace('/', '_')}.png"
-    for name in ("loss", "eval_loss", "rewards/accuracies", "reward", "eval_reward", "speed")
-}
-# All that a run writes beside its model.
+# These are all the files that a run may write beside its model.
 RUN_FILES = (
     *(UNFINISHED_FILE, RESOLVED_FILE, LOG_FILE, COMPLETIONS_FILE, PREDICTIONS_FILE),
     *(*RESULT_FILES, *PLOT_FILES.values()),
@@ -37,42 +33,34 @@ special_tokens_map.json added_tokens.json vocab.json merges.txt chat_template.ji
 preprocessor_config.json video_preprocessor_config.json processor_config.json"""
 
 
-def written_by(config: TrainConfig) -> set[str]:
-    """Returns the names that this run may write beside its model."""
-    results = RESULT_FILES if config.evaluates else RESULT_FILES[:2]
-    plots = PLOT_FILES.values() if config.plot_loss else ()
-    always = (UNFINISHED_FILE, RESOLVED_FILE, LOG_FILE, TRAINER_STATE_FILE)
-    return {*always, *results, *plots, *generated_files(config)}
-
-
 def saved_step(folder: Path) -> int | None:
     """Returns the step at which Tigon saved the model in a folder, or None if Tigon did not save it."""
     state = _json_in(folder / TRAINER_STATE_FILE)
-    # Trainer writes every field of its state, and Tigon only some.
+    # transformers' Trainer writes every field of its state, and Tigon only some.
     is_tigons = "num_input_tokens_seen" in state and "is_world_process_zero" not in state
     return state.get("global_step") if is_tigons else None
 
 
 def recognize_model(folder: Path) -> Iterator[str]:
-    """Names the files of a checkpoint or a final model that has no manifest."""
+    """Yields the file names of a checkpoint or a final model that has no manifest."""
     if saved_step(folder) is None:
         return
     yield from (TRAINER_STATE_FILE, STATE_FILE, *_EARLY_SIDE_FILES.split())
     for path in folder.glob(f"{STATE_FOLDER}/*"):
         if re.fullmatch(r"tensors(-\d{5}-of-\d{5})?\.safetensors", path.name):
             yield f"{STATE_FOLDER}/{path.name}"
-    _, index, adapter = MODEL_ENTRANCES
-    present = [name for name in MODEL_ENTRANCES if (folder / name).is_file()]
+    _, index, adapter = MODEL_ENTRY_FILES
+    present = [name for name in MODEL_ENTRY_FILES if (folder / name).is_file()]
     if len(present) != 1:  # A save left one model in the folder, so one of two is the user's.
         return
-    (entrance,) = present
-    yield from (entrance, "adapter_config.json" if entrance == adapter else "config.json")
-    if entrance == index:
+    (entry_file,) = present
+    yield from (entry_file, "adapter_config.json" if entry_file == adapter else "config.json")
+    if entry_file == index:
         yield from set(_json_in(folder / index).get("weight_map", {}).values())
 
 
 def recognize_run(folder: Path) -> Iterator[str]:
-    """Names a run's files in an output folder that has no manifest."""
+    """Yields the file names of a run whose output folder has no manifest."""
     has_config, is_unfinished = _starts_with(folder / RESOLVED_FILE, b"# Resolved for "), _is_marked(folder)
     if not (has_config or is_unfinished):
         return
@@ -96,7 +84,7 @@ def recognize_run(folder: Path) -> Iterator[str]:
 
 
 def finish_early_save(folder: Path) -> None:
-    """Finishes what a killed run of a version without manifests left: it had fixed names for its drafts."""
+    """Completes an interrupted save of a version without manifests, whose drafts had fixed names."""
     if not _is_marked(folder):
         return
     for name in (".saving", ".removing"):
@@ -107,13 +95,13 @@ def finish_early_save(folder: Path) -> None:
         for name in json.loads(stale_list.read_bytes()):
             (folder / Path(name).name).unlink(missing_ok=True)
         stale_list.unlink()
-    for file in sorted(whole.iterdir(), key=lambda file: file.name in MODEL_ENTRANCES):
+    for file in sorted(whole.iterdir(), key=lambda file: file.name in MODEL_ENTRY_FILES):
         file.replace(folder / file.name)
     whole.rmdir()
 
 
 def _is_marked(folder: Path) -> bool:
-    """The mark was empty in the versions without manifests."""
+    """Returns whether the folder has the empty unfinished mark that versions without manifests wrote."""
     return (mark := folder / UNFINISHED_FILE).is_file() and not mark.stat().st_size
 
 

@@ -14,7 +14,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Qwen2Tokenizer
 
 from tigon.checkpoint.adapter_stack import adapter_names, adapter_with_tokenizer
-from tigon.checkpoint.block_fp8 import block_of
+from tigon.checkpoint.block_fp8 import block_shape_of
 from tigon.checkpoint.hub import (
     SIDE_FILES,
     WEIGHT_FILES,
@@ -71,7 +71,7 @@ class StartingPoint:
         self.adds_tokens = added > 0
         self.notes = [f"{added} tokens were added"] if added else []
         if (
-            block_of(read_json_object(self.folder / "config.json"), self.folder)
+            block_shape_of(read_json_object(self.folder / "config.json"), self.folder)
             and not config.quantization_bit
         ):
             self.notes.append("the FP8 weights are held in bf16; under LoRA, quantization_bit: 8 halves that")

@@ -1,4 +1,8 @@
-"""Writes safetensors files through one small buffer. The library's writer needs a whole file in memory."""
+"""The checkpoint writer: every rank writes its own shards into shared safetensors files.
+
+All data passes through one small buffer, whereas the safetensors library's writer needs a whole file in
+memory.
+"""
 
 import errno
 import json
@@ -14,7 +18,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tigon.checkpoint.shared_files import Destination, PartWriter, merge_fragments, write_at
+from tigon.checkpoint.parallel_write import Destination, PartWriter, merge_fragments, write_at
 from tigon.errors import TigonError
 from tigon.optim.master_weights import SplitMaster
 from tigon.parallel.shards import Box, Shard
@@ -37,105 +41,113 @@ _DTYPE_NAMES = {
 
 @dataclass(frozen=True)
 class Entry:
-    """A tensor to store."""
+    """One tensor to write, whose values are fetched only when its turn comes."""
 
     shape: Sequence[int]
     dtype: torch.dtype
-    parts: Callable[[], Sequence[Part]]  # Its values in order, on any device, in any layout and dtype.
-    trains: bool = False  # The parts are the very memory that an update changes.
-    box: Box | None = None  # that the parts fill, if not all of it
-    is_ours: bool | None = None  # Whether this rank writes its parts. By default the first does.
+    # This returns the values in order, on any device and in any layout and dtype.
+    parts: Callable[[], Sequence[Part]]
+    trains: bool = False  # If true, the parts alias memory that the optimizer updates.
+    box: Box | None = None  # This is the region that the parts fill, if not the whole tensor.
+    is_ours: bool | None = None  # This rank writes the parts if true. By default rank 0 does.
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+# This maps each file's name to its tensors.
 Files = dict[str, dict[str, Entry]]
 
 
 def entry_of(tensor: Tensor, dtype: torch.dtype | None = None, *, trains: bool = False) -> Entry:
+    """Returns the entry that writes a whole tensor."""
     return Entry(tensor.shape, dtype or tensor.dtype, lambda: [tensor.detach()], trains)
 
 
 def entry_of_shard(piece: Shard, dtype: torch.dtype, parts: Sequence[Part] | None = None) -> Entry:
-    """With `parts`, of other values in the shard's place."""
+    """Returns the entry that writes a rank's shard, or that writes `parts` in the shard's position."""
     held = [] if piece.values is None else parts or [piece.values]
     return Entry(piece.shape, dtype, lambda: held, piece.trains, piece.box, piece.is_original and bool(held))
 
 
 def shard(entries: Mapping[str, Entry], stem: str, shard_bytes: int) -> Files:
+    """Splits tensors, in order, into files of at most `shard_bytes`, named as transformers names them."""
     shards: list[dict[str, Entry]] = []
-    room = 0
+    remaining = 0
     for name, entry in entries.items():
-        if not shards or entry.nbytes > room:
+        if not shards or entry.nbytes > remaining:
             shards.append({})
-            room = shard_bytes
+            remaining = shard_bytes
         shards[-1][name] = entry
-        room -= entry.nbytes
+        remaining -= entry.nbytes
     if len(shards) == 1:
         return {f"{stem}.safetensors": shards[0]}
     return {f"{stem}-{n:05d}-of-{len(shards):05d}.safetensors": held for n, held in enumerate(shards, 1)}
 
 
 def size_of(files: Files) -> int:
+    """Returns the bytes of tensor data in the files."""
     return sum(entry.nbytes for entries in files.values() for entry in entries.values())
 
 
 def write_files(
     folder: Path,
     files: Files,
-    copied: Callable[[], None] = lambda: None,
+    on_copied: Callable[[], None] = lambda: None,
     host_group: HostGroup = SINGLE_PROCESS,
 ) -> None:
-    """Each rank writes its own parts, and no file shows how they were divided.
+    """Writes the files collectively. Their contents do not depend on how the model is sharded.
 
-    It returns only if every byte of every tensor is in the folder that rank 0 sees.
+    It returns only once every byte of every tensor is in the folder that rank 0 sees. `on_copied` is called
+    as soon as this rank's trained tensors may change again.
     """
     fragment_files = [folder / f".fragments-{rank}" for rank in range(host_group.size) if host_group.size > 1]
 
-    def write_ours() -> tuple[Mapping[str, int], Mapping[str, list[list[int]]]]:
+    def write_local_shards() -> tuple[Mapping[str, int], Mapping[str, list[list[int]]]]:
         with ExitStack() as stack:
             fragments = (
                 stack.enter_context(fragment_files[host_group.rank].open("xb")) if fragment_files else None
             )
-            descriptors = {name: stack.enter_context(_flushed(folder / name, os.O_WRONLY)) for name in files}
-            write_parts(descriptors, files, copied, host_group.is_rank0, writer := PartWriter(fragments))
+            descriptors = {
+                name: stack.enter_context(_open_synced(folder / name, os.O_WRONLY)) for name in files
+            }
+            write_parts(descriptors, files, on_copied, host_group.is_rank0, writer := PartWriter(fragments))
         return writer.sizes, writer.spans
 
-    def finish_ours() -> None:
+    def finish_assigned_files() -> None:
         for name in list(files)[host_group.rank :: host_group.size]:
-            if (lacking := size_of({name: files[name]}) - sum(sizes.get(name, 0) for sizes, _ in parts)) > 0:
-                raise OSError(errno.EIO, f"no rank has written {lacking} of the bytes of {name}")
+            if (missing := size_of({name: files[name]}) - sum(sizes.get(name, 0) for sizes, _ in parts)) > 0:
+                raise OSError(errno.EIO, f"no rank has written {missing} of the bytes of {name}")
             # Opening it anew makes an NFS client see what the others wrote before they closed it.
-            with _flushed(folder / name, os.O_RDWR) as descriptor:
+            with _open_synced(folder / name, os.O_RDWR) as descriptor:
                 for path, (_, spans) in zip(fragment_files, parts, strict=False):
                     if name in spans:
                         with path.open("rb") as fragments:
                             merge_fragments(descriptor, fragments, spans[name])
-                write_at(descriptor, 0, memoryview(_lay_out(files[name])[0]))
+                write_at(descriptor, 0, memoryview(_header_and_offsets(files[name])[0]))
 
     def remove_fragments() -> None:
         for path in fragment_files:
             path.unlink()  # This fails if a rank has written in another folder of the same name.
 
     host_group.run_on_rank0(partial(_create, folder, files))
-    parts = host_group.each(write_ours)
-    host_group.each(finish_ours)
+    parts = host_group.each(write_local_shards)
+    host_group.each(finish_assigned_files)
     host_group.run_on_rank0(remove_fragments)
 
 
 def write_parts(
     descriptors: Mapping[str, int],
     files: Files,
-    copied: Callable[[], None],
+    on_copied: Callable[[], None],
     is_rank0: bool,
     writer: PartWriter | None = None,
 ) -> None:
-    """What trains is written first. Once `copied` is called, it is free to change."""
+    """Writes this rank's tensors to open files: first the trained ones, then `on_copied`, then the rest."""
     buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu")
     writer = writer or PartWriter()
-    offsets = {file_name: _lay_out(entries)[1] for file_name, entries in files.items()}
+    offsets = {file_name: _header_and_offsets(entries)[1] for file_name, entries in files.items()}
     for trains in (True, False):
         for file_name, entries in files.items():
             for name, entry in entries.items():
@@ -146,7 +158,7 @@ def write_parts(
                         name, entry, writer.destinations(*place, box, entry.dtype.itemsize), buffer
                     )
         if trains:
-            copied()
+            on_copied()
 
 
 def _create(folder: Path, files: Files) -> None:
@@ -156,12 +168,12 @@ def _create(folder: Path, files: Files) -> None:
         )
     for name, entries in files.items():
         with (folder / name).open("wb") as file:
-            file.truncate(len(_lay_out(entries)[0]) + size_of({name: entries}))
+            file.truncate(len(_header_and_offsets(entries)[0]) + size_of({name: entries}))
 
 
 @contextmanager
-def _flushed(path: Path, flags: int) -> Iterator[int]:
-    """Gives a descriptor of the file, and flushes what was written to it to the disk."""
+def _open_synced(path: Path, flags: int) -> Iterator[int]:
+    """Yields a file's descriptor, and then flushes what was written to the disk."""
     descriptor = os.open(path, flags)
     try:
         yield descriptor
@@ -172,6 +184,7 @@ def _flushed(path: Path, flags: int) -> Iterator[int]:
 
 
 def require_finite(name: str, tensor: Tensor) -> None:
+    """Refuses to save a tensor that has NaN or infinity."""
     # Both extremes are NaN if any value is, and finding them needs no copy of the tensor.
     if tensor.numel() and not all(math.isfinite(extreme) for extreme in tensor.aminmax()):
         raise TigonError(
@@ -180,25 +193,25 @@ def require_finite(name: str, tensor: Tensor) -> None:
         )
 
 
-def _lay_out(entries: Mapping[str, Entry]) -> tuple[bytes, dict[str, int]]:
-    """The header, and where each tensor starts. Wide dtypes come first, which aligns every tensor."""
-    described: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def _header_and_offsets(entries: Mapping[str, Entry]) -> tuple[bytes, dict[str, int]]:
+    """Returns a file's header and each tensor's offset. Wide dtypes come first, which aligns every tensor."""
+    header_fields: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     for name, entry in sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize):
         starts[name], end = end, end + entry.nbytes
-        described[name] = {
+        header_fields[name] = {
             "dtype": _DTYPE_NAMES[entry.dtype],
             "shape": list(entry.shape),
             "data_offsets": [starts[name], end],
         }
-    text = json.dumps(described, separators=(",", ":")).encode()
+    text = json.dumps(header_fields, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
     return header, {name: len(header) + start for name, start in starts.items()}
 
 
 def _write_entry(name: str, entry: Entry, destinations: Iterator[Destination], buffer: Tensor) -> Tensor:
-    """Returns the buffer, which is pinned from the first tensor on a GPU."""
+    """Writes one tensor through the buffer. It returns the buffer, which it pins at the first GPU tensor."""
     destination, filled = next(destinations, None), 0
     for held in entry.parts():
         part = held.read() if isinstance(held, SplitMaster) else held
@@ -229,12 +242,12 @@ def _write_entry(name: str, entry: Entry, destinations: Iterator[Destination], b
     return buffer
 
 
-def _chunks(tensor: Tensor, most: int) -> Iterator[Tensor]:
-    """Views of at most `most` elements, in row-major order."""
-    if tensor.numel() <= most:
+def _chunks(tensor: Tensor, max_elements: int) -> Iterator[Tensor]:
+    """Yields views of at most `max_elements` elements, in row-major order."""
+    if tensor.numel() <= max_elements:
         yield tensor
-    elif rows := most // tensor[0].numel():
+    elif rows := max_elements // tensor[0].numel():
         yield from tensor.split(rows)
     else:
         for row in tensor:
-            yield from _chunks(row, most)
+            yield from _chunks(row, max_elements)

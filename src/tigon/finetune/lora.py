@@ -15,7 +15,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from tigon.checkpoint.provenance import Base
 from tigon.config.step_settings import Lora, StepSettings
 from tigon.errors import TigonError
 from tigon.finetune.param_groups import part_of, require_known
@@ -49,7 +48,6 @@ class Adapters:
     notes: list[str]
     # Frozen weights that came in an adapter's file, as `names` has them. It is wrong without them.
     carried: Mapping[str, str] = field(default_factory=dict)
-    base: Base | None = None  # The weights under them, which their folder records.
 
     @cached_property
     def names(self) -> dict[str, str]:
@@ -94,10 +92,8 @@ class Adapters:
     def write_config(self, folder: Path, base_model: str) -> None:
         config = copy.deepcopy(self.peft_model.peft_config["default"])
         config.inference_mode = True
-        config.base_model_name_or_path = self.base.model.name if self.base else base_model
+        config.base_model_name_or_path = base_model
         config.save_pretrained(str(folder))
-        if self.base:
-            self.base.write(folder)
 
 
 class FrozenAdapters:

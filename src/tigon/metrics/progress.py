@@ -1,4 +1,4 @@
-"""A run's progress: a live bar on a terminal, and plain lines anywhere else."""
+"""Shows a run's progress as a live bar on a terminal, and as plain lines anywhere else."""
 
 import resource
 import sys
@@ -22,13 +22,13 @@ _LONGEST_SILENCE_SECONDS = 30.0
 
 
 def say(console: Console, message: str) -> None:
-    """A log file on a full disk must not end a run, nor a closed pipe, on which rich exits."""
+    """Prints a message, and ignores a full disk or a closed pipe, neither of which may end a run."""
     with suppress(OSError, SystemExit):
         console.print(message)
 
 
-class Speedometer:
-    """Rates over the last few steps, so that the slow first one is soon forgotten."""
+class ThroughputMeter:
+    """Measures rates over the last few steps, so that the slow first step soon drops out."""
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock = clock
@@ -41,24 +41,27 @@ class Speedometer:
         self._window.append((self._clock(), record))
 
     def per_second(self, amount: Callable[[StepRecord], float]) -> float:
+        """Returns the recent rate of a quantity, which `amount` reads from each step."""
         seconds = self._window[-1][0] - self._window_start
         return sum(amount(record) for _, record in self._window) / seconds
 
 
 class ProgressDisplay:
+    """Shows each step's loss, throughput, MFU, peak memory and remaining time."""
+
     def __init__(self, console: Console, history: History, device: torch.device, ranks: int = 1) -> None:
         self._console = console
         self._history = history
         self._device = device
         self._peak_flops = ranks * (peak_flops(device) or 0.0)
-        self._speed = Speedometer()
-        self._next_line_due = 0.0
+        self._speed = ThroughputMeter()
+        self._next_line_at = 0.0
         self._bar = Progress(
             BarColumn(bar_width=None),
             TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
             console=console,
             expand=True,
-            # Drawing takes the interpreter lock from the thread that launches kernels.
+            # Drawing takes the GIL from the thread that launches kernels.
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("first step", total=history.total_steps, completed=history.step)
@@ -83,9 +86,9 @@ class ProgressDisplay:
             )
         if self._console.is_interactive:
             self._bar.update(self._task, completed=record.number, description=self._status(record))
-        elif self._history.logs(record.number) or time.monotonic() >= self._next_line_due:
+        elif self._history.logs(record.number) or time.monotonic() >= self._next_line_at:
             say(self._console, f"step {self._status(record)}")
-            self._next_line_due = time.monotonic() + _LONGEST_SILENCE_SECONDS
+            self._next_line_at = time.monotonic() + _LONGEST_SILENCE_SECONDS
 
     def _status(self, record: StepRecord) -> str:
         total = self._history.total_steps

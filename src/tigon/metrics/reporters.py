@@ -10,63 +10,70 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from tigon.checkpoint.output_dir import run_files
-from tigon.checkpoint.saved_names import LOG_FILE
 from tigon.config.schema import TrainConfig
 from tigon.errors import TigonError
 from tigon.metrics.history import History, LogEntry
+from tigon.runtime.publishing import Publisher
+
+LOG_FILE = "trainer_log.jsonl"
 
 _LOGIN_SECONDS = 30  # On a terminal, wandb would wait for a key for ever.
 
 
 class _Reporter(Protocol):
     def report(self, index: int) -> None:
-        """Sends that entry of the history."""
+        """Sends the history's entry at `index`."""
 
     def close(self) -> None: ...
 
 
 class Reporters:
+    """Sends the history to the log file and to each service in `report_to`.
+
+    A failing reporter is mentioned once, and training continues.
+    """
+
     def __init__(
         self,
         config: TrainConfig,
         settings: Mapping[str, object],
         history: History,
+        output_files: Publisher,
         run_id: str,
         say: Callable[[str], None],
-        sends: bool = True,
+        enabled: bool = True,
     ) -> None:
         self._history, self._say = history, say
         self._sent = len(history.entries)
         self._failing: set[str] = set()
         self._open: dict[str, _Reporter] = {}
         openers: dict[str, Callable[[], _Reporter]] = {
-            LOG_FILE: partial(_LogFile, history, config.output_dir),
+            LOG_FILE: partial(_LogFile, history, output_files),
             "tensorboard": partial(
                 _TensorBoard, history, config.logging_dir or config.output_dir / "runs" / run_id
             ),
             "wandb": partial(_WeightsAndBiases, history, config, settings, run_id),
         }
         for name, opener in openers.items():
-            if sends and (name == LOG_FILE or name in (config.report_to or ())):
-                with self._guarding(name):
+            if enabled and (name == LOG_FILE or name in (config.report_to or ())):
+                with self._tolerating_failure(name):
                     self._open[name] = opener()
 
     def report(self) -> None:
-        """Sends the entries that are new."""
+        """Sends the entries that have not been sent yet."""
         for index in range(self._sent, len(self._history.entries)):
             for name, reporter in self._open.items():
-                with self._guarding(name):
+                with self._tolerating_failure(name):
                     reporter.report(index)
         self._sent = len(self._history.entries)
 
     def close(self) -> None:
         for name, reporter in self._open.items():
-            with self._guarding(name):
+            with self._tolerating_failure(name):
                 reporter.close()
 
     @contextmanager
-    def _guarding(self, name: str) -> Iterator[None]:
+    def _tolerating_failure(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Each service's client has errors of its own.
@@ -81,19 +88,22 @@ class Reporters:
 def _advice(name: str, error: Exception) -> str:
     if isinstance(error, ImportError):
         return f"Install it with `pip install 'tigon[{name}]'`."
-    if isinstance(error, TigonError):  # It gives its own remedy.
+    if isinstance(error, TigonError):  # Its message already has a remedy.
         return ""
     if name == "wandb":
         return "Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
-    return "Check that its folder can be written to and has room."
+    return "Check that its folder can be written to and has free space."
 
 
 class _LogFile:
-    """LLaMA-Factory's. It is written anew after a resume or a failed write, so it has no gaps or repeats."""
+    """Writes LLaMA-Factory's trainer_log.jsonl.
 
-    def __init__(self, history: History, folder: Path) -> None:
-        self._history, self._files = history, run_files(folder)
-        self._lines = 0  # That the file is known to hold.
+    The file is rewritten after a resume or a failed write, so it has no gaps or repeats.
+    """
+
+    def __init__(self, history: History, files: Publisher) -> None:
+        self._history, self._files = history, files
+        self._lines = 0  # The file is known to hold this many lines.
 
     def report(self, index: int) -> None:
         first, self._lines = self._lines, 0
@@ -137,12 +147,12 @@ class _TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         self._history = history
-        # It hides what a killed run logged after its last checkpoint.
+        # purge_step hides what a killed run logged after its last checkpoint.
         self._writer = SummaryWriter(str(folder), purge_step=history.step + 1, flush_secs=30)
 
     def report(self, index: int) -> None:
         entry = self._history.entries[index]
-        for tag, value in _tagged(entry).items():
+        for tag, value in _with_trainer_tags(entry).items():
             self._writer.add_scalar(tag, value, entry["step"])
 
     def close(self) -> None:
@@ -172,20 +182,20 @@ class _WeightsAndBiases:
             sys.argv = arguments
         if self._run.disabled:
             raise RuntimeError("wandb is disabled, or nobody is logged in")
-        # Its own step count cannot go back, as a resumed run's may.
+        # wandb's own step counter cannot go back, as a resumed run's step may.
         self._run.define_metric("train/global_step")
         self._run.define_metric("*", step_metric="train/global_step")
 
     def report(self, index: int) -> None:
         entry = self._history.entries[index]
-        self._run.log(_tagged(entry) | {"train/global_step": entry["step"]})
+        self._run.log(_with_trainer_tags(entry) | {"train/global_step": entry["step"]})
 
     def close(self) -> None:
         self._run.finish()
 
 
-def _tagged(entry: LogEntry) -> dict[str, float]:
-    """Under Trainer's names, so that runs of both share their charts."""
+def _with_trainer_tags(entry: LogEntry) -> dict[str, float]:
+    """Names the metrics as transformers' Trainer does, so that runs of both share their charts."""
     return {
         f"eval/{name.removeprefix('eval_')}" if name.startswith("eval_") else f"train/{name}": value
         for name, value in entry.items()

@@ -1,22 +1,30 @@
-"""LLaMA-Factory's files of results, and plots of a run's curves."""
+"""Writes LLaMA-Factory's result files, and plots a run's curves."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-from tigon.checkpoint.output_dir import run_files
-from tigon.checkpoint.saved_names import PLOT_FILES, RESULT_FILES
-from tigon.metrics.history import History, Mark, for_json
-from tigon.runtime.publishing import draft_in, write_json
+from tigon.metrics.history import History, Timestamp, for_json
+from tigon.runtime.publishing import Publisher, draft_in, write_json
+
+RESULT_FILES = ("train_results.json", "all_results.json", "eval_results.json")
+PLOT_FILES = {
+    name: f"training_{name.replace('/', '_')}.png"
+    for name in ("loss", "eval_loss", "rewards/accuracies", "reward", "eval_reward", "speed")
+}
 
 Curve = Sequence[tuple[int, float]]
 
 
 def write_results(
-    folder: Path, history: History, seconds: float, skipped_rows: int, evaluation: Mapping[str, float] | None
+    files: Publisher,
+    history: History,
+    seconds: float,
+    skipped_rows: int,
+    evaluation: Mapping[str, float] | None,
 ) -> Path:
-    """Returns the folder that the results are in, which is another if one of their names is taken."""
+    """Writes the result files, and returns their folder, which is a new one if any name was taken."""
     totals = history.totals
     training = {
         **history.disclaimer,
@@ -32,28 +40,28 @@ def write_results(
         "train_tokens_per_second": totals.tokens / seconds,
     }
     evaluated = {**history.disclaimer, "epoch": history.epoch} | for_json(evaluation) if evaluation else {}
-    with draft_in(folder) as draft:
+    with draft_in(files.folder) as draft:
         for name, results in zip(RESULT_FILES, (training, training | evaluated, evaluated), strict=True):
             if results:
                 write_json(draft / name, results)
-        return run_files(folder).publish(draft)
+        return files.publish(draft)
 
 
-def draw_plots(folder: Path, history: History) -> Path:
-    """Returns the folder that the plots are in, which is another if one of their names is taken."""
-    with draft_in(folder) as draft:
+def draw_plots(files: Publisher, history: History) -> Path:
+    """Writes the plots, and returns their folder, which is a new one if any name was taken."""
+    with draft_in(files.folder) as draft:
         for name, file_name in PLOT_FILES.items():
             if name == "speed":
                 _draw(list(_speeds(history)), "tokens a second", draft / file_name)
             else:
                 curve = [(each["step"], each[name]) for each in history.entries if each.get(name) is not None]
                 _draw(curve, name, draft / file_name)
-        return run_files(folder).publish(draft)
+        return files.publish(draft)
 
 
 def _speeds(history: History) -> Iterator[tuple[int, float]]:
-    """From one entry to the next, of either kind, so that an evaluation's time counts for nothing."""
-    spans = pairwise([Mark(0.0, 0), *history.marks])
+    """Yields the tokens per second since the previous entry of any kind, which excludes evaluation time."""
+    spans = pairwise([Timestamp(0.0, 0), *history.marks])
     for entry, (before, after) in zip(history.entries, spans, strict=True):
         if "loss" in entry and after.tokens > before.tokens:
             yield entry["step"], (after.tokens - before.tokens) / (after.seconds - before.seconds)
@@ -62,11 +70,11 @@ def _speeds(history: History) -> Iterator[tuple[int, float]]:
 def _draw(curve: Curve, label: str, path: Path) -> None:
     if not curve:
         return
-    from matplotlib.figure import Figure  # Not pyplot, which would look for a display.
+    from matplotlib.figure import Figure  # pyplot would look for a display.
 
     steps, values = zip(*curve, strict=True)
-    memory = 0.9 * math.tanh(len(values) / 40)  # Longer curves are smoothed more, as in LLaMA-Factory.
-    smoothed = list(accumulate(values, lambda mean, value: memory * mean + (1 - memory) * value))
+    decay = 0.9 * math.tanh(len(values) / 40)  # Longer curves are smoothed more, as in LLaMA-Factory.
+    smoothed = list(accumulate(values, lambda mean, value: decay * mean + (1 - decay) * value))
     figure = Figure(layout="constrained")
     axes = figure.subplots()
     axes.plot(steps, values, color="C0", alpha=0.35, label="logged")

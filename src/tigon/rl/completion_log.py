@@ -5,13 +5,13 @@ from functools import partial
 from itertools import islice, takewhile
 
 from tigon.checkpoint.output_dir import run_files
+from tigon.checkpoint.saved_names import COMPLETIONS_FILE
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.prompts import Asked
 from tigon.errors import TigonError
 from tigon.generate.generator import Answer, Generator
 from tigon.generate.prediction import as_lines
 from tigon.optim.schedule import Schedule
-from tigon.train.generated_files import COMPLETIONS_FILE
 
 _SHOWN_CHARACTERS = 200
 

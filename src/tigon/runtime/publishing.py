@@ -24,7 +24,7 @@ from tigon.runtime import heartbeat
 from tigon.runtime.files import read_json_object
 
 # A model does not load without one of these, so they are the first to go and the last to arrive.
-MODEL_ENTRANCES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+MODEL_ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 
 _PREFIX = ".tigon-"
 _JOURNAL = f"{_PREFIX}journal.json"
@@ -124,7 +124,7 @@ class Publisher:
         owned = self.owned()
         target.mkdir()
         Publisher(target, self._writer)._record(owned)
-        for name in sorted(owned, key=lambda name: (name != first, name not in MODEL_ENTRANCES)):
+        for name in sorted(owned, key=lambda name: (name != first, name not in MODEL_ENTRY_FILES)):
             _move(self.folder / name, target / name)
         self.manifest.unlink(missing_ok=True)
         _remove_empty_parents(self.folder, owned)
@@ -278,11 +278,11 @@ def _complete(commit: Path) -> Path:
         (kept / _JOURNAL).unlink()
         sync(folder)
         return kept
-    for name in sorted(stale, key=lambda name: (name not in MODEL_ENTRANCES, name)):
+    for name in sorted(stale, key=lambda name: (name not in MODEL_ENTRY_FILES, name)):
         (folder / name).unlink()
     _remove_empty_parents(folder, stale)
     sync(folder)
-    for name in sorted(waiting, key=lambda name: (name in MODEL_ENTRANCES, name)):
+    for name in sorted(waiting, key=lambda name: (name in MODEL_ENTRY_FILES, name)):
         _move(commit / name, folder / name)
     publisher = Publisher(folder, journal["writer"])
     publisher._record({n: d for n, d in publisher._recorded().items() if n not in stale} | files)

@@ -6,6 +6,7 @@ from itertools import chain
 
 from transformers import PreTrainedConfig
 
+from tigon.checkpoint.saved_names import PREDICTIONS_FILE
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.loader import Loads
@@ -28,7 +29,6 @@ from tigon.rl.completion_log import CompletionLog
 from tigon.rl.grpo import Grpo
 from tigon.rl.reward_failures import FailureStreak, RewardedLoader
 from tigon.runtime.host_group import HostGroup
-from tigon.train.generated_files import PREDICTIONS_FILE
 
 _USUAL_REWARDS = ("exact_match",)
 

@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tigon.checkpoint.output_dir import find_start, holds_files, occupied, read_state
+from tigon.checkpoint.output_dir import find_start, holds_files, lock_output_dir, read_state
 from tigon.config.schema import TrainConfig
 from tigon.data.readers.sources import Source, find_sources
 from tigon.errors import TigonError
@@ -16,7 +16,7 @@ def preflight(config: TrainConfig) -> None:
     check_precision(config)
     _check_evaluation(config)
     _check_writable(config.output_dir, "output_dir")
-    with occupied(config.output_dir):
+    with lock_output_dir(config.output_dir):
         inputs_in_output_dir(config, ())
         if start := find_start(config):
             read_state(start)

@@ -15,19 +15,16 @@ from tigon.checkpoint.output_dir import (
     check_checkpoint_names,
     find_start,
     finish,
-    occupied,
+    lock_output_dir,
     remove_old_checkpoints,
     remove_superseded,
     require_shared,
     run_files,
 )
 from tigon.checkpoint.saved_names import (
-    PLOT_FILES,
-    RESULT_FILES,
     RUN_FILES,
     STATE_FILE,
     TRAINER_STATE_FILE,
-    written_by,
 )
 from tigon.config.load import RESOLVED_FILE
 from tigon.config.schema import TrainConfig
@@ -35,12 +32,12 @@ from tigon.data.batching.windows import Large
 from tigon.data.readers.sources import Source
 from tigon.errors import SharedError, TigonError, is_out_of_memory
 from tigon.metrics.progress import say
-from tigon.metrics.results import draw_plots, write_results
+from tigon.metrics.results import PLOT_FILES, RESULT_FILES, draw_plots, write_results
 from tigon.rl.reward_failures import require_rewards
 from tigon.runtime import heartbeat
 from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 from tigon.train.resume import STARTING_KEYS
-from tigon.train.run_inputs import inputs_in_output_dir
+from tigon.train.run_inputs import inputs_in_output_dir, written_by
 from tigon.train.setup import Job, prepare
 from tigon.train.signals import StopRequest
 from tigon.train.trainer import Trainer
@@ -63,7 +60,7 @@ def train(
                 job = prepare(config, sources, no_effect, device, console, host_group, start)
             if job.judge:
                 stack.callback(job.judge.close)
-            stack.enter_context(host_group.enter_on_rank0(partial(occupied, folder)))
+            stack.enter_context(host_group.enter_on_rank0(partial(lock_output_dir, folder)))
             # Loading has taken long enough for another run to have come or gone.
             if host_group.run_on_rank0(partial(find_start, config)) != start:
                 raise SharedError(
@@ -88,7 +85,7 @@ def train(
 
 def _first_look(config: TrainConfig, sources: Sequence[Source]) -> Path | None:
     """Refuses what it can before the model loads, and returns the checkpoint to resume from, if any."""
-    with occupied(config.output_dir):
+    with lock_output_dir(config.output_dir):
         start = find_start(config)
         _check_names(config, sources)
     return start
@@ -157,7 +154,7 @@ def _conclude(config: TrainConfig, job: Job, trainer: Trainer, console: Console)
     job.host_group.run_on_rank0(partial(_tidy, config, trainer, console))
     evaluation = trainer.evaluate() if config.evaluates and job.evaluate else None
     place = job.host_group.run_on_rank0(
-        partial(write_results, folder, history, seconds, trainer.skipped_rows, evaluation)
+        partial(write_results, run_files(folder), history, seconds, trainer.skipped_rows, evaluation)
     )
     _say_if_elsewhere("results are", place, folder, console)
 
@@ -209,7 +206,7 @@ def _way_back(trainer: Trainer) -> str:
 def _plot(config: TrainConfig, trainer: Trainer, console: Console) -> None:
     try:
         if config.plot_loss:
-            place = draw_plots(config.output_dir, trainer.history)
+            place = draw_plots(run_files(config.output_dir), trainer.history)
             _say_if_elsewhere("plots are", place, config.output_dir, console)
     except (ImportError, OSError) as error:
         say(console, f"The plots were not drawn: {error}")

@@ -5,14 +5,35 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tigon.checkpoint.output_dir import checkpoint_files, checkpoints_in, run_files, superseded_checkpoints
-from tigon.checkpoint.saved_names import written_by
+from tigon.checkpoint.saved_names import (
+    COMPLETIONS_FILE,
+    PREDICTIONS_FILE,
+    TRAINER_STATE_FILE,
+    UNFINISHED_FILE,
+)
+from tigon.config.load import RESOLVED_FILE
 from tigon.config.schema import ExportConfig, TrainConfig
 from tigon.data.readers.sources import Source, find_sources
 from tigon.errors import TigonError
+from tigon.metrics.reporters import LOG_FILE
+from tigon.metrics.results import PLOT_FILES, RESULT_FILES
 from tigon.runtime.publishing import is_bookkeeping
 
 _MODEL_KEYS = ("model_name_or_path", "adapter_name_or_path", "ref_model", "ref_model_adapters")
 _ROLES = {"model_name_or_path": "the model being trained", "adapter_name_or_path": "the adapter itself"}
+
+
+def written_by(config: TrainConfig) -> set[str]:
+    """Returns the names of the files that this run may write beside its model."""
+    names = {UNFINISHED_FILE, RESOLVED_FILE, LOG_FILE, TRAINER_STATE_FILE}
+    names.update(RESULT_FILES if config.evaluates else RESULT_FILES[:2])
+    if config.plot_loss:
+        names.update(PLOT_FILES.values())
+    if config.stage == "grpo" and config.log_completions > 0:
+        names.add(COMPLETIONS_FILE)
+    if config.generates and config.evaluates:
+        names.add(PREDICTIONS_FILE)
+    return names
 
 
 def check_models_lie_elsewhere(config: TrainConfig | ExportConfig, folder: Path, key: str) -> None:

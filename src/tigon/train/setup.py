@@ -13,12 +13,12 @@ from rich.console import Console
 
 from tigon.checkpoint.adapter_stack import adapter_names, find_adapter
 from tigon.checkpoint.load import load_model
-from tigon.checkpoint.model_files import ModelFiles, check_room
+from tigon.checkpoint.model_files import ModelFiles, check_disk_space
+from tigon.checkpoint.provenance import Base
 from tigon.checkpoint.quantize import load_base
 from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.reference_model import Reference, reference_config, reference_of
 from tigon.checkpoint.starting_point import StartingPoint
-from tigon.checkpoint.starting_weights import StartingWeights, starting_weights
 from tigon.checkpoint.writer import size_of
 from tigon.config.schema import TrainConfig
 from tigon.config.step_settings import LastLayers, Lora
@@ -47,6 +47,7 @@ from tigon.rl.grpo import Grpo
 from tigon.runtime.host_group import HostGroup
 from tigon.train.generation import Generating
 from tigon.train.resume import SAMPLES, TOKENS, has_first_release_reference, require_resumable
+from tigon.train.starting_weights import StartingWeights, starting_weights
 from tigon.train.summary import RunSummary
 
 # They decide which tokens each step trains on.
@@ -61,6 +62,7 @@ class Job:
     feed: Feed
     schedule: Schedule
     source: Checkpoint
+    base: Base | None  # It describes `source`, and is recorded beside an adapter.
     # Gives `eval_loss` and other figures. None without evaluation data. The step must have settled.
     evaluate: Callable[[], dict[str, float]] | None
     host_group: HostGroup
@@ -125,7 +127,7 @@ def prepare(
     )
     source, other = weights.source, weights.reference
     if config.finetuning_type != "lora":
-        host_group.run_on_rank0(partial(check_room, config.output_dir, source, source.nbytes))
+        host_group.run_on_rank0(partial(check_disk_space, config.output_dir, source, source.nbytes))
     identity = _identity(config, data) | weights.fingerprints | {STEP_UNITS: resolved.batch.units}
     if resumed:
         host_group.run_on_rank0(partial(require_resumable, resumed, config, identity, is_partial=True))
@@ -142,11 +144,10 @@ def prepare(
     if config.force_router_balance:
         force_balance(step.model, config.cutoff_len, device)
     if step.adapters:
-        step.adapters.base = weights.base
         identity |= step.adapters.identity
         host_group.run_on_rank0(
             partial(
-                check_room,
+                check_disk_space,
                 config.output_dir,
                 source,
                 size_of(ModelFiles(step.shards(), source, step.adapters).files),
@@ -181,6 +182,7 @@ def prepare(
         feed,
         schedule,
         source,
+        weights.base,
         generating.evaluation(step, evaluate) if generating else evaluate,
         host_group,
         resolved,

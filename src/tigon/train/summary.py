@@ -104,7 +104,7 @@ class RunSummary:
             *notes_on_weights,
         ]
         state = {plain_name(name): shard for name, shard in step.shards().items()}
-        if unused := sorted(checkpoint.tensors.keys() - checkpoint.pieces(state).keys()):
+        if unused := sorted(checkpoint.tensors.keys() - checkpoint.stored_shards(state).keys()):
             fate = "" if step.adapters else " and are saved untrained"
             lines.append(f"{len(unused)} stored tensors are not in the model{fate}: {unused[0]}...")
         if checkpoint.misread_by_transformers(state):

@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 
 from tigon.checkpoint.model_files import ModelFiles
-from tigon.checkpoint.output_dir import checkpoint_folder
+from tigon.checkpoint.output_dir import checkpoint_folder, run_files
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.loader import LoadedStep
 from tigon.engine.step_queue import StepQueue, quick_collections
@@ -35,7 +35,9 @@ class Trainer:
         self._say = partial(say, console)
         step, self._host_group = job.step, job.host_group
         self.history = History(job.schedule.total_steps, job.schedule.logging_steps, config.benchmark_marks)
-        self.model = ModelFiles(step.shards(), job.source, step.adapters, config.model_name_or_path)
+        self.model = ModelFiles(
+            step.shards(), job.source, step.adapters, config.model_name_or_path, base=job.base
+        )
         self._state = TrainingState(step, self.model, device, job.host_group)
         self.saver = Saver(config, self.model, self._state, step.optimizer, device, self._say, job.host_group)
         self._queue = StepQueue(job.grpo or step, job.schedule, device, self._record)
@@ -67,6 +69,7 @@ class Trainer:
                 config,
                 recorded_settings(config),
                 history,
+                run_files(config.output_dir),
                 standing.run_id,
                 self._say,
                 self._host_group.is_rank0,

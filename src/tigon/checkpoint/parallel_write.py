@@ -18,21 +18,24 @@ import numpy as np
 from tigon.parallel.shards import Box
 from tigon.runtime import heartbeat
 
-BLOCK_BYTES = 2**16  # The largest page size in use.
+BLOCK_BYTES = 2**16  # This is the largest page size in use.
 _SHORTEST_RUN_BYTES = 2**20  # Shorter runs are quicker to merge as one strided array than to write singly.
 _MERGE_BYTES = 2**22
 
-# So many of a tensor's next bytes, and the function that writes a piece of them, given its place among them.
+# A destination is a count of a tensor's next bytes, and a function that writes data at an offset in them.
 Destination = tuple[int, Callable[[int, memoryview], object]]
 
 
 class PartWriter:
-    """Decides where each byte of a rank's parts goes. Without `fragments`, all of them go in place."""
+    """Decides where each byte of a rank's shards goes.
+
+    Without a `fragments` file, all are written in place.
+    """
 
     def __init__(self, fragments: BinaryIO | None = None) -> None:
         self._fragments = fragments
-        self.sizes: Counter[str] = Counter()  # The bytes that this rank has of each file.
-        self.spans: dict[str, list[list[int]]] = defaultdict(list)  # Where each file's fragments are.
+        self.sizes: Counter[str] = Counter()  # This counts the rank's bytes in each file.
+        self.spans: dict[str, list[list[int]]] = defaultdict(list)  # These locate each file's fragments.
 
     def destinations(
         self, name: str, descriptor: int, offset: int, box: Box, itemsize: int
@@ -80,6 +83,7 @@ def merge_fragments(descriptor: int, fragments: BinaryIO, spans: Sequence[Sequen
 
 
 def write_at(descriptor: int, offset: int, data: memoryview) -> None:
+    """Writes all of `data` at an offset, continuing after short writes."""
     while data:
         written = os.pwrite(descriptor, data, offset)
         data, offset = data[written:], offset + written

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from support.runs import tensors_in
-from tigon.checkpoint import shared_files, writer
+from tigon.checkpoint import parallel_write, writer
 from tigon.checkpoint.writer import Entry, write_files
 from tigon.parallel.shards import Box
 from tigon.runtime.host_group import DistributedHostGroup
@@ -63,7 +63,7 @@ def tensors():
 
 def test_no_two_ranks_write_one_page_between_two_meetings(tmp_path, monkeypatch, tensors):
     monkeypatch.setattr(writer, "BUFFER_BYTES", 100_000)
-    monkeypatch.setattr(shared_files, "_MERGE_BYTES", 10_000)
+    monkeypatch.setattr(parallel_write, "_MERGE_BYTES", 10_000)
     writers, pwrite, calls = defaultdict(set), os.pwrite, []
 
     def watched(descriptor, data, offset):
