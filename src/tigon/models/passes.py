@@ -1,8 +1,9 @@
 """One forward pass, as it travels down the levels of a model, and how it is made from a stock call."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, cast
+from typing import Any, ClassVar, Protocol, Self, cast, dataclass_transform
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.batch import Media, PackedBatch, pack_tokens
 from tigon.models.decode_cache import DecodeCache, Prefill
-from tigon.models.parallel_context import NO_PARALLELISM
+from tigon.models.parallel_context import NO_PARALLELISM, ParallelContext
 from tigon.models.patch.caches import UnfilledCache
 from tigon.models.patch.padding import Padding
 from tigon.models.patch.positions import StockRule, find_samples
@@ -51,6 +52,111 @@ class Runner(Protocol):
         boundaries: ops.Boundaries,
         live: Tensor | None = None,
     ) -> tuple[list[Tensor], list[Tensor]]: ...
+
+
+@dataclass_transform(frozen_default=True)
+class Opaque:
+    """An immutable record that torch's wrappers hand on untouched.
+
+    FSDP2 and checkpoint wrappers rebuild the dataclasses and tuples among a module's arguments and results,
+    and cast the tensors inside them. They leave an instance of a plain class alone.
+    """
+
+    _fields: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        cls._fields = tuple(inspect.get_annotations(cls))
+
+    def __init__(self, *positional: Any, **named: Any) -> None:
+        vars(self).update(zip(self._fields, positional, strict=False), **named)
+        if vars(self).keys() - self._fields:
+            raise TypeError(f"{type(self).__name__} has the fields {self._fields}, not {tuple(named)}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"{type(self).__name__} is immutable. Use replace({name}=...).")
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
+        return type(self)(**vars(self) | changes)
+
+
+class PassInputs(Opaque):
+    """The data that a forward pass reads."""
+
+    batch: PackedBatch
+    # From the previous pipeline stage: the residual, then the deepstack features that are still to be added.
+    incoming: Sequence[Tensor] = ()
+
+
+class PassContext(Opaque):
+    """How a forward pass runs. The defaults run the whole model on one rank, with no recomputation."""
+
+    parallel: ParallelContext = NO_PARALLELISM
+    layers: slice = slice(None)  # the text layers of this pipeline stage
+    recompute: RecomputePolicy = RecomputePolicy()
+    runner: Runner | None = None
+    label_smoothing: float = 0.0
+    needs_router_loads: bool = False  # for the balance loss
+    records_routes: bool = False
+    prefill: Prefill | None = None  # where a pass over prompts stores their KV cache
+    decode_cache: DecodeCache | None = None  # With it, each row is the next token of a sequence.
+
+
+class PassOutputs(Opaque):
+    """What a forward pass returns. A pipeline stage before the last has no loss and no log-probabilities."""
+
+    hidden: Tensor | None = None  # [rows, width], from `compute_hidden`
+    loss: Tensor | None = None
+    correct: Tensor | None = None  # how many labels had the largest logit
+    log_probs: Tensor | None = None  # one for each label
+    entropy: Tensor | None = None
+    outgoing: Sequence[Tensor] = ()  # the next pipeline stage's `incoming`
+    router_loads: Sequence[Tensor] = ()  # one for each MoE layer
+    routes: Mapping[int, Tensor] = {}  # the experts that each token chose, by the index of the layer
+
+
+def compute_loss(model: Any, inputs: PassInputs, context: PassContext, num_items: int) -> PassOutputs:
+    """Runs the model for its cross-entropy, which is summed over the labels and divided by `num_items`."""
+    current = _as_pass(inputs, context)
+    loss = model(num_items_in_batch=num_items, skip_logits=True, **{PASS: current}).loss
+    return _outputs_of(current).replace(loss=loss)
+
+
+def compute_log_probs(
+    model: Any, inputs: PassInputs, context: PassContext, temperature: float | None = None
+) -> PassOutputs:
+    """Runs the model for the log-probabilities of the labels. With a temperature, the entropy comes too."""
+    current = _as_pass(inputs, context)
+    current.wants_log_probs, current.temperature = temperature is None, temperature
+    model(skip_logits=True, **{PASS: current})
+    return _outputs_of(current)
+
+
+def compute_hidden(model: Any, inputs: PassInputs, context: PassContext) -> PassOutputs:
+    """Runs the model without its head, for the final hidden states."""
+    current = _as_pass(inputs, context)
+    hidden = model.model(**{PASS: current})[0]
+    return _outputs_of(current).replace(hidden=hidden)
+
+
+def _as_pass(inputs: PassInputs, context: PassContext) -> "Pass":
+    made = Pass(inputs.batch, needs_load=context.needs_router_loads, label_smoothing=context.label_smoothing)
+    made.incoming, made.peers, made.layers = inputs.incoming, context.parallel, context.layers
+    made.holding, made.runner = context.recompute, context.runner
+    made.prefill, made.pasts = context.prefill, context.decode_cache
+    made.routes = {} if context.records_routes else None
+    return made
+
+
+def _outputs_of(done: "Pass") -> PassOutputs:
+    return PassOutputs(
+        correct=done.correct,
+        log_probs=done.log_probs,
+        entropy=done.entropy,
+        outgoing=done.outgoing,
+        router_loads=done.loads,
+        routes=done.routes or {},
+    )
 
 
 class Pass:

@@ -1,10 +1,15 @@
 """The parts of a step, and their names in a profiler's trace."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from typing import Any
 
+from torch import nn
 from torch.profiler import record_function
+
+from tigon.models.patch.adapters import unwrapped
 
 PREFIX = "part: "
 
@@ -40,3 +45,37 @@ def marked(part: Part) -> Iterator[None]:
             yield
     else:
         yield
+
+
+def parts_of(model: Any) -> dict[nn.Module, Part]:
+    """The part that each module's time belongs to. The innermost module counts.
+
+    The profiler also takes models of unsupported families, so this follows transformers' naming
+    conventions instead of a spec.
+    """
+    parts = {getattr(model, "base_model", model): Part.OTHER}
+    if (head := getattr(model, "lm_head", None)) is not None:
+        parts[head] = Part.LOSS
+    for name, module in model.named_modules():
+        if re.search(r"(^|\.)(visual|vision_tower|vision_model)\b", name):
+            if name.endswith(("visual", "vision_tower", "vision_model")) or name.rpartition(".")[2].isdigit():
+                parts[module] = Part.VISION
+        elif "mlp" in (children := dict(module.named_children())):
+            parts[module] = Part.OTHER
+            mixer = next((child for child in MIXER_PARTS if child in children), "self_attn")
+            halves = {
+                MIXER_PARTS[mixer]: (mixer, "attn", "input_layernorm"),
+                feed_forward_part(module.mlp): ("mlp", "post_attention_layernorm"),
+            }
+            parts |= {children[n]: part for part, names in halves.items() for n in names if n in children}
+    return parts
+
+
+def expert_layers(model: Any) -> dict[nn.Module, int]:
+    """Each module of routed experts, with the index of its layer, by the conventions of `parts_of`."""
+    return {
+        unwrapped(module): int(found[1])
+        for name, module in model.named_modules()
+        if (found := re.search(r"\.(\d+)\.(?:\w+\.)?mlp\.experts$", name))
+        and hasattr(unwrapped(module), "num_experts")
+    }
