@@ -5,6 +5,8 @@ PYTHON ?= python3
 TIGON_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
 CMAKE_ARGS ?=
 PYTEST_ARGS ?=
+# How many test files run at a time.
+TEST_WORKERS ?= 2
 # Which of tests/hosts/test_NAME.py to run.
 HOSTS ?= *
 # Containers often set it, and every process that a test starts would then compile torch's Python anew.
@@ -20,6 +22,7 @@ GOOGLETEST_TAG := v1.15.2
 
 BIN := $(CURDIR)/.venv/bin
 UV := build/uv-$(UV_VERSION)/bin/uv
+PYTEST := "$(BIN)/pytest" --numprocesses=$(TEST_WORKERS) --dist=loadfile
 INSTALLED := .venv/.installed
 LIBRARY := src/tigon/libtigon.so
 CXX_SOURCES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -32,7 +35,7 @@ ifneq ($(shell $(CXX) -x c++ -E -include gtest/gtest.h /dev/null >/dev/null 2>&1
 GOOGLETEST := build/googletest/installed
 endif
 
-.PHONY: setup demo test test-hosts lint format clean configure-tests
+.PHONY: setup demo test test-all test-cpp test-hosts lint format clean configure-tests
 .NOTPARALLEL:  # The targets share one build folder, and Ninja already uses every core.
 
 setup: $(INSTALLED)
@@ -44,13 +47,20 @@ setup: $(INSTALLED)
 demo: setup
 	"$(BIN)/tigon" demo
 
-test: setup configure-tests
+test: test-cpp
+	$(PYTEST) -m 'not slow and not timed' $(PYTEST_ARGS)
+
+# A timed test measures how long something takes, so it runs with nothing beside it.
+test-all: test-cpp
+	$(PYTEST) -m 'not timed' $(PYTEST_ARGS)
+	"$(BIN)/pytest" -m timed $(PYTEST_ARGS)
+
+test-cpp: setup configure-tests
 	"$(BIN)/cmake" --build build --target tigon_tests
 	"$(BIN)/ctest" --test-dir build --output-on-failure --no-tests=error
-	"$(BIN)/pytest" $(PYTEST_ARGS)
 
 test-hosts: setup
-	"$(BIN)/pytest" $(HOSTS:%=tests/hosts/test_%.py) $(PYTEST_ARGS)
+	$(PYTEST) $(HOSTS:%=tests/hosts/test_%.py) $(PYTEST_ARGS)
 
 # clang-tidy 14 cannot parse CUDA 13, so .cu files get only clang-format and nvcc's warnings.
 lint: $(UV) configure-tests
@@ -58,6 +68,7 @@ lint: $(UV) configure-tests
 	"$(BIN)/ruff" format --check
 	"$(BIN)/ruff" check
 	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
 	$(CLANG_FORMAT) --dry-run --Werror $(CXX_SOURCES)
 	$(RUN_CLANG_TIDY) -p build -quiet -extra-arg=-Wno-unknown-warning-option '/(csrc|tests/cpp)/.*\.cpp$$'
 

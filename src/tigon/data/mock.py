@@ -42,9 +42,9 @@ def mock_shape(model_config: PreTrainedConfig, cutoff_len: int, image_max_pixels
         raise TigonError(f"dataset: {MOCK} needs a cutoff_len of at least {_IMAGE_SHARE}, not {cutoff_len}.")
     if (vision := getattr(model_config, "vision_config", None)) is None:
         return MockShape(cutoff_len, cutoff_len - 1, ())
-    image_tokens, merge = cutoff_len // _IMAGE_SHARE, vision.spatial_merge_size
-    side = max(1, min(math.isqrt(image_max_pixels) // (vision.patch_size * merge), math.isqrt(image_tokens)))
-    count = image_tokens // side**2
+    budget, merge = cutoff_len // _IMAGE_SHARE, vision.spatial_merge_size
+    side = max(1, min(math.isqrt(image_max_pixels) // (vision.patch_size * merge), math.isqrt(budget)))
+    count = budget // side**2
     return MockShape(cutoff_len, cutoff_len - count * (side**2 + _MARKERS), ((side * merge) ** 2,) * count)
 
 

@@ -1,14 +1,13 @@
-"""Ids and labels against the real package. TIGON_LLAMAFACTORY names a Python that has it installed."""
+"""The named templates give the ids and labels that LLaMA-Factory itself gives."""
 
 import json
-import os
 import subprocess
 from itertools import groupby, islice, product
 from pathlib import Path
 
 import numpy as np
-import pytest
 
+from support.environments import environment
 from support.tokenizer import media_ids, tokenizer_with
 from tigon.data.formats.chats import parse_chat, parse_document, parse_pair
 from tigon.data.readers.rows import stream_rows
@@ -16,11 +15,7 @@ from tigon.data.readers.sources import find_sources
 from tigon.data.templates.named_templates import LAYOUTS
 from tigon.data.templates.template import TemplateOptions, make_template
 
-INTERPRETER = os.environ.get("TIGON_LLAMAFACTORY")
-pytestmark = pytest.mark.skipif(
-    not INTERPRETER, reason="set TIGON_LLAMAFACTORY to a Python with llamafactory"
-)
-
+UNRELEASED_TEMPLATES = {"qwen3_8"}  # The pinned release of LLaMA-Factory lacks these.
 THOUGHT = "<think>\nLet me see.\n</think>\n\n"
 CALL = json.dumps({"name": "weather", "arguments": {"city": "北京", "days": [1, 2], "metric": True}})
 TOOL = {"name": "weather", "description": "天气", "parameters": {"type": "object", "properties": {}}}
@@ -83,7 +78,7 @@ def all_cases(demos, awkward):
             "rows": [row for _, row in islice(stream_rows(source), rows)],
         }
 
-    for name in LAYOUTS:
+    for name in sorted(LAYOUTS.keys() - UNRELEASED_TEMPLATES):
         rows = None if name == "qwen3_vl" else 20
         for dataset in ("identity", "alpaca_en_demo", "glaive_toolcall_en_demo"):
             yield case(demos, dataset, "sft", name, rows=rows)
@@ -135,7 +130,7 @@ def test_named_templates_give_the_same_ids_and_labels(shared, tmp_path):
     script = Path(__file__).parents[1] / "support/llamafactory_ids.py"
     folders = (tmp_path / "tokenizer", shared / "models/Qwen3-VL-tokenizer")
     files = (tmp_path / "cases.json", tmp_path / "results.json")
-    subprocess.run([INTERPRETER, "-I", script, *folders, *files], check=True)
+    subprocess.run([environment("llamafactory").python, "-I", script, *folders, *files], check=True)
 
     for case, theirs in zip(cases, json.loads(files[1].read_text()), strict=True):
         if case["dataset"] == "mllm_demo":

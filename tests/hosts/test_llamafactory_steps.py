@@ -1,4 +1,4 @@
-"""One config through both trainers. TIGON_LLAMAFACTORY names a Python that has the real package installed."""
+"""One config gives the same steps in `tigon train` as in LLaMA-Factory itself."""
 
 import json
 import os
@@ -12,13 +12,9 @@ import yaml
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
+from support.environments import environment
 from tigon.cli import app
 from tigon.cli.train import train
-
-INTERPRETER = os.environ.get("TIGON_LLAMAFACTORY")
-pytestmark = pytest.mark.skipif(
-    not INTERPRETER, reason="set TIGON_LLAMAFACTORY to a Python with llamafactory"
-)
 
 STEPS = 20
 CUTOFF = 128
@@ -65,7 +61,7 @@ class Trainers:
         return self._steps("ours")
 
     def theirs(self):
-        command = [INTERPRETER, "-I", "-m", "llamafactory.cli", "train", self.config]
+        command = [environment("llamafactory").python, "-I", "-m", "llamafactory.cli", "train", self.config]
         apart = {"HF_HOME": str(self.folder / "cache"), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
         subprocess.run([*command, f"output_dir={self.folder / 'theirs'}"], env=os.environ | apart, check=True)
         return self._steps("theirs")
@@ -93,6 +89,19 @@ def assert_same_steps(ours, theirs, steps=STEPS):
 
 def test_full_training_takes_the_same_steps(trainers):
     trainers.configure()
+    theirs = trainers.theirs()
+    assert_same_steps(trainers.ours(), theirs)
+    assert theirs[-1]["loss"] < theirs[0]["loss"] - 1
+
+
+def test_generated_chats_with_images_take_the_same_steps(inputs, tmp_path):
+    """This comparison needs no file from outside the repository."""
+    tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
+    entry = {"file_name": str(inputs / "rows.json"), "formatting": "sharegpt", "tags": tags}
+    entry["columns"] = {"messages": "messages", "images": "images"}
+    (tmp_path / "dataset_info.json").write_text(json.dumps({"chats": entry}))
+    trainers = Trainers(tmp_path, inputs / "model", tmp_path)
+    trainers.configure(dataset="chats", image_max_pixels=128 * 128, learning_rate=3e-4)
     theirs = trainers.theirs()
     assert_same_steps(trainers.ours(), theirs)
     assert theirs[-1]["loss"] < theirs[0]["loss"] - 1
