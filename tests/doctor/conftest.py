@@ -1,3 +1,5 @@
+"""Fixtures that inject faults into the doctor's child processes, and hide the GPUs from them."""
+
 import sys
 import textwrap
 from pathlib import Path
@@ -10,10 +12,10 @@ from tigon.doctor import children
 
 @pytest.fixture
 def plant(monkeypatch):
-    """Makes each of the doctor's child processes run some code first. It sees its job as `order`."""
+    """Makes each of the doctor's child processes run some code first. It sees its job as `request`."""
 
     def install(code):
-        head = "import json, os, signal, sys, time; order = json.loads(sys.argv[1])"
+        head = "import json, os, signal, sys, time; request = json.loads(sys.argv[1])"
         program = f"{head}\n{textwrap.dedent(code)}\nfrom tigon.doctor.worker import main; main()"
         monkeypatch.setattr(children, "WORKER", [sys.executable, "-c", program])
 

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from tigon.doctor.children import REST, Job, Outcome, run_each, run_together
+from tigon.doctor.children import REMAINING_CHECKS, Job, Outcome, run_each, run_together
 
 pytestmark = pytest.mark.timed
 
@@ -67,8 +67,8 @@ def test_nothing_follows_an_essential_step_that_fails(action):
 
 def test_a_job_that_always_crashes_is_given_up_and_says_so():
     (outcomes,) = run_each([job(*["crash"] * 9)], LIMIT)
-    assert list(outcomes) == ["step 0", "step 1", "step 2", "step 3", REST]
-    assert "not run" in outcomes[REST].error
+    assert list(outcomes) == ["step 0", "step 1", "step 2", "step 3", REMAINING_CHECKS]
+    assert "not run" in outcomes[REMAINING_CHECKS].error
 
 
 @pytest.mark.parametrize(("code", "error"), [("", "No module named"), ("os.abort()", "died of SIGABRT")])
@@ -89,9 +89,9 @@ def test_a_job_that_cannot_start_is_reported(plant, code, error):
     ],
 )
 def test_the_rank_at_fault_is_named_and_not_those_that_wait_for_it(actions, blamed, error):
-    _, breakdown = run_together([job("pass", action, essential=True) for action in actions], LIMIT)
-    assert (breakdown.step, breakdown.ranks) == ("step 1", blamed)
-    assert error in breakdown.error
+    _, rank_failure = run_together([job("pass", action, essential=True) for action in actions], LIMIT)
+    assert (rank_failure.step, rank_failure.ranks) == ("step 1", blamed)
+    assert error in rank_failure.error
 
 
 def test_a_hung_child_dies_with_a_doctor_that_is_killed(tmp_path):

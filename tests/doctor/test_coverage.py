@@ -1,3 +1,5 @@
+"""The doctor's kernel checks cover every operator, and notice a wrong result."""
+
 import pytest
 import torch
 from ops.test_registration import NOT_TRACED

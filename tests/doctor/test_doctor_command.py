@@ -16,7 +16,7 @@ import tigon
 from support.devices import TUNED
 from tigon.cli import app
 from tigon.doctor.children import Job, Outcome, run_each
-from tigon.doctor.install import judge_library
+from tigon.doctor.install import assess_library
 from tigon.doctor.ranks import check_ranks
 from tigon.errors import TigonError
 from tigon.reference.catalogue import checks_for
@@ -25,7 +25,7 @@ ON_A_GPU = pytest.mark.parametrize("device", [TUNED], indirect=True)
 NO_DRIVER = {"driver": Outcome(None)}
 
 
-def examine_without_importing_torch():
+def run_doctor_without_importing_torch():
     program = "import sys; sys.modules['torch'] = None; import tigon.cli as c; c.main()"
     result = subprocess.run(
         [sys.executable, "-c", program, "doctor", "--json"],
@@ -42,7 +42,7 @@ def examine_without_importing_torch():
 
 @pytest.mark.usefixtures("no_gpu")
 def test_a_healthy_cpu_passes_on_two_ranks():
-    found = examine_without_importing_torch()
+    found = run_doctor_without_importing_torch()
     healthy = ("versions", "torch", "library", "kernels", "speed", "all-reduce", "all-to-all", "gradients")
     assert {found[check]["status"] for check in healthy} == {"ok"}
     assert found["driver"]["status"] == "warning"
@@ -56,7 +56,7 @@ def test_a_healthy_cpu_passes_on_two_ranks():
 def test_a_healthy_gpu_passes_within_a_minute(device, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
     start = time.monotonic()
-    found = examine_without_importing_torch()
+    found = run_doctor_without_importing_torch()
     paths = ["portable", "hopper"] if torch.cuda.get_device_capability(device)[0] == 9 else ["portable"]
     assert found["kernels"]["figures"] == {path: len(checks_for(path)) for path in paths}
     assert {found[check]["status"] for check in ("driver", "all-reduce", "all-to-all", "gradients")} == {"ok"}
@@ -66,17 +66,17 @@ def test_a_healthy_gpu_passes_within_a_minute(device, monkeypatch):
 @pytest.mark.usefixtures("no_gpu")
 def test_wrong_raising_and_crashing_kernels_and_a_wrong_rank_are_each_named(plant):
     plant("""
-        if order["job"] in ("device", "rank"):
+        if request["job"] in ("device", "rank"):
             from tigon.ops.library import kernels
             right = kernels.norm_backward
-            if order["job"] == "device":
+            if request["job"] == "device":
                 address = kernels.address
                 kernels.address = lambda *arguments: [part + 1 for part in address(*arguments)]
                 kernels.rotate = lambda *_: 1 / 0
                 kernels.dispatch = lambda chosen, *rest, right=kernels.dispatch: (
                     os.abort() if len(chosen) == 2100 else right(chosen, *rest)
                 )
-            elif order["arguments"]["rank"] == 1:
+            elif request["arguments"]["rank"] == 1:
                 kernels.norm_backward = lambda *arguments: right(*arguments) * 1.001
     """)
     result = CliRunner().invoke(app, ["doctor"])
@@ -90,7 +90,7 @@ def test_wrong_raising_and_crashing_kernels_and_a_wrong_rank_are_each_named(plan
 
 
 @ON_A_GPU
-def test_the_checks_go_on_after_a_fault_that_spoils_cuda(device, plant):
+def test_the_checks_go_on_after_a_fault_that_corrupts_the_cuda_context(device, plant):
     plant("""
         import torch
         from tigon.reference import catalogue
@@ -114,7 +114,7 @@ def test_a_missing_or_damaged_library_is_named(plant, tmp_path, contents, error)
     if contents:
         (copy / "libtigon.so").write_bytes(contents)
     plant(f"import tigon; tigon.__path__[:] = [{str(copy)!r}]")
-    finding = judge_library(*run_each([Job("library", {})], 60), NO_DRIVER)
+    finding = assess_library(*run_each([Job("library", {})], 60), NO_DRIVER)
     assert finding.status == "failed" and error in finding.detail and "Install Tigon again" in finding.fix
 
 
@@ -136,7 +136,7 @@ def test_a_rank_that_corrupts_values_and_then_hangs_is_named(plant):
     plant("""
         import torch.distributed as dist
         from tigon.doctor.jobs import rank
-        if order["arguments"]["rank"] == 1:
+        if request["arguments"]["rank"] == 1:
             right = dist.all_reduce
             dist.all_reduce = lambda values: (right(values), values[-1:].add_(1))
             rank._Rank.all_to_all = lambda _: time.sleep(600)

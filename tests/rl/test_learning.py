@@ -13,7 +13,7 @@ from support.runs import trainer_state
 from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model
 from tigon.cli.generate import generate
 from tigon.cli.train import train
-from tigon.demo.rewarded import prepare_rewarded_lesson
+from tigon.demo.grpo import prepare_grpo_demo
 from tigon.errors import TigonError
 from tigon.rl import grpo
 
@@ -33,17 +33,17 @@ def held_out_reward(capsys, model, *settings):
 
 
 def before_and_after(folder, seed, device, capsys):
-    lesson, on_gpu = prepare_rewarded_lesson(folder, seed), device.type == "cuda"
+    files, on_gpu = prepare_grpo_demo(folder, seed), device.type == "cuda"
     where = [f"use_cpu={not on_gpu}", f"bf16={on_gpu}"]
-    train(lesson.guessing, where)
-    train(lesson.rewarded, where)
+    train(files.warm_start_config, where)
+    train(files.grpo_config, where)
     held = [f"dataset={folder / 'test.parquet'}", *where]
-    logged = trainer_state(lesson.after)["log_history"][-1]["eval_reward"]
-    assert held_out_reward(capsys, lesson.after, *held) == pytest.approx(logged, abs=0.1 * on_gpu)
+    logged = trainer_state(files.after)["log_history"][-1]["eval_reward"]
+    assert held_out_reward(capsys, files.after, *held) == pytest.approx(logged, abs=0.1 * on_gpu)
     # Sampled, since a guesser's likeliest answers may be right for whole colours by luck.
     rewards = [
         held_out_reward(capsys, model, *held, "temperature=1", "num_generations=4")
-        for model in (lesson.before, lesson.after)
+        for model in (files.before, files.after)
     ]
     print("held-out rewards", seed, rewards)
     return rewards
@@ -73,15 +73,15 @@ def test_a_pretrained_model_learns_to_say_just_the_word(tmp_path, capsys):
     except TigonError as error:
         pytest.skip(str(error))
     rows = [{"prompt": f"Say {word}", "answer": word} for word in WORDS.split()]
-    held, taught = (
+    held, training = (
         write_rows(tmp_path / "held.jsonl", rows[:24]),
-        write_rows(tmp_path / "taught.jsonl", rows[24:]),
+        write_rows(tmp_path / "training.jsonl", rows[24:]),
     )
     common = ["default_system=Answer in one word.", "max_new_tokens=4", "use_cpu=true"]
     settings = {
         "reward_function": "exact_match",
         "model_name_or_path": model,
-        "dataset": taught,
+        "dataset": training,
         "output_dir": tmp_path / "out",
         "per_device_train_batch_size": 4,
         "num_generations": 8,

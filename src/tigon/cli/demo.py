@@ -16,7 +16,7 @@ from tigon.runtime.publishing import is_bookkeeping, locked
 def demo(
     output_dir: Annotated[
         Path | None,
-        typer.Option(help="A new folder in which to keep the pictures, the config and both models."),
+        typer.Option(help="A new folder in which to keep the images, the config and both models."),
     ] = None,
     grpo: Annotated[bool, typer.Option("--grpo", help="Teach it colours by rewards alone.")] = False,
 ) -> None:
@@ -29,30 +29,32 @@ def demo(
     with place as folder, locked(Path(folder), "--output-dir"):
         if not all(map(is_bookkeeping, Path(folder).iterdir())):
             raise TigonError(f"--output-dir {output_dir} already holds files. Choose a new folder.")
-        console.print("Drawing pictures, and building a small Qwen3-VL-MoE with random weights.")
-        (_teach_by_rewards if grpo else _teach_by_answers)(Path(folder), console)
+        console.print("Drawing images, and building a small Qwen3-VL-MoE with random weights.")
+        (_run_grpo_demo if grpo else _run_sft_demo)(Path(folder), console)
 
 
-def _teach_by_answers(folder: Path, console: Console) -> None:
-    from tigon.demo.lesson import prepare_lesson
-    from tigon.demo.quiz import answer_quiz, show_results
+def _run_sft_demo(folder: Path, console: Console) -> None:
+    from tigon.demo.evaluation import generate_answers, show_results
+    from tigon.demo.sft import prepare_sft_demo
 
-    lesson = prepare_lesson(folder)
-    before = answer_quiz(lesson.untrained, lesson.unseen)
-    _train(lesson.config, console)
-    show_results(console, lesson.unseen, before, answer_quiz(lesson.trained, lesson.unseen))
+    files = prepare_sft_demo(folder)
+    before = generate_answers(files.untrained, files.held_out)
+    _train(files.config, console)
+    show_results(console, files.held_out, before, generate_answers(files.trained, files.held_out))
 
 
-def _teach_by_rewards(folder: Path, console: Console) -> None:
-    from tigon.demo.quiz import answer_quiz, show_results
-    from tigon.demo.rewarded import COLOURING, prepare_rewarded_lesson
+def _run_grpo_demo(folder: Path, console: Console) -> None:
+    from tigon.demo.evaluation import generate_answers, show_results
+    from tigon.demo.grpo import NAME_THE_COLOUR, prepare_grpo_demo
 
-    lesson = prepare_rewarded_lesson(folder)
+    files = prepare_grpo_demo(folder)
     console.print("First it learns the colours' names from random answers, so that it can guess.")
-    _train(lesson.guessing, console)
-    _train(lesson.rewarded, console)
-    before, after = (answer_quiz(model, lesson.unseen, COLOURING) for model in (lesson.before, lesson.after))
-    show_results(console, lesson.unseen, before, after, COLOURING)
+    _train(files.warm_start_config, console)
+    _train(files.grpo_config, console)
+    before, after = (
+        generate_answers(model, files.held_out, NAME_THE_COLOUR) for model in (files.before, files.after)
+    )
+    show_results(console, files.held_out, before, after, NAME_THE_COLOUR)
 
 
 def _train(config: Path, console: Console) -> None:

@@ -22,12 +22,12 @@ def doctor(
     timeout: Annotated[float, typer.Option(help="Seconds after which a check counts as hung.")] = 60,
 ) -> None:
     """Check the driver, GPUs, versions, kernels and links, and say how to fix what fails."""
-    from tigon.doctor.examination import examine
+    from tigon.doctor.checks import run_checks
 
     if not timeout > 0:
         raise TigonError(f"--timeout is {timeout:g}, but must be a positive number of seconds.")
     findings = []
-    for finding in examine(timeout):
+    for finding in run_checks(timeout):
         findings.append(finding)
         if not as_json:
             typer.echo(_row(finding))

@@ -1,1 +1,1 @@
-"""`tigon demo`: a small model, pictures to teach it with, and a quiz on pictures that it has not seen."""
+"""`tigon demo`: trains a small model on synthetic images, and evaluates it on held-out ones."""

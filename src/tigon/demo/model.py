@@ -7,7 +7,7 @@ import torch
 from transformers import Qwen2Tokenizer, Qwen3VLMoeConfig, Qwen3VLMoeForConditionalGeneration
 
 from tigon.data.media.stock_processor import image_processor_class
-from tigon.demo.pictures import SIDE
+from tigon.demo.images import SIDE
 
 _END_OF_TURN = "<|im_end|>"
 MEDIA_TOKENS = {
@@ -35,8 +35,8 @@ _CHAT_TEMPLATE = r"""
 """.strip()
 
 
-def save_untrained_model(folder: Path, texts: Iterable[str], seed: int, deviation: float = 0.02) -> None:
-    """The tokenizer can spell any text, and has one token for each word of `texts`."""
+def save_untrained_model(folder: Path, texts: Iterable[str], seed: int, init_std: float = 0.02) -> None:
+    """Saves the model in `folder`. Its tokenizer encodes any text, with one token per word of `texts`."""
     tokenizer = Qwen2Tokenizer().train_new_from_iterator(
         ["user", "assistant", *texts],
         vocab_size=512,
@@ -57,7 +57,7 @@ def save_untrained_model(folder: Path, texts: Iterable[str], seed: int, deviatio
     config = Qwen3VLMoeConfig(
         text_config={
             "vocab_size": -(-len(tokenizer) // 64) * 64,
-            "initializer_range": deviation,
+            "initializer_range": init_std,
             "hidden_size": 64,
             "num_hidden_layers": 2,
             "num_attention_heads": 2,
@@ -71,7 +71,7 @@ def save_untrained_model(folder: Path, texts: Iterable[str], seed: int, deviatio
             "pad_token_id": tokenizer.pad_token_id,
         },
         vision_config={
-            "initializer_range": deviation,
+            "initializer_range": init_std,
             "depth": 2,
             "hidden_size": 64,
             "num_heads": 2,

@@ -1,1 +1,5 @@
-"""`tigon doctor`. Whatever may crash or hang is in `jobs`, and runs in child processes; the rest judges."""
+"""`tigon doctor`: checks a machine's driver, packages, kernels and links.
+
+Everything that may crash or hang is in `jobs`, and runs in child processes. The other modules assess what
+those processes report.
+"""

@@ -1,4 +1,4 @@
-"""Runs jobs in child processes, and turns a crash or a hang into the failure of the step that it was in."""
+"""Runs jobs in child processes, and reports a crash or a hang as the failure of the current step."""
 
 import json
 import os
@@ -15,27 +15,33 @@ from tigon.doctor.worker import START
 from tigon.runtime.environment import LOOPBACK_INTERFACES
 
 WORKER = [sys.executable, "-P", "-m", "tigon.doctor.worker"]
-REST = "the remaining checks"
-_MOST_RESTARTS = 3
-_LOADING_SECONDS = 120.0  # More than a step's limit: torch may come from a cold network disk.
+REMAINING_CHECKS = "the remaining checks"
+_MAX_RESTARTS = 3
+# This is added to a step's timeout when it imports libraries, since torch may be on a cold network disk.
+_LOADING_SECONDS = 120.0
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 0.3
 
 
 class Job(NamedTuple):
+    """A module of `tigon.doctor.jobs`, and the arguments of its `run`."""
+
     module: str
     arguments: dict[str, Any]
 
 
 class Outcome(NamedTuple):
+    """The value that a step returned, or the error that ended it."""
+
     value: Any = None
     error: str = ""
 
 
-Outcomes = dict[str, Outcome]  # By step, in the order in which they ran.
+Outcomes = dict[str, Outcome]  # The keys are the steps' names, in the order in which they ran.
 
 
 def first_error(outcomes: Outcomes) -> str:
+    """Returns the error of the first step that failed, or an empty string."""
     return next((outcome.error for outcome in outcomes.values() if outcome.error), "")
 
 
@@ -47,15 +53,17 @@ def _environment() -> dict[str, str]:
 
 
 class _Child:
-    def __init__(self, job: Job, limit: float, outcomes: Outcomes, cleanup: ExitStack) -> None:
-        self.job, self.outcomes, self._limit = job, outcomes, limit
+    """A running worker process, whose progress is read from its event log."""
+
+    def __init__(self, job: Job, timeout: float, outcomes: Outcomes, cleanup: ExitStack) -> None:
+        self.job, self.outcomes, self._timeout = job, outcomes, timeout
         self.finished = self.waits = False
         self._begin(START, essential=True, loads=True)
         self._log, self._output = (cleanup.enter_context(tempfile.TemporaryFile("a+b")) for _ in range(2))  # noqa: SIM115
         self._bytes_read = 0
-        order = {"job": job.module, "arguments": job.arguments, "done": list(outcomes)}
+        request = {"job": job.module, "arguments": job.arguments, "done": list(outcomes)}
         self._process = subprocess.Popen(
-            [*WORKER, json.dumps(order | {"log": self._log.fileno()})],
+            [*WORKER, json.dumps(request | {"log": self._log.fileno()})],
             env=_environment(),
             stdin=subprocess.PIPE,
             stdout=self._output,
@@ -66,10 +74,11 @@ class _Child:
 
     def _begin(self, step: str | None, *, essential: bool = False, loads: bool = False) -> None:
         self.step, self.is_essential, self.waits = step, essential, False
-        self._since, self._allowed = time.monotonic(), self._limit + _LOADING_SECONDS * loads
+        self._since, self._allowed = time.monotonic(), self._timeout + _LOADING_SECONDS * loads
 
     def poll(self) -> None:
-        self.status = self._process.poll()  # First, so that everything which a dead child wrote is read.
+        # The status is read before the log, so that nothing which a dead child wrote is missed.
+        self.status = self._process.poll()
         text = os.pread(self._log.fileno(), 2**24, self._bytes_read)
         text = text[: text.rfind(b"\n") + 1]
         self._bytes_read += len(text)
@@ -92,26 +101,30 @@ class _Child:
     def is_overdue(self) -> bool:
         return not self.finished and time.monotonic() - self._since > self._allowed
 
-    def fate(self) -> str:
+    def failure_reason(self) -> str:
         if self.status is None:
             return f"no answer in {self._allowed:g} s"
         names = {-number: number.name for number in signal.Signals}
         how = f"died of {names[self.status]}" if self.status in names else f"left with status {self.status}"
         size = os.fstat(self._output.fileno()).st_size
-        said = os.pread(self._output.fileno(), 300, max(0, size - 300)).decode(errors="replace").strip()
-        return f"the process {how}" + (f" after saying: {said.splitlines()[-1].strip()}" if said else "")
+        tail = os.pread(self._output.fileno(), 300, max(0, size - 300)).decode(errors="replace").strip()
+        return f"the process {how}" + (f" after saying: {tail.splitlines()[-1].strip()}" if tail else "")
 
     def end(self) -> None:
         self._process.kill()
-        with suppress(subprocess.TimeoutExpired):  # One that is stuck inside the driver cannot die.
+        # A process that is stuck inside the driver cannot be killed.
+        with suppress(subprocess.TimeoutExpired):
             self._process.communicate(timeout=5)
 
 
-def run_each(jobs: Sequence[Job], limit: float) -> list[Outcomes]:
-    """Side by side. A new process takes over from one that dies or hangs in a step that is not essential."""
+def run_each(jobs: Sequence[Job], timeout: float) -> list[Outcomes]:
+    """Runs independent jobs in parallel, and returns the outcomes of each.
+
+    If a process dies or hangs in a step that is not essential, a new one runs the remaining steps.
+    """
     results = [Outcomes() for _ in jobs]
     with ExitStack() as cleanup:
-        running = {_Child(job, limit, own, cleanup): 0 for job, own in zip(jobs, results, strict=True)}
+        running = {_Child(job, timeout, own, cleanup): 0 for job, own in zip(jobs, results, strict=True)}
         while running:
             time.sleep(_POLL_SECONDS)
             for child in list(running):
@@ -120,51 +133,58 @@ def run_each(jobs: Sequence[Job], limit: float) -> list[Outcomes]:
                     continue
                 restarts = running.pop(child)
                 if child.step and not child.finished:
-                    child.outcomes[child.step] = Outcome(error=child.fate())
+                    child.outcomes[child.step] = Outcome(error=child.failure_reason())
                 child.end()
                 if child.finished or child.is_essential:
                     continue
-                if restarts < _MOST_RESTARTS:
-                    running[_Child(child.job, limit, child.outcomes, cleanup)] = restarts + 1
+                if restarts < _MAX_RESTARTS:
+                    running[_Child(child.job, timeout, child.outcomes, cleanup)] = restarts + 1
                 else:
-                    child.outcomes[REST] = Outcome(error=f"not run, since {restarts + 1} processes were lost")
+                    child.outcomes[REMAINING_CHECKS] = Outcome(
+                        error=f"not run, since {restarts + 1} processes were lost"
+                    )
     return results
 
 
-class Breakdown(NamedTuple):
+class RankFailure(NamedTuple):
+    """The step in which a group of ranks failed, and the ranks that caused it."""
+
     step: str
     ranks: list[int]
     error: str
 
 
-def run_together(jobs: Sequence[Job], limit: float) -> tuple[list[Outcomes], Breakdown | None]:
-    """As ranks that depend on each other, so the first failure ends them all."""
+def run_together(jobs: Sequence[Job], timeout: float) -> tuple[list[Outcomes], RankFailure | None]:
+    """Runs the jobs as ranks of one process group. The first failure ends them all."""
     with ExitStack() as cleanup:
-        ranks = [_Child(job, limit, {}, cleanup) for job in jobs]
+        ranks = [_Child(job, timeout, {}, cleanup) for job in jobs]
 
-        def poll(after: float) -> Breakdown | None:
+        def poll(after: float) -> RankFailure | None:
             time.sleep(after)
             for rank in ranks:
                 rank.poll()
-            return _breakdown(ranks)
+            return _find_rank_failure(ranks)
 
-        while not (breakdown := poll(_POLL_SECONDS)) and not all(rank.finished for rank in ranks):
+        while not (rank_failure := poll(_POLL_SECONDS)) and not all(rank.finished for rank in ranks):
             pass
-        if breakdown:
+        if rank_failure:
             # A rank's death can be seen later than the errors that it causes in the others.
-            breakdown = poll(_GRACE_SECONDS) or breakdown
-        return [rank.outcomes for rank in ranks], breakdown
+            rank_failure = poll(_GRACE_SECONDS) or rank_failure
+        return [rank.outcomes for rank in ranks], rank_failure
 
 
-def _breakdown(ranks: Sequence[_Child]) -> Breakdown | None:
+def _find_rank_failure(ranks: Sequence[_Child]) -> RankFailure | None:
+    """Blames the ranks that died, raised or hung, and not those that only wait for them."""
     died = [rank for rank in ranks if rank.has_died]
     raised = [rank for rank in ranks if first_error(rank.outcomes)]
     if raised and not died:
         step = next(name for name, outcome in raised[0].outcomes.items() if outcome.error)
-        return Breakdown(step, [ranks.index(rank) for rank in raised], first_error(raised[0].outcomes))
+        return RankFailure(step, [ranks.index(rank) for rank in raised], first_error(raised[0].outcomes))
     blamed = died or [rank for rank in ranks if rank.is_overdue and not rank.waits]
     if not blamed and all(rank.finished or rank.is_overdue for rank in ranks):
         blamed = [rank for rank in ranks if rank.is_overdue]
     if not blamed:
         return None
-    return Breakdown(blamed[0].step or START, [ranks.index(rank) for rank in blamed], blamed[0].fate())
+    return RankFailure(
+        blamed[0].step or START, [ranks.index(rank) for rank in blamed], blamed[0].failure_reason()
+    )

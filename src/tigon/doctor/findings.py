@@ -1,4 +1,4 @@
-"""What a check concludes, and the fixes for errors that any check may meet."""
+"""The result of a check, and the fixes for errors that any check may meet."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -33,22 +33,24 @@ _KNOWN_ERRORS = {
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check. Its fields are the keys of `tigon doctor --json`."""
+
     check: str
     status: Status
     detail: str
     fix: str = ""
-    gpus: tuple[int, ...] = ()  # Those that it is about.
+    gpus: tuple[int, ...] = ()  # These are the GPUs that the finding is about.
     figures: dict[str, Any] = field(default_factory=dict)
 
 
-def failure(check: str, error: str, usual_fix: str, gpus: tuple[int, ...] = ()) -> Finding:
-    """An error that names its own cause overrides the usual fix."""
-    fix = next((fix for words, fix in _KNOWN_ERRORS.items() if words in error), usual_fix)
+def failure(check: str, error: str, default_fix: str, gpus: tuple[int, ...] = ()) -> Finding:
+    """Returns a failed finding. If the error has a known cause, its fix replaces `default_fix`."""
+    fix = next((fix for words, fix in _KNOWN_ERRORS.items() if words in error), default_fix)
     return Finding(check, "failed", error, fix, gpus)
 
 
-def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """Findings that differ only in their GPU become one."""
+def merge_across_gpus(findings: Iterable[Finding]) -> list[Finding]:
+    """Merges the findings that differ only in their GPU."""
     alike: dict[str, Finding] = {}
     for finding in findings:
         key = repr(replace(finding, gpus=()))
@@ -57,7 +59,11 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def describe(error: BaseException) -> str:
-    """One line. Libraries wrap the cause in errors of their own, and NCCL puts it last."""
+    """Summarises an error in one line.
+
+    The root cause and the end of a long message are kept, because libraries wrap the cause in errors of their
+    own, and NCCL prints it last.
+    """
     if isinstance(error, TigonError):
         return str(error)
     cause = error

@@ -1,4 +1,4 @@
-"""Judges the driver, torch and Tigon's library, and whether they suit each other."""
+"""Assesses the driver, torch and Tigon's library, and whether they are compatible."""
 
 import os
 
@@ -14,17 +14,19 @@ _DRIVER_FIXES = {
     "`compat` folder out of LD_LIBRARY_PATH.",
     804: "This GPU cannot use CUDA's `compat` libraries. Take them out of LD_LIBRARY_PATH.",
 }
-_USUAL_DRIVER_FIX = "See `nvidia-smi` and the Xid lines of `dmesg`. Reboot, or install the driver again."
-_OLDEST_DRIVERS = {12: 525, 13: 580}  # For each major version of CUDA.
+_DEFAULT_DRIVER_FIX = "See `nvidia-smi` and the Xid lines of `dmesg`. Reboot, or install the driver again."
+_MIN_DRIVER_VERSIONS = {12: 525, 13: 580}  # The keys are major versions of CUDA.
 
 
-def gpus_of_driver(outcomes: Outcomes) -> int:
+def driver_gpu_count(outcomes: Outcomes) -> int:
+    """Returns how many GPUs the driver offers, or 0 if it failed."""
     return 0 if first_error(outcomes) or not (facts := outcomes["driver"].value) else int(facts["gpus"])
 
 
-def judge_driver(outcomes: Outcomes, cards: int) -> Finding:
+def assess_driver(outcomes: Outcomes, pci_gpus: int) -> Finding:
+    """Assesses the driver's report. `pci_gpus` tells a missing driver from a machine with no GPU."""
     if error := first_error(outcomes):
-        return failure("driver", error, _USUAL_DRIVER_FIX)
+        return failure("driver", error, _DEFAULT_DRIVER_FIX)
     facts, visible = outcomes["driver"].value, os.environ.get("CUDA_VISIBLE_DEVICES")
     if facts and facts["gpus"]:
         detail = f"{facts['release'] or 'loaded'}, for CUDA up to {facts['cuda']}"
@@ -34,10 +36,10 @@ def judge_driver(outcomes: Outcomes, cards: int) -> Finding:
         return Finding("driver", "warning", f"{hiding}, so the CPU is checked", "Unset it to check GPUs.")
     if facts and facts["status"] not in (0, _NO_DEVICE):
         detail = f"CUDA does not start: {facts['error']} ({facts['status']})"
-        return failure("driver", detail, _DRIVER_FIXES.get(facts["status"], _USUAL_DRIVER_FIX))
+        return failure("driver", detail, _DRIVER_FIXES.get(facts["status"], _DEFAULT_DRIVER_FIX))
     if facts and visible is not None:
         return failure("driver", hiding, "Unset it, or give it numbers that `nvidia-smi -L` lists.")
-    if cards:
+    if pci_gpus:
         cause = "the driver offers none" if facts else "there is no driver (libcuda.so.1)"
         fix = "Install NVIDIA's driver. Start a container with `--gpus all`; ask a scheduler for GPUs."
         return failure("driver", f"the machine has NVIDIA GPUs, but {cause}", fix)
@@ -45,20 +47,21 @@ def judge_driver(outcomes: Outcomes, cards: int) -> Finding:
     return Finding("driver", "warning", "no NVIDIA GPU, so the CPU is checked", fix)
 
 
-def judge_torch(outcomes: Outcomes, driver: Outcomes) -> Finding:
+def assess_torch(outcomes: Outcomes, driver: Outcomes) -> Finding:
+    """Assesses whether torch loads, and whether it can use the GPUs that the driver offers."""
     if "torch" not in outcomes or outcomes["torch"].error:
         fix = "Install it again: `pip install --force-reinstall torch`."
         return failure("torch", f"it does not load: {first_error(outcomes)}", fix)
     facts = outcomes["torch"].value
     built = f"{facts['version']}, built for " + (f"CUDA {facts['cuda']}" if facts["cuda"] else "the CPU only")
-    if facts["gpus"] or not gpus_of_driver(driver):
+    if facts["gpus"] or not driver_gpu_count(driver):
         return Finding("torch", "ok", built, figures=facts)
     offered = driver["driver"].value["cuda"]
     suitable = f"a build of torch for CUDA {offered} or earlier; pytorch.org gives the command."
     if not facts["cuda"]:
         return failure("torch", f"{built}, but there is a GPU", f"Install {suitable}")
     if (major := _major(facts["cuda"])) > _major(offered):
-        wanted = f" to {_OLDEST_DRIVERS[major]} or later" if major in _OLDEST_DRIVERS else ""
+        wanted = f" to {_MIN_DRIVER_VERSIONS[major]} or later" if major in _MIN_DRIVER_VERSIONS else ""
         detail = f"{built}, but the driver stops at CUDA {offered}"
         return failure("torch", detail, f"Update the driver{wanted}, or install {suitable}")
     fix = "Take other CUDA libraries out of LD_LIBRARY_PATH, or install torch again."
@@ -69,13 +72,14 @@ def _major(version: str) -> int:
     return int(version.partition(".")[0])
 
 
-def judge_library(outcomes: Outcomes, driver: Outcomes) -> Finding:
+def assess_library(outcomes: Outcomes, driver: Outcomes) -> Finding:
+    """Assesses whether libtigon.so loads, and whether it has CUDA kernels where they are needed."""
     if "library" not in outcomes:
         return Finding("library", "skipped", "it needs torch")
     facts, error = outcomes["library"]
     if error:
         return failure("library", f"it does not load: {error}", f"It needs torch 2.10 or later. {REBUILD}")
-    if not facts["has_cuda"] and gpus_of_driver(driver):
+    if not facts["has_cuda"] and driver_gpu_count(driver):
         return failure("library", "built for the CPU only, but there is a GPU", REBUILD)
     detail = "built with CUDA" if facts["has_cuda"] else "built for the CPU only"
     return Finding("library", "ok", detail, figures=facts)

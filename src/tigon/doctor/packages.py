@@ -1,4 +1,4 @@
-"""Holds the installed packages to the versions that Tigon declares."""
+"""Checks the installed packages against the versions that Tigon declares."""
 
 import platform
 import tomllib
@@ -15,7 +15,10 @@ _SHOWN = ("torch", "transformers", "peft")
 
 
 def requirements() -> list[Requirement]:
-    """A checkout's own come first, since its installed copy of them may be old or absent."""
+    """Returns Tigon's requirements, without extras.
+
+    A checkout's pyproject.toml is preferred, since the installed metadata may be old or absent.
+    """
     project = (
         tomllib.loads(_PROJECT.read_text(encoding="utf-8")).get("project", {}) if _PROJECT.is_file() else {}
     )
@@ -33,6 +36,7 @@ def _installed(name: str) -> str | None:
 
 
 def check_versions() -> Finding:
+    """Checks that every requirement is installed in a supported version."""
     needed = requirements()
     found = {each.name: _installed(each.name) for each in needed}
     figures = {"python": platform.python_version(), "tigon": _installed("tigon"), **found}

@@ -1,4 +1,4 @@
-"""A child process: runs one job, and writes each step's start and end where its parent reads them."""
+"""The child process: it runs one job, and logs the start and end of each step for its parent."""
 
 import ctypes
 import importlib
@@ -11,15 +11,17 @@ from contextlib import contextmanager
 
 from tigon.doctor.findings import describe
 
-START = "start"  # The step that a job is in until it begins its first.
+START = "start"  # A job is in this step until it begins one of its own.
 _PR_SET_PDEATHSIG = 1
 
 
-class _CannotGoOnError(Exception):
+class _EssentialStepError(Exception):
     pass
 
 
 class Log:
+    """Runs a job's steps, and writes their events as JSON lines to a file that the parent polls."""
+
     def __init__(self, descriptor: int, done: Collection[str]) -> None:
         self._descriptor, self._done = descriptor, done
 
@@ -27,23 +29,23 @@ class Log:
         os.write(self._descriptor, json.dumps(event).encode() + b"\n")
 
     def attempt(self, name: str, step: Callable[[], object]) -> bool:
-        """False if it fails now. A process that follows a dead one skips the steps that were tried."""
+        """Runs an optional step, and returns False if it fails. A restarted job skips steps already tried."""
         return name in self._done or self._run(name, step, essential=False, loads=False)
 
     def require(self, name: str, step: Callable[[], object], *, loads: bool = False) -> None:
-        """The job ends if it fails. One that `loads` libraries is given time for a slow disk."""
+        """Runs a step whose failure ends the job. A step that `loads` libraries gets a longer timeout."""
         if not self._run(name, step, essential=True, loads=loads):
-            raise _CannotGoOnError
+            raise _EssentialStepError
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Marks a wait for other ranks, which tells them from the one that hangs."""
+        """Marks a wait for other ranks, so that the parent can tell it from a hang."""
         self.write(waits=True)
         yield
         self.write(waits=False)
 
     def _run(self, name: str, step: Callable[[], object], *, essential: bool, loads: bool) -> bool:
-        os.ftruncate(2, 0)  # So that the last words before a crash are this step's.
+        os.ftruncate(2, 0)  # The output is cleared, so that a crash is reported with this step's output only.
         self.write(begins=name, essential=essential, loads=loads)
         try:
             self.write(ends=name, value=step())
@@ -54,17 +56,19 @@ class Log:
 
 
 def main() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Even one that hangs dies with the doctor.
-    order = json.loads(sys.argv[1])
-    log = Log(order["log"], order["done"])
+    # Even a worker that hangs must die with its parent.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    request = json.loads(sys.argv[1])
+    log = Log(request["log"], request["done"])
     try:
-        importlib.import_module(f"tigon.doctor.jobs.{order['job']}").run(log, **order["arguments"])
-    except _CannotGoOnError:
+        importlib.import_module(f"tigon.doctor.jobs.{request['job']}").run(log, **request["arguments"])
+    except _EssentialStepError:
         pass
     except Exception as error:
         log.write(ends=START, error=describe(error))
     log.write(finished=True)
-    # The parent ends it: other ranks may still need its memory, and a broken driver can hang an exit.
+    # The parent kills this process: other ranks may still need its memory, and a broken driver can hang an
+    # exit.
     sys.stdin.read()
 
 

@@ -1,4 +1,4 @@
-"""One device: what it is, how fast it runs, and every kernel against its reference."""
+"""The job for one device: it describes and times the device, and checks each kernel's results."""
 
 import os
 import statistics
@@ -12,7 +12,7 @@ import torch
 from tigon.doctor.worker import Log
 from tigon.runtime.timing import Moment, synchronize
 
-_RUNS_A_TIMING = 10
+_RUNS_PER_TIMING = 10
 
 
 def run(log: Log, gpu: int | None, has_kernels: bool) -> None:
@@ -23,7 +23,7 @@ def run(log: Log, gpu: int | None, has_kernels: bool) -> None:
         return
     steps: dict[str, Callable[[], object]] = {"speed": partial(_speeds, device)}
     if has_kernels:
-        log.require("path", partial(_usual_path, device), loads=True)
+        log.require("path", partial(_kernel_path, device), loads=True)
         for path in ["cpu"] if major is None else ["portable", "hopper"] if major == 9 else ["portable"]:
             steps |= _kernel_steps(device, path)
     for name, step in steps.items():
@@ -32,9 +32,10 @@ def run(log: Log, gpu: int | None, has_kernels: bool) -> None:
 
 
 def open_device(gpu: int | None) -> torch.device:
-    torch.set_num_threads(min(4, torch.get_num_threads()))  # There is such a process for each GPU.
+    """Selects the GPU, or the CPU for None, with the precision settings that the checks assume."""
+    torch.set_num_threads(min(4, torch.get_num_threads()))  # One of these processes runs for each GPU.
     torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False  # As in `tigon train`.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     if gpu is None:
         return torch.device("cpu")
     torch.cuda.set_device(gpu)
@@ -61,8 +62,8 @@ def _describe(device: torch.device) -> dict[str, Any] | None:
     }
 
 
-def _usual_path(device: torch.device) -> str:
-    """It starts the library's own CUDA runtime, which refuses a driver that is too old."""
+def _kernel_path(device: torch.device) -> str:
+    """Returns the kernel path. This starts the library's CUDA runtime, which refuses an old driver."""
     from tigon.ops.library import kernel_path
 
     return kernel_path(device)
@@ -75,7 +76,7 @@ def _kernel_steps(device: torch.device, path: str) -> dict[str, Callable[[], obj
 
     def faults_of(check: Check) -> list[str]:
         os.environ["TIGON_KERNELS"] = "portable" if path == "portable" else "auto"
-        if (taken := _usual_path(device)) != path:
+        if (taken := _kernel_path(device)) != path:
             raise RuntimeError(f"the library takes the {taken} path")
         torch.manual_seed(0)
         gaps = check(device)
@@ -87,13 +88,17 @@ def _kernel_steps(device: torch.device, path: str) -> dict[str, Callable[[], obj
 
 
 def _speeds(device: torch.device) -> dict[str, float]:
-    """Of torch's own kernels, so that they judge the card. Constant operands would draw too little power."""
+    """Times a GEMM and a copy.
+
+    They are torch's own kernels, so that a low figure points at the GPU and not at Tigon. The GEMM's operands
+    are random, because constant ones would draw too little power.
+    """
     on_gpu = device.type == "cuda"
     side, size, seconds = (8192, 2**29, 1.0) if on_gpu else (256, 2**24, 0.05)
-    a, b, product = torch.randn(3, side, side, device=device, dtype=torch.bfloat16 if on_gpu else None)
+    a, b, output = torch.randn(3, side, side, device=device, dtype=torch.bfloat16 if on_gpu else None)
     source, copy = torch.ones(2, size // 4, device=device)
     return {
-        "tflops": 2 * side**3 / _seconds(lambda: torch.mm(a, b.T, out=product), device, seconds) / 1e12,
+        "tflops": 2 * side**3 / _seconds(lambda: torch.mm(a, b.T, out=output), device, seconds) / 1e12,
         "copy_gb_s": 2 * size / _seconds(lambda: copy.copy_(source), device, seconds / 4) / 1e9,
     }
 
@@ -104,7 +109,7 @@ def _seconds(work: Callable[[], object], device: torch.device, budget: float) ->
     timings, end = list[float](), time.monotonic() + budget
     while not timings or time.monotonic() < end:
         start = Moment(device)
-        for _ in range(_RUNS_A_TIMING):
+        for _ in range(_RUNS_PER_TIMING):
             work()
-        timings.append(start.seconds_until(Moment(device)) / _RUNS_A_TIMING)
+        timings.append(start.seconds_until(Moment(device)) / _RUNS_PER_TIMING)
     return statistics.median(timings)

@@ -1,4 +1,4 @@
-"""Asks the driver itself, since a broken or CPU-only torch says only that there is no GPU."""
+"""The job that queries the driver directly, since a broken or CPU-only torch only reports no GPU."""
 
 import ctypes
 import re
@@ -10,11 +10,11 @@ from tigon.doctor.worker import Log
 
 
 def run(log: Log) -> None:
-    log.require("driver", ask_driver)
+    log.require("driver", query_driver)
 
 
-def ask_driver() -> dict[str, Any] | None:
-    """None where there is no driver. `status` is cuInit's."""
+def query_driver() -> dict[str, Any] | None:
+    """Returns the driver's versions, GPU count and cuInit status, or None if there is no driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -1,4 +1,4 @@
-"""Loads torch, and then Tigon's library."""
+"""The job that loads torch, and then Tigon's library."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from tigon.doctor.worker import Log
 
 
 def run(log: Log) -> None:
-    log.require("torch", _ask_torch)
+    log.require("torch", _query_torch)
     log.require("library", _load_library, loads=True)
 
 
-def _ask_torch() -> dict[str, Any]:
+def _query_torch() -> dict[str, Any]:
     facts = {"version": str(torch.__version__), "cuda": torch.version.cuda, "gpus": 0, "error": ""}
     try:
         torch.cuda.init()

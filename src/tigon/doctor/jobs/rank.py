@@ -1,4 +1,4 @@
-"""One rank among this machine's: its collectives' results and speed, and its gradients."""
+"""The job for one rank: it checks and times the collectives, and checks the reduced gradients."""
 
 import importlib
 import time
@@ -16,7 +16,8 @@ from tigon.doctor.worker import Log
 from tigon.runtime.timing import synchronize
 
 _RUNS = 10
-_PERIOD = 8191  # A prime, so that a block in the wrong place shows. Sums of such values are exact in fp32.
+# The test pattern's period is prime, so that a misplaced block shows. Sums of its values are exact in fp32.
+_PERIOD = 8191
 
 
 def run(log: Log, gpu: int | None, rank: int, size: int, store: str, has_kernels: bool) -> None:
@@ -30,7 +31,7 @@ def run(log: Log, gpu: int | None, rank: int, size: int, store: str, has_kernels
 
 
 def _import_packages() -> None:
-    """A torchvision or torchaudio built for another torch breaks these, whatever their versions."""
+    """Imports the packages that break if torchvision or torchaudio was built for another torch."""
     for name in ("transformers.models.qwen3.modeling_qwen3", "peft"):
         importlib.import_module(name)
 
@@ -44,14 +45,14 @@ class _Rank:
 
     def join(self, store: str) -> None:
         backend = "nccl" if self.device.type == "cuda" else "gloo"
-        with self.log.waiting():  # The parent keeps the time, since it sees every rank.
+        with self.log.waiting():  # The parent enforces the timeout, since it sees every rank.
             dist.init_process_group(backend, store, timedelta(days=1), world_size=self.size, rank=self.rank)
-        self._meet(partial(dist.all_reduce, torch.zeros(1, device=self.device)))
+        self._run_collective(partial(dist.all_reduce, torch.zeros(1, device=self.device)))
 
     def all_reduce(self) -> dict[str, float]:
         pattern = self._pattern()
         values = pattern + self.rank
-        self._meet(partial(dist.all_reduce, values))
+        self._run_collective(partial(dist.all_reduce, values))
         wrong = int((values != self.size * pattern + sum(range(self.size))).sum())
         speed = self._gb_s(partial(dist.all_reduce, values.zero_()), 2 * values.nbytes)
         return {"wrong": wrong, "gb_s": speed}
@@ -60,21 +61,21 @@ class _Rank:
         pattern = self._pattern().view(self.size, -1)
         sent, received = pattern + self.rank * _PERIOD, torch.full_like(pattern, -1)
         exchange = partial(dist.all_to_all_single, received, sent)
-        self._meet(exchange)
+        self._run_collective(exchange)
         senders = torch.arange(self.size, device=self.device)[:, None]
         wrong = int((received != pattern[self.rank] + senders * _PERIOD).sum())
         return {"wrong": wrong, "gb_s": self._gb_s(exchange, sent.nbytes)}
 
     def gradients(self) -> dict[str, float]:
-        """The errors of the whole batch here and of the ranks' shares summed, and whether all got one sum."""
+        """Compares the gradients of the whole batch, and the all-reduced sum of its slices, with fp64."""
         from tigon.doctor.jobs.tiny_model import TinyModel
 
         model = TinyModel(self.device, samples=2 * self.size)
         alone = model.gradients(slice(None))
         summed = model.gradients(slice(self.rank, None, self.size))
-        self._meet(partial(dist.all_reduce, summed))
+        self._run_collective(partial(dist.all_reduce, summed))
         first = summed.clone()
-        self._meet(partial(dist.broadcast, first, 0))
+        self._run_collective(partial(dist.broadcast, first, 0))
         return {
             "alone": model.error(alone),
             "summed": model.error(summed),
@@ -86,8 +87,8 @@ class _Rank:
         count -= count % (1024 * self.size)
         return (torch.arange(count, dtype=torch.int32, device=self.device) % _PERIOD).float()
 
-    def _meet(self, collective: Callable[[], object], runs: int = 1) -> float:
-        """Returns the seconds that one run takes."""
+    def _run_collective(self, collective: Callable[[], object], runs: int = 1) -> float:
+        """Runs a collective `runs` times, and returns the seconds that one run takes."""
         synchronize(self.device)
         with self.log.waiting():
             start = time.perf_counter()
@@ -97,6 +98,6 @@ class _Rank:
             return (time.perf_counter() - start) / runs
 
     def _gb_s(self, collective: Callable[[], object], size: int) -> float:
-        """What each rank sends, which nccl-tests calls bus bandwidth."""
-        self._meet(collective, runs=2)  # It also brings the ranks into step.
-        return size * (self.size - 1) / self.size / self._meet(collective, _RUNS) / 1e9
+        """Returns the rate at which each rank sends, which nccl-tests calls bus bandwidth."""
+        self._run_collective(collective, runs=2)  # The warm-up also synchronises the ranks.
+        return size * (self.size - 1) / self.size / self._run_collective(collective, _RUNS) / 1e9

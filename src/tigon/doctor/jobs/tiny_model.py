@@ -24,7 +24,7 @@ _SHAPE = {
 
 
 class TinyModel:
-    """Every process draws the same weights and the same batch."""
+    """A model and a batch with their fp64 gradients. Every process draws the same ones."""
 
     def __init__(self, device: torch.device, samples: int) -> None:
         torch.manual_seed(0)
@@ -37,13 +37,13 @@ class TinyModel:
         accelerate(self._model)
 
     def gradients(self, samples: slice) -> Tensor:
-        """Those samples' part of the whole batch's, end to end."""
+        """Returns those samples' share of the whole batch's gradients, as one flat tensor."""
         tokens, labelled = self._tokens[samples], self._tokens[:, 1:].numel()
         loss = self._model(input_ids=tokens, labels=tokens, num_items_in_batch=labelled).loss
         parts = torch.autograd.grad(loss, list(self._model.parameters()))
         return torch.cat([part.flatten() for part in parts])
 
     def error(self, gradients: Tensor) -> float:
-        """The worst parameter's, relative to its norm."""
+        """Returns the largest error of any parameter's gradient, relative to its norm."""
         parts = gradients.cpu().split([len(exact) for exact in self._exact])
         return max(errors(part, exact)[0] for part, exact in zip(parts, self._exact, strict=True))

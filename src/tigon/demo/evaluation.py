@@ -1,4 +1,4 @@
-"""Asks a saved model about pictures. Stock transformers answers, which shows that it can use the result."""
+"""Evaluates a saved model on images. Stock transformers generates, which shows that it can load the result."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,42 +11,47 @@ from rich.text import Text
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from tigon.data.media.stock_processor import image_processor_class
-from tigon.demo.pictures import QUESTION, Picture
+from tigon.demo.images import QUESTION, ShapeImage
 
-_LONGEST_ANSWER_TOKENS = 6
+_MAX_ANSWER_TOKENS = 6
 _ROWS_SHOWN = 8
 _SYMBOLS = {"circle": "●", "square": "■", "triangle": "▲", "cross": "✚"}
 
 
-class Quiz(NamedTuple):
+class Task(NamedTuple):
+    """A question that is asked of every image, and the function that gives its right answer."""
+
     question: str
-    answer_to: Callable[[Picture], str]
+    answer_to: Callable[[ShapeImage], str]
 
 
-NAMING = Quiz(QUESTION, lambda picture: picture.answer)
+NAME_THE_SHAPE = Task(QUESTION, lambda sample: sample.answer)
 
 
-def answer_quiz(model_folder: Path, pictures: Sequence[Picture], quiz: Quiz = NAMING) -> list[str]:
+def generate_answers(
+    model_folder: Path, samples: Sequence[ShapeImage], task: Task = NAME_THE_SHAPE
+) -> list[str]:
+    """Returns the model's greedy answer for each image."""
     # transformers' annotations allow neither `generate` on this class nor images in a chat.
     model: Any = AutoModelForImageTextToText.from_pretrained(model_folder)
     tokenizer: Any = AutoTokenizer.from_pretrained(model_folder)
     processor = image_processor_class().from_pretrained(model_folder)
-    images = processor([picture.image for picture in pictures], return_tensors="pt")
+    images = processor([sample.image for sample in samples], return_tensors="pt")
 
-    # The pictures have one size, so one prompt serves them all.
-    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": quiz.question}]}
+    # The images have one size, so one prompt serves them all.
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": task.question}]}
     prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True, tokenize=False)
     placeholder = tokenizer.convert_ids_to_tokens(model.config.image_token_id)
     image_tokens = int(images["image_grid_thw"][0].prod()) // processor.merge_size**2
     prompt_ids = tokenizer.encode(prompt.replace(placeholder, placeholder * image_tokens))
-    ids = torch.tensor([prompt_ids] * len(pictures))
+    ids = torch.tensor([prompt_ids] * len(samples))
 
     generated = model.generate(
         input_ids=ids,
         attention_mask=torch.ones_like(ids),
         mm_token_type_ids=(ids == model.config.image_token_id).int(),
         **images,
-        max_new_tokens=_LONGEST_ANSWER_TOKENS,
+        max_new_tokens=_MAX_ANSWER_TOKENS,
         do_sample=False,
     )
     answers: list[str] = tokenizer.batch_decode(generated[:, len(prompt_ids) :], skip_special_tokens=True)
@@ -55,26 +60,27 @@ def answer_quiz(model_folder: Path, pictures: Sequence[Picture], quiz: Quiz = NA
 
 def show_results(
     console: Console,
-    pictures: Sequence[Picture],
+    samples: Sequence[ShapeImage],
     before: Sequence[str],
     after: Sequence[str],
-    quiz: Quiz = NAMING,
+    task: Task = NAME_THE_SHAPE,
 ) -> None:
-    table = Table("Unseen picture", "Before training", "After training", title=f'"{quiz.question}"')
-    truths = list(map(quiz.answer_to, pictures))
-    for picture, *answers in list(zip(pictures, before, after, strict=True))[:_ROWS_SHOWN]:
-        symbol = "" if console.options.ascii_only else f"{_SYMBOLS[picture.shape]} "
-        drawn = Text.assemble((symbol, picture.colour), f"{picture.colour} {picture.shape}")
-        table.add_row(drawn, *(_marked(answer, quiz.answer_to(picture)) for answer in answers))
+    """Prints a few answers from before and after training, and the accuracy over all of them."""
+    table = Table("Held-out image", "Before training", "After training", title=f'"{task.question}"')
+    truths = list(map(task.answer_to, samples))
+    for sample, *answers in list(zip(samples, before, after, strict=True))[:_ROWS_SHOWN]:
+        symbol = "" if console.options.ascii_only else f"{_SYMBOLS[sample.shape]} "
+        drawn = Text.assemble((symbol, sample.colour), f"{sample.colour} {sample.shape}")
+        table.add_row(drawn, *(_styled_answer(answer, task.answer_to(sample)) for answer in answers))
     console.print()
     console.print(table)
     console.print(
-        f"Right answers on {len(pictures)} unseen pictures: "
+        f"Right answers on {len(samples)} held-out images: "
         f"{_accuracy(before, truths):.1%} before, [bold]{_accuracy(after, truths):.1%} after[/bold]"
     )
 
 
-def _marked(answer: str, truth: str) -> Text:
+def _styled_answer(answer: str, truth: str) -> Text:
     # An untrained model writes arbitrary bytes, and some of those would steer the terminal.
     printable = "".join(c if c.isascii() and c.isprintable() else "?" for c in answer)
     return Text(printable, style="bold" if answer == truth else "dim")

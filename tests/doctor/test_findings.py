@@ -1,4 +1,4 @@
-"""Machines that CI does not have, as the answers that the doctor's child processes would give there."""
+"""The findings on machines that CI does not have, from the reports that child processes would give there."""
 
 import ctypes
 import sys
@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tigon.doctor import examination, machine, packages, ranks
-from tigon.doctor.children import Breakdown, Outcome
-from tigon.doctor.jobs.driver import ask_driver
+from tigon.doctor import checks, machine, packages, ranks
+from tigon.doctor.children import Outcome, RankFailure
+from tigon.doctor.jobs.driver import query_driver
 
 H100 = "NVIDIA H100 80GB HBM3"
 DRIVER = {"release": "580.65", "cuda": "13.0", "status": 0, "error": "", "gpus": 2}
@@ -29,7 +29,7 @@ class Machine:
     def __init__(self):
         self.driver, self.torch, self.has_cuda = dict(DRIVER), dict(TORCH), True
         self.cards = {0: card(), 1: card(), None: {"device": Outcome(None)}}
-        self.gb_s, self.gradients, self.breakdown = 330, {}, None
+        self.gb_s, self.gradients, self.rank_failure = 330, {}, None
         self.jobs = []
 
     def run_each(self, jobs, limit):
@@ -42,14 +42,14 @@ class Machine:
         self.jobs += jobs
         link = Outcome({"wrong": 0, "gb_s": self.gb_s})
         gradients = Outcome({"alone": 1e-6, "summed": 1e-6, "same": True} | self.gradients)
-        steps = {} if self.breakdown else {"all-reduce": link, "all-to-all": link, "gradients": gradients}
-        return [steps] * len(jobs), self.breakdown
+        steps = {} if self.rank_failure else {"all-reduce": link, "all-to-all": link, "gradients": gradients}
+        return [steps] * len(jobs), self.rank_failure
 
-    def troubles(self):
-        return [each for each in examination.examine(60) if each.status in ("warning", "failed")]
+    def problems(self):
+        return [each for each in checks.run_checks(60) if each.status in ("warning", "failed")]
 
     def assert_one(self, check, status, detail, fix, gpus=()):
-        (found,) = [each for each in self.troubles() if each.check == check]
+        (found,) = [each for each in self.problems() if each.check == check]
         assert (found.status, found.gpus) == (status, gpus)
         assert detail in found.detail and fix in found.fix
 
@@ -61,7 +61,7 @@ class Machine:
 def pc(monkeypatch, tmp_path):
     pc = Machine()
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(examination, "run_each", pc.run_each)
+    monkeypatch.setattr(checks, "run_each", pc.run_each)
     monkeypatch.setattr(ranks, "run_together", pc.run_together)
     monkeypatch.setattr(machine, "_PCI_DEVICES", tmp_path)
     give_shared_memory(monkeypatch, 8192)
@@ -73,7 +73,7 @@ def give_shared_memory(monkeypatch, mib):
 
 
 def test_healthy_gpus_share_their_rows_and_each_gets_a_rank(pc):
-    findings = list(examination.examine(60))
+    findings = list(checks.run_checks(60))
     assert {each.status for each in findings} == {"ok"}
     assert [each.gpus for each in findings if each.check in ("gpu", "kernels")] == [(0, 1), (0, 1)]
     assert pc.arguments("rank", "gpu") == pc.arguments("rank", "rank") == [0, 1]
@@ -100,7 +100,7 @@ def test_a_driver_that_does_not_start(pc, monkeypatch, status, fix):
         cuDriverGetVersion=fill(12080), cuInit=lambda _: status, cuGetErrorName=fill(b"BAD")
     )
     monkeypatch.setattr(ctypes, "CDLL", lambda _: driver)
-    pc.driver, pc.torch["gpus"] = ask_driver(), 0
+    pc.driver, pc.torch["gpus"] = query_driver(), 0
     assert pc.driver["cuda"] == "12.8"
     pc.assert_one("driver", "failed", f"BAD ({status})", fix)
 
@@ -158,7 +158,7 @@ def test_an_unusable_gpu_is_named_and_left_out(pc, outcomes, detail, fix):
         ({"tflops": 560}, "speed", "warning", "18% behind the best", "cooling"),
     ],
 )
-def test_one_card_that_is_held_back(pc, change, check, status, detail, fix):
+def test_one_gpu_that_is_busy_or_throttled(pc, change, check, status, detail, fix):
     pc.cards[1] = card(**change)
     pc.assert_one(check, status, detail, fix, (1,))
 
@@ -166,7 +166,7 @@ def test_one_card_that_is_held_back(pc, change, check, status, detail, fix):
 @pytest.mark.parametrize("name", [f"{H100} MIG 1g.10gb", "NVIDIA Z9"])
 def test_a_slice_or_an_unknown_card_is_not_called_slow(pc, name):
     pc.cards, pc.gb_s = {gpu: card(name, tflops=90, copy_gb_s=300) for gpu in (0, 1)}, 5
-    assert pc.troubles() == []
+    assert pc.problems() == []
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_slow_links(pc, name, gb_s, status):
 @pytest.mark.parametrize(
     ("change", "detail"), [({"summed": 0.1}, "0.1 from one"), ({"same": False}, "another sum")]
 )
-def test_gradients_that_are_spoiled_between_gpus(pc, change, detail):
+def test_gradients_that_are_corrupted_between_gpus(pc, change, detail):
     pc.gradients = change
     pc.assert_one("gradients", "failed", detail, "NCCL_P2P_DISABLE")
 
@@ -209,8 +209,8 @@ def test_gradients_that_are_spoiled_between_gpus(pc, change, detail):
         ("imports", "operator torchvision::nms does not exist", "made for this torch"),
     ],
 )
-def test_ranks_that_break_down(pc, step, error, fix):
-    pc.breakdown = Breakdown(step, [0, 1], error)
+def test_ranks_that_fail(pc, step, error, fix):
+    pc.rank_failure = RankFailure(step, [0, 1], error)
     pc.assert_one(step, "failed", error, fix)
 
 
@@ -243,7 +243,7 @@ def test_a_version_outside_the_projects_range(pc, monkeypatch, name, version):
 
 def test_nightly_builds_pass(pc, monkeypatch):
     give_versions(monkeypatch, torch="2.10.0a0+b558c98.nv25.11", transformers="5.18.0.dev0")
-    assert pc.troubles() == []
+    assert pc.problems() == []
 
 
 def test_an_installed_copy_reads_its_metadata_and_leaves_extras_out(monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""A lesson in which the model is never shown a right answer, and learns from rewards alone."""
+"""The GRPO demo's inputs. The model is never shown a right answer, and learns from rewards alone."""
 
 import io
 import random
@@ -12,17 +12,17 @@ import torch
 import yaml
 from transformers.utils.logging import disable_progress_bar
 
+from tigon.demo.evaluation import Task
+from tigon.demo.images import COLOURS, ShapeImage, draw_images
 from tigon.demo.model import save_untrained_model
-from tigon.demo.pictures import COLOURS, Picture, draw_pictures
-from tigon.demo.quiz import Quiz
 
 QUESTION = "What colour is this?"
-COLOURING = Quiz(QUESTION, lambda picture: picture.colour)
-_TRAINING_PICTURES = 2048
-_UNSEEN_PICTURES = 200
-_DEVIATION = 0.08  # With the usual weights, so narrow a model would hardly pass on what it sees.
+NAME_THE_COLOUR = Task(QUESTION, lambda sample: sample.colour)
+_TRAINING_IMAGES = 2048
+_HELD_OUT_IMAGES = 200
+_INIT_STD = 0.08  # With the usual 0.02, so narrow a model would hardly pass on what it sees.
 # A real run starts from a model that can already answer in words. This one gets that from random answers.
-_GUESSING = {
+_WARM_START = {
     "stage": "sft",
     "per_device_train_batch_size": 16,
     "max_steps": 80,
@@ -31,7 +31,7 @@ _GUESSING = {
     "finetuning_type": "full",
     "save_strategy": "no",
 }
-_REWARDED = {
+_GRPO = {
     "stage": "grpo",
     "finetuning_type": "full",
     "freeze_vision_tower": False,
@@ -55,32 +55,39 @@ _REWARDED = {
 
 
 @dataclass(frozen=True)
-class RewardedLesson:
-    guessing: Path  # Two configs, to be trained in this order.
-    rewarded: Path
-    before: Path  # Their models.
+class GrpoDemo:
+    """The GRPO demo's two configs, in the order in which they run, their models, and the held-out images."""
+
+    warm_start_config: Path
+    grpo_config: Path
+    before: Path
     after: Path
-    unseen: list[Picture]
+    held_out: list[ShapeImage]
 
 
-def prepare_rewarded_lesson(folder: Path, seed: int = 0) -> RewardedLesson:
+def prepare_grpo_demo(folder: Path, seed: int = 0) -> GrpoDemo:
+    """Writes the datasets, the untrained model and both configs into `folder`."""
     disable_progress_bar()
     folder, rng = folder.resolve(), random.Random(seed)
-    pictures = draw_pictures(_UNSEEN_PICTURES + _TRAINING_PICTURES, seed)
-    unseen, taught = pictures[:_UNSEEN_PICTURES], pictures[_UNSEEN_PICTURES:]
-    lesson = RewardedLesson(
-        folder / "guess.yaml", folder / "grpo.yaml", folder / "guessing", folder / "rewarded", unseen
+    samples = draw_images(_HELD_OUT_IMAGES + _TRAINING_IMAGES, seed)
+    held_out, training = samples[:_HELD_OUT_IMAGES], samples[_HELD_OUT_IMAGES:]
+    files = GrpoDemo(
+        folder / "guess.yaml", folder / "grpo.yaml", folder / "guessing", folder / "rewarded", held_out
     )
-    save_untrained_model(folder / "untrained", [QUESTION, *COLOURS], seed, _DEVIATION)
+    save_untrained_model(folder / "untrained", [QUESTION, *COLOURS], seed, _INIT_STD)
 
     guesses = [
-        {"instruction": f"<image>{QUESTION}", "output": rng.choice(list(COLOURS)), "images": [_file_of(each)]}
-        for each in taught
+        {
+            "instruction": f"<image>{QUESTION}",
+            "output": rng.choice(list(COLOURS)),
+            "images": [_png_record(each)],
+        }
+        for each in training
     ]
     for name, rows in (
         ("guesses", guesses),
-        ("train", _as_verl_rows(taught)),
-        ("test", _as_verl_rows(unseen)),
+        ("train", _as_verl_rows(training)),
+        ("test", _as_verl_rows(held_out)),
     ):
         pq.write_table(pa.Table.from_pylist(rows), folder / f"{name}.parquet")
 
@@ -90,36 +97,36 @@ def prepare_rewarded_lesson(folder: Path, seed: int = 0) -> RewardedLesson:
         config.write_text(yaml.safe_dump(settings | recipe | common, sort_keys=False), encoding="utf-8")
 
     write(
-        lesson.guessing,
-        _GUESSING,
+        files.warm_start_config,
+        _WARM_START,
         model_name_or_path=folder / "untrained",
         dataset=folder / "guesses.parquet",
-        output_dir=lesson.before,
+        output_dir=files.before,
     )
     write(
-        lesson.rewarded,
-        _REWARDED,
-        model_name_or_path=lesson.before,
+        files.grpo_config,
+        _GRPO,
+        model_name_or_path=files.before,
         dataset=folder / "train.parquet",
         eval_dataset=folder / "test.parquet",
-        output_dir=lesson.after,
+        output_dir=files.after,
     )
-    return lesson
+    return files
 
 
-def _as_verl_rows(pictures: Sequence[Picture]) -> list[dict[str, object]]:
+def _as_verl_rows(samples: Sequence[ShapeImage]) -> list[dict[str, object]]:
     return [
         {
             "data_source": "colours",
             "prompt": [{"role": "user", "content": f"<image>{QUESTION}"}],
-            "images": [_file_of(picture)],
-            "reward_model": {"style": "rule", "ground_truth": picture.colour},
+            "images": [_png_record(sample)],
+            "reward_model": {"style": "rule", "ground_truth": sample.colour},
             "extra_info": {"index": index},
         }
-        for index, picture in enumerate(pictures)
+        for index, sample in enumerate(samples)
     ]
 
 
-def _file_of(picture: Picture) -> dict[str, bytes]:
-    picture.image.save(file := io.BytesIO(), "PNG")
+def _png_record(sample: ShapeImage) -> dict[str, bytes]:
+    sample.image.save(file := io.BytesIO(), "PNG")
     return {"bytes": file.getvalue()}

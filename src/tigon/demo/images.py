@@ -1,4 +1,4 @@
-"""Pictures of one coloured shape, each with its own size, place, shade and background."""
+"""Synthetic images of one coloured shape, each with its own size, position, shade and background."""
 
 import random
 from dataclasses import dataclass
@@ -17,7 +17,9 @@ SHAPES = ("circle", "square", "triangle", "cross")
 
 
 @dataclass(frozen=True)
-class Picture:
+class ShapeImage:
+    """An image, labelled with the colour and the shape that it shows."""
+
     image: Image.Image
     colour: str
     shape: str
@@ -27,17 +29,17 @@ class Picture:
         return f"A {self.colour} {self.shape}."
 
 
-def draw_pictures(count: int, seed: int) -> list[Picture]:
-    """`count` pictures, no two alike."""
+def draw_images(count: int, seed: int) -> list[ShapeImage]:
+    """Draws `count` distinct images."""
     rng = random.Random(seed)
-    pictures: dict[bytes, Picture] = {}
-    while len(pictures) < count:
-        picture = _draw(rng)
-        pictures[picture.image.tobytes()] = picture
-    return list(pictures.values())
+    samples: dict[bytes, ShapeImage] = {}
+    while len(samples) < count:
+        sample = _draw(rng)
+        samples[sample.image.tobytes()] = sample
+    return list(samples.values())
 
 
-def _draw(rng: random.Random) -> Picture:
+def _draw(rng: random.Random) -> ShapeImage:
     colour, shape = rng.choice(list(COLOURS)), rng.choice(SHAPES)
     fill = tuple(channel + rng.randint(-25, 25) for channel in COLOURS[colour])
     radius = rng.randint(20, 26)
@@ -55,4 +57,4 @@ def _draw(rng: random.Random) -> Picture:
     else:
         canvas.line((left, y, right, y), fill, width=radius // 2)
         canvas.line((x, top, x, bottom), fill, width=radius // 2)
-    return Picture(image, colour, shape)
+    return ShapeImage(image, colour, shape)
