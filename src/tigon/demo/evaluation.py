@@ -1,4 +1,4 @@
-"""Evaluates a saved model on images. Stock transformers generates, which shows that it can load the result."""
+"""Evaluates a saved model. Stock transformers generates the answers, to show that it loads the result."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
