@@ -24,7 +24,7 @@ from tigon.metrics.flops import BatchCounts, Counts, Work
 from tigon.models.batch import PackedBatch, Patches, Sample, pack_samples, place_patches
 from tigon.models.fp8 import marked_modules
 from tigon.models.head import balance_loss
-from tigon.models.passes import Pass
+from tigon.models.passes import PassContext, PassInputs
 from tigon.models.patch.adapters import is_lora
 from tigon.models.spec import injected_layers
 from tigon.objectives.base import LossOutput
@@ -189,13 +189,12 @@ class ParallelStep(TrainingStep):
                 )
             peers, layers = sharings[turn], self._placement.stages[stage]
             own = peers.batch if stage == 0 else replace(peers.batch, patches=None, features=None)
-            with self._pass_over(own, self.plan(most), needs_load=balance != 0) as current:
-                current.peers = peers
+            with self._pass_over(own, self.plan(most), needs_load=balance != 0) as (inputs, context):
+                context = context.replace(parallel=peers, runner=context.runner if trains else None)
                 if self._pipeline:  # Otherwise a reference runs all of its own layers, however many.
-                    current.layers = slice(layers.start, layers.stop)
-                current.incoming = [stream[: peers.rows] for stream in incoming]
-                current.runner = current.runner if trains else None
-                find = partial(self._share, current, max(1, agenda.total), balance)
+                    context = context.replace(layers=slice(layers.start, layers.stop))
+                inputs = inputs.replace(incoming=[stream[: peers.rows] for stream in incoming])
+                find = partial(self._share, inputs, context, max(1, agenda.total), balance)
                 outgoing, share = self._placement.sharding.run(find)
                 loss = share.loss * weight
                 if loss.requires_grad and not self._pipeline:
@@ -217,13 +216,15 @@ class ParallelStep(TrainingStep):
         self._sends_early = False
         return sums
 
-    def _share(self, current: Pass, total: int, balance: float) -> tuple[Sequence[Tensor], LossOutput]:
-        share, peers = self._loss.compute(self.model, current, total), current.peers
-        if current.loads:
-            loads = peers.total(torch.stack(current.loads)).unbind()
+    def _share(
+        self, inputs: PassInputs, context: PassContext, total: int, balance: float
+    ) -> tuple[Sequence[Tensor], LossOutput]:
+        (share, outputs), peers = self._loss.compute(self.model, inputs, context, total), context.parallel
+        if outputs.router_loads:
+            loads = peers.total(torch.stack(list(outputs.router_loads))).unbind()
             part = balance * len(loads) / (self._mixtures * peers.size)
-            share = share._replace(loss=share.loss + part * balance_loss(loads, current.batch.tokens))
-        return current.outgoing, share
+            share = share._replace(loss=share.loss + part * balance_loss(loads, inputs.batch.tokens))
+        return outputs.outgoing, share
 
     def _over_ranks(self, sums: LossOutput, extra: Tensor) -> tuple[LossOutput, Tensor]:
         names, zero = self.objective.metrics, torch.zeros_like(sums.loss)

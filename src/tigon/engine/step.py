@@ -24,7 +24,7 @@ from tigon.metrics.flops import BatchCounts, Counts, FlopCounter, Work
 from tigon.models.batch import PackedBatch
 from tigon.models.fp8 import without_fp8
 from tigon.models.head import balance_loss
-from tigon.models.passes import Pass
+from tigon.models.passes import PassContext, PassInputs
 from tigon.models.patch.accelerate import accelerate
 from tigon.models.quantized import bits_of, expanded_bytes
 from tigon.models.recompute import RecomputePolicy
@@ -230,8 +230,10 @@ class TrainingStep:
         """Sums, and what they are to be divided by."""
         sums = LossOutput.zeros(self._device)
         for batch in batches:
-            current = Pass(self._on_device(batch), label_smoothing=self.settings.label_smoothing)
-            sums = sums.plus(self._loss.compute(self.model, current, 1))
+            context = PassContext(label_smoothing=self.settings.label_smoothing)
+            sums = sums.plus(
+                self._loss.compute(self.model, PassInputs(self._on_device(batch)), context, 1)[0]
+            )
         return sums, sum(map(self._loss.count, batches))
 
     def _accumulate(self, batches: Sequence[PackedBatch]) -> LossOutput:
@@ -243,11 +245,11 @@ class TrainingStep:
         with self._collecting():
             for batch, waits in zip(batches, self._which_wait(batches), strict=True):
                 self.fp8_memory.fp8.waits = waits
-                with self._pass_over(batch, self.plan(batch), needs_load=balance != 0) as current:
-                    share = self._loss.compute(self.model, current, total)
-                    if current.loads:
+                with self._pass_over(batch, self.plan(batch), needs_load=balance != 0) as (inputs, context):
+                    share, outputs = self._loss.compute(self.model, inputs, context, total)
+                    if outputs.router_loads:
                         share = share._replace(
-                            loss=share.loss + balance * balance_loss(current.loads, batch.tokens)
+                            loss=share.loss + balance * balance_loss(outputs.router_loads, batch.tokens)
                         )
                     self.wait_for_update()
                     # With the language model frozen, a batch of text alone reaches nothing that trains.
@@ -358,16 +360,19 @@ class TrainingStep:
         return AdamW(entries, self._has_masters, **options)
 
     @contextmanager
-    def _pass_over(self, batch: PackedBatch, plan: Plan, needs_load: bool) -> Iterator[Pass]:
-        current = Pass(
-            self._on_device(batch), needs_load=needs_load, label_smoothing=self.settings.label_smoothing
+    def _pass_over(
+        self, batch: PackedBatch, plan: Plan, needs_load: bool
+    ) -> Iterator[tuple[PassInputs, PassContext]]:
+        context = PassContext(
+            needs_router_loads=needs_load,
+            label_smoothing=self.settings.label_smoothing,
+            recompute=RecomputePolicy(
+                plan.levels, partial(self._around_block, plan.offloads), plan.keeps_states
+            ),
+            runner=None if plan.levels or plan.offloads else self.graphs,
         )
-        current.holding = RecomputePolicy(
-            plan.levels, partial(self._around_block, plan.offloads), plan.keeps_states
-        )
-        current.runner = None if plan.levels or plan.offloads else self.graphs
         try:
-            yield current
+            yield PassInputs(self._on_device(batch)), context
         finally:
             if plan.offloads:
                 self.offload.finish()

@@ -12,7 +12,7 @@ from torch import Tensor
 from tigon.config.schema import TrainConfig
 from tigon.data.form import DataForm
 from tigon.models.batch import PackedBatch
-from tigon.models.passes import Pass
+from tigon.models.passes import PassContext, PassInputs, PassOutputs
 
 # Returns a context that yields the reference model. Under LoRA that is the trained model itself, with its
 # adapters disabled or swapped for as long as the context is open.
@@ -46,16 +46,20 @@ class LossOutput(NamedTuple):
         )
 
 
+# The training step also reads the outputs of the pass: the routers' loads, and what the next stage receives.
+LossAndOutputs = tuple[LossOutput, PassOutputs]
+
+
 class Loss(Protocol):
     """Runs the model on a micro-batch and returns what the step minimises."""
 
     def count(self, batch: PackedBatch) -> int:
         """Returns how many of the things that the loss averages over, such as tokens, `batch` holds."""
 
-    def compute(self, model: Any, current: Pass, total: int) -> LossOutput:
+    def compute(self, model: Any, inputs: PassInputs, context: PassContext, total: int) -> LossAndOutputs:
         """Returns the micro-batch's sums divided by `total`, which is `count` summed over the whole step.
 
-        The outputs of the ranks that share the micro-batch add up to that. In a pipeline, every stage but
+        The losses of the ranks that share the micro-batch add up to that. In a pipeline, every stage but
         the last returns zeros.
         """
 

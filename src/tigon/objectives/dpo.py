@@ -10,9 +10,10 @@ from torch.nn.functional import logsigmoid
 from tigon.config.step_settings import Preference
 from tigon.data.form import DataForm
 from tigon.models.batch import PackedBatch
-from tigon.models.passes import Pass
-from tigon.objectives.base import Loss, LossOutput, Objective, ReferenceModel
-from tigon.objectives.log_probs import apply_label_weights, label_log_probs
+from tigon.models.parallel_context import ParallelContext
+from tigon.models.passes import PassContext, PassInputs, PassOutputs, compute_log_probs
+from tigon.objectives.base import Loss, LossAndOutputs, LossOutput, Objective, ReferenceModel
+from tigon.objectives.log_probs import apply_label_weights
 
 _METRICS = (
     *(f"rewards/{name}" for name in ("chosen", "rejected", "accuracies", "margins")),
@@ -54,23 +55,28 @@ class DpoLoss:
     def count(self, batch: PackedBatch) -> int:
         return len(batch.sample_lengths) // 2
 
-    def compute(self, model: Any, current: Pass, total: int) -> LossOutput:
-        settings, ref_pass, ref_log_probs = self._settings, Pass(current.batch), None
+    def compute(self, model: Any, inputs: PassInputs, context: PassContext, total: int) -> LossAndOutputs:
+        settings, batch, parallel = self._settings, inputs.batch, context.parallel
+        ref = PassOutputs()
         if self._reference:
             # Between pipeline stages, the model's activations travel first and the reference's after them.
-            half = len(current.incoming) // 2
-            current.incoming, ref_pass.incoming = current.incoming[:half], current.incoming[half:]
-            ref_pass.layers, ref_pass.peers = current.layers, current.peers
+            half = len(inputs.incoming) // 2
+            ref_inputs = PassInputs(batch, inputs.incoming[half:])
+            inputs = PassInputs(batch, inputs.incoming[:half])
+            ref_context = PassContext(parallel=parallel, layers=context.layers)
             with torch.no_grad(), self._reference() as reference:
-                ref_log_probs = label_log_probs(reference, ref_pass)
-        if (log_probs := label_log_probs(model, current)) is None:
-            current.outgoing = [*current.outgoing, *ref_pass.outgoing]
-            return LossOutput.zeros(current.outgoing[0].device)
+                ref = compute_log_probs(reference, ref_inputs, ref_context)
+        outputs = compute_log_probs(model, inputs, context)
+        if outputs.log_probs is None:
+            outgoing = [*outputs.outgoing, *ref.outgoing]
+            return LossOutput.zeros(outgoing[0].device), outputs.replace(outgoing=outgoing)
 
-        total *= current.peers.size  # Every rank that shares the micro-batch computes its whole loss.
+        total *= parallel.size  # Every rank that shares the micro-batch computes its whole loss.
         uses_means = settings.loss in _LENGTH_NORMALIZED
-        baseline = 0.0 if ref_log_probs is None else _reply_log_probs(ref_log_probs, current)[uses_means]
-        sums, means = _reply_log_probs(log_probs, current)
+        baseline = (
+            0.0 if ref.log_probs is None else _reply_log_probs(ref.log_probs, batch, parallel)[uses_means]
+        )
+        sums, means = _reply_log_probs(outputs.log_probs, batch, parallel)
         scores = means if uses_means else sums
         losses = _pair_losses(settings, *(scores - baseline).unbind(1)) - settings.sft_weight * means[:, 0]
 
@@ -83,13 +89,15 @@ class DpoLoss:
             *scores.detach().unbind(1),
         ]
         metrics = dict(zip(_METRICS, torch.stack(values).sum(1) / total, strict=True))
-        return LossOutput(losses.sum() / total, metrics["rewards/accuracies"], metrics)
+        return LossOutput(losses.sum() / total, metrics["rewards/accuracies"], metrics), outputs
 
 
-def _reply_log_probs(log_probs: Tensor, current: Pass) -> tuple[Tensor, Tensor]:
+def _reply_log_probs(
+    log_probs: Tensor, batch: PackedBatch, parallel: ParallelContext
+) -> tuple[Tensor, Tensor]:
     """Returns the sum and the mean of each reply's log-probabilities, both as [pairs, 2]."""
-    counts = current.batch.labels_per_sample
-    gathered = current.peers.all_labels(apply_label_weights(log_probs, current.batch), sum(counts))
+    counts = batch.labels_per_sample
+    gathered = parallel.all_labels(apply_label_weights(log_probs, batch), sum(counts))
     sums = torch.stack([reply.sum() for reply in gathered.split(list(counts))])
     means = [total / max(1, count) for total, count in zip(sums, counts, strict=True)]
     return sums.view(-1, 2), torch.stack(means).view(-1, 2)

@@ -9,8 +9,8 @@ import torch
 from tigon.config.step_settings import Policy
 from tigon.data.form import DataForm
 from tigon.models.batch import PackedBatch
-from tigon.models.passes import Pass
-from tigon.objectives.base import Loss, LossOutput, Objective, ReferenceModel
+from tigon.models.passes import PassContext, PassInputs
+from tigon.objectives.base import Loss, LossAndOutputs, LossOutput, Objective, ReferenceModel
 from tigon.objectives.log_probs import log_probs_and_entropy
 from tigon.ops.policy import FIGURES, policy_loss
 
@@ -51,18 +51,22 @@ class GrpoLoss:
     def count(self, batch: PackedBatch) -> int:
         return 0 if batch.experience is None else int(batch.experience.weights.count_nonzero())
 
-    def compute(self, model: Any, current: Pass, total: int) -> LossOutput:
-        settings, ref_log_probs = self._settings, None
+    def compute(self, model: Any, inputs: PassInputs, context: PassContext, total: int) -> LossAndOutputs:
+        settings, batch, parallel = self._settings, inputs.batch, context.parallel
+        ref_log_probs = None
         if self._reference:
-            ref_pass = Pass(replace(current.batch, routes=None))  # The reference routes for itself.
-            ref_pass.peers = current.peers
+            ref_inputs = PassInputs(replace(batch, routes=None))  # The reference routes for itself.
             with torch.no_grad(), self._reference() as reference:
-                ref_log_probs = log_probs_and_entropy(reference, ref_pass, settings.temperature)[0]
-        log_probs, entropy = scores = log_probs_and_entropy(model, current, settings.temperature)
+                ref_scores, _ = log_probs_and_entropy(
+                    reference, ref_inputs, PassContext(parallel=parallel), settings.temperature
+                )
+            ref_log_probs = ref_scores[0]
+        scores, outputs = log_probs_and_entropy(model, inputs, context, settings.temperature)
+        log_probs, entropy = scores
         zero = log_probs.new_zeros(())
-        if (experience := current.batch.experience) is None:
+        if batch.experience is None:
             # This micro-batch is filler, which runs only so that the rank joins the others' collectives.
-            return LossOutput(0 * scores.sum(), zero, {})
-        loss, sums = policy_loss(log_probs, entropy, ref_log_probs, experience, settings.terms)
-        means = dict(zip(FIGURES, sums / (total * current.peers.size), strict=True))
-        return LossOutput(loss / current.peers.size, zero, {name: means[name] for name in self._metrics})
+            return LossOutput(0 * scores.sum(), zero, {}), outputs
+        loss, sums = policy_loss(log_probs, entropy, ref_log_probs, batch.experience, settings.terms)
+        means = dict(zip(FIGURES, sums / (total * parallel.size), strict=True))
+        return LossOutput(loss / parallel.size, zero, {name: means[name] for name in self._metrics}), outputs

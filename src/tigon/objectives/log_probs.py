@@ -1,4 +1,4 @@
-"""Forward passes that return each label's log-probability, for the losses that are built on those."""
+"""Helpers for the losses that are built on each label's log-probability."""
 
 from typing import Any
 
@@ -6,24 +6,18 @@ import torch
 from torch import Tensor
 
 from tigon.models.batch import PackedBatch
-from tigon.models.passes import PASS, Pass
-from tigon.objectives.base import LossOutput
+from tigon.models.passes import PassContext, PassInputs, PassOutputs, compute_log_probs
+from tigon.objectives.base import LossAndOutputs, LossOutput
 
 
-def label_log_probs(model: Any, current: Pass) -> Tensor | None:
-    """Returns the log-probabilities of this rank's labels, or None before a pipeline's last stage."""
-    current.wants_log_probs = True
-    model(skip_logits=True, **{PASS: current})
-    return current.log_probs
-
-
-def log_probs_and_entropy(model: Any, current: Pass, temperature: float) -> Tensor:
-    """Returns [2, labels] at `temperature`, gathered from all the ranks that share the micro-batch."""
-    current.temperature = temperature
-    model(skip_logits=True, **{PASS: current})
-    assert current.log_probs is not None and current.entropy is not None
-    local = torch.stack([current.log_probs, current.entropy])
-    return current.peers.all_labels(local, sum(current.batch.labels_per_sample))
+def log_probs_and_entropy(
+    model: Any, inputs: PassInputs, context: PassContext, temperature: float
+) -> tuple[Tensor, PassOutputs]:
+    """Returns both as [2, labels], gathered from all the ranks that share the micro-batch."""
+    outputs = compute_log_probs(model, inputs, context, temperature)
+    assert outputs.log_probs is not None and outputs.entropy is not None
+    local = torch.stack([outputs.log_probs, outputs.entropy])
+    return context.parallel.all_labels(local, sum(inputs.batch.labels_per_sample)), outputs
 
 
 def apply_label_weights(log_probs: Tensor, batch: PackedBatch) -> Tensor:
@@ -43,6 +37,7 @@ class LogProbRecorder:
     def count(self, batch: PackedBatch) -> int:
         return batch.labelled
 
-    def compute(self, model: Any, current: Pass, total: int) -> LossOutput:
-        self.log_probs.append(log_probs_and_entropy(model, current, self._temperature)[0])
-        return LossOutput.zeros(self.log_probs[-1].device)
+    def compute(self, model: Any, inputs: PassInputs, context: PassContext, total: int) -> LossAndOutputs:
+        scores, outputs = log_probs_and_entropy(model, inputs, context, self._temperature)
+        self.log_probs.append(scores[0])
+        return LossOutput.zeros(scores.device), outputs

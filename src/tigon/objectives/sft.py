@@ -7,9 +7,9 @@ import torch
 from tigon.config.step_settings import SftSettings
 from tigon.data.form import DataForm
 from tigon.models.batch import PackedBatch
-from tigon.models.passes import PASS, Pass
-from tigon.objectives.base import Loss, LossOutput, Objective, Packing, ReferenceModel
-from tigon.objectives.log_probs import apply_label_weights, label_log_probs
+from tigon.models.passes import PassContext, PassInputs, compute_log_probs, compute_loss
+from tigon.objectives.base import Loss, LossAndOutputs, LossOutput, Objective, Packing, ReferenceModel
+from tigon.objectives.log_probs import apply_label_weights
 
 
 class Sft(Objective[SftSettings]):
@@ -36,20 +36,21 @@ class SftLoss:
     def count(self, batch: PackedBatch) -> int:
         return batch.labelled
 
-    def compute(self, model: Any, current: Pass, total: int) -> LossOutput:
-        total *= current.peers.tp_size  # Tensor-parallel ranks all compute the same loss.
-        loss = model(num_items_in_batch=total, skip_logits=True, **{PASS: current}).loss
-        if current.correct is None:
-            return LossOutput.zeros(current.outgoing[0].device)
-        return LossOutput(loss, current.correct / total, {})
+    def compute(self, model: Any, inputs: PassInputs, context: PassContext, total: int) -> LossAndOutputs:
+        total *= context.parallel.tp_size  # Tensor-parallel ranks all compute the same loss.
+        outputs = compute_loss(model, inputs, context, total)
+        if outputs.loss is None or outputs.correct is None:
+            return LossOutput.zeros(outputs.outgoing[0].device), outputs
+        return LossOutput(outputs.loss, outputs.correct / total, {}), outputs
 
 
 class DftLoss(SftLoss):
     """Dynamic fine-tuning: each token's cross-entropy is weighted by the token's own probability."""
 
-    def compute(self, model: Any, current: Pass, total: int) -> LossOutput:
-        total *= current.peers.tp_size
-        if (log_probs := label_log_probs(model, current)) is None:
-            return LossOutput.zeros(current.outgoing[0].device)
-        loss = -(log_probs.detach().exp() * apply_label_weights(log_probs, current.batch)).sum() / total
-        return LossOutput(loss, torch.zeros_like(loss), {})
+    def compute(self, model: Any, inputs: PassInputs, context: PassContext, total: int) -> LossAndOutputs:
+        total *= context.parallel.tp_size
+        outputs = compute_log_probs(model, inputs, context)
+        if (log_probs := outputs.log_probs) is None:
+            return LossOutput.zeros(outputs.outgoing[0].device), outputs
+        loss = -(log_probs.detach().exp() * apply_label_weights(log_probs, inputs.batch)).sum() / total
+        return LossOutput(loss, torch.zeros_like(loss), {}), outputs

@@ -20,7 +20,7 @@ from tigon.finetune.param_groups import group_parameters
 from tigon.metrics.flops import FlopCounter
 from tigon.models.batch import IGNORED_LABEL, PackedBatch, Patches
 from tigon.models.head import balance_loss
-from tigon.models.passes import Pass
+from tigon.models.passes import Pass, PassContext, PassInputs
 from tigon.objectives.registry import objective_of
 from tigon.ops.library import kernels
 from tigon.profile.breakdown import Observed, torch_held
@@ -137,12 +137,13 @@ class StockStep:
         self.losses.append(torch.zeros((), device=self._device))
         for batch in batches:
             moved = batch.to(self._device)
-            current = Pass(moved, needs_load=balance != 0, label_smoothing=settings.label_smoothing)
+            context = PassContext(needs_router_loads=balance != 0, label_smoothing=settings.label_smoothing)
             with sdpa_kernel(_ATTENTION):
                 with torch.autocast(self._device.type, torch.bfloat16, enabled=settings.precision == "bf16"):
-                    loss = self._loss.compute(self.model, current, total).loss
-                if current.loads:
-                    loss = loss + balance * balance_loss(current.loads, batch.tokens)
+                    output, outputs = self._loss.compute(self.model, PassInputs(moved), context, total)
+                loss = output.loss
+                if outputs.router_loads:
+                    loss = loss + balance * balance_loss(outputs.router_loads, batch.tokens)
                 if loss.requires_grad:
                     loss.backward()
             self.losses[-1] += loss.detach()
