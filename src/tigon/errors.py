@@ -1,4 +1,4 @@
-"""The error that users are meant to see."""
+"""The errors that users are meant to see."""
 
 
 class TigonError(ValueError):
@@ -6,10 +6,13 @@ class TigonError(ValueError):
 
 
 class SharedError(TigonError):
-    """Every rank of a job raises it at the same point, so they can still act together."""
+    """An error that every rank of a job raises at the same point, so that they can still act together."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only torch's own GPU allocations have a class for it. The CPU's and the operators' just say so."""
-    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    """Returns whether an allocation failed.
+
+    Only torch's GPU allocator raises a class of its own, so other failures are recognised by their text.
+    """
+    says_so = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return says_so or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

@@ -1,4 +1,4 @@
-"""Refuses releases that Tigon does not work with, before importing them can fail obscurely."""
+"""Refuses unsupported releases of torch, transformers and PEFT, before importing them can fail obscurely."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ from tigon.errors import TigonError
 
 Release = tuple[int, ...]
 
-# The first release that works, and the first that does not. pyproject.toml has the same.
+# These are the first release that works and the first that does not. pyproject.toml has the same bounds.
 SUPPORTED: dict[str, tuple[Release, Release | None]] = {
     "torch": ((2, 10), None),
     "transformers": ((5, 3), (6,)),
@@ -17,7 +17,10 @@ SUPPORTED: dict[str, tuple[Release, Release | None]] = {
 
 
 def installed_version(name: str) -> str | None:
-    """That of the imported module comes first, since a checkout on the path has no metadata."""
+    """Returns a package's version, or None.
+
+    An imported module is asked first, since a checkout on the path has no metadata.
+    """
     try:
         return str(getattr(sys.modules.get(name), "__version__", None) or metadata.version(name))
     except metadata.PackageNotFoundError:
@@ -25,12 +28,12 @@ def installed_version(name: str) -> str | None:
 
 
 def release_of(version: str) -> Release:
-    """Nightlies and NVIDIA's containers count as the release that they lead to."""
+    """Parses a version. Nightlies and NVIDIA's container builds count as the release that they lead to."""
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def require_supported(*names: str) -> None:
-    """Checks torch and transformers, unless given others. It imports none of them."""
+    """Checks the named packages, or else torch and transformers, without importing them."""
     problems, fixes = [], []
     for name in names or ("torch", "transformers"):
         first, end = SUPPORTED[name]

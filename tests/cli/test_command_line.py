@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -40,6 +41,11 @@ def test_help_lists_the_commands_without_importing_torch(tigon):
     result = tigon("--help")
     assert result.returncode == 0
     assert all(command in result.stdout for command in ("train", "data", "export", "demo", "bench"))
+
+
+def test_version_is_printed_without_importing_torch(tigon):
+    result = tigon("--version")
+    assert (result.returncode, result.stdout) == (0, f"tigon {metadata.version('tigon')}\n")
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_ligers_names_can_be_given_back(tmp_path):
     (tmp_path / "liger_kernel.py").write_text("__version__ = 'real'")
     code = """
         import liger_kernel as ours
-        from tigon.hosts.liger_names import stop_answering_for_liger
+        from tigon.hosts.liger_shim import stop_answering_for_liger
         stop_answering_for_liger()
         import liger_kernel as theirs
         print(ours.__version__, theirs.__version__)

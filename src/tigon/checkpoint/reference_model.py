@@ -75,14 +75,14 @@ def reference_config(reference: Reference | None, start: StartingPoint) -> PreTr
         in_reference, in_policy = (getattr(each.vision_config, key) for each in (own, model_config))
         if in_reference != in_policy:
             raise TigonError(
-                f"ref_model: {folder} has a {key} of {in_reference}, and the model that trains has {in_policy}. "
-                "Both read the same patches, so choose a reference that agrees."
+                f"ref_model: {folder} has a {key} of {in_reference}, and the model that trains has "
+                f"{in_policy}. Both read the same patches, so choose a reference that agrees."
             )
     return own
 
 
 def reference_weights(stack: Base, own: PreTrainedConfig) -> Checkpoint:
-    """Returns a separate reference's weights, with its vocabulary resized and its adapters merged."""
+    """Returns a separate reference's weights, resized to its vocabulary and with its adapters merged."""
     folder = find_model(stack.model.name, (*SIDE_FILES, *WEIGHT_FILES), "ref_model")
     has_grown = read_model_config(folder).get_text_config().vocab_size < own.get_text_config().vocab_size
     source = ResizedVocab(Checkpoint(folder), folder, own, None) if has_grown else Checkpoint(folder)

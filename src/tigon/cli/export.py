@@ -1,10 +1,13 @@
-"""`tigon export`."""
+"""`tigon export`: checks the export folder, and merges adapters into their model."""
 
-from tigon.cli.train import ConfigFile, Overrides
+from tigon.cli.common import ConfigFile, Overrides
 
 
 def export(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Merge a LoRA adapter into its model."""
+    """Merge a LoRA adapter into its model.
+
+    Example: tigon export --model_name_or_path MODEL --adapter_name_or_path ADAPTER --export_dir merged
+    """
     from tigon.config.load import read_export_config
     from tigon.runtime.publishing import locked
     from tigon.train.preflight import check_output_dir
@@ -17,6 +20,6 @@ def export(config: ConfigFile, overrides: Overrides = None) -> None:
         for key, reason in no_effect.items():
             print(f"{key} has no effect: {reason}.")
 
-        from tigon.checkpoint.export import export as run
+        from tigon.checkpoint.export import export as export_model
 
-        print(*run(settings), sep="\n")
+        print(*export_model(settings), sep="\n")

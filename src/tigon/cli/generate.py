@@ -1,12 +1,11 @@
-"""`tigon generate`."""
+"""`tigon generate`: the arguments. The body is in generate_command.py."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
-from tigon.cli.train import Overrides
+from tigon.cli.common import Overrides, plain_console
 from tigon.errors import TigonError
 
 
@@ -14,16 +13,23 @@ def generate(
     model: Annotated[
         str,
         typer.Argument(
-            help="A model's or an adapter's folder, a name on the hub, or a YAML file that names one."
+            help="A model or adapter: its folder, its name on the hub, or a YAML config that names it."
         ),
     ],
     overrides: Overrides = None,
-    prompt: Annotated[str | None, typer.Option(help="A question to answer. Or give dataset=...")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="The question to answer. Without it, set dataset=NAME.")
+    ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="An image for the prompt; repeatable.")] = None,
     video: Annotated[list[Path] | None, typer.Option(help="A video for the prompt; repeatable.")] = None,
-    output: Annotated[Path | None, typer.Option(help="A new JSON Lines file for every completion.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Write every completion to this new JSON Lines file.")
+    ] = None,
 ) -> None:
-    """Ask a model or an adapter a question, or score its answers on a dataset. It takes a config's keys."""
+    """Ask a model or an adapter a question, or score its answers on a dataset.
+
+    Example: tigon generate saves/sft --prompt "What is this?" --image cat.png
+    """
     from tigon.generate.settings import read_generate_config
 
     if (image or video) and prompt is None:
@@ -34,9 +40,8 @@ def generate(
 
     from tigon.cli.generate_command import GenerateCommand
 
-    notes = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    asking = GenerateCommand(config, output and output.expanduser(), notes.print)
+    command = GenerateCommand(config, output and output.expanduser(), plain_console(stderr=True).print)
     if prompt is None:
-        asking.score_dataset()
+        command.score_dataset()
     else:
-        asking.ask(prompt, image or (), video or ())
+        command.ask(prompt, image or (), video or ())

@@ -1,4 +1,4 @@
-"""Runs `tigon generate` in one process."""
+"""The body of `tigon generate`, which runs in one process."""
 
 import json
 import time
@@ -38,7 +38,7 @@ from tigon.train.preflight import check_precision, sources_of
 
 
 class GenerateCommand:
-    """Results go to the standard output, and all else to `say`."""
+    """Loads a model and generates from it. Results go to standard output, and all other text to `say`."""
 
     def __init__(self, config: TrainConfig, output: Path | None, say: Callable[[str], None]) -> None:
         check_precision(config)
@@ -57,7 +57,7 @@ class GenerateCommand:
         )
 
     def ask(self, text: str, images: Sequence[Path], videos: Sequence[Path]) -> None:
-        """Media that the text has no marker for come first."""
+        """Answers one prompt. Images and videos that the text has no marker for are placed before it."""
         for marker, files in ((VIDEO_MARKER, videos), (IMAGE_MARKER, images)):
             text = marker * (len(files) - text.count(marker)) + text
         row = {
@@ -73,7 +73,10 @@ class GenerateCommand:
         self._run(data, None, lambda records: print(*(record["predict"] for record in records), sep="\n\n"))
 
     def score_dataset(self) -> None:
-        """Without a reward_function, it is exact_match where the rows have answers."""
+        """Generates for every row, and prints the metrics as JSON.
+
+        Without a `reward_function`, rows that have answers are scored by exact match.
+        """
         config = self._config
         rows: list[Row] = list(open_splits(config, sources_of(config), self._encoder)["train"].rows())
         data = Whole(rows, Arrangement(None, None, config.preprocessing_num_workers or 1))
@@ -90,30 +93,27 @@ class GenerateCommand:
             self._say(f"Scoring with {named}")
         elif not self._output:
             raise TigonError("The rows have no answers to score. Set reward_function, or give --output.")
-        figures = self._run(data, start_rewards(config, data) if scores else None, lambda _: None)
+        metrics = self._run(data, start_rewards(config, data) if scores else None, lambda _: None)
         print(
-            json.dumps(for_json({name: v for name, v in figures.items() if scores or "reward" not in name}))
+            json.dumps(for_json({name: v for name, v in metrics.items() if scores or "reward" not in name}))
         )
         if scores:
-            require_rewards([figures])
+            require_rewards([metrics])
 
     def _run(
-        self, data: Whole, judge: RewardRunner | None, show: Callable[[Sequence[Record]], None]
+        self, data: Whole, rewards: RewardRunner | None, show: Callable[[Sequence[Record]], None]
     ) -> dict[str, float]:
         config, start, encoder = self._config, self._start, self._encoder
         stops = stop_tokens(start.folder, start.model_config, encoder)
-        how = decoding_of(config, stops, samples=config.do_sample, generations=config.num_generations)
+        decoding = decoding_of(config, stops, samples=config.do_sample, generations=config.num_generations)
         loader = prompt_loader(config, encoder, start.model_config, SINGLE_PROCESS, 0, 1)
         with ExitStack() as stack:
             stack.enter_context(self._explaining_out_of_memory())
-            if judge:
-                stack.callback(judge.close)
+            if rewards:
+                stack.callback(rewards.close)
             file = self._output and stack.enter_context(_new_file(self._output))
-            answerer, started, count = (
-                Generator(self._decoder(), encoder.reply_of, judge),
-                time.perf_counter(),
-                0,
-            )
+            generator = Generator(self._decoder(), encoder.reply_of, rewards)
+            started, count = time.perf_counter(), 0
 
             def keep(records: Sequence[Record]) -> None:
                 nonlocal count
@@ -125,31 +125,31 @@ class GenerateCommand:
                     file.write(as_lines(records))
                     file.flush()
 
-            figures = Prediction(answerer, how, config.seed, data, loader, SINGLE_PROCESS, self._say).run(
-                keep
-            )
+            metrics = Prediction(
+                generator, decoding, config.seed, data, loader, SINGLE_PROCESS, self._say
+            ).run(keep)
         if not count:
             raise TigonError("No row could be read.")
-        tokens, seconds = round(figures["completion_length"] * count), time.perf_counter() - started
-        cut = round(figures["completions_cut"] * count)
+        tokens, seconds = round(metrics["completion_length"] * count), time.perf_counter() - started
+        cut = round(metrics["completions_cut"] * count)
         self._say(
             f"{count:,} completion{'s' * (count > 1)}, {tokens:,} tokens in {seconds:.1f} s on {self._device}"
             + f"; {cut:,} cut at max_new_tokens={config.max_new_tokens}" * bool(cut)
         )
-        return figures
+        return metrics
 
     def _decoder(self) -> Decoder:
         config, device = self._config, self._device
-        is_narrow = config.step_precision != "fp32" or (device.type == "cuda" and config.precision == "auto")
-        dtype = torch.bfloat16 if is_narrow else torch.float32
+        uses_bf16 = config.step_precision != "fp32" or (device.type == "cuda" and config.precision == "auto")
+        dtype = torch.bfloat16 if uses_bf16 else torch.float32
         source, model_config, adapter = self._start.weights(device), self._start.model_config, None
         if names := adapter_names(config.adapter_name_or_path):
             stack = checked_stack(
                 config.model_name_or_path, names, config.output_dir, config.allow_other_base
             )
             source, adapter = merged(source, model_config, stack.adapters[:-1]), find_adapter(names[-1])
-        bits, whole = quantizing(Lora(start=adapter, base_bits=config.quantization_bit))
-        model: Any = load_base(source, model_config, device, bits, whole)
+        bits, unquantized = quantizing(Lora(start=adapter, base_bits=config.quantization_bit))
+        model: Any = load_base(source, model_config, device, bits, unquantized)
         if adapter:
             load_adapters(model, adapter, trainable=False)
         cast_weights(model.to(device).requires_grad_(False), dtype, has_masters=True)
@@ -173,7 +173,7 @@ class GenerateCommand:
 
 @contextmanager
 def _new_file(path: Path) -> Iterator[Any]:
-    """One that stays empty is removed, or it would block the next try."""
+    """Creates a file, and removes it again if it stays empty, because it would block the next attempt."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("xb") as file:
         try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tigon.cli.train import ConfigFile, Overrides
+from tigon.cli.common import ConfigFile, Overrides
 from tigon.errors import TigonError
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from tigon.cli.train import ConfigFile, Overrides
+from tigon.cli.common import ConfigFile, Overrides
 from tigon.errors import TigonError
 from tigon.runtime import environment
 

@@ -1,26 +1,19 @@
-"""`tigon train`."""
+"""`tigon train`: checks the config, then trains in this process or launches one rank per GPU."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-from rich.console import Console
-
+from tigon.cli.common import ConfigFile, Overrides, plain_console
 from tigon.runtime.environment import is_rank, node_rank, processes_to_start
 
 if TYPE_CHECKING:
     from tigon.config.schema import TrainConfig
 
-ConfigFile = Annotated[
-    Path, typer.Argument(help="A YAML file with LLaMA-Factory's keys, or a recipe's name.")
-]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that win over the file's.")
-]
-
 
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Train a model on chats, text, preferences or rewards. Any key may also be given as --key value."""
+    """Train a model on chats, text, preferences or rewards.
+
+    Example: tigon train sft.yaml learning_rate=1e-5
+    """
     from tigon.config.load import read_config
     from tigon.train.preflight import preflight, sources_of
 
@@ -42,7 +35,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     from tigon.train import run
 
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-    return run.train(settings, sources, no_effect, _console(), device)
+    return run.train(settings, sources, no_effect, plain_console(), device)
 
 
 def _train_as_a_rank(settings: "TrainConfig", no_effect: dict[str, str]) -> None:
@@ -56,9 +49,6 @@ def _train_as_a_rank(settings: "TrainConfig", no_effect: dict[str, str]) -> None
     with joined(on_gpu, settings.ddp_backend, settings.stall_timeout) as (host_group, device):
         host_group.run_on_rank0(lambda: preflight(settings))
         sources = host_group.each(lambda: sources_of(settings))[host_group.rank]
-        run.train(settings, sources, no_effect, _console(quiet=not host_group.is_rank0), device, host_group)
-
-
-def _console(*, quiet: bool = False) -> Console:
-    # Paths and dataset names are printed as they are: never wrapped, never read as markup.
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
+        run.train(
+            settings, sources, no_effect, plain_console(quiet=not host_group.is_rank0), device, host_group
+        )

@@ -16,7 +16,7 @@ _SWITCHES = (
     "liger_fused_linear_cross_entropy",
 )
 # These compute the same as the blocks that Tigon fuses. Axolotl turns the LoRA ones on by itself.
-_OWN_KERNELS = (
+_AXOLOTL_KERNELS = (
     "lora_mlp_kernel",
     "lora_qkv_kernel",
     "lora_o_kernel",
@@ -24,10 +24,10 @@ _OWN_KERNELS = (
     "fused_attn_kernel",
     "tiled_mlp",
 )
-_SPLITS = ("context_parallel_size", "tensor_parallel_size", "expert_parallel_size")
-_OTHER_ARITHMETIC = ("scaling_softmax", "liger_use_token_scaling")
+_PARALLEL_SIZES = ("context_parallel_size", "tensor_parallel_size", "expert_parallel_size")
+_DIFFERENT_MATHS = ("scaling_softmax", "liger_use_token_scaling")
 # With sample packing these keep Qwen3.5's samples apart, as Tigon's layers do.
-_EQUIVALENTS = (
+_EQUIVALENT_FORWARDS = (
     "axolotl.monkeypatch.models.qwen3_5.modeling._patched_decoder_forward",
     "axolotl.monkeypatch.models.qwen3_5.modeling._make_qwen3_5_gated_delta_forward.<locals>.patched_forward",
 )
@@ -47,28 +47,33 @@ def adapt_loader(module: Any) -> None:
         if not any(settings.get(name) for name in _SWITCHES):
             return load(self)
         _require_supported(settings)
-        if idle := [name for name in _OWN_KERNELS if settings.get(name)]:
-            print(f"Tigon fuses whole layers, so it turns off Axolotl's {', '.join(idle)}", file=sys.stderr)
-            settings.update(dict.fromkeys(idle, False))
+        if redundant := [name for name in _AXOLOTL_KERNELS if settings.get(name)]:
+            print(
+                f"Tigon fuses whole layers, so it turns off Axolotl's {', '.join(redundant)}", file=sys.stderr
+            )
+            settings.update(dict.fromkeys(redundant, False))
         model, adapter = load(self)
         apply_to_instance(model, fused_linear_cross_entropy=bool(settings.liger_fused_linear_cross_entropy))
         return model, adapter
 
-    accept_as_stock(*_EQUIVALENTS)
-    # Other kernels for plain attention. Sample packing turns one on by itself.
+    accept_as_stock(*_EQUIVALENT_FORWARDS)
+    # These are other kernels for plain attention. Sample packing turns one on by itself.
     accept_attention("axolotl.monkeypatch.attention.")
     module.ModelLoader.load = load_and_accelerate
 
 
-def idle_liger_plugin(module: Any) -> None:
-    """It would build Qwen3.5 from Liger's modules, which Tigon does not have."""
+def disable_liger_plugin(module: Any) -> None:
+    """Disables the plug-in's own patching, which builds Qwen3.5 from Liger modules that Tigon lacks."""
     module.LigerPlugin.pre_model_load = lambda *_: None
 
 
 def _require_supported(settings: Any) -> None:
-    """These act inside transformers' attention and experts or Liger's loss, none of which Tigon calls."""
-    found = [name for name in _SPLITS if (settings.get(name) or 1) > 1]
-    found += [name for name in _OTHER_ARITHMETIC if settings.get(name)]
+    """Refuses settings that act in transformers' attention and experts or in Liger's loss.
+
+    Tigon calls none of those, so the settings would be silently ignored.
+    """
+    found = [name for name in _PARALLEL_SIZES if (settings.get(name) or 1) > 1]
+    found += [name for name in _DIFFERENT_MATHS if settings.get(name)]
     if found:
         raise TigonError(
             f"Tigon cannot run Axolotl's {found[0]}: {settings[found[0]]}. Remove it, or the liger_ switches."

@@ -8,30 +8,32 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tigon.errors import TigonError
-from tigon.hosts.watch import RECEIPT, warn_unpatched
+from tigon.hosts.usage_check import RECEIPT_VARIABLE, warn_unpatched
 
 _STARTUP = Path(__file__).parent / "startup"
-_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def launch(command: Sequence[str]) -> int:
-    """The command's exit status, as a shell would give it."""
+    """Runs the command, forwards signals to it, and returns its exit status as a shell would."""
     with tempfile.TemporaryDirectory(prefix="tigon-run-") as folder:
         receipt = Path(folder, "ran")
         # torchrun, deepspeed and srun all pass PYTHONPATH on to their ranks.
         path = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
         try:
             child = subprocess.Popen(
-                command, env={**os.environ, "PYTHONPATH": path, RECEIPT: str(receipt)}, close_fds=False
+                command,
+                env={**os.environ, "PYTHONPATH": path, RECEIPT_VARIABLE: str(receipt)},
+                close_fds=False,
             )
         except OSError as error:
             raise TigonError(f"Cannot start {command[0]}: {error.strerror}.") from None
 
         def forward(number: int, _: object) -> None:
-            if number != signal.SIGINT or not _is_at_terminal():
+            if number != signal.SIGINT or not _is_in_foreground():
                 child.send_signal(number)
 
-        for number in _FORWARDED:
+        for number in _FORWARDED_SIGNALS:
             signal.signal(number, forward)
         status = child.wait()
         if status == 0 and not receipt.exists():
@@ -39,8 +41,11 @@ def launch(command: Sequence[str]) -> int:
     return status if status >= 0 else 128 - status
 
 
-def _is_at_terminal() -> bool:
-    """There Ctrl-C reaches the command by itself, and a second one would cut its clean-up short."""
+def _is_in_foreground() -> bool:
+    """Returns whether the terminal sends Ctrl-C to the command itself.
+
+    Forwarding it as well would cut the command's clean-up short.
+    """
     try:
         with Path("/dev/tty").open("rb", buffering=0) as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()

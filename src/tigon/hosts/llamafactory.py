@@ -7,7 +7,7 @@ from tigon.errors import TigonError
 
 SEQUENCE_PARALLEL = "llamafactory.v1.plugins.model_plugins.parallelization.sequence_parallel"
 # Under `flash_attn: fa2` these keep Qwen3.5's packed samples apart, as Tigon's layers do.
-_EQUIVALENTS = (
+_EQUIVALENT_FORWARDS = (
     "llamafactory.model.patcher.patch_qwen3_5_forward.<locals>._patched_decoder_forward",
     "llamafactory.model.patcher.patch_qwen3_5_forward.<locals>._patch_gdn_forward",
 )
@@ -37,13 +37,13 @@ def adapt_loader(loader: Any) -> None:
             apply_to_instance(model, fused_linear_cross_entropy=not reads_logits)
         return loaded
 
-    accept_as_stock(*_EQUIVALENTS)
+    accept_as_stock(*_EQUIVALENT_FORWARDS)
     loader.load_model = load_model
     loader.apply_liger_kernel = lambda *_, **__: None
 
 
 def guard_sequence_parallel(module: Any) -> None:
-    """Its v1 trainer exchanges tokens inside transformers' attention, which Tigon never calls."""
+    """Refuses the v1 trainer's sequence parallelism, which lives in attention that Tigon never calls."""
     from tigon.models.patch.modules import is_patched
 
     split = module.SequenceParallelModelPlugin.__call__

@@ -1,4 +1,4 @@
-"""What transformers calls for `attn_implementation="tigon"`."""
+"""The attention and mask functions that transformers calls for `attn_implementation="tigon"`."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -15,9 +15,10 @@ from tigon.models.patch.positions import find_samples
 from tigon.models.patch.trainer_inputs import numbered_samples
 from tigon.ops.library import compute_dtype
 
-_LAYOUT = "_tigon_layout"  # on a mask of ours, which every layer of one call is given
-_QUERIES_AT_ONCE = 1024
-_CHANGES_SCORES = ("softcap", "s_aux", "position_bias")
+# Every layer of a forward pass gets the same mask, so the packed layout is cached on it under this name.
+_LAYOUT_ATTRIBUTE = "_tigon_layout"
+_QUERY_CHUNK = 1024
+_SCORE_MODIFIERS = ("softcap", "s_aux", "position_bias")
 
 
 def attention(
@@ -28,21 +29,21 @@ def attention(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """From [rows, heads, tokens, size] to [rows, tokens, heads, size], with zeros at padding."""
-    for name in _CHANGES_SCORES:
+    """Attends over [rows, heads, tokens, size]. Returns [rows, tokens, heads, size], zero at padding."""
+    for name in _SCORE_MODIFIERS:
         if options.get(name) is not None:
-            raise _refusal(f"attention with {name}")
+            raise _unsupported(f"attention with {name}")
     for name in ("dropout", "output_attentions"):
         if options.get(name):
-            raise _refusal(f"attention with {name}")
+            raise _unsupported(f"attention with {name}")
     rows, heads, width, size = query.shape
     if size % 8 or size > 256 or value.shape[3] != size:
-        raise _refusal("heads unless q, k and v share a size that is a multiple of 8, up to 256")
+        raise _unsupported("heads unless q, k and v share a size that is a multiple of 8, up to 256")
     is_causal = options.get("is_causal")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if key.shape[2] != width:
         if not is_causal:
-            raise _refusal("cross-attention")
+            raise _unsupported("cross-attention")
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
     shape = torch.Size([rows, width])
@@ -58,9 +59,9 @@ def attention(
             "layers, in which the samples would see each other. Call tigon.accelerate(model), or pad."
         )
     if boundaries.longest > (options.get("sliding_window") or width):
-        raise _refusal("a sliding window")
+        raise _unsupported("a sliding window")
     qkv = torch.cat([part.transpose(1, 2).to(compute_dtype(value)) for part in (query, key, value)], 2)
-    mixed = ops.attention(
+    output = ops.attention(
         padding.remove(qkv.flatten(2)),
         boundaries,
         heads=heads,
@@ -68,71 +69,79 @@ def attention(
         causal=is_causal or attention_mask is not None,
         scale=options.get("scaling"),
     )
-    return padding.restore(mixed).unflatten(2, (heads, size)), None
+    return padding.restore(output).unflatten(2, (heads, size)), None
 
 
 def _layout(
     mask: Tensor | None, shape: torch.Size, options: dict[str, Any], device: torch.device
 ) -> tuple[Padding, ops.Boundaries]:
-    if layout := getattr(mask, _LAYOUT, None):
+    if layout := getattr(mask, _LAYOUT_ATTRIBUTE, None):
         return cast(tuple[Padding, ops.Boundaries], layout)
     if mask is None:
-        numbers = torch.ones(shape, dtype=torch.int64, device="cpu")
+        sample_ids = torch.ones(shape, dtype=torch.int64, device="cpu")
     else:
-        numbers = mask.cpu().long() if mask.shape == shape else numbered_samples(mask, shape)
+        sample_ids = mask.cpu().long() if mask.shape == shape else numbered_samples(mask, shape)
     # transformers' mask overlooks restarting positions when there is a cache, and cu_seq_lens_q always.
-    positions, starts = options.get("position_ids"), options.get("cu_seq_lens_q")
+    positions, cu_seqlens = options.get("position_ids"), options.get("cu_seq_lens_q")
     # A 4-D mask says everything about which tokens see each other.
     reads_positions = mask is None or mask.dim() == 2
     index, inverse, lengths = find_samples(
-        numbers,
+        sample_ids,
         positions.cpu().long().expand(1, *shape)
         if reads_positions and positions is not None and positions.dim() == 2
         else None,
-        None if starts is None else starts.cpu().long(),
+        None if cu_seqlens is None else cu_seqlens.cpu().long(),
         has_mask=mask is not None,
     )
     selection = ops.Selection(index, inverse).to(device) if len(index) < len(inverse) else None
     layout = Padding(shape, selection), ops.Boundaries.from_lengths(lengths.tolist()).to(device)
-    if hasattr(mask, _LAYOUT):
-        setattr(mask, _LAYOUT, layout)
+    if hasattr(mask, _LAYOUT_ATTRIBUTE):
+        setattr(mask, _LAYOUT_ATTRIBUTE, layout)
     return layout
 
 
-def mask_of_samples(**given: Any) -> Tensor | None:
-    """[rows, tokens], numbering each row's samples, with 0 for padding. Decoding gets sdpa's mask."""
-    # Older releases of transformers give the queries' places, and newer ones their count.
-    places = given.get("cache_position")
-    width, device = (given["q_length"], given["device"]) if places is None else (len(places), places.device)
-    if given["kv_length"] != width:
-        return cast(Tensor | None, sdpa_mask(**given))
-    if given.get("use_vmap"):
-        raise _refusal("a mask with a function of the model's own")
-    rows, sees = given["batch_size"], given.get("mask_function", causal_mask_function)
-    if sees is causal_mask_function:
-        numbers = torch.ones(rows, width, dtype=torch.int64, device=device)
+def sample_id_mask(**arguments: Any) -> Tensor | None:
+    """Returns [rows, tokens] sample numbers, with 0 for padding. Decoding gets SDPA's mask instead."""
+    # Older releases of transformers pass the queries' positions, and newer ones their count.
+    cache_positions = arguments.get("cache_position")
+    width, device = (
+        (arguments["q_length"], arguments["device"])
+        if cache_positions is None
+        else (len(cache_positions), cache_positions.device)
+    )
+    if arguments["kv_length"] != width:
+        return cast(Tensor | None, sdpa_mask(**arguments))
+    if arguments.get("use_vmap"):
+        raise _unsupported("a mask with a function of the model's own")
+    rows, mask_function = arguments["batch_size"], arguments.get("mask_function", causal_mask_function)
+    if mask_function is causal_mask_function:
+        sample_ids = torch.ones(rows, width, dtype=torch.int64, device=device)
     else:
-        numbers = _samples_seen(sees, rows, width, device)
-    if (is_real := given.get("attention_mask")) is not None:
-        numbers = numbers * is_real[:, :width]
-    setattr(numbers, _LAYOUT, None)
-    return numbers
+        sample_ids = _sample_ids_of(mask_function, rows, width, device)
+    if (is_real := arguments.get("attention_mask")) is not None:
+        sample_ids = sample_ids * is_real[:, :width]
+    setattr(sample_ids, _LAYOUT_ATTRIBUTE, None)
+    return sample_ids
 
 
-def _samples_seen(sees: Callable[..., Tensor], rows: int, width: int, device: torch.device) -> Tensor:
-    """Raises unless each token sees just its own sample, up to itself."""
+def _sample_ids_of(
+    mask_function: Callable[..., Tensor], rows: int, width: int, device: torch.device
+) -> Tensor:
+    """Numbers the samples of a mask function, which must be causal within each sample and nothing else."""
     row, token = torch.arange(rows, device=device)[:, None], torch.arange(width, device=device)
     head = token.new_zeros(())
-    continues = sees(row, head, token[None], (token[None] - 1).clamp_min(0))
-    numbers = (~continues).cumsum(1).expand(rows, width) + 1
+    continues = mask_function(row, head, token[None], (token[None] - 1).clamp_min(0))
+    sample_ids = (~continues).cumsum(1).expand(rows, width) + 1
     is_plain = torch.ones((), dtype=torch.bool, device=device)
-    for queries in token.split(_QUERIES_AT_ONCE):  # All at once would take memory by the square.
-        expected = (numbers[:, queries, None] == numbers[:, None]) & (token <= queries[:, None])
-        is_plain &= (sees(row[..., None], head, queries[None, :, None], token[None, None]) == expected).all()
+    for queries in token.split(_QUERY_CHUNK):  # All at once would take quadratic memory.
+        expected = (sample_ids[:, queries, None] == sample_ids[:, None]) & (token <= queries[:, None])
+        is_plain &= (
+            mask_function(row[..., None], head, queries[None, :, None], token[None, None]) == expected
+        ).all()
     if not is_plain:
-        raise _refusal("a mask that is not causal within each sample, such as a sliding window")
-    return numbers
+        raise _unsupported("a mask that is not causal within each sample, such as a sliding window")
+    return sample_ids
 
 
-def _refusal(what: str) -> TigonError:
+def _unsupported(what: str) -> TigonError:
     return TigonError(f'attn_implementation="tigon" cannot compute {what}. Use "sdpa" or "eager".')

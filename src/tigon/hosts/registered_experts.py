@@ -1,4 +1,4 @@
-"""What transformers calls for `experts_implementation="tigon"`."""
+"""The function that transformers calls for `experts_implementation="tigon"`."""
 
 from typing import Any
 
@@ -11,12 +11,13 @@ from tigon.models.patch.modules import weight_of
 
 
 def experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Runs a layer's routed experts with Tigon's grouped GEMMs."""
     if obstacle := experts_obstacle(self):
         raise TigonError(
             'experts_implementation="tigon" computes SwiGLU experts without biases, but '
             f'{type(self).__name__} {obstacle}. Use "grouped_mm" or "eager".'
         )
-    banks = weight_of(self, "gate_up_proj"), weight_of(self, "down_proj")
-    return ops.experts(hidden_states, top_k_index.int(), top_k_weights.float(), *banks).to(
+    weights = weight_of(self, "gate_up_proj"), weight_of(self, "down_proj")
+    return ops.experts(hidden_states, top_k_index.int(), top_k_weights.float(), *weights).to(
         hidden_states.dtype
     )

@@ -1,4 +1,4 @@
-"""Importing this offers `attn_implementation="tigon"` and `experts_implementation="tigon"` to any model."""
+"""Importing this registers `attn_implementation="tigon"` and `experts_implementation="tigon"`."""
 
 # ruff: noqa: E402
 from tigon.versions import require_supported
@@ -24,9 +24,9 @@ def _attention(*arguments: Any, **options: Any) -> Any:
 
 
 def _mask(**given: Any) -> Any:
-    from tigon.hosts.registered_attention import mask_of_samples
+    from tigon.hosts.registered_attention import sample_id_mask
 
-    return mask_of_samples(**given)
+    return sample_id_mask(**given)
 
 
 def _experts(*arguments: Any, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""ms-swift, whose `--use_liger_kernel` goes through Trainer. Run as a module, prints the plug-in's path."""
+"""ms-swift: `--use_liger_kernel` selects Tigon. Run as a module, this prints the plug-in's path."""
 
 from functools import wraps
 from pathlib import Path
@@ -8,8 +8,8 @@ from tigon.errors import TigonError
 
 # ms-swift puts a plug-in's folder first on sys.path, where the files beside this one would hide packages.
 PLUGIN = Path(__file__).parent / "plugins/tigon_swift.py"
-_EQUIVALENTS = (
-    # One pass of the tower for all media, and one for a stand-in under DeepSpeed.
+_EQUIVALENT_FORWARDS = (
+    # These run the tower once for all media, and on a dummy image under DeepSpeed.
     "swift.model.models.qwen._compat_qwen3_vl_mixed_data.<locals>.forward",
     "swift.model.models.qwen._patch_deepstack_process.<locals>._deepstack_process",
     # These keep no graph of a frozen tower, drop keywords and cast a result.
@@ -23,6 +23,7 @@ _EQUIVALENTS = (
 
 
 def adapt_trainers(mixin: Any) -> None:
+    """Makes ms-swift's trainers check their settings before they train with Tigon."""
     from tigon.models.patch.modules import accept_as_stock
 
     train = mixin.SwiftMixin.train
@@ -34,7 +35,7 @@ def adapt_trainers(mixin: Any) -> None:
             _unwrap_lora_factors(self.model)
         return train(self, *positional, **named)
 
-    accept_as_stock(*_EQUIVALENTS)
+    accept_as_stock(*_EQUIVALENT_FORWARDS)
     mixin.SwiftMixin.train = check_and_train
 
 
@@ -45,7 +46,7 @@ def _require_supported(template: Any) -> None:
             "only. Drop --sequence_parallel_size or --use_liger_kernel, or use `tigon train` with "
             "context_parallel_size."
         )
-    # The others hook the text stack's output and expect rows, where Tigon passes packed tokens.
+    # The other tasks hook the text model's output and expect padded rows, but Tigon passes packed tokens.
     if template.task_type != "causal_lm":
         raise TigonError(
             f"Tigon runs ms-swift's causal_lm task, not {template.task_type}. Drop --use_liger_kernel."
@@ -53,7 +54,10 @@ def _require_supported(template: Any) -> None:
 
 
 def _unwrap_lora_factors(model: Any) -> None:
-    """ms-swift wraps them for a device_map, which its switch rules out. Wrapped ones cannot be fused."""
+    """Removes ms-swift's device_map wrappers from the LoRA factors, so that they can be fused.
+
+    Its Liger switch rules out a device_map anyway.
+    """
     for module in model.modules():
         if getattr(vars(module).get("forward"), "__name__", None) == "keep_device_forward":
             del module.forward, module.forward_origin

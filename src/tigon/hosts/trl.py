@@ -1,4 +1,4 @@
-"""TRL's Liger switch reaches only the policy, and only in `train`. This takes it to every pass of a job.
+"""TRL: extends its Liger switch, which reaches only the policy in `train`, to every forward pass of a job.
 
 A stock reference model would be slow, and in bf16 it would differ from a policy with the same weights.
 """
@@ -8,13 +8,13 @@ from typing import Any
 
 
 def adapt_trainers(module: Any) -> None:
-    """Takes the module of the class that all of TRL's trainers extend."""
+    """Patches the base class of TRL's trainers to accelerate reference models, and before evaluation."""
     base = getattr(module, "_BaseTrainer", None) or module.BaseTrainer
 
     # A trainer shards its reference model as soon as it has built it, and ZeRO-3 cannot change after that.
     def set_attribute(self: Any, name: str, value: Any) -> None:
         super(base, self).__setattr__(name, value)
-        if name in ("ref_model", "args") and _awaits_tigon(getattr(self, "ref_model", None), self):
+        if name in ("ref_model", "args") and _needs_accelerating(getattr(self, "ref_model", None), self):
             from tigon.liger.patching import apply_to_reference
 
             apply_to_reference(
@@ -26,7 +26,7 @@ def adapt_trainers(module: Any) -> None:
 
 
 def adapt_precomputation(module: Any) -> None:
-    """Takes the module of a trainer that may score its data while it is being built."""
+    """Patches a trainer that may compute reference log-probabilities while it is being built."""
     for trainer in vars(module).values():
         if isinstance(trainer, type) and "_precompute_ref_logps" in vars(trainer):
             _accelerate_policy_before(trainer, "_precompute_ref_logps")
@@ -37,18 +37,18 @@ def _accelerate_policy_before(trainer: Any, name: str) -> None:
 
     @wraps(getattr(trainer, name))
     def method(self: Any, *positional: Any, **named: Any) -> Any:
-        if _awaits_tigon(self.model, self):
+        if _needs_accelerating(self.model, self):
             from transformers.integrations.liger import apply_liger_kernel
 
             apply_liger_kernel(self.model, self.args.liger_kernel_config)
-        # Looked up at each call, because other trainers mix classes of their own in between.
+        # This is looked up at each call, because other trainers mix in classes of their own.
         stock = getattr(super(trainer, self), name) if own is None else own.__get__(self)
         return stock(*positional, **named)
 
     setattr(trainer, name, method)
 
 
-def _awaits_tigon(model: Any, trainer: Any) -> bool:
+def _needs_accelerating(model: Any, trainer: Any) -> bool:
     if not hasattr(model, "modules") or not getattr(
         getattr(trainer, "args", None), "use_liger_kernel", False
     ):

@@ -1,4 +1,4 @@
-"""Text and JSON, however an editor saved them."""
+"""Reads text and JSON files in any Unicode encoding, with errors that say where the problem is."""
 
 import json
 import os
@@ -11,7 +11,7 @@ MAX_ROW_BYTES = 64 * 2**20
 MAX_NESTING = 64
 TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 
-CACHE_DESCRIPTION = "tigon.json"  # The file that marks a token cache as Tigon's own.
+CACHE_DESCRIPTION = "tigon.json"  # This file marks a folder as Tigon's token cache.
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 
 
@@ -27,17 +27,17 @@ class Origin:
 
 
 def expand_home(path: str | Path) -> Path:
-    """As in a shell, `~name` stays as it is unless there is such a user. `Path.expanduser` would raise."""
+    """Expands `~` as a shell does. An unknown `~name` stays as it is, where `Path.expanduser` raises."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def format_suffix(path: Path) -> str:
-    """The suffix that tells a file's format, which is ".jsonl" for rows.jsonl.gz."""
+    """Returns the suffix that tells a file's format, such as ".jsonl" for rows.jsonl.gz."""
     return (Path(path.stem) if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or UTF-32."""
+    """Reads a file in UTF-8, UTF-16 or UTF-32."""
     try:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data))
@@ -49,7 +49,7 @@ def read_text(path: Path) -> str:
 
 
 def is_unicode(text: str) -> bool:
-    """Whether `text` is free of lone surrogates, which Python's strings allow and UTF-8 does not."""
+    """Returns whether `text` is free of lone surrogates, which Python allows and UTF-8 does not."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -58,6 +58,7 @@ def is_unicode(text: str) -> bool:
 
 
 def read_json_object(path: Path) -> dict[str, object]:
+    """Reads a file that holds one JSON object."""
     text = read_text(path)
     try:
         document = json.loads(text)
@@ -76,7 +77,7 @@ _DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" el
 
 
 def parse_json(text: str, name: str, *, whole: bool = True) -> object:
-    """The value in `text`, which messages call `name`. Unless `whole`, anything may follow it."""
+    """Parses `text`, which errors call `name`. Unless `whole`, anything may follow the value."""
     try:
         value = _DECODER.decode(text) if whole else _DECODER.raw_decode(text)[0]
     except json.JSONDecodeError as error:

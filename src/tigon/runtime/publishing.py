@@ -1,4 +1,4 @@
-"""The lock and the publishing routine of every command that writes into a user's folder.
+"""Atomic writes into a user's folder: the lock and the publishing routine that every command uses.
 
 Files are written in a draft folder, whose name is never used again, and then published. A manifest records
 each published file's digest, and only a file that still matches it is ever replaced or removed. A kill or a
@@ -60,6 +60,7 @@ class Publisher:
         return _occupied(self.folder, set(names) - self.owned(names).keys() - set(replaceable))
 
     def require_free(self, names: Collection[str], key: str, replaceable: Collection[str] = ()) -> None:
+        """Refuses if anything is `in_the_way` of these names. `key` is the setting that the error names."""
         refuse_if_any(self.in_the_way(names, replaceable), key)
 
     def disown(self, names: Collection[str] = ()) -> None:
@@ -97,12 +98,14 @@ class Publisher:
             return self.publish(draft, is_log=is_log) / name
 
     def append(self, name: str, content: bytes) -> None:
+        """Appends to a log that this writer has published."""
         if not self.owned([name]):
             raise OSError(f"{self.folder / name} has been removed or replaced")
         with (self.folder / name).open("ab") as file:
             file.write(content)
 
     def remove(self, names: Iterable[str]) -> None:
+        """Deletes those of the named files that are this writer's and unchanged."""
         for name in (removed := self.owned(names)):
             (self.folder / name).unlink()
         if removed:
@@ -116,7 +119,7 @@ class Publisher:
     def move_to(self, target: Path, first: str) -> None:
         """Moves this writer's files to a new folder, and leaves any others where they are.
 
-        Without the file `first`, nobody may take the folder for a whole one.
+        The file `first` moves first. It must be one without which nobody takes the folder for a complete one.
         """
         if not self.others():
             self.folder.rename(target)
@@ -180,7 +183,7 @@ def locked(folder: Path, key: str, scope: str = "") -> Iterator[None]:
 
 @contextmanager
 def draft_in(parent: Path, scope: str = "") -> Iterator[Path]:
-    """Gives an empty, hidden folder, which is gone afterwards: published or deleted.
+    """Yields an empty, hidden folder, which is gone afterwards: published or deleted.
 
     Its name is new, because an NFS client may go on resolving a name to the folder that once had it.
     """
@@ -205,7 +208,7 @@ def publish_folder(draft: Path, target: Path, writer: str) -> Path:
 
 @contextmanager
 def new_folder(target: Path, writer: str, key: str) -> Iterator[Path]:
-    """Gives a draft that becomes `target` once it is whole. The target must be absent or empty."""
+    """Yields a draft that becomes `target` once it is complete. The target must be absent or empty."""
     target = target.resolve()  # A rename would not follow a link.
     scope = f"{target.name}-"
     with locked(target.parent, key, scope), draft_in(target.parent, scope) as draft:
@@ -216,6 +219,7 @@ def new_folder(target: Path, writer: str, key: str) -> Iterator[Path]:
 
 
 def require_unused(target: Path, key: str) -> None:
+    """Refuses a target that is a file or a folder with files in it."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise TigonError(f"{key}: {target} is a file, or already holds files. Choose a new folder.")
 
@@ -230,6 +234,7 @@ def require_published(place: Path, target: Path, key: str) -> None:
 
 
 def refuse_if_any(in_the_way: Collection[Path], key: str) -> None:
+    """Refuses to go on if there are files that Tigon would have to replace but did not write."""
     if in_the_way:
         first, *others = sorted(in_the_way)
         more = f" (and {len(others)} more, such as {others[-1].name})" if others else ""
@@ -246,10 +251,12 @@ def is_bookkeeping(path: Path) -> bool:
 
 
 def unused_folder(parent: Path, stem: str) -> Path:
+    """Returns the first path of the form stem-N that does not exist."""
     return next(path for n in itertools.count(1) if not os.path.lexists(path := parent / f"{stem}-{n}"))
 
 
 def sync(path: Path) -> None:
+    """Flushes a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -261,6 +268,7 @@ def sync(path: Path) -> None:
 
 
 def write_json(path: Path, document: object) -> None:
+    """Writes a document as indented JSON, and refuses NaN."""
     path.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
@@ -336,7 +344,7 @@ def _matches(folder: Path, name: str, digest: str) -> bool:
 
 
 def _is_plain_file(folder: Path, name: str) -> bool:
-    """Tigon makes no links, and a manifest has no say outside its folder."""
+    """Rejects symlinks, which Tigon never makes, and names that lead outside the folder."""
     path = folder.resolve() / name
     return not Path(name).is_absolute() and path.is_file() and path.resolve() == path
 

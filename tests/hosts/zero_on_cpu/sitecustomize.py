@@ -2,7 +2,7 @@
 
 import os
 
-from tigon.hosts.imports import after_import
+from tigon.hosts.import_hooks import after_import
 
 
 def pretend_to_have_devices(accelerate):

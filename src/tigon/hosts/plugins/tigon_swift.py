@@ -3,8 +3,8 @@
 import os
 
 from tigon.hosts.activation import activate
-from tigon.hosts.watch import RECEIPT, watch
+from tigon.hosts.usage_check import RECEIPT_VARIABLE, check_usage
 
 activate()
-if RECEIPT not in os.environ:  # or else `tigon run` is watching already
-    watch(None)
+if RECEIPT_VARIABLE not in os.environ:  # Otherwise `tigon run` has already installed the check.
+    check_usage(None)

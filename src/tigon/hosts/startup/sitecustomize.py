@@ -7,7 +7,7 @@ from importlib.util import module_from_spec
 from pathlib import Path
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     here = str(Path(__file__).parent)
     spec = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != here])
     if spec is not None and spec.loader is not None:
@@ -18,15 +18,15 @@ def _run_the_one_that_this_hides() -> None:
 def _activate() -> None:
     try:
         from tigon.hosts.activation import activate
-        from tigon.hosts.watch import RECEIPT, watch
+        from tigon.hosts.usage_check import RECEIPT_VARIABLE, check_usage
     except ImportError:
         print(
             f"tigon run: Tigon is not installed for {sys.executable}, which runs without it.", file=sys.stderr
         )
         return
     activate()
-    watch(os.environ.get(RECEIPT))
+    check_usage(os.environ.get(RECEIPT_VARIABLE))
 
 
-_run_the_one_that_this_hides()
+_run_shadowed_sitecustomize()
 _activate()

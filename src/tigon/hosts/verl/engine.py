@@ -1,4 +1,4 @@
-"""Has one of verl's FSDP engines run its model on Tigon, where it would have called Liger."""
+"""Makes one of verl's FSDP engines run its model on Tigon, where it would have called Liger."""
 
 import sys
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from tigon.errors import TigonError
-from tigon.hosts.verl.hook import say
+from tigon.hosts.verl.hook import print_once
 from tigon.hosts.verl.ulysses import split_sequences
 from tigon.models.patch.accelerate import accelerate
 from tigon.models.patch.adapters import is_lora
@@ -22,25 +22,25 @@ from tigon.models.patch.report import describe
 from tigon.models.patch.trainer_ranks import ALWAYS_RUNS
 from tigon.models.spec import FAMILIES, family_of
 
-# They add log-probabilities, packed rows, a blank image and Ulysses, each of which Tigon has too.
-_VERLS_FORWARDS = "verl.models.transformers."
+# verl's forwards add log-probabilities, packed rows, a dummy image and Ulysses, all of which Tigon has.
+_VERL_FORWARDS = "verl.models.transformers."
 
 
-def take_over(engine: Any) -> None:
-    """Only this instance changes, and verl's own code still builds, wraps and trains the model."""
+def adapt_engine(engine: Any) -> None:
+    """Patches this engine instance alone. verl's own code still builds, wraps and trains the model."""
     build = engine._build_module
-    if (reason := _obstacle(engine.model_config)) is None:
+    if (reason := _unsupported_reason(engine.model_config)) is None:
         engine._build_module = partial(_build_without_liger, engine, build)
         engine._build_fsdp_module = partial(_accelerate_and_shard, engine, engine._build_fsdp_module)
     elif find_spec("liger_kernel"):
-        say(f"Tigon leaves this model to Liger. {reason}")
+        print_once(f"Tigon leaves this model to Liger. {reason}")
         engine._build_module = partial(_build_with_liger, build, engine.model_config.hf_config)
     else:
-        say(f"Tigon leaves this model to transformers, since Liger is not installed either. {reason}")
+        print_once(f"Tigon leaves this model to transformers, since Liger is not installed either. {reason}")
         engine._build_module = partial(_build_without_liger, engine, build)
 
 
-def _obstacle(settings: Any) -> str | None:
+def _unsupported_reason(settings: Any) -> str | None:
     try:
         family = family_of(settings.hf_config)
     except TigonError as error:
@@ -63,7 +63,10 @@ def _build_without_liger(engine: Any, build: Callable[[], nn.Module]) -> nn.Modu
 
 
 def _build_with_liger(build: Callable[[], nn.Module], config: Any) -> nn.Module:
-    """Beside the critic, Liger patches the family's classes, from which verl then builds the actor."""
+    """Builds a model with Liger, and then restores the family's classes.
+
+    Liger patches them globally, and verl builds the actor from them after the critic.
+    """
     if (family := FAMILIES.get(config.model_type)) is None:
         return build()
     names = vars(sys.modules[getattr(transformers, family.head_class).__module__])
@@ -75,8 +78,8 @@ def _build_with_liger(build: Callable[[], nn.Module], config: Any) -> nn.Module:
 
 
 def _accelerate_and_shard(engine: Any, shard: Callable[[nn.Module], nn.Module], model: Any) -> nn.Module:
-    """LoRA is in place by now, so the report covers it."""
-    accept_as_stock(_VERLS_FORWARDS)
+    """Accelerates the model just before verl shards it, when its LoRA adapters are already in place."""
+    accept_as_stock(_VERL_FORWARDS)
     accelerate(model)
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     device = torch.device(engine.device_mesh.device_type)
@@ -93,15 +96,18 @@ def _accelerate_and_shard(engine: Any, shard: Callable[[nn.Module], nn.Module], 
         report.skipped["LoRA"] = (
             "strategy=fsdp shards each factor alone, so it is called as it is; fsdp2 fuses it"
         )
-    say(str(report))
+    print_once(str(report))
     return sharded
 
 
 def _require_whole_blocks(model: nn.Module) -> None:
-    """Tigon reads the weights within a layer without calling the modules between, which would gather them."""
-    for name, unit in model.named_modules():
-        inner = unit.module if isinstance(unit, FullyShardedDataParallel) else unit
-        is_sharded = inner is not unit or hasattr(unit, "unshard")
+    """Refuses a wrap policy that shards a module inside a layer.
+
+    Tigon reads a layer's weights without calling those modules, so FSDP would never gather them.
+    """
+    for name, module in model.named_modules():
+        inner = module.module if isinstance(module, FullyShardedDataParallel) else module
+        is_sharded = inner is not module or hasattr(module, "unshard")
         is_projection = is_lora(inner) or hasattr(inner, "weight") or not list(inner.children())
         if is_sharded and not (inner is model or is_patched(inner) or is_projection):
             raise TigonError(

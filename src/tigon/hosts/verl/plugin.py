@@ -1,5 +1,5 @@
 """The `verl.plugins` entry point, which verl only imports. It does so in every process, Ray's workers too."""
 
-from tigon.hosts.verl.hook import follow_verl
+from tigon.hosts.verl.hook import hook_into_verl
 
-follow_verl()
+hook_into_verl()

@@ -1,6 +1,6 @@
-"""verl's Ulysses sequence parallelism, which lives in forward passes that Tigon hides, on Tigon's own.
+"""Runs verl's Ulysses sequence parallelism, whose forwards Tigon replaces, on Tigon's context parallelism.
 
-Both give each rank the same equal run of the packed tokens, so verl gathers the results as it always does.
+Both give each rank the same equal slice of the packed tokens, so verl gathers the results as it always does.
 """
 
 from dataclasses import replace
@@ -24,6 +24,7 @@ from tigon.parallel.sequence import SequenceParallel
 
 
 def can_split(config: Any, ranks: int) -> bool:
+    """Returns whether the model's heads can be divided among this many ranks."""
     text = config.get_text_config()
     whole = (text.num_attention_heads, getattr(text, "linear_num_key_heads", 0))
     keys = text.num_key_value_heads
@@ -31,6 +32,7 @@ def can_split(config: Any, ranks: int) -> bool:
 
 
 def split_sequences(engine: Any, model: Any, device: torch.device) -> None:
+    """Makes the engine give the model only this rank's slice of each micro-batch."""
     ranks, stock = engine.ulysses_sequence_parallel_size, engine.prepare_model_inputs
     if not can_split(model.config, ranks):
         raise TigonError(
@@ -46,42 +48,46 @@ def split_sequences(engine: Any, model: Any, device: torch.device) -> None:
         )
 
     def prepare_model_inputs(micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        inputs, notes = stock(micro_batch)
-        own_labels = notes["input_ids_rmpad_rolled"][None]
-        current = _own_pass(model, inputs, own_labels, mesh)
+        inputs, output_args = stock(micro_batch)
+        local_labels = output_args["input_ids_rmpad_rolled"][None]
+        current = _local_pass(model, inputs, local_labels, mesh)
         # The pass has this rank's frames, and FSDP would copy all of them to the GPU.
-        return inputs | vars(Media()) | {PASS: current}, notes
+        return inputs | vars(Media()) | {PASS: current}, output_args
 
     engine.prepare_model_inputs = prepare_model_inputs
 
 
 @cache
 def _mesh(ranks: int, device: torch.device) -> Mesh:
-    """The actor and the reference share it, since each communicator takes GPU memory."""
+    """Returns the mesh that the actor and the reference share, since each communicator takes GPU memory."""
     return Mesh(Layout(ranks=dist.get_world_size(), context=ranks), 0, device)
 
 
-def _own_pass(model: Any, inputs: dict[str, Any], own_labels: Tensor, mesh: Mesh) -> Pass:
-    config, device = model.config, own_labels.device
+def _local_pass(model: Any, inputs: dict[str, Any], local_labels: Tensor, mesh: Mesh) -> Pass:
+    config, device = model.config, local_labels.device
     is_multimodal = hasattr(config, "vision_config")
     # verl has already cut up a text model's input, and leaves a multimodal one's whole.
     ids, positions = (
-        inputs[name].cpu() if is_multimodal else _joined(inputs[name], mesh.context)
+        inputs[name].cpu() if is_multimodal else _gathered(inputs[name], mesh.context)
         for name in ("input_ids", "position_ids")
     )
-    joined = {"input_ids": ids, "position_ids": positions, "shift_labels": _joined(own_labels, mesh.context)}
+    joined = {
+        "input_ids": ids,
+        "position_ids": positions,
+        "shift_labels": _gathered(local_labels, mesh.context),
+    }
     whole = begin_pass(model, inputs | joined).batch
     if whole.features is not None and whole.features.inverse.lt(0).all():
-        whole = replace(whole, patches=None, features=None)  # Sharing places a blank image by itself.
+        whole = replace(whole, patches=None, features=None)  # SequenceParallel adds its own blank image.
     blank = with_blank_image(whole, config).patches if is_multimodal else None
     peers = SequenceParallel(whole, mesh, config.get_text_config().vocab_size, blank, whole.tokens)
     # Without `use_fused_kernels`, verl wants logits.
     batch = peers.batch if "temperature" in inputs else replace(peers.batch, targets=None)
     current = Pass(batch.to(device))
     current.from_stock_call = True
-    current.peers, current.padding = peers, Padding(own_labels.shape, None)
+    current.peers, current.padding = peers, Padding(local_labels.shape, None)
     return current
 
 
-def _joined(own: Tensor, group: ProcessGroup | None) -> Tensor:
-    return all_gather(own.movedim(-1, 0), group).movedim(0, -1).cpu()
+def _gathered(local: Tensor, group: ProcessGroup | None) -> Tensor:
+    return all_gather(local.movedim(-1, 0), group).movedim(0, -1).cpu()

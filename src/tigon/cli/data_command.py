@@ -1,4 +1,4 @@
-"""Goes through a config's whole data, and shows it as the model will see it."""
+"""The body of `tigon data`: reads all of a config's data, and shows it as the model will see it."""
 
 import io
 import json
@@ -33,7 +33,9 @@ _LABELLED_STYLE = "bold green"
 
 
 @dataclass(frozen=True)
-class Inspection:
+class DataCommand:
+    """Checks every row, prints the first `show` samples of each dataset, and summarises each split."""
+
     config: TrainConfig
     console: Console
     show: int = 2
@@ -42,7 +44,7 @@ class Inspection:
     as_json: bool = False
 
     def run(self, sources: Sequence[Source]) -> None:
-        """Fails, after it has said everything, if training would."""
+        """Prints the whole report, and then fails if training on this data would fail."""
         start = StartingPoint(self.config)
         config = start.config
         encoder = make_encoder(config, start.folder, start.model_config, start.tokenizer)
@@ -58,7 +60,7 @@ class Inspection:
         if most:
             self.console.print(f"Mock samples all have one shape, so at most {most} are read.")
         surveys = [
-            self._go_through(name, islice(split.rows(), most), encoder) for name, split in splits.items()
+            self._report_split(name, islice(split.rows(), most), encoder) for name, split in splits.items()
         ]
         for survey in surveys:
             survey.require_enough(config.max_bad_share, names_them=False)
@@ -67,7 +69,7 @@ class Inspection:
             _, prompts = checked_prompts(config, sources, encoder, training, evaluation)
             start_rewards(config, *prompts).close()
 
-    def _go_through(self, split: str, rows: Iterable[Row], encoder: RowEncoder) -> Survey:
+    def _report_split(self, split: str, rows: Iterable[Row], encoder: RowEncoder) -> Survey:
         survey, shown = Survey(), Counter[str]()
         sizes = {
             name: array("I") for name in ("tokens a sample", "labelled tokens", "tokens an image or frame")
@@ -92,7 +94,7 @@ class Inspection:
                 self._display(reading, encoder, f"{split}-{shown.total()}")
         self.console.print(Text(f"\n{split}", "bold"))
         for line in chain(
-            survey.counts(), (_spread(name, values) for name, values in sizes.items() if values)
+            survey.counts(), (_percentiles(name, values) for name, values in sizes.items() if values)
         ):
             self.console.print(f"  {line}")
         return survey
@@ -109,30 +111,32 @@ class Inspection:
 
     def _display(self, reading: Reading, encoder: RowEncoder, name: str) -> None:
         for example in reading.items[0]:
-            asked = example.question
-            role = f"with the answer {asked.ground_truth!r}" if asked else f"{example.labelled:,} labelled"
+            question = example.question
+            role = (
+                f"with the answer {question.ground_truth!r}" if question else f"{example.labelled:,} labelled"
+            )
             self.console.print(
                 Text(printable(f"\n{reading.origin}: {len(example.ids):,} tokens, {role}"), "bold")
             )
-            self.console.print(_coloured(example, encoder, marks=not self.console.color_system))
+            self.console.print(_render(example, encoder, marks=not self.console.color_system))
         if not (self.images and encoder.media):
             return
         example = reading.items[0][0]
         for index, source in enumerate(example.images):
-            picture = encoder.media.as_seen(source)
-            draw = ImageDraw.Draw(picture)
+            image = encoder.media.as_seen(source)
+            draw = ImageDraw.Draw(image)
             for _, label, corners in (box for box in example.boxes if box[0] == index):
                 xs, ys = (
-                    sorted(v * picture.size[axis] / _BOX_SCALE for v in corners[axis::2]) for axis in (0, 1)
+                    sorted(v * image.size[axis] / _BOX_SCALE for v in corners[axis::2]) for axis in (0, 1)
                 )
                 draw.rectangle((xs[0], ys[0], xs[1], ys[1]), outline="red", width=2)
                 draw.text((xs[0] + 3, ys[0] + 2), label, fill="red")
-            picture.save(encoded := io.BytesIO(), "PNG")
+            image.save(encoded := io.BytesIO(), "PNG")
             with locked(self.images, "--save-images"):
                 publisher, file_name = Publisher(self.images, "data"), f"{name}-{index + 1}.png"
                 publisher.require_free([file_name], "--save-images")
                 path = publisher.write(file_name, encoded.getvalue())
-            self.console.print(f"image {index + 1}, {picture.width} x {picture.height}: {path}")
+            self.console.print(f"image {index + 1}, {image.width} x {image.height}: {path}")
 
 
 def _fields(example: Example, encoder: RowEncoder) -> dict[str, object]:
@@ -144,8 +148,11 @@ def _fields(example: Example, encoder: RowEncoder) -> dict[str, object]:
     return {name: None if tensor is None else tensor.tolist() for name, tensor in tensors.items()}
 
 
-def _coloured(example: Example, encoder: RowEncoder, marks: bool) -> Text:
-    """Without colours, brackets mark what is labelled. A run of media tokens is shown once."""
+def _render(example: Example, encoder: RowEncoder, marks: bool) -> Text:
+    """Renders a sample with its labelled tokens in colour, or in brackets if `marks`.
+
+    A run of media tokens is shown once, with its length.
+    """
     repeated = encoder.media_tokens[:2] if encoder.media_tokens else ()
     text = Text()
     pairs = zip(example.ids.tolist(), example.weights.tolist(), strict=True)
@@ -163,6 +170,6 @@ def _coloured(example: Example, encoder: RowEncoder, marks: bool) -> Text:
     return text
 
 
-def _spread(name: str, values: "array[int]") -> str:
-    least, median, high, most = np.percentile(values, [0, 50, 95, 100], method="higher").astype(int).tolist()
-    return f"{name}: least {least:,}, median {median:,}, 95th percentile {high:,}, most {most:,}"
+def _percentiles(name: str, values: "array[int]") -> str:
+    least, median, p95, most = np.percentile(values, [0, 50, 95, 100], method="higher").astype(int).tolist()
+    return f"{name}: least {least:,}, median {median:,}, 95th percentile {p95:,}, most {most:,}"

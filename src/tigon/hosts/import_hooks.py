@@ -1,4 +1,4 @@
-"""Runs a function on a module once that has been imported."""
+"""Runs a function on a module as soon as that module has been imported."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -12,13 +12,14 @@ Action = Callable[[Any], object]
 
 
 def after_import(name: str, action: Action) -> None:
+    """Calls `action` with the module `name`: now if it is already imported, or else right after it is."""
     if name in sys.modules:
         action(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        sys.meta_path.insert(0, _ImportHook(name, action))
 
 
-class _Watcher(MetaPathFinder):
+class _ImportHook(MetaPathFinder):
     def __init__(self, name: str, action: Action) -> None:
         self._name, self._action, self._is_searching = name, action, False
 
@@ -33,11 +34,11 @@ class _Watcher(MetaPathFinder):
         finally:
             self._is_searching = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _ThenAct(spec.loader, self._action)
+            spec.loader = _HookedLoader(spec.loader, self._action)
         return spec
 
 
-class _ThenAct(Loader):
+class _HookedLoader(Loader):
     def __init__(self, loader: Loader, action: Action) -> None:
         self._loader, self._action = loader, action
 

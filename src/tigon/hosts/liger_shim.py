@@ -1,4 +1,4 @@
-"""Answers for `liger_kernel` in this process alone, the same whether Liger is installed or not."""
+"""A stand-in for the `liger_kernel` package in this process, whether or not Liger is installed."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,28 +13,37 @@ from typing import Any, NoReturn
 from tigon.errors import TigonError
 
 _PACKAGE = "liger_kernel"
-_VERSION = "0.8.2"  # whose signatures `tigon.liger` has
-_LIGERS_OWN = ("Liger", "AutoLiger", "liger_", "apply_liger_kernel_to_", "_apply_", "_patch_", "lce_forward")
+_VERSION = "0.8.2"  # `tigon.liger` has the signatures of this release.
+_LIGER_PREFIXES = (
+    "Liger",
+    "AutoLiger",
+    "liger_",
+    "apply_liger_kernel_to_",
+    "_apply_",
+    "_patch_",
+    "lce_forward",
+)
 
 
-def answer_for_liger() -> None:
+def install_liger_shim() -> None:
+    """Makes every import of `liger_kernel` resolve to `tigon.liger`."""
     if any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _Finder())
     # Whoever imported Liger first may hold on to its modules.
     for name in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
-        vars(sys.modules.pop(name)).update(_offered())
+        vars(sys.modules.pop(name)).update(_exports())
 
 
-def stop_answering_for_liger() -> None:
-    """Later imports find the real one, if it is installed."""
+def remove_liger_shim() -> None:
+    """Lets later imports find the real `liger_kernel`, if it is installed."""
     for finder in [finder for finder in sys.meta_path if isinstance(finder, _Finder)]:
         sys.meta_path.remove(finder)
         for name in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
             del sys.modules[name]
 
 
-def _offered() -> dict[str, Any]:
+def _exports() -> dict[str, Any]:
     from tigon import liger
     from tigon.liger import patching
 
@@ -48,13 +57,13 @@ def _offered() -> dict[str, Any]:
 def _attribute(name: str) -> Any:
     if name == "__version__":
         return _VERSION
-    if name.startswith((*_LIGERS_OWN, "MODEL_TYPE_")):
-        return _offered().get(name) or _absent(name)
-    raise AttributeError(f"Tigon answers for {_PACKAGE} here, and has no {name}")
+    if name.startswith((*_LIGER_PREFIXES, "MODEL_TYPE_")):
+        return _exports().get(name) or _unsupported(name)
+    raise AttributeError(f"Tigon stands in for {_PACKAGE} here, and has no {name}")
 
 
-def _absent(name: str) -> type:
-    """Trainers import more than they use, so only a call fails."""
+def _unsupported(name: str) -> type:
+    """Returns a placeholder that fails only when called, since trainers import more than they use."""
 
     def refuse(*_: object, **__: object) -> NoReturn:
         from tigon import liger
