@@ -25,7 +25,7 @@ endif()
 include(cmake/python_packages.cmake)
 
 # Everything that knows nothing of torch.
-file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*/*.cpp csrc/batch/*.cpp csrc/plan/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*/*.cpp csrc/batch/*.cpp csrc/plan/*.cpp csrc/plan/*/*.cpp)
 add_library(tigon_core STATIC ${kernel_sources})
 target_include_directories(tigon_core PUBLIC csrc)
 # Kernels view one buffer as elements and as packs of them.

@@ -1,33 +1,40 @@
-// How many sequences a rank decodes at once, the memory that they take, and how long that lasts.
+// How many sequences a rank decodes at once, the memory that they take, and how long decoding lasts.
 #pragma once
 
-#include "plan/holdings.h"
+#include "plan/parameters.h"
 
 namespace tigon {
 
 // What a rank has to decode.
-struct Demand {
+struct DecodeRequest {
   int64_t prompts = 0;
-  int64_t generations = 1;    // for each
-  int64_t prompt_tokens = 0;  // of all
-  int64_t longest_prompt = 0;
-  int64_t new_tokens = 0;  // at most
-  int64_t most_rows = 0;
+  int64_t generations = 1;    // for each prompt
+  int64_t prompt_tokens = 0;  // in all prompts together
+  int64_t max_prompt_tokens = 0;
+  int64_t max_new_tokens = 0;
+  int64_t max_rows = 0;
   int64_t prefill_tokens = 0;  // in one pass, unless a single prompt has more
   int64_t expert_ranks = 1;
+
+  TIGON_FIELDS(prompts, generations, prompt_tokens, max_prompt_tokens, max_new_tokens, max_rows,
+               prefill_tokens, expert_ranks)
 };
 
-struct Decoding {
-  int64_t rows = 1;
-  int64_t places = 1;  // for prompts. With fewer than there are prompts, each is as long as the longest.
+struct DecodePlan {
+  int64_t rows = 1;  // the sequences that are decoded at once
+  // The prompts that the KV cache holds. With fewer slots than prompts, each is as long as the longest
+  // prompt.
+  int64_t prompt_slots = 1;
   int64_t bytes = 0;
+
+  TIGON_FIELDS(rows, prompt_slots, bytes)
 };
 
-// The most rows that fit in `room`, or else one. `model` has every block.
-Decoding size_decoding(const StepShape& model, const Demand& demand, int64_t room);
+// The plan with the most rows that fits the budget, or else with one row. `model` has every block.
+DecodePlan size_decoding(const StepShape& model, const DecodeRequest& request, int64_t memory_budget);
 
-// If every sequence runs to its last token.
-double decoding_seconds(const Job& job, const Holdings& holdings, const Demand& demand,
-                        const Decoding& decoding);
+// The time to decode all prompts, if every sequence runs to `max_new_tokens`.
+double decoding_seconds(const Job& job, const RankParameters& parameters, const DecodeRequest& request,
+                        const DecodePlan& decoding);
 
 }  // namespace tigon

@@ -4,115 +4,160 @@
 #include <optional>
 #include <vector>
 
-#include "plan/portion.h"
+#include "plan/rank_shard.h"
 
 namespace tigon {
 
-// Text layer i is at kFirstLayer + i.
-enum Place : int64_t { kTower, kMergers, kEmbedding, kHead, kFirstLayer };
+// Where parameters lie in a model. Text layer i is at location kFirstLayer + i.
+enum Location : int64_t { kTower, kMergers, kEmbedding, kHead, kFirstLayer };
+constexpr Names<5> names_of(Location) { return {"tower", "mergers", "embedding", "head", "layer"}; }
 
-enum class Kind : int64_t { vector, matrix, bank, adapter, bank_adapter };
+// No GEMM reads a `vector`, whatever its shape.
+enum class ParameterKind { vector, matrix, experts, adapter, expert_adapter };
+constexpr Names<5> names_of(ParameterKind) {
+  return {"vector", "matrix", "experts", "adapter", "expert_adapter"};
+}
 
-// Parameters that lie in one place and are treated alike.
-struct Weights {
-  int64_t place = kTower;
-  Kind kind = Kind::matrix;
-  int64_t trains = 0;
-  int64_t is_split = 0;  // by tensor parallelism
-  int64_t is_sharded = 0;
-  int64_t is_tied = 0;  // The embedding and the head are then one tensor, where a rank has both.
-  int64_t is_reference = 0;
-  int64_t bits = 0;  // if they are quantised
+// Parameters that lie in one location and are treated alike.
+struct ParameterGroup {
+  Location part = kTower;
+  int64_t layer = 0;  // 0 outside the text layers
+  ParameterKind kind = ParameterKind::matrix;
+  bool trains = false;
+  bool is_split = false;    // by tensor parallelism
+  bool is_sharded = false;  // by FSDP
+  bool is_tied = false;     // The embedding and the head are then one tensor, where a rank has both.
+  bool is_reference = false;
+  int64_t bits = 0;  // 0 unless they are quantised
   int64_t elements = 0;
-  int64_t adapted_width = 0;  // an adapter's elements over its rank
+  int64_t adapted_width = 0;  // an adapter's elements, divided by its LoRA rank
+
+  int64_t location() const { return part + layer; }
+
+  TIGON_FIELDS(part, layer, kind, trains, is_split, is_sharded, is_tied, is_reference, bits, elements,
+               adapted_width)
 };
 
+// How the model trains.
 struct Method {
-  int64_t has_masters = 0;
-  int64_t is_mxfp8 = 0;     // whose speed is assumed
-  int64_t is_balanced = 0;  // whether all experts get the same load
-  int64_t replays_graphs = 0;
-  int64_t more_passes = 0;     // forward only, such as a reference's
-  int64_t reached_layers = 0;  // by the backward pass
-  int64_t reached_blocks = 0;
-  int64_t injected_layers = 0;  // that take deepstack features
-  int64_t step_units = 1;       // samples, pairs or packed rows, on all ranks
-  int64_t asked_units = 1;      // in a micro-batch
+  bool is_mxfp8 = false;     // Its speed is assumed, not measured.
+  bool is_balanced = false;  // All experts get the same load.
+  bool cuda_graphs = false;
+  int64_t extra_forward_passes = 0;  // such as a reference model's
+  int64_t backward_layers = 0;       // the text layers that the backward pass reaches
+  int64_t backward_vision_blocks = 0;
+  int64_t deepstack_layers = 0;  // the text layers that take deepstack features
+
+  TIGON_FIELDS(is_mxfp8, is_balanced, cuda_graphs, extra_forward_passes, backward_layers,
+               backward_vision_blocks, deepstack_layers)
 };
 
-// GRPO's. A step's units are then its completions.
+// AdamW's bytes for each trained element, and its staging buffers, as optim/state_size.py declares them.
+struct OptimizerSize {
+  double gradient = 0;
+  double moments = 0;
+  double master = 0;  // 0 without master weights
+  double offloaded_master = 0;
+  double update_traffic = 0;
+  double page_elements = 0;
+  double offload_streams = 0;
+
+  TIGON_FIELDS(gradient, moments, master, offloaded_master, update_traffic, page_elements, offload_streams)
+};
+
+// GRPO's rollouts. With them, batch sizes count completions.
 struct Rollouts {
   int64_t generations = 0;  // for each prompt; 0 without rollouts
-  int64_t new_tokens = 0;
-  int64_t prompt_tokens = 0;  // in a typical one
-  int64_t longest_prompt = 0;
-  int64_t most_rows = 0;
+  int64_t max_new_tokens = 0;
+  int64_t prompt_tokens = 0;  // in a typical prompt
+  int64_t max_prompt_tokens = 0;
+  int64_t max_rows = 0;
   int64_t prefill_tokens = 0;
   int64_t mini_batches = 1;
   int64_t iterations = 1;
+
+  TIGON_FIELDS(generations, max_new_tokens, prompt_tokens, max_prompt_tokens, max_rows, prefill_tokens,
+               mini_batches, iterations)
 };
 
-// Rates are what the GPU sustains, and what its links carry each way at most, in a second.
+// FLOP/s and memory bandwidth are what a GPU sustains. The other bandwidths are peaks, each way.
 struct Cluster {
   double gpus = 1;
-  double node = 1;    // GPUs in each
-  double domain = 1;  // GPUs that fast links join
+  double gpus_per_node = 1;
+  double domain = 1;  // the GPUs that NVLink, or else PCIe, joins
   double flops = 0;
-  double memory_rate = 0;
-  double link_rate = 0;
-  double network_rate = 0;
-  double host_rate = 0;
-  double room_bytes = 0;  // for tensors
-  double host_bytes = 0;  // for each GPU
+  double memory_bandwidth = 0;
+  double link_bandwidth = 0;
+  double network_bandwidth = 0;
+  double host_bandwidth = 0;
+  double memory_budget = 0;  // the bytes that tensors may take on a GPU
+  double host_bytes = 0;     // for each GPU
+
+  TIGON_FIELDS(gpus, gpus_per_node, domain, flops, memory_bandwidth, link_bandwidth, network_bandwidth,
+               host_bandwidth, memory_budget, host_bytes)
 };
 
-// What a rank of several sets aside. plan/search.py says where each comes from.
+// The memory that each rank of a distributed job sets aside.
 struct Reserves {
-  double library_bytes = 0;
-  double end_bytes = 0;  // to gather each element of the embedding or the head
-  double layer_bytes = 0;
-  double room_with_experts = 1;
-  double pipeline_bytes = 0;  // at most
+  double nccl_bytes = 0;
+  double head_gather_bytes = 0;    // FSDP's buffers, for each element of the embedding or the head
+  double layer_gather_bytes = 0;   // the same for a layer
+  double expert_budget_share = 1;  // the share of free memory that is planned under expert parallelism
+
+  TIGON_FIELDS(nccl_bytes, head_gather_bytes, layer_gather_bytes, expert_budget_share)
 };
 
+// A micro-batch size to try, and what such a micro-batch holds.
 struct MicroBatch {
-  int64_t units = 1;
-  Load typical;
-  Load largest;
+  int64_t size = 1;
+  BatchShape typical;
+  BatchShape largest;
+
+  TIGON_FIELDS(size, typical, largest)
 };
 
-// See parallel/layout.py.
-struct Sizes {
+// How the ranks divide a job. See parallel/layout.py.
+struct Layout {
   int64_t pipeline = 1;
-  int64_t interleaved = 1;
+  int64_t stages_per_rank = 1;
   int64_t tensor = 1;
   int64_t context = 1;
   int64_t expert = 1;
   int64_t shard = 1;
-  int64_t bank_shard = 1;
+  int64_t expert_shard = 1;
+  std::vector<int64_t> stages;  // each stage's layers; empty if the planner is to choose
 
-  int64_t sharing() const { return tensor * context; }
-};
+  // The ranks that divide each micro-batch's rows.
+  int64_t sequence_ranks() const { return tensor * context; }
 
-struct Layout : Sizes {
-  std::vector<int64_t> stages;  // each one's layers; none, if the planner is to choose
+  TIGON_FIELDS(pipeline, stages_per_rank, tensor, context, expert, shard, expert_shard, stages)
 };
 
 struct Job {
-  StepShape model;                    // with every block, and no rows
-  std::vector<int64_t> is_recurrent;  // for each text layer
-  std::vector<Weights> weights;
+  StepShape model;                 // with every block, and no rows
+  std::vector<bool> is_recurrent;  // for each text layer
+  std::vector<ParameterGroup> parameter_groups;
   Method method;
+  OptimizerSize optimizer;
   Rollouts rollouts;
   Cluster cluster;
   Reserves reserves;
-  double unevenness = 0;  // the standard deviation of a unit's tokens, over their mean
-  // What is left out is chosen.
-  std::optional<Recompute> level;
+  // Batch sizes count samples, pairs or packed rows.
+  int64_t global_batch = 1;
+  int64_t requested_micro_batch = 1;
+  double length_variation = 0;  // the standard deviation of a sample's tokens, over their mean
+  // The planner chooses those that are left empty.
+  std::optional<Recompute> recompute;
   std::optional<bool> offloads_activations;
   std::optional<bool> offloads_optimizer;
 
-  int64_t data_ranks(const Sizes& sizes) const { return cluster.gpus / (sizes.pipeline * sizes.sharing()); }
+  int64_t data_ranks(const Layout& layout) const {
+    return cluster.gpus / (layout.pipeline * layout.sequence_ranks());
+  }
+
+  TIGON_FIELDS(model, is_recurrent, parameter_groups, method, optimizer, rollouts, cluster, reserves,
+               global_batch, requested_micro_batch, length_variation, recompute, offloads_activations,
+               offloads_optimizer)
 };
 
 }  // namespace tigon

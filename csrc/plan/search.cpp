@@ -6,63 +6,65 @@
 #include <tuple>
 
 #include "core/error.h"
-#include "plan/split.h"
+#include "plan/pipeline_split.h"
 
 namespace tigon {
 namespace {
 
-// Margins, as shares of a step's time. Those for parallelism stand for the doubt in what it sends.
-constexpr double kForEachParallelism = 0.03;
-constexpr double kForSharding = 0.02;
-// Hiding the gathers of whole banks takes links that are busy for a third of the step, and never late.
-constexpr double kForGatheringExperts = 0.08;
-constexpr double kForTies = 0.003;
-constexpr double kForOffloading = 0.05;
-constexpr double kForRegrouping = 0.02;
-constexpr double kForFullMemory = 0.03;
+// Margins, as shares of a step's time. Those for parallelism reflect that its communication is not measured.
+constexpr double kParallelismMargin = 0.03;
+constexpr double kShardingMargin = 0.02;
+// To hide the gathers of all expert weights, links must be busy for a third of the step, and never late.
+constexpr double kExpertGatherMargin = 0.08;
+constexpr double kTieMargin = 0.003;
+constexpr double kOffloadMargin = 0.05;
+constexpr double kRegroupMargin = 0.02;
+constexpr double kFullMemoryMargin = 0.03;
 
 struct Candidate {
-  size_t layout = 0;
+  size_t layout_index = 0;
   Setting setting;
   double score = 0;
 };
 
 double margin_of(const Job& job, const Setting& setting) {
-  const Sizes& sizes = setting.division->sizes;
+  const Layout& layout = setting.partition->layout;
   double margin = 1;
-  for (const int64_t size : {sizes.pipeline, sizes.tensor, sizes.context})
-    margin += size > 1 ? kForEachParallelism : 0;
-  margin += std::max(sizes.expert, sizes.shard) > 1 ? kForSharding : 0;
-  for (const int64_t size : {sizes.interleaved, sizes.expert, sizes.shard}) margin += size > 1 ? kForTies : 0;
-  const bool gathers_experts = (sizes.expert > 1 ? sizes.bank_shard : sizes.shard) > 1;
-  margin += job.model.text.experts > 0 && gathers_experts ? kForGatheringExperts : 0;
-  margin += setting.offloads_optimizer ? kForOffloading : 0;
-  return margin + (setting.micro_batch->units != job.method.asked_units ? kForRegrouping : 0);
+  for (const int64_t size : {layout.pipeline, layout.tensor, layout.context})
+    margin += size > 1 ? kParallelismMargin : 0;
+  margin += std::max(layout.expert, layout.shard) > 1 ? kShardingMargin : 0;
+  for (const int64_t size : {layout.stages_per_rank, layout.expert, layout.shard})
+    margin += size > 1 ? kTieMargin : 0;
+  const bool gathers_experts = (layout.expert > 1 ? layout.expert_shard : layout.shard) > 1;
+  margin += job.model.text.experts > 0 && gathers_experts ? kExpertGatherMargin : 0;
+  margin += setting.offloads_optimizer ? kOffloadMargin : 0;
+  return margin + (setting.micro_batch->size != job.requested_micro_batch ? kRegroupMargin : 0);
 }
 
-double score_of(const Job& job, const Setting& setting, const Forecast& forecast) {
+double score_of(const Job& job, const Setting& setting, const Estimate& estimate) {
   // Up to half of the GPU is no risk.
-  const double fullness = std::clamp(2 * forecast.needed_bytes() / job.cluster.room_bytes - 1, 0.0, 1.0);
+  const double fullness = std::clamp(2 * estimate.needed_bytes() / job.cluster.memory_budget - 1, 0.0, 1.0);
   // Rollouts fill the memory whatever the micro-batch, so their time must not weigh on its choice.
-  const double total = forecast.seconds.total();
-  return margin_of(job, setting) * total + kForFullMemory * fullness * (total - forecast.seconds[kRollouts]);
+  const double total = estimate.seconds.total();
+  return margin_of(job, setting) * total +
+         kFullMemoryMargin * fullness * (total - estimate.seconds[kRollouts]);
 }
 
-// The layout's own, or else the one that evens out the time and the one that evens out the memory.
-std::vector<std::vector<int64_t>> splits_of(const Job& job, const Layout& layout, const Inventory& inventory,
-                                            const Load& load) {
+// The layout's own split, or else the one that balances time and the one that balances memory.
+std::vector<std::vector<int64_t>> splits_of(const Job& job, const Layout& layout, const ParameterTable& table,
+                                            const BatchShape& batch) {
   const int64_t layers = job.model.text.blocks;
   if (!layout.stages.empty()) return {layout.stages};
   if (layout.pipeline == 1) return {{layers}};
-  const auto seconds = [&](int64_t first_place, int64_t end) {
-    Holdings holdings;
-    for (int64_t place = first_place; place < end; ++place) holdings += inventory.at(place);
-    return pass_seconds(job, layout, holdings, shape_on(job, layout, holdings, load), {}, {}).total();
+  const auto seconds = [&](int64_t first, int64_t end) {
+    RankParameters parameters;
+    for (int64_t location = first; location < end; ++location) parameters += table.at(location);
+    return pass_seconds(job, layout, parameters, shape_on(job, layout, parameters, batch), {}, {}).total();
   };
   const double layer = seconds(kFirstLayer, kFirstLayer + layers) / layers;
-  const Ends ends{seconds(kTower, kHead) / layer, seconds(kHead, kFirstLayer) / layer};
-  std::vector splits{split_layers(layers, layout.pipeline, layout.interleaved, ends),
-                     split_layers(layers, layout.pipeline, layout.interleaved, {0.5, 0.5})};
+  const EndCosts ends{seconds(kTower, kHead) / layer, seconds(kHead, kFirstLayer) / layer};
+  std::vector splits{split_layers(layers, layout.pipeline, layout.stages_per_rank, ends),
+                     split_layers(layers, layout.pipeline, layout.stages_per_rank, {0.5, 0.5})};
   splits.erase(std::unique(splits.begin(), splits.end()), splits.end());
   return splits;
 }
@@ -72,30 +74,31 @@ class Search {
   Search(const Job& job, std::span<const Layout> layouts, std::span<const MicroBatch> micro_batches)
       : job_(job), compares_layouts_(layouts.size() > 1) {
     for (size_t index = 0; index < layouts.size(); ++index) {
-      const Inventory inventory(job, layouts[index]);
-      for (auto& stages : splits_of(job, layouts[index], inventory, micro_batches.back().typical)) {
-        Division& division = divisions_.emplace_back(Division{layouts[index], std::move(stages)});
-        division.ranks = inventory.of_ranks(division.stages, division.counts);
-        consider(index, division, micro_batches);
+      const ParameterTable table(job, layouts[index]);
+      for (auto& stages : splits_of(job, layouts[index], table, micro_batches.back().typical)) {
+        Partition& partition = partitions_.emplace_back(Partition{layouts[index]});
+        partition.layout.stages = std::move(stages);
+        partition.ranks = table.of_ranks(partition.layout.stages, partition.counts);
+        consider(index, partition, micro_batches);
       }
     }
-    require(leanest_.setting.division != nullptr, "no micro-batch divides the step");
+    require(leanest_.setting.partition != nullptr, "no micro-batch divides the step");
   }
 
-  // Recomputation is the slow part to choose, so it is left out for all that could not win even without it.
+  // Choosing recomputation is slow, so it is skipped for candidates that could not win even without any.
   std::vector<Choice> best(size_t count) {
     std::ranges::stable_sort(candidates_, {}, &Candidate::score);
     std::vector<Candidate> kept;
     for (Candidate candidate : candidates_) {
       if (kept.size() == count && candidate.score >= kept.back().score) break;
-      const auto twin =
+      const auto similar =
           std::ranges::find_if(kept, [&](const auto& other) { return are_alike(candidate, other); });
-      if (twin != kept.end() && candidate.score >= twin->score) continue;
-      candidate.score = score_of(job_, candidate.setting, forecast(job_, candidate.setting));
-      if (twin == kept.end())
+      if (similar != kept.end() && candidate.score >= similar->score) continue;
+      candidate.score = score_of(job_, candidate.setting, estimate(job_, candidate.setting));
+      if (similar == kept.end())
         kept.push_back(candidate);
-      else if (candidate.score < twin->score)
-        *twin = candidate;
+      else if (candidate.score < similar->score)
+        *similar = candidate;
       std::ranges::stable_sort(kept, {}, &Candidate::score);
       kept.resize(std::min(count, kept.size()));
     }
@@ -103,35 +106,34 @@ class Search {
 
     std::vector<Choice> choices;
     choices.reserve(kept.size());
-    for (const auto& [layout, setting, score] : kept) {
-      choices.push_back({layout, setting.division->stages, setting.micro_batch->units,
-                         setting.offloads_optimizer, forecast(job_, setting)});
+    for (const auto& [layout_index, setting, score] : kept) {
+      choices.push_back({layout_index, setting.partition->layout.stages, setting.micro_batch->size,
+                         setting.offloads_optimizer, estimate(job_, setting)});
     }
     return choices;
   }
 
  private:
-  void consider(size_t layout, const Division& division, std::span<const MicroBatch> micro_batches) {
+  void consider(size_t layout_index, const Partition& partition, std::span<const MicroBatch> micro_batches) {
     for (const bool offloads : {false, true}) {
       if (job_.offloads_optimizer.value_or(offloads) != offloads) continue;
       for (const MicroBatch& micro_batch : micro_batches) {
-        // Rather than leave some ranks a micro-batch short.
-        const bool divides =
-            job_.method.step_units % (job_.data_ranks(division.sizes) * micro_batch.units) == 0;
+        // A size that leaves some ranks a micro-batch short is tried only if there is no other.
+        const bool divides = job_.global_batch % (job_.data_ranks(partition.layout) * micro_batch.size) == 0;
         if (!divides && micro_batches.size() > 1) continue;
-        const Setting setting{&division, &micro_batch, offloads};
-        const Forecast bound = best_case(job_, setting);
+        const Setting setting{&partition, &micro_batch, offloads};
+        const Estimate bound = best_case(job_, setting);
         if (!job_.offloads_optimizer && bound.host_bytes > job_.cluster.host_bytes) break;
-        if (bound.missing_bytes < leanest_.score) leanest_ = {layout, setting, bound.missing_bytes};
+        if (bound.missing_bytes < leanest_.score) leanest_ = {layout_index, setting, bound.missing_bytes};
         if (bound.missing_bytes > 0) break;
-        candidates_.push_back({layout, setting, margin_of(job_, setting) * bound.seconds.total()});
+        candidates_.push_back({layout_index, setting, margin_of(job_, setting) * bound.seconds.total()});
       }
     }
   }
 
   bool are_alike(const Candidate& one, const Candidate& other) const {
-    const Sizes& a = one.setting.division->sizes;
-    const Sizes& b = other.setting.division->sizes;
+    const Layout& a = one.setting.partition->layout;
+    const Layout& b = other.setting.partition->layout;
     if (!compares_layouts_) return one.setting.micro_batch == other.setting.micro_batch;
     return std::tie(a.pipeline, a.tensor, a.context, a.expert, a.shard) ==
            std::tie(b.pipeline, b.tensor, b.context, b.expert, b.shard);
@@ -139,9 +141,9 @@ class Search {
 
   const Job& job_;
   bool compares_layouts_;
-  std::deque<Division> divisions_;        // Settings point into it.
-  std::vector<Candidate> candidates_;     // that fit, each with the least score that it could have
-  Candidate leanest_{.score = INFINITY};  // with the bytes that it lacks
+  std::deque<Partition> partitions_;      // Settings point into it.
+  std::vector<Candidate> candidates_;     // those that fit, each with a lower bound on its score
+  Candidate leanest_{.score = INFINITY};  // Its score is the bytes that it lacks.
 };
 
 }  // namespace

@@ -20,26 +20,26 @@ const StepShape kDense{.text = {.blocks = 36,
                                 .heads = 32,
                                 .inner_width = 9728},
                        .vocabulary = 151936};
-const Demand kDemand{.prompts = 64,
-                     .generations = 8,
-                     .prompt_tokens = 64 * int64_t{300},
-                     .longest_prompt = 1000,
-                     .new_tokens = 1024,
-                     .most_rows = 256,
-                     .prefill_tokens = 8192};
+const DecodeRequest kRequest{.prompts = 64,
+                             .generations = 8,
+                             .prompt_tokens = 64 * int64_t{300},
+                             .max_prompt_tokens = 1000,
+                             .max_new_tokens = 1024,
+                             .max_rows = 256,
+                             .prefill_tokens = 8192};
 
 TEST(Decoding, TakesTheMostRowsThatFit) {
-  const Decoding all = size_decoding(kDense, kDemand, 100 * kGiB);
+  const DecodePlan all = size_decoding(kDense, kRequest, 100 * kGiB);
   EXPECT_EQ(all.rows, 256);
-  EXPECT_EQ(all.places, 64);
-  const int64_t cache = (kDemand.prompt_tokens + all.rows * kDemand.new_tokens) * 147456;
+  EXPECT_EQ(all.prompt_slots, 64);
+  const int64_t cache = (kRequest.prompt_tokens + all.rows * kRequest.max_new_tokens) * 147456;
   EXPECT_THAT(all.bytes - cache, testing::AllOf(testing::Gt(0), testing::Lt(2 * kGiB)));
 
-  const Decoding fewer = size_decoding(kDense, kDemand, 10 * kGiB);
+  const DecodePlan fewer = size_decoding(kDense, kRequest, 10 * kGiB);
   EXPECT_EQ(fewer.rows % 8, 0);
   EXPECT_LE(fewer.bytes, 10 * kGiB);
-  EXPECT_GT(size_decoding(kDense, kDemand, 12 * kGiB).rows, fewer.rows);
-  EXPECT_EQ(size_decoding(kDense, kDemand, 0).rows, 1);
+  EXPECT_GT(size_decoding(kDense, kRequest, 12 * kGiB).rows, fewer.rows);
+  EXPECT_EQ(size_decoding(kDense, kRequest, 0).rows, 1);
 }
 
 TEST(Past, RunsFromThePromptIntoItsOwnRows) {

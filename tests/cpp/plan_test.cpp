@@ -1,8 +1,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "plan/saving.h"
-#include "plan/split.h"
+#include "plan/activation_plan.h"
+#include "plan/pipeline_split.h"
 #include "support.h"
 
 namespace tigon {
@@ -22,7 +22,7 @@ StepShape experts_step(int64_t layers) {
                    .key_width = 512,
                    .heads = 32,
                    .inner_width = 768,
-                   .is_gated = 1,
+                   .is_gated = true,
                    .experts = 128,
                    .top_k = 8,
                    .rows = 8192,
@@ -30,12 +30,12 @@ StepShape experts_step(int64_t layers) {
           .vocabulary = 151936,
           .labelled = 6144,
           .logit_rows = 2048,
-          .is_tuned = 1};
+          .is_tuned = true};
 }
 
-double total_flops(const StepShape& step, const Saving& saving) {
+double total_flops(const StepShape& step, const Saving& plan) {
   double total = 0;
-  for (const Recompute level : saving.text) total += repeated_flops(step.text, level);
+  for (const Recompute level : plan.text) total += repeated_flops(step.text, level);
   return total;
 }
 
@@ -47,20 +47,20 @@ TEST(Memory, EachLevelKeepsWhatItsOperatorsSave) {
   EXPECT_EQ(kept(none), 244 + 198);
 }
 
-TEST(Saving, KeepsTheDeltaRulesStatesOnlyWhereNothingElseIsRepeated) {
+TEST(ActivationPlan, KeepsTheDeltaRulesStatesOnlyWhereNothingElseIsRecomputed) {
   StepShape step = experts_step(4);
   step.text.recurrent_blocks = 3;
   step.text.recurrent_key_width = 2048;
   step.text.recurrent_value_width = 4096;
   step.text.recurrent_head_size = 128;
-  step.text.recurs_on_tensor_cores = 1;
+  step.text.recurs_on_tensor_cores = true;
   EXPECT_EQ(4 * delta_state_bytes(step.text) / kMiB, 3 * (128 + 64 + 128 + 47));
-  const int64_t all = peak_bytes(step, choose_saving(step, {.budget_bytes = 80'000 * kMiB}));
-  EXPECT_TRUE(choose_saving(step, {.budget_bytes = all}).keeps_states);
-  const Saving tighter = choose_saving(step, {.budget_bytes = all - 1});
+  const int64_t all = peak_bytes(step, choose_activation_plan(step, {.memory_budget = 80'000 * kMiB}));
+  EXPECT_TRUE(choose_activation_plan(step, {.memory_budget = all}).keeps_states);
+  const Saving tighter = choose_activation_plan(step, {.memory_budget = all - 1});
   EXPECT_FALSE(tighter.keeps_states);
   EXPECT_THAT(tighter.text, Each(none));
-  EXPECT_FALSE(choose_saving(step, {.budget_bytes = all, .level = mlp}).keeps_states);
+  EXPECT_FALSE(choose_activation_plan(step, {.memory_budget = all, .level = mlp}).keeps_states);
 }
 
 TEST(Memory, OffloadingLeavesOnlyTheRoutingOfEachBlock) {
@@ -72,14 +72,14 @@ TEST(Memory, OffloadingLeavesOnlyTheRoutingOfEachBlock) {
   EXPECT_EQ(peak(48, false) - peak(4, false), 44 * kept);
 }
 
-TEST(Saving, RepeatsNothingIfThatFitsAndTheEarliestLayersFirst) {
+TEST(ActivationPlan, RecomputesNothingIfThatFitsAndTheEarliestLayersFirst) {
   const StepShape step = experts_step(4);
   const int64_t all = peak_bytes(step, {std::vector(4, none)});
-  EXPECT_THAT(choose_saving(step, {all}).text, Each(none));
-  EXPECT_THAT(choose_saving(step, {all - 1}).text, ElementsAre(mlp, none, none, none));
+  EXPECT_THAT(choose_activation_plan(step, {all}).text, Each(none));
+  EXPECT_THAT(choose_activation_plan(step, {all - 1}).text, ElementsAre(mlp, none, none, none));
 }
 
-TEST(Saving, IsWithinOneProductOfTheBestThatFits) {
+TEST(ActivationPlan, IsWithinOneGemmOfTheBestThatFits) {
   const StepShape step = experts_step(5);
   const int64_t most = peak_bytes(step, {std::vector(5, none)});
   for (int64_t budget = peak_bytes(step, {std::vector(5, layer)}); budget < most; budget += 37 * kMiB) {
@@ -90,36 +90,37 @@ TEST(Saving, IsWithinOneProductOfTheBestThatFits) {
         other.text.push_back(static_cast<Recompute>(digits >> 2 * block & 3));
       if (peak_bytes(step, other) <= budget) best = std::min(best, total_flops(step, other));
     }
-    const Saving chosen = choose_saving(step, {budget});
+    const Saving chosen = choose_activation_plan(step, {budget});
     EXPECT_FALSE(chosen.offloads);
     EXPECT_LE(peak_bytes(step, chosen), budget);
     EXPECT_LE(total_flops(step, chosen), best + repeated_flops(step.text, mlp));
   }
 }
 
-TEST(Saving, OffloadsOnlyAsALastResortAndKeepsWhatWasAsked) {
+TEST(ActivationPlan, OffloadsOnlyAsALastResortAndKeepsWhatWasAsked) {
   const StepShape step = experts_step(8);
-  EXPECT_TRUE(choose_saving(step, {0}).offloads);
-  EXPECT_THAT(choose_saving(step, {0}).text, Each(layer));
-  EXPECT_FALSE(choose_saving(step, {.budget_bytes = 0, .offloads = false}).offloads);
-  EXPECT_THAT(choose_saving(step, {.budget_bytes = 0, .level = none}).text, Each(none));
-  EXPECT_THAT(choose_saving(step, {.budget_bytes = kMiB << 20, .level = products}).text, Each(products));
+  EXPECT_TRUE(choose_activation_plan(step, {0}).offloads);
+  EXPECT_THAT(choose_activation_plan(step, {0}).text, Each(layer));
+  EXPECT_FALSE(choose_activation_plan(step, {.memory_budget = 0, .offloads = false}).offloads);
+  EXPECT_THAT(choose_activation_plan(step, {.memory_budget = 0, .level = none}).text, Each(none));
+  EXPECT_THAT(choose_activation_plan(step, {.memory_budget = kMiB << 20, .level = products}).text,
+              Each(products));
 }
 
-TEST(Saving, StaysGatheredOnlyWhereThatRepeatsLittle) {
+TEST(ActivationPlan, StaysGatheredOnlyWhereThatRecomputesLittle) {
   const StepShape step = experts_step(12);
   const int64_t all = peak_bytes(step, {std::vector(12, none)});
-  const auto gathering = [&](int64_t spare_mib, int64_t whole_mib, int64_t block_mib) {
-    return choose_gathering(step, {all + spare_mib * kMiB}, {whole_mib * kMiB, block_mib * kMiB});
+  const auto gather_policy = [&](int64_t spare_mib, int64_t model_mib, int64_t block_mib) {
+    return choose_gather_policy(step, {all + spare_mib * kMiB}, {model_mib * kMiB, block_mib * kMiB});
   };
-  EXPECT_EQ(gathering(900, 900, 300), Gathering::once);
-  EXPECT_EQ(gathering(0, 900, 300), Gathering::blocks_once);
-  EXPECT_EQ(gathering(0, 9000, 1500), Gathering::each_pass);
-  EXPECT_EQ(gathering(0, 900, 0), Gathering::each_pass);
+  EXPECT_EQ(gather_policy(900, 900, 300), GatherPolicy::once);
+  EXPECT_EQ(gather_policy(0, 900, 300), GatherPolicy::blocks_once);
+  EXPECT_EQ(gather_policy(0, 9000, 1500), GatherPolicy::each_pass);
+  EXPECT_EQ(gather_policy(0, 900, 0), GatherPolicy::each_pass);
 }
 
-TEST(Split, LeavesTheBusiestRankAsLittleAsAnySplitCould) {
-  for (const Ends ends : {Ends{0, 0}, Ends{3.4, 1.2}, Ends{0.3, 30}}) {
+TEST(PipelineSplit, LeavesTheBusiestRankAsLittleAsAnySplitCould) {
+  for (const EndCosts ends : {EndCosts{0, 0}, EndCosts{3.4, 1.2}, EndCosts{0.3, 30}}) {
     const auto busiest = [&](double first, double middle, double last) {
       return std::max({first + ends.first, middle, last + ends.last});
     };

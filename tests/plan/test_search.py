@@ -13,7 +13,7 @@ from tigon.checkpoint.hub import model_config_named
 from tigon.config.step_settings import StepSettings
 from tigon.engine.step import TrainingStep
 from tigon.metrics.flops import Counts
-from tigon.ops.loss import chunk_rows_for
+from tigon.ops.library import kernels
 from tigon.parallel.layout import KEYS
 from tigon.plan.activations import Planner
 from tigon.plan.cluster import GIB, imagined_cluster
@@ -74,14 +74,14 @@ def test_it_expects_the_chunks_that_the_loss_takes(labelled):
         planner = Planner(build("llama", vocab_size=vocabulary), StepSettings(recompute="layer"), CPU)
         return planner.plan(Counts(labelled, [labelled]), 2**60).needed_bytes
 
-    chunk = chunk_rows_for(labelled, 64, 2, head_trains=True)
+    chunk = kernels.loss_chunk_rows(labelled, 64, 2, True)
     each = 2 * min(chunk, labelled) + 64 * 4 * (labelled > chunk)
     assert needed(20_001) - needed(20_000) == each
 
 
 def test_a_micro_batch_that_is_too_large_is_split_and_one_that_is_too_small_is_merged():
     large = ask(LLAMA_1B, per_device_train_batch_size=94).options[0]
-    assert large.batch.units == 94 and large.micro_batch_size < 47 and "no product" in large.choice.saving
+    assert large.batch.units == 94 and large.micro_batch_size < 47 and "no GEMM" in large.choice.saving
     small = ask(LLAMA_1B, tokens=128, per_device_train_batch_size=1, gradient_accumulation_steps=64).options[
         0
     ]
@@ -175,7 +175,7 @@ def test_lengths_bound_any_micro_batch():
     lengths = Lengths([Load.of(1, [10], [16, 4]), Load.of(9, [30], []), Load.of(5, [20], [8])])
     assert lengths.largest(2) == Load(50, 650, 14, 28, 336, 16)
     assert lengths.typical(3)[:4] == (60, 700, 15, 28) and lengths.largest(5).tokens == 100
-    assert lengths.unevenness == pytest.approx(math.sqrt(200 / 3) / 20)
+    assert lengths.variation == pytest.approx(math.sqrt(200 / 3) / 20)
 
 
 @pytest.mark.parametrize("keys", [{}, {"pipeline_parallel_size": 4}], ids=str)

@@ -114,7 +114,7 @@ def compare(case: Case, cluster: Cluster, device: torch.device) -> dict[str, obj
     tried = {size: _measure(case, auto, size, device) for size in auto.batch.sizes}
     own, chosen = tried[asked.micro_batch_size], tried[auto.micro_batch_size]
     others = {f"micro-batch {size}": each.seconds for size, each in sorted(tried.items()) if each}
-    for level in ("mlp", "products") if "no product" not in auto.choice.saving else ():
+    for level in ("mlp", "products") if "no GEMM" not in auto.choice.saving else ():
         forced = planned(
             case, cluster, recompute=level, offload="none", micro_batch_size=auto.micro_batch_size
         )

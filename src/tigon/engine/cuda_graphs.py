@@ -17,11 +17,9 @@ from tigon.models.passes import Blocks
 from tigon.ops import Boundaries
 from tigon.ops.capture import capturing
 from tigon.ops.function import Function, Gradients
+from tigon.ops.library import kernels
 from tigon.ops.sinks import GradientBuffer, buffers_of
 
-# About what an H100 gets through while the host launches one block's forward and backward pass.
-_LAUNCH_FLOPS = 6e11
-_LAUNCH_PARAMETERS = 3e8
 _FEWEST_STARTS = 32
 _MEMORY_SHARE = 0.15  # of the GPU, after which no more are captured
 _ACTIVATIONS_PER_STREAM = 20  # about twice what a block keeps, in copies of its input
@@ -110,10 +108,9 @@ class _Stack:
         self.pool = torch.cuda.graph_pool_handle()
         stored = sum(parameter.numel() for parameter in stack.parameters())
         # A replay would send the backward pass through frozen blocks that come before the trained ones.
-        suits = stored < _LAUNCH_PARAMETERS * len(stack) and (
-            not self.buffers or buffers_of(stack[0].parameters())
-        )
-        self.most_rows = _LAUNCH_FLOPS * len(stack) / (6 * (stored - _idle_parameters(stack))) if suits else 0
+        suits = not self.buffers or buffers_of(stack[0].parameters())
+        active = stored - _idle_parameters(stack)
+        self.most_rows: float = kernels.cuda_graph_max_rows(len(stack), stored, active) if suits else 0
 
 
 def _idle_parameters(stack: nn.ModuleList) -> float:

@@ -12,13 +12,14 @@ import torch
 
 from tigon.errors import TigonError
 from tigon.generate.decode_batch import Rows, Start, Streams, stacked_routes
-from tigon.generate.requests import PREFILL_TOKENS, Completion, Decoding, Prompt
+from tigon.generate.requests import Completion, Decoding, Prompt
 from tigon.models.batch import IGNORED_LABEL, Sample, pack_samples
 from tigon.models.decode_cache import DecodeCache, Prefill
 from tigon.models.parallel_context import NO_PARALLELISM, ParallelContext
 from tigon.models.passes import PASS, Pass
-from tigon.ops.library import kernel_path, kernels
+from tigon.ops.library import kernel_path
 from tigon.plan.cluster import room_on
+from tigon.plan.decoding import PREFILL_TOKENS, DecodeRequest, plan_decoding
 from tigon.plan.shapes import model_shape, text_of
 from tigon.runtime import heartbeat
 
@@ -37,19 +38,6 @@ class DecodeGroup:
     def peers(self, rows: int) -> ParallelContext:
         """For a pass in which no rank has more."""
         return NO_PARALLELISM
-
-
-class Demand(NamedTuple):
-    """As in csrc/plan/decoding.h."""
-
-    prompts: int
-    generations: int
-    prompt_tokens: int
-    longest_prompt: int
-    new_tokens: int
-    most_rows: int
-    prefill_tokens: int
-    expert_ranks: int
 
 
 class Usage(NamedTuple):
@@ -77,14 +65,8 @@ class Decoder:
         self._company = company or DecodeGroup()
         self._streams = Streams(device) if device.type == "cuda" else None
         self._replays = replays and self._company.can_replay
-        vision = getattr(model.config, "vision_config", None)
-        self._shape = model_shape(
-            model,
-            text_of(model).layers,
-            vision.depth if vision else 0,
-            is_fp32=dtype == torch.float32,
-            on_hopper=kernel_path(device) == "hopper",
-        )
+        on_hopper = kernel_path(device) == "hopper"
+        self._shape = model_shape(model, is_fp32=dtype == torch.float32, on_hopper=on_hopper)
         self.usage = Usage()  # of the latest call
 
     def generate(
@@ -100,7 +82,7 @@ class Decoder:
         if not count:
             return []
         ranks = self._company.expert_ranks
-        demand = Demand(
+        demand = DecodeRequest(
             count, how.generations, tokens, longest, how.max_new_tokens, how.most_rows, PREFILL_TOKENS, ranks
         )
         is_short = self._size(demand)[0] < min(how.most_rows, count * how.generations)
@@ -112,20 +94,20 @@ class Decoder:
                     finished(start.prompt, start.number, completion)
         return [[group[number] for number in range(how.generations)] for group in groups]
 
-    def _size(self, demand: Demand) -> Sequence[int]:
+    def _size(self, demand: DecodeRequest) -> Sequence[int]:
         """Rows and places, the same on all ranks."""
         (lack,) = self._company.most(-max(0, room_on(self._device)))
-        sizes: list[int] = kernels.plan_decoding(self._shape, list(demand), -lack)
-        return sizes[:2]
+        plan = plan_decoding(self._shape, demand, -lack)
+        return plan.rows, plan.prompt_slots
 
     def _completions(
-        self, prompts: Sequence[Prompt], how: Decoding, demand: Demand
+        self, prompts: Sequence[Prompt], how: Decoding, demand: DecodeRequest
     ) -> Iterator[tuple[Start, Completion]]:
         count, places = self._size(demand)
         queue = _Queue(prompts, how.generations, places, demand)
         tokens, longest = (
             queue.cache_rows + count * how.max_new_tokens,
-            demand.longest_prompt + how.max_new_tokens,
+            demand.max_prompt_tokens + how.max_new_tokens,
         )
         pasts = DecodeCache(text_of(self._model), count, places, tokens, longest, self._dtype, self._device)
         peers = self._company.peers(count)
@@ -198,9 +180,11 @@ class _Placed(NamedTuple):
 class _Queue:
     """The prompts that wait for a place. One is free again once its whole group has ended."""
 
-    def __init__(self, prompts: Sequence[Prompt], generations: int, places: int, demand: Demand) -> None:
+    def __init__(
+        self, prompts: Sequence[Prompt], generations: int, places: int, demand: DecodeRequest
+    ) -> None:
         self._lengths = [len(prompt.sample.input_ids) for prompt in prompts]
-        sizes = self._lengths if places == demand.prompts else [demand.longest_prompt] * places
+        sizes = self._lengths if places == demand.prompts else [demand.max_prompt_tokens] * places
         *self._starts, self.cache_rows = accumulate(sizes, initial=0)
         self._waiting, self._free = deque(range(len(prompts))), deque(range(places))
         self._generations = generations

@@ -20,7 +20,8 @@ from tigon.generate.generator import (
     pooled_means,
     report_faults,
 )
-from tigon.generate.requests import MOST_ROWS, Decoding
+from tigon.generate.requests import Decoding
+from tigon.plan.decoding import MOST_ROWS
 from tigon.runtime.host_group import HostGroup
 
 _PROMPTS_AT_ONCE = 2 * MOST_ROWS  # on a rank, so that rows which end early find another

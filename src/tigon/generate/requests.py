@@ -1,19 +1,12 @@
 """What the decoder is asked, and what it answers."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from torch import Tensor
 
 from tigon.models.batch import Sample
 from tigon.ops.decoding import Sampling
-
-MOST_ROWS = 256  # Beyond this the products are bound by arithmetic, so more rows at once gain little.
-PREFILL_TOKENS = 8192
-
-
-def most_rows(asked: int | Literal["auto"]) -> int:
-    return MOST_ROWS if asked == "auto" else asked
+from tigon.plan.decoding import MOST_ROWS
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class FlopCounter:
         media_trains = hasattr(backbone, "visual") and self._add_vision(backbone.visual)
 
         in_fp8 = {id(p) for module in marked_modules(text) if limit for p in module.parameters(recurse=False)}
-        self._text = _Stack(_trains(text.embed_tokens), in_fp8)
+        self._text = _Stack(trains(text.embed_tokens), in_fp8)
         expert_share = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_experts", 1)
         for layer in text.layers:
             width = (
@@ -77,7 +77,7 @@ class FlopCounter:
             )
             self._text.add_layer(layer, width / 2, media_trains, expert_share)
 
-        hidden_trains = self._text.backward or _trains(text.norm)
+        hidden_trains = self._text.backward or trains(text.norm)
         self._per_label = _product_flops(
             active_copy(stock.lm_head).parameters(), input_gradient=hidden_trains
         )
@@ -106,13 +106,13 @@ class FlopCounter:
         """Counts the tower and its mergers; says whether their output needs a gradient."""
         stack = self._vision
         stack.per_token += _product_flops([tower.patch_embed.proj.weight], input_gradient=False)
-        stack.backward = _trains(tower.patch_embed) or _trains(tower.pos_embed)
+        stack.backward = trains(tower.patch_embed) or trains(tower.pos_embed)
         for block in tower.blocks:
             stack.add_layer(block, tower.config.hidden_size)
         for merger in (tower.merger, *deepstack_mergers(tower)):
-            flops = _product_flops(merger.parameters(), input_gradient=stack.backward or _trains(merger))
+            flops = _product_flops(merger.parameters(), input_gradient=stack.backward or trains(merger))
             stack.per_token += flops / tower.spatial_merge_unit
-        return _trains(tower)
+        return trains(tower)
 
 
 class _Stack:
@@ -128,7 +128,7 @@ class _Stack:
     def add_layer(
         self, layer: nn.Module, attention_width: float, input_trains: bool = False, expert_share: float = 1.0
     ) -> None:
-        self.backward = self.backward or input_trains or _trains(layer)
+        self.backward = self.backward or input_trains or trains(layer)
         before = self.per_token
         feed_forward = 0.0
         for name, weight in layer.named_parameters():
@@ -154,5 +154,5 @@ def _product_flops(weights: Iterable[torch.Tensor], *, input_gradient: bool) -> 
     return sum(2.0 * w.numel() * (1 + input_gradient + w.requires_grad) for w in weights if w.ndim >= 2)
 
 
-def _trains(module: nn.Module) -> bool:
+def trains(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())

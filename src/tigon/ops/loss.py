@@ -99,20 +99,10 @@ def _with_thin_columns(rows: Tensor, adapter: Adapter) -> tuple[Tensor, Tensor]:
     return torch.cat([rows, F.pad(thin, (0, spare))], 1), F.pad(adapter.b, (0, spare))
 
 
-def chunk_rows_for(rows: int, width: int, element_bytes: int, head_trains: bool) -> int:
-    """Large, because each chunk passes over the head's whole gradient."""
-    if not head_trains:
-        return 2048
-    chunk = next((size for size, most in ((2048, 4096), (4096, 12288)) if rows <= most), 8192)
-    # A second chunk brings an fp32 sum of that gradient, which is as large as this many rows of logits.
-    rows_per_sum = width * 4 // element_bytes
-    return max(chunk, rows) if rows <= chunk + rows_per_sum else chunk
-
-
 def _chunk_rows(rows: Tensor, head: Tensor) -> int:
-    return chunk_rows_for(
-        len(rows), rows.shape[1], rows.element_size(), head.requires_grad and torch.is_grad_enabled()
-    )
+    head_trains = head.requires_grad and torch.is_grad_enabled()
+    chunk_rows: int = kernels.loss_chunk_rows(*rows.shape, rows.element_size(), head_trains)
+    return chunk_rows
 
 
 def _labelled_rows(hidden: Tensor, weight: Tensor, targets: Targets) -> Tensor:

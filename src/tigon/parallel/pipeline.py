@@ -10,15 +10,12 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleIn
 from torch.nn.functional import pad
 
 from tigon.ops.function import Function, Gradients
+from tigon.ops.library import kernels
 from tigon.parallel.mesh import Mesh
 
 # From a stage's number, a micro-batch's, and what came from the stage before, padded to the capacity:
 # what goes to the next stage, and the stage's own part of the loss.
 Work = Callable[[int, int, Sequence[Tensor]], tuple[Sequence[Tensor], Tensor]]
-
-# torch holds two buffers for each micro-batch of each stage, so a long step is run in rounds.
-BUFFER_BYTES = 2**32
-_CAPACITY_STEP = 256
 
 
 class Pipeline:
@@ -34,7 +31,7 @@ class Pipeline:
             width,
             dtype,
         )
-        self._capacity = _CAPACITY_STEP
+        self._capacity: int = kernels.pipeline_padded_rows(1)
         self._built: tuple[object, Any] = (None, None)
         self._work: Work | None = None
         self._turns: dict[int, Iterator[int]] = {}
@@ -42,8 +39,7 @@ class Pipeline:
     @property
     def in_flight(self) -> int:
         """Micro-batches whose activations the first rank holds at most, counted over all its layers."""
-        ranks, own = self._mesh.layout.pipeline, len(self._numbers)
-        return ranks if own == 1 else -(-(2 * (ranks - 1) + (own - 1) * ranks + 1) // own)
+        return int(kernels.pipeline_in_flight(self._mesh.layout.pipeline, len(self._numbers)))
 
     def buffer_bytes(self, count: int, rows: int) -> int:
         """At most, for a step of `count` micro-batches. It is the same on every rank."""
@@ -70,7 +66,7 @@ class Pipeline:
 
     def _capacity_for(self, rows: int) -> int:
         """It never shrinks, so that the schedule is seldom built again."""
-        return max(self._capacity, rows + -rows % _CAPACITY_STEP)
+        return max(self._capacity, int(kernels.pipeline_padded_rows(rows)))
 
     def _bytes_each(self, rows: int) -> int:
         ranks = self._mesh.layout.pipeline
@@ -79,11 +75,8 @@ class Pipeline:
         return max(1, streams) * self._capacity_for(rows) * self._width * self._dtype.itemsize
 
     def _round_size(self, count: int, rows: int) -> int:
-        ranks = self._mesh.layout.pipeline
-        multiple = ranks if len(self._numbers) > 1 else 1
-        rounds = -(-count // max(ranks, BUFFER_BYTES // self._bytes_each(rows) // multiple * multiple))
-        size = max(ranks, -(-count // rounds))
-        return size + -size % multiple
+        ranks, stages = self._mesh.layout.pipeline, len(self._numbers)
+        return int(kernels.pipeline_round_size(count, ranks, stages, self._bytes_each(rows)))
 
     def _schedule(self, size: int) -> Any:
         def message(number: int) -> Tensor:

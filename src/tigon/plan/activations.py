@@ -1,8 +1,10 @@
-"""Fits each micro-batch into the device, with the memory model in csrc/plan."""
+"""Plans each micro-batch's recomputation and offloading during a run, with the memory model in csrc/plan."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,80 +12,120 @@ from torch import nn
 
 from tigon.config.step_settings import OffloadSetting, RecomputeSetting, StepSettings
 from tigon.metrics.flops import BatchCounts
+from tigon.models.families import spec_of
 from tigon.models.recompute import Recompute
 from tigon.ops.library import kernel_path, kernels
-from tigon.plan.choice import Gathering, describe_saving
-from tigon.plan.shapes import Load, model_shape, reached_blocks, text_of
+from tigon.plan.choice import GATHER_POLICIES, Gathering, describe_activations
+from tigon.plan.fields import encode, integer_template, members_by_name
+from tigon.plan.shapes import Load, backward_blocks, model_shape
+
+RECOMPUTE_LEVELS = members_by_name(Recompute)
+_BATCH_TEMPLATE = integer_template(Load._fields)
 
 
 class Portion(NamedTuple):
-    """What one rank has of a model and of each micro-batch. After `layers`, as in csrc/plan/portion.h."""
+    """What one rank has of a model and of each micro-batch. csrc/plan/rank_shard.h explains the fields."""
 
-    layers: Sequence[int] | None = None
+    layers: Sequence[int] | None = None  # The text layers of its pipeline stages. None stands for all.
     is_first: bool = True
     is_last: bool = True
-    sharing: int = 1
+    sequence_ranks: int = 1
     tp_size: int = 1
     expert_ranks: int = 1
     in_flight: int = 1
 
 
+class BlockLevels(NamedTuple):
+    """An activation plan as csrc/plan returns it, with the name of each block's recompute level."""
+
+    text: list[str]
+    vision: list[str]
+    offloads: bool
+    keeps_states: bool
+
+
 @dataclass(frozen=True)
 class Plan:
-    levels: dict[nn.Module, Recompute]  # of the blocks that repeat something
+    """What one micro-batch recomputes and offloads, and the memory that its activations then need."""
+
+    levels: dict[nn.Module, Recompute]  # Blocks that recompute no GEMM are left out.
     offloads: bool
     needed_bytes: int
     fits: bool
-    keeps_states: bool = False  # of the delta rule
+    keeps_states: bool = False  # Whether the delta rule saves its states for the backward pass.
 
     def __str__(self) -> str:
-        return describe_saving(Counter(self.levels.values()), self.offloads)
+        return describe_activations(Counter(self.levels.values()), self.offloads)
 
 
-def asked_level(recompute: RecomputeSetting) -> int | None:
-    return None if recompute == "auto" else Recompute[recompute.upper()].value
+def asked_level(recompute: RecomputeSetting) -> Recompute | None:
+    """Returns the level that the `recompute` key demands, or None if the planner is to choose."""
+    return None if recompute == "auto" else RECOMPUTE_LEVELS[recompute]
 
 
 def asked_offload(offload: OffloadSetting, what: OffloadSetting) -> bool | None:
+    """Returns whether the `offload` key demands that `what` is offloaded, or None if the planner chooses."""
     return None if offload == "auto" else offload in (what, "all")
 
 
 class Planner:
-    """It reads `requires_grad` once, at construction."""
+    """Fits one rank's micro-batches into a memory budget. It reads `requires_grad` once, at construction."""
 
     def __init__(
-        self, model: Any, settings: StepSettings, device: torch.device, portion: Portion | None = None
+        self, model: Any, settings: StepSettings, device: torch.device, shard: Portion | None = None
     ) -> None:
-        portion = portion or Portion()
-        text = text_of(model)
-        tower = getattr(model.model, "visual", None) if portion.is_first else None
-        layers = [text.layers[index] for index in portion.layers or range(len(text.layers))]
-        self.blocks: list[nn.Module] = [*(tower.blocks if tower else ()), *layers]
-        reached, vision_blocks = reached_blocks(model)
-        self._layers = reached if portion.layers is None else layers
-        self._vision_blocks = vision_blocks if tower else []
-        self._shape = model_shape(
+        spec, shard = spec_of(model), shard or Portion()
+        all_layers = spec.layers_of(model)
+        layers = [all_layers[index] for index in shard.layers or range(len(all_layers))]
+        self.blocks: list[nn.Module] = [*(spec.vision_blocks_of(model) if shard.is_first else ()), *layers]
+        backward_layers, vision_blocks = backward_blocks(model)
+        layers = backward_layers if shard.layers is None else layers
+        vision_blocks = vision_blocks if shard.is_first else []
+        self._planned_blocks = [*layers, *vision_blocks]
+        shape = model_shape(
             model,
-            self._layers,
-            len(self._vision_blocks),
+            layers,
+            len(vision_blocks),
             is_fp32=settings.precision == "fp32",
             on_hopper=kernel_path(device) == "hopper",
         )
-        self._portion = [int(each) for each in portion[1:]]
-        # Offloading follows one micro-batch at a time.
-        offloads = portion.in_flight == 1 and asked_offload(settings.offload, "activations")
-        self._asked = asked_level(settings.recompute), offloads
+        # All that is the same for every micro-batch is encoded once, since `plan` runs in every step.
+        self._setup = encode(
+            {
+                "model": shape,
+                "shard": {name: value for name, value in shard._asdict().items() if name != "layers"},
+                "recompute": asked_level(settings.recompute),
+                # Offloading handles one micro-batch at a time.
+                "offloads": shard.in_flight == 1 and asked_offload(settings.offload, "activations"),
+            }
+        )
 
-    def plan(self, batch: BatchCounts, room: int) -> Plan:
-        levels, offloads, keeps_states, needed = kernels.plan_saving(*self._question(batch, room))
-        blocks = [*self._layers, *(self._vision_blocks if batch.frame_lengths else ())]
-        raised = {block: Recompute(level) for block, level in zip(blocks, levels, strict=True) if level}
-        return Plan(raised, offloads, needed, needed <= room, keeps_states)
+    def plan(self, batch: BatchCounts, memory_budget: int) -> Plan:
+        """Returns the plan that fits with the least recomputation, or else the one that needs least."""
+        encoded, needed = kernels.plan_activations(self._setup, _encode_batch(batch), memory_budget)
+        recomputed, offloads, keeps_states = _decode_plan(encoded)
+        levels = {self._planned_blocks[index]: level for index, level in recomputed}
+        return Plan(levels, offloads, needed, needed <= memory_budget, keeps_states)
 
-    def gathering(self, batch: BatchCounts, room: int, whole_bytes: int, block_bytes: int) -> Gathering:
-        """Either may be 0, if staying gathered so is not on offer."""
-        return Gathering(kernels.plan_gathering(*self._question(batch, room), [whole_bytes, block_bytes]))
+    def gathering(
+        self, batch: BatchCounts, memory_budget: int, model_bytes: int, block_bytes: int
+    ) -> Gathering:
+        """Chooses which sharded weights stay gathered through a step: the model's, the blocks', or none.
 
-    def _question(self, batch: BatchCounts, room: int) -> tuple[object, ...]:
-        load = Load.of(batch.labelled, batch.sample_lengths, batch.frame_lengths)
-        return self._shape, list(load), self._portion, room, *self._asked
+        The last two arguments are the memory that the first two policies take. A size of 0 rules one out.
+        """
+        gathered = encode({"model_bytes": model_bytes, "block_bytes": block_bytes})
+        policy = kernels.plan_gather_policy(self._setup, _encode_batch(batch), memory_budget, gathered)
+        return GATHER_POLICIES[json.loads(policy)]
+
+
+def _encode_batch(batch: BatchCounts) -> str:
+    return _BATCH_TEMPLATE % Load.of(batch.labelled, batch.sample_lengths, batch.frame_lengths)
+
+
+@lru_cache(maxsize=256)  # A run's micro-batches get few different plans.
+def _decode_plan(encoded: str) -> tuple[tuple[tuple[int, Recompute], ...], bool, bool]:
+    """Returns the index and level of each block that recomputes, and `offloads` and `keeps_states`."""
+    plan = BlockLevels(**json.loads(encoded))
+    levels = enumerate(RECOMPUTE_LEVELS[name] for name in plan.text + plan.vision)
+    return tuple((index, level) for index, level in levels if level), plan.offloads, plan.keeps_states

@@ -1,4 +1,4 @@
-"""One way to run a job, with what is predicted of it."""
+"""One way to run a job, with its predicted memory and time."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,22 +6,17 @@ from enum import IntEnum
 
 from tigon.models.recompute import Recompute
 from tigon.parallel.layout import KEYS, Layout
+from tigon.plan.fields import members_by_name
 
-# In the order of csrc/plan's Store and Activity.
-STORES = ("weights", "gradients", "optimizer", "activations", "buffers", "cache", "fp8")
-ACTIVITIES = (
-    *("vision", "attention", "products", "experts", "loss", "recompute", "optimizer"),
-    *("launches", "offload", "communication", "bubble", "rollouts"),
-)
-_REPEATED = {
-    Recompute.MLP: "the MLP's first product",
+_RECOMPUTED = {
+    Recompute.MLP: "the MLP's first GEMM",
     Recompute.PRODUCTS: "all but attention",
     Recompute.LAYER: "everything",
 }
 
 
 class Gathering(IntEnum):
-    """As in csrc/plan/saving.h."""
+    """How often FSDP gathers sharded weights in a step."""
 
     EACH_PASS = 0
     BLOCKS_ONCE = 1
@@ -35,20 +30,27 @@ class Gathering(IntEnum):
         )[self]
 
 
+GATHER_POLICIES = members_by_name(Gathering)
+
+
 @dataclass(frozen=True)
 class Choice:
+    """A setting that the search found. csrc/plan/parts.h names the parts of `bytes` and `seconds`."""
+
     layout: Layout
     micro_batch_size: int
-    turns: int  # micro-batches that a rank runs in a step
+    micro_batches: int  # That each rank runs in a step.
     offloads_optimizer: bool
     offloads_activations: bool
-    gathering: Gathering
+    gather_policy: Gathering
     host_bytes: float
     missing_bytes: float
-    levels: Mapping[Recompute, int]  # blocks at each, on the fullest rank in the largest micro-batch
-    bytes: Mapping[str, float]  # of the same
-    seconds: Mapping[str, float]  # of the slowest rank, in a typical step
-    tokens: int  # in that step
+    # The next two describe the fullest rank, in the largest micro-batch.
+    levels: Mapping[Recompute, int]  # The number of blocks at each level.
+    bytes: Mapping[str, float]
+    # The last two describe a typical step, and the time is the slowest rank's.
+    seconds: Mapping[str, float]
+    tokens: int
 
     @property
     def fits(self) -> bool:
@@ -68,19 +70,21 @@ class Choice:
 
     @property
     def saving(self) -> str:
-        on_host = "; the optimizer's state is on the host" * self.offloads_optimizer
-        return describe_saving(self.levels, self.offloads_activations) + on_host
+        """What is recomputed and offloaded, in words."""
+        optimizer = "; the optimizer's state is offloaded" * self.offloads_optimizer
+        return describe_activations(self.levels, self.offloads_activations) + optimizer
 
 
 def layout_settings(layout: Layout) -> dict[str, object]:
-    """As a config's keys."""
+    """Returns the layout as config keys and their values."""
     sizes: dict[str, object] = {key: getattr(layout, name) for name, key in KEYS.items()}
     stages = tuple(count or "auto" for count in layout.stage_layers)
     return sizes | ({"pipeline_layers": stages} if stages else {})
 
 
-def describe_saving(levels: Mapping[Recompute, int], offloads: bool) -> str:
-    repeats = [
-        f"{levels[level]} blocks repeat {what}" for level, what in _REPEATED.items() if levels.get(level)
+def describe_activations(levels: Mapping[Recompute, int], offloads: bool) -> str:
+    """Says how many blocks recompute what, and whether activations are offloaded."""
+    recomputed = [
+        f"{levels[level]} blocks recompute {what}" for level, what in _RECOMPUTED.items() if levels.get(level)
     ]
-    return (", ".join(repeats) or "no product is repeated") + "; activations wait on the host" * offloads
+    return (", ".join(recomputed) or "no GEMM is recomputed") + "; activations are offloaded" * offloads

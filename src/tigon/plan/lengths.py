@@ -15,7 +15,7 @@ class Lengths:
         table = np.array(list(units), dtype=np.int64)
         self._table, self._means = table, table.mean(0)
         self._descending = -np.sort(-table, axis=0)
-        self.unevenness = float(table[:, 0].std() / self._means[0])
+        self.variation = float(table[:, 0].std() / self._means[0])
 
     @classmethod
     def of(cls, units: Sequence[Unit], patches_per_token: int) -> "Lengths":
@@ -26,7 +26,7 @@ class Lengths:
         loads = (Load(*row) for row in self._table.tolist())
         return Lengths(
             each._replace(
-                tokens=each.tokens + tokens, pairs=(each.tokens + tokens) ** 2 // 2, labelled=tokens
+                tokens=each.tokens + tokens, attention_pairs=(each.tokens + tokens) ** 2 // 2, labelled=tokens
             )
             for each in loads
         )
@@ -40,7 +40,7 @@ class Lengths:
         return self._load(self._descending[:units].sum(0) + unseen * self._means)
 
     def _load(self, sums: Iterable[float]) -> Load:
-        return Load(*map(round, sums))._replace(longest_frame=int(self._descending[0, -1]))
+        return Load(*map(round, sums))._replace(max_frame_patches=int(self._descending[0, -1]))
 
 
 def load_of(unit: Unit, patches_per_token: int) -> Load:

@@ -14,23 +14,28 @@ from tigon.checkpoint.quantize import mark_weights, require_fused
 from tigon.config.step_settings import Lora, StepSettings
 from tigon.finetune.lora import add_adapters, quantizing
 from tigon.finetune.param_groups import group_parameters
+from tigon.models.families import spec_of
 from tigon.models.patch.accelerate import accelerate
 from tigon.models.patch.adapters import is_lora
-from tigon.models.spec import injected_layers
+from tigon.objectives.registry import objective_of
+from tigon.optim.state_size import state_size
 from tigon.parallel.layout import Subject
 from tigon.plan.activations import asked_level, asked_offload
-from tigon.plan.inventory import Weights, weights_of
+from tigon.plan.inventory import ParameterGroup, count_parameters
 from tigon.plan.search import Method, Training
-from tigon.plan.shapes import model_shape, reached_blocks, text_of
+from tigon.plan.shapes import backward_blocks, model_shape
 
 
 @dataclass(frozen=True)
 class MetaModel:
+    """The model that a run would train, built on the meta device with its adapters and frozen parts."""
+
     model_config: PreTrainedConfig
     settings: StepSettings
-    reference: PreTrainedConfig | None = None  # if it is another model
+    reference: PreTrainedConfig | None = None  # Given only if the reference is a separate model.
 
     def subject(self, ranks: int) -> Subject:
+        """Returns what decides which layouts work for this model on that many ranks."""
         subject = _subject_of(self.model_config)
         if self.reference:
             subject = replace(subject, reference=_subject_of(self.reference))
@@ -41,12 +46,12 @@ class MetaModel:
             return replace(subject, unshardable=f"its adapter leaves {name} unfused ({reason})")
         if self.settings.method.base_bits:
             return replace(subject, unsplittable="its weights are quantised")
-        is_adapted = is_lora(self._model.lm_head)
+        is_adapted = is_lora(spec_of(self.model_config).head_of(self._model))
         return replace(subject, unsplittable="its lm_head is adapted") if is_adapted else subject
 
     @property
     def parameters(self) -> int:
-        """Of the model as published, with no adapter."""
+        """The number of parameters in the model as published, without adapters."""
         named = self._model.named_parameters()
         return sum(p.numel() for name, p in named if ".lora_" not in name and ".modules_to_save." not in name)
 
@@ -55,39 +60,38 @@ class MetaModel:
         return sum(parameter.numel() for parameter in self._model.parameters() if parameter.requires_grad)
 
     def training(self, *, on_hopper: bool, is_mxfp8: bool = False, is_balanced: bool = False) -> Training:
-        model, settings = self._model, self.settings
-        layers, vision = text_of(model).layers, getattr(self.model_config, "vision_config", None)
+        """Returns all that the search needs to know of the model and of how it trains."""
+        model, settings, spec = self._model, self.settings, spec_of(self.model_config)
         is_fp32 = settings.precision == "fp32"
-        reached_layers, reached_vision = reached_blocks(model)
-        method = Method(
-            settings.precision == "bf16",
-            is_mxfp8,
-            is_balanced,
-            settings.cuda_graphs and not self._unfused,
-            settings.needs_reference + bool(settings.policy and settings.policy.needs_old),
-            len(reached_layers),
-            len(reached_vision),
-            injected_layers(self.model_config),
-        )
+        layers, vision_blocks = backward_blocks(model)
         return Training(
-            model_shape(model, layers, vision.depth if vision else 0, is_fp32=is_fp32, on_hopper=on_hopper),
-            [hasattr(layer, "linear_attn") for layer in layers],
-            self._weights,
-            method,
-            asked_level(settings.recompute),
-            asked_offload(settings.offload, "activations"),
-            asked_offload(settings.offload, "optimizer"),
+            model=model_shape(model, is_fp32=is_fp32, on_hopper=on_hopper),
+            is_recurrent=[spec.linear_attention_of(layer) is not None for layer in spec.layers_of(model)],
+            parameter_groups=self._parameter_groups,
+            method=Method(
+                is_mxfp8=is_mxfp8,
+                is_balanced=is_balanced,
+                cuda_graphs=settings.cuda_graphs and not self._unfused,
+                extra_forward_passes=objective_of(settings).no_grad_passes,
+                backward_layers=len(layers),
+                backward_vision_blocks=len(vision_blocks),
+                deepstack_layers=spec.dims(self.model_config).deepstack_layers,
+            ),
+            optimizer=state_size(torch.float32 if is_fp32 else torch.bfloat16, settings.precision == "bf16"),
+            recompute=asked_level(settings.recompute),
+            offloads_activations=asked_offload(settings.offload, "activations"),
+            offloads_optimizer=asked_offload(settings.offload, "optimizer"),
         )
 
     @cached_property
     def _built(self) -> tuple[Any, dict[str, str]]:
+        """The model, and the reason for each module that `accelerate` leaves unfused."""
         model = _without_weights(self.model_config)
-        bits, whole = quantizing(self.settings.method)
-        mark_weights(model, bits, whole)
+        bits, unquantized = quantizing(self.settings.method)
+        mark_weights(model, bits, unquantized)
         if isinstance(method := self.settings.method, Lora):
-            with warnings.catch_warnings(
-                action="ignore"
-            ):  # The real ones will give any warning that matters.
+            # The run itself gives any warning that matters, when it adds the real adapters.
+            with warnings.catch_warnings(action="ignore"):
                 add_adapters(model, method, self.settings)
         report = accelerate(model, precision="fp8" if self.settings.fp8 else None)
         if bits:
@@ -104,18 +108,18 @@ class MetaModel:
         return self._built[1]
 
     @cached_property
-    def _weights(self) -> list[Weights]:
-        weights = weights_of(self._model)
-        if self.settings.reference_has_adapter and not self.reference:
-            return weights + [
-                each._replace(trains=False, is_reference=True) for each in weights if each.trains
-            ]
-        if not self.settings.needs_reference or (
-            isinstance(self.settings.method, Lora) and not self.reference
-        ):
-            return weights
+    def _parameter_groups(self) -> list[ParameterGroup]:
+        """The parameters that a run holds, its reference model's included."""
+        settings, groups = self.settings, count_parameters(self._model)
+        if not objective_of(settings).needs_reference:
+            return groups
+        if settings.reference_has_adapter and not self.reference:
+            return groups + [each._replace(trains=False, is_reference=True) for each in groups if each.trains]
+        if isinstance(settings.method, Lora) and not self.reference:
+            return groups
         accelerate(frozen := _without_weights(self.reference or self.model_config).requires_grad_(False))
-        return weights + weights_of(frozen, as_reference=True, layers=len(text_of(self._model).layers))
+        layers = spec_of(self.model_config).dims(self.model_config).layers
+        return groups + count_parameters(frozen, as_reference=True, layers=layers)
 
 
 def _without_weights(config: PreTrainedConfig) -> Any:
@@ -123,15 +127,15 @@ def _without_weights(config: PreTrainedConfig) -> Any:
 
 
 def _subject_of(model_config: PreTrainedConfig) -> Subject:
-    text: Any = model_config.get_text_config()
-    has_biases = getattr(text, "attention_bias", False) or getattr(text, "mlp_bias", False)
+    spec = spec_of(model_config)
+    dims = spec.dims(model_config)
     return Subject(
-        text.num_hidden_layers,
-        text.num_attention_heads,
-        text.num_key_value_heads,
-        getattr(text, "num_experts", 0),
-        unsplittable="its projections have biases" if has_biases else None,
-        width=text.hidden_size,
-        injections=injected_layers(model_config),
-        recurrent_heads=getattr(text, "linear_num_key_heads", 0),
+        dims.layers,
+        dims.heads,
+        dims.kv_heads,
+        dims.experts,
+        unsplittable="its projections have biases" if spec.has_output_biases(model_config) else None,
+        width=dims.hidden_size,
+        injections=dims.deepstack_layers,
+        recurrent_heads=dims.linear_key_heads,
     )

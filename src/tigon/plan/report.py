@@ -64,7 +64,7 @@ def as_lines(answer: Answer) -> Iterator[str]:
         yield f"  {key}: {','.join(map(str, value)) if isinstance(value, tuple) else value}"
     yield f"  in the largest micro-batch, {best.saving}"
     if layout.shard > 1:
-        yield f"  {best.gathering!s}"
+        yield f"  {best.gather_policy!s}"
     if best.host_bytes:
         yield f"  each process needs {_gib(best.host_bytes)} GiB of host memory"
     yield f"\nMemory: {_gib(best.peak_bytes)} GiB of {_gib(cluster.room_bytes)} usable"
@@ -99,7 +99,7 @@ def _figures(choice: Choice) -> dict[str, Any]:
         "step_seconds": round(choice.step_seconds, 6) if choice.fits else None,
         "layout": layout_settings(choice.layout),
         "micro_batch_size": choice.micro_batch_size,
-        "micro_batches": choice.turns,
+        "micro_batches": choice.micro_batches,
         "recompute": {level.name.lower(): count for level, count in choice.levels.items() if count},
         "offload": ["optimizer"] * choice.offloads_optimizer + ["activations"] * choice.offloads_activations,
         "memory_gib": {name: round(size / GIB, 2) for name, size in choice.bytes.items()},

@@ -11,11 +11,11 @@ from tigon.config.schema import TrainConfig
 from tigon.config.secrets import without_secrets
 from tigon.config.step_settings import LastLayers, Lora, StepSettings
 from tigon.errors import SharedError, TigonError
-from tigon.generate.requests import PREFILL_TOKENS, most_rows
 from tigon.parallel.layout import Layout
 from tigon.plan.candidates import asked_layout, batch_for, layouts_for
 from tigon.plan.choice import Choice, layout_settings
 from tigon.plan.cluster import Cluster, cluster_here
+from tigon.plan.decoding import PREFILL_TOKENS, most_rows
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
 from tigon.plan.search import Batch, Rollouts, search
@@ -107,7 +107,7 @@ class Resolver:
         )
         searched = batch
         if is_grpo:
-            training = replace(training, rollouts=_rollouts(config, prompts))
+            training = training._replace(rollouts=_rollouts(config, prompts))
             ranks = self._asked.ranks
             searched = Batch(-(-batch.units * config.num_generations // ranks) * ranks, 0, batch.sizes)
         return [
@@ -125,14 +125,14 @@ class Resolver:
 
 def _rollouts(config: TrainConfig, prompts: Lengths) -> Rollouts:
     return Rollouts(
-        config.num_generations,
-        config.max_new_tokens,
-        prompts.typical(1).tokens,
-        prompts.largest(1).tokens,
-        most_rows(config.rollout_batch_size),
-        PREFILL_TOKENS,
-        config.num_mini_batches,
-        config.num_iterations,
+        generations=config.num_generations,
+        max_new_tokens=config.max_new_tokens,
+        prompt_tokens=prompts.typical(1).tokens,
+        max_prompt_tokens=prompts.largest(1).tokens,
+        max_rows=most_rows(config.rollout_batch_size),
+        prefill_tokens=PREFILL_TOKENS,
+        mini_batches=config.num_mini_batches,
+        iterations=config.num_iterations,
     )
 
 

@@ -1,68 +1,96 @@
-"""Asks csrc/plan for a job's best settings."""
+"""Asks csrc/plan for a job's best settings. csrc/plan/job.h explains the fields that it sends."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, islice
-from typing import NamedTuple
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from tigon.models.recompute import Recompute
 from tigon.ops.library import kernels
+from tigon.optim.state_size import OFFLOAD_STREAMS, PAGE_ELEMENTS, StateSize
 from tigon.parallel.layout import Layout
-from tigon.parallel.pipeline import BUFFER_BYTES
 from tigon.parallel.sharding import END_BYTES, LAYER_BYTES
-from tigon.plan.choice import ACTIVITIES, STORES, Choice, Gathering
+from tigon.plan.activations import RECOMPUTE_LEVELS, BlockLevels
+from tigon.plan.choice import GATHER_POLICIES, Choice
 from tigon.plan.cluster import NCCL_BYTES, Cluster
-from tigon.plan.inventory import Weights
+from tigon.plan.fields import encode, encode_plain
+from tigon.plan.inventory import ParameterGroup
 from tigon.plan.lengths import Lengths
+from tigon.plan.shapes import ModelShape
 
-# Ranks cannot retreat together from a step that runs out of memory, and some get more tokens than others.
+# The share of free memory that is planned under expert parallelism. Some ranks receive more tokens than
+# others, and ranks cannot replan together after one of them runs out of memory.
 ROOM_WITH_EXPERTS = 0.9
 
 
 class Method(NamedTuple):
-    """As in csrc/plan/job.h, up to the batch."""
+    """How a model trains, as far as that decides its memory and time."""
 
-    has_masters: bool
     is_mxfp8: bool
     is_balanced: bool
-    replays_graphs: bool
-    more_passes: int
-    reached_layers: int
-    reached_blocks: int
-    injected_layers: int
+    cuda_graphs: bool
+    extra_forward_passes: int
+    backward_layers: int
+    backward_vision_blocks: int
+    deepstack_layers: int
 
 
 class Rollouts(NamedTuple):
-    """As in csrc/plan/job.h."""
+    """The completions that a step samples before it trains. The default stands for none."""
 
     generations: int = 0
-    new_tokens: int = 0
+    max_new_tokens: int = 0
     prompt_tokens: int = 0
-    longest_prompt: int = 0
-    most_rows: int = 0
+    max_prompt_tokens: int = 0
+    max_rows: int = 0
     prefill_tokens: int = 0
     mini_batches: int = 1
     iterations: int = 1
 
 
-@dataclass(frozen=True)
-class Training:
-    """A model and how it trains. What is None is chosen."""
+class Training(NamedTuple):
+    """A model and how it trains. The search chooses the fields that are None."""
 
-    shape: Sequence[int]
-    is_recurrent: Sequence[bool]
-    weights: Sequence[Weights]
+    model: ModelShape
+    is_recurrent: list[bool]
+    parameter_groups: list[ParameterGroup]
     method: Method
-    level: int | None
+    optimizer: StateSize
+    recompute: Recompute | None
     offloads_activations: bool | None
     offloads_optimizer: bool | None
-    rollouts: Rollouts = Rollouts()  # noqa: RUF009
+    rollouts: Rollouts = Rollouts()
 
 
 class Batch(NamedTuple):
-    units: int  # in a step, on all ranks
-    asked: int  # in a micro-batch
-    sizes: Sequence[int]  # that may run
+    """A step's batch sizes, in samples, pairs or packed rows."""
+
+    units: int  # The global batch: one step's, on all ranks.
+    asked: int  # The micro-batch size that the config asks for.
+    sizes: Sequence[int]  # The micro-batch sizes that may run.
+
+
+class _Found(NamedTuple):
+    """`Choice` of csrc/plan/search.h."""
+
+    layout_index: int
+    stages: list[int]
+    micro_batch_size: int
+    offloads_optimizer: bool
+    estimate: dict[str, Any]
+
+
+class _Estimate(NamedTuple):
+    """`Estimate` of csrc/plan/estimate.h."""
+
+    bytes: dict[str, float]
+    host_bytes: float
+    missing_bytes: float
+    activations: dict[str, Any]
+    gather_policy: str
+    seconds: dict[str, float]
+    micro_batches: int
 
 
 def search(
@@ -73,51 +101,83 @@ def search(
     lengths: Lengths,
     count: int,
 ) -> list[Choice]:
-    """The best first. If none fits, the one that lacks least. Either all layouts give stages, or none."""
-    gpu, layers = cluster.gpu, len(training.is_recurrent)
-    rates = [gpu.link_gb_s, gpu.network_gb_s, gpu.host_gb_s]
-    numbers = kernels.plan_search(
-        list(training.shape),
-        list(map(int, training.is_recurrent)),
-        list(map(int, chain.from_iterable(training.weights))),
-        [*map(int, training.method), batch.units, batch.asked],
-        list(training.rollouts),
-        [
-            *(
-                cluster.gpus,
-                cluster.node,
-                cluster.domain,
-                gpu.sustained_flops,
-                gpu.sustained_bytes_per_second,
-            ),
-            *(rate * 1e9 for rate in rates),
-            *(cluster.room_bytes, cluster.host_bytes),
-        ],
-        [NCCL_BYTES, END_BYTES, LAYER_BYTES, ROOM_WITH_EXPERTS, BUFFER_BYTES],
-        lengths.unevenness,
-        training.level,
-        training.offloads_activations,
-        training.offloads_optimizer,
-        [
-            size
-            for e in layouts
-            for size in (e.pipeline, e.virtual, e.tensor, e.context, e.expert, e.shard, e.bank_shard)
-        ],
-        [len(stage) for layout in layouts if layout.stage_layers for stage in layout.stages(layers)],
-        [number for size in batch.sizes for number in (size, *lengths.typical(size), *lengths.largest(size))],
-        count,
+    """Returns up to `count` settings, the best first. If none fits, returns the one that lacks least."""
+    job = training._asdict() | {
+        "optimizer": _optimizer_fields(training.optimizer),
+        "cluster": _cluster_fields(cluster),
+        "reserves": {
+            "nccl_bytes": NCCL_BYTES,
+            "head_gather_bytes": END_BYTES,
+            "layer_gather_bytes": LAYER_BYTES,
+            "expert_budget_share": ROOM_WITH_EXPERTS,
+        },
+        "global_batch": batch.units,
+        "requested_micro_batch": batch.asked,
+        "length_variation": lengths.variation,
+    }
+    layout_fields = [_layout_fields(layout, training.model.text.blocks) for layout in layouts]
+    micro_batches = [
+        {"size": size, "typical": lengths.typical(size), "largest": lengths.largest(size)}
+        for size in batch.sizes
+    ]
+    results = kernels.plan_search(encode(job), encode_plain(layout_fields), encode(micro_batches), count)
+    tokens = lengths.typical(batch.units).tokens
+    return [_choice_of(_Found(**fields), layouts, tokens) for fields in json.loads(results)]
+
+
+def _optimizer_fields(size: StateSize) -> dict[str, int]:
+    return size._asdict() | {
+        "update_traffic": size.update_traffic,
+        "page_elements": PAGE_ELEMENTS,
+        "offload_streams": OFFLOAD_STREAMS,
+    }
+
+
+def _cluster_fields(cluster: Cluster) -> dict[str, float]:
+    gpu = cluster.gpu
+    return {
+        "gpus": cluster.gpus,
+        "gpus_per_node": cluster.node,
+        "domain": cluster.domain,
+        "flops": gpu.sustained_flops,
+        "memory_bandwidth": gpu.sustained_bytes_per_second,
+        "link_bandwidth": gpu.link_gb_s * 1e9,
+        "network_bandwidth": gpu.network_gb_s * 1e9,
+        "host_bandwidth": gpu.host_gb_s * 1e9,
+        "memory_budget": cluster.room_bytes,
+        "host_bytes": cluster.host_bytes,
+    }
+
+
+def _layout_fields(layout: Layout, layers: int) -> dict[str, object]:
+    return {
+        "pipeline": layout.pipeline,
+        "stages_per_rank": layout.virtual,
+        "tensor": layout.tensor,
+        "context": layout.context,
+        "expert": layout.expert,
+        "shard": layout.shard,
+        "expert_shard": layout.bank_shard,
+        "stages": [len(stage) for stage in layout.stages(layers)] if layout.stage_layers else [],
+    }
+
+
+def _choice_of(found: _Found, layouts: Sequence[Layout], tokens: int) -> Choice:
+    estimate = _Estimate(**found.estimate)
+    activations = BlockLevels(**estimate.activations)
+    blocks = Counter(activations.text + activations.vision)
+    stages = tuple(found.stages) if len(found.stages) > 1 else ()
+    return Choice(
+        layout=replace(layouts[found.layout_index], stage_layers=stages),
+        micro_batch_size=found.micro_batch_size,
+        micro_batches=estimate.micro_batches,
+        offloads_optimizer=found.offloads_optimizer,
+        offloads_activations=activations.offloads,
+        gather_policy=GATHER_POLICIES[estimate.gather_policy],
+        host_bytes=estimate.host_bytes,
+        missing_bytes=estimate.missing_bytes,
+        levels={level: blocks[name] for name, level in RECOMPUTE_LEVELS.items()},
+        bytes=estimate.bytes,
+        seconds=estimate.seconds,
+        tokens=tokens,
     )
-    return list(_choices(iter(numbers), layouts, lengths.typical(batch.units).tokens))
-
-
-def _choices(numbers: Iterator[float], layouts: Sequence[Layout], tokens: int) -> Iterator[Choice]:
-    for index in numbers:
-        layout = layouts[int(index)]
-        size, turns, on_host, offloads, gathering = map(int, islice(numbers, 5))
-        host_bytes, missing_bytes = islice(numbers, 2)
-        levels = dict(zip(Recompute, map(int, numbers), strict=False))
-        stores, seconds = (dict(zip(names, numbers, strict=False)) for names in (STORES, ACTIVITIES))
-        stages = tuple(map(int, islice(numbers, layout.pipeline * layout.virtual)))
-        layout = replace(layout, stage_layers=stages if len(stages) > 1 else ())
-        flags = bool(on_host), bool(offloads), Gathering(gathering)
-        yield Choice(layout, size, turns, *flags, host_bytes, missing_bytes, levels, stores, seconds, tokens)

@@ -1,16 +1,22 @@
-"""A model and a micro-batch as the planner takes them. Fields follow csrc/plan's structs, in order."""
+"""The sizes of a model and of a micro-batch, as csrc/plan takes them. Its headers explain the fields."""
 
 from collections.abc import Sequence
+from operator import mul
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from tigon.metrics.flops import trains
+from tigon.models.families import spec_of
 from tigon.models.fp8 import marked_modules
 from tigon.models.patch.adapters import active_copy
-from tigon.models.spec import deepstack_mergers, head_size
+
+_CHUNKED_DELTA_HEAD_SIZE = 128  # The delta rule runs on tensor cores only at this head size.
 
 
 class StackShape(NamedTuple):
+    """The sizes of the text layers or of the vision blocks."""
+
     blocks: int = 0
     width: int = 0
     query_width: int = 0
@@ -20,113 +26,125 @@ class StackShape(NamedTuple):
     is_gated: bool = False
     experts: int = 0
     top_k: int = 1
-    rows: int = 0
-    attended_pairs: int = 0
-    guest_rows: int = 0
-    pooled_rows: int = 0
     gates_attention: bool = False
     shared_width: int = 0
     recurrent_blocks: int = 0
     recurrent_key_width: int = 0
     recurrent_value_width: int = 0
     recurrent_head_size: int = 0
-    recurs_on_tensor_cores: bool = False
+    delta_on_tensor_cores: bool = False
     is_fp8: bool = False
-    keeps_codes: bool = False
+    saves_fp8_inputs: bool = False
+
+
+class ModelShape(NamedTuple):
+    """The sizes of a model, or of a rank's part of it. csrc/plan adds a micro-batch to make a StepShape."""
+
+    text: StackShape
+    vision: StackShape
+    element_bytes: int
+    vocabulary: int
+    head_trains: bool
+    patch_width: int
+    mergers: int
+    hopper_kernels: bool
 
 
 class Load(NamedTuple):
+    """The amounts of work in a sample or a micro-batch."""
+
     tokens: int = 0
-    pairs: int = 0
+    attention_pairs: int = 0
     labelled: int = 0
     patches: int = 0
     patch_pairs: int = 0
-    longest_frame: int = 0
+    max_frame_patches: int = 0
 
     @classmethod
     def of(cls, labelled: int, samples: Sequence[int], frames: Sequence[int]) -> "Load":
-        pairs, patch_pairs = (sum(length * length for length in each) for each in (samples, frames))
+        """`samples` holds each sample's number of tokens, and `frames` each frame's number of patches."""
+        pairs, patch_pairs = sum(map(mul, samples, samples)), sum(map(mul, frames, frames))
         return cls(sum(samples), pairs // 2, labelled, sum(frames), patch_pairs, max(frames, default=0))
 
 
 def text_of(model: Any) -> Any:
-    return getattr(model.model, "language_model", model.model)
+    return spec_of(model).text_of(model)
 
 
-def reached_blocks(model: Any) -> tuple[list[nn.Module], list[nn.Module]]:
-    """The text layers and the vision blocks that the backward pass goes through."""
-    text, tower = text_of(model), getattr(model.model, "visual", None)
-    if tower is None:
-        return _reached(text.layers, [text.embed_tokens]), []
-    blocks = _reached(tower.blocks, [tower.patch_embed, tower.pos_embed])
-    return _reached(text.layers, [text.embed_tokens, tower]), blocks
+def backward_blocks(model: Any) -> tuple[list[nn.Module], list[nn.Module]]:
+    """Returns the text layers and the vision blocks that the backward pass goes through."""
+    spec = spec_of(model)
+    inputs = [spec.embedding_of(model), *([spec.tower_of(model)] if spec.multimodal else [])]
+    return (
+        _from_first_trained(spec.layers_of(model), inputs),
+        _from_first_trained(spec.vision_blocks_of(model), spec.vision_embeddings_of(model)),
+    )
 
 
 def model_shape(
-    model: Any, layers: Sequence[Any], vision_blocks: int, *, is_fp32: bool, on_hopper: bool
-) -> list[int]:
-    """A StepShape with no rows."""
-    text, tower = text_of(model), getattr(model.model, "visual", None)
-    is_tuned = on_hopper and not is_fp32
-    fields = [
-        *_text_shape(text.config, layers, is_tuned),
-        *(_vision_shape(tower.config, vision_blocks) if tower else StackShape()),
-        4 if is_fp32 else 2,
-        text.config.vocab_size,
-        0,
-        0,
-        active_copy(model.lm_head).weight.requires_grad,
-        tower.patch_embed.proj.weight.shape[1:].numel() if tower else 0,
-        1 + len(deepstack_mergers(tower)) if tower else 0,
-        is_tuned,
-        1,
-    ]
-    return list(map(int, fields))
+    model: Any,
+    layers: Sequence[Any] | None = None,
+    vision_blocks: int | None = None,
+    *,
+    is_fp32: bool,
+    on_hopper: bool,
+) -> ModelShape:
+    """Returns the shape of the model with these text layers and this many vision blocks, by default all."""
+    spec = spec_of(model)
+    hopper_kernels = on_hopper and not is_fp32
+    vision, patch_width = StackShape(), 0
+    if config := spec.vision_config(model.config):
+        width, blocks = config.hidden_size, config.depth if vision_blocks is None else vision_blocks
+        vision = StackShape(blocks, width, width, width, config.num_heads, config.intermediate_size)
+        patch_width = config.in_channels * config.temporal_patch_size * config.patch_size**2
+    return ModelShape(
+        text=_text_shape(model, spec.layers_of(model) if layers is None else layers, hopper_kernels),
+        vision=vision,
+        element_bytes=4 if is_fp32 else 2,
+        vocabulary=spec.dims(model.config).vocab_size,
+        head_trains=active_copy(spec.head_of(model)).weight.requires_grad,
+        patch_width=patch_width,
+        mergers=len(spec.mergers_of(model)),
+        hopper_kernels=hopper_kernels,
+    )
 
 
-def _trains(module: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in module.parameters())
-
-
-def _reached(stack: Sequence[nn.Module], before: Sequence[nn.Module]) -> list[nn.Module]:
-    """The blocks that the backward pass goes through."""
+def _from_first_trained(stack: Sequence[nn.Module], inputs: Sequence[nn.Module]) -> list[nn.Module]:
+    """Returns the blocks from the first that trains on, or all of them if one of their inputs trains."""
     blocks = list(stack)
-    if any(map(_trains, before)):
+    if any(map(trains, inputs)):
         return blocks
-    return next((blocks[index:] for index, block in enumerate(blocks) if _trains(block)), [])
+    return next((blocks[index:] for index, block in enumerate(blocks) if trains(block)), [])
 
 
-def _text_shape(config: Any, layers: Sequence[Any], is_tuned: bool) -> StackShape:
-    heads, size, experts = config.num_attention_heads, head_size(config), getattr(config, "num_experts", 0)
-    recurrent = [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]
+def _text_shape(model: Any, layers: Sequence[Any], hopper_kernels: bool) -> StackShape:
+    spec = spec_of(model)
+    dims = spec.dims(model.config)
+    recurrent = [mixer for mixer in map(spec.linear_attention_of, layers) if mixer is not None]
     in_fp8 = [module for layer in layers for module in marked_modules(layer)]
     shape = StackShape(
-        len(layers),
-        config.hidden_size,
-        heads * size,
-        config.num_key_value_heads * size,
-        heads,
-        config.moe_intermediate_size if experts else config.intermediate_size,
+        blocks=len(layers),
+        width=dims.hidden_size,
+        query_width=dims.heads * dims.head_dim,
+        key_width=dims.kv_heads * dims.head_dim,
+        heads=dims.heads,
+        inner_width=dims.mlp_width,
         is_gated=True,
-        experts=experts,
-        top_k=config.num_experts_per_tok if experts else 1,
-        gates_attention=hasattr(config, "linear_num_key_heads"),
-        shared_width=getattr(config, "shared_expert_intermediate_size", 0),
+        experts=dims.experts,
+        top_k=dims.top_k or 1,
+        gates_attention=spec.has_gated_attention,
+        shared_width=dims.shared_expert_width,
         is_fp8=bool(in_fp8),
-        keeps_codes=any(map(_trains, in_fp8)),
+        saves_fp8_inputs=any(map(trains, in_fp8)),
     )
     if not recurrent:
         return shape
-    block = recurrent[0]
+    mixer = recurrent[0]
+    has_chunked_size = mixer.head_k_dim == mixer.head_v_dim == _CHUNKED_DELTA_HEAD_SIZE
     return shape._replace(
         recurrent_blocks=len(recurrent),
-        recurrent_key_width=block.key_dim,
-        recurrent_value_width=block.value_dim,
-        recurrent_head_size=block.head_k_dim,
-        recurs_on_tensor_cores=is_tuned and block.head_k_dim == block.head_v_dim == 128,
+        recurrent_key_width=mixer.key_dim,
+        recurrent_value_width=mixer.value_dim,
+        recurrent_head_size=mixer.head_k_dim,
+        delta_on_tensor_cores=hopper_kernels and has_chunked_size,
     )
-
-
-def _vision_shape(config: Any, blocks: int) -> StackShape:
-    width = config.hidden_size
-    return StackShape(blocks, width, width, width, config.num_heads, config.intermediate_size)

@@ -19,10 +19,11 @@ from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.generate.generator import Generator, stop_tokens
 from tigon.generate.prediction import Prediction
-from tigon.generate.requests import Decoding, most_rows
+from tigon.generate.requests import Decoding
 from tigon.ops.decoding import Sampling
 from tigon.optim.schedule import Schedule
 from tigon.parallel.sampler import PromptSampler
+from tigon.plan.decoding import most_rows
 from tigon.rewards.builtin import NEEDS_TRUTH
 from tigon.rewards.runner import RewardRunner
 from tigon.rl.completion_log import CompletionLog

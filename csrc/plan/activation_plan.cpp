@@ -1,4 +1,4 @@
-#include "plan/saving.h"
+#include "plan/activation_plan.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,8 @@
 namespace tigon {
 namespace {
 
-constexpr double kWorthRepeating = 1.0 / 3;  // of the blocks, one level more, to gather them once a step
+// Gathering the blocks once a step is worth raising the recompute level of this share of them by one.
+constexpr double kRecomputeShareForGathering = 1.0 / 3;
 
 Saving uniform(const StepShape& step, Recompute level, bool offloads) {
   return {std::vector(step.text.blocks, level), std::vector(step.vision.blocks, level), offloads};
@@ -19,20 +20,20 @@ struct Stack {
   std::vector<Recompute>& levels;
 };
 
-// Blocks of one level, and the next level for them.
+// A move of blocks from one recompute level to a higher one.
 struct Raise {
   std::span<Recompute> blocks;
   Recompute from{};
   Recompute to{};
 
-  // The earliest go first, since their tensors are held longest.
+  // The earliest blocks are raised first, since their activations are held longest.
   void apply_to(size_t count) const {
     std::ranges::fill(blocks.first(count), to);
     std::ranges::fill(blocks.subspan(count), from);
   }
 };
 
-// The one that frees memory at the lowest price, if each stack is at one level.
+// The raise that frees memory for the fewest FLOPs. Each stack must be at a single level.
 Raise cheapest_raise(const std::array<Stack, 2>& stacks, int64_t element_bytes) {
   double lowest = INFINITY;
   Raise cheapest;
@@ -53,16 +54,16 @@ Raise cheapest_raise(const std::array<Stack, 2>& stacks, int64_t element_bytes) 
 
 }  // namespace
 
-int64_t sum_of_levels(const Saving& saving) {
+int64_t sum_of_levels(const Saving& plan) {
   int64_t sum = 0;
-  for (const auto* stack : {&saving.text, &saving.vision}) {
+  for (const auto* stack : {&plan.text, &plan.vision}) {
     for (const Recompute level : *stack) sum += static_cast<int64_t>(level);
   }
   return sum;
 }
 
-Saving choose_saving(const StepShape& step, const SavingRequest& request) {
-  const auto fits = [&](const Saving& saving) { return peak_bytes(step, saving) <= request.budget_bytes; };
+Saving choose_activation_plan(const StepShape& step, const ActivationRequest& request) {
+  const auto fits = [&](const Saving& plan) { return peak_bytes(step, plan) <= request.memory_budget; };
   if (delta_state_bytes(step.text) > 0 && request.level.value_or(Recompute::none) == Recompute::none &&
       !request.offloads.value_or(false)) {
     Saving fullest = uniform(step, Recompute::none, false);
@@ -73,46 +74,48 @@ Saving choose_saving(const StepShape& step, const SavingRequest& request) {
   leanest.offloads = request.offloads.value_or(!fits(leanest));
   if (request.level || leanest.offloads || !fits(leanest)) return leanest;
 
-  Saving saving = uniform(step, Recompute::none, false);
-  const std::array stacks{Stack{step.text, saving.text}, Stack{step.vision, saving.vision}};
-  while (!fits(saving)) {
+  Saving plan = uniform(step, Recompute::none, false);
+  const std::array stacks{Stack{step.text, plan.text}, Stack{step.vision, plan.vision}};
+  while (!fits(plan)) {
     const Raise raise = cheapest_raise(stacks, step.element_bytes);
     if (raise.blocks.empty()) break;
     size_t enough = raise.blocks.size();
     for (size_t too_few = 0; too_few + 1 < enough;) {
       const size_t middle = (too_few + enough) / 2;
       raise.apply_to(middle);
-      (fits(saving) ? enough : too_few) = middle;
+      (fits(plan) ? enough : too_few) = middle;
     }
     raise.apply_to(enough);
   }
-  // The last one may have freed more than was needed.
+  // The last raise may have freed more than was needed, so levels are lowered again where they can be.
   for (const Stack& stack : stacks) {
-    Recompute needed = Recompute::none;  // by a later block, and so by the earlier ones that have it too
+    // A level that a later block needs is also needed by the earlier blocks that have it.
+    Recompute needed = Recompute::none;
     for (auto level = stack.levels.rbegin(); level != stack.levels.rend(); ++level) {
       const Recompute enough = *level;
       if (enough == needed) continue;
-      for (*level = Recompute::none; *level < enough && !fits(saving);)
+      for (*level = Recompute::none; *level < enough && !fits(plan);)
         *level = static_cast<Recompute>(static_cast<int>(*level) + 1);
       if (*level == enough) needed = enough;
     }
   }
-  return saving;
+  return plan;
 }
 
-Gathering choose_gathering(const StepShape& step, const SavingRequest& request, const Gathered& gathered) {
-  if (gathered.whole_bytes == 0 && gathered.block_bytes == 0) return Gathering::each_pass;
-  const Saving roomy = choose_saving(step, request);
+GatherPolicy choose_gather_policy(const StepShape& step, const ActivationRequest& request,
+                                  const GatheredBytes& gathered) {
+  if (gathered.model_bytes == 0 && gathered.block_bytes == 0) return GatherPolicy::each_pass;
+  const Saving ungathered = choose_activation_plan(step, request);
   const auto costs_at_most = [&](int64_t bytes, double levels) {
     if (bytes == 0) return false;
-    const SavingRequest tighter{request.budget_bytes - bytes, request.level, request.offloads};
-    const Saving tight = choose_saving(step, tighter);
-    return peak_bytes(step, tight) <= tighter.budget_bytes && tight.offloads == roomy.offloads &&
-           sum_of_levels(tight) - sum_of_levels(roomy) <= levels;
+    const ActivationRequest tighter{request.memory_budget - bytes, request.level, request.offloads};
+    const Saving tight = choose_activation_plan(step, tighter);
+    return peak_bytes(step, tight) <= tighter.memory_budget && tight.offloads == ungathered.offloads &&
+           sum_of_levels(tight) - sum_of_levels(ungathered) <= levels;
   };
-  if (costs_at_most(gathered.whole_bytes, 0)) return Gathering::once;
-  const double worth = kWorthRepeating * (step.text.blocks + step.vision.blocks);
-  return costs_at_most(gathered.block_bytes, worth) ? Gathering::blocks_once : Gathering::each_pass;
+  if (costs_at_most(gathered.model_bytes, 0)) return GatherPolicy::once;
+  const double worth = kRecomputeShareForGathering * (step.text.blocks + step.vision.blocks);
+  return costs_at_most(gathered.block_bytes, worth) ? GatherPolicy::blocks_once : GatherPolicy::each_pass;
 }
 
 }  // namespace tigon

@@ -1,0 +1,266 @@
+#include "plan/estimate.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/arithmetic.h"
+#include "plan/decoding.h"
+#include "plan/rules.h"
+
+namespace tigon {
+namespace {
+
+constexpr double kWorkspaceBytes = 0.13 * (1 << 30);  // cuBLAS's and the like
+
+// Drops the blocks that the backward pass does not reach, since they save no activations.
+StepShape backward_part(const Job& job, const Layout& layout, StepShape step) {
+  if (layout.pipeline == 1) {
+    step.text.recurrent_blocks = step.text.recurrent_blocks * job.method.backward_layers / step.text.blocks;
+    step.text.blocks = job.method.backward_layers;
+  }
+  step.vision.blocks = std::min(step.vision.blocks, job.method.backward_vision_blocks);
+  return step;
+}
+
+// A pipeline runs a step's micro-batches in rounds of one size, and has buffers for a whole round.
+struct Rounds {
+  int64_t count = 1;
+  int64_t size = 1;
+  double bytes = 0;
+};
+
+Rounds rounds_of(const Job& job, const Setting& setting) {
+  const Layout& layout = setting.partition->layout;
+  const int64_t micro_batches =
+      ceil_div(job.global_batch, job.data_ranks(layout) * setting.micro_batch->size);
+  if (layout.pipeline == 1) return {1, micro_batches};
+  const int64_t features =
+      std::max<int64_t>(0, job.method.deepstack_layers - setting.partition->layout.stages[0]);
+  const int64_t messages = 2 * layout.stages_per_rank - (layout.pipeline == 2 ? 1 : 0) + features;
+  const int64_t rows =
+      pipeline_padded_rows(ceil_div(setting.micro_batch->largest.tokens, layout.sequence_ranks()));
+  const int64_t bytes_each = messages * (1 + job.method.extra_forward_passes) * rows * job.model.text.width *
+                             job.model.element_bytes;
+  const int64_t size = pipeline_round_size(micro_batches, layout.pipeline, layout.stages_per_rank,
+                                           std::max<int64_t>(1, bytes_each));
+  return {ceil_div(micro_batches, size), size, static_cast<double>(size * bytes_each)};
+}
+
+// Estimates one of the pipeline's ranks.
+class RankEstimator {
+ public:
+  RankEstimator(const Job& job, const Setting& setting, const RankParameters& parameters,
+                const Rounds& rounds)
+      : job_(job),
+        layout_(setting.partition->layout),
+        parameters_(parameters),
+        offloads_optimizer_(setting.offloads_optimizer),
+        micro_batches_(rounds.size),
+        typical_(shape_on(job, layout_, parameters, setting.micro_batch->typical)),
+        largest_(
+            backward_part(job, layout_, shape_on(job, layout_, parameters, setting.micro_batch->largest))) {
+    count_state();
+    auto& bytes = result_.bytes;
+    bytes[kBuffers] += kWorkspaceBytes + rounds.bytes + parameters.gather_buffer_bytes +
+                       parameters.dequantized_bytes + (job.cluster.gpus > 1 ? job.reserves.nccl_bytes : 0);
+    activation_budget_ = job.cluster.memory_budget - result_.bytes.total();
+    if (job.rollouts.generations > 0) plan_rollouts();
+    if (layout_.expert > 1 && activation_budget_ > 0) activation_budget_ *= job.reserves.expert_budget_share;
+  }
+
+  void assume_the_best() {
+    result_.gather_policy = GatherPolicy::once;
+    typical_plan_.keeps_states = true;
+    const Recompute level = job_.recompute.value_or(Recompute::layer);
+    adopt({std::vector(largest_.text.blocks, level), std::vector(largest_.vision.blocks, level),
+           request().offloads.value_or(true)});
+    fp8_cache_ = fp8_cache(INFINITY);
+  }
+
+  // Makes the choices that the run itself would make.
+  void choose() {
+    const SyncedElements& dense = parameters_.dense;
+    const SyncedElements& experts = parameters_.experts;
+    const int64_t size = job_.model.element_bytes;
+    const GatheredBytes gathered{static_cast<int64_t>((dense.gathered + experts.gathered) * size +
+                                                      4 * (dense.scattered + experts.scattered)),
+                                 layout_.expert > 1 ? static_cast<int64_t>(dense.in_blocks * size) : 0};
+    result_.gather_policy = choose_gather_policy(largest_, request(), gathered);
+    activation_budget_ -= gathered.under(result_.gather_policy);
+    result_.bytes[kBuffers] += gathered.under(result_.gather_policy);
+    adopt(choose_activation_plan(largest_, request()));
+    typical_plan_ = choose_activation_plan(backward_part(job_, layout_, typical_), request());
+    if (result_.activations.offloads || sum_of_levels(result_.activations) > 0) return;
+    fp8_cache_ = fp8_cache(activation_budget_ - result_.bytes[kActivations]);
+    result_.bytes[kFp8] = fp8_cache_.bytes;
+  }
+
+  // The memory of training or of the rollouts, whichever needs more.
+  Estimate memory() const {
+    Estimate fuller = result_;
+    if (rollout_bytes_.total() > result_.bytes.total()) fuller.bytes = rollout_bytes_;
+    return fuller;
+  }
+
+  // The time of one micro-batch, and the time of what a step does only once.
+  std::pair<Seconds, Seconds> seconds() const {
+    const Communication communication(job_, layout_, parameters_, result_.gather_policy);
+    const Seconds busy = pass_seconds(job_, layout_, parameters_, typical_, typical_plan_, fp8_cache_);
+    Seconds pass = busy;
+    Seconds once{};
+    once[kOptimizer] = update_seconds(job_, layout_, parameters_, fp8_cache_, offloads_optimizer_);
+    if (job_.cluster.gpus > 1) {
+      pass[kCommunication] = communication.in_pass(typical_, typical_plan_, busy);
+      once[kCommunication] = communication.once_a_step(busy);
+      // While the GPU waits for a message, the host catches up.
+      pass[kLaunches] = std::max(0.0, busy[kLaunches] - pass[kCommunication] / 3);
+    }
+    if (typical_plan_.offloads)
+      pass[kOffload] = communication.offloading_activations(typical_, typical_plan_, busy);
+    if (offloads_optimizer_)
+      once[kOffload] =
+          std::max(0.0, communication.offloading_optimizer(result_.host_bytes, busy) - once[kOptimizer]);
+    const Rollouts& rollouts = job_.rollouts;
+    pass.add(pass, rollouts.iterations - 1);
+    once.add(once, rollouts.iterations * rollouts.mini_batches - 1);
+    once[kRollouts] = rollout_seconds_;
+    return {pass, once};
+  }
+
+ private:
+  ActivationRequest request() const {
+    // Offloading handles one micro-batch at a time, and a pipeline has several in flight.
+    return {static_cast<int64_t>(activation_budget_), job_.recompute,
+            layout_.pipeline > 1 ? std::optional(false) : job_.offloads_activations};
+  }
+
+  Fp8Cache fp8_cache(double unused_bytes) const {
+    const bool may_defer =
+        job_.cluster.gpus == 1 && !uses_cuda_graphs(job_, layout_, typical_.text, parameters_.text);
+    return choose_fp8_cache(job_, layout_, parameters_, typical_.text, unused_bytes,
+                            may_defer ? micro_batches_ : 1);
+  }
+
+  void count_state() {
+    auto& bytes = result_.bytes;
+    const OptimizerSize& optimizer = job_.optimizer;
+    const double trained = parameters_.trained;
+    bytes[kWeights] = (parameters_.frozen + trained) * job_.model.element_bytes + parameters_.quantized_bytes;
+    bytes[kGradients] = trained * optimizer.gradient;
+    bytes[kOptimizerState] = trained * (optimizer.moments + optimizer.master);
+    if (!offloads_optimizer_) return;
+    // An FSDP shard is stored in fp32 and is its own master weight, so those bits stay on the device.
+    const double shards =
+        parameters_.dense.scattered / layout_.shard + parameters_.experts.scattered / layout_.expert_shard;
+    result_.host_bytes = trained * optimizer.moments + (trained - shards) * optimizer.offloaded_master;
+    const double staged_elements = optimizer.offload_streams * std::min(optimizer.page_elements, trained);
+    bytes[kOptimizerState] =
+        shards * optimizer.master +
+        staged_elements * (optimizer.moments + (shards < trained ? optimizer.offloaded_master : 0));
+  }
+
+  // During rollouts all weights but the experts' stay gathered, and the gradients are freed if need be.
+  void plan_rollouts() {
+    const Rollouts& rollouts = job_.rollouts;
+    const int64_t prompts = ceil_div(job_.global_batch, rollouts.generations * job_.cluster.gpus);
+    const DecodeRequest request{prompts,
+                                rollouts.generations,
+                                prompts * rollouts.prompt_tokens,
+                                rollouts.max_prompt_tokens,
+                                rollouts.max_new_tokens,
+                                rollouts.max_rows,
+                                rollouts.prefill_tokens,
+                                layout_.expert};
+    const double gathered_bytes = parameters_.gathered_for_rollouts * job_.model.element_bytes;
+    const double memory_budget = activation_budget_ + parameters_.gather_buffer_bytes - gathered_bytes;
+    rollout_bytes_ = result_.bytes;
+    rollout_bytes_[kBuffers] += gathered_bytes - parameters_.gather_buffer_bytes;
+    const DecodePlan decoding = size_decoding(job_.model, request, memory_budget + result_.bytes[kGradients]);
+    if (decoding.bytes > memory_budget) rollout_bytes_[kGradients] = 0;
+    rollout_bytes_[kKvCache] = decoding.bytes;
+    missing_for_rollouts_ = decoding.bytes - memory_budget - result_.bytes[kGradients];
+    rollout_seconds_ = decoding_seconds(job_, parameters_, request, decoding);
+  }
+
+  void adopt(Saving plan) {
+    result_.bytes[kActivations] = peak_bytes(largest_, plan);
+    result_.missing_bytes =
+        std::max({0.0, result_.bytes[kActivations] - activation_budget_, missing_for_rollouts_});
+    result_.activations = std::move(plan);
+  }
+
+  const Job& job_;
+  const Layout& layout_;
+  const RankParameters& parameters_;
+  bool offloads_optimizer_;
+  int64_t micro_batches_;
+  StepShape typical_;
+  StepShape largest_;
+  double activation_budget_ = 0;
+  Saving typical_plan_;
+  Fp8Cache fp8_cache_;
+  Bytes rollout_bytes_{};
+  double missing_for_rollouts_ = 0;
+  double rollout_seconds_ = 0;
+  Estimate result_;
+};
+
+// Samples are balanced by cost, so ranks differ by about one sample's deviation, however many each has.
+double waiting_for_the_slowest(const Job& job, const Setting& setting, double pass) {
+  const double ranks = job.data_ranks(setting.partition->layout);
+  return job.length_variation * std::sqrt(2 * std::log(ranks)) * pass / setting.micro_batch->size;
+}
+
+template <class Decide>
+Estimate over_ranks(const Job& job, const Setting& setting, const Decide& decide) {
+  const Partition& partition = *setting.partition;
+  const Rounds rounds = rounds_of(job, setting);
+  Estimate result;
+  Seconds slowest_pass{};
+  Seconds slowest_once{};
+  double all_passes = 0;
+  double host_bytes = 0;
+  for (size_t index = 0; index < partition.ranks.size(); ++index) {
+    RankEstimator rank(job, setting, partition.ranks[index], rounds);
+    decide(rank);
+    const auto [pass, once] = rank.seconds();
+    all_passes += partition.counts[index] * pass.total();
+    if (pass.total() > slowest_pass.total()) slowest_pass = pass;
+    if (once.total() > slowest_once.total()) slowest_once = once;
+    const Estimate own = rank.memory();
+    host_bytes = std::max(host_bytes, own.host_bytes);
+    if (std::pair(own.missing_bytes, own.bytes.total()) >
+        std::pair(result.missing_bytes, result.bytes.total()))
+      result = own;
+  }
+  result.host_bytes = host_bytes;
+  result.micro_batches = rounds.count * rounds.size;
+  result.seconds = slowest_once;
+  result.seconds.add(slowest_pass, result.micro_batches);
+  result.seconds[kBubble] =
+      rounds.count * (all_passes - slowest_pass.total()) / partition.layout.stages_per_rank;
+  result.seconds[kCommunication] += waiting_for_the_slowest(job, setting, slowest_pass.total());
+  return result;
+}
+
+}  // namespace
+
+StepShape shape_on(const Job& job, const Layout& layout, const RankParameters& parameters,
+                   const BatchShape& batch) {
+  StepShape model = job.model;
+  model.text.blocks = parameters.layers;
+  model.text.recurrent_blocks = parameters.recurrent_layers;
+  return shape_on_rank(model, batch,
+                       {parameters.is_first, parameters.is_last, layout.sequence_ranks(), layout.tensor,
+                        layout.expert, pipeline_in_flight(layout.pipeline, layout.stages_per_rank)});
+}
+
+Estimate estimate(const Job& job, const Setting& setting) {
+  return over_ranks(job, setting, [](RankEstimator& rank) { rank.choose(); });
+}
+
+Estimate best_case(const Job& job, const Setting& setting) {
+  return over_ranks(job, setting, [](RankEstimator& rank) { rank.assume_the_best(); });
+}
+
+}  // namespace tigon

@@ -1,0 +1,37 @@
+#include "plan/rank_shard.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/arithmetic.h"
+#include "plan/rules.h"
+
+namespace tigon {
+
+double destinations_per_token(int64_t holders, int64_t top_k) {
+  return (holders - 1) * (1 - std::pow(1 - 1.0 / holders, top_k));
+}
+
+StepShape shape_on_rank(StepShape model, const BatchShape& batch, const RankShard& shard) {
+  StackShape& text = model.text;
+  text.rows = ceil_div(batch.tokens, shard.sequence_ranks);
+  text.attended_pairs = batch.attention_pairs / shard.sequence_ranks;
+  text.guest_rows = text.rows * destinations_per_token(shard.expert_ranks, text.top_k);
+  if (shard.tp_size > 1) text.pooled_rows = text.rows * shard.tp_size * (text.experts > 0 ? 1 : 2);
+
+  if (shard.is_first && batch.patches > 0) {
+    // Ranks divide the vision tower's work by whole frames.
+    model.vision.rows = std::max(ceil_div(batch.patches, shard.sequence_ranks), batch.max_frame_patches);
+    model.vision.attended_pairs = batch.patch_pairs / shard.sequence_ranks;
+  } else {
+    model.vision = {};
+  }
+
+  model.vocabulary /= shard.tp_size;
+  model.labelled = shard.is_last ? std::min(batch.labelled, text.rows * shard.tp_size) : 0;
+  model.logit_rows = loss_chunk_rows(model.labelled, text.width, model.element_bytes, model.head_trains);
+  model.in_flight = shard.in_flight;
+  return model;
+}
+
+}  // namespace tigon

@@ -1,0 +1,144 @@
+#include "plan/time/communication.h"
+
+#include <algorithm>
+
+namespace tigon {
+namespace {
+
+// The shares of the peak bandwidth that large messages reach.
+constexpr double kLinkShare = 0.67;
+constexpr double kNetworkShare = 0.85;
+constexpr double kHostShare = 0.75;
+constexpr double kLatencySeconds = 20e-6;
+// A collective that overlaps with a kernel still takes some of its SMs and of its bandwidth.
+constexpr double kHiddenShare = 0.85;
+// Under a trained router, the busiest rank's experts get this share more tokens than the mean.
+constexpr double kSkew = 0.15;
+// The bytes that FSDP's own copies move for each element.
+constexpr double kGatherCopyBytes = 6;
+constexpr double kScatterCopyBytes = 12;
+
+double exposed(double seconds, double cover) { return seconds - kHiddenShare * std::min(seconds, cover); }
+
+double count_from(const std::vector<Recompute>& levels, Recompute lowest) {
+  return std::ranges::count_if(levels, [&](Recompute level) { return level >= lowest; });
+}
+
+}  // namespace
+
+// An all-gather or a reduce-scatter of `bytes`. Between domains it uses the NICs of all the group's ranks.
+double Communication::ring(Group group, double bytes, double calls) const {
+  if (group.size <= 1 || bytes == 0) return 0;
+  const Cluster& cluster = job_.cluster;
+  const double near = std::max(1.0, cluster.domain / group.stride);
+  double rate = kLinkShare * cluster.link_bandwidth;
+  if (group.size > near) rate = std::min(rate, near * kNetworkShare * cluster.network_bandwidth);
+  return bytes * (group.size - 1) / group.size / rate + calls * kLatencySeconds;
+}
+
+// `bytes` leave the rank, spread evenly over the others.
+double Communication::all_to_all(Group group, double bytes, double calls) const {
+  if (group.size <= 1) return 0;
+  const Cluster& cluster = job_.cluster;
+  const double near = std::clamp<double>(cluster.domain / group.stride, 1, group.size);
+  const double far_share = (group.size - near) / (group.size - 1);
+  return bytes * std::max(far_share / (kNetworkShare * cluster.network_bandwidth),
+                          (1 - far_share) / (kLinkShare * cluster.link_bandwidth)) +
+         calls * kLatencySeconds;
+}
+
+// A token is sent once to each node, and from there once to each rank.
+double Communication::token_dispatch(const StackShape& text, double transfers) const {
+  const int64_t within = std::gcd(layout_.expert, static_cast<int64_t>(job_.cluster.gpus_per_node));
+  const int64_t nodes = layout_.expert / within;
+  const double bytes = transfers * text.rows * text.width * job_.model.element_bytes;
+  return all_to_all({nodes, within}, bytes * destinations_per_token(nodes, text.top_k), transfers) +
+         all_to_all({within, 1}, bytes * destinations_per_token(layout_.expert, text.top_k), 2 * transfers);
+}
+
+double Communication::fsdp(double gathers_of_blocks, double gathers_of_rest, double reductions,
+                           double cover) const {
+  double sending = 0;
+  double copied = 0;
+  for (const auto& [synced, group] :
+       {std::pair(parameters_.dense, dense_shards()), std::pair(parameters_.experts, expert_shards())}) {
+    const double gathered =
+        gathers_of_blocks * synced.in_blocks + gathers_of_rest * (synced.gathered - synced.in_blocks);
+    const double scattered = reductions * synced.scattered;
+    sending += ring(group, gathered * job_.model.element_bytes + scattered * sizeof(float),
+                    parameters_.layers * (gathers_of_blocks + reductions));
+    copied += kGatherCopyBytes * gathered + kScatterCopyBytes * scattered;
+  }
+  return exposed(sending, cover) + copied / job_.cluster.memory_bandwidth;
+}
+
+double Communication::in_pass(const StepShape& step, const Saving& plan, const Seconds& busy) const {
+  const StackShape& text = step.text;
+  const double row_bytes = text.rows * step.element_bytes;
+  const double passes = 2 + job_.method.extra_forward_passes;
+  const double crossings = passes * text.blocks + count_from(plan.text, Recompute::products);
+  double seconds = 0;
+
+  const double attention_share = 1 - static_cast<double>(text.recurrent_blocks) / text.blocks;
+  const double splits = 2 * crossings * (attention_share + (text.experts > 0 ? 0 : 1));
+  seconds += ring({layout_.tensor, 1}, splits * row_bytes * layout_.tensor * text.width, splits);
+  const auto sequence_all_to_all = [&](Group group, double blocks, int64_t width) {
+    return all_to_all(group, blocks * row_bytes * width * (group.size - 1) / group.size, 2 * blocks);
+  };
+  seconds += sequence_all_to_all({layout_.context, layout_.tensor}, crossings * attention_share,
+                                 (2 + text.gates_attention) * text.query_width + 2 * text.key_width);
+  seconds += sequence_all_to_all({layout_.sequence_ranks(), 1}, crossings * (1 - attention_share),
+                                 2 * text.recurrent_key_width + 3 * text.recurrent_value_width);
+
+  if (layout_.expert > 1) {
+    const double transfers = 2 * crossings + count_from(plan.text, Recompute::mlp);
+    // The first chunk's dispatch and the last chunk's combine have little compute to overlap with.
+    seconds += exposed(token_dispatch(text, transfers), 0.6 * busy[kExperts]);
+    if (!job_.method.is_balanced) seconds += kSkew * busy[kExperts];
+  }
+  if (layout_.pipeline > 1) {
+    const double messages = 2.0 * layout_.stages_per_rank;
+    const Group neighbours{2, static_cast<int64_t>(job_.cluster.gpus) / layout_.pipeline};
+    seconds += all_to_all(neighbours, messages * row_bytes * text.width * (passes - 1), messages);
+  }
+  if (gather_policy_ != GatherPolicy::once)
+    seconds += fsdp(gather_policy_ == GatherPolicy::each_pass ? passes : 0, passes, 1, 0.7 * busy.total());
+  return seconds;
+}
+
+double Communication::once_a_step(const Seconds& busy) const {
+  const double backward = busy.total() * 2 / 3;
+  const double once = gather_policy_ == GatherPolicy::once ? 1 : 0;
+  double seconds = fsdp(gather_policy_ == GatherPolicy::each_pass ? 0 : 1, once, once, backward);
+
+  const int64_t stage = job_.cluster.gpus / layout_.pipeline;
+  const double gradient_bytes = job_.optimizer.gradient;
+  const auto all_reduce = [&](int64_t stride, double elements) {
+    return 2 * ring({stage / stride, stride}, elements * gradient_bytes, parameters_.layers);
+  };
+  // Shards' gradients are all-reduced over their replicas once the backward pass is over.
+  seconds +=
+      all_reduce(layout_.tensor * layout_.shard, parameters_.dense.scattered / layout_.shard) +
+      all_reduce(layout_.expert * layout_.expert_shard, parameters_.experts.scattered / layout_.expert_shard);
+  const double unsharded = all_reduce(layout_.tensor, parameters_.dense.replicated) +
+                           all_reduce(layout_.expert, parameters_.experts.replicated);
+  return seconds + exposed(unsharded, layout_.pipeline == 1 ? backward : 0);
+}
+
+double Communication::offloading_activations(const StepShape& step, const Saving& plan,
+                                             const Seconds& busy) const {
+  double bytes = 0;
+  for (const Recompute level : plan.text) bytes += kept_bytes(step.text, step.element_bytes, level);
+  for (const Recompute level : plan.vision) bytes += kept_bytes(step.vision, step.element_bytes, level);
+  // The copy engines take nothing from the kernels. Forward is the shorter pass.
+  const double one_way = bytes / (kHostShare * job_.cluster.host_bandwidth);
+  return std::max(0.0, one_way - busy.total() / 4) + std::max(0.0, one_way - busy.total() * 3 / 4);
+}
+
+double Communication::offloading_optimizer(double bytes, const Seconds& busy) const {
+  const double seconds = bytes / (kHostShare * job_.cluster.host_bandwidth);
+  // On a single GPU, the next forward pass overlaps with the update.
+  return seconds - (job_.cluster.gpus == 1 ? std::min(seconds / 2, busy.total() / 4) : 0);
+}
+
+}  // namespace tigon
