@@ -22,7 +22,7 @@ from tigon.config.step_settings import LastLayers, Lora
 from tigon.engine.step import StepSettings, TrainingStep
 from tigon.errors import TigonError
 from tigon.finetune.lora import add_adapters
-from tigon.finetune.param_groups import idle_parts
+from tigon.finetune.param_groups import untrained_component_notes
 from tigon.train import setup as job_module
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
@@ -147,7 +147,7 @@ def test_dense_layers_of_a_mixture_do_not_drag_the_experts_in():
 def test_freeze_trains_an_unfrozen_projector_and_names_an_idle_tower():
     step = make_step("qwen3_vl", LastLayers(), **UNFROZEN)
     assert {name.split(".")[2] for name in trained(step) if ".visual." in name} == {"merger"}
-    assert [note.split(" is ")[0] for note in idle_parts(step.groups, step.settings)] == ["the vision tower"]
+    assert [note.split(" is ")[0] for note in untrained_component_notes(step.groups)] == ["the vision tower"]
 
 
 def test_lora_plus_gives_b_its_own_rate():

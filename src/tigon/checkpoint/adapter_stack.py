@@ -1,13 +1,17 @@
 """Resolves a stack of adapters on a model, and checks each against the weights that it was trained on."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tigon.checkpoint.fingerprint import fingerprint, model_fingerprint
 from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model
 from tigon.checkpoint.provenance import BASE_FILE, Base, Weights, lineage_of, read_base
+from tigon.config.schema import TrainConfig
+from tigon.config.step_settings import LastLayers, Lora
 from tigon.errors import TigonError
 from tigon.finetune.lora import CONFIG_FILE, SCALE_KEYS, WEIGHT_FILE, stored_keys
+from tigon.models.spec import ModelSpec
 from tigon.runtime.files import expand_home, read_json_object
 
 _KEY = "adapter_name_or_path"
@@ -23,6 +27,23 @@ def adapter_names(names: str | None) -> list[str]:
 def find_adapter(name: str, key: str = _KEY) -> Path:
     """Returns an adapter's folder, downloading it if needed. `key` is the setting that errors name."""
     return find_model(name, (CONFIG_FILE, WEIGHT_FILE, BASE_FILE), key)
+
+
+def finetuning_method(
+    config: TrainConfig, spec: ModelSpec, adds_tokens: bool, reference_adapters: Sequence[str] | None
+) -> Lora | LastLayers | None:
+    """Returns the config's fine-tuning method, completed with the adapter that LoRA continues from, if any.
+
+    `reference_adapters` is None for a run without a reference model.
+    """
+    if not isinstance(method := config.method, Lora):
+        return method
+    if names := adapter_names(config.adapter_name_or_path):
+        is_in_reference = reference_adapters is None or len(reference_adapters) == len(names)
+        return replace(method, start=find_adapter(names[-1]), start_is_in_reference=is_in_reference)
+    if adds_tokens and not method.whole_modules:  # Otherwise the new tokens could not be learned.
+        return replace(method, whole_modules=(spec.embedding, spec.head))
+    return method
 
 
 def adapter_with_tokenizer(names: Sequence[str]) -> Path | None:

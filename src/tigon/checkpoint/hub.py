@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from tigon.checkpoint import block_fp8
 from tigon.errors import TigonError
 from tigon.models.architectures import find_architecture
-from tigon.models.spec import family_of
+from tigon.models.families import checked_spec
 from tigon.runtime.files import expand_home, read_json_object
 
 PROMPT_FILE = "tigon_prompt.json"
@@ -78,7 +78,7 @@ def read_model_config(folder: Path) -> PreTrainedConfig:
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Each config class validates in its own way.
         raise TigonError(f"transformers cannot read {path}: {_first_line(error)}") from error
-    family_of(config)
+    checked_spec(config)
     if is_fp8:  # The weights are dequantised as they are read.
         delattr(config, block_fp8.CONFIG_KEY)
     return config

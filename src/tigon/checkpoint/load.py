@@ -13,8 +13,9 @@ from transformers.initialization import no_init_weights
 from tigon.checkpoint.reader import Checkpoint
 from tigon.errors import TigonError
 from tigon.finetune.param_groups import is_within
+from tigon.models.families import checked_spec, spec_of
+from tigon.models.locations import storage_dtype
 from tigon.models.quantized import bits_of
-from tigon.models.spec import family_of, held_dtype
 from tigon.parallel.shards import Shard, unmaterialized_like, whole_shards
 from tigon.runtime import heartbeat
 
@@ -23,7 +24,7 @@ def new_model(
     config: PreTrainedConfig, folder: Path, device: torch.device, dtype: torch.dtype
 ) -> PreTrainedModel:
     """Builds the transformers model that a config describes. `folder` is only for error messages."""
-    auto_class: Any = AutoModelForImageTextToText if family_of(config).multimodal else AutoModelForCausalLM
+    auto_class: Any = AutoModelForImageTextToText if checked_spec(config).multimodal else AutoModelForCausalLM
     try:
         with device:
             # Tigon replaces attention, so the package that config.json may name need not be installed.
@@ -106,9 +107,10 @@ def fill(checkpoint: Checkpoint, shards: Mapping[str, Shard]) -> None:
 
 def cast_weights(model: nn.Module, dtype: torch.dtype, has_masters: bool) -> None:
     """Casts every unquantised parameter to the dtype in which training holds it."""
+    spec = spec_of(model)
     for name, p in model.named_parameters():
         if not bits_of(p):
-            p.data = p.data.to(held_dtype(name, p, dtype, has_masters)).contiguous()
+            p.data = p.data.to(storage_dtype(spec, name, p, dtype, has_masters)).contiguous()
 
 
 def _check_shapes(checkpoint: Checkpoint, views: Mapping[str, torch.Tensor]) -> None:

@@ -17,9 +17,9 @@ from tigon.checkpoint.provenance import Weights
 from tigon.checkpoint.reader import Checkpoint
 from tigon.errors import TigonError
 from tigon.finetune.lora import WEIGHT_FILE, load_adapters
+from tigon.models.families import spec_of
 from tigon.models.patch.adapters import active_copy, is_lora, unwrapped
 
-_HEAD = "lm_head.weight"
 # If experts are stored one by one, reads alternate between a layer's two expert weights.
 _RESIDENT_WEIGHTS = 2
 
@@ -48,18 +48,20 @@ class Merged(Checkpoint):
         model: Any = uninitialized_model(source, config, torch.device("cpu"), torch.float32).requires_grad_(
             False
         )
-        embedding = next(name for name, _ in model.named_parameters() if name.endswith("embed_tokens.weight"))
-        tied = model.lm_head.weight is model.get_parameter(embedding)
-        model.lm_head.weight = nn.Parameter(torch.empty_like(model.lm_head.weight), requires_grad=False)
+        spec = spec_of(config)
+        embedding, head = f"{spec.embedding_path}.weight", f"{spec.head}.weight"
+        head_module = spec.head_of(model)
+        tied = head_module.weight is model.get_parameter(embedding)
+        head_module.weight = nn.Parameter(torch.empty_like(head_module.weight), requires_grad=False)
         weights = dict(model.named_parameters())
         changes = _merge_steps(model, adapter)
 
         views = source.stored_views(weights)
-        self.unties: bool = tied and any(weights[name] in changes for name in (embedding, _HEAD))
+        self.unties: bool = tied and any(weights[name] in changes for name in (embedding, head))
         if self.unties:
             stored_as = {name: stored for stored, name in source.model_names(weights).items()}
-            stored = stored_as.get(embedding, _HEAD)
-            for name in (embedding, _HEAD):
+            stored = stored_as.get(embedding, head)
+            for name in (embedding, head):
                 key = stored_as.get(name, name)
                 self.tensors[key], self._stored_as[key] = self.tensors[stored], stored
                 views[key] = weights[name]

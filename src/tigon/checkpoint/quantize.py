@@ -13,10 +13,12 @@ from tigon.checkpoint.reader import Checkpoint
 from tigon.errors import SharedError
 from tigon.finetune.param_groups import is_within
 from tigon.models import quantized
-from tigon.models.patch.adapters import BANKS, plain_name
+from tigon.models.families import spec_of
+from tigon.models.locations import locate
+from tigon.models.patch.adapters import plain_name
 from tigon.models.patch.report import Report
+from tigon.models.spec import EXPERT_WEIGHTS
 from tigon.ops.segments import QUANTIZED_BLOCK
-from tigon.parallel.placement import layer_of
 from tigon.parallel.shards import Shard, whole_shards
 
 
@@ -67,10 +69,11 @@ def fill_and_pack(checkpoint: Checkpoint, model: nn.Module, shards: Mapping[str,
     # Both of a layer's expert weights are named in each call, since only the pair reveals how they are
     # stored.
     fill(checkpoint, {name: replace(s, values=None) if s.name in marked else s for name, s in shards.items()})
+    spec = spec_of(model)
     layers: defaultdict[int | None, dict[str, Shard]] = defaultdict(dict)
     for shard in shards.values():
-        if shard.values is not None and (shard.name in marked or shard.name.endswith(BANKS)):
-            layers[layer_of(shard.name)][plain_name(shard.name)] = shard
+        if shard.values is not None and (shard.name in marked or shard.name.endswith(EXPERT_WEIGHTS)):
+            layers[locate(spec, shard.name).layer][plain_name(shard.name)] = shard
     for layer in layers.values():
         _pack_layer(checkpoint, layer, marked)
 

@@ -9,7 +9,9 @@ from transformers import PreTrainedConfig
 
 from tigon.checkpoint.load import new_model
 from tigon.checkpoint.reader import Checkpoint, StoredTensor
+from tigon.models.families import spec_of
 from tigon.models.initialization import fill_vector
+from tigon.models.locations import Role, locate
 
 
 class RandomInit(Checkpoint):
@@ -41,8 +43,12 @@ class RandomInit(Checkpoint):
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
         if len(stored.shape) == 1:
             return fill_vector(self._model, name, values, generator)
-        config: Any = self._config.vision_config if ".visual." in name else self._config.get_text_config()
+        spec = spec_of(self._config)
+        location = locate(spec, name)
+        config: Any = (
+            spec.vision_config(self._config) if location.is_vision else self._config.get_text_config()
+        )
         values.normal_(std=config.initializer_range, generator=generator)
-        if name.endswith("embed_tokens.weight") and getattr(config, "pad_token_id", None) is not None:
+        if location.role is Role.EMBEDDING and getattr(config, "pad_token_id", None) is not None:
             values[config.pad_token_id] = 0
         return values

@@ -17,6 +17,7 @@ from tigon.config.step_settings import Lora
 from tigon.errors import TigonError
 from tigon.finetune.lora import CONFIG_FILE, whole_weights
 from tigon.models.architectures import find_architecture
+from tigon.models.families import spec_of
 from tigon.runtime.files import expand_home
 
 # These keys decide how images are cut into patches, and which position embedding each patch gets.
@@ -32,14 +33,12 @@ class Reference:
     is_separate: bool = False  # Otherwise it shares the frozen weights of the model that trains.
 
 
-def reference_of(config: TrainConfig, without_adapter: bool = False) -> Reference | None:
-    """Returns the run's reference, if it needs one.
+def reference_of(config: TrainConfig, without_adapter: bool = False) -> Reference:
+    """Returns the reference of a run whose objective needs one.
 
     By default that is the model as the run starts, or with `without_adapter` the model under the adapter that
     trains.
     """
-    if not config.needs_reference:
-        return None
     model, own = config.model_name_or_path, tuple(adapter_names(config.adapter_name_or_path))
     if not (config.ref_model or config.ref_model_adapters):
         return Reference(model, own[:-1] if without_adapter else own)
@@ -67,12 +66,14 @@ def reference_config(reference: Reference | None, start: StartingPoint) -> PreTr
     own, model_config = read_model_config(folder), start.model_config
     if start.grows and own.get_text_config().vocab_size == start.original_vocabulary:
         grow(own, start.tokenizer)
-    if len({(c.get_text_config().vocab_size, hasattr(c, "vision_config")) for c in (own, model_config)}) > 1:
+    if len({(c.get_text_config().vocab_size, spec_of(c).multimodal) for c in (own, model_config)}) > 1:
         raise TigonError(
             f"ref_model: {folder} has another vocabulary or kind of input than the model that trains."
         )
-    for key in _PATCH_KEYS.split() if hasattr(own, "vision_config") else ():
-        in_reference, in_policy = (getattr(each.vision_config, key) for each in (own, model_config))
+    for key in _PATCH_KEYS.split() if spec_of(own).multimodal else ():
+        in_reference, in_policy = (
+            getattr(spec_of(each).vision_config(each), key) for each in (own, model_config)
+        )
         if in_reference != in_policy:
             raise TigonError(
                 f"ref_model: {folder} has a {key} of {in_reference}, and the model that trains has "

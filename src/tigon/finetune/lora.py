@@ -1,9 +1,9 @@
-"""Gives a model its LoRA adapters, which are PEFT's own layers, and writes them in PEFT's format."""
+"""Adds LoRA adapters to a model, or loads saved ones. They are PEFT's own layers, in PEFT's format."""
 
 import copy
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,8 +17,12 @@ from torch.distributed.tensor import DTensor
 
 from tigon.config.step_settings import Lora, StepSettings
 from tigon.errors import TigonError
-from tigon.finetune.param_groups import part_of, require_known
-from tigon.models.patch.adapters import BANKS, is_lora, plain_name
+from tigon.finetune.lora_targets import Targets, find_targets, modules_with_role
+from tigon.finetune.param_groups import require_known
+from tigon.models.families import spec_of
+from tigon.models.locations import Role, locate
+from tigon.models.patch.adapters import is_lora, plain_name
+from tigon.models.spec import EXPERT_WEIGHTS
 from tigon.parallel.shards import is_unmaterialized
 from tigon.runtime.files import read_json_object
 from tigon.versions import installed_version, release_of, require_supported
@@ -28,39 +32,33 @@ WEIGHT_FILE = "adapter_model.safetensors"
 SCALE_KEYS = ("lora_alpha", "use_rslora", "alpha_pattern")
 
 _KEY_PREFIX = "base_model.model."
-_PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
-_BANK_FACTOR = re.compile(r"\.experts\.(base_layer\.)?lora_")
-_TIED_WARNING = ".*tie_word_embeddings"  # It concerns merging, which `tigon export` gets right.
-_EXPERTS_SINCE = (0, 19, 1)  # Earlier releases of PEFT hold the factors of each bank's transpose.
-_GATE_UP, _DOWN = BANKS
-_BANKS_OF_TARGET = {
-    "experts": BANKS,
-    "gate_proj": (_GATE_UP,),
-    "up_proj": (_GATE_UP,),
-    _GATE_UP: (_GATE_UP,),
-    _DOWN: (_DOWN,),
-}
+_SUPPORTED_INITS = (True, False, "gaussian", "orthogonal", "eva")
+_EXPERT_FACTOR_KEY = re.compile(r"\.experts\.(base_layer\.)?lora_")
+_TIED_WARNING = ".*tie_word_embeddings"  # This warning concerns merging, which `tigon export` gets right.
+_EXPERTS_SINCE = (0, 19, 1)  # Earlier releases of PEFT store the factors of the experts' transposes.
 
 
 @dataclass
 class Adapters:
-    peft_model: Any  # It wraps the model, which was changed in place.
+    """A model's LoRA adapters, and what it takes to save them."""
+
+    peft_model: Any  # This wraps the model, which PEFT has changed in place.
     notes: list[str]
-    # Frozen weights that came in an adapter's file, as `names` has them. It is wrong without them.
+    # These frozen weights came in a loaded adapter's file, and must be saved with it again. See `names`.
     carried: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> dict[str, str]:
-        """For each key in PEFT's file, the model's name for that parameter."""
+        """Maps each key in PEFT's file to the model's name for that parameter."""
         from peft import get_peft_model_state_dict
 
-        by_place = {p.data_ptr(): name for name, p in self.peft_model.get_base_model().named_parameters()}
+        by_address = {p.data_ptr(): name for name, p in self.peft_model.get_base_model().named_parameters()}
         stored = get_peft_model_state_dict(self.peft_model, save_embedding_layers=False)
-        return {**self.carried, **{key: by_place[tensor.data_ptr()] for key, tensor in stored.items()}}
+        return {**self.carried, **{key: by_address[tensor.data_ptr()] for key, tensor in stored.items()}}
 
     @property
     def identity(self) -> dict[str, object]:
-        """What a resumed run must share with its checkpoint, beyond the shapes of the trained tensors."""
+        """The settings that a resumed run must share with its checkpoint, beyond the tensors' shapes."""
         config = self.peft_model.peft_config["default"]
         return {
             "the adapter's scale": {key: getattr(config, key) for key in SCALE_KEYS},
@@ -69,7 +67,7 @@ class Adapters:
 
     @contextmanager
     def disabled(self) -> Iterator[nn.Module]:
-        """The model as it was without them. PEFT's own switch first inspects every layer, at each use."""
+        """Yields the model with its adapters off. PEFT's own switch would inspect every layer each time."""
         for layer in self._layers:
             layer.enable_adapters(False)
         try:
@@ -79,6 +77,7 @@ class Adapters:
                 layer.enable_adapters(True)
 
     def stop_dropout(self) -> None:
+        """Removes the adapters' dropout."""
         for layer in filter(is_lora, self._layers):
             layer.lora_dropout["default"] = nn.Identity()
 
@@ -90,6 +89,7 @@ class Adapters:
         ]
 
     def write_config(self, folder: Path, base_model: str) -> None:
+        """Writes adapter_config.json, naming `base_model` as the model to load the adapter onto."""
         config = copy.deepcopy(self.peft_model.peft_config["default"])
         config.inference_mode = True
         config.base_model_name_or_path = base_model
@@ -97,7 +97,7 @@ class Adapters:
 
 
 class FrozenAdapters:
-    """A copy of what trains in a model with adapters. It shares the model's frozen weights."""
+    """A frozen copy of a model's adapters, which serves as a reference without a second set of weights."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -116,7 +116,10 @@ class FrozenAdapters:
 
     @contextmanager
     def in_place(self) -> Iterator[nn.Module]:
-        """The model with the copy. Its own parameters stay untouched, since an update may be under way."""
+        """Yields the model with the copy swapped in.
+
+        Its own parameters, perhaps mid-update, are untouched.
+        """
         trained = [module._parameters[name] for module, name, _ in self._slots]
         for module, name, frozen in self._slots:
             module._parameters[name] = frozen
@@ -128,39 +131,40 @@ class FrozenAdapters:
 
 
 def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
+    """Adds new adapters to the model in place, or loads those that `lora.start` names."""
     require_supported("peft")
     from peft import LoraConfig, get_peft_model
 
     if lora.start:
         return load_adapters(model, lora.start, trainable=True)
-    projections, banks = _find_targets(model, lora.targets, settings)
-    # PEFT copies only modules, so the last word of a parameter's name does not count.
-    owners = (f"{name.rpartition('.')[0]}." for name, _ in model.named_parameters(remove_duplicate=False))
-    require_known("additional_target", lora.whole_modules, owners)
-    if banks:
+    targets = find_targets(model, lora.targets, settings)
+    # PEFT copies only modules, so the last segment of a parameter's name does not count.
+    module_names = (
+        f"{name.rpartition('.')[0]}." for name, _ in model.named_parameters(remove_duplicate=False)
+    )
+    require_known("additional_target", lora.whole_modules, module_names)
+    if targets.parameters:
         _require_expert_adapters("lora_target", ", or use lora_target: all, which leaves the experts out")
-    if banks and lora.dora:
+    if targets.parameters and lora.dora:
         raise TigonError(
             "use_dora cannot adapt routed experts. Turn it off, or take them out of lora_target."
         )
     for name, module in model.named_modules():
-        is_block = not isinstance(getattr(module, "weight", None), Tensor)
-        if name.endswith(lora.whole_modules) and is_block and "merger" not in name:
+        is_container = not isinstance(getattr(module, "weight", None), Tensor)
+        if name.endswith(lora.whole_modules) and is_container and not locate(spec_of(model), name).is_merger:
             raise TigonError(
                 f"additional_target: {name} holds other modules. Name those, such as norm or lm_head."
             )
-    # PEFT would take a bare name of a dense MLP's projection to mean the experts too.
-    stand_ins = [f"experts.{name}" for name in _BANKS_OF_TARGET] if _has_experts(model) else []
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=int(lora.alpha) if lora.alpha % 1 == 0 else lora.alpha,  # type: ignore[arg-type]
-        # PEFT refuses dropout beside experts, whose deltas it builds whole. The layers get theirs below.
-        lora_dropout=0.0 if banks else lora.dropout,
+        # PEFT refuses dropout when experts are adapted, so in that case it is added below.
+        lora_dropout=0.0 if targets.parameters else lora.dropout,
         use_rslora=lora.rank_stabilized,
         use_dora=lora.dora,
-        target_modules=_shortest_names(projections, [*dict(model.named_modules()), *stand_ins]),
-        target_parameters=sorted({f"mlp.experts.{bank}" for bank in banks}) or None,
+        target_modules=targets.modules,
+        target_parameters=targets.parameters or None,
         modules_to_save=list(lora.whole_modules) or None,
     )
     try:
@@ -169,13 +173,14 @@ def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
             peft_model = get_peft_model(model, config, autocast_adapter_dtype=False)
     except (TypeError, ValueError) as error:
         raise TigonError(f"PEFT cannot add these adapters: {error}") from error
-    for layer in filter(is_lora, model.modules()) if banks and lora.dropout else ():
-        layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
-    return Adapters(peft_model, _notes(model, lora, banks))
+    if targets.parameters and lora.dropout:
+        for layer in filter(is_lora, model.modules()):
+            layer.lora_dropout["default"] = nn.Dropout(lora.dropout)
+    return Adapters(peft_model, _notes(model, lora, targets))
 
 
 def whole_weights(lora: Lora) -> tuple[str, ...]:
-    """The modules and parameters that PEFT copies or overwrites as it adds the adapters."""
+    """Returns the modules and parameters that PEFT copies or overwrites as it adds the adapters."""
     if not lora.start:
         return lora.whole_modules
     return tuple(
@@ -184,55 +189,56 @@ def whole_weights(lora: Lora) -> tuple[str, ...]:
 
 
 def quantizing(method: object) -> tuple[int | None, tuple[str, ...]]:
-    """The bits of the frozen weights, and the modules that are left out."""
+    """Returns the bits that frozen weights are quantised to, if any, and the modules that are exempt."""
     if isinstance(method, Lora) and method.base_bits:
         return method.base_bits, whole_weights(method)
     return None, ()
 
 
 def stored_keys(folder: Path) -> list[str]:
-    """The keys in an adapter's file. An adapter that cannot be used is refused."""
-    place = f"adapter_name_or_path: {folder}"
+    """Returns the keys in an adapter's file, and refuses an adapter that Tigon cannot use."""
+    where = f"adapter_name_or_path: {folder}"
     for name in (CONFIG_FILE, WEIGHT_FILE):
         if not (folder / name).is_file():
-            raise TigonError(f"{place} has no {name}. Give a LoRA adapter's folder.")
-    described = read_json_object(folder / CONFIG_FILE)
-    if described.get("init_lora_weights", True) not in _PLAIN_STARTS or described.get("layer_replication"):
+            raise TigonError(f"{where} has no {name}. Give a LoRA adapter's folder.")
+    config = read_json_object(folder / CONFIG_FILE)
+    if config.get("init_lora_weights", True) not in _SUPPORTED_INITS or config.get("layer_replication"):
         raise TigonError(
-            f"{place} changes the model under it, by init_lora_weights or layer_replication. "
+            f"{where} changes the model under it, by init_lora_weights or layer_replication. "
             "Merge it with PEFT's merge_and_unload, and use the result as the model."
         )
-    if (kind := described.get("peft_type")) != "LORA":
-        raise TigonError(f"{place} holds a {kind} adapter, and only LoRA is supported.")
+    if (kind := config.get("peft_type")) != "LORA":
+        raise TigonError(f"{where} holds a {kind} adapter, and only LoRA is supported.")
     try:
         keys = list(safe_open(folder / WEIGHT_FILE, "pt").keys())
     except (OSError, SafetensorError) as error:
-        raise TigonError(f"{place}: {WEIGHT_FILE} is damaged ({error}). Copy it again.") from error
+        raise TigonError(f"{where}: {WEIGHT_FILE} is damaged ({error}). Copy it again.") from error
     if any(".experts." in key and ".lora_" in key for key in keys):
-        _require_expert_adapters(place)
-    # Where a bank is square, older factors would load without complaint. PEFT names itself from 0.18 on.
-    writer = str(described.get("peft_version") or "0.17 or earlier")
-    if release_of(writer) < _EXPERTS_SINCE and any(map(_BANK_FACTOR.search, keys)):
+        _require_expert_adapters(where)
+    # Older factors of square expert weights would load without complaint. PEFT records its version from 0.18.
+    writer = str(config.get("peft_version") or "0.17 or earlier")
+    if release_of(writer) < _EXPERTS_SINCE and any(map(_EXPERT_FACTOR_KEY.search, keys)):
         raise TigonError(
-            f"{place} was saved by PEFT {writer}, whose adapters on routed experts later releases misread. "
+            f"{where} was saved by PEFT {writer}, whose adapters on routed experts later releases misread. "
             "Merge it there with merge_and_unload, and use the result as the model."
         )
     return keys
 
 
-def _require_expert_adapters(place: str, other_advice: str = "") -> None:
+def _require_expert_adapters(where: str, other_advice: str = "") -> None:
     if (found := installed_version("peft")) and release_of(found) < _EXPERTS_SINCE:
         raise TigonError(
-            f"{place} adapts routed experts, which needs PEFT 0.19.1 or later, but {found} is installed. "
+            f"{where} adapts routed experts, which needs PEFT 0.19.1 or later, but {found} is installed. "
             f"Run pip install 'peft>=0.19.1'{other_advice}."
         )
 
 
 def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
+    """Loads a saved adapter onto the model in place, and refuses one that does not fit it."""
     require_supported("peft")
     from peft import PeftModel
 
-    place, stored = f"adapter_name_or_path: {folder}", stored_keys(folder)
+    where, stored = f"adapter_name_or_path: {folder}", stored_keys(folder)
     advice = "Use the model that it was trained on."
     try:
         with warnings.catch_warnings():
@@ -241,7 +247,7 @@ def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
             peft_model = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
     except Exception as error:  # PEFT lets each library's own errors through.
         cause = " ".join(str(error).split())[:300]
-        raise TigonError(f"{place} does not fit this model ({cause}). {advice}") from error
+        raise TigonError(f"{where} does not fit this model ({cause}). {advice}") from error
     parameters = dict(model.named_parameters(remove_duplicate=False))
     carried = {key: name for key in stored if (name := key.removeprefix(_KEY_PREFIX)) in parameters}
     notes = [f"LoRA goes on from {folder}"]
@@ -249,72 +255,25 @@ def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
     if config.bias != "none" or config.trainable_token_indices:
         notes.append("its biases and single tokens are kept as they are, and do not train")
     adapters = Adapters(peft_model, notes, carried)
-    # PEFT skips factors that it has no place for. Older adapters name each expert, and are converted.
+    # PEFT ignores factors that match no module. Older adapters name each expert, and PEFT converts those.
     known = adapters.names
-    banks = {name.partition(".experts.")[0] for name in known if ".experts." in name}
-    unused = {name for name in stored if name not in known and name.partition(".experts.")[0] not in banks}
+    moe_blocks = {name.partition(".experts.")[0] for name in known if ".experts." in name}
+    unused = {
+        name for name in stored if name not in known and name.partition(".experts.")[0] not in moe_blocks
+    }
     if unused := {name for name in unused if ".lora_" in name}:
-        raise TigonError(f"{place} does not fit this model, which has no {min(unused)}. {advice}")
+        raise TigonError(f"{where} does not fit this model, which has no {min(unused)}. {advice}")
     return adapters
 
 
-def _find_targets(
-    model: nn.Module, targets: Iterable[str], settings: StepSettings
-) -> tuple[set[str], set[str]]:
-    """The full names of the projections, and the banks of experts."""
-    linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    open_linears = [name for name in linears if not part_of(name, settings).frozen]
-    projections: set[str] = set()
-    banks: set[str] = set()
-    for target in targets:
-        words = [target]
-        if target == "all":
-            # As in LLaMA-Factory, the projector is not asked, but may share a name with the tower's MLPs.
-            asked = (name for name in open_linears if part_of(name, settings).name != "projector")
-            words = [name.rpartition(".")[2] for name in asked if name != "lm_head"]
-        ends = tuple({f".{word}" for word in words})
-        found = {name for name in open_linears if f".{name}".endswith(ends)}
-        reaches_experts = _has_experts(model) and not settings.freeze_language_model
-        found_banks = _BANKS_OF_TARGET.get(target, ()) if reaches_experts else ()
-        if not found and not found_banks:
-            known = {name.rpartition(".")[2] for name in open_linears} | (
-                {"experts"} if reaches_experts else set()
-            )
-            frozen = target == "all" or any(f".{name}".endswith(ends) for name in linears)
-            cause = "is only in parts that the freeze_* keys hold fixed" if frozen else "is not in this model"
-            advice = f"Choose from {', '.join(sorted(known))}" if known else "Unfreeze a part"
-            if target == "embed_tokens":
-                cause, advice = "is no projection", "Put it in additional_target"
-            raise TigonError(f"lora_target: {target} {cause}. {advice}.")
-        projections |= found
-        banks.update(found_banks)
-    return projections, banks
-
-
-def _shortest_names(chosen: set[str], modules: Iterable[str]) -> list[str]:
-    """The fewest last words of each name that match nothing else, since servers read such names best."""
-    others = [f".{name}" for name in modules if name not in chosen]
-    endings: set[str] = set()
-    for name in chosen:
-        words = name.split(".")
-        candidates = (".".join(words[first:]) for first in reversed(range(len(words))))
-        endings.add(
-            next(e for e in candidates if e in endings or not any(o.endswith(f".{e}") for o in others))
-        )
-    return sorted(endings)
-
-
-def _has_experts(model: Any) -> bool:
-    return any(name.endswith(".experts") for name, _ in model.named_modules())
-
-
-def _notes(model: nn.Module, lora: Lora, banks: set[str]) -> list[str]:
+def _notes(model: nn.Module, lora: Lora, targets: Targets) -> list[str]:
     notes = [f"LoRA has rank {lora.rank}, alpha {lora.alpha:g} and dropout {lora.dropout:g}"]
-    if _has_experts(model) and not banks:
+    if modules_with_role(model, Role.EXPERTS) and not targets.parameters:
         notes.append("the routed experts have no adapters; add experts to lora_target to give them some")
-    recurrent = [module for name, module in model.named_modules() if ".linear_attn." in name]
-    if recurrent and not any(map(is_lora, recurrent)):
+    linear_attention = modules_with_role(model, Role.LINEAR_ATTENTION)
+    if linear_attention and not any(map(is_lora, linear_attention)):
         notes.append("the linear attention layers have no adapters; add in_proj_qkv and out_proj for some")
-    if _GATE_UP in banks:
+    gate_up, _ = EXPERT_WEIGHTS
+    if any(name.endswith(gate_up) for name in targets.parameters):
         notes.append("an expert's gate and up projections are one matrix, with one adapter")
     return notes

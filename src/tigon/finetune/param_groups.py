@@ -1,6 +1,5 @@
-"""Every parameter belongs to exactly one group, which is frozen or trained as a whole."""
+"""Sorts a model's parameters into groups, each of which is frozen or trained at one learning rate."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,9 +8,16 @@ from torch import nn
 
 from tigon.config.step_settings import LastLayers, Lora, StepSettings
 from tigon.errors import TigonError
+from tigon.models.families import spec_of
+from tigon.models.locations import Role, locate
+from tigon.models.spec import ModelSpec
+
+LANGUAGE_MODEL, VISION_TOWER, PROJECTOR = "language model", "vision tower", "projector"
 
 
-class Part(NamedTuple):
+class Component(NamedTuple):
+    """The language model, the vision tower or the projector, each of which has its own `freeze_*` key."""
+
     name: str
     frozen: bool
     learning_rate: float
@@ -19,67 +25,69 @@ class Part(NamedTuple):
 
 @dataclass
 class ParameterGroup:
+    """Parameters of one component that are all frozen, or all trained at the same learning rate."""
+
     name: str
+    component: Component
     parameters: dict[str, nn.Parameter]
     trains: bool
     learning_rate: float
-    size: int = 0  # of the whole parameters, which may later be cut down to a rank's parts
+    size: int = 0  # This counts the elements before sharding.
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.size:,} " + (
-            f"trained at {self.learning_rate:g}" if self.trains else "frozen"
-        )
+        status = f"trained at {self.learning_rate:g}" if self.trains else "frozen"
+        return f"{self.name}: {self.size:,} {status}"
 
 
-def part_of(name: str, settings: StepSettings) -> Part:
-    """For a parameter's or a module's name."""
-    mergers = ("merger", "deepstack_merger_list") if settings.deepstack_is_projector else ("merger",)
-    if name.startswith(tuple(f"model.visual.{merger}." for merger in mergers)):
-        part = ("projector", settings.freeze_multi_modal_projector, settings.merger_lr)
-    elif name.startswith("model.visual."):
-        part = ("vision tower", settings.freeze_vision_tower, settings.vision_lr)
-    else:
-        part = ("language model", settings.freeze_language_model, None)
-    return Part(*part[:2], settings.learning_rate if part[2] is None else part[2])
+def component_of(spec: ModelSpec, name: str, settings: StepSettings) -> Component:
+    """Returns the component that a parameter or a module belongs to."""
+
+    def component(label: str, frozen: bool, learning_rate: float | None = None) -> Component:
+        return Component(label, frozen, settings.learning_rate if learning_rate is None else learning_rate)
+
+    location = locate(spec, name)
+    if location.role is Role.MERGER or (location.is_merger and settings.deepstack_is_projector):
+        return component(PROJECTOR, settings.freeze_multi_modal_projector, settings.merger_lr)
+    if location.is_vision:
+        return component(VISION_TOWER, settings.freeze_vision_tower, settings.vision_lr)
+    return component(LANGUAGE_MODEL, settings.freeze_language_model)
 
 
-def idle_parts(groups: Sequence[ParameterGroup], settings: StepSettings) -> list[str]:
-    """Those that were unfrozen in vain."""
-    parts = [(part_of(next(iter(group.parameters)), settings), group.trains) for group in groups]
-    idle = {part.name for part, _ in parts if not part.frozen} - {
-        part.name for part, trains in parts if trains
-    }
+def untrained_component_notes(groups: Sequence[ParameterGroup]) -> list[str]:
+    """Returns a note for each component that is not frozen, but in which nothing trains."""
+    unfrozen = {group.component.name for group in groups if not group.component.frozen}
+    trained = {group.component.name for group in groups if group.trains}
     return [
         f"the {name} is not frozen, but no target lies in it, so nothing there trains"
-        for name in sorted(idle)
+        for name in sorted(unfrozen - trained)
     ]
 
 
 def is_within(name: str, module: str) -> bool:
-    """Whether those words of a dotted name occur in it."""
+    """Returns whether the dotted name `module` occurs in `name` as whole segments."""
     return f".{module}." in f".{name}."
 
 
-def require_known(key: str, wanted: Iterable[str], names: Iterable[str]) -> None:
-    """`names` are those of parameters."""
-    names = list(names)
-    for module in wanted:
+def require_known(key: str, modules: Iterable[str], parameter_names: Iterable[str]) -> None:
+    """Refuses a module in the setting `key` that none of the parameters lies within."""
+    names = list(parameter_names)
+    for module in modules:
         if not any(is_within(name, module) for name in names):
-            words = {word for name in names for word in name.split(".")[:-1] if not word.isdigit()}
-            raise TigonError(f"{key}: there is no {module}. Choose from {', '.join(sorted(words))}.")
+            known = {segment for name in names for segment in name.split(".")[:-1] if not segment.isdigit()}
+            raise TigonError(f"{key}: there is no {module}. Choose from {', '.join(sorted(known))}.")
 
 
 def group_parameters(model: nn.Module, settings: StepSettings) -> list[ParameterGroup]:
-    """Also sets `requires_grad`."""
-    choose = _chooser(model, settings)
+    """Puts every parameter into exactly one group, and sets its `requires_grad` to match."""
+    spec, choose = spec_of(model), _chooser(model, settings)
     groups: dict[str, ParameterGroup] = {}
     for name, parameter in model.named_parameters():
-        part = part_of(name, settings)
-        label, factor = choose(name, part)
-        group = ParameterGroup(
-            part.name + label, {}, factor is not None, part.learning_rate * (factor or 0.0)
-        )
-        group = groups.setdefault(group.name, group)
+        component = component_of(spec, name, settings)
+        suffix, factor = choose(name, component)
+        if (label := component.name + suffix) not in groups:
+            learning_rate = component.learning_rate * (factor or 0.0)
+            groups[label] = ParameterGroup(label, component, {}, factor is not None, learning_rate)
+        group = groups[label]
         group.parameters[name] = parameter
         group.size += parameter.numel()
         parameter.requires_grad_(group.trains)
@@ -90,18 +98,18 @@ def group_parameters(model: nn.Module, settings: StepSettings) -> list[Parameter
     return list(groups.values())
 
 
-# What to add to the part's name, and the factor on its learning rate if the parameter trains.
+# A choice is a suffix for the group's name, and the factor on its learning rate, which is None if frozen.
 _Choice = tuple[str, float | None]
 _FROZEN: _Choice = ("", None)
 
 
-def _chooser(model: nn.Module, settings: StepSettings) -> Callable[[str, Part], _Choice]:
+def _chooser(model: nn.Module, settings: StepSettings) -> Callable[[str, Component], _Choice]:
     method = settings.method
     if isinstance(method, Lora):
         return lambda name, _: _choose_for_lora(name, method)
     if isinstance(method, LastLayers):
         return _layer_chooser(model, method)
-    return lambda _, part: _FROZEN if part.frozen else ("", 1.0)
+    return lambda _, component: _FROZEN if component.frozen else ("", 1.0)
 
 
 def _choose_for_lora(name: str, lora: Lora) -> _Choice:
@@ -112,27 +120,28 @@ def _choose_for_lora(name: str, lora: Lora) -> _Choice:
     return (", LoRA", 1.0) if ".lora_" in name else _FROZEN
 
 
-def _layer_chooser(model: nn.Module, method: LastLayers) -> Callable[[str, Part], _Choice]:
-    # A tied weight answers to each of its names.
+def _layer_chooser(model: nn.Module, method: LastLayers) -> Callable[[str, Component], _Choice]:
+    spec = spec_of(model)
+    # Duplicates are kept, so that either name of a tied weight selects it.
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    layer_of = {
-        name: int(found[1]) for name in parameters if (found := re.search(r"\.layers\.(\d+)\.", name))
-    }
-    every = range(max(layer_of.values()) + 1)
-    layers = every[-method.count :] if method.count > 0 else every[: -method.count]
+    layer_of = {name: layer for name in parameters if (layer := locate(spec, name).layer) is not None}
+    all_layers = range(max(layer_of.values()) + 1)
+    layers = all_layers[-method.count :] if method.count > 0 else all_layers[: -method.count]
     modules = [module for module in method.modules if module != "all"]
     require_known("freeze_trainable_modules", modules, layer_of)
     require_known("freeze_extra_modules", method.extra_modules, parameters)
     extra = {id(p) for name, p in parameters.items() if any(is_within(name, m) for m in method.extra_modules)}
 
-    def choose(name: str, part: Part) -> _Choice:
+    def choose(name: str, component: Component) -> _Choice:
         is_chosen = "all" in method.modules or any(is_within(name, module) for module in modules)
-        if not part.frozen and is_chosen and layer_of.get(name, -1) in layers:
+        if not component.frozen and is_chosen and layer_of.get(name, -1) in layers:
             return f", layers {layers[0]} to {layers[-1]}", 1.0
         if id(parameters[name]) not in extra:
-            return ("", 1.0) if part.name == "projector" and not part.frozen else _FROZEN
-        if part.frozen:
-            raise TigonError(f"freeze_extra_modules: {name} is in the frozen {part.name}. Unfreeze that.")
+            return ("", 1.0) if component.name == PROJECTOR and not component.frozen else _FROZEN
+        if component.frozen:
+            raise TigonError(
+                f"freeze_extra_modules: {name} is in the frozen {component.name}. Unfreeze that."
+            )
         return ", extra modules", 1.0
 
     return choose

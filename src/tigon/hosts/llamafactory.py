@@ -16,8 +16,8 @@ _EQUIVALENT_FORWARDS = (
 def adapt_loader(loader: Any) -> None:
     """Accelerates the finished model, so that whatever LLaMA-Factory did to it is checked and reported."""
     from tigon.liger.patching import apply_to_instance
+    from tigon.models.families import lookup_spec
     from tigon.models.patch.modules import accept_as_stock
-    from tigon.models.spec import FAMILIES
 
     load = loader.load_model
 
@@ -32,7 +32,7 @@ def adapt_loader(loader: Any) -> None:
         loaded = load(tokenizer, model_args, finetuning_args, is_trainable, add_valuehead)
         model = loaded.pretrained_model if add_valuehead else loaded
         # A reference model on other kernels would round differently. A reward model may be of any family.
-        if model_args.enable_liger_kernel and (is_trainable or model.config.model_type in FAMILIES):
+        if model_args.enable_liger_kernel and (is_trainable or lookup_spec(model)):
             reads_logits = finetuning_args.stage not in ("pt", "sft") or finetuning_args.use_asft_loss
             apply_to_instance(model, fused_linear_cross_entropy=not reads_logits)
         return loaded

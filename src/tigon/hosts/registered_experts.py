@@ -8,6 +8,7 @@ from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.patch.activations import experts_obstacle
 from tigon.models.patch.modules import weight_of
+from tigon.models.spec import EXPERT_WEIGHTS
 
 
 def experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -17,7 +18,7 @@ def experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
             'experts_implementation="tigon" computes SwiGLU experts without biases, but '
             f'{type(self).__name__} {obstacle}. Use "grouped_mm" or "eager".'
         )
-    weights = weight_of(self, "gate_up_proj"), weight_of(self, "down_proj")
+    weights = [weight_of(self, name) for name in EXPERT_WEIGHTS]
     return ops.experts(hidden_states, top_k_index.int(), top_k_weights.float(), *weights).to(
         hidden_states.dtype
     )

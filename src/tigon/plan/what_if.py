@@ -8,10 +8,13 @@ from itertools import islice
 
 from transformers import PreTrainedConfig
 
+from tigon.checkpoint.adapter_stack import finetuning_method
 from tigon.checkpoint.hub import model_config_named
 from tigon.checkpoint.reference_model import reference_of
 from tigon.config.schema import TrainConfig
 from tigon.errors import TigonError
+from tigon.models.families import spec_of
+from tigon.objectives.registry import objective_of
 from tigon.parallel.layout import KEYS, divisors
 from tigon.plan.choice import Choice
 from tigon.plan.cluster import GIB, Cluster, imagined_cluster
@@ -20,7 +23,6 @@ from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolved, Resolver, step_settings
 from tigon.runtime.gpus import MEASURED, Gpu, known_gpus
-from tigon.train.setup import method_of
 
 _MOST_GPUS = 4096
 _SHORTEST = 256
@@ -94,9 +96,12 @@ def answer(
 
 
 def _outline(config: TrainConfig, model_config: PreTrainedConfig) -> MetaModel:
-    reference = reference_of(config)
+    reference = reference_of(config) if objective_of(config).needs_reference else None
     separate = model_config_named(reference.model) if reference and reference.is_separate else None
-    method = method_of(config, bool(config.add_tokens or config.add_special_tokens), reference)
+    adds_tokens = bool(config.add_tokens or config.add_special_tokens)
+    method = finetuning_method(
+        config, spec_of(model_config), adds_tokens, reference.adapters if reference else None
+    )
     return MetaModel(model_config, step_settings(config, method, on_gpu=True), separate)
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from tigon.checkpoint.adapter_stack import adapter_names, find_adapter
+from tigon.checkpoint.adapter_stack import finetuning_method
 from tigon.checkpoint.load import load_model
 from tigon.checkpoint.model_files import ModelFiles, check_disk_space
 from tigon.checkpoint.provenance import Base
@@ -21,7 +21,6 @@ from tigon.checkpoint.reference_model import Reference, reference_config, refere
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.checkpoint.writer import size_of
 from tigon.config.schema import TrainConfig
-from tigon.config.step_settings import LastLayers, Lora
 from tigon.data.batching.feed import Feed
 from tigon.data.batching.loader import Loader, Loads
 from tigon.data.batching.order import StepOrder
@@ -36,6 +35,8 @@ from tigon.finetune.lora import quantizing
 from tigon.metrics.progress import say
 from tigon.models.balance import force_balance
 from tigon.models.batch import PackedBatch
+from tigon.models.families import spec_of
+from tigon.objectives.registry import objective_of
 from tigon.optim.schedule import Schedule, plan_schedule
 from tigon.parallel.sampler import BalancedSampler
 from tigon.plan.candidates import STEP_UNITS, unit_cost
@@ -87,9 +88,15 @@ def prepare(
     model_config = start.model_config
     # The first release compared with the model under the adapter, and a run keeps the reference that it had.
     resumes_first_release = host_group.run_on_rank0(partial(has_first_release_reference, resumed))
-    reference = reference_of(config, without_adapter=resumes_first_release)
+    reference = (
+        reference_of(config, without_adapter=resumes_first_release)
+        if objective_of(config).needs_reference
+        else None
+    )
     separate_config = reference_config(reference, start)
-    method = method_of(config, start.adds_tokens, reference)
+    method = finetuning_method(
+        config, spec_of(model_config), start.adds_tokens, reference.adapters if reference else None
+    )
     outline = MetaModel(model_config, step_settings(config, method, on_gpu), separate_config)
     resolver = resolver_here(config, outline, host_group, device)
     encoder = make_encoder(config, start.folder, model_config, start.tokenizer)
@@ -217,19 +224,6 @@ def _identity(config: TrainConfig, data: Data) -> dict[str, object]:
     if config.streaming:
         settings["buffer_size"] = config.buffer_size
     return {**settings, **data.fingerprint, SAMPLES: data.training.size, TOKENS: digest.hexdigest()[:16]}
-
-
-def method_of(
-    config: TrainConfig, adds_tokens: bool, reference: Reference | None = None
-) -> Lora | LastLayers | None:
-    if not isinstance(method := config.method, Lora):
-        return method
-    if names := adapter_names(config.adapter_name_or_path):
-        is_in_reference = not reference or len(reference.adapters) == len(names)
-        return replace(method, start=find_adapter(names[-1]), start_is_in_reference=is_in_reference)
-    if adds_tokens and not method.whole_modules:  # Or the new tokens could not be learned.
-        return replace(method, whole_modules=("embed_tokens", "lm_head"))
-    return method
 
 
 def _weight_notes(weights: StartingWeights, reference: Reference | None) -> list[str]:

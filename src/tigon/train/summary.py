@@ -17,12 +17,12 @@ from tigon.data.batching.windows import Whole
 from tigon.data.datasets import Data
 from tigon.engine.parallel_step import ParallelStep
 from tigon.engine.step import TrainingStep
-from tigon.finetune.param_groups import idle_parts
+from tigon.finetune.param_groups import untrained_component_notes
 from tigon.metrics.flops import BatchCounts
+from tigon.models.families import spec_of
 from tigon.models.patch.adapters import is_lora, plain_name
 from tigon.models.patch.report import STOCK_DECODING
 from tigon.models.quantized import bits_of
-from tigon.models.spec import family_of
 from tigon.optim.schedule import Schedule
 from tigon.plan.candidates import describe
 from tigon.plan.cluster import GIB
@@ -46,8 +46,8 @@ class RunSummary:
     ) -> None:
         idle = idle_settings(
             self.config,
-            multimodal=family_of(model_config).multimodal,
-            has_experts=bool(getattr(model_config.get_text_config(), "num_experts", 0)),
+            multimodal=spec_of(model_config).multimodal,
+            has_experts=bool(spec_of(model_config).dims(model_config).experts),
             on_gpu=self.device.type == "cuda",
         )
         keys_by_reason = defaultdict(list)
@@ -121,7 +121,7 @@ class RunSummary:
         if self.config.generates:
             graphs.append("completions come from Tigon's own decoder, on the weights that train")
         self._section("Kernels", [*str(step.report).replace(STOCK_DECODING, "").splitlines(), *graphs])
-        notes = [*(step.adapters.notes if step.adapters else ()), *idle_parts(step.groups, step.settings)]
+        notes = [*(step.adapters.notes if step.adapters else ()), *untrained_component_notes(step.groups)]
         if packed := sum(s.shape.numel() for n, s in step.shards().items() if _is_quantized(step, n)):
             notes.append(f"{packed:,} frozen parameters are held in {self.config.quantization_bit} bits")
         self._section("Parameters", [*step.groups, *notes])

@@ -4,7 +4,7 @@ from typing import Any
 
 from tigon.errors import TigonError
 from tigon.hosts.verl.ulysses import can_split
-from tigon.models.spec import family_of
+from tigon.models.families import checked_spec
 
 # These are the names that verl's engines use for each parallel size.
 _SIZE_KEYS = {
@@ -21,7 +21,7 @@ def fsdp2_advice(backend: str, engine_config: Any, config: Any) -> str:
         f"Tigon does not apply under verl's {backend} engine, which builds and divides the model itself."
     )
     try:
-        family_of(config)
+        checked_spec(config)
     except TigonError as error:
         return f"{opening} Nor would it under another: {error}"
     given = engine_config.turbo_config.get("distributed", {}) if backend == "fsdp_turbo" else engine_config

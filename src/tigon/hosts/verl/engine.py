@@ -15,12 +15,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from tigon.errors import TigonError
 from tigon.hosts.verl.hook import print_once
 from tigon.hosts.verl.ulysses import split_sequences
+from tigon.models.families import checked_spec, lookup_spec, spec_of
 from tigon.models.patch.accelerate import accelerate
 from tigon.models.patch.adapters import is_lora
 from tigon.models.patch.modules import accept_as_stock, is_patched
 from tigon.models.patch.report import describe
 from tigon.models.patch.trainer_ranks import ALWAYS_RUNS
-from tigon.models.spec import FAMILIES, family_of
+from tigon.models.spec import base_model, family_of
 
 # verl's forwards add log-probabilities, packed rows, a dummy image and Ulysses, all of which Tigon has.
 _VERL_FORWARDS = "verl.models.transformers."
@@ -42,13 +43,13 @@ def adapt_engine(engine: Any) -> None:
 
 def _unsupported_reason(settings: Any) -> str | None:
     try:
-        family = family_of(settings.hf_config)
+        spec = checked_spec(settings.hf_config)
     except TigonError as error:
         return str(error)
     if settings.model_type != "language_model":
-        return f"It is a critic, with a value head, and Tigon takes only a {family.head_class}."
-    if family.head_class not in settings.architectures:
-        return f"It is a {settings.architectures[0]}, and Tigon takes only a {family.head_class}."
+        return f"It is a critic, with a value head, and Tigon takes only a {spec.head_class}."
+    if spec.head_class not in settings.architectures:
+        return f"It is a {settings.architectures[0]}, and Tigon takes only a {spec.head_class}."
     return None
 
 
@@ -67,9 +68,9 @@ def _build_with_liger(build: Callable[[], nn.Module], config: Any) -> nn.Module:
 
     Liger patches them globally, and verl builds the actor from them after the critic.
     """
-    if (family := FAMILIES.get(config.model_type)) is None:
+    if (spec := lookup_spec(config)) is None:
         return build()
-    names = vars(sys.modules[getattr(transformers, family.head_class).__module__])
+    names = vars(sys.modules[getattr(transformers, spec.head_class).__module__])
     classes = {name: value for name, value in names.items() if isinstance(value, type)}
     try:
         return build()
@@ -81,12 +82,13 @@ def _accelerate_and_shard(engine: Any, shard: Callable[[nn.Module], nn.Module], 
     """Accelerates the model just before verl shards it, when its LoRA adapters are already in place."""
     accept_as_stock(_VERL_FORWARDS)
     accelerate(model)
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = base_model(model)
+    spec = spec_of(base)
     device = torch.device(engine.device_mesh.device_type)
     report = describe(base, family_of(base.config), device)
-    if hasattr(base.model, "visual"):
+    if spec.multimodal:
         # verl gives the tower zero gradients on text, not none, so momentum and decay still move it.
-        vars(base.model.visual)[ALWAYS_RUNS] = True
+        vars(spec.tower_of(base))[ALWAYS_RUNS] = True
     if engine.ulysses_sequence_parallel_size > 1:
         split_sequences(engine, base, device)
         report.replaced["Ulysses"] = "Tigon's context parallelism, over verl's ranks"

@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 
 from tigon.errors import TigonError
 from tigon.models.batch import Media
+from tigon.models.families import spec_of
 from tigon.models.passes import PASS, Pass, begin_pass
 from tigon.models.patch.padding import Padding
 from tigon.models.patch.trainer_inputs import with_blank_image
@@ -25,10 +26,9 @@ from tigon.parallel.sequence import SequenceParallel
 
 def can_split(config: Any, ranks: int) -> bool:
     """Returns whether the model's heads can be divided among this many ranks."""
-    text = config.get_text_config()
-    whole = (text.num_attention_heads, getattr(text, "linear_num_key_heads", 0))
-    keys = text.num_key_value_heads
-    return all(heads % ranks == 0 for heads in whole) and (keys % ranks == 0 or ranks % keys == 0)
+    dims = spec_of(config).dims(config)
+    splits_kv_heads = dims.kv_heads % ranks == 0 or ranks % dims.kv_heads == 0
+    return dims.heads % ranks == 0 and dims.linear_key_heads % ranks == 0 and splits_kv_heads
 
 
 def split_sequences(engine: Any, model: Any, device: torch.device) -> None:
@@ -65,7 +65,7 @@ def _mesh(ranks: int, device: torch.device) -> Mesh:
 
 def _local_pass(model: Any, inputs: dict[str, Any], local_labels: Tensor, mesh: Mesh) -> Pass:
     config, device = model.config, local_labels.device
-    is_multimodal = hasattr(config, "vision_config")
+    is_multimodal = spec_of(config).multimodal
     # verl has already cut up a text model's input, and leaves a multimodal one's whole.
     ids, positions = (
         inputs[name].cpu() if is_multimodal else _gathered(inputs[name], mesh.context)
