@@ -56,7 +56,7 @@ def test_the_environment_is_left_as_the_user_set_it(tmp_path):
     assert python(code, env=given).stdout == "ran False False\n"
 
 
-def test_liger_is_found_in_grandchildren_and_an_unpatched_job_is_told():
+def test_liger_is_found_in_grandchildren_and_an_unpatched_job_is_warned():
     code = """
         import subprocess, sys
         check = "import importlib.metadata as m, liger_kernel.transformers; print(m.version('liger-kernel'))"
@@ -67,7 +67,7 @@ def test_liger_is_found_in_grandchildren_and_an_unpatched_job_is_told():
     assert UNPATCHED in done.stderr and "use_liger_kernel" in done.stderr
 
 
-def test_what_tigon_lacks_imports_but_fails_by_name_and_training_without_it_is_told_at_once():
+def test_a_missing_liger_name_fails_on_use_and_an_unpatched_step_warns_at_once():
     done = python("""
         import torch
         from liger_kernel.chunked_loss import LigerFusedLinearKTOLoss
@@ -79,12 +79,12 @@ def test_what_tigon_lacks_imports_but_fails_by_name_and_training_without_it_is_t
     assert "TigonError: This job uses Liger's LigerFusedLinearKTOLoss" in done.stderr
 
 
-def test_ligers_names_can_be_given_back(tmp_path):
+def test_removing_the_shim_uncovers_the_real_liger(tmp_path):
     (tmp_path / "liger_kernel.py").write_text("__version__ = 'real'")
     code = """
         import liger_kernel as ours
-        from tigon.hosts.liger_shim import stop_answering_for_liger
-        stop_answering_for_liger()
+        from tigon.hosts.liger_shim import remove_liger_shim
+        remove_liger_shim()
         import liger_kernel as theirs
         print(ours.__version__, theirs.__version__)
     """

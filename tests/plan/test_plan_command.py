@@ -22,7 +22,7 @@ from tigon.plan import resolve
 from tigon.plan.cluster import imagined_cluster
 from tigon.runtime.gpus import find_gpu, known_gpus, recognize
 from tigon.runtime.host_group import SINGLE_PROCESS
-from tigon.train.run import explaining_out_of_memory
+from tigon.train.out_of_memory import explaining_out_of_memory
 
 SMALL = (f"--model_name_or_path={LLAMA_1B}", "dataset=absent", "bf16=true")
 

@@ -10,13 +10,13 @@ def export(config: ConfigFile, overrides: Overrides = None) -> None:
     """
     from tigon.config.load import read_export_config
     from tigon.runtime.publishing import locked
+    from tigon.train.file_conflicts import check_no_model_in
     from tigon.train.preflight import check_output_dir
-    from tigon.train.run_inputs import check_models_lie_elsewhere
 
     settings, no_effect = read_export_config(config, overrides or ())
     with locked(settings.export_dir, "export_dir"):
         check_output_dir(settings.export_dir, overwrite=settings.overwrite_output_dir, key="export_dir")
-        check_models_lie_elsewhere(settings, settings.export_dir, "export_dir")
+        check_no_model_in(settings, settings.export_dir, "export_dir")
         for key, reason in no_effect.items():
             print(f"{key} has no effect: {reason}.")
 

@@ -26,7 +26,7 @@ from tigon.profile.stock import profile_stock
 from tigon.runtime import heartbeat
 from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 from tigon.runtime.timing import release_memory
-from tigon.train.run import explaining_out_of_memory
+from tigon.train.out_of_memory import explaining_out_of_memory
 from tigon.train.setup import prepare
 
 

@@ -1,8 +1,8 @@
-"""Writes checkpoints on a thread of its own, one at a time, straight from the memory that trains.
+"""Writes checkpoints on a background thread, one at a time, straight from the memory that trains.
 
 There is no copy of the state. The next step's forward and backward passes run meanwhile, since they change
 none of it, and its update waits until the last trained tensor has been handed to the operating system.
-Frozen weights, the flush to disk and the removal of old checkpoints hold up nothing.
+Writing frozen weights, flushing to disk and removing old checkpoints do not hold up training.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -32,28 +32,34 @@ from tigon.runtime.publishing import draft_in, publish_folder, write_json
 from tigon.train.training_state import TrainingState
 
 
-class Saved(NamedTuple):
+class SavedCheckpoint(NamedTuple):
+    """A checkpoint that has been written."""
+
     step: int
     folder: Path
 
 
-class Best(NamedTuple):
+class BestCheckpoint(NamedTuple):
+    """The checkpoint with the best evaluation metric so far."""
+
     step: int
     folder: Path
     metric: float
 
 
-class Save(NamedTuple):
+class SaveRequest(NamedTuple):
+    """What to write in one checkpoint, and what to remove afterwards."""
+
     step: int
-    best: Best | None  # Once this checkpoint exists.
+    best: BestCheckpoint | None  # This is the best checkpoint as of the moment that this one exists.
     trainer_state: Mapping[str, object]
     state: Mapping[str, object] | None  # None saves only the model.
     removes_old: bool
     removes_superseded: bool
 
 
-class Saver:
-    """`last` and `best` name only checkpoints that were published."""
+class AsyncSaver:
+    """Saves checkpoints in the background. `last` and `best` name only checkpoints that are complete."""
 
     def __init__(
         self,
@@ -66,51 +72,57 @@ class Saver:
         host_group: HostGroup,
     ) -> None:
         self._host_group = host_group.aside()
-        self.last: Saved | None = None
-        self.best: Best | None = None
+        self.last: SavedCheckpoint | None = None
+        self.best: BestCheckpoint | None = None
         self._config, self._model, self._state, self._optimizer = config, model, state, optimizer
         self._say = say
         # The copies must not queue behind the next step. No stream that captures a graph has this priority.
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="tigon-save")
-        self._pending: tuple[Save, Future[tuple[Path, str]]] | None = None
+        self._pending: tuple[SaveRequest, Future[tuple[Path, str]]] | None = None
 
-    def warn_of_little_room(self) -> None:
+    def warn_if_disk_is_short(self) -> None:
+        """Warns if the disk cannot hold two checkpoints."""
         needed = size_of(self._files(with_state=not self._config.save_only_model))
         if (free := free_bytes(self._config.output_dir)) < 2 * needed:
             self._say(
-                f"A checkpoint takes {needed / 2**30:.1f} GiB, an old one goes only once the next is whole, "
-                f"and {self._config.output_dir} has {free / 2**30:.1f} GiB free. Saves may fail."
+                f"A checkpoint takes {needed / 2**30:.1f} GiB, an old one is removed only after the next is "
+                f"written, and {self._config.output_dir} has {free / 2**30:.1f} GiB free. Saves may fail."
             )
 
-    def start(self, save: Save) -> None:
-        """The device must be idle."""
+    def start(self, request: SaveRequest) -> None:
+        """Starts a save, after waiting for the previous one. The device must be idle."""
         self.wait()
-        files = self._files(with_state=save.state is not None)
-        self._pending = save, self._thread.submit(self._write, save, files, self._optimizer.hold_updates())
+        files = self._files(with_state=request.state is not None)
+        self._pending = (
+            request,
+            self._thread.submit(self._write, request, files, self._optimizer.hold_updates()),
+        )
 
     def poll(self) -> None:
+        """Reports the save in progress if it has finished, without blocking."""
         if self._pending and self._pending[1].done():
             self.wait()
 
     def wait(self) -> None:
-        """Reports the save that is under way. Its failure, whatever the cause, does not end the run."""
+        """Waits for the save in progress, and reports it. A failed save never ends the run."""
         if not self._pending:
             return
-        (save, written), self._pending = self._pending, None
-        folder = checkpoint_folder(self._config.output_dir, save.step)
+        (request, written), self._pending = self._pending, None
+        folder = checkpoint_folder(self._config.output_dir, request.step)
         if error := written.exception():
-            self._say(f"{folder.name} was not saved: {str(error).rstrip('.')}. {self.whereabouts()}")
+            self._say(f"{folder.name} was not saved: {str(error).rstrip('.')}. {self.last_checkpoint_note()}")
         else:
-            place, remark = written.result()
-            self.last, self.best = Saved(save.step, place), save.best
-            if save.best and save.best.folder == folder:
-                self.best = save.best._replace(folder=place)
-            if place != folder:
+            saved_in, remark = written.result()
+            self.last, self.best = SavedCheckpoint(request.step, saved_in), request.best
+            if request.best and request.best.folder == folder:
+                self.best = request.best._replace(folder=saved_in)
+            if saved_in != folder:
                 remark = f", because {folder.name} is taken by something that this run did not write{remark}"
-            self._say(f"Saved {place}{remark}")
+            self._say(f"Saved {saved_in}{remark}")
 
-    def whereabouts(self) -> str:
+    def last_checkpoint_note(self) -> str:
+        """Returns a sentence that tells the user where the last checkpoint is."""
         return f"The last checkpoint is {self.last.folder}." if self.last else "There is no checkpoint."
 
     def close(self) -> None:
@@ -120,41 +132,43 @@ class Saver:
     def _files(self, with_state: bool) -> Files:
         return self._model.files | (self._state.files() if with_state else {})
 
-    def _write(self, save: Save, files: Files, copied: Event) -> tuple[Path, str]:
-        """Returns the checkpoint's folder, and what there is to add to the news of its success."""
+    def _write(self, request: SaveRequest, files: Files, copied: Event) -> tuple[Path, str]:
+        """Runs on the background thread. Returns the checkpoint's folder, and a remark for the message."""
         host_group = self._host_group
         try:
-            with host_group.enter_on_rank0(partial(self._draft, save, files)) as draft:
+            with host_group.enter_on_rank0(partial(self._draft, request, files)) as draft:
                 with torch.cuda.stream(self._stream) if self._stream else nullcontext():
                     write_files(draft, files, copied.set, host_group)
-                place = host_group.run_on_rank0(partial(self._publish, save, draft))
+                saved_in = host_group.run_on_rank0(partial(self._publish, request, draft))
         finally:
             copied.set()
-        return place, host_group.run_on_rank0(partial(self._tidy, save))
+        return saved_in, host_group.run_on_rank0(partial(self._remove_old, request))
 
     @contextmanager
-    def _draft(self, save: Save, files: Files) -> Iterator[Path]:
+    def _draft(self, request: SaveRequest, files: Files) -> Iterator[Path]:
         output_dir = self._config.output_dir
-        if save.removes_superseded and free_bytes(output_dir) < size_of(files):
-            remove_superseded(output_dir)  # Or they would keep this run from ever saving.
+        if request.removes_superseded and free_bytes(output_dir) < size_of(files):
+            remove_superseded(output_dir)  # Otherwise they would keep this run from ever saving.
         with draft_in(output_dir) as draft:
-            if save.state is not None:
+            if request.state is not None:
                 (draft / STATE_FOLDER).mkdir()
             yield draft
 
-    def _publish(self, save: Save, draft: Path) -> Path:
-        self._model.describe(draft, {TRAINER_STATE_FILE: save.trainer_state})
-        if save.state is not None:
-            write_json(draft / STATE_FILE, {"format_version": FORMAT_VERSION, **save.state})
-        return publish_folder(draft, checkpoint_folder(self._config.output_dir, save.step), CHECKPOINT_WRITER)
+    def _publish(self, request: SaveRequest, draft: Path) -> Path:
+        self._model.describe(draft, {TRAINER_STATE_FILE: request.trainer_state})
+        if request.state is not None:
+            write_json(draft / STATE_FILE, {"format_version": FORMAT_VERSION, **request.state})
+        return publish_folder(
+            draft, checkpoint_folder(self._config.output_dir, request.step), CHECKPOINT_WRITER
+        )
 
-    def _tidy(self, save: Save) -> str:
+    def _remove_old(self, request: SaveRequest) -> str:
         output_dir = self._config.output_dir
         try:
-            if save.removes_old:
-                best = save.best.folder if save.best else None
+            if request.removes_old:
+                best = request.best.folder if request.best else None
                 remove_old_checkpoints(output_dir, self._config.save_total_limit, best)
-            if save.removes_superseded:
+            if request.removes_superseded:
                 remove_superseded(output_dir)
         except OSError as error:
             return f", but an old checkpoint could not be removed: {error}"

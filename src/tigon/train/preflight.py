@@ -1,4 +1,4 @@
-"""The checks that need no model, and so can run before the seconds that importing torch takes."""
+"""The checks that need no model, and so run before the seconds that importing torch takes."""
 
 import os
 import tempfile
@@ -8,11 +8,11 @@ from tigon.checkpoint.output_dir import find_start, holds_files, lock_output_dir
 from tigon.config.schema import TrainConfig
 from tigon.data.readers.sources import Source, find_sources
 from tigon.errors import TigonError
-from tigon.train.run_inputs import inputs_in_output_dir
+from tigon.train.file_conflicts import inputs_in_output_dir
 
 
 def preflight(config: TrainConfig) -> None:
-    """Checks the precision and the output folder."""
+    """Checks the precision, the evaluation settings and the output folder."""
     check_precision(config)
     _check_evaluation(config)
     _check_writable(config.output_dir, "output_dir")
@@ -23,6 +23,7 @@ def preflight(config: TrainConfig) -> None:
 
 
 def check_precision(config: TrainConfig) -> None:
+    """Refuses a precision that only the planner supports."""
     if config.precision == "mxfp8":
         raise TigonError(
             "precision: mxfp8: MXFP8 can be planned, but not trained. Use tigon plan, "
@@ -35,6 +36,7 @@ def sources_of(config: TrainConfig) -> list[Source]:
 
 
 def check_output_dir(output_dir: Path, *, overwrite: bool, key: str = "output_dir") -> None:
+    """Refuses a folder that cannot be written to, or that has files unless `overwrite` is set."""
     _check_writable(output_dir, key)
     if holds_files(output_dir) and not overwrite:
         raise TigonError(
@@ -53,7 +55,7 @@ def _check_evaluation(config: TrainConfig) -> None:
 
 
 def _check_writable(output_dir: Path, key: str) -> None:
-    """Leaves nothing behind, so that a run which fails later does not litter."""
+    """Tries writing in the nearest folder that exists, so that a run which fails later leaves nothing."""
     try:
         existing = next(
             path for path in (output_dir, *output_dir.absolute().parents) if os.path.lexists(path)

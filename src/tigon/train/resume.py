@@ -1,4 +1,4 @@
-"""Where a run stands, beyond its tensors and its log, and whether another run may take over from there."""
+"""The JSON part of a checkpoint's state: writing it, checking that a run may resume it, and restoring it."""
 
 import json
 import secrets
@@ -13,15 +13,15 @@ from tigon.config.schema import TrainConfig
 from tigon.config.secrets import without_secrets
 from tigon.errors import TigonError
 from tigon.metrics.history import History
-from tigon.train.async_save import Best
+from tigon.train.async_save import BestCheckpoint
 
 # With another value, the same stored weights would be a different model, or the loss a different one.
 _FIXED_KEYS = ("stage", "finetuning_type", "force_router_balance")
 _FIXED_LORA_KEYS = ("lora_rank", "lora_alpha", "use_rslora", "use_dora", "quantization_bit")
-# What a checkpoint from before such a key existed was trained with.
+# A checkpoint that predates one of these keys was trained with its default.
 _FIXED_DEFAULTS = {key: TrainConfig.model_fields[key].default for key in _FIXED_KEYS + _FIXED_LORA_KEYS}
 _MODEL_KEYS = ("model_name_or_path", "adapter_name_or_path", "ref_model", "ref_model_adapters")
-STARTING_KEYS = ("resume_from_checkpoint", "overwrite_output_dir")
+RESTART_KEYS = ("resume_from_checkpoint", "overwrite_output_dir")
 _RANKING_KEYS = ("metric_for_best_model", "greater_is_better")
 
 # These are keys of a run's identity, which a checkpoint stores as `data`.
@@ -29,45 +29,60 @@ SAMPLES, TOKENS = "samples", "the data's tokens"
 BASE, REFERENCE = "the base model's fingerprint", "the reference model's fingerprint"
 FIRST_RELEASE_REFERENCE = "the reference model"
 _WEIGHT_KEYS = (BASE, REFERENCE, FIRST_RELEASE_REFERENCE)
+_STORED_EVALUATION_DUE = "owes_evaluation"
 
 
 @dataclass
-class Standing:
+class RunProgress:
+    """Where a run stands, apart from its tensors and its history."""
+
     run_id: str = field(default_factory=lambda: f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
-    position: Any = None  # The feed's, after the last step.
-    owes_evaluation: bool = False  # One was due after that step, and the run stopped first.
+    position: Any = None  # This is the data feed's position after the last step.
+    evaluation_due: bool = False  # It stays true if the run stops before it has evaluated.
     skipped_rows: int = 0
 
+    def to_json(self) -> dict[str, Any]:
+        stored = asdict(self)
+        stored[_STORED_EVALUATION_DUE] = stored.pop("evaluation_due")
+        return stored
 
-def recorded_settings(config: TrainConfig) -> dict[str, Any]:
-    """The settings without secrets, since checkpoints and dashboards are shared."""
-    return config.public_settings()
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "RunProgress":
+        fields = dict(stored)
+        evaluation_due = fields.pop(_STORED_EVALUATION_DUE, False)
+        return RunProgress(evaluation_due=evaluation_due, **fields)
 
 
-def describe(
-    config: TrainConfig, data: Mapping[str, object], standing: Standing, history: History, best: Best | None
+def checkpoint_state(
+    config: TrainConfig,
+    identity: Mapping[str, object],
+    progress: RunProgress,
+    history: History,
+    best: BestCheckpoint | None,
 ) -> dict[str, object]:
+    """Returns the contents of state.json. It leaves out secret settings, since checkpoints are shared."""
     return {
-        "standing": asdict(standing),
+        "standing": progress.to_json(),
         "best": best and {"step": best.step, "folder": str(best.folder.resolve()), "metric": best.metric},
-        "data": dict(data),
-        "settings": recorded_settings(config),
+        "data": dict(identity),
+        "settings": config.public_settings(),
         "history": history.snapshot(),
     }
 
 
 def has_first_release_reference(checkpoint: Path | None) -> bool:
-    """Whether the run began under the first release, with a reference. Its later checkpoints say so too."""
+    """Returns whether a checkpoint's run began under the first release, with a reference model."""
     stored = read_state(checkpoint).get("data") if checkpoint else None
     return isinstance(stored, dict) and FIRST_RELEASE_REFERENCE in stored
 
 
 def require_resumable(
-    checkpoint: Path, config: TrainConfig, data: Mapping[str, object], *, is_partial: bool = False
+    checkpoint: Path, config: TrainConfig, identity: Mapping[str, object], *, is_partial: bool = False
 ) -> dict[str, str]:
     """Refuses a run that would not continue the checkpoint's, and returns the changes that are allowed.
 
-    Before the weights load, `data` is partial, and the keys that it lacks are left for `take_over`.
+    Before the weights load, `identity` is partial, and the keys that it lacks are left for
+    `restore_progress`.
     """
     state = read_state(checkpoint)
     try:
@@ -75,8 +90,8 @@ def require_resumable(
         before = _FIXED_DEFAULTS | without_secrets(state["settings"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(checkpoint, f"its state.json is not as Tigon wrote it: {error!r}") from error
-    changed = _changes(before, recorded_settings(config))
-    changed_data = _changes(stored, (stored if is_partial else {}) | json.loads(json.dumps(data)))
+    changed = _changes(before, config.public_settings())
+    changed_data = _changes(stored, (stored if is_partial else {}) | json.loads(json.dumps(identity)))
     changed_weights = {key: changed_data.pop(key) for key in _WEIGHT_KEYS if key in changed_data}
 
     fixed = _FIXED_KEYS + (_FIXED_LORA_KEYS if config.finetuning_type == "lora" else ())
@@ -95,23 +110,23 @@ def require_resumable(
     return changed | changed_weights
 
 
-def take_over(
+def restore_progress(
     checkpoint: Path,
     config: TrainConfig,
-    data: Mapping[str, object],
+    identity: Mapping[str, object],
     history: History,
     say: Callable[[str], None],
-) -> tuple[Standing, Best | None]:
-    """Reads what `describe` gave, and fills `history`."""
+) -> tuple[RunProgress, BestCheckpoint | None]:
+    """Restores `history` from state.json, and returns the run's progress and its best checkpoint."""
     state = read_state(checkpoint)
     try:
         history.restore(state["history"])
-        standing = Standing(**state["standing"])
-        best = state["best"] and Best(**state["best"])
+        progress = RunProgress.from_json(state["standing"])
+        best = state["best"] and BestCheckpoint(**state["best"])
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(checkpoint, f"its state.json is not as Tigon wrote it: {error!r}") from error
 
-    changed = require_resumable(checkpoint, config, data)
+    changed = require_resumable(checkpoint, config, identity)
     if history.step > history.total_steps:
         raise TigonError(
             f"{checkpoint} is at step {history.step}, past this run's end at step {history.total_steps}. "
@@ -119,22 +134,22 @@ def take_over(
         )
     say(f"Resuming from {checkpoint}, after step {history.step} of {history.total_steps}")
     for key, change in changed.items():
-        if key not in STARTING_KEYS:
+        if key not in RESTART_KEYS:
             say(f"  {change}")
     if not best:
-        return standing, None
+        return progress, None
     # The run's folder may have been moved or copied since.
-    places = (checkpoint_folder(checkpoint.parent, best.step), Path(best.folder))
-    folder = next(filter(Path.is_dir, places), None)
+    candidates = (checkpoint_folder(checkpoint.parent, best.step), Path(best.folder))
+    folder = next(filter(Path.is_dir, candidates), None)
     if folder and not changed.keys() & _RANKING_KEYS:
-        return standing, best._replace(folder=folder)
+        return progress, best._replace(folder=folder)
     cause = "was chosen by another measure" if folder else "is gone"
     say(f"  the best checkpoint so far, of step {best.step}, {cause}, so the best is chosen from here on")
-    return standing, None
+    return progress, None
 
 
 def _advice_on_older_data(checkpoint: Path, config: TrainConfig) -> str:
-    """The data may be unchanged, where the first release read some of its rows wrongly."""
+    """Explains that the data may be unchanged, since the first release read some rows wrongly."""
     key = "adapter_name_or_path" if config.finetuning_type == "lora" else "model_name_or_path"
     advice = " If the data is unchanged, the earlier Tigon that wrote this checkpoint read it differently."
     if (config.val_size or config.eval_dataset) and not config.allow_eval_overlap:
@@ -143,7 +158,7 @@ def _advice_on_older_data(checkpoint: Path, config: TrainConfig) -> str:
 
 
 def _changes(before: Mapping[str, object], now: Mapping[str, object]) -> dict[str, str]:
-    """Only the keys of `before` are compared, since an older checkpoint lacks those that came later."""
+    """Describes each changed key of `before`. An older checkpoint lacks the keys that came later."""
     return {
         key: f"{key} was {json.dumps(value)} and is now {json.dumps(now.get(key))}"
         for key, value in before.items()

@@ -1,4 +1,4 @@
-"""Turns the signals that would end a run into a request to stop after the step."""
+"""Turns SIGINT, SIGTERM and SIGHUP into a request to stop, with a checkpoint, after the current step."""
 
 import os
 import signal
@@ -14,6 +14,8 @@ _SHOW_CURSOR = b"\x1b[?25h"
 
 
 class StopRequest:
+    """A context manager that catches the first stop signal. A second Ctrl-C ends the process at once."""
+
     def __init__(self, host_group: HostGroup = SINGLE_PROCESS) -> None:
         self._host_group = host_group
         self._received: Signals | None = None
@@ -22,14 +24,15 @@ class StopRequest:
 
     @property
     def signal(self) -> Signals | None:
-        """Among several ranks, it changes only when they agree."""
+        """The signal to stop for, if any. With several ranks it changes only in `agree`."""
         return self._received if self._host_group.size == 1 else self._agreed
 
     def agree(self) -> None:
+        """Shares any rank's signal with all ranks, so that they stop after the same step."""
         self._agreed = next(filter(None, self._host_group.gather(self._received)), None)
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+        if threading.current_thread() is threading.main_thread():  # Only the main thread may set a handler.
             under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
             for number in (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else (signal.SIGHUP,))):
                 self._earlier_handlers[number] = signal.signal(number, self._receive)
@@ -43,7 +46,8 @@ class StopRequest:
         if self._received:
             return
         self._received = Signals(number)
-        # The kernel can end a process that is stuck in a driver, as Python cannot, and a kill spoils no file.
+        # Unlike Python, the operating system can end a process that is stuck in a driver. A kill spoils no
+        # file.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         with suppress(OSError):  # The interrupted code may be inside print, which is not re-entrant.
             if self._host_group.is_rank0:

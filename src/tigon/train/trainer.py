@@ -1,9 +1,9 @@
-"""A run's course from its first step to its last, with the evaluations, checkpoints and stops in between."""
+"""The training loop, with its evaluations, checkpoints and stops."""
 
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,16 +20,19 @@ from tigon.errors import SharedError, TigonError
 from tigon.metrics.history import History, StepRecord
 from tigon.metrics.progress import ProgressDisplay, say
 from tigon.metrics.reporters import Reporters
-from tigon.train.async_save import Best, Save, Saved, Saver
-from tigon.train.resume import Standing, describe, recorded_settings, take_over
+from tigon.objectives.registry import objective_of
+from tigon.train.async_save import AsyncSaver, BestCheckpoint, SavedCheckpoint, SaveRequest
+from tigon.train.resume import RunProgress, checkpoint_state, restore_progress
 from tigon.train.setup import Job
 from tigon.train.signals import StopRequest
 from tigon.train.training_state import TrainingState
 
 
 class Trainer:
+    """Trains a prepared `Job`, from its first step or from the checkpoint `resume_from`."""
+
     def __init__(
-        self, config: TrainConfig, job: Job, start: Path | None, device: torch.device, console: Console
+        self, config: TrainConfig, job: Job, resume_from: Path | None, device: torch.device, console: Console
     ) -> None:
         self._config, self._job, self._device, self._console = config, job, device, console
         self._say = partial(say, console)
@@ -39,99 +42,88 @@ class Trainer:
             step.shards(), job.source, step.adapters, config.model_name_or_path, base=job.base
         )
         self._state = TrainingState(step, self.model, device, job.host_group)
-        self.saver = Saver(config, self.model, self._state, step.optimizer, device, self._say, job.host_group)
-        self._queue = StepQueue(job.grpo or step, job.schedule, device, self._record)
-        self._standing = Standing()
-        self._owes_checkpoint = False
+        self.saver = AsyncSaver(
+            config, self.model, self._state, step.optimizer, device, self._say, job.host_group
+        )
+        self._queue = StepQueue(job.grpo or step, job.schedule, device, self._on_step_end)
+        self._progress = RunProgress()
+        self._checkpoint_due = False
         self._step_saved_without_state: int | None = None
-        self._evaluation: tuple[int, dict[str, float]] | None = None  # The latest, and its step.
-        # It stays true when such a run resumes of itself, since the earlier run may still be in the folder.
-        self.replaces_a_run = config.overwrite_output_dir and not config.resume_from_checkpoint
-        if start:
-            self._standing, self.saver.best = take_over(
-                start, config, job.feed.identity, self.history, self._say
+        # This caches the latest evaluation's step and metrics.
+        self._last_evaluation: tuple[int, dict[str, float]] | None = None
+        # This stays true when such a run resumes by itself, since the earlier run may still be in the folder.
+        self.overwrites_earlier_run = config.overwrite_output_dir and not config.resume_from_checkpoint
+        if resume_from:
+            self._progress, self.saver.best = restore_progress(
+                resume_from, config, job.feed.identity, self.history, self._say
             )
-            self._state.restore(start)
-            self.saver.last = Saved(self.history.step, start)
+            self._state.restore(resume_from)
+            self.saver.last = SavedCheckpoint(self.history.step, resume_from)
         self._step_of_weights = self.history.step
 
     @property
     def skipped_rows(self) -> int:
-        return self._standing.skipped_rows + self._job.feed.skipped
+        """The number of bad rows that were skipped, including those before a resume."""
+        return self._progress.skipped_rows + self._job.feed.skipped
 
     def train(self, stop: StopRequest) -> bool:
-        """Returns whether it reached the end. Either way, no save is under way afterwards."""
-        config, schedule, history, standing = self._config, self._job.schedule, self.history, self._standing
-        if config.save_strategy != "no":
-            self.saver.warn_of_little_room()
-        with self._marking_a_benchmark(), ExitStack() as stack:
-            reporters = Reporters(
-                config,
-                recorded_settings(config),
-                history,
-                run_files(config.output_dir),
-                standing.run_id,
-                self._say,
-                self._host_group.is_rank0,
-            )
-            self._reporters = stack.enter_context(closing(reporters))
-            stack.enter_context(closing(self.saver))
-            self._progress = stack.enter_context(
-                ProgressDisplay(self._console, history, self._device, self._host_group.size)
-            )
-            steps = self._job.feed.steps(schedule.total_steps - history.step, after=standing.position)
-            stack.enter_context(closing(steps))
-            stack.enter_context(quick_collections())
-            self._maybe_evaluate_and_save(stop)
-            epoch = history.epoch
-            for loaded in self._fed(steps):
-                self._queue.add(loaded)
+        """Runs the remaining steps, and returns False if a signal stopped them early.
+
+        Either way, no save is in progress afterwards.
+        """
+        schedule, progress = self._job.schedule, self._progress
+        with self._open_loop() as steps:
+            self._maybe_evaluate_and_save(stop)  # A resumed run may have stopped just before an evaluation.
+            epoch = self.history.epoch
+            for planned, batches in steps:
+                # This only queues the step on the device. `_on_step_end` gets its metrics once it is done.
+                self._queue.add((planned, batches))
                 stop.agree()
-                planned = loaded[0]
-                standing.position = planned.position
-                standing.owes_evaluation = schedule.evaluation.is_due(planned.number, epoch, planned.epoch)
-                self._owes_checkpoint |= schedule.saving.is_due(planned.number, epoch, planned.epoch)
+
+                progress.position = planned.position
+                progress.evaluation_due = schedule.evaluation.is_due(planned.number, epoch, planned.epoch)
+                self._checkpoint_due |= schedule.saving.is_due(planned.number, epoch, planned.epoch)
                 epoch = planned.epoch
                 self._maybe_evaluate_and_save(stop)
-                # A checkpoint of the model alone has taken this step's name, so the stop waits for the next.
+
+                # If a model-only checkpoint has taken this step's name, the stop waits for the next step.
                 if stop.signal and self._step_saved_without_state != planned.number:
-                    self._save_before_ending()
+                    self._save_before_exit()
                     return False
+
             self._queue.finish()
-            if history.step < schedule.total_steps:  # The data has run out.
-                history.flush()
-                self._reporters.report()
-                standing.owes_evaluation = config.eval_strategy != "no"
-                self._owes_checkpoint = config.save_strategy != "no"
-                self._maybe_evaluate_and_save(StopRequest())
+            if self.history.step < schedule.total_steps:
+                self._on_data_exhausted()
         return True
 
     def load_best(self) -> None:
+        """Replaces the weights with those of the best checkpoint, if there is one."""
         if not (best := self.saver.best):
             self._say("No checkpoint has a finite evaluation, so the model is the last step's.")
             return
-        self._say(f"The best model is that of step {best.step}, with {self._metric} {best.metric:.4f}.")
+        self._say(f"The best model is that of step {best.step}, with {self._best_metric} {best.metric:.4f}.")
         if best.step != self._step_of_weights:
             self._state.restore_weights(best.folder)
             self._step_of_weights = best.step
 
     def evaluate(self) -> dict[str, float]:
-        """The figures of the weights as they are, with the time that finding them took."""
+        """Returns the evaluation metrics of the current weights, which are computed only once."""
         assert self._job.evaluate
-        if not self._evaluation or self._evaluation[0] != self._step_of_weights:
+        if not self._last_evaluation or self._last_evaluation[0] != self._step_of_weights:
             started = time.perf_counter()
             # Whether and when a run evaluates must not change what it learns.
             with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-                figures = self._job.evaluate()
-            shown = "  ".join(f"{name} {value:.4f}" for name, value in figures.items())
+                metrics = self._job.evaluate()
+            shown = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
             self._say(f"step {self._step_of_weights}  {shown}")
-            self._evaluation = (
+            self._last_evaluation = (
                 self._step_of_weights,
-                {"eval_runtime": time.perf_counter() - started} | figures,
+                {"eval_runtime": time.perf_counter() - started} | metrics,
             )
-        return self._evaluation[1]
+        return self._last_evaluation[1]
 
-    def trainer_state(self, best: Best | None) -> dict[str, object]:
+    def trainer_state(self, best: BestCheckpoint | None) -> dict[str, object]:
+        """Returns the contents of trainer_state.json."""
         return self.history.trainer_state(self._config.per_device_train_batch_size) | {
             "save_steps": self._job.schedule.saving.steps,
             "eval_steps": self._job.schedule.evaluation.steps,
@@ -141,98 +133,137 @@ class Trainer:
         }
 
     @property
-    def _metric(self) -> str:
+    def _best_metric(self) -> str:
         name = self._config.metric_for_best_model.removeprefix("eval_")
-        return "eval_reward" if (name, self._config.stage) == ("loss", "grpo") else f"eval_{name}"
+        return f"eval_{objective_of(self._config).best_metric if name == 'loss' else name}"
 
     @property
     def _is_saved(self) -> bool:
-        """Before the first step there is nothing to save."""
+        """Whether the current step has a checkpoint. Before the first step there is nothing to save."""
         return self.history.step == (self.saver.last.step if self.saver.last else 0)
 
-    def _record(self, record: StepRecord) -> None:
+    @contextmanager
+    def _open_loop(self) -> Iterator[Iterator[LoadedStep]]:
+        """Starts the reporters, the progress display and the data feed, and yields the steps to train on."""
+        config, history, host_group = self._config, self.history, self._host_group
+        if config.save_strategy != "no":
+            self.saver.warn_if_disk_is_short()
+        with self._benchmark_notice(), ExitStack() as stack:
+            self._reporters = Reporters(
+                config,
+                config.public_settings(),
+                history,
+                run_files(config.output_dir),
+                self._progress.run_id,
+                self._say,
+                host_group.is_rank0,
+            )
+            stack.callback(self._reporters.close)
+            stack.callback(self.saver.close)
+            self._display = stack.enter_context(
+                ProgressDisplay(self._console, history, self._device, host_group.size)
+            )
+            steps = self._job.feed.steps(history.total_steps - history.step, after=self._progress.position)
+            stack.callback(steps.close)
+            stack.enter_context(quick_collections())
+            yield self._save_if_loading_fails(steps)
+
+    def _on_data_exhausted(self) -> None:
+        """Logs, evaluates and saves as on the last scheduled step, which the data did not reach."""
+        self.history.flush()
+        self._reporters.report()
+        self._progress.evaluation_due = self._config.eval_strategy != "no"
+        self._checkpoint_due = self._config.save_strategy != "no"
+        self._maybe_evaluate_and_save(StopRequest())
+
+    def _on_step_end(self, record: StepRecord) -> None:
+        """Logs a finished step, and ends the run if too many in a row had no finite gradient."""
         self._step_of_weights = record.number
         self.history.add(record)
-        self._progress.show(record)
+        self._display.show(record)
         self._reporters.report()
         self.saver.poll()
-        if (
-            record.skipped
-            and (count := self.history.totals.skipped_in_a_row) >= self._config.max_skipped_steps
-        ):
+        count = self.history.totals.skipped_in_a_row
+        if record.skipped and count >= self._config.max_skipped_steps:
             self.saver.wait()
             raise TigonError(
                 f"{count} steps in a row, up to step {record.number}, had no finite gradient, which reaches "
-                f"max_skipped_steps. {self.saver.whereabouts()} Lower learning_rate, or check the data and "
-                "the weights for NaN and infinity."
+                f"max_skipped_steps. {self.saver.last_checkpoint_note()} Lower learning_rate, or check the "
+                "data and the weights for NaN and infinity."
             )
 
     def _maybe_evaluate_and_save(self, stop: StopRequest) -> None:
-        """On an ordinary step nothing is owed, and the device is not waited for."""
-        if stop.signal or not (self._standing.owes_evaluation or self._owes_checkpoint):
+        """Evaluates and saves if either is due. Otherwise it does not wait for the device."""
+        if stop.signal or not (self._progress.evaluation_due or self._checkpoint_due):
             return
         self._queue.finish()
         improved = None
-        if self._standing.owes_evaluation and self._job.evaluate:
-            with self._saving_on_failure():
-                figures = self.evaluate()
-                improved = self._new_best(figures)
-            self.history.add_evaluation({name: v for name, v in figures.items() if name != "eval_runtime"})
+        if self._progress.evaluation_due and self._job.evaluate:
+            with self._save_on_failure():
+                metrics = self.evaluate()
+                improved = self._new_best(metrics)
+            self.history.add_evaluation({name: v for name, v in metrics.items() if name != "eval_runtime"})
             self._reporters.report()
-        self._standing.owes_evaluation = False
+        self._progress.evaluation_due = False
         if improved and self.saver.last and self._is_saved:
             self.saver.best = improved._replace(folder=self.saver.last.folder)
-        elif improved or (self._owes_checkpoint and not self.history.totals.skipped_in_a_row):
+        elif improved or (self._checkpoint_due and not self.history.totals.skipped_in_a_row):
             # While steps are skipped the weights are in doubt, and must not displace a sound checkpoint.
             self._save(improved, scheduled=True)
 
-    def _new_best(self, figures: Mapping[str, float]) -> Best | None:
+    def _new_best(self, metrics: Mapping[str, float]) -> BestCheckpoint | None:
+        """Returns the current step as the new best checkpoint, if its metric has improved and it is kept."""
         config = self._config
         if not (config.load_best_model_at_end or "metric_for_best_model" in config.model_fields_set):
             return None
-        if self._metric not in figures:
+        if self._best_metric not in metrics:
             raise SharedError(
-                f"metric_for_best_model: there is no {self._metric}. Choose from {', '.join(figures)}."
+                f"metric_for_best_model: there is no {self._best_metric}. Choose from {', '.join(metrics)}."
             )
         self.saver.wait()
-        value, best, step = figures[self._metric], self.saver.best, self.history.step
-        rises = config.greater_is_better
-        sign = 1 if (not self._metric.endswith("loss") if rises is None else rises) else -1
+        value, best, step = metrics[self._best_metric], self.saver.best, self.history.step
+        if (greater_is_better := config.greater_is_better) is None:
+            greater_is_better = not self._best_metric.endswith("loss")
+        sign = 1 if greater_is_better else -1
         if not math.isfinite(value) or (best and sign * value <= sign * best.metric):
             return None
         # Only `load_best_model_at_end` is worth a checkpoint that the schedule does not call for.
-        is_kept = config.load_best_model_at_end or self._owes_checkpoint or self._is_saved
-        return Best(step, checkpoint_folder(config.output_dir, step), float(value)) if is_kept else None
+        is_kept = config.load_best_model_at_end or self._checkpoint_due or self._is_saved
+        return (
+            BestCheckpoint(step, checkpoint_folder(config.output_dir, step), float(value))
+            if is_kept
+            else None
+        )
 
-    def _save(self, improved: Best | None = None, *, scheduled: bool) -> None:
+    def _save(self, improved: BestCheckpoint | None = None, *, scheduled: bool) -> None:
         self.saver.wait()
-        self._owes_checkpoint = False
+        self._checkpoint_due = False
         if self._is_saved:
             return
         config, best = self._config, improved or self.saver.best
-        standing = replace(self._standing, skipped_rows=self.skipped_rows)
-        state = describe(config, self._job.feed.identity, standing, self.history, best)
+        progress = replace(self._progress, skipped_rows=self.skipped_rows)
+        state = checkpoint_state(config, self._job.feed.identity, progress, self.history, best)
         if without_state := config.save_only_model and scheduled:
             self._step_saved_without_state = self.history.step
         self.saver.start(
-            Save(
+            SaveRequest(
                 self.history.step,
                 best,
                 self.trainer_state(best),
                 None if without_state else state,
                 removes_old=not self.history.totals.skipped_in_a_row,
                 # Someone who stops a run at once may have started it by mistake.
-                removes_superseded=self.replaces_a_run and scheduled,
+                removes_superseded=self.overwrites_earlier_run and scheduled,
             )
         )
 
-    def _save_before_ending(self) -> None:
+    def _save_before_exit(self) -> None:
         self._queue.finish()
         self._save(scheduled=False)
 
     @contextmanager
-    def _marking_a_benchmark(self) -> Iterator[None]:
-        """On both sides of the steps, since a log is read from either end."""
+    def _benchmark_notice(self) -> Iterator[None]:
+        """Marks a benchmark run both before and after its steps, since a log is read from either end."""
         marks = " and ".join(self._config.benchmark_marks)
         notice = f"BENCHMARK ONLY: with {marks}, this run's losses and weights mean nothing."
         if marks:
@@ -242,15 +273,15 @@ class Trainer:
             self._say(notice)
 
     @contextmanager
-    def _saving_on_failure(self) -> Iterator[None]:
-        """For what happens between steps, whose failure leaves the state sound."""
+    def _save_on_failure(self) -> Iterator[None]:
+        """Saves a checkpoint if work between steps fails, which leaves the training state intact."""
         try:
             yield
         except Exception as error:
             if self._host_group.size == 1 or isinstance(error, SharedError):  # A rank cannot save alone.
-                self._save_before_ending()
+                self._save_before_exit()
             raise
 
-    def _fed(self, steps: Iterable[LoadedStep]) -> Iterator[LoadedStep]:
-        with self._saving_on_failure():
+    def _save_if_loading_fails(self, steps: Iterable[LoadedStep]) -> Iterator[LoadedStep]:
+        with self._save_on_failure():
             yield from steps

@@ -36,8 +36,8 @@ def written_by(config: TrainConfig) -> set[str]:
     return names
 
 
-def check_models_lie_elsewhere(config: TrainConfig | ExportConfig, folder: Path, key: str) -> None:
-    """Refuses to write a model over one that the command reads, even if that only links to the files."""
+def check_no_model_in(config: TrainConfig | ExportConfig, folder: Path, key: str) -> None:
+    """Refuses to write a model over one that the command reads, even if only through symlinks."""
     for model_key, path in _named_files(config):
         if (
             model_key in _MODEL_KEYS
@@ -51,7 +51,7 @@ def check_models_lie_elsewhere(config: TrainConfig | ExportConfig, folder: Path,
 def inputs_in_output_dir(config: TrainConfig, sources: Sequence[Source]) -> set[str]:
     """Returns an earlier run's files that this run reads, and refuses any that it would have to remove."""
     folder = config.output_dir.resolve()
-    check_models_lie_elsewhere(config, config.output_dir, "output_dir")
+    check_no_model_in(config, config.output_dir, "output_dir")
     held_out = () if config.reads_cache else config.eval_dataset or ()
     data = [*sources, *find_sources(held_out, config.dataset_dir, config.media_dir, for_evaluation=True)]
     inputs = [*_named_files(config), *(("dataset", path) for source in data for path in source.files)]
