@@ -30,12 +30,12 @@ def transposed(tensors):
     return {name: t.mT if t.dim() == 3 else t for name, t in tensors.items()}
 
 
-def apart(tensors):
+def split_experts(tensors):
     matrices = (*tensors[f"{EXPERTS}.gate_up_proj"].chunk(2, 1), tensors[f"{EXPERTS}.down_proj"])
     return {name: t for name, t in tensors.items() if t.dim() < 3} | {
         f"{EXPERTS}.{expert}.{part}_proj.weight": matrix
-        for part, bank in zip(("gate", "up", "down"), matrices, strict=True)
-        for expert, matrix in enumerate(bank)
+        for part, stacked in zip(("gate", "up", "down"), matrices, strict=True)
+        for expert, matrix in enumerate(stacked)
     }
 
 
@@ -61,7 +61,7 @@ def test_the_same_weights_have_one_fingerprint_however_they_are_stored(of, sizes
     tensors = weights(*sizes)
     forms = [
         transposed(tensors),
-        apart(tensors),
+        split_experts(tensors),
         {name: t.float() for name, t in tensors.items()},
         tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]},
         {name.replace("model.layers", "model.language_model.layers"): t for name, t in tensors.items()},
@@ -70,7 +70,7 @@ def test_the_same_weights_have_one_fingerprint_however_they_are_stored(of, sizes
 
 
 def test_a_change_to_any_one_tensor_or_expert_changes_it(of):
-    tensors = apart(weights())
+    tensors = split_experts(weights())
     changed = {of(tensors | {name: t * 1.01}) for name, t in tensors.items()}
     assert len(changed | {of(tensors)}) == len(tensors) + 1
 

@@ -1,4 +1,4 @@
-"""A checkpoint with adapters merged in loads as the model that they stand for."""
+"""A checkpoint with adapters merged in loads as the model that PEFT's merge gives."""
 
 import pytest
 import torch

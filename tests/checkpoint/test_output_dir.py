@@ -75,7 +75,7 @@ def test_a_model_that_the_run_reads_is_never_overwritten(runs, key):
     assert contents(out) == before
 
 
-def test_files_that_appear_during_a_run_cost_neither_them_nor_the_model(runs):
+def test_neither_the_model_nor_files_that_appear_during_a_run_are_lost(runs):
     settings, out = {"max_steps": 3, "save_steps": 1, "save_total_limit": 1}, runs.folder / "out"
     names = ["config.json", "checkpoint-2/notes", "trainer_log.jsonl"]
     with pytest.raises(TigonError, match=r"saved in .*unpublished-2"):
@@ -92,7 +92,7 @@ def test_save_total_limit_leaves_what_the_user_put_in_a_checkpoint(runs):
     assert contents(out / "checkpoint-1") == {"scores/mmlu.json": b"mine"}
 
 
-def test_a_checkpoint_whose_state_the_user_edited_stays_whole(runs):
+def test_a_checkpoint_whose_state_the_user_edited_is_kept(runs):
     checkpoint = runs.stop(1, max_steps=2) / "checkpoint-1"
     put(state := checkpoint / "trainer_state.json", state.read_text() + "\n")
     before = contents(checkpoint)

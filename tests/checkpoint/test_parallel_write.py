@@ -1,4 +1,4 @@
-"""Several ranks fill one file, as threads whose writes are watched."""
+"""Several ranks write one file. Threads stand in for the ranks, so that their writes can be observed."""
 
 import os
 import threading
@@ -16,19 +16,19 @@ from tigon.runtime.host_group import DistributedHostGroup
 from tigon.runtime.publishing import draft_in
 
 RANKS = 3
-own = threading.local()
+local = threading.local()
 
 
-class Threads(DistributedHostGroup):
+class ThreadHostGroup(DistributedHostGroup):
     def __init__(self, rank, barrier, slots):
-        self.rank, self.size, self.meetings, self._barrier, self._slots = rank, RANKS, 0, barrier, slots
+        self.rank, self.size, self.collectives, self._barrier, self._slots = rank, RANKS, 0, barrier, slots
 
     def gather(self, value):
         self._slots[self.rank] = value
         self._barrier.wait(60)
         values = list(self._slots)
         self._barrier.wait(60)
-        self.meetings += 1
+        self.collectives += 1
         return values
 
 
@@ -37,13 +37,13 @@ def write_on_ranks(folders, tensors, absent=None):
     barrier, slots = threading.Barrier(RANKS), [None] * RANKS
 
     def write(rank):
-        own.host_group, entries = Threads(rank, barrier, slots), {}
+        local.host_group, entries = ThreadHostGroup(rank, barrier, slots), {}
         for name, (whole, dim) in tensors.items():
             box = Box.whole(whole.shape).split(dim, rank, RANKS)
             entries[name] = Entry(whole.shape, whole.dtype, [box.of(whole)].copy, True, box, rank != absent)
         names = list(entries)
         files = {f"{n}.safetensors": {name: entries[name] for name in names[n::2]} for n in range(2)}
-        write_files(folders[rank], files, host_group=own.host_group)
+        write_files(folders[rank], files, host_group=local.host_group)
 
     with ThreadPoolExecutor(RANKS) as pool:
         list(pool.map(write, range(RANKS)))
@@ -61,7 +61,7 @@ def tensors():
     }
 
 
-def test_no_two_ranks_write_one_page_between_two_meetings(tmp_path, monkeypatch, tensors):
+def test_no_two_ranks_write_one_page_between_two_collectives(tmp_path, monkeypatch, tensors):
     monkeypatch.setattr(writer, "BUFFER_BYTES", 100_000)
     monkeypatch.setattr(parallel_write, "_MERGE_BYTES", 10_000)
     writers, pwrite, calls = defaultdict(set), os.pwrite, []
@@ -69,7 +69,9 @@ def test_no_two_ranks_write_one_page_between_two_meetings(tmp_path, monkeypatch,
     def watched(descriptor, data, offset):
         calls.append(offset)
         for page in range(offset // 2**16, (offset + len(data) - 1) // 2**16 + 1):
-            writers[os.fstat(descriptor).st_ino, page, own.host_group.meetings].add(own.host_group.rank)
+            writers[os.fstat(descriptor).st_ino, page, local.host_group.collectives].add(
+                local.host_group.rank
+            )
         return pwrite(descriptor, data, offset)
 
     monkeypatch.setattr(os, "pwrite", watched)

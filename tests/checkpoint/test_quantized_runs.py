@@ -1,4 +1,4 @@
-"""A run on quantised weights is the run on the values that they stand for."""
+"""A run on quantised weights equals the run on their dequantised values."""
 
 import json
 import shutil
@@ -50,7 +50,7 @@ def inputs(tmp_path_factory):
     return folder
 
 
-def expanded(weight, bits):
+def dequantized(weight, bits):
     return kernels.dequantize(kernels.quantize(weight.detach(), bits), torch.float32).view(weight.shape)
 
 
@@ -66,14 +66,14 @@ def copy_with(source, folder, change):
     return folder
 
 
-def expanded_model(inputs, folder, bits, but="nothing"):
+def dequantized_model(inputs, folder, bits, keep="nothing"):
     model = load_model(Checkpoint(inputs / "model"), read_model_config(inputs / "model"), CPU)
     for name, weight in model.named_parameters():
-        if is_projection(name) and but not in name:
-            weight.data = expanded(weight, bits)
-    stored_views = Checkpoint(inputs / "model").stored_views(model.state_dict())
+        if is_projection(name) and keep not in name:
+            weight.data = dequantized(weight, bits)
+    views = Checkpoint(inputs / "model").stored_views(model.state_dict())
     return copy_with(
-        inputs / "model", folder, lambda t: t.update({n: p.contiguous() for n, p in stored_views.items()})
+        inputs / "model", folder, lambda t: t.update({n: p.contiguous() for n, p in views.items()})
     )
 
 
@@ -93,7 +93,7 @@ def test_every_family_gives_the_same_gradients(tmp_path, device, family, bits, m
     for name, weight in model.named_parameters():
         is_small = name.endswith(("in_proj_a.weight", "in_proj_b.weight")) or weight.shape[-1] % 64
         assert (name in marked) == (is_projection(name) and not is_small)
-        weight.data = expanded(weight, bits) if name in marked else weight.data
+        weight.data = dequantized(weight, bits) if name in marked else weight.data
     ids = torch.arange(200) * 7 % 500
     batch = pack_samples([Sample(ids, ids)], model.config)
     settings = StepSettings(
@@ -129,8 +129,8 @@ def test_every_family_gives_the_same_gradients(tmp_path, device, family, bits, m
     ],
     ids=["whole modules", "grpo"],
 )
-def test_a_run_is_that_on_the_expanded_model(inputs, tmp_path, settings, capsys):
-    model = expanded_model(inputs, tmp_path / "model", 4, settings.get("additional_target", "nothing"))
+def test_a_run_equals_the_run_on_the_dequantized_model(inputs, tmp_path, settings, capsys):
+    model = dequantized_model(inputs, tmp_path / "model", 4, settings.get("additional_target", "nothing"))
     packed = run(inputs, tmp_path / "packed", quantization_bit=4, quantization_method="bnb", **settings)
     assert "frozen parameters are held in 4 bits" in capsys.readouterr().out
     plain = run(inputs, tmp_path / "plain", model_name_or_path=model, **settings)
@@ -186,8 +186,8 @@ def test_a_checkpoint_from_before_the_key_existed_has_no_bits(inputs, tmp_path):
     ],
     ids=str,
 )
-def test_what_cannot_work_is_refused(inputs, tmp_path, settings, complaint):
-    with pytest.raises(TigonError, match=complaint):
+def test_what_cannot_work_is_refused(inputs, tmp_path, settings, message):
+    with pytest.raises(TigonError, match=message):
         run(inputs, tmp_path / "out", **{"quantization_bit": 4} | settings)
 
 
@@ -199,8 +199,8 @@ def test_an_adapter_that_would_read_the_weights_itself_is_refused(inputs, tmp_pa
         generate(str(dora), ["quantization_bit=8", "use_cpu=true"], prompt=WORDS)
 
 
-def test_a_square_bank_is_read_as_its_partner_is_stored(tmp_path):
-    """Only the first bank has a multiple of 64 inputs here, and its shape does not show the layout."""
+def test_a_square_expert_weight_takes_its_layout_from_the_other(tmp_path):
+    """Only gate_up_proj has a multiple of 64 inputs here, and its shape does not show the layout."""
     model, name = build("qwen3_vl_moe", moe_intermediate_size=32), "model.language_model.layers.0.mlp.experts"
     model.config.save_pretrained(tmp_path)
     stored = {key: w.mT.contiguous() if ".experts." in key else w for key, w in model.state_dict().items()}
@@ -212,7 +212,7 @@ def test_a_square_bank_is_read_as_its_partner_is_stored(tmp_path):
 
 
 def to_fp8(source, folder, block=(32, 48)):
-    """Returns the values that it then stands for."""
+    """Writes a block-scaled FP8 copy of a model, and returns its dequantised weights."""
     values = {}
 
     def change(tensors):

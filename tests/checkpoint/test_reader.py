@@ -1,3 +1,5 @@
+"""Checkpoints load exactly in each released layout, and are saved in the layout that they came in."""
+
 import errno
 import json
 import os
@@ -80,8 +82,8 @@ def test_trained_weights_are_saved_and_all_others_pass_through_unrounded(write_r
     folder, _ = write_release("qwen3_moe")
     rewrite(folder, lambda tensors: tensors.update({"mtp.weight": torch.randn(3)}))
     model = load(folder).bfloat16().requires_grad_(False)
-    bank = model.model.layers[1].mlp.experts.gate_up_proj
-    bank.fill_(2).requires_grad_()
+    gate_up = model.model.layers[1].mlp.experts.gate_up_proj
+    gate_up.fill_(2).requires_grad_()
     save(model, folder, tmp_path / "out", {})
 
     names = [
@@ -157,7 +159,7 @@ def test_a_failed_save_leaves_the_earlier_model_whole(write_release, tmp_path, m
     assert {file.name: file.read_bytes() for file in out.iterdir()} == before
 
 
-def test_an_output_folder_without_room_is_found_before_training(write_release, tmp_path, monkeypatch):
+def test_a_full_disk_is_found_before_training(write_release, tmp_path, monkeypatch):
     folder, _ = write_release("llama")
     with pytest.raises(TigonError, match="is the model being trained"):
         check_disk_space(folder, Checkpoint(folder), 0)

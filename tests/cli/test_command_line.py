@@ -1,3 +1,5 @@
+"""The `tigon` command's help, its version, and its one-line errors, none of which imports torch."""
+
 import os
 import re
 import subprocess

@@ -1,3 +1,5 @@
+"""`tigon data` shows samples as the model sees them, and fails wherever training would."""
+
 import json
 import re
 

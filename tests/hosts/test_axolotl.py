@@ -48,7 +48,7 @@ def as_parts(row):
 
 @pytest.fixture(scope="module")
 def train(inputs, tmp_path_factory):
-    """Gives a run's output and log history. Equal runs are made once."""
+    """Returns a function that gives a run's output and log history. Identical runs are cached."""
     rows = tmp_path_factory.mktemp("data") / "rows.json"
     rows.write_text(json.dumps(list(map(as_parts, json.loads((inputs / "rows.json").read_text())))))
     paths = {"base_model": str(inputs / "model"), "datasets": [{"path": str(rows), "type": "chat_template"}]}

@@ -23,7 +23,7 @@ RECIPE = {
     "gradient_accumulation_steps": 2,
     "max_steps": 4,
     "learning_rate": 1e-3,
-    "disable_shuffling": True,  # The third batch then holds only text, and gets the stand-in image.
+    "disable_shuffling": True,  # The third batch then holds only text, and gets the dummy image.
     "eval_dataset": "chats",
     "eval_strategy": "steps",
     "eval_steps": 2,
@@ -61,7 +61,7 @@ def write_datasets(inputs, folder):
 
 @pytest.fixture(scope="module")
 def train(inputs, tmp_path_factory):
-    """Gives a run's output and log history. Equal runs are made once."""
+    """Returns a function that gives a run's output and log history. Identical runs are cached."""
     data = write_datasets(inputs, tmp_path_factory.mktemp("data"))
     paths = {"model_name_or_path": str(inputs / "model"), "dataset_dir": str(data)}
 
@@ -146,7 +146,7 @@ def hybrid(inputs, tmp_path_factory):
 
 
 @pytest.mark.parametrize("switch", ["enable_liger_kernel", "use_liger_kernel"])
-def test_its_own_qwen3_5_layers_give_way(train, hybrid, switch):
+def test_tigon_replaces_its_own_qwen3_5_layers(train, hybrid, switch):
     output, history = train(tigon=True, flash_attn="fa2", **{switch: True}, **hybrid)
     assert_patched(output)
     assert "Patched Qwen3.5 decoder forward" in output

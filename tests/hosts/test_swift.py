@@ -47,7 +47,7 @@ UNDER_ZERO = {"ranks": 2, "use_cpu": False, "fp16": False, "bf16": False}
 
 @pytest.fixture(scope="module")
 def train(inputs, tmp_path_factory):
-    """Gives a run's output and log history. Equal runs are made once."""
+    """Returns a function that gives a run's output and log history. Identical runs are cached."""
     paths = {"model": inputs / "model", "dataset": inputs / "rows.json", "val_dataset": inputs / "rows.json"}
 
     @cache

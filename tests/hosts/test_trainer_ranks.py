@@ -45,7 +45,7 @@ def launch(folder, command, belongs, **options):
 def result(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     launch(folder, ("torchrun", "--nproc-per-node=2"), lambda sharding: "zero" not in sharding)
-    two_devices = {"LOCAL_SIZE": "2"}  # as DeepSpeed counts them on a CPU
+    two_devices = {"LOCAL_SIZE": "2"}  # DeepSpeed counts a CPU's devices by this variable.
     launch(folder, ("deepspeed",), lambda sharding: "zero" in sharding, liger=True, settings=two_devices)
     return lambda sharding, name, system="tigon": torch.load(folder / f"{sharding}-{name}-{system}.pt")
 
@@ -89,10 +89,10 @@ def test_two_ranks_train_as_they_do_without_tigon(sharding, name, result):
 
 @pytest.mark.parametrize("sharding", THOROUGH + OTHERS)
 def test_idle_experts_do_not_move_and_a_tied_head_stays_tied(sharding, result):
-    bank = "model.layers.0.mlp.experts.down_proj"
+    name = "model.layers.0.mlp.experts.down_proj"
     moved = (
-        result(sharding, "idle_experts")["weights"][bank]
-        != model_of(CASES["idle_experts"]).state_dict()[bank]
+        result(sharding, "idle_experts")["weights"][name]
+        != model_of(CASES["idle_experts"]).state_dict()[name]
     )
     assert 0 < moved.flatten(1).any(1).sum() < len(moved)
     weights = result(sharding, "tied_head")["weights"]

@@ -32,7 +32,7 @@ WAYS = {
     "switch": ("switch", TRAININGS, {"tigon": True}),
     "switch beside Liger": ("switch", EACH_TRAINER, {"tigon": True, "liger": True}),
     "by hand": ("hand", EACH_TRAINER, {}),
-    # There this release's GRPO cannot train the head, with Liger's own loss either.
+    # Under ZeRO-3 this release's GRPO cannot train the head, not even with Liger's own loss.
     "ZeRO-3": ("switch", ("dpo_text", "grpo_lora"), {"tigon": True, **ZERO3}),
 }
 RUNS = [(way, name) for way, (mode, names, _) in WAYS.items() for name in names if mode != "stock"]
@@ -42,8 +42,8 @@ RUNS = [(way, name) for way, (mode, names, _) in WAYS.items() for name in names 
 def run(inputs, tmp_path_factory):
     @cache
     def run(way):
-        (mode, names, options), host = WAYS[way], environment("trl-liger-losses")
-        return train(host, tmp_path_factory.mktemp("trl"), inputs, mode, names, **options)
+        (mode, names, options), trl = WAYS[way], environment("trl-liger-losses")
+        return train(trl, tmp_path_factory.mktemp("trl"), inputs, mode, names, **options)
 
     return run
 

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.timeout(1500)
 SCRIPTS = ROOT / "tests/hosts/scripts"
 ON_CPU = {"VERL_USE_EXTERNAL_MODULES": "verl_cpu", "VERL_PLATFORM": "cpu", "VERL_ENGINE_DEVICE": "cuda"}
 NO_PLUGINS = {"VERL_USE_EXTERNAL_PLUGINS": "none"}
-AFTER_UPDATES = 1e-4  # as in assert_same_curve
+AFTER_UPDATES = 1e-4  # assert_same_curve has the same tolerance.
 
 COMMON = (
     "+model.override_config.attn_implementation=sdpa",
@@ -56,7 +56,7 @@ MEGATRON = (
     "actor.ppo_max_token_len_per_gpu=100",
     "rollout.log_prob_use_dynamic_bsz=true",
 )
-# The model's two heads go no further than two ways.
+# The model has two heads, so Ulysses can use at most two ranks.
 INSTEAD_OF_MEGATRON = (
     LIGER,
     "model.use_remove_padding=true",
@@ -108,14 +108,14 @@ ON_TIGON = {
 
 @pytest.fixture(scope="module")
 def models(inputs, tmp_path_factory):
-    """Folders by name, all with the tokenizer of `inputs`."""
+    """Returns the models' folders by name, all with the tokenizer of `inputs`."""
     folder, moe = tmp_path_factory.mktemp("models"), inputs / "model"
     made = {name: build(name, tied=name == "llama") for name in ("llama", "qwen3", "qwen3_vl", "qwen3_5")}
     made["one-key"] = build("qwen3_5", linear_num_key_heads=1)
     made["scorer"] = AutoModelForTokenClassification.from_config(make_config("qwen3"))
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
-    made["qwen2"] = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model("qwen2", vocab_size=512, num_hidden_layers=1, **sizes)
+    made["mistral"] = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("mistral", vocab_size=512, num_hidden_layers=1, **sizes)
     )
     markers = {
         key: value for key, value in vars(AutoConfig.from_pretrained(moe)).items() if "_token_id" in key
@@ -197,7 +197,7 @@ def alone(run, case, models):
             "megatron": case("moe", action="fail", base=MEGATRON, outer=["model_engine=megatron"]),
             "moe": case("moe", LIGER, FUSED),
             "critic": case("qwen3", action="make_critic", outer=critic),
-            "qwen2": case("qwen2", LIGER, action="build"),
+            "mistral": case("mistral", LIGER, action="build"),
             "scorer": case("scorer", LIGER, action="build"),
             "qwen3": case("qwen3", LIGER, FUSED),
         }
@@ -210,14 +210,14 @@ def alone(run, case, models):
 def assert_same(ours, theirs):
     assert ours["kernels"] == ["tigon"] and theirs["kernels"] == []
     first = ("log_probs", "entropy", "reference after")
-    assert_tensors_match(*({name: each["figures"][name] for name in first} for each in (ours, theirs)))
-    assert_tensors_match(ours["figures"], theirs["figures"], AFTER_UPDATES)
+    assert_tensors_match(*({name: each["metrics"][name] for name in first} for each in (ours, theirs)))
+    assert_tensors_match(ours["metrics"], theirs["metrics"], AFTER_UPDATES)
     assert_tensors_match(ours["saved"], theirs["saved"], AFTER_UPDATES)
 
 
 def test_the_update_is_large_enough_to_tell(stock):
-    for figures in (each["figures"] for each in stock.values()):
-        assert (figures["log_probs after"] - figures["log_probs"]).norm() > 1e-3 * figures["log_probs"].norm()
+    for metrics in (each["metrics"] for each in stock.values()):
+        assert (metrics["log_probs after"] - metrics["log_probs"]).norm() > 1e-3 * metrics["log_probs"].norm()
 
 
 @pytest.mark.parametrize("name", ON_TIGON)
@@ -230,7 +230,7 @@ def test_mixed_precision_is_as_accurate_as_stock(plugged_in, stock, name):
     results = (plugged_in.cases[name], stock["bf16"], stock["dense"])
     assert results[0]["kernels"] == ["tigon"]
     by_token = ("log_probs", "entropy", "log_probs after")
-    assert_tensors_as_accurate(*({key: each["figures"][key] for key in by_token} for each in results))
+    assert_tensors_as_accurate(*({key: each["metrics"][key] for key in by_token} for each in results))
 
 
 def test_with_the_switch_off_nothing_changes_or_loads(plugged_in, stock):
@@ -251,7 +251,7 @@ def test_sharding_within_a_layer_is_refused(plugged_in, name):
     assert plugged_in.cases[name]["error"].startswith("TigonError: fsdp_config.wrap_policy shards model.")
 
 
-def test_heads_that_ulysses_cannot_share_out_are_refused(plugged_in):
+def test_heads_that_ulysses_cannot_divide_are_refused(plugged_in):
     assert plugged_in.cases["unsplittable"]["error"].startswith(
         "TigonError: ulysses_sequence_parallel_size is 2"
     )
@@ -278,10 +278,10 @@ class TestWays:
     def test_other_models_keep_liger_and_are_told(self, alone, way, liger):
         job = alone(way, liger)
         assert job.cases["critic"]["engine"] == "FSDPEngineWithValueHead"
-        for name in ("qwen2", "scorer"):
+        for name in ("mistral", "scorer"):
             assert job.cases[name]["kernels"] == (["liger_kernel"] if liger else [])
         keeper = "Liger" if liger else "transformers"
-        for reason in ("It is a critic", "not support qwen2", "It is a Qwen3ForTokenClassification"):
+        for reason in ("It is a critic", "not support mistral", "It is a Qwen3ForTokenClassification"):
             assert re.search(f"Tigon leaves this model to {keeper}.*{reason}", job.output)
 
     def test_liger_on_another_model_of_the_family_leaves_the_actor_to_tigon(self, alone, stock, way, liger):

@@ -1,4 +1,4 @@
-"""The files and services that a run reports to. None of them can end it."""
+"""A run reports to its log file and to tracking services, none of which can end it."""
 
 import errno
 import io
@@ -97,12 +97,12 @@ def test_a_missing_package_or_login_is_explained_and_costs_nothing(runs, wandb, 
     wandb.init.side_effect = RuntimeError("No API key configured.")
     monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
     assert trainer_state(runs.train(max_steps=1, report_to="tensorboard,wandb"))["global_step"] == 1
-    said = capsys.readouterr().out
-    assert "not reported to tensorboard" in said and "pip install 'tigon[tensorboard]'" in said
-    assert "not reported to wandb: No API key configured. Run `wandb login`" in said
+    output = capsys.readouterr().out
+    assert "not reported to tensorboard" in output and "pip install 'tigon[tensorboard]'" in output
+    assert "not reported to wandb: No API key configured. Run `wandb login`" in output
 
 
-def test_a_log_that_cannot_be_written_is_reported_once_and_made_whole_later(runs, capsys):
+def test_a_log_that_cannot_be_written_is_reported_once_and_completed_later(runs, capsys):
     def block(job, n):
         log = runs.folder / "out/trainer_log.jsonl"
         if n == 2:

@@ -1,3 +1,5 @@
+"""The history's averaging, the throughput meter and the progress display."""
+
 import io
 import json
 import math
@@ -54,6 +56,6 @@ def test_without_a_terminal_progress_is_plain_lines():
     assert "\x1b" not in output
 
 
-def test_on_a_terminal_the_bar_shows_the_share_of_a_known_peak(monkeypatch):
+def test_on_a_terminal_the_bar_shows_mfu_if_the_peak_is_known(monkeypatch):
     monkeypatch.setattr(progress, "peak_flops", lambda device: 1e15)
     assert re.search(r"━.*2/2  loss 1.0000 .* 0% of peak", shown([record(1), record(2)], terminal=True))

@@ -1,3 +1,5 @@
+"""JSON files are read in any Unicode encoding, and a broken one is named with its cause."""
+
 import json
 
 import pytest

@@ -1,4 +1,4 @@
-"""What a run refuses, or says, so that it never trains on something other than what was asked."""
+"""A run refuses, or reports, anything that would make it train on other data than was asked for."""
 
 import json
 import math
@@ -21,7 +21,7 @@ def run(tigon_train, tmp_path):
     save_untrained_model(tmp_path / "model", ["Say a number"], seed=0)
     Image.effect_noise((64, 64), 50).save(tmp_path / "good.png")
     data = (tmp_path / "good.png").read_bytes()
-    (tmp_path / "bad.png").write_bytes(data[:41] + b"\xff" * 359 + data[400:])  # Its header is sound.
+    (tmp_path / "bad.png").write_bytes(data[:41] + b"\xff" * 359 + data[400:])  # The header stays valid.
 
     def run_on(rows=CHATS, **settings):
         job = {"model_name_or_path": tmp_path / "model", "max_steps": 2, "per_device_train_batch_size": 1}
@@ -35,18 +35,18 @@ def test_a_run_says_when_its_estimate_of_an_epoch_was_off(run, monkeypatch, caps
     monkeypatch.setattr(windows, "CHECKED_ROWS", 4)
     monkeypatch.setattr(windows.Large, "_estimate", lambda *_: 4)
     run(CHATS * 2, max_steps=-1, num_train_epochs=1)
-    said = " ".join(capsys.readouterr().out.split())
-    assert "ended at epoch 0.500, not 1" in said and "About 8 max_steps" in said
+    output = " ".join(capsys.readouterr().out.split())
+    assert "ended at epoch 0.500, not 1" in output and "About 8 max_steps" in output
 
 
 @pytest.mark.parametrize("key", ["buffer_size", "max_samples"])
-def test_a_stream_resumes_only_with_the_same_rows_in_its_windows(run, key):
+def test_a_streamed_dataset_resumes_only_with_the_same_shuffle_windows(run, key):
     run(streaming=True, **{key: 4})
     with pytest.raises(TigonError, match=f"{key} was 4 and is now 5"):
         run(streaming=True, max_steps=3, resume_from_checkpoint=True, **{key: 5})
 
 
-def test_preferences_resume_only_with_the_same_reference(run, tmp_path):
+def test_dpo_resumes_only_with_the_same_reference(run, tmp_path):
     job = {"stage": "dpo", "max_steps": 3, "resume_from_checkpoint": True}
     run(PAIRS, stage="dpo")
     trained = shutil.copytree(tmp_path / "out/checkpoint-2", tmp_path / "trained")
@@ -80,7 +80,7 @@ def test_steps_and_evaluations_without_a_row_have_no_loss(run, tmp_path):
     assert results["eval_loss"] is None
 
 
-def test_added_tokens_never_stay_frozen_unsaid(run, tmp_path, capsys):
+def test_frozen_rows_of_added_tokens_are_refused_or_reported(run, tmp_path, capsys):
     with pytest.raises(TigonError, match="Set freeze_extra_modules"):
         run(finetuning_type="freeze", add_tokens="<a>")
     run(finetuning_type="lora", add_tokens="<a>", additional_target="norm")

@@ -39,10 +39,10 @@ def test_saves_and_evaluations_come_when_they_are_due(runs, settings, saved, eva
 
 @ONE_GPU_PATH
 def test_evaluating_does_not_change_what_is_learned(runs, device):
-    def drawing(job, steps):
+    def uses_the_rng(job, steps):
         return {"eval_loss": torch.rand((), device=device).item()}
 
-    evaluated = runs.train("evaluated", max_steps=3, eval_strategy="steps", evaluate=drawing, **LORA)
+    evaluated = runs.train("evaluated", max_steps=3, eval_strategy="steps", evaluate=uses_the_rng, **LORA)
     assert_same_tensors(evaluated, runs.train(max_steps=3, **LORA))
 
 
@@ -69,7 +69,7 @@ def test_the_best_checkpoint_outlives_the_limit_and_a_stop_and_becomes_the_model
         ({"metric_for_best_model": "eval_accuracy", "greater_is_better": False}, 1),
     ],
 )
-def test_the_metric_and_its_direction_choose_the_best_and_the_results_are_its_own(runs, settings, best):
+def test_the_metric_and_its_direction_choose_the_best_model_and_its_results(runs, settings, best):
     def evaluate(job, steps):
         return scripted(1, 3, 2)(job, steps) | {"eval_weight": job.step.model.lm_head.weight[0, 0].item()}
 

@@ -1,4 +1,4 @@
-"""Kills, full disks, slow disks and divergence."""
+"""A run survives kills, full disks, slow disks and divergence without losing a checkpoint."""
 
 import errno
 import itertools
@@ -105,25 +105,25 @@ def test_a_second_run_is_kept_out_and_a_second_ctrl_c_ends_even_a_stuck_one(runs
 
 
 @ONE_GPU_PATH
-def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_going(runs, monkeypatch, capsys, device):
+def test_a_full_disk_spares_the_last_checkpoint_and_training_continues(runs, monkeypatch, capsys, device):
     settings = {"max_steps": 8, "save_steps": 2, "save_total_limit": 1}
     unbroken, out = runs.train("unbroken", **settings), runs.folder / "out"
-    pwrite, room = os.pwrite, [200_000]
+    pwrite, free_bytes = os.pwrite, [200_000]
 
     def filling(descriptor, data, offset):
         if (out / "checkpoint-2").exists():
-            if room[0] <= 0:
+            if free_bytes[0] <= 0:
                 raise OSError(errno.ENOSPC, "No space left on device")
-            data = data[: room[0]]
-            room[0] -= len(data)
+            data = data[: free_bytes[0]]
+            free_bytes[0] -= len(data)
         return pwrite(descriptor, data, offset)
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwrite", filling)
         with pytest.raises(TigonError, match=r"No space left.*resume_from_checkpoint=.*checkpoint-2"):
             runs.train(**settings)
-    said = capsys.readouterr().out
-    assert all(f"checkpoint-{n} was not saved: [Errno 28] No space left" in said for n in (4, 6, 8))
+    output = capsys.readouterr().out
+    assert all(f"checkpoint-{n} was not saved: [Errno 28] No space left" in output for n in (4, 6, 8))
     left = {path.name for path in out.iterdir()}
     assert left == {
         ".tigon-train.json",
@@ -136,7 +136,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole_and_the_run_going(runs, mo
     assert len(runs.batches) == 8 + 8 + 6
 
 
-def test_an_overwritten_runs_checkpoints_make_way_on_a_disk_that_they_fill(runs, monkeypatch, capsys):
+def test_an_overwritten_runs_checkpoints_are_removed_early_on_a_full_disk(runs, monkeypatch, capsys):
     out = runs.train(max_steps=1)
     model_bytes, usage = (out / "model.safetensors").stat().st_size, shutil.disk_usage(out)
 
@@ -149,16 +149,16 @@ def test_an_overwritten_runs_checkpoints_make_way_on_a_disk_that_they_fill(runs,
 
 
 @ONE_GPU_PATH
-def test_training_goes_on_during_a_save_and_cannot_tear_it(runs, monkeypatch, device):
+def test_training_continues_during_a_save_and_cannot_corrupt_it(runs, monkeypatch, device):
     settings = {"max_steps": 3, "save_steps": 1, "bf16": True}
-    unhurried = runs.stop(1, "stopped", **settings)
+    expected = runs.stop(1, "stopped", **settings)
     second_step, second_update, waits = threading.Event(), threading.Event(), []
     pwrite, fsync = os.pwrite, os.fsync
 
     def slow_write(*arguments):
         if not waits:
             waits.append(second_step.wait(60))
-            time.sleep(0.3)  # Long enough for an update that did not wait.
+            time.sleep(0.3)  # This is long enough for an update that failed to wait.
         return pwrite(*arguments)
 
     def slow_flush(descriptor):
@@ -177,14 +177,14 @@ def test_training_goes_on_during_a_save_and_cannot_tear_it(runs, monkeypatch, de
     out = runs.train(during=note_progress, **settings)
     assert waits == [True, True]
     for part in ("checkpoint-1", "checkpoint-1/training_state"):
-        assert_same_tensors(out / part, unhurried / part)
+        assert_same_tensors(out / part, expected / part)
 
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads memory use from /proc")
 def test_saving_a_100_mb_model_and_its_state_takes_under_16_mb(runs, tmp_path):
     model = shutil.copytree(runs.inputs / "model", tmp_path / "large")
     config = AutoConfig.from_pretrained(model)
-    config.text_config.moe_intermediate_size = 16384  # Each bank of experts is 16 or 32 MiB.
+    config.text_config.moe_intermediate_size = 16384  # Each stacked expert weight is 16 or 32 MiB.
     AutoModelForImageTextToText.from_config(config).save_pretrained(model)
     assert (model / "model.safetensors").stat().st_size > 100e6
     process, pipe = start_process(measure_saves, runs.config(model_name_or_path=model, max_steps=1))
@@ -211,7 +211,7 @@ def test_tensors_of_any_layout_and_dtype_pass_through_a_small_buffer(tmp_path, m
     torch.testing.assert_close(tensors_in(tmp_path), expected, rtol=0, atol=0)
 
 
-def spoiling(steps):
+def nan_gradients_at(steps):
     def spoil(job, n):
         if n in steps:
             parameter = job.step.optimizer.parameters[0]
@@ -221,10 +221,10 @@ def spoiling(steps):
 
 
 @ONE_GPU_PATH
-def test_only_a_run_of_skipped_steps_stops_training_and_it_displaces_no_checkpoint(runs, device):
+def test_only_consecutive_skipped_steps_stop_training_and_they_displace_no_checkpoint(runs, device):
     settings = {"save_steps": 2, "save_total_limit": 1, "max_skipped_steps": 3}
     with pytest.raises(TigonError, match=r"3 steps in a row, up to step 8, .* is .*checkpoint-5\."):
-        runs.train(during=spoiling({1, 3, 4, 6, 7, 8}), **settings)
+        runs.train(during=nan_gradients_at({1, 3, 4, 6, 7, 8}), **settings)
     assert saved_steps(runs.folder / "out") == [5]
 
 

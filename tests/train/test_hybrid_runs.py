@@ -20,14 +20,14 @@ from tigon.checkpoint.reader import Checkpoint
 from tigon.cli.export import export
 
 CPU = torch.device("cpu")
-UNMODELLED = {
+UNUSED_TENSORS = {
     "mtp.fc.weight": torch.randn(4, 8).bfloat16(),
     "mtp.layers.0.input_layernorm.weight": torch.randn(8).bfloat16(),
 }
 
 
 def release(folder, family, text_only=False, **options):
-    """Whole banks of experts in bf16, decay rates in fp32, and a head for drafting that is not trained."""
+    """Writes a model as released: stacked bf16 experts, fp32 decay rates, and an unused MTP head."""
     job = {"dataset": write_inputs(folder, rows=10) / "rows.json", "media_dir": folder, "max_steps": 2}
     folder, model = folder / "model", build(family, **options)
     markers = {
@@ -43,7 +43,7 @@ def release(folder, family, text_only=False, **options):
         for name, values in model.named_parameters()
         if not (text_only and ".visual." in name)
     }
-    save_file(tensors | UNMODELLED, folder / "model.safetensors", {"format": "pt"})
+    save_file(tensors | UNUSED_TENSORS, folder / "model.safetensors", {"format": "pt"})
     if text_only:
         rows = [row for row in json.loads(job["dataset"].read_text()) if list(row) == ["messages"]]
         job["dataset"].write_text(json.dumps(rows))
@@ -65,10 +65,10 @@ def test_full_tuning_saves_the_sources_names_and_passes_the_rest_through(
     source, saved = tensors_in(job["model_name_or_path"]), tensors_in(tmp_path / "out")
     assert layout_of(saved) == layout_of(source)
     unchanged = {name for name in source if torch.equal(saved[name], source[name]) and ".visual." not in name}
-    assert unchanged == UNMODELLED.keys()
+    assert unchanged == UNUSED_TENSORS.keys()
     assert log[1]["loss"] < log[0]["loss"]
-    said = capsys.readouterr().out
-    assert "2 stored tensors are not in the model" in said and "gated delta rule" in said
+    output = capsys.readouterr().out
+    assert "2 stored tensors are not in the model" in output and "gated delta rule" in output
 
 
 @pytest.mark.parametrize(("family", "text_only"), [("qwen3_5_moe", False), ("qwen3_5", True)])
@@ -136,13 +136,13 @@ def test_decay_rates_load_unrounded(tmp_path):
 
 def test_a_model_from_scratch_starts_as_transformers_starts_it(tmp_path):
     config = make_config("qwen3_5_moe")
-    drawn, stock = (
+    random_init, stock = (
         RandomInit(config, tmp_path, torch.float32, CPU, 0),
         AutoModelForImageTextToText.from_config(config),
     )
     for name, expected in stock.named_parameters():
         if name.endswith("A_log"):
-            rates = drawn.read(name).exp()
+            rates = random_init.read(name).exp()
             assert 0 < rates.min() < rates.max() <= 16
         elif expected.dim() == 1:
-            assert torch.equal(drawn.read(name), expected), name
+            assert torch.equal(random_init.read(name), expected), name

@@ -19,12 +19,15 @@ _INDEX_BYTES_PER_ROW = 40  # A row's text is eight times as long.
 
 
 class Cost(NamedTuple):
-    cpu_seconds: float  # Unlike the clock's, they do not depend on what else the machine runs.
+    cpu_seconds: float  # Unlike wall time, this does not depend on what else the machine runs.
     peak_bytes: float
 
 
 def measured(command, log):
-    """The system's own peak counts libraries' pages, which vary by tens of megabytes with its cache."""
+    """Runs a command and samples its private memory.
+
+    The system's own peak counts shared libraries' pages, which vary by tens of megabytes.
+    """
     with log.open("w") as output, psutil.Popen(command, stdout=output) as run:
         peak = 0
         while run.status() != psutil.STATUS_ZOMBIE:

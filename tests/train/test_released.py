@@ -1,4 +1,4 @@
-"""What the first release wrote has no fingerprints, and still resumes to the losses that it recorded."""
+"""Checkpoints of the first release, which have no fingerprints, still resume to their recorded losses."""
 
 import json
 from pathlib import Path
@@ -29,7 +29,7 @@ def _released(tmp_path, monkeypatch):
     ],
     ids=["full", "lora", "cache", "checkpoint and cache"],
 )
-def test_a_run_goes_on_to_the_recorded_losses(name, overrides):
+def test_a_run_resumes_to_the_recorded_losses(name, overrides):
     assert losses("out", overrides) == pytest.approx(LOSSES[name], rel=1e-5)
 
 
@@ -58,7 +58,7 @@ def test_an_adapter_without_a_record_merges_and_generates(capsys):
     assert replies[0] == replies[1] != ""
 
 
-def test_changed_rows_are_refused_with_a_way_on():
+def test_changed_rows_are_refused_with_advice_on_how_to_continue():
     rows = Path("rows.jsonl")
     rows.write_text(rows.read_text().replace('"16"', '"17"'))
     with pytest.raises(TigonError, match=r"the data's tokens was .* adapter_name_or_path=lora-checkpoint"):
@@ -75,6 +75,6 @@ def test_a_secret_in_a_checkpoint_is_neither_printed_nor_saved_again(capsys):
     }
     path.write_text(json.dumps(state))
     losses("out", f'{LORA} reward_kwargs={{"other_key":"SECRET-4"}}')
-    said = capsys.readouterr().out
-    assert "reward_kwargs was" in said and "SECRET" not in said
+    output = capsys.readouterr().out
+    assert "reward_kwargs was" in output and "SECRET" not in output
     assert not [file for file in Path("out").rglob("*") if file.is_file() and b"SECRET" in file.read_bytes()]

@@ -12,7 +12,7 @@ from support.mllm_demo import stock_loss
 from tigon.demo.model import save_untrained_model
 from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
-from tigon.train import setup as job_module
+from tigon.train import setup
 
 DEVICES = ["cpu", TUNED]
 
@@ -129,7 +129,7 @@ def test_running_out_of_memory_names_the_settings_to_change(small_job, tigon_tra
         def run(self, *arguments, **options):
             return torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr(job_module, "TrainingStep", Greedy)
+    monkeypatch.setattr(setup, "TrainingStep", Greedy)
     with pytest.raises(TigonError, match=r"(?s)Out of memory on cpu.*per_device_train_batch_size \(8\)"):
         tigon_train(**small_job)
 

@@ -1,4 +1,4 @@
-"""Other people's configs, with only the model changed, and what a run can start from."""
+"""Published LLaMA-Factory configs run with only the model changed, and so does every kind of start."""
 
 import json
 import math
@@ -42,7 +42,7 @@ def rows(tmp_path):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_published_config_runs(shared, model, tmp_path, monkeypatch, name):
-    """To be quick, it also takes few rows and steps. The one dataset that is on the hub has a stand-in."""
+    """Each run is cut to a few rows and one step. The one dataset that is on the hub has a stand-in."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_MODE", "disabled")
     data = shutil.copytree(
@@ -54,7 +54,7 @@ def test_a_published_config_runs(shared, model, tmp_path, monkeypatch, name):
         k: v for k, v in registry["rlhf_v"].items() if "hub" not in k
     }
     (data / "dataset_info.json").write_text(json.dumps(registry))
-    says = [
+    turns = [
         {"from": "human", "value": "<image>Who?"},
         *({"from": "gpt", "value": text} for text in ("Kane", "A cat")),
     ]
@@ -62,9 +62,9 @@ def test_a_published_config_runs(shared, model, tmp_path, monkeypatch, name):
         data / "pairs.jsonl",
         [
             {
-                "conversations": says[:1],
-                "chosen": says[1],
-                "rejected": says[2],
+                "conversations": turns[:1],
+                "chosen": turns[1],
+                "rejected": turns[2],
                 "images": ["mllm_demo_data/1.jpg"],
             }
         ],
@@ -79,7 +79,7 @@ def test_a_published_config_runs(shared, model, tmp_path, monkeypatch, name):
     assert state["global_step"] == 1 and math.isfinite(state["log_history"][0]["loss"])
 
 
-def test_dpo_goes_on_from_an_adapter(model, rows, tigon_train, tmp_path):
+def test_dpo_continues_from_an_adapter(model, rows, tigon_train, tmp_path):
     job = {"model_name_or_path": model, "finetuning_type": "lora", "max_steps": 4, "learning_rate": 3e-3}
     tigon_train(**job, dataset=rows, lora_rank=4)
     shutil.move(tmp_path / "out", tmp_path / "sft")
@@ -170,8 +170,8 @@ def test_a_reference_of_another_kind_is_refused(model, write_release, tigon_trai
     assert tigon_train(**job, ref_model=model)[0]["loss"] == pytest.approx(math.log(2))
 
     other = shutil.copytree(model, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors"))
-    described = json.loads((other / "config.json").read_text())
-    described["vision_config"]["num_position_embeddings"] *= 4
-    (other / "config.json").write_text(json.dumps(described))
+    config = json.loads((other / "config.json").read_text())
+    config["vision_config"]["num_position_embeddings"] *= 4
+    (other / "config.json").write_text(json.dumps(config))
     with pytest.raises(TigonError, match=r"ref_model: .* num_position_embeddings .* same patches"):
         tigon_train(**job, ref_model=other, overwrite_output_dir=True)

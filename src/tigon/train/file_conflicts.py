@@ -29,7 +29,7 @@ def written_by(config: TrainConfig) -> set[str]:
     names.update(RESULT_FILES if config.evaluates else RESULT_FILES[:2])
     if config.plot_loss:
         names.update(PLOT_FILES.values())
-    if config.stage == "grpo" and config.log_completions > 0:
+    if config.policy and config.log_completions > 0:
         names.add(COMPLETIONS_FILE)
     if config.generates and config.evaluates:
         names.add(PREDICTIONS_FILE)

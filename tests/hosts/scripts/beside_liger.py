@@ -32,6 +32,6 @@ signatures = {
 values = {
     name: results(case.built_from(chunked_loss, compiled=False), case.arguments())
     for name, case in CASES.items()
-    if case.kind != "CrossEntropy"  # whose kernel is Triton's, and needs a GPU
+    if case.kind != "CrossEntropy"  # Its kernel is Triton's, and needs a GPU.
 }
 torch.save({"signatures": signatures, "values": values}, "liger.pt")

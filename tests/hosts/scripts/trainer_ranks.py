@@ -20,7 +20,7 @@ _ON_HOST = {"device": "cpu"}
 _STAGE_3 = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True}
 
 
-def keeping(values, prefetched):
+def stage_3_limits(values, prefetched):
     """ZeRO-3's own limits are so large that it would gather a small model once and keep it."""
     limits = dict.fromkeys(("stage3_max_reuse_distance", "stage3_max_live_parameters"), values)
     return (
@@ -34,8 +34,9 @@ ZERO = {
     "zero1": {"stage": 1},
     "zero2": {"stage": 2},
     "zero2_offload": {"stage": 2, "offload_optimizer": _ON_HOST},
-    "zero3": keeping(0, 0),
-    "zero3_offload": keeping(80_000, 4_000) | {"offload_optimizer": _ON_HOST, "offload_param": _ON_HOST},
+    "zero3": stage_3_limits(0, 0),
+    "zero3_offload": stage_3_limits(80_000, 4_000)
+    | {"offload_optimizer": _ON_HOST, "offload_param": _ON_HOST},
     "zero3_defaults": _STAGE_3 | {"stage3_param_persistence_threshold": 100},
 }
 gathered = Counter()

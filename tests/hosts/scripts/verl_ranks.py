@@ -28,7 +28,7 @@ PROMPT, RESPONSE, MINI_BATCH = 64, 16, 4
 
 
 def sample(row, tokenizer, processor):
-    """As verl's agent loop lays one out: the prompt padded on the left, and the response on the right."""
+    """Lays a sample out as verl's agent loop does: prompt padded on the left, response on the right."""
     question, answer = (turn["content"] for turn in row["messages"])
     images = [Image.open(path) for path in row["images"]] if processor else []
     text = "<|vision_start|><|image_pad|><|vision_end|>" * len(images) + question.replace("<image>", "")
@@ -41,10 +41,10 @@ def sample(row, tokenizer, processor):
     positions = torch.arange(len(ids))
     if processor:
         kinds = pad(media.pop("mm_token_type_ids"), (0, len(response)))
-        places, _ = processor.get_rope_index(
+        rope_positions, _ = processor.get_rope_index(
             input_ids=ids[None], mm_token_type_ids=kinds, image_grid_thw=media.get("image_grid_thw")
         )
-        positions = torch.cat([positions[None], places[:, 0]])
+        positions = torch.cat([positions[None], rope_positions[:, 0]])
     mask, ids = pad(torch.ones_like(ids), margins), pad(ids, margins, value=tokenizer.pad_token_id)
     tensors = {"input_ids": ids, "attention_mask": mask, "position_ids": pad(positions, margins)}
     tensors |= {"prompts": ids[:PROMPT], "responses": ids[PROMPT:], "response_mask": mask[PROMPT:]}
@@ -61,24 +61,24 @@ def rollout(rows, config):
 
 
 def call(method, engine, batch, **settings):
-    """Deals the rows out and collects the results, as Ray would. Each mini-batch has the same rows always."""
-    tp_size, own = engine.get_data_parallel_size(), engine.get_data_parallel_rank()
-    data = left_right_2_no_padding(batch[list(range(own, len(batch), tp_size))].to_tensordict())
+    """Scatters the rows and gathers the results, as Ray would. A mini-batch always has the same rows."""
+    dp_size, dp_rank = engine.get_data_parallel_size(), engine.get_data_parallel_rank()
+    data = left_right_2_no_padding(batch[list(range(dp_rank, len(batch), dp_size))].to_tensordict())
     tu.assign_non_tensor(data, **settings)
-    found, shares = method(data), [None] * dist.get_world_size()
+    found, per_rank = method(data), [None] * dist.get_world_size()
     if found is not None:
         scores = {name: no_padding_2_padding(found[name], data) for name in found.keys() - {"metrics"}}
         found = scores | {"metrics": tu.get(found, "metrics")}
-    dist.all_gather_object(shares, found)
-    shares = [share for share in shares if share is not None]
-    return {"metrics": shares[0]["metrics"]} | {
-        name: torch.stack([share[name] for share in shares], 1).flatten(0, 1).float()
-        for name in shares[0].keys() - {"metrics"}
+    dist.all_gather_object(per_rank, found)
+    per_rank = [result for result in per_rank if result is not None]
+    return {"metrics": per_rank[0]["metrics"]} | {
+        name: torch.stack([result[name] for result in per_rank], 1).flatten(0, 1).float()
+        for name in per_rank[0].keys() - {"metrics"}
     }
 
 
 def worker(config, role):
-    torch.manual_seed(0)  # for LoRA's factors
+    torch.manual_seed(0)  # The seed decides LoRA's factors.
     made = ActorRolloutRefWorker(config, role)
     made.init_model()
     return made
@@ -109,7 +109,7 @@ def train(name, job, rows):
     sizes = {"global_batch_size": MINI_BATCH, "mini_batch_size": MINI_BATCH}
     update = call(actor.update_actor, engine, batch, calculate_entropy=True, **sizes)["metrics"]
     after = call(actor.compute_log_prob, engine, batch, **scoring)
-    figures = {
+    metrics = {
         "log_probs": before["log_probs"],
         "entropy": before["entropy"],
         "loss": torch.tensor(update["loss"]),
@@ -119,11 +119,11 @@ def train(name, job, rows):
     }
     actor.save_checkpoint(name)
     models = [engine.module, *([reference.ref.engine.module] if reference else [])]
-    return {"figures": figures, "saved": saved_weights(name), "kernels": kernels_of(*models)}
+    return {"metrics": metrics, "saved": saved_weights(name), "kernels": kernels_of(*models)}
 
 
 def kernels_of(*models):
-    """Whose forward passes the instances were given, in every one of the models."""
+    """Returns the packages whose forward passes are patched in, which must agree across the models."""
 
     def home(forward):
         return getattr(forward, "func", forward).__module__.partition(".")[0]
@@ -146,7 +146,7 @@ def fail(name, job, rows):
 
 
 def make_critic(name, job, rows):
-    """Its engine, but not its weights, which verl loads only with flash-attn."""
+    """Builds the critic's engine but not its weights, which verl loads only with flash-attn."""
     critic = omega_conf_to_dataclass(job.critic)
     settings = TrainingWorkerConfig(
         model_type="value_model", model_config=critic.model, engine_config=critic.engine

@@ -1,4 +1,4 @@
-"""Lets a host's ranks use DeepSpeed over gloo, which accelerate offers only where it finds an accelerator."""
+"""Lets a trainer's ranks use DeepSpeed over gloo, which accelerate offers only beside an accelerator."""
 
 import os
 
