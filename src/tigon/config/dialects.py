@@ -7,18 +7,18 @@ effect. A key that asks for different training is refused, unless its value turn
 from dataclasses import dataclass
 
 _REASONS_FOR_NO_EFFECT = {
-    "data_shard_size and expert_parallel_size divide the model, and auto picks them by what fits": (
+    "data_shard_size and expert_parallel_size shard the model, and auto picks them by what fits": (
         "deepspeed fsdp fsdp_config fsdp_transformer_layer_cls_to_wrap"
     ),
     "a run that is stuck ends after stall_timeout": "ddp_timeout",
     "every rank always reduces every gradient": "ddp_find_unused_parameters ddp_bucket_cap_mb "
     "ddp_broadcast_buffers ddp_static_graph",
-    "the variable LOCAL_RANK says that": "local_rank",
+    "the environment variable LOCAL_RANK sets it": "local_rank",
     "Tigon's own kernels always run": "flash_attn enable_liger_kernel use_liger_kernel use_v1_kernels "
     "use_unsloth liger_kernel_config torch_compile torch_compile_backend torch_compile_mode tf32 fp8_backend",
     "shards are gathered in bf16, and quantised where they are used": "fp8_enable_fsdp_float8_all_gather",
     "no code from the model's folder is run": "trust_remote_code",
-    "the key recompute decides what is repeated": "disable_gradient_checkpointing "
+    "the key recompute decides what is recomputed": "disable_gradient_checkpointing "
     "gradient_checkpointing_kwargs use_reentrant_gc",
     "batches have no padding to save": "group_by_length length_column_name sortish_sampler "
     "ignore_pad_token_for_loss",
@@ -65,7 +65,7 @@ _ON = ("true", "yes", "on", "1")
 
 @dataclass(frozen=True)
 class Unsupported:
-    """A feature that Tigon lacks. Null, and the `accepted` values, ask for what it does anyway."""
+    """A feature that Tigon lacks. Null and the `accepted` values ask for what Tigon does anyway."""
 
     feature: str
     accepted: tuple[str, ...] = _OFF
@@ -78,7 +78,7 @@ class Unsupported:
 def is_switched_off(key: str, value: object) -> bool:
     """Whether a key that Tigon does not know plainly asks for nothing.
 
-    `false` alone does not show that: `freeze_vit: false` asks for the tower to train.
+    `false` alone does not show that: `freeze_vit: false` asks for the vision tower to train.
     """
     return value is None or (key.startswith(("use_", "enable_")) and str(value).lower() in _OFF)
 

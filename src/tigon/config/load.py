@@ -1,4 +1,4 @@
-"""A YAML file and its `key=value` overrides as a checked config. Every mistake is reported at once."""
+"""Reads a YAML file and its overrides into a validated config. All mistakes are reported at once."""
 
 import difflib
 import json
@@ -25,10 +25,10 @@ from tigon.config.secrets import is_secret
 from tigon.errors import TigonError
 from tigon.runtime.files import read_text
 
-RESOLVED_FILE = "tigon_config.yaml"  # What a run leaves beside its model.
+RESOLVED_FILE = "tigon_config.yaml"  # A run saves its resolved config under this name, beside its model.
 
 _NULLS = ("", "~", "null", "Null", "NULL")
-# These keys' own text may start with a bracket, as [SEG] does, so less of it is taken for YAML.
+# A literal value of these keys may start with a bracket, as [SEG] does, so only these prefixes mean YAML.
 _YAML_STARTS = {
     "default_system": ('""', "''"),
     **dict.fromkeys(("add_tokens", "add_special_tokens"), ('["', "['")),
@@ -37,7 +37,7 @@ _OPTIONAL_NAMES = (
     *("tokenized_path", "media_dir", "logging_dir", "run_name", "eval_dataset", "template", "tool_format"),
     *("adapter_name_or_path", "ref_model", "ref_model_adapters", "additional_target", "freeze_extra_modules"),
 )
-_FREE_FORM = "reward_kwargs"  # Its values go to the user's code, so no type is known for them.
+_FREE_FORM_KEY = "reward_kwargs"  # Its values go to the user's code, so no type is known for them.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 _REQUIRED_VALUE = {
     "model_name_or_path": "a model's folder or its name on the Hugging Face hub",
@@ -48,7 +48,7 @@ _Config = TypeVar("_Config", bound=BaseModel)
 
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> tuple[TrainConfig, dict[str, str]]:
-    """The config, and for each key that was accepted but has no effect, the reason.
+    """Returns the training config, and the reason why each of other trainers' keys has no effect.
 
     Where there is no such file, `path` may be a recipe's name.
     """
@@ -56,7 +56,7 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> tuple[TrainConfig,
 
 
 def recipe_at(path: Path) -> Recipe | None:
-    """The recipe that stands in for a config. A file of the same name wins, but not a folder."""
+    """Returns the recipe that `path` names, unless a file has that name. A folder does not count."""
     if os.path.lexists(path) and not path.is_dir():
         return None
     recipe = find_recipe(str(path))
@@ -66,22 +66,24 @@ def recipe_at(path: Path) -> Recipe | None:
 
 
 def read_export_config(path: Path, overrides: Sequence[str] = ()) -> tuple[ExportConfig, dict[str, str]]:
+    """Returns the export config, and the reason why each of other trainers' keys has no effect."""
     return _read(path, overrides, ExportConfig, EXPORT_NO_EFFECT, EXPORT_UNSUPPORTED)
 
 
 def read_overrides(overrides: Sequence[str]) -> dict[str, object]:
-    """As text, and unchecked."""
-    return dict(map(_read_override, _joined(overrides)))
+    """Parses command-line overrides. The values are not validated, and scalars stay text."""
+    return dict(map(_read_override, _flags_as_overrides(overrides)))
 
 
 def checked_config(settings: Mapping[str, object], place: str) -> TrainConfig:
-    return _checked(settings, place, TrainConfig, NO_EFFECT, UNSUPPORTED)[0]
+    """Validates settings as a training config. Errors name `place` as their source."""
+    return _validate(settings, place, TrainConfig, NO_EFFECT, UNSUPPORTED)[0]
 
 
 def _read(
     path: Path,
     overrides: Sequence[str],
-    kind: type[_Config],
+    config_class: type[_Config],
     no_effect: Mapping[str, str],
     unsupported: Mapping[str, Unsupported],
 ) -> tuple[_Config, dict[str, str]]:
@@ -89,53 +91,58 @@ def _read(
     if has_no_file := str(path).startswith("--"):
         overrides = [str(path), *overrides]
     settings = read_overrides(overrides)
-    if kind is TrainConfig and (recipe := recipe_at(path)):
+    if config_class is TrainConfig and (recipe := recipe_at(path)):
         settings = recipe.with_overrides(settings)
     elif not has_no_file:
         settings = read_settings(path) | settings
-    return _checked(settings, "The settings" if has_no_file else str(path), kind, no_effect, unsupported)
+    return _validate(
+        settings, "The settings" if has_no_file else str(path), config_class, no_effect, unsupported
+    )
 
 
-def _checked(
+def _validate(
     settings: Mapping[str, object],
     place: str,
-    kind: type[_Config],
+    config_class: type[_Config],
     no_effect: Mapping[str, str],
     unsupported: Mapping[str, Unsupported],
 ) -> tuple[_Config, dict[str, str]]:
-    own = {key: value for key, value in settings.items() if key in kind.model_fields}
-    foreign = {key: value for key, value in settings.items() if key not in own}
+    own = {key: value for key, value in settings.items() if key in config_class.model_fields}
+    compat = {key: value for key, value in settings.items() if key not in own}
 
-    problems = list(_foreign_key_problems(foreign, list(kind.model_fields), no_effect, unsupported))
+    problems = list(_compat_key_problems(compat, list(config_class.model_fields), no_effect, unsupported))
     try:
-        config = kind.model_validate(own)
+        config = config_class.model_validate(own)
     except ValidationError as error:
         problems.extend(_value_problems(error, own))
     if problems:
         separator = " " if len(problems) == 1 else "\n  "
         raise TigonError(separator.join([f"{place}:", *problems]))
-    return config, {key: no_effect[key] for key in foreign if key in no_effect and foreign[key] is not None}
+    return config, {key: no_effect[key] for key in compat if key in no_effect and compat[key] is not None}
 
 
 def read_settings(path: Path) -> dict[str, object]:
+    """Parses a YAML file. The values are not validated, and scalars stay text."""
     root = _compose(read_text(path), str(path))
     if not isinstance(root, yaml.MappingNode):
         raise TigonError(f"{path} must hold one `key: value` setting on each line.")
     return _mapping(root, str(path))
 
 
-def _joined(arguments: Sequence[str]) -> Iterator[str]:
-    """`--key value`, `--key=value` and a bare `--switch`, as `key=value`."""
-    waiting = list(arguments)
-    while waiting:
-        argument = waiting.pop(0)
+def _flags_as_overrides(arguments: Sequence[str]) -> Iterator[str]:
+    """Rewrites `--key value`, `--key=value` and a bare `--switch` as `key=value`."""
+    remaining = list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
         if not argument.startswith("--"):
             yield argument
             continue
         key, equals, value = argument[2:].partition("=")
         if not equals:
-            is_switch = not waiting or waiting[0].startswith("--") or re.match(r"[a-z_0-9]+=", waiting[0])
-            value = "true" if is_switch else waiting.pop(0)
+            is_switch = (
+                not remaining or remaining[0].startswith("--") or re.match(r"[a-z_0-9]+=", remaining[0])
+            )
+            value = "true" if is_switch else remaining.pop(0)
         yield f"{key.replace('-', '_')}={value}"
 
 
@@ -147,8 +154,8 @@ def _read_override(argument: str) -> tuple[str, object]:
         place = f"The override {key}"
         node = _compose(text, place)
         assert node is not None
-        return key, _value(node, place, is_free=key == _FREE_FORM)
-    is_empty_prompt = key == "default_system" and not text  # The shell has taken its quotes.
+        return key, _value(node, place, is_free_form=key == _FREE_FORM_KEY)
+    is_empty_prompt = key == "default_system" and not text  # The shell has removed its quotes.
     return key, None if _is_null(key, text) and not is_empty_prompt else text
 
 
@@ -174,38 +181,40 @@ def _compose(text: str, place: str) -> yaml.Node | None:
     return node
 
 
-def _mapping(node: yaml.MappingNode, place: str, depth: int = 0, is_free: bool = False) -> dict[str, object]:
+def _mapping(
+    node: yaml.MappingNode, place: str, depth: int = 0, is_free_form: bool = False
+) -> dict[str, object]:
     mapping: dict[str, object] = {}
     for key_node, value_node in node.value:
         key = str(key_node.value)
         if key in mapping:
             raise TigonError(f"{place}, line {key_node.start_mark.line + 1}: {key} is set twice. Keep one.")
-        mapping[key] = _value(value_node, place, depth + 1, is_free or key == _FREE_FORM)
+        mapping[key] = _value(value_node, place, depth + 1, is_free_form or key == _FREE_FORM_KEY)
         is_plain = isinstance(value_node, yaml.ScalarNode) and not value_node.style
         if depth == 0 and is_plain and _is_null(key, value_node.value):
             mapping[key] = None
     return mapping
 
 
-def _value(node: yaml.Node, place: str, depth: int = 1, is_free: bool = False) -> object:
+def _value(node: yaml.Node, place: str, depth: int = 1, is_free_form: bool = False) -> object:
     """Scalars stay text until their key's type reads them.
 
     YAML 1.1 would take `1e-4` for a string, `010` for 8 and a folder named `2025-01-31` for a date.
     """
-    if depth > (6 if is_free else 3):  # An alias can make a document infinitely deep.
+    if depth > (6 if is_free_form else 3):  # An alias can make a document infinitely deep.
         raise TigonError(f"{place}, line {node.start_mark.line + 1}: no setting is nested this deeply.")
     if isinstance(node, yaml.MappingNode):
-        return _mapping(node, place, depth, is_free)
+        return _mapping(node, place, depth, is_free_form)
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, place, depth + 1, is_free) for item in node.value]
-    if isinstance(node, yaml.ScalarNode) and node.style:  # Quoted.
+        return [_value(item, place, depth + 1, is_free_form) for item in node.value]
+    if isinstance(node, yaml.ScalarNode) and node.style:  # The scalar is quoted.
         return node.value
-    if is_free and (_NUMBER.fullmatch(node.value) or node.value.lower() in ("true", "false")):
+    if is_free_form and (_NUMBER.fullmatch(node.value) or node.value.lower() in ("true", "false")):
         return json.loads(node.value.lower())
     return None if node.value in _NULLS else node.value
 
 
-def _foreign_key_problems(
+def _compat_key_problems(
     settings: Mapping[str, object],
     own: Sequence[str],
     no_effect: Mapping[str, str],
@@ -213,9 +222,9 @@ def _foreign_key_problems(
 ) -> Iterator[str]:
     accepted = [*own, *no_effect]
     for key, value in settings.items():
-        if lack := unsupported.get(key):
-            if not lack.accepts(value):
-                yield f"{_shown(key, value)}: {lack.feature} is not supported yet. {lack.advice}."
+        if entry := unsupported.get(key):
+            if not entry.accepts(value):
+                yield f"{_display(key, value)}: {entry.feature} is not supported yet. {entry.advice}."
         elif key not in accepted:
             close = difflib.get_close_matches(key.lower(), [*accepted, *unsupported], n=1, cutoff=0.7)
             # A key that is close to one of Tigon's own may be a typo, whatever its value.
@@ -223,7 +232,7 @@ def _foreign_key_problems(
                 yield f"unknown key {key!r}. " + (f"Did you mean {close[0]}?" if close else "Remove it.")
 
 
-def _shown(key: str, value: object) -> str:
+def _display(key: str, value: object) -> str:
     return key if is_secret(key) else f"{key}: {value}"
 
 
@@ -240,4 +249,4 @@ def _value_problems(error: ValidationError, settings: Mapping[str, object]) -> I
         elif detail["type"] == "literal_error":
             yield f"{key}: {settings[key]} is not supported. Use {detail['ctx']['expected']}."
         else:
-            yield f"{_shown(key, settings[key])}: {cause}."
+            yield f"{_display(key, settings[key])}: {cause}."

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tigon.data.readers.sources import MOCK
+from tigon.config.mock_data import MOCK
 from tigon.runtime.gpus import known_gpus
 
 _PRECISIONS = ("bf16", "fp8", "mxfp8")  # A GPU has those up to its narrowest.

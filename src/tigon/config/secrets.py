@@ -11,7 +11,7 @@ _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of JSON-like settings, without access tokens and with `HIDDEN` in place of other secrets."""
+    """Copies JSON-like settings, dropping access tokens and replacing other secrets with `HIDDEN`."""
     return {
         key: _hide_text(value) if key == "reward_kwargs" else _hide_credentials(value)
         for key, value in settings.items()
@@ -20,6 +20,7 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_secret(key: str) -> bool:
+    """Whether a key's value must be left out of error messages."""
     return key == "reward_kwargs" or key.endswith(("_token", "_api_key", "_secret"))
 
 

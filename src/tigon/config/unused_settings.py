@@ -1,7 +1,7 @@
 """Settings that Tigon acts on in general, but that do nothing in this particular run."""
 
+from tigon.config.keys.objective import DpoKeys, GrpoKeys, ReferenceKeys, RewardKeys
 from tigon.config.schema import TrainConfig
-from tigon.rewards.builtin import BUILT_IN
 
 _VISION_KEYS = (
     "freeze_vision_tower",
@@ -26,38 +26,11 @@ _LORA_KEYS = (
     "loraplus_lr_ratio",
     "additional_target",
 )
-_PREFERENCE_KEYS = ("pref_loss", "pref_beta", "pref_ftx", "dpo_label_smoothing", "simpo_gamma")
-_GENERATING_KEYS = (
-    "max_new_tokens",
-    "rollout_batch_size",
-    "do_sample",
-    "reward_function",
-    "reward_weights",
-    "reward_kwargs",
-    "reward_timeout",
-    "reward_workers",
-)
-_REFERENCE_KEYS = ("ref_model", "ref_model_adapters")
+_PREFERENCE_KEYS = tuple(DpoKeys.model_fields)
+_GENERATION_KEYS = ("max_new_tokens", "rollout_batch_size", "do_sample", *RewardKeys.model_fields)
+_REFERENCE_KEYS = tuple(ReferenceKeys.model_fields)
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k")
-_GRPO_KEYS = (
-    "num_generations",
-    "num_mini_batches",
-    "num_iterations",
-    "scale_rewards",
-    "clip_ratio_low",
-    "clip_ratio_high",
-    "clip_ratio_c",
-    "kl_loss_coef",
-    "entropy_coeff",
-    "loss_agg_mode",
-    "importance_sampling_level",
-    "rollout_is",
-    "rollout_is_threshold",
-    "rollout_is_batch_normalize",
-    "rollout_ratio_bounds",
-    "replay_routing",
-    "log_completions",
-)
+_GRPO_KEYS = tuple(GrpoKeys.model_fields)
 _CHAT_KEYS = (
     "default_system",
     "tool_format",
@@ -66,7 +39,7 @@ _CHAT_KEYS = (
     "mask_history",
     "train_on_prompt",
 )
-_NOT_FOR_PAIRS = (
+_CROSS_ENTROPY_ONLY_KEYS = (
     "packing",
     "neat_packing",
     "train_on_prompt",
@@ -74,7 +47,7 @@ _NOT_FOR_PAIRS = (
     "label_smoothing_factor",
     "use_dft_loss",
 )
-_NOT_FOR_MOCK = (
+_REAL_DATA_KEYS = (
     *_CHAT_KEYS,
     "template",
     "add_tokens",
@@ -89,11 +62,11 @@ _FREEZE_KEYS = ("freeze_trainable_layers", "freeze_trainable_modules", "freeze_e
 def idle_settings(
     config: TrainConfig, *, multimodal: bool, has_experts: bool, on_gpu: bool
 ) -> dict[str, str]:
-    """For each key that the user set in vain, the reason."""
+    """Returns the keys that the user set but that this run does not use, each with the reason."""
     rules = (
         (not multimodal, _VISION_KEYS, "the model reads only text"),
         (not has_experts, ("moe_aux_loss_coef", "replay_routing"), "the model has no experts"),
-        (config.is_mock, _NOT_FOR_MOCK, "dataset is mock"),
+        (config.is_mock, _REAL_DATA_KEYS, "dataset is mock"),
         (config.freeze_vision_tower, ("vision_lr",), "freeze_vision_tower is true"),
         (config.freeze_multi_modal_projector, ("merger_lr",), "freeze_multi_modal_projector is true"),
         (config.max_steps > 0, ("num_train_epochs",), "max_steps is set"),
@@ -107,7 +80,7 @@ def idle_settings(
         ),
         (config.stage != "dpo", _PREFERENCE_KEYS, f"stage is {config.stage}"),
         (config.stage in ("sft", "pt"), _REFERENCE_KEYS, f"stage is {config.stage}"),
-        (config.stage in ("dpo", "grpo"), _NOT_FOR_PAIRS, f"stage is {config.stage}"),
+        (config.stage in ("dpo", "grpo"), _CROSS_ENTROPY_ONLY_KEYS, f"stage is {config.stage}"),
         (config.stage != "grpo", _GRPO_KEYS, f"stage is {config.stage}"),
         (config.stage == "grpo", ("mask_history", "per_device_eval_batch_size"), "stage is grpo"),
         (config.stage == "grpo" and not config.kl_loss_coef, _REFERENCE_KEYS, "kl_loss_coef is 0"),
@@ -121,9 +94,9 @@ def idle_settings(
             ("predict_with_generate", "do_sample"),
             "do_eval is false",
         ),
-        (not config.generates, _GENERATING_KEYS + _SAMPLING_KEYS, "predict_with_generate is false"),
+        (not config.generates, _GENERATION_KEYS + _SAMPLING_KEYS, "predict_with_generate is false"),
         (
-            set(config.reward_function) <= BUILT_IN.keys(),
+            not any(".py" in name for name in config.reward_function),
             ("reward_kwargs", "reward_timeout", "reward_workers"),
             "no reward_function is a file",
         ),
@@ -138,7 +111,7 @@ def idle_settings(
         (not (config.val_size or config.eval_dataset), ("allow_eval_overlap",), "nothing is held out"),
         (not config.streaming, ("buffer_size",), "streaming is false"),
         (config.recompute != "auto", ("gradient_checkpointing",), f"recompute is {config.recompute}"),
-        (on_gpu, ("gradient_checkpointing",), "recompute is auto, which repeats only what does not fit"),
+        (on_gpu, ("gradient_checkpointing",), "recompute is auto, which recomputes only what does not fit"),
         (not on_gpu and config.offload not in ("auto", "none"), ("offload",), "training runs on the CPU"),
         (config.warmup_steps > 0, ("warmup_ratio",), "warmup_steps is set"),
         (
@@ -147,9 +120,9 @@ def idle_settings(
             "lr_scheduler_type is constant; constant_with_warmup warms up",
         ),
     )
-    idle: dict[str, str] = {}
+    unused: dict[str, str] = {}
     for applies, keys, reason in rules:
         for key in keys:
             if applies and key in config.model_fields_set and getattr(config, key) is not None:
-                idle.setdefault(key, reason)
-    return idle
+                unused.setdefault(key, reason)
+    return unused

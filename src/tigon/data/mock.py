@@ -12,12 +12,12 @@ import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 
+from tigon.config.mock_data import MOCK
 from tigon.data.corpus import Reading
 from tigon.data.examples import Example, RowEncoder
 from tigon.data.media.encoder import ImageSource, MediaEncoder, MediaLimits
 from tigon.data.media.images import Picture
 from tigon.data.media.processor import Processor
-from tigon.data.readers.sources import MOCK
 from tigon.errors import TigonError
 from tigon.models.batch import PixelScale
 from tigon.runtime.files import Origin

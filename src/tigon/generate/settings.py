@@ -21,6 +21,7 @@ _OWN = """
 """
 _REWARDS = "reward_function reward_weights reward_kwargs reward_timeout reward_workers"
 _SAMPLING = "num_generations do_sample temperature top_p top_k"
+GENERATE_KEYS = frozenset([*PROMPT_KEYS, *f"{_INHERITED} {_OWN} {_REWARDS} {_SAMPLING}".split()])
 
 
 def read_generate_config(model: str, overrides: Sequence[str], *, has_prompt: bool) -> TrainConfig:
@@ -28,8 +29,7 @@ def read_generate_config(model: str, overrides: Sequence[str], *, has_prompt: bo
     if model.startswith("--"):
         raise TigonError("Name the model first: tigon generate MODEL --prompt TEXT.")
     given, path = read_overrides(overrides), expand_home(model)
-    accepted = [*PROMPT_KEYS, *f"{_INHERITED} {_OWN} {_REWARDS} {_SAMPLING}".split()]
-    for key in given.keys() & TrainConfig.model_fields.keys() - set(accepted):
+    for key in given.keys() & TrainConfig.model_fields.keys() - GENERATE_KEYS:
         raise TigonError(f"{key} has no meaning for tigon generate. Remove it.")
     if has_prompt and "dataset" in given:
         raise TigonError("Give either --prompt or dataset, not both.")
@@ -38,7 +38,7 @@ def read_generate_config(model: str, overrides: Sequence[str], *, has_prompt: bo
     if path.is_file():
         written = read_settings(path)
         is_for_training = "output_dir" in written
-        passed_over = TrainConfig.model_fields.keys() - set(accepted) | {"infer_backend"}
+        passed_over = TrainConfig.model_fields.keys() - GENERATE_KEYS | {"infer_backend"}
         passed_over |= set(_SAMPLING.split() if is_for_training else ())
         known = {key: value for key, value in written.items() if key not in passed_over}
         if is_for_training and not given.keys() & {"model_name_or_path", "adapter_name_or_path"}:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from transformers import get_scheduler
 
-from tigon.config.schema import Strategy, TrainConfig
+from tigon.config.keys.output import Strategy
+from tigon.config.schema import TrainConfig
 from tigon.errors import TigonError
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tigon.data.readers.csv_rows import Csv
-from tigon.data.readers.folders import CSV_SUFFIXES, JSON_SUFFIXES, TEXT_SUFFIXES
 from tigon.data.readers.sources import HubDataset, Source
 from tigon.data.readers.text_rows import IndexedText, Json, PlainText, TextFile
 from tigon.errors import TigonError
+from tigon.runtime.data_files import CSV_SUFFIXES, JSON_SUFFIXES, TEXT_SUFFIXES
 from tigon.runtime.files import Origin, format_suffix
 
 # A CSV file's header names some of these, or of the columns that the user declared. A title does not.

@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
+from tigon.config.mock_data import MOCK, own_mock
 from tigon.data.formats.columns import SHAREGPT_TAGS, Columns, RowFormat, Tags
 from tigon.data.formats.values import optional_text, wrong
-from tigon.data.readers.folders import holds_data, list_files, split_named
+from tigon.data.readers.folders import list_files, split_named
 from tigon.errors import TigonError
+from tigon.runtime.data_files import REGISTRY_NAME
 from tigon.runtime.files import expand_home, read_json_object
 
-REGISTRY_NAME = "dataset_info.json"
-MOCK = "mock"  # The name of the random samples that benchmarks train on.
 _EVALUATION_SPLITS = ("validation", "test")
 _HUB_ONLY = Path("ONLINE")  # As `dataset_dir`, it makes every name a hub dataset's.
 
@@ -67,14 +67,6 @@ class Source:
         return replace(
             self, media_folders=(*self.media_folders[:place], file.parent, *self.media_folders[place:])
         )
-
-
-def own_mock(dataset_dir: Path) -> Path | None:
-    """Where the user has data under the name of the random samples. Theirs is then the one that is meant."""
-    registry_path = dataset_dir / REGISTRY_NAME
-    if registry_path.is_file() and MOCK in read_json_object(registry_path):
-        return registry_path
-    return next(filter(holds_data, (Path(MOCK), dataset_dir / MOCK)), None)
 
 
 def find_sources(
