@@ -5,8 +5,9 @@ import json
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.loader import Loader
-from tigon.data.datasets import make_encoder, open_data
+from tigon.data.datasets import open_data
 from tigon.data.readers.sources import find_sources
+from tigon.objectives.registry import objective_of
 
 
 def chat_row(*texts, **columns):
@@ -23,12 +24,12 @@ class Opened:
     def __init__(self, **settings):
         written = {key: str(value) if hasattr(value, "exists") else value for key, value in settings.items()}
         self.config = config = TrainConfig.model_validate({"output_dir": "unused"} | written)
-        start = StartingPoint(config)
-        self.encoder = make_encoder(config, start.folder, start.model_config, start.tokenizer)
+        start = StartingPoint(config, objective_of(config).data_form)
+        self.encoder = start.make_encoder()
         sources = find_sources(
             () if config.reads_cache else config.dataset, config.dataset_dir, config.media_dir
         )
-        self.data = open_data(config, sources, self.encoder)
+        self.data = open_data(config, sources, self.encoder, packs=objective_of(config).packs(config))
         self.loader = Loader(self.encoder, start.model_config)
 
     @property

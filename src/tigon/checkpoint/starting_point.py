@@ -23,10 +23,19 @@ from tigon.checkpoint.hub import (
     read_model_config,
     read_tokenizer,
 )
+from tigon.checkpoint.prompt_settings import (
+    SavedPrompt,
+    inherit,
+    prompt_to_save,
+    read_saved_prompt,
+    write_prompt,
+)
 from tigon.checkpoint.random_init import RandomInit
 from tigon.checkpoint.reader import Checkpoint
 from tigon.config.schema import TrainConfig
-from tigon.data.prompt_settings import SavedPrompt, inherit, prompt_to_save, read_saved_prompt, write_prompt
+from tigon.data.encoding import make_encoder
+from tigon.data.examples import RowEncoder
+from tigon.data.form import DataForm
 from tigon.data.templates.named_templates import LAYOUTS
 from tigon.errors import TigonError
 from tigon.finetune.lora import CONFIG_FILE
@@ -49,8 +58,8 @@ class StartingPoint:
     user has set others. Its `tokenizer` has the chat template from before any of them were written in.
     """
 
-    def __init__(self, config: TrainConfig, resumed: Path | None = None) -> None:
-        self.config = config
+    def __init__(self, config: TrainConfig, form: DataForm, resumed: Path | None = None) -> None:
+        self.config, self._form = config, form
         if config.is_mock:
             self._start_without_tokenizer()
             return
@@ -84,10 +93,10 @@ class StartingPoint:
         )
         if self.grows:
             self.notes.append(f"the vocabulary grows to {self.model_config.get_text_config().vocab_size:,}")
-        ends_anew = config.stage != "pt" and _end_as_template_does(self.tokenizer, config.template)
+        ends_anew = form is not DataForm.DOCUMENT and _end_as_template_does(self.tokenizer, config.template)
         if ends_anew:
             self.notes.append(f"the saved tokenizer's eos_token becomes {self.tokenizer.eos_token}")
-        prompt = prompt_to_save(config, earlier, resumed)
+        prompt = prompt_to_save(config, form, earlier, resumed)
         if prompt or added or ends_anew or self.grows or own != self.folder:
             self.folder = side_files(self, self.folder, self.model_config, self.tokenizer, prompt)
 
@@ -109,6 +118,10 @@ class StartingPoint:
             Qwen2Tokenizer(),
         )
         self.adds_tokens, self.grows, self.notes = False, False, []
+
+    def make_encoder(self) -> RowEncoder:
+        """Builds the encoder that turns rows into this model's inputs."""
+        return make_encoder(self.config, self._form, self.folder, self.model_config, self.tokenizer)
 
     def weights(self, device: torch.device) -> Checkpoint:
         config = self.config

@@ -18,11 +18,13 @@ from rich.text import Text
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
 from tigon.data.corpus import Reading, Row
-from tigon.data.datasets import check_splits, make_encoder, open_splits, read_evaluation, source_notes
+from tigon.data.datasets import check_splits
 from tigon.data.examples import Example, RowEncoder
 from tigon.data.readers.sources import Source
+from tigon.data.splits import open_splits, read_evaluation, source_notes
 from tigon.data.survey import Survey, describe, read_all
 from tigon.errors import TigonError
+from tigon.objectives.registry import objective_of
 from tigon.runtime.publishing import Publisher, locked, require_unused
 from tigon.runtime.terminal import printable
 from tigon.train.generation import checked_prompts, start_rewards
@@ -45,9 +47,9 @@ class DataCommand:
 
     def run(self, sources: Sequence[Source]) -> None:
         """Prints the whole report, and then fails if training on this data would fail."""
-        start = StartingPoint(self.config)
+        start = StartingPoint(self.config, objective_of(self.config).data_form)
         config = start.config
-        encoder = make_encoder(config, start.folder, start.model_config, start.tokenizer)
+        encoder = start.make_encoder()
         for note in (*start.notes, *encoder.template.notes, *(encoder.media.notes if encoder.media else ())):
             self.console.print(note)
         for note in source_notes(config, sources):
@@ -64,7 +66,7 @@ class DataCommand:
         ]
         for survey in surveys:
             survey.require_enough(config.max_bad_share, names_them=False)
-        training = check_splits(config, splits["train"], evaluation)
+        training = check_splits(config, splits["train"], evaluation, packs=objective_of(config).packs(config))
         if config.generates:
             _, prompts = checked_prompts(config, sources, encoder, training, evaluation)
             start_rewards(config, *prompts).close()

@@ -19,9 +19,10 @@ from tigon.config.schema import TrainConfig
 from tigon.config.step_settings import Lora
 from tigon.data.batching.windows import Arrangement, Whole
 from tigon.data.corpus import Reading, Row
-from tigon.data.datasets import make_encoder, open_splits
+from tigon.data.form import DataForm
 from tigon.data.formats.turns import IMAGE_MARKER, VIDEO_MARKER
 from tigon.data.readers.sources import Source
+from tigon.data.splits import open_splits
 from tigon.errors import TigonError, is_out_of_memory
 from tigon.finetune.lora import load_adapters, quantizing
 from tigon.generate.decoder import Decoder
@@ -29,6 +30,7 @@ from tigon.generate.generator import NOT_FINITE, Generator, stop_tokens
 from tigon.generate.prediction import Prediction, Record, as_lines
 from tigon.metrics.history import for_json
 from tigon.models.patch.accelerate import accelerate
+from tigon.objectives.registry import objective_of
 from tigon.rewards.runner import RewardRunner
 from tigon.rl.reward_failures import require_rewards
 from tigon.runtime.files import Origin
@@ -44,12 +46,10 @@ class GenerateCommand:
         check_precision(config)
         if config.narrow_format:
             say("FP8 is for training, so this runs in bf16.")
-        self._start = start = StartingPoint(config)
+        self._start = start = StartingPoint(config, objective_of(config).data_form)
         config = start.config
         self._config, self._output, self._say = config, output, say
-        self._encoder = replace(
-            make_encoder(config, start.folder, start.model_config, start.tokenizer), stage="grpo"
-        )
+        self._encoder = replace(start.make_encoder(), form=DataForm.PROMPT)
         self._device = (
             torch.device("cuda", 0)
             if torch.cuda.is_available() and not config.use_cpu

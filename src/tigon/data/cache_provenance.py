@@ -10,6 +10,7 @@ from xxhash import xxh3_64_hexdigest
 from tigon.config.schema import TOKENIZING_KEYS, TrainConfig
 from tigon.data.examples import RowEncoder
 from tigon.data.fingerprint import fingerprint_files
+from tigon.data.form import DataForm
 from tigon.data.readers.sources import Source, find_sources
 from tigon.errors import TigonError
 
@@ -80,5 +81,5 @@ def _sources(config: TrainConfig, key: str) -> Sequence[Source]:
 
 
 def _chat_template_digest(encoder: RowEncoder) -> str:
-    template = None if encoder.stage == "pt" else encoder.tokenizer.chat_template
+    template = None if encoder.form is DataForm.DOCUMENT else encoder.tokenizer.chat_template
     return xxh3_64_hexdigest(json.dumps(template).encode())

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from tigon.data.form import DataForm
 from tigon.data.formats.accounting import Accounting
 from tigon.data.formats.chats import (
     Chat,
@@ -32,7 +33,6 @@ from tigon.data.templates.truncation import Exchange, Truncation, split_document
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL, Sample
 
-Stage = Literal["sft", "pt", "dpo", "grpo"]
 Ids = NDArray[np.int32]
 Box = tuple[int, str, tuple[int, int, int, int]]  # A box has an image index, a label and corners.
 
@@ -95,7 +95,7 @@ class _Expanded(NamedTuple):
 class RowEncoder:
     """Turns a stored row into tokenised examples, truncated to `cutoff_len`."""
 
-    stage: Stage
+    form: DataForm
     template: Template
     tokenizer: PreTrainedTokenizerBase
     vocabulary_size: int
@@ -106,9 +106,9 @@ class RowEncoder:
 
     def encode(self, row: object, source: Source) -> list[Item]:
         accounting = Accounting(self.column_settings, source.media_folders)
-        if self.stage == "pt":
+        if self.form is DataForm.DOCUMENT:
             items = self._document(row, source, accounting)
-        elif self.stage == "grpo":
+        elif self.form is DataForm.PROMPT:
             items = [(self._prompt(row, source, accounting),)]
         else:
             items = self._chats(row, source, accounting)
@@ -119,12 +119,14 @@ class RowEncoder:
     def _chats(self, row: object, source: Source, accounting: Accounting) -> list[Item]:
         chats = (
             parse_pair(row, source.row_format, accounting)
-            if self.stage == "dpo"
+            if self.form is DataForm.PAIR
             else [parse_chat(row, source.row_format, accounting)]
         )
         prepared = [self._prepared(chat, source.media_folders) for chat in chats]
         texts = [each.chat for each in prepared]
-        encoded = self.template.encode_pair(*texts) if self.stage == "dpo" else [self._weighted(*texts)]
+        encoded = (
+            self.template.encode_pair(*texts) if self.form is DataForm.PAIR else [self._weighted(*texts)]
+        )
         expanded = [self._exchanges(*both) for both in zip(encoded, prepared, strict=True)]
         # Both replies of a pair follow the same prompt, so the longer one decides the cut.
         longest = max(token_count(exchanges[-1][1].ids) for exchanges in expanded)

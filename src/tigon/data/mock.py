@@ -20,6 +20,7 @@ from tigon.data.media.images import Picture
 from tigon.data.media.processor import Processor
 from tigon.errors import TigonError
 from tigon.models.batch import PixelScale
+from tigon.models.families import spec_of
 from tigon.runtime.files import Origin
 
 SAMPLES = 2**20
@@ -37,10 +38,10 @@ class MockShape(NamedTuple):
 
 
 def mock_shape(model_config: PreTrainedConfig, cutoff_len: int, image_max_pixels: int) -> MockShape:
-    """Chooses the largest images that are allowed, as many as fit in their share, and then text with a loss."""
+    """Fills a sample with the largest images allowed, up to their share, and then with labelled text."""
     if cutoff_len < _IMAGE_SHARE:
         raise TigonError(f"dataset: {MOCK} needs a cutoff_len of at least {_IMAGE_SHARE}, not {cutoff_len}.")
-    if (vision := getattr(model_config, "vision_config", None)) is None:
+    if (vision := spec_of(model_config).vision_config(model_config)) is None:
         return MockShape(cutoff_len, cutoff_len - 1, ())
     budget, merge = cutoff_len // _IMAGE_SHARE, vision.spatial_merge_size
     side = max(1, min(math.isqrt(image_max_pixels) // (vision.patch_size * merge), math.isqrt(budget)))

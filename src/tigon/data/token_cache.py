@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from tigon.data.corpus import Reading, attempt
 from tigon.data.examples import Example, Item, RowEncoder, compact
+from tigon.data.form import DataForm
 from tigon.data.media.encoder import ImageSource, VideoSource
 from tigon.data.media.options import MediaOptions, WithOptions
 from tigon.errors import TigonError
@@ -25,6 +26,8 @@ from tigon.runtime.files import CACHE_DESCRIPTION, Origin, read_json_object
 from tigon.runtime.publishing import new_folder
 
 FORMAT_VERSION = 1
+# The file format names each form after the stage that first read it. Prompts are never cached.
+_STORED_FORMS = {DataForm.CHAT: "sft", DataForm.PAIR: "dpo", DataForm.DOCUMENT: "pt"}
 _DATA_FILE = "data-00000-of-00001.arrow"
 _ROWS_PER_BATCH = 256
 _IMAGE = [("path", pa.string()), ("bytes", pa.large_binary())]
@@ -112,7 +115,7 @@ class CachedRows:
         item = tuple(
             example for prefix in _prefixes(self._encoder) for example in self._examples(row, prefix)
         )
-        if not item or (self._encoder.stage == "dpo" and len(item) != 2):
+        if not item or (self._encoder.form is DataForm.PAIR and len(item) != 2):
             raise TigonError("the cached row has no labels.")
         return item
 
@@ -172,14 +175,14 @@ def _samples_within(row: Mapping[str, Any], length: int) -> list[tuple[int, int]
 
 
 def _prefixes(encoder: RowEncoder) -> tuple[str, ...]:
-    return ("chosen_", "rejected_") if encoder.stage == "dpo" else ("",)
+    return ("chosen_", "rejected_") if encoder.form is DataForm.PAIR else ("",)
 
 
 def _description(encoder: RowEncoder) -> dict[str, object]:
     vocabulary = json.dumps(sorted(encoder.tokenizer.get_vocab().items())).encode()
     return {
         "format": FORMAT_VERSION,
-        "stage": encoder.stage,
+        "stage": _STORED_FORMS[encoder.form],
         "tokenizer": hashlib.sha256(vocabulary).hexdigest(),
     }
 

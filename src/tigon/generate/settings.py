@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tigon.checkpoint.adapter_stack import adapter_names
+from tigon.checkpoint.prompt_settings import PROMPT_KEYS, run_settings
 from tigon.checkpoint.provenance import find_base
 from tigon.config.load import checked_config, read_overrides, read_settings
 from tigon.config.schema import TrainConfig
-from tigon.data.prompt_settings import PROMPT_KEYS, run_settings
 from tigon.errors import TigonError
 from tigon.rewards.builtin import BUILT_IN
 from tigon.runtime.files import expand_home

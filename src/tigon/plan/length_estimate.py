@@ -9,9 +9,10 @@ from transformers import PreTrainedConfig
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.windows import CHECKED_ROWS, Arrangement, Whole, rows_of
-from tigon.data.datasets import make_encoder, open_splits
 from tigon.data.mock import mock_shape
+from tigon.data.splits import open_splits
 from tigon.errors import TigonError
+from tigon.objectives.registry import objective_of
 from tigon.plan.lengths import Lengths
 from tigon.plan.shapes import Load
 from tigon.train.preflight import sources_of
@@ -81,9 +82,9 @@ def _read(config: TrainConfig) -> LengthEstimate:
     sources = sources_of(config)
     if remote := next((source for source in sources if source.hub), None):
         raise TigonError(f"{remote.name} is on the hub")
-    start = StartingPoint(config)
+    start = StartingPoint(config, objective_of(config).data_form)
     config = start.config
-    encoder = make_encoder(config, start.folder, start.model_config, start.tokenizer)
+    encoder = start.make_encoder()
     split = open_splits(config.model_copy(update={"eval_dataset": None}), sources, encoder)["train"]
     if (corpus := split.corpus) is None:
         rows = list(islice(split.rows(), CHECKED_ROWS))

@@ -12,9 +12,11 @@ from tigon.config.schema import TrainConfig
 from tigon.data.batching.loader import Loads
 from tigon.data.batching.prompts import PromptLoader
 from tigon.data.batching.windows import Arrangement, Epochs, Whole
-from tigon.data.datasets import Data, open_splits
+from tigon.data.datasets import Data
 from tigon.data.examples import RowEncoder
+from tigon.data.form import DataForm
 from tigon.data.readers.sources import Source
+from tigon.data.splits import open_splits
 from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.generate.generator import Generator, stop_tokens
@@ -74,7 +76,7 @@ def checked_prompts(
 ) -> tuple[Whole | None, list[Epochs]]:
     """The evaluation rows as prompts, and every set of prompts that the run completes."""
     if config.stage != "grpo":
-        rows = open_splits(config, sources, replace(encoder, stage="grpo"))["validation"].rows()
+        rows = open_splits(config, sources, replace(encoder, form=DataForm.PROMPT))["validation"].rows()
         held = Whole(list(rows), Arrangement(None, None, config.preprocessing_num_workers or 1))
         held.survey.require_enough(config.max_bad_share)
     prompts: list[Epochs] = list(filter(None, (training if config.stage == "grpo" else None, held)))
@@ -122,7 +124,7 @@ class Generating:
             host_group,
             say,
         )
-        self._encoder = replace(encoder, stage="grpo")
+        self._encoder = replace(encoder, form=DataForm.PROMPT)
         self._held, self._prompts = checked_prompts(config, sources, encoder, data.training, data.evaluation)
         self._stops = stop_tokens(start.folder, start.model_config, encoder)
         self._answerer: Generator | None = None

@@ -25,7 +25,8 @@ from tigon.data.batching.feed import Feed
 from tigon.data.batching.loader import Loader, Loads
 from tigon.data.batching.order import StepOrder
 from tigon.data.batching.windows import Whole
-from tigon.data.datasets import Data, completed, largest_micro_batch, make_encoder, open_data
+from tigon.data.datasets import Data, open_data
+from tigon.data.encoding import make_encoder
 from tigon.data.readers.sources import Source
 from tigon.data.survey import describe
 from tigon.engine.parallel_step import ParallelStep, parallel_step
@@ -40,6 +41,7 @@ from tigon.objectives.registry import objective_of
 from tigon.optim.schedule import Schedule, plan_schedule
 from tigon.parallel.sampler import BalancedSampler
 from tigon.plan.candidates import STEP_UNITS, unit_cost
+from tigon.plan.largest_batch import largest_completion_batch, largest_micro_batch
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolved, resolver_here, step_settings
@@ -82,7 +84,7 @@ def prepare(
     resumed: Path | None,
 ) -> Job:
     on_gpu = device.type == "cuda"
-    start = StartingPoint(config, resumed)
+    start = StartingPoint(config, objective_of(config).data_form, resumed)
     config = start.config
     summary = RunSummary(console, config, device)
     model_config = start.model_config
@@ -106,7 +108,7 @@ def prepare(
     )
 
     with console.status("Checking and tokenising the data"):
-        data = open_data(config, sources, encoder, host_group)
+        data = open_data(config, sources, encoder, host_group, packs=objective_of(config).packs(config))
         generating = (
             Generating(config, sources, start, encoder, data, host_group, partial(say, console))
             if config.generates
@@ -126,7 +128,7 @@ def prepare(
     summary.schedule(order, schedule)
     summary.layout(resolved, model_config.get_text_config().num_hidden_layers)
     if is_grpo:
-        largest = completed(data.training.checked, size, merge**2, config.max_new_tokens)
+        largest = largest_completion_batch(data.training.checked, size, merge**2, config.max_new_tokens)
     else:
         largest = largest_micro_batch(data.training.checked, size, merge**2)
     weights = starting_weights(

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from support.jobs import Opened, chat_row, write_rows
+from tigon.data.form import DataForm
 from tigon.data.media.encoder import files_of
 from tigon.data.readers.sources import Source
 from tigon.errors import TigonError
@@ -122,7 +123,8 @@ def encoder_for(folder, small_model):
             model_name_or_path=small_model, dataset=dataset, stage="dpo" if is_pair else "sft"
         ).encoder
 
-    return lambda stage: replace(encoder(stage == "dpo"), stage=stage)
+    forms = {"sft": DataForm.CHAT, "dpo": DataForm.PAIR, "grpo": DataForm.PROMPT, "pt": DataForm.DOCUMENT}
+    return lambda stage: replace(encoder(stage == "dpo"), form=forms[stage])
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from support.jobs import Opened, chat_row, write_rows
 from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.starting_point import StartingPoint, with_adapter_files
 from tigon.config.schema import TrainConfig
-from tigon.data.datasets import make_encoder
 from tigon.data.formats.chats import parse_chat
 from tigon.data.templates.named_templates import LAYOUTS
 from tigon.data.templates.saved_template import saved_template
@@ -23,6 +22,7 @@ from tigon.data.templates.template import TemplateOptions, make_template
 from tigon.demo.model import save_untrained_model
 from tigon.errors import TigonError
 from tigon.generate.settings import read_generate_config
+from tigon.objectives.registry import objective_of
 from tigon.runtime.publishing import Publisher, locked
 
 SYSTEM = 'Say "arr" {{ 1 }} %} \\n\n天🐈'
@@ -60,7 +60,8 @@ def base(tmp_path_factory):
 
 def start_from(model, resumed=None, **settings):
     required = {"model_name_or_path": str(model), "dataset": "unused", "output_dir": "unused"}
-    return StartingPoint(TrainConfig.model_validate(required | settings), resumed)
+    config = TrainConfig.model_validate(required | settings)
+    return StartingPoint(config, objective_of(config).data_form, resumed)
 
 
 def saved_by(start, folder):
@@ -200,12 +201,18 @@ def test_a_checkpoint_never_takes_the_settings_of_the_run_above_it(base, tmp_pat
     (tmp_path / "tigon_config.yaml").write_text("default_system: PIRATE\ncutoff_len: 7\n")
     checkpoint = shutil.copytree(base, tmp_path / "checkpoint-3")
     config = read_generate_config(str(checkpoint), [], has_prompt=True)
-    assert StartingPoint(config).config.default_system is None and config.cutoff_len != 7
+    assert (
+        StartingPoint(config, objective_of(config).data_form).config.default_system is None
+        and config.cutoff_len != 7
+    )
     (checkpoint / "training_state").mkdir()
     state = {"settings": {"default_system": "ROBOT", "cutoff_len": 9}}
     (checkpoint / "training_state/state.json").write_text(json.dumps(state))
     config = read_generate_config(str(checkpoint), [], has_prompt=True)
-    assert (StartingPoint(config).config.default_system, config.cutoff_len) == ("ROBOT", 9)
+    assert (
+        StartingPoint(config, objective_of(config).data_form).config.default_system,
+        config.cutoff_len,
+    ) == ("ROBOT", 9)
 
 
 def test_a_runs_config_counts_only_beside_the_model_that_it_saved(base, tmp_path):
@@ -225,6 +232,6 @@ def test_a_checkpoint_without_saved_settings_resumes_with_its_image_sizes(base, 
     Image.new("RGB", (640, 480)).save(path := tmp_path / "a.png")
     for resumed in (base, None):
         start = start_from(base, resumed, image_max_pixels=2**16)
-        encoder = make_encoder(start.config, start.folder, start.model_config, start.tokenizer)
+        encoder = start.make_encoder()
         counts.append(encoder.media.measure_image(path).tokens)
     assert counts == [9 * 7, 9 * 6]

@@ -16,11 +16,12 @@ from tigon.checkpoint.hub import PROMPT_FILE
 from tigon.checkpoint.saved_names import STATE_FILE
 from tigon.config.load import RESOLVED_FILE, read_settings
 from tigon.config.schema import TrainConfig
+from tigon.data.form import DataForm
 from tigon.data.media.saved_limits import IMAGE_KEYS, VIDEO_KEYS, Sizes, read_sizes, write_limits
 from tigon.data.templates.options import TemplateOptions
 from tigon.data.templates.saved_template import saved_template
 from tigon.errors import TigonError
-from tigon.models.spec import family_of
+from tigon.models.families import spec_of
 from tigon.runtime.files import read_json_object
 from tigon.runtime.publishing import Publisher
 
@@ -95,34 +96,13 @@ def inherit(config: TrainConfig, saved: SavedPrompt | None) -> TrainConfig:
     return config
 
 
-def template_options(config: TrainConfig) -> TemplateOptions:
-    return TemplateOptions(
-        name=config.template,
-        default_system=config.default_system,
-        tool_format=config.tool_format,
-        enable_thinking=config.enable_thinking,
-        preserve_thinking=config.preserve_thinking
-        if "preserve_thinking" in config.model_fields_set
-        else None,
-        reasoning_effort=config.reasoning_effort,
-        mask_history=config.mask_history,
-        train_on_prompt=config.train_on_prompt and config.stage == "sft",
-        last_reply_only=config.stage == "dpo",
-        cutoff_len=config.cutoff_len,
-    )
-
-
-def with_prompt_of(config: TrainConfig, folder: Path) -> TrainConfig:
-    return inherit(config, read_saved_prompt([folder]))
-
-
 def prompt_to_save(
-    config: TrainConfig, earlier: SavedPrompt | None, resumed: Path | None
+    config: TrainConfig, form: DataForm, earlier: SavedPrompt | None, resumed: Path | None
 ) -> SavedPrompt | None:
     """What a run with this config, which has inherited from `earlier`, must save. None if nothing."""
     saved = earlier or SavedPrompt()
     settings = {key: getattr(config, key) for key in _MEDIA_KEYS if key in config.model_fields_set}
-    if config.stage == "pt":  # Documents teach no chat format, so the model keeps the one that it had.
+    if form is DataForm.DOCUMENT:  # Documents teach no chat format, so the model keeps the one that it had.
         settings |= {key: value for key, value in saved.settings.items() if key in _TEMPLATE_KEYS}
         history = {}
     else:
@@ -132,7 +112,7 @@ def prompt_to_save(
         }
         if "preserve_thinking" in config.model_fields_set:  # False overrides a template that preserves them.
             settings["preserve_thinking"] = config.preserve_thinking
-        history = {"mask_history": config.mask_history, "last_reply_only": config.stage == "dpo"}
+        history = {"mask_history": config.mask_history, "last_reply_only": form is DataForm.PAIR}
     if not settings and not earlier:
         return None
     # Ids that are already made hold token counts for their media, which the run must not change.
@@ -161,7 +141,7 @@ def write_prompt(
         (folder / _TEMPLATE_FILE).write_text(template, encoding="utf-8")
     sizes = saved.own_sizes
     limits = {key: value for key, value in saved.settings.items() if key in _MEDIA_KEYS}
-    if limits and family_of(model_config).multimodal:
+    if limits and spec_of(model_config).multimodal:
         sizes = sizes or read_sizes(folder, model_config)
         write_limits(folder, model_config, sizes, limits, trains_as_stock=saved.trains_as_stock)
     written = {"own_template": own_template, "written_template": _digest(folder), "own_sizes": sizes}

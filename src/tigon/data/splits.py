@@ -1,0 +1,125 @@
+"""Opens a config's training and validation splits, from its datasets or from its token cache."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from tigon.config.schema import TrainConfig
+from tigon.data.batching.windows import Arrangement, Whole
+from tigon.data.cache_provenance import require_made_from, stale_cache
+from tigon.data.corpus import Corpus, Datasets, Mixing, Row, StreamedRow, stream
+from tigon.data.examples import Item, RowEncoder
+from tigon.data.holdout import EvaluationRows, WithoutEvaluationRows, hold_out
+from tigon.data.mock import SAMPLES, MockCorpus
+from tigon.data.readers.sources import Source, find_sources
+from tigon.errors import TigonError
+
+_COMPARED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Split:
+    """The rows of one split: either a dataset with an index, or a function that opens a stream."""
+
+    corpus: Corpus | None = None
+    open_stream: Callable[[], Iterator[StreamedRow]] | None = None
+
+    def rows(self) -> Iterator[Row]:
+        if (corpus := self.corpus) is not None:
+            return (partial(corpus.read, index) for index in range(len(corpus)))
+        assert self.open_stream
+        return self.open_stream()
+
+    def without(self, evaluation: EvaluationRows) -> "Split":
+        """Returns the split with every copy of an evaluation row left out."""
+        if (open_stream := self.open_stream) is None:
+            assert self.corpus is not None
+            return Split(WithoutEvaluationRows(self.corpus, evaluation))
+        return Split(
+            None,
+            lambda: (replace(row, read=partial(evaluation.unless_known, row.read)) for row in open_stream()),
+        )
+
+
+def open_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEncoder) -> dict[str, Split]:
+    """Opens `train`, and `validation` if there is one. It reads a token cache, but writes none."""
+    if config.tokenized_path and config.reads_cache:
+        return _cached_splits(config.tokenized_path, config, encoder)
+    held = _evaluation_sources(config)
+    apart = Mixing(max_samples=config.max_samples, seed=config.seed)
+    if config.streaming:
+        whole, count = partial(stream, sources, encoder, _mixing(config)), int(config.val_size)
+        splits = {"train": Split(open_stream=lambda: islice(whole(), count, None))}
+        if count or held:
+            splits["validation"] = Split(
+                None, lambda: stream(held, encoder, apart) if held else islice(whole(), count)
+            )
+        return splits
+    corpus: Corpus = (
+        MockCorpus(encoder, config.seed, min(SAMPLES, config.max_samples or SAMPLES))
+        if config.is_mock
+        else Datasets(sources, encoder, _mixing(config))
+    )
+    if config.val_size:
+        copies = corpus.digests() if isinstance(corpus, Datasets) and not config.allow_eval_overlap else None
+        training, validation = hold_out(corpus, config.val_size, config.seed, copies)
+        return {"train": Split(training), "validation": Split(validation)}
+    return {"train": Split(corpus)} | ({"validation": Split(Datasets(held, encoder, apart))} if held else {})
+
+
+def read_evaluation(config: TrainConfig, splits: Mapping[str, Split]) -> tuple[Whole | None, Split]:
+    """Reads the evaluation rows whole. Returns them, and the training split without any copy of them."""
+    rows = [row for name, split in splits.items() if name != "train" for row in split.rows()]
+    if not rows:
+        return None, splits["train"]
+    known = EvaluationRows()
+    evaluation = Whole(known.recording(rows), Arrangement(None, None, config.preprocessing_num_workers or 1))
+    return evaluation, splits["train"] if config.allow_eval_overlap else splits["train"].without(known)
+
+
+def source_notes(config: TrainConfig, sources: Sequence[Source]) -> list[str]:
+    """Says which files of a folder are read."""
+    if config.reads_cache:
+        return []
+    return [note for source in (*sources, *_evaluation_sources(config)) for note in source.notes]
+
+
+def _mixing(config: TrainConfig) -> Mixing:
+    return Mixing(config.mix_strategy, config.interleave_probs, config.max_samples, config.seed)
+
+
+def _evaluation_sources(config: TrainConfig) -> list[Source]:
+    return find_sources(config.eval_dataset or (), config.dataset_dir, config.media_dir, for_evaluation=True)
+
+
+def _cached_splits(folder: Path, config: TrainConfig, encoder: RowEncoder) -> dict[str, Split]:
+    from tigon.data.token_cache import open_cache, read_description
+
+    cache = open_cache(folder, encoder, filter(None, (config.media_dir, config.dataset_dir, Path())))
+    description = read_description(folder)
+    if description and "made_from" in description:
+        require_made_from(description["made_from"], config, encoder)
+    elif description and config.dataset:
+        _require_same_rows(cache["train"], folder, config, encoder)
+    return {name: Split(rows) for name, rows in cache.items()}
+
+
+def _require_same_rows(cached: Corpus, folder: Path, config: TrainConfig, encoder: RowEncoder) -> None:
+    """Compares a cache that has no record of its making with the datasets' first rows."""
+    uncached = config.model_copy(update={"tokenized_path": None, "allow_eval_overlap": True})
+    try:
+        sources = find_sources(config.dataset, config.dataset_dir, config.media_dir)
+        rows = open_splits(uncached, sources, encoder)["train"].rows()
+    except TigonError:  # The cache has been copied without its data.
+        return
+    items = (item for row in islice(rows, _COMPARED_ROWS) for item in row().items)
+    fresh = [item[0].ids.tobytes() for item in islice(items, _COMPARED_ROWS)]
+    stored = {item[0].ids.tobytes() for item in _first_items(cached)}
+    if 2 * sum(ids in stored for ids in fresh) < len(fresh):
+        raise stale_cache(folder, "its first rows are not those that dataset gives")
+
+
+def _first_items(corpus: Corpus) -> Iterator[Item]:
+    return (item for index in range(min(len(corpus), _COMPARED_ROWS)) for item in corpus.read(index).items)

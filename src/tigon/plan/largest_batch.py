@@ -1,0 +1,31 @@
+"""Upper bounds on the size of a micro-batch, from the rows that were read before training."""
+
+from collections.abc import Callable, Sequence
+from heapq import nlargest
+from itertools import chain
+
+from tigon.data.batching.windows import Unit
+from tigon.data.examples import Example
+from tigon.metrics.flops import Counts
+
+
+def largest_micro_batch(units: Sequence[Unit], size: int, patches_per_token: int) -> Counts:
+    """Bounds a micro-batch of `size` by the items with the most labels, tokens and media."""
+
+    def most(amount: Callable[[Example], int]) -> list[Example]:
+        groups = ([example for entry in unit for example in entry.item] for unit in units)
+        return list(chain.from_iterable(nlargest(size, groups, key=lambda group: sum(map(amount, group)))))
+
+    return Counts(
+        sum(example.labelled for example in most(lambda example: example.labelled)),
+        [len(example.ids) for example in most(lambda example: len(example.ids))],
+        [count * patches_per_token for example in most(lambda e: sum(e.frames)) for count in example.frames],
+    )
+
+
+def largest_completion_batch(
+    prompts: Sequence[Unit], size: int, patches_per_token: int, new_tokens: int
+) -> Counts:
+    """Bounds a micro-batch of `size` completions, which may all have the largest prompt."""
+    _, (tokens,), frames = largest_micro_batch(prompts, 1, patches_per_token)
+    return Counts(size * new_tokens, [tokens + new_tokens] * size, list(frames) * size)
