@@ -55,7 +55,7 @@ def test_a_run_resumes_on_a_copy_of_its_base_but_not_on_another(method, monkeypa
     resume = f"finetuning_type={method} resume_from_checkpoint=out/checkpoint-3 model_name_or_path="
     assert losses("same", resume + shutil.copytree("base", "copy")) == expected
     assert len(losses("asked", f"{resume}other allow_other_base=true")) == 6
-    monkeypatch.setattr(setup, "load_base", None)  # The refusal comes before any weights load.
+    monkeypatch.setattr(setup, "TrainingStep", None)  # The refusal comes before any weights load.
     with pytest.raises(TigonError, match=r"base model's fingerprint was .* allow_other_base"):
         losses("refused", f"{resume}other")
 

@@ -10,9 +10,9 @@ from support.adapted import stir
 from support.bounds import assert_tensors_match
 from support.chats import chat, image, mixed_chats
 from support.families import FAMILIES, MOE, build
-from tigon.config.step_settings import Lora
+from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.cuda_graphs import capacity_for
-from tigon.engine.step import StepSettings, TrainingStep
+from tigon.engine.step import TrainingStep
 
 
 def twins(model, device, **settings):
@@ -74,7 +74,7 @@ def test_graphs_with_adapters(gpu_device):
 def test_each_replay_draws_its_own_dropout(gpu_device):
     step, _ = twins(build("llama"), gpu_device, method=Lora(dropout=0.5))
     losses = {loss_and_gradients(step, [[chat(40)]])["loss"].item() for _ in range(5)}
-    assert step.graphs.captured == 1 and len(losses) == 5
+    assert step.memory.graphs.captured == 1 and len(losses) == 5
 
 
 @pytest.mark.parametrize(

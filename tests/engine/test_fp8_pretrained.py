@@ -9,7 +9,8 @@ from support.bounds import relative_error
 from tigon import ops
 from tigon.checkpoint.load import load_model
 from tigon.checkpoint.reader import Checkpoint
-from tigon.engine.step import StepSettings, TrainingStep
+from tigon.config.step_settings import StepSettings
+from tigon.engine.step import TrainingStep
 from tigon.ops.fp8 import Fp8
 
 CPU = torch.device("cpu")

@@ -19,8 +19,8 @@ from support.runs import tensors_in
 from tigon import TigonError, accelerate, restore
 from tigon.bench.convergence import MODELS, Course, tokenized
 from tigon.cli.train import train
-from tigon.config.step_settings import Lora, Preference
-from tigon.engine.step import StepSettings, TrainingStep
+from tigon.config.step_settings import Lora, Preference, StepSettings
+from tigon.engine.step import TrainingStep
 from tigon.models.fp8 import marked_modules, shared_fp8
 from tigon.ops import fp8
 from tigon.ops.library import kernels
@@ -112,7 +112,8 @@ def test_weights_are_quantised_and_experts_written_once_a_step_until_memory_runs
         assert (len(quantised), len(written)) == (done * 2 * 4, done * 2 * 2)
     held = results(step, chats)
     with pytest.warns(UserWarning, match="starts again"):
-        assert step._replan_after_oom(batches) and not step.plan(batches[0]).levels
+        assert step.memory.replan_after_oom(batches) and not step.plan(batches[0]).levels
+    step.optimizer.discard_gradients()
     afresh = results(step, chats)
     assert (len(quantised), len(written)) == (3 * 2 * 4, (3 + 3) * 2 * 2)
     assert held[0] == afresh[0] and gap(held, afresh) < 0.02
@@ -139,7 +140,7 @@ def test_between_unsettled_steps_the_optimizer_keeps_the_copies(device, calls, p
 
 
 def test_experts_wait_only_as_far_as_memory_and_the_kernel_allow():
-    memory, each = new_step("qwen3_moe", CPU).fp8_memory, 2 * 640 * (128 + 256 + 256 + 64)
+    memory, each = new_step("qwen3_moe", CPU).memory.fp8_cache, 2 * 640 * (128 + 256 + 256 + 64)
 
     def waits(unused, pairs=(400,) * 6):
         return "".join("wx"[not each] for each in memory.which_wait(pairs, unused))

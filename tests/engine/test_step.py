@@ -19,7 +19,8 @@ from support.reference import (
     stock_copy,
     wide_model,
 )
-from tigon.engine.step import StepSettings, TrainingStep
+from tigon.config.step_settings import StepSettings
+from tigon.engine.step import TrainingStep
 
 EVERY_LEVEL = pytest.mark.parametrize("recompute", ["none", "mlp", "products", "layer"])
 

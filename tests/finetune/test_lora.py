@@ -18,8 +18,8 @@ from support.devices import ONE_GPU_PATH
 from support.families import build
 from support.reference import run_stock
 from tigon.cli.export import export
-from tigon.config.step_settings import LastLayers, Lora
-from tigon.engine.step import StepSettings, TrainingStep
+from tigon.config.step_settings import LastLayers, Lora, StepSettings
+from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.finetune.lora import add_adapters
 from tigon.finetune.param_groups import untrained_component_notes
@@ -179,7 +179,9 @@ def tune(shared, write_release, tigon_train, tmp_path, monkeypatch):
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     steps = []
     monkeypatch.setattr(
-        job_module, "TrainingStep", lambda *given: steps.append(TrainingStep(*given)) or steps[-1]
+        job_module,
+        "TrainingStep",
+        lambda *given, **named: steps.append(TrainingStep(*given, **named)) or steps[-1],
     )
 
     def tune(model_type, tied=False, **settings):

@@ -9,7 +9,8 @@ from support.devices import ONE_GPU_PATH
 from support.families import build
 from support.layouts import on, padded
 from support.trace import OperatorTrace
-from tigon.engine.step import StepSettings, TrainingStep
+from tigon.config.step_settings import StepSettings
+from tigon.engine.step import TrainingStep
 
 SIZES = [image(2 + 2 * (index % 3), 2 + 2 * (index % 5)) for index in range(32)]
 

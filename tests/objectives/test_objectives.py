@@ -16,8 +16,8 @@ from support.devices import ONE_GPU_PATH
 from support.families import VOCABULARY, build
 from support.layouts import one_row, without
 from support.reference import gradients_of, mixed_reference, stock_copy
-from tigon.config.step_settings import Lora, Preference
-from tigon.engine.step import StepSettings, TrainingStep
+from tigon.config.step_settings import Lora, Preference, StepSettings
+from tigon.engine.step import TrainingStep
 from tigon.finetune.lora import add_adapters
 from tigon.models.batch import Sample, pack_samples
 

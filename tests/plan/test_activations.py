@@ -16,9 +16,9 @@ from support.devices import ONE_GPU_PATH, TUNED
 from support.families import build, make_config
 from support.trace import OperatorTrace
 from tigon import ops
-from tigon.config.step_settings import LastLayers
-from tigon.engine import step as step_module
-from tigon.engine.step import StepSettings, TrainingStep
+from tigon.config.step_settings import LastLayers, StepSettings
+from tigon.engine import memory as memory_module
+from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.metrics.flops import Counts
 from tigon.models.recompute import Recompute
@@ -31,7 +31,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def _small_sizes(monkeypatch):
-    monkeypatch.setattr(step_module, "ActivationOffload", partial(ActivationOffload, smallest_bytes=256))
+    monkeypatch.setattr(memory_module, "ActivationOffload", partial(ActivationOffload, smallest_bytes=256))
     yield
     torch.use_deterministic_algorithms(False)
 
@@ -115,14 +115,14 @@ def test_less_room_repeats_more_and_then_offloads():
     expected = {name: g.clone() for name, g in gradients(step, mixed_chats("qwen3_vl_moe")).items()}
     plans = [step.plan(batch)]
     while plans[-1].fits:
-        step.room = plans[-1].needed_bytes - 1
+        step.memory.budget = plans[-1].needed_bytes - 1
         plans.append(step.plan(batch))
     assert not plans[0].levels and set(plans[1].levels.values()) == {Recompute.MLP}
     assert [plan.offloads for plan in plans] == sorted(plan.offloads for plan in plans) and plans[-1].offloads
 
     mixed = max(plans, key=lambda plan: len(set(plan.levels.values())))
     assert len(set(mixed.levels.values())) > 1
-    step.room = mixed.needed_bytes
+    step.memory.budget = mixed.needed_bytes
     assert_tensors_match(
         {n: g / 2 for n, g in gradients(step, mixed_chats("qwen3_vl_moe")).items()}, expected
     )
@@ -137,7 +137,7 @@ def test_blocks_that_the_backward_pass_never_reaches_are_not_planned():
 
 @pytest.mark.parametrize(("room", "offloads"), [(10**9, False), (10**6, True)])
 def test_auto_moves_the_optimizer_only_if_nothing_else_helps(room, offloads, monkeypatch):
-    monkeypatch.setattr(step_module, "room_on", lambda device: room)
+    monkeypatch.setattr(memory_module, "room_on", lambda device: room)
     assert make_step(build("llama"), CPU).offloads_optimizer == offloads
 
 

@@ -232,7 +232,7 @@ def test_a_prompt_whose_picture_one_rank_cannot_read_is_skipped_by_all(inputs, t
 def test_what_cannot_work_is_refused_before_the_weights_load(
     inputs, tmp_path, settings, complaint, monkeypatch
 ):
-    monkeypatch.setattr(setup, "load_base", None)
+    monkeypatch.setattr(setup, "TrainingStep", None)
     with pytest.raises(TigonError, match=complaint):
         run(inputs, tmp_path / "out", **settings)
     assert not (tmp_path / "out").exists()

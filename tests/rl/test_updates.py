@@ -217,7 +217,7 @@ def test_a_graph_of_the_layers_takes_each_batchs_own_routes(device):
         step = step_of(model, device, Policy(), cuda_graphs=cuda_graphs, learning_rate=0.0)
         grpo = grpo_of(step, records_routes=True, size=2)
         found = [grpo.run(asked_of(prompt_chats("qwen3_vl_moe", step=n), n)).grad_norm.item() for n in (1, 2)]
-        assert not cuda_graphs or step.graphs.captured
+        assert not cuda_graphs or step.memory.graphs.captured
         return found
 
     assert norms(True) == pytest.approx(norms(False), rel=1e-4)

@@ -26,7 +26,8 @@ from tigon.checkpoint import hub, model_files, writer
 from tigon.cli import main
 from tigon.data.examples import RowEncoder
 from tigon.demo.model import save_untrained_model
-from tigon.engine.parallel_step import ParallelStep
+from tigon.engine import local_model
+from tigon.engine.step import TrainingStep
 from tigon.models import mixers
 from tigon.runtime import publishing
 from tigon.train import async_save
@@ -177,14 +178,14 @@ def _run_command():
 
 def during_step(ranks, number, act, rank):
     """For `before`: those ranks act at the start of that step of this run."""
-    run, steps = ParallelStep.run, itertools.count(1)
+    run, steps = TrainingStep.run, itertools.count(1)
 
     def run_and_act(*arguments, **options):
         if next(steps) == number and rank in ranks:
             act()
         return run(*arguments, **options)
 
-    ParallelStep.run = run_and_act
+    TrainingStep.run = run_and_act
 
 
 def in_a_layer(act):
@@ -264,7 +265,7 @@ def note_memory(folder, rank):
 
         return noted
 
-    ParallelStep._place = noting("load", ParallelStep._place)
+    local_model.shard_and_load = noting("load", local_model.shard_and_load)
     async_save.write_files = model_files.write_files = noting("save", model_files.write_files)
 
 

@@ -17,9 +17,9 @@ from tigon.bench.mirror import replacing
 from tigon.checkpoint.hub import read_model_config
 from tigon.checkpoint.load import load_model
 from tigon.checkpoint.reader import Checkpoint
-from tigon.engine import parallel_step as step_module
-from tigon.engine.step import StepSettings, TrainingStep
-from tigon.metrics.flops import Counts
+from tigon.config.step_settings import StepSettings
+from tigon.engine import memory as memory_module
+from tigon.engine.step import TrainingStep
 from tigon.parallel import mesh as mesh_module
 from tigon.parallel.layout import Layout
 from tigon.runtime.host_group import DistributedHostGroup
@@ -130,19 +130,22 @@ def make_step(case, folder):
     weights = (Checkpoint(folder), read_model_config(folder))
     torch.manual_seed(0)
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(step_module, "keeps_whole_on", return_value=case.keeps_whole))
-        stack.enter_context(mock.patch.object(step_module, "keeps_blocks_on", return_value=case.keeps_blocks))
+        stack.enter_context(
+            mock.patch.object(memory_module, "may_keep_model_gathered", return_value=case.keeps_whole)
+        )
+        stack.enter_context(
+            mock.patch.object(memory_module, "may_keep_blocks_gathered", return_value=case.keeps_blocks)
+        )
         # A rank that is alone then still goes through its collectives.
         stack.enter_context(mock.patch.object(mesh_module, "SMALLEST_GROUP", min(2, ranks)))
-        return step_module.parallel_step(
+        return TrainingStep(
             weights,
-            case.reference_in(folder),
             case.step_settings,
-            layout,
-            DistributedHostGroup(layout.node),
             case.device,
-            Counts(),
-            1,
+            None,
+            case.reference_in(folder),
+            layout=layout,
+            host_group=DistributedHostGroup(layout.node),
         )
 
 

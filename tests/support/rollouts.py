@@ -77,7 +77,7 @@ def grpo_alone(case, folder, how):
 def grpo_as_a_rank(case, folder, how):
     with no_hidden_gathers():
         step = make_step(case, folder)
-        grpo = grpo_of(step, host_group=step._host_group, size=2, **how)
+        grpo = grpo_of(step, host_group=step.mesh.host_group, size=2, **how)
         return _three_steps(grpo, case, step.mesh.index("data"), step.mesh.layout.data)
 
 
@@ -105,13 +105,13 @@ def _three_steps(grpo, case, place, places):
 def rollout_gap(case, folder, how):
     step = make_step(case, folder)
     asked = asked_of(prompt_chats(case.family))[step.mesh.index("data") :: step.mesh.layout.data]
-    return grpo_of(step, host_group=step._host_group, **how).run(asked).metrics["rollout_gap"].item()
+    return grpo_of(step, host_group=step.mesh.host_group, **how).run(asked).metrics["rollout_gap"].item()
 
 
 def gathered_elements(case, folder):
     step, counts = make_step(case, folder), []
     for tokens in (2, 12):
-        grpo = grpo_of(step, host_group=step._host_group, max_new_tokens=tokens, stops=())
+        grpo = grpo_of(step, host_group=step.mesh.host_group, max_new_tokens=tokens, stops=())
         gather = mock.Mock(wraps=dist.all_gather_into_tensor)
         with replacing({"all_gather_into_tensor": gather}):
             grpo.answerer.answer(asked_of(prompt_chats(case.family, 2)), grpo.how, 0)

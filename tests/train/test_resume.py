@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, TrainerState
 
 from support.devices import ONE_GPU_PATH
 from support.runs import LORA, assert_same_tensors, saved_steps, tensors_in, trainer_state
-from tigon.engine import step as step_module
+from tigon.engine import optimizer as optimizer_module
 from tigon.errors import TigonError
 from tigon.optim.cpu_offload import HostAdamW
 
@@ -90,7 +90,7 @@ def test_either_optimizer_resumes_from_the_others_checkpoint(runs, monkeypatch, 
         return on_host[-1]
 
     with monkeypatch.context() as patch:
-        patch.setattr(step_module, "AdamW", host_optimizer)
+        patch.setattr(optimizer_module, "AdamW", host_optimizer)
         runs.stop(2, **settings)
     out = runs.train(**settings)
     assert len(on_host) == 1

@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from tigon.bench.architectures import Architecture
 from tigon.bench.weights import model_config
-from tigon.engine.step import StepSettings, TrainingStep
+from tigon.config.step_settings import StepSettings
+from tigon.engine.step import TrainingStep
 from tigon.models.batch import PackedBatch, Sample, pack_samples
 from tigon.runtime.timing import device_name, require_gpu
 

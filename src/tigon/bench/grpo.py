@@ -25,7 +25,6 @@ from tigon.bench.workloads import SEED
 from tigon.checkpoint.random_init import RandomInit
 from tigon.config.schema import TrainConfig
 from tigon.data.formats.turns import Question
-from tigon.engine.parallel_step import ParallelStep, parallel_step
 from tigon.engine.step import TrainingStep
 from tigon.engine.step_queue import quick_collections
 from tigon.generate.generator import Generator
@@ -105,19 +104,9 @@ def measure(
             NCCL_BYTES * (ranks > 1 and device.type == "cuda"), dtype=torch.uint8, device=device
         )
         source = RandomInit(architecture, Path(), torch.bfloat16, device, SEED)
-        step = (
-            parallel_step(
-                (source, architecture),
-                None,
-                resolved.settings,
-                resolved.layout,
-                host_group,
-                device,
-                largest,
-                1,
-            )
-            if ranks > 1
-            else TrainingStep(workload.model(device), resolved.settings, device, largest)
+        model = (source, architecture) if ranks > 1 else workload.model(device)
+        step = TrainingStep(
+            model, resolved.settings, device, largest, layout=resolved.layout, host_group=host_group
         )
         rollouts: list[float] = []
         timed = partial(_timing, step.decoding, rollouts, device)
@@ -134,7 +123,7 @@ def measure(
                 results.append(grpo.run(asked))
 
         for _ in range(steps):
-            save_during(run, step, source, host_group, device) if isinstance(step, ParallelStep) else run()
+            save_during(run, step, source, host_group, device) if ranks > 1 else run()
         figures = {
             "gpu": device_name(device),
             "step_seconds": wholes[-1],

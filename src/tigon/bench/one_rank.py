@@ -21,7 +21,7 @@ from tigon.checkpoint.model_files import ModelFiles
 from tigon.checkpoint.random_init import RandomInit
 from tigon.checkpoint.writer import write_parts
 from tigon.config.schema import TrainConfig
-from tigon.engine.parallel_step import ParallelStep, parallel_step
+from tigon.engine.step import TrainingStep
 from tigon.engine.step_queue import quick_collections
 from tigon.models.batch import PackedBatch, pack_samples
 from tigon.plan.cluster import NCCL_BYTES
@@ -84,8 +84,14 @@ def measure_rank(
         set_aside = torch.empty(NCCL_BYTES * on_gpu, dtype=torch.uint8, device=device)
         source = RandomInit(architecture, Path(), torch.bfloat16, device, SEED)
         torch.manual_seed(SEED)
-        step = parallel_step(
-            (source, architecture), None, settings, layout, host_group, device, largest, len(steps[0])
+        step = TrainingStep(
+            (source, architecture),
+            settings,
+            device,
+            largest,
+            layout=layout,
+            host_group=host_group,
+            accumulation=len(steps[0]),
         )
 
         stack.enter_context(quick_collections())
@@ -145,7 +151,7 @@ def _resolve(
 
 def save_during(
     run: Callable[[], object],
-    step: ParallelStep,
+    step: TrainingStep,
     source: RandomInit,
     host_group: HostGroup,
     device: torch.device,

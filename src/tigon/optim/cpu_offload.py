@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from tigon.ops.library import kernels
 from tigon.optim.adamw import STATE_KINDS, AdamW, ParameterState
 from tigon.optim.master_weights import start_from
+from tigon.optim.state_size import OFFLOAD_STREAMS, PAGE_ELEMENTS
 from tigon.runtime.offload import host_buffer, new_stream
 
-PAGE_ELEMENTS = 2**24
-LANES = 3
 _ALIGNMENT = 128  # elements
 
 
@@ -77,7 +76,7 @@ class HostAdamW(AdamW):
         size = max(page.used for page in self._pages)
         self._lanes = [
             (new_stream(self._device), torch.empty(kinds, size, dtype=dtype, device=self._device))
-            for _ in range(LANES)
+            for _ in range(OFFLOAD_STREAMS)
         ]
         for stream, staged in self._lanes if self._device.type == "cuda" else ():
             staged.record_stream(stream)  # The last copies out may outlive this object.
@@ -117,7 +116,7 @@ class HostAdamW(AdamW):
         for stream, _ in self._lanes:
             stream.wait_stream(self._backend.current_stream(self._device))
         for number, page in enumerate(self._pages):
-            stream, staged = self._lanes[number % LANES]
+            stream, staged = self._lanes[number % OFFLOAD_STREAMS]
             pieces = [piece for piece in page.pieces if piece.parameter in wanted]
             pairs = list(zip(staged[:, : page.used], page.host, strict=True)) if pieces else []
             with self._backend.stream(stream):
@@ -145,6 +144,6 @@ class HostAdamW(AdamW):
 
     def _wait_for(self, pages: int) -> None:
         # Each lane keeps its order, so its last page stands for the earlier ones.
-        for page in self._pages[max(self._waited, pages - LANES) : pages]:
+        for page in self._pages[max(self._waited, pages - OFFLOAD_STREAMS) : pages]:
             self._backend.current_stream(self._device).wait_event(page.updated)
         self._waited = max(self._waited, pages)

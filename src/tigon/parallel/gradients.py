@@ -1,12 +1,13 @@
 """A rank's gradients, and their sums over the ranks that hold the same weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
@@ -50,7 +51,17 @@ class Reducer:
                         place, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
                     )
         self._sent = 0
+        self._overlaps = False
         self._works: list[Any] = []
+
+    def watch(self, layers: Iterable[nn.Module]) -> None:
+        """Hooks the text layers, to learn when the backward pass has left each."""
+        for index, layer in enumerate(layers):
+            layer.register_forward_pre_hook(partial(self._before_layer, index))
+
+    def reduce_in_next_backward(self) -> None:
+        """Call this before a step's last micro-batch, whose backward pass then hides the all-reduces."""
+        self._overlaps = True
 
     def begin(self) -> None:
         self._sent = 0
@@ -58,8 +69,12 @@ class Reducer:
             if bucket.is_sharded:
                 bucket.flat.zero_()
 
-    def leave(self, layer: int) -> None:
-        """For the step's last backward pass, whose other layers then hide the sending."""
+    def _before_layer(self, index: int, layer: nn.Module, arguments: Sequence[Tensor]) -> None:
+        captures = arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        if self._overlaps and arguments[0].requires_grad and not captures:
+            arguments[0].register_hook(lambda _: self._after_layer_backward(index))
+
+    def _after_layer_backward(self, layer: int) -> None:
         for bucket in self._buckets[self._sent :]:
             if bucket.is_sharded or bucket.layer is None or bucket.layer < layer:
                 return
@@ -67,6 +82,7 @@ class Reducer:
 
     def finish(self, *, saw_media: bool) -> None:
         """As on one device, the tower is left alone in a step that had no image on any rank."""
+        self._overlaps = False
         for bucket in self._buckets[self._sent :]:
             if saw_media or not bucket.is_visual:
                 self._send(bucket)

@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 
 from tigon.parallel.layout import Layout
 from tigon.parallel.token_dispatch import AllToAllStage
-from tigon.runtime.host_group import COLLECTIVE_TIMEOUT
+from tigon.runtime.host_group import COLLECTIVE_TIMEOUT, SINGLE_PROCESS, HostGroup
 
 SMALLEST_GROUP = 2
 _ALL: tuple[str, ...] = ("pipeline", "data", "context", "tensor")
@@ -17,10 +17,15 @@ _ALL: tuple[str, ...] = ("pipeline", "data", "context", "tensor")
 class Mesh:
     """A group is None where it would hold only this rank."""
 
-    def __init__(self, layout: Layout, experts: int, device: torch.device) -> None:
-        self.layout, self.device = layout, device
+    def __init__(
+        self, layout: Layout, experts: int, device: torch.device, host_group: HostGroup = SINGLE_PROCESS
+    ) -> None:
+        self.layout, self.device, self.host_group = layout, device, host_group
+        self.is_distributed = layout.ranks >= SMALLEST_GROUP
+        self._rank = dist.get_rank() if self.is_distributed else 0
         self._groups: dict[tuple[str, ...], ProcessGroup | None] = {}
-        self._twins = {_ALL: dist.group.WORLD and self._warmed(dist.group.WORLD)}
+        world = dist.group.WORLD if self.is_distributed else None
+        self._twins = {_ALL: world and self._warmed(world)}
         self._indices: dict[tuple[str, ...], int] = {}
         stage, within_node = {"pipeline": layout.pipeline}, layout.experts_within_node
         # Ways to see the same ranks. Later dimensions vary faster, and so stay within a node first.
@@ -42,7 +47,7 @@ class Mesh:
     def index(self, *dimensions: str) -> int:
         if dimensions not in self._indices:
             ranks = [rank for each in self._partition(dimensions) for rank in enumerate(each)]
-            self._indices[dimensions] = next(index for index, rank in ranks if rank == dist.get_rank())
+            self._indices[dimensions] = next(index for index, rank in ranks if rank == self._rank)
         return self._indices[dimensions]
 
     def group(self, *dimensions: str) -> ProcessGroup | None:

@@ -46,7 +46,7 @@ class Sharding:
         self._units: list[Any] = []
         self._hooked: list[nn.Module] = []
         self._blocks: dict[Any, int] = {}  # The units that are layers of a stack, with their elements.
-        self.blocks_stay = False
+        self.blocks_stay = self._model_stays = False
         self._device = device
         self._policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         self._group: ProcessGroup | None = None
@@ -90,14 +90,32 @@ class Sharding:
         """The backward pass must start from tensors in the result."""
         return cast(T, self.root(work))
 
-    def keep_whole(self, keeps: bool) -> None:
+    def begin_step(self) -> None:
+        """Call this before a step's first micro-batch."""
+        self._keep_gathered(self._model_stays)
+
+    def reduce_in_next_backward(self) -> None:
+        """Call this before a step's last micro-batch, whose backward pass then hides the reduce-scatters."""
+        self._keep_gathered(False)
+
+    def finish_step(self) -> None:
+        """Reduces the gradients that are still unsharded, and frees the gathered weights."""
+        if self._model_stays and self._units:
+            self._keep_gathered(False)
+            # FSDP reduces whatever it holds at the end of any backward pass, even an empty one.
+            self.run(torch.zeros((), device=self._device, requires_grad=True).clone).backward()
+        self.release()
+
+    def _keep_gathered(self, keeps: bool) -> None:
         """Whether weights stay gathered, and gradients add up unreduced, from one micro-batch to the next."""
         for unit in self._units:
             stays = keeps or (self.blocks_stay and unit in self._blocks)
             unit.set_reshard_after_backward(not stays, recurse=False)
             unit.set_requires_gradient_sync(not keeps, recurse=False)
 
-    def stay_gathered_for_backward(self) -> None:
+    def gather_model_once(self) -> None:
+        """From now on, all weights stay gathered for a whole step, and gradients are reduced once."""
+        self._model_stays = True
         for unit in self._units:
             unit.set_reshard_after_forward(False, recurse=False)
 
@@ -110,12 +128,6 @@ class Sharding:
         self.blocks_stay = True
         for unit in self._blocks:
             unit.set_reshard_after_forward(False, recurse=False)
-
-    def flush(self) -> None:
-        """Reduces the gradients that were kept whole, as FSDP does at the end of any backward pass."""
-        self.keep_whole(False)
-        if self._units:
-            self.run(torch.zeros((), device=self._device, requires_grad=True).clone).backward()
 
     @contextmanager
     def gathered(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, pairwise
@@ -14,7 +14,6 @@ import torch
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.loader import STEPS_AHEAD, LoadedStep
 from tigon.engine.cuda_graphs import capacity_for
-from tigon.engine.parallel_step import ParallelStep
 from tigon.engine.step import TrainingStep
 from tigon.engine.step_queue import StepQueue, quick_collections
 from tigon.metrics.flops import BatchCounts
@@ -52,7 +51,7 @@ def profile_job(
     job: Job, config: TrainConfig, count: int, device: torch.device, recorder: Recorder
 ) -> Profiled:
     step, host_group = job.step, job.host_group
-    layout = step.mesh.layout if isinstance(step, ParallelStep) else Layout()
+    layout = step.mesh.layout
     rates = Rates.of(device, torch.float32 if config.step_precision == "fp32" else torch.bfloat16)
     trained = sum(parameter.numel() for parameter in step.trained.values())
     share = 1 / (layout.pipeline * layout.sharing)
@@ -84,9 +83,9 @@ def profile_job(
         chosen = [loaded[index] for index in by_weight[: steps_to_trace(device)]]
         replayed = None
         # Among ranks, its busy time would include waiting for the others.
-        if host_group.size == 1 and step.graphs and step.graphs.captured:
+        if host_group.size == 1 and step.memory.graphs and step.memory.graphs.captured:
             replayed = profile_call(partial(run_all, chosen), device)
-        with _without_graphs(step):
+        with step.memory.without_graphs():
             for each in chosen:
                 host_group.gather(None)  # Reading a trace takes one rank longer than another.
                 with recorder.step():
@@ -118,25 +117,17 @@ def _loader_seconds(feed: Iterator[LoadedStep]) -> float:
 
 def _may_capture(step: TrainingStep, loaded: Sequence[LoadedStep]) -> bool:
     batches = [batch for _, batches in loaded for batch in batches]
-    return bool(step.graphs and (step.graphs.captured or any(_replays(step, batch) for batch in batches)))
+    return bool(
+        step.memory.graphs
+        and (step.memory.graphs.captured or any(_replays(step, batch) for batch in batches))
+    )
 
 
 def _replays(step: TrainingStep, batch: BatchCounts) -> bool:
     backbone: Any = step.model.model
     layers, plan = getattr(backbone, "language_model", backbone).layers, step.plan(batch)
     is_plain = not (plan.levels or plan.offloads)
-    return bool(is_plain and step.graphs and step.graphs.wants(layers, tokens_in([batch])))
-
-
-@contextmanager
-def _without_graphs(step: TrainingStep) -> Iterator[None]:
-    """A replay is one launch, which would not say whose each kernel is."""
-    graphs, room = step.graphs, step.room
-    step.graphs, step.room = None, room - (graphs.held_bytes if graphs else 0)
-    try:
-        yield
-    finally:
-        step.graphs, step.room = graphs, room
+    return bool(is_plain and step.memory.graphs and step.memory.graphs.wants(layers, tokens_in([batch])))
 
 
 def _figures(
@@ -156,9 +147,9 @@ def _figures(
     notes = observed.notes()
     if marks := " and ".join(config.benchmark_marks):
         notes.append(f"BENCHMARK ONLY: with {marks}, the loss and the experts' load mean nothing.")
-    if step.graphs and step.graphs.captured:
+    if (graphs := step.memory.graphs) and graphs.captured:
         notes.append(
-            f"Timed steps replayed CUDA graphs, which reserve {size(step.graphs.held_bytes)} and add the "
+            f"Timed steps replayed CUDA graphs, which reserve {size(graphs.held_bytes)} and add the "
             "padding. The trace ran without them, to tell the parts apart."
         )
     if config.preference and config.preference.needs_reference:
@@ -236,7 +227,7 @@ def _setup(
     if step.settings.recompute in ("auto", "none"):
         return setup
     # A pipeline's stage has fewer layers, and as many more micro-batches under way.
-    kept = max(keeping.plan(batch, step.room).needed_bytes for batch in batches) // layout.sharing
+    kept = max(keeping.plan(batch, step.memory.budget).needed_bytes for batch in batches) // layout.sharing
     is_hinted = config.gradient_checkpointing and not setup.on_gpu
     changes = ["gradient_checkpointing: false"] * is_hinted + ["recompute: auto"] * (
         config.recompute != "auto"

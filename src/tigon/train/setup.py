@@ -12,10 +12,8 @@ import torch
 from rich.console import Console
 
 from tigon.checkpoint.adapter_stack import finetuning_method
-from tigon.checkpoint.load import load_model
 from tigon.checkpoint.model_files import ModelFiles, check_disk_space
 from tigon.checkpoint.provenance import Base
-from tigon.checkpoint.quantize import load_base
 from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.reference_model import Reference, reference_config, reference_of
 from tigon.checkpoint.starting_point import StartingPoint
@@ -29,10 +27,8 @@ from tigon.data.datasets import Data, open_data
 from tigon.data.encoding import make_encoder
 from tigon.data.readers.sources import Source
 from tigon.data.survey import describe
-from tigon.engine.parallel_step import ParallelStep, parallel_step
 from tigon.engine.step import TrainingStep
 from tigon.errors import SharedError, TigonError
-from tigon.finetune.lora import quantizing
 from tigon.metrics.progress import say
 from tigon.models.balance import force_balance
 from tigon.models.batch import PackedBatch
@@ -143,13 +139,16 @@ def prepare(
 
     torch.manual_seed(config.seed)
     with console.status("Loading the weights"):
-        if host_group.size == 1:
-            model = load_base(source, model_config, device, *quantizing(settings.method))
-            step = TrainingStep(model, settings, device, largest, other and load_model(*other, device))
-        else:
-            step = parallel_step(
-                (source, model_config), other, settings, layout, host_group, device, largest, resolved.turns
-            )
+        step = TrainingStep(
+            (source, model_config),
+            settings,
+            device,
+            largest,
+            other,
+            layout=layout,
+            host_group=host_group,
+            accumulation=resolved.turns,
+        )
     if config.force_router_balance:
         force_balance(step.model, config.cutoff_len, device)
     if step.adapters:
@@ -173,7 +172,7 @@ def prepare(
 
     own = Loader(encoder, model_config, on_gpu, max(1, config.dataloader_num_workers))
     loader: Loads = own
-    if isinstance(step, ParallelStep):
+    if step.mesh.is_distributed:
         loader = BalancedSampler(
             own, host_group, step.mesh.index("data"), layout.data, unit_cost(step.count_flops, merge**2)
         )

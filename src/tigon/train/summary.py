@@ -15,7 +15,6 @@ from tigon.config.unused_settings import idle_settings
 from tigon.data.batching.order import StepOrder
 from tigon.data.batching.windows import Whole
 from tigon.data.datasets import Data
-from tigon.engine.parallel_step import ParallelStep
 from tigon.engine.step import TrainingStep
 from tigon.finetune.param_groups import untrained_component_notes
 from tigon.metrics.flops import BatchCounts
@@ -113,7 +112,7 @@ class RunSummary:
                 "misreads this checkpoint and will misread the trained one"
             )
         self._section("Model", lines)
-        graphs = ["small micro-batches replay from CUDA graphs"] if step.graphs else []
+        graphs = ["small micro-batches replay from CUDA graphs"] if step.memory.graphs else []
         if (step.settings.preference or step.settings.policy or step.settings.dynamic_loss) and is_lora(
             step.model.lm_head
         ):
@@ -130,17 +129,17 @@ class RunSummary:
         plan = step.plan(largest)
         lines = [f"in the largest possible micro-batch, of {sum(largest.sample_lengths):,} tokens, {plan}"]
         if self.device.type == "cuda":
-            needed, room = plan.needed_bytes / 2**30, max(0, step.room) / 2**30
+            needed, room = plan.needed_bytes / 2**30, max(0, step.memory.budget) / 2**30
             lines.append(
                 f"it is predicted to need {needed:.1f} GiB, and weights and optimizer leave {room:.1f}"
                 + ("" if plan.fits else ", so it may not fit")
             )
         if step.settings.fp8:
-            lines.append(str(step.fp8_memory))
+            lines.append(str(step.memory.fp8_cache))
         if step.offloads_optimizer:
             lines.append("the optimizer's state is in host memory")
-        if isinstance(step, ParallelStep) and step.mesh.layout.shard > 1:
-            lines.append(str(step.gathering))
+        if step.mesh.layout.shard > 1:
+            lines.append(str(step.memory.gathering))
         self._section("Memory", lines)
 
     def _section(self, title: str, lines: Iterable[object]) -> None:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from tigon.bench.samples import StepSamples
 from tigon.bench.workloads import Case
-from tigon.engine.step import StepSettings
+from tigon.config.step_settings import StepSettings
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,219 @@
+"""Divides a rank's device memory between the optimizer, gathered weights, caches and activations."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from tigon.config.step_settings import StepSettings
+from tigon.engine.cuda_graphs import Graphs
+from tigon.engine.fp8_cache import Fp8Memory, unused_bytes
+from tigon.engine.local_model import LocalModel
+from tigon.engine.numerics import compute_dtype, has_master_weights
+from tigon.metrics.flops import BatchCounts
+from tigon.models.families import spec_of
+from tigon.models.quantized import expanded_bytes
+from tigon.models.recompute import RecomputePolicy
+from tigon.optim.state_size import state_size
+from tigon.parallel.mesh import Mesh
+from tigon.parallel.pipeline import Pipeline
+from tigon.plan.activations import Plan, Planner, Portion, asked_offload
+from tigon.plan.choice import Gathering
+from tigon.plan.cluster import room_on
+from tigon.plan.search import ROOM_WITH_EXPERTS
+from tigon.runtime.offload import ActivationOffload
+
+# An optimizer state below this share of the free memory would free too little to be worth offloading.
+_MIN_OFFLOADED_SHARE = 0.1
+# After a step has run out of memory, the budget becomes this share of what it was predicted to need.
+_BUDGET_AFTER_OOM = 0.8
+
+
+class StepMemory:
+    """Plans a step's memory for its `largest` micro-batch, of which a step has `accumulation`.
+
+    First `should_offload_optimizer` decides where the optimizer's state goes. Once that is allocated,
+    `divide_remainder` sets the `budget` for activations, and `plan` fits each micro-batch into it.
+    """
+
+    budget: int  # The bytes left for activations and CUDA graphs.
+    gathering: Gathering
+    fp8_cache: Fp8Memory
+    graphs: Graphs | None
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        local: LocalModel,
+        settings: StepSettings,
+        mesh: Mesh,
+        pipeline: Pipeline | None,
+        largest: BatchCounts,
+        accumulation: int,
+    ) -> None:
+        self._model, self._local, self._settings, self._mesh = model, local, settings, mesh
+        spec = spec_of(model)
+        self._largest, self._layers, self._top_k = (
+            largest,
+            spec.layers_of(model),
+            spec.dims(model.config).top_k,
+        )
+        self._offload = ActivationOffload(mesh.device)
+        layout = mesh.layout
+        portion = Portion(
+            [index for layers in local.stages.values() for index in layers] if pipeline else None,
+            0 in local.stages,
+            layout.pipeline * layout.virtual - 1 in local.stages,
+            layout.sharing,
+            layout.tensor,
+            layout.expert,
+            pipeline.in_flight if pipeline else 1,
+        )
+        self._planner = Planner(model, settings, mesh.device, portion)
+        # These buffers come and go within a step, so the allocator does not show them now.
+        self._transient_bytes = local.sharding.working_bytes
+        self._transient_bytes += expanded_bytes(self._layers, compute_dtype(settings))
+        if pipeline:
+            rows = sum(largest.sample_lengths) // layout.sharing
+            self._transient_bytes += pipeline.buffer_bytes(accumulation, rows)
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        """The tower's blocks and the text layers that this rank runs, in their order."""
+        return self._planner.blocks
+
+    def should_offload_optimizer(self) -> bool:
+        """Whether the optimizer's state goes to host memory, as it does on all ranks if one needs that."""
+        return any(self._mesh.host_group.gather(self._needs_offloaded_optimizer()))
+
+    def divide_remainder(self) -> None:
+        """Measures the memory that the optimizer has left, and keeps weights gathered in what is spare."""
+        mesh = self._mesh
+        budget = int(self._available_bytes() * (ROOM_WITH_EXPERTS if mesh.hop else 1))
+        # Recomputing a layer repeats its collectives, so all ranks of a pipeline stage must plan alike.
+        budgets = mesh.host_group.gather((mesh.index("pipeline"), budget))
+        self.budget = min(each for stage, each in budgets if stage == mesh.index("pipeline"))
+        self._choose_gathering()
+
+    def add_caches(self, *, allows_graphs: bool) -> None:
+        """Gives memory that the largest micro-batch leaves to FP8 weight copies, and enables CUDA graphs."""
+        mesh, plan = self._mesh, self._planner.plan(self._largest, self.budget)
+        self.fp8_cache = Fp8Memory(self._model, self.blocks, plan, self.budget)
+        self.budget -= self.fp8_cache.copy_bytes
+        # Graphs do not capture collectives, and only plain data parallelism has none inside a layer stack.
+        has_collectives = mesh.sharing or mesh.pipeline or mesh.hop or self._local.sharding.sizes
+        uses_graphs = allows_graphs and mesh.device.type == "cuda" and not has_collectives
+        self.graphs = Graphs(mesh.device) if uses_graphs else None
+
+    def plan(self, batch: BatchCounts) -> Plan:
+        """What a micro-batch must recompute or offload to fit."""
+        return self._planner.plan(batch, self._budget_beside_graphs)
+
+    @contextmanager
+    def applying_plan(
+        self, batch: BatchCounts, before_block: Callable[[nn.Module], None]
+    ) -> Iterator[tuple[RecomputePolicy, Graphs | None]]:
+        """Yields what carries out a micro-batch's plan, for the forward and backward pass inside."""
+        plan = self.plan(batch)
+
+        def around_block(block: nn.Module) -> AbstractContextManager[None]:
+            before_block(block)
+            return self._offload.block() if plan.offloads else nullcontext()
+
+        graphs = None if plan.levels or plan.offloads else self.graphs
+        try:
+            yield RecomputePolicy(plan.levels, around_block, plan.keeps_states), graphs
+        finally:
+            if plan.offloads:
+                self._offload.finish()
+
+    def deferred_wgrads(self, batches: Sequence[BatchCounts]) -> list[bool]:
+        """For each micro-batch, whether its experts leave their FP8 wgrad GEMMs to the next one."""
+        graphs, tokens = self.graphs, [sum(batch.sample_lengths) for batch in batches]
+        # FSDP and pipelines take gradients a micro-batch at a time, and expert parallelism makes their
+        # operands' size unknown. Deferring also changes FP8's scales, so no distributed layout does it.
+        may_defer = self.fp8_cache.may_wait and not self._mesh.is_distributed
+        # A graph's replay would add to a gradient that is yet to be written.
+        if not may_defer or (graphs and any(graphs.wants(self._layers, count) for count in tokens)):
+            return [False] * len(batches)
+        spare = unused_bytes(list(map(self.plan, batches)), self._budget_beside_graphs)
+        return self.fp8_cache.which_wait([count * self._top_k for count in tokens], spare)
+
+    def replan_after_oom(self, batches: Sequence[BatchCounts]) -> bool:
+        """Plans for less memory from now on. Returns whether that changes anything for these batches."""
+        if self.fp8_cache.copy_bytes or self.fp8_cache.may_wait:
+            self.budget += self.fp8_cache.copy_bytes
+            self.fp8_cache.give_up()
+            self.graphs = None  # They read the FP8 copies.
+        else:
+            before = list(map(self.plan, batches))
+            self.budget = int(_BUDGET_AFTER_OOM * min(self.budget, max(plan.needed_bytes for plan in before)))
+            if list(map(str, before)) == [str(self.plan(batch)) for batch in batches]:
+                return False
+        warnings.warn(
+            "The step ran out of memory, so it starts again and keeps less from now on.", stacklevel=1
+        )
+        return True
+
+    @contextmanager
+    def without_graphs(self) -> Iterator[None]:
+        """Inside, every kernel is launched by itself, under the same plans as outside."""
+        graphs, budget = self.graphs, self.budget
+        self.graphs, self.budget = None, self._budget_beside_graphs
+        try:
+            yield
+        finally:
+            self.graphs, self.budget = graphs, budget
+
+    @property
+    def _budget_beside_graphs(self) -> int:
+        return self.budget - (self.graphs.held_bytes if self.graphs else 0)
+
+    def _available_bytes(self) -> int:
+        return room_on(self._mesh.device) - self._transient_bytes
+
+    def _needs_offloaded_optimizer(self) -> bool:
+        settings, local = self._settings, self._local
+        if (asked := asked_offload(settings.offload, "optimizer")) is not None:
+            return asked
+        if settings.prefers_host_optimizer:
+            return True
+        sizes = [
+            (p.numel(), state_size(p.dtype, has_master_weights(settings))) for p in local.trained.values()
+        ]
+        gradient_bytes = sum(count * size.gradient for count, size in sizes)
+        state_bytes = sum(count * size.on_device for count, size in sizes)
+        # The optimizer will free the initial masters, and allocate the gradients unless the reducer has.
+        budget = self._available_bytes() + sum(values.nbytes for values in local.initial_masters.values())
+        budget -= state_bytes + (gradient_bytes if local.gradients is None else 0)
+        is_worthwhile = state_bytes + gradient_bytes > _MIN_OFFLOADED_SHARE * max(0, budget)
+        return is_worthwhile and not self._planner.plan(self._largest, budget).fits
+
+    def _choose_gathering(self) -> None:
+        sharding, device = self._local.sharding, self._mesh.device
+        itemsize = compute_dtype(self._settings).itemsize
+        # A model that stays gathered also accumulates its gradients unsharded, in fp32.
+        model_bytes = sum(elements * itemsize + 4 * trained for elements, trained in sharding.sizes)
+        # Under expert parallelism the host waits for token counts, so the cost of launching gathers shows.
+        block_bytes = sharding.block_elements * itemsize if self._mesh.hop else 0
+        offers = model_bytes * may_keep_model_gathered(device), block_bytes * may_keep_blocks_gathered(device)
+        self.gathering = self._planner.gathering(self._largest, self.budget, *offers)
+        if self.gathering == Gathering.ONCE:
+            self.budget -= model_bytes
+            sharding.gather_model_once()
+        elif self.gathering == Gathering.BLOCKS_ONCE:
+            self.budget -= block_bytes
+            sharding.gather_blocks_once()
+
+
+def may_keep_model_gathered(device: torch.device) -> bool:
+    """Whether all FSDP units may stay gathered for a step. The CPU's memory is not planned, so not there."""
+    return device.type == "cuda"
+
+
+def may_keep_blocks_gathered(device: torch.device) -> bool:
+    """Whether the blocks' FSDP units may stay gathered for a step."""
+    return device.type == "cuda"
