@@ -17,6 +17,7 @@ from tigon.metrics.flops import BatchCounts
 from tigon.models.families import spec_of
 from tigon.models.quantized import expanded_bytes
 from tigon.models.recompute import RecomputePolicy
+from tigon.ops.library import kernels
 from tigon.optim.state_size import state_size
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.pipeline import Pipeline
@@ -100,12 +101,12 @@ class StepMemory:
 
     def add_caches(self, *, allows_graphs: bool) -> None:
         """Gives memory that the largest micro-batch leaves to FP8 weight copies, and enables CUDA graphs."""
-        mesh, plan = self._mesh, self._planner.plan(self._largest, self.budget)
+        mesh, layout, plan = self._mesh, self._mesh.layout, self._planner.plan(self._largest, self.budget)
         self.fp8_cache = Fp8Memory(self._model, self.blocks, plan, self.budget)
         self.budget -= self.fp8_cache.copy_bytes
-        # Graphs do not capture collectives, and only plain data parallelism has none inside a layer stack.
-        has_collectives = mesh.sharing or mesh.pipeline or mesh.hop or self._local.sharding.sizes
-        uses_graphs = allows_graphs and mesh.device.type == "cuda" and not has_collectives
+        # Graphs do not capture collectives, so the layout must have none inside a stack of layers.
+        sizes = layout.pipeline, layout.tensor, layout.context, layout.expert, layout.shard
+        uses_graphs = allows_graphs and mesh.device.type == "cuda" and kernels.cuda_graphs_suit_layout(*sizes)
         self.graphs = Graphs(mesh.device) if uses_graphs else None
 
     def plan(self, batch: BatchCounts) -> Plan:
