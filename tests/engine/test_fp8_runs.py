@@ -236,7 +236,7 @@ def test_odd_sizes_are_reported_or_refused():
     report = accelerate(model := build("llama"), precision="fp8")
     assert "but not in 12 whose sides are no multiples of 16" in str(report)
     model(IDS, labels=IDS).loss.backward()
-    with pytest.raises(TigonError, match="No product would run in FP8: it cannot serve the 28 whose sides"):
+    with pytest.raises(TigonError, match="No GEMM would run in FP8: it cannot serve the 28 whose sides"):
         accelerate(build("llama", hidden_size=72), precision="fp8")
     with pytest.raises(TigonError, match="precision is 'FP8'"):
         accelerate(model, precision="FP8")

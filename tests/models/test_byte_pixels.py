@@ -10,7 +10,7 @@ from support.families import IMAGE_TOKEN, VIDEO_TOKEN, build, make_config
 from support.media import floats, media_encoder, noise
 from tigon.errors import TigonError
 from tigon.models.batch import Sample, pack_samples
-from tigon.models.passes import PASS, Pass
+from tigon.models.passes import PassContext, PassInputs, compute_loss
 from tigon.reference.compare import faults_among
 from tigon.reference.index_checks import pixel_gaps
 
@@ -52,7 +52,8 @@ def test_the_model_computes_the_same_from_bytes_and_floats(device, samples, chos
     as_bytes = pack_samples([samples[index] for index in chosen], model.config)
     as_floats = pack_samples([in_floats(samples[index]) for index in chosen], model.config)
     assert as_bytes.patches.pixels.dtype == torch.uint8
-    losses = [model(skip_logits=True, **{PASS: Pass(b.to(device))}).loss for b in (as_bytes, as_floats)]
+    batches = (batch.to(device) for batch in (as_bytes, as_floats))
+    losses = [compute_loss(model, PassInputs(batch), PassContext(), batch.labelled).loss for batch in batches]
     assert torch.equal(*losses)
 
 

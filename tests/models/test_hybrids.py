@@ -13,7 +13,7 @@ from support.devices import ONE_GPU_PATH
 from support.families import HYBRID, build, make_config
 from support.layouts import LAYOUTS, on, packed, padded, without
 from support.reference import run_stock
-from tigon.models.spec import family_of
+from tigon.models.families import checked_spec
 
 PACKS = ["numbered_mask", "restarting_positions", "cumulative_lengths"]
 
@@ -116,7 +116,7 @@ def test_whole_copies_of_the_norms_train_under_peft():
 
 @pytest.mark.parametrize("name", ["27B", "35B-A3B", "122B-A10B", "397B-A17B"])
 def test_the_published_configs_are_taken(shared, name):
-    assert family_of(AutoConfig.from_pretrained(shared / f"models/Qwen3.5-{name}")).is_hybrid
+    assert checked_spec(AutoConfig.from_pretrained(shared / f"models/Qwen3.5-{name}")).has_linear_attention
 
 
 @pytest.mark.parametrize(
@@ -133,4 +133,4 @@ def test_the_published_configs_are_taken(shared, name):
 )
 def test_a_config_that_the_kernels_cannot_compute_is_refused(settings, message):
     with pytest.raises(tigon.TigonError, match=message):
-        family_of(make_config("qwen3_5_text", **settings))
+        checked_spec(make_config("qwen3_5_text", **settings))

@@ -5,7 +5,7 @@ import copy
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tigon.models.spec import NORMS_FROM_ONE
+from tigon.models.families import NORMS
 
 MULTIMODAL = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 HYBRID = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
@@ -110,7 +110,7 @@ def draw_weights(model):
     for name, parameter in model.named_parameters():
         parameter.data = _draw(name, parameter.shape, generator)
     for module in model.modules():
-        if type(module).__name__ in NORMS_FROM_ONE:
+        if (norm := NORMS.get(type(module).__name__)) and norm.kind == "rms_from_one":
             module.weight.data -= 1
         elif hasattr(module, "A_log"):
             _condition_delta_rule(module)

@@ -29,7 +29,7 @@ from support.layouts import padded, without
 from support.reference import run_stock
 from support.trace import OperatorTrace
 from tigon.cli import app
-from tigon.models.spec import FAMILIES
+from tigon.models.families import SPECS
 from tigon.versions import release_of
 
 TRANSFORMERS = release_of(transformers.__version__)
@@ -196,7 +196,7 @@ _OTHERS = (
     train_in_layouts,
 )
 CHECKS = {
-    f"{check.__name__}-{family}": partial(check, family) for check in (step, generate) for family in FAMILIES
+    f"{check.__name__}-{family}": partial(check, family) for check in (step, generate) for family in SPECS
 } | {check.__name__: check for check in _OTHERS}
 
 if __name__ == "__main__":

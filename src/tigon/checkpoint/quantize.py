@@ -32,7 +32,7 @@ def mark_weights(model: nn.Module, bits: int | None, keep: Sequence[str]) -> Non
     chosen = [
         parameter
         for name, parameter in model.named_parameters()
-        if quantized.can_quantize(name, parameter)
+        if quantized.can_quantize(spec_of(model), name, parameter)
         and not any(is_within(name.rpartition(".")[0], module) for module in keep)
     ]
     if not chosen:

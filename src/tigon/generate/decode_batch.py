@@ -1,7 +1,7 @@
 """The sequences that are running, one in each row, and the step that moves them all on by a token."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ from tigon.generate.requests import Completion, Decoding
 from tigon.models.batch import NO_TOKEN, PackedBatch
 from tigon.models.decode_cache import DecodeCache
 from tigon.models.parallel_context import ParallelContext
-from tigon.models.parts import project
-from tigon.models.passes import PASS, Pass
+from tigon.models.passes import PassContext, PassInputs, compute_hidden
+from tigon.models.projections import project
 from tigon.ops.capture import capturing
 from tigon.ops.decoding import Field, sample
 
@@ -67,11 +67,10 @@ class _Report(NamedTuple):
     arrived: torch.cuda.Event | None
 
 
-def stacked_routes(current: Pass, layers: int) -> Tensor:
+def stacked_routes(routes: Mapping[int, Tensor], layers: int) -> Tensor:
     """[rows, layers, top_k], with -1 for a layer that has no experts."""
-    assert current.routes
-    none = torch.full_like(next(iter(current.routes.values())), -1)
-    return torch.stack([current.routes.get(layer, none) for layer in range(layers)], 1)
+    none = torch.full_like(next(iter(routes.values())), -1)
+    return torch.stack([routes.get(layer, none) for layer in range(layers)], 1)
 
 
 class Rows:
@@ -181,11 +180,10 @@ class Rows:
         batch = PackedBatch(
             state[Field.TOKEN], state[Field.POSITION][None], unused, (), state[Field.LIVE], None, None, None
         )
-        current = Pass(batch)
-        current.pasts, current.peers = self._pasts, self._peers
-        current.routes = None if self._routes is None else {}
-        hidden = self._model.model(**{PASS: current})[0]
-        logits = project(hidden, self._model.lm_head)
+        context = PassContext(self._peers, decode_cache=self._pasts, records_routes=self._routes is not None)
+        outputs = compute_hidden(self._model, PassInputs(batch), context)
+        assert outputs.hidden is not None
+        logits = project(outputs.hidden, self._model.lm_head)
         sample(logits, state, self._how.sampling, self._stops, self._tokens, self._log_probs)
         if self._routes is not None:
-            self._chosen = stacked_routes(current, self._routes.shape[2])
+            self._chosen = stacked_routes(outputs.routes, self._routes.shape[2])

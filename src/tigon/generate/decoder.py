@@ -16,7 +16,7 @@ from tigon.generate.requests import Completion, Decoding, Prompt
 from tigon.models.batch import IGNORED_LABEL, Sample, pack_samples
 from tigon.models.decode_cache import DecodeCache, Prefill
 from tigon.models.parallel_context import NO_PARALLELISM, ParallelContext
-from tigon.models.passes import PASS, Pass
+from tigon.models.passes import PassContext, PassInputs, compute_hidden
 from tigon.ops.library import kernel_path
 from tigon.plan.cluster import room_on
 from tigon.plan.decoding import PREFILL_TOKENS, DecodeRequest, plan_decoding
@@ -109,7 +109,7 @@ class Decoder:
             queue.cache_rows + count * how.max_new_tokens,
             demand.max_prompt_tokens + how.max_new_tokens,
         )
-        pasts = DecodeCache(text_of(self._model), count, places, tokens, longest, self._dtype, self._device)
+        pasts = DecodeCache(self._model, count, places, tokens, longest, self._dtype, self._device)
         peers = self._company.peers(count)
         rows = Rows(self._model, pasts, queue.cache_rows, how, peers, self._streams, self._replays)
         ready: deque[Start] = deque()
@@ -146,16 +146,16 @@ class Decoder:
         samples = [prompts[each.prompt].sample for each in taken]
         openings = [_opening(sample) for sample in samples or [Sample(*torch.zeros(2, 2, dtype=torch.int64))]]
         batch = pack_samples(openings, self._model.config)
-        current, lengths = Pass(batch.to(self._device)), list(batch.sample_lengths)
-        current.peers, current.routes = peers, {} if how.records_routes else None
+        inputs, lengths, prefill = PassInputs(batch.to(self._device)), list(batch.sample_lengths), None
         if taken:
             spans = [torch.arange(each.start, each.start + n) for each, n in zip(taken, lengths, strict=True)]
             indices = torch.cat(spans), torch.tensor([each.place for each in taken])
-            current.prefill = Prefill(pasts, *(each.to(self._device, non_blocking=True) for each in indices))
-        self._model.model(**{PASS: current})
+            prefill = Prefill(pasts, *(each.to(self._device, non_blocking=True) for each in indices))
+        context = PassContext(peers, prefill=prefill, records_routes=how.records_routes)
+        by_layer = compute_hidden(self._model, inputs, context).routes
         routes: Sequence[Any] = [None] * len(lengths)
-        if current.routes:
-            routes = stacked_routes(current, len(text_of(self._model).layers)).short().cpu().split(lengths)
+        if by_layer:
+            routes = stacked_routes(by_layer, len(text_of(self._model).layers)).short().cpu().split(lengths)
 
         starts = []
         ends = (int(each.max()) + 1 for each in batch.positions.split(lengths, 1))

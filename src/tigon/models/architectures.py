@@ -142,14 +142,14 @@ LLAMA_3_2_1B: Architecture = {
 
 
 def _resized(base: Architecture, **text: Any) -> Architecture:
-    """The tower's output is as wide as the text layers."""
+    """Changes the text stack's sizes, and widens the tower's output to match."""
     return base | {
         "text_config": base["text_config"] | text,
         "vision_config": base["vision_config"] | {"out_hidden_size": text["hidden_size"]},
     }
 
 
-def _text_alone(model_type: str, multimodal: Architecture) -> Architecture:
+def _text_only(model_type: str, multimodal: Architecture) -> Architecture:
     """Qwen3 is Qwen3-VL's language model with plain positions."""
     positions = {"rope_type": "default", "rope_theta": 1_000_000}
     text: Architecture = multimodal["text_config"]
@@ -210,9 +210,9 @@ LLAMA_3_1_8B = LLAMA_3_2_1B | {
 _BY_HUB_NAME = {
     "meta-llama/llama-3.1-8b": LLAMA_3_1_8B,
     "meta-llama/llama-3.2-1b": LLAMA_3_2_1B,
-    "qwen/qwen3-8b": _text_alone("qwen3", QWEN3_VL_8B),
-    "qwen/qwen3-30b-a3b": _text_alone("qwen3_moe", QWEN3_VL_30B_A3B),
-    "qwen/qwen3-235b-a22b": _text_alone("qwen3_moe", QWEN3_VL_235B_A22B),
+    "qwen/qwen3-8b": _text_only("qwen3", QWEN3_VL_8B),
+    "qwen/qwen3-30b-a3b": _text_only("qwen3_moe", QWEN3_VL_30B_A3B),
+    "qwen/qwen3-235b-a22b": _text_only("qwen3_moe", QWEN3_VL_235B_A22B),
     "qwen/qwen3-vl-2b": QWEN3_VL_2B,
     "qwen/qwen3-vl-4b": QWEN3_VL_4B,
     "qwen/qwen3-vl-8b": QWEN3_VL_8B,
@@ -229,4 +229,5 @@ _VARIANT = re.compile(r"-(base|instruct|thinking)(-2507)?$")
 
 
 def find_architecture(hub_name: str) -> Architecture | None:
+    """The shape of a published model by its name on the Hub, or None if it is not built in."""
     return _BY_HUB_NAME.get(_VARIANT.sub("", hub_name.lower()))

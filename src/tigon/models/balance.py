@@ -1,40 +1,44 @@
-"""Forced router balance, for benchmarks: a token's place in its sample decides its experts."""
+"""Forced router balance, for benchmarks: a token's position in its sample decides its experts."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tigon.models.families import spec_of
+
 _BIAS = "tigon_router_bias"
-_SHUT = -1e4  # No logit makes up for it, and every dtype holds it.
+_MASKED = -1e4  # No logit can offset this bias, and every dtype can hold it.
 
 
 def force_balance(model: nn.Module, sample_length: int, device: torch.device) -> None:
-    """Every sample must have that length. Routing is then the same however a batch is divided."""
-    text: Any = model.config.get_text_config()  # type: ignore[union-attr, operator]
-    chosen = even_choices(sample_length, text.num_experts, text.num_experts_per_tok)
-    bias = torch.full((sample_length, text.num_experts), _SHUT, dtype=torch.bfloat16)
-    bias = bias.scatter_(1, chosen, 0).to(device)
-    for module in model.modules():
-        if hasattr(module, "experts"):
-            setattr(module, _BIAS, bias)
+    """Makes every router spread tokens evenly. All samples must have `sample_length` tokens.
+
+    Routing is then the same however a batch is divided.
+    """
+    spec = spec_of(model)
+    dims = spec.dims(model.config)
+    bias = torch.full((sample_length, dims.experts), _MASKED, dtype=torch.bfloat16)
+    bias = bias.scatter_(1, even_choices(sample_length, dims.experts, dims.top_k), 0).to(device)
+    for layer in spec.layers_of(model):
+        if spec.experts_of(layer) is not None:
+            setattr(spec.mlp_of(layer), _BIAS, bias)
 
 
 def even_choices(tokens: int, experts: int, top_k: int) -> Tensor:
-    """[tokens, top_k], in which no expert is chosen twice more than another, nor twice by one token.
+    """Returns [tokens, top_k] distinct experts for each token. The experts' counts differ by at most one.
 
-    Each round deals the experts out in a new order. In a fixed order a token's experts would lie on the
+    Each round assigns the experts in a new order. In a fixed order a token's experts would lie on the
     fewest ranks or on the most, and a real router's traffic is between the two.
     """
-    dealt = math.lcm(experts, top_k)
-    rounds = -(-tokens * top_k // dealt)
+    per_round = math.lcm(experts, top_k)
+    rounds = -(-tokens * top_k // per_round)
     orders = torch.rand(rounds, experts, generator=torch.Generator().manual_seed(0)).argsort(stable=True)
-    return orders.repeat(1, dealt // experts).view(-1, top_k)[:tokens]
+    return orders.repeat(1, per_round // experts).view(-1, top_k)[:tokens]
 
 
 def balanced(mlp: nn.Module, logits: Tensor, first_row: int) -> Tensor:
-    """Shuts out the experts that are not a row's own. Its own keep their logits, and so their gradients."""
+    """Masks all but a row's assigned experts, if balance is forced. Those keep their logits and gradients."""
     bias: Tensor | None = getattr(mlp, _BIAS, None)
     if bias is None:
         return logits

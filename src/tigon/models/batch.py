@@ -1,4 +1,7 @@
-"""The packed batch: one run of tokens, with every index that a step needs, built once on the host."""
+"""The packed batch: samples concatenated without padding, with every index that a step needs.
+
+It is built once, on the CPU.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +31,8 @@ class PixelScale:
 
 @dataclass(frozen=True)
 class Sample:
+    """One tokenised training sample, with its images and videos."""
+
     input_ids: Tensor  # int64 [tokens]
     labels: Tensor  # not shifted; -100 where there is no loss
     pixel_values: Tensor | None = None
@@ -37,9 +42,8 @@ class Sample:
     weights: Tensor | None = None  # fp32 factors on the labels' losses, if any is not 1
     # With this, both kinds of pixel values are bytes, and a still image's patches may hold just one frame.
     pixel_scale: PixelScale | None = None
-    drawn: int = (
-        0  # So many tokens at its end are the model's own, and stand for no media whatever their ids.
-    )
+    # How many tokens at the end the model generated. They stand for no media, whatever their ids.
+    drawn: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,8 @@ class Patches(Bundle):
 
     pixels: Tensor
     positions: Tensor
-    taps: Tensor  # into the position table
-    weights: Tensor
+    taps: Tensor  # the rows of the position table that each patch interpolates between
+    weights: Tensor  # of that interpolation
     frames: Boundaries
     frame_lengths: tuple[int, ...]
     scale: PixelScale | None = None  # if the pixels are still bytes
@@ -67,17 +71,19 @@ class Patches(Bundle):
 
 @dataclass(frozen=True)
 class PackedBatch(Bundle):
-    token_ids: Tensor  # int32; NO_TOKEN at media and spare rows
+    """A micro-batch with one row for each token. Padding rows may follow, to reach a fixed size."""
+
+    token_ids: Tensor  # int32; NO_TOKEN at media tokens and padding rows
     positions: Tensor  # int32 [1 or 3, rows]
-    boundaries: Boundaries  # Spare rows are a last sample of their own.
+    boundaries: Boundaries  # Padding rows form a last sample of their own.
     sample_lengths: tuple[int, ...]
-    live: Tensor | None  # `tokens`, on the device, if there are spare rows
+    live: Tensor | None  # `tokens`, on the device, if there may be padding rows
     targets: Targets | None
     patches: Patches | None
     features: Selection | None  # the tower's output row for each token
     label_weights: Tensor | None = None  # one for each row, shifted as the labels are
     labels_per_sample: tuple[int, ...] = ()
-    routes: Tensor | None = None  # int16 [rows, layers, top_k]: choices of experts to make again
+    routes: Tensor | None = None  # int16 [rows, layers, top_k]: the routing to replay
     experience: Experience | None = None  # of the whole micro-batch, even on a rank with a part of its rows
 
     @property
@@ -96,7 +102,7 @@ class PackedBatch(Bundle):
 def pack_samples(
     samples: Sequence[Sample], config: PreTrainedConfig, capacity: int | None = None
 ) -> PackedBatch:
-    """With a capacity, spare rows that contribute nothing bring the batch to that many."""
+    """Packs samples into one batch. With a `capacity`, inert padding rows bring it to that many rows."""
     if not samples:
         raise TigonError("A micro-batch needs at least one sample.")
     for sample in samples:
@@ -130,7 +136,7 @@ def pack_samples(
 
 
 def _given_ids(sample: Sample) -> Tensor:
-    """With zeros for those that were drawn."""
+    """The sample's ids, with zeros in place of the generated ones."""
     ids = sample.input_ids
     return torch.nn.functional.pad(ids[: -sample.drawn], (0, sample.drawn)) if sample.drawn else ids
 
@@ -162,6 +168,7 @@ def pack_tokens(
     capacity: int | None = None,
     scale: PixelScale | None = None,
 ) -> PackedBatch:
+    """Builds a batch from concatenated tokens, their samples' lengths, and already shifted labels."""
     vocabulary = config.get_text_config().vocab_size
     if len(outside := tokens[(tokens < 0) | (tokens >= vocabulary)]):
         raise TigonError(
@@ -169,15 +176,15 @@ def pack_tokens(
             "Use the model's own tokenizer, or resize its embeddings."
         )
     real = len(tokens)
-    spare = 0 if capacity is None else capacity - real
-    if spare < 0:
+    padding = 0 if capacity is None else capacity - real
+    if padding < 0:
         raise TigonError(f"The samples hold {real} tokens, more than the batch's capacity of {capacity}.")
-    all_lengths = [*lengths, spare] if spare else lengths
-    tokens = torch.nn.functional.pad(tokens, (0, spare), value=NO_TOKEN)
+    all_lengths = [*lengths, padding] if padding else lengths
+    tokens = torch.nn.functional.pad(tokens, (0, padding), value=NO_TOKEN)
     targets = None
     if shifted_labels is not None:
         targets = select_targets(
-            torch.nn.functional.pad(shifted_labels, (0, spare), value=IGNORED_LABEL), vocabulary
+            torch.nn.functional.pad(shifted_labels, (0, padding), value=IGNORED_LABEL), vocabulary
         )
 
     patches = features = None
@@ -214,6 +221,7 @@ def pack_tokens(
 def place_patches(
     pixels: Tensor, grids: Tensor, vision: PreTrainedConfig, scale: PixelScale | None = None
 ) -> Patches:
+    """Computes the positions and frame boundaries of the patches that these grids describe."""
     side = int(vision.num_position_embeddings**0.5)
     _check_pixels("pixel_values", pixels, grids, vision, scale)
     positions, taps, weights, lengths = kernels.place_patches(
@@ -231,7 +239,7 @@ def _join(tensors: Sequence[Tensor | None]) -> Tensor | None:
 
 
 def _join_pixels(tensors: Sequence[Tensor | None], config: PreTrainedConfig) -> Tensor | None:
-    """Beside patches with all their frames, those of still images repeat their one."""
+    """Concatenates patches. If some hold several frames, those of still images repeat their single frame."""
     present = [tensor for tensor in tensors if tensor is not None and tensor.numel()]
     if len({tensor.shape[-1] for tensor in present}) < 2:
         return _join(present)

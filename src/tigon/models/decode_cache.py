@@ -1,73 +1,79 @@
-"""What the layers remember of the sequences being decoded: keys and values, or the delta rule's states."""
+"""The KV cache of Tigon's decoder, which also holds the recurrent states of linear attention layers."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tigon.models.families import spec_of
 from tigon.ops.decoding import Cached, Field
 
 
 class DecodeCache:
-    """`rows` sequences run at once. They start from prompts that wait in `places`, and share their keys."""
+    """Keys, values and recurrent states for `rows` sequences that are decoded at once.
+
+    A sequence starts from one of `prompt_slots` prefilled prompts, and shares that prompt's keys and values.
+    """
 
     def __init__(
         self,
-        text: Any,
+        model: Any,
         rows: int,
-        places: int,
+        prompt_slots: int,
         tokens: int,
-        longest: int,
+        max_seqlen: int,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self.rows, self._longest = rows, longest
+        self.rows, self._max_seqlen = rows, max_seqlen
         self.state = torch.zeros(len(Field), rows, dtype=torch.int32, device=device)
-        attending = [layer.self_attn for layer in text.layers if hasattr(layer, "self_attn")]
-        recurrent = [layer.linear_attn for layer in text.layers if hasattr(layer, "linear_attn")]
-        width = 2 * text.config.num_key_value_heads
+        spec = spec_of(model)
+        attending = list(filter(None, map(spec.attention_of, spec.layers_of(model))))
+        recurrent = list(filter(None, map(spec.linear_attention_of, spec.layers_of(model))))
+        width = 2 * spec.dims(model.config).kv_heads
         self.keys = {
             block.layer_idx: torch.empty(tokens, width * block.head_dim, dtype=dtype, device=device)
             for block in attending
         }
-        # All layers' lie in one tensor, so that a sequence starts with two copies.
+        # All layers' states share one tensor of each kind, so that starting a sequence takes two copies.
         self._recurrent = {block.layer_idx: index for index, block in enumerate(recurrent)}
         self._states: list[Tensor] = []
         for block in recurrent[:1]:
-            shape, heads = (
-                (len(recurrent), rows + places),
-                (block.num_v_heads, block.head_k_dim, block.head_v_dim),
-            )
+            shape = len(recurrent), rows + prompt_slots
+            heads = block.num_v_heads, block.head_k_dim, block.head_v_dim
             self._states = [
                 torch.zeros(*shape, block.conv_dim, block.conv_kernel_size, dtype=dtype, device=device),
                 torch.zeros(*shape, *heads, dtype=torch.float32, device=device),
             ]
 
     def cached(self, layer: int) -> Cached:
-        return Cached(self.state, self.keys[layer], self._longest)
+        """An attention layer's keys and values."""
+        return Cached(self.state, self.keys[layer], self._max_seqlen)
 
     def running_states(self, layer: int) -> list[Tensor]:
-        """The convolution's last inputs, and the recurrence's state."""
+        """The convolution's last inputs and the recurrent state of each running sequence."""
         return [each[self._recurrent[layer], : self.rows] for each in self._states]
 
-    def waiting_states(self, layer: int) -> list[Tensor]:
+    def prompt_states(self, layer: int) -> list[Tensor]:
+        """The convolution's last inputs and the recurrent state of each prefilled prompt."""
         return [each[self._recurrent[layer], self.rows :] for each in self._states]
 
-    def start_from(self, place: int, row: int) -> None:
+    def start_from(self, slot: int, row: int) -> None:
+        """Copies a prompt's recurrent states to the sequence that continues it."""
         for each in self._states:
-            each[:, row] = each[:, self.rows + place]
+            each[:, row] = each[:, self.rows + slot]
 
 
 class Prefill(NamedTuple):
-    """Where a pass over prompts leaves their pasts."""
+    """Where in a DecodeCache a pass over prompts stores their keys, values and states."""
 
-    pasts: DecodeCache
-    token_rows: Tensor  # int64, in the cache
-    places: Tensor  # int64, for each prompt
+    cache: DecodeCache
+    token_rows: Tensor  # int64: each token's row in the cache
+    prompt_slots: Tensor  # int64: each prompt's slot
 
-    def keep_keys(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        self.pasts.keys[layer].index_copy_(0, self.token_rows, torch.cat([keys, values], 1))
+    def store_keys(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self.cache.keys[layer].index_copy_(0, self.token_rows, torch.cat([keys, values], 1))
 
-    def keep_states(self, layer: int, *states: Tensor) -> None:
-        for waiting, own in zip(self.pasts.waiting_states(layer), states, strict=True):
-            waiting.index_copy_(0, self.places, own)
+    def store_states(self, layer: int, *states: Tensor) -> None:
+        for stored, new in zip(self.cache.prompt_states(layer), states, strict=True):
+            stored.index_copy_(0, self.prompt_slots, new)

@@ -13,7 +13,7 @@ from transformers.utils.generic import ModelOutput
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.batch import PackedBatch
-from tigon.models.passes import PASS, Arguments, Pass, begin_pass, returns_dict
+from tigon.models.passes import PASS, Arguments, Pass, PassOutputs
 from tigon.models.patch.adapters import active_copy, is_lora, segment_of
 from tigon.models.patch.modules import (
     has_own_hooks,
@@ -24,13 +24,15 @@ from tigon.models.patch.modules import (
     weight_of,
 )
 from tigon.models.patch.padding import call, calling_with, runs_user_code
+from tigon.models.patch.stock_call import begin_pass, returns_dict
 from tigon.models.patch.transformers_compat import (
     CACHE,
     MULTIMODAL_BALANCE_FOLLOWS_CONFIG,
     has_field,
     stock_output,
 )
-from tigon.models.spec import FAMILIES
+from tigon.models.spec import ModelSpec
+from tigon.models.stacks import StackOutput
 
 # What a trainer may ask for beyond transformers' own arguments.
 EXTRA_ARGUMENTS = ("return_token_accuracy", "use_token_scaling", "temperature")
@@ -57,72 +59,97 @@ class ExtendedOutput(ModelOutput):
     entropy: Tensor | None = None
 
 
-def language_model(self: Any, arguments: Arguments) -> Any:
-    if scores_tokens := arguments.get("temperature") is not None:
+def language_model(self: Any, spec: ModelSpec, arguments: Arguments) -> Any:
+    """The model's `forward`. Tigon's own passes get PassOutputs, and all others a transformers output."""
+    if arguments.get("temperature") is not None:
         arguments = _with_next_tokens(arguments)
-    current = begin_pass(self, arguments)
-    if current.needs_load and current.from_stock_call and _adds_balance_loss(self, arguments):
-        current.balance_top_k = _router_setting(self, "num_experts_per_tok")
-    embeds = arguments.get("inputs_embeds")
-    hidden = self.model(
-        inputs_embeds=None if embeds is None else current.padding.remove(embeds), **{PASS: current}
-    )[0]
-    if current.outgoing:
-        return CausalLMOutputWithPast()
-    outputs = {} if PASS in arguments else current.stock_outputs()
+    current = begin_pass(self, spec, arguments)
+    if current.stock is None:
+        return _own_pass(self, spec, current, arguments.get("num_items_in_batch"))
+    if current.context.needs_router_loads and _adds_balance_loss(spec, arguments):
+        top_k = _router_setting(self, spec, "num_experts_per_tok")
+        current = current.replace(stock=current.stock.replace(balance_top_k=top_k))
+    return _stock_call(self, spec, current, arguments)
 
-    targets = current.batch.targets
-    # Trainer asks to skip them in evaluation even if it has kept the labels back, for a loss of its own.
+
+def _own_pass(self: Any, spec: ModelSpec, current: Pass, num_items: int | None) -> PassOutputs:
+    stack: StackOutput = getattr(self, spec.backbone)(**{PASS: current})
+    outputs, targets = stack.pass_outputs(), current.batch.targets
+    if outputs.outgoing or targets is None:
+        return outputs
+    head, hidden = getattr(self, spec.head), stack.last_hidden_state
+    if current.temperature is not None:
+        log_probs, entropy = _token_scores(head, hidden, targets, current, current.temperature)
+        return outputs.replace(log_probs=log_probs, entropy=entropy)
+    if current.wants_log_probs:
+        return outputs.replace(log_probs=_log_probs(head, hidden, targets, current))
+    total, correct = _cross_entropy(head, hidden, targets, current)
+    return outputs.replace(loss=_mean(total, num_items, len(targets)), correct=correct)
+
+
+def _stock_call(self: Any, spec: ModelSpec, current: Pass, arguments: Arguments) -> Any:
+    backbone, head, embeds = (
+        getattr(self, spec.backbone),
+        getattr(self, spec.head),
+        arguments.get("inputs_embeds"),
+    )
+    stack: StackOutput = backbone(
+        inputs_embeds=None if embeds is None else current.padding.remove(embeds), **{PASS: current}
+    )
+    hidden, targets = stack.last_hidden_state, current.batch.targets
+    outputs = {} if PASS in arguments else stack.stock_fields(current)
+    if targets is not None:
+        outputs |= _loss_fields(head, hidden, targets, current, arguments)
+
+    # Trainer asks to skip the logits in evaluation even if it has kept the labels for a loss of its own.
     skip_logits = False if targets is None else arguments.get("skip_logits")
-    if targets is not None and scores_tokens:
-        scores = _token_scores(self.lm_head, hidden, targets, current, _temperature(arguments))
-        rows = (ops.select_rows(each[:, None], targets.rows.reversed()) for each in scores)
-        outputs["log_probs"], outputs["entropy"] = (current.padding.restore(each)[..., 0] for each in rows)
-    elif targets is not None and current.temperature is not None:
-        current.log_probs, current.entropy = _token_scores(
-            self.lm_head, hidden, targets, current, current.temperature
-        )
-    elif targets is not None and current.wants_log_probs:
-        current.log_probs = _log_probs(self.lm_head, hidden, targets, current)
-    elif targets is not None:
-        if arguments.get("use_token_scaling"):
-            current.batch = _weighted_by_probability(self.lm_head, hidden, targets, current)
-        total, current.correct = _cross_entropy(self.lm_head, hidden, targets, current)
-        if arguments.get("return_token_accuracy"):
-            outputs["token_accuracy"] = current.correct / max(1, len(targets))
-        outputs["loss"] = _mean(total, arguments.get("num_items_in_batch"), len(targets))
     if skip_logits is None:
         # In a tuple, the next field would take the place of missing logits.
         keeps_logits = vars(self).get(KEEPS_LOGITS) or not returns_dict(self, arguments)
-        skip_logits = scores_tokens or (self.training and not keeps_logits)
+        skip_logits = "log_probs" in outputs or (self.training and not keeps_logits)
     if not skip_logits:
-        keep = arguments.get("logits_to_keep", 0)
-        outputs["logits"] = self.lm_head(_kept(current.padding.restore(hidden), keep))
-    if current.loads and PASS not in arguments and _adds_balance_loss(self, arguments):
+        outputs["logits"] = head(_kept(current.padding.restore(hidden), arguments.get("logits_to_keep", 0)))
+    if stack.router_loads and PASS not in arguments and _adds_balance_loss(spec, arguments):
         # transformers pools the layers' tokens first.
-        outputs["aux_loss"] = balance_loss([torch.stack(current.loads).mean(0)], current.batch.tokens)
+        outputs["aux_loss"] = balance_loss([torch.stack(stack.router_loads).mean(0)], current.batch.tokens)
         if "loss" in outputs:
-            outputs["loss"] = (
-                outputs["loss"] + _router_setting(self, "router_aux_loss_coef") * outputs["aux_loss"]
-            )
+            coefficient = _router_setting(self, spec, "router_aux_loss_coef")
+            outputs["loss"] = outputs["loss"] + coefficient * outputs["aux_loss"]
 
-    family = FAMILIES[self.config.model_type]
-    output: Any = MoeCausalLMOutputWithPast if family.has_experts else CausalLMOutputWithPast
-    if family.multimodal:
+    output: Any = MoeCausalLMOutputWithPast if spec.has_experts else CausalLMOutputWithPast
+    if spec.multimodal:
         output = stock_output(self, "CausalLMOutputWithPast")
     if current.cache is not None and has_field(output, "rope_deltas"):
-        outputs["rope_deltas"] = self.model.rope_deltas
+        outputs["rope_deltas"] = backbone.rope_deltas
     return (ExtendedOutput if outputs.keys() & {"token_accuracy", "log_probs"} else output)(**outputs)
 
 
+def _loss_fields(
+    head: Any, hidden: Tensor, targets: ops.Targets, current: Pass, arguments: Arguments
+) -> dict[str, Tensor]:
+    """The fields of a transformers output that come from the labels."""
+    if arguments.get("temperature") is not None:
+        scores = _token_scores(head, hidden, targets, current, _temperature(arguments))
+        rows = (ops.select_rows(each[:, None], targets.rows.reversed()) for each in scores)
+        log_probs, entropy = (current.padding.restore(each)[..., 0] for each in rows)
+        return {"log_probs": log_probs, "entropy": entropy}
+    if arguments.get("use_token_scaling"):
+        current = current.replace(batch=_weighted_by_probability(head, hidden, targets, current))
+    total, correct = _cross_entropy(head, hidden, targets, current)
+    fields = {"loss": _mean(total, arguments.get("num_items_in_batch"), len(targets))}
+    if arguments.get("return_token_accuracy"):
+        fields["token_accuracy"] = correct / max(1, len(targets))
+    return fields
+
+
 def output_projection(self: Any, input: Tensor, targets: ops.Targets | None = None, **options: Any) -> Any:
-    """`lm_head.forward`. The fused loss runs inside it, where a sharded head has been gathered."""
+    """The head's `forward`. The fused loss runs inside it, because a sharded head is gathered only there."""
     if targets is None:
         return torch.nn.functional.linear(input, self.weight, self.bias)
     if "temperature" in options:
         return tuple(ops.linear_log_probs(input, weight_of(self), targets, **options))
-    if peers := options.pop("log_probs_among", None):
-        return peers.log_probs(input, weight_of(self), targets, options["smoothing"])
+    if parallel := options.pop("parallel", None):
+        return parallel.log_probs(input, weight_of(self), targets, options["smoothing"])
     return ops.linear_cross_entropy(input, weight_of(self), targets, **options)
 
 
@@ -132,19 +159,19 @@ def balance_loss(loads: Sequence[Tensor], tokens: int) -> Tensor:
     return (chosen.detach() * probability).sum(1).mean() * chosen.shape[1]
 
 
-def _adds_balance_loss(model: Any, arguments: Arguments) -> bool:
+def _adds_balance_loss(spec: ModelSpec, arguments: Arguments) -> bool:
     """Whether a call that returns the routers' logits also adds their balance loss."""
-    family = FAMILIES[model.config.model_type]
-    follows_config = not family.multimodal or MULTIMODAL_BALANCE_FOLLOWS_CONFIG
-    return family.has_experts and (follows_config or bool(arguments.get("output_router_logits")))
+    follows_config = not spec.multimodal or MULTIMODAL_BALANCE_FOLLOWS_CONFIG
+    return spec.has_experts and (follows_config or bool(arguments.get("output_router_logits")))
 
 
-def _router_setting(model: Any, name: str) -> Any:
-    """transformers' text models copy these when they are built, and its multimodal ones read the config."""
-    return getattr(model.config.text_config if FAMILIES[model.config.model_type].multimodal else model, name)
+def _router_setting(model: Any, spec: ModelSpec, name: str) -> Any:
+    """transformers' text models copy the router's settings when built. Multimodal ones read the config."""
+    return getattr(model.config.text_config if spec.multimodal else model, name)
 
 
 def _kept(hidden: Tensor, keep: int | Tensor) -> Tensor:
+    """The positions that `logits_to_keep` selects."""
     if isinstance(keep, int):
         return hidden[:, -keep:]
     if keep.dim() == 1:
@@ -154,13 +181,14 @@ def _kept(hidden: Tensor, keep: int | Tensor) -> Tensor:
 
 
 def _mean(total: Tensor, count: Tensor | int | None, labelled: int) -> Tensor:
-    """Divides by the host's count of labels if it gave one. With no labels the loss is 0, not NaN."""
+    """Divides by the trainer's count of labels if it gave one. With no labels the loss is 0, not NaN."""
     if isinstance(count, Tensor):
         return total / count.to(total.device).clamp_min(1)
     return total / max(labelled if count is None else count, 1)
 
 
 def _is_fused(head: Any) -> bool:
+    """Whether the loss can run inside the head. If it can, the head is patched for that."""
     is_plain = is_linear(head) or (is_patched(head) and not is_wrapped_since(head))
     if not is_plain or has_own_hooks(head) or head.bias is not None:
         return False
@@ -170,7 +198,7 @@ def _is_fused(head: Any) -> bool:
 
 def _target_logits(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> Tensor:
     """The fp32 logits of the labelled rows, from a head that has to be called."""
-    if current.from_stock_call and runs_user_code(head):
+    if current.stock is not None and runs_user_code(head):
         with calling_with(current.padding):
             return ops.select_rows(call(head, hidden), targets.rows).float()
     return cast(Tensor, head(ops.select_rows(hidden, targets.rows)).float())
@@ -180,7 +208,8 @@ def _log_probs(
     head: Any, hidden: Tensor, targets: ops.Targets, current: Pass, smoothing: float = 0.0
 ) -> Tensor:
     if _is_fused(copy := active_copy(head)):
-        return cast(Tensor, copy(hidden, targets=targets, log_probs_among=current.peers, smoothing=smoothing))
+        parallel = current.context.parallel
+        return cast(Tensor, copy(hidden, targets=targets, parallel=parallel, smoothing=smoothing))
     logits = _target_logits(head, hidden, targets, current)
     return -torch.nn.functional.cross_entropy(logits, targets.tokens.long(), reduction="none")
 
@@ -214,28 +243,30 @@ def _token_scores(
 
 @torch.no_grad()
 def _weighted_by_probability(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> PackedBatch:
-    """DFT. This pass and the fused loss take no more products than log-probabilities with a gradient."""
+    """The batch with each label weighted by its own probability, as DFT asks.
+
+    This pass and the fused loss together take no more GEMMs than log-probabilities with a gradient would.
+    """
     probabilities = _log_probs(head, hidden, targets, current).exp()
     weights = ops.select_rows(probabilities[:, None], targets.rows.reversed())[:, 0]
     return replace(current.batch, label_weights=weights)
 
 
 def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pass) -> tuple[Tensor, Tensor]:
-    head, weights = active_copy(head), current.batch.label_weights
-    if current.peers.tp_size > 1:
-        losses = -_log_probs(head, hidden, targets, current, current.label_smoothing)
-        # No rank sees the largest logit.
+    """The summed loss, and the number of labels that had the largest logit."""
+    head, weights, smoothing = active_copy(head), current.batch.label_weights, current.context.label_smoothing
+    if current.context.parallel.tp_size > 1:
+        losses = -_log_probs(head, hidden, targets, current, smoothing)
+        # With a split vocabulary no rank knows the largest logit, so the accuracy is unknown.
         return _weighted_sum(losses, weights, targets), losses.new_full((), torch.nan)
-    options: dict[str, Any] = {"label_smoothing": current.label_smoothing, "token_weights": weights}
+    options: dict[str, Any] = {"label_smoothing": smoothing, "token_weights": weights}
     if is_lora(head) and (segment := segment_of(head)) is not None and segment.bias is None:
         return ops.linear_cross_entropy(hidden, segment.weight, targets, adapter=segment.adapter, **options)
     if _is_fused(head):
         loss, correct = head(hidden, targets=targets, **options)
         return loss, correct
     logits, tokens = _target_logits(head, hidden, targets, current), targets.tokens.long()
-    losses = torch.nn.functional.cross_entropy(
-        logits, tokens, reduction="none", label_smoothing=current.label_smoothing
-    )
+    losses = torch.nn.functional.cross_entropy(logits, tokens, reduction="none", label_smoothing=smoothing)
     return _weighted_sum(losses, weights, targets), (logits.argmax(-1) == tokens).sum().float()
 
 

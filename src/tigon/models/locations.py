@@ -13,7 +13,7 @@ from tigon.models.spec import EXPERT_WEIGHTS, Axis, MixerKind, ModelSpec, Projec
 # The path segments that PEFT and torch insert when they wrap a module.
 _WRAPPERS = re.compile(
     r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+"
-    r"|_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)(?=\.)"
+    r"|_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)(?=\.|$)"
 )
 
 
@@ -42,7 +42,7 @@ class Location(NamedTuple):
     layer: int | None = None  # the index of the text layer
     block: str | None = None  # the name of the text layer, vision block or merger, each fused as a whole
     tp_axis: Axis | None = None  # None if tensor parallelism replicates the parameter
-    low_precision: bool = False  # whether it is within a projection or experts that FP8 and quantising serve
+    low_precision: bool = False  # whether it is a projection or a weight that FP8 and quantisation serve
 
     @property
     def is_merger(self) -> bool:
@@ -61,20 +61,30 @@ class Location(NamedTuple):
 def locate(spec: ModelSpec, name: str) -> Location:
     """Takes the full name of a parameter or a module, with or without the segments that wrappers add."""
     path = f".{name}."
-    if spec.tower and (found := re.search(rf"\.{spec.tower.path.rpartition('.')[2]}(?=\.)", path)):
+    if spec.tower and (found := re.search(rf"\.{spec.tower.name}(?=\.)", path)):
         return _in_tower(spec.tower, path, found.end())
     if found := re.search(rf"\.{spec.layers}\.(\d+)(?=\.)", path):
-        role, projection = _in_layer(spec, _WRAPPERS.sub("", path[found.end() :]))
+        inner = without_wrappers(path[found.end() :])
+        role, projection = _in_layer(spec, inner)
         axis = projection.axis if projection else None
         # A split leaves whole the LoRA factor that lacks the split dimension.
         if axis is not None and (".lora_A." if axis is Axis.OUTPUT else ".lora_B.") in path:
             axis = None
-        low_precision = projection is not None and projection.low_precision
+        low_precision = (
+            projection is not None
+            and projection.low_precision
+            and inner.removesuffix("weight.").endswith(f".{projection.name}.")
+        )
         return Location(role, int(found[1]), path[1 : found.end()], axis, low_precision)
     for role, module in ((Role.EMBEDDING, spec.embedding), (Role.HEAD, spec.head)):
         if f".{module}." in path:
             return Location(role, tp_axis=Axis.OUTPUT)
     return Location(Role.OTHER)
+
+
+def without_wrappers(name: str) -> str:
+    """The name that a module or a parameter had before PEFT or torch wrapped anything."""
+    return _WRAPPERS.sub("", name)
 
 
 def storage_dtype(

@@ -1,47 +1,40 @@
-"""How a text layer's tokens see each other: all between its input projections and its output projection."""
+"""The mixers of a text layer: what lies between its input projections and its output projection."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tigon import ops
-from tigon.models.parts import norm_of
 from tigon.models.passes import Pass
 from tigon.models.patch.adapters import active_copy
 from tigon.models.patch.caches import refusing_backward, rotated_keys
 from tigon.models.patch.modules import weight_of
 from tigon.models.patch.padding import call
 from tigon.models.patch.transformers_compat import store_states
+from tigon.models.projections import norm_of
 from tigon.models.recompute import SavePolicy
+from tigon.models.spec import Mixer, MixerKind
 from tigon.ops.decoding import attention_step
 
 
-class Mixer(NamedTuple):
-    block: str  # the layer's attribute
-    inputs: tuple[str, ...]  # the block's projections, whose outputs `mix` takes side by side
-    output: str
-    mix: Callable[[Any, Pass, SavePolicy, Tensor], Tensor]
-    is_split: bool = True  # by tensor parallelism
-
-
-def _on_own_heads(
-    attend: Callable[..., Tensor], attention: Any, current: Pass, keeping: SavePolicy, qkv: Tensor
+def _on_local_heads(
+    attend: Callable[..., Tensor], mixer: Mixer, attention: Any, current: Pass, saves: SavePolicy, qkv: Tensor
 ) -> Tensor:
     heads, kv_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
-    own = partial(attend, attention, current, keeping)
-    return current.peers.attend(own, qkv, heads, kv_heads, attention.head_dim)
+    local = partial(attend, mixer, attention, current, saves)
+    return current.context.parallel.attend(local, qkv, heads, kv_heads, attention.head_dim)
 
 
 def _attend(
-    attention: Any, current: Pass, keeping: SavePolicy, qkv: Tensor, heads: int, kv_heads: int
+    mixer: Mixer, attention: Any, current: Pass, saves: SavePolicy, qkv: Tensor, heads: int, kv_heads: int
 ) -> Tensor:
     size = attention.head_dim
     widths = [heads * size, kv_heads * size, kv_heads * size]
     rotation = ops.Rotation(current.rotary_table)
-    if hasattr(attention, "q_norm"):
+    if mixer.qk_norm:
         q_norm, k_norm = norm_of(attention.q_norm), norm_of(attention.k_norm)
         if q_norm and k_norm and q_norm.kind == k_norm.kind == "rms" and q_norm.eps == k_norm.eps:
             rotation = ops.Rotation(current.rotary_table, q_norm.weight, k_norm.weight, q_norm.eps)
@@ -49,17 +42,17 @@ def _attend(
             q, k, v = (part.unflatten(1, (-1, size)) for part in qkv.split(widths, 1))
             q, k = call(attention.q_norm, q), call(attention.k_norm, k)
             qkv = torch.cat([q, k, v], 1).flatten(1).to(qkv.dtype)
-    if current.pasts:
-        past = current.pasts.cached(attention.layer_idx)
+    if current.context.decode_cache:
+        cached = current.context.decode_cache.cached(attention.layer_idx)
         return attention_step(
-            qkv, past, heads=heads, kv_heads=kv_heads, rotation=rotation, scale=attention.scaling
+            qkv, cached, heads=heads, kv_heads=kv_heads, rotation=rotation, scale=attention.scaling
         )
     if _needs_cache_gradients(current):
         fused_norm = None if rotation.k_norm is None else attention.k_norm
         _cache_keys(
             attention, current, _differentiable_keys(attention, current, qkv, widths[1], fused_norm), qkv
         )
-    elif current.cache is not None or current.prefill:
+    elif current.cache is not None or current.context.prefill:
         keys = ops.rotate(qkv, rotation, heads=heads, kv_heads=kv_heads)[:, widths[0] :]
         _cache_keys(attention, current, keys, qkv)
     return ops.attention(
@@ -70,12 +63,12 @@ def _attend(
         causal=True,
         rotation=rotation,
         scale=attention.scaling,
-        memo=keeping.attention_memo,
+        memo=saves.attention_memo,
     )
 
 
 def _attend_gated(
-    attention: Any, current: Pass, keeping: SavePolicy, qkv: Tensor, heads: int, kv_heads: int
+    mixer: Mixer, attention: Any, current: Pass, saves: SavePolicy, qkv: Tensor, heads: int, kv_heads: int
 ) -> Tensor:
     q_norm, k_norm = active_copy(attention.q_norm), active_copy(attention.k_norm)
     rotation = ops.Rotation(current.rotary_table, weight_of(q_norm), weight_of(k_norm), q_norm.eps)
@@ -85,46 +78,46 @@ def _attend_gated(
         "rotation": rotation,
         "scale": attention.scaling,
     }
-    if current.pasts:
-        return attention_step(qkv, current.pasts.cached(attention.layer_idx), is_gated=True, **shape)
+    if current.context.decode_cache:
+        return attention_step(
+            qkv, current.context.decode_cache.cached(attention.layer_idx), is_gated=True, **shape
+        )
     keys: list[Tensor] = []
-    mixed = ops.gated_attention(
-        qkv, current.batch.boundaries, memo=keeping.attention_memo, keys=keys, **shape
-    )
+    mixed = ops.gated_attention(qkv, current.batch.boundaries, memo=saves.attention_memo, keys=keys, **shape)
     if _needs_cache_gradients(current):
         keys = [_differentiable_keys(attention, current, qkv, keys[0].shape[1], k_norm)]
-    if current.cache is not None or current.prefill:
+    if current.cache is not None or current.context.prefill:
         _cache_keys(attention, current, keys[0], qkv)
     return mixed
 
 
-def _recur(block: Any, current: Pass, keeping: SavePolicy, projected: Tensor) -> Tensor:
-    peers, norm = current.peers, active_copy(block.norm)
+def _delta_rule(mixer: Mixer, block: Any, current: Pass, saves: SavePolicy, projected: Tensor) -> Tensor:
+    parallel, norm = current.context.parallel, active_copy(block.norm)
     convolved = [block.key_dim, block.key_dim, block.value_dim]
     weights = ops.DeltaWeights(
-        peers.own_heads(weight_of(active_copy(block.conv1d)), convolved),
-        peers.own_heads(weight_of(block, "A_log"), [block.num_v_heads]),
-        peers.own_heads(weight_of(block, "dt_bias"), [block.num_v_heads]),
+        parallel.own_heads(weight_of(active_copy(block.conv1d)), convolved),
+        parallel.own_heads(weight_of(block, "A_log"), [block.num_v_heads]),
+        parallel.own_heads(weight_of(block, "dt_bias"), [block.num_v_heads]),
         weight_of(norm),
         norm.variance_epsilon,
     )
-    if current.pasts:
-        running = current.pasts.running_states(block.layer_idx)
+    if current.context.decode_cache:
+        running = current.context.decode_cache.running_states(block.layer_idx)
         return ops.delta_step(
             projected, weights, *running, key_heads=block.num_k_heads, key_size=block.head_k_dim
         )
     states: list[Tensor] = []
-    fills = current.cache is not None or current.prefill
+    fills = current.cache is not None or current.context.prefill
     recur = partial(
         ops.delta_rule,
         boundaries=current.batch.boundaries,
         weights=weights,
-        key_heads=block.num_k_heads // peers.size,
+        key_heads=block.num_k_heads // parallel.size,
         key_size=block.head_k_dim,
         states=states if fills else None,
-        keeps_states=keeping.states,
+        keeps_states=saves.states,
     )
-    mixed = peers.by_heads(recur, projected, [*convolved, block.value_dim, *[block.num_v_heads] * 2])
+    mixed = parallel.by_heads(recur, projected, [*convolved, block.value_dim, *[block.num_v_heads] * 2])
     if _needs_cache_gradients(current):
         states = [refusing_backward(states[0], mixed)]
     if fills:
@@ -147,8 +140,8 @@ def _needs_cache_gradients(current: Pass) -> bool:
 
 def _cache_keys(attention: Any, current: Pass, keys: Tensor, qkv: Tensor) -> None:
     values = qkv[:, -keys.shape[1] :]
-    if current.prefill:
-        current.prefill.keep_keys(attention.layer_idx, keys, values)
+    if current.context.prefill:
+        current.context.prefill.store_keys(attention.layer_idx, keys, values)
     elif current.cache is not None:
         keys, values = (
             current.padding.restore(part).unflatten(2, (-1, attention.head_dim)).transpose(1, 2)
@@ -158,29 +151,25 @@ def _cache_keys(attention: Any, current: Pass, keys: Tensor, qkv: Tensor) -> Non
 
 
 def _cache_states(block: Any, current: Pass, inputs: Tensor, states: Tensor) -> None:
-    """The convolution's last inputs, and the state, of each row's sample. A row with none gets zeros."""
+    """Caches the convolution's last inputs and the recurrent state of each row. An empty row gets zeros."""
     starts, (rows, width) = current.batch.boundaries.starts, current.padding.shape
     last = starts[1:, None] + torch.arange(-block.conv_kernel_size, 0, device=starts.device)
     tails = (inputs[last.clamp_min(0)] * (last >= starts[:-1, None])[..., None]).mT
-    if current.prefill:
-        current.prefill.keep_states(block.layer_idx, tails, states)
+    if current.context.prefill:
+        current.context.prefill.store_states(block.layer_idx, tails, states)
         return
     assert current.cache is not None
-    places = torch.arange(rows, device=starts.device)[:, None].expand(rows, width)
-    row_of_sample = current.padding.pick(places)[starts[:-1]]
+    row_ids = torch.arange(rows, device=starts.device)[:, None].expand(rows, width)
+    row_of_sample = current.padding.pick(row_ids)[starts[:-1]]
     tails, states = (
         each.new_zeros(rows, *each.shape[1:]).index_copy_(0, row_of_sample, each) for each in (tails, states)
     )
     store_states(current.cache, block.layer_idx, tails, states, width)
 
 
-ATTENTION = Mixer("self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj", partial(_on_own_heads, _attend))
-GATED_ATTENTION = ATTENTION._replace(mix=partial(_on_own_heads, _attend_gated))
-# One matrix holds q, k and v, so no run of its rows is a set of whole heads.
-DELTA_RULE = Mixer(
-    "linear_attn",
-    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
-    "out_proj",
-    _recur,
-    is_split=False,
-)
+# Each takes the mixer's declaration and module, and the concatenated outputs of its input projections.
+MIXERS: dict[MixerKind, Callable[[Mixer, Any, Pass, SavePolicy, Tensor], Tensor]] = {
+    MixerKind.ATTENTION: partial(_on_local_heads, _attend),
+    MixerKind.GATED_ATTENTION: partial(_on_local_heads, _attend_gated),
+    MixerKind.DELTA_RULE: _delta_rule,
+}

@@ -1,4 +1,4 @@
-"""The points in a forward pass at which other ranks may take part. Alone, nothing happens there."""
+"""The points in a forward pass at which ranks exchange data. On a single rank, nothing happens there."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,53 +8,55 @@ from tigon import ops
 from tigon.ops.decoding import Serve
 from tigon.ops.experts import TokenDispatcher
 
-Attend = Callable[[Tensor, int, int], Tensor]  # [q | k | v], and its numbers of query and key heads
+Attend = Callable[[Tensor, int, int], Tensor]  # takes [q | k | v] and its numbers of query and KV heads
 
 
 class ParallelContext:
-    """Those that share a micro-batch, each with a run of its rows."""
+    """The ranks that share a micro-batch, each with a range of its rows. This base class is a single rank."""
 
     size = 1
-    tp_size = 1  # into which projections and the vocabulary are split
-    first_row = 0  # of this rank's, in the whole micro-batch
+    tp_size = 1  # the number of shards of the projections and the vocabulary
+    first_row = 0  # the index of this rank's first row in the whole micro-batch
     mixing: TokenDispatcher | None = None
 
     def gather(self, rows: Tensor) -> Tensor:
-        """The rows of all that split the weights."""
+        """All-gathers the rows of the tensor-parallel ranks."""
         return rows
 
     def scatter(self, rows: Tensor) -> Tensor:
-        """The transpose of `gather`."""
+        """Reduce-scatters rows over the tensor-parallel ranks: the transpose of `gather`."""
         return rows
 
     def attend(self, attend: Attend, qkv: Tensor, heads: int, kv_heads: int, size: int) -> Tensor:
+        """Runs `attend` on all ranks' rows, with this rank's share of the heads."""
         return attend(qkv, heads, kv_heads)
 
     def by_heads(self, mix: Callable[[Tensor], Tensor], rows: Tensor, widths: Sequence[int]) -> Tensor:
-        """Runs `mix` on all ranks' rows, with an equal share of each run of columns."""
+        """Runs `mix` on all ranks' rows, with this rank's share of each range of columns in `widths`."""
         return mix(rows)
 
     def own_heads(self, weight: Tensor, heights: Sequence[int]) -> Tensor:
-        """The same share of each run of a weight's rows."""
+        """This rank's share of each range of a weight's rows, to match `by_heads`."""
         return weight
 
     def features(self, seen: list[Tensor]) -> list[Tensor]:
-        """From the tower's outputs for this rank's frames, those for its rows."""
+        """Exchanges the tower's outputs for this rank's frames for the features of this rank's rows."""
         return seen
 
     def log_probs(self, hidden: Tensor, weight: Tensor, targets: ops.Targets, smoothing: float) -> Tensor:
-        """Of the labels. Only a split vocabulary takes smoothing, which the fused loss applies otherwise."""
+        """The labels' log-probabilities. Only a split vocabulary is smoothed here, not in the fused loss."""
         return ops.linear_log_probs(hidden, weight, targets).log_probs
 
     def all_labels(self, values: Tensor, count: int) -> Tensor:
-        """From those for this rank's labels, along the last dimension, those for the whole micro-batch's."""
+        """Gathers one value for each label, along the last dimension, over the whole micro-batch."""
         return values
 
     def pooled(self, serve: Serve) -> Serve:
-        """As `mixing`, for a decoding step."""
+        """Wraps a decoding step's experts in token dispatch, as `mixing` does for other passes."""
         return serve
 
     def total(self, values: Tensor) -> Tensor:
+        """Sums over the ranks."""
         return values
 
 

@@ -1,4 +1,4 @@
-"""How each block of a pass holds what its backward pass needs."""
+"""Activation recomputation: what each block saves for its backward pass, and what it computes again."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -15,7 +15,7 @@ from tigon.ops import Keep
 
 
 class Recompute(IntEnum):
-    """As in csrc/plan/memory.h."""
+    """How much of a block the backward pass recomputes. The values are those of csrc/plan/memory.h."""
 
     NONE = 0
     MLP = 1
@@ -24,15 +24,15 @@ class Recompute(IntEnum):
 
 
 class SavePolicy(NamedTuple):
-    """What one run of a block tells its operators."""
+    """What a block's operators save for the backward pass, in one run of the block."""
 
     mlp: Keep = Keep.PRE_ACTIVATION
     attention_memo: list[Tensor] | None = None
-    states: bool = False  # of the delta rule
+    states: bool = False  # whether the delta rule saves its recurrent states
 
 
 class RecomputePolicy:
-    """A plain class, for the reason that Pass is. `around` wraps each block's forward pass."""
+    """Runs each block at its level of recomputation. `around` gives a context for a block's forward pass."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class RecomputePolicy:
         with self._around(module):
             if level <= Recompute.MLP:
                 return block(x, SavePolicy(Keep.INPUT) if level else SavePolicy(states=self._keeps_states))
-            # The MLP repeats its own first product, and nothing needs its result again.
+            # The MLP recomputes its own first GEMM, and the recomputation does not need its output.
             keeps = chain([Keep.INPUT], repeat(Keep.INPUT_ALONE))
             memo: list[Tensor] | None = [] if level is Recompute.PRODUCTS else None
             return checkpoint(lambda x: block(x, SavePolicy(next(keeps), memo)), x, use_reentrant=False)

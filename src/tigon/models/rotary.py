@@ -14,6 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tigon import ops
 from tigon.errors import TigonError
+from tigon.models.families.requirements import ROPE_TYPES
 from tigon.models.patch.modules import (
     has_own_hooks,
     has_stock_forward,
@@ -23,14 +24,18 @@ from tigon.models.patch.modules import (
     overridden_method,
 )
 from tigon.models.patch.padding import Padding
-from tigon.models.spec import ROPE_TYPES, Family, head_size, rotated_size
+from tigon.models.spec import ModelSpec, head_size, rotated_size
 
 _NO_SECTIONS = (0, 0, 0)
 _POWER_ERROR = 1e-6  # A GPU and a CPU may differ by this much in the power that gives a frequency.
 
 
 class Rotary:
-    """`sections` are those of time, height and width. Without them, height and width take each frequency."""
+    """Builds tables of RoPE's cosines and sines.
+
+    `sections` are M-RoPE's numbers of frequencies for time, height and width. The vision tower has None:
+    there height and width each take every frequency.
+    """
 
     def __init__(self, frequencies: Tensor, sections: Sequence[int] | None, scale: float = 1.0) -> None:
         self._frequencies = frequencies if sections else frequencies.repeat(2)
@@ -39,7 +44,7 @@ class Rotary:
         self._on_device: dict[object, list[Tensor]] = {}
 
     def table(self, positions: Tensor, module: Any = None) -> Tensor:
-        """From int32 [axes, tokens]. A single row of positions serves for all three axes.
+        """The table for int32 [axes, tokens] positions. A single row of them serves for all three axes.
 
         With `module`, the stock rotary embedding, the table follows any change to its buffer or attributes.
         """
@@ -74,18 +79,20 @@ class Rotary:
         return self._on_device[device, sections]
 
 
-def text_rotary(config: PreTrainedConfig, family: Family) -> Rotary:
+def text_rotary(config: PreTrainedConfig, spec: ModelSpec) -> Rotary:
+    """The text stack's RoPE, from its config."""
     rope = cast(dict[str, Any], config.rope_parameters)
     if rope["rope_type"] == "default":
         frequencies, scale = _geometric(rope["rope_theta"], rotated_size(config)), 1.0
     else:
         with torch.device("cpu"):
             frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    sections = rope.get("mrope_section", family.rope_sections) if family.rope_sections else _NO_SECTIONS
+    sections = rope.get("mrope_section", spec.mrope_section) if spec.mrope_section else _NO_SECTIONS
     return Rotary(frequencies, sections, scale)
 
 
 def vision_rotary(config: PreTrainedConfig) -> Rotary:
+    """The vision tower's RoPE, from its config."""
     theta = (getattr(config, "rope_parameters", None) or {}).get("rope_theta", 10000.0)
     return Rotary(_geometric(theta, head_size(config) // 2), None)
 
@@ -118,7 +125,7 @@ def text_table(module: Any, positions: Tensor, padding: Padding, *, has_axes: bo
 
 
 def stock_tables(self: Any, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """`rotary_emb.forward`, so that decoding turns by the same angles as training."""
+    """The rotary embedding's `forward`, so that transformers' decoding uses the same angles as training."""
     if _needs_own_code(self):
         return type(self).forward(self, x, position_ids)  # type: ignore[no-any-return]
     positions = position_ids[None] if position_ids.dim() == 2 else position_ids

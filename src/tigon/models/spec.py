@@ -98,6 +98,11 @@ class Tower:
     merger: str = "merger"
     deepstack_mergers: str | None = None  # These feed inner blocks' features to the first text layers.
 
+    @property
+    def name(self) -> str:
+        """The tower's attribute in the model's backbone."""
+        return self.path.rpartition(".")[2]
+
 
 @dataclass(frozen=True)
 class Dims:
@@ -160,6 +165,16 @@ class ModelSpec:
     @property
     def has_deepstack(self) -> bool:
         return self.tower is not None and self.tower.deepstack_mergers is not None
+
+    @property
+    def backbone(self) -> str:
+        """The model's attribute that holds everything but the head."""
+        return self.text_path.partition(".")[0]
+
+    @property
+    def text_name(self) -> str:
+        """The text stack's attribute in the module that holds it."""
+        return self.text_path.rpartition(".")[2]
 
     @property
     def embedding_path(self) -> str:

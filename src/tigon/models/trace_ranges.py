@@ -17,6 +17,8 @@ shown = False  # Marks cost microseconds each, so only a profile asks for them.
 
 
 class Part(StrEnum):
+    """A part of a step, to which the profiler attributes time."""
+
     DATA = "data"
     VISION = "vision"
     ATTENTION = "attention"
@@ -40,6 +42,7 @@ def feed_forward_part(mlp: object) -> Part:
 
 @contextmanager
 def marked(part: Part) -> Iterator[None]:
+    """Opens the part's range in the trace, if a profile is being recorded."""
     if shown:
         with record_function(PREFIX + part):
             yield

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from statistics import fmean
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from tigon.finetune.param_groups import group_parameters
 from tigon.metrics.flops import FlopCounter
 from tigon.models.batch import IGNORED_LABEL, PackedBatch, Patches
 from tigon.models.head import balance_loss
-from tigon.models.passes import Pass, PassContext, PassInputs
+from tigon.models.passes import Pass, PassContext, PassInputs, PassOutputs
 from tigon.objectives.registry import objective_of
 from tigon.ops.library import kernels
 from tigon.profile.breakdown import Observed, torch_held
@@ -45,24 +44,23 @@ class _OnPackedBatches(torch.nn.Module):
     def get_base_model(self) -> Any:
         return self.model
 
-    def forward(self, tigon_pass: Pass, num_items_in_batch: int = 1, skip_logits: bool = True) -> Any:
+    def forward(self, tigon_pass: Pass, num_items_in_batch: int = 1) -> PassOutputs:
         current, batch = tigon_pass, tigon_pass.batch
         assert batch.targets is not None
-        routers = {"output_router_logits": True} if current.needs_load else {}
+        routers = {"output_router_logits": True} if current.context.needs_router_loads else {}
         output = self.model(**self._inputs(batch), use_cache=False, **routers)
         places = _places(batch.sample_lengths).to(batch.token_ids.device, non_blocking=True)
-        if current.needs_load:
-            current.loads = [self._load(logits[places]) for logits in output.router_logits]
+        loads = [self._load(logits[places]) for logits in output.router_logits] if routers else []
 
         # As transformers' own loss does, it takes all rows' logits in fp32.
         logits, rows = output.logits.flatten(0, 1).float(), batch.targets.rows.index
         labels = places.new_full(logits.shape[:1], IGNORED_LABEL)
         labels[places[rows]] = batch.targets.tokens.long()
-        smoothing = 0.0 if current.wants_log_probs else current.label_smoothing
+        smoothing = 0.0 if current.wants_log_probs else current.context.label_smoothing
         losses = cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)[places[rows]]
-        current.log_probs, current.correct = -losses, losses.new_zeros(())
+        outputs = PassOutputs(log_probs=-losses, correct=losses.new_zeros(()), router_loads=loads)
         weighted = losses if batch.label_weights is None else losses * batch.label_weights[rows]
-        return SimpleNamespace(loss=weighted.sum() / num_items_in_batch)
+        return outputs.replace(loss=weighted.sum() / num_items_in_batch)
 
     def _inputs(self, batch: PackedBatch) -> dict[str, Tensor]:
         """Padding on the right needs no mask under causal attention, and a mask would slow it."""

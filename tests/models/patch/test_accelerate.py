@@ -16,8 +16,8 @@ from support.families import FAMILIES, build
 from support.layouts import padded
 from support.reference import mixed_reference, run_stock
 from support.trace import OperatorTrace
+from tigon.models.families import checked_spec
 from tigon.models.patch.report import describe
-from tigon.models.spec import family_of
 
 
 def our_operators(model, family):
@@ -154,4 +154,4 @@ def test_hooks_on_layers_fire_and_leave_the_kernels_on():
 def test_a_report_can_be_for_the_device_that_the_model_will_run_on():
     model = build("llama").to("meta")
     assert "moved to" in tigon.accelerate(model).kernels
-    assert describe(model, family_of(model.config), torch.device("cpu")).kernels.startswith("CPU kernels")
+    assert describe(model, checked_spec(model.config), torch.device("cpu")).kernels.startswith("CPU kernels")

@@ -23,7 +23,7 @@ from support.reference import gradients_of, stock_copy
 from support.trace import OperatorTrace
 from tigon.errors import TigonError
 from tigon.models import layers, stacks, vision
-from tigon.models.passes import PASS, Pass
+from tigon.models.passes import PassContext, PassInputs, compute_loss
 from tigon.models.patch.transformers_compat import CACHE, cache_class
 
 IDS = torch.randint(1, 500, (2, 12), generator=torch.Generator().manual_seed(1))
@@ -499,7 +499,7 @@ def test_the_passes_of_tigon_train_run_no_checks(monkeypatch):
         (vision, "check_vision_block"),
     ]:
         monkeypatch.delattr(module, name)
-    current = Pass(pack([chat(3, image(4, 6), 5)], model.config))
+    batch = pack([chat(3, image(4, 6), 5)], model.config)
     with OperatorTrace() as trace:
-        loss = model(**{PASS: current}).loss
+        loss = compute_loss(model, PassInputs(batch), PassContext(), batch.labelled).loss
     assert loss.isfinite() and not trace.named("isclose") and not trace.calls["aten::_local_scalar_dense"]

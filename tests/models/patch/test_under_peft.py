@@ -37,7 +37,7 @@ def test_adapters_everywhere_are_fused_and_match(family, peft_first, device):
     assert_matches(*results, reference)
     assert not trace.named("mm") and not trace.named("aten::linear")
     report = tigon.accelerate(model)
-    assert "thin products" in report.replaced["LoRA"] and not report.skipped
+    assert "low-rank GEMMs" in report.replaced["LoRA"] and not report.skipped
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "llama"])

@@ -21,7 +21,7 @@ from tigon.models.patch.adapters import is_lora
 from tigon.models.patch.modules import accept_as_stock, is_patched
 from tigon.models.patch.report import describe
 from tigon.models.patch.trainer_ranks import ALWAYS_RUNS
-from tigon.models.spec import base_model, family_of
+from tigon.models.spec import base_model
 
 # verl's forwards add log-probabilities, packed rows, a dummy image and Ulysses, all of which Tigon has.
 _VERL_FORWARDS = "verl.models.transformers."
@@ -85,7 +85,7 @@ def _accelerate_and_shard(engine: Any, shard: Callable[[nn.Module], nn.Module], 
     base = base_model(model)
     spec = spec_of(base)
     device = torch.device(engine.device_mesh.device_type)
-    report = describe(base, family_of(base.config), device)
+    report = describe(base, spec, device)
     if spec.multimodal:
         # verl gives the tower zero gradients on text, not none, so momentum and decay still move it.
         vars(spec.tower_of(base))[ALWAYS_RUNS] = True

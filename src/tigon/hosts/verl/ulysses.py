@@ -15,8 +15,9 @@ from torch.distributed import ProcessGroup
 from tigon.errors import TigonError
 from tigon.models.batch import Media
 from tigon.models.families import spec_of
-from tigon.models.passes import PASS, Pass, begin_pass
+from tigon.models.passes import PASS, Pass, PassContext, StockCall
 from tigon.models.patch.padding import Padding
+from tigon.models.patch.stock_call import begin_pass
 from tigon.models.patch.trainer_inputs import with_blank_image
 from tigon.parallel.collectives import all_gather
 from tigon.parallel.layout import Layout
@@ -76,17 +77,15 @@ def _local_pass(model: Any, inputs: dict[str, Any], local_labels: Tensor, mesh: 
         "position_ids": positions,
         "shift_labels": _gathered(local_labels, mesh.context),
     }
-    whole = begin_pass(model, inputs | joined).batch
+    whole = begin_pass(model, spec_of(config), inputs | joined).batch
     if whole.features is not None and whole.features.inverse.lt(0).all():
         whole = replace(whole, patches=None, features=None)  # SequenceParallel adds its own blank image.
     blank = with_blank_image(whole, config).patches if is_multimodal else None
     peers = SequenceParallel(whole, mesh, config.get_text_config().vocab_size, blank, whole.tokens)
     # Without `use_fused_kernels`, verl wants logits.
     batch = peers.batch if "temperature" in inputs else replace(peers.batch, targets=None)
-    current = Pass(batch.to(device))
-    current.from_stock_call = True
-    current.peers, current.padding = peers, Padding(local_labels.shape, None)
-    return current
+    call = StockCall(Padding(local_labels.shape, None))
+    return Pass(batch.to(device), PassContext(parallel=peers), stock=call)
 
 
 def _gathered(local: Tensor, group: ProcessGroup | None) -> Tensor:

@@ -1,7 +1,7 @@
-"""`accelerate`: gives a model's instances their Tigon forward passes. Classes and weights are kept."""
+"""`accelerate` gives a model's modules Tigon's forward passes. Classes and weights are kept."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal
@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from tigon.errors import TigonError
-from tigon.models import head, layers, mixers, rotary, stacks, vision
+from tigon.models import head, layers, rotary, stacks, vision
+from tigon.models.families import checked_spec, has_head_class
 from tigon.models.fp8 import mark_fp8, unmark_fp8
-from tigon.models.passes import Arguments, returns_dict
+from tigon.models.passes import Arguments
 from tigon.models.patch import guards, trainer_ranks
 from tigon.models.patch.adapters import unwrapped
-from tigon.models.patch.fallback import needs_stock
+from tigon.models.patch.fallback import Level, needs_stock
 from tigon.models.patch.modules import (
     has_stock_forward,
     is_linear,
@@ -26,11 +27,19 @@ from tigon.models.patch.modules import (
     unpatch,
 )
 from tigon.models.patch.report import Report, describe, fp8_coverage
+from tigon.models.patch.stock_call import returns_dict
 from tigon.models.patch.wrappers import beneath_mixed_precision, unwrapped_block
-from tigon.models.spec import Family, deepstack_mergers, family_of
+from tigon.models.spec import ModelSpec, base_model
 from tigon.ops.fp8 import require_fp8
 
 Forward = Callable[..., Any]
+
+_LEVEL_FORWARDS: dict[Level, Callable[[Any, ModelSpec, Arguments], Any]] = {
+    Level.MODEL: head.language_model,
+    Level.MULTIMODAL: stacks.multimodal_stack,
+    Level.TEXT: stacks.text_stack,
+    Level.TOWER: vision.vision_tower,
+}
 
 
 def accelerate(
@@ -39,37 +48,36 @@ def accelerate(
     """Runs a transformers model on Tigon's kernels, in place. Calling it again changes nothing.
 
     With `keep_logits`, a training call with labels returns logits too, for trainers that read them.
-    With `precision` "fp8", the text layers' products run in FP8; "auto" is the model's own dtype again.
+    With `precision` "fp8", the text layers' GEMMs run in FP8; "auto" is the model's own dtype again.
     Raises TigonError, before changing anything, if the kernels cannot compute this model exactly.
     """
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
         raise TigonError(f"accelerate takes a transformers model, not a {type(model).__name__}.")
-    if hasattr(model, "get_base_model"):
-        model = model.get_base_model()  # type: ignore[operator]
-    family = family_of(model.config)  # type: ignore[arg-type]
-    if family.head_class not in (cls.__name__ for cls in type(model).__mro__):
-        raise TigonError(f"accelerate takes a {family.head_class}, not a {type(model).__name__}.")
+    model = base_model(model)
+    spec = checked_spec(model.config)
+    if not has_head_class(spec, model):
+        raise TigonError(f"accelerate takes a {spec.head_class}, not a {type(model).__name__}.")
     if precision not in (None, "auto", "fp8"):
         raise TigonError(
             f'precision is {precision!r}. Give "fp8", or "auto" for the dtype that the model has.'
         )
     if precision == "fp8":
-        _require_use_for_fp8(model, family)
+        _require_use_for_fp8(model, spec)
     with beneath_mixed_precision(model):
-        plan = _plan(model, family)
-        trainer_ranks.require_no_zero_hooks(blocks := _fused_blocks(model, family))
-        for module, forward in plan:
+        patches = _patches(model, spec)
+        trainer_ranks.require_no_zero_hooks(blocks := _fused_blocks(model, spec))
+        for module, forward in patches:
             patch(module, forward)
     for block in blocks:
-        trainer_ranks.gather_whole(block)
-    model._replicate_for_data_parallel = _refuse_replicas  # type: ignore[method-assign]
+        trainer_ranks.mark_zero3_leaf(block)
+    model._replicate_for_data_parallel = _refuse_replicas
     if keep_logits is not None:
         vars(model)[head.KEEPS_LOGITS] = keep_logits
     if precision == "fp8":
-        mark_fp8(model.get_submodule(f"{family.text_stack}.layers"))
+        mark_fp8(model, spec)
     elif precision == "auto":
         unmark_fp8(model)
-    return describe(model, family)
+    return describe(model, spec)
 
 
 def restore(model: nn.Module) -> None:
@@ -86,79 +94,73 @@ def restore(model: nn.Module) -> None:
         unpatch(module)
     unmark_fp8(model)
     for module in model.modules():
-        trainer_ranks.gather_as_before(module)
+        trainer_ranks.unmark_zero3_leaf(module)
         if vars(module).get("_replicate_for_data_parallel") is _refuse_replicas:
             del module._replicate_for_data_parallel
         for name in ("tigon_rotary", head.KEEPS_LOGITS):
             vars(module).pop(name, None)
 
 
-def _require_use_for_fp8(model: Any, family: Family) -> None:
+def _require_use_for_fp8(model: Any, spec: ModelSpec) -> None:
     require_fp8(model.device)
-    if not (coverage := fp8_coverage(model, family)).in_fp8:
-        raise TigonError(
-            f"No product would run in FP8: it cannot serve the {coverage.exceptions()}. Use bf16."
-        )
+    if not (coverage := fp8_coverage(model, spec)).in_fp8:
+        raise TigonError(f"No GEMM would run in FP8: it cannot serve the {coverage.exceptions()}. Use bf16.")
 
 
-def _fused_blocks(model: Any, family: Family) -> list[nn.Module]:
-    blocks = list(model.get_submodule(family.text_stack).layers)
-    if family.multimodal:
-        tower = model.model.visual
-        blocks += [*tower.blocks, tower.merger, *deepstack_mergers(tower)]
-    return blocks
+def _fused_blocks(model: Any, spec: ModelSpec) -> list[nn.Module]:
+    return [*spec.layers_of(model), *spec.vision_blocks_of(model), *spec.mergers_of(model)]
 
 
-def _plan(model: Any, family: Family) -> list[tuple[nn.Module, Forward]]:
-    text = model.get_submodule(family.text_stack)
-    levels: list[tuple[nn.Module, Forward]] = [(text, stacks.text_stack)]
-    # A forward pass of the user's own stays, and reaches Tigon through the levels below it.
+def _patches(model: Any, spec: ModelSpec) -> list[tuple[nn.Module, Forward]]:
+    """Each module to patch, with its new forward pass. Raises if the model cannot be accelerated."""
+    text, tower = spec.text_of(model), spec.tower_of(model)
+    levels = [(text, Level.TEXT)]
+    # A user's own forward pass stays, and reaches Tigon through the levels below it.
     if has_stock_forward(model):
-        levels.append((model, head.language_model))
-    guards.check_text_stack(text)
-    plan: list[tuple[nn.Module, Forward]] = []
-    if has_stock_forward(text.rotary_emb):
-        plan.append((text.rotary_emb, rotary.stock_tables))
-    if type(text.embed_tokens) is nn.Embedding and is_stock(text.embed_tokens):
-        plan.append((text.embed_tokens, stacks.token_embedding))
-    if is_linear(model.lm_head):
-        plan.append((model.lm_head, head.output_projection))
-    for layer in map(unwrapped_block, text.layers):
-        mixer = _mixer_of(layer, family)
-        guards.check_text_layer(layer, mixer.block)
-        plan.append((layer, partial(layers.text_layer, mixer=mixer)))
-        if hasattr(layer.mlp, "experts") and is_stock(bank := unwrapped(layer.mlp.experts)):
-            plan.append((bank, layers.expert_bank))
-    if family.multimodal:
-        tower = model.model.visual
-        levels += [(model.model, stacks.multimodal_stack), (tower, vision.vision_tower)]
-        if type(convolution := tower.patch_embed.proj) is nn.Conv3d and is_stock(convolution):
-            plan.append((convolution, vision.patch_projection))
-        for block in map(unwrapped_block, tower.blocks):
-            guards.check_vision_block(block)
-            plan.append((block, vision.vision_block))
-        plan += [
-            (merger, vision.patch_merger)
-            for merger in (tower.merger, *deepstack_mergers(tower))
-            if is_stock(merger)
-        ]
-    plan += [(module, _Level(type(module), level)) for module, level in levels]
-    for module, _ in plan:
+        levels.append((model, Level.MODEL))
+    patches = list(_text_patches(model, spec))
+    if tower is not None:
+        levels += [(getattr(model, spec.backbone), Level.MULTIMODAL), (tower, Level.TOWER)]
+        patches += _vision_patches(model, spec)
+    patches += [(module, _LevelForward(type(module), level, spec)) for module, level in levels]
+    for module, _ in patches:
         if not has_stock_forward(module):
             raise TigonError(
                 f"A {type(module).__name__} has a forward pass of its own, which Tigon's would replace. "
                 "Accelerate the stock model."
             )
-    text.rotary_emb.tigon_rotary = rotary.text_rotary(text.config, family)
-    if family.multimodal:
+    text.rotary_emb.tigon_rotary = rotary.text_rotary(text.config, spec)
+    if tower is not None:
         tower.tigon_rotary = rotary.vision_rotary(tower.config)
-    return plan
+    return patches
 
 
-def _mixer_of(layer: nn.Module, family: Family) -> mixers.Mixer:
-    if not family.is_hybrid:
-        return mixers.ATTENTION
-    return mixers.DELTA_RULE if hasattr(layer, mixers.DELTA_RULE.block) else mixers.GATED_ATTENTION
+def _text_patches(model: Any, spec: ModelSpec) -> Iterator[tuple[nn.Module, Forward]]:
+    text = spec.text_of(model)
+    guards.check_text_stack(text, spec)
+    if has_stock_forward(text.rotary_emb):
+        yield text.rotary_emb, rotary.stock_tables
+    if type(embedding := spec.embedding_of(model)) is nn.Embedding and is_stock(embedding):
+        yield embedding, stacks.token_embedding
+    if is_linear(output := spec.head_of(model)):
+        yield output, head.output_projection
+    for layer in map(unwrapped_block, spec.layers_of(model)):
+        mixer = spec.mixer_of(layer)
+        guards.check_text_layer(layer, spec, mixer)
+        yield layer, partial(layers.text_layer, spec=spec, mixer=mixer)
+        if (experts := unwrapped(spec.experts_of(layer))) is not None and is_stock(experts):
+            yield experts, layers.routed_experts
+
+
+def _vision_patches(model: Any, spec: ModelSpec) -> Iterator[tuple[nn.Module, Forward]]:
+    patch_embedding, _ = spec.vision_embeddings_of(model)
+    if type(convolution := patch_embedding.proj) is nn.Conv3d and is_stock(convolution):
+        yield convolution, vision.patch_projection
+    for block in map(unwrapped_block, spec.vision_blocks_of(model)):
+        guards.check_vision_block(block)
+        yield block, vision.vision_block
+    for merger in filter(is_stock, spec.mergers_of(model)):
+        yield merger, vision.patch_merger
 
 
 def _refuse_replicas() -> nn.Module:
@@ -169,11 +171,12 @@ def _refuse_replicas() -> nn.Module:
 
 
 @dataclass(frozen=True)
-class _Level:
+class _LevelForward:
     """A level's forward pass under the stock signature, which trainers and `generate` read."""
 
     stock: type[nn.Module]
-    run: Callable[[Any, Arguments], Any]
+    level: Level
+    spec: ModelSpec
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -182,7 +185,7 @@ class _Level:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, module: Any, /, *positional: Any, **named: Any) -> Any:
         arguments = dict(zip(list(self.__signature__.parameters)[1:], positional, strict=False)) | named
-        if needs_stock(module, arguments):
+        if needs_stock(module, self.level, self.spec, arguments):
             named.pop("skip_logits", None)
             if asked := [name for name in head.EXTRA_ARGUMENTS if named.pop(name, None)]:
                 raise TigonError(
@@ -190,7 +193,7 @@ class _Level:
                     "or a hook on a whole stack turns off."
                 )
             return self.stock.forward(module, *positional, **named)
-        output = self.run(module, arguments)
+        output = _LEVEL_FORWARDS[self.level](module, self.spec, arguments)
         return output if returns_dict(module, arguments) else output.to_tuple()
 
 

@@ -17,7 +17,7 @@ _FUNCTIONS = {
 }
 _GATED: dict[str | None, Activation] = {"silu": "swiglu", "gelu_tanh": "geglu"}
 _PLAIN: dict[str | None, Activation] = {"gelu_tanh": "gelu_tanh", "gelu_erf": "gelu_erf"}
-# What transformers says of a class of experts, with the value that the kernels compute.
+# The flags that transformers sets on a class of experts, each with the value that the kernels compute.
 _PLAIN_EXPERTS = {
     "has_gate": True,
     "has_bias": False,
@@ -32,14 +32,14 @@ def fused_activation(act_fn: Any, *, is_gated: bool) -> Activation | None:
     return (_GATED if is_gated else _PLAIN).get(_function_of(act_fn))
 
 
-def experts_obstacle(bank: Any) -> str | None:
+def experts_obstacle(experts: Any) -> str | None:
     """Why these experts are not the SwiGLU without biases that the kernels compute, if they are not."""
     for name, plain in _PLAIN_EXPERTS.items():
-        if getattr(bank, name, plain) != plain:
+        if getattr(experts, name, plain) != plain:
             return f"has {name}={not plain}"
-    if getattr(bank._apply_gate, "__func__", None) is not moe._default_apply_gate:
+    if getattr(experts._apply_gate, "__func__", None) is not moe._default_apply_gate:
         return "has a gate of its own"
-    return None if _function_of(bank.act_fn) == "silu" else f"activates with {bank.act_fn}"
+    return None if _function_of(experts.act_fn) == "silu" else f"activates with {experts.act_fn}"
 
 
 def _function_of(act_fn: Any) -> str | None:

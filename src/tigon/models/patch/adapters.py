@@ -1,4 +1,4 @@
-"""Reads PEFT's LoRA layers, so that their factors can join the fused products. It never imports PEFT."""
+"""Reads PEFT's LoRA layers, so that their factors can join the fused GEMMs. It never imports PEFT."""
 
 from typing import Any, NamedTuple
 
@@ -7,20 +7,23 @@ from torch import nn
 from tigon import ops
 from tigon.models.fp8 import fp8_of
 from tigon.models.patch.modules import has_own_hooks, is_linear, is_patched, weight_of
+from tigon.models.spec import EXPERT_WEIGHTS
 
-BANKS = ("gate_up_proj", "down_proj")
 
+class AdaptedExperts(NamedTuple):
+    """A module of routed experts, with the LoRA adapter of each of its two weights."""
 
-class Experts(NamedTuple):
-    bank: nn.Module
+    module: nn.Module
     adapters: tuple[ops.Adapter | None, ops.Adapter | None]
 
 
 def is_lora(module: nn.Module) -> bool:
+    """Whether this is one of PEFT's LoRA layers."""
     return type(module).__module__ == "peft.tuners.lora.layer" and hasattr(module, "base_layer")
 
 
 def unwrapped(module: Any) -> Any:
+    """The module inside any LoRA layers."""
     while is_lora(module):
         module = module.base_layer
     return module
@@ -32,7 +35,7 @@ def plain_name(name: str) -> str:
 
 
 def active_copy(module: Any) -> Any:
-    """PEFT trains a copy of each of its `modules_to_save`, and keeps the original beside it."""
+    """The module that runs. PEFT trains a copy of each of its `modules_to_save`, and keeps the original."""
     if type(module).__name__ != "ModulesToSaveWrapper" or has_own_hooks(module):
         return module
     copies = (
@@ -47,8 +50,8 @@ def obstacle(layer: Any) -> str | None:
         return "it has a hook"
     if layer.merged and layer.disable_adapters:
         return "it has yet to unmerge its adapter"
-    if not _is_plain_projection(layer) and not _is_bank(layer):
-        return "it adapts neither a stock projection nor a bank of experts"
+    if not _is_plain_projection(layer) and not _adapts_experts(layer):
+        return "it adapts neither a stock projection nor the routed experts"
     names = _active(layer)
     if len(names) > 1:
         return "several adapters are active"
@@ -75,25 +78,26 @@ def segment_of(module: Any) -> ops.Segment | None:
     return ops.Segment(weight_of(base), base.bias, _adapter(module), fp8_of(base))
 
 
-def experts_of(module: Any) -> Experts | None:
-    """The same for experts, which PEFT wraps once for each bank."""
+def experts_of(module: Any) -> AdaptedExperts | None:
+    """Like `segment_of`, for routed experts. PEFT wraps them once for each adapted weight."""
     adapters = {}
     while is_lora(module):
         if obstacle(module) or module.parameter_name in adapters:
             return None
         adapters[module.parameter_name] = _adapter(module)
         module = module.base_layer
-    return Experts(module, (adapters.get(BANKS[0]), adapters.get(BANKS[1]))) if is_patched(module) else None
+    gate_up, down = map(adapters.get, EXPERT_WEIGHTS)
+    return AdaptedExperts(module, (gate_up, down)) if is_patched(module) else None
 
 
 def _is_plain_projection(layer: Any) -> bool:
     return type(layer).__name__ == "Linear" and is_linear(layer.base_layer)
 
 
-def _is_bank(layer: Any) -> bool:
-    # Older releases of PEFT hold the factors of a bank's transpose, and lack this mark.
+def _adapts_experts(layer: Any) -> bool:
+    # Older releases of PEFT hold the factors of the transposed weight, and lack this mark.
     is_known_layout = getattr(layer, "_did_swap_in_out_features", False)
-    return is_known_layout and layer.parameter_name in BANKS and is_patched(unwrapped(layer))
+    return is_known_layout and layer.parameter_name in EXPERT_WEIGHTS and is_patched(unwrapped(layer))
 
 
 def _active(layer: Any) -> list[str]:

@@ -1,9 +1,9 @@
 """Decides when one level of a model runs transformers' forward pass in place of Tigon's.
 
-The levels are the model, its multimodal stack, its text stack and its vision tower. One that falls back
-calls the next with transformers' arguments, and that one decides again.
+A level that falls back calls the next with transformers' arguments, and that level decides again.
 """
 
+from enum import Enum, auto
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -11,7 +11,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL
-from tigon.models.passes import PASS, Arguments, setting
+from tigon.models.passes import PASS, Arguments
 from tigon.models.patch.caches import UnfilledCache
 from tigon.models.patch.modules import (
     has_own_hooks,
@@ -21,9 +21,11 @@ from tigon.models.patch.modules import (
     overridden_method,
     packages_of,
 )
+from tigon.models.patch.stock_call import setting
 from tigon.models.patch.transformers_compat import can_fill, given_cache, require_kept_state, vision_rotary_of
 from tigon.models.patch.wrappers import unwrapped_block
 from tigon.models.rotary import is_customised
+from tigon.models.spec import ModelSpec, Tower
 
 # transformers hands these on to its attention functions.
 _ATTENTION_ARGUMENTS = ("sliding_window", "softcap", "s_aux", "position_bias")
@@ -39,20 +41,30 @@ _MULTIMODAL_METHODS = (
 )
 
 
-def needs_stock(module: Any, arguments: Arguments) -> bool:
+class Level(Enum):
+    """The modules that can be called with transformers' arguments, from the outermost inwards."""
+
+    MODEL = auto()
+    MULTIMODAL = auto()  # the backbone that holds the next two
+    TEXT = auto()
+    TOWER = auto()
+
+
+def needs_stock(module: Any, level: Level, spec: ModelSpec, arguments: Arguments) -> bool:
+    """Whether this call asks for something that only transformers' forward pass of the level does."""
     if PASS in arguments:
         return False
     if (
         setting(arguments, module.config, "output_attentions")
         or isinstance(setting(arguments, module.config, "output_hidden_states"), list | tuple | set)
-        or customisation(module)
+        or customisation(module, level, spec)
     ):
         return True
-    if hasattr(module, "blocks"):
+    if level is Level.TOWER:
         return _has_any(arguments, _TOWER_ARGUMENTS)
     if isinstance(cache := given_cache(arguments), UnfilledCache):
         raise TigonError(f"This cache is empty, because {cache.reason}")
-    has_head, is_text_stack = hasattr(module, "lm_head"), hasattr(module, "layers")
+    has_head, is_text_stack = level is Level.MODEL, level is Level.TEXT
     if cache is not None and is_text_stack:
         given = (arguments.get(name) for name in ("input_ids", "inputs_embeds"))
         require_kept_state(module, cache, next((each.shape[1] for each in given if each is not None), 0))
@@ -65,19 +77,23 @@ def needs_stock(module: Any, arguments: Arguments) -> bool:
     )
 
 
-def customisation(level: Any) -> str | None:
+def customisation(module: Any, level: Level, spec: ModelSpec) -> str | None:
     """What a user has done to this level, or to one below it, that only transformers' code would honour."""
-    if not is_stock_function(type(level).forward):
-        return f"{type(level).__name__} has a forward pass of its own"
-    if hasattr(level, "lm_head"):
-        return "the loss function has been replaced" if _has_own_loss(level) else _in_stack(level.model)
-    if hasattr(level, "visual"):
-        return (
-            _replaced(level, *_MULTIMODAL_METHODS)
-            or _in_stack(level.language_model)
-            or _in_stack(level.visual, allows_hooks=True)
-        )
-    return _in_tower(level) if hasattr(level, "blocks") else None
+    if not is_stock_function(type(module).forward):
+        return f"{type(module).__name__} has a forward pass of its own"
+    if level is Level.MODEL:
+        if _has_own_loss(module):
+            return "the loss function has been replaced"
+        return _in_stack(getattr(module, spec.backbone), Level.MULTIMODAL if spec.tower else Level.TEXT, spec)
+    if level is Level.TEXT or spec.tower is None:
+        return None
+    if level is Level.TOWER:
+        return _in_tower(module, spec.tower)
+    return (
+        _replaced(module, *_MULTIMODAL_METHODS)
+        or _in_stack(getattr(module, spec.text_name), Level.TEXT, spec)
+        or _in_stack(getattr(module, spec.tower.name), Level.TOWER, spec)
+    )
 
 
 def _has_any(arguments: Arguments, names: tuple[str, ...]) -> bool:
@@ -95,19 +111,19 @@ def _has_own_loss(model: Any) -> bool:
     )
 
 
-def _in_stack(wrapper: Any, *, allows_hooks: bool = False) -> str | None:
+def _in_stack(wrapper: Any, level: Level, spec: ModelSpec) -> str | None:
     """Tigon passes a stack packed tokens and none of the call's arguments, which a hook on it would miss.
 
-    The vision tower takes and returns packed patches in transformers too.
+    The vision tower may have hooks, because it takes and returns packed patches in transformers too.
     """
     stack = unwrapped_block(wrapper)
-    is_hooked = not allows_hooks and (has_own_hooks(wrapper) or has_own_hooks(stack))
+    is_hooked = level is not Level.TOWER and (has_own_hooks(wrapper) or has_own_hooks(stack))
     if is_hooked or not is_patched(stack) or is_wrapped_by_user(stack):
         return f"{type(stack).__name__} has a hook or has been replaced"
-    return customisation(stack)
+    return customisation(stack, level, spec)
 
 
-def _in_tower(tower: Any) -> str | None:
+def _in_tower(tower: Any, names: Tower) -> str | None:
     expected = {
         "num_grid_per_side": int(tower.config.num_position_embeddings**0.5),
         "spatial_merge_size": tower.config.spatial_merge_size,
@@ -117,13 +133,13 @@ def _in_tower(tower: Any) -> str | None:
     for name, value in expected.items():
         if getattr(tower, name, value) != value:
             return f"the vision tower's {name} has been changed"
-    if not all(is_patched(unwrapped_block(block)) for block in tower.blocks):
+    if not all(is_patched(unwrapped_block(block)) for block in getattr(tower, names.blocks)):
         return "a block of the vision tower has been replaced"
     if is_customised(vision_rotary_of(tower)):
         return "the vision tower's rotary embedding has a hook or has been replaced"
     return _replaced(tower, "rot_pos_emb", "fast_pos_embed_interpolate")
 
 
-def _replaced(level: Any, *methods: str) -> str | None:
-    name = overridden_method(level, *methods)
-    return name and f"{type(level).__name__}.{name} has been replaced"
+def _replaced(module: Any, *methods: str) -> str | None:
+    name = overridden_method(module, *methods)
+    return name and f"{type(module).__name__}.{name} has been replaced"

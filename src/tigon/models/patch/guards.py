@@ -11,6 +11,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tigon.errors import TigonError
+from tigon.models.families.requirements import SILU, require_full_causal_attention
 from tigon.models.patch.adapters import active_copy
 from tigon.models.patch.modules import (
     has_global_hooks,
@@ -23,19 +24,19 @@ from tigon.models.patch.modules import (
 )
 from tigon.models.patch.transformers_compat import stock_names
 from tigon.models.patch.wrappers import unwrapped_block
-from tigon.models.spec import NORMS_FROM_ONE, require_full_causal_attention
+from tigon.models.spec import Mixer, MixerKind, ModelSpec
 
 _plain_attention = {"transformers.", "tigon."}
 _ROTARY_FUNCTIONS = ("rotate_half", "apply_rotary_pos_emb", "apply_rotary_pos_emb_vision")
-_SILU = ("silu", "swish")
 
 
 def accept_attention(package: str) -> None:
-    """Takes a trainer's package, ending in a dot, whose attention functions compute plain attention."""
+    """Declares that a trainer's package, named with a final dot, registers only plain attention functions."""
     _plain_attention.add(package)
 
 
-def check_text_stack(text: Any) -> None:
+def check_text_stack(text: Any, spec: ModelSpec) -> None:
+    """Checks the text stack's config, its embedding, and the functions that its layers would call."""
     require_full_causal_attention(text.config)
     check_attention_function(text.config)
     if name := overridden_method(text, "_deepstack_process"):
@@ -49,12 +50,14 @@ def check_text_stack(text: Any) -> None:
             raise _would_not_run(f"transformers' {name} has been replaced by code")
     if has_global_hooks():
         raise _would_not_run("There is a hook on all modules")
+    embedding = getattr(text, spec.embedding)
     for name in ("max_norm", "scale_grad_by_freq"):
-        if value := getattr(text.embed_tokens, name, None):
-            raise _unsupported(text.embed_tokens, name, value)
+        if value := getattr(embedding, name, None):
+            raise _unsupported(embedding, name, value)
 
 
 def check_attention_function(config: Any) -> None:
+    """Refuses an attention implementation that a third party has registered or replaced."""
     name = config._attn_implementation
     for registry in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS):
         for package in packages_of(function) if (function := registry.get(name)) else ():
@@ -66,24 +69,25 @@ def check_attention_function(config: Any) -> None:
                 )
 
 
-def check_text_layer(layer: Any, mixer: str) -> None:
-    """`mixer` is the name of the layer's attention block, or of its linear attention block."""
+def check_text_layer(layer: Any, spec: ModelSpec, mixer: Mixer) -> None:
+    """Checks the parts of a text layer that its fused forward pass never calls."""
     _check_class(layer)
-    block, mlp = _fused_block(layer, mixer), _fused_block(layer, "mlp")
-    if hasattr(mlp, "shared_expert"):
-        _fused_block(mlp, "shared_expert")
-    if mixer == "linear_attn":
+    block, mlp = _fused_block(layer, mixer.name), _fused_block(layer, spec.mlp.name)
+    if spec.experts and spec.experts.shared and hasattr(mlp, spec.experts.shared):
+        _fused_block(mlp, spec.experts.shared)
+    if mixer.kind is MixerKind.DELTA_RULE:
         _check_linear_attention(block)
         return
     _check_dropout(block)
     for name, supported in (("sliding_window", None), ("is_causal", True)):
         if (value := getattr(block, name, supported)) != supported:
             raise _unsupported(block, name, value)
-    is_gated = block.config.model_type.startswith("qwen3_5")
-    _check_heads(block, "q_proj", block.config.num_attention_heads * (1 + is_gated))
-    _check_heads(block, "k_proj", block.config.num_key_value_heads)
+    is_gated = mixer.kind is MixerKind.GATED_ATTENTION
+    query, key, _ = mixer.inputs
+    _check_heads(block, query.name, block.config.num_attention_heads * (1 + is_gated))
+    _check_heads(block, key.name, block.config.num_key_value_heads)
     if is_gated:
-        q_norm, k_norm = (_inlined_module(block, name, *NORMS_FROM_ONE) for name in ("q_norm", "k_norm"))
+        q_norm, k_norm = (_inlined_module(block, name, *spec.norm.classes) for name in ("q_norm", "k_norm"))
         if q_norm.eps != k_norm.eps:
             raise TigonError(
                 f"{type(block).__name__} has eps = {q_norm.eps} in q_norm and {k_norm.eps} in k_norm, but "
@@ -92,6 +96,7 @@ def check_text_layer(layer: Any, mixer: str) -> None:
 
 
 def check_vision_block(block: Any) -> None:
+    """Checks the parts of a vision block that its fused forward pass never calls."""
     _check_class(block)
     _check_dropout(_fused_block(block, "attn"))
     _fused_block(block, "mlp")
@@ -112,7 +117,7 @@ def _check_class(module: nn.Module) -> None:
 
 
 def _fused_block(owner: nn.Module, name: str) -> Any:
-    """A layer's forward pass reaches into this block, so it would bypass anything around it."""
+    """Returns a block that a fused layer reaches into, after checking that nothing around it is bypassed."""
     wrapper = getattr(owner, name, None)
     block, title = unwrapped_block(wrapper), f"{type(owner).__name__}.{name}"
     if block is None or stock_names(owner).get(type(block).__name__) is not type(block):
@@ -135,11 +140,12 @@ def _check_linear_attention(block: Any) -> None:
     if convolution.bias is not None:
         raise _unsupported(convolution, "bias", "a parameter")
     for module in (block, _inlined_module(block, "norm", "RMSNormGated")):
-        if (activation := getattr(module, "activation", "silu")) not in _SILU:
+        if (activation := getattr(module, "activation", "silu")) not in SILU:
             raise _unsupported(module, "activation", activation)
 
 
 def _inlined_module(block: Any, name: str, *classes: str) -> Any:
+    """Returns a module whose weights a kernel reads, after checking that it is the stock one."""
     module = active_copy(getattr(block, name))
     if not is_fusable(module) or not type(module).__name__.endswith(classes):
         raise TigonError(

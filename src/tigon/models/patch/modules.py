@@ -1,4 +1,4 @@
-"""Whether a module is still the stock one, and how it gets a new forward pass."""
+"""Tells whether a module is still the stock one, and gives it a new forward pass."""
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial
@@ -40,15 +40,15 @@ def is_stock(module: nn.Module) -> bool:
 
 
 def accept_as_stock(*names: str) -> None:
-    """Takes the dotted names of a trainer's forward passes that compute what the stock ones do.
+    """Declares that a trainer's forward passes, given by dotted name, compute what the stock ones do.
 
-    A name that ends in a dot stands for a whole package's.
+    A name that ends in a dot stands for all those of a package.
     """
     _equivalents.update(names)
 
 
 def has_stock_forward(module: nn.Module) -> bool:
-    """Unlike is_stock, allows subclasses that inherit it, and the accelerate package's device hooks."""
+    """Like is_stock, but allows subclasses that inherit `forward`, and the accelerate package's hooks."""
     if is_patched(module):
         return True
     forward = vars(module).get("_old_forward") or module.forward
@@ -58,7 +58,7 @@ def has_stock_forward(module: nn.Module) -> bool:
 
 
 def is_stock_function(function: Callable[..., Any]) -> bool:
-    """Whether torch or transformers wrote it, or it has been accepted as computing the same."""
+    """Whether the function is torch's or transformers', or has been accepted as computing the same."""
     if _is_from_stock_package(function) or _is_named_equivalent(function):
         return True
     accepted = tuple(name for name in _equivalents if name.endswith("."))
@@ -107,7 +107,7 @@ def is_patched(module: nn.Module) -> bool:
 
 
 def has_own_hooks(module: nn.Module) -> bool:
-    """Whether it has hooks that may change its result. The frameworks' only observe or move things."""
+    """Whether the module has hooks that may change its result. Frameworks' hooks never do."""
     tables = (
         module._forward_pre_hooks,
         module._forward_hooks,
@@ -137,12 +137,12 @@ def home_of(function: Callable[..., Any]) -> str:
 
 
 def has_zero_hooks(module: nn.Module) -> bool:
-    """Whether DeepSpeed ZeRO-3 gathers its weights when it is called."""
+    """Whether DeepSpeed ZeRO-3 gathers the module's weights when it is called."""
     return "ds_id" in vars(module)
 
 
 def is_fusable(module: nn.Module) -> bool:
-    """Whether its weights may be used without calling it."""
+    """Whether a kernel may read the module's weights instead of calling it."""
     return is_stock(module) and not has_own_hooks(module) and not has_zero_hooks(module)
 
 
@@ -151,6 +151,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def patch(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """Gives this instance a new forward pass, unless it already has one of Tigon's."""
     if is_patched(module):
         return
     setattr(module, _forward_name(module), Bound(forward, module))
@@ -158,7 +159,7 @@ def patch(module: nn.Module, forward: Callable[..., Any]) -> None:
 
 
 def is_wrapped_since(module: nn.Module) -> bool:
-    """Whether something has been put around its patched forward pass, and so would go on calling it."""
+    """Whether something has wrapped the module's forward pass since it was patched."""
     forward = getattr(module, _forward_name(module))
     return not isinstance(forward, Bound) and getattr(forward, "__func__", None) is not vars(module)[PATCHED]
 
@@ -178,11 +179,12 @@ def unpatch(module: nn.Module) -> None:
 
 
 def _forward_name(module: nn.Module) -> str:
-    """Hooks from the accelerate package keep the real one under another."""
+    """The attribute that holds the real forward pass, which the accelerate package's hooks move."""
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 def weight_of(module: Any, name: str = "weight") -> Tensor:
+    """A module's weight as operators take it. Raises if FSDP has not gathered it."""
     weight: Tensor = getattr(module, name)
     if hasattr(weight, "device_mesh"):
         raise TigonError(
@@ -193,6 +195,6 @@ def weight_of(module: Any, name: str = "weight") -> Tensor:
 
 
 def shaped_output(fresh: Tensor, *shape: int) -> Tensor:
-    """A view that does not count as one, since FSDP2 loses its hook on a view that is changed in place."""
+    """Reshapes without making an autograd view, because FSDP2 loses its hook on one changed in place."""
     output: Tensor = torch.ops.aten._unsafe_view(fresh, shape)
     return output

@@ -16,13 +16,14 @@ _TOKENWISE = ("torch.", "transformers.", "peft.", "bitsandbytes.", "torchao.", "
 
 
 class Padding:
-    """How packed tokens map to a host's [rows, width] tensors."""
+    """How packed tokens map to the caller's [rows, width] tensors."""
 
     def __init__(self, shape: torch.Size, selection: ops.Selection | None) -> None:
         self.shape = shape
         self._selection = selection
 
     def remove(self, padded: Tensor) -> Tensor:
+        """Packs a [rows, width, features] tensor."""
         rows = padded.flatten(0, 1)
         return rows if self._selection is None else ops.select_rows(rows, self._selection)
 
@@ -31,13 +32,13 @@ class Padding:
         return padded.flatten() if self._selection is None else padded.flatten()[self._selection.index]
 
     def place(self, ids: Tensor, filler: int) -> Tensor:
-        """The reverse of `pick`."""
+        """The reverse of `pick`. Padding comes back as `filler`."""
         if self._selection is not None:
             ids = torch.nn.functional.pad(ids, (1, 0), value=filler)[self._selection.inverse + 1]
         return ids.view(self.shape[0], -1)
 
     def restore(self, packed: Tensor) -> Tensor:
-        """Padding comes back as zeros."""
+        """The reverse of `remove`. Padding comes back as zeros."""
         rows = packed if self._selection is None else ops.select_rows(packed, self._selection.reversed())
         return rows.unflatten(0, self.shape)  # type: ignore[no-any-return]
 

@@ -21,7 +21,7 @@ def find_samples(
     has_mask: bool,
     otherwise: StockRule = "never",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The real tokens' places, the inverse of those, and the samples' lengths. All tensors are on the CPU.
+    """The real tokens' indices, the inverse mapping, and the samples' lengths. All tensors are on the CPU.
 
     Positions that count up by one and restart from the row's lowest always mark packed samples. Any others
     are read by `otherwise`, the rule that transformers would follow. `positions` is [axes, rows, width].

@@ -1,4 +1,4 @@
-"""What `accelerate` did, and what it left."""
+"""The report of `accelerate`: which parts of a model it replaced, and which it left as they were."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tigon.models.fp8 import Coverage, cover, shared_fp8
+from tigon.models.fp8 import Coverage, count_coverage, shared_fp8
 from tigon.models.patch.adapters import active_copy, is_lora, obstacle
-from tigon.models.patch.fallback import customisation
+from tigon.models.patch.fallback import Level, customisation
 from tigon.models.patch.modules import has_own_hooks, is_patched, is_stock
-from tigon.models.spec import Family
+from tigon.models.spec import ModelSpec
 from tigon.ops.library import kernel_path
 
 STOCK_DECODING = "; decoding from a cache stays with transformers"
@@ -33,6 +33,8 @@ _DELTA_RULE = {
 
 @dataclass(frozen=True)
 class Report:
+    """What `accelerate` returns. Printing it gives one line for each part of the model."""
+
     family: str
     kernels: str
     replaced: dict[str, str]  # part of the model: what runs it now
@@ -50,50 +52,50 @@ class Report:
         return "\n".join(lines)
 
 
-def describe(model: Any, family: Family, device: torch.device | None = None) -> Report:
-    """`device` is where it will run, if its weights are elsewhere until then."""
+def describe(model: Any, spec: ModelSpec, device: torch.device | None = None) -> Report:
+    """Reports on an accelerated model. Give `device` if it will run elsewhere than its weights are now."""
     device = device or model.device
     path = kernel_path(device) if device.type in ("cpu", "cuda") else "none"
     replaced = {
         "embedding": "row gather",
         "text layers": "RMSNorm, projections, "
-        + ("QK-norm + " if family.qk_norm else "")
+        + ("QK-norm + " if any(mixer.qk_norm for mixer in spec.mixers) else "")
         + "RoPE and gated MLP as fused blocks",
         "attention": "packed, without padding, on " + _ATTENTION.get(path, "Tigon's kernels"),
     }
-    if family.is_hybrid:
+    if spec.has_linear_attention:
         replaced["linear attention"] = "convolution, gated delta rule and norm, " + _DELTA_RULE.get(
             path, "on Tigon's kernels"
         )
-    if family.has_experts:
-        replaced["experts"] = "top-k router and grouped products, with routing kept on the device"
-    if family.multimodal:
+    if spec.has_experts:
+        replaced["experts"] = "top-k router and grouped GEMMs, with routing kept on the device"
+    if spec.multimodal:
         replaced["vision tower"] = (
-            "patch embedding as a product, fused blocks, one pass for all images and videos"
+            "patch embedding as a GEMM, fused blocks, one pass for all images and videos"
         )
     if shared_fp8(model):
-        replaced["products"] = _describe_fp8(fp8_coverage(model, family), path)
+        replaced["GEMMs"] = _describe_fp8(fp8_coverage(model, spec), path)
     skipped = dict(_wrapped(model, ""))
     if adapted := sum(is_lora(module) and not obstacle(module) for module in model.modules()):
-        replaced["LoRA"] = f"{adapted} adapters as thin products inside the blocks"
+        replaced["LoRA"] = f"{adapted} adapters as low-rank GEMMs inside the blocks"
     if not is_patched(model):
-        skipped["lm_head"] = "the model has a forward pass of its own, which computes the logits and the loss"
-    elif reason := customisation(model):
-        skipped["lm_head"] = f"{reason}, so transformers' code runs around the layers and computes the loss"
-    if "lm_head" not in skipped and active_copy(model.lm_head).bias is not None:
-        skipped["lm_head"] = "it has a bias, so the labelled rows' logits are computed in full"
-    if "lm_head" not in skipped:
+        skipped[spec.head] = "the model has a forward pass of its own, which computes the logits and the loss"
+    elif reason := customisation(model, Level.MODEL, spec):
+        skipped[spec.head] = f"{reason}, so transformers' code runs around the layers and computes the loss"
+    if spec.head not in skipped and active_copy(spec.head_of(model)).bias is not None:
+        skipped[spec.head] = "it has a bias, so the labelled rows' logits are computed in full"
+    if spec.head not in skipped:
         replaced["loss"] = "linear + cross-entropy on labelled rows, in chunks"
-    return Report(family.model_type, _PATHS[path] + STOCK_DECODING, replaced, skipped)
+    return Report(spec.model_type, _PATHS[path] + STOCK_DECODING, replaced, skipped)
 
 
-def fp8_coverage(model: Any, family: Family) -> Coverage:
-    layers = model.get_submodule(family.text_stack).layers
-    return cover(layers, dict(_wrapped(layers, "")))
+def fp8_coverage(model: Any, spec: ModelSpec) -> Coverage:
+    """Counts the projections and experts that run in FP8, and those that cannot."""
+    return count_coverage(model, spec, dict(_wrapped(spec.layers_of(model), "")))
 
 
 def _describe_fp8(coverage: Coverage, path: str) -> str:
-    text = f"FP8 in {coverage.in_fp8} of the text layers' projections and banks of experts"
+    text = f"FP8 in {coverage.in_fp8} of the text layers' projections and expert modules"
     if exceptions := coverage.exceptions():
         text += f", but not in {exceptions}"
     where = "off Hopper" if path == "none" else "here"
@@ -101,6 +103,7 @@ def _describe_fp8(coverage: Coverage, path: str) -> str:
 
 
 def _wrapped(module: nn.Module, prefix: str) -> list[tuple[str, str]]:
+    """The name of each module that cannot be fused, with the reason."""
     found = []
     for name, child in module.named_children():
         # Projections, norms and routers are read through PEFT's wrapper for whole modules.

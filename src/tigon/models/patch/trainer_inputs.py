@@ -1,4 +1,4 @@
-"""The forms in which trainers give masks, labels and stand-in images, turned into the plain ones."""
+"""Normalises the forms in which trainers give masks, labels and dummy images."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from tigon.ops.library import kernels
 
 
 def numbered_samples(mask: Tensor, shape: torch.Size) -> Tensor:
-    """A [rows, 1, queries, keys] mask as one that numbers each row's samples, with 0 for padding."""
+    """Turns a [rows, 1, queries, keys] mask into one that numbers each row's samples, with 0 for padding."""
     rows, width = shape
     if mask.shape not in ((rows, 1, width, width), (1, 1, width, width)):
         raise TigonError(
@@ -40,20 +40,20 @@ def numbered_samples(mask: Tensor, shape: torch.Size) -> Tensor:
 
 
 def widened_labels(labels: Tensor, kept: int | Tensor, shape: torch.Size, *, are_shifted: bool) -> Tensor:
-    """Labels that were cut to go with `logits_to_keep`, back at their places among all tokens."""
+    """Puts labels that were cut to match `logits_to_keep` back at their positions among all tokens."""
     if labels.shape == shape or (isinstance(kept, int) and not kept):
         return labels
     columns = torch.arange(shape[1], device="cpu")
-    places = columns[-kept:] if isinstance(kept, int) else columns[kept.cpu()]
-    if labels.shape != (shape[0], len(places)):
+    positions = columns[-kept:] if isinstance(kept, int) else columns[kept.cpu()]
+    if labels.shape != (shape[0], len(positions)):
         raise TigonError(
             f"The labels have shape {list(labels.shape)}, but must be {list(shape)} as the input is, or "
-            f"{[shape[0], len(places)]} as logits_to_keep leaves it."
+            f"{[shape[0], len(positions)]} as logits_to_keep leaves it."
         )
     # Each kept position predicts the label of the next one that is kept.
-    places, labels = (places, labels) if are_shifted else (places[:-1] + 1, labels[:, 1:])
+    positions, labels = (positions, labels) if are_shifted else (positions[:-1] + 1, labels[:, 1:])
     whole = labels.new_full((shape[0], shape[1] + 1), IGNORED_LABEL)
-    whole[:, places] = labels
+    whole[:, positions] = labels
     return whole[:, :-1]
 
 
@@ -66,7 +66,7 @@ def next_labels(labels: Tensor, real: Tensor, lengths: list[int]) -> Tensor:
 
 
 def hides_all_media(ids: Tensor, real: Tensor, config: Any) -> bool:
-    """LLaMA-Factory gives a batch of text one masked image, so that every rank runs the tower."""
+    """Whether every media token is masked. LLaMA-Factory adds such an image to make ranks run the tower."""
     if not hasattr(config, "vision_config"):
         return False
     is_media = (ids == config.image_token_id) | (ids == config.video_token_id)
@@ -74,6 +74,7 @@ def hides_all_media(ids: Tensor, real: Tensor, config: Any) -> bool:
 
 
 def with_blank_image(batch: PackedBatch, config: Any) -> PackedBatch:
+    """Adds the smallest possible image, which no token sees."""
     vision = config.vision_config
     side, width = vision.spatial_merge_size, vision.in_channels * vision.temporal_patch_size
     with torch.device("cpu"):
@@ -82,7 +83,7 @@ def with_blank_image(batch: PackedBatch, config: Any) -> PackedBatch:
 
 
 def with_unseen_media(batch: PackedBatch, ids: Tensor, media: Media, config: Any) -> PackedBatch:
-    """The tower runs, and no token takes its features, so its gradients are zeros."""
+    """Adds media whose features no token takes, so that the tower runs and gets gradients of zero."""
     whole = pack_tokens(ids, [len(ids)], None, media, config)
     if whole.features is None:
         return batch

@@ -1,4 +1,4 @@
-"""What the releases of transformers name or hold differently."""
+"""Hides the differences between the supported releases of transformers."""
 
 import sys
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ def has_field(output: Any, name: str) -> bool:
     return any(field.name == name for field in fields(output))
 
 
-CACHE = "cache" if has_field(BaseModelOutputWithPast, "cache") else "past_key_values"  # in outputs
+CACHE = "cache" if has_field(BaseModelOutputWithPast, "cache") else "past_key_values"  # the field of outputs
 # Earlier multimodal models add the balance loss only if the call itself asks for the routers' logits.
 MULTIMODAL_BALANCE_FOLLOWS_CONFIG = release_of(transformers.__version__) >= (5, 18)
 _FORGETS_RECURRENT_STATE = release_of(transformers.__version__) < (5, 7)
@@ -38,25 +38,28 @@ def call_router(router: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def vision_rotary_of(tower: Any) -> Any:
-    """Later releases give it the text stack's name."""
+    """The tower's rotary embedding. Later releases name it as the text stack's is named."""
     return getattr(tower, "rotary_pos_emb", None) or tower.rotary_emb
 
 
 def given_cache(arguments: Mapping[str, Any]) -> Any:
-    """Releases that call it `cache` still take the older name."""
+    """The call's KV cache. Releases that name the argument `cache` still take the older name."""
     cache = arguments.get(CACHE)
     return arguments.get("past_key_values") if cache is None else cache
 
 
 def cache_class(module: Any) -> Any:
-    """The cache that grows as it is filled. Before 5.5, Qwen3.5 has one of its own."""
+    """The class of the family's dynamic KV cache. Before 5.5, Qwen3.5 has one of its own."""
     return stock_names(module).get(f"{_prefix(module)}DynamicCache", DynamicCache)
 
 
 def can_fill(cache: Any, module: Any) -> bool:
-    """One that assisted decoding will wind back needs the states after every token, not just the last."""
-    is_wound_back = any(getattr(layer, "record_past", False) for layer in getattr(cache, "layers", ()))
-    return type(cache) is cache_class(module) and not is_wound_back and not cache.get_seq_length()
+    """Whether Tigon can fill this cache, which must be an empty dynamic one.
+
+    A cache that assisted decoding will roll back needs the states after every token, not just the last.
+    """
+    is_rolled_back = any(getattr(layer, "record_past", False) for layer in getattr(cache, "layers", ()))
+    return type(cache) is cache_class(module) and not is_rolled_back and not cache.get_seq_length()
 
 
 def require_kept_state(module: Any, cache: Any, tokens: int) -> None:
@@ -70,11 +73,11 @@ def require_kept_state(module: Any, cache: Any, tokens: int) -> None:
 
 
 def store_states(cache: Any, layer: int, tails: Tensor, states: Tensor, width: int) -> None:
-    """A recurrent layer's last inputs to its convolution, and its states, after `width` columns."""
+    """Caches a recurrent layer's last convolution inputs and its states, after `width` tokens."""
     if isinstance(cache, DynamicCache):
         cache.update_conv_state(tails, layer, conv_kernel_size=tails.shape[-1])
         cache.update_recurrent_state(states, layer)
-        # It took the tails for all that the layer has seen, and decoding numbers its positions from that.
+        # The cache counted only the tails as seen tokens, and decoding numbers positions from that count.
         if (seen := getattr(cache.layers[layer], "cumulative_length_linear", None)) is not None:
             seen.fill_(width)
     else:

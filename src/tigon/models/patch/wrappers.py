@@ -1,4 +1,4 @@
-"""What the accelerate package puts around a model or its blocks, and whose effect Tigon must keep."""
+"""The wrappers that torch and the accelerate package put around a model or its blocks."""
 
 import inspect
 from collections.abc import Iterator
@@ -21,12 +21,15 @@ _WRAPPED_ATTRIBUTES = {
 
 
 def has_checkpointed_parts(layer: nn.Module) -> bool:
-    """Older releases checkpoint a layer for FSDP2 by wrapping each of its parts, which Tigon never calls."""
+    """Whether the layer's submodules are checkpointed one by one, as older releases of accelerate do.
+
+    Tigon never calls those wrappers, so it recomputes the whole layer instead.
+    """
     return any(map(_is_checkpoint, layer._modules.values()))
 
 
 def without_checkpoint(norm: Any) -> Any:
-    """A fused norm keeps no more than its input anyway."""
+    """The norm inside a checkpoint wrapper. A fused norm saves only its input, so it needs no wrapper."""
     return norm._checkpoint_wrapped_module if _is_checkpoint(norm) and not has_own_hooks(norm) else norm
 
 
@@ -43,7 +46,10 @@ def _is_checkpoint(module: nn.Module | None) -> bool:
 
 @contextmanager
 def beneath_mixed_precision(model: Any) -> Iterator[None]:
-    """A model that Trainer has evaluated is wrapped already. A patch made in here goes inside that."""
+    """Puts a patch made in this context inside the model's mixed-precision wrapper.
+
+    A model that Trainer has evaluated already has such a wrapper.
+    """
     if has_stock_forward(model) or (autocast := _autocast_around(model)) is None:
         yield
         return
@@ -60,7 +66,7 @@ def beneath_mixed_precision(model: Any) -> Iterator[None]:
 
 
 def _autocast_around(model: Any) -> torch.autocast | None:
-    """None unless the forward pass is wrapped for mixed precision, and in nothing else."""
+    """The autocast around the forward pass, if mixed precision is its only wrapper, and otherwise None."""
     original = getattr(vars(model).get("_original_forward"), "__func__", None)
     if original is None or getattr(model.forward, "__globals__", {}).get("__name__") != _CONVERTS_OUTPUTS:
         return None

@@ -1,7 +1,7 @@
 """Norms and projections, fused where the modules are the stock ones or PEFT's LoRA around them.
 
-A module that something else has wrapped is called as it is. That is decided at each call, since wrappers
-may come later, and no weight is remembered, since FSDP swaps them.
+A module that anything else has wrapped is simply called. The choice is made at every call, because wrappers
+may be added later, and no weight is cached, because FSDP swaps them.
 """
 
 from collections.abc import Sequence
@@ -12,38 +12,39 @@ import torch
 from torch import Tensor, nn
 
 from tigon import ops
+from tigon.models.families import NORMS
 from tigon.models.patch.activations import fused_activation
 from tigon.models.patch.adapters import active_copy, segment_of
 from tigon.models.patch.modules import is_fusable, weight_of
 from tigon.models.patch.padding import call
 from tigon.models.patch.wrappers import without_checkpoint
-from tigon.models.spec import NORMS_FROM_ONE, RMS_NORMS
 from tigon.ops.linear import Activation
 
 
 def norm_of(module: Any) -> ops.Norm | None:
+    """What a norm module computes, or None if it has to be called."""
     module = active_copy(without_checkpoint(module))
     if not is_fusable(module):
         return None
     name = type(module).__name__
-    if name in RMS_NORMS:
-        return ops.Norm(weight_of(module), module.variance_epsilon)
-    if name in NORMS_FROM_ONE and "_norm" not in vars(module):
-        return ops.Norm(weight_of(module), module.eps, kind="rms_from_one")
+    # Qwen3.5's norm computes through its method `_norm`, which a user may have replaced.
+    if (declared := NORMS.get(name)) and "_norm" not in vars(module):
+        return ops.Norm(weight_of(module), getattr(module, declared.eps), kind=declared.kind)
     if name == "LayerNorm" and module.bias is not None and len(module.normalized_shape) == 1:
         return ops.Norm(weight_of(module), module.eps, kind="layer", bias=module.bias)
     return None
 
 
 def normalize(x: Tensor, module: nn.Module) -> Tensor:
-    how = norm_of(module)
-    return call(module, x) if how is None else ops.norm(x, how)
+    """Returns module(x) for a norm module."""
+    fused = norm_of(module)
+    return call(module, x) if fused is None else ops.norm(x, fused)
 
 
 def add_normalize(x: Tensor, delta: Tensor, module: nn.Module) -> tuple[Tensor, Tensor]:
-    """norm(x + delta), and x + delta."""
-    if (how := norm_of(module)) is not None:
-        return ops.add_norm(x, delta, how)
+    """Returns norm(x + delta), and x + delta."""
+    if (fused := norm_of(module)) is not None:
+        return ops.add_norm(x, delta, fused)
     total = x + delta
     return call(module, total), total
 
@@ -51,6 +52,7 @@ def add_normalize(x: Tensor, delta: Tensor, module: nn.Module) -> tuple[Tensor, 
 def project(
     x: Tensor, module: nn.Module, *, before: Activation = "none", residual: Tensor | None = None
 ) -> Tensor:
+    """Returns residual + module(before(x))."""
     if segments := _segments([module]):
         return ops.linear(x, segments, before=before, residual=residual)
     y = call(module, x if before == "none" else ops.activation(x, before))
@@ -60,22 +62,23 @@ def project(
 def activate_project(
     wide: Tensor, act_fn: Any, module: nn.Module, *, is_gated: bool, residual: Tensor | None = None
 ) -> Tensor:
-    """module(act_fn(wide)), or for a gated MLP module(act_fn(gate) * up), where `wide` is [gate | up]."""
+    """Returns module(act_fn(wide)), or module(act_fn(gate) * up) if `wide` is a gated MLP's [gate | up]."""
     if (kind := fused_activation(act_fn, is_gated=is_gated)) is not None:
         return project(wide, module, before=kind, residual=residual)
     gate, *up = wide.chunk(1 + is_gated, -1)
-    activated = call(act_fn, gate.clone())  # It may work in place.
+    activated = call(act_fn, gate.clone())  # The activation may work in place.
     return project(activated * up[0] if up else activated, module, residual=residual)
 
 
 def normalize_project(x: Tensor, norm: nn.Module, modules: Sequence[nn.Module]) -> tuple[Tensor, Tensor]:
-    """The modules' outputs side by side, and the residual stream."""
-    if (how := norm_of(norm)) is not None and (segments := _segments(modules)):
-        return ops.norm_linear(x, how, segments)
+    """Returns the modules' concatenated outputs for norm(x), and x as the residual."""
+    if (fused := norm_of(norm)) is not None and (segments := _segments(modules)):
+        return ops.norm_linear(x, fused, segments)
     return project_all(normalize(x, norm), modules), x
 
 
 def project_all(x: Tensor, modules: Sequence[nn.Module]) -> Tensor:
+    """Returns the modules' concatenated outputs, in as few GEMMs as their precisions allow."""
     if segments := _segments(modules):
         return ops.linear(x, segments)
     runs = [list(run) for _, run in groupby(modules, _is_fp8)]
@@ -86,19 +89,19 @@ def project_all(x: Tensor, modules: Sequence[nn.Module]) -> Tensor:
 def feed_forward(
     x: Tensor, norm: nn.Module, up: Sequence[nn.Module], act_fn: Any, down: nn.Module, keep: ops.Keep
 ) -> Tensor:
-    """x + down(act_fn(up(norm(x)))). With two projections in `up`, the first is a gate."""
+    """Returns x + down(act_fn(up(norm(x)))). With two projections in `up`, the first is a gate."""
     kind = fused_activation(act_fn, is_gated=len(up) == 2)
-    if kind and (how := norm_of(norm)) is not None and (segments := _segments([*up, down])):
-        return ops.mlp(x, how, segments[:-1], kind, segments[-1], keep)
-    wide, stream = normalize_project(x, norm, up)
-    return activate_project(wide, act_fn, down, is_gated=len(up) == 2, residual=stream)
+    if kind and (fused := norm_of(norm)) is not None and (segments := _segments([*up, down])):
+        return ops.mlp(x, fused, segments[:-1], kind, segments[-1], keep)
+    wide, residual = normalize_project(x, norm, up)
+    return activate_project(wide, act_fn, down, is_gated=len(up) == 2, residual=residual)
 
 
 def _segments(modules: Sequence[nn.Module]) -> list[ops.Segment]:
-    """One for each, all of one precision, or none at all."""
+    """A segment for each module if all can be fused and share one precision, and otherwise none."""
     found = [segment for module in modules if (segment := segment_of(module)) is not None]
-    is_whole = len(found) == len(modules) and len({segment.fp8 is None for segment in found}) == 1
-    return found if is_whole else []
+    can_fuse = len(found) == len(modules) and len({segment.fp8 is None for segment in found}) == 1
+    return found if can_fuse else []
 
 
 def _is_fp8(module: nn.Module) -> bool:
