@@ -8,38 +8,31 @@ from dataclasses import replace
 
 import pytest
 import torch
-import typer
-from typer.testing import CliRunner
 
-from tigon.bench import compare, measure, systems
+from tigon.bench import driver, systems
+from tigon.bench.dpo import DPO_WORKLOADS
+from tigon.bench.grpo.workloads import GRPO_WORKLOADS
 from tigon.bench.operators import catalogue, loss
-from tigon.cli import bench as command
+from tigon.bench.options import Options
+from tigon.bench.steps import suite
+from tigon.bench.steps.measure import measure
 from tigon.errors import TigonError
-from tigon.runtime import timing
-
-CPU = torch.device("cpu")
-
-
-def run(*arguments):
-    app = typer.Typer()
-    app.command()(command.bench)
-    return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 @pytest.fixture
-def small_cpu_run(monkeypatch, small_workloads):
+def run(tigon_bench, monkeypatch, small_workloads):
     """Shrinks the problems, and measures in this process, since starting another takes seconds."""
 
     def compare_here(names, cases, device, profile, precompile):
-        return (measure.measure(systems.SYSTEMS[n], case, device, profile) for n in names for case in cases)
+        return (measure(systems.SYSTEMS[name], case, device, profile) for name in names for case in cases)
 
-    monkeypatch.setattr(command, "WORKLOADS", small_workloads)
-    monkeypatch.setattr(timing, "require_gpu", lambda: CPU)
-    monkeypatch.setattr(compare, "compare", compare_here)
+    monkeypatch.setattr(suite, "WORKLOADS", small_workloads)
+    monkeypatch.setattr(suite, "compare", compare_here)
     monkeypatch.setitem(catalogue.PROBLEMS, "loss", lambda device: [loss.problem(16, 64, 128, device)])
+    return tigon_bench
 
 
-def test_json_has_a_line_for_each_system_and_case(small_cpu_run):
+def test_json_has_a_line_for_each_system_and_case(run):
     result = run("llama-1b", "--json", "--both-shapes", "--system", "tigon", "--system", "transformers")
     lines = [json.loads(line) for line in result.stdout.splitlines()]
 
@@ -50,26 +43,27 @@ def test_json_has_a_line_for_each_system_and_case(small_cpu_run):
     for line in lines:
         assert line.keys() >= {"workload", "system", "gpu", "tokens_per_second", "peak_memory_gib", "loss"}
         assert line["tokens_per_second"] > 0
+        assert line["kernel_path"] == ("cpu" if line["system"] == "tigon" else None)
 
 
-def test_tables_show_steps_kernels_and_operators(small_cpu_run):
+def test_tables_show_steps_kernels_and_operators(run):
     result = run("llama-1b", "loss", "--profile", "--master-weights")
     assert result.exit_code == 0
     for text in ("llama-1b, fp32 masters", "Tokens/s", "launches", "three bare products", "TFLOP/s"):
         assert text in result.stdout
 
 
-def test_a_loss_that_differs_is_flagged_and_fails_the_command(small_cpu_run, monkeypatch):
-    compare_here = compare.compare
+def test_a_loss_that_differs_is_flagged_and_fails_the_command(run, monkeypatch):
+    compare_here = suite.compare
     monkeypatch.setattr(
-        compare, "compare", lambda *args: (replace(row, loss_agrees=False) for row in compare_here(*args))
+        suite, "compare", lambda *args: (replace(row, loss_agrees=False) for row in compare_here(*args))
     )
     result = run("llama-1b", "--system", "transformers")
     assert result.exit_code == 1
     assert "its loss differs" in result.stdout
 
 
-def test_a_missing_peer_gets_a_row_that_says_so(small_cpu_run, monkeypatch):
+def test_a_missing_peer_gets_a_row_that_says_so(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "liger_kernel", None)
     result = run("llama-1b", "--system", "liger", "--json")
     assert result.exit_code == 0
@@ -81,19 +75,46 @@ def test_a_missing_peer_gets_a_row_that_says_so(small_cpu_run, monkeypatch):
     [
         (["moe"], "Unknown workload 'moe'. Choose from moe-full"),
         (["moe-full", "--system", "hf"], "Unknown system 'hf'. Choose from tigon"),
+        (["moe-full", "--system", "trl"], "Unknown system 'trl'"),
         (["loss", "--fresh-shapes"], "only --peers and --json"),
-        (["moe-full"], "measures a CUDA GPU"),
+        (["grpo-page", "--fp8"], "Drop --fp8"),
+        (["dpo", "--ranks", "2"], "--ranks times Tigon's training steps"),
+        (["moe-full", "--steps", "2"], "needs at least 5"),
+        (["convergence"], "needs --text and --held-out"),
+        (["seed=1", "--ranks", "2"], "Name a workload"),
     ],
 )
-def test_bad_requests_get_one_clear_message(monkeypatch, arguments, message):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def test_bad_requests_get_one_clear_message(tigon_bench, arguments, message):
     with pytest.raises(TigonError, match=message):
-        run(*arguments)
+        tigon_bench(*arguments)
 
 
-def test_the_command_lists_what_exists():
-    assert list(command.SYSTEMS) == list(systems.SYSTEMS)
-    assert list(command.OPERATORS) == list(catalogue.PROBLEMS)
+def test_without_a_gpu_the_command_says_so(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(TigonError, match="measures a CUDA GPU"):
+        next(driver.run_benchmarks(["moe-full"], Options()))
+
+
+def test_the_driver_lists_what_exists():
+    assert list(driver.TRAINING_STEPS.systems) == list(systems.SYSTEMS)
+    assert list(driver.OPERATORS.workloads) == list(catalogue.PROBLEMS)
+    assert list(driver.GRPO.workloads) == list(GRPO_WORKLOADS)
+    assert list(driver.DPO.workloads) == list(DPO_WORKLOADS)
+
+
+def test_the_everyday_workloads_run_and_documents_always_have_fresh_shapes(run, bench_lines):
+    documents = ["doc-lora", "doc-lora-dropout", "doc-lora-2b", "doc-lora-hybrid", "doc-lora-moe"]
+    lines = bench_lines(*documents, "video-lora", "--both-shapes")
+    assert [(line["workload"], line["fresh_shapes"]) for line in lines] == [
+        *((name, True) for name in documents),
+        ("video-lora", False),
+        ("video-lora", True),
+    ]
+    assert all(line["tokens_per_second"] > 0 for line in lines)
+
+
+def test_operators_name_their_kernel_path(run, bench_lines):
+    assert [line["kernel_path"] for line in bench_lines("loss")] == ["cpu", None, None]
 
 
 def test_importing_the_command_does_not_import_torch():
@@ -102,7 +123,7 @@ def test_importing_the_command_does_not_import_torch():
 
 
 @pytest.mark.parametrize("keys", [[], ["pipeline_parallel_size=2", "tensor_parallel_size=2"]])
-def test_one_rank_of_a_job_is_timed_with_what_it_would_send(small_cpu_run, keys):
+def test_one_rank_of_a_job_is_timed_with_what_it_would_send(run, keys):
     result = run("moe-whole", "--ranks", "8", "--json", *keys)
     assert result.exit_code == 0, result.exception
     line = json.loads(result.stdout)
@@ -112,6 +133,8 @@ def test_one_rank_of_a_job_is_timed_with_what_it_would_send(small_cpu_run, keys)
     assert keys or line["loss"] == pytest.approx(math.log(512), rel=0.02)
 
 
-def test_one_rank_follows_a_users_config(small_cpu_run, shared):
-    said = run("moe-whole", "--ranks", "8", "--config", str(shared / "data/users/moe-30b-zero3.yaml")).stdout
-    assert "in bf16: expert_parallel_size: 8" in said and "compute only" in said
+def test_one_rank_follows_a_users_config(run, shared):
+    printed = run(
+        "moe-whole", "--ranks", "8", "--config", str(shared / "data/users/moe-30b-zero3.yaml")
+    ).stdout
+    assert "in bf16: expert_parallel_size: 8" in printed and "compute only" in printed

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from tigon.bench import liger
-from tigon.bench.compare import compare, losses_agree
-from tigon.bench.measure import measure
-from tigon.bench.precompile import rehearsals
 from tigon.bench.results import DOES_NOT_FIT
+from tigon.bench.steps.compare import compare, losses_agree
+from tigon.bench.steps.measure import measure
+from tigon.bench.steps.precompile import warm_up_runs
 from tigon.bench.systems import SYSTEMS, Setting
 from tigon.bench.systems.stock import Stock
 from tigon.bench.workloads import Case, count_tokens, shortened
@@ -43,7 +43,9 @@ def assert_same_step(result, reference):
 
 @pytest.mark.parametrize(("fresh_shapes", "precision"), [(False, "pure_bf16"), (True, "bf16")])
 def test_tigon_and_transformers_take_the_same_step(small_workload, fresh_shapes, precision):
-    case = Case(small_workload, fresh_shapes, precision, steps=1)
+    # The two systems draw different dropout masks.
+    lora = small_workload.lora and replace(small_workload.lora, dropout=0.0)
+    case = Case(replace(small_workload, lora=lora), fresh_shapes, precision, steps=1)
     ours = measure(SYSTEMS["tigon"], case, CPU)
     assert_same_step(ours, measure(SYSTEMS["transformers"], case, CPU))
     assert ours.tokens_per_second > 0 and 0 < ours.share_of_limit < 1
@@ -54,10 +56,12 @@ def test_inside_trainer_they_take_the_step_of_their_own_loops(name, small_worklo
     case = Case(small_workloads[name], steps=1)
     reference = measure(SYSTEMS["tigon"], case, CPU)
     for system in ("tigon", "transformers"):
-        hosted = measure(SYSTEMS[system], replace(case, host="Trainer"), CPU, profile=system == "tigon")
-        assert_same_step(hosted, reference)
-        assert bool(hosted.profile and hosted.profile.kernels) == (system == "tigon")
-        assert hosted.host == "Trainer" and hosted.tokens_per_second > 0
+        in_trainer = measure(
+            SYSTEMS[system], replace(case, outer_trainer="Trainer"), CPU, profile=system == "tigon"
+        )
+        assert_same_step(in_trainer, reference)
+        assert bool(in_trainer.profile and in_trainer.profile.kernels) == (system == "tigon")
+        assert in_trainer.host == "Trainer" and in_trainer.tokens_per_second > 0
 
 
 def test_a_short_step_is_one_sample_of_256_tokens(small_workload):
@@ -84,7 +88,7 @@ def test_compiled_peer_does_not_recompile_for_fresh_shapes(small_workloads):
     assert len(graphs) == 2  # One for all layers, and one for the loss.
 
 
-def test_a_rehearsal_traces_the_layers_of_the_whole_model(small_workload):
+def test_a_warm_up_run_traces_the_layers_of_the_whole_model(small_workload):
     def graphs_of(case):
         graphs = set()
 
@@ -98,18 +102,18 @@ def test_a_rehearsal_traces_the_layers_of_the_whole_model(small_workload):
         return graphs
 
     case = Case(small_workload, steps=1)
-    [(_, short)] = rehearsals(["tigon", "torch.compile"], [case])
+    [(_, short)] = warm_up_runs(["tigon", "torch.compile"], [case])
     assert graphs_of(short) == graphs_of(case) != set()
 
 
-def test_liger_rehearses_each_workload_once(small_workloads):
+def test_liger_warms_up_on_each_workload_once(small_workloads):
     cases = [Case(workload, fresh) for workload in small_workloads.values() for fresh in (False, True)]
-    assert sorted(case.workload.name for _, case in rehearsals(["liger"], cases)) == sorted(small_workloads)
+    assert sorted(case.workload.name for _, case in warm_up_runs(["liger"], cases)) == sorted(small_workloads)
 
 
-def test_a_rehearsal_that_fails_costs_no_result(small_workloads, monkeypatch):
+def test_a_warm_up_run_that_fails_costs_no_result(small_workloads, monkeypatch):
     case = Case(small_workloads["llama-1b"], steps=1)
-    monkeypatch.setattr("tigon.bench.compare.rehearsals", lambda systems, cases: [("unknown", case)])
+    monkeypatch.setattr("tigon.bench.steps.compare.warm_up_runs", lambda systems, cases: [("unknown", case)])
     [result] = compare(["transformers"], [case], CPU, precompile=True)
     assert result.error is None
 

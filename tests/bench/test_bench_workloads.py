@@ -1,6 +1,7 @@
 """The workloads are the published ones, and every system gets the same weights and samples."""
 
 import statistics
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tigon.bench.workloads import WORKLOADS, Case, count_tokens
 from tigon.finetune.lora import add_adapters
 from tigon.finetune.param_groups import group_parameters
 from tigon.models.batch import pack_samples
+from tigon.profile.stock_loop import prepare_stock_model
 
 CPU = torch.device("cpu")
 
@@ -40,7 +42,8 @@ def test_steps_have_the_stated_size_and_limit(name, tokens, limit):
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_fresh_shapes_vary_around_the_fixed_ones(name):
-    mean = count_tokens(Case(WORKLOADS[name]).step_shapes()[0])
+
+    mean = count_tokens(Case(replace(WORKLOADS[name], always_fresh=False)).step_shapes()[0])
     case = Case(WORKLOADS[name], fresh_shapes=True, steps=200)
     steps = case.step_shapes()
     assert steps == case.step_shapes()
@@ -49,6 +52,28 @@ def test_fresh_shapes_vary_around_the_fixed_ones(name):
     assert statistics.mean(map(count_tokens, steps)) == pytest.approx(mean, rel=0.02)
     images = {turn.image for step in steps for batch in step for sample in batch for turn in sample}
     assert images == {None} or len(images) > len(WORKLOADS[name].micro_batch)
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "billions", "rank", "dropout"),
+    [
+        ("doc-lora", 2 * 3630, 8.8, 16, 0),
+        ("doc-lora-dropout", 2 * 3630, 8.8, 64, 0.05),
+        ("doc-lora-2b", 2 * 3630, 2.1, 16, 0),
+        ("doc-lora-hybrid", 2 * 3630, 9.4, 16, 0),
+        ("doc-lora-moe", 3630, 31.1, 16, 0),
+        ("video-lora", 124 * 264 + 230, 8.8, 16, 0),
+    ],
+)
+def test_everyday_workloads_adapt_only_the_text_layers(name, tokens, billions, rank, dropout):
+    workload = WORKLOADS[name]
+    assert count_tokens((workload.micro_batch,) * workload.micro_batches_per_step) == tokens
+    assert (workload.lora.rank, workload.lora.dropout) == (rank, dropout)
+    model = empty_model(workload.architecture, torch.device("meta"))
+    assert model.num_parameters() / 1e9 == pytest.approx(billions, abs=0.05)
+    prepare_stock_model(model, step_settings(Case(workload)), checkpointing=False)
+    trained = [key for key, parameter in model.named_parameters() if parameter.requires_grad]
+    assert trained and all("language_model.layers" in key and "lora_" in key for key in trained)
 
 
 def test_samples_have_their_shapes_and_repeat(small_workload):

@@ -17,7 +17,7 @@ from support.devices import ONE_GPU_PATH
 from support.families import FAMILIES, build, cast_weights, separate_routing
 from support.runs import tensors_in
 from tigon import TigonError, accelerate, restore
-from tigon.bench.convergence import MODELS, Course, tokenized
+from tigon.bench.convergence import MODELS, Experiment, tokenized
 from tigon.cli.train import train
 from tigon.config.step_settings import Lora, Preference, StepSettings
 from tigon.engine.step import TrainingStep
@@ -304,8 +304,8 @@ def test_a_run_without_copies_says_so(inputs, tmp_path, capsys):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_convergence_benchmark_learns_alike_in_both(name):
     text = "".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" for n in range(400))
-    course = Course(*tokenized(text, text[:600], 32, 300), steps=30, samples=4)
+    experiment = Experiment(*tokenized(text, text[:600], 32, 300), steps=30, samples=4)
     small = MODELS[name] | {"vocab_size": 300, "hidden_size": 64, "num_hidden_layers": 1, "head_dim": 16}
-    plain, narrow = (course.run(small, on, 0, CPU)["held_out_loss"] for on in (False, True))
+    plain, narrow = (experiment.run(small, on, 0, CPU)["held_out_loss"] for on in (False, True))
     assert narrow != plain and narrow == pytest.approx(plain, rel=0.01)
-    assert plain < replace(course, steps=1).run(small, False, 0, CPU)["held_out_loss"] - 0.3
+    assert plain < replace(experiment, steps=1).run(small, False, 0, CPU)["held_out_loss"] - 0.3

@@ -12,8 +12,8 @@ from tigon.models.trace_ranges import Part
 from tigon.profile.advice import Setup, experts_in_effect, findings
 from tigon.profile.breakdown import Observed, Timed
 from tigon.profile.figures import Batches, Figures, Memory, PartTime
-from tigon.profile.limits import Limits, Rates
 from tigon.profile.recorder import Traced
+from tigon.profile.roofline import Rates, Roofline
 from tigon.profile.trace import Phase, Place, Tally, tally
 
 MAIN, AUTOGRAD, UNKNOWN = 1, 2, 99
@@ -106,10 +106,10 @@ def test_a_gpu_idles_for_what_its_kernels_leave_of_the_untraced_step(work, commu
 
     seconds = {Place(Part.MLP, Phase.FORWARD): 8.0, Place(Part.COMMUNICATION, Phase.FORWARD): 3.0}
     traced = Traced(Tally(seconds, 1000.0, [], {}, 0), {}, 0, 0)
-    limits = Limits(RATES, FlopCounter(build("llama")), 0, False)
+    roofline = Roofline(RATES, FlopCounter(build("llama")), 0, False)
     # The traced step was twice as large as the timed one.
     parts = Observed(
-        torch.device("cuda"), limits, [Timed(2, work, count(50))], [(traced, count(100))]
+        torch.device("cuda"), roofline, [Timed(2, work, count(50))], [(traced, count(100))]
     ).parts()
     found = [parts[part].seconds for part in (Part.DATA, Part.MLP, Part.COMMUNICATION, Part.IDLE)]
     assert found == pytest.approx([2, 4, communication, idle])

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from support.devices import TUNED
-from tigon.bench.measure import measure
+from tigon.bench.steps.measure import measure
 from tigon.bench.systems import SYSTEMS
 from tigon.bench.weights import model_config
 from tigon.bench.workloads import WARM_UP_STEPS, WORKLOADS, Case

@@ -15,7 +15,7 @@ from support.jobs import Opened
 from support.recipes import small_run_alone, tiny_model
 from support.runs import assert_same_tensors, tensors_in, trainer_state
 from tigon import accelerate, ops
-from tigon.bench.architectures import LLAMA_3_2_1B, with_one_layer
+from tigon.bench.architectures import with_one_layer
 from tigon.checkpoint import hub
 from tigon.checkpoint.hub import model_config_named
 from tigon.cli import app
@@ -24,6 +24,7 @@ from tigon.config.schema import TrainConfig
 from tigon.data.batching.order import StepOrder
 from tigon.data.mock import SAMPLES, mock_shape
 from tigon.errors import TigonError
+from tigon.models.architectures import LLAMA_3_2_1B
 from tigon.models.balance import even_choices, force_balance
 from tigon.train.preflight import sources_of
 

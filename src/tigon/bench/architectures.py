@@ -1,34 +1,17 @@
-"""The benchmark models' shapes, and cuts of them."""
+"""Cuts the benchmarks' models down to fewer layers."""
 
-from tigon.models.architectures import (
-    LLAMA_3_2_1B,
-    QWEN3_5_35B_A3B,
-    QWEN3_VL_2B,
-    QWEN3_VL_4B,
-    QWEN3_VL_30B_A3B,
-    Architecture,
-)
-
-__all__ = [
-    "LLAMA_3_2_1B",
-    "QWEN3_5_35B_A3B",
-    "QWEN3_VL_2B",
-    "QWEN3_VL_4B",
-    "QWEN3_VL_30B_A3B",
-    "Architecture",
-    "with_one_layer",
-    "with_text_layers",
-]
+from tigon.models.architectures import Architecture
 
 _SMALL_VOCABULARY = 1024
 
 
 def with_text_layers(architecture: Architecture, layers: int) -> Architecture:
+    """Returns a multimodal architecture with that many text layers."""
     return {**architecture, "text_config": {**architecture["text_config"], "num_hidden_layers": layers}}
 
 
 def with_one_layer(architecture: Architecture) -> Architecture:
-    """One text layer of each kind and two vision blocks at their full width, and a small vocabulary."""
+    """Keeps one text layer of each kind and two vision blocks at full width, with a small vocabulary."""
     text = {"num_hidden_layers": 1, "vocab_size": _SMALL_VOCABULARY}
     if "vision_config" not in architecture:
         return architecture | text

@@ -1,25 +1,29 @@
-"""Trains a dense model and an MoE from scratch, in bf16 and in FP8: `python -m tigon.bench.convergence`."""
+"""Trains a dense model and an MoE from scratch, in bf16 and in FP8, and compares their held-out losses."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-import typer
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from tigon.bench.architectures import Architecture
+from tigon.bench.failures import attempt
+from tigon.bench.options import Options
+from tigon.bench.results import OURS, Figures, Measurement
 from tigon.bench.weights import model_config
 from tigon.config.step_settings import StepSettings
 from tigon.engine.step import TrainingStep
+from tigon.errors import TigonError
+from tigon.models.architectures import Architecture
 from tigon.models.batch import PackedBatch, Sample, pack_samples
-from tigon.runtime.timing import device_name, require_gpu
+from tigon.models.families import spec_of
 
 VOCABULARY = 8192
+SAMPLE_TOKENS = 512
 _SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 768,
@@ -41,22 +45,25 @@ MODELS: dict[str, Architecture] = {
 }
 _WARM_UP_SHARE = 0.1
 _LAST_STEPS = 50
+_STEPS = 800
 
 
 @dataclass(frozen=True)
-class Course:
+class Experiment:
+    """A training text and a held-out text, and the number of steps to train for."""
+
     training: Tensor  # [samples, tokens]
     held_out: Tensor
     steps: int
-    samples: int = 16  # in a step
+    samples: int = 16  # This many samples make a step.
 
-    def run(self, architecture: Architecture, fp8: bool, seed: int, device: torch.device) -> dict[str, Any]:
-        """The seed decides the first weights and the order of the samples, whatever the precision."""
+    def run(self, architecture: Architecture, fp8: bool, seed: int, device: torch.device) -> Figures:
+        """Trains a new model. The seed decides its weights and the samples' order, whatever the precision."""
         torch.manual_seed(seed)
         config = model_config(architecture)
         with device:
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-        balance = 0.01 if "num_experts" in architecture else 0.0
+        balance = 0.01 if spec_of(config).has_experts else 0.0
         settings = StepSettings(
             fp8=fp8, learning_rate=6e-4, adam_beta2=0.95, weight_decay=0.1, moe_aux_loss_coef=balance
         )
@@ -85,7 +92,7 @@ def _batch(rows: Tensor, config: Any) -> PackedBatch:
 
 
 def tokenized(training: str, held_out: str, length: int, vocabulary: int = VOCABULARY) -> list[Tensor]:
-    """Each as samples of that length, under a byte-level BPE that is learnt from the first."""
+    """Cuts both texts into samples of `length` tokens, under a byte-level BPE learnt from the first."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -96,29 +103,25 @@ def tokenized(training: str, held_out: str, length: int, vocabulary: int = VOCAB
         lines = tokenizer.encode_batch(text.splitlines(keepends=True))
         ids = torch.tensor([token for line in lines for token in line.ids])
         if len(ids) < length:
-            raise typer.BadParameter(f"A text has {len(ids)} tokens, but a sample takes {length}.")
+            raise TigonError(f"A text has {len(ids)} tokens, but a sample takes {length}.")
         return ids[: len(ids) // length * length].view(-1, length)
 
     return [samples(training), samples(held_out)]
 
 
-def _main(
-    training: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A text file.")],
-    held_out: Annotated[Path, typer.Argument(exists=True, dir_okay=False)],
-    steps: Annotated[int, typer.Option(min=1, help="Of 16 samples of 512 tokens.")] = 800,
-    seed: Annotated[list[int] | None, typer.Option(help="Repeatable. By default 0, 1 and 2.")] = None,
-) -> None:
-    device = require_gpu()
-    texts = (path.read_text(encoding="utf-8") for path in (training, held_out))
-    first, second = tokenized(next(texts), next(texts), 512)
-    course = Course(first, second, steps)
+def run(names: Sequence[str], options: Options, device: torch.device) -> Iterator[Measurement]:
+    assert options.text and options.held_out
+    training, held_out = tokenized(_read_text(options.text), _read_text(options.held_out), SAMPLE_TOKENS)
+    experiment = Experiment(training, held_out, options.steps or _STEPS)
     for name, architecture in MODELS.items():
-        for each in seed or range(3):
-            for fp8 in (False, True):
-                run = {"model": name, "precision": "fp8" if fp8 else "bf16", "seed": each}
-                figures = course.run(architecture, fp8, each, device)
-                print(json.dumps(run | figures | {"gpu": device_name(device)}), flush=True)
+        for seed in options.seed or range(3):
+            for precision in ("bf16", "fp8"):
+                train = partial(experiment.run, architecture, precision == "fp8", seed, device)
+                yield attempt("convergence", OURS, device, train, model=name, precision=precision, seed=seed)
 
 
-if __name__ == "__main__":
-    typer.run(_main)
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except UnicodeDecodeError as error:
+        raise TigonError(f"{path} is not text in UTF-8: {error}") from None

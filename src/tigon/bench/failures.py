@@ -1,13 +1,37 @@
-"""Turns a failed measurement into the text of its row."""
+"""Reports a failed measurement in its own result, so that it does not cost the others."""
 
+import sys
 import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
 
-from tigon.bench.results import DOES_NOT_FIT
+import torch
+
+from tigon.bench.device import kernel_path_of
+from tigon.bench.results import DOES_NOT_FIT, Figures, Measurement
 from tigon.errors import TigonError, is_out_of_memory
+from tigon.runtime.timing import device_name, release_memory, reset_peak_memory
+
+
+def attempt(
+    workload: str, system: str, device: torch.device, measure: Callable[[], Figures], **labels: object
+) -> Measurement:
+    """Runs `measure` on an emptied device. `labels` tell apart the results of one workload and system."""
+    release_memory(device)
+    reset_peak_memory(device)
+    figures, error = {}, None
+    kernel_path = kernel_path_of(system, device)
+    try:
+        with redirect_stdout(sys.stderr):  # Standard output carries only results, whatever a library prints.
+            figures = measure()
+    except Exception as raised:
+        error = report_failure(raised)
+    profile = figures.pop("profile", None)
+    return Measurement(workload, system, device_name(device), kernel_path, labels | figures, profile, error)
 
 
 def report_failure(error: Exception) -> str:
-    """Returns one line. An error that nobody foresaw also prints its traceback to standard error."""
+    """Describes the error in one line. An unexpected one also prints its traceback to standard error."""
     if is_out_of_memory(error):
         return DOES_NOT_FIT
     first_line = str(error).strip().partition("\n")[0]

@@ -26,10 +26,10 @@ def load(module: str) -> Any:
 
 
 def loss_chunking(rows: int, head: torch.Tensor) -> int:
-    """The `chunk_mem_const` that gives the fused loss large chunks.
+    """Returns the `chunk_mem_const` that gives Liger's fused loss large chunks.
 
     Liger cuts the rows into vocabulary / (chunk_mem_const * width) chunks. At its default of 1 they are so
-    small that rewriting the head's gradient for each takes several times as long as the products.
+    small that rewriting the head's gradient for each takes several times as long as the GEMMs.
     """
     vocabulary, width = head.shape
     return math.ceil(vocabulary / (width * math.ceil(rows / _LOSS_CHUNK_ROWS)))
@@ -37,9 +37,9 @@ def loss_chunking(rows: int, head: torch.Tensor) -> int:
 
 @cache
 def _shorten_expert_tuning() -> None:
-    """Liger's experts spend minutes compiling some 200 candidate kernels, one after another.
+    """Compiles the candidates of Liger's expert kernels on all cores, and caches the tuning on disk.
 
-    This compiles them on all cores and keeps the outcome on disk. The same candidates are timed.
+    Liger would spend minutes compiling some 200 of them, one after another. The same candidates are timed.
     """
     os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")
     triton = importlib.import_module("triton")
@@ -49,7 +49,7 @@ def _shorten_expert_tuning() -> None:
 
 
 def _compile_candidates(triton: Any, kernel: Any, configs: Any, arguments: Any, /, **options: Any) -> Any:
-    """Triton's pruning hook, which is the one that sees the arguments before tuning. Prunes nothing."""
+    """Stands in for Triton's pruning hook, which sees the arguments before tuning. It prunes nothing."""
     # A candidate that fails to compile fails again under the tuner, which knows what to do with it.
     with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
         for config in configs:

@@ -1,7 +1,7 @@
-"""A job of which only the first rank exists. Its peers send it what it sends them.
+"""Simulates a job of which only rank 0 exists. The other ranks send it what it sends them.
 
-torch's fake process group gives the ranks and groups, but leaves most receive buffers as they were. Stale
-memory there would route tokens nowhere, and make the products that follow draw less power.
+torch's fake process group provides the ranks and groups, but leaves most receive buffers as they were. Stale
+memory there would route tokens nowhere, and make the GEMMs that follow draw less power.
 """
 
 from collections import Counter
@@ -22,11 +22,13 @@ T = TypeVar("T")
 _RENAMED = {"all_gather_into_tensor": "all_gather_single", "reduce_scatter_tensor": "reduce_scatter_single"}
 
 
-class Mirrors(HostGroup):
+class MirroredGroup(HostGroup):
+    """A host group whose collectives fill their outputs locally, and count the bytes that they would send."""
+
     def __init__(self, size: int, node: int, device: torch.device) -> None:
         self.size, self.node = size, node
-        self.sent: Counter[str] = Counter()  # bytes, by collective
-        self._aside = SideStream(device)
+        self.sent: Counter[str] = Counter()  # This counts bytes, by collective.
+        self._stream = SideStream(device)
 
     def gather(self, value: T) -> list[T]:
         return [value] * self.size
@@ -75,30 +77,30 @@ class Mirrors(HostGroup):
         return []
 
     def _fill(self, fill: Callable[[], object], async_op: bool) -> "_Work | None":
-        """As with NCCL, what is not waited for at once runs on a stream of its own."""
+        """Runs `fill`. As with NCCL, an asynchronous collective runs on a stream of its own."""
         if not async_op:
             fill()
             return None
-        self._aside.catch_up()
-        with self._aside:
+        self._stream.catch_up()
+        with self._stream:
             fill()
-        return _Work(self._aside, fill)
+        return _Work(self._stream, fill)
 
 
 class _Work:
-    """`holder` keeps the buffers from being used again too soon."""
+    """The handle of an asynchronous collective. `holder` keeps its buffers alive until it is waited for."""
 
-    def __init__(self, aside: SideStream, holder: object) -> None:
-        self._aside, self._done, self._holder = aside, aside.mark(), holder
+    def __init__(self, stream: SideStream, holder: object) -> None:
+        self._stream, self._done, self._holder = stream, stream.mark(), holder
 
     def wait(self) -> None:
-        self._aside.join(self._done)
+        self._stream.join(self._done)
         self._holder = None
 
 
 @contextmanager
 def replacing(collectives: Mapping[str, Any]) -> Iterator[None]:
-    """Functions of torch.distributed, under each name that they have."""
+    """Patches functions of torch.distributed, under each name that they have."""
     renamed = {
         new: collectives[old] for old, new in _RENAMED.items() if old in collectives and hasattr(dist, new)
     }
@@ -107,10 +109,11 @@ def replacing(collectives: Mapping[str, Any]) -> Iterator[None]:
 
 
 @contextmanager
-def mirrored(size: int, node: int, device: torch.device) -> Iterator[Mirrors]:
+def mirrored(size: int, node: int, device: torch.device) -> Iterator[MirroredGroup]:
+    """Makes this process rank 0 of a simulated job of `size` ranks, with `node` ranks on each node."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    host_group = Mirrors(size, node, device)
+    host_group = MirroredGroup(size, node, device)
     names = "all_to_all_single all_gather_into_tensor reduce_scatter_tensor all_reduce batch_isend_irecv"
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     try:

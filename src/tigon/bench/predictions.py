@@ -1,12 +1,10 @@
-"""Holds the planner against this GPU: `python -m tigon.bench.predictions [--fp8] [NAME ...]`.
+"""Compares the planner's predictions of time and memory with this GPU.
 
-Each setting runs as it is asked for, and then with every other micro-batch, for `auto` to be compared with.
+Each setting runs as it is defined, and then with every other micro-batch size, to check the choice of `auto`.
 """
 
-import json
 import statistics
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,15 +13,18 @@ from typing import NamedTuple
 import torch
 
 from tigon.bench.architectures import with_text_layers
-from tigon.bench.one_rank import workload_settings
+from tigon.bench.failures import attempt
+from tigon.bench.options import Options
+from tigon.bench.results import OURS, Figures, Measurement
 from tigon.bench.samples import SampleSource, counts_of
+from tigon.bench.steps.one_rank import workload_settings
 from tigon.bench.weights import model_config, random_model
 from tigon.bench.workloads import WARM_UP_STEPS, WORKLOADS, Case, Turn, Workload
 from tigon.config.load import read_config
 from tigon.config.step_settings import Lora
 from tigon.engine.step import TrainingStep
 from tigon.engine.step_queue import quick_collections
-from tigon.errors import is_out_of_memory
+from tigon.errors import TigonError, is_out_of_memory
 from tigon.models import architectures
 from tigon.models.batch import PackedBatch, pack_samples
 from tigon.plan.cluster import GIB, Cluster, cluster_here
@@ -31,12 +32,13 @@ from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolved, Resolver, step_settings
 from tigon.plan.shapes import Load
-from tigon.runtime.timing import peak_memory_gib, release_memory, require_gpu, reset_peak_memory, time_in_turn
+from tigon.runtime.timing import peak_memory_gib, release_memory, reset_peak_memory, time_calls
 
 # A GPU takes about a second to fall to the clock that its power limit allows.
 _LEAST_SECONDS = 2.0
 _LEAST_STEPS = 2
 
+# The planner's constants were fitted to these settings.
 FITTED = {
     name: Case(WORKLOADS[name]) for name in ("moe-full", "moe-lora", "vl-dense", "llama-1b", "hybrid-moe")
 }
@@ -88,24 +90,27 @@ HELD_OUT = {
 
 
 class Measured(NamedTuple):
+    """A step's median time and its peak memory."""
+
     seconds: float
     peak_gib: float
 
 
 def planned(case: Case, cluster: Cluster, **keys: object) -> Resolved:
-    """What `tigon train` would make of the workload, as a config with these keys."""
+    """Returns what `tigon train` would plan for the case, as a config with these keys."""
     workload = case.workload
     keys = {"per_device_train_batch_size": len(workload.micro_batch), **keys}
     first, *rest = [*workload_settings(case), *(f"--{key}={value}" for key, value in keys.items())]
     config, _ = read_config(Path(first), rest)
     settings = replace(step_settings(config, config.method, on_gpu=True), deepstack_is_projector=True)
     model = model_config(workload.architecture)
-    outline = MetaModel(model, settings)
+    meta_model = MetaModel(model, settings)
     lengths = Lengths(Load.of(*counts_of([sample], model)) for sample in workload.micro_batch)
-    return Resolver(config, outline, cluster.gpus, cluster.node, cluster).resolve(lengths)
+    return Resolver(config, meta_model, cluster.gpus, cluster.node, cluster).resolve(lengths)
 
 
-def compare(case: Case, cluster: Cluster, device: torch.device) -> dict[str, object]:
+def compare(case: Case, cluster: Cluster, device: torch.device) -> Figures:
+    """Returns the predicted and the measured figures of a case, and of the alternatives to `auto`."""
     asked, auto = (
         planned(case, cluster, micro_batch_size=len(case.workload.micro_batch)),
         planned(case, cluster),
@@ -122,13 +127,12 @@ def compare(case: Case, cluster: Cluster, device: torch.device) -> dict[str, obj
         if fits and (result := _measure(case, forced, auto.micro_batch_size, device)):
             others[f"recompute: {level}"] = result.seconds
     return {
-        "setting": case.workload.name,
-        "fp8": case.fp8,
         "predicted_gib": asked.choice.peak_bytes / GIB,
         "measured_gib": own and own.peak_gib,
         "predicted_seconds": asked.choice.step_seconds,
         "measured_seconds": own and own.seconds,
         "auto": f"micro-batch {auto.micro_batch_size}; {auto.choice.saving}",
+        "auto_micro_batch_size": auto.micro_batch_size,
         "auto_predicted": Measured(auto.choice.step_seconds, auto.choice.peak_bytes / GIB),
         "auto_measured": chosen,
         "auto_over_best": chosen and chosen.seconds / min(others.values()),
@@ -137,7 +141,7 @@ def compare(case: Case, cluster: Cluster, device: torch.device) -> dict[str, obj
 
 
 def _measure(case: Case, resolved: Resolved, size: int, device: torch.device) -> Measured | None:
-    """None if it runs out of memory."""
+    """Times the case in micro-batches of `size` samples. Returns None if it runs out of memory."""
     release_memory(device)
     model = random_model(case.workload.architecture, device)
     samples = [
@@ -158,7 +162,7 @@ def _time(step: TrainingStep, batches: Sequence[PackedBatch], device: torch.devi
     def run(steps: int) -> list[float]:
         # As in `tigon train`, but an update on the host must not run on into the next step's time.
         one = partial(step.run, batches, waits_for_update=step.offloads_optimizer)
-        return time_in_turn([one] * steps, device)[0]
+        return time_calls([one] * steps, device)[0]
 
     reset_peak_memory(device)
     with quick_collections():
@@ -167,18 +171,14 @@ def _time(step: TrainingStep, batches: Sequence[PackedBatch], device: torch.devi
     return Measured(statistics.median(seconds), peak_memory_gib(device) or 0.0)
 
 
-def main(arguments: Sequence[str]) -> None:
-    names = [each for each in arguments if each != "--fp8"]
-    cases = {name: replace(case, fp8="--fp8" in arguments) for name, case in (FITTED | HELD_OUT).items()}
-    if unknown := [name for name in names if name not in cases]:
-        sys.exit(f"There is no setting {unknown[0]}. Choose from {', '.join(cases)}.")
-    device = require_gpu()
+def run(names: Sequence[str], options: Options, device: torch.device) -> Iterator[Measurement]:
+    cases = FITTED | HELD_OUT
+    if unknown := [name for name in options.setting or () if name not in cases]:
+        raise TigonError(f"Unknown setting {unknown[0]!r}. Choose from {', '.join(cases)}.")
     release_memory(device)
     cluster = cluster_here(device, 1, 1)
     assert cluster
-    for name in names or cases:
-        print(json.dumps(compare(cases[name], cluster, device)), flush=True)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])
+    for fp8 in (False, True) if options.fp8 else (False,):
+        for name in options.setting or cases:
+            measure = partial(compare, replace(cases[name], fp8=fp8), cluster, device)
+            yield attempt("predictions", OURS, device, measure, setting=name, fp8=fp8)

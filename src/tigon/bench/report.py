@@ -1,35 +1,89 @@
-"""Results as JSON lines or as tables."""
+"""Prints results as JSON lines or as tables."""
 
 from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from tigon.bench.results import OURS, OperatorResult, Profile, RankResult, WorkloadResult
+from tigon.bench.results import OURS, Measurement, OperatorResult, RankResult, Result, WorkloadResult
 
-_LINK_GIGABYTES = 300  # Assumed: two thirds of an H100's NVLink in one direction.
+if TYPE_CHECKING:
+    from tigon.runtime.kernel_trace import KernelProfile
+
+_WIDTH_WITHOUT_TERMINAL = 160
+_LINK_GIGABYTES = 300  # This assumes two thirds of an H100's NVLink in one direction.
 _HIDDEN_BY = {
-    "all-to-all": "one wave of tokens travels while another is computed; attention's heads are not hidden",
-    "all-gather": "weights come while the layer before computes; tensor parallelism's rows are not hidden",
-    "reduce-scatter": "gradients leave behind the next layer; tensor parallelism's rows are not hidden",
-    "all-reduce": "a layer's gradients leave during the rest of the last backward pass",
+    "all-to-all": "one chunk of tokens is sent while another is computed; Ulysses' exchange is not hidden",
+    "all-gather": "weights are prefetched a layer ahead; tensor parallelism's activations are not hidden",
+    "reduce-scatter": "gradients overlap the next layer; tensor parallelism's activations are not hidden",
+    "all-reduce": "a layer's gradients overlap the rest of the last backward pass",
     "point-to-point": "other micro-batches compute meanwhile, but the pipeline's bubble is not counted here",
 }
 
 
-def json_line(result: WorkloadResult | RankResult | OperatorResult) -> str:
-    return json.dumps(_rounded(asdict(result)))
+class Report:
+    """Prints results as they arrive. Those that belong in one table are held until `finish`."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.results: list[Result] = []
+        self._as_json = as_json
+        self._console = Console()
+        if not self._console.is_terminal:
+            self._console.width = _WIDTH_WITHOUT_TERMINAL
+
+    def add(self, result: Result) -> None:
+        self.results.append(result)
+        if self._as_json:
+            print(json_line(result), flush=True)
+        elif isinstance(result, WorkloadResult):  # These take minutes, so their progress is shown.
+            outcome = result.error or f"{result.tokens_per_second:,.0f} tokens/s"
+            print(f"{result.system} on {result.workload}: {outcome}", file=sys.stderr)
+        elif not isinstance(result, OperatorResult):
+            if result.profile:
+                self._console.print(profile_table(result.workload, result.profile))
+            lines = rank_lines(result) if isinstance(result, RankResult) else measurement_lines(result)
+            print("\n".join(lines), flush=True)
+
+    def finish(self) -> None:
+        if self._as_json:
+            return
+        steps = [result for result in self.results if isinstance(result, WorkloadResult)]
+        for result in steps:
+            if result.profile:
+                self._console.print(profile_table(f"{result.system} on {case_label(result)}", result.profile))
+        if steps:
+            self._console.print(workload_table(steps))
+        if operators := [result for result in self.results if isinstance(result, OperatorResult)]:
+            self._console.print(operator_table(operators))
+
+
+def json_line(result: Result) -> str:
+    fields = asdict(result)
+    figures = fields.pop("figures", {})
+    return json.dumps(_rounded(fields | figures))
+
+
+def measurement_lines(result: Measurement) -> Iterator[str]:
+    yield f"{result.system} on {result.workload} ({result.gpu})" + (
+        f": {result.error}" if result.error else ""
+    )
+    for name, value in _rounded(result.figures, digits=4).items():
+        if value is not None:
+            yield f"  {name}: {value}"
 
 
 def workload_table(results: Sequence[WorkloadResult]) -> Table:
+    """Returns a table with a section for each case, and a row for each system."""
     figures = ("Tokens/s", "Spread", "Of limit", "Peak GiB", "First step", "Loss")
     table = _table(results[0].gpu, ("Workload", "System"), figures, "Setting")
     cases = list(dict.fromkeys(case_label(result) for result in results))
@@ -54,6 +108,7 @@ def workload_table(results: Sequence[WorkloadResult]) -> Table:
 
 
 def rank_lines(result: RankResult) -> Iterator[str]:
+    """Describes one rank's result, and the traffic that it would have had."""
     yield f"{result.workload}, rank 0 of {result.ranks} on {result.gpu}"
     yield f"  in {result.precision}: {result.layout}"
     yield (
@@ -67,7 +122,8 @@ def rank_lines(result: RankResult) -> Iterator[str]:
         yield f"  {gigabytes:8.2f} GB {gigabytes / _LINK_GIGABYTES:6.3f} s  {kind}: {_HIDDEN_BY[kind]}"
 
 
-def profile_table(label: str, profile: Profile) -> Table:
+def profile_table(label: str, profile: KernelProfile) -> Table:
+    """Returns a table of the kernels that took longest."""
     title = (
         f"{label}: {profile.launches:,} launches "
         f"in {profile.milliseconds:.1f} ms, busy {profile.busy_share:.1%}"
@@ -80,6 +136,7 @@ def profile_table(label: str, profile: Profile) -> Table:
 
 
 def operator_table(results: Sequence[OperatorResult]) -> Table:
+    """Returns a table with a section for each shape, and a row for each implementation."""
     figures = ("ms", "Spread", "Over Tigon", "Rate", "Peak GiB")
     table = _table(results[0].gpu, ("Operator", "System"), figures, "")
     for (operator, shape), group in groupby(results, key=lambda result: (result.operator, result.shape)):
@@ -114,6 +171,7 @@ def _table(title: str, labels: Sequence[str], figures: Sequence[str], note: str)
 
 
 def case_label(result: WorkloadResult) -> str:
+    """Names a result's workload, and how its case differs from the default."""
     fresh = ", fresh shapes" if result.fresh_shapes else ""
     masters = ", fp32 masters" if result.precision == "bf16" else ""
     return (
@@ -129,12 +187,12 @@ def _figure(value: float | None, form: str) -> str:
     return "" if value is None else form.format(value)
 
 
-def _rounded(value: Any) -> Any:
+def _rounded(value: Any, digits: int = 7) -> Any:
     """Seven digits hold all of an fp32 loss. JSON has no NaN or infinity, so those become text."""
     if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_rounded(item) for item in value]
+        return {key: _rounded(item, digits) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_rounded(item, digits) for item in value]
     if isinstance(value, float):
-        return float(f"{value:.7g}") if math.isfinite(value) else str(value)
+        return float(f"{value:.{digits}g}") if math.isfinite(value) else str(value)
     return value

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from tigon.bench.workloads import SEED, SampleShape, StepShape
+from tigon.bench.workloads import SEED, SampleShape, StepShape, Turn
 from tigon.metrics.flops import Counts
 from tigon.models.batch import IGNORED_LABEL, Sample
+from tigon.models.families import spec_of
 
-StepSamples = list[list[Sample]]  # Micro-batches of samples.
+StepSamples = list[list[Sample]]  # A step is a list of micro-batches.
 
 _PATCH_POOL = 1024
 
 
 class SampleSource:
+    """Draws samples of random tokens and pixels for a model's config."""
+
     def __init__(self, config: Any) -> None:
         self._config = config
         self._generator = torch.Generator().manual_seed(SEED)
-        self._text_ids: int = config.get_text_config().vocab_size
-        if vision := getattr(config, "vision_config", None):
-            # A marker drawn by chance would stand for an image that is not there. They top the vocabulary.
+        self._text_ids: int = spec_of(config).dims(config).vocab_size
+        if vision := spec_of(config).vision_config(config):
+            # A media token drawn by chance would stand for an image that is not there. Those tokens are at
+            # the end of the vocabulary.
             self._text_ids = config.vision_start_token_id
             # Picking rows from a pool is several times faster than drawing gigabytes of normal numbers.
             width = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
@@ -30,6 +35,13 @@ class SampleSource:
 
     def draw_step(self, shape: StepShape) -> StepSamples:
         return [[self._draw_sample(sample) for sample in micro_batch] for micro_batch in shape]
+
+    def draw_pair(self, prompt: Turn, reply: int) -> list[Sample]:
+        """Draws two samples that share their prompt and differ in their labelled replies."""
+        chosen = self._draw_sample((replace(prompt, answer=reply),))
+        input_ids, labels = chosen.input_ids.clone(), chosen.labels.clone()
+        input_ids[-reply:] = labels[-reply:] = self._integers(self._text_ids, reply)
+        return [chosen, replace(chosen, input_ids=input_ids, labels=labels)]
 
     def _draw_sample(self, shape: SampleShape) -> Sample:
         config = self._config
@@ -57,7 +69,8 @@ class SampleSource:
 
 
 def counts_of(samples: Sequence[SampleShape], config: Any) -> Counts:
-    vision = getattr(config, "vision_config", None)
+    """Returns what the FLOP counter and the planner need to know of samples with these shapes."""
+    vision = spec_of(config).vision_config(config)
     patches_per_token = vision.spatial_merge_size**2 if vision else 0
     turns = [turn for sample in samples for turn in sample]
     return Counts(

@@ -10,32 +10,33 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from tigon.bench.architectures import Architecture
 from tigon.bench.workloads import SEED
+from tigon.models.architectures import Architecture
+from tigon.models.families import spec_of
 from tigon.models.initialization import fill_vector
 
 _WEIGHT_STD = 0.02
 
 
 def model_config(architecture: Architecture) -> Any:
+    """Returns transformers' config for an architecture."""
     # transformers edits the nested dictionaries that it is given.
     return AutoConfig.for_model(**copy.deepcopy(architecture))
 
 
 def empty_model(architecture: Architecture, device: torch.device) -> PreTrainedModel:
     """Allocates bf16 parameters on the device. No cast follows, so the rotary frequencies stay fp32."""
-    factory: Any = AutoModelForImageTextToText if "vision_config" in architecture else AutoModelForCausalLM
+    config = model_config(architecture)
+    factory: Any = AutoModelForImageTextToText if spec_of(config).multimodal else AutoModelForCausalLM
     with device, no_init_weights():
-        model: PreTrainedModel = factory.from_config(
-            model_config(architecture), dtype=torch.bfloat16, attn_implementation="sdpa"
-        )
+        model: PreTrainedModel = factory.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
     model.tie_weights()
     return model
 
 
 @torch.no_grad()
 def random_model(architecture: Architecture, device: torch.device) -> PreTrainedModel:
-    """Each parameter is seeded by its name, so a peer that swaps module classes gets the same values."""
+    """Returns a bf16 model whose parameters are seeded by their names, so every peer gets the same."""
     model = empty_model(architecture, device)
     generator = torch.Generator(device)
     for name, parameter in model.named_parameters():

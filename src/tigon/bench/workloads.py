@@ -1,4 +1,4 @@
-"""What is trained in each benchmark: the model, the parts that train, and the shapes of the samples."""
+"""The workloads of training steps: the model, the parts that train, and the shapes of the samples."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import random
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tigon.bench.architectures import (
+from tigon.bench.architectures import with_text_layers
+from tigon.config.step_settings import Lora
+from tigon.models.architectures import (
     LLAMA_3_2_1B,
+    QWEN3_5_9B,
     QWEN3_5_35B_A3B,
     QWEN3_VL_2B,
     QWEN3_VL_4B,
+    QWEN3_VL_8B,
     QWEN3_VL_30B_A3B,
     Architecture,
-    with_text_layers,
 )
-from tigon.config.step_settings import Lora
 
 SEED = 0
 WARM_UP_STEPS = 2  # The optimizer's state appears in the first, so the allocator settles only in the second.
@@ -24,14 +26,14 @@ _LENGTH_VARIATION = 0.25
 _SIDE_VARIATION = _LENGTH_VARIATION / 2  # Both sides of an image vary, so its area varies as a length does.
 
 Precision = Literal["pure_bf16", "bf16"]
-Host = Literal["Trainer", "Trainer with ZeRO-3"]
+OuterTrainer = Literal["Trainer", "Trainer with ZeRO-3"]
 
 
 @dataclass(frozen=True)
 class Turn:
     """An optional image between its two marker tokens, then a prompt, then the labelled answer."""
 
-    image: tuple[int, int] | None  # Height and width in tokens.
+    image: tuple[int, int] | None  # The height and the width are in tokens.
     prompt: int
     answer: int
 
@@ -44,19 +46,22 @@ class Turn:
         return self.image_tokens + (2 if self.image else 0) + self.prompt + self.answer
 
 
-SampleShape = tuple[Turn, ...]  # One causal sequence.
+SampleShape = tuple[Turn, ...]  # A sample is one causal sequence.
 MicroBatchShape = tuple[SampleShape, ...]
 StepShape = tuple[MicroBatchShape, ...]
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A model, what trains in it, and the shapes of a step's samples."""
+
     name: str
     architecture: Architecture
     micro_batch: MicroBatchShape
     micro_batches_per_step: int = 4
     freeze_vision_tower: bool = False
     lora: Lora | None = None
+    always_fresh: bool = False  # Such a workload has fresh shapes in every case.
 
 
 @dataclass(frozen=True)
@@ -67,11 +72,14 @@ class Case:
     fresh_shapes: bool = False
     precision: Precision = "pure_bf16"
     steps: int = 5
-    host: Host | None = None  # Without one, each system runs in its leanest loop.
-    fp8: bool = False  # for Tigon's products
+    outer_trainer: OuterTrainer | None = None  # Without one, each system runs in its own leanest loop.
+    fp8: bool = False  # This applies to Tigon's GEMMs.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fresh_shapes", self.fresh_shapes or self.workload.always_fresh)
 
     def step_shapes(self, micro_batches: int | None = None) -> list[StepShape]:
-        """The shapes of the warm-up steps, then those of the timed steps."""
+        """Returns the shapes of the warm-up steps, followed by those of the timed steps."""
         rng = random.Random(SEED)
 
         def micro_batch() -> MicroBatchShape:
@@ -89,13 +97,15 @@ class Case:
 
 
 def shortened(workload: Workload) -> Workload:
-    """One sample of 256 tokens a step, where launching kernels takes longer than running them."""
-    has_images = "vision_config" in workload.architecture
+    """Makes a step one sample of 256 tokens, where launching kernels takes longer than running them."""
+    has_images = any(turn.image for sample in workload.micro_batch for turn in sample)
     turn = Turn((7, 7), prompt=13, answer=192) if has_images else Turn(None, prompt=0, answer=256)
-    return replace(workload, name=f"{workload.name}, short", micro_batch=((turn,),), micro_batches_per_step=1)
+    name = f"{workload.name}, short"
+    return replace(workload, name=name, micro_batch=((turn,),), micro_batches_per_step=1, always_fresh=False)
 
 
 def count_tokens(step: StepShape) -> int:
+    """Returns the number of real tokens in a step."""
     return sum(turn.tokens for micro_batch in step for sample in micro_batch for turn in sample)
 
 
@@ -103,7 +113,7 @@ def _redraw(sample: SampleShape, rng: random.Random) -> SampleShape:
     def side(mean: int) -> int:
         return round(mean * (1 + rng.uniform(-_SIDE_VARIATION, _SIDE_VARIATION)))
 
-    # One factor for the whole sample: with one for each turn, a long sample's would average out.
+    # The whole sample shares one factor, since a factor for each turn would average out in a long sample.
     factor = 1 + rng.uniform(-_LENGTH_VARIATION, _LENGTH_VARIATION)
     return tuple(
         Turn(
@@ -125,6 +135,25 @@ _MOE_LORA = Workload(
     freeze_vision_tower=True,
     lora=Lora(_ATTENTION, rank=16, alpha=32),
 )
+
+LORA_ON_ALL = Lora(("all",), rank=16, alpha=32)
+PAGE_PROMPT = Turn((32, 40), prompt=126, answer=0)  # This is a question about a scanned page.
+_DOC_LORA = Workload(
+    "doc-lora",
+    QWEN3_VL_8B,
+    micro_batch=(
+        (Turn((24, 32), prompt=60, answer=180),),
+        (Turn((20, 28), prompt=90, answer=420),),
+        (Turn((32, 24), prompt=40, answer=60),),
+        (Turn((16, 16), prompt=120, answer=300),),
+    ),
+    micro_batches_per_step=2,
+    freeze_vision_tower=True,
+    lora=LORA_ON_ALL,
+    always_fresh=True,
+)
+# The tower sees each frame of a video alone, as it does an image. Each frame comes with a timestamp.
+_VIDEO_FRAME = Turn((16, 16), prompt=6, answer=0)
 
 WORKLOADS = {
     workload.name: workload
@@ -168,5 +197,18 @@ WORKLOADS = {
             micro_batches_per_step=1,
         ),
         Workload("llama-1b", LLAMA_3_2_1B, micro_batch=((Turn(None, prompt=0, answer=4000),),) * 4),
+        _DOC_LORA,
+        replace(_DOC_LORA, name="doc-lora-dropout", lora=replace(LORA_ON_ALL, rank=64, dropout=0.05)),
+        replace(_DOC_LORA, name="doc-lora-2b", architecture=QWEN3_VL_2B),
+        replace(_DOC_LORA, name="doc-lora-hybrid", architecture=QWEN3_5_9B),
+        replace(_DOC_LORA, name="doc-lora-moe", architecture=QWEN3_VL_30B_A3B, micro_batches_per_step=1),
+        Workload(
+            "video-lora",
+            QWEN3_VL_8B,
+            micro_batch=((*[_VIDEO_FRAME] * 124, Turn(None, prompt=30, answer=200)),),
+            micro_batches_per_step=1,
+            freeze_vision_tower=True,
+            lora=LORA_ON_ALL,
+        ),
     )
 }

@@ -8,14 +8,9 @@ from transformers import Qwen2Tokenizer, Qwen3VLMoeConfig, Qwen3VLMoeForConditio
 
 from tigon.data.media.stock_processor import image_processor_class
 from tigon.demo.images import SIDE
+from tigon.models.architectures import MEDIA_TOKENS
 
 _END_OF_TURN = "<|im_end|>"
-MEDIA_TOKENS = {
-    "vision_start_token_id": "<|vision_start|>",
-    "vision_end_token_id": "<|vision_end|>",
-    "image_token_id": "<|image_pad|>",
-    "video_token_id": "<|video_pad|>",
-}
 _CHAT_TEMPLATE = r"""
 {%- for message in messages %}
     {{- '<|im_start|>' + message.role + '\n' }}

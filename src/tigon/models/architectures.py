@@ -140,6 +140,14 @@ LLAMA_3_2_1B: Architecture = {
     },
 }
 
+# The text of each token that marks media in Qwen's chats, by the config key that holds its id.
+MEDIA_TOKENS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+}
+
 
 def _resized(base: Architecture, **text: Any) -> Architecture:
     """Changes the text stack's sizes, and widens the tower's output to match."""
@@ -185,6 +193,14 @@ QWEN3_5_27B = _resized(
     num_key_value_heads=4,
     linear_num_value_heads=48,
     intermediate_size=17408,
+)
+QWEN3_5_9B = _resized(
+    QWEN3_5_27B,
+    num_hidden_layers=32,
+    hidden_size=4096,
+    num_attention_heads=16,
+    linear_num_value_heads=32,
+    intermediate_size=12288,
 )
 QWEN3_5_122B_A10B = _resized(
     QWEN3_5_35B_A3B,

@@ -14,8 +14,8 @@ from tigon.metrics.flops import BatchCounts
 from tigon.models.trace_ranges import Part
 from tigon.plan.cluster import room_on
 from tigon.profile.figures import Batches, Memory, PartTime
-from tigon.profile.limits import Limits
 from tigon.profile.recorder import Traced
+from tigon.profile.roofline import Roofline
 from tigon.profile.trace import GRADIENTS, Phase, Place
 
 WEIGHTS, STATE = "weights", "optimizer state"
@@ -33,14 +33,14 @@ class Observed:
     """One rank's steps."""
 
     device: torch.device
-    limits: Limits
+    roofline: Roofline
     timed: Sequence[Timed]
     traced: Sequence[tuple[Traced, Sequence[BatchCounts]]]
     # How much longer the timed steps' kernels ran than the traced ones', as replayed with spare rows.
     stretch: float = 1.0
 
     def parts(self) -> dict[Part, PartTime]:
-        each_step = [self.limits.seconds(step.batches) for step in self.timed]
+        each_step = [self.roofline.seconds(step.batches) for step in self.timed]
         least = {part: fmean(step.get(part, 0.0) for step in each_step) for part in set().union(*each_step)}
         work = fmean(step.work for step in self.timed)
         tallies = [self._as_mean_step(step, batches, least, work) for step, batches in self.traced]
@@ -92,7 +92,7 @@ class Observed:
     def _as_mean_step(
         self, step: Traced, batches: Sequence[BatchCounts], least: Mapping[Part, float], work: float
     ) -> dict[Place, float]:
-        own, tally = self.limits.seconds(batches), step.tally
+        own, tally = self.roofline.seconds(batches), step.tally
         seconds = {
             place: spent * (least.get(place.part, 0.0) / own[place.part] if own.get(place.part) else 1.0)
             for place, spent in tally.seconds.items()

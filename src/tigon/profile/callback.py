@@ -24,11 +24,11 @@ from tigon.models.spec import FAMILIES
 from tigon.profile.advice import Setup, findings
 from tigon.profile.breakdown import Observed, Timed, local, tokens_in, torch_held
 from tigon.profile.figures import Figures
-from tigon.profile.limits import Limits, Rates
 from tigon.profile.recorder import Recorder, base_model, steps_to_trace
 from tigon.profile.report import check_report_folder, show, write_report
+from tigon.profile.roofline import Rates, Roofline
 from tigon.profile.words import device_words
-from tigon.runtime.timing import Moment
+from tigon.runtime.timing import Timestamp
 
 _GRIDS = ("image_grid_thw", "video_grid_thw")
 _PROJECTION = re.compile(r"_proj(\.base_layer)?\.weight$")
@@ -65,9 +65,9 @@ class _Inputs:
 
 @dataclass
 class _Step:
-    asked: Moment
-    began: Moment
-    ended: Moment | None = None
+    asked: Timestamp
+    began: Timestamp
+    ended: Timestamp | None = None
     inputs: list[_Inputs] = field(default_factory=list)
 
     def timed(self) -> Timed:
@@ -106,11 +106,11 @@ class ProfileCallback(TrainerCallback):
             )
         self._recorder = self._watching.enter_context(closing(Recorder(model, self._device)))
         self._watching.enter_context(model.register_forward_pre_hook(self._note_inputs, with_kwargs=True))
-        self._asked = Moment(self._device)
+        self._asked = Timestamp(self._device)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._recorder and (not self._steps or self._steps[-1].ended):
-            self._steps.append(_Step(self._asked, Moment(self._device)))
+            self._steps.append(_Step(self._asked, Timestamp(self._device)))
             if len(self._steps) > self._warm_up + self._timed:
                 with self._sparing_the_run():
                     self._tracing.enter_context(self._recorder.step())
@@ -118,7 +118,7 @@ class ProfileCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if not (self._recorder and self._steps):
             return
-        self._asked = self._steps[-1].ended = Moment(self._device)
+        self._asked = self._steps[-1].ended = Timestamp(self._device)
         with self._sparing_the_run():
             self._tracing.close()
             if len(self._recorder.steps) == steps_to_trace(self._device):
@@ -127,7 +127,7 @@ class ProfileCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """Logging, evaluating and saving are no wait for data."""
         if self._recorder:
-            self._asked = Moment(self._device)
+            self._asked = Timestamp(self._device)
 
     on_evaluate = on_save = on_log
 
@@ -170,9 +170,9 @@ class ProfileCallback(TrainerCallback):
         steps = [step for step in self._steps[self._warm_up :] if step.ended]
         timed, traced = [step.timed() for step in steps[: self._timed]], steps[self._timed :]
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else next(base.parameters()).dtype
-        limits, notes = _limits(base, Rates.of(device, dtype))
+        roofline, notes = _roofline_of(base, Rates.of(device, dtype))
         pairs = [(each, step.timed().batches) for each, step in zip(recorder.steps, traced, strict=False)]
-        observed = Observed(device, limits, timed, pairs)
+        observed = Observed(device, roofline, timed, pairs)
         is_fused = any(map(is_patched, base.modules()))
         if is_fused:
             notes.append("Tigon removes padding on entry, so it costs almost nothing.")
@@ -188,7 +188,7 @@ class ProfileCallback(TrainerCallback):
             [step.wait + step.work for step in timed],
             fmean(tokens_in(step.batches) for step in timed),
             observed.parts(),
-            limits.rates,
+            roofline.rates,
             observed.memory(torch_held(base, optimizer, device)),
             observed.batches(
                 sum(each.shape.numel() for step in steps[: self._timed] for each in step.inputs)
@@ -223,13 +223,13 @@ def _is_known(model: Any) -> bool:
     return family is not None and family.head_class in (cls.__name__ for cls in type(model).__mro__)
 
 
-def _limits(model: Any, rates: Rates) -> tuple[Limits, list[str]]:
+def _roofline_of(model: Any, rates: Rates) -> tuple[Roofline, list[str]]:
     trained = [local(parameter) for parameter in model.parameters() if parameter.requires_grad]
     is_wide = any(parameter.dtype == torch.float32 for parameter in trained)
-    limits = Limits(rates, None, sum(parameter.numel() for parameter in trained), is_wide)
+    roofline = Roofline(rates, None, sum(parameter.numel() for parameter in trained), is_wide)
     if not _is_known(model):
-        return limits, [f"Tigon cannot count the FLOPs of a {type(model).__name__}, so it has no limits."]
+        return roofline, [f"Tigon cannot count the FLOPs of a {type(model).__name__}, so it has no limits."]
     weights = (p for name, p in model.named_parameters() if _PROJECTION.search(name))
     if any(weight.dim() < 2 or not weight.is_floating_point() for weight in weights):
-        return limits, ["Sharding or quantising hides the weights' shapes, so the parts have no limits."]
-    return replace(limits, count_flops=FlopCounter(model, limit=True)), []
+        return roofline, ["Sharding or quantising hides the weights' shapes, so the parts have no limits."]
+    return replace(roofline, count_flops=FlopCounter(model, limit=True)), []

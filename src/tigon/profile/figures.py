@@ -3,9 +3,9 @@
 import json
 from dataclasses import asdict, dataclass, field
 
-from tigon.bench.results import KernelTime
 from tigon.models.trace_ranges import Part
-from tigon.profile.limits import Rates
+from tigon.profile.roofline import Rates
+from tigon.runtime.kernel_trace import KernelTime
 
 VERSION = 1
 

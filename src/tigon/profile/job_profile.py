@@ -25,8 +25,8 @@ from tigon.plan.activations import Planner
 from tigon.profile.advice import Setup, findings
 from tigon.profile.breakdown import STATE, WEIGHTS, Observed, Timed, add_loads, bytes_on, tokens_in
 from tigon.profile.figures import Figures, PartTime
-from tigon.profile.limits import Limits, Rates
 from tigon.profile.recorder import Recorder, steps_to_trace
+from tigon.profile.roofline import Rates, Roofline
 from tigon.profile.timing import time_steps
 from tigon.profile.trace import GRADIENTS
 from tigon.profile.words import device_words, size
@@ -55,7 +55,7 @@ def profile_job(
     rates = Rates.of(device, torch.float32 if config.step_precision == "fp32" else torch.bfloat16)
     trained = sum(parameter.numel() for parameter in step.trained.values())
     share = 1 / (layout.pipeline * layout.sharing)
-    limits = Limits(rates, step.count_for_limit, trained, config.step_precision != "pure_bf16", share)
+    roofline = Roofline(rates, step.count_for_limit, trained, config.step_precision != "pure_bf16", share)
     records: list[StepRecord] = []
     queue = StepQueue(step, replace(job.schedule, factor_after=lambda _: 0.0), device, records.append)
 
@@ -92,7 +92,7 @@ def profile_job(
                     run_all([each])
 
     traced = [(each, batches) for each, (_, batches) in zip(recorder.steps, chosen, strict=True)]
-    observed = Observed(device, limits, timed, traced)
+    observed = Observed(device, roofline, timed, traced)
     if replayed:
         eager = sum(sum(each.tally.seconds.values()) for each in recorder.steps)
         observed = replace(observed, stretch=replayed.milliseconds * replayed.busy_share / 1e3 / eager)
@@ -165,7 +165,7 @@ def _figures(
         [each.wait + each.work for each in observed.timed],
         tokens,
         observed.parts(),
-        observed.limits.rates,
+        observed.roofline.rates,
         observed.memory(held),
         observed.batches(rows),
         observed.loads(),

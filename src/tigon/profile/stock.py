@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from tigon.config.step_settings import Lora, StepSettings
+from tigon.config.step_settings import StepSettings
 from tigon.data.batching.loader import LoadedStep
 from tigon.engine.step_queue import quick_collections
-from tigon.finetune.lora import add_adapters
-from tigon.finetune.param_groups import group_parameters
 from tigon.metrics.flops import FlopCounter
 from tigon.models.batch import IGNORED_LABEL, PackedBatch, Patches
+from tigon.models.families import spec_of
 from tigon.models.head import balance_loss
 from tigon.models.passes import Pass, PassContext, PassInputs, PassOutputs
 from tigon.objectives.registry import objective_of
@@ -25,13 +25,11 @@ from tigon.ops.library import kernels
 from tigon.profile.breakdown import Observed, torch_held
 from tigon.profile.figures import Side
 from tigon.profile.job_profile import Profiled
-from tigon.profile.limits import Limits
 from tigon.profile.recorder import Recorder, steps_to_trace
+from tigon.profile.roofline import Roofline
+from tigon.profile.stock_loop import StockLoop
 from tigon.profile.timing import time_steps
 from tigon.runtime.timing import reset_peak_memory
-
-# cuDNN's attention plans anew at every length, which would be unfair to a few steps.
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _OnPackedBatches(torch.nn.Module):
@@ -105,64 +103,55 @@ def _grids(patches: Patches) -> Tensor:
 
 
 class StockStep:
-    def __init__(self, model: Any, settings: StepSettings, device: torch.device, checkpoints: bool) -> None:
+    """Runs a run's packed batches and objective through the stock loop, at a learning rate of 0."""
+
+    def __init__(self, model: Any, settings: StepSettings, device: torch.device, checkpointing: bool) -> None:
         self._settings, self._device = settings, device
-        method = settings.method
-        self._adapters = add_adapters(model, method, settings) if isinstance(method, Lora) else None
-        group_parameters(model.train(), settings)
-        if checkpoints:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-            model.disable_input_require_grads()  # It would send a backward pass through a frozen tower.
-        for parameter in model.parameters():
-            is_wide = settings.precision == "fp32" or (
-                settings.precision == "bf16" and parameter.requires_grad
-            )
-            parameter.data = parameter.data.to(torch.float32 if is_wide else torch.bfloat16)
-        self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.optimizer = torch.optim.AdamW(self.trained, lr=0.0, fused=True)
+        # A profile's few steps never repeat a shape, so cuDNN's planning would be unfair to them.
+        self.loop = StockLoop(
+            model,
+            replace(settings, learning_rate=0.0),
+            device,
+            checkpointing=checkpointing,
+            shapes_repeat=False,
+        )
         self.model = _OnPackedBatches(model)
         self.losses: list[Tensor] = []
+        self._balance_weight = settings.moe_aux_loss_coef * spec_of(model).has_experts
         objective = objective_of(settings)
-        if self._adapters and not objective.allows_dropout:
-            self._adapters.stop_dropout()
+        if self.loop.adapters and not objective.allows_dropout:
+            self.loop.adapters.stop_dropout()
         self._loss = objective.build_loss(self._reference if objective.needs_reference else None)
 
     def run(self, loaded: LoadedStep) -> None:
-        settings, batches = self._settings, loaded[1]
+        _, batches = loaded
         total = max(1, sum(map(self._loss.count, batches)))
-        balance = settings.moe_aux_loss_coef / max(1, len(batches))
-        balance *= bool(getattr(self.model.model.config.get_text_config(), "num_experts", 0))
-        self.losses.append(torch.zeros((), device=self._device))
-        for batch in batches:
-            moved = batch.to(self._device)
-            context = PassContext(needs_router_loads=balance != 0, label_smoothing=settings.label_smoothing)
-            with sdpa_kernel(_ATTENTION):
-                with torch.autocast(self._device.type, torch.bfloat16, enabled=settings.precision == "bf16"):
-                    output, outputs = self._loss.compute(self.model, PassInputs(moved), context, total)
-                loss = output.loss
-                if outputs.router_loads:
-                    loss = loss + balance * balance_loss(outputs.router_loads, batch.tokens)
-                if loss.requires_grad:
-                    loss.backward()
-            self.losses[-1] += loss.detach()
-        torch.nn.utils.clip_grad_norm_(self.trained, settings.max_grad_norm or torch.inf)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        balance_weight = self._balance_weight / max(1, len(batches))
+        forward_passes = (partial(self._forward, batch, total, balance_weight) for batch in batches)
+        self.losses.append(self.loop.step(forward_passes).loss)
+
+    def _forward(self, batch: PackedBatch, total: int, balance_weight: float) -> Tensor:
+        smoothing = self._settings.label_smoothing
+        context = PassContext(needs_router_loads=balance_weight != 0, label_smoothing=smoothing)
+        output, outputs = self._loss.compute(self.model, PassInputs(batch.to(self._device)), context, total)
+        if not outputs.router_loads:
+            return output.loss
+        return output.loss + balance_weight * balance_loss(outputs.router_loads, batch.tokens)
 
     @contextmanager
     def _reference(self) -> Iterator[Any]:
         """Nothing is learned, so the model is still its own reference."""
-        adapters = None if self._settings.reference_has_adapter else self._adapters
+        adapters = None if self._settings.reference_has_adapter else self.loop.adapters
         with adapters.disabled() if adapters else nullcontext():
             yield self.model
 
 
 def profile_stock(
-    model: Any, settings: StepSettings, device: torch.device, ours: Profiled, checkpoints: bool
+    model: Any, settings: StepSettings, device: torch.device, ours: Profiled, checkpointing: bool
 ) -> Side:
-    step = StockStep(model, settings, device, checkpoints)
-    trained = sum(parameter.numel() for parameter in step.trained)
-    limits = Limits(ours.figures.rates, FlopCounter(model), trained, settings.precision != "pure_bf16")
+    step = StockStep(model, settings, device, checkpointing)
+    trained = sum(parameter.numel() for parameter in step.loop.trained)
+    roofline = Roofline(ours.figures.rates, FlopCounter(model), trained, settings.precision != "pure_bf16")
     chosen = ours.timed[: steps_to_trace(device)]
     with closing(Recorder(step.model, device)) as recorder, quick_collections():
         for each in ours.warm_up:
@@ -175,11 +164,11 @@ def profile_stock(
             with recorder.step():
                 step.run(each)
     traced = [(each, batches) for each, (_, batches) in zip(recorder.steps, chosen, strict=True)]
-    observed = Observed(device, limits, [each._replace(wait=0.0) for each in timed], traced)
+    observed = Observed(device, roofline, [each._replace(wait=0.0) for each in timed], traced)
     return Side(
-        "transformers on padded rows, with torch's AdamW" + " and checkpointing" * checkpoints,
+        "transformers on padded rows, with torch's AdamW" + " and checkpointing" * checkpointing,
         fmean(each.work for each in timed),
         observed.parts(),
-        observed.memory(torch_held(model, step.optimizer, device)).peak,
+        observed.memory(torch_held(model, step.loop.optimizer, device)).peak,
         loss,
     )

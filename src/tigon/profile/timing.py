@@ -6,7 +6,7 @@ import torch
 
 from tigon.data.batching.loader import LoadedStep
 from tigon.profile.breakdown import Timed
-from tigon.runtime.timing import Moment
+from tigon.runtime.timing import Timestamp
 
 
 def time_steps(
@@ -14,12 +14,12 @@ def time_steps(
 ) -> tuple[list[LoadedStep], list[Timed]]:
     """A GPU that still has work queued passes both ends of a wait for data at once, as it should."""
     taken, moments = [], []
-    asked = Moment(device)
+    asked = Timestamp(device)
     for _ in range(count):
         taken.append(next(steps))
-        began = Moment(device)
+        began = Timestamp(device)
         run(taken[-1])
-        moments.append((asked, began, asked := Moment(device)))
+        moments.append((asked, began, asked := Timestamp(device)))
     return taken, [
         Timed(asked.seconds_until(began), began.seconds_until(ended), batches)
         for (_, batches), (asked, began, ended) in zip(taken, moments, strict=True)

@@ -13,10 +13,9 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tigon.bench.results import KernelTime
 from tigon.errors import TigonError
 from tigon.models.trace_ranges import PREFIX, Part
-from tigon.runtime.kernel_trace import Span, summarise
+from tigon.runtime.kernel_trace import KernelTime, Span, summarise
 
 STEP_MARK = "step"
 GRADIENTS = "gradients"

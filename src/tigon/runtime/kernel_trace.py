@@ -1,4 +1,4 @@
-"""Where the device's time goes in one step."""
+"""Summarises the kernels of one step with torch's profiler."""
 
 from __future__ import annotations
 
@@ -6,25 +6,47 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from tigon.bench.results import KernelTime, Profile
 from tigon.runtime.timing import synchronize
 
 _KERNELS_SHOWN = 30
 _NAME_LENGTH = 120
 
 
+@dataclass(frozen=True)
+class KernelTime:
+    """All the calls of one kernel in a step."""
+
+    name: str
+    calls: int
+    milliseconds: float
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """A summary of the kernels that one step launched."""
+
+    milliseconds: float  # This runs from the start of the first kernel to the end of the last.
+    busy_share: float
+    launches: int
+    kernels: list[KernelTime]  # These are the kernels with the most time in all, longest first.
+
+
 class Span(NamedTuple):
+    """One run of a kernel, in microseconds."""
+
     start_us: float
     end_us: float
     name: str
 
 
-def profile_call(call: Callable[[], object], device: torch.device) -> Profile | None:
+def profile_call(call: Callable[[], object], device: torch.device) -> KernelProfile | None:
+    """Runs `call` under the profiler, and summarises its kernels."""
     with ExitStack() as stack:
         profiler = start_profile(stack, device)
         call()
@@ -32,6 +54,7 @@ def profile_call(call: Callable[[], object], device: torch.device) -> Profile | 
 
 
 def start_profile(until: ExitStack, device: torch.device) -> profile:
+    """Starts a profiler that records the device's kernels until the stack closes."""
     synchronize(device)
     # Recording the host's operators as well would slow the launches, and so lower the busy share.
     activity = ProfilerActivity.CUDA if device.type == "cuda" else ProfilerActivity.CPU
@@ -40,8 +63,8 @@ def start_profile(until: ExitStack, device: torch.device) -> profile:
     return profiler
 
 
-def read_profile(profiler: profile, device: torch.device) -> Profile | None:
-    """None if the profiler saw no kernel, as happens where the driver forbids tracing."""
+def read_profile(profiler: profile, device: torch.device) -> KernelProfile | None:
+    """Summarises a finished profiler. Returns None if it saw no kernel, as where tracing is forbidden."""
     on_gpu = device.type == "cuda"
     spans = [
         Span(event.time_range.start, event.time_range.end, event.name)
@@ -53,7 +76,8 @@ def read_profile(profiler: profile, device: torch.device) -> Profile | None:
     return summarise(spans) if spans else None
 
 
-def summarise(spans: Sequence[Span]) -> Profile:
+def summarise(spans: Sequence[Span]) -> KernelProfile:
+    """Adds up the spans by kernel. Time in which kernels overlap counts once."""
     durations: dict[str, list[float]] = defaultdict(list)
     first_us = covered_until_us = min(spans).start_us
     busy_us = 0.0
@@ -65,7 +89,7 @@ def summarise(spans: Sequence[Span]) -> Profile:
     kernels = [KernelTime(_shorten(name), len(times), sum(times) / 1e3) for name, times in durations.items()]
     kernels.sort(key=lambda kernel: -kernel.milliseconds)
     total_us = covered_until_us - first_us
-    return Profile(total_us / 1e3, busy_us / total_us, len(spans), kernels[:_KERNELS_SHOWN])
+    return KernelProfile(total_us / 1e3, busy_us / total_us, len(spans), kernels[:_KERNELS_SHOWN])
 
 
 def _shorten(name: str) -> str:

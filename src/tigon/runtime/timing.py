@@ -1,4 +1,4 @@
-"""Clocks and memory counters of the device under test. The CPU has the same interface, for small trials."""
+"""Clocks and memory counters of a device. The CPU has the same interface, for small runs and tests."""
 
 from __future__ import annotations
 
@@ -10,23 +10,12 @@ from typing import TypeVar
 
 import torch
 
-from tigon.errors import TigonError
-
 T = TypeVar("T")
 _GIB = 2**30
 
 
-def require_gpu() -> torch.device:
-    if not torch.cuda.is_available():
-        raise TigonError(
-            "`tigon bench` measures a CUDA GPU, and PyTorch sees none here. "
-            "Run it on a machine with one, under a CUDA build of torch."
-        )
-    torch.cuda.init()  # The memory counters cannot be reset before.
-    return torch.device("cuda", 0)
-
-
 def device_name(device: torch.device) -> str:
+    """Returns the GPU's name, or "cpu"."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 
 
@@ -36,23 +25,26 @@ def synchronize(device: torch.device) -> None:
 
 
 def release_memory(device: torch.device) -> None:
-    """Patched models hold reference cycles, so their tensors outlive them until a collection."""
+    """Frees unused device memory. Patched models hold reference cycles, so this collects garbage first."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
 
-def time_in_turn(steps: Iterable[Callable[[], T]], device: torch.device) -> tuple[list[float], list[T]]:
-    """As in training, the host runs ahead of the device: nothing is read back between steps."""
-    moments, outcomes = [Moment(device)], []
+def time_calls(steps: Iterable[Callable[[], T]], device: torch.device) -> tuple[list[float], list[T]]:
+    """Runs the steps in order, and returns the seconds and the result of each.
+
+    As in training, the host runs ahead of the device, because nothing is read back between steps.
+    """
+    timestamps, results = [Timestamp(device)], []
     for step in steps:
-        outcomes.append(step())
-        moments.append(Moment(device))
-    return [start.seconds_until(end) for start, end in pairwise(moments)], outcomes
+        results.append(step())
+        timestamps.append(Timestamp(device))
+    return [start.seconds_until(end) for start, end in pairwise(timestamps)], results
 
 
-class Moment:
-    """The point that the device's queue of work has reached. Taking one does not stall the host."""
+class Timestamp:
+    """A point in the device's queue of work. Taking one does not stall the host."""
 
     def __init__(self, device: torch.device) -> None:
         self._host_seconds = time.perf_counter()
@@ -60,7 +52,8 @@ class Moment:
         if self._event is not None:
             self._event.record()
 
-    def seconds_until(self, later: Moment) -> float:
+    def seconds_until(self, later: Timestamp) -> float:
+        """Returns the time between the two points. This waits for the device to reach `later`."""
         if self._event is None or later._event is None:
             return later._host_seconds - self._host_seconds
         later._event.synchronize()
@@ -68,13 +61,14 @@ class Moment:
 
 
 def reset_peak_memory(device: torch.device) -> float:
-    """Returns the GiB that are allocated now, where the new peak starts."""
+    """Starts a new peak, and returns the GiB that are allocated now."""
     if device.type != "cuda":
         return 0.0
-    torch.cuda.init()  # Unlike most calls, the next does not start CUDA.
+    torch.cuda.init()  # Unlike most calls, the next one does not initialise CUDA by itself.
     torch.cuda.reset_peak_memory_stats(device)
     return torch.cuda.memory_allocated(device) / _GIB
 
 
 def peak_memory_gib(device: torch.device, above: float = 0.0) -> float | None:
+    """Returns the peak of allocated GiB less `above`, or None on the CPU."""
     return torch.cuda.max_memory_allocated(device) / _GIB - above if device.type == "cuda" else None

@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
-from tigon.bench.architectures import LLAMA_3_2_1B, QWEN3_VL_30B_A3B, Architecture, with_text_layers
-from tigon.bench.limit import OPTIMIZER_BYTES_PER_PARAMETER
+from tigon.bench.architectures import with_text_layers
 from tigon.bench.operators.problem import BF16_BYTES, Call, Contender, Problem, normal
 from tigon.bench.results import OURS
 from tigon.bench.weights import empty_model
 from tigon.bench.workloads import SEED
+from tigon.models.architectures import LLAMA_3_2_1B, QWEN3_VL_30B_A3B, Architecture
+from tigon.models.families import spec_of
 from tigon.optim.adamw import AdamW
+from tigon.optim.state_size import state_size
 
 _LEARNING_RATE = 1e-5
 _WEIGHT_DECAY = 0.1
@@ -23,8 +25,8 @@ _MAX_GRAD_NORM = 1.0
 
 
 def problems(device: torch.device) -> Iterator[Problem]:
-    few_large = _parameter_shapes(with_text_layers(QWEN3_VL_30B_A3B, 1), "model.language_model.layers.")
-    many_small = _parameter_shapes(LLAMA_3_2_1B, "model.layers.")
+    few_large = _parameter_shapes(with_text_layers(QWEN3_VL_30B_A3B, 1))
+    many_small = _parameter_shapes(LLAMA_3_2_1B)
     for shapes in (few_large, many_small):
         for master_weights in (False, True):
             yield problem(shapes, master_weights, device)
@@ -74,10 +76,11 @@ def problem(shapes: Sequence[Sequence[int]], master_weights: bool, device: torch
         f"{count / 1e6:,.0f}M parameters in {len(shapes)} tensors",
         [Contender(OURS, ours), Contender("torch", fused_by_torch)],
         input_bytes=count * BF16_BYTES,
-        bytes_moved=count * OPTIMIZER_BYTES_PER_PARAMETER["bf16" if master_weights else "pure_bf16"],
+        bytes_moved=count * state_size(torch.bfloat16, master_weights).update_traffic,
     )
 
 
-def _parameter_shapes(architecture: Architecture, prefix: str) -> list[torch.Size]:
+def _parameter_shapes(architecture: Architecture) -> list[torch.Size]:
+    """Returns the shapes of the parameters in a model's text layers."""
     model = empty_model(architecture, torch.device("meta"))
-    return [parameter.shape for name, parameter in model.named_parameters() if name.startswith(prefix)]
+    return [parameter.shape for parameter in spec_of(model).layers_of(model).parameters()]

@@ -8,6 +8,7 @@ import torch
 
 from tigon.bench.operators import adamw, attention, delta, experts, loss, norm
 from tigon.bench.operators.timing import time_problem
+from tigon.bench.options import Options
 from tigon.bench.results import OperatorResult
 from tigon.runtime.timing import release_memory
 
@@ -22,8 +23,8 @@ PROBLEMS = {
 }
 
 
-def time_operators(names: Sequence[str], device: torch.device, peers: bool) -> Iterator[OperatorResult]:
+def run(names: Sequence[str], options: Options, device: torch.device) -> Iterator[OperatorResult]:
     for name in names:
         for problem in PROBLEMS[name](device):
-            yield from time_problem(problem, device, peers)
+            yield from time_problem(problem, device, options.peers)
         release_memory(device)

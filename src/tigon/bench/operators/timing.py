@@ -11,11 +11,12 @@ from dataclasses import replace
 
 import torch
 
+from tigon.bench.device import kernel_path_of
 from tigon.bench.failures import report_failure
 from tigon.bench.operators.problem import Call, Problem
 from tigon.bench.results import OperatorResult, spread
 from tigon.bench.workloads import SEED
-from tigon.runtime.timing import Moment, device_name, peak_memory_gib, reset_peak_memory
+from tigon.runtime.timing import Timestamp, device_name, peak_memory_gib, reset_peak_memory
 
 _L2_MULTIPLE = 8  # The inputs of one burst fill the L2 cache this many times.
 _MIN_ROUNDS = 5
@@ -47,7 +48,17 @@ def time_problem(problem: Problem, device: torch.device, peers: bool = False) ->
             timer.time_burst()
 
     return [
-        _summarise(timer, problem, OperatorResult(problem.operator, problem.shape, contender.name, gpu))
+        _summarise(
+            timer,
+            problem,
+            OperatorResult(
+                problem.operator,
+                problem.shape,
+                contender.name,
+                gpu,
+                kernel_path=kernel_path_of(contender.name, device),
+            ),
+        )
         for contender, timer in zip(contenders, timers, strict=True)
     ]
 
@@ -88,13 +99,13 @@ class _Timer:
         with self._dropping_out_on_failure():
             self._let_host_run_ahead()
             launch_start = time.perf_counter()
-            start = Moment(self._device)
+            start = Timestamp(self._device)
             outputs: list[object] = []
             # Outputs are held, or each call would write into the block that the last one left in the cache.
             for _ in range(self._passes):
                 outputs.clear()
                 outputs.extend(call() for call in self._calls)
-            end = Moment(self._device)
+            end = Timestamp(self._device)
             self._launch_seconds = time.perf_counter() - launch_start
             self.seconds_per_call.append(start.seconds_until(end) / (len(outputs) * self._passes))
 

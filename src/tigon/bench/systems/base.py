@@ -1,11 +1,11 @@
-"""What the measurement asks of a system."""
+"""The interface that each system implements for the benchmark of training steps."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from transformers import PreTrainedModel
@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from tigon.bench.samples import StepSamples
 from tigon.bench.workloads import Case
 from tigon.config.step_settings import StepSettings
+from tigon.profile.stock_loop import StepOutput
 
 
 @dataclass(frozen=True)
@@ -23,33 +24,35 @@ class Setting:
     one_sample_at_a_time: bool = False
 
 
-class Outcome(NamedTuple):
-    loss: torch.Tensor
-    grad_norm: torch.Tensor
+class TrainingLoop(Protocol):
+    """One system's training loop, bound to a model."""
 
-
-class Trainer(Protocol):
-    def prepare(self, samples: StepSamples) -> Callable[[], Outcome]:
+    def prepare(self, samples: StepSamples) -> Callable[[], StepOutput]:
         """Does a data loader's work now, and returns the step that is left to time."""
 
 
 class System(ABC):
+    """Tigon or one of its peers."""
+
     name: str
 
     def settings(self, case: Case) -> list[Setting]:
-        """Those that could be fastest. One that runs out of memory is tried again with checkpointing."""
+        """Returns the settings that could be fastest. One that does not fit is retried with checkpointing."""
         return [Setting()]
 
     @abstractmethod
-    def describe(self, case: Case, setting: Setting) -> str: ...
+    def describe(self, case: Case, setting: Setting) -> str:
+        """Returns the setting in words, for the result."""
 
     @abstractmethod
-    def trainer(self, model: PreTrainedModel, case: Case, setting: Setting, device: torch.device) -> Trainer:
-        """Takes a stock model, and may change it in place."""
+    def trainer(
+        self, model: PreTrainedModel, case: Case, setting: Setting, device: torch.device
+    ) -> TrainingLoop:
+        """Returns the system's loop on a stock model, which it may change in place."""
 
 
 def step_settings(case: Case) -> StepSettings:
-    """The one statement of what trains and how, which the peers follow too."""
+    """Returns what trains and how. Tigon and the peers all follow these settings."""
     return StepSettings(
         method=case.workload.lora,
         precision=case.precision,

@@ -10,18 +10,23 @@ import torch.compiler.config
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tigon.bench.systems.base import Setting, Trainer
+from tigon.bench.results import COMPILED
+from tigon.bench.systems.base import Setting, TrainingLoop
 from tigon.bench.systems.stock import Stock
 from tigon.bench.workloads import Case
 
 
 class Compiled(Stock):
-    name = "torch.compile"
+    """transformers with each layer and the loss compiled."""
+
+    name = COMPILED
 
     def describe(self, case: Case, setting: Setting) -> str:
         return f"{'dynamic' if case.lengths_vary else 'static'} shapes, {super().describe(case, setting)}"
 
-    def trainer(self, model: PreTrainedModel, case: Case, setting: Setting, device: torch.device) -> Trainer:
+    def trainer(
+        self, model: PreTrainedModel, case: Case, setting: Setting, device: torch.device
+    ) -> TrainingLoop:
         # A graph bakes in its attention kernel, and neither its guards nor its key on disk say which.
         torch.compiler.reset()
         torch.compiler.config.cache_key_tag = f"fresh_shapes={case.fresh_shapes}"

@@ -1,4 +1,4 @@
-"""Stock transformers in a lean training loop, which the other peers build on."""
+"""Stock transformers on padded batches, which the other peers build on."""
 
 from __future__ import annotations
 
@@ -7,19 +7,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from tigon.bench.samples import StepSamples
-from tigon.bench.systems.base import Outcome, Setting, System, Trainer, step_settings
+from tigon.bench.systems.base import Setting, System, TrainingLoop, step_settings
 from tigon.bench.workloads import Case
-from tigon.finetune.lora import add_adapters
-from tigon.finetune.param_groups import group_parameters
 from tigon.models.batch import IGNORED_LABEL, Sample
+from tigon.profile.stock_loop import StepOutput, StockLoop
 
 
 class Stock(System):
+    """transformers with SDPA attention."""
+
     name = "transformers"
 
     def settings(self, case: Case) -> list[Setting]:
@@ -34,33 +34,14 @@ class Stock(System):
             parts.append("checkpointing")
         return ", ".join(parts)
 
-    def trainer(self, model: PreTrainedModel, case: Case, setting: Setting, device: torch.device) -> Trainer:
+    def trainer(
+        self, model: PreTrainedModel, case: Case, setting: Setting, device: torch.device
+    ) -> TrainingLoop:
         return StockTrainer(model, case, setting, device)
 
 
-def attention_kernels(case: Case) -> list[SDPBackend]:
-    """cuDNN is the fastest, but plans anew at every length that it has not seen."""
-    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    return others if case.fresh_shapes else [SDPBackend.CUDNN_ATTENTION, *others]
-
-
-def set_up(model: Any, case: Case, setting: Setting) -> list[torch.nn.Parameter]:
-    """Adapts, checkpoints, freezes and casts. Returns what trains."""
-    if case.workload.lora:
-        add_adapters(model, case.workload.lora, step_settings(case))
-    if setting.checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        # The hook that this removes would send a backward pass through a frozen vision tower.
-        model.disable_input_require_grads()
-    group_parameters(model, step_settings(case))
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if case.precision == "bf16":
-        for parameter in parameters:
-            parameter.data = parameter.data.float()
-    return parameters
-
-
 def pad(samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
+    """Returns the samples as a model's keyword arguments, padded on the right."""
     input_ids = pad_sequence([sample.input_ids for sample in samples], batch_first=True)
     labels = pad_sequence([s.labels for s in samples], batch_first=True, padding_value=IGNORED_LABEL)
     tensors = {"input_ids": input_ids, "labels": labels}
@@ -76,47 +57,33 @@ class _MicroBatch(NamedTuple):
 
 
 class StockTrainer:
-    """Gradient accumulation, clipping and fused AdamW, with nothing of its own read back from the GPU."""
+    """Feeds padded batches to the stock loop, and takes the loss from the model's own forward pass."""
 
     def __init__(self, model: Any, case: Case, setting: Setting, device: torch.device) -> None:
-        self._model = model.train()
-        self._device = device
+        self._model, self._device = model, device
         self._one_sample_at_a_time = setting.one_sample_at_a_time
-        self._settings = step_settings(case)
-        self._autocast = case.precision == "bf16"
-
-        self._attention = attention_kernels(case)
-        self._parameters = set_up(model, case, setting)
-        self._optimizer = torch.optim.AdamW(
-            self._parameters,
-            lr=self._settings.learning_rate,
-            weight_decay=self._settings.weight_decay,
-            fused=True,
+        self._loop = StockLoop(
+            model,
+            step_settings(case),
+            device,
+            checkpointing=setting.checkpointing,
+            shapes_repeat=not case.fresh_shapes,
         )
 
-    def prepare(self, samples: StepSamples) -> Callable[[], Outcome]:
+    def prepare(self, samples: StepSamples) -> Callable[[], StepOutput]:
         if self._one_sample_at_a_time:
             samples = [[sample] for micro_batch in samples for sample in micro_batch]
-        return partial(self._step, [self._collate(micro_batch) for micro_batch in samples])
+        batches = [self._collate(micro_batch) for micro_batch in samples]
+        labelled = sum(batch.labelled for batch in batches)
+        return partial(self._loop.step, [partial(self._share_of_loss, batch, labelled) for batch in batches])
+
+    def _share_of_loss(self, batch: _MicroBatch, labelled: int) -> torch.Tensor:
+        tensors = {key: tensor.to(self._device, non_blocking=True) for key, tensor in batch.tensors.items()}
+        return self._mean_loss(tensors) * (batch.labelled / labelled)
 
     def _mean_loss(self, tensors: dict[str, torch.Tensor]) -> torch.Tensor:
         loss: torch.Tensor = self._model(**tensors, use_cache=False).loss
         return loss
-
-    def _step(self, batches: Sequence[_MicroBatch]) -> Outcome:
-        labelled = sum(batch.labelled for batch in batches)
-        total = torch.zeros((), device=self._device)
-        with sdpa_kernel(self._attention, set_priority=True):
-            for batch in batches:
-                tensors = {key: t.to(self._device, non_blocking=True) for key, t in batch.tensors.items()}
-                with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
-                    loss = self._mean_loss(tensors) * (batch.labelled / labelled)
-                torch.autograd.backward(loss)
-                total += loss.detach()
-        grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._settings.max_grad_norm)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        return Outcome(total, grad_norm)
 
     def _collate(self, samples: Sequence[Sample]) -> _MicroBatch:
         """Padding on the right needs no mask under causal attention, and a mask would slow attention."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tigon.doctor.worker import Log
-from tigon.runtime.timing import Moment, synchronize
+from tigon.runtime.timing import Timestamp, synchronize
 
 _RUNS_PER_TIMING = 10
 
@@ -108,8 +108,8 @@ def _seconds(work: Callable[[], object], device: torch.device, budget: float) ->
     synchronize(device)
     timings, end = list[float](), time.monotonic() + budget
     while not timings or time.monotonic() < end:
-        start = Moment(device)
+        start = Timestamp(device)
         for _ in range(_RUNS_PER_TIMING):
             work()
-        timings.append(start.seconds_until(Moment(device)) / _RUNS_PER_TIMING)
+        timings.append(start.seconds_until(Timestamp(device)) / _RUNS_PER_TIMING)
     return statistics.median(timings)

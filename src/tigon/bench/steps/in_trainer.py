@@ -20,18 +20,20 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from tigon.bench import liger
-from tigon.bench.results import OURS, Timed
+from tigon.bench.results import OURS, TimedSteps
 from tigon.bench.samples import StepSamples
 from tigon.bench.systems.base import step_settings
-from tigon.bench.systems.stock import attention_kernels, pad
+from tigon.bench.systems.stock import pad
 from tigon.bench.workloads import Case
 from tigon.errors import TigonError
 from tigon.models.batch import Sample
+from tigon.models.families import spec_of
 from tigon.models.patch.accelerate import accelerate
+from tigon.profile.stock_loop import attention_backends
 from tigon.runtime.kernel_trace import read_profile, start_profile
-from tigon.runtime.timing import Moment
+from tigon.runtime.timing import Timestamp
 
-# As the trainers' own examples configure it.
+# This is ZeRO-3 as the trainers' own examples configure it.
 _ZERO_3 = {
     "train_micro_batch_size_per_gpu": "auto",
     "gradient_accumulation_steps": "auto",
@@ -47,29 +49,30 @@ _ZERO_3 = {
 
 
 class _Clock(TrainerCallback):
-    """Times so many steps. Any after them are profiled, until `stack` closes."""
+    """Times the first `steps` steps. Any later ones are profiled, until `stack` closes."""
 
     def __init__(self, device: torch.device, steps: int, stack: ExitStack) -> None:
         self._device, self._steps, self._stack = device, steps, stack
-        self.moments: list[Moment] = []
+        self.timestamps: list[Timestamp] = []
         self.profiler: torch.profiler.profile | None = None
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.moments.append(Moment(self._device))
+        self.timestamps.append(Timestamp(self._device))
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        if len(self.moments) > self._steps:
+        if len(self.timestamps) > self._steps:
             self.profiler = start_profile(self._stack, self._device)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         if self.profiler is None:
-            self.moments.append(Moment(self._device))
+            self.timestamps.append(Timestamp(self._device))
 
 
 def time_in_trainer(
     system: str, model: Any, case: Case, steps: Sequence[StepSamples], device: torch.device, profile: bool
-) -> Timed:
-    for package in ("accelerate", *["deepspeed"] * (case.host != "Trainer")):
+) -> TimedSteps:
+    """Trains the model on `steps` inside Trainer, with the kernels of `system`."""
+    for package in ("accelerate", *["deepspeed"] * (case.outer_trainer != "Trainer")):
         if find_spec(package) is None:
             raise TigonError(f"it needs {package}; run `pip install {package}`")
     taken = [*steps, steps[-1]] if profile else steps
@@ -84,22 +87,25 @@ def time_in_trainer(
         trainer = Trainer(model, arguments, itemgetter(0), batches, callbacks=[clock])
         trainer.remove_callback(PrinterCallback)
         try:
-            with stack, sdpa_kernel(attention_kernels(case), set_priority=True):
+            with (
+                stack,
+                sdpa_kernel(attention_backends(shapes_repeat=not case.fresh_shapes), set_priority=True),
+            ):
                 trainer.train()
         finally:
-            # Or the next case would find this one's model still on the GPU.
+            # Without this, the next case would find this one's model still on the GPU.
             unset_hf_deepspeed_config()
             if getattr(trainer, "deepspeed", None) is not None:
                 trainer.deepspeed.destroy()  # type: ignore[attr-defined]
             trainer.accelerator.free_memory()
     first = trainer.state.log_history[0]
-    seconds = [start.seconds_until(end) for start, end in pairwise(clock.moments)]
+    seconds = [start.seconds_until(end) for start, end in pairwise(clock.timestamps)]
     profiled = None if clock.profiler is None else read_profile(clock.profiler, device)
-    return Timed(seconds, float(first["loss"]), float(first["grad_norm"]), profiled)
+    return TimedSteps(seconds, float(first["loss"]), float(first["grad_norm"]), profiled)
 
 
 def _arguments(folder: str, case: Case, device: torch.device, *, uses_liger: bool) -> TrainingArguments:
-    settings, is_sharded = step_settings(case), case.host != "Trainer"
+    settings, is_sharded = step_settings(case), case.outer_trainer != "Trainer"
     if is_sharded and not dist.is_initialized():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
@@ -126,7 +132,7 @@ def _arguments(folder: str, case: Case, device: torch.device, *, uses_liger: boo
 
 
 def _collate(model: Any, samples: Sequence[Sample], system: str, device: torch.device) -> dict[str, Any]:
-    """As a processor gives them."""
+    """Returns a padded micro-batch, as a processor would give it."""
     tensors = pad(samples)
     tensors["attention_mask"] = pad_sequence(
         [torch.ones_like(s.input_ids) for s in samples], batch_first=True
@@ -137,5 +143,7 @@ def _collate(model: Any, samples: Sequence[Sample], system: str, device: torch.d
         key: t.pin_memory() if device.type == "cuda" else t for key, t in tensors.items()
     }
     if system == "liger":
-        batch["chunk_mem_const"] = liger.loss_chunking(tensors["labels"].numel(), model.lm_head.weight)
+        batch["chunk_mem_const"] = liger.loss_chunking(
+            tensors["labels"].numel(), spec_of(model).head_of(model).weight
+        )
     return batch | {"use_cache": False}

@@ -1,4 +1,4 @@
-"""TRL's GRPO step on a workload's weights and shapes. Without vLLM, its rollouts are `generate`'s."""
+"""Times TRL's GRPO step on a workload's weights and shapes. Without vLLM, its rollouts use `generate`."""
 
 import tempfile
 from contextlib import suppress
@@ -11,49 +11,53 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, TrainerCallback
 
-from tigon.bench.grpo_workloads import GrpoWorkload, reward_of
-from tigon.bench.results import DOES_NOT_FIT
+from tigon.bench.grpo.workloads import GrpoWorkload, reward_of
+from tigon.bench.results import DOES_NOT_FIT, Figures
 from tigon.bench.workloads import SEED
-from tigon.demo.model import MEDIA_TOKENS
-from tigon.runtime.timing import Moment, device_name, peak_memory_gib, release_memory, reset_peak_memory
+from tigon.config.step_settings import Lora
+from tigon.errors import TigonError
+from tigon.models.architectures import MEDIA_TOKENS
+from tigon.models.families import spec_of
+from tigon.runtime.timing import Timestamp, peak_memory_gib
 
 _TEMPLATE = (
     "{% for message in messages %}{% for part in message.content %}"
     "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
     "{% endfor %}{% endfor %}"
 )
-# Completions in a micro-batch. It is an estimate of what fits beside the 30B, with TRL's full logits.
+# This many completions are estimated to fit in a micro-batch beside the 30B, with TRL's full logits.
 _MICRO_BATCH = 5
 
 
-def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) -> dict[str, Any]:
+def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) -> Figures:
+    """Returns the figures of TRL's last step, and whether its shapes were the workload's."""
+    if workload.ranks > 1:
+        raise TigonError("TRL is not timed as one rank of a larger job")
     import datasets
     import trl
     from peft import LoraConfig
 
-    release_memory(device)
-    reset_peak_memory(device)
     model: Any = workload.model(device)
-    model.model.visual.requires_grad_(False)
-    whole: list[Moment] = []
-    generating: list[Moment] = []
+    spec_of(model).tower_of(model).requires_grad_(False)
+    step_ends: list[Timestamp] = []
+    generating: list[Timestamp] = []
     tokens: list[int] = []
 
     def timed_generate(*arguments: Any, **options: Any) -> Any:
-        # A drawn media token would end TRL's step, and a stop would shorten it.
+        # A sampled media token would end TRL's step, and a stop would shorten it.
         settings = options["generation_config"]
         settings.suppress_tokens = [0, *(getattr(model.config, name) for name in MEDIA_TOKENS)]
         settings.max_new_tokens = (workload if generating else workload.warm_up()).new_tokens
-        generating.append(Moment(device))
+        generating.append(Timestamp(device))
         ids = type(model).generate(model, *arguments, **options)
-        generating.append(Moment(device))
+        generating.append(Timestamp(device))
         is_real = options["attention_mask"]  # On an H100, TRL pads prompts to a multiple of 128.
         tokens[:] = int(is_real.sum(1).max()), ids.shape[1] - is_real.shape[1]
         return ids
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            whole.append(Moment(device))
+            step_ends.append(Timestamp(device))
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         return list(map(reward_of, completion_ids))
@@ -61,11 +65,11 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
     lora, completions = workload.lora, workload.prompts * workload.generations
     size = min(completions, _MICRO_BATCH * (1 if lora else 2))
     # TRL would load its reference from a folder.
-    drawn = mock.patch(
+    random_reference = mock.patch(
         "trl.trainer.grpo_trainer.create_model_from_path",
         side_effect=lambda *_, **__: workload.model(device),
     )
-    with tempfile.TemporaryDirectory() as folder, drawn:
+    with tempfile.TemporaryDirectory() as folder, random_reference:
         arguments = trl.GRPOConfig(
             folder,
             per_device_train_batch_size=size,
@@ -89,14 +93,15 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
             processing_class=_processor(model.config),
             callbacks=[Clock()],
             peft_config=lora
-            and LoraConfig(r=lora.rank, lora_alpha=int(lora.alpha), target_modules=list(lora.targets)),
+            and LoraConfig(r=lora.rank, lora_alpha=int(lora.alpha), target_modules=_targets(lora, model)),
         )
         model.generate = timed_generate
         with suppress(torch.OutOfMemoryError):
             trainer.train()
     return {
-        "gpu": device_name(device),
-        "step_seconds": whole[-2].seconds_until(whole[-1]) if len(whole) > steps else DOES_NOT_FIT,
+        "step_seconds": step_ends[-2].seconds_until(step_ends[-1])
+        if len(step_ends) > steps
+        else DOES_NOT_FIT,
         "rollout_seconds": generating[-2].seconds_until(generating[-1])
         if len(generating) == 2 * (1 + steps)
         else DOES_NOT_FIT,
@@ -105,6 +110,15 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
         "prompt_and_new_tokens": tokens,
         "is_comparable": tokens == [workload.prompt.tokens, workload.new_tokens],
     }
+
+
+def _targets(lora: Lora, model: Any) -> list[str]:
+    """Returns the names of the adapted projections, with `all` spelled out for PEFT."""
+    if lora.targets != ("all",):
+        return list(lora.targets)
+    spec = spec_of(model)
+    mixers = [projection for mixer in spec.mixers for projection in (*mixer.inputs, mixer.output)]
+    return [projection.name for projection in (*mixers, spec.mlp.gate, spec.mlp.up, spec.mlp.down)]
 
 
 def _rows(workload: GrpoWorkload, config: Any) -> list[dict[str, object]]:
@@ -121,7 +135,7 @@ def _rows(workload: GrpoWorkload, config: Any) -> list[dict[str, object]]:
 
 
 def _processor(config: Any) -> Any:
-    """With a word for each id."""
+    """Returns a processor whose tokenizer has one word for each token id."""
     from transformers import Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
 
     names = {getattr(config, name): marker for name, marker in MEDIA_TOKENS.items()} | {0: "<end>"}

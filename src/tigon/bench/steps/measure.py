@@ -8,29 +8,31 @@ from dataclasses import replace
 
 import torch
 
+from tigon.bench.device import kernel_path_of
 from tigon.bench.failures import report_failure
 from tigon.bench.limit import Limit
-from tigon.bench.results import DOES_NOT_FIT, Timed, WorkloadResult, spread
+from tigon.bench.results import DOES_NOT_FIT, TimedSteps, WorkloadResult, spread
 from tigon.bench.samples import SampleSource, StepSamples
 from tigon.bench.systems import Setting, System
-from tigon.bench.systems.base import Trainer
-from tigon.bench.systems.stock import set_up
+from tigon.bench.systems.base import TrainingLoop, step_settings
 from tigon.bench.weights import random_model
 from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
+from tigon.profile.stock_loop import prepare_stock_model
 from tigon.runtime.kernel_trace import profile_call
-from tigon.runtime.timing import device_name, peak_memory_gib, release_memory, reset_peak_memory, time_in_turn
+from tigon.runtime.timing import device_name, peak_memory_gib, release_memory, reset_peak_memory, time_calls
 
 
 def measure(system: System, case: Case, device: torch.device, profile: bool = False) -> WorkloadResult:
-    """The result of the system's fastest setting, or the reason why it has none."""
+    """Returns the result of the system's fastest setting, or the reason why it has none."""
     blank = WorkloadResult(
         case.workload.name,
         system.name,
         device_name(device),
         case.fresh_shapes,
         case.precision,
-        host=case.host,
+        host=case.outer_trainer,
         fp8=case.fp8,
+        kernel_path=kernel_path_of(system.name, device),
     )
 
     def attempt(setting: Setting) -> WorkloadResult:
@@ -42,7 +44,7 @@ def measure(system: System, case: Case, device: torch.device, profile: bool = Fa
             return replace(result, error=report_failure(error))
 
     results = []
-    for setting in [Setting()] if case.host else system.settings(case):
+    for setting in [Setting()] if case.outer_trainer else system.settings(case):
         result = attempt(setting)
         if result.error == DOES_NOT_FIT and not setting.checkpointing:
             result = attempt(replace(setting, checkpointing=True))
@@ -55,14 +57,15 @@ def _time_steps(
 ) -> WorkloadResult:
     reset_peak_memory(device)
     model = random_model(case.workload.architecture, device)
-    torch.manual_seed(SEED)  # For LoRA's first values.
+    torch.manual_seed(SEED)  # This seeds LoRA's initial values.
     shapes, source = case.step_shapes(), SampleSource(model.config)
     steps = (source.draw_step(shape) for shape in shapes)
-    if case.host:
-        from tigon.bench.in_trainer import time_in_trainer
+    if case.outer_trainer:
+        from tigon.bench.steps.in_trainer import time_in_trainer
 
-        set_up(model, case, setting)
-        limit = Limit(model, case.precision)  # before ZeRO-3 takes the parameters' shapes away
+        prepare_stock_model(model, step_settings(case), setting.checkpointing)
+        # The FLOPs are counted before ZeRO-3 hides the parameters' shapes.
+        limit = Limit(model, case.precision)
         run = time_in_trainer(system.name, model, case, list(steps), device, profile)
     else:
         run = _time_own_loop(system.trainer(model, case, setting, device), steps, device, profile)
@@ -84,13 +87,13 @@ def _time_steps(
 
 
 def _time_own_loop(
-    trainer: Trainer, samples: Iterable[StepSamples], device: torch.device, profile: bool
-) -> Timed:
+    trainer: TrainingLoop, samples: Iterable[StepSamples], device: torch.device, profile: bool
+) -> TimedSteps:
     steps = [trainer.prepare(step) for step in samples]
-    seconds, outcomes = time_in_turn(steps, device)
-    return Timed(
+    seconds, outputs = time_calls(steps, device)
+    return TimedSteps(
         seconds,
-        outcomes[0].loss.item(),
-        outcomes[0].grad_norm.item(),
+        outputs[0].loss.item(),
+        outputs[0].grad_norm.item(),
         profile_call(steps[-1], device) if profile else None,
     )

@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig
 
-from tigon.bench.mirror import Mirrors, mirrored
+from tigon.bench.device import kernel_path_of
+from tigon.bench.mirror import MirroredGroup, mirrored
 from tigon.bench.results import OURS, RankResult, spread
 from tigon.bench.samples import SampleSource
 from tigon.bench.weights import model_config
@@ -32,7 +33,7 @@ from tigon.plan.shapes import Load
 from tigon.runtime.host_group import HostGroup
 from tigon.runtime.kernel_trace import profile_call
 from tigon.runtime.timing import (
-    Moment,
+    Timestamp,
     device_name,
     peak_memory_gib,
     release_memory,
@@ -45,7 +46,7 @@ GPUS_IN_A_NODE = 8
 
 
 def workload_settings(case: Case) -> list[str]:
-    """The workload as a config's keys."""
+    """Returns the case as command-line overrides of `tigon train`."""
     workload, lora = case.workload, case.workload.lora
     settings: dict[str, object] = {
         "model_name_or_path": workload.name,
@@ -61,13 +62,14 @@ def workload_settings(case: Case) -> list[str]:
         settings["fp8"] = True
     if lora:
         settings |= {"lora_target": ",".join(lora.targets), "lora_rank": lora.rank, "lora_alpha": lora.alpha}
+        settings["lora_dropout"] = lora.dropout
     return [f"--{key}={value}" for key, value in settings.items()]
 
 
 def measure_rank(
     case: Case, config: TrainConfig, ranks: int, device: torch.device, profile: bool = False
 ) -> RankResult:
-    """The model and the micro-batch are the workload's, and all else is the config's."""
+    """Times rank 0 of `ranks`. The model and the micro-batch are the case's, and the rest is the config's."""
     release_memory(device)
     reset_peak_memory(device)
     on_gpu, architecture = device.type == "cuda", model_config(case.workload.architecture)
@@ -81,7 +83,7 @@ def measure_rank(
         host_group = stack.enter_context(mirrored(ranks, min(ranks, GPUS_IN_A_NODE), device))
         resolved = _resolve(config, architecture, largest, host_group, device)
         layout, settings = resolved.layout, resolved.settings
-        set_aside = torch.empty(NCCL_BYTES * on_gpu, dtype=torch.uint8, device=device)
+        nccl_reserve = torch.empty(NCCL_BYTES * on_gpu, dtype=torch.uint8, device=device)
         source = RandomInit(architecture, Path(), torch.bfloat16, device, SEED)
         torch.manual_seed(SEED)
         step = TrainingStep(
@@ -95,20 +97,20 @@ def measure_rank(
         )
 
         stack.enter_context(quick_collections())
-        moments, outcomes = [Moment(device)], []
+        timestamps, results = [Timestamp(device)], []
         for number, batches in enumerate(steps):
             if number == WARM_UP_STEPS:
                 host_group.sent.clear()
-            outcomes.append(step.run(batches))
-            moments.append(Moment(device))
-        seconds = [start.seconds_until(end) for start, end in pairwise(moments)][WARM_UP_STEPS:]
+            results.append(step.run(batches))
+            timestamps.append(Timestamp(device))
+        seconds = [start.seconds_until(end) for start, end in pairwise(timestamps)][WARM_UP_STEPS:]
         sent = {kind: count / len(seconds) / 1e9 for kind, count in host_group.sent.items()}
         again = partial(step.run, steps[-1])
         kernels = profile_call(again, device) if profile else None
         saved = save_during(again, step, source, host_group, device)
-        del set_aside
+        del nccl_reserve
 
-    share = layout.data / layout.ranks  # of its micro-batches' work
+    share = layout.data / layout.ranks  # The rank does this share of the work on its micro-batches.
     rates = [
         share * count_tokens(shape) / each
         for shape, each in zip(shapes[WARM_UP_STEPS:], seconds, strict=True)
@@ -120,15 +122,16 @@ def measure_rank(
         ranks=ranks,
         layout=str(layout),
         precision=config.step_precision,
-        setting=str(step.plan(largest)) + "; the optimizer's state is on the host" * step.offloads_optimizer,
+        setting=str(step.plan(largest)) + "; the optimizer's state is offloaded" * step.offloads_optimizer,
         tokens_per_second=statistics.median(rates),
         spread=spread(rates),
         step_seconds=statistics.median(seconds),
         peak_memory_gib=peak_memory_gib(device),
-        loss=outcomes[0].loss.item(),
+        loss=results[0].loss.item(),
         gigabytes_sent=sent,
         gigabytes_saved=saved / 1e9,
         profile=kernels,
+        kernel_path=kernel_path_of(OURS, device),
     )
 
 
@@ -136,17 +139,17 @@ def _resolve(
     config: TrainConfig,
     architecture: PreTrainedConfig,
     largest: PackedBatch,
-    host_group: Mirrors,
+    host_group: MirroredGroup,
     device: torch.device,
 ) -> Resolved:
-    """The rank runs the workload's own micro-batches, so `auto` changes neither them nor their number."""
+    """Chooses a layout. The rank runs the workload's own micro-batches, so `auto` may not change them."""
     keys = ("pipeline_parallel_size", "tensor_parallel_size", "context_parallel_size")
     fixed = {key: 1 for key in keys if getattr(config, key) == "auto"}
     batch = {"per_device_train_batch_size": 1, "micro_batch_size": 1, "global_batch_size": None}
     config = config.model_copy(update=fixed | batch)
-    outline = MetaModel(architecture, step_settings(config, config.method, device.type == "cuda"))
+    meta_model = MetaModel(architecture, step_settings(config, config.method, device.type == "cuda"))
     lengths = Lengths([Load.of(largest.labelled, largest.sample_lengths, largest.frame_lengths)])
-    return resolver_here(config, outline, host_group, device).resolve(lengths)
+    return resolver_here(config, meta_model, host_group, device).resolve(lengths)
 
 
 def save_during(
@@ -156,7 +159,7 @@ def save_during(
     host_group: HostGroup,
     device: torch.device,
 ) -> int:
-    """The rank's part of a checkpoint goes through the writer, beside a step, to the null device."""
+    """Writes the rank's part of a checkpoint to the null device while `run` runs. Returns its bytes."""
     model = ModelFiles(step.shards(), source, step.adapters)
     files = model.files | TrainingState(step, model, device, host_group).files()
     step.wait_for_update()

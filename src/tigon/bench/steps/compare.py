@@ -18,8 +18,8 @@ from dataclasses import replace
 
 import torch
 
-from tigon.bench.precompile import rehearsals
 from tigon.bench.results import OURS, WorkloadResult
+from tigon.bench.steps.precompile import warm_up_runs
 from tigon.bench.workloads import Case
 from tigon.runtime.timing import device_name
 
@@ -38,13 +38,13 @@ def compare(
     """Yields each result as soon as it is known. Tigon goes first, as the reference for the losses."""
     our_losses: dict[int, float | None] = {}
     with ExitStack() as stack:
-        # All start now, to do their imports side by side; none touches the GPU before its turn.
+        # All workers start now, to do their imports in parallel. None touches the GPU before its turn.
         workers = {
             system: stack.enter_context(_start_worker())
             for system in sorted(dict.fromkeys(systems), key=lambda system: system != OURS)
         }
         if precompile:
-            _rehearse(rehearsals(systems, cases), device)
+            _run_in_parallel(warm_up_runs(systems, cases), device)
         for system, worker in workers.items():
             for index, case in enumerate(cases):
                 try:
@@ -60,10 +60,11 @@ def compare(
 
 
 def losses_agree(theirs: float | None, ours: float | None) -> bool | None:
+    """Returns whether two first losses agree, or None if either is missing."""
     return None if theirs is None or ours is None else math.isclose(theirs, ours, rel_tol=LOSS_TOLERANCE)
 
 
-def _rehearse(runs: Sequence[tuple[str, Case]], device: torch.device) -> None:
+def _run_in_parallel(runs: Sequence[tuple[str, Case]], device: torch.device) -> None:
     """Waits for all the runs and drops their results. One that fails only leaves more to compile later."""
     with ExitStack() as stack:
         for system, case in runs:
@@ -78,18 +79,19 @@ def _start_worker() -> ProcessPoolExecutor:
 
 def _set_up_worker() -> None:
     os.dup2(2, 1)  # Standard output carries only results, whatever a library prints.
-    importlib.import_module("tigon.bench.measure")
+    importlib.import_module("tigon.bench.steps.measure")
 
 
 def _measure(system: str, case: Case, device: torch.device, profile: bool) -> WorkloadResult:
-    # Imported here, so that the parent process never spends seconds on transformers.
-    from tigon.bench.measure import measure
+    # These are imported here, so that the parent process never spends seconds on transformers.
+    from tigon.bench.steps.measure import measure
     from tigon.bench.systems import SYSTEMS
 
     return measure(SYSTEMS[system], case, device, profile)
 
 
 def _died(system: str, case: Case, device: torch.device) -> WorkloadResult:
+    """Returns the result of a case whose worker process died."""
     return WorkloadResult(
         case.workload.name,
         system,
@@ -97,6 +99,6 @@ def _died(system: str, case: Case, device: torch.device) -> WorkloadResult:
         case.fresh_shapes,
         case.precision,
         error="its process died",
-        host=case.host,
+        host=case.outer_trainer,
         fp8=case.fp8,
     )

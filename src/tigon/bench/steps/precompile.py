@@ -13,8 +13,8 @@ from tigon.bench.architectures import with_one_layer
 from tigon.bench.workloads import Case
 
 
-def rehearsals(systems: Sequence[str], cases: Sequence[Case]) -> list[tuple[str, Case]]:
-    """The short runs that, side by side, compile what these systems need for these cases."""
+def warm_up_runs(systems: Sequence[str], cases: Sequence[Case]) -> list[tuple[str, Case]]:
+    """Returns short runs that together compile what these systems need for these cases."""
     short = [_shorten(case) for case in cases]
     runs = [("torch.compile", case) for case in short]
     # Liger's kernels serve every length, and two processes that tuned the same one would disturb each other.
@@ -24,4 +24,4 @@ def rehearsals(systems: Sequence[str], cases: Sequence[Case]) -> list[tuple[str,
 
 def _shorten(case: Case) -> Case:
     workload = replace(case.workload, architecture=with_one_layer(case.workload.architecture))
-    return replace(case, workload=workload, steps=1, host=None)
+    return replace(case, workload=workload, steps=1, outer_trainer=None)

@@ -6,35 +6,40 @@ from typing import Any
 
 import torch
 
-from tigon.bench.architectures import QWEN3_VL_4B, QWEN3_VL_30B_A3B, Architecture
 from tigon.bench.samples import SampleSource
 from tigon.bench.weights import random_model
-from tigon.bench.workloads import WORKLOADS, Turn
+from tigon.bench.workloads import LORA_ON_ALL, PAGE_PROMPT, WORKLOADS, Turn
 from tigon.config.step_settings import Lora
 from tigon.data.batching.prompts import Asked
 from tigon.data.formats.turns import Question
+from tigon.models.architectures import QWEN3_VL_4B, QWEN3_VL_8B, QWEN3_VL_30B_A3B, Architecture
+from tigon.models.families import spec_of
 from tigon.runtime.files import Origin
 
 
 @dataclass(frozen=True)
 class GrpoWorkload:
+    """A step that samples `generations` completions of each prompt, and updates on them."""
+
     architecture: Architecture
     lora: Lora | None = None  # Without it, the language model trains.
-    prompts: int = 16  # on a rank
+    prompts: int = 16  # This many prompts go to each rank.
     generations: int = 5
     new_tokens: int = 512
     prompt: Turn = Turn((16, 16), prompt=62, answer=0)  # noqa: RUF009
     kl_weight: float = 0.01
     ranks: int = 1
-    # With random weights all rows of a step choose the same few experts. A loud embedding spreads them out.
+    # With random weights, all tokens of a step choose the same few experts. A scaled-up embedding spreads
+    # them over most.
     embedding_gain: float = 1.0
 
     def model(self, device: torch.device) -> Any:
         model: Any = random_model(self.architecture, device)
-        model.get_input_embeddings().weight.data.mul_(self.embedding_gain)
+        spec_of(model).embedding_of(model).weight.data.mul_(self.embedding_gain)
         return model
 
     def asked(self, config: Any) -> list[Asked]:
+        """Returns one step's prompts."""
         (samples,) = SampleSource(config).draw_step((((self.prompt,),) * self.prompts,))
         question = Question("bench", None, None)
         return [
@@ -43,20 +48,21 @@ class GrpoWorkload:
         ]
 
     def warm_up(self) -> "GrpoWorkload":
-        """Long enough to load every kernel and to make the optimizer's state."""
+        """Returns a step just long enough to load every kernel and to create the optimizer's state."""
         return replace(self, new_tokens=min(self.new_tokens, 8))
 
 
 def reward_of(ids: list[int]) -> float:
-    """It costs nothing, and differs within a group."""
+    """Returns a reward that costs nothing to compute, and differs within a group."""
     return float(sum(ids) % 7)
 
 
 GRPO_WORKLOADS = {
-    "dense": GrpoWorkload(QWEN3_VL_4B),
-    "moe-lora": GrpoWorkload(QWEN3_VL_30B_A3B, WORKLOADS["moe-lora"].lora),
-    "moe-lora-spread": GrpoWorkload(QWEN3_VL_30B_A3B, WORKLOADS["moe-lora"].lora, embedding_gain=1024.0),
-    "moe-rank": GrpoWorkload(
+    "grpo-dense": GrpoWorkload(QWEN3_VL_4B),
+    "grpo-moe-lora": GrpoWorkload(QWEN3_VL_30B_A3B, WORKLOADS["moe-lora"].lora),
+    "grpo-moe-lora-spread": GrpoWorkload(QWEN3_VL_30B_A3B, WORKLOADS["moe-lora"].lora, embedding_gain=1024.0),
+    "grpo-moe-rank": GrpoWorkload(
         QWEN3_VL_30B_A3B, prompts=12, new_tokens=2048, prompt=Turn((24, 32), 254, 0), ranks=8
     ),
+    "grpo-page": GrpoWorkload(QWEN3_VL_8B, LORA_ON_ALL, generations=8, new_tokens=128, prompt=PAGE_PROMPT),
 }

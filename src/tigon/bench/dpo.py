@@ -1,0 +1,164 @@
+"""DPO steps, beside TRL's on the same weights and pairs."""
+
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast, TrainerCallback
+
+from tigon.bench.failures import attempt
+from tigon.bench.options import Options
+from tigon.bench.results import OURS, TRL, Figures, Measurement
+from tigon.bench.samples import SampleSource
+from tigon.bench.weights import model_config, random_model
+from tigon.bench.workloads import LORA_ON_ALL, PAGE_PROMPT, SEED, WARM_UP_STEPS, Turn
+from tigon.config.step_settings import Lora, Preference, StepSettings
+from tigon.engine.step import TrainingStep
+from tigon.errors import TigonError
+from tigon.models.architectures import LLAMA_3_2_1B, QWEN3_VL_8B, Architecture
+from tigon.models.batch import IGNORED_LABEL, Sample, pack_samples
+from tigon.runtime.timing import Timestamp, peak_memory_gib, time_calls
+
+_TIMED_STEPS = 5
+
+
+@dataclass(frozen=True)
+class DpoWorkload:
+    """A step of `pairs` prompts, each with two replies of `reply` tokens. No sample needs padding."""
+
+    architecture: Architecture
+    prompt: Turn
+    reply: int
+    pairs: int
+    pairs_per_micro_batch: int
+    lora: Lora | None = None
+    # Tigon is timed once with each of these changes to its step's settings.
+    variants: Sequence[Mapping[str, Any]] = ({},)
+
+    @property
+    def tokens(self) -> int:
+        return 2 * self.pairs * (self.prompt.tokens + self.reply)
+
+    def draw_samples(self) -> list[Sample]:
+        """Returns a step's samples, in which each chosen one precedes its rejected one."""
+        source = SampleSource(model_config(self.architecture))
+        return [sample for _ in range(self.pairs) for sample in source.draw_pair(self.prompt, self.reply)]
+
+
+DPO_WORKLOADS = {
+    "dpo": DpoWorkload(
+        LLAMA_3_2_1B,
+        Turn(None, prompt=256, answer=0),
+        reply=768,
+        pairs=4,
+        pairs_per_micro_batch=4,
+        variants=({}, {"recompute": "layer"}, {"recompute": "layer", "offload": "optimizer"}),
+    ),
+    "dpo-page": DpoWorkload(
+        QWEN3_VL_8B, PAGE_PROMPT, reply=128, pairs=8, pairs_per_micro_batch=2, lora=LORA_ON_ALL
+    ),
+}
+
+
+def run(names: Sequence[str], options: Options, device: torch.device) -> Iterator[Measurement]:
+    steps, systems = WARM_UP_STEPS + (options.steps or _TIMED_STEPS), options.systems_among((OURS, TRL))
+    for name in names:
+        workload = DPO_WORKLOADS[name]
+        for changes in workload.variants if OURS in systems else ():
+            setting = ", ".join(f"{key}: {value}" for key, value in changes.items()) or None
+            measure = partial(_measure_tigon, workload, device, steps, changes)
+            yield attempt(name, OURS, device, measure, setting=setting)
+        for checkpointing in (False, True) if TRL in systems else ():
+            measure = partial(_measure_trl, workload, device, steps, checkpointing)
+            yield attempt(
+                name, TRL, device, measure, setting="gradient checkpointing" if checkpointing else None
+            )
+
+
+def _figures(
+    workload: DpoWorkload, seconds: Sequence[float], grad_norm: float, device: torch.device
+) -> Figures:
+    """The first step's gradient norm shows that systems agree. Its loss would not, being ln 2 in any."""
+    step_seconds = statistics.median(seconds)
+    return {
+        "tokens_per_second": workload.tokens / step_seconds,
+        "step_seconds": step_seconds,
+        "peak_memory_gib": peak_memory_gib(device),
+        "grad_norm": grad_norm,
+    }
+
+
+def _measure_tigon(
+    workload: DpoWorkload, device: torch.device, steps: int, changes: Mapping[str, Any]
+) -> Figures:
+    model = random_model(workload.architecture, device)
+    samples, size = workload.draw_samples(), 2 * workload.pairs_per_micro_batch
+    batches = [pack_samples(samples[at : at + size], model.config) for at in range(0, len(samples), size)]
+    settings = StepSettings(method=workload.lora, preference=Preference(), precision="pure_bf16", **changes)
+    torch.manual_seed(SEED)
+    step = TrainingStep(model, settings, device, batches[0])
+    batches = list(map(step.pinned, batches))
+    seconds, results = time_calls([partial(step.run, batches, waits_for_update=False)] * steps, device)
+    step.wait_for_update()
+    return _figures(workload, seconds[WARM_UP_STEPS:], results[0].grad_norm.item(), device)
+
+
+def _measure_trl(workload: DpoWorkload, device: torch.device, steps: int, checkpointing: bool) -> Figures:
+    if workload.prompt.image or workload.lora:
+        raise TigonError("TRL is timed only on full tuning with text")
+    import datasets
+    import trl
+
+    step_ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            step_ends.append(Timestamp(device))
+
+    class PretokenizedTrainer(trl.DPOTrainer):  # type: ignore[misc]
+        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+            return dataset
+
+    samples = workload.draw_samples()
+    rows = [
+        {
+            "prompt_ids": chosen.input_ids[chosen.labels == IGNORED_LABEL].tolist(),
+            "chosen_ids": chosen.input_ids[-workload.reply :].tolist(),
+            "rejected_ids": rejected.input_ids[-workload.reply :].tolist(),
+        }
+        for chosen, rejected in zip(samples[::2], samples[1::2], strict=True)
+    ]
+    padding = Tokenizer(models.WordLevel({"<pad>": 0}, "<pad>"))
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = PretokenizedTrainer(
+            random_model(workload.architecture, device),
+            random_model(workload.architecture, device),
+            args=trl.DPOConfig(
+                folder,
+                per_device_train_batch_size=workload.pairs_per_micro_batch,
+                gradient_accumulation_steps=workload.pairs // workload.pairs_per_micro_batch,
+                gradient_checkpointing=checkpointing,
+                max_steps=steps,
+                max_length=None,
+                bf16=False,  # The weights are bf16 already, and autocast would only add fp32 copies.
+                use_cpu=device.type == "cpu",
+                logging_first_step=True,
+                logging_steps=steps,
+                save_strategy="no",
+                disable_tqdm=True,
+            ),
+            train_dataset=datasets.Dataset.from_list(rows),
+            processing_class=PreTrainedTokenizerFast(
+                tokenizer_object=padding, pad_token="<pad>", eos_token="<pad>"
+            ),
+            callbacks=[Clock()],
+        )
+        trainer.train()
+    seconds = [start.seconds_until(end) for start, end in pairwise(step_ends[WARM_UP_STEPS - 1 :])]
+    return _figures(workload, seconds, trainer.state.log_history[0]["grad_norm"], device)

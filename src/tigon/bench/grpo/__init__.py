@@ -1,0 +1,1 @@
+"""Benchmarks of GRPO steps and their rollouts."""
