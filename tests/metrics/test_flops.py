@@ -1,4 +1,4 @@
-"""The FLOP count against PyTorch's own count of the products that stock transformers runs."""
+"""The FLOP count against PyTorch's own count of the GEMMs that stock transformers runs."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ def count_by_running(model, sample):
     rows = (sample.labels[1:] != -100).nonzero()[:, 0]
     with FlopCounterMode(display=False) as counter:
         model(**inputs, logits_to_keep=rows, use_cache=False).logits.sum().backward()
-    # The rotary tables are written as a product too, but are no part of the model's arithmetic.
+    # The rotary tables are written as a GEMM too, but are no part of the model's arithmetic.
     counts = counter.get_flop_counts()
     rotary = sum(sum(flops.values()) for name, flops in counts.items() if name.endswith("rotary_emb"))
     return counter.get_total_flops() - rotary

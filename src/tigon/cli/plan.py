@@ -12,7 +12,7 @@ from tigon.errors import TigonError
 if TYPE_CHECKING:
     from tigon.plan.cluster import Cluster
 
-_MOST_GPUS = 2**16
+_MAX_GPUS = 2**16
 
 
 def plan(
@@ -22,7 +22,7 @@ def plan(
         str | None,
         typer.Option(help="Such as h100, or a .toml file. By default the recipe's, or this machine's."),
     ] = None,
-    gpus: Annotated[int | None, typer.Option(min=1, max=_MOST_GPUS, help="How many, on all nodes.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, max=_MAX_GPUS, help="How many, on all nodes.")] = None,
     per_node: Annotated[int | None, typer.Option(min=1, help="GPUs in a node. By default up to 8.")] = None,
     tokens: Annotated[
         int | None, typer.Option(min=2, help="A sample's length, in place of the data's.")

@@ -1,25 +1,26 @@
-"""The arithmetic that a training step cannot avoid, and the GPU's peak to hold it against."""
+"""The FLOPs that a training step cannot avoid, and the GPU's peak: the two sides of MFU."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
+from tigon.models.families import spec_of
 from tigon.models.fp8 import marked_modules
 from tigon.models.patch.adapters import active_copy
-from tigon.models.spec import deepstack_mergers
-from tigon.models.trace_ranges import Part, feed_forward_part
+from tigon.models.spec import Dims, ModelSpec
+from tigon.models.trace_ranges import Part
 from tigon.runtime.gpus import recognize
 
-FP8_SPEED = 1273 / 705  # What an H100 sustains on a large product, over the same in bf16.
+FP8_SPEED = 1273 / 705  # What an H100 sustains on a large FP8 GEMM, over the same in bf16.
 
 
 def peak_flops(device: torch.device | str) -> float | None:
-    """The device's dense bf16 peak in FLOP/s, or None for a CPU or a GPU that is not listed."""
+    """Returns the device's dense bf16 peak in FLOP/s, or None for a CPU or a GPU that is not listed."""
     if torch.device(device).type != "cuda":
         return None
     gpu = recognize(torch.cuda.get_device_name(device))
@@ -44,6 +45,8 @@ class Counts(NamedTuple):
 
 
 class Work(NamedTuple):
+    """What some batches add to a run's totals."""
+
     tokens: int = 0
     flops: float = 0.0
     samples: int = 0
@@ -52,35 +55,32 @@ class Work(NamedTuple):
 class FlopCounter:
     """Counts the necessary FLOPs of a batch's forward and backward pass.
 
-    Only matrix products count. Nothing is recomputed, causal attention is halved, a token visits only
+    Only GEMMs count. Nothing is recomputed, causal attention is halved, a token visits only
     its own experts, and the head sees only labelled rows. A frozen weight has no gradient, and the
     backward pass stops at the first module that trains. `requires_grad` is read once, at construction.
 
-    For a `limit` on time, those in FP8 count as the bf16 FLOPs that take as long.
+    With `limit`, FLOPs in FP8 count as the bf16 FLOPs that take as long, which gives a lower bound on time.
     """
 
-    def __init__(self, model: nn.Module, *, limit: bool = False) -> None:
-        stock: Any = model
-        backbone = stock.model
-        text = getattr(backbone, "language_model", backbone)
-        config = text.config
+    def __init__(self, model: Any, *, limit: bool = False) -> None:
+        spec = spec_of(model)
+        dims = spec.dims(model.config)
+        text = spec.text_of(model)
 
-        self._vision = _Stack()
-        media_trains = hasattr(backbone, "visual") and self._add_vision(backbone.visual)
+        self._vision = _StackFlops()
+        if spec.multimodal:
+            self._add_vision(spec, model)
+        tower_trains = spec.multimodal and trains(spec.tower_of(model))
 
         in_fp8 = {id(p) for module in marked_modules(text) if limit for p in module.parameters(recurse=False)}
-        self._text = _Stack(trains(text.embed_tokens), in_fp8)
-        expert_share = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_experts", 1)
-        for layer in text.layers:
-            width = (
-                config.num_attention_heads * layer.self_attn.head_dim if hasattr(layer, "self_attn") else 0
-            )
-            self._text.add_layer(layer, width / 2, media_trains, expert_share)
+        self._text = _StackFlops(trains(spec.embedding_of(model)) or tower_trains, in_fp8)
+        self._other_parts: dict[Part, float] = defaultdict(float)  # A token's FLOPs outside attention.
+        for layer in spec.layers_of(model):
+            self._add_text_layer(spec, dims, layer)
 
-        hidden_trains = self._text.backward or trains(text.norm)
-        self._per_label = _product_flops(
-            active_copy(stock.lm_head).parameters(), input_gradient=hidden_trains
-        )
+        hidden_trains = self._text.backward or trains(text.get_submodule(spec.final_norm))
+        head = active_copy(spec.head_of(model))
+        self._per_label = _gemm_flops(head.parameters(), input_gradient=hidden_trains)
 
     def __call__(self, batch: BatchCounts) -> float:
         return (
@@ -90,8 +90,9 @@ class FlopCounter:
         )
 
     def by_part(self, batch: BatchCounts) -> dict[Part, float]:
+        """Returns the same FLOPs, divided among the parts that the profiler times."""
         lengths = batch.sample_lengths
-        parts = {part: flops * sum(lengths) for part, flops in self._text.side_parts.items()}
+        parts = {part: flops * sum(lengths) for part, flops in self._other_parts.items()}
         return parts | {
             Part.VISION: self._vision.flops(batch.frame_lengths),
             Part.ATTENTION: self._text.flops(lengths) - sum(parts.values()),
@@ -99,60 +100,69 @@ class FlopCounter:
         }
 
     def work(self, batches: Sequence[BatchCounts]) -> Work:
+        """Returns the tokens, FLOPs and samples of the batches together."""
         lengths = [length for batch in batches for length in batch.sample_lengths]
         return Work(sum(lengths), sum(map(self, batches)), len(lengths))
 
-    def _add_vision(self, tower: Any) -> bool:
-        """Counts the tower and its mergers; says whether their output needs a gradient."""
-        stack = self._vision
-        stack.per_token += _product_flops([tower.patch_embed.proj.weight], input_gradient=False)
-        stack.backward = trains(tower.patch_embed) or trains(tower.pos_embed)
-        for block in tower.blocks:
-            stack.add_layer(block, tower.config.hidden_size)
-        for merger in (tower.merger, *deepstack_mergers(tower)):
-            flops = _product_flops(merger.parameters(), input_gradient=stack.backward or trains(merger))
-            stack.per_token += flops / tower.spatial_merge_unit
-        return trains(tower)
+    def _add_vision(self, spec: ModelSpec, model: Any) -> None:
+        stack, config = self._vision, spec.vision_config(model.config)
+        patch_embedding, position_table = spec.vision_embeddings_of(model)
+        stack.per_token += _gemm_flops(
+            [next(active_copy(patch_embedding).parameters())], input_gradient=False
+        )
+        stack.backward = trains(patch_embedding) or trains(position_table)
+        for block in spec.vision_blocks_of(model):
+            stack.add_block(block, config.hidden_size)
+        for merger in spec.mergers_of(model):
+            flops = _gemm_flops(merger.parameters(), input_gradient=stack.backward or trains(merger))
+            stack.per_token += flops / config.spatial_merge_size**2
+
+    def _add_text_layer(self, spec: ModelSpec, dims: Dims, layer: nn.Module) -> None:
+        stack, before = self._text, self._text.per_token
+        experts, delta_rule = spec.experts_of(layer), spec.linear_attention_of(layer)
+        shares = {} if experts is None else dict.fromkeys(experts.parameters(), dims.top_k / dims.experts)
+        # The causal mask halves attention.
+        flops = stack.add_block(layer, dims.heads * dims.head_dim / 2 if delta_rule is None else 0, shares)
+        feed_forward = sum(flops[weight] for weight in spec.mlp_of(layer).parameters())
+        self._other_parts[Part.MLP if experts is None else Part.EXPERTS] += feed_forward
+        if delta_rule is not None:
+            # The delta rule reads its state twice and writes it once.
+            stack.per_token += 2 * delta_rule.value_dim * delta_rule.head_k_dim * (9 if stack.backward else 3)
+            self._other_parts[Part.DELTA_RULE] += stack.per_token - before - feed_forward
 
 
-class _Stack:
-    """The cost of a stack of layers: a part for each token, and one for each pair of tokens in a sequence."""
+class _StackFlops:
+    """The cost of a stack of blocks: a part for each token, and one for each pair of tokens in a sequence."""
 
     def __init__(self, backward: bool = False, in_fp8: Collection[int] = ()) -> None:
         self._in_fp8 = in_fp8
-        self.backward = backward  # Whether the backward pass reaches the layers added so far.
+        self.backward = backward  # Whether the backward pass reaches the blocks added so far.
         self.per_token = 0.0
         self.per_pair = 0.0
-        self.side_parts: dict[Part, float] = defaultdict(float)  # What of `per_token` is not attention's.
 
-    def add_layer(
-        self, layer: nn.Module, attention_width: float, input_trains: bool = False, expert_share: float = 1.0
-    ) -> None:
-        self.backward = self.backward or input_trains or trains(layer)
-        before = self.per_token
-        feed_forward = 0.0
-        for name, weight in layer.named_parameters():
-            share = expert_share if ".experts." in name else 1.0
-            share /= FP8_SPEED if id(weight) in self._in_fp8 else 1.0
-            flops = _product_flops([weight], input_gradient=self.backward) * share
-            self.per_token += flops
-            feed_forward += flops * ("mlp" in name.split("."))
-        self.side_parts[feed_forward_part(layer.mlp)] += feed_forward
-        # Scores and weighted values are two products; their gradients are four more.
+    def add_block(
+        self, block: nn.Module, attention_width: float, shares: Mapping[nn.Parameter, float] | None = None
+    ) -> dict[nn.Parameter, float]:
+        """Returns each weight's FLOPs for a token. `shares` has those of which a token meets only a share."""
+        self.backward = self.backward or trains(block)
+        flops = {}
+        for weight in block.parameters():
+            share = (shares or {}).get(weight, 1.0) / (FP8_SPEED if id(weight) in self._in_fp8 else 1.0)
+            flops[weight] = _gemm_flops([weight], input_gradient=self.backward) * share
+            self.per_token += flops[weight]
+        # Scores and weighted values are two GEMMs; their gradients are four more.
         self.per_pair += 2 * attention_width * (6 if self.backward else 2)
-        if block := getattr(layer, "linear_attn", None):
-            # The delta rule reads its state twice and writes it once.
-            self.per_token += 2 * block.value_dim * block.head_k_dim * (9 if self.backward else 3)
-            self.side_parts[Part.DELTA_RULE] += self.per_token - before - feed_forward
+        return flops
 
     def flops(self, lengths: Sequence[int]) -> float:
         return sum(length * (self.per_token + length * self.per_pair) for length in lengths)
 
 
-def _product_flops(weights: Iterable[torch.Tensor], *, input_gradient: bool) -> float:
-    """FLOPs for one row: a product forward, and one more for each gradient that is needed."""
+def _gemm_flops(weights: Iterable[torch.Tensor], *, input_gradient: bool) -> float:
+    """Returns the FLOPs for one row: a GEMM forward, and one more for each gradient that is needed."""
     return sum(2.0 * w.numel() * (1 + input_gradient + w.requires_grad) for w in weights if w.ndim >= 2)
 
 
 def trains(module: nn.Module) -> bool:
+    """Returns whether any of the module's parameters needs a gradient."""
     return any(parameter.requires_grad for parameter in module.parameters())

@@ -1,4 +1,4 @@
-"""The layouts and the batches that a config allows on a job's ranks."""
+"""The layouts and the batch sizes that a config allows on a job's ranks."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,56 +9,62 @@ from tigon.config.schema import TrainConfig
 from tigon.data.batching.windows import Unit
 from tigon.errors import TigonError
 from tigon.metrics.flops import Counts, FlopCounter
+from tigon.objectives.registry import objective_of
 from tigon.parallel.layout import KEYS, Layout, Subject, divisors, workable_layouts
 from tigon.plan.search import Batch
 
 STEP_UNITS = "per_device_train_batch_size x gradient_accumulation_steps x data-parallel ranks"
-_MOST_TOKENS = 2**17  # Larger micro-batches are no faster.
-_MOST_ROLLED_OUT = 2**15  # Beyond this, the gain is too small to risk a plan that offloads.
+_MAX_MICRO_BATCH_TOKENS = 2**17  # Larger micro-batches are no faster.
+_MAX_ROLLOUT_TOKENS = 2**15  # Beyond this, the gain is too small to risk offloading.
 
 
 def asked_layout(config: TrainConfig, ranks: int, node: int) -> Layout:
-    """With 1 for each size that is `auto`."""
+    """Returns the layout that the config gives, with 1 for each size that is `auto`."""
     sizes = {name: getattr(config, key) for name, key in KEYS.items() if getattr(config, key) != "auto"}
     stages = tuple(None if count == "auto" else count for count in config.pipeline_layers)
     return Layout(ranks, node, **sizes, stage_layers=stages)
 
 
 def layouts_for(config: TrainConfig, asked: Layout, subject: Subject, *, is_planned: bool) -> list[Layout]:
-    """Those that `auto` may choose from. Without a plan, it only spreads experts and shards weights."""
-    is_open = {name for name, key in KEYS.items() if getattr(config, key) == "auto"}
+    """Returns the layouts that `auto` may choose from. Without a plan, only `expert` and `shard` vary."""
+    searched = {name for name, key in KEYS.items() if getattr(config, key) == "auto"}
     # The user's own sizes must work by themselves, since they decide the global batch.
-    plain = workable_layouts(asked, is_open & {"expert", "shard"}, subject)
+    plain = workable_layouts(asked, searched & {"expert", "shard"}, subject)
     if not is_planned:
         return plain
     if config.pipeline_layers or config.offload in ("activations", "all") or config.ddp_backend == "gloo":
-        is_open -= {"pipeline", "virtual"}
+        searched -= {"pipeline", "virtual"}
     if config.generates:
-        is_open -= {"pipeline", "virtual", "tensor"}
+        searched -= {"pipeline", "virtual", "tensor"}
     if "accuracy" in config.metric_for_best_model:
-        is_open -= {"tensor"}
-    return workable_layouts(asked, is_open, subject)
+        searched -= {"tensor"}
+    return workable_layouts(asked, searched, subject)
 
 
-def batch_for(config: TrainConfig, asked: Layout, unit_tokens: int, resumed: Path | None = None) -> Batch:
-    """A step's units, whatever layout is then chosen, and the micro-batches that they may be run in."""
-    if config.stage == "grpo":
-        return _prompts_for(config, asked, unit_tokens, resumed)
+def batch_for(config: TrainConfig, asked: Layout, item_tokens: int, resumed: Path | None = None) -> Batch:
+    """Returns the global batch, which no choice of layout changes, and the micro-batch sizes to try."""
+    if objective_of(config).rolls_out:
+        return _rollout_batch_for(config, asked, item_tokens, resumed)
     size, accumulation = config.split_global_batch(asked.data) or _step_size(config, asked, resumed)
-    units = size * accumulation * asked.data
-    batch = Batch(units, size, [size])
+    global_batch = size * accumulation * asked.data
+    batch = Batch(global_batch, size, [size])
     if (given := config.micro_batch_size) != "auto":
-        if units % given:
-            raise TigonError(f"micro_batch_size ({given}) must divide the {units} samples of a step.")
+        if global_batch % given:
+            raise TigonError(f"micro_batch_size ({given}) must divide the {global_batch} samples of a step.")
         return batch._replace(sizes=[given])
-    if _split_matters(config):
+    if _depends_on_micro_batching(config):
         return batch
     return batch._replace(
-        sizes=[each for each in divisors(units) if each <= size or each * unit_tokens <= _MOST_TOKENS]
+        sizes=[
+            each
+            for each in divisors(global_batch)
+            if each <= size or each * item_tokens <= _MAX_MICRO_BATCH_TOKENS
+        ]
     )
 
 
 def describe(layout: Layout, config: TrainConfig, layers: int) -> Iterator[str]:
+    """Yields the lines of a run's summary that explain its layout."""
     nodes = layout.ranks // layout.node
     where = f" on {nodes} nodes" if nodes > 1 else ""
     yield f"{layout.ranks} processes{where}, {layout.data} micro-batches at a time"
@@ -74,20 +80,24 @@ def describe(layout: Layout, config: TrainConfig, layers: int) -> Iterator[str]:
         if (size := getattr(layout, name)) > 1:
             yield f"{KEYS[name]}: {size}{' (auto)' * (getattr(config, KEYS[name]) == 'auto')}: {meaning}"
     if layout.replicas > 1:
-        yield f"{layout.replicas} replicas add up their gradients once a step"
+        yield f"{layout.replicas} replicas all-reduce their gradients once a step"
 
 
 def unit_cost(count_flops: FlopCounter, patches_per_token: int) -> Callable[[Unit], float]:
-    def cost(unit: Unit) -> float:
-        examples = [example for entry in unit for example in entry.item]
+    """Returns a function that counts the FLOPs of a sample, pair or packed row, to balance ranks by."""
+
+    def cost(item: Unit) -> float:
+        examples = [example for entry in item for example in entry.item]
         frames = [tokens * patches_per_token for example in examples for tokens in example.frames]
         return count_flops(Counts(sum(e.labelled for e in examples), [len(e.ids) for e in examples], frames))
 
     return cost
 
 
-def _prompts_for(config: TrainConfig, asked: Layout, completion_tokens: int, resumed: Path | None) -> Batch:
-    """Its units are prompts, but its sizes count completions."""
+def _rollout_batch_for(
+    config: TrainConfig, asked: Layout, completion_tokens: int, resumed: Path | None
+) -> Batch:
+    """With rollouts the global batch counts prompts, but micro-batch sizes count completions."""
     size, accumulation = _step_size(config, asked, resumed)
     prompts = config.global_batch_size or size * accumulation * asked.data
     if config.num_mini_batches > prompts:
@@ -97,30 +107,30 @@ def _prompts_for(config: TrainConfig, asked: Layout, completion_tokens: int, res
         )
     if config.micro_batch_size != "auto":
         return Batch(prompts, size, [config.micro_batch_size])
-    if _split_matters(config):
+    if _depends_on_micro_batching(config):
         return Batch(prompts, size, [config.num_generations])
-    most = max(1, prompts * config.num_generations // (config.num_mini_batches * asked.data))
+    per_rank = max(1, prompts * config.num_generations // (config.num_mini_batches * asked.data))
     return Batch(
         prompts,
         size,
-        [each for each in divisors(most) if each == 1 or each * completion_tokens <= _MOST_ROLLED_OUT],
+        [each for each in divisors(per_rank) if each == 1 or each * completion_tokens <= _MAX_ROLLOUT_TOKENS],
     )
 
 
-def _split_matters(config: TrainConfig) -> bool:
+def _depends_on_micro_batching(config: TrainConfig) -> bool:
     """Whether the loss, or bits that must repeat on any machine, depend on what shares a micro-batch."""
-    compares_within = config.stage == "dpo" and config.pref_loss == "kto_pair"
-    return bool(config.moe_aux_loss_coef) or compares_within or config.full_determinism
+    loss_depends = bool(config.moe_aux_loss_coef) or objective_of(config).depends_on_micro_batching
+    return loss_depends or config.full_determinism
 
 
 def _step_size(config: TrainConfig, layout: Layout, resumed: Path | None) -> tuple[int, int]:
-    """A micro-batch's units and a rank's micro-batches. A run resumed on other ranks keeps its steps."""
+    """Returns the micro-batch size and the accumulation. A resumed run keeps its global batch."""
     asked = config.per_device_train_batch_size, config.gradient_accumulation_steps
     state = read_state(resumed) if resumed else {}
-    units, before = state.get("data", {}).get(STEP_UNITS), state.get("settings", {})
+    global_batch, before = state.get("data", {}).get(STEP_UNITS), state.get("settings", {})
     if (before.get("per_device_train_batch_size"), before.get("gradient_accumulation_steps")) != asked:
         return asked
-    if not isinstance(units, int) or units % layout.data:
+    if not isinstance(global_batch, int) or global_batch % layout.data:
         return asked
-    size = math.gcd(asked[0], units // layout.data)
-    return size, units // layout.data // size
+    size = math.gcd(asked[0], global_batch // layout.data)
+    return size, global_batch // layout.data // size

@@ -11,41 +11,44 @@ from tigon.runtime.gpus import Gpu, known_gpus, recognize
 
 GIB = 2**30
 NCCL_BYTES = 3 * 2**29  # What a rank's communicators are assumed to take.
+CONTEXT_BYTES = 3 * 2**28  # What the CUDA context takes.
 
-CONTEXT_BYTES = 3 * 2**28
-# For the allocator's gaps, libraries' workspaces and what the model leaves out.
+# The margin covers fragmentation, libraries' workspaces, and whatever the memory model leaves out.
 _MARGIN_BYTES = 2**29
 _MARGIN_SHARE = 0.01
 _NO_LIMIT = 2**62
 _USUAL_NODE = 8
-_USUAL_HOST_BYTES = 128 * GIB  # for each GPU
-_PINNED_SHARE = 0.7  # of the host's memory
+_USUAL_HOST_BYTES = 128 * GIB  # For each GPU.
+_PINNED_SHARE = 0.7  # The share of host memory that offloading may pin.
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
-# With less free, something else has a part of the GPU. Above it, small differences must not change a plan.
-_ALL_OURS = 0.95
+# With a smaller share free, another process uses the GPU. Above it, small differences must not change a plan.
+_EXCLUSIVE_SHARE = 0.95
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """Identical GPUs, and the device and host memory that a job may use for each."""
+
     gpu: Gpu
     gpus: int
-    node: int  # GPUs in each
+    node: int  # The GPUs in each node.
     room_bytes: int
     host_bytes: float = _PINNED_SHARE * _USUAL_HOST_BYTES
 
     @property
     def domain(self) -> int:
-        """Fast links end at a node, except in racks that are built as one."""
+        """The GPUs that fast links join. NVLink ends at the node, except in racks that are built as one."""
         return self.gpu.domain if self.gpu.domain > _USUAL_NODE else min(self.node, self.gpu.domain)
 
 
 def imagined_cluster(gpu: Gpu, gpus: int, node: int | None = None) -> Cluster:
+    """Returns a cluster of idle GPUs of this kind. By default a node has as many as divide, up to 8."""
     usual = max(size for size in range(1, _USUAL_NODE + 1) if gpus % size == 0)
     return Cluster(gpu, gpus, node or usual, _less_margin(gpu.memory_gib * GIB - CONTEXT_BYTES))
 
 
 def gpu_here(device: torch.device) -> Gpu:
-    """One that is not listed is taken to be as fast as an H100 or an A100, with its own memory."""
+    """Describes a local GPU. An unlisted one is taken to be as fast as an H100 or an A100."""
     properties, on_hopper = torch.cuda.get_device_properties(device), kernel_path(device) == "hopper"
     like = known_gpus()["h100" if properties.major >= 9 else "a100"]
     gpu = recognize(properties.name) or like.model_copy(
@@ -55,23 +58,23 @@ def gpu_here(device: torch.device) -> Gpu:
 
 
 def cluster_here(device: torch.device, gpus: int, node: int) -> Cluster | None:
-    """None on the CPU, whose memory and time are not planned."""
+    """Describes the cluster as this rank finds it. It is None on the CPU, where nothing is planned."""
     if device.type != "cuda":
         return None
     cluster = imagined_cluster(gpu_here(device), gpus, node)
     free = room_on(device) + NCCL_BYTES * (gpus > 1)
-    room = cluster.room_bytes if free > _ALL_OURS * cluster.room_bytes else max(0, free)
-    return replace(cluster, room_bytes=room, host_bytes=_PINNED_SHARE * _host_bytes() / node)
+    budget = cluster.room_bytes if free > _EXCLUSIVE_SHARE * cluster.room_bytes else max(0, free)
+    return replace(cluster, room_bytes=budget, host_bytes=_PINNED_SHARE * _host_bytes() / node)
 
 
 def room_on(device: torch.device) -> int:
-    """The bytes that this process can still allocate, less a margin. The CPU's memory is not planned."""
+    """Returns the bytes that this process can still allocate, less a margin. On the CPU there is no limit."""
     if device.type != "cuda":
         return _NO_LIMIT
     free, total = torch.cuda.mem_get_info(device)
     allowed = torch.cuda.get_per_process_memory_fraction(device) * total
-    ours = min(allowed, free + torch.cuda.memory_reserved(device))
-    return _less_margin(ours) - torch.cuda.memory_allocated(device)
+    usable = min(allowed, free + torch.cuda.memory_reserved(device))
+    return _less_margin(usable) - torch.cuda.memory_allocated(device)
 
 
 def _less_margin(size: float) -> int:

@@ -9,41 +9,43 @@ from tigon.plan.shapes import Load
 
 
 class Lengths:
-    """Of units, which are samples, pairs or packed rows."""
+    """The shapes of a dataset's batch items, which are samples, pairs or packed rows."""
 
-    def __init__(self, units: Iterable[Load]) -> None:
-        table = np.array(list(units), dtype=np.int64)
+    def __init__(self, items: Iterable[Load]) -> None:
+        table = np.array(list(items), dtype=np.int64)
         self._table, self._means = table, table.mean(0)
         self._descending = -np.sort(-table, axis=0)
+        # The standard deviation of an item's tokens, over their mean.
         self.variation = float(table[:, 0].std() / self._means[0])
 
     @classmethod
-    def of(cls, units: Sequence[Unit], patches_per_token: int) -> "Lengths":
-        return cls(load_of(unit, patches_per_token) for unit in units)
+    def of(cls, items: Sequence[Unit], patches_per_token: int) -> "Lengths":
+        return cls(_shape_of(item, patches_per_token) for item in items)
 
     def completed(self, tokens: int) -> "Lengths":
-        """Of the same prompts, each followed by that many labelled tokens."""
-        loads = (Load(*row) for row in self._table.tolist())
+        """Returns the lengths of the same prompts, each followed by that many labelled tokens."""
+        shapes = (Load(*row) for row in self._table.tolist())
         return Lengths(
             each._replace(
                 tokens=each.tokens + tokens, attention_pairs=(each.tokens + tokens) ** 2 // 2, labelled=tokens
             )
-            for each in loads
+            for each in shapes
         )
 
-    def typical(self, units: int) -> Load:
-        return self._load(self._means * units)
+    def typical(self, size: int) -> Load:
+        """Returns the shape of a micro-batch of `size` mean items."""
+        return self._shape(self._means * size)
 
-    def largest(self, units: int) -> Load:
-        """An upper bound, from the units with the most of each thing."""
-        unseen = max(0, units - len(self._descending))
-        return self._load(self._descending[:units].sum(0) + unseen * self._means)
+    def largest(self, size: int) -> Load:
+        """Returns an upper bound on a micro-batch of `size` items, taken separately for each field."""
+        unseen = max(0, size - len(self._descending))
+        return self._shape(self._descending[:size].sum(0) + unseen * self._means)
 
-    def _load(self, sums: Iterable[float]) -> Load:
+    def _shape(self, sums: Iterable[float]) -> Load:
         return Load(*map(round, sums))._replace(max_frame_patches=int(self._descending[0, -1]))
 
 
-def load_of(unit: Unit, patches_per_token: int) -> Load:
-    examples = [example for entry in unit for example in entry.item]
+def _shape_of(item: Unit, patches_per_token: int) -> Load:
+    examples = [example for entry in item for example in entry.item]
     frames = [tokens * patches_per_token for example in examples for tokens in example.frames]
     return Load.of(sum(e.labelled for e in examples), [len(e.ids) for e in examples], frames)

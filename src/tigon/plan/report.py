@@ -17,10 +17,11 @@ _LOST_TO = {
     "bubble": "in the pipeline's bubble",
     "optimizer": "in the optimizer",
 }
-_NOTABLE = 0.005  # of a step
+_NOTABLE = 0.005  # Smaller shares of a step are not worth naming.
 
 
 def as_json(answer: Answer) -> dict[str, Any]:
+    """Returns the object that `tigon plan --json` prints."""
     best, *others = _choices(answer)
     first = answer.options[0]
     return {
@@ -35,7 +36,7 @@ def as_json(answer: Answer) -> dict[str, Any]:
         "global_batch_size": first.batch.units,
         "usable_memory_gib": round(answer.cluster.room_bytes / GIB, 2),
         **_figures(best),
-        "alternatives": [_figures(choice) | {"reason": _why_not(choice, best)} for choice in others],
+        "alternatives": [_figures(choice) | {"reason": _reason_against(choice, best)} for choice in others],
         "would_fit_with": answer.remedies,
         "caveats": answer.caveats,
         "layouts_searched": answer.layouts,
@@ -44,6 +45,7 @@ def as_json(answer: Answer) -> dict[str, Any]:
 
 
 def as_lines(answer: Answer) -> Iterator[str]:
+    """Yields the lines of the report."""
     best, *others = _choices(answer)
     first, cluster = answer.options[0], answer.cluster
     config, layout = first.config, best.layout
@@ -68,12 +70,12 @@ def as_lines(answer: Answer) -> Iterator[str]:
     if best.host_bytes:
         yield f"  each process needs {_gib(best.host_bytes)} GiB of host memory"
     yield f"\nMemory: {_gib(best.peak_bytes)} GiB of {_gib(cluster.room_bytes)} usable"
-    yield from _parts({name: size / GIB for name, size in best.bytes.items()}, ".1f")
+    yield from _breakdown({name: size / GIB for name, size in best.bytes.items()}, ".1f")
 
     if best.fits:
         rate = best.tokens_per_second_per_gpu
         yield f"\nTime: {best.step_seconds:,.3f} s a step, {rate:,.0f} tokens/s a GPU"
-        yield from _parts(best.seconds, ".3f")
+        yield from _breakdown(best.seconds, ".3f")
     else:
         yield "\nIt would fit with any one of" if answer.remedies else "\nNo single change makes it fit."
         yield from (f"  {remedy}" for remedy in answer.remedies)
@@ -91,7 +93,7 @@ def _choices(answer: Answer) -> list[Choice]:
 
 
 def _figures(choice: Choice) -> dict[str, Any]:
-    """What does not fit has no speed."""
+    """Returns a setting's part of the JSON. A setting that does not fit is given no speed."""
     return {
         "fits": choice.fits,
         "peak_memory_gib": round(choice.peak_bytes / GIB, 2),
@@ -108,7 +110,8 @@ def _figures(choice: Choice) -> dict[str, Any]:
     }
 
 
-def _why_not(choice: Choice, best: Choice) -> str:
+def _reason_against(choice: Choice, best: Choice) -> str:
+    """Says where a setting loses most time against the best one."""
     if choice.step_seconds < best.step_seconds * (1 + _NOTABLE):
         return "not enough faster to be worth the change"
     more = {name: choice.seconds[name] - best.seconds[name] for name in choice.seconds}
@@ -124,7 +127,7 @@ def _gib(size: float) -> str:
     return f"{size / GIB:,.1f}"
 
 
-def _parts(amounts: Mapping[str, float], form: str) -> Iterator[str]:
+def _breakdown(amounts: Mapping[str, float], form: str) -> Iterator[str]:
     total = sum(amounts.values())
     for name, amount in amounts.items():
         if amount:
@@ -142,6 +145,6 @@ def _table(choices: Sequence[Choice]) -> Iterator[str]:
         ]
         rows.append([*map(str, (number, *(getattr(choice.layout, name) for name in sizes), *figures))])
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
-    reasons = ["", "", *(_why_not(choice, choices[0]) for choice in choices[1:])]
+    reasons = ["", "", *(_reason_against(choice, choices[0]) for choice in choices[1:])]
     for row, reason in zip(rows, reasons, strict=True):
         yield f"{''.join(map(str.rjust, row, widths))}  {reason}".rstrip()

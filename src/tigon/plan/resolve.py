@@ -1,4 +1,4 @@
-"""The one place where a config's `auto` becomes a layout, a micro-batch and a home for the optimizer."""
+"""The one place where a config's `auto` becomes a layout, a micro-batch size and an offload setting."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from tigon.config.schema import TrainConfig
 from tigon.config.secrets import without_secrets
 from tigon.config.step_settings import LastLayers, Lora, StepSettings
 from tigon.errors import SharedError, TigonError
+from tigon.objectives.registry import objective_of
 from tigon.parallel.layout import Layout
 from tigon.plan.candidates import asked_layout, batch_for, layouts_for
 from tigon.plan.choice import Choice, layout_settings
@@ -21,12 +22,14 @@ from tigon.plan.meta_model import MetaModel
 from tigon.plan.search import Batch, Rollouts, search
 from tigon.runtime.host_group import HostGroup
 
-_CPU_TOKENS = 8192  # in a micro-batch of completions
+_CPU_TOKENS = 8192  # The most in a micro-batch of completions, where nothing is planned.
 
 
 @dataclass(frozen=True)
 class Resolved:
-    config: TrainConfig  # as the user gave it
+    """A config together with the values that its `auto` keys have taken."""
+
+    config: TrainConfig  # As the user gave it.
     settings: StepSettings
     layout: Layout
     batch: Batch
@@ -35,16 +38,17 @@ class Resolved:
 
     @property
     def micro_batches(self) -> int:
-        """Of a step, on all ranks."""
-        each = self.config.num_generations if self.config.stage == "grpo" else 1
-        return -(-self.batch.units * each // self.micro_batch_size)
+        """The number of micro-batches in a step, on all ranks together."""
+        generations = self.config.num_generations if objective_of(self.config).rolls_out else 1
+        return -(-self.batch.units * generations // self.micro_batch_size)
 
     @property
     def turns(self) -> int:
+        """The number of micro-batches that each rank runs in a step."""
         return -(-self.micro_batches // self.layout.data)
 
     def as_yaml(self, without: Collection[str] = ()) -> str:
-        """A config that runs the same steps in the same way."""
+        """Returns a config that runs the same steps in the same way."""
         given = self.config.model_dump(
             mode="json", exclude_unset=True, exclude={"gradient_accumulation_steps", *without}
         )
@@ -57,7 +61,8 @@ class Resolved:
 
     def _batch_settings(self) -> dict[str, int]:
         size, batch, ranks = self.micro_batch_size, self.batch, self.layout.data
-        if self.config.stage == "grpo":  # A size that is given counts completions, however short they are.
+        if objective_of(self.config).rolls_out:
+            # A micro-batch size in the config would count completions, however short they are.
             return {"global_batch_size": batch.units}
         if self.micro_batches % ranks:  # `global_batch_size` takes only whole rounds of micro-batches.
             step = {"per_device_train_batch_size": batch.asked}
@@ -68,45 +73,46 @@ class Resolved:
 
 
 class Resolver:
-    """A layout that cannot work is refused at once, before the data is known."""
+    """Resolves a config for a cluster. It refuses an unworkable layout at once, before the data is known."""
 
     def __init__(
-        self, config: TrainConfig, outline: MetaModel, ranks: int, node: int, cluster: Cluster | None
+        self, config: TrainConfig, meta_model: MetaModel, ranks: int, node: int, cluster: Cluster | None
     ) -> None:
-        self._config, self._outline, self._cluster = config, outline, cluster
+        self._config, self._meta_model, self._cluster = config, meta_model, cluster
         self._asked = asked_layout(config, ranks, node)
         if self._asked.pipeline > 1 and cluster and config.ddp_backend == "gloo":
             raise TigonError(
                 "ddp_backend: gloo cannot pass GPU tensors between stages. Remove it, or the pipeline."
             )
-        self.layouts = layouts_for(config, self._asked, outline.subject(ranks), is_planned=bool(cluster))
+        self.layouts = layouts_for(config, self._asked, meta_model.subject(ranks), is_planned=bool(cluster))
 
     def resolve(self, lengths: Lengths, resumed: Path | None = None) -> Resolved:
+        """Returns the best setting. `resumed` is the checkpoint whose global batch must be kept."""
         return self.options(lengths, 1, resumed)[0]
 
     def options(self, lengths: Lengths, count: int, resumed: Path | None = None) -> list[Resolved]:
-        """The best first."""
-        config, settings = self._config, self._outline.settings
-        prompts, is_grpo = lengths, config.stage == "grpo"
-        lengths = lengths.completed(config.max_new_tokens) if is_grpo else lengths
+        """Returns up to `count` settings, the best first. Without a cluster there is only one."""
+        config, settings = self._config, self._meta_model.settings
+        prompts, rolls_out = lengths, objective_of(config).rolls_out
+        lengths = lengths.completed(config.max_new_tokens) if rolls_out else lengths
         batch = batch_for(config, self._asked, lengths.typical(1).tokens, resumed)
         if self._cluster is None:
             leanest = max(self.layouts, key=lambda layout: (layout.expert, layout.shard))
-            size = batch.asked if batch.asked in batch.sizes and not is_grpo else batch.sizes[0]
-            if is_grpo:
+            size = batch.asked if batch.asked in batch.sizes and not rolls_out else batch.sizes[0]
+            if rolls_out:
                 size = max(
                     each
                     for each in batch.sizes
                     if each <= max(size, _CPU_TOKENS // lengths.largest(1).tokens)
                 )
             return [Resolved(config, settings, leanest, batch, size, None)]
-        training = self._outline.training(
+        training = self._meta_model.training(
             on_hopper=self._cluster.gpu.is_hopper,
             is_mxfp8=config.narrow_format == "mxfp8",
             is_balanced=config.force_router_balance,
         )
         searched = batch
-        if is_grpo:
+        if rolls_out:
             training = training._replace(rollouts=_rollouts(config, prompts))
             ranks = self._asked.ranks
             searched = Batch(-(-batch.units * config.num_generations // ranks) * ranks, 0, batch.sizes)
@@ -137,9 +143,9 @@ def _rollouts(config: TrainConfig, prompts: Lengths) -> Rollouts:
 
 
 def resolver_here(
-    config: TrainConfig, outline: MetaModel, host_group: HostGroup, device: torch.device
+    config: TrainConfig, meta_model: MetaModel, host_group: HostGroup, device: torch.device
 ) -> Resolver:
-    """All ranks plan for the one with the least memory, and so agree."""
+    """Returns the resolver of a running job. To agree, all ranks plan for the one with least memory."""
     nodes, clusters = zip(
         *host_group.gather((host_group.node, cluster_here(device, host_group.size, host_group.node))),
         strict=True,
@@ -153,12 +159,13 @@ def resolver_here(
         fullest = min(clusters, key=lambda each: each.room_bytes)
         cluster = replace(fullest, host_bytes=min(each.host_bytes for each in clusters))
     try:
-        return Resolver(config, outline, host_group.size, host_group.node, cluster)
+        return Resolver(config, meta_model, host_group.size, host_group.node, cluster)
     except TigonError as error:
         raise SharedError(*error.args) from None
 
 
 def step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu: bool) -> StepSettings:
+    """Returns the part of a config that the training step reads."""
     # The CPU's memory is not planned, so there the user's hint stands.
     follows_hint = not on_gpu and config.recompute == "auto" and config.gradient_checkpointing
     return StepSettings(

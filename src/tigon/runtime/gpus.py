@@ -12,15 +12,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tigon.errors import TigonError
 
 MEASURED = "h100"  # The time model was fitted to this one, and has been checked on no other.
-# What it sustains on a large bf16 product and on a copy, as shares of its peaks.
-_SUSTAINED_PRODUCTS = 705 / 989
+# What it sustains on a large bf16 GEMM and on a copy, as shares of its peaks.
+_SUSTAINED_GEMM = 705 / 989
 _SUSTAINED_COPY = 3.0 / 3.35
 
 _Figure = Annotated[float, Field(ge=1e-3, le=1e6)]
 
 
 class Gpu(BaseModel):
-    """gpus.toml explains the fields."""
+    """A GPU's memory, peak rates and links. gpus.toml explains the fields."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -38,7 +38,7 @@ class Gpu(BaseModel):
 
     @property
     def sustained_flops(self) -> float:
-        return self.tflops * 1e12 * _SUSTAINED_PRODUCTS
+        return self.tflops * 1e12 * _SUSTAINED_GEMM
 
     @property
     def sustained_bytes_per_second(self) -> float:
@@ -47,6 +47,7 @@ class Gpu(BaseModel):
 
 @cache
 def known_gpus() -> dict[str, Gpu]:
+    """Returns the entries of gpus.toml by name."""
     entries = tomllib.loads(
         resources.files("tigon.runtime").joinpath("gpus.toml").read_text(encoding="utf-8")
     )
@@ -54,13 +55,14 @@ def known_gpus() -> dict[str, Gpu]:
 
 
 def recognize(device_name: str) -> Gpu | None:
-    """The entry for a card that CUDA calls by this name."""
+    """Returns the entry for a card that CUDA calls by this name, or None if it is not listed."""
     words = set(device_name.replace("-", " ").split())
     matches = (gpu for gpu in known_gpus().values() if any(words >= set(name.split()) for name in gpu.names))
     return next(matches, None)
 
 
 def find_gpu(name_or_file: str) -> Gpu:
+    """Returns the GPU that `--gpu` names: an entry of gpus.toml, or a TOML file of the user's."""
     known = known_gpus()
     if gpu := known.get(name_or_file.lower()):
         return gpu
@@ -74,7 +76,7 @@ def find_gpu(name_or_file: str) -> Gpu:
 
 
 def _read_gpu(path: Path) -> Gpu:
-    """With `like`, it starts from a known entry."""
+    """Reads a user's figures. The key `like` names a known entry that supplies those left out."""
     try:
         entry = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
