@@ -1,0 +1,48 @@
+"""The planner's predictions against what an H100 measured, as bench/results/planner.json records it."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tigon.bench.predictions import FITTED, HELD_OUT, planned
+from tigon.plan.cluster import GIB, imagined_cluster
+from tigon.runtime.gpus import find_gpu
+
+H100 = imagined_cluster(find_gpu("h100"), 1)
+RUNS = json.loads((Path(__file__).parents[2] / "bench/results/planner.json").read_text())
+# A later run of a setting replaces an earlier one.
+MEASURED = {
+    result["setting"] + " fp8" * result["fp8"]: result
+    for run in RUNS
+    if run["hardware"].startswith("H100")
+    for result in run["results"]
+}
+
+MAX_MEMORY_ERROR = 0.05
+MAX_TIME_ERROR = 0.10
+WIDER_TIME_ERRORS = {"vl-2b-tiny fp8": 0.21, "moe-235b fp8": 0.12}
+
+
+def case_of(name):
+    return replace((FITTED | HELD_OUT)[MEASURED[name]["setting"]], fp8=MEASURED[name]["fp8"])
+
+
+def test_every_setting_has_been_measured_in_both_precisions():
+    assert set(MEASURED) == {name + suffix for name in FITTED | HELD_OUT for suffix in ("", " fp8")}
+
+
+@pytest.mark.parametrize("name", MEASURED)
+def test_the_errors_in_memory_and_time_are_bounded(name):
+    case, measured = case_of(name), MEASURED[name]
+    choice = planned(case, H100, micro_batch_size=len(case.workload.micro_batch)).choice
+    assert abs(choice.peak_bytes / GIB / measured["measured_gib"] - 1) < MAX_MEMORY_ERROR
+    max_error = WIDER_TIME_ERRORS.get(name, MAX_TIME_ERROR)
+    assert abs(choice.step_seconds / measured["measured_seconds"] - 1) < max_error
+
+
+# Where another size was faster, a better planner may choose that one.
+@pytest.mark.parametrize("name", [name for name, each in MEASURED.items() if each["auto_over_best"] <= 1])
+def test_auto_keeps_the_micro_batch_that_was_measured_to_be_fastest(name):
+    assert planned(case_of(name), H100).micro_batch_size == MEASURED[name]["auto_micro_batch_size"]
