@@ -1,4 +1,4 @@
-"""Recomputation, offloading, and the model that chooses them."""
+"""Recomputation, offloading, and the memory model that chooses them."""
 
 import gc
 import weakref
@@ -63,7 +63,7 @@ def test_no_setting_changes_a_bit_of_any_gradient(family, recompute, offload, de
 @pytest.mark.parametrize(
     ("recompute", "qkv", "attention"), [("none", 4, 4), ("mlp", 4, 4), ("products", 8, 4), ("layer", 8, 8)]
 )
-def test_a_level_repeats_only_what_it_names(recompute, qkv, attention):
+def test_a_level_recomputes_only_what_it_names(recompute, qkv, attention):
     step = make_step(build("qwen3_moe"), CPU, recompute=recompute)
     with OperatorTrace() as trace:
         step.accumulate([pack(mixed_chats("qwen3_moe"), step.model.config)])
@@ -87,7 +87,7 @@ def test_offloaded_activations_leave_and_come_back():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @ONE_GPU_PATH
-def test_an_optimizer_on_the_host_takes_the_same_steps(precision, device, monkeypatch):
+def test_an_offloaded_optimizer_takes_the_same_steps(precision, device, monkeypatch):
     monkeypatch.setitem(HostAdamW.__init__.__kwdefaults__, "page", 4096)
     weights = []
     for offload in ("all", "none"):
@@ -109,7 +109,7 @@ def test_pure_bf16_learns_with_its_moments_on_the_host(device):
     assert losses[-1] < losses[0] / 3
 
 
-def test_less_room_repeats_more_and_then_offloads():
+def test_a_smaller_budget_recomputes_more_and_then_offloads():
     step = make_step(build("qwen3_vl_moe"), CPU)
     batch = pack(mixed_chats("qwen3_vl_moe"), step.model.config)
     expected = {name: g.clone() for name, g in gradients(step, mixed_chats("qwen3_vl_moe")).items()}
@@ -135,9 +135,9 @@ def test_blocks_that_the_backward_pass_never_reaches_are_not_planned():
     assert list(step.plan(Counts(5, [9], [4])).levels) == list(step.model.model.language_model.layers[2:])
 
 
-@pytest.mark.parametrize(("room", "offloads"), [(10**9, False), (10**6, True)])
-def test_auto_moves_the_optimizer_only_if_nothing_else_helps(room, offloads, monkeypatch):
-    monkeypatch.setattr(memory_module, "room_on", lambda device: room)
+@pytest.mark.parametrize(("budget", "offloads"), [(10**9, False), (10**6, True)])
+def test_auto_moves_the_optimizer_only_if_nothing_else_helps(budget, offloads, monkeypatch):
+    monkeypatch.setattr(memory_module, "room_on", lambda device: budget)
     assert make_step(build("llama"), CPU).offloads_optimizer == offloads
 
 
@@ -192,7 +192,7 @@ def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offl
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3", "qwen3_5_moe_text", "qwen3_5_text"])
 @pytest.mark.parametrize("fp8", [False, True])
-def test_the_model_counts_what_layers_keep(family, fp8):
+def test_the_memory_model_counts_what_layers_save(family, fp8):
     sizes = {"intermediate_size": 96, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48}
     sizes = {key: size for key, size in sizes.items() if fp8 and hasattr(make_config(family), key)}
 

@@ -95,11 +95,11 @@ def test_fp8_takes_only_spare_memory_and_is_faster_for_it():
             *SMALL, "finetuning_type=full", "fp8=true", "micro_batch_size=1", *keys, "--gpu", "h100"
         )
 
-    roomy, repeating = with_fp8(), with_fp8("recompute=mlp")
+    cached, recomputing = with_fp8(), with_fp8("recompute=mlp")
     in_layers = 16 * 2048 * (2 * 2048 + 2 * 512 + 3 * 8192)
-    assert roomy["memory_gib"]["fp8"] == round(2 * in_layers / 2**30, 2)
-    assert repeating["memory_gib"]["fp8"] == 0
-    assert roomy["seconds"]["products"] < repeating["seconds"]["products"]
+    assert cached["memory_gib"]["fp8"] == round(2 * in_layers / 2**30, 2)
+    assert recomputing["memory_gib"]["fp8"] == 0
+    assert cached["seconds"]["products"] < recomputing["seconds"]["products"]
 
 
 def test_what_does_not_fit_has_no_speed_and_is_not_written():

@@ -139,17 +139,17 @@ def test_a_pipeline_gives_the_ends_fewer_layers_and_its_bubble_shrinks_with_the_
     assert max(first, last) < min(middle) and first + sum(middle) + last == 36
     even = best(VL_8B, 4, per_device_train_batch_size=64, pipeline_layers="9,9,9,9", **keys)
     assert even.layout.stage_layers == (9,) * 4 and even.step_seconds > 1.1 * long.step_seconds
-    for choice, turns in ((short, 4), (long, 64)):
-        assert choice.seconds["bubble"] / choice.step_seconds == pytest.approx(3 / (turns + 3), rel=0.15)
+    for choice, count in ((short, 4), (long, 64)):
+        assert choice.seconds["bubble"] / choice.step_seconds == pytest.approx(3 / (count + 3), rel=0.15)
 
 
 def test_slower_links_expose_more_communication():
     def communication(**figures):
         config = config_for(VL_8B, **UNDIVIDED | {"data_shard_size": 16}, per_device_train_batch_size=1)
         cluster = imagined_cluster(find_gpu("h100").model_copy(update=figures), 16)
-        outline = MetaModel(model_config_named(VL_8B), step_settings(config, None, True))
+        meta_model = MetaModel(model_config_named(VL_8B), step_settings(config, None, True))
         lengths = Lengths([Load.of(4096, [4096], [])])
-        return Resolver(config, outline, 16, 8, cluster).resolve(lengths).choice.seconds["communication"]
+        return Resolver(config, meta_model, 16, 8, cluster).resolve(lengths).choice.seconds["communication"]
 
     # Weights in bf16 and gradients in fp32 cross 8 adapters of 1 GB/s, which nothing can hide.
     assert communication(network_gb_s=1) > 8.19 * 6 * 15 / 16 / 8 > 20 * communication()

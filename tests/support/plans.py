@@ -1,4 +1,4 @@
-"""The planner, asked about clusters that are not here."""
+"""Helpers that plan jobs for hypothetical clusters."""
 
 from functools import cache
 from pathlib import Path
@@ -23,8 +23,8 @@ _USUAL = {
 
 
 def resolved_on_the_cpu(config, model_config, ranks, method=None):
-    outline = MetaModel(model_config, step_settings(config, method or config.method, on_gpu=False))
-    return Resolver(config, outline, ranks, min(8, ranks), None).resolve(Lengths([Load.of(7, [8], [])]))
+    meta_model = MetaModel(model_config, step_settings(config, method or config.method, on_gpu=False))
+    return Resolver(config, meta_model, ranks, min(8, ranks), None).resolve(Lengths([Load.of(7, [8], [])]))
 
 
 def config_for(model, **keys):

@@ -9,7 +9,7 @@ from tigon.config.mock_data import MOCK
 from tigon.runtime.gpus import known_gpus
 
 _PRECISIONS = ("bf16", "fp8", "mxfp8")  # A GPU has those up to its narrowest.
-_SEQUENCE = 4096
+_SEQUENCE_LENGTH = 4096
 
 
 class _Model(NamedTuple):
@@ -26,7 +26,7 @@ class _Row(NamedTuple):
     virtual: int
     expert: int
     micro_batch: int
-    end_layers: tuple[int, int] | None = None  # Those of the first stage and of the last.
+    end_layers: tuple[int, int] | None = None  # The layers of the first stage and of the last.
 
 
 # Megatron-Bridge's layouts of April 2026.
@@ -72,7 +72,7 @@ _PRETRAINING = {
     "finetuning_type": "full",
     "freeze_vision_tower": False,
     "freeze_multi_modal_projector": False,
-    "cutoff_len": _SEQUENCE,
+    "cutoff_len": _SEQUENCE_LENGTH,
     "max_steps": 50,
     "learning_rate": 3e-4,
     "lr_scheduler_type": "cosine",
@@ -88,6 +88,8 @@ _STAGE_KEYS = ("model_name_or_path", "pipeline_parallel_size", "virtual_pipeline
 
 @dataclass(frozen=True)
 class Recipe:
+    """A pretraining config for one model, GPU and precision."""
+
     model: _Model
     row: _Row
     gpu: str  # A key of gpus.toml.
@@ -103,11 +105,14 @@ class Recipe:
 
     @property
     def settings(self) -> dict[str, object]:
-        """A config's keys. Accumulation is not among them: `global_batch_size` decides it for any ranks."""
+        """The recipe as config keys. Accumulation is not among them: `global_batch_size` decides it."""
         return self.with_overrides({})
 
     def with_overrides(self, overrides: Mapping[str, object]) -> dict[str, object]:
-        """Settings that follow from others are derived last. Values may be text, as on a command line."""
+        """Returns the config keys, with those that follow from others derived after the overrides apply.
+
+        The overrides' values may be text, as on a command line.
+        """
         row = self.row
         published = {
             "model_name_or_path": self.model.hub_name,
@@ -146,11 +151,12 @@ RECIPES = {recipe.name: recipe for recipe in _derive()}
 
 
 def find_recipe(name: str) -> Recipe | None:
+    """Returns the recipe of that name, in upper or lower case, or None."""
     return RECIPES.get(name.lower())
 
 
 def suggest_recipe(name: str) -> str | None:
-    """Advice for a name that is nearly a recipe's."""
+    """Returns advice for a name that is nearly a recipe's, or None."""
     name = name.lower()
     stem, _, precision = name.rpartition("-")
     if precision in _PRECISIONS and (other := RECIPES.get(f"{stem}-bf16")):

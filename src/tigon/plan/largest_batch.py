@@ -9,17 +9,21 @@ from tigon.data.examples import Example
 from tigon.metrics.flops import Counts
 
 
-def largest_micro_batch(units: Sequence[Unit], size: int, patches_per_token: int) -> Counts:
+def largest_micro_batch(items: Sequence[Unit], size: int, patches_per_token: int) -> Counts:
     """Bounds a micro-batch of `size` by the items with the most labels, tokens and media."""
 
-    def most(amount: Callable[[Example], int]) -> list[Example]:
-        groups = ([example for entry in unit for example in entry.item] for unit in units)
+    def largest_by(amount: Callable[[Example], int]) -> list[Example]:
+        groups = ([example for entry in item for example in entry.item] for item in items)
         return list(chain.from_iterable(nlargest(size, groups, key=lambda group: sum(map(amount, group)))))
 
     return Counts(
-        sum(example.labelled for example in most(lambda example: example.labelled)),
-        [len(example.ids) for example in most(lambda example: len(example.ids))],
-        [count * patches_per_token for example in most(lambda e: sum(e.frames)) for count in example.frames],
+        sum(example.labelled for example in largest_by(lambda example: example.labelled)),
+        [len(example.ids) for example in largest_by(lambda example: len(example.ids))],
+        [
+            count * patches_per_token
+            for example in largest_by(lambda e: sum(e.frames))
+            for count in example.frames
+        ],
     )
 
 

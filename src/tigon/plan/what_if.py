@@ -1,4 +1,4 @@
-"""Answers `tigon plan`: a config's best settings on an imagined cluster, or else what would fit."""
+"""Answers `tigon plan`: a config's best settings on a hypothetical cluster, or else what would fit."""
 
 import time
 from collections.abc import Iterator
@@ -12,26 +12,29 @@ from tigon.checkpoint.adapter_stack import finetuning_method
 from tigon.checkpoint.hub import model_config_named
 from tigon.checkpoint.reference_model import reference_of
 from tigon.config.schema import TrainConfig
+from tigon.data.form import DataForm
 from tigon.errors import TigonError
 from tigon.models.families import spec_of
 from tigon.objectives.registry import objective_of
 from tigon.parallel.layout import KEYS, divisors
 from tigon.plan.choice import Choice
 from tigon.plan.cluster import GIB, Cluster, imagined_cluster
-from tigon.plan.length_estimate import assume, estimate_lengths
+from tigon.plan.length_estimate import assume_lengths, estimate_lengths
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolved, Resolver, step_settings
 from tigon.runtime.gpus import MEASURED, Gpu, known_gpus
 
-_MOST_GPUS = 4096
-_SHORTEST = 256
-_OPENABLE = (*KEYS.values(), "micro_batch_size", "recompute", "offload")
+_MAX_GPUS = 4096
+_MIN_CUTOFF = 256
+_SEARCHED_KEYS = (*KEYS.values(), "micro_batch_size", "recompute", "offload")
 _LARGER_GPUS = ("h100", "h200", "b200", "b300")
 
 
 @dataclass(frozen=True)
 class Answer:
+    """All that `tigon plan` reports."""
+
     cluster: Cluster
     parameters: int
     trained_parameters: int
@@ -39,22 +42,24 @@ class Answer:
     options: list[Resolved]  # The best first. If nothing fits, the one that lacks least.
     remedies: list[str]
     caveats: list[str]
-    layouts: int  # that were searched
+    layouts: int  # How many were searched.
     search_seconds: float
 
 
 @dataclass(frozen=True)
 class _Question:
+    """A job to plan. Remedies are found by changing one of its parts and planning again."""
+
     config: TrainConfig
-    outline: MetaModel
+    meta_model: MetaModel
     cluster: Cluster
     lengths: Lengths
 
     def resolver(self) -> Resolver:
-        return Resolver(self.config, self.outline, self.cluster.gpus, self.cluster.node, self.cluster)
+        return Resolver(self.config, self.meta_model, self.cluster.gpus, self.cluster.node, self.cluster)
 
     def best(self) -> Choice | None:
-        """If any fits."""
+        """Returns the best setting, or None if none fits."""
         with suppress(TigonError):  # The config's own sizes may not suit other GPUs.
             if (choice := self.resolver().resolve(self.lengths).choice) and choice.fits:
                 return choice
@@ -65,17 +70,18 @@ class _Question:
 
     def changed(self, **settings: object) -> "_Question":
         config = self.config.model_copy(update=settings)
-        return replace(self, config=config, outline=_outline(config, self.outline.model_config))
+        return replace(self, config=config, meta_model=_meta_model(config, self.meta_model.model_config))
 
 
 def answer(
     config: TrainConfig, cluster: Cluster, count: int, tokens: int | None = None, images: int | None = None
 ) -> Answer:
+    """Finds the `count` best settings. `tokens` and `images` describe a sample in place of the data."""
     _check_precision(config, cluster)
-    outline = _outline(config, model_config_named(config.model_name_or_path))
-    data = estimate_lengths(config, outline.model_config, tokens, images)
-    parameters = outline.parameters
-    question = _Question(config, outline, cluster, data.lengths)
+    meta_model = _meta_model(config, model_config_named(config.model_name_or_path))
+    data = estimate_lengths(config, meta_model.model_config, tokens, images)
+    parameters = meta_model.parameters
+    question = _Question(config, meta_model, cluster, data.lengths)
 
     started = time.perf_counter()
     resolver = question.resolver()
@@ -85,7 +91,7 @@ def answer(
     return Answer(
         cluster,
         parameters,
-        outline.trained_parameters,
+        meta_model.trained_parameters,
         data.source,
         options,
         [] if fits else list(_remedies(question, options[0].micro_batch_size)),
@@ -95,7 +101,7 @@ def answer(
     )
 
 
-def _outline(config: TrainConfig, model_config: PreTrainedConfig) -> MetaModel:
+def _meta_model(config: TrainConfig, model_config: PreTrainedConfig) -> MetaModel:
     reference = reference_of(config) if objective_of(config).needs_reference else None
     separate = model_config_named(reference.model) if reference and reference.is_separate else None
     adds_tokens = bool(config.add_tokens or config.add_special_tokens)
@@ -123,10 +129,10 @@ def _caveats(config: TrainConfig, cluster: Cluster) -> Iterator[str]:
         yield f"Tigon has never run on this GPU. Its speed is scaled from an H100's{kernels}."
     if cluster.gpus > 1:
         yield "No run on several GPUs has been measured. Communication follows from the links' peaks."
-    if config.stage == "grpo":
+    if objective_of(config).rolls_out:
         yield "Every completion is taken to reach max_new_tokens, and rewards to take no time."
     if config.narrow_format == "mxfp8":
-        yield "tigon train does not take mxfp8. Its products are assumed 1.5 times as fast."
+        yield "tigon train does not take mxfp8. Its GEMMs are assumed 1.5 times as fast."
     elif config.narrow_format and not cluster.gpu.is_hopper:
         yield "FP8 is emulated on this GPU, and so is slower than bf16."
     if marks := config.benchmark_marks:
@@ -134,9 +140,9 @@ def _caveats(config: TrainConfig, cluster: Cluster) -> Iterator[str]:
 
 
 def _remedies(question: _Question, micro_batch_size: int) -> Iterator[str]:
-    """Each is enough alone, and has been planned."""
+    """Yields changes that make the job fit. Each has been planned, and is enough alone."""
     config, cluster = question.config, question.cluster
-    fixed = {key: "auto" for key in _OPENABLE if getattr(config, key) != "auto"}
+    fixed = {key: "auto" for key in _SEARCHED_KEYS if getattr(config, key) != "auto"}
     for change in (*({key: "auto"} for key in fixed), *([fixed] if len(fixed) > 1 else [])):
         stages = {"pipeline_layers": ()} if "pipeline_parallel_size" in change else {}
         if question.changed(**change, **stages).fits():
@@ -157,16 +163,19 @@ def _remedies(question: _Question, micro_batch_size: int) -> Iterator[str]:
         fitting = (bits for bits in (8, 4) if question.changed(quantization_bit=bits).fits())
         yield from (f"quantization_bit: {bits}" for bits in islice(fitting, 1))
 
-    cutoff = question.lengths.largest(1).tokens // (2 if config.stage == "dpo" else 1)
-    while (cutoff := 1 << (cutoff - 1).bit_length() - 1 if cutoff > 1 else 0) >= _SHORTEST:
+    # Ever smaller powers of two are tried.
+    cutoff = question.lengths.largest(1).tokens // (
+        2 if objective_of(config).data_form is DataForm.PAIR else 1
+    )
+    while (cutoff := 1 << (cutoff - 1).bit_length() - 1 if cutoff > 1 else 0) >= _MIN_CUTOFF:
         shorter = config.model_copy(update={"cutoff_len": cutoff})
-        lengths = assume(shorter, question.outline.model_config, None, None).lengths
+        lengths = assume_lengths(shorter, question.meta_model.model_config, None, None).lengths
         if replace(question, config=shorter, lengths=lengths).fits():
             yield f"cutoff_len: {cutoff}"
             break
 
     gpus = cluster.gpus
-    while (gpus := 2 * gpus) <= _MOST_GPUS:
+    while (gpus := 2 * gpus) <= _MAX_GPUS:
         node = cluster.node if cluster.node < cluster.gpus else None
         if replace(question, cluster=imagined_cluster(cluster.gpu, gpus, node)).fits():
             yield f"--gpus {gpus}"

@@ -1,4 +1,4 @@
-"""The plans of DPO and GRPO."""
+"""The plans of DPO and GRPO, with their reference models and rollouts."""
 
 import pytest
 
