@@ -34,7 +34,7 @@ def without_bookkeeping(config):
 
 
 @pytest.fixture(autouse=True)
-def asked_of_hub(monkeypatch, tmp_path):
+def hub_requests(monkeypatch, tmp_path):
     asked = []
     make_config("llama").save_pretrained(tmp_path / "hub")
     monkeypatch.setattr(
@@ -46,10 +46,10 @@ def asked_of_hub(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_a_built_in_shape_is_the_published_one(shared, asked_of_hub, name):
+def test_a_built_in_architecture_is_the_published_one(shared, hub_requests, name):
     published = AutoConfig.from_pretrained(shared / "models" / name.partition("/")[2])
     ours = model_config_named(name)
-    assert type(ours) is type(published) and not asked_of_hub
+    assert type(ours) is type(published) and not hub_requests
     assert without_bookkeeping(ours.to_dict()) == without_bookkeeping(published.to_dict())
 
 
@@ -61,14 +61,14 @@ def test_qwen3_has_its_published_number_of_parameters(size, billions):
 
 
 @pytest.mark.parametrize("name", ["Qwen/Qwen3-VL-30B-A3B-Thinking", "qwen/qwen3-30b-a3b-instruct-2507"])
-def test_variants_share_a_shape(asked_of_hub, name):
-    assert model_config_named(name).get_text_config().num_hidden_layers == 48 and not asked_of_hub
+def test_variants_share_a_shape(hub_requests, name):
+    assert model_config_named(name).get_text_config().num_hidden_layers == 48 and not hub_requests
 
 
 @pytest.mark.parametrize("name", ["Qwen/Qwen3-VL-30B-A3B-Instruct-FP8", "someone/Qwen3-8B"])
-def test_any_other_name_fetches_its_config_alone(asked_of_hub, name):
+def test_any_other_name_fetches_its_config_alone(hub_requests, name):
     assert model_config_named(name).model_type == "llama"
-    assert asked_of_hub == [(name, ["config.json"])]
+    assert hub_requests == [(name, ["config.json"])]
 
 
 def test_a_folder_wins_over_a_built_in_name(tmp_path, monkeypatch):

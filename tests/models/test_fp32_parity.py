@@ -70,7 +70,7 @@ VARIANTS = {
     "llama-padding_row_gets_no_gradient": ("llama", {"pad_token_id": FIRST_TOKEN}),
     "qwen3_moe-dense_layers": ("qwen3_moe", {"mlp_only_layers": [0, 2]}),
     "qwen3_moe-unnormalised_routing": ("qwen3_moe", {"norm_topk_prob": False}),
-    "qwen3_moe-idle_experts": ("qwen3_moe", {"num_experts": 128, "num_hidden_layers": 1}),
+    "qwen3_moe-unused_experts": ("qwen3_moe", {"num_experts": 128, "num_hidden_layers": 1}),
     "qwen3_vl-vision_head_of_24": ("qwen3_vl", {"vision": {"hidden_size": 48}}),
     "qwen3_vl-renamed_tower": ("qwen3_vl", {"vision": {"model_type": "converted"}}),
     "qwen3_5_moe-yarn_rope": ("qwen3_5_moe", _YARN),
@@ -105,7 +105,7 @@ def test_any_mix_of_media_matches(media, device):
 @pytest.mark.parametrize("rows", ["four", "three"])
 @pytest.mark.parametrize("family", MULTIMODAL)
 @ONE_GPU_PATH
-def test_positions_from_the_host_need_no_token_types(family, rows, device):
+def test_positions_from_the_trainer_need_no_token_types(family, rows, device):
     model = build(family)
     inputs = without(packed(mixed_chats(family), model), "mm_token_type_ids")
     inputs["position_ids"] = inputs["position_ids"][rows == "three" :]

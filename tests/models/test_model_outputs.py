@@ -61,7 +61,7 @@ def test_a_call_without_labels_returns_logits_even_if_told_to_skip_them(device):
 
 
 @TWO_FAMILIES
-def test_a_host_can_compute_its_own_loss_from_the_logits(family, device):
+def test_a_trainer_can_compute_its_own_loss_from_the_logits(family, device):
     model, inputs = accelerated(build(family), device), on(device, padded(mixed_chats(family), "left"))
     output = model(**without(inputs, "labels"))
     assert output.loss is None
@@ -92,7 +92,7 @@ def test_logits_to_keep_selects_columns(family, kind, device):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_hidden_states_are_stocks(family, device):
+def test_hidden_states_match_stock(family, device):
     model, inputs = build(family), padded(mixed_chats(family))
 
     def hidden_states(model):
@@ -128,7 +128,7 @@ def test_shifted_labels_take_the_place_of_labels(family, device):
 
 
 @pytest.mark.parametrize("as_tensor", [False, True], ids=["int", "tensor"])
-def test_the_loss_is_divided_by_the_hosts_count_of_labels(as_tensor, device):
+def test_the_loss_is_divided_by_the_trainers_count_of_labels(as_tensor, device):
     chats = mixed_chats("qwen3_vl")
     count = 4 * sum(chat.labelled for chat in chats)
     inputs = padded(chats) | {"num_items_in_batch": torch.tensor(count) if as_tensor else count}

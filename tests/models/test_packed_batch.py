@@ -55,9 +55,9 @@ def test_each_video_frame_takes_positions_of_its_own():
 
 @pytest.mark.parametrize("field", ["input_ids", "labels"])
 def test_an_id_outside_the_vocabulary_is_named(field):
-    spoiled = replace(chat(3), **{field: torch.tensor([5, 777, 6])})
+    corrupted = replace(chat(3), **{field: torch.tensor([5, 777, 6])})
     with pytest.raises(TigonError, match="777"):
-        pack([chat(4), spoiled], make_config("llama"))
+        pack([chat(4), corrupted], make_config("llama"))
 
 
 def test_an_image_may_not_borrow_the_tokens_of_another_samples_image():

@@ -80,7 +80,7 @@ def test_packed_samples_do_not_see_each_other(family, marks, device):
 
 
 @ONE_GPU_PATH
-def test_a_block_diagonal_mask_parts_the_samples(device):
+def test_a_block_diagonal_mask_separates_the_samples(device):
     chats, model = mixed_chats("llama"), build("llama")
     blocks = torch.block_diag(*(torch.ones(len(each), len(each)).tril() for each in chats)).bool()
     inputs = without(flattened(chats, model), "position_ids") | {"attention_mask": blocks[None, None]}

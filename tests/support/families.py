@@ -10,7 +10,7 @@ from tigon.models.families import NORMS
 MULTIMODAL = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 HYBRID = ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text")
 MOE = ("qwen3_vl_moe", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text")
-# Between them, two of the hybrids have every part. tests/models/test_hybrids.py takes all four.
+# Between them, two of the hybrids have every part. test_qwen3_5.py takes all four.
 FAMILIES = ("qwen3_vl", "qwen3_vl_moe", "qwen3", "qwen3_moe", "llama", "qwen3_5_moe", "qwen3_5_text")
 
 VOCABULARY = 512

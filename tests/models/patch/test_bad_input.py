@@ -53,10 +53,10 @@ def test_an_unsupported_setting_is_named(family, options, named):
 @ONE_GPU_PATH
 def test_an_id_outside_the_vocabulary_is_named(key, value, device):
     model, inputs = accelerated(build("qwen3_vl"), device), padded(mixed_chats("qwen3_vl"))
-    spoiled = inputs[key].clone()
-    spoiled[1, 5] = value
+    corrupted = inputs[key].clone()
+    corrupted[1, 5] = value
     with pytest.raises(TigonError, match=naming(value)):
-        model(**on(device, inputs | {key: spoiled}))
+        model(**on(device, inputs | {key: corrupted}))
     assert_matches(*loss_and_gradients(model, inputs), mixed_reference("qwen3_vl"))
 
 

@@ -139,7 +139,7 @@ def test_a_wrapper_under_the_stock_name_keeps_its_effect():
     assert model(**TEXT).item() == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_named_package_s_forward_is_hidden(monkeypatch):
+def test_the_forward_of_an_accepted_package_is_replaced(monkeypatch):
     monkeypatch.setattr(modules, "_equivalents", {f"{__name__}."})
     model = build("llama")
     expected = model(**TEXT).loss.item()
@@ -172,7 +172,7 @@ def test_a_block_with_its_own_forward_is_refused(name):
         tigon.accelerate(model)
 
 
-def test_a_forward_that_is_accepted_as_stock_gives_way():
+def test_a_forward_that_is_accepted_as_stock_is_replaced():
     def forward(*_, **__):
         raise AssertionError("Tigon's did not replace it")
 

@@ -455,30 +455,30 @@ def test_under_flash_attention_only_a_restart_begins_a_sample():
     assert torch.equal(model(IDS, position_ids=positions, use_cache=False).logits, expected)
 
 
-PICTURE = one_row([chat(3, image(4, 6), 5)])
+WITH_IMAGE = one_row([chat(3, image(4, 6), 5)])
 
 
 def test_one_row_of_positions_also_places_images():
-    positions = torch.arange(PICTURE["input_ids"].shape[1])[None]
-    assert_call_matches("qwen3_vl", lambda model: model(**PICTURE, position_ids=positions).loss)
+    positions = torch.arange(WITH_IMAGE["input_ids"].shape[1])[None]
+    assert_call_matches("qwen3_vl", lambda model: model(**WITH_IMAGE, position_ids=positions).loss)
 
 
 def test_images_among_embeddings_are_numbered_as_text():
     def run(model):
-        embeddings = model.get_input_embeddings()(PICTURE["input_ids"])
-        return model(**without(PICTURE, "input_ids"), inputs_embeds=embeddings).loss
+        embeddings = model.get_input_embeddings()(WITH_IMAGE["input_ids"])
+        return model(**without(WITH_IMAGE, "input_ids"), inputs_embeds=embeddings).loss
 
     assert_call_matches("qwen3_vl", run)
 
 
 def test_token_types_that_contradict_the_ids_are_refused():
     with pytest.raises(TigonError, match="mm_token_type_ids"):
-        accelerated(small("qwen3_vl"))(**PICTURE | {"mm_token_type_ids": 0 * PICTURE["input_ids"]})
+        accelerated(small("qwen3_vl"))(**WITH_IMAGE | {"mm_token_type_ids": 0 * WITH_IMAGE["input_ids"]})
 
 
 def test_precomputed_boundaries_reach_the_tower():
-    boundaries = torch.tensor([0, 8, len(PICTURE["pixel_values"])], dtype=torch.int32)
-    assert_call_matches("qwen3_vl", lambda model: model(**PICTURE, image_cu_seqlens=boundaries).loss)
+    boundaries = torch.tensor([0, 8, len(WITH_IMAGE["pixel_values"])], dtype=torch.int32)
+    assert_call_matches("qwen3_vl", lambda model: model(**WITH_IMAGE, image_cu_seqlens=boundaries).loss)
 
 
 def test_hidden_states_may_be_asked_for_by_layer():

@@ -201,7 +201,7 @@ def test_restore_reaches_through_peft_and_a_copy():
     assert adapted(**inputs).logits is not None
 
 
-def test_autograd_gets_q_k_and_v_side_by_side_and_adds_each_up_alone(device):
+def test_gradients_of_q_k_and_v_share_a_buffer_and_accumulate_separately(device):
     model, inputs = accelerated(build("llama"), device), on(device, padded(mixed_chats("llama")))
     attention = model.model.layers[0].self_attn
     weights = [getattr(attention, f"{name}_proj").weight for name in "qkv"]

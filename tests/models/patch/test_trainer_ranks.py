@@ -64,14 +64,14 @@ def test_attention_that_another_library_has_replaced_is_refused(monkeypatch):
         model(**padded(TEXT))
 
 
-def test_a_model_that_zero_has_already_set_up_is_refused():
+def test_a_model_that_zero3_has_already_set_up_is_refused():
     model = build("llama")
     model.model.layers[0].ds_id = 3
     with pytest.raises(tigon.TigonError, match=r"before deepspeed\.initialize"):
         tigon.accelerate(model)
 
 
-def test_the_marks_for_zero_go_with_restore(monkeypatch):
+def test_restore_removes_the_zero3_leaf_marks(monkeypatch):
     monkeypatch.setattr(trainer_ranks, "find_spec", lambda name: name == "deepspeed")
     model = accelerated(build("qwen3_vl"))
     blocks = [model.model.language_model.layers[0], model.model.visual.merger]

@@ -21,7 +21,7 @@ def test_each_row_may_keep_logits_of_its_own(as_mask):
     assert_tensors_match({"logits": logits}, {"logits": expected.flatten(0, 1) if as_mask else expected})
 
 
-def test_a_recurrent_cache_can_be_wound_back_into_the_prompt():
+def test_a_recurrent_cache_can_be_rolled_back_into_the_prompt():
     stock, ids = build("qwen3_5_text").eval(), chat(12).input_ids[None]
     empty = type(stock(ids[:, :1]).past_key_values)(config=stock.config)
     if not hasattr(empty, "activate_past_recording"):

@@ -44,7 +44,7 @@ def test_adapters_everywhere_are_fused_and_match(family, peft_first, device):
 def test_bf16_is_as_accurate_as_peft(family, device):
     options = everywhere(family)
     if options["target_parameters"]:
-        # What writes to the stream would disturb the channels that fix the routing.
+        # Adapters that write to the residual would disturb the channels that fix the routing.
         options = {"target_modules": ["q_proj", "v_proj", "qkv", "lm_head"], "target_parameters": BANKS[:1]}
     model = round_weights(with_lora(wide_model(family, torch.bfloat16), r=16, **options), torch.bfloat16)
     chats = long_chats(family)

@@ -59,7 +59,7 @@ def test_a_cache_continues_a_prompt(prompt, device):
     assert_tensors_match({"logits": logits}, {"logits": expected})
 
 
-def test_a_row_of_padding_alone_leaves_the_others_their_states():
+def test_a_row_of_only_padding_does_not_disturb_the_cached_states_of_others():
     model, inputs = accelerated(build("qwen3_5_text")).eval(), without(padded(chats_of(5, 5, 5)), "labels")
     whole = model(**inputs).past_key_values.layers[0]
     inputs["attention_mask"][1] = 0
