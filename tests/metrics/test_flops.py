@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tigon.bench.samples import SampleSource
-from tigon.bench.weights import random_model
+from support.accelerated import pack
+from support.chats import chat, image
+from support.families import MULTIMODAL, build
 from tigon.metrics.flops import FlopCounter, peak_flops
-from tigon.models.batch import pack_samples
 
 
 def count_by_running(model, sample):
@@ -15,9 +15,8 @@ def count_by_running(model, sample):
     model.set_attn_implementation("eager")
     model.set_experts_implementation("eager")
     inputs = {"input_ids": sample.input_ids[None]}
-    if sample.pixel_values is not None:
-        inputs["pixel_values"] = sample.pixel_values
-        inputs["image_grid_thw"] = sample.image_grid_thw
+    if sample.media:
+        inputs |= sample.media
         inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).int()
     rows = (sample.labels[1:] != -100).nonzero()[:, 0]
     with FlopCounterMode(display=False) as counter:
@@ -29,27 +28,26 @@ def count_by_running(model, sample):
 
 
 @pytest.mark.parametrize(
-    ("workload", "trains"),
+    ("family", "trains"),
     [
-        ("llama-1b", lambda name: True),
-        ("vl-dense", lambda name: True),
-        ("vl-dense", lambda name: "visual" not in name),
-        ("vl-dense", lambda name: "merger" in name),
-        ("moe-full", lambda name: "visual" not in name or "merger" in name),
+        ("llama", lambda name: True),
+        ("qwen3_vl", lambda name: True),
+        ("qwen3_vl", lambda name: "visual" not in name),
+        ("qwen3_vl", lambda name: "merger" in name),
+        ("qwen3_vl_moe", lambda name: "visual" not in name or "merger" in name),
     ],
     ids=["text", "everything", "frozen vision", "mergers only", "experts"],
 )
-def test_count_is_what_stock_transformers_runs_less_the_masked_half(small_workloads, workload, trains):
-    workload = small_workloads[workload]
-    model = random_model(workload.architecture, torch.device("cpu")).float()
+def test_count_is_what_stock_transformers_runs_less_the_masked_half(family, trains):
+    model = build(family).float()
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(trains(name))
-    sample = SampleSource(model.config).draw_step((workload.micro_batch,))[0][0]
+    sample = chat(3, image(4, 6), 21) if family in MULTIMODAL else chat(24)
     text = model.config.get_text_config()
     pairs = len(sample.input_ids) ** 2 / 2
     masked_half = text.num_hidden_layers * 6 * 2 * pairs * text.num_attention_heads * text.head_dim
 
-    counted = FlopCounter(model)(pack_samples([sample], model.config))
+    counted = FlopCounter(model)(pack([sample], model.config))
 
     assert counted == count_by_running(model, sample) - masked_half
 

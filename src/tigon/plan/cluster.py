@@ -32,7 +32,7 @@ class Cluster:
     gpu: Gpu
     gpus: int
     node: int  # The GPUs in each node.
-    room_bytes: int
+    memory_budget: int
     host_bytes: float = _PINNED_SHARE * _USUAL_HOST_BYTES
 
     @property
@@ -63,8 +63,8 @@ def cluster_here(device: torch.device, gpus: int, node: int) -> Cluster | None:
         return None
     cluster = imagined_cluster(gpu_here(device), gpus, node)
     free = room_on(device) + NCCL_BYTES * (gpus > 1)
-    budget = cluster.room_bytes if free > _EXCLUSIVE_SHARE * cluster.room_bytes else max(0, free)
-    return replace(cluster, room_bytes=budget, host_bytes=_PINNED_SHARE * _host_bytes() / node)
+    budget = cluster.memory_budget if free > _EXCLUSIVE_SHARE * cluster.memory_budget else max(0, free)
+    return replace(cluster, memory_budget=budget, host_bytes=_PINNED_SHARE * _host_bytes() / node)
 
 
 def room_on(device: torch.device) -> int:

@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 
 Member = TypeVar("Member", bound=Enum)
 
-# Encodes values that hold no NamedTuple or enum, and so is faster than `encode`. `default` turns
-# numpy's integers into Python's.
+# This is faster than `encode`, for values that hold no NamedTuple or enum. It takes numpy's integers too.
 encode_plain = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=operator.index).encode
 
 

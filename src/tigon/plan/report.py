@@ -34,7 +34,7 @@ def as_json(answer: Answer) -> dict[str, Any]:
         "trained_parameters": answer.trained_parameters,
         "data": answer.data,
         "global_batch_size": first.batch.units,
-        "usable_memory_gib": round(answer.cluster.room_bytes / GIB, 2),
+        "usable_memory_gib": round(answer.cluster.memory_budget / GIB, 2),
         **_figures(best),
         "alternatives": [_figures(choice) | {"reason": _reason_against(choice, best)} for choice in others],
         "would_fit_with": answer.remedies,
@@ -69,7 +69,7 @@ def as_lines(answer: Answer) -> Iterator[str]:
         yield f"  {best.gather_policy!s}"
     if best.host_bytes:
         yield f"  each process needs {_gib(best.host_bytes)} GiB of host memory"
-    yield f"\nMemory: {_gib(best.peak_bytes)} GiB of {_gib(cluster.room_bytes)} usable"
+    yield f"\nMemory: {_gib(best.peak_bytes)} GiB of {_gib(cluster.memory_budget)} usable"
     yield from _breakdown({name: size / GIB for name, size in best.bytes.items()}, ".1f")
 
     if best.fits:

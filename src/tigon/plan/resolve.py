@@ -156,7 +156,7 @@ def resolver_here(
         )
     cluster = None
     if all(clusters):
-        fullest = min(clusters, key=lambda each: each.room_bytes)
+        fullest = min(clusters, key=lambda each: each.memory_budget)
         cluster = replace(fullest, host_bytes=min(each.host_bytes for each in clusters))
     try:
         return Resolver(config, meta_model, host_group.size, host_group.node, cluster)

@@ -144,7 +144,7 @@ def _cluster_fields(cluster: Cluster) -> dict[str, float]:
         "link_bandwidth": gpu.link_gb_s * 1e9,
         "network_bandwidth": gpu.network_gb_s * 1e9,
         "host_bandwidth": gpu.host_gb_s * 1e9,
-        "memory_budget": cluster.room_bytes,
+        "memory_budget": cluster.memory_budget,
         "host_bytes": cluster.host_bytes,
     }
 
