@@ -1,4 +1,4 @@
-"""The decoder against stock transformers, and how it fills its rows."""
+"""The decoder against stock transformers, and its continuous batching."""
 
 from dataclasses import replace
 from itertools import chain
@@ -18,12 +18,12 @@ from support.reference import stock_copy, wide_model
 from tigon import TigonError
 from tigon.generate import decoder as decoder_module
 from tigon.generate.decoder import Decoder
-from tigon.generate.requests import Decoding
+from tigon.generate.requests import GenerationParams
 from tigon.ops.decoding import Sampling
 
-GREEDY = Decoding(12, sampling=Sampling(0.0))
+GREEDY = GenerationParams(12, sampling=Sampling(0.0))
 # One token in eight stops, so that completions end at all sorts of lengths.
-RAGGED = Decoding(20, tuple(range(0, 512, 8)), Sampling(0.9), generations=3, records_routes=True)
+RAGGED = GenerationParams(20, tuple(range(0, 512, 8)), Sampling(0.9), generations=3, records_routes=True)
 
 
 def decoder_of(model, device, dtype=torch.float32, **options):
@@ -48,7 +48,7 @@ def test_greedy_decoding_gives_the_tokens_of_transformers(device, family):
 
 @ONE_GPU_PATH
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "llama"])
-def test_it_decodes_through_adapters(device, family):
+def test_the_decoder_runs_through_adapters(device, family):
     model, chats = with_lora(build(family), **everywhere(family)).eval(), mixed_chats(family)
     expected = [[stock_greedy(model, one)] for one in chats]
     assert expected != [[stock_greedy(build(family), one)] for one in chats]
@@ -59,15 +59,15 @@ def test_it_decodes_through_adapters(device, family):
 
 @ONE_GPU_PATH
 @pytest.mark.parametrize("family", FAMILIES)
-def test_rows_that_are_used_again_give_what_any_batch_gives(device, family):
+def test_reused_slots_give_the_same_tokens_as_one_large_batch(device, family):
     model, chats = build(family), mixed_chats(family) + mixed_chats(family, 1) + mixed_chats(family, 2)
     stock, decoder = stock_copy(model), decoder_of(model, device)
     together = decoder.generate(prompts_of(chats), RAGGED)
-    assert decoder.usage.rows == 27 and decoder.usage.prefills == 1
-    in_turns = decoder.generate(prompts_of(chats), replace(RAGGED, most_rows=4))
-    assert tokens_of(in_turns) == tokens_of(together)
+    assert decoder.stats.slots == 27 and decoder.stats.prefills == 1
+    few_slots = decoder.generate(prompts_of(chats), replace(RAGGED, max_slots=4))
+    assert tokens_of(few_slots) == tokens_of(together)
     assert len({len(each.tokens) for group in together for each in group}) > 5
-    for one, group, others in zip(chats, in_turns, together, strict=True):
+    for one, group, others in zip(chats, few_slots, together, strict=True):
         for each, other in zip(group, others, strict=True):
             assert each.is_stopped == (int(each.tokens[-1]) % 8 == 0) and (
                 each.is_stopped or len(each.tokens) == 20
@@ -79,15 +79,15 @@ def test_rows_that_are_used_again_give_what_any_batch_gives(device, family):
 
 
 @ONE_GPU_PATH
-def test_a_row_that_ends_is_filled_at_once(device):
+def test_a_slot_is_refilled_as_soon_as_its_sequence_ends(device):
     decoder, chats = decoder_of(build("qwen3"), device), [chat(5, seed=seed) for seed in range(16)]
-    groups = decoder.generate(prompts_of(chats), replace(RAGGED, most_rows=4))
+    groups = decoder.generate(prompts_of(chats), replace(RAGGED, max_slots=4))
     lengths = [len(each.tokens) for group in groups for each in group]
-    late = len(lengths) * (device.type == "cuda")  # There an end is seen one step after.
-    assert decoder.usage.steps <= (sum(lengths) + late) / 4 + max(lengths)
+    late = len(lengths) * (device.type == "cuda")  # On a GPU, an end is seen one step late.
+    assert decoder.stats.steps <= (sum(lengths) + late) / 4 + max(lengths)
 
 
-def test_a_prompt_and_its_images_are_encoded_once_for_the_group():
+def test_a_prompt_and_its_images_are_prefilled_once_for_the_group():
     model, chats = build("qwen3_vl"), mixed_chats("qwen3_vl")
     decoder, patches, rows = decoder_of(model, torch.device("cpu")), [], []
     model.model.visual.register_forward_pre_hook(lambda _, given: patches.append(len(given[0])))
@@ -99,11 +99,11 @@ def test_a_prompt_and_its_images_are_encoded_once_for_the_group():
     assert rows == [sum(map(len, chats)) - 3] + [15] * 12
 
 
-def test_the_recorded_routes_are_those_of_a_whole_pass():
+def test_the_recorded_routes_are_those_of_a_forward_pass_over_the_whole_sequence():
     model, one = build("qwen3_moe", mlp_only_layers=[1]), chat(9)
     stock = stock_copy(model)
     for each in decoder_of(model, torch.device("cpu")).generate(
-        prompts_of([one]), replace(RAGGED, most_rows=1)
+        prompts_of([one]), replace(RAGGED, max_slots=1)
     )[0]:
         ids = torch.cat([one.input_ids, each.tokens[:-1].long()])[None]
         expected = torch.stack(stock(ids, output_router_logits=True).router_logits, 1).topk(2).indices
@@ -112,11 +112,11 @@ def test_the_recorded_routes_are_those_of_a_whole_pass():
 
 
 @ONE_GPU_PATH
-def test_a_drawn_media_token_is_text(device):
+def test_a_sampled_media_token_is_text(device):
     model, one = build("qwen3_vl"), chat(3, image(4, 4), 4)
     model.lm_head.weight.data[MARKERS.start :] *= 6
     stock = stock_copy(model)
-    group = decoder_of(model, device).generate(prompts_of([one]), Decoding(16, generations=4))[0]
+    group = decoder_of(model, device).generate(prompts_of([one]), GenerationParams(16, generations=4))[0]
     assert any(IMAGE_TOKEN in each.tokens[:-1] for each in group)
     for each in group:
         torch.testing.assert_close(
@@ -125,11 +125,11 @@ def test_a_drawn_media_token_is_text(device):
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe", "llama", "qwen3_5_moe"])
-def test_in_bf16_it_is_as_accurate_as_stock(device, family):
+def test_in_bf16_the_decoder_is_as_accurate_as_stock(device, family):
     model, chats = wide_model(family, torch.bfloat16), long_chats(family)
     exact, rounded = stock_copy(model), stock_copy(model, torch.bfloat16)
     groups = decoder_of(model, device, torch.bfloat16).generate(
-        prompts_of(chats), Decoding(40, generations=2)
+        prompts_of(chats), GenerationParams(40, generations=2)
     )
     pairs = [(one, each) for one, group in zip(chats, groups, strict=True) for each in group]
     with torch.no_grad():
@@ -142,32 +142,32 @@ def test_in_bf16_it_is_as_accurate_as_stock(device, family):
 
 @pytest.mark.parametrize("device", [TUNED], indirect=True)
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe"])
-def test_a_replayed_step_gives_the_same_bits(device, family, monkeypatch):
+def test_a_decode_step_from_a_cuda_graph_gives_the_same_bits(device, family, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(1), replay(graph)))
-    prompts, how = prompts_of(long_chats(family)), replace(RAGGED, most_rows=4)
-    eager = decoder_of(wide_model(family, torch.bfloat16), device, torch.bfloat16, replays=False).generate(
-        prompts, how
-    )
+    prompts, params = prompts_of(long_chats(family)), replace(RAGGED, max_slots=4)
+    eager = decoder_of(
+        wide_model(family, torch.bfloat16), device, torch.bfloat16, cuda_graphs=False
+    ).generate(prompts, params)
     decoder = decoder_of(wide_model(family, torch.bfloat16), device, torch.bfloat16)
     for _ in range(2):
         for ours, theirs in zip(
-            *(chain(*each) for each in (decoder.generate(prompts, how), eager)), strict=True
+            *(chain(*each) for each in (decoder.generate(prompts, params), eager)), strict=True
         ):
             torch.testing.assert_close(vars(ours), vars(theirs), rtol=0, atol=0)
-    assert len(replays) == 2 * (decoder.usage.steps - 1)
+    assert len(replays) == 2 * (decoder.stats.steps - 1)
 
 
-def test_with_little_memory_fewer_rows_run_and_more_is_borrowed(monkeypatch):
-    prompts, lent = prompts_of(mixed_chats("qwen3_5_moe")), []
+def test_with_little_memory_fewer_slots_run_and_more_memory_is_borrowed(monkeypatch):
+    prompts, borrowed = prompts_of(mixed_chats("qwen3_5_moe")), []
     decoder = decoder_of(
-        build("qwen3_5_moe"), torch.device("cpu"), lend=lambda: lent.append(1) or torch.no_grad()
+        build("qwen3_5_moe"), torch.device("cpu"), borrow_memory=lambda: borrowed.append(1) or torch.no_grad()
     )
     expected = tokens_of(decoder.generate(prompts, RAGGED))
-    assert not lent
+    assert not borrowed
     monkeypatch.setattr(decoder_module, "room_on", lambda _: 0)
     assert tokens_of(decoder.generate(prompts, RAGGED)) == expected
-    assert lent and decoder.usage.rows == 1
+    assert borrowed and decoder.stats.slots == 1
 
 
 def test_no_prompt_gives_nothing_and_one_token_is_no_prompt():

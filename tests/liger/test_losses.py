@@ -65,13 +65,13 @@ def test_no_logits_are_held_and_a_frozen_head_gets_no_buffer(device, name):
 
 @pytest.mark.parametrize("name", [CROSS_ENTROPY, DPO, GRPO, "GRPO: vespo", "GRPO: luspo by sequence"])
 def test_masked_rows_are_never_read(device, name):
-    case, spoiled = CASES[name], {}
+    case, with_nans = CASES[name], {}
     arguments = case.arguments()
     is_masked = arguments["target"] == -100 if "target" in arguments else arguments["attention_mask"] == 0
     for key in arguments.keys() & {"_input", "ref_input", "old_per_token_logps", "ref_per_token_logps"}:
-        spoiled[key] = arguments[key].clone()
-        spoiled[key][is_masked] = torch.nan
-    ours, expected = fused(replace(case, changed=spoiled), device), exact(case)
+        with_nans[key] = arguments[key].clone()
+        with_nans[key][is_masked] = torch.nan
+    ours, expected = fused(replace(case, changed=with_nans), device), exact(case)
     if case.kind == "DPO":  # Its mean logits are over all positions.
         del ours["metric 2"], ours["metric 3"], expected["metric 2"], expected["metric 3"]
     assert_tensors_match(ours, expected)

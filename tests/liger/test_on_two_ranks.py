@@ -35,4 +35,4 @@ def test_a_sharded_reference_head_is_gathered(pool):
 
 
 def test_a_sharded_head_that_trains_is_refused(pool):
-    assert all("still sharded" in said for said in pool.run(with_sharded, "DPO: sigmoid", "lin_weight"))
+    assert all("still sharded" in output for output in pool.run(with_sharded, "DPO: sigmoid", "lin_weight"))

@@ -17,10 +17,10 @@ from tigon.models.patch.modules import is_patched
 
 @pytest.fixture(autouse=True)
 def _as_in_a_new_process(monkeypatch):
-    monkeypatch.setattr(patching, "_said", set())
+    monkeypatch.setattr(patching, "_printed", set())
     yield
-    for family in patching.FAMILIES.values():
-        if "post_init" in vars(head_class := getattr(transformers, family.head_class)):
+    for spec in patching.SPECS.values():
+        if "post_init" in vars(head_class := getattr(transformers, spec.head_class)):
             del head_class.post_init
 
 

@@ -31,7 +31,7 @@ def token_log_probs(model, sample):
     return logits.log_softmax(-1)[labels != IGNORED].gather(1, labels[labels != IGNORED, None])[:, 0]
 
 
-def plain_loss(settings, policy, reference):
+def reference_loss(settings, policy, reference):
     losses = []
     for pair in zip(PAIRS[::2], PAIRS[1::2], strict=True):
         c, r = (token_log_probs(policy, sample) for sample in pair)
@@ -55,10 +55,10 @@ def plain_loss(settings, policy, reference):
     return torch.stack(losses).mean()
 
 
-def assert_same(step, micro_batches, loss, twin):
+def assert_same(step, micro_batches, loss, stock):
     loss.backward()
     ours, _ = step.accumulate(micro_batches)
-    assert_tensors_match(step.gradients() | {"loss": ours}, gradients_of(twin) | {"loss": loss})
+    assert_tensors_match(step.gradients() | {"loss": ours}, gradients_of(stock) | {"loss": loss})
 
 
 @pytest.mark.parametrize("loss", ["sigmoid", "hinge", "ipo", "orpo", "simpo", "kto_pair"])
@@ -69,23 +69,23 @@ def test_preference_losses_and_their_gradients(loss, device):
     policy.lm_head.weight.data += 0.02 * torch.randn(
         policy.lm_head.weight.shape, generator=torch.Generator().manual_seed(3)
     )
-    twin = stock_copy(policy)
-    expected = plain_loss(settings, twin, stock_copy(reference))
+    stock = stock_copy(policy)
+    expected = reference_loss(settings, stock, stock_copy(reference))
     step = TrainingStep(policy, replace(UNFROZEN, preference=settings), device, reference=reference)
     splits = [PAIRS[:2], PAIRS[2:4], PAIRS[4:]] if loss == "kto_pair" else [PAIRS[:2], PAIRS[2:]]
-    assert_same(step, [pack(chats, policy.config) for chats in splits], expected, twin)
+    assert_same(step, [pack(chats, policy.config) for chats in splits], expected, stock)
 
 
 @pytest.mark.parametrize("targets", [("all", "experts"), ("q_proj", "lm_head")], ids="+".join)
 @ONE_GPU_PATH
 def test_under_lora_the_reference_is_the_model_without_its_adapters(targets, device):
     settings = replace(UNFROZEN, method=Lora(targets, rank=4), preference=Preference())
-    step, twin = TrainingStep(build("qwen3_vl_moe"), settings, device), build("qwen3_vl_moe")
-    add_adapters(twin, settings.method, settings)
-    twin.load_state_dict(stir(step.model).state_dict())
-    twin = stock_copy(twin)
-    expected = plain_loss(settings.preference, twin, stock_copy(build("qwen3_vl_moe")))
-    assert_same(step, [pack(PAIRS, twin.config)], expected, twin)
+    step, stock = TrainingStep(build("qwen3_vl_moe"), settings, device), build("qwen3_vl_moe")
+    add_adapters(stock, settings.method, settings)
+    stock.load_state_dict(stir(step.model).state_dict())
+    stock = stock_copy(stock)
+    expected = reference_loss(settings.preference, stock, stock_copy(build("qwen3_vl_moe")))
+    assert_same(step, [pack(PAIRS, stock.config)], expected, stock)
 
 
 @ONE_GPU_PATH
@@ -102,14 +102,14 @@ def test_full_tuning_starts_at_log_2_and_its_reference_stays_put(device):
 @ONE_GPU_PATH
 def test_weighted_tokens(dynamic, device):
     model, chats = build("llama"), mixed_chats("llama")
-    twin, weights = stock_copy(model), [torch.rand(len(sample)) + 0.5 for sample in chats]
-    log_probs = torch.cat([token_log_probs(twin, sample) for sample in chats])
+    stock, weights = stock_copy(model), [torch.rand(len(sample)) + 0.5 for sample in chats]
+    log_probs = torch.cat([token_log_probs(stock, sample) for sample in chats])
     factors = torch.cat([w[1:][c.labels[1:] != IGNORED] for w, c in zip(weights, chats, strict=True)])
     expected = -(log_probs * factors * (log_probs.detach().exp() if dynamic else 1)).mean()
     samples = [Sample(c.input_ids, c.labels, weights=w) for w, c in zip(weights, chats, strict=True)]
     step = TrainingStep(model, replace(UNFROZEN, dynamic_loss=dynamic), device)
     assert_same(
-        step, [pack_samples(part, model.config) for part in (samples[:1], samples[1:])], expected, twin
+        step, [pack_samples(part, model.config) for part in (samples[:1], samples[1:])], expected, stock
     )
 
 
@@ -117,9 +117,9 @@ def test_weighted_tokens(dynamic, device):
 def test_evaluation_gives_the_mean_over_tokens_and_changes_nothing(device):
     step, chats = TrainingStep(build("qwen3_vl"), UNFROZEN, device), mixed_chats("qwen3_vl")
     before = copy.deepcopy(step.model.state_dict())
-    figures = step.evaluate([pack([sample], step.model.config)] for sample in chats)
-    assert figures["eval_loss"] == pytest.approx(mixed_reference("qwen3_vl").loss, rel=1e-5)
-    assert figures["eval_accuracy"] == pytest.approx(
+    metrics = step.evaluate([pack([sample], step.model.config)] for sample in chats)
+    assert metrics["eval_loss"] == pytest.approx(mixed_reference("qwen3_vl").loss, rel=1e-5)
+    assert metrics["eval_accuracy"] == pytest.approx(
         step.accumulate([pack(chats, step.model.config)])[1].item()
     )
     torch.testing.assert_close(step.model.state_dict(), before, rtol=0, atol=0)

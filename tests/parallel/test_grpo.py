@@ -34,7 +34,7 @@ LAYOUTS = {
     "experts on two nodes": (4, {"expert": 4, "node": 2}, {}),
     "sharded experts and context": (4, {"expert": 2, "context": 2, "shard": 4}, {}),
 }
-HOW = {"records_routes": True, "most_rows": 6}
+PARAMS = {"records_routes": True, "max_slots": 6}
 
 
 def case_of(name, **more):
@@ -48,7 +48,7 @@ def test_a_layout_gives_one_processs_steps(name, pool, tmp_path):
     case = case_of(name, keeps_whole=name == "sharded", keeps_blocks=True)
     folder = case.save(tmp_path)
     assert_same_training(
-        pool(LAYOUTS[name][0]).run(grpo_as_a_rank, case, folder, HOW), grpo_alone(case, folder, HOW)
+        pool(LAYOUTS[name][0]).run(grpo_as_a_rank, case, folder, PARAMS), grpo_alone(case, folder, PARAMS)
     )
 
 
@@ -59,10 +59,10 @@ def test_on_a_gpu_with_captured_collectives_or_with_two_ranks(size, name, device
     case = replace(case, layout={}) if size == 1 else case
     folder = case.save(tmp_path, lambda model: round_weights(separate_routing(model), torch.bfloat16))
     ranks = pool(size, "nccl" if size == 1 else "gloo")
-    assert_same_training(ranks.run(grpo_as_a_rank, case, folder, HOW), grpo_alone(case, folder, HOW))
+    assert_same_training(ranks.run(grpo_as_a_rank, case, folder, PARAMS), grpo_alone(case, folder, PARAMS))
 
     case = replace(case, settings=case.settings | {"precision": "bf16"})
-    assert max(ranks.run(rollout_gap, case, folder, HOW)) < 0.02
+    assert max(ranks.run(rollout_gap, case, folder, PARAMS)) < 0.02
 
 
 def test_a_rollout_gathers_the_weights_once_however_long_it_is(pool, tmp_path):

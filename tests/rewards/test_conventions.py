@@ -11,41 +11,41 @@ from tigon import TigonError
 from tigon.data.batching.prompts import Asked
 from tigon.data.formats.chats import parse_prompt
 from tigon.generate.generator import Generator
-from tigon.generate.requests import Decoding
-from tigon.rewards.conventions import Reply
+from tigon.generate.requests import GenerationParams
+from tigon.rewards.conventions import DecodedCompletion
 from tigon.rewards.runner import RewardRunner
 
 CHAT = [{"role": "system", "content": "Add."}, {"role": "user", "content": "3 + 4?"}]
-REPLIES = [Reply("7", [55, 0], False), Reply("eight", [1, 2, 3], True)]
+COMPLETIONS = [DecodedCompletion("7", [55, 0], False), DecodedCompletion("eight", [1, 2, 3], True)]
 
 
-def question_of(**row):
+def inputs_of(**row):
     return parse_prompt(row, None, "rows")[1]
 
 
 @pytest.fixture
 def start_rewards(tmp_path):
-    made = []
+    runners = []
 
     def make(source, *names, **options):
         (path := tmp_path / "reward.py").write_text(textwrap.dedent(source))
         names = [f"{path}{name}" if name[:1] in ("", ":") else name for name in names or [":score"]]
-        made.append(RewardRunner(names, workers=1, **options))
-        return made[-1]
+        runners.append(RewardRunner(names, workers=1, **options))
+        return runners[-1]
 
     yield make
-    for judge in made:
-        judge.close()
+    for rewards in runners:
+        rewards.close()
 
 
-def verdicts_of(judge, **row):
-    return judge.submit_group(question_of(**row or {"prompt": CHAT}), REPLIES).result()
+def results_of(rewards, **row):
+    return rewards.submit_group(inputs_of(**row or {"prompt": CHAT}), COMPLETIONS).result()
 
 
-def scores_of(judge, **row):
-    verdicts = verdicts_of(judge, **row)
-    assert not any(each.fault for each in verdicts), verdicts
-    return [each.score for each in verdicts]
+def scores_of(rewards, **row):
+    results = results_of(rewards, **row)
+    assert not any(each.error for each in results), results
+    return [each.score for each in results]
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
@@ -59,9 +59,9 @@ def test_a_function_for_trl_gets_a_group_as_lists(start_rewards, kind):
             kwargs["log_extra"]("parsed", [7, b"8"])
             return [len(ids) + bonus + trainer_state.global_step for ids in completion_ids]
     """
-    judge = start_rewards(source, options={"bonus": 10})
-    judge.trainer_state["global_step"] = 100
-    assert verdicts_of(judge, prompt=CHAT, nums=[3, 4], answer="7") == [
+    rewards = start_rewards(source, options={"bonus": 10})
+    rewards.trainer_state["global_step"] = 100
+    assert results_of(rewards, prompt=CHAT, nums=[3, 4], answer="7") == [
         (112, {"seen": 2}, "", {"parsed": 7}),
         (113, {"seen": 2}, "", {"parsed": "b'8'"}),
     ]
@@ -114,44 +114,46 @@ SWIFT = """
     ],
 )
 def test_a_plugin_for_ms_swift_runs_without_ms_swift(start_rewards, module, name, scores):
-    judge = start_rewards(SWIFT.format(module=module, chat=CHAT), name, options={"scale": 3})
-    assert scores_of(judge, messages=CHAT, solution="7") == scores
+    rewards = start_rewards(SWIFT.format(module=module, chat=CHAT), name, options={"scale": 3})
+    assert scores_of(rewards, messages=CHAT, solution="7") == scores
 
 
 @pytest.mark.parametrize(
-    ("name", "complaint"),
+    ("name", "message"),
     [(":other", "It registers accuracy"), (":NeedsSwift", "ChatCompletionResponse is part of ms-swift")],
 )
-def test_a_plugin_that_cannot_run_is_refused(start_rewards, name, complaint):
-    with pytest.raises(TigonError, match=complaint):
+def test_a_plugin_that_cannot_run_is_refused(start_rewards, name, message):
+    with pytest.raises(TigonError, match=message):
         start_rewards(SWIFT.format(module="rewards", chat=CHAT), name)
 
 
 def test_a_column_must_be_in_some_row_and_is_none_in_the_others(start_rewards):
-    judge = start_rewards("def score(completions, tests, **kwargs): return [each is None for each in tests]")
+    rewards = start_rewards(
+        "def score(completions, tests, **kwargs): return [each is None for each in tests]"
+    )
     with pytest.raises(TigonError, match="takes tests, but the rows have only"):
-        judge.expect_columns([question_of(prompt=CHAT)])
-    judge.expect_columns([question_of(prompt=CHAT, tests=[1])])
-    assert scores_of(judge) == [1, 1]
+        rewards.expect_columns([inputs_of(prompt=CHAT)])
+    rewards.expect_columns([inputs_of(prompt=CHAT, tests=[1])])
+    assert scores_of(rewards) == [1, 1]
 
 
 @pytest.mark.parametrize("result", ["1.0", "[1.0]", "'ab'", "[1, '2']", "[1, float('inf')]"])
-def test_a_result_that_is_not_a_reward_for_each_completion_is_a_fault(start_rewards, result):
-    verdicts = verdicts_of(start_rewards(f"def score(completions): return {result}"))
-    assert [(each.score, "returned" in each.fault) for each in verdicts] == [(None, True)] * 2
+def test_a_result_that_is_not_a_reward_for_each_completion_is_an_error(start_rewards, result):
+    results = results_of(start_rewards(f"def score(completions): return {result}"))
+    assert [(each.score, "returned" in each.error) for each in results] == [(None, True)] * 2
 
 
-class BackwardDecoder:
+class ReversedDecoder:
     """Finishes the completions in reverse order. Completion n of a group is the single token n."""
 
-    def generate(self, prompts, how, finished):
+    def generate(self, prompts, params, on_finished):
         group = [
             SimpleNamespace(tokens=torch.tensor([n]), log_probs=torch.zeros(1), is_stopped=False)
-            for n in range(how.generations)
+            for n in range(params.generations)
         ]
-        for number in reversed(range(how.generations)):
+        for number in reversed(range(params.generations)):
             for prompt in range(len(prompts)):
-                finished(prompt, number, group[number])
+                on_finished(prompt, number, group[number])
         return [group] * len(prompts)
 
 
@@ -166,12 +168,12 @@ def test_a_group_is_scored_whole_and_in_order_and_none_does_not_apply(start_rewa
             best = max(map(int, completions))
             return [best - int(each) for each in completions[:2]] + [None, float("nan")]
     """
-    judge = start_rewards(source, ":score", *others, weights=[2, 10][: 1 + len(others)])
-    asked = [Asked(1, n, None, question_of(prompt="Pick.", answer="1"), None) for n in range(2)]
-    answerer = Generator(BackwardDecoder(), lambda ids: str(ids[0]), judge)
-    for group in answerer.answer(asked, Decoding(1, generations=4), 0):
-        assert [each.verdict.score for each in group] == scores
-        assert [bool(each.verdict.fault) for each in group] == [each is None for each in scores]
+    rewards = start_rewards(source, ":score", *others, weights=[2, 10][: 1 + len(others)])
+    prompts = [Asked(1, n, None, inputs_of(prompt="Pick.", answer="1"), None) for n in range(2)]
+    generator = Generator(ReversedDecoder(), lambda ids: str(ids[0]), rewards)
+    for group in generator.generate(prompts, GenerationParams(1, generations=4), 0):
+        assert [each.reward.score for each in group] == scores
+        assert [bool(each.reward.error) for each in group] == [each is None for each in scores]
 
 
 SECRETS = {
@@ -192,7 +194,7 @@ SECRETS = {
     ],
     ids=range(6),
 )
-def test_no_secret_is_in_a_fault_or_in_what_a_reward_prints(start_rewards, capfd, body):
+def test_no_secret_is_in_an_error_or_in_what_a_reward_prints(start_rewards, capfd, body):
     source = f"""
         import os, sys, urllib.parse
         def score(completions, **kwargs):
@@ -200,19 +202,19 @@ def test_no_secret_is_in_a_fault_or_in_what_a_reward_prints(start_rewards, capfd
             os.system("echo " + kwargs["key"])
             {body}
     """
-    judge = start_rewards(source, options=SECRETS)
-    fault = verdicts_of(judge)[0].fault
+    rewards = start_rewards(source, options=SECRETS)
+    error = results_of(rewards)[0].error
     for child in psutil.Process().children():
         if "tigon.rewards.worker" in str(child.cmdline()):
             assert "SECRET4567" not in str((child.cmdline(), child.environ()))
-    judge.close()
+    rewards.close()
     out, printed = capfd.readouterr()
-    assert "<hid" in fault and "printed <hidden>" in printed
-    assert "SEC" not in out + printed + fault
+    assert "<hid" in error and "printed <hidden>" in printed
+    assert "SEC" not in out + printed + error
 
 
 def test_no_secret_is_in_a_logged_column_or_in_a_refusal(start_rewards):
     source = "def score(completions, key, log_extra, **_): return log_extra('used', [key] * 2) or [1, 1]"
-    assert verdicts_of(start_rewards(source, options=SECRETS))[0].extras == {"used": "<hidden>"}
+    assert results_of(start_rewards(source, options=SECRETS))[0].extras == {"used": "<hidden>"}
     with pytest.raises(TigonError, match=r"ValueError at line 2: <hidden>\.$"):
         start_rewards("class score:\n def __init__(self, key): raise ValueError(key)", options=SECRETS)

@@ -1,3 +1,5 @@
+"""The built-in rewards, and how `RewardRunner` runs rewards that were written for verl."""
+
 import textwrap
 import time
 
@@ -9,7 +11,7 @@ from tigon.data.formats.turns import Question
 from tigon.rewards.builtin import boxed_math, exact_match, follows_format
 from tigon.rewards.runner import RewardRunner
 
-QUESTION = Question("source", "7", {"index": 3})
+INPUTS = Question("source", "7", {"index": 3})
 SIGNATURE = "data_source, solution_str, ground_truth, extra_info=None"
 
 
@@ -161,16 +163,16 @@ def test_format(completion, score):
 
 @pytest.fixture
 def start_rewards(tmp_path):
-    made = []
+    runners = []
 
     def make(source, name=":score", also=(), **options):
         (tmp_path / "reward.py").write_text(textwrap.dedent(source))
-        made.append(RewardRunner([f"{tmp_path / 'reward.py'}{name}", *also], **options))
-        return made[-1]
+        runners.append(RewardRunner([f"{tmp_path / 'reward.py'}{name}", *also], **options))
+        return runners[-1]
 
     yield make
-    for judge in made:
-        judge.close()
+    for rewards in runners:
+        rewards.close()
 
 
 @pytest.mark.parametrize("kind", ["def", "async def"])
@@ -185,12 +187,12 @@ def test_a_function_written_for_verl_gets_its_arguments_and_its_extras_are_kept(
             assert (data_source, ground_truth, extra_info) == ("source", "7", {{"index": 3}})
             return {{"score": numpy.float32(HALF + bonus), "acc": solution_str == "7", "pred": solution_str}}
     """
-    verdict = start_rewards(source, "", options={"bonus": 2}).submit(QUESTION, "7").result()
-    assert verdict == (2.5, {"acc": 1.0}, "", {})
+    result = start_rewards(source, "", options={"bonus": 2}).submit(INPUTS, "7").result()
+    assert result == (2.5, {"acc": 1.0}, "", {})
 
 
 def test_what_a_reward_prints_goes_to_the_standard_error(start_rewards, capfd):
-    start_rewards(f"def score({SIGNATURE}): return print('seen') or 1").submit(QUESTION, "7").result()
+    start_rewards(f"def score({SIGNATURE}): return print('seen') or 1").submit(INPUTS, "7").result()
     assert capfd.readouterr() == ("", "seen\n")
 
 
@@ -199,17 +201,17 @@ def test_the_current_folder_is_searched_after_python_s_own(start_rewards, tmp_pa
     (here / "random.py").write_text("raise SystemExit")
     (here / "mine.py").write_text("SCORE = 3")
     monkeypatch.chdir(here)
-    judge = start_rewards(f"import random, mine\ndef score({SIGNATURE}): return mine.SCORE")
-    assert judge.submit(QUESTION, "7").result().score == 3
+    rewards = start_rewards(f"import random, mine\ndef score({SIGNATURE}): return mine.SCORE")
+    assert rewards.submit(INPUTS, "7").result().score == 3
 
 
 def test_rewards_are_weighted_and_each_is_logged(start_rewards):
-    judge = start_rewards(f"def score({SIGNATURE}): return 4", also=["exact_match"], weights=[0.5, 3])
-    assert judge.submit(QUESTION, "7").result() == (5, {"reward.py:score": 4, "exact_match": 1}, "", {})
+    rewards = start_rewards(f"def score({SIGNATURE}): return 4", also=["exact_match"], weights=[0.5, 3])
+    assert rewards.submit(INPUTS, "7").result() == (5, {"reward.py:score": 4, "exact_match": 1}, "", {})
 
 
 @pytest.mark.parametrize(
-    ("body", "fault"),
+    ("body", "error"),
     [
         ("1 / 0", "raised ZeroDivisionError at line 5"),
         ("raise SystemExit(3)", "raised SystemExit"),
@@ -223,7 +225,7 @@ def test_rewards_are_weighted_and_each_is_logged(start_rewards):
         ("os.kill(os.getpid(), 11)", "ended its process, with status -11"),
     ],
 )
-def test_a_reward_that_fails_costs_one_completion(start_rewards, body, fault):
+def test_a_reward_that_fails_costs_one_completion(start_rewards, body, error):
     source = f"""
         import os, re, time
         def score({SIGNATURE}):
@@ -231,30 +233,30 @@ def test_a_reward_that_fails_costs_one_completion(start_rewards, body, fault):
                 {body}
             return 1
     """
-    judge = start_rewards(source, timeout=2, workers=1)
+    rewards = start_rewards(source, timeout=2, workers=1)
     good, bad, after = (
-        each.result() for each in [judge.submit(QUESTION, text) for text in ("a", "bad", "b")]
+        each.result() for each in [rewards.submit(INPUTS, text) for text in ("a", "bad", "b")]
     )
     assert (good.score, bad.score, after.score) == (1, None, 1)
-    assert fault in bad.fault and "reward.py:score" in bad.fault
+    assert error in bad.error and "reward.py:score" in bad.error
 
 
 def test_closing_ends_a_reward_that_hangs_and_all_that_it_started(start_rewards):
     before = set(psutil.Process().children(recursive=True))
-    judge = start_rewards(
+    rewards = start_rewards(
         f"import subprocess\ndef score({SIGNATURE}): subprocess.run(['sleep', '600'])", workers=1
     )
-    verdict, _ = judge.submit(QUESTION, "a"), judge.submit(QUESTION, "b")
+    result, _ = rewards.submit(INPUTS, "a"), rewards.submit(INPUTS, "b")
     while len(started := set(psutil.Process().children(recursive=True)) - before) < 2:
         time.sleep(0.01)
-    judge.close()
-    assert verdict.result(30).score is None
+    rewards.close()
+    assert result.result(30).score is None
     alive = psutil.wait_procs(started, 1)[1]
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
 
 @pytest.mark.parametrize(
-    ("source", "name", "complaint"),
+    ("source", "name", "message"),
     [
         ("def other(): ...", ":score", "has no function score"),
         (
@@ -268,6 +270,6 @@ def test_closing_ends_a_reward_that_hangs_and_all_that_it_started(start_rewards)
         ("", "c", "is unknown. Use exact_match, boxed_math, format"),
     ],
 )
-def test_a_reward_that_cannot_run_is_refused_at_once(start_rewards, source, name, complaint):
-    with pytest.raises(TigonError, match=complaint):
+def test_a_reward_that_cannot_run_is_refused_at_once(start_rewards, source, name, message):
+    with pytest.raises(TigonError, match=message):
         start_rewards(source, name)

@@ -1,3 +1,5 @@
+"""`tigon generate`: single prompts, datasets, and its refusals."""
+
 import json
 import shutil
 import sys
@@ -19,7 +21,7 @@ from tigon.data.media.stock_processor import image_processor_class
 
 @pytest.fixture
 def command(monkeypatch, capsys):
-    """Returns its status and what it printed."""
+    """Returns a function that runs the command, and gives its exit status and what it printed."""
 
     def run(*arguments):
         capsys.readouterr()
@@ -48,7 +50,7 @@ def stock_answer(inputs, adapter):
     model, tokenizer = (
         kind.from_pretrained(inputs / "model") for kind in (AutoModelForImageTextToText, AutoTokenizer)
     )
-    picture = image_processor_class().from_pretrained(inputs / "model")(
+    pixels = image_processor_class().from_pretrained(inputs / "model")(
         [Image.open(inputs / "0.png")], return_tensors="pt"
     )
     chat = [{"role": "user", "content": f"<|vision_start|>{'<|image_pad|>' * 4}<|vision_end|>{WORDS}"}]
@@ -60,7 +62,7 @@ def stock_answer(inputs, adapter):
     model = PeftModel.from_pretrained(model, adapter) if adapter else model
     marks = (ids == model.config.image_token_id).int()
     answer = model.generate(
-        input_ids=ids, mm_token_type_ids=marks, **picture, max_new_tokens=6, eos_token_id=stops
+        input_ids=ids, mm_token_type_ids=marks, **pixels, max_new_tokens=6, eos_token_id=stops
     )
     return tokenizer.decode(
         [token for token in answer[0, ids.shape[1] :].tolist() if token not in stops],
@@ -70,7 +72,7 @@ def stock_answer(inputs, adapter):
 
 @ONE_GPU_PATH
 @pytest.mark.parametrize("kind", ["model", "adapter", "checkpoint", "config"])
-def test_it_answers_about_a_picture_as_transformers_does_with_the_prompt_of_training(
+def test_it_answers_about_an_image_as_transformers_does_with_the_prompt_of_training(
     inputs, adapter, command, kind, device
 ):
     given = {
@@ -114,27 +116,27 @@ def test_a_model_brings_its_built_in_rewards_but_no_code(
 ):
     model = shutil.copytree(inputs / "model", tmp_path / "model")
     (model / "tigon_config.yaml").write_text(f"reward_function: [{trained_with}]")
-    status, _, said = command(model, f"dataset={inputs / 'rows.json'}", "max_new_tokens=1")
-    assert status == 0 and f"Scoring with {scored_with}" in said
+    status, _, output = command(model, f"dataset={inputs / 'rows.json'}", "max_new_tokens=1")
+    assert status == 0 and f"Scoring with {scored_with}" in output
 
 
 @pytest.mark.parametrize(
-    ("line", "complaint"),
+    ("line", "message"),
     [("temprature: 0.7", "Did you mean"), ("num_beams: 4", "beam search"), ("top_p: 0.5", "need sampling")],
 )
-def test_a_mistake_in_a_file_is_named(inputs, command, tmp_path, line, complaint):
+def test_a_mistake_in_a_file_is_named(inputs, command, tmp_path, line, message):
     (file := tmp_path / "ask.yaml").write_text(
         f"model_name_or_path: {inputs / 'model'}\ninfer_backend: huggingface\nfinetuning_type: lora\n{line}"
     )
-    status, _, said = command(file, "--prompt", "Hi")
-    assert status == 1 and complaint in said and "infer_backend" not in said
+    status, _, output = command(file, "--prompt", "Hi")
+    assert status == 1 and message in output and "infer_backend" not in output
 
 
 def test_a_model_that_gives_nan_is_an_error(inputs, command, tmp_path):
     weights = shutil.copytree(inputs / "model", tmp_path / "model") / "model.safetensors"
     save_file({name: each * torch.nan for name, each in load_file(weights).items()}, weights)
-    status, out, said = command(weights.parent, "--prompt", "Hi", "max_new_tokens=2")
-    assert (status, out) == (1, "") and "logits hold NaN" in said
+    status, out, output = command(weights.parent, "--prompt", "Hi", "max_new_tokens=2")
+    assert (status, out) == (1, "") and "logits hold NaN" in output
 
 
 def test_tigon_data_shows_the_answer_that_a_reward_gets(inputs, tmp_path, monkeypatch, capsys):
@@ -147,7 +149,7 @@ def test_tigon_data_shows_the_answer_that_a_reward_gets(inputs, tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    ("arguments", "complaint"),
+    ("arguments", "message"),
     [
         ([], "Give a question as --prompt"),
         (["--image", "0.png"], "go with a question"),
@@ -163,8 +165,8 @@ def test_tigon_data_shows_the_answer_that_a_reward_gets(inputs, tmp_path, monkey
     ],
     ids=str,
 )
-def test_a_mistake_is_named(inputs, command, arguments, complaint, monkeypatch):
+def test_a_mistake_is_named(inputs, command, arguments, message, monkeypatch):
     monkeypatch.chdir(inputs)
     write_rows(inputs / "bare.jsonl", [{"prompt": WORDS}])
     status, out, error = command("model", *arguments)
-    assert (status, out) == (1, "") and complaint in error
+    assert (status, out) == (1, "") and message in error

@@ -31,7 +31,7 @@ LORA = {"finetuning_type": "lora", "lora_target": "all,experts"}
 
 
 def config_of(inputs, out, **settings):
-    usual = {
+    defaults = {
         "stage": "grpo",
         "reward_function": inputs / "reward.py",
         "global_batch_size": 4,
@@ -40,7 +40,7 @@ def config_of(inputs, out, **settings):
         "reward_workers": 1,
     }
     return write_config(
-        inputs, out, **{key: value for key, value in (usual | settings).items() if value is not None}
+        inputs, out, **{key: value for key, value in (defaults | settings).items() if value is not None}
     )
 
 
@@ -89,8 +89,11 @@ def test_a_run_logs_its_rewards_its_gap_and_some_completions(inputs, tmp_path, c
         for each in completions
     )
     assert len(lines_of(out / "generated_predictions.jsonl")) == 3 and (out / "training_reward.png").is_file()
-    said = capsys.readouterr().out
-    assert "4 prompts x 3 completions of up to 8 tokens, and 2 updates" in said and "with eval_reward" in said
+    output = capsys.readouterr().out
+    assert (
+        "4 prompts x 3 completions of up to 8 tokens, and 2 updates" in output
+        and "with eval_reward" in output
+    )
 
 
 @ONE_GPU_PATH
@@ -99,9 +102,7 @@ def test_a_run_logs_its_rewards_its_gap_and_some_completions(inputs, tmp_path, c
 )
 def test_a_resumed_run_is_the_same_run(inputs, tmp_path, settings, device):
     settings = settings | {"save_steps": 2, "use_cpu": device.type == "cpu", "full_determinism": True}
-    settings |= {
-        "cuda_graphs": False
-    }  # As docs/checkpoints.md asks: which passes replay depends on the past.
+    settings["cuda_graphs"] = False  # Which passes replay from a graph depends on the earlier steps.
     whole = run(inputs, tmp_path / "whole", **settings)
     log, completions = log_of(whole), (whole / "completions.jsonl").read_text()
     resumed = run(inputs, tmp_path / "resumed", resume_from_checkpoint=whole / "checkpoint-2", **settings)
@@ -136,11 +137,11 @@ def test_two_processes_give_the_run_of_one_which_can_resume_it(inputs, tmp_path,
 
 def test_a_reward_that_fails_is_reported_with_its_row_on_any_rank_and_the_run_goes_on(inputs, tmp_path):
     rows = verl_rows(inputs, tmp_path / "train.parquet")
-    said = train_on(
+    output = train_on(
         2, config_of(inputs, tmp_path / "out", dataset=rows, reward_function=inputs / "reward.py:fragile")
     )
-    assert f"no reward for {rows}, row 2: {inputs}/reward.py:fragile raised KeyError at line 7" in said
-    assert f"no reward for {rows}, row 3: {inputs}/reward.py:fragile returned nan" in said
+    assert f"no reward for {rows}, row 2: {inputs}/reward.py:fragile raised KeyError at line 7" in output
+    assert f"no reward for {rows}, row 3: {inputs}/reward.py:fragile returned nan" in output
     assert [(entry["reward_failures"], entry["grad_norm"] > 0) for entry in log_of(tmp_path / "out")] == [
         (0.5, True)
     ] * 4
@@ -162,11 +163,11 @@ def test_a_reward_that_keeps_failing_saves_and_stops_without_showing_its_key(inp
     )
     config.write_text(config.read_text() + "reward_kwargs: {api_key: sk-SECRET}")
     ended = Cluster(ranks, config).wait()
-    said = "".join(each.output for each in ended)
-    assert all(each.status for each in ended), said
-    assert "In 2 steps in a row, up to step 3" in said and "the judge refuses <hidden>" in said
+    output = "".join(each.output for each in ended)
+    assert all(each.status for each in ended), output
+    assert "In 2 steps in a row, up to step 3" in output and "the judge refuses <hidden>" in output
     assert [entry["reward_failures"] for entry in log_of(out / "checkpoint-3")] == [0, 1, 1]
-    assert "sk-SECRET" not in said
+    assert "sk-SECRET" not in output
     assert not [path for path in out.rglob("*") if path.is_file() and b"sk-SECRET" in path.read_bytes()]
 
 
@@ -200,18 +201,18 @@ def test_a_run_never_replaces_or_removes_its_own_data(inputs, tmp_path):
     assert rows.read_text() == text
 
 
-def test_a_prompt_whose_picture_one_rank_cannot_read_is_skipped_by_all(inputs, tmp_path, monkeypatch):
+def test_a_prompt_whose_image_one_rank_cannot_read_is_skipped_by_all(inputs, tmp_path, monkeypatch):
     rows = [{"prompt": f"<image>{WORDS}", "images": [f"{n}.png"]} for n in range(3)]
     settings = {"dataset": write_rows(tmp_path / "rows.jsonl", rows), "global_batch_size": 3, "max_steps": 2}
     config = config_of(inputs, tmp_path / "two", context_parallel_size=2, **settings)
     assert "rows.jsonl, row 2" in train_on(2, config, partial(blind_to, "1.png", 1))
-    monkeypatch.setattr(RowEncoder, "sample", RowEncoder.sample)  # So that it is put back.
+    monkeypatch.setattr(RowEncoder, "sample", RowEncoder.sample)  # This restores it after the test.
     blind_to("1.png", 0, 0)
     assert_same_run(tmp_path / "two", run(inputs, tmp_path / "one", **settings))
 
 
 @pytest.mark.parametrize(
-    ("settings", "complaint"),
+    ("settings", "message"),
     [
         ({"reward_function": "[]"}, "is unknown"),
         ({"reward_function": ","}, "stage: grpo needs reward_function"),
@@ -230,10 +231,10 @@ def test_a_prompt_whose_picture_one_rank_cannot_read_is_skipped_by_all(inputs, t
     ids=str,
 )
 def test_what_cannot_work_is_refused_before_the_weights_load(
-    inputs, tmp_path, settings, complaint, monkeypatch
+    inputs, tmp_path, settings, message, monkeypatch
 ):
     monkeypatch.setattr(setup, "TrainingStep", None)
-    with pytest.raises(TigonError, match=complaint):
+    with pytest.raises(TigonError, match=message):
         run(inputs, tmp_path / "out", **settings)
     assert not (tmp_path / "out").exists()
 

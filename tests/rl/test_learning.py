@@ -58,12 +58,12 @@ def test_the_demo_learns_colours_from_rewards(device, seed, tmp_path, capsys):
 
 @ONE_GPU_PATH
 def test_shuffled_rewards_teach_nothing(device, tmp_path, capsys):
-    episodes_of, rng = grpo.episodes_of, random.Random(0)
+    group_episodes, rng = grpo.group_episodes, random.Random(0)
 
     def shuffled(prompt, completions, scores, policy):
-        return episodes_of(prompt, completions, rng.sample(scores, len(scores)), policy)
+        return group_episodes(prompt, completions, rng.sample(scores, len(scores)), policy)
 
-    with mock.patch.object(grpo, "episodes_of", shuffled):
+    with mock.patch.object(grpo, "group_episodes", shuffled):
         assert max(before_and_after(tmp_path, 0, device, capsys)) < 0.4
 
 

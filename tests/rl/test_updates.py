@@ -16,18 +16,18 @@ from support.devices import ONE_GPU_PATH, TUNED
 from support.families import FAMILIES, IMAGE_TOKEN, MARKERS, VIDEO_TOKEN, build, cast_weights
 from support.layouts import on, padded, without
 from support.reference import gradients_of, stock_copy, wide_model
-from support.rollouts import asked_of, grpo_of, prompt_chats
+from support.rollouts import grpo_of, prompt_chats, prompt_records
 from tigon.config.step_settings import Lora, Policy, PolicyTerms, StepSettings
 from tigon.engine.step import TrainingStep
 from tigon.generate import decoder as decoder_module
-from tigon.generate.requests import Completion, Decoding
+from tigon.generate.requests import Completion, GenerationParams
 from tigon.ops.decoding import Sampling
 from tigon.ops.policy import Experience
-from tigon.rl.advantages import Episode, episodes_of, pack_episodes
+from tigon.rl.advantages import Episode, group_episodes, pack_episodes
 
 _RATE = 0.05
 POLICIES = {
-    "usual": Policy(),
+    "default": Policy(),
     "entropy and temperature": Policy(PolicyTerms(entropy_weight=0.1), temperature=0.7, scales_rewards=False),
     "mini-batches": Policy(PolicyTerms(0.1, 0.2, 1.2, 0.3), mini_batches=2, iterations=2),
     "gspo": Policy(PolicyTerms(0.05, 0.08, by_sequence=True), means_by_sequence=True, mini_batches=3),
@@ -37,11 +37,11 @@ POLICIES = {
 
 
 def step_of(model, device, policy, **settings):
-    usual = {"precision": "fp32", "freeze_vision_tower": False, "freeze_multi_modal_projector": False}
-    return TrainingStep(model, StepSettings(policy=policy, **usual | settings), device)
+    defaults = {"precision": "fp32", "freeze_vision_tower": False, "freeze_multi_modal_projector": False}
+    return TrainingStep(model, StepSettings(policy=policy, **defaults | settings), device)
 
 
-def with_plain_descent(step):
+def with_sgd(step):
     """Returns each update's gradients. AdamW would magnify the rounding of those near zero."""
     seen = []
 
@@ -56,7 +56,7 @@ def with_plain_descent(step):
     return seen
 
 
-def plain_updates(stock, chats, groups, policy):
+def reference_updates(stock, chats, groups, policy):
     """Yields each update's loss and gradients."""
     reference, terms, samples = copy.deepcopy(stock), policy.terms, []
 
@@ -65,15 +65,15 @@ def plain_updates(stock, chats, groups, policy):
         return every.gather(1, tokens.long()[:, None])[:, 0], -(every.exp() * every).sum(1)
 
     for index, (one, group) in enumerate(zip(chats, groups, strict=True)):
-        group = [answer for answer in group if answer.verdict.score is not None]
-        rewards = torch.tensor([answer.verdict.score for answer in group]).double()
+        group = [scored for scored in group if scored.reward.score is not None]
+        rewards = torch.tensor([scored.reward.score for scored in group]).double()
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6 if policy.scales_rewards else 1)
-        for answer, advantage in zip(group, advantages, strict=True):
-            tokens, drawn = answer.completion.tokens, answer.completion.log_probs
+        for scored, advantage in zip(group, advantages, strict=True):
+            tokens, sampled = scored.completion.tokens, scored.completion.log_probs
             old = scores(reference, one, tokens)[0].detach()
             low, high = policy.ratio_bounds or (0, torch.inf)
-            kept = ((drawn - old).exp() >= low) & ((drawn - old).exp() <= high)
-            gap = {"none": torch.zeros(1), "token": old - drawn, "sequence": (old - drawn).sum()[None]}
+            kept = ((sampled - old).exp() >= low) & ((sampled - old).exp() <= high)
+            gap = {"none": torch.zeros(1), "token": old - sampled, "sequence": (old - sampled).sum()[None]}
             correction = gap[policy.correction].exp().clamp(max=policy.correction_cap)
             samples.append(
                 (index * policy.mini_batches // len(chats), one, tokens, advantage, old, kept, correction)
@@ -104,37 +104,37 @@ def plain_updates(stock, chats, groups, policy):
 
 
 def assert_follows_the_formulas(family, device, policy, size):
-    model, chats, drawn = build(family), prompt_chats(family), []
+    model, chats, sampled = build(family), prompt_chats(family), []
     model.lm_head.weight.data[MARKERS.start :] *= 4
     stock, step = stock_copy(model), step_of(model, device, policy)
-    gradients, grpo = with_plain_descent(step), grpo_of(step, size=size, records_routes=not policy.needs_old)
+    gradients, grpo = with_sgd(step), grpo_of(step, size=size, records_routes=not policy.needs_old)
 
-    def stray(_, groups):
-        """As a rollout in lower precision would."""
-        drawn.extend(groups)
+    def perturb(_, groups):
+        """Adds noise to the log-probabilities, as a rollout in lower precision would."""
+        sampled.extend(groups)
         torch.manual_seed(0)
-        for answer in chain(*groups) if policy.correction != "none" else ():
-            answer.completion.log_probs.add_(0.2 * torch.randn(len(answer.completion.tokens)))
+        for scored in chain(*groups) if policy.correction != "none" else ():
+            scored.completion.log_probs.add_(0.2 * torch.randn(len(scored.completion.tokens)))
 
-    result = replace(grpo, watch=stray).run(asked_of(chats))
-    losses, expected = zip(*plain_updates(stock, chats, drawn, policy), strict=True)
+    result = replace(grpo, on_rollout=perturb).run(prompt_records(chats))
+    losses, expected = zip(*reference_updates(stock, chats, sampled, policy), strict=True)
     assert result.loss.item() == pytest.approx(sum(losses) / len(losses), abs=1e-5)
     for number, (ours, theirs) in enumerate(zip(gradients, expected, strict=True)):
         ours = {name: each for name, each in ours.items() if name in theirs or each.any()}
         # Each update starts from weights that the rounding of those before has moved.
         assert_tensors_match(ours, theirs, FP32_BOUND * 5**number)
-    return result.metrics, [answer.completion for group in drawn for answer in group]
+    return result.metrics, [scored.completion for group in sampled for scored in group]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_has_the_plain_loss_and_gradients(device, family):
+def test_every_family_has_the_reference_loss_and_gradients(device, family):
     metrics, _ = assert_follows_the_formulas(family, device, POLICIES["entropy and temperature"], 7)
     assert metrics["rollout_gap"] < 1e-5 and metrics["clip_ratio"] == 0
 
 
 @ONE_GPU_PATH
 @pytest.mark.parametrize("name", POLICIES)
-def test_every_setting_has_the_plain_loss_and_gradients(device, name):
+def test_every_setting_has_the_reference_loss_and_gradients(device, name):
     policy = POLICIES[name]
     metrics, completions = assert_follows_the_formulas("qwen3_vl_moe", device, policy, 3)
     assert metrics["reward_failures"] > 0
@@ -148,29 +148,29 @@ def test_every_setting_has_the_plain_loss_and_gradients(device, name):
 def test_equal_rewards_have_no_advantage_and_a_lone_one_has_none_either():
     completions = [Completion(torch.ones(1), torch.ones(1), True)] * 3
     for scores in ([0.1] * 3, [None, 7.0, None], [None] * 3):
-        episodes = episodes_of(None, completions, scores, Policy())
+        episodes = group_episodes(None, completions, scores, Policy())
         assert [each.advantage for each in episodes] == [0] * 3
-        assert [bool(each.counts) for each in episodes] == [score is not None for score in scores]
+        assert [bool(each.loss_mask) for each in episodes] == [score is not None for score in scores]
 
 
 @ONE_GPU_PATH
 def test_under_lora_the_reference_is_the_model_without_its_adapter(device):
-    model, chats, drawn = build("qwen3_vl_moe"), prompt_chats("qwen3_vl_moe"), []
+    model, chats, sampled = build("qwen3_vl_moe"), prompt_chats("qwen3_vl_moe"), []
     stock = stock_copy(model)
     step = step_of(
         model, device, Policy(PolicyTerms(kl_weight=0.1)), method=Lora(("all", "experts"), dropout=0.5)
     )
     stir(step.model)
-    metrics = grpo_of(step, drawn=drawn).run(asked_of(chats)).metrics
+    metrics = grpo_of(step, sampled=sampled).run(prompt_records(chats)).metrics
     distances = torch.cat(
         [
             stock_log_softmax(stock, one, a.completion.tokens).gather(1, a.completion.tokens.long()[:, None])[
                 :, 0
             ]
             - a.completion.log_probs
-            for one, group in zip(chats, drawn[0], strict=True)
+            for one, group in zip(chats, sampled[0], strict=True)
             for a in group
-            if a.verdict.score is not None
+            if a.reward.score is not None
         ]
     )
     assert metrics["kl"].item() == pytest.approx(
@@ -185,15 +185,15 @@ def test_replayed_routing_outlives_a_change_of_the_routers(device, recompute):
     def experts_that_learn(replays):
         model = build("qwen3_moe", num_experts=64)
         step = step_of(model, device, Policy(PolicyTerms(entropy_weight=0.1)), recompute=recompute)
-        gradients, drawn = with_plain_descent(step), []
+        gradients, sampled = with_sgd(step), []
 
         def reverse_routers(_, groups):
-            drawn.extend(groups[0])
+            sampled.extend(groups[0])
             for layer in model.model.layers:
                 layer.mlp.gate.weight.data.neg_()
 
-        grpo = grpo_of(step, records_routes=replays, generations=2, max_new_tokens=4, stops=())
-        replace(grpo, watch=reverse_routers).run(asked_of([chat(4)]))
+        grpo = grpo_of(step, records_routes=replays, generations=2, max_new_tokens=4, stop_tokens=())
+        replace(grpo, on_rollout=reverse_routers).run(prompt_records([chat(4)]))
         return set(
             gradients[0]["model.layers.0.mlp.experts.down_proj"]
             .flatten(1)
@@ -201,11 +201,11 @@ def test_replayed_routing_outlives_a_change_of_the_routers(device, recompute):
             .nonzero()
             .flatten()
             .tolist()
-        ), drawn
+        ), sampled
 
-    learning, drawn = experts_that_learn(True)
+    learning, sampled = experts_that_learn(True)
     assert learning == {
-        int(e) for answer in drawn for e in torch.cat(answer.completion.routes)[:, 0].flatten()
+        int(e) for scored in sampled for e in torch.cat(scored.completion.routes)[:, 0].flatten()
     }
     assert experts_that_learn(False)[0] != learning
 
@@ -216,7 +216,9 @@ def test_a_graph_of_the_layers_takes_each_batchs_own_routes(device):
         model = wide_model("qwen3_vl_moe", torch.bfloat16)
         step = step_of(model, device, Policy(), cuda_graphs=cuda_graphs, learning_rate=0.0)
         grpo = grpo_of(step, records_routes=True, size=2)
-        found = [grpo.run(asked_of(prompt_chats("qwen3_vl_moe", step=n), n)).grad_norm.item() for n in (1, 2)]
+        found = [
+            grpo.run(prompt_records(prompt_chats("qwen3_vl_moe", step=n), n)).grad_norm.item() for n in (1, 2)
+        ]
         assert not cuda_graphs or step.memory.graphs.captured
         return found
 
@@ -225,7 +227,7 @@ def test_a_graph_of_the_layers_takes_each_batchs_own_routes(device):
 
 @ONE_GPU_PATH
 @pytest.mark.parametrize("offload", ["none", "optimizer"])
-def test_lending_the_gradients_memory_changes_no_update(device, offload, monkeypatch):
+def test_lending_the_gradients_memory_to_the_decoder_changes_no_update(device, offload, monkeypatch):
     def weights():
         step = step_of(
             build("qwen3_vl_moe"), device, Policy(), offload=offload, learning_rate=1e-3, adam_epsilon=1e-5
@@ -235,13 +237,13 @@ def test_lending_the_gradients_memory_changes_no_update(device, offload, monkeyp
             lambda *_: sizes.append(step.optimizer.gradients[0].tensor.untyped_storage().nbytes())
         )
         for number in (1, 2):
-            grpo.run(asked_of(prompt_chats("qwen3_vl_moe", 2), number))
+            grpo.run(prompt_records(prompt_chats("qwen3_vl_moe", 2), number))
         return step.trained, min(sizes)
 
     expected, size = weights()
     monkeypatch.setattr(decoder_module, "room_on", lambda _: 0)
-    actual, lent_size = weights()
-    assert size > lent_size == 0
+    actual, freed_size = weights()
+    assert size > freed_size == 0
     assert_tensors_match(actual, expected)
 
 
@@ -252,7 +254,7 @@ def test_training_on_text_after_generating_with_images_is_as_on_a_fresh_model(de
     def gradients(generates):
         step = step_of(build(family), device, None)
         with step.decoding():
-            step.decoder().generate(prompts_of(prompt_chats(family, 4 * generates)), Decoding(5))
+            step.decoder().generate(prompts_of(prompt_chats(family, 4 * generates)), GenerationParams(5))
         step.accumulate([pack([chat(11, seed=seed) for seed in range(rows)], step.model.config)])
         return step.gradients()
 
@@ -292,13 +294,15 @@ def test_log_probabilities_and_gradients_do_not_depend_on_the_batch_or_the_mode(
     """In bf16 another batch may take another kernel, whose rounding differs."""
     family, policy, is_exact = "qwen3_vl_moe", Policy(temperature=0.7), dtype == torch.float32
     model = wide_model(family, dtype)
-    # Under another trainer, a drawn media token would stand for media.
+    # Under another trainer, a sampled media token would stand for media.
     model.lm_head.weight.data[MARKERS.start :] = 0
-    host = accelerated(cast_weights(copy.deepcopy(model), dtype), device).eval()
+    patched = accelerated(cast_weights(copy.deepcopy(model), dtype), device).eval()
     step = step_of(model, device, policy, precision="fp32" if is_exact else "bf16", cuda_graphs=False)
     chats = prompt_chats(family, 4)
     with step.decoding():
-        groups = step.decoder().generate(prompts_of(chats), Decoding(24, sampling=Sampling(0.7, top_k=20)))
+        groups = step.decoder().generate(
+            prompts_of(chats), GenerationParams(24, sampling=Sampling(0.7, top_k=20))
+        )
     episodes = [
         Episode(sample_of(one), each, 0.0, torch.ones(24, dtype=torch.bool))
         for one, (each,) in zip(chats, groups, strict=True)
@@ -320,7 +324,7 @@ def test_log_probabilities_and_gradients_do_not_depend_on_the_batch_or_the_mode(
         )
         for one, e in zip(chats, episodes, strict=True)
     ]
-    left = host(**on(device, without(padded(extended, "left"), "labels")), temperature=0.7).log_probs[
+    left = patched(**on(device, without(padded(extended, "left"), "labels")), temperature=0.7).log_probs[
         :, -25:-1
     ]
     others = (

@@ -18,13 +18,13 @@ def prompts_of(chats, seed=0):
 
 def stock_log_softmax(stock, chat, tokens, temperature=1.0):
     """[tokens, vocabulary], before each of `tokens`. Those are text, whatever their ids."""
-    drawn = tokens.long()
-    ids = torch.cat([chat.input_ids, torch.zeros_like(drawn)])
+    sampled = tokens.long()
+    ids = torch.cat([chat.input_ids, torch.zeros_like(sampled)])
 
-    def embed_what_was_drawn(table, _, rows):
-        return torch.cat([rows[:, : len(chat)], table.weight[drawn][None]], 1) if rows.dim() == 3 else rows
+    def embed_sampled_tokens(table, _, rows):
+        return torch.cat([rows[:, : len(chat)], table.weight[sampled][None]], 1) if rows.dim() == 3 else rows
 
-    with stock.get_input_embeddings().register_forward_hook(embed_what_was_drawn):
+    with stock.get_input_embeddings().register_forward_hook(embed_sampled_tokens):
         logits = stock(**without(one_row([Chat(ids, ids, chat.media)]), "labels"), use_cache=False).logits
     return (logits[0, len(chat) - 1 : -1].double() / temperature).log_softmax(-1)
 

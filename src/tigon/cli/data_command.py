@@ -24,10 +24,10 @@ from tigon.data.readers.sources import Source
 from tigon.data.splits import open_splits, read_evaluation, source_notes
 from tigon.data.survey import Survey, describe, read_all
 from tigon.errors import TigonError
+from tigon.generate.setup import checked_prompts, start_rewards
 from tigon.objectives.registry import objective_of
 from tigon.runtime.publishing import Publisher, locked, require_unused
 from tigon.runtime.terminal import printable
-from tigon.train.generation import checked_prompts, start_rewards
 
 _BOX_SCALE = 1000
 _MOCK_ROWS = 16

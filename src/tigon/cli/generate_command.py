@@ -26,8 +26,9 @@ from tigon.data.splits import open_splits
 from tigon.errors import TigonError, is_out_of_memory
 from tigon.finetune.lora import load_adapters, quantizing
 from tigon.generate.decoder import Decoder
-from tigon.generate.generator import NOT_FINITE, Generator, stop_tokens
+from tigon.generate.generator import NOT_FINITE, Generator
 from tigon.generate.prediction import Prediction, Record, as_lines
+from tigon.generate.setup import generation_params, prompt_loader, require_answers, start_rewards, stop_tokens
 from tigon.metrics.history import for_json
 from tigon.models.patch.accelerate import accelerate
 from tigon.objectives.registry import objective_of
@@ -35,7 +36,6 @@ from tigon.rewards.runner import RewardRunner
 from tigon.rl.reward_failures import require_rewards
 from tigon.runtime.files import Origin
 from tigon.runtime.host_group import SINGLE_PROCESS
-from tigon.train.generation import decoding_of, prompt_loader, require_answers, start_rewards
 from tigon.train.preflight import check_precision, sources_of
 
 
@@ -105,7 +105,9 @@ class GenerateCommand:
     ) -> dict[str, float]:
         config, start, encoder = self._config, self._start, self._encoder
         stops = stop_tokens(start.folder, start.model_config, encoder)
-        decoding = decoding_of(config, stops, samples=config.do_sample, generations=config.num_generations)
+        decoding = generation_params(
+            config, stops, samples=config.do_sample, generations=config.num_generations
+        )
         loader = prompt_loader(config, encoder, start.model_config, SINGLE_PROCESS, 0, 1)
         with ExitStack() as stack:
             stack.enter_context(self._explaining_out_of_memory())
@@ -156,7 +158,7 @@ class GenerateCommand:
         report = accelerate(model.eval())
         if bits:
             require_fused(report)
-        return Decoder(model, device, dtype, replays=config.cuda_graphs and not report.skipped)
+        return Decoder(model, device, dtype, cuda_graphs=config.cuda_graphs and not report.skipped)
 
     @contextmanager
     def _explaining_out_of_memory(self) -> Iterator[None]:

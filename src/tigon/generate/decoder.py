@@ -1,4 +1,8 @@
-"""Completes prompts. Each is encoded once for its whole group, and a row that ends is filled at once."""
+"""Completes prompts by continuous batching.
+
+Each prompt is prefilled once into a prompt slot of the KV cache, which all its completions share. Each
+completion then takes a slot of the decode batch, and when one ends, the next takes its slot at once.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,45 +15,61 @@ import numpy as np
 import torch
 
 from tigon.errors import TigonError
-from tigon.generate.decode_batch import Rows, Start, Streams, stacked_routes
-from tigon.generate.requests import Completion, Decoding, Prompt
+from tigon.generate.decode_batch import CudaResources, DecodeBatch, ReadySequence, stack_routes
+from tigon.generate.requests import Completion, GenerationParams, Prompt
 from tigon.models.batch import IGNORED_LABEL, Sample, pack_samples
 from tigon.models.decode_cache import DecodeCache, Prefill
+from tigon.models.families import spec_of
 from tigon.models.parallel_context import NO_PARALLELISM, ParallelContext
 from tigon.models.passes import PassContext, PassInputs, compute_hidden
 from tigon.ops.library import kernel_path
 from tigon.plan.cluster import room_on
-from tigon.plan.decoding import PREFILL_TOKENS, DecodeRequest, plan_decoding
-from tigon.plan.shapes import model_shape, text_of
+from tigon.plan.decoding import PREFILL_TOKENS, DecodePlan, DecodeRequest, plan_decoding
+from tigon.plan.shapes import model_shape
 from tigon.runtime import heartbeat
 
-Finished = Callable[[int, int, Completion], None]  # with its prompt's index, and its own in the group
+# Takes the prompt's index, the completion's index in its group, and the completion.
+OnFinished = Callable[[int, int, Completion], None]
 
 
 class DecodeGroup:
-    """The ranks that trade tokens while they decode, and so must take every pass together. Here, none."""
+    """The ranks that exchange tokens while they decode, and so must run every forward pass together.
+
+    This base class is a rank that decodes alone.
+    """
 
     expert_ranks = 1
-    can_replay = True
+    can_capture = True  # Whether a CUDA graph can hold the group's collectives.
 
-    def most(self, *numbers: int) -> Sequence[int]:
+    def all_max(self, *numbers: int) -> Sequence[int]:
+        """Returns the maximum of each number over the ranks."""
         return numbers
 
-    def peers(self, rows: int) -> ParallelContext:
-        """For a pass in which no rank has more."""
+    def parallel_context(self, max_tokens: int) -> ParallelContext:
+        """Returns the context for a pass in which no rank has more than `max_tokens` tokens."""
         return NO_PARALLELISM
 
 
-class Usage(NamedTuple):
-    rows: int = 0
+class DecodeStats(NamedTuple):
+    """What one call of `Decoder.generate` used."""
+
+    slots: int = 0
     steps: int = 0
     prefills: int = 0
 
 
-class Decoder:
-    """`model` is accelerated, and its weights must be whole whenever this runs, but for the experts'.
+class _ScheduledPrompt(NamedTuple):
+    prompt_index: int
+    prompt_slot: int
+    cache_start: int
 
-    Inside `lend`, more memory is free. It is entered only if the rows would be fewer without.
+
+class Decoder:
+    """Generates tokens with an accelerated model.
+
+    The model's weights must be gathered while this runs, apart from those of experts that `group` reaches.
+    `borrow_memory` opens a context in which more device memory is free. It is entered only if the decode
+    batch would otherwise have fewer slots than it can use.
     """
 
     def __init__(
@@ -57,159 +77,168 @@ class Decoder:
         model: Any,
         device: torch.device,
         dtype: torch.dtype,
-        company: DecodeGroup | None = None,
-        lend: Callable[[], AbstractContextManager[object]] = nullcontext,
-        replays: bool = True,
+        group: DecodeGroup | None = None,
+        borrow_memory: Callable[[], AbstractContextManager[object]] = nullcontext,
+        cuda_graphs: bool = True,
     ) -> None:
-        self._model, self._device, self._dtype, self._lend = model, device, dtype, lend
-        self._company = company or DecodeGroup()
-        self._streams = Streams(device) if device.type == "cuda" else None
-        self._replays = replays and self._company.can_replay
+        self._model, self._device, self._dtype, self._borrow_memory = model, device, dtype, borrow_memory
+        self._dims = spec_of(model).dims(model.config)
+        self._group = group or DecodeGroup()
+        self._cuda = CudaResources(device) if device.type == "cuda" else None
+        self._cuda_graphs = cuda_graphs and self._group.can_capture
         on_hopper = kernel_path(device) == "hopper"
         self._shape = model_shape(model, is_fp32=dtype == torch.float32, on_hopper=on_hopper)
-        self.usage = Usage()  # of the latest call
+        self.stats = DecodeStats()  # These are from the latest call.
 
     def generate(
-        self, prompts: Sequence[Prompt], how: Decoding, finished: Finished | None = None
+        self, prompts: Sequence[Prompt], params: GenerationParams, on_finished: OnFinished | None = None
     ) -> list[list[Completion]]:
-        """Each prompt's group. `finished` hears of each completion as soon as it ends."""
+        """Returns each prompt's group of completions. `on_finished` is called as soon as each one ends."""
         lengths = [len(prompt.sample.input_ids) for prompt in prompts]
         if min(lengths, default=2) < 2:
             raise TigonError("A prompt needs at least two tokens.")
-        if not getattr(self._model.config.get_text_config(), "num_experts", 0):
-            how = replace(how, records_routes=False)
-        count, tokens, longest = self._company.most(len(prompts), sum(lengths), max(lengths, default=0))
+        if not self._dims.experts:
+            params = replace(params, records_routes=False)
+        count, tokens, longest = self._group.all_max(len(prompts), sum(lengths), max(lengths, default=0))
         if not count:
             return []
-        ranks = self._company.expert_ranks
-        demand = DecodeRequest(
-            count, how.generations, tokens, longest, how.max_new_tokens, how.most_rows, PREFILL_TOKENS, ranks
+        request = DecodeRequest(
+            prompts=count,
+            generations=params.generations,
+            prompt_tokens=tokens,
+            max_prompt_tokens=longest,
+            max_new_tokens=params.max_new_tokens,
+            max_rows=params.max_slots,
+            prefill_tokens=PREFILL_TOKENS,
+            expert_ranks=self._group.expert_ranks,
         )
-        is_short = self._size(demand)[0] < min(how.most_rows, count * how.generations)
+        lacks_memory = self._plan(request).rows < min(params.max_slots, count * params.generations)
         groups: list[dict[int, Completion]] = [{} for _ in prompts]
-        with self._lend() if is_short else nullcontext(), torch.no_grad():
-            for start, completion in self._completions(prompts, how, demand):
-                groups[start.prompt][start.number] = completion
-                if finished:
-                    finished(start.prompt, start.number, completion)
-        return [[group[number] for number in range(how.generations)] for group in groups]
+        with self._borrow_memory() if lacks_memory else nullcontext(), torch.no_grad():
+            for sequence, completion in self._run(prompts, params, request):
+                groups[sequence.prompt_index][sequence.index_in_group] = completion
+                if on_finished:
+                    on_finished(sequence.prompt_index, sequence.index_in_group, completion)
+        return [[group[index] for index in range(params.generations)] for group in groups]
 
-    def _size(self, demand: DecodeRequest) -> Sequence[int]:
-        """Rows and places, the same on all ranks."""
-        (lack,) = self._company.most(-max(0, room_on(self._device)))
-        plan = plan_decoding(self._shape, demand, -lack)
-        return plan.rows, plan.prompt_slots
+    def _plan(self, request: DecodeRequest) -> DecodePlan:
+        """Sizes the batch and the KV cache for the rank with the least free memory, so all ranks agree."""
+        (negated_budget,) = self._group.all_max(-max(0, room_on(self._device)))
+        return plan_decoding(self._shape, request, -negated_budget)
 
-    def _completions(
-        self, prompts: Sequence[Prompt], how: Decoding, demand: DecodeRequest
-    ) -> Iterator[tuple[Start, Completion]]:
-        count, places = self._size(demand)
-        queue = _Queue(prompts, how.generations, places, demand)
-        tokens, longest = (
-            queue.cache_rows + count * how.max_new_tokens,
-            demand.max_prompt_tokens + how.max_new_tokens,
+    def _run(
+        self, prompts: Sequence[Prompt], params: GenerationParams, request: DecodeRequest
+    ) -> Iterator[tuple[ReadySequence, Completion]]:
+        """The scheduling loop: it prefills while slots would go unused, and otherwise runs a decode step."""
+        slots, prompt_slots, _ = self._plan(request)
+        queue = _PromptQueue(prompts, prompt_slots, request)
+        cache_rows = queue.cache_rows + slots * params.max_new_tokens
+        max_seqlen = request.max_prompt_tokens + params.max_new_tokens
+        cache = DecodeCache(
+            self._model, slots, prompt_slots, cache_rows, max_seqlen, self._dtype, self._device
         )
-        pasts = DecodeCache(self._model, count, places, tokens, longest, self._dtype, self._device)
-        peers = self._company.peers(count)
-        rows = Rows(self._model, pasts, queue.cache_rows, how, peers, self._streams, self._replays)
-        ready: deque[Start] = deque()
+        parallel = self._group.parallel_context(slots)
+        batch = DecodeBatch(
+            self._model, cache, queue.cache_rows, params, parallel, self._cuda, self._cuda_graphs
+        )
+        ready: deque[ReadySequence] = deque()
         prefills = 0
         while True:
-            taken = queue.take() if len(ready) < rows.free else []
-            own = sum(len(prompts[each.prompt].sample.input_ids) for each in taken)
-            most, is_busy = self._company.most(own, bool(taken or ready or not rows.is_idle))
-            if not is_busy:
+            scheduled = queue.schedule() if len(ready) < batch.free_slots else []
+            local_tokens = sum(len(prompts[each.prompt_index].sample.input_ids) for each in scheduled)
+            has_work = bool(scheduled or ready or not batch.is_idle)
+            prefill_tokens, any_has_work = self._group.all_max(local_tokens, has_work)
+            if not any_has_work:
                 break
             heartbeat.beat()
-            if most:
-                ready += self._prefill(prompts, taken, how, pasts, self._company.peers(most))
+            if prefill_tokens:
+                prefill_parallel = self._group.parallel_context(prefill_tokens)
+                ready += self._prefill(prompts, scheduled, params, cache, prefill_parallel)
                 prefills += 1
                 continue
-            rows.begin([ready.popleft() for _ in range(min(rows.free, len(ready)))])
-            rows.step()
-            for start, completion in rows.finished():
-                queue.release(start.place)
-                yield start, completion
-        if self._streams:  # A step is still queued, and its graph is about to go.
+            batch.admit([ready.popleft() for _ in range(min(batch.free_slots, len(ready)))])
+            batch.step()
+            for sequence, completion in batch.pop_finished():
+                queue.release(sequence.prompt_slot)
+                yield sequence, completion
+        if self._cuda:  # A step is still queued, and its graph is about to be freed.
             torch.cuda.current_stream(self._device).synchronize()
-        self.usage = Usage(count, rows.steps, prefills)
+        self.stats = DecodeStats(slots, batch.steps, prefills)
 
     def _prefill(
         self,
         prompts: Sequence[Prompt],
-        taken: Sequence["_Placed"],
-        how: Decoding,
-        pasts: DecodeCache,
-        peers: ParallelContext,
-    ) -> list[Start]:
-        """A rank with no prompt still serves the others' tokens."""
-        samples = [prompts[each.prompt].sample for each in taken]
-        openings = [_opening(sample) for sample in samples or [Sample(*torch.zeros(2, 2, dtype=torch.int64))]]
-        batch = pack_samples(openings, self._model.config)
+        scheduled: Sequence[_ScheduledPrompt],
+        params: GenerationParams,
+        cache: DecodeCache,
+        parallel: ParallelContext,
+    ) -> list[ReadySequence]:
+        """Fills the KV cache of the scheduled prompts in one packed pass, and returns all their sequences."""
+        samples = [prompts[each.prompt_index].sample for each in scheduled]
+        # A rank with no prompt runs a dummy one, because its experts must still process the others' tokens.
+        prefixes = [_prefix(sample) for sample in samples or [Sample(*torch.zeros(2, 2, dtype=torch.int64))]]
+        batch = pack_samples(prefixes, self._model.config)
         inputs, lengths, prefill = PassInputs(batch.to(self._device)), list(batch.sample_lengths), None
-        if taken:
-            spans = [torch.arange(each.start, each.start + n) for each, n in zip(taken, lengths, strict=True)]
-            indices = torch.cat(spans), torch.tensor([each.place for each in taken])
-            prefill = Prefill(pasts, *(each.to(self._device, non_blocking=True) for each in indices))
-        context = PassContext(peers, prefill=prefill, records_routes=how.records_routes)
-        by_layer = compute_hidden(self._model, inputs, context).routes
+        if scheduled:
+            pairs = zip(scheduled, lengths, strict=True)
+            rows = torch.cat([torch.arange(each.cache_start, each.cache_start + n) for each, n in pairs])
+            indices = rows, torch.tensor([each.prompt_slot for each in scheduled])
+            prefill = Prefill(cache, *(each.to(self._device, non_blocking=True) for each in indices))
+        context = PassContext(parallel=parallel, prefill=prefill, records_routes=params.records_routes)
         routes: Sequence[Any] = [None] * len(lengths)
-        if by_layer:
-            routes = stacked_routes(by_layer, len(text_of(self._model).layers)).short().cpu().split(lengths)
+        if by_layer := compute_hidden(self._model, inputs, context).routes:
+            routes = stack_routes(by_layer, self._dims.layers).short().cpu().split(lengths)
 
-        starts = []
-        ends = (int(each.max()) + 1 for each in batch.positions.split(lengths, 1))
-        for (index, place, first), sample, length, position, chosen in zip(
-            taken, samples, lengths, ends, routes, strict=False
+        sequences = []
+        next_positions = (int(each.max()) + 1 for each in batch.positions.split(lengths, 1))
+        for (index, slot, start), sample, length, position, prefix_routes in zip(
+            scheduled, samples, lengths, next_positions, routes, strict=False
         ):
-            for number in range(how.generations):
+            token = int(sample.input_ids[-1])
+            for number in range(params.generations):
                 seed = np.random.SeedSequence((*prompts[index].seed, number)).generate_state(2).view(np.int32)
-                token = int(sample.input_ids[-1])
-                starts.append(
-                    Start(index, number, place, first, length, token, position, seed.tolist(), chosen)
+                sequences.append(
+                    ReadySequence(
+                        index, number, slot, start, length, token, position, seed.tolist(), prefix_routes
+                    )
                 )
-        return starts
+        return sequences
 
 
-class _Placed(NamedTuple):
-    prompt: int
-    place: int
-    start: int  # in the cache
+class _PromptQueue:
+    """The prompts that wait for a prompt slot. A slot is freed when its prompt's last completion ends."""
 
-
-class _Queue:
-    """The prompts that wait for a place. One is free again once its whole group has ended."""
-
-    def __init__(
-        self, prompts: Sequence[Prompt], generations: int, places: int, demand: DecodeRequest
-    ) -> None:
+    def __init__(self, prompts: Sequence[Prompt], prompt_slots: int, request: DecodeRequest) -> None:
         self._lengths = [len(prompt.sample.input_ids) for prompt in prompts]
-        sizes = self._lengths if places == demand.prompts else [demand.max_prompt_tokens] * places
-        *self._starts, self.cache_rows = accumulate(sizes, initial=0)
-        self._waiting, self._free = deque(range(len(prompts))), deque(range(places))
-        self._generations = generations
-        self._left: dict[int, int] = {}
+        # A slot that is reused must be able to hold any prompt.
+        is_reused = prompt_slots != request.prompts
+        sizes = [request.max_prompt_tokens] * prompt_slots if is_reused else self._lengths
+        *self._cache_starts, self.cache_rows = accumulate(sizes, initial=0)
+        self._waiting, self._free_slots = deque(range(len(prompts))), deque(range(prompt_slots))
+        self._generations = request.generations
+        self._unfinished: dict[int, int] = {}
 
-    def take(self) -> list[_Placed]:
-        """As many as one pass can encode."""
-        taken: list[_Placed] = []
+    def schedule(self) -> list[_ScheduledPrompt]:
+        """Assigns slots to as many waiting prompts as one prefill can take."""
+        scheduled: list[_ScheduledPrompt] = []
         tokens = 0
-        while self._waiting and self._free:
+        while self._waiting and self._free_slots:
             tokens += self._lengths[self._waiting[0]]
-            if taken and tokens > PREFILL_TOKENS:
+            if scheduled and tokens > PREFILL_TOKENS:
                 break
-            place = self._free.popleft()
-            self._left[place] = self._generations
-            taken.append(_Placed(self._waiting.popleft(), place, self._starts[place]))
-        return taken
+            slot = self._free_slots.popleft()
+            self._unfinished[slot] = self._generations
+            scheduled.append(_ScheduledPrompt(self._waiting.popleft(), slot, self._cache_starts[slot]))
+        return scheduled
 
-    def release(self, place: int) -> None:
-        self._left[place] -= 1
-        if not self._left[place]:
-            self._free.append(place)
+    def release(self, slot: int) -> None:
+        """Notes that one completion of the slot's prompt has ended."""
+        self._unfinished[slot] -= 1
+        if not self._unfinished[slot]:
+            self._free_slots.append(slot)
 
 
-def _opening(sample: Sample) -> Sample:
-    """All but its last token, with which every completion begins by itself."""
+def _prefix(sample: Sample) -> Sample:
+    """Returns a prompt without its last token, which each completion runs as its first decode step."""
     ids = sample.input_ids[:-1]
     return replace(sample, input_ids=ids, labels=torch.full_like(ids, IGNORED_LABEL), weights=None)

@@ -1,4 +1,4 @@
-"""Decoding with the experts spread over ranks. Messages have one size, so no host waits for a count."""
+"""Decoding under expert parallelism. Messages have a fixed size, so no token count is read back."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,42 +17,48 @@ from tigon.runtime.host_group import HostGroup
 
 
 class ExpertDecodeGroup(DecodeGroup):
-    def __init__(self, hop: AllToAllStage, ranks: int, host_group: HostGroup) -> None:
-        self._hop, self.expert_ranks, self._host_group = hop, ranks, host_group
-        self.can_replay = dist.get_backend(hop.group) != "gloo"
+    """The ranks over which one copy of the experts is spread."""
 
-    def most(self, *numbers: int) -> Sequence[int]:
+    def __init__(self, stage: AllToAllStage, ranks: int, host_group: HostGroup) -> None:
+        self._stage, self.expert_ranks, self._host_group = stage, ranks, host_group
+        self.can_capture = dist.get_backend(stage.group) != "gloo"
+
+    def all_max(self, *numbers: int) -> Sequence[int]:
         return [max(each) for each in zip(*self._host_group.gather(numbers), strict=True)]
 
-    def peers(self, rows: int) -> ParallelContext:
-        return _Pooling(self._hop, rows)
+    def parallel_context(self, max_tokens: int) -> ParallelContext:
+        return _ExpertDecodeContext(self._stage, max_tokens)
 
 
-class _Pooling(ParallelContext):
-    def __init__(self, hop: AllToAllStage, rows: int) -> None:
-        self._hop, self.mixing = hop, hop.mixing(rows)
+class _ExpertDecodeContext(ParallelContext):
+    """A prefill dispatches its tokens as training does. A decode step all-gathers its few tokens instead."""
 
-    def pooled(self, serve: Serve) -> Serve:
-        return _through(self._hop, serve)
+    def __init__(self, stage: AllToAllStage, rows: int) -> None:
+        self._stage, self.mixing = stage, stage.mixing(rows)
+
+    def pooled(self, run_experts: Serve) -> Serve:
+        return _across_ranks(self._stage, run_experts)
 
 
-def _through(hop: AllToAllStage | None, serve: Serve) -> Serve:
-    return serve if hop is None else partial(_exchange, hop, _through(hop.next, serve))
+def _across_ranks(stage: AllToAllStage | None, run_experts: Serve) -> Serve:
+    return run_experts if stage is None else partial(_exchange, stage, _across_ranks(stage.next, run_experts))
 
 
 def _exchange(
-    hop: AllToAllStage, serve: Serve, x: Tensor, choices: Choices, residual: Tensor | None
+    stage: AllToAllStage, run_experts: Serve, x: Tensor, choices: Choices, residual: Tensor | None
 ) -> Tensor:
-    """Every rank gets all rows, and sends each its experts' part of their sum."""
-    group, rows, parts = hop.group, len(x), (x, choices.experts, choices.weights)
-    own = torch.cat([part.view(torch.uint8) for part in parts], 1)
-    every = own.new_empty(group.size() * rows, own.shape[1])
-    dist.all_gather_into_tensor(every, own, group)
-    pieces = every.split([part[0].nbytes for part in parts], 1)
+    """All-gathers the tokens, runs this rank's experts on them, and sums the results where each began."""
+    group, rows, parts = stage.group, len(x), (x, choices.experts, choices.weights)
+    local = torch.cat([part.view(torch.uint8) for part in parts], 1)
+    gathered = local.new_empty(group.size() * rows, local.shape[1])
+    dist.all_gather_into_tensor(gathered, local, group)
+    pieces = gathered.split([part[0].nbytes for part in parts], 1)
     tokens, chosen, weights = (piece.view(part.dtype) for piece, part in zip(pieces, parts, strict=True))
-    served = serve(tokens, Choices(chosen, weights, choices.first + group.rank() * hop.experts), None)
-    returned = torch.empty_like(served)
-    dist.all_to_all_single(returned, served, group=group)
+    partial_sums = run_experts(
+        tokens, Choices(chosen, weights, choices.first + group.rank() * stage.experts), None
+    )
+    returned = torch.empty_like(partial_sums)
+    dist.all_to_all_single(returned, partial_sums, group=group)
     sources = torch.arange(len(returned), dtype=torch.int32, device=x.device).view(-1, rows).T
     summed: Tensor = kernels.gather_rows(returned, sources, None, residual, x.dtype)
     return summed

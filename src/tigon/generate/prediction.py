@@ -1,4 +1,4 @@
-"""Completes and scores a whole dataset."""
+"""Completes and scores a whole dataset, for evaluation and for `tigon generate`."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,64 +13,62 @@ from tigon.data.batching.loader import Loads
 from tigon.data.batching.order import StepOrder
 from tigon.data.batching.windows import Epochs
 from tigon.data.survey import describe
-from tigon.generate.generator import (
-    Generator,
-    faults_of,
-    figures_of,
-    pooled_means,
-    report_faults,
-)
-from tigon.generate.requests import Decoding
+from tigon.generate.generator import Generator
+from tigon.generate.metrics import completion_metrics, pooled_means, report_reward_errors, reward_errors
+from tigon.generate.requests import GenerationParams
 from tigon.plan.decoding import MOST_ROWS
 from tigon.runtime.host_group import HostGroup
 
-_PROMPTS_AT_ONCE = 2 * MOST_ROWS  # on a rank, so that rows which end early find another
+# Each rank takes more prompts than it has slots, so that a slot which frees up early finds another.
+_PROMPTS_AT_ONCE = 2 * MOST_ROWS
 
 Record = dict[str, object]
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """Completes all of some data's prompts, each rank its share of the `loader`'s."""
+    """One pass of generation over `data`. Each rank completes the prompts that its `loader` gives it."""
 
-    answerer: Generator
-    how: Decoding
+    generator: Generator
+    params: GenerationParams
     seed: int
     data: Epochs
     loader: Loads
     host_group: HostGroup
     say: Callable[[str], None]
 
-    def run(self, keep: Callable[[Sequence[Record]], object]) -> dict[str, float]:
-        """Returns the means. `keep` gets the records as they come, in the data's order."""
-        order, figures = StepOrder(self.data, 1, _PROMPTS_AT_ONCE * self.host_group.size), []
-        for planned, asked in self.loader.load(islice(order.steps(), order.steps_per_epoch)):
+    def run(self, on_records: Callable[[Sequence[Record]], object]) -> dict[str, float]:
+        """Returns the mean of each metric. `on_records` gets all ranks' records, in the data's order."""
+        order, all_metrics = StepOrder(self.data, 1, _PROMPTS_AT_ONCE * self.host_group.size), []
+        for planned, prompts in self.loader.load(islice(order.steps(), order.steps_per_epoch)):
             for fault in planned.faults:
                 self.say(f"skipped {describe(fault)}")
-            groups = self.answerer.answer(asked, self.how, self.seed)
-            own = [
-                (each.number, self.answerer.record(each, a))
-                for each, g in zip(asked, groups, strict=True)
-                for a in g
+            groups = self.generator.generate(prompts, self.params, self.seed)
+            numbered = [
+                (prompt.number, self.generator.record(prompt, each))
+                for prompt, group in zip(prompts, groups, strict=True)
+                for each in group
             ]
-            told = self.host_group.gather((own, faults_of(asked, groups), figures_of(list(chain(*groups)))))
-            records, faults, found = zip(*told, strict=True)
-            figures += found
-            report_faults(list(chain(*faults)), self.say)
-            keep([record for _, record in sorted(chain(*records), key=itemgetter(0))])
-        return pooled_means(figures)
+            local = numbered, reward_errors(prompts, groups), completion_metrics(list(chain(*groups)))
+            records, errors, metrics = zip(*self.host_group.gather(local), strict=True)
+            all_metrics += metrics
+            report_reward_errors(list(chain(*errors)), self.say)
+            on_records([record for _, record in sorted(chain(*records), key=itemgetter(0))])
+        return pooled_means(all_metrics)
 
     def evaluate(self, path: Path) -> dict[str, float]:
+        """Writes the records to `path`, and returns the metrics under their `eval_` names."""
         records: list[Record] = []
-        figures = self.run(records.extend)
-        place = self.host_group.run_on_rank0(
+        metrics = self.run(records.extend)
+        written = self.host_group.run_on_rank0(
             partial(run_files(path.parent).write, path.name, as_lines(records))
         )
-        if place != path:
-            self.say(f"{path} is not this run's file, so the predictions are in {place}.")
-        return {f"eval_{name}": value for name, value in figures.items()}
+        if written != path:
+            self.say(f"{path} is not this run's file, so the predictions are in {written}.")
+        return {f"eval_{name}": value for name, value in metrics.items()}
 
 
 def as_lines(records: Iterable[Mapping[str, object]]) -> bytes:
+    """Encodes records as JSON Lines."""
     lines = (json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
     return "".join(lines).encode(errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""What the decoder is asked, and what it answers."""
+"""The inputs and outputs of the decoder."""
 
 from dataclasses import dataclass
 
@@ -10,28 +10,33 @@ from tigon.plan.decoding import MOST_ROWS
 
 
 @dataclass(frozen=True)
-class Decoding:
+class GenerationParams:
+    """How all the prompts of one call are completed."""
+
     max_new_tokens: int
-    stops: tuple[int, ...] = ()
+    stop_tokens: tuple[int, ...] = ()
     sampling: Sampling = Sampling()  # noqa: RUF009
-    generations: int = 1  # for each prompt
-    most_rows: int = MOST_ROWS
-    records_routes: bool = False
+    generations: int = 1  # The number of completions of each prompt, which together form its group.
+    max_slots: int = MOST_ROWS  # The most sequences to decode at once.
+    records_routes: bool = False  # Whether to return each token's experts, for training to replay.
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenised prompt with its media."""
+
     sample: Sample
-    seed: tuple[int, ...]  # With a completion's number in its group, it decides every draw.
+    # With a completion's index in its group, this decides every sampled token, whatever else is in the batch.
+    seed: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Completion:
-    """On the host."""
+    """One generated sequence, in host memory."""
 
-    tokens: Tensor  # int32, with the stop token if it reached one
+    tokens: Tensor  # int32, including the stop token if there is one
     log_probs: Tensor
-    is_stopped: bool
-    # The experts that were chosen, int16 [tokens, layers, top_k]: for all of the prompt but its last token,
-    # and from there for all but the completion's last.
+    is_stopped: bool  # False if it was cut at `max_new_tokens`.
+    # The chosen experts, as int16 [tokens, layers, top_k]. The first tensor covers the prefill, which is all
+    # of the prompt but its last token. The second covers the decode steps.
     routes: tuple[Tensor, Tensor] | None = None

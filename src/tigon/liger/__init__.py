@@ -8,25 +8,15 @@ require_supported()
 from tigon.liger.cross_entropy import LigerFusedLinearCrossEntropyLoss
 from tigon.liger.dpo import LigerFusedLinearDPOLoss
 from tigon.liger.grpo import LigerFusedLinearGRPOLoss
-from tigon.liger.patching import (
-    apply_liger_kernel_to_llama,
-    apply_liger_kernel_to_qwen3,
-    apply_liger_kernel_to_qwen3_5,
-    apply_liger_kernel_to_qwen3_5_moe,
-    apply_liger_kernel_to_qwen3_moe,
-    apply_liger_kernel_to_qwen3_vl,
-    apply_liger_kernel_to_qwen3_vl_moe,
-)
+from tigon.liger.patching import APPLIERS
 
-__all__ = [
-    "LigerFusedLinearCrossEntropyLoss",
-    "LigerFusedLinearDPOLoss",
-    "LigerFusedLinearGRPOLoss",
-    "apply_liger_kernel_to_llama",
-    "apply_liger_kernel_to_qwen3",
-    "apply_liger_kernel_to_qwen3_5",
-    "apply_liger_kernel_to_qwen3_5_moe",
-    "apply_liger_kernel_to_qwen3_moe",
-    "apply_liger_kernel_to_qwen3_vl",
-    "apply_liger_kernel_to_qwen3_vl_moe",
-]
+# Each family has an `apply_liger_kernel_to_` function, which also covers the family's text-only form.
+_FUNCTIONS = {
+    f"apply_liger_kernel_to_{model_type}": apply
+    for model_type, apply in APPLIERS.items()
+    if not model_type.endswith("_text")
+}
+globals().update(_FUNCTIONS)
+
+__all__ = ["LigerFusedLinearCrossEntropyLoss", "LigerFusedLinearDPOLoss", "LigerFusedLinearGRPOLoss"]
+__all__ += _FUNCTIONS

@@ -7,13 +7,15 @@ from torch import Tensor, nn
 
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.liger.head import Head, require_one_of, spread
+from tigon.liger.head import Head, require_one_of, scatter_to_rows
 from tigon.ops.library import compute_dtype
 from tigon.ops.loss import summarize
 
 
 @dataclass
 class CrossEntropyOutput:
+    """What the loss returns if it was asked for more than the loss itself."""
+
     loss: Tensor
     z_loss: Tensor | None = None
     token_accuracy: Tensor | None = None
@@ -21,7 +23,7 @@ class CrossEntropyOutput:
 
 
 class LigerFusedLinearCrossEntropyLoss(nn.Module):
-    """Sums are always taken in fp32, so `accum_dtype` changes nothing."""
+    """Cross-entropy that never holds all logits. It always sums in fp32, so `accum_dtype` has no effect."""
 
     def __init__(
         self,
@@ -41,15 +43,17 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         require_one_of("reduction", reduction, ("mean", "sum", "none"))
         if not 0 <= label_smoothing <= 1:
             raise TigonError(f"label_smoothing is {label_smoothing}, but must be from 0 to 1.")
-        refused = {
+        unsupported = {
             "softcap": softcap is not None,
             "return_predicted_tokens": return_predicted_tokens,
             "accum_dtype=torch.float64": accum_dtype == torch.float64,
             "ce_weight with label_smoothing": ce_weight is not None and label_smoothing > 0,
             "return_token_accuracy with reduction='none'": return_token_accuracy and reduction == "none",
         }
-        if asked := [name for name, is_asked in refused.items() if is_asked]:
-            raise TigonError(f"Tigon's fused cross-entropy does not have {asked[0]}. Use full logits for it.")
+        if requested := [name for name, is_requested in unsupported.items() if is_requested]:
+            raise TigonError(
+                f"Tigon's fused cross-entropy does not have {requested[0]}. Use full logits for it."
+            )
         self.ce_weight, self.ignore_index, self.reduction = ce_weight, ignore_index, reduction
         self.lse_square_scale, self.label_smoothing = lse_square_scale, label_smoothing
         self.use_token_scaling = use_token_scaling
@@ -58,14 +62,14 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
     ) -> Tensor | CrossEntropyOutput:
-        """`target` is already shifted, with one id for each row of `_input`."""
+        """Returns the loss. `target` is already shifted, with one id for each row of `_input`."""
         head = Head(lin_weight, bias)
         targets = head.targets(_input, target, target != self.ignore_index)
         hidden = head.inputs(_input).flatten(0, -2)
         if self.lse_square_scale or self.reduction == "none":
             loss, z_loss = self._by_token(head, hidden, targets)
             if self.reduction == "none":
-                loss, z_loss = (spread(each, targets).view(target.shape) for each in (loss, z_loss))
+                loss, z_loss = (scatter_to_rows(each, targets).view(target.shape) for each in (loss, z_loss))
             else:
                 loss, z_loss = loss.sum(), z_loss.sum()
             with torch.no_grad():
@@ -86,7 +90,7 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         )
 
     def _summed(self, head: Head, hidden: Tensor, targets: ops.Targets) -> tuple[Tensor, Tensor]:
-        """Takes one product fewer than `_by_token`, whose backward pass makes the logits again."""
+        """Returns the reduced loss with one GEMM fewer than `_by_token`, which recomputes the logits."""
         weights, divisor = self._class_weights(head, targets)
         if self.use_token_scaling:
             with torch.no_grad():
@@ -95,25 +99,27 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
             hidden,
             head.weight,
             targets,
-            token_weights=spread(weights, targets),
+            token_weights=scatter_to_rows(weights, targets),
             label_smoothing=self.label_smoothing,
         )
         return total / divisor, correct
 
     def _by_token(self, head: Head, hidden: Tensor, targets: ops.Targets) -> tuple[Tensor, Tensor]:
-        """Each target's loss, and the z-loss's part of that."""
+        """Returns each target's loss, and the z-loss's part of that."""
         weights, divisor = self._class_weights(head, targets)
         rows = ops.select_rows(hidden, targets.rows)
-        log_sum, logit, _ = summarize(rows.to(compute_dtype(rows)), head.weight, targets.tokens, 0, 1.0)
-        aim = logit.lerp(head.mean_logits(rows), self.label_smoothing) if self.label_smoothing else logit
-        z_loss = self.lse_square_scale * log_sum.square()
+        lse, logit, _ = summarize(rows.to(compute_dtype(rows)), head.weight, targets.tokens, 0, 1.0)
+        target_logit = (
+            logit.lerp(head.mean_logits(rows), self.label_smoothing) if self.label_smoothing else logit
+        )
+        z_loss = self.lse_square_scale * lse.square()
         if self.reduction == "mean":
             z_loss = z_loss / max(1, len(targets))
-        scale = (logit - log_sum).detach().exp() if self.use_token_scaling else 1.0
-        return scale * (weights * (log_sum - aim) / divisor + z_loss), scale * z_loss
+        scale = (logit - lse).detach().exp() if self.use_token_scaling else 1.0
+        return scale * (weights * (lse - target_logit) / divisor + z_loss), scale * z_loss
 
     def _class_weights(self, head: Head, targets: ops.Targets) -> tuple[Tensor, Tensor | int]:
-        """One for each target, and what the reduction divides by. With no targets a mean is 0, not NaN."""
+        """Returns each target's weight, and the reduction's divisor. A mean of no targets is 0, not NaN."""
         if self.ce_weight is None:
             weights = torch.ones_like(targets.tokens, dtype=torch.float32)
         elif self.ce_weight.shape == (len(head.weight),):

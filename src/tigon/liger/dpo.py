@@ -17,7 +17,10 @@ _LOSS_TYPES = (
 
 
 class LigerFusedLinearDPOLoss(nn.Module):
-    """Nothing is compiled and Tigon sizes its own chunks, so `compiled` and `chunk_size` change nothing."""
+    """DPO from hidden states, without ever holding all logits.
+
+    Nothing is compiled and Tigon sizes its own chunks, so `compiled` and `chunk_size` have no effect.
+    """
 
     def __init__(
         self,
@@ -56,9 +59,9 @@ class LigerFusedLinearDPOLoss(nn.Module):
         ref_weight: Tensor | None = None,
         ref_bias: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The chosen rows come first, then the rejected ones. `target` is already shifted.
+        """Returns the loss and its metrics. The chosen rows come first, and `target` is already shifted.
 
-        Beside the loss come the chosen and the rejected rows' log-probabilities, their mean logits over all
+        The metrics are the chosen and the rejected rows' log-probabilities, their mean logits over all
         positions, the NLL term, and their rewards.
         """
         if target.dim() != 2 or len(target) % 2:
@@ -83,7 +86,7 @@ class LigerFusedLinearDPOLoss(nn.Module):
         return loss, tuple(metric.detach() for metric in metrics)
 
     def _pair_losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        """From the rewards. softplus(-x) is -log(sigmoid(x))."""
+        """Returns each pair's loss from its two rewards. softplus(-x) is -log(sigmoid(x))."""
         margin, flipped = chosen - rejected, self.label_smoothing
         match self.loss_type:
             case "hinge":

@@ -9,14 +9,17 @@ from torch import Tensor, nn
 from tigon.errors import TigonError
 from tigon.liger.head import Head, require_one_of
 
-_CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")  # PPO's objective, each with a mean of its own
+_CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")  # PPO's loss, each averaged in its own way
 _TOKEN_LEVEL_ONLY = ("cispo", "sapo", "vespo")
 # VESPO's bounds on the logarithms of its ratios, and on its rate.
-_LEAST_LOG, _MOST_LOG, _LEAST_RATE = math.log(1e-8), 20.0, 1e-4
+_MIN_LOG, _MAX_LOG, _MIN_RATE = math.log(1e-8), 20.0, 1e-4
 
 
 class LigerFusedLinearGRPOLoss(nn.Module):
-    """Nothing is compiled and Tigon sizes its own chunks, so `compiled` and `chunk_size` change nothing."""
+    """GRPO from hidden states, without ever holding all logits.
+
+    Nothing is compiled and Tigon sizes its own chunks, so `compiled` and `chunk_size` have no effect.
+    """
 
     def __init__(
         self,
@@ -79,9 +82,9 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         vllm_is_ratio: Tensor | None = None,
         num_items_in_batch: Tensor | float | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """`attention_mask` marks the tokens that carry a loss.
+        """Returns the loss and its metrics. `attention_mask` marks the tokens that carry a loss.
 
-        Beside the loss come the mean KL divergence, unless `beta` is 0, and the share of clipped tokens.
+        The metrics are the mean KL divergence, unless `beta` is 0, and the fraction of clipped tokens.
         """
         if attention_mask.dim() != 2:
             raise TigonError(f"attention_mask has shape {list(attention_mask.shape)}, not [rows, tokens].")
@@ -101,8 +104,8 @@ class LigerFusedLinearGRPOLoss(nn.Module):
         targets = head.targets(_input, selected_token_ids, is_scored)
         log_probs = head.log_probs(_input, targets, self.temperature)
 
-        def above(other: Tensor | None) -> Tensor:
-            """What trainers leave at masked positions must not reach an exponential."""
+        def log_ratio_to(other: Tensor | None) -> Tensor:
+            """Zeroes masked positions, since what trainers leave there must not reach an exponential."""
             return (log_probs - (log_probs if other is None else other).detach().float()).where(is_scored, 0)
 
         reference = ref_per_token_logps if self.use_ref_model else None
@@ -115,22 +118,24 @@ class LigerFusedLinearGRPOLoss(nn.Module):
             with torch.no_grad():
                 reference = Head(ref_weight, ref_bias).log_probs(ref_input, targets, self.temperature)
 
-        log_ratios = above(old_per_token_logps)
+        log_ratios = log_ratio_to(old_per_token_logps)
         ratios = (log_ratios if by_token else _row_means(log_ratios, mask)).exp()
         if self.loss_type == "vespo":
             losses = -self._vespo_weights(log_ratios, mask, advantages, correction) * advantages * log_probs
         else:
-            losses = -self._gains(ratios, log_probs, advantages) * (1 if correction is None else correction)
+            losses = -self._surrogate(ratios, log_probs, advantages) * (
+                1 if correction is None else correction
+            )
         measured = [self._is_clipped(ratios, advantages)]
         if self.beta:
-            excess = above(reference)
+            excess = log_ratio_to(reference)
             divergence = ((-excess).expm1() + excess) * (ratios if self.use_bias_correction_kl else 1)
             losses = losses + self.beta * divergence
             measured.insert(0, divergence.detach())
         metrics = tuple((each * mask).sum() / mask.sum().clamp_min(1) for each in measured)
         return self._mean(losses, mask, num_items_in_batch), metrics
 
-    def _gains(self, ratios: Tensor, log_probs: Tensor, advantages: Tensor) -> Tensor:
+    def _surrogate(self, ratios: Tensor, log_probs: Tensor, advantages: Tensor) -> Tensor:
         if self.loss_type == "cispo":
             return ratios.detach().clamp_max(self.epsilon_high) * advantages * log_probs
         if self.loss_type == "sapo":
@@ -144,14 +149,14 @@ class LigerFusedLinearGRPOLoss(nn.Module):
     def _vespo_weights(
         self, log_ratios: Tensor, mask: Tensor, advantages: Tensor, correction: Tensor | None
     ) -> Tensor:
-        """w^k exp(rate (1 - w)), for the ratio w of a whole completion."""
-        log_ratio = (log_ratios.clamp(-_MOST_LOG, _MOST_LOG) * mask).sum(1, keepdim=True)
+        """Returns w^k exp(rate (1 - w)), for the ratio w of a whole completion."""
+        log_ratio = (log_ratios.clamp(-_MAX_LOG, _MAX_LOG) * mask).sum(1, keepdim=True)
         if correction is not None:
-            log_ratio += correction.log().clamp(_LEAST_LOG, _MOST_LOG).sum(1, keepdim=True)
-        log_ratio = log_ratio.clamp(_LEAST_LOG, _MOST_LOG)
+            log_ratio += correction.log().clamp(_MIN_LOG, _MAX_LOG).sum(1, keepdim=True)
+        log_ratio = log_ratio.clamp(_MIN_LOG, _MAX_LOG)
         power = torch.where(advantages >= 0, self.vespo_k_pos, self.vespo_k_neg)
         rate = torch.where(advantages >= 0, self.vespo_lambda_pos, self.vespo_lambda_neg)
-        return (power * log_ratio - rate.clamp_min(_LEAST_RATE) * log_ratio.expm1()).exp().nan_to_num(0, 0)
+        return (power * log_ratio - rate.clamp_min(_MIN_RATE) * log_ratio.expm1()).exp().nan_to_num(0, 0)
 
     def _is_clipped(self, ratios: Tensor, advantages: Tensor) -> Tensor:
         if self.loss_type in _CLIPPED:
@@ -178,7 +183,7 @@ def _row_means(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def _tokens_per_rank(mask: Tensor, on_all_ranks: Tensor | float | None) -> Tensor:
-    """Trainers average the ranks' gradients, so dividing by this weighs every rank's tokens alike."""
+    """Returns the mean count. Trainers average the ranks' gradients, so it weighs all tokens alike."""
     ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
     if on_all_ranks is None:
         on_all_ranks = mask.sum()

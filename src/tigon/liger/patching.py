@@ -9,16 +9,18 @@ import transformers
 from torch import nn
 
 from tigon.errors import TigonError
+from tigon.models.families import SPECS, checked_spec, model_type_of, spec_of
 from tigon.models.fp8 import shared_fp8
 from tigon.models.patch.accelerate import accelerate
-from tigon.models.spec import FAMILIES, family_of
 
 _BLOCK_SWITCHES = ("rope", "rms_norm", "swiglu")
 _LOSS_SWITCHES = ("cross_entropy", "fused_linear_cross_entropy")
-_said: set[str] = set()
+_printed: set[str] = set()
 
 
 class Apply(Protocol):
+    """The signature of Liger's `apply_liger_kernel_to_` functions."""
+
     def __call__(
         self,
         rope: bool = True,
@@ -31,31 +33,29 @@ class Apply(Protocol):
 
 
 def apply_to_instance(model: Any, **switches: Any) -> None:
-    """Unlike Liger's, it raises for a family that it does not know."""
-    family_of(model.config)
+    """Accelerates one model. Unlike Liger's function, this raises for an unsupported family."""
+    checked_spec(model.config)
     if _is_any_on(switches):
         # Liger reads `cross_entropy` alone as a conflict, where it can only mean that logits are wanted.
         fuses_loss = switches.get("fused_linear_cross_entropy", not switches.get("cross_entropy"))
-        _say(str(accelerate(model, keep_logits=not fuses_loss)))
+        _print_once(str(accelerate(model, keep_logits=not fuses_loss)))
 
 
 def apply_to_reference(model: Any, policy: Any = None, **switches: Any) -> None:
-    """A frozen model beside the one that trains. It may be of any family, and trainers read its logits."""
-    model_type = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
-    if model_type not in FAMILIES:
-        _say(f"Tigon leaves the reference model as it is, because it does not support {model_type}")
+    """Accelerates a reference model if its family is supported. It keeps its logits, which trainers read."""
+    model_type = model_type_of(model)
+    if model_type not in SPECS:
+        _print_once(f"Tigon leaves the reference model as it is, because it does not support {model_type}")
     elif _is_any_on(switches):
         in_fp8 = isinstance(policy, nn.Module) and shared_fp8(policy)
         accelerate(model, keep_logits=True, precision="fp8" if in_fp8 else None)
-        _say("Tigon runs the reference model too")
+        _print_once("Tigon runs the reference model too")
 
 
 def apply_to_type(model_type: str, **switches: Any) -> None:
     """Accelerates every model of this type that is built from now on, in its text-only form too."""
-    if model_type not in FAMILIES:
-        raise TigonError(f"Tigon does not support {model_type} models. It supports {', '.join(FAMILIES)}.")
-    for family in filter(None, (FAMILIES[model_type], FAMILIES.get(f"{model_type}_text"))):
-        _apply_when_built(getattr(transformers, family.head_class), switches)
+    for spec in filter(None, (spec_of(model_type), SPECS.get(f"{model_type}_text"))):
+        _apply_when_built(getattr(transformers, spec.head_class), switches)
 
 
 def _apply_when_built(head_class: Any, switches: Mapping[str, Any]) -> None:
@@ -70,19 +70,19 @@ def _is_any_on(switches: Mapping[str, Any]) -> bool:
     off = [name for name in _BLOCK_SWITCHES if not switches.get(name, True)]
     fuses_loss = switches.get("cross_entropy") or switches.get("fused_linear_cross_entropy", True)
     if len(off) == len(_BLOCK_SWITCHES) and not fuses_loss:
-        _say("Tigon leaves this model as it is, because every one of Liger's switches is off")
+        _print_once("Tigon leaves this model as it is, because every one of Liger's switches is off")
         return False
     unknown = [name for name in switches if name not in (*_BLOCK_SWITCHES, *_LOSS_SWITCHES)]
-    if idle := ", ".join(f"{name}={switches[name]}" for name in (*off, *unknown)):
-        _say(f"Tigon fuses whole layers, so these of Liger's switches have no effect: {idle}")
+    if unused := ", ".join(f"{name}={switches[name]}" for name in (*off, *unknown)):
+        _print_once(f"Tigon fuses whole layers, so these of Liger's switches have no effect: {unused}")
     return True
 
 
-def _say(text: str) -> None:
-    """Once for each machine, since trainers patch in every rank, and some more than once."""
-    if text not in _said and os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
+def _print_once(text: str) -> None:
+    """Prints once on each node, since trainers patch on every rank, and some more than once."""
+    if text not in _printed and os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
         print(text, file=sys.stderr, flush=True)
-    _said.add(text)
+    _printed.add(text)
 
 
 def _applier(model_type: str) -> Apply:
@@ -108,11 +108,4 @@ def _applier(model_type: str) -> Apply:
     return apply
 
 
-APPLIERS = {model_type: _applier(model_type) for model_type in FAMILIES}
-apply_liger_kernel_to_llama = APPLIERS["llama"]
-apply_liger_kernel_to_qwen3 = APPLIERS["qwen3"]
-apply_liger_kernel_to_qwen3_5 = APPLIERS["qwen3_5"]
-apply_liger_kernel_to_qwen3_5_moe = APPLIERS["qwen3_5_moe"]
-apply_liger_kernel_to_qwen3_moe = APPLIERS["qwen3_moe"]
-apply_liger_kernel_to_qwen3_vl = APPLIERS["qwen3_vl"]
-apply_liger_kernel_to_qwen3_vl_moe = APPLIERS["qwen3_vl_moe"]
+APPLIERS = {model_type: _applier(model_type) for model_type in SPECS}

@@ -1,1 +1,1 @@
-"""Scores for completions. Nothing here imports torch, so a worker starts at once."""
+"""Reward functions. Nothing here imports torch, so that a worker process starts quickly."""

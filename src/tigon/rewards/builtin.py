@@ -1,4 +1,4 @@
-"""The rewards that come with Tigon. Each takes a completion and its row's answer, and gives 0 or 1."""
+"""The built-in rewards. Each takes a completion and its row's ground truth, and returns 0 or 1."""
 
 import re
 from collections.abc import Callable
@@ -8,31 +8,36 @@ from tigon.rewards.math_answers import is_same_answer
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
-# In these units case is meaning: a milliwatt is no megawatt, and a megabit is no megabyte.
+# Case matters in these units: a milliwatt is no megawatt, and a megabit is no megabyte.
 _CASED_UNIT = re.compile(r"(?<=\d)\s?([mM](?:[WVAJNΩ]|Pa|Hz)|[MGT][bB])\b")
 
 
 def exact_match(completion: str, truth: object) -> float:
-    """After any thought, and within any <answer> tags. Case, spacing and a last full stop are free."""
-    return float(any(_is_same_text(_final(completion), _final(each)) for each in _accepted(truth)))
+    """Compares the text after any reasoning, and within any <answer> tags, with the ground truth.
+
+    Case, spacing and a final full stop are ignored.
+    """
+    answer = _final_answer(completion)
+    return float(any(_is_same_text(answer, _final_answer(each)) for each in _accepted_answers(truth)))
 
 
 def boxed_math(completion: str, truth: object) -> float:
-    """The last \\boxed{...} after any thought, as the same number or the same formula."""
-    if (answer := last_box(_after_thought(completion))) is None:
+    """Checks that the last \\boxed{...} after any reasoning is the right number or formula."""
+    if (answer := last_box(_after_reasoning(completion))) is None:
         return 0.0
     wanted = (
-        last_box(_after_thought(each)) or _final(each).rpartition("####")[2] for each in _accepted(truth)
+        last_box(_after_reasoning(each)) or _final_answer(each).rpartition("####")[2]
+        for each in _accepted_answers(truth)
     )
     return float(any(is_same_answer(answer, each) for each in wanted))
 
 
 def follows_format(completion: str, _: object = None) -> float:
-    """One thought, which the prompt may have opened, and then a box or <answer> tags."""
-    thought, closed, reply = completion.lstrip().removeprefix("<think>").partition("</think>")
-    is_one = closed and "<think>" not in thought + reply and "</think>" not in reply
+    """Checks for one <think> block, which the prompt may have opened, and then a box or <answer> tags."""
+    reasoning, closed, reply = completion.lstrip().removeprefix("<think>").partition("</think>")
+    has_one_block = closed and "<think>" not in reasoning + reply and "</think>" not in reply
     answers = [last_box(reply) or "", *_TAGGED.findall(reply)]
-    return float(bool(is_one and any(answer.strip() for answer in answers)))
+    return float(bool(has_one_block and any(answer.strip() for answer in answers)))
 
 
 BUILT_IN: dict[str, Callable[[str, object], float]] = {
@@ -40,10 +45,11 @@ BUILT_IN: dict[str, Callable[[str, object], float]] = {
     "boxed_math": boxed_math,
     "format": follows_format,
 }
-NEEDS_TRUTH = ("exact_match", "boxed_math")
+NEEDS_GROUND_TRUTH = ("exact_match", "boxed_math")
 
 
 def last_box(text: str) -> str | None:
+    """Returns the contents of the last \\boxed{...}, or None if there is none or it is not closed."""
     if not (boxes := list(_BOX.finditer(text))):
         return None
     start, depth = boxes[-1].end(), 1
@@ -54,27 +60,28 @@ def last_box(text: str) -> str | None:
     return None
 
 
-def _accepted(truth: object) -> list[str]:
-    """A table's column of floats holds 2 as 2.0, and Python spells 0.00001 with an exponent."""
+def _accepted_answers(truth: object) -> list[str]:
+    """Returns every spelling of the ground truth that counts as correct."""
     answers = truth if isinstance(truth, list | tuple) else [truth]
+    # A table's column of floats holds 2 as 2.0, and Python spells 0.00001 with an exponent.
     decimals = [f"{Decimal(str(each)).normalize():f}" for each in answers if isinstance(each, float)]
     return [*map(str, answers), *decimals]
 
 
-def _after_thought(text: str) -> str:
+def _after_reasoning(text: str) -> str:
     return text.rpartition("</think>")[2]
 
 
-def _final(text: str) -> str:
-    reply = _after_thought(text)
+def _final_answer(text: str) -> str:
+    reply = _after_reasoning(text)
     return next(reversed(_TAGGED.findall(reply)), reply)
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     return " ".join(text.split()).removesuffix(".").casefold()
 
 
 def _is_same_text(reply: str, answer: str) -> bool:
     units, wanted_units = _CASED_UNIT.findall(reply), _CASED_UNIT.findall(answer)
     units_differ = len(units) == len(wanted_units) and units != wanted_units
-    return bool(reply.strip()) and _plain(reply) == _plain(answer) and not units_differ
+    return bool(reply.strip()) and _normalized(reply) == _normalized(answer) and not units_differ

@@ -45,7 +45,7 @@ class _Quantity(NamedTuple):
 
 
 def is_same_answer(first: str, second: str) -> bool:
-    """Whether two answers are equal. One may omit a unit or a variable, but may not give another."""
+    """Returns whether two answers are equal. One may omit the unit or variable, but not name another."""
     (variable, first), (other_variable, second) = _split_variable(first), _split_variable(second)
     if not (_compact(first) and _agree(variable, other_variable)):
         return False
@@ -65,7 +65,7 @@ def _agree(first: str, second: str) -> bool:
 
 
 def _split_variable(answer: str) -> tuple[str, str]:
-    """The x of "x = 3", if there is one, and the rest with its spacing and signs in one form."""
+    """Returns the x of "x = 3", if there is one, and the rest with its spacing and signs normalised."""
     text = answer.replace(",\\!", ",").replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
     text = re.sub(r"(?<=\d)\\,(?=\d{3}(?!\d))", "", text)
     text = _SPACE_COMMAND.sub(lambda match: match[1] or " ", _DELIMITER_SIZE.sub("", text))
@@ -77,7 +77,7 @@ def _split_variable(answer: str) -> tuple[str, str]:
 
 
 def _items(answer: str) -> list[str]:
-    """The members of a list, a tuple or an interval, with its brackets and commas as items of their own."""
+    """Splits a list, a tuple or an interval. Its brackets and commas become items of their own."""
     if _THOUSANDS.fullmatch(_split_unit(answer)[0].strip()):
         return [answer.replace(",", "")]
     if "," not in answer:
@@ -91,12 +91,13 @@ def _quantity(item: str) -> _Quantity:
     if not (number := _QUOTIENT.fullmatch(text)):
         return _Quantity(text, unit)
     sign, *parts = number.groups()
-    above, below = ([Fraction(part) for part in parts if part] + [Fraction(1)])[:2]
-    return _Quantity((-above if sign == "-" else above) / below if below else text, unit)
+    numerator, denominator = ([Fraction(part) for part in parts if part] + [Fraction(1)])[:2]
+    signed = -numerator if sign == "-" else numerator
+    return _Quantity(signed / denominator if denominator else text, unit)
 
 
 def _split_unit(item: str) -> tuple[str, str]:
-    """The value and the unit. Words that are not a unit stay with the value, so they must match exactly."""
+    """Returns the value and the unit. Other words stay with the value, so they must match exactly."""
     text, unit = item, ""
     if (label := _LABEL.search(item)) and label.start() and (unit := _unit_of(label[1], label[2] or "")):
         text = item[: label.start()]
@@ -109,7 +110,7 @@ def _split_unit(item: str) -> tuple[str, str]:
 
 
 def _unit_of(label: str, exponent: str) -> str:
-    """The symbol for a label such as "square feet" or "miles per hour". It is empty if that is no unit."""
+    """Returns the symbol for a label such as "square feet" or "miles per hour", or "" if it is no unit."""
     symbols = []
     for part in re.split(r"/|\bper\b", label.replace("~", " ") + re.sub("[{}]", "", exponent)):
         name, caret, digit = part.partition("^")
@@ -132,7 +133,7 @@ def _symbol_of(word: str) -> str:
 
 
 def _compact(formula: str) -> str:
-    """The formula without the differences in notation that LaTeX prints alike."""
+    """Removes the differences in notation that LaTeX prints alike."""
     text = _FREE_SPACE.sub("", " ".join(_WRAPPED.sub(r"\1", formula).split()))
     text = re.sub(r"\\[dt]frac", r"\\frac", text.removesuffix("."))
     text = re.sub(r"\\frac(\d)", r"\\frac{\1}", text)

@@ -12,10 +12,10 @@ _URL_PASSWORD = re.compile(r"://[^/\s:]*:([^/\s]+)@")
 
 
 class Redactor:
-    """Any text among a reward's arguments may be a key or a password, as for a saved config."""
+    """Masks every string among a reward's arguments, since any of them may be a key or a password."""
 
     def __init__(self, options: Mapping[str, object]) -> None:
-        forms = {form for text in _texts(options) for part in _parts(text) for form in _spellings(part)}
+        forms = {form for text in _strings(options) for part in _parts(text) for form in _spellings(part)}
         patterns = [
             re.escape(form) if len(form) >= _KEY_LENGTH else rf"(?<!\w){re.escape(form)}(?!\w)"
             for form in sorted(forms, key=len, reverse=True)
@@ -31,16 +31,16 @@ class Redactor:
         return self._pattern.sub(HIDDEN, text) if self._pattern else text
 
 
-def _texts(value: object) -> Iterator[str]:
+def _strings(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts(item)
+            yield from _strings(item)
 
 
 def _parts(text: str) -> list[str]:
-    """The text, and the pieces that an error may quote alone, such as the key in a URL or after "Bearer"."""
+    """Returns the text and the pieces that an error may quote alone, such as the key in a URL."""
     keys = [
         word
         for word in re.findall(rf"[\w-]{{{_KEY_LENGTH},}}", text)

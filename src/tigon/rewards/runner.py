@@ -16,8 +16,14 @@ from typing import IO, Any, NamedTuple
 
 from tigon.data.formats.turns import Question
 from tigon.errors import TigonError
-from tigon.rewards.builtin import BUILT_IN, NEEDS_TRUTH
-from tigon.rewards.conventions import USUAL_NAME, VERL_ARGUMENTS, Group, Reply, columns_of
+from tigon.rewards.builtin import BUILT_IN, NEEDS_GROUND_TRUTH
+from tigon.rewards.conventions import (
+    DEFAULT_FUNCTION,
+    VERL_ARGUMENTS,
+    CompletionGroup,
+    DecodedCompletion,
+    columns_of,
+)
 from tigon.rewards.redaction import Redactor
 from tigon.runtime import heartbeat
 from tigon.runtime.files import expand_home
@@ -35,27 +41,29 @@ main(int(sys.argv[1]))
 
 
 class RewardResult(NamedTuple):
+    """The reward of one completion."""
+
     score: float | None  # None if a reward failed, or if none applies.
-    figures: Mapping[str, float]  # to log beside it
-    fault: str = ""
-    extras: Mapping[str, object] = {}  # to write beside the completion
+    metrics: Mapping[str, float]  # Their means are logged beside the reward.
+    error: str = ""  # Why there is no score.
+    extras: Mapping[str, object] = {}  # These are written beside the completion.
 
 
-def combined(verdicts: Sequence[RewardResult]) -> RewardResult:
-    """The sum of the rewards that apply to a completion. If one has failed, the completion has no reward."""
-    if failed := [each for each in verdicts if each.fault]:
+def sum_results(results: Sequence[RewardResult]) -> RewardResult:
+    """Adds up the rewards that apply to a completion. If one has failed, the completion has no reward."""
+    if failed := [each for each in results if each.error]:
         return failed[0]
-    scores = [each.score for each in verdicts if each.score is not None]
-    figures = {name: value for each in verdicts for name, value in each.figures.items()}
-    extras = {name: value for each in verdicts for name, value in each.extras.items()}
-    return RewardResult(sum(scores) if scores else None, figures, "", extras)
+    scores = [each.score for each in results if each.score is not None]
+    metrics = {name: value for each in results for name, value in each.metrics.items()}
+    extras = {name: value for each in results for name, value in each.extras.items()}
+    return RewardResult(sum(scores) if scores else None, metrics, "", extras)
 
 
 class RewardRunner:
-    """The weighted sum of rewards, each a built-in's name or `file.py:function`.
+    """Computes the weighted sum of some rewards, each named as a built-in or as `file.py:function`.
 
-    `submit` gives the rewards that score one completion, and `submit_group` those that score a whole group.
-    `settings` are the attributes of the `args` that ms-swift's classes are made with.
+    A user's rewards run in worker processes. `options` are the run's `reward_kwargs`, and `settings` are the
+    attributes of the `args` that ms-swift's classes are made with.
     """
 
     def __init__(
@@ -69,32 +77,32 @@ class RewardRunner:
     ) -> None:
         self._weights = dict(zip(names, weights or [1.0] * len(names), strict=True))
         self._workers = {
-            name: [_Worker(*_located(name), options or {}, settings or {}, timeout) for _ in range(workers)]
+            name: [_Worker(*_locate(name), options or {}, settings or {}, timeout) for _ in range(workers)]
             for name in names
             if name not in BUILT_IN
         }
         self._pool = ThreadPoolExecutor(workers if self._workers else 1, thread_name_prefix="tigon-reward")
         self.close = weakref.finalize(self, _close, self._pool, list(self._workers.values()))
-        # The latest one used is taken first, so quick rewards need few processes.
+        # The most recently used worker is taken first, so quick rewards need few processes.
         self._idle: LifoQueue[int] = LifoQueue()
         for index in reversed(range(workers)):
             self._idle.put(index)
         for name, (first, *_) in self._workers.items():
-            if fault := first.start():
+            if error := first.start():
                 self.close()
-                raise TigonError(f"reward_function: {name} {fault}.")
-        self._for_groups = [name for name, (first, *_) in self._workers.items() if first.scores_groups]
-        self._for_each = [name for name in names if name not in self._for_groups]
+                raise TigonError(f"reward_function: {name} {error}.")
+        self._group_rewards = [name for name, (first, *_) in self._workers.items() if first.scores_groups]
+        self._completion_rewards = [name for name in names if name not in self._group_rewards]
         self._blank_row: dict[str, object] = {}
-        self.scores_groups = bool(self._for_groups)
+        self.scores_groups = bool(self._group_rewards)
         self.trainer_state: dict[str, float] = {"global_step": 0, "max_steps": 1, "epoch": 0.0}
 
-    def expect_columns(self, questions: Iterable[Question]) -> None:
+    def expect_columns(self, rows: Iterable[Question]) -> None:
         """Refuses a reward that takes a column which no row has. A row without the column gives None."""
         if not self.scores_groups:
             return
-        self._blank_row |= dict.fromkeys(name for question in questions for name in columns_of(question))
-        for name in self._for_groups:
+        self._blank_row |= dict.fromkeys(name for inputs in rows for name in columns_of(inputs))
+        for name in self._group_rewards:
             if missing := [
                 each for each in self._workers[name][0].required_columns if each not in self._blank_row
             ]:
@@ -103,58 +111,66 @@ class RewardRunner:
                     f"{', '.join(self._blank_row)}. Add the column, or give the value in reward_kwargs."
                 )
 
-    def submit(self, question: Question, completion: str) -> Future[RewardResult]:
-        return self._pool.submit(self._judge, question, completion)
+    def submit(self, inputs: Question, completion: str) -> Future[RewardResult]:
+        """Starts the rewards that score one completion at a time."""
+        return self._pool.submit(self._score, inputs, completion)
 
-    def submit_group(self, question: Question, replies: Sequence[Reply]) -> Future[list[RewardResult]]:
-        group = Group(question, replies, self._blank_row | columns_of(question), dict(self.trainer_state))
-        return self._pool.submit(self._judge_group, group)
+    def submit_group(
+        self, inputs: Question, completions: Sequence[DecodedCompletion]
+    ) -> Future[list[RewardResult]]:
+        """Starts the rewards that score all of a prompt's completions together."""
+        group = CompletionGroup(
+            inputs, completions, self._blank_row | columns_of(inputs), dict(self.trainer_state)
+        )
+        return self._pool.submit(self._score_group, group)
 
-    def _judge(self, question: Question, completion: str) -> RewardResult:
-        verdicts = []
-        for name in self._for_each:
-            found, fault = self._ask(name, question, completion)
+    def _score(self, inputs: Question, completion: str) -> RewardResult:
+        results = []
+        for name in self._completion_rewards:
+            output, error = self._call(name, inputs, completion)
             heartbeat.beat()
-            if fault:
-                return RewardResult(None, {}, f"{name} {fault}")
-            verdicts.append(self._weighted(name, found.pop("score"), found))
-        return combined(verdicts)
+            if error:
+                return RewardResult(None, {}, f"{name} {error}")
+            results.append(self._weighted(name, output.pop("score"), output))
+        return sum_results(results)
 
-    def _judge_group(self, group: Group) -> list[RewardResult]:
-        verdicts: list[list[RewardResult]] = [[] for _ in group.replies]
-        for name in self._for_groups:
-            found, fault = self._ask_worker(name, group)
+    def _score_group(self, group: CompletionGroup) -> list[RewardResult]:
+        results: list[list[RewardResult]] = [[] for _ in group.completions]
+        for name in self._group_rewards:
+            output, error = self._call_worker(name, group)
             heartbeat.beat()
-            if fault:
-                return [RewardResult(None, {}, f"{name} {fault}")] * len(verdicts)
-            for index, score in enumerate(found.scores):
-                extras = {key: values[index] for key, values in found.extras.items() if index < len(values)}
-                verdicts[index].append(self._weighted(name, score, found.metrics)._replace(extras=extras))
-        return list(map(combined, verdicts))
+            if error:
+                return [RewardResult(None, {}, f"{name} {error}")] * len(results)
+            for index, score in enumerate(output.scores):
+                extras = {key: values[index] for key, values in output.extras.items() if index < len(values)}
+                results[index].append(self._weighted(name, score, output.metrics)._replace(extras=extras))
+        return list(map(sum_results, results))
 
-    def _weighted(self, name: str, score: float | None, figures: Mapping[str, float]) -> RewardResult:
+    def _weighted(self, name: str, score: float | None, metrics: Mapping[str, float]) -> RewardResult:
         if score is None:
-            return RewardResult(None, figures)
-        own = {name.rpartition("/")[2]: score} if len(self._weights) > 1 else {}
-        return RewardResult(self._weights[name] * score, {**figures, **own})
+            return RewardResult(None, metrics)
+        by_name = {name.rpartition("/")[2]: score} if len(self._weights) > 1 else {}
+        return RewardResult(self._weights[name] * score, {**metrics, **by_name})
 
-    def _ask(self, name: str, question: Question, completion: str) -> tuple[Any, str | None]:
+    def _call(self, name: str, inputs: Question, completion: str) -> tuple[Any, str | None]:
         if name in BUILT_IN:
-            if question.ground_truth is None and name in NEEDS_TRUTH:
+            if inputs.ground_truth is None and name in NEEDS_GROUND_TRUTH:
                 return None, "has no answer to compare with"
-            return {"score": BUILT_IN[name](completion, question.ground_truth)}, None
-        values = (question.data_source, completion, question.ground_truth, question.extra_info)
-        return self._ask_worker(name, dict(zip(VERL_ARGUMENTS, values, strict=True)))
+            return {"score": BUILT_IN[name](completion, inputs.ground_truth)}, None
+        values = (inputs.data_source, completion, inputs.ground_truth, inputs.extra_info)
+        return self._call_worker(name, dict(zip(VERL_ARGUMENTS, values, strict=True)))
 
-    def _ask_worker(self, name: str, request: object) -> tuple[Any, str | None]:
+    def _call_worker(self, name: str, request: object) -> tuple[Any, str | None]:
         index = self._idle.get()
         try:
-            return self._workers[name][index].ask(request)
+            return self._workers[name][index].call(request)
         finally:
             self._idle.put(index)
 
 
 class _Worker:
+    """One process that runs one reward. It is restarted after a crash or a timeout."""
+
     def __init__(
         self,
         path: Path,
@@ -163,7 +179,7 @@ class _Worker:
         settings: Mapping[str, object],
         timeout: float,
     ) -> None:
-        self._setting, self._timeout = (path, name, dict(options), dict(settings)), timeout
+        self._load_request, self._timeout = (path, name, dict(options), dict(settings)), timeout
         self._redactor = Redactor(options)
         self._process: subprocess.Popen[bytes] | None = None
         self._relay: threading.Thread | None = None
@@ -172,34 +188,35 @@ class _Worker:
         self.required_columns: list[str] = []
 
     def start(self) -> str | None:
-        """Says what is wrong, if anything."""
-        self._connection, theirs = Pipe()
-        with theirs:
+        """Starts the process and loads the reward. Returns an error message if that fails."""
+        self._connection, worker_end = Pipe()
+        with worker_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno())],
+                [sys.executable, "-u", "-c", _PROGRAM, str(worker_end.fileno())],
                 stdin=subprocess.DEVNULL,
                 # What a reward prints must not mix with results.
                 stdout=subprocess.PIPE if self._redactor.has_secrets else _STANDARD_ERROR,
                 stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # It outlives the Ctrl-C that lets a step finish.
+                pass_fds=[worker_end.fileno()],
+                start_new_session=True,  # It must survive Ctrl-C, after which the step still finishes.
             )
         if output := self._process.stdout:
             self._relay = threading.Thread(target=_relay_output, args=(output, self._redactor), daemon=True)
             self._relay.start()
-        loaded, fault = self._exchange(self._setting, _LOADING_SECONDS)
-        if fault:
+        loaded, error = self._exchange(self._load_request, _LOADING_SECONDS)
+        if error:
             self.stop()
         else:
             self.scores_groups, self.required_columns = loaded
-        return fault
+        return error
 
-    def ask(self, request: object) -> tuple[Any, str | None]:
-        if self._process is None and (fault := self.start()):
-            return None, fault
+    def call(self, request: object) -> tuple[Any, str | None]:
+        if self._process is None and (error := self.start()):
+            return None, error
         return self._exchange(request, self._timeout)
 
     def stop(self) -> int | None:
+        """Kills the process and its children, and returns its exit status."""
         process, self._process = self._process, None
         if process is None:
             return None
@@ -229,8 +246,8 @@ def _relay_output(output: IO[bytes], redactor: Redactor) -> None:
                 standard_error.write(redactor.hide(line.decode(errors="replace")).encode())
 
 
-def _located(name: str) -> tuple[Path, str]:
-    file, _, function = (name, "", USUAL_NAME) if name.endswith(".py") else name.rpartition(":")
+def _locate(name: str) -> tuple[Path, str]:
+    file, _, function = (name, "", DEFAULT_FUNCTION) if name.endswith(".py") else name.rpartition(":")
     if not file.endswith(".py"):
         raise TigonError(
             f"reward_function: {name} is unknown. Use {', '.join(BUILT_IN)}, or file.py:function."

@@ -51,13 +51,14 @@ class _SwiftModules(MetaPathFinder, Loader):
 
 
 def provide_swift() -> None:
+    """Makes `import swift` give stand-in modules, unless ms-swift is installed."""
     installed = importlib.util.find_spec("swift")
     if not (installed and installed.origin):  # A mere folder of that name has no origin.
         sys.meta_path.insert(0, _SwiftModules())
 
 
 def registered_rewards() -> dict[str, Any]:
-    """The entries that a reward file has added to `orms`."""
+    """Returns the entries that a reward file has added to `orms`."""
     modules = [module for name, module in sys.modules.items() if name in _ORM_MODULES]
     entries = (entry for module in modules for entry in getattr(module, "orms", {}).items())
     return {name: each for name, each in entries if not getattr(each, "__module__", "").startswith("swift.")}

@@ -12,12 +12,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tigon.rewards.conventions import BadResult, Group, GroupScores, Refused, Reward
+from tigon.rewards.conventions import CompletionGroup, GroupScores, InvalidResult, InvalidReward, Reward
 from tigon.rewards.redaction import Redactor
 
 
 def main(descriptor: int) -> None:
-    """Answers each message with a result and a fault, of which one is None.
+    """Answers each message with a result and an error message, of which one is None.
 
     The reward's arguments come through the connection, since others can read a command line.
     """
@@ -39,7 +39,7 @@ def main(descriptor: int) -> None:
             request = connection.recv()
             answer: tuple[object, str | None]
             try:
-                if isinstance(request, Group):
+                if isinstance(request, CompletionGroup):
                     answer = _for_logging(reward.score_group(request, wait), redactor), None
                 else:
                     answer = reward.score_one(request, wait), None
@@ -48,22 +48,22 @@ def main(descriptor: int) -> None:
             connection.send(answer)
 
 
-def _for_logging(found: GroupScores, redactor: Redactor) -> GroupScores:
+def _for_logging(scores: GroupScores, redactor: Redactor) -> GroupScores:
     """Turns logged objects into text, since the trainer cannot import the classes of a reward's file."""
 
     def plain(value: object) -> object:
         return value if value is None or type(value) in (bool, int, float) else redactor.hide(str(value))
 
-    return found._replace(extras={name: list(map(plain, values)) for name, values in found.extras.items()})
+    return scores._replace(extras={name: list(map(plain, values)) for name, values in scores.extras.items()})
 
 
 def _describe(error: BaseException, path: Path, redactor: Redactor) -> str:
-    """Secrets are hidden before the text is shortened, which could leave a part of one."""
-    if isinstance(error, Refused):
+    """Returns an error message. Secrets are hidden first, since truncating could leave a part of one."""
+    if isinstance(error, InvalidReward):
         return str(error)
-    if isinstance(error, BadResult):
-        result, complaint = error.args
-        return f"returned {redactor.hide(repr(result)):.80}, which {complaint}"
+    if isinstance(error, InvalidResult):
+        result, message = error.args
+        return f"returned {redactor.hide(repr(result)):.80}, which {message}"
     lines = [
         frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
     ]
@@ -72,6 +72,7 @@ def _describe(error: BaseException, path: Path, redactor: Redactor) -> str:
 
 
 def _end_with_parent(parent: int) -> None:
+    """Kills this process, and any that the reward started, once the trainer has gone."""
     while os.getppid() == parent:
         time.sleep(1)
     os.killpg(0, signal.SIGKILL)

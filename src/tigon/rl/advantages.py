@@ -1,4 +1,4 @@
-"""Scored completions as the micro-batches of an update: advantages, corrections and each token's weight."""
+"""Turns scored completions into micro-batches, with their advantages, corrections and token weights."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -14,33 +14,36 @@ from tigon.generate.requests import Completion
 from tigon.models.batch import IGNORED_LABEL, PackedBatch, Sample, pack_samples
 from tigon.ops.policy import Experience
 
-_LEAST_DEVIATION = 1e-6
-_MOST_LOG_RATIO = 20
+_STD_EPSILON = 1e-6
+_MAX_LOG_RATIO = 20
 
 
 @dataclass
 class Episode:
-    """One completion, and what becomes known of it."""
+    """One completion of a prompt, with what the loss needs to know about it."""
 
     prompt: Sample
     completion: Completion
     advantage: float
-    counts: Tensor  # bool: the tokens that take part in the loss
-    old: Tensor | None = None
-    corrections: Tensor | None = None
+    loss_mask: Tensor  # bool, for each token of the completion
+    old_log_probs: Tensor | None = None  # From a training pass before the step's first update.
+    corrections: Tensor | None = None  # The importance weights from `correct_for_rollout`.
 
     @property
     def tokens(self) -> int:
         return len(self.prompt.input_ids) + len(self.completion.tokens)
 
 
-def episodes_of(
-    prompt: Sample, completions: Sequence[Completion], scores: Sequence[float | None], policy: Policy
+def group_episodes(
+    prompt: Sample, completions: Sequence[Completion], scores: Sequence[float | None], settings: Policy
 ) -> list[Episode]:
-    """A completion without a score is in neither its group's mean nor the loss."""
-    known = [score for score in scores if score is not None]
-    mean = statistics.mean(known) if known else 0.0  # It is exact, so equal scores have no advantage.
-    scale = statistics.stdev(known) + _LEAST_DEVIATION if policy.scales_rewards and len(known) > 1 else 1.0
+    """Returns a group's episodes, whose advantages are their scores relative to the group's.
+
+    A completion without a score counts in neither the group's mean nor the loss.
+    """
+    valid = [score for score in scores if score is not None]
+    mean = statistics.mean(valid) if valid else 0.0  # It is exact, so equal scores have no advantage.
+    scale = statistics.stdev(valid) + _STD_EPSILON if settings.scales_rewards and len(valid) > 1 else 1.0
     return [
         Episode(
             prompt,
@@ -52,44 +55,49 @@ def episodes_of(
     ]
 
 
-def correct(episode: Episode, policy: Policy) -> tuple[float, int]:
-    """For the gap between the rollout and the training pass. Returns its corrections' sum and number."""
-    assert episode.old is not None
-    counted, gaps = episode.counts, episode.old - episode.completion.log_probs
-    if bounds := policy.ratio_bounds:
+def correct_for_rollout(episode: Episode, settings: Policy) -> tuple[float, int]:
+    """Corrects for the mismatch between the rollout's log-probabilities and the training pass's.
+
+    It masks the tokens whose ratio is out of bounds and sets truncated importance weights. It returns the sum
+    and the number of those weights.
+    """
+    assert episode.old_log_probs is not None
+    mask, gaps = episode.loss_mask, episode.old_log_probs - episode.completion.log_probs
+    if bounds := settings.ratio_bounds:
         ratios = (-gaps).exp()
-        episode.counts = counted & (ratios >= bounds[0]) & (ratios <= bounds[1])
-    if policy.correction == "none":
+        episode.loss_mask = mask & (ratios >= bounds[0]) & (ratios <= bounds[1])
+    if settings.correction == "none":
         return 0.0, 0
-    by_sequence = policy.correction == "sequence"
-    log_ratios = gaps.sum()[None] if by_sequence else gaps
-    weights = log_ratios.clamp(-_MOST_LOG_RATIO, _MOST_LOG_RATIO).exp().clamp_max(policy.correction_cap)
+    log_ratios = gaps.sum()[None] if settings.correction == "sequence" else gaps
+    weights = log_ratios.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp().clamp_max(settings.correction_cap)
     episode.corrections = weights.expand(len(gaps))
-    return (float(weights.sum()), len(weights)) if counted.any() else (0.0, 0)
+    return (float(weights.sum()), len(weights)) if mask.any() else (0.0, 0)
 
 
-def divisor_of(episodes: Sequence[Episode], policy: Policy) -> int:
-    """Their part of what a mini-batch's loss is divided by."""
-    counts = [int(episode.counts.sum()) for episode in episodes]
-    return sum(map(bool, counts)) if policy.means_by_sequence else sum(counts)
+def loss_divisor(episodes: Sequence[Episode], settings: Policy) -> int:
+    """Counts the tokens or the sequences, among these episodes, that a mini-batch's loss averages over."""
+    counts = [int(episode.loss_mask.sum()) for episode in episodes]
+    return sum(map(bool, counts)) if settings.means_by_sequence else sum(counts)
 
 
-def in_micro_batches(
-    episodes: Sequence[Episode], most: int | None, most_tokens: int | None
+def split_micro_batches(
+    episodes: Sequence[Episode], max_episodes: int | None, max_tokens: int | None
 ) -> Iterator[list[Episode]]:
-    taken: list[Episode] = []
+    """Splits the episodes in order. One that exceeds `max_tokens` gets a micro-batch to itself."""
+    batch: list[Episode] = []
     tokens = 0
     for episode in episodes:
-        if taken and (len(taken) == most or (most_tokens and tokens + episode.tokens > most_tokens)):
-            yield taken
-            taken, tokens = [], 0
-        taken.append(episode)
+        if batch and (len(batch) == max_episodes or (max_tokens and tokens + episode.tokens > max_tokens)):
+            yield batch
+            batch, tokens = [], 0
+        batch.append(episode)
         tokens += episode.tokens
-    if taken:
-        yield taken
+    if batch:
+        yield batch
 
 
 def pack_episodes(episodes: Sequence[Episode], config: PreTrainedConfig) -> PackedBatch:
+    """Packs each prompt with its completion, and with the rollout's routes if they were recorded."""
     batch = pack_samples([_as_sample(episode) for episode in episodes], config)
     recorded = [each.completion.routes for each in episodes if each.completion.routes]
     if not recorded:
@@ -99,25 +107,28 @@ def pack_episodes(episodes: Sequence[Episode], config: PreTrainedConfig) -> Pack
     return replace(batch, routes=torch.cat([part for routes in recorded for part in (*routes, unknown)]))
 
 
-def experience_of(
-    episodes: Sequence[Episode], policy: Policy, divisor: int, mean_correction: float
+def build_experience(
+    episodes: Sequence[Episode], settings: Policy, divisor: int, mean_correction: float
 ) -> Experience:
-    def weights(counts: Tensor) -> Tensor:
-        return counts / (max(1, divisor) * (max(1, int(counts.sum())) if policy.means_by_sequence else 1))
+    """Returns the inputs of a micro-batch's loss. `divisor` is `loss_divisor` summed over all ranks."""
 
-    old = [each.old for each in episodes if each.old is not None]
+    def weights(mask: Tensor) -> Tensor:
+        return mask / (max(1, divisor) * (max(1, int(mask.sum())) if settings.means_by_sequence else 1))
+
+    old = [each.old_log_probs for each in episodes if each.old_log_probs is not None]
     corrections = [each.corrections for each in episodes if each.corrections is not None]
     return Experience(
-        torch.tensor([0, *accumulate(len(each.counts) for each in episodes)], dtype=torch.int32),
+        torch.tensor([0, *accumulate(len(each.loss_mask) for each in episodes)], dtype=torch.int32),
         torch.tensor([each.advantage for each in episodes], dtype=torch.float32),
         torch.cat([each.completion.log_probs for each in episodes]),
-        torch.cat([weights(each.counts) for each in episodes]),
+        torch.cat([weights(each.loss_mask) for each in episodes]),
         torch.cat(old) if old else None,
         torch.cat(corrections) / mean_correction if corrections else None,
     )
 
 
 def _as_sample(episode: Episode) -> Sample:
-    prompt, drawn = episode.prompt.input_ids, episode.completion.tokens.long()
-    ids, labels = torch.cat([prompt, drawn]), torch.cat([torch.full_like(prompt, IGNORED_LABEL), drawn])
-    return replace(episode.prompt, input_ids=ids, labels=labels, weights=None, drawn=len(drawn))
+    prompt, generated = episode.prompt.input_ids, episode.completion.tokens.long()
+    ids = torch.cat([prompt, generated])
+    labels = torch.cat([torch.full_like(prompt, IGNORED_LABEL), generated])
+    return replace(episode.prompt, input_ids=ids, labels=labels, weights=None, drawn=len(generated))

@@ -9,7 +9,7 @@ from tigon.checkpoint.saved_names import COMPLETIONS_FILE
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.prompts import Asked
 from tigon.errors import TigonError
-from tigon.generate.generator import Answer, Generator
+from tigon.generate.generator import Generator, ScoredCompletion
 from tigon.generate.prediction import as_lines
 from tigon.optim.schedule import Schedule
 
@@ -17,28 +17,28 @@ _SHOWN_CHARACTERS = 200
 
 
 class CompletionLog:
-    """At each logged step, the first prompts' groups go to a file, and the best completion to the console."""
+    """At each logged step, writes the first few groups to a file and prints the first group's best text."""
 
     def __init__(
-        self, config: TrainConfig, answerer: Generator, schedule: Schedule, say: Callable[[str], None]
+        self, config: TrainConfig, generator: Generator, schedule: Schedule, say: Callable[[str], None]
     ) -> None:
         self._path, self._count = config.output_dir / COMPLETIONS_FILE, config.log_completions
-        self._answerer, self._schedule, self._say = answerer, schedule, say
+        self._generator, self._schedule, self._say = generator, schedule, say
         self._first_step, self._has_written = 0, False
 
-    def __call__(self, asked: Sequence[Asked], groups: Sequence[Sequence[Answer]]) -> None:
-        if not (self._count and asked):
+    def __call__(self, prompts: Sequence[Asked], groups: Sequence[Sequence[ScoredCompletion]]) -> None:
+        if not (self._count and prompts):
             return
-        step = asked[0].step
+        step = prompts[0].step
         self._first_step = self._first_step or step
         if step % self._schedule.logging_steps and step != self._schedule.total_steps:
             return
-        best = max(groups[0], key=lambda each: (each.verdict.score is not None, each.verdict.score or 0))
-        score = "no reward" if best.verdict.score is None else f"reward {best.verdict.score:g}"
-        self._say(f"step {step}, {asked[0].origin}, {score}: {best.text[-_SHOWN_CHARACTERS:]!r}")
-        pairs = islice(zip(asked, groups, strict=True), self._count)
+        best = max(groups[0], key=lambda each: (each.reward.score is not None, each.reward.score or 0))
+        score = "no reward" if best.reward.score is None else f"reward {best.reward.score:g}"
+        self._say(f"step {step}, {prompts[0].origin}, {score}: {best.text[-_SHOWN_CHARACTERS:]!r}")
+        pairs = islice(zip(prompts, groups, strict=True), self._count)
         lines = as_lines(
-            {"step": step} | self._answerer.record(each, a) for each, group in pairs for a in group
+            {"step": step} | self._generator.record(prompt, each) for prompt, group in pairs for each in group
         )
         files = run_files(self._path.parent)
         try:

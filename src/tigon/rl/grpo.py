@@ -1,6 +1,6 @@
-"""A step of GRPO: completions from the weights as they are, their rewards, and the updates on them.
+"""One step of GRPO: a rollout with the current weights, its rewards, and the updates on it.
 
-Every rank decodes prompts of its own. Ranks that share micro-batches then pool their completions.
+Every rank decodes different prompts. Ranks that share micro-batches then pool their completions.
 """
 
 import statistics
@@ -14,137 +14,148 @@ from torch import Tensor
 from tigon.config.step_settings import Policy
 from tigon.data.batching.prompts import Asked
 from tigon.engine.step import StepResult, TrainingStep
-from tigon.generate.generator import Answer, Generator, faults_of, figures_of, pooled_means, report_faults
-from tigon.generate.requests import Decoding
+from tigon.generate.generator import Generator, ScoredCompletion
+from tigon.generate.metrics import completion_metrics, pooled_means, report_reward_errors, reward_errors
+from tigon.generate.requests import GenerationParams
 from tigon.metrics.flops import Work
 from tigon.models.batch import PackedBatch
 from tigon.rl.advantages import (
     Episode,
-    correct,
-    divisor_of,
-    episodes_of,
-    experience_of,
-    in_micro_batches,
+    build_experience,
+    correct_for_rollout,
+    group_episodes,
+    loss_divisor,
     pack_episodes,
+    split_micro_batches,
 )
 from tigon.rl.reward_failures import FailureStreak
 from tigon.runtime.host_group import HostGroup
 
-Watch = Callable[[Sequence[Asked], Sequence[Sequence[Answer]]], None]
+OnRollout = Callable[[Sequence[Asked], Sequence[Sequence[ScoredCompletion]]], None]
 
 
 @dataclass(frozen=True)
-class Grpo:
-    """A micro-batch has at most so many completions, and so many tokens unless it has only one."""
+class GrpoStep:
+    """Wraps a `TrainingStep` so that it takes prompts in place of micro-batches."""
 
     step: TrainingStep
-    answerer: Generator
-    how: Decoding
+    generator: Generator
+    params: GenerationParams
     host_group: HostGroup
-    most_completions: int | None
-    most_tokens: int | None
+    # These limit a micro-batch. One with a single completion may exceed `max_tokens`.
+    max_completions: int | None
+    max_tokens: int | None
     say: Callable[[str], None]
-    watch: Watch | None = None
-    streak: FailureStreak | None = None
+    on_rollout: OnRollout | None = None  # It gets this rank's prompts and their groups, before any update.
+    failures: FailureStreak | None = None
 
     def run(
-        self, asked: Sequence[Asked], lr_factor: float = 1.0, *, waits_for_update: bool = True
+        self, prompts: Sequence[Asked], lr_factor: float = 1.0, *, waits_for_update: bool = True
     ) -> StepResult:
-        """The ranks that share micro-batches give the same prompts."""
-        step, policy = self.step, self._policy
-        place, places = step.sharing
-        own = asked[place::places]
-        answers = self.answerer.answer(own, self.how, step.settings.seed)
-        if self.watch:
-            self.watch(own, answers)
-        told = self.host_group.gather(
-            (_figures(answers), faults_of(own, answers), [each.number for each in own])
+        """Completes the prompts and trains on them. Ranks that share micro-batches pass the same prompts."""
+        step, settings = self.step, self._settings
+        rank, ranks = step.sharing
+        local_prompts = prompts[rank::ranks]
+        groups = self.generator.generate(local_prompts, self.params, step.settings.seed)
+        if self.on_rollout:
+            self.on_rollout(local_prompts, groups)
+        gathered = self.host_group.gather(
+            (
+                _rollout_metrics(groups),
+                reward_errors(local_prompts, groups),
+                [p.number for p in local_prompts],
+            )
         )
-        figures, faults, numbers = zip(*told, strict=True)
-        means, all_faults = pooled_means(figures), list(chain(*faults))
-        report_faults(all_faults, self.say)
-        if self.streak:
-            self.streak.add(means["reward_failures"], all_faults)
+        metrics, errors, numbers = zip(*gathered, strict=True)
+        means, all_errors = pooled_means(metrics), list(chain(*errors))
+        report_reward_errors(all_errors, self.say)
+        if self.failures:
+            self.failures.add(means["reward_failures"], all_errors)
 
-        shared = step.among_sharers(answers)
-        prompts = 1 + max(chain(*numbers), default=0)
-        mini_batches: list[list[Episode]] = [[] for _ in range(policy.mini_batches)]
-        for index, each in enumerate(asked):
-            group = shared[index % places][index // places]
-            completions, scores = [a.completion for a in group], [a.verdict.score for a in group]
-            episodes = episodes_of(each.sample, completions, scores, policy)
-            mini_batches[each.number * policy.mini_batches // prompts] += episodes
-        updates, more = self._prepare(mini_batches)
+        groups_by_rank = step.among_sharers(groups)
+        global_prompts = 1 + max(chain(*numbers), default=0)
+        mini_batches: list[list[Episode]] = [[] for _ in range(settings.mini_batches)]
+        for index, prompt in enumerate(prompts):
+            group = groups_by_rank[index % ranks][index // ranks]
+            completions, scores = [each.completion for each in group], [each.reward.score for each in group]
+            episodes = group_episodes(prompt.sample, completions, scores, settings)
+            mini_batches[prompt.number * settings.mini_batches // global_prompts] += episodes
+        updates, correction_metrics = self._prepare_updates(mini_batches)
         results = [
-            step.run(batches, lr_factor, waits_for_update=False) for batches in updates * policy.iterations
+            step.run(batches, lr_factor, waits_for_update=False) for batches in updates * settings.iterations
         ]
         if waits_for_update:
             step.wait_for_update()
-        return _summary(results or [step.run([])], len(updates), means | more)
+        return _merge_results(results or [step.run([])], len(updates), means | correction_metrics)
 
     def wait_for_update(self) -> None:
         self.step.wait_for_update()
 
     @property
-    def _policy(self) -> Policy:
-        assert self.step.settings.policy
-        return self.step.settings.policy
+    def _settings(self) -> Policy:
+        settings = self.step.objective.settings
+        assert isinstance(settings, Policy)
+        return settings
 
-    def _prepare(
+    def _prepare_updates(
         self, mini_batches: Sequence[Sequence[Episode]]
     ) -> tuple[list[list[PackedBatch]], dict[str, float]]:
-        """Each update's micro-batches, and figures to log. A mini-batch that no rank has is left out."""
-        step, policy = self.step, self._policy
-        parts = [
-            list(in_micro_batches(each, self.most_completions, self.most_tokens)) for each in mini_batches
+        """Returns each update's micro-batches, and metrics. Mini-batches empty on all ranks are dropped."""
+        step, settings = self.step, self._settings
+        splits = [
+            list(split_micro_batches(each, self.max_completions, self.max_tokens)) for each in mini_batches
         ]
-        packed = [[step.pinned(pack_episodes(each, step.model.config)) for each in part] for part in parts]
-        every = list(chain(*mini_batches))
-        scored = sum(int(episode.counts.sum()) for episode in every)
+        packed = [[step.pinned(pack_episodes(each, step.model.config)) for each in split] for split in splits]
+        episodes = list(chain(*mini_batches))
+        scored_tokens = sum(int(episode.loss_mask.sum()) for episode in episodes)
         corrections = []
-        if policy.needs_old:
-            found = step.log_probs(list(chain(*packed)), policy.temperature)
-            old = torch.cat(found).cpu().split([len(each.counts) for each in every]) if every else ()
-            for episode, log_probs in zip(every, old, strict=True):
-                episode.old = log_probs
-                corrections.append(correct(episode, policy))
+        if settings.needs_old:
+            by_batch = step.log_probs(list(chain(*packed)), settings.temperature)
+            lengths = [len(episode.loss_mask) for episode in episodes]
+            by_episode = torch.cat(by_batch).cpu().split(lengths) if episodes else ()
+            for episode, log_probs in zip(episodes, by_episode, strict=True):
+                episode.old_log_probs = log_probs
+                corrections.append(correct_for_rollout(episode, settings))
 
-        own = [
+        local = [
             sum(total for total, _ in corrections),
             sum(count for _, count in corrections),
-            scored,
-            sum(int(episode.counts.sum()) for episode in every),
+            scored_tokens,
+            sum(int(episode.loss_mask.sum()) for episode in episodes),
             *map(len, mini_batches),
-            *(divisor_of(each, policy) for each in mini_batches),
+            *(loss_divisor(each, settings) for each in mini_batches),
         ]
-        told = self.host_group.gather(own if step.sharing[0] == 0 else [0] * len(own))
-        total, count, scored, kept, *rest = map(sum, zip(*told, strict=True))
-        mean = total / count if count else 1.0
-        divided_by = mean if policy.normalizes_correction else 1.0
-        sizes, divisors = rest[: len(parts)], rest[len(parts) :]
+        # Ranks that share micro-batches hold the same episodes, so only the first of them counts.
+        gathered = self.host_group.gather(local if step.sharing[0] == 0 else [0] * len(local))
+        total, count, scored_tokens, kept_tokens, *rest = map(sum, zip(*gathered, strict=True))
+        mean_correction = total / count if count else 1.0
+        normalizer = mean_correction if settings.normalizes_correction else 1.0
+        sizes, divisors = rest[: len(splits)], rest[len(splits) :]
         updates = [
             [
-                replace(batch, experience=step.pinned(experience_of(episodes, policy, divisor, divided_by)))
-                for batch, episodes in zip(batches, part, strict=True)
+                replace(batch, experience=step.pinned(build_experience(each, settings, divisor, normalizer)))
+                for batch, each in zip(batches, split, strict=True)
             ]
-            for batches, part, size, divisor in zip(packed, parts, sizes, divisors, strict=True)
+            for batches, split, size, divisor in zip(packed, splits, sizes, divisors, strict=True)
             if size
         ]
-        figures = {"rollout_correction": mean} if count else {}
-        return updates, figures | (
-            {"rollout_rejected": 1 - kept / scored} if policy.ratio_bounds and scored else {}
-        )
+        metrics = {"rollout_correction": mean_correction} if count else {}
+        if settings.ratio_bounds and scored_tokens:
+            metrics["rollout_rejected"] = 1 - kept_tokens / scored_tokens
+        return updates, metrics
 
 
-def _figures(groups: Sequence[Sequence[Answer]]) -> dict[str, list[float]]:
-    scores = ([a.verdict.score for a in group if a.verdict.score is not None] for group in groups)
+def _rollout_metrics(groups: Sequence[Sequence[ScoredCompletion]]) -> dict[str, list[float]]:
+    scores = ([each.reward.score for each in group if each.reward.score is not None] for group in groups)
     deviations = [statistics.stdev(each) for each in scores if len(each) > 1]
     spread = {"reward_std": deviations, "uniform_groups": [float(not each) for each in deviations]}
-    return figures_of(list(chain(*groups))) | spread
+    return completion_metrics(list(chain(*groups))) | spread
 
 
-def _summary(results: Sequence[StepResult], first_pass: int, figures: dict[str, float]) -> StepResult:
-    """Means over the updates whose gradient was finite. Tokens count once, however often they train."""
+def _merge_results(
+    results: Sequence[StepResult], updates_per_iteration: int, host_metrics: dict[str, float]
+) -> StepResult:
+    """Averages the updates whose gradient was finite. Tokens count once, however often they are trained."""
     norms = torch.stack([result.grad_norm for result in results])
     is_finite = norms.isfinite()
 
@@ -153,12 +164,12 @@ def _summary(results: Sequence[StepResult], first_pass: int, figures: dict[str, 
 
     zero = torch.zeros_like(results[0].loss)
     names = dict.fromkeys(name for result in results for name in result.metrics)
-    metrics = dict(
-        zip(figures, torch.tensor(list(figures.values())).to(zero.device, non_blocking=True), strict=True)
-    )
+    on_device = torch.tensor(list(host_metrics.values())).to(zero.device, non_blocking=True)
+    metrics = dict(zip(host_metrics, on_device, strict=True))
     metrics |= {name: mean([result.metrics.get(name, zero) for result in results]) for name in names}
     if len(results) > 1:
         metrics["skipped_updates"] = (~is_finite).sum().float()
-    work = Work(*map(sum, zip(Work(), *(result.work for result in results[:first_pass]), strict=True)))
+    first_iteration = results[:updates_per_iteration]
+    work = Work(*map(sum, zip(Work(), *(result.work for result in first_iteration), strict=True)))
     work = work._replace(flops=sum(result.work.flops for result in results))
     return StepResult(mean([result.loss for result in results]), mean(list(norms)), zero, metrics, work)

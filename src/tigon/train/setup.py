@@ -42,9 +42,9 @@ from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolved, resolver_here, step_settings
 from tigon.rewards.runner import RewardRunner
-from tigon.rl.grpo import Grpo
+from tigon.rl.grpo import GrpoStep
 from tigon.runtime.host_group import HostGroup
-from tigon.train.generation import Generating
+from tigon.train.generation import RunGeneration
 from tigon.train.resume import SAMPLES, TOKENS, has_first_release_reference, require_resumable
 from tigon.train.starting_weights import StartingWeights, starting_weights
 from tigon.train.summary import RunSummary
@@ -66,7 +66,7 @@ class Job:
     evaluate: Callable[[], dict[str, float]] | None
     host_group: HostGroup
     resolved: Resolved
-    grpo: Grpo | None = None  # It takes the feed's prompts, and runs the step.
+    grpo: GrpoStep | None = None  # It takes the feed's prompts, and runs the step.
     judge: RewardRunner | None = None
 
 
@@ -106,7 +106,7 @@ def prepare(
     with console.status("Checking and tokenising the data"):
         data = open_data(config, sources, encoder, host_group, packs=objective_of(config).packs(config))
         generating = (
-            Generating(config, sources, start, encoder, data, host_group, partial(say, console))
+            RunGeneration(config, sources, start, encoder, data, host_group, partial(say, console))
             if config.generates
             else None
         )
@@ -184,7 +184,7 @@ def prepare(
         data.evaluation, config.per_device_eval_batch_size, layout.data * layout.pipeline
     )
     evaluate = partial(_evaluate, step, loader, held, console) if held and not is_grpo else None
-    judge = generating.judge if generating else None
+    judge = generating.rewards if generating else None
     return Job(
         step,
         feed,

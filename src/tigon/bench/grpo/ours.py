@@ -25,7 +25,7 @@ from tigon.data.formats.turns import Question
 from tigon.engine.step import TrainingStep
 from tigon.engine.step_queue import quick_collections
 from tigon.generate.generator import Generator
-from tigon.generate.requests import Decoding
+from tigon.generate.requests import GenerationParams
 from tigon.metrics.flops import Counts
 from tigon.models.families import spec_of
 from tigon.plan.cluster import NCCL_BYTES
@@ -34,7 +34,7 @@ from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import resolver_here, step_settings
 from tigon.plan.shapes import Load
 from tigon.rewards.runner import RewardResult, RewardRunner
-from tigon.rl.grpo import Grpo
+from tigon.rl.grpo import GrpoStep
 from tigon.runtime.host_group import SINGLE_PROCESS
 from tigon.runtime.kernel_trace import profile_call
 from tigon.runtime.timing import (
@@ -108,12 +108,12 @@ def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profil
         )
         rollout_seconds: list[float] = []
         timed = partial(_timing, step.decoding, rollout_seconds, device)
-        answerer = Generator(step.decoder(), json.dumps, _FreeRewards(()), timed)
-        how = Decoding(workload.new_tokens, generations=workload.generations)
-        grpo = Grpo(step, answerer, how, host_group, None, size * longest, print)
+        generator = Generator(step.decoder(), json.dumps, _FreeRewards(()), timed)
+        params = GenerationParams(workload.new_tokens, generations=workload.generations)
+        grpo = GrpoStep(step, generator, params, host_group, None, size * longest, print)
 
         stack.enter_context(quick_collections())
-        replace(grpo, how=replace(how, max_new_tokens=workload.warm_up().new_tokens)).run(asked)
+        replace(grpo, params=replace(params, max_new_tokens=workload.warm_up().new_tokens)).run(asked)
         results, step_seconds = [], list[float]()
 
         def run() -> None:
@@ -130,7 +130,7 @@ def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profil
             "micro_batch_size": size,
             "setting": str(step.plan(largest))
             + "; the optimizer's state is offloaded" * step.offloads_optimizer,
-            **answerer.decoder.usage._asdict(),
+            **generator.decoder.stats._asdict(),
             **{name: float(results[-1].metrics[name]) for name in ("rollout_gap", "kl", "entropy")},
         }
         if choice := resolved.choice:
@@ -141,14 +141,14 @@ def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profil
             ]
         if ranks == 1:
             figures["floor_seconds"] = _floor_bytes(grpo, workload, asked) / H100_RATES.bytes_per_second
-        short = replace(how, max_new_tokens=min(64, how.max_new_tokens))
+        short = replace(params, max_new_tokens=min(64, params.max_new_tokens))
         if profile:
-            figures["profile"] = profile_call(partial(answerer.answer, asked, short, SEED), device)
+            figures["profile"] = profile_call(partial(generator.generate, asked, short, SEED), device)
         del nccl_reserve
     return figures
 
 
-def _floor_bytes(grpo: Grpo, workload: GrpoWorkload, asked: Any) -> float:
+def _floor_bytes(grpo: GrpoStep, workload: GrpoWorkload, asked: Any) -> float:
     """Returns the bytes that a rollout must read: each decoding step's weights, and the distinct KV cache."""
     model, tokens = grpo.step.model, workload.new_tokens
     spec = spec_of(model)
@@ -159,7 +159,7 @@ def _floor_bytes(grpo: Grpo, workload: GrpoWorkload, asked: Any) -> float:
     if (
         expert_bytes
     ):  # Only the experts that some row chooses count, so the routes of one more rollout are recorded.
-        groups = grpo.answerer.answer(asked, replace(grpo.how, records_routes=True), SEED)
+        groups = grpo.generator.generate(asked, replace(grpo.params, records_routes=True), SEED)
         routes = torch.cat(
             [a.completion.routes[1] for group in groups for a in group if a.completion.routes], 2
         )
