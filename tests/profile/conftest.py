@@ -1,3 +1,5 @@
+"""Fixtures that profile a small, healthy run."""
+
 import pytest
 
 from support.profiles import read_figures, write_config, write_inputs

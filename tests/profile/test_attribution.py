@@ -1,4 +1,4 @@
-"""The arithmetic of a GPU's profile, on traces and timings that are written by hand."""
+"""The arithmetic of a GPU's profile, on traces and timings that are written out in the tests."""
 
 from dataclasses import replace
 
@@ -9,12 +9,12 @@ from support.families import FAMILIES, build
 from tigon.errors import TigonError
 from tigon.metrics.flops import Counts, FlopCounter
 from tigon.models.trace_ranges import Part
-from tigon.profile.advice import Setup, experts_in_effect, findings
-from tigon.profile.breakdown import Observed, Timed
-from tigon.profile.figures import Batches, Figures, Memory, PartTime
-from tigon.profile.recorder import Traced
+from tigon.profile.advice import RunFacts, effective_experts, findings
+from tigon.profile.breakdown import Observations, TimedStep
+from tigon.profile.recorder import TracedStep
+from tigon.profile.results import Batches, Memory, PartTime, StepProfile
 from tigon.profile.roofline import Rates, Roofline
-from tigon.profile.trace import Phase, Place, Tally, tally
+from tigon.profile.trace import Activity, Phase, TraceSummary, summarise_trace
 
 MAIN, AUTOGRAD, UNKNOWN = 1, 2, 99
 NODE = "autograd::engine::evaluate_function: X"
@@ -30,7 +30,7 @@ def mark(name, start, end, thread=MAIN):
     return host(name, start, end, thread, "user_annotation")
 
 
-def arrow(forward, backward):
+def flow_events(forward, backward):
     common = {"cat": "fwdbwd", "name": "fwdbwd", "id": forward}
     return [
         common | {"ph": "s", "ts": forward, "tid": MAIN},
@@ -72,7 +72,7 @@ def test_kernels_belong_to_what_launched_them_however_late_they_run():
         memory(35, 3, 1, AUTOGRAD),
         memory(36, 3, -1, AUTOGRAD),
         host("_AttendBackward", 31, 58, AUTOGRAD),
-        *arrow(2, 31),
+        *flow_events(2, 31),
         *kernel(59, 250, 290, AUTOGRAD),
         memory(50, 4, 7, AUTOGRAD),
         memory(51, 2, -20, AUTOGRAD),
@@ -80,23 +80,23 @@ def test_kernels_belong_to_what_launched_them_however_late_they_run():
         host("tigon::adamw_step", 70, 80),
         *kernel(71, 290, 293),
     ]
-    found = tally(events, on_gpu=True)
-    assert {place: round(seconds * 1e6) for place, seconds in found.seconds.items()} == {
+    found = summarise_trace(events, on_gpu=True)
+    assert {activity: round(seconds * 1e6) for activity, seconds in found.seconds.items()} == {
         (Part.ATTENTION, Phase.FORWARD): 10,
         (Part.ATTENTION, Phase.BACKWARD): 40,
         (Part.EXPERTS, Phase.FORWARD): 20,
-        (Part.EXPERTS, Phase.REPEATED): 7,
+        (Part.EXPERTS, Phase.RECOMPUTED): 7,
         (Part.COMMUNICATION, Phase.FORWARD): 5,
         (Part.TRANSFERS, Phase.FORWARD): 10,
         (Part.OPTIMIZER, Phase.FORWARD): 3,
     }
     assert found.at_peak == {"attention": 100, "experts": 20, "gradients": 7}
-    assert found.repeated_bytes == 20
+    assert found.recomputed_bytes == 20
 
 
 def test_a_trace_without_kernels_is_refused():
     with pytest.raises(TigonError, match="saw no kernel"):
-        tally([mark("step", 0, 9), host("aten::mm", 1, 2)], on_gpu=True)
+        summarise_trace([mark("step", 0, 9), host("aten::mm", 1, 2)], on_gpu=True)
 
 
 @pytest.mark.parametrize(("work", "communication", "idle"), [(10, 3, 3), (5, 1, 0)])
@@ -104,12 +104,12 @@ def test_a_gpu_idles_for_what_its_kernels_leave_of_the_untraced_step(work, commu
     def count(tokens):
         return [Counts(tokens, [tokens])]
 
-    seconds = {Place(Part.MLP, Phase.FORWARD): 8.0, Place(Part.COMMUNICATION, Phase.FORWARD): 3.0}
-    traced = Traced(Tally(seconds, 1000.0, [], {}, 0), {}, 0, 0)
+    seconds = {Activity(Part.MLP, Phase.FORWARD): 8.0, Activity(Part.COMMUNICATION, Phase.FORWARD): 3.0}
+    traced = TracedStep(TraceSummary(seconds, 1000.0, [], {}, 0), {}, 0, 0)
     roofline = Roofline(RATES, FlopCounter(build("llama")), 0, False)
     # The traced step was twice as large as the timed one.
-    parts = Observed(
-        torch.device("cuda"), roofline, [Timed(2, work, count(50))], [(traced, count(100))]
+    parts = Observations(
+        torch.device("cuda"), roofline, [TimedStep(2, work, count(50))], [(traced, count(100))]
     ).parts()
     found = [parts[part].seconds for part in (Part.DATA, Part.MLP, Part.COMMUNICATION, Part.IDLE)]
     assert found == pytest.approx([2, 4, communication, idle])
@@ -130,30 +130,30 @@ def test_the_parts_flops_add_up(family):
 
 def test_chance_is_not_skew():
     counts = torch.randint(64, (200, 512), generator=torch.Generator().manual_seed(0))
-    assert min(experts_in_effect(row.bincount(minlength=64).tolist()) for row in counts) > 56
+    assert min(effective_experts(row.bincount(minlength=64).tolist()) for row in counts) > 56
 
 
-def advice(setup=None, *, free=40, tokens=16_384, padding=0.0, **seconds):
+def advice(facts=None, *, free=40, tokens=16_384, padding=0.0, **seconds):
     parts = dict.fromkeys(Part, PartTime()) | {Part.MLP: PartTime(1.0, 0.7, 0.25, seconds.pop("repeated", 0))}
     parts |= {Part(name): PartTime(value) for name, value in seconds.items()}
     memory = Memory({"weights": 30 * GIB}, (30 + free) * GIB, GIB)
-    figures = Figures({}, [], tokens, parts, RATES, memory, Batches(4, tokens, padding), {}, [])
-    found = findings(figures, replace(Setup(True, batch_size=2, accumulation=4, workers=0), **setup or {}))
+    figures = StepProfile({}, [], tokens, parts, RATES, memory, Batches(4, tokens, padding), {}, [])
+    found = findings(figures, replace(RunFacts(True, batch_size=2, accumulation=4, workers=0), **facts or {}))
     return [(finding.cause, round(finding.estimated_speedup, 2)) for finding in found]
 
 
 def test_findings_follow_from_the_figures():
-    forced = {"stop_repeating": "Stop.", "unrepeated_bytes": 16 * GIB}
+    forced = {"checkpointing_fix": "Stop.", "bytes_to_keep": 16 * GIB}
     assert advice() == []
     assert advice(forced, repeated=0.2) == [("needless checkpointing", 1.25)]
     assert advice(forced, repeated=0.2, free=10) == [("excess checkpointing", 1.11)]
-    assert advice(forced | {"is_ours": False}, repeated=0.2, free=10) == [("large batch", 1.25)]
+    assert advice(forced | {"is_tigon_train": False}, repeated=0.2, free=10) == [("large batch", 1.25)]
     assert advice(repeated=0.2) == [("large batch", 1.25)]
     assert advice(idle=1, tokens=256) == [("tiny batch", 1.6)]
     assert advice(idle=0.1, tokens=256) == []
     assert advice(idle=0.1, tokens=64) == [("tiny batch", 1.07)]
     assert advice(idle=1, tokens=256, free=1) == []
-    assert advice({"forbids_graphs": True}, idle=1) == [("no graphs", 2)]
+    assert advice({"disables_graphs": True}, idle=1) == [("no graphs", 2)]
     assert advice({"loader_seconds": 1.5}) == [("starved loader", 1.5)]
     assert advice({"loader_seconds": 0.1}, data=0.3) == []
     assert advice({"is_fused": False}, padding=0.5, other=0.25) == [

@@ -57,7 +57,7 @@ def test_it_writes_its_files_and_nothing_else(inputs, tmp_path, capsys, monkeypa
     assert {"part: attention", "part: experts", "tigon::adamw_step"} <= names
 
     page = Page(folder / "profile.html")
-    assert page.text.count(str(data)) == 2, "in the heading and in the briefing"
+    assert page.text.count(str(data)) == 2, "in the heading and in the run summary"
     assert "svg" in page.tags and not page.tags & {"script", "img", "link", "iframe"}
     assert not page.attributes & {"src", "href", "onerror"}
     assert "url(" not in page.text and "@import" not in page.text

@@ -29,11 +29,13 @@ def profile(
 ) -> None:
     """Run a few steps, say where time and memory go, and rank the changes that would help."""
     from tigon.config.load import read_config
+    from tigon.objectives.registry import objective_of
     from tigon.train.preflight import check_precision, sources_of
 
     settings, no_effect = read_config(config, overrides or ())
     check_precision(settings)
-    if settings.stage == "grpo":
+    objective = objective_of(settings)
+    if objective.rolls_out:
         raise TigonError(
             "tigon profile does not time rollouts. For stage: grpo, tigon plan predicts their share."
         )
@@ -41,7 +43,7 @@ def profile(
     is_rank = environment.is_rank()
     if not is_rank and environment.node_rank() == 0:
         _check_folder(output, settings)
-    if compare and (settings.ref_model or settings.ref_model_adapters) and settings.needs_reference:
+    if compare and (settings.ref_model or settings.ref_model_adapters) and objective.needs_reference:
         raise TigonError(
             "--compare does not load a ref_model or ref_model_adapters. Remove the option or the key."
         )
@@ -54,7 +56,8 @@ def profile(
     from tigon.parallel.launch import launch
 
     on_gpu = not settings.use_cpu and torch.cuda.is_available()
-    if not torch.cuda.is_available():  # Or the profiler would report the lack of a driver as an error.
+    if not torch.cuda.is_available():
+        # Without this, the profiler would report the missing driver as an error.
         os.environ.setdefault("KINETO_LOG_LEVEL", "5")
     processes = environment.processes_to_start(torch.cuda.device_count() if on_gpu else 1)
     if compare and (processes or is_rank):

@@ -1,4 +1,4 @@
-"""The changes that would help, each with an estimate of its gain."""
+"""The rules that turn a profile into findings: changes that would help, each with its estimated gain."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,203 +7,216 @@ from statistics import fmean
 
 from tigon.models.trace_ranges import Part
 from tigon.profile.breakdown import WAITS
-from tigon.profile.figures import Figures, Finding
-from tigon.profile.words import duration, size
+from tigon.profile.formatting import duration, size
+from tigon.profile.results import Finding, StepProfile
 
-_NOTABLE = 0.1  # of a step
-_NOTABLE_REPEATS = 0.03
+_NOTABLE = 0.1  # A cost below this share of a step is not reported.
+_NOTABLE_RECOMPUTE = 0.03
 _NOTABLE_FIXED_COSTS = 0.25
-_LARGE_MICRO_BATCH = {True: 8192, False: 512}  # tokens, on a GPU and on the CPU
-_TINY_MICRO_BATCH = {True: 256, False: 32}  # Below about this, a product waits for its weights.
-_MOST_GROWTH = 8
+# The next two are in tokens, on a GPU (True) and on the CPU (False).
+_LARGE_MICRO_BATCH = {True: 8192, False: 512}
+_TINY_MICRO_BATCH = {True: 256, False: 32}  # Below about this, a GEMM is bound by reading its weights.
+_MAX_GROWTH = 8
 _MEMORY_MARGIN = 1.25
-_FEW_EXPERTS = 0.5  # of a layer's, in effect
-_FEWEST_CHOICES = 8  # for each expert, below which skew cannot be told from chance
+_FEW_EXPERTS = 0.5  # Routing is skewed if the effective experts are this share of a layer's or fewer.
+_MIN_TOKENS_PER_EXPERT = 8  # With fewer tokens, skew cannot be told from chance.
 _UNEVEN_RANKS = 1.25
-_USUAL_SHARE_OF_LIMIT = 0.7  # docs/benchmarks.md
-_BF16_GAIN = 4  # Peak rates differ by more on every listed GPU, but not all is products.
+_USUAL_SHARE_OF_LIMIT = 0.7  # Tigon's benchmarks reach about this share.
+_BF16_GAIN = 4  # Peak rates differ by more on every listed GPU, but a step is not all GEMMs.
 _TEXT_PARTS = (Part.ATTENTION, Part.DELTA_RULE, Part.MLP, Part.EXPERTS, Part.LOSS)
 
 
 @dataclass(frozen=True)
-class Setup:
-    """What the figures do not say of a run."""
+class RunFacts:
+    """What the advice needs to know about a run, beside its profile."""
 
     on_gpu: bool
     batch_size: int
     accumulation: int
     workers: int
-    is_ours: bool = True  # `tigon train`, and not another trainer
-    names_micro_batch: bool = False  # by micro_batch_size, which leaves the step as it is
-    step_key: str = "gradient_accumulation_steps"
+    is_tigon_train: bool = True  # Another trainer has other keys to advise.
+    uses_micro_batch_size: bool = False  # That key resizes a micro-batch and leaves the step as it is.
+    step_key: str = "gradient_accumulation_steps"  # This key sets the number of samples in a step.
     is_fused: bool = True
     can_fuse: bool = True
     is_fp32: bool = False
-    loader_seconds: float | None = None  # for a step's batches, with nothing else running
-    stop_repeating: str | None = None  # The change that ends checkpointing, if the user has forced it.
-    unrepeated_bytes: int = 0  # How much more memory that would take.
-    hidden_repeats: float = 0.0  # The share of the experts' forward time that their backward kernels repeat.
+    loader_seconds: float | None = None  # The loader takes this long for a step, with nothing else running.
+    checkpointing_fix: str | None = None  # This change ends checkpointing, if the user has forced it on.
+    bytes_to_keep: int = 0  # Keeping the recomputed activations would take this much more memory.
+    expert_recompute_share: float = 0.0  # The experts' backward kernels repeat this share of their forward.
     expert_ranks: int = 1
     forces_offload: bool = False
-    forbids_graphs: bool = False
+    disables_graphs: bool = False
 
 
-def findings(figures: Figures, setup: Setup) -> list[Finding]:
-    """The largest gain comes first."""
-    found = [finding for rule in _RULES for finding in rule(figures, setup)]
+def findings(figures: StepProfile, facts: RunFacts) -> list[Finding]:
+    """Returns what would help, with the largest gain first."""
+    found = [finding for rule in _RULES for finding in rule(figures, facts)]
     return sorted(found, key=lambda finding: -finding.estimated_speedup)
 
 
-def _without(figures: Figures, seconds: float) -> float:
+def _speedup_without(figures: StepProfile, seconds: float) -> float:
+    """Returns the speedup from removing `seconds` from the step, up to 100."""
     return figures.step_seconds / max(figures.step_seconds - seconds, 0.01 * figures.step_seconds)
 
 
-def _share(figures: Figures, *parts: Part) -> float:
+def _share(figures: StepProfile, *parts: Part) -> float:
     return figures.seconds(*parts) / figures.step_seconds
 
 
-def _starved_loader(figures: Figures, setup: Setup) -> Iterator[Finding]:
-    wait, alone = figures.seconds(Part.DATA), setup.loader_seconds
+def _starved_loader(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+    wait, alone = figures.seconds(Part.DATA), facts.loader_seconds
     work = figures.step_seconds - wait
     # Batches that were loaded ahead hide a slow loader for a while.
     steady = max(figures.step_seconds, alone or 0.0)
-    # A short wait for a quick loader is a wait for a core, or for another rank's host.
+    # A short wait for a quick loader is a wait for a core, or for another rank's process.
     is_chance = alone is not None and alone < work / 2 and wait < work
     if steady - work < _NOTABLE * steady or is_chance:
         return
     evidence = f"The device waits {duration(wait)} a step for batches, and works for {duration(work)}."
     if alone is not None:
         evidence += f" The loader alone needs {duration(alone)} a step."
-    workers = 2 * math.ceil(max(1, setup.workers) * min(steady / work, 8))
+    workers = 2 * math.ceil(max(1, facts.workers) * min(steady / work, 8))
     change = (
-        f"Raise dataloader_num_workers from {setup.workers} to {workers}, if there are cores for them. "
+        f"Raise dataloader_num_workers from {facts.workers} to {workers}, if there are cores for them. "
         "Or store images and videos at the size that the model sees, on a local disk."
     )
     yield Finding("starved loader", "The loader cannot keep up", evidence, change, steady / work)
 
 
-def _checkpointing(figures: Figures, setup: Setup) -> Iterator[Finding]:
+def _checkpointing(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
     repeated = sum(part.repeated_seconds for part in figures.parts.values())
-    repeated += setup.hidden_repeats * figures.parts[Part.EXPERTS].forward_seconds
+    repeated += facts.expert_recompute_share * figures.parts[Part.EXPERTS].forward_seconds
     work = figures.step_seconds - figures.seconds(*WAITS)
-    if repeated <= _NOTABLE_REPEATS * work:
+    if repeated <= _NOTABLE_RECOMPUTE * work:
         return
-    free, gain = figures.memory.capacity - figures.memory.peak, _without(figures, repeated)
+    free, gain = figures.memory.capacity - figures.memory.peak, _speedup_without(figures, repeated)
     evidence = f"Forward passes that run again take {duration(repeated)} a step."
-    if setup.stop_repeating:
+    if facts.checkpointing_fix:
         evidence += (
-            f" Keeping their results for these batches would take about {size(setup.unrepeated_bytes)} more, "
+            f" Keeping their results for these batches would take about {size(facts.bytes_to_keep)} more, "
             f"and {size(free)} is free."
         )
-        if _MEMORY_MARGIN * setup.unrepeated_bytes < free:
+        if _MEMORY_MARGIN * facts.bytes_to_keep < free:
             title = "Checkpointing is on and not needed"
-            yield Finding("needless checkpointing", title, evidence, setup.stop_repeating, gain)
+            yield Finding("needless checkpointing", title, evidence, facts.checkpointing_fix, gain)
             return
-    if setup.stop_repeating and setup.is_ours and setup.on_gpu:
-        spared = repeated * min(1.0, max(0, free) / setup.unrepeated_bytes / _MEMORY_MARGIN)
-        if spared >= _NOTABLE_REPEATS * work:
-            title, gain = "More is recomputed than memory requires", _without(figures, spared)
-            yield Finding("excess checkpointing", title, evidence, setup.stop_repeating, gain)
-    elif setup.batch_size > 1:
+    if facts.checkpointing_fix and facts.is_tigon_train and facts.on_gpu:
+        spared = repeated * min(1.0, max(0, free) / facts.bytes_to_keep / _MEMORY_MARGIN)
+        if spared >= _NOTABLE_RECOMPUTE * work:
+            title, gain = "More is recomputed than memory requires", _speedup_without(figures, spared)
+            yield Finding("excess checkpointing", title, evidence, facts.checkpointing_fix, gain)
+    elif facts.batch_size > 1:
         change = (
             "Lower micro_batch_size."
-            if setup.names_micro_batch
+            if facts.uses_micro_batch_size
             else "Lower per_device_train_batch_size, and raise gradient_accumulation_steps by as much."
         )
-        change += f" {setup.stop_repeating}" if setup.stop_repeating else ""
+        change += f" {facts.checkpointing_fix}" if facts.checkpointing_fix else ""
         yield Finding("large batch", "A micro-batch fits only by recomputing", evidence, change, gain)
 
 
-def _growth(figures: Figures, setup: Setup) -> int:
-    """How many times as large a micro-batch could usefully be."""
+def _growth(figures: StepProfile, facts: RunFacts) -> int:
+    """Returns the power of two by which a micro-batch could usefully grow, and still fit."""
     memory = figures.memory
-    useful = 2 * _LARGE_MICRO_BATCH[setup.on_gpu] / max(1.0, figures.batches.tokens)
+    useful = 2 * _LARGE_MICRO_BATCH[facts.on_gpu] / max(1.0, figures.batches.tokens)
     fitting = 1 + (memory.capacity - memory.peak) / (_MEMORY_MARGIN * max(1, memory.activations))
-    return 1 << int(math.log2(max(1.0, min(useful, fitting, _MOST_GROWTH))))
+    return 1 << int(math.log2(max(1.0, min(useful, fitting, _MAX_GROWTH))))
 
 
-def _fixed_costs(figures: Figures, setup: Setup) -> Iterator[Finding]:
-    """Launching costs the same for a micro-batch of any size, and an update for a step of any size."""
+def _fixed_costs(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+    """Finds batches too small for their fixed costs: a micro-batch's launches, and a step's update."""
     idle, update = figures.seconds(Part.IDLE), figures.seconds(Part.OPTIMIZER)
-    work, growth = figures.step_seconds - figures.seconds(Part.DATA), _growth(figures, setup)
-    is_tiny = figures.batches.tokens < _TINY_MICRO_BATCH[setup.on_gpu]
+    work, growth = figures.step_seconds - figures.seconds(Part.DATA), _growth(figures, facts)
+    is_tiny = figures.batches.tokens < _TINY_MICRO_BATCH[facts.on_gpu]
     if (is_tiny or idle + update >= _NOTABLE_FIXED_COSTS * work) and growth > 1:
-        merged = max(count for count in range(1, growth + 1) if setup.accumulation % count == 0)
+        merged = max(count for count in range(1, growth + 1) if facts.accumulation % count == 0)
         evidence = (
             f"A micro-batch has {figures.batches.tokens:,.0f} tokens. Idling and the optimizer, which do not "
             f"grow with it, take {(idle + update) / work:.0%} of the time outside the wait for data."
         )
-        key = "micro_batch_size" if setup.names_micro_batch else "per_device_train_batch_size"
+        key = "micro_batch_size" if facts.uses_micro_batch_size else "per_device_train_batch_size"
         if merged > 1 and idle > update:
             saved = idle * (1 - 1 / merged)
-            change = f"Set {key}: {setup.batch_size * merged}"
-            if not setup.names_micro_batch:
-                change += f" and gradient_accumulation_steps: {setup.accumulation // merged}"
+            change = f"Set {key}: {facts.batch_size * merged}"
+            if not facts.uses_micro_batch_size:
+                change += f" and gradient_accumulation_steps: {facts.accumulation // merged}"
             change += ". A step keeps its samples."
         else:
             saved = (idle + update) * (1 - 1 / growth)
-            also = f" and raise {setup.step_key} as much" * setup.names_micro_batch
+            also = f" and raise {facts.step_key} as much" * facts.uses_micro_batch_size
             change = (
-                f"Set {key}: {setup.batch_size * growth}{also}, or pack short samples. "
+                f"Set {key}: {facts.batch_size * growth}{also}, or pack short samples. "
                 "A step then has more samples, so the learning rate may need to change."
             )
-        yield Finding("tiny batch", "The batch is too small", evidence, change, _without(figures, saved))
-    if setup.on_gpu and setup.forbids_graphs and idle >= _NOTABLE * work:
+        yield Finding(
+            "tiny batch", "The batch is too small", evidence, change, _speedup_without(figures, saved)
+        )
+    if facts.on_gpu and facts.disables_graphs and idle >= _NOTABLE * work:
         evidence = f"The GPU waits {duration(idle)} a step for kernels to be launched."
         yield Finding(
-            "no graphs", "CUDA graphs are off", evidence, "Set cuda_graphs: true.", _without(figures, idle)
+            "no graphs",
+            "CUDA graphs are off",
+            evidence,
+            "Set cuda_graphs: true.",
+            _speedup_without(figures, idle),
         )
 
 
-def experts_in_effect(counts: Sequence[int]) -> float:
-    """That many, evenly loaded, would give two choices the same chance of meeting. Chance adds no skew."""
+def effective_experts(counts: Sequence[int]) -> float:
+    """Returns how many evenly loaded experts would give two tokens the same chance of colliding.
+
+    The estimate is unbiased, so a small sample does not look skewed.
+    """
     total = sum(counts)
-    meetings = sum(count * (count - 1) for count in counts)
-    return min(len(counts), total * (total - 1) / meetings) if meetings else len(counts)
+    collisions = sum(count * (count - 1) for count in counts)
+    return min(len(counts), total * (total - 1) / collisions) if collisions else len(counts)
 
 
 def busiest(counts: Sequence[int], groups: int) -> float:
-    """The load of the busiest of that many runs of experts, over the mean."""
+    """Splits the experts into contiguous `groups`, and returns the largest group's load over the mean."""
     each = len(counts) // groups
     loads = [sum(counts[start : start + each]) for start in range(0, len(counts), each)]
     return max(loads) / fmean(loads) if any(loads) else 1.0
 
 
-def _skewed_routing(figures: Figures, setup: Setup) -> Iterator[Finding]:
-    loads = [load for load in figures.expert_load.values() if sum(load) >= _FEWEST_CHOICES * len(load)]
+def _skewed_routing(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+    loads = [load for load in figures.expert_load.values() if sum(load) >= _MIN_TOKENS_PER_EXPERT * len(load)]
     if not loads:
         return
-    experts, in_effect = len(loads[0]), fmean(map(experts_in_effect, loads))
-    uneven = fmean(busiest(load, setup.expert_ranks) for load in loads)
+    experts, in_effect = len(loads[0]), fmean(map(effective_experts, loads))
+    uneven = fmean(busiest(load, facts.expert_ranks) for load in loads)
     if in_effect > _FEW_EXPERTS * experts and uneven < _UNEVEN_RANKS:
         return
     evidence = (
         f"A layer uses in effect {in_effect:.1f} of its {experts} experts, and its busiest gets "
         f"{fmean(busiest(load, experts) for load in loads):.1f} times the mean load. "
     )
-    key = "moe_aux_loss_coef" if setup.is_ours else "router_aux_loss_coef, with output_router_logits"
+    key = "moe_aux_loss_coef" if facts.is_tigon_train else "router_aux_loss_coef, with output_router_logits"
     change = f"Let the router train, and raise {key}. That changes what is learned, and acts over many steps."
-    if setup.expert_ranks > 1:
+    if facts.expert_ranks > 1:
         evidence += f"All ranks wait for the one whose experts have {uneven:.1f} times the mean."
         change += " A lower expert_parallel_size acts at once."
     else:
         evidence += "That costs no time while one device has them all, but would under expert parallelism."
     waited = min(figures.seconds(Part.EXPERTS) * (uneven - 1), figures.seconds(Part.COMMUNICATION, Part.IDLE))
-    yield Finding("skewed routing", "Routing is skewed", evidence, change, _without(figures, waited))
+    yield Finding("skewed routing", "Routing is skewed", evidence, change, _speedup_without(figures, waited))
 
 
-def _padding(figures: Figures, setup: Setup) -> Iterator[Finding]:
+def _padding(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
     share = figures.batches.padding_share
     wasted = share * figures.seconds(*_TEXT_PARTS)
-    if not setup.is_fused and wasted >= _NOTABLE * figures.step_seconds:
+    if not facts.is_fused and wasted >= _NOTABLE * figures.step_seconds:
         evidence = f"{share:.0%} of the rows that the model computes are padding."
         change = "Pack samples, or group them by length."
-        change += " tigon.accelerate(model) removes padding by itself." * setup.can_fuse
-        yield Finding("padding", "Much of a batch is padding", evidence, change, _without(figures, wasted))
+        change += " tigon.accelerate(model) removes padding by itself." * facts.can_fuse
+        yield Finding(
+            "padding", "Much of a batch is padding", evidence, change, _speedup_without(figures, wasted)
+        )
 
 
-def _stock_kernels(figures: Figures, setup: Setup) -> Iterator[Finding]:
-    if setup.is_fused or not (setup.on_gpu and setup.can_fuse):
+def _stock_kernels(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+    if facts.is_fused or not (facts.on_gpu and facts.can_fuse):
         return
     parts = [figures.parts[part] for part in (*_TEXT_PARTS, Part.VISION)]
     spent = sum(part.seconds - part.repeated_seconds for part in parts) + figures.seconds(Part.OTHER)
@@ -214,35 +227,41 @@ def _stock_kernels(figures: Figures, setup: Setup) -> Iterator[Finding]:
             f"batches, Tigon's steps reach about {_USUAL_SHARE_OF_LIMIT:.0%}."
         )
         change = "Call tigon.accelerate(model) before training."
-        yield Finding("stock kernels", "Tigon's kernels are off", evidence, change, _without(figures, saved))
+        yield Finding(
+            "stock kernels", "Tigon's kernels are off", evidence, change, _speedup_without(figures, saved)
+        )
 
 
-def _fp32(figures: Figures, setup: Setup) -> Iterator[Finding]:
+def _fp32(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
     saved = figures.seconds(*_TEXT_PARTS, Part.VISION) * (1 - 1 / _BF16_GAIN)
-    if setup.on_gpu and setup.is_fp32 and saved >= _NOTABLE * figures.step_seconds:
-        evidence = f"Products in bf16 are taken to be {_BF16_GAIN} times as fast."
-        yield Finding("fp32", "The model runs in fp32", evidence, "Set bf16: true.", _without(figures, saved))
+    if facts.on_gpu and facts.is_fp32 and saved >= _NOTABLE * figures.step_seconds:
+        evidence = f"GEMMs in bf16 are taken to be {_BF16_GAIN} times as fast."
+        yield Finding(
+            "fp32", "The model runs in fp32", evidence, "Set bf16: true.", _speedup_without(figures, saved)
+        )
 
 
-def _transfers(figures: Figures, setup: Setup) -> Iterator[Finding]:
-    if setup.forces_offload and _share(figures, Part.TRANSFERS) >= _NOTABLE:
+def _transfers(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+    if facts.forces_offload and _share(figures, Part.TRANSFERS) >= _NOTABLE:
         waited = figures.seconds(Part.TRANSFERS)
         evidence = f"The GPU waits {duration(waited)} a step for copies to and from the host."
         change = "Set offload: auto, which moves only what does not fit. The gain is for when all fits."
-        yield Finding("forced offload", "Offloading is forced", evidence, change, _without(figures, waited))
+        yield Finding(
+            "forced offload", "Offloading is forced", evidence, change, _speedup_without(figures, waited)
+        )
 
 
-def _communication(figures: Figures, setup: Setup) -> Iterator[Finding]:
+def _communication(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
     if _share(figures, Part.COMMUNICATION) >= 2 * _NOTABLE:
         waited = figures.seconds(Part.COMMUNICATION)
         evidence = f"A rank computes nothing for {duration(waited)} a step while it waits for the others."
-        change = f"Double {setup.step_key}, which at best halves that for each token."
-        change += " tigon plan compares layouts." * setup.is_ours
-        gain = _without(figures, waited / 2)
+        change = f"Double {facts.step_key}, which at best halves that for each token."
+        change += " tigon plan compares layouts." * facts.is_tigon_train
+        gain = _speedup_without(figures, waited / 2)
         yield Finding("communication", "Communication is not hidden", evidence, change, gain)
 
 
-_RULES: Sequence[Callable[[Figures, Setup], Iterator[Finding]]] = (
+_RULES: Sequence[Callable[[StepProfile, RunFacts], Iterator[Finding]]] = (
     _starved_loader,
     _checkpointing,
     _fixed_costs,

@@ -1,7 +1,6 @@
-"""The profile as a callback of transformers' Trainer, and of the trainers that build on it."""
+"""`ProfileCallback`, which profiles transformers' Trainer and the trainers that build on it."""
 
 import os
-import re
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,19 +18,19 @@ from transformers import TrainerCallback
 from tigon.errors import TigonError
 from tigon.metrics.flops import Counts, FlopCounter
 from tigon.models.batch import IGNORED_LABEL
+from tigon.models.families import has_head_class, lookup_spec
 from tigon.models.patch.modules import is_patched
-from tigon.models.spec import FAMILIES
-from tigon.profile.advice import Setup, findings
-from tigon.profile.breakdown import Observed, Timed, local, tokens_in, torch_held
-from tigon.profile.figures import Figures
-from tigon.profile.recorder import Recorder, base_model, steps_to_trace
+from tigon.models.spec import base_model
+from tigon.profile.advice import RunFacts, findings
+from tigon.profile.breakdown import Observations, TimedStep, local_shard, persistent_bytes, tokens_in
+from tigon.profile.formatting import describe_device
+from tigon.profile.recorder import Recorder, steps_to_trace
 from tigon.profile.report import check_report_folder, show, write_report
+from tigon.profile.results import StepProfile
 from tigon.profile.roofline import Rates, Roofline
-from tigon.profile.words import device_words
 from tigon.runtime.timing import Timestamp
 
 _GRIDS = ("image_grid_thw", "video_grid_thw")
-_PROJECTION = re.compile(r"_proj(\.base_layer)?\.weight$")
 _KEPT = ("attention_mask", "position_ids", "labels", "shift_labels", *_GRIDS)
 
 
@@ -49,7 +48,8 @@ class _Inputs:
             mask != 0 if mask is not None and mask.shape == self.shape else torch.ones(self.shape).bool()
         )
         begins = is_real.cumsum(1) == 1
-        if positions is not None and positions.dim() == 3:  # Of four rows, the first counts tokens.
+        # If M-RoPE's positions have four rows, the first counts tokens.
+        if positions is not None and positions.dim() == 3:
             positions = positions[0] if len(positions) == 4 else None
         if positions is not None and positions.shape == self.shape:
             begins |= positions == 0
@@ -65,15 +65,17 @@ class _Inputs:
 
 @dataclass
 class _Step:
-    asked: Timestamp
+    """A step's timestamps: when its data was requested, and when it began and ended."""
+
+    requested: Timestamp
     began: Timestamp
     ended: Timestamp | None = None
     inputs: list[_Inputs] = field(default_factory=list)
 
-    def timed(self) -> Timed:
+    def timed(self) -> TimedStep:
         assert self.ended
-        wait, work = self.asked.seconds_until(self.began), self.began.seconds_until(self.ended)
-        return Timed(wait, work, [each.counts() for each in self.inputs])
+        wait, work = self.requested.seconds_until(self.began), self.began.seconds_until(self.ended)
+        return TimedStep(wait, work, [each.counts() for each in self.inputs])
 
 
 class ProfileCallback(TrainerCallback):
@@ -88,12 +90,12 @@ class ProfileCallback(TrainerCallback):
             if not isinstance(value, int) or value < 1:
                 raise TigonError(f"ProfileCallback: {name} is {value!r}, but must be a whole number from 1.")
         self._folder, self._timed, self._warm_up = Path(folder).expanduser(), steps, warm_up
-        self._watching, self._tracing = ExitStack(), ExitStack()
+        self._hooks, self._tracing = ExitStack(), ExitStack()
         self._recorder: Recorder | None = None
         self._steps: list[_Step] = []
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        with warnings.catch_warnings(action="ignore"), self._sparing_the_run():
+        with warnings.catch_warnings(action="ignore"), self._warning_on_failure():
             self._tracing.close()  # An earlier run may have failed in a traced step.
         self._stop()
         if not state.is_world_process_zero:
@@ -104,37 +106,37 @@ class ProfileCallback(TrainerCallback):
             raise TigonError(
                 "ProfileCallback's hooks would change what torch.compile builds. Remove one of them."
             )
-        self._recorder = self._watching.enter_context(closing(Recorder(model, self._device)))
-        self._watching.enter_context(model.register_forward_pre_hook(self._note_inputs, with_kwargs=True))
-        self._asked = Timestamp(self._device)
+        self._recorder = self._hooks.enter_context(closing(Recorder(model, self._device)))
+        self._hooks.enter_context(model.register_forward_pre_hook(self._note_inputs, with_kwargs=True))
+        self._requested = Timestamp(self._device)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._recorder and (not self._steps or self._steps[-1].ended):
-            self._steps.append(_Step(self._asked, Timestamp(self._device)))
+            self._steps.append(_Step(self._requested, Timestamp(self._device)))
             if len(self._steps) > self._warm_up + self._timed:
-                with self._sparing_the_run():
+                with self._warning_on_failure():
                     self._tracing.enter_context(self._recorder.step())
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if not (self._recorder and self._steps):
             return
-        self._asked = self._steps[-1].ended = Timestamp(self._device)
-        with self._sparing_the_run():
+        self._requested = self._steps[-1].ended = Timestamp(self._device)
+        with self._warning_on_failure():
             self._tracing.close()
             if len(self._recorder.steps) == steps_to_trace(self._device):
                 self._report(args, given["model"], given["optimizer"])
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        """Logging, evaluating and saving are no wait for data."""
+        """Restarts the wait for data, so that logging, evaluating and saving do not count as one."""
         if self._recorder:
-            self._asked = Timestamp(self._device)
+            self._requested = Timestamp(self._device)
 
     on_evaluate = on_save = on_log
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if not self._recorder:
             return
-        with self._sparing_the_run():
+        with self._warning_on_failure():
             self._tracing.close()
             if not self._recorder.steps:
                 needed = self._warm_up + self._timed + 1
@@ -142,16 +144,17 @@ class ProfileCallback(TrainerCallback):
             self._report(args, given["model"], given["optimizer"])
 
     @contextmanager
-    def _sparing_the_run(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # A host's model or optimizer may be anything, and its run matters more.
+        # The trainer's model or optimizer may be anything, and its run matters more.
+        except Exception as error:
             self._stop()
             cause = error if isinstance(error, TigonError | OSError) else traceback.format_exc()
             warnings.warn(f"ProfileCallback has written no profile. {cause}", stacklevel=1)
 
     def _stop(self) -> None:
-        self._watching.close()
+        self._hooks.close()
         self._recorder, self._steps = None, []
 
     def _note_inputs(self, model: nn.Module, positional: Sequence[Any], named: Mapping[str, Any]) -> None:
@@ -172,16 +175,16 @@ class ProfileCallback(TrainerCallback):
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else next(base.parameters()).dtype
         roofline, notes = _roofline_of(base, Rates.of(device, dtype))
         pairs = [(each, step.timed().batches) for each, step in zip(recorder.steps, traced, strict=False)]
-        observed = Observed(device, roofline, timed, pairs)
+        observed = Observations(device, roofline, timed, pairs)
         is_fused = any(map(is_patched, base.modules()))
         if is_fused:
             notes.append("Tigon removes padding on entry, so it costs almost nothing.")
         if args.world_size > 1:
             notes.append(f"All figures are those of the first of {args.world_size} processes.")
-        figures = Figures(
+        figures = StepProfile(
             {
                 "model": str(getattr(base, "name_or_path", "") or type(base).__name__),
-                "device": device_words(device),
+                "device": describe_device(device),
                 "precision": str(dtype).removeprefix("torch."),
                 "kernels": "Tigon's" if is_fused else "stock",
             },
@@ -189,47 +192,51 @@ class ProfileCallback(TrainerCallback):
             fmean(tokens_in(step.batches) for step in timed),
             observed.parts(),
             roofline.rates,
-            observed.memory(torch_held(base, optimizer, device)),
+            observed.memory(persistent_bytes(base, optimizer, device)),
             observed.batches(
                 sum(each.shape.numel() for step in steps[: self._timed] for each in step.inputs)
             ),
             observed.loads(),
-            recorder.steps[0].tally.kernels,
+            recorder.steps[0].summary.kernels,
             notes=notes + observed.notes(),
         )
-        # A traced step's repeats add up over its micro-batches, of which only one is held at a time.
+        # A traced step's recomputed bytes add up over its micro-batches, but only one is held at a time.
         rows = [[each.shape.numel() for each in step.inputs] for step in steps]
-        per_row = recorder.steps[0].tally.repeated_bytes / max(1, sum(rows[self._timed]))
-        setup = Setup(
+        per_row = recorder.steps[0].summary.recomputed_bytes / max(1, sum(rows[self._timed]))
+        facts = RunFacts(
             on_gpu=device.type == "cuda",
             batch_size=args.per_device_train_batch_size,
             accumulation=args.gradient_accumulation_steps,
             workers=args.dataloader_num_workers,
-            is_ours=False,
+            is_tigon_train=False,
             is_fused=is_fused,
-            can_fuse=_is_known(base),
+            can_fuse=_is_supported(base),
             is_fp32=dtype == torch.float32,
-            stop_repeating="Set gradient_checkpointing: false.",
-            unrepeated_bytes=int(per_row * max((count for step in rows for count in step), default=0)),
+            checkpointing_fix="Set gradient_checkpointing: false.",
+            bytes_to_keep=int(per_row * max((count for step in rows for count in step), default=0)),
         )
-        figures = replace(figures, findings=findings(figures, setup))
+        figures = replace(figures, findings=findings(figures, facts))
         write_report(self._folder, figures, recorder.first_trace)
         self._stop()
         show(Console(markup=False, emoji=False, highlight=False, soft_wrap=True), figures, self._folder)
 
 
-def _is_known(model: Any) -> bool:
-    family = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
-    return family is not None and family.head_class in (cls.__name__ for cls in type(model).__mro__)
+def _is_supported(model: Any) -> bool:
+    spec = lookup_spec(model)
+    return spec is not None and has_head_class(spec, model)
 
 
 def _roofline_of(model: Any, rates: Rates) -> tuple[Roofline, list[str]]:
-    trained = [local(parameter) for parameter in model.parameters() if parameter.requires_grad]
-    is_wide = any(parameter.dtype == torch.float32 for parameter in trained)
-    roofline = Roofline(rates, None, sum(parameter.numel() for parameter in trained), is_wide)
-    if not _is_known(model):
+    """Returns the model's roofline, and a note if its FLOPs cannot be counted."""
+    trained = [local_shard(parameter) for parameter in model.parameters() if parameter.requires_grad]
+    has_fp32_state = any(parameter.dtype == torch.float32 for parameter in trained)
+    roofline = Roofline(rates, None, sum(parameter.numel() for parameter in trained), has_fp32_state)
+    if not _is_supported(model):
         return roofline, [f"Tigon cannot count the FLOPs of a {type(model).__name__}, so it has no limits."]
-    weights = (p for name, p in model.named_parameters() if _PROJECTION.search(name))
+    linears = (module for module in model.modules() if isinstance(module, nn.Linear))
+    weights = (
+        p for linear in linears for name, p in linear.named_parameters(recurse=False) if name == "weight"
+    )
     if any(weight.dim() < 2 or not weight.is_floating_point() for weight in weights):
         return roofline, ["Sharding or quantising hides the weights' shapes, so the parts have no limits."]
     return replace(roofline, count_flops=FlopCounter(model, limit=True)), []

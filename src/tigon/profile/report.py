@@ -1,4 +1,4 @@
-"""A profile in the terminal, and its files."""
+"""Prints a profile in the terminal, and writes its page, its JSON and its trace."""
 
 import shutil
 from contextlib import suppress
@@ -16,8 +16,8 @@ from tigon.errors import TigonError
 from tigon.models.trace_ranges import Part
 from tigon.profile import advice
 from tigon.profile.breakdown import WAITS
-from tigon.profile.figures import Figures, PartTime
-from tigon.profile.words import duration, gain, size
+from tigon.profile.formatting import duration, gain, size
+from tigon.profile.results import PartTime, StepProfile
 from tigon.runtime.files import read_json_object
 from tigon.runtime.publishing import Publisher, draft_in, locked, require_published
 
@@ -31,11 +31,11 @@ def check_report_folder(folder: Path, key: str) -> None:
         _reports(folder).require_free((PAGE, TRACE, FIGURES), key)
 
 
-def write_report(folder: Path, figures: Figures, trace: Path | None, briefing: str = "") -> None:
-    """An earlier profile's files go only once all the new ones are whole."""
+def write_report(folder: Path, figures: StepProfile, trace: Path | None, run_summary: str = "") -> None:
+    """Writes the report's files. An earlier profile's are removed only once the new ones are whole."""
     with locked(folder, "profile"), draft_in(folder) as draft:
         # A path that is not valid Unicode must not cost the profile.
-        (draft / PAGE).write_text(page(figures, briefing), encoding="utf-8", errors="backslashreplace")
+        (draft / PAGE).write_text(page(figures, run_summary), encoding="utf-8", errors="backslashreplace")
         (draft / FIGURES).write_text(figures.as_json() + "\n")
         if trace:
             shutil.copyfile(trace, draft / TRACE)
@@ -54,20 +54,21 @@ def _recognize_report(folder: Path) -> tuple[str, ...]:
     return ()
 
 
-def page(figures: Figures, briefing: str = "") -> str:
+def page(figures: StepProfile, run_summary: str = "") -> str:
+    """Renders the profile as one self-contained HTML page."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"duration": duration, "size": size, "gain": gain, "of_limit": _of_limit}
     environment.filters |= {"percent": "{:.0%}".format, "width": "{:.2%}".format, "count": "{:,.0f}".format}
-    environment.filters |= {"in_effect": advice.experts_in_effect, "busiest": advice.busiest}
+    environment.filters |= {"in_effect": advice.effective_experts, "busiest": advice.busiest}
     source = resources.files("tigon.profile").joinpath("page.html.jinja").read_text(encoding="utf-8")
     return environment.from_string(source).render(
-        f=figures, parts=_shown(figures), waits=WAITS, briefing=briefing, trace=TRACE
+        f=figures, parts=_shown(figures), waits=WAITS, run_summary=run_summary, trace=TRACE
     )
 
 
-def _shown(figures: Figures) -> dict[Part, PartTime]:
+def _shown(figures: StepProfile) -> dict[Part, PartTime]:
     off = figures.comparison.off if figures.comparison else None
     return {
         part: time
@@ -80,7 +81,8 @@ def _of_limit(time: PartTime) -> str:
     return f"{time.limit_seconds / time.seconds:.0%}" if time.limit_seconds and time.seconds else ""
 
 
-def show(console: Console, figures: Figures, folder: Path) -> None:
+def show(console: Console, figures: StepProfile, folder: Path) -> None:
+    """Prints the profile's tables and findings."""
     step, memory = figures.step_seconds, figures.memory
     limit = f", {figures.limit_seconds / step:.0%} of the limit" if figures.limit_seconds else ""
     speed = f"{figures.tokens_per_step / step:,.0f} tokens a second"
@@ -118,7 +120,7 @@ def show(console: Console, figures: Figures, folder: Path) -> None:
     console.print(f"\nThe page is {folder / PAGE}, and the Chrome trace {folder / TRACE}")
 
 
-def _time_table(figures: Figures) -> Table:
+def _time_table(figures: StepProfile) -> Table:
     off = figures.comparison.off if figures.comparison else None
     table = Table("Part", box=box.SIMPLE_HEAD)
     for title in ("Time", "Share", "Limit", "Of the limit", *["Kernels off"] * bool(off)):

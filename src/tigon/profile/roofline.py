@@ -18,7 +18,7 @@ from tigon.runtime.timing import synchronize
 # its caches.
 _TRIALS = {"cuda": (4096, 2**28), "cpu": (512, 2**26)}
 _TRIAL_SECONDS = 0.1
-_FEWEST_TRIALS = 3
+_MIN_TRIALS = 3
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
     # Repeats hide the cost of the launch and the synchronisation.
     repeats = 8 if device.type == "cuda" else 1
     times: list[float] = []
-    while len(times) < _FEWEST_TRIALS or sum(times[1:]) < _TRIAL_SECONDS:
+    while len(times) < _MIN_TRIALS or sum(times[1:]) < _TRIAL_SECONDS:
         synchronize(device)
         start = time.perf_counter()
         for _ in range(repeats):

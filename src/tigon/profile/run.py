@@ -1,4 +1,4 @@
-"""`tigon profile` from start to finish. It reads a run's config, and leaves the run's folder alone."""
+"""Runs `tigon profile` from start to finish. It reads a run's config, and never touches the run's folder."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -18,11 +18,11 @@ from tigon.config.step_settings import StepSettings
 from tigon.data.readers.sources import Source
 from tigon.errors import is_out_of_memory
 from tigon.models.trace_ranges import Part
-from tigon.profile.figures import Comparison, Figures, PartTime, Side
-from tigon.profile.job_profile import WARM_UP, Profiled, profile_job
+from tigon.profile.comparison import profile_stock
 from tigon.profile.recorder import Recorder
 from tigon.profile.report import check_report_folder, write_report
-from tigon.profile.stock import profile_stock
+from tigon.profile.results import ComparedRun, Comparison, PartTime, StepProfile
+from tigon.profile.training import WARM_UP, ProfiledRun, profile_training
 from tigon.runtime import heartbeat
 from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 from tigon.runtime.timing import release_memory
@@ -32,6 +32,8 @@ from tigon.train.setup import prepare
 
 @dataclass(frozen=True)
 class Request:
+    """The options of `tigon profile`."""
+
     folder: Path
     steps: int
     compares: bool
@@ -45,26 +47,27 @@ def profile(
     console: Console,
     device: torch.device,
     host_group: HostGroup = SINGLE_PROCESS,
-) -> Figures:
+) -> StepProfile:
+    """Profiles the config's steps, writes the report, and returns the profile."""
     if config.tokenized_path and not config.reads_cache:
         config = config.model_copy(update={"tokenized_path": None})
         no_effect = {**no_effect, "tokenized_path": "a profile does not write the cache"}
     host_group.run_on_rank0(partial(check_report_folder, request.folder, "--output"))
-    said = io.StringIO()
+    printed = io.StringIO()
     with explaining_out_of_memory(config, device, host_group):
         with console.status("Loading the data and the weights"), heartbeat.following_files():
-            recording = Console(file=said, markup=False, emoji=False, soft_wrap=True, color_system=None)
+            recording = Console(file=printed, markup=False, emoji=False, soft_wrap=True, color_system=None)
             job = prepare(config, sources, no_effect, device, recording, host_group, None)
-        briefing = said.getvalue()
-        console.print(briefing, end="")
+        run_summary = printed.getvalue()
+        console.print(run_summary, end="")
         console.print(f"Profiling {request.steps} steps after {WARM_UP} of warm-up. No model is saved.")
         with closing(Recorder(job.step.model, device)) as recorder:
-            profiled = profile_job(job, config, request.steps, device, recorder)
-            notes = [*profiled.figures.notes, *said.getvalue().removeprefix(briefing).splitlines()]
+            profiled = profile_training(job, config, request.steps, device, recorder)
+            notes = [*profiled.figures.notes, *printed.getvalue().removeprefix(run_summary).splitlines()]
             figures = replace(profiled.figures, notes=notes)
-            # Now, so that a comparison which fails loses nothing.
+            # The report is written now, so that a comparison which fails loses nothing.
             host_group.run_on_rank0(
-                partial(write_report, request.folder, figures, recorder.first_trace, briefing)
+                partial(write_report, request.folder, figures, recorder.first_trace, run_summary)
             )
     if not request.compares:
         return figures
@@ -74,20 +77,24 @@ def profile(
     console.print("Running the same batches with Tigon's kernels off.")
     parts = figures.parts | {Part.DATA: PartTime(limit_seconds=0.0)}
     work = figures.step_seconds - figures.seconds(Part.DATA)
-    on = Side("Tigon's kernels", work, parts, figures.memory.peak, profiled.loss)
+    on = ComparedRun("Tigon's kernels", work, parts, figures.memory.peak, profiled.loss)
     figures = replace(figures, comparison=Comparison(on, _kernels_off(*stock, device, profiled)))
-    write_report(request.folder, figures, None, briefing)
+    write_report(request.folder, figures, None, run_summary)
     return figures
 
 
 def _kernels_off(
-    source: Checkpoint, config: PreTrainedConfig, settings: StepSettings, device: torch.device, ours: Profiled
-) -> Side | None:
-    """It checkpoints if Tigon was made to, or else only if it must."""
-    for checkpoints in (True,) if settings.recompute == "layer" else (False, True):
+    source: Checkpoint,
+    config: PreTrainedConfig,
+    settings: StepSettings,
+    device: torch.device,
+    ours: ProfiledRun,
+) -> ComparedRun | None:
+    """Profiles the stock model. It uses checkpointing if Tigon was told to, or if it must to fit."""
+    for checkpointing in (True,) if settings.recompute == "layer" else (False, True):
         release_memory(device)
         try:
-            return profile_stock(load_model(source, config, device), settings, device, ours, checkpoints)
+            return profile_stock(load_model(source, config, device), settings, device, ours, checkpointing)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -1,7 +1,7 @@
-"""Reads one step's Chrome trace, and gives each moment of work and each allocation to a part.
+"""Reads one step's Chrome trace, and attributes its time and its allocations to the parts of the step.
 
-An operator belongs to the mark around it, a backward node to the operator that made it, and a kernel to the
-operator that launched it. A mark inside a backward node is a forward pass that is being repeated.
+An operator belongs to the range around it, a backward node to the operator that made it, and a kernel to the
+operator that launched it. A range inside a backward node is a forward pass that is being recomputed.
 """
 
 import json
@@ -17,7 +17,7 @@ from tigon.errors import TigonError
 from tigon.models.trace_ranges import PREFIX, Part
 from tigon.runtime.kernel_trace import KernelTime, Span, summarise
 
-STEP_MARK = "step"
+STEP_RANGE = "step"
 GRADIENTS = "gradients"
 
 _NODE = "autograd::engine::evaluate_function"
@@ -28,78 +28,90 @@ _PARTS_BY_NAME = {
     Part.OPTIMIZER: ("Optimizer.step#", "tigon::adamw_step", "tigon::gradient_norm"),
 }
 _CLIPPING = ("aten::_foreach_norm", "aten::_foreach_mul_")
-_REPEATED_PRODUCT = "tigon::norm_linear_activate"
-_HIDEABLE = (Part.TRANSFERS, Part.COMMUNICATION)  # They count only while nothing is being computed.
+_RECOMPUTED_GEMM = "tigon::norm_linear_activate"
+_HIDEABLE = (Part.TRANSFERS, Part.COMMUNICATION)  # These count only while nothing is being computed.
 
 Event = dict[str, Any]
 
 
 class Phase(Enum):
+    """The pass in which work runs."""
+
     FORWARD = auto()
     BACKWARD = auto()
-    REPEATED = auto()
+    RECOMPUTED = auto()
 
 
-class Place(NamedTuple):
+class Activity(NamedTuple):
+    """The part and the phase that work is attributed to."""
+
     part: Part
     phase: Phase
 
 
 @dataclass(frozen=True)
-class Tally:
-    seconds: dict[Place, float]  # No moment counts twice.
+class TraceSummary:
+    """Where the time and the memory of one traced step went."""
+
+    seconds: dict[Activity, float]  # Overlapping work counts once.
     host_seconds: float
     kernels: list[KernelTime]
-    at_peak: dict[str, int]  # The bytes allocated within the step, by part, when they were most.
-    repeated_bytes: int  # What the repeated passes made for the backward pass, all added up.
+    at_peak: dict[str, int]  # These are the step's own allocations at its peak, by part.
+    recomputed_bytes: int  # This is the sum of what recomputation produced for the backward pass.
 
 
 @dataclass(slots=True)
 class _Call:
-    start: int  # ns
+    """A host-side event, with its times in nanoseconds and the call that encloses it."""
+
+    start: int
     end: int
     name: str
     is_operator: bool = False
     parent: "_Call | None" = None
-    origin: Part | None = None  # of a backward node
+    origin: Part | None = None  # For a backward node, this is the part of its forward operator.
 
-    def outwards(self) -> Iterator["_Call"]:
+    def ancestry(self) -> Iterator["_Call"]:
         call: _Call | None = self
         while call:
             yield call
             call = call.parent
 
-    def place(self) -> Place:
-        part, repeats = None, False
-        for call in self.outwards():
+    def activity(self) -> Activity:
+        part, recomputes = None, False
+        for call in self.ancestry():
             if call.name.startswith(_NODE):
-                return Place(part or call.origin or Part.OTHER, Phase.REPEATED if repeats else Phase.BACKWARD)
-            is_mark = call.name.startswith(PREFIX)
-            repeats = repeats or is_mark or call.name == _REPEATED_PRODUCT
-            part = part or (Part(call.name.removeprefix(PREFIX)) if is_mark else _part_by_name(call.name))
-        if part is None and any(call.name in _CLIPPING for call in self.outwards()):
+                return Activity(
+                    part or call.origin or Part.OTHER, Phase.RECOMPUTED if recomputes else Phase.BACKWARD
+                )
+            is_range = call.name.startswith(PREFIX)
+            recomputes = recomputes or is_range or call.name == _RECOMPUTED_GEMM
+            part = part or (Part(call.name.removeprefix(PREFIX)) if is_range else _part_by_name(call.name))
+        if part is None and any(call.name in _CLIPPING for call in self.ancestry()):
             part = Part.OPTIMIZER
-        return Place(part or Part.OTHER, Phase.FORWARD)
+        return Activity(part or Part.OTHER, Phase.FORWARD)
 
 
 class _Work(NamedTuple):
     start: int
     end: int
     name: str
-    place: Place
+    activity: Activity
 
 
 def _part_by_name(name: str) -> Part | None:
     return next((part for part, starts in _PARTS_BY_NAME.items() if name.startswith(starts)), None)
 
 
-def read_trace(path: Path, *, on_gpu: bool) -> Tally:
+def read_trace(path: Path, *, on_gpu: bool) -> TraceSummary:
+    """Reads and summarises a Chrome trace."""
     # Kernels' and threads' names are written as they come, which need not be valid text.
     events = json.loads(path.read_text(encoding="utf-8", errors="replace"), strict=False)["traceEvents"]
-    return tally(events, on_gpu=on_gpu)
+    return summarise_trace(events, on_gpu=on_gpu)
 
 
-def tally(events: Sequence[Event], *, on_gpu: bool) -> Tally:
+def summarise_trace(events: Sequence[Event], *, on_gpu: bool) -> TraceSummary:
+    """Attributes a trace's kernels, or on the CPU its outermost operators, and its allocations."""
     calls = _nest(events)
     _link_backward(calls)
     work = list(_kernels(events, calls) if on_gpu else _operators(call for _, call in calls))
@@ -109,11 +121,18 @@ def tally(events: Sequence[Event], *, on_gpu: bool) -> Tally:
             "such as Nsight, may be holding it."
         )
     kernels = summarise([Span(each.start / 1e3, each.end / 1e3, each.name) for each in work]).kernels
-    collective = Place(Part.COMMUNICATION, Phase.FORWARD)
+    collective = Activity(Part.COMMUNICATION, Phase.FORWARD)
     work += [_Work(*_times(event), event["name"], collective) for event in events if _is_gloo(event)]
-    step = next(call for _, call in calls if call.name == STEP_MARK)
-    updates = min((call.start for _, call in calls if _part_by_name(call.name) is Part.OPTIMIZER), default=0)
-    return Tally(_share_out(work), (step.end - step.start) / 1e9, kernels, *_memory(calls, updates, on_gpu))
+    step = next(call for _, call in calls if call.name == STEP_RANGE)
+    update_start = min(
+        (call.start for _, call in calls if _part_by_name(call.name) is Part.OPTIMIZER), default=0
+    )
+    return TraceSummary(
+        _exclusive_seconds(work),
+        (step.end - step.start) / 1e9,
+        kernels,
+        *_memory(calls, update_start, on_gpu),
+    )
 
 
 def _times(event: Event) -> tuple[int, int]:
@@ -126,7 +145,7 @@ def _is_gloo(event: Event) -> bool:
 
 
 def _nest(events: Iterable[Event]) -> list[tuple[Event, _Call]]:
-    """The host's events in order of time, each knowing the call around it."""
+    """Returns the host's events in order of time, each linked to the call around it."""
     calls = []
     for event in events:
         kind, name = event.get("cat"), event.get("name", "")
@@ -147,21 +166,21 @@ def _nest(events: Iterable[Event]) -> list[tuple[Event, _Call]]:
 
 
 def _link_backward(calls: Iterable[tuple[Event, _Call]]) -> None:
-    """The profiler draws an arrow from each forward operator to its backward node."""
+    """Gives each backward node its forward operator's part, by the profiler's flow events."""
     origins: dict[int, Part] = {}
     for event, call in calls:
         if event.get("cat") != "fwdbwd":
             continue
         if event["ph"] == "s":
-            origins[event["id"]] = call.place().part
-        elif node := next((each for each in call.outwards() if each.name.startswith(_NODE)), None):
+            origins[event["id"]] = call.activity().part
+        elif node := next((each for each in call.ancestry() if each.name.startswith(_NODE)), None):
             node.origin = origins.get(event["id"])
 
 
 def _operators(calls: Iterable[_Call]) -> Iterator[_Work]:
     for call in calls:
-        if call.is_operator and sum(each.is_operator for each in call.outwards()) == 1:
-            yield _Work(call.start, call.end, call.name, call.place())
+        if call.is_operator and sum(each.is_operator for each in call.ancestry()) == 1:
+            yield _Work(call.start, call.end, call.name, call.activity())
 
 
 def _kernels(events: Iterable[Event], calls: Sequence[tuple[Event, _Call]]) -> Iterator[_Work]:
@@ -177,24 +196,24 @@ def _kernels(events: Iterable[Event], calls: Sequence[tuple[Event, _Call]]) -> I
         name, links = event["name"], event["args"]
         # CUPTI may number a thread otherwise than torch does, and its launches then lie in no operator.
         source = launches.get(links.get("correlation")) or operators.get(links.get("External id"))
-        place = source.place() if source else Place(Part.OTHER, Phase.FORWARD)
+        activity = source.activity() if source else Activity(Part.OTHER, Phase.FORWARD)
         if name.startswith("nccl"):
-            place = place._replace(part=Part.COMMUNICATION)
+            activity = activity._replace(part=Part.COMMUNICATION)
         elif name.startswith(("Memcpy HtoD", "Memcpy DtoH")):
-            place = place._replace(part=Part.TRANSFERS)
-        yield _Work(*_times(event), name, place)
+            activity = activity._replace(part=Part.TRANSFERS)
+        yield _Work(*_times(event), name, activity)
 
 
-def _share_out(work: Sequence[_Work]) -> dict[Place, float]:
-    """Of those that overlap, the one that began first has the time."""
-    seconds: dict[Place, float] = defaultdict(float)
+def _exclusive_seconds(work: Sequence[_Work]) -> dict[Activity, float]:
+    """Adds up the time of each activity. Where work overlaps, the time goes to what began first."""
+    seconds: dict[Activity, float] = defaultdict(float)
     edges = [(moment, index) for index, each in enumerate(work) for moment in (each.start, each.end)]
     running: set[int] = set()
     before = 0
     for moment, index in sorted(edges):
         if running:
-            owner = min(running, key=lambda each: (work[each].place.part in _HIDEABLE, work[each].start))
-            seconds[work[owner].place] += (moment - before) / 1e9
+            owner = min(running, key=lambda each: (work[each].activity.part in _HIDEABLE, work[each].start))
+            seconds[work[owner].activity] += (moment - before) / 1e9
         running ^= {index}
         before = moment
     return dict(seconds)
@@ -207,31 +226,36 @@ class _Block:
     freed: float = math.inf
 
 
-def _memory(calls: Iterable[tuple[Event, _Call]], updates: int, on_gpu: bool) -> tuple[dict[str, int], int]:
-    """`updates` is when the optimizer begins. What the backward pass has left by then is gradients."""
+def _memory(
+    calls: Iterable[tuple[Event, _Call]], update_start: int, on_gpu: bool
+) -> tuple[dict[str, int], int]:
+    """Returns the allocations at the peak by part, and the bytes that recomputation produced.
+
+    What the backward pass allocated and has not freed by `update_start` counts as gradients.
+    """
     blocks: list[_Block] = []
     live: dict[int, _Block] = {}
-    held = most = peak = 0
+    persistent = most = peak = 0
     for event, call in calls:
         if call.name != "[memory]" or bool(event["args"]["Device Type"]) != on_gpu:
             continue
         address, size = event["args"]["Addr"], event["args"]["Bytes"]
         if earlier := live.pop(address, None):
             earlier.freed = call.start
-            held -= earlier.size
+            persistent -= earlier.size
         if size > 0:
             blocks.append(live.setdefault(address, _Block(size, call)))
-            held += size
-            most, peak = max((most, peak), (held, call.start))
+            persistent += size
+            most, peak = max((most, peak), (persistent, call.start))
 
     at_peak: dict[str, int] = defaultdict(int)
     repeated = 0
     for block in blocks:
-        part, phase = block.made.place()
+        part, phase = block.made.activity()
         if block.made.start <= peak < block.freed:
-            is_gradient = phase is Phase.BACKWARD and 0 < updates < block.freed
+            is_gradient = phase is Phase.BACKWARD and 0 < update_start < block.freed
             at_peak[GRADIENTS if is_gradient else part] += block.size
-        if phase is Phase.REPEATED:
-            ends = [call.end for call in block.made.outwards() if call.name.startswith(PREFIX)]
+        if phase is Phase.RECOMPUTED:
+            ends = [call.end for call in block.made.ancestry() if call.name.startswith(PREFIX)]
             repeated += block.size * (block.freed > max(ends, default=math.inf))
     return dict(at_peak), repeated

@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Formats a profile's figures for reading."""
 
 import torch
 
@@ -19,7 +19,7 @@ def gain(speedup: float) -> str:
     return f"{speedup:.1f} times as fast" if speedup >= 2 else f"{speedup - 1:.0%} faster"
 
 
-def device_words(device: torch.device) -> str:
+def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     threads = torch.get_num_threads()

@@ -1,4 +1,4 @@
-"""The same steps with Tigon's kernels off: transformers' modules on padded rows, and torch's AdamW."""
+"""`tigon profile --compare`: the same steps on stock transformers, with padded batches and torch's AdamW."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
@@ -22,22 +22,23 @@ from tigon.models.head import balance_loss
 from tigon.models.passes import Pass, PassContext, PassInputs, PassOutputs
 from tigon.objectives.registry import objective_of
 from tigon.ops.library import kernels
-from tigon.profile.breakdown import Observed, torch_held
-from tigon.profile.figures import Side
-from tigon.profile.job_profile import Profiled
+from tigon.profile.breakdown import Observations, persistent_bytes
 from tigon.profile.recorder import Recorder, steps_to_trace
+from tigon.profile.results import ComparedRun
 from tigon.profile.roofline import Roofline
 from tigon.profile.stock_loop import StockLoop
 from tigon.profile.timing import time_steps
+from tigon.profile.training import ProfiledRun
 from tigon.runtime.timing import reset_peak_memory
 
 
 class _OnPackedBatches(torch.nn.Module):
-    """Lets a stock model answer an objective as an accelerated one does."""
+    """Gives a stock model the interface through which an objective calls an accelerated one."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self._top_k = spec_of(model).dims(model.config).top_k
 
     def get_base_model(self) -> Any:
         return self.model
@@ -47,15 +48,15 @@ class _OnPackedBatches(torch.nn.Module):
         assert batch.targets is not None
         routers = {"output_router_logits": True} if current.context.needs_router_loads else {}
         output = self.model(**self._inputs(batch), use_cache=False, **routers)
-        places = _places(batch.sample_lengths).to(batch.token_ids.device, non_blocking=True)
-        loads = [self._load(logits[places]) for logits in output.router_logits] if routers else []
+        token_rows = _token_rows(batch.sample_lengths).to(batch.token_ids.device, non_blocking=True)
+        loads = [self._router_load(logits[token_rows]) for logits in output.router_logits] if routers else []
 
-        # As transformers' own loss does, it takes all rows' logits in fp32.
+        # Like transformers' own loss, this takes the logits of every token in fp32.
         logits, rows = output.logits.flatten(0, 1).float(), batch.targets.rows.index
-        labels = places.new_full(logits.shape[:1], IGNORED_LABEL)
-        labels[places[rows]] = batch.targets.tokens.long()
+        labels = token_rows.new_full(logits.shape[:1], IGNORED_LABEL)
+        labels[token_rows[rows]] = batch.targets.tokens.long()
         smoothing = 0.0 if current.wants_log_probs else current.context.label_smoothing
-        losses = cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)[places[rows]]
+        losses = cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)[token_rows[rows]]
         outputs = PassOutputs(log_probs=-losses, correct=losses.new_zeros(()), router_loads=loads)
         weighted = losses if batch.label_weights is None else losses * batch.label_weights[rows]
         return outputs.replace(loss=weighted.sum() / num_items_in_batch)
@@ -79,24 +80,27 @@ class _OnPackedBatches(torch.nn.Module):
     def _pixels(self, patches: Patches) -> Tensor:
         if (scale := patches.scale) is None:
             return patches.pixels
-        vision = self.model.config.vision_config
-        shape = (vision.temporal_patch_size, vision.patch_size, self.model.model.visual.dtype)
+        spec = spec_of(self.model)
+        vision = spec.vision_config(self.model.config)
+        shape = (vision.temporal_patch_size, vision.patch_size, spec.tower_of(self.model).dtype)
         floats: Tensor = kernels.normalize_pixels(patches.pixels, scale.means, scale.deviations, *shape)
         return floats
 
-    def _load(self, logits: Tensor) -> Tensor:
-        chances = logits.float().softmax(1)
-        chosen = chances.topk(self.model.config.get_text_config().num_experts_per_tok).indices
-        return torch.stack([torch.zeros_like(chances).scatter_(1, chosen, 1).sum(0), chances.sum(0)])
+    def _router_load(self, logits: Tensor) -> Tensor:
+        probabilities = logits.float().softmax(1)
+        chosen = probabilities.topk(self._top_k).indices
+        return torch.stack(
+            [torch.zeros_like(probabilities).scatter_(1, chosen, 1).sum(0), probabilities.sum(0)]
+        )
 
 
-def _places(lengths: Sequence[int]) -> Tensor:
-    """Of the real tokens, among the padded rows."""
+def _token_rows(lengths: Sequence[int]) -> Tensor:
+    """Returns the index of each real token in the flattened, padded batch."""
     return torch.cat([row * max(lengths) + torch.arange(length) for row, length in enumerate(lengths)])
 
 
 def _grids(patches: Patches) -> Tensor:
-    """The tower sees each frame alone, so a video's frames can pass for images."""
+    """Returns one image grid for each frame. The tower sees frames alone, so they can pass for images."""
     last = torch.tensor(patches.frame_lengths).cumsum(0) - 1
     sides = patches.positions[:, last].T.long() + 1
     return torch.nn.functional.pad(sides, (1, 0), value=1)
@@ -140,15 +144,16 @@ class StockStep:
 
     @contextmanager
     def _reference(self) -> Iterator[Any]:
-        """Nothing is learned, so the model is still its own reference."""
+        """Yields the reference model. Nothing is learned, so the model is still its own reference."""
         adapters = None if self._settings.reference_has_adapter else self.loop.adapters
         with adapters.disabled() if adapters else nullcontext():
             yield self.model
 
 
 def profile_stock(
-    model: Any, settings: StepSettings, device: torch.device, ours: Profiled, checkpointing: bool
-) -> Side:
+    model: Any, settings: StepSettings, device: torch.device, ours: ProfiledRun, checkpointing: bool
+) -> ComparedRun:
+    """Times and traces the stock model on the batches that Tigon's profile ran."""
     step = StockStep(model, settings, device, checkpointing)
     trained = sum(parameter.numel() for parameter in step.loop.trained)
     roofline = Roofline(ours.figures.rates, FlopCounter(model), trained, settings.precision != "pure_bf16")
@@ -164,11 +169,11 @@ def profile_stock(
             with recorder.step():
                 step.run(each)
     traced = [(each, batches) for each, (_, batches) in zip(recorder.steps, chosen, strict=True)]
-    observed = Observed(device, roofline, [each._replace(wait=0.0) for each in timed], traced)
-    return Side(
-        "transformers on padded rows, with torch's AdamW" + " and checkpointing" * checkpointing,
+    observed = Observations(device, roofline, [each._replace(wait=0.0) for each in timed], traced)
+    return ComparedRun(
+        "transformers on padded batches, with torch's AdamW" + " and checkpointing" * checkpointing,
         fmean(each.work for each in timed),
         observed.parts(),
-        observed.memory(torch_held(model, step.loop.optimizer, device)).peak,
+        observed.memory(persistent_bytes(model, step.loop.optimizer, device)).peak,
         loss,
     )

@@ -1,4 +1,4 @@
-"""What a profile has found. Its JSON is these fields."""
+"""What a profile has found. The fields are the keys of profile.json."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -12,19 +12,21 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class PartTime:
-    """In a mean step."""
+    """One part's time in a mean step."""
 
     seconds: float = 0.0
     limit_seconds: float | None = None
     forward_seconds: float = 0.0
-    repeated_seconds: float = 0.0  # in forward passes that checkpointing runs again
+    repeated_seconds: float = 0.0  # This is the time of recomputed forward passes.
 
 
 @dataclass(frozen=True)
 class Memory:
-    parts: dict[str, int]  # Bytes at the peak.
+    """The peak memory and what it holds, in bytes."""
+
+    parts: dict[str, int]
     capacity: int
-    activations: int  # That much of the peak grows with a micro-batch.
+    activations: int  # This much of the peak grows with the micro-batch.
 
     @property
     def peak(self) -> int:
@@ -33,15 +35,17 @@ class Memory:
 
 @dataclass(frozen=True)
 class Batches:
-    """Means, for one rank."""
+    """The mean size of one rank's batches."""
 
-    micro_batches: float  # in a step
-    tokens: float  # in a micro-batch
-    padding_share: float  # of the rows that the model was given
+    micro_batches: float  # This counts a step's micro-batches.
+    tokens: float  # This counts a micro-batch's real tokens.
+    padding_share: float  # This is a share of all the tokens that the model was given.
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A cause of slowness, the evidence for it, and the change that would help."""
+
     cause: str
     title: str
     evidence: str
@@ -50,8 +54,8 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Side:
-    """One side of a comparison, without the wait for data."""
+class ComparedRun:
+    """One side of a comparison. Its times leave out the wait for data."""
 
     description: str
     step_seconds: float
@@ -62,17 +66,19 @@ class Side:
 
 @dataclass(frozen=True)
 class Comparison:
-    on: Side
-    off: Side | None  # None if it ran out of memory.
+    """The same batches with Tigon's kernels on and off."""
+
+    on: ComparedRun
+    off: ComparedRun | None  # This is None if the stock model ran out of memory.
 
 
 @dataclass(frozen=True)
-class Figures:
-    """Times are means over the ranks, and the memory is the fullest rank's."""
+class StepProfile:
+    """The whole profile. Times are means over the ranks, and the memory is the fullest rank's."""
 
     subject: dict[str, str]
-    steps: list[float]  # the seconds of each timed step
-    tokens_per_step: float  # over all ranks that were measured
+    steps: list[float]  # These are the seconds of each timed step.
+    tokens_per_step: float  # This is the sum over all the ranks that were measured.
     parts: dict[Part, PartTime]
     rates: Rates
     memory: Memory

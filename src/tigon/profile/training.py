@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, pairwise
 from statistics import fmean, median
-from typing import Any
 
 import torch
 
@@ -18,38 +17,42 @@ from tigon.engine.step import TrainingStep
 from tigon.engine.step_queue import StepQueue, quick_collections
 from tigon.metrics.flops import BatchCounts
 from tigon.metrics.history import StepRecord
+from tigon.models.families import spec_of
 from tigon.models.trace_ranges import Part
 from tigon.optim.master_weights import SplitMaster
 from tigon.parallel.layout import Layout
 from tigon.plan.activations import Planner
-from tigon.profile.advice import Setup, findings
-from tigon.profile.breakdown import STATE, WEIGHTS, Observed, Timed, add_loads, bytes_on, tokens_in
-from tigon.profile.figures import Figures, PartTime
+from tigon.profile.advice import RunFacts, findings
+from tigon.profile.breakdown import STATE, WEIGHTS, Observations, TimedStep, bytes_on, sum_loads, tokens_in
+from tigon.profile.formatting import describe_device, size
 from tigon.profile.recorder import Recorder, steps_to_trace
+from tigon.profile.results import PartTime, StepProfile
 from tigon.profile.roofline import Rates, Roofline
 from tigon.profile.timing import time_steps
 from tigon.profile.trace import GRADIENTS
-from tigon.profile.words import device_words, size
 from tigon.runtime.kernel_trace import profile_call
 from tigon.runtime.timing import reset_peak_memory
 from tigon.train.setup import Job
 
-WARM_UP = 3  # steps: more than the loader runs ahead
+WARM_UP = 3  # The warm-up has more steps than the loader runs ahead.
 _LOADER_TRIALS = 3
-_FIRST_PRODUCT = 2 / 3  # of an expert's forward pass
+_GATE_UP_SHARE = 2 / 3  # The gate and up GEMM is this share of an expert's forward pass.
 
 
 @dataclass(frozen=True)
-class Profiled:
-    figures: Figures
+class ProfiledRun:
+    """A profile, with the batches that it ran, so that a comparison can run them again."""
+
+    figures: StepProfile
     warm_up: Sequence[LoadedStep]
     timed: Sequence[LoadedStep]
-    loss: float  # the mean over the timed steps
+    loss: float  # This is the mean over the timed steps.
 
 
-def profile_job(
+def profile_training(
     job: Job, config: TrainConfig, count: int, device: torch.device, recorder: Recorder
-) -> Profiled:
+) -> ProfiledRun:
+    """Warms up, times `count` steps, and then traces the heaviest of them again."""
     step, host_group = job.step, job.host_group
     layout = step.mesh.layout
     rates = Rates.of(device, torch.float32 if config.step_precision == "fp32" else torch.bfloat16)
@@ -72,7 +75,8 @@ def profile_job(
         queue.finish()
         loader_seconds = _loader_seconds(feed)
         if any(host_group.gather(_may_capture(step, loaded))):
-            # A size is captured the second time it comes, which a long run hardly feels.
+            # A graph is captured the second time that its size occurs. A long run hardly feels that, so the
+            # steps are timed again afterwards.
             run_all(loaded)
             again = time_steps(iter(loaded), count, queue.add, device)[1]
             timed = [first._replace(work=each.work) for first, each in zip(timed, again, strict=True)]
@@ -82,9 +86,10 @@ def profile_job(
         by_weight = sorted(range(count), key=lambda index: -records[WARM_UP + index].flops)
         chosen = [loaded[index] for index in by_weight[: steps_to_trace(device)]]
         replayed = None
-        # Among ranks, its busy time would include waiting for the others.
+        # With several ranks, a replay's busy time would include waiting for the others.
         if host_group.size == 1 and step.memory.graphs and step.memory.graphs.captured:
             replayed = profile_call(partial(run_all, chosen), device)
+        # A replay is one launch, which would hide the part that each kernel belongs to.
         with step.memory.without_graphs():
             for each in chosen:
                 host_group.gather(None)  # Reading a trace takes one rank longer than another.
@@ -92,27 +97,29 @@ def profile_job(
                     run_all([each])
 
     traced = [(each, batches) for each, (_, batches) in zip(recorder.steps, chosen, strict=True)]
-    observed = Observed(device, roofline, timed, traced)
+    observed = Observations(device, roofline, timed, traced)
     if replayed:
-        eager = sum(sum(each.tally.seconds.values()) for each in recorder.steps)
-        observed = replace(observed, stretch=replayed.milliseconds * replayed.busy_share / 1e3 / eager)
+        eager = sum(sum(each.summary.seconds.values()) for each in recorder.steps)
+        observed = replace(
+            observed, replay_slowdown=replayed.milliseconds * replayed.busy_share / 1e3 / eager
+        )
     tokens = fmean(record.tokens for record in records[WARM_UP : WARM_UP + count])
-    figures = _over_ranks(host_group.gather(_figures(config, step, observed, recorder, tokens)), layout)
-    setups = host_group.gather(_setup(config, job, layout, timed, device, loader_seconds))
-    setup = replace(
-        setups[0],
-        loader_seconds=max(each.loader_seconds or 0.0 for each in setups),
-        unrepeated_bytes=max(each.unrepeated_bytes for each in setups),
+    figures = _combine_ranks(host_group.gather(_figures(config, step, observed, recorder, tokens)), layout)
+    every_rank = host_group.gather(_run_facts(config, job, layout, timed, device, loader_seconds))
+    facts = replace(
+        every_rank[0],
+        loader_seconds=max(each.loader_seconds or 0.0 for each in every_rank),
+        bytes_to_keep=max(each.bytes_to_keep for each in every_rank),
     )
     loss = fmean(record.loss for record in records[WARM_UP : WARM_UP + count])
-    return Profiled(replace(figures, findings=findings(figures, setup)), warm_up, loaded, loss)
+    return ProfiledRun(replace(figures, findings=findings(figures, facts)), warm_up, loaded, loss)
 
 
 def _loader_seconds(feed: Iterator[LoadedStep]) -> float:
-    """Once the steps that were loaded ahead have been taken, each comes at the loader's own pace."""
+    """Times the loader alone. Once its prefetched steps are taken, each comes at its own pace."""
     list(islice(feed, STEPS_AHEAD))
-    moments = [time.perf_counter(), *(time.perf_counter() for _ in islice(feed, _LOADER_TRIALS))]
-    return median(later - earlier for earlier, later in pairwise(moments))
+    timestamps = [time.perf_counter(), *(time.perf_counter() for _ in islice(feed, _LOADER_TRIALS))]
+    return median(later - earlier for earlier, later in pairwise(timestamps))
 
 
 def _may_capture(step: TrainingStep, loaded: Sequence[LoadedStep]) -> bool:
@@ -124,18 +131,18 @@ def _may_capture(step: TrainingStep, loaded: Sequence[LoadedStep]) -> bool:
 
 
 def _replays(step: TrainingStep, batch: BatchCounts) -> bool:
-    backbone: Any = step.model.model
-    layers, plan = getattr(backbone, "language_model", backbone).layers, step.plan(batch)
+    """Returns whether the step runs this micro-batch as a CUDA graph."""
+    layers, plan = spec_of(step.model).layers_of(step.model), step.plan(batch)
     is_plain = not (plan.levels or plan.offloads)
     return bool(is_plain and step.memory.graphs and step.memory.graphs.wants(layers, tokens_in([batch])))
 
 
 def _figures(
-    config: TrainConfig, step: TrainingStep, observed: Observed, recorder: Recorder, tokens: float
-) -> Figures:
+    config: TrainConfig, step: TrainingStep, observed: Observations, recorder: Recorder, tokens: float
+) -> StepProfile:
     device, optimizer = observed.device, step.optimizer
     state = (part for each in optimizer.state().values() for parts in each.values.values() for part in parts)
-    held = {
+    persistent = {
         WEIGHTS: bytes_on(device, step.model.parameters()),
         GRADIENTS: bytes_on(device, (gradient.tensor for gradient in optimizer.gradients)),
         STATE: bytes_on(
@@ -152,29 +159,30 @@ def _figures(
             f"Timed steps replayed CUDA graphs, which reserve {size(graphs.held_bytes)} and add the "
             "padding. The trace ran without them, to tell the parts apart."
         )
-    if config.preference and config.preference.needs_reference:
+    if step.objective.needs_reference:
         notes.append("The reference model's pass is in each part's time, and not in its limit.")
-    return Figures(
+    return StepProfile(
         {
             "model": config.model_name_or_path,
             "data": str(config.tokenized_path) if config.reads_cache else ", ".join(config.dataset),
-            "device": device_words(device),
-            "precision": config.step_precision + " with FP8 products" * bool(config.narrow_format),
+            "device": describe_device(device),
+            "precision": config.step_precision + " with FP8 GEMMs" * bool(config.narrow_format),
             "kernels": "Tigon's",
         },
         [each.wait + each.work for each in observed.timed],
         tokens,
         observed.parts(),
         observed.roofline.rates,
-        observed.memory(held),
+        observed.memory(persistent),
         observed.batches(rows),
         observed.loads(),
-        recorder.steps[0].tally.kernels,
+        recorder.steps[0].summary.kernels,
         notes=notes,
     )
 
 
-def _over_ranks(ranks: Sequence[Figures], layout: Layout) -> Figures:
+def _combine_ranks(ranks: Sequence[StepProfile], layout: Layout) -> StepProfile:
+    """Averages the ranks' times, and takes the fullest rank's memory."""
     if len(ranks) == 1:
         return ranks[0]
 
@@ -188,52 +196,56 @@ def _over_ranks(ranks: Sequence[Figures], layout: Layout) -> Figures:
         subject=ranks[0].subject | {"processes": str(layout.ranks)},
         parts={part: mean([rank.parts[part] for rank in ranks]) for part in Part},
         memory=max((rank.memory for rank in ranks), key=lambda memory: memory.peak),
-        expert_load=add_loads(rank.expert_load for rank in ranks),
+        expert_load=sum_loads(rank.expert_load for rank in ranks),
         ranks=[{part: each.seconds for part, each in rank.parts.items()} for rank in ranks],
     )
 
 
-def _setup(
+def _run_facts(
     config: TrainConfig,
     job: Job,
     layout: Layout,
-    timed: Sequence[Timed],
+    timed: Sequence[TimedStep],
     device: torch.device,
     loader_seconds: float,
-) -> Setup:
+) -> RunFacts:
     step, order = job.step, job.feed.order
-    setup = Setup(
+    facts = RunFacts(
         on_gpu=device.type == "cuda",
         batch_size=order.micro_batch_size,
         accumulation=order.accumulation_steps // layout.data,
         workers=config.dataloader_num_workers,
-        names_micro_batch=bool(config.global_batch_size or job.resolved.choice)
+        uses_micro_batch_size=bool(config.global_batch_size or job.resolved.choice)
         or config.micro_batch_size != "auto",
         step_key="global_batch_size" if config.global_batch_size else "gradient_accumulation_steps",
         is_fp32=config.step_precision == "fp32",
         loader_seconds=loader_seconds,
         expert_ranks=layout.expert,
         forces_offload=step.settings.offload not in ("auto", "none"),
-        forbids_graphs=not config.cuda_graphs and layout.ranks == layout.replicas,
+        disables_graphs=not config.cuda_graphs and layout.ranks == layout.replicas,
     )
-    keeping = Planner(step.model, replace(step.settings, recompute="none", offload="none"), device)
+    planner = Planner(step.model, replace(step.settings, recompute="none", offload="none"), device)
     batches = [batch for each in timed for batch in each.batches]
     if not batches:
-        return setup
+        return facts
     plans = [step.plan(batch) for batch in batches]
-    mixtures = [block for block in keeping.blocks if hasattr(block.mlp, "experts")]
-    repeating = fmean(sum(block in plan.levels for block in mixtures) for plan in plans)
-    setup = replace(setup, hidden_repeats=_FIRST_PRODUCT * repeating * layout.pipeline / (len(mixtures) or 1))
+    spec = spec_of(step.model)
+    has_experts = {layer for layer in spec.layers_of(step.model) if spec.experts_of(layer) is not None}
+    moe_layers = [block for block in planner.blocks if block in has_experts]
+    recomputing = fmean(sum(block in plan.levels for block in moe_layers) for plan in plans)
+    facts = replace(
+        facts, expert_recompute_share=_GATE_UP_SHARE * recomputing * layout.pipeline / (len(moe_layers) or 1)
+    )
     if step.settings.recompute in ("auto", "none"):
-        return setup
-    # A pipeline's stage has fewer layers, and as many more micro-batches under way.
-    kept = max(keeping.plan(batch, step.memory.budget).needed_bytes for batch in batches) // layout.sharing
-    is_hinted = config.gradient_checkpointing and not setup.on_gpu
+        return facts
+    # A pipeline's stage has fewer layers, and proportionally more micro-batches in flight.
+    kept = max(planner.plan(batch, step.memory.budget).needed_bytes for batch in batches) // layout.sharing
+    is_hinted = config.gradient_checkpointing and not facts.on_gpu
     changes = ["gradient_checkpointing: false"] * is_hinted + ["recompute: auto"] * (
         config.recompute != "auto"
     )
     return replace(
-        setup,
-        stop_repeating=f"Set {' and '.join(changes)}.",
-        unrepeated_bytes=max(1, kept - max(plan.needed_bytes for plan in plans)),
+        facts,
+        checkpointing_fix=f"Set {' and '.join(changes)}.",
+        bytes_to_keep=max(1, kept - max(plan.needed_bytes for plan in plans)),
     )
