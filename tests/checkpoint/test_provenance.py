@@ -164,7 +164,7 @@ def test_a_damaged_record_is_named():
     ],
 )
 def test_dpo_on_an_adapter_starts_at_ln_2_and_resumes_with_that_reference(start, monkeypatch):
-    monkeypatch.setattr(setup, "load_model", None)  # It would load a second copy of the base.
+    monkeypatch.setattr("tigon.engine.reference.load_model", None)  # It would load a second copy of the base.
     expected = losses("out", f"{DPO} adapter_name_or_path={start}")
     assert expected[0] == pytest.approx(math.log(2)) and expected[-1] < 0.6
     resumed = losses("resumed", f"{DPO} adapter_name_or_path={start} resume_from_checkpoint=out/checkpoint-3")
@@ -200,7 +200,7 @@ def test_a_reference_with_adapters_is_their_merged_model(adapters, reference):
 def test_the_bare_model_can_be_the_reference_without_a_second_copy(monkeypatch):
     dpo = f"{DPO} max_steps=2 adapter_name_or_path=b"
     expected = losses("copied", f"{dpo} ref_model={shutil.copytree('base', 'copy')}")
-    monkeypatch.setattr(setup, "load_model", None)
+    monkeypatch.setattr("tigon.engine.reference.load_model", None)
     assert losses("out", f"{dpo} ref_model=base") == pytest.approx(expected, rel=1e-5)
     assert expected[0] != pytest.approx(math.log(2))
 

@@ -272,7 +272,7 @@ def test_both_spellings_train_alike_and_a_run_resumes_exactly(inputs, tmp_path, 
 
     ours, plain = run("ours", precision="fp8", save_steps=2), run("plain", bf16=True)
     said = capsys.readouterr().out
-    assert "and products in FP8" in said and said.count("FP8 copies of the weights take") == 1
+    assert "and GEMMs in FP8" in said and said.count("FP8 copies of the weights take") == 1
     assert ours != plain and ours == pytest.approx(plain, rel=0.01)
     assert run("theirs", fp8=True, bf16=True, resume_from_checkpoint=tmp_path / "ours/checkpoint-2") == ours
     torch.testing.assert_close(tensors_in(tmp_path / "theirs"), tensors_in(tmp_path / "ours"), rtol=0, atol=0)

@@ -8,9 +8,9 @@ from rich.console import Console
 
 from support.families import make_config
 from tigon.config.load import read_config
+from tigon.data.readers.sources import sources_of
 from tigon.runtime.host_group import DistributedHostGroup
 from tigon.train import run
-from tigon.train.preflight import sources_of
 
 LAYERS = 5  # Neither two stages nor four divide them.
 

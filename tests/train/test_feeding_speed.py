@@ -18,7 +18,7 @@ from tigon.runtime.timing import release_memory
 from tigon.train.trainer import Trainer
 
 STEPS = 8
-TEMPLATE_TOKENS = 8  # before the reply
+TEMPLATE_TOKENS = 8  # The chat template adds these before the reply.
 
 
 def write_photo_chats(folder, workload, photo):
@@ -44,8 +44,8 @@ def test_jpeg_files_keep_the_benchmarks_speed(shared, tigon_train, tmp_path, dev
     write_photo_chats(tmp_path, workload, Image.open(shared / "data/llamafactory/data/mllm_demo_data/1.jpg"))
     in_memory = measure(SYSTEMS["tigon"], Case(workload), device).tokens_per_second
     release_memory(device)
-    courses = []
-    monkeypatch.setattr(Trainer, "trainer_state", lambda trainer, _: courses.append(trainer))
+    trainers = []
+    monkeypatch.setattr(Trainer, "trainer_state", lambda trainer, _: trainers.append(trainer))
     monkeypatch.setattr(
         ModelFiles, "save", lambda _, out, *__: (out / "trainer_state.json").write_text('{"log_history": []}')
     )
@@ -67,7 +67,7 @@ def test_jpeg_files_keep_the_benchmarks_speed(shared, tigon_train, tmp_path, dev
     )
 
     # A step is reported once the next is queued, so the last one's time is short.
-    first, *_, last = courses[0].history.marks[WARM_UP_STEPS - 1 : -1]
+    first, *_, last = trainers[0].history.marks[WARM_UP_STEPS - 1 : -1]
     from_files = (last.tokens - first.tokens) / (last.seconds - first.seconds)
     print(f"{from_files:,.0f} tokens/s from files, {in_memory:,.0f} in memory")
     assert first.tokens == WARM_UP_STEPS * 4 * 5828

@@ -1,4 +1,4 @@
-"""Mock data and forced router balance: what they give, and that no run hides them."""
+"""Mock data and forced router balance give what they promise, and every run that uses them says so."""
 
 import json
 from itertools import islice
@@ -23,10 +23,10 @@ from tigon.cli.train import train
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.order import StepOrder
 from tigon.data.mock import SAMPLES, mock_shape
+from tigon.data.readers.sources import sources_of
 from tigon.errors import TigonError
 from tigon.models.architectures import LLAMA_3_2_1B
 from tigon.models.balance import even_choices, force_balance
-from tigon.train.preflight import sources_of
 
 RECIPE = Path("qwen3-vl-30b-b200-bf16")
 FROM_SCRATCH = {"dataset": "mock", "train_from_scratch": True, "finetuning_type": "full"}
@@ -71,9 +71,9 @@ def test_samples_depend_on_the_seed_and_differ_from_each_other(tmp_path):
         assert same == [True, False, False]
 
 
-def test_tigon_data_shows_a_recipe_s_samples():
-    said = CliRunner().invoke(app, ["data", "qwen3.5-vl-397b-h100-fp8"], catch_exceptions=False).stdout
-    assert "4,096 tokens, 3,518 labelled" in said and "<248056> x 576" in said
+def test_tigon_data_shows_a_recipes_samples():
+    output = CliRunner().invoke(app, ["data", "qwen3.5-vl-397b-h100-fp8"], catch_exceptions=False).stdout
+    assert "4,096 tokens, 3,518 labelled" in output and "<248056> x 576" in output
 
 
 @pytest.mark.parametrize(("experts", "top_k"), [(128, 8), (256, 8), (512, 10), (6, 4)])
@@ -119,8 +119,8 @@ def test_forced_routing_has_the_gradients_of_stock_with_the_same_choices(device,
 def test_a_run_is_marked_everywhere_trains_every_part_and_resumes_exactly(tmp_path, capsys, monkeypatch):
     def run(out, **settings):
         usual = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2, "global_batch_size": 2}
-        held = {"val_size": 2, "do_eval": True}
-        train(RECIPE, small_run_alone(tiny_model(tmp_path), out, **usual | held | settings))
+        evaluation = {"val_size": 2, "do_eval": True}
+        train(RECIPE, small_run_alone(tiny_model(tmp_path), out, **usual | evaluation | settings))
         return Path(out)
 
     loads, route = set(), ops.route
@@ -211,7 +211,7 @@ def test_what_cannot_be_a_benchmark_is_refused(tmp_path, settings, message):
         ("mock/code.py", "", True),
     ],
 )
-def test_the_user_s_own_data_keeps_the_name_mock(file, text, is_mock):
+def test_the_users_own_data_keeps_the_name_mock(file, text, is_mock):
     for path, content in ((Path(file), text), (Path("data/mine.json"), "[]")):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(content)

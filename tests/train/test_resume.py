@@ -1,4 +1,4 @@
-"""A run that was stopped goes on as if it never had been, or says why it cannot."""
+"""A stopped run resumes exactly as if it had never stopped, or says why it cannot."""
 
 import json
 import shutil
@@ -61,14 +61,16 @@ def test_weights_come_back_exactly_from_a_source_that_is_narrower(runs, tmp_path
 @ONE_GPU_PATH
 @pytest.mark.parametrize(("expert_width", "tied"), [(24, True), (32, False), (64, False)])
 def test_a_checkpoint_keeps_the_released_layout_of_experts_and_resumes(runs, device, expert_width, tied):
-    """At a width of 32 or 64 one bank is square, and its shape does not show that it is transposed."""
+    """At a width of 32 or 64 one expert weight is square, so its shape hides that it is transposed."""
     source = shutil.copytree(runs.inputs / "model", runs.folder / "release")
     config = AutoConfig.from_pretrained(source, tie_word_embeddings=tied)
     config.text_config.moe_intermediate_size = expert_width
     model = AutoModelForImageTextToText.from_config(config)
     model.save_pretrained(source)
-    banks = {name: t.mT.contiguous() for name, t in model.state_dict().items() if ".experts." in name}
-    save_file(tensors_in(source) | banks, source / "model.safetensors")
+    expert_weights = {
+        name: t.mT.contiguous() for name, t in model.state_dict().items() if ".experts." in name
+    }
+    save_file(tensors_in(source) | expert_weights, source / "model.safetensors")
     assert ("lm_head.weight" in tensors_in(source)) != tied
 
     settings = {"model_name_or_path": source, "max_steps": 4, "warmup_steps": 1}
@@ -166,7 +168,7 @@ def test_a_checkpoint_that_is_newer_damaged_or_trainers_is_refused(runs):
     assert_refused("LLaMA-Factory, whose pickled .* give it as model_name_or_path")
 
 
-def test_an_overwritten_runs_checkpoints_are_never_resumed_and_go_at_the_first_save(runs):
+def test_an_overwritten_runs_checkpoints_are_never_resumed_and_are_removed_at_the_first_save(runs):
     unbroken = runs.train("unbroken", max_steps=4, seed=1)
     runs.train(max_steps=4, save_steps=3)
     out = runs.stop(1, max_steps=4, seed=1, overwrite_output_dir=True)

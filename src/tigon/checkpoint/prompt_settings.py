@@ -41,17 +41,18 @@ _TEMPLATE_FILE = "chat_template.jinja"
 class SavedPrompt(BaseModel):
     """The content of `tigon_prompt.json`."""
 
-    settings: dict[str, Any] = {}  # Config keys that a user has set, in this run or an earlier one.
+    settings: dict[str, Any] = {}  # These are the keys that a user set, in this run or an earlier one.
     mask_history: bool = False  # Under a named template, these two remove earlier thoughts.
     last_reply_only: bool = False
     own_template: str | dict[str, str] | None = None
-    written_template: str | None = None  # The digest of the chat template that was saved.
+    written_template: str | None = None  # This is the digest of the chat template that was saved.
     own_sizes: Sizes | None = None
-    trains_as_stock: bool = False  # Media were sized by the saved processor, and not as LLaMA-Factory does.
+    # If true, media were sized by the saved processor rather than as LLaMA-Factory does.
+    trains_as_stock: bool = False
 
 
 def run_settings(folder: Path) -> dict[str, Any]:
-    """The config of the run that saved a model or a checkpoint. A parent folder may hold another run's."""
+    """Returns the settings of the run that saved a folder. A parent folder may hold another run's."""
     if (folder / STATE_FILE).is_file():
         settings = read_json_object(folder / STATE_FILE).get("settings")
         fields = TrainConfig.model_fields
@@ -65,11 +66,11 @@ def run_settings(folder: Path) -> dict[str, Any]:
 
 
 def read_saved_prompt(folders: Sequence[Path]) -> SavedPrompt | None:
-    """The prompt settings of the last folder that has any: a model's, and then its adapters'."""
+    """Returns the prompt settings of the last folder that has any, from a model and its adapters."""
     for folder in reversed(folders):
         try:
             if saved := _read_record(folder) or _read_run(folder):
-                return saved.model_copy(update={"settings": _typed(saved.settings)})
+                return saved.model_copy(update={"settings": _validated(saved.settings)})
         except ValidationError as error:
             problem = error.errors()[0]
             raise TigonError(
@@ -80,7 +81,7 @@ def read_saved_prompt(folders: Sequence[Path]) -> SavedPrompt | None:
 
 
 def inherit(config: TrainConfig, saved: SavedPrompt | None) -> TrainConfig:
-    """The config, with the saved value of each prompt setting that it does not set."""
+    """Returns the config with the saved value of each prompt setting that it does not set itself."""
     given = set(config.model_fields_set)
     if not saved:
         return config
@@ -99,7 +100,7 @@ def inherit(config: TrainConfig, saved: SavedPrompt | None) -> TrainConfig:
 def prompt_to_save(
     config: TrainConfig, form: DataForm, earlier: SavedPrompt | None, resumed: Path | None
 ) -> SavedPrompt | None:
-    """What a run with this config, which has inherited from `earlier`, must save. None if nothing."""
+    """Returns the prompt settings to save, if any, for a config that has inherited from `earlier`."""
     saved = earlier or SavedPrompt()
     settings = {key: getattr(config, key) for key in _MEDIA_KEYS if key in config.model_fields_set}
     if form is DataForm.DOCUMENT:  # Documents teach no chat format, so the model keeps the one that it had.
@@ -115,11 +116,13 @@ def prompt_to_save(
         history = {"mask_history": config.mask_history, "last_reply_only": form is DataForm.PAIR}
     if not settings and not earlier:
         return None
-    # Ids that are already made hold token counts for their media, which the run must not change.
+    # Token ids from a cache or an earlier run have fixed token counts for their media, which must not change.
     if resumed:
         as_stock = (_read_record(resumed) or SavedPrompt()).trains_as_stock
     else:
-        as_stock = not (config.tokenized_path and config.reads_cache and _is_older(config.tokenized_path))
+        as_stock = not (
+            config.tokenized_path and config.reads_cache and _lacks_provenance(config.tokenized_path)
+        )
     return saved.model_copy(update={"settings": settings, "trains_as_stock": as_stock, **history})
 
 
@@ -162,14 +165,14 @@ def _read_record(folder: Path) -> SavedPrompt | None:
 
 
 def _read_run(folder: Path) -> SavedPrompt | None:
-    """A save that has no record of its own may still have its run's config."""
+    """Reads the prompt settings from the run's config, for a save that has no record of its own."""
     run = run_settings(folder)
     keys = _MEDIA_KEYS if run.get("stage") == "pt" else PROMPT_KEYS
     settings = {key: value for key, value in run.items() if key in keys}
     return SavedPrompt(settings=settings) if settings else None
 
 
-def _typed(settings: dict[str, Any]) -> dict[str, Any]:
+def _validated(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         key: TypeAdapter(TrainConfig.model_fields[key].rebuild_annotation()).validate_python(value)
         for key, value in settings.items()
@@ -182,7 +185,7 @@ def _digest(folder: Path) -> str | None:
     return hashlib.sha256(path.read_text(encoding="utf-8").encode()).hexdigest() if path.is_file() else None
 
 
-def _is_older(cache: Path) -> bool:
-    """Whether a token cache is LLaMA-Factory's or of version 1, and so does not say what made it."""
+def _lacks_provenance(cache: Path) -> bool:
+    """Returns whether a token cache is LLaMA-Factory's or of version 1, which do not say what made them."""
     description = read_json_object(path) if (path := cache / "tigon.json").is_file() else {}
     return description.get("format", 1) == 1 and description.keys() <= {"format", "stage", "tokenizer"}

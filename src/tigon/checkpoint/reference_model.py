@@ -11,7 +11,7 @@ from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model, read_mode
 from tigon.checkpoint.merge import merged
 from tigon.checkpoint.provenance import BASE_FILE, Base, find_base
 from tigon.checkpoint.reader import Checkpoint
-from tigon.checkpoint.starting_point import ResizedVocab, StartingPoint, grow
+from tigon.checkpoint.starting_point import ResizedVocab, StartingPoint, grow_vocabulary
 from tigon.config.schema import TrainConfig
 from tigon.config.step_settings import Lora
 from tigon.errors import TigonError
@@ -65,7 +65,7 @@ def reference_config(reference: Reference | None, start: StartingPoint) -> PreTr
     folder = find_model(reference.model, SIDE_FILES, "ref_model")
     own, model_config = read_model_config(folder), start.model_config
     if start.grows and own.get_text_config().vocab_size == start.original_vocabulary:
-        grow(own, start.tokenizer)
+        grow_vocabulary(own, start.tokenizer)
     if len({(c.get_text_config().vocab_size, spec_of(c).multimodal) for c in (own, model_config)}) > 1:
         raise TigonError(
             f"ref_model: {folder} has another vocabulary or kind of input than the model that trains."

@@ -1,4 +1,4 @@
-"""The model that a run starts from: a checkpoint as it is, with added tokens, or a config alone."""
+"""The model that a run starts from: a checkpoint as it is, one with added tokens, or a config alone."""
 
 import filecmp
 import json
@@ -39,23 +39,22 @@ from tigon.data.form import DataForm
 from tigon.data.templates.named_templates import LAYOUTS
 from tigon.errors import TigonError
 from tigon.finetune.lora import CONFIG_FILE
+from tigon.models.families import spec_of
+from tigon.models.spec import ModelSpec
 from tigon.runtime.files import expand_home, read_json_object
 
-_VOCABULARY_STEP = 64
+_VOCABULARY_MULTIPLE = 64
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-_REPLACED_FILES = (
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.json",
-)  # By a saved tokenizer.
-_ROW_PER_TOKEN = ("embed_tokens.weight", "lm_head.weight")
+# Saving a tokenizer moves the contents of these files into others.
+_REPLACED_FILES = ("added_tokens.json", "special_tokens_map.json", "chat_template.json")
 
 
 class StartingPoint:
-    """Making one reads no weights. Its `folder` has the side files that belong with the trained model.
+    """A run's model config, tokenizer and side files, worked out without reading any weights.
 
-    Its `config` has the prompt settings that the model or its adapters were trained with, except where the
-    user has set others. Its `tokenizer` has the chat template from before any of them were written in.
+    `folder` has the side files that belong with the trained model. `config` has the prompt settings that the
+    model or its adapters were trained with, except where the user has set others. `tokenizer` has the chat
+    template from before any of those settings were written into it.
     """
 
     def __init__(self, config: TrainConfig, form: DataForm, resumed: Path | None = None) -> None:
@@ -69,54 +68,48 @@ class StartingPoint:
         # An adapter's tokenizer has the tokens that were added for it.
         names = adapter_names(config.adapter_name_or_path)
         adapter = adapter_with_tokenizer(names)
-        own = tokenizer_folder(self.folder, adapter)
+        tokenizer_source = tokenizer_folder(self.folder, adapter)
         adapters = [find_model(name, SIDE_FILES, "adapter_name_or_path") for name in names]
         earlier = read_saved_prompt([self.folder, *adapters])
         given = config.model_fields_set
         self.config = config = inherit(config, earlier)
-        self.tokenizer = _tokenizer_before(earlier, own)
+        self.tokenizer = _tokenizer_before(earlier, tokenizer_source)
         added = self.tokenizer.add_tokens(list(config.add_tokens or ()))
         added += self.tokenizer.add_tokens(list(config.add_special_tokens or ()), special_tokens=True)
         self.adds_tokens = added > 0
         self.notes = [f"{added} tokens were added"] if added else []
-        if (
-            block_shape_of(read_json_object(self.folder / "config.json"), self.folder)
-            and not config.quantization_bit
-        ):
+        is_fp8 = block_shape_of(read_json_object(self.folder / "config.json"), self.folder)
+        if is_fp8 and not config.quantization_bit:
             self.notes.append("the FP8 weights are held in bf16; under LoRA, quantization_bit: 8 halves that")
         if inherited := sorted(config.model_fields_set - given):
             self.notes.append(f"kept from the model's earlier training: {', '.join(inherited)}")
         if added:
-            self.notes += _check_rows_train(config, adapter)
-        self.grows = (config.resize_vocab or bool(added) or own != self.folder) and grow(
-            self.model_config, self.tokenizer
-        )
+            self.notes += _check_added_rows_train(config, spec_of(self.model_config), adapter)
+        may_grow = config.resize_vocab or self.adds_tokens or tokenizer_source != self.folder
+        self.grows = may_grow and grow_vocabulary(self.model_config, self.tokenizer)
         if self.grows:
             self.notes.append(f"the vocabulary grows to {self.model_config.get_text_config().vocab_size:,}")
-        ends_anew = form is not DataForm.DOCUMENT and _end_as_template_does(self.tokenizer, config.template)
-        if ends_anew:
+        eos_changed = form is not DataForm.DOCUMENT and _adopt_template_eos(self.tokenizer, config.template)
+        if eos_changed:
             self.notes.append(f"the saved tokenizer's eos_token becomes {self.tokenizer.eos_token}")
         prompt = prompt_to_save(config, form, earlier, resumed)
-        if prompt or added or ends_anew or self.grows or own != self.folder:
-            self.folder = side_files(self, self.folder, self.model_config, self.tokenizer, prompt)
+        if prompt or added or eos_changed or self.grows or tokenizer_source != self.folder:
+            self.folder = _edited_side_files(self, self.folder, self.model_config, self.tokenizer, prompt)
 
     def _start_without_tokenizer(self) -> None:
-        """Mock data needs none, so from scratch a built-in shape needs no network."""
+        """Starts a run on mock data, which needs no tokenizer. A built-in architecture needs no network."""
         config, name = self.config, self.config.model_name_or_path
         if config.train_from_scratch and not expand_home(name).is_dir():
-            self.folder, self.model_config = _folder_of(self), model_config_named(name)
+            self.folder, self.model_config = _temporary_folder(self), model_config_named(name)
             self.model_config.save_pretrained(self.folder)
         else:
             self.folder = find_model(name, SIDE_FILES)
             self.model_config = read_model_config(self.folder)
-        text = self.model_config.get_text_config()
-        if config.force_router_balance and not getattr(text, "num_experts", 0):
+        dims = spec_of(self.model_config).dims(self.model_config)
+        if config.force_router_balance and not dims.experts:
             raise TigonError(f"force_router_balance needs experts, and {name} has none. Set it to false.")
-        self.original, self.original_vocabulary, self.tokenizer = (
-            self.folder,
-            text.vocab_size,
-            Qwen2Tokenizer(),
-        )
+        self.original, self.original_vocabulary = self.folder, dims.vocab_size
+        self.tokenizer = Qwen2Tokenizer()  # It is empty.
         self.adds_tokens, self.grows, self.notes = False, False, []
 
     def make_encoder(self) -> RowEncoder:
@@ -124,20 +117,19 @@ class StartingPoint:
         return make_encoder(self.config, self._form, self.folder, self.model_config, self.tokenizer)
 
     def weights(self, device: torch.device) -> Checkpoint:
+        """Returns the starting weights, which are read or generated only as they are loaded."""
         config = self.config
         if config.train_from_scratch:
             dtype = torch.float32 if config.step_precision == "fp32" else torch.bfloat16
             return RandomInit(self.model_config, self.folder, dtype, device, config.seed, self)
         checkpoint = Checkpoint(find_model(self.config.model_name_or_path, WEIGHT_FILES))
-        return (
-            checkpoint
-            if self.folder == self.original
-            else ResizedVocab(checkpoint, self.folder, self.model_config, self)
-        )
+        if self.folder == self.original:
+            return checkpoint
+        return ResizedVocab(checkpoint, self.folder, self.model_config, self)
 
 
 def tokenizer_folder(model: Path, adapter: Path | None) -> Path:
-    """The adapter's, if it has a tokenizer that differs from the model's."""
+    """Returns the adapter's folder if its tokenizer differs from the model's, and else the model's."""
     if adapter is None or not (adapter / "tokenizer.json").is_file():
         return model
     names = [name for name in _TOKENIZER_FILES if (adapter / name).is_file()]
@@ -145,27 +137,33 @@ def tokenizer_folder(model: Path, adapter: Path | None) -> Path:
 
 
 def with_adapter_files(source: Checkpoint, adapters: Sequence[Path]) -> Checkpoint:
-    """The model with its adapters' added tokens and prompt settings, as a merged export needs them."""
-    own = tokenizer_folder(source.folder, adapter_with_tokenizer(list(map(str, adapters))))
+    """Returns the model with its adapters' added tokens and prompt settings, as an export needs them."""
+    tokenizer_source = tokenizer_folder(source.folder, adapter_with_tokenizer(list(map(str, adapters))))
     prompt = read_saved_prompt([source.folder, *adapters])
-    if own == source.folder and not prompt:
+    if tokenizer_source == source.folder and not prompt:
         return source
-    config, tokenizer = read_model_config(source.folder), _tokenizer_before(prompt, own)
-    if own != source.folder:
-        grow(config, tokenizer)
-    return ResizedVocab(source, side_files(source, source.folder, config, tokenizer, prompt), config, source)
+    config, tokenizer = read_model_config(source.folder), _tokenizer_before(prompt, tokenizer_source)
+    if tokenizer_source != source.folder:
+        grow_vocabulary(config, tokenizer)
+    return ResizedVocab(
+        source, _edited_side_files(source, source.folder, config, tokenizer, prompt), config, source
+    )
 
 
 def _tokenizer_before(saved: SavedPrompt | None, folder: Path) -> PreTrainedTokenizerBase:
-    """The folder's tokenizer, with the chat template that it had before `saved` was written into it."""
+    """Reads a tokenizer, with the chat template that it had before `saved` was written into it."""
     tokenizer = read_tokenizer(folder)
     if saved and saved.own_template:
         tokenizer.chat_template = saved.own_template
     return tokenizer
 
 
-def _check_rows_train(config: TrainConfig, adapter: Path | None) -> list[str]:
-    """Those of added tokens. Where the user has chosen the modules that train, a note is enough."""
+def _check_added_rows_train(config: TrainConfig, spec: ModelSpec, adapter: Path | None) -> list[str]:
+    """Refuses a run in which the embeddings of added tokens would stay frozen.
+
+    If the user has chosen the modules that train, it only returns a note.
+    """
+    both = f"{spec.embedding},{spec.head}"
     chosen: Any = config.additional_target if config.finetuning_type == "lora" else None
     if adapter:
         name = adapter_names(config.adapter_name_or_path)[-1]
@@ -173,12 +171,12 @@ def _check_rows_train(config: TrainConfig, adapter: Path | None) -> list[str]:
         chosen = read_json_object(folder / CONFIG_FILE).get("modules_to_save")
         advice = f"Merge {name} into the model with tigon export, and train a new adapter on that"
     elif config.finetuning_type == "freeze":
-        chosen, advice = config.freeze_extra_modules, "Set freeze_extra_modules: embed_tokens,lm_head"
+        chosen, advice = config.freeze_extra_modules, f"Set freeze_extra_modules: {both}"
     elif chosen:
-        advice = "To learn them, add embed_tokens,lm_head to additional_target"
+        advice = f"To learn them, add {both} to additional_target"
     else:
         return []
-    if any(module.endswith(("embed_tokens", "lm_head")) for module in chosen or ()):
+    if any(module.endswith((spec.embedding, spec.head)) for module in chosen or ()):
         return []
     message = f"the added tokens' rows in the embedding and the head are frozen. {advice}"
     if adapter or not chosen:
@@ -186,7 +184,8 @@ def _check_rows_train(config: TrainConfig, adapter: Path | None) -> list[str]:
     return [message]
 
 
-def _end_as_template_does(tokenizer: PreTrainedTokenizerBase, template: str | None) -> bool:
+def _adopt_template_eos(tokenizer: PreTrainedTokenizerBase, template: str | None) -> bool:
+    """Makes the named template's end token the tokenizer's EOS, and returns whether that changed it."""
     layout = LAYOUTS.get(template or "")
     if (
         not layout
@@ -198,30 +197,33 @@ def _end_as_template_does(tokenizer: PreTrainedTokenizerBase, template: str | No
     return True
 
 
-def grow(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Makes room for every token, and says whether it had to."""
+def grow_vocabulary(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Raises the config's `vocab_size` to cover the tokenizer, and returns whether it had to."""
     text = config.get_text_config()
     if len(tokenizer) <= text.vocab_size:
         return False
-    text.vocab_size = -(-len(tokenizer) // _VOCABULARY_STEP) * _VOCABULARY_STEP
+    text.vocab_size = -(-len(tokenizer) // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
     return True
 
 
-def _folder_of(owner: object) -> Path:
+def _temporary_folder(owner: object) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="tigon-"))
     weakref.finalize(owner, shutil.rmtree, folder, ignore_errors=True)
     return folder
 
 
-def side_files(
+def _edited_side_files(
     owner: object,
     folder: Path,
     config: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase,
     prompt: SavedPrompt | None = None,
 ) -> Path:
-    """A copy with this tokenizer, vocabulary and prompt settings, which lasts as long as its owner."""
-    copy = _folder_of(owner)
+    """Returns a temporary copy of the side files with this tokenizer, vocabulary and prompt settings.
+
+    The copy lasts as long as `owner`.
+    """
+    copy = _temporary_folder(owner)
     for name in SIDE_FILES:
         if (folder / name).is_file() and name not in _REPLACED_FILES:
             shutil.copyfile(folder / name, copy / name)
@@ -231,22 +233,28 @@ def side_files(
     (copy / "config.json").write_text(json.dumps(stored, indent=2) + "\n")
     if (path := copy / "generation_config.json").is_file() and tokenizer.eos_token_id is not None:
         generation: Any = read_json_object(path)
-        ends = generation.get("eos_token_id")
-        ends = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [] if ends is None else [ends])]
-        path.write_text(json.dumps(generation | {"eos_token_id": list(dict.fromkeys(ends))}, indent=2) + "\n")
+        eos_ids = generation.get("eos_token_id")
+        eos_ids = [
+            tokenizer.eos_token_id,
+            *(eos_ids if isinstance(eos_ids, list) else [] if eos_ids is None else [eos_ids]),
+        ]
+        path.write_text(
+            json.dumps(generation | {"eos_token_id": list(dict.fromkeys(eos_ids))}, indent=2) + "\n"
+        )
     if prompt:
         write_prompt(copy, prompt, tokenizer.chat_template, config)
     return copy
 
 
 class ResizedVocab(Checkpoint):
-    """A checkpoint beside other side files, with rows for a larger vocabulary."""
+    """A checkpoint with edited side files, whose embedding and head gain rows for a larger vocabulary."""
 
     def __init__(self, base: Checkpoint, folder: Path, config: PreTrainedConfig, owner: object) -> None:
         self._base, self.folder, self._owner = base, folder, owner
         self.tensors = dict(base.tensors)
+        spec = spec_of(config)
         for name, stored in base.tensors.items():
-            if name.endswith(_ROW_PER_TOKEN):
+            if name.endswith((f"{spec.embedding}.weight", f"{spec.head}.weight")):
                 rows = max(stored.shape[0], config.get_text_config().vocab_size)
                 self.tensors[name] = replace(stored, shape=torch.Size([rows, *stored.shape[1:]]))
 
@@ -254,7 +262,8 @@ class ResizedVocab(Checkpoint):
         old = self._base.read(name)
         if old.shape == self.tensors[name].shape:
             return old
-        # Near the mean, and the same at each reading, also of a tied weight under its other name.
+        # New rows lie near the mean. The fixed seed gives the same rows at each read, and to both tied
+        # weights.
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(self.tensors[name].shape[0] - len(old), old.shape[1], generator=generator)
         new = old.mean(0, dtype=torch.float32) + noise / old.shape[1] ** 0.5

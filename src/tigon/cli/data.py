@@ -28,7 +28,7 @@ def data(
     Example: tigon data sft.yaml --show 5
     """
     from tigon.config.load import read_config
-    from tigon.train.preflight import sources_of
+    from tigon.data.readers.sources import sources_of
 
     # Nothing is saved, so the config need not say where.
     settings, _ = read_config(config, [*(overrides or ()), "output_dir=unused"])

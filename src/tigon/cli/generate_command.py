@@ -21,7 +21,7 @@ from tigon.data.batching.windows import Arrangement, Whole
 from tigon.data.corpus import Reading, Row
 from tigon.data.form import DataForm
 from tigon.data.formats.turns import IMAGE_MARKER, VIDEO_MARKER
-from tigon.data.readers.sources import Source
+from tigon.data.readers.sources import Source, sources_of
 from tigon.data.splits import open_splits
 from tigon.errors import TigonError, is_out_of_memory
 from tigon.finetune.lora import load_adapters, quantizing
@@ -36,7 +36,7 @@ from tigon.rewards.runner import RewardRunner
 from tigon.rl.reward_failures import require_rewards
 from tigon.runtime.files import Origin
 from tigon.runtime.host_group import SINGLE_PROCESS
-from tigon.train.preflight import check_precision, sources_of
+from tigon.train.preflight import check_precision
 
 
 class GenerateCommand:

@@ -29,8 +29,9 @@ def profile(
 ) -> None:
     """Run a few steps, say where time and memory go, and rank the changes that would help."""
     from tigon.config.load import read_config
+    from tigon.data.readers.sources import sources_of
     from tigon.objectives.registry import objective_of
-    from tigon.train.preflight import check_precision, sources_of
+    from tigon.train.preflight import check_precision
 
     settings, no_effect = read_config(config, overrides or ())
     check_precision(settings)

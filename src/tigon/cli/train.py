@@ -15,7 +15,8 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     Example: tigon train sft.yaml learning_rate=1e-5
     """
     from tigon.config.load import read_config
-    from tigon.train.preflight import preflight, sources_of
+    from tigon.data.readers.sources import sources_of
+    from tigon.train.preflight import preflight
 
     settings, no_effect = read_config(config, overrides or ())
     if is_rank():
@@ -41,9 +42,10 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 def _train_as_a_rank(settings: "TrainConfig", no_effect: dict[str, str]) -> None:
     import torch
 
+    from tigon.data.readers.sources import sources_of
     from tigon.parallel.process_group import joined
     from tigon.train import run
-    from tigon.train.preflight import preflight, sources_of
+    from tigon.train.preflight import preflight
 
     on_gpu = not settings.use_cpu and torch.cuda.is_available()
     with joined(on_gpu, settings.ddp_backend, settings.stall_timeout) as (host_group, device):

@@ -11,13 +11,13 @@ from tigon.config.schema import TrainConfig
 from tigon.data.batching.windows import CHECKED_ROWS, Arrangement, Whole, rows_of
 from tigon.data.form import DataForm
 from tigon.data.mock import mock_shape
+from tigon.data.readers.sources import sources_of
 from tigon.data.splits import open_splits
 from tigon.errors import TigonError
 from tigon.models.families import spec_of
 from tigon.objectives.registry import objective_of
 from tigon.plan.lengths import Lengths
 from tigon.plan.shapes import Load
-from tigon.train.preflight import sources_of
 
 _MARKERS = 2  # The tokens around each image.
 _MAX_TOKENS = 2**24  # The planner counts a micro-batch's pairs of tokens in 64 bits.

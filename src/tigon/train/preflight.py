@@ -6,7 +6,6 @@ from pathlib import Path
 
 from tigon.checkpoint.output_dir import find_start, holds_files, lock_output_dir, read_state
 from tigon.config.schema import TrainConfig
-from tigon.data.readers.sources import Source, find_sources
 from tigon.errors import TigonError
 from tigon.train.file_conflicts import inputs_in_output_dir
 
@@ -29,10 +28,6 @@ def check_precision(config: TrainConfig) -> None:
             "precision: mxfp8: MXFP8 can be planned, but not trained. Use tigon plan, "
             "or set precision to bf16 or fp8."
         )
-
-
-def sources_of(config: TrainConfig) -> list[Source]:
-    return find_sources(() if config.reads_cache else config.dataset, config.dataset_dir, config.media_dir)
 
 
 def check_output_dir(output_dir: Path, *, overwrite: bool, key: str = "output_dir") -> None:

@@ -62,8 +62,8 @@ def train(
         with _with_restart_hint(config, resume_from):
             with heartbeat.following_files():
                 job = prepare(config, sources, no_effect, device, console, host_group, resume_from)
-            if job.judge:
-                stack.callback(job.judge.close)
+            if job.rewards:
+                stack.callback(job.rewards.close)
             stack.enter_context(host_group.enter_on_rank0(partial(lock_output_dir, folder)))
             # Loading has taken long enough for another run to have come or gone.
             if host_group.run_on_rank0(partial(find_start, config)) != resume_from:

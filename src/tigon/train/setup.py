@@ -1,4 +1,4 @@
-"""All that a run needs, made from its config. Whatever can be refused is refused before the weights load."""
+"""Builds everything that a run needs from its config. Whatever can be refused is, before the weights load."""
 
 import hashlib
 import json
@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
+from transformers import PreTrainedConfig
 
 from tigon.checkpoint.adapter_stack import finetuning_method
 from tigon.checkpoint.model_files import ModelFiles, check_disk_space
@@ -24,11 +26,14 @@ from tigon.data.batching.loader import Loader, Loads
 from tigon.data.batching.order import StepOrder
 from tigon.data.batching.windows import Whole
 from tigon.data.datasets import Data, open_data
-from tigon.data.encoding import make_encoder
+from tigon.data.examples import RowEncoder
+from tigon.data.form import DataForm
 from tigon.data.readers.sources import Source
 from tigon.data.survey import describe
 from tigon.engine.step import TrainingStep
 from tigon.errors import SharedError, TigonError
+from tigon.finetune.param_groups import LANGUAGE_MODEL
+from tigon.metrics.flops import BatchCounts
 from tigon.metrics.progress import say
 from tigon.models.balance import force_balance
 from tigon.models.batch import PackedBatch
@@ -40,7 +45,7 @@ from tigon.plan.candidates import STEP_UNITS, unit_cost
 from tigon.plan.largest_batch import largest_completion_batch, largest_micro_batch
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
-from tigon.plan.resolve import Resolved, resolver_here, step_settings
+from tigon.plan.resolve import Resolved, Resolver, resolver_here, step_settings
 from tigon.rewards.runner import RewardRunner
 from tigon.rl.grpo import GrpoStep
 from tigon.runtime.host_group import HostGroup
@@ -49,25 +54,27 @@ from tigon.train.resume import SAMPLES, TOKENS, has_first_release_reference, req
 from tigon.train.starting_weights import StartingWeights, starting_weights
 from tigon.train.summary import RunSummary
 
-# They decide which tokens each step trains on.
-_DATA_KEYS = (
-    "stage cutoff_len shuffle_seed packs streaming mix_strategy interleave_probs val_size max_samples"
-)
+# These settings decide which tokens each step trains on, so a resumed run must keep them.
+_DATA_KEYS = "stage cutoff_len shuffle_seed streaming mix_strategy interleave_probs val_size max_samples"
+
+Evaluate = Callable[[], dict[str, float]]
 
 
 @dataclass(frozen=True)
 class Job:
+    """A run that is ready for its first step."""
+
     step: TrainingStep
     feed: Feed
     schedule: Schedule
-    source: Checkpoint
+    source: Checkpoint  # The model was loaded from this, and is saved in its layout.
     base: Base | None  # It describes `source`, and is recorded beside an adapter.
-    # Gives `eval_loss` and other figures. None without evaluation data. The step must have settled.
-    evaluate: Callable[[], dict[str, float]] | None
+    # This returns `eval_loss` and other metrics, if there is evaluation data. No update may be in progress.
+    evaluate: Evaluate | None
     host_group: HostGroup
     resolved: Resolved
-    grpo: GrpoStep | None = None  # It takes the feed's prompts, and runs the step.
-    judge: RewardRunner | None = None
+    grpo: GrpoStep | None = None  # It takes the feed's prompts, and runs the step on their completions.
+    rewards: RewardRunner | None = None
 
 
 def prepare(
@@ -79,144 +86,238 @@ def prepare(
     host_group: HostGroup,
     resumed: Path | None,
 ) -> Job:
-    on_gpu = device.type == "cuda"
-    start = StartingPoint(config, objective_of(config).data_form, resumed)
-    config = start.config
-    summary = RunSummary(console, config, device)
-    model_config = start.model_config
-    # The first release compared with the model under the adapter, and a run keeps the reference that it had.
-    resumes_first_release = host_group.run_on_rank0(partial(has_first_release_reference, resumed))
-    reference = (
-        reference_of(config, without_adapter=resumes_first_release)
-        if objective_of(config).needs_reference
-        else None
-    )
-    separate_config = reference_config(reference, start)
-    method = finetuning_method(
-        config, spec_of(model_config), start.adds_tokens, reference.adapters if reference else None
-    )
-    outline = MetaModel(model_config, step_settings(config, method, on_gpu), separate_config)
-    resolver = resolver_here(config, outline, host_group, device)
-    encoder = make_encoder(config, start.folder, model_config, start.tokenizer)
-    notes = [*start.notes, *(encoder.media.notes if encoder.media else ())]
-    summary.settings(
-        no_effect, model_config, notes + ([] if config.stage == "pt" else encoder.template.notes)
-    )
+    """Sets a run up on this rank, cheapest step first, and prints the run's summary along the way.
 
-    with console.status("Checking and tokenising the data"):
-        data = open_data(config, sources, encoder, host_group, packs=objective_of(config).packs(config))
-        generating = (
-            RunGeneration(config, sources, start, encoder, data, host_group, partial(say, console))
-            if config.generates
-            else None
-        )
-    summary.data(data)
-    merge = model_config.vision_config.spatial_merge_size if encoder.media else 0
-    lengths = Lengths.of(data.training.checked, merge**2)
-    lacks_media = not lengths.largest(1).patches and isinstance(data.training, Whole)
-    _check_output_dir(config, start)
-    resolved = host_group.run_on_rank0(partial(resolver.resolve, lengths, resumed))
-    layout, settings, size = resolved.layout, resolved.settings, resolved.micro_batch_size
-    is_grpo = config.stage == "grpo"
-    counts = (1, resolved.batch.units) if is_grpo else (size, resolved.micro_batches)
-    order = StepOrder(data.training, *counts, resolved.batch.asked)
-    schedule = plan_schedule(config, order.steps_per_epoch or config.max_steps)
-    summary.schedule(order, schedule)
-    summary.layout(resolved, model_config.get_text_config().num_hidden_layers)
-    if is_grpo:
-        largest = largest_completion_batch(data.training.checked, size, merge**2, config.max_new_tokens)
-    else:
-        largest = largest_micro_batch(data.training.checked, size, merge**2)
-    weights = starting_weights(
-        config, start, reference, separate_config, device, host_group, resumes_first_release
-    )
-    source, other = weights.source, weights.reference
-    if config.finetuning_type != "lora":
-        host_group.run_on_rank0(partial(check_disk_space, config.output_dir, source, source.nbytes))
-    identity = _identity(config, data) | weights.fingerprints | {STEP_UNITS: resolved.batch.units}
-    if resumed:
-        host_group.run_on_rank0(partial(require_resumable, resumed, config, identity, is_partial=True))
+    `no_effect` maps the config's ignored keys to the reasons. `resumed` is the checkpoint to resume from.
+    """
+    setup = _Setup(config, device, console, host_group, resumed)
+    model = setup.describe_model()
+    data = setup.open_data(sources, no_effect)
+    plan = setup.plan_steps(model, data)
+    weights = setup.find_weights(model)
+    identity = setup.check_resumable(data, plan, weights)
+    step = setup.load_step(model, plan, weights)
+    return setup.connect_data(step, data, plan, weights, identity)
 
-    torch.manual_seed(config.seed)
-    with console.status("Loading the weights"):
-        step = TrainingStep(
-            (source, model_config),
-            settings,
-            device,
-            largest,
-            other,
-            layout=layout,
-            host_group=host_group,
-            accumulation=resolved.turns,
-        )
-    if config.force_router_balance:
-        force_balance(step.model, config.cutoff_len, device)
-    if step.adapters:
-        identity |= step.adapters.identity
-        host_group.run_on_rank0(
-            partial(
-                check_disk_space,
-                config.output_dir,
-                source,
-                size_of(ModelFiles(step.shards(), source, step.adapters).files),
+
+class _Model(NamedTuple):
+    """What is known about the model and its reference before any weights are read."""
+
+    reference: Reference | None
+    reference_config: PreTrainedConfig | None  # This is None unless the reference is loaded separately.
+    resumes_first_release: bool
+    resolver: Resolver
+
+
+class _OpenedData(NamedTuple):
+    splits: Data
+    encoder: RowEncoder
+    patches_per_token: int  # This is 0 for a text model.
+    generation: RunGeneration | None
+
+
+class _Plan(NamedTuple):
+    resolved: Resolved
+    order: StepOrder
+    schedule: Schedule
+    largest_batch: BatchCounts
+    has_no_media: bool  # This is true only if every sample was checked.
+
+
+class _Setup:
+    """The steps of `prepare`, in order."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        device: torch.device,
+        console: Console,
+        host_group: HostGroup,
+        resumed: Path | None,
+    ) -> None:
+        self._objective = objective_of(config)
+        self._start = StartingPoint(config, self._objective.data_form, resumed)
+        # From here on, the config includes the prompt settings that the model was trained with before.
+        self._config, self._model_config = self._start.config, self._start.model_config
+        self._spec = spec_of(self._model_config)
+        self._device, self._console, self._host_group, self._resumed = device, console, host_group, resumed
+        self._say = partial(say, console)
+        self._summary = RunSummary(console, self._config, device)
+
+    def describe_model(self) -> _Model:
+        """Chooses the reference and the fine-tuning method, and gives the planner a model without weights."""
+        config, start, host_group = self._config, self._start, self._host_group
+        # The first release compared with the model under the adapter, and a resumed run keeps its reference.
+        resumes_first_release = host_group.run_on_rank0(partial(has_first_release_reference, self._resumed))
+        reference = None
+        if self._objective.needs_reference:
+            reference = reference_of(config, without_adapter=resumes_first_release)
+        separate_config = reference_config(reference, start)
+        reference_adapters = reference.adapters if reference else None
+        method = finetuning_method(config, self._spec, start.adds_tokens, reference_adapters)
+        settings = step_settings(config, method, self._device.type == "cuda")
+        meta_model = MetaModel(self._model_config, settings, separate_config)
+        resolver = resolver_here(config, meta_model, host_group, self._device)
+        return _Model(reference, separate_config, resumes_first_release, resolver)
+
+    def open_data(self, sources: Sequence[Source], no_effect: Mapping[str, str]) -> _OpenedData:
+        """Checks and tokenises the data, and starts the reward functions of a run that generates."""
+        config, start, host_group = self._config, self._start, self._host_group
+        encoder = start.make_encoder()
+        notes = [*start.notes, *(encoder.media.notes if encoder.media else ())]
+        if self._objective.data_form is not DataForm.DOCUMENT:
+            notes += encoder.template.notes
+        self._summary.settings(no_effect, self._model_config, notes)
+
+        generation = None
+        with self._console.status("Checking and tokenising the data"):
+            splits = open_data(config, sources, encoder, host_group, packs=self._objective.packs(config))
+            if config.generates:
+                generation = RunGeneration(config, sources, start, encoder, splits, host_group, self._say)
+        self._summary.data(splits)
+        merge_size = self._spec.vision_config(self._model_config).spatial_merge_size if encoder.media else 0
+        return _OpenedData(splits, encoder, merge_size**2, generation)
+
+    def plan_steps(self, model: _Model, data: _OpenedData) -> _Plan:
+        """Resolves the parallel layout, the micro-batch size, the order of the data and the schedule."""
+        config, training = self._config, data.splits.training
+        lengths = Lengths.of(training.checked, data.patches_per_token)
+        resolved = self._host_group.run_on_rank0(partial(model.resolver.resolve, lengths, self._resumed))
+        size = resolved.micro_batch_size
+        if self._objective.rolls_out:
+            # Prompts are fed singly, since micro-batches are formed only from their completions.
+            order = StepOrder(training, 1, resolved.batch.units, resolved.batch.asked)
+            largest = largest_completion_batch(
+                training.checked, size, data.patches_per_token, config.max_new_tokens
             )
+        else:
+            order = StepOrder(training, size, resolved.micro_batches, resolved.batch.asked)
+            largest = largest_micro_batch(training.checked, size, data.patches_per_token)
+        schedule = plan_schedule(config, order.steps_per_epoch or config.max_steps)
+        self._summary.schedule(order, schedule)
+        self._summary.layout(resolved, self._spec.dims(self._model_config).layers)
+        has_no_media = not lengths.largest(1).patches and isinstance(training, Whole)
+        return _Plan(resolved, order, schedule, largest, has_no_media)
+
+    def find_weights(self, model: _Model) -> StartingWeights:
+        """Finds and fingerprints the weights without loading them, and checks that a copy fits the disk."""
+        config = self._config
+        if config.output_dir.resolve() == self._start.original.resolve():
+            raise TigonError(
+                f"output_dir: {config.output_dir} is the model being trained. Choose another folder."
+            )
+        weights = starting_weights(
+            config,
+            self._start,
+            model.reference,
+            model.reference_config,
+            self._device,
+            self._host_group,
+            model.resumes_first_release,
         )
-    if lacks_media and all(
-        ".visual." in name for group in step.groups if group.trains for name in group.parameters
-    ):
-        raise SharedError(
-            "Only the vision tower or the projector trains, and no sample has an image. Add some."
+        if config.finetuning_type != "lora":
+            self._check_disk_space(weights.source, weights.source.nbytes)
+        return weights
+
+    def check_resumable(self, data: _OpenedData, plan: _Plan, weights: StartingWeights) -> dict[str, object]:
+        """Returns the run's identity, which checkpoints store, and refuses to resume one that has another."""
+        config, resumed = self._config, self._resumed
+        identity = _data_identity(config, data.splits, self._objective.packs(config))
+        identity |= {**weights.fingerprints, STEP_UNITS: plan.resolved.batch.units}
+        if resumed:
+            self._host_group.run_on_rank0(
+                partial(require_resumable, resumed, config, identity, is_partial=True)
+            )
+        return identity
+
+    def load_step(self, model: _Model, plan: _Plan, weights: StartingWeights) -> TrainingStep:
+        """Loads and shards the model, and builds the training step with its optimizer."""
+        config, resolved, source = self._config, plan.resolved, weights.source
+        torch.manual_seed(config.seed)
+        with self._console.status("Loading the weights"):
+            step = TrainingStep(
+                (source, self._model_config),
+                resolved.settings,
+                self._device,
+                plan.largest_batch,
+                weights.reference,
+                layout=resolved.layout,
+                host_group=self._host_group,
+                accumulation=resolved.turns,
+            )
+        if config.force_router_balance:
+            force_balance(step.model, config.cutoff_len, self._device)
+        if step.adapters:
+            self._check_disk_space(source, size_of(ModelFiles(step.shards(), source, step.adapters).files))
+        trained_components = {group.component.name for group in step.groups if group.trains}
+        if plan.has_no_media and LANGUAGE_MODEL not in trained_components:
+            raise SharedError(
+                "Only the vision tower or the projector trains, and no sample has an image. Add some."
+            )
+        self._summary.model(step, source, _weight_notes(weights, model.reference))
+        self._summary.memory(step, plan.largest_batch)
+        return step
+
+    def connect_data(
+        self,
+        step: TrainingStep,
+        data: _OpenedData,
+        plan: _Plan,
+        weights: StartingWeights,
+        identity: Mapping[str, object],
+    ) -> Job:
+        """Builds the feed of training batches and the evaluation, which complete the job."""
+        config, generation, resolved = self._config, data.generation, plan.resolved
+        loader, grpo, evaluate = self._loader(step, data), None, None
+        if generation and self._objective.rolls_out:
+            max_tokens = sum(plan.largest_batch.sample_lengths)
+            grpo, loader = generation.rollouts(step, plan.schedule, resolved.micro_batch_size, max_tokens)
+        elif data.splits.evaluation:
+            micro_batches = resolved.layout.data * resolved.layout.pipeline
+            order = StepOrder(data.splits.evaluation, config.per_device_eval_batch_size, micro_batches)
+            evaluate = partial(_evaluate, step, loader, order, self._say)
+        adapter_identity = step.adapters.identity if step.adapters else {}
+        return Job(
+            step=step,
+            feed=Feed(plan.order, loader, {**identity, **adapter_identity}, config.max_bad_share, self._say),
+            schedule=plan.schedule,
+            source=weights.source,
+            base=weights.base,
+            evaluate=generation.evaluation(step, evaluate) if generation else evaluate,
+            host_group=self._host_group,
+            resolved=resolved,
+            grpo=grpo,
+            rewards=generation.rewards if generation else None,
         )
-    summary.model(step, source, _weight_notes(weights, reference))
-    summary.memory(step, largest)
 
-    own = Loader(encoder, model_config, on_gpu, max(1, config.dataloader_num_workers))
-    loader: Loads = own
-    if step.mesh.is_distributed:
-        loader = BalancedSampler(
-            own, host_group, step.mesh.index("data"), layout.data, unit_cost(step.count_flops, merge**2)
-        )
-    grpo = None
-    if generating and is_grpo:
-        grpo, loader = generating.rollouts(step, schedule, size, sum(largest.sample_lengths))
-    feed = Feed(order, loader, identity, config.max_bad_share, partial(say, console))
-    held = data.evaluation and StepOrder(
-        data.evaluation, config.per_device_eval_batch_size, layout.data * layout.pipeline
-    )
-    evaluate = partial(_evaluate, step, loader, held, console) if held and not is_grpo else None
-    judge = generating.rewards if generating else None
-    return Job(
-        step,
-        feed,
-        schedule,
-        source,
-        weights.base,
-        generating.evaluation(step, evaluate) if generating else evaluate,
-        host_group,
-        resolved,
-        grpo,
-        judge,
-    )
+    def _loader(self, step: TrainingStep, data: _OpenedData) -> Loads:
+        workers = max(1, self._config.dataloader_num_workers)
+        loader = Loader(data.encoder, self._model_config, self._device.type == "cuda", workers)
+        if not step.mesh.is_distributed:
+            return loader
+        cost = unit_cost(step.count_flops, data.patches_per_token)
+        return BalancedSampler(loader, self._host_group, step.mesh.index("data"), step.mesh.layout.data, cost)
 
-
-def _check_output_dir(config: TrainConfig, start: StartingPoint) -> None:
-    if config.output_dir.resolve() == start.original.resolve():
-        raise TigonError(
-            f"output_dir: {config.output_dir} is the model being trained. Choose another folder."
+    def _check_disk_space(self, source: Checkpoint, needed_bytes: int) -> None:
+        self._host_group.run_on_rank0(
+            partial(check_disk_space, self._config.output_dir, source, needed_bytes)
         )
 
 
-def _evaluate(step: TrainingStep, loader: Loads, order: StepOrder, console: Console) -> dict[str, float]:
+def _evaluate(
+    step: TrainingStep, loader: Loads, order: StepOrder, say: Callable[[str], None]
+) -> dict[str, float]:
     def steps() -> Iterator[Sequence[PackedBatch]]:
         for planned, batches in loader.load(islice(order.steps(), order.steps_per_epoch)):
             for fault in planned.faults:
-                say(console, f"skipped {describe(fault)}")
+                say(f"skipped {describe(fault)}")
             yield batches
 
     return step.evaluate(steps())
 
 
-def _identity(config: TrainConfig, data: Data) -> dict[str, object]:
+def _data_identity(config: TrainConfig, data: Data, packs: bool) -> dict[str, object]:
+    """Returns the settings and digests that change if the run would see other tokens."""
     digest = hashlib.sha256()
     for entry in chain.from_iterable(data.training.checked):
         for example in entry.item:
@@ -224,7 +325,13 @@ def _identity(config: TrainConfig, data: Data) -> dict[str, object]:
     settings = json.loads(json.dumps({key: getattr(config, key) for key in _DATA_KEYS.split()}))
     if config.streaming:
         settings["buffer_size"] = config.buffer_size
-    return {**settings, **data.fingerprint, SAMPLES: data.training.size, TOKENS: digest.hexdigest()[:16]}
+    return {
+        **settings,
+        "packs": packs,
+        **data.fingerprint,
+        SAMPLES: data.training.size,
+        TOKENS: digest.hexdigest()[:16],
+    }
 
 
 def _weight_notes(weights: StartingWeights, reference: Reference | None) -> list[str]:

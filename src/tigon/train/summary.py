@@ -1,4 +1,4 @@
-"""What a run says before its first step, so that nothing about it is silent."""
+"""The summary that a run prints before its first step: data, schedule, plan, model, kernels and memory."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,6 +15,7 @@ from tigon.config.unused_settings import idle_settings
 from tigon.data.batching.order import StepOrder
 from tigon.data.batching.windows import Whole
 from tigon.data.datasets import Data
+from tigon.data.form import DataForm
 from tigon.engine.step import TrainingStep
 from tigon.finetune.param_groups import untrained_component_notes
 from tigon.metrics.flops import BatchCounts
@@ -22,6 +23,7 @@ from tigon.models.families import spec_of
 from tigon.models.patch.adapters import is_lora, plain_name
 from tigon.models.patch.report import STOCK_DECODING
 from tigon.models.quantized import bits_of
+from tigon.objectives.registry import objective_of
 from tigon.optim.schedule import Schedule
 from tigon.plan.candidates import describe
 from tigon.plan.cluster import GIB
@@ -36,6 +38,8 @@ _PRECISIONS = {
 
 @dataclass(frozen=True)
 class RunSummary:
+    """Prints the summary one section at a time, as set-up reaches each subject."""
+
     console: Console
     config: TrainConfig
     device: torch.device
@@ -43,21 +47,23 @@ class RunSummary:
     def settings(
         self, no_effect: Mapping[str, str], model_config: PreTrainedConfig, notes: Iterable[str]
     ) -> None:
-        idle = idle_settings(
+        """Prints the keys that have no effect in this run, and notes on the others."""
+        unused = idle_settings(
             self.config,
             multimodal=spec_of(model_config).multimodal,
             has_experts=bool(spec_of(model_config).dims(model_config).experts),
             on_gpu=self.device.type == "cuda",
         )
         keys_by_reason = defaultdict(list)
-        for key, reason in {**no_effect, **idle}.items():
+        for key, reason in {**no_effect, **unused}.items():
             keys_by_reason[reason].append(key)
         self._section("No effect", (f"{', '.join(keys)}: {why}" for why, keys in keys_by_reason.items()))
         self._section("Notes", notes)
 
     def data(self, data: Data) -> None:
+        """Prints what the data holds, and how full its packed rows are."""
         lines = [*data.notes, *data.training.survey.lines()]
-        if self.config.packs:
+        if objective_of(self.config).packs(self.config):
             tokens = sum(entry.tokens for unit in data.training.checked for entry in unit)
             rows = len(data.training.checked)
             lines.append(f"packed into {rows:,} rows, {tokens / (rows * self.config.cutoff_len):.1%} full")
@@ -65,14 +71,15 @@ class RunSummary:
         self._section("Evaluation data", data.evaluation.survey.lines() if data.evaluation else ())
 
     def schedule(self, order: StepOrder, schedule: Schedule) -> None:
-        config = self.config
+        """Prints the number and size of the steps, and the learning rate."""
+        config, objective = self.config, objective_of(self.config)
         about = "" if isinstance(order.epochs, Whole) else "about "
         epoch = f" ({about}{order.steps_per_epoch:,} an epoch)" if order.steps_per_epoch else ""
-        units = (
-            "pairs" if config.stage == "dpo" else "packed rows" if config.packs else "samples without padding"
-        )
-        size = f"{order.accumulation_steps} x {order.micro_batch_size} {units}"
-        if config.stage == "grpo":
+        counted = "packed rows" if objective.packs(config) else "samples without padding"
+        if objective.data_form is DataForm.PAIR:
+            counted = "pairs"
+        size = f"{order.accumulation_steps} x {order.micro_batch_size} {counted}"
+        if objective.rolls_out:
             updates = config.num_mini_batches * config.num_iterations
             size = (
                 f"{order.accumulation_steps} prompts x {config.num_generations} completions of up to "
@@ -84,21 +91,24 @@ class RunSummary:
             f"{schedule.warmup_steps:,} warm-up steps"
         )
         self._section("Schedule", [steps, rate])
-        self._section("Unlike LLaMA-Factory", _differences(config, order) if config.stage != "grpo" else ())
+        if not objective.rolls_out:
+            self._section("Unlike LLaMA-Factory", _differences(config, order))
 
     def layout(self, resolved: Resolved, layers: int) -> None:
+        """Prints the parallel layout and the planner's predictions."""
         layout = resolved.layout
         self._section("Layout", describe(layout, self.config, layers) if layout.ranks > 1 else ())
         self._section("Plan", _plan(resolved))
 
     def model(self, step: TrainingStep, checkpoint: Checkpoint, notes_on_weights: Iterable[str]) -> None:
+        """Prints the model, the kernels that it runs on, and which of its parameters train."""
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "the CPU"
         form = (
             "as a PEFT adapter" if step.adapters else f"in the source's layout and dtype ({checkpoint.dtype})"
         )
         lines = [
             f"{self.config.model_name_or_path} ({step.model.config.model_type}) on {name}",
-            _PRECISIONS[self.config.step_precision] + ", and products in FP8" * step.settings.fp8,
+            _PRECISIONS[self.config.step_precision] + ", and GEMMs in FP8" * step.settings.fp8,
             f"to be saved in {self.config.output_dir}, {form}",
             *notes_on_weights,
         ]
@@ -112,26 +122,25 @@ class RunSummary:
                 "misreads this checkpoint and will misread the trained one"
             )
         self._section("Model", lines)
-        graphs = ["small micro-batches replay from CUDA graphs"] if step.memory.graphs else []
-        if (step.settings.preference or step.settings.policy or step.settings.dynamic_loss) and is_lora(
-            step.model.lm_head
-        ):
-            graphs.append("the head has an adapter, so under this loss its logits are computed in full")
+        kernel_notes = ["small micro-batches replay from CUDA graphs"] if step.memory.graphs else []
+        if step.objective.needs_log_probs and is_lora(spec_of(step.model).head_of(step.model)):
+            kernel_notes.append("the head has an adapter, so under this loss its logits are computed in full")
         if self.config.generates:
-            graphs.append("completions come from Tigon's own decoder, on the weights that train")
-        self._section("Kernels", [*str(step.report).replace(STOCK_DECODING, "").splitlines(), *graphs])
+            kernel_notes.append("completions come from Tigon's own decoder, on the weights that train")
+        self._section("Kernels", [*str(step.report).replace(STOCK_DECODING, "").splitlines(), *kernel_notes])
         notes = [*(step.adapters.notes if step.adapters else ()), *untrained_component_notes(step.groups)]
-        if packed := sum(s.shape.numel() for n, s in step.shards().items() if _is_quantized(step, n)):
-            notes.append(f"{packed:,} frozen parameters are held in {self.config.quantization_bit} bits")
+        if quantized := sum(s.shape.numel() for n, s in step.shards().items() if _is_quantized(step, n)):
+            notes.append(f"{quantized:,} frozen parameters are held in {self.config.quantization_bit} bits")
         self._section("Parameters", [*step.groups, *notes])
 
     def memory(self, step: TrainingStep, largest: BatchCounts) -> None:
+        """Prints how the largest micro-batch is planned to fit in memory."""
         plan = step.plan(largest)
         lines = [f"in the largest possible micro-batch, of {sum(largest.sample_lengths):,} tokens, {plan}"]
         if self.device.type == "cuda":
-            needed, room = plan.needed_bytes / 2**30, max(0, step.memory.budget) / 2**30
+            needed, budget = plan.needed_bytes / 2**30, max(0, step.memory.budget) / 2**30
             lines.append(
-                f"it is predicted to need {needed:.1f} GiB, and weights and optimizer leave {room:.1f}"
+                f"it is predicted to need {needed:.1f} GiB, and weights and optimizer leave {budget:.1f}"
                 + ("" if plan.fits else ", so it may not fit")
             )
         if step.settings.fp8:
@@ -154,11 +163,10 @@ def _is_quantized(step: TrainingStep, name: str) -> bool:
 def _plan(resolved: Resolved) -> Iterator[str]:
     config, batch, choice = resolved.config, resolved.batch, resolved.choice
     size = resolved.micro_batch_size
-    if config.stage == "grpo":
-        yield from [f"micro_batch_size: auto, the tokens of {size} completions at their longest"] * (
-            config.micro_batch_size == "auto"
-        )
-    elif size != batch.asked and config.micro_batch_size == "auto":
+    is_auto = config.micro_batch_size == "auto"
+    if is_auto and objective_of(config).rolls_out:
+        yield f"micro_batch_size: auto, the tokens of {size} completions at their longest"
+    elif is_auto and size != batch.asked:
         yield f"micro_batch_size: {size} (auto), in place of {batch.asked}; a step keeps its {batch.units:,}"
     if choice is None:
         return
@@ -166,26 +174,25 @@ def _plan(resolved: Resolved) -> Iterator[str]:
         yield "offload: optimizer (auto)"
     speed = f"{choice.step_seconds:,.3f} s a step, {choice.tokens_per_second_per_gpu:,.0f} tokens/s a GPU"
     yield f"predicted: {speed}, {choice.peak_bytes / GIB:.1f} GiB"
-    if idle := choice.seconds["bubble"] / choice.step_seconds:
-        yield f"stages are predicted to idle {idle:.0%} of a step; a larger step lowers that"
+    if bubble := choice.seconds["bubble"] / choice.step_seconds:
+        yield f"pipeline stages are predicted to idle {bubble:.0%} of a step; a larger step lowers that"
     if not choice.fits:
         yield f"it lacks {choice.missing_bytes / GIB:.1f} GiB even so; tigon plan says what would fit"
 
 
 def _differences(config: TrainConfig, order: StepOrder) -> Iterator[str]:
-    """Those that make this run's numbers differ."""
-    if config.packs and not config.neat_packing:
-        yield "packed samples never see each other"
-    if config.packs:
+    """Yields the differences from LLaMA-Factory that change this run's numbers."""
+    objective = objective_of(config)
+    reads_documents = objective.data_form is DataForm.DOCUMENT
+    if objective.packs(config):
+        if not config.neat_packing:
+            yield "packed samples never see each other"
         yield "rows are packed over more samples at once and fuller, so an epoch has other steps"
-    if config.stage == "pt":
-        caveat = (
-            ""
-            if isinstance(order.epochs, Whole) or config.max_steps > 0
-            else ", though the run's length is an estimate"
-        )
+    if reads_documents:
+        is_exact = isinstance(order.epochs, Whole) or config.max_steps > 0
+        caveat = "" if is_exact else ", though the run's length is an estimate"
         yield f"long documents are split, and a whole epoch drops no token{caveat}"
-    if order.accumulation_steps > 1 and config.stage != "dpo":
+    if order.accumulation_steps > 1 and objective.averages_over_tokens:
         yield "the loss is the mean over all a step's labelled tokens, not a mean of its micro-batches' means"
-    if config.template is None and config.stage != "pt":
+    if config.template is None and not reads_documents:
         yield "with no `template`, chats take the model's own form, and prompts are never shortened"

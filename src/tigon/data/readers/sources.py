@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from tigon.config.mock_data import MOCK, own_mock
+from tigon.config.schema import TrainConfig
 from tigon.data.formats.columns import SHAREGPT_TAGS, Columns, RowFormat, Tags
 from tigon.data.formats.values import optional_text, wrong
 from tigon.data.readers.folders import list_files, split_named
@@ -67,6 +68,11 @@ class Source:
         return replace(
             self, media_folders=(*self.media_folders[:place], file.parent, *self.media_folders[place:])
         )
+
+
+def sources_of(config: TrainConfig) -> list[Source]:
+    """Returns the sources of a config's training data, of which there are none if it reads a token cache."""
+    return find_sources(() if config.reads_cache else config.dataset, config.dataset_dir, config.media_dir)
 
 
 def find_sources(
