@@ -67,10 +67,6 @@ class Load(NamedTuple):
         return cls(sum(samples), pairs // 2, labelled, sum(frames), patch_pairs, max(frames, default=0))
 
 
-def text_of(model: Any) -> Any:
-    return spec_of(model).text_of(model)
-
-
 def backward_blocks(model: Any) -> tuple[list[nn.Module], list[nn.Module]]:
     """Returns the text layers and the vision blocks that the backward pass goes through."""
     spec = spec_of(model)
