@@ -36,7 +36,7 @@ def test_the_workloads_have_their_published_sizes():
 @pytest.mark.parametrize("name", GRPO_WORKLOADS)
 def test_a_step_decodes_every_token_and_trains_on_it(name, small_grpo, bench_lines):
     (line,) = bench_lines(name, *["--profile"] * (name == "grpo-page"))
-    assert (line["rows"], line["steps"]) == (2 * GRPO_WORKLOADS[name].generations, 10)
+    assert (line["slots"], line["steps"]) == (2 * GRPO_WORKLOADS[name].generations, 10)
     assert 0 < line["rollout_seconds"] < line["step_seconds"]
     assert name == "grpo-moe-rank" or (line["rollout_gap"] < 0.05 and line["floor_seconds"] > 0)
     assert bool(line["profile"]) == (name == "grpo-page")

@@ -19,9 +19,10 @@ from support.runs import tensors_in
 from tigon import TigonError, accelerate, restore
 from tigon.bench.convergence import MODELS, Experiment, tokenized
 from tigon.cli.train import train
-from tigon.config.step_settings import Lora, Preference, StepSettings
+from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.step import TrainingStep
 from tigon.models.fp8 import marked_modules, shared_fp8
+from tigon.objectives.dpo import Dpo
 from tigon.ops import fp8
 from tigon.ops.library import kernels
 from tigon.reference.compare import errors
@@ -167,7 +168,7 @@ def test_graphs_follow_the_weights(gpu_device, family):
 @ONE_GPU_PATH
 @pytest.mark.parametrize("method", [None, Lora(("q_proj",), whole_modules=("o_proj",))], ids=["full", "lora"])
 def test_a_reference_scores_as_the_model_does(device, method):
-    step = TrainingStep(wide("llama"), StepSettings(method, Preference(), fp8=True), device)
+    step = TrainingStep(wide("llama"), StepSettings(method, Dpo(), fp8=True), device)
     assert "FP8 in 14 of" in str(step.report)
     loss, _ = step.accumulate([pack([chat(40), chat(50)], step.model.config)])
     assert loss.item() == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-6)

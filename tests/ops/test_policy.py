@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tigon.config.step_settings import PolicyTerms
+from tigon.objectives.grpo import PolicyTerms
 from tigon.ops.policy import Experience, policy_loss
 from tigon.reference.policy_cases import policy_case
 

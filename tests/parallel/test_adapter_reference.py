@@ -12,7 +12,8 @@ from support.clusters import log_of, train_on
 from support.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
 from support.families import build
 from support.released import enter_copy, losses, run
-from tigon.config.step_settings import Lora, Preference
+from tigon.config.step_settings import Lora
+from tigon.objectives.dpo import Dpo
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
 FAMILY = "qwen3_vl_moe"
@@ -24,7 +25,7 @@ def test_dpo_starts_at_ln_2_and_trains_as_on_one_process(pool, tmp_path, axis):
     with_lora(build(FAMILY), **options).save_pretrained(tmp_path / "adapter")
     settings = {
         "method": Lora(start=tmp_path / "adapter"),
-        "preference": Preference(),
+        "objective": Dpo(),
         "moe_aux_loss_coef": 0,
     }
     case = Case({axis: 2}, FAMILY, settings, steps=mixed_steps(FAMILY, pairs=True)[1:3], evaluates=False)

@@ -14,9 +14,10 @@ from support.rollouts import (
     grpo_as_a_rank,
     rollout_gap,
 )
-from tigon.config.step_settings import Lora, Policy, PolicyTerms
+from tigon.config.step_settings import Lora
+from tigon.objectives.grpo import Grpo, PolicyTerms
 
-EVERYTHING = Policy(
+EVERYTHING = Grpo(
     PolicyTerms(kl_weight=0.1, entropy_weight=0.01, by_sequence=True),
     temperature=0.8,
     mini_batches=2,
@@ -25,7 +26,7 @@ EVERYTHING = Policy(
 )
 LORA = {"method": Lora(("all", "experts"))}
 LAYOUTS = {
-    "replicated": (2, {}, {"policy": Policy()}),
+    "replicated": (2, {}, {"objective": Grpo()}),
     "sharded": (2, {"shard": 2}, {}),
     "experts": (2, {"expert": 2, "shard": 2}, {}),
     "experts with lora": (2, {"expert": 2, "shard": 2}, LORA),
@@ -39,7 +40,7 @@ PARAMS = {"records_routes": True, "max_slots": 6}
 
 def case_of(name, **more):
     _, layout, settings = LAYOUTS[name]
-    settings = {"policy": EVERYTHING, "moe_aux_loss_coef": 0.0} | settings
+    settings = {"objective": EVERYTHING, "moe_aux_loss_coef": 0.0} | settings
     return Case(layout, "qwen3_5_moe" if "hybrid" in name else "qwen3_vl_moe", settings, **more)
 
 

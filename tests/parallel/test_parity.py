@@ -3,10 +3,12 @@
 import pytest
 
 from support.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
-from tigon.config.step_settings import LastLayers, Lora, Preference
+from tigon.config.step_settings import LastLayers, Lora
+from tigon.objectives.dpo import Dpo
+from tigon.objectives.sft import Sft
 
 LORA = {"method": Lora(("all", "experts"), rank=4), "learning_rate": 1e-2}
-DPO = {"preference": Preference(sft_weight=0.1)}
+DPO = {"objective": Dpo(sft_weight=0.1)}
 TIED = {"tied": True}
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}
 DEEP = {"num_hidden_layers": 9}
@@ -52,7 +54,7 @@ CASES = {
         "tensor lora": Case(
             {"tensor": 2}, "qwen3_vl", {"method": Lora(whole_modules=("embed_tokens", "lm_head"))}
         ),
-        "tensor dft": Case({"tensor": 2}, "qwen3", {"dynamic_loss": True}),
+        "tensor dft": Case({"tensor": 2}, "qwen3", {"objective": Sft(dft=True)}),
         "pipeline tied": Case({"pipeline": 2}, "qwen3_vl", model=TIED),
         "pipeline dpo": Case({"pipeline": 2}, settings=DPO),
         "pipeline, last layer alone": Case({"pipeline": 2}, "llama", {"method": LastLayers(1)}),

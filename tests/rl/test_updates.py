@@ -17,28 +17,29 @@ from support.families import FAMILIES, IMAGE_TOKEN, MARKERS, VIDEO_TOKEN, build,
 from support.layouts import on, padded, without
 from support.reference import gradients_of, stock_copy, wide_model
 from support.rollouts import grpo_of, prompt_chats, prompt_records
-from tigon.config.step_settings import Lora, Policy, PolicyTerms, StepSettings
+from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.step import TrainingStep
 from tigon.generate import decoder as decoder_module
 from tigon.generate.requests import Completion, GenerationParams
+from tigon.objectives.grpo import Grpo, PolicyTerms
 from tigon.ops.decoding import Sampling
 from tigon.ops.policy import Experience
 from tigon.rl.advantages import Episode, group_episodes, pack_episodes
 
 _RATE = 0.05
 POLICIES = {
-    "default": Policy(),
-    "entropy and temperature": Policy(PolicyTerms(entropy_weight=0.1), temperature=0.7, scales_rewards=False),
-    "mini-batches": Policy(PolicyTerms(0.1, 0.2, 1.2, 0.3), mini_batches=2, iterations=2),
-    "gspo": Policy(PolicyTerms(0.05, 0.08, by_sequence=True), means_by_sequence=True, mini_batches=3),
-    "token correction": Policy(correction="token", correction_cap=1.2, ratio_bounds=(0.7, 1.3)),
-    "sequence correction": Policy(correction="sequence", normalizes_correction=True, mini_batches=2),
+    "default": Grpo(),
+    "entropy and temperature": Grpo(PolicyTerms(entropy_weight=0.1), temperature=0.7, scales_rewards=False),
+    "mini-batches": Grpo(PolicyTerms(0.1, 0.2, 1.2, 0.3), mini_batches=2, iterations=2),
+    "gspo": Grpo(PolicyTerms(0.05, 0.08, by_sequence=True), means_by_sequence=True, mini_batches=3),
+    "token correction": Grpo(correction="token", correction_cap=1.2, ratio_bounds=(0.7, 1.3)),
+    "sequence correction": Grpo(correction="sequence", normalizes_correction=True, mini_batches=2),
 }
 
 
 def step_of(model, device, policy, **settings):
     defaults = {"precision": "fp32", "freeze_vision_tower": False, "freeze_multi_modal_projector": False}
-    return TrainingStep(model, StepSettings(policy=policy, **defaults | settings), device)
+    return TrainingStep(model, StepSettings(objective=policy, **defaults | settings), device)
 
 
 def with_sgd(step):
@@ -107,7 +108,7 @@ def assert_follows_the_formulas(family, device, policy, size):
     model, chats, sampled = build(family), prompt_chats(family), []
     model.lm_head.weight.data[MARKERS.start :] *= 4
     stock, step = stock_copy(model), step_of(model, device, policy)
-    gradients, grpo = with_sgd(step), grpo_of(step, size=size, records_routes=not policy.needs_old)
+    gradients, grpo = with_sgd(step), grpo_of(step, size=size, records_routes=not policy.needs_old_log_probs)
 
     def perturb(_, groups):
         """Adds noise to the log-probabilities, as a rollout in lower precision would."""
@@ -148,7 +149,7 @@ def test_every_setting_has_the_reference_loss_and_gradients(device, name):
 def test_equal_rewards_have_no_advantage_and_a_lone_one_has_none_either():
     completions = [Completion(torch.ones(1), torch.ones(1), True)] * 3
     for scores in ([0.1] * 3, [None, 7.0, None], [None] * 3):
-        episodes = group_episodes(None, completions, scores, Policy())
+        episodes = group_episodes(None, completions, scores, Grpo())
         assert [each.advantage for each in episodes] == [0] * 3
         assert [bool(each.loss_mask) for each in episodes] == [score is not None for score in scores]
 
@@ -158,7 +159,7 @@ def test_under_lora_the_reference_is_the_model_without_its_adapter(device):
     model, chats, sampled = build("qwen3_vl_moe"), prompt_chats("qwen3_vl_moe"), []
     stock = stock_copy(model)
     step = step_of(
-        model, device, Policy(PolicyTerms(kl_weight=0.1)), method=Lora(("all", "experts"), dropout=0.5)
+        model, device, Grpo(PolicyTerms(kl_weight=0.1)), method=Lora(("all", "experts"), dropout=0.5)
     )
     stir(step.model)
     metrics = grpo_of(step, sampled=sampled).run(prompt_records(chats)).metrics
@@ -184,7 +185,7 @@ def test_under_lora_the_reference_is_the_model_without_its_adapter(device):
 def test_replayed_routing_outlives_a_change_of_the_routers(device, recompute):
     def experts_that_learn(replays):
         model = build("qwen3_moe", num_experts=64)
-        step = step_of(model, device, Policy(PolicyTerms(entropy_weight=0.1)), recompute=recompute)
+        step = step_of(model, device, Grpo(PolicyTerms(entropy_weight=0.1)), recompute=recompute)
         gradients, sampled = with_sgd(step), []
 
         def reverse_routers(_, groups):
@@ -214,7 +215,7 @@ def test_replayed_routing_outlives_a_change_of_the_routers(device, recompute):
 def test_a_graph_of_the_layers_takes_each_batchs_own_routes(device):
     def norms(cuda_graphs):
         model = wide_model("qwen3_vl_moe", torch.bfloat16)
-        step = step_of(model, device, Policy(), cuda_graphs=cuda_graphs, learning_rate=0.0)
+        step = step_of(model, device, Grpo(), cuda_graphs=cuda_graphs, learning_rate=0.0)
         grpo = grpo_of(step, records_routes=True, size=2)
         found = [
             grpo.run(prompt_records(prompt_chats("qwen3_vl_moe", step=n), n)).grad_norm.item() for n in (1, 2)
@@ -230,7 +231,7 @@ def test_a_graph_of_the_layers_takes_each_batchs_own_routes(device):
 def test_lending_the_gradients_memory_to_the_decoder_changes_no_update(device, offload, monkeypatch):
     def weights():
         step = step_of(
-            build("qwen3_vl_moe"), device, Policy(), offload=offload, learning_rate=1e-3, adam_epsilon=1e-5
+            build("qwen3_vl_moe"), device, Grpo(), offload=offload, learning_rate=1e-3, adam_epsilon=1e-5
         )
         grpo, sizes = grpo_of(step), []
         step.model.model.language_model.layers[0].register_forward_pre_hook(
@@ -275,7 +276,7 @@ def episodes_with_media_ids(family):
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe"])
 def test_media_come_from_the_prompt_alone_however_completions_are_shuffled_and_split(device, family):
     model, (chats, episodes) = build(family), episodes_with_media_ids(family)
-    stock, step = stock_copy(model), step_of(model, device, Policy())
+    stock, step = stock_copy(model), step_of(model, device, Grpo())
     tokens = [each.completion.tokens.long() for each in episodes]
     expected = [
         stock_log_softmax(stock, one, ids).gather(1, ids[:, None])[:, 0]
@@ -292,7 +293,7 @@ def test_media_come_from_the_prompt_alone_however_completions_are_shuffled_and_s
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 def test_log_probabilities_and_gradients_do_not_depend_on_the_batch_or_the_mode(device, dtype):
     """In bf16 another batch may take another kernel, whose rounding differs."""
-    family, policy, is_exact = "qwen3_vl_moe", Policy(temperature=0.7), dtype == torch.float32
+    family, policy, is_exact = "qwen3_vl_moe", Grpo(temperature=0.7), dtype == torch.float32
     model = wide_model(family, dtype)
     # Under another trainer, a sampled media token would stand for media.
     model.lm_head.weight.data[MARKERS.start :] = 0

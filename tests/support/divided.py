@@ -20,6 +20,7 @@ from tigon.checkpoint.reader import Checkpoint
 from tigon.config.step_settings import StepSettings
 from tigon.engine import memory as memory_module
 from tigon.engine.step import TrainingStep
+from tigon.objectives.dpo import Dpo
 from tigon.parallel import mesh as mesh_module
 from tigon.parallel.layout import Layout
 from tigon.runtime.host_group import DistributedHostGroup
@@ -78,7 +79,7 @@ class Case:
         return StepSettings(**usual | _EVERYTHING | {"adam_epsilon": 1e-5} | self.settings)
 
     def chats(self):
-        return self.steps or mixed_steps(self.family, pairs="preference" in self.settings)
+        return self.steps or mixed_steps(self.family, pairs=isinstance(self.settings.get("objective"), Dpo))
 
     def save(self, folder, change=lambda model: model):
         change(build(self.family, **self.model)).save_pretrained(folder)

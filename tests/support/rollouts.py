@@ -61,7 +61,7 @@ def prompt_records(chats, step=1):
 def grpo_of(step, *, host_group=SINGLE_PROCESS, size=None, sampled=None, **params):
     """`sampled` gains each step's groups of completions."""
     generator = Generator(step.decoder(), list, SumRewards(), step.decoding)
-    chosen = replace(GenerationParams(10, STOPS, Sampling(step.objective.settings.temperature), 4), **params)
+    chosen = replace(GenerationParams(10, STOPS, Sampling(step.objective.temperature), 4), **params)
     on_rollout = None if sampled is None else lambda _, groups: sampled.append(groups)
     return GrpoStep(step, generator, chosen, host_group, size, None, lambda _: None, on_rollout)
 

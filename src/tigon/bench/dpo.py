@@ -18,11 +18,12 @@ from tigon.bench.results import OURS, TRL, Figures, Measurement
 from tigon.bench.samples import SampleSource
 from tigon.bench.weights import model_config, random_model
 from tigon.bench.workloads import LORA_ON_ALL, PAGE_PROMPT, SEED, WARM_UP_STEPS, Turn
-from tigon.config.step_settings import Lora, Preference, StepSettings
+from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.models.architectures import LLAMA_3_2_1B, QWEN3_VL_8B, Architecture
 from tigon.models.batch import IGNORED_LABEL, Sample, pack_samples
+from tigon.objectives.dpo import Dpo
 from tigon.runtime.timing import Timestamp, peak_memory_gib, time_calls
 
 _TIMED_STEPS = 5
@@ -100,7 +101,7 @@ def _measure_tigon(
     model = random_model(workload.architecture, device)
     samples, size = workload.draw_samples(), 2 * workload.pairs_per_micro_batch
     batches = [pack_samples(samples[at : at + size], model.config) for at in range(0, len(samples), size)]
-    settings = StepSettings(method=workload.lora, preference=Preference(), precision="pure_bf16", **changes)
+    settings = StepSettings(method=workload.lora, objective=Dpo(), precision="pure_bf16", **changes)
     torch.manual_seed(SEED)
     step = TrainingStep(model, settings, device, batches[0])
     batches = list(map(step.pinned, batches))

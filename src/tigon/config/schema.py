@@ -19,14 +19,11 @@ from tigon.config.keys.training import BatchKeys, DeviceKeys, LossKeys, Optimize
 from tigon.config.keys.types import Section, UserPath
 from tigon.config.mock_data import MOCK, own_mock
 from tigon.config.secrets import without_secrets
+from tigon.config.stages import ROLLOUT_STAGES
 from tigon.config.step_settings import (
     LastLayers,
     Lora,
-    Policy,
-    PolicyTerms,
     Precision,
-    Preference,
-    compares,
 )
 from tigon.errors import SharedError
 from tigon.runtime.files import CACHE_DESCRIPTION, expand_home, read_json_object
@@ -165,39 +162,6 @@ class TrainConfig(
         )
 
     @property
-    def preference(self) -> Preference | None:
-        if self.stage != "dpo":
-            return None
-        return Preference(
-            self.pref_loss, self.pref_beta, self.pref_ftx, self.dpo_label_smoothing, self.simpo_gamma
-        )
-
-    @property
-    def policy(self) -> Policy | None:
-        if self.stage != "grpo":
-            return None
-        clips = self.clip_ratio_low, self.clip_ratio_high, self.clip_ratio_c or 0.0
-        bounds = self.rollout_ratio_bounds
-        return Policy(
-            terms=PolicyTerms(
-                *clips, self.kl_loss_coef, self.entropy_coeff, self.importance_sampling_level == "sequence"
-            ),
-            temperature=self.temperature,
-            scales_rewards=self.scale_rewards,
-            means_by_sequence=self.loss_agg_mode != "token-mean",
-            mini_batches=self.num_mini_batches,
-            iterations=self.num_iterations,
-            correction=self.rollout_is or "none",
-            correction_cap=self.rollout_is_threshold,
-            normalizes_correction=self.rollout_is_batch_normalize,
-            ratio_bounds=(bounds[0], bounds[1]) if bounds else None,
-        )
-
-    @property
-    def needs_reference(self) -> bool:
-        return compares(self.preference, self.policy)
-
-    @property
     def evaluates(self) -> bool:
         """Whether the run evaluates. It does if there is held-out data, unless `do_eval` is false."""
         if self.do_eval or self.eval_strategy != "no":
@@ -211,13 +175,7 @@ class TrainConfig(
     @property
     def generates(self) -> bool:
         """Whether the run decodes completions, for rollouts or for evaluation."""
-        return self.stage == "grpo" or self.predict_with_generate
-
-    @property
-    def packs(self) -> bool:
-        """Whether samples are packed into rows of `cutoff_len` tokens."""
-        asked = self.stage == "pt" if self.packing is None else self.packing
-        return self.stage in ("sft", "pt") and (asked or self.neat_packing)
+        return self.stage in ROLLOUT_STAGES or self.predict_with_generate
 
     @property
     def reads_cache(self) -> bool:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ from tigon.models.passes import PassContext, PassInputs, PassOutputs
 ReferenceModel = Callable[[], AbstractContextManager[Any]]
 
 Packing = Literal["never", "on_request", "by_default"]
-Settings = TypeVar("Settings", covariant=True)
 
 
 class LossOutput(NamedTuple):
@@ -65,14 +64,14 @@ class Loss(Protocol):
 
 
 @dataclass(frozen=True)
-class Objective(ABC, Generic[Settings]):
+class Objective(ABC):
     """One value of the `stage` key: everything that the rest of Tigon needs to know about it.
 
-    An objective holds only settings, so it is cheap to make and may be asked before any weights are loaded.
+    A subclass's fields are the settings of its loss. It holds no tensors, so it is cheap to make and may be
+    asked before any weights are loaded.
     """
 
-    settings: Settings
-
+    stage: ClassVar[str]
     data_form: ClassVar[DataForm]
     # Whether several samples are packed into rows of `cutoff_len` tokens, which a batch size then counts.
     packing: ClassVar[Packing] = "never"
@@ -84,6 +83,11 @@ class Objective(ABC, Generic[Settings]):
     allows_dropout: ClassVar[bool] = True
     # The evaluation metric that ranks checkpoints while `metric_for_best_model` has its default, `loss`.
     best_metric: ClassVar[str] = "loss"
+
+    @classmethod
+    @abstractmethod
+    def from_config(cls, config: TrainConfig) -> Self:
+        """Reads the objective's settings from its config keys."""
 
     @abstractmethod
     def build_loss(self, reference: ReferenceModel | None) -> Loss:

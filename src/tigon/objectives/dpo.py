@@ -1,13 +1,15 @@
 """`stage: dpo`: DPO and its relatives, which prefer a chosen reply to a rejected one."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from tigon.config.step_settings import Preference
+from tigon.config.schema import TrainConfig
+from tigon.config.step_settings import PreferenceLoss
 from tigon.data.form import DataForm
 from tigon.models.batch import PackedBatch
 from tigon.models.parallel_context import ParallelContext
@@ -23,23 +25,41 @@ _REFERENCE_FREE = ("orpo", "simpo")
 _LENGTH_NORMALIZED = ("ipo", "orpo", "simpo")  # They score a reply by its mean log-probability, not the sum.
 
 
-class Dpo(Objective[Preference]):
+@dataclass(frozen=True)
+class Dpo(Objective):
     """Raises the chosen reply's log-probability over the rejected one's."""
 
+    loss: PreferenceLoss = "sigmoid"
+    beta: float = 0.1
+    sft_weight: float = 0.0  # The weight of an added cross-entropy on the chosen reply.
+    label_smoothing: float = 0.0
+    simpo_gamma: float = 0.5
+
+    stage = "dpo"
     data_form = DataForm.PAIR
     averages_over_tokens = False
     allows_dropout = False
 
+    @classmethod
+    def from_config(cls, config: TrainConfig) -> Self:
+        return cls(
+            loss=config.pref_loss,
+            beta=config.pref_beta,
+            sft_weight=config.pref_ftx,
+            label_smoothing=config.dpo_label_smoothing,
+            simpo_gamma=config.simpo_gamma,
+        )
+
     def build_loss(self, reference: ReferenceModel | None) -> Loss:
-        return DpoLoss(self.settings, reference)
+        return DpoLoss(self, reference)
 
     @property
     def needs_reference(self) -> bool:
-        return self.settings.loss not in _REFERENCE_FREE
+        return self.loss not in _REFERENCE_FREE
 
     @property
     def depends_on_micro_batching(self) -> bool:
-        return self.settings.loss == "kto_pair"
+        return self.loss == "kto_pair"
 
     @property
     def metrics(self) -> Sequence[str]:
@@ -49,7 +69,7 @@ class Dpo(Objective[Preference]):
 class DpoLoss:
     """The preference loss of a micro-batch in which each chosen sample precedes its rejected one."""
 
-    def __init__(self, settings: Preference, reference: ReferenceModel | None) -> None:
+    def __init__(self, settings: Dpo, reference: ReferenceModel | None) -> None:
         self._settings, self._reference = settings, reference
 
     def count(self, batch: PackedBatch) -> int:
@@ -103,7 +123,7 @@ def _reply_log_probs(
     return sums.view(-1, 2), torch.stack(means).view(-1, 2)
 
 
-def _pair_losses(settings: Preference, chosen: Tensor, rejected: Tensor) -> Tensor:
+def _pair_losses(settings: Dpo, chosen: Tensor, rejected: Tensor) -> Tensor:
     """Returns each pair's loss, from its two scores less the reference's."""
     beta, margin = settings.beta, chosen - rejected
     if settings.loss == "sigmoid":

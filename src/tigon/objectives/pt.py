@@ -7,5 +7,6 @@ from tigon.objectives.sft import Sft
 class Pretraining(Sft):
     """The loss of supervised fine-tuning, on every token of a document."""
 
+    stage = "pt"
     data_form = DataForm.DOCUMENT
     packing = "by_default"

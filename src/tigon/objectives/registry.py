@@ -1,22 +1,32 @@
-"""Finds the objective that a config or a step's settings select."""
+"""Finds the objective that a config or a step's settings select.
 
-from typing import Any
+The objectives are discovered in this package's modules, so a new one needs no registration.
+"""
 
+import importlib
+import pkgutil
+
+from tigon import objectives
 from tigon.config.schema import TrainConfig
-from tigon.config.step_settings import SftSettings, StepSettings
+from tigon.config.step_settings import StepSettings
 from tigon.objectives.base import Objective
-from tigon.objectives.dpo import Dpo
-from tigon.objectives.grpo import Grpo
-from tigon.objectives.pt import Pretraining
 from tigon.objectives.sft import Sft
 
 
-def objective_of(source: TrainConfig | StepSettings) -> Objective[Any]:
+def _discover() -> dict[str, type[Objective]]:
+    names = (f"{objectives.__name__}.{each.name}" for each in pkgutil.iter_modules(objectives.__path__))
+    values = (value for name in names for value in vars(importlib.import_module(name)).values())
+    classes = (each for each in values if isinstance(each, type) and issubclass(each, Objective))
+    return {each.stage: each for each in classes if "stage" in vars(each)}
+
+
+OBJECTIVES = _discover()
+
+
+def objective_of(source: TrainConfig | StepSettings) -> Objective:
     """Returns the objective of a run or of a step."""
-    if source.policy:
-        return Grpo(source.policy)
-    if source.preference:
-        return Dpo(source.preference)
-    if isinstance(source, StepSettings):
-        return Sft(SftSettings(source.dynamic_loss))
-    return (Pretraining if source.stage == "pt" else Sft)(SftSettings(source.use_dft_loss))
+    if isinstance(source, TrainConfig):
+        return OBJECTIVES[source.stage].from_config(source)
+    objective = source.objective or Sft()
+    assert isinstance(objective, Objective)
+    return objective

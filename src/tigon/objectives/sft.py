@@ -1,10 +1,11 @@
 """`stage: sft`: supervised fine-tuning on the replies of chats."""
 
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import torch
 
-from tigon.config.step_settings import SftSettings
+from tigon.config.schema import TrainConfig
 from tigon.data.form import DataForm
 from tigon.models.batch import PackedBatch
 from tigon.models.passes import PassContext, PassInputs, compute_log_probs, compute_loss
@@ -12,22 +13,30 @@ from tigon.objectives.base import Loss, LossAndOutputs, LossOutput, Objective, P
 from tigon.objectives.log_probs import apply_label_weights
 
 
-class Sft(Objective[SftSettings]):
+@dataclass(frozen=True)
+class Sft(Objective):
     """Maximises the likelihood of the labelled tokens."""
 
+    dft: bool = False  # Whether the loss is `DftLoss`.
+
+    stage = "sft"
     data_form = DataForm.CHAT
     packing: ClassVar[Packing] = "on_request"
 
+    @classmethod
+    def from_config(cls, config: TrainConfig) -> Self:
+        return cls(dft=config.use_dft_loss)
+
     def build_loss(self, reference: ReferenceModel | None) -> Loss:
-        return DftLoss() if self.settings.dft else SftLoss()
+        return DftLoss() if self.dft else SftLoss()
 
     @property
     def needs_log_probs(self) -> bool:
-        return self.settings.dft
+        return self.dft
 
     @property
     def reports_token_accuracy(self) -> bool:
-        return not self.settings.dft
+        return not self.dft
 
 
 class SftLoss:

@@ -170,9 +170,7 @@ def step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu:
     follows_hint = not on_gpu and config.recompute == "auto" and config.gradient_checkpointing
     return StepSettings(
         method=method,
-        preference=config.preference,
-        policy=config.policy,
-        dynamic_loss=config.use_dft_loss and config.stage in ("sft", "pt"),
+        objective=objective_of(config),
         precision=config.step_precision,
         fp8=config.narrow_format is not None,
         learning_rate=config.learning_rate,

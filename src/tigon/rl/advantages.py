@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from tigon.config.step_settings import Policy
 from tigon.generate.requests import Completion
 from tigon.models.batch import IGNORED_LABEL, PackedBatch, Sample, pack_samples
+from tigon.objectives.grpo import Grpo
 from tigon.ops.policy import Experience
 
 _STD_EPSILON = 1e-6
@@ -35,7 +35,7 @@ class Episode:
 
 
 def group_episodes(
-    prompt: Sample, completions: Sequence[Completion], scores: Sequence[float | None], settings: Policy
+    prompt: Sample, completions: Sequence[Completion], scores: Sequence[float | None], settings: Grpo
 ) -> list[Episode]:
     """Returns a group's episodes, whose advantages are their scores relative to the group's.
 
@@ -55,7 +55,7 @@ def group_episodes(
     ]
 
 
-def correct_for_rollout(episode: Episode, settings: Policy) -> tuple[float, int]:
+def correct_for_rollout(episode: Episode, settings: Grpo) -> tuple[float, int]:
     """Corrects for the mismatch between the rollout's log-probabilities and the training pass's.
 
     It masks the tokens whose ratio is out of bounds and sets truncated importance weights. It returns the sum
@@ -74,7 +74,7 @@ def correct_for_rollout(episode: Episode, settings: Policy) -> tuple[float, int]
     return (float(weights.sum()), len(weights)) if mask.any() else (0.0, 0)
 
 
-def loss_divisor(episodes: Sequence[Episode], settings: Policy) -> int:
+def loss_divisor(episodes: Sequence[Episode], settings: Grpo) -> int:
     """Counts the tokens or the sequences, among these episodes, that a mini-batch's loss averages over."""
     counts = [int(episode.loss_mask.sum()) for episode in episodes]
     return sum(map(bool, counts)) if settings.means_by_sequence else sum(counts)
@@ -108,7 +108,7 @@ def pack_episodes(episodes: Sequence[Episode], config: PreTrainedConfig) -> Pack
 
 
 def build_experience(
-    episodes: Sequence[Episode], settings: Policy, divisor: int, mean_correction: float
+    episodes: Sequence[Episode], settings: Grpo, divisor: int, mean_correction: float
 ) -> Experience:
     """Returns the inputs of a micro-batch's loss. `divisor` is `loss_divisor` summed over all ranks."""
 

@@ -11,7 +11,6 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from tigon.config.step_settings import Policy
 from tigon.data.batching.prompts import Asked
 from tigon.engine.step import StepResult, TrainingStep
 from tigon.generate.generator import Generator, ScoredCompletion
@@ -19,6 +18,7 @@ from tigon.generate.metrics import completion_metrics, pooled_means, report_rewa
 from tigon.generate.requests import GenerationParams
 from tigon.metrics.flops import Work
 from tigon.models.batch import PackedBatch
+from tigon.objectives.grpo import Grpo
 from tigon.rl.advantages import (
     Episode,
     build_experience,
@@ -92,10 +92,9 @@ class GrpoStep:
         self.step.wait_for_update()
 
     @property
-    def _settings(self) -> Policy:
-        settings = self.step.objective.settings
-        assert isinstance(settings, Policy)
-        return settings
+    def _settings(self) -> Grpo:
+        assert isinstance(self.step.objective, Grpo)
+        return self.step.objective
 
     def _prepare_updates(
         self, mini_batches: Sequence[Sequence[Episode]]
@@ -109,7 +108,7 @@ class GrpoStep:
         episodes = list(chain(*mini_batches))
         scored_tokens = sum(int(episode.loss_mask.sum()) for episode in episodes)
         corrections = []
-        if settings.needs_old:
+        if settings.needs_old_log_probs:
             by_batch = step.log_probs(list(chain(*packed)), settings.temperature)
             lengths = [len(episode.loss_mask) for episode in episodes]
             by_episode = torch.cat(by_batch).cpu().split(lengths) if episodes else ()

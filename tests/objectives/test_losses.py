@@ -16,10 +16,12 @@ from support.devices import ONE_GPU_PATH
 from support.families import VOCABULARY, build
 from support.layouts import one_row, without
 from support.reference import gradients_of, mixed_reference, stock_copy
-from tigon.config.step_settings import Lora, Preference, StepSettings
+from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.step import TrainingStep
 from tigon.finetune.lora import add_adapters
 from tigon.models.batch import Sample, pack_samples
+from tigon.objectives.dpo import Dpo
+from tigon.objectives.sft import Sft
 
 UNFROZEN = StepSettings(precision="fp32", freeze_vision_tower=False, freeze_multi_modal_projector=False)
 PAIRS = [*mixed_chats("qwen3_vl_moe"), *mixed_chats("qwen3_vl_moe", 1)][:6]
@@ -64,14 +66,14 @@ def assert_same(step, micro_batches, loss, stock):
 @pytest.mark.parametrize("loss", ["sigmoid", "hinge", "ipo", "orpo", "simpo", "kto_pair"])
 @ONE_GPU_PATH
 def test_preference_losses_and_their_gradients(loss, device):
-    settings = Preference(loss, beta=0.3, sft_weight=0.2, label_smoothing=0.1)
+    settings = Dpo(loss, beta=0.3, sft_weight=0.2, label_smoothing=0.1)
     reference, policy = build("qwen3_vl_moe"), build("qwen3_vl_moe")
     policy.lm_head.weight.data += 0.02 * torch.randn(
         policy.lm_head.weight.shape, generator=torch.Generator().manual_seed(3)
     )
     stock = stock_copy(policy)
     expected = reference_loss(settings, stock, stock_copy(reference))
-    step = TrainingStep(policy, replace(UNFROZEN, preference=settings), device, reference=reference)
+    step = TrainingStep(policy, replace(UNFROZEN, objective=settings), device, reference=reference)
     splits = [PAIRS[:2], PAIRS[2:4], PAIRS[4:]] if loss == "kto_pair" else [PAIRS[:2], PAIRS[2:]]
     assert_same(step, [pack(chats, policy.config) for chats in splits], expected, stock)
 
@@ -79,18 +81,18 @@ def test_preference_losses_and_their_gradients(loss, device):
 @pytest.mark.parametrize("targets", [("all", "experts"), ("q_proj", "lm_head")], ids="+".join)
 @ONE_GPU_PATH
 def test_under_lora_the_reference_is_the_model_without_its_adapters(targets, device):
-    settings = replace(UNFROZEN, method=Lora(targets, rank=4), preference=Preference())
+    settings = replace(UNFROZEN, method=Lora(targets, rank=4), objective=Dpo())
     step, stock = TrainingStep(build("qwen3_vl_moe"), settings, device), build("qwen3_vl_moe")
     add_adapters(stock, settings.method, settings)
     stock.load_state_dict(stir(step.model).state_dict())
     stock = stock_copy(stock)
-    expected = reference_loss(settings.preference, stock, stock_copy(build("qwen3_vl_moe")))
+    expected = reference_loss(settings.objective, stock, stock_copy(build("qwen3_vl_moe")))
     assert_same(step, [pack(PAIRS, stock.config)], expected, stock)
 
 
 @ONE_GPU_PATH
 def test_full_tuning_starts_at_log_2_and_its_reference_stays_put(device):
-    settings = replace(UNFROZEN, precision="bf16", preference=Preference(), learning_rate=1e-3)
+    settings = replace(UNFROZEN, precision="bf16", objective=Dpo(), learning_rate=1e-3)
     step = TrainingStep(build("qwen3_vl_moe"), settings, device)
     results = [step.run([pack(PAIRS, step.model.config)]) for _ in range(5)]
     assert results[0].loss.item() == pytest.approx(0.693147, abs=1e-5)
@@ -107,7 +109,7 @@ def test_weighted_tokens(dynamic, device):
     factors = torch.cat([w[1:][c.labels[1:] != IGNORED] for w, c in zip(weights, chats, strict=True)])
     expected = -(log_probs * factors * (log_probs.detach().exp() if dynamic else 1)).mean()
     samples = [Sample(c.input_ids, c.labels, weights=w) for w, c in zip(weights, chats, strict=True)]
-    step = TrainingStep(model, replace(UNFROZEN, dynamic_loss=dynamic), device)
+    step = TrainingStep(model, replace(UNFROZEN, objective=Sft(dft=dynamic)), device)
     assert_same(
         step, [pack_samples(part, model.config) for part in (samples[:1], samples[1:])], expected, stock
     )
