@@ -36,7 +36,7 @@ class _ExpertDecodeContext(ParallelContext):
     def __init__(self, stage: AllToAllStage, rows: int) -> None:
         self._stage, self.mixing = stage, stage.mixing(rows)
 
-    def pooled(self, run_experts: Serve) -> Serve:
+    def dispatch_decoding(self, run_experts: Serve) -> Serve:
         return _across_ranks(self._stage, run_experts)
 
 

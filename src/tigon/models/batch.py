@@ -43,7 +43,7 @@ class Sample:
     # With this, both kinds of pixel values are bytes, and a still image's patches may hold just one frame.
     pixel_scale: PixelScale | None = None
     # How many tokens at the end the model generated. They stand for no media, whatever their ids.
-    drawn: int = 0
+    generated: int = 0
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,8 @@ def pack_samples(
         torch.cat(list(map(_given_ids, samples))), lengths, labels, media, config, capacity, scale
     )
     for sample, end in zip(samples, accumulate(lengths), strict=True):
-        if sample.drawn:
-            batch.token_ids[end - sample.drawn : end] = sample.input_ids[-sample.drawn :]
+        if sample.generated:
+            batch.token_ids[end - sample.generated : end] = sample.input_ids[-sample.generated :]
     counts = tuple(int((part != IGNORED_LABEL).sum()) for part in labels.split(lengths))
     return replace(
         batch, label_weights=_shifted_weights(samples, len(batch.token_ids)), labels_per_sample=counts
@@ -138,7 +138,9 @@ def pack_samples(
 def _given_ids(sample: Sample) -> Tensor:
     """The sample's ids, with zeros in place of the generated ones."""
     ids = sample.input_ids
-    return torch.nn.functional.pad(ids[: -sample.drawn], (0, sample.drawn)) if sample.drawn else ids
+    return (
+        torch.nn.functional.pad(ids[: -sample.generated], (0, sample.generated)) if sample.generated else ids
+    )
 
 
 def _common_scale(samples: Sequence[Sample]) -> PixelScale | None:

@@ -224,7 +224,7 @@ def _moe_block(
     if (experts := experts_of(module)) is not None and context.decode_cache:
         gate_up, down = (weight_of(experts.module, name) for name in EXPERT_WEIGHTS)
         step: Serve = partial(experts_step, gate_up, down, experts.adapters, logits.shape[1])
-        residual = context.parallel.pooled(step)(normed, Choices(chosen, weights), residual)
+        residual = context.parallel.dispatch_decoding(step)(normed, Choices(chosen, weights), residual)
     elif experts is not None and _can_fuse_experts(module, current):
         options = {"residual": residual, "adapters": experts.adapters, "keep": saves.mlp}
         residual = experts.module(normed, chosen, weights, mixing=context.parallel.mixing, **options)

@@ -51,7 +51,7 @@ class ParallelContext:
         """Gathers one value for each label, along the last dimension, over the whole micro-batch."""
         return values
 
-    def pooled(self, serve: Serve) -> Serve:
+    def dispatch_decoding(self, serve: Serve) -> Serve:
         """Wraps a decoding step's experts in token dispatch, as `mixing` does for other passes."""
         return serve
 

@@ -33,13 +33,6 @@ class Part(StrEnum):
     IDLE = "idle"
 
 
-MIXER_PARTS = {"self_attn": Part.ATTENTION, "linear_attn": Part.DELTA_RULE}
-
-
-def feed_forward_part(mlp: object) -> Part:
-    return Part.EXPERTS if hasattr(mlp, "experts") else Part.MLP
-
-
 @contextmanager
 def marked(part: Part) -> Iterator[None]:
     """Opens the part's range in the trace, if a profile is being recorded."""
@@ -65,10 +58,12 @@ def parts_of(model: Any) -> dict[nn.Module, Part]:
                 parts[module] = Part.VISION
         elif "mlp" in (children := dict(module.named_children())):
             parts[module] = Part.OTHER
-            mixer = next((child for child in MIXER_PARTS if child in children), "self_attn")
+            is_linear = "linear_attn" in children and "self_attn" not in children
+            mixer = Part.DELTA_RULE if is_linear else Part.ATTENTION
+            feed_forward = Part.EXPERTS if hasattr(module.mlp, "experts") else Part.MLP
             halves = {
-                MIXER_PARTS[mixer]: (mixer, "attn", "input_layernorm"),
-                feed_forward_part(module.mlp): ("mlp", "post_attention_layernorm"),
+                mixer: ("self_attn", "linear_attn", "attn", "input_layernorm"),
+                feed_forward: ("mlp", "post_attention_layernorm"),
             }
             parts |= {children[n]: part for part, names in halves.items() for n in names if n in children}
     return parts

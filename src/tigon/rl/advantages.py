@@ -131,4 +131,4 @@ def _as_sample(episode: Episode) -> Sample:
     prompt, generated = episode.prompt.input_ids, episode.completion.tokens.long()
     ids = torch.cat([prompt, generated])
     labels = torch.cat([torch.full_like(prompt, IGNORED_LABEL), generated])
-    return replace(episode.prompt, input_ids=ids, labels=labels, weights=None, drawn=len(generated))
+    return replace(episode.prompt, input_ids=ids, labels=labels, weights=None, generated=len(generated))
