@@ -144,7 +144,7 @@ def test_experts_wait_only_as_far_as_memory_and_the_kernel_allow():
     memory, each = new_step("qwen3_moe", CPU).memory.fp8_cache, 2 * 640 * (128 + 256 + 256 + 64)
 
     def waits(unused, pairs=(400,) * 6):
-        return "".join("wx"[not each] for each in memory.which_wait(pairs, unused))
+        return "".join("wx"[not each] for each in memory.deferred_wgrads(pairs, unused))
 
     enough = each * 5 // 4  # A fifth is left for the memory model's error.
     assert [waits(unused) for unused in (enough - 1, enough, 100 * each)] == ["xxxxxx", "wxwxwx", "wwwxwx"]

@@ -184,7 +184,7 @@ def values_with_ties(device):
 def test_a_weight_starts_as_the_cast_of_its_master(stored, device):
     master = values_with_ties(device).to(stored)
     weight = master.bfloat16()
-    optimizer = AdamW([(weight, 0.0, 0.0)], master_weights=True, exact={weight: master})
+    optimizer = AdamW([(weight, 0.0, 0.0)], master_weights=True, initial_masters={weight: master})
     weight.grad = torch.ones_like(weight)
     optimizer.step()
 

@@ -45,7 +45,7 @@ def test_published_layouts_are_taken_even_where_layers_do_not_divide(subject, ra
 
 def test_ranks_that_share_rows_must_divide_the_delta_rules_heads():
     with pytest.raises(TigonError, match=r"16 linear key heads.*context_parallel_size: 16"):
-        workable_layouts(Layout(32, 8, context=32), OPEN, Subject(60, 32, 2, 512, recurrent_heads=16))
+        workable_layouts(Layout(32, 8, context=32), OPEN, Subject(60, 32, 2, 512, linear_key_heads=16))
 
 
 def test_the_first_and_last_stages_can_be_given_alone():

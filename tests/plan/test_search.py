@@ -128,7 +128,7 @@ def test_every_option_keeps_the_global_batch_and_what_was_given(gpus):
 
 def test_one_sample_that_no_gpu_could_hold_is_divided():
     choice = best(VL_8B, 8, cutoff_len=2**19, per_device_train_batch_size=1)
-    assert choice.fits and choice.layout.sharing > 1
+    assert choice.fits and choice.layout.sequence_ranks > 1
 
 
 def test_a_pipeline_gives_the_ends_fewer_layers_and_its_bubble_shrinks_with_the_step():

@@ -139,7 +139,7 @@ def make_step(case, folder):
         )
         # A rank that is alone then still goes through its collectives.
         stack.enter_context(mock.patch.object(mesh_module, "SMALLEST_GROUP", min(2, ranks)))
-        return TrainingStep(
+        step = TrainingStep(
             weights,
             case.step_settings,
             case.device,
@@ -148,6 +148,9 @@ def make_step(case, folder):
             layout=layout,
             host_group=DistributedHostGroup(layout.node),
         )
+    if ranks == 1:  # Its layout suits CUDA graphs, but the collectives that it was given do not.
+        step.memory.graphs = None
+    return step
 
 
 def as_a_rank(case, folder):

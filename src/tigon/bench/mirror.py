@@ -81,7 +81,7 @@ class MirroredGroup(HostGroup):
         if not async_op:
             fill()
             return None
-        self._stream.catch_up()
+        self._stream.wait_for_current()
         with self._stream:
             fill()
         return _Work(self._stream, fill)
@@ -91,10 +91,10 @@ class _Work:
     """The handle of an asynchronous collective. `holder` keeps its buffers alive until it is waited for."""
 
     def __init__(self, stream: SideStream, holder: object) -> None:
-        self._stream, self._done, self._holder = stream, stream.mark(), holder
+        self._stream, self._done, self._holder = stream, stream.record_event(), holder
 
     def wait(self) -> None:
-        self._stream.join(self._done)
+        self._stream.make_current_wait(self._done)
         self._holder = None
 
 

@@ -1,18 +1,20 @@
 """CUDA graphs for a stack of blocks whose launches would take longer than its kernels.
 
-A graph has fixed shapes, so rows are padded to one of a few capacities. The spare rows are zeros that form a
-sample of their own, and nothing reads their results, so they add nothing to any gradient.
+A graph has static shapes, so rows are padded to one of a few capacities. The padding rows are zeros that form
+a sample of their own, and nothing reads their results, so they add nothing to any gradient.
 """
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from tigon.models.families import spec_of
 from tigon.models.passes import Blocks
 from tigon.ops import Boundaries
 from tigon.ops.capture import capturing
@@ -20,33 +22,39 @@ from tigon.ops.function import Function, Gradients
 from tigon.ops.library import kernels
 from tigon.ops.sinks import GradientBuffer, buffers_of
 
-_FEWEST_STARTS = 32
-_MEMORY_SHARE = 0.15  # of the GPU, after which no more are captured
-_ACTIVATIONS_PER_STREAM = 20  # about twice what a block keeps, in copies of its input
+_MIN_CU_SEQLENS = 32
+_MEMORY_SHARE = 0.15  # Once graphs hold this share of the GPU's memory, no more are captured.
+_ACTIVATIONS_PER_RESIDUAL = 20  # About twice what a block saves, in copies of its input.
 
 
 def capacity_for(rows: int) -> int:
-    """Multiples of 128, and from 1,024 on four to each doubling."""
+    """The padded number of rows: a multiple of 128, and from 1,024 on one of four to each doubling."""
     step = max(128, 1 << max(0, rows.bit_length() - 3))
     return -(-rows // step) * step
 
 
-class Graphs:
-    """Replays stacks of blocks. It needs parameters that never move, and gradients that go to buffers."""
+class CudaGraphRunner:
+    """Runs the model's stacks of blocks by replaying CUDA graphs, which it captures as it meets new sizes.
 
-    def __init__(self, device: torch.device) -> None:
+    It needs parameters that never move, and gradients that go to buffers.
+    """
+
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
-        self._stacks: dict[nn.ModuleList, _Stack] = {}
+        self._stacks: dict[nn.ModuleList, _StackState] = {}
+        self._inactive = _inactive_parameters(model)
         self.held_bytes = 0
 
     @property
     def captured(self) -> int:
-        return sum(len(stack.recordings) for stack in self._stacks.values())
+        """The number of sizes that have been captured, over all stacks."""
+        return sum(len(stack.captures) for stack in self._stacks.values())
 
     def wants(self, stack: nn.ModuleList, rows: int) -> bool:
+        """Whether so few rows leave this stack bound by its launches."""
         if stack not in self._stacks:
-            self._stacks[stack] = _Stack(stack)
-        return 0 < rows <= self._stacks[stack].most_rows
+            self._stacks[stack] = _StackState(stack, sum(self._inactive.get(block, 0) for block in stack))
+        return 0 < rows <= self._stacks[stack].max_rows
 
     def run(
         self,
@@ -56,35 +64,36 @@ class Graphs:
         boundaries: Boundaries,
         live: Tensor | None = None,
     ) -> tuple[list[Tensor], list[Tensor]]:
+        """Does what calling `blocks` does, by a replay if this size has been captured."""
         state = self._stacks[stack]
         capacity = capacity_for(boundaries.tokens)
-        starts = max(_FEWEST_STARTS, 1 << len(boundaries.starts).bit_length())
-        needs = [tensor.requires_grad for tensor in rows]
-        needs[0] = needs[0] or bool(state.buffers)
-        key = (capacity, starts, *needs, *(tensor.dtype for tensor in rows))
-        state.sightings[key] += 1
+        cu_seqlens_size = max(_MIN_CU_SEQLENS, 1 << len(boundaries.starts).bit_length())
+        needs_grad = [tensor.requires_grad for tensor in rows]
+        needs_grad[0] = needs_grad[0] or bool(state.buffers)
+        key = (capacity, cu_seqlens_size, *needs_grad, *(tensor.dtype for tensor in rows))
+        state.times_seen[key] += 1
         # The first pass sets up libraries, which a capture may not do, and a rare size is not worth one.
-        if state.sightings[key] == 2 and self._has_room(capacity * rows[0][0].nbytes * len(stack)):
+        if state.times_seen[key] == 2 and self._has_memory(capacity * rows[0][0].nbytes * len(stack)):
             before = torch.cuda.memory_reserved(rows[0].device)
             capture = partial(capturing, self._stream, state.pool)
-            captured = _Recording(blocks, rows, needs, capacity, starts, state.buffers, capture)
+            captured = _Capture(blocks, rows, needs_grad, capacity, cu_seqlens_size, state.buffers, capture)
             if captured.reaches_every_buffer:
-                state.recordings[key] = captured
+                state.captures[key] = captured
             else:
-                state.most_rows = 0
+                state.max_rows = 0
                 warnings.warn("Some gradients go through autograd, so CUDA graphs are off.", stacklevel=1)
             self.held_bytes += torch.cuda.memory_reserved(rows[0].device) - before
-        if key not in state.recordings:
+        if key not in state.captures:
             return blocks(rows, boundaries, live)
-        recording = state.recordings[key]
-        first = rows[0] if rows[0].requires_grad == needs[0] else rows[0].detach().requires_grad_()
-        results = list(_Replay.call(recording, boundaries, live, first, *rows[1:]))
-        return results[: len(recording.rows_out)], results[len(recording.rows_out) :]
+        captured = state.captures[key]
+        first = rows[0] if rows[0].requires_grad == needs_grad[0] else rows[0].detach().requires_grad_()
+        results = list(_Replay.call(captured, boundaries, live, first, *rows[1:]))
+        return results[: len(captured.rows_out)], results[len(captured.rows_out) :]
 
-    def _has_room(self, stream_bytes: int) -> bool:
+    def _has_memory(self, residual_bytes: int) -> bool:
         """A capture can neither use the allocator's cache nor free it, and never gives its memory back."""
         device = self._stream.device
-        needed = _ACTIVATIONS_PER_STREAM * stream_bytes
+        needed = _ACTIVATIONS_PER_RESIDUAL * residual_bytes
         free, total = torch.cuda.mem_get_info(device)
         fits = self.held_bytes < _MEMORY_SHARE * total
         # The largest batch so far must still fit beside the graphs.
@@ -99,103 +108,108 @@ class Graphs:
         return fits
 
 
-class _Stack:
-    def __init__(self, stack: nn.ModuleList) -> None:
+class _StackState:
+    """The graphs of one stack of blocks, and the most rows for which they pay."""
+
+    def __init__(self, stack: nn.ModuleList, inactive_parameters: float) -> None:
         self.buffers = buffers_of(stack.parameters())
-        self.recordings: dict[Hashable, _Recording] = {}
-        self.sightings: Counter[Hashable] = Counter()
-        # One recording's backward pass ends before another's forward pass begins, so they can share memory.
+        self.captures: dict[Hashable, _Capture] = {}
+        self.times_seen: Counter[Hashable] = Counter()
+        # One capture's backward pass ends before another's forward pass begins, so they can share memory.
         self.pool = torch.cuda.graph_pool_handle()
         stored = sum(parameter.numel() for parameter in stack.parameters())
         # A replay would send the backward pass through frozen blocks that come before the trained ones.
         suits = not self.buffers or buffers_of(stack[0].parameters())
-        active = stored - _idle_parameters(stack)
-        self.most_rows: float = kernels.cuda_graph_max_rows(len(stack), stored, active) if suits else 0
+        active = stored - inactive_parameters
+        self.max_rows: float = kernels.cuda_graph_max_rows(len(stack), stored, active) if suits else 0
 
 
-def _idle_parameters(stack: nn.ModuleList) -> float:
-    """Those of the experts that a row does not choose."""
-    modules: Iterator[Any] = stack.modules()
-    return sum(
-        (1 - mixture.gate.top_k / len(mixture.gate.weight)) * parameter.numel()
-        for mixture in modules
-        if hasattr(mixture, "experts")
-        for parameter in mixture.experts.parameters()
-    )
+def _inactive_parameters(model: PreTrainedModel) -> dict[nn.Module, float]:
+    """For each MoE layer, the parameters of the experts that a token does not choose."""
+    spec = spec_of(model)
+    dims = spec.dims(model.config)
+    return {
+        layer: (1 - dims.top_k / dims.experts) * sum(parameter.numel() for parameter in experts.parameters())
+        for layer in spec.layers_of(model)
+        if (experts := spec.experts_of(layer)) is not None
+    }
 
 
-class _Recording:
-    """One capacity's graphs: forward, and backward twice, to write the gradient buffers or to add to them."""
+class _Capture:
+    """The graphs of one size: forward, and backward twice, to write the gradient buffers or add to them."""
 
     def __init__(
         self,
         blocks: Blocks,
         rows: Sequence[Tensor],
-        needs: Sequence[bool],
+        needs_grad: Sequence[bool],
         capacity: int,
-        starts: int,
+        cu_seqlens_size: int,
         buffers: Sequence[GradientBuffer],
         capture: Any,
     ) -> None:
         self.rows_in = [tensor.new_zeros(capacity, *tensor.shape[1:]) for tensor in rows]
-        self.starts = rows[0].new_zeros(starts, dtype=torch.int32)
-        self.live = self.starts.new_zeros(1)
+        self.cu_seqlens = rows[0].new_zeros(cu_seqlens_size, dtype=torch.int32)
+        self.live = self.cu_seqlens.new_zeros(1)
         self.forward = torch.cuda.CUDAGraph()
         with capture(self.forward):
             leaves = [
-                tensor.detach().requires_grad_(need) for tensor, need in zip(self.rows_in, needs, strict=True)
+                tensor.detach().requires_grad_(needed)
+                for tensor, needed in zip(self.rows_in, needs_grad, strict=True)
             ]
-            rows_out, others = blocks(leaves, Boundaries(self.starts, capacity, capacity), self.live)
+            rows_out, others = blocks(leaves, Boundaries(self.cu_seqlens, capacity, capacity), self.live)
         outputs = [*rows_out, *others]
         self.rows_out = [tensor.detach() for tensor in rows_out]
         self.others = [tensor.detach() for tensor in others]
-        self.grads_out = [torch.zeros_like(tensor) for tensor in outputs if any(needs)]
+        self.grads_out = [torch.zeros_like(tensor) for tensor in outputs if any(needs_grad)]
         self.backward: dict[bool, tuple[torch.cuda.CUDAGraph, list[Tensor | None]]] = {}
         self.buffers = buffers
 
         self.reaches_every_buffer = True
         written = [buffer.written for buffer in buffers]
-        for adds in (False, True) if any(needs) else ():
+        for adds in (False, True) if any(needs_grad) else ():
             for buffer in buffers:
                 buffer.written = adds
             graph = torch.cuda.CUDAGraph()
             with capture(graph):
                 wanted = [leaf for leaf in leaves if leaf.requires_grad]
                 found = iter(torch.autograd.grad(outputs, wanted, self.grads_out, retain_graph=not adds))
-            self.backward[adds] = graph, [next(found) if need else None for need in needs]
+            self.backward[adds] = graph, [next(found) if needed else None for needed in needs_grad]
             self.reaches_every_buffer &= all(buffer.written for buffer in buffers)
         for buffer, before in zip(buffers, written, strict=True):
             buffer.written = before
 
 
-def _fill(fixed: Tensor, values: Tensor, rest: int = 0) -> None:
-    fixed[: len(values)].copy_(values)
-    if len(values) < len(fixed):
-        fixed[len(values) :].fill_(rest)
+def _copy_padded(static: Tensor, values: Tensor, rest: int = 0) -> None:
+    static[: len(values)].copy_(values)
+    if len(values) < len(static):
+        static[len(values) :].fill_(rest)
 
 
 class _Replay(Function):
+    """Copies its inputs into a capture's static tensors, and replays the graph in each direction."""
+
     @staticmethod
     def forward(
-        ctx: Any, recording: _Recording, boundaries: Boundaries, live: Tensor | None, *rows: Tensor
+        ctx: Any, captured: _Capture, boundaries: Boundaries, live: Tensor | None, *rows: Tensor
     ) -> Any:
-        for fixed, values in zip(recording.rows_in, rows, strict=True):
-            _fill(fixed, values)
-        _fill(recording.starts, boundaries.starts, rest=len(recording.rows_in[0]))
-        recording.live.copy_(boundaries.starts[-1:] if live is None else live)
-        recording.forward.replay()
-        ctx.recording, ctx.count = recording, boundaries.tokens
-        return *(tensor[: ctx.count] for tensor in recording.rows_out), *(
-            tensor.detach() for tensor in recording.others
+        for static, values in zip(captured.rows_in, rows, strict=True):
+            _copy_padded(static, values)
+        _copy_padded(captured.cu_seqlens, boundaries.starts, rest=len(captured.rows_in[0]))
+        captured.live.copy_(boundaries.starts[-1:] if live is None else live)
+        captured.forward.replay()
+        ctx.captured, ctx.count = captured, boundaries.tokens
+        return *(tensor[: ctx.count] for tensor in captured.rows_out), *(
+            tensor.detach() for tensor in captured.others
         )
 
     @staticmethod
     def backward(ctx: Any, *grads_out: Tensor) -> Gradients:
-        recording: _Recording = ctx.recording
-        for fixed, values in zip(recording.grads_out, grads_out, strict=True):
-            _fill(fixed, values)
-        graph, grads_in = recording.backward[any(buffer.written for buffer in recording.buffers)]
+        captured: _Capture = ctx.captured
+        for static, values in zip(captured.grads_out, grads_out, strict=True):
+            _copy_padded(static, values)
+        graph, grads_in = captured.backward[any(buffer.written for buffer in captured.buffers)]
         graph.replay()
-        for buffer in recording.buffers:
+        for buffer in captured.buffers:
             buffer.written = True
         return None, None, None, *(None if grad is None else grad[: ctx.count] for grad in grads_in)

@@ -1,4 +1,4 @@
-"""What FP8 holds to go faster. None of it is worth repeating a product for, so it takes only spare memory."""
+"""The memory that FP8 spends on speed. It takes only spare memory, since it is worth no recomputation."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -12,17 +12,23 @@ from tigon.ops.library import kernels
 from tigon.plan.activations import Plan
 
 
-class Fp8Memory:
-    """For the `blocks` that this rank runs. Without FP8 in them, it takes nothing."""
+class Fp8Cache:
+    """Budgets two things for the `blocks` that this rank runs. Without FP8 in them, it takes nothing.
 
-    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], largest: Plan, room: int) -> None:
+    FP8 copies of the weights save quantising them at each use. Deferring the experts' wgrad GEMMs holds
+    several micro-batches' operands, so that one GEMM serves them all and writes the gradient once.
+    """
+
+    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], largest: Plan, budget: int) -> None:
         self.fp8 = shared_fp8(model) or Fp8()
         weights = list(_weights_in(blocks))
         needed = sum(copy_bytes([weight]) for weight in weights if not bits_of(weight))
         self.fp8.forget_copies()
-        fits = kernels.plan_fp8_copies(needed, unused_bytes([largest], room))
+        fits = kernels.plan_fp8_copies(needed, spare_bytes([largest], budget))
         self.fp8.room = self.copy_bytes = needed if fits else 0
-        self._banks = [weight.shape for weight in weights if weight.dim() == 3 and weight.requires_grad]
+        self._expert_shapes = [
+            weight.shape for weight in weights if weight.dim() == 3 and weight.requires_grad
+        ]
 
     def __str__(self) -> str:
         if self.copy_bytes:
@@ -32,26 +38,28 @@ class Fp8Memory:
         )
 
     @property
-    def may_wait(self) -> bool:
-        return bool(self._banks)
+    def may_defer_wgrads(self) -> bool:
+        return bool(self._expert_shapes)
 
-    def which_wait(self, pairs: Sequence[int], unused: int) -> list[bool]:
-        """For micro-batches with so many choices of an expert, whether their gradients wait for the next."""
+    def deferred_wgrads(self, choices: Sequence[int], spare: int) -> list[bool]:
+        """For micro-batches with so many token-expert pairs, whether each defers its wgrads to the next."""
         held = [
-            sum(slots_for(count, experts) * (rows + cols) for experts, rows, cols in self._banks)
-            for count in pairs
+            sum(slots_for(count, experts) * (rows + cols) for experts, rows, cols in self._expert_shapes)
+            for count in choices
         ]
-        return [place < run - 1 for run in kernels.plan_fp8_runs(held, unused) for place in range(run)]
+        return [index < run - 1 for run in kernels.plan_fp8_runs(held, spare) for index in range(run)]
 
-    def give_up(self) -> None:
+    def release(self) -> None:
+        """Frees the copies, and defers nothing from now on."""
         self.fp8.forget_copies()
-        self.copy_bytes, self._banks = 0, []
+        self.copy_bytes, self._expert_shapes = 0, []
 
 
-def unused_bytes(plans: Sequence[Plan], room: int) -> int:
+def spare_bytes(plans: Sequence[Plan], budget: int) -> int:
+    """What the largest of these plans leaves of the budget, or 0 if any of them has to save memory."""
     if any(plan.levels or plan.offloads for plan in plans):
         return 0
-    return max(0, room - max((plan.needed_bytes for plan in plans), default=0))
+    return max(0, budget - max((plan.needed_bytes for plan in plans), default=0))
 
 
 def _weights_in(blocks: Iterable[nn.Module]) -> Iterator[Tensor]:

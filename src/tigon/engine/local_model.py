@@ -25,7 +25,7 @@ from tigon.models.patch.adapters import is_lora
 from tigon.ops.fp8 import ALIGNMENT
 from tigon.ops.sinks import GradientBuffer
 from tigon.optim.state_size import state_dtype
-from tigon.parallel.gradients import Reducer
+from tigon.parallel.gradients import GradientReducer
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.placement import Placement
 from tigon.parallel.sharding import Sharding
@@ -48,7 +48,7 @@ class LocalModel:
 
     stages: Mapping[int, range]  # The layers of each pipeline stage that runs here.
     sharding: Sharding  # It has no units if no weight is sharded.
-    reducer: Reducer  # It has no buckets in a single process.
+    reducer: GradientReducer  # It has no buckets in a single process.
     shards: Callable[[], Mapping[str, Shard]]  # This rank's part of every parameter, by name.
     trained: Mapping[str, Tensor]  # The tensors that the optimizer updates, by their parameters' names.
     gradients: Sequence[GradientBuffer] | None  # The reducer's buffers. None leaves them to the optimizer.
@@ -100,7 +100,7 @@ def place_model(
     return LocalModel(
         stages={0: range(len(spec_of(module).layers_of(module)))},
         sharding=Sharding(module, dtype, mesh.device),
-        reducer=Reducer((), dtype, None),
+        reducer=GradientReducer((), dtype, None),
         shards=partial(whole_shards, module),
         trained=trained,
         gradients=None,
@@ -122,11 +122,14 @@ def _place_shards(model: OpenedModel, settings: StepSettings, mesh: Mesh) -> Loc
     # Stochastic rounding is seeded by position, so tied copies round alike only if they come first in the
     # optimizers at both ends of the pipeline.
     parameters = sorted(
-        (each for each in placement.held if each.parameter.requires_grad), key=lambda each: not each.is_tied
+        (each for each in placement.parameters if each.parameter.requires_grad),
+        key=lambda each: not each.is_tied,
     )
-    tied_group = mesh.ends() if module.config.tie_word_embeddings and mesh.pipeline else None
+    tied_group = (
+        mesh.new_tied_embedding_group() if module.config.tie_word_embeddings and mesh.pipeline else None
+    )
     dtype = state_dtype(compute_dtype(settings), has_master_weights(settings))
-    reducer = Reducer(parameters, dtype, tied_group)
+    reducer = GradientReducer(parameters, dtype, tied_group)
     reducer.watch(spec_of(module).layers_of(module))
     trained = {each.name: each.values for each in parameters if each.values.numel()}
     return LocalModel(
@@ -136,7 +139,7 @@ def _place_shards(model: OpenedModel, settings: StepSettings, mesh: Mesh) -> Loc
         shards=lambda: placement.shards,
         trained=trained,
         gradients=[reducer.buffers[name] for name in trained],
-        initial_masters=placement.exact,
+        initial_masters=placement.initial_masters,
     )
 
 

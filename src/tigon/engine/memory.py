@@ -9,8 +9,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from tigon.config.step_settings import StepSettings
-from tigon.engine.cuda_graphs import Graphs
-from tigon.engine.fp8_cache import Fp8Memory, unused_bytes
+from tigon.engine.cuda_graphs import CudaGraphRunner
+from tigon.engine.fp8_cache import Fp8Cache, spare_bytes
 from tigon.engine.local_model import LocalModel
 from tigon.engine.numerics import compute_dtype, has_master_weights
 from tigon.metrics.flops import BatchCounts
@@ -42,8 +42,8 @@ class StepMemory:
 
     budget: int  # The bytes left for activations and CUDA graphs.
     gathering: Gathering
-    fp8_cache: Fp8Memory
-    graphs: Graphs | None
+    fp8_cache: Fp8Cache
+    graphs: CudaGraphRunner | None
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class StepMemory:
             [index for layers in local.stages.values() for index in layers] if pipeline else None,
             0 in local.stages,
             layout.pipeline * layout.virtual - 1 in local.stages,
-            layout.sharing,
+            layout.sequence_ranks,
             layout.tensor,
             layout.expert,
             pipeline.in_flight if pipeline else 1,
@@ -78,7 +78,7 @@ class StepMemory:
         self._transient_bytes = local.sharding.working_bytes
         self._transient_bytes += expanded_bytes(self._layers, compute_dtype(settings))
         if pipeline:
-            rows = sum(largest.sample_lengths) // layout.sharing
+            rows = sum(largest.sample_lengths) // layout.sequence_ranks
             self._transient_bytes += pipeline.buffer_bytes(accumulation, rows)
 
     @property
@@ -93,7 +93,7 @@ class StepMemory:
     def divide_remainder(self) -> None:
         """Measures the memory that the optimizer has left, and keeps weights gathered in what is spare."""
         mesh = self._mesh
-        budget = int(self._available_bytes() * (ROOM_WITH_EXPERTS if mesh.hop else 1))
+        budget = int(self._available_bytes() * (ROOM_WITH_EXPERTS if mesh.dispatch else 1))
         # Recomputing a layer repeats its collectives, so all ranks of a pipeline stage must plan alike.
         budgets = mesh.host_group.gather((mesh.index("pipeline"), budget))
         self.budget = min(each for stage, each in budgets if stage == mesh.index("pipeline"))
@@ -102,12 +102,12 @@ class StepMemory:
     def add_caches(self, *, allows_graphs: bool) -> None:
         """Gives memory that the largest micro-batch leaves to FP8 weight copies, and enables CUDA graphs."""
         mesh, layout, plan = self._mesh, self._mesh.layout, self._planner.plan(self._largest, self.budget)
-        self.fp8_cache = Fp8Memory(self._model, self.blocks, plan, self.budget)
+        self.fp8_cache = Fp8Cache(self._model, self.blocks, plan, self.budget)
         self.budget -= self.fp8_cache.copy_bytes
-        # Graphs do not capture collectives, so the layout must have none inside a stack of layers.
+        # CUDA graphs do not capture collectives, so the layout must have none inside a stack of layers.
         sizes = layout.pipeline, layout.tensor, layout.context, layout.expert, layout.shard
         uses_graphs = allows_graphs and mesh.device.type == "cuda" and kernels.cuda_graphs_suit_layout(*sizes)
-        self.graphs = Graphs(mesh.device) if uses_graphs else None
+        self.graphs = CudaGraphRunner(self._model, mesh.device) if uses_graphs else None
 
     def plan(self, batch: BatchCounts) -> Plan:
         """What a micro-batch must recompute or offload to fit."""
@@ -116,7 +116,7 @@ class StepMemory:
     @contextmanager
     def applying_plan(
         self, batch: BatchCounts, before_block: Callable[[nn.Module], None]
-    ) -> Iterator[tuple[RecomputePolicy, Graphs | None]]:
+    ) -> Iterator[tuple[RecomputePolicy, CudaGraphRunner | None]]:
         """Yields what carries out a micro-batch's plan, for the forward and backward pass inside."""
         plan = self.plan(batch)
 
@@ -136,18 +136,18 @@ class StepMemory:
         graphs, tokens = self.graphs, [sum(batch.sample_lengths) for batch in batches]
         # FSDP and pipelines take gradients a micro-batch at a time, and expert parallelism makes their
         # operands' size unknown. Deferring also changes FP8's scales, so no distributed layout does it.
-        may_defer = self.fp8_cache.may_wait and not self._mesh.is_distributed
+        may_defer = self.fp8_cache.may_defer_wgrads and not self._mesh.is_distributed
         # A graph's replay would add to a gradient that is yet to be written.
         if not may_defer or (graphs and any(graphs.wants(self._layers, count) for count in tokens)):
             return [False] * len(batches)
-        spare = unused_bytes(list(map(self.plan, batches)), self._budget_beside_graphs)
-        return self.fp8_cache.which_wait([count * self._top_k for count in tokens], spare)
+        spare = spare_bytes(list(map(self.plan, batches)), self._budget_beside_graphs)
+        return self.fp8_cache.deferred_wgrads([count * self._top_k for count in tokens], spare)
 
     def replan_after_oom(self, batches: Sequence[BatchCounts]) -> bool:
         """Plans for less memory from now on. Returns whether that changes anything for these batches."""
-        if self.fp8_cache.copy_bytes or self.fp8_cache.may_wait:
+        if self.fp8_cache.copy_bytes or self.fp8_cache.may_defer_wgrads:
             self.budget += self.fp8_cache.copy_bytes
-            self.fp8_cache.give_up()
+            self.fp8_cache.release()
             self.graphs = None  # They read the FP8 copies.
         else:
             before = list(map(self.plan, batches))
@@ -199,7 +199,7 @@ class StepMemory:
         # A model that stays gathered also accumulates its gradients unsharded, in fp32.
         model_bytes = sum(elements * itemsize + 4 * trained for elements, trained in sharding.sizes)
         # Under expert parallelism the host waits for token counts, so the cost of launching gathers shows.
-        block_bytes = sharding.block_elements * itemsize if self._mesh.hop else 0
+        block_bytes = sharding.block_elements * itemsize if self._mesh.dispatch else 0
         offers = model_bytes * may_keep_model_gathered(device), block_bytes * may_keep_blocks_gathered(device)
         self.gathering = self._planner.gathering(self._largest, self.budget, *offers)
         if self.gathering == Gathering.ONCE:

@@ -81,7 +81,7 @@ class MicroBatcher:
     def max_rows(self, totals: StepTotals) -> int:
         """The most rows that a rank has of any micro-batch of the step."""
         tokens = max(self._dummy.tokens, *(sum(counts.sample_lengths) for counts in totals.largest))
-        return -(-tokens // self._mesh.layout.sharing)
+        return -(-tokens // self._mesh.layout.sequence_ranks)
 
     def micro_batch(self, batches: Sequence[PackedBatch], totals: StepTotals, index: int) -> MicroBatch:
         """The micro-batch at `index`, or a dummy if this rank has run out of them."""

@@ -32,7 +32,7 @@ def build_optimizer(
         "epsilon": settings.adam_epsilon,
         "max_grad_norm": settings.max_grad_norm,
         "seed": settings.seed,
-        "exact": local.initial_masters,
+        "initial_masters": local.initial_masters,
         "gradients": local.gradients,
     }
     optimizer = (

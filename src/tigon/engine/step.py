@@ -44,7 +44,6 @@ from tigon.plan.activations import Plan
 from tigon.runtime import heartbeat
 from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 
-T = TypeVar("T")
 B = TypeVar("B", bound=Bundle)
 
 
@@ -173,14 +172,14 @@ class TrainingStep:
             self.optimizer.wait_for_update()
         else:
             self.optimizer.wait_for_update_outside_blocks()
-        reducer.begin()
+        reducer.begin_step()
         sharding.begin_step()
         with self.optimizer.collecting(), fp8.steady():
             if self.memory.graphs:
                 fp8.refresh()
             sums = self._run_micro_batches(self._loss, batches, totals)
         sharding.finish_step()
-        reducer.finish(saw_media=totals.has_media)
+        reducer.finish_step(saw_media=totals.has_media)
         return sums
 
     def _run_micro_batches(
@@ -309,7 +308,9 @@ class TrainingStep:
         """A decoder on the weights that train. It must run inside `decoding`."""
         mesh, dtype = self.mesh, compute_dtype(self.settings)
         group = (
-            ExpertDecodeGroup(mesh.hop, mesh.layout.expert, mesh.host_group) if mesh.hop else DecodeGroup()
+            ExpertDecodeGroup(mesh.dispatch, mesh.layout.expert, mesh.host_group)
+            if mesh.dispatch
+            else DecodeGroup()
         )
         return Decoder(self.model, self._device, dtype, group, self._free_gradients, self._allows_graphs)
 
@@ -352,18 +353,6 @@ class TrainingStep:
     @property
     def offloads_optimizer(self) -> bool:
         return isinstance(self.optimizer, HostAdamW)
-
-    @property
-    def sharing(self) -> tuple[int, int]:
-        """This rank's index in its context-parallel group, and that group's size."""
-        return self.mesh.index("context"), self.mesh.layout.context
-
-    def among_sharers(self, value: T) -> list[T]:
-        """Gathers a Python object from every rank of the context-parallel group."""
-        values = [value] * self.mesh.layout.context
-        if self.mesh.context:
-            dist.all_gather_object(values, value, self.mesh.context)
-        return values
 
     def pinned(self, bundle: B) -> B:
         """The tensors in pinned host memory, if they are bound for a GPU."""

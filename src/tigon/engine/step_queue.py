@@ -1,4 +1,4 @@
-"""The training loop. It always has the next step queued before it waits for a step's numbers."""
+"""Keeps the GPU busy: the next step is always launched before the host waits for a step's numbers."""
 
 import gc
 from collections import deque
@@ -17,7 +17,10 @@ from tigon.optim.schedule import Schedule
 
 @contextmanager
 def quick_collections() -> Iterator[None]:
-    """A full collection over all that the imports made takes 0.3 s, for which every other rank would wait."""
+    """Hides the objects that exist already from Python's garbage collector.
+
+    A full collection over all that the imports made takes 0.3 s, for which every other rank would wait.
+    """
     gc.freeze()
     try:
         yield
@@ -25,17 +28,19 @@ def quick_collections() -> Iterator[None]:
         gc.unfreeze()
 
 
-class Stepping(Protocol):
+class Step(Protocol):
+    """What the queue drives: a `TrainingStep`, or a wrapper that first generates its batches."""
+
     def run(self, loaded: Sequence[Any], lr_factor: float, /, *, waits_for_update: bool) -> StepResult: ...
     def wait_for_update(self) -> None: ...
 
 
 class StepQueue:
-    """Trains, and hands every step's record to `report` in order, at most one step late."""
+    """Runs steps, and hands each one's record to `report` in order, at most one step late."""
 
     def __init__(
         self,
-        step: Stepping,
+        step: Step,
         schedule: Schedule,
         device: torch.device,
         report: Callable[[StepRecord], None],
@@ -44,6 +49,7 @@ class StepQueue:
         self._in_flight: deque[_QueuedStep] = deque()
 
     def add(self, loaded: LoadedStep) -> None:
+        """Launches a step, and reports the earlier ones."""
         planned, batches = loaded
         factor = self._schedule.factor(planned.number)
         result = self._step.run(batches, factor, waits_for_update=False)
@@ -61,7 +67,7 @@ class StepQueue:
             self._report(self._in_flight.popleft().wait())
 
     def finish(self) -> None:
-        """Afterwards every step is reported, and any thread or stream may read weights and state."""
+        """Waits for and reports every step. Afterwards any thread or stream may read weights and state."""
         self._step.wait_for_update()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)

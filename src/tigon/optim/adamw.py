@@ -1,4 +1,4 @@
-"""Clipping and AdamW in two passes over memory, with nothing read back."""
+"""Gradient clipping and AdamW, in two passes over memory and with nothing read back from the GPU."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -13,13 +13,15 @@ from tigon.ops.fp8 import WeightCopy
 from tigon.ops.library import kernels
 from tigon.ops.sinks import GradientBuffer, collecting, side_by_side
 from tigon.optim.master_weights import SplitMaster, split_master, start_from
+from tigon.optim.state_size import state_dtype
 
 STATE_KINDS = ("first_moment", "second_moment", "master")
 _VECTOR_BYTES = 16
 
 
-def _new_gradients(parameters: Sequence[Tensor], wide: bool) -> list[GradientBuffer]:
-    runs = groupby(parameters, lambda p: (torch.float32 if wide else p.dtype, p.shape[1:]))
+def _new_gradients(parameters: Sequence[Tensor], master_weights: bool) -> list[GradientBuffer]:
+    """Consecutive matrices of one width share a storage, so that one wgrad GEMM can fill several."""
+    runs = groupby(parameters, lambda p: (state_dtype(p.dtype, master_weights), p.shape[1:]))
     return [GradientBuffer(place) for (dtype, _), run in runs for place in side_by_side(list(run), dtype)[1]]
 
 
@@ -31,38 +33,41 @@ class ParameterState(NamedTuple):
 
 
 class AdamW:
-    """Takes (parameter, learning rate, weight decay) triples.
+    """A fused AdamW over (parameter, learning rate, weight decay) triples, with their gradient buffers.
 
-    With master weights, a bf16 parameter has the rest of its fp32 value beside it, and its gradient and
-    moments are fp32. Without, all are in the parameter's dtype, and bf16 is rounded stochastically. `exact`
-    may give a master's first values, where they are finer than the parameter's. A rank among others brings
-    its own `gradients`, and may have nothing to train.
+    With master weights, a bf16 parameter has the remaining 16 bits of its fp32 value beside it, and its
+    gradient and moments are fp32. Without, all are in the parameter's dtype, and bf16 is rounded
+    stochastically. `initial_masters` may give a master's first values, where they are finer than the
+    parameter's. One rank of several brings its own `gradients`, and may have nothing to train.
     """
 
     def __init__(
         self,
-        entries: Sequence[tuple[Tensor, float, float]],
+        parameters: Sequence[tuple[Tensor, float, float]],
         master_weights: bool,
         betas: tuple[float, float] = (0.9, 0.999),
         epsilon: float = 1e-8,
         max_grad_norm: float = 1.0,
         seed: int = 0,
-        exact: Mapping[Tensor, Tensor] | None = None,
+        initial_masters: Mapping[Tensor, Tensor] | None = None,
         gradients: Sequence[GradientBuffer] | None = None,
     ) -> None:
-        self.parameters = [parameter for parameter, _, _ in entries]
-        self._rates, self._decays = [rate for _, rate, _ in entries], [decay for _, _, decay in entries]
+        self.parameters = [parameter for parameter, _, _ in parameters]
+        self._rates, self._decays = [rate for _, rate, _ in parameters], [decay for _, _, decay in parameters]
         self._settings = (*betas, epsilon, max_grad_norm)
         self.gradients = _new_gradients(self.parameters, master_weights) if gradients is None else gradients
         self._generator = torch.Generator().manual_seed(seed)
-        starts = [
-            (exact or {}).get(p, p.detach()) if master_weights and p.dtype != torch.float32 else None
+        masters = [
+            (initial_masters or {}).get(p, p.detach())
+            if master_weights and p.dtype != torch.float32
+            else None
             for p in self.parameters
         ]
-        self._make_state(starts)
+        self._make_state(masters)
         self._state_read: Event | None = None
 
     def state(self) -> dict[Tensor, ParameterState]:
+        """Views of each parameter's state, for saving and restoring it."""
         states = {}
         for index, parameter in enumerate(self.parameters):
             parts: list[list[Tensor | SplitMaster]] = [
@@ -77,21 +82,21 @@ class AdamW:
         return states
 
     def hold_updates(self) -> Event:
-        """Weights and state stay as they are until the event is set, so another thread may read them."""
+        """Holds back updates until the returned event is set, so that another thread may read the state."""
         self._state_read = Event()
         return self._state_read
 
-    def _make_state(self, starts: Sequence[Tensor | None]) -> None:
+    def _make_state(self, masters: Sequence[Tensor | None]) -> None:
         self._remainders = [
-            parameter.new_empty(0, dtype=torch.float32) if start is None else start_from(start, parameter)
-            for parameter, start in zip(self.parameters, starts, strict=True)
+            parameter.new_empty(0, dtype=torch.float32) if master is None else start_from(master, parameter)
+            for parameter, master in zip(self.parameters, masters, strict=True)
         ]
         self._first = [torch.zeros_like(gradient.tensor) for gradient in self.gradients]
         self._second = [torch.zeros_like(gradient.tensor) for gradient in self.gradients]
-        self._steps, self._seeds = self._counters(len(self.parameters))
+        self._steps, self._seeds = self._new_counters(len(self.parameters))
 
-    def _counters(self, count: int) -> tuple[Sequence[Tensor], list[int]]:
-        """Step counts, and seeds for the rounding."""
+    def _new_counters(self, count: int) -> tuple[Sequence[Tensor], list[int]]:
+        """Returns the step counts, and the seeds for stochastic rounding."""
         steps = self.parameters[0].new_zeros(count, dtype=torch.int32).unbind() if count else ()
         return steps, torch.randint(2**32, (count,), generator=self._generator, device="cpu").tolist()
 
@@ -99,9 +104,10 @@ class AdamW:
         """Makes the current stream wait for the last update of a block, or of everything."""
 
     def wait_for_update_outside_blocks(self) -> None:
-        pass
+        """Makes the current stream wait for the last update of the parameters that are in no block."""
 
     def discard_gradients(self) -> None:
+        """Marks the gradients as unwritten, so that the next backward pass overwrites them."""
         for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
             gradient.written, parameter.grad = False, None
 
@@ -118,49 +124,52 @@ class AdamW:
     def step(
         self, lr_factor: float = 1.0, norm: Tensor | None = None, copies: Sequence[WeightCopy] = ()
     ) -> Tensor:
-        """Returns the gradients' norm before clipping, unless given. If it is not finite, nothing changes.
+        """Clips the gradients and updates the weights. If the norm is not finite, nothing changes.
 
-        It writes and marks those of the FP8 `copies` that it can on its way.
+        It returns the norm before clipping, which it measures unless `norm` is given. It also refreshes those
+        of the FP8 `copies` that it can write in the same pass, and marks them as up to date.
         """
         self.absorb()
-        reached = [i for i, gradient in enumerate(self.gradients) if gradient.written]
-        if not reached:
+        indices = [i for i, gradient in enumerate(self.gradients) if gradient.written]
+        if not indices:
             return torch.zeros((), device=self.parameters[0].device) if norm is None else norm
         if norm is None:
-            norm = cast(Tensor, kernels.gradient_norm([self.gradients[i].tensor for i in reached]))
+            norm = cast(Tensor, kernels.gradient_norm([self.gradients[i].tensor for i in indices]))
         if self._state_read:
             self._state_read.wait()
-        self._update(norm, reached, lr_factor, copies)
+        self._update(norm, indices, lr_factor, copies)
         self.discard_gradients()
         return norm
 
     def _update(
-        self, norm: Tensor, reached: Sequence[int], lr_factor: float, copies: Sequence[WeightCopy]
+        self, norm: Tensor, indices: Sequence[int], lr_factor: float, copies: Sequence[WeightCopy]
     ) -> None:
-        left, copied, written = {id(self.parameters[i]): i for i in reached}, [], []
+        remaining, copied, written = {id(self.parameters[i]): i for i in indices}, [], []
         for copy in copies:
-            if all(id(weight) in left and weight.data_ptr() % _VECTOR_BYTES == 0 for weight in copy.weights):
-                copied += [left.pop(id(weight)) for weight in copy.weights]
+            if all(
+                id(weight) in remaining and weight.data_ptr() % _VECTOR_BYTES == 0 for weight in copy.weights
+            ):
+                copied += [remaining.pop(id(weight)) for weight in copy.weights]
                 written.append(copy)
-        reached = [*copied, *left.values()]
+        indices = [*copied, *remaining.values()]
         state = (
-            [column[i] for i in reached]
+            [column[i] for i in indices]
             for column in (self._first, self._second, self._remainders, self._steps)
         )
         arguments = (
             norm,
-            [self.parameters[i] for i in reached],
-            [self.gradients[i].tensor for i in reached],
+            [self.parameters[i] for i in indices],
+            [self.gradients[i].tensor for i in indices],
             *state,
-            [self._rates[i] * lr_factor for i in reached],
-            [self._decays[i] for i in reached],
-            [self._seeds[i] for i in reached],
+            [self._rates[i] * lr_factor for i in indices],
+            [self._decays[i] for i in indices],
+            [self._seeds[i] for i in indices],
             *self._settings,
         )
         if not written:
             kernels.adamw_step(*arguments)
             return
-        codes, counts = [copy.codes for copy in written], [len(copy.weights) for copy in written]
-        kernels.adamw_step_with_copies(*arguments, codes, counts)
+        fp8_data, counts = [copy.codes for copy in written], [len(copy.weights) for copy in written]
+        kernels.adamw_step_with_copies(*arguments, fp8_data, counts)
         for copy in written:
             copy.has_followed = True

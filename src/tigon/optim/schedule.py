@@ -21,14 +21,19 @@ class Recurrence:
     total_steps: int
 
     def is_due(self, step: int, epoch_before: float, epoch_after: float) -> bool:
+        """Whether it is time after `step`, which took the run from one fractional epoch to the other."""
         if self.strategy == "no":
             return False
-        on_beat = step % self.steps == 0 if self.strategy == "steps" else int(epoch_after) > int(epoch_before)
-        return on_beat or step == self.total_steps
+        is_on_interval = (
+            step % self.steps == 0 if self.strategy == "steps" else int(epoch_after) > int(epoch_before)
+        )
+        return is_on_interval or step == self.total_steps
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The number of steps of a run, the learning rate of each, and when to log, save and evaluate."""
+
     total_steps: int
     warmup_steps: int
     logging_steps: int
@@ -43,16 +48,17 @@ class Schedule:
 
 
 def plan_schedule(config: TrainConfig, steps_per_epoch: int) -> Schedule:
+    """Resolves a config's epochs, ratios and scheduler into a schedule in steps."""
     total = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * steps_per_epoch)
     warmup = _steps(config.warmup_steps, total) or math.ceil(config.warmup_ratio * total)
     if config.lr_scheduler_type == "constant":
         warmup = 0
 
     # transformers builds its schedules around an optimizer, of which they read only the rate.
-    stand_in = torch.optim.SGD([torch.zeros(())], lr=config.learning_rate)
+    dummy_optimizer = torch.optim.SGD([torch.zeros(())], lr=config.learning_rate)
     arguments = config.lr_scheduler_kwargs or {}
     try:
-        scheduler = get_scheduler(config.lr_scheduler_type, stand_in, warmup, total, arguments)
+        scheduler = get_scheduler(config.lr_scheduler_type, dummy_optimizer, warmup, total, arguments)
         factor_after = scheduler.lr_lambdas[0]
         float(factor_after(total - 1))  # Some arguments are first used after the warm-up.
     except (TypeError, ValueError, ZeroDivisionError) as error:

@@ -1,1 +1,1 @@
-"""Training on many ranks, applied from outside the model."""
+"""Data, tensor, context, pipeline and expert parallelism, applied from outside the model."""

@@ -1,7 +1,7 @@
-"""Differentiable collectives over rows.
+"""Differentiable collectives over the rows of a tensor. With no group, each is the identity.
 
-Each backward pass is its forward pass's transpose, so the gradient is that of the sum of all ranks' losses.
-Ranks that compute the same loss must therefore each take a share of it.
+Each backward pass is the transpose of its forward pass, so the gradient is that of the sum of all ranks'
+losses. Ranks that compute the same loss must therefore each take a share of it.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,51 +18,62 @@ _Map = Callable[[Tensor], Tensor]
 
 
 def all_gather(rows: Tensor, group: ProcessGroup | None) -> Tensor:
-    return rows if group is None else _apply(rows, partial(_gathered, group), partial(_scattered, group))
+    """Concatenates all ranks' rows, in the order of the ranks."""
+    return (
+        rows if group is None else _apply(rows, partial(_all_gather, group), partial(_reduce_scatter, group))
+    )
 
 
 def reduce_scatter(rows: Tensor, group: ProcessGroup | None) -> Tensor:
-    return rows if group is None else _apply(rows, partial(_scattered, group), partial(_gathered, group))
+    """Sums over the ranks, and gives each an equal run of the rows."""
+    return (
+        rows if group is None else _apply(rows, partial(_reduce_scatter, group), partial(_all_gather, group))
+    )
 
 
 def all_reduce(values: Tensor, group: ProcessGroup | None) -> Tensor:
-    return values if group is None else _apply(values, partial(_summed, group), partial(_summed, group))
+    """Sums over the ranks."""
+    return (
+        values if group is None else _apply(values, partial(_all_reduce, group), partial(_all_reduce, group))
+    )
 
 
 def all_to_all(rows: Tensor, group: ProcessGroup, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-    """The counts are of rows, for each rank."""
-    return _apply(rows, partial(_swapped, group, sent, received), partial(_swapped, group, received, sent))
+    """Sends the next `sent[r]` rows to each rank r, and receives `received[r]` rows from it."""
+    return _apply(
+        rows, partial(_all_to_all, group, sent, received), partial(_all_to_all, group, received, sent)
+    )
 
 
-def _gathered(group: ProcessGroup, rows: Tensor) -> Tensor:
+def _all_gather(group: ProcessGroup, rows: Tensor) -> Tensor:
     result = rows.new_empty(len(rows) * group.size(), *rows.shape[1:])
     dist.all_gather_into_tensor(result, rows, group)
     return result
 
 
-def _scattered(group: ProcessGroup, rows: Tensor) -> Tensor:
+def _reduce_scatter(group: ProcessGroup, rows: Tensor) -> Tensor:
     result = rows.new_empty(len(rows) // group.size(), *rows.shape[1:])
     dist.reduce_scatter_tensor(result, rows, group=group)
     return result
 
 
-def _summed(group: ProcessGroup, values: Tensor) -> Tensor:
+def _all_reduce(group: ProcessGroup, values: Tensor) -> Tensor:
     result = values.clone()
     dist.all_reduce(result, group=group)
     return result
 
 
-def _swapped(group: ProcessGroup, sent: Sequence[int], received: Sequence[int], rows: Tensor) -> Tensor:
+def _all_to_all(group: ProcessGroup, sent: Sequence[int], received: Sequence[int], rows: Tensor) -> Tensor:
     result = rows.new_empty(sum(received), *rows.shape[1:])
     dist.all_to_all_single(result, rows, list(received), list(sent), group)
     return result
 
 
 def _apply(x: Tensor, forward: _Map, transpose: _Map) -> Tensor:
-    return cast(Tensor, _Linear.call(x, forward, transpose))
+    return cast(Tensor, _LinearMap.call(x, forward, transpose))
 
 
-class _Linear(Function):
+class _LinearMap(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: _Map, transpose: _Map) -> Any:
         ctx.transpose = transpose

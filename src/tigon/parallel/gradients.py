@@ -1,4 +1,4 @@
-"""A rank's gradients, and their sums over the ranks that hold the same weights."""
+"""A rank's gradient buffers, and their all-reduce over the ranks that hold the same weights."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,46 +12,53 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from tigon.ops.sinks import GradientBuffer, side_by_side
-from tigon.parallel.placement import Held
+from tigon.parallel.placement import LocalParameter
+from tigon.runtime import heartbeat
 
 
 @dataclass
 class _Bucket:
-    """Gradients that lie side by side, and travel as one."""
+    """Gradients that share one flat buffer, and are all-reduced together."""
 
-    layer: int | None  # Once the backward pass has left it, the gradients are final.
-    is_visual: bool
-    is_sharded: bool
+    layer: int | None  # Once the backward pass has left this layer, the gradients are final.
+    is_vision: bool
+    is_sharded: bool  # If so, FSDP has reduce-scattered into the buffer, and only replicas remain.
     groups: tuple[ProcessGroup, ...]
-    members: list[Held] = field(default_factory=list)
+    members: list[LocalParameter] = field(default_factory=list)
     flat: Tensor = field(init=False)
 
 
-class Reducer:
-    """Buckets go in one fixed order, so ranks agree on it however early each of them sends."""
+class GradientReducer:
+    """Owns the gradient buffers of the `trained` parameters, and sums them over their replicas.
 
-    def __init__(self, trained: Sequence[Held], dtype: torch.dtype, ends: ProcessGroup | None) -> None:
+    A weight that is tied across a pipeline is also summed over `tied_group`. Buckets are reduced in one fixed
+    order, last layer first, so the ranks agree on it however early each of them starts.
+    """
+
+    def __init__(
+        self, trained: Sequence[LocalParameter], dtype: torch.dtype, tied_group: ProcessGroup | None
+    ) -> None:
         buckets: dict[object, _Bucket] = {}
-        for held in trained:
-            is_sharded = held.values is not held.parameter
-            groups = tuple(filter(None, (held.twins, ends if held.is_tied else None)))
-            key = (held.layer, ".visual." in held.name, is_sharded, groups)
-            buckets.setdefault(key, _Bucket(*key)).members.append(held)
+        for local in trained:
+            is_sharded = local.values is not local.parameter
+            groups = tuple(filter(None, (local.grad_reduce_group, tied_group if local.is_tied else None)))
+            key = (local.location.layer, local.location.is_vision, is_sharded, groups)
+            buckets.setdefault(key, _Bucket(*key)).members.append(local)
         self._buckets = sorted(
             buckets.values(), key=lambda b: 1 if b.layer is None or b.is_sharded else -b.layer
         )
         self.buffers: dict[str, GradientBuffer] = {}
         for bucket in self._buckets:
-            bucket.flat, places = side_by_side([held.values for held in bucket.members], dtype)
-            for held, place in zip(bucket.members, places, strict=True):
-                self.buffers[held.name] = GradientBuffer(place)
-                if bucket.is_sharded:  # FSDP adds to a gradient that is there.
-                    whole: Any = held.parameter
+            bucket.flat, views = side_by_side([local.values for local in bucket.members], dtype)
+            for local, view in zip(bucket.members, views, strict=True):
+                self.buffers[local.name] = GradientBuffer(view)
+                if bucket.is_sharded:  # FSDP accumulates into a `.grad` that exists.
+                    whole: Any = local.parameter
                     whole.grad = DTensor.from_local(
-                        place, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
+                        view, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
                     )
-        self._sent = 0
-        self._overlaps = False
+        self._started = 0  # The buckets whose all-reduce has been started in this step.
+        self._overlaps_backward = False
         self._works: list[Any] = []
 
     def watch(self, layers: Iterable[nn.Module]) -> None:
@@ -59,45 +66,50 @@ class Reducer:
         for index, layer in enumerate(layers):
             layer.register_forward_pre_hook(partial(self._before_layer, index))
 
-    def reduce_in_next_backward(self) -> None:
-        """Call this before a step's last micro-batch, whose backward pass then hides the all-reduces."""
-        self._overlaps = True
-
-    def begin(self) -> None:
-        self._sent = 0
+    def begin_step(self) -> None:
+        """Call this before a step's first micro-batch."""
+        self._started = 0
         for bucket in self._buckets:
             if bucket.is_sharded:
                 bucket.flat.zero_()
 
-    def _before_layer(self, index: int, layer: nn.Module, arguments: Sequence[Tensor]) -> None:
-        captures = arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()
-        if self._overlaps and arguments[0].requires_grad and not captures:
-            arguments[0].register_hook(lambda _: self._after_layer_backward(index))
+    def reduce_in_next_backward(self) -> None:
+        """Call this before a step's last micro-batch, whose backward pass then hides the all-reduces."""
+        self._overlaps_backward = True
 
-    def _after_layer_backward(self, layer: int) -> None:
-        for bucket in self._buckets[self._sent :]:
-            if bucket.is_sharded or bucket.layer is None or bucket.layer < layer:
-                return
-            self._send(bucket)
+    @heartbeat.may_block
+    def finish_step(self, *, saw_media: bool) -> None:
+        """Reduces the remaining buckets, and waits for all.
 
-    def finish(self, *, saw_media: bool) -> None:
-        """As on one device, the tower is left alone in a step that had no image on any rank."""
-        self._overlaps = False
-        for bucket in self._buckets[self._sent :]:
-            if saw_media or not bucket.is_visual:
-                self._send(bucket)
+        As in a single process, the tower gets no gradient in a step that had no image on any rank.
+        """
+        self._overlaps_backward = False
+        for bucket in self._buckets[self._started :]:
+            if saw_media or not bucket.is_vision:
+                self._start_all_reduce(bucket)
             else:
-                for held in bucket.members:
-                    self.buffers[held.name].written, held.values.grad = False, None
+                for local in bucket.members:
+                    self.buffers[local.name].written, local.values.grad = False, None
         while self._works:
             self._works.pop().wait()
 
-    def _send(self, bucket: _Bucket) -> None:
-        self._sent += 1
-        for held in bucket.members:
-            buffer = self.buffers[held.name]
-            buffer.absorb(held.values)
-            if not (buffer.written or bucket.is_sharded):
+    def _before_layer(self, index: int, layer: nn.Module, arguments: Sequence[Tensor]) -> None:
+        is_capturing = arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        if self._overlaps_backward and arguments[0].requires_grad and not is_capturing:
+            arguments[0].register_hook(lambda _: self._after_layer_backward(index))
+
+    def _after_layer_backward(self, layer: int) -> None:
+        for bucket in self._buckets[self._started :]:
+            if bucket.is_sharded or bucket.layer is None or bucket.layer < layer:
+                return
+            self._start_all_reduce(bucket)
+
+    def _start_all_reduce(self, bucket: _Bucket) -> None:
+        self._started += 1
+        for local in bucket.members:
+            buffer = self.buffers[local.name]
+            buffer.absorb(local.values)
+            if not (buffer.written or bucket.is_sharded):  # It still holds the last step's gradient.
                 buffer.tensor.zero_()
             buffer.written = True
         if bucket.flat.numel():

@@ -1,6 +1,7 @@
-"""A rank's place in a layout, and its process groups. Every rank makes them all, in the same order."""
+"""The device mesh: a rank's coordinates in a layout, and its process groups."""
 
 import math
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,12 +11,19 @@ from tigon.parallel.layout import Layout
 from tigon.parallel.token_dispatch import AllToAllStage
 from tigon.runtime.host_group import COLLECTIVE_TIMEOUT, SINGLE_PROCESS, HostGroup
 
+T = TypeVar("T")
+
 SMALLEST_GROUP = 2
-_ALL: tuple[str, ...] = ("pipeline", "data", "context", "tensor")
+_ALL_DIMENSIONS: tuple[str, ...] = ("pipeline", "data", "context", "tensor")
 
 
 class Mesh:
-    """A group is None where it would hold only this rank."""
+    """This rank's place in `layout`, for a model with so many `experts`.
+
+    A group is None where it would hold only this rank. A single process is a mesh of size 1, which has no
+    group at all and needs no torch.distributed. Making a group is a collective, so all ranks must ask for
+    the same groups in the same order.
+    """
 
     def __init__(
         self, layout: Layout, experts: int, device: torch.device, host_group: HostGroup = SINGLE_PROCESS
@@ -23,70 +31,84 @@ class Mesh:
         self.layout, self.device, self.host_group = layout, device, host_group
         self.is_distributed = layout.ranks >= SMALLEST_GROUP
         self._rank = dist.get_rank() if self.is_distributed else 0
-        self._groups: dict[tuple[str, ...], ProcessGroup | None] = {}
         world = dist.group.WORLD if self.is_distributed else None
-        self._twins = {_ALL: world and self._warmed(world)}
+        self._groups: dict[tuple[str, ...], ProcessGroup | None] = {}
+        self._grad_reduce_groups = {_ALL_DIMENSIONS: world and self._warm_up(world)}
         self._indices: dict[tuple[str, ...], int] = {}
         stage, within_node = {"pipeline": layout.pipeline}, layout.experts_within_node
-        # Ways to see the same ranks. Later dimensions vary faster, and so stay within a node first.
-        self._views = [
+        # The same ranks form three grids: one for the data, one for dense weights and one for expert weights.
+        # Later dimensions vary faster, and so are the first to stay within a node.
+        self._grids = [
             stage | {"data": layout.data, "context": layout.context, "tensor": layout.tensor},
             stage | {"replica": layout.replicas, "shard": layout.shard, "tensor": layout.tensor},
             stage
-            | {"bank replica": layout.bank_replicas, "bank shard": layout.bank_shard}
+            | {"expert replica": layout.expert_replicas, "expert shard": layout.expert_shard}
             | {"expert node": layout.expert // within_node, "expert rank": within_node},
         ]
         self.context, self.tensor = self.group("context"), self.group("tensor")
-        self.sharing, self.pipeline = self.group("context", "tensor"), self.group("pipeline")
-        self.hop: AllToAllStage | None = None
-        each = experts // layout.expert
-        for name, reached in (("expert rank", each), ("expert node", each * within_node)) if experts else ():
-            if group := self.group(name):
-                self.hop = AllToAllStage(group, reached, experts, self.hop, device)
+        self.sequence = self.group("context", "tensor")  # The ranks that split a micro-batch's rows.
+        self.pipeline = self.group("pipeline")
+        # The first stage of the token dispatch, which crosses nodes if the experts span several.
+        self.dispatch: AllToAllStage | None = None
+        per_rank = experts // layout.expert
+        levels = (("expert rank", per_rank), ("expert node", per_rank * within_node)) if experts else ()
+        for dimension, reached in levels:
+            if group := self.group(dimension):
+                self.dispatch = AllToAllStage(group, reached, experts, self.dispatch, device)
 
     def index(self, *dimensions: str) -> int:
+        """This rank's index in the group that spans these dimensions."""
         if dimensions not in self._indices:
-            ranks = [rank for each in self._partition(dimensions) for rank in enumerate(each)]
+            ranks = [rank for members in self._partition(dimensions) for rank in enumerate(members)]
             self._indices[dimensions] = next(index for index, rank in ranks if rank == self._rank)
         return self._indices[dimensions]
 
     def group(self, *dimensions: str) -> ProcessGroup | None:
-        """With a communicator of its own, so that its collectives can overlap the others'."""
+        """The group that spans these dimensions. Its own communicator lets it overlap the other groups."""
         if dimensions not in self._groups:
-            trades = dimensions[0] in ("context", "expert rank", "expert node")
-            self._groups[dimensions] = self._make(self._partition(dimensions), trades=trades)
+            all_to_all = dimensions[0] in ("context", "expert rank", "expert node")
+            self._groups[dimensions] = self._new_group(self._partition(dimensions), all_to_all=all_to_all)
         return self._groups[dimensions]
 
-    def twins(self, *dimensions: str) -> ProcessGroup | None:
-        """For the sums at a step's end. Equal ones share a communicator, since each takes GPU memory."""
-        if dimensions not in self._twins:
+    def grad_reduce_group(self, *dimensions: str) -> ProcessGroup | None:
+        """A group for all-reducing gradients. Equal groups share a communicator, since each takes memory."""
+        groups = self._grad_reduce_groups
+        if dimensions not in groups:
             partition = self._partition(dimensions)
-            equal = (group for known, group in self._twins.items() if self._partition(known) == partition)
-            self._twins[dimensions] = next(equal, None) or self._make(partition)
-        return self._twins[dimensions]
+            equal = (group for known, group in groups.items() if self._partition(known) == partition)
+            groups[dimensions] = next(equal, None) or self._new_group(partition)
+        return groups[dimensions]
 
-    def ends(self) -> ProcessGroup | None:
-        """Of this rank's pipeline, if it is one of the two."""
-        return self._make([[ranks[0], ranks[-1]] for ranks in self._partition(("pipeline",))])
+    def new_tied_embedding_group(self) -> ProcessGroup | None:
+        """The first and the last rank of this rank's pipeline, or None if this rank is neither."""
+        return self._new_group([[ranks[0], ranks[-1]] for ranks in self._partition(("pipeline",))])
+
+    def gather_over_context(self, value: T) -> list[T]:
+        """Gathers a Python object from every rank of the context-parallel group."""
+        values = [value] * self.layout.context
+        if self.context:
+            dist.all_gather_object(values, value, self.context)
+        return values
 
     def _partition(self, dimensions: tuple[str, ...]) -> list[list[int]]:
-        view = next(view for view in self._views if view.keys() >= set(dimensions))
-        grid = torch.arange(self.layout.ranks, device="cpu").view(*view.values())
-        inner = [list(view).index(name) for name in dimensions]
-        grid = grid.movedim(inner, list(range(-len(inner), 0)))
-        return grid.reshape(-1, math.prod(view[name] for name in dimensions)).tolist()
+        """The ranks of every group that spans these dimensions."""
+        sizes = next(grid for grid in self._grids if grid.keys() >= set(dimensions))
+        ranks = torch.arange(self.layout.ranks, device="cpu").view(*sizes.values())
+        inner = [list(sizes).index(name) for name in dimensions]
+        ranks = ranks.movedim(inner, list(range(-len(inner), 0)))
+        return ranks.reshape(-1, math.prod(sizes[name] for name in dimensions)).tolist()
 
-    def _make(self, partition: list[list[int]], *, trades: bool = False) -> ProcessGroup | None:
+    def _new_group(self, partition: list[list[int]], *, all_to_all: bool = False) -> ProcessGroup | None:
         if len(partition[0]) < SMALLEST_GROUP:
             return None
         group: ProcessGroup | None = dist.new_subgroups_by_enumeration(partition, COLLECTIVE_TIMEOUT)[0]
-        return group and self._warmed(group, trades=trades)
+        return group and self._warm_up(group, all_to_all=all_to_all)
 
-    def _warmed(self, group: ProcessGroup, *, trades: bool = False) -> ProcessGroup:
-        """NCCL takes its memory at first use, which must be before the rest is planned."""
+    def _warm_up(self, group: ProcessGroup, *, all_to_all: bool = False) -> ProcessGroup:
+        """NCCL allocates at a collective's first use, which must come before the free memory is measured."""
         if self.device.type == "cuda":
             probe = torch.zeros(2, group.size(), device=self.device)
             dist.all_reduce(probe, group=group)
-            if trades:
+            if all_to_all:
                 dist.all_to_all_single(probe[0], probe[1], group=group)
         return group

@@ -1,4 +1,4 @@
-"""Runs a rank's stages under torch's 1F1B schedule, interleaved if it has several."""
+"""Pipeline parallelism: runs a rank's stages under torch's 1F1B schedule, interleaved if it has several."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,99 +13,107 @@ from tigon.ops.function import Function, Gradients
 from tigon.ops.library import kernels
 from tigon.parallel.mesh import Mesh
 
-# From a stage's number, a micro-batch's, and what came from the stage before, padded to the capacity:
-# what goes to the next stage, and the stage's own part of the loss.
-Work = Callable[[int, int, Sequence[Tensor]], tuple[Sequence[Tensor], Tensor]]
+# Runs one stage's forward pass. It takes the stage's index, the micro-batch's index, and the previous stage's
+# tensors with padded rows. It returns the tensors for the next stage, and this stage's own part of the loss.
+StageForward = Callable[[int, int, Sequence[Tensor]], tuple[Sequence[Tensor], Tensor]]
 
 
 class Pipeline:
-    """`streams[s]` is the number of [rows, width] tensors that enter stage s."""
+    """This rank's `stages` of a pipeline, in which `inputs[s]` tensors of [rows, width] enter stage s.
+
+    Messages between stages have one shape, so their rows are padded to a capacity. torch holds two buffers
+    for each micro-batch of each stage, so a long step runs as several rounds of the schedule.
+    """
 
     def __init__(
-        self, mesh: Mesh, stages: Sequence[int], streams: Sequence[int], width: int, dtype: torch.dtype
+        self, mesh: Mesh, stages: Sequence[int], inputs: Sequence[int], width: int, dtype: torch.dtype
     ) -> None:
-        self._mesh, self._numbers, self._streams, self._width, self._dtype = (
-            mesh,
-            stages,
-            streams,
-            width,
-            dtype,
-        )
+        self._mesh, self._stages, self._inputs = mesh, stages, inputs
+        self._width, self._dtype = width, dtype
         self._capacity: int = kernels.pipeline_padded_rows(1)
-        self._built: tuple[object, Any] = (None, None)
-        self._work: Work | None = None
-        self._turns: dict[int, Iterator[int]] = {}
+        self._built: tuple[object, Any] = (None, None)  # The schedule, and what it was built for.
+        self._run_stage: StageForward | None = None
+        self._next_index: dict[int, Iterator[int]] = {}
 
     @property
     def in_flight(self) -> int:
-        """Micro-batches whose activations the first rank holds at most, counted over all its layers."""
-        return int(kernels.pipeline_in_flight(self._mesh.layout.pipeline, len(self._numbers)))
+        """The most micro-batches whose activations the first rank holds, averaged over its layers."""
+        return int(kernels.pipeline_in_flight(self._mesh.layout.pipeline, len(self._stages)))
 
     def buffer_bytes(self, count: int, rows: int) -> int:
-        """At most, for a step of `count` micro-batches. It is the same on every rank."""
-        return self._round_size(count, rows) * self._bytes_each(rows)
+        """An upper bound on the message buffers for `count` micro-batches. It is the same on every rank."""
+        return self._round_size(count, rows) * self._bytes_per_micro_batch(rows)
 
-    def run(self, work: Work, count: int, rows: int) -> None:
-        """Rounds are of one size, so `work` may be asked for micro-batches past `count`."""
+    def run(self, run_stage: StageForward, count: int, rows: int) -> None:
+        """Runs `count` micro-batches. All rounds have one size, so `run_stage` may be asked for more."""
         size, self._capacity = self._round_size(count, rows), self._capacity_for(rows)
         key = (size, self._capacity, torch.is_grad_enabled())
         if self._built[0] != key:
-            self._built = (None, None)  # The old buffers go first.
-            self._built = (key, self._schedule(size))
-        self._work, self._turns = work, {number: iter(range(count + size)) for number in self._numbers}
-        tickets = torch.zeros(size, device=self._mesh.device)
+            self._built = (None, None)  # Free the old buffers before allocating new ones.
+            self._built = (key, self._build_schedule(size))
+        self._run_stage, self._next_index = (
+            run_stage,
+            {stage: iter(range(count + size)) for stage in self._stages},
+        )
+        # torch splits these into its micro-batches. The real ones reach the stages by their index.
+        placeholders = torch.zeros(size, device=self._mesh.device)
         try:
             for _ in range(0, count, size):
                 self._built[1].step(
-                    *([tickets] if 0 in self._numbers else []), target=tickets, return_outputs=False
+                    *([placeholders] if 0 in self._stages else []), target=placeholders, return_outputs=False
                 )
         except RuntimeError as error:
             raise error.__cause__ or error from None  # torch wraps whatever a stage raises.
         finally:
-            self._work = None
+            self._run_stage = None
 
     def _capacity_for(self, rows: int) -> int:
-        """It never shrinks, so that the schedule is seldom built again."""
+        """The capacity never shrinks, so that the schedule is seldom built again."""
         return max(self._capacity, int(kernels.pipeline_padded_rows(rows)))
 
-    def _bytes_each(self, rows: int) -> int:
+    def _bytes_per_micro_batch(self, rows: int) -> int:
         ranks = self._mesh.layout.pipeline
-        ends = [ours + theirs for ours, theirs in zip(self._streams, [*self._streams[1:], 0], strict=True)]
-        streams = max(sum(ends[rank::ranks]) for rank in range(ranks))
-        return max(1, streams) * self._capacity_for(rows) * self._width * self._dtype.itemsize
+        per_stage = [
+            incoming + outgoing
+            for incoming, outgoing in zip(self._inputs, [*self._inputs[1:], 0], strict=True)
+        ]
+        tensors = max(sum(per_stage[rank::ranks]) for rank in range(ranks))
+        return max(1, tensors) * self._capacity_for(rows) * self._width * self._dtype.itemsize
 
     def _round_size(self, count: int, rows: int) -> int:
-        ranks, stages = self._mesh.layout.pipeline, len(self._numbers)
-        return int(kernels.pipeline_round_size(count, ranks, stages, self._bytes_each(rows)))
+        ranks, stages = self._mesh.layout.pipeline, len(self._stages)
+        return int(kernels.pipeline_round_size(count, ranks, stages, self._bytes_per_micro_batch(rows)))
 
-    def _schedule(self, size: int) -> Any:
-        def message(number: int) -> Tensor:
-            if number in (0, len(self._streams)):
+    def _build_schedule(self, size: int) -> Any:
+        def message(stage: int) -> Tensor:
+            if stage in (0, len(self._inputs)):
                 return torch.empty(1, device="meta")
-            shape = (self._streams[number], self._capacity, self._width)
+            shape = (self._inputs[stage], self._capacity, self._width)
             # Newer releases of torch send a gradient back only if this example asks for one.
             return torch.empty(shape, dtype=self._dtype, device="meta", requires_grad=True)
 
         stages: list[Any] = [
             PipelineStage(
-                _Stage(partial(self._forward, number)),
-                number,
-                len(self._streams),
+                _Stage(partial(self._forward, stage)),
+                stage,
+                len(self._inputs),
                 self._mesh.device,
-                input_args=message(number),
-                output_args=message(number + 1),
+                input_args=message(stage),
+                output_args=message(stage + 1),
                 group=self._mesh.pipeline,
             )
-            for number in self._numbers
+            for stage in self._stages
         ]
         loss = (lambda share, _: share.sum()) if torch.is_grad_enabled() else None
         if len(stages) == 1:
             return Schedule1F1B(stages[0], size, loss, scale_grads=False)
         return ScheduleInterleaved1F1B(stages, size, loss, scale_grads=False)
 
-    def _forward(self, number: int, message: Tensor) -> Tensor:
-        assert self._work
-        outgoing, loss = self._work(number, next(self._turns[number]), message.unbind() if number else ())
+    def _forward(self, stage: int, message: Tensor) -> Tensor:
+        assert self._run_stage
+        outgoing, loss = self._run_stage(
+            stage, next(self._next_index[stage]), message.unbind() if stage else ()
+        )
         if not outgoing:
             return loss.view(1)
         result = pad(torch.stack(list(outgoing)), (0, 0, 0, self._capacity - len(outgoing[0])))
@@ -119,7 +127,7 @@ class _Stage(nn.Module):
 
 
 class _WithLoss(Function):
-    """The backward pass that comes for the message also starts from a loss of this stage's own."""
+    """Passes a message on. Its backward pass also starts from the stage's own loss, the balance loss."""
 
     @staticmethod
     def forward(ctx: Any, message: Tensor, loss: Tensor) -> Any:

@@ -22,54 +22,58 @@ from tigon.runtime.host_group import COLLECTIVE_TIMEOUT, DistributedHostGroup, H
 
 @contextmanager
 def joined(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tuple[HostGroup, torch.device]]:
-    """A failure inside ends every rank's process, with one message."""
-    faulthandler.enable(2)  # The others can tell which rank has crashed, but not where.
+    """Makes this process a rank, and yields the job's host group and this rank's device.
+
+    A failure inside ends every rank's process, with one message.
+    """
+    faulthandler.enable(2)  # The other ranks can tell which rank has crashed, but not where.
     size, rank = variable("WORLD_SIZE"), variable("RANK")
     if rank >= size:
         raise TigonError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {size}.")
     by_tigon = LAUNCHED in os.environ
-    by_agent = by_tigon or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    agent_has_store = by_tigon or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     if on_one_node := is_on_one_node():
         os.environ.update(LOOPBACK_INTERFACES)
-    # Where torchrun hosts the store, it has chosen the address.
-    on_loopback = on_one_node and (by_tigon or not by_agent)
+    # Where torchrun serves the store, it has chosen the address.
+    on_loopback = on_one_node and (by_tigon or not agent_has_store)
     connect = partial(open_store, variable("MASTER_PORT"), timeout, on_loopback=on_loopback)
-    store = connect(hosts=rank == 0 and not by_agent)
-    store_host = "The launcher of rank 0" if by_agent else "Rank 0"
-    # A connection of its own, since one that waits for a key is locked meanwhile.
-    watch = Watchdog(connect(hosts=False), rank, size, timeout, store_host, speaks=not by_tigon)
+    store = connect(serves=rank == 0 and not agent_has_store)
+    store_owner = "The launcher of rank 0" if agent_has_store else "Rank 0"
+    # The watchdog gets its own connection, since one that waits for a key is locked meanwhile.
+    watchdog = Watchdog(connect(serves=False), rank, size, timeout, store_owner, prints=not by_tigon)
     own_name = f"Rank {rank} on {socket.gethostname()}"
     try:
         device = _device(on_gpu, backend, rank)
         backend = backend or ("nccl" if on_gpu else "gloo")
-        store.set_timeout(timedelta(seconds=2 * timeout + 60))  # The watch names whoever has not come.
+        # The watchdog should time out first, because it names the rank that has not joined.
+        store.set_timeout(timedelta(seconds=2 * timeout + 60))
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
         host_group = DistributedHostGroup(variable("LOCAL_WORLD_SIZE", size))
-        watch.meetings = lambda: host_group.meetings
-        stopped = None
+        watchdog.count_gathers = lambda: host_group.gathers
+        exit_request = None
         try:
             yield host_group, device
         except SystemExit as request:
-            stopped = request
+            exit_request = request
             traceback.clear_frames(request.__traceback__)
-        # The job's remains hold its groups, whose threads can abort the process while Python exits.
+        # Garbage from the job still holds its groups, whose threads can abort the process while Python exits.
         gc.collect()
         host_group.gather(None)
-        watch.stop()
-        host_group.gather(None)  # Only now may the store go.
+        watchdog.stop()
+        host_group.gather(None)  # Only after this barrier may the store close.
     except SharedError as error:
-        watch.fail(str(error))
+        watchdog.fail(str(error))
     except (TigonError, OSError) as error:
-        watch.fail(f"{own_name}: {error}")
+        watchdog.fail(f"{own_name}: {error}")
     except KeyboardInterrupt:
-        watch.fail(f"{own_name} was interrupted")
+        watchdog.fail(f"{own_name} was interrupted")
     except Exception as error:
-        watch.fail(
+        watchdog.fail(
             f"{own_name} has failed:\n{''.join(traceback.format_exception(error))}", may_be_another=True
         )
     dist.destroy_process_group()
-    if stopped:
-        raise stopped
+    if exit_request:
+        raise exit_request
 
 
 def _device(on_gpu: bool, backend: str | None, rank: int) -> torch.device:

@@ -1,4 +1,4 @@
-"""Gives each rank its part of every step. All ranks plan the whole step, and each decodes only its own."""
+"""Gives each rank its part of every step. All ranks plan the whole step, and each loads only its own."""
 
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -17,32 +17,38 @@ from tigon.runtime.host_group import HostGroup
 
 
 @dataclass(frozen=True)
-class _Dealing:
-    """A loader whose steps list the bad rows of all ranks. Ranks with one `place` get the same rows."""
+class _DistributedSampler:
+    """Wraps a loader so that it loads only the part of each step that belongs to `dp_rank`.
+
+    Ranks with the same data-parallel rank get the same rows. Every step lists the bad rows of all ranks.
+    """
 
     loader: Loader
     host_group: HostGroup
-    place: int
-    places: int
+    dp_rank: int
+    dp_size: int
 
     def load(self, steps: Iterable[PlannedStep]) -> Generator[LoadedStep, None, None]:
+        """Yields this rank's micro-batches of each step. All ranks must advance it together."""
         known: dict[int, tuple[int, int]] = {}  # For each step, its plan's checksum and count of faults.
 
-        def dealt() -> Iterator[PlannedStep]:
+        def own_steps() -> Iterator[PlannedStep]:
             for step in steps:
-                units = [unit for batch in step.micro_batches for unit in batch]
-                plan = repr([step.position, [entry.tokens for unit in units for entry in unit]])
+                items = [item for batch in step.micro_batches for item in batch]
+                plan = repr([step.position, [entry.tokens for item in items for entry in item]])
                 known[step.number] = zlib.crc32(plan.encode()), len(step.faults)
-                yield replace(step, micro_batches=self._own(units, len(step.micro_batches[0])))
+                yield replace(step, micro_batches=self._own_micro_batches(items, len(step.micro_batches[0])))
 
-        with closing(self.loader.load(dealt())) as loaded:
-            while step := self._next(loaded, known):
+        with closing(self.loader.load(own_steps())) as loaded:
+            while step := self._next_step(loaded, known):
                 yield step
 
-    def _own(self, units: Sequence[Unit], size: int) -> list[list[Unit]]:
+    def _own_micro_batches(self, items: Sequence[Unit], size: int) -> list[list[Unit]]:
         raise NotImplementedError
 
-    def _next(self, loaded: Iterator[LoadedStep], known: dict[int, tuple[int, int]]) -> LoadedStep | None:
+    def _next_step(
+        self, loaded: Iterator[LoadedStep], known: dict[int, tuple[int, int]]
+    ) -> LoadedStep | None:
         own: LoadedStep | None = None
 
         def fetch() -> tuple[int | None, Sequence[Reading]]:
@@ -65,8 +71,8 @@ class _Dealing:
         while bad := {fault.origin: fault for each in found for fault in each}:
             faults += bad.values()
             kept = [
-                [[e for e in unit if e.origin not in bad] for unit in units]
-                for units in planned.micro_batches
+                [[e for e in item if e.origin not in bad] for item in items]
+                for items in planned.micro_batches
             ]
             planned = replace(planned, micro_batches=kept, faults=())
             ((planned, batches),) = self.loader.load([planned])
@@ -75,22 +81,25 @@ class _Dealing:
 
 
 @dataclass(frozen=True)
-class BalancedSampler(_Dealing):
-    """Evens out the micro-batches' cost."""
+class BalancedSampler(_DistributedSampler):
+    """Divides a step's items among the ranks so that concurrent micro-batches have about the same `cost`."""
 
     cost: Callable[[Unit], float]
 
-    def _own(self, units: Sequence[Unit], size: int) -> list[list[Unit]]:
-        costs = torch.tensor([int(self.cost(unit)) for unit in units])
+    def _own_micro_batches(self, items: Sequence[Unit], size: int) -> list[list[Unit]]:
+        costs = torch.tensor([int(self.cost(item)) for item in items])
         batches: dict[int, list[Unit]] = {}
-        for unit, turn in zip(units, kernels.deal_units(costs, self.places, size).tolist(), strict=True):
-            if turn % self.places == self.place:
-                batches.setdefault(turn, []).append(unit)
-        return [batches[turn] for turn in sorted(batches)]
+        for item, position in zip(items, kernels.deal_units(costs, self.dp_size, size).tolist(), strict=True):
+            if position % self.dp_size == self.dp_rank:
+                batches.setdefault(position, []).append(item)
+        return [batches[position] for position in sorted(batches)]
 
 
-class PromptSampler(_Dealing):
-    """In turn, so that every rank has its part of each mini-batch. What a prompt will cost is not known."""
+class PromptSampler(_DistributedSampler):
+    """Divides a step's prompts round-robin, so that every rank has its part of each mini-batch.
 
-    def _own(self, units: Sequence[Unit], size: int) -> list[list[Unit]]:
-        return [[unit] for unit in units[self.place :: self.places]]
+    It cannot balance them, because the length of a prompt's completions is not known beforehand.
+    """
+
+    def _own_micro_batches(self, items: Sequence[Unit], size: int) -> list[list[Unit]]:
+        return [[item] for item in items[self.dp_rank :: self.dp_size]]

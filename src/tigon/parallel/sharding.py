@@ -1,4 +1,4 @@
-"""FSDP2 around chosen parameters of chosen modules. It sums gradients, where by default it would average."""
+"""Shards chosen parameters of chosen modules with FSDP2, which here sums gradients and does not average."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,15 +12,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 T = TypeVar("T")
-# FSDP's buffers for each element of a unit: its weights, their gradient, and a gradient in fp32. A layer
-# holds all three at once, and the next one's weights too.
+# The bytes of FSDP's buffers for each element of a unit. An embedding or a head needs its weights or their
+# gradient, and an fp32 gradient. A layer holds all three at once, and the next layer's weights too.
 END_BYTES, LAYER_BYTES = 6, 10
 
-Unit = tuple[nn.Module, ...]  # Modules that run in turn, and are gathered as one.
+FsdpUnit = tuple[nn.Module, ...]  # Modules that run one after another, and are gathered together.
 
 
 class _Root(nn.Module):
-    """Around all that a micro-batch does on a stage, which for DPO is two passes of the model."""
+    """FSDP's root module. It encloses all that a micro-batch does on a stage, such as DPO's two passes."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -30,28 +30,38 @@ class _Root(nn.Module):
         return work()
 
 
-def _mesh_of(group: ProcessGroup, device: torch.device) -> DeviceMesh:
-    """DTensor's caches keep a mesh for good, and its group must end with the job."""
+def _device_mesh_of(group: ProcessGroup, device: torch.device) -> DeviceMesh:
+    """Makes a mesh that does not keep the group alive, because DTensor's caches keep a mesh for ever."""
     mesh = DeviceMesh.from_group(group, device.type)
-    # Only torch.compile reads it. Other code finds the group by its name.
+    # Only torch.compile reads this registry. Other code finds the group by its name.
     getattr(mesh, "_pg_registry", {}).clear()
     return mesh
 
 
 class Sharding:
+    """The FSDP units of one model. With none, all that it does is to call the work that it is given."""
+
     def __init__(self, model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
         self.root: Any = _Root(model)
         self.sizes: list[tuple[int, int]] = []  # Each unit's elements, and those of them that train.
-        self.working_bytes = 0
+        self.working_bytes = 0  # The most that FSDP's buffers take at one time.
         self._units: list[Any] = []
         self._hooked: list[nn.Module] = []
         self._blocks: dict[Any, int] = {}  # The units that are layers of a stack, with their elements.
-        self.blocks_stay = self._model_stays = False
+        self._blocks_stay = self._model_stays = False
         self._device = device
         self._policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         self._group: ProcessGroup | None = None
 
-    def add(self, unit: Unit, parameters: Sequence[nn.Parameter], group: ProcessGroup | None) -> None:
+    def add(
+        self,
+        unit: FsdpUnit,
+        parameters: Sequence[nn.Parameter],
+        group: ProcessGroup | None,
+        *,
+        is_block: bool = False,
+    ) -> None:
+        """Shards these parameters of a unit over the group. A block is a layer of the text or the tower."""
         assert group
         self._group = group
         self.sizes.append(
@@ -59,35 +69,35 @@ class Sharding:
         )
         fully_shard(
             list(unit),
-            mesh=_mesh_of(group, self._device),
+            mesh=_device_mesh_of(group, self._device),
             mp_policy=self._policy,
             ignored_params={p for module in unit for p in module.parameters()} - set(parameters),
         )
         first: Any = unit[0]
-        is_end = isinstance(first, nn.Embedding | nn.Linear | _Root)
+        is_embedding_or_head = isinstance(first, nn.Embedding | nn.Linear | _Root)
         self.working_bytes = max(
-            self.working_bytes, self.sizes[-1][0] * (END_BYTES if is_end else LAYER_BYTES)
+            self.working_bytes, self.sizes[-1][0] * (END_BYTES if is_embedding_or_head else LAYER_BYTES)
         )
         if parameters:
             first.set_gradient_divide_factor(1.0)
             first.set_force_sum_reduction_for_comms(True)
         self._units.append(first)
         self._hooked += unit
-        if hasattr(first, "mlp"):
+        if is_block:
             self._blocks[first] = self.sizes[-1][0]
 
-    def close(self, runs: Iterable[Sequence[Any]]) -> None:
-        """Each of the `runs` lists blocks that always follow one another."""
+    def close(self, stacks: Iterable[Sequence[Any]]) -> None:
+        """Adds the root unit, and sets up prefetching within the `stacks` of consecutive blocks."""
         if self._units and self.root not in self._units:
             self.add((self.root,), [], self._group)
-        # The host does not always run ahead, since it waits for the experts' counts.
-        for run in runs:
-            units = [module for block in run for module in block.modules() if module in self._units]
+        # FSDP's implicit prefetch needs the host to run ahead, which waiting for token counts prevents.
+        for stack in stacks:
+            units = [module for block in stack for module in block.modules() if module in self._units]
             for unit, following in pairwise(units):
                 unit.set_modules_to_forward_prefetch([following])
 
     def run(self, work: Callable[[], T]) -> T:
-        """The backward pass must start from tensors in the result."""
+        """Runs forward passes under the root unit. The backward pass must start from the returned tensors."""
         return cast(T, self.root(work))
 
     def begin_step(self) -> None:
@@ -107,9 +117,9 @@ class Sharding:
         self.release()
 
     def _keep_gathered(self, keeps: bool) -> None:
-        """Whether weights stay gathered, and gradients add up unreduced, from one micro-batch to the next."""
+        """Sets whether weights stay gathered, and gradients unreduced, after a backward pass."""
         for unit in self._units:
-            stays = keeps or (self.blocks_stay and unit in self._blocks)
+            stays = keeps or (self._blocks_stay and unit in self._blocks)
             unit.set_reshard_after_backward(not stays, recurse=False)
             unit.set_requires_gradient_sync(not keeps, recurse=False)
 
@@ -121,17 +131,18 @@ class Sharding:
 
     @property
     def block_elements(self) -> int:
+        """The elements of all units that are blocks."""
         return sum(self._blocks.values())
 
     def gather_blocks_once(self) -> None:
-        """Their weights then stay until `release`, whenever their gradients are reduced."""
-        self.blocks_stay = True
+        """From now on, the blocks' weights stay gathered for a whole step. Their gradients do not."""
+        self._blocks_stay = True
         for unit in self._blocks:
             unit.set_reshard_after_forward(False, recurse=False)
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Inside, weights are whole and FSDP's hooks are off, so a pass can be captured."""
+        """Inside, weights are whole and FSDP's hooks are off, so a CUDA graph can capture a pass."""
         if not self._units:
             yield
             return
@@ -150,6 +161,6 @@ class Sharding:
             self.release()
 
     def release(self) -> None:
-        """What stayed gathered would miss the update."""
+        """Frees all gathered weights, which would otherwise miss the next update."""
         for unit in self._units:
             unit.reshard()

@@ -1,4 +1,4 @@
-"""Which part of a tensor a rank holds."""
+"""Describes the part of a tensor that a rank holds."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 
 def chunk_of(size: int, index: int, count: int) -> range:
-    """As `torch.chunk` and FSDP split, so the last ones may be short or empty."""
+    """Chunk `index` of `count`, as `torch.chunk` and FSDP split. The last ones may be short or empty."""
     step = -(-size // count)
     return range(size)[index * step : (index + 1) * step]
 
 
 @dataclass(frozen=True)
 class Box:
-    """A range along each dimension of `frame`, which is the tensor's shape or a finer view of it."""
+    """A region of a tensor: a range along each dimension of `frame`, its shape or a finer view of that."""
 
     frame: tuple[int, ...]
     ranges: tuple[range, ...]
@@ -31,15 +31,17 @@ class Box:
         return tuple(map(len, self.ranges))
 
     def split(self, dim: int, index: int, count: int) -> "Box":
+        """Chunk `index` of `count` of this region, along `dim`."""
         part, ranges = chunk_of(len(self.ranges[dim]), index, count), list(self.ranges)
         ranges[dim] = ranges[dim][part.start : part.stop]
         return Box(self.frame, tuple(ranges))
 
     def of(self, whole: Tensor) -> Tensor:
+        """The region's values in the whole tensor."""
         return whole.reshape(self.frame)[tuple(slice(part.start, part.stop) for part in self.ranges)]
 
     def runs(self) -> Iterator[range]:
-        """Its elements' places in the flattened tensor."""
+        """The contiguous ranges that the region covers in the flattened tensor."""
         cut = max((dim for dim, size in enumerate(self.frame) if self.shape[dim] < size), default=None)
         if cut is None:
             yield range(math.prod(self.frame))
@@ -52,24 +54,25 @@ class Box:
 
 @dataclass(frozen=True)
 class Shard:
-    """A parameter as a rank has it. It can be viewed in the ways that checkpoints store a bank of experts."""
+    """The part of a parameter that a rank holds."""
 
-    name: str  # The parameter's first.
-    shape: torch.Size  # of the whole
-    dtype: torch.dtype  # that the model computes with. The values may be its fp32 master.
+    name: str  # A tied parameter has the first of its names.
+    shape: torch.Size  # The shape of the whole parameter.
+    dtype: torch.dtype  # The dtype that the model computes with. The values may be an fp32 master.
     trains: bool
     box: Box
-    values: Tensor | None  # None if the rank has none of it
-    is_original: bool = True  # Of the ranks with the same values, one stores them and counts their gradient.
+    values: Tensor | None  # None if the rank holds none of it.
+    is_original: bool = True  # Of the ranks with the same values, one saves them and counts their gradient.
 
     def transposed(self) -> "Shard":
+        """Expert weights with each matrix transposed, as some checkpoints store them."""
         (experts, rows, columns), ranges = self.shape, self.box.ranges
         box = Box((experts, columns, rows), (ranges[0], ranges[2], ranges[1]))
         values = None if self.values is None else self.values.mT
         return replace(self, shape=torch.Size(box.frame), box=box, values=values)
 
     def expert(self, index: int, rows: range) -> "Shard":
-        """Some rows of one matrix. A bank is only ever split by expert."""
+        """Some rows of one expert's matrix, as other checkpoints store them. Ranks hold whole experts."""
         held, shape = self.box.ranges[0], torch.Size([len(rows), self.shape[2]])
         values = None
         if self.values is not None and index in held:
@@ -78,7 +81,7 @@ class Shard:
 
 
 def whole_shards(model: nn.Module) -> dict[str, Shard]:
-    """Under each of their names. A tied parameter's are one object."""
+    """Every parameter as one whole shard, by name. The names of a tied parameter map to one object."""
     shards = {
         p: Shard(name, p.shape, p.dtype, p.requires_grad, Box.whole(p.shape), p.detach())
         for name, p in model.named_parameters()
@@ -87,8 +90,10 @@ def whole_shards(model: nn.Module) -> dict[str, Shard]:
 
 
 def unmaterialized_like(parameter: Tensor, device: torch.device) -> Tensor:
+    """A tensor of the parameter's shape and dtype that has one element of storage."""
     return torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
 
 
 def is_unmaterialized(parameter: Tensor) -> bool:
+    """Whether the tensor came from `unmaterialized_like`."""
     return not any(parameter.stride())

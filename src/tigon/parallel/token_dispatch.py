@@ -1,9 +1,25 @@
-"""Expert parallelism: tokens visit the ranks that hold their experts, and the results come back.
+"""Expert parallelism: the all-to-all dispatch of tokens to their experts' ranks, and the combine of results.
 
-A token crosses to each other node once, and within a node to each rank once. Between ranks they go in two
-waves, so that one travels while the other is computed. The first has a size that all know beforehand, half of
-what is expected. The second takes the rest at its true size, which the host waits for while the GPU serves
-its own tokens and the first wave. The backward pass knows the sizes, and waits for nothing on the host.
+Each rank holds some of a layer's experts. It *dispatches* a token to every other rank that holds one of the
+token's top-k experts, once however many of them are there. That rank returns the weighted sum of its experts'
+outputs, and the token's own rank *combines* these sums with that of its own experts.
+
+An all-to-all needs its sizes on the host, but the routing is known only on the GPU. So that the GPU has work
+while the host waits for the sizes, the dispatch is split into two *chunks*:
+
+- The fixed chunk has the same number of *send slots* for every rank, half of what even routing would fill.
+  All ranks know that size beforehand, so it leaves at once. Slots that no token fills are padding.
+- The remainder chunk takes all other tokens, at its true size. No token is ever dropped.
+
+The forward pass then overlaps communication with compute like this:
+
+    compute         own tokens           | fixed chunk        | remainder          |                   | sum
+    communication   counts, fixed chunk  | remainder          | fixed chunk back   | remainder back    |
+
+The backward pass takes the same route with the sizes known, so its host never waits.
+
+Experts that span nodes are reached in two `AllToAllStage`s. A token first crosses to each other node once,
+and is then dispatched within that node, so the slow links carry it as seldom as possible.
 """
 
 import math
@@ -20,183 +36,236 @@ from torch.distributed import ProcessGroup
 
 from tigon.ops.experts import Choices, ExpertExecutor, TokenDispatcher
 from tigon.ops.library import kernels
+from tigon.runtime import heartbeat
 from tigon.runtime.streams import SideStream
 
-_LEAD_SHARE = 0.5
-_FIRST_ON_TICKET = 1  # csrc/kernels/address/address.h
+_FIXED_CHUNK_SHARE = 0.5  # The share of the expected tokens that the fixed chunk has slots for.
+# A received token numbers the receiver's experts from 1, and has 0 for a choice that lies elsewhere.
+_FIRST_RECEIVED_EXPERT = 1
 
 
 class AllToAllStage:
-    """One leg of the way. Each rank of the group leads to `experts` of `total`, through the `next` leg."""
+    """One level of the dispatch: an all-to-all over `group`, across nodes or within one.
+
+    Through each rank of the group a token reaches `experts` of the model's `total_experts`. They are that
+    rank's own, or those that the `next` stage reaches from there.
+    """
 
     def __init__(
         self,
         group: ProcessGroup,
         experts: int,
-        total: int,
+        total_experts: int,
         next: "AllToAllStage | None",
         device: torch.device,
     ) -> None:
         self.group, self.experts, self.next = group, experts, next
-        self._share = experts / total
-        self.aside = SideStream(device, priority=-1)
+        self._expert_share = experts / total_experts
+        self.side_stream = SideStream(device, priority=-1)
 
-    def mixing(self, rows: int) -> TokenDispatcher:
-        """All ranks must give the same `rows`. Any number is correct; the most that one has is best."""
-        return partial(self._around, rows)
+    def dispatcher(self, tokens: int) -> TokenDispatcher:
+        """Returns a function that extends a rank's own experts to those of all ranks.
 
-    def _around(self, rows: int, own: ExpertExecutor) -> ExpertExecutor:
-        return _Exchange(self, rows, self.next.mixing(rows)(own) if self.next else own)
+        `tokens` sizes the fixed chunk, so all ranks must give the same number. Any number gives the right
+        result, and the most tokens that a rank has gives the best speed.
+        """
+        return partial(self._wrap, tokens)
 
-    def first_wave(self, rows: int, top_k: int) -> tuple[int, int]:
-        """Its seats for each peer, and the most choices that one of them serves."""
-        if self.next:  # Between nodes, the work on this node's own tokens is long enough.
+    def fixed_chunk_limits(self, tokens: int, top_k: int) -> tuple[int, int]:
+        """The fixed chunk's send slots for each rank, and the most experts that a token in it may use there.
+
+        The second limit bounds the work that the chunk brings, so the receiver can allocate without a count.
+        """
+        if self.next:  # Across nodes, the work on this node's own tokens is long enough to hide the counts.
             return 0, top_k
-        visiting = 1 - (1 - self._share) ** top_k
-        return int(_LEAD_SHARE * rows * visiting), min(top_k, math.ceil(top_k * self._share / visiting))
+        chance_of_visit = 1 - (1 - self._expert_share) ** top_k
+        mean_choices = top_k * self._expert_share / chance_of_visit
+        return int(_FIXED_CHUNK_SHARE * tokens * chance_of_visit), min(top_k, math.ceil(mean_choices))
+
+    def _wrap(self, tokens: int, local: ExpertExecutor) -> ExpertExecutor:
+        return _DistributedExperts(self, tokens, self.next.dispatcher(tokens)(local) if self.next else local)
 
 
-class _Wave(NamedTuple):
-    seats: slice  # of the rows that leave
-    sent: list[int]
-    received: list[int]
-    pairs: int  # At most this many of the guests' choices fall here.
+class _Chunk(NamedTuple):
+    """One all-to-all's part of a dispatch."""
+
+    slots: slice  # Its send slots, which are ordered by destination.
+    send_counts: list[int]  # The rows that go to each rank.
+    receive_counts: list[int]  # The rows that come from each rank.
+    max_choices: int  # The received tokens choose this rank's experts at most this many times in all.
 
 
-class _Route:
-    """Who goes where. It is known on the device at once, and on the host once it has settled."""
+class _AllToAll:
+    """Asynchronous all-to-alls of several tensors with the same row counts. They start at construction."""
 
-    def __init__(self, hop: AllToAllStage, rows: int, choices: Choices) -> None:
-        self._group, peers, own = hop.group, hop.group.size(), hop.group.rank()
-        lead, light = hop.first_wave(rows, choices.experts.shape[1])
-        self.seat_of_visit, self._token_of_seat, self._tickets, leaving = kernels.address(
-            choices.experts, choices.weights, choices.first, hop.experts, peers, own, lead, light
-        )
-        self._counts = leaving.repeat(2, 1, 1)
-        work = dist.all_to_all_single(self._counts[1], self._counts[0], group=hop.group, async_op=True)
-        self._on_host = torch.empty(self._counts.shape, device="cpu", pin_memory=leaving.is_cuda)
-        with hop.aside:
-            work.wait()
-            self._on_host.copy_(self._counts, non_blocking=True)
-        self._counted = hop.aside.mark()
-        sizes = [lead * (peer != own) for peer in range(peers)]
-        self.waves = [_Wave(slice(0, sum(sizes)), sizes, sizes, light * sum(sizes))] if lead else []
-
-    def wait_for_update(self) -> None:
-        if self._counted:
-            self._counted.synchronize()
-        (sent, _), (received, pairs) = self._on_host.mT.int().tolist()
-        start = self.waves[0].seats.stop if self.waves else 0
-        self.waves.append(_Wave(slice(start, start + sum(sent)), sent, received, sum(pairs)))
-
-    def send_tokens(self, x: Tensor) -> "_Message":
-        """Those of the latest wave, with their weights and experts."""
-        wave = self.waves[-1]
-        return self._send(wave, [*self._packed(wave, [x]), self._tickets[wave.seats]])
-
-    def send_again(self, sources: Sequence[Tensor]) -> list["_Message"]:
-        return [self._send(wave, self._packed(wave, sources)) for wave in self.waves]
-
-    def send_back(self, wave: _Wave, results: Sequence[Tensor], homes: list[Tensor]) -> "_Message":
-        """The first wave makes the `homes`, which all fill."""
-        homes[:] = homes or [rows.new_empty(self.waves[-1].seats.stop, rows.shape[1]) for rows in results]
-        return _Message(self._group, results, wave.received, [home[wave.seats] for home in homes], wave.sent)
-
-    def forget_tickets(self) -> None:
-        del self._tickets
-
-    def _packed(self, wave: _Wave, sources: Sequence[Tensor]) -> list[Tensor]:
-        return [_picked(source, self._token_of_seat[wave.seats]) for source in sources]
-
-    def _send(self, wave: _Wave, parts: Sequence[Tensor]) -> "_Message":
-        places = [rows.new_empty(sum(wave.received), rows.shape[1]) for rows in parts]
-        return _Message(self._group, parts, wave.sent, places, wave.received)
-
-
-class _Message:
     def __init__(
         self,
         group: ProcessGroup,
-        parts: Sequence[Tensor],
-        sent: list[int],
-        places: list[Tensor],
-        received: list[int],
+        inputs: Sequence[Tensor],
+        send_counts: list[int],
+        outputs: list[Tensor],
+        receive_counts: list[int],
     ) -> None:
-        self._places = places
+        self._outputs = outputs
         self._works = [
-            dist.all_to_all_single(place, part, received, sent, group, async_op=True)
-            for place, part in zip(places, parts, strict=True)
+            dist.all_to_all_single(output, rows, receive_counts, send_counts, group, async_op=True)
+            for output, rows in zip(outputs, inputs, strict=True)
         ]
 
-    def receive(self) -> list[Tensor]:
+    @heartbeat.may_block
+    def wait(self) -> list[Tensor]:
+        """Returns the received tensors, and lets go of them so that they are freed after their last use."""
         while self._works:
             self._works.pop(0).wait()
-        places, self._places = self._places, []
-        return places
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+
+class _DispatchPlan:
+    """Which token goes in which send slot, for one layer and micro-batch.
+
+    The slots are assigned on the GPU. `chunks` starts with the fixed chunk, if the stage has one, and gains
+    the remainder in `wait_for_counts`.
+    """
+
+    @heartbeat.may_block
+    def __init__(self, stage: AllToAllStage, tokens: int, choices: Choices) -> None:
+        self._group, ranks, own = stage.group, stage.group.size(), stage.group.rank()
+        slots, max_choices = stage.fixed_chunk_limits(tokens, choices.experts.shape[1])
+        # `_slots_of_token` is [tokens, ranks], with -1 where a token does not go. For each slot,
+        # `_token_of_slot` has its token, and `_routing` that token's top-k weights and experts.
+        self._slots_of_token, self._token_of_slot, self._routing, counts = kernels.address(
+            choices.experts, choices.weights, choices.first, stage.experts, ranks, own, slots, max_choices
+        )
+
+        # The ranks exchange the remainder's counts of tokens and choices: row 0 is sent, and row 1 received.
+        self._counts = counts.repeat(2, 1, 1)
+        work = dist.all_to_all_single(self._counts[1], self._counts[0], group=stage.group, async_op=True)
+        self._host_counts = torch.empty(self._counts.shape, device="cpu", pin_memory=counts.is_cuda)
+        with stage.side_stream:
+            work.wait()
+            self._host_counts.copy_(self._counts, non_blocking=True)
+        self._counts_copied = stage.side_stream.record_event()
+
+        sizes = [slots * (rank != own) for rank in range(ranks)]
+        self.chunks = [_Chunk(slice(0, sum(sizes)), sizes, sizes, max_choices * sum(sizes))] if slots else []
+
+    def wait_for_counts(self) -> None:
+        """Blocks the host until it knows the size of the remainder chunk, and appends that chunk."""
+        if self._counts_copied:
+            self._counts_copied.synchronize()
+        (sent, _), (received, choices) = self._host_counts.mT.int().tolist()
+        start = self.chunks[0].slots.stop if self.chunks else 0
+        self.chunks.append(_Chunk(slice(start, start + sum(sent)), sent, received, sum(choices)))
+
+    def dispatch_tokens(self, x: Tensor) -> _AllToAll:
+        """Sends the tokens of the latest chunk, with their routing."""
+        chunk = self.chunks[-1]
+        return self._dispatch(chunk, [*self._fill_slots(chunk, [x]), self._routing[chunk.slots]])
+
+    def dispatch_again(self, sources: Sequence[Tensor]) -> list[_AllToAll]:
+        """Sends the same tokens' rows of other tensors, such as gradients, a chunk at a time."""
+        return [self._dispatch(chunk, self._fill_slots(chunk, sources)) for chunk in self.chunks]
+
+    def send_back(self, chunk: _Chunk, results: Sequence[Tensor], buffers: list[Tensor]) -> _AllToAll:
+        """Returns each received row's results to the slot that it came from.
+
+        `buffers` has a tensor for each result, with a row for each slot. The first chunk allocates them.
+        """
+        slots = self.chunks[-1].slots.stop
+        buffers[:] = buffers or [rows.new_empty(slots, rows.shape[1]) for rows in results]
+        outputs = [buffer[chunk.slots] for buffer in buffers]
+        return _AllToAll(self._group, results, chunk.receive_counts, outputs, chunk.send_counts)
+
+    def combine(self, returned: Tensor, own: Tensor) -> Tensor:
+        """Adds to each token's `own` result the rows that were `returned` to its slots."""
+        return _gather_rows(returned, self._slots_of_token, own)
+
+    def free_routing(self) -> None:
+        """The plan lives until the backward pass, which does not send the routing again."""
+        del self._routing
+
+    def _fill_slots(self, chunk: _Chunk, sources: Sequence[Tensor]) -> list[Tensor]:
+        return [_gather_rows(source, self._token_of_slot[chunk.slots]) for source in sources]
+
+    def _dispatch(self, chunk: _Chunk, inputs: Sequence[Tensor]) -> _AllToAll:
+        outputs = [rows.new_empty(sum(chunk.receive_counts), rows.shape[1]) for rows in inputs]
+        return _AllToAll(self._group, inputs, chunk.send_counts, outputs, chunk.receive_counts)
 
 
 @dataclass(frozen=True)
-class _Exchange:
-    """Unless the guests' rows are kept, the backward pass sends them again."""
+class _DistributedExperts:
+    """An `ExpertExecutor` for all experts that a stage reaches. `local` runs this rank's part of them.
 
-    hop: AllToAllStage
-    rows: int
-    inner: ExpertExecutor
+    If `kept` is given, the received tokens are saved in it. Otherwise the backward pass sends them again.
+    """
+
+    stage: AllToAllStage
+    tokens: int
+    local: ExpertExecutor
 
     def forward(
         self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
     ) -> tuple[Tensor, Any]:
-        hop, route = self.hop, _Route(self.hop, self.rows, choices)
-        enter_on_rank0 = route.send_tokens(x) if route.waves else None
-        own = Choices(choices.experts, choices.weights, choices.first + hop.group.rank() * hop.experts)
-        # With no count, the pre-activation of its own tokens would be kept at the size of the worst case.
-        result, own_memo = self.inner.forward(x, own, residual, kept if hop.next else None)
-        served = [self._serve(route.waves[0], enter_on_rank0, kept)] if enter_on_rank0 else []
-        route.wait_for_update()
-        # On the main stream it would queue behind all that work. What the side stream allocates is safe to
-        # use again there, since each exchange begins by making it wait for the main one.
-        with hop.aside:
-            following = route.send_tokens(x)
-        route.forget_tickets()
-        homes: list[Tensor] = []
-        returning = [route.send_back(route.waves[0], [y], homes) for y, _ in served]
-        served.append(self._serve(route.waves[-1], following, kept))
-        returning.append(route.send_back(route.waves[-1], [served[-1][0]], homes))
-        for message in returning:
-            message.receive()
-        return _picked(homes[0], route.seat_of_visit, result), (route, own_memo, [memo for _, memo in served])
+        stage, plan = self.stage, _DispatchPlan(self.stage, self.tokens, choices)
+        fixed = plan.dispatch_tokens(x) if plan.chunks else None
+
+        # While the fixed chunk travels, this rank's own tokens go through its experts. How many choose them
+        # is not known, so their pre-activation is not kept, which would take the worst case's memory.
+        own = Choices(choices.experts, choices.weights, choices.first + stage.group.rank() * stage.experts)
+        own_result, own_memo = self.local.forward(x, own, residual, kept if stage.next else None)
+        computed = [self._compute_received(plan.chunks[0], fixed, kept)] if fixed else []
+
+        # The remainder leaves from the side stream, or it would queue behind all that compute. Memory that
+        # this stream allocates is safe to reuse there, since each dispatch first makes it wait for the main.
+        plan.wait_for_counts()
+        with stage.side_stream:
+            remainder = plan.dispatch_tokens(x)
+        plan.free_routing()
+
+        # The fixed chunk's results travel back while the remainder is computed.
+        returned: list[Tensor] = []
+        transfers = [plan.send_back(plan.chunks[0], [y], returned) for y, _ in computed]
+        computed.append(self._compute_received(plan.chunks[-1], remainder, kept))
+        transfers.append(plan.send_back(plan.chunks[-1], [computed[-1][0]], returned))
+        for transfer in transfers:
+            transfer.wait()
+        return plan.combine(returned[0], own_result), (plan, own_memo, [memo for _, memo in computed])
 
     def backward(
         self, memo: Any, x: Tensor, grad_y: Tensor, kept: Iterator[Tensor] | None
     ) -> Sequence[Tensor]:
-        route, own_memo, memos = memo
-        messages = route.send_again((grad_y, x) if kept is None else (grad_y,))
-        returning = []
-        homes: list[Tensor] = []
-        # The experts' own gradients come last, and so hide the last wave's way back.
-        with self.inner.together():
-            own = self.inner.backward(own_memo, x, grad_y, kept if self.hop.next else None)
-            for wave, message, wave_memo in zip(route.waves, messages, memos, strict=True):
-                grad_rows, *sent_again = message.receive()
+        plan, own_memo, chunk_memos = memo
+        dispatched = plan.dispatch_again((grad_y, x) if kept is None else (grad_y,))
+        transfers = []
+        returned: list[Tensor] = []
+        # The wgrad GEMMs run at the end of this block, and so hide the last chunk's way back.
+        with self.local.together():
+            own_grads = self.local.backward(own_memo, x, grad_y, kept if self.stage.next else None)
+            for chunk, transfer, chunk_memo in zip(plan.chunks, dispatched, chunk_memos, strict=True):
+                grad_rows, *sent_again = transfer.wait()
                 rows = sent_again[0] if kept is None else next(kept)
-                grads = self.inner.backward(wave_memo, rows, grad_rows, kept)
-                returning.append(route.send_back(wave, grads, homes))
-        for message in returning:
-            message.receive()
-        return [_picked(home, route.seat_of_visit, base) for home, base in zip(homes, own, strict=True)]
+                grads = self.local.backward(chunk_memo, rows, grad_rows, kept)
+                transfers.append(plan.send_back(chunk, grads, returned))
+        for transfer in transfers:
+            transfer.wait()
+        return [plan.combine(others, own) for others, own in zip(returned, own_grads, strict=True)]
 
     def together(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _serve(self, wave: _Wave, message: _Message, kept: list[Tensor] | None) -> tuple[Tensor, Any]:
-        rows, tickets = message.receive()
+    def _compute_received(
+        self, chunk: _Chunk, transfer: _AllToAll, kept: list[Tensor] | None
+    ) -> tuple[Tensor, Any]:
+        rows, routing = transfer.wait()
         if kept is not None:
             kept.append(rows)
-        weights, chosen = tickets.chunk(2, 1)
-        guests = Choices(chosen.int(), weights.contiguous(), _FIRST_ON_TICKET, wave.pairs)
-        return self.inner.forward(rows, guests, None, kept)
+        weights, experts = routing.chunk(2, 1)
+        choices = Choices(experts.int(), weights.contiguous(), _FIRST_RECEIVED_EXPERT, chunk.max_choices)
+        return self.local.forward(rows, choices, None, kept)
 
 
-def _picked(source: Tensor, index: Tensor, base: Tensor | None = None) -> Tensor:
-    picked: Tensor = kernels.gather_rows(source, index, None, base, source.dtype)
-    return picked
+def _gather_rows(source: Tensor, index: Tensor, base: Tensor | None = None) -> Tensor:
+    """For each row of `index`, the sum of the rows of `source` that it names, plus that row of `base`."""
+    gathered: Tensor = kernels.gather_rows(source, index, None, base, source.dtype)
+    return gathered

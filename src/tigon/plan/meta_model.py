@@ -135,7 +135,7 @@ def _subject_of(model_config: PreTrainedConfig) -> Subject:
         dims.kv_heads,
         dims.experts,
         unsplittable="its projections have biases" if spec.has_output_biases(model_config) else None,
-        width=dims.hidden_size,
-        injections=dims.deepstack_layers,
-        recurrent_heads=dims.linear_key_heads,
+        hidden_size=dims.hidden_size,
+        deepstack_layers=dims.deepstack_layers,
+        linear_key_heads=dims.linear_key_heads,
     )

@@ -157,7 +157,7 @@ def _layout_fields(layout: Layout, layers: int) -> dict[str, object]:
         "context": layout.context,
         "expert": layout.expert,
         "shard": layout.shard,
-        "expert_shard": layout.bank_shard,
+        "expert_shard": layout.expert_shard,
         "stages": [len(stage) for stage in layout.stages(layers)] if layout.stage_layers else [],
     }
 

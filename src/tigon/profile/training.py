@@ -57,7 +57,7 @@ def profile_training(
     layout = step.mesh.layout
     rates = Rates.of(device, torch.float32 if config.step_precision == "fp32" else torch.bfloat16)
     trained = sum(parameter.numel() for parameter in step.trained.values())
-    share = 1 / (layout.pipeline * layout.sharing)
+    share = 1 / (layout.pipeline * layout.sequence_ranks)
     roofline = Roofline(rates, step.count_for_limit, trained, config.step_precision != "pure_bf16", share)
     records: list[StepRecord] = []
     queue = StepQueue(step, replace(job.schedule, factor_after=lambda _: 0.0), device, records.append)
@@ -239,7 +239,10 @@ def _run_facts(
     if step.settings.recompute in ("auto", "none"):
         return facts
     # A pipeline's stage has fewer layers, and proportionally more micro-batches in flight.
-    kept = max(planner.plan(batch, step.memory.budget).needed_bytes for batch in batches) // layout.sharing
+    kept = (
+        max(planner.plan(batch, step.memory.budget).needed_bytes for batch in batches)
+        // layout.sequence_ranks
+    )
     is_hinted = config.gradient_checkpointing and not facts.on_gpu
     changes = ["gradient_checkpointing: false"] * is_hinted + ["recompute: auto"] * (
         config.recompute != "auto"

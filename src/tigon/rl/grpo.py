@@ -54,7 +54,7 @@ class GrpoStep:
     ) -> StepResult:
         """Completes the prompts and trains on them. Ranks that share micro-batches pass the same prompts."""
         step, settings = self.step, self._settings
-        rank, ranks = step.sharing
+        rank, ranks = step.mesh.index("context"), step.mesh.layout.context
         local_prompts = prompts[rank::ranks]
         groups = self.generator.generate(local_prompts, self.params, step.settings.seed)
         if self.on_rollout:
@@ -72,7 +72,7 @@ class GrpoStep:
         if self.failures:
             self.failures.add(means["reward_failures"], all_errors)
 
-        groups_by_rank = step.among_sharers(groups)
+        groups_by_rank = step.mesh.gather_over_context(groups)
         global_prompts = 1 + max(chain(*numbers), default=0)
         mini_batches: list[list[Episode]] = [[] for _ in range(settings.mini_batches)]
         for index, prompt in enumerate(prompts):
@@ -125,7 +125,7 @@ class GrpoStep:
             *(loss_divisor(each, settings) for each in mini_batches),
         ]
         # Ranks that share micro-batches hold the same episodes, so only the first of them counts.
-        gathered = self.host_group.gather(local if step.sharing[0] == 0 else [0] * len(local))
+        gathered = self.host_group.gather(local if step.mesh.index("context") == 0 else [0] * len(local))
         total, count, scored_tokens, kept_tokens, *rest = map(sum, zip(*gathered, strict=True))
         mean_correction = total / count if count else 1.0
         normalizer = mean_correction if settings.normalizes_correction else 1.0

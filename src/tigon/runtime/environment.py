@@ -11,6 +11,7 @@ LOOPBACK_INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def variable(name: str, default: int | None = None) -> int:
+    """Reads a whole number from the environment. Without a default, the variable must be set."""
     value = os.environ.get(name) or default
     if value is None:
         raise TigonError(f"WORLD_SIZE is set, but {name} is not. Start the processes with torchrun.")

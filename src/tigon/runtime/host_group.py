@@ -1,4 +1,4 @@
-"""The job's processes as hosts: small agreements that never wait for a GPU."""
+"""Collectives on Python objects between the job's processes. They never wait for a GPU."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,51 +13,54 @@ from tigon.runtime import heartbeat
 
 T = TypeVar("T")
 
-# The watch ends a run that is stuck, and can tell that from one that waits for slow work.
+# Collectives hardly time out, because the watchdog can tell a stuck run from one that waits for slow work.
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 class HostGroup:
-    """One process alone. In a larger team, all must make the same calls in the same order."""
+    """The group of a single process. In a larger group, all ranks must make the same calls in order."""
 
-    rank, size, node = 0, 1, 1
+    rank, size, node = 0, 1, 1  # `node` is the number of ranks in each node.
 
     @property
     def is_rank0(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
+        """Returns every rank's value, in the order of the ranks."""
         return [value]
 
     def aside(self) -> "HostGroup":
-        """The same ranks, for another thread."""
+        """Returns a new group of the same ranks, whose calls another thread may make at any time."""
         return self
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If one fails, all do."""
+        """Runs `work` on every rank, and returns all their results. If one fails, all raise."""
         return [work()]
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
-        """Only the first rank works, and all get its result or its failure."""
+        """Runs `work` on rank 0 alone, and gives every rank its result or its failure."""
         return cast(T, self.each(work if self.is_rank0 else lambda: None)[0])
 
     @contextmanager
     def enter_on_rank0(self, enter: Callable[[], Any]) -> Iterator[Any]:
-        """A context manager that only the first rank enters."""
+        """Enters a context manager on rank 0 alone, and yields its value on every rank."""
         with ExitStack() as stack:
             yield self.run_on_rank0(lambda: stack.enter_context(enter()))
 
 
 class DistributedHostGroup(HostGroup):
+    """All ranks of the job, over a gloo process group of their own."""
+
     def __init__(self, node: int) -> None:
         self.rank, self.size, self.node = dist.get_rank(), dist.get_world_size(), node
-        self.meetings = 0
-        # torch holds it until the job ends. Held any longer, its threads could ask for the GIL while Python
-        # exits, which aborts the process.
+        self.gathers = 0  # The watchdog compares these counts, to find the rank that is behind.
+        # torch holds the group until the job ends. If it lived longer, its threads could ask for the GIL
+        # while Python exits, which aborts the process.
         self._group = weakref.ref(dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT))
 
     def gather(self, value: T) -> list[T]:
-        self.meetings += 1
+        self.gathers += 1
         values = [value] * self.size
         dist.all_gather_object(values, value, self._group())
         heartbeat.beat()
@@ -72,8 +75,8 @@ class DistributedHostGroup(HostGroup):
             result = work()
         except Exception as error:
             failure = error
-        is_foreseen = isinstance(failure, TigonError | OSError)
-        outcomes = self.gather((result, failure and (str(failure) if is_foreseen else repr(failure))))
+        is_expected = isinstance(failure, TigonError | OSError)
+        outcomes = self.gather((result, failure and (str(failure) if is_expected else repr(failure))))
         if failed := [rank for rank, (_, cause) in enumerate(outcomes) if cause]:
             place = "" if failed == [0] or len(failed) == self.size else f"On rank {failed[0]}: "
             raise SharedError(f"{place}{outcomes[failed[0]][1]}") from failure

@@ -1,6 +1,6 @@
-"""Moves what blocks keep for the backward pass to host memory and back, while other blocks compute.
+"""Activation offloading: moves blocks' saved tensors to host memory and back while other blocks compute.
 
-A block's tensors leave during the next block's forward pass, and return during that block's backward pass.
+A block's tensors are copied out in the next block's forward pass, and back in that block's backward pass.
 Their device memory is freed only after the compute stream has waited for the copy, so the allocator needs no
 events, and the peak does not depend on how far the host runs ahead.
 """
@@ -25,6 +25,7 @@ _NO_HOST_MEMORY = (
 
 
 def host_buffer(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Allocates host memory that is pinned for `device`, or raises if the host has too little."""
     # Past this the system would kill the process rather than fail the allocation.
     if size * dtype.itemsize + _HOST_MARGIN_BYTES > _free_host_bytes():
         raise TigonError(_NO_HOST_MEMORY)
@@ -45,27 +46,33 @@ def _free_host_bytes() -> int:
 
 
 def new_stream(device: torch.device) -> Any:
-    """On the CPU, one that runs everything at once."""
+    """Returns a new CUDA stream, or on the CPU a stand-in that runs everything at once."""
     return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
 
 
-class _Kept:
+class _SavedTensor:
+    """A tensor that autograd has saved. While it is offloaded, `tensor` is None and `host` has it."""
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Tensor | None = tensor.detach()
         self.host = self.tensor
 
 
 class _Block:
+    """The saved tensors of one block's forward pass."""
+
     def __init__(self, previous: "_Block | None") -> None:
         self.previous = previous
         # Autograd alone holds them, and so frees each when its gradient is done.
-        self.kept: weakref.WeakValueDictionary[object, _Kept] = weakref.WeakValueDictionary()
-        self.arriving: list[_Kept] = []
-        self.arrived: Any = None
-        self.is_away = False
+        self.saved: weakref.WeakValueDictionary[object, _SavedTensor] = weakref.WeakValueDictionary()
+        self.prefetching: list[_SavedTensor] = []
+        self.prefetched: Any = None
+        self.is_offloaded = False
 
 
 class ActivationOffload:
+    """Offloads the saved tensors of at least `smallest_bytes`, for one micro-batch at a time."""
+
     def __init__(self, device: torch.device, smallest_bytes: int = 2**20) -> None:
         self._device = device
         self._smallest_bytes = smallest_bytes
@@ -78,8 +85,9 @@ class ActivationOffload:
 
     @contextmanager
     def block(self) -> Iterator[None]:
+        """Wraps a block's forward pass, and meanwhile offloads the tensors of the block before."""
         previous, block = self._last, _Block(self._last)
-        leaving = self._send(previous) if previous else []
+        offloading = self._offload(previous) if previous else []
         try:
             with torch.autograd.graph.saved_tensors_hooks(
                 lambda tensor: self._pack(block, tensor), self._unpack
@@ -87,12 +95,12 @@ class ActivationOffload:
                 yield
         finally:
             self._compute.wait_stream(self._stream)
-        for kept in leaving:
-            kept.tensor = None
+        for saved in offloading:
+            saved.tensor = None
         self._last = block
 
     def finish(self) -> None:
-        """After the backward pass."""
+        """Call this after the micro-batch's backward pass, to reuse the host buffers."""
         self._compute.wait_stream(self._stream)
         self._last, self._used = None, 0
 
@@ -100,45 +108,47 @@ class ActivationOffload:
     def _compute(self) -> Any:
         return self._backend.current_stream(self._device)
 
-    def _pack(self, block: _Block, tensor: Tensor) -> Tensor | tuple[_Block, _Kept]:
+    def _pack(self, block: _Block, tensor: Tensor) -> Tensor | tuple[_Block, _SavedTensor]:
         is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
         if is_weight or tensor.nbytes < self._smallest_bytes or not tensor.is_contiguous():
             return tensor.detach()
-        return block, block.kept.setdefault((tensor.data_ptr(), tensor.shape, tensor.dtype), _Kept(tensor))
+        return block, block.saved.setdefault(
+            (tensor.data_ptr(), tensor.shape, tensor.dtype), _SavedTensor(tensor)
+        )
 
-    def _unpack(self, packed: Tensor | tuple[_Block, _Kept]) -> Tensor:
+    def _unpack(self, packed: Tensor | tuple[_Block, _SavedTensor]) -> Tensor:
         if isinstance(packed, Tensor):
             return packed
-        block, kept = packed
-        self._fetch(block)
-        if block.arriving:
-            self._compute.wait_event(block.arrived)
-            block.arriving = []
+        block, saved = packed
+        self._prefetch(block)
+        if block.prefetching:
+            self._compute.wait_event(block.prefetched)
+            block.prefetching = []
         if block.previous is not None:
-            self._fetch(block.previous)
-        assert kept.tensor is not None
-        return kept.tensor
+            self._prefetch(block.previous)
+        assert saved.tensor is not None
+        return saved.tensor
 
-    def _send(self, block: _Block) -> list[_Kept]:
-        leaving = list(block.kept.values())
+    def _offload(self, block: _Block) -> list[_SavedTensor]:
+        offloading = list(block.saved.values())
         self._stream.wait_stream(self._compute)
         with self._backend.stream(self._stream):
-            for kept in leaving:
-                assert kept.tensor is not None
-                kept.host = self._next_buffer(kept.tensor).copy_(kept.tensor, non_blocking=True)
-        block.is_away = True
-        return leaving
+            for saved in offloading:
+                assert saved.tensor is not None
+                saved.host = self._next_buffer(saved.tensor).copy_(saved.tensor, non_blocking=True)
+        block.is_offloaded = True
+        return offloading
 
-    def _fetch(self, block: _Block) -> None:
-        if not block.is_away:
+    def _prefetch(self, block: _Block) -> None:
+        if not block.is_offloaded:
             return
-        block.is_away, block.arriving = False, list(block.kept.values())
-        places = [torch.empty_like(kept.host, device=self._device) for kept in block.arriving]
+        block.is_offloaded, block.prefetching = False, list(block.saved.values())
+        targets = [torch.empty_like(saved.host, device=self._device) for saved in block.prefetching]
         self._stream.wait_stream(self._compute)
         with self._backend.stream(self._stream):
-            for kept, place in zip(block.arriving, places, strict=True):
-                kept.tensor = place.copy_(kept.host, non_blocking=True)
-        block.arrived = self._stream.record_event()
+            for saved, target in zip(block.prefetching, targets, strict=True):
+                saved.tensor = target.copy_(saved.host, non_blocking=True)
+        block.prefetched = self._stream.record_event()
 
     def _next_buffer(self, like: Tensor) -> Tensor:
         index, self._used = self._used, self._used + 1

@@ -1,10 +1,10 @@
-"""A second CUDA stream, at a small part of the host time that torch.cuda.stream takes to switch."""
+"""A second CUDA stream, which takes far less host time to switch to than `torch.cuda.stream` does."""
 
 import torch
 
 
 class SideStream:
-    """Work inside `with` goes to it. On the CPU it does nothing."""
+    """A stream that receives the work launched inside `with`. On the CPU it does nothing."""
 
     def __init__(self, device: torch.device, priority: int = 0) -> None:
         self._stream = torch.cuda.Stream(device, priority) if device.type == "cuda" else None
@@ -19,18 +19,19 @@ class SideStream:
         if self._before is not None:
             torch.cuda.set_stream(self._before)
 
-    def catch_up(self) -> None:
-        """What it is given from now on follows all that the current stream has been given."""
+    def wait_for_current(self) -> None:
+        """Makes this stream wait for all that the current stream has been given."""
         if self._stream is not None:
             self._stream.wait_stream(self._current())
 
-    def mark(self) -> torch.cuda.Event | None:
+    def record_event(self) -> torch.cuda.Event | None:
+        """Records an event after all that this stream has been given."""
         return None if self._stream is None else self._stream.record_event()
 
-    def join(self, mark: torch.cuda.Event | None) -> None:
-        """The current stream waits for the mark."""
-        if mark is not None:
-            mark.wait(self._current())
+    def make_current_wait(self, event: torch.cuda.Event | None) -> None:
+        """Makes the current stream wait for an event from `record_event`."""
+        if event is not None:
+            event.wait(self._current())
 
     def _current(self) -> torch.cuda.Stream:
         assert self._stream is not None

@@ -72,7 +72,7 @@ class RunGeneration:
             on_rollout=CompletionLog(config, generator, schedule, self._say) if host_group.is_rank0 else None,
             failures=failures,
         )
-        ranks_per_batch = step.sharing[1]
+        ranks_per_batch = step.mesh.layout.context
         loader = self._loader(host_group.rank // ranks_per_batch, host_group.size // ranks_per_batch)
         self.rewards.trainer_state["max_steps"] = schedule.total_steps
         return grpo, RolloutLoader(loader, self.rewards, failures)
