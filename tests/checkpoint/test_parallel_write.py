@@ -10,7 +10,7 @@ import torch
 
 from support.runs import tensors_in
 from tigon.checkpoint import parallel_write, writer
-from tigon.checkpoint.writer import Entry, write_files
+from tigon.checkpoint.writer import TensorEntry, write_files
 from tigon.parallel.shards import Box
 from tigon.runtime.host_group import DistributedHostGroup
 from tigon.runtime.publishing import draft_in
@@ -40,7 +40,9 @@ def write_on_ranks(folders, tensors, absent=None):
         local.host_group, entries = ThreadHostGroup(rank, barrier, slots), {}
         for name, (whole, dim) in tensors.items():
             box = Box.whole(whole.shape).split(dim, rank, RANKS)
-            entries[name] = Entry(whole.shape, whole.dtype, [box.of(whole)].copy, True, box, rank != absent)
+            entries[name] = TensorEntry(
+                whole.shape, whole.dtype, [box.of(whole)].copy, True, box, rank != absent
+            )
         names = list(entries)
         files = {f"{n}.safetensors": {name: entries[name] for name in names[n::2]} for n in range(2)}
         write_files(folders[rank], files, host_group=local.host_group)

@@ -25,7 +25,7 @@ SHORT = "max_steps=2 lora_target=all,experts"
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """`a` and `b` are trained on the base, and `ab` goes on with `b` on top of `a`."""
+    """`a` and `b` are trained on the base, and `ab` continues `b` on top of `a`."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         folder = enter_copy(tmp_path_factory.mktemp("trained") / "project", monkeypatch)
         run("a", f"{SHORT} additional_target=lm_head,input_layernorm")

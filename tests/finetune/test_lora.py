@@ -23,7 +23,7 @@ from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.finetune.lora import add_adapters
 from tigon.finetune.param_groups import untrained_component_notes
-from tigon.train import setup as job_module
+from tigon.train import setup
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 CPU = torch.device("cpu")
@@ -137,14 +137,14 @@ def test_whole_modules_inside_the_blocks_send_their_gradients_to_the_buffers():
     assert trained(step).keys() == step.gradients().keys()
 
 
-def test_dense_layers_of_a_mixture_do_not_drag_the_experts_in():
+def test_targeting_an_moe_models_dense_layers_leaves_the_experts_out():
     model = build("qwen3_moe", mlp_only_layers=[1])
     add_adapters(model, Lora(), StepSettings())
     names = [name for name, _ in model.named_parameters() if ".lora_" in name]
     assert any("layers.1.mlp.gate_proj" in name for name in names) and not any("experts" in n for n in names)
 
 
-def test_freeze_trains_an_unfrozen_projector_and_names_an_idle_tower():
+def test_freeze_trains_an_unfrozen_projector_and_names_an_untrained_tower():
     step = make_step("qwen3_vl", LastLayers(), **UNFROZEN)
     assert {name.split(".")[2] for name in trained(step) if ".visual." in name} == {"merger"}
     assert [note.split(" is ")[0] for note in untrained_component_notes(step.groups)] == ["the vision tower"]
@@ -179,7 +179,7 @@ def tune(shared, write_release, tigon_train, tmp_path, monkeypatch):
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     steps = []
     monkeypatch.setattr(
-        job_module,
+        setup,
         "TrainingStep",
         lambda *given, **named: steps.append(TrainingStep(*given, **named)) or steps[-1],
     )
@@ -222,7 +222,7 @@ def merge(tmp_path):
         ("llama", {"tied": True, "additional_target": "embed_tokens,norm"}),
         ("qwen3", {"use_dora": True}),
     ],
-    ids=["released_banks", "separate_experts", "one_bank", "tied_head", "whole_modules", "dora"],
+    ids=["stacked_experts", "separate_experts", "one_expert_weight", "tied_head", "whole_modules", "dora"],
 )
 def test_the_engine_pefts_reload_and_the_merged_model_agree(tune, merge, tmp_path, model_type, settings):
     folder, ours = tune(model_type, **settings)
@@ -281,9 +281,9 @@ def test_export_refuses_what_it_would_get_wrong(tune, merge, tmp_path):
         save_file(changed, path)
         with pytest.raises(TigonError, match=message):
             merge()
-    described = json.loads((tmp_path / "out/adapter_config.json").read_text())
+    config = json.loads((tmp_path / "out/adapter_config.json").read_text())
     for change in ({"init_lora_weights": "pissa"}, {"layer_replication": [[0, 2], [1, 2]]}, {}):
-        (tmp_path / "out/adapter_config.json").write_text(json.dumps(described | change))
+        (tmp_path / "out/adapter_config.json").write_text(json.dumps(config | change))
         with pytest.raises(TigonError, match="changes the model under it" if change else "does not fit"):
             merge()
     path.write_bytes(b"cut short")

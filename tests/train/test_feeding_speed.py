@@ -67,7 +67,7 @@ def test_jpeg_files_keep_the_benchmarks_speed(shared, tigon_train, tmp_path, dev
     )
 
     # A step is reported once the next is queued, so the last one's time is short.
-    first, *_, last = trainers[0].history.marks[WARM_UP_STEPS - 1 : -1]
+    first, *_, last = trainers[0].history.timestamps[WARM_UP_STEPS - 1 : -1]
     from_files = (last.tokens - first.tokens) / (last.seconds - first.seconds)
     print(f"{from_files:,.0f} tokens/s from files, {in_memory:,.0f} in memory")
     assert first.tokens == WARM_UP_STEPS * 4 * 5828

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tigon.checkpoint.fingerprint import fingerprint, model_fingerprint
 from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model
-from tigon.checkpoint.provenance import BASE_FILE, Base, Weights, lineage_of, read_base
+from tigon.checkpoint.provenance import BASE_FILE, BaseRecord, WeightsRecord, lineage_of, read_base
 from tigon.config.schema import TrainConfig
 from tigon.config.step_settings import LastLayers, Lora
 from tigon.errors import TigonError
@@ -70,7 +70,7 @@ def adapter_fingerprint(folder: Path) -> str:
 
 def checked_stack(
     model: str, adapters: Sequence[str], output_dir: Path, allow_other_base: bool, key: str = _KEY
-) -> Base:
+) -> BaseRecord:
     """Returns the model and its adapters, after checking that each adapter fits the weights below it.
 
     If an adapter was trained on top of another that the user did not name, that one is inserted before it. An
@@ -78,8 +78,8 @@ def checked_stack(
     """
     folder = find_model(model, (*WEIGHT_FILES, BASE_FILE))
     model_hash = model_fingerprint(folder)
-    stack = Base(
-        model=Weights.at(model, model_hash, output_dir), model_lineage=lineage_of(folder, model_hash)
+    stack = BaseRecord(
+        model=WeightsRecord.at(model, model_hash, output_dir), model_lineage=lineage_of(folder, model_hash)
     )
     needed_by: dict[str, str] = {}
     for name in adapters:
@@ -96,14 +96,14 @@ def checked_stack(
         for needed in missing or ():
             found = needed.find(adapter, adapter_fingerprint)
             if _has_fingerprint(found, needed):
-                stack = _with_adapter(stack, Weights.at(found, needed.fingerprint, output_dir))
+                stack = _with_adapter(stack, WeightsRecord.at(found, needed.fingerprint, output_dir))
                 needed_by[needed.fingerprint] = name
             elif not allow_other_base:
                 raise TigonError(
                     f"{key}: {name} was trained on top of the adapter {needed.name}, which is gone or has "
                     f"changed. Name that adapter first, as in FOLDER,{name}, or set allow_other_base: true."
                 )
-        weights = Weights.at(name, adapter_fingerprint(adapter), output_dir)
+        weights = WeightsRecord.at(name, adapter_fingerprint(adapter), output_dir)
         if weights.fingerprint in needed_by:
             later = needed_by[weights.fingerprint]
             raise TigonError(f"{key}: {later} was trained on top of {name}. Name {name} before it.")
@@ -111,7 +111,7 @@ def checked_stack(
     return stack
 
 
-def _missing_adapters(record: Base, stack: Base) -> list[Weights] | None:
+def _missing_adapters(record: BaseRecord, stack: BaseRecord) -> list[WeightsRecord] | None:
     """Returns the adapters of `record` that `stack` lacks, or None if their models differ."""
     if record.model.fingerprint == stack.model.fingerprint:
         needed = [adapter.fingerprint for adapter in record.adapters]
@@ -125,14 +125,14 @@ def _missing_adapters(record: Base, stack: Base) -> list[Weights] | None:
     return [known[each] for each in missing] if known.keys() >= set(missing) else None
 
 
-def _has_fingerprint(name: str, adapter: Weights) -> bool:
+def _has_fingerprint(name: str, adapter: WeightsRecord) -> bool:
     try:
         return adapter_fingerprint(find_adapter(name)) == adapter.fingerprint
     except TigonError:
         return False
 
 
-def _with_adapter(stack: Base, adapter: Weights) -> Base:
+def _with_adapter(stack: BaseRecord, adapter: WeightsRecord) -> BaseRecord:
     return stack.model_copy(update={"adapters": (*stack.adapters, adapter)})
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from tigon.checkpoint.adapter_stack import adapter_names, checked_stack
 from tigon.checkpoint.fingerprint import model_fingerprint
 from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config
-from tigon.checkpoint.merge import Merged, merged
-from tigon.checkpoint.model_files import check_disk_space, finite_copy, staging, write_weights
+from tigon.checkpoint.merge import MergedCheckpoint, merged
+from tigon.checkpoint.model_files import check_disk_space, export_draft, finite_copy, write_weights
 from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.starting_point import with_adapter_files
 from tigon.config.schema import ExportConfig
@@ -32,7 +32,7 @@ def export(config: ExportConfig) -> list[str]:
     model_config = read_model_config(source.folder)
     for adapter in stack.adapters:
         source = merged(source, model_config, [adapter])
-        assert isinstance(source, Merged)
+        assert isinstance(source, MergedCheckpoint)
         notes.append(f"The adapter {adapter.name} changes {source.changed_weights} weights.")
         if source.unties:
             documents["config.json"] = _untied(read_json_object(source.folder / "config.json"))
@@ -41,7 +41,7 @@ def export(config: ExportConfig) -> list[str]:
     def fetch(name: str) -> Tensor:
         return finite_copy(name, source.read(name), source.tensors[name].dtype)
 
-    with staging(source, config.export_dir, documents) as staged:
+    with export_draft(source, config.export_dir, documents) as staged:
         write_weights(source.tensors, fetch, staged, int(config.export_size * 1e9))
         if len(stack.lineage) > 1:
             stack.model_copy(update={"merged_fingerprint": model_fingerprint(staged)}).write(staged)

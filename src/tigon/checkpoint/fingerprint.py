@@ -24,6 +24,7 @@ _RUNS, _RUN_LENGTH = 8, 2048  # An ordinary tensor is sampled in evenly spaced r
 _TILE_BUDGET, _SMALLEST_TILE, _LARGEST_TILE = 2**17, 4, 64  # An expert's matrix is sampled in one square.
 
 _READER_THREADS = 16  # A network file system answers each small read slowly, but many at once.
+# Like the expert names, these are fixed by the stored fingerprints, so they do not come from a `ModelSpec`.
 _STORED_EMBEDDING, _STORED_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 

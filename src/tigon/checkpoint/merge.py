@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from tigon.checkpoint.adapter_stack import find_adapter
 from tigon.checkpoint.load import uninitialized_model
-from tigon.checkpoint.provenance import Weights
+from tigon.checkpoint.provenance import WeightsRecord
 from tigon.checkpoint.reader import Checkpoint
 from tigon.errors import TigonError
 from tigon.finetune.lora import WEIGHT_FILE, load_adapters
@@ -24,17 +24,17 @@ from tigon.models.patch.adapters import active_copy, is_lora, unwrapped
 _RESIDENT_WEIGHTS = 2
 
 
-def merged(source: Checkpoint, config: PreTrainedConfig, adapters: Iterable[Weights]) -> Checkpoint:
+def merged(source: Checkpoint, config: PreTrainedConfig, adapters: Iterable[WeightsRecord]) -> Checkpoint:
     """Merges the adapters in turn. If one changes a tied head or embedding, this unties them in `config`."""
     for adapter in adapters:
-        source = Merged(source, config, find_adapter(adapter.name))
+        source = MergedCheckpoint(source, config, find_adapter(adapter.name))
         if source.unties:
             for part in (config, config.get_text_config()):
                 part.tie_word_embeddings = False
     return source
 
 
-class Merged(Checkpoint):
+class MergedCheckpoint(Checkpoint):
     """A checkpoint with one adapter merged in.
 
     PEFT does the merging in fp32, on a model whose weights take memory only while they are being read.

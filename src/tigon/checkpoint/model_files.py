@@ -15,9 +15,17 @@ from torch import Tensor
 from tigon.checkpoint import block_fp8
 from tigon.checkpoint.hub import SIDE_FILES
 from tigon.checkpoint.output_dir import model_files_in, run_files
-from tigon.checkpoint.provenance import Base
+from tigon.checkpoint.provenance import BaseRecord
 from tigon.checkpoint.reader import INDEX_FILE, Checkpoint, StoredTensor
-from tigon.checkpoint.writer import Entry, Files, entry_of_shard, require_finite, shard, size_of, write_files
+from tigon.checkpoint.writer import (
+    TensorEntry,
+    TensorFiles,
+    entry_of_shard,
+    require_finite,
+    size_of,
+    split_into_files,
+    write_files,
+)
 from tigon.errors import SharedError, TigonError
 from tigon.finetune import lora
 from tigon.parallel.shards import Shard
@@ -46,7 +54,7 @@ class ModelFiles:
         base_model: str = "",
         shard_bytes: int = SHARD_BYTES,
         *,
-        base: Base | None = None,
+        base: BaseRecord | None = None,
     ) -> None:
         self._source, self._adapters, self._base_model = source, adapters, base_model
         self._base = base
@@ -59,14 +67,14 @@ class ModelFiles:
             self.entries = {
                 name: _model_entry(name, stored_shards.get(name), source) for name in source.tensors
             }
-            self.files = shard(self.entries, "model", shard_bytes)
+            self.files = split_into_files(self.entries, "model", shard_bytes)
         # The files have the source's dtypes, which may be narrower than those that train.
         dtypes = [(piece, self.entries[key].dtype) for key, piece in stored_shards.items()]
         self.rounded = {
             piece.name for piece, dtype in dtypes if torch.promote_types(piece.dtype, dtype) != dtype
         }
 
-    def describe(self, folder: Path, documents: Mapping[str, object]) -> None:
+    def write_metadata(self, folder: Path, documents: Mapping[str, object]) -> None:
         """Writes every file except the tensors. `documents` maps further file names to JSON values."""
         _write_side_files(self._source, folder, documents)
         _write_index(self.files, folder)
@@ -80,7 +88,7 @@ class ModelFiles:
     def names(self) -> set[str]:
         """Returns the names of all the files that a save writes."""
         with tempfile.TemporaryDirectory() as folder:
-            self.describe(Path(folder), {})
+            self.write_metadata(Path(folder), {})
             described = filter(Path.is_file, Path(folder).rglob("*"))
             return {*self.files, *(str(path.relative_to(folder)) for path in described)}
 
@@ -99,7 +107,7 @@ class ModelFiles:
             _save_errors(output_dir),
             host_group.enter_on_rank0(partial(draft_in, output_dir)) as draft,
         ):
-            host_group.run_on_rank0(partial(self.describe, draft, documents))
+            host_group.run_on_rank0(partial(self.write_metadata, draft, documents))
             write_files(draft, self.files, lambda: None, host_group)
             place = host_group.run_on_rank0(publish)
         require_published(place, output_dir, "output_dir")
@@ -124,7 +132,7 @@ def free_bytes(folder: Path) -> int:
 
 
 @contextmanager
-def staging(source: Checkpoint, output_dir: Path, documents: Mapping[str, object]) -> Iterator[Path]:
+def export_draft(source: Checkpoint, output_dir: Path, documents: Mapping[str, object]) -> Iterator[Path]:
     """Yields a draft folder to add weights to, and then publishes it as `output_dir`.
 
     The draft already has the source's side files, and `documents` as JSON.
@@ -152,7 +160,7 @@ def write_weights(
     tensors: Mapping[str, StoredTensor], fetch: Callable[[str], Tensor], folder: Path, shard_bytes: int
 ) -> None:
     """Writes sharded weight files. Each tensor is fetched once, in order, and only one is held at a time."""
-    files = shard(
+    files = split_into_files(
         {name: _lazy_entry(name, stored, fetch) for name, stored in tensors.items()}, "model", shard_bytes
     )
     _write_index(files, folder)
@@ -167,7 +175,7 @@ def _save_errors(output_dir: Path) -> Iterator[None]:
         raise TigonError(f"Cannot save the model in {output_dir}: {error}") from error
 
 
-def _model_entry(name: str, piece: Shard | None, source: Checkpoint) -> Entry:
+def _model_entry(name: str, piece: Shard | None, source: Checkpoint) -> TensorEntry:
     stored = source.tensors[name]
     # A frozen weight that was cast for training would come back rounded.
     if piece is None or (not piece.trains and piece.dtype != stored.dtype):
@@ -175,8 +183,8 @@ def _model_entry(name: str, piece: Shard | None, source: Checkpoint) -> Entry:
     return entry_of_shard(piece, stored.dtype)
 
 
-def _lazy_entry(name: str, stored: StoredTensor, fetch: Callable[[str], Tensor]) -> Entry:
-    return Entry(stored.shape, stored.dtype, lambda: [fetch(name)])
+def _lazy_entry(name: str, stored: StoredTensor, fetch: Callable[[str], Tensor]) -> TensorEntry:
+    return TensorEntry(stored.shape, stored.dtype, lambda: [fetch(name)])
 
 
 def _write_side_files(source: Checkpoint, folder: Path, documents: Mapping[str, object]) -> None:
@@ -191,7 +199,7 @@ def _write_side_files(source: Checkpoint, folder: Path, documents: Mapping[str, 
             write_json(path, config)
 
 
-def _write_index(files: Files, folder: Path) -> None:
+def _write_index(files: TensorFiles, folder: Path) -> None:
     if len(files) > 1:
         weight_map = {name: file_name for file_name, entries in files.items() for name in entries}
         write_json(

@@ -87,7 +87,7 @@ def lock_output_dir(folder: Path) -> Iterator[None]:
         yield
 
 
-def find_start(config: TrainConfig) -> Path | None:
+def find_resume_checkpoint(config: TrainConfig) -> Path | None:
     """Returns the checkpoint to resume from, if any, or refuses the folder. The caller holds its lock."""
     folder, requested = config.output_dir, config.resume_from_checkpoint
     unfinished = bool(run_files(folder).owned([UNFINISHED_FILE]))
@@ -121,7 +121,7 @@ def find_start(config: TrainConfig) -> Path | None:
         return None
     elif last and requested is None and (unfinished or not has_model):
         return last
-    resume_hint = f"resume_from_checkpoint: true to go on from {last.name}, or " if last else ""
+    resume_hint = f"resume_from_checkpoint: true to continue from {last.name}, or " if last else ""
     raise TigonError(
         f"output_dir: {folder} already holds files{', among them a finished model' if has_model else ''}. "
         f"Choose another folder, or set {resume_hint}overwrite_output_dir: true to "
@@ -152,11 +152,11 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
             "Upgrade Tigon to resume it."
         )
     if version != FORMAT_VERSION:
-        raise damaged(checkpoint, f"its format version is {version!r}")
+        raise damaged_error(checkpoint, f"its format version is {version!r}")
     return state
 
 
-def damaged(checkpoint: Path, cause: object) -> TigonError:
+def damaged_error(checkpoint: Path, cause: object) -> TigonError:
     """Returns the error for a checkpoint that cannot be read."""
     return TigonError(
         f"{checkpoint} is damaged ({cause}). Copy it again, or set resume_from_checkpoint to an earlier one."
@@ -174,7 +174,7 @@ def check_checkpoint_names(folder: Path, start: Path | None, steps: range) -> No
     refuse_if_any(in_the_way, "output_dir")
 
 
-def begin(folder: Path, start: Path | None, inputs: Collection[str]) -> Path | None:
+def mark_started(folder: Path, start: Path | None, inputs: Collection[str]) -> Path | None:
     """Marks the folder as holding an unfinished run, and hands the files in `inputs` over to the user.
 
     Checkpoints that do not lead up to `start` move into a superseded-N folder, which is returned.
@@ -194,8 +194,8 @@ def begin(folder: Path, start: Path | None, inputs: Collection[str]) -> Path | N
     return moved_to
 
 
-def finish(folder: Path) -> None:
-    """Removes the mark that `begin` left."""
+def mark_finished(folder: Path) -> None:
+    """Removes the mark that `mark_started` left."""
     run_files(folder).remove([UNFINISHED_FILE])
 
 
@@ -208,7 +208,7 @@ def require_shared(folder: Path) -> None:
 
 
 def remove_superseded(folder: Path) -> None:
-    """Deletes the checkpoints that `begin` moved aside."""
+    """Deletes the checkpoints that `mark_started` moved aside."""
     for checkpoint in superseded_checkpoints(folder):
         _remove_checkpoint(checkpoint, folder)
         with suppress(OSError):  # The folder is not empty yet, or holds a file of the user's.

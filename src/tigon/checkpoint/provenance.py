@@ -14,7 +14,7 @@ from tigon.runtime.files import expand_home, read_json_object
 BASE_FILE = "tigon_base.json"
 
 
-class Weights(BaseModel, frozen=True):
+class WeightsRecord(BaseModel, frozen=True):
     """The location and fingerprint of a model or an adapter."""
 
     name: str  # This is an absolute path, or a name on the hub.
@@ -22,12 +22,12 @@ class Weights(BaseModel, frozen=True):
     fingerprint: str
 
     @staticmethod
-    def at(name: str, fingerprint: str, output_dir: Path) -> "Weights":
+    def at(name: str, fingerprint: str, output_dir: Path) -> "WeightsRecord":
         """Describes the weights called `name`, as seen from `output_dir`."""
         if not (folder := expand_home(name)).is_dir():
-            return Weights(name=name, relative=None, fingerprint=fingerprint)
+            return WeightsRecord(name=name, relative=None, fingerprint=fingerprint)
         relative = os.path.relpath(folder.resolve(), output_dir.resolve())
-        return Weights(name=str(folder.resolve()), relative=relative, fingerprint=fingerprint)
+        return WeightsRecord(name=str(folder.resolve()), relative=relative, fingerprint=fingerprint)
 
     def find(self, recorded_in: Path, fingerprint_of: Callable[[Path], str], *also: Path) -> str:
         """Returns the first folder with these weights, trying `also` first, or else the recorded name."""
@@ -45,13 +45,13 @@ class Weights(BaseModel, frozen=True):
         return self.name
 
 
-class Base(BaseModel, frozen=True):
+class BaseRecord(BaseModel, frozen=True):
     """A model and the adapters that were merged into it, in order. It is stored as tigon_base.json."""
 
-    model: Weights
+    model: WeightsRecord
     # For an exported model, these are the fingerprints of the original and of each adapter merged into it.
     model_lineage: tuple[str, ...]
-    adapters: tuple[Weights, ...] = ()
+    adapters: tuple[WeightsRecord, ...] = ()
     merged_fingerprint: str | None = None  # Only the record in a merged model has one.
 
     @property
@@ -63,12 +63,12 @@ class Base(BaseModel, frozen=True):
         (folder / BASE_FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
-def read_base(folder: Path) -> Base | None:
+def read_base(folder: Path) -> BaseRecord | None:
     """Reads a folder's record. Adapters from PEFT and from earlier versions of Tigon have none."""
     if not (path := folder / BASE_FILE).is_file():
         return None
     try:
-        return Base.model_validate(read_json_object(path))
+        return BaseRecord.model_validate(read_json_object(path))
     except ValidationError as error:
         raise TigonError(f"{path} is not as Tigon wrote it. Copy it again, or delete it.") from error
 

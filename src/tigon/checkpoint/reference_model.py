@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from tigon.checkpoint.adapter_stack import adapter_names, find_adapter
 from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model, read_model_config
 from tigon.checkpoint.merge import merged
-from tigon.checkpoint.provenance import BASE_FILE, Base, find_base
+from tigon.checkpoint.provenance import BASE_FILE, BaseRecord, find_base
 from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.starting_point import ResizedVocab, StartingPoint, grow_vocabulary
 from tigon.config.schema import TrainConfig
@@ -82,7 +82,7 @@ def reference_config(reference: Reference | None, start: StartingPoint) -> PreTr
     return own
 
 
-def reference_weights(stack: Base, own: PreTrainedConfig) -> Checkpoint:
+def reference_weights(stack: BaseRecord, own: PreTrainedConfig) -> Checkpoint:
     """Returns a separate reference's weights, resized to its vocabulary and with its adapters merged."""
     folder = find_model(stack.model.name, (*SIDE_FILES, *WEIGHT_FILES), "ref_model")
     has_grown = read_model_config(folder).get_text_config().vocab_size < own.get_text_config().vocab_size

@@ -40,7 +40,7 @@ _DTYPE_NAMES = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     """One tensor to write, whose values are fetched only when its turn comes."""
 
     shape: Sequence[int]
@@ -49,7 +49,7 @@ class Entry:
     parts: Callable[[], Sequence[Part]]
     trains: bool = False  # If true, the parts alias memory that the optimizer updates.
     box: Box | None = None  # This is the region that the parts fill, if not the whole tensor.
-    is_ours: bool | None = None  # This rank writes the parts if true. By default rank 0 does.
+    is_local: bool | None = None  # This rank writes the parts if true. By default rank 0 does.
 
     @property
     def nbytes(self) -> int:
@@ -57,23 +57,25 @@ class Entry:
 
 
 # This maps each file's name to its tensors.
-Files = dict[str, dict[str, Entry]]
+TensorFiles = dict[str, dict[str, TensorEntry]]
 
 
-def entry_of(tensor: Tensor, dtype: torch.dtype | None = None, *, trains: bool = False) -> Entry:
+def entry_of(tensor: Tensor, dtype: torch.dtype | None = None, *, trains: bool = False) -> TensorEntry:
     """Returns the entry that writes a whole tensor."""
-    return Entry(tensor.shape, dtype or tensor.dtype, lambda: [tensor.detach()], trains)
+    return TensorEntry(tensor.shape, dtype or tensor.dtype, lambda: [tensor.detach()], trains)
 
 
-def entry_of_shard(piece: Shard, dtype: torch.dtype, parts: Sequence[Part] | None = None) -> Entry:
+def entry_of_shard(piece: Shard, dtype: torch.dtype, parts: Sequence[Part] | None = None) -> TensorEntry:
     """Returns the entry that writes a rank's shard, or that writes `parts` in the shard's position."""
     held = [] if piece.values is None else parts or [piece.values]
-    return Entry(piece.shape, dtype, lambda: held, piece.trains, piece.box, piece.is_original and bool(held))
+    return TensorEntry(
+        piece.shape, dtype, lambda: held, piece.trains, piece.box, piece.is_original and bool(held)
+    )
 
 
-def shard(entries: Mapping[str, Entry], stem: str, shard_bytes: int) -> Files:
+def split_into_files(entries: Mapping[str, TensorEntry], stem: str, shard_bytes: int) -> TensorFiles:
     """Splits tensors, in order, into files of at most `shard_bytes`, named as transformers names them."""
-    shards: list[dict[str, Entry]] = []
+    shards: list[dict[str, TensorEntry]] = []
     remaining = 0
     for name, entry in entries.items():
         if not shards or entry.nbytes > remaining:
@@ -86,14 +88,14 @@ def shard(entries: Mapping[str, Entry], stem: str, shard_bytes: int) -> Files:
     return {f"{stem}-{n:05d}-of-{len(shards):05d}.safetensors": held for n, held in enumerate(shards, 1)}
 
 
-def size_of(files: Files) -> int:
+def size_of(files: TensorFiles) -> int:
     """Returns the bytes of tensor data in the files."""
     return sum(entry.nbytes for entries in files.values() for entry in entries.values())
 
 
 def write_files(
     folder: Path,
-    files: Files,
+    files: TensorFiles,
     on_copied: Callable[[], None] = lambda: None,
     host_group: HostGroup = SINGLE_PROCESS,
 ) -> None:
@@ -139,7 +141,7 @@ def write_files(
 
 def write_parts(
     descriptors: Mapping[str, int],
-    files: Files,
+    files: TensorFiles,
     on_copied: Callable[[], None],
     is_rank0: bool,
     writer: PartWriter | None = None,
@@ -151,7 +153,7 @@ def write_parts(
     for trains in (True, False):
         for file_name, entries in files.items():
             for name, entry in entries.items():
-                if entry.trains == trains and (is_rank0 if entry.is_ours is None else entry.is_ours):
+                if entry.trains == trains and (is_rank0 if entry.is_local is None else entry.is_local):
                     place = file_name, descriptors[file_name], offsets[file_name][name]
                     box = entry.box or Box.whole(entry.shape)
                     buffer = _write_entry(
@@ -161,7 +163,7 @@ def write_parts(
             on_copied()
 
 
-def _create(folder: Path, files: Files) -> None:
+def _create(folder: Path, files: TensorFiles) -> None:
     if (free := shutil.disk_usage(folder).free) < (needed := size_of(files)):
         raise OSError(
             errno.ENOSPC, f"{needed / 2**30:.2f} GiB are needed and {free / 2**30:.2f} GiB are free"
@@ -193,7 +195,7 @@ def require_finite(name: str, tensor: Tensor) -> None:
         )
 
 
-def _header_and_offsets(entries: Mapping[str, Entry]) -> tuple[bytes, dict[str, int]]:
+def _header_and_offsets(entries: Mapping[str, TensorEntry]) -> tuple[bytes, dict[str, int]]:
     """Returns a file's header and each tensor's offset. Wide dtypes come first, which aligns every tensor."""
     header_fields: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
@@ -210,7 +212,9 @@ def _header_and_offsets(entries: Mapping[str, Entry]) -> tuple[bytes, dict[str, 
     return header, {name: len(header) + start for name, start in starts.items()}
 
 
-def _write_entry(name: str, entry: Entry, destinations: Iterator[Destination], buffer: Tensor) -> Tensor:
+def _write_entry(
+    name: str, entry: TensorEntry, destinations: Iterator[Destination], buffer: Tensor
+) -> Tensor:
     """Writes one tensor through the buffer. It returns the buffer, which it pins at the first GPU tensor."""
     destination, filled = next(destinations, None), 0
     for held in entry.parts():

@@ -18,7 +18,7 @@ def demo(
         Path | None,
         typer.Option(help="A new folder in which to keep the images, the config and both models."),
     ] = None,
-    grpo: Annotated[bool, typer.Option("--grpo", help="Teach it colours by rewards alone.")] = False,
+    grpo: Annotated[bool, typer.Option("--grpo", help="Train with GRPO, from rewards alone.")] = False,
 ) -> None:
     """Teach a small Qwen3-VL-MoE to name coloured shapes. Needs no GPU and no download."""
     if output_dir is not None and output_dir.is_file():

@@ -18,7 +18,7 @@ _STATUS_WIDTH, _CHECK_WIDTH = 9, 12
 
 
 def doctor(
-    as_json: Annotated[bool, typer.Option("--json", help="Print one object, with every figure.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every result as one JSON object.")] = False,
     timeout: Annotated[float, typer.Option(help="Seconds after which a check counts as hung.")] = 60,
 ) -> None:
     """Check the driver, GPUs, versions, kernels and links, and say how to fix what fails."""

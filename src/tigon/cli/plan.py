@@ -20,24 +20,33 @@ def plan(
     overrides: Overrides = None,
     gpu: Annotated[
         str | None,
-        typer.Option(help="Such as h100, or a .toml file. By default the recipe's, or this machine's."),
+        typer.Option(help="A GPU such as h100, or a .toml file. The default is the recipe's or this node's."),
     ] = None,
-    gpus: Annotated[int | None, typer.Option(min=1, max=_MAX_GPUS, help="How many, on all nodes.")] = None,
-    per_node: Annotated[int | None, typer.Option(min=1, help="GPUs in a node. By default up to 8.")] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=_MAX_GPUS, help="The number of GPUs on all nodes together.")
+    ] = None,
+    per_node: Annotated[
+        int | None, typer.Option(min=1, help="The number of GPUs in a node. The default is up to 8.")
+    ] = None,
     tokens: Annotated[
-        int | None, typer.Option(min=2, help="A sample's length, in place of the data's.")
+        int | None, typer.Option(min=2, help="Assume this many tokens a sample, instead of reading the data.")
     ] = None,
     images: Annotated[
-        int | None, typer.Option(min=0, help="A sample's images, in place of the data's.")
+        int | None, typer.Option(min=0, help="Assume this many images a sample, instead of reading the data.")
     ] = None,
     top: Annotated[int, typer.Option(min=1, max=100, help="How many settings to show.")] = 5,
-    write: Annotated[Path | None, typer.Option(help="A new file for the best setting, as a config.")] = None,
+    write: Annotated[
+        Path | None, typer.Option(help="Write the best setting to this new config file.")
+    ] = None,
     pick: Annotated[
-        int, typer.Option(min=1, max=100, help="The setting to write, in place of the best.")
+        int, typer.Option(min=1, max=100, help="With --write, which of the listed settings to write.")
     ] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Predict a run's memory and speed, and search for its best settings. It needs no GPU and no weights."""
+    """Predict a run's memory and speed, and search for its best settings.
+
+    It needs no GPU and no weights. Example: tigon plan sft.yaml --gpu h100 --gpus 8
+    """
     from tigon.config.load import read_config, recipe_at
     from tigon.runtime.gpus import find_gpu
 

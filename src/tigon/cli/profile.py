@@ -18,16 +18,19 @@ if TYPE_CHECKING:
 def profile(
     config: ConfigFile,
     overrides: Overrides = None,
-    output: Annotated[Path, typer.Option(help="The folder for the page and the trace.")] = Path(
+    output: Annotated[Path, typer.Option(help="The folder for the HTML report and the trace.")] = Path(
         "tigon-profile"
     ),
     steps: Annotated[int, typer.Option(min=1, max=100, help="How many steps to time.")] = 5,
     compare: Annotated[
         bool, typer.Option("--compare", help="Also run the same batches with Tigon's kernels off.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Run a few steps, say where time and memory go, and rank the changes that would help."""
+    """Run a few steps, show where time and memory go, and rank the changes that would help.
+
+    Example: tigon profile sft.yaml --compare
+    """
     from tigon.config.load import read_config
     from tigon.data.readers.sources import sources_of
     from tigon.objectives.registry import objective_of

@@ -250,7 +250,7 @@ def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
         raise TigonError(f"{where} does not fit this model ({cause}). {advice}") from error
     parameters = dict(model.named_parameters(remove_duplicate=False))
     carried = {key: name for key in stored if (name := key.removeprefix(_KEY_PREFIX)) in parameters}
-    notes = [f"LoRA goes on from {folder}"]
+    notes = [f"LoRA continues from {folder}"]
     config: Any = peft_model.peft_config["default"]
     if config.bias != "none" or config.trainable_token_indices:
         notes.append("its biases and single tokens are kept as they are, and do not train")

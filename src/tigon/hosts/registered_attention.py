@@ -52,6 +52,7 @@ def attention(
         padding, boundaries = Padding(shape, None), ops.Boundaries.from_lengths([width] * rows).to(key.device)
     else:
         padding, boundaries = _layout(attention_mask, shape, options, key.device)
+    # Any model may select this attention, including families that have no `ModelSpec` to ask.
     layer_types = getattr(getattr(module, "config", None), "layer_types", None) or ()
     if "linear_attention" in layer_types and len(boundaries.starts) - 1 > rows:
         raise TigonError(

@@ -49,9 +49,8 @@ def _accelerate_policy_before(trainer: Any, name: str) -> None:
 
 
 def _needs_accelerating(model: Any, trainer: Any) -> bool:
-    if not hasattr(model, "modules") or not getattr(
-        getattr(trainer, "args", None), "use_liger_kernel", False
-    ):
+    is_switched_on = getattr(getattr(trainer, "args", None), "use_liger_kernel", False)
+    if not is_switched_on or not hasattr(model, "modules"):
         return False
     from tigon.models.patch.modules import is_patched
 

@@ -64,7 +64,7 @@ class History:
         self.step, self.epoch = 0, 0.0
         self.totals = Totals()
         self.entries: list[LogEntry] = []
-        self.marks: list[Timestamp] = []  # There is one for each entry.
+        self.timestamps: list[Timestamp] = []  # There is one for each entry.
         self._unlogged: list[LogEntry] = []
         self._started = time.perf_counter()
 
@@ -130,7 +130,7 @@ class History:
             "seconds": self.seconds,
             "totals": asdict(self.totals),
             "entries": list(self.entries),
-            "marks": list(self.marks),
+            "marks": list(self.timestamps),
             "unlogged": list(self._unlogged),
         }
 
@@ -140,11 +140,11 @@ class History:
         self._started = time.perf_counter() - snapshot["seconds"]
         self.totals = Totals(**snapshot["totals"])
         self.entries, self._unlogged = list(snapshot["entries"]), list(snapshot["unlogged"])
-        self.marks = [Timestamp(*mark) for mark in snapshot["marks"]]
+        self.timestamps = [Timestamp(*mark) for mark in snapshot["marks"]]
 
     def _log(self, metrics: LogEntry) -> None:
         self.entries.append(metrics | {"epoch": self.epoch, "step": self.step})
-        self.marks.append(Timestamp(self.seconds, self.totals.tokens))
+        self.timestamps.append(Timestamp(self.seconds, self.totals.tokens))
 
 
 def for_json(metrics: Mapping[str, float]) -> LogEntry:

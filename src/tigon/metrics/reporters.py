@@ -79,7 +79,9 @@ class Reporters:
         except Exception as error:  # Each service's client has errors of its own.
             if name not in self._failing:
                 cause = " ".join(str(error).split()).rstrip(".")
-                self._say(f"Training goes on, but is not reported to {name}: {cause}. {_advice(name, error)}")
+                self._say(
+                    f"Training continues, but is not reported to {name}: {cause}. {_advice(name, error)}"
+                )
             self._failing.add(name)
         else:
             self._failing.discard(name)
@@ -120,7 +122,7 @@ class _LogFile:
             self.report(len(self._history.entries) - 1)
 
     def _line(self, index: int) -> str:
-        entry, (seconds, tokens) = self._history.entries[index], self._history.marks[index]
+        entry, (seconds, tokens) = self._history.entries[index], self._history.timestamps[index]
         step, total = entry["step"], self._history.total_steps
         line = {
             **self._history.disclaimer,

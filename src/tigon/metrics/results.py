@@ -61,7 +61,7 @@ def draw_plots(files: Publisher, history: History) -> Path:
 
 def _speeds(history: History) -> Iterator[tuple[int, float]]:
     """Yields the tokens per second since the previous entry of any kind, which excludes evaluation time."""
-    spans = pairwise([Timestamp(0.0, 0), *history.marks])
+    spans = pairwise([Timestamp(0.0, 0), *history.timestamps])
     for entry, (before, after) in zip(history.entries, spans, strict=True):
         if "loss" in entry and after.tokens > before.tokens:
             yield entry["step"], (after.tokens - before.tokens) / (after.seconds - before.seconds)

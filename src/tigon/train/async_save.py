@@ -24,7 +24,7 @@ from tigon.checkpoint.output_dir import (
     remove_superseded,
 )
 from tigon.checkpoint.saved_names import STATE_FILE, STATE_FOLDER, TRAINER_STATE_FILE
-from tigon.checkpoint.writer import Files, size_of, write_files
+from tigon.checkpoint.writer import TensorFiles, size_of, write_files
 from tigon.config.schema import TrainConfig
 from tigon.optim.adamw import AdamW
 from tigon.runtime.host_group import HostGroup
@@ -129,10 +129,10 @@ class AsyncSaver:
         self.wait()
         self._thread.shutdown()
 
-    def _files(self, with_state: bool) -> Files:
+    def _files(self, with_state: bool) -> TensorFiles:
         return self._model.files | (self._state.files() if with_state else {})
 
-    def _write(self, request: SaveRequest, files: Files, copied: Event) -> tuple[Path, str]:
+    def _write(self, request: SaveRequest, files: TensorFiles, copied: Event) -> tuple[Path, str]:
         """Runs on the background thread. Returns the checkpoint's folder, and a remark for the message."""
         host_group = self._host_group
         try:
@@ -145,7 +145,7 @@ class AsyncSaver:
         return saved_in, host_group.run_on_rank0(partial(self._remove_old, request))
 
     @contextmanager
-    def _draft(self, request: SaveRequest, files: Files) -> Iterator[Path]:
+    def _draft(self, request: SaveRequest, files: TensorFiles) -> Iterator[Path]:
         output_dir = self._config.output_dir
         if request.removes_superseded and free_bytes(output_dir) < size_of(files):
             remove_superseded(output_dir)  # Otherwise they would keep this run from ever saving.
@@ -155,7 +155,7 @@ class AsyncSaver:
             yield draft
 
     def _publish(self, request: SaveRequest, draft: Path) -> Path:
-        self._model.describe(draft, {TRAINER_STATE_FILE: request.trainer_state})
+        self._model.write_metadata(draft, {TRAINER_STATE_FILE: request.trainer_state})
         if request.state is not None:
             write_json(draft / STATE_FILE, {"format_version": FORMAT_VERSION, **request.state})
         return publish_folder(

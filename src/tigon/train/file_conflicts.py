@@ -62,7 +62,7 @@ def inputs_in_output_dir(config: TrainConfig, sources: Sequence[Source]) -> set[
         if keys and (read := checkpoint_files(checkpoint).owned(keys)):
             raise TigonError(
                 f"{keys[min(read)]}: {checkpoint} is a checkpoint in output_dir, where this run may remove "
-                "it. Choose another output_dir, or go on with its run by resume_from_checkpoint."
+                "it. Choose another output_dir, or continue its run with resume_from_checkpoint."
             )
     names = {str(path.relative_to(folder)) for path in inside}
     if written := names & written_by(config):

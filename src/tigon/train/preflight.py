@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tigon.checkpoint.output_dir import find_start, holds_files, lock_output_dir, read_state
+from tigon.checkpoint.output_dir import find_resume_checkpoint, holds_files, lock_output_dir, read_state
 from tigon.config.schema import TrainConfig
 from tigon.errors import TigonError
 from tigon.train.file_conflicts import inputs_in_output_dir
@@ -17,7 +17,7 @@ def preflight(config: TrainConfig) -> None:
     _check_writable(config.output_dir, "output_dir")
     with lock_output_dir(config.output_dir):
         inputs_in_output_dir(config, ())
-        if start := find_start(config):
+        if start := find_resume_checkpoint(config):
             read_state(start)
 
 

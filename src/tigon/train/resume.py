@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tigon.checkpoint.output_dir import checkpoint_folder, damaged, read_state
+from tigon.checkpoint.output_dir import checkpoint_folder, damaged_error, read_state
 from tigon.config.schema import TrainConfig
 from tigon.config.secrets import without_secrets
 from tigon.errors import TigonError
@@ -89,7 +89,7 @@ def require_resumable(
         stored = dict(state["data"])
         before = _FIXED_DEFAULTS | without_secrets(state["settings"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise damaged(checkpoint, f"its state.json is not as Tigon wrote it: {error!r}") from error
+        raise damaged_error(checkpoint, f"its state.json is not as Tigon wrote it: {error!r}") from error
     changed = _changes(before, config.public_settings())
     changed_data = _changes(stored, (stored if is_partial else {}) | json.loads(json.dumps(identity)))
     changed_weights = {key: changed_data.pop(key) for key in _WEIGHT_KEYS if key in changed_data}
@@ -124,7 +124,7 @@ def restore_progress(
         progress = RunProgress.from_json(state["standing"])
         best = state["best"] and BestCheckpoint(**state["best"])
     except (KeyError, TypeError, ValueError) as error:
-        raise damaged(checkpoint, f"its state.json is not as Tigon wrote it: {error!r}") from error
+        raise damaged_error(checkpoint, f"its state.json is not as Tigon wrote it: {error!r}") from error
 
     changed = require_resumable(checkpoint, config, identity)
     if history.step > history.total_steps:

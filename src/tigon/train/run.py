@@ -11,11 +11,11 @@ from rich.console import Console
 
 from tigon.checkpoint.model_files import LOADED_FILES
 from tigon.checkpoint.output_dir import (
-    begin,
     check_checkpoint_names,
-    find_start,
-    finish,
+    find_resume_checkpoint,
     lock_output_dir,
+    mark_finished,
+    mark_started,
     remove_old_checkpoints,
     remove_superseded,
     require_shared,
@@ -66,7 +66,7 @@ def train(
                 stack.callback(job.rewards.close)
             stack.enter_context(host_group.enter_on_rank0(partial(lock_output_dir, folder)))
             # Loading has taken long enough for another run to have come or gone.
-            if host_group.run_on_rank0(partial(find_start, config)) != resume_from:
+            if host_group.run_on_rank0(partial(find_resume_checkpoint, config)) != resume_from:
                 raise SharedError(
                     f"output_dir: another run has saved in {folder} since this one began. Start again."
                 )
@@ -85,14 +85,14 @@ def train(
             seconds = trainer.history.seconds  # The training time excludes the final save and evaluation.
             _save_final_model(config, job, trainer, console)
             _report_results(config, job, trainer, seconds, console)
-            host_group.run_on_rank0(partial(finish, folder))
+            host_group.run_on_rank0(partial(mark_finished, folder))
             require_rewards(trainer.history.entries)
 
 
 def _find_resume_point(config: TrainConfig, sources: Sequence[Source]) -> Path | None:
     """Refuses what it can before the model loads, and returns the checkpoint to resume from, if any."""
     with lock_output_dir(config.output_dir):
-        resume_from = find_start(config)
+        resume_from = find_resume_checkpoint(config)
         _check_file_conflicts(config, sources)
     return resume_from
 
@@ -123,7 +123,7 @@ def _claim_output_dir(
     inputs = _check_file_conflicts(config, sources, trainer.model.names())
     check_checkpoint_names(folder, resume_from, range(trainer.history.step + 1, job.schedule.total_steps + 1))
     try:
-        moved_to = begin(folder, resume_from, inputs)
+        moved_to = mark_started(folder, resume_from, inputs)
     except OSError as error:
         raise TigonError(f"Cannot write in {folder}: {error}") from error
     if moved_to:
@@ -220,7 +220,7 @@ def _remove_stale_files(config: TrainConfig, trainer: Trainer) -> None:
 
 def _resume_hint(trainer: Trainer) -> str:
     if (last := trainer.saver.last) and (last.folder / STATE_FILE).exists():
-        return f"To go on after step {last.step}, add resume_from_checkpoint={last.folder} to the command."
+        return f"To continue after step {last.step}, add resume_from_checkpoint={last.folder} to the command."
     return trainer.saver.last_checkpoint_note()
 
 

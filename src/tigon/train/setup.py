@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 
 from tigon.checkpoint.adapter_stack import finetuning_method
 from tigon.checkpoint.model_files import ModelFiles, check_disk_space
-from tigon.checkpoint.provenance import Base
+from tigon.checkpoint.provenance import BaseRecord
 from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.reference_model import Reference, reference_config, reference_of
 from tigon.checkpoint.starting_point import StartingPoint
@@ -68,7 +68,7 @@ class Job:
     feed: Feed
     schedule: Schedule
     source: Checkpoint  # The model was loaded from this, and is saved in its layout.
-    base: Base | None  # It describes `source`, and is recorded beside an adapter.
+    base: BaseRecord | None  # It describes `source`, and is recorded beside an adapter.
     # This returns `eval_loss` and other metrics, if there is evaluation data. No update may be in progress.
     evaluate: Evaluate | None
     host_group: HostGroup

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 from tigon.checkpoint.adapter_stack import adapter_names, checked_stack
 from tigon.checkpoint.hub import WEIGHT_FILES, find_model
 from tigon.checkpoint.merge import merged
-from tigon.checkpoint.provenance import Base
+from tigon.checkpoint.provenance import BaseRecord
 from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.reference_model import Reference, first_release_fingerprint, reference_weights
 from tigon.checkpoint.starting_point import StartingPoint
@@ -25,7 +25,7 @@ class StartingWeights:
     """The checkpoints that a run loads, none of which has been read yet."""
 
     source: Checkpoint  # Every adapter but the one that trains is merged in.
-    base: Base | None  # It describes `source`. Random weights have none.
+    base: BaseRecord | None  # It describes `source`. Random weights have none.
     reference: tuple[Checkpoint, PreTrainedConfig] | None  # This is None unless it is loaded separately.
     fingerprints: dict[str, str | None]  # A resumed run must have the same ones.
 
@@ -72,11 +72,11 @@ def starting_weights(
     return StartingWeights(source, base, separate_reference, fingerprints)
 
 
-def _describe(stack: Base | None) -> str | None:
+def _describe(stack: BaseRecord | None) -> str | None:
     return "+".join(each.fingerprint for each in (stack.model, *stack.adapters)) if stack else None
 
 
-def _require_outside_output(stack: Base, config: TrainConfig) -> None:
+def _require_outside_output(stack: BaseRecord, config: TrainConfig) -> None:
     """Refuses an adapter in `output_dir`.
 
     One that was found through another adapter's record has not been through the config's checks.

@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tigon.checkpoint.model_files import SHARD_BYTES, ModelFiles
-from tigon.checkpoint.output_dir import damaged
+from tigon.checkpoint.output_dir import damaged_error
 from tigon.checkpoint.saved_names import STATE_FOLDER
-from tigon.checkpoint.writer import Entry, Files, entry_of, entry_of_shard, shard
+from tigon.checkpoint.writer import TensorEntry, TensorFiles, entry_of, entry_of_shard, split_into_files
 from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.optim.adamw import STATE_KINDS, ParameterState
@@ -39,7 +39,7 @@ class TrainingState:
         shards, trained, states = step.shards(), step.trained, step.optimizer.state()
         precision = step.settings.precision
         dtype = torch.bfloat16 if precision == "pure_bf16" else torch.float32
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, TensorEntry] = {}
         self._updates = []
         for name in (name for group in step.groups if group.trains for name in group.parameters):
             local = shards[name]
@@ -51,22 +51,22 @@ class TrainingState:
                 self._entries[f"{name}/{kind}"] = entry_of_shard(local, dtype, state.values.get(kind))
             is_first = local.is_original and not any(part.start for part in local.box.ranges)
             count = state.updates[:1]
-            self._entries[f"{name}/updates"] = Entry(
+            self._entries[f"{name}/updates"] = TensorEntry(
                 (), torch.int32, count.copy, True, None, is_first and bool(count)
             )
             self._updates += [state.updates] if count else []
 
-    def files(self) -> Files:
+    def files(self) -> TensorFiles:
         """Returns the files to write.
 
         RNG states are captured now, and other tensors when they are written.
         """
         random = {
-            _rng_name(kind, rank): replace(entry_of(state), is_ours=rank == self._host_group.rank)
+            _rng_name(kind, rank): replace(entry_of(state), is_local=rank == self._host_group.rank)
             for kind, state in self._rng_states().items()
             for rank in range(self._host_group.size)
         }
-        return shard(self._entries | random, f"{STATE_FOLDER}/tensors", SHARD_BYTES)
+        return split_into_files(self._entries | random, f"{STATE_FOLDER}/tensors", SHARD_BYTES)
 
     def restore(self, checkpoint: Path) -> None:
         """Loads a checkpoint's weights, optimizer state and RNG states, resharding them as needed."""
@@ -112,7 +112,7 @@ class _StoredTensors:
             try:
                 self._file_of |= dict.fromkeys(safe_open(file, "pt").keys(), file)
             except (OSError, SafetensorError) as error:
-                raise damaged(checkpoint, f"{file.name}: {error}") from error
+                raise damaged_error(checkpoint, f"{file.name}: {error}") from error
         self.state_names = {name for name, file in self._file_of.items() if file.parent != checkpoint}
 
     def read(self, name: str) -> Tensor:
@@ -123,7 +123,7 @@ class _StoredTensors:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
-    def copy_into(self, entries: Mapping[str, Entry]) -> None:
+    def copy_into(self, entries: Mapping[str, TensorEntry]) -> None:
         for name, entry in entries.items():
             values, parts = self.read(name), entry.parts()
             found, expected = (f"{each.dtype} {list(each.shape)}" for each in (values, entry))

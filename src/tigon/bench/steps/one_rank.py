@@ -182,5 +182,5 @@ def save_during(
         written = thread.submit(write)
         run()
         written.result()
-    own = (entry for entries in files.values() for entry in entries.values() if entry.is_ours)
+    own = (entry for entries in files.values() for entry in entries.values() if entry.is_local)
     return sum(part.numel() * entry.dtype.itemsize for entry in own for part in entry.parts())

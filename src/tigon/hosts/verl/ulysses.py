@@ -81,11 +81,11 @@ def _local_pass(model: Any, inputs: dict[str, Any], local_labels: Tensor, mesh: 
     if whole.features is not None and whole.features.inverse.lt(0).all():
         whole = replace(whole, patches=None, features=None)  # SequenceParallel adds its own blank image.
     blank = with_blank_image(whole, config).patches if is_multimodal else None
-    peers = SequenceParallel(whole, mesh, config.get_text_config().vocab_size, blank, whole.tokens)
+    parallel = SequenceParallel(whole, mesh, config.get_text_config().vocab_size, blank, whole.tokens)
     # Without `use_fused_kernels`, verl wants logits.
-    batch = peers.batch if "temperature" in inputs else replace(peers.batch, targets=None)
+    batch = parallel.batch if "temperature" in inputs else replace(parallel.batch, targets=None)
     call = StockCall(Padding(local_labels.shape, None))
-    return Pass(batch.to(device), PassContext(parallel=peers), stock=call)
+    return Pass(batch.to(device), PassContext(parallel=parallel), stock=call)
 
 
 def _gathered(local: Tensor, group: ProcessGroup | None) -> Tensor:
