@@ -208,8 +208,8 @@ def test_the_bare_model_can_be_the_reference_without_a_second_copy(monkeypatch):
 def test_the_plan_counts_the_frozen_adapter_and_no_second_model():
     def reference_elements(*overrides):
         config, _ = read_config(Path("run.yaml"), ["output_dir=out", *DPO.split(), *overrides])
-        outline = what_if._outline(config, read_model_config(Path("base")))
-        return sum(each.elements for each in outline._weights if each.is_reference)
+        meta_model = what_if._meta_model(config, read_model_config(Path("base")))
+        return sum(each.elements for each in meta_model._parameter_groups if each.is_reference)
 
     def elements_in(file):
         return sum(tensor.numel() for tensor in load_file(file).values())

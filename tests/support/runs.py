@@ -56,7 +56,11 @@ class Runs:
         return path
 
     def train(self, name="out", *, during=None, evaluate=None, **settings):
-        """`during(job, n)` is called before this call's nth step; `evaluate(job, steps)` gives figures."""
+        """Runs `tigon train`, and returns its output folder.
+
+        `during(job, n)` is called before this call's nth step. `evaluate(job, steps)` replaces the
+        evaluation.
+        """
 
         def prepare_and_watch(*arguments):
             job = prepare(*arguments)
@@ -71,6 +75,9 @@ class Runs:
             job.step.run = watched
             return replace(job, evaluate=lambda: evaluate(job, len(self.batches))) if evaluate else job
 
+        if evaluate:  # A run refuses to evaluate without data, even if the evaluation is then replaced.
+            (held_out := self.folder / "held_out.jsonl").write_text('{"prompt": "Q", "response": "1"}')
+            settings = {"eval_dataset": held_out} | settings
         self._monkeypatch.setattr(run_module, "prepare", prepare_and_watch)
         was_deterministic = torch.are_deterministic_algorithms_enabled()
         try:
