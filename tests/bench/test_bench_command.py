@@ -49,7 +49,7 @@ def test_json_has_a_line_for_each_system_and_case(run):
 def test_tables_show_steps_kernels_and_operators(run):
     result = run("llama-1b", "loss", "--profile", "--master-weights")
     assert result.exit_code == 0
-    for text in ("llama-1b, fp32 masters", "Tokens/s", "launches", "three bare products", "TFLOP/s"):
+    for text in ("llama-1b, fp32 masters", "Tokens/s", "launches", "three bare GEMMs", "TFLOP/s"):
         assert text in result.stdout
 
 

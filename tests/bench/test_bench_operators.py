@@ -1,4 +1,4 @@
-"""The contenders of an operator benchmark do the same work, and are timed on equal terms."""
+"""The implementations of an operator benchmark do the same work, and are timed on equal terms."""
 
 import time
 
@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend
 from torch.utils.flop_counter import FlopCounterMode
 
 from tigon.bench.operators import adamw, attention, delta, experts, loss, norm
-from tigon.bench.operators.problem import Contender, Problem
+from tigon.bench.operators.problem import Implementation, Problem
 from tigon.bench.operators.timing import time_problem
 from tigon.bench.results import DOES_NOT_FIT
 
@@ -17,15 +17,17 @@ LOSS = loss.problem(32, width=64, vocabulary=256, device=CPU)
 EXPERTS = experts.problem(32, experts=4, top_k=2, width=64, expert_width=32, device=CPU)
 DELTA = delta.problem(delta.Shape((70, 5), key_heads=2, heads=4), CPU)
 NORMS = [
-    norm.problem(kind, rows=16, width=64, backward=backward, device=CPU)
-    for kind in (norm.RMS_NORM, norm.ADD_RMS_NORM, norm.LAYER_NORM)
+    norm.problem(variant, rows=16, width=64, backward=backward, device=CPU)
+    for variant in (norm.RMS_NORM, norm.ADD_RMS_NORM, norm.LAYER_NORM)
     for backward in (False, True)
 ]
 
 
 def set_up(problem, name):
     torch.manual_seed(0)
-    return next(contender for contender in problem.contenders if contender.name == name).set_up()
+    return next(
+        implementation for implementation in problem.implementations if implementation.name == name
+    ).set_up()
 
 
 def assert_same_in_bf16(ours, theirs):
@@ -51,7 +53,7 @@ def test_ours_and_the_baseline_compute_the_same_at_every_call(problem, baseline)
 
 
 @pytest.mark.parametrize("problem", [LOSS, NORMS[3]], ids=lambda problem: problem.operator)
-def test_compiled_contenders_can_be_called_again(problem):
+def test_compiled_implementations_can_be_called_again(problem):
     with torch.compiler.set_stance(force_backend="aot_eager"):
         compiled, expected = set_up(problem, "torch.compile"), set_up(problem, "torch")()
         for _ in range(2):
@@ -60,7 +62,7 @@ def test_compiled_contenders_can_be_called_again(problem):
 
 @pytest.mark.parametrize(
     ("problem", "floor"),
-    [(LOSS, "three bare products"), (EXPERTS, "six bare products")],
+    [(LOSS, "three bare GEMMs"), (EXPERTS, "six bare products")],
     ids=["loss", "experts"],
 )
 def test_a_floor_does_exactly_the_necessary_flops(problem, floor):
@@ -71,8 +73,8 @@ def test_a_floor_does_exactly_the_necessary_flops(problem, floor):
 
 
 @pytest.mark.parametrize("causal", [True, False])
-def test_attention_contenders_differentiate_inputs_of_one_size(causal):
-    shape = attention.Shape(2, 16, heads=4, kv_heads=2, head_width=32, causal=causal)
+def test_attention_implementations_differentiate_inputs_of_one_size(causal):
+    shape = attention.Shape(2, 16, heads=4, kv_heads=2, head_dim=32, causal=causal)
     problem = attention.problem(shape, CPU)
     for call in (set_up(problem, "tigon"), attention.batched(shape, CPU, SDPBackend.MATH)):
         assert sum(gradient.nbytes for gradient in call()) == problem.input_bytes
@@ -88,22 +90,22 @@ def test_adamw_is_reported_as_a_rate_of_bytes(master_weights):
 
 
 @pytest.mark.timed
-def test_contenders_take_turns_and_a_failure_costs_one_row():
+def test_implementations_take_turns_and_a_failure_costs_one_row():
     order = []
 
     def sleeper(name, seconds):
-        return Contender(name, lambda: lambda: (order.append(name), time.sleep(seconds)))
+        return Implementation(name, lambda: lambda: (order.append(name), time.sleep(seconds)))
 
     def too_large():
         raise torch.OutOfMemoryError
 
-    contenders = [
+    implementations = [
         sleeper("short", 0.001),
-        Contender("large", lambda: too_large),
+        Implementation("large", lambda: too_large),
         sleeper("long", 0.02),
-        Contender("peer", too_large, peer=True),
+        Implementation("peer", too_large, peer=True),
     ]
-    short, large, long = time_problem(Problem("sleep", "", contenders, input_bytes=1), CPU)
+    short, large, long = time_problem(Problem("sleep", "", implementations, input_bytes=1), CPU)
 
     assert 1 <= short.milliseconds < 20 <= long.milliseconds
     assert (large.error, large.milliseconds) == (DOES_NOT_FIT, None)

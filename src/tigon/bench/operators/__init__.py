@@ -1,1 +1,1 @@
-"""Single operators, each timed beside its baselines."""
+"""Benchmarks of single operators. Each module's `problems` yields the shapes that it is timed on."""

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tigon.bench.architectures import with_text_layers
-from tigon.bench.operators.problem import BF16_BYTES, Call, Contender, Problem, normal
+from tigon.bench.operators.problem import BF16_BYTES, Call, Implementation, Problem, normal
 from tigon.bench.results import OURS
 from tigon.bench.weights import empty_model
 from tigon.bench.workloads import SEED
@@ -33,6 +33,8 @@ def problems(device: torch.device) -> Iterator[Problem]:
 
 
 def problem(shapes: Sequence[Sequence[int]], master_weights: bool, device: torch.device) -> Problem:
+    """Returns the problem of one update of parameters with these shapes."""
+
     def parameters(dtype: torch.dtype) -> list[nn.Parameter]:
         return [nn.Parameter(normal(*shape, device=device, std=0.02).to(dtype)) for shape in shapes]
 
@@ -57,7 +59,7 @@ def problem(shapes: Sequence[Sequence[int]], master_weights: bool, device: torch
         return step
 
     def fused_by_torch() -> Call:
-        """Its master weights are plain fp32 parameters, with no bf16 copy to write."""
+        """torch's master weights are plain fp32 parameters, with no bf16 copy to write."""
         trained = parameters(torch.float32 if master_weights else torch.bfloat16)
         for parameter in trained:
             parameter.grad = torch.randn_like(parameter)
@@ -74,7 +76,7 @@ def problem(shapes: Sequence[Sequence[int]], master_weights: bool, device: torch
     return Problem(
         f"clip + AdamW, {'fp32 masters' if master_weights else 'pure bf16'}",
         f"{count / 1e6:,.0f}M parameters in {len(shapes)} tensors",
-        [Contender(OURS, ours), Contender("torch", fused_by_torch)],
+        [Implementation(OURS, ours), Implementation("torch", fused_by_torch)],
         input_bytes=count * BF16_BYTES,
         bytes_moved=count * state_size(torch.bfloat16, master_weights).update_traffic,
     )

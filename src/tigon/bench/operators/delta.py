@@ -12,16 +12,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tigon import ops
-from tigon.bench.operators.problem import BF16_BYTES, Call, Contender, Problem, forward_and_backward, normal
+from tigon.bench.operators.problem import (
+    BF16_BYTES,
+    Call,
+    Implementation,
+    Problem,
+    forward_and_backward,
+    normal,
+)
 from tigon.bench.results import OURS
 from tigon.bench.workloads import SEED
 
-_TAPS = 4
+_CONV_KERNEL_SIZE = 4
 _EPS = 1e-6
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The lengths of the packed samples, and the numbers of key heads and value heads."""
+
     lengths: tuple[int, ...]
     key_heads: int
     heads: int
@@ -37,7 +46,7 @@ class Shape:
 
     @property
     def widths(self) -> list[int]:
-        """Of q, k and v together, z, b and a."""
+        """The widths of the projection's parts: q, k and v together, then z, b and a."""
         return [2 * self.key_heads * self.size + self.value_width, self.value_width, self.heads, self.heads]
 
 
@@ -67,9 +76,11 @@ def problem(shape: Shape, device: torch.device) -> Problem:
         "gated delta rule",
         f"{samples} x {length}, {shape.key_heads}/{shape.heads} heads of {shape.size}",
         [
-            Contender(OURS, partial(_ours, shape, device, keeps_states=True)),
-            Contender(f"{OURS}, repeating the states", partial(_ours, shape, device, keeps_states=False)),
-            Contender("transformers", partial(_stock, shape, device), peer=True),
+            Implementation(OURS, partial(_ours, shape, device, keeps_states=True)),
+            Implementation(
+                f"{OURS}, recomputing the states", partial(_ours, shape, device, keeps_states=False)
+            ),
+            Implementation("transformers", partial(_stock, shape, device), peer=True),
         ],
         input_bytes=input_bytes,
         # Each pass reads the input, and one writes its gradient. The output and its gradient move once each.
@@ -78,10 +89,10 @@ def problem(shape: Shape, device: torch.device) -> Problem:
 
 
 def _inputs(shape: Shape, device: torch.device) -> tuple[list[Tensor], Tensor]:
-    """The projection and the four weights, and the output's gradient."""
+    """Returns the projection's output with the four weights, and the gradient of the layer's output."""
     inputs = [
         normal(shape.tokens, sum(shape.widths), device=device),
-        normal(shape.widths[0], 1, _TAPS, device=device, std=_TAPS**-0.5),
+        normal(shape.widths[0], 1, _CONV_KERNEL_SIZE, device=device, std=_CONV_KERNEL_SIZE**-0.5),
         normal(shape.heads, device=device) - 2,
         normal(shape.heads, device=device),
         normal(shape.size, device=device),
@@ -107,7 +118,7 @@ def _ours(shape: Shape, device: torch.device, *, keeps_states: bool) -> Call:
 
 
 def _stock(shape: Shape, device: torch.device) -> Call:
-    """One sample at a time, on whichever kernels transformers finds installed."""
+    """Runs one sample at a time, on whichever kernels transformers finds installed."""
     from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
     gated_norm = stock.Qwen3_5RMSNormGated(shape.size, _EPS)

@@ -10,7 +10,14 @@ import torch
 
 from tigon import ops
 from tigon.bench import liger
-from tigon.bench.operators.problem import BF16_BYTES, Call, Contender, Problem, forward_and_backward, normal
+from tigon.bench.operators.problem import (
+    BF16_BYTES,
+    Call,
+    Implementation,
+    Problem,
+    forward_and_backward,
+    normal,
+)
 from tigon.bench.results import OURS
 
 # (x, expert_ids, routing_weights, gate_up, down) -> y
@@ -34,9 +41,10 @@ def other_shapes(device: torch.device) -> Iterator[Problem]:
 
 
 def draw_scores(tokens: int, experts: int, skewed: bool, device: torch.device) -> torch.Tensor:
-    """Skewed, an expert's chance falls as 1 / its rank, and the last eighth get no token.
+    """Returns random router scores.
 
-    The first is then chosen by more than half of the tokens.
+    If `skewed`, an expert's probability falls as 1 / its rank. The first is then chosen by more than half of
+    the tokens, and the last eighth by none.
     """
     if not skewed:
         return torch.randn(tokens, experts, device=device)
@@ -71,17 +79,19 @@ def problem(
     def floor() -> Call:
         rows = max(1, tokens * top_k // experts)
         x, dy = (normal(experts, rows, width, device=device) for _ in range(2))
-        return partial(_bare_products, x, normal(experts, rows, expert_width, device=device), dy, *weights())
+        return partial(_bare_gemms, x, normal(experts, rows, expert_width, device=device), dy, *weights())
 
     return Problem(
         "experts",
         f"{tokens:,} tokens, top {top_k} of {experts}, {width:,} x {expert_width:,}"
         + (", skewed" if skewed else ""),
         [
-            Contender(OURS, partial(set_up, ops.experts, torch.int32, torch.float32)),
-            Contender("six bare products", floor),
-            Contender("transformers", lambda: set_up(_stock_experts(experts), torch.int64, torch.bfloat16)),
-            Contender("liger", lambda: set_up(_liger_experts(), torch.int32, torch.bfloat16), peer=True),
+            Implementation(OURS, partial(set_up, ops.experts, torch.int32, torch.float32)),
+            Implementation("six bare GEMMs", floor),
+            Implementation(
+                "transformers", lambda: set_up(_stock_experts(experts), torch.int64, torch.bfloat16)
+            ),
+            Implementation("liger", lambda: set_up(_liger_experts(), torch.int32, torch.bfloat16), peer=True),
         ],
         input_bytes=(tokens + 3 * experts * expert_width) * width * BF16_BYTES,
         flops=3 * 2 * tokens * top_k * 3 * width * expert_width,
@@ -105,9 +115,9 @@ def _liger_experts() -> Experts:
     return lambda x, ids, routing, gate_up, down: fused.apply(x, gate_up, down, ids, routing)
 
 
-def _bare_products(
+def _bare_gemms(
     x: torch.Tensor, activation: torch.Tensor, dy: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
-    """Perfectly balanced and already gathered. The first product's output stands in for its gradient."""
+    """Runs the six GEMMs on balanced, gathered tokens. The first's output stands in for its gradient."""
     gated = x @ gate_up.mT
     return activation @ down.mT, dy @ down, dy.mT @ activation, gated @ gate_up, gated.mT @ x

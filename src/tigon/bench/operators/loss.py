@@ -1,4 +1,4 @@
-"""Linear + cross-entropy, forward and backward, against the three products that it cannot avoid."""
+"""Linear + cross-entropy, forward and backward, against the three GEMMs that it cannot avoid."""
 
 from __future__ import annotations
 
@@ -10,7 +10,14 @@ import torch.nn.functional as F
 
 from tigon import ops
 from tigon.bench import liger
-from tigon.bench.operators.problem import BF16_BYTES, Call, Contender, Problem, forward_and_backward, normal
+from tigon.bench.operators.problem import (
+    BF16_BYTES,
+    Call,
+    Implementation,
+    Problem,
+    forward_and_backward,
+    normal,
+)
 from tigon.bench.results import OURS
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -49,11 +56,11 @@ def problem(tokens: int, width: int, vocabulary: int, device: torch.device) -> P
         "loss",
         f"{tokens:,} tokens, {width:,} x {vocabulary:,}",
         [
-            Contender(OURS, partial(set_up, ours)),
-            Contender("three bare products", lambda: partial(_bare_products, *inputs())),
-            Contender("torch", partial(set_up, plain)),
-            Contender("liger", partial(set_up, fused_by_liger), peer=True),
-            Contender("torch.compile", partial(set_up, compiled), peer=True),
+            Implementation(OURS, partial(set_up, ours)),
+            Implementation("three bare GEMMs", lambda: partial(_bare_gemms, *inputs())),
+            Implementation("torch", partial(set_up, plain)),
+            Implementation("liger", partial(set_up, fused_by_liger), peer=True),
+            Implementation("torch.compile", partial(set_up, compiled), peer=True),
         ],
         input_bytes=(tokens + vocabulary) * width * BF16_BYTES,
         flops=3 * 2 * tokens * width * vocabulary,
@@ -64,6 +71,6 @@ def _plain_loss(hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) 
     return F.cross_entropy(F.linear(hidden, head).float(), labels, reduction="sum")
 
 
-def _bare_products(hidden: torch.Tensor, head: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _bare_gemms(hidden: torch.Tensor, head: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     logits = hidden @ head.T
     return logits @ head, logits.T @ hidden

@@ -1,4 +1,4 @@
-"""How an operator benchmark is stated."""
+"""The types in which an operator benchmark is stated."""
 
 from __future__ import annotations
 
@@ -13,23 +13,28 @@ BF16_BYTES = 2
 
 
 @dataclass(frozen=True)
-class Contender:
+class Implementation:
+    """One way to compute a problem: Tigon's, a baseline's, or a lower bound such as its bare GEMMs."""
+
     name: str
-    set_up: Callable[[], Call]  # Makes one set of inputs, and returns the work to time on them.
-    peer: bool = False  # Slow to start, so it runs only on request.
+    set_up: Callable[[], Call]  # It makes one set of inputs, and returns the work to time on them.
+    peer: bool = False  # A peer is slow to start, so it runs only with --peers.
 
 
 @dataclass(frozen=True)
 class Problem:
+    """One operator on one shape, with the implementations to compare."""
+
     operator: str
     shape: str
-    contenders: Sequence[Contender]
-    input_bytes: int  # Tells whether the inputs would stay in the cache.
-    flops: float | None = None  # The necessary work, for the rate that bounds this operator.
+    implementations: Sequence[Implementation]
+    input_bytes: int  # This decides how many copies of the inputs overflow the L2 cache.
+    flops: float | None = None  # A problem gives its necessary FLOPs or bytes, whichever bounds it.
     bytes_moved: int | None = None
 
 
 def normal(*shape: int, device: torch.device, std: float = 1.0) -> torch.Tensor:
+    """Returns a bf16 tensor of normal random numbers."""
     return torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(std=std)
 
 
@@ -38,5 +43,6 @@ def forward_and_backward(
     inputs: Sequence[torch.Tensor],
     output_gradient: torch.Tensor | None,
 ) -> Call:
+    """Returns a call that runs `function` and computes the gradients of all its inputs."""
     leaves = [tensor.requires_grad_() for tensor in inputs]
     return lambda: torch.autograd.grad(function(*leaves), leaves, output_gradient)

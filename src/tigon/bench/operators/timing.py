@@ -25,17 +25,22 @@ _SECONDS_PER_PROBLEM = 1.0
 _LONGEST_HEAD_START_SECONDS = 0.02  # A call that reads back has long "launches", and must not rest the card.
 _JITTER_SECONDS = 1e-3  # Waking autograd's thread can take as long as a burst of small kernels.
 _CLOCK_HZ = 2e9
-# Under products the card lowers its clock to stay within its power limit, as it does in training. A shorter
+# Under GEMMs the card lowers its clock to stay within its power limit, as it does in training. A shorter
 # burst would land on either side of that change by chance.
 _SUSTAINED_SECONDS = 0.1
 
 
 def time_problem(problem: Problem, device: torch.device, peers: bool = False) -> list[OperatorResult]:
+    """Returns the median time of each implementation. One that fails gets a result with an error."""
     gpu = device_name(device)
-    contenders = [contender for contender in problem.contenders if peers or not contender.peer]
-    timers = [_Timer(contender.set_up, _copies(problem, device), device) for contender in contenders]
+    implementations = [
+        implementation for implementation in problem.implementations if peers or not implementation.peer
+    ]
+    timers = [
+        _Timer(implementation.set_up, _copies(problem, device), device) for implementation in implementations
+    ]
 
-    # The card's clock follows its power draw, so the contenders take turns, in alternating order.
+    # The card's clock follows its power draw, so the implementations take turns, in alternating order.
     for timer in timers:
         timer.time_burst()
         if problem.flops and device.type == "cuda":
@@ -54,12 +59,12 @@ def time_problem(problem: Problem, device: torch.device, peers: bool = False) ->
             OperatorResult(
                 problem.operator,
                 problem.shape,
-                contender.name,
+                implementation.name,
                 gpu,
-                kernel_path=kernel_path_of(contender.name, device),
+                kernel_path=kernel_path_of(implementation.name, device),
             ),
         )
-        for contender, timer in zip(contenders, timers, strict=True)
+        for implementation, timer in zip(implementations, timers, strict=True)
     ]
 
 
@@ -78,12 +83,12 @@ class _Timer:
         self._calls: list[Call] = []
         self._passes = 1
         self._sustained = False
-        # Inputs carved out of a huge block that the last contender freed would keep it from that contender.
+        # Inputs carved out of a huge block that the last implementation freed would keep it from that implementation.
         torch.cuda.empty_cache()
         torch.manual_seed(SEED)
         with self._dropping_out_on_failure():
             self._calls = [set_up() for _ in range(copies)]
-            self._calls[0]()  # Compiles, tunes and plans.
+            self._calls[0]()  # The first call compiles, tunes and plans.
             inputs_gib = reset_peak_memory(device)
             self._calls[0]()
             self.peak_memory_gib = peak_memory_gib(device, above=inputs_gib)
