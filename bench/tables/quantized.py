@@ -11,7 +11,7 @@ def speed_and_loss() -> str:
     rows = [
         [
             "Not quantised" if result["bits"] == 16 else f"{result['bits']} bits",
-            cell(result["allowed_gib"], ".0f"),
+            cell(result.get("allowed_gib"), ".0f"),
             cell(result["peak_memory_gib"], ".1f"),
             rounded(result["tokens_per_second"]),
             *(

@@ -1,30 +1,142 @@
 """Tables of whole training steps."""
 
-from tables.markdown import bold, rounded, table
-from tables.runs import Result, find, latest
+from tables.markdown import bold, cell, rounded, table
+from tables.runs import Result, distinct, find, latest, select
 
-_PEERS = {"transformers": "transformers", "liger": "Liger", "torch.compile": "torch.compile"}
-_HEADLINE = {
+NAMES = {"tigon": "Tigon", "transformers": "transformers", "liger": "Liger", "torch.compile": "torch.compile"}
+HEADLINE = {
     "moe-full": "Qwen3-VL-30B-A3B, 8 layers",
     "moe-lora": "Qwen3-VL-30B-A3B, whole, LoRA",
     "vl-dense": "Qwen3-VL-4B",
     "llama-1b": "Llama-3.2-1B",
 }
+_VARIANTS = ("fresh_shapes", "host", "fp8", "precision", "kernel_path")
+
+
+def steps(**variant: object) -> list[Result]:
+    """Returns the current results of one variant of the cases. What is not named has its default."""
+    results = latest("training", ("workload", "system", *_VARIANTS))
+    return select(results, **dict.fromkeys(_VARIANTS) | variant)
+
+
+def speed(results: list[Result], workload: str, system: str = "tigon") -> str:
+    return rounded(find(results, workload=workload, system=system).get("tokens_per_second"))
+
+
+def best_peer(results: list[Result], workload: str) -> list[str]:
+    """Returns the speed and the name of the fastest peer, or two empty cells."""
+    peers = [result for result in select(results, workload=workload) if result["system"] != "tigon"]
+    if not peers:
+        return ["", ""]
+    best = max(peers, key=lambda result: result["tokens_per_second"])
+    return [rounded(best["tokens_per_second"]), NAMES.get(best["system"], best["system"])]
 
 
 def headline() -> str:
     """Tokens a second of Tigon and the three peers that `--peers` runs."""
-    results = latest(
-        "training", ("workload", "system", "fresh_shapes", "host", "fp8", "precision", "kernel_path")
-    )
+    results = steps()
+    rows = []
+    for workload, model in HEADLINE.items():
+        ours, *peers = (speed(results, workload, system) for system in NAMES)
+        rows.append([model, bold(ours), *peers])
+    return table(["Model", *NAMES.values()], rows)
 
-    def speed(workload: str, system: str) -> str:
-        plain = dict.fromkeys(("fresh_shapes", "host", "fp8", "precision", "kernel_path"))
-        result: Result = find(results, workload=workload, system=system, **plain)
-        return rounded(result["tokens_per_second"])
+
+def overview() -> str:
+    """Each workload as it is defined, beside the fastest peer that has been measured on it."""
+    fixed, fresh = steps(), steps(fresh_shapes=True)
+    rows = []
+    for workload in sorted(distinct(select(fixed + fresh, system="tigon"), "workload")):
+        results = fixed if select(fixed, workload=workload) else fresh
+        ours = find(results, workload=workload, system="tigon")
+        shares = (
+            ours.get("share_of_limit") or _share_of_limit(ours),
+            ours.get("profile", {}).get("busy_share"),
+        )
+        peer_speed, peer = best_peer(results, workload)
+        figures = [bold(speed(results, workload)), *(cell(share, ".0%") for share in shares)]
+        rows.append([f"`{workload}`", *figures, cell(ours.get("peak_memory_gib"), ".1f"), peer_speed, peer])
+    return table(["Workload", "Tokens/s", "Of the limit", "GPU busy", "GiB", "Best peer", "Which"], rows)
+
+
+def _share_of_limit(result: Result) -> float | None:
+    limit = result.get("limit_tokens_per_second")
+    return limit and result["tokens_per_second"] / limit
+
+
+def peers() -> str:
+    """Speed and memory of every system that `--peers` runs, with fixed and with fresh shapes."""
+
+    def figures(result: Result) -> str:
+        memory = f" ({result['peak_memory_gib']:.1f})" if "peak_memory_gib" in result else ""
+        return rounded(result.get("tokens_per_second")) + memory
 
     rows = [
-        [model, bold(speed(workload, "tigon")), *(speed(workload, peer) for peer in _PEERS)]
-        for workload, model in _HEADLINE.items()
+        [f"`{workload}`", shapes, *(figures(find(results, workload=workload, system=s)) for s in NAMES)]
+        for workload in HEADLINE
+        for shapes, results in (("fixed", steps()), ("fresh", steps(fresh_shapes=True)))
+        if find(results, workload=workload, system="transformers")
     ]
-    return table(["Model", "Tigon", *_PEERS.values()], rows)
+    return table(["Workload", "Shapes", *NAMES.values()], rows, text_columns=2)
+
+
+def variants() -> str:
+    """Tigon's speed with one thing changed."""
+    fixed = steps()
+    columns = {
+        "Fresh shapes": [r for r in steps(fresh_shapes=True) if select(fixed, workload=r["workload"])],
+        "fp32 master weights": steps(precision="bf16") + steps(precision="bf16", fresh_shapes=True),
+        "Portable kernels": steps(kernel_path="portable", fresh_shapes=True) + steps(kernel_path="portable"),
+    }
+    workloads = sorted({result["workload"] for results in columns.values() for result in results})
+    rows = [[f"`{name}`", *(speed(results, name) for results in columns.values())] for name in workloads]
+    return table(["Tokens/s", *columns], rows)
+
+
+def steadiness() -> str:
+    """How much Tigon's steps vary, and how long its first one takes."""
+    rows = [
+        [f"`{result['workload']}`", f"{result['spread']:.1%}", f"{result['first_step_seconds']:.1f} s"]
+        for result in select(steps(), system="tigon")
+        if "spread" in result
+    ]
+    return table(["Workload", "Spread", "First step"], rows)
+
+
+def settings() -> str:
+    """Tigon's speed under settings that `tigon bench` has no option for."""
+    rows = [
+        [
+            f"`{r['workload']}`",
+            r["setting"],
+            rounded(r["tokens_per_second"]),
+            cell(r.get("peak_memory_gib"), ".1f"),
+        ]
+        for r in latest("settings", ("workload", "setting"))
+    ]
+    return table(["Workload", "Setting", "Tokens/s", "GiB"], rows, text_columns=2)
+
+
+def in_trainer() -> str:
+    """Tigon and one peer inside transformers' Trainer."""
+    rows = []
+    for trainer in ("Trainer", "Trainer with ZeRO-3"):
+        results = steps(host=trainer, fresh_shapes=True) + steps(host=trainer)
+        for workload in sorted(distinct(results, "workload")):
+            name, _, short = workload.partition(",")
+            label = f"`{name}`" + (short and f",{short}")
+            rows.append([trainer, label, bold(speed(results, workload)), *best_peer(results, workload)])
+    return table(["Inside", "Workload", "Tigon", "Peer", "Which"], rows, text_columns=2)
+
+
+def kernels() -> str:
+    """The longest groups of kernels in a profiled step on the Hopper path."""
+    rows = [
+        [
+            f"`{result['workload']}`" + ", FP8" * result.get("fp8", False),
+            ", ".join(f"{name} {milliseconds}" for name, milliseconds in result["parts"].items()),
+            str(result["milliseconds"]),
+        ]
+        for result in select(latest("kernels", ("workload", "fp8", "kernel_path")), kernel_path=None)
+    ]
+    return table(["Workload", "Largest parts, ms", "All, ms"], sorted(rows), text_columns=2)

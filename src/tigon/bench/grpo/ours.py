@@ -37,10 +37,7 @@ from tigon.rewards.runner import RewardResult, RewardRunner
 from tigon.rl.grpo import GrpoStep
 from tigon.runtime.host_group import SINGLE_PROCESS
 from tigon.runtime.kernel_trace import profile_call
-from tigon.runtime.timing import (
-    peak_memory_gib,
-    synchronize,
-)
+from tigon.runtime.timing import peak_memory_gib, synchronize
 
 
 class _FreeRewards(RewardRunner):
@@ -82,7 +79,7 @@ def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profil
     No token stops a completion. One rank of a larger job saves a checkpoint during the step.
     """
     config, architecture = config_of(workload), model_config(workload.architecture)
-    asked, prompt = workload.asked(architecture), workload.prompt
+    prompts, prompt = workload.draw_prompts(architecture), workload.prompt
     frames = [prompt.image_tokens * spec_of(architecture).vision_config(architecture).spatial_merge_size ** 2]
     meta_model = MetaModel(architecture, step_settings(config, config.method, device.type == "cuda"))
     with ExitStack() as stack:
@@ -95,8 +92,8 @@ def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profil
         resolved = resolver_here(config, meta_model, host_group, device).resolve(
             Lengths([Load.of(0, [prompt.tokens], frames)])
         )
-        size, longest = resolved.micro_batch_size, prompt.tokens + workload.new_tokens
-        largest = Counts(size * workload.new_tokens, [longest] * size, frames * size)
+        size, max_seqlen = resolved.micro_batch_size, prompt.tokens + workload.new_tokens
+        largest = Counts(size * workload.new_tokens, [max_seqlen] * size, frames * size)
         torch.manual_seed(SEED)
         nccl_reserve = torch.empty(
             NCCL_BYTES * (ranks > 1 and device.type == "cuda"), dtype=torch.uint8, device=device
@@ -110,18 +107,21 @@ def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profil
         timed = partial(_timing, step.decoding, rollout_seconds, device)
         generator = Generator(step.decoder(), json.dumps, _FreeRewards(()), timed)
         params = GenerationParams(workload.new_tokens, generations=workload.generations)
-        grpo = GrpoStep(step, generator, params, host_group, None, size * longest, print)
+        grpo = GrpoStep(step, generator, params, host_group, None, size * max_seqlen, print)
 
         stack.enter_context(quick_collections())
-        replace(grpo, params=replace(params, max_new_tokens=workload.warm_up().new_tokens)).run(asked)
+        replace(grpo, params=replace(params, max_new_tokens=workload.warm_up().new_tokens)).run(prompts)
         results, step_seconds = [], list[float]()
 
         def run() -> None:
             with _timing(ExitStack, step_seconds, device):
-                results.append(grpo.run(asked))
+                results.append(grpo.run(prompts))
 
         for _ in range(steps):
-            save_during(run, step, source, host_group, device) if ranks > 1 else run()
+            if ranks > 1:
+                save_during(run, step, source, host_group, device)
+            else:
+                run()
         figures: Figures = {
             "step_seconds": step_seconds[-1],
             "rollout_seconds": rollout_seconds[-1],
@@ -140,15 +140,15 @@ def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profil
                 choice.peak_bytes / 2**30,
             ]
         if ranks == 1:
-            figures["floor_seconds"] = _floor_bytes(grpo, workload, asked) / H100_RATES.bytes_per_second
+            figures["floor_seconds"] = _floor_bytes(grpo, workload, prompts) / H100_RATES.bytes_per_second
         short = replace(params, max_new_tokens=min(64, params.max_new_tokens))
         if profile:
-            figures["profile"] = profile_call(partial(generator.generate, asked, short, SEED), device)
+            figures["profile"] = profile_call(partial(generator.generate, prompts, short, SEED), device)
         del nccl_reserve
     return figures
 
 
-def _floor_bytes(grpo: GrpoStep, workload: GrpoWorkload, asked: Any) -> float:
+def _floor_bytes(grpo: GrpoStep, workload: GrpoWorkload, prompts: Any) -> float:
     """Returns the bytes that a rollout must read: each decoding step's weights, and the distinct KV cache."""
     model, tokens = grpo.step.model, workload.new_tokens
     spec = spec_of(model)
@@ -156,12 +156,11 @@ def _floor_bytes(grpo: GrpoStep, workload: GrpoWorkload, asked: Any) -> float:
     experts = [module for module in map(spec.experts_of, layers) if module is not None]
     expert_bytes = sum(p.nbytes for module in experts for p in module.parameters())
     weights = sum(p.nbytes for p in (*layers.parameters(), *spec.head_of(model).parameters())) - expert_bytes
-    if (
-        expert_bytes
-    ):  # Only the experts that some row chooses count, so the routes of one more rollout are recorded.
-        groups = grpo.generator.generate(asked, replace(grpo.params, records_routes=True), SEED)
+    if expert_bytes:
+        # Only the experts that some token chooses are read, so one more rollout records its routes.
+        groups = grpo.generator.generate(prompts, replace(grpo.params, records_routes=True), SEED)
         routes = torch.cat(
-            [a.completion.routes[1] for group in groups for a in group if a.completion.routes], 2
+            [each.completion.routes[1] for group in groups for each in group if each.completion.routes], 2
         )
         is_used = torch.zeros(*routes.shape[:2], dims.experts).scatter_(2, routes.long(), 1)
         weights += expert_bytes * float(is_used.mean())
@@ -171,6 +170,7 @@ def _floor_bytes(grpo: GrpoStep, workload: GrpoWorkload, asked: Any) -> float:
 
 @contextmanager
 def _timing(inner: Callable[[], Any], seconds: list[float], device: torch.device) -> Iterator[None]:
+    """Runs the body inside the context `inner()`, and appends its time to `seconds`."""
     synchronize(device)
     started = time.perf_counter()
     with inner():

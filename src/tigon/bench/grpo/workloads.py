@@ -38,7 +38,7 @@ class GrpoWorkload:
         spec_of(model).embedding_of(model).weight.data.mul_(self.embedding_gain)
         return model
 
-    def asked(self, config: Any) -> list[Asked]:
+    def draw_prompts(self, config: Any) -> list[Asked]:
         """Returns one step's prompts."""
         (samples,) = SampleSource(config).draw_step((((self.prompt,),) * self.prompts,))
         question = Question("bench", None, None)

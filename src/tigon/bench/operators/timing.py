@@ -83,7 +83,7 @@ class _Timer:
         self._calls: list[Call] = []
         self._passes = 1
         self._sustained = False
-        # Inputs carved out of a huge block that the last implementation freed would keep it from that implementation.
+        # Inputs carved out of a huge block that the last implementation freed would keep it from reusing it.
         torch.cuda.empty_cache()
         torch.manual_seed(SEED)
         with self._dropping_out_on_failure():

@@ -1,0 +1,76 @@
+"""Tables of DPO, GRPO, one rank of a larger job, and other commands."""
+
+from tables.markdown import cell, rounded, table
+from tables.runs import RESULTS, find, latest, read_runs
+
+_SYSTEMS = {"tigon": "Tigon", "trl": "TRL"}
+_LINK_GIGABYTES = 300  # This assumes two thirds of an H100's NVLink in one direction.
+
+
+def dpo() -> str:
+    rows = [
+        [
+            f"`{result['workload']}`",
+            _SYSTEMS[result["system"]],
+            result.get("setting", ""),
+            rounded(result["tokens_per_second"]),
+            cell(result["peak_memory_gib"], ".1f"),
+        ]
+        for result in latest("dpo", ("workload", "system", "setting", "kernel_path"))
+    ]
+    return table(["Workload", "System", "Setting", "Tokens/s", "GiB"], rows, text_columns=3)
+
+
+def grpo() -> str:
+    rows = []
+    for result in latest("grpo", ("workload", "system", "kernel_path")):
+        floor = result.get("floor_seconds")
+        over_floor = result["rollout_seconds"] / floor if floor else result.get("rollout_over_floor")
+        seconds = (rounded(result[key]) for key in ("step_seconds", "rollout_seconds"))
+        figures = [*seconds, cell(over_floor, ".2f"), cell(result.get("peak_memory_gib"), ".1f")]
+        rows.append([f"`{result['workload']}`", _SYSTEMS[result["system"]], *figures])
+    header = ["Workload", "System", "Step, s", "Rollout, s", "Rollout over its floor", "GiB"]
+    return table(header, rows, text_columns=2)
+
+
+def one_rank() -> str:
+    rows = [
+        [
+            f"`{r['workload']}`",
+            str(r["ranks"]),
+            rounded(r["tokens_per_second"]),
+            f"{r['peak_memory_gib']:.1f}",
+        ]
+        for r in latest("one_rank", ("workload", "ranks"))
+    ]
+    return table(["Workload", "Ranks", "Tokens/s for each GPU", "GiB"], rows)
+
+
+def traffic() -> str:
+    """What one rank of 8 would send in a step of `moe-whole`."""
+    result = find(latest("one_rank", ("workload", "ranks")), workload="moe-whole", ranks=8)
+    rows = [
+        [collective, rounded(gigabytes), f"{gigabytes / _LINK_GIGABYTES:.2f}"]
+        for collective, gigabytes in result["gigabytes_sent"].items()
+    ]
+    return table(["Collective", "GB a step", f"Seconds, predicted at {_LINK_GIGABYTES} GB/s"], rows)
+
+
+def commands() -> str:
+    rows = [
+        [r["task"], f"{r['seconds']} s" if "seconds" in r else f"{r['tokens_per_second']} tokens/s"]
+        for r in latest("commands", ("task",))
+    ]
+    return table(["Task", "Measured"], rows)
+
+
+def sources() -> str:
+    """The hardware and the commits behind each results file."""
+    rows = []
+    for path in sorted(RESULTS.glob("*.json")):
+        runs = read_runs(path.stem)
+        hardware, commits = (
+            ", ".join(dict.fromkeys(run[key] for run in runs)) for key in ("hardware", "commit")
+        )
+        rows.append([f"[{path.name}](../bench/results/{path.name})", hardware, commits])
+    return table(["File", "Hardware", "Commits, oldest first"], rows, text_columns=3)
