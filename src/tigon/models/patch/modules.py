@@ -16,7 +16,14 @@ PATCHED = "_tigon_patched"
 _STOCK = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 # Where the Hub's `kernels` package is installed, it wraps the forward passes that it could replace.
 _STOCK_DECORATORS = ("torch.", "transformers.", "kernels.", "huggingface_hub.", "typing_extensions.")
-_FRAMEWORKS = ("transformers.", "torch.distributed.", "torch.utils.", "deepspeed.", "tigon.models.")
+_FRAMEWORKS = (
+    "transformers.",
+    "torch.distributed.",
+    "torch.utils.",
+    "deepspeed.",
+    "tigon.models.",
+    "tigon.profile.",
+)
 
 
 class Bound(partial[Any]):
