@@ -62,7 +62,7 @@ def test_compiled_implementations_can_be_called_again(problem):
 
 @pytest.mark.parametrize(
     ("problem", "floor"),
-    [(LOSS, "three bare GEMMs"), (EXPERTS, "six bare products")],
+    [(LOSS, "three bare GEMMs"), (EXPERTS, "six bare GEMMs")],
     ids=["loss", "experts"],
 )
 def test_a_floor_does_exactly_the_necessary_flops(problem, floor):
