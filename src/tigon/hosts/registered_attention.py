@@ -13,6 +13,7 @@ from tigon.errors import TigonError
 from tigon.models.patch.padding import Padding
 from tigon.models.patch.positions import find_samples
 from tigon.models.patch.trainer_inputs import numbered_samples
+from tigon.models.spec import has_recurrent_layers
 from tigon.ops.library import compute_dtype
 
 # Every layer of a forward pass gets the same mask, so the packed layout is cached on it under this name.
@@ -53,8 +54,7 @@ def attention(
     else:
         padding, boundaries = _layout(attention_mask, shape, options, key.device)
     # Any model may select this attention, including families that have no `ModelSpec` to ask.
-    layer_types = getattr(getattr(module, "config", None), "layer_types", None) or ()
-    if "linear_attention" in layer_types and len(boundaries.starts) - 1 > rows:
+    if has_recurrent_layers(getattr(module, "config", None)) and len(boundaries.starts) - 1 > rows:
         raise TigonError(
             'These rows are packed, but attn_implementation="tigon" does not reach the linear attention '
             "layers, in which the samples would see each other. Call tigon.accelerate(model), or pad."

@@ -24,7 +24,7 @@ from tigon.models.patch.trainer_inputs import (
 )
 from tigon.models.patch.trainer_ranks import must_run_tower
 from tigon.models.patch.transformers_compat import cache_class, given_cache
-from tigon.models.spec import ModelSpec
+from tigon.models.spec import ModelSpec, has_recurrent_layers
 
 _TENSORS = ("input_ids", "inputs_embeds", *vars(Media()))
 
@@ -50,7 +50,7 @@ def begin_pass(module: nn.Module, spec: ModelSpec, arguments: Arguments) -> Pass
     mask = _sample_marks(arguments, shape)
     positions = _cpu_integers(arguments, "position_ids")
     positions = None if positions is None else _position_rows(positions, shape)
-    index, inverse, lengths = _find_samples(module, spec, arguments, mask, positions)
+    index, inverse, lengths = _find_samples(module, arguments, mask, positions)
     if not len(index):
         raise TigonError("attention_mask is all zeros, so the batch has no tokens.")
 
@@ -85,7 +85,7 @@ def begin_pass(module: nn.Module, spec: ModelSpec, arguments: Arguments) -> Pass
 
 
 def _find_samples(
-    module: Any, spec: ModelSpec, arguments: Arguments, mask: Tensor, positions: Tensor | None
+    module: Any, arguments: Arguments, mask: Tensor, positions: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     given_mask, cu_seqlens = arguments.get("attention_mask"), _cpu_integers(arguments, "cu_seq_lens_q")
     if cu_seqlens is not None and arguments.get("cu_seq_lens_k") is not arguments["cu_seq_lens_q"]:
@@ -103,7 +103,7 @@ def _find_samples(
     index, inverse, lengths = find_samples(
         mask, positions, cu_seqlens, has_mask=given_mask is not None, otherwise=rule
     )
-    if spec.has_linear_attention and "linear_attention" in text.layer_types and len(index):
+    if has_recurrent_layers(text) and len(index):
         ends = lengths.cumsum(0)
         if (index[ends - 1] - index[ends - lengths] >= lengths).any():
             raise TigonError(

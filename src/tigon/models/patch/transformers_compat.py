@@ -12,6 +12,7 @@ from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from tigon.errors import TigonError
+from tigon.models.spec import has_recurrent_layers
 from tigon.versions import release_of
 
 
@@ -64,8 +65,12 @@ def can_fill(cache: Any, module: Any) -> bool:
 
 def require_kept_state(module: Any, cache: Any, tokens: int) -> None:
     """Older releases start Qwen3.5's recurrence anew when a filled cache is given several tokens."""
-    is_recurrent = "linear_attention" in (getattr(module.config, "layer_types", None) or ())
-    if _FORGETS_RECURRENT_STATE and is_recurrent and tokens > 1 and cache.get_seq_length():
+    if (
+        _FORGETS_RECURRENT_STATE
+        and has_recurrent_layers(module.config)
+        and tokens > 1
+        and cache.get_seq_length()
+    ):
         raise TigonError(
             f"transformers {transformers.__version__} forgets Qwen3.5's recurrent state when a cache is "
             "given several tokens at once. Give one at a time, or install transformers 5.7 or later."
