@@ -175,7 +175,7 @@ def test_a_checkpoint_from_before_the_key_existed_has_no_bits(inputs, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "complaint"),
+    ("settings", "message"),
     [
         ({"quantization_bit": 3}, "must be 4 or 8"),
         ({"finetuning_type": "full"}, "Set finetuning_type: lora"),
