@@ -1,4 +1,4 @@
-# Fine-tunes a small model of the Llama family on the chats beside this file. A CPU is enough:
+# Fine-tunes all the weights of a small Llama-family model on the chats beside this file. A CPU is enough:
 #   tigon train examples/llama_full_sft.yaml
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 stage: sft

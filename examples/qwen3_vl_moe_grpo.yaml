@@ -1,4 +1,4 @@
-# GRPO of the whole Qwen3-VL-30B-A3B on 8 GPUs of 80 GB, with the settings of verl's Geometry3K script:
+# Trains all of Qwen3-VL-30B-A3B with GRPO on eight 80 GB GPUs, with the settings of verl's Geometry3K script:
 #   tigon train examples/qwen3_vl_moe_grpo.yaml dataset=geo3k/train.parquet eval_dataset=geo3k/test.parquet
 # For one GPU, add finetuning_type=lora learning_rate=1e-5 global_batch_size=64.
 model_name_or_path: Qwen/Qwen3-VL-30B-A3B-Instruct

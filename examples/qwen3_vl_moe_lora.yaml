@@ -1,4 +1,4 @@
-# Tunes the whole Qwen3-VL-30B-A3B with LoRA, on one GPU of 80 GB, and then merges the adapter:
+# Fine-tunes Qwen3-VL-30B-A3B with LoRA on one 80 GB GPU, and then merges the adapter:
 #   tigon train examples/qwen3_vl_moe_lora.yaml dataset=my_chats.jsonl
 #   tigon export examples/export/qwen3_vl_moe.yaml
 model_name_or_path: Qwen/Qwen3-VL-30B-A3B-Instruct

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Trains on two nodes of eight GPUs: sbatch examples/slurm.sbatch config.yaml [key=value ...]
-# A job that is started again goes on from its last checkpoint.
+# If the job is requeued or submitted again, it resumes from its last checkpoint.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
