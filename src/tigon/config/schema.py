@@ -173,6 +173,11 @@ class TrainConfig(
         return bool(self.eval_dataset or self.val_size)
 
     @property
+    def logs_completions(self) -> bool:
+        """Whether the run writes some of its rollouts to a file."""
+        return self.stage in ROLLOUT_STAGES and self.log_completions > 0
+
+    @property
     def generates(self) -> bool:
         """Whether the run decodes completions, for rollouts or for evaluation."""
         return self.stage in ROLLOUT_STAGES or self.predict_with_generate

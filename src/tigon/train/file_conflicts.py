@@ -1,4 +1,7 @@
-"""Keeps a command from replacing or removing a file that it reads."""
+"""Keeps a command from replacing or removing a file that it reads.
+
+The preflight checks use this module, so it must not import torch.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -17,7 +20,6 @@ from tigon.data.readers.sources import Source, find_sources
 from tigon.errors import TigonError
 from tigon.metrics.reporters import LOG_FILE
 from tigon.metrics.results import PLOT_FILES, RESULT_FILES
-from tigon.objectives.registry import objective_of
 from tigon.runtime.publishing import is_bookkeeping
 
 _MODEL_KEYS = ("model_name_or_path", "adapter_name_or_path", "ref_model", "ref_model_adapters")
@@ -30,7 +32,7 @@ def written_by(config: TrainConfig) -> set[str]:
     names.update(RESULT_FILES if config.evaluates else RESULT_FILES[:2])
     if config.plot_loss:
         names.update(PLOT_FILES.values())
-    if objective_of(config).rolls_out and config.log_completions > 0:
+    if config.logs_completions:
         names.add(COMPLETIONS_FILE)
     if config.generates and config.evaluates:
         names.add(PREDICTIONS_FILE)
