@@ -15,8 +15,8 @@ from tigon.engine.cuda_graphs import capacity_for
 from tigon.engine.step import TrainingStep
 
 
-def twins(model, device, **settings):
-    """A step with graphs and one without. The rate is 0, so that no rounding builds up between them."""
+def with_and_without_graphs(model, device, **settings):
+    """Returns two steps. Their learning rate is 0, so that no rounding builds up between them."""
     defaults = {
         "precision": "fp32",
         "freeze_vision_tower": False,
@@ -49,13 +49,13 @@ def test_few_capacities_cover_every_length_with_little_waste():
 
 
 def assert_same_over_changing_batches(family, device, **settings):
-    replayed, launched = twins(build(family), device, **settings)
+    replayed, eager = with_and_without_graphs(build(family), device, **settings)
     for seed in range(4):
         chats = mixed_chats(family, seed)
         micro_batches = [[*chats[seed % 2 :], chat(3 + seed)], [chat(140 + seed)], chats[: 1 + seed % 2]]
         micro_batches = micro_batches[seed % 3 :] + micro_batches[: seed % 3]
-        assert_tensors_match(*(loss_and_gradients(step, micro_batches) for step in (replayed, launched)))
-    assert 2 <= replayed.graphs.captured <= 7
+        assert_tensors_match(*(loss_and_gradients(step, micro_batches) for step in (replayed, eager)))
+    assert 2 <= replayed.memory.graphs.captured <= 7
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -72,7 +72,7 @@ def test_graphs_with_adapters(gpu_device):
 
 
 def test_each_replay_draws_its_own_dropout(gpu_device):
-    step, _ = twins(build("llama"), gpu_device, method=Lora(dropout=0.5))
+    step, _ = with_and_without_graphs(build("llama"), gpu_device, method=Lora(dropout=0.5))
     losses = {loss_and_gradients(step, [[chat(40)]])["loss"].item() for _ in range(5)}
     assert step.memory.graphs.captured == 1 and len(losses) == 5
 
@@ -97,7 +97,7 @@ def restoring_determinism():
 @pytest.mark.parametrize("precision", ["bf16", "pure_bf16"])
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe"])
 def test_a_full_capacity_trains_to_the_same_bits(family, precision, gpu_device):
-    steps = twins(
+    steps = with_and_without_graphs(
         build(family, wide=True), gpu_device, precision=precision, deterministic=True, learning_rate=1e-3
     )
     for seed in range(3):
@@ -110,15 +110,15 @@ def test_a_full_capacity_trains_to_the_same_bits(family, precision, gpu_device):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         torch.testing.assert_close(*results, rtol=0, atol=0)
-    assert steps[0].graphs.captured == 2
+    assert steps[0].memory.graphs.captured == 2
     torch.testing.assert_close(*(step.model.state_dict() for step in steps), rtol=0, atol=0)
 
 
-def test_without_room_for_graphs_the_step_says_so_and_goes_on(gpu_device, monkeypatch):
-    cramped, launched = twins(build("llama"), gpu_device)
+def test_without_memory_for_graphs_the_step_says_so_and_goes_on(gpu_device, monkeypatch):
+    out_of_memory, eager = with_and_without_graphs(build("llama"), gpu_device)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 2**36))
     micro_batches = [mixed_chats("llama")] * 3
     with pytest.warns(UserWarning, match="no memory for more CUDA graphs"):
-        results = loss_and_gradients(cramped, micro_batches)
-    assert_tensors_match(results, loss_and_gradients(launched, micro_batches))
-    assert cramped.graphs.captured == 0
+        results = loss_and_gradients(out_of_memory, micro_batches)
+    assert_tensors_match(results, loss_and_gradients(eager, micro_batches))
+    assert out_of_memory.memory.graphs.captured == 0

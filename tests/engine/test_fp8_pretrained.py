@@ -23,8 +23,8 @@ def test_loss_and_gradients_stay_close_to_bf16s(pretrained_on_text):
         step = TrainingStep(load_model(Checkpoint(folder), config, CPU), StepSettings(fp8=fp8), CPU)
         return step.accumulate([batch])[0].item(), step.gradients()
 
-    (plain_loss, plain), (loss, narrow) = results(False), results(True)
-    cosines = [torch.cosine_similarity(narrow[name].flatten(), plain[name].flatten(), 0) for name in plain]
+    (plain_loss, plain), (loss, in_fp8) = results(False), results(True)
+    cosines = [torch.cosine_similarity(in_fp8[name].flatten(), plain[name].flatten(), 0) for name in plain]
     worst, median = torch.stack(cosines).quantile(torch.tensor([0, 0.5])).tolist()
     print(batch.labelled, plain_loss, loss, worst, median)
     # The worst has no bound: rounding the forward pass alone, under any scales, turns a few gradients far.
@@ -32,7 +32,7 @@ def test_loss_and_gradients_stay_close_to_bf16s(pretrained_on_text):
 
 
 def operands_of_projections(model, batch):
-    """Yields each one's name, input, weight and output's gradient, from transformers' own passes."""
+    """Yields each projection's name, input, weight and output's gradient, from transformers' own passes."""
     projections = {module: name for name, module in model.named_modules() if name.endswith("_proj")}
     inputs, gradients = defaultdict(list), defaultdict(list)
 
@@ -49,19 +49,19 @@ def operands_of_projections(model, batch):
         yield name, x, module.weight.detach().bfloat16(), grad_y
 
 
-def test_no_product_loses_its_result_to_the_outliers(pretrained_on_text):
-    """Given exact operands, so that no earlier layer's rounding hides a fault of this one's."""
+def test_no_gemm_loses_its_result_to_the_outliers(pretrained_on_text):
+    """Each GEMM gets exact operands, so that no earlier layer's rounding hides its own error."""
     folder, config, batch = pretrained_on_text(8)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     found = {}
     for name, x, weight, grad_y in operands_of_projections(model, batch):
-        wide_x, wide_weight, wide_grad_y = x.float(), weight.float(), grad_y.float()
+        x32, weight32, grad_y32 = x.float(), weight.float(), grad_y.float()
         y = ops.linear(x.requires_grad_(), [ops.Segment(weight.requires_grad_(), fp8=Fp8())])
         y.backward(grad_y)
-        found[name, "y"] = relative_error(y, wide_x @ wide_weight.T)
-        found[name, "grad_x"] = relative_error(x.grad, wide_grad_y @ wide_weight)
-        found[name, "grad_weight"] = relative_error(weight.grad, wide_grad_y.T @ wide_x)
+        found[name, "y"] = relative_error(y, x32 @ weight32.T)
+        found[name, "grad_x"] = relative_error(x.grad, grad_y32 @ weight32)
+        found[name, "grad_weight"] = relative_error(weight.grad, grad_y32.T @ x32)
     worst = max(found, key=found.get)
     print(worst, found[worst])
     assert len(found) == 3 * 7 * config.num_hidden_layers
-    assert found[worst] < 0.14, worst  # The most that still leaves a cosine of 0.99.
+    assert found[worst] < 0.14, worst  # This is the most that leaves a cosine of 0.99.

@@ -1,4 +1,4 @@
-"""Whole models with their products in FP8: under `accelerate`, in a step, and from a config."""
+"""Whole models with their GEMMs in FP8: under `accelerate`, in a step, and from a config."""
 
 import copy
 import pickle
@@ -69,12 +69,12 @@ def calls(monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("method", [None, Lora(dropout=0.1)], ids=["full", "lora"])
 def test_gradients_differ_from_bf16s_by_the_formats_noise(device, family, method):
-    """A product's rounding errs by 4% to 6%, and a gradient here passes about twenty: 20% in all."""
+    """A GEMM's rounding errs by 4% to 6%, and a gradient here passes about twenty: 20% in all."""
     chats = [long_chats(family)]
-    narrow, plain = (results(new_step(family, device, fp8=on, method=method), chats) for on in (True, False))
-    assert narrow[0] == pytest.approx(plain[0], rel=0.01)
-    assert 0.03 < gap(narrow, plain) < 0.25
-    assert (narrow[1].norm() / plain[1].norm()).item() == pytest.approx(1, abs=0.03)
+    in_fp8, plain = (results(new_step(family, device, fp8=on, method=method), chats) for on in (True, False))
+    assert in_fp8[0] == pytest.approx(plain[0], rel=0.01)
+    assert 0.03 < gap(in_fp8, plain) < 0.25
+    assert (in_fp8[1].norm() / plain[1].norm()).item() == pytest.approx(1, abs=0.03)
 
 
 def test_routers_gates_the_head_and_the_tower_stay_out():
@@ -93,14 +93,14 @@ def test_routers_gates_the_head_and_the_tower_stay_out():
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("recompute", ["mlp", "products", "layer"])
-def test_repeating_changes_nothing(device, family, recompute):
+def test_recomputation_changes_nothing(device, family, recompute):
     chats = [long_chats(family)]
-    kept, repeated = (
-        results(new_step(family, device, recompute=each, offload=away, deterministic=True), chats)
-        for each, away in (("none", "none"), (recompute, "activations"))
+    kept, recomputed = (
+        results(new_step(family, device, recompute=each, offload=offload, deterministic=True), chats)
+        for each, offload in (("none", "none"), (recompute, "activations"))
     )
     torch.use_deterministic_algorithms(False)
-    assert kept[0] == repeated[0] and gap(kept, repeated) < 1e-6
+    assert kept[0] == recomputed[0] and gap(kept, recomputed) < 1e-6
 
 
 @ONE_GPU_PATH
@@ -111,57 +111,57 @@ def test_weights_are_quantised_and_experts_written_once_a_step_until_memory_runs
     for done in (1, 2):
         step.run(batches)
         assert (len(quantised), len(written)) == (done * 2 * 4, done * 2 * 2)
-    held = results(step, chats)
+    cached = results(step, chats)
     with pytest.warns(UserWarning, match="starts again"):
         assert step.memory.replan_after_oom(batches) and not step.plan(batches[0]).levels
-    step.optimizer.discard_gradients()
-    afresh = results(step, chats)
+    uncached = results(step, chats)
     assert (len(quantised), len(written)) == (3 * 2 * 4, (3 + 3) * 2 * 2)
-    assert held[0] == afresh[0] and gap(held, afresh) < 0.02
+    assert cached[0] == uncached[0] and gap(cached, uncached) < 0.02
 
 
 @ONE_GPU_PATH
 @pytest.mark.parametrize("precision", ["bf16", "pure_bf16"])
-def test_between_unsettled_steps_the_optimizer_keeps_the_copies(device, calls, precision):
+def test_an_update_that_is_not_waited_for_refreshes_the_fp8_copies(device, calls, precision):
     settings = {"learning_rate": 1e-2, "precision": precision, "deterministic": True}
-    following, plain = (new_step("qwen3_moe", device, **settings) for _ in range(2))
+    overlapped, plain = (new_step("qwen3_moe", device, **settings) for _ in range(2))
     batches = [pack([chat(40)], plain.model.config)]
     expected = [plain.run(batches).loss.item() for _ in range(4)]
     quantised = calls("fp8_weights")
-    assert [following.run(batches, waits_for_update=False).loss.item() for _ in range(4)] == expected
+    assert [overlapped.run(batches, waits_for_update=False).loss.item() for _ in range(4)] == expected
     assert len(quantised) == 2 * 4
 
-    following.wait_for_update()
-    for step in (following, plain):
+    overlapped.wait_for_update()
+    for step in (overlapped, plain):
         for weight in step.trained.values():
             weight.data.mul_(2)
-    losses = [step.run(batches).loss for step in (following, plain)]
+    losses = [step.run(batches).loss for step in (overlapped, plain)]
     torch.use_deterministic_algorithms(False)
     assert losses[0] == losses[1]
 
 
-def test_experts_wait_only_as_far_as_memory_and_the_kernel_allow():
+def test_expert_wgrads_are_deferred_only_as_far_as_memory_and_the_kernel_allow():
     memory, each = new_step("qwen3_moe", CPU).memory.fp8_cache, 2 * 640 * (128 + 256 + 256 + 64)
 
-    def waits(unused, pairs=(400,) * 6):
-        return "".join("wx"[not each] for each in memory.deferred_wgrads(pairs, unused))
+    def schedule(spare, pairs=(400,) * 6):
+        """Spells a micro-batch that defers its wgrads as w, and one that computes them as x."""
+        return "".join("wx"[not each] for each in memory.deferred_wgrads(pairs, spare))
 
     enough = each * 5 // 4  # A fifth is left for the memory model's error.
-    assert [waits(unused) for unused in (enough - 1, enough, 100 * each)] == ["xxxxxx", "wxwxwx", "wwwxwx"]
-    assert waits(enough, (4000, 400, 4000, 400)) == "xwxx"
+    assert [schedule(spare) for spare in (enough - 1, enough, 100 * each)] == ["xxxxxx", "wxwxwx", "wwwxwx"]
+    assert schedule(enough, (4000, 400, 4000, 400)) == "xwxx"
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_graphs_follow_the_weights(gpu_device, family):
-    replayed, launched = (
+    replayed, eager = (
         new_step(family, gpu_device, cuda_graphs=on, learning_rate=1e-3) for on in (True, False)
     )
-    batches = [pack([chat(100 + n)], launched.model.config) for n in range(2)]
+    batches = [pack([chat(100 + n)], eager.model.config) for n in range(2)]
     losses = [
         [step.run(batches, waits_for_update=False).loss.item() for _ in range(6)]
-        for step in (replayed, launched)
+        for step in (replayed, eager)
     ]
-    assert replayed.graphs.captured and losses[0][-1] < 0.5 * losses[0][0]
+    assert replayed.memory.graphs.captured and losses[0][-1] < 0.5 * losses[0][0]
     assert losses[0] == pytest.approx(losses[1], rel=0.03)
 
 
@@ -174,11 +174,11 @@ def test_a_reference_scores_as_the_model_does(device, method):
     assert loss.item() == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-6)
 
 
-def test_the_limit_counts_fp8_products_as_faster():
-    narrow, plain = (new_step("llama", CPU, fp8=on) for on in (True, False))
+def test_the_limit_counts_fp8_gemms_as_faster():
+    in_fp8, plain = (new_step("llama", CPU, fp8=on) for on in (True, False))
     batch = pack([chat(40)], plain.model.config)
-    assert narrow.count_flops(batch) == plain.count_flops(batch) == plain.count_for_limit(batch)
-    fast, usual = (step.count_for_limit.by_part(batch) for step in (narrow, plain))
+    assert in_fp8.count_flops(batch) == plain.count_flops(batch) == plain.count_for_limit(batch)
+    fast, usual = (step.count_for_limit.by_part(batch) for step in (in_fp8, plain))
     assert fast["mlp"] == pytest.approx(usual["mlp"] * 705 / 1273) and fast["loss"] == usual["loss"]
 
 
@@ -193,7 +193,7 @@ def test_decoding_stays_in_bf16(calls):
 
 @ONE_GPU_PATH
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["autocast", "bf16"])
-def test_under_trainer_it_follows_bf16s_loss(device, tmp_path, dtype):
+def test_under_trainer_fp8_follows_bf16s_loss(device, tmp_path, dtype):
     def losses(precision):
         accelerate(model := cast_weights(wide("qwen3_moe"), dtype), precision=precision)
         arguments = TrainingArguments(
@@ -209,22 +209,22 @@ def test_under_trainer_it_follows_bf16s_loss(device, tmp_path, dtype):
         trainer.train()
         return [entry["loss"] for entry in trainer.state.log_history[:-1]]
 
-    narrow, plain = losses("fp8"), losses(None)
+    in_fp8, plain = losses("fp8"), losses(None)
     assert (
-        narrow != plain
-        and narrow == pytest.approx(plain, abs=0.01 * plain[0])
-        and narrow[-1] < 0.8 * narrow[0]
+        in_fp8 != plain
+        and in_fp8 == pytest.approx(plain, abs=0.01 * plain[0])
+        and in_fp8[-1] < 0.8 * in_fp8[0]
     )
 
 
-def test_it_stays_on_until_it_is_turned_off():
+def test_fp8_stays_on_until_it_is_turned_off():
     accelerate(model := wide("llama"))
     plain = model(IDS).logits
     accelerate(model, precision="fp8")
-    narrow = model(IDS).logits
+    in_fp8 = model(IDS).logits
     accelerate(model)
     for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert torch.equal(each(IDS).logits, narrow) and not torch.equal(narrow, plain)
+        assert torch.equal(each(IDS).logits, in_fp8) and not torch.equal(in_fp8, plain)
     assert shared_fp8(copy.deepcopy(model)) is not shared_fp8(model)
     accelerate(model, precision="auto")
     assert torch.equal(model(IDS).logits, plain)
@@ -266,14 +266,14 @@ def inputs(tmp_path_factory):
     return write_inputs(tmp_path_factory.mktemp("inputs"), rows=16)
 
 
-def test_both_spellings_train_alike_and_a_run_resumes_exactly(inputs, tmp_path, capsys):
+def test_both_config_keys_train_alike_and_a_run_resumes_exactly(inputs, tmp_path, capsys):
     def run(name, **settings):
         train(write_config(inputs, tmp_path / name, gradient_accumulation_steps=2, **settings), [])
         return [entry["loss"] for entry in log_of(tmp_path / name) if "loss" in entry]
 
     ours, plain = run("ours", precision="fp8", save_steps=2), run("plain", bf16=True)
-    said = capsys.readouterr().out
-    assert "and GEMMs in FP8" in said and said.count("FP8 copies of the weights take") == 1
+    output = capsys.readouterr().out
+    assert "and GEMMs in FP8" in output and output.count("FP8 copies of the weights take") == 1
     assert ours != plain and ours == pytest.approx(plain, rel=0.01)
     assert run("theirs", fp8=True, bf16=True, resume_from_checkpoint=tmp_path / "ours/checkpoint-2") == ours
     torch.testing.assert_close(tensors_in(tmp_path / "theirs"), tensors_in(tmp_path / "ours"), rtol=0, atol=0)
@@ -293,8 +293,8 @@ def test_a_quantised_base_trains_in_fp8(inputs, tmp_path):
     lora = {"finetuning_type": "lora", "lora_target": "all,experts", "quantization_bit": 8}
     for precision in ("fp8", "bf16"):
         train(write_config(inputs, tmp_path / precision, precision=precision, **lora), [])
-    narrow, plain = (log_of(tmp_path / each)[3]["loss"] for each in ("fp8", "bf16"))
-    assert narrow != plain and narrow == pytest.approx(plain, rel=0.01)
+    in_fp8, plain = (log_of(tmp_path / each)[3]["loss"] for each in ("fp8", "bf16"))
+    assert in_fp8 != plain and in_fp8 == pytest.approx(plain, rel=0.01)
 
 
 def test_a_run_without_copies_says_so(inputs, tmp_path, capsys):
@@ -307,6 +307,6 @@ def test_the_convergence_benchmark_learns_alike_in_both(name):
     text = "".join(f"{n} times {n % 7} is {n * (n % 7)}.\n" for n in range(400))
     experiment = Experiment(*tokenized(text, text[:600], 32, 300), steps=30, samples=4)
     small = MODELS[name] | {"vocab_size": 300, "hidden_size": 64, "num_hidden_layers": 1, "head_dim": 16}
-    plain, narrow = (experiment.run(small, on, 0, CPU)["held_out_loss"] for on in (False, True))
-    assert narrow != plain and narrow == pytest.approx(plain, rel=0.01)
+    plain, in_fp8 = (experiment.run(small, on, 0, CPU)["held_out_loss"] for on in (False, True))
+    assert in_fp8 != plain and in_fp8 == pytest.approx(plain, rel=0.01)
     assert plain < replace(experiment, steps=1).run(small, False, 0, CPU)["held_out_loss"] - 0.3

@@ -26,7 +26,7 @@ EVERY_LEVEL = pytest.mark.parametrize("recompute", ["none", "mlp", "products", "
 
 
 def make_step(model, device, **settings):
-    """In fp32, with everything trainable, unless `settings` say otherwise."""
+    """Returns a step in fp32, with everything trainable, unless `settings` say otherwise."""
     defaults = {"precision": "fp32", "freeze_vision_tower": False, "freeze_multi_modal_projector": False}
     return TrainingStep(model, StepSettings(**defaults | settings), device)
 
@@ -130,7 +130,7 @@ def test_accuracy_is_the_share_of_labels_that_are_the_likeliest_token(device):
 
 
 def mean_balance_loss(router_logits):
-    """Over the sparse layers of one micro-batch."""
+    """Averages the balance loss over the MoE layers of one micro-batch."""
     return torch.stack([balance_loss(layer, top_k=2) for layer in torch.cat(router_logits, dim=1)]).mean()
 
 
@@ -160,11 +160,11 @@ def test_repeating_a_sample_does_not_change_the_balance_loss(micro_batches, samp
 @ONE_GPU_PATH
 def test_three_steps_follow_torchs_adamw(max_grad_norm, device):
     model = build("qwen3_vl", tied=True)
-    twin, start = stock_copy(model), weights_of(model)
+    stock, start = stock_copy(model), weights_of(model)
     rates = {"language": 1e-2, "tower": 3e-2, "projector": 2e-2}
     groups = [
         {"params": [parameter], "lr": rates[part_of(name)], "weight_decay": 0.3 * (parameter.ndim > 1)}
-        for name, parameter in twin.named_parameters()
+        for name, parameter in stock.named_parameters()
     ]
     # A large epsilon keeps Adam from blowing the rounding in tiny gradients up into whole steps.
     optimizer = torch.optim.AdamW(groups, betas=(0.8, 0.9), eps=1e-2)
@@ -184,10 +184,10 @@ def test_three_steps_follow_torchs_adamw(max_grad_norm, device):
     )
     for seed, factor in enumerate(factors):
         chats = mixed_chats("qwen3_vl", seed)
-        reference = run_stock(twin, chats)
-        for name, parameter in twin.named_parameters():
+        reference = run_stock(stock, chats)
+        for name, parameter in stock.named_parameters():
             parameter.grad = reference.gradients[name]
-        norm = torch.nn.utils.clip_grad_norm_(twin.parameters(), max_grad_norm or float("inf"))
+        norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), max_grad_norm or float("inf"))
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
@@ -196,7 +196,7 @@ def test_three_steps_follow_torchs_adamw(max_grad_norm, device):
         assert result.loss.item() == pytest.approx(reference.loss, rel=1e-5)
         assert result.grad_norm.item() == pytest.approx(norm.item(), rel=1e-4)
     moves = [
-        {name: w.double() - start[name] for name, w in weights_of(m).items()} for m in (step.model, twin)
+        {name: w.double() - start[name] for name, w in weights_of(m).items()} for m in (step.model, stock)
     ]
     assert_tensors_match(*moves, bound=2e-3)  # A move of 1e-4 shows the rounding of a weight near 1.
 
@@ -240,6 +240,13 @@ def test_gradients_pass_through_frozen_parts(trains, recompute, device):
     )
     expected = {n: g for n, g in mixed_reference("qwen3_vl_moe").gradients.items() if part_of(n) == trains}
     assert_tensors_match(accumulate(step, mixed_chats("qwen3_vl_moe"))[1], expected)
+
+
+def test_a_single_process_is_a_mesh_of_size_one_with_no_process_group():
+    step = make_step(build("llama"), torch.device("cpu"))
+    assert step.run(batches(step, [chat(9)])).grad_norm > 0
+    assert step.mesh.layout.ranks == 1 and not step.mesh.is_distributed
+    assert not torch.distributed.is_initialized()
 
 
 def test_by_default_only_the_language_model_trains():

@@ -1,4 +1,4 @@
-"""Clipping and AdamW in one, against torch's in fp64."""
+"""Fused clipping and AdamW, against torch's in fp64."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from torch.nn import Parameter
 from support.bounds import assert_tensors_match
 from tigon.optim.adamw import AdamW
 
-# Shape, learning rate, weight decay. The sizes leave ragged ends for any vector width and chunk size.
+# Each row has a shape, a learning rate and a weight decay. The sizes are ragged for any vector or chunk.
 LAYOUT = [
     ((1,), 1e-2, 0.0),
     ((7,), 2e-2, 0.0),
@@ -144,7 +144,7 @@ def test_stochastic_rounding_follows_torch_within_bf16(device):
 
 
 def descend_from_one(device, steps, rate, *, count=1, **options):
-    """`count` tensors of 4,096 bf16 weights, which start at 1 and always have gradient 1."""
+    """Trains `count` tensors of 4,096 bf16 weights, which start at 1 and always have gradient 1."""
     weights = [Parameter(torch.ones(4096, dtype=torch.bfloat16, device=device)) for _ in range(count)]
     optimizer = AdamW([(weight, rate, 0.0) for weight in weights], **options)
     for _ in range(steps):

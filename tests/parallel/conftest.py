@@ -6,7 +6,7 @@ from support.ranks import Pool
 
 @pytest.fixture(scope="module")
 def pool():
-    """Gives a pool of that size. One is kept open, for the next test that wants the same."""
+    """Returns a function that gives a pool of ranks. The last pool stays open for the next test."""
     held = []
 
     def get(size, backend="gloo"):

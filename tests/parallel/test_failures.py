@@ -137,20 +137,20 @@ def hold_while_watched(group):
     time.sleep(2.5)
 
 gc.disable()
-with joined(False, None, 60) as (team, _):
-    aside = team.aside()
+with joined(False, None, 60) as (host_group, _):
+    for_thread = host_group.aside()
     hold_while_watched(torch.distributed.group.WORLD)
     print("inside", *threads())
 print("after", *threads())
 """
 
 
-def test_no_thread_of_a_team_or_its_watch_is_left_to_abort_the_exit():
+def test_no_thread_of_a_host_group_or_the_watchdog_is_left_to_abort_the_exit():
     place = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    said = started([sys.executable, "-c", LISTS_THREADS, Path(__file__).parents[1]], **place).communicate(
+    output = started([sys.executable, "-c", LISTS_THREADS, Path(__file__).parents[1]], **place).communicate(
         timeout=120
     )[0]
-    assert "inside True True\nafter False False\n" in said, said
+    assert "inside True True\nafter False False\n" in output, output
 
 
 def test_the_launcher_passes_on_a_stop_and_names_a_killed_rank(inputs, tmp_path):
@@ -169,14 +169,14 @@ def test_the_launcher_passes_on_a_stop_and_names_a_killed_rank(inputs, tmp_path)
             assert any(line.startswith("step ") for line in process.stdout)
             workers = psutil.Process(process.pid).children()
             act(psutil.Process(process.pid))
-            said = process.stdout.read()
-        assert (process.returncode, len(re.findall(words, said))) == (status, 1), said
+            output = process.stdout.read()
+        assert (process.returncode, len(re.findall(words, output))) == (status, 1), output
         assert len(saved_steps(out)) == 1 and not any(worker.is_running() for worker in workers)
 
 
 @pytest.fixture
 def two_namespaces():
-    """Commands that run a program in either. They are joined to each other, and to nothing else."""
+    """Yields a command prefix for each of two network namespaces, which reach only each other."""
     if not shutil.which("ip") or subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode:
         pytest.skip("needs iproute2, and the right to make network namespaces")
     holders = [started(["unshare", "-n", "sh", "-c", "echo; exec sleep 600"]) for _ in range(2)]
@@ -214,9 +214,9 @@ def test_torchrun_joins_two_network_namespaces(inputs, tmp_path, two_namespaces)
         )
         for node, enter in enumerate(two_namespaces)
     ]
-    said = [node.communicate()[0] for node in nodes]
-    assert [node.returncode for node in nodes] == [0, 0], said
-    assert "4 processes on 2 nodes" in said[0]
+    output = [node.communicate()[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], output
+    assert "4 processes on 2 nodes" in output[0]
 
     train(write_config(inputs, tmp_path / "one", gradient_accumulation_steps=4))
     assert log_of(tmp_path / "out") == [pytest.approx(entry, rel=1e-4) for entry in log_of(tmp_path / "one")]

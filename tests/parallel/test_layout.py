@@ -27,7 +27,7 @@ def test_open_sizes_take_every_value_that_works_and_the_others_stay():
 
 
 @pytest.mark.parametrize(
-    ("subject", "ranks", "sizes"),
+    ("model", "ranks", "sizes"),
     [
         (MOE_30B, 16, {"pipeline": 2, "virtual": 12, "expert": 8}),
         (MOE_235B, 64, {"expert": 64}),
@@ -37,9 +37,9 @@ def test_open_sizes_take_every_value_that_works_and_the_others_stay():
         (Subject(48, 32, 2, 256), 128, {"tensor": 2, "pipeline": 8, "virtual": 4, "expert": 16}),
     ],
 )
-def test_published_layouts_are_taken_even_where_layers_do_not_divide(subject, ranks, sizes):
-    stages = workable_layouts(Layout(ranks, 8, **sizes), ["shard"], subject)[0].stages(subject.layers)
-    assert [layer for stage in stages for layer in stage] == list(range(subject.layers))
+def test_published_layouts_are_taken_even_where_layers_do_not_divide(model, ranks, sizes):
+    stages = workable_layouts(Layout(ranks, 8, **sizes), ["shard"], model)[0].stages(model.layers)
+    assert [layer for stage in stages for layer in stage] == list(range(model.layers))
     assert max(map(len, stages)) - min(map(len, stages)) <= 1 and len(stages[-1]) == min(map(len, stages))
 
 
@@ -68,7 +68,7 @@ def test_whatever_is_refused_comes_with_a_layout_that_works():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "subject", "message"),
+    ("sizes", "model", "message"),
     [
         ({"tensor": 8}, MOE_30B, r"divide the model's 4 key heads\. .* tensor_parallel_size: 4\."),
         ({"expert": 2}, DENSE, r"needs experts.* expert_parallel_size: 1\."),
@@ -84,12 +84,12 @@ def test_whatever_is_refused_comes_with_a_layout_that_works():
         ),
     ],
 )
-def test_a_refusal_names_its_cause(sizes, subject, message):
+def test_a_refusal_names_its_cause(sizes, model, message):
     with pytest.raises(TigonError, match=message):
-        workable_layouts(Layout(8, 8, **sizes), (), subject)
+        workable_layouts(Layout(8, 8, **sizes), (), model)
 
 
-def against(**changes):
+def with_reference(**changes):
     return MetaModel(
         make_config("qwen3_vl_moe"), StepSettings(), make_config("qwen3_vl_moe", **changes)
     ).subject(2)
@@ -110,18 +110,18 @@ def against(**changes):
 )
 def test_a_reference_must_suit_the_layout_too(name, changes, cause):
     with pytest.raises(TigonError, match=f"{cause}.* It would work with {KEYS[name]}: 1"):
-        workable_layouts(Layout(2, 2, **{name: 2}), (), against(**changes))
+        workable_layouts(Layout(2, 2, **{name: 2}), (), with_reference(**changes))
 
 
 def test_experts_are_spread_only_beside_a_reference_with_as_many():
-    layouts = [workable_layouts(Layout(2, 2), OPEN, against(num_experts=count)) for count in (8, 16)]
+    layouts = [workable_layouts(Layout(2, 2), OPEN, with_reference(num_experts=count)) for count in (8, 16)]
     assert [{layout.expert for layout in each} for each in layouts] == [{1, 2}, {1}]
 
 
-@pytest.mark.parametrize("cuts", [(), (0,), (1,), (2,), (0, 2), (1, 1)])
+@pytest.mark.parametrize("dims", [(), (0,), (1,), (2,), (0, 2), (1, 1)])
 @pytest.mark.parametrize("index", range(4))
-def test_a_box_lists_the_places_of_its_elements(cuts, index):
+def test_a_box_lists_the_offsets_of_its_elements(dims, index):
     box, whole = Box.whole((5, 9, 4)), torch.arange(180)
-    for dim in cuts:
+    for dim in dims:
         box = box.split(dim, index, 4)
     assert [place for run in box.runs() for place in run] == box.of(whole).flatten().tolist()

@@ -1,4 +1,4 @@
-"""The same code on each kernel path: under NCCL with one rank, and with two that share a device over gloo."""
+"""Layouts on each kernel path: under NCCL with one rank, and with two that share a device over gloo."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ LAYOUTS = {
     "replicated": (2, {}, {}),
     "sharded": (2, {"shard": 2}, {"offload": "all"}),
     "experts": (2, {"expert": 2, "shard": 2}, {"recompute": "products"}),
-    "experts, first product repeated": (2, {"expert": 2}, {"recompute": "mlp"}),
+    "experts, first GEMM recomputed": (2, {"expert": 2}, {"recompute": "mlp"}),
     "experts with lora": (2, {"expert": 2}, {"method": Lora(("all", "experts"))}),
     "context": (2, {"context": 2, "expert": 2}, {}),
     "tensor": (2, {"tensor": 2}, {}),
@@ -58,9 +58,9 @@ def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, 
     assert_same_training(ranks.run(as_a_rank, case, folder), exact)
 
     case = replace(case, settings=settings | {"precision": "bf16"})
-    divided, single = ranks.run(as_a_rank, case, folder), alone(case, folder)
-    assert gradient_error(divided, exact) < LOW_PRECISION_RATIO * gradient_error([single], exact)
-    assert divided[0].figures == [pytest.approx(step, rel=2e-2) for step in exact.figures]
+    parallel, single = ranks.run(as_a_rank, case, folder), alone(case, folder)
+    assert gradient_error(parallel, exact) < LOW_PRECISION_RATIO * gradient_error([single], exact)
+    assert parallel[0].figures == [pytest.approx(step, rel=2e-2) for step in exact.figures]
 
 
 @ONE_GPU_PATH
@@ -75,10 +75,10 @@ def test_in_fp8_a_layout_is_as_accurate_as_one_process(name, device, pool, tmp_p
     folder = case.save(tmp_path, lambda model: round_weights(separate_routing(model), torch.bfloat16))
     exact = alone(case, folder)
     case = replace(case, settings=settings | {"precision": "bf16", "fp8": True})
-    divided, single = ranks.run(as_a_rank, case, folder), alone(case, folder)
-    assert 0.03 < gradient_error(divided, exact) < LOW_PRECISION_RATIO * gradient_error([single], exact)
+    parallel, single = ranks.run(as_a_rank, case, folder), alone(case, folder)
+    assert 0.03 < gradient_error(parallel, exact) < LOW_PRECISION_RATIO * gradient_error([single], exact)
     # The second step shows whether every copy of a weight has followed the update.
-    assert [step[0] for step in divided[0].figures] == pytest.approx(
+    assert [step[0] for step in parallel[0].figures] == pytest.approx(
         [step[0] for step in single.figures], rel=5e-3
     )
 
@@ -93,6 +93,6 @@ def test_two_ranks_on_one_gpu_save_and_resume(inputs, tmp_path, device):
         subprocess.run([sys.executable, "-m", "tigon", "train", config], env=variables, check=True)
         return [entry["loss"] for entry in log_of(tmp_path / name)]
 
-    divided = train("divided", expert_parallel_size=2, data_shard_size=2, save_steps=2)
-    replicated = train("replicated", resume_from_checkpoint=tmp_path / "divided/checkpoint-2")
-    assert replicated == pytest.approx(divided, rel=2e-3)
+    parallel = train("parallel", expert_parallel_size=2, data_shard_size=2, save_steps=2)
+    replicated = train("replicated", resume_from_checkpoint=tmp_path / "parallel/checkpoint-2")
+    assert replicated == pytest.approx(parallel, rel=2e-3)

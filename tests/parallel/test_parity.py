@@ -13,15 +13,15 @@ TIED = {"tied": True}
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}
 DEEP = {"num_hidden_layers": 9}
 PROJECTOR = {"freeze_language_model": True, "freeze_vision_tower": True}
-UNLIKE = {"num_hidden_layers": 6, "hidden_size": 32, "num_experts": 4, **HEADS}
+OTHER_SHAPE = {"num_hidden_layers": 6, "hidden_size": 32, "num_experts": 4, **HEADS}
 
 
-def against(layout, family="qwen3_vl_moe", **model):
+def with_reference(layout, family="qwen3_vl_moe", **model):
     steps, reference = mixed_steps(family, pairs=True)[1:2], Case({}, family, model=model)
     return Case(layout, settings=DPO, steps=steps, evaluates=False, reference=reference)
 
 
-def alone_at(size):
+def one_dimension(size):
     return {
         "replicated": Case({}),
         "sharded": Case({"shard": size}),
@@ -33,7 +33,7 @@ def alone_at(size):
 
 
 CASES = {
-    2: alone_at(2)
+    2: one_dimension(2)
     | {
         "sharded tied dense": Case({"shard": 2}, "qwen3_vl", model=TIED),
         "sharded, reduced once": Case({"shard": 2}, model=TIED, keeps_whole=True),
@@ -45,7 +45,7 @@ CASES = {
         "replicated dora": Case({}, "qwen3", settings={"method": Lora(dora=True)}),
         "experts stored apart": Case({"expert": 2}, "qwen3_moe"),
         "experts, projector alone": Case({"expert": 2}, settings=PROJECTOR),
-        "experts, first product repeated": Case({"expert": 2}, settings={"recompute": "mlp"}),
+        "experts, first GEMM recomputed": Case({"expert": 2}, settings={"recompute": "mlp"}),
         "context dpo": Case({"context": 2}, settings=DPO),
         "tensor dense tied": Case({"tensor": 2}, "qwen3_vl", {"label_smoothing": 0.1}, TIED),
         "tensor, odd vocabulary": Case(
@@ -59,22 +59,22 @@ CASES = {
         "pipeline dpo": Case({"pipeline": 2}, settings=DPO),
         "pipeline, last layer alone": Case({"pipeline": 2}, "llama", {"method": LastLayers(1)}),
         "pipeline, projector alone": Case({"pipeline": 2}, settings=PROJECTOR),
-        "sharded, unlike reference": against({"shard": 2}, **UNLIKE),
-        "tensor, unlike reference": against({"tensor": 2}, **UNLIKE),
-        "experts, unlike reference": against(
-            {"expert": 2}, **UNLIKE | {"num_experts": 8}, num_experts_per_tok=3
+        "sharded, reference of another shape": with_reference({"shard": 2}, **OTHER_SHAPE),
+        "tensor, reference of another shape": with_reference({"tensor": 2}, **OTHER_SHAPE),
+        "experts, reference of another shape": with_reference(
+            {"expert": 2}, **OTHER_SHAPE | {"num_experts": 8}, num_experts_per_tok=3
         ),
-        "experts, shallow dense reference": against({"expert": 2}, "qwen3_vl", num_hidden_layers=2),
-        "pipeline, dense reference": against({"pipeline": 2}, "qwen3_vl", tied=True, **HEADS),
+        "experts, shallow dense reference": with_reference({"expert": 2}, "qwen3_vl", num_hidden_layers=2),
+        "pipeline, dense reference": with_reference({"pipeline": 2}, "qwen3_vl", tied=True, **HEADS),
         "qwen3.5 sharded": Case({"shard": 2}, "qwen3_5_moe"),
         "qwen3.5 context, sharded dpo": Case({"context": 2, "shard": 2}, "qwen3_5", DPO),
         "qwen3.5 tensor dense": Case({"tensor": 2}, "qwen3_5_text", {"recompute": "products"}),
         "qwen3.5 tensor lora": Case({"tensor": 2}, "qwen3_5_moe_text", LORA),
         "uneven interleaved": Case({"pipeline": 2, "virtual": 2, "stage_layers": (1, None, 4)}, model=DEEP),
     },
-    4: alone_at(4)
+    4: one_dimension(4)
     | {
-        "hybrid": Case({"shard": 2}),
+        "hsdp": Case({"shard": 2}),
         "experts and shards": Case({"expert": 2, "shard": 4}),
         "experts and shards, recomputed": Case({"expert": 2, "shard": 4}, settings={"recompute": "layer"}),
         "experts and shards, lora": Case({"expert": 2, "shard": 4}, settings=LORA),
@@ -91,12 +91,12 @@ CASES = {
         ),
         "tensor and shards": Case({"tensor": 2, "shard": 2}, settings={"recompute": "layer"}),
     },
-    8: alone_at(8)
+    8: one_dimension(8)
     | {
         "experts and shards": Case({"expert": 4, "shard": 8}),
-        "experts on two nodes, hybrid": Case({"expert": 8, "shard": 4, "node": 4}),
+        "experts on two nodes, hsdp": Case({"expert": 8, "shard": 4, "node": 4}),
         "pipeline and experts": Case({"pipeline": 2, "virtual": 2, "expert": 4, "shard": 4}),
-        "pipeline and hybrid, one tied end copied": Case(
+        "pipeline and hsdp, one tied end copied": Case(
             {"pipeline": 2, "shard": 2}, "qwen3", {"method": Lora(whole_modules=("lm_head",))}, TIED
         ),
         "context and experts": Case({"context": 4, "expert": 8}),

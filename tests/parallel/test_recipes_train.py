@@ -21,7 +21,7 @@ SIZES = (
 
 
 def scaled_down(recipe):
-    """The processes, the family and the layout. Every recipe has several data-parallel ranks."""
+    """Returns the processes, the family and the layout. Every recipe has several data-parallel ranks."""
     settings = recipe.settings
     layout = {key: min(2, settings[key]) for key in SIZES}
     if "pipeline_layers" in settings:
@@ -35,7 +35,7 @@ KINDS = sorted({scaled_down(r): name for name, r in RECIPES.items() if r.precisi
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    """A family's model, and its log on one process in fp32."""
+    """Returns a function that gives a family's model, and its log from one process in fp32."""
     folder = tmp_path_factory.mktemp("alone")
 
     def get(family):
@@ -60,7 +60,7 @@ def test_a_layout_scaled_down_gives_the_loss_of_one_process(pool, alone, tmp_pat
         assert ours == pytest.approx({figure: theirs[figure] for figure in ours}, rel=1e-4)
     assert trainer_state(tmp_path / "32")["num_input_tokens_seen"] == 2 * 8 * 32
 
-    # In its own precision, whose weights are other draws. Untrained, any give about the same loss.
+    # The recipe's own precision draws other initial weights, but any untrained ones give about this loss.
     pool(ranks).run(train_as_a_rank, name, small_run(model, tmp_path / "16", max_steps=1, **dict(layout)))
     (step,) = log_of(tmp_path / "16")
     assert step["loss"] == pytest.approx(expected[0]["loss"], rel=1e-2) and step["grad_norm"] > 0
@@ -73,6 +73,6 @@ def test_its_fp8_form_trains_as_its_bf16_form_does(pool, tmp_path, kind, name):
     for precision in ("bf16", "fp8"):
         overrides = small_run(model, tmp_path / precision, **dict(layout))
         pool(ranks).run(train_as_a_rank, name.replace("bf16", precision), overrides)
-    for narrow, plain in zip(log_of(tmp_path / "fp8"), log_of(tmp_path / "bf16"), strict=True):
-        assert narrow["loss"] != plain["loss"] and narrow["loss"] == pytest.approx(plain["loss"], rel=1e-2)
-        assert narrow["grad_norm"] == pytest.approx(plain["grad_norm"], rel=0.1)
+    for in_fp8, plain in zip(log_of(tmp_path / "fp8"), log_of(tmp_path / "bf16"), strict=True):
+        assert in_fp8["loss"] != plain["loss"] and in_fp8["loss"] == pytest.approx(plain["loss"], rel=1e-2)
+        assert in_fp8["grad_norm"] == pytest.approx(plain["grad_norm"], rel=0.1)

@@ -49,11 +49,11 @@ def assert_same_run(actual, expected, bound=1e-4):
     ids=["evaluated", "packed from scratch", "past a short last step"],
 )
 def test_two_processes_give_one_with_twice_the_accumulation(inputs, tmp_path, settings):
-    said = train_on(2, write_config(inputs, tmp_path / "two", **settings))
+    output = train_on(2, write_config(inputs, tmp_path / "two", **settings))
     assert_same_run(
         tmp_path / "two", train_alone(inputs, tmp_path / "one", gradient_accumulation_steps=2, **settings)
     )
-    assert "expert_parallel_size: 2 (auto)" in said
+    assert "expert_parallel_size: 2 (auto)" in output
     states = [json.loads((tmp_path / name / "trainer_state.json").read_text()) for name in ("one", "two")]
     assert states[0]["num_input_tokens_seen"] == states[1]["num_input_tokens_seen"]
 
@@ -102,16 +102,16 @@ def test_master_weights_pass_between_sharded_and_whole(inputs, tmp_path):
 @pytest.mark.parametrize("layout", [{}, {"context_parallel_size": 2}], ids=["its own rows", "shared rows"])
 def test_an_image_that_one_rank_cannot_decode_is_skipped_in_step(inputs, tmp_path, layout):
     config = write_config(inputs, tmp_path / "out", per_device_train_batch_size=5, max_steps=8, **layout)
-    said = train_on(2, config, partial(blind_to, "1.png", 1))
-    assert "1.png is on a disk that has gone" in said and "rows skipped" in said
+    output = train_on(2, config, partial(blind_to, "1.png", 1))
+    assert "1.png is on a disk that has gone" in output and "rows skipped" in output
     assert len(log_of(tmp_path / "out")) == 8
 
 
 def test_a_save_that_fails_on_one_rank_leaves_the_last_checkpoint(inputs, tmp_path):
     config = write_config(inputs, tmp_path / "out", save_steps=2, max_steps=5, save_total_limit=1)
-    said = train_on(2, config, partial(disk_fills, 1, 1))
-    assert "checkpoint-4 was not saved: On rank 1: [Errno 28] No space left on device" in said
-    assert f"The last checkpoint is {tmp_path / 'out/checkpoint-2'}" in said
+    output = train_on(2, config, partial(disk_fills, 1, 1))
+    assert "checkpoint-4 was not saved: On rank 1: [Errno 28] No space left on device" in output
+    assert f"The last checkpoint is {tmp_path / 'out/checkpoint-2'}" in output
     AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
 
 

@@ -70,7 +70,7 @@ class Case:
     keeps_blocks: bool = False
     device: torch.device = CPU
     evaluates: bool = True
-    reference: "Case | None" = None  # whose model a preference is measured against
+    reference: "Case | None" = None  # Its model is the reference for DPO.
 
     @property
     def step_settings(self):
@@ -93,15 +93,15 @@ class Case:
 
 @dataclass
 class Outcome:
-    figures: list  # each step's loss, gradient norm and metrics
+    figures: list  # Each step's loss, gradient norm and metrics.
     evaluation: dict
-    gradients: dict  # of the first step, as (box, values)
-    weights: dict  # after the last
+    gradients: dict  # The first step's, as (box, values).
+    weights: dict  # The weights after the last step.
 
 
 @torch.no_grad()
 def routed_by_token(model):
-    """In every layer, token t chooses the experts t % 8 and (t + 1) % 8."""
+    """Rewires the model so that in every layer, token t chooses the experts t % 8 and (t + 1) % 8."""
     separate_routing(model)
     table = model.get_input_embeddings().weight
     tokens = torch.arange(len(table))
@@ -198,7 +198,7 @@ def assert_same_training(ranks, single, bound=2e-5):
 
 
 def gradient_error(outcomes, exact):
-    """Of the first step, relative to all of the exact gradient."""
+    """Returns the error of the first step's gradients, relative to the norm of the exact ones."""
     parts = [
         (values, box.of(exact.gradients[name][1]))
         for o in outcomes
@@ -209,14 +209,14 @@ def gradient_error(outcomes, exact):
     return (error / size) ** 0.5
 
 
-def traffic(case, folder, without_blanks=False):
+def traffic(case, folder, without_padding=False):
     """For each step, the collectives that this rank calls, as (name, input's shape), and its tower passes."""
     step, calls, steps = make_step(case, folder), [], []
 
     def noting(name):
         def call(*arguments, **options):
             *_, tensor = (each for each in (*arguments, *options.values()) if torch.is_tensor(each))
-            tensor = tensor[tensor.any(1)] if without_blanks and tensor.dim() == 2 else tensor
+            tensor = tensor[tensor.any(1)] if without_padding and tensor.dim() == 2 else tensor
             calls.append((name, tuple(tensor.shape)))
             return original(*arguments, **options)
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from tigon.metrics.flops import Counts, FlopCounter, Work
-from tigon.models.batch import PackedBatch, Patches, Sample, pack_samples, place_patches
+from tigon.models.batch import PackedBatch, Patches, Sample, pack_samples
 from tigon.models.families import spec_of
 from tigon.models.passes import PassInputs
+from tigon.models.patch.trainer_inputs import with_blank_image
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.pipeline import Pipeline
 from tigon.parallel.sequence import SequenceParallel
@@ -116,14 +117,9 @@ class MicroBatcher:
 
     @cached_property
     def _dummy(self) -> PackedBatch:
-        """It has two samples, so that it is also a pair for DPO."""
-        return pack_samples([Sample(*torch.zeros(2, 2, dtype=torch.int64))] * 2, self._config)
+        """A tiny batch. It has two samples, so that it is also a pair for DPO."""
+        return pack_samples([Sample(*torch.zeros(2, 2, dtype=torch.int64, device="cpu"))] * 2, self._config)
 
     @cached_property
-    def _blank_image(self) -> Patches:
-        """The smallest input that the tower accepts."""
-        vision = spec_of(self._config).vision_config(self._config)
-        side = vision.spatial_merge_size
-        width = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-        with torch.device("cpu"):
-            return place_patches(torch.zeros(side * side, width), torch.tensor([[1, side, side]]), vision)
+    def _blank_image(self) -> Patches | None:
+        return with_blank_image(self._dummy, self._config).patches

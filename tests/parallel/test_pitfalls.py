@@ -1,4 +1,4 @@
-"""What hangs or goes wrong across ranks in other trainers."""
+"""Guards against the ways in which distributed training commonly hangs or goes wrong."""
 
 from collections import Counter
 from dataclasses import replace
@@ -47,13 +47,13 @@ def test_ranks_run_the_same_collectives_whatever_media_they_hold(steps, tower_pa
 
 
 @pytest.mark.parametrize("layout", [{}, {"shard": 2}, {"expert": 2}])
-def test_idle_experts_get_a_gradient_of_exactly_zero(layout, pool, tmp_path):
+def test_unused_experts_get_a_gradient_of_exactly_zero(layout, pool, tmp_path):
     case = Case(layout, steps=[[[tokens_choosing(0, 9)], [tokens_choosing(2, 12)]]])
     gradients = whole_gradients(pool(2).run(as_a_rank, case, case.save(tmp_path, routed_by_token)))
-    banks = [gradient for name, gradient in gradients.items() if ".experts." in name]
-    assert len(banks) == 8
-    for bank in banks:
-        assert bank.flatten(1).any(1).tolist() == [True] * 4 + [False] * 4
+    expert_weights = [gradient for name, gradient in gradients.items() if ".experts." in name]
+    assert len(expert_weights) == 8
+    for weight in expert_weights:
+        assert weight.flatten(1).any(1).tolist() == [True] * 4 + [False] * 4
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_gradients_are_reduced_once_a_step_where_memory_allows(keeps_whole, pool
     assert three["all_reduce"] == one["all_reduce"]
 
 
-def test_layers_beside_spread_experts_are_gathered_once_a_step(pool, tmp_path):
+def test_layers_under_expert_parallelism_are_gathered_once_a_step(pool, tmp_path):
     steps = [[[A]] * 2, [[A], [B]] * 3]
     case = Case({"shard": 2, "expert": 2}, settings={"recompute": "products"}, steps=steps, keeps_blocks=True)
     folder = case.save(tmp_path)
@@ -117,27 +117,27 @@ def test_layers_beside_spread_experts_are_gathered_once_a_step(pool, tmp_path):
         for keeps in (True, False)
     )
     assert once["reduce_scatter_tensor"] == each_time["reduce_scatter_tensor"]
-    blocks, passes = 4 + 4, 3 * 2  # of the text and the tower; forward and backward in each micro-batch
+    blocks, passes = 4 + 4, 3 * 2  # Text and tower blocks; both passes of three micro-batches.
     assert each_time["all_gather_into_tensor"] - once["all_gather_into_tensor"] == blocks * (passes - 1)
 
 
 @pytest.mark.parametrize(
-    ("node", "first_expert", "journeys"),
+    ("node", "first_expert", "sends"),
     [(4, 0, 0), (4, 2, 1), (4, 3, 2), (2, 5, 1)],
     ids=["own experts", "two on one rank", "two ranks", "two ranks of another node"],
 )
-def test_a_token_leaves_once_for_each_rank_or_node(node, first_expert, journeys, pool, tmp_path):
-    tokens, layers, width, ticket_width = 64, 4, 64, 4
-    # The other ranks' tokens stay at home.
+def test_a_token_leaves_once_for_each_rank_or_node(node, first_expert, sends, pool, tmp_path):
+    tokens, layers, width, routing_width = 64, 4, 64, 4
+    # The other ranks' tokens choose only their own rank's experts.
     step = [[tokens_choosing(first_expert, tokens)], *([tokens_choosing(2 * rank, 9)] for rank in (1, 2, 3))]
     case = Case({"expert": 4, "node": node}, steps=[step], settings=NO_BALANCE)
     folder = case.save(tmp_path, routed_by_token)
 
-    def rows_sent(width, without_blanks):
-        (calls,), *_ = pool(4).run(traffic, case, folder, without_blanks)
+    def rows_sent(width, without_padding):
+        (calls,), *_ = pool(4).run(traffic, case, folder, without_padding)
         return sum(shape[0] for name, shape in calls if name == "all_to_all_single" and shape[1:] == (width,))
 
-    assert rows_sent(ticket_width, True) == journeys * tokens * layers
-    # The first wave's seats leave and return even if they are empty, in both passes.
-    seats = (node - 1) * (4 // node) * int(tokens / 2 * (1 - (3 / 4) ** 2))
-    assert 0 <= rows_sent(width, False) / (2 * layers) - journeys * tokens <= 2 * seats
+    assert rows_sent(routing_width, True) == sends * tokens * layers
+    # The fixed chunk's send slots leave and return even if they are empty, in both passes.
+    slots = (node - 1) * (4 // node) * int(tokens / 2 * (1 - (3 / 4) ** 2))
+    assert 0 <= rows_sent(width, False) / (2 * layers) - sends * tokens <= 2 * slots
