@@ -1,29 +1,17 @@
 """On several ranks too, an update may run on into the next step without changing any result."""
 
-from unittest import mock
-
 import pytest
 
-from support.accelerated import pack
-from support.chats import chat
-from support.divided import Case, make_step
-from tigon.ops.library import kernels
+from support.divided import Case, repeat_a_batch
 
 STEPS = 3
 
 
-def train(case, folder, waits_for_update):
-    """Returns the losses, and how often weights were quantised to FP8 outside the optimizer."""
-    step = make_step(case, folder)
-    batches = [pack([chat(40, seed=step.mesh.index("data"))], step.model.config)]
-    with mock.patch.object(kernels, "fp8_weights", wraps=kernels.fp8_weights) as quantise:
-        results = [step.run(batches, waits_for_update=waits_for_update) for _ in range(STEPS)]
-    return [result.loss.item() for result in results], quantise.call_count
-
-
 def both_ways(pool, case, folder):
     case.save(folder)
-    return zip(*(pool(2).run(train, case, folder, waits) for waits in (True, False)), strict=True)
+    return zip(
+        *(pool(2).run(repeat_a_batch, case, folder, STEPS, waits) for waits in (True, False)), strict=True
+    )
 
 
 @pytest.mark.parametrize("layout", [{}, {"expert": 2}], ids=["replicated", "experts"])

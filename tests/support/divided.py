@@ -21,6 +21,7 @@ from tigon.config.step_settings import StepSettings
 from tigon.engine import memory as memory_module
 from tigon.engine.step import TrainingStep
 from tigon.objectives.dpo import Dpo
+from tigon.ops.library import kernels
 from tigon.parallel import mesh as mesh_module
 from tigon.parallel.layout import Layout
 from tigon.runtime.host_group import DistributedHostGroup
@@ -158,6 +159,15 @@ def as_a_rank(case, folder):
         step = make_step(case, folder)
         place, places = step.mesh.index("data"), step.mesh.layout.data
         return _train(step, case, [micro_batches[place::places] for micro_batches in case.chats()])
+
+
+def repeat_a_batch(case, folder, steps, waits_for_update):
+    """Returns the losses, and how often weights were quantised to FP8 outside the optimizer."""
+    step = make_step(case, folder)
+    batches = [pack([chat(40, seed=step.mesh.index("data"))], step.model.config)]
+    with mock.patch.object(kernels, "fp8_weights", wraps=kernels.fp8_weights) as quantise:
+        results = [step.run(batches, waits_for_update=waits_for_update) for _ in range(steps)]
+    return [result.loss.item() for result in results], quantise.call_count
 
 
 def _train(step, case, steps):

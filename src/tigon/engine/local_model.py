@@ -1,4 +1,4 @@
-"""Opens a model, and reduces it to the part that this rank holds.
+"""Opens a model, adapts it, and reduces it to the part that this rank holds.
 
 A single process loads the whole model and casts it in place. On several ranks, the model is created without
 weight storage and sharded, and each rank then loads only its own shards.
@@ -13,15 +13,20 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tigon.checkpoint.load import cast_weights, load_model, unmaterialized_model
-from tigon.checkpoint.quantize import fill_and_pack, load_base, mark_weights
+from tigon.checkpoint.quantize import fill_and_pack, load_base, mark_weights, require_fused
 from tigon.checkpoint.reader import Checkpoint
 from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.numerics import compute_dtype, has_master_weights
 from tigon.errors import SharedError, TigonError
-from tigon.finetune.lora import quantizing, whole_weights
+from tigon.finetune.lora import Adapters, add_adapters, quantizing, whole_weights
+from tigon.finetune.param_groups import ParameterGroup
 from tigon.models.families import spec_of
 from tigon.models.fp8 import marked_modules
+from tigon.models.patch.accelerate import accelerate
 from tigon.models.patch.adapters import is_lora
+from tigon.models.patch.report import Report
+from tigon.models.quantized import bits_of
+from tigon.objectives.registry import objective_of
 from tigon.ops.fp8 import ALIGNMENT
 from tigon.ops.sinks import GradientBuffer
 from tigon.optim.state_size import state_dtype
@@ -76,25 +81,28 @@ def open_model(source: ModelSource, settings: StepSettings, mesh: Mesh) -> Opene
     return OpenedModel(module, checkpoint)
 
 
-def require_splittable(model: PreTrainedModel, unfused: Mapping[str, object], mesh: Mesh) -> None:
-    """Refuses a layout that would split the weights of a module that needs them whole."""
-    layout = mesh.layout
-    if unfused and max(layout.tensor, layout.expert, layout.shard) > 1:
-        raise TigonError(
-            f"{next(iter(unfused))} is not fused, and so needs its weights whole. Set "
-            "tensor_parallel_size, expert_parallel_size and data_shard_size to 1."
-        )
-    if layout.tensor > 1 and is_lora(spec_of(model).head_of(model)):
-        raise TigonError("tensor_parallel_size cannot split an adapted lm_head. Take it out of lora_target.")
+def adapt_model(model: PreTrainedModel, settings: StepSettings, mesh: Mesh) -> tuple[Adapters | None, Report]:
+    """Adds any LoRA adapters to the whole model, and replaces its modules' forward passes with Tigon's."""
+    adapters = add_adapters(model, settings.method, settings) if isinstance(settings.method, Lora) else None
+    if adapters and not objective_of(settings).allows_dropout:
+        adapters.stop_dropout()
+    report = accelerate(model.train(), precision="fp8" if settings.fp8 else "auto")
+    if any(map(bits_of, model.parameters())):
+        require_fused(report)
+    _require_splittable(model, report.skipped, mesh)
+    if adapters:
+        assert adapters.names  # This caches them. They are found by address, which sharding changes.
+    return adapters, report
 
 
 def place_model(
-    model: OpenedModel, trained: Mapping[str, Tensor], settings: StepSettings, mesh: Mesh
+    model: OpenedModel, groups: Sequence[ParameterGroup], settings: StepSettings, mesh: Mesh
 ) -> LocalModel:
     """Gives the model this rank's weights, in the dtype that it computes with."""
     if mesh.is_distributed:
         return _place_shards(model, settings, mesh)
     module, dtype, has_masters = model.module, compute_dtype(settings), has_master_weights(settings)
+    trained = {name: p for group in groups if group.trains for name, p in group.parameters.items()}
     loaded = {p: p.data for p in trained.values() if has_masters and p.dtype != dtype}
     cast_weights(module, dtype, has_masters)
     return LocalModel(
@@ -141,6 +149,18 @@ def _place_shards(model: OpenedModel, settings: StepSettings, mesh: Mesh) -> Loc
         gradients=[reducer.buffers[name] for name in trained],
         initial_masters=placement.initial_masters,
     )
+
+
+def _require_splittable(model: PreTrainedModel, unfused: Mapping[str, object], mesh: Mesh) -> None:
+    """Refuses a layout that would split the weights of a module that needs them whole."""
+    layout = mesh.layout
+    if unfused and max(layout.tensor, layout.expert, layout.shard) > 1:
+        raise TigonError(
+            f"{next(iter(unfused))} is not fused, and so needs its weights whole. Set "
+            "tensor_parallel_size, expert_parallel_size and data_shard_size to 1."
+        )
+    if layout.tensor > 1 and is_lora(spec_of(model).head_of(model)):
+        raise TigonError("tensor_parallel_size cannot split an adapted lm_head. Take it out of lora_target.")
 
 
 def _require_fp8_alignment(model: PreTrainedModel, mesh: Mesh) -> None:

@@ -9,16 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tigon.checkpoint.quantize import require_fused
-from tigon.config.step_settings import Lora, StepSettings
-from tigon.engine.local_model import ModelSource, config_of, open_model, place_model, require_splittable
+from tigon.config.step_settings import StepSettings
+from tigon.engine.local_model import ModelSource, adapt_model, config_of, open_model, place_model
 from tigon.engine.memory import StepMemory
 from tigon.engine.micro_batches import MicroBatch, MicroBatcher, StepTotals
 from tigon.engine.numerics import compute_dtype, configure_numerics
 from tigon.engine.optimizer import build_optimizer
 from tigon.engine.reference import FrozenReference, open_reference
 from tigon.errors import is_out_of_memory
-from tigon.finetune.lora import add_adapters
 from tigon.finetune.param_groups import group_parameters
 from tigon.generate.decoder import DecodeGroup, Decoder
 from tigon.generate.expert_parallel import ExpertDecodeGroup
@@ -28,8 +26,6 @@ from tigon.models.families import spec_of
 from tigon.models.fp8 import without_fp8
 from tigon.models.head import balance_loss
 from tigon.models.passes import PassContext, PassInputs
-from tigon.models.patch.accelerate import accelerate
-from tigon.models.quantized import bits_of
 from tigon.objectives.base import Loss, LossOutput
 from tigon.objectives.log_probs import LogProbRecorder
 from tigon.objectives.registry import objective_of
@@ -84,16 +80,10 @@ class TrainingStep:
         self.mesh = mesh = Mesh(layout or Layout(), spec.dims(config).experts, device, host_group)
 
         # Adapters, kernels and parameter groups are the same on every rank, so they go on the whole model.
-        opened, method = open_model(source, settings, mesh), settings.method
+        opened = open_model(source, settings, mesh)
         opened_reference = None if reference is None else open_reference(reference, mesh)
         self.model = model = opened.module.to(device)
-        self.adapters = add_adapters(model, method, settings) if isinstance(method, Lora) else None
-        if self.adapters and not self.objective.allows_dropout:
-            self.adapters.stop_dropout()
-        self.report = accelerate(model.train(), precision="fp8" if settings.fp8 else "auto")
-        if any(map(bits_of, model.parameters())):
-            require_fused(self.report)
-        require_splittable(model, self.report.skipped, mesh)
+        self.adapters, self.report = adapt_model(model, settings, mesh)
         self.groups = group_parameters(model, settings)
         self.count_flops, self.count_for_limit = FlopCounter(model), FlopCounter(model, limit=True)
         self._moe_layers = sum(spec.experts_of(layer) is not None for layer in spec.layers_of(model))
@@ -103,18 +93,14 @@ class TrainingStep:
         self._loss = self.objective.build_loss(frozen.borrow if frozen else None)
 
         # From here on, the model has only this rank's weights.
-        if self.adapters:
-            assert self.adapters.names  # They are found by address, which sharding changes, and then cached.
-        trained = {name: p for group in self.groups if group.trains for name, p in group.parameters.items()}
-        self._local = local = place_model(opened, trained, settings, mesh)
+        self._local = local = place_model(opened, self.groups, settings, mesh)
         self.trained, shards = local.trained, local.shards()
         self._batcher = MicroBatcher(model.config, mesh, list(local.stages), self.count_flops)
         self._pipeline = self._batcher.build_pipeline(self.objective.forward_passes, compute_dtype(settings))
 
         # The optimizer takes its memory first, and activations are fitted into what it leaves.
-        self.memory = StepMemory(
-            model, local, settings, mesh, self._pipeline, largest or Counts(), accumulation
-        )
+        largest = largest or Counts()
+        self.memory = StepMemory(model, local, settings, mesh, self._pipeline, largest, accumulation)
         offloads = self.memory.should_offload_optimizer()
         self.optimizer = build_optimizer(local, self.groups, settings, self.memory.blocks, offloads=offloads)
         self.memory.divide_remainder()
@@ -198,7 +184,7 @@ class TrainingStep:
                 forward = partial(self._forward, loss, inputs, context, totals.loss_count, balance_weight)
                 outgoing, share = self._local.sharding.run(forward)
                 value = share.loss * 0.0 if micro_batch.is_dummy else share.loss
-                self.optimizer.wait_for_update()  # It reads the gradients that the backward pass overwrites.
+                self.optimizer.wait_for_update()  # The last update still reads the gradient buffers.
                 # A pipeline's schedule starts the backward passes itself. With the language model frozen, a
                 # batch of text alone reaches nothing that trains.
                 if value.requires_grad and not self._pipeline:
@@ -237,10 +223,8 @@ class TrainingStep:
         if not torch.is_grad_enabled():
             yield context
             return
-        with self.memory.applying_plan(micro_batch.largest, self.optimizer.wait_for_update) as (
-            policy,
-            graphs,
-        ):
+        before_block = self.optimizer.wait_for_update
+        with self.memory.applying_plan(micro_batch.largest, before_block) as (policy, graphs):
             yield context.replace(recompute=policy, runner=graphs)
 
     def _forward(
@@ -281,11 +265,10 @@ class TrainingStep:
             for batches in steps:
                 step_sums, step_count = self._score(self._loss, batches)
                 sums, count = sums.plus(step_sums), count + step_count
+        figures = {"loss": sums.loss, **sums.metrics}
         # No rank of a split vocabulary sees the largest logit.
-        has_accuracy = self.objective.reports_token_accuracy and self.mesh.layout.tensor == 1
-        figures = {"loss": sums.loss} | (
-            sums.metrics or ({"accuracy": sums.accuracy} if has_accuracy else {})
-        )
+        if not sums.metrics and self.objective.reports_token_accuracy and self.mesh.layout.tensor == 1:
+            figures["accuracy"] = sums.accuracy
         return {f"eval_{name}": value.item() / (count or torch.nan) for name, value in figures.items()}
 
     @torch.no_grad()
@@ -306,12 +289,9 @@ class TrainingStep:
 
     def decoder(self) -> Decoder:
         """A decoder on the weights that train. It must run inside `decoding`."""
-        mesh, dtype = self.mesh, compute_dtype(self.settings)
-        group = (
-            ExpertDecodeGroup(mesh.dispatch, mesh.layout.expert, mesh.host_group)
-            if mesh.dispatch
-            else DecodeGroup()
-        )
+        mesh, dtype, group = self.mesh, compute_dtype(self.settings), DecodeGroup()
+        if mesh.dispatch:
+            group = ExpertDecodeGroup(mesh.dispatch, mesh.layout.expert, mesh.host_group)
         return Decoder(self.model, self._device, dtype, group, self._free_gradients, self._allows_graphs)
 
     @contextmanager
