@@ -128,7 +128,7 @@ LISTS_THREADS = """
 import gc, sys, threading, time, torch
 sys.path.append(sys.argv[1])
 from support.ranks import has_gloo_threads
-from tigon.parallel.process_group import joined
+from tigon.parallel.process_group import join_job
 
 def threads():
     return has_gloo_threads(), threading.active_count() > 1
@@ -137,8 +137,8 @@ def hold_while_watched(group):
     time.sleep(2.5)
 
 gc.disable()
-with joined(False, None, 60) as (host_group, _):
-    for_thread = host_group.aside()
+with join_job(False, None, 60) as (host_group, _):
+    for_thread = host_group.for_another_thread()
     hold_while_watched(torch.distributed.group.WORLD)
     print("inside", *threads())
 print("after", *threads())

@@ -83,8 +83,8 @@ launch([], 2, 120)
 """
 RANK = """
 import os, psutil
-from tigon.parallel.process_group import joined
-with joined(False, None, 120):
+from tigon.parallel.process_group import join_job
+with join_job(False, None, 120):
     for process in (psutil.Process().parent(), psutil.Process()):
         addresses = {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
         os.write(1, f"{addresses} {os.environ['NCCL_SOCKET_IFNAME']}\\n".encode())

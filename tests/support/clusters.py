@@ -36,7 +36,7 @@ WORDS = "Say a number"
 
 
 def write_inputs(folder, rows=40):
-    """A model, and rows of text, images and video."""
+    """Writes a model, and rows of text, images and video."""
     save_untrained_model(folder / "model", [WORDS], seed=0)
     resize_model(folder / "model", num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=3)
     rng = np.random.default_rng(0)
@@ -127,7 +127,7 @@ class Cluster:
 
 
 def train_on(size, config, before=None):
-    """What the first rank printed."""
+    """Trains on `size` processes, and returns what rank 0 printed."""
     ended = Cluster(size, config, before).wait()
     assert not any(each.status for each in ended), "".join(f"{e.output}status {e.status}\n" for e in ended)
     return ended[0].output
@@ -189,7 +189,7 @@ def during_step(ranks, number, act, rank):
 
 
 def in_a_layer(act):
-    """Between two of a micro-batch's collectives."""
+    """Makes this rank act inside a layer, between two of a micro-batch's collectives."""
     mixers.norm_of = lambda _: act()
 
 

@@ -134,8 +134,8 @@ def write_files(
             path.unlink()  # This fails if a rank has written in another folder of the same name.
 
     host_group.run_on_rank0(partial(_create, folder, files))
-    parts = host_group.each(write_local_shards)
-    host_group.each(finish_assigned_files)
+    parts = host_group.run_on_all(write_local_shards)
+    host_group.run_on_all(finish_assigned_files)
     host_group.run_on_rank0(remove_fragments)
 
 

@@ -71,7 +71,7 @@ def profile(
         arguments = ["profile", *options, str(config), *(overrides or ())]
         return launch(arguments, processes, settings.stall_timeout)
 
-    from tigon.parallel.process_group import joined
+    from tigon.parallel.process_group import join_job
     from tigon.profile import run
     from tigon.profile.report import show
 
@@ -80,9 +80,9 @@ def profile(
         device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
         figures = run.profile(settings, sources, no_effect, request, _console(stderr=True), device)
     else:
-        with joined(on_gpu, settings.ddp_backend, settings.stall_timeout) as (host_group, device):
+        with join_job(on_gpu, settings.ddp_backend, settings.stall_timeout) as (host_group, device):
             host_group.run_on_rank0(lambda: _check_folder(output, settings))
-            sources = host_group.each(lambda: sources_of(settings))[host_group.rank]
+            sources = host_group.run_on_all(lambda: sources_of(settings))[host_group.rank]
             console = _console(stderr=True, quiet=not host_group.is_rank0)
             figures = run.profile(settings, sources, no_effect, request, console, device, host_group)
         if not host_group.is_rank0:

@@ -43,14 +43,14 @@ def _train_as_a_rank(settings: "TrainConfig", no_effect: dict[str, str]) -> None
     import torch
 
     from tigon.data.readers.sources import sources_of
-    from tigon.parallel.process_group import joined
+    from tigon.parallel.process_group import join_job
     from tigon.train import run
     from tigon.train.preflight import preflight
 
     on_gpu = not settings.use_cpu and torch.cuda.is_available()
-    with joined(on_gpu, settings.ddp_backend, settings.stall_timeout) as (host_group, device):
+    with join_job(on_gpu, settings.ddp_backend, settings.stall_timeout) as (host_group, device):
         host_group.run_on_rank0(lambda: preflight(settings))
-        sources = host_group.each(lambda: sources_of(settings))[host_group.rank]
+        sources = host_group.run_on_all(lambda: sources_of(settings))[host_group.rank]
         run.train(
             settings, sources, no_effect, plain_console(quiet=not host_group.is_rank0), device, host_group
         )

@@ -21,7 +21,7 @@ from tigon.runtime.host_group import COLLECTIVE_TIMEOUT, DistributedHostGroup, H
 
 
 @contextmanager
-def joined(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tuple[HostGroup, torch.device]]:
+def join_job(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tuple[HostGroup, torch.device]]:
     """Makes this process a rank, and yields the job's host group and this rank's device.
 
     A failure inside ends every rank's process, with one message.

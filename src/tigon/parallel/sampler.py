@@ -58,7 +58,7 @@ class _DistributedSampler:
             checksum, planned_faults = known[own[0].number]
             return checksum, own[0].faults[planned_faults:]
 
-        checksums, found = zip(*self.host_group.each(fetch), strict=True)
+        checksums, found = zip(*self.host_group.run_on_all(fetch), strict=True)
         if others := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
             raise SharedError(
                 f"Rank {others[0]} has read other rows than rank 0. Every node needs the same data and media."

@@ -30,17 +30,17 @@ class HostGroup:
         """Returns every rank's value, in the order of the ranks."""
         return [value]
 
-    def aside(self) -> "HostGroup":
+    def for_another_thread(self) -> "HostGroup":
         """Returns a new group of the same ranks, whose calls another thread may make at any time."""
         return self
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def run_on_all(self, work: Callable[[], T]) -> list[T]:
         """Runs `work` on every rank, and returns all their results. If one fails, all raise."""
         return [work()]
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 alone, and gives every rank its result or its failure."""
-        return cast(T, self.each(work if self.is_rank0 else lambda: None)[0])
+        return cast(T, self.run_on_all(work if self.is_rank0 else lambda: None)[0])
 
     @contextmanager
     def enter_on_rank0(self, enter: Callable[[], Any]) -> Iterator[Any]:
@@ -66,10 +66,10 @@ class DistributedHostGroup(HostGroup):
         heartbeat.beat()
         return values
 
-    def aside(self) -> HostGroup:
+    def for_another_thread(self) -> HostGroup:
         return DistributedHostGroup(self.node)
 
-    def each(self, work: Callable[[], T]) -> list[T]:
+    def run_on_all(self, work: Callable[[], T]) -> list[T]:
         result = failure = None
         try:
             result = work()

@@ -71,7 +71,7 @@ class AsyncSaver:
         say: Callable[[str], None],
         host_group: HostGroup,
     ) -> None:
-        self._host_group = host_group.aside()
+        self._host_group = host_group.for_another_thread()
         self.last: SavedCheckpoint | None = None
         self.best: BestCheckpoint | None = None
         self._config, self._model, self._state, self._optimizer = config, model, state, optimizer

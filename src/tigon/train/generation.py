@@ -48,7 +48,7 @@ class RunGeneration:
         )
         self._stops = stop_tokens(start.folder, start.model_config, encoder)
         self._generator: Generator | None = None
-        host_group.each(self._start_rewards)
+        host_group.run_on_all(self._start_rewards)
 
     def rollouts(
         self, step: TrainingStep, schedule: Schedule, size: int, tokens: int

@@ -75,7 +75,7 @@ def train(
             host_group.run_on_rank0(
                 partial(_claim_output_dir, config, sources, job, trainer, resume_from, console)
             )
-            host_group.each(partial(require_shared, folder))
+            host_group.run_on_all(partial(require_shared, folder))
             if not trainer.train(stop):
                 assert stop.signal
                 host_group.run_on_rank0(partial(_plot, config, trainer, console))
