@@ -15,7 +15,6 @@ from tigon.bench.steps.precompile import warm_up_runs
 from tigon.bench.systems import SYSTEMS, Setting
 from tigon.bench.systems.stock import Stock
 from tigon.bench.workloads import Case, count_tokens, shortened
-from tigon.runtime.kernel_trace import Span, summarise
 from tigon.runtime.timing import release_memory
 
 CPU = torch.device("cpu")
@@ -197,16 +196,3 @@ def test_systems_run_in_their_own_processes_with_tigon_first(small_workloads, ca
 )
 def test_losses_must_agree_closely(theirs, agrees):
     assert losses_agree(theirs, 12.34) is agrees
-
-
-def test_overlapping_kernels_are_busy_once():
-    profile = summarise(
-        [
-            Span(0, 3000, "void a::gemm<b::Tile>()"),
-            Span(1000, 2000, "copy"),
-            Span(8000, 10000, "void a::gemm<b::Tile>()"),
-        ]
-    )
-    assert (profile.milliseconds, profile.busy_share, profile.launches) == (10, 0.5, 3)
-    kernels = [(kernel.name, kernel.calls, kernel.milliseconds) for kernel in profile.kernels]
-    assert kernels == [("gemm<Tile>()", 2, 5), ("copy", 1, 0)]

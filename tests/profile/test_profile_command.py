@@ -47,7 +47,7 @@ def test_it_writes_its_files_and_nothing_else(inputs, tmp_path, capsys, monkeypa
     with pytest.raises(SystemExit, match="0"):
         main()
 
-    files = {folder / name for name in ("profile.html", "profile.json", "trace.json")}
+    files = {folder / name for name in ("profile.html", "profile.json", "trace.json", ".tigon-profile.json")}
     assert set(tmp_path.rglob("*")) == before | files | {folder}
     assert state.read_text() == "not JSON"
     figures = json.loads(capsys.readouterr().out)

@@ -63,7 +63,8 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
         return list(map(reward_of, completion_ids))
 
     lora, completions = workload.lora, workload.prompts * workload.generations
-    size = min(completions, _MICRO_BATCH * (1 if lora else 2))
+    largest = _MICRO_BATCH * (1 if lora else 2)
+    size = max(count for count in range(1, largest + 1) if completions % count == 0)
     # TRL would load its reference from a folder.
     random_reference = mock.patch(
         "trl.trainer.grpo_trainer.create_model_from_path",
