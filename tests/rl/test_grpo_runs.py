@@ -24,6 +24,7 @@ EVERYTHING = {
     "rollout_is": "token",
     "replay_routing": True,
     "val_size": 3,
+    "allow_eval_overlap": True,  # The rows differ mostly in their replies, so as prompts many are the same.
     "eval_strategy": "steps",
     "eval_steps": 2,
 }
@@ -251,6 +252,7 @@ def test_fine_tuning_can_evaluate_by_generating_and_learns_the_same(inputs, tmp_
     settings = {
         "dataset": rows,
         "val_size": 3,
+        "allow_eval_overlap": True,
         "eval_strategy": "steps",
         "eval_steps": 15,
         "max_steps": 30,
