@@ -40,3 +40,29 @@ def test_two_pipeline_stages_give_the_loss_of_one():
     last = compute_loss(model, inputs.replace(incoming=first.outgoing), PassContext(layers=slice(2, 4)), 1)
     assert first.loss is None and not last.outgoing
     assert torch.equal(last.loss, compute_loss(model, inputs, PassContext(), 1).loss)
+
+
+class DirectRunner:
+    """Takes every stack, as CUDA graphs would, and simply calls its blocks."""
+
+    def __init__(self):
+        self.stacks = []
+
+    def wants(self, stack, rows):
+        return True
+
+    def run(self, stack, blocks, rows, boundaries, live=None):
+        self.stacks.append(stack)
+        return blocks(rows, boundaries, live)
+
+
+def test_a_runner_takes_both_stacks_and_changes_no_output():
+    model, runner = accelerated(build("qwen3_vl_moe")), DirectRunner()
+    inputs, context = (
+        PassInputs(pack(mixed_chats("qwen3_vl_moe"), model.config)),
+        PassContext(needs_router_loads=True),
+    )
+    called, run = (compute_loss(model, inputs, each, 1) for each in (context, context.replace(runner=runner)))
+    assert runner.stacks == [model.model.visual.blocks, model.model.language_model.layers]
+    assert torch.equal(run.loss, called.loss)
+    assert torch.equal(torch.stack(run.router_loads), torch.stack(called.router_loads))
