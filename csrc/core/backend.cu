@@ -2,6 +2,7 @@
 #include <string_view>
 
 #include "core/error.h"
+#include "core/kernel_table.h"
 #include "core/launch.cuh"
 
 namespace tigon {
@@ -32,12 +33,13 @@ Gpu open_gpu(int index, void* stream) {
   const int major = attribute(cudaDevAttrComputeCapabilityMajor, index);
   require(major >= 8, "GPU ", index, " has compute capability ", major,
           ".x. Tigon needs 8.0 (A100) or later.");
-  constexpr int kLeastSharedBytes = 99 * 1024;  // of the GPUs that the portable path serves
+  const int architecture = 10 * major + attribute(cudaDevAttrComputeCapabilityMinor, index);
+  const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
   return {.stream = stream,
           .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index),
-          .shared_bytes = portable_requested() ? kLeastSharedBytes
-                                               : attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
-          .hopper = !portable_requested() && major == 9};
+          .architecture = architecture,
+          .capabilities =
+              portable_requested() ? kPortableCapabilities : capabilities_of(architecture, shared_bytes)};
 }
 
 }  // namespace tigon

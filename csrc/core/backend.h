@@ -13,15 +13,24 @@ struct Cpu {
   void (*parallel_for)(int64_t count, int64_t grain, Task task, void* context) = nullptr;
 };
 
+// What kernels may use beyond sm_80's instructions. core/kernel_table.h chooses kernels from these.
+struct Capabilities {
+  int shared_bytes = 0;   // the most that one block may ask for
+  bool clusters = false;  // thread block clusters, and programmatic dependent launch
+  bool sm90a = false;     // wgmma, and the rest of what sm90_*.cu is compiled for
+};
+
+// Every supported GPU has these.
+constexpr Capabilities kPortableCapabilities{.shared_bytes = 99 * 1024};
+
 struct Gpu {
   void* stream;
   int multiprocessors;
-  int shared_bytes;  // the most that one block may ask for
-  bool hopper;       // sm_90a kernels may run
+  int architecture;  // the compute capability, as in 86 for sm_86
+  Capabilities capabilities;
 };
 
-// Makes the device current and describes it. TIGON_KERNELS=portable turns `hopper` off, and
-// offers only the shared memory that every supported GPU has.
+// Makes the device current and describes it. With TIGON_KERNELS=portable, it has only kPortableCapabilities.
 Gpu open_gpu(int index, void* stream);
 
 }  // namespace tigon

@@ -38,9 +38,11 @@ inline __device__ void await_inputs() {
 #endif
 }
 
-// A Hopper GPU may be running code that was built for an older one. Static, since each file has its own list.
-static inline bool runs_hopper_code(const Gpu& gpu) {
-  return gpu.hopper && std::ranges::count(std::to_array({__CUDA_ARCH_LIST__}), 900) > 0;
+// A GPU that has clusters may be running code that was built for an older one. This is static because each
+// file has its own list of architectures.
+static inline bool can_use_clusters(const Gpu& gpu) {
+  return gpu.capabilities.clusters &&
+         std::ranges::count(std::to_array({__CUDA_ARCH_LIST__}), 10 * gpu.architecture) > 0;
 }
 
 template <class Kernel>
@@ -52,7 +54,7 @@ void allow_shared_bytes(Kernel kernel, int64_t bytes) {
 template <class... Parameters, class... Arguments>
 void launch(const Gpu& gpu, void (*kernel)(Parameters...), const Grid& grid, const Arguments&... arguments) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0) return;
-  if (grid.shared_bytes > gpu.shared_bytes) {
+  if (grid.shared_bytes > gpu.capabilities.shared_bytes) {
     throw std::runtime_error("A kernel needs " + std::to_string(grid.shared_bytes) +
                              " bytes of shared memory, more than this GPU offers");
   }
@@ -63,7 +65,7 @@ void launch(const Gpu& gpu, void (*kernel)(Parameters...), const Grid& grid, con
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {grid.cluster, 1, 1};
   }
-  if (grid.starts_early && runs_hopper_code(gpu)) {
+  if (grid.starts_early && can_use_clusters(gpu)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

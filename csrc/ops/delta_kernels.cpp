@@ -1,5 +1,6 @@
 #include "ops/delta_kernels.h"
 
+#include "core/kernel_table.h"
 #include "kernels/delta/hopper.h"
 
 namespace tigon {
@@ -39,8 +40,9 @@ DeltaNotes view_of(const Call& call, const DeltaInputs& inputs, const Recurrence
 }  // namespace
 
 DType recurrence_dtype(const Call& call, const DeltaShape& shape, DType activations) {
-  const bool suits_hopper = call.gpu() != nullptr && call.gpu()->hopper && activations == DType::bf16 &&
-                            shape.key_size == kHopperDeltaSize && shape.value_size == kHopperDeltaSize;
+  const bool suits_hopper = call.gpu() != nullptr && runs_sm90(Operator::delta_rule, *call.gpu()) &&
+                            activations == DType::bf16 && shape.key_size == kHopperDeltaSize &&
+                            shape.value_size == kHopperDeltaSize;
   return suits_hopper ? DType::bf16 : DType::f32;
 }
 

@@ -3,13 +3,16 @@
 #include <algorithm>
 
 #include "core/access.h"
+#include "core/kernel_table.h"
 #include "kernels/add/add.h"
 #include "ops/projection.h"
 
 namespace tigon {
 namespace {
 
-bool is_hopper(const Call& call) { return call.gpu() != nullptr && call.gpu()->hopper; }
+bool is_hopper(const Call& call) {
+  return call.gpu() != nullptr && runs_sm90(Operator::fp8_gemm, *call.gpu());
+}
 
 template <class Op>
 void run_on_hopper([[maybe_unused]] const Call& call, [[maybe_unused]] const Op& op) {

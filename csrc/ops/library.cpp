@@ -1,6 +1,7 @@
 // What the library says about itself. Every other file here defines its own operators.
 #include <string>
 
+#include "core/kernel_table.h"
 #include "ops/call.h"
 
 namespace tigon {
@@ -17,7 +18,7 @@ bool has_cuda() {
 std::string kernel_path(const Tensor& probe) {
   const Call call("kernel_path", probe);
   if (call.gpu() == nullptr) return "cpu";
-  return call.gpu()->hopper ? "hopper" : "portable";
+  return meets(call.gpu()->capabilities, kSm90Needs) ? "hopper" : "portable";
 }
 
 }  // namespace

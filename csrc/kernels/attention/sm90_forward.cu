@@ -2,6 +2,7 @@
 // has 64 queries, and they take turns at the tensor cores: one's softmax runs under the others' products, and
 // under its own product with the previous block's values.
 #include "core/access.h"
+#include "core/kernel_table.h"
 #include "kernels/attention/hopper.h"
 #include "kernels/attention/schedule.cuh"
 #include "kernels/attention/sm90_tiles.cuh"
@@ -217,8 +218,8 @@ __global__ void __launch_bounds__(Forward<kWidth>::kThreads, 1)
 }  // namespace
 
 bool suits_hopper(const Attention& op, const Gpu& gpu) {
-  return gpu.hopper && op.q.dtype == DType::bf16 && op.q.rows > 0 && op.head_size % 8 == 0 &&
-         op.scale > 0.0F && all_aligned({op.q, op.k, op.v}, 8);
+  return runs_sm90(Operator::attention, gpu) && op.q.dtype == DType::bf16 && op.q.rows > 0 &&
+         op.head_size % 8 == 0 && op.scale > 0.0F && all_aligned({op.q, op.k, op.v}, 8);
 }
 
 int64_t scratch_size(const HopperAttention& op) {

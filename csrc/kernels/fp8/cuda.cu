@@ -76,7 +76,7 @@ void run(const RowPeaks& op, const Gpu& gpu) {
   with_access({op.values}, [&]<class A>(A) { launch(gpu, row_peaks<A>, grid, RowPeaksRow<A>{op}); });
 }
 void run(const FoldedPeak& op, const Gpu& gpu) {
-  const unsigned blocks = runs_hopper_code(gpu) ? kLargestCluster : 1;
+  const unsigned blocks = can_use_clusters(gpu) ? kLargestCluster : 1;
   launch(gpu, folded_peak, {.blocks = blocks, .threads = kThreads, .cluster = blocks, .starts_early = true},
          op);
 }

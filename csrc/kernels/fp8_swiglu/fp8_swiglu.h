@@ -26,7 +26,7 @@ TIGON_KERNEL(SwigluToFp8);
 constexpr int64_t slab_bytes(int64_t cols) { return kSlabRows * (cols * 2 + 2 * int64_t{sizeof(float)}); }
 
 inline bool holds_a_slab(const Gpu* gpu, int64_t cols) {
-  return gpu != nullptr && slab_bytes(cols) <= gpu->shared_bytes;
+  return gpu != nullptr && slab_bytes(cols) <= gpu->capabilities.shared_bytes;
 }
 
 }  // namespace tigon

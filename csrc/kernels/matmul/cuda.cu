@@ -3,6 +3,7 @@
 
 #include "core/access.h"
 #include "core/error.h"
+#include "core/kernel_table.h"
 #include "kernels/matmul/problem.cuh"
 
 namespace tigon {
@@ -14,8 +15,8 @@ int extent(int64_t size) {
 }
 
 bool suits_hopper(const GroupedOuterProduct& op, const Gpu& gpu) {
-  return gpu.hopper && op.a.dtype == DType::bf16 && op.out.dtype != DType::f16 && op.a.rows > 0 &&
-         op.a.rows_aligned(8) && all_aligned({op.b, op.out, op.seed}, 8);
+  return runs_sm90(Operator::grouped_gemm, gpu) && op.a.dtype == DType::bf16 && op.out.dtype != DType::f16 &&
+         op.a.rows > 0 && op.a.rows_aligned(8) && all_aligned({op.b, op.out, op.seed}, 8);
 }
 
 void run(const Problem& problem, const Gpu& gpu) {
@@ -28,7 +29,7 @@ void run(const Problem& problem, const Gpu& gpu) {
 }  // namespace
 
 bool suits_hopper(const GroupedProduct& op, const Gpu& gpu) {
-  return gpu.hopper && op.a.rows > 0 && all_bf16({op.a, op.b, op.out}) &&
+  return runs_sm90(Operator::grouped_gemm, gpu) && op.a.rows > 0 && all_bf16({op.a, op.b, op.out}) &&
          all_aligned({op.a, op.b, op.extra.thin, op.extra.factor, op.out}, 8);
 }
 

@@ -2,6 +2,7 @@
 #include <climits>
 
 #include "core/access.h"
+#include "core/kernel_table.h"
 #include "kernels/matmul/fused.h"
 #include "kernels/matmul/sm90_epilogues.cuh"
 
@@ -166,7 +167,7 @@ bool is_supported(const FusedProduct& op) {
 }  // namespace
 
 bool is_worth_fusing(const FusedProduct& op, const Gpu& gpu) {
-  if (!gpu.hopper || !is_supported(op)) return false;
+  if (!runs_sm90(Operator::dense_gemm, gpu) || !is_supported(op)) return false;
   // Torch has many tile shapes to fill the GPU with, and this has one.
   const int64_t tiles = tiles_down(op) * ceil_div(width_of(op), tile_width(op));
   const double fill = static_cast<double>(op.a.rows * width_of(op)) /

@@ -55,7 +55,7 @@ void run(const CrossEntropy& op, const Gpu& gpu) {
   constexpr int64_t kStep = kThreads * kLogitPack;
   constexpr int64_t kStaticBytes = 1024;
   const int64_t bytes = size_of(op.logits.dtype);
-  const int64_t room = (gpu.shared_bytes - kStaticBytes) / bytes / kStep * kStep;
+  const int64_t room = (gpu.capabilities.shared_bytes - kStaticBytes) / bytes / kStep * kStep;
   const int cached = op.differentiate ? static_cast<int>(smaller(room, op.logits.cols)) : 0;
   auto kernel = cross_entropy<AlignedAccess, true>;
   if (op.logits.dtype == DType::bf16) {

@@ -1,0 +1,64 @@
+// Which kernels each operator runs on a GPU. Operators that are not listed have one kernel for every GPU.
+// Operands that the chosen kernels do not take, such as fp32 ones, go to a more general kernel.
+#pragma once
+
+#include "core/backend.h"
+
+namespace tigon {
+
+// Blackwell has clusters too. They stay off there, so that it runs exactly the code that the portable path's
+// tests cover.
+constexpr Capabilities capabilities_of(int architecture, int shared_bytes) {
+  return {.shared_bytes = shared_bytes, .clusters = architecture == 90, .sm90a = architecture == 90};
+}
+
+enum class Operator { attention, dense_gemm, grouped_gemm, fp8_gemm, delta_rule };
+
+enum class Kernels {
+  sm90,      // ours, in sm90_*.cu
+  sm80,      // ours, in sm80_*.cu
+  torch,     // the library kernels that torch ships
+  emulated,  // FP8 data is expanded for bf16 GEMMs
+};
+
+struct KernelChoice {
+  Operator op;
+  Kernels kernels;
+  Capabilities needs;
+};
+
+constexpr Capabilities kSm90Needs{.shared_bytes = 227 * 1024, .clusters = true, .sm90a = true};
+
+// An operator takes the first of its rows whose needs are met. Its last row runs on every supported GPU.
+constexpr KernelChoice kKernelTable[] = {
+    {Operator::attention, Kernels::sm90, kSm90Needs},
+    {Operator::attention, Kernels::torch, {}},
+    {Operator::dense_gemm, Kernels::sm90, kSm90Needs},
+    {Operator::dense_gemm, Kernels::torch, {}},
+    {Operator::grouped_gemm, Kernels::sm90, kSm90Needs},
+    {Operator::grouped_gemm, Kernels::sm80, kPortableCapabilities},
+    {Operator::fp8_gemm, Kernels::sm90, kSm90Needs},
+    {Operator::fp8_gemm, Kernels::emulated, {}},
+    {Operator::delta_rule, Kernels::sm90, kSm90Needs},
+    {Operator::delta_rule, Kernels::sm80, kPortableCapabilities},
+};
+
+constexpr bool meets(const Capabilities& has, const Capabilities& needs) {
+  return has.shared_bytes >= needs.shared_bytes && (has.clusters || !needs.clusters) &&
+         (has.sm90a || !needs.sm90a);
+}
+
+// If no row's needs are met, this gives the last, whose launch then reports what is missing.
+constexpr Kernels kernels_for(Operator op, const Gpu& gpu) {
+  Kernels chosen{};
+  for (const KernelChoice& row : kKernelTable) {
+    if (row.op != op) continue;
+    chosen = row.kernels;
+    if (meets(gpu.capabilities, row.needs)) break;
+  }
+  return chosen;
+}
+
+constexpr bool runs_sm90(Operator op, const Gpu& gpu) { return kernels_for(op, gpu) == Kernels::sm90; }
+
+}  // namespace tigon
