@@ -1,7 +1,6 @@
 #include "ops/delta_kernels.h"
 
-#include "core/kernel_table.h"
-#include "kernels/delta/hopper.h"
+#include "kernels/delta/chunked.h"
 
 namespace tigon {
 namespace {
@@ -40,10 +39,9 @@ DeltaNotes view_of(const Call& call, const DeltaInputs& inputs, const Recurrence
 }  // namespace
 
 DType recurrence_dtype(const Call& call, const DeltaShape& shape, DType activations) {
-  const bool suits_hopper = call.gpu() != nullptr && runs_sm90(Operator::delta_rule, *call.gpu()) &&
-                            activations == DType::bf16 && shape.key_size == kHopperDeltaSize &&
-                            shape.value_size == kHopperDeltaSize;
-  return suits_hopper ? DType::bf16 : DType::f32;
+  const bool runs_in_chunks = call.gpu() != nullptr && activations == DType::bf16 &&
+                              shape.key_size == kChunkedDeltaSize && shape.value_size == kChunkedDeltaSize;
+  return runs_in_chunks ? DType::bf16 : DType::f32;
 }
 
 RecurrenceNotes run_recurrence(const Call& call, const DeltaInputs& inputs, const Matrix& o,
@@ -54,7 +52,7 @@ RecurrenceNotes run_recurrence(const Call& call, const DeltaInputs& inputs, cons
   }
   if (states.owner) fill_zero(*states.owner);
   const RecurrenceNotes notes = empty_notes(call, inputs, keeps);
-  run_on_tensor_cores(call, HopperDeltaRule{inputs, o, states.data, view_of(call, inputs, notes)});
+  run_on_tensor_cores(call, ChunkedDeltaRule{inputs, o, states.data, view_of(call, inputs, notes)});
   return keeps ? notes : RecurrenceNotes{};
 }
 
@@ -68,8 +66,8 @@ RecurrenceGradients run_recurrence_backward(const Call& call, const DeltaInputs&
   if (uses_tensor_cores(inputs)) {
     if (notes.empty()) notes = run_recurrence(call, inputs, {}, {}, /*keeps=*/true);
     const Array grad_states = call.empty(seam_rows(inputs), shape.key_size, dtype);
-    run_on_tensor_cores(call, HopperDeltaRuleBackward{inputs, view_of(call, inputs, notes), grad_o,
-                                                      grads.mixed, grads.gates, grad_states});
+    run_on_tensor_cores(call, ChunkedDeltaRuleBackward{inputs, view_of(call, inputs, notes), grad_o,
+                                                       grads.mixed, grads.gates, grad_states});
     return grads;
   }
   const auto at_seams = [&] {

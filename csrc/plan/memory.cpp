@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/delta/hopper.h"
+#include "kernels/delta/chunked.h"
 #include "kernels/dispatch/dispatch.h"
 
 namespace tigon {
@@ -215,7 +215,7 @@ int64_t delta_state_bytes(const StackShape& stack) {
   const int64_t values = stack.recurrent_value_width;
   const int64_t elements = convolved_width(stack) + values + values * stack.recurrent_head_size / kChunkRows;
   const int64_t for_each_head = kDeltaRecordBytes / kChunkRows + 2 * kWord;
-  return stack.rows * mean_block(stack, 0, 2 * elements + values / kHopperDeltaSize * for_each_head);
+  return stack.rows * mean_block(stack, 0, 2 * elements + values / kChunkedDeltaSize * for_each_head);
 }
 
 int64_t peak_bytes(const StepShape& step, const Saving& saving) {

@@ -149,20 +149,23 @@ void run_by_token(Problem& problem, const Results& results, const Run& run_op) {
                            history, states, grad_states});
 }
 
+template <bool kPortable>
 void run_by_chunk(Problem& problem, const Results& results, int multiprocessors, EmulatedLaunch launch,
                   bool keeps) {
   const TestMatrix errors(results.o->rows, results.o->cols, DType::bf16);
-  const TestMatrix states(problem.seam_heads() * kHopperDeltaSize, kHopperDeltaSize, DType::bf16);
+  const TestMatrix states(problem.seam_heads() * kChunkedDeltaSize, kChunkedDeltaSize, DType::bf16);
   const TestMatrix grad_states(states->rows, states->cols, DType::bf16);
   const TestMatrix records(problem.samples.chunks().slots * problem.shape.heads, kDeltaRecordBytes / 4);
   draw(results.states, 0.0F, 0.0F);
-  const auto run_op = [&](const auto& op) { delta::run_passes<EmulatedBlock>(op, multiprocessors, launch); };
+  const auto run_op = [&](const auto& op) {
+    delta::run_passes<EmulatedSimt<kPortable>>(op, multiprocessors, launch);
+  };
   const DeltaNotes notes{records->data, errors, states};
-  run_op(HopperDeltaRule{problem.inputs(), results.o, results.states->at<float>(0, 0),
-                         keeps ? notes : DeltaNotes{.records = records->data}});
-  if (!keeps) run_op(HopperDeltaRule{problem.inputs(), {}, nullptr, notes});
-  run_op(HopperDeltaRuleBackward{problem.inputs(), notes, problem.grad_o, results.grad_mixed,
-                                 results.grad_gates, grad_states});
+  run_op(ChunkedDeltaRule{problem.inputs(), results.o, results.states->at<float>(0, 0),
+                          keeps ? notes : DeltaNotes{.records = records->data}});
+  if (!keeps) run_op(ChunkedDeltaRule{problem.inputs(), {}, nullptr, notes});
+  run_op(ChunkedDeltaRuleBackward{problem.inputs(), notes, problem.grad_o, results.grad_mixed,
+                                  results.grad_gates, grad_states});
 }
 
 const auto kOnCpu = [](const auto& op) { run(op, Cpu{}); };
@@ -171,14 +174,20 @@ const auto kOnWarps = [](const auto& op) { delta::run_loops(op, EmulatedWarps{})
 void expect_chunks_match_tokens(int key_heads, const std::vector<float>& rates,
                                 const std::vector<int32_t>& lengths, int multiprocessors,
                                 EmulatedLaunch launch, bool keeps = false) {
-  const DeltaShape shape{key_heads, kHopperDeltaSize, static_cast<int>(rates.size()), kHopperDeltaSize};
+  const DeltaShape shape{key_heads, kChunkedDeltaSize, static_cast<int>(rates.size()), kChunkedDeltaSize};
   Problem wide(shape, lengths, rates, DType::f32);
   Problem narrow(shape, lengths, rates, DType::bf16);
   const Results expected(wide);
   const Results actual(narrow);
   run_by_token(wide, expected, kOnCpu);
-  run_by_chunk(narrow, actual, multiprocessors, launch, keeps);
-  actual.expect_close_to(expected, kHopperDeltaSize, kBf16Bound);
+  run_by_chunk<false>(narrow, actual, multiprocessors, launch, keeps);
+  actual.expect_close_to(expected, kChunkedDeltaSize, kBf16Bound);
+  // Buffers are reused sooner on the portable path, so both orders of the warps must give Hopper's bits.
+  for (const bool last_warp_first : {false, true}) {
+    const Results portable(narrow);
+    run_by_chunk<true>(narrow, portable, multiprocessors, {last_warp_first}, keeps);
+    portable.expect_close_to(actual, kChunkedDeltaSize, 0.0);
+  }
 }
 
 TEST(DeltaTensorCores, CarryStatesThroughMoreChunksThanStages) {

@@ -11,6 +11,7 @@
 #include <deque>
 #include <functional>
 #include <stdexcept>
+#include <tuple>
 #include <vector>
 
 #include "core/dtype.h"
@@ -56,6 +57,10 @@ class EmulatedBlock {
   static void copy(void* to, const void* from, bool real) {
     memset(aligned(to), 0xff, kCopyBytes);
     active->self().groups.back().push_back({to, real ? aligned(from) : nullptr});
+  }
+  // The read shows the sanitizers an address that is out of bounds.
+  static void prefetch(const void* address) {
+    std::ignore = char{*static_cast<const volatile char*>(address)};
   }
   static void commit() { active->self().groups.emplace_back(); }
 
@@ -195,6 +200,11 @@ class EmulatedBlock {
   int thread_;
   ucontext_t caller_{};
   const char* fault_ = nullptr;
+};
+
+template <bool kIsPortable>
+struct EmulatedSimt : EmulatedBlock {
+  static constexpr bool kPortable = kIsPortable;
 };
 
 // A backend for `for_each_row` that gives each row a warp, as core/launch.cuh does.

@@ -20,7 +20,11 @@ struct ChunkGradients {
   static constexpr int kWarps = 2 * kChunkBlocks;
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kResident = 1;
-  static constexpr int kStages = 4;
+  static constexpr int kStages = Simt::kPortable ? 2 : 4;
+  // 99 KiB has no room for a Reduction of its own, so it takes the place of a head's last slice.
+  static constexpr bool kReusesStage = Simt::kPortable;
+  static constexpr int kBuffers = kReusesStage ? kStages : kStages + 1;
+  static_assert(kSlices % kStages == 0);
   static constexpr int kHalfBlocks = kSizeBlocks / 2;
   static_assert(kHalfBlocks == kChunkBlocks);
   using Move = Movers<Simt, kThreads>;
@@ -31,7 +35,6 @@ struct ChunkGradients {
     SliceTile errors;
     StateTile state;
     StateTile grad_state;
-    Scales scales;
   };
   // Parts of g's gradient, by where a path ends or starts.
   struct Paths {
@@ -40,11 +43,21 @@ struct ChunkGradients {
     float token_to_state[2][kChunkRows];
     float state_to_state[kWarps];
   };
+  // What the warps exchange once they have been through a value head's slices.
+  struct Reduction {
+    Tile<kChunkRows, kChunkRows> pairs[2];  // A and B
+    Paths paths;
+  };
   struct Shared {
     HeadTile qk[2];
-    Tile<kChunkRows, kChunkRows> pairs[2];  // A and B
-    Stage stages[kStages];
-    Paths paths;
+    union {
+      Stage stage;
+      Reduction reduction;
+    } buffers[kBuffers];
+    Scales scales;  // They arrive with a head's last slice.
+
+    TIGON_INLINE Stage& stage(int step) { return buffers[step % kStages].stage; }
+    TIGON_INLINE Reduction& reduction() { return buffers[kBuffers - 1].reduction; }
   };
 
   // What a warp adds up over one value head's slices.
@@ -56,7 +69,7 @@ struct ChunkGradients {
     float through;             // of S . DS
   };
 
-  HopperDeltaRuleBackward op;
+  ChunkedDeltaRuleBackward op;
 
   int64_t blocks() const { return op.inputs.chunks.slots * op.inputs.shape.key_heads; }
 
@@ -68,9 +81,13 @@ struct ChunkGradients {
     const int key_col = block % shape.key_heads * kSize;
     const int group = shape.group();
     const int first_head = block % shape.key_heads * group;
+    const Record* records = static_cast<const Record*>(op.notes.records) + int64_t{number} * shape.heads;
     const auto fetch_step = [&](int step) {
-      if (step < group * kSlices)
-        fetch(shared.stages[step % kStages], chunk, number, first_head * kSize + step * kSliceCols);
+      if (step < group * kSlices) {
+        fetch(shared.stage(step), chunk, first_head * kSize + step * kSliceCols);
+        if (step % kSlices == kSlices - 1)
+          Move::fetch(shared.scales, records[first_head + step / kSlices].scales);
+      }
       Simt::commit();
     };
     Move::fetch(shared.qk[0], op.inputs.mixed, chunk.first, key_col, chunk.rows());
@@ -86,15 +103,17 @@ struct ChunkGradients {
         Simt::template await<kStages - 2>();
         Simt::sync();
         fetch_step(step + kStages - 1);
-        multiply(products, shared.stages[step % kStages]);
+        multiply(products, shared.stage(step));
       }
-      const Scales& scales = shared.stages[(end - 1) % kStages].scales;
+      if (kReusesStage) Simt::sync();
+      const Scales& scales = shared.scales;
       float to_token[2] = {};
       add_state_terms(grad_q, grad_k, to_token, products, scales, shared);
       if (half() == 1) send_beta_gradients(products, chunk, first_head + member);
       weigh_pairs(to_token, products, scales, shared);
       Simt::sync();
-      if (W::number() == 0) send_decay_gradients(shared.paths, scales, chunk, first_head + member);
+      if (W::number() == 0)
+        send_decay_gradients(shared.reduction().paths, scales, chunk, first_head + member);
       add_pair_terms(grad_q, grad_k, shared);
     }
 
@@ -118,7 +137,7 @@ struct ChunkGradients {
   static TIGON_INLINE int which_row(int element) { return element / 2 % 2; }
   static TIGON_INLINE int token(int which) { return strip() * kSide + W::row(2 * which); }
 
-  TIGON_INLINE void fetch(Stage& stage, const Chunk& chunk, int64_t number, int col) const {
+  TIGON_INLINE void fetch(Stage& stage, const Chunk& chunk, int col) const {
     const DeltaShape& shape = op.inputs.shape;
     Move::fetch(stage.grads[0], op.grad_o, chunk.first, col, chunk.rows());
     Move::fetch(stage.grads[1], op.grad_mixed, chunk.first, 2 * shape.key_width() + col, chunk.rows());
@@ -130,8 +149,6 @@ struct ChunkGradients {
     };
     fetch_state(stage.state, op.notes.states, chunk.first, chunk.opens());
     fetch_state(stage.grad_state, op.grad_states, chunk.first + kChunkRows, chunk.closes());
-    Move::fetch(stage.scales,
-                static_cast<const Record*>(op.notes.records)[number * shape.heads + col / kSize].scales);
   }
 
   static TIGON_INLINE void multiply(Products& products, const Stage& stage) {
@@ -183,9 +200,9 @@ struct ChunkGradients {
         to_state[which] += k[e] * by_writing;
       }
     }
-    note_rows(shared.paths.token_to_state, to_state);
+    note_rows(shared.reduction().paths.token_to_state, to_state);
     const float through = W::sum(products.through);
-    if (W::lane() == 0) shared.paths.state_to_state[W::number()] = through;
+    if (W::lane() == 0) shared.reduction().paths.state_to_state[W::number()] = through;
   }
 
   static TIGON_INLINE void note_rows(float (&halves)[2][kChunkRows], const float (&shares)[2]) {
@@ -240,7 +257,7 @@ struct ChunkGradients {
         paths[e] = col < row ? weighed[e] * dots[j][e] : 0.0F;
         to_token[which_row(e)] += paths[e];
       }
-      W::store(narrowed(weighed), shared.pairs[half()], strip(), j);
+      W::store(narrowed(weighed), shared.reduction().pairs[half()], strip(), j);
       TIGON_UNROLL
       for (int e = 0; e < 8; ++e) {
         if (which_row(e) == 0) paths[e] = W::sum_along_column(paths[e] + paths[e + 2]);
@@ -248,10 +265,10 @@ struct ChunkGradients {
       TIGON_UNROLL
       for (int e = 0; e < 8; ++e) {
         if (which_row(e) == 0 && W::row(0) == 0)
-          shared.paths.token_to_token[half()][strip()][j * kSide + W::col(e)] = paths[e];
+          shared.reduction().paths.token_to_token[half()][strip()][j * kSide + W::col(e)] = paths[e];
       }
     }
-    note_rows(shared.paths.to_token, to_token);
+    note_rows(shared.reduction().paths.to_token, to_token);
   }
 
   // For one warp, with two tokens a lane.
@@ -282,19 +299,19 @@ struct ChunkGradients {
     }
   }
 
-  static TIGON_INLINE void add_pair_terms(Strip& grad_q, Strip& grad_k, const Shared& shared) {
+  static TIGON_INLINE void add_pair_terms(Strip& grad_q, Strip& grad_k, Shared& shared) {
     const auto add = [&](Strip& sums, const Left& weights, const HeadTile& tile, int other) {
       TIGON_UNROLL
       for (int n = 0; n < kHalfBlocks; ++n)
         W::add_product(sums[n], weights, W::right(tile, other, key_block(n)));
     };
     for (int earlier = 0; earlier <= strip(); ++earlier) {
-      add(grad_q, W::left(shared.pairs[0], strip(), earlier), shared.qk[1], earlier);
-      add(grad_k, W::left(shared.pairs[1], strip(), earlier), shared.qk[1], earlier);
+      add(grad_q, W::left(shared.reduction().pairs[0], strip(), earlier), shared.qk[1], earlier);
+      add(grad_k, W::left(shared.reduction().pairs[1], strip(), earlier), shared.qk[1], earlier);
     }
     for (int later = strip(); later < kChunkBlocks; ++later) {
-      add(grad_k, W::left_transposed(shared.pairs[0], later, strip()), shared.qk[0], later);
-      add(grad_k, W::left_transposed(shared.pairs[1], later, strip()), shared.qk[1], later);
+      add(grad_k, W::left_transposed(shared.reduction().pairs[0], later, strip()), shared.qk[0], later);
+      add(grad_k, W::left_transposed(shared.reduction().pairs[1], later, strip()), shared.qk[1], later);
     }
   }
 };

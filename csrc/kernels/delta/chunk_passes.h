@@ -18,7 +18,7 @@ inline Matrix values_of(const Matrix& mixed, const DeltaShape& shape) {
 }
 
 template <class Simt, class Launch>
-void run_passes(const HopperDeltaRule& op, int multiprocessors, const Launch& launch) {
+void run_passes(const ChunkedDeltaRule& op, int multiprocessors, const Launch& launch) {
   const DeltaInputs& inputs = op.inputs;
   auto* records = static_cast<Record*>(op.notes.records);
   launch(MakeRecords<Simt>{inputs, records});
@@ -33,7 +33,7 @@ void run_passes(const HopperDeltaRule& op, int multiprocessors, const Launch& la
 }
 
 template <class Simt, class Launch>
-void run_passes(const HopperDeltaRuleBackward& op, int multiprocessors, const Launch& launch) {
+void run_passes(const ChunkedDeltaRuleBackward& op, int multiprocessors, const Launch& launch) {
   const DeltaInputs& inputs = op.inputs;
   launch(Scan<Simt, Pass::gradients>{.inputs = inputs,
                                      .records = static_cast<const Record*>(op.notes.records),

@@ -1,8 +1,20 @@
+#include "core/kernel_table.h"
 #include "core/launch.cuh"
+#include "kernels/delta/chunked.h"
 #include "kernels/delta/loops.h"
 
 namespace tigon {
+namespace {
 
+template <class Op>
+void run_chunked(const Op& op, const Gpu& gpu) {
+  runs_sm90(Operator::delta_rule, gpu) ? delta::run_sm90(op, gpu) : delta::run_sm80(op, gpu);
+}
+
+}  // namespace
+
+void run(const ChunkedDeltaRule& op, const Gpu& gpu) { run_chunked(op, gpu); }
+void run(const ChunkedDeltaRuleBackward& op, const Gpu& gpu) { run_chunked(op, gpu); }
 void run(const CutChunks& op, const Gpu& gpu) { delta::run_loops(op, gpu); }
 void run(const DeltaMix& op, const Gpu& gpu) { delta::run_loops(op, gpu); }
 void run(const DeltaMixBackward& op, const Gpu& gpu) { delta::run_loops(op, gpu); }

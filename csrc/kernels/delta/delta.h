@@ -4,7 +4,7 @@
 // A value head has a state S [K, V], which is zero at a sample's start. Each token does
 //   S = exp(g) S,   w = v - S'k,   S += beta k w',   o = S'q.
 //
-// These kernels use no tensor cores; hopper.h has the recurrence for those. All arithmetic is fp32, and a
+// These kernels use no tensor cores; chunked.h has the recurrence for those. All arithmetic is fp32, and a
 // Matrix may have any dtype unless one is given. No result depends on a row of another sample.
 #pragma once
 

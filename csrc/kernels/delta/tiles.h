@@ -1,20 +1,22 @@
 // Tiles in shared memory, and a warp's products of their 16 x 16 blocks.
 //
 // Kernels reach the hardware only through a type `Simt`, so that tests can run them on the CPU. It has
-//   thread(), sync(), shuffle(value, lane)             threadIdx.x, __syncthreads, __shfl_sync
+//   thread(), sync(), shuffle(value, lane)             threadIdx.x, a block's barrier, __shfl_sync
 //   load_matrices<kTransposed>, store_matrices<...>    ldmatrix.x4 and stmatrix.x4
 //   mma(sums, a, b)                                    mma.m16n8k16, in bf16 with fp32 sums
 //   copy(to, from, real), commit(), await<kPending>()  cp.async of 16 bytes, or of zeros if not real
+//   prefetch(address)                                  prefetch.global.L2
+//   kPortable                                          whether to do without stmatrix, and fit in 99 KiB
 #pragma once
 
 #include "core/access.h"
-#include "kernels/delta/hopper.h"
+#include "kernels/delta/chunked.h"
 
 namespace tigon::delta {
 
 constexpr int kLanes = 32;
 constexpr int kSide = 16;
-constexpr int kSize = kHopperDeltaSize;
+constexpr int kSize = kChunkedDeltaSize;
 constexpr int kChunkBlocks = kChunkRows / kSide;
 constexpr int kSizeBlocks = kSize / kSide;
 constexpr int kSliceCols =
@@ -94,11 +96,27 @@ struct Warp {
   }
   template <class T>
   static TIGON_INLINE void store(const Left& block, T& tile, int down, int across) {
-    Simt::template store_matrices<false>(block.pairs, downward(tile, down, across));
+    if constexpr (Simt::kPortable) {
+      TIGON_UNROLL
+      for (int e = 0; e < 8; e += 2) {
+        *reinterpret_cast<uint32_t*>(&tile.values[down * kSide + row(e)][across * kSide + col(e)]) =
+            block.pairs[e / 2];
+      }
+    } else {
+      Simt::template store_matrices<false>(block.pairs, downward(tile, down, across));
+    }
   }
   template <class T>
   static TIGON_INLINE void store_transposed(const Left& block, T& tile, int down, int across) {
-    Simt::template store_matrices<true>(block.pairs, sideways(tile, down, across));
+    if constexpr (Simt::kPortable) {
+      TIGON_UNROLL
+      for (int e = 0; e < 8; ++e) {
+        tile.values[down * kSide + col(e)][across * kSide + row(e)] = {
+            static_cast<uint16_t>(block.pairs[e / 2] >> e % 2 * 16)};
+      }
+    } else {
+      Simt::template store_matrices<true>(block.pairs, sideways(tile, down, across));
+    }
   }
 
   static TIGON_INLINE void add_product(Sums& sums, const Left& a, const Right& b) {
@@ -176,6 +194,18 @@ struct Movers {
       const bool real = down < rows;
       Simt::copy(&tile.values[down][across], corner + (real ? down * matrix.stride : 0) + across, real);
     });
+  }
+
+  // Starts to bring what `fetch` would copy into L2.
+  template <int kRows, int kCols>
+  static TIGON_INLINE void prefetch(const Tile<kRows, kCols>& /*tile*/, const Matrix& matrix, int64_t row,
+                                    int col, int rows) {
+    constexpr int kLineCols = 64;
+    constexpr int kLines = ceil_div(kCols, kLineCols);
+    static_assert(kRows * kLines <= kThreads);
+    const int thread = Simt::thread() - kFirst;
+    if (thread / kLines < rows)
+      Simt::prefetch(matrix.at<BFloat16>(row + thread / kLines, col + thread % kLines * kLineCols));
   }
 
   template <class T>

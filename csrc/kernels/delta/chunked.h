@@ -14,7 +14,7 @@
 
 namespace tigon {
 
-constexpr int kHopperDeltaSize = 128;
+constexpr int kChunkedDeltaSize = 128;
 constexpr int64_t kDeltaRecordBytes = 11520;  // P, N and the scales of one head and chunk
 
 // What the backward pass needs of the forward one.
@@ -24,15 +24,15 @@ struct DeltaNotes {
   Matrix states;  // [T / kChunkRows H V, K]: S' at the seams
 };
 
-struct HopperDeltaRule {
+struct ChunkedDeltaRule {
   DeltaInputs inputs;
   Matrix o;          // [T, H V] out, optional
   float* states;     // [samples, H, K, V] out, optional: each sample's last. An empty sample's is left alone.
   DeltaNotes notes;  // out. Without a backward pass, all but the records are optional.
 };
-void run(const HopperDeltaRule& op, const Gpu& gpu);
+void run(const ChunkedDeltaRule& op, const Gpu& gpu);
 
-struct HopperDeltaRuleBackward {
+struct ChunkedDeltaRuleBackward {
   DeltaInputs inputs;
   DeltaNotes notes;
   Matrix grad_o;       // [T, H V]
@@ -40,6 +40,14 @@ struct HopperDeltaRuleBackward {
   Matrix grad_gates;   // [T, 2H] fp32 out: of [log(beta) | g]
   Matrix grad_states;  // scratch, shaped as the notes' states
 };
-void run(const HopperDeltaRuleBackward& op, const Gpu& gpu);
+void run(const ChunkedDeltaRuleBackward& op, const Gpu& gpu);
+
+// `run` takes one of these, as core/kernel_table.h chooses. They give the same bits.
+namespace delta {
+void run_sm80(const ChunkedDeltaRule& op, const Gpu& gpu);
+void run_sm80(const ChunkedDeltaRuleBackward& op, const Gpu& gpu);
+void run_sm90(const ChunkedDeltaRule& op, const Gpu& gpu);
+void run_sm90(const ChunkedDeltaRuleBackward& op, const Gpu& gpu);
+}  // namespace delta
 
 }  // namespace tigon
