@@ -40,7 +40,7 @@ class Experts {
         gate_up_(call, segments_[0], groups_, x_.dtype) {
 #ifdef TIGON_WITH_CUDA
     fuses_ = call.gpu() != nullptr && inner() % kSwigluAlignment == 0 &&
-             suits_hopper({.a = x_, .b = gate_up_.weight, .out = down_.weight}, *call.gpu());
+             can_fuse({.a = x_, .b = gate_up_.weight, .out = down_.weight});
 #endif
   }
 

@@ -148,7 +148,7 @@ void multiply_groups(const Call& call, const Groups& groups, const PickedRows& a
   } else {
     GroupedProduct joined = op;
     joined.extra = extra.view();
-    if (run_on_gpu(call, joined, [](const auto&... both) { return suits_hopper(both...); })) return;
+    if (run_on_gpu(call, joined, [](const auto& gemm, const Gpu&) { return can_fuse(gemm); })) return;
   }
   multiply_each_group(call, op, a.source, b, out);
   op = {.a = extra.thin,

@@ -17,7 +17,7 @@ void outer_product(const Call& call, const Array& a, const Array& b, const Sink&
 // Runs it, unless separate kernels would serve better.
 bool run_if_worth_fusing(const Call& call, const FusedProduct& op);
 
-// An operand's rows. Only the Hopper kernels take an index.
+// An operand's rows. An index needs operands for which `can_fuse` holds.
 struct PickedRows {
   Array source;
   const int32_t* index = nullptr;

@@ -104,7 +104,8 @@ int64_t working_bytes(const StepShape& step, const StackShape& stack) {
   int64_t mlp = pre_activation + std::max(activated, 2 * stream);
   if (stack.experts > 0) {
     const int64_t routed = inner_rows(stack) * stack.width * bytes;
-    const bool reads_tokens_in_place = step.is_tuned != 0 && stack.inner_width % 64 == 0;
+    const bool gathers = step.is_tuned != 0 || (bytes == 2 && stack.is_fp8 == 0);
+    const bool reads_tokens_in_place = gathers && stack.inner_width % 64 == 0;
     mlp = pre_activation + routed + (reads_tokens_in_place ? stream : activated);
   }
   // By then the pre-activation is gone.

@@ -6,18 +6,48 @@
 
 namespace tigon {
 
+// An activation without a gate ignores `up`.
+template <Activation kKind, int N>
+TIGON_INLINE Floats<N> activate(const Floats<N>& x, const Floats<N>& up, float scale) {
+  Floats<N> y;
+  TIGON_UNROLL
+  for (int i = 0; i < N; ++i) y[i] = scale * curve<kKind>(x[i]).value * (is_gated(kKind) ? up[i] : 1.0F);
+  return y;
+}
+
+template <int N>
+struct ActivationGradients {
+  Floats<N> y;
+  Floats<N> grad_x;
+  Floats<N> grad_up;
+  float grad_scale = 0.0F;  // these elements' share
+};
+
+template <Activation kKind, int N>
+TIGON_INLINE ActivationGradients<N> activation_gradients(const Floats<N>& x, const Floats<N>& up,
+                                                         const Floats<N>& grad_y, float scale) {
+  ActivationGradients<N> result;
+  TIGON_UNROLL
+  for (int i = 0; i < N; ++i) {
+    const Curve f = curve<kKind>(x[i]);
+    const float factor = is_gated(kKind) ? up[i] : 1.0F;
+    result.grad_scale += grad_y[i] * f.value * factor;
+    result.y[i] = scale * f.value * factor;
+    const GatedGradients gradients = gated_gradients(scale * grad_y[i], f, factor);
+    result.grad_x[i] = gradients.x;
+    result.grad_up[i] = gradients.up;
+  }
+  return result;
+}
+
 template <class A, Activation kKind>
 struct ActivationForwardPack {
   ActivationForward op;
 
   TIGON_INLINE void operator()(int64_t row, int64_t col) const {
-    auto y = A::load(op.x, row, col);
-    const auto up = is_gated(kKind) ? A::load(op.x, row, op.y.cols + col) : y;
-    const float scale = op.scales != nullptr ? op.scales[row] : 1.0F;
-    TIGON_UNROLL
-    for (int i = 0; i < A::width; ++i)
-      y[i] = scale * curve<kKind>(y[i]).value * (is_gated(kKind) ? up[i] : 1.0F);
-    A::store(op.y, row, col, y);
+    const auto x = A::load(op.x, row, col);
+    const auto up = is_gated(kKind) ? A::load(op.x, row, op.y.cols + col) : x;
+    A::store(op.y, row, col, activate<kKind>(x, up, op.scales != nullptr ? op.scales[row] : 1.0F));
   }
 };
 
@@ -30,25 +60,11 @@ struct ActivationBackwardPack {
     const int64_t up_col = op.grad_y.cols + col;
     const auto x = A::load(op.x, row, col);
     const auto up = is_gated(kKind) ? A::load(op.x, row, up_col) : x;
-    const auto grad_y = A::load(op.grad_y, row, col);
-    Floats<A::width> y;
-    Floats<A::width> grad_x;
-    Floats<A::width> grad_up;
-    float grad_scale = 0.0F;
-    TIGON_UNROLL
-    for (int i = 0; i < A::width; ++i) {
-      const Curve f = curve<kKind>(x[i]);
-      const float factor = is_gated(kKind) ? up[i] : 1.0F;
-      grad_scale += grad_y[i] * f.value * factor;
-      y[i] = scale * f.value * factor;
-      const GatedGradients gradients = gated_gradients(scale * grad_y[i], f, factor);
-      grad_x[i] = gradients.x;
-      grad_up[i] = gradients.up;
-    }
-    A::store(op.grad_x, row, col, grad_x);
-    if constexpr (is_gated(kKind)) A::store(op.grad_x, row, up_col, grad_up);
-    if (op.y.present()) A::store(op.y, row, col, y);
-    return grad_scale;
+    const auto result = activation_gradients<kKind>(x, up, A::load(op.grad_y, row, col), scale);
+    A::store(op.grad_x, row, col, result.grad_x);
+    if constexpr (is_gated(kKind)) A::store(op.grad_x, row, up_col, result.grad_up);
+    if (op.y.present()) A::store(op.y, row, col, result.y);
+    return result.grad_scale;
   }
 };
 

@@ -1,9 +1,9 @@
-// Matrix products over G groups of rows whose sizes stay on the GPU. Sums are fp32, and are rounded
-// once, or on Hopper once more when they are added to a bf16 result.
+// GEMMs over G groups of rows whose sizes stay on the GPU. Sums are fp32. Tensor-core kernels round them
+// once, and once more when they are added to a 16-bit result.
 //
-// Aligned bf16 runs on the sm90 kernels where it may, aligned bf16 and fp16 otherwise on portable_product.cu,
-// and the rest on plain_product.cu. The CPU uses torch's product for each group (ops/products.cpp).
-// What is marked Hopper needs `suits_hopper` to hold.
+// Aligned bf16 runs on the sm90 or sm80 kernels, as core/kernel_table.h chooses. Aligned fp16 runs on the
+// sm80 ones, and the rest on plain_product.cu. The CPU uses torch's GEMM for each group (ops/products.cpp).
+// What is marked Fused needs `can_fuse` to hold.
 #pragma once
 
 #include <span>
@@ -29,11 +29,11 @@ struct LowRank {
 // out[rows of g] (+)= a[rows of g] x b[g], or x b[g]^T. Rows in no group are not written.
 struct GroupedProduct {
   Matrix a;                         // [S, K], or any number of rows for a_rows to pick from
-  const int32_t* a_rows = nullptr;  // [S] Hopper. A negative index gives zeros.
+  const int32_t* a_rows = nullptr;  // [S] Fused. A negative index gives zeros.
   Matrix b;                         // [G * K, N], or [G * N, K] if transposed
   bool transposed = false;
   Groups groups;
-  LowRank extra;  // Hopper
+  LowRank extra;  // Fused
   bool accumulate = false;
   Matrix out;  // [S, N]
 };
@@ -46,14 +46,14 @@ struct GroupedOuterProduct {
   Matrix b;                         // [S, N]
   const int32_t* b_rows = nullptr;
   Groups groups;
-  Matrix seed;                   // [G * M, N] fp32, optional
-  const float* scale = nullptr;  // one value on the device, optional
+  Matrix seed;                   // [G * M, N] fp32, optional, and only if `fills_hopper` holds
+  const float* scale = nullptr;  // one value on the device, likewise
   bool accumulate = false;
   Matrix out;  // [G * M, N] in the operands' dtype or fp32
 };
 void run(const GroupedOuterProduct& op, const Gpu& gpu);
 
-// Hopper: the sum of several that pick rows of the same operand, so that `out` is read and written once. It
+// Fused: the sum of several that pick rows of the same operand. Hopper reads and writes `out` only once. It
 // takes `out` and `accumulate` from the first, and the order of the groups from the last.
 constexpr size_t kMaxOuterTerms = 3;
 struct SummedOuterProducts {
@@ -61,11 +61,12 @@ struct SummedOuterProducts {
 };
 void run(const SummedOuterProducts& op, const Gpu& gpu);
 
-bool suits_hopper(const GroupedProduct& op, const Gpu& gpu);
+// Whether the operands are aligned bf16, with which every GPU gathers rows and runs epilogues.
+bool can_fuse(const GroupedProduct& op);
 // Whether a single group runs on the Hopper kernel with enough tiles to keep the GPU busy.
 bool fills_hopper(const GroupedOuterProduct& op, const Gpu& gpu);
 
-// Hopper: the experts' first product with SwiGLU on its tiles. Rows of `a` are picked, and b is transposed.
+// Fused: the experts' first GEMM with SwiGLU on its tiles. Rows of `a` are picked, and b is transposed.
 //   product.out = [gate | up]                          optional
 //   activated   = scales * silu(gate) * up             from the rounded gate and up
 constexpr int64_t kSwigluAlignment = 64;  // of F
@@ -76,7 +77,7 @@ struct GroupedSwiglu {
 };
 void run(const GroupedSwiglu& op, const Gpu& gpu);
 
-// Hopper: its gradient, where a[a_rows] x b is that of `activated`.
+// Fused: its gradient, where a[a_rows] x b is that of `activated`.
 constexpr int64_t kSwigluTileWidth = 256;
 struct GroupedSwigluGradient {
   GroupedProduct product;  // out is the gradient of [gate | up]

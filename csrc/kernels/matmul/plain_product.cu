@@ -57,8 +57,9 @@ __global__ void __launch_bounds__(kSide* kSide) plain_product(const __grid_const
       const int row = i / kPerThread * kSide + down;
       const int col = i % kPerThread * kSide + across;
       if (row >= height || col >= width) continue;
-      finish<RaggedAccess>(problem, first_out_row(problem, tile) + tile.m + row, tile.n + col,
-                           Floats<1>{{sums[i / kPerThread][i % kPerThread]}});
+      const Matrix out = problem.out.block(first_out_row(problem, tile) + tile.m, tile.n, height, width);
+      const float before = problem.accumulate ? element(out, row, col) : 0.0F;
+      set_element(out, row, col, before + sums[i / kPerThread][i % kPerThread]);
     }
   }
 }

@@ -15,11 +15,13 @@ enum class Form {
 struct Problem {
   Form form;
   Matrix a;
+  const int32_t* a_rows;
   Matrix b;
+  const int32_t* b_rows;
+  LowRank extra;
   Matrix out;
-  Matrix seed;
   const int32_t* offsets;
-  const float* scale;
+  const int32_t* by_size;
   int groups;
   int m;  // Of m and k, the one that the groups divide is their total.
   int n;
@@ -27,9 +29,15 @@ struct Problem {
   bool accumulate;
 };
 
+Problem problem_of(const GroupedProduct& op);
+
 void run_sm90(const GroupedProduct& op, const Gpu& gpu);
 void run_sm90(const SummedOuterProducts& op, const Gpu& gpu);
-void run_portable(const Problem& problem, const Gpu& gpu);
+void run_sm90(const GroupedSwiglu& op, const Gpu& gpu);
+void run_sm90(const GroupedSwigluGradient& op, const Gpu& gpu);
+void run_sm80(const Problem& problem, const Gpu& gpu);
+void run_sm80(const GroupedSwiglu& op, const Gpu& gpu);
+void run_sm80(const GroupedSwigluGradient& op, const Gpu& gpu);
 void run_plain(const Problem& problem, const Gpu& gpu);
 int64_t sm90_tiles(const GroupedOuterProduct& op);
 
@@ -49,13 +57,15 @@ class TileWalk {
   __device__ explicit TileWalk(const Problem& problem)
       : problem_(problem), across_((problem.n + kTileN - 1) / kTileN) {}
 
-  // Moves to this block's next tile, if there is one.
-  __device__ __forceinline__ bool next(Tile& tile) {
-    index_ += gridDim.x;
+  // Moves on by `count` of this block's tiles, if it has that many left.
+  __device__ __forceinline__ bool next(Tile& tile, int count = 1) {
+    index_ += count * gridDim.x;
     if (problem_.form == Form::at_b) {
       const int per_group = across_ * ((problem_.m + kTileM - 1) / kTileM);
-      const int group = index_ / per_group;
-      if (group >= problem_.groups) return false;
+      const int rank = index_ / per_group;
+      if (rank >= problem_.groups) return false;
+      // A tile takes as long as its group is large, so dealing them out by size balances the blocks.
+      const int group = problem_.by_size != nullptr ? __ldg(problem_.by_size + rank) : rank;
       const int place = index_ % per_group;
       tile = {group,         place / across_ * kTileM, problem_.m, place % across_ * kTileN,
               offset(group), offset(group + 1)};
@@ -64,12 +74,12 @@ class TileWalk {
     for (; group_ < problem_.groups; ++group_) {
       const int begin = offset(group_);
       const int end = offset(group_ + 1);
-      const int count = (end - begin + kTileM - 1) / kTileM * across_;
-      if (index_ < count) {
+      const int tiles = (end - begin + kTileM - 1) / kTileM * across_;
+      if (index_ < tiles) {
         tile = {group_, begin + index_ / across_ * kTileM, end, index_ % across_ * kTileN, 0, problem_.k};
         return true;
       }
-      index_ -= count;
+      index_ -= tiles;
     }
     return false;
   }
@@ -93,17 +103,6 @@ inline __device__ int64_t first_b_row(const Problem& problem, const Tile& tile) 
 
 inline __device__ int64_t first_out_row(const Problem& problem, const Tile& tile) {
   return problem.form == Form::at_b ? int64_t{tile.group} * problem.m : 0;
-}
-
-// Scales, seeds, accumulates and stores one pack of sums.
-template <class A, class Sums>
-__device__ void finish(const Problem& problem, int64_t row, int col, Sums sums) {
-  const float scale = problem.scale != nullptr ? *problem.scale : 1.0F;
-  const Sums seed = problem.seed.present() ? A::load(problem.seed, row, col) : Sums{};
-  const Sums before = problem.accumulate ? A::load(problem.out, row, col) : Sums{};
-#pragma unroll
-  for (int i = 0; i < A::width; ++i) sums[i] = before[i] + scale * (seed[i] + sums[i]);
-  A::store(problem.out, row, col, sums);
 }
 
 }  // namespace tigon

@@ -1,4 +1,5 @@
 // The two expert products that meet the activation.
+#include "kernels/matmul/problem.cuh"
 #include "kernels/matmul/sm90_groups.cuh"
 
 namespace tigon {
@@ -54,7 +55,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
 
 }  // namespace
 
-void run(const GroupedSwiglu& op, const Gpu& gpu) {
+void run_sm90(const GroupedSwiglu& op, const Gpu& gpu) {
   const int64_t width = op.activated.cols;
   launch(gpu, sm90_swiglu, pipeline_grid(gpu),
          Arguments{.operands = GroupOperands::of(op.product, width, kTileN / 2),
@@ -62,7 +63,7 @@ void run(const GroupedSwiglu& op, const Gpu& gpu) {
                    .scales = op.scales});
 }
 
-void run(const GroupedSwigluGradient& op, const Gpu& gpu) {
+void run_sm90(const GroupedSwigluGradient& op, const Gpu& gpu) {
   const int64_t width = op.product.b.cols;
   launch(gpu, sm90_swiglu_gradient, pipeline_grid(gpu),
          Arguments{.operands = GroupOperands::of(op.product, width),
