@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from support.devices import TUNED
 from tigon import TigonError, ops
 from tigon.reference.compare import differentiate, leaves
 from tigon.reference.delta_cases import (
@@ -18,7 +19,7 @@ from tigon.reference.poison import poisoned_memory
 from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain
 
 PACK = [1, 2, 63, 65, 7]
-REAL_SIZES = (128, 128)  # In bf16 on Hopper, these run on tensor cores.
+REAL_SIZES = (128, 128)  # In bf16 on a GPU, these run on tensor cores.
 BOTH_KERNELS = pytest.mark.parametrize(
     ("dtype", "sizes"), [(FP32, (16, 8)), (BF16, REAL_SIZES)], ids=["fp32", "bf16_128"]
 )
@@ -62,6 +63,19 @@ def test_keeping_the_states_gives_the_same_bits(device, lengths):
     for keeps in (False, True):
         torch.manual_seed(0)
         case = delta_case(device, BF16, lengths, sizes=REAL_SIZES, keeps=keeps)
+        with poisoned_memory():
+            results.append(differentiate(case.ours, leaves(case)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", [TUNED], indirect=True)
+@pytest.mark.parametrize("keeps", [False, True])
+def test_both_gpu_paths_give_the_same_bits(device, keeps, monkeypatch):
+    """Token by token, the portable path would round differently."""
+    case = delta_case(device, BF16, [3000, 1, 0, 64, 1333], (8, 16), REAL_SIZES, decay="weak", keeps=keeps)
+    results = []
+    for path in ("auto", "portable"):
+        monkeypatch.setenv("TIGON_KERNELS", path)
         with poisoned_memory():
             results.append(differentiate(case.ours, leaves(case)))
     torch.testing.assert_close(*results, rtol=0, atol=0)

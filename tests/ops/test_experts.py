@@ -14,9 +14,9 @@ from .compare import BF16, EVERY_DTYPE, FP32, SHORT_DTYPES, assert_matches_plain
 
 
 @EVERY_DTYPE
-# Hopper's tiles are 128 x 256 x 64. It gathers rows and fuses the activation if the inner width is a
-# multiple of 64. Otherwise, whether a side has an even number of tiles decides which operand two blocks
-# share. Odd widths take a kernel without tensor cores.
+# Tiles are 128 x 256, and 64 deep on Hopper or 32 elsewhere. Rows are gathered and the activation is fused if
+# the inner width is a multiple of 64. Otherwise on Hopper, whether a side has an even number of tiles decides
+# which operand two blocks share. Odd widths take a kernel without tensor cores.
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k", "width", "inner"),
     [
@@ -48,6 +48,22 @@ def test_blocks_that_take_many_tiles_match_plain(gpu_device, dtype, width, inner
     )
 
 
+# A portable block lists about 125 of its tiles at a time, or 40 for SwiGLU's gradient.
+@pytest.mark.usefixtures("much_memory")
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k", "width", "inner"), [(600, 1024, 2, 2304, 8), (90_000, 8, 8, 8, 64)]
+)
+def test_blocks_that_list_their_tiles_twice_match_plain(gpu_device, tokens, experts, top_k, width, inner):
+    chosen = random_choices(tokens, experts, top_k)
+    assert_matches_plain(experts_case(gpu_device, BF16, chosen, experts, width, inner))
+
+
+# A portable wgrad GEMM holds the index for 768 of a group's rows at a time.
+def test_groups_around_the_length_of_the_held_index_match_plain(gpu_device):
+    sizes = [752, 768, 769, 0, 1536, 1553]
+    assert_matches_plain(experts_case(gpu_device, BF16, choices_of_sizes(sizes), len(sizes), 264, 64))
+
+
 def test_gradients_of_fp32_banks_over_many_tiles(gpu_device):
     case = experts_case(gpu_device, FP32, random_choices(3001, 12, 4, skew=6.0), 12, 1096, 576)
     assert_matches_plain(case, autocast=BF16)
@@ -60,7 +76,7 @@ def test_the_shape_of_the_30b_model_matches_plain(gpu_device):
 
 
 @EVERY_DTYPE
-# A weight's gradient takes a group 16 rows at a time, in stages of 64.
+# A weight's gradient takes a group 16 rows at a time, in stages of 64 on Hopper or 32 elsewhere.
 @pytest.mark.parametrize(
     "sizes",
     [[5, 0, 17, 0], [0, 0, 0, 300], [16, 32, 48, 64, 65, 1], [127, 128, 129, 0, 257], [192, 193, 384, 385]],

@@ -10,11 +10,12 @@ using namespace sm80;
 template <class T>
 class ThreadResults {
  public:
-  __device__ ThreadResults(const Matrix& out, int row, int col)
-      : first_(out.at<T>(row, col)),
-        stride_(static_cast<int>(out.stride)),
-        rows_(static_cast<int>(out.rows) - row),
-        cols_(static_cast<int>(out.cols) - col) {}
+  __device__ ThreadResults(const Problem& problem, const WarpTile& part, int col)
+      : first_(problem.out.at<T>(first_out_row(problem, part.tile) + part.m() + part.thread_row(0),
+                                 part.n() + col)),
+        stride_(static_cast<int>(problem.out.stride)),
+        rows_(part.tile.m_end - part.m() - part.thread_row(0)),
+        cols_(problem.n - part.n() - col) {}
 
   __device__ bool has(int row, int col) const { return 8 * row < rows_ && col < cols_; }
   __device__ T* at(int row, int col) const { return first_ + int64_t{8 * row} * stride_ + col; }
@@ -32,77 +33,80 @@ struct Store {
 
   __device__ __forceinline__ void prefetch(const Tile& tile) const {
     if (problem.accumulate)
-      prefetch_tile(problem.out, first_out_row(problem, tile) + tile.m, tile.m_end - tile.m, tile.n,
-                    problem.n);
+      prefetch_tile(problem.out, static_cast<int>(first_out_row(problem, tile)) + tile.m, tile.m_end - tile.m,
+                    tile.n, problem.n);
   }
 
   __device__ __forceinline__ void run(Shared& /*shared*/, const WarpTile& part, const Sums& sums) const {
     if (!part.is_inside(problem)) return;
-    const Matrix out = problem.out.block(first_out_row(problem, part.tile) + part.m(), part.n(),
-                                         part.tile.m_end - part.m(), problem.n - part.n());
-    if (out.dtype == DType::bf16) return store_narrow<BFloat16, __nv_bfloat162>(out, part, sums);
-    if (out.dtype == DType::f16) return store_narrow<Half, __half2>(out, part, sums);
-    store_wide(out, part, sums);
+    if (problem.out.dtype == DType::f32) return store_wide(part.tile, sums);
+    if (problem.out.dtype == DType::bf16) return store_narrow<BFloat16, __nv_bfloat162>(part.tile, sums);
+    store_narrow<Half, __half2>(part.tile, sums);
   }
 
  private:
-  // A load cannot be moved ahead of a store, so loads are issued kAhead pieces early by hand.
-  template <int kPieces, int kAhead, class Load, class Finish>
-  static __device__ __forceinline__ void add_pieces(const Load& load, const Finish& finish) {
-    decltype(load(0)) before[kPieces];
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) before[i] = load(i);
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      finish(i, before[i]);
-      // A finished piece frees the registers for two more.
-#pragma unroll
-      for (int next = kAhead + 2 * i; next < smaller(kAhead + 2 * i + 2, kPieces); ++next)
-        before[next] = load(next);
-    }
-  }
-
+  // A load cannot be moved ahead of a store, so all loads come before the first. The rounded sums leave room
+  // for them.
   template <class T, class Pair>
-  __device__ __forceinline__ void store_narrow(const Matrix& out, const WarpTile& part,
-                                               const Sums& sums) const {
-    constexpr int kVectors = 2 * kThreadRows;
-    const ThreadResults<T> results(out, part.thread_row(0), part.thread_col(0));
-    const auto address = [&](int i) { return results.at(i / 2, i % 2 * kWarpTile / 2); };
-    const auto is_inside = [&](int i) { return results.has(i / 2, i % 2 * kWarpTile / 2); };
+  __device__ __forceinline__ void store_narrow(const Tile& tile, const Sums& sums) const {
+    constexpr int kTogether = 2;
+    constexpr int kHalfCols = kWarpTile / 2;
+    const WarpTile part{tile};
+    const ThreadResults<T> results(problem, part, part.thread_col(0));
+    Vector vectors[kThreadRows][2];
+    const auto each_vector = [&](int first, int rows, const auto& body) {
+#pragma unroll
+      for (int i = 2 * first; i < 2 * (first + rows); ++i)
+        body(i / 2, i % 2, results.at(i / 2, i % 2 * kHalfCols), results.has(i / 2, i % 2 * kHalfCols));
+    };
     if (!problem.accumulate) {
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        const Vector vector = vector_of<T>(sums, i / 2, i % 2);
-        if (is_inside(i)) store_whole(address(i), vector);
+      for (int first = 0; first < kThreadRows; first += kTogether) {
+        round_rows<T, kTogether>(sums, first, vectors);
+        each_vector(first, kTogether, [&](int row, int half, T* address, bool is_inside) {
+          if (is_inside) store_whole(address, vectors[row][half]);
+        });
       }
       return;
     }
-    add_pieces<kVectors, 8>(
-        [&](int i) { return is_inside(i) ? *reinterpret_cast<const uint4*>(address(i)) : uint4{}; },
-        [&](int i, const uint4& before) {
-          const Vector vector = vector_of<T>(sums, i / 2, i % 2);
-          auto total = same_bits<Pack<Pair, 4>>(before);
+    uint4 before[kThreadRows][2];
 #pragma unroll
-          for (int j = 0; j < 4; ++j) total.values[j] += same_bits<Pair>(vector.values[j]);
-          if (is_inside(i)) store_whole(address(i), total);
-        });
+    for (int first = 0; first < kThreadRows; first += kTogether) {
+      each_vector(first, kTogether, [&](int row, int half, T* address, bool is_inside) {
+        before[row][half] = is_inside ? *reinterpret_cast<const uint4*>(address) : uint4{};
+      });
+      round_rows<T, kTogether>(sums, first, vectors);
+    }
+    each_vector(0, kThreadRows, [&](int row, int half, T* address, bool is_inside) {
+      auto total = same_bits<Pack<Pair, 4>>(before[row][half]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total.values[i] += same_bits<Pair>(vectors[row][half].values[i]);
+      if (is_inside) store_whole(address, total);
+    });
   }
 
   // In fp32, four lanes' pairs already fill a sector, so they need no transpose.
-  __device__ __forceinline__ void store_wide(const Matrix& out, const WarpTile& part,
-                                             const Sums& sums) const {
+  __device__ __forceinline__ void store_wide(const Tile& tile, const Sums& sums) const {
     constexpr int kAcross = 2 * kAtoms;
-    const ThreadResults<float> results(out, part.thread_row(0), part.thread % 4 * 2);
+    constexpr int kTogether = 2 * kAcross;
+    const WarpTile part{tile};
+    const ThreadResults<float> results(problem, part, part.thread % 4 * 2);
     const auto address = [&](int i) {
       return reinterpret_cast<float2*>(results.at(i / kAcross, i % kAcross * 8));
     };
     const auto is_inside = [&](int i) { return results.has(i / kAcross, i % kAcross * 8); };
-    add_pieces<kThreadRows * kAcross, 2 * kAcross>(
-        [&](int i) { return problem.accumulate && is_inside(i) ? *address(i) : float2{}; },
-        [&](int i, const float2& before) {
-          const float2 pair = pair_of(sums, i / kAcross, i % kAcross);
-          if (is_inside(i)) *address(i) = {before.x + pair.x, before.y + pair.y};
-        });
+#pragma unroll
+    for (int first = 0; first < kThreadRows * kAcross; first += kTogether) {
+      float2 before[kTogether];
+#pragma unroll
+      for (int i = first; i < first + kTogether; ++i)
+        before[i - first] = problem.accumulate && is_inside(i) ? *address(i) : float2{};
+#pragma unroll
+      for (int i = first; i < first + kTogether; ++i) {
+        const float2 pair = pair_of(sums, i / kAcross, i % kAcross);
+        if (is_inside(i)) *address(i) = {before[i - first].x + pair.x, before[i - first].y + pair.y};
+      }
+    }
   }
 };
 

@@ -22,7 +22,7 @@ constexpr int kSharedBytes = kPortableCapabilities.shared_bytes;
 using Sums = float[kAtoms][2 * kAtoms][4];
 
 // Shows the compiler that all lanes have the same value, so that it can use uniform registers and branches.
-inline __device__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+inline __device__ int uniform(int value) { return __reduce_max_sync(kAllLanes, value); }
 
 struct WarpTile {
   Tile tile;
@@ -36,7 +36,7 @@ struct WarpTile {
   __device__ int m() const { return tile.m + down(thread) * kWarpTile; }
   __device__ int n() const { return tile.n + across(thread) * kWarpTile; }
   __device__ bool is_inside(const Problem& problem) const {
-    return uniform(m() < tile.m_end && n() < problem.n) != 0;
+    return __all_sync(kAllLanes, m() < tile.m_end && n() < problem.n);
   }
 
   // An epilogue's thread has eight rows. In each, it has a vector of 8 columns in both halves of the
@@ -93,6 +93,7 @@ class Pipeline {
     producer_.look_ahead(problem_, tiles_);
 #pragma unroll 1
     for (int stage = 0; stage < kStages - 1; ++stage) {
+      open_segment();
       rotate_stages();
       copy_stage();
     }
@@ -102,10 +103,11 @@ class Pipeline {
       const int steps = uniform(Producer::stages_of(problem_, tile));
       Sums sums = {};
       if (WarpTile{tile}.is_inside(problem_)) {
-        multiply(sums, steps);
+        multiply(sums, steps, Producer::ends_early(tile));
       } else {
 #pragma unroll 1
         for (int step = 0; step < steps; ++step) {
+          open_segment();
           begin_step();
           copy_stage();
         }
@@ -119,7 +121,7 @@ class Pipeline {
 
   // Each slice of a stage is loaded into registers during the MMAs of the slice before it. So a step begins
   // with MMAs that are left from the last one, which hide the wait for its first fragments.
-  __device__ __forceinline__ void multiply(Sums& sums, int steps) {
+  __device__ __forceinline__ void multiply(Sums& sums, int steps, bool ends_early) {
     static_assert(kTileK == 2 * kAtom);
     Fragments fragments[2];
     const auto step = [&](bool is_first) {
@@ -133,16 +135,29 @@ class Pipeline {
             load(fragments[slice], 2 * atom + 1, slice);
           }
           if (slice == 1 || !is_first) multiply_row(sums, fragments[1 - slice], atom);
-          // Copies are spread among the MMAs, since a burst of them would stall the warp.
-          if (atom > 0) copy(slice * (kAtoms - 1) + atom - 1);
+          // Fragment loads would queue behind the copies, so those come last.
+          if (slice == 1 && atom > 0) {
+            copy(2 * atom - 2);
+            copy(2 * atom - 1);
+          }
         }
-        if (slice == 0) look_ahead();
       }
       end_copies();
     };
+    open_segment();
     step(true);
+    --stages_left_;
+    // The inner loop has no branch, so that MMAs can hide all of its other instructions.
 #pragma unroll 1
-    for (int left = steps - 1; left > 0; --left) step(false);
+    for (int left = steps - 1; left > 0;) {
+      open_segment();
+      const int count = uniform(smaller(left, stages_left_));
+      left -= count;
+      stages_left_ -= count;
+#pragma unroll Producer::kUnroll
+      for (int i = 0; i < count; ++i) step(false);
+    }
+    if (__all_sync(kAllLanes, ends_early)) return;
 #pragma unroll
     for (int atom = 0; atom < kAtoms; ++atom) multiply_row(sums, fragments[1], atom);
   }
@@ -166,23 +181,23 @@ class Pipeline {
   __device__ __forceinline__ void begin_step() {
     rotate_stages();
     wait_for_copies<kStages - 2>();
-    __barrier_sync(0);  // Warps outside the result arrive from a loop of their own.
+    // Warps outside the result arrive from a loop of their own, which __syncthreads does not allow.
+    asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
   }
 
   __device__ __forceinline__ void rotate_stages() {
     const uint32_t first = shared_address(shared_.stages);
     writing_ = reading_;
     reading_ = reading_ == first + (kStages - 1) * kStageBytes ? first : reading_ + kStageBytes;
-    has_opened_ = stages_left_ == 0;
-    if (has_opened_)
-      stages_left_ =
-          uniform(producer_.open(problem_, tiles_, [&](const Tile& tile) { epilogue_.prefetch(tile); }));
   }
 
-  // This is apart from `open`, where the compiler would read the index into spare registers, and then wait to
-  // copy it.
-  __device__ __forceinline__ void look_ahead() {
-    if (has_opened_) producer_.look_ahead(problem_, tiles_);
+  // Moves the producer on, if it has finished its segment. Within one branch the compiler would read the
+  // index into spare registers and wait for it at once, to copy it.
+  __device__ __forceinline__ void open_segment() {
+    const bool opens = stages_left_ == 0;
+    if (opens)
+      stages_left_ = producer_.open(problem_, tiles_, [&](const Tile& tile) { epilogue_.prefetch(tile); });
+    if (__any_sync(kAllLanes, opens)) producer_.look_ahead(problem_, tiles_);
   }
 
   static constexpr int kPassesA = Producer::LoaderA::kPasses;
@@ -198,14 +213,13 @@ class Pipeline {
     commit_copies();
     producer_.a.advance();
     producer_.b.advance();
-    --stages_left_;
   }
 
   __device__ __forceinline__ void copy_stage() {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) copy(pass);
-    look_ahead();
     end_copies();
+    --stages_left_;
   }
 
   const Problem& problem_;
@@ -218,7 +232,6 @@ class Pipeline {
   uint32_t reading_ = shared_address(shared_.stages);
   uint32_t writing_ = 0;
   int stages_left_ = 0;  // of the producer's segment
-  bool has_opened_ = false;
 };
 
 inline Grid pipeline_grid(const Gpu& gpu) { return {dim3(gpu.multiprocessors), kThreads, kSharedBytes}; }

@@ -33,6 +33,7 @@ class ForwardProducer {
  public:
   static constexpr bool kAKLast = true;
   static constexpr bool kBKLast = kTransposed;
+  static constexpr int kUnroll = 2;  // of the main loop
   using LoaderA = KLastLoader<kTileM>;
   using LoaderB = std::conditional_t<kTransposed, KLastLoader<kTileN>, KFirstLoader<kTileN>>;
   LoaderA a;
@@ -42,6 +43,8 @@ class ForwardProducer {
     const Matrix& thin = problem.extra.thin;
     return stages_for(problem.k) + (thin.present() ? stages_for(static_cast<int>(thin.cols)) : 0);
   }
+
+  static __device__ bool ends_early(const Tile& /*tile*/) { return false; }
 
   __device__ explicit ForwardProducer(const TileList& /*tiles*/) {}
 
@@ -93,6 +96,7 @@ class WgradProducer {
  public:
   static constexpr bool kAKLast = false;
   static constexpr bool kBKLast = false;
+  static constexpr int kUnroll = 1;  // Its loops are too short to gain from more.
   using LoaderA = std::conditional_t<kGathersA, Gatherer, KFirstLoader<kTileM>>;
   using LoaderB = std::conditional_t<kGathersA, KFirstLoader<kTileN>, Gatherer>;
   LoaderA a;
@@ -101,6 +105,9 @@ class WgradProducer {
   static __device__ int stages_of(const Problem& /*problem*/, const Tile& tile) {
     return stages_for(tile.k_end - tile.k);
   }
+
+  // Whether the second half of the last stage holds only zeros.
+  static __device__ bool ends_early(const Tile& tile) { return (tile.k_end - tile.k) % kTileK == kAtom; }
 
   __device__ explicit WgradProducer(const TileList& tiles) : k_(tiles[0].k) {}
 

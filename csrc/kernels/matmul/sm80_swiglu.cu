@@ -41,20 +41,19 @@ struct Swiglu {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row)
       scales[row] = __ldg(arguments.scales + clamped_row(part, row));
-    Vector gates[kThreadRows];
-    Vector ups[kThreadRows];
+    Vector vectors[kThreadRows][2];  // of gate and up
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      gates[row] = vector_of<BFloat16>(sums, row, 0);
-      ups[row] = vector_of<BFloat16>(sums, row, 1);
+      if (row % 2 == 0) round_rows<BFloat16, 2>(sums, row, vectors);
       const int slot = part.m() + part.thread_row(row);
       if (slot >= tile.m_end || !problem.out.present()) continue;
-      store_whole(problem.out.at<BFloat16>(slot, col), gates[row]);
-      store_whole(problem.out.at<BFloat16>(slot, problem.n / 2 + col), ups[row]);
+      store_whole(problem.out.at<BFloat16>(slot, col), vectors[row][0]);
+      store_whole(problem.out.at<BFloat16>(slot, problem.n / 2 + col), vectors[row][1]);
     }
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      const auto y = activate<Activation::swiglu>(widened(gates[row]), widened(ups[row]), scales[row]);
+      const auto y =
+          activate<Activation::swiglu>(widened(vectors[row][0]), widened(vectors[row][1]), scales[row]);
       const int slot = part.m() + part.thread_row(row);
       if (slot < tile.m_end) TunedAccess::store(arguments.activated, slot, col, y);
     }
@@ -109,12 +108,16 @@ struct SwigluGradient {
 
   __device__ __forceinline__ void differentiate(Shared& shared, const WarpTile& part,
                                                 const Sums& sums) const {
-    // A row's sums free the registers for the inputs of a later one.
-    constexpr int kRowsAhead = 3;
+    // Rounding the sums frees the registers for the inputs of more rows.
+    constexpr int kRowsAhead = 4;
     const Problem& problem = arguments.problem;
     RowInputs inputs[kThreadRows];
+    Vector grads[kThreadRows][2];
 #pragma unroll
-    for (int row = 0; row < kRowsAhead; ++row) inputs[row] = load_row(part, row);
+    for (int row = 0; row < kThreadRows; ++row) {
+      if (row < kRowsAhead) inputs[row] = load_row(part, row);
+      if (row % 2 == 1) round_rows<BFloat16, 2>(sums, row - 1, grads);
+    }
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const int slot = part.m() + part.thread_row(row);
@@ -122,8 +125,8 @@ struct SwigluGradient {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const auto result = activation_gradients<Activation::swiglu>(
-            widened(inputs[row].gates[half]), widened(inputs[row].ups[half]),
-            widened(vector_of<BFloat16>(sums, row, half)), inputs[row].scale);
+            widened(inputs[row].gates[half]), widened(inputs[row].ups[half]), widened(grads[row][half]),
+            inputs[row].scale);
         share += result.grad_scale;
         if (slot >= part.tile.m_end) continue;
         const int col = part.n() + part.thread_col(half);
