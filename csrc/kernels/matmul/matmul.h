@@ -17,7 +17,7 @@ namespace tigon {
 struct Groups {
   const int32_t* offsets = nullptr;  // [G + 1], or null for one group of all the rows
   int64_t count = 1;
-  const int32_t* by_size = nullptr;  // [G] optional: the groups from the largest down, to balance the work
+  const int32_t* by_size = nullptr;  // [G] optional, in any order. The largest first balances the work.
 };
 
 // A second, shallow product that joins the sum before it is rounded: an adapter's.

@@ -69,8 +69,9 @@ class TileWalk {
       const int place = index_ % per_group;
       tile = {group,         place / across_ * kTileM, problem_.m, place % across_ * kTileN,
               offset(group), offset(group + 1)};
-      // An empty group adds nothing, and by size only empty ones follow it.
-      return tile.k < tile.k_end || !problem_.accumulate || problem_.by_size == nullptr;
+      // An empty group adds nothing, so its tiles then have no rows.
+      if (tile.k == tile.k_end && problem_.accumulate) tile.m_end = tile.m;
+      return true;
     }
     for (; group_ < problem_.groups; ++group_) {
       const int begin = offset(group_);
