@@ -182,7 +182,7 @@ class Pipeline {
     rotate_stages();
     wait_for_copies<kStages - 2>();
     // Warps outside the result arrive from a loop of their own, which __syncthreads does not allow.
-    asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+    __barrier_sync(0);
   }
 
   __device__ __forceinline__ void rotate_stages() {
