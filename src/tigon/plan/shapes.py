@@ -94,7 +94,7 @@ def model_shape(
         vision = StackShape(blocks, width, width, width, config.num_heads, config.intermediate_size)
         patch_width = config.in_channels * config.temporal_patch_size * config.patch_size**2
     return ModelShape(
-        text=_text_shape(model, spec.layers_of(model) if layers is None else layers, hopper_kernels),
+        text=_text_shape(model, spec.layers_of(model) if layers is None else layers, is_fp32),
         vision=vision,
         element_bytes=4 if is_fp32 else 2,
         vocabulary=spec.dims(model.config).vocab_size,
@@ -113,7 +113,7 @@ def _from_first_trained(stack: Sequence[nn.Module], inputs: Sequence[nn.Module])
     return next((blocks[index:] for index, block in enumerate(blocks) if trains(block)), [])
 
 
-def _text_shape(model: Any, layers: Sequence[Any], hopper_kernels: bool) -> StackShape:
+def _text_shape(model: Any, layers: Sequence[Any], is_fp32: bool) -> StackShape:
     spec = spec_of(model)
     dims = spec.dims(model.config)
     recurrent = [mixer for mixer in map(spec.linear_attention_of, layers) if mixer is not None]
@@ -142,5 +142,5 @@ def _text_shape(model: Any, layers: Sequence[Any], hopper_kernels: bool) -> Stac
         recurrent_key_width=mixer.key_dim,
         recurrent_value_width=mixer.value_dim,
         recurrent_head_size=mixer.head_k_dim,
-        delta_on_tensor_cores=hopper_kernels and has_chunked_size,
+        delta_on_tensor_cores=has_chunked_size and not is_fp32,
     )

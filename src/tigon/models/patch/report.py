@@ -24,11 +24,9 @@ _ATTENTION = {
     "hopper": "Tigon's kernels (PyTorch's variable-length kernel in fp16)",
     "portable": "PyTorch's variable-length kernel (Tigon's own in fp32)",
 }
-
-_DELTA_RULE = {
-    "hopper": "in chunks on tensor cores in bf16, or else token by token",
-    "portable": "token by token",
-}
+_DELTA_RULE = dict.fromkeys(
+    ("hopper", "portable"), "in chunks on tensor cores in bf16, or else token by token"
+)
 
 
 @dataclass(frozen=True)
