@@ -111,13 +111,13 @@ def planned(case: Case, cluster: Cluster, **keys: object) -> Resolved:
 
 def compare(case: Case, cluster: Cluster, device: torch.device) -> Figures:
     """Returns the predicted and the measured figures of a case, and of the alternatives to `auto`."""
-    asked, auto = (
+    as_defined, auto = (
         planned(case, cluster, micro_batch_size=len(case.workload.micro_batch)),
         planned(case, cluster),
     )
-    assert asked.choice and auto.choice
+    assert as_defined.choice and auto.choice
     tried = {size: _measure(case, auto, size, device) for size in auto.batch.sizes}
-    own, chosen = tried[asked.micro_batch_size], tried[auto.micro_batch_size]
+    own, chosen = tried[as_defined.micro_batch_size], tried[auto.micro_batch_size]
     others = {f"micro-batch {size}": each.seconds for size, each in sorted(tried.items()) if each}
     for level in ("mlp", "products") if "no GEMM" not in auto.choice.saving else ():
         forced = planned(
@@ -127,9 +127,9 @@ def compare(case: Case, cluster: Cluster, device: torch.device) -> Figures:
         if fits and (result := _measure(case, forced, auto.micro_batch_size, device)):
             others[f"recompute: {level}"] = result.seconds
     return {
-        "predicted_gib": asked.choice.peak_bytes / GIB,
+        "predicted_gib": as_defined.choice.peak_bytes / GIB,
         "measured_gib": own and own.peak_gib,
-        "predicted_seconds": asked.choice.step_seconds,
+        "predicted_seconds": as_defined.choice.step_seconds,
         "measured_seconds": own and own.seconds,
         "auto": f"micro-batch {auto.micro_batch_size}; {auto.choice.saving}",
         "auto_micro_batch_size": auto.micro_batch_size,

@@ -207,15 +207,15 @@ def _kernels(events: Iterable[Event], calls: Sequence[tuple[Event, _Call]]) -> I
 def _exclusive_seconds(work: Sequence[_Work]) -> dict[Activity, float]:
     """Adds up the time of each activity. Where work overlaps, the time goes to what began first."""
     seconds: dict[Activity, float] = defaultdict(float)
-    edges = [(moment, index) for index, each in enumerate(work) for moment in (each.start, each.end)]
+    edges = [(time_ns, index) for index, each in enumerate(work) for time_ns in (each.start, each.end)]
     running: set[int] = set()
     before = 0
-    for moment, index in sorted(edges):
+    for time_ns, index in sorted(edges):
         if running:
             owner = min(running, key=lambda each: (work[each].activity.part in _HIDEABLE, work[each].start))
-            seconds[work[owner].activity] += (moment - before) / 1e9
+            seconds[work[owner].activity] += (time_ns - before) / 1e9
         running ^= {index}
-        before = moment
+        before = time_ns
     return dict(seconds)
 
 
