@@ -39,7 +39,7 @@ std::tuple<std::string, int64_t> plan_activations(const std::string& setup_json,
                                                   int64_t memory_budget) {
   const RankSetup& setup = parsed_setup(setup_json);
   const StepShape step = setup.step(batch);
-  const Saving plan = choose_activation_plan(step, setup.request(memory_budget));
+  const ActivationPlan plan = choose_activation_plan(step, setup.request(memory_budget));
   return {to_json(plan), peak_bytes(step, plan)};
 }
 

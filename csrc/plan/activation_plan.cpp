@@ -11,7 +11,7 @@ namespace {
 // Gathering the blocks once a step is worth raising the recompute level of this share of them by one.
 constexpr double kRecomputeShareForGathering = 1.0 / 3;
 
-Saving uniform(const StepShape& step, Recompute level, bool offloads) {
+ActivationPlan uniform(const StepShape& step, Recompute level, bool offloads) {
   return {std::vector(step.text.blocks, level), std::vector(step.vision.blocks, level), offloads};
 }
 
@@ -41,8 +41,9 @@ Raise cheapest_raise(const std::array<Stack, 2>& stacks, int64_t element_bytes) 
     const Recompute level = levels.empty() ? Recompute::layer : levels[0];
     for (int higher = static_cast<int>(level) + 1; higher < kRecomputeLevels; ++higher) {
       const auto next = static_cast<Recompute>(higher);
-      const int64_t freed = kept_bytes(shape, element_bytes, level) - kept_bytes(shape, element_bytes, next);
-      const double added = repeated_flops(shape, next) - repeated_flops(shape, level);
+      const int64_t freed =
+          saved_bytes(shape, element_bytes, level) - saved_bytes(shape, element_bytes, next);
+      const double added = recomputed_flops(shape, next) - recomputed_flops(shape, level);
       if (const double price = added / static_cast<double>(freed); freed > 0 && price < lowest) {
         lowest = price;
         cheapest = {levels, level, next};
@@ -54,7 +55,7 @@ Raise cheapest_raise(const std::array<Stack, 2>& stacks, int64_t element_bytes) 
 
 }  // namespace
 
-int64_t sum_of_levels(const Saving& plan) {
+int64_t sum_of_levels(const ActivationPlan& plan) {
   int64_t sum = 0;
   for (const auto* stack : {&plan.text, &plan.vision}) {
     for (const Recompute level : *stack) sum += static_cast<int64_t>(level);
@@ -62,19 +63,21 @@ int64_t sum_of_levels(const Saving& plan) {
   return sum;
 }
 
-Saving choose_activation_plan(const StepShape& step, const ActivationRequest& request) {
-  const auto fits = [&](const Saving& plan) { return peak_bytes(step, plan) <= request.memory_budget; };
+ActivationPlan choose_activation_plan(const StepShape& step, const ActivationRequest& request) {
+  const auto fits = [&](const ActivationPlan& plan) {
+    return peak_bytes(step, plan) <= request.memory_budget;
+  };
   if (delta_state_bytes(step.text) > 0 && request.level.value_or(Recompute::none) == Recompute::none &&
       !request.offloads.value_or(false)) {
-    Saving fullest = uniform(step, Recompute::none, false);
+    ActivationPlan fullest = uniform(step, Recompute::none, false);
     fullest.keeps_states = true;
     if (fits(fullest)) return fullest;
   }
-  Saving leanest = uniform(step, request.level.value_or(Recompute::layer), false);
+  ActivationPlan leanest = uniform(step, request.level.value_or(Recompute::layer), false);
   leanest.offloads = request.offloads.value_or(!fits(leanest));
   if (request.level || leanest.offloads || !fits(leanest)) return leanest;
 
-  Saving plan = uniform(step, Recompute::none, false);
+  ActivationPlan plan = uniform(step, Recompute::none, false);
   const std::array stacks{Stack{step.text, plan.text}, Stack{step.vision, plan.vision}};
   while (!fits(plan)) {
     const Raise raise = cheapest_raise(stacks, step.element_bytes);
@@ -105,11 +108,11 @@ Saving choose_activation_plan(const StepShape& step, const ActivationRequest& re
 GatherPolicy choose_gather_policy(const StepShape& step, const ActivationRequest& request,
                                   const GatheredBytes& gathered) {
   if (gathered.model_bytes == 0 && gathered.block_bytes == 0) return GatherPolicy::each_pass;
-  const Saving ungathered = choose_activation_plan(step, request);
+  const ActivationPlan ungathered = choose_activation_plan(step, request);
   const auto costs_at_most = [&](int64_t bytes, double levels) {
     if (bytes == 0) return false;
     const ActivationRequest tighter{request.memory_budget - bytes, request.level, request.offloads};
-    const Saving tight = choose_activation_plan(step, tighter);
+    const ActivationPlan tight = choose_activation_plan(step, tighter);
     return peak_bytes(step, tight) <= tighter.memory_budget && tight.offloads == ungathered.offloads &&
            sum_of_levels(tight) - sum_of_levels(ungathered) <= levels;
   };

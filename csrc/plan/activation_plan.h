@@ -8,7 +8,7 @@
 namespace tigon {
 
 // The sum of the blocks' recompute levels. It is 0 if no block recomputes a GEMM.
-int64_t sum_of_levels(const Saving& plan);
+int64_t sum_of_levels(const ActivationPlan& plan);
 
 // The planner chooses the fields that are left empty.
 struct ActivationRequest {
@@ -20,7 +20,7 @@ struct ActivationRequest {
 // The delta rule's states free the most memory for their cost, and so are dropped first. Offloading is the
 // last resort. Unless a level is requested it recomputes whole layers, whose inputs alone are small enough to
 // be copied while a layer computes. If nothing fits, the result is the plan that needs least.
-Saving choose_activation_plan(const StepShape& step, const ActivationRequest& request);
+ActivationPlan choose_activation_plan(const StepShape& step, const ActivationRequest& request);
 
 // How often sharded weights are gathered. Unless that is once a step, each micro-batch reduces gradients.
 enum class GatherPolicy : int32_t { each_pass, blocks_once, once };

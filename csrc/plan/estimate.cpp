@@ -182,7 +182,7 @@ class RankEstimator {
     rollout_seconds_ = decoding_seconds(job_, parameters_, request, decoding);
   }
 
-  void adopt(Saving plan) {
+  void adopt(ActivationPlan plan) {
     result_.bytes[kActivations] = peak_bytes(largest_, plan);
     result_.missing_bytes =
         std::max({0.0, result_.bytes[kActivations] - activation_budget_, missing_for_rollouts_});
@@ -197,7 +197,7 @@ class RankEstimator {
   StepShape typical_;
   StepShape largest_;
   double activation_budget_ = 0;
-  Saving typical_plan_;
+  ActivationPlan typical_plan_;
   Fp8Cache fp8_cache_;
   Bytes rollout_bytes_{};
   double missing_for_rollouts_ = 0;

@@ -23,7 +23,7 @@ struct Estimate {
   Bytes bytes{};
   double host_bytes = 0;
   double missing_bytes = 0;  // 0 if the setting fits
-  Saving activations;
+  ActivationPlan activations;
   GatherPolicy gather_policy = GatherPolicy::each_pass;
   // These describe the slowest rank, in a step of typical micro-batches.
   Seconds seconds{};

@@ -11,133 +11,133 @@ namespace {
 
 constexpr int64_t kWord = 4;  // an fp32 value or an index
 
+// The rows of the MLP's GEMMs. For experts, each token takes `top_k` rows, and each expert's rows are padded.
 int64_t inner_rows(const StackShape& stack) {
   return stack.experts > 0 ? slots_for(stack.rows * stack.top_k, stack.experts) : stack.rows;
 }
-int64_t first_product_width(const StackShape& stack) {
-  return stack.inner_width * (stack.is_gated != 0 ? 2 : 1);
-}
+int64_t first_gemm_width(const StackShape& stack) { return stack.inner_width * (stack.is_gated ? 2 : 1); }
 int64_t qkv_width(const StackShape& stack) { return stack.query_width + 2 * stack.key_width; }
-int64_t gate_width(const StackShape& stack) { return stack.gates_attention * stack.query_width; }
+int64_t gate_width(const StackShape& stack) { return stack.gates_attention ? stack.query_width : 0; }
 int64_t convolved_width(const StackShape& stack) {
   return 2 * stack.recurrent_key_width + stack.recurrent_value_width;
 }
 
+// Averages an amount over the stack, given that of an attention block and that of a delta rule block.
 int64_t mean_block(const StackShape& stack, int64_t attending, int64_t recurrent) {
   if (stack.recurrent_blocks == 0) return attending;
   return attending + (recurrent - attending) * stack.recurrent_blocks / stack.blocks;
 }
 
-// What the projections before the mixer give, and the one after it takes.
+// The outputs of the projections before the mixer, and the input of the one after it.
 int64_t around_mixer_width(const StackShape& stack) {
   return mean_block(stack, qkv_width(stack) + gate_width(stack) + stack.query_width,
                     convolved_width(stack) + 2 * stack.recurrent_value_width);
 }
 
-// The experts' routing, which is neither repeated nor offloaded.
+// The experts' routing, which is neither recomputed nor offloaded.
 int64_t routing_bytes(const StackShape& stack) {
   if (stack.experts == 0) return 0;
-  return 2 * ((stack.rows + stack.guest_rows) * stack.top_k + inner_rows(stack)) * kWord;
+  return 2 * ((stack.rows + stack.received_rows) * stack.top_k + inner_rows(stack)) * kWord;
 }
 
-// What a gated block has kept of all that follows its mixer, which is gone by the mixer's backward pass.
+// What a gated block saves after its mixer. It is already freed when the mixer's backward pass runs.
 int64_t after_mixer_width(const StackShape& stack) {
   return mean_block(stack, stack.query_width, stack.recurrent_value_width) +
          (stack.experts > 0 ? 2 : 1) * stack.width + 3 * stack.shared_width;
 }
 
-// The delta rule's backward pass. Off tensor cores, what passes between its kernels is in fp32.
+// What the delta rule's backward pass allocates. Off tensor cores, its intermediate tensors are in fp32.
 int64_t recurrence_bytes(const StackShape& stack, int64_t element_bytes) {
   const int64_t values = stack.recurrent_value_width;
-  const int64_t at_seams = values * stack.recurrent_head_size / kChunkRows;
-  const int64_t inner = 2 * (convolved_width(stack) + values + at_seams);
+  const int64_t chunk_states = values * stack.recurrent_head_size / kChunkRows;
+  const int64_t inner = 2 * (convolved_width(stack) + values + chunk_states);
   // Each chunk's triangular systems are about as large as its values.
-  const int64_t working = stack.recurs_on_tensor_cores != 0 ? (inner + values) * element_bytes
-                                                            : (inner + stack.recurrent_key_width) * kWord;
+  const int64_t working = stack.delta_on_tensor_cores ? (inner + values) * element_bytes
+                                                      : (inner + stack.recurrent_key_width) * kWord;
   return stack.rows *
          (working + (convolved_width(stack) + 2 * values - after_mixer_width(stack)) * element_bytes);
 }
 
-// Attention's backward pass, which rotates q and k again and sums its gradients in fp32.
+// What attention's backward pass allocates. It rotates q and k again and sums its gradients in fp32.
 int64_t attention_bytes(const StepShape& step, const StackShape& stack) {
   const int64_t bytes = step.element_bytes;
   const int64_t queries = stack.query_width;
-  if (stack.gates_attention == 0)
-    return stack.rows * (qkv_width(stack) * (2 * bytes + kWord) + queries * bytes);
+  if (!stack.gates_attention) return stack.rows * (qkv_width(stack) * (2 * bytes + kWord) + queries * bytes);
   const int64_t elements = qkv_width(stack) + 5 * queries + 2 * stack.key_width - after_mixer_width(stack);
   // torch's kernel returns gradients of its own, with those of k and v first for every query head.
-  const int64_t sums = step.is_tuned != 0 ? 2 * stack.key_width * kWord
-                                          : (qkv_width(stack) + 2 * queries) * bytes + queries * kWord;
+  const int64_t sums = step.hopper_kernels ? 2 * stack.key_width * kWord
+                                           : (qkv_width(stack) + 2 * queries) * bytes + queries * kWord;
   return stack.rows * (elements * bytes + sums);
 }
 
-// What keeping the projections' inputs in FP8 adds.
-int64_t code_bytes(const StackShape& stack, int64_t element_bytes, Recompute level) {
-  if (stack.keeps_codes == 0 || level > Recompute::mlp) return 0;
+// What saving the projections' inputs in FP8 adds.
+int64_t fp8_input_bytes(const StackShape& stack, int64_t element_bytes, Recompute level) {
+  if (!stack.saves_fp8_inputs || level > Recompute::mlp) return 0;
   const int64_t shared = stack.shared_width > 0 ? stack.width + stack.shared_width : 0;
   const int64_t mixed = mean_block(stack, stack.query_width, stack.recurrent_value_width);
-  // Some inputs are then kept in no other form. The delta rule's gates stay out of FP8, and keep theirs.
-  const int64_t saved =
+  // Some inputs are then saved in no other form. The delta rule's gates stay out of FP8, and save theirs.
+  const int64_t replaced =
       mean_block(stack, gate_width(stack), stack.recurrent_value_width - stack.width) + stack.shared_width;
-  const int64_t bytes = stack.rows * (stack.width + mixed + shared - saved * element_bytes);
+  const int64_t bytes = stack.rows * (stack.width + mixed + shared - replaced * element_bytes);
   if (level == Recompute::mlp) return bytes;
   return bytes + inner_rows(stack) * (stack.inner_width + (stack.experts > 0 ? 0 : stack.width));
 }
 
 // What FP8 adds to the backward pass of the MLP or the experts, with weights that it quantises for that pass.
 int64_t fp8_working_bytes(const StepShape& step, const StackShape& stack) {
-  if (stack.is_fp8 == 0) return 0;
-  const int64_t wide = first_product_width(stack);
+  if (!stack.is_fp8) return 0;
+  const int64_t wide = first_gemm_width(stack);
   const int64_t weights = std::max<int64_t>(1, stack.experts) * stack.width * (wide + stack.inner_width);
-  const int64_t slabs = stack.keeps_codes * (wide + (stack.experts > 0 ? 2 * stack.width : 0));
-  const int64_t codes = weights + inner_rows(stack) * (wide + slabs);
-  // Emulated products expand their operands again.
-  return codes + (step.is_tuned != 0 ? 0 : 2 * (weights + inner_rows(stack) * (wide + stack.width)));
+  const int64_t transposed = stack.saves_fp8_inputs ? wide + (stack.experts > 0 ? 2 * stack.width : 0) : 0;
+  const int64_t fp8_data = weights + inner_rows(stack) * (wide + transposed);
+  // Emulated FP8 GEMMs dequantise their operands again.
+  return fp8_data + (step.hopper_kernels ? 0 : 2 * (weights + inner_rows(stack) * (wide + stack.width)));
 }
 
-// What a block's backward pass allocates on top of all that it would keep with no recomputation.
+// What a block's backward pass allocates on top of all that it would save with no recomputation.
 int64_t working_bytes(const StepShape& step, const StackShape& stack) {
   const int64_t bytes = step.element_bytes;
-  const int64_t stream = stack.rows * stack.width * bytes;
-  const int64_t pre_activation = inner_rows(stack) * first_product_width(stack) * bytes;
+  const int64_t residual = stack.rows * stack.width * bytes;
+  const int64_t pre_activation = inner_rows(stack) * first_gemm_width(stack) * bytes;
   const int64_t activated = inner_rows(stack) * stack.inner_width * bytes;
-  int64_t mlp = pre_activation + std::max(activated, 2 * stream);
+  int64_t mlp = pre_activation + std::max(activated, 2 * residual);
   if (stack.experts > 0) {
     const int64_t routed = inner_rows(stack) * stack.width * bytes;
-    const bool gathers = step.is_tuned != 0 || (bytes == 2 && stack.is_fp8 == 0);
+    const bool gathers = step.hopper_kernels || (bytes == 2 && !stack.is_fp8);
     const bool reads_tokens_in_place = gathers && stack.inner_width % 64 == 0;
-    mlp = pre_activation + routed + (reads_tokens_in_place ? stream : activated);
+    mlp = pre_activation + routed + (reads_tokens_in_place ? residual : activated);
   }
   // By then the pre-activation is gone.
   const int64_t mixer =
       (stack.recurrent_blocks > 0 ? recurrence_bytes(stack, bytes) : attention_bytes(step, stack)) -
       pre_activation;
-  // The guests' rows and gradients are each held on leaving and on arrival. One of the four is in kept_bytes.
-  mlp += 3 * stack.guest_rows * stack.width * bytes + fp8_working_bytes(step, stack);
-  return stream + std::max(mlp, mixer);
+  // Dispatched tokens and their gradients each have a send and a receive buffer. saved_bytes counts one.
+  mlp += 3 * stack.received_rows * stack.width * bytes + fp8_working_bytes(step, stack);
+  return residual + std::max(mlp, mixer);
 }
 
-// Of the kind of block that needs most, at the height of its backward pass.
+// The peak of one block's backward pass, for the kind of block that needs most.
 int64_t running_bytes(const StepShape& step, const StackShape& stack) {
   const auto of_kind = [&](int64_t recurrent_blocks) {
     StackShape kind = stack;
     kind.recurrent_blocks = recurrent_blocks;
-    return kept_bytes(kind, step.element_bytes, Recompute::none) + working_bytes(step, kind);
+    return saved_bytes(kind, step.element_bytes, Recompute::none) + working_bytes(step, kind);
   };
   if (stack.recurrent_blocks == 0) return of_kind(0);
   return std::max(of_kind(stack.blocks), stack.recurrent_blocks < stack.blocks ? of_kind(0) : 0);
 }
 
+// What the loss allocates: a chunk of logits, the hidden states' gradients, and a sum over chunks.
 int64_t head_bytes(const StepShape& step) {
   const StackShape& text = step.text;
   const int64_t logits = std::min(step.logit_rows, step.labelled) * step.vocabulary * step.element_bytes;
-  const bool sums_chunks = step.head_trains != 0 && step.labelled > step.logit_rows;
+  const bool sums_chunks = step.head_trains && step.labelled > step.logit_rows;
   const int64_t rows = 2 * text.rows + 2 * step.labelled;
   return logits + rows * text.width * step.element_bytes +
          (sums_chunks ? step.vocabulary * text.width * kWord : 0);
 }
 
-// The pixels, the rotary tables, and what the mergers take, keep and give.
+// What lives through the whole pass: the pixels, the rotary tables, and the mergers' tensors.
 int64_t lasting_bytes(const StepShape& step) {
   const StackShape& vision = step.vision;
   const auto table = [](const StackShape& stack) {
@@ -157,26 +157,26 @@ StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std
                        bool offloads) {
   const int64_t running = running_bytes(step, stack);
   StackBytes total{.peak = running};
-  std::array<int64_t, kRecomputeLevels> kept{};
+  std::array<int64_t, kRecomputeLevels> saved{};
   for (int level = 0; level < kRecomputeLevels; ++level)
-    kept[level] = kept_bytes(stack, step.element_bytes, static_cast<Recompute>(level));
-  const auto kept_at = [&](Recompute level) { return kept[static_cast<int>(level)]; };
+    saved[level] = saved_bytes(stack, step.element_bytes, static_cast<Recompute>(level));
+  const auto saved_at = [&](Recompute level) { return saved[static_cast<int>(level)]; };
   const int64_t routing = routing_bytes(stack);
-  int64_t staying = 0;
+  int64_t resident = 0;
   for (const Recompute level : levels) {
     total.peak = std::max(total.peak, total.held + running);
-    // One block's tensors are always on their way, out or back.
-    total.held = (offloads ? staying : total.held) + kept_at(level);
-    staying += routing;
-    // Attention's results are held outside autograd at this level, and so never leave.
-    if (level == Recompute::products) staying += kept_at(level) - kept_at(Recompute::layer);
+    // Under offloading, one block's tensors are always being copied, out or back.
+    total.held = (offloads ? resident : total.held) + saved_at(level);
+    resident += routing;
+    // Attention's results are held outside autograd at this level, and so are never offloaded.
+    if (level == Recompute::products) resident += saved_at(level) - saved_at(Recompute::layer);
   }
   return total;
 }
 
 }  // namespace
 
-int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute level) {
+int64_t saved_bytes(const StackShape& stack, int64_t element_bytes, Recompute level) {
   int64_t elements = stack.rows * stack.width;
   int64_t words = 0;
   if (level <= Recompute::products) {
@@ -188,7 +188,7 @@ int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute lev
     const int64_t counted = mean_block(stack, stack.query_width - gate_width(stack), 0);
     elements += stack.rows * mean_block(stack, 0, stack.recurrent_value_width);  // before its norm
     elements += stack.rows * (around_mixer_width(stack) - counted + stack.width + 3 * stack.shared_width) +
-                stack.pooled_rows * stack.width;
+                stack.gathered_rows * stack.width;
     words += stack.rows * 4;  // two norms' moments
   }
   if (level <= Recompute::mlp && stack.experts > 0) {
@@ -196,33 +196,33 @@ int64_t kept_bytes(const StackShape& stack, int64_t element_bytes, Recompute lev
     words += stack.rows * stack.top_k;
   }
   if (level == Recompute::none)
-    elements += inner_rows(stack) * first_product_width(stack) + stack.guest_rows * stack.width;
+    elements += inner_rows(stack) * first_gemm_width(stack) + stack.received_rows * stack.width;
   return elements * element_bytes + words * kWord + routing_bytes(stack) +
-         code_bytes(stack, element_bytes, level);
+         fp8_input_bytes(stack, element_bytes, level);
 }
 
-double repeated_flops(const StackShape& stack, Recompute level) {
+double recomputed_flops(const StackShape& stack, Recompute level) {
   int64_t columns = 0;
-  if (level >= Recompute::mlp) columns += stack.top_k * first_product_width(stack);
+  if (level >= Recompute::mlp) columns += stack.top_k * first_gemm_width(stack);
   if (level >= Recompute::products)
     columns += around_mixer_width(stack) + stack.experts + 3 * stack.shared_width;
-  const int64_t pairs = level == Recompute::layer ? mean_block(stack, stack.attended_pairs, 0) : 0;
+  const int64_t pairs = level == Recompute::layer ? mean_block(stack, stack.attention_pairs, 0) : 0;
   return 2.0 * static_cast<double>(stack.rows * stack.width) * static_cast<double>(columns) +
          4.0 * static_cast<double>(pairs) * static_cast<double>(stack.query_width);
 }
 
 int64_t delta_state_bytes(const StackShape& stack) {
-  if (stack.recurs_on_tensor_cores == 0) return 0;
+  if (!stack.delta_on_tensor_cores) return 0;
   const int64_t values = stack.recurrent_value_width;
   const int64_t elements = convolved_width(stack) + values + values * stack.recurrent_head_size / kChunkRows;
-  const int64_t for_each_head = kDeltaRecordBytes / kChunkRows + 2 * kWord;
-  return stack.rows * mean_block(stack, 0, 2 * elements + values / kChunkedDeltaSize * for_each_head);
+  const int64_t per_head = kDeltaRecordBytes / kChunkRows + 2 * kWord;
+  return stack.rows * mean_block(stack, 0, 2 * elements + values / kChunkedDeltaSize * per_head);
 }
 
-int64_t peak_bytes(const StepShape& step, const Saving& saving) {
-  const StackBytes vision = stack_bytes(step, step.vision, saving.vision, saving.offloads);
-  StackBytes text = stack_bytes(step, step.text, saving.text, saving.offloads);
-  if (saving.keeps_states) {
+int64_t peak_bytes(const StepShape& step, const ActivationPlan& plan) {
+  const StackBytes vision = stack_bytes(step, step.vision, plan.vision, plan.offloads);
+  StackBytes text = stack_bytes(step, step.text, plan.text, plan.offloads);
+  if (plan.keeps_states) {
     text.held += step.text.blocks * delta_state_bytes(step.text);
     text.peak += (step.text.blocks - 1) * delta_state_bytes(step.text);
   }

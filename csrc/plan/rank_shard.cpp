@@ -15,14 +15,14 @@ double destinations_per_token(int64_t holders, int64_t top_k) {
 StepShape shape_on_rank(StepShape model, const BatchShape& batch, const RankShard& shard) {
   StackShape& text = model.text;
   text.rows = ceil_div(batch.tokens, shard.sequence_ranks);
-  text.attended_pairs = batch.attention_pairs / shard.sequence_ranks;
-  text.guest_rows = text.rows * destinations_per_token(shard.expert_ranks, text.top_k);
-  if (shard.tp_size > 1) text.pooled_rows = text.rows * shard.tp_size * (text.experts > 0 ? 1 : 2);
+  text.attention_pairs = batch.attention_pairs / shard.sequence_ranks;
+  text.received_rows = text.rows * destinations_per_token(shard.expert_ranks, text.top_k);
+  if (shard.tp_size > 1) text.gathered_rows = text.rows * shard.tp_size * (text.experts > 0 ? 1 : 2);
 
   if (shard.is_first && batch.patches > 0) {
     // Ranks divide the vision tower's work by whole frames.
     model.vision.rows = std::max(ceil_div(batch.patches, shard.sequence_ranks), batch.max_frame_patches);
-    model.vision.attended_pairs = batch.patch_pairs / shard.sequence_ranks;
+    model.vision.attention_pairs = batch.patch_pairs / shard.sequence_ranks;
   } else {
     model.vision = {};
   }

@@ -26,21 +26,21 @@ StepShape experts_step(int64_t layers) {
                    .experts = 128,
                    .top_k = 8,
                    .rows = 8192,
-                   .attended_pairs = int64_t{8192} * 4096},
+                   .attention_pairs = int64_t{8192} * 4096},
           .vocabulary = 151936,
           .labelled = 6144,
           .logit_rows = 2048,
-          .is_tuned = true};
+          .hopper_kernels = true};
 }
 
-double total_flops(const StepShape& step, const Saving& plan) {
+double total_flops(const StepShape& step, const ActivationPlan& plan) {
   double total = 0;
-  for (const Recompute level : plan.text) total += repeated_flops(step.text, level);
+  for (const Recompute level : plan.text) total += recomputed_flops(step.text, level);
   return total;
 }
 
 TEST(Memory, EachLevelKeepsWhatItsOperatorsSave) {
-  const auto kept = [](Recompute level) { return kept_bytes(experts_step(1).text, 2, level) / kMiB; };
+  const auto kept = [](Recompute level) { return saved_bytes(experts_step(1).text, 2, level) / kMiB; };
   EXPECT_EQ(kept(layer), 32 + 1);
   EXPECT_EQ(kept(products), 33 + 64 + 1);
   EXPECT_EQ(kept(mlp), 98 + 80 + 32 + 32 + 2);
@@ -53,11 +53,11 @@ TEST(ActivationPlan, KeepsTheDeltaRulesStatesOnlyWhereNothingElseIsRecomputed) {
   step.text.recurrent_key_width = 2048;
   step.text.recurrent_value_width = 4096;
   step.text.recurrent_head_size = 128;
-  step.text.recurs_on_tensor_cores = true;
+  step.text.delta_on_tensor_cores = true;
   EXPECT_EQ(4 * delta_state_bytes(step.text) / kMiB, 3 * (128 + 64 + 128 + 47));
   const int64_t all = peak_bytes(step, choose_activation_plan(step, {.memory_budget = 80'000 * kMiB}));
   EXPECT_TRUE(choose_activation_plan(step, {.memory_budget = all}).keeps_states);
-  const Saving tighter = choose_activation_plan(step, {.memory_budget = all - 1});
+  const ActivationPlan tighter = choose_activation_plan(step, {.memory_budget = all - 1});
   EXPECT_FALSE(tighter.keeps_states);
   EXPECT_THAT(tighter.text, Each(none));
   EXPECT_FALSE(choose_activation_plan(step, {.memory_budget = all, .level = mlp}).keeps_states);
@@ -67,7 +67,7 @@ TEST(Memory, OffloadingLeavesOnlyTheRoutingOfEachBlock) {
   const auto peak = [](int64_t layers, bool offloads) {
     return peak_bytes(experts_step(layers), {std::vector(layers, layer), {}, offloads});
   };
-  const int64_t kept = kept_bytes(experts_step(1).text, 2, layer);
+  const int64_t kept = saved_bytes(experts_step(1).text, 2, layer);
   EXPECT_EQ(peak(48, true) - peak(4, true), 44 * (kept - 32 * kMiB));
   EXPECT_EQ(peak(48, false) - peak(4, false), 44 * kept);
 }
@@ -85,15 +85,15 @@ TEST(ActivationPlan, IsWithinOneGemmOfTheBestThatFits) {
   for (int64_t budget = peak_bytes(step, {std::vector(5, layer)}); budget < most; budget += 37 * kMiB) {
     double best = INFINITY;
     for (int digits = 0; digits < 1 << 10; ++digits) {
-      Saving other;
+      ActivationPlan other;
       for (int block = 0; block < 5; ++block)
         other.text.push_back(static_cast<Recompute>(digits >> 2 * block & 3));
       if (peak_bytes(step, other) <= budget) best = std::min(best, total_flops(step, other));
     }
-    const Saving chosen = choose_activation_plan(step, {budget});
+    const ActivationPlan chosen = choose_activation_plan(step, {budget});
     EXPECT_FALSE(chosen.offloads);
     EXPECT_LE(peak_bytes(step, chosen), budget);
-    EXPECT_LE(total_flops(step, chosen), best + repeated_flops(step.text, mlp));
+    EXPECT_LE(total_flops(step, chosen), best + recomputed_flops(step.text, mlp));
   }
 }
 

@@ -72,7 +72,7 @@ double Communication::fsdp(double gathers_of_blocks, double gathers_of_rest, dou
   return exposed(sending, cover) + copied / job_.cluster.memory_bandwidth;
 }
 
-double Communication::in_pass(const StepShape& step, const Saving& plan, const Seconds& busy) const {
+double Communication::in_pass(const StepShape& step, const ActivationPlan& plan, const Seconds& busy) const {
   const StackShape& text = step.text;
   const double row_bytes = text.rows * step.element_bytes;
   const double passes = 2 + job_.method.extra_forward_passes;
@@ -86,7 +86,7 @@ double Communication::in_pass(const StepShape& step, const Saving& plan, const S
     return all_to_all(group, blocks * row_bytes * width * (group.size - 1) / group.size, 2 * blocks);
   };
   seconds += sequence_all_to_all({layout_.context, layout_.tensor}, crossings * attention_share,
-                                 (2 + text.gates_attention) * text.query_width + 2 * text.key_width);
+                                 (text.gates_attention ? 3 : 2) * text.query_width + 2 * text.key_width);
   seconds += sequence_all_to_all({layout_.sequence_ranks(), 1}, crossings * (1 - attention_share),
                                  2 * text.recurrent_key_width + 3 * text.recurrent_value_width);
 
@@ -125,11 +125,11 @@ double Communication::once_a_step(const Seconds& busy) const {
   return seconds + exposed(unsharded, layout_.pipeline == 1 ? backward : 0);
 }
 
-double Communication::offloading_activations(const StepShape& step, const Saving& plan,
+double Communication::offloading_activations(const StepShape& step, const ActivationPlan& plan,
                                              const Seconds& busy) const {
   double bytes = 0;
-  for (const Recompute level : plan.text) bytes += kept_bytes(step.text, step.element_bytes, level);
-  for (const Recompute level : plan.vision) bytes += kept_bytes(step.vision, step.element_bytes, level);
+  for (const Recompute level : plan.text) bytes += saved_bytes(step.text, step.element_bytes, level);
+  for (const Recompute level : plan.vision) bytes += saved_bytes(step.vision, step.element_bytes, level);
   // The copy engines take nothing from the kernels. Forward is the shorter pass.
   const double one_way = bytes / (kHostShare * job_.cluster.host_bandwidth);
   return std::max(0.0, one_way - busy.total() / 4) + std::max(0.0, one_way - busy.total() * 3 / 4);

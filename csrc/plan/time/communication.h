@@ -13,10 +13,10 @@ class Communication {
       : job_(job), layout_(layout), parameters_(parameters), gather_policy_(gather_policy) {}
 
   // Each returns the seconds that compute does not hide. `busy` is the time of one micro-batch's kernels.
-  double in_pass(const StepShape& step, const Saving& plan, const Seconds& busy) const;
+  double in_pass(const StepShape& step, const ActivationPlan& plan, const Seconds& busy) const;
   double once_a_step(const Seconds& busy) const;
 
-  double offloading_activations(const StepShape& step, const Saving& plan, const Seconds& busy) const;
+  double offloading_activations(const StepShape& step, const ActivationPlan& plan, const Seconds& busy) const;
   double offloading_optimizer(double bytes, const Seconds& busy) const;
 
  private:

@@ -62,7 +62,7 @@ Rates rates_of(const Job& job) {
   const double elements = job.cluster.memory_bandwidth / job.model.element_bytes;
   if (job.model.element_bytes == 4)
     return {kFp32Share * flops, kFp32ExpertShare * flops, kFp32AttentionShare * flops, elements};
-  if (job.model.is_tuned)
+  if (job.model.hopper_kernels)
     return {kDenseShare * flops, kExpertShare * flops, kAttentionShare * flops, elements};
   return {kDenseShare * flops, std::min(kPortableShare * flops, kPortableExpertFlops),
           std::min(kPortableShare * flops, kPortableAttentionFlops), elements};
@@ -85,14 +85,14 @@ class StackTimer {
         rates_(rates_of(job)),
         backward_share_(backward_share),
         forwards_(1.0 + job.method.extra_forward_passes) {
-    if (!shape.is_fp8 || (!job.method.is_mxfp8 && !job.model.is_tuned)) return;
+    if (!shape.is_fp8 || (!job.method.is_mxfp8 && !job.model.hopper_kernels)) return;
     rates_.dense *= job.method.is_mxfp8 ? kMxfp8Gain : kFp8DenseGain;
     rates_.experts *= job.method.is_mxfp8 ? kMxfp8Gain : kFp8ExpertGain;
   }
 
   double dense(int64_t tp_size) const {
     const double passes = matrices_.dense * (forwards_ + backward_share_) + matrices_.dense_trained;
-    const bool fuses_activation = job_.model.is_tuned || shape_.experts > 0;
+    const bool fuses_activation = job_.model.hopper_kernels || shape_.experts > 0;
     const double moves = shape_.blocks * (kMovesOfResidual * shape_.width +
                                           (fuses_activation ? 0 : kMovesOfInner * shape_.inner_width)) +
                          kMovesOfAdapted * matrices_.adapted_width;
@@ -117,27 +117,26 @@ class StackTimer {
            fp32_accumulation(job_, fp8_cache_.expert_wgrad_share * matrices_.experts_trained / ranks) +
            quantizing(shape_.top_k * (3 * shape_.inner_width + shape_.width), reads * matrices_.experts) +
            (ranks > 1 ? 3 : 1) * dequantizing(matrices_.expert_dequantize_bytes) +
-           pass_count() * shape_.blocks * kMovesOfReceived * shape_.guest_rows * shape_.width /
+           pass_count() * shape_.blocks * kMovesOfReceived * shape_.received_rows * shape_.width /
                rates_.elements;
   }
 
   // Attention and the delta rule.
   double mixers(bool keeps_states) const {
-    const double moves = !shape_.recurs_on_tensor_cores
-                             ? kMovesOfPortableValues
-                             : kMovesOfValues + (keeps_states ? 0 : kMovesOfStates);
+    const double moves = shape_.delta_on_tensor_cores ? kMovesOfValues + (keeps_states ? 0 : kMovesOfStates)
+                                                      : kMovesOfPortableValues;
     const double recurrence = moves * shape_.rows * shape_.recurrent_value_width / rates_.elements;
     return pass_count() * (attention_blocks() * attention() + shape_.recurrent_blocks * recurrence);
   }
 
   double recomputation(const std::vector<Recompute>& levels) const {
     std::array<double, kRecomputeLevels> seconds{};
-    const double first_gemm = repeated_flops(shape_, Recompute::mlp);
+    const double first_gemm = recomputed_flops(shape_, Recompute::mlp);
     seconds[1] = first_gemm / (shape_.experts > 0 ? rates_.experts : rates_.dense) +
-                 kMovesOfReceived / 4 * shape_.guest_rows * shape_.width / rates_.elements;
+                 kMovesOfReceived / 4 * shape_.received_rows * shape_.width / rates_.elements;
     const double recurrence = kMovesOfStates * shape_.recurrent_blocks * shape_.recurrent_value_width;
     const double moves = kMovesOfResidual / 3 * shape_.width + recurrence / shape_.blocks;
-    seconds[2] = seconds[1] + (repeated_flops(shape_, Recompute::products) - first_gemm) / rates_.dense +
+    seconds[2] = seconds[1] + (recomputed_flops(shape_, Recompute::products) - first_gemm) / rates_.dense +
                  moves * shape_.rows / rates_.elements;
     // Attention's backward pass is 2.5 times its forward pass.
     seconds[3] = seconds[2] + attention_blocks() * attention() / 3.5 / shape_.blocks;
@@ -157,7 +156,7 @@ class StackTimer {
                          static_cast<int>(layout.sequence_ranks() > 1);
     const double passes = pass_count() * shape_.blocks + recomputed / 2.0;
     const double launching = passes * (kLaunchSeconds + features * kLaunchSecondsPerFeature);
-    if (shape_.guest_rows == 0) return std::max(0.0, launching - busy - cover);
+    if (shape_.received_rows == 0) return std::max(0.0, launching - busy - cover);
     const double forward = (busy - recomputation(levels)) / (3 * pass_count());
     const double backward = busy - forwards_ * forward;
     return forwards_ * std::max(0.0, shape_.blocks * kDispatchSeconds - forward) +
@@ -172,8 +171,9 @@ class StackTimer {
   // The time to quantise `activations` elements of each row in each block, and weights that have no FP8 copy.
   double quantizing(double activations, double weights) const {
     if (!shape_.is_fp8 || job_.method.is_mxfp8) return 0;
-    const double emulated = job_.model.is_tuned ? 0 : kMovesOfEmulated;
-    const double of_rows = emulated + (shape_.keeps_codes ? kMovesOfQuantized : kMovesOfQuantizedForFrozen);
+    const double emulated = job_.model.hopper_kernels ? 0 : kMovesOfEmulated;
+    const double of_rows =
+        emulated + (shape_.saves_fp8_inputs ? kMovesOfQuantized : kMovesOfQuantizedForFrozen);
     const double of_weights = emulated + (fp8_cache_.has_copies ? 0 : kMovesOfQuantizedWeight);
     return pass_count() * (of_rows * shape_.blocks * shape_.rows * activations + of_weights * weights) /
            rates_.elements;
@@ -182,7 +182,7 @@ class StackTimer {
 
   double attention() const {
     const int64_t padded = shape_.heads * round_up(shape_.query_width / shape_.heads, 32);
-    return 12.0 * shape_.attended_pairs * padded / rates_.attention +
+    return 12.0 * shape_.attention_pairs * padded / rates_.attention +
            kMovesOfQueries * shape_.rows * shape_.query_width / rates_.elements;
   }
 
@@ -208,7 +208,7 @@ double plain_gemms(const Job& job, const Matrices& matrices, double rows, bool h
 }  // namespace
 
 Seconds pass_seconds(const Job& job, const Layout& layout, const RankParameters& parameters,
-                     const StepShape& step, const Saving& plan, const Fp8Cache& fp8_cache) {
+                     const StepShape& step, const ActivationPlan& plan, const Fp8Cache& fp8_cache) {
   // A tensor-parallel rank has all its group's labelled rows, and part of the vocabulary.
   const double loss =
       plain_gemms(job, parameters.head, static_cast<double>(step.labelled) / layout.tensor, true);

@@ -8,7 +8,7 @@ namespace tigon {
 
 // The forward and backward pass of one micro-batch, whose `step` has all the rank's blocks.
 Seconds pass_seconds(const Job& job, const Layout& layout, const RankParameters& parameters,
-                     const StepShape& step, const Saving& plan, const Fp8Cache& fp8_cache);
+                     const StepShape& step, const ActivationPlan& plan, const Fp8Cache& fp8_cache);
 
 // Whether CUDA graphs replay a stack of this shape.
 bool uses_cuda_graphs(const Job& job, const Layout& layout, const StackShape& shape,

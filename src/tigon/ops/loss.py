@@ -101,7 +101,7 @@ def _with_thin_columns(rows: Tensor, adapter: Adapter) -> tuple[Tensor, Tensor]:
 
 def _chunk_rows(rows: Tensor, head: Tensor) -> int:
     head_trains = head.requires_grad and torch.is_grad_enabled()
-    chunk_rows: int = kernels.loss_chunk_rows(*rows.shape, rows.element_size(), head_trains)
+    chunk_rows: int = kernels.loss_chunk_rows(len(rows), rows.shape[1], rows.element_size(), head_trains)
     return chunk_rows
 
 
