@@ -10,7 +10,7 @@ from support.media import media_encoder, noise
 from tigon.bench import convergence, photos, predictions, quantized
 from tigon.bench.workloads import Case, Turn
 from tigon.errors import TigonError
-from tigon.plan.cluster import imagined_cluster
+from tigon.plan.cluster import hypothetical_cluster
 from tigon.runtime.gpus import find_gpu
 
 
@@ -44,7 +44,7 @@ def test_convergence_trains_in_both_precisions(tmp_path, bench_lines, monkeypatc
 def test_predictions_stand_beside_measurements(small_workloads, bench_lines, monkeypatch):
     workload = replace(small_workloads["llama-1b"], micro_batches_per_step=1)
     monkeypatch.setitem(predictions.FITTED, "llama-1b", Case(workload))
-    monkeypatch.setattr(predictions, "cluster_here", lambda *_: imagined_cluster(find_gpu("h100"), 1))
+    monkeypatch.setattr(predictions, "local_cluster", lambda *_: hypothetical_cluster(find_gpu("h100"), 1))
     monkeypatch.setattr(predictions, "_LEAST_SECONDS", 0.0)
     (line,) = bench_lines("predictions", "--setting", "llama-1b")
     assert line["setting"] == "llama-1b" and min(line["predicted_seconds"], line["measured_seconds"]) > 0

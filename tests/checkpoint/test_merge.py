@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.adapted import BANKS, with_lora
+from support.adapted import EXPERT_TARGETS, with_lora
 from support.families import build
 from tigon.checkpoint.adapter_stack import checked_stack
 from tigon.checkpoint.hub import read_model_config
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embe
 @pytest.mark.parametrize(
     ("family", "tied", "options"),
     [
-        ("qwen3_moe", False, {"target_modules": ["q_proj"], "target_parameters": BANKS}),
+        ("qwen3_moe", False, {"target_modules": ["q_proj"], "target_parameters": EXPERT_TARGETS}),
         ("qwen3_vl", True, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}),
         ("llama", False, {"target_modules": ["q_proj", "up_proj"], "use_dora": True}),
     ],

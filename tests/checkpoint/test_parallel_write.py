@@ -11,7 +11,7 @@ import torch
 from support.runs import tensors_in
 from tigon.checkpoint import parallel_write, writer
 from tigon.checkpoint.writer import TensorEntry, write_files
-from tigon.parallel.shards import Box
+from tigon.parallel.shards import Region
 from tigon.runtime.host_group import DistributedHostGroup
 from tigon.runtime.publishing import draft_in
 
@@ -39,7 +39,7 @@ def write_on_ranks(folders, tensors, absent=None):
     def write(rank):
         local.host_group, entries = ThreadHostGroup(rank, barrier, slots), {}
         for name, (whole, dim) in tensors.items():
-            box = Box.whole(whole.shape).split(dim, rank, RANKS)
+            box = Region.whole(whole.shape).split(dim, rank, RANKS)
             entries[name] = TensorEntry(
                 whole.shape, whole.dtype, [box.of(whole)].copy, True, box, rank != absent
             )

@@ -16,7 +16,7 @@ from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.starting_point import StartingPoint, with_adapter_files
 from tigon.config.schema import TrainConfig
 from tigon.data.formats.chats import parse_chat
-from tigon.data.templates.named_templates import LAYOUTS
+from tigon.data.templates.named_templates import NAMED_TEMPLATES
 from tigon.data.templates.saved_template import saved_template
 from tigon.data.templates.template import TemplateOptions, make_template
 from tigon.demo.model import save_untrained_model
@@ -89,10 +89,12 @@ def tokenizer(base):
     return tokenizer
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", NAMED_TEMPLATES)
 def test_a_named_template_is_saved_as_one_that_gives_the_trained_ids(tokenizer, name):
     for options in OPTIONS:
-        chosen = TemplateOptions(name, tool_format=None if LAYOUTS[name].tool_format else "qwen", **options)
+        chosen = TemplateOptions(
+            name, tool_format=None if NAMED_TEMPLATES[name].tool_format else "qwen", **options
+        )
         check_saved_template(tokenizer, chosen, AGENT, TOOLS)
         check_saved_template(tokenizer, chosen, chat_row("Q", "A", "R", "B")["messages"], None)
         check_saved_template(tokenizer, chosen, [{"role": "system", "content": "S"}, *AGENT[5:]], TOOLS)

@@ -6,7 +6,7 @@ import pytest
 from tigon.config.dialects import NO_EFFECT, UNSUPPORTED
 from tigon.config.load import read_config
 from tigon.config.schema import TrainConfig
-from tigon.config.unused_settings import idle_settings
+from tigon.config.unused_settings import find_unused_settings
 from tigon.errors import TigonError
 
 REPOSITORY = Path(__file__).parents[2]
@@ -193,11 +193,11 @@ def test_settings_that_this_run_cannot_use_are_reported(read):
     config, _ = read(
         "vision_lr=1e-6", "moe_aux_loss_coef=0.1", "gradient_checkpointing=true", "recompute=none"
     )
-    assert idle_settings(config, multimodal=True, has_experts=True, on_gpu=True) == {
+    assert find_unused_settings(config, multimodal=True, has_experts=True, on_gpu=True) == {
         "vision_lr": "freeze_vision_tower is true",
         "gradient_checkpointing": "recompute is none",
     }
-    unused = idle_settings(config, multimodal=False, has_experts=False, on_gpu=True)
+    unused = find_unused_settings(config, multimodal=False, has_experts=False, on_gpu=True)
     assert (unused["vision_lr"], unused["moe_aux_loss_coef"]) == (
         "the model reads only text",
         "the model has no experts",
@@ -218,7 +218,7 @@ def test_llamafactory_configs_are_read_as_they_are(shared):
 def test_the_examples_are_valid_and_set_no_unused_key(example):
     config, no_effect = read_config(example)
     assert not no_effect
-    assert not idle_settings(config, multimodal=True, has_experts=True, on_gpu=True)
+    assert not find_unused_settings(config, multimodal=True, has_experts=True, on_gpu=True)
 
 
 def test_each_key_has_one_meaning():

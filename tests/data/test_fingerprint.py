@@ -21,7 +21,7 @@ def of_file(path, **options):
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_any_changed_row_changes_it(opened, monkeypatch, streaming):
-    monkeypatch.setattr(windows, "WHOLE_ROWS", 2)
+    monkeypatch.setattr(windows, "IN_MEMORY_ROWS", 2)
     monkeypatch.setattr(windows, "CHECKED_ROWS", 2)
     variants = [
         ROWS,

@@ -15,13 +15,13 @@ def numbered(numbers):
     return [chat_row(f"Q{number}", "A") for number in numbers]
 
 
-def tokens(units):
-    return [entry.item[0].ids.tobytes() for unit in units for entry in unit]
+def tokens(batch_items):
+    return [entry.item[0].ids.tobytes() for unit in batch_items for entry in unit]
 
 
 def sides(job):
     """The samples of a whole epoch, and those that are evaluated."""
-    trained = [ids for window in job.data.training.windows(0, 0) for ids in tokens(window.units)]
+    trained = [ids for window in job.data.training.windows(0, 0) for ids in tokens(window.batch_items)]
     return trained, tokens(job.data.evaluation.checked)
 
 
@@ -45,7 +45,7 @@ def test_no_evaluation_row_is_trained_on(opened, tmp_path, monkeypatch, seed):
         {},
     ][kind := seed // 2 % 6]
     if kind == 5:
-        monkeypatch.setattr(windows, "WHOLE_ROWS", 10)
+        monkeypatch.setattr(windows, "IN_MEMORY_ROWS", 10)
         monkeypatch.setattr(windows, "CHECKED_ROWS", 10)
     trained, evaluated = sides(opened(*rows, **settings))
     assert len(evaluated) == 5 and len(trained) > 40

@@ -11,7 +11,7 @@ from support.bounds import assert_tensors_match
 from support.chats import chat, image, mixed_chats
 from support.families import FAMILIES, MOE, build
 from tigon.config.step_settings import Lora, StepSettings
-from tigon.engine.cuda_graphs import capacity_for
+from tigon.engine.cuda_graphs import padded_rows
 from tigon.engine.step import TrainingStep
 
 
@@ -43,7 +43,7 @@ def loss_and_gradients(step, micro_batches):
 
 
 def test_few_capacities_cover_every_length_with_little_waste():
-    capacities = {rows: capacity_for(rows) for rows in range(1, 4097)}
+    capacities = {rows: padded_rows(rows) for rows in range(1, 4097)}
     assert len(set(capacities.values())) == 16
     assert all(rows <= capacity <= max(rows + 127, rows * 1.25) for rows, capacity in capacities.items())
 

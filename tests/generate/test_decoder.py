@@ -165,7 +165,7 @@ def test_with_little_memory_fewer_slots_run_and_more_memory_is_borrowed(monkeypa
     )
     expected = tokens_of(decoder.generate(prompts, RAGGED))
     assert not borrowed
-    monkeypatch.setattr(decoder_module, "room_on", lambda _: 0)
+    monkeypatch.setattr(decoder_module, "available_memory", lambda _: 0)
     assert tokens_of(decoder.generate(prompts, RAGGED)) == expected
     assert borrowed and decoder.stats.slots == 1
 

@@ -12,7 +12,7 @@ from support.tokenizer import media_ids, tokenizer_with
 from tigon.data.formats.chats import parse_chat, parse_document, parse_pair
 from tigon.data.readers.rows import stream_rows
 from tigon.data.readers.sources import find_sources
-from tigon.data.templates.named_templates import LAYOUTS
+from tigon.data.templates.named_templates import NAMED_TEMPLATES
 from tigon.data.templates.template import TemplateOptions, make_template
 
 UNRELEASED_TEMPLATES = {"qwen3_8"}  # The pinned release of LLaMA-Factory lacks these.
@@ -78,7 +78,7 @@ def all_cases(demos, awkward):
             "rows": [row for _, row in islice(stream_rows(source), rows)],
         }
 
-    for name in sorted(LAYOUTS.keys() - UNRELEASED_TEMPLATES):
+    for name in sorted(NAMED_TEMPLATES.keys() - UNRELEASED_TEMPLATES):
         rows = None if name == "qwen3_vl" else 20
         for dataset in ("identity", "alpaca_en_demo", "glaive_toolcall_en_demo"):
             yield case(demos, dataset, "sft", name, rows=rows)

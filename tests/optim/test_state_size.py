@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tigon.optim.adamw import AdamW
-from tigon.optim.cpu_offload import HostAdamW
+from tigon.optim.cpu_offload import OffloadedAdamW
 from tigon.optim.master_weights import SplitMaster
 from tigon.optim.state_size import state_size
 
@@ -21,7 +21,10 @@ def state_bytes(optimizer):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_the_declared_sizes_are_the_allocated_ones(dtype, master_weights):
     size, parameters = state_size(dtype, master_weights), [(torch.ones(ELEMENTS, dtype=dtype), 0.0, 0.0)]
-    resident, offloaded = AdamW(parameters, master_weights), HostAdamW(parameters, master_weights, blocks=[])
+    resident, offloaded = (
+        AdamW(parameters, master_weights),
+        OffloadedAdamW(parameters, master_weights, blocks=[]),
+    )
     assert resident.gradients[0].tensor.nbytes == ELEMENTS * size.gradient
     assert state_bytes(resident) == ELEMENTS * size.on_device
     assert state_bytes(offloaded) == ELEMENTS * (size.moments + size.offloaded_master)

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import yaml
 
-from support.adapted import BANKS, TEXT, with_lora
+from support.adapted import EXPERT_TARGETS, TEXT, with_lora
 from support.clusters import log_of, train_on
 from support.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
 from support.families import build
@@ -21,7 +21,11 @@ FAMILY = "qwen3_vl_moe"
 
 @pytest.mark.parametrize("axis", ["expert", "shard", "tensor", "pipeline", "context"])
 def test_dpo_starts_at_ln_2_and_trains_as_on_one_process(pool, tmp_path, axis):
-    options = {"target_modules": TEXT, "target_parameters": BANKS, "modules_to_save": ["lm_head", "norm"]}
+    options = {
+        "target_modules": TEXT,
+        "target_parameters": EXPERT_TARGETS,
+        "modules_to_save": ["lm_head", "norm"],
+    }
     with_lora(build(FAMILY), **options).save_pretrained(tmp_path / "adapter")
     settings = {
         "method": Lora(start=tmp_path / "adapter"),

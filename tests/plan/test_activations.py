@@ -22,7 +22,7 @@ from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.metrics.flops import Counts
 from tigon.models.recompute import Recompute
-from tigon.optim.cpu_offload import HostAdamW
+from tigon.optim.cpu_offload import OffloadedAdamW
 from tigon.runtime.offload import ActivationOffload
 
 LEVELS = ["none", "mlp", "products", "layer"]
@@ -88,7 +88,7 @@ def test_offloaded_activations_leave_and_come_back():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @ONE_GPU_PATH
 def test_an_offloaded_optimizer_takes_the_same_steps(precision, device, monkeypatch):
-    monkeypatch.setitem(HostAdamW.__init__.__kwdefaults__, "page", 4096)
+    monkeypatch.setitem(OffloadedAdamW.__init__.__kwdefaults__, "page", 4096)
     weights = []
     for offload in ("all", "none"):
         settings = {"precision": precision, "learning_rate": 1e-2, "weight_decay": 0.1, "deterministic": True}
@@ -137,7 +137,7 @@ def test_blocks_that_the_backward_pass_never_reaches_are_not_planned():
 
 @pytest.mark.parametrize(("budget", "offloads"), [(10**9, False), (10**6, True)])
 def test_auto_moves_the_optimizer_only_if_nothing_else_helps(budget, offloads, monkeypatch):
-    monkeypatch.setattr(memory_module, "room_on", lambda device: budget)
+    monkeypatch.setattr(memory_module, "available_memory", lambda device: budget)
     assert make_step(build("llama"), CPU).offloads_optimizer == offloads
 
 

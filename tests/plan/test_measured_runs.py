@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tigon.bench.predictions import FITTED, HELD_OUT, planned
-from tigon.plan.cluster import GIB, imagined_cluster
+from tigon.plan.cluster import GIB, hypothetical_cluster
 from tigon.runtime.gpus import find_gpu
 
-H100 = imagined_cluster(find_gpu("h100"), 1)
+H100 = hypothetical_cluster(find_gpu("h100"), 1)
 RUNS = json.loads((Path(__file__).parents[2] / "bench/results/planner.json").read_text())
 # A later run of a setting replaces an earlier one.
 MEASURED = {

@@ -19,7 +19,7 @@ from tigon.config.recipes import RECIPES
 from tigon.demo.model import save_untrained_model
 from tigon.errors import TigonError
 from tigon.plan import resolve
-from tigon.plan.cluster import imagined_cluster
+from tigon.plan.cluster import hypothetical_cluster
 from tigon.runtime.gpus import find_gpu, known_gpus, recognize
 from tigon.runtime.host_group import SINGLE_PROCESS
 from tigon.train.out_of_memory import explaining_out_of_memory
@@ -203,7 +203,7 @@ def test_auto_regroups_without_changing_the_run_and_saves_what_it_chose(job, mon
 
     train(job)
     with monkeypatch.context() as patch:
-        patch.setattr(resolve, "cluster_here", lambda *_: imagined_cluster(find_gpu("h100"), 1))
+        patch.setattr(resolve, "local_cluster", lambda *_: hypothetical_cluster(find_gpu("h100"), 1))
         train(job, ["output_dir=auto"])
     said = capsys.readouterr().out
     assert "micro_batch_size: 8 (auto), in place of 1" in said and "predicted: " in said

@@ -15,12 +15,12 @@ from tigon.engine.step import TrainingStep
 from tigon.metrics.flops import Counts
 from tigon.ops.library import kernels
 from tigon.parallel.layout import KEYS
-from tigon.plan.activations import Planner
-from tigon.plan.cluster import GIB, imagined_cluster
+from tigon.plan.activations import ActivationPlanner
+from tigon.plan.cluster import GIB, hypothetical_cluster
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolver, step_settings
-from tigon.plan.shapes import Load
+from tigon.plan.shapes import BatchShape
 from tigon.runtime.gpus import find_gpu
 
 CPU = torch.device("cpu")
@@ -45,9 +45,9 @@ def test_it_counts_the_state_that_a_real_step_holds(family, tied, keys):
     config, model = config_for("tiny", **keys), build(family, tied=tied)
     settings = step_settings(config, config.method, on_gpu=False)
     resolver = Resolver(
-        config, MetaModel(model.config, settings), 1, 1, imagined_cluster(find_gpu("h100"), 1)
+        config, MetaModel(model.config, settings), 1, 1, hypothetical_cluster(find_gpu("h100"), 1)
     )
-    predicted = resolver.resolve(Lengths([Load.of(7, [8], [])])).choice.bytes
+    predicted = resolver.resolve(Lengths([BatchShape.of(7, [8], [])])).choice.bytes
 
     step = TrainingStep(model.to(torch.bfloat16), settings, CPU)
     weights = sum(parameter.nbytes for parameter in model.parameters())
@@ -62,16 +62,20 @@ def test_it_expects_the_activations_that_the_run_plans():
     settings = step_settings(config, None, on_gpu=True)
     batch = pack([chat(300)] * 2, model.config)
     resolver = Resolver(
-        config, MetaModel(model.config, settings), 1, 1, imagined_cluster(find_gpu("a100"), 1)
+        config, MetaModel(model.config, settings), 1, 1, hypothetical_cluster(find_gpu("a100"), 1)
     )
-    choice = resolver.resolve(Lengths([Load.of(batch.labelled // 2, batch.sample_lengths[:1], [])])).choice
+    choice = resolver.resolve(
+        Lengths([BatchShape.of(batch.labelled // 2, batch.sample_lengths[:1], [])])
+    ).choice
     assert choice.bytes["activations"] == TrainingStep(model, settings, CPU).plan(batch).needed_bytes
 
 
 @pytest.mark.parametrize("labelled", [100, 2100, 2300, 4097, 4300, 12288, 12289, 40000])
 def test_it_expects_the_chunks_that_the_loss_takes(labelled):
     def needed(vocabulary):
-        planner = Planner(build("llama", vocab_size=vocabulary), StepSettings(recompute="layer"), CPU)
+        planner = ActivationPlanner(
+            build("llama", vocab_size=vocabulary), StepSettings(recompute="layer"), CPU
+        )
         return planner.plan(Counts(labelled, [labelled]), 2**60).needed_bytes
 
     chunk = kernels.loss_chunk_rows(labelled, 64, 2, True)
@@ -81,11 +85,15 @@ def test_it_expects_the_chunks_that_the_loss_takes(labelled):
 
 def test_a_micro_batch_that_is_too_large_is_split_and_one_that_is_too_small_is_merged():
     large = ask(LLAMA_1B, per_device_train_batch_size=94).options[0]
-    assert large.batch.units == 94 and large.micro_batch_size < 47 and "no GEMM" in large.choice.saving
+    assert (
+        large.batch.global_batch == 94
+        and large.micro_batch_size < 47
+        and "no GEMM" in large.choice.memory_summary
+    )
     small = ask(LLAMA_1B, tokens=128, per_device_train_batch_size=1, gradient_accumulation_steps=64).options[
         0
     ]
-    assert small.batch.units == 64 and small.micro_batch_size >= 16
+    assert small.batch.global_batch == 64 and small.micro_batch_size >= 16
 
 
 @pytest.mark.parametrize(
@@ -122,7 +130,7 @@ def test_every_option_keeps_the_global_batch_and_what_was_given(gpus):
     assert len({str(option.layout) for option in options}) == 8
     for option in options:
         assert option.layout.tensor == 2 and option.choice.fits
-        assert option.micro_batch_size * option.turns * option.layout.data == 4 * gpus // 2
+        assert option.micro_batch_size * option.accumulation_steps * option.layout.data == 4 * gpus // 2
         assert option.choice.peak_bytes <= 77.1 * GIB
 
 
@@ -146,9 +154,9 @@ def test_a_pipeline_gives_the_ends_fewer_layers_and_its_bubble_shrinks_with_the_
 def test_slower_links_expose_more_communication():
     def communication(**figures):
         config = config_for(VL_8B, **UNDIVIDED | {"data_shard_size": 16}, per_device_train_batch_size=1)
-        cluster = imagined_cluster(find_gpu("h100").model_copy(update=figures), 16)
+        cluster = hypothetical_cluster(find_gpu("h100").model_copy(update=figures), 16)
         meta_model = MetaModel(model_config_named(VL_8B), step_settings(config, None, True))
-        lengths = Lengths([Load.of(4096, [4096], [])])
+        lengths = Lengths([BatchShape.of(4096, [4096], [])])
         return Resolver(config, meta_model, 16, 8, cluster).resolve(lengths).choice.seconds["communication"]
 
     # Weights in bf16 and gradients in fp32 cross 8 adapters of 1 GB/s, which nothing can hide.
@@ -172,8 +180,10 @@ def test_whatever_is_said_to_fit_instead_does():
 
 
 def test_lengths_bound_any_micro_batch():
-    lengths = Lengths([Load.of(1, [10], [16, 4]), Load.of(9, [30], []), Load.of(5, [20], [8])])
-    assert lengths.largest(2) == Load(50, 650, 14, 28, 336, 16)
+    lengths = Lengths(
+        [BatchShape.of(1, [10], [16, 4]), BatchShape.of(9, [30], []), BatchShape.of(5, [20], [8])]
+    )
+    assert lengths.largest(2) == BatchShape(50, 650, 14, 28, 336, 16)
     assert lengths.typical(3)[:4] == (60, 700, 15, 28) and lengths.largest(5).tokens == 100
     assert lengths.variation == pytest.approx(math.sqrt(200 / 3) / 20)
 
@@ -187,7 +197,7 @@ def test_pipeline_layers_of_auto_are_searched_as_if_not_given(keys):
 @pytest.mark.parametrize(("gpus", "total"), [(8, 32), (3, 9), (1, 12)])
 def test_a_global_batch_alone_need_only_divide_among_the_ranks(gpus, total):
     option = ask(LLAMA_1B, gpus, global_batch_size=total).options[0]
-    assert option.micro_batch_size * option.turns * option.layout.data == total
+    assert option.micro_batch_size * option.accumulation_steps * option.layout.data == total
 
 
 def test_a_micro_batch_that_auto_must_keep_is_named_if_it_is_what_does_not_fit():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tigon import TigonError
-from tigon.data.batching.prompts import Asked
+from tigon.data.batching.prompts import PromptRecord
 from tigon.data.formats.chats import parse_prompt
 from tigon.generate.generator import Generator
 from tigon.generate.requests import GenerationParams
@@ -169,7 +169,7 @@ def test_a_group_is_scored_whole_and_in_order_and_none_does_not_apply(start_rewa
             return [best - int(each) for each in completions[:2]] + [None, float("nan")]
     """
     rewards = start_rewards(source, ":score", *others, weights=[2, 10][: 1 + len(others)])
-    prompts = [Asked(1, n, None, inputs_of(prompt="Pick.", answer="1"), None) for n in range(2)]
+    prompts = [PromptRecord(1, n, None, inputs_of(prompt="Pick.", answer="1"), None) for n in range(2)]
     generator = Generator(ReversedDecoder(), lambda ids: str(ids[0]), rewards)
     for group in generator.generate(prompts, GenerationParams(1, generations=4), 0):
         assert [each.reward.score for each in group] == scores

@@ -7,11 +7,11 @@ import psutil
 import pytest
 
 from tigon import TigonError
-from tigon.data.formats.turns import Question
+from tigon.data.formats.turns import RewardInputs
 from tigon.rewards.builtin import boxed_math, exact_match, follows_format
 from tigon.rewards.runner import RewardRunner
 
-INPUTS = Question("source", "7", {"index": 3})
+INPUTS = RewardInputs("source", "7", {"index": 3})
 SIGNATURE = "data_source, solution_str, ground_truth, extra_info=None"
 
 

@@ -242,7 +242,7 @@ def test_lending_the_gradients_memory_to_the_decoder_changes_no_update(device, o
         return step.trained, min(sizes)
 
     expected, size = weights()
-    monkeypatch.setattr(decoder_module, "room_on", lambda _: 0)
+    monkeypatch.setattr(decoder_module, "available_memory", lambda _: 0)
     actual, freed_size = weights()
     assert size > freed_size == 0
     assert_tensors_match(actual, expected)

@@ -8,14 +8,14 @@ from support.families import MOE
 TEXT = ["q_proj", "k_proj", "v_proj", "o_proj"]
 MLP = ["gate_proj", "up_proj", "down_proj"]
 VISION = ["qkv", "attn.proj", "linear_fc1", "linear_fc2"]
-BANKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+EXPERT_TARGETS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 def everywhere(family):
     """The options of a LoraConfig that reaches every part."""
     return {
         "target_modules": [*TEXT, *([] if family in MOE else MLP), *VISION, "lm_head"],
-        "target_parameters": BANKS if family in MOE else None,
+        "target_parameters": EXPERT_TARGETS if family in MOE else None,
     }
 
 

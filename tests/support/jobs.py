@@ -4,7 +4,7 @@ import json
 
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.loader import Loader
+from tigon.data.batching.loader import PrefetchLoader
 from tigon.data.datasets import open_data
 from tigon.data.readers.sources import find_sources
 from tigon.objectives.registry import objective_of
@@ -30,7 +30,7 @@ class Opened:
             () if config.reads_cache else config.dataset, config.dataset_dir, config.media_dir
         )
         self.data = open_data(config, sources, self.encoder, packs=objective_of(config).packs(config))
-        self.loader = Loader(self.encoder, start.model_config)
+        self.loader = PrefetchLoader(self.encoder, start.model_config)
 
     @property
     def entries(self):
@@ -42,4 +42,4 @@ class Opened:
 
     @property
     def said(self):
-        return "\n".join(self.data.notes + self.data.training.survey.lines())
+        return "\n".join(self.data.notes + self.data.training.stats.lines())

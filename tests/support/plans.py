@@ -4,11 +4,11 @@ from functools import cache
 from pathlib import Path
 
 from tigon.config.load import read_config
-from tigon.plan.cluster import imagined_cluster
+from tigon.plan.cluster import hypothetical_cluster
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolver, step_settings
-from tigon.plan.shapes import Load
+from tigon.plan.shapes import BatchShape
 from tigon.plan.what_if import answer
 from tigon.runtime.gpus import find_gpu
 
@@ -24,7 +24,9 @@ _USUAL = {
 
 def resolved_on_the_cpu(config, model_config, ranks, method=None):
     meta_model = MetaModel(model_config, step_settings(config, method or config.method, on_gpu=False))
-    return Resolver(config, meta_model, ranks, min(8, ranks), None).resolve(Lengths([Load.of(7, [8], [])]))
+    return Resolver(config, meta_model, ranks, min(8, ranks), None).resolve(
+        Lengths([BatchShape.of(7, [8], [])])
+    )
 
 
 def config_for(model, **keys):
@@ -36,7 +38,7 @@ def config_for(model, **keys):
 
 @cache
 def ask(model, gpus=1, gpu="h100", tokens=None, top=1, **keys):
-    return answer(config_for(model, **keys), imagined_cluster(find_gpu(gpu), gpus), top, tokens)
+    return answer(config_for(model, **keys), hypothetical_cluster(find_gpu(gpu), gpus), top, tokens)
 
 
 def best(model, gpus=1, **keys):

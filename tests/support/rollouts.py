@@ -17,8 +17,8 @@ from tigon.bench.mirror import replacing
 from tigon.checkpoint.hub import read_model_config
 from tigon.checkpoint.load import load_model
 from tigon.checkpoint.reader import Checkpoint
-from tigon.data.batching.prompts import Asked
-from tigon.data.formats.turns import Question
+from tigon.data.batching.prompts import PromptRecord
+from tigon.data.formats.turns import RewardInputs
 from tigon.engine.step import TrainingStep
 from tigon.generate.generator import Generator
 from tigon.generate.requests import GenerationParams
@@ -53,7 +53,7 @@ def prompt_chats(family, count=5, step=1):
 
 def prompt_records(chats, step=1):
     return [
-        Asked(step, n, Origin(Path("rows"), n), Question("", None, None), sample_of(c))
+        PromptRecord(step, n, Origin(Path("rows"), n), RewardInputs("", None, None), sample_of(c))
         for n, c in enumerate(chats)
     ]
 

@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, GPT2Config, GP
 
 import tigon
 from support.accelerated import accelerated, loss_and_gradients
-from support.adapted import BANKS, with_lora
+from support.adapted import EXPERT_TARGETS, with_lora
 from support.bounds import assert_matches, assert_tensors_match
 from support.chats import chat, image, mixed_chats
 from support.families import MULTIMODAL, build
@@ -81,7 +81,9 @@ def continued_prompt():
 
 
 def wrapped_router():
-    model = with_lora(build("qwen3_moe"), target_modules=[], target_parameters=["mlp.gate.weight", *BANKS])
+    model = with_lora(
+        build("qwen3_moe"), target_modules=[], target_parameters=["mlp.gate.weight", *EXPERT_TARGETS]
+    )
     reference = run_stock(model, chats := mixed_chats("qwen3_moe"))
     assert_matches(*loss_and_gradients(accelerated(model), padded(chats)), reference)
 

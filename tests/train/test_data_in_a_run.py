@@ -31,9 +31,9 @@ def run(tigon_train, tmp_path):
 
 
 def test_a_run_says_when_its_estimate_of_an_epoch_was_off(run, monkeypatch, capsys):
-    monkeypatch.setattr(windows, "WHOLE_ROWS", 2)
+    monkeypatch.setattr(windows, "IN_MEMORY_ROWS", 2)
     monkeypatch.setattr(windows, "CHECKED_ROWS", 4)
-    monkeypatch.setattr(windows.Large, "_estimate", lambda *_: 4)
+    monkeypatch.setattr(windows.WindowedEpochs, "_estimate", lambda *_: 4)
     run(CHATS * 2, max_steps=-1, num_train_epochs=1)
     output = " ".join(capsys.readouterr().out.split())
     assert "ended at epoch 0.500, not 1" in output and "About 8 max_steps" in output
@@ -105,7 +105,7 @@ def test_an_evaluation_dataset_alone_is_evaluated_at_the_end(run, tmp_path):
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_run_resumes_only_on_the_same_rows_however_many_they_are(run, monkeypatch, streaming):
-    monkeypatch.setattr(windows, "WHOLE_ROWS", 2)
+    monkeypatch.setattr(windows, "IN_MEMORY_ROWS", 2)
     monkeypatch.setattr(windows, "CHECKED_ROWS", 1)
     run(streaming=streaming)
     again = {"streaming": streaming, "max_steps": 3, "resume_from_checkpoint": True}

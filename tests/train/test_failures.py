@@ -29,7 +29,7 @@ from support.runs import (
 )
 from tigon.checkpoint import writer
 from tigon.checkpoint.writer import entry_of, write_files
-from tigon.data.batching.feed import Feed
+from tigon.data.batching.feed import DataFeed
 from tigon.errors import TigonError
 
 
@@ -252,8 +252,8 @@ def test_a_failure_of_the_data_saves_first(runs, monkeypatch):
                 raise raise_next.pop()
             yield loaded
 
-    raise_next, real_steps = [], Feed.steps
-    monkeypatch.setattr(Feed, "steps", steps)
+    raise_next, real_steps = [], DataFeed.steps
+    monkeypatch.setattr(DataFeed, "steps", steps)
     with pytest.raises(TigonError, match="a file is gone"):
         runs.train(during=break_the_feed, max_steps=5)
     assert saved_steps(runs.folder / "out") == [3]

@@ -14,7 +14,7 @@ from support.devices import ONE_GPU_PATH
 from support.runs import LORA, assert_same_tensors, saved_steps, tensors_in, trainer_state
 from tigon.engine import optimizer as optimizer_module
 from tigon.errors import TigonError
-from tigon.optim.cpu_offload import HostAdamW
+from tigon.optim.cpu_offload import OffloadedAdamW
 
 
 def edit_state(checkpoint, change):
@@ -87,8 +87,8 @@ def test_either_optimizer_resumes_from_the_others_checkpoint(runs, monkeypatch, 
     on_host = []
 
     def host_optimizer(*arguments, **options):
-        on_host.append(HostAdamW(*arguments, blocks=[], page=1024, **options))
-        on_host[-1].wait_for_update = lambda block=None: HostAdamW.wait_for_update(on_host[-1])
+        on_host.append(OffloadedAdamW(*arguments, blocks=[], page=1024, **options))
+        on_host[-1].wait_for_update = lambda block=None: OffloadedAdamW.wait_for_update(on_host[-1])
         return on_host[-1]
 
     with monkeypatch.context() as patch:

@@ -13,7 +13,7 @@ from tigon.bench.device import kernel_path_of
 from tigon.bench.options import Options
 from tigon.bench.results import OURS, Measurement
 from tigon.data.media.encoder import MediaEncoder, MediaLimits
-from tigon.data.media.images import decode_picture
+from tigon.data.media.images import decode_image
 from tigon.data.media.processor import Size, limited_sizes
 
 _ROUNDS = 15
@@ -35,7 +35,7 @@ def time_photo(folder: Path, photo: Path, rounds: int = _ROUNDS) -> dict[str, fl
         return processor([image], return_tensors="pt")
 
     methods: dict[str, Callable[[], object]] = {
-        _DECODING: lambda: decode_picture(photo),
+        _DECODING: lambda: decode_image(photo),
         "Tigon, full size": lambda: unlimited.encode([photo], []),
         "transformers, full size": lambda: processor([Image.open(photo)], return_tensors="pt"),
         "Tigon, limited": lambda: limited.encode([photo], []),

@@ -23,15 +23,15 @@ from tigon.bench.workloads import WARM_UP_STEPS, WORKLOADS, Case, Turn, Workload
 from tigon.config.load import read_config
 from tigon.config.step_settings import Lora
 from tigon.engine.step import TrainingStep
-from tigon.engine.step_queue import quick_collections
+from tigon.engine.step_queue import frozen_gc
 from tigon.errors import TigonError, is_out_of_memory
 from tigon.models import architectures
 from tigon.models.batch import PackedBatch, pack_samples
-from tigon.plan.cluster import GIB, Cluster, cluster_here
+from tigon.plan.cluster import GIB, Cluster, local_cluster
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolved, Resolver, step_settings
-from tigon.plan.shapes import Load
+from tigon.plan.shapes import BatchShape
 from tigon.runtime.timing import peak_memory_gib, release_memory, reset_peak_memory, time_calls
 
 # A GPU takes about a second to fall to the clock that its power limit allows.
@@ -105,7 +105,7 @@ def planned(case: Case, cluster: Cluster, **keys: object) -> Resolved:
     settings = replace(step_settings(config, config.method, on_gpu=True), deepstack_is_projector=True)
     model = model_config(workload.architecture)
     meta_model = MetaModel(model, settings)
-    lengths = Lengths(Load.of(*counts_of([sample], model)) for sample in workload.micro_batch)
+    lengths = Lengths(BatchShape.of(*counts_of([sample], model)) for sample in workload.micro_batch)
     return Resolver(config, meta_model, cluster.gpus, cluster.node, cluster).resolve(lengths)
 
 
@@ -119,7 +119,7 @@ def compare(case: Case, cluster: Cluster, device: torch.device) -> Figures:
     tried = {size: _measure(case, auto, size, device) for size in auto.batch.sizes}
     own, chosen = tried[as_defined.micro_batch_size], tried[auto.micro_batch_size]
     others = {f"micro-batch {size}": each.seconds for size, each in sorted(tried.items()) if each}
-    for level in ("mlp", "products") if "no GEMM" not in auto.choice.saving else ():
+    for level in ("mlp", "products") if "no GEMM" not in auto.choice.memory_summary else ():
         forced = planned(
             case, cluster, recompute=level, offload="none", micro_batch_size=auto.micro_batch_size
         )
@@ -131,7 +131,7 @@ def compare(case: Case, cluster: Cluster, device: torch.device) -> Figures:
         "measured_gib": own and own.peak_gib,
         "predicted_seconds": as_defined.choice.step_seconds,
         "measured_seconds": own and own.seconds,
-        "auto": f"micro-batch {auto.micro_batch_size}; {auto.choice.saving}",
+        "auto": f"micro-batch {auto.micro_batch_size}; {auto.choice.memory_summary}",
         "auto_micro_batch_size": auto.micro_batch_size,
         "auto_predicted": Measured(auto.choice.step_seconds, auto.choice.peak_bytes / GIB),
         "auto_measured": chosen,
@@ -165,7 +165,7 @@ def _time(step: TrainingStep, batches: Sequence[PackedBatch], device: torch.devi
         return time_calls([one] * steps, device)[0]
 
     reset_peak_memory(device)
-    with quick_collections():
+    with frozen_gc():
         first = run(WARM_UP_STEPS)[-1]
         seconds = run(max(_LEAST_STEPS, round(_LEAST_SECONDS / first)))
     return Measured(statistics.median(seconds), peak_memory_gib(device) or 0.0)
@@ -176,7 +176,7 @@ def run(names: Sequence[str], options: Options, device: torch.device) -> Iterato
     if unknown := [name for name in options.setting or () if name not in cases]:
         raise TigonError(f"Unknown setting {unknown[0]!r}. Choose from {', '.join(cases)}.")
     release_memory(device)
-    cluster = cluster_here(device, 1, 1)
+    cluster = local_cluster(device, 1, 1)
     assert cluster
     for fp8 in (False, True) if options.fp8 else (False,):
         for name in options.setting or cases:

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tigon.parallel.shards import Box
+from tigon.parallel.shards import Region
 from tigon.runtime import heartbeat
 
 BLOCK_BYTES = 2**16  # This is the largest page size in use.
@@ -38,7 +38,7 @@ class PartWriter:
         self.spans: dict[str, list[list[int]]] = defaultdict(list)  # These locate each file's fragments.
 
     def destinations(
-        self, name: str, descriptor: int, offset: int, box: Box, itemsize: int
+        self, name: str, descriptor: int, offset: int, box: Region, itemsize: int
     ) -> Iterator[Destination]:
         """Yields in order the destinations of a box of the tensor that starts at `offset` in a file."""
         if not (size := math.prod(box.shape) * itemsize):

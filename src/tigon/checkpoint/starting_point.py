@@ -36,7 +36,7 @@ from tigon.config.schema import TrainConfig
 from tigon.data.encoding import make_encoder
 from tigon.data.examples import RowEncoder
 from tigon.data.form import DataForm
-from tigon.data.templates.named_templates import LAYOUTS
+from tigon.data.templates.named_templates import NAMED_TEMPLATES
 from tigon.errors import TigonError
 from tigon.finetune.lora import CONFIG_FILE
 from tigon.models.families import spec_of
@@ -186,7 +186,7 @@ def _check_added_rows_train(config: TrainConfig, spec: ModelSpec, adapter: Path 
 
 def _adopt_template_eos(tokenizer: PreTrainedTokenizerBase, template: str | None) -> bool:
     """Makes the named template's end token the tokenizer's EOS, and returns whether that changed it."""
-    layout = LAYOUTS.get(template or "")
+    layout = NAMED_TEMPLATES.get(template or "")
     if (
         not layout
         or tokenizer.eos_token == layout.end_token

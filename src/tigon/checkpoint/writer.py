@@ -21,7 +21,7 @@ from torch import Tensor
 from tigon.checkpoint.parallel_write import Destination, PartWriter, merge_fragments, write_at
 from tigon.errors import TigonError
 from tigon.optim.master_weights import SplitMaster
-from tigon.parallel.shards import Box, Shard
+from tigon.parallel.shards import Region, Shard
 from tigon.runtime import heartbeat
 from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 
@@ -48,7 +48,7 @@ class TensorEntry:
     # This returns the values in order, on any device and in any layout and dtype.
     parts: Callable[[], Sequence[Part]]
     trains: bool = False  # If true, the parts alias memory that the optimizer updates.
-    box: Box | None = None  # This is the region that the parts fill, if not the whole tensor.
+    box: Region | None = None  # This is the region that the parts fill, if not the whole tensor.
     is_local: bool | None = None  # This rank writes the parts if true. By default rank 0 does.
 
     @property
@@ -69,7 +69,7 @@ def entry_of_shard(piece: Shard, dtype: torch.dtype, parts: Sequence[Part] | Non
     """Returns the entry that writes a rank's shard, or that writes `parts` in the shard's position."""
     held = [] if piece.values is None else parts or [piece.values]
     return TensorEntry(
-        piece.shape, dtype, lambda: held, piece.trains, piece.box, piece.is_original and bool(held)
+        piece.shape, dtype, lambda: held, piece.trains, piece.box, piece.is_primary and bool(held)
     )
 
 
@@ -155,7 +155,7 @@ def write_parts(
             for name, entry in entries.items():
                 if entry.trains == trains and (is_rank0 if entry.is_local is None else entry.is_local):
                     place = file_name, descriptors[file_name], offsets[file_name][name]
-                    box = entry.box or Box.whole(entry.shape)
+                    box = entry.box or Region.whole(entry.shape)
                     buffer = _write_entry(
                         name, entry, writer.destinations(*place, box, entry.dtype.itemsize), buffer
                     )

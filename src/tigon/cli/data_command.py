@@ -17,12 +17,12 @@ from rich.text import Text
 
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
-from tigon.data.corpus import Reading, Row
+from tigon.data.corpus import EncodedRow, LazyRow
 from tigon.data.datasets import check_splits
 from tigon.data.examples import Example, RowEncoder
 from tigon.data.readers.sources import Source
 from tigon.data.splits import open_splits, read_evaluation, source_notes
-from tigon.data.survey import Survey, describe, read_all
+from tigon.data.stats import DataStats, describe, read_all
 from tigon.errors import TigonError
 from tigon.generate.setup import checked_prompts, start_rewards
 from tigon.objectives.registry import objective_of
@@ -61,23 +61,23 @@ class DataCommand:
         most = _MOCK_ROWS if config.is_mock else None
         if most:
             self.console.print(f"Mock samples all have one shape, so at most {most} are read.")
-        surveys = [
+        split_stats = [
             self._report_split(name, islice(split.rows(), most), encoder) for name, split in splits.items()
         ]
-        for survey in surveys:
-            survey.require_enough(config.max_bad_share, names_them=False)
+        for stats in split_stats:
+            stats.require_usable_rows(config.max_bad_share, names_them=False)
         training = check_splits(config, splits["train"], evaluation, packs=objective_of(config).packs(config))
         if config.generates:
             _, prompts = checked_prompts(config, sources, encoder, training, evaluation)
             start_rewards(config, *prompts).close()
 
-    def _report_split(self, split: str, rows: Iterable[Row], encoder: RowEncoder) -> Survey:
-        survey, shown = Survey(), Counter[str]()
+    def _report_split(self, split: str, rows: Iterable[LazyRow], encoder: RowEncoder) -> DataStats:
+        stats, shown = DataStats(), Counter[str]()
         sizes = {
             name: array("I") for name in ("tokens a sample", "labelled tokens", "tokens an image or frame")
         }
         checked = (partial(self._read, row, encoder) for row in rows)
-        for reading in map(survey.add, read_all(checked, self.config.preprocessing_num_workers or 1)):
+        for reading in map(stats.add, read_all(checked, self.config.preprocessing_num_workers or 1)):
             if reading.fault:
                 self.console.print(f"skipped {describe(reading)}")
             for example in chain.from_iterable(reading.items):
@@ -96,12 +96,12 @@ class DataCommand:
                 self._display(reading, encoder, f"{split}-{shown.total()}")
         self.console.print(Text(f"\n{split}", "bold"))
         for line in chain(
-            survey.counts(), (_percentiles(name, values) for name, values in sizes.items() if values)
+            stats.counts(), (_percentiles(name, values) for name, values in sizes.items() if values)
         ):
             self.console.print(f"  {line}")
-        return survey
+        return stats
 
-    def _read(self, row: Row, encoder: RowEncoder) -> Reading:
+    def _read(self, row: LazyRow, encoder: RowEncoder) -> EncodedRow:
         reading = row()
         try:
             for example in chain.from_iterable(reading.items) if self.decode or self.as_json else ():
@@ -111,7 +111,7 @@ class DataCommand:
             return reading._replace(items=(), fault=str(error))
         return reading
 
-    def _display(self, reading: Reading, encoder: RowEncoder, name: str) -> None:
+    def _display(self, reading: EncodedRow, encoder: RowEncoder, name: str) -> None:
         for example in reading.items[0]:
             question = example.question
             role = (

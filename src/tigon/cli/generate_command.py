@@ -17,14 +17,14 @@ from tigon.checkpoint.quantize import load_base, require_fused
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
 from tigon.config.step_settings import Lora
-from tigon.data.batching.windows import Arrangement, Whole
-from tigon.data.corpus import Reading, Row
+from tigon.data.batching.windows import InMemoryEpochs, SampleOrder
+from tigon.data.corpus import EncodedRow, LazyRow
 from tigon.data.form import DataForm
 from tigon.data.formats.turns import IMAGE_MARKER, VIDEO_MARKER
 from tigon.data.readers.sources import Source, sources_of
 from tigon.data.splits import open_splits
 from tigon.errors import TigonError, is_out_of_memory
-from tigon.finetune.lora import load_adapters, quantizing
+from tigon.finetune.lora import load_adapters, quantization_of
 from tigon.generate.decoder import Decoder
 from tigon.generate.generator import NOT_FINITE, Generator
 from tigon.generate.prediction import Prediction, Record, as_lines
@@ -44,7 +44,7 @@ class GenerateCommand:
 
     def __init__(self, config: TrainConfig, output: Path | None, say: Callable[[str], None]) -> None:
         check_precision(config)
-        if config.narrow_format:
+        if config.gemm_format:
             say("FP8 is for training, so this runs in bf16.")
         self._start = start = StartingPoint(config, objective_of(config).data_form)
         config = start.config
@@ -67,8 +67,8 @@ class GenerateCommand:
         }
         items = self._encoder.encode(row, Source("--prompt", (), None, (Path(),)))
         self._encoder.sample(items[0][0])  # A damaged file is an error here, not a row to skip.
-        data = Whole(
-            [lambda: Reading("--prompt", Origin(Path("--prompt"), 1), items)], Arrangement(None, None)
+        data = InMemoryEpochs(
+            [lambda: EncodedRow("--prompt", Origin(Path("--prompt"), 1), items)], SampleOrder(None, None)
         )
         self._run(data, None, lambda records: print(*(record["predict"] for record in records), sep="\n\n"))
 
@@ -78,11 +78,11 @@ class GenerateCommand:
         Without a `reward_function`, rows that have answers are scored by exact match.
         """
         config = self._config
-        rows: list[Row] = list(open_splits(config, sources_of(config), self._encoder)["train"].rows())
-        data = Whole(rows, Arrangement(None, None, config.preprocessing_num_workers or 1))
-        for line in data.survey.lines():
+        rows: list[LazyRow] = list(open_splits(config, sources_of(config), self._encoder)["train"].rows())
+        data = InMemoryEpochs(rows, SampleOrder(None, None, config.preprocessing_num_workers or 1))
+        for line in data.stats.lines():
             self._say(line)
-        data.survey.require_enough(config.max_bad_share, names_them=False)
+        data.stats.require_usable_rows(config.max_bad_share, names_them=False)
         questions = (entry.item[0].question for unit in data.checked for entry in unit)
         scores = bool(config.reward_function) or any(
             each and each.ground_truth is not None for each in questions
@@ -101,7 +101,7 @@ class GenerateCommand:
             require_rewards([metrics])
 
     def _run(
-        self, data: Whole, rewards: RewardRunner | None, show: Callable[[Sequence[Record]], None]
+        self, data: InMemoryEpochs, rewards: RewardRunner | None, show: Callable[[Sequence[Record]], None]
     ) -> dict[str, float]:
         config, start, encoder = self._config, self._start, self._encoder
         stops = stop_tokens(start.folder, start.model_config, encoder)
@@ -150,7 +150,7 @@ class GenerateCommand:
                 config.model_name_or_path, names, config.output_dir, config.allow_other_base
             )
             source, adapter = merged(source, model_config, stack.adapters[:-1]), find_adapter(names[-1])
-        bits, unquantized = quantizing(Lora(start=adapter, base_bits=config.quantization_bit))
+        bits, unquantized = quantization_of(Lora(start=adapter, base_bits=config.quantization_bit))
         model: Any = load_base(source, model_config, device, bits, unquantized)
         if adapter:
             load_adapters(model, adapter, trainable=False)

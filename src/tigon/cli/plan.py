@@ -78,7 +78,7 @@ def plan(
 def _cluster(name: str | None, gpus: int | None, per_node: int | None) -> "Cluster":
     import torch
 
-    from tigon.plan.cluster import gpu_here, imagined_cluster
+    from tigon.plan.cluster import hypothetical_cluster, local_gpu
     from tigon.runtime.gpus import find_gpu, known_gpus
 
     if not name and not torch.cuda.is_available():
@@ -86,4 +86,6 @@ def _cluster(name: str | None, gpus: int | None, per_node: int | None) -> "Clust
     gpus = gpus or (1 if name else torch.cuda.device_count())
     if per_node and gpus % per_node:
         raise TigonError(f"--per-node {per_node} must divide --gpus {gpus}.")
-    return imagined_cluster(find_gpu(name) if name else gpu_here(torch.device("cuda", 0)), gpus, per_node)
+    return hypothetical_cluster(
+        find_gpu(name) if name else local_gpu(torch.device("cuda", 0)), gpus, per_node
+    )

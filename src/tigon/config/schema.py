@@ -131,10 +131,10 @@ class TrainConfig(
         """The precision in which the weights and the optimizer state are stored."""
         if self.pure_bf16:
             return "pure_bf16"
-        return "bf16" if self.bf16 or self.narrow_format or self.precision == "bf16" else "fp32"
+        return "bf16" if self.bf16 or self.gemm_format or self.precision == "bf16" else "fp32"
 
     @property
-    def narrow_format(self) -> Literal["fp8", "mxfp8"] | None:
+    def gemm_format(self) -> Literal["fp8", "mxfp8"] | None:
         """The GEMMs' number format, if it has fewer bits than the weights."""
         return (
             "mxfp8" if self.precision == "mxfp8" else "fp8" if self.fp8 or self.precision == "fp8" else None

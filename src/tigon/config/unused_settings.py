@@ -59,7 +59,7 @@ _REAL_DATA_KEYS = (
 _FREEZE_KEYS = ("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules")
 
 
-def idle_settings(
+def find_unused_settings(
     config: TrainConfig, *, multimodal: bool, has_experts: bool, on_gpu: bool
 ) -> dict[str, str]:
     """Returns the keys that the user set but that this run does not use, each with the reason."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tigon.data.examples import Item, RowEncoder
+from tigon.data.examples import ExampleGroup, RowEncoder
 from tigon.data.readers.rows import open_rows, stream_rows
 from tigon.data.readers.sources import Source
 from tigon.errors import TigonError
@@ -20,42 +20,42 @@ MixStrategy = Literal["concat", "interleave_under", "interleave_over"]
 _DRAWS = 1000  # The datasets library draws this many turns at a time.
 
 
-class Reading(NamedTuple):
+class EncodedRow(NamedTuple):
     """The examples that one row gave, or else the reason why it gave none."""
 
     source: str
     origin: Origin
-    items: Sequence[Item] = ()
+    items: Sequence[ExampleGroup] = ()
     fault: str = ""
     is_held_out: bool = False  # It is also an evaluation row, and so gives no items.
 
 
 # Reads one row, which takes a while and may be done on any thread, any number of times.
-Row = Callable[[], Reading]
+LazyRow = Callable[[], EncodedRow]
 
 
 @dataclass(frozen=True, slots=True)
 class StreamedRow:
     """A row of a stream, which is encoded when it is called."""
 
-    read: Row
+    read: LazyRow
     stored: object  # The row as its file holds it.
 
-    def __call__(self) -> Reading:
+    def __call__(self) -> EncodedRow:
         return self.read()
 
 
-class Corpus(Protocol):
+class IndexedDataset(Protocol):
     """A dataset whose rows can be read in any order."""
 
     def __len__(self) -> int: ...
-    def read(self, index: int) -> Reading: ...
+    def read(self, index: int) -> EncodedRow: ...
     def sizes(self) -> NDArray[np.int64]:
         """Estimates each row's size, without reading any."""
 
 
 @dataclass(frozen=True)
-class Mixing:
+class MixSettings:
     """The settings by which several datasets are combined."""
 
     strategy: MixStrategy = "concat"
@@ -74,18 +74,18 @@ class Mixing:
             yield np.arange(_DRAWS * sources) % sources
 
 
-def attempt(source: str, origin: Origin, encode: Callable[[], Sequence[Item]]) -> Reading:
+def try_encode(source: str, origin: Origin, encode: Callable[[], Sequence[ExampleGroup]]) -> EncodedRow:
     """Encodes a row, and turns bad input into a result that names the cause."""
     try:
-        return Reading(source, origin, encode())
+        return EncodedRow(source, origin, encode())
     except (TigonError, OSError) as error:
-        return Reading(source, origin, fault=str(error))
+        return EncodedRow(source, origin, fault=str(error))
 
 
-class Datasets:
+class MixedDatasets:
     """Several datasets, concatenated or interleaved, with random access to their rows."""
 
-    def __init__(self, sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> None:
+    def __init__(self, sources: Sequence[Source], encoder: RowEncoder, mixing: MixSettings) -> None:
         self._sources, self._encoder = sources, encoder
         self._rows = [open_rows(source, _column_names(source, encoder)) for source in sources]
         picks = [_picked(len(rows), source, mixing) for rows, source in zip(self._rows, sources, strict=True)]
@@ -106,11 +106,11 @@ class Datasets:
         owner = self._owners[index]
         return self._sources[owner], self._rows[owner][int(self._places[index])][1]
 
-    def read(self, index: int) -> Reading:
+    def read(self, index: int) -> EncodedRow:
         source, rows = self._sources[self._owners[index]], self._rows[self._owners[index]]
         origin = rows.origin(int(self._places[index]))
         own = source.for_file(origin.file)
-        return attempt(source.name, origin, lambda: self._encoder.encode(self.row(index)[1], own))
+        return try_encode(source.name, origin, lambda: self._encoder.encode(self.row(index)[1], own))
 
     def sizes(self) -> NDArray[np.int64]:
         return self._in_mixed_order([rows.sizes() for rows in self._rows])
@@ -132,23 +132,23 @@ class Datasets:
 class Subset:
     """Some rows of a dataset, in a given order."""
 
-    corpus: Corpus
+    corpus: IndexedDataset
     indices: NDArray[np.int64]
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def read(self, index: int) -> Reading:
+    def read(self, index: int) -> EncodedRow:
         return self.corpus.read(int(self.indices[index]))
 
     def sizes(self) -> NDArray[np.int64]:
         return self.corpus.sizes()[self.indices]
 
 
-def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> Iterator[StreamedRow]:
+def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: MixSettings) -> Iterator[StreamedRow]:
     """Reads the datasets once, front to back."""
 
-    def encode(row: object, source: Source) -> Sequence[Item]:
+    def encode(row: object, source: Source) -> Sequence[ExampleGroup]:
         if isinstance(row, TigonError):
             raise row
         return encoder.encode(row, source)
@@ -158,7 +158,9 @@ def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: Mixing) -> It
             raise TigonError(f"dataset {source.name!r} has num_samples, which needs streaming: false.")
         for origin, row in islice(stream_rows(source, _column_names(source, encoder)), mixing.max_samples):
             heartbeat.beat()  # A resumed run passes over rows without encoding them.
-            read = partial(attempt, source.name, origin, partial(encode, row, source.for_file(origin.file)))
+            read = partial(
+                try_encode, source.name, origin, partial(encode, row, source.for_file(origin.file))
+            )
             yield StreamedRow(read, None if isinstance(row, TigonError) else row)
 
     streams = [rows_of(source) for source in sources]
@@ -185,7 +187,7 @@ def _column_names(source: Source, encoder: RowEncoder) -> list[str]:
     ]
 
 
-def _picked(count: int, source: Source, mixing: Mixing) -> NDArray[np.uint32]:
+def _picked(count: int, source: Source, mixing: MixSettings) -> NDArray[np.uint32]:
     if not count:
         raise TigonError(f"dataset {source.name!r} has no rows.")
     if not source.num_samples:
@@ -196,7 +198,7 @@ def _picked(count: int, source: Source, mixing: Mixing) -> NDArray[np.uint32]:
     return topped[: mixing.max_samples].astype(np.uint32)
 
 
-def _interleaved(sizes: Sequence[int], mixing: Mixing) -> NDArray[np.int64]:
+def _interleaved(sizes: Sequence[int], mixing: MixSettings) -> NDArray[np.int64]:
     """Returns the turns up to the one that exhausts the first dataset, or the last."""
     if not mixing.probabilities:  # The last round is finished, as in the datasets library.
         return np.tile(np.arange(len(sizes)), (min if mixing.strategy == "interleave_under" else max)(sizes))

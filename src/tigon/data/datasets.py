@@ -6,25 +6,25 @@ from functools import partial
 from pathlib import Path
 
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.windows import Arrangement, Epochs, Streamed, Whole, epochs_of
+from tigon.data.batching.windows import EpochSource, InMemoryEpochs, SampleOrder, StreamedEpochs, epochs_of
 from tigon.data.cache_provenance import made_from
-from tigon.data.corpus import Reading
+from tigon.data.corpus import EncodedRow
 from tigon.data.examples import Example, RowEncoder
 from tigon.data.fingerprint import fingerprint_cache, fingerprint_files, fingerprint_media
 from tigon.data.form import DataForm
 from tigon.data.readers.sources import Source
 from tigon.data.splits import Split, open_splits, read_evaluation, source_notes
-from tigon.data.survey import Survey, read_all
+from tigon.data.stats import DataStats, read_all
 from tigon.errors import TigonError
 from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 
 
 @dataclass(frozen=True)
-class Data:
+class TrainingData:
     """A run's training and evaluation data, with notes for its summary."""
 
-    training: Epochs
-    evaluation: Whole | None
+    training: EpochSource
+    evaluation: InMemoryEpochs | None
     notes: list[str]
     fingerprint: dict[str, str]  # A resumed run must have the same one.
 
@@ -36,7 +36,7 @@ def open_data(
     host_group: HostGroup = SINGLE_PROCESS,
     *,
     packs: bool,
-) -> Data:
+) -> TrainingData:
     """Writes the token cache if one is asked for and missing, and then opens and checks the data."""
     if host_group.run_on_rank0(lambda: config.reads_cache):
         notes = [f"read from {config.tokenized_path}"]
@@ -48,41 +48,43 @@ def open_data(
             )
     evaluation, train = read_evaluation(config, open_splits(config, sources, encoder))
     training = check_splits(config, train, evaluation, packs=packs)
-    examples = [example for unit in training.checked for entry in unit for example in entry.item]
+    examples = [example for batch_item in training.checked for entry in batch_item for example in entry.item]
     if (
         encoder.form is DataForm.DOCUMENT
         and config.reads_cache
         and not all(e.weights[1:].all() for e in examples)
     ):
         notes.append("the cache masks some tokens, as for sft, and they stay masked although stage is pt")
-    if not isinstance(training, Whole):
+    if not isinstance(training, InMemoryEpochs):
         among = (
             "the stream's first" if train.corpus is None else f"{len(train.corpus):,} rows, of which a random"
         )
-        notes.append(f"{among} {training.survey.rows:,} are counted here; the others are read as they come")
+        notes.append(f"{among} {training.stats.rows:,} are counted here; the others are read as they come")
     fingerprint = (
         {} if config.is_mock else host_group.run_on_rank0(partial(_fingerprint, config, sources, examples))
     )
-    return Data(training, evaluation, notes, fingerprint)
+    return TrainingData(training, evaluation, notes, fingerprint)
 
 
-def check_splits(config: TrainConfig, train: Split, evaluation: Whole | None, *, packs: bool) -> Epochs:
+def check_splits(
+    config: TrainConfig, train: Split, evaluation: InMemoryEpochs | None, *, packs: bool
+) -> EpochSource:
     """Reads as many training rows as a run does before its first step, and refuses what a run would."""
     workers = config.preprocessing_num_workers or 1
-    arrangement = Arrangement(config.cutoff_len if packs else None, config.shuffle_seed, workers)
-    training: Epochs
+    sample_order = SampleOrder(config.cutoff_len if packs else None, config.shuffle_seed, workers)
+    training: EpochSource
     if train.open_stream:
-        training = Streamed(train.open_stream, arrangement, config.buffer_size)
+        training = StreamedEpochs(train.open_stream, sample_order, config.buffer_size)
     else:
         assert train.corpus is not None
-        training = epochs_of(train.corpus, arrangement)
-    if config.streaming and config.val_size and not training.survey.rows:
+        training = epochs_of(train.corpus, sample_order)
+    if config.streaming and config.val_size and not training.stats.rows:
         raise TigonError(
             f"val_size: {config.val_size:g} leaves none of the stream's rows to train on. Lower it."
         )
-    training.survey.require_enough(config.max_bad_share)
+    training.stats.require_usable_rows(config.max_bad_share)
     if evaluation:
-        evaluation.survey.require_enough(config.max_bad_share)
+        evaluation.stats.require_usable_rows(config.max_bad_share)
     elif config.do_eval or config.eval_strategy != "no":
         asked = "do_eval: true" if config.eval_strategy == "no" else f"eval_strategy: {config.eval_strategy}"
         advice = (
@@ -95,9 +97,11 @@ def check_splits(config: TrainConfig, train: Split, evaluation: Whole | None, *,
     return training
 
 
-def _check_frozen_parts(config: TrainConfig, training: Epochs) -> None:
-    has_media = any(example.frames for unit in training.checked for entry in unit for example in entry.item)
-    if config.freeze_language_model and not has_media and isinstance(training, Whole):
+def _check_frozen_parts(config: TrainConfig, training: EpochSource) -> None:
+    has_media = any(
+        example.frames for batch_item in training.checked for entry in batch_item for example in entry.item
+    )
+    if config.freeze_language_model and not has_media and isinstance(training, InMemoryEpochs):
         raise TigonError(
             "freeze_language_model is true and no sample has an image, so nothing would be trained. "
             "Set it to false, or add a dataset with images."
@@ -130,13 +134,13 @@ def _write_cache(
 
     record = made_from(config, encoder)
     splits = splits | {"train": read_evaluation(config, splits)[1]}
-    surveys = {name: Survey() for name in splits}
+    split_stats = {name: DataStats() for name in splits}
 
-    def checked(name: str) -> Iterator[Reading]:
+    def checked(name: str) -> Iterator[EncodedRow]:
         yield from map(
-            surveys[name].add, read_all(splits[name].rows(), config.preprocessing_num_workers or 1)
+            split_stats[name].add, read_all(splits[name].rows(), config.preprocessing_num_workers or 1)
         )
-        surveys[name].require_enough(config.max_bad_share)
+        split_stats[name].require_usable_rows(config.max_bad_share)
 
     write_cache(folder, {name: checked(name) for name in splits}, encoder, record)
-    return [*(line for survey in surveys.values() for line in survey.lines()), f"written to {folder}"]
+    return [*(line for stats in split_stats.values() for line in stats.lines()), f"written to {folder}"]

@@ -9,7 +9,7 @@ from tigon.data.examples import MediaTokens, RowEncoder
 from tigon.data.form import DataForm
 from tigon.data.formats.columns import ColumnSettings
 from tigon.data.media.encoder import MediaEncoder, MediaLimits
-from tigon.data.mock import MockEncoder, Noise, mock_shape
+from tigon.data.mock import MockEncoder, MockMediaEncoder, mock_shape
 from tigon.data.templates.template import TemplateOptions, make_template
 from tigon.data.templates.truncation import Truncation
 from tigon.models.families import spec_of
@@ -30,7 +30,11 @@ def make_encoder(
     shape = mock_shape(model_config, config.cutoff_len, config.image_max_pixels) if config.is_mock else None
     if spec_of(model_config).multimodal:
         limits = MediaLimits(**{name: getattr(config, name) for name in vars(MediaLimits())})
-        media = Noise(model_config, limits, shape) if shape else MediaEncoder(folder, model_config, limits)
+        media = (
+            MockMediaEncoder(model_config, limits, shape)
+            if shape
+            else MediaEncoder(folder, model_config, limits)
+        )
         tokens = MediaTokens(*(getattr(model_config, name) for name in _MEDIA_TOKEN_IDS))
     options = _template_options(config, form)
     # Mock samples are drawn as ids, and their tokenizer is empty.

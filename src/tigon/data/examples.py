@@ -24,7 +24,7 @@ from tigon.data.formats.chats import (
     without_reply,
 )
 from tigon.data.formats.columns import ColumnSettings
-from tigon.data.formats.turns import Question
+from tigon.data.formats.turns import RewardInputs
 from tigon.data.media.encoder import ImageSource, MediaEncoder, VideoSource
 from tigon.data.readers.sources import Source
 from tigon.data.templates.template import Encoded, Template
@@ -58,7 +58,7 @@ class Example:
     shortened: bool = False
     boxes: Sequence[Box] = ()  # `tigon data` draws these.
     has_turned_boxes: bool = False
-    question: Question | None = None  # A prompt that is to be completed has this.
+    question: RewardInputs | None = None  # A prompt that is to be completed has this.
     metadata: tuple[str, ...] = ()  # The row's filled keys that were not read.
 
     @property
@@ -67,7 +67,7 @@ class Example:
 
 
 # The examples that stay together: a single one, a preference pair, or a row that was stored packed.
-Item = tuple[Example, ...]
+ExampleGroup = tuple[Example, ...]
 
 
 def compact(weights: NDArray[np.float32]) -> NDArray[np.float32] | NDArray[np.bool_]:
@@ -104,7 +104,7 @@ class RowEncoder:
     media_tokens: MediaTokens | None = None
     column_settings: ColumnSettings = field(default_factory=ColumnSettings)
 
-    def encode(self, row: object, source: Source) -> list[Item]:
+    def encode(self, row: object, source: Source) -> list[ExampleGroup]:
         accounting = Accounting(self.column_settings, source.media_folders)
         if self.form is DataForm.DOCUMENT:
             items = self._document(row, source, accounting)
@@ -116,7 +116,7 @@ class RowEncoder:
             return [tuple(replace(example, metadata=metadata) for example in item) for item in items]
         return items
 
-    def _chats(self, row: object, source: Source, accounting: Accounting) -> list[Item]:
+    def _chats(self, row: object, source: Source, accounting: Accounting) -> list[ExampleGroup]:
         chats = (
             parse_pair(row, source.row_format, accounting)
             if self.form is DataForm.PAIR
@@ -180,7 +180,7 @@ class RowEncoder:
                 whole.weights[start:end] *= chat.turns[index].weight
         return whole
 
-    def _document(self, row: object, source: Source, accounting: Accounting) -> list[Item]:
+    def _document(self, row: object, source: Source, accounting: Accounting) -> list[ExampleGroup]:
         document, cutoff_len = parse_document(row, source.row_format, accounting), self.truncation.cutoff_len
         if not (document.images or document.videos):
             pieces = split_document(self._checked(self.template.encode_document(document.text)), cutoff_len)

@@ -10,21 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from tigon.data.corpus import Corpus, Reading, Row, Subset
+from tigon.data.corpus import EncodedRow, IndexedDataset, LazyRow, Subset
 from tigon.data.fingerprint import media_files
 from tigon.errors import TigonError
 
 
 def hold_out(
-    corpus: Corpus, size: float, seed: int, copies: NDArray[np.uint64] | None = None
-) -> tuple[Corpus, Corpus]:
+    dataset: IndexedDataset, size: float, seed: int, copies: NDArray[np.uint64] | None = None
+) -> tuple[IndexedDataset, IndexedDataset]:
     """The rows to train on and to evaluate on. Where no row is repeated, they are LLaMA-Factory's.
 
     Rows with the same value in `copies` go to the same side, and one of them is evaluated.
     """
-    order = np.random.default_rng(seed).permutation(len(corpus))
+    order = np.random.default_rng(seed).permutation(len(dataset))
     if copies is None:
-        copies = np.arange(len(corpus), dtype=np.uint64)
+        copies = np.arange(len(dataset), dtype=np.uint64)
     # Only a row's first copy can be drawn. Otherwise a small dataset that is repeated often would have a
     # copy of every row drawn, and none left to train on.
     distinct = order[np.isin(order, np.unique(copies, return_index=True)[1])]
@@ -32,11 +32,11 @@ def hold_out(
     evaluated = distinct[:count]
     is_held = np.isin(copies[order], copies[evaluated])
     if is_held.all():
-        repeats = ", counting their copies" * (count < len(corpus))
+        repeats = ", counting their copies" * (count < len(dataset))
         raise TigonError(
-            f"val_size: {size:g} leaves none of the {len(corpus):,} rows to train on{repeats}. Lower it."
+            f"val_size: {size:g} leaves none of the {len(dataset):,} rows to train on{repeats}. Lower it."
         )
-    return Subset(corpus, order[~is_held]), Subset(corpus, evaluated)
+    return Subset(dataset, order[~is_held]), Subset(dataset, evaluated)
 
 
 class EvaluationRows:
@@ -45,49 +45,49 @@ class EvaluationRows:
     def __init__(self) -> None:
         self._media_by_tokens: dict[bytes, set[bytes]] = {}
 
-    def recording(self, rows: Iterable[Row]) -> list[Row]:
+    def recording(self, rows: Iterable[LazyRow]) -> list[LazyRow]:
         """Wraps the rows so that each becomes known as it is read."""
         return [partial(self._record, row) for row in rows]
 
-    def unless_known(self, row: Row) -> Reading:
+    def unless_known(self, row: LazyRow) -> EncodedRow:
         """Reads a training row, and gives no samples if it is an evaluation row."""
-        reading = row()
-        media = self._media_by_tokens.get(_tokens_digest(reading))
-        if media and _media_digest(reading) in media:
-            return reading._replace(items=(), is_held_out=True)
-        return reading
+        encoded = row()
+        media = self._media_by_tokens.get(_tokens_digest(encoded))
+        if media and _media_digest(encoded) in media:
+            return encoded._replace(items=(), is_held_out=True)
+        return encoded
 
-    def _record(self, row: Row) -> Reading:
-        if (reading := row()).items:
-            self._media_by_tokens.setdefault(_tokens_digest(reading), set()).add(_media_digest(reading))
-        return reading
+    def _record(self, row: LazyRow) -> EncodedRow:
+        if (encoded := row()).items:
+            self._media_by_tokens.setdefault(_tokens_digest(encoded), set()).add(_media_digest(encoded))
+        return encoded
 
 
 @dataclass(frozen=True)
 class WithoutEvaluationRows:
     """A dataset whose copies of evaluation rows give no examples."""
 
-    corpus: Corpus
+    dataset: IndexedDataset
     evaluation: EvaluationRows
 
     def __len__(self) -> int:
-        return len(self.corpus)
+        return len(self.dataset)
 
-    def read(self, index: int) -> Reading:
-        return self.evaluation.unless_known(partial(self.corpus.read, index))
+    def read(self, index: int) -> EncodedRow:
+        return self.evaluation.unless_known(partial(self.dataset.read, index))
 
     def sizes(self) -> NDArray[np.int64]:
-        return self.corpus.sizes()
+        return self.dataset.sizes()
 
 
-def _tokens_digest(reading: Reading) -> bytes:
-    return xxh3_128(b"".join(example.ids.tobytes() for item in reading.items for example in item)).digest()
+def _tokens_digest(encoded: EncodedRow) -> bytes:
+    return xxh3_128(b"".join(example.ids.tobytes() for item in encoded.items for example in item)).digest()
 
 
-def _media_digest(reading: Reading) -> bytes:
+def _media_digest(encoded: EncodedRow) -> bytes:
     """A file is known by its path, with links resolved, and media within a row by its bytes."""
     digest = xxh3_128()
-    for example in (example for item in reading.items for example in item):
+    for example in (example for item in encoded.items for example in item):
         for file in media_files(example):
             digest.update(bytes(file.resolve()) if isinstance(file, Path) else file)
     return digest.digest()

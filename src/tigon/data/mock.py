@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 
 from tigon.config.mock_data import MOCK
-from tigon.data.corpus import Reading
+from tigon.data.corpus import EncodedRow
 from tigon.data.examples import Example, RowEncoder
 from tigon.data.media.encoder import ImageSource, MediaEncoder, MediaLimits
-from tigon.data.media.images import Picture
+from tigon.data.media.images import RgbImage
 from tigon.data.media.processor import Processor
 from tigon.errors import TigonError
 from tigon.models.batch import PixelScale
@@ -49,7 +49,7 @@ def mock_shape(model_config: PreTrainedConfig, cutoff_len: int, image_max_pixels
     return MockShape(cutoff_len, cutoff_len - count * (side**2 + _MARKERS), ((side * merge) ** 2,) * count)
 
 
-class Noise(MediaEncoder):
+class MockMediaEncoder(MediaEncoder):
     """Draws each image from its name, where a real one would be decoded and resized."""
 
     def __init__(self, model_config: PreTrainedConfig, limits: MediaLimits, shape: MockShape) -> None:
@@ -60,9 +60,9 @@ class Noise(MediaEncoder):
         self._images = Processor(*sizes, self._side**2, self._side**2, _SCALE)
         self.frames = tuple(patches // vision.spatial_merge_size**2 for patches in shape.image_patches)
 
-    def _image(self, source: ImageSource) -> Picture:
+    def _image(self, source: ImageSource) -> RgbImage:
         generator = np.random.default_rng(zlib.crc32(str(source).encode()))
-        return Picture(torch.from_numpy(generator.integers(2**24, size=(self._side,) * 2, dtype=np.int32)))
+        return RgbImage(torch.from_numpy(generator.integers(2**24, size=(self._side,) * 2, dtype=np.int32)))
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class MockEncoder(RowEncoder):
         return "".join(f"<{token}>" for token in ids)
 
 
-class MockCorpus:
+class MockDataset:
     """A dataset of random samples.
 
     Each depends on the seed and its index alone, so all ranks and a resumed run agree on it.
@@ -82,7 +82,7 @@ class MockCorpus:
 
     def __init__(self, encoder: RowEncoder, seed: int, size: int = SAMPLES) -> None:
         self._seed, self._size, self._length = seed, size, encoder.truncation.cutoff_len
-        self._frames = encoder.media.frames if isinstance(encoder.media, Noise) else ()
+        self._frames = encoder.media.frames if isinstance(encoder.media, MockMediaEncoder) else ()
         self._words = np.delete(
             np.arange(encoder.vocabulary_size, dtype=np.int32), encoder.media_tokens or []
         )
@@ -96,12 +96,12 @@ class MockCorpus:
     def __len__(self) -> int:
         return self._size
 
-    def read(self, index: int) -> Reading:
+    def read(self, index: int) -> EncodedRow:
         generator = np.random.default_rng([self._seed, index])
         text = generator.choice(self._words, self._length - len(self._opening))
         images = tuple(Path(MOCK, f"{self._seed}-{index}-{number}") for number in range(len(self._frames)))
         example = Example(np.concatenate([self._opening, text]), self._weights, images, frames=self._frames)
-        return Reading(MOCK, Origin(Path(MOCK), index + 1), [(example,)])
+        return EncodedRow(MOCK, Origin(Path(MOCK), index + 1), [(example,)])
 
     def sizes(self) -> NDArray[np.int64]:
         return np.full(self._size, self._length, np.int64)

@@ -7,12 +7,12 @@ from itertools import islice
 from pathlib import Path
 
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.windows import Arrangement, Whole
+from tigon.data.batching.windows import InMemoryEpochs, SampleOrder
 from tigon.data.cache_provenance import require_made_from, stale_cache
-from tigon.data.corpus import Corpus, Datasets, Mixing, Row, StreamedRow, stream
-from tigon.data.examples import Item, RowEncoder
+from tigon.data.corpus import IndexedDataset, LazyRow, MixedDatasets, MixSettings, StreamedRow, stream
+from tigon.data.examples import ExampleGroup, RowEncoder
 from tigon.data.holdout import EvaluationRows, WithoutEvaluationRows, hold_out
-from tigon.data.mock import SAMPLES, MockCorpus
+from tigon.data.mock import SAMPLES, MockDataset
 from tigon.data.readers.sources import Source, find_sources
 from tigon.errors import TigonError
 
@@ -23,10 +23,10 @@ _COMPARED_ROWS = 64
 class Split:
     """The rows of one split: either a dataset with an index, or a function that opens a stream."""
 
-    corpus: Corpus | None = None
+    corpus: IndexedDataset | None = None
     open_stream: Callable[[], Iterator[StreamedRow]] | None = None
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[LazyRow]:
         if (corpus := self.corpus) is not None:
             return (partial(corpus.read, index) for index in range(len(corpus)))
         assert self.open_stream
@@ -48,7 +48,7 @@ def open_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEnco
     if config.tokenized_path and config.reads_cache:
         return _cached_splits(config.tokenized_path, config, encoder)
     held = _evaluation_sources(config)
-    apart = Mixing(max_samples=config.max_samples, seed=config.seed)
+    apart = MixSettings(max_samples=config.max_samples, seed=config.seed)
     if config.streaming:
         whole, count = partial(stream, sources, encoder, _mixing(config)), int(config.val_size)
         splits = {"train": Split(open_stream=lambda: islice(whole(), count, None))}
@@ -57,25 +57,31 @@ def open_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEnco
                 None, lambda: stream(held, encoder, apart) if held else islice(whole(), count)
             )
         return splits
-    corpus: Corpus = (
-        MockCorpus(encoder, config.seed, min(SAMPLES, config.max_samples or SAMPLES))
+    corpus: IndexedDataset = (
+        MockDataset(encoder, config.seed, min(SAMPLES, config.max_samples or SAMPLES))
         if config.is_mock
-        else Datasets(sources, encoder, _mixing(config))
+        else MixedDatasets(sources, encoder, _mixing(config))
     )
     if config.val_size:
-        copies = corpus.digests() if isinstance(corpus, Datasets) and not config.allow_eval_overlap else None
+        copies = (
+            corpus.digests() if isinstance(corpus, MixedDatasets) and not config.allow_eval_overlap else None
+        )
         training, validation = hold_out(corpus, config.val_size, config.seed, copies)
         return {"train": Split(training), "validation": Split(validation)}
-    return {"train": Split(corpus)} | ({"validation": Split(Datasets(held, encoder, apart))} if held else {})
+    return {"train": Split(corpus)} | (
+        {"validation": Split(MixedDatasets(held, encoder, apart))} if held else {}
+    )
 
 
-def read_evaluation(config: TrainConfig, splits: Mapping[str, Split]) -> tuple[Whole | None, Split]:
+def read_evaluation(config: TrainConfig, splits: Mapping[str, Split]) -> tuple[InMemoryEpochs | None, Split]:
     """Reads the evaluation rows whole. Returns them, and the training split without any copy of them."""
     rows = [row for name, split in splits.items() if name != "train" for row in split.rows()]
     if not rows:
         return None, splits["train"]
     known = EvaluationRows()
-    evaluation = Whole(known.recording(rows), Arrangement(None, None, config.preprocessing_num_workers or 1))
+    evaluation = InMemoryEpochs(
+        known.recording(rows), SampleOrder(None, None, config.preprocessing_num_workers or 1)
+    )
     return evaluation, splits["train"] if config.allow_eval_overlap else splits["train"].without(known)
 
 
@@ -86,8 +92,8 @@ def source_notes(config: TrainConfig, sources: Sequence[Source]) -> list[str]:
     return [note for source in (*sources, *_evaluation_sources(config)) for note in source.notes]
 
 
-def _mixing(config: TrainConfig) -> Mixing:
-    return Mixing(config.mix_strategy, config.interleave_probs, config.max_samples, config.seed)
+def _mixing(config: TrainConfig) -> MixSettings:
+    return MixSettings(config.mix_strategy, config.interleave_probs, config.max_samples, config.seed)
 
 
 def _evaluation_sources(config: TrainConfig) -> list[Source]:
@@ -106,7 +112,9 @@ def _cached_splits(folder: Path, config: TrainConfig, encoder: RowEncoder) -> di
     return {name: Split(rows) for name, rows in cache.items()}
 
 
-def _require_same_rows(cached: Corpus, folder: Path, config: TrainConfig, encoder: RowEncoder) -> None:
+def _require_same_rows(
+    cached: IndexedDataset, folder: Path, config: TrainConfig, encoder: RowEncoder
+) -> None:
     """Compares a cache that has no record of its making with the datasets' first rows."""
     uncached = config.model_copy(update={"tokenized_path": None, "allow_eval_overlap": True})
     try:
@@ -121,5 +129,5 @@ def _require_same_rows(cached: Corpus, folder: Path, config: TrainConfig, encode
         raise stale_cache(folder, "its first rows are not those that dataset gives")
 
 
-def _first_items(corpus: Corpus) -> Iterator[Item]:
+def _first_items(corpus: IndexedDataset) -> Iterator[ExampleGroup]:
     return (item for index in range(min(len(corpus), _COMPARED_ROWS)) for item in corpus.read(index).items)

@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tigon.data.corpus import Reading, attempt
-from tigon.data.examples import Example, Item, RowEncoder, compact
+from tigon.data.corpus import EncodedRow, try_encode
+from tigon.data.examples import Example, ExampleGroup, RowEncoder, compact
 from tigon.data.form import DataForm
 from tigon.data.media.encoder import ImageSource, VideoSource
 from tigon.data.media.options import MediaOptions, WithOptions
@@ -43,16 +43,16 @@ _COLUMNS = {
 
 def write_cache(
     folder: Path,
-    splits: Mapping[str, Iterable[Reading]],
+    splits: Mapping[str, Iterable[EncodedRow]],
     encoder: RowEncoder,
     made_from: Mapping[str, object],
 ) -> None:
     """Writes a token cache. The folder appears only once it is whole."""
     try:
         with new_folder(folder, "cache", "tokenized_path") as staging:
-            for name, readings in splits.items():
+            for name, encoded_rows in splits.items():
                 _write_split(
-                    staging / name, (item for reading in readings for item in reading.items), encoder
+                    staging / name, (item for encoded in encoded_rows for item in encoded.items), encoder
                 )
             (staging / CACHE_DESCRIPTION).write_text(
                 json.dumps(_description(encoder) | {"made_from": made_from}, indent=2)
@@ -103,14 +103,14 @@ class CachedRows:
     def __len__(self) -> int:
         return int(self._table.num_rows)
 
-    def read(self, index: int) -> Reading:
-        return attempt(str(self._folder), Origin(self._folder, index + 1), lambda: [self._item(index)])
+    def read(self, index: int) -> EncodedRow:
+        return try_encode(str(self._folder), Origin(self._folder, index + 1), lambda: [self._item(index)])
 
     def sizes(self) -> NDArray[np.int64]:
         """Gives all rows the same size, since they were cut to `cutoff_len`."""
         return np.ones(len(self), np.int64)
 
-    def _item(self, index: int) -> Item:
+    def _item(self, index: int) -> ExampleGroup:
         (row,) = self._table.slice(index, 1).to_pylist()
         item = tuple(
             example for prefix in _prefixes(self._encoder) for example in self._examples(row, prefix)
@@ -187,7 +187,7 @@ def _description(encoder: RowEncoder) -> dict[str, object]:
     }
 
 
-def _write_split(folder: Path, items: Iterator[Item], encoder: RowEncoder) -> None:
+def _write_split(folder: Path, items: Iterator[ExampleGroup], encoder: RowEncoder) -> None:
     folder.mkdir(parents=True)
     prefixes = _prefixes(encoder)
     schema = pa.schema([(prefix + name, kind) for prefix in prefixes for name, kind in _COLUMNS.items()])

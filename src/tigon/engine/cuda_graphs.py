@@ -27,7 +27,7 @@ _MEMORY_SHARE = 0.15  # Once graphs hold this share of the GPU's memory, no more
 _ACTIVATIONS_PER_RESIDUAL = 20  # About twice what a block saves, in copies of its input.
 
 
-def capacity_for(rows: int) -> int:
+def padded_rows(rows: int) -> int:
     """The padded number of rows: a multiple of 128, and from 1,024 on one of four to each doubling."""
     step = max(128, 1 << max(0, rows.bit_length() - 3))
     return -(-rows // step) * step
@@ -66,7 +66,7 @@ class CudaGraphRunner:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Does what calling `blocks` does, by a replay if this size has been captured."""
         state = self._stacks[stack]
-        capacity = capacity_for(boundaries.tokens)
+        capacity = padded_rows(boundaries.tokens)
         cu_seqlens_size = max(_MIN_CU_SEQLENS, 1 << len(boundaries.starts).bit_length())
         needs_grad = [tensor.requires_grad for tensor in rows]
         needs_grad[0] = needs_grad[0] or bool(state.buffers)

@@ -9,7 +9,7 @@ from tigon.models.quantized import bits_of
 from tigon.ops.experts import slots_for
 from tigon.ops.fp8 import Fp8, copy_bytes
 from tigon.ops.library import kernels
-from tigon.plan.activations import Plan
+from tigon.plan.activations import ActivationPlan
 
 
 class Fp8Cache:
@@ -19,7 +19,9 @@ class Fp8Cache:
     several micro-batches' operands, so that one GEMM serves them all and writes the gradient once.
     """
 
-    def __init__(self, model: nn.Module, blocks: Sequence[nn.Module], largest: Plan, budget: int) -> None:
+    def __init__(
+        self, model: nn.Module, blocks: Sequence[nn.Module], largest: ActivationPlan, budget: int
+    ) -> None:
         self.fp8 = shared_fp8(model) or Fp8()
         weights = list(_weights_in(blocks))
         needed = sum(copy_bytes([weight]) for weight in weights if not bits_of(weight))
@@ -55,7 +57,7 @@ class Fp8Cache:
         self.copy_bytes, self._expert_shapes = 0, []
 
 
-def spare_bytes(plans: Sequence[Plan], budget: int) -> int:
+def spare_bytes(plans: Sequence[ActivationPlan], budget: int) -> int:
     """What the largest of these plans leaves of the budget, or 0 if any of them has to save memory."""
     if any(plan.levels or plan.offloads for plan in plans):
         return 0

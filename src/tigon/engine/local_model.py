@@ -18,7 +18,7 @@ from tigon.checkpoint.reader import Checkpoint
 from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.numerics import compute_dtype, has_master_weights
 from tigon.errors import SharedError, TigonError
-from tigon.finetune.lora import Adapters, add_adapters, quantizing, whole_weights
+from tigon.finetune.lora import Adapters, add_adapters, quantization_of, whole_weights
 from tigon.finetune.param_groups import ParameterGroup
 from tigon.models.families import spec_of
 from tigon.models.fp8 import marked_modules
@@ -71,13 +71,13 @@ def open_model(source: ModelSource, settings: StepSettings, mesh: Mesh) -> Opene
         return OpenedModel(source)
     (checkpoint, config), method, device = source, settings.method, mesh.device
     if not mesh.is_distributed:
-        return OpenedModel(load_base(checkpoint, config, device, *quantizing(method)))
+        return OpenedModel(load_base(checkpoint, config, device, *quantization_of(method)))
     lora = method if isinstance(method, Lora) else None
     if lora and lora.dora:  # DoRA measures the norm of every weight that it adapts.
         module = load_model(checkpoint, config, device)
     else:
         module = unmaterialized_model(checkpoint, config, device, whole_weights(lora) if lora else ())
-    mark_weights(module, *quantizing(method))
+    mark_weights(module, *quantization_of(method))
     return OpenedModel(module, checkpoint)
 
 

@@ -21,10 +21,10 @@ from tigon.ops.library import kernels
 from tigon.optim.state_size import state_size
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.pipeline import Pipeline
-from tigon.plan.activations import Plan, Planner, Portion, asked_offload
-from tigon.plan.choice import Gathering
-from tigon.plan.cluster import room_on
-from tigon.plan.search import ROOM_WITH_EXPERTS
+from tigon.plan.activations import ActivationPlan, ActivationPlanner, RankShard, requested_offload
+from tigon.plan.choice import GatherPolicy
+from tigon.plan.cluster import available_memory
+from tigon.plan.search import EXPERT_BUDGET_SHARE
 from tigon.runtime.offload import ActivationOffload
 
 # An optimizer state below this share of the free memory would free too little to be worth offloading.
@@ -41,7 +41,7 @@ class StepMemory:
     """
 
     budget: int  # The bytes left for activations and CUDA graphs.
-    gathering: Gathering
+    gather_policy: GatherPolicy
     fp8_cache: Fp8Cache
     graphs: CudaGraphRunner | None
 
@@ -64,7 +64,7 @@ class StepMemory:
         )
         self._offload = ActivationOffload(mesh.device)
         layout = mesh.layout
-        portion = Portion(
+        portion = RankShard(
             [index for layers in local.stages.values() for index in layers] if pipeline else None,
             0 in local.stages,
             layout.pipeline * layout.virtual - 1 in local.stages,
@@ -73,7 +73,7 @@ class StepMemory:
             layout.expert,
             pipeline.in_flight if pipeline else 1,
         )
-        self._planner = Planner(model, settings, mesh.device, portion)
+        self._planner = ActivationPlanner(model, settings, mesh.device, portion)
         # These buffers come and go within a step, so the allocator does not show them now.
         self._transient_bytes = local.sharding.working_bytes
         self._transient_bytes += expanded_bytes(self._layers, compute_dtype(settings))
@@ -93,7 +93,7 @@ class StepMemory:
     def divide_remainder(self) -> None:
         """Measures the memory that the optimizer has left, and keeps weights gathered in what is spare."""
         mesh = self._mesh
-        budget = int(self._available_bytes() * (ROOM_WITH_EXPERTS if mesh.dispatch else 1))
+        budget = int(self._available_bytes() * (EXPERT_BUDGET_SHARE if mesh.dispatch else 1))
         # Recomputing a layer repeats its collectives, so all ranks of a pipeline stage must plan alike.
         budgets = mesh.host_group.gather((mesh.index("pipeline"), budget))
         self.budget = min(each for stage, each in budgets if stage == mesh.index("pipeline"))
@@ -109,7 +109,7 @@ class StepMemory:
         uses_graphs = allows_graphs and mesh.device.type == "cuda" and kernels.cuda_graphs_suit_layout(*sizes)
         self.graphs = CudaGraphRunner(self._model, mesh.device) if uses_graphs else None
 
-    def plan(self, batch: BatchCounts) -> Plan:
+    def plan(self, batch: BatchCounts) -> ActivationPlan:
         """What a micro-batch must recompute or offload to fit."""
         return self._planner.plan(batch, self._budget_beside_graphs)
 
@@ -174,11 +174,11 @@ class StepMemory:
         return self.budget - (self.graphs.held_bytes if self.graphs else 0)
 
     def _available_bytes(self) -> int:
-        return room_on(self._mesh.device) - self._transient_bytes
+        return available_memory(self._mesh.device) - self._transient_bytes
 
     def _needs_offloaded_optimizer(self) -> bool:
         settings, local = self._settings, self._local
-        if (asked := asked_offload(settings.offload, "optimizer")) is not None:
+        if (asked := requested_offload(settings.offload, "optimizer")) is not None:
             return asked
         if settings.prefers_host_optimizer:
             return True
@@ -201,11 +201,11 @@ class StepMemory:
         # Under expert parallelism the host waits for token counts, so the cost of launching gathers shows.
         block_bytes = sharding.block_elements * itemsize if self._mesh.dispatch else 0
         offers = model_bytes * may_keep_model_gathered(device), block_bytes * may_keep_blocks_gathered(device)
-        self.gathering = self._planner.gathering(self._largest, self.budget, *offers)
-        if self.gathering == Gathering.ONCE:
+        self.gather_policy = self._planner.gather_policy(self._largest, self.budget, *offers)
+        if self.gather_policy == GatherPolicy.ONCE:
             self.budget -= model_bytes
             sharding.gather_model_once()
-        elif self.gathering == Gathering.BLOCKS_ONCE:
+        elif self.gather_policy == GatherPolicy.BLOCKS_ONCE:
             self.budget -= block_bytes
             sharding.gather_blocks_once()
 

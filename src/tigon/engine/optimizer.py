@@ -10,7 +10,7 @@ from tigon.engine.local_model import LocalModel
 from tigon.engine.numerics import has_master_weights
 from tigon.finetune.param_groups import ParameterGroup
 from tigon.optim.adamw import AdamW
-from tigon.optim.cpu_offload import HostAdamW
+from tigon.optim.cpu_offload import OffloadedAdamW
 
 
 def build_optimizer(
@@ -36,7 +36,7 @@ def build_optimizer(
         "gradients": local.gradients,
     }
     optimizer = (
-        HostAdamW(parameters, blocks=blocks, **options)
+        OffloadedAdamW(parameters, blocks=blocks, **options)
         if offloads and parameters
         else AdamW(parameters, **options)
     )

@@ -32,11 +32,11 @@ from tigon.objectives.registry import objective_of
 from tigon.ops.bundle import Bundle
 from tigon.ops.library import kernels
 from tigon.ops.sinks import without_memory
-from tigon.optim.cpu_offload import HostAdamW
+from tigon.optim.cpu_offload import OffloadedAdamW
 from tigon.parallel.layout import Layout
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.shards import Shard
-from tigon.plan.activations import Plan
+from tigon.plan.activations import ActivationPlan
 from tigon.runtime import heartbeat
 from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 
@@ -109,7 +109,7 @@ class TrainingStep:
 
         # Of the ranks that hold the same values, only one counts their gradient towards the norm.
         pairs = zip(self.trained, self.optimizer.gradients, strict=True)
-        self._counted_gradients = [gradient for name, gradient in pairs if shards[name].is_original]
+        self._counted_gradients = [gradient for name, gradient in pairs if shards[name].is_primary]
         if mesh.is_distributed:  # The ranks have drawn the same adapters, but their dropout should differ.
             torch.manual_seed(settings.seed + host_group.rank)
 
@@ -326,13 +326,13 @@ class TrainingStep:
         pairs = zip(self.trained, self.optimizer.gradients, strict=True)
         return {name: gradient.tensor for name, gradient in pairs if gradient.written}
 
-    def plan(self, batch: BatchCounts) -> Plan:
+    def plan(self, batch: BatchCounts) -> ActivationPlan:
         """What a micro-batch of this size recomputes or offloads."""
         return self.memory.plan(batch)
 
     @property
     def offloads_optimizer(self) -> bool:
-        return isinstance(self.optimizer, HostAdamW)
+        return isinstance(self.optimizer, OffloadedAdamW)
 
     def pinned(self, bundle: B) -> B:
         """The tensors in pinned host memory, if they are bound for a GPU."""

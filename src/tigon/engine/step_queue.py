@@ -16,7 +16,7 @@ from tigon.optim.schedule import Schedule
 
 
 @contextmanager
-def quick_collections() -> Iterator[None]:
+def frozen_gc() -> Iterator[None]:
     """Hides the objects that exist already from Python's garbage collector.
 
     A full collection over all that the imports made takes 0.3 s, for which every other rank would wait.

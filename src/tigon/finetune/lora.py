@@ -188,7 +188,7 @@ def whole_weights(lora: Lora) -> tuple[str, ...]:
     )
 
 
-def quantizing(method: object) -> tuple[int | None, tuple[str, ...]]:
+def quantization_of(method: object) -> tuple[int | None, tuple[str, ...]]:
     """Returns the bits that frozen weights are quantised to, if any, and the modules that are exempt."""
     if isinstance(method, Lora) and method.base_bits:
         return method.base_bits, whole_weights(method)

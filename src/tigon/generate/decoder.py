@@ -23,7 +23,7 @@ from tigon.models.families import spec_of
 from tigon.models.parallel_context import NO_PARALLELISM, ParallelContext
 from tigon.models.passes import PassContext, PassInputs, compute_hidden
 from tigon.ops.library import kernel_path
-from tigon.plan.cluster import room_on
+from tigon.plan.cluster import available_memory
 from tigon.plan.decoding import PREFILL_TOKENS, DecodePlan, DecodeRequest, plan_decoding
 from tigon.plan.shapes import model_shape
 from tigon.runtime import heartbeat
@@ -123,7 +123,7 @@ class Decoder:
 
     def _plan(self, request: DecodeRequest) -> DecodePlan:
         """Sizes the batch and the KV cache for the rank with the least free memory, so all ranks agree."""
-        (negated_budget,) = self._group.all_max(-max(0, room_on(self._device)))
+        (negated_budget,) = self._group.all_max(-max(0, available_memory(self._device)))
         return plan_decoding(self._shape, request, -negated_budget)
 
     def _run(

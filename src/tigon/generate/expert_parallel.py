@@ -34,7 +34,7 @@ class _ExpertDecodeContext(ParallelContext):
     """A prefill dispatches its tokens as training does. A decode step all-gathers its few tokens instead."""
 
     def __init__(self, stage: AllToAllStage, rows: int) -> None:
-        self._stage, self.mixing = stage, stage.dispatcher(rows)
+        self._stage, self.dispatcher = stage, stage.dispatcher(rows)
 
     def dispatch_decoding(self, run_experts: Serve) -> Serve:
         return _across_ranks(self._stage, run_experts)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tigon.data.batching.prompts import Asked
+from tigon.data.batching.prompts import PromptRecord
 from tigon.generate.decoder import Decoder
 from tigon.generate.requests import Completion, GenerationParams, Prompt
 from tigon.rewards.conventions import DecodedCompletion
@@ -37,7 +37,7 @@ class Generator:
     decoding_mode: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def generate(
-        self, prompts: Sequence[Asked], params: GenerationParams, seed: int
+        self, prompts: Sequence[PromptRecord], params: GenerationParams, seed: int
     ) -> list[list[ScoredCompletion]]:
         """Returns each prompt's group. Completions that have ended are scored while the others decode."""
         rewards = self.rewards
@@ -72,7 +72,7 @@ class Generator:
             groups = self.decoder.generate(seeded, params, submit)
         return [[collect(i, *each) for each in enumerate(group)] for i, group in enumerate(groups)]
 
-    def record(self, prompt: Asked, scored: ScoredCompletion) -> dict[str, object]:
+    def record(self, prompt: PromptRecord, scored: ScoredCompletion) -> dict[str, object]:
         """Returns a line for a JSONL file. The first three keys are those of LLaMA-Factory's predictions."""
         texts = {
             "prompt": self.detokenize(prompt.sample.input_ids.tolist()),

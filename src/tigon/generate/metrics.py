@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tigon.data.batching.prompts import Asked
+from tigon.data.batching.prompts import PromptRecord
 from tigon.generate.generator import ScoredCompletion
 
 _MAX_REPORTED_ERRORS = 5
@@ -31,7 +31,7 @@ def pooled_means(parts: Sequence[dict[str, list[float]]]) -> dict[str, float]:
     return {name: sum(values) / (len(values) or float("nan")) for name, values in pooled.items()}
 
 
-def reward_errors(prompts: Sequence[Asked], groups: Sequence[Sequence[ScoredCompletion]]) -> list[str]:
+def reward_errors(prompts: Sequence[PromptRecord], groups: Sequence[Sequence[ScoredCompletion]]) -> list[str]:
     """Returns the distinct errors, each with the row that its prompt came from."""
     pairs = zip(prompts, groups, strict=True)
     errors = ((prompt.origin, each.reward.error) for prompt, group in pairs for each in group)

@@ -9,18 +9,18 @@ from operator import itemgetter
 from pathlib import Path
 
 from tigon.checkpoint.output_dir import run_files
-from tigon.data.batching.loader import Loads
+from tigon.data.batching.loader import StepLoader
 from tigon.data.batching.order import StepOrder
-from tigon.data.batching.windows import Epochs
-from tigon.data.survey import describe
+from tigon.data.batching.windows import EpochSource
+from tigon.data.stats import describe
 from tigon.generate.generator import Generator
 from tigon.generate.metrics import completion_metrics, pooled_means, report_reward_errors, reward_errors
 from tigon.generate.requests import GenerationParams
-from tigon.plan.decoding import MOST_ROWS
+from tigon.plan.decoding import MAX_ROWS
 from tigon.runtime.host_group import HostGroup
 
 # Each rank takes more prompts than it has slots, so that a slot which frees up early finds another.
-_PROMPTS_AT_ONCE = 2 * MOST_ROWS
+_PROMPTS_AT_ONCE = 2 * MAX_ROWS
 
 Record = dict[str, object]
 
@@ -32,8 +32,8 @@ class Prediction:
     generator: Generator
     params: GenerationParams
     seed: int
-    data: Epochs
-    loader: Loads
+    data: EpochSource
+    loader: StepLoader
     host_group: HostGroup
     say: Callable[[str], None]
 

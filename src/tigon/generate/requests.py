@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tigon.models.batch import Sample
 from tigon.ops.decoding import Sampling
-from tigon.plan.decoding import MOST_ROWS
+from tigon.plan.decoding import MAX_ROWS
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class GenerationParams:
     stop_tokens: tuple[int, ...] = ()
     sampling: Sampling = Sampling()  # noqa: RUF009
     generations: int = 1  # The number of completions of each prompt, which together form its group.
-    max_slots: int = MOST_ROWS  # The most sequences to decode at once.
+    max_slots: int = MAX_ROWS  # The most sequences to decode at once.
     records_routes: bool = False  # Whether to return each token's experts, for training to replay.
 
 

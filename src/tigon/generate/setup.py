@@ -9,9 +9,9 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.loader import Loads
+from tigon.data.batching.loader import StepLoader
 from tigon.data.batching.prompts import PromptLoader
-from tigon.data.batching.windows import Arrangement, Epochs, Whole
+from tigon.data.batching.windows import EpochSource, InMemoryEpochs, SampleOrder
 from tigon.data.examples import RowEncoder
 from tigon.data.form import DataForm
 from tigon.data.readers.sources import Source
@@ -21,7 +21,7 @@ from tigon.generate.requests import GenerationParams
 from tigon.objectives.registry import objective_of
 from tigon.ops.decoding import Sampling
 from tigon.parallel.sampler import PromptSampler
-from tigon.plan.decoding import most_rows
+from tigon.plan.decoding import max_rows
 from tigon.rewards.builtin import NEEDS_GROUND_TRUTH
 from tigon.rewards.runner import RewardRunner
 from tigon.runtime.files import read_json_object
@@ -30,7 +30,7 @@ from tigon.runtime.host_group import HostGroup
 _DEFAULT_REWARDS = ("exact_match",)
 
 
-def start_rewards(config: TrainConfig, *datasets: Epochs) -> RewardRunner:
+def start_rewards(config: TrainConfig, *datasets: EpochSource) -> RewardRunner:
     """Starts the rewards, and checks that the rows of `datasets` have the columns that they take."""
     names = config.reward_function or _DEFAULT_REWARDS
     settings = {"num_generations": config.num_generations, "max_completion_length": config.max_new_tokens}
@@ -52,7 +52,7 @@ def start_rewards(config: TrainConfig, *datasets: Epochs) -> RewardRunner:
     return rewards
 
 
-def require_answers(config: TrainConfig, prompts: Epochs) -> None:
+def require_answers(config: TrainConfig, prompts: EpochSource) -> None:
     """Raises if a built-in reward compares with a ground truth, and no row has one."""
     names = [name for name in config.reward_function or _DEFAULT_REWARDS if name in NEEDS_GROUND_TRUTH]
     if not names:
@@ -69,16 +69,18 @@ def checked_prompts(
     config: TrainConfig,
     sources: Sequence[Source],
     encoder: RowEncoder,
-    training: Epochs,
-    evaluation: Whole | None,
-) -> tuple[Whole | None, list[Epochs]]:
+    training: EpochSource,
+    evaluation: InMemoryEpochs | None,
+) -> tuple[InMemoryEpochs | None, list[EpochSource]]:
     """Returns the evaluation rows as prompts, and every set of prompts that the run completes."""
     rolls_out = objective_of(config).rolls_out
     if not rolls_out:  # The evaluation rows were read with their replies, so they are read again without.
         rows = open_splits(config, sources, replace(encoder, form=DataForm.PROMPT))["validation"].rows()
-        evaluation = Whole(list(rows), Arrangement(None, None, config.preprocessing_num_workers or 1))
-        evaluation.survey.require_enough(config.max_bad_share)
-    datasets: list[Epochs] = list(filter(None, (training if rolls_out else None, evaluation)))
+        evaluation = InMemoryEpochs(
+            list(rows), SampleOrder(None, None, config.preprocessing_num_workers or 1)
+        )
+        evaluation.stats.require_usable_rows(config.max_bad_share)
+    datasets: list[EpochSource] = list(filter(None, (training if rolls_out else None, evaluation)))
     for prompts in datasets:
         require_answers(config, prompts)
     return evaluation, datasets
@@ -102,7 +104,7 @@ def generation_params(
 ) -> GenerationParams:
     """Returns the config's parameters for sampling if `samples` is set, and else for greedy decoding."""
     sampling = Sampling(config.temperature, max(0, config.top_k), config.top_p) if samples else Sampling(0.0)
-    slots = most_rows(config.rollout_batch_size)
+    slots = max_rows(config.rollout_batch_size)
     return GenerationParams(config.max_new_tokens, stops, sampling, generations, slots)
 
 
@@ -113,7 +115,7 @@ def prompt_loader(
     host_group: HostGroup,
     shard: int,
     shards: int,
-) -> Loads:
+) -> StepLoader:
     """Returns a loader that takes, of every `shards` prompts, the one at index `shard`."""
     local = PromptLoader(encoder, model, False, max(1, config.dataloader_num_workers), shard, shards)
     return PromptSampler(local, host_group, shard, shards)

@@ -227,7 +227,7 @@ def _moe_block(
         residual = context.parallel.dispatch_decoding(step)(normed, Choices(chosen, weights), residual)
     elif experts is not None and _can_fuse_experts(module, current):
         options = {"residual": residual, "adapters": experts.adapters, "keep": saves.mlp}
-        residual = experts.module(normed, chosen, weights, mixing=context.parallel.mixing, **options)
+        residual = experts.module(normed, chosen, weights, dispatcher=context.parallel.dispatcher, **options)
     else:
         residual = residual + module(normed, chosen.clamp_min(0).long(), weights.to(normed.dtype))
     if context.records_routes:

@@ -95,9 +95,9 @@ def _delta_rule(mixer: Mixer, block: Any, current: Pass, saves: SavePolicy, proj
     parallel, norm = current.context.parallel, active_copy(block.norm)
     convolved = [block.key_dim, block.key_dim, block.value_dim]
     weights = ops.DeltaWeights(
-        parallel.own_heads(weight_of(active_copy(block.conv1d)), convolved),
-        parallel.own_heads(weight_of(block, "A_log"), [block.num_v_heads]),
-        parallel.own_heads(weight_of(block, "dt_bias"), [block.num_v_heads]),
+        parallel.local_heads(weight_of(active_copy(block.conv1d)), convolved),
+        parallel.local_heads(weight_of(block, "A_log"), [block.num_v_heads]),
+        parallel.local_heads(weight_of(block, "dt_bias"), [block.num_v_heads]),
         weight_of(norm),
         norm.variance_epsilon,
     )
@@ -117,7 +117,7 @@ def _delta_rule(mixer: Mixer, block: Any, current: Pass, saves: SavePolicy, proj
         states=states if fills else None,
         keeps_states=saves.states,
     )
-    mixed = parallel.by_heads(recur, projected, [*convolved, block.value_dim, *[block.num_v_heads] * 2])
+    mixed = parallel.on_local_heads(recur, projected, [*convolved, block.value_dim, *[block.num_v_heads] * 2])
     if _needs_cache_gradients(current):
         states = [refusing_backward(states[0], mixed)]
     if fills:

@@ -17,7 +17,7 @@ class ParallelContext:
     size = 1
     tp_size = 1  # the number of shards of the projections and the vocabulary
     first_row = 0  # the index of this rank's first row in the whole micro-batch
-    mixing: TokenDispatcher | None = None
+    dispatcher: TokenDispatcher | None = None
 
     def gather(self, rows: Tensor) -> Tensor:
         """All-gathers the rows of the tensor-parallel ranks."""
@@ -31,12 +31,12 @@ class ParallelContext:
         """Runs `attend` on all ranks' rows, with this rank's share of the heads."""
         return attend(qkv, heads, kv_heads)
 
-    def by_heads(self, mix: Callable[[Tensor], Tensor], rows: Tensor, widths: Sequence[int]) -> Tensor:
+    def on_local_heads(self, mix: Callable[[Tensor], Tensor], rows: Tensor, widths: Sequence[int]) -> Tensor:
         """Runs `mix` on all ranks' rows, with this rank's share of each range of columns in `widths`."""
         return mix(rows)
 
-    def own_heads(self, weight: Tensor, heights: Sequence[int]) -> Tensor:
-        """This rank's share of each range of a weight's rows, to match `by_heads`."""
+    def local_heads(self, weight: Tensor, heights: Sequence[int]) -> Tensor:
+        """This rank's share of each range of a weight's rows, to match `on_local_heads`."""
         return weight
 
     def features(self, seen: list[Tensor]) -> list[Tensor]:
@@ -47,12 +47,12 @@ class ParallelContext:
         """The labels' log-probabilities. Only a split vocabulary is smoothed here, not in the fused loss."""
         return ops.linear_log_probs(hidden, weight, targets).log_probs
 
-    def all_labels(self, values: Tensor, count: int) -> Tensor:
+    def gather_labels(self, values: Tensor, count: int) -> Tensor:
         """Gathers one value for each label, along the last dimension, over the whole micro-batch."""
         return values
 
     def dispatch_decoding(self, serve: Serve) -> Serve:
-        """Wraps a decoding step's experts in token dispatch, as `mixing` does for other passes."""
+        """Wraps a decoding step's experts in token dispatch, as `dispatcher` does for other passes."""
         return serve
 
     def total(self, values: Tensor) -> Tensor:

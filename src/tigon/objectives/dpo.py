@@ -117,7 +117,7 @@ def _reply_log_probs(
 ) -> tuple[Tensor, Tensor]:
     """Returns the sum and the mean of each reply's log-probabilities, both as [pairs, 2]."""
     counts = batch.labels_per_sample
-    gathered = parallel.all_labels(apply_label_weights(log_probs, batch), sum(counts))
+    gathered = parallel.gather_labels(apply_label_weights(log_probs, batch), sum(counts))
     sums = torch.stack([reply.sum() for reply in gathered.split(list(counts))])
     means = [total / max(1, count) for total, count in zip(sums, counts, strict=True)]
     return sums.view(-1, 2), torch.stack(means).view(-1, 2)

@@ -17,7 +17,7 @@ def log_probs_and_entropy(
     outputs = compute_log_probs(model, inputs, context, temperature)
     assert outputs.log_probs is not None and outputs.entropy is not None
     local = torch.stack([outputs.log_probs, outputs.entropy])
-    return context.parallel.all_labels(local, sum(inputs.batch.labels_per_sample)), outputs
+    return context.parallel.gather_labels(local, sum(inputs.batch.labels_per_sample)), outputs
 
 
 def apply_label_weights(log_probs: Tensor, batch: PackedBatch) -> Tensor:

@@ -85,7 +85,7 @@ def experts(
     *,
     residual: Tensor | None = None,
     first_expert: int = 0,
-    mixing: TokenDispatcher | None = None,
+    dispatcher: TokenDispatcher | None = None,
     adapters: tuple[Adapter | None, Adapter | None] = (None, None),
     keep: Keep = Keep.PRE_ACTIVATION,
     fp8: Fp8 | None = None,
@@ -93,14 +93,14 @@ def experts(
     """residual + the weighted sum of the chosen SwiGLU experts' outputs.
 
     `gate_up` [E, 2F, D] and `down` [E, D, F] hold the experts from `first_expert` on.
-    Any other choice adds nothing, unless `mixing` finds its expert on another rank.
+    Any other choice adds nothing, unless `dispatcher` finds its expert on another rank.
     """
     banks = [Segment(gate_up, None, adapters[0], fp8), Segment(down, None, adapters[1], fp8)]
     parameters, lora = flatten(banks)
     bank = partial(_Fp8Bank, fp8, [Weights.of([each]) for each in banks]) if fp8 else _Bank
     if keep is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
         keep = Keep.INPUT
-    how = (chosen, first_expert, mixing or (lambda own: own), bank, lora, keep)
+    how = (chosen, first_expert, dispatcher or (lambda own: own), bank, lora, keep)
     return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, how, *parameters))
 
 
@@ -254,11 +254,11 @@ class _Experts(Function):
         how: tuple[Any, ...],
         *parameters: Tensor | None,
     ) -> Any:
-        chosen, first, ctx.mixing, ctx.bank, ctx.lora, keep = how
+        chosen, first, ctx.dispatcher, ctx.bank, ctx.lora, keep = how
         kept: list[Tensor] | None = [] if keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad) else None
         y = x
         if keep is not Keep.INPUT_ALONE:
-            server = ctx.mixing(ctx.bank(parameters, ctx.lora))
+            server = ctx.dispatcher(ctx.bank(parameters, ctx.lora))
             y, ctx.memo = server.forward(x, Choices(chosen, weights.detach(), first), residual, kept)
         ctx.save_for_backward(x, *parameters, *(kept or ()))
         ctx.sinks, ctx.count = Sinks(parameters), len(parameters)
@@ -269,7 +269,7 @@ class _Experts(Function):
         x, *rest = ctx.saved_tensors
         parameters, kept = rest[: ctx.count], rest[ctx.count :]
         sinks, modes, returned = ctx.sinks.open()
-        server = ctx.mixing(ctx.bank(parameters, ctx.lora, sinks, modes))
+        server = ctx.dispatcher(ctx.bank(parameters, ctx.lora, sinks, modes))
         grad_x, grad_weights = server.backward(ctx.memo, x, grad_y, iter(kept) if kept else None)
         grad_residual = grad_y if ctx.needs_input_grad[1] else None
         return grad_x.view_as(x), grad_residual, grad_weights, None, *returned

@@ -39,7 +39,7 @@ class _Page:
     updated: Any = None  # The event after its last update.
 
 
-class HostAdamW(AdamW):
+class OffloadedAdamW(AdamW):
     """An `AdamW` whose state is offloaded, in pages of `page` elements. It updates the `blocks` last."""
 
     def __init__(

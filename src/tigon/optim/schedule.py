@@ -13,7 +13,7 @@ from tigon.errors import TigonError
 
 
 @dataclass(frozen=True)
-class Recurrence:
+class Interval:
     """When to save or to evaluate. Unless that is never, it is also after the last step."""
 
     strategy: Strategy
@@ -39,8 +39,8 @@ class Schedule:
     logging_steps: int
     learning_rate: float
     factor_after: Callable[[int], float]  # From the number of steps done to the share of the full rate.
-    saving: Recurrence
-    evaluation: Recurrence
+    saving: Interval
+    evaluation: Interval
 
     def factor(self, step: int) -> float:
         """The share of the full learning rate that `step`, counted from 1, trains with."""
@@ -72,8 +72,8 @@ def plan_schedule(config: TrainConfig, steps_per_epoch: int) -> Schedule:
         _steps(config.logging_steps, total),
         config.learning_rate,
         factor_after,
-        Recurrence(config.save_strategy, _steps(config.save_steps, total), total),
-        Recurrence(config.eval_strategy, _steps(config.eval_steps or config.logging_steps, total), total),
+        Interval(config.save_strategy, _steps(config.save_steps, total), total),
+        Interval(config.eval_strategy, _steps(config.eval_steps or config.logging_steps, total), total),
     )
 
 

@@ -19,7 +19,7 @@ _VIRTUAL_SIZES = (1, 2, 3, 4, 6, 8, 12)
 
 
 @dataclass(frozen=True)
-class Subject:
+class LayoutConstraints:
     """The facts about a model that decide which layouts it allows."""
 
     layers: int
@@ -31,7 +31,7 @@ class Subject:
     hidden_size: int = 0
     deepstack_layers: int = 0  # The layers that take deepstack features.
     linear_key_heads: int = 0  # The delta rule's key heads.
-    reference: "Subject | None" = None  # A frozen model that runs beside it, in the same layout.
+    reference: "LayoutConstraints | None" = None  # A frozen model that runs beside it, in the same layout.
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Layout:
         return ", ".join(sizes) or "data_shard_size: 1"
 
 
-def workable_layouts(asked: Layout, open_sizes: Collection[str], model: Subject) -> list[Layout]:
+def valid_layouts(asked: Layout, open_sizes: Collection[str], model: LayoutConstraints) -> list[Layout]:
     """All layouts that the model allows and that differ from `asked` only in the `open_sizes`.
 
     If there is none, it raises an error that names the nearest layout that works.
@@ -130,7 +130,7 @@ def divisors(number: int) -> list[int]:
     return sorted({*low, *(number // each for each in low)})
 
 
-def _sizes_for(name: str, layout: Layout, model: Subject) -> Sequence[int]:
+def _sizes_for(name: str, layout: Layout, model: LayoutConstraints) -> Sequence[int]:
     """The values of one size that are worth trying. FSDP shards over a node or over all replicas."""
     stage = max(1, layout.ranks // layout.pipeline)
     holders = max(1, stage // layout.tensor)
@@ -149,7 +149,7 @@ def _sizes_for(name: str, layout: Layout, model: Subject) -> Sequence[int]:
     return divisors(math.gcd(ranks, parts))
 
 
-def _nearest(asked: Layout, model: Subject) -> Layout:
+def _nearest(asked: Layout, model: LayoutConstraints) -> Layout:
     def distance(other: Layout) -> tuple[int, float]:
         ratios = [getattr(other, name) / getattr(asked, name) for name in KEYS]
         return sum(ratio != 1 for ratio in ratios), sum(abs(math.log(ratio)) for ratio in ratios)
@@ -171,7 +171,7 @@ def _nearest(asked: Layout, model: Subject) -> Layout:
     return min((each for each in candidates if not any(_violations(each, model))), key=distance)
 
 
-def _violations(layout: Layout, model: Subject) -> Iterator[str]:
+def _violations(layout: Layout, model: LayoutConstraints) -> Iterator[str]:
     """Yields why the model does not allow the layout. A later reason may just follow from the first."""
     named = layout.named
     there_are = "there is 1 process" if layout.ranks == 1 else f"there are {layout.ranks} processes"
@@ -202,7 +202,7 @@ def _violations(layout: Layout, model: Subject) -> Iterator[str]:
         yield from _reference_violations(layout, model, model.reference)
 
 
-def _split_violations(layout: Layout, model: Subject, name: str) -> Iterator[str]:
+def _split_violations(layout: Layout, model: LayoutConstraints, name: str) -> Iterator[str]:
     named = layout.named
     if layout.tensor > 1 and model.unsplittable:
         yield f"{named('tensor')} cannot split {name}, because {model.unsplittable}"
@@ -219,7 +219,9 @@ def _split_violations(layout: Layout, model: Subject, name: str) -> Iterator[str
         yield f"{named('context', 'tensor')} must divide {name}'s {model.linear_key_heads} linear key heads"
 
 
-def _reference_violations(layout: Layout, model: Subject, reference: Subject) -> Iterator[str]:
+def _reference_violations(
+    layout: Layout, model: LayoutConstraints, reference: LayoutConstraints
+) -> Iterator[str]:
     """The two models share each stage's range of layers, its messages, and the token dispatch."""
     sizes = [
         ("pipeline", "layers", model.layers, reference.layers),

@@ -19,14 +19,14 @@ from tigon.models.patch.modules import is_patched
 from tigon.models.quantized import bits_of
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.sharding import FsdpUnit, Sharding
-from tigon.parallel.shards import Box, Shard, chunk_of, is_unmaterialized, unmaterialized_like
+from tigon.parallel.shards import Region, Shard, chunk_of, is_unmaterialized, unmaterialized_like
 
 # Small layers are joined into FSDP units of up to so many elements, as long as so many units remain.
 _MAX_JOINED_ELEMENTS = 80 * 10**6
 _MIN_UNITS = 12
 
 
-def owner_to_gather(model: nn.Module, name: str, *, with_its_block: bool = True) -> nn.Module | None:
+def fsdp_owner(model: nn.Module, name: str, *, with_its_block: bool = True) -> nn.Module | None:
     """The module before whose forward pass FSDP gathers this parameter, or None if it is never sharded.
 
     Adapters, routers, quantised weights and a frozen tower are small enough to stay whole on every rank.
@@ -64,7 +64,7 @@ class _Split:
     names: list[str]  # A tied parameter has several.
     local_name: str | None  # The first of those that lies in this rank's stages.
     original: nn.Parameter
-    box: Box  # This rank's region under tensor and expert parallelism, before FSDP shards it.
+    box: Region  # This rank's region under tensor and expert parallelism, before FSDP shards it.
     unit: FsdpUnit | None  # The FSDP unit that gathers it, if it is sharded.
     shard_dimension: str  # The mesh dimension that FSDP shards it over.
     replica_dimensions: tuple[str, ...]  # The mesh dimensions along which ranks hold the same values.
@@ -138,14 +138,14 @@ class Placement:
 
     def _split(self, parameter: nn.Parameter, names: list[str], dtype: torch.dtype) -> _Split:
         mesh, layout, name = self._mesh, self._mesh.layout, names[0]
-        location, box, shape = locate(self._spec, name), Box.whole(parameter.shape), parameter.shape
+        location, box, shape = locate(self._spec, name), Region.whole(parameter.shape), parameter.shape
         replica_dimensions, shard_dimension = ["replica", "shard", "tensor"], "shard"
         if location.role is Role.EXPERTS and layout.expert > 1:
             replica_dimensions, shard_dimension = ["expert replica", "expert shard"], "expert shard"
             part = (mesh.index("expert node", "expert rank"), layout.expert)
             if ".lora_B." in name:  # PEFT stores B as [outputs, rank x experts], with the expert innermost.
                 experts = self._spec.dims(self._model.config).experts
-                box = Box.whole((shape[0], shape[1] // experts, experts)).split(2, *part)
+                box = Region.whole((shape[0], shape[1] // experts, experts)).split(2, *part)
             else:
                 box = box.split(0, *part)
         elif mesh.tensor and location.tp_axis is not None:
@@ -165,7 +165,7 @@ class Placement:
     def _unit_of(self, name: str, is_tied: bool, shard_dimension: str) -> FsdpUnit | None:
         if is_tied and self._mesh.layout.pipeline == 1:
             return (self.sharding.root,)
-        module = owner_to_gather(self._model, name, with_its_block=shard_dimension == "shard")
+        module = fsdp_owner(self._model, name, with_its_block=shard_dimension == "shard")
         return None if module is None else self._layer_units.get(module, (module,))
 
     def _allocate(self, splits: list[_Split], has_masters: bool) -> None:
@@ -230,8 +230,8 @@ class Placement:
             location = locate(self._spec, name)
             self.parameters.append(LocalParameter(name, location, parameter, own, group, is_tied))
             values = own.detach().view(box.shape) if own.numel() else None
-        is_original = split.local_name == name and mesh.index(*split.replica_dimensions) == 0
-        shard = Shard(name, shape, split.dtype, split.original.requires_grad, box, values, is_original)
+        is_primary = split.local_name == name and mesh.index(*split.replica_dimensions) == 0
+        shard = Shard(name, shape, split.dtype, split.original.requires_grad, box, values, is_primary)
         self.shards |= dict.fromkeys(split.names, shard)
 
     def _cast_unsharded(self) -> None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tigon.data.batching.loader import LoadedStep, Loader
+from tigon.data.batching.loader import LoadedStep, PrefetchLoader
 from tigon.data.batching.order import PlannedStep
-from tigon.data.batching.windows import Unit
-from tigon.data.corpus import Reading
+from tigon.data.batching.windows import BatchItem
+from tigon.data.corpus import EncodedRow
 from tigon.errors import SharedError
 from tigon.ops.library import kernels
 from tigon.runtime.host_group import HostGroup
@@ -23,7 +23,7 @@ class _DistributedSampler:
     Ranks with the same data-parallel rank get the same rows. Every step lists the bad rows of all ranks.
     """
 
-    loader: Loader
+    loader: PrefetchLoader
     host_group: HostGroup
     dp_rank: int
     dp_size: int
@@ -43,7 +43,7 @@ class _DistributedSampler:
             while step := self._next_step(loaded, known):
                 yield step
 
-    def _own_micro_batches(self, items: Sequence[Unit], size: int) -> list[list[Unit]]:
+    def _own_micro_batches(self, items: Sequence[BatchItem], size: int) -> list[list[BatchItem]]:
         raise NotImplementedError
 
     def _next_step(
@@ -51,7 +51,7 @@ class _DistributedSampler:
     ) -> LoadedStep | None:
         own: LoadedStep | None = None
 
-        def fetch() -> tuple[int | None, Sequence[Reading]]:
+        def fetch() -> tuple[int | None, Sequence[EncodedRow]]:
             nonlocal own
             if (own := next(loaded, None)) is None:
                 return None, ()
@@ -84,11 +84,11 @@ class _DistributedSampler:
 class BalancedSampler(_DistributedSampler):
     """Divides a step's items among the ranks so that concurrent micro-batches have about the same `cost`."""
 
-    cost: Callable[[Unit], float]
+    cost: Callable[[BatchItem], float]
 
-    def _own_micro_batches(self, items: Sequence[Unit], size: int) -> list[list[Unit]]:
+    def _own_micro_batches(self, items: Sequence[BatchItem], size: int) -> list[list[BatchItem]]:
         costs = torch.tensor([int(self.cost(item)) for item in items])
-        batches: dict[int, list[Unit]] = {}
+        batches: dict[int, list[BatchItem]] = {}
         for item, position in zip(items, kernels.deal_units(costs, self.dp_size, size).tolist(), strict=True):
             if position % self.dp_size == self.dp_rank:
                 batches.setdefault(position, []).append(item)
@@ -101,5 +101,5 @@ class PromptSampler(_DistributedSampler):
     It cannot balance them, because the length of a prompt's completions is not known beforehand.
     """
 
-    def _own_micro_batches(self, items: Sequence[Unit], size: int) -> list[list[Unit]]:
+    def _own_micro_batches(self, items: Sequence[BatchItem], size: int) -> list[list[BatchItem]]:
         return [[item] for item in items[self.dp_rank :: self.dp_size]]

@@ -45,7 +45,7 @@ class SequenceParallel(ParallelContext):
         self, whole: PackedBatch, mesh: Mesh, vocab_size: int, blank: Patches | None, max_tokens: int
     ) -> None:
         self.size, self.tp_size = mesh.layout.sequence_ranks, mesh.layout.tensor
-        self.mixing = mesh.dispatch.dispatcher(max_tokens // self.size) if mesh.dispatch else None
+        self.dispatcher = mesh.dispatch.dispatcher(max_tokens // self.size) if mesh.dispatch else None
         self._mesh, self._index = mesh, mesh.index("context", "tensor")
         self._own_vocab = chunk_of(vocab_size, mesh.index("tensor"), self.tp_size)
         self.rows = -(-whole.tokens // self.size)
@@ -77,12 +77,12 @@ class SequenceParallel(ParallelContext):
             lambda own: attend(own, heads // ranks, max(1, kv_heads // ranks)), parts, splits, group
         )
 
-    def by_heads(self, mix: Callable[[Tensor], Tensor], rows: Tensor, widths: Sequence[int]) -> Tensor:
+    def on_local_heads(self, mix: Callable[[Tensor], Tensor], rows: Tensor, widths: Sequence[int]) -> Tensor:
         if (group := self._mesh.sequence) is None:
             return mix(rows)
         return _by_all_to_all(mix, rows.split(list(widths), 1), [self.size] * len(widths), group)
 
-    def own_heads(self, weight: Tensor, heights: Sequence[int]) -> Tensor:
+    def local_heads(self, weight: Tensor, heights: Sequence[int]) -> Tensor:
         if self.size == 1:
             return weight
         return torch.cat([part.chunk(self.size)[self._index] for part in weight.split(list(heights))])
@@ -106,7 +106,7 @@ class SequenceParallel(ParallelContext):
         lse, picked = self.gather(torch.stack(own)[None]).unbind(1)
         return picked.sum(0) - lse.logsumexp(0)
 
-    def all_labels(self, values: Tensor, count: int) -> Tensor:
+    def gather_labels(self, values: Tensor, count: int) -> Tensor:
         return all_reduce(pad(values, (self._labels.start, count - self._labels.stop)), self._mesh.context)
 
     def total(self, values: Tensor) -> Tensor:

@@ -16,25 +16,25 @@ def chunk_of(size: int, index: int, count: int) -> range:
 
 
 @dataclass(frozen=True)
-class Box:
+class Region:
     """A region of a tensor: a range along each dimension of `frame`, its shape or a finer view of that."""
 
     frame: tuple[int, ...]
     ranges: tuple[range, ...]
 
     @staticmethod
-    def whole(frame: Sequence[int]) -> "Box":
-        return Box(tuple(frame), tuple(map(range, frame)))
+    def whole(frame: Sequence[int]) -> "Region":
+        return Region(tuple(frame), tuple(map(range, frame)))
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.ranges))
 
-    def split(self, dim: int, index: int, count: int) -> "Box":
+    def split(self, dim: int, index: int, count: int) -> "Region":
         """Chunk `index` of `count` of this region, along `dim`."""
         part, ranges = chunk_of(len(self.ranges[dim]), index, count), list(self.ranges)
         ranges[dim] = ranges[dim][part.start : part.stop]
-        return Box(self.frame, tuple(ranges))
+        return Region(self.frame, tuple(ranges))
 
     def of(self, whole: Tensor) -> Tensor:
         """The region's values in the whole tensor."""
@@ -60,14 +60,14 @@ class Shard:
     shape: torch.Size  # The shape of the whole parameter.
     dtype: torch.dtype  # The dtype that the model computes with. The values may be an fp32 master.
     trains: bool
-    box: Box
+    box: Region
     values: Tensor | None  # None if the rank holds none of it.
-    is_original: bool = True  # Of the ranks with the same values, one saves them and counts their gradient.
+    is_primary: bool = True  # Of the ranks with the same values, one saves them and counts their gradient.
 
     def transposed(self) -> "Shard":
         """Expert weights with each matrix transposed, as some checkpoints store them."""
         (experts, rows, columns), ranges = self.shape, self.box.ranges
-        box = Box((experts, columns, rows), (ranges[0], ranges[2], ranges[1]))
+        box = Region((experts, columns, rows), (ranges[0], ranges[2], ranges[1]))
         values = None if self.values is None else self.values.mT
         return replace(self, shape=torch.Size(box.frame), box=box, values=values)
 
@@ -77,13 +77,13 @@ class Shard:
         values = None
         if self.values is not None and index in held:
             values = self.values[index - held.start, rows.start : rows.stop]
-        return replace(self, shape=shape, box=Box.whole(shape), values=values)
+        return replace(self, shape=shape, box=Region.whole(shape), values=values)
 
 
 def whole_shards(model: nn.Module) -> dict[str, Shard]:
     """Every parameter as one whole shard, by name. The names of a tied parameter map to one object."""
     shards = {
-        p: Shard(name, p.shape, p.dtype, p.requires_grad, Box.whole(p.shape), p.detach())
+        p: Shard(name, p.shape, p.dtype, p.requires_grad, Region.whole(p.shape), p.detach())
         for name, p in model.named_parameters()
     }
     return {name: shards[parameter] for name, parameter in model.named_parameters(remove_duplicate=False)}

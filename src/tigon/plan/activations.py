@@ -15,15 +15,15 @@ from tigon.metrics.flops import BatchCounts
 from tigon.models.families import spec_of
 from tigon.models.recompute import Recompute
 from tigon.ops.library import kernel_path, kernels
-from tigon.plan.choice import GATHER_POLICIES, Gathering, describe_activations
+from tigon.plan.choice import GATHER_POLICIES, GatherPolicy, describe_activations
 from tigon.plan.fields import encode, integer_template, members_by_name
-from tigon.plan.shapes import Load, backward_blocks, model_shape
+from tigon.plan.shapes import BatchShape, backward_blocks, model_shape
 
 RECOMPUTE_LEVELS = members_by_name(Recompute)
-_BATCH_TEMPLATE = integer_template(Load._fields)
+_BATCH_TEMPLATE = integer_template(BatchShape._fields)
 
 
-class Portion(NamedTuple):
+class RankShard(NamedTuple):
     """What one rank has of a model and of each micro-batch. csrc/plan/rank_shard.h explains the fields."""
 
     layers: Sequence[int] | None = None  # The text layers of its pipeline stages. None stands for all.
@@ -45,7 +45,7 @@ class BlockLevels(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ActivationPlan:
     """What one micro-batch recomputes and offloads, and the memory that its activations then need."""
 
     levels: dict[nn.Module, Recompute]  # Blocks that recompute no GEMM are left out.
@@ -58,23 +58,23 @@ class Plan:
         return describe_activations(Counter(self.levels.values()), self.offloads)
 
 
-def asked_level(recompute: RecomputeSetting) -> Recompute | None:
+def requested_level(recompute: RecomputeSetting) -> Recompute | None:
     """Returns the level that the `recompute` key demands, or None if the planner is to choose."""
     return None if recompute == "auto" else RECOMPUTE_LEVELS[recompute]
 
 
-def asked_offload(offload: OffloadSetting, what: OffloadSetting) -> bool | None:
+def requested_offload(offload: OffloadSetting, what: OffloadSetting) -> bool | None:
     """Returns whether the `offload` key demands that `what` is offloaded, or None if the planner chooses."""
     return None if offload == "auto" else offload in (what, "all")
 
 
-class Planner:
+class ActivationPlanner:
     """Fits one rank's micro-batches into a memory budget. It reads `requires_grad` once, at construction."""
 
     def __init__(
-        self, model: Any, settings: StepSettings, device: torch.device, shard: Portion | None = None
+        self, model: Any, settings: StepSettings, device: torch.device, shard: RankShard | None = None
     ) -> None:
-        spec, shard = spec_of(model), shard or Portion()
+        spec, shard = spec_of(model), shard or RankShard()
         all_layers = spec.layers_of(model)
         layers = [all_layers[index] for index in shard.layers or range(len(all_layers))]
         self.blocks: list[nn.Module] = [*(spec.vision_blocks_of(model) if shard.is_first else ()), *layers]
@@ -94,22 +94,22 @@ class Planner:
             {
                 "model": shape,
                 "shard": {name: value for name, value in shard._asdict().items() if name != "layers"},
-                "recompute": asked_level(settings.recompute),
+                "recompute": requested_level(settings.recompute),
                 # Offloading handles one micro-batch at a time.
-                "offloads": shard.in_flight == 1 and asked_offload(settings.offload, "activations"),
+                "offloads": shard.in_flight == 1 and requested_offload(settings.offload, "activations"),
             }
         )
 
-    def plan(self, batch: BatchCounts, memory_budget: int) -> Plan:
+    def plan(self, batch: BatchCounts, memory_budget: int) -> ActivationPlan:
         """Returns the plan that fits with the least recomputation, or else the one that needs least."""
         encoded, needed = kernels.plan_activations(self._setup, _encode_batch(batch), memory_budget)
         recomputed, offloads, keeps_states = _decode_plan(encoded)
         levels = {self._planned_blocks[index]: level for index, level in recomputed}
-        return Plan(levels, offloads, needed, needed <= memory_budget, keeps_states)
+        return ActivationPlan(levels, offloads, needed, needed <= memory_budget, keeps_states)
 
-    def gathering(
+    def gather_policy(
         self, batch: BatchCounts, memory_budget: int, model_bytes: int, block_bytes: int
-    ) -> Gathering:
+    ) -> GatherPolicy:
         """Chooses which sharded weights stay gathered through a step: the model's, the blocks', or none.
 
         The last two arguments are the memory that the first two policies take. A size of 0 rules one out.
@@ -120,7 +120,7 @@ class Planner:
 
 
 def _encode_batch(batch: BatchCounts) -> str:
-    return _BATCH_TEMPLATE % Load.of(batch.labelled, batch.sample_lengths, batch.frame_lengths)
+    return _BATCH_TEMPLATE % BatchShape.of(batch.labelled, batch.sample_lengths, batch.frame_lengths)
 
 
 @lru_cache(maxsize=256)  # A run's micro-batches get few different plans.

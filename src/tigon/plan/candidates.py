@@ -6,30 +6,32 @@ from pathlib import Path
 
 from tigon.checkpoint.output_dir import read_state
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.windows import Unit
+from tigon.data.batching.windows import BatchItem
 from tigon.errors import TigonError
 from tigon.metrics.flops import Counts, FlopCounter
 from tigon.objectives.registry import objective_of
-from tigon.parallel.layout import KEYS, Layout, Subject, divisors, workable_layouts
-from tigon.plan.search import Batch
+from tigon.parallel.layout import KEYS, Layout, LayoutConstraints, divisors, valid_layouts
+from tigon.plan.search import BatchSizes
 
-STEP_UNITS = "per_device_train_batch_size x gradient_accumulation_steps x data-parallel ranks"
+GLOBAL_BATCH_KEY = "per_device_train_batch_size x gradient_accumulation_steps x data-parallel ranks"
 _MAX_MICRO_BATCH_TOKENS = 2**17  # Larger micro-batches are no faster.
 _MAX_ROLLOUT_TOKENS = 2**15  # Beyond this, the gain is too small to risk offloading.
 
 
-def asked_layout(config: TrainConfig, ranks: int, node: int) -> Layout:
+def requested_layout(config: TrainConfig, ranks: int, node: int) -> Layout:
     """Returns the layout that the config gives, with 1 for each size that is `auto`."""
     sizes = {name: getattr(config, key) for name, key in KEYS.items() if getattr(config, key) != "auto"}
     stages = tuple(None if count == "auto" else count for count in config.pipeline_layers)
     return Layout(ranks, node, **sizes, stage_layers=stages)
 
 
-def layouts_for(config: TrainConfig, asked: Layout, subject: Subject, *, is_planned: bool) -> list[Layout]:
+def layouts_for(
+    config: TrainConfig, requested: Layout, subject: LayoutConstraints, *, is_planned: bool
+) -> list[Layout]:
     """Returns the layouts that `auto` may choose from. Without a plan, only `expert` and `shard` vary."""
     searched = {name for name, key in KEYS.items() if getattr(config, key) == "auto"}
     # The user's own sizes must work by themselves, since they decide the global batch.
-    plain = workable_layouts(asked, searched & {"expert", "shard"}, subject)
+    plain = valid_layouts(requested, searched & {"expert", "shard"}, subject)
     if not is_planned:
         return plain
     if config.pipeline_layers or config.offload in ("activations", "all") or config.ddp_backend == "gloo":
@@ -38,16 +40,18 @@ def layouts_for(config: TrainConfig, asked: Layout, subject: Subject, *, is_plan
         searched -= {"pipeline", "virtual", "tensor"}
     if "accuracy" in config.metric_for_best_model:
         searched -= {"tensor"}
-    return workable_layouts(asked, searched, subject)
+    return valid_layouts(requested, searched, subject)
 
 
-def batch_for(config: TrainConfig, asked: Layout, item_tokens: int, resumed: Path | None = None) -> Batch:
+def batch_for(
+    config: TrainConfig, requested: Layout, item_tokens: int, resumed: Path | None = None
+) -> BatchSizes:
     """Returns the global batch, which no choice of layout changes, and the micro-batch sizes to try."""
     if objective_of(config).rolls_out:
-        return _rollout_batch_for(config, asked, item_tokens, resumed)
-    size, accumulation = config.split_global_batch(asked.data) or _step_size(config, asked, resumed)
-    global_batch = size * accumulation * asked.data
-    batch = Batch(global_batch, size, [size])
+        return _rollout_batch_for(config, requested, item_tokens, resumed)
+    size, accumulation = config.split_global_batch(requested.data) or _step_size(config, requested, resumed)
+    global_batch = size * accumulation * requested.data
+    batch = BatchSizes(global_batch, size, [size])
     if (given := config.micro_batch_size) != "auto":
         if global_batch % given:
             raise TigonError(f"micro_batch_size ({given}) must divide the {global_batch} samples of a step.")
@@ -83,10 +87,10 @@ def describe(layout: Layout, config: TrainConfig, layers: int) -> Iterator[str]:
         yield f"{layout.replicas} replicas all-reduce their gradients once a step"
 
 
-def unit_cost(count_flops: FlopCounter, patches_per_token: int) -> Callable[[Unit], float]:
+def batch_item_cost(count_flops: FlopCounter, patches_per_token: int) -> Callable[[BatchItem], float]:
     """Returns a function that counts the FLOPs of a sample, pair or packed row, to balance ranks by."""
 
-    def cost(item: Unit) -> float:
+    def cost(item: BatchItem) -> float:
         examples = [example for entry in item for example in entry.item]
         frames = [tokens * patches_per_token for example in examples for tokens in example.frames]
         return count_flops(Counts(sum(e.labelled for e in examples), [len(e.ids) for e in examples], frames))
@@ -95,22 +99,22 @@ def unit_cost(count_flops: FlopCounter, patches_per_token: int) -> Callable[[Uni
 
 
 def _rollout_batch_for(
-    config: TrainConfig, asked: Layout, completion_tokens: int, resumed: Path | None
-) -> Batch:
+    config: TrainConfig, requested: Layout, completion_tokens: int, resumed: Path | None
+) -> BatchSizes:
     """With rollouts the global batch counts prompts, but micro-batch sizes count completions."""
-    size, accumulation = _step_size(config, asked, resumed)
-    prompts = config.global_batch_size or size * accumulation * asked.data
+    size, accumulation = _step_size(config, requested, resumed)
+    prompts = config.global_batch_size or size * accumulation * requested.data
     if config.num_mini_batches > prompts:
         raise TigonError(
             f"num_mini_batches ({config.num_mini_batches}) is above the {prompts} prompts of a step. "
             "Lower it, or raise global_batch_size."
         )
     if config.micro_batch_size != "auto":
-        return Batch(prompts, size, [config.micro_batch_size])
+        return BatchSizes(prompts, size, [config.micro_batch_size])
     if _depends_on_micro_batching(config):
-        return Batch(prompts, size, [config.num_generations])
-    per_rank = max(1, prompts * config.num_generations // (config.num_mini_batches * asked.data))
-    return Batch(
+        return BatchSizes(prompts, size, [config.num_generations])
+    per_rank = max(1, prompts * config.num_generations // (config.num_mini_batches * requested.data))
+    return BatchSizes(
         prompts,
         size,
         [each for each in divisors(per_rank) if each == 1 or each * completion_tokens <= _MAX_ROLLOUT_TOKENS],
@@ -125,12 +129,12 @@ def _depends_on_micro_batching(config: TrainConfig) -> bool:
 
 def _step_size(config: TrainConfig, layout: Layout, resumed: Path | None) -> tuple[int, int]:
     """Returns the micro-batch size and the accumulation. A resumed run keeps its global batch."""
-    asked = config.per_device_train_batch_size, config.gradient_accumulation_steps
+    requested = config.per_device_train_batch_size, config.gradient_accumulation_steps
     state = read_state(resumed) if resumed else {}
-    global_batch, before = state.get("data", {}).get(STEP_UNITS), state.get("settings", {})
-    if (before.get("per_device_train_batch_size"), before.get("gradient_accumulation_steps")) != asked:
-        return asked
+    global_batch, before = state.get("data", {}).get(GLOBAL_BATCH_KEY), state.get("settings", {})
+    if (before.get("per_device_train_batch_size"), before.get("gradient_accumulation_steps")) != requested:
+        return requested
     if not isinstance(global_batch, int) or global_batch % layout.data:
-        return asked
-    size = math.gcd(asked[0], global_batch // layout.data)
+        return requested
+    size = math.gcd(requested[0], global_batch // layout.data)
     return size, global_batch // layout.data // size

@@ -15,7 +15,7 @@ _RECOMPUTED = {
 }
 
 
-class Gathering(IntEnum):
+class GatherPolicy(IntEnum):
     """How often FSDP gathers sharded weights in a step."""
 
     EACH_PASS = 0
@@ -30,7 +30,7 @@ class Gathering(IntEnum):
         )[self]
 
 
-GATHER_POLICIES = members_by_name(Gathering)
+GATHER_POLICIES = members_by_name(GatherPolicy)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Choice:
     micro_batches: int  # That each rank runs in a step.
     offloads_optimizer: bool
     offloads_activations: bool
-    gather_policy: Gathering
+    gather_policy: GatherPolicy
     host_bytes: float
     missing_bytes: float
     # The next two describe the fullest rank, in the largest micro-batch.
@@ -69,7 +69,7 @@ class Choice:
         return self.tokens / self.step_seconds / self.layout.ranks
 
     @property
-    def saving(self) -> str:
+    def memory_summary(self) -> str:
         """What is recomputed and offloaded, in words."""
         optimizer = "; the optimizer's state is offloaded" * self.offloads_optimizer
         return describe_activations(self.levels, self.offloads_activations) + optimizer

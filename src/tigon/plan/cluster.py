@@ -41,13 +41,13 @@ class Cluster:
         return self.gpu.domain if self.gpu.domain > _USUAL_NODE else min(self.node, self.gpu.domain)
 
 
-def imagined_cluster(gpu: Gpu, gpus: int, node: int | None = None) -> Cluster:
+def hypothetical_cluster(gpu: Gpu, gpus: int, node: int | None = None) -> Cluster:
     """Returns a cluster of idle GPUs of this kind. By default a node has as many as divide, up to 8."""
     usual = max(size for size in range(1, _USUAL_NODE + 1) if gpus % size == 0)
     return Cluster(gpu, gpus, node or usual, _less_margin(gpu.memory_gib * GIB - CONTEXT_BYTES))
 
 
-def gpu_here(device: torch.device) -> Gpu:
+def local_gpu(device: torch.device) -> Gpu:
     """Describes a local GPU. An unlisted one is taken to be as fast as an H100 or an A100."""
     properties, on_hopper = torch.cuda.get_device_properties(device), kernel_path(device) == "hopper"
     like = known_gpus()["h100" if properties.major >= 9 else "a100"]
@@ -57,17 +57,17 @@ def gpu_here(device: torch.device) -> Gpu:
     return gpu.model_copy(update={"memory_gib": properties.total_memory / GIB, "is_hopper": on_hopper})
 
 
-def cluster_here(device: torch.device, gpus: int, node: int) -> Cluster | None:
+def local_cluster(device: torch.device, gpus: int, node: int) -> Cluster | None:
     """Describes the cluster as this rank finds it. It is None on the CPU, where nothing is planned."""
     if device.type != "cuda":
         return None
-    cluster = imagined_cluster(gpu_here(device), gpus, node)
-    free = room_on(device) + NCCL_BYTES * (gpus > 1)
+    cluster = hypothetical_cluster(local_gpu(device), gpus, node)
+    free = available_memory(device) + NCCL_BYTES * (gpus > 1)
     budget = cluster.memory_budget if free > _EXCLUSIVE_SHARE * cluster.memory_budget else max(0, free)
     return replace(cluster, memory_budget=budget, host_bytes=_PINNED_SHARE * _host_bytes() / node)
 
 
-def room_on(device: torch.device) -> int:
+def available_memory(device: torch.device) -> int:
     """Returns the bytes that this process can still allocate, less a margin. On the CPU there is no limit."""
     if device.type != "cuda":
         return _NO_LIMIT

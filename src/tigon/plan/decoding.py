@@ -7,7 +7,7 @@ from tigon.ops.library import kernels
 from tigon.plan.fields import encode
 from tigon.plan.shapes import ModelShape
 
-MOST_ROWS = 256  # Beyond this the GEMMs are compute-bound, so more rows at once gain little.
+MAX_ROWS = 256  # Beyond this the GEMMs are compute-bound, so more rows at once gain little.
 PREFILL_TOKENS = 8192  # In one pass, unless a single prompt has more.
 
 
@@ -32,9 +32,9 @@ class DecodePlan(NamedTuple):
     bytes: int
 
 
-def most_rows(asked: int | Literal["auto"]) -> int:
+def max_rows(requested: int | Literal["auto"]) -> int:
     """Returns the most sequences to decode at once, given the `rollout_batch_size` key."""
-    return MOST_ROWS if asked == "auto" else asked
+    return MAX_ROWS if requested == "auto" else requested
 
 
 def plan_decoding(model: ModelShape, request: DecodeRequest, memory_budget: int) -> DecodePlan:

@@ -9,7 +9,7 @@ from torch import nn
 from tigon.models.families import spec_of
 from tigon.models.locations import Location, Role, locate
 from tigon.models.quantized import bits_of
-from tigon.parallel.placement import owner_to_gather
+from tigon.parallel.placement import fsdp_owner
 
 
 class ModelPart(Enum):
@@ -69,7 +69,7 @@ def count_parameters(
             kind=_kind_of(name, location, parameter),
             trains=parameter.requires_grad and not as_reference,
             is_split=location.tp_axis is not None,
-            is_sharded=parameter.dim() > 1 and (is_tied or owner_to_gather(model, name) is not None),
+            is_sharded=parameter.dim() > 1 and (is_tied or fsdp_owner(model, name) is not None),
             is_tied=is_tied,
             is_reference=as_reference,
             bits=bits_of(parameter),

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from heapq import nlargest
 from itertools import chain
 
-from tigon.data.batching.windows import Unit
+from tigon.data.batching.windows import BatchItem
 from tigon.data.examples import Example
 from tigon.metrics.flops import Counts
 
 
-def largest_micro_batch(items: Sequence[Unit], size: int, patches_per_token: int) -> Counts:
+def largest_micro_batch(items: Sequence[BatchItem], size: int, patches_per_token: int) -> Counts:
     """Bounds a micro-batch of `size` by the items with the most labels, tokens and media."""
 
     def largest_by(amount: Callable[[Example], int]) -> list[Example]:
@@ -28,7 +28,7 @@ def largest_micro_batch(items: Sequence[Unit], size: int, patches_per_token: int
 
 
 def largest_completion_batch(
-    prompts: Sequence[Unit], size: int, patches_per_token: int, new_tokens: int
+    prompts: Sequence[BatchItem], size: int, patches_per_token: int, new_tokens: int
 ) -> Counts:
     """Bounds a micro-batch of `size` completions, which may all have the largest prompt."""
     _, (tokens,), frames = largest_micro_batch(prompts, 1, patches_per_token)

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.windows import CHECKED_ROWS, Arrangement, Whole, rows_of
+from tigon.data.batching.windows import CHECKED_ROWS, InMemoryEpochs, SampleOrder, rows_of
 from tigon.data.form import DataForm
 from tigon.data.mock import mock_shape
 from tigon.data.readers.sources import sources_of
@@ -17,7 +17,7 @@ from tigon.errors import TigonError
 from tigon.models.families import spec_of
 from tigon.objectives.registry import objective_of
 from tigon.plan.lengths import Lengths
-from tigon.plan.shapes import Load
+from tigon.plan.shapes import BatchShape
 
 _MARKERS = 2  # The tokens around each image.
 _MAX_TOKENS = 2**24  # The planner counts a micro-batch's pairs of tokens in 64 bits.
@@ -37,7 +37,7 @@ def estimate_lengths(
     """Reads a part of the data, unless a sample's `tokens` or `images` are given or reading fails."""
     if config.is_mock and tokens is None and images is None:
         shape = mock_shape(model, config.cutoff_len, config.image_max_pixels)
-        batch = Load.of(shape.labelled, [shape.tokens], shape.image_patches)
+        batch = BatchShape.of(shape.labelled, [shape.tokens], shape.image_patches)
         return LengthEstimate(Lengths([batch]), f"mock samples of {shape.tokens:,} tokens")
     if tokens is not None or images is not None:
         return assume_lengths(config, model, tokens, images)
@@ -77,7 +77,7 @@ def assume_lengths(
     if objective.data_form is DataForm.PAIR:
         samples = 2
     labelled = 0 if objective.rolls_out else tokens - images * (image_tokens + _MARKERS)
-    batch = Load.of(
+    batch = BatchShape.of(
         samples * labelled, [tokens] * samples, [image_tokens * patches_per_token] * (images * samples)
     )
     media = f", with {images} image{'s' * (images > 1)} of {image_tokens:,}" if images else ""
@@ -103,8 +103,8 @@ def _read(config: TrainConfig) -> LengthEstimate:
             corpus, sorted(np.random.default_rng(0).permutation(len(corpus))[:CHECKED_ROWS].tolist())
         )
     capacity = config.cutoff_len if objective_of(config).packs(config) else None
-    read = Whole(rows, Arrangement(capacity, None, config.preprocessing_num_workers or 1))
-    read.survey.require_enough(config.max_bad_share)
+    read = InMemoryEpochs(rows, SampleOrder(capacity, None, config.preprocessing_num_workers or 1))
+    read.stats.require_usable_rows(config.max_bad_share)
     vision = spec_of(start.model_config).vision_config(start.model_config)
     merge = vision.spatial_merge_size if encoder.media else 0
     lengths = Lengths.of(read.checked, merge**2)

@@ -12,15 +12,15 @@ from transformers import PreTrainedConfig
 from tigon.checkpoint.load import new_model
 from tigon.checkpoint.quantize import mark_weights, require_fused
 from tigon.config.step_settings import Lora, StepSettings
-from tigon.finetune.lora import add_adapters, quantizing
+from tigon.finetune.lora import add_adapters, quantization_of
 from tigon.finetune.param_groups import group_parameters
 from tigon.models.families import spec_of
 from tigon.models.patch.accelerate import accelerate
 from tigon.models.patch.adapters import is_lora
 from tigon.objectives.registry import objective_of
 from tigon.optim.state_size import state_size
-from tigon.parallel.layout import Subject
-from tigon.plan.activations import asked_level, asked_offload
+from tigon.parallel.layout import LayoutConstraints
+from tigon.plan.activations import requested_level, requested_offload
 from tigon.plan.inventory import ParameterGroup, count_parameters
 from tigon.plan.search import Method, Training
 from tigon.plan.shapes import backward_blocks, model_shape
@@ -34,7 +34,7 @@ class MetaModel:
     settings: StepSettings
     reference: PreTrainedConfig | None = None  # Given only if the reference is a separate model.
 
-    def subject(self, ranks: int) -> Subject:
+    def subject(self, ranks: int) -> LayoutConstraints:
         """Returns what decides which layouts work for this model on that many ranks."""
         subject = _subject_of(self.model_config)
         if self.reference:
@@ -78,16 +78,16 @@ class MetaModel:
                 deepstack_layers=spec.dims(self.model_config).deepstack_layers,
             ),
             optimizer=state_size(torch.float32 if is_fp32 else torch.bfloat16, settings.precision == "bf16"),
-            recompute=asked_level(settings.recompute),
-            offloads_activations=asked_offload(settings.offload, "activations"),
-            offloads_optimizer=asked_offload(settings.offload, "optimizer"),
+            recompute=requested_level(settings.recompute),
+            offloads_activations=requested_offload(settings.offload, "activations"),
+            offloads_optimizer=requested_offload(settings.offload, "optimizer"),
         )
 
     @cached_property
     def _built(self) -> tuple[Any, dict[str, str]]:
         """The model, and the reason for each module that `accelerate` leaves unfused."""
         model = _without_weights(self.model_config)
-        bits, unquantized = quantizing(self.settings.method)
+        bits, unquantized = quantization_of(self.settings.method)
         mark_weights(model, bits, unquantized)
         if isinstance(method := self.settings.method, Lora):
             # The run itself gives any warning that matters, when it adds the real adapters.
@@ -126,10 +126,10 @@ def _without_weights(config: PreTrainedConfig) -> Any:
     return new_model(config, Path(config.name_or_path or ""), torch.device("meta"), torch.float32)
 
 
-def _subject_of(model_config: PreTrainedConfig) -> Subject:
+def _subject_of(model_config: PreTrainedConfig) -> LayoutConstraints:
     spec = spec_of(model_config)
     dims = spec.dims(model_config)
-    return Subject(
+    return LayoutConstraints(
         dims.layers,
         dims.heads,
         dims.kv_heads,

@@ -33,7 +33,7 @@ def as_json(answer: Answer) -> dict[str, Any]:
         "parameters": answer.parameters,
         "trained_parameters": answer.trained_parameters,
         "data": answer.data,
-        "global_batch_size": first.batch.units,
+        "global_batch_size": first.batch.global_batch,
         "usable_memory_gib": round(answer.cluster.memory_budget / GIB, 2),
         **_figures(best),
         "alternatives": [_figures(choice) | {"reason": _reason_against(choice, best)} for choice in others],
@@ -49,12 +49,12 @@ def as_lines(answer: Answer) -> Iterator[str]:
     best, *others = _choices(answer)
     first, cluster = answer.options[0], answer.cluster
     config, layout = first.config, best.layout
-    precision = config.narrow_format or config.step_precision
+    precision = config.gemm_format or config.step_precision
     nodes = f" ({cluster.node} a node)" * (cluster.node < cluster.gpus)
     yield f"{config.model_name_or_path} on {cluster.gpus} x {cluster.gpu.name}{nodes}, in {precision}"
     yield f"  {answer.parameters:,} parameters; {answer.trained_parameters:,} train"
     yield f"  data: {answer.data}"
-    yield f"  a step: a global batch of {first.batch.units:,}, with {best.tokens:,} tokens"
+    yield f"  a step: a global batch of {first.batch.global_batch:,}, with {best.tokens:,} tokens"
 
     yield (
         "\nBest, as predicted"
@@ -64,7 +64,7 @@ def as_lines(answer: Answer) -> Iterator[str]:
     settings = {key: value for key, value in layout_settings(layout).items() if value != 1}
     for key, value in (settings | {"micro_batch_size": best.micro_batch_size}).items():
         yield f"  {key}: {','.join(map(str, value)) if isinstance(value, tuple) else value}"
-    yield f"  in the largest micro-batch, {best.saving}"
+    yield f"  in the largest micro-batch, {best.memory_summary}"
     if layout.shard > 1:
         yield f"  {best.gather_policy!s}"
     if best.host_bytes:

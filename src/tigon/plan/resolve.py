@@ -13,13 +13,13 @@ from tigon.config.step_settings import LastLayers, Lora, StepSettings
 from tigon.errors import SharedError, TigonError
 from tigon.objectives.registry import objective_of
 from tigon.parallel.layout import Layout
-from tigon.plan.candidates import asked_layout, batch_for, layouts_for
+from tigon.plan.candidates import batch_for, layouts_for, requested_layout
 from tigon.plan.choice import Choice, layout_settings
-from tigon.plan.cluster import Cluster, cluster_here
-from tigon.plan.decoding import PREFILL_TOKENS, most_rows
+from tigon.plan.cluster import Cluster, local_cluster
+from tigon.plan.decoding import PREFILL_TOKENS, max_rows
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
-from tigon.plan.search import Batch, Rollouts, search
+from tigon.plan.search import BatchSizes, Rollouts, search
 from tigon.runtime.host_group import HostGroup
 
 _CPU_TOKENS = 8192  # The most in a micro-batch of completions, where nothing is planned.
@@ -32,7 +32,7 @@ class Resolved:
     config: TrainConfig  # As the user gave it.
     settings: StepSettings
     layout: Layout
-    batch: Batch
+    batch: BatchSizes
     micro_batch_size: int
     choice: Choice | None  # None where nothing is planned.
 
@@ -40,10 +40,10 @@ class Resolved:
     def micro_batches(self) -> int:
         """The number of micro-batches in a step, on all ranks together."""
         generations = self.config.num_generations if objective_of(self.config).rolls_out else 1
-        return -(-self.batch.units * generations // self.micro_batch_size)
+        return -(-self.batch.global_batch * generations // self.micro_batch_size)
 
     @property
-    def turns(self) -> int:
+    def accumulation_steps(self) -> int:
         """The number of micro-batches that each rank runs in a step."""
         return -(-self.micro_batches // self.layout.data)
 
@@ -55,7 +55,7 @@ class Resolved:
         settings = without_secrets(given) | layout_settings(self.layout) | self._batch_settings()
         lines = [f"Resolved for {self.layout.ranks} process{'es' * (self.layout.ranks > 1)}."]
         if self.choice:
-            lines.append(f"In the largest micro-batch, as predicted, {self.choice.saving}.")
+            lines.append(f"In the largest micro-batch, as predicted, {self.choice.memory_summary}.")
         body = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
         return "".join(f"# {line}\n" for line in lines) + body
 
@@ -63,12 +63,12 @@ class Resolved:
         size, batch, ranks = self.micro_batch_size, self.batch, self.layout.data
         if objective_of(self.config).rolls_out:
             # A micro-batch size in the config would count completions, however short they are.
-            return {"global_batch_size": batch.units}
+            return {"global_batch_size": batch.global_batch}
         if self.micro_batches % ranks:  # `global_batch_size` takes only whole rounds of micro-batches.
-            step = {"per_device_train_batch_size": batch.asked}
-            step["gradient_accumulation_steps"] = batch.units // (batch.asked * ranks)
+            step = {"per_device_train_batch_size": batch.requested}
+            step["gradient_accumulation_steps"] = batch.global_batch // (batch.requested * ranks)
         else:
-            step = {"per_device_train_batch_size": size, "global_batch_size": batch.units}
+            step = {"per_device_train_batch_size": size, "global_batch_size": batch.global_batch}
         return step | {"micro_batch_size": size}
 
 
@@ -79,12 +79,14 @@ class Resolver:
         self, config: TrainConfig, meta_model: MetaModel, ranks: int, node: int, cluster: Cluster | None
     ) -> None:
         self._config, self._meta_model, self._cluster = config, meta_model, cluster
-        self._asked = asked_layout(config, ranks, node)
-        if self._asked.pipeline > 1 and cluster and config.ddp_backend == "gloo":
+        self._requested = requested_layout(config, ranks, node)
+        if self._requested.pipeline > 1 and cluster and config.ddp_backend == "gloo":
             raise TigonError(
                 "ddp_backend: gloo cannot pass GPU tensors between stages. Remove it, or the pipeline."
             )
-        self.layouts = layouts_for(config, self._asked, meta_model.subject(ranks), is_planned=bool(cluster))
+        self.layouts = layouts_for(
+            config, self._requested, meta_model.subject(ranks), is_planned=bool(cluster)
+        )
 
     def resolve(self, lengths: Lengths, resumed: Path | None = None) -> Resolved:
         """Returns the best setting. `resumed` is the checkpoint whose global batch must be kept."""
@@ -95,10 +97,10 @@ class Resolver:
         config, settings = self._config, self._meta_model.settings
         prompts, rolls_out = lengths, objective_of(config).rolls_out
         lengths = lengths.completed(config.max_new_tokens) if rolls_out else lengths
-        batch = batch_for(config, self._asked, lengths.typical(1).tokens, resumed)
+        batch = batch_for(config, self._requested, lengths.typical(1).tokens, resumed)
         if self._cluster is None:
             leanest = max(self.layouts, key=lambda layout: (layout.expert, layout.shard))
-            size = batch.asked if batch.asked in batch.sizes and not rolls_out else batch.sizes[0]
+            size = batch.requested if batch.requested in batch.sizes and not rolls_out else batch.sizes[0]
             if rolls_out:
                 size = max(
                     each
@@ -108,14 +110,16 @@ class Resolver:
             return [Resolved(config, settings, leanest, batch, size, None)]
         training = self._meta_model.training(
             on_hopper=self._cluster.gpu.is_hopper,
-            is_mxfp8=config.narrow_format == "mxfp8",
+            is_mxfp8=config.gemm_format == "mxfp8",
             is_balanced=config.force_router_balance,
         )
         searched = batch
         if rolls_out:
             training = training._replace(rollouts=_rollouts(config, prompts))
-            ranks = self._asked.ranks
-            searched = Batch(-(-batch.units * config.num_generations // ranks) * ranks, 0, batch.sizes)
+            ranks = self._requested.ranks
+            searched = BatchSizes(
+                -(-batch.global_batch * config.num_generations // ranks) * ranks, 0, batch.sizes
+            )
         return [
             Resolved(
                 config,
@@ -135,19 +139,19 @@ def _rollouts(config: TrainConfig, prompts: Lengths) -> Rollouts:
         max_new_tokens=config.max_new_tokens,
         prompt_tokens=prompts.typical(1).tokens,
         max_prompt_tokens=prompts.largest(1).tokens,
-        max_rows=most_rows(config.rollout_batch_size),
+        max_rows=max_rows(config.rollout_batch_size),
         prefill_tokens=PREFILL_TOKENS,
         mini_batches=config.num_mini_batches,
         iterations=config.num_iterations,
     )
 
 
-def resolver_here(
+def local_resolver(
     config: TrainConfig, meta_model: MetaModel, host_group: HostGroup, device: torch.device
 ) -> Resolver:
     """Returns the resolver of a running job. To agree, all ranks plan for the one with least memory."""
     nodes, clusters = zip(
-        *host_group.gather((host_group.node, cluster_here(device, host_group.size, host_group.node))),
+        *host_group.gather((host_group.node, local_cluster(device, host_group.size, host_group.node))),
         strict=True,
     )
     if len(set(nodes)) > 1:
@@ -172,7 +176,7 @@ def step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu:
         method=method,
         objective=objective_of(config),
         precision=config.step_precision,
-        fp8=config.narrow_format is not None,
+        fp8=config.gemm_format is not None,
         learning_rate=config.learning_rate,
         vision_lr=config.vision_lr,
         merger_lr=config.merger_lr,

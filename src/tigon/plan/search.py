@@ -21,7 +21,7 @@ from tigon.plan.shapes import ModelShape
 
 # The share of free memory that is planned under expert parallelism. Some ranks receive more tokens than
 # others, and ranks cannot replan together after one of them runs out of memory.
-ROOM_WITH_EXPERTS = 0.9
+EXPERT_BUDGET_SHARE = 0.9
 
 
 class Method(NamedTuple):
@@ -63,11 +63,11 @@ class Training(NamedTuple):
     rollouts: Rollouts = Rollouts()
 
 
-class Batch(NamedTuple):
+class BatchSizes(NamedTuple):
     """A step's batch sizes, in samples, pairs or packed rows."""
 
-    units: int  # The global batch: one step's, on all ranks.
-    asked: int  # The micro-batch size that the config asks for.
+    global_batch: int  # The global batch: one step's, on all ranks.
+    requested: int  # The micro-batch size that the config asks for.
     sizes: Sequence[int]  # The micro-batch sizes that may run.
 
 
@@ -97,7 +97,7 @@ def search(
     training: Training,
     cluster: Cluster,
     layouts: Sequence[Layout],
-    batch: Batch,
+    batch: BatchSizes,
     lengths: Lengths,
     count: int,
 ) -> list[Choice]:
@@ -109,10 +109,10 @@ def search(
             "nccl_bytes": NCCL_BYTES,
             "head_gather_bytes": END_BYTES,
             "layer_gather_bytes": LAYER_BYTES,
-            "expert_budget_share": ROOM_WITH_EXPERTS,
+            "expert_budget_share": EXPERT_BUDGET_SHARE,
         },
-        "global_batch": batch.units,
-        "requested_micro_batch": batch.asked,
+        "global_batch": batch.global_batch,
+        "requested_micro_batch": batch.requested,
         "length_variation": lengths.variation,
     }
     layout_fields = [_layout_fields(layout, training.model.text.blocks) for layout in layouts]
@@ -121,7 +121,7 @@ def search(
         for size in batch.sizes
     ]
     results = kernels.plan_search(encode(job), encode_plain(layout_fields), encode(micro_batches), count)
-    tokens = lengths.typical(batch.units).tokens
+    tokens = lengths.typical(batch.global_batch).tokens
     return [_choice_of(_Found(**fields), layouts, tokens) for fields in json.loads(results)]
 
 

@@ -50,7 +50,7 @@ class ModelShape(NamedTuple):
     hopper_kernels: bool
 
 
-class Load(NamedTuple):
+class BatchShape(NamedTuple):
     """The amounts of work in a sample or a micro-batch."""
 
     tokens: int = 0
@@ -61,7 +61,7 @@ class Load(NamedTuple):
     max_frame_patches: int = 0
 
     @classmethod
-    def of(cls, labelled: int, samples: Sequence[int], frames: Sequence[int]) -> "Load":
+    def of(cls, labelled: int, samples: Sequence[int], frames: Sequence[int]) -> "BatchShape":
         """`samples` holds each sample's number of tokens, and `frames` each frame's number of patches."""
         pairs, patch_pairs = sum(map(mul, samples, samples)), sum(map(mul, frames, frames))
         return cls(sum(samples), pairs // 2, labelled, sum(frames), patch_pairs, max(frames, default=0))

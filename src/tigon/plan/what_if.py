@@ -18,7 +18,7 @@ from tigon.models.families import spec_of
 from tigon.objectives.registry import objective_of
 from tigon.parallel.layout import KEYS, divisors
 from tigon.plan.choice import Choice
-from tigon.plan.cluster import GIB, Cluster, imagined_cluster
+from tigon.plan.cluster import GIB, Cluster, hypothetical_cluster
 from tigon.plan.length_estimate import assume_lengths, estimate_lengths
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
@@ -113,13 +113,13 @@ def _meta_model(config: TrainConfig, model_config: PreTrainedConfig) -> MetaMode
 
 def _has_precision(gpu: Gpu, config: TrainConfig) -> bool:
     order = ("bf16", "fp8", "mxfp8")
-    return config.narrow_format not in order[order.index(gpu.narrowest) + 1 :]
+    return config.gemm_format not in order[order.index(gpu.narrowest) + 1 :]
 
 
 def _check_precision(config: TrainConfig, cluster: Cluster) -> None:
     if not _has_precision(gpu := cluster.gpu, config):
         raise TigonError(
-            f"precision: {config.narrow_format}: {gpu.name} has nothing narrower than {gpu.narrowest}."
+            f"precision: {config.gemm_format}: {gpu.name} has nothing narrower than {gpu.narrowest}."
         )
 
 
@@ -131,9 +131,9 @@ def _caveats(config: TrainConfig, cluster: Cluster) -> Iterator[str]:
         yield "No run on several GPUs has been measured. Communication follows from the links' peaks."
     if objective_of(config).rolls_out:
         yield "Every completion is taken to reach max_new_tokens, and rewards to take no time."
-    if config.narrow_format == "mxfp8":
+    if config.gemm_format == "mxfp8":
         yield "tigon train does not take mxfp8. Its GEMMs are assumed 1.5 times as fast."
-    elif config.narrow_format and not cluster.gpu.is_hopper:
+    elif config.gemm_format and not cluster.gpu.is_hopper:
         yield "FP8 is emulated on this GPU, and so is slower than bf16."
     if marks := config.benchmark_marks:
         yield f"BENCHMARK ONLY: {' and '.join(marks)}."
@@ -177,11 +177,11 @@ def _remedies(question: _Question, micro_batch_size: int) -> Iterator[str]:
     gpus = cluster.gpus
     while (gpus := 2 * gpus) <= _MAX_GPUS:
         node = cluster.node if cluster.node < cluster.gpus else None
-        if replace(question, cluster=imagined_cluster(cluster.gpu, gpus, node)).fits():
+        if replace(question, cluster=hypothetical_cluster(cluster.gpu, gpus, node)).fits():
             yield f"--gpus {gpus}"
             break
     for gpu in (known_gpus()[name] for name in _LARGER_GPUS):
-        other = imagined_cluster(gpu, cluster.gpus, cluster.node)
+        other = hypothetical_cluster(gpu, cluster.gpus, cluster.node)
         is_better = gpu.memory_gib > cluster.gpu.memory_gib and _has_precision(gpu, config)
         if is_better and replace(question, cluster=other).fits():
             yield f"--gpu {gpu.name}"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tigon.metrics.flops import BatchCounts
 from tigon.models.trace_ranges import Part
-from tigon.plan.cluster import room_on
+from tigon.plan.cluster import available_memory
 from tigon.profile.recorder import TracedStep
 from tigon.profile.results import Batches, Memory, PartTime
 from tigon.profile.roofline import Roofline
@@ -75,7 +75,7 @@ class Observations:
         else:
             parts["other buffers"] = step.resident_bytes - sum(persistent.values())
             parts["more at other times"] = step.highest_bytes - (+parts).total()
-            capacity = room_on(self.device) + torch.cuda.memory_allocated(self.device)
+            capacity = available_memory(self.device) + torch.cuda.memory_allocated(self.device)
         return Memory(dict(+parts), capacity, activations)
 
     def batches(self, rows: int) -> Batches:

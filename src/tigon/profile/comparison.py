@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tigon.config.step_settings import StepSettings
 from tigon.data.batching.loader import LoadedStep
-from tigon.engine.step_queue import quick_collections
+from tigon.engine.step_queue import frozen_gc
 from tigon.metrics.flops import FlopCounter
 from tigon.models.batch import IGNORED_LABEL, PackedBatch, Patches
 from tigon.models.families import spec_of
@@ -158,7 +158,7 @@ def profile_stock(
     trained = sum(parameter.numel() for parameter in step.loop.trained)
     roofline = Roofline(ours.figures.rates, FlopCounter(model), trained, settings.precision != "pure_bf16")
     chosen = ours.timed[: steps_to_trace(device)]
-    with closing(Recorder(step.model, device)) as recorder, quick_collections():
+    with closing(Recorder(step.model, device)) as recorder, frozen_gc():
         for each in ours.warm_up:
             step.run(each)
         reset_peak_memory(device)

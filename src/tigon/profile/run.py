@@ -55,7 +55,7 @@ def profile(
     host_group.run_on_rank0(partial(check_report_folder, request.folder, "--output"))
     printed = io.StringIO()
     with explaining_out_of_memory(config, device, host_group):
-        with console.status("Loading the data and the weights"), heartbeat.following_files():
+        with console.status("Loading the data and the weights"), heartbeat.beating_on_io():
             recording = Console(file=printed, markup=False, emoji=False, soft_wrap=True, color_system=None)
             job = prepare(config, sources, no_effect, device, recording, host_group, None)
         run_summary = printed.getvalue()

@@ -12,16 +12,16 @@ import torch
 
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.loader import STEPS_AHEAD, LoadedStep
-from tigon.engine.cuda_graphs import capacity_for
+from tigon.engine.cuda_graphs import padded_rows
 from tigon.engine.step import TrainingStep
-from tigon.engine.step_queue import StepQueue, quick_collections
+from tigon.engine.step_queue import StepQueue, frozen_gc
 from tigon.metrics.flops import BatchCounts
 from tigon.metrics.history import StepRecord
 from tigon.models.families import spec_of
 from tigon.models.trace_ranges import Part
 from tigon.optim.master_weights import SplitMaster
 from tigon.parallel.layout import Layout
-from tigon.plan.activations import Planner
+from tigon.plan.activations import ActivationPlanner
 from tigon.profile.advice import RunFacts, findings
 from tigon.profile.breakdown import STATE, WEIGHTS, Observations, TimedStep, bytes_on, sum_loads, tokens_in
 from tigon.profile.formatting import describe_device, size
@@ -68,7 +68,7 @@ def profile_training(
         queue.finish()
 
     feed = job.feed.steps(WARM_UP + count + STEPS_AHEAD + _LOADER_TRIALS)
-    with closing(feed), quick_collections():
+    with closing(feed), frozen_gc():
         warm_up = time_steps(feed, WARM_UP, queue.add, device)[0]
         reset_peak_memory(device)
         loaded, timed = time_steps(feed, count, queue.add, device)
@@ -150,7 +150,7 @@ def _figures(
         ),
     }
     batches = [batch for each in observed.timed for batch in each.batches]
-    rows = sum((capacity_for if _replays(step, batch) else int)(tokens_in([batch])) for batch in batches)
+    rows = sum((padded_rows if _replays(step, batch) else int)(tokens_in([batch])) for batch in batches)
     notes = observed.notes()
     if marks := " and ".join(config.benchmark_marks):
         notes.append(f"BENCHMARK ONLY: with {marks}, the loss and the experts' load mean nothing.")
@@ -166,7 +166,7 @@ def _figures(
             "model": config.model_name_or_path,
             "data": str(config.tokenized_path) if config.reads_cache else ", ".join(config.dataset),
             "device": describe_device(device),
-            "precision": config.step_precision + " with FP8 GEMMs" * bool(config.narrow_format),
+            "precision": config.step_precision + " with FP8 GEMMs" * bool(config.gemm_format),
             "kernels": "Tigon's",
         },
         [each.wait + each.work for each in observed.timed],
@@ -224,7 +224,7 @@ def _run_facts(
         forces_offload=step.settings.offload not in ("auto", "none"),
         disables_graphs=not config.cuda_graphs and layout.ranks == layout.replicas,
     )
-    planner = Planner(step.model, replace(step.settings, recompute="none", offload="none"), device)
+    planner = ActivationPlanner(step.model, replace(step.settings, recompute="none", offload="none"), device)
     batches = [batch for each in timed for batch in each.batches]
     if not batches:
         return facts

@@ -53,7 +53,9 @@ def in_parts(
     down: Tensor,
     fp8: Fp8 | None = None,
 ) -> Tensor:
-    return ops.experts(x, chosen, weights, gate_up, down, mixing=lambda own: _InParts(parts, own), fp8=fp8)
+    return ops.experts(
+        x, chosen, weights, gate_up, down, dispatcher=lambda own: _InParts(parts, own), fp8=fp8
+    )
 
 
 def waves_case(

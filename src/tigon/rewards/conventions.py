@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from uuid import uuid4
 
-from tigon.data.formats.turns import Question
+from tigon.data.formats.turns import RewardInputs
 from tigon.rewards.swift_imports import provide_swift, registered_rewards
 
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -43,7 +43,7 @@ class DecodedCompletion(NamedTuple):
 class CompletionGroup(NamedTuple):
     """A prompt's completions, with the state of the run that sampled them."""
 
-    inputs: Question
+    inputs: RewardInputs
     completions: Sequence[DecodedCompletion]
     columns: Mapping[str, object]
     trainer_state: Mapping[str, float]
@@ -103,7 +103,7 @@ class Reward:
             return []
         parameters = list(inspect.signature(self._function).parameters.values())[self._is_swift :]
         provided = self._arguments(
-            CompletionGroup(Question("", None, None), [], {}, {}), GroupScores([], {}, {})
+            CompletionGroup(RewardInputs("", None, None), [], {}, {}), GroupScores([], {}, {})
         )
         return [
             each.name
@@ -154,7 +154,7 @@ class Reward:
         }
 
 
-def columns_of(inputs: Question) -> dict[str, object]:
+def columns_of(inputs: RewardInputs) -> dict[str, object]:
     """Returns a row's columns, with its ground truth also under the names that rewards commonly use."""
     answer = inputs.ground_truth
     aliases = {} if answer is None else {"solution": answer, "ground_truth": answer}

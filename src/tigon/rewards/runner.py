@@ -14,7 +14,7 @@ from pathlib import Path
 from queue import LifoQueue
 from typing import IO, Any, NamedTuple
 
-from tigon.data.formats.turns import Question
+from tigon.data.formats.turns import RewardInputs
 from tigon.errors import TigonError
 from tigon.rewards.builtin import BUILT_IN, NEEDS_GROUND_TRUTH
 from tigon.rewards.conventions import (
@@ -97,7 +97,7 @@ class RewardRunner:
         self.scores_groups = bool(self._group_rewards)
         self.trainer_state: dict[str, float] = {"global_step": 0, "max_steps": 1, "epoch": 0.0}
 
-    def expect_columns(self, rows: Iterable[Question]) -> None:
+    def expect_columns(self, rows: Iterable[RewardInputs]) -> None:
         """Refuses a reward that takes a column which no row has. A row without the column gives None."""
         if not self.scores_groups:
             return
@@ -111,12 +111,12 @@ class RewardRunner:
                     f"{', '.join(self._blank_row)}. Add the column, or give the value in reward_kwargs."
                 )
 
-    def submit(self, inputs: Question, completion: str) -> Future[RewardResult]:
+    def submit(self, inputs: RewardInputs, completion: str) -> Future[RewardResult]:
         """Starts the rewards that score one completion at a time."""
         return self._pool.submit(self._score, inputs, completion)
 
     def submit_group(
-        self, inputs: Question, completions: Sequence[DecodedCompletion]
+        self, inputs: RewardInputs, completions: Sequence[DecodedCompletion]
     ) -> Future[list[RewardResult]]:
         """Starts the rewards that score all of a prompt's completions together."""
         group = CompletionGroup(
@@ -124,7 +124,7 @@ class RewardRunner:
         )
         return self._pool.submit(self._score_group, group)
 
-    def _score(self, inputs: Question, completion: str) -> RewardResult:
+    def _score(self, inputs: RewardInputs, completion: str) -> RewardResult:
         results = []
         for name in self._completion_rewards:
             output, error = self._call(name, inputs, completion)
@@ -152,7 +152,7 @@ class RewardRunner:
         by_name = {name.rpartition("/")[2]: score} if len(self._weights) > 1 else {}
         return RewardResult(self._weights[name] * score, {**metrics, **by_name})
 
-    def _call(self, name: str, inputs: Question, completion: str) -> tuple[Any, str | None]:
+    def _call(self, name: str, inputs: RewardInputs, completion: str) -> tuple[Any, str | None]:
         if name in BUILT_IN:
             if inputs.ground_truth is None and name in NEEDS_GROUND_TRUTH:
                 return None, "has no answer to compare with"

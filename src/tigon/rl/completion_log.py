@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from tigon.checkpoint.output_dir import run_files
 from tigon.checkpoint.saved_names import COMPLETIONS_FILE
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.prompts import Asked
+from tigon.data.batching.prompts import PromptRecord
 from tigon.errors import TigonError
 from tigon.generate.generator import Generator, ScoredCompletion
 from tigon.generate.prediction import as_lines
@@ -26,7 +26,7 @@ class CompletionLog:
         self._generator, self._schedule, self._say = generator, schedule, say
         self._first_step, self._has_written = 0, False
 
-    def __call__(self, prompts: Sequence[Asked], groups: Sequence[Sequence[ScoredCompletion]]) -> None:
+    def __call__(self, prompts: Sequence[PromptRecord], groups: Sequence[Sequence[ScoredCompletion]]) -> None:
         if not (self._count and prompts):
             return
         step = prompts[0].step

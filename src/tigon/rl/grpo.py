@@ -11,7 +11,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from tigon.data.batching.prompts import Asked
+from tigon.data.batching.prompts import PromptRecord
 from tigon.engine.step import StepResult, TrainingStep
 from tigon.generate.generator import Generator, ScoredCompletion
 from tigon.generate.metrics import completion_metrics, pooled_means, report_reward_errors, reward_errors
@@ -31,7 +31,7 @@ from tigon.rl.advantages import (
 from tigon.rl.reward_failures import FailureStreak
 from tigon.runtime.host_group import HostGroup
 
-OnRollout = Callable[[Sequence[Asked], Sequence[Sequence[ScoredCompletion]]], None]
+OnRollout = Callable[[Sequence[PromptRecord], Sequence[Sequence[ScoredCompletion]]], None]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class GrpoStep:
     failures: FailureStreak | None = None
 
     def run(
-        self, prompts: Sequence[Asked], lr_factor: float = 1.0, *, waits_for_update: bool = True
+        self, prompts: Sequence[PromptRecord], lr_factor: float = 1.0, *, waits_for_update: bool = True
     ) -> StepResult:
         """Completes the prompts and trains on them. Ranks that share micro-batches pass the same prompts."""
         step, settings = self.step, self._settings

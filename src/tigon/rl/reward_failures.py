@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from tigon.data.batching.loader import LoadedStep, Loads
+from tigon.data.batching.loader import LoadedStep, StepLoader
 from tigon.data.batching.order import PlannedStep
 from tigon.errors import SharedError
 from tigon.rewards.runner import RewardRunner
@@ -46,7 +46,7 @@ class RolloutLoader:
     The training loop saves a checkpoint when its data raises, because that happens between two steps.
     """
 
-    prompts: Loads
+    prompts: StepLoader
     rewards: RewardRunner
     streak: FailureStreak
 

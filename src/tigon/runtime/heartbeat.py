@@ -45,7 +45,7 @@ def is_blocking(frame: FrameType) -> bool:
 
 
 @contextmanager
-def following_files() -> Iterator[None]:
+def beating_on_io() -> Iterator[None]:
     """Beats while the process reads or writes, for libraries that download or unpack silently."""
     process, done = psutil.Process(), threading.Event()
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from tigon.checkpoint.saved_names import PREDICTIONS_FILE
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.loader import Loads
-from tigon.data.datasets import Data
+from tigon.data.batching.loader import StepLoader
+from tigon.data.datasets import TrainingData
 from tigon.data.examples import RowEncoder
 from tigon.data.form import DataForm
 from tigon.data.readers.sources import Source
@@ -36,7 +36,7 @@ class RunGeneration:
         sources: Sequence[Source],
         start: StartingPoint,
         encoder: RowEncoder,
-        data: Data,
+        data: TrainingData,
         host_group: HostGroup,
         say: Callable[[str], None],
     ) -> None:
@@ -52,7 +52,7 @@ class RunGeneration:
 
     def rollouts(
         self, step: TrainingStep, schedule: Schedule, size: int, tokens: int
-    ) -> tuple[GrpoStep, Loads]:
+    ) -> tuple[GrpoStep, StepLoader]:
         """Returns the GRPO step and the loader of its prompts.
 
         A micro-batch holds `size` completions, or with `micro_batch_size: auto` as many as fit in `tokens`.
@@ -99,5 +99,5 @@ class RunGeneration:
         )
         return self._generator
 
-    def _loader(self, shard: int, shards: int) -> Loads:
+    def _loader(self, shard: int, shards: int) -> StepLoader:
         return prompt_loader(self._config, self._encoder, self._model_config, self._host_group, shard, shards)

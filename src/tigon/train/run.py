@@ -28,7 +28,7 @@ from tigon.checkpoint.saved_names import (
 )
 from tigon.config.load import RESOLVED_FILE
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.windows import Large
+from tigon.data.batching.windows import WindowedEpochs
 from tigon.data.readers.sources import Source
 from tigon.errors import SharedError, TigonError
 from tigon.metrics.progress import say
@@ -60,7 +60,7 @@ def train(
     with explaining_out_of_memory(config, device, host_group), ExitStack() as stack:
         resume_from = host_group.run_on_rank0(partial(_find_resume_point, config, sources))
         with _with_restart_hint(config, resume_from):
-            with heartbeat.following_files():
+            with heartbeat.beating_on_io():
                 job = prepare(config, sources, no_effect, device, console, host_group, resume_from)
             if job.rewards:
                 stack.callback(job.rewards.close)
@@ -181,7 +181,7 @@ def _report_results(
     _say_if_elsewhere("results are", place, folder, console)
 
     requested, reached = config.num_train_epochs, history.epoch
-    is_estimate = config.max_steps <= 0 and isinstance(job.feed.order.epochs, Large)
+    is_estimate = config.max_steps <= 0 and isinstance(job.feed.order.epochs, WindowedEpochs)
     if is_estimate and abs(reached - requested) > requested * max(0.02, 1 / history.step):
         say(
             console,

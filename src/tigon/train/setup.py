@@ -21,15 +21,15 @@ from tigon.checkpoint.reference_model import Reference, reference_config, refere
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.checkpoint.writer import size_of
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.feed import Feed
-from tigon.data.batching.loader import Loader, Loads
+from tigon.data.batching.feed import DataFeed
+from tigon.data.batching.loader import PrefetchLoader, StepLoader
 from tigon.data.batching.order import StepOrder
-from tigon.data.batching.windows import Whole
-from tigon.data.datasets import Data, open_data
+from tigon.data.batching.windows import InMemoryEpochs
+from tigon.data.datasets import TrainingData, open_data
 from tigon.data.examples import RowEncoder
 from tigon.data.form import DataForm
 from tigon.data.readers.sources import Source
-from tigon.data.survey import describe
+from tigon.data.stats import describe
 from tigon.engine.step import TrainingStep
 from tigon.errors import SharedError, TigonError
 from tigon.finetune.param_groups import LANGUAGE_MODEL
@@ -41,11 +41,11 @@ from tigon.models.families import spec_of
 from tigon.objectives.registry import objective_of
 from tigon.optim.schedule import Schedule, plan_schedule
 from tigon.parallel.sampler import BalancedSampler
-from tigon.plan.candidates import STEP_UNITS, unit_cost
+from tigon.plan.candidates import GLOBAL_BATCH_KEY, batch_item_cost
 from tigon.plan.largest_batch import largest_completion_batch, largest_micro_batch
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
-from tigon.plan.resolve import Resolved, Resolver, resolver_here, step_settings
+from tigon.plan.resolve import Resolved, Resolver, local_resolver, step_settings
 from tigon.rewards.runner import RewardRunner
 from tigon.rl.grpo import GrpoStep
 from tigon.runtime.host_group import HostGroup
@@ -65,7 +65,7 @@ class Job:
     """A run that is ready for its first step."""
 
     step: TrainingStep
-    feed: Feed
+    feed: DataFeed
     schedule: Schedule
     source: Checkpoint  # The model was loaded from this, and is saved in its layout.
     base: BaseRecord | None  # It describes `source`, and is recorded beside an adapter.
@@ -110,7 +110,7 @@ class _Model(NamedTuple):
 
 
 class _OpenedData(NamedTuple):
-    splits: Data
+    splits: TrainingData
     encoder: RowEncoder
     patches_per_token: int  # This is 0 for a text model.
     generation: RunGeneration | None
@@ -157,7 +157,7 @@ class _Setup:
         method = finetuning_method(config, self._spec, start.adds_tokens, reference_adapters)
         settings = step_settings(config, method, self._device.type == "cuda")
         meta_model = MetaModel(self._model_config, settings, separate_config)
-        resolver = resolver_here(config, meta_model, host_group, self._device)
+        resolver = local_resolver(config, meta_model, host_group, self._device)
         return _Model(reference, separate_config, resumes_first_release, resolver)
 
     def open_data(self, sources: Sequence[Source], no_effect: Mapping[str, str]) -> _OpenedData:
@@ -186,17 +186,17 @@ class _Setup:
         size = resolved.micro_batch_size
         if self._objective.rolls_out:
             # Prompts are fed singly, since micro-batches are formed only from their completions.
-            order = StepOrder(training, 1, resolved.batch.units, resolved.batch.asked)
+            order = StepOrder(training, 1, resolved.batch.global_batch, resolved.batch.requested)
             largest = largest_completion_batch(
                 training.checked, size, data.patches_per_token, config.max_new_tokens
             )
         else:
-            order = StepOrder(training, size, resolved.micro_batches, resolved.batch.asked)
+            order = StepOrder(training, size, resolved.micro_batches, resolved.batch.requested)
             largest = largest_micro_batch(training.checked, size, data.patches_per_token)
         schedule = plan_schedule(config, order.steps_per_epoch or config.max_steps)
         self._summary.schedule(order, schedule)
         self._summary.layout(resolved, self._spec.dims(self._model_config).layers)
-        has_no_media = not lengths.largest(1).patches and isinstance(training, Whole)
+        has_no_media = not lengths.largest(1).patches and isinstance(training, InMemoryEpochs)
         return _Plan(resolved, order, schedule, largest, has_no_media)
 
     def find_weights(self, model: _Model) -> StartingWeights:
@@ -223,7 +223,7 @@ class _Setup:
         """Returns the run's identity, which checkpoints store, and refuses to resume one that has another."""
         config, resumed = self._config, self._resumed
         identity = _data_identity(config, data.splits, self._objective.packs(config))
-        identity |= {**weights.fingerprints, STEP_UNITS: plan.resolved.batch.units}
+        identity |= {**weights.fingerprints, GLOBAL_BATCH_KEY: plan.resolved.batch.global_batch}
         if resumed:
             self._host_group.run_on_rank0(
                 partial(require_resumable, resumed, config, identity, is_partial=True)
@@ -243,7 +243,7 @@ class _Setup:
                 weights.reference,
                 layout=resolved.layout,
                 host_group=self._host_group,
-                accumulation=resolved.turns,
+                accumulation=resolved.accumulation_steps,
             )
         if config.force_router_balance:
             force_balance(step.model, config.cutoff_len, self._device)
@@ -279,7 +279,9 @@ class _Setup:
         adapter_identity = step.adapters.identity if step.adapters else {}
         return Job(
             step=step,
-            feed=Feed(plan.order, loader, {**identity, **adapter_identity}, config.max_bad_share, self._say),
+            feed=DataFeed(
+                plan.order, loader, {**identity, **adapter_identity}, config.max_bad_share, self._say
+            ),
             schedule=plan.schedule,
             source=weights.source,
             base=weights.base,
@@ -290,12 +292,12 @@ class _Setup:
             rewards=generation.rewards if generation else None,
         )
 
-    def _loader(self, step: TrainingStep, data: _OpenedData) -> Loads:
+    def _loader(self, step: TrainingStep, data: _OpenedData) -> StepLoader:
         workers = max(1, self._config.dataloader_num_workers)
-        loader = Loader(data.encoder, self._model_config, self._device.type == "cuda", workers)
+        loader = PrefetchLoader(data.encoder, self._model_config, self._device.type == "cuda", workers)
         if not step.mesh.is_distributed:
             return loader
-        cost = unit_cost(step.count_flops, data.patches_per_token)
+        cost = batch_item_cost(step.count_flops, data.patches_per_token)
         return BalancedSampler(loader, self._host_group, step.mesh.index("data"), step.mesh.layout.data, cost)
 
     def _check_disk_space(self, source: Checkpoint, needed_bytes: int) -> None:
@@ -305,7 +307,7 @@ class _Setup:
 
 
 def _evaluate(
-    step: TrainingStep, loader: Loads, order: StepOrder, say: Callable[[str], None]
+    step: TrainingStep, loader: StepLoader, order: StepOrder, say: Callable[[str], None]
 ) -> dict[str, float]:
     def steps() -> Iterator[Sequence[PackedBatch]]:
         for planned, batches in loader.load(islice(order.steps(), order.steps_per_epoch)):
@@ -316,7 +318,7 @@ def _evaluate(
     return step.evaluate(steps())
 
 
-def _data_identity(config: TrainConfig, data: Data, packs: bool) -> dict[str, object]:
+def _data_identity(config: TrainConfig, data: TrainingData, packs: bool) -> dict[str, object]:
     """Returns the settings and digests that change if the run would see other tokens."""
     digest = hashlib.sha256()
     for entry in chain.from_iterable(data.training.checked):

@@ -11,10 +11,10 @@ from transformers import PreTrainedConfig
 
 from tigon.checkpoint.reader import Checkpoint
 from tigon.config.schema import TrainConfig
-from tigon.config.unused_settings import idle_settings
+from tigon.config.unused_settings import find_unused_settings
 from tigon.data.batching.order import StepOrder
-from tigon.data.batching.windows import Whole
-from tigon.data.datasets import Data
+from tigon.data.batching.windows import InMemoryEpochs
+from tigon.data.datasets import TrainingData
 from tigon.data.form import DataForm
 from tigon.engine.step import TrainingStep
 from tigon.finetune.param_groups import untrained_component_notes
@@ -48,7 +48,7 @@ class RunSummary:
         self, no_effect: Mapping[str, str], model_config: PreTrainedConfig, notes: Iterable[str]
     ) -> None:
         """Prints the keys that have no effect in this run, and notes on the others."""
-        unused = idle_settings(
+        unused = find_unused_settings(
             self.config,
             multimodal=spec_of(model_config).multimodal,
             has_experts=bool(spec_of(model_config).dims(model_config).experts),
@@ -60,20 +60,20 @@ class RunSummary:
         self._section("No effect", (f"{', '.join(keys)}: {why}" for why, keys in keys_by_reason.items()))
         self._section("Notes", notes)
 
-    def data(self, data: Data) -> None:
+    def data(self, data: TrainingData) -> None:
         """Prints what the data holds, and how full its packed rows are."""
-        lines = [*data.notes, *data.training.survey.lines()]
+        lines = [*data.notes, *data.training.stats.lines()]
         if objective_of(self.config).packs(self.config):
             tokens = sum(entry.tokens for unit in data.training.checked for entry in unit)
             rows = len(data.training.checked)
             lines.append(f"packed into {rows:,} rows, {tokens / (rows * self.config.cutoff_len):.1%} full")
         self._section("Data", lines)
-        self._section("Evaluation data", data.evaluation.survey.lines() if data.evaluation else ())
+        self._section("Evaluation data", data.evaluation.stats.lines() if data.evaluation else ())
 
     def schedule(self, order: StepOrder, schedule: Schedule) -> None:
         """Prints the number and size of the steps, and the learning rate."""
         config, objective = self.config, objective_of(self.config)
-        about = "" if isinstance(order.epochs, Whole) else "about "
+        about = "" if isinstance(order.epochs, InMemoryEpochs) else "about "
         epoch = f" ({about}{order.steps_per_epoch:,} an epoch)" if order.steps_per_epoch else ""
         counted = "packed rows" if objective.packs(config) else "samples without padding"
         if objective.data_form is DataForm.PAIR:
@@ -148,7 +148,7 @@ class RunSummary:
         if step.offloads_optimizer:
             lines.append("the optimizer's state is in host memory")
         if step.mesh.layout.shard > 1:
-            lines.append(str(step.memory.gathering))
+            lines.append(str(step.memory.gather_policy))
         self._section("Memory", lines)
 
     def _section(self, title: str, lines: Iterable[object]) -> None:
@@ -166,8 +166,11 @@ def _plan(resolved: Resolved) -> Iterator[str]:
     is_auto = config.micro_batch_size == "auto"
     if is_auto and objective_of(config).rolls_out:
         yield f"micro_batch_size: auto, the tokens of {size} completions at their longest"
-    elif is_auto and size != batch.asked:
-        yield f"micro_batch_size: {size} (auto), in place of {batch.asked}; a step keeps its {batch.units:,}"
+    elif is_auto and size != batch.requested:
+        yield (
+            f"micro_batch_size: {size} (auto), in place of {batch.requested}; "
+            f"a step keeps its {batch.global_batch:,}"
+        )
     if choice is None:
         return
     if choice.offloads_optimizer and config.offload == "auto":
@@ -189,7 +192,7 @@ def _differences(config: TrainConfig, order: StepOrder) -> Iterator[str]:
             yield "packed samples never see each other"
         yield "rows are packed over more samples at once and fuller, so an epoch has other steps"
     if reads_documents:
-        is_exact = isinstance(order.epochs, Whole) or config.max_steps > 0
+        is_exact = isinstance(order.epochs, InMemoryEpochs) or config.max_steps > 0
         caveat = "" if is_exact else ", though the run's length is an estimate"
         yield f"long documents are split, and a whole epoch drops no token{caveat}"
     if order.accumulation_steps > 1 and objective.averages_over_tokens:

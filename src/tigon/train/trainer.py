@@ -15,7 +15,7 @@ from tigon.checkpoint.model_files import ModelFiles
 from tigon.checkpoint.output_dir import checkpoint_folder, run_files
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.loader import LoadedStep
-from tigon.engine.step_queue import StepQueue, quick_collections
+from tigon.engine.step_queue import StepQueue, frozen_gc
 from tigon.errors import SharedError, TigonError
 from tigon.metrics.history import History, StepRecord
 from tigon.metrics.progress import ProgressDisplay, say
@@ -165,7 +165,7 @@ class Trainer:
             )
             steps = self._job.feed.steps(history.total_steps - history.step, after=self._progress.position)
             stack.callback(steps.close)
-            stack.enter_context(quick_collections())
+            stack.enter_context(frozen_gc())
             yield self._save_if_loading_fails(steps)
 
     def _on_data_exhausted(self) -> None:

@@ -49,7 +49,7 @@ class TrainingState:
             # A sharded weight is its own master weight, so the master must be restored last.
             for kind in STATE_KINDS[: 2 + (precision == "bf16")]:
                 self._entries[f"{name}/{kind}"] = entry_of_shard(local, dtype, state.values.get(kind))
-            is_first = local.is_original and not any(part.start for part in local.box.ranges)
+            is_first = local.is_primary and not any(part.start for part in local.box.ranges)
             count = state.updates[:1]
             self._entries[f"{name}/updates"] = TensorEntry(
                 (), torch.int32, count.copy, True, None, is_first and bool(count)

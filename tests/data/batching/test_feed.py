@@ -11,7 +11,7 @@ import torch
 
 from support.jobs import Opened, chat_row, write_rows
 from tigon.data.batching import windows
-from tigon.data.batching.feed import Feed
+from tigon.data.batching.feed import DataFeed
 from tigon.data.batching.order import StepOrder
 from tigon.errors import TigonError
 from tigon.models.batch import pack_samples
@@ -24,19 +24,21 @@ KINDS = {"small": {}, "large": {}, "streamed": {"streaming": True, "max_steps": 
 @pytest.fixture(params=KINDS)
 def kind(request, monkeypatch):
     if request.param == "large":
-        for name, value in {"WHOLE_ROWS": 20, "CHECKED_ROWS": 10, "WINDOW_ROWS": 16}.items():
+        for name, value in {"IN_MEMORY_ROWS": 20, "CHECKED_ROWS": 10, "WINDOW_ROWS": 16}.items():
             monkeypatch.setattr(windows, name, value)
     return KINDS[request.param]
 
 
 def rows_in(step):
-    return [[entry.origin.row for unit in units for entry in unit] for units in step.micro_batches]
+    return [
+        [entry.origin.row for unit in batch_items for entry in unit] for batch_items in step.micro_batches
+    ]
 
 
 def first_epoch(job, size=4, accumulation=2):
     rows = []
     for step in StepOrder(job.data.training, size, accumulation).steps():
-        rows += [entry.origin for units in step.micro_batches for unit in units for entry in unit]
+        rows += [entry.origin for batch_items in step.micro_batches for unit in batch_items for entry in unit]
         if step.epoch >= 1:
             break
     return rows
@@ -69,7 +71,7 @@ def test_rows_that_turn_out_bad_are_named_once_and_counted(opened, kind, tmp_pat
     job = opened(*ROWS, chat_row("<image>", "A", images=["a.jpg"]), **kind)
     (tmp_path / "a.jpg").write_bytes(b"changed since the check")
     said = []
-    feed = Feed(StepOrder(job.data.training, 9, 1), job.loader, {}, 0.05, said.append)
+    feed = DataFeed(StepOrder(job.data.training, 9, 1), job.loader, {}, 0.05, said.append)
     assert sum(len(batch.sample_lengths) for _, batches in feed.steps(12) for batch in batches) == 2 * 53
     assert feed.skipped == len(said) == 1 and "rows.jsonl, row 54" in said[0]
 
@@ -78,13 +80,13 @@ def test_a_run_stops_when_its_media_has_gone(opened, tmp_path):
     job = opened(*[chat_row("<image>", "A", images=["a.jpg"])] * 30)
     (tmp_path / "a.jpg").unlink()
     with pytest.raises(TigonError, match="above max_bad_share"):
-        list(Feed(StepOrder(job.data.training, 10, 1), job.loader, {}, 0.05, print).steps(3))
+        list(DataFeed(StepOrder(job.data.training, 10, 1), job.loader, {}, 0.05, print).steps(3))
 
 
 def streamed_feed(opened, monkeypatch, rows, max_bad_share):
     monkeypatch.setattr(windows, "CHECKED_ROWS", 10)
     job = opened(*rows, streaming=True, max_steps=1, buffer_size=500, disable_shuffling=True)
-    return Feed(StepOrder(job.data.training, 50, 1), job.loader, {}, max_bad_share, lambda _: None)
+    return DataFeed(StepOrder(job.data.training, 50, 1), job.loader, {}, max_bad_share, lambda _: None)
 
 
 def test_bad_rows_after_an_epochs_last_good_one_are_counted(opened, monkeypatch):
@@ -102,11 +104,13 @@ def test_a_windows_bad_rows_stop_a_run_by_their_share_of_it(opened, monkeypatch)
 
 @pytest.mark.parametrize("packing", [False, True])
 def test_a_few_long_documents_count_in_the_length_of_an_epoch(opened, monkeypatch, packing):
-    for name, value in {"WHOLE_ROWS": 20, "CHECKED_ROWS": 400}.items():
+    for name, value in {"IN_MEMORY_ROWS": 20, "CHECKED_ROWS": 400}.items():
         monkeypatch.setattr(windows, name, value)
     rows = [{"text": "xx"}] * 3000 + [{"text": "y " * 20_000}] * 2
     epochs = opened(*rows, stage="pt", cutoff_len=32, packing=packing).data.training
-    assert epochs.size == pytest.approx(sum(len(window.units) for window in epochs.windows(0, 0)), rel=0.05)
+    assert epochs.size == pytest.approx(
+        sum(len(window.batch_items) for window in epochs.windows(0, 0)), rel=0.05
+    )
     assert opened(*ROWS * 9).data.training.size == 9 * 53
 
 

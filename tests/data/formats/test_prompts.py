@@ -6,7 +6,7 @@ from support.tokenizer import media_ids, tokenizer_with
 from tigon import TigonError
 from tigon.data.formats.chats import parse_prompt
 from tigon.data.formats.columns import Columns, RowFormat
-from tigon.data.formats.turns import Question
+from tigon.data.formats.turns import RewardInputs
 from tigon.data.templates.template import TemplateOptions, make_template
 
 ASKED = {"role": "user", "content": "Why?"}
@@ -23,7 +23,7 @@ ANSWERED = {"role": "assistant", "content": "So."}
                 "reward_model": {"ground_truth": "5"},
                 "extra_info": {"index": 1},
             },
-            Question("geo", "5", {"index": 1}),
+            RewardInputs("geo", "5", {"index": 1}),
         ),
         (
             {
@@ -31,18 +31,18 @@ ANSWERED = {"role": "assistant", "content": "So."}
                 "reward_model": '{"ground_truth": 5}',
                 "extra_info": '{"a": 1}',
             },
-            Question("rows", 5, {"a": 1}),
+            RewardInputs("rows", 5, {"a": 1}),
         ),
         (
             {"problem": "Why?", "solution": "Long", "answer": 0},
-            Question("rows", 0, {"solution": "Long", "answer": 0}),
+            RewardInputs("rows", 0, {"solution": "Long", "answer": 0}),
         ),
-        ({"Question": "Why?", "Answer": "5"}, Question("rows", "5", {"Answer": "5"})),
-        ({"instruction": "Why?", "output": "So."}, Question("rows", "So.", {"output": "So."})),
-        ({"messages": [ASKED, ANSWERED]}, Question("rows", "So.", {})),
+        ({"Question": "Why?", "Answer": "5"}, RewardInputs("rows", "5", {"Answer": "5"})),
+        ({"instruction": "Why?", "output": "So."}, RewardInputs("rows", "So.", {"output": "So."})),
+        ({"messages": [ASKED, ANSWERED]}, RewardInputs("rows", "So.", {})),
         (
             {"messages": [ASKED], "tests": [1], "answer": ""},
-            Question("rows", None, {"tests": [1], "answer": ""}),
+            RewardInputs("rows", None, {"tests": [1], "answer": ""}),
         ),
     ],
     ids=["verl", "verl in a table of text", "trl", "spreadsheet", "alpaca", "chat", "no answer"],

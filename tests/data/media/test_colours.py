@@ -7,7 +7,7 @@ import pytest
 from PIL import ExifTags, Image, ImageCms
 
 from support.media import media_encoder, noise
-from tigon.data.media.images import decode_picture
+from tigon.data.media.images import decode_image
 
 RAMP = np.linspace(0, 1, 256)[None]
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -16,7 +16,7 @@ RED_AND_BLUE_SWAPPED = SRGB.replace(b"rXYZ", b"temp").replace(b"bXYZ", b"rXYZ").
 
 def shown(image, path, **options):
     image.save(path, **options)
-    return np.asarray(decode_picture(path).as_image())
+    return np.asarray(decode_image(path).as_image())
 
 
 def icc_profile(space, connection_space, tag, content):

@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps
 from transformers import Qwen2VLImageProcessor
 
 from support.media import floats, media_encoder, noise, pillow_resized, shrunk
-from tigon.data.media.images import decode_picture
+from tigon.data.media.images import decode_image
 from tigon.data.media.processor import Size, limited_sizes
 from tigon.errors import TigonError
 
@@ -37,7 +37,7 @@ def save(image, path, orientation=1, **options):
 
 
 def decoded(path):
-    return np.asarray(decode_picture(path).as_image())
+    return np.asarray(decode_image(path).as_image())
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_resampling_gives_the_bits_of_pillow_and_of_torch(tmp_path, seed):
     old, new = (Size(*map(int, sides)) for sides in np.random.default_rng(seed).integers(4, 400, (2, 2)))
     new = new._replace(width=old.width) if seed % 8 == 0 else new
     image = noise(*old, seed)
-    picture = decode_picture(save(image, tmp_path / "a.bmp"))
+    picture = decode_image(save(image, tmp_path / "a.bmp"))
     np.testing.assert_array_equal(picture.resized(new, as_torch=False).as_image(), pillow_resized(image, new))
     planes = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
     expected = torch.nn.functional.interpolate(planes, new[::-1], mode="bicubic", antialias=True)

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
 from tigon.data.formats.turns import Chat, ToolCall, Turn
 from tigon.data.templates import tokens as tokens_module
 from tigon.data.templates.template import TemplateOptions, make_template
-from tigon.data.templates.tokens import WINDOW, Tokens, token_count
+from tigon.data.templates.tokens import WINDOW, TextTokenizer, token_count
 from tigon.data.templates.truncation import Exchange, Truncation
 from tigon.errors import TigonError
 
@@ -198,7 +198,7 @@ def test_a_tokenizer_that_prefixes_each_text_gives_the_same_ids_in_windows():
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     backend.train_from_iterator(WORDS, trainers.BpeTrainer(show_progress=False))
     text = long_text("words")
-    ids, _ = Tokens(PreTrainedTokenizerFast(tokenizer_object=backend), ()).encode([[text]])
+    ids, _ = TextTokenizer(PreTrainedTokenizerFast(tokenizer_object=backend), ()).encode([[text]])
     assert ids.tolist() == backend.encode(text).ids
 
 

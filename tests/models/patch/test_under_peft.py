@@ -6,7 +6,7 @@ import torch
 
 import tigon
 from support.accelerated import accelerated, enable_checkpointing, loss_and_gradients
-from support.adapted import BANKS, TEXT, VISION, everywhere, with_lora
+from support.adapted import EXPERT_TARGETS, TEXT, VISION, everywhere, with_lora
 from support.bounds import assert_as_accurate, assert_matches, assert_tensors_match
 from support.chats import chat, long_chats, mixed_chats
 from support.devices import ONE_GPU_PATH
@@ -45,7 +45,10 @@ def test_bf16_is_as_accurate_as_peft(family, device):
     options = everywhere(family)
     if options["target_parameters"]:
         # Adapters that write to the residual would disturb the channels that fix the routing.
-        options = {"target_modules": ["q_proj", "v_proj", "qkv", "lm_head"], "target_parameters": BANKS[:1]}
+        options = {
+            "target_modules": ["q_proj", "v_proj", "qkv", "lm_head"],
+            "target_parameters": EXPERT_TARGETS[:1],
+        }
     model = round_weights(with_lora(wide_model(family, torch.bfloat16), r=16, **options), torch.bfloat16)
     chats = long_chats(family)
     reference, baseline = run_stock(model, chats), run_stock(model, chats, dtype=torch.bfloat16)
@@ -109,7 +112,7 @@ def test_an_adapted_head_trains_inside_the_fused_loss(options, tied, device):
         ({"target_modules": ["q_proj", "down_proj", "lm_head"], "use_dora": True}, "DoRA"),
         ({"target_modules": ["embed_tokens", "q_proj"]}, "neither a stock projection"),
         (
-            {"target_modules": [], "target_parameters": ["mlp.gate.weight", *BANKS]},
+            {"target_modules": [], "target_parameters": ["mlp.gate.weight", *EXPERT_TARGETS]},
             "neither a stock projection",
         ),
     ],

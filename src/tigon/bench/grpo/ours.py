@@ -21,9 +21,9 @@ from tigon.bench.weights import model_config
 from tigon.bench.workloads import SEED
 from tigon.checkpoint.random_init import RandomInit
 from tigon.config.schema import TrainConfig
-from tigon.data.formats.turns import Question
+from tigon.data.formats.turns import RewardInputs
 from tigon.engine.step import TrainingStep
-from tigon.engine.step_queue import quick_collections
+from tigon.engine.step_queue import frozen_gc
 from tigon.generate.generator import Generator
 from tigon.generate.requests import GenerationParams
 from tigon.metrics.flops import Counts
@@ -31,8 +31,8 @@ from tigon.models.families import spec_of
 from tigon.plan.cluster import NCCL_BYTES
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
-from tigon.plan.resolve import resolver_here, step_settings
-from tigon.plan.shapes import Load
+from tigon.plan.resolve import local_resolver, step_settings
+from tigon.plan.shapes import BatchShape
 from tigon.rewards.runner import RewardResult, RewardRunner
 from tigon.rl.grpo import GrpoStep
 from tigon.runtime.host_group import SINGLE_PROCESS
@@ -43,7 +43,7 @@ from tigon.runtime.timing import peak_memory_gib, synchronize
 class _FreeRewards(RewardRunner):
     """Computes `reward_of` at once, with no worker process."""
 
-    def submit(self, question: Question, completion: str) -> Future[RewardResult]:
+    def submit(self, question: RewardInputs, completion: str) -> Future[RewardResult]:
         future: Future[RewardResult] = Future()
         future.set_result(RewardResult(reward_of(json.loads(completion)), {}))
         return future
@@ -89,8 +89,8 @@ def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profil
             if ranks > 1
             else SINGLE_PROCESS
         )
-        resolved = resolver_here(config, meta_model, host_group, device).resolve(
-            Lengths([Load.of(0, [prompt.tokens], frames)])
+        resolved = local_resolver(config, meta_model, host_group, device).resolve(
+            Lengths([BatchShape.of(0, [prompt.tokens], frames)])
         )
         size, max_seqlen = resolved.micro_batch_size, prompt.tokens + workload.new_tokens
         largest = Counts(size * workload.new_tokens, [max_seqlen] * size, frames * size)
@@ -109,7 +109,7 @@ def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profil
         params = GenerationParams(workload.new_tokens, generations=workload.generations)
         grpo = GrpoStep(step, generator, params, host_group, None, size * max_seqlen, print)
 
-        stack.enter_context(quick_collections())
+        stack.enter_context(frozen_gc())
         replace(grpo, params=replace(params, max_new_tokens=workload.warm_up().new_tokens)).run(prompts)
         results, step_seconds = [], list[float]()
 

@@ -10,8 +10,8 @@ from tigon.bench.samples import SampleSource
 from tigon.bench.weights import random_model
 from tigon.bench.workloads import LORA_ON_ALL, PAGE_PROMPT, WORKLOADS, Turn
 from tigon.config.step_settings import Lora
-from tigon.data.batching.prompts import Asked
-from tigon.data.formats.turns import Question
+from tigon.data.batching.prompts import PromptRecord
+from tigon.data.formats.turns import RewardInputs
 from tigon.models.architectures import QWEN3_VL_4B, QWEN3_VL_8B, QWEN3_VL_30B_A3B, Architecture
 from tigon.models.families import spec_of
 from tigon.runtime.files import Origin
@@ -38,12 +38,12 @@ class GrpoWorkload:
         spec_of(model).embedding_of(model).weight.data.mul_(self.embedding_gain)
         return model
 
-    def draw_prompts(self, config: Any) -> list[Asked]:
+    def draw_prompts(self, config: Any) -> list[PromptRecord]:
         """Returns one step's prompts."""
         (samples,) = SampleSource(config).draw_step((((self.prompt,),) * self.prompts,))
-        question = Question("bench", None, None)
+        question = RewardInputs("bench", None, None)
         return [
-            Asked(1, n * self.ranks, Origin(Path("bench"), n), question, each)
+            PromptRecord(1, n * self.ranks, Origin(Path("bench"), n), question, each)
             for n, each in enumerate(samples)
         ]
 

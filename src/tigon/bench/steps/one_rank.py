@@ -23,13 +23,13 @@ from tigon.checkpoint.random_init import RandomInit
 from tigon.checkpoint.writer import write_parts
 from tigon.config.schema import TrainConfig
 from tigon.engine.step import TrainingStep
-from tigon.engine.step_queue import quick_collections
+from tigon.engine.step_queue import frozen_gc
 from tigon.models.batch import PackedBatch, pack_samples
 from tigon.plan.cluster import NCCL_BYTES
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
-from tigon.plan.resolve import Resolved, resolver_here, step_settings
-from tigon.plan.shapes import Load
+from tigon.plan.resolve import Resolved, local_resolver, step_settings
+from tigon.plan.shapes import BatchShape
 from tigon.runtime.host_group import HostGroup
 from tigon.runtime.kernel_trace import profile_call
 from tigon.runtime.timing import (
@@ -96,7 +96,7 @@ def measure_rank(
             accumulation=len(steps[0]),
         )
 
-        stack.enter_context(quick_collections())
+        stack.enter_context(frozen_gc())
         timestamps, results = [Timestamp(device)], []
         for number, batches in enumerate(steps):
             if number == WARM_UP_STEPS:
@@ -148,8 +148,8 @@ def _resolve(
     batch = {"per_device_train_batch_size": 1, "micro_batch_size": 1, "global_batch_size": None}
     config = config.model_copy(update=fixed | batch)
     meta_model = MetaModel(architecture, step_settings(config, config.method, device.type == "cuda"))
-    lengths = Lengths([Load.of(largest.labelled, largest.sample_lengths, largest.frame_lengths)])
-    return resolver_here(config, meta_model, host_group, device).resolve(lengths)
+    lengths = Lengths([BatchShape.of(largest.labelled, largest.sample_lengths, largest.frame_lengths)])
+    return local_resolver(config, meta_model, host_group, device).resolve(lengths)
 
 
 def save_during(

@@ -4,9 +4,9 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from itertools import islice
 
-from tigon.data.batching.loader import LoadedStep, Loads
+from tigon.data.batching.loader import LoadedStep, StepLoader
 from tigon.data.batching.order import Position, StepOrder
-from tigon.data.survey import describe
+from tigon.data.stats import describe
 from tigon.errors import SharedError
 from tigon.runtime.files import Origin
 
@@ -14,7 +14,7 @@ _NAMED_FAULTS = 100
 _FEWEST_TO_STOP = 20  # A few bad rows early on are no share yet.
 
 
-class Feed:
+class DataFeed:
     """Yields a run's steps and counts its bad rows.
 
     `identity` describes the data. A saved position is valid only while that stays the same.
@@ -23,7 +23,7 @@ class Feed:
     def __init__(
         self,
         order: StepOrder,
-        loader: Loads,
+        loader: StepLoader,
         identity: Mapping[str, object],
         max_bad_share: float,
         say: Callable[[str], None],

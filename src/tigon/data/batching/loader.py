@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from transformers import PreTrainedConfig
 
 from tigon.data.batching.order import PlannedStep
-from tigon.data.batching.windows import Entry
-from tigon.data.corpus import Reading
+from tigon.data.batching.windows import RowEntry
+from tigon.data.corpus import EncodedRow
 from tigon.data.examples import RowEncoder
 from tigon.errors import TigonError
 from tigon.models.batch import Sample, pack_samples
@@ -21,14 +21,14 @@ STEPS_AHEAD = 2
 LoadedStep = tuple[PlannedStep, list[Any]]  # A step comes with its packed micro-batches, or its prompts.
 
 
-class Loads(Protocol):
+class StepLoader(Protocol):
     """Turns planned steps into loaded ones."""
 
     def load(self, steps: Iterable[PlannedStep]) -> Generator[LoadedStep, None, None]: ...
 
 
 @dataclass(frozen=True)
-class Loader:
+class PrefetchLoader:
     """Decodes media and packs micro-batches on background threads, `STEPS_AHEAD` steps ahead."""
 
     encoder: RowEncoder
@@ -47,11 +47,14 @@ class Loader:
             if (step := next(planned, None)) is None:
                 return None
             # `map` queues its work at once, so all the micro-batches share the decoders.
-            entries = [[entry for unit in units for entry in unit] for units in step.micro_batches]
+            entries = [
+                [entry for batch_item in batch_items for entry in batch_item]
+                for batch_items in step.micro_batches
+            ]
             decoded = [decoding.map(self.samples, each) for each in entries]
             batches, faults = [], list(step.faults)
             for turn, results in enumerate(map(list, decoded)):
-                faults += [result for result in results if isinstance(result, Reading)]
+                faults += [result for result in results if isinstance(result, EncodedRow)]
                 if samples := [sample for result in results if isinstance(result, list) for sample in result]:
                     batches.append(self.collate(step.number, turn, entries[turn], samples))
             return replace(step, faults=faults), batches
@@ -65,18 +68,18 @@ class Loader:
             packing.shutdown(cancel_futures=True)
             decoding.shutdown(cancel_futures=True)
 
-    def collate(self, step: int, turn: int, entries: Sequence[Entry], samples: list[Sample]) -> Any:
+    def collate(self, step: int, turn: int, entries: Sequence[RowEntry], samples: list[Sample]) -> Any:
         batch = pack_samples(samples, self.model_config)
         return batch.pin_memory() if self.pin else batch
 
-    def samples(self, entry: Entry) -> list[Sample] | Reading:
+    def samples(self, entry: RowEntry) -> list[Sample] | EncodedRow:
         """Decodes a row's media, or returns the reason why that failed."""
         item = entry.item
         if entry.reread:
-            if (reading := entry.reread()).fault:
-                return reading
-            (item,) = reading.items
+            if (encoded := entry.reread()).fault:
+                return encoded
+            (item,) = encoded.items
         try:
             return [self.encoder.sample(example) for example in item]
         except (TigonError, OSError) as error:
-            return Reading("", entry.origin, fault=str(error))
+            return EncodedRow("", entry.origin, fault=str(error))

@@ -12,7 +12,7 @@ from tigon.data.formats.boxes import boxes_of, has_markers, with_boxes
 from tigon.data.formats.chat_reader import ChatReader
 from tigon.data.formats.columns import ANSWER_COLUMNS, RARE_ANSWER_COLUMNS, REJECTED_COLUMNS, RowFormat
 from tigon.data.formats.messages import Message, check_markers, plain_message
-from tigon.data.formats.turns import Chat, Document, Question, Turn
+from tigon.data.formats.turns import Chat, Document, RewardInputs, Turn
 from tigon.data.formats.values import is_given, keys_of, unpacked
 from tigon.errors import TigonError
 
@@ -95,7 +95,7 @@ def parse_pair(
 
 def parse_prompt(
     row: object, row_format: RowFormat | None, source: str, accounting: Accounting | None = None
-) -> tuple[Chat, Question]:
+) -> tuple[Chat, RewardInputs]:
     """The chat, with its last reply left empty. If the row has that reply, it may serve as the answer.
 
     A chat with boxes keeps its reply until they have been written in. `without_reply` then removes it.
@@ -114,11 +114,11 @@ def parse_prompt(
     others = {key: value for key, value in cells.given.items() if key not in used}
     extra = others if (own := cells.row.get("extra_info")) is None else unpacked(own, "`extra_info`")
     source = str(cells.row.get("data_source") or source)
-    question = Question(source, truth, extra, cells.given, is_conversation=not cells.has_plain_question)
+    question = RewardInputs(source, truth, extra, cells.given, is_conversation=not cells.has_plain_question)
     return (chat, question) if chat.has_boxes else without_reply(chat, question, marked)
 
 
-def without_reply(chat: Chat, question: Question, unfilled: str) -> tuple[Chat, Question]:
+def without_reply(chat: Chat, question: RewardInputs, unfilled: str) -> tuple[Chat, RewardInputs]:
     """Empties the last reply. Where the question holds its `unfilled` text, it gets the text with boxes."""
     *asked, reply = chat.turns
 

@@ -53,7 +53,7 @@ class Box:
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class RewardInputs:
     """The fields of a prompt's row that a reward function receives, named as in verl."""
 
     data_source: str

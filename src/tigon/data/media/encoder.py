@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from tigon.data.media.files import IMAGES, VIDEOS, Source
 from tigon.data.media.frame_sampling import Sampling, sample_list
-from tigon.data.media.images import Picture, check_size, decode_picture, read_header, upright_size
+from tigon.data.media.images import RgbImage, check_size, decode_image, read_header, upright_size
 from tigon.data.media.options import MediaOptions, WithOptions, split_options, with_options
 from tigon.data.media.processor import Size, limited_sizes, read_processors
 from tigon.data.media.videos import Clip, decode_frames, read_clip
@@ -131,9 +131,9 @@ class MediaEncoder:
         sizes = limited_sizes(size, *((0, sys.maxsize) if self._images.holds_limits else limits))
         return [*sizes, self._images.image_size(sizes[-1])]
 
-    def _image(self, source: ImageSource) -> Picture:
+    def _image(self, source: ImageSource) -> RgbImage:
         file, options = _split_image(source)
-        picture = decode_picture(file)
+        picture = decode_image(file)
         return _resized(picture, self._image_sizes(picture.size, options))
 
     def _clip(self, source: PlainVideo, options: MediaOptions) -> Clip:
@@ -164,14 +164,14 @@ class MediaEncoder:
         check_size(final, "a frame, resized as its video's options ask,")
         return final
 
-    def _temporal_patches(self, source: VideoSource) -> Iterator[list[Picture]]:
+    def _temporal_patches(self, source: VideoSource) -> Iterator[list[RgbImage]]:
         video, options = _split_video(source)
         clip, step = self._clip(video, options), self._videos.temporal_patch
         if isinstance(video, tuple):
-            frames: Iterable[Picture] = (decode_picture(video[index]) for index in clip.indices)
+            frames: Iterable[RgbImage] = (decode_image(video[index]) for index in clip.indices)
         else:
             frames = decode_frames(video, clip)
-        group: list[Picture] = []
+        group: list[RgbImage] = []
         for number, frame in enumerate(frames):
             if number == 0:
                 # A file tells only with its frames that it was filmed sideways. The token count is the same.
@@ -185,7 +185,7 @@ class MediaEncoder:
         if group:
             yield group + group[-1:] * (step - len(group))
 
-    def _patches(self, items: Iterable[Iterable[list[Picture]]]) -> tuple[Tensor, Tensor]:
+    def _patches(self, items: Iterable[Iterable[list[RgbImage]]]) -> tuple[Tensor, Tensor]:
         """The bytes of all the items' patches, and each item's grid."""
         patch, merge = self._images.patch, self._images.merge
         patches: list[Tensor] = []
@@ -229,7 +229,7 @@ def _split_video(source: VideoSource) -> tuple[PlainVideo, MediaOptions]:
     return split_options(source)
 
 
-def _resized(picture: Picture, sizes: Sequence[Size]) -> Picture:
+def _resized(picture: RgbImage, sizes: Sequence[Size]) -> RgbImage:
     """Resizes an image through `sizes`, which start with its own.
 
     LLaMA-Factory resamples with Pillow, and the processor with torch.

@@ -28,7 +28,7 @@ class Sampling(NamedTuple):
     as_processor: bool = False  # Without options, follow the stock video processor, not LLaMA-Factory.
 
 
-class Chosen(NamedTuple):
+class SampledFrames(NamedTuple):
     """The indices and times of the frames that are taken from a video."""
 
     indices: tuple[int, ...]  # A frame that stays on screen for long is chosen more than once.
@@ -37,7 +37,7 @@ class Chosen(NamedTuple):
 
 def sample_file(
     ticks: Sequence[int], time_base: Fraction, seconds: float, sampling: Sampling, what: str
-) -> Chosen:
+) -> SampledFrames:
     """Chooses frames from a video file.
 
     `ticks` gives the time at which each frame appears, from 0, and `seconds` the video's duration.
@@ -52,10 +52,10 @@ def sample_file(
     window = _window(times, options, what)
     count = _frame_count(seconds * (len(window) / len(times)), len(window), sampling, what)
     indices = _spread(window, count, sampling)
-    return Chosen(indices, tuple(times[list(indices)].tolist()))
+    return SampledFrames(indices, tuple(times[list(indices)].tolist()))
 
 
-def sample_list(length: int, sampling: Sampling) -> Chosen:
+def sample_list(length: int, sampling: Sampling) -> SampledFrames:
     """The frames of a list were already sampled, so all are taken unless a limit or an option says less."""
     options, what = sampling.options, "the video's list of frames"
     if not length:
@@ -68,7 +68,7 @@ def sample_list(length: int, sampling: Sampling) -> Chosen:
         at_rate = math.floor(len(window) * (options.fps or rate) / rate + _EPSILON)
         count = min(max(at_rate, options.min_frames or 1), _max_frames(sampling), len(window))
     indices = _spread(window, count, sampling)
-    return Chosen(indices, tuple(index / rate for index in indices))
+    return SampledFrames(indices, tuple(index / rate for index in indices))
 
 
 def _has_constant_rate(times: NDArray[np.float64]) -> bool:
@@ -76,7 +76,9 @@ def _has_constant_rate(times: NDArray[np.float64]) -> bool:
     return bool(np.abs(times - even).max() <= max(_JITTER_SECONDS, times[-1] / len(times) / 2))
 
 
-def _sample_by_time(times: NDArray[np.float64], seconds: float, sampling: Sampling, what: str) -> Chosen:
+def _sample_by_time(
+    times: NDArray[np.float64], seconds: float, sampling: Sampling, what: str
+) -> SampledFrames:
     """Takes the frame that is on screen at each of some evenly spaced moments."""
     options, steps = sampling.options, np.diff(times)
     seconds = max(seconds, times[-1])
@@ -89,7 +91,7 @@ def _sample_by_time(times: NDArray[np.float64], seconds: float, sampling: Sampli
     count = _frame_count(end - start, available, sampling, what)
     moments = np.linspace(start, last if start < last < end else end, count)
     indices = np.searchsorted(times, moments + _EPSILON, side="right") - 1
-    return Chosen(tuple(indices.tolist()), tuple(moments.tolist()))
+    return SampledFrames(tuple(indices.tolist()), tuple(moments.tolist()))
 
 
 def _window(times: NDArray[np.float64], options: MediaOptions, what: str) -> range:

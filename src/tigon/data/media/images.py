@@ -23,7 +23,7 @@ _END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _FIRST_SIDEWAYS_ORIENTATION = 5
 
 
-class Picture(NamedTuple):
+class RgbImage(NamedTuple):
     """A decoded image, with the orientation that has yet to be applied to it."""
 
     # int32 [height, width], in stored orientation. Each holds red, green, blue and an unused byte.
@@ -32,30 +32,30 @@ class Picture(NamedTuple):
     to_srgb: ColourTransform | None = None
 
     @staticmethod
-    def from_image(image: Image.Image) -> "Picture":
+    def from_image(image: Image.Image) -> "RgbImage":
         packed = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.int32)
-        return Picture(packed.view(image.height, image.width))
+        return RgbImage(packed.view(image.height, image.width))
 
     @property
     def size(self) -> Size:
         return upright_size(Size(self.pixels.shape[1], self.pixels.shape[0]), self.orientation)
 
-    def resized(self, size: Size, *, as_torch: bool) -> "Picture":
+    def resized(self, size: Size, *, as_torch: bool) -> "RgbImage":
         """The upright picture in sRGB, with the bits of torch's bicubic filter, or else of Pillow's."""
         pixels = self.pixels
         if self.orientation != 1 or size != self.size:
             pixels = kernels.resize_picture(pixels, self.orientation, *size, as_torch)
         if self.to_srgb is None:
-            return Picture(pixels)
+            return RgbImage(pixels)
         stored = Image.frombytes("RGBX", size, pixels.numpy().tobytes())
-        return Picture.from_image(self.to_srgb.apply(stored))
+        return RgbImage.from_image(self.to_srgb.apply(stored))
 
     def as_image(self) -> Image.Image:
         upright = self.resized(self.size, as_torch=False).pixels.numpy()
         return Image.frombytes("RGB", self.size, upright.tobytes(), "raw", "RGBX")
 
 
-class PictureHeader(NamedTuple):
+class ImageHeader(NamedTuple):
     """The facts that an image file's header gives."""
 
     size: Size  # The size of the upright image.
@@ -63,17 +63,17 @@ class PictureHeader(NamedTuple):
 
 
 @cached_by_file
-def read_header(source: Source) -> PictureHeader:
+def read_header(source: Source) -> ImageHeader:
     with _opened(source) as (image, file):
         # pillow-heif turns a photo itself, and moves the tag aside.
         is_turned = (image.info.get("original_orientation") or _orientation(image)) != 1
-        header = PictureHeader(upright_size(Size(*image.size), _turn_to_apply(image)), is_turned)
+        header = ImageHeader(upright_size(Size(*image.size), _turn_to_apply(image)), is_turned)
         if (mark := _END_MARKS.get(image.format or "")) and not _lies_ahead(file, mark):
             image.load()  # Almost surely cut short. The decoder has the last word.
         return header
 
 
-def decode_picture(source: Source) -> Picture:
+def decode_image(source: Source) -> RgbImage:
     """Decodes an image, or the first frame or page of one that has several, to opaque 8-bit RGB."""
     with _opened(source) as (image, _):
         orientation, size, to_srgb = _turn_to_apply(image), image.size, rgb_transform(image)
@@ -83,8 +83,8 @@ def decode_picture(source: Source) -> Picture:
             image.im = canvas = Image.frombuffer("RGBX", size, pixels, "raw", "RGBX", 0, 1).im
             image.load()
             if image.im is canvas:
-                return Picture(torch.from_numpy(pixels), orientation, to_srgb)
-        return Picture(Picture.from_image(to_rgb(image)).pixels, orientation, to_srgb)
+                return RgbImage(torch.from_numpy(pixels), orientation, to_srgb)
+        return RgbImage(RgbImage.from_image(to_rgb(image)).pixels, orientation, to_srgb)
 
 
 def check_size(size: Size, what: str) -> None:

@@ -13,7 +13,7 @@ from PIL import Image
 from tigon.data.media.colours import on_background
 from tigon.data.media.files import VIDEOS, Source, cached_by_file
 from tigon.data.media.frame_sampling import Sampling, sample_file
-from tigon.data.media.images import MAX_PIXELS, Picture, check_size
+from tigon.data.media.images import MAX_PIXELS, RgbImage, check_size
 from tigon.data.media.options import NO_OPTIONS, MediaOptions
 from tigon.data.media.processor import Size
 from tigon.errors import TigonError
@@ -92,7 +92,7 @@ def read_clip(
         return Clip(size, indices, times, jumps, first_tick)
 
 
-def decode_frames(source: Source, clip: Clip) -> Iterator[Picture]:
+def decode_frames(source: Source, clip: Clip) -> Iterator[RgbImage]:
     done = 0
     # A seek can land past its frame. Counting from the start then finds the rest.
     for attempt in (clip, clip._replace(jumps=())) if clip.jumps else (clip,):
@@ -105,7 +105,7 @@ def decode_frames(source: Source, clip: Clip) -> Iterator[Picture]:
     raise TigonError(f"{VIDEOS.describe(source)} is damaged: frame {clip.indices[done]:,} cannot be decoded.")
 
 
-def _chosen_frames(container: Any, stream: Any, clip: Clip) -> Iterator[Picture]:
+def _chosen_frames(container: Any, stream: Any, clip: Clip) -> Iterator[RgbImage]:
     """Yields the clip's frames, and stops early if one is not found."""
     frames = container.decode(stream)
     if (first_tick := clip.first_tick) is not None:
@@ -146,22 +146,22 @@ def _display_matrix(frame: Any) -> tuple[float, ...]:
     return (1, 0, 0, 1)
 
 
-def _as_shown(frame: Any, stream: Any, matrix: tuple[float, ...]) -> Picture:
+def _as_shown(frame: Any, stream: Any, matrix: tuple[float, ...]) -> RgbImage:
     width = _shown_width(stream, frame.width)
     stretch = {} if width == frame.width else {"width": width, "interpolation": "BICUBIC"}
     rgba = np.ascontiguousarray(frame.to_ndarray(format="rgba", **stretch))
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     if has_alpha and rgba[..., 3].min() < 255:
-        picture = Picture.from_image(on_background(Image.fromarray(rgba)))
+        picture = RgbImage.from_image(on_background(Image.fromarray(rgba)))
     else:
-        picture = Picture(torch.from_numpy(rgba.view(np.int32)[..., 0]))
+        picture = RgbImage(torch.from_numpy(rgba.view(np.int32)[..., 0]))
     if matrix in _ORIENTATIONS:
         return picture._replace(orientation=_ORIENTATIONS[matrix])
     # As FFmpeg's player does, any other angle turns the picture about its centre, within the stored frame.
     image, (a, b, c, d) = picture.as_image(), matrix
     x, y = image.width / 2, image.height / 2
     inverse = (a, b, x - a * x - b * y, c, d, y - c * x - d * y)
-    return Picture.from_image(
+    return RgbImage.from_image(
         image.transform(image.size, Image.Transform.AFFINE, inverse, Image.Resampling.BICUBIC)
     )
 

@@ -12,7 +12,7 @@ from tigon.data.templates.thoughts import (
     split_thought,
     without_thoughts,
 )
-from tigon.data.templates.tokens import Ids, Tokens
+from tigon.data.templates.tokens import Ids, TextTokenizer
 from tigon.data.templates.tool_formats import TOOL_FORMATS, ToolFormat
 from tigon.errors import TigonError
 
@@ -29,7 +29,7 @@ EFFORTS = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class TemplateSpec:
     """The strings and rules of one of LLaMA-Factory's templates."""
 
     header: str  # The role goes in place of {}.
@@ -47,7 +47,7 @@ class Layout:
     reasoning_effort: str | None = None
 
 
-_QWEN = Layout(
+_QWEN = TemplateSpec(
     header="<|im_start|>{}\n",
     end_token="<|im_end|>",
     after_end="\n",
@@ -56,7 +56,7 @@ _QWEN = Layout(
     document_end="<|im_end|>",
     tool_format="qwen",
 )
-_LLAMA3 = Layout(
+_LLAMA3 = TemplateSpec(
     header="<|start_header_id|>{}<|end_header_id|>\n\n",
     end_token="<|eot_id|>",
     after_end="",
@@ -68,7 +68,7 @@ _LLAMA3 = Layout(
 )
 _CHATML = replace(_QWEN, result_role="tool", result="{}", tool_format=None)
 _SMOLLM = replace(_CHATML, result_role="user", document_end="")
-LAYOUTS = {
+NAMED_TEMPLATES = {
     "qwen": replace(
         _QWEN, default_system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
     ),
@@ -92,13 +92,13 @@ LAYOUTS = {
 }
 
 
-def find_layout(options: TemplateOptions) -> tuple[Layout, ToolFormat | None]:
-    if options.name not in LAYOUTS:
+def find_layout(options: TemplateOptions) -> tuple[TemplateSpec, ToolFormat | None]:
+    if options.name not in NAMED_TEMPLATES:
         raise TigonError(
-            f"template: {options.name} is not supported. Use one of {', '.join(LAYOUTS)}, or remove the "
-            "key to use the model's own."
+            f"template: {options.name} is not supported. Use one of {', '.join(NAMED_TEMPLATES)}, or "
+            "remove the key to use the model's own."
         )
-    layout = LAYOUTS[options.name]
+    layout = NAMED_TEMPLATES[options.name]
     if (tool_format := options.tool_format or layout.tool_format) and tool_format not in TOOL_FORMATS:
         raise TigonError(f"tool_format: {tool_format} is not supported. Use {', '.join(TOOL_FORMATS)}.")
     if options.reasoning_effort and not (layout.reasoning_effort and options.reasoning_effort in EFFORTS):
@@ -109,7 +109,7 @@ def find_layout(options: TemplateOptions) -> tuple[Layout, ToolFormat | None]:
     return layout, TOOL_FORMATS[tool_format] if tool_format else None
 
 
-def with_defaults(options: TemplateOptions, layout: Layout) -> TemplateOptions:
+def with_defaults(options: TemplateOptions, layout: TemplateSpec) -> TemplateOptions:
     """The options, with the layout's value for each that is left to the template."""
     system, preserves = options.default_system, options.preserve_thinking
     return replace(
@@ -123,7 +123,7 @@ def with_defaults(options: TemplateOptions, layout: Layout) -> TemplateOptions:
 class NamedTemplate:
     """Writes a chat with one of LLaMA-Factory's templates."""
 
-    def __init__(self, tokens: Tokens, options: TemplateOptions, bos_token: str | None) -> None:
+    def __init__(self, tokens: TextTokenizer, options: TemplateOptions, bos_token: str | None) -> None:
         layout, self._tool_format = find_layout(options)
         self.layout, self._tokens, self._options = layout, tokens, with_defaults(options, layout)
         self._opening = [bos_token] if layout.starts_with_bos and bos_token else []

@@ -18,7 +18,7 @@ from tigon.data.templates.thoughts import (
     no_place_for_thought,
     split_thought,
 )
-from tigon.data.templates.tokens import DISGUISE, Ids, Tokens
+from tigon.data.templates.tokens import DISGUISE, Ids, TextTokenizer
 from tigon.errors import TigonError
 
 Message = Mapping[str, object]
@@ -36,7 +36,9 @@ class OwnTemplate:
     reasoning. Where a sample spells the header or the ending, it is disguised until the search is over.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, tokens: Tokens, options: TemplateOptions) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, tokens: TextTokenizer, options: TemplateOptions
+    ) -> None:
         if not tokenizer.chat_template:
             raise TigonError(
                 "The model has no chat template. Set `template`, such as qwen3_nothink or llama3, or start "

@@ -14,7 +14,7 @@ from tigon.data.templates.named_templates import NamedTemplate
 from tigon.data.templates.options import TemplateOptions
 from tigon.data.templates.own_template import OwnTemplate, common_start
 from tigon.data.templates.thoughts import has_thought_apart
-from tigon.data.templates.tokens import WINDOW, Ids, Tokens
+from tigon.data.templates.tokens import WINDOW, Ids, TextTokenizer
 from tigon.errors import TigonError
 
 __all__ = ["Encoded", "Template", "TemplateOptions", "make_template"]
@@ -37,7 +37,9 @@ class Encoded(NamedTuple):
 class Template:
     """Encodes chats and documents, from any thread. `notes` are shown to the user at the start of a run."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: TemplateOptions, tokens: Tokens) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, options: TemplateOptions, tokens: TextTokenizer
+    ) -> None:
         self._options, self._tokens = options, tokens
         self._opening = tokens.opening(tokenizer.bos_token_id)
         self._document_end: int | None = tokenizer.eos_token_id
@@ -199,4 +201,4 @@ def make_template(
         raise TigonError("mask_history and train_on_prompt contradict each other. Set only one.")
     if options.tool_format and options.name is None:
         raise TigonError("tool_format applies only to a named template. Set `template`, or remove it.")
-    return Template(tokenizer, options, Tokens(tokenizer, media_token_ids, options.cutoff_len))
+    return Template(tokenizer, options, TextTokenizer(tokenizer, media_token_ids, options.cutoff_len))

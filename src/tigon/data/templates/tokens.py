@@ -66,7 +66,7 @@ def token_count(ids: Ids) -> int:
     return len(ids) - len(omitted) - int(omitted.sum())
 
 
-class Tokens:
+class TextTokenizer:
     """Tokenises text. `cutoff_len` is the most tokens of one text that can be kept, or None to keep all."""
 
     def __init__(

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from tigon.data.corpus import Reading, Row
+from tigon.data.corpus import EncodedRow, LazyRow
 from tigon.errors import TigonError
 from tigon.runtime import heartbeat
 from tigon.runtime.terminal import printable
@@ -43,7 +43,7 @@ class _Counts:
         return "; ".join(filter(None, parts))
 
 
-class Survey:
+class DataStats:
     """Counts the samples, tokens and bad rows of each dataset as rows are read."""
 
     def __init__(self) -> None:
@@ -59,22 +59,22 @@ class Survey:
     def skipped(self) -> int:
         return sum(counts.skipped for counts in self.by_source.values())
 
-    def add(self, reading: Reading) -> Reading:
-        counts = self.by_source.setdefault(reading.source, _Counts())
-        examples = list(chain.from_iterable(reading.items))
+    def add(self, encoded: EncodedRow) -> EncodedRow:
+        counts = self.by_source.setdefault(encoded.source, _Counts())
+        examples = list(chain.from_iterable(encoded.items))
         counts.rows += 1
         counts.samples += len(examples)
         counts.tokens += sum(len(example.ids) for example in examples)
         counts.images += sum(len(example.images) for example in examples)
         counts.videos += sum(len(example.videos) for example in examples)
         counts.shortened += any(example.shortened for example in examples)
-        counts.skipped += bool(reading.fault)
-        counts.held_out += reading.is_held_out
+        counts.skipped += bool(encoded.fault)
+        counts.held_out += encoded.is_held_out
         counts.metadata |= dict.fromkeys(key for example in examples for key in example.metadata)
         self._turned_boxes += any(example.has_turned_boxes for example in examples)
-        if reading.fault and len(self._faults) < _NAMED_FAULTS:
-            self._faults.append(describe(reading))
-        return reading
+        if encoded.fault and len(self._faults) < _NAMED_FAULTS:
+            self._faults.append(describe(encoded))
+        return encoded
 
     def lines(self) -> list[str]:
         return self.counts() + [f"skipped {line}" for line in self._named_faults()]
@@ -93,7 +93,7 @@ class Survey:
             )
         return lines
 
-    def require_enough(self, max_bad_share: float, names_them: bool = True) -> None:
+    def require_usable_rows(self, max_bad_share: float, names_them: bool = True) -> None:
         """Refuses data that has too many bad rows, or that is mostly evaluation rows."""
         if self.skipped == self.rows or self.skipped > max_bad_share * self.rows:
             advice = (
@@ -116,11 +116,11 @@ class Survey:
         return self._faults + ([f"{more:,} more, which tigon data lists"] if more else [])
 
 
-def describe(reading: Reading) -> str:
-    return printable(f"{reading.origin}: {reading.fault}")
+def describe(encoded: EncodedRow) -> str:
+    return printable(f"{encoded.origin}: {encoded.fault}")
 
 
-def read_all(rows: Iterable[Row], workers: int) -> Iterator[Reading]:
+def read_all(rows: Iterable[LazyRow], workers: int) -> Iterator[EncodedRow]:
     """Encodes rows on several threads, in order and a bounded distance ahead."""
     workers, waiting = min(workers, len(os.sched_getaffinity(0))), iter(rows)
     if workers == 1:
@@ -128,7 +128,7 @@ def read_all(rows: Iterable[Row], workers: int) -> Iterator[Reading]:
             heartbeat.beat()
             yield row()
         return
-    ahead: deque[Future[list[Reading]]] = deque()
+    ahead: deque[Future[list[EncodedRow]]] = deque()
     with ThreadPoolExecutor(workers, thread_name_prefix="tigon-read") as pool:
         while (some := list(islice(waiting, _ROWS_PER_TASK))) or ahead:
             if some:
@@ -138,5 +138,5 @@ def read_all(rows: Iterable[Row], workers: int) -> Iterator[Reading]:
                 yield from ahead.popleft().result()
 
 
-def _read(rows: Iterable[Row]) -> list[Reading]:
+def _read(rows: Iterable[LazyRow]) -> list[EncodedRow]:
     return [row() for row in rows]
