@@ -238,7 +238,11 @@ def _placeholders(module: Any, embeds: Tensor, media: Media) -> Tensor:
 
 
 def _is_checkpointing(module: Any) -> bool:
-    return bool(module.training and module.is_gradient_checkpointing)
+    """Asks only the text stack, since `is_gradient_checkpointing` walks every module at each call."""
+    if not module.training:
+        return False
+    stack = module.get_decoder()
+    return any(getattr(part, "gradient_checkpointing", False) for part in (stack, *stack.layers))
 
 
 def _stock_has_cache(module: Any, arguments: Arguments) -> bool:
