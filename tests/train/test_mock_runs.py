@@ -29,6 +29,7 @@ from tigon.models.architectures import LLAMA_3_2_1B
 from tigon.models.balance import even_choices, force_balance
 
 RECIPE = Path("qwen3-vl-30b-b200-bf16")
+UNFROZEN = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
 FROM_SCRATCH = {"dataset": "mock", "train_from_scratch": True, "finetuning_type": "full"}
 
 
@@ -50,7 +51,11 @@ def no_hub(monkeypatch, tmp_path):
 def test_batches_have_the_stated_shape_and_no_padding(name, length, pixels, shape):
     assert mock_shape(model_config_named(name), length, pixels) == shape
     opened = Opened(
-        model_name_or_path=name, cutoff_len=length, image_max_pixels=pixels, stage="pt", **FROM_SCRATCH
+        model_name_or_path=name,
+        cutoff_len=length,
+        image_max_pixels=pixels,
+        stage="pt",
+        **FROM_SCRATCH | UNFROZEN,
     )
     assert opened.data.training.size == SAMPLES
     ((_, (batch,)),) = opened.loader.load(islice(StepOrder(opened.data.training, 2, 1).steps(), 1))
@@ -62,7 +67,7 @@ def test_samples_depend_on_the_seed_and_differ_from_each_other(tmp_path):
     def samples(seed):
         model = tiny_model(tmp_path)
         return Opened(
-            model_name_or_path=model, cutoff_len=64, max_samples=2, seed=seed, **FROM_SCRATCH
+            model_name_or_path=model, cutoff_len=64, max_samples=2, seed=seed, **FROM_SCRATCH | UNFROZEN
         ).samples
 
     (first, second), (again, _), (other, _) = samples(1), samples(1), samples(2)

@@ -90,6 +90,7 @@ def test_dpo_continues_from_an_adapter(model, rows, tigon_train, tmp_path):
         stage="dpo",
         adapter_name_or_path=tmp_path / "sft",
         val_size=1,
+        allow_eval_overlap=True,
         eval_strategy="steps",
     )
     steps = [entry for entry in log if "loss" in entry]

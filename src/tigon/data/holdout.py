@@ -32,9 +32,9 @@ def hold_out(
     evaluated = distinct[:count]
     is_held = np.isin(copies[order], copies[evaluated])
     if is_held.all():
-        repeats = ", counting their copies" * (count < len(dataset))
+        advice = "Lower it" if count >= len(dataset) else "The others are copies; see allow_eval_overlap"
         raise TigonError(
-            f"val_size: {size:g} leaves none of the {len(dataset):,} rows to train on{repeats}. Lower it."
+            f"val_size: {size:g} leaves none of the {len(dataset):,} rows to train on. {advice}."
         )
     return Subset(dataset, order[~is_held]), Subset(dataset, evaluated)
 
