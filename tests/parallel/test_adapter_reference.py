@@ -1,14 +1,13 @@
 """On several ranks too, the reference of a run that goes on with an adapter is that adapter as it started."""
 
 import math
-import os
 from functools import partial
 
 import pytest
 import yaml
 
 from support.adapted import EXPERT_TARGETS, TEXT, with_lora
-from support.clusters import log_of, train_on
+from support.clusters import log_of, train_on, work_in
 from support.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
 from support.families import build
 from support.released import enter_copy, losses, run
@@ -19,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embe
 FAMILY = "qwen3_vl_moe"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", ["expert", "shard", "tensor", "pipeline", "context"])
 def test_dpo_starts_at_ln_2_and_trains_as_on_one_process(pool, tmp_path, axis):
     options = {
@@ -49,9 +49,5 @@ def test_two_ranks_resume_dpo_on_stacked_adapters(tmp_path, monkeypatch):
     config = folder / "two.yaml"
     overrides = dict(setting.split("=") for setting in settings.split())
     config.write_text(yaml.safe_dump(yaml.safe_load((folder / "run.yaml").read_text()) | overrides))
-    train_on(2, config, partial(enter, folder))
+    train_on(2, config, partial(work_in, folder))
     assert [entry["loss"] for entry in log_of("two")] == pytest.approx(expected, rel=1e-4)
-
-
-def enter(folder, rank):
-    os.chdir(folder)

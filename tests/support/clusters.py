@@ -126,6 +126,11 @@ class Cluster:
         return ended
 
 
+def work_in(folder, rank):
+    """Changes a rank's working directory. It is here because a rank cannot import a test's module."""
+    os.chdir(folder)
+
+
 def train_on(size, config, before=None):
     """Trains on `size` processes, and returns what rank 0 printed."""
     ended = Cluster(size, config, before).wait()
