@@ -33,6 +33,7 @@ def test_the_workloads_have_their_published_sizes():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GRPO_WORKLOADS)
 def test_a_step_decodes_every_token_and_trains_on_it(name, small_grpo, bench_lines):
     (line,) = bench_lines(name, *["--profile"] * (name == "grpo-page"))

@@ -40,6 +40,7 @@ def assert_same_step(result, reference):
     assert result.grad_norm == pytest.approx(reference.grad_norm, rel=2**-6)  # Two bf16 roundings.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fresh_shapes", "precision"), [(False, "pure_bf16"), (True, "bf16")])
 def test_tigon_and_transformers_take_the_same_step(small_workload, fresh_shapes, precision):
     # The two systems draw different dropout masks.
@@ -50,6 +51,7 @@ def test_tigon_and_transformers_take_the_same_step(small_workload, fresh_shapes,
     assert ours.tokens_per_second > 0 and 0 < ours.share_of_limit < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["moe-full", "vl-dense", "llama-1b"])
 def test_inside_trainer_they_take_the_step_of_their_own_loops(name, small_workloads):
     case = Case(small_workloads[name], steps=1)
@@ -87,6 +89,7 @@ def test_compiled_peer_does_not_recompile_for_fresh_shapes(small_workloads):
     assert len(graphs) == 2  # One for all layers, and one for the loss.
 
 
+@pytest.mark.slow
 def test_a_warm_up_run_traces_the_layers_of_the_whole_model(small_workload):
     def graphs_of(case):
         graphs = set()
@@ -110,6 +113,7 @@ def test_liger_warms_up_on_each_workload_once(small_workloads):
     assert sorted(case.workload.name for _, case in warm_up_runs(["liger"], cases)) == sorted(small_workloads)
 
 
+@pytest.mark.slow
 def test_a_warm_up_run_that_fails_costs_no_result(small_workloads, monkeypatch):
     case = Case(small_workloads["llama-1b"], steps=1)
     monkeypatch.setattr("tigon.bench.steps.compare.warm_up_runs", lambda systems, cases: [("unknown", case)])
@@ -161,6 +165,7 @@ def test_tigon_keeps_nothing_of_a_model_for_the_next_case(small_workloads, monke
     assert weights and all(weight() is None for weight in weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("error", "message"),
     [(torch.OutOfMemoryError(), DOES_NOT_FIT), (ValueError("bad shape\nmore"), "ValueError: bad shape")],
@@ -177,6 +182,7 @@ def test_a_failure_is_reported_and_loses_to_a_setting_that_works(small_workloads
     assert "one sample" in measure(both, case, CPU).setting
 
 
+@pytest.mark.slow
 def test_systems_run_in_their_own_processes_with_tigon_first(small_workloads, capfd):
     cases = [Case(small_workloads["llama-1b"], fresh, steps=1) for fresh in (False, True)]
     results = list(compare(["transformers", "tigon"], cases, CPU, profile=True))

@@ -11,6 +11,7 @@ from tigon.engine.step import TrainingStep
 CPU = torch.device("cpu")
 
 
+@pytest.mark.slow
 def test_eight_bits_cost_almost_nothing_and_four_a_little(pretrained_on_text):
     folder, config, batch = pretrained_on_text(32)
 

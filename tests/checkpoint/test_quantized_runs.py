@@ -82,6 +82,7 @@ def run(inputs, out, **settings):
     return out
 
 
+@pytest.mark.slow
 @ONE_GPU_PATH
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("bits", "memory"), [(4, "all"), (8, "none")])
@@ -144,6 +145,7 @@ def test_a_run_equals_the_run_on_the_dequantized_model(inputs, tmp_path, setting
     assert (packed / "a").read_text() == (plain / "a").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "key", ["expert_parallel_size", "data_shard_size", "pipeline_parallel_size", "context_parallel_size"]
 )
@@ -277,6 +279,7 @@ def test_fp8_weights_without_their_scales_are_refused(inputs, tmp_path):
         Checkpoint(tmp_path / "cut")
 
 
+@pytest.mark.slow
 def test_the_planner_fits_the_30b_on_a_small_card_only_when_it_is_quantised():
     keys = {"finetuning_type": "lora", "per_device_train_batch_size": 1}
     plain, eight, four = (best(MOE_30B, gpu="l40s", quantization_bit=bits, **keys) for bits in (None, 8, 4))

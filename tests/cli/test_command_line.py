@@ -50,6 +50,7 @@ def test_version_is_printed_without_importing_torch(tigon):
     assert (result.returncode, result.stdout) == (0, f"tigon {metadata.version('tigon')}\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -69,6 +70,7 @@ def test_bad_input_gets_one_line_without_importing_torch(tigon, arguments, messa
     assert_refused(tigon(*arguments.split()), message)
 
 
+@pytest.mark.slow
 def test_half_of_torchruns_variables_are_refused(tigon):
     assert_refused(tigon("train", "run.yaml", without=(), WORLD_SIZE="8"), "but RANK is not")
 
@@ -77,6 +79,7 @@ def test_a_missing_model_gets_one_line(tigon):
     assert_refused(tigon("train", "run.yaml", without=(), HF_HUB_OFFLINE="1"), "./model is not a folder")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_demo_learns_with_no_network_and_no_optional_package(tigon, tmp_path):
     result = tigon(

@@ -67,6 +67,7 @@ def test_liger_is_found_in_grandchildren_and_an_unpatched_job_is_warned():
     assert UNPATCHED in done.stderr and "use_liger_kernel" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_missing_liger_name_fails_on_use_and_an_unpatched_step_warns_at_once():
     done = python("""
         import torch
@@ -91,6 +92,7 @@ def test_removing_the_shim_uncovers_the_real_liger(tmp_path):
     assert python(code, cwd=tmp_path).stdout == "0.8.2 real\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "first",
     [
@@ -104,6 +106,7 @@ def test_tigon_may_be_imported_before_transformers(first):
     assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr
 
 
+@pytest.mark.slow
 def test_importing_transformers_loads_nothing_of_tigon_that_imports_transformers_back():
     done = python("""
         import sys, transformers.modeling_utils

@@ -40,6 +40,7 @@ def run_doctor_without_importing_torch():
     return {finding["check"]: finding for finding in report["findings"]}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_gpu")
 def test_a_healthy_cpu_passes_on_two_ranks():
     found = run_doctor_without_importing_torch()
@@ -63,6 +64,7 @@ def test_a_healthy_gpu_passes_within_a_minute(device, monkeypatch):
     assert time.monotonic() - start < 60
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_gpu")
 def test_wrong_raising_and_crashing_kernels_and_a_wrong_rank_are_each_named(plant):
     plant("""

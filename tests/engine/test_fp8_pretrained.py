@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -16,6 +17,7 @@ from tigon.ops.fp8 import Fp8
 CPU = torch.device("cpu")
 
 
+@pytest.mark.slow
 def test_loss_and_gradients_stay_close_to_bf16s(pretrained_on_text):
     folder, config, batch = pretrained_on_text(8)
 
@@ -49,6 +51,7 @@ def operands_of_projections(model, batch):
         yield name, x, module.weight.detach().bfloat16(), grad_y
 
 
+@pytest.mark.slow
 def test_no_gemm_loses_its_result_to_the_outliers(pretrained_on_text):
     """Each GEMM gets exact operands, so that no earlier layer's rounding hides its own error."""
     folder, config, batch = pretrained_on_text(8)

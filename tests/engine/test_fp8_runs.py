@@ -66,6 +66,7 @@ def calls(monkeypatch):
     return watch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("method", [None, Lora(dropout=0.1)], ids=["full", "lora"])
 def test_gradients_differ_from_bf16s_by_the_formats_noise(device, family, method):
@@ -281,6 +282,7 @@ def test_both_config_keys_train_alike_and_a_run_resumes_exactly(inputs, tmp_path
         run("both", fp8=True, precision="bf16")
 
 
+@pytest.mark.slow
 def test_a_split_that_fp8_cannot_serve_names_its_key(tmp_path):
     resize_model(write_inputs(tmp_path, rows=4) / "model", mlp_only_layers=[0, 1, 2], intermediate_size=48)
     ended = Cluster(

@@ -66,6 +66,7 @@ def test_a_tied_head_and_its_embedding_share_one_gradient(family, device):
     assert_matches(*accumulate(make_step(model, device), *([chat] for chat in chats)), reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_is_as_accurate_as_stock(family, device):
     def train(chats):

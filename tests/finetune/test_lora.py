@@ -102,6 +102,7 @@ def test_the_usual_names_reach_the_experts_and_the_used_ones_move(family, device
     assert not all(mask.all() for mask in used.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recompute", ["none", "mlp", "products", "layer"])
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "llama"])
 def test_gradients_match_peft(family, recompute, device):
@@ -212,6 +213,7 @@ def merge(tmp_path):
     return merge
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [

@@ -28,6 +28,7 @@ def check_training(family, dtype, device, *, autocast=False, checkpointing=False
     assert_trains_as_accurately(train, family, dtype, autocast=autocast)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_is_as_accurate_as_stock(family, device):
     check_training(family, torch.bfloat16, device)

@@ -105,6 +105,7 @@ def test_each_step_draws_anew_from_what_top_k_and_top_p_keep(device, dtype, how,
         assert (one == other).float().mean() == pytest.approx(float(shares.square().sum()), abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_long_tail_gets_its_share(device):
     logits = torch.full((64, 150_000), -14.0, device=device)
     logits[:, 77] = 0

@@ -270,6 +270,7 @@ def one_pass(values, height, offsets, scale, device):
     return [each.to(device) for each in (gradient, peak, inputs, offsets.int())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scales", [(1,), (1, 1, 1, 1), (1, 2, 2, 1), (2, 2, 1), (1, 2, 1, 2), (1, 1, 1, 1, 2), (1, 2**-45)]
 )

@@ -149,6 +149,7 @@ def _calls(use, device):
     return recording.calls
 
 
+@pytest.mark.slow
 @ONE_GPU_PATH
 @pytest.mark.parametrize("use", USES)
 def test_schema_and_fake_agree_with_the_kernel(device, use):

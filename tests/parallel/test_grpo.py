@@ -44,6 +44,7 @@ def case_of(name, **more):
     return Case(layout, "qwen3_5_moe" if "hybrid" in name else "qwen3_vl_moe", settings, **more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_gives_one_processs_steps(name, pool, tmp_path):
     case = case_of(name, keeps_whole=name == "sharded", keeps_blocks=True)

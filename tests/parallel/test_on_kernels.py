@@ -31,6 +31,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @ONE_GPU_PATH
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, device, pool, tmp_path):
@@ -63,6 +64,7 @@ def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, 
     assert parallel[0].figures == [pytest.approx(step, rel=2e-2) for step in exact.figures]
 
 
+@pytest.mark.slow
 @ONE_GPU_PATH
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "two stages"])
 def test_in_fp8_a_layout_is_as_accurate_as_one_process(name, device, pool, tmp_path):

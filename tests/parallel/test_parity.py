@@ -111,6 +111,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "name"), [(size, name) for size, cases in CASES.items() for name in cases])
 def test_a_layout_trains_as_one_process_does(size, name, pool, tmp_path):
     case = CASES[size][name]

@@ -47,6 +47,7 @@ def alone(tmp_path_factory):
     return get
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), KINDS, ids=[name for _, name in KINDS])
 def test_a_layout_scaled_down_gives_the_loss_of_one_process(pool, alone, tmp_path, kind, name):
     ranks, family, layout = kind
@@ -66,6 +67,7 @@ def test_a_layout_scaled_down_gives_the_loss_of_one_process(pool, alone, tmp_pat
     assert step["loss"] == pytest.approx(expected[0]["loss"], rel=1e-2) and step["grad_norm"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), KINDS, ids=[name for _, name in KINDS])
 def test_its_fp8_form_trains_as_its_bf16_form_does(pool, tmp_path, kind, name):
     ranks, family, layout = kind

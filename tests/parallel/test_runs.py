@@ -39,6 +39,7 @@ def assert_same_run(actual, expected, bound=1e-4):
     assert_tensors_match(tensors_in(actual), tensors_in(expected), bound)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -58,6 +59,7 @@ def test_two_processes_give_one_with_twice_the_accumulation(inputs, tmp_path, se
     assert states[0]["num_input_tokens_seen"] == states[1]["num_input_tokens_seen"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, LORA], ids=["full", "lora"])
 def test_a_checkpoint_of_eight_ranks_goes_on_under_four_and_under_one(inputs, tmp_path, settings):
     settings = {"max_steps": 6, "save_steps": 2, "gradient_accumulation_steps": 4, **settings}
@@ -77,6 +79,7 @@ def test_a_checkpoint_of_eight_ranks_goes_on_under_four_and_under_one(inputs, tm
     assert_same_run(train_alone(inputs, out, **settings), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", [{"bf16": True}, {"pure_bf16": True}, {"lora_dropout": 0.3, **LORA}])
 def test_a_resume_in_the_same_layout_is_exact(inputs, tmp_path, precision):
     settings = {"save_steps": 2, **precision}
@@ -123,6 +126,7 @@ def test_one_rank_writes_the_token_cache_for_all(inputs, tmp_path):
     assert_same_run(tmp_path / "two", one)
 
 
+@pytest.mark.slow
 def test_no_rank_holds_the_whole_model_to_load_or_save(inputs, tmp_path):
     model = shutil.copytree(inputs / "model", tmp_path / "model")
     resize_model(model, num_hidden_layers=16, moe_intermediate_size=2048)

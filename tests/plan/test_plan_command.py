@@ -62,6 +62,7 @@ def test_a_reported_setup_gets_a_layout_that_fits(shared, name, gpu, gpus, billi
     assert len(found["alternatives"]) == 4 and all(each["reason"] for each in found["alternatives"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, each in RECIPES.items() if each.precision == "bf16"])
 def test_a_recipe_is_planned_in_its_own_layout_and_marked(name):
     found, settings = planned(name), RECIPES[name].settings

@@ -125,6 +125,7 @@ def test_the_config_that_a_run_leaves_repeats_it(inputs, tmp_path):
     assert log_of(tmp_path / "again") == log_of(first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, {"context_parallel_size": 2} | LORA], ids=["experts", "context"])
 def test_two_processes_give_the_run_of_one_which_can_resume_it(inputs, tmp_path, layout):
     settings = EVERYTHING | {"save_steps": 2} | {key: layout[key] for key in LORA if layout}
@@ -246,6 +247,7 @@ def test_a_built_in_reward_needs_answers(inputs, tmp_path):
         run(inputs, tmp_path / "out", dataset=rows, reward_function="boxed_math")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_fine_tuning_can_evaluate_by_generating_and_learns_the_same(inputs, tmp_path, ranks):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": WORDS, "response": "7"}] * 12)

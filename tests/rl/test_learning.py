@@ -49,6 +49,7 @@ def before_and_after(folder, seed, device, capsys):
     return rewards
 
 
+@pytest.mark.slow
 @ONE_GPU_PATH
 @pytest.mark.parametrize("seed", range(3))
 def test_the_demo_learns_colours_from_rewards(device, seed, tmp_path, capsys):
@@ -56,6 +57,7 @@ def test_the_demo_learns_colours_from_rewards(device, seed, tmp_path, capsys):
     assert before < 0.4 and after > 0.8
 
 
+@pytest.mark.slow
 @ONE_GPU_PATH
 def test_shuffled_rewards_teach_nothing(device, tmp_path, capsys):
     group_episodes, rng = grpo.group_episodes, random.Random(0)
@@ -67,6 +69,7 @@ def test_shuffled_rewards_teach_nothing(device, tmp_path, capsys):
         assert max(before_and_after(tmp_path, 0, device, capsys)) < 0.4
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_learns_to_say_just_the_word(tmp_path, capsys):
     try:
         model = find_model(PRETRAINED, (*SIDE_FILES, *WEIGHT_FILES))

@@ -133,6 +133,7 @@ def test_every_family_has_the_reference_loss_and_gradients(device, family):
     assert metrics["rollout_gap"] < 1e-5 and metrics["clip_ratio"] == 0
 
 
+@pytest.mark.slow
 @ONE_GPU_PATH
 @pytest.mark.parametrize("name", POLICIES)
 def test_every_setting_has_the_reference_loss_and_gradients(device, name):

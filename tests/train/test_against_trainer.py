@@ -69,6 +69,7 @@ def trainer_log(folder, chats, output_dir):
     return [entry for entry in trainer.state.log_history if "loss" in entry]
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_follows_trainers_curve(tigon_train, tmp_path):
     try:
         folder = find_model(MODEL, SIDE_FILES + WEIGHT_FILES)

@@ -29,6 +29,7 @@ def small_job(tmp_path):
     return {"model_name_or_path": tmp_path / "model", "dataset": tmp_path / "rows.json", "max_steps": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_vl_moe"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_image_chats_train_into_a_model_that_transformers_loads(

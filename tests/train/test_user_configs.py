@@ -40,6 +40,7 @@ def rows(tmp_path):
     return write_rows(tmp_path / "rows.jsonl", [chat_row("Say <n>", "7" * count) for count in range(1, 6)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_published_config_runs(shared, model, tmp_path, monkeypatch, name):
     """Each run is cut to a few rows and one step. The one dataset that is on the hub has a stand-in."""

@@ -21,6 +21,7 @@ def results(tmp_path_factory):
     return train_sharded(CASES, tmp_path_factory.mktemp("sharded"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_two_accumulated_steps_match_one_stock_process(results, name):
     case, result = CASES[name], results[name]

@@ -40,6 +40,7 @@ def make_trainer(model, folder, chats, **settings):
     return OrderedTrainer(model, arguments, data_collator=padded, train_dataset=chats, eval_dataset=chats)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch_size", "checkpointing"), [(1, False), (2, False), (2, True), (4, False)])
 @TWO_FAMILIES
 def test_accumulation_does_not_change_loss_or_gradients(family, batch_size, checkpointing, tmp_path):
