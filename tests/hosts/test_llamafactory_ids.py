@@ -80,7 +80,8 @@ def all_cases(demos, awkward):
 
     for name in sorted(NAMED_TEMPLATES.keys() - UNRELEASED_TEMPLATES):
         rows = None if name == "qwen3_vl" else 20
-        for dataset in ("identity", "alpaca_en_demo", "glaive_toolcall_en_demo"):
+        with_tools = ["glaive_toolcall_en_demo"] if NAMED_TEMPLATES[name].tool_format else []
+        for dataset in ("identity", "alpaca_en_demo", *with_tools):
             yield case(demos, dataset, "sft", name, rows=rows)
         yield case(demos, "dpo_en_demo", "dpo", name, rows=rows)
         for dataset in ("c4_demo", "wiki_demo"):

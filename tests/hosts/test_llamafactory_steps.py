@@ -38,7 +38,6 @@ class Trainers:
             "max_samples": 6,
             "template": "qwen3_vl_nothink",
             "cutoff_len": CUTOFF,
-            "image_max_pixels": 96 * 96,
             "per_device_train_batch_size": 2,
             "gradient_accumulation_steps": 1,
             "max_steps": STEPS,
@@ -74,9 +73,10 @@ class Trainers:
 @pytest.fixture
 def trainers(shared, write_release, tmp_path):
     model, _ = write_release("qwen3_vl", tokenizer=shared / "models/Qwen3-VL-tokenizer")
-    # Images are not enlarged, so the cutoff falls only on text. LLaMA-Factory fails where it cuts an image.
+    # Images stay small, so the cutoff falls only on text. LLaMA-Factory fails where it cuts an image. The
+    # limit is the processor's, since the two trainers resize differently under `image_max_pixels`.
     processor = json.loads((path := model / "preprocessor_config.json").read_text())
-    processor["size"]["shortest_edge"] = 32 * 32
+    processor["size"] = {"shortest_edge": 32 * 32, "longest_edge": 96 * 96}
     path.write_text(json.dumps(processor))
     return Trainers(tmp_path, model, shared / "data/llamafactory/data")
 
@@ -101,7 +101,7 @@ def test_generated_chats_with_images_take_the_same_steps(inputs, tmp_path):
     entry["columns"] = {"messages": "messages", "images": "images"}
     (tmp_path / "dataset_info.json").write_text(json.dumps({"chats": entry}))
     trainers = Trainers(tmp_path, inputs / "model", tmp_path)
-    trainers.configure(dataset="chats", image_max_pixels=128 * 128, learning_rate=3e-4)
+    trainers.configure(dataset="chats", learning_rate=3e-4)
     theirs = trainers.theirs()
     assert_same_steps(trainers.ours(), theirs)
     assert theirs[-1]["loss"] < theirs[0]["loss"] - 1
@@ -155,7 +155,12 @@ CACHES = {
 def test_its_token_cache_gives_the_same_samples_and_steps(trainers, kind):
     cache = trainers.folder / "tokens"
     trainers.configure(
-        **CACHES[kind], tokenized_path=str(cache), max_steps=2, warmup_steps=0, learning_rate=1e-4
+        **CACHES[kind],
+        image_max_pixels=96 * 96,
+        tokenized_path=str(cache),
+        max_steps=2,
+        warmup_steps=0,
+        learning_rate=1e-4,
     )
     theirs = trainers.theirs()
 
