@@ -109,6 +109,6 @@ def test_a_run_resumes_only_on_the_same_rows_however_many_they_are(run, monkeypa
     monkeypatch.setattr(windows, "CHECKED_ROWS", 1)
     run(streaming=streaming)
     again = {"streaming": streaming, "max_steps": 3, "resume_from_checkpoint": True}
-    with pytest.raises(TigonError, match=r"cannot be resumed, because .*the data's files"):
+    with pytest.raises(TigonError, match=r"cannot be resumed, because .*the data's fingerprint"):
         run([CHATS[0], chat_row("Q", "B"), *CHATS[2:]], **again)
     assert len(run(**again)) == 3

@@ -124,7 +124,7 @@ def _fingerprint(
 
         record = (read_description(folder) or {}).get("made_from")
         files = record["dataset"]["files"] if record else fingerprint_cache(folder)
-    return {"the data's files": files, "the data's images and videos": fingerprint_media(checked)}
+    return {"the data's fingerprint": files, "the media's fingerprint": fingerprint_media(checked)}
 
 
 def _write_cache(
