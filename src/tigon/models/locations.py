@@ -52,11 +52,6 @@ class Location(NamedTuple):
     def is_vision(self) -> bool:
         return self.is_merger or self.role in (Role.TOWER, Role.POSITION_TABLE)
 
-    @property
-    def is_feed_forward(self) -> bool:
-        """Whether it is within a text layer's MLP or MoE block."""
-        return self.role in (Role.MLP, Role.ROUTER, Role.EXPERTS, Role.SHARED_EXPERT)
-
 
 def locate(spec: ModelSpec, name: str) -> Location:
     """Takes the full name of a parameter or a module, with or without the segments that wrappers add."""

@@ -270,10 +270,6 @@ class ModelSpec:
         """The layer's routed experts, or None for a dense layer, which an MoE model may have too."""
         return getattr(self.mlp_of(layer), self.experts.name, None) if self.experts else None
 
-    def router_of(self, layer: Any) -> Any:
-        """The layer's router, or None for a dense layer."""
-        return getattr(self.mlp_of(layer), self.experts.router, None) if self.experts else None
-
 
 def base_model(model: Any) -> Any:
     """The transformers model inside PEFT's wrapper, or the model itself."""
