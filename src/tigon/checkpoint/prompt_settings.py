@@ -23,7 +23,7 @@ from tigon.data.templates.options import TemplateOptions
 from tigon.data.templates.saved_template import saved_template
 from tigon.errors import TigonError
 from tigon.models.families import spec_of
-from tigon.runtime.files import read_json_object
+from tigon.runtime.files import read_cache_description, read_json_object
 from tigon.runtime.publishing import Publisher
 
 _TEMPLATE_KEYS = (
@@ -188,5 +188,5 @@ def _digest(folder: Path) -> str | None:
 
 def _lacks_provenance(cache: Path) -> bool:
     """Returns whether a token cache is LLaMA-Factory's or of version 1, which do not say what made them."""
-    description = read_json_object(path) if (path := cache / "tigon.json").is_file() else {}
+    description = read_cache_description(cache) or {}
     return description.get("format", 1) == 1 and description.keys() <= {"format", "stage", "tokenizer"}

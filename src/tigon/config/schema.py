@@ -26,7 +26,7 @@ from tigon.config.step_settings import (
     Precision,
 )
 from tigon.errors import SharedError
-from tigon.runtime.files import CACHE_DESCRIPTION, expand_home, read_json_object
+from tigon.runtime.files import expand_home, read_cache_description
 
 # With the tokenizer, these decide which tokens a row gives.
 TOKENIZING_KEYS = (
@@ -75,9 +75,7 @@ class TrainConfig(
         """Without `dataset`, a token cache supplies its settings, so that the model is saved with them."""
         if given.get("dataset") or not isinstance(folder := given.get("tokenized_path"), str | Path):
             return given
-        if not (path := expand_home(folder) / CACHE_DESCRIPTION).is_file():
-            return given
-        description: Any = read_json_object(path)
+        description = read_cache_description(expand_home(folder)) or {}
         stored = description.get("made_from", {}).get("settings", {})
         changed = (
             key for key in TOKENIZING_KEYS if key in stored and stored[key] != cls.model_fields[key].default

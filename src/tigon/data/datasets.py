@@ -16,6 +16,7 @@ from tigon.data.readers.sources import Source
 from tigon.data.splits import Split, open_splits, read_evaluation, source_notes
 from tigon.data.stats import DataStats, read_all
 from tigon.errors import TigonError
+from tigon.runtime.files import read_cache_description
 from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 
 
@@ -120,9 +121,7 @@ def _fingerprint(
     if (folder := config.tokenized_path) is None:
         files = fingerprint_files(sources, streaming=config.streaming)
     else:
-        from tigon.data.token_cache import read_description
-
-        record = (read_description(folder) or {}).get("made_from")
+        record = (read_cache_description(folder) or {}).get("made_from")
         files = record["dataset"]["files"] if record else fingerprint_cache(folder)
     return {"the data's fingerprint": files, "the media's fingerprint": fingerprint_media(checked)}
 

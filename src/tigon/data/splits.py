@@ -15,6 +15,7 @@ from tigon.data.holdout import EvaluationRows, WithoutEvaluationRows, hold_out
 from tigon.data.mock import SAMPLES, MockDataset
 from tigon.data.readers.sources import Source, find_sources
 from tigon.errors import TigonError
+from tigon.runtime.files import read_cache_description
 
 _COMPARED_ROWS = 64
 
@@ -101,10 +102,10 @@ def _evaluation_sources(config: TrainConfig) -> list[Source]:
 
 
 def _cached_splits(folder: Path, config: TrainConfig, encoder: RowEncoder) -> dict[str, Split]:
-    from tigon.data.token_cache import open_cache, read_description
+    from tigon.data.token_cache import open_cache
 
     cache = open_cache(folder, encoder, filter(None, (config.media_dir, config.dataset_dir, Path())))
-    description = read_description(folder)
+    description = read_cache_description(folder)
     if description and "made_from" in description:
         require_made_from(description["made_from"], config, encoder)
     elif description and config.dataset:

@@ -22,7 +22,7 @@ from tigon.data.media.encoder import ImageSource, VideoSource
 from tigon.data.media.options import MediaOptions, WithOptions
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL
-from tigon.runtime.files import CACHE_DESCRIPTION, Origin, read_json_object
+from tigon.runtime.files import CACHE_DESCRIPTION, Origin, read_cache_description, read_json_object
 from tigon.runtime.publishing import new_folder
 
 FORMAT_VERSION = 1
@@ -61,14 +61,9 @@ def write_cache(
         raise TigonError(f"tokenized_path: cannot write {folder} ({error.strerror or error}).") from error
 
 
-def read_description(folder: Path) -> dict[str, Any] | None:
-    """The content of a cache's `tigon.json`. LLaMA-Factory's caches have none."""
-    return read_json_object(path) if (path := folder / CACHE_DESCRIPTION).is_file() else None
-
-
 def open_cache(folder: Path, encoder: RowEncoder, media_folders: Iterable[Path]) -> dict[str, "CachedRows"]:
     """Opens the splits of a token cache, and refuses one for another stage or tokenizer."""
-    if (stored := read_description(folder)) is not None:
+    if (stored := read_cache_description(folder)) is not None:
         if stored.get("format") != FORMAT_VERSION:
             raise TigonError(
                 f"tokenized_path: {folder} has format {stored.get('format')}. Upgrade Tigon to read it."

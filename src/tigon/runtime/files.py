@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tigon.errors import TigonError
 
@@ -70,6 +71,11 @@ def read_json_object(path: Path) -> dict[str, object]:
     if not isinstance(document, dict):
         raise TigonError(f"{path} must hold one JSON object, {{...}}.")
     return document
+
+
+def read_cache_description(folder: Path) -> dict[str, Any] | None:
+    """The content of a token cache's `tigon.json`. LLaMA-Factory's caches have none."""
+    return read_json_object(path) if (path := folder / CACHE_DESCRIPTION).is_file() else None
 
 
 # pandas writes NaN for a missing value.
