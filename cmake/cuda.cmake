@@ -27,7 +27,7 @@ list(GET TIGON_CUDA_ARCHITECTURES -1 newest)
 list(APPEND portable_targets -gencode=arch=compute_${newest},code=compute_${newest})
 
 file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS csrc/*.cu)
-file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS csrc/sm90_*.cu)
+file(GLOB hopper_sources CONFIGURE_DEPENDS csrc/kernels/*/sm90/*.cu)
 list(REMOVE_ITEM portable_sources ${hopper_sources})
 set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS "${portable_targets}")
 set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)

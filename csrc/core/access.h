@@ -54,8 +54,8 @@ struct Access {
       const auto pairs = *reinterpret_cast<const Pack<uint32_t, N / 2>*>(matrix.at<T>(row, col));
       TIGON_UNROLL
       for (int i = 0; i < N; i += 2) {
-        result[i] = same_bits<float>(pairs.values[i / 2] << 16);
-        result[i + 1] = same_bits<float>(pairs.values[i / 2] & 0xffff0000U);
+        result[i] = bit_cast<float>(pairs.values[i / 2] << 16);
+        result[i + 1] = bit_cast<float>(pairs.values[i / 2] & 0xffff0000U);
       }
     } else {
       const auto pack = *reinterpret_cast<const Pack<T, N>*>(matrix.at<T>(row, col));

@@ -34,7 +34,7 @@ TIGON_INLINE constexpr T larger(T a, T b) {
 }
 
 template <class To, class From>
-TIGON_INLINE To same_bits(From from) {
+TIGON_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(To));
@@ -42,7 +42,7 @@ TIGON_INLINE To same_bits(From from) {
 }
 
 // A hash in which every bit depends on every other.
-TIGON_INLINE uint32_t scramble(uint32_t bits) {
+TIGON_INLINE uint32_t hash_bits(uint32_t bits) {
   bits = (bits ^ (bits >> 16)) * 0x85ebca6bU;
   bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
   return bits ^ (bits >> 16);

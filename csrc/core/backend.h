@@ -17,7 +17,7 @@ struct Cpu {
 struct Capabilities {
   int shared_bytes = 0;   // the most that one block may ask for
   bool clusters = false;  // thread block clusters, and programmatic dependent launch
-  bool sm90a = false;     // wgmma, and the rest of what sm90_*.cu is compiled for
+  bool sm90a = false;     // wgmma, and the rest of what sm90/ is compiled for
 };
 
 // Every supported GPU has these.

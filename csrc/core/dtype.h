@@ -27,14 +27,14 @@ struct Half {
 };
 
 TIGON_INLINE float widen(float value) { return value; }
-TIGON_INLINE float widen(BFloat16 value) { return same_bits<float>(uint32_t{value.bits} << 16); }
+TIGON_INLINE float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
 TIGON_INLINE float widen(Half value) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(value.bits));
 #else
   const uint32_t magnitude = value.bits & 0x7fffU;
-  const float result = magnitude >= 0x7c00U ? same_bits<float>(0x7f800000U | (magnitude << 13))
-                                            : same_bits<float>(magnitude << 13) * 0x1p112F;
+  const float result = magnitude >= 0x7c00U ? bit_cast<float>(0x7f800000U | (magnitude << 13))
+                                            : bit_cast<float>(magnitude << 13) * 0x1p112F;
   return (value.bits & 0x8000U) != 0 ? -result : result;
 #endif
 }
@@ -52,7 +52,7 @@ TIGON_INLINE BFloat16 narrow<BFloat16>(float value) {
 #ifdef __CUDA_ARCH__
   return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
 #else
-  const auto bits = same_bits<uint32_t>(value);
+  const auto bits = bit_cast<uint32_t>(value);
   return {static_cast<uint16_t>(std::isnan(value) ? 0x7fc0U : (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16)};
 #endif
 }
@@ -67,7 +67,7 @@ TIGON_INLINE Half narrow<Half>(float value) {
   if (size >= 65520.0F) {
     bits = 0x7c00U;
   } else if (size >= 0x1p-14F) {
-    const auto wide = same_bits<uint32_t>(size);
+    const auto wide = bit_cast<uint32_t>(size);
     bits = (wide + 0xfffU + ((wide >> 13) & 1U) - (112U << 23)) >> 13;
   } else if (!std::isnan(size)) {
     bits = static_cast<uint32_t>(std::nearbyint(size * 0x1p24F));
@@ -79,7 +79,7 @@ TIGON_INLINE Half narrow<Half>(float value) {
 // Two bf16 values in one word, `low` first in memory. One instruction on the GPU.
 TIGON_INLINE uint32_t narrow_pair(float low, float high) {
 #ifdef __CUDA_ARCH__
-  return same_bits<uint32_t>(__floats2bfloat162_rn(low, high));
+  return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
 #else
   return narrow<BFloat16>(low).bits | (uint32_t{narrow<BFloat16>(high).bits} << 16);
 #endif

@@ -15,11 +15,11 @@ TIGON_INLINE constexpr int exponent_bias(Fp8 format) { return format == Fp8::e4m
 // The largest value is 1.75 times this power of two.
 TIGON_INLINE constexpr int top_exponent(Fp8 format) { return format == Fp8::e4m3 ? 8 : 15; }
 
-TIGON_INLINE float power_of_two(int exponent) { return same_bits<float>((exponent + 127) << 23); }
+TIGON_INLINE float power_of_two(int exponent) { return bit_cast<float>((exponent + 127) << 23); }
 
 // NaN counts as infinite, so that no maximum drops it.
 TIGON_INLINE float size_for_peak(float value) {
-  return same_bits<float>(smaller(same_bits<uint32_t>(value) & 0x7fffffffU, 0x7f800000U));
+  return bit_cast<float>(smaller(bit_cast<uint32_t>(value) & 0x7fffffffU, 0x7f800000U));
 }
 
 // One instruction on a GPU, where the result may be NaN until it goes through size_for_peak.
@@ -33,7 +33,7 @@ TIGON_INLINE void raise_peak(float& peak, float value) {
 
 // Of the least scale that fits the peak. The floor keeps the inverse finite where all values are zero.
 TIGON_INLINE int scale_exponent(float peak, Fp8 format = Fp8::e4m3) {
-  const int exponent = static_cast<int>((same_bits<uint32_t>(peak) + 0x1fffffU) >> 23) - 127;
+  const int exponent = static_cast<int>((bit_cast<uint32_t>(peak) + 0x1fffffU) >> 23) - 127;
   return larger(smaller(exponent, 128) - top_exponent(format), -100);
 }
 
@@ -48,14 +48,14 @@ TIGON_INLINE uint32_t encode(float value) {
   constexpr int kDropped = 23 - fraction_bits(kFormat);
   constexpr int kBias = exponent_bias(kFormat);
   if (std::isnan(value)) return 0x7fU;
-  const uint32_t sign = same_bits<uint32_t>(value) >> 24 & 0x80U;
+  const uint32_t sign = bit_cast<uint32_t>(value) >> 24 & 0x80U;
   const float size = smaller(std::fabs(value), 1.75F * power_of_two(top_exponent(kFormat)));
   if (size < power_of_two(1 - kBias)) {
     // The sum's last bit is worth the least subnormal, so the addition does the rounding.
     const float carrier = power_of_two(1 - kBias + kDropped);
-    return sign | (same_bits<uint32_t>(size + carrier) - same_bits<uint32_t>(carrier));
+    return sign | (bit_cast<uint32_t>(size + carrier) - bit_cast<uint32_t>(carrier));
   }
-  const uint32_t bits = same_bits<uint32_t>(size) - ((127U - kBias) << 23);
+  const uint32_t bits = bit_cast<uint32_t>(size) - ((127U - kBias) << 23);
   return sign | (bits + (1U << (kDropped - 1)) - 1 + (bits >> kDropped & 1U)) >> kDropped;
 }
 
@@ -87,7 +87,7 @@ TIGON_INLINE float decode(uint32_t code, Fp8 format) {
   const float size =
       bits >> fraction == 0
           ? static_cast<float>(bits) * power_of_two(1 - exponent_bias(format) - fraction)
-          : same_bits<float>((bits << (23 - fraction)) + ((127U - exponent_bias(format)) << 23));
+          : bit_cast<float>((bits << (23 - fraction)) + ((127U - exponent_bias(format)) << 23));
   return (code & 0x80U) != 0 ? -size : size;
 }
 

@@ -15,8 +15,8 @@ constexpr Capabilities capabilities_of(int architecture, int shared_bytes) {
 enum class Operator { attention, dense_gemm, grouped_gemm, fp8_gemm, delta_rule };
 
 enum class Kernels {
-  sm90,      // ours, in sm90_*.cu
-  sm80,      // ours, in sm80_*.cu
+  sm90,      // ours, in sm90/
+  sm80,      // ours, in sm80/
   torch,     // the library kernels that torch ships
   emulated,  // FP8 data is expanded for bf16 GEMMs
 };

@@ -27,11 +27,12 @@ struct Grid {
   dim3 threads;
   int64_t shared_bytes = 0;
   unsigned cluster = 1;
-  // On Hopper the launch then overlaps the previous kernel's end. The kernel must begin with await_inputs.
+  // On Hopper the launch then overlaps the previous kernel's end. The kernel must begin with
+  // wait_for_previous_kernel.
   bool starts_early = false;
 };
 
-inline __device__ void await_inputs() {
+inline __device__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");

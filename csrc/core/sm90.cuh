@@ -30,7 +30,7 @@ constexpr int kBoxCols = kBoxRowBytes / sizeof(BFloat16);
 
 // A place in a ring of buffers, with the parity that its barriers wait for.
 template <int kStages>
-struct Cursor {
+struct PipelineState {
   int stage = 0;
   uint32_t phase = 0;
 
@@ -59,7 +59,7 @@ inline __device__ char* swizzled(char* box, int row, int byte) {
 
 // wgmma's description of an operand that starts at `start`. Its fields count 16 bytes, so adding to it moves
 // the start. An operand whose K runs down the rows continues in the next box, `box_bytes` on.
-inline __device__ uint64_t describe(const void* start, int box_bytes = 16) {
+inline __device__ uint64_t smem_descriptor(const void* start, int box_bytes = 16) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   constexpr uint64_t kEightRowsApart = uint64_t{8 * kBoxRowBytes / 16} << 32;
   return kSwizzle128 | kEightRowsApart | uint64_t{static_cast<uint32_t>(box_bytes) / 16} << 16 |
@@ -68,7 +68,7 @@ inline __device__ uint64_t describe(const void* start, int box_bytes = 16) {
 
 // Stops the compiler from moving registers' uses across the wait for a product.
 template <class T, int N>
-__device__ __forceinline__ void pin(T (&registers)[N]) {
+__device__ __forceinline__ void fence_registers(T (&registers)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) cute::warpgroup_fence_operand(registers[i]);
 }

@@ -1,6 +1,6 @@
 // Clipping and AdamW. The norm is its own operator, so that ranks can combine theirs before the update.
 #include "kernels/adamw/update.h"
-#include "ops/fp8_operands.h"
+#include "ops/fp8/operands.h"
 
 namespace tigon {
 namespace {

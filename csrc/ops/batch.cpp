@@ -1,8 +1,8 @@
 // The batch builder's operators. They take and give host tensors. See batch/.
 #include <algorithm>
 
+#include "batch/balancing.h"
 #include "batch/bins.h"
-#include "batch/dealing.h"
 #include "batch/media.h"
 #include "ops/call.h"
 

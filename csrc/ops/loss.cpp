@@ -7,7 +7,7 @@
 // An adapter comes as more columns of the hidden states, with a thin weight of its own for them.
 #include "kernels/add/add.h"
 #include "kernels/softmax/softmax.h"
-#include "ops/products.h"
+#include "ops/linear/gemm.h"
 
 namespace tigon {
 namespace {
@@ -46,8 +46,8 @@ class Head {
     for (int64_t first = 0; first < hidden_.rows; first += rows, rows = chunk_rows_) {
       const Array logits = buffer_.row_range(0, rows).columns(0, weight_.rows);
       const Array chunk = hidden_.row_range(first, rows);
-      multiply_groups(call_, {}, {wide(chunk)}, weight_, /*transposed=*/true,
-                      thin_weight_.owner ? ThinTerm{thin(chunk), thin_weight_} : ThinTerm{}, logits);
+      grouped_gemm(call_, {}, {wide(chunk)}, weight_, /*transposed=*/true,
+                   thin_weight_.owner ? LoraTerm{thin(chunk), thin_weight_} : LoraTerm{}, logits);
       body(first, logits, targets_.data + first);
     }
   }
@@ -57,14 +57,14 @@ class Head {
     const Array chunk = hidden_.row_range(first, rows);
     if (grad_hidden.owner) {
       const Array grad_chunk = grad_hidden.row_range(first, rows);
-      multiply(call_, grad_logits, weight_, /*transposed=*/false, {}, wide(grad_chunk));
+      gemm(call_, grad_logits, weight_, /*transposed=*/false, {}, wide(grad_chunk));
       if (thin_weight_.owner)
-        multiply(call_, grad_logits, thin_weight_, /*transposed=*/false, {}, thin(grad_chunk));
+        gemm(call_, grad_logits, thin_weight_, /*transposed=*/false, {}, thin(grad_chunk));
     }
-    if (grad_thin_.owner) outer_product(call_, grad_logits, thin(chunk), {grad_thin_, /*accumulate=*/true});
+    if (grad_thin_.owner) wgrad(call_, grad_logits, thin(chunk), {grad_thin_, /*accumulate=*/true});
     if (!needs_grad_weight || first + rows == hidden_.rows) return;
     if (first == 0) partial_ = call_.empty(weight_.rows, weight_.cols, DType::f32);
-    outer_product(call_, grad_logits, wide(chunk), {partial_, /*accumulate=*/first > 0});
+    wgrad(call_, grad_logits, wide(chunk), {partial_, /*accumulate=*/first > 0});
   }
 
  private:
@@ -85,10 +85,9 @@ class Head {
 void finish_weight_gradient(const Call& call, const Array& last_chunk, const Array& hidden,
                             const Array& partial, const float* scale, const Sink& sink) {
   if (!sink.wanted()) return;
-  outer_product(
-      call, last_chunk.columns(0, sink.gradient.rows),
-      hidden.row_range(hidden.rows - last_chunk.rows, last_chunk.rows).columns(0, sink.gradient.cols), sink,
-      partial, scale);
+  wgrad(call, last_chunk.columns(0, sink.gradient.rows),
+        hidden.row_range(hidden.rows - last_chunk.rows, last_chunk.rows).columns(0, sink.gradient.cols), sink,
+        partial, scale);
 }
 
 // Returns each row's [loss, correct], and what the backward pass needs: the hidden states' gradient, the last

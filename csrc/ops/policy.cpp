@@ -26,11 +26,11 @@ std::tuple<Tensor, Tensor> policy_loss(const Tensor& log_probs_in, const Tensor&
   const auto weights = call.values<float>(weights_in, "weights", tokens);
   const auto corrections = call.values<float>(corrections_in, "corrections", tokens);
   const auto advantages = call.values<float>(advantages_in, "advantages");
-  const auto starts = call.values<int32_t>(starts_in, "starts", advantages.size + 1);
+  const auto cu_seqlens = call.values<int32_t>(starts_in, "cu_seqlens", advantages.size + 1);
   const auto figures = call.empty<float>({advantages.size, kPolicyFigures});
   const auto gradient = call.empty<float>({tokens});
   call.launch(PolicyLoss{.settings = {number(0), number(1), number(2), number(3), number(4), by_sequence},
-                         .starts = starts.data,
+                         .cu_seqlens = cu_seqlens.data,
                          .sequences = advantages.size,
                          .tokens = tokens,
                          .advantages = advantages.data,
@@ -52,7 +52,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<policy_loss>(
       library,
       "policy_loss(Tensor log_probs, Tensor entropy, Tensor old, Tensor drawn, Tensor? reference, "
-      "Tensor weights, Tensor? corrections, Tensor starts, Tensor advantages, float[] settings, "
+      "Tensor weights, Tensor? corrections, Tensor cu_seqlens, Tensor advantages, float[] settings, "
       "bool by_sequence) -> (Tensor, Tensor)");
 }
 

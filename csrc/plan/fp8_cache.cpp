@@ -1,7 +1,7 @@
 #include "plan/fp8_cache.h"
 
 #include "kernels/dispatch/dispatch.h"
-#include "kernels/matmul/fp8.h"
+#include "kernels/gemm/fp8.h"
 
 namespace tigon {
 namespace {

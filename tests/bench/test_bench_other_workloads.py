@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
+from support.data.media import media_encoder, noise
 from support.families import make_config
-from support.media import media_encoder, noise
 from tigon.bench import convergence, photos, predictions, quantized
 from tigon.bench.workloads import Case, Turn
 from tigon.errors import TigonError

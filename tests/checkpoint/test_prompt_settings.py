@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import AutoProcessor, AutoTokenizer
 from transformers.video_utils import load_video
 
-from support.jobs import Opened, chat_row, write_rows
+from support.data.jobs import Opened, chat_row, write_rows
 from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.starting_point import StartingPoint, with_adapter_files
 from tigon.config.schema import TrainConfig

@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from support.clusters import (
+from support.devices import ONE_GPU_PATH
+from support.families import FAMILIES, build
+from support.parallel.clusters import (
     WORDS,
     assert_same_run,
     log_of,
@@ -18,8 +20,6 @@ from support.clusters import (
     write_config,
     write_inputs,
 )
-from support.devices import ONE_GPU_PATH
-from support.families import FAMILIES, build
 from support.plans import MOE_30B, ask, best
 from support.runs import tensors_in
 from tigon import TigonError

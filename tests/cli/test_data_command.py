@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from support.jobs import chat_row, write_rows
+from support.data.jobs import chat_row, write_rows
 from tigon.cli import app
 from tigon.demo.model import save_untrained_model
 

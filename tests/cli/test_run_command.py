@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from support.hosted import UNPATCHED
+from support.hosts.hosted import UNPATCHED
 
 RUN = [sys.executable, "-m", "tigon", "run", "--"]
 

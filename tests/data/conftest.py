@@ -3,7 +3,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from support.jobs import Opened, write_rows
+from support.data.jobs import Opened, write_rows
 from tigon.demo.model import save_untrained_model
 
 

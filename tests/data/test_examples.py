@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageFile
 from transformers import Qwen3VLProcessor
 
-from support.jobs import Opened, chat_row
+from support.data.jobs import Opened, chat_row
 from tigon.data.readers.sources import find_sources
 from tigon.data.templates.truncation import Exchange, Truncation, split_document
 from tigon.errors import TigonError

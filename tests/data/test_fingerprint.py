@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 from PIL import Image
 
-from support.jobs import chat_row, write_rows
+from support.data.jobs import chat_row, write_rows
 from tigon.data import fingerprint
 from tigon.data.batching import windows
 from tigon.data.batching.order import StepOrder

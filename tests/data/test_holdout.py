@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 from pyarrow import parquet
 
-from support.jobs import chat_row, write_rows
+from support.data.jobs import chat_row, write_rows
 from tigon.data.batching import windows
 from tigon.errors import TigonError
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from support.jobs import Opened, chat_row, write_rows
+from support.data.jobs import Opened, chat_row, write_rows
 from tigon.errors import TigonError
 
 SCALED = {

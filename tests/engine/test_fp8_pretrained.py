@@ -12,7 +12,7 @@ from tigon.checkpoint.load import load_model
 from tigon.checkpoint.reader import Checkpoint
 from tigon.config.step_settings import StepSettings
 from tigon.engine.step import TrainingStep
-from tigon.ops.fp8 import Fp8
+from tigon.ops.fp8.state import Fp8
 
 CPU = torch.device("cpu")
 

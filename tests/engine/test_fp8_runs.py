@@ -12,9 +12,9 @@ from transformers import Trainer, TrainingArguments
 from support.accelerated import pack
 from support.adapted import stir
 from support.chats import chat, long_chats
-from support.clusters import Cluster, log_of, resize_model, write_config, write_inputs
 from support.devices import ONE_GPU_PATH
 from support.families import FAMILIES, build, cast_weights, separate_routing
+from support.parallel.clusters import Cluster, log_of, resize_model, write_config, write_inputs
 from support.runs import tensors_in
 from tigon import TigonError, accelerate, restore
 from tigon.bench.convergence import MODELS, Experiment, tokenized
@@ -23,7 +23,7 @@ from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.step import TrainingStep
 from tigon.models.fp8 import marked_modules, shared_fp8
 from tigon.objectives.dpo import Dpo
-from tigon.ops import fp8
+from tigon.ops.fp8 import state as fp8
 from tigon.ops.library import kernels
 from tigon.reference.compare import errors
 

@@ -13,7 +13,7 @@ from support.chats import chat, image, long_chats, mixed_chats
 from support.decoding import prompts_of, stock_log_probs
 from support.devices import ONE_GPU_PATH, TUNED
 from support.families import FAMILIES, IMAGE_TOKEN, MARKERS, build, cast_weights
-from support.layouts import one_row, without
+from support.hosts.layouts import one_row, without
 from support.reference import stock_copy, wide_model
 from tigon import TigonError
 from tigon.generate import decoder as decoder_module

@@ -1,6 +1,6 @@
 import pytest
 
-from support.hosted import write_inputs
+from support.hosts.hosted import write_inputs
 
 
 @pytest.fixture(scope="session")

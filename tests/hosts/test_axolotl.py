@@ -6,8 +6,8 @@ from functools import cache
 import pytest
 import yaml
 
-from support.environments import environment
-from support.hosted import assert_patched, assert_same_curve
+from support.hosts.environments import environment
+from support.hosts.hosted import assert_patched, assert_same_curve
 
 RECIPE = {
     "processor_type": "AutoProcessor",

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from support.bounds import assert_tensors_match
-from support.environments import ROOT, environment
-from support.loss_cases import CASES, results
+from support.hosts.environments import ROOT, environment
+from support.liger.loss_cases import CASES, results
 from tigon import liger
 
 # Liger has these off because it lacks the kernel. Tigon fuses whole layers either way.

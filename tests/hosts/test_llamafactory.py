@@ -6,10 +6,10 @@ from functools import cache
 import pytest
 import yaml
 
-from support.environments import environment
-from support.hosted import PATCHED, UNPATCHED, assert_patched, assert_same_curve
-from support.hosted_hybrid import write_hybrid_model
-from support.hosted_ranks import two_ranks, write_model_for_zero_3, write_zero_3
+from support.hosts.environments import environment
+from support.hosts.hosted import PATCHED, UNPATCHED, assert_patched, assert_same_curve
+from support.hosts.hosted_hybrid import write_hybrid_model
+from support.hosts.hosted_ranks import two_ranks, write_model_for_zero_3, write_zero_3
 
 RECIPE = {
     "stage": "sft",

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from support.environments import environment
-from support.tokenizer import media_ids, tokenizer_with
+from support.data.tokenizer import media_ids, tokenizer_with
+from support.hosts.environments import environment
 from tigon.data.formats.chats import parse_chat, parse_document, parse_pair
 from tigon.data.readers.rows import stream_rows
 from tigon.data.readers.sources import find_sources
@@ -128,7 +128,7 @@ def test_named_templates_give_the_same_ids_and_labels(shared, tmp_path):
     write_awkward_sets(tmp_path)
     cases = list(all_cases(shared / "data/llamafactory/data", tmp_path))
     (tmp_path / "cases.json").write_text(json.dumps(cases))
-    script = Path(__file__).parents[1] / "support/llamafactory_ids.py"
+    script = Path(__file__).parents[1] / "support/hosts/llamafactory_ids.py"
     folders = (tmp_path / "tokenizer", shared / "models/Qwen3-VL-tokenizer")
     files = (tmp_path / "cases.json", tmp_path / "results.json")
     subprocess.run([environment("llamafactory").python, "-I", script, *folders, *files], check=True)

@@ -12,7 +12,7 @@ import yaml
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from support.environments import environment
+from support.hosts.environments import environment
 from tigon.cli import app
 from tigon.cli.train import train
 

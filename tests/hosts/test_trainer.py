@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from support.environments import environment
-from support.hosted import UNPATCHED, assert_patched, assert_same_curve
+from support.hosts.environments import environment
+from support.hosts.hosted import UNPATCHED, assert_patched, assert_same_curve
 
 SCRIPT = Path(__file__).parent / "scripts/trainer_alone.py"
 

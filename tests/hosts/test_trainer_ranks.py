@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from support.bounds import assert_tensors_match
-from support.environments import environment
 from support.families import MULTIMODAL
-from support.hosted import assert_patched, assert_same_curve
-from support.trainer_cases import CASES, model_of, trainer_of
+from support.hosts.environments import environment
+from support.hosts.hosted import assert_patched, assert_same_curve
+from support.hosts.trainer_cases import CASES, model_of, trainer_of
 
 pytestmark = pytest.mark.timeout(1200)
 

@@ -6,9 +6,9 @@ from functools import cache
 
 import pytest
 
-from support.environments import environment
-from support.hosted import PATCHED, UNPATCHED, assert_patched
-from support.trl_runs import assert_all_on_tigon, assert_same_training, train
+from support.hosts.environments import environment
+from support.hosts.hosted import PATCHED, UNPATCHED, assert_patched
+from support.hosts.trl_runs import assert_all_on_tigon, assert_same_training, train
 
 EACH_TRAINER = ("sft", "dpo", "grpo")
 TRAININGS = (

@@ -4,9 +4,9 @@ from functools import cache
 
 import pytest
 
-from support.environments import environment
-from support.hosted import assert_patched
-from support.trl_runs import assert_all_on_tigon, assert_same_training, train
+from support.hosts.environments import environment
+from support.hosts.hosted import assert_patched
+from support.hosts.trl_runs import assert_all_on_tigon, assert_same_training, train
 
 pytestmark = pytest.mark.timeout(1200)
 

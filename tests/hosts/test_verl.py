@@ -11,9 +11,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification
 
 from support.bounds import assert_tensors_as_accurate, assert_tensors_match
-from support.environments import ROOT, environment
 from support.families import MULTIMODAL, build, make_config
-from support.hosted import assert_patched
+from support.hosts.environments import ROOT, environment
+from support.hosts.hosted import assert_patched
 
 # A job runs many cases, since starting verl takes longer than any of them.
 pytestmark = pytest.mark.timeout(1500)

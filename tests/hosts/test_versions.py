@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from support.environments import ROOT, environment, package_folder
-from support.version_checks import CHECKS
+from support.hosts.environments import ROOT, environment, package_folder
+from support.hosts.version_checks import CHECKS
 
 TOO_OLD = "transformers 4.57.6 is installed, but Tigon needs 5.3 or later"
 
@@ -15,7 +15,7 @@ def outcomes(request, inputs, tmp_path_factory):
     """One process makes all the checks, since starting takes longer than most of them."""
     folder, path = tmp_path_factory.mktemp(request.param), {"PYTHONPATH": str(ROOT / "tests")}
     environment(request.param).run(
-        "python", "-m", "support.version_checks", inputs, cwd=folder, settings=path
+        "python", "-m", "support.hosts.version_checks", inputs, cwd=folder, settings=path
     )
     return json.loads((folder / "outcomes.json").read_text())
 

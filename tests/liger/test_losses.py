@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from support.bounds import assert_tensors_as_accurate, assert_tensors_match
-from support.loss_cases import CASES, ROWS, TOKENS, VOCABULARY, WIDTH, results
-from support.loss_formulas import formula_of
+from support.liger.loss_cases import CASES, ROWS, TOKENS, VOCABULARY, WIDTH, results
+from support.liger.loss_formulas import formula_of
 from support.trace import OperatorTrace
 from tigon import liger
 from tigon.errors import TigonError

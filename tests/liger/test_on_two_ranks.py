@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from support.bounds import FP32_LOSS_BOUND, assert_tensors_match
-from support.loss_cases import CASES, results
-from support.loss_formulas import formula_of
-from support.ranked_losses import on_own_rows, with_sharded
-from support.ranks import Pool
+from support.liger.loss_cases import CASES, results
+from support.liger.loss_formulas import formula_of
+from support.liger.ranked_losses import on_own_rows, with_sharded
+from support.parallel.ranks import Pool
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from support.accelerated import loss_and_gradients
 from support.bounds import assert_matches
 from support.chats import mixed_chats
 from support.families import FAMILIES, build
-from support.layouts import padded
+from support.hosts.layouts import padded
 from support.reference import mixed_reference
 from tigon import liger
 from tigon.liger import patching

@@ -4,7 +4,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from support.chats import chat
 from support.families import build
-from support.layouts import padded
+from support.hosts.layouts import padded
 from tigon.liger.patching import apply_to_reference
 from tigon.models.patch.modules import is_patched
 

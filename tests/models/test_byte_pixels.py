@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from support.accelerated import accelerated
+from support.data.media import floats, media_encoder, noise
 from support.families import IMAGE_TOKEN, VIDEO_TOKEN, build, make_config
-from support.media import floats, media_encoder, noise
 from tigon.errors import TigonError
 from tigon.models.batch import Sample, pack_samples
 from tigon.models.passes import PassContext, PassInputs, compute_loss
+from tigon.reference.checks.indices import pixel_gaps
 from tigon.reference.compare import faults_among
-from tigon.reference.index_checks import pixel_gaps
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

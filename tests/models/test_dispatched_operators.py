@@ -8,7 +8,7 @@ from support.bounds import assert_matches
 from support.chats import chat, image, mixed_chats
 from support.devices import ONE_GPU_PATH
 from support.families import FAMILIES, MOE, build
-from support.layouts import on, padded
+from support.hosts.layouts import on, padded
 from support.reference import mixed_reference, run_stock
 from support.trace import OperatorTrace
 

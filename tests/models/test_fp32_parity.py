@@ -8,7 +8,7 @@ from support.bounds import assert_matches, assert_tensors_match
 from support.chats import FIRST_TOKEN, IGNORED, chat, image, long_chats, mixed_chats, video
 from support.devices import ONE_GPU_PATH
 from support.families import FAMILIES, MULTIMODAL, build
-from support.layouts import LAYOUTS, on, one_row, packed, padded, without
+from support.hosts.layouts import LAYOUTS, on, one_row, packed, padded, without
 from support.reference import mixed_reference, run_stock, wide_model, wide_reference
 
 

@@ -7,7 +7,7 @@ from support.accelerated import accelerated, enable_checkpointing
 from support.bounds import assert_tensors_as_accurate
 from support.chats import long_chats
 from support.families import FAMILIES, cast_weights
-from support.layouts import on, packed, padded, without
+from support.hosts.layouts import on, packed, padded, without
 from support.low_precision import assert_trains_as_accurately
 from support.reference import gradients_of, wide_baseline, wide_model, wide_reference
 

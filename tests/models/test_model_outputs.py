@@ -8,7 +8,7 @@ from support.bounds import assert_matches, assert_tensors_match
 from support.chats import IGNORED, chat, mixed_chats
 from support.devices import ONE_GPU_PATH
 from support.families import FAMILIES, MARKERS, MOE, build
-from support.layouts import LAYOUTS, on, packed, padded, without
+from support.hosts.layouts import LAYOUTS, on, packed, padded, without
 from support.reference import balance_loss, gradients_of, mixed_reference, run_stock, stock_copy
 
 pytestmark = ONE_GPU_PATH

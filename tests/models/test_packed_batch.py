@@ -8,7 +8,7 @@ import torch
 from support.accelerated import pack
 from support.chats import chat, image, mixed_chats, video
 from support.families import build, make_config
-from support.layouts import stock_positions
+from support.hosts.layouts import stock_positions
 from tigon.errors import TigonError
 
 

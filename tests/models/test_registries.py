@@ -14,7 +14,7 @@ from support.bounds import assert_as_accurate, assert_matches, assert_tensors_ma
 from support.chats import IGNORED, chat, long_chats, mixed_chats
 from support.devices import ONE_GPU_PATH
 from support.families import FAMILIES, MOE, build, cast_weights, draw_weights
-from support.layouts import cumulative_lengths, on, packed, padded, without
+from support.hosts.layouts import cumulative_lengths, on, packed, padded, without
 from support.reference import mixed_reference, run_stock, wide_baseline, wide_model, wide_reference
 from support.trace import OperatorTrace
 from tigon import TigonError

@@ -7,7 +7,7 @@ import tigon
 from support.bounds import assert_tensors_as_accurate, assert_tensors_match, relative_error
 from support.chats import chat, image
 from support.families import build, round_weights
-from support.layouts import on, padded, without
+from support.hosts.layouts import on, padded, without
 from support.reference import stock_copy
 
 CAST_ORDER = pytest.mark.parametrize("cast_first", [True, False], ids=["cast_first", "accelerate_first"])

@@ -7,7 +7,7 @@ from support.accelerated import accelerated, pack
 from support.chats import chat, image, video
 from support.devices import ONE_GPU_PATH
 from support.families import build
-from support.layouts import on, padded
+from support.hosts.layouts import on, padded
 from support.trace import OperatorTrace
 from tigon.config.step_settings import StepSettings
 from tigon.engine.step import TrainingStep

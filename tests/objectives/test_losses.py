@@ -14,7 +14,7 @@ from support.bounds import assert_tensors_match
 from support.chats import IGNORED, chat, mixed_chats
 from support.devices import ONE_GPU_PATH
 from support.families import VOCABULARY, build
-from support.layouts import one_row, without
+from support.hosts.layouts import one_row, without
 from support.reference import gradients_of, mixed_reference, stock_copy
 from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.step import TrainingStep

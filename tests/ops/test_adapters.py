@@ -6,11 +6,11 @@ from torch.profiler import ProfilerActivity, profile
 
 from support.devices import ONE_GPU_PATH
 from tigon import ops
+from tigon.reference.cases.dense import linear_case, mlp_case, norm_linear_case
+from tigon.reference.cases.experts import choices_of_sizes, experts_case, random_choices
+from tigon.reference.cases.loss import loss_case, random_labels
+from tigon.reference.checks.indices import dropped_ones
 from tigon.reference.compare import Case, differentiate, errors, leaves
-from tigon.reference.dense_cases import linear_case, mlp_case, norm_linear_case
-from tigon.reference.expert_cases import choices_of_sizes, experts_case, random_choices
-from tigon.reference.head_cases import loss_case, random_labels
-from tigon.reference.index_checks import dropped_ones
 from tigon.reference.inputs import normal
 
 from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain

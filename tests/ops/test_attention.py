@@ -4,7 +4,7 @@ import torch
 from support.devices import ONE_GPU_PATH
 from tigon import ops
 from tigon.reference import plain
-from tigon.reference.attention_cases import attention_case, rope_settings, rotation_case
+from tigon.reference.cases.attention import attention_case, rope_settings, rotation_case
 from tigon.reference.compare import differentiate, leaves
 from tigon.reference.inputs import normal
 from tigon.reference.poison import poisoned_memory

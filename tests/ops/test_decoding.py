@@ -5,8 +5,8 @@ import torch
 
 from tigon import TigonError, ops
 from tigon.ops.decoding import Cached, Field, Sampling, attention_step, sample
-from tigon.reference.decoding_cases import attention_step_case, draw, experts_step_case, sample_gaps
-from tigon.reference.expert_cases import choices_of_sizes, random_choices
+from tigon.reference.cases.decoding import attention_step_case, draw, experts_step_case, sample_gaps
+from tigon.reference.cases.experts import choices_of_sizes, random_choices
 from tigon.reference.inputs import normal
 
 from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain, assert_within_bounds

@@ -4,8 +4,7 @@ import torch.nn.functional as F
 
 from support.devices import TUNED
 from tigon import TigonError, ops
-from tigon.reference.compare import differentiate, leaves
-from tigon.reference.delta_cases import (
+from tigon.reference.cases.delta import (
     DECAYS,
     PARTS,
     WEIGHTS,
@@ -14,6 +13,7 @@ from tigon.reference.delta_cases import (
     project,
     weights_of,
 )
+from tigon.reference.compare import differentiate, leaves
 from tigon.reference.poison import poisoned_memory
 
 from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain

@@ -5,9 +5,9 @@ from support.trace import OperatorTrace
 from tigon import ops
 from tigon.ops.library import kernels
 from tigon.ops.segments import flatten
+from tigon.reference.cases.chunked_experts import waves_case
+from tigon.reference.cases.experts import choices_of_sizes, experts_case, random_choices
 from tigon.reference.compare import differentiate, leaves
-from tigon.reference.expert_cases import choices_of_sizes, experts_case, random_choices
-from tigon.reference.parts import waves_case
 from tigon.reference.poison import poisoned_memory
 
 from .compare import BF16, EVERY_DTYPE, FP32, SHORT_DTYPES, assert_matches_plain

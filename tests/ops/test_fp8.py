@@ -8,14 +8,14 @@ import torch
 
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.ops.fp8 import BankGradient, Fp8
+from tigon.ops.fp8.state import BankGradient, Fp8
 from tigon.ops.sinks import GradientBuffer, collecting
+from tigon.reference.cases.chunked_experts import waves_case
+from tigon.reference.cases.dense import linear_case, mlp_case, norm_linear_case
+from tigon.reference.cases.experts import choices_of_sizes, experts_case, random_choices
+from tigon.reference.checks.fp8 import followed_gaps, weight_gaps
 from tigon.reference.compare import FP32_BOUND, differentiate, errors, leaves
-from tigon.reference.dense_cases import linear_case, mlp_case, norm_linear_case
-from tigon.reference.expert_cases import choices_of_sizes, experts_case, random_choices
-from tigon.reference.fp8_checks import followed_gaps, weight_gaps
 from tigon.reference.inputs import normal
-from tigon.reference.parts import waves_case
 from tigon.reference.plain_fp8 import E4M3, E5M2, fp8_product
 from tigon.reference.poison import poisoned_memory
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tigon import ops
-from tigon.reference.attention_cases import gated_attention_case
-from tigon.reference.dense_cases import norm_from_one_case, scaled_activation_case
+from tigon.reference.cases.attention import gated_attention_case
+from tigon.reference.cases.dense import norm_from_one_case, scaled_activation_case
 
 from .compare import EVERY_DTYPE, assert_matches_plain
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from support.devices import ONE_GPU_PATH
 from tigon import ops
 from tigon.reference import plain
+from tigon.reference.cases.dense import activation_case, linear_case
 from tigon.reference.compare import Case
-from tigon.reference.dense_cases import activation_case, linear_case
 from tigon.reference.inputs import normal
 
 from .compare import BF16, EVERY_DTYPE, FP32, SHORT_DTYPES, assert_matches_plain

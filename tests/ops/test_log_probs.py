@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tigon.ops.loss import summarize
-from tigon.reference.head_cases import log_probs_case, random_labels
+from tigon.reference.cases.loss import log_probs_case, random_labels
 
 from .compare import BF16, EVERY_DTYPE, FP32, SHORT_DTYPES, assert_matches_plain
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.devices import TUNED
-from tigon.reference.attention_cases import attention_case, flash_attention, long_attention_case
+from tigon.reference.cases.attention import attention_case, flash_attention, long_attention_case
 from tigon.reference.compare import differentiate, leaves
 from tigon.reference.poison import poisoned_memory
 

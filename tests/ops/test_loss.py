@@ -6,8 +6,8 @@ from support.trace import OperatorTrace
 from tigon import ops
 from tigon.ops.library import kernels
 from tigon.reference import plain
+from tigon.reference.cases.loss import loss_case, random_labels
 from tigon.reference.compare import differentiate, errors, leaves
-from tigon.reference.head_cases import loss_case, random_labels
 
 from .compare import BF16, EVERY_DTYPE, FP32, SHORT_DTYPES, assert_matches_plain
 

@@ -5,9 +5,9 @@ from torch.profiler import ProfilerActivity, profile
 from support.devices import ONE_GPU_PATH, TUNED
 from tigon import ops
 from tigon.ops.library import kernel_path
+from tigon.reference.cases.dense import mlp_case, norm_linear_case
+from tigon.reference.cases.loss import loss_case, random_labels
 from tigon.reference.compare import differentiate, leaves
-from tigon.reference.dense_cases import mlp_case, norm_linear_case
-from tigon.reference.head_cases import loss_case, random_labels
 
 from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain
 

@@ -3,7 +3,7 @@ import torch
 
 from support.devices import ONE_GPU_PATH
 from tigon import ops
-from tigon.reference.dense_cases import norm_case, norm_linear_case
+from tigon.reference.cases.dense import norm_case, norm_linear_case
 from tigon.reference.inputs import normal
 
 from .compare import BF16, EVERY_DTYPE, FP32, SHORT_DTYPES, assert_matches_plain

@@ -3,7 +3,7 @@ import torch
 
 from tigon.objectives.grpo import PolicyTerms
 from tigon.ops.policy import Experience, policy_loss
-from tigon.reference.policy_cases import policy_case
+from tigon.reference.cases.policy import policy_case
 
 from .compare import FP32, assert_matches_plain
 

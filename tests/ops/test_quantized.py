@@ -4,9 +4,9 @@ import torch
 from support.devices import ONE_GPU_PATH
 from tigon import TigonError, ops
 from tigon.ops.library import kernels
+from tigon.reference.checks.quantized import quantizing_gaps
 from tigon.reference.compare import faults_among
 from tigon.reference.inputs import normal
-from tigon.reference.quantized_checks import quantizing_gaps
 
 from .compare import BF16, FP32
 

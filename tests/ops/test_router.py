@@ -4,8 +4,8 @@ import torch
 from support.devices import ONE_GPU_PATH
 from tigon import ops
 from tigon.reference import plain
-from tigon.reference.expert_cases import route_case
-from tigon.reference.index_checks import address_gaps, dispatch_gaps
+from tigon.reference.cases.experts import route_case
+from tigon.reference.checks.indices import address_gaps, dispatch_gaps
 from tigon.reference.inputs import normal
 
 from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain, assert_within_bounds

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from tigon.ops.sinks import GradientBuffer, collecting
+from tigon.reference.cases.dense import linear_case
+from tigon.reference.cases.experts import experts_case, random_choices
+from tigon.reference.cases.loss import loss_case, random_labels
 from tigon.reference.catalogue import SMALL
 from tigon.reference.compare import differentiate, leaves
-from tigon.reference.dense_cases import linear_case
-from tigon.reference.expert_cases import experts_case, random_choices
-from tigon.reference.head_cases import loss_case, random_labels
 from tigon.reference.inputs import normal
 from tigon.reference.poison import poisoned_memory
 

@@ -1,7 +1,7 @@
 import pytest
 
-from support.clusters import write_inputs
-from support.ranks import Pool
+from support.parallel.clusters import write_inputs
+from support.parallel.ranks import Pool
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from support.adapted import EXPERT_TARGETS, TEXT, with_lora
-from support.clusters import log_of, train_on, work_in
-from support.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
 from support.families import build
+from support.parallel.clusters import log_of, train_on, work_in
+from support.parallel.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
 from support.released import enter_copy, losses, run
 from tigon.config.step_settings import Lora
 from tigon.objectives.dpo import Dpo

@@ -4,9 +4,9 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from support.clusters import write_config
-from support.divided import CPU, Case, alone, as_a_rank, assert_same_training, mixed_steps
 from support.families import build
+from support.parallel.clusters import write_config
+from support.parallel.divided import CPU, Case, alone, as_a_rank, assert_same_training, mixed_steps
 from support.plans import resolved_on_the_cpu
 from support.runs import tensors_in
 from tigon import TigonError

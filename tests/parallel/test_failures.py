@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.clusters import (
+from support.parallel.clusters import (
     Cluster,
     during_step,
     free_port,
@@ -127,7 +127,7 @@ def started(command, **variables):
 LISTS_THREADS = """
 import gc, sys, threading, time, torch
 sys.path.append(sys.argv[1])
-from support.ranks import has_gloo_threads
+from support.parallel.ranks import has_gloo_threads
 from tigon.parallel.process_group import join_job
 
 def threads():

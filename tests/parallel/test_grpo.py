@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from support.devices import TUNED
-from support.divided import Case, assert_same_training
 from support.families import round_weights, separate_routing
+from support.parallel.divided import Case, assert_same_training
 from support.rollouts import (
     gathered_elements,
     grpo_alone,

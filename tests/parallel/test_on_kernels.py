@@ -10,10 +10,10 @@ import torch
 
 from support.bounds import LOW_PRECISION_RATIO
 from support.chats import long_chats
-from support.clusters import log_of, write_config
 from support.devices import ONE_GPU_PATH, TUNED
-from support.divided import Case, alone, as_a_rank, assert_same_training, gradient_error
 from support.families import round_weights, separate_routing
+from support.parallel.clusters import log_of, write_config
+from support.parallel.divided import Case, alone, as_a_rank, assert_same_training, gradient_error
 from tigon.config.step_settings import Lora
 
 LAYOUTS = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.divided import Case, repeat_a_batch
+from support.parallel.divided import Case, repeat_a_batch
 
 STEPS = 3
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
+from support.parallel.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
 from tigon.config.step_settings import LastLayers, Lora
 from tigon.objectives.dpo import Dpo
 from tigon.objectives.sft import Sft

@@ -9,7 +9,8 @@ import torch
 
 from support.bounds import assert_matches
 from support.chats import chat, image, unevenly_labelled_chats, video
-from support.divided import (
+from support.families import build
+from support.parallel.divided import (
     Case,
     alone,
     as_a_rank,
@@ -18,7 +19,6 @@ from support.divided import (
     tokens_choosing,
     traffic,
 )
-from support.families import build
 from support.reference import run_stock
 
 A, B, V, TEXT = chat(3, image(4, 6), 9), chat(2, image(6, 6), 5), chat(2, video(2, 4, 4), 7), chat(17)

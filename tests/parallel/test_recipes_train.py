@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support.clusters import log_of
+from support.parallel.clusters import log_of
 from support.recipes import small_run, small_run_alone, tiny_model, train_as_a_rank
 from support.runs import trainer_state
 from tigon.cli.train import train

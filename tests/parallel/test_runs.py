@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from support.bounds import assert_tensors_match
-from support.clusters import (
+from support.parallel.clusters import (
     Cluster,
     blind_to,
     disk_fills,

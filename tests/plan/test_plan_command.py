@@ -8,7 +8,7 @@ import torch
 import yaml
 from typer.testing import CliRunner
 
-from support.jobs import chat_row, write_rows
+from support.data.jobs import chat_row, write_rows
 from support.plans import LLAMA_1B, config_for
 from support.runs import trainer_state
 from tigon.checkpoint import hub

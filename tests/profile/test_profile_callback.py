@@ -11,7 +11,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback
 import tigon
 from support.chats import chat, image
 from support.families import build
-from support.layouts import padded
+from support.hosts.layouts import padded
 from support.profiles import causes, read_figures, trainer_for
 from tigon.models import trace_ranges
 

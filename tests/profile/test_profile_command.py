@@ -6,10 +6,10 @@ from html.parser import HTMLParser
 
 import pytest
 
-from support import clusters
-from support.jobs import write_rows
+from support.data.jobs import write_rows
+from support.parallel import clusters
+from support.parallel.ranks import fork_context
 from support.profiles import causes, read_figures, write_config
-from support.ranks import fork_context
 from tigon.cli import main
 from tigon.cli.profile import profile
 from tigon.errors import TigonError

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from support.clusters import write_inputs
+from support.parallel.clusters import write_inputs
 
 REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info):

@@ -11,9 +11,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
-from support.clusters import WORDS, write_config
+from support.data.jobs import write_rows
 from support.devices import ONE_GPU_PATH
-from support.jobs import write_rows
+from support.parallel.clusters import WORDS, write_config
 from tigon.cli import main
 from tigon.cli.train import train
 from tigon.data.media.stock_processor import image_processor_class

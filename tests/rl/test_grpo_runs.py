@@ -8,9 +8,17 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from support.clusters import WORDS, Cluster, assert_same_run, blind_to, log_of, train_on, write_config
+from support.data.jobs import write_rows
 from support.devices import ONE_GPU_PATH
-from support.jobs import write_rows
+from support.parallel.clusters import (
+    WORDS,
+    Cluster,
+    assert_same_run,
+    blind_to,
+    log_of,
+    train_on,
+    write_config,
+)
 from support.runs import assert_same_tensors
 from tigon import TigonError
 from tigon.cli.train import train

@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
+from support.data.jobs import write_rows
 from support.devices import ONE_GPU_PATH
-from support.jobs import write_rows
 from support.runs import trainer_state
 from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model
 from tigon.cli.generate import generate

@@ -14,7 +14,7 @@ from support.chats import chat
 from support.decoding import prompts_of, sample_of, stock_log_softmax
 from support.devices import ONE_GPU_PATH, TUNED
 from support.families import FAMILIES, IMAGE_TOKEN, MARKERS, VIDEO_TOKEN, build, cast_weights
-from support.layouts import on, padded, without
+from support.hosts.layouts import on, padded, without
 from support.reference import gradients_of, stock_copy, wide_model
 from support.rollouts import grpo_of, prompt_chats, prompt_records
 from tigon.config.step_settings import Lora, StepSettings

@@ -1,7 +1,7 @@
 """Running a model through Tigon."""
 
 import tigon
-from support.layouts import on
+from support.hosts.layouts import on
 from support.reference import gradients_of
 from tigon.models.batch import Sample, pack_samples
 

@@ -3,7 +3,7 @@
 import torch
 
 from support.chats import Chat
-from support.layouts import one_row, without
+from support.hosts.layouts import one_row, without
 from tigon.generate.requests import Prompt
 from tigon.models.batch import Sample
 

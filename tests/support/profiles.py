@@ -11,9 +11,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import Trainer, TrainingArguments
 
-from support.clusters import resize_model
-from support.jobs import chat_row, write_rows
-from support.layouts import padded
+from support.data.jobs import chat_row, write_rows
+from support.hosts.layouts import padded
+from support.parallel.clusters import resize_model
 from tigon.demo.model import save_untrained_model
 
 LAYERS, EXPERTS, TOP_K = 2, 8, 2

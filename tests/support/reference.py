@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, one_hot
 
 from support.chats import IGNORED, long_chats, mixed_chats
 from support.families import MOE, build, cast_weights, round_weights, separate_routing
-from support.layouts import one_row, without
+from support.hosts.layouts import one_row, without
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from support.chats import chat, image, video
 from support.decoding import sample_of
-from support.divided import Outcome, as_numbers, make_step
 from support.families import MULTIMODAL
-from support.ranks import no_hidden_gathers
+from support.parallel.divided import Outcome, as_numbers, make_step
+from support.parallel.ranks import no_hidden_gathers
 from tigon.bench.mirror import replacing
 from tigon.checkpoint.hub import read_model_config
 from tigon.checkpoint.load import load_model

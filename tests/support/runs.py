@@ -12,7 +12,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from support.ranks import fork_context
+from support.parallel.ranks import fork_context
 from tigon.checkpoint import model_files
 from tigon.cli.train import train
 from tigon.demo.model import save_untrained_model

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from support.jobs import chat_row, write_rows
+from support.data.jobs import chat_row, write_rows
 from tigon.data.batching import windows
 from tigon.demo.model import save_untrained_model
 from tigon.errors import TigonError

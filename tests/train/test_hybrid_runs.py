@@ -9,8 +9,8 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from support.clusters import log_of, train_on, write_config, write_inputs
 from support.families import build, make_config
+from support.parallel.clusters import log_of, train_on, write_config, write_inputs
 from support.runs import tensors_in
 from tigon import TigonError
 from tigon.checkpoint.hub import read_model_config

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import yaml
 
-from support.jobs import chat_row
+from support.data.jobs import chat_row
 from tigon.demo.model import save_untrained_model
 
 pytestmark = pytest.mark.timed

@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, TrainerState
 from typer.testing import CliRunner
 
-from support.clusters import log_of, write_inputs
+from support.data.jobs import Opened
 from support.families import build, make_config
-from support.jobs import Opened
+from support.parallel.clusters import log_of, write_inputs
 from support.recipes import small_run_alone, tiny_model
 from support.runs import assert_same_tensors, tensors_in, trainer_state
 from tigon import accelerate, ops

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from support.devices import TUNED
-from support.mllm_demo import stock_loss
+from support.hosts.mllm_demo import stock_loss
 from tigon.bench.weights import random_model
 from tigon.bench.workloads import WORKLOADS
 from tigon.runtime.timing import release_memory

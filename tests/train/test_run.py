@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import TrainerState
 
 from support.devices import TUNED
-from support.mllm_demo import stock_loss
+from support.hosts.mllm_demo import stock_loss
 from tigon.demo.model import save_untrained_model
 from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from support.jobs import chat_row, write_rows
+from support.data.jobs import chat_row, write_rows
 from tigon.cli.export import export
 from tigon.cli.train import train
 from tigon.demo.model import save_untrained_model

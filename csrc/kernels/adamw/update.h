@@ -7,12 +7,12 @@ namespace tigon {
 
 // Rounds to one of the two neighbouring bf16 values, with the chance that makes the mean exact.
 TIGON_INLINE float round_stochastically(float value, uint32_t noise) {
-  const float rounded = same_bits<float>((same_bits<uint32_t>(value) + (noise & 0xffffU)) & 0xffff0000U);
+  const float rounded = bit_cast<float>((bit_cast<uint32_t>(value) + (noise & 0xffffU)) & 0xffff0000U);
   return fabsf(value) < INFINITY ? rounded : value;
 }
 
 // The bits of the nearest bf16.
-TIGON_INLINE uint32_t upper_half(float value) { return (same_bits<uint32_t>(value) + 0x8000U) >> 16; }
+TIGON_INLINE uint32_t upper_half(float value) { return (bit_cast<uint32_t>(value) + 0x8000U) >> 16; }
 
 template <int Width>
 struct alignas(2 * Width) Halves {
@@ -40,7 +40,7 @@ class AdamwUpdate {
     clip_ = settings.max_norm > 0.0F ? smaller(1.0F, settings.max_norm / (*settings.norm + 1e-6F)) : 1.0F;
     step_size_ = tensor.learning_rate / -expm1f(static_cast<float>(step) * log1pf(-settings.one_minus_beta1));
     debias_ = inverse_sqrt(-expm1f(static_cast<float>(step) * log1pf(-settings.one_minus_beta2)));
-    key_ = scramble(tensor.seed + scramble(static_cast<uint32_t>(step)));
+    key_ = hash_bits(tensor.seed + hash_bits(static_cast<uint32_t>(step)));
   }
 
   // Updates this lane's share of one chunk.
@@ -86,7 +86,7 @@ class AdamwUpdate {
       const float direction = quotient(m[i], square_root(v[i]) * debias_ + settings_.epsilon);
       value[i] -= tensor_.learning_rate * tensor_.weight_decay * value[i] + step_size_ * direction;
       if (dtype == DType::bf16) {
-        const uint32_t noise = scramble(static_cast<uint32_t>(index + i) * 0x9e3779b9U + key);
+        const uint32_t noise = hash_bits(static_cast<uint32_t>(index + i) * 0x9e3779b9U + key);
         value[i] = round_stochastically(value[i], noise);
         m[i] = round_stochastically(m[i], noise >> 16);
         v[i] = round_stochastically(v[i], (noise * 0x9e3779b9U) >> 16);
@@ -112,8 +112,8 @@ class AdamwUpdate {
     Floats<Width> value;
     TIGON_UNROLL
     for (int i = 0; i < Width; ++i)
-      value[i] = same_bits<float>((static_cast<uint32_t>(upper.bits[i]) << 16) +
-                                  static_cast<uint32_t>(lower.bits[i]));
+      value[i] = bit_cast<float>((static_cast<uint32_t>(upper.bits[i]) << 16) +
+                                 static_cast<uint32_t>(lower.bits[i]));
     return value;
   }
 
@@ -124,8 +124,8 @@ class AdamwUpdate {
     TIGON_UNROLL
     for (int i = 0; i < Width; ++i) {
       upper.bits[i] = static_cast<int16_t>(upper_half(value[i]));
-      lower.bits[i] = static_cast<int16_t>(same_bits<uint32_t>(value[i]));
-      value[i] = same_bits<float>(upper_half(value[i]) << 16);
+      lower.bits[i] = static_cast<int16_t>(bit_cast<uint32_t>(value[i]));
+      value[i] = bit_cast<float>(upper_half(value[i]) << 16);
     }
     Halves<Width>::at(tensor_.parameter, index) = upper;
     if (tensor_.remainder != nullptr) Halves<Width>::at(tensor_.remainder, index) = lower;

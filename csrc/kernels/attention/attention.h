@@ -2,7 +2,7 @@
 // d <= 256. Query head h reads key head h / (H / G).
 //
 // These kernels use no tensor cores. They are the CPU's attention and the GPU's in fp32; bf16 on Hopper has
-// hopper.h, and ops/attention.cpp sends the rest to PyTorch's variable-length kernel.
+// hopper.h, and ops/attention/attention.cpp sends the rest to PyTorch's variable-length kernel.
 #pragma once
 
 #include "core/backend.h"
@@ -13,16 +13,16 @@ namespace tigon {
 constexpr int64_t kMaxHeadSize = 256;
 
 struct Attention {
-  Matrix q;               // [T, H d]
-  Matrix k;               // [T, G d]
-  Matrix v;               // [T, G d]
-  const int32_t* starts;  // [samples + 1], from 0 to T
+  Matrix q;                   // [T, H d]
+  Matrix k;                   // [T, G d]
+  Matrix v;                   // [T, G d]
+  const int32_t* cu_seqlens;  // [samples + 1], from 0 to T
   int64_t samples;
   int64_t head_size;
   float scale;
   bool causal;
-  Matrix out;       // [T, H d] written forward, read backward
-  float* log_sums;  // [H, T] likewise: the log of each softmax's denominator
+  Matrix out;  // [T, H d] written forward, read backward
+  float* lse;  // [H, T] likewise: the log of each softmax's denominator
 
   TIGON_INLINE int64_t heads() const { return q.cols / head_size; }
   TIGON_INLINE int64_t key_heads() const { return k.cols / head_size; }

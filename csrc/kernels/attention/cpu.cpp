@@ -65,7 +65,7 @@ void for_each_task(const Attention& op, const Cpu& cpu, const Body& body) {
   const int64_t group = op.heads() / op.key_heads();
   // Samples vary fastest, so that every thread's range holds long and short ones alike.
   parallel(cpu, op.samples * op.key_heads(), op.q.rows * op.q.cols, [&](int64_t index) {
-    const int32_t* start = op.starts + index % op.samples;
+    const int32_t* start = op.cu_seqlens + index % op.samples;
     const int64_t key_head = index / op.samples;
     body(Task{start[0], start[1] - start[0], key_head, key_head * group, (key_head + 1) * group,
               op.head_size});
@@ -90,7 +90,7 @@ void run(const Attention& op, const Cpu& cpu) {
         for (int64_t j = 0; j < visible; ++j) sum += scores[j] = exponential(scores[j] - max);
         const auto share = static_cast<float>(1.0 / sum);
         for (int64_t j = 0; j < visible; ++j) out.add(i, scores[j] * share, v, j);
-        op.log_sums[head * op.q.rows + task.start + i] = static_cast<float>(max + std::log(sum));
+        op.lse[head * op.q.rows + task.start + i] = static_cast<float>(max + std::log(sum));
       }
       out.store(task.head(op.out, head));
     }
@@ -110,10 +110,10 @@ void run(const AttentionBackward& op, const Cpu& cpu) {
       const Panel grad_out(task.head(op.grad_out, head));
       Panel grad_q(task.length, task.size);
       for (int64_t i = 0; i < task.length; ++i) {
-        const float log_sum = forward.log_sums[head * forward.q.rows + task.start + i];
+        const float lse = forward.lse[head * forward.q.rows + task.start + i];
         const float along = grad_out.dot(i, out, i);
         for (int64_t j = 0; j < (forward.causal ? i + 1 : task.length); ++j) {
-          const float p = exponential(forward.scale * q.dot(i, k, j) - log_sum);
+          const float p = exponential(forward.scale * q.dot(i, k, j) - lse);
           const float grad_score = forward.scale * p * (grad_out.dot(i, v, j) - along);
           grad_q.add(i, grad_score, k, j);
           grad_k.add(j, grad_score, q, i);

@@ -50,9 +50,9 @@ __device__ Span sample_of(const Attention& op, int64_t token) {
   int64_t low = 0;
   for (int64_t high = op.samples; high - low > 1;) {
     const int64_t middle = (low + high) / 2;
-    (op.starts[middle] <= token ? low : high) = middle;
+    (op.cu_seqlens[middle] <= token ? low : high) = middle;
   }
-  return {op.starts[low], op.starts[low + 1]};
+  return {op.cu_seqlens[low], op.cu_seqlens[low + 1]};
 }
 
 struct ForwardRow {
@@ -77,7 +77,7 @@ struct ForwardRow {
       max = next_max;
     }
     out.store(op.out, token, head, op.head_size, 1.0F / sum);
-    if (team.lane() == 0) op.log_sums[index] = max + logf(sum);
+    if (team.lane() == 0) op.lse[index] = max + logf(sum);
   }
 };
 
@@ -85,16 +85,16 @@ struct ForwardRow {
 struct Query {
   Head q;
   Head grad_out;
-  float log_sum;
+  float lse;
   float along;
 
   __device__ Query(const AttentionBackward& op, int64_t token, int64_t head)
       : q(Head::load(op.forward.q, token, head, op.forward.head_size)),
         grad_out(Head::load(op.grad_out, token, head, op.forward.head_size)),
-        log_sum(op.forward.log_sums[head * op.forward.q.rows + token]),
+        lse(op.forward.lse[head * op.forward.q.rows + token]),
         along(grad_out.dot(Head::load(op.forward.out, token, head, op.forward.head_size))) {}
 
-  __device__ float probability(const Head& k, float scale) const { return expf(scale * q.dot(k) - log_sum); }
+  __device__ float probability(const Head& k, float scale) const { return expf(scale * q.dot(k) - lse); }
   __device__ float grad_probability(const Head& v) const { return grad_out.dot(v) - along; }
 };
 

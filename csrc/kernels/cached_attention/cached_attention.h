@@ -49,10 +49,10 @@ struct CachedAttention {
 };
 TIGON_KERNEL(CachedAttention);
 
-// The number that runs fastest, if no sequence is longer than `longest`.
-inline int64_t splits_for(const CachedAttention& /*op*/, int64_t /*longest*/, const Cpu& /*cpu*/) {
+// The number that runs fastest, if no sequence is longer than `max_seqlen`.
+inline int64_t splits_for(const CachedAttention& /*op*/, int64_t /*max_seqlen*/, const Cpu& /*cpu*/) {
   return 1;
 }
-int64_t splits_for(const CachedAttention& op, int64_t longest, const Gpu& gpu);
+int64_t splits_for(const CachedAttention& op, int64_t max_seqlen, const Gpu& gpu);
 
 }  // namespace tigon

@@ -1,7 +1,7 @@
 // In bf16, a block takes one row and up to 8 query heads of one key head, and its warps take turns with tiles
 // of 16 keys. Both products are transposed, so that the few heads are the tensor cores' narrow side:
 //   scores[key, head] = K q',   sums[element, head] = V' P
-#include "core/warp_product.cuh"
+#include "core/warp_mma.cuh"
 #include "kernels/cached_attention/loops.h"
 
 namespace tigon {
@@ -63,10 +63,10 @@ struct Running {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto pair = [&](int key) { return reinterpret_cast<const uint32_t*>(&values[key])[i]; };
-      add_product(sums[4 * stretch + i],
-                  {__byte_perm(pair(0), pair(1), kFirsts), __byte_perm(pair(0), pair(1), kSeconds),
-                   __byte_perm(pair(2), pair(3), kFirsts), __byte_perm(pair(2), pair(3), kSeconds)},
-                  weights);
+      mma_tile(sums[4 * stretch + i],
+               {__byte_perm(pair(0), pair(1), kFirsts), __byte_perm(pair(0), pair(1), kSeconds),
+                __byte_perm(pair(2), pair(3), kFirsts), __byte_perm(pair(2), pair(3), kSeconds)},
+               weights);
     }
   }
 
@@ -208,13 +208,13 @@ Kernel on_tensor_cores(const CachedAttention& op) {
 
 }  // namespace
 
-int64_t splits_for(const CachedAttention& op, int64_t longest, const Gpu& gpu) {
+int64_t splits_for(const CachedAttention& op, int64_t max_seqlen, const Gpu& gpu) {
   constexpr int64_t kBlocksPerMultiprocessor = 2;
   constexpr int64_t kFewestKeys = 4 * kWarps * kKeys;
   if (on_tensor_cores(op) == nullptr || op.q.rows == 0) return 1;
   const int64_t blocks = op.q.rows * op.key_heads() * blocks_for_each_key_head(op);
   return larger<int64_t>(
-      1, smaller(ceil_div(kBlocksPerMultiprocessor * gpu.multiprocessors, blocks), longest / kFewestKeys));
+      1, smaller(ceil_div(kBlocksPerMultiprocessor * gpu.multiprocessors, blocks), max_seqlen / kFewestKeys));
 }
 
 void run(const CachedAttention& op, const Gpu& gpu) {

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads) column_sum(const __grid_constant__ C
   const int64_t first_col = int64_t{blockIdx.x} * kBlockCols;
   const int offset = threadIdx.x % kPacks * A::width;
 
-  await_inputs();
+  wait_for_previous_kernel();
   Floats<A::width> sum{};
   if (first_col + offset < op.x.cols) {
 #pragma unroll 4

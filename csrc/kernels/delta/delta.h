@@ -46,9 +46,10 @@ struct alignas(16) Chunk {
 TIGON_INLINE int64_t seam_before(int row) { return row / kChunkRows - 1; }
 
 struct Chunks {
-  const int32_t* starts;  // [samples + 1], from 0 to T. For DeltaStep it is null, and each row is a sample.
-  Chunk* table;           // [slots], in the order of their rows. Those past `used` have no rows.
-  int32_t* used;          // one value
+  const int32_t*
+      cu_seqlens;  // [samples + 1], from 0 to T. For DeltaStep it is null, and each row is a sample.
+  Chunk* table;    // [slots], in the order of their rows. Those past `used` have no rows.
+  int32_t* used;   // one value
   int64_t slots;
   int64_t samples;
 

@@ -13,13 +13,13 @@ struct CutChunk {
     const int number = static_cast<int>(slot);
     Chunk chunk{};
     int count = 0;
-    if (op.chunks.starts == nullptr) {
+    if (op.chunks.cu_seqlens == nullptr) {
       chunk = {.first = number, .sample = number, .start = number, .end = number + 1};
       count = static_cast<int>(op.chunks.samples);
     } else {
       for (int sample = 0; sample < op.chunks.samples; ++sample) {
-        const int start = op.chunks.starts[sample];
-        const int end = op.chunks.starts[sample + 1];
+        const int start = op.chunks.cu_seqlens[sample];
+        const int end = op.chunks.cu_seqlens[sample + 1];
         const int own = static_cast<int>(ceil_div(end - start, kChunkRows));
         if (count <= number && number < count + own)
           chunk = {

@@ -34,8 +34,8 @@ struct Column {
 
   TIGON_INLINE Column(const DeltaInputs& inputs, int64_t item)
       : sample(item / inputs.shape.value_width()),
-        start(inputs.chunks.starts[sample]),
-        end(inputs.chunks.starts[sample + 1]),
+        start(inputs.chunks.cu_seqlens[sample]),
+        end(inputs.chunks.cu_seqlens[sample + 1]),
         among_all(static_cast<int>(item % inputs.shape.value_width())),
         head(among_all / inputs.shape.value_size),
         within(among_all % inputs.shape.value_size) {}

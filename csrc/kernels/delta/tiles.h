@@ -50,8 +50,8 @@ TIGON_INLINE Sums widened(const Operand& operand) {
   Sums sums;
   TIGON_UNROLL
   for (int i = 0; i < 8; i += 2) {
-    sums[i] = same_bits<float>(operand.pairs[i / 2] << 16);
-    sums[i + 1] = same_bits<float>(operand.pairs[i / 2] & 0xffff0000U);
+    sums[i] = bit_cast<float>(operand.pairs[i / 2] << 16);
+    sums[i + 1] = bit_cast<float>(operand.pairs[i / 2] & 0xffff0000U);
   }
   return sums;
 }

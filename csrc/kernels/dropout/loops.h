@@ -12,7 +12,7 @@ struct DropoutPack {
   TIGON_INLINE void operator()(int64_t row, int64_t col) const {
     constexpr uint32_t kGoldenRatio = 0x9e3779b9U;
     constexpr float kDraws = 1 << 24;
-    const uint32_t key = scramble(scramble(*op.seed) + scramble(static_cast<uint32_t>(row)));
+    const uint32_t key = hash_bits(hash_bits(*op.seed) + hash_bits(static_cast<uint32_t>(row)));
     const auto threshold = static_cast<uint32_t>(op.rate * kDraws);
     const float gain = 1.0F / (1.0F - op.rate);
     const auto x = A::load(op.x, row, col);
@@ -20,7 +20,7 @@ struct DropoutPack {
     if (op.base.present()) sum = A::load(op.base, row, col);
     TIGON_UNROLL
     for (int i = 0; i < A::width; ++i) {
-      const uint32_t draw = scramble(key ^ (static_cast<uint32_t>(col + i) * kGoldenRatio)) >> 8;
+      const uint32_t draw = hash_bits(key ^ (static_cast<uint32_t>(col + i) * kGoldenRatio)) >> 8;
       sum[i] += draw >= threshold ? gain * x[i] : 0.0F;
     }
     A::store(op.out, row, col, sum);

@@ -13,7 +13,7 @@ constexpr int kBandCols = kWarpSize * kPatchCols;
 // Several blocks form one cluster, and the others raise what the first has stored. Peaks sort as their bits
 // do.
 __global__ void __launch_bounds__(kThreads) folded_peak(FoldedPeak op) {
-  await_inputs();
+  wait_for_previous_kernel();
   const float peak = find_folded_peak(op, BlockTeam<kThreads>{}, blockIdx.x, gridDim.x);
   if (global_thread() == 0) *op.peak = peak;
 #if __CUDA_ARCH__ >= 900
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads) folded_peak(FoldedPeak op) {
 template <class A>
 __global__ void __launch_bounds__(kLoopThreads) row_peaks(RowPeaksRow<A> body) {
   const int64_t row = global_thread() / kWarpSize;
-  await_inputs();
+  wait_for_previous_kernel();
   if (row < body.op.values.rows) body(WarpTeam{}, row);
 }
 
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kLoopThreads) row_peaks(RowPeaksRow<A> body) {
 template <class Body>
 __global__ void __launch_bounds__(kPatchThreads, 3) patch_loop(unsigned count, unsigned across, Body body) {
   const unsigned index = blockIdx.x * kPatchThreads + threadIdx.x;
-  await_inputs();
+  wait_for_previous_kernel();
   if (index < count) body(index / across, (blockIdx.y * across + index % across) * kPatchCols);
 }
 
@@ -44,7 +44,7 @@ template <class A>
 __global__ void __launch_bounds__(kSlabThreads, 1) to_both_layouts(const __grid_constant__ ToBothLayouts op) {
   const int64_t turn = blockIdx.x;
   const int64_t row = slab_in_turn(turn, op.values.rows) * kSlabRows + threadIdx.x / kWarpSize;
-  await_inputs();
+  wait_for_previous_kernel();
   if (row < op.values.rows) RowPeaksRow<A>{op.first()}(WarpTeam{}, row);
   __syncthreads();
 #pragma unroll 1

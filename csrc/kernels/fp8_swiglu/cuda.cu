@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
                                 : op.result.values.block(first, 0, kSlabRows, cols);
   const SwigluSlab<TunedAccess, std::conditional_t<kShared, SharedAccess, TunedAccess>, kBackward> slab{
       op, first, values, peaks};
-  await_inputs();
+  wait_for_previous_kernel();
   if (!slab.is_live()) {
     if (threadIdx.x < kSlabRows) slab.skip_row(threadIdx.x);
     return;

@@ -82,7 +82,7 @@ template <class A, int kPacks, bool kAdds, bool kEncodes = false>
 __global__ void __launch_bounds__(kMaxThreads) norm_forward(NormForward op) {
   using R = Row<A, kPacks>;
   const int64_t row = blockIdx.x;
-  await_inputs();
+  wait_for_previous_kernel();
   R x = R::load(op.x, row);
   if constexpr (kAdds) {
     R delta = R::load(op.delta, row);
@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(NormBackward op) {
   using In = Inputs<A, kPacks>;
   const int64_t step = gridDim.x * blockDim.y;
   int64_t row = threadIdx.y * gridDim.x + blockIdx.x;
-  await_inputs();
+  wait_for_previous_kernel();
   for (int round = 0; round < In::kAhead; ++round) {
     In::request(0, op.sum, row + round * step, round);
     In::request(1, op.grad_y, row + round * step, round);

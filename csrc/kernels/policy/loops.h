@@ -44,8 +44,8 @@ struct PolicyRow {
 
   template <class Team>
   TIGON_INLINE void operator()(Team team, int64_t sequence) const {
-    const int64_t first = larger<int64_t>(0, op.starts[sequence]) + team.lane();
-    const int64_t end = smaller<int64_t>(op.tokens, op.starts[sequence + 1]);
+    const int64_t first = larger<int64_t>(0, op.cu_seqlens[sequence]) + team.lane();
+    const int64_t end = smaller<int64_t>(op.tokens, op.cu_seqlens[sequence + 1]);
     typename Team::Sum log_ratios = 0;
     typename Team::Sum counted = 0;
     for (int64_t token = first; op.settings.by_sequence && token < end; token += Team::size) {

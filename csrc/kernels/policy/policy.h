@@ -33,7 +33,7 @@ enum PolicyFigure : int64_t {
 
 struct PolicyLoss {
   PolicySettings settings;
-  const int32_t* starts;  // [S + 1], from 0 to L
+  const int32_t* cu_seqlens;  // [S + 1], from 0 to L
   int64_t sequences;
   int64_t tokens;
   const float* advantages;   // [S]

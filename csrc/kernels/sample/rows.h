@@ -7,7 +7,7 @@ namespace tigon {
 
 // Maps floats to integers in the same order.
 TIGON_INLINE uint32_t ordinal(float value) {
-  const auto bits = same_bits<uint32_t>(value + 0.0F);
+  const auto bits = bit_cast<uint32_t>(value + 0.0F);
   return bits ^ ((bits >> 31) != 0 ? 0xffffffffU : 0x80000000U);
 }
 
@@ -16,12 +16,12 @@ class GumbelNoise {
   static constexpr float kMost = 23.0F;  // -log(2^-33)
 
   TIGON_INLINE GumbelNoise(uint32_t low, uint32_t high, uint32_t count)
-      : inner_(scramble(low + scramble(count))), outer_(scramble(high ^ scramble(inner_))) {}
+      : inner_(hash_bits(low + hash_bits(count))), outer_(hash_bits(high ^ hash_bits(inner_))) {}
 
   // Large noise comes from small draws, where a float is finest, so rare tokens get their true chance.
   TIGON_INLINE float operator()(uint32_t token) const {
     constexpr uint32_t kGoldenRatio = 0x9e3779b9U;
-    const uint32_t bits = scramble(scramble(inner_ ^ (token * kGoldenRatio)) + outer_);
+    const uint32_t bits = hash_bits(hash_bits(inner_ ^ (token * kGoldenRatio)) + outer_);
     return -logf(-log1pf(-smaller((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1.0F - 0x1p-24F)));
   }
 

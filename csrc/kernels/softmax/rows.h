@@ -144,7 +144,7 @@ TIGON_INLINE void summarize_row(const SummarizeForward& op, Team team, int64_t i
   if (team.lane() != 0) return;
   const int64_t target = op.shard.targets[index] - op.shard.first_token;
   op.summaries[index] = {
-      .log_sum = row_max * sharpness + logf(row_sum),
+      .lse = row_max * sharpness + logf(row_sum),
       .target = target >= 0 && target < row.cols ? element(row, 0, target) * sharpness : 0.0F,
       .expected = row_weighted / row_sum * sharpness};
 }
@@ -163,7 +163,7 @@ struct SummarizeBackwardPack {
     for (int i = 0; i < kLogitPack; ++i) {
       const float z = pack[i] * sharpness;
       const float through_p =
-          exponential(z - summary.log_sum) * (grad.log_sum + grad.expected * (1.0F + z - summary.expected));
+          exponential(z - summary.lse) * (grad.lse + grad.expected * (1.0F + z - summary.expected));
       pack[i] = sharpness * (through_p + (col + i == target ? grad.target : 0.0F));
     }
     A::store(op.shard.logits, row, col, pack);

@@ -20,10 +20,10 @@ struct CrossEntropy {
 };
 TIGON_KERNEL(CrossEntropy);
 
-// With z = logits / temperature. Summaries of vocabulary shards merge exactly, since log_sum carries both the
+// With z = logits / temperature. Summaries of vocabulary shards merge exactly, since lse carries both the
 // shard's maximum and its sum.
 struct RowSummary {
-  float log_sum;   // log sum_v exp z[v]
+  float lse;       // log sum_v exp z[v]
   float target;    // z[target], or 0 if the target is in another shard
   float expected;  // sum_v softmax(z)[v] * z[v]
 };

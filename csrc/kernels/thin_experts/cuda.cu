@@ -2,7 +2,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "core/access.h"
-#include "core/warp_product.cuh"
+#include "core/warp_mma.cuh"
 #include "kernels/dispatch/dispatch.h"
 #include "kernels/thin_experts/thin_experts.h"
 

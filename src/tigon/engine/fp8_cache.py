@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from tigon.models.fp8 import marked_modules, shared_fp8
 from tigon.models.quantized import bits_of
 from tigon.ops.experts import slots_for
-from tigon.ops.fp8 import Fp8, copy_bytes
+from tigon.ops.fp8.state import Fp8, copy_bytes
 from tigon.ops.library import kernels
 from tigon.plan.activations import ActivationPlan
 

@@ -27,7 +27,7 @@ from tigon.models.patch.adapters import is_lora
 from tigon.models.patch.report import Report
 from tigon.models.quantized import bits_of
 from tigon.objectives.registry import objective_of
-from tigon.ops.fp8 import ALIGNMENT
+from tigon.ops.fp8.state import ALIGNMENT
 from tigon.ops.sinks import GradientBuffer
 from tigon.optim.state_size import state_dtype
 from tigon.parallel.gradients import GradientReducer

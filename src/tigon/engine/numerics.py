@@ -3,7 +3,7 @@
 import torch
 
 from tigon.config.step_settings import StepSettings
-from tigon.ops.fp8 import require_fp8
+from tigon.ops.fp8.state import require_fp8
 
 
 def compute_dtype(settings: StepSettings) -> torch.dtype:

@@ -9,7 +9,7 @@ from torch import nn
 
 from tigon.models.locations import locate, without_wrappers
 from tigon.models.spec import EXPERT_WEIGHTS, ModelSpec
-from tigon.ops.fp8 import ALIGNMENT, Fp8
+from tigon.ops.fp8.state import ALIGNMENT, Fp8
 
 _MARK = "_tigon_fp8"
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from tigon.ops.fp8 import BankGradient, Fp8
-from tigon.ops.fp8_stages import Weights
+from tigon.ops.fp8.functions import Weights
+from tigon.ops.fp8.state import BankGradient, Fp8
 from tigon.ops.function import Function, Gradients, Keep
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import TENSORS_PER_SEGMENT, Adapter, Segment, flatten
@@ -18,7 +18,7 @@ from tigon.ops.sinks import Sinks, accumulates, accumulating, skipping
 
 GROUP_ALIGNMENT = 16  # csrc/kernels/dispatch/dispatch.h
 _BANKS = 2
-_FP8_KEPT = 4  # tensors of a forward pass; csrc/ops/fp8_experts.cpp
+_FP8_KEPT = 4  # tensors of a forward pass; csrc/ops/fp8/experts.cpp
 
 
 def slots_for(pairs: int, experts: int) -> int:

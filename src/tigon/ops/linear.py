@@ -5,7 +5,7 @@ from typing import Any, Literal, cast
 
 from torch import Tensor
 
-from tigon.ops import fp8_stages
+from tigon.ops.fp8 import functions as fp8_functions
 from tigon.ops.function import Function, Gradients
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import Segment, flatten
@@ -21,9 +21,9 @@ def linear(
     """residual + before(x) @ weights.T + biases. The activation's output is not kept."""
     parameters, lora = flatten(segments)
     x = x.to(compute_dtype(x))
-    if fp8_stages.in_fp8(segments):
-        x, weights = x if before == "none" else activation(x, before), fp8_stages.Weights.of(segments)
-        return cast(Tensor, fp8_stages.Linear.call(x, residual, weights, lora, *parameters))
+    if fp8_functions.in_fp8(segments):
+        x, weights = x if before == "none" else activation(x, before), fp8_functions.Weights.of(segments)
+        return cast(Tensor, fp8_functions.Linear.call(x, residual, weights, lora, *parameters))
     return cast(Tensor, _Linear.call(x, residual, before, lora, *parameters))
 
 

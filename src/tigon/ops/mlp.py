@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from tigon.ops import fp8_stages
+from tigon.ops.fp8 import functions as fp8_functions
 from tigon.ops.function import Function, Gradients, Keep
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.linear import Activation
@@ -29,10 +29,10 @@ def mlp(
     if keep is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
         keep = Keep.INPUT
     parameters = (how.weight, how.bias, *first, *second)
-    if fp8_stages.in_fp8([*up, down]):
+    if fp8_functions.in_fp8([*up, down]):
         settings = (first_lora + second_lora, *widening[1:])
-        weights = fp8_stages.Weights.of(up), fp8_stages.Weights.of([down])
-        return cast(Tensor, fp8_stages.Mlp.call(x, settings, weights, keep, *parameters))
+        weights = fp8_functions.Weights.of(up), fp8_functions.Weights.of([down])
+        return cast(Tensor, fp8_functions.Mlp.call(x, settings, weights, keep, *parameters))
     return cast(Tensor, _Mlp.call(x, widening, second_lora, keep, *parameters))
 
 

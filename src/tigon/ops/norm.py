@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from tigon.ops import fp8_stages
+from tigon.ops.fp8 import functions as fp8_functions
 from tigon.ops.function import Function, Gradients
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import Segment, flatten
@@ -36,9 +36,9 @@ def norm_linear(x: Tensor, how: Norm, segments: Sequence[Segment]) -> tuple[Tens
     """
     parameters, lora = flatten(segments)
     rest = (lora, how.weight, how.bias, *parameters)
-    if fp8_stages.in_fp8(segments):
-        settings, weights = (how.eps, how.kind, compute_dtype(x)), fp8_stages.Weights.of(segments)
-        return cast(tuple[Tensor, Tensor], fp8_stages.NormLinear.call(x, settings, weights, *rest))
+    if fp8_functions.in_fp8(segments):
+        settings, weights = (how.eps, how.kind, compute_dtype(x)), fp8_functions.Weights.of(segments)
+        return cast(tuple[Tensor, Tensor], fp8_functions.NormLinear.call(x, settings, weights, *rest))
     return cast(tuple[Tensor, Tensor], _NormLinear.call(x, how, compute_dtype(x), *rest))
 
 

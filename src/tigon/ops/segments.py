@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tigon.ops.fp8 import Fp8
+from tigon.ops.fp8.state import Fp8
 
-TENSORS_PER_SEGMENT = 5  # csrc/ops/segments.h
+TENSORS_PER_SEGMENT = 5  # csrc/ops/linear/segments.h
 QUANTIZED_BLOCK = 64  # csrc/kernels/quantize/quantize.h
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from tigon.ops.fp8 import WeightCopy
+from tigon.ops.fp8.state import WeightCopy
 from tigon.ops.library import kernels
 from tigon.ops.sinks import GradientBuffer, collecting, side_by_side
 from tigon.optim.master_weights import SplitMaster, split_master, start_from

@@ -5,17 +5,17 @@ from functools import partial
 
 import torch
 
-from tigon.ops.fp8 import Fp8
-from tigon.reference.attention_cases import (
+from tigon.ops.fp8.state import Fp8
+from tigon.reference.cases.attention import (
     attention_case,
     gated_attention_case,
     long_attention_case,
     rotation_case,
 )
-from tigon.reference.compare import Case, Gap, differentiate, gaps_to_plain, leaves
-from tigon.reference.decoding_cases import attention_step_case, experts_step_case, sample_gaps
-from tigon.reference.delta_cases import delta_case, delta_step_case
-from tigon.reference.dense_cases import (
+from tigon.reference.cases.chunked_experts import waves_case
+from tigon.reference.cases.decoding import attention_step_case, experts_step_case, sample_gaps
+from tigon.reference.cases.delta import delta_case, delta_step_case
+from tigon.reference.cases.dense import (
     activation_case,
     linear_case,
     mlp_case,
@@ -24,16 +24,16 @@ from tigon.reference.dense_cases import (
     norm_linear_case,
     scaled_activation_case,
 )
-from tigon.reference.expert_cases import choices_of_sizes, experts_case, random_choices, route_case
-from tigon.reference.fp8_checks import followed_gaps, weight_gaps
-from tigon.reference.gather_cases import gather_case, select_case
-from tigon.reference.head_cases import log_probs_case, loss_case, random_labels
-from tigon.reference.index_checks import address_gaps, dispatch_gaps, dropout_gaps, pixel_gaps
-from tigon.reference.optimizer_checks import adamw_gaps
-from tigon.reference.parts import waves_case
+from tigon.reference.cases.experts import choices_of_sizes, experts_case, random_choices, route_case
+from tigon.reference.cases.gather import gather_case, select_case
+from tigon.reference.cases.loss import log_probs_case, loss_case, random_labels
+from tigon.reference.cases.policy import policy_case
+from tigon.reference.checks.fp8 import followed_gaps, weight_gaps
+from tigon.reference.checks.indices import address_gaps, dispatch_gaps, dropout_gaps, pixel_gaps
+from tigon.reference.checks.optimizer import adamw_gaps
+from tigon.reference.checks.quantized import quantizing_gaps
+from tigon.reference.compare import Case, Gap, differentiate, gaps_to_plain, leaves
 from tigon.reference.poison import poisoned_memory
-from tigon.reference.policy_cases import policy_case
-from tigon.reference.quantized_checks import quantizing_gaps
 
 Build = Callable[[torch.device, torch.dtype], Case]
 Check = Callable[[torch.device], list[Gap]]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tigon.ops import Adapter, Segment
-from tigon.ops.fp8 import Fp8
+from tigon.ops.fp8.state import Fp8
 from tigon.reference.plain_fp8 import fp8_product
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tigon.ops.function import Function, Gradients
 
-_LONGEST_SUM = 2048  # csrc/kernels/matmul/fp8.h
+_LONGEST_SUM = 2048  # csrc/kernels/gemm/fp8.h
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 

@@ -9,7 +9,7 @@ import datasets
 import pytest
 import torch
 
-from support.jobs import Opened, chat_row, write_rows
+from support.data.jobs import Opened, chat_row, write_rows
 from tigon.data.batching import windows
 from tigon.data.batching.feed import DataFeed
 from tigon.data.batching.order import StepOrder

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 from PIL import Image
 
-from support.jobs import Opened, chat_row, write_rows
+from support.data.jobs import Opened, chat_row, write_rows
 from tigon.data.form import DataForm
 from tigon.data.media.encoder import files_of
 from tigon.data.readers.sources import Source

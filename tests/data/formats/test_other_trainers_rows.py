@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.jobs import chat_row
+from support.data.jobs import chat_row
 from tigon.data.formats.chats import parse_chat, parse_pair, parse_prompt
 from tigon.data.formats.turns import Chat, ToolCall, Turn
 from tigon.data.media.options import MediaOptions, WithOptions

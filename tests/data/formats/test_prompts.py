@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.tokenizer import media_ids, tokenizer_with
+from support.data.tokenizer import media_ids, tokenizer_with
 from tigon import TigonError
 from tigon.data.formats.chats import parse_prompt
 from tigon.data.formats.columns import Columns, RowFormat

@@ -6,7 +6,7 @@ import pillow_heif
 import pytest
 from PIL import ExifTags, Image, ImageCms
 
-from support.media import media_encoder, noise
+from support.data.media import media_encoder, noise
 from tigon.data.media.images import decode_image
 
 RAMP = np.linspace(0, 1, 256)[None]

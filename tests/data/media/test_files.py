@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from support.media import noise
+from support.data.media import noise
 from tigon.data.media import downloads
 from tigon.data.media.files import IMAGES
 from tigon.errors import TigonError

@@ -10,7 +10,7 @@ import torch
 from PIL import ExifTags, Image, ImageFile, ImageOps
 from transformers import Qwen2VLImageProcessor
 
-from support.media import floats, media_encoder, noise, pillow_resized, shrunk
+from support.data.media import floats, media_encoder, noise, pillow_resized, shrunk
 from tigon.data.media.images import decode_image
 from tigon.data.media.processor import Size, limited_sizes
 from tigon.errors import TigonError

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from support.media import media_encoder, noise, numbered, numbers_seen, pillow_resized, write_video
+from support.data.media import media_encoder, noise, numbered, numbers_seen, pillow_resized, write_video
 from tigon.data.media.encoder import files_of
 from tigon.data.media.options import OPTION_KEYS, MediaOptions, WithOptions, read_options
 from tigon.errors import TigonError

@@ -8,8 +8,8 @@ import torch
 from PIL import Image, ImageOps
 from transformers import Qwen3VLVideoProcessor
 
-from support.media import floats, media_encoder, noise, numbered, numbers_seen, shrunk, write_video
-from support.served import served
+from support.data.media import floats, media_encoder, noise, numbered, numbers_seen, shrunk, write_video
+from support.data.served import served
 from tigon.data.media import encoder as encoder_module
 from tigon.data.media import videos
 from tigon.errors import TigonError

@@ -5,7 +5,7 @@ import datasets
 import pytest
 from PIL import Image
 
-from support.jobs import chat_row, write_rows
+from support.data.jobs import chat_row, write_rows
 from tigon.data.readers.folders import list_files
 from tigon.data.readers.sources import find_sources
 from tigon.errors import TigonError

@@ -4,7 +4,7 @@ from itertools import groupby
 
 import pytest
 
-from support.tokenizer import MEDIA_TOKENS, media_ids, tokenizer_with
+from support.data.tokenizer import MEDIA_TOKENS, media_ids, tokenizer_with
 from tigon.data.formats.chats import Chat, Turn, parse_chat, parse_pair
 from tigon.data.templates.template import TemplateOptions, make_template
 from tigon.errors import TigonError

@@ -10,7 +10,7 @@ from liger_kernel import chunked_loss, transformers
 from tigon import liger
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from support.loss_cases import CASES, results
+from support.liger.loss_cases import CASES, results
 
 
 def parameters(thing):

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from support.trainer_cases import CASES, model_of, trainer_of
+from support.hosts.trainer_cases import CASES, model_of, trainer_of
 
 _ON_HOST = {"device": "cpu"}
 _STAGE_3 = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True}

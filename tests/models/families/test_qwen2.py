@@ -9,10 +9,10 @@ import tigon
 from support.accelerated import accelerated, loss_and_gradients
 from support.bounds import assert_matches
 from support.chats import mixed_chats
-from support.clusters import assert_same_run, log_of, train_on, write_config
+from support.data.jobs import chat_row, write_rows
 from support.families import draw_weights
-from support.jobs import chat_row, write_rows
-from support.layouts import packed
+from support.hosts.layouts import packed
+from support.parallel.clusters import assert_same_run, log_of, train_on, write_config
 from support.reference import run_stock
 from tigon import liger
 from tigon.cli.train import train

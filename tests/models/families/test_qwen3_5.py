@@ -11,7 +11,7 @@ from support.bounds import assert_matches, assert_tensors_match
 from support.chats import chat, mixed_chats
 from support.devices import ONE_GPU_PATH
 from support.families import HYBRID, build, make_config
-from support.layouts import LAYOUTS, on, packed, padded, without
+from support.hosts.layouts import LAYOUTS, on, packed, padded, without
 from support.reference import run_stock
 from tigon.models.families import checked_spec
 

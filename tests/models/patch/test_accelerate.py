@@ -13,7 +13,7 @@ from support.bounds import assert_matches
 from support.chats import mixed_chats
 from support.devices import ONE_GPU_PATH
 from support.families import FAMILIES, build
-from support.layouts import padded
+from support.hosts.layouts import padded
 from support.reference import mixed_reference, run_stock
 from support.trace import OperatorTrace
 from tigon.models.families import checked_spec

@@ -10,7 +10,7 @@ from support.bounds import assert_matches
 from support.chats import chat, image, mixed_chats, video
 from support.devices import ONE_GPU_PATH
 from support.families import VOCABULARY, build
-from support.layouts import on, padded
+from support.hosts.layouts import on, padded
 from support.reference import mixed_reference
 from tigon.errors import TigonError
 

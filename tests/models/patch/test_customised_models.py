@@ -14,7 +14,7 @@ from support.accelerated import accelerated, loss_and_gradients
 from support.bounds import assert_tensors_match
 from support.chats import IGNORED, chat, mixed_chats
 from support.families import build
-from support.layouts import padded, without
+from support.hosts.layouts import padded, without
 from support.reference import stock_copy
 from tigon.errors import TigonError
 from tigon.models.patch import modules

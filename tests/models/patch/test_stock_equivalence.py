@@ -18,7 +18,7 @@ from support.accelerated import accelerated, enable_checkpointing, pack
 from support.bounds import assert_tensors_match, relative_error
 from support.chats import chat, image
 from support.families import HYBRID, MULTIMODAL, build
-from support.layouts import one_row, padded, without
+from support.hosts.layouts import one_row, padded, without
 from support.reference import gradients_of, stock_copy
 from support.trace import OperatorTrace
 from tigon.errors import TigonError

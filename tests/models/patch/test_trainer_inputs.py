@@ -14,7 +14,7 @@ from support.accelerated import accelerated, loss_and_gradients
 from support.bounds import assert_matches, assert_tensors_match
 from support.chats import IGNORED, chat, image, mixed_chats
 from support.families import build
-from support.layouts import numbered, on, one_row, packed, padded, without
+from support.hosts.layouts import numbered, on, one_row, packed, padded, without
 from support.reference import Reference, gradients_of, mixed_reference, run_stock, stock_copy
 
 FAMILIES = pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe", "llama"])

@@ -9,7 +9,7 @@ from support.accelerated import accelerated, loss_and_gradients
 from support.bounds import assert_matches
 from support.chats import chat
 from support.families import build
-from support.layouts import padded, without
+from support.hosts.layouts import padded, without
 from support.reference import run_stock
 from tigon.models.patch import trainer_ranks
 

@@ -5,8 +5,8 @@ import torch
 
 from support.bounds import assert_matches, assert_tensors_match
 from support.families import FAMILIES
+from support.hosts.sharded import LEARNING_RATE, ShardedCase, train_sharded
 from support.reference import run_stock
-from support.sharded import LEARNING_RATE, ShardedCase, train_sharded
 
 CASES = {
     **{family: ShardedCase(family) for family in FAMILIES},

@@ -11,7 +11,7 @@ from support.bounds import assert_as_accurate, assert_matches, assert_tensors_ma
 from support.chats import chat, long_chats, mixed_chats
 from support.devices import ONE_GPU_PATH
 from support.families import FAMILIES, build, cast_weights, round_weights
-from support.layouts import on, padded, without
+from support.hosts.layouts import on, padded, without
 from support.reference import run_stock, stock_copy, wide_model
 from support.trace import OperatorTrace
 

@@ -8,9 +8,9 @@ from support.accelerated import accelerated
 from support.bounds import assert_matches
 from support.chats import mixed_chats, unevenly_labelled_chats
 from support.families import build
-from support.layouts import padded
+from support.hosts.layouts import padded
+from support.hosts.trainer_cases import OrderedTrainer
 from support.reference import gradients_of, mixed_reference, run_stock
-from support.trainer_cases import OrderedTrainer
 
 TWO_FAMILIES = pytest.mark.parametrize("family", ["qwen3_vl_moe", "llama"])
 

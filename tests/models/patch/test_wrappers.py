@@ -11,7 +11,7 @@ from support.accelerated import accelerated, loss_and_gradients
 from support.bounds import assert_matches
 from support.chats import mixed_chats
 from support.families import build
-from support.layouts import padded
+from support.hosts.layouts import padded
 from support.reference import mixed_reference
 
 

@@ -70,7 +70,7 @@ def _kernel_path(device: torch.device) -> str:
 
 
 def _kernel_steps(device: torch.device, path: str) -> dict[str, Callable[[], object]]:
-    from tigon.ops.fp8 import has_fp8
+    from tigon.ops.fp8.state import has_fp8
     from tigon.reference.catalogue import Check, checks_for
     from tigon.reference.compare import faults_among
 

@@ -30,7 +30,7 @@ from tigon.models.patch.report import Report, describe, fp8_coverage
 from tigon.models.patch.stock_call import returns_dict
 from tigon.models.patch.wrappers import beneath_mixed_precision, unwrapped_block
 from tigon.models.spec import ModelSpec, base_model
-from tigon.ops.fp8 import require_fp8
+from tigon.ops.fp8.state import require_fp8
 
 Forward = Callable[..., Any]
 

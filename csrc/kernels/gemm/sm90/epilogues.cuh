@@ -1,0 +1,238 @@
+// What a warp does with its 16 x 256 of a tile. `hold` rounds the sums to bf16, which frees their registers
+// for the next tile. The pipeline then calls run<0> to run<kPieces - 1>, one beside each of that tile's first
+// stages. A piece is short enough to hide behind a stage, and never waits for the piece just before it.
+#pragma once
+
+#include "kernels/activation/curve.h"
+#include "kernels/gemm/sm90/pipeline.cuh"
+
+namespace tigon::sm90 {
+
+constexpr int kChunks = kTileN / kBox;
+constexpr int kPairs = kBox / 4;  // a thread's share of a chunk
+constexpr int kNoRow = -1;        // for a warp whose rows are not wanted
+
+struct Results {
+  CUtensorMap out;
+  CUtensorMap activated;
+  CUtensorMap side;  // an input that is shaped as `out`
+  int width;         // of `activated`, or without an activation, of `out`
+  bool has_out;
+  bool has_activated;
+  bool has_side;
+  bool accumulates;
+
+  static Results of(const Matrix& out, const Matrix& activated, const Matrix& side, int64_t width) {
+    const auto map = [](const Matrix& matrix) {
+      return matrix.present() ? tensor_map(matrix, 1, kWarpRows) : CUtensorMap{};
+    };
+    return {map(out),      map(activated),      map(side),     static_cast<int>(width),
+            out.present(), activated.present(), side.present()};
+  }
+};
+
+struct HeldStrip {
+  const Results& results;
+  Corner corner;
+  uint32_t pairs[kSums / 2];
+
+  __device__ Corner at(int chunk, int part = 0) const {
+    return {corner.col + chunk * kBox + part * results.width, corner.row, corner.layer};
+  }
+  __device__ bool has(int chunk) const {
+    return corner.row != kNoRow && corner.col + chunk * kBox < results.width;
+  }
+  __device__ __forceinline__ void take(const float (&sums)[kSums], Corner place) {
+    sm90::narrow(sums, pairs);
+    corner = place;
+  }
+};
+
+// out (+)= the sums
+struct Store : HeldStrip {
+  static constexpr int kPieces = kChunks;
+
+  __device__ __forceinline__ void hold(Outbox&, const float (&sums)[kSums], Corner place) {
+    take(sums, place);
+  }
+
+  template <int kPiece>
+  __device__ __forceinline__ void run(Outbox& outbox) {
+    if (has(kPiece))
+      outbox.send_pairs(results.out, at(kPiece), pairs + kPiece * kPairs, results.accumulates || corner.adds);
+  }
+};
+
+// out = the sums + side, if there is one. Chunks come two at a time, and are summed where they arrive.
+struct StoreSum : Store {
+  static constexpr int kPieces = 7;
+
+  __device__ __forceinline__ void hold(Outbox& outbox, const float (&sums)[kSums], Corner place) {
+    take(sums, place);
+    if (!results.has_side) return;
+    if (has(0)) outbox.fetch<2>(results.side, at(0), kBox);
+    if (has(2)) Outbox::prefetch<2>(results.side, at(2), kBox);
+  }
+
+  template <int kPiece>
+  __device__ __forceinline__ void run(Outbox& outbox) {
+    if constexpr (kPiece == 3) {
+      if (results.has_side && has(2)) outbox.fetch<2>(results.side, at(2), kBox);
+    } else if constexpr (kPiece % 4 != 0) {
+      constexpr int kChunk = kPiece / 4 * 2 + kPiece % 4 - 1;
+      if (!results.has_side) return Store::run<kChunk>(outbox);
+      if (!has(kChunk)) return;
+      if (kChunk % 2 == 0) outbox.await();
+#pragma unroll
+      for (int col = 0; col < kBox; col += 16) {
+        uint32_t side[4];
+        load_piece(outbox.box(kChunk % 2), col, side);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(side[i]) : "r"(pairs[kChunk * kPairs + col / 4 + i]));
+        store_piece(outbox.box(kChunk % 2), col, side);
+      }
+      outbox.store(kChunk % 2, results.out, at(kChunk));
+    }
+  }
+};
+
+// For a thread's two rows, what scales their activations.
+struct Unscaled {
+  __device__ void load(int /*row*/) {}
+  __device__ float operator[](int /*half*/) const { return 1.0F; }
+  __device__ void add_gradient(int /*half*/, float /*share*/) {}
+  __device__ void store_gradients(Corner /*strip*/) {}
+};
+
+// Sees each pair of results in a thread's two rows.
+struct Unwatched {
+  __device__ void see(int /*half*/, uint32_t /*pair*/) {}
+  __device__ void report(Corner /*strip*/) {}
+};
+
+// out = the sums, and activated = scales * activation(out). A gated tile alternates chunks of gate and up, so
+// that a thread holds both.
+template <Activation kKind, class Scales = Unscaled, class Watcher = Unwatched>
+struct Activate : HeldStrip {
+  static constexpr int kParts = is_gated(kKind) ? 2 : 1;
+  static constexpr int kPiecesPerChunk = kParts + 1;
+  static constexpr int kPieces = kChunks / kParts * kPiecesPerChunk;
+  Scales scales;
+  Watcher watcher;  // of `activated`
+
+  __device__ __forceinline__ void hold(Outbox&, const float (&sums)[kSums], Corner place) {
+    take(sums, place);
+    if (has(0)) scales.load(corner.row);
+  }
+
+  template <int kPiece>
+  __device__ __forceinline__ void run(Outbox& outbox) {
+    constexpr int kChunk = kPiece / kPiecesPerChunk;
+    constexpr int kPart = kPiece % kPiecesPerChunk;
+    if (!has(kChunk)) return;
+    uint32_t* x = pairs + kChunk * kParts * kPairs;
+    if constexpr (kPart < kParts) {
+      if (results.has_out) outbox.send_pairs(results.out, at(kChunk, kPart), x + kPart * kPairs);
+    } else {
+#pragma unroll
+      for (int pair = 0; pair < kPairs; ++pair) {
+        float y[2];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          y[i] = scales[pair % 2] * curve<kKind>(sm90::widen(x + pair, i)).value;
+          if constexpr (is_gated(kKind)) y[i] *= sm90::widen(x + kPairs + pair, i);
+        }
+        x[pair] = narrow_pair(y[0], y[1]);
+        watcher.see(pair % 2, x[pair]);
+      }
+      outbox.send_pairs(results.activated, at(kChunk), x);
+      if (kPiece == kPieces - 1 || !has(kChunk + 1)) watcher.report(corner);
+    }
+  }
+};
+
+// The sums are the gradient of `activated`, and the side is the activation's input. Each chunk of that
+// becomes its gradient where it arrives.
+template <Activation kKind, class Scales = Unscaled, class Watcher = Unwatched>
+struct Differentiate : HeldStrip {
+  static constexpr int kParts = is_gated(kKind) ? 2 : 1;
+  static constexpr int kPieces = 4 * kChunks;
+  Scales scales;
+  Watcher watcher;  // of `out`
+
+  __device__ __forceinline__ void hold(Outbox& outbox, const float (&sums)[kSums], Corner place) {
+    take(sums, place);
+    if (!has(0)) return;
+    scales.load(corner.row);
+    fetch(outbox, 0);
+  }
+
+  template <int kPiece>
+  __device__ __forceinline__ void run(Outbox& outbox) {
+    constexpr int kChunk = kPiece / 4;
+    if (has(kChunk)) {
+      if constexpr (kPiece % 4 == 0) {
+        if (kChunk > 0) fetch(outbox, kChunk);
+      } else if constexpr (kPiece % 4 == 1) {
+        outbox.await();
+        differentiate<kChunk, 0>(outbox);
+      } else if constexpr (kPiece % 4 == 2) {
+        differentiate<kChunk, kBox / 2>(outbox);
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) outbox.store(part, results.out, at(kChunk, part));
+      } else if (results.has_activated) {
+        outbox.send_pairs(results.activated, at(kChunk), pairs + kChunk * kPairs);
+      }
+    }
+    if (kPiece == kPieces - 1 && has(0)) {
+      scales.store_gradients(corner);
+      watcher.report(corner);
+    }
+  }
+
+  __device__ __forceinline__ void fetch(Outbox& outbox, int chunk) const {
+    outbox.fetch<kParts>(results.side, at(chunk), results.width);
+    if (chunk + 1 < kChunks && has(chunk + 1))
+      Outbox::prefetch<kParts>(results.side, at(chunk + 1), results.width);
+  }
+
+  // Half a chunk. It leaves the activation's output where its gradient was held.
+  template <int kChunk, int kFirst>
+  __device__ __forceinline__ void differentiate(Outbox& outbox) {
+#pragma unroll
+    for (int col = kFirst; col < kFirst + kBox / 2; col += 16) {
+      uint32_t side[kParts][4];
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) load_piece(outbox.box(part), col, side[part]);
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        uint32_t& held = pairs[kChunk * kPairs + col / 4 + pair];
+        const float scale = scales[pair % 2];
+        float y[2];
+        float grad_x[2];
+        float grad_up[2];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const float g = sm90::widen(&held, i);
+          const Curve f = curve<kKind>(sm90::widen(side[0] + pair, i));
+          const float up = is_gated(kKind) ? sm90::widen(side[kParts - 1] + pair, i) : 1.0F;
+          scales.add_gradient(pair % 2, g * (f.value * up));
+          y[i] = scale * (f.value * up);
+          const GatedGradients gradients = gated_gradients(scale * g, f, up);
+          grad_x[i] = gradients.x;
+          grad_up[i] = gradients.up;
+        }
+        side[0][pair] = narrow_pair(grad_x[0], grad_x[1]);
+        if constexpr (is_gated(kKind)) side[1][pair] = narrow_pair(grad_up[0], grad_up[1]);
+        held = narrow_pair(y[0], y[1]);
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) watcher.see(pair % 2, side[part][pair]);
+      }
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) store_piece(outbox.box(part), col, side[part]);
+    }
+  }
+};
+
+}  // namespace tigon::sm90

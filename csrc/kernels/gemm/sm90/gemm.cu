@@ -1,0 +1,35 @@
+// The grouped product on Hopper, with nothing after it.
+#include "kernels/gemm/problem.cuh"
+#include "kernels/gemm/sm90/grouped.cuh"
+
+namespace tigon {
+namespace {
+
+using namespace sm90;
+
+struct Arguments {
+  GroupOperands operands;
+  Results results;
+};
+
+template <bool kTransposed, bool kGathers>
+__global__ void __launch_bounds__(kProductThreads, 1)
+    sm90_product(const __grid_constant__ Arguments arguments) {
+  GroupPipeline<kTransposed, kGathers>{arguments.operands}.run(Store{{arguments.results}});
+}
+
+template <bool kGathers>
+auto kernel_for(bool transposed) {
+  return transposed ? sm90_product<true, kGathers> : sm90_product<false, kGathers>;
+}
+
+}  // namespace
+
+void run_sm90(const GroupedGemm& op, const Gpu& gpu) {
+  Arguments arguments{GroupOperands::of(op, op.out.cols), Results::of(op.out, {}, {}, op.out.cols)};
+  arguments.results.accumulates = op.accumulate;
+  launch(gpu, op.a_rows != nullptr ? kernel_for<true>(op.transposed) : kernel_for<false>(op.transposed),
+         pipeline_grid(gpu), arguments);
+}
+
+}  // namespace tigon

@@ -1,0 +1,75 @@
+// The two expert products that meet the activation.
+#include "kernels/gemm/problem.cuh"
+#include "kernels/gemm/sm90/grouped.cuh"
+
+namespace tigon {
+namespace {
+
+using namespace sm90;
+
+static_assert(kSwigluAlignment == kBox && kSwigluTileWidth == kTileN);
+
+struct Arguments {
+  GroupOperands operands;
+  Results results;
+  const float* scales;
+  Matrix grad_scales;
+};
+
+struct RoutingScales {
+  const Arguments& arguments;
+  float values[2];
+  float gradients[2];
+
+  __device__ __forceinline__ void load(int row) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      values[half] = __ldg(arguments.scales + row + WarpTeam::lane() / 4 + 8 * half);
+      gradients[half] = 0.0F;
+    }
+  }
+  __device__ float operator[](int half) const { return values[half]; }
+  __device__ void add_gradient(int half, float share) { gradients[half] += share; }
+
+  __device__ __forceinline__ void store_gradients(Corner strip) {
+    float* first = arguments.grad_scales.at<float>(strip.col / kTileN, strip.row + WarpTeam::lane() / 4);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float sum = WarpTeam::sum(gradients[half], 4);
+      if (WarpTeam::lane() % 4 == 0) first[8 * half] = sum;
+    }
+  }
+};
+
+__global__ void __launch_bounds__(kProductThreads, 1)
+    sm90_swiglu(const __grid_constant__ Arguments arguments) {
+  GroupPipeline</*kTransposed=*/true, /*kGathers=*/true, /*kInterleaved=*/true>{arguments.operands}.run(
+      Activate<Activation::swiglu, RoutingScales>{{arguments.results}, {arguments}});
+}
+
+__global__ void __launch_bounds__(kProductThreads, 1)
+    sm90_swiglu_gradient(const __grid_constant__ Arguments arguments) {
+  GroupPipeline</*kTransposed=*/false, /*kGathers=*/true>{arguments.operands}.run(
+      Differentiate<Activation::swiglu, RoutingScales>{{arguments.results}, {arguments}});
+}
+
+}  // namespace
+
+void run_sm90(const GroupedSwiglu& op, const Gpu& gpu) {
+  const int64_t width = op.activated.cols;
+  launch(gpu, sm90_swiglu, pipeline_grid(gpu),
+         Arguments{.operands = GroupOperands::of(op.gemm, width, kTileN / 2),
+                   .results = Results::of(op.gemm.out, op.activated, {}, width),
+                   .scales = op.scales});
+}
+
+void run_sm90(const GroupedSwigluGradient& op, const Gpu& gpu) {
+  const int64_t width = op.gemm.b.cols;
+  launch(gpu, sm90_swiglu_gradient, pipeline_grid(gpu),
+         Arguments{.operands = GroupOperands::of(op.gemm, width),
+                   .results = Results::of(op.gemm.out, op.activated, op.pre_activation, width),
+                   .scales = op.scales,
+                   .grad_scales = op.grad_scales});
+}
+
+}  // namespace tigon

@@ -1,0 +1,95 @@
+#include "ops/attention/kernels.h"
+
+#include <algorithm>
+
+#include "kernels/attention/sm90/attention.h"
+#include "ops/attention/flash.h"
+
+namespace tigon {
+namespace {
+
+Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse) {
+  return {.q = inputs.q,
+          .k = inputs.k,
+          .v = inputs.v,
+          .cu_seqlens = inputs.cu_seqlens.data,
+          .samples = inputs.cu_seqlens.size - 1,
+          .head_size = inputs.head_size,
+          .scale = static_cast<float>(inputs.scale),
+          .causal = inputs.causal,
+          .out = out,
+          .lse = lse};
+}
+
+enum class Path { plain, flash, hopper };
+
+Path path_for(const Call& call, const AttentionInputs& inputs) {
+  if (call.gpu() == nullptr || inputs.q.dtype == DType::f32 || inputs.q.rows == 0) return Path::plain;
+#ifdef TIGON_WITH_CUDA
+  if (suits_sm90(kernel_for(inputs, {}, nullptr), *call.gpu())) return Path::hopper;
+#endif
+  return Path::flash;
+}
+
+template <class Op>
+void run_with_scratch([[maybe_unused]] const Call& call, [[maybe_unused]] Op op) {
+#ifdef TIGON_WITH_CUDA
+  const auto scratch = call.empty<int32_t>({scratch_size(op)});
+  op.scratch = scratch.data;
+  run(op, *call.gpu());
+#endif
+}
+
+}  // namespace
+
+void require_even_sharing(const Call& call, int64_t heads, int64_t key_heads) {
+  call.require(heads > 0 && key_heads > 0 && heads % key_heads == 0, heads, " query heads cannot share ",
+               key_heads, " key heads evenly");
+}
+
+Values<int32_t> checked_cu_seqlens(const Call& call, const Tensor& tensor, int64_t tokens) {
+  auto cu_seqlens = call.values<int32_t>(tensor, "cu_seqlens");
+  call.require(cu_seqlens.size >= 1, "cu_seqlens is empty, but must hold 0 and each sample's end");
+  // On a GPU the check would be a read-back; Boundaries.from_lengths builds them right.
+  if (call.gpu() == nullptr) {
+    const int32_t* end = cu_seqlens.data + cu_seqlens.size;
+    call.require(
+        cu_seqlens.data[0] == 0 && end[-1] == tokens && std::is_sorted<const int32_t*>(cu_seqlens.data, end),
+        "cu_seqlens must rise from 0 to the ", tokens, " tokens, but ends at ", end[-1]);
+  }
+  return cu_seqlens;
+}
+
+std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs& inputs) {
+  const Path path = path_for(call, inputs);
+  if (path == Path::flash) return flash_forward(call, inputs);
+  const Array out = call.empty(inputs.q.rows, inputs.q.cols, inputs.q.dtype);
+  const auto lse = call.empty<float>({out.cols / inputs.head_size, out.rows});
+  const Attention op = kernel_for(inputs, out, lse.data);
+  path == Path::hopper ? run_with_scratch(call, Sm90Attention{op}) : call.launch(op);
+  return {call.result(out), lse.tensor()};
+}
+
+AttentionGradients run_attention_backward(const Call& call, const AttentionInputs& inputs,
+                                          const AttentionResults& results, const AttentionGradients& places) {
+  const Path path = path_for(call, inputs);
+  if (path == Path::flash)
+    return flash_backward(call, inputs, results.out, results.lse.tensor(), results.grad_out);
+  const Attention forward = kernel_for(inputs, results.out, results.lse.data);
+  if (path == Path::plain) {
+    call.launch(AttentionBackward{forward, results.grad_out, places.q, places.k, places.v});
+    return places;
+  }
+  int splits = 1;
+#ifdef TIGON_WITH_CUDA
+  if (!results.deterministic) splits = balanced_splits(forward, inputs.max_seqlen, *call.gpu());
+#endif
+  const auto wide = [&](const Array& place) { return call.empty(place.rows, place.cols, DType::f32); };
+  AttentionGradients grads{adds_up_grad_q(forward) ? wide(places.q) : places.q,
+                           splits > 1 ? wide(places.k) : places.k, splits > 1 ? wide(places.v) : places.v};
+  run_with_scratch(call, Sm90AttentionBackward{forward, results.grad_out, results.deterministic, splits,
+                                               grads.q, grads.k, grads.v});
+  return grads;
+}
+
+}  // namespace tigon

@@ -1,0 +1,141 @@
+#include "ops/linear/projection.h"
+
+#include "kernels/add/add.h"
+
+namespace tigon {
+
+Activation activation_named(const Call& call, const std::string& name) {
+  if (name == "swiglu") return Activation::swiglu;
+  if (name == "geglu") return Activation::geglu;
+  if (name == "gelu_tanh") return Activation::gelu_tanh;
+  if (name == "gelu_erf") return Activation::gelu_erf;
+  call.require(name == "none", "activation is '", name, "'. Use none, swiglu, geglu, gelu_tanh or gelu_erf.");
+  return Activation::none;
+}
+
+int64_t activated_width(const Call& call, Activation kind, int64_t width) {
+  call.require(!is_gated(kind) || width % 2 == 0, "x is ", width,
+               " wide, but a gated activation takes [gate | up]");
+  return is_gated(kind) ? width / 2 : width;
+}
+
+Array activate(const Call& call, Activation kind, const Array& x) {
+  Array y = call.empty(x.rows, activated_width(call, kind, x.cols), x.dtype);
+  call.launch(ActivationForward{.kind = kind, .x = x, .y = y});
+  return y;
+}
+
+Projection::Projection(const Call& call, const SegmentList& list, int64_t depth, DType dtype)
+    : call_(call),
+      segments_(list.side_by_side(call, depth, dtype)),
+      lora_(call, segments_, {}, dtype),
+      depth_(depth),
+      width_(segments_.back().first_column + segments_.back().width) {}
+
+bool Projection::take_sinks(Sinks& sinks) {
+  bool any = false;
+  for (Segment& segment : segments_) {
+    segment.take_sinks(sinks);
+    any = any || segment.needs_input();
+  }
+  return any;
+}
+
+Array Projection::forward(const Array& x, const Array& residual) const {
+  return forward(x, lora_.forward_term({x}), residual);
+}
+
+Array Projection::forward(const Array& x, const LoraTerm& lora, const Array& residual) const {
+  const bool fuses_residual = residual.owner && residual.dtype == x.dtype;
+  const auto with_residual = [&](const Array& y) {
+    if (!residual.owner || fuses_residual) return y;
+    Array sum = call_.empty(x.rows, width_, residual.dtype);
+    call_.launch(Add{.a = y, .b = residual, .out = sum});
+    return sum;
+  };
+  const Array y = call_.empty(x.rows, width_, x.dtype);
+  if ((fuses_residual || segments_.size() > 1 || lora.present()) &&
+      run_fused({.a = x, .lora = lora.view(), .side = fuses_residual ? residual : Array{}, .out = y}))
+    return with_residual(y);
+  for (const Segment& segment : segments_) {
+    const Array out = segment.part_of(y);
+    Array addend = segment.bias;
+    if (fuses_residual) {
+      call_.launch(Add{.a = segment.part_of(residual), .b = segment.bias.repeated(out.rows), .out = out});
+      addend = out;
+    }
+    gemm(call_, x, call_.cast(segment.weight, x.dtype), /*transposed=*/true, addend, out);
+  }
+  if (lora.present()) gemm(call_, lora.thin, lora.factor, /*transposed=*/true, y, y);
+  return with_residual(y);
+}
+
+AroundActivation Projection::forward_into(Activation kind, const Array& x, bool keeps_input) const {
+  call_.require(kind != Activation::none, "activation is 'none'. Use swiglu, geglu, gelu_tanh or gelu_erf.");
+  const LoraTerm lora = lora_.forward_term({x});
+  {
+    AroundActivation both{keeps_input ? call_.empty(x.rows, width_, x.dtype) : Array{},
+                          call_.empty(x.rows, activated_width(call_, kind, width_), x.dtype)};
+    if (run_fused(
+            {.a = x, .lora = lora.view(), .activation = kind, .out = both.input, .activated = both.output}))
+      return both;
+  }
+  const Array input = forward(x, lora, {});
+  return {keeps_input ? input : Array{}, activate(call_, kind, input)};
+}
+
+Array Projection::input_gradient(const Array& grad_y) {
+  Array grad_x = call_.empty(grad_y.rows, depth_, grad_y.dtype);
+  const LoraTerm lora = lora_.backward_term({grad_y});
+  if ((segments_.size() == 1 && !lora.present()) ||
+      !run_fused({.backward = true, .a = grad_y, .lora = lora.view(), .out = grad_x})) {
+    for (const Segment& segment : segments_) {
+      gemm(call_, segment.part_of(grad_y), call_.cast(segment.weight, grad_y.dtype), /*transposed=*/false,
+           segment.first_column == 0 ? Array{} : grad_x, grad_x);
+    }
+    if (lora.present()) gemm(call_, lora.thin, lora.factor, /*transposed=*/false, grad_x, grad_x);
+  }
+  lora_.add_dropped_gradient({grad_y}, grad_x);
+  return grad_x;
+}
+
+AroundActivation Projection::gradient_through(Activation kind, const Array& x, const Array& grad_y,
+                                              bool needs_output) {
+  if (!lora_.drops()) {
+    const LoraTerm lora = lora_.backward_term({grad_y});
+    AroundActivation both{call_.empty(x.rows, x.cols, x.dtype),
+                          needs_output ? call_.empty(x.rows, depth_, x.dtype) : Array{}};
+    if (run_fused({.backward = true,
+                   .a = grad_y,
+                   .lora = lora.view(),
+                   .activation = kind,
+                   .side = x,
+                   .out = both.input,
+                   .activated = both.output}))
+      return both;
+  }
+  // The activation's backward pass leaves its output where its gradient was.
+  const Array buffer = input_gradient(grad_y);
+  const Array grad_x = call_.empty(x.rows, x.cols, x.dtype);
+  call_.launch(ActivationBackward{
+      .kind = kind, .x = x, .grad_y = buffer, .grad_x = grad_x, .y = needs_output ? buffer : Array{}});
+  return {grad_x, buffer};
+}
+
+bool Projection::run_fused(FusedGemm op) const {
+  if (segments_.size() > kMaxFusedSegments) return false;
+  for (const Segment& segment : segments_) {
+    op.weights[op.segments] = segment.weight;
+    op.biases[op.segments++] = segment.bias;
+  }
+  return run_if_worth_fusing(call_, op);
+}
+
+void Projection::parameter_gradients(const Array& grad_y, const Array& x) {
+  lora_.parameter_gradients({grad_y}, {x});
+  for (const auto& [first, sink] : joined_weight_sinks(segments_))
+    wgrad(call_, grad_y.columns(first, sink.gradient.rows), x, sink);
+  for (const Segment& segment : segments_) sum_rows(call_, segment.part_of(grad_y), segment.bias_sink);
+}
+
+}  // namespace tigon

@@ -1,0 +1,309 @@
+// The experts and combine stages: y[t] = residual[t] + sum_k weight[t, k] * down_e(swiglu(gate_up_e(x[t]))).
+// The weight scales the activation rather than the output, so its gradient needs no saved output, and only
+// x and the pre-activation are kept for the backward pass.
+#include <deque>
+
+#include "kernels/activation/activation.h"
+#include "kernels/gather/gather.h"
+#include "kernels/thin_experts/thin_experts.h"
+#include "ops/linear/lora.h"
+#include "ops/moe/routing.h"
+
+namespace tigon {
+namespace {
+
+// One of the two banks, in the dtype that the products run in.
+struct Bank {
+  Segment segment;
+  Array weight;
+  Lora adapters;
+
+  Bank(const Call& call, const Segment& given, const Groups& groups, DType dtype)
+      : segment(given),
+        weight(call.cast(given.weight, dtype)),
+        adapters(call, {&segment, 1}, groups, dtype) {}
+  Bank(const Bank&) = delete;
+};
+
+using BackwardResults = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
+class Experts {
+ public:
+  Experts(const Call& call, const Tensor& x, const Tensor& weights, const std::vector<Tensor>& plan,
+          const SegmentList& expert_weights)
+      : call_(call),
+        x_(call.input(x, "x")),
+        routing_(call, plan, weights, x_.rows),
+        groups_(routing_.groups()),
+        segments_(expert_weights.expert_weights(call, groups_.count, x_.cols, x_.dtype)),
+        down_(call, segments_[1], groups_, x_.dtype),
+        gate_up_(call, segments_[0], groups_, x_.dtype) {
+#ifdef TIGON_WITH_CUDA
+    fuses_ = call.gpu() != nullptr && inner() % kSwigluAlignment == 0 &&
+             can_fuse({.a = x_, .b = gate_up_.weight, .out = down_.weight});
+#endif
+  }
+
+  const Array& x() const { return x_; }
+  int64_t inner() const { return down_.weight.cols; }
+
+  // Returns the output and, if it is to be kept, the pre-activation.
+  std::tuple<Tensor, Tensor> forward(const Array& residual, bool keeps) {
+    Array pre_activation = keeps || !fuses_ ? in_slots(2 * inner()) : Array{};
+    Array activated = in_slots(inner());
+    activate(pre_activation, activated);
+    if (!keeps) pre_activation = {};
+    const Array rows = in_slots(x_.cols);
+    grouped_gemm(call_, groups_, {activated}, down_.weight, /*transposed=*/true,
+                 down_.adapters.forward_term({activated}), rows);
+    activated = {};
+    return {call_.result(routing_.to_tokens(rows, residual)), call_.result(pre_activation)};
+  }
+
+  // Returns the gradients of x and of the routing weights. If it `postpones` the banks' gradients, it also
+  // returns what they need: the pre-activation's gradient and the activation.
+  BackwardResults backward(const Array& grad_y, Array pre_activation, Sinks& sinks, bool postpones) {
+    take_sinks(sinks);
+    if (!pre_activation.owner) {
+      pre_activation = in_slots(2 * inner());
+      activate(pre_activation, {});
+    }
+    const Array grad_pre = in_slots(2 * inner());
+    const Array activated = postpones ? in_slots(inner()) : Array{};
+    const Tensor grad_weights = through_down(grad_y, pre_activation, grad_pre, activated);
+    pre_activation = {};
+    if (gate_up_.segment.needs_input()) parameter_gradients(gate_up_, {grad_pre}, picked_x());
+    const Array rows = in_slots(x_.cols);
+    input_gradient(gate_up_, {grad_pre}, rows);
+    return {call_.result(routing_.to_tokens(rows, {})), grad_weights,
+            call_.result(postpones ? grad_pre : Array{}), call_.result(activated)};
+  }
+
+  // Returns the sinks of gate_up and of down.
+  std::array<Sink, 2> take_sinks(Sinks& sinks) {
+    gate_up_.segment.take_sinks(sinks);
+    down_.segment.take_sinks(sinks);
+    return {gate_up_.segment.weight_sink, down_.segment.weight_sink};
+  }
+
+  WgradTerm gate_up_term(const Tensor& grad_pre) const {
+    return {groups_, {call_.input(grad_pre, "grad_pre", routing_.slots(), 2 * inner())}, picked_x()};
+  }
+  WgradTerm down_term(const Tensor& grad_y, const Tensor& activated) const {
+    return {groups_,
+            routing_.in_slots(checked_gradient(grad_y), fuses_),
+            {call_.input(activated, "activated", routing_.slots(), inner())}};
+  }
+
+  Array checked_gradient(const Tensor& grad_y) const {
+    return call_.cast(call_.input(grad_y, "grad_y", x_.rows, x_.cols), x_.dtype);
+  }
+
+ private:
+  Array in_slots(int64_t width) const { return call_.empty(routing_.slots(), width, x_.dtype); }
+  GatheredRows picked_x() const { return routing_.in_slots(x_, fuses_ && !gate_up_.adapters.drops()); }
+
+  // Fills whichever of the two are given. Only the fused kernel can skip the first.
+  void activate(const Array& pre_activation, const Array& activated) const {
+    const GatheredRows x = picked_x();
+    const LoraTerm lora = gate_up_.adapters.forward_term(x);
+    if (fuses_ && activated.owner) {
+      return launch_fused(GroupedSwiglu{.gemm = {.a = x_,
+                                                 .a_rows = routing_.in_slots(x_, true).index,
+                                                 .b = gate_up_.weight,
+                                                 .transposed = true,
+                                                 .groups = groups_,
+                                                 .lora = lora.view(),
+                                                 .out = pre_activation},
+                                        .scales = routing_.scales(),
+                                        .activated = activated});
+    }
+    grouped_gemm(call_, groups_, x, gate_up_.weight, /*transposed=*/true, lora, pre_activation);
+    if (activated.owner)
+      call_.launch(ActivationForward{Activation::swiglu, pre_activation, activated, routing_.scales()});
+  }
+
+  // Fills grad_pre, `activated` if it is given, and the second bank's gradients. Returns the routing
+  // weights'.
+  Tensor through_down(const Array& grad_y, const Array& pre_activation, const Array& grad_pre,
+                      Array activated) {
+    const GatheredRows grad_rows = routing_.in_slots(grad_y, fuses_);
+    const bool fuses = fuses_ && !down_.adapters.drops();
+    const bool needs_activated = activated.owner || down_.segment.needs_input();
+    if (!activated.owner && (needs_activated || !fuses)) activated = in_slots(inner());
+    const Array shares =
+        call_.empty(fuses ? ceil_div(inner(), kSwigluTileWidth) : 1, routing_.slots(), DType::f32);
+    if (fuses) {
+      const LoraTerm lora = down_.adapters.backward_term(grad_rows);
+      launch_fused(GroupedSwigluGradient{.gemm = {.a = grad_y,
+                                                  .a_rows = grad_rows.index,
+                                                  .b = down_.weight,
+                                                  .groups = groups_,
+                                                  .lora = lora.view(),
+                                                  .out = grad_pre},
+                                         .pre_activation = pre_activation,
+                                         .scales = routing_.scales(),
+                                         .grad_scales = shares,
+                                         .activated = activated});
+    } else {
+      // The activation's backward pass leaves its output where its gradient was.
+      input_gradient(down_, grad_rows, activated);
+      call_.launch(ActivationBackward{.kind = Activation::swiglu,
+                                      .x = pre_activation,
+                                      .grad_y = activated,
+                                      .grad_x = grad_pre,
+                                      .y = needs_activated ? activated : Array{},
+                                      .scales = routing_.scales(),
+                                      .grad_scales = static_cast<float*>(shares.data)});
+    }
+    if (down_.segment.needs_input()) parameter_gradients(down_, grad_rows, {activated});
+    return routing_.weights_gradient(shares);
+  }
+
+  void input_gradient(Bank& bank, const GatheredRows& grad_y, const Array& grad_x) const {
+    grouped_gemm(call_, groups_, grad_y, bank.weight, /*transposed=*/false,
+                 bank.adapters.backward_term(grad_y), grad_x);
+    bank.adapters.add_dropped_gradient(grad_y, grad_x);
+  }
+
+  void parameter_gradients(Bank& bank, const GatheredRows& grad_y, const GatheredRows& x) const {
+    grouped_wgrad(call_, groups_, grad_y, x, bank.segment.weight_sink);
+    bank.adapters.parameter_gradients(grad_y, x);
+  }
+
+  template <class Op>
+  void launch_fused([[maybe_unused]] const Op& op) const {
+#ifdef TIGON_WITH_CUDA
+    run(op, *call_.gpu());
+#endif
+  }
+
+  const Call& call_;
+  Array x_;
+  Routing routing_;
+  Groups groups_;
+  std::array<Segment, 2> segments_;
+  Bank down_;     // [E * D, F]
+  Bank gate_up_;  // [E * 2F, D]
+  bool fuses_ = false;
+};
+
+std::tuple<Tensor, Tensor> experts_forward(const Tensor& x, const OptionalTensor& residual,
+                                           const Tensor& weights, const std::vector<Tensor>& plan,
+                                           const std::vector<OptionalTensor>& parameters,
+                                           const std::vector<double>& lora, bool keeps) {
+  const Call call("experts", x);
+  Experts experts(call, x, weights, plan, {parameters, lora});
+  return experts.forward(call.input(residual, "residual", experts.x().rows, experts.x().cols), keeps);
+}
+
+#ifdef TIGON_WITH_CUDA
+Array through_thin_experts(const Call& call, ThinExperts op, const Array& residual) {
+  constexpr int64_t kWords = sizeof(ThinTask) / sizeof(int32_t);
+  const Array activated = call.empty(op.pairs(), op.down.cols, op.x.dtype);
+  const Array rows = call.empty(op.pairs(), op.x.cols, op.x.dtype);
+  const auto indices = call.empty<int32_t>({2 * op.pairs() + 1 + kWords * op.most_tasks()});
+  op.activated = activated;
+  op.rows = rows;
+  op.row_of_pair = indices.data;
+  op.sorted_pairs = op.row_of_pair + op.pairs();
+  op.task_count = op.sorted_pairs + op.pairs();
+  op.tasks = reinterpret_cast<ThinTask*>(op.task_count + 1);
+  run(op, *call.gpu());
+  Array y = call.empty(op.x.rows, op.x.cols, residual.owner ? residual.dtype : op.x.dtype);
+  call.launch(
+      GatherRows{.source = rows, .index = op.row_of_pair, .taps = op.top_k, .base = residual, .out = y});
+  return y;
+}
+#endif
+
+// For decoding. The tokens chose among `all_experts`, of which the banks hold those from `first_expert` on.
+Tensor experts_step(const Tensor& x_in, const OptionalTensor& residual_in, const Tensor& chosen_in,
+                    const Tensor& weights_in, int64_t first_expert, [[maybe_unused]] int64_t all_experts,
+                    const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora) {
+  const Call call("experts_step", x_in);
+  const SegmentList expert_weights{parameters, lora};
+  call.require(expert_weights.count(call) == 2 && parameters[0] && parameters[0]->dim() == 3 &&
+                   parameters[0]->size(0) > 0,
+               "the weights must be gate_up and down, each with a matrix for every expert");
+  const int64_t count = parameters[0]->size(0);
+  const Array x = call.input(x_in, "x");
+  const Array residual = call.input(residual_in, "residual", x.rows, x.cols);
+#ifdef TIGON_WITH_CUDA
+  call.require(chosen_in.dim() == 2 && chosen_in.size(1) > 0, "the chosen experts must be [tokens, top_k]");
+  const auto chosen = call.values<int32_t>(chosen_in, "the chosen experts", x.rows * chosen_in.size(1));
+  const auto weights = call.values<float>(weights_in, "the routing weights", chosen.size);
+  if (call.gpu() != nullptr && expert_weights.is_plain(0) && expert_weights.is_plain(1)) {
+    const auto [gate_up, down] = expert_weights.expert_weights(call, count, x.cols, x.dtype);
+    const ThinExperts op{x,     chosen.data,    weights.data, chosen_in.size(1), first_expert,
+                         count, gate_up.weight, down.weight};
+    if (suits(op, all_experts)) return call.result(through_thin_experts(call, op, residual));
+  }
+#endif
+  Experts experts(call, x_in, weights_in, plan_routing(call, chosen_in, first_expert, count), expert_weights);
+  return std::get<0>(experts.forward(residual, /*keeps=*/false));
+}
+
+// Without the pre-activation, it makes that again.
+BackwardResults experts_backward(const Tensor& grad_y, const Tensor& x_in,
+                                 const OptionalTensor& pre_activation, const Tensor& weights,
+                                 const std::vector<Tensor>& plan,
+                                 const std::vector<OptionalTensor>& parameters,
+                                 const std::vector<double>& lora, const std::vector<Tensor>& tensors,
+                                 const std::vector<int64_t>& modes, bool postpones) {
+  const Call call("experts_backward", grad_y);
+  Experts experts(call, x_in, weights, plan, {parameters, lora});
+  const Array& x = experts.x();
+  Sinks sinks(call, tensors, modes);
+  return experts.backward(
+      experts.checked_gradient(grad_y),
+      call.cast(call.input(pre_activation, "pre_activation", plan[2].numel(), 2 * experts.inner()), x.dtype),
+      sinks, postpones);
+}
+
+// The banks' gradients of several backward passes that postponed them, and had no adapters.
+void experts_bank_gradients(const std::vector<Tensor>& passes, const std::vector<OptionalTensor>& parameters,
+                            const std::vector<double>& lora, const std::vector<Tensor>& tensors,
+                            const std::vector<int64_t>& modes) {
+  enum Field { kGradY, kX, kGradPre, kActivated, kWeights, kPlan, kFields = kPlan + kPlanTensors };
+  require(!passes.empty() && passes.size() % kFields == 0,
+          "tigon.experts_bank_gradients: a pass is grad_y, x, grad_pre, activated, weights and the plan");
+  const Call call("experts_bank_gradients", passes.front());
+  std::deque<Experts> all;
+  std::vector<WgradTerm> gate_up;
+  std::vector<WgradTerm> down;
+  for (auto pass = passes.begin(); pass != passes.end(); pass += kFields) {
+    const Experts& experts =
+        all.emplace_back(call, pass[kX], pass[kWeights], std::vector(pass + kPlan, pass + kFields),
+                         SegmentList{parameters, lora});
+    gate_up.push_back(experts.gate_up_term(pass[kGradPre]));
+    down.push_back(experts.down_term(pass[kGradY], pass[kActivated]));
+  }
+  Sinks sinks(call, tensors, modes);
+  const auto [gate_up_sink, down_sink] = all.front().take_sinks(sinks);
+  sum_wgrads(call, gate_up, gate_up_sink);
+  sum_wgrads(call, down, down_sink);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
+  define<experts_forward>(library,
+                          "experts_forward(Tensor x, Tensor? residual, Tensor weights, Tensor[] plan, "
+                          "Tensor?[] parameters, float[] lora, bool keeps) -> (Tensor, Tensor)");
+  define<experts_step>(
+      library,
+      "experts_step(Tensor x, Tensor? residual, Tensor chosen, Tensor weights, int first_expert, "
+      "int all_experts, Tensor?[] parameters, float[] lora) -> Tensor");
+  define<experts_backward>(
+      library,
+      "experts_backward(Tensor grad_y, Tensor x, Tensor? pre_activation, Tensor weights, Tensor[] plan, "
+      "Tensor?[] parameters, float[] lora, Tensor(a!)[] sinks, int[] modes, bool postpones) -> "
+      "(Tensor, Tensor, Tensor, Tensor)");
+  define<experts_bank_gradients>(
+      library,
+      "experts_bank_gradients(Tensor[] passes, Tensor?[] parameters, float[] lora, Tensor(a!)[] sinks, "
+      "int[] modes) -> ()");
+}
+
+}  // namespace tigon

@@ -1,0 +1,1 @@
+"""The operators whose GEMMs run in FP8."""

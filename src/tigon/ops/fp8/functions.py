@@ -1,0 +1,119 @@
+"""The dense stages with FP8 products. `linear`, `norm_linear` and `mlp` come here if their segments ask."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tigon.errors import TigonError
+from tigon.ops.fp8.state import require_fp8
+from tigon.ops.function import Function, Gradients, Keep
+from tigon.ops.library import kernels
+from tigon.ops.segments import Segment
+from tigon.ops.sinks import Sinks
+
+
+class Weights(NamedTuple):
+    """What the operators need to know of one projection's."""
+
+    copy: Tensor | None
+    train: bool
+    have_adapters: bool
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment]) -> "Weights":
+        fp8, weights = segments[0].fp8, [segment.weight for segment in segments]
+        assert fp8 is not None
+        require_fp8(weights[0].device)
+        train = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+        return cls(fp8.copy_of(weights), train, any(segment.adapter for segment in segments))
+
+
+def in_fp8(segments: Sequence[Segment]) -> bool:
+    if len({segment.fp8 is None for segment in segments}) > 1:
+        raise TigonError("The weights of one operator must all be in FP8, or none.")
+    return bool(segments) and segments[0].fp8 is not None
+
+
+class Linear(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weights: Weights,
+        lora: list[float],
+        *parameters: Tensor | None,
+    ) -> Any:
+        y, *kept = kernels.fp8_linear_forward(x, residual, parameters, lora, weights.copy, weights.train)
+        ctx.save_for_backward(x if weights.have_adapters else None, *kept, *parameters)
+        ctx.how, ctx.shape, ctx.sinks = (lora, weights.copy, x.shape[-1], x.dtype), x.shape, Sinks(parameters)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
+        x, slabs, peaks, *parameters = ctx.saved_tensors
+        needs_x, needs_residual = ctx.needs_input_grad[:2]
+        sinks, modes, returned = ctx.sinks.open()
+        grad_x = kernels.fp8_linear_backward(
+            grad_y, x, slabs, peaks, parameters, *ctx.how, needs_x, sinks, modes
+        )
+        grad_residual = grad_y if needs_residual else None
+        return grad_x.view(ctx.shape) if needs_x else None, grad_residual, None, None, *returned
+
+
+class NormLinear(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        norm: tuple[float, str, torch.dtype],
+        weights: Weights,
+        lora: list[float],
+        *parameters: Tensor | None,
+    ) -> Any:
+        y, *kept = kernels.fp8_norm_linear_forward(x, parameters, lora, weights.copy, *norm, weights.train)
+        ctx.save_for_backward(x, *kept, *parameters)
+        ctx.how, ctx.sinks = (lora, weights.copy, norm[1]), Sinks(parameters)
+        return y, x
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor, grad_stream: Tensor) -> Gradients:
+        x, moments, slabs, peaks, *parameters = ctx.saved_tensors
+        sinks, modes, returned = ctx.sinks.open()
+        grad_x = kernels.fp8_norm_linear_backward(
+            grad_y, grad_stream, x, moments, slabs, peaks, parameters, *ctx.how, sinks, modes
+        )
+        return grad_x.view_as(x), None, None, None, *returned
+
+
+class Mlp(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        widening: tuple[Any, ...],
+        weights: tuple[Weights, Weights],
+        keep: Keep,
+        *parameters: Tensor | None,
+    ) -> Any:
+        lora, *rest = widening
+        ctx.how = (lora, [each.copy for each in weights], *rest, *(each.train for each in weights))
+        ctx.sinks, ctx.count = Sinks(parameters), len(parameters)
+        keeps = keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad)
+        y, kept = x, []
+        if keep is not Keep.INPUT_ALONE:
+            y, *kept = kernels.fp8_mlp_forward(x, parameters, *ctx.how, keeps, True)
+        ctx.save_for_backward(x, *parameters, *(kept if keeps else ()))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
+        x, *rest = ctx.saved_tensors
+        parameters, kept = rest[: ctx.count], rest[ctx.count :]
+        kept = kept or kernels.fp8_mlp_forward(x, parameters, *ctx.how, True, False)[1:]
+        lora, copies, _, *kinds, _, _ = ctx.how
+        sinks, modes, returned = ctx.sinks.open()
+        grad_x = kernels.fp8_mlp_backward(grad_y, x, kept, parameters, lora, copies, *kinds, sinks, modes)
+        return grad_x.view_as(x), None, None, None, *returned

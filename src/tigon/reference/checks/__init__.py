@@ -1,0 +1,1 @@
+"""Checks of the operators that have no gradient, or whose results must be exact."""

@@ -1,0 +1,1 @@
+"""Properties that every operator must have."""

@@ -1,0 +1,166 @@
+"""torch.library.opcheck on each operator, with the arguments that its differentiable form passes."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from support.devices import ONE_GPU_PATH
+from tigon import ops
+from tigon.ops.decoding import Sampling
+from tigon.ops.library import kernels
+from tigon.reference.cases.attention import rope_settings
+from tigon.reference.cases.chunked_experts import in_parts
+from tigon.reference.cases.decoding import draw
+from tigon.reference.cases.delta import project, weights_of
+from tigon.reference.cases.dense import linear_case
+from tigon.reference.cases.experts import choices_of_sizes, experts_case, route_case
+from tigon.reference.catalogue import FOR_ROLLOUTS, IN_FP8, SMALL
+from tigon.reference.checks.fp8 import followed_gaps, weight_gaps
+from tigon.reference.compare import differentiate, leaves
+from tigon.reference.inputs import normal
+
+from ..compare import BF16, FP32
+
+# These run while a batch is built, where nothing is traced, or return no tensor.
+NOT_TRACED = {
+    "find_samples",
+    "shift_labels",
+    "select_targets",
+    "place_media",
+    "place_patches",
+    "resize_picture",
+    "cut_patches",
+    "deal_units",
+    "fill_bins",
+    "plan_activations",
+    "plan_gather_policy",
+    "plan_search",
+    "plan_decoding",
+    "plan_fp8_copies",
+    "plan_fp8_runs",
+    "cuda_graph_max_rows",
+    "cuda_graphs_suit_layout",
+    "loss_chunk_rows",
+    "pipeline_in_flight",
+    "pipeline_padded_rows",
+    "pipeline_round_size",
+    "has_cuda",
+    "kernel_path",
+}
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "tigon" and _name(operator) not in NOT_TRACED:
+            self.calls.append((operator, tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)))
+        return operator(*args, **(kwargs or {}))
+
+
+def _name(operator):
+    return operator.name().removeprefix("tigon::")
+
+
+def _differentiated(build, frozen=()):
+    def use(device):
+        case = build(device, BF16)
+        differentiate(case.ours, leaves(case, frozen))
+
+    return use
+
+
+def _rotate(device):
+    rotation = ops.Rotation(ops.rotary_table(*rope_settings(device, "text", 9, 64)))
+    ops.rotate(normal(device, BF16, 9, 4 * 64), rotation, heads=2, kv_heads=1)
+
+
+def _delta_step(device):
+    inputs = SMALL["delta"](device, BF16).inputs
+    recent, state = normal(device, BF16, 37, 96, 4), normal(device, FP32, 37, 4, 16, 8)
+    ops.delta_step(project(inputs), weights_of(inputs), recent, state, key_heads=2, key_size=16)
+
+
+def _normalize_pixels(device):
+    pixels = torch.arange(5 * 48, dtype=torch.uint8, device=device).view(5, 48)
+    kernels.normalize_pixels(pixels, [120.0, 110.0, 100.0], [60.0, 70.0, 80.0], 2, 4, BF16)
+
+
+def _address(device):
+    chosen = torch.arange(18, dtype=torch.int32, device=device).view(9, 2) % 8
+    kernels.address(chosen, normal(device, FP32, 9, 2), 0, 2, 4, 1, 2, 1)
+
+
+def _postponed_experts(device):
+    case = experts_case(device, BF16, chosen := choices_of_sizes([1, 17]), 2, 72, 64)
+    differentiate(lambda **inputs: {"y": in_parts(chosen.to(device), [slice(None)], **inputs)}, leaves(case))
+
+
+def _optimize(device):
+    def pair(scale=1.0):
+        return [normal(device, FP32, 5, 7).abs() * scale, normal(device, BF16, 33).abs() * scale]
+
+    parameters, gradients = [tensor.bfloat16() for tensor in pair()], pair()
+    masters = [parameters[0].float(), torch.empty(0, device=device)]
+    steps = [torch.zeros((), dtype=torch.int32, device=device) for _ in parameters]
+    state = (parameters, gradients, pair(0.1), pair(0.1), masters, steps)
+    kernels.adamw_step(
+        kernels.gradient_norm(gradients), *state, [0.1] * 2, [0.1] * 2, [1, 2], 0.9, 0.99, 1e-8, 1.0
+    )
+
+
+USES = {name: _differentiated(build) for name, build in (SMALL | IN_FP8).items()} | {
+    # Groups of 16n + 1 use every slot. Unused ones stay unwritten, so two runs could not be compared.
+    "experts": _differentiated(lambda *where: experts_case(*where, choices_of_sizes([1, 17, 33]), 3, 72, 40)),
+    "fused_experts": _differentiated(
+        lambda *where: experts_case(*where, choices_of_sizes([1, 17]), 2, 72, 64)
+    ),
+    "expert_lora": _differentiated(
+        lambda *where: experts_case(*where, choices_of_sizes([1, 17]), 2, 72, 64, ranks=(8, 4))
+    ),
+    "frozen_head": _differentiated(SMALL["chunked_loss"], ["weight"]),
+    "head_alone": _differentiated(SMALL["loss"], ["hidden"]),
+    "first_linear": _differentiated(lambda *where: linear_case(*where, 9, 72, (24,)), ["x"]),
+    "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),
+    "frozen_fp8_mlp": _differentiated(IN_FP8["fp8_mlp"], ["weight0", "weight1", "down"]),
+    "fp8_weights": weight_gaps,
+    "optimizer_with_copies": followed_gaps,
+    "address": _address,
+    "postponed_experts": _postponed_experts,
+    "rotate": _rotate,
+    "sample": lambda device: draw(normal(device, BF16, 3, 40), Sampling()),
+    **{
+        name: _differentiated(FOR_ROLLOUTS[name])
+        for name in ("attention_step", "gated_attention_step", "experts_step", "policy")
+    },
+    "delta_step": _delta_step,
+    "normalize_pixels": _normalize_pixels,
+    "quantize": lambda device: kernels.dequantize(kernels.quantize(normal(device, BF16, 2, 3, 128), 4), FP32),
+    "optimizer": _optimize,
+}
+
+
+def _calls(use, device):
+    with Recording() as recording:
+        USES[use](device)
+    return recording.calls
+
+
+@pytest.mark.slow
+@ONE_GPU_PATH
+@pytest.mark.parametrize("use", USES)
+def test_schema_and_fake_agree_with_the_kernel(device, use):
+    calls = _calls(use, device)
+    assert calls
+    for operator, arguments in calls:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_every_operator_is_checked():
+    names = torch._C._dispatch_get_all_op_names()
+    registered = {name.removeprefix("tigon::") for name in names if name.startswith("tigon::")}
+    checked = {_name(operator) for use in USES for operator, _ in _calls(use, torch.device("cpu"))}
+    assert checked | NOT_TRACED == registered

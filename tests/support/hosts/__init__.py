@@ -1,0 +1,1 @@
+"""What the tests with other trainers share."""
