@@ -1,4 +1,4 @@
-"""Fixtures for the whole suite: the shared data folder, and the three kernel paths."""
+"""Fixtures for the whole suite: the shared data folder, and the kernel paths."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import torch
 
-from support.devices import PORTABLE, TUNED
+from support.devices import LIBRARY, PORTABLE, TUNED
 
 pytest_plugins = ["support.fixtures"]
 
@@ -36,20 +36,20 @@ def shared():
 
 
 def _select_kernels(path, monkeypatch):
-    if path == "portable":
-        monkeypatch.setenv("TIGON_KERNELS", "portable")
+    if path in ("portable", "library"):
+        monkeypatch.setenv("TIGON_KERNELS", path)
     else:
         monkeypatch.delenv("TIGON_KERNELS", raising=False)
     return torch.device("cpu") if path == "cpu" else torch.device("cuda", 0)
 
 
-@pytest.fixture(params=["cpu", TUNED, PORTABLE])
+@pytest.fixture(params=["cpu", TUNED, PORTABLE, LIBRARY])
 def device(request, monkeypatch):
-    """Runs a test on the CPU, on the tuned CUDA kernels and on the portable ones."""
+    """Runs a test on the CPU and on each kernel path of the GPU."""
     return _select_kernels(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[TUNED, PORTABLE])
+@pytest.fixture(params=[TUNED, PORTABLE, LIBRARY])
 def gpu_device(request, monkeypatch):
-    """Runs a test on the tuned CUDA kernels and on the portable ones."""
+    """Runs a test on each kernel path of the GPU."""
     return _select_kernels(request.param, monkeypatch)

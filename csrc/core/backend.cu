@@ -8,12 +8,14 @@
 namespace tigon {
 namespace {
 
-bool portable_requested() {
+Capabilities allowed_by_environment(const Capabilities& has) {
   const char* variable = std::getenv("TIGON_KERNELS");
   const std::string_view choice = variable == nullptr ? "" : variable;
-  require(choice.empty() || choice == "auto" || choice == "portable", "TIGON_KERNELS is '", choice,
-          "'. Set it to auto or portable.");
-  return choice == "portable";
+  if (choice == "portable") return kPortableCapabilities;
+  if (choice == "library") return library_only(has);
+  require(choice.empty() || choice == "auto", "TIGON_KERNELS is '", choice,
+          "'. Set it to auto, library or portable.");
+  return has;
 }
 
 int attribute(cudaDeviceAttr name, int index) {
@@ -38,8 +40,7 @@ Gpu open_gpu(int index, void* stream) {
   return {.stream = stream,
           .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index),
           .architecture = architecture,
-          .capabilities =
-              portable_requested() ? kPortableCapabilities : capabilities_of(architecture, shared_bytes)};
+          .capabilities = allowed_by_environment(capabilities_of(architecture, shared_bytes))};
 }
 
 }  // namespace tigon

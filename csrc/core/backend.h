@@ -16,6 +16,9 @@ struct Cpu {
 // What kernels may use beyond sm_80's instructions. core/kernel_table.h chooses kernels from these.
 struct Capabilities {
   int shared_bytes = 0;   // the most that one block may ask for
+  bool fp8 = false;       // FP8 tensor cores
+  bool mxfp8 = false;     // tensor cores that apply MXFP8's block scales
+  bool library = false;   // torch ships grouped GEMMs and cuDNN attention that are tuned for this GPU
   bool clusters = false;  // thread block clusters, and programmatic dependent launch
   bool sm90a = false;     // wgmma, and the rest of what sm90/ is compiled for
 };
@@ -30,7 +33,7 @@ struct Gpu {
   Capabilities capabilities;
 };
 
-// Makes the device current and describes it. With TIGON_KERNELS=portable, it has only kPortableCapabilities.
+// Makes the device current and describes it. TIGON_KERNELS can take capabilities away.
 Gpu open_gpu(int index, void* stream);
 
 }  // namespace tigon

@@ -18,7 +18,8 @@ bool has_cuda() {
 std::string kernel_path(const Tensor& probe) {
   const Call call("kernel_path", probe);
   if (call.gpu() == nullptr) return "cpu";
-  return meets(call.gpu()->capabilities, kSm90Needs) ? "hopper" : "portable";
+  if (meets(call.gpu()->capabilities, kSm90Needs)) return "hopper";
+  return call.gpu()->capabilities.library ? "library" : "portable";
 }
 
 }  // namespace

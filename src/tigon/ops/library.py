@@ -89,7 +89,7 @@ def have_layers_run() -> bool:
 
 
 def kernel_path(device: torch.device) -> str:
-    """Which kernels run on the device: cpu, hopper or portable."""
+    """Which kernels run on the device: cpu, hopper, library or portable."""
     return str(kernels.kernel_path(torch.empty(0, device=device)))
 
 
