@@ -39,3 +39,15 @@ target_include_directories(tigon_core SYSTEM PRIVATE ${cutlass_dir}/source/inclu
 target_compile_definitions(tigon_core PUBLIC TIGON_WITH_CUDA)
 target_compile_options(tigon_core PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all;-Xcompiler=-fvisibility=hidden>")
+
+# cuDNN is used through its header-only frontend, which calls the copy that torch has loaded. Nothing links it.
+python_package_dir(nvidia.cudnn cudnn_dir)
+python_package_dir(cudnn frontend_dir)
+file(GLOB cudnn_sources CONFIGURE_DEPENDS csrc/kernels/*/cudnn/*.cpp)
+set(cudnn_options -O1)  # The frontend only describes work, and is slow to optimise.
+foreach(folder ${frontend_dir}/../include ${cudnn_dir}/include ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  list(APPEND cudnn_options -isystem${folder})
+endforeach()
+set_source_files_properties(${cudnn_sources} PROPERTIES COMPILE_OPTIONS "${cudnn_options}"
+  COMPILE_DEFINITIONS "NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING;CUDNN_FRONTEND_SKIP_JSON_LIB")
+target_sources(tigon_core PRIVATE ${cudnn_sources})
