@@ -1,4 +1,5 @@
-// Clipping and AdamW. The norm is its own operator, so that ranks can combine theirs before the update.
+// The operators for gradient clipping and AdamW. The norm is its own operator, so that ranks can combine
+// their norms before the update.
 #include "kernels/adamw/update.h"
 #include "ops/fp8/operands.h"
 
@@ -30,36 +31,37 @@ Tensor gradient_norm(const Tensors& tensors) {
   return norm.tensor();
 }
 
-// The first parameters are the weights of the FP8 `copies`, `counts` of them for each.
-void run_with_copies(const Call& call, AdamwStep op, const Tensors& parameters, const Tensors& copies,
-                     const std::vector<int64_t>& counts) {
+// The leading parameters are the weights of the FP8 `copies`, in order. Copy i has counts[i] of them.
+void run_with_fp8_copies(const Call& call, AdamwStep op, const Tensors& parameters, const Tensors& copies,
+                         const std::vector<int64_t>& counts) {
   call.require(counts.size() == copies.size(), "there are ", copies.size(), " copies, but ", counts.size(),
                " counts");
   std::vector<Fp8Weights> weights;
-  std::vector<CopiedTensor> copied;
+  std::vector<AdamwFp8Tensor> with_fp8_copy;
   for (size_t i = 0; i < copies.size(); ++i) {
-    const auto first = parameters.begin() + std::ssize(copied);
+    const auto first = parameters.begin() + std::ssize(with_fp8_copy);
     call.require(counts[i] > 0 && counts[i] <= parameters.end() - first, "copy ", i, " lacks its parameters");
     weights.push_back(Fp8Weights::of(call, {first, first + counts[i]}, copies[i]));
-    for (const ToFp8& guess : weights.back().guesses()) {
-      const AdamwTensor& tensor = op.tensors[copied.size()];
-      call.require(is_aligned(tensor), "a parameter with a copy, and its state, must start on 16 bytes");
-      copied.push_back({tensor, guess.values.cols, guess.peaks, guess.rows_per_peak, guess.rows, guess.slabs,
-                        guess.patch_peaks});
+    for (const CastToFp8& speculative : weights.back().speculative_casts()) {
+      const AdamwTensor& tensor = op.tensors[with_fp8_copy.size()];
+      call.require(is_aligned(tensor),
+                   "a parameter with an FP8 copy, and its state, must be aligned to 16 bytes");
+      with_fp8_copy.push_back({tensor, speculative.values.cols, speculative.amaxes, speculative.rows_per_amax,
+                               speculative.rowwise, speculative.columnwise, speculative.fragment_amaxes});
     }
   }
-  op.tensors = op.tensors.subspan(copied.size());
-  op.copied = copied;
+  op.tensors = op.tensors.subspan(with_fp8_copy.size());
+  op.with_fp8_copy = with_fp8_copy;
   call.launch(op);
-  for (Fp8Weights& each : weights) each.mend();
+  for (Fp8Weights& each : weights) each.correct_scales();
 }
 
-void adamw_step_with_copies(const Tensor& norm_in, const Tensors& parameters, const Tensors& gradients,
-                            const Tensors& first_moments, const Tensors& second_moments,
-                            const Tensors& masters, const Tensors& steps, const std::vector<double>& rates,
-                            const std::vector<double>& decays, const std::vector<int64_t>& seeds,
-                            double beta1, double beta2, double epsilon, double max_norm,
-                            const Tensors& copies, const std::vector<int64_t>& counts) {
+void adamw_step_with_fp8_copies(const Tensor& norm_in, const Tensors& parameters, const Tensors& gradients,
+                                const Tensors& first_moments, const Tensors& second_moments,
+                                const Tensors& masters, const Tensors& steps,
+                                const std::vector<double>& rates, const std::vector<double>& decays,
+                                const std::vector<int64_t>& seeds, double beta1, double beta2, double epsilon,
+                                double max_norm, const Tensors& copies, const std::vector<int64_t>& counts) {
   const Call call("adamw_step", norm_in);
   const auto norm = call.values<float>(norm_in, "norm", 1);
   for (const size_t size : {gradients.size(), first_moments.size(), second_moments.size(), masters.size(),
@@ -79,7 +81,7 @@ void adamw_step_with_copies(const Tensor& norm_in, const Tensors& parameters, co
     const Matrix second = flat(call, second_moments[i], "a second moment", size);
     const Matrix master = masters[i].numel() > 0 ? flat(call, masters[i], "a master weight", size) : Matrix{};
     const DType state = master.present() ? DType::f32 : parameter.dtype;
-    // A remainder's bits come in a tensor of the parameter's type.
+    // A remainder's bits are passed in a tensor of the parameter's dtype.
     const bool is_remainder = master.dtype == DType::bf16 && parameter.dtype == DType::bf16;
     call.require(state != DType::f16 && (master.dtype == DType::f32 || is_remainder),
                  "a float16 parameter needs a master weight, and masters are float32");
@@ -101,7 +103,7 @@ void adamw_step_with_copies(const Tensor& norm_in, const Tensors& parameters, co
   }
   const AdamwSettings settings{static_cast<float>(1 - beta1), static_cast<float>(1 - beta2),
                                static_cast<float>(epsilon), static_cast<float>(max_norm), norm.data};
-  run_with_copies(call, {tensors, settings}, parameters, copies, counts);
+  run_with_fp8_copies(call, {tensors, settings}, parameters, copies, counts);
 }
 
 void adamw_step(const Tensor& norm, const Tensors& parameters, const Tensors& gradients,
@@ -109,8 +111,8 @@ void adamw_step(const Tensor& norm, const Tensors& parameters, const Tensors& gr
                 const Tensors& steps, const std::vector<double>& rates, const std::vector<double>& decays,
                 const std::vector<int64_t>& seeds, double beta1, double beta2, double epsilon,
                 double max_norm) {
-  adamw_step_with_copies(norm, parameters, gradients, first_moments, second_moments, masters, steps, rates,
-                         decays, seeds, beta1, beta2, epsilon, max_norm, {}, {});
+  adamw_step_with_fp8_copies(norm, parameters, gradients, first_moments, second_moments, masters, steps,
+                             rates, decays, seeds, beta1, beta2, epsilon, max_norm, {}, {});
 }
 
 }  // namespace
@@ -122,8 +124,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
       "Tensor(c!)[] second_moments, Tensor(d!)[] masters, Tensor(e!)[] steps, float[] rates, float[] decays, "
       "int[] seeds, float beta1, float beta2, float epsilon, float max_norm";
   define<adamw_step>(library, "adamw_step(" + arguments + ") -> ()");
-  define<adamw_step_with_copies>(
-      library, "adamw_step_with_copies(" + arguments + ", Tensor(f!)[] copies, int[] counts) -> ()");
+  define<adamw_step_with_fp8_copies>(
+      library, "adamw_step_with_fp8_copies(" + arguments + ", Tensor(f!)[] copies, int[] counts) -> ()");
 }
 
 }  // namespace tigon

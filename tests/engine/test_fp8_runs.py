@@ -108,7 +108,7 @@ def test_recomputation_changes_nothing(device, family, recompute):
 def test_weights_are_quantised_and_experts_written_once_a_step_until_memory_runs_out(device, calls):
     step, chats = new_step("qwen3_moe", device, learning_rate=1e-2), [[chat(40 + n)] for n in range(3)]
     batches = [pack(each, step.model.config) for each in chats]
-    quantised, written = calls("fp8_weights"), calls("fp8_bank_gradient")
+    quantised, written = calls("fp8_cast_weights"), calls("fp8_expert_wgrad")
     for done in (1, 2):
         step.run(batches)
         assert (len(quantised), len(written)) == (done * 2 * 4, done * 2 * 2)
@@ -127,7 +127,7 @@ def test_an_update_that_is_not_waited_for_refreshes_the_fp8_copies(device, calls
     overlapped, plain = (new_step("qwen3_moe", device, **settings) for _ in range(2))
     batches = [pack([chat(40)], plain.model.config)]
     expected = [plain.run(batches).loss.item() for _ in range(4)]
-    quantised = calls("fp8_weights")
+    quantised = calls("fp8_cast_weights")
     assert [overlapped.run(batches, waits_for_update=False).loss.item() for _ in range(4)] == expected
     assert len(quantised) == 2 * 4
 

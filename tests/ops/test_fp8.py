@@ -1,4 +1,4 @@
-"""The FP8 operators against the same roundings in plain PyTorch, and against products with none."""
+"""Tests the FP8 operators against the same roundings in plain PyTorch, and against unrounded GEMMs."""
 
 from functools import partial
 from itertools import pairwise
@@ -34,7 +34,8 @@ def swiglu(rows, width, inner, **options):
     return partial(mlp_case, rows=rows, width=width, inner=inner, kind="swiglu", **options)
 
 
-# An error before a rounding changes a few codes by a whole step, so cases need enough rows to average that.
+# A small error before a cast moves a few FP8 values by a whole step, so cases need enough rows to average
+# that out.
 SMALL = {
     "one_row": partial(linear_case, rows=1, depth=16, widths=(16,)),
     "linear": partial(linear_case, rows=37, depth=80, widths=(64, 16, 48), biases=[0, 2], adds=True),
@@ -44,21 +45,22 @@ SMALL = {
     "mlp": swiglu(150, 144, 192),
     "narrow_mlp": swiglu(237, 48, 80),
     "mlp_lora": swiglu(270, 80, 64, rank=4),
-    "mlp_again": swiglu(270, 80, 64, keep=ops.Keep.INPUT),
+    "mlp_recomputed": swiglu(270, 80, 64, keep=ops.Keep.INPUT),
     "biased_gelu": partial(mlp_case, rows=237, width=48, inner=64, kind="gelu_tanh", vision=True),
     "experts": routed([5, 0, 17, 0, 150, 48], 144, 64, adds=True),
     "wide_experts": routed([5, 0, 217], 512, 64),
     "narrow_experts": routed([5, 0, 217], 48, 48),
     "expert_lora": routed([5, 0, 237], 80, 64, ranks=(8, 4)),
     "narrow_expert_lora": routed([5, 0, 237], 48, 80, ranks=(8, 4)),
-    "experts_again": routed([5, 0, 237], 80, 64, keep=ops.Keep.INPUT),
-    "expert_lora_again": routed([5, 0, 237], 80, 64, ranks=(8, 4), keep=ops.Keep.INPUT),
-    "waves": partial(waves_case, cuts=(0, 9, 400, 500, 900), width=80, inner=64),
+    "experts_recomputed": routed([5, 0, 237], 80, 64, keep=ops.Keep.INPUT),
+    "expert_lora_recomputed": routed([5, 0, 237], 80, 64, ranks=(8, 4), keep=ops.Keep.INPUT),
+    "all_to_all_chunks": partial(waves_case, cuts=(0, 9, 400, 500, 900), width=80, inner=64),
 }
-# Several tiles for each block, epilogues beside the next tile, and sums longer than one stretch.
+# These cases give each block several tiles, overlap epilogues with the next tile, and split the K of the
+# wgrad GEMM into several chunks.
 LARGE = {
     "linear": partial(linear_case, rows=8437, depth=1040, widths=(640, 208, 208), adds=True),
-    "deep_linear": partial(linear_case, rows=301, depth=4176, widths=(80,)),
+    "large_k_linear": partial(linear_case, rows=301, depth=4176, widths=(80,)),
     "norm_linear_lora": partial(norm_linear_case, rows=8400, depth=1040, widths=(640, 192), ranks=(16, 16)),
     "mlp": swiglu(6437, 2064, 1216),
     "mlp_lora": swiglu(3000, 2064, 1216, rank=8),
@@ -73,13 +75,13 @@ LARGE = {
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_it_rounds_as_the_recipe_says(device, name):
+def test_operators_round_as_the_fp8_recipe_says(device, name):
     assert_matches_plain(SMALL[name](device, BF16, fp8=Fp8()))
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_with_fp32_around_it_nothing_else_is_rounded(name):
-    """A value within fp32's error of a tie takes either code, and moves a row or a column by a whole step."""
+def test_with_fp32_activations_only_the_gemm_operands_are_rounded(name):
+    """A value within fp32's error of a tie may round either way, which moves a row or a column by a step."""
     case = SMALL[name](CPU, FP32, fp8=Fp8())
     ours, exact = (
         differentiate(case.ours, leaves(case)),
@@ -92,15 +94,15 @@ def test_with_fp32_around_it_nothing_else_is_rounded(name):
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_large_products(gpu_device, name):
+def test_large_gemms_match_the_reference_and_are_deterministic(gpu_device, name):
     case = LARGE[name](gpu_device, BF16, fp8=Fp8())
     first, second = assert_matches_plain(case), differentiate(case.ours, leaves(case))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", ["linear", "mlp", "experts"])
-def test_it_is_within_the_formats_noise_of_the_unrounded_result(device, name):
-    """Rounding to 3 and 2 bits of fraction errs by 2.7% and 5.3%. An MLP's gradients pass about eight."""
+def test_results_are_within_fp8_noise_of_the_unrounded_ones(device, name):
+    """A cast to E4M3 errs by 2.7%, and one to E5M2 by 5.3%. An MLP's gradients pass about eight casts."""
     torch.manual_seed(0)
     case = SMALL[name](device, BF16, fp8=Fp8())
     ours = differentiate(case.ours, leaves(case))
@@ -122,19 +124,19 @@ def test_it_is_within_the_formats_noise_of_the_unrounded_result(device, name):
         ("experts", ["down"]),
         ("experts", ["gate_up"]),
         ("experts", ["gate_up", "down"]),
-        ("experts_again", ["down"]),
-        ("experts_again", ["gate_up"]),
-        ("experts_again", ["gate_up", "down"]),
+        ("experts_recomputed", ["down"]),
+        ("experts_recomputed", ["gate_up"]),
+        ("experts_recomputed", ["gate_up", "down"]),
         ("expert_lora", ["gate_up", "down"]),
-        ("expert_lora_again", ["gate_up", "down"]),
+        ("expert_lora_recomputed", ["gate_up", "down"]),
     ],
 )
-def test_frozen_parts(device, name, frozen):
+def test_gradients_match_with_some_inputs_frozen(device, name, frozen):
     assert_matches_plain(SMALL[name](device, BF16, fp8=Fp8()), frozen)
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
-def test_weights_get_torchs_codes(device, dtype):
+def test_weights_are_cast_as_torch_casts_them(device, dtype):
     assert_within_bounds(weight_gaps(device, dtype))
 
 
@@ -168,11 +170,11 @@ def test_zeros_stay_zeros(device, which, rows):
 
 
 @pytest.mark.parametrize("which", [0, 2], ids=["x", "gradient"])
-@pytest.mark.parametrize("size", [1e-20, 1e4, 1e25])
-def test_an_outlying_token_costs_the_others_nothing(device, which, size):
+@pytest.mark.parametrize("factor", [1e-20, 1e4, 1e25])
+def test_an_outlier_token_does_not_affect_the_others(device, which, factor):
     given = operands(device)
     usual = project(*given)
-    given[which][7] *= size
+    given[which][7] *= factor
     found, exact = project(*given), project(*(t.double() for t in given), fp8=False)
     for ours, before in zip(found[:2], usual, strict=False):
         assert torch.equal(ours[8:], before[8:])
@@ -180,7 +182,7 @@ def test_an_outlying_token_costs_the_others_nothing(device, which, size):
 
 
 @pytest.mark.parametrize("which", range(3), ids=["x", "weight", "gradient"])
-def test_a_channel_a_thousand_times_the_rest_leaves_them_their_bits(device, which):
+def test_an_outlier_channel_leaves_the_others_accurate(device, which):
     given = operands(device)
     given[which][:, 0] *= 1000
     grad_weight, exact = project(*given)[2], project(*(t.double() for t in given), fp8=False)[2]
@@ -198,8 +200,8 @@ def test_blocks_stay_finite(device, name, factor):
 
 
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
-def test_the_bound_on_an_experts_gradient_costs_it_no_bits(device, factor):
-    """The largest gradient and the steepest slope lie in different columns, which makes the bound loose."""
+def test_a_loose_amax_bound_costs_the_expert_gradient_no_precision(device, factor):
+    """The largest gradient and the largest derivative lie in different columns, so the bound is loose."""
     case = SMALL["experts"](device, BF16, fp8=Fp8())
     case.inputs["down"][:, :, 0] *= factor
     case.inputs["gate_up"][:, -1] *= factor
@@ -210,7 +212,7 @@ def test_the_bound_on_an_experts_gradient_costs_it_no_bits(device, factor):
 
 @pytest.mark.parametrize("key", ["x", "gate_up", "down"])
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
-def test_experts_pass_on_an_infinity_or_a_nan(device, key, value):
+def test_experts_propagate_an_infinity_or_a_nan(device, key, value):
     case = SMALL["experts"](device, BF16, fp8=Fp8())
     case.inputs[key].view(-1)[-1] = value
     found = differentiate(case.ours, leaves(case))
@@ -226,8 +228,8 @@ def test_saturation_hides_no_infinity_or_nan(device, which, value):
         assert ours.isfinite().all() == plain.isfinite().all()
 
 
-def test_a_long_sum_of_one_sign_keeps_its_size(device):
-    """Hopper's tensor cores truncate as they add. In one stretch, this sum would lose far more."""
+def test_a_long_wgrad_sum_of_one_sign_keeps_its_magnitude(device):
+    """Hopper's tensor cores truncate as they accumulate. In one chunk, this sum would lose far more."""
     x, weight, grad_y = operands(device, rows=20000, depth=64, width=64)
     x, grad_y = x + 3, grad_y + 3
     exact = weight.double().requires_grad_()
@@ -237,37 +239,37 @@ def test_a_long_sum_of_one_sign_keeps_its_size(device):
 
 @pytest.mark.parametrize("name", ["linear", "mlp", "experts"])
 @pytest.mark.parametrize("dtype", [FP32, BF16])
-@pytest.mark.parametrize("waits", [False, True])
-def test_passes_add_up_in_sinks_from_held_copies(device, name, dtype, waits):
+@pytest.mark.parametrize("defers", [False, True])
+def test_passes_accumulate_in_sinks_with_cached_weights(device, name, dtype, defers):
     fp8 = Fp8()
-    fp8.room = 2**30
+    fp8.copy_budget = 2**30
     case = SMALL[name](device, BF16, fp8=fp8)
     once, inputs = differentiate(case.ours, leaves(case)), leaves(case)
     buffers = {
         key: GradientBuffer(torch.full_like(inputs[key], torch.nan, dtype=dtype)) for key in case.parameters
     }
-    with collecting([(inputs[key], buffer) for key, buffer in buffers.items()]), fp8.steady():
+    with collecting([(inputs[key], buffer) for key, buffer in buffers.items()]), fp8.caching_weights():
         for _ in range(5):
-            fp8.waits = waits
+            fp8.waits = defers
             assert torch.equal(differentiate(case.ours, inputs)["y"], once["y"])
-    assert fp8.room < 2**30
+    assert fp8.copy_budget < 2**30
     for key, buffer in buffers.items():
         assert errors(buffer.tensor, 5 * once[f"grad_{key}"].double())[0] < 2 * torch.finfo(BF16).eps
 
 
 def mostly_zeros(rows, cols, generator):
-    draws = torch.randint(8, (rows, cols), generator=generator)
-    return (draws == 0).float() - (draws == 1).float()
+    samples = torch.randint(8, (rows, cols), generator=generator)
+    return (samples == 0).float() - (samples == 1).float()
 
 
-def one_pass(values, height, offsets, scale, device):
-    """The first `height` columns are the gradient's codes, and the others the input's."""
+def wgrad_operands(values, height, offsets, scale, device):
+    """The first `height` columns are the gradient's FP8 values, and the others are the input's."""
     gradient, inputs = (
-        part.unflatten(0, (-1, 16)).transpose(1, 2).contiguous().to(codes).view(torch.uint8)
-        for part, codes in ((values[:, :height], E5M2), (values[:, height:], E4M3))
+        part.unflatten(0, (-1, 16)).transpose(1, 2).contiguous().to(fp8_dtype).view(torch.uint8)
+        for part, fp8_dtype in ((values[:, :height], E5M2), (values[:, height:], E4M3))
     )
-    peak = torch.tensor([scale * torch.finfo(E5M2).max])
-    return [each.to(device) for each in (gradient, peak, inputs, offsets.int())]
+    amax = torch.tensor([scale * torch.finfo(E5M2).max])
+    return [each.to(device) for each in (gradient, amax, inputs, offsets.int())]
 
 
 @pytest.mark.slow
@@ -276,26 +278,26 @@ def one_pass(values, height, offsets, scale, device):
 )
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 @pytest.mark.parametrize("accumulates", [False, True])
-def test_every_slab_of_every_pass_counts_once(device, scales, dtype, accumulates):
-    """The sums are small whole numbers, which nothing rounds. Past the last expert's slabs lies NaN."""
-    height, width, spare = 272, 400, 9
+def test_every_fp8_tile_of_every_pass_counts_once(device, scales, dtype, accumulates):
+    """The sums are small integers, which nothing rounds. The FP8 tiles after the last expert's hold NaN."""
+    height, width, padding_tiles = 272, 400, 9
     generator = torch.Generator().manual_seed(len(scales))
     counts = torch.tensor([0, 0, 1, 2, 3, 7, 8, 9, 16, 33])[torch.randint(10, (5, 40), generator=generator)]
     counts[:, :4] = torch.tensor([0, 1, 33, 70])
     counts[0, 4], counts[1:, 5], counts[:-1, 6] = 131, 0, 0
     expected, passes = torch.zeros(40, height, width), []
-    for scale, slabs in zip(scales, counts, strict=False):
-        offsets = 16 * torch.cat([slabs.new_zeros(1), slabs.cumsum(0)])
-        values = mostly_zeros(offsets[-1] + 16 * spare, height + width, generator)
+    for scale, tiles in zip(scales, counts, strict=False):
+        offsets = 16 * torch.cat([tiles.new_zeros(1), tiles.cumsum(0)])
+        values = mostly_zeros(offsets[-1] + 16 * padding_tiles, height + width, generator)
         values[offsets[-1] :] = torch.nan
         for expert, (first, end) in enumerate(pairwise(offsets)):
             expected[expert] += scale * values[first:end, :height].T @ values[first:end, height:]
-        passes += one_pass(values, height, offsets, scale, device)
+        passes += wgrad_operands(values, height, offsets, scale, device)
     assert expected.abs().max() < 256
     sink = torch.full_like(expected, 0 if accumulates else torch.nan, dtype=dtype, device=device)
     if accumulates:
-        is_idle = counts[: len(scales)].sum(0) == 0
-        sink[is_idle] = expected[is_idle] = 7
+        is_inactive = counts[: len(scales)].sum(0) == 0
+        sink[is_inactive] = expected[is_inactive] = 7
     BankGradient(sink, accumulates, torch.randperm(40, dtype=torch.int32).to(device), passes).finish()
     assert torch.equal(sink.float().cpu(), expected)
 
@@ -303,24 +305,24 @@ def test_every_slab_of_every_pass_counts_once(device, scales, dtype, accumulates
 @pytest.mark.parametrize(
     ("height", "width"),
     [(208, 144), (1552, 1552), (2448, 1936), (1872, 2320)],
-    ids=["halved", "whole", "last rows halved", "last columns halved"],
+    ids=["split", "unsplit", "last rows split", "last columns split"],
 )
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 @pytest.mark.parametrize("accumulates", [False, True])
-def test_every_tile_of_one_matrix_counts_once(gpu_device, height, width, dtype, accumulates):
-    """An H100 takes 66 tiles of 256 x 256 at a time, and halves those of a last round of up to 33."""
+def test_every_output_tile_of_a_dense_wgrad_is_computed_once(gpu_device, height, width, dtype, accumulates):
+    """An H100 runs 66 tiles of 256 x 256 at a time, and splits those of a last wave of up to 33 tiles."""
     values = mostly_zeros(2416, height + width, torch.Generator().manual_seed(0)).to(gpu_device)
     expected = values[:, :height].T @ values[:, height:] + 7 * accumulates
     assert expected.abs().max() < 128
     sink = torch.full((1, height, width), 7 if accumulates else torch.nan, dtype=dtype, device=gpu_device)
-    passes = one_pass(values, height, torch.tensor([0, len(values)]), 1, gpu_device)
+    passes = wgrad_operands(values, height, torch.tensor([0, len(values)]), 1, gpu_device)
     BankGradient(sink, accumulates, torch.zeros(1, dtype=torch.int32, device=gpu_device), passes).finish()
     assert torch.equal(sink[0].float(), expected)
 
 
 @pytest.mark.parametrize(("height", "width"), [(128, 24), (24, 128)])
-def test_a_gradient_whose_sides_are_no_multiples_of_16_is_refused(device, height, width):
-    passes = one_pass(torch.ones(128, height + width), height, torch.tensor([0, 128]), 1, device)
+def test_a_gradient_whose_dimensions_are_not_multiples_of_16_is_refused(device, height, width):
+    passes = wgrad_operands(torch.ones(128, height + width), height, torch.tensor([0, 128]), 1, device)
     sink, order = (
         torch.zeros(1, height, width, device=device),
         torch.zeros(1, dtype=torch.int32, device=device),
@@ -329,25 +331,25 @@ def test_a_gradient_whose_sides_are_no_multiples_of_16_is_refused(device, height
         BankGradient(sink, False, order, passes).finish()
 
 
-def test_a_copy_follows_its_weight(device):
+def test_an_fp8_copy_is_refreshed_when_its_weight_changes(device):
     fp8, (x, weight, _) = Fp8(), operands(device)
-    fp8.room = 2**30
+    fp8.copy_budget = 2**30
     segments = [ops.Segment(weight.requires_grad_(), fp8=fp8)]
-    with fp8.steady():
+    with fp8.caching_weights():
         first = ops.linear(x, segments)
     weight.data.mul_(2)
     assert torch.equal(ops.linear(x, segments), 2 * first)
-    with fp8.steady():
+    with fp8.caching_weights():
         assert torch.equal(ops.linear(x, segments), 2 * first)
 
 
-def test_no_rows(device):
+def test_an_empty_batch_gives_a_zero_weight_gradient(device):
     y, grad_x, grad_weight = project(*operands(device, rows=0))
     assert (y.shape, grad_x.shape) == ((0, 80), (0, 144))
     assert not grad_weight.any()
 
 
-def test_what_it_cannot_take_is_refused(device):
+def test_unsupported_shapes_dtypes_and_mixtures_are_refused(device):
     with pytest.raises(TigonError, match="a weight is 72 x 144, but FP8 needs multiples of 16"):
         project(*operands(device, width=72))
     with pytest.raises(TigonError, match="activations are float16, but FP8 needs bfloat16"):

@@ -13,7 +13,7 @@ from .compare import BF16, FP32
 BITS = pytest.mark.parametrize("bits", [4, 8])
 
 
-def there_and_back(weight, bits, dtype=FP32):
+def round_trip(weight, bits, dtype=FP32):
     return kernels.dequantize(kernels.quantize(weight, bits), dtype).view(weight.shape)
 
 
@@ -29,9 +29,9 @@ def test_each_value_takes_its_nearest_level(device, bits, dtype, shape):
 
 @ONE_GPU_PATH
 @BITS
-def test_an_odd_block_stays_to_itself(device, bits):
+def test_extreme_values_affect_only_their_own_block(device, bits):
     weight = normal(device, BF16, 6, 128)
-    plain = there_and_back(weight, bits)
+    plain = round_trip(weight, bits)
     weight[0, :64], weight[1, 3], weight[2, :64], weight[3, 5], weight[4, 63] = (
         0,
         -3e38,
@@ -39,32 +39,34 @@ def test_an_odd_block_stays_to_itself(device, bits):
         torch.nan,
         torch.inf,
     )
-    odd = there_and_back(weight, bits)
-    assert torch.equal(odd[:, 64:], plain[:, 64:]) and not odd[0, :64].any()
-    assert odd[:3].isfinite().all() and odd[1, 3] == weight[1, 3]
-    assert not odd[3:5, :64].isfinite().any()
+    extreme = round_trip(weight, bits)
+    assert torch.equal(extreme[:, 64:], plain[:, 64:]) and not extreme[0, :64].any()
+    assert extreme[:3].isfinite().all() and extreme[1, 3] == weight[1, 3]
+    assert not extreme[3:5, :64].isfinite().any()
 
 
 @BITS
 @pytest.mark.parametrize("dtype", [FP32, BF16])
-def test_products_and_their_gradients_are_those_of_the_expanded_weights(device, bits, dtype):
+def test_gemms_and_gradients_match_those_of_the_dequantized_weights(device, bits, dtype):
     weights = [normal(device, dtype, *shape) / 8 for shape in ((128, 128), (4, 128, 128), (4, 128, 64))]
     factors = [normal(device, dtype, *shape) / 8 for shape in ((8, 128), (128, 8), (32, 64), (128, 32))]
-    x, shares = normal(device, dtype, 33, 128), normal(device, FP32, 33, 2)
+    x, routing_weights = normal(device, dtype, 33, 128), normal(device, FP32, 33, 2)
     chosen = (torch.arange(66, dtype=torch.int32, device=device) % 4).view(33, 2)
 
     def results(matrix, gate_up, down):
-        given, a, b, bank_a, bank_b = leaves = [each.clone().requires_grad_() for each in (x, *factors)]
+        given, a, b, expert_a, expert_b = leaves = [each.clone().requires_grad_() for each in (x, *factors)]
         y = ops.linear(given, [ops.Segment(matrix, None, ops.Adapter(a, b, 2.0))])
-        y = ops.experts(y, chosen, shares, gate_up, down, adapters=(None, ops.Adapter(bank_a, bank_b, 2.0)))
+        y = ops.experts(
+            y, chosen, routing_weights, gate_up, down, adapters=(None, ops.Adapter(expert_a, expert_b, 2.0))
+        )
         return y, torch.autograd.grad(y, leaves, x)
 
     actual = results(*(kernels.quantize(weight, bits) for weight in weights))
-    expected = results(*(there_and_back(weight, bits, dtype) for weight in weights))
+    expected = results(*(round_trip(weight, bits, dtype) for weight in weights))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def test_bad_input_is_named():
+def test_errors_name_the_bad_input():
     packed = kernels.quantize(torch.ones(4, 64), 4)
     with pytest.raises(TigonError, match="must be 4 or 8"):
         kernels.quantize(torch.ones(4, 64), 2)

@@ -1,7 +1,7 @@
 #include <numeric>
 
 #include "core/threads.h"
-#include "kernels/adamw/copied.h"
+#include "kernels/adamw/fp8_copy.h"
 
 namespace tigon {
 
@@ -10,7 +10,7 @@ void run(const GradientNorm& op, const Cpu& cpu) {
   for (const Matrix& gradient : op.gradients) {
     const int64_t chunks = ceil_div(gradient.cols, kOptimizerChunk);
     parallel(cpu, chunks, kOptimizerChunk, [&](int64_t chunk) {
-      next[chunk] = static_cast<float>(chunk_squares<double>(gradient, chunk, 0, 1));
+      next[chunk] = static_cast<float>(chunk_sum_of_squares<double>(gradient, chunk, 0, 1));
     });
     next += chunks;
   }
@@ -18,17 +18,17 @@ void run(const GradientNorm& op, const Cpu& cpu) {
 }
 
 void run(const AdamwStep& op, const Cpu& cpu) {
-  for (const CopiedTensor& tensor : op.copied) {
-    parallel(cpu, tensor.size / kPatchElements, kPatchElements, [&](int64_t patch) {
-      PatchRow held[kSlabRows];
-      update_patch(tensor, op.settings, patch, held, 1);
+  for (const AdamwFp8Tensor& tensor : op.with_fp8_copy) {
+    parallel(cpu, tensor.size / kFp8FragmentElements, kFp8FragmentElements, [&](int64_t fragment) {
+      Fp8FragmentRow staged_rows[kFp8TileRows];
+      update_fragment(tensor, op.settings, fragment, staged_rows, 1);
     });
-    if (is_usable(op.settings)) ++*tensor.step;
+    if (has_finite_norm(op.settings)) ++*tensor.step;
   }
-  if (!is_usable(op.settings)) return;
+  if (!has_finite_norm(op.settings)) return;
   for (const AdamwTensor& tensor : op.tensors) {
     parallel(cpu, ceil_div(tensor.size, kOptimizerChunk), kOptimizerChunk,
-             [&](int64_t chunk) { AdamwUpdate(tensor, op.settings).chunk(chunk, 0, 1); });
+             [&](int64_t chunk) { AdamwUpdate(tensor, op.settings).update_chunk(chunk, 0, 1); });
     ++*tensor.step;
   }
 }

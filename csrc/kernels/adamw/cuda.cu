@@ -1,6 +1,7 @@
-// One block a chunk. The tensors travel in the kernel's arguments, so nothing is copied to the device first.
+// Each block processes one chunk. The tensors' descriptions are passed as kernel arguments, so nothing is
+// copied to the device first.
 #include "core/launch.cuh"
-#include "kernels/adamw/copied.h"
+#include "kernels/adamw/fp8_copy.h"
 
 namespace tigon {
 namespace {
@@ -10,7 +11,7 @@ constexpr int kFinishThreads = 1024;
 
 template <class Item>
 struct Batch {
-  // Arguments must fit in 4 KiB.
+  // A kernel's arguments must fit in 4 KiB.
   static constexpr int kCapacity = smaller<int>(44, 4048 / (sizeof(Item) + sizeof(unsigned)));
   Item items[kCapacity];
   unsigned first_block[kCapacity + 1];
@@ -41,40 +42,42 @@ void for_each_batch(std::span<const Item> items, const Body& body) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    sum_squares(const __grid_constant__ Batch<Matrix> batch, float* sums) {
+    gradient_sum_of_squares(const __grid_constant__ Batch<Matrix> batch, float* chunk_sums) {
   const int item = batch.item_of_block();
-  const float share =
-      chunk_squares<float>(batch.items[item], blockIdx.x - batch.first_block[item], threadIdx.x, kThreads);
-  const float sum = BlockTeam<kThreads>::sum(share);
-  if (threadIdx.x == 0) sums[blockIdx.x] = sum;
+  const float partial = chunk_sum_of_squares<float>(batch.items[item], blockIdx.x - batch.first_block[item],
+                                                    threadIdx.x, kThreads);
+  const float sum = BlockTeam<kThreads>::sum(partial);
+  if (threadIdx.x == 0) chunk_sums[blockIdx.x] = sum;
 }
 
-__global__ void __launch_bounds__(kFinishThreads) finish_norm(const float* sums, int64_t count, float* norm) {
-  double share = 0;
-  for (int64_t i = threadIdx.x; i < count; i += kFinishThreads) share += sums[i];
-  const float sum = BlockTeam<kFinishThreads>::sum(static_cast<float>(share));
+__global__ void __launch_bounds__(kFinishThreads)
+    finish_gradient_norm(const float* chunk_sums, int64_t count, float* norm) {
+  double partial = 0;
+  for (int64_t i = threadIdx.x; i < count; i += kFinishThreads) partial += chunk_sums[i];
+  const float sum = BlockTeam<kFinishThreads>::sum(static_cast<float>(partial));
   if (threadIdx.x == 0) *norm = sqrtf(sum);
 }
 
 __global__ void __launch_bounds__(kThreads)
     adamw(const __grid_constant__ Batch<AdamwTensor> batch, AdamwSettings settings) {
-  if (!is_usable(settings)) return;
+  if (!has_finite_norm(settings)) return;
   const int item = batch.item_of_block();
-  AdamwUpdate(batch.items[item], settings).chunk(blockIdx.x - batch.first_block[item], threadIdx.x, kThreads);
+  AdamwUpdate(batch.items[item], settings)
+      .update_chunk(blockIdx.x - batch.first_block[item], threadIdx.x, kThreads);
 }
 
-__global__ void __launch_bounds__(kChunkPatches)
-    adamw_with_copies(const __grid_constant__ Batch<CopiedTensor> batch, AdamwSettings settings) {
-  __shared__ PatchRow held[kSlabRows * kChunkPatches];
+__global__ void __launch_bounds__(kFragmentsPerChunk)
+    adamw_with_fp8_copies(const __grid_constant__ Batch<AdamwFp8Tensor> batch, AdamwSettings settings) {
+  __shared__ Fp8FragmentRow staged_rows[kFp8TileRows * kFragmentsPerChunk];
   const int item = batch.item_of_block();
-  const int64_t patch = int64_t{blockIdx.x - batch.first_block[item]} * kChunkPatches + threadIdx.x;
-  if (patch < batch.items[item].size / kPatchElements)
-    update_patch(batch.items[item], settings, patch, held + threadIdx.x, kChunkPatches);
+  const int64_t fragment = int64_t{blockIdx.x - batch.first_block[item]} * kFragmentsPerChunk + threadIdx.x;
+  if (fragment < batch.items[item].size / kFp8FragmentElements)
+    update_fragment(batch.items[item], settings, fragment, staged_rows + threadIdx.x, kFragmentsPerChunk);
 }
 
 template <class Item>
-__global__ void advance_steps(const __grid_constant__ Batch<Item> batch, AdamwSettings settings) {
-  if (is_usable(settings)) ++*batch.items[threadIdx.x].step;
+__global__ void adamw_increment_steps(const __grid_constant__ Batch<Item> batch, AdamwSettings settings) {
+  if (has_finite_norm(settings)) ++*batch.items[threadIdx.x].step;
 }
 
 }  // namespace
@@ -82,22 +85,22 @@ __global__ void advance_steps(const __grid_constant__ Batch<Item> batch, AdamwSe
 void run(const GradientNorm& op, const Gpu& gpu) {
   int64_t count = 0;
   for_each_batch(op.gradients, [&](const Batch<Matrix>& batch, unsigned blocks) {
-    launch(gpu, sum_squares, {blocks, kThreads}, batch, op.scratch + count);
+    launch(gpu, gradient_sum_of_squares, {blocks, kThreads}, batch, op.scratch + count);
     count += blocks;
   });
-  launch(gpu, finish_norm, {1, kFinishThreads}, op.scratch, count, op.norm);
+  launch(gpu, finish_gradient_norm, {1, kFinishThreads}, op.scratch, count, op.norm);
 }
 
 void run(const AdamwStep& op, const Gpu& gpu) {
-  static_assert(kThreads == kChunkPatches);
+  static_assert(kThreads == kFragmentsPerChunk);
   const auto update = [&]<class Item>(std::span<const Item> tensors, auto kernel) {
     for_each_batch(tensors, [&](const Batch<Item>& batch, unsigned blocks) {
       launch(gpu, kernel, {blocks, kThreads}, batch, op.settings);
-      launch(gpu, advance_steps<Item>, {1, dim3(batch.count)}, batch, op.settings);
+      launch(gpu, adamw_increment_steps<Item>, {1, dim3(batch.count)}, batch, op.settings);
     });
   };
   update(op.tensors, adamw);
-  update(op.copied, adamw_with_copies);
+  update(op.with_fp8_copy, adamw_with_fp8_copies);
 }
 
 }  // namespace tigon

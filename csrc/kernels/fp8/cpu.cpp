@@ -3,25 +3,25 @@
 
 namespace tigon {
 
-void run(const RowPeaks& op, const Cpu& cpu) {
+void run(const RowAmax& op, const Cpu& cpu) {
   with_access({op.values},
-              [&]<class A>(A) { for_each_row(cpu, op.values.rows, op.values.cols, RowPeaksRow<A>{op}); });
+              [&]<class A>(A) { for_each_row(cpu, op.values.rows, op.values.cols, RowAmaxBody<A>{op}); });
 }
-void run(const FoldedPeak& op, const Cpu& /*cpu*/) { *op.peak = find_folded_peak(op, SoloTeam{}); }
-void run(const ToFp8& op, const Cpu& cpu) {
-  with_patch(op, [&](const auto& body) {
-    for_each_pack<kPatchCols>(cpu, ceil_div(op.count, kSlabRows), op.values.cols, body);
+void run(const PrescaledAmax& op, const Cpu& /*cpu*/) { *op.amax = find_prescaled_amax(op, SoloTeam{}); }
+void run(const CastToFp8& op, const Cpu& cpu) {
+  with_fragment_body(op, [&](const auto& body) {
+    for_each_pack<kFp8FragmentCols>(cpu, ceil_div(op.count, kFp8TileRows), op.values.cols, body);
   });
 }
-void run(const ToBothLayouts& op, const Cpu& cpu) {
-  run(op.first(), cpu);
-  run(op.second(), cpu);
+void run(const CastTranspose& op, const Cpu& cpu) {
+  run(op.amax_pass(), cpu);
+  run(op.cast_pass(), cpu);
 }
-void run(const RowsToSlabs& op, const Cpu& cpu) {
-  with_patch(op, [&](const auto& body) {
-    for_each_pack<kPatchCols>(cpu, ceil_div(op.count, kSlabRows), op.cols, body);
+void run(const TransposeFp8& op, const Cpu& cpu) {
+  with_fragment_body(op, [&](const auto& body) {
+    for_each_pack<kFp8FragmentCols>(cpu, ceil_div(op.count, kFp8TileRows), op.cols, body);
   });
 }
-void run(const FromFp8& op, const Cpu& cpu) { run_loops(op, cpu); }
+void run(const CastFromFp8& op, const Cpu& cpu) { run_loops(op, cpu); }
 
 }  // namespace tigon

@@ -5,95 +5,104 @@ namespace tigon {
 namespace {
 
 constexpr int kThreads = 1024;
-constexpr unsigned kLargestCluster = 8;
-constexpr int kPatchThreads = 128;
-constexpr int kSlabThreads = kSlabRows * kWarpSize;
-constexpr int kBandCols = kWarpSize * kPatchCols;
+constexpr unsigned kMaxClusterSize = 8;
+constexpr int kFragmentThreads = 128;
+constexpr int kTileThreads = kFp8TileRows * kWarpSize;
+constexpr int kBandCols = kWarpSize * kFp8FragmentCols;
 
-// Several blocks form one cluster, and the others raise what the first has stored. Peaks sort as their bits
-// do.
-__global__ void __launch_bounds__(kThreads) folded_peak(FoldedPeak op) {
+// Several blocks form one cluster. The first stores its amax, and the others then merge theirs into it. An
+// integer atomic can do that, because non-negative floats are ordered like their bits.
+__global__ void __launch_bounds__(kThreads) prescaled_amax(PrescaledAmax op) {
   wait_for_previous_kernel();
-  const float peak = find_folded_peak(op, BlockTeam<kThreads>{}, blockIdx.x, gridDim.x);
-  if (global_thread() == 0) *op.peak = peak;
+  const float amax = find_prescaled_amax(op, BlockTeam<kThreads>{}, blockIdx.x, gridDim.x);
+  if (global_thread() == 0) *op.amax = amax;
 #if __CUDA_ARCH__ >= 900
   if (gridDim.x == 1) return;
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  if (threadIdx.x == 0 && blockIdx.x > 0) atomicMax(reinterpret_cast<int*>(op.peak), __float_as_int(peak));
+  if (threadIdx.x == 0 && blockIdx.x > 0) atomicMax(reinterpret_cast<int*>(op.amax), __float_as_int(amax));
 #endif
 }
 
-// As the common loop, but it starts early, since it is too short to make up for the wait between launches.
+// This is the common row loop with programmatic dependent launch, because the kernel is too short to amortise
+// the gap between launches.
 template <class A>
-__global__ void __launch_bounds__(kLoopThreads) row_peaks(RowPeaksRow<A> body) {
+__global__ void __launch_bounds__(kLoopThreads) row_amax(RowAmaxBody<A> body) {
   const int64_t row = global_thread() / kWarpSize;
   wait_for_previous_kernel();
   if (row < body.op.values.rows) body(WarpTeam{}, row);
 }
 
-// A thread has 16 loads in flight. With more blocks it would spill registers, and take a tenth longer.
+// Each thread has 16 loads in flight. With more resident blocks it would spill registers, and take 10%
+// longer.
 template <class Body>
-__global__ void __launch_bounds__(kPatchThreads, 3) patch_loop(unsigned count, unsigned across, Body body) {
-  const unsigned index = blockIdx.x * kPatchThreads + threadIdx.x;
+__global__ void __launch_bounds__(kFragmentThreads, 3)
+    fp8_fragment_loop(unsigned count, unsigned fragments_per_band, Body body) {
+  const unsigned index = blockIdx.x * kFragmentThreads + threadIdx.x;
   wait_for_previous_kernel();
-  if (index < count) body(index / across, (blockIdx.y * across + index % across) * kPatchCols);
+  if (index < count)
+    body(index / fragments_per_band,
+         (blockIdx.y * fragments_per_band + index % fragments_per_band) * kFp8FragmentCols);
 }
 
-// A block takes one slab, and has its multiprocessor's cache to itself, from which it reads the slab again.
+// A block casts one FP8 tile. It has its SM's cache to itself, so its second read of the tile hits that
+// cache.
 template <class A>
-__global__ void __launch_bounds__(kSlabThreads, 1) to_both_layouts(const __grid_constant__ ToBothLayouts op) {
-  const int64_t turn = blockIdx.x;
-  const int64_t row = slab_in_turn(turn, op.values.rows) * kSlabRows + threadIdx.x / kWarpSize;
+__global__ void __launch_bounds__(kTileThreads, 1)
+    fp8_cast_transpose(const __grid_constant__ CastTranspose op) {
+  const int64_t order = blockIdx.x;
+  const int64_t row = tile_in_reverse_order(order, op.values.rows) * kFp8TileRows + threadIdx.x / kWarpSize;
   wait_for_previous_kernel();
-  if (row < op.values.rows) RowPeaksRow<A>{op.first()}(WarpTeam{}, row);
+  if (row < op.values.rows) RowAmaxBody<A>{op.amax_pass()}(WarpTeam{}, row);
   __syncthreads();
 #pragma unroll 1
-  for (int64_t col = threadIdx.x * kPatchCols; col < op.values.cols; col += kSlabThreads * kPatchCols)
-    ToFp8Patch<A, false>{op.second()}(turn, col);
+  for (int64_t col = threadIdx.x * kFp8FragmentCols; col < op.values.cols;
+       col += kTileThreads * kFp8FragmentCols)
+    CastFragment<A, false>{op.cast_pass()}(order, col);
 }
 
-// A picked row is read once for each of its experts, and only a band of the rows' columns stays in L2 for
-// that long. So it then goes through all rows of one band before the next.
+// A gathered row is read once for each of its experts, and only a band of the rows' columns stays in L2 for
+// that long. A gathering kernel therefore goes through all rows of one band before it starts the next.
 template <class Body>
-void for_each_patch(const Gpu& gpu, int64_t rows, int64_t cols, bool picks, const Body& body) {
-  const int64_t band = picks && cols % kBandCols == 0 ? kBandCols : cols;
-  const auto across = static_cast<unsigned>(band / kPatchCols);
-  const auto count = static_cast<unsigned>(ceil_div(rows, kSlabRows) * across);
+void for_each_fragment(const Gpu& gpu, int64_t rows, int64_t cols, bool gathers, const Body& body) {
+  const int64_t band = gathers && cols % kBandCols == 0 ? kBandCols : cols;
+  const auto fragments_per_band = static_cast<unsigned>(band / kFp8FragmentCols);
+  const auto count = static_cast<unsigned>(ceil_div(rows, kFp8TileRows) * fragments_per_band);
   if (count == 0) return;
-  launch(gpu, patch_loop<Body>,
-         {.blocks = dim3(ceil_div(count, kPatchThreads), cols / band),
-          .threads = kPatchThreads,
+  launch(gpu, fp8_fragment_loop<Body>,
+         {.blocks = dim3(ceil_div(count, kFragmentThreads), cols / band),
+          .threads = kFragmentThreads,
           .starts_early = true},
-         count, across, body);
+         count, fragments_per_band, body);
 }
 
 }  // namespace
 
-void run(const RowPeaks& op, const Gpu& gpu) {
+void run(const RowAmax& op, const Gpu& gpu) {
   const Grid grid{.blocks = dim3(ceil_div(op.values.rows * kWarpSize, kLoopThreads)),
                   .threads = kLoopThreads,
                   .starts_early = true};
-  with_access({op.values}, [&]<class A>(A) { launch(gpu, row_peaks<A>, grid, RowPeaksRow<A>{op}); });
+  with_access({op.values}, [&]<class A>(A) { launch(gpu, row_amax<A>, grid, RowAmaxBody<A>{op}); });
 }
-void run(const FoldedPeak& op, const Gpu& gpu) {
-  const unsigned blocks = can_use_clusters(gpu) ? kLargestCluster : 1;
-  launch(gpu, folded_peak, {.blocks = blocks, .threads = kThreads, .cluster = blocks, .starts_early = true},
-         op);
+void run(const PrescaledAmax& op, const Gpu& gpu) {
+  const unsigned blocks = can_use_clusters(gpu) ? kMaxClusterSize : 1;
+  launch(gpu, prescaled_amax,
+         {.blocks = blocks, .threads = kThreads, .cluster = blocks, .starts_early = true}, op);
 }
-void run(const ToFp8& op, const Gpu& gpu) {
-  with_patch(op, [&](const auto& body) {
-    for_each_patch(gpu, op.count, op.values.cols, op.index != nullptr, body);
+void run(const CastToFp8& op, const Gpu& gpu) {
+  with_fragment_body(op, [&](const auto& body) {
+    for_each_fragment(gpu, op.count, op.values.cols, op.index != nullptr, body);
   });
 }
-void run(const ToBothLayouts& op, const Gpu& gpu) {
-  launch(gpu, all_bf16({op.values}) ? to_both_layouts<TunedAccess> : to_both_layouts<AlignedAccess>,
-         {.blocks = dim3(ceil_div(op.values.rows, kSlabRows)), .threads = kSlabThreads, .starts_early = true},
-         op);
+void run(const CastTranspose& op, const Gpu& gpu) {
+  launch(
+      gpu, all_bf16({op.values}) ? fp8_cast_transpose<TunedAccess> : fp8_cast_transpose<AlignedAccess>,
+      {.blocks = dim3(ceil_div(op.values.rows, kFp8TileRows)), .threads = kTileThreads, .starts_early = true},
+      op);
 }
-void run(const RowsToSlabs& op, const Gpu& gpu) {
-  with_patch(op,
-             [&](const auto& body) { for_each_patch(gpu, op.count, op.cols, op.index != nullptr, body); });
+void run(const TransposeFp8& op, const Gpu& gpu) {
+  with_fragment_body(
+      op, [&](const auto& body) { for_each_fragment(gpu, op.count, op.cols, op.index != nullptr, body); });
 }
-void run(const FromFp8& op, const Gpu& gpu) { run_loops(op, gpu); }
+void run(const CastFromFp8& op, const Gpu& gpu) { run_loops(op, gpu); }
 
 }  // namespace tigon

@@ -1,12 +1,14 @@
-// Operands of FP8 products. Tensor cores need FP8 with the summed dimension last, so there are two layouts:
-//   rows   [R, C]                  for a sum over columns
-//   slabs  [ceil(R / 16), C, 16]   for a sum over rows. Those that fill up the last slab are zeros.
-// C is a multiple of 16, and codes start on 16 bytes.
+// Casts and transposes for the operands of FP8 GEMMs. FP8 tensor cores need K to be the last dimension, so
+// there are two layouts:
+//   rowwise     [R, C]                  for a GEMM whose K is the columns
+//   columnwise  [ceil(R / 16), C, 16]   for a GEMM whose K is the rows
+// The columnwise layout is a sequence of "FP8 tiles", each of which is 16 rows, transposed. Zero rows pad the
+// last tile. C is a multiple of 16, and FP8 data is aligned to 16 bytes.
 //
-// Codes are E4M3, and scaled by their row's or their matrix's peak (core/fp8.h). A weight's gradient sums
-// over rows, whose scales cannot be taken out of that sum. So the slabs of the output's gradient are
-// "folded": each row is multiplied by the scale of the input's row, and the whole is held in E5M2 under one
-// scale.
+// The data is E4M3, and its scale comes from the amax of its row or of its matrix (core/fp8.h). The wgrad
+// GEMM sums over rows, so per-row scales cannot be factored out of it. The columnwise data of the output's
+// gradient is therefore "prescaled": each row is multiplied by the scale of the input's row, and the whole
+// matrix is cast to E5M2 with one scale.
 #pragma once
 
 #include "core/backend.h"
@@ -15,81 +17,93 @@
 
 namespace tigon {
 
-constexpr int kSlabRows = 16;
-constexpr int kPatchCols = 8;  // of a slab, for one thread
-constexpr int64_t kPatchElements = int64_t{kSlabRows} * kPatchCols;
+constexpr int kFp8TileRows = 16;
+// A fragment is one thread's part of an FP8 tile. It has all 16 rows of this many columns.
+constexpr int kFp8FragmentCols = 8;
+constexpr int64_t kFp8FragmentElements = int64_t{kFp8TileRows} * kFp8FragmentCols;
 
-// Rows from *live on are not read, and their peaks are 0.
-struct RowPeaks {
+// Computes the amax of each row. Rows from *valid_rows on are not read, and their amaxes are 0.
+struct RowAmax {
   Matrix values;
-  const int32_t* live;      // optional
-  float* peaks;             // [R] out
-  uint8_t* rows = nullptr;  // out, optional, if the values start on 16 bytes
+  const int32_t* valid_rows;   // optional: one count, on the device
+  float* amaxes;               // [R] out
+  uint8_t* rowwise = nullptr;  // out, optional, if the values are aligned to 16 bytes
 };
-TIGON_KERNEL(RowPeaks);
+TIGON_KERNEL(RowAmax);
 
-// The peak of folded slabs, or with factors, a bound on it.
-struct FoldedPeak {
-  const float* peaks;        // [R]
-  const float* factors;      // [R] optional: no value exceeds its row's peak times this
-  const float* input_peaks;  // [R]
+// Computes the amax of a prescaled gradient. With `factors`, it computes an upper bound on that amax.
+struct PrescaledAmax {
+  const float* amaxes;        // [R]
+  const float* factors;       // [R] optional: no value exceeds its row's amax times this
+  const float* input_amaxes;  // [R]
   int64_t rows;
-  float* peak;  // out
+  float* amax;  // out
 };
-TIGON_KERNEL(FoldedPeak);
+TIGON_KERNEL(PrescaledAmax);
 
-struct ToFp8 {
-  Matrix values;  // on 16 bytes
-  const int32_t* index =
-      nullptr;  // [R] optional: the rows to take, for whole folded slabs alone. -1 gives zeros.
-  int64_t count = values.rows;    // R
-  const int32_t* live = nullptr;  // optional: a multiple of 16, from which on rows are not written
-  const float* peaks = nullptr;
-  int64_t rows_per_peak = 1;           // or a multiple of 16
-  const float* input_peaks = nullptr;  // [R] to fold the slabs, with the next
-  const float* folded_peak = nullptr;
-  uint8_t* rows = nullptr;  // out, each optional
-  uint8_t* slabs = nullptr;
-  // For weights, whose scales seldom change: a pass under guessed peaks, then one that mends wrong guesses.
-  float* patch_peaks = nullptr;    // [ceil(R / 16), C / kPatchCols] out, optional
-  const float* guessed = nullptr;  // optional: rows whose scale these peaks gave too are not written
+// Casts a matrix to FP8 with the scales of known amaxes.
+struct CastToFp8 {
+  Matrix values;  // aligned to 16 bytes
+  // [R] optional: the rows to gather, where -1 gives zeros. A gathering cast can write only prescaled
+  // columnwise data, in whole tiles.
+  const int32_t* index = nullptr;
+  int64_t count = values.rows;          // R
+  const int32_t* valid_rows = nullptr;  // optional: a multiple of 16; later rows are not written
+  const float* amaxes = nullptr;
+  int64_t rows_per_amax = 1;  // or a multiple of 16
+  // With these two, the columnwise data is prescaled. `input_amaxes` is [R].
+  const float* input_amaxes = nullptr;
+  const float* prescaled_amax = nullptr;
+  // Each of the two outputs is optional.
+  uint8_t* rowwise = nullptr;
+  uint8_t* columnwise = nullptr;
+  // The last two fields serve weights, whose scales seldom change. A first pass casts them speculatively with
+  // their previous amaxes, and records each fragment's amax. A second pass casts again with the true amaxes,
+  // and skips the rows to which `previous_amaxes` gave the same scale.
+  float* fragment_amaxes = nullptr;        // [ceil(R / 16), C / kFp8FragmentCols] out, optional
+  const float* previous_amaxes = nullptr;  // optional
 };
-TIGON_KERNEL(ToFp8);
+TIGON_KERNEL(CastToFp8);
 
-// RowPeaks and ToFp8 in one pass over the values.
-struct ToBothLayouts {
-  Matrix values;        // on 16 bytes
-  const int32_t* live;  // optional, as in both
-  float* peaks;         // out, as are the next two
-  uint8_t* rows;
-  uint8_t* slabs;
+// Runs RowAmax and CastToFp8, into both layouts, in one pass over the values.
+struct CastTranspose {
+  Matrix values;              // aligned to 16 bytes
+  const int32_t* valid_rows;  // optional, as in CastToFp8
+  float* amaxes;              // out, as are the next two
+  uint8_t* rowwise;
+  uint8_t* columnwise;
 
-  TIGON_INLINE RowPeaks first() const { return {values, live, peaks}; }
-  TIGON_INLINE ToFp8 second() const {
-    return {.values = values, .live = live, .peaks = peaks, .rows = rows, .slabs = slabs};
+  TIGON_INLINE RowAmax amax_pass() const { return {values, valid_rows, amaxes}; }
+  TIGON_INLINE CastToFp8 cast_pass() const {
+    return {.values = values,
+            .valid_rows = valid_rows,
+            .amaxes = amaxes,
+            .rowwise = rowwise,
+            .columnwise = columnwise};
   }
 };
-TIGON_KERNEL(ToBothLayouts);
+TIGON_KERNEL(CastTranspose);
 
-struct RowsToSlabs {
-  const uint8_t* rows;
-  const int32_t* index;  // This and the next are as in ToFp8.
-  const int32_t* live;
+// Turns rowwise FP8 data into columnwise data.
+struct TransposeFp8 {
+  const uint8_t* rowwise;
+  const int32_t* index;  // `index` and `valid_rows` are as in CastToFp8.
+  const int32_t* valid_rows;
   int64_t count;
   int64_t cols;
-  uint8_t* slabs;
+  uint8_t* columnwise;
 };
-TIGON_KERNEL(RowsToSlabs);
+TIGON_KERNEL(TransposeFp8);
 
-// For devices that emulate the products.
-struct FromFp8 {
-  const uint8_t* codes;
-  bool in_slabs = false;
+// Dequantises FP8 data, for devices that emulate the FP8 GEMMs.
+struct CastFromFp8 {
+  const uint8_t* data;
+  bool is_columnwise = false;
   Fp8 format = Fp8::e4m3;
-  const float* peaks = nullptr;  // Without them, the codes are not scaled.
-  int64_t rows_per_peak = 1;
+  const float* amaxes = nullptr;  // Without amaxes, the data is not scaled.
+  int64_t rows_per_amax = 1;
   Matrix values;  // out
 };
-TIGON_KERNEL(FromFp8);
+TIGON_KERNEL(CastFromFp8);
 
 }  // namespace tigon

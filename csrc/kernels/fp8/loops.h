@@ -1,178 +1,189 @@
 #pragma once
 
-#include "kernels/fp8/slab_patch.h"
+#include "kernels/fp8/fragment.h"
 
 namespace tigon {
 
 template <class A>
-struct RowPeaksRow {
-  RowPeaks op;
+struct RowAmaxBody {
+  RowAmax op;
 
   template <class Team>
   TIGON_INLINE void operator()(Team team, int64_t row) const {
     constexpr int kInFlight = Team::size > 1 ? 8 : 1;
     constexpr int64_t kStride = int64_t{Team::size} * A::width;
-    const int64_t cols = op.live == nullptr || row < *op.live ? op.values.cols : 0;
-    float peak = 0.0F;
+    const int64_t cols = op.valid_rows == nullptr || row < *op.valid_rows ? op.values.cols : 0;
+    float amax = 0.0F;
     for (int64_t col = team.lane() * A::width; col < cols; col += kInFlight * kStride) {
       TIGON_UNROLL
-      for (int turn = 0; turn < kInFlight; ++turn) {
-        // Past the end it reads its first pack again, since a branch would keep the loads apart.
-        const auto pack = A::load(op.values, row, col + turn * kStride < cols ? col + turn * kStride : col);
+      for (int load_index = 0; load_index < kInFlight; ++load_index) {
+        // Past the row's end, the lane loads its first pack again, because a branch would serialise the
+        // loads.
+        const auto pack =
+            A::load(op.values, row, col + load_index * kStride < cols ? col + load_index * kStride : col);
         TIGON_UNROLL
-        for (int i = 0; i < A::width; ++i) raise_peak(peak, pack[i]);
+        for (int i = 0; i < A::width; ++i) raise_peak(amax, pack[i]);
       }
     }
-    peak = team.max(size_for_peak(peak));
-    if (team.lane() == 0) op.peaks[row] = peak;
-    if constexpr (A::width == kPatchCols) {
-      if (op.rows != nullptr) write_codes<kInFlight>(row, team.lane() * A::width, cols, kStride, peak);
+    amax = team.max(size_for_peak(amax));
+    if (team.lane() == 0) op.amaxes[row] = amax;
+    if constexpr (A::width == kFp8FragmentCols) {
+      if (op.rowwise != nullptr) write_rowwise<kInFlight>(row, team.lane() * A::width, cols, kStride, amax);
     }
   }
 
-  // It reads the row again, from the cache.
+  // Casts the row to FP8. This second read of the row hits the cache.
   template <int kInFlight>
-  TIGON_INLINE void write_codes(int64_t row, int64_t col, int64_t cols, int64_t stride, float peak) const {
-    const float inverse = power_of_two(-scale_exponent(peak));
+  TIGON_INLINE void write_rowwise(int64_t row, int64_t col, int64_t cols, int64_t stride, float amax) const {
+    const float inverse_scale = power_of_two(-scale_exponent(amax));
     for (; col < cols; col += kInFlight * stride) {
-      PatchRow codes[kInFlight];
+      Fp8FragmentRow data[kInFlight];
       TIGON_UNROLL
-      for (int turn = 0; turn < kInFlight; ++turn)
-        codes[turn] = encode_row(
-            A::load(op.values, row, col + turn * stride < cols ? col + turn * stride : col), inverse);
+      for (int load_index = 0; load_index < kInFlight; ++load_index)
+        data[load_index] = encode_row(
+            A::load(op.values, row, col + load_index * stride < cols ? col + load_index * stride : col),
+            inverse_scale);
       TIGON_UNROLL
-      for (int turn = 0; turn < kInFlight; ++turn) {
-        if (col + turn * stride < cols) store_whole(op.rows + row * cols + col + turn * stride, codes[turn]);
+      for (int load_index = 0; load_index < kInFlight; ++load_index) {
+        if (col + load_index * stride < cols)
+          store_whole(op.rowwise + row * cols + col + load_index * stride, data[load_index]);
       }
     }
   }
 };
 
 template <class Team>
-TIGON_INLINE float find_folded_peak(const FoldedPeak& op, Team team, int part = 0, int parts = 1) {
+TIGON_INLINE float find_prescaled_amax(const PrescaledAmax& op, Team team, int part = 0, int parts = 1) {
   const bool has_factors = op.factors != nullptr;
-  const float* factors = has_factors ? op.factors : op.peaks;  // A branch would keep the loads apart.
-  float peak = 0.0F;
+  // Without factors this loads the amaxes again, because a branch would serialise the loads.
+  const float* factors = has_factors ? op.factors : op.amaxes;
+  float amax = 0.0F;
 #ifdef __CUDA_ARCH__
 #pragma unroll 4
 #endif
   for (int64_t row = part * Team::size + team.lane(); row < op.rows; row += parts * Team::size) {
     const float factor = factors[row];
-    const float size = op.peaks[row] * (has_factors ? factor : 1.0F);
-    peak = maximum(peak, size_for_peak(size * scale_of(op.input_peaks[row])));
+    const float row_bound = op.amaxes[row] * (has_factors ? factor : 1.0F);
+    amax = maximum(amax, size_for_peak(row_bound * scale_of(op.input_amaxes[row])));
   }
-  return team.max(peak);
+  return team.max(amax);
 }
 
-// The last rows go first, since they are the likeliest to be still in L2.
-TIGON_INLINE int64_t slab_in_turn(int64_t turn, int64_t rows) { return ceil_div(rows, kSlabRows) - 1 - turn; }
+// The last tiles are processed first, since they are the most likely to be still in L2.
+TIGON_INLINE int64_t tile_in_reverse_order(int64_t order, int64_t rows) {
+  return ceil_div(rows, kFp8TileRows) - 1 - order;
+}
 
-// Picked rows make only folded slabs, and whole ones. Values that are `near`, in a cache or in shared
-// memory, need not all be loaded before the first store.
-enum class Patch { plain, picked, finding_peaks, near };
+// A `gathered` cast writes only prescaled columnwise data, in whole tiles. A `cached` cast reads its values
+// from a cache or from shared memory, so it need not issue all its loads before the first store.
+enum class CastMode { plain, gathered, recording_amaxes, cached };
 
-template <class A, bool kFolds, Patch kKind = Patch::plain>
-struct ToFp8Patch {
-  static constexpr bool kPicks = kKind == Patch::picked;
-  static constexpr bool kFindsPeaks = kKind == Patch::finding_peaks;
-  ToFp8 op;
+template <class A, bool kPrescales, CastMode kMode = CastMode::plain>
+struct CastFragment {
+  static constexpr bool kGathers = kMode == CastMode::gathered;
+  static constexpr bool kRecordsAmaxes = kMode == CastMode::recording_amaxes;
+  CastToFp8 op;
 
-  TIGON_INLINE void operator()(int64_t turn, int64_t col) const {
-    const int64_t slab = slab_in_turn(turn, op.count);
-    const int64_t first = slab * kSlabRows;
-    if (op.live != nullptr && first >= *op.live) return;
+  TIGON_INLINE void operator()(int64_t order, int64_t col) const {
+    const int64_t tile = tile_in_reverse_order(order, op.count);
+    const int64_t first = tile * kFp8TileRows;
+    if (op.valid_rows != nullptr && first >= *op.valid_rows) return;
     const int last =
-        kPicks ? kSlabRows - 1 : static_cast<int>(smaller<int64_t>(kSlabRows, op.count - first)) - 1;
-    const float* peaks = op.peaks + (kFolds || op.rows_per_peak == 1 ? first : first / op.rows_per_peak);
-    if (!kFolds && op.guessed != nullptr &&
-        scale_exponent(op.guessed[peaks - op.peaks]) == scale_exponent(*peaks))
+        kGathers ? kFp8TileRows - 1 : static_cast<int>(smaller<int64_t>(kFp8TileRows, op.count - first)) - 1;
+    const float* amaxes =
+        op.amaxes + (kPrescales || op.rows_per_amax == 1 ? first : first / op.rows_per_amax);
+    if (!kPrescales && op.previous_amaxes != nullptr &&
+        scale_exponent(op.previous_amaxes[amaxes - op.amaxes]) == scale_exponent(*amaxes))
       return;
-    float peak = 0.0F;
-    const int folded_exponent = kFolds ? scale_exponent(*op.folded_peak, Fp8::e5m2) : 0;
+    float amax = 0.0F;
+    const int prescaled_exponent = kPrescales ? scale_exponent(*op.prescaled_amax, Fp8::e5m2) : 0;
 
-    PatchRow rows[kSlabRows];
+    Fp8FragmentRow rows[kFp8TileRows];
     const auto store_row = [&](int row) {
-      if (!kPicks && op.rows != nullptr && row <= last)
-        store_whole(op.rows + (first + row) * op.values.cols + col, rows[row]);
+      if (!kGathers && op.rowwise != nullptr && row <= last)
+        store_whole(op.rowwise + (first + row) * op.values.cols + col, rows[row]);
     };
-    const SlabPatch patch = SlabPatch::of([&](int place) {
-      const int row = smaller(place, last);
-      const int64_t source = kPicks ? op.index[first + row] : first + row;
-      const Floats<kPatchCols> values = A::load(op.values, larger<int64_t>(source, 0), col);
+    const Fp8Fragment fragment = Fp8Fragment::of([&](int tile_row) {
+      const int row = smaller(tile_row, last);
+      const int64_t source = kGathers ? op.index[first + row] : first + row;
+      const Floats<kFp8FragmentCols> values = A::load(op.values, larger<int64_t>(source, 0), col);
       TIGON_UNROLL
-      for (int c = 0; c < (kFindsPeaks ? kPatchCols : 0); ++c) raise_peak(peak, values[c]);
-      const float row_peak = peaks[kFolds || op.rows_per_peak == 1 ? row : 0];
-      rows[place] = encode_row(values, power_of_two(-scale_exponent(row_peak)));
-      if constexpr (kKind == Patch::near) store_row(place);
-      PatchRow codes = rows[place];
-      if constexpr (kFolds) {
-        const int exponent = scale_exponent(op.input_peaks[first + row]) - folded_exponent;
-        codes = encode_row<Fp8::e5m2>(values, power_of_two(larger(-127, smaller(exponent, 127))));
+      for (int c = 0; c < (kRecordsAmaxes ? kFp8FragmentCols : 0); ++c) raise_peak(amax, values[c]);
+      const float row_amax = amaxes[kPrescales || op.rows_per_amax == 1 ? row : 0];
+      rows[tile_row] = encode_row(values, power_of_two(-scale_exponent(row_amax)));
+      if constexpr (kMode == CastMode::cached) store_row(tile_row);
+      Fp8FragmentRow data = rows[tile_row];
+      if constexpr (kPrescales) {
+        const int exponent = scale_exponent(op.input_amaxes[first + row]) - prescaled_exponent;
+        data = encode_row<Fp8::e5m2>(values, power_of_two(larger(-127, smaller(exponent, 127))));
       }
-      return kept_if(source >= 0 && place <= last, codes);
+      return zero_unless(source >= 0 && tile_row <= last, data);
     });
-    if constexpr (kFindsPeaks)
-      op.patch_peaks[(slab * op.values.cols + col) / kPatchCols] = size_for_peak(peak);
-    // The experts' slabs wait for their banks' gradients.
-    if (op.slabs != nullptr) patch.store<kPicks || kKind == Patch::near>(op.slabs, slab, col, op.values.cols);
+    if constexpr (kRecordsAmaxes)
+      op.fragment_amaxes[(tile * op.values.cols + col) / kFp8FragmentCols] = size_for_peak(amax);
+    // The experts' columnwise data is not read until their wgrad GEMMs, so it is written with streaming
+    // stores.
+    if (op.columnwise != nullptr)
+      fragment.store<kGathers || kMode == CastMode::cached>(op.columnwise, tile, col, op.values.cols);
     TIGON_UNROLL
-    for (int row = 0; row < (kKind == Patch::near ? 0 : kSlabRows); ++row) store_row(row);
+    for (int row = 0; row < (kMode == CastMode::cached ? 0 : kFp8TileRows); ++row) store_row(row);
   }
 };
 
-template <bool kPicks>
-struct RowsToSlabsPatch {
-  RowsToSlabs op;
+template <bool kGathers>
+struct TransposeFragment {
+  TransposeFp8 op;
 
-  TIGON_INLINE void operator()(int64_t slab, int64_t col) const {
-    if (op.live != nullptr && slab * kSlabRows >= *op.live) return;
+  TIGON_INLINE void operator()(int64_t tile, int64_t col) const {
+    if (op.valid_rows != nullptr && tile * kFp8TileRows >= *op.valid_rows) return;
     const auto row_of = [&](int i) {
-      const int64_t row = smaller(slab * kSlabRows + i, op.count - 1);
-      const int64_t source = kPicks ? op.index[row] : row;
-      const auto codes =
-          *reinterpret_cast<const PatchRow*>(op.rows + larger<int64_t>(source, 0) * op.cols + col);
-      return kept_if(source >= 0 && row == slab * kSlabRows + i, codes);
+      const int64_t row = smaller(tile * kFp8TileRows + i, op.count - 1);
+      const int64_t source = kGathers ? op.index[row] : row;
+      const auto data =
+          *reinterpret_cast<const Fp8FragmentRow*>(op.rowwise + larger<int64_t>(source, 0) * op.cols + col);
+      return zero_unless(source >= 0 && row == tile * kFp8TileRows + i, data);
     };
-    SlabPatch::of(row_of).template store<true>(op.slabs, slab, col, op.cols);
+    Fp8Fragment::of(row_of).template store<true>(op.columnwise, tile, col, op.cols);
   }
 };
 
-struct FromFp8Pack {
-  FromFp8 op;
+struct CastFromFp8Pack {
+  CastFromFp8 op;
 
   TIGON_INLINE void operator()(int64_t row, int64_t col) const {
     const int64_t cols = op.values.cols;
-    const uint8_t* codes =
-        op.codes +
-        (op.in_slabs ? (row / kSlabRows * cols + col) * kSlabRows + row % kSlabRows : row * cols + col);
-    const float scale = op.peaks != nullptr ? scale_of(op.peaks[row / op.rows_per_peak], op.format) : 1.0F;
-    Floats<kPatchCols> values;
+    const uint8_t* data =
+        op.data + (op.is_columnwise ? (row / kFp8TileRows * cols + col) * kFp8TileRows + row % kFp8TileRows
+                                    : row * cols + col);
+    const float scale = op.amaxes != nullptr ? scale_of(op.amaxes[row / op.rows_per_amax], op.format) : 1.0F;
+    Floats<kFp8FragmentCols> values;
     TIGON_UNROLL
-    for (int i = 0; i < kPatchCols; ++i)
-      values[i] = scale * decode(codes[op.in_slabs ? i * kSlabRows : i], op.format);
+    for (int i = 0; i < kFp8FragmentCols; ++i)
+      values[i] = scale * decode(data[op.is_columnwise ? i * kFp8TileRows : i], op.format);
     AlignedAccess::store(op.values, row, col, values);
   }
 };
 
-// Calls loop(body) with the body that suits the operands.
+// Calls loop(body) with the fragment body that suits the operands.
 template <class Loop>
-void with_patch(const ToFp8& op, const Loop& loop) {
-  const auto with = [&]<class A>(A) {
-    if (op.patch_peaks != nullptr) return loop(ToFp8Patch<A, false, Patch::finding_peaks>{op});
-    if (op.input_peaks == nullptr) return loop(ToFp8Patch<A, false>{op});
-    op.index != nullptr ? loop(ToFp8Patch<A, true, Patch::picked>{op}) : loop(ToFp8Patch<A, true>{op});
+void with_fragment_body(const CastToFp8& op, const Loop& loop) {
+  const auto with_access_type = [&]<class A>(A) {
+    if (op.fragment_amaxes != nullptr) return loop(CastFragment<A, false, CastMode::recording_amaxes>{op});
+    if (op.input_amaxes == nullptr) return loop(CastFragment<A, false>{op});
+    op.index != nullptr ? loop(CastFragment<A, true, CastMode::gathered>{op})
+                        : loop(CastFragment<A, true>{op});
   };
-  all_bf16({op.values}) ? with(TunedAccess{}) : with(AlignedAccess{});
+  all_bf16({op.values}) ? with_access_type(TunedAccess{}) : with_access_type(AlignedAccess{});
 }
 
 template <class Loop>
-void with_patch(const RowsToSlabs& op, const Loop& loop) {
-  op.index != nullptr ? loop(RowsToSlabsPatch<true>{op}) : loop(RowsToSlabsPatch<false>{op});
+void with_fragment_body(const TransposeFp8& op, const Loop& loop) {
+  op.index != nullptr ? loop(TransposeFragment<true>{op}) : loop(TransposeFragment<false>{op});
 }
 
 template <class Backend>
-void run_loops(const FromFp8& op, const Backend& backend) {
-  for_each_pack<kPatchCols>(backend, op.values.rows, op.values.cols, FromFp8Pack{op});
+void run_loops(const CastFromFp8& op, const Backend& backend) {
+  for_each_pack<kFp8FragmentCols>(backend, op.values.rows, op.values.cols, CastFromFp8Pack{op});
 }
 
 }  // namespace tigon

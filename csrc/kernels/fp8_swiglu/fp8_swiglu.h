@@ -1,32 +1,38 @@
-// The experts' SwiGLU and its gradient, straight into FP8 (kernels/fp8/fp8.h). A product's epilogue cannot do
-// that, since it sees only a part of each row, and a row's scale depends on all of it.
+// The experts' SwiGLU and its gradient, fused with the cast to FP8 (kernels/fp8/fp8.h). A GEMM's epilogue
+// cannot do that cast, since it sees only a part of each row, and a row's scale depends on the whole row.
 #pragma once
 
 #include "kernels/fp8/fp8.h"
 
 namespace tigon {
 
-// Forward, the result is scales * SwiGLU(x). With `grad_y`, it is x's gradient, whose slabs are folded.
-// S is a multiple of 16, and all matrices have one dtype, which on a GPU is bf16.
+// In the forward pass, the result is scales * SwiGLU(x). With `grad_y`, the result is x's gradient, whose
+// columnwise data is prescaled. S is a multiple of 16, and all matrices have one dtype, which on a GPU is
+// bf16.
 struct SwigluToFp8 {
   Matrix x;             // [S, 2F]
   const float* scales;  // [S]
   Matrix grad_y;        // [S, F]
-  // The result's shape, and where its codes go. Its values are optional where `holds_a_slab` says so.
-  ToFp8 result;
-  float* peaks;  // [S] out: the result's
-  // [S] out. Forward, a row's steepness: its gradient's peak is at most grad_y's times this. Backward, the
-  // scale's gradient. Both are 0 from *result.live on, as the peaks are.
-  float* row_figures;
-  Matrix y;  // [S, F] out, optional: backward, the forward result again. It may be `grad_y`.
+  // This gives the result's shape and the destinations of its FP8 data. Its unquantised values are optional
+  // if `tile_fits_in_shared_memory` holds.
+  CastToFp8 result;
+  float* amaxes;  // [S] out: the amax of each row of the result
+  // [S] out. The forward pass writes each row's largest derivative: the amax of x's gradient is at most that
+  // of grad_y times this. The backward pass writes the gradient of `scales`. Both are 0 from row
+  // *result.valid_rows on, as the amaxes are.
+  float* row_stats;
+  // [S, F] out, optional: the backward pass recomputes the forward result here. It may alias `grad_y`.
+  Matrix y;
 };
 TIGON_KERNEL(SwigluToFp8);
 
-// Of shared memory: for each row, its values and two peaks.
-constexpr int64_t slab_bytes(int64_t cols) { return kSlabRows * (cols * 2 + 2 * int64_t{sizeof(float)}); }
+// Returns the shared memory that a tile needs. Each row takes its values and two amaxes.
+constexpr int64_t swiglu_tile_bytes(int64_t cols) {
+  return kFp8TileRows * (cols * 2 + 2 * int64_t{sizeof(float)});
+}
 
-inline bool holds_a_slab(const Gpu* gpu, int64_t cols) {
-  return gpu != nullptr && slab_bytes(cols) <= gpu->capabilities.shared_bytes;
+inline bool tile_fits_in_shared_memory(const Gpu* gpu, int64_t cols) {
+  return gpu != nullptr && swiglu_tile_bytes(cols) <= gpu->capabilities.shared_bytes;
 }
 
 }  // namespace tigon

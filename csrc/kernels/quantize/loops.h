@@ -5,32 +5,34 @@
 
 namespace tigon {
 
-// The codes of eight neighbours, and the level in [-1, 1] that each stands for.
-struct EightBits {
-  using Codes = uint64_t;
+// In each format, a `Word` packs eight consecutive quantised values. `level` maps a quantised value to [-1,
+// 1], and `nearest` maps back.
+struct Int8Format {
+  using Word = uint64_t;
   static constexpr int bits = 8;
 
-  static TIGON_INLINE float level(uint32_t code) { return static_cast<int8_t>(code) * (1.0F / 127); }
-  static TIGON_INLINE uint32_t nearest(float share) {
-    return static_cast<uint8_t>(static_cast<int>(std::nearbyint(127 * share)));
+  static TIGON_INLINE float level(uint32_t q) { return static_cast<int8_t>(q) * (1.0F / 127); }
+  static TIGON_INLINE uint32_t nearest(float normalized) {
+    return static_cast<uint8_t>(static_cast<int>(std::nearbyint(127 * normalized)));
   }
 };
 
-struct FourBits {
-  using Codes = uint32_t;
+struct Nf4Format {
+  using Word = uint32_t;
   static constexpr int bits = 4;
 
-  static TIGON_INLINE float level(uint32_t code) {
+  static TIGON_INLINE float level(uint32_t q) {
     static constexpr float kLevels[] = {
         -1.0F,      -0.6961928F, -0.52507305F, -0.3949175F, -0.28444138F, -0.18477343F, -0.091050036F, 0.0F,
         0.0795803F, 0.1609302F,  0.2461123F,   0.33791524F, 0.44070983F,  0.562617F,    0.72295684F,   1.0F};
-    return kLevels[code & 15U];
+    return kLevels[q & 15U];
   }
-  static TIGON_INLINE uint32_t nearest(float share) {
-    uint32_t code = 0;
+  static TIGON_INLINE uint32_t nearest(float normalized) {
+    uint32_t q = 0;
     TIGON_UNROLL
-    for (uint32_t below = 0; below < 15; ++below) code += 2 * share > level(below) + level(below + 1) ? 1 : 0;
-    return code;
+    for (uint32_t below = 0; below < 15; ++below)
+      q += 2 * normalized > level(below) + level(below + 1) ? 1 : 0;
+    return q;
   }
 };
 
@@ -39,59 +41,60 @@ struct QuantizeBlock {
   Quantize op;
 
   TIGON_INLINE void operator()(int64_t row, int64_t col) const {
-    using Codes = typename Format::Codes;
-    float largest = 0;
+    using Word = typename Format::Word;
+    float amax = 0;
     for (int part = 0; part < kQuantizedBlock; part += 8) {
       const auto values = A::load(op.values, row, col + part);
       TIGON_UNROLL
       for (int i = 0; i < 8; ++i) {
-        if (std::isnan(values[i]) || std::fabs(values[i]) > largest) largest = std::fabs(values[i]);
+        if (std::isnan(values[i]) || std::fabs(values[i]) > amax) amax = std::fabs(values[i]);
       }
     }
     const int64_t first = row * op.values.cols + col;
-    auto* codes = static_cast<Codes*>(op.packed);
-    const BFloat16 scale = narrow<BFloat16>(largest);
-    reinterpret_cast<BFloat16*>(codes + op.values.rows * op.values.cols / 8)[first / kQuantizedBlock] = scale;
-    const bool has_size = widen(scale) > 0 && std::isfinite(widen(scale));
+    auto* words = static_cast<Word*>(op.packed);
+    const BFloat16 scale = narrow<BFloat16>(amax);
+    reinterpret_cast<BFloat16*>(words + op.values.rows * op.values.cols / 8)[first / kQuantizedBlock] = scale;
+    const bool has_scale = widen(scale) > 0 && std::isfinite(widen(scale));
     for (int part = 0; part < kQuantizedBlock; part += 8) {
       const auto values = A::load(op.values, row, col + part);
-      Codes eight = 0;
+      Word word = 0;
       TIGON_UNROLL
       for (int i = 0; i < 8; ++i) {
-        const float share = has_size ? larger(-1.0F, smaller(1.0F, values[i] / widen(scale))) : 0.0F;
-        eight |= Codes{Format::nearest(share)} << (i * Format::bits);
+        const float normalized = has_scale ? larger(-1.0F, smaller(1.0F, values[i] / widen(scale))) : 0.0F;
+        word |= Word{Format::nearest(normalized)} << (i * Format::bits);
       }
-      codes[(first + part) / 8] = eight;
+      words[(first + part) / 8] = word;
     }
   }
 };
 
-// It serves the same place in each part of a row, since one load at a time would leave the memory idle.
+// A thread dequantises the same position in each of a row's kParts parts, because one load at a time would
+// not saturate the memory bandwidth.
 template <class Format, class A>
 struct DequantizePacks {
   static constexpr int kParts = 4;
   Dequantize op;
 
   TIGON_INLINE void operator()(int64_t row, int64_t col) const {
-    using Codes = typename Format::Codes;
-    const auto* codes = static_cast<const Codes*>(op.packed);
-    const auto* scales = reinterpret_cast<const BFloat16*>(codes + op.values.rows * op.values.cols / 8);
+    using Word = typename Format::Word;
+    const auto* words = static_cast<const Word*>(op.packed);
+    const auto* scales = reinterpret_cast<const BFloat16*>(words + op.values.rows * op.values.cols / 8);
     const int64_t width = op.values.cols / kParts;
-    Codes eights[kParts];
-    BFloat16 sizes[kParts];
+    Word loaded_words[kParts];
+    BFloat16 loaded_scales[kParts];
     TIGON_UNROLL
     for (int part = 0; part < kParts; ++part) {
       const uint64_t first = row * op.values.cols + col + part * width;
-      eights[part] = codes[first / 8];
-      sizes[part] = scales[first / kQuantizedBlock];
+      loaded_words[part] = words[first / 8];
+      loaded_scales[part] = scales[first / kQuantizedBlock];
     }
     TIGON_UNROLL
     for (int part = 0; part < kParts; ++part) {
       Floats<8> values;
       TIGON_UNROLL
       for (int i = 0; i < 8; ++i)
-        values[i] =
-            widen(sizes[part]) * Format::level(static_cast<uint32_t>(eights[part] >> (i * Format::bits)));
+        values[i] = widen(loaded_scales[part]) *
+                    Format::level(static_cast<uint32_t>(loaded_words[part] >> (i * Format::bits)));
       A::store(op.values, row, col + part * width, values);
     }
   }
@@ -100,7 +103,7 @@ struct DequantizePacks {
 template <class Op, class Body>
 void with_format(const Op& op, const Body& body) {
   const auto with = [&](auto access) {
-    return op.bits == 4 ? body(FourBits{}, access) : body(EightBits{}, access);
+    return op.bits == 4 ? body(Nf4Format{}, access) : body(Int8Format{}, access);
   };
   return all_bf16({op.values}) ? with(TunedAccess{}) : with(AlignedAccess{});
 }

@@ -1,7 +1,8 @@
-// Frozen weights in 8 or 4 bits. Each block of neighbours in a row shares a bf16 scale: its largest size.
-//   8 bits: value = scale * code / 127
-//   4 bits: value = scale * NF4's level for that code (Dettmers et al., QLoRA); the low half of a byte first
-// All the codes of a matrix come first, then all its scales.
+// Blockwise quantisation of frozen weights to 8 or 4 bits. Each block of consecutive values in a row shares a
+// bf16 scale, which is the block's amax.
+//   8 bits: value = scale * q / 127
+//   4 bits: value = scale * NF4's level number q (Dettmers et al., QLoRA); a byte's low nibble comes first
+// A packed matrix holds all its quantised values q first, and then all its scales.
 #pragma once
 
 #include "core/backend.h"
@@ -15,10 +16,11 @@ constexpr int64_t quantized_block_bytes(int64_t bits) {
   return kQuantizedBlock * bits / 8 + sizeof(BFloat16);
 }
 
-// Each value takes its nearest code. A block with NaN or infinity comes back without a finite value.
+// Each value is rounded to the nearest level. A block that contains a NaN or an infinity dequantises to
+// values of which none is finite.
 struct Quantize {
-  Matrix values;  // [R, C], with C in whole blocks and rows that start on 16 bytes
-  void* packed;   // on 16 bytes
+  Matrix values;  // [R, C], with C in whole blocks and rows aligned to 16 bytes
+  void* packed;   // aligned to 16 bytes
   int64_t bits;
 };
 TIGON_KERNEL(Quantize);

@@ -13,111 +13,118 @@ Matrix as_matrix(const Values<float>& values, int64_t cols) {
   return {values.data, DType::f32, values.size / cols, cols, cols};
 }
 
-void fp8_weights(const std::vector<Tensor>& tensors, const Tensor& copy) {
-  const Call call("fp8_weights", copy);
+void fp8_cast_weights(const std::vector<Tensor>& tensors, const Tensor& copy) {
+  const Call call("fp8_cast_weights", copy);
   Fp8Weights weights = Fp8Weights::of(call, tensors, copy);
-  for (const ToFp8& guess : weights.guesses()) call.launch(guess);
-  weights.mend();
+  for (const CastToFp8& speculative : weights.speculative_casts()) call.launch(speculative);
+  weights.correct_scales();
 }
 
 }  // namespace
 
 Fp8Operand Fp8Operand::of(const Array& values, const Groups& groups) {
-  return {.values = values, .live = live_rows(groups)};
+  return {.values = values, .valid_rows = valid_row_count(groups)};
 }
 
 Fp8Operand Fp8Operand::routed(const Call& call, const Routing& routing, const Array& tokens, bool by_index,
-                              bool in_rows) {
-  const GatheredRows picked = routing.in_slots(tokens, by_index);
-  Fp8Operand operand = of(picked.source, by_index ? Groups{} : routing.groups());
-  operand.encode(call, in_rows, false);
+                              bool needs_rowwise) {
+  const GatheredRows gathered = routing.in_slots(tokens, by_index);
+  Fp8Operand operand = of(gathered.source, by_index ? Groups{} : routing.groups());
+  operand.cast_to_fp8(call, needs_rowwise, false);
   if (!by_index) return operand;
-  const auto peaks = in_rows ? call.empty<float>({picked.count}) : Values<float>{};
-  if (in_rows) {
-    call.launch(
-        GatherRows{.source = as_matrix(operand.peaks, 1), .index = picked.index, .out = as_matrix(peaks, 1)});
+  const auto amaxes = needs_rowwise ? call.empty<float>({gathered.count}) : Values<float>{};
+  if (needs_rowwise) {
+    call.launch(GatherRows{
+        .source = as_matrix(operand.amaxes, 1), .index = gathered.index, .out = as_matrix(amaxes, 1)});
   }
-  return {tokens, picked.index, picked.count, live_rows(routing.groups()), peaks, operand.rows};
+  return {tokens, gathered.index, gathered.count, valid_row_count(routing.groups()), amaxes, operand.rowwise};
 }
 
-Fp8Operand Fp8Operand::kept(const Call& call, const Tensor& slabs, const Tensor& peaks, int64_t count,
-                            int64_t cols) {
+Fp8Operand Fp8Operand::from_saved(const Call& call, const Tensor& columnwise, const Tensor& amaxes,
+                                  int64_t count, int64_t cols) {
   Fp8Operand operand{.values = {{.rows = count, .cols = cols}}};
-  if (slabs.dim() != 3) return operand;
-  operand.slabs = call.values<uint8_t>(slabs, "the kept input", round_up(count, kSlabRows) * cols);
-  operand.peaks = call.values<float>(peaks, "the kept input's peaks", count);
+  if (columnwise.dim() != 3) return operand;
+  operand.columnwise =
+      call.values<uint8_t>(columnwise, "the saved input", round_up(count, kFp8TileRows) * cols);
+  operand.amaxes = call.values<float>(amaxes, "the saved input's amaxes", count);
   return operand;
 }
 
-void Fp8Operand::keep(const Call& call, std::vector<Tensor>& results) const {
-  results.push_back(call.result(slabs));
-  results.push_back(call.result(slabs.owner ? peaks : Values<float>{}));
+void Fp8Operand::append_saved(const Call& call, std::vector<Tensor>& results) const {
+  results.push_back(call.result(columnwise));
+  results.push_back(call.result(columnwise.owner ? amaxes : Values<float>{}));
 }
 
-void Fp8Operand::encode(const Call& call, bool in_rows, bool in_slabs, const Fp8Operand* input) {
-  const bool needs_peaks = !peaks.owner;
-  const bool folds = in_slabs && !slabs.owner && input != nullptr;
-  ToFp8 op = make_room(call, in_rows, in_slabs);
-  if (op.rows == nullptr && op.slabs == nullptr && !folds) return;
-  if (needs_peaks && !folds && op.rows != nullptr && op.slabs != nullptr)
-    return call.launch(ToBothLayouts{values, live, peaks.data, op.rows, op.slabs});
-  // Folded slabs take a second pass over the values anyway, which then writes the rows too.
-  if (needs_peaks)
-    call.launch(RowPeaks{values, live, peaks.data, folds ? nullptr : std::exchange(op.rows, nullptr)});
-  if (folds) fold(call, op, *input, peaks.data);
-  if (folds || op.rows != nullptr || !rows.owner) return call.launch(op);
-  if (op.slabs != nullptr) call.launch(RowsToSlabs{rows.data, index, live, count, values.cols, op.slabs});
+void Fp8Operand::cast_to_fp8(const Call& call, bool needs_rowwise, bool needs_columnwise,
+                             const Fp8Operand* input) {
+  const bool needs_amaxes = !amaxes.owner;
+  const bool prescales = needs_columnwise && !columnwise.owner && input != nullptr;
+  CastToFp8 op = allocate(call, needs_rowwise, needs_columnwise);
+  if (op.rowwise == nullptr && op.columnwise == nullptr && !prescales) return;
+  if (needs_amaxes && !prescales && op.rowwise != nullptr && op.columnwise != nullptr)
+    return call.launch(CastTranspose{values, valid_rows, amaxes.data, op.rowwise, op.columnwise});
+  // Prescaled data takes a second pass over the values anyway, which then writes the rowwise data too.
+  if (needs_amaxes)
+    call.launch(
+        RowAmax{values, valid_rows, amaxes.data, prescales ? nullptr : std::exchange(op.rowwise, nullptr)});
+  if (prescales) prepare_prescaling(call, op, *input, amaxes.data);
+  if (prescales || op.rowwise != nullptr || !rowwise.owner) return call.launch(op);
+  if (op.columnwise != nullptr)
+    call.launch(TransposeFp8{rowwise.data, index, valid_rows, count, values.cols, op.columnwise});
 }
 
-ToFp8 Fp8Operand::make_room(const Call& call, bool in_rows, bool in_slabs) {
+CastToFp8 Fp8Operand::allocate(const Call& call, bool needs_rowwise, bool needs_columnwise) {
   call.require(count <= INT_MAX / 2, count, " rows are too many for one micro-batch");
-  call.require(index == nullptr || rows.owner || !(in_rows || in_slabs),
-               "tokens must be encoded in rows before they are picked");
-  if ((in_rows || in_slabs) && !peaks.owner) peaks = call.empty<float>({count});
-  ToFp8 op{.values = values, .index = index, .count = count, .live = live, .peaks = peaks.data};
-  if (in_slabs && !slabs.owner) {
-    slabs = call.empty<uint8_t>({ceil_div(count, kSlabRows), values.cols, kSlabRows});
-    op.slabs = slabs.data;
+  call.require(index == nullptr || rowwise.owner || !(needs_rowwise || needs_columnwise),
+               "tokens must be cast to rowwise FP8 before they are gathered");
+  if ((needs_rowwise || needs_columnwise) && !amaxes.owner) amaxes = call.empty<float>({count});
+  CastToFp8 op{
+      .values = values, .index = index, .count = count, .valid_rows = valid_rows, .amaxes = amaxes.data};
+  if (needs_columnwise && !columnwise.owner) {
+    columnwise = call.empty<uint8_t>({ceil_div(count, kFp8TileRows), values.cols, kFp8TileRows});
+    op.columnwise = columnwise.data;
   }
-  if (in_rows && !rows.owner) {
-    rows = call.empty<uint8_t>({count, values.cols});
-    op.rows = rows.data;
+  if (needs_rowwise && !rowwise.owner) {
+    rowwise = call.empty<uint8_t>({count, values.cols});
+    op.rowwise = rowwise.data;
   }
   return op;
 }
 
-void Fp8Operand::fold(const Call& call, ToFp8& op, const Fp8Operand& input, const float* sizes,
-                      const float* factors) {
-  call.require(input.slabs.owner.has_value(), "a weight's gradient needs the input, which was not kept");
-  folded_peak = call.empty<float>({1});
-  call.launch(FoldedPeak{sizes, factors, input.peaks.data, count, folded_peak.data});
-  op.input_peaks = input.peaks.data;
-  op.folded_peak = folded_peak.data;
+void Fp8Operand::prepare_prescaling(const Call& call, CastToFp8& op, const Fp8Operand& input,
+                                    const float* row_amaxes, const float* factors) {
+  call.require(input.columnwise.owner.has_value(),
+               "a weight's gradient needs the input, which the forward pass did not save");
+  prescaled_amax = call.empty<float>({1});
+  call.launch(PrescaledAmax{row_amaxes, factors, input.amaxes.data, count, prescaled_amax.data});
+  op.input_amaxes = input.amaxes.data;
+  op.prescaled_amax = prescaled_amax.data;
 }
 
 Fp8Weights::Fp8Weights(const Call& call, std::vector<Array> weights, int64_t groups,
                        const OptionalTensor& copy)
     : call_(call), weights_(std::move(weights)), groups_(groups), cols_(weights_.front().cols) {
-  call.require(groups == 1 || (groups > 1 && weights_.size() == 1), "a bank of experts must come alone");
+  call.require(groups == 1 || (groups > 1 && weights_.size() == 1),
+               "expert weights cannot be stacked with other weights");
   for (const Array& weight : weights_) {
-    call.require(weight.rows > 0 && weight.rows % (groups * kSlabRows) == 0 && cols_ % kSlabRows == 0,
+    call.require(weight.rows > 0 && weight.rows % (groups * kFp8TileRows) == 0 && cols_ % kFp8TileRows == 0,
                  "a weight is ", weight.rows / groups, " x ", cols_, ", but FP8 needs multiples of ",
-                 kSlabRows);
+                 kFp8TileRows);
     rows_ += weight.rows;
   }
   if (!copy) return;
   const int64_t size = rows_ * cols_;
   call.require(copy->is_contiguous() && copy->storage_offset() == 0,
-               "the weights' copy must be a whole tensor");
-  const Codes all =
-      call.values<uint8_t>(copy, "the weights' copy", 2 * size + groups * int64_t{sizeof(float)});
+               "the weights' FP8 copy must be a whole tensor");
+  const Fp8Data all =
+      call.values<uint8_t>(copy, "the weights' FP8 copy", 2 * size + groups * int64_t{sizeof(float)});
   layouts_[0] = {all.owner, all.data, size};
   layouts_[1] = {all.owner, all.data + size, size};
-  peaks_ = {all.owner, reinterpret_cast<float*>(all.data + 2 * size), groups};
+  amaxes_ = {all.owner, reinterpret_cast<float*>(all.data + 2 * size), groups};
 }
 
 Fp8Weights Fp8Weights::of(const Call& call, const std::vector<Tensor>& tensors, const Tensor& copy) {
-  call.require(!tensors.empty(), "a copy needs a weight");
+  call.require(!tensors.empty(), "an FP8 copy needs at least one weight");
   std::vector<Array> weights;
   weights.reserve(tensors.size());
   for (const Tensor& tensor : tensors)
@@ -125,81 +132,83 @@ Fp8Weights Fp8Weights::of(const Call& call, const std::vector<Tensor>& tensors, 
   return {call, weights, tensors[0].dim() == 3 ? tensors[0].size(0) : 1, copy};
 }
 
-std::vector<ToFp8> Fp8Weights::guesses() {
-  of_patches_ = call_.empty<float>({rows_ * cols_ / kPatchElements});
-  return for_each_weight(
-      {.rows = layouts_[0].data, .slabs = layouts_[1].data, .patch_peaks = of_patches_.data});
+std::vector<CastToFp8> Fp8Weights::speculative_casts() {
+  fragment_amaxes_ = call_.empty<float>({rows_ * cols_ / kFp8FragmentElements});
+  return for_each_weight({.rowwise = layouts_[0].data,
+                          .columnwise = layouts_[1].data,
+                          .fragment_amaxes = fragment_amaxes_.data});
 }
 
-void Fp8Weights::mend() {
-  const auto of_slabs = call_.empty<float>({rows_ / kSlabRows});
-  const auto guessed = call_.empty<float>({groups_});
-  call_.launch(Add{.a = as_matrix(peaks_, 1), .out = as_matrix(guessed, 1)});
-  call_.launch(RowPeaks{as_matrix(of_patches_, cols_ / kPatchCols), nullptr, of_slabs.data});
-  call_.launch(RowPeaks{as_matrix(of_slabs, of_slabs.size / groups_), nullptr, peaks_.data});
-  encode({.rows = layouts_[0].data, .slabs = layouts_[1].data, .guessed = guessed.data});
+void Fp8Weights::correct_scales() {
+  const auto tile_amaxes = call_.empty<float>({rows_ / kFp8TileRows});
+  const auto previous_amaxes = call_.empty<float>({groups_});
+  call_.launch(Add{.a = as_matrix(amaxes_, 1), .out = as_matrix(previous_amaxes, 1)});
+  call_.launch(RowAmax{as_matrix(fragment_amaxes_, cols_ / kFp8FragmentCols), nullptr, tile_amaxes.data});
+  call_.launch(RowAmax{as_matrix(tile_amaxes, tile_amaxes.size / groups_), nullptr, amaxes_.data});
+  cast_to_fp8(
+      {.rowwise = layouts_[0].data, .columnwise = layouts_[1].data, .previous_amaxes = previous_amaxes.data});
 }
 
-const uint8_t* Fp8Weights::codes(bool in_slabs) {
-  Codes& layout = layouts_[in_slabs ? 1 : 0];
+const uint8_t* Fp8Weights::fp8_data(bool is_columnwise) {
+  Fp8Data& layout = layouts_[is_columnwise ? 1 : 0];
   if (!layout.owner) {
     layout = call_.empty<uint8_t>({rows_ * cols_});
-    encode(in_slabs ? ToFp8{.slabs = layout.data} : ToFp8{.rows = layout.data});
+    cast_to_fp8(is_columnwise ? CastToFp8{.columnwise = layout.data} : CastToFp8{.rowwise = layout.data});
   }
   return layout.data;
 }
 
-const float* Fp8Weights::peaks() {
-  if (!peaks_.owner) {
-    peaks_ = call_.empty<float>({groups_});
-    find_peaks();
+const float* Fp8Weights::amaxes() {
+  if (!amaxes_.owner) {
+    amaxes_ = call_.empty<float>({groups_});
+    compute_amaxes();
   }
-  return peaks_.data;
+  return amaxes_.data;
 }
 
-Array Fp8Weights::expanded(bool in_slabs, DType dtype) {
+Array Fp8Weights::dequantized(bool is_columnwise, DType dtype) {
   Array values = call_.empty(rows_, cols_, dtype);
-  call_.launch(FromFp8{.codes = codes(in_slabs),
-                       .in_slabs = in_slabs,
-                       .peaks = peaks(),
-                       .rows_per_peak = rows_ / groups_,
-                       .values = values});
+  call_.launch(CastFromFp8{.data = fp8_data(is_columnwise),
+                           .is_columnwise = is_columnwise,
+                           .amaxes = amaxes(),
+                           .rows_per_amax = rows_ / groups_,
+                           .values = values});
   return values;
 }
 
-void Fp8Weights::find_peaks() {
-  const auto of_rows = call_.empty<float>({rows_});
-  float* next = of_rows.data;
+void Fp8Weights::compute_amaxes() {
+  const auto row_amaxes = call_.empty<float>({rows_});
+  float* next = row_amaxes.data;
   for (const Array& weight : weights_) {
-    call_.launch(RowPeaks{weight, nullptr, next});
+    call_.launch(RowAmax{weight, nullptr, next});
     next += weight.rows;
   }
-  call_.launch(RowPeaks{as_matrix(of_rows, rows_ / groups_), nullptr, peaks_.data});
+  call_.launch(RowAmax{as_matrix(row_amaxes, rows_ / groups_), nullptr, amaxes_.data});
 }
 
-// A run of whole slabs takes the same bytes in both layouts.
-std::vector<ToFp8> Fp8Weights::for_each_weight(ToFp8 op) {
-  op.peaks = peaks();
-  op.rows_per_peak = rows_ / groups_;
-  std::vector<ToFp8> ops;
+// Returns `op` once for each weight. A range of whole FP8 tiles has the same byte offsets in both layouts.
+std::vector<CastToFp8> Fp8Weights::for_each_weight(CastToFp8 op) {
+  op.amaxes = amaxes();
+  op.rows_per_amax = rows_ / groups_;
+  std::vector<CastToFp8> ops;
   for (const Array& weight : weights_) {
     op.values = weight;
     op.count = weight.rows;
     ops.push_back(op);
     const int64_t size = weight.rows * cols_;
-    if (op.rows != nullptr) op.rows += size;
-    if (op.slabs != nullptr) op.slabs += size;
-    if (op.patch_peaks != nullptr) op.patch_peaks += size / kPatchElements;
+    if (op.rowwise != nullptr) op.rowwise += size;
+    if (op.columnwise != nullptr) op.columnwise += size;
+    if (op.fragment_amaxes != nullptr) op.fragment_amaxes += size / kFp8FragmentElements;
   }
   return ops;
 }
 
-void Fp8Weights::encode(const ToFp8& op) {
-  for (const ToFp8& each : for_each_weight(op)) call_.launch(each);
+void Fp8Weights::cast_to_fp8(const CastToFp8& op) {
+  for (const CastToFp8& each : for_each_weight(op)) call_.launch(each);
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
-  define<fp8_weights>(library, "fp8_weights(Tensor[] weights, Tensor(a!) copy) -> ()");
+  define<fp8_cast_weights>(library, "fp8_cast_weights(Tensor[] weights, Tensor(a!) copy) -> ()");
 }
 
 }  // namespace tigon

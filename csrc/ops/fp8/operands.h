@@ -7,74 +7,81 @@
 
 namespace tigon {
 
-using Codes = Values<uint8_t>;
+using Fp8Data = Values<uint8_t>;
 
-// A product's input, or its output's gradient. Each form is absent until something makes it.
+// A GEMM's input, or the gradient of its output. Each representation is absent until it is computed.
 struct Fp8Operand {
-  Array values;  // Its shape and dtype hold even where it has no data.
-  // If rows are picked, `values` and `rows` are the tokens', and all else is the slots'.
+  Array values;  // Its shape and dtype are valid even when it has no data.
+  // If rows are gathered, `values` and `rowwise` have a row for each token, and all other fields describe the
+  // experts' slots.
   const int32_t* index = nullptr;
   int64_t count = values.rows;
-  const int32_t* live = nullptr;  // as in ToFp8
-  Values<float> peaks;
-  Codes rows;
-  Codes slabs;
-  Values<float> folded_peak;
+  const int32_t* valid_rows = nullptr;  // as in CastToFp8
+  Values<float> amaxes;
+  Fp8Data rowwise;
+  Fp8Data columnwise;
+  Values<float> prescaled_amax;
 
   static Fp8Operand of(const Array& values, const Groups& groups = {});
-  // The tokens in the experts' slots, as Routing::in_slots. Only `in_rows` can they be encoded.
+  // Returns the tokens in the experts' slots, as `Routing::in_slots` does. The operand can be cast to FP8
+  // later only if `needs_rowwise` is set.
   static Fp8Operand routed(const Call& call, const Routing& routing, const Array& tokens, bool by_index,
-                           bool in_rows);
-  // What a forward pass has kept of a [count, cols] input. Both tensors are empty if it kept nothing.
-  static Fp8Operand kept(const Call& call, const Tensor& slabs, const Tensor& peaks, int64_t count,
-                         int64_t cols);
+                           bool needs_rowwise);
+  // Rebuilds a [count, cols] input from what the forward pass saved. Both tensors are empty if it saved
+  // nothing.
+  static Fp8Operand from_saved(const Call& call, const Tensor& columnwise, const Tensor& amaxes,
+                               int64_t count, int64_t cols);
 
-  GatheredRows picked() const { return {values, index, count}; }
-  // Appends the two tensors that `kept` takes.
-  void keep(const Call& call, std::vector<Tensor>& results) const;
-  // Makes those that are asked for and absent. With the `input` of its product, slabs are a gradient's.
-  void encode(const Call& call, bool in_rows, bool in_slabs, const Fp8Operand* input = nullptr);
+  GatheredRows gathered() const { return {values, index, count}; }
+  // Appends the two tensors that `from_saved` takes.
+  void append_saved(const Call& call, std::vector<Tensor>& results) const;
+  // Computes the layouts that are requested and still absent. A gradient passes the `input` of its GEMM, and
+  // its columnwise data is then prescaled.
+  void cast_to_fp8(const Call& call, bool needs_rowwise, bool needs_columnwise,
+                   const Fp8Operand* input = nullptr);
 
-  // The two halves of that, for a kernel that encodes what it computes. `sizes` and `factors` are
-  // FoldedPeak's.
-  ToFp8 make_room(const Call& call, bool in_rows, bool in_slabs);
-  void fold(const Call& call, ToFp8& op, const Fp8Operand& input, const float* sizes,
-            const float* factors = nullptr);
+  // These are the two steps that precede the cast in `cast_to_fp8`, for a kernel that casts its own output.
+  // `row_amaxes` and `factors` are as in PrescaledAmax.
+  CastToFp8 allocate(const Call& call, bool needs_rowwise, bool needs_columnwise);
+  void prepare_prescaling(const Call& call, CastToFp8& op, const Fp8Operand& input, const float* row_amaxes,
+                          const float* factors = nullptr);
 };
 
-inline const int32_t* live_rows(const Groups& groups) {
+inline const int32_t* valid_row_count(const Groups& groups) {
   return groups.offsets != nullptr ? groups.offsets + groups.count : nullptr;
 }
 
-// Weights stacked as [G, N, K], with one scale for each of the G.
+// Weights that are stacked as [G, N, K], with one scale for each of the G matrices.
 class Fp8Weights {
  public:
-  // A `copy` holds both layouts and the peaks. Without one, each layout is made when it is first asked for.
+  // A `copy` holds both layouts and the amaxes. Without one, each layout is computed when it is first
+  // requested.
   Fp8Weights(const Call& call, std::vector<Array> weights, int64_t groups, const OptionalTensor& copy);
   static Fp8Weights of(const Call& call, const std::vector<Tensor>& tensors, const Tensor& copy);
 
-  // To fill the copy, run the guesses, one for each weight, and mend. The peaks that it holds are the guess,
-  // so the weights are read once. Any guess gives the same result.
-  std::vector<ToFp8> guesses();
-  void mend();
+  // To fill the copy, launch the speculative casts, one for each weight, and then call `correct_scales`. The
+  // casts use the amaxes that the copy already holds, so the weights are read only once unless a scale has
+  // changed. The result does not depend on those previous amaxes.
+  std::vector<CastToFp8> speculative_casts();
+  void correct_scales();
 
-  const uint8_t* codes(bool in_slabs);
-  const float* peaks();
-  Array expanded(bool in_slabs, DType dtype);
+  const uint8_t* fp8_data(bool is_columnwise);
+  const float* amaxes();
+  Array dequantized(bool is_columnwise, DType dtype);
 
  private:
-  void find_peaks();
-  std::vector<ToFp8> for_each_weight(ToFp8 op);
-  void encode(const ToFp8& op);
+  void compute_amaxes();
+  std::vector<CastToFp8> for_each_weight(CastToFp8 op);
+  void cast_to_fp8(const CastToFp8& op);
 
   const Call& call_;
   std::vector<Array> weights_;
   int64_t groups_;
   int64_t rows_ = 0;
   int64_t cols_;
-  Codes layouts_[2];
-  Values<float> peaks_;
-  Values<float> of_patches_;
+  Fp8Data layouts_[2];
+  Values<float> amaxes_;
+  Values<float> fragment_amaxes_;
 };
 
 }  // namespace tigon

@@ -1,5 +1,5 @@
-// A projection, or a bank of experts, whose three products run in FP8. Adapters and biases stay as they are.
-// Off Hopper, the codes are expanded again for the ordinary products.
+// A projection, or one projection of every expert, whose three GEMMs run in FP8. Adapters and biases stay in
+// their own precision. On devices other than Hopper, the FP8 data is dequantised for the ordinary GEMMs.
 #pragma once
 
 #include "kernels/gemm/fp8.h"
@@ -15,40 +15,42 @@ class Fp8Projection {
   Fp8Projection(const Fp8Projection&) = delete;
 
   int64_t width() const { return width_; }
-  int64_t depth() const { return segments_.front().weight.cols; }
-  // They need the input's values, in both passes.
+  int64_t in_features() const { return segments_.front().weight.cols; }
+  // Adapters need the input's unquantised values, in both passes.
   bool has_adapters() const { return lora_.present(); }
-  // Whether an operand's rows may be picked by index.
-  bool picks_rows() const;
+  // Whether the GEMMs can gather an operand's rows by index.
+  bool can_gather_rows() const;
 
   void take_sinks(Sinks& sinks);
   bool trains_weights() const;
 
-  // Each of these takes an operand whose rows are encoded.
+  // The forward and dgrad methods take an operand that has its rowwise FP8 data.
   Array forward(const Fp8Operand& x, const Array& residual = {});
-  // Returns the activation's input, which may be absent unless it is kept, and its output.
-  std::pair<Array, Fp8Operand> forward_into(Activation kind, const Fp8Operand& x, bool keeps_input);
-  Array input_gradient(const Fp8Operand& grad_y);
-  // The same for rows that may be picked, with its peaks.
-  Fp8Operand routed_gradient(const Fp8Operand& grad_y);
+  // Returns the activation's input, which may be absent unless `saves_input` is set, and the activation's
+  // output.
+  std::pair<Array, Fp8Operand> forward_with_activation(Activation kind, const Fp8Operand& x,
+                                                       bool saves_input);
+  Array dgrad(const Fp8Operand& grad_y);
+  // Runs the dgrad GEMM on rows that may be gathered, and returns the result with its row amaxes.
+  Fp8Operand dgrad_with_amaxes(const Fp8Operand& grad_y);
 
-  struct Through {
+  struct ActivationGradient {
     Fp8Operand gradient;
-    Array activated;  // if there are adapters
+    Array activated;  // activation(x), recomputed only if there are adapters
   };
-  // Where the projection took activation(x): x's gradient.
-  Through gradient_through(Activation kind, const Array& x, const Fp8Operand& grad_y);
+  // Returns x's gradient, for a projection whose input was activation(x).
+  ActivationGradient dgrad_through_activation(Activation kind, const Array& x, const Fp8Operand& grad_y);
 
-  // Of all but the weights.
-  void small_gradients(const Fp8Operand& grad_y, const Fp8Operand& x);
-  // For one group.
-  void weight_gradients(const Fp8Operand& grad_y, const Fp8Operand& x);
+  // Writes the gradients of every parameter but the weights to their sinks.
+  void adapter_and_bias_gradients(const Fp8Operand& grad_y, const Fp8Operand& x);
+  // Runs the wgrad GEMMs of a dense projection, which has one group.
+  void wgrad(const Fp8Operand& grad_y, const Fp8Operand& x);
 
  private:
-  // Whether that activation, so wide, runs on the products' tiles.
+  // Whether an activation of this kind and width can run in the GEMMs' epilogues.
   bool fuses(Activation kind, int64_t activated_width) const;
   void gemm(const Fp8Operand& a, Fp8Gemm op, const LoraTerm& lora, const Array& out);
-  Fp8Operand awaiting_peaks(int64_t rows, int64_t cols) const;
+  Fp8Operand empty_with_zero_amaxes(int64_t rows, int64_t cols) const;
 
   const Call& call_;
   std::vector<Segment> segments_;
@@ -59,7 +61,7 @@ class Fp8Projection {
   int64_t width_;
 };
 
-// sink (+)= the sum of the terms' products, over the columns of their gradients from `first_col` on.
+// sink (+)= the sum of the terms' wgrad GEMMs, which read their gradients' columns from `first_col` on.
 void sum_fp8_wgrads(const Call& call, std::span<const Fp8WgradTerm> terms, int64_t gradient_cols,
                     int64_t first_col, Groups groups, Sink sink);
 

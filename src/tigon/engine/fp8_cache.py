@@ -27,7 +27,7 @@ class Fp8Cache:
         needed = sum(copy_bytes([weight]) for weight in weights if not bits_of(weight))
         self.fp8.forget_copies()
         fits = kernels.plan_fp8_copies(needed, spare_bytes([largest], budget))
-        self.fp8.room = self.copy_bytes = needed if fits else 0
+        self.fp8.copy_budget = self.copy_bytes = needed if fits else 0
         self._expert_shapes = [
             weight.shape for weight in weights if weight.dim() == 3 and weight.requires_grad
         ]

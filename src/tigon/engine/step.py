@@ -160,7 +160,7 @@ class TrainingStep:
             self.optimizer.wait_for_update_outside_blocks()
         reducer.begin_step()
         sharding.begin_step()
-        with self.optimizer.collecting(), fp8.steady():
+        with self.optimizer.collecting(), fp8.caching_weights():
             if self.memory.graphs:
                 fp8.refresh()
             sums = self._run_micro_batches(self._loss, batches, totals)
@@ -261,7 +261,7 @@ class TrainingStep:
     def evaluate(self, steps: Iterable[Sequence[PackedBatch]]) -> dict[str, float]:
         """The mean loss and metrics of the batches, under names that start with `eval_`."""
         sums, count = LossOutput.zeros(self._device), 0
-        with self._eval_mode(), self.memory.fp8_cache.fp8.steady():
+        with self._eval_mode(), self.memory.fp8_cache.fp8.caching_weights():
             for batches in steps:
                 step_sums, step_count = self._score(self._loss, batches)
                 sums, count = sums.plus(step_sums), count + step_count
@@ -276,7 +276,7 @@ class TrainingStep:
         """The log-probabilities of each micro-batch's labels, as a training pass would give them."""
         self.wait_for_update()
         recorder = LogProbRecorder(temperature)
-        with self.memory.fp8_cache.fp8.steady():
+        with self.memory.fp8_cache.fp8.caching_weights():
             self._score(recorder, batches)
         return recorder.log_probs[: len(batches)]
 

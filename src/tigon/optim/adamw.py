@@ -169,7 +169,7 @@ class AdamW:
         if not written:
             kernels.adamw_step(*arguments)
             return
-        fp8_data, counts = [copy.codes for copy in written], [len(copy.weights) for copy in written]
-        kernels.adamw_step_with_copies(*arguments, fp8_data, counts)
+        fp8_data, counts = [copy.data for copy in written], [len(copy.weights) for copy in written]
+        kernels.adamw_step_with_fp8_copies(*arguments, fp8_data, counts)
         for copy in written:
-            copy.has_followed = True
+            copy.written_by_optimizer = True

@@ -6,16 +6,16 @@ namespace tigon {
 namespace {
 
 template <Fp8 kFormat>
-void expect_rounding_to_nearest_even(uint32_t largest_code, float largest) {
-  EXPECT_EQ(decode(largest_code, kFormat), largest);
-  EXPECT_EQ(encode<kFormat>(INFINITY), largest_code);
-  for (uint32_t code = 0; code < largest_code; ++code) {
-    const float middle = (decode(code, kFormat) + decode(code + 1, kFormat)) / 2;
-    ASSERT_EQ(encode<kFormat>(decode(code, kFormat)), code);
-    ASSERT_EQ(encode<kFormat>(std::nextafter(middle, 0.0F)), code);
-    ASSERT_EQ(encode<kFormat>(middle), code + code % 2);
-    ASSERT_EQ(encode<kFormat>(-middle), 0x80U + code + code % 2);
-    ASSERT_EQ(encode<kFormat>(std::nextafter(middle, INFINITY)), code + 1);
+void expect_rounding_to_nearest_even(uint32_t largest_byte, float largest) {
+  EXPECT_EQ(decode(largest_byte, kFormat), largest);
+  EXPECT_EQ(encode<kFormat>(INFINITY), largest_byte);
+  for (uint32_t byte = 0; byte < largest_byte; ++byte) {
+    const float middle = (decode(byte, kFormat) + decode(byte + 1, kFormat)) / 2;
+    ASSERT_EQ(encode<kFormat>(decode(byte, kFormat)), byte);
+    ASSERT_EQ(encode<kFormat>(std::nextafter(middle, 0.0F)), byte);
+    ASSERT_EQ(encode<kFormat>(middle), byte + byte % 2);
+    ASSERT_EQ(encode<kFormat>(-middle), 0x80U + byte + byte % 2);
+    ASSERT_EQ(encode<kFormat>(std::nextafter(middle, INFINITY)), byte + 1);
   }
 }
 
@@ -24,7 +24,7 @@ TEST(Fp8, RoundsToNearestWithTiesToEvenAndSaturates) {
   expect_rounding_to_nearest_even<Fp8::e5m2>(0x7b, 57344.0F);
 }
 
-TEST(Fp8, AScaleIsTheLeastPowerOfTwoThatFits) {
+TEST(Fp8, AScaleIsTheSmallestPowerOfTwoThatFitsTheAmax) {
   EXPECT_EQ(scale_of(448.0F), 1.0F);
   EXPECT_EQ(scale_of(std::nextafter(448.0F, INFINITY)), 2.0F);
   EXPECT_EQ(scale_of(224.0F), 0.5F);

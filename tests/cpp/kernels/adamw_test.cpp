@@ -10,12 +10,12 @@ namespace {
 using testing::Each;
 using testing::FloatNear;
 
-// Two chunks, and a tail that is no whole pack.
+// This size makes two chunks, and ends in a partial pack.
 constexpr int64_t kSize = kOptimizerChunk + 11;
 
 TestMatrix filled(float value, DType dtype) { return {Rows{std::vector<float>(kSize, value)}, dtype}; }
 
-// A parameter of ones with a gradient of twos.
+// The state of a parameter of ones whose gradient is all twos.
 struct State {
   TestMatrix parameter;
   TestMatrix gradient;
@@ -58,7 +58,7 @@ TEST(GradientNorm, CoversEveryChunkOfEveryGradient) {
   EXPECT_FLOAT_EQ(norm, std::sqrt(4.0F * kSize + 25));
 }
 
-TEST(Adamw, ASteadyGradientMovesByTheRateAfterDecay) {
+TEST(Adamw, AConstantGradientMovesByTheLearningRateAfterDecay) {
   State state(DType::f32, DType::f32, 0.1F, 0.5F);
   state.update();
   state.update();
@@ -73,7 +73,7 @@ TEST(Adamw, ClipsTheGradientBeforeTheMoments) {
   EXPECT_THAT(state.second.values(), Each(FloatNear(0.0025F, 1e-8F)));
 }
 
-TEST(Adamw, ANormThatIsNotFiniteChangesNothing) {
+TEST(Adamw, ANonFiniteNormSkipsTheUpdate) {
   State state(DType::f32, DType::f32, 0.1F);
   state.update(NAN);
   state.update(INFINITY);
@@ -98,11 +98,11 @@ TEST(Adamw, StochasticRoundingKeepsSmallUpdatesOnAverage) {
   state.update();
   const std::vector<float> values = state.parameter.values();
   EXPECT_THAT(values, Each(testing::AnyOf(1, 1 - 0x1p-8F)));
-  // Four standard errors of the mean.
+  // The tolerance is four standard errors of the mean.
   EXPECT_NEAR(std::accumulate(values.begin(), values.end(), 0.0) / kSize, 0.999, 4e-5);
 }
 
-TEST(Adamw, TheNoiseFollowsTheSeed) {
+TEST(Adamw, TheSeedDeterminesTheRoundingNoise) {
   const auto updated = [](uint32_t seed) {
     State state(DType::bf16, DType::bf16, 1e-3F);
     state.tensor.seed = seed;

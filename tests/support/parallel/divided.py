@@ -165,7 +165,7 @@ def repeat_a_batch(case, folder, steps, waits_for_update):
     """Returns the losses, and how often weights were quantised to FP8 outside the optimizer."""
     step = make_step(case, folder)
     batches = [pack([chat(40, seed=step.mesh.index("data"))], step.model.config)]
-    with mock.patch.object(kernels, "fp8_weights", wraps=kernels.fp8_weights) as quantise:
+    with mock.patch.object(kernels, "fp8_cast_weights", wraps=kernels.fp8_cast_weights) as quantise:
         results = [step.run(batches, waits_for_update=waits_for_update) for _ in range(steps)]
     return [result.loss.item() for result in results], quantise.call_count
 

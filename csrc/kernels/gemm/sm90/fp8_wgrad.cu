@@ -1,4 +1,5 @@
-// Weights' gradients from FP8 slabs. A pair of blocks takes 256 x 256 of the result, and shares the input.
+// The wgrad GEMM on columnwise FP8 operands. A cluster of two blocks computes 256 x 256 of the result, and
+// its blocks share the loads of the input.
 #include "kernels/gemm/sm90/fp8_wgrad_producer.cuh"
 #include "kernels/gemm/sm90/tile_scheduler.cuh"
 #include "kernels/gemm/sm90/wgrad_epilogues.cuh"
@@ -8,108 +9,112 @@ namespace {
 
 using namespace sm90;
 
-struct OuterStep {
-  static __device__ __forceinline__ void run(const Stage& stage, int strip, int step, bool adds,
-                                             float (&sums)[kSums]) {
-    issue<gmma::MMA_64x256x32_F32E5M2E4M3_SS_TN<>>(slab_slice<kTileM>(stage.a[0], strip * kBox, step),
-                                                   slab_slice<kTileN>(stage.b[0], 0, step), adds, sums);
+struct Fp8WgradStep {
+  static __device__ __forceinline__ void run(const Stage& stage, int strip, int step, bool accumulate,
+                                             float (&accumulators)[kSums]) {
+    issue<gmma::MMA_64x256x32_F32E5M2E4M3_SS_TN<>>(
+        columnwise_descriptor<kTileM>(stage.a[0], strip * kBox, step),
+        columnwise_descriptor<kTileN>(stage.b[0], 0, step), accumulate, accumulators);
   }
 };
 
-// Rows past the result's end are summed from whatever the stage holds, and the copy engine drops them.
+// Rows past the result's end are computed from stale data in the stage, and the TMA store drops them.
 template <class Epilogue>
 __device__ __forceinline__ void consume(Consumer& consumer, Epilogue epilogue) {
-  for (Stretch stretch; consumer.read_note(stretch);) {
-    if (__all_sync(kAllLanes, consumer.first_row() / kBox * kBox >= stretch.tile.rows)) {
-      consumer.skip(max(1, (stretch.steps + kStageSteps - 1) / kStageSteps));
+  for (Fp8WgradChunk chunk; consumer.read_note(chunk);) {
+    if (__all_sync(kAllLanes, consumer.first_row() / kBox * kBox >= chunk.tile.rows)) {
+      consumer.skip(max(1, (chunk.steps + kStageSteps - 1) / kStageSteps));
       continue;
     }
-    float sums[kSums];
+    float accumulators[kSums];
 #pragma unroll 1
-    for (bool adds = false;; adds = true) {
-      consumer.multiply<OuterStep, false>(stretch.steps, adds, sums, epilogue);
-      // Nothing is in flight, but without this ptxas cannot tell, and serialises the products.
+    for (bool accumulate = false;; accumulate = true) {
+      consumer.multiply<Fp8WgradStep, false>(chunk.steps, accumulate, accumulators, epilogue);
+      // No MMA is in flight here, but without this wait ptxas cannot prove that, and serialises the MMAs.
       cute::warpgroup_wait<0>();
-      fence_registers(sums);
+      fence_registers(accumulators);
 #pragma unroll
-      for (float& sum : sums) sum *= stretch.factor;
-      if (!stretch.goes_on) break;
-      consumer.read_note(stretch);
+      for (float& value : accumulators) value *= chunk.scale;
+      if (!chunk.continues) break;
+      consumer.read_note(chunk);
     }
-    if (stretch.steps == 0) consumer.skip(1);
-    // The copy engine keeps no order, so what this adds to must have landed.
-    if (stretch.adds && WarpTeam::lane() == 0) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+    if (chunk.steps == 0) consumer.skip(1);
+    // TMA stores are unordered, so the store that this chunk adds to must have completed.
+    if (chunk.accumulate && WarpTeam::lane() == 0) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
     __syncwarp();
-    const Place tile = stretch.tile;
-    consumer.hold(epilogue, sums, {tile.n, tile.m + consumer.first_row(), tile.group, stretch.adds});
+    const Fp8WgradTile tile = chunk.tile;
+    consumer.hold(epilogue, accumulators,
+                  {tile.n, tile.m + consumer.first_row(), tile.group, chunk.accumulate});
   }
   consumer.finish(epilogue);
 }
 
-__device__ __forceinline__ void produce(const OuterArguments& arguments, Producer<false>& producer,
-                                        Tickets tickets) {
-  const unsigned ends = arguments.run_ends();
+__device__ __forceinline__ void produce(const Fp8WgradArguments& arguments, Producer<false>& producer,
+                                        Tickets scheduler) {
+  const unsigned run_end_mask = arguments.find_run_ends();
   const auto is_empty = [&](int index) {
-    Place tile;
-    return arguments.results.accumulates && arguments.find(index, tile) &&
-           arguments.run_from(0, ends, tile.group).slabs == 0;
+    Fp8WgradTile tile;
+    return arguments.results.accumulates && arguments.find_tile(index, tile) &&
+           arguments.next_run(0, run_end_mask, tile.group).fp8_tiles == 0;
   };
-  for (Place tile; arguments.find(tickets.next(is_empty), tile);) send_tile(arguments, producer, tile, ends);
+  for (Fp8WgradTile tile; arguments.find_tile(scheduler.next(is_empty), tile);)
+    load_fp8_wgrad_tile(arguments, producer, tile, run_end_mask);
   producer.announce_end();
 }
 
 template <class Epilogue>
 __global__ void __launch_bounds__(kProductThreads, 1)
-    sm90_fp8_outer_product(const __grid_constant__ OuterArguments arguments) {
+    sm90_fp8_wgrad(const __grid_constant__ Fp8WgradArguments arguments) {
   extern __shared__ __align__(1024) char memory[];
   auto& board = *reinterpret_cast<Tickets::Board*>(memory + sizeof(Shared));
   board.clear();
   run_pipeline<false, kStageSteps>(
       [&](Producer<false> producer) {
-        produce(arguments, producer, {board, arguments.tiles_taken});
+        produce(arguments, producer, {board, arguments.tile_counter});
       },
       [&](Consumer consumer) TIGON_INLINE_LAMBDA { consume(consumer, Epilogue{arguments.results}); });
 }
 
-// If the last round would leave half of the pairs idle, its tiles are halved, and take about half the time.
-int whole_tiles(int tiles, const Gpu& gpu) {
-  const int pairs = gpu.multiprocessors / kPairBlocks;
-  return 2 * (tiles % pairs) <= pairs ? tiles - tiles % pairs : tiles;
+// Returns how many tiles are not split. If the last wave would leave at least half of the clusters idle, each
+// of its tiles is split in two, and the wave takes about half the time.
+int unsplit_tiles(int tiles, const Gpu& gpu) {
+  const int clusters = gpu.multiprocessors / kPairBlocks;
+  return 2 * (tiles % clusters) <= clusters ? tiles - tiles % clusters : tiles;
 }
 
 }  // namespace
 
 void run(const Fp8Wgrad& op, const Gpu& gpu) {
-  require(!op.terms.empty() && op.terms.size() <= kMaxFp8Terms, "product: a sum takes 1 to ", kMaxFp8Terms,
-          " terms");
+  require(!op.terms.empty() && op.terms.size() <= kMaxFp8Terms, "FP8 wgrad GEMM: a launch takes 1 to ",
+          kMaxFp8Terms, " terms");
   const int64_t height = op.out.rows / op.groups.count;
-  const auto down = static_cast<int>(ceil_div(height, kPairBlocks * kTileM));
-  const auto across = static_cast<int>(ceil_div(op.out.cols, kTileN));
-  const auto tiles = static_cast<int>(op.groups.count * down * across);
-  OuterArguments arguments{.results = {.out = tensor_map(op.out, op.groups.count, kWarpRows),
-                                       .width = static_cast<int>(op.out.cols),
-                                       .accumulates = op.accumulate},
-                           .by_size = op.groups.by_size,
-                           .tiles_taken = op.tiles_taken,
-                           .term_count = static_cast<int>(op.terms.size()),
-                           .groups = static_cast<int>(op.groups.count),
-                           .gradient_cols = static_cast<int>(op.gradient_cols),
-                           .first_col = static_cast<int>(op.first_col),
-                           .height = static_cast<int>(height),
-                           .whole_tiles = op.groups.count > 1 ? tiles : whole_tiles(tiles, gpu),
-                           .runs_down = down < across,
-                           .by_shorter_side = smaller(down, across),
-                           .by_group_tiles = down * across};
+  const auto tiles_m = static_cast<int>(ceil_div(height, kPairBlocks * kTileM));
+  const auto tiles_n = static_cast<int>(ceil_div(op.out.cols, kTileN));
+  const auto tiles = static_cast<int>(op.groups.count * tiles_m * tiles_n);
+  Fp8WgradArguments arguments{.results = {.out = tensor_map(op.out, op.groups.count, kWarpRows),
+                                          .width = static_cast<int>(op.out.cols),
+                                          .accumulates = op.accumulate},
+                              .by_size = op.groups.by_size,
+                              .tile_counter = op.tile_counter,
+                              .term_count = static_cast<int>(op.terms.size()),
+                              .groups = static_cast<int>(op.groups.count),
+                              .gradient_cols = static_cast<int>(op.gradient_cols),
+                              .first_col = static_cast<int>(op.first_col),
+                              .height = static_cast<int>(height),
+                              .unsplit_tiles = op.groups.count > 1 ? tiles : unsplit_tiles(tiles, gpu),
+                              .m_is_fastest = tiles_m < tiles_n,
+                              .divide_by_shorter_side = smaller(tiles_m, tiles_n),
+                              .divide_by_group_tiles = tiles_m * tiles_n};
   for (size_t i = 0; i < op.terms.size(); ++i) {
     const Fp8WgradTerm& term = arguments.terms[i] = op.terms[i];
-    const int64_t slabs = ceil_div(term.rows, kSlabRows);
-    arguments.gradients[i] = GradientSlabs::map(term.gradient, slabs, op.gradient_cols);
-    arguments.inputs[i] = SharedSlabs::map(term.input, slabs, op.out.cols);
+    const int64_t fp8_tiles = ceil_div(term.rows, kFp8TileRows);
+    arguments.gradients[i] = GradientBox::map(term.gradient, fp8_tiles, op.gradient_cols);
+    arguments.inputs[i] = MulticastColumnwiseBox::map(term.input, fp8_tiles, op.out.cols);
   }
   Grid grid = pipeline_grid(gpu);
   grid.shared_bytes += sizeof(Tickets::Board);
-  launch(gpu, op.out.dtype == DType::f32 ? sm90_fp8_outer_product<StoreWide> : sm90_fp8_outer_product<Store>,
-         grid, arguments);
+  launch(gpu, op.out.dtype == DType::f32 ? sm90_fp8_wgrad<StoreWide> : sm90_fp8_wgrad<Store>, grid,
+         arguments);
 }
 
 }  // namespace tigon

@@ -1,4 +1,4 @@
-"""The dense stages with FP8 products. `linear`, `norm_linear` and `mlp` come here if their segments ask."""
+"""The autograd functions that `linear`, `norm_linear` and `mlp` use when their segments are in FP8."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from tigon.ops.sinks import Sinks
 
 
 class Weights(NamedTuple):
-    """What the operators need to know of one projection's."""
+    """What the FP8 operators need to know about one projection's weights."""
 
     copy: Tensor | None
     train: bool
@@ -46,18 +46,22 @@ class Linear(Function):
         lora: list[float],
         *parameters: Tensor | None,
     ) -> Any:
-        y, *kept = kernels.fp8_linear_forward(x, residual, parameters, lora, weights.copy, weights.train)
-        ctx.save_for_backward(x if weights.have_adapters else None, *kept, *parameters)
-        ctx.how, ctx.shape, ctx.sinks = (lora, weights.copy, x.shape[-1], x.dtype), x.shape, Sinks(parameters)
+        y, *saved = kernels.fp8_linear_forward(x, residual, parameters, lora, weights.copy, weights.train)
+        ctx.save_for_backward(x if weights.have_adapters else None, *saved, *parameters)
+        ctx.settings, ctx.shape, ctx.sinks = (
+            (lora, weights.copy, x.shape[-1], x.dtype),
+            x.shape,
+            Sinks(parameters),
+        )
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        x, slabs, peaks, *parameters = ctx.saved_tensors
+        x, columnwise, amaxes, *parameters = ctx.saved_tensors
         needs_x, needs_residual = ctx.needs_input_grad[:2]
         sinks, modes, returned = ctx.sinks.open()
         grad_x = kernels.fp8_linear_backward(
-            grad_y, x, slabs, peaks, parameters, *ctx.how, needs_x, sinks, modes
+            grad_y, x, columnwise, amaxes, parameters, *ctx.settings, needs_x, sinks, modes
         )
         grad_residual = grad_y if needs_residual else None
         return grad_x.view(ctx.shape) if needs_x else None, grad_residual, None, None, *returned
@@ -73,17 +77,17 @@ class NormLinear(Function):
         lora: list[float],
         *parameters: Tensor | None,
     ) -> Any:
-        y, *kept = kernels.fp8_norm_linear_forward(x, parameters, lora, weights.copy, *norm, weights.train)
-        ctx.save_for_backward(x, *kept, *parameters)
-        ctx.how, ctx.sinks = (lora, weights.copy, norm[1]), Sinks(parameters)
+        y, *saved = kernels.fp8_norm_linear_forward(x, parameters, lora, weights.copy, *norm, weights.train)
+        ctx.save_for_backward(x, *saved, *parameters)
+        ctx.settings, ctx.sinks = (lora, weights.copy, norm[1]), Sinks(parameters)
         return y, x
 
     @staticmethod
-    def backward(ctx: Any, grad_y: Tensor, grad_stream: Tensor) -> Gradients:
-        x, moments, slabs, peaks, *parameters = ctx.saved_tensors
+    def backward(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> Gradients:
+        x, moments, columnwise, amaxes, *parameters = ctx.saved_tensors
         sinks, modes, returned = ctx.sinks.open()
         grad_x = kernels.fp8_norm_linear_backward(
-            grad_y, grad_stream, x, moments, slabs, peaks, parameters, *ctx.how, sinks, modes
+            grad_y, grad_residual, x, moments, columnwise, amaxes, parameters, *ctx.settings, sinks, modes
         )
         return grad_x.view_as(x), None, None, None, *returned
 
@@ -93,27 +97,27 @@ class Mlp(Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        widening: tuple[Any, ...],
+        mlp_settings: tuple[Any, ...],
         weights: tuple[Weights, Weights],
         keep: Keep,
         *parameters: Tensor | None,
     ) -> Any:
-        lora, *rest = widening
-        ctx.how = (lora, [each.copy for each in weights], *rest, *(each.train for each in weights))
+        lora, *rest = mlp_settings
+        ctx.settings = (lora, [each.copy for each in weights], *rest, *(each.train for each in weights))
         ctx.sinks, ctx.count = Sinks(parameters), len(parameters)
-        keeps = keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad)
-        y, kept = x, []
+        saves = keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad)
+        y, saved = x, []
         if keep is not Keep.INPUT_ALONE:
-            y, *kept = kernels.fp8_mlp_forward(x, parameters, *ctx.how, keeps, True)
-        ctx.save_for_backward(x, *parameters, *(kept if keeps else ()))
+            y, *saved = kernels.fp8_mlp_forward(x, parameters, *ctx.settings, saves, True)
+        ctx.save_for_backward(x, *parameters, *(saved if saves else ()))
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
         x, *rest = ctx.saved_tensors
-        parameters, kept = rest[: ctx.count], rest[ctx.count :]
-        kept = kept or kernels.fp8_mlp_forward(x, parameters, *ctx.how, True, False)[1:]
-        lora, copies, _, *kinds, _, _ = ctx.how
+        parameters, saved = rest[: ctx.count], rest[ctx.count :]
+        saved = saved or kernels.fp8_mlp_forward(x, parameters, *ctx.settings, True, False)[1:]
+        lora, copies, _, *kinds, _, _ = ctx.settings
         sinks, modes, returned = ctx.sinks.open()
-        grad_x = kernels.fp8_mlp_backward(grad_y, x, kept, parameters, lora, copies, *kinds, sinks, modes)
+        grad_x = kernels.fp8_mlp_backward(grad_y, x, saved, parameters, lora, copies, *kinds, sinks, modes)
         return grad_x.view_as(x), None, None, None, *returned

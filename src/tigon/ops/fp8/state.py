@@ -1,4 +1,4 @@
-"""What a model's FP8 products share within a step: copies of the weights, and gradients that wait."""
+"""The state that a model's FP8 GEMMs share within a step: FP8 copies of the weights, and deferred wgrads."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,14 +11,14 @@ from torch import Tensor
 from tigon.errors import TigonError
 from tigon.ops.library import kernels
 
-ALIGNMENT = 16  # csrc/kernels/fp8/fp8.h
-_FIRST_WITH_FP8 = (8, 9)
+ALIGNMENT = 16  # The rows of an FP8 tile, as in csrc/kernels/fp8/fp8.h.
+_MIN_COMPUTE_CAPABILITY = (8, 9)
 
 
 @cache
 def has_fp8(device: torch.device) -> bool:
-    """The CPU emulates it."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= _FIRST_WITH_FP8
+    """Whether the device can run in FP8. The CPU can, by emulation."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= _MIN_COMPUTE_CAPABILITY
 
 
 def require_fp8(device: torch.device) -> None:
@@ -30,27 +30,31 @@ def require_fp8(device: torch.device) -> None:
 
 
 def copy_bytes(weights: Sequence[Tensor]) -> int:
-    """Two layouts, and a peak for each expert."""
+    """The size of these weights' FP8 copy, which holds both layouts and an amax for each expert."""
     return 2 * sum(weight.numel() for weight in weights) + 4 * weights[0].shape[:-2].numel()
 
 
 @dataclass
 class WeightCopy:
-    weights: Sequence[Tensor]
-    codes: Tensor
-    is_stale: bool = True
-    has_followed: bool = False  # The optimizer wrote it with the weights, which nothing has touched since.
+    """The FP8 copy of weights that one GEMM reads together."""
 
-    def fresh(self) -> Tensor:
+    weights: Sequence[Tensor]
+    data: Tensor
+    is_stale: bool = True
+    # The optimizer wrote the copy together with the weights, and nothing has changed them since.
+    written_by_optimizer: bool = False
+
+    def refreshed(self) -> Tensor:
+        """Returns the FP8 data, after casting the weights again if it is stale."""
         if self.is_stale:
-            kernels.fp8_weights([weight.detach() for weight in self.weights], self.codes)
+            kernels.fp8_cast_weights([weight.detach() for weight in self.weights], self.data)
             self.is_stale = False
-        return self.codes
+        return self.data
 
 
 @dataclass
 class BankGradient:
-    """Backward passes of a bank of experts, whose products are yet to be added to its sink."""
+    """The operands of an expert weight's wgrad GEMM, from backward passes that have not reached its sink."""
 
     sink: Tensor
     accumulates: bool
@@ -58,36 +62,43 @@ class BankGradient:
     passes: list[Tensor] = field(default_factory=list)
 
     def finish(self) -> None:
-        kernels.fp8_bank_gradient(self.passes, self.by_size, self.sink, self.accumulates)
+        kernels.fp8_expert_wgrad(self.passes, self.by_size, self.sink, self.accumulates)
 
 
 class Fp8:
-    """Outside `steady`, operators quantise weights at each use, so no trainer can leave a copy stale."""
+    """A model's FP8 weight copies and deferred wgrad GEMMs.
+
+    Outside `caching_weights`, operators cast the weights at each use, so no trainer can leave a copy stale.
+    """
 
     def __init__(self) -> None:
-        self.room = 0  # in bytes, for copies
-        self.waits = False  # Experts leave their gradients to a later backward pass into the same sinks.
+        self.copy_budget = 0  # The bytes that further copies may take.
+        # While this is set, experts defer their wgrad GEMMs to a later backward pass into the same sinks.
+        self.waits = False
         self.waiting: dict[int, BankGradient] = {}
         self._copies: dict[tuple[int, ...], WeightCopy] = {}
-        self._is_steady = False
+        self._is_caching = False
 
-    def __reduce__(self) -> tuple[type["Fp8"], tuple[()]]:
-        """A copy of the model starts afresh."""
+    def __reduce__(self) -> tuple[type[object], tuple[()]]:
+        """A copied or pickled model starts with an empty state."""
         return Fp8, ()
 
     @contextmanager
-    def steady(self) -> Iterator[None]:
-        """Inside, no weight changes once it has been used. Frozen ones never do."""
+    def caching_weights(self) -> Iterator[None]:
+        """Lets operators use FP8 copies of the weights, and runs the deferred wgrad GEMMs at its end.
+
+        Inside, no weight may change once it has been used. Frozen weights are assumed never to change.
+        """
         for copy in self._copies.values():
             trains = any(weight.requires_grad for weight in copy.weights)
-            copy.is_stale = not copy.has_followed and (copy.is_stale or trains)
+            copy.is_stale = not copy.written_by_optimizer and (copy.is_stale or trains)
         self.expect_changes()
-        self._is_steady = True
+        self._is_caching = True
         try:
             yield
             self.finish_gradients()
         finally:
-            self._is_steady = self.waits = False
+            self._is_caching = self.waits = False
             self.waiting.clear()
 
     @property
@@ -95,29 +106,29 @@ class Fp8:
         return list(self._copies.values())
 
     def expect_changes(self) -> None:
-        """Others than the optimizer may write to the weights from now on."""
+        """Declares that code other than the optimizer may write to the weights from now on."""
         for copy in self._copies.values():
-            copy.has_followed = False
+            copy.written_by_optimizer = False
 
     def refresh(self) -> None:
-        """For graphs, whose replays read the copies without asking."""
+        """Updates all stale copies, because a CUDA graph's replay reads them without checking."""
         for copy in self._copies.values():
-            copy.fresh()
+            copy.refreshed()
 
     def forget_copies(self) -> None:
         self._copies.clear()
-        self.room = 0
+        self.copy_budget = 0
 
     def copy_of(self, weights: Sequence[Tensor]) -> Tensor | None:
-        if not self._is_steady or not all(weight.is_floating_point() for weight in weights):
+        if not self._is_caching or not all(weight.is_floating_point() for weight in weights):
             return None
         key = tuple(map(id, weights))
         if key not in self._copies:
-            if (size := copy_bytes(weights)) > self.room:
+            if (size := copy_bytes(weights)) > self.copy_budget:
                 return None
             self._copies[key] = WeightCopy(weights, weights[0].new_empty(size, dtype=torch.uint8))
-            self.room -= size
-        return self._copies[key].fresh()
+            self.copy_budget -= size
+        return self._copies[key].refreshed()
 
     def finish_gradients(self) -> None:
         while self.waiting:

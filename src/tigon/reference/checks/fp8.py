@@ -1,4 +1,4 @@
-"""The codes of weights in FP8, against torch's own rounding."""
+"""Checks the FP8 copies of weights against torch's own casts."""
 
 import torch
 
@@ -7,25 +7,25 @@ from tigon.ops.library import kernels
 from tigon.optim.adamw import AdamW
 from tigon.reference.compare import Gap, count_wrong
 from tigon.reference.inputs import normal
-from tigon.reference.plain_fp8 import E4M3, encoded
+from tigon.reference.plain_fp8 import E4M3, cast_to_fp8
 
 
 def weight_gaps(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> list[Gap]:
-    """Sizes spread over the format's whole range and below it, and differ between the experts."""
+    """Checks a cast of expert weights whose magnitudes differ, and span E4M3's whole range and below it."""
     experts, rows, cols = 3, 48, 80
-    sizes = normal(device, torch.float32, experts, rows, cols, scale=4.0).exp2()
-    bank = (sizes * normal(device, torch.float32, experts, rows, cols)).to(dtype)
-    copy = torch.empty(copy_bytes([bank]), dtype=torch.uint8, device=device)
-    # The first time leaves peaks that suit one expert, and are too large and too small for the others.
-    kernels.fp8_weights([bank * bank.new_tensor([-1, 4, 0.25])[:, None, None]], copy)
-    kernels.fp8_weights([bank], copy)
-    in_rows, in_slabs, peaks = copy.cpu().split(bank.numel())
-    codes = torch.stack([encoded(matrix, E4M3, by_row=False)[0] for matrix in bank.cpu()])
-    slabs = codes.view(-1, ALIGNMENT, cols).mT
+    magnitudes = normal(device, torch.float32, experts, rows, cols, scale=4.0).exp2()
+    weights = (magnitudes * normal(device, torch.float32, experts, rows, cols)).to(dtype)
+    copy = torch.empty(copy_bytes([weights]), dtype=torch.uint8, device=device)
+    # The first cast leaves amaxes that are right for one expert, too large for one and too small for one.
+    kernels.fp8_cast_weights([weights * weights.new_tensor([-1, 4, 0.25])[:, None, None]], copy)
+    kernels.fp8_cast_weights([weights], copy)
+    rowwise, columnwise, amaxes = copy.cpu().split(weights.numel())
+    expected = torch.stack([cast_to_fp8(matrix, E4M3, per_row=False)[0] for matrix in weights.cpu()])
+    transposed = expected.view(-1, ALIGNMENT, cols).mT
     return [
-        count_wrong("rows", in_rows.view(E4M3).double(), codes.flatten()),
-        count_wrong("slabs", in_slabs.view(E4M3).double(), slabs.flatten()),
-        count_wrong("peaks", peaks.view(torch.float32), bank.abs().amax((1, 2)).float()),
+        count_wrong("rowwise", rowwise.view(E4M3).double(), expected.flatten()),
+        count_wrong("columnwise", columnwise.view(E4M3).double(), transposed.flatten()),
+        count_wrong("amaxes", amaxes.view(torch.float32), weights.abs().amax((1, 2)).float()),
     ]
 
 
@@ -36,7 +36,7 @@ def followed_gaps(
     master_weights: bool = False,
     gradient_scale: float = 1.0,
 ) -> list[Gap]:
-    """An optimizer that writes the copies, against one that does not. Updates change some scales."""
+    """Compares an AdamW that writes the FP8 copies with one that does not. The updates change some scales."""
     shapes = [(7,), (48, 2064), (3, 48, 80), (16, 2064)]
     ours = [normal(device, dtype, *shape, scale=0.01) for shape in shapes]
     ours[2][0] *= 1000
@@ -52,8 +52,8 @@ def followed_gaps(
             other.grad = one.grad.clone()
         first.step(copies=copies)
         second.step()
-    afresh = [WeightCopy(copy.weights, torch.zeros_like(copy.codes)).fresh() for copy in copies]
+    recast = [WeightCopy(copy.weights, torch.zeros_like(copy.data)).refreshed() for copy in copies]
     return [
         count_wrong("weights", *(torch.cat([p.flatten() for p in each]) for each in (ours, plain))),
-        count_wrong("copies", torch.cat([copy.codes for copy in copies]), torch.cat(afresh)),
+        count_wrong("copies", torch.cat([copy.data for copy in copies]), torch.cat(recast)),
     ]

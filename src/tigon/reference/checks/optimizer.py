@@ -1,4 +1,4 @@
-"""Clipping and AdamW, against their formulas in fp64."""
+"""Checks gradient clipping and AdamW against their formulas in fp64."""
 
 from collections.abc import Sequence
 
@@ -10,13 +10,13 @@ from tigon.optim.master_weights import SplitMaster
 from tigon.reference.compare import FP32_BOUND, Gap, errors
 from tigon.reference.inputs import normal
 
-_SIZES = (7, 2145, 70_001)  # They leave ragged ends for any vector width and chunk size.
+_SIZES = (7, 2145, 70_001)  # These sizes leave ragged ends for any vector width and chunk size.
 _RATE, _DECAY, _BETAS, _EPSILON = 1e-2, 0.1, (0.8, 0.95), 1e-4
-# The norms lie on both sides of the limit: Adam would hide a clipping factor that never changes.
+# The norms lie on both sides of the clipping threshold, since Adam would hide a constant clipping factor.
 _GRADIENT_SCALES = (1.0, 1e-3, 10.0)
-# A move is a tenth of its weight, so it shows the weight's rounding ten times larger.
-_MOVE_BOUND = 2e-5
-_STOCHASTIC_BOUND = 2**-7  # Of the weights, which are rounded at each of the three steps.
+# An update is a tenth of its weight, so the weight's rounding error is ten times larger relative to it.
+_UPDATE_BOUND = 2e-5
+_STOCHASTIC_BOUND = 2**-7  # This bounds the weights, which are rounded at each of the three steps.
 
 
 def _plain_adamw(weights: Tensor, gradients: Sequence[Tensor]) -> Tensor:
@@ -24,8 +24,8 @@ def _plain_adamw(weights: Tensor, gradients: Sequence[Tensor]) -> Tensor:
     for step, gradient in enumerate(gradients, 1):
         clipped = gradient * (1 / (gradient.norm() + 1e-6)).clamp(max=1)
         first, second = clipped.lerp(first, _BETAS[0]), clipped.square().lerp(second, _BETAS[1])
-        spread = (second / (1 - _BETAS[1] ** step)).sqrt() + _EPSILON
-        weights = weights * (1 - _RATE * _DECAY) - _RATE * first / (1 - _BETAS[0] ** step) / spread
+        denominator = (second / (1 - _BETAS[1] ** step)).sqrt() + _EPSILON
+        weights = weights * (1 - _RATE * _DECAY) - _RATE * first / (1 - _BETAS[0] ** step) / denominator
     return weights
 
 
@@ -50,5 +50,5 @@ def adamw_gaps(device: torch.device, dtype: torch.dtype, *, master_weights: bool
             return gaps
         masters = (part for state in optimizer.state().values() for part in state.values["master"])
         weights = torch.cat([part.read() for part in masters if isinstance(part, SplitMaster)])
-    moves = (end.double() - start.double() for end in (weights, exact))
-    return [*gaps, Gap("moves", "error", errors(*moves)[0], _MOVE_BOUND)]
+    updates = (end.double() - start.double() for end in (weights, exact))
+    return [*gaps, Gap("updates", "error", errors(*updates)[0], _UPDATE_BOUND)]

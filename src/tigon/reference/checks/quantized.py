@@ -1,4 +1,4 @@
-"""What quantising does to a weight, in plain PyTorch, and how far the kernels lie from that."""
+"""Checks the 8-bit and NF4 quantisation kernels against the same rounding in plain PyTorch."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from tigon.ops.segments import QUANTIZED_BLOCK
 from tigon.reference.compare import Gap, count_wrong
 from tigon.reference.inputs import normal
 
-_BOUND = 2e-6  # A few roundings in fp32, of values up to about 4.
+_BOUND = 2e-6  # This allows a few fp32 roundings of values up to about 4.
 
 
 def quantizing_gaps(
@@ -16,15 +16,17 @@ def quantizing_gaps(
 ) -> list[Gap]:
     weight = normal(device, dtype, *shape)
     packed = kernels.quantize(weight, bits)
-    wide, narrow = (kernels.dequantize(packed, each).view(shape) for each in (torch.float32, torch.bfloat16))
+    in_fp32, in_bf16 = (
+        kernels.dequantize(packed, each).view(shape) for each in (torch.float32, torch.bfloat16)
+    )
     exact = weight.cpu().double()
-    # By distance, since a value midway may go to either side.
-    ours, nearest = ((each - exact).abs() for each in (wide.cpu(), _rounded(exact, bits)))
+    # The check compares distances, since a value midway between two levels may round to either.
+    ours, nearest = ((each - exact).abs() for each in (in_fp32.cpu(), _rounded(exact, bits)))
     return [
         Gap(
             "values", "largest distance from the nearest level's", float((ours - nearest).abs().max()), _BOUND
         ),
-        count_wrong("values in bf16", narrow, wide.bfloat16()),
+        count_wrong("values in bf16", in_bf16, in_fp32.bfloat16()),
     ]
 
 
@@ -36,7 +38,7 @@ def _rounded(weight: Tensor, bits: int) -> Tensor:
 
 
 def _nf4_levels() -> Tensor:
-    """From their definition: evenly spaced quantiles of a normal distribution on each side of an exact 0."""
+    """NF4's levels, by definition: evenly spaced normal quantiles on each side of an exact 0."""
     edge = 1 - (1 / 30 + 1 / 32) / 2
     below, above = (torch.special.ndtri(torch.linspace(0.5, edge, n, dtype=torch.float64)) for n in (8, 9))
     levels: Tensor = torch.cat([-below.flip(0)[:-1], above]) / above[-1]
