@@ -7,31 +7,33 @@
 namespace tigon {
 namespace {
 
-using Waiting = std::multimap<int64_t, int32_t, std::greater<>>;
+using Unpacked = std::multimap<int64_t, int32_t, std::greater<>>;
 
-// A search costs its room for each length that it tries, so both are bounded.
-constexpr int64_t kSearchedRoom = 4096;
-constexpr int kMostTried = 64;
+// A subset-sum search takes time in proportion to the free space times the lengths that it tries, so both are
+// bounded.
+constexpr int64_t kMaxSearchedSpace = 4096;
+constexpr int kMaxTried = 64;
 
-// The subset with the largest sum within `room`. It prefers long ones, since short ones fill later gaps.
-std::vector<Waiting::iterator> closest_subset(Waiting& waiting, int64_t room) {
-  std::vector<Waiting::iterator> last_of_sum(room + 1, waiting.end());
+// Returns the subset with the largest sum within `space`. It prefers long samples, since short ones can fill
+// later gaps.
+std::vector<Unpacked::iterator> closest_subset(Unpacked& unpacked, int64_t space) {
+  std::vector<Unpacked::iterator> last_of_sum(space + 1, unpacked.end());
   int64_t best = 0;
-  auto item = waiting.lower_bound(room);
-  for (int tried = 0; item != waiting.end() && best < room && tried < kMostTried; ++tried) {
+  auto item = unpacked.lower_bound(space);
+  for (int tried = 0; item != unpacked.end() && best < space && tried < kMaxTried; ++tried) {
     const int64_t length = item->first;
-    for (int64_t sum = room; sum >= length; --sum) {
-      if (last_of_sum[sum] != waiting.end() || (sum > length && last_of_sum[sum - length] == waiting.end()))
+    for (int64_t sum = space; sum >= length; --sum) {
+      if (last_of_sum[sum] != unpacked.end() || (sum > length && last_of_sum[sum - length] == unpacked.end()))
         continue;
       last_of_sum[sum] = item;
       best = std::max(best, sum);
     }
     // Late in the search, go straight to what would close the gap.
-    const auto closing = waiting.lower_bound(room - best);
-    const bool jumps = tried >= kMostTried / 2 && closing != waiting.end() && closing->first < length;
+    const auto closing = unpacked.lower_bound(space - best);
+    const bool jumps = tried >= kMaxTried / 2 && closing != unpacked.end() && closing->first < length;
     item = jumps ? closing : std::next(item);
   }
-  std::vector<Waiting::iterator> subset;
+  std::vector<Unpacked::iterator> subset;
   for (; best > 0; best -= subset.back()->first) subset.push_back(last_of_sum[best]);
   return subset;
 }
@@ -39,27 +41,27 @@ std::vector<Waiting::iterator> closest_subset(Waiting& waiting, int64_t room) {
 }  // namespace
 
 Indices fill_bins(Numbers lengths, int64_t capacity) {
-  Waiting waiting;
+  Unpacked unpacked;
   for (int32_t index = 0; index < std::ssize(lengths); ++index) {
     require(lengths[index] > 0 && lengths[index] <= capacity, "A sample of ", lengths[index],
             " tokens does not fit a row of ", capacity);
-    waiting.emplace(lengths[index], index);
+    unpacked.emplace(lengths[index], index);
   }
   Indices bins(lengths.size());
-  for (int32_t bin = 0; !waiting.empty(); ++bin) {
-    int64_t room = capacity;
-    const auto take = [&](Waiting::iterator item) {
+  for (int32_t bin = 0; !unpacked.empty(); ++bin) {
+    int64_t space = capacity;
+    const auto take = [&](Unpacked::iterator item) {
       bins[item->second] = bin;
-      room -= item->first;
-      waiting.erase(item);
+      space -= item->first;
+      unpacked.erase(item);
     };
-    take(waiting.begin());
-    for (auto longest = waiting.lower_bound(room); longest != waiting.end();
-         longest = waiting.lower_bound(room)) {
-      if (room > kSearchedRoom) {
+    take(unpacked.begin());
+    for (auto longest = unpacked.lower_bound(space); longest != unpacked.end();
+         longest = unpacked.lower_bound(space)) {
+      if (space > kMaxSearchedSpace) {
         take(longest);
       } else {
-        for (const auto item : closest_subset(waiting, room)) take(item);
+        for (const auto item : closest_subset(unpacked, space)) take(item);
       }
     }
   }

@@ -24,7 +24,7 @@ class Frames {
             ". Build both with one processor, and do not truncate inside media.");
   }
 
-  bool claims(int64_t token) const { return !frames_.empty() && token == kind_.token; }
+  bool has_token(int64_t token) const { return !frames_.empty() && token == kind_.token; }
   int64_t end_feature() const { return end_feature_; }
   int32_t take_feature() { return static_cast<int32_t>(next_feature_++); }
 
@@ -47,6 +47,7 @@ class Frames {
   int64_t end_feature_;
 };
 
+// The two table entries that linear interpolation blends along one axis, and the weight of the higher one.
 struct Taps {
   int64_t low;
   int64_t high;
@@ -63,15 +64,15 @@ Taps taps_for(int64_t index, int64_t count, int64_t side) {
 }  // namespace
 
 std::vector<MediaGrid> read_grids(Numbers triples, int64_t merge) {
-  constexpr int64_t kLongestSide = 1 << 20;
+  constexpr int64_t kMaxSide = 1 << 20;
   require(triples.size() % 3 == 0 && merge > 0,
           "A grid_thw must have three columns: frames, height and width");
   std::vector<MediaGrid> grids;
   int64_t patches = 0;
   for (size_t i = 0; i < triples.size(); i += 3) {
     const MediaGrid grid{triples[i], triples[i + 1], triples[i + 2]};
-    const auto [least, most] = std::minmax({grid.frames, grid.height, grid.width});
-    require(least > 0 && most <= kLongestSide && grid.height % merge == 0 && grid.width % merge == 0,
+    const auto [smallest, largest] = std::minmax({grid.frames, grid.height, grid.width});
+    require(smallest > 0 && largest <= kMaxSide && grid.height % merge == 0 && grid.width % merge == 0,
             "The grid ", grid.frames, " x ", grid.height, " x ", grid.width,
             " is invalid: it needs a frame, and sides that are positive multiples of ", merge);
     patches += grid.frames * grid.height * grid.width;
@@ -99,8 +100,8 @@ MediaLayout place_media(Numbers tokens, Numbers lengths, const MediaKind& images
   for (const int64_t length : lengths) {
     int64_t position = 0;
     for (const int64_t end = token + length; token < end;) {
-      Frames& frames = image_frames.claims(tokens[token]) ? image_frames : video_frames;
-      if (!frames.claims(tokens[token])) {
+      Frames& frames = image_frames.has_token(tokens[token]) ? image_frames : video_frames;
+      if (!frames.has_token(tokens[token])) {
         emit(position++, 0, 0);
         continue;
       }

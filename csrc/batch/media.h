@@ -18,7 +18,7 @@ std::vector<MediaGrid> read_grids(Numbers triples, int64_t merge);
 struct MediaKind {
   const char* name;
   int64_t token;
-  std::vector<MediaGrid> grids;  // With none, the token is plain text.
+  std::vector<MediaGrid> grids;  // If there are no grids, the token is plain text.
 };
 
 struct MediaLayout {
@@ -27,7 +27,8 @@ struct MediaLayout {
   int64_t features = 0;
 };
 
-// Each frame is one run of tokens, and moves later positions on by its longer side.
+// Computes the M-RoPE positions. Each frame is one run of tokens, and advances later positions by its longer
+// side.
 MediaLayout place_media(Numbers tokens, Numbers lengths, const MediaKind& images, const MediaKind& videos,
                         int64_t merge);
 

@@ -9,43 +9,43 @@
 namespace tigon {
 namespace {
 
-bool positions_restart(const RowLayout& layout, int64_t previous, int64_t place) {
+bool positions_restart(const RowLayout& layout, int64_t previous, int64_t offset) {
   if (layout.positions.empty()) return false;
   bool all_zero = true;
-  for (int64_t i = place; i < std::ssize(layout.positions); i += layout.rows * layout.width) {
+  for (int64_t i = offset; i < std::ssize(layout.positions); i += layout.rows * layout.width) {
     all_zero = all_zero && layout.positions[i] == 0;
   }
-  return all_zero || layout.positions[place] < layout.positions[previous];
+  return all_zero || layout.positions[offset] < layout.positions[previous];
 }
 
 }  // namespace
 
 Samples find_samples(const RowLayout& layout) {
-  const int64_t places = layout.rows * layout.width;
-  require(places > 0 && places <= INT_MAX, "A batch of ", layout.rows, " x ", layout.width,
+  const int64_t total_tokens = layout.rows * layout.width;
+  require(total_tokens > 0 && total_tokens <= INT_MAX, "A batch of ", layout.rows, " x ", layout.width,
           " tokens is empty or too large");
-  require(layout.mask.empty() || std::ssize(layout.mask) == places, "attention_mask has ", layout.mask.size(),
+  require(layout.mask.empty() || std::ssize(layout.mask) == total_tokens, "attention_mask has ",
+          layout.mask.size(), " entries, but the input is ", layout.rows, " x ", layout.width);
+  require(std::ssize(layout.positions) % total_tokens == 0, "position_ids has ", layout.positions.size(),
           " entries, but the input is ", layout.rows, " x ", layout.width);
-  require(std::ssize(layout.positions) % places == 0, "position_ids has ", layout.positions.size(),
-          " entries, but the input is ", layout.rows, " x ", layout.width);
-  require(std::ranges::is_sorted(layout.starts), "cu_seq_lens_q must not decrease");
+  require(std::ranges::is_sorted(layout.cu_seqlens), "cu_seq_lens_q must not decrease");
   require(std::ranges::none_of(layout.mask, [](int64_t mark) { return mark < 0; }),
           "attention_mask has negative values. Mark real tokens with 1 and padding with 0.");
   Samples samples;
-  for (int64_t place = 0; place < places; ++place) {
-    if (!layout.mask.empty() && layout.mask[place] == 0) continue;
+  for (int64_t offset = 0; offset < total_tokens; ++offset) {
+    if (!layout.mask.empty() && layout.mask[offset] == 0) continue;
     const int64_t previous = samples.source.empty() ? -1 : samples.source.back();
-    const bool continues = previous >= place - place % layout.width &&
-                           (layout.mask.empty() || layout.mask[previous] == layout.mask[place]) &&
-                           !positions_restart(layout, previous, place) &&
-                           !std::ranges::binary_search(layout.starts, std::ssize(samples.source));
+    const bool continues = previous >= offset - offset % layout.width &&
+                           (layout.mask.empty() || layout.mask[previous] == layout.mask[offset]) &&
+                           !positions_restart(layout, previous, offset) &&
+                           !std::ranges::binary_search(layout.cu_seqlens, std::ssize(samples.source));
     if (!continues) samples.lengths.push_back(0);
     ++samples.lengths.back();
-    samples.source.push_back(static_cast<int32_t>(place));
+    samples.source.push_back(static_cast<int32_t>(offset));
   }
-  if (!layout.starts.empty()) {
-    require(layout.starts.back() == std::ssize(samples.source), "cu_seq_lens_q ends at ",
-            layout.starts.back(), ", but the input has ", samples.source.size(), " real tokens");
+  if (!layout.cu_seqlens.empty()) {
+    require(layout.cu_seqlens.back() == std::ssize(samples.source), "cu_seq_lens_q ends at ",
+            layout.cu_seqlens.back(), ", but the input has ", samples.source.size(), " real tokens");
   }
   return samples;
 }

@@ -1,4 +1,4 @@
-// From padded or packed rows to one run of tokens, and from labels to the rows that the head must project.
+// Turns padded or packed rows into one run of tokens, and labels into the rows that the LM head must project.
 #pragma once
 
 #include <cstdint>
@@ -17,17 +17,17 @@ struct RowLayout {
   int64_t width;
   Numbers mask;       // [rows, width] optional: 0 is padding, and a new value starts a new sample
   Numbers positions;  // [axes, rows, width] optional: a sample starts where all are 0 or the first axis falls
-  Numbers starts;     // optional: samples also start at these counts of real tokens
+  Numbers cu_seqlens;  // optional: samples also start at these counts of real tokens
 };
 
 struct Samples {
-  Indices source;  // for each real token, its place in the rows
+  Indices source;  // each real token's flat index in the rows
   Indices lengths;
 };
 
 Samples find_samples(const RowLayout& layout);
 
-// For each of `size` places, which entry of `index` names it, or -1.
+// Returns, for each of `size` positions, the entry of `index` that names it, or -1.
 Indices invert(const Indices& index, int64_t size);
 
 // Gives each token the label of the next one in its sample, so that no label crosses a boundary.

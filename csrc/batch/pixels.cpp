@@ -21,7 +21,8 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "red must be a Pixel's lowest byte");
 
 constexpr int kLanes = 8;
-// Output rows that are made together. Their inputs stay in the cache, and few are shared with the next band.
+// A band is this many output rows, computed together. Its input rows stay in the cache, and few of them are
+// shared with the next band.
 constexpr int64_t kBandRows = 96;
 
 using Lanes = int32_t __attribute__((vector_size(kLanes * sizeof(int32_t)), aligned(alignof(int32_t))));
@@ -63,14 +64,14 @@ double cubic(double distance) {
 }
 
 int fractional_bits(double largest_weight, Rounding rounding) {
-  constexpr int kMost = 22;  // With a byte, a sign and the overshoot, a sum then fills an int32.
-  if (rounding == Rounding::pillow) return kMost;
+  constexpr int kMaxBits = 22;  // With a byte, a sign and the overshoot, a sum then fills an int32.
+  if (rounding == Rounding::pillow) return kMaxBits;
   int bits = 1;
-  while (bits < kMost && std::lround(std::ldexp(largest_weight, bits + 1)) <= INT16_MAX) ++bits;
+  while (bits < kMaxBits && std::lround(std::ldexp(largest_weight, bits + 1)) <= INT16_MAX) ++bits;
   return bits;
 }
 
-// Along one axis: which inputs make each output, and with what weights.
+// The filter along one axis: the window of inputs for each output, and their weights.
 struct Filter {
   struct Window {
     int64_t first;
@@ -83,18 +84,18 @@ struct Filter {
 
   Filter(int64_t inputs, int64_t outputs, Rounding rounding) {
     const double scale = static_cast<double>(inputs) / static_cast<double>(outputs);
-    const double stretch = larger(scale, 1.0);
-    const double reach = inputs == outputs ? 0.5 : 2 * stretch;
-    const double squeeze = 1 / stretch;
+    const double filter_scale = larger(scale, 1.0);
+    const double support = inputs == outputs ? 0.5 : 2 * filter_scale;
+    const double inverse_scale = 1 / filter_scale;
     std::vector<double> exact;
     for (int64_t i = 0; i < outputs; ++i) {
       const double centre = (i + 0.5) * scale;
-      const auto first = larger<int64_t>(std::floor(centre - reach + 0.5), 0);
-      const auto end = smaller<int64_t>(std::floor(centre + reach + 0.5), inputs);
+      const auto first = larger<int64_t>(std::floor(centre - support + 0.5), 0);
+      const auto end = smaller<int64_t>(std::floor(centre + support + 0.5), inputs);
       windows.push_back({first, end - first, std::ssize(exact)});
       double sum = 0;
       for (int64_t at = first; at < end; ++at)
-        sum += exact.emplace_back(cubic((at - centre + 0.5) * squeeze));
+        sum += exact.emplace_back(cubic((at - centre + 0.5) * inverse_scale));
       for (double& weight : std::span(exact).last(end - first)) weight /= sum;
     }
     bits = fractional_bits(*std::max_element(exact.begin(), exact.end()), rounding);
@@ -106,12 +107,12 @@ struct Filter {
 };
 
 // Filters eight rows from `top` on, one in each lane, so that every lane shares each weight.
-TIGON_WIDEST_VECTORS void filter_rows(const Picture from, int64_t top, const Filter& filter, Colours* columns,
-                                      Pixel* to, int64_t row_step) {
+TIGON_WIDEST_VECTORS void filter_rows(const Image from, int64_t top, const Filter& filter, Colours* columns,
+                                      Pixel* to, int64_t row_stride) {
   std::array<const Pixel*, kLanes> rows{};
   for (int lane = 0; lane < kLanes; ++lane) rows[lane] = from.row(smaller(top + lane, from.height - 1));
   for (int64_t x = 0; x < from.width; ++x) {
-    const int64_t at = x * from.column_step;
+    const int64_t at = x * from.column_stride;
     columns[x] = Colours::of(Lanes{rows[0][at], rows[1][at], rows[2][at], rows[3][at], rows[4][at],
                                    rows[5][at], rows[6][at], rows[7][at]});
   }
@@ -122,19 +123,19 @@ TIGON_WIDEST_VECTORS void filter_rows(const Picture from, int64_t top, const Fil
     for (int64_t tap = 0; tap < count; ++tap) sum.add(columns[first + tap], weights[offset + tap]);
     Lanes pixels;
     sum.round_into(pixels, bits);
-    for (int lane = 0; lane < kLanes; ++lane) to[lane * row_step] = pixels[lane];
+    for (int lane = 0; lane < kLanes; ++lane) to[lane * row_stride] = pixels[lane];
     ++to;
   }
 }
 
 // Makes one row from the weighted rows at `from`, which are padded to whole lanes.
-TIGON_WIDEST_VECTORS void blend_rows(const Pixel* from, int64_t row_step, std::span<const int32_t> weights,
+TIGON_WIDEST_VECTORS void blend_rows(const Pixel* from, int64_t row_stride, std::span<const int32_t> weights,
                                      int bits, Pixel* to, int64_t width) {
   for (int64_t x = 0; x < width; x += kLanes) {
     Colours sum = Colours::halves(bits);
     Lanes pixels;
     for (int64_t tap = 0; tap < std::ssize(weights); ++tap) {
-      memcpy(&pixels, from + tap * row_step + x, sizeof(pixels));
+      memcpy(&pixels, from + tap * row_stride + x, sizeof(pixels));
       sum.add(Colours::of(pixels), weights[tap]);
     }
     sum.round_into(pixels, bits);
@@ -147,71 +148,70 @@ TIGON_WIDEST_VECTORS void blend_rows(const Pixel* from, int64_t row_step, std::s
 }
 
 // Writes one patch of one frame into its three channels.
-TIGON_WIDEST_VECTORS void split_channels(const Pixel* from, int64_t row_step, int64_t patch, uint8_t* to,
-                                         int64_t channel_step) {
-  for (int64_t y = 0; y < patch; ++y, from += row_step, to += patch) {
+TIGON_WIDEST_VECTORS void split_channels(const Pixel* from, int64_t row_stride, int64_t patch, uint8_t* to,
+                                         int64_t channel_stride) {
+  for (int64_t y = 0; y < patch; ++y, from += row_stride, to += patch) {
     for (int channel = 0; channel < kChannels; ++channel) {
 #pragma omp simd simdlen(16)
-      for (int64_t x = 0; x < patch; ++x) to[channel * channel_step + x] = from[x] >> (8 * channel);
+      for (int64_t x = 0; x < patch; ++x) to[channel * channel_stride + x] = from[x] >> (8 * channel);
     }
   }
 }
 
 }  // namespace
 
-Picture upright(const Picture& stored, int64_t orientation) {
+Image upright(const Image& stored, int64_t orientation) {
   require(orientation >= 1 && orientation <= 8, "the orientation is ", orientation, ", but must be 1 to 8");
-  Picture view = stored;
+  Image view = stored;
   if (orientation >= 5) {
     std::swap(view.width, view.height);
-    std::swap(view.column_step, view.row_step);
+    std::swap(view.column_stride, view.row_stride);
   }
   const int64_t flips = (orientation - 1) % 4;  // none, left to right, both, top to bottom
   if (flips == 1 || flips == 2) {
-    view.origin += (view.width - 1) * view.column_step;
-    view.column_step = -view.column_step;
+    view.origin += (view.width - 1) * view.column_stride;
+    view.column_stride = -view.column_stride;
   }
   if (flips >= 2) {
-    view.origin += (view.height - 1) * view.row_step;
-    view.row_step = -view.row_step;
+    view.origin += (view.height - 1) * view.row_stride;
+    view.row_stride = -view.row_stride;
   }
   return view;
 }
 
-void resize(const Picture& from, Pixel* to, int64_t width, int64_t height, Rounding rounding,
-            const Cpu& cpu) {
+void resize(const Image& from, Pixel* to, int64_t width, int64_t height, Rounding rounding, const Cpu& cpu) {
   const Filter across(from.width, width, rounding);
   const Filter down(from.height, height, rounding);
-  const int64_t row_step = round_up(width, kLanes);
+  const int64_t row_stride = round_up(width, kLanes);
   parallel(cpu, ceil_div(height, kBandRows), kBandRows * width, [&](int64_t band) {
     const int64_t begin = band * kBandRows;
     const int64_t end = smaller(begin + kBandRows, height);
     const int64_t top = down.windows[begin].first;
     const int64_t rows = round_up(down.windows[end - 1].first + down.windows[end - 1].count - top, kLanes);
     std::vector<Colours> columns(from.width);
-    std::vector<Pixel> narrowed(rows * row_step);
+    std::vector<Pixel> resized_rows(rows * row_stride);
     for (int64_t y = 0; y < rows; y += kLanes)
-      filter_rows(from, top + y, across, columns.data(), &narrowed[y * row_step], row_step);
+      filter_rows(from, top + y, across, columns.data(), &resized_rows[y * row_stride], row_stride);
     for (int64_t y = begin; y < end; ++y) {
       const auto [first, count, offset] = down.windows[y];
-      blend_rows(&narrowed[(first - top) * row_step], row_step,
+      blend_rows(&resized_rows[(first - top) * row_stride], row_stride,
                  std::span(down.weights).subspan(offset, count), down.bits, to + y * width, width);
     }
   });
 }
 
-void cut_patches(std::span<const Picture> frames, int64_t patch, int64_t merge, uint8_t* to, const Cpu& cpu) {
+void cut_patches(std::span<const Image> frames, int64_t patch, int64_t merge, uint8_t* to, const Cpu& cpu) {
   const int64_t blocks_across = frames[0].width / (patch * merge);
   const int64_t patches = frames[0].width * frames[0].height / (patch * patch);
-  const int64_t channel_step = std::ssize(frames) * patch * patch;
-  parallel(cpu, patches, kChannels * channel_step, [&](int64_t index) {
+  const int64_t channel_stride = std::ssize(frames) * patch * patch;
+  parallel(cpu, patches, kChannels * channel_stride, [&](int64_t index) {
     const int64_t block = index / (merge * merge);
     const int64_t x = (block % blocks_across * merge + index % merge) * patch;
     const int64_t y = (block / blocks_across * merge + index / merge % merge) * patch;
-    uint8_t* place = to + index * kChannels * channel_step;
-    for (const Picture& frame : frames) {
-      split_channels(frame.row(y) + x, frame.row_step, patch, place, channel_step);
-      place += patch * patch;
+    uint8_t* out = to + index * kChannels * channel_stride;
+    for (const Image& frame : frames) {
+      split_channels(frame.row(y) + x, frame.row_stride, patch, out, channel_stride);
+      out += patch * patch;
     }
   });
 }

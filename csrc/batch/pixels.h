@@ -1,4 +1,4 @@
-// From decoded pictures to the vision tower's patches, all in bytes.
+// Turns decoded images into the vision tower's patches, with 8 bits for each channel throughout.
 #pragma once
 
 #include <cstdint>
@@ -8,33 +8,35 @@
 
 namespace tigon {
 
-// Red, green, blue and one unused byte, in that order in memory. Decoders write this form.
+// A pixel is red, green, blue and one unused byte, in that order in memory. Decoders write this form.
 using Pixel = int32_t;
 constexpr int kChannels = 3;
 
-// A borrowed view. Its steps count pixels and may be negative, so turning a picture copies nothing.
-struct Picture {
+// A borrowed view. Its strides count pixels and may be negative, so rotating or flipping an image copies
+// nothing.
+struct Image {
   const Pixel* origin;
   int64_t width;
   int64_t height;
-  int64_t column_step = 1;
-  int64_t row_step = width;
+  int64_t column_stride = 1;
+  int64_t row_stride = width;
 
-  const Pixel* row(int64_t y) const { return origin + y * row_step; }
+  const Pixel* row(int64_t y) const { return origin + y * row_stride; }
 };
 
-// The picture as a viewer shows it, given its EXIF orientation from 1 to 8.
-Picture upright(const Picture& stored, int64_t orientation);
+// Returns the image as a viewer shows it, given its EXIF orientation from 1 to 8.
+Image upright(const Image& stored, int64_t orientation);
 
-// Whose fixed-point weights to use: Pillow's have 22 fractional bits, and torch's as many as fit an int16.
+// The library whose fixed-point weights to match. Pillow's have 22 fractional bits, and torch's have as many
+// as fit an int16.
 enum class Rounding { pillow, torch };
 
-// Antialiased bicubic resampling with the bits that either library gives. Rows are filtered before columns,
-// as in torch and in Pillow 11; Pillow 13 takes some tall pictures the other way round.
-void resize(const Picture& from, Pixel* to, int64_t width, int64_t height, Rounding rounding, const Cpu& cpu);
+// Resamples with an antialiased bicubic filter, and matches either library bit for bit. Rows are filtered
+// before columns, as in torch and in Pillow 11. Pillow 13 takes some tall images in the other order.
+void resize(const Image& from, Pixel* to, int64_t width, int64_t height, Rounding rounding, const Cpu& cpu);
 
-// Writes [patches, channel, frame, patch, patch], with the patches in merge x merge blocks. The frames have
-// one size, a multiple of patch * merge, and adjacent columns.
-void cut_patches(std::span<const Picture> frames, int64_t patch, int64_t merge, uint8_t* to, const Cpu& cpu);
+// Writes [patches, channel, frame, patch, patch], with the patches in merge x merge blocks. All frames must
+// have the same size, a multiple of patch * merge, and a column stride of 1.
+void cut_patches(std::span<const Image> frames, int64_t patch, int64_t merge, uint8_t* to, const Cpu& cpu);
 
 }  // namespace tigon

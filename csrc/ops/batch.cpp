@@ -1,4 +1,4 @@
-// The batch builder's operators. They take and give host tensors. See batch/.
+// The batch builder's operators, which take and return CPU tensors. The headers in batch/ define them.
 #include <algorithm>
 
 #include "batch/balancing.h"
@@ -9,7 +9,7 @@
 namespace tigon {
 namespace {
 
-// Holds the tensors that its spans point into.
+// A call on the CPU. It keeps alive the tensors that its spans point into.
 class HostCall : public Call {
  public:
   HostCall(const char* name, const Tensor& first) : Call(name, first) {
@@ -38,12 +38,12 @@ class HostCall : public Call {
 };
 
 std::tuple<Tensor, Tensor, Tensor> find_samples_op(const Tensor& mask, const OptionalTensor& positions,
-                                                   const OptionalTensor& starts) {
+                                                   const OptionalTensor& cu_seqlens) {
   HostCall call("find_samples", mask);
   call.require(mask.dim() == 2, "the mask must be [rows, tokens]");
   const Samples samples =
       find_samples({mask.size(0), mask.size(1), call.numbers(mask, "attention_mask"),
-                    call.numbers(positions, "position_ids"), call.numbers(starts, "cu_seq_lens_q")});
+                    call.numbers(positions, "position_ids"), call.numbers(cu_seqlens, "cu_seq_lens_q")});
   return {call.tensor(samples.source), call.tensor(invert(samples.source, mask.numel())),
           call.tensor(samples.lengths)};
 }
@@ -88,18 +88,20 @@ Tensor fill_bins_op(const Tensor& lengths, int64_t capacity) {
   return call.tensor(fill_bins(call.numbers(lengths, "lengths"), capacity));
 }
 
-Tensor deal_units_op(const Tensor& costs, int64_t ranks, int64_t size) {
-  HostCall call("deal_units", costs);
-  return call.tensor(deal_units(call.numbers(costs, "costs"), ranks, size));
+Tensor balance_micro_batches_op(const Tensor& costs, int64_t ranks, int64_t size) {
+  HostCall call("balance_micro_batches", costs);
+  return call.tensor(balance_micro_batches(call.numbers(costs, "costs"), ranks, size));
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<find_samples_op>(
-      library, "find_samples(Tensor mask, Tensor? positions, Tensor? starts) -> (Tensor, Tensor, Tensor)");
+      library,
+      "find_samples(Tensor mask, Tensor? positions, Tensor? cu_seqlens) -> (Tensor, Tensor, Tensor)");
   define<fill_bins_op>(library, "fill_bins(Tensor lengths, int capacity) -> Tensor");
-  define<deal_units_op>(library, "deal_units(Tensor costs, int ranks, int size) -> Tensor");
+  define<balance_micro_batches_op>(library,
+                                   "balance_micro_batches(Tensor costs, int ranks, int size) -> Tensor");
   define<shift_labels_op>(library, "shift_labels(Tensor labels, int[] lengths) -> Tensor");
   define<select_targets_op>(library,
                             "select_targets(Tensor labels, int vocabulary) -> (Tensor, Tensor, Tensor)");

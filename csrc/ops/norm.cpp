@@ -43,19 +43,20 @@ std::tuple<Tensor, Tensor> norm_linear_forward(const Tensor& x_in,
   return {call.result(projection.forward(normed)), moments};
 }
 
-// Returns the activation's input if it is kept, its output, and the moments.
+// Returns the pre-activation if it is to be saved, the activation, and the norm's moments.
 std::tuple<Tensor, Tensor, Tensor> norm_linear_activate(const Tensor& x_in,
                                                         const std::vector<OptionalTensor>& parameters,
                                                         const std::vector<double>& lora, double eps,
                                                         const std::string& kind, ScalarType dtype,
-                                                        const std::string& activation, bool keeps_input) {
+                                                        const std::string& activation,
+                                                        bool saves_pre_activation) {
   const Call call("norm_linear_activate", x_in);
   const Array x = call.input(x_in, "x");
   const Projection projection(call, {parameters, lora, 2}, x.cols, call.dtype(dtype, "dtype"));
   const Array normed = call.empty(x.rows, x.cols, call.dtype(dtype, "dtype"));
   const Tensor moments = Norm(call, parameters, x.cols, kind).forward(x, {}, eps, {}, normed);
   const auto [input, output] =
-      projection.forward_into(activation_named(call, activation), normed, keeps_input);
+      projection.forward_into(activation_named(call, activation), normed, saves_pre_activation);
   return {call.result(input), call.result(output), moments};
 }
 
@@ -72,7 +73,7 @@ Tensor norm_linear_backward(const Tensor& grad_y_in, const OptionalTensor& grad_
   norm.take_sinks(sinks);
   const bool needs_normed = projection.take_sinks(sinks);
 
-  // The norm's backward pass leaves its output where its gradient was.
+  // The norm's backward kernel overwrites the incoming gradient with the recomputed output.
   const Array buffer = projection.input_gradient(grad_y);
   const Array grad_x = norm.backward(x, moments, buffer, grad_sum, needs_normed ? buffer : Array{});
   projection.parameter_gradients(grad_y, buffer);
@@ -94,7 +95,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<norm_linear_activate>(
       library,
       "norm_linear_activate(Tensor x, Tensor?[] parameters, float[] lora, float eps, str kind, ScalarType "
-      "dtype, str activation, bool keeps_input) -> (Tensor, Tensor, Tensor)");
+      "dtype, str activation, bool saves_pre_activation) -> (Tensor, Tensor, Tensor)");
   define<norm_linear_backward>(
       library,
       "norm_linear_backward(Tensor grad_y, Tensor? grad_sum, Tensor x, Tensor moments, Tensor?[] parameters, "

@@ -25,9 +25,9 @@ class Norm {
     bias_sink_ = sinks.take(bias_);
   }
 
-  // Returns the rows' moments. The last two are as in NormForward.
+  // Returns each row's mean and rstd. `fp8_data` and `amaxes` are the optional outputs of NormForward.
   Tensor forward(const Array& x, const Array& delta, double eps, const Array& sum, const Array& y,
-                 uint8_t* codes = nullptr, float* peaks = nullptr) const {
+                 uint8_t* fp8_data = nullptr, float* amaxes = nullptr) const {
     const auto moments = call_.empty<float>({x.rows, 2});
     call_.launch(NormForward{.x = x,
                              .delta = delta,
@@ -39,19 +39,19 @@ class Norm {
                              .y = y,
                              .moments = reinterpret_cast<RowMoments*>(moments.data),
                              .offset = offset_,
-                             .codes = codes,
-                             .peaks = peaks});
+                             .fp8_data = fp8_data,
+                             .amaxes = amaxes});
     return moments.tensor();
   }
 
   Array backward(const Array& sum, const Tensor& moments, const Array& grad_y, const OptionalTensor& grad_sum,
                  const Array& y) const {
     const auto saved = call_.values<float>(moments, "moments", 2 * sum.rows);
-    const Array from_stream = call_.input(grad_sum, "grad_sum", sum.rows, sum.cols);
+    const Array grad_residual = call_.input(grad_sum, "grad_sum", sum.rows, sum.cols);
     Array grad_x = call_.empty(sum.rows, sum.cols, sum.dtype);
     NormBackward op{.sum = sum,
                     .grad_y = grad_y,
-                    .grad_sum = from_stream,
+                    .grad_sum = grad_residual,
                     .weight = weight_,
                     .bias = bias_,
                     .moments = reinterpret_cast<const RowMoments*>(saved.data),

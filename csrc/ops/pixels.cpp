@@ -1,4 +1,5 @@
-// Pictures become byte patches on the host, and floats on the device. A picture is an int32 [height, width].
+// Images are cut into uint8 patches on the CPU, and normalised to floats on the device. An image is an int32
+// tensor [height, width].
 #include "batch/pixels.h"
 
 #include "kernels/pixels/pixels.h"
@@ -7,16 +8,16 @@
 namespace tigon {
 namespace {
 
-// Holds the tensors that its pictures point into.
-class PictureCall : public Call {
+// A call on the CPU. It keeps alive the tensors that its images point into.
+class ImageCall : public Call {
  public:
-  PictureCall(const char* name, const Tensor& first) : Call(name, first) {
-    require(first.is_cpu(), "pictures are prepared on the CPU");
+  ImageCall(const char* name, const Tensor& first) : Call(name, first) {
+    require(first.is_cpu(), "images are prepared on the CPU");
   }
 
-  Picture picture(const Tensor& tensor) {
-    require(tensor.dim() == 2 && tensor.numel() > 0, "a picture must be [height, width], and not empty");
-    held_.push_back(values<Pixel>(tensor, "a picture"));
+  Image image(const Tensor& tensor) {
+    require(tensor.dim() == 2 && tensor.numel() > 0, "an image must be [height, width], and not empty");
+    held_.push_back(values<Pixel>(tensor, "an image"));
     return {held_.back().data, tensor.size(1), tensor.size(0)};
   }
 
@@ -31,26 +32,25 @@ class PictureCall : public Call {
   std::vector<Values<Pixel>> held_;
 };
 
-Tensor resize_picture(const Tensor& stored, int64_t orientation, int64_t width, int64_t height,
-                      bool as_torch) {
-  PictureCall call("resize_picture", stored);
+Tensor resize_image(const Tensor& stored, int64_t orientation, int64_t width, int64_t height, bool as_torch) {
+  ImageCall call("resize_image", stored);
   call.require(width > 0 && height > 0, "cannot resize to ", width, " x ", height);
   const auto out = call.empty<Pixel>({height, width});
-  resize(upright(call.picture(stored), orientation), out.data, width, height,
+  resize(upright(call.image(stored), orientation), out.data, width, height,
          as_torch ? Rounding::torch : Rounding::pillow, call.cpu());
   return out.tensor();
 }
 
 Tensor cut_patches_op(const std::vector<Tensor>& frames_in, int64_t patch, int64_t merge) {
   require(!frames_in.empty(), "tigon.cut_patches: there are no frames");
-  PictureCall call("cut_patches", frames_in[0]);
-  const Picture first = call.picture(frames_in[0]);
+  ImageCall call("cut_patches", frames_in[0]);
+  const Image first = call.image(frames_in[0]);
   call.require(
       patch > 0 && merge > 0 && first.width % (patch * merge) == 0 && first.height % (patch * merge) == 0,
       first.width, " x ", first.height, " does not divide into blocks of ", patch * merge);
-  std::vector<Picture> frames;
+  std::vector<Image> frames;
   for (const Tensor& tensor : frames_in) {
-    const Picture& frame = frames.emplace_back(call.picture(tensor));
+    const Image& frame = frames.emplace_back(call.image(tensor));
     call.require(frame.width == first.width && frame.height == first.height, "the frames differ in size");
   }
   const int64_t area = patch * patch;
@@ -90,9 +90,9 @@ Tensor normalize_pixels(const Tensor& bytes, const std::vector<double>& means,
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
-  define<resize_picture>(
+  define<resize_image>(
       library,
-      "resize_picture(Tensor stored, int orientation, int width, int height, bool as_torch) -> Tensor");
+      "resize_image(Tensor stored, int orientation, int width, int height, bool as_torch) -> Tensor");
   define<cut_patches_op>(library, "cut_patches(Tensor[] frames, int patch, int merge) -> Tensor");
   define<normalize_pixels>(library,
                            "normalize_pixels(Tensor bytes, float[] means, float[] deviations, int frames, "

@@ -11,7 +11,7 @@
 namespace tigon {
 namespace {
 
-// The part of a run's question that is the same for every micro-batch, and so is encoded once.
+// The part of a run's planning request that is the same for every micro-batch, and so is encoded once.
 struct RankSetup {
   StepShape model;
   RankShard shard;
@@ -28,7 +28,7 @@ struct RankSetup {
   TIGON_FIELDS(model, shard, recompute, offloads)
 };
 
-// A run sends the same setup with every micro-batch, so the latest one is kept and not parsed again.
+// A run sends the same setup with every micro-batch, so the latest one is cached and not parsed again.
 const RankSetup& parsed_setup(const std::string& json) {
   thread_local std::optional<std::pair<std::string, RankSetup>> latest;
   if (!latest || latest->first != json) latest = {json, from_json<RankSetup>(json, "setup")};

@@ -1,6 +1,6 @@
 #include "plan/fp8_cache.h"
 
-#include "kernels/dispatch/dispatch.h"
+#include "kernels/expert_sort/expert_sort.h"
 #include "kernels/gemm/fp8.h"
 
 namespace tigon {

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "kernels/delta/chunked.h"
-#include "kernels/dispatch/dispatch.h"
+#include "kernels/expert_sort/expert_sort.h"
 
 namespace tigon {
 namespace {

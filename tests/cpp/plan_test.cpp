@@ -39,15 +39,15 @@ double total_flops(const StepShape& step, const ActivationPlan& plan) {
   return total;
 }
 
-TEST(Memory, EachLevelKeepsWhatItsOperatorsSave) {
-  const auto kept = [](Recompute level) { return saved_bytes(experts_step(1).text, 2, level) / kMiB; };
-  EXPECT_EQ(kept(layer), 32 + 1);
-  EXPECT_EQ(kept(products), 33 + 64 + 1);
-  EXPECT_EQ(kept(mlp), 98 + 80 + 32 + 32 + 2);
-  EXPECT_EQ(kept(none), 244 + 198);
+TEST(Memory, EachLevelHoldsWhatItsOperatorsSave) {
+  const auto saved = [](Recompute level) { return saved_bytes(experts_step(1).text, 2, level) / kMiB; };
+  EXPECT_EQ(saved(layer), 32 + 1);
+  EXPECT_EQ(saved(products), 33 + 64 + 1);
+  EXPECT_EQ(saved(mlp), 98 + 80 + 32 + 32 + 2);
+  EXPECT_EQ(saved(none), 244 + 198);
 }
 
-TEST(ActivationPlan, KeepsTheDeltaRulesStatesOnlyWhereNothingElseIsRecomputed) {
+TEST(ActivationPlan, SavesTheDeltaRulesStatesOnlyWhereNothingElseIsRecomputed) {
   StepShape step = experts_step(4);
   step.text.recurrent_blocks = 3;
   step.text.recurrent_key_width = 2048;
@@ -67,9 +67,9 @@ TEST(Memory, OffloadingLeavesOnlyTheRoutingOfEachBlock) {
   const auto peak = [](int64_t layers, bool offloads) {
     return peak_bytes(experts_step(layers), {std::vector(layers, layer), {}, offloads});
   };
-  const int64_t kept = saved_bytes(experts_step(1).text, 2, layer);
-  EXPECT_EQ(peak(48, true) - peak(4, true), 44 * (kept - 32 * kMiB));
-  EXPECT_EQ(peak(48, false) - peak(4, false), 44 * kept);
+  const int64_t saved = saved_bytes(experts_step(1).text, 2, layer);
+  EXPECT_EQ(peak(48, true) - peak(4, true), 44 * (saved - 32 * kMiB));
+  EXPECT_EQ(peak(48, false) - peak(4, false), 44 * saved);
 }
 
 TEST(ActivationPlan, RecomputesNothingIfThatFitsAndTheEarliestLayersFirst) {
@@ -97,7 +97,7 @@ TEST(ActivationPlan, IsWithinOneGemmOfTheBestThatFits) {
   }
 }
 
-TEST(ActivationPlan, OffloadsOnlyAsALastResortAndKeepsWhatWasAsked) {
+TEST(ActivationPlan, OffloadsOnlyAsALastResortAndHonoursTheRequest) {
   const StepShape step = experts_step(8);
   EXPECT_TRUE(choose_activation_plan(step, {0}).offloads);
   EXPECT_THAT(choose_activation_plan(step, {0}).text, Each(layer));
@@ -110,8 +110,8 @@ TEST(ActivationPlan, OffloadsOnlyAsALastResortAndKeepsWhatWasAsked) {
 TEST(ActivationPlan, StaysGatheredOnlyWhereThatRecomputesLittle) {
   const StepShape step = experts_step(12);
   const int64_t all = peak_bytes(step, {std::vector(12, none)});
-  const auto gather_policy = [&](int64_t spare_mib, int64_t model_mib, int64_t block_mib) {
-    return choose_gather_policy(step, {all + spare_mib * kMiB}, {model_mib * kMiB, block_mib * kMiB});
+  const auto gather_policy = [&](int64_t free_mib, int64_t model_mib, int64_t block_mib) {
+    return choose_gather_policy(step, {all + free_mib * kMiB}, {model_mib * kMiB, block_mib * kMiB});
   };
   EXPECT_EQ(gather_policy(900, 900, 300), GatherPolicy::once);
   EXPECT_EQ(gather_policy(0, 900, 300), GatherPolicy::blocks_once);

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ops.test_registration import NOT_TRACED
+from ops.all_operators.test_registration import NOT_TRACED
 
 from support.trace import OperatorTrace
 from tigon.ops.library import kernels
@@ -36,8 +36,8 @@ def _last_changed(result):
         ("attend_backward", "attention in bf16"),
         ("rotate", "rotate in bf16"),
         ("delta_step", "delta_step in bf16"),
-        ("dispatch", "dispatch"),
-        ("address", "address"),
+        ("sort_by_expert", "sort_by_expert"),
+        ("dispatch_layout", "dispatch_layout"),
         ("normalize_pixels", "pixels in bf16"),
         ("linear_forward", "dropout"),
         ("quantize", "4 bits from bf16"),
@@ -58,7 +58,7 @@ def test_one_wrong_element_is_found(monkeypatch, operator, check):
         ("adamw_step", "adamw in fp32"),
         ("adamw_step", "adamw in bf16"),
         ("adamw_step", "adamw with masters"),
-        ("experts_bank_gradients", "expert_waves in bf16"),
+        ("experts_wgrad", "chunked_experts in bf16"),
         ("scatter_rows", "gather in fp32"),
     ],
 )

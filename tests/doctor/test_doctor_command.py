@@ -72,10 +72,10 @@ def test_wrong_raising_and_crashing_kernels_and_a_wrong_rank_are_each_named(plan
             from tigon.ops.library import kernels
             right = kernels.norm_backward
             if request["job"] == "device":
-                address = kernels.address
-                kernels.address = lambda *arguments: [part + 1 for part in address(*arguments)]
+                layout = kernels.dispatch_layout
+                kernels.dispatch_layout = lambda *arguments: [part + 1 for part in layout(*arguments)]
                 kernels.rotate = lambda *_: 1 / 0
-                kernels.dispatch = lambda chosen, *rest, right=kernels.dispatch: (
+                kernels.sort_by_expert = lambda chosen, *rest, right=kernels.sort_by_expert: (
                     os.abort() if len(chosen) == 2100 else right(chosen, *rest)
                 )
             elif request["arguments"]["rank"] == 1:
@@ -86,7 +86,7 @@ def test_wrong_raising_and_crashing_kernels_and_a_wrong_rank_are_each_named(plan
     assert result.exit_code == 1
     assert f"failed kernels 4 of {len(checks_for('cpu'))} checks fail" in text
     assert "cpu: rotate in fp32: ZeroDivisionError" in text
-    assert "cpu: dispatch: the process died of SIGABRT" in text
+    assert "cpu: sort_by_expert: the process died of SIGABRT" in text
     assert "failed gradients on rank 1, they are 0.001 from stock" in text
     assert text.count("Fix: Do not train") == 1 and text.endswith("2 failed")
 
@@ -99,13 +99,13 @@ def test_the_checks_go_on_after_a_fault_that_corrupts_the_cuda_context(device, p
         def fault(device):
             torch._assert_async(torch.zeros((), device=device))
             return []
-        catalogue.checks_for = lambda path, address=catalogue.address_gaps: (
-            {"fault": fault, "address": address} if path == "portable" else {}
+        catalogue.checks_for = lambda path, layout=catalogue.dispatch_layout_gaps: (
+            {"fault": fault, "layout": layout} if path == "portable" else {}
         )
     """)
     (outcomes,) = run_each([Job("device", {"gpu": device.index, "has_kernels": True})], 60)
     assert "assert" in outcomes["portable: fault"].error, outcomes
-    assert outcomes["portable: address"] == Outcome([]), outcomes
+    assert outcomes["portable: layout"] == Outcome([]), outcomes
 
 
 @pytest.mark.usefixtures("no_gpu")

@@ -17,12 +17,12 @@ def assert_within_bounds(gaps):
 
 
 def assert_accurate(ours, plain, exact, dtype):
-    """Each maps names to tensors. `plain` was computed in `dtype`, and `exact` in fp64."""
+    """Compares dicts of tensors. `plain` was computed in `dtype`, and `exact` in fp64."""
     assert_within_bounds(gaps_between(ours, plain, exact, dtype))
 
 
 def assert_matches_plain(case, frozen=(), autocast=None):
-    """Returns our results, for further checks."""
+    """Asserts that the case is within its bounds, and returns our results for further checks."""
     with poisoned_memory():
         ours = differentiate(case.ours, leaves(case, frozen), autocast)
     assert_within_bounds(gaps_to_plain(case, ours, frozen, autocast))

@@ -5,7 +5,7 @@ from support.trace import OperatorTrace
 from tigon import ops
 from tigon.ops.library import kernels
 from tigon.ops.segments import flatten
-from tigon.reference.cases.chunked_experts import waves_case
+from tigon.reference.cases.chunked_experts import chunked_experts_case
 from tigon.reference.cases.experts import choices_of_sizes, experts_case, random_choices
 from tigon.reference.compare import differentiate, leaves
 from tigon.reference.poison import poisoned_memory
@@ -14,9 +14,9 @@ from .compare import BF16, EVERY_DTYPE, FP32, SHORT_DTYPES, assert_matches_plain
 
 
 @EVERY_DTYPE
-# Tiles are 128 x 256, and 64 deep on Hopper or 32 elsewhere. Rows are gathered and the activation is fused if
-# the inner width is a multiple of 64. Otherwise on Hopper, whether a side has an even number of tiles decides
-# which operand two blocks share. Odd widths take a kernel without tensor cores.
+# Tiles are 128 x 256, with a K of 64 on Hopper and 32 elsewhere. If the inner width is a multiple of 64, rows
+# are gathered and the activation is fused. Otherwise on Hopper, whether a side has an even number of tiles
+# decides which operand a cluster shares. Odd widths take a kernel without tensor cores.
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k", "width", "inner"),
     [
@@ -48,23 +48,23 @@ def test_blocks_that_take_many_tiles_match_plain(gpu_device, dtype, width, inner
     )
 
 
-# A portable block lists about 125 of its tiles at a time, or 40 for SwiGLU's gradient.
+# On the portable path, a block schedules about 125 of its tiles at a time, or 40 for SwiGLU's gradient.
 @pytest.mark.usefixtures("much_memory")
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k", "width", "inner"), [(600, 1024, 2, 2304, 8), (90_000, 8, 8, 8, 64)]
 )
-def test_blocks_that_list_their_tiles_twice_match_plain(gpu_device, tokens, experts, top_k, width, inner):
+def test_blocks_that_schedule_tiles_twice_match_plain(gpu_device, tokens, experts, top_k, width, inner):
     chosen = random_choices(tokens, experts, top_k)
     assert_matches_plain(experts_case(gpu_device, BF16, chosen, experts, width, inner))
 
 
-# A portable wgrad GEMM holds the index for 768 of a group's rows at a time.
+# On the portable path, the wgrad GEMM holds the gather index for 768 of a group's rows at a time.
 def test_groups_around_the_length_of_the_held_index_match_plain(gpu_device):
     sizes = [752, 768, 769, 0, 1536, 1553]
     assert_matches_plain(experts_case(gpu_device, BF16, choices_of_sizes(sizes), len(sizes), 264, 64))
 
 
-def test_gradients_of_fp32_banks_over_many_tiles(gpu_device):
+def test_gradients_of_fp32_expert_weights_over_many_tiles(gpu_device):
     case = experts_case(gpu_device, FP32, random_choices(3001, 12, 4, skew=6.0), 12, 1096, 576)
     assert_matches_plain(case, autocast=BF16)
 
@@ -76,7 +76,7 @@ def test_the_shape_of_the_30b_model_matches_plain(gpu_device):
 
 
 @EVERY_DTYPE
-# A weight's gradient takes a group 16 rows at a time, in stages of 64 on Hopper or 32 elsewhere.
+# The wgrad GEMM takes a group 16 rows at a time, in pipeline stages of 64 rows on Hopper and 32 elsewhere.
 @pytest.mark.parametrize(
     "sizes",
     [[5, 0, 17, 0], [0, 0, 0, 300], [16, 32, 48, 64, 65, 1], [127, 128, 129, 0, 257], [192, 193, 384, 385]],
@@ -130,23 +130,23 @@ def test_experts_with_some_inputs_frozen(device, frozen):
 
 
 @pytest.mark.parametrize("inner", [40, 128])
-def test_repeating_the_first_product_gives_the_same_bits(device, inner):
+def test_recomputing_the_gate_up_gemm_gives_the_same_bits(device, inner):
     chosen = random_choices(300, 4, 2).to(device)
     case = experts_case(device, BF16, chosen, 4, 72, inner)
 
-    def keeping_the_input(x, weights, gate_up, down):
+    def saving_only_the_input(x, weights, gate_up, down):
         return {"y": ops.experts(x, chosen, weights, gate_up, down, keep=ops.Keep.INPUT)}
 
-    results = [differentiate(function, leaves(case)) for function in (case.ours, keeping_the_input)]
+    results = [differentiate(function, leaves(case)) for function in (case.ours, saving_only_the_input)]
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("banks", [BF16, FP32], ids=["bf16", "fp32 under autocast"])
+@pytest.mark.parametrize("weight_dtype", [BF16, FP32], ids=["bf16", "fp32 under autocast"])
 @pytest.mark.parametrize("cuts", [(700,), (9, 400), (300, 300), (0, 5), (100, 200, 300)], ids=str)
 @pytest.mark.parametrize(("width", "inner"), [(328, 320), (72, 40)])
-def test_gradients_that_several_passes_postpone_match_plain(device, banks, cuts, width, inner):
-    case = waves_case(device, banks, cuts, width, inner)
-    assert_matches_plain(case, autocast=BF16 if banks is FP32 else None)
+def test_wgrads_deferred_over_several_chunks_match_plain(device, weight_dtype, cuts, width, inner):
+    case = chunked_experts_case(device, weight_dtype, cuts, width, inner)
+    assert_matches_plain(case, autocast=BF16 if weight_dtype is FP32 else None)
 
 
 def test_frozen_experts_allocate_no_gradient(device):
@@ -167,11 +167,11 @@ def test_experts_under_autocast(device, dtype):
 @pytest.mark.parametrize("experts", [8, 128])
 def test_only_routed_rows_are_computed(device, experts):
     chosen = random_choices(64, experts, 2).to(device)
-    x, weights, *bank = experts_case(device, BF16, chosen, experts, 64, 32).inputs.values()
+    x, weights, *expert_weights = experts_case(device, BF16, chosen, experts, 64, 32).inputs.values()
     with poisoned_memory():
-        plan = kernels.dispatch(chosen, 0, experts)
+        plan = kernels.sort_by_expert(chosen, 0, experts)
         _, pre_activation = kernels.experts_forward(
-            x, None, weights, plan, *flatten(map(ops.Segment, bank)), True
+            x, None, weights, plan, *flatten(map(ops.Segment, expert_weights)), True
         )
     # Rows that were not computed keep their poison, and those that only align a group are zero.
     computed = pre_activation[~pre_activation.isnan().any(1)]

@@ -10,7 +10,7 @@ from tigon import ops
 from tigon.errors import TigonError
 from tigon.ops.fp8.state import BankGradient, Fp8
 from tigon.ops.sinks import GradientBuffer, collecting
-from tigon.reference.cases.chunked_experts import waves_case
+from tigon.reference.cases.chunked_experts import chunked_experts_case
 from tigon.reference.cases.dense import linear_case, mlp_case, norm_linear_case
 from tigon.reference.cases.experts import choices_of_sizes, experts_case, random_choices
 from tigon.reference.checks.fp8 import followed_gaps, weight_gaps
@@ -54,7 +54,7 @@ SMALL = {
     "narrow_expert_lora": routed([5, 0, 237], 48, 80, ranks=(8, 4)),
     "experts_recomputed": routed([5, 0, 237], 80, 64, keep=ops.Keep.INPUT),
     "expert_lora_recomputed": routed([5, 0, 237], 80, 64, ranks=(8, 4), keep=ops.Keep.INPUT),
-    "all_to_all_chunks": partial(waves_case, cuts=(0, 9, 400, 500, 900), width=80, inner=64),
+    "all_to_all_chunks": partial(chunked_experts_case, cuts=(0, 9, 400, 500, 900), width=80, inner=64),
 }
 # These cases give each block several tiles, overlap epilogues with the next tile, and split the K of the
 # wgrad GEMM into several chunks.

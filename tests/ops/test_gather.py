@@ -19,9 +19,9 @@ BASES = pytest.mark.parametrize("adds", [False, True], ids=["alone", "base"])
 @EVERY_DTYPE
 @SHAPES
 @BASES
-@pytest.mark.parametrize("taps", [None, 4], ids=["lookup", "interpolated"])
-def test_gather_matches_plain(device, dtype, rows, height, width, adds, taps):
-    assert_matches_plain(gather_case(device, dtype, rows, height, width, taps=taps, adds=adds))
+@pytest.mark.parametrize("fan_in", [None, 4], ids=["lookup", "interpolated"])
+def test_gather_matches_plain(device, dtype, rows, height, width, adds, fan_in):
+    assert_matches_plain(gather_case(device, dtype, rows, height, width, fan_in=fan_in, adds=adds))
 
 
 @EVERY_DTYPE
@@ -48,7 +48,7 @@ def test_selecting_from_no_rows_leaves_the_base(device):
 def test_a_frequent_row_sums_its_gradient_in_fp32(device):
     table = normal(device, BF16, 3, 64).requires_grad_()
     ops.gather_rows(table, torch.ones(1024, dtype=torch.int32, device=device)).sum().backward()
-    # A sum kept in bf16 would stop at 256.
+    # A sum accumulated in bf16 would stop at 256.
     assert table.grad.tolist() == [[0.0] * 64, [1024.0] * 64, [0.0] * 64]
 
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from tigon.ops.loss import summarize
+from tigon.ops.loss import softmax_stats
 from tigon.reference.cases.loss import log_probs_case, random_labels
 
 from .compare import BF16, EVERY_DTYPE, FP32, SHORT_DTYPES, assert_matches_plain
@@ -31,7 +31,7 @@ def test_log_probs_and_entropy_match_plain(device, dtype, tokens, width, vocabul
 @EVERY_DTYPE
 def test_a_real_vocabulary_matches_plain(device, dtype):
     case = log_probs_case(device, dtype, random_labels(9, 151_936), 8, 151_936, temperature=0.7, chunk_rows=4)
-    # Torch's own fp32 product is 5e-5 off over so many terms. The head's gradient shows every logit's too.
+    # Torch's own fp32 GEMM is 5e-5 off over so long a K. The head's gradient still checks every logit's.
     assert_matches_plain(case, ["hidden"] if dtype == FP32 else [])
 
 
@@ -62,11 +62,11 @@ def test_shards_of_the_vocabulary_merge_into_the_whole(device, dtype):
     tokens = labels.int().to(device)
 
     def merged(hidden, weight):
-        shards = [summarize(hidden, weight[a:b], tokens, a, temperature, 20) for a, b in pairwise(edges)]
-        log_sums, targets, expected = (torch.stack(column) for column in zip(*shards, strict=True))
-        log_sum = log_sums.logsumexp(0)
-        entropy = log_sum - (log_sums.softmax(0) * expected).sum(0)
-        return {"log_probs": targets.sum(0) - log_sum, "entropy": entropy}
+        shards = [softmax_stats(hidden, weight[a:b], tokens, a, temperature, 20) for a, b in pairwise(edges)]
+        shard_lse, targets, expected = (torch.stack(column) for column in zip(*shards, strict=True))
+        lse = shard_lse.logsumexp(0)
+        entropy = lse - (shard_lse.softmax(0) * expected).sum(0)
+        return {"log_probs": targets.sum(0) - lse, "entropy": entropy}
 
     case = log_probs_case(device, dtype, labels, 72, 203, temperature=temperature)
     case.ours = merged

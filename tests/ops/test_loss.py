@@ -32,12 +32,12 @@ def test_loss_matches_plain(device, dtype, tokens, width, vocabulary, ignored, c
 @EVERY_DTYPE
 def test_rows_too_long_for_shared_memory_match_plain(device, dtype):
     case = loss_case(device, dtype, random_labels(5, 151_936), 8, 151_936, chunk_rows=2)
-    # Torch's own fp32 product is 5e-5 off over so many terms. The head's gradient shows every logit's too.
+    # Torch's own fp32 GEMM is 5e-5 off over so long a K. The head's gradient still checks every logit's.
     assert_matches_plain(case, ["hidden"] if dtype == FP32 else [])
 
 
 @SHORT_DTYPES
-# Heads with enough tiles for Hopper's own product, which seeds and scales the weight's gradient itself.
+# These heads have enough tiles for Hopper's wgrad GEMM, whose epilogue adds the partial sum and scales it.
 @pytest.mark.parametrize(("width", "vocabulary"), [(768, 5003), (1024, 4219), (2560, 1403), (264, 151_936)])
 @pytest.mark.parametrize("chunk_rows", [None, 100])
 def test_a_head_that_fills_the_gpu_matches_plain(gpu_device, dtype, width, vocabulary, chunk_rows):
@@ -96,7 +96,7 @@ def test_no_labels_give_zero_loss_and_zero_gradients(device, dtype, tokens):
     assert not any(result.any() for result in results.values())
 
 
-def test_a_spare_row_adds_nothing(device):
+def test_a_padding_row_adds_nothing(device):
     case = loss_case(device, FP32, torch.tensor([3, -100, 7]), 64, 203)
     everything = torch.arange(3, dtype=torch.int32)
     targets = ops.Targets(ops.Selection(everything, everything), torch.tensor([3, -1, 7]).int(), 203).to(
@@ -135,7 +135,7 @@ def test_only_labelled_rows_are_projected(device):
     assert all(result.isfinite().all() for result in differentiate(case.ours, leaves(case)).values())
 
 
-def test_only_one_chunk_of_logits_is_kept(device):
+def test_only_one_chunk_of_logits_is_allocated(device):
     case = loss_case(device, BF16, random_labels(257, 5003), 64, 5003, chunk_rows=100)
     assert [shape for shape in _shapes_allocated(case) if len(shape) == 2 and shape[1] >= 5003] == [
         (100, 5008)
@@ -171,7 +171,7 @@ def _assert_chunks_add_no_error(device, width, vocabulary):
 
     # Only the order of fp32 sums differs. Adding 256 chunks up in bf16 would multiply the error.
     assert growth("grad_weight") <= 1.05
-    # Torch's product may split a short chunk's long sums, and round the parts.
+    # Torch's GEMM may use split-K for a short chunk, and round the partial sums.
     assert growth("grad_hidden") <= LOW_PRECISION_RATIO
     assert many["loss"].item() == pytest.approx(one["loss"].item(), rel=1e-5)
 

@@ -17,8 +17,9 @@ KINDS = {
     "add_layer": {"centered": True, "bias": True, "adds": True},
 }
 EVERY_KIND = pytest.mark.parametrize("kind", KINDS)
-# On a GPU, odd widths are read singly, and those past 8,192 take a kernel of their own. Thousands of rows
-# make the backward pass's blocks loop, and more than 2,048 blocks sum the weight's gradient in two levels.
+# On a GPU, odd widths are loaded an element at a time, and widths past 8,192 take a kernel of their own.
+# Thousands of rows make the backward pass's blocks loop, and with more than 2,048 blocks the weight's
+# gradient is summed in two levels.
 SHAPES = [
     (0, 64),
     (1, 2048),
@@ -65,7 +66,7 @@ def test_a_row_of_zeros_stays_zero(device):
 
 
 @SHORT_DTYPES
-def test_an_fp32_stream_takes_a_16_bit_delta(device, dtype):
+def test_an_fp32_residual_takes_a_16_bit_delta(device, dtype):
     case = norm_case(device, FP32, 33, 136, adds=True)
     case.inputs["delta"] = case.inputs["delta"].to(dtype)
     results = assert_matches_plain(case)
@@ -74,7 +75,7 @@ def test_an_fp32_stream_takes_a_16_bit_delta(device, dtype):
 
 @EVERY_DTYPE
 @pytest.mark.parametrize(
-    ("rows", "depth", "widths", "centered", "biases"),
+    ("rows", "in_features", "widths", "centered", "biases"),
     [
         (0, 64, (32, 16), True, [0]),
         (1, 2048, (64, 16, 16), False, []),
@@ -86,9 +87,9 @@ def test_an_fp32_stream_takes_a_16_bit_delta(device, dtype):
         (130, 256, (1,), False, []),
     ],
 )
-def test_norm_linear_matches_plain(device, dtype, rows, depth, widths, centered, biases):
+def test_norm_linear_matches_plain(device, dtype, rows, in_features, widths, centered, biases):
     assert_matches_plain(
-        norm_linear_case(device, dtype, rows, depth, widths, centered=centered, biases=biases)
+        norm_linear_case(device, dtype, rows, in_features, widths, centered=centered, biases=biases)
     )
 
 

@@ -31,13 +31,13 @@ def test_log_probabilities_far_apart_reach_the_clamps(device, by_sequence):
 @pytest.mark.parametrize(("weight", "is_finite"), [(1.0, False), (0.0, True)])
 def test_a_nan_reaches_the_gradient_unless_its_token_has_no_weight(device, weight, is_finite):
     log_probs = torch.tensor([-1.0, torch.nan], device=device, requires_grad=True)
-    known = Experience(
+    experience = Experience(
         torch.tensor([0, 2], dtype=torch.int32),
         torch.ones(1),
         -torch.ones(2),
         torch.tensor([1.0, weight]),
         -torch.ones(2),
     )
-    loss, _ = policy_loss(log_probs, torch.ones(2, device=device), None, known.to(device), PolicyTerms())
+    loss, _ = policy_loss(log_probs, torch.ones(2, device=device), None, experience.to(device), PolicyTerms())
     loss.backward()
     assert bool(log_probs.grad.isfinite().all()) == bool(loss.isfinite()) == is_finite

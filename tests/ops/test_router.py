@@ -5,7 +5,7 @@ from support.devices import ONE_GPU_PATH
 from tigon import ops
 from tigon.reference import plain
 from tigon.reference.cases.experts import route_case
-from tigon.reference.checks.indices import address_gaps, dispatch_gaps
+from tigon.reference.checks.indices import dispatch_layout_gaps, expert_sort_gaps
 from tigon.reference.inputs import normal
 
 from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain, assert_within_bounds
@@ -17,7 +17,7 @@ NORMALIZED = pytest.mark.parametrize("normalize", [True, False], ids=["normalize
 
 @EVERY_DTYPE
 @NORMALIZED
-# A warp takes a token, so both counts lie on either side of 32.
+# One warp routes each token, so the numbers of experts and top_k lie on both sides of 32.
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k"),
     [(0, 8, 2), (1, 128, 8), (127, 4, 4), (129, 37, 3), (33, 512, 40), (2500, 128, 8)],
@@ -33,12 +33,12 @@ def test_routing_without_the_load_matches_plain(device, dtype, normalize):
 
 
 @NORMALIZED
-@pytest.mark.parametrize("live", [0, 1, 20, 33])
-def test_spare_rows_choose_nothing_and_count_in_nothing(device, normalize, live):
-    results = assert_matches_plain(route_case(device, FP32, 33, 16, 2, normalize=normalize, live=live))
-    assert results["load"][0].sum() == 2 * live
-    assert (results["experts"][live:] == -1).all()
-    assert not results["grad_logits"][live:].any()
+@pytest.mark.parametrize("valid", [0, 1, 20, 33])
+def test_padding_rows_choose_no_expert_and_add_no_load(device, normalize, valid):
+    results = assert_matches_plain(route_case(device, FP32, 33, 16, 2, normalize=normalize, valid=valid))
+    assert results["load"][0].sum() == 2 * valid
+    assert (results["experts"][valid:] == -1).all()
+    assert not results["grad_logits"][valid:].any()
 
 
 def test_weights_from_bf16_logits_have_fp32_accuracy(device):
@@ -66,9 +66,9 @@ def test_nan_logits_give_valid_experts_and_nan_weights(device):
     ("tokens", "total", "top_k", "first", "count"),
     [(0, 4, 2, 0, 4), (1, 4, 1, 0, 4), (171, 8, 3, 2, 5), (2100, 128, 8, 0, 128), (300, 1024, 2, 0, 1024)],
 )
-def test_dispatch_sorts_pairs_stably_into_aligned_groups(device, tokens, total, top_k, first, count):
-    assert_within_bounds(dispatch_gaps(device, tokens, total, top_k, first, count))
+def test_pairs_are_sorted_stably_into_aligned_groups(device, tokens, total, top_k, first, count):
+    assert_within_bounds(expert_sort_gaps(device, tokens, total, top_k, first, count))
 
 
-def test_tokens_take_their_seats_in_two_waves(device):
-    assert_within_bounds(address_gaps(device))
+def test_tokens_get_send_slots_in_the_fixed_and_remainder_chunks(device):
+    assert_within_bounds(dispatch_layout_gaps(device))

@@ -21,12 +21,12 @@ struct ActivationForward {
 };
 TIGON_KERNEL(ActivationForward);
 
-// Also gives y again, so that no block has to keep it. `y` may be `grad_y`.
+// The backward kernel can also recompute y, so that no layer has to save it. `y` may alias `grad_y`.
 struct ActivationBackward {
   Activation kind;
-  Matrix x;       // as forward
+  Matrix x;       // as in the forward pass
   Matrix grad_y;  // [T, F]
-  Matrix grad_x;  // as x, out
+  Matrix grad_x;  // out, with the shape of x
   Matrix y;       // [T, F] out, optional
   const float* scales = nullptr;
   float* grad_scales = nullptr;  // [T] out, required with scales

@@ -16,9 +16,9 @@ TIGON_INLINE Curve curve(float x) {
     return {x * gate, gate * (1.0F + x * (1.0F - gate))};
   } else if constexpr (kKind == Activation::gelu_erf) {
     constexpr float kSqrtHalf = 0.70710678F;
-    constexpr float kPeakDensity = 0.39894228F;
-    const float below = 0.5F * (1.0F + erff(x * kSqrtHalf));
-    return {x * below, below + x * kPeakDensity * exponential(-0.5F * x * x)};
+    constexpr float kInverseSqrtTwoPi = 0.39894228F;
+    const float cdf = 0.5F * (1.0F + erff(x * kSqrtHalf));
+    return {x * cdf, cdf + x * kInverseSqrtTwoPi * exponential(-0.5F * x * x)};
   } else {
     // (1 + tanh(u)) / 2 is sigmoid(2u).
     constexpr float kLinear = 1.59576912F;
@@ -33,7 +33,7 @@ struct GatedGradients {
   float up;
 };
 
-// Of y = curve(x) * up.
+// Returns the gradients of y = f(x) * up, given f's value and derivative at x.
 TIGON_INLINE GatedGradients gated_gradients(float grad_y, Curve f, float up) {
   return {grad_y * f.slope * up, grad_y * f.value};
 }

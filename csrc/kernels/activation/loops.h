@@ -20,7 +20,7 @@ struct ActivationGradients {
   Floats<N> y;
   Floats<N> grad_x;
   Floats<N> grad_up;
-  float grad_scale = 0.0F;  // these elements' share
+  float grad_scale = 0.0F;  // the contribution of these N elements
 };
 
 template <Activation kKind, int N>
@@ -55,7 +55,7 @@ template <class A, Activation kKind>
 struct ActivationBackwardPack {
   ActivationBackward op;
 
-  // Returns this pack's share of the scale's gradient.
+  // Returns this pack's contribution to the scale's gradient.
   TIGON_INLINE float operator()(int64_t row, int64_t col, float scale = 1.0F) const {
     const int64_t up_col = op.grad_y.cols + col;
     const auto x = A::load(op.x, row, col);
@@ -76,11 +76,11 @@ struct ScaledActivationBackwardRow {
   TIGON_INLINE void operator()(Team team, int64_t row) const {
     const ActivationBackward& op = pack.op;
     const float scale = op.scales[row];
-    typename Team::Sum share = 0;
+    typename Team::Sum partial = 0;
     for (int64_t col = team.lane() * A::width; col < op.grad_y.cols; col += Team::size * A::width) {
-      share += pack(row, col, scale);
+      partial += pack(row, col, scale);
     }
-    const float total = team.sum(share);
+    const float total = team.sum(partial);
     if (team.lane() == 0) op.grad_scales[row] = total;
   }
 };

@@ -5,7 +5,8 @@
 
 namespace tigon {
 
-// out = scale * a + b, in any mix of dtypes. It also serves as copy and cast. `out` may be `a` or `b`.
+// Computes out = scale * a + b, in any mix of dtypes. It also serves as a copy and a cast. `out` may alias
+// `a` or `b`.
 struct Add {
   Matrix a;                      // [R, C]
   Matrix b;                      // [R, C] optional

@@ -14,7 +14,7 @@ struct ColumnSum {
 };
 TIGON_KERNEL(ColumnSum);
 
-// Two sums of one shape and input dtype in one launch.
+// Runs two column sums, of the same shape and input dtype, in one launch.
 struct ColumnSumPair {
   ColumnSum sums[2];
 };

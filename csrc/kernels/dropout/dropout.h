@@ -5,12 +5,12 @@
 
 namespace tigon {
 
-// out = base + x / (1 - rate) where an element is kept, and base elsewhere. The choice is a hash of the seed
-// and the element's place, the same on every device, so the backward pass needs no saved mask.
+// Computes out = base + x / (1 - rate) where an element is kept, and out = base elsewhere. The mask is a hash
+// of the seed and the element's position, the same on every device, so the backward pass needs no saved mask.
 struct Dropout {
   Matrix x;             // [R, C]
   Matrix base;          // [R, C] optional
-  Matrix out;           // [R, C], may be either
+  Matrix out;           // [R, C], may alias x or base
   const int32_t* seed;  // one value on the device
   float rate;           // in [0, 1)
 };

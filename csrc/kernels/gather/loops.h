@@ -5,28 +5,29 @@
 
 namespace tigon {
 
-// A read waits for its index, so a thread takes a pack from each of a row's kParts to keep more in flight.
+// Each load depends on its index. To have more loads in flight, a thread takes one pack from each of the
+// kParts parts of a row.
 template <class A, int kParts>
 struct GatherPacks {
   GatherRows op;
 
   TIGON_INLINE void operator()(int64_t row, int64_t col) const {
-    const int64_t apart = op.out.cols / kParts;
+    const int64_t part_cols = op.out.cols / kParts;
     Floats<A::width> sums[kParts]{};
     if (op.base.present()) {
       TIGON_UNROLL
-      for (int part = 0; part < kParts; ++part) sums[part] = A::load(op.base, row, col + part * apart);
+      for (int part = 0; part < kParts; ++part) sums[part] = A::load(op.base, row, col + part * part_cols);
     }
-    for (int64_t tap = row * op.taps; tap < (row + 1) * op.taps; ++tap) {
-      const int32_t index = op.index[tap];
+    for (int64_t entry = row * op.fan_in; entry < (row + 1) * op.fan_in; ++entry) {
+      const int32_t index = op.index[entry];
       if (index < 0) continue;
       const bool inside = index < op.source.rows;
-      const float weight = op.weights != nullptr ? op.weights[tap] : 1.0F;
+      const float weight = op.weights != nullptr ? op.weights[entry] : 1.0F;
       Floats<A::width> sources[kParts]{};
       if (inside) {
         TIGON_UNROLL
         for (int part = 0; part < kParts; ++part)
-          sources[part] = A::load(op.source, index, col + part * apart);
+          sources[part] = A::load(op.source, index, col + part * part_cols);
       }
       TIGON_UNROLL
       for (int part = 0; part < kParts; ++part) {
@@ -35,7 +36,7 @@ struct GatherPacks {
       }
     }
     TIGON_UNROLL
-    for (int part = 0; part < kParts; ++part) A::store(op.out, row, col + part * apart, sums[part]);
+    for (int part = 0; part < kParts; ++part) A::store(op.out, row, col + part * part_cols, sums[part]);
   }
 };
 
@@ -47,10 +48,10 @@ struct ScatterPack {
     const int32_t index = op.sorted_index[first];
     if (index < 0 || index >= op.table.rows || (first > 0 && op.sorted_index[first - 1] == index)) return;
     auto sum = A::load(op.table, index, col);
-    for (int64_t next = first; next < op.rows.rows * op.taps && op.sorted_index[next] == index; ++next) {
-      const int64_t tap = op.order[next];
-      const float weight = op.weights != nullptr ? op.weights[tap] : 1.0F;
-      const auto row = A::load(op.rows, tap / op.taps, col);
+    for (int64_t next = first; next < op.rows.rows * op.fan_in && op.sorted_index[next] == index; ++next) {
+      const int64_t entry = op.order[next];
+      const float weight = op.weights != nullptr ? op.weights[entry] : 1.0F;
+      const auto row = A::load(op.rows, entry / op.fan_in, col);
       TIGON_UNROLL
       for (int i = 0; i < A::width; ++i) sum[i] += weight * row[i];
     }
@@ -72,7 +73,7 @@ void run_loops(const GatherRows& op, const Backend& backend) {
 template <class Backend>
 void run_loops(const ScatterRows& op, const Backend& backend) {
   with_access({op.rows, op.table}, [&]<class A>(A) {
-    for_each_pack<A::width>(backend, op.rows.rows * op.taps, op.rows.cols, ScatterPack<A>{op});
+    for_each_pack<A::width>(backend, op.rows.rows * op.fan_in, op.rows.cols, ScatterPack<A>{op});
   });
 }
 

@@ -16,23 +16,23 @@ float element_or_zero(const Matrix& matrix, int64_t row, int64_t col) {
 void backward_row(const NormBackward& op, int64_t row, float* partial) {
   const int64_t width = op.sum.cols;
   const auto [mean, rstd] = op.moments[row];
-  double along = 0;
+  double dot = 0;
   double total = 0;
   for (int64_t col = 0; col < width; ++col) {
     const float grad = element(op.grad_y, row, col) * (op.offset + element(op.weight, 0, col));
-    along += grad * (element(op.sum, row, col) - mean) * rstd;
+    dot += grad * (element(op.sum, row, col) - mean) * rstd;
     total += grad;
   }
-  const auto mean_along = static_cast<float>(along / static_cast<double>(width));
+  const auto mean_dot = static_cast<float>(dot / static_cast<double>(width));
   const float mean_grad = op.centered ? static_cast<float>(total / static_cast<double>(width)) : 0.0F;
   for (int64_t col = 0; col < width; ++col) {
-    const float unit = (element(op.sum, row, col) - mean) * rstd;
+    const float x_hat = (element(op.sum, row, col) - mean) * rstd;
     const float grad_y = element(op.grad_y, row, col);
     const float weight = op.offset + element(op.weight, 0, col);
-    const float grad_x = rstd * (grad_y * weight - unit * mean_along - mean_grad);
+    const float grad_x = rstd * (grad_y * weight - x_hat * mean_dot - mean_grad);
     set_element(op.grad_x, row, col, grad_x + element_or_zero(op.grad_sum, row, col));
-    if (op.y.present()) set_element(op.y, row, col, unit * weight + element_or_zero(op.bias, 0, col));
-    partial[col] += grad_y * unit;
+    if (op.y.present()) set_element(op.y, row, col, x_hat * weight + element_or_zero(op.bias, 0, col));
+    partial[col] += grad_y * x_hat;
     if (op.centered) partial[width + col] += grad_y;
   }
 }
@@ -58,18 +58,18 @@ void run(const NormForward& op, const Cpu& cpu) {
     const float rstd = inverse_sqrt(static_cast<float>(squares / static_cast<double>(width)) + op.eps);
     op.moments[row] = {mean, rstd};
     const auto y = [&](int64_t col) {
-      const float unit = (element(sum, row, col) - mean) * rstd;
-      return unit * (op.offset + element(op.weight, 0, col)) + element_or_zero(op.bias, 0, col);
+      const float x_hat = (element(sum, row, col) - mean) * rstd;
+      return x_hat * (op.offset + element(op.weight, 0, col)) + element_or_zero(op.bias, 0, col);
     };
     for (int64_t col = 0; col < width && op.y.present(); ++col) set_element(op.y, row, col, y(col));
-    if (op.codes == nullptr) return;
-    float peak = 0.0F;
+    if (op.fp8_data == nullptr) return;
+    float amax = 0.0F;
     for (int64_t col = 0; col < width; ++col)
-      peak = larger(peak, size_for_peak(round_to(op.y.dtype, y(col))));
-    op.peaks[row] = peak;
-    const float inverse = power_of_two(-scale_exponent(peak));
+      amax = larger(amax, size_for_peak(round_to(op.y.dtype, y(col))));
+    op.amaxes[row] = amax;
+    const float inverse = power_of_two(-scale_exponent(amax));
     for (int64_t col = 0; col < width; ++col)
-      op.codes[row * width + col] = encode<Fp8::e4m3>(round_to(op.y.dtype, y(col)) * inverse);
+      op.fp8_data[row * width + col] = encode<Fp8::e4m3>(round_to(op.y.dtype, y(col)) * inverse);
   });
 }
 

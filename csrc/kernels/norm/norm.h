@@ -16,7 +16,7 @@ struct alignas(8) RowMoments {
   float rstd;
 };
 
-// Moves two [T, D] matrices, or four with a delta.
+// The memory traffic is two [T, D] matrices, or four with a delta.
 struct NormForward {
   Matrix x;       // [T, D]
   Matrix delta;   // [T, D] optional
@@ -28,18 +28,19 @@ struct NormForward {
   Matrix y;             // [T, D] out
   RowMoments* moments;  // [T] out
   float offset = 0;
-  // Optional, without a delta: y in FP8, as ToFp8 would make its rows. y may then have a dtype and no data.
-  uint8_t* codes = nullptr;
-  float* peaks = nullptr;
+  // Without a delta, the kernel can also quantize y to rowwise FP8, exactly as kernels/fp8 would. `y` may
+  // then have a dtype and no data.
+  uint8_t* fp8_data = nullptr;
+  float* amaxes = nullptr;
 };
 TIGON_KERNEL(NormForward);
 
-// Also gives y again, so that no block has to keep it. `y` may be `grad_y`.
-// Moves three [T, D] matrices, and one more each for grad_sum and y.
+// The backward kernel can also recompute y, so that no layer has to save it. `y` may alias `grad_y`. The
+// memory traffic is three [T, D] matrices, and one more each for grad_sum and y.
 struct NormBackward {
   Matrix sum;       // [T, D]
   Matrix grad_y;    // [T, D]
-  Matrix grad_sum;  // [T, D] optional: the residual stream's gradient, added to grad_x
+  Matrix grad_sum;  // [T, D] optional: the residual's gradient, which is added to grad_x
   Matrix weight;
   Matrix bias;
   const RowMoments* moments;
@@ -51,7 +52,7 @@ struct NormBackward {
 };
 TIGON_KERNEL(NormBackward);
 
-// The P that runs fastest.
+// Returns the number P of rows in `partials` with which the kernel runs fastest.
 int64_t norm_partial_rows(const NormBackward& op, const Cpu& cpu);
 int64_t norm_partial_rows(const NormBackward& op, const Gpu& gpu);
 

@@ -17,7 +17,7 @@ struct NormalizePack {
     const auto bytes =
         *reinterpret_cast<const Pack<uint8_t, A::width>*>(op.bytes + (source - plane) * op.area + col);
     Floats<A::width> values;
-    // A true division, so that the floats are the processor's own.
+    // This divides, and does not multiply by an inverse, so that the floats equal the image processor's.
     TIGON_UNROLL
     for (int i = 0; i < A::width; ++i) values[i] = (bytes.values[i] - channel.mean) / channel.deviation;
     A::store(op.out, row, col, values);

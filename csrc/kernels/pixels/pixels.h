@@ -5,7 +5,8 @@
 
 namespace tigon {
 
-// out = (byte - mean) / deviation, by channel. A still image's one frame fills every frame of `out`.
+// Computes out = (byte - mean) / deviation for each channel. A still image's one frame fills every frame of
+// `out`.
 struct NormalizePixels {
   struct Channel {
     float mean;
@@ -14,7 +15,7 @@ struct NormalizePixels {
   const uint8_t* bytes;  // [R, 3, frames or 1, area]
   bool still;
   int frames;
-  int area;  // of one patch
+  int area;  // the pixels in one patch
   Channel red, green, blue;
   Matrix out;  // [R, 3 * frames * area]
 };

@@ -5,41 +5,41 @@
 namespace tigon {
 
 struct PolicyRow {
-  static constexpr float kMostLogRatio = 20;
-  static constexpr float kMostMeanLogRatio = 10;
-  static constexpr float kMostKl = 10;
+  static constexpr float kMaxLogRatio = 20;
+  static constexpr float kMaxMeanLogRatio = 10;
+  static constexpr float kMaxKl = 10;
 
   PolicyLoss op;
 
   struct Term {
     float value = 0;
-    float slope = 0;  // by the token's log-probability
+    float derivative = 0;  // with respect to the token's log-probability
     bool is_clipped = false;
   };
 
-  // Unlike fminf and fmaxf, it keeps a NaN.
-  static TIGON_INLINE float clamped(float value, float least, float most) {
-    return smaller(larger(value, least), most);
+  // Unlike fminf and fmaxf, this clamp propagates a NaN.
+  static TIGON_INLINE float clamped(float value, float low, float high) {
+    return smaller(larger(value, low), high);
   }
 
   TIGON_INLINE Term policy(float advantage, float log_ratio) const {
-    const PolicySettings& how = op.settings;
-    const float bounded = how.by_sequence ? smaller(log_ratio, kMostMeanLogRatio)
-                                          : clamped(log_ratio, -kMostLogRatio, kMostLogRatio);
+    const PolicySettings& settings = op.settings;
+    const float bounded = settings.by_sequence ? smaller(log_ratio, kMaxMeanLogRatio)
+                                               : clamped(log_ratio, -kMaxLogRatio, kMaxLogRatio);
     const float ratio = expf(bounded);
-    const float plain = -advantage * ratio;
-    const float clipped = -advantage * clamped(ratio, 1 - how.clip_low, 1 + how.clip_high);
-    const float value = larger(plain, clipped);
-    if (advantage < 0 && how.dual_clip > 0 && value > -advantage * how.dual_clip)
-      return {-advantage * how.dual_clip, 0, true};
-    if (clipped > plain) return {clipped, 0, true};
-    return {plain, std::fabs(bounded - log_ratio) > 0 ? 0 : plain, false};
+    const float unclipped = -advantage * ratio;
+    const float clipped = -advantage * clamped(ratio, 1 - settings.clip_low, 1 + settings.clip_high);
+    const float value = larger(unclipped, clipped);
+    if (advantage < 0 && settings.dual_clip > 0 && value > -advantage * settings.dual_clip)
+      return {-advantage * settings.dual_clip, 0, true};
+    if (clipped > unclipped) return {clipped, 0, true};
+    return {unclipped, std::fabs(bounded - log_ratio) > 0 ? 0 : unclipped, false};
   }
 
   static TIGON_INLINE Term kl(float distance) {
-    const float bounded = clamped(distance, -kMostLogRatio, kMostLogRatio);
+    const float bounded = clamped(distance, -kMaxLogRatio, kMaxLogRatio);
     const float value = expm1f(bounded) - bounded;
-    return value > kMostKl ? Term{kMostKl} : Term{value, -expm1f(bounded)};
+    return value > kMaxKl ? Term{kMaxKl} : Term{value, -expm1f(bounded)};
   }
 
   template <class Team>
@@ -55,28 +55,29 @@ struct PolicyRow {
     }
     const float mean = team.sum(log_ratios) / larger(1.0F, team.sum(counted));
 
-    typename Team::Sum sums[kPolicyFigures]{};
+    typename Team::Sum sums[kPolicyMetrics]{};
     for (int64_t token = first; token < end; token += Team::size) {
       const float weight = op.weights[token];
       op.grad_log_probs[token] = 0;
       if (weight == 0) continue;
       const float log_prob = op.log_probs[token];
       const float correction = op.corrections == nullptr ? 1.0F : op.corrections[token];
-      const Term own =
+      const Term surrogate =
           policy(op.advantages[sequence], op.settings.by_sequence ? mean : log_prob - op.old[token]);
-      const Term distance = op.reference == nullptr ? Term{} : kl(op.reference[token] - log_prob);
-      op.grad_log_probs[token] = weight * (correction * own.slope + op.settings.kl_weight * distance.slope);
-      sums[kPolicyLoss] += weight * (correction * own.value + op.settings.kl_weight * distance.value -
+      const Term penalty = op.reference == nullptr ? Term{} : kl(op.reference[token] - log_prob);
+      op.grad_log_probs[token] =
+          weight * (correction * surrogate.derivative + op.settings.kl_weight * penalty.derivative);
+      sums[kPolicyLoss] += weight * (correction * surrogate.value + op.settings.kl_weight * penalty.value -
                                      op.settings.entropy_weight * op.entropy[token]);
-      sums[kPolicyKl] += distance.value;
+      sums[kPolicyKl] += penalty.value;
       sums[kPolicyEntropy] += op.entropy[token];
-      sums[kPolicyClipped] += own.is_clipped ? 1 : 0;
-      sums[kPolicyGap] += std::fabs(op.old[token] - op.drawn[token]);
+      sums[kPolicyClipped] += surrogate.is_clipped ? 1 : 0;
+      sums[kPolicyRolloutGap] += std::fabs(op.old[token] - op.sampled[token]);
     }
     TIGON_UNROLL
-    for (int figure = 0; figure < kPolicyFigures; ++figure) {
-      const float sum = team.sum(sums[figure]);
-      if (team.lane() == 0) op.figures[sequence * kPolicyFigures + figure] = sum;
+    for (int metric = 0; metric < kPolicyMetrics; ++metric) {
+      const float sum = team.sum(sums[metric]);
+      if (team.lane() == 0) op.metrics[sequence * kPolicyMetrics + metric] = sum;
     }
   }
 };

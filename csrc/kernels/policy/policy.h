@@ -4,7 +4,7 @@
 //   kl     = min(10, exp(d) - d - 1),   d = clamp(reference - log_prob, -20, 20)
 //   loss   = weight * (correction * policy + kl_weight * kl - entropy_weight * entropy)
 // As in GSPO's token form, a completion's ratio gives each token the gradient of its own log_prob alone.
-// Tokens of weight 0 count in no mean and no figure.
+// Tokens of weight 0 count in no mean and no metric.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -21,14 +21,14 @@ struct PolicySettings {
   bool by_sequence;
 };
 
-// Sums over a completion's tokens. Only the loss is weighted.
-enum PolicyFigure : int64_t {
+// Each metric is a sum over a completion's tokens. Only the loss is weighted.
+enum PolicyMetric : int64_t {
   kPolicyLoss,
   kPolicyKl,
   kPolicyEntropy,
   kPolicyClipped,
-  kPolicyGap,  // |old - drawn|
-  kPolicyFigures,
+  kPolicyRolloutGap,  // |old - sampled|
+  kPolicyMetrics,
 };
 
 struct PolicyLoss {
@@ -37,15 +37,15 @@ struct PolicyLoss {
   int64_t sequences;
   int64_t tokens;
   const float* advantages;   // [S]
-  const float* log_probs;    // [L], as are all below but the figures
-  const float* entropy;      //
-  const float* old;          // from before the first update on these completions
-  const float* drawn;        // as the rollout gave them
-  const float* reference;    // optional
-  const float* weights;      //
-  const float* corrections;  // optional
-  float* figures;            // [S, kPolicyFigures] out
-  float* grad_log_probs;     // out
+  const float* log_probs;    // [L]
+  const float* entropy;      // [L]
+  const float* old;          // [L] the log-probs before the first update on these completions
+  const float* sampled;      // [L] the log-probs that the rollout sampled with
+  const float* reference;    // [L] optional
+  const float* weights;      // [L]
+  const float* corrections;  // [L] optional
+  float* metrics;            // [S, kPolicyMetrics] out
+  float* grad_log_probs;     // [L] out
 };
 TIGON_KERNEL(PolicyLoss);
 

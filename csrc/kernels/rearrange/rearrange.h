@@ -7,14 +7,16 @@
 
 namespace tigon {
 
-// One matrix for each group: element (g, r, c) is data[r * stride + g * group_stride + c * col_stride].
+// A strided batch with one matrix for each group. Element (g, r, c) is data[r * stride + g * group_stride + c
+// * col_stride].
 struct Stack {
   Matrix first;
   int64_t group_stride = 0;
   int64_t col_stride = 1;
 };
 
-// to (+)= factor * from, in any dtypes. `from` gives the shape, of under 2^31 elements in all.
+// Computes to (+)= factor * from, in any dtypes. `from` gives the shape, which must have fewer than 2^31
+// elements in all.
 struct Move {
   Stack from;
   Stack to;
@@ -22,7 +24,7 @@ struct Move {
   bool accumulate = false;
 };
 
-// Small moves, several to a launch. They may not write the same element.
+// Runs small copies, several in each launch. No two of them may write the same element.
 struct Rearrange {
   std::span<const Move> moves;
   int64_t groups = 1;

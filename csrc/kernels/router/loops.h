@@ -15,30 +15,30 @@ struct RouterSoftmax {
       : logits(all.block(token, 0, 1, all.cols)) {
     for (int e = team.lane(); e < logits.cols; e += Team::size) max = maximum(max, element(logits, 0, e));
     max = team.max(max);
-    typename Team::Sum share = 0;
+    typename Team::Sum partial = 0;
     for (int e = team.lane(); e < logits.cols; e += Team::size)
-      share += exponential(element(logits, 0, e) - max);
-    sum = team.sum(share);
+      partial += exponential(element(logits, 0, e) - max);
+    sum = team.sum(partial);
   }
 
   TIGON_INLINE float probability(int expert) const {
     return exponential(element(logits, 0, expert) - max) / sum;
   }
 
-  // NaN ranks first, which keeps the order total.
-  TIGON_INLINE float rank(int expert) const {
+  // A NaN logit sorts first, which keeps the order total.
+  TIGON_INLINE float sort_key(int expert) const {
     const float logit = element(logits, 0, expert);
     return logit <= INFINITY ? logit : INFINITY;
   }
 };
 
-// A place in the order of choice.
+// An expert and its sort key. Candidates are ordered by descending key, and then by ascending index.
 struct Candidate {
-  float rank;
+  float sort_key;
   int expert;
 
   TIGON_INLINE bool precedes(const Candidate& other) const {
-    return rank > other.rank || (rank == other.rank && expert < other.expert);
+    return sort_key > other.sort_key || (sort_key == other.sort_key && expert < other.expert);
   }
 };
 
@@ -48,32 +48,33 @@ struct RouteForwardRow {
   template <class Team>
   TIGON_INLINE void operator()(Team team, int64_t token) const {
     const int count = static_cast<int>(op.logits.cols);
-    const bool live = op.live == nullptr || (op.live_by_row ? op.live[token] != 0 : token < *op.live);
+    const bool is_valid =
+        op.valid == nullptr || (op.valid_is_mask ? op.valid[token] != 0 : token < *op.valid);
     const RouterSoftmax softmax(team, op.logits, token);
     int32_t* experts = op.experts + token * op.top_k;
     float* weights = op.weights + token * op.top_k;
 
-    if (live && replays(token)) return replay(team, token, softmax);
+    if (is_valid && replays(token)) return replay(team, token, softmax);
 
     Candidate last{INFINITY, -1};
     float chosen_sum = 0.0F;
     for (int k = 0; k < op.top_k; ++k) {
       Candidate best{-INFINITY, count};
       for (int e = team.lane(); e < count; e += Team::size) {
-        const Candidate candidate{softmax.rank(e), e};
+        const Candidate candidate{softmax.sort_key(e), e};
         if (last.precedes(candidate) && candidate.precedes(best)) best = candidate;
       }
-      last.rank = team.max(best.rank);
-      last.expert = team.min(best.rank == last.rank ? best.expert : count);
+      last.sort_key = team.max(best.sort_key);
+      last.expert = team.min(best.sort_key == last.sort_key ? best.expert : count);
       chosen_sum += softmax.probability(last.expert);
-      if (k % Team::size == team.lane()) experts[k] = live ? last.expert : -1;
+      if (k % Team::size == team.lane()) experts[k] = is_valid ? last.expert : -1;
     }
     for (int k = team.lane(); k < op.top_k; k += Team::size) {
-      weights[k] = live ? softmax.probability(experts[k]) / (op.normalize ? chosen_sum : 1.0F) : 0.0F;
+      weights[k] = is_valid ? softmax.probability(experts[k]) / (op.normalize ? chosen_sum : 1.0F) : 0.0F;
     }
     for (int e = team.lane(); op.load.present() && e < count; e += Team::size) {
-      *op.load.at<float>(token, e) = live && !last.precedes({softmax.rank(e), e}) ? 1.0F : 0.0F;
-      *op.load.at<float>(token, count + e) = live ? softmax.probability(e) : 0.0F;
+      *op.load.at<float>(token, e) = is_valid && !last.precedes({softmax.sort_key(e), e}) ? 1.0F : 0.0F;
+      *op.load.at<float>(token, count + e) = is_valid ? softmax.probability(e) : 0.0F;
     }
   }
 
@@ -86,23 +87,26 @@ struct RouteForwardRow {
 
   template <class Team>
   TIGON_INLINE void replay(Team team, int64_t token, const RouterSoftmax& softmax) const {
-    const int32_t* given = op.replayed + token * op.top_k;
-    // The chosen may now be so far behind the rest that their probabilities are all zero.
-    RouterSoftmax among = softmax;
+    const int32_t* replayed = op.replayed + token * op.top_k;
+    // The replayed experts may now lie so far below the maximum that their probabilities all underflow, so
+    // normalised weights come from a softmax over those experts alone.
+    RouterSoftmax chosen_softmax = softmax;
     if (op.normalize) {
-      among.max = -INFINITY;
-      among.sum = 0;
-      for (int k = 0; k < op.top_k; ++k) among.max = maximum(among.max, element(among.logits, 0, given[k]));
+      chosen_softmax.max = -INFINITY;
+      chosen_softmax.sum = 0;
       for (int k = 0; k < op.top_k; ++k)
-        among.sum += exponential(element(among.logits, 0, given[k]) - among.max);
+        chosen_softmax.max = maximum(chosen_softmax.max, element(chosen_softmax.logits, 0, replayed[k]));
+      for (int k = 0; k < op.top_k; ++k)
+        chosen_softmax.sum +=
+            exponential(element(chosen_softmax.logits, 0, replayed[k]) - chosen_softmax.max);
     }
     for (int k = team.lane(); k < op.top_k; k += Team::size) {
-      op.experts[token * op.top_k + k] = given[k];
-      op.weights[token * op.top_k + k] = among.probability(given[k]);
+      op.experts[token * op.top_k + k] = replayed[k];
+      op.weights[token * op.top_k + k] = chosen_softmax.probability(replayed[k]);
     }
     for (int e = team.lane(); op.load.present() && e < op.logits.cols; e += Team::size) {
       bool is_chosen = false;
-      for (int k = 0; k < op.top_k; ++k) is_chosen = is_chosen || given[k] == e;
+      for (int k = 0; k < op.top_k; ++k) is_chosen = is_chosen || replayed[k] == e;
       *op.load.at<float>(token, e) = is_chosen ? 1.0F : 0.0F;
       *op.load.at<float>(token, op.logits.cols + e) = softmax.probability(e);
     }
@@ -118,23 +122,23 @@ struct RouteBackwardRow {
     const int32_t* experts = op.experts + token * op.top_k;
     const float* weights = op.weights + token * op.top_k;
     const float* grad_weights = op.grad_weights + token * op.top_k;
-    const bool balanced = op.grad_probabilities != nullptr;
+    const bool has_balance_loss = op.grad_probabilities != nullptr;
 
-    float along_weights = 0.0F;
-    for (int k = 0; k < op.top_k; ++k) along_weights += weights[k] * grad_weights[k];
-    typename Team::Sum share = 0;
-    for (int e = team.lane(); balanced && e < op.logits.cols; e += Team::size) {
-      share += softmax.probability(e) * op.grad_probabilities[e];
+    float weights_dot = 0.0F;
+    for (int k = 0; k < op.top_k; ++k) weights_dot += weights[k] * grad_weights[k];
+    typename Team::Sum partial = 0;
+    for (int e = team.lane(); has_balance_loss && e < op.logits.cols; e += Team::size) {
+      partial += softmax.probability(e) * op.grad_probabilities[e];
     }
-    const float along_load = team.sum(share);
+    const float load_dot = team.sum(partial);
 
     // Normalised weights are a softmax over the chosen experts alone.
     for (int e = team.lane(); e < op.logits.cols; e += Team::size) {
       const float p = softmax.probability(e);
-      float grad = op.normalize ? 0.0F : -p * along_weights;
-      if (balanced) grad += p * (op.grad_probabilities[e] - along_load);
+      float grad = op.normalize ? 0.0F : -p * weights_dot;
+      if (has_balance_loss) grad += p * (op.grad_probabilities[e] - load_dot);
       for (int k = 0; k < op.top_k; ++k) {
-        if (experts[k] == e) grad += weights[k] * (grad_weights[k] - (op.normalize ? along_weights : 0.0F));
+        if (experts[k] == e) grad += weights[k] * (grad_weights[k] - (op.normalize ? weights_dot : 0.0F));
       }
       set_element(op.grad_logits, token, e, experts[0] < 0 ? 0.0F : grad);
     }

@@ -1,4 +1,5 @@
-// Top-K routing of T tokens over E experts. Spare rows choose expert -1 with weight 0, and count in nothing.
+// Top-K routing of T tokens over E experts. A padding row chooses expert -1 with weight 0, and does not count
+// in the load.
 #pragma once
 
 #include "core/backend.h"
@@ -6,19 +7,20 @@
 
 namespace tigon {
 
-// p = softmax(logits) in fp32. The K largest are chosen, largest first, and ties go to the lowest index.
-// Their weights are p, divided by their sum if `normalize`. NaN logits give valid experts with NaN weights.
+// Computes p = softmax(logits) in fp32 and chooses the K largest, largest first. Ties go to the lowest index.
+// The routing weights are p, divided by their sum if `normalize`. NaN logits give valid experts with NaN
+// weights.
 struct RouteForward {
-  Matrix logits;        // [T, E]
-  const int32_t* live;  // optional: one value, from which rows are spare
+  Matrix logits;         // [T, E]
+  const int32_t* valid;  // optional: the number of rows before the padding
   int64_t top_k;
   bool normalize;
   int32_t* experts;  // [T, K] out
   float* weights;    // [T, K] out
   Matrix load;  // [T, 2E] fp32 out, optional: [1 where chosen | p], whose column sums give the balance loss
-  bool live_by_row = false;  // `live` is then [T], with 0 for a spare row.
-  // [T, K] optional: choices to make again, whatever the logits now say. A row with any that is no expert,
-  // such as -1, chooses for itself.
+  bool valid_is_mask = false;  // If set, `valid` is [T] instead, with 0 for a padding row.
+  // [T, K] optional, for routing replay: the experts to choose whatever the logits now say. A row with any
+  // entry that is not an expert, such as -1, is routed by its logits.
   const int32_t* replayed = nullptr;
 };
 TIGON_KERNEL(RouteForward);

@@ -9,14 +9,14 @@ void run(const CrossEntropy& op, const Cpu& cpu) {
   });
 }
 
-void run(const SummarizeForward& op, const Cpu& cpu) {
+void run(const SoftmaxStatsForward& op, const Cpu& cpu) {
   for_each_row(cpu, op.shard.logits.rows, op.shard.logits.cols,
-               [&](SoloTeam team, int64_t row) { summarize_row<AlignedAccess>(op, team, row); });
+               [&](SoloTeam team, int64_t row) { softmax_stats_row<AlignedAccess>(op, team, row); });
 }
 
-void run(const SummarizeBackward& op, const Cpu& cpu) {
+void run(const SoftmaxStatsBackward& op, const Cpu& cpu) {
   for_each_pack<kLogitPack>(cpu, op.shard.logits.rows, op.shard.logits.cols,
-                            SummarizeBackwardPack<AlignedAccess>{op});
+                            SoftmaxStatsBackwardPack<AlignedAccess>{op});
 }
 
 }  // namespace tigon

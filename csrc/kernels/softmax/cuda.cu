@@ -1,5 +1,5 @@
-// One block a row. A 151,936-wide bf16 row is 297 KiB: most waits in shared memory between the two passes,
-// and the rest of all resident rows together fits in L2.
+// One block handles each row. A bf16 row of 151,936 logits is 297 KiB. Most of it stays in shared memory
+// between the two passes, and the remainders of all resident rows together fit in L2.
 #include <cuda_pipeline.h>
 
 #include "core/launch.cuh"
@@ -27,7 +27,7 @@ struct SharedCache {
   }
 };
 
-// Blocks are persistent, so that the next row streams in while this one's gradient streams out.
+// Blocks are persistent, so that the next row is loaded while this row's gradient is stored.
 template <class A, bool kSmooths>
 __global__ void __launch_bounds__(kThreads) cross_entropy(CrossEntropy op, int cached) {
   extern __shared__ __align__(16) char memory[];
@@ -45,8 +45,8 @@ __global__ void __launch_bounds__(kThreads) cross_entropy(CrossEntropy op, int c
 }
 
 template <class A>
-__global__ void __launch_bounds__(kThreads) summarize(SummarizeForward op) {
-  summarize_row<A>(op, BlockTeam<kThreads>{}, blockIdx.x);
+__global__ void __launch_bounds__(kThreads) softmax_stats(SoftmaxStatsForward op) {
+  softmax_stats_row<A>(op, BlockTeam<kThreads>{}, blockIdx.x);
 }
 
 }  // namespace
@@ -55,8 +55,8 @@ void run(const CrossEntropy& op, const Gpu& gpu) {
   constexpr int64_t kStep = kThreads * kLogitPack;
   constexpr int64_t kStaticBytes = 1024;
   const int64_t bytes = size_of(op.logits.dtype);
-  const int64_t room = (gpu.capabilities.shared_bytes - kStaticBytes) / bytes / kStep * kStep;
-  const int cached = op.differentiate ? static_cast<int>(smaller(room, op.logits.cols)) : 0;
+  const int64_t capacity = (gpu.capabilities.shared_bytes - kStaticBytes) / bytes / kStep * kStep;
+  const int cached = op.differentiate ? static_cast<int>(smaller(capacity, op.logits.cols)) : 0;
   auto kernel = cross_entropy<AlignedAccess, true>;
   if (op.logits.dtype == DType::bf16) {
     kernel = op.smoothing != 0.0F ? cross_entropy<TunedAccess, true> : cross_entropy<TunedAccess, false>;
@@ -67,16 +67,16 @@ void run(const CrossEntropy& op, const Gpu& gpu) {
          op, cached);
 }
 
-void run(const SummarizeForward& op, const Gpu& gpu) {
+void run(const SoftmaxStatsForward& op, const Gpu& gpu) {
   const Matrix& logits = op.shard.logits;
-  launch(gpu, logits.dtype == DType::bf16 ? summarize<TunedAccess> : summarize<AlignedAccess>,
+  launch(gpu, logits.dtype == DType::bf16 ? softmax_stats<TunedAccess> : softmax_stats<AlignedAccess>,
          {dim3(logits.rows), kThreads}, op);
 }
 
-void run(const SummarizeBackward& op, const Gpu& gpu) {
+void run(const SoftmaxStatsBackward& op, const Gpu& gpu) {
   const Matrix& logits = op.shard.logits;
   for_each_pack<kLogitPack>(gpu, logits.rows, round_up(logits.cols, kLogitPack),
-                            SummarizeBackwardPack<AlignedAccess>{op});
+                            SoftmaxStatsBackwardPack<AlignedAccess>{op});
 }
 
 }  // namespace tigon

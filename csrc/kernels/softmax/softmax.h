@@ -8,7 +8,7 @@
 namespace tigon {
 
 // loss[r] = weight[r] * ((1 - smoothing) * -log p[target] + smoothing * mean_v(-log p[v])).
-// A negative target marks a spare row, which gives zeros. A target past the end gives a NaN loss.
+// A negative target marks a padding row, which gives zeros. A target past the end gives a NaN loss.
 // With `differentiate`, each row is replaced by its loss's gradient; it is still read from memory only once.
 struct CrossEntropy {
   Matrix logits;           // [R, V]
@@ -20,9 +20,9 @@ struct CrossEntropy {
 };
 TIGON_KERNEL(CrossEntropy);
 
-// With z = logits / temperature. Summaries of vocabulary shards merge exactly, since lse carries both the
-// shard's maximum and its sum.
-struct RowSummary {
+// One row's softmax statistics over a vocabulary shard, with z = logits / temperature. The statistics of
+// several shards merge exactly, since lse carries both the shard's maximum and its sum.
+struct SoftmaxStats {
   float lse;       // log sum_v exp z[v]
   float target;    // z[target], or 0 if the target is in another shard
   float expected;  // sum_v softmax(z)[v] * z[v]
@@ -35,18 +35,18 @@ struct SoftmaxShard {
   float temperature;
 };
 
-struct SummarizeForward {
+struct SoftmaxStatsForward {
   SoftmaxShard shard;
-  RowSummary* summaries;  // [R] out
+  SoftmaxStats* stats;  // [R] out
 };
-TIGON_KERNEL(SummarizeForward);
+TIGON_KERNEL(SoftmaxStatsForward);
 
 // Replaces the logits by their gradient.
-struct SummarizeBackward {
+struct SoftmaxStatsBackward {
   SoftmaxShard shard;
-  const RowSummary* summaries;
-  const RowSummary* grad_summaries;
+  const SoftmaxStats* stats;
+  const SoftmaxStats* grad_stats;
 };
-TIGON_KERNEL(SummarizeBackward);
+TIGON_KERNEL(SoftmaxStatsBackward);
 
 }  // namespace tigon

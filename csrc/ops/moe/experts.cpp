@@ -1,28 +1,29 @@
-// The experts and combine stages: y[t] = residual[t] + sum_k weight[t, k] * down_e(swiglu(gate_up_e(x[t]))).
-// The weight scales the activation rather than the output, so its gradient needs no saved output, and only
-// x and the pre-activation are kept for the backward pass.
+// The experts' MLP, with the permutation of tokens before it and the weighted sum after it:
+//   y[t] = residual[t] + sum_k weight[t, k] * down_e(swiglu(gate_up_e(x[t])))
+// The routing weight scales the activation rather than the output, so its gradient needs no saved output.
+// Only x and the pre-activation are saved for the backward pass.
 #include <deque>
 
 #include "kernels/activation/activation.h"
+#include "kernels/decode_experts/decode_experts.h"
 #include "kernels/gather/gather.h"
-#include "kernels/thin_experts/thin_experts.h"
 #include "ops/linear/lora.h"
 #include "ops/moe/routing.h"
 
 namespace tigon {
 namespace {
 
-// One of the two banks, in the dtype that the products run in.
-struct Bank {
+// The gate_up or the down weights of all local experts, in the dtype that the GEMMs run in.
+struct ExpertWeights {
   Segment segment;
   Array weight;
   Lora adapters;
 
-  Bank(const Call& call, const Segment& given, const Groups& groups, DType dtype)
+  ExpertWeights(const Call& call, const Segment& given, const Groups& groups, DType dtype)
       : segment(given),
         weight(call.cast(given.weight, dtype)),
         adapters(call, {&segment, 1}, groups, dtype) {}
-  Bank(const Bank&) = delete;
+  ExpertWeights(const ExpertWeights&) = delete;
 };
 
 using BackwardResults = std::tuple<Tensor, Tensor, Tensor, Tensor>;
@@ -47,36 +48,36 @@ class Experts {
   const Array& x() const { return x_; }
   int64_t inner() const { return down_.weight.cols; }
 
-  // Returns the output and, if it is to be kept, the pre-activation.
-  std::tuple<Tensor, Tensor> forward(const Array& residual, bool keeps) {
-    Array pre_activation = keeps || !fuses_ ? in_slots(2 * inner()) : Array{};
-    Array activated = in_slots(inner());
+  // Returns the output and, if it is to be saved, the pre-activation.
+  std::tuple<Tensor, Tensor> forward(const Array& residual, bool saves_pre_activation) {
+    Array pre_activation = saves_pre_activation || !fuses_ ? slot_buffer(2 * inner()) : Array{};
+    Array activated = slot_buffer(inner());
     activate(pre_activation, activated);
-    if (!keeps) pre_activation = {};
-    const Array rows = in_slots(x_.cols);
+    if (!saves_pre_activation) pre_activation = {};
+    const Array rows = slot_buffer(x_.cols);
     grouped_gemm(call_, groups_, {activated}, down_.weight, /*transposed=*/true,
                  down_.adapters.forward_term({activated}), rows);
     activated = {};
     return {call_.result(routing_.to_tokens(rows, residual)), call_.result(pre_activation)};
   }
 
-  // Returns the gradients of x and of the routing weights. If it `postpones` the banks' gradients, it also
-  // returns what they need: the pre-activation's gradient and the activation.
-  BackwardResults backward(const Array& grad_y, Array pre_activation, Sinks& sinks, bool postpones) {
+  // Returns the gradients of x and of the routing weights. With `defers_wgrad` it also returns the operands
+  // of the wgrad GEMMs: the pre-activation's gradient and the activation.
+  BackwardResults backward(const Array& grad_y, Array pre_activation, Sinks& sinks, bool defers_wgrad) {
     take_sinks(sinks);
     if (!pre_activation.owner) {
-      pre_activation = in_slots(2 * inner());
+      pre_activation = slot_buffer(2 * inner());
       activate(pre_activation, {});
     }
-    const Array grad_pre = in_slots(2 * inner());
-    const Array activated = postpones ? in_slots(inner()) : Array{};
-    const Tensor grad_weights = through_down(grad_y, pre_activation, grad_pre, activated);
+    const Array grad_pre = slot_buffer(2 * inner());
+    const Array activated = defers_wgrad ? slot_buffer(inner()) : Array{};
+    const Tensor grad_weights = backward_through_down(grad_y, pre_activation, grad_pre, activated);
     pre_activation = {};
-    if (gate_up_.segment.needs_input()) parameter_gradients(gate_up_, {grad_pre}, picked_x());
-    const Array rows = in_slots(x_.cols);
+    if (gate_up_.segment.needs_input()) parameter_gradients(gate_up_, {grad_pre}, gathered_x());
+    const Array rows = slot_buffer(x_.cols);
     input_gradient(gate_up_, {grad_pre}, rows);
     return {call_.result(routing_.to_tokens(rows, {})), grad_weights,
-            call_.result(postpones ? grad_pre : Array{}), call_.result(activated)};
+            call_.result(defers_wgrad ? grad_pre : Array{}), call_.result(activated)};
   }
 
   // Returns the sinks of gate_up and of down.
@@ -87,7 +88,7 @@ class Experts {
   }
 
   WgradTerm gate_up_term(const Tensor& grad_pre) const {
-    return {groups_, {call_.input(grad_pre, "grad_pre", routing_.slots(), 2 * inner())}, picked_x()};
+    return {groups_, {call_.input(grad_pre, "grad_pre", routing_.slots(), 2 * inner())}, gathered_x()};
   }
   WgradTerm down_term(const Tensor& grad_y, const Tensor& activated) const {
     return {groups_,
@@ -100,12 +101,13 @@ class Experts {
   }
 
  private:
-  Array in_slots(int64_t width) const { return call_.empty(routing_.slots(), width, x_.dtype); }
-  GatheredRows picked_x() const { return routing_.in_slots(x_, fuses_ && !gate_up_.adapters.drops()); }
+  Array slot_buffer(int64_t width) const { return call_.empty(routing_.slots(), width, x_.dtype); }
+  GatheredRows gathered_x() const { return routing_.in_slots(x_, fuses_ && !gate_up_.adapters.drops()); }
 
-  // Fills whichever of the two are given. Only the fused kernel can skip the first.
+  // Runs the gate_up GEMM and SwiGLU, and fills whichever outputs are given. Only the fused kernel can do
+  // without `pre_activation`.
   void activate(const Array& pre_activation, const Array& activated) const {
-    const GatheredRows x = picked_x();
+    const GatheredRows x = gathered_x();
     const LoraTerm lora = gate_up_.adapters.forward_term(x);
     if (fuses_ && activated.owner) {
       return launch_fused(GroupedSwiglu{.gemm = {.a = x_,
@@ -123,15 +125,15 @@ class Experts {
       call_.launch(ActivationForward{Activation::swiglu, pre_activation, activated, routing_.scales()});
   }
 
-  // Fills grad_pre, `activated` if it is given, and the second bank's gradients. Returns the routing
-  // weights'.
-  Tensor through_down(const Array& grad_y, const Array& pre_activation, const Array& grad_pre,
-                      Array activated) {
+  // Runs the backward pass of the down GEMM and of SwiGLU. It fills `grad_pre`, `activated` if that is given,
+  // and the gradients of down's parameters. Returns the gradient of the routing weights.
+  Tensor backward_through_down(const Array& grad_y, const Array& pre_activation, const Array& grad_pre,
+                               Array activated) {
     const GatheredRows grad_rows = routing_.in_slots(grad_y, fuses_);
     const bool fuses = fuses_ && !down_.adapters.drops();
     const bool needs_activated = activated.owner || down_.segment.needs_input();
-    if (!activated.owner && (needs_activated || !fuses)) activated = in_slots(inner());
-    const Array shares =
+    if (!activated.owner && (needs_activated || !fuses)) activated = slot_buffer(inner());
+    const Array partial_grad_scales =
         call_.empty(fuses ? ceil_div(inner(), kSwigluTileWidth) : 1, routing_.slots(), DType::f32);
     if (fuses) {
       const LoraTerm lora = down_.adapters.backward_term(grad_rows);
@@ -143,10 +145,10 @@ class Experts {
                                                   .out = grad_pre},
                                          .pre_activation = pre_activation,
                                          .scales = routing_.scales(),
-                                         .grad_scales = shares,
+                                         .grad_scales = partial_grad_scales,
                                          .activated = activated});
     } else {
-      // The activation's backward pass leaves its output where its gradient was.
+      // The activation's backward kernel overwrites the incoming gradient with the recomputed activation.
       input_gradient(down_, grad_rows, activated);
       call_.launch(ActivationBackward{.kind = Activation::swiglu,
                                       .x = pre_activation,
@@ -154,21 +156,21 @@ class Experts {
                                       .grad_x = grad_pre,
                                       .y = needs_activated ? activated : Array{},
                                       .scales = routing_.scales(),
-                                      .grad_scales = static_cast<float*>(shares.data)});
+                                      .grad_scales = static_cast<float*>(partial_grad_scales.data)});
     }
     if (down_.segment.needs_input()) parameter_gradients(down_, grad_rows, {activated});
-    return routing_.weights_gradient(shares);
+    return routing_.weights_gradient(partial_grad_scales);
   }
 
-  void input_gradient(Bank& bank, const GatheredRows& grad_y, const Array& grad_x) const {
-    grouped_gemm(call_, groups_, grad_y, bank.weight, /*transposed=*/false,
-                 bank.adapters.backward_term(grad_y), grad_x);
-    bank.adapters.add_dropped_gradient(grad_y, grad_x);
+  void input_gradient(ExpertWeights& experts, const GatheredRows& grad_y, const Array& grad_x) const {
+    grouped_gemm(call_, groups_, grad_y, experts.weight, /*transposed=*/false,
+                 experts.adapters.backward_term(grad_y), grad_x);
+    experts.adapters.add_dropped_gradient(grad_y, grad_x);
   }
 
-  void parameter_gradients(Bank& bank, const GatheredRows& grad_y, const GatheredRows& x) const {
-    grouped_wgrad(call_, groups_, grad_y, x, bank.segment.weight_sink);
-    bank.adapters.parameter_gradients(grad_y, x);
+  void parameter_gradients(ExpertWeights& experts, const GatheredRows& grad_y, const GatheredRows& x) const {
+    grouped_wgrad(call_, groups_, grad_y, x, experts.segment.weight_sink);
+    experts.adapters.parameter_gradients(grad_y, x);
   }
 
   template <class Op>
@@ -183,41 +185,43 @@ class Experts {
   Routing routing_;
   Groups groups_;
   std::array<Segment, 2> segments_;
-  Bank down_;     // [E * D, F]
-  Bank gate_up_;  // [E * 2F, D]
+  ExpertWeights down_;     // [E * D, F]
+  ExpertWeights gate_up_;  // [E * 2F, D]
   bool fuses_ = false;
 };
 
 std::tuple<Tensor, Tensor> experts_forward(const Tensor& x, const OptionalTensor& residual,
                                            const Tensor& weights, const std::vector<Tensor>& plan,
                                            const std::vector<OptionalTensor>& parameters,
-                                           const std::vector<double>& lora, bool keeps) {
+                                           const std::vector<double>& lora, bool saves_pre_activation) {
   const Call call("experts", x);
   Experts experts(call, x, weights, plan, {parameters, lora});
-  return experts.forward(call.input(residual, "residual", experts.x().rows, experts.x().cols), keeps);
+  return experts.forward(call.input(residual, "residual", experts.x().rows, experts.x().cols),
+                         saves_pre_activation);
 }
 
 #ifdef TIGON_WITH_CUDA
-Array through_thin_experts(const Call& call, ThinExperts op, const Array& residual) {
-  constexpr int64_t kWords = sizeof(ThinTask) / sizeof(int32_t);
+Array run_decode_experts(const Call& call, DecodeExperts op, const Array& residual) {
+  constexpr int64_t kWords = sizeof(ExpertWorkItem) / sizeof(int32_t);
   const Array activated = call.empty(op.pairs(), op.down.cols, op.x.dtype);
   const Array rows = call.empty(op.pairs(), op.x.cols, op.x.dtype);
-  const auto indices = call.empty<int32_t>({2 * op.pairs() + 1 + kWords * op.most_tasks()});
+  const auto indices = call.empty<int32_t>({2 * op.pairs() + 1 + kWords * op.max_work_items()});
   op.activated = activated;
   op.rows = rows;
   op.row_of_pair = indices.data;
   op.sorted_pairs = op.row_of_pair + op.pairs();
-  op.task_count = op.sorted_pairs + op.pairs();
-  op.tasks = reinterpret_cast<ThinTask*>(op.task_count + 1);
+  op.work_item_count = op.sorted_pairs + op.pairs();
+  op.work_items = reinterpret_cast<ExpertWorkItem*>(op.work_item_count + 1);
   run(op, *call.gpu());
   Array y = call.empty(op.x.rows, op.x.cols, residual.owner ? residual.dtype : op.x.dtype);
   call.launch(
-      GatherRows{.source = rows, .index = op.row_of_pair, .taps = op.top_k, .base = residual, .out = y});
+      GatherRows{.source = rows, .index = op.row_of_pair, .fan_in = op.top_k, .base = residual, .out = y});
   return y;
 }
 #endif
 
-// For decoding. The tokens chose among `all_experts`, of which the banks hold those from `first_expert` on.
+// Runs the experts for one decoding step. The tokens chose among `all_experts`, and the weights hold the
+// experts from `first_expert` on.
 Tensor experts_step(const Tensor& x_in, const OptionalTensor& residual_in, const Tensor& chosen_in,
                     const Tensor& weights_in, int64_t first_expert, [[maybe_unused]] int64_t all_experts,
                     const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora) {
@@ -235,22 +239,22 @@ Tensor experts_step(const Tensor& x_in, const OptionalTensor& residual_in, const
   const auto weights = call.values<float>(weights_in, "the routing weights", chosen.size);
   if (call.gpu() != nullptr && expert_weights.is_plain(0) && expert_weights.is_plain(1)) {
     const auto [gate_up, down] = expert_weights.expert_weights(call, count, x.cols, x.dtype);
-    const ThinExperts op{x,     chosen.data,    weights.data, chosen_in.size(1), first_expert,
-                         count, gate_up.weight, down.weight};
-    if (suits(op, all_experts)) return call.result(through_thin_experts(call, op, residual));
+    const DecodeExperts op{x,     chosen.data,    weights.data, chosen_in.size(1), first_expert,
+                           count, gate_up.weight, down.weight};
+    if (prefers_decode_kernel(op, all_experts)) return call.result(run_decode_experts(call, op, residual));
   }
 #endif
   Experts experts(call, x_in, weights_in, plan_routing(call, chosen_in, first_expert, count), expert_weights);
-  return std::get<0>(experts.forward(residual, /*keeps=*/false));
+  return std::get<0>(experts.forward(residual, /*saves_pre_activation=*/false));
 }
 
-// Without the pre-activation, it makes that again.
+// If the pre-activation was not saved, the backward pass recomputes it.
 BackwardResults experts_backward(const Tensor& grad_y, const Tensor& x_in,
                                  const OptionalTensor& pre_activation, const Tensor& weights,
                                  const std::vector<Tensor>& plan,
                                  const std::vector<OptionalTensor>& parameters,
                                  const std::vector<double>& lora, const std::vector<Tensor>& tensors,
-                                 const std::vector<int64_t>& modes, bool postpones) {
+                                 const std::vector<int64_t>& modes, bool defers_wgrad) {
   const Call call("experts_backward", grad_y);
   Experts experts(call, x_in, weights, plan, {parameters, lora});
   const Array& x = experts.x();
@@ -258,17 +262,17 @@ BackwardResults experts_backward(const Tensor& grad_y, const Tensor& x_in,
   return experts.backward(
       experts.checked_gradient(grad_y),
       call.cast(call.input(pre_activation, "pre_activation", plan[2].numel(), 2 * experts.inner()), x.dtype),
-      sinks, postpones);
+      sinks, defers_wgrad);
 }
 
-// The banks' gradients of several backward passes that postponed them, and had no adapters.
-void experts_bank_gradients(const std::vector<Tensor>& passes, const std::vector<OptionalTensor>& parameters,
-                            const std::vector<double>& lora, const std::vector<Tensor>& tensors,
-                            const std::vector<int64_t>& modes) {
+// Runs the wgrad GEMMs that several backward passes deferred. The experts must have no LoRA adapters.
+void experts_wgrad(const std::vector<Tensor>& passes, const std::vector<OptionalTensor>& parameters,
+                   const std::vector<double>& lora, const std::vector<Tensor>& tensors,
+                   const std::vector<int64_t>& modes) {
   enum Field { kGradY, kX, kGradPre, kActivated, kWeights, kPlan, kFields = kPlan + kPlanTensors };
   require(!passes.empty() && passes.size() % kFields == 0,
-          "tigon.experts_bank_gradients: a pass is grad_y, x, grad_pre, activated, weights and the plan");
-  const Call call("experts_bank_gradients", passes.front());
+          "tigon.experts_wgrad: a pass is grad_y, x, grad_pre, activated, weights and the plan");
+  const Call call("experts_wgrad", passes.front());
   std::deque<Experts> all;
   std::vector<WgradTerm> gate_up;
   std::vector<WgradTerm> down;
@@ -288,9 +292,10 @@ void experts_bank_gradients(const std::vector<Tensor>& passes, const std::vector
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
-  define<experts_forward>(library,
-                          "experts_forward(Tensor x, Tensor? residual, Tensor weights, Tensor[] plan, "
-                          "Tensor?[] parameters, float[] lora, bool keeps) -> (Tensor, Tensor)");
+  define<experts_forward>(
+      library,
+      "experts_forward(Tensor x, Tensor? residual, Tensor weights, Tensor[] plan, "
+      "Tensor?[] parameters, float[] lora, bool saves_pre_activation) -> (Tensor, Tensor)");
   define<experts_step>(
       library,
       "experts_step(Tensor x, Tensor? residual, Tensor chosen, Tensor weights, int first_expert, "
@@ -298,11 +303,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<experts_backward>(
       library,
       "experts_backward(Tensor grad_y, Tensor x, Tensor? pre_activation, Tensor weights, Tensor[] plan, "
-      "Tensor?[] parameters, float[] lora, Tensor(a!)[] sinks, int[] modes, bool postpones) -> "
+      "Tensor?[] parameters, float[] lora, Tensor(a!)[] sinks, int[] modes, bool defers_wgrad) -> "
       "(Tensor, Tensor, Tensor, Tensor)");
-  define<experts_bank_gradients>(
+  define<experts_wgrad>(
       library,
-      "experts_bank_gradients(Tensor[] passes, Tensor?[] parameters, float[] lora, Tensor(a!)[] sinks, "
+      "experts_wgrad(Tensor[] passes, Tensor?[] parameters, float[] lora, Tensor(a!)[] sinks, "
       "int[] modes) -> ()");
 }
 

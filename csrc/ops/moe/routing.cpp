@@ -3,7 +3,7 @@
 #include <climits>
 
 #include "kernels/add/add.h"
-#include "kernels/dispatch/dispatch.h"
+#include "kernels/expert_sort/expert_sort.h"
 #include "kernels/gather/gather.h"
 
 namespace tigon {
@@ -26,9 +26,10 @@ std::vector<Tensor> plan_routing(const Call& call, const Tensor& chosen_in, int6
   const auto pair_of_slot = call.empty<int32_t>({slots});
   const auto token_of_slot = call.empty<int32_t>({slots});
   const auto by_size = call.empty<int32_t>({experts});
-  const auto scratch = call.empty<int32_t>({ceil_div(chosen.size, kDispatchChunk), experts});
-  call.launch(Dispatch{chosen.data, chosen.size, chosen_in.size(1), first_expert, experts, offsets.data,
-                       slot_of_pair.data, pair_of_slot.data, token_of_slot.data, by_size.data, scratch.data});
+  const auto scratch = call.empty<int32_t>({ceil_div(chosen.size, kSortChunk), experts});
+  call.launch(SortByExpert{chosen.data, chosen.size, chosen_in.size(1), first_expert, experts, offsets.data,
+                           slot_of_pair.data, pair_of_slot.data, token_of_slot.data, by_size.data,
+                           scratch.data});
   return {offsets.tensor(), slot_of_pair.tensor(), pair_of_slot.tensor(), token_of_slot.tensor(),
           by_size.tensor()};
 }
@@ -36,12 +37,12 @@ std::vector<Tensor> plan_routing(const Call& call, const Tensor& chosen_in, int6
 Routing::Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor& weights_in, int64_t tokens)
     : call_(call), tokens_(tokens) {
   call.require(plan.size() == kPlanTensors && plan[0].numel() >= 2 && plan[1].dim() == 2,
-               "plan must be what tigon.dispatch returned");
+               "plan must be what tigon.sort_by_expert returned");
   top_k_ = plan[1].size(1);
   offsets_ = call.values<int32_t>(plan[0], "the plan's offsets");
   slot_of_pair_ = call.values<int32_t>(plan[1], "the chosen experts", tokens * top_k_);
   by_size_ = call.values<int32_t>(plan[4], "the plan's order", offsets_.size - 1);
-  // A caller that has counted the pairs which found an expert may have cut off the slots that stay empty.
+  // A caller that knows how many pairs chose a local expert may have cut off the slots that stay empty.
   pair_of_slot_ = call.values<int32_t>(plan[2], "the plan's pairs");
   call.require(slots() % kGroupAlignment == 0 && slots() >= slots_for(0, by_size_.size) &&
                    slots() <= slots_for(tokens * top_k_, by_size_.size),
@@ -63,14 +64,14 @@ GatheredRows Routing::in_slots(const Array& tokens, bool by_index) const {
 Array Routing::to_tokens(const Array& rows, const Array& base) const {
   Array out = call_.empty(tokens_, rows.cols, base.owner ? base.dtype : rows.dtype);
   call_.launch(
-      GatherRows{.source = rows, .index = slot_of_pair_.data, .taps = top_k_, .base = base, .out = out});
+      GatherRows{.source = rows, .index = slot_of_pair_.data, .fan_in = top_k_, .base = base, .out = out});
   return out;
 }
 
-Tensor Routing::weights_gradient(const Array& shares) const {
-  const Array total = shares.row_range(0, 1);
-  for (int64_t row = 1; row < shares.rows; ++row)
-    call_.launch(Add{.a = shares.row_range(row, 1), .b = total, .out = total});
+Tensor Routing::weights_gradient(const Array& partials) const {
+  const Array total = partials.row_range(0, 1);
+  for (int64_t row = 1; row < partials.rows; ++row)
+    call_.launch(Add{.a = partials.row_range(row, 1), .b = total, .out = total});
   const auto gradient = call_.empty<float>({tokens_, top_k_});
   call_.launch(GatherRows{.source = column(total.data, slots()),
                           .index = slot_of_pair_.data,

@@ -1,4 +1,4 @@
-// The result of `dispatch`, and the moves between tokens and the experts' slots that it describes.
+// The result of `sort_by_expert`, and the permutation between token order and expert order that it describes.
 #pragma once
 
 #include "ops/linear/gemm.h"
@@ -7,6 +7,7 @@ namespace tigon {
 
 constexpr int kPlanTensors = 5;
 
+// Sorts the tokens by expert. The plan's tensors are the outputs of SortByExpert, in the order of its fields.
 std::vector<Tensor> plan_routing(const Call& call, const Tensor& chosen, int64_t first_expert,
                                  int64_t experts);
 
@@ -16,15 +17,16 @@ class Routing {
 
   int64_t slots() const { return pair_of_slot_.size; }
   Groups groups() const { return {offsets_.data, by_size_.size, by_size_.data}; }
-  // Each slot's routing weight, and 0 where it is empty.
+  // Returns each slot's routing weight, which is 0 for an empty slot.
   const float* scales() const { return static_cast<const float*>(scales_.data); }
 
-  // The tokens' rows in the slots' order: an index for the products to follow, or else a copy.
+  // Puts the tokens' rows in slot order, either as an index that the GEMMs gather by or as a copy.
   GatheredRows in_slots(const Array& tokens, bool by_index) const;
-  // base + the sum of each token's slots, in a fixed order.
+  // Returns base plus the sum of each token's slots, added in a fixed order.
   Array to_tokens(const Array& rows, const Array& base) const;
-  // The routing weights' gradient, from rows that add up to that of `scales`. It overwrites the first.
-  Tensor weights_gradient(const Array& shares) const;
+  // Returns the routing weights' gradient. The rows of `partials` add up to the gradient of `scales`, and the
+  // first of them is overwritten.
+  Tensor weights_gradient(const Array& partials) const;
 
  private:
   const Call& call_;

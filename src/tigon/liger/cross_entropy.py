@@ -9,7 +9,7 @@ from tigon import ops
 from tigon.errors import TigonError
 from tigon.liger.head import Head, require_one_of, scatter_to_rows
 from tigon.ops.library import compute_dtype
-from tigon.ops.loss import summarize
+from tigon.ops.loss import softmax_stats
 
 
 @dataclass
@@ -108,7 +108,7 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         """Returns each target's loss, and the z-loss's part of that."""
         weights, divisor = self._class_weights(head, targets)
         rows = ops.select_rows(hidden, targets.rows)
-        lse, logit, _ = summarize(rows.to(compute_dtype(rows)), head.weight, targets.tokens, 0, 1.0)
+        lse, logit, _ = softmax_stats(rows.to(compute_dtype(rows)), head.weight, targets.tokens, 0, 1.0)
         target_logit = (
             logit.lerp(head.mean_logits(rows), self.label_smoothing) if self.label_smoothing else logit
         )

@@ -187,7 +187,7 @@ def _route(
         logits,
         top_k,
         normalize=rescales,
-        live=batch.live,
+        valid=batch.live,
         needs_load=context.needs_router_loads,
         replayed=replayed,
     )

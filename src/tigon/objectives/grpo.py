@@ -13,7 +13,7 @@ from tigon.models.batch import PackedBatch
 from tigon.models.passes import PassContext, PassInputs
 from tigon.objectives.base import Loss, LossAndOutputs, LossOutput, Objective, ReferenceModel
 from tigon.objectives.log_probs import log_probs_and_entropy
-from tigon.ops.policy import FIGURES, policy_loss
+from tigon.ops.policy import METRICS, policy_loss
 
 
 class PolicyTerms(NamedTuple):
@@ -91,7 +91,7 @@ class Grpo(Objective):
 
     @property
     def metrics(self) -> Sequence[str]:
-        return [name for name in FIGURES if self.needs_reference or name != "kl"]
+        return [name for name in METRICS if self.needs_reference or name != "kl"]
 
 
 class GrpoLoss:
@@ -123,5 +123,5 @@ class GrpoLoss:
             # This micro-batch is filler, which runs only so that the rank joins the others' collectives.
             return LossOutput(0 * scores.sum(), zero, {}), outputs
         loss, sums = policy_loss(log_probs, entropy, ref_log_probs, batch.experience, settings.terms)
-        means = dict(zip(FIGURES, sums / (total * parallel.size), strict=True))
+        means = dict(zip(METRICS, sums / (total * parallel.size), strict=True))
         return LossOutput(loss / parallel.size, zero, {name: means[name] for name in self._metrics}), outputs

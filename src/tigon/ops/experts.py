@@ -1,4 +1,4 @@
-"""The mixture of experts, in stages: route, then dispatch, experts and combine."""
+"""The mixture of experts: the router, and the experts' MLP with its permutation of tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -16,9 +16,9 @@ from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import TENSORS_PER_SEGMENT, Adapter, Segment, flatten
 from tigon.ops.sinks import Sinks, accumulates, accumulating, skipping
 
-GROUP_ALIGNMENT = 16  # csrc/kernels/dispatch/dispatch.h
-_BANKS = 2
-_FP8_KEPT = 4  # tensors of a forward pass; csrc/ops/fp8/experts.cpp
+GROUP_ALIGNMENT = 16  # csrc/kernels/expert_sort/expert_sort.h
+_WEIGHT_COUNT = 2  # gate_up and down
+_FP8_SAVED = 4  # The number of tensors that csrc/ops/fp8/experts.cpp saves in a forward pass.
 
 
 def slots_for(pairs: int, experts: int) -> int:
@@ -28,36 +28,38 @@ def slots_for(pairs: int, experts: int) -> int:
 class Routing(NamedTuple):
     experts: Tensor  # int32 [tokens, top_k]
     weights: Tensor  # fp32 [tokens, top_k]
-    load: Tensor  # fp32 [2, experts] if asked for: how many tokens chose each, and their summed probability
+    load: Tensor  # fp32 [2, experts] if asked for: each expert's token count and summed probability
 
 
 class Choices(NamedTuple):
     experts: Tensor  # int32 [tokens, top_k]
     weights: Tensor
-    first: int = 0  # The number that stands for the first expert of those that they are given to.
-    pairs: int | None = None  # At most this many choices fall on those experts.
+    first: int = 0  # The number in `experts` that stands for the executor's first expert.
+    pairs: int | None = None  # At most this many choices fall on the executor's experts.
 
 
 class ExpertExecutor(Protocol):
-    """Some experts' two passes, outside autograd.
+    """The forward and backward pass of a set of experts, outside autograd.
 
-    The first returns a small memo for the second. To `kept` it adds large tensors that save repeating.
+    `forward` returns its result and a small memo for `backward`. If `saved` is given, it appends the large
+    tensors that `backward` would otherwise recompute.
     """
 
     def forward(
-        self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
+        self, x: Tensor, choices: Choices, residual: Tensor | None, saved: list[Tensor] | None
     ) -> tuple[Tensor, Any]: ...
 
     def backward(
-        self, memo: Any, x: Tensor, grad_y: Tensor, kept: Iterator[Tensor] | None
+        self, memo: Any, x: Tensor, grad_y: Tensor, saved: Iterator[Tensor] | None
     ) -> Sequence[Tensor]:
-        """The gradients of x and of the choices' weights."""
+        """Returns the gradients of x and of the routing weights."""
 
-    def together(self) -> AbstractContextManager[None]:
-        """The backward passes inside may leave the experts' own gradients to one product at its end."""
+    def deferred_wgrad(self) -> AbstractContextManager[None]:
+        """The backward passes in this context may defer their wgrad GEMMs, to run as one at its end."""
 
 
-TokenDispatcher = Callable[[ExpertExecutor], ExpertExecutor]  # From one rank's experts to all ranks'.
+# A dispatcher extends the executor of one rank's experts to the experts of all ranks.
+TokenDispatcher = Callable[[ExpertExecutor], ExpertExecutor]
 
 
 def route(
@@ -65,15 +67,17 @@ def route(
     top_k: int,
     *,
     normalize: bool,
-    live: Tensor | None = None,
+    valid: Tensor | None = None,
     needs_load: bool = False,
     replayed: Tensor | None = None,
 ) -> Routing:
-    """Spare rows choose no expert. `live` is int32: the count of rows before them, or a flag for each row.
+    """Chooses each token's top-k experts and their weights.
 
-    A row whose `replayed` choices are all experts makes those again, at the weights that they now have.
+    Padding rows choose no expert. `valid` is int32, and holds the number of rows before the padding or a flag
+    for each row. A row whose `replayed` entries are all experts chooses those again, with the weights that
+    the logits now give them.
     """
-    return Routing(*_Route.call(logits, live, top_k, normalize, needs_load, replayed))
+    return Routing(*_Route.call(logits, valid, top_k, normalize, needs_load, replayed))
 
 
 def experts(
@@ -90,18 +94,20 @@ def experts(
     keep: Keep = Keep.PRE_ACTIVATION,
     fp8: Fp8 | None = None,
 ) -> Tensor:
-    """residual + the weighted sum of the chosen SwiGLU experts' outputs.
+    """Returns residual + the weighted sum of the chosen SwiGLU experts' outputs.
 
-    `gate_up` [E, 2F, D] and `down` [E, D, F] hold the experts from `first_expert` on.
-    Any other choice adds nothing, unless `dispatcher` finds its expert on another rank.
+    `gate_up` [E, 2F, D] and `down` [E, D, F] hold the experts from `first_expert` on. Any other choice adds
+    nothing, unless `dispatcher` finds its expert on another rank.
     """
-    banks = [Segment(gate_up, None, adapters[0], fp8), Segment(down, None, adapters[1], fp8)]
-    parameters, lora = flatten(banks)
-    bank = partial(_Fp8Bank, fp8, [Weights.of([each]) for each in banks]) if fp8 else _Bank
+    segments = [Segment(gate_up, None, adapters[0], fp8), Segment(down, None, adapters[1], fp8)]
+    parameters, lora = flatten(segments)
+    make_executor = (
+        partial(_Fp8LocalExperts, fp8, [Weights.of([each]) for each in segments]) if fp8 else _LocalExperts
+    )
     if keep is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
         keep = Keep.INPUT
-    how = (chosen, first_expert, dispatcher or (lambda own: own), bank, lora, keep)
-    return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, how, *parameters))
+    settings = (chosen, first_expert, dispatcher or (lambda local: local), make_executor, lora, keep)
+    return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, settings, *parameters))
 
 
 class _Route(Function):
@@ -109,13 +115,13 @@ class _Route(Function):
     def forward(
         ctx: Any,
         logits: Tensor,
-        live: Tensor | None,
+        valid: Tensor | None,
         top_k: int,
         normalize: bool,
         needs_load: bool,
         replayed: Tensor | None,
     ) -> Any:
-        chosen, weights, load = kernels.route_forward(logits, live, top_k, normalize, needs_load, replayed)
+        chosen, weights, load = kernels.route_forward(logits, valid, top_k, normalize, needs_load, replayed)
         ctx.save_for_backward(logits, chosen, weights)
         ctx.normalize, ctx.has_load = normalize, needs_load
         return chosen, weights, load
@@ -128,8 +134,8 @@ class _Route(Function):
         return grad_logits, None, None, None, None, None
 
 
-class _Bank:
-    """The experts that are here. Each backward pass adds to the gradients of the one before."""
+class _LocalExperts:
+    """The executor of this rank's experts. Each backward pass adds to the gradients of the one before."""
 
     def __init__(
         self,
@@ -139,45 +145,45 @@ class _Bank:
         modes: Sequence[int] = (),
     ) -> None:
         self._parameters, self._lora, self._sinks, self._modes = parameters, lora, sinks, modes
-        self._postponed: list[Tensor] | None = None
+        self._deferred: list[Tensor] | None = None
 
     def forward(
-        self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
+        self, x: Tensor, choices: Choices, residual: Tensor | None, saved: list[Tensor] | None
     ) -> tuple[Tensor, Any]:
         plan = self._plan(choices)
         y, pre_activation = kernels.experts_forward(
-            x, residual, choices.weights, plan, self._parameters, self._lora, kept is not None
+            x, residual, choices.weights, plan, self._parameters, self._lora, saved is not None
         )
-        if kept is not None:
-            kept.append(pre_activation)
+        if saved is not None:
+            saved.append(pre_activation)
         return y, (choices.weights, plan)
 
     def backward(
-        self, memo: Any, x: Tensor, grad_y: Tensor, kept: Iterator[Tensor] | None
+        self, memo: Any, x: Tensor, grad_y: Tensor, saved: Iterator[Tensor] | None
     ) -> Sequence[Tensor]:
         weights, plan = memo
-        postpones = self._postponed is not None
-        sinks = ([], skipping(self._modes)) if postpones else self._take_sinks()
-        grad_x, grad_weights, *left = kernels.experts_backward(
-            grad_y, x, kept and next(kept), *memo, self._parameters, self._lora, *sinks, postpones
+        defers_wgrad = self._deferred is not None
+        sinks = ([], skipping(self._modes)) if defers_wgrad else self._take_sinks()
+        grad_x, grad_weights, *wgrad_operands = kernels.experts_backward(
+            grad_y, x, saved and next(saved), *memo, self._parameters, self._lora, *sinks, defers_wgrad
         )
-        if self._postponed is not None and (len(x) or not self._postponed):
-            self._postponed += [grad_y, x, *left, weights, *plan]
+        if self._deferred is not None and (len(x) or not self._deferred):
+            self._deferred += [grad_y, x, *wgrad_operands, weights, *plan]
         return grad_x, grad_weights
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """Each pass of its own would read and write the whole of the banks' gradients."""
-        has_adapters = sum(parameter is not None for parameter in self._parameters) > _BANKS
-        self._postponed = [] if self._sinks and not has_adapters else None
+    def deferred_wgrad(self) -> Iterator[None]:
+        """Defers the wgrad GEMMs, since each separate one reads and writes the whole weight gradient."""
+        has_adapters = sum(parameter is not None for parameter in self._parameters) > _WEIGHT_COUNT
+        self._deferred = [] if self._sinks and not has_adapters else None
         yield
-        passes, self._postponed = self._postponed, None
+        passes, self._deferred = self._deferred, None
         if passes is not None:
-            kernels.experts_bank_gradients(passes, self._parameters, self._lora, *self._take_sinks())
+            kernels.experts_wgrad(passes, self._parameters, self._lora, *self._take_sinks())
 
     def _plan(self, choices: Choices) -> Sequence[Tensor]:
         count = self._parameters[0].shape[0]
-        plan: Sequence[Tensor] = kernels.dispatch(choices.experts, choices.first, count)
+        plan: Sequence[Tensor] = kernels.sort_by_expert(choices.experts, choices.first, count)
         if choices.pairs is None:
             return plan
         slots = slots_for(choices.pairs, count)
@@ -188,33 +194,33 @@ class _Bank:
         return self._sinks, modes
 
 
-class _Fp8Bank(_Bank):
+class _Fp8LocalExperts(_LocalExperts):
     def __init__(self, fp8: Fp8, weights: Sequence[Weights], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._fp8, self._trains_down, self._is_together = fp8, weights[1].train, False
+        self._fp8, self._trains_down, self._defers_wgrad = fp8, weights[1].train, False
         self._operands = (self._parameters, self._lora, [each.copy for each in weights])
         self._gradients: dict[int, BankGradient] = {}
 
     def forward(
-        self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
+        self, x: Tensor, choices: Choices, residual: Tensor | None, saved: list[Tensor] | None
     ) -> tuple[Tensor, Any]:
         memo = choices.weights, self._plan(choices)
-        y, *made = kernels.fp8_experts_forward(
-            x, residual, *memo, *self._operands, self._trains_down, kept is not None
+        y, *to_save = kernels.fp8_experts_forward(
+            x, residual, *memo, *self._operands, self._trains_down, saved is not None
         )
-        if kept is not None:
-            kept += made
+        if saved is not None:
+            saved += to_save
         return y, memo
 
     def backward(
-        self, memo: Any, x: Tensor, grad_y: Tensor, kept: Iterator[Tensor] | None
+        self, memo: Any, x: Tensor, grad_y: Tensor, saved: Iterator[Tensor] | None
     ) -> Sequence[Tensor]:
         sinks, modes = self._take_sinks()
-        own = list(islice(kept or (), _FP8_KEPT))
+        own_saved = list(islice(saved or (), _FP8_SAVED))
         grad_x, grad_weights, *terms = kernels.fp8_experts_backward(
-            grad_y, x, own, *memo, *self._operands, sinks, modes
+            grad_y, x, own_saved, *memo, *self._operands, sinks, modes
         )
-        terms[-1] = own[1] if own else terms[-1]
+        terms[-1] = own_saved[1] if own_saved else terms[-1]
         offsets, *_, by_size = memo[1]
         for index, term in ((0, terms[:3]), (TENSORS_PER_SEGMENT, terms[3:])):
             if not modes[index]:
@@ -224,18 +230,18 @@ class _Fp8Bank(_Bank):
                 earlier = self._fp8.waiting.pop(id(sink), None)
                 self._gradients[id(sink)] = earlier or BankGradient(sink, accumulates(modes[index]), by_size)
             self._gradients[id(sink)].passes += [*term, offsets]
-        if not self._is_together:
-            self._finish()
+        if not self._defers_wgrad:
+            self._finish_wgrads()
         return grad_x, grad_weights
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        self._is_together = True
+    def deferred_wgrad(self) -> Iterator[None]:
+        self._defers_wgrad = True
         yield
-        self._is_together = False
-        self._finish()
+        self._defers_wgrad = False
+        self._finish_wgrads()
 
-    def _finish(self) -> None:
+    def _finish_wgrads(self) -> None:
         gradients, self._gradients = self._gradients, {}
         if self._fp8.waits:
             self._fp8.waiting |= gradients
@@ -251,25 +257,25 @@ class _Experts(Function):
         x: Tensor,
         residual: Tensor | None,
         weights: Tensor,
-        how: tuple[Any, ...],
+        settings: tuple[Any, ...],
         *parameters: Tensor | None,
     ) -> Any:
-        chosen, first, ctx.dispatcher, ctx.bank, ctx.lora, keep = how
-        kept: list[Tensor] | None = [] if keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad) else None
+        chosen, first, ctx.dispatcher, ctx.make_executor, ctx.lora, keep = settings
+        saved: list[Tensor] | None = [] if keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad) else None
         y = x
         if keep is not Keep.INPUT_ALONE:
-            server = ctx.dispatcher(ctx.bank(parameters, ctx.lora))
-            y, ctx.memo = server.forward(x, Choices(chosen, weights.detach(), first), residual, kept)
-        ctx.save_for_backward(x, *parameters, *(kept or ()))
+            executor = ctx.dispatcher(ctx.make_executor(parameters, ctx.lora))
+            y, ctx.memo = executor.forward(x, Choices(chosen, weights.detach(), first), residual, saved)
+        ctx.save_for_backward(x, *parameters, *(saved or ()))
         ctx.sinks, ctx.count = Sinks(parameters), len(parameters)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
         x, *rest = ctx.saved_tensors
-        parameters, kept = rest[: ctx.count], rest[ctx.count :]
+        parameters, saved = rest[: ctx.count], rest[ctx.count :]
         sinks, modes, returned = ctx.sinks.open()
-        server = ctx.dispatcher(ctx.bank(parameters, ctx.lora, sinks, modes))
-        grad_x, grad_weights = server.backward(ctx.memo, x, grad_y, iter(kept) if kept else None)
+        executor = ctx.dispatcher(ctx.make_executor(parameters, ctx.lora, sinks, modes))
+        grad_x, grad_weights = executor.backward(ctx.memo, x, grad_y, iter(saved) if saved else None)
         grad_residual = grad_y if ctx.needs_input_grad[1] else None
         return grad_x.view_as(x), grad_residual, grad_weights, None, *returned

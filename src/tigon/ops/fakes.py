@@ -9,7 +9,7 @@ from torch import Tensor
 from tigon.errors import TigonError
 from tigon.ops import library as library
 from tigon.ops.experts import slots_for
-from tigon.ops.policy import FIGURES
+from tigon.ops.policy import METRICS
 from tigon.ops.segments import QUANTIZED_BLOCK, TENSORS_PER_SEGMENT
 
 Parameters = Sequence[Any]
@@ -32,12 +32,12 @@ def _block_bytes(bits: int) -> int:
     return QUANTIZED_BLOCK * bits // 8 + 2
 
 
-def _height(x: Tensor) -> int:
+def _row_count(x: Tensor) -> int:
     return x.numel() // x.shape[-1]
 
 
 def rows_like(x: Tensor, width: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    return x.new_empty((_height(x), x.shape[-1] if width is None else width), dtype=dtype)
+    return x.new_empty((_row_count(x), x.shape[-1] if width is None else width), dtype=dtype)
 
 
 def nothing(like: Tensor) -> Tensor:
@@ -75,12 +75,12 @@ def _(
     kind: str,
     dtype: torch.dtype,
     activation: str,
-    keeps_input: bool,
+    saves_pre_activation: bool,
 ) -> Results:
     width = width_of(parameters[2:])
     activated = rows_like(x, width // 2 if activation.endswith("glu") else width, dtype)
     return (
-        rows_like(x, width, dtype) if keeps_input else nothing(x),
+        rows_like(x, width, dtype) if saves_pre_activation else nothing(x),
         activated,
         rows_like(x, 2, torch.float32),
     )
@@ -98,7 +98,7 @@ def _(x: Tensor, activation: str, scales: Tensor | None) -> Results:
 
 @fake("activation_backward")
 def _(grad_y: Tensor, x: Tensor, activation: str, scales: Tensor | None) -> Results:
-    return rows_like(x), nothing(x) if scales is None else scales.new_empty(_height(x))
+    return rows_like(x), nothing(x) if scales is None else scales.new_empty(_row_count(x))
 
 
 @fake("linear_forward")
@@ -153,15 +153,15 @@ def _(
     qkv: Tensor,
     table: Tensor | None,
     norms: Parameters,
-    starts: Tensor,
-    longest: int,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
     heads: int,
     key_heads: int,
     *_: object,
 ) -> Results:
     out = rows_like(qkv, qkv.shape[-1] // (heads + 2 * key_heads) * heads)
     rotated = rows_like(qkv) if table is not None and norms[0] is None else nothing(qkv)
-    return out, qkv.new_empty((heads, _height(qkv)), dtype=torch.float32), rotated
+    return out, qkv.new_empty((heads, _row_count(qkv)), dtype=torch.float32), rotated
 
 
 @fake("gated_attend_forward")
@@ -169,28 +169,28 @@ def _(
     qkv: Tensor,
     table: Tensor,
     norms: Parameters,
-    starts: Tensor,
-    longest: int,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
     heads: int,
     key_heads: int,
     eps: float,
     scale: float,
-    known: Tensor | None,
+    saved_out: Tensor | None,
 ) -> Results:
     size = norms[0].numel()
-    if known is not None:
+    if saved_out is not None:
         return rows_like(qkv, heads * size), nothing(qkv), nothing(qkv), nothing(qkv)
-    log_sums = qkv.new_empty((heads, _height(qkv)), dtype=torch.float32)
+    lse = qkv.new_empty((heads, _row_count(qkv)), dtype=torch.float32)
     return (
         rows_like(qkv, heads * size),
         rows_like(qkv, heads * size),
-        log_sums,
+        lse,
         rows_like(qkv, key_heads * size),
     )
 
 
 @fake("attend_backward", "gated_attend_backward")
-def _(grad_out: Tensor, out: Tensor, log_sums: Tensor, qkv: Tensor, *_: object) -> Results:
+def _(grad_out: Tensor, out: Tensor, lse: Tensor, qkv: Tensor, *_: object) -> Results:
     return rows_like(qkv)
 
 
@@ -198,23 +198,23 @@ def _(grad_out: Tensor, out: Tensor, log_sums: Tensor, qkv: Tensor, *_: object) 
 def _(
     projected: Tensor,
     weights: Parameters,
-    starts: Tensor,
+    cu_seqlens: Tensor,
     key_heads: int,
     key_size: int,
     eps: float,
-    gives_states: bool,
-    keeps: bool,
+    returns_states: bool,
+    saves_states: bool,
 ) -> Results:
-    if keeps:
-        raise TigonError("delta_rule: what keeps_states holds depends on the GPU, so it cannot be traced.")
+    if saves_states:
+        raise TigonError("delta_rule: the saved states' shapes depend on the GPU, so they cannot be traced.")
     heads, size = weights[1].numel(), weights[3].numel()
-    shape = (starts.numel() - 1, heads, key_size, size) if gives_states else (0,)
+    shape = (cu_seqlens.numel() - 1, heads, key_size, size) if returns_states else (0,)
     states = projected.new_empty(shape, dtype=torch.float32)
     return rows_like(projected, heads * size), rows_like(projected, heads * size), states, []
 
 
 @fake("delta_backward")
-def _(grad_y: Tensor, o: Tensor, kept: Parameters, projected: Tensor, *_: object) -> Results:
+def _(grad_y: Tensor, o: Tensor, saved: Parameters, projected: Tensor, *_: object) -> Results:
     return rows_like(projected)
 
 
@@ -225,7 +225,7 @@ def _(projected: Tensor, weights: Parameters, *_: object) -> Results:
 
 @fake("route_forward")
 def _(
-    logits: Tensor, live: Tensor | None, top_k: int, normalize: bool, needs_load: bool, *_: object
+    logits: Tensor, valid: Tensor | None, top_k: int, normalize: bool, needs_load: bool, *_: object
 ) -> Results:
     load = logits.new_empty((2, logits.shape[-1]), dtype=torch.float32) if needs_load else nothing(logits)
     return rows_like(logits, top_k, torch.int32), rows_like(logits, top_k, torch.float32), load
@@ -236,21 +236,28 @@ def _(logits: Tensor, *_: object) -> Results:
     return rows_like(logits)
 
 
-@fake("dispatch")
+@fake("sort_by_expert")
 def _(chosen: Tensor, first_expert: int, experts: int) -> Results:
     slots = slots_for(chosen.numel(), experts)
     offsets, by_size = chosen.new_empty(experts + 1), chosen.new_empty(experts)
     return offsets, rows_like(chosen), chosen.new_empty(slots), chosen.new_empty(slots), by_size
 
 
-@fake("address")
+@fake("dispatch_layout")
 def _(
-    chosen: Tensor, weights: Tensor, first: int, experts: int, peers: int, own: int, lead: int, light: int
+    chosen: Tensor,
+    weights: Tensor,
+    first: int,
+    experts: int,
+    ranks: int,
+    own_rank: int,
+    fixed_slots: int,
+    max_choices: int,
 ) -> Results:
     tokens, top_k = chosen.shape
-    seats = (peers - 1) * lead + slots_for(tokens * torch.sym_min(top_k, peers - 1), 2 * peers)
-    tickets = weights.new_empty(seats, 2 * top_k)
-    return chosen.new_empty(tokens, peers), chosen.new_empty(seats), tickets, weights.new_empty(peers, 2)
+    slots = (ranks - 1) * fixed_slots + slots_for(tokens * torch.sym_min(top_k, ranks - 1), 2 * ranks)
+    routing = weights.new_empty(slots, 2 * top_k)
+    return chosen.new_empty(tokens, ranks), chosen.new_empty(slots), routing, weights.new_empty(ranks, 2)
 
 
 @fake("experts_forward")
@@ -261,9 +268,11 @@ def _(
     plan: Parameters,
     parameters: Parameters,
     lora: Parameters,
-    keeps: bool,
+    saves_pre_activation: bool,
 ) -> Results:
-    pre_activation = x.new_empty((plan[2].shape[0], parameters[0].shape[1])) if keeps else nothing(x)
+    pre_activation = (
+        x.new_empty((plan[2].shape[0], parameters[0].shape[1])) if saves_pre_activation else nothing(x)
+    )
     return rows_like(x if residual is None else residual), pre_activation
 
 
@@ -277,9 +286,11 @@ def _(
     parameters: Parameters,
     *rest: object,
 ) -> Results:
-    slots, width, postpones = plan[2].shape[0], parameters[0].shape[1], rest[-1]
-    left = (x.new_empty(slots, size) if postpones else nothing(x) for size in (width, width // 2))
-    return rows_like(x), rows_like(weights), *left
+    slots, width, defers_wgrad = plan[2].shape[0], parameters[0].shape[1], rest[-1]
+    wgrad_operands = (
+        x.new_empty(slots, size) if defers_wgrad else nothing(x) for size in (width, width // 2)
+    )
+    return rows_like(x), rows_like(weights), *wgrad_operands
 
 
 @fake("experts_step")
@@ -299,10 +310,10 @@ def _(qkv: Tensor, table: Tensor, norms: Parameters, *rest: Any) -> Results:
 
 @fake("policy_loss")
 def _(log_probs: Tensor, *rest: Any) -> Results:
-    return log_probs.new_empty(rest[7].numel(), 1 + len(FIGURES)), log_probs.new_empty(log_probs.numel())
+    return log_probs.new_empty(rest[7].numel(), 1 + len(METRICS)), log_probs.new_empty(log_probs.numel())
 
 
-@fake("experts_bank_gradients", "sample")
+@fake("experts_wgrad", "sample")
 def _(*_: object) -> None:
     return None
 
@@ -311,24 +322,24 @@ def _(*_: object) -> None:
 def _(
     hidden: Tensor,
     weight: Tensor,
-    thin_weight: Tensor,
+    lora_b: Tensor,
     targets: Tensor,
     token_weights: Tensor | None,
     smoothing: float,
     chunk_rows: int,
     needs_grad_hidden: bool,
     needs_grad_weight: bool,
-    needs_grad_thin: bool,
+    needs_grad_lora_b: bool,
 ) -> Results:
-    last_chunk = (torch.sym_min(_height(hidden), chunk_rows), _round_up(weight.shape[0], 8))
+    last_chunk = (torch.sym_min(_row_count(hidden), chunk_rows), _round_up(weight.shape[0], 8))
     return (
         rows_like(hidden, 2, torch.float32),
         rows_like(hidden) if needs_grad_hidden else nothing(hidden),
         hidden.new_empty(last_chunk) if needs_grad_weight else nothing(hidden),
         rows_like(weight, dtype=torch.float32)
-        if needs_grad_weight and _height(hidden) > chunk_rows
+        if needs_grad_weight and _row_count(hidden) > chunk_rows
         else nothing(hidden),
-        rows_like(thin_weight, dtype=torch.float32) if needs_grad_thin else nothing(hidden),
+        rows_like(lora_b, dtype=torch.float32) if needs_grad_lora_b else nothing(hidden),
     )
 
 
@@ -337,13 +348,13 @@ def _(scale: Tensor, hidden: Tensor, grad_hidden: Tensor, *_: object) -> Results
     return rows_like(hidden) if grad_hidden.dim() == 2 else nothing(hidden)
 
 
-@fake("summarize_forward")
+@fake("softmax_stats_forward")
 def _(hidden: Tensor, *_: object) -> Results:
     return rows_like(hidden, 3, torch.float32)
 
 
-@fake("summarize_backward")
-def _(grad_summaries: Tensor, summaries: Tensor, hidden: Tensor, *_: object) -> Results:
+@fake("softmax_stats_backward")
+def _(grad_stats: Tensor, stats: Tensor, hidden: Tensor, *_: object) -> Results:
     return rows_like(hidden)
 
 

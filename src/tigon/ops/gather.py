@@ -1,4 +1,4 @@
-"""Moving rows by index."""
+"""Differentiable gathers of rows by index."""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -14,7 +14,7 @@ from tigon.ops.sinks import Sinks, accumulates
 
 @dataclass(frozen=True)
 class Selection(Bundle):
-    """A mapping that uses no row twice, so that its gradient is a gather too. -1 stands for no row."""
+    """An index that uses no row twice, so that its gradient is a gather too. -1 stands for no row."""
 
     index: Tensor  # int32: for each row of the result, the source's row
     inverse: Tensor  # int32: for each row of the source, the result's row
@@ -24,7 +24,7 @@ class Selection(Bundle):
 
 
 def select_rows(source: Tensor, selection: Selection, base: Tensor | None = None) -> Tensor:
-    """base + source[selection.index], in the base's dtype if there is one."""
+    """Returns base + source[selection.index], in the base's dtype if there is a base."""
     return cast(Tensor, _Select.call(source, base, selection))
 
 
@@ -36,7 +36,10 @@ def gather_rows(
     base: Tensor | None = None,
     frozen_row: int | None = None,
 ) -> Tensor:
-    """base + sum_k weights[r, k] * table[index[r, k]]. The weights and `frozen_row` get no gradient."""
+    """Returns base + sum_k weights[r, k] * table[index[r, k]].
+
+    The weights and the table's `frozen_row` get no gradient.
+    """
     return cast(Tensor, _Gather.call(table, base, index, weights, frozen_row))
 
 

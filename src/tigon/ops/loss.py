@@ -1,4 +1,4 @@
-"""The head fused with its loss. Only labelled rows are projected, a chunk at a time."""
+"""The LM head fused with its loss. Only labelled rows are projected, a chunk at a time."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ class LogProbs(NamedTuple):
 
 
 def select_targets(shifted_labels: Tensor, vocabulary: int) -> Targets:
-    """Checks the labels and finds the rows that have one, on the host. -100 marks the others."""
+    """Checks the labels and finds the rows that have one, on the CPU. -100 marks the other rows."""
     rows, inverse, tokens = kernels.select_targets(shifted_labels.cpu(), vocabulary)
     return Targets(Selection(rows, inverse), tokens, vocabulary)
 
@@ -53,7 +53,10 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     chunk_rows: int | None = None,
 ) -> Loss:
-    """`token_weights` are constants, one for each row of `hidden`."""
+    """Returns the summed cross-entropy of the head's logits, and the count of correct predictions.
+
+    `token_weights` has one value for each row of `hidden`, and gets no gradient.
+    """
     rows = _labelled_rows(hidden, weight, targets)
     if token_weights is not None:
         if token_weights.numel() != len(targets.rows.inverse):
@@ -62,8 +65,8 @@ def linear_cross_entropy(
             )
         token_weights = token_weights.detach().flatten().float()[targets.rows.index]
     settings = (targets.tokens, token_weights, label_smoothing, chunk_rows or _chunk_rows(rows, weight))
-    rows, thin_weight = (rows, None) if adapter is None else _with_thin_columns(rows, adapter)
-    return Loss(*_CrossEntropy.call(rows, weight, thin_weight, settings, torch.is_grad_enabled()))
+    rows, lora_b = (rows, None) if adapter is None else _with_lora_columns(rows, adapter)
+    return Loss(*_CrossEntropy.call(rows, weight, lora_b, settings, torch.is_grad_enabled()))
 
 
 def linear_log_probs(
@@ -75,11 +78,11 @@ def linear_log_probs(
     chunk_rows: int | None = None,
 ) -> LogProbs:
     rows = _labelled_rows(hidden, weight, targets)
-    log_sum, target, expected = summarize(rows, weight, targets.tokens, 0, temperature, chunk_rows)
-    return LogProbs(target - log_sum, log_sum - expected)
+    lse, target, expected = softmax_stats(rows, weight, targets.tokens, 0, temperature, chunk_rows)
+    return LogProbs(target - lse, lse - expected)
 
 
-def summarize(
+def softmax_stats(
     rows: Tensor,
     shard: Tensor,
     tokens: Tensor,
@@ -87,16 +90,19 @@ def summarize(
     temperature: float,
     chunk_rows: int | None = None,
 ) -> tuple[Tensor, ...]:
-    """Each row's log-sum-exp, target logit (0 if elsewhere) and expected logit, over a vocabulary shard."""
+    """Returns each row's log-sum-exp, target logit and expected logit over a vocabulary shard.
+
+    The target logit is 0 if the target is in another shard.
+    """
     settings = (tokens, first_token, temperature, chunk_rows or _chunk_rows(rows, shard))
-    return tuple(_Summarize.call(rows, shard, settings).unbind(1))
+    return tuple(_SoftmaxStats.call(rows, shard, settings).unbind(1))
 
 
-def _with_thin_columns(rows: Tensor, adapter: Adapter) -> tuple[Tensor, Tensor]:
-    """The rows with their product with A beside them, and B for those columns, both aligned."""
-    spare = -len(adapter.a) % 8
-    thin = linear(F.dropout(rows, adapter.dropout), [Segment(adapter.a)]) * adapter.scale
-    return torch.cat([rows, F.pad(thin, (0, spare))], 1), F.pad(adapter.b, (0, spare))
+def _with_lora_columns(rows: Tensor, adapter: Adapter) -> tuple[Tensor, Tensor]:
+    """Returns the rows with their low-rank activations appended, and LoRA's B, both padded to align."""
+    padding = -len(adapter.a) % 8
+    low_rank = linear(F.dropout(rows, adapter.dropout), [Segment(adapter.a)]) * adapter.scale
+    return torch.cat([rows, F.pad(low_rank, (0, padding))], 1), F.pad(adapter.b, (0, padding))
 
 
 def _chunk_rows(rows: Tensor, head: Tensor) -> int:
@@ -118,19 +124,19 @@ def _labelled_rows(hidden: Tensor, weight: Tensor, targets: Targets) -> Tensor:
 
 
 class _CrossEntropy(Function):
-    """The gradients are made while the logits exist. The backward pass scales and delivers them."""
+    """The forward pass computes the gradients while the logits exist. The backward pass scales them."""
 
     @staticmethod
     def forward(
         ctx: Any,
         rows: Tensor,
         weight: Tensor,
-        thin_weight: Tensor | None,
+        lora_b: Tensor | None,
         settings: tuple[object, ...],
-        recording: bool,
+        grad_enabled: bool,
     ) -> Any:
-        needs = (recording and needed for needed in ctx.needs_input_grad[:3])
-        results, *pending = kernels.cross_entropy_forward(rows, weight, thin_weight, *settings, *needs)
+        needs = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
+        results, *pending = kernels.cross_entropy_forward(rows, weight, lora_b, *settings, *needs)
         ctx.save_for_backward(rows, *pending)
         ctx.shape, ctx.sinks = weight.shape, Sinks([weight])
         loss, correct = results[:, 0].sum(), results[:, 1].sum()
@@ -140,31 +146,31 @@ class _CrossEntropy(Function):
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> Gradients:
         sinks, modes, (returned,) = ctx.sinks.open()
-        *pending, grad_thin = ctx.saved_tensors
+        *pending, grad_lora_b = ctx.saved_tensors
         grad_rows = kernels.cross_entropy_backward(grad_loss, *pending, *ctx.shape, sinks, modes)
-        needs_rows, _, needs_thin = ctx.needs_input_grad[:3]
+        needs_rows, _, needs_lora_b = ctx.needs_input_grad[:3]
         return (
             grad_rows if needs_rows else None,
             returned,
-            grad_thin * grad_loss if needs_thin else None,
+            grad_lora_b * grad_loss if needs_lora_b else None,
             None,
             None,
         )
 
 
-class _Summarize(Function):
+class _SoftmaxStats(Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, settings: tuple[object, ...]) -> Any:
-        summaries = kernels.summarize_forward(rows, weight, *settings)
-        ctx.save_for_backward(summaries, rows, weight)
+        stats = kernels.softmax_stats_forward(rows, weight, *settings)
+        ctx.save_for_backward(stats, rows, weight)
         ctx.settings, ctx.sinks = settings, Sinks([weight])
-        return summaries
+        return stats
 
     @staticmethod
-    def backward(ctx: Any, grad_summaries: Tensor) -> Gradients:
+    def backward(ctx: Any, grad_stats: Tensor) -> Gradients:
         sinks, modes, (returned,) = ctx.sinks.open()
         return (
-            kernels.summarize_backward(grad_summaries, *ctx.saved_tensors, *ctx.settings, sinks, modes),
+            kernels.softmax_stats_backward(grad_stats, *ctx.saved_tensors, *ctx.settings, sinks, modes),
             returned,
             None,
         )

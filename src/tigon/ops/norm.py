@@ -16,30 +16,30 @@ from tigon.ops.sinks import Sinks
 class Norm(NamedTuple):
     weight: Tensor
     eps: float
-    kind: Literal["rms", "rms_from_one", "layer"] = "rms"  # The second scales by 1 + weight.
+    kind: Literal["rms", "rms_from_one", "layer"] = "rms"  # rms_from_one scales by 1 + weight.
     bias: Tensor | None = None
 
 
-def norm(x: Tensor, how: Norm) -> Tensor:
-    return cast(Tensor, _Norm.call(x, None, how, x.dtype, how.weight, how.bias))
+def norm(x: Tensor, config: Norm) -> Tensor:
+    return cast(Tensor, _Norm.call(x, None, config, x.dtype, config.weight, config.bias))
 
 
-def add_norm(x: Tensor, delta: Tensor, how: Norm) -> tuple[Tensor, Tensor]:
+def add_norm(x: Tensor, delta: Tensor, config: Norm) -> tuple[Tensor, Tensor]:
     """Returns norm(x + delta) in delta's dtype, and x + delta in x's."""
-    return cast(tuple[Tensor, Tensor], _Norm.call(x, delta, how, delta.dtype, how.weight, how.bias))
+    return cast(tuple[Tensor, Tensor], _Norm.call(x, delta, config, delta.dtype, config.weight, config.bias))
 
 
-def norm_linear(x: Tensor, how: Norm, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
-    """Returns the projection of norm(x), whose input is not kept, and x again.
+def norm_linear(x: Tensor, config: Norm, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
+    """Returns the projection of norm(x), and x again. norm(x) is not saved for the backward pass.
 
-    Continue the residual stream from that second result: its gradient is then added inside the norm's kernel.
+    Continue the residual from that second result, so that its gradient is added inside the norm's kernel.
     """
     parameters, lora = flatten(segments)
-    rest = (lora, how.weight, how.bias, *parameters)
+    rest = (lora, config.weight, config.bias, *parameters)
     if fp8_functions.in_fp8(segments):
-        settings, weights = (how.eps, how.kind, compute_dtype(x)), fp8_functions.Weights.of(segments)
+        settings, weights = (config.eps, config.kind, compute_dtype(x)), fp8_functions.Weights.of(segments)
         return cast(tuple[Tensor, Tensor], fp8_functions.NormLinear.call(x, settings, weights, *rest))
-    return cast(tuple[Tensor, Tensor], _NormLinear.call(x, how, compute_dtype(x), *rest))
+    return cast(tuple[Tensor, Tensor], _NormLinear.call(x, config, compute_dtype(x), *rest))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -57,11 +57,16 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Te
 class _Norm(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, delta: Tensor | None, how: Norm, dtype: torch.dtype, *parameters: Tensor | None
+        ctx: Any,
+        x: Tensor,
+        delta: Tensor | None,
+        config: Norm,
+        dtype: torch.dtype,
+        *parameters: Tensor | None,
     ) -> Any:
-        y, total, moments = kernels.norm_forward(x, delta, parameters, how.eps, how.kind, dtype)
+        y, total, moments = kernels.norm_forward(x, delta, parameters, config.eps, config.kind, dtype)
         ctx.save_for_backward(x if delta is None else total, moments, *parameters)
-        ctx.kind, ctx.sinks, ctx.shape = how.kind, Sinks(parameters), x.shape
+        ctx.kind, ctx.sinks, ctx.shape = config.kind, Sinks(parameters), x.shape
         return y if delta is None else (y, total)
 
     @staticmethod
@@ -77,18 +82,18 @@ class _Norm(Function):
 class _NormLinear(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, how: Norm, dtype: torch.dtype, lora: list[float], *parameters: Tensor | None
+        ctx: Any, x: Tensor, config: Norm, dtype: torch.dtype, lora: list[float], *parameters: Tensor | None
     ) -> Any:
-        y, moments = kernels.norm_linear_forward(x, parameters, lora, how.eps, how.kind, dtype)
+        y, moments = kernels.norm_linear_forward(x, parameters, lora, config.eps, config.kind, dtype)
         ctx.save_for_backward(x, moments, *parameters)
-        ctx.kind, ctx.lora, ctx.sinks = how.kind, lora, Sinks(parameters)
+        ctx.kind, ctx.lora, ctx.sinks = config.kind, lora, Sinks(parameters)
         return y, x
 
     @staticmethod
-    def backward(ctx: Any, grad_y: Tensor, grad_stream: Tensor) -> Gradients:
+    def backward(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> Gradients:
         x, moments, *parameters = ctx.saved_tensors
         sinks, modes, returned = ctx.sinks.open()
         grad_x = kernels.norm_linear_backward(
-            grad_y, grad_stream, x, moments, parameters, ctx.lora, ctx.kind, sinks, modes
+            grad_y, grad_residual, x, moments, parameters, ctx.lora, ctx.kind, sinks, modes
         )
         return grad_x.view_as(x), None, None, None, *returned

@@ -10,18 +10,21 @@ from tigon.ops.bundle import Bundle
 from tigon.ops.function import Function, Gradients
 from tigon.ops.library import kernels
 
-FIGURES = ("kl", "entropy", "clip_ratio", "rollout_gap")
+METRICS = ("kl", "entropy", "clip_ratio", "rollout_gap")
 
 
 @dataclass(frozen=True)
 class Experience(Bundle):
-    """What is known of some completions, which lie end to end. All but the first two are for each token."""
+    """The loss's inputs for completions that are packed end to end.
 
-    starts: Tensor  # int32 [completions + 1]
+    `advantages` has a value for each completion, and the later fields have one for each token.
+    """
+
+    cu_seqlens: Tensor  # int32 [completions + 1]
     advantages: Tensor
-    drawn: Tensor  # the rollout's log-probabilities
-    weights: Tensor  # in the loss
-    old: Tensor | None = None  # the training pass's, if the weights have changed since
+    sampled: Tensor  # the log-probabilities that the rollout sampled with
+    weights: Tensor  # each token's weight in the loss
+    old: Tensor | None = None  # the training pass's log-probabilities, if the model has changed since
     corrections: Tensor | None = None
 
 
@@ -32,7 +35,7 @@ def policy_loss(
     experience: Experience,
     terms: Sequence[float],
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and the sums of FIGURES over the tokens that have a weight.
+    """Returns the loss, and the sums of METRICS over the tokens that have a weight.
 
     `terms` are the fields of PolicySettings.
     """
@@ -46,27 +49,27 @@ class _Policy(Function):
         log_probs: Tensor,
         entropy: Tensor,
         reference: Tensor | None,
-        known: Experience,
+        experience: Experience,
         terms: Sequence[float],
     ) -> Any:
         by_completion, gradient = kernels.policy_loss(
             log_probs,
             entropy,
-            log_probs if known.old is None else known.old,
-            known.drawn,
+            log_probs if experience.old is None else experience.old,
+            experience.sampled,
             reference,
-            known.weights,
-            known.corrections,
-            known.starts,
-            known.advantages,
+            experience.weights,
+            experience.corrections,
+            experience.cu_seqlens,
+            experience.advantages,
             terms[:-1],
             bool(terms[-1]),
         )
-        ctx.save_for_backward(gradient, known.weights)
+        ctx.save_for_backward(gradient, experience.weights)
         ctx.entropy_weight = terms[-2]
-        figures = by_completion[:, 1:].sum(0)
-        ctx.mark_non_differentiable(figures)
-        return by_completion[:, 0].sum(), figures
+        metrics = by_completion[:, 1:].sum(0)
+        ctx.mark_non_differentiable(metrics)
+        return by_completion[:, 0].sum(), metrics
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> Gradients:

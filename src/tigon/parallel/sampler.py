@@ -89,7 +89,9 @@ class BalancedSampler(_DistributedSampler):
     def _own_micro_batches(self, items: Sequence[BatchItem], size: int) -> list[list[BatchItem]]:
         costs = torch.tensor([int(self.cost(item)) for item in items])
         batches: dict[int, list[BatchItem]] = {}
-        for item, position in zip(items, kernels.deal_units(costs, self.dp_size, size).tolist(), strict=True):
+        for item, position in zip(
+            items, kernels.balance_micro_batches(costs, self.dp_size, size).tolist(), strict=True
+        ):
             if position % self.dp_size == self.dp_rank:
                 batches.setdefault(position, []).append(item)
         return [batches[position] for position in sorted(batches)]

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from tigon import ops
 from tigon.models.batch import NO_TOKEN, PackedBatch, Patches
 from tigon.models.parallel_context import Attend, ParallelContext
-from tigon.ops.loss import summarize
+from tigon.ops.loss import softmax_stats
 from tigon.parallel.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.shards import chunk_of
@@ -99,7 +99,7 @@ class SequenceParallel(ParallelContext):
         if self._mesh.tensor is None:
             return super().log_probs(hidden, weight, targets, smoothing)
         rows = ops.select_rows(self.gather(hidden), targets.rows)
-        own = list(summarize(rows, weight, targets.tokens, self._own_vocab.start, 1.0)[:2])
+        own = list(softmax_stats(rows, weight, targets.tokens, self._own_vocab.start, 1.0)[:2])
         if smoothing:
             mean = rows.float() @ weight.sum(0, dtype=torch.float32) / targets.vocabulary
             own[1] = own[1].lerp(mean, smoothing)

@@ -134,7 +134,7 @@ class _DispatchPlan:
         slots, max_choices = stage.fixed_chunk_limits(tokens, choices.experts.shape[1])
         # `_slots_of_token` is [tokens, ranks], with -1 where a token does not go. For each slot,
         # `_token_of_slot` has its token, and `_routing` that token's top-k weights and experts.
-        self._slots_of_token, self._token_of_slot, self._routing, counts = kernels.address(
+        self._slots_of_token, self._token_of_slot, self._routing, counts = kernels.dispatch_layout(
             choices.experts, choices.weights, choices.first, stage.experts, ranks, own, slots, max_choices
         )
 
@@ -197,7 +197,7 @@ class _DispatchPlan:
 class _DistributedExperts:
     """An `ExpertExecutor` for all experts that a stage reaches. `local` runs this rank's part of them.
 
-    If `kept` is given, the received tokens are saved in it. Otherwise the backward pass sends them again.
+    If `saved` is given, the received tokens are saved in it. Otherwise the backward pass sends them again.
     """
 
     stage: AllToAllStage
@@ -205,16 +205,16 @@ class _DistributedExperts:
     local: ExpertExecutor
 
     def forward(
-        self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
+        self, x: Tensor, choices: Choices, residual: Tensor | None, saved: list[Tensor] | None
     ) -> tuple[Tensor, Any]:
         stage, plan = self.stage, _DispatchPlan(self.stage, self.tokens, choices)
         fixed = plan.dispatch_tokens(x) if plan.chunks else None
 
         # While the fixed chunk travels, this rank's own tokens go through its experts. How many choose them
-        # is not known, so their pre-activation is not kept, which would take the worst case's memory.
+        # is not known, so their pre-activation is not saved, which would take the worst case's memory.
         own = Choices(choices.experts, choices.weights, choices.first + stage.group.rank() * stage.experts)
-        own_result, own_memo = self.local.forward(x, own, residual, kept if stage.next else None)
-        computed = [self._compute_received(plan.chunks[0], fixed, kept)] if fixed else []
+        own_result, own_memo = self.local.forward(x, own, residual, saved if stage.next else None)
+        computed = [self._compute_received(plan.chunks[0], fixed, saved)] if fixed else []
 
         # The remainder leaves from the side stream, or it would queue behind all that compute. Memory that
         # this stream allocates is safe to reuse there, since each dispatch first makes it wait for the main.
@@ -226,43 +226,43 @@ class _DistributedExperts:
         # The fixed chunk's results travel back while the remainder is computed.
         returned: list[Tensor] = []
         transfers = [plan.send_back(plan.chunks[0], [y], returned) for y, _ in computed]
-        computed.append(self._compute_received(plan.chunks[-1], remainder, kept))
+        computed.append(self._compute_received(plan.chunks[-1], remainder, saved))
         transfers.append(plan.send_back(plan.chunks[-1], [computed[-1][0]], returned))
         for transfer in transfers:
             transfer.wait()
         return plan.combine(returned[0], own_result), (plan, own_memo, [memo for _, memo in computed])
 
     def backward(
-        self, memo: Any, x: Tensor, grad_y: Tensor, kept: Iterator[Tensor] | None
+        self, memo: Any, x: Tensor, grad_y: Tensor, saved: Iterator[Tensor] | None
     ) -> Sequence[Tensor]:
         plan, own_memo, chunk_memos = memo
-        dispatched = plan.dispatch_again((grad_y, x) if kept is None else (grad_y,))
+        dispatched = plan.dispatch_again((grad_y, x) if saved is None else (grad_y,))
         transfers = []
         returned: list[Tensor] = []
         # The wgrad GEMMs run at the end of this block, and so hide the last chunk's way back.
-        with self.local.together():
-            own_grads = self.local.backward(own_memo, x, grad_y, kept if self.stage.next else None)
+        with self.local.deferred_wgrad():
+            own_grads = self.local.backward(own_memo, x, grad_y, saved if self.stage.next else None)
             for chunk, transfer, chunk_memo in zip(plan.chunks, dispatched, chunk_memos, strict=True):
                 grad_rows, *sent_again = transfer.wait()
-                rows = sent_again[0] if kept is None else next(kept)
-                grads = self.local.backward(chunk_memo, rows, grad_rows, kept)
+                rows = sent_again[0] if saved is None else next(saved)
+                grads = self.local.backward(chunk_memo, rows, grad_rows, saved)
                 transfers.append(plan.send_back(chunk, grads, returned))
         for transfer in transfers:
             transfer.wait()
         return [plan.combine(others, own) for others, own in zip(returned, own_grads, strict=True)]
 
-    def together(self) -> AbstractContextManager[None]:
+    def deferred_wgrad(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def _compute_received(
-        self, chunk: _Chunk, transfer: _AllToAll, kept: list[Tensor] | None
+        self, chunk: _Chunk, transfer: _AllToAll, saved: list[Tensor] | None
     ) -> tuple[Tensor, Any]:
         rows, routing = transfer.wait()
-        if kept is not None:
-            kept.append(rows)
+        if saved is not None:
+            saved.append(rows)
         weights, experts = routing.chunk(2, 1)
         choices = Choices(experts.int(), weights.contiguous(), _FIRST_RECEIVED_EXPERT, chunk.max_choices)
-        return self.local.forward(rows, choices, None, kept)
+        return self.local.forward(rows, choices, None, saved)
 
 
 def _gather_rows(source: Tensor, index: Tensor, base: Tensor | None = None) -> Tensor:

@@ -1,1 +1,1 @@
-"""Each operator beside its form in plain PyTorch, for `tigon doctor` and for the tests."""
+"""The operators' references in plain PyTorch, which `tigon doctor` and the tests compare them with."""

@@ -12,7 +12,7 @@ from tigon.reference.cases.attention import (
     long_attention_case,
     rotation_case,
 )
-from tigon.reference.cases.chunked_experts import waves_case
+from tigon.reference.cases.chunked_experts import chunked_experts_case
 from tigon.reference.cases.decoding import attention_step_case, experts_step_case, sample_gaps
 from tigon.reference.cases.delta import delta_case, delta_step_case
 from tigon.reference.cases.dense import (
@@ -29,7 +29,7 @@ from tigon.reference.cases.gather import gather_case, select_case
 from tigon.reference.cases.loss import log_probs_case, loss_case, random_labels
 from tigon.reference.cases.policy import policy_case
 from tigon.reference.checks.fp8 import followed_gaps, weight_gaps
-from tigon.reference.checks.indices import address_gaps, dispatch_gaps, dropout_gaps, pixel_gaps
+from tigon.reference.checks.indices import dispatch_layout_gaps, dropout_gaps, expert_sort_gaps, pixel_gaps
 from tigon.reference.checks.optimizer import adamw_gaps
 from tigon.reference.checks.quantized import quantizing_gaps
 from tigon.reference.compare import Case, Gap, differentiate, gaps_to_plain, leaves
@@ -58,9 +58,9 @@ SMALL: dict[str, Build] = {
     ),
     "norm_from_one": partial(norm_from_one_case, rows=37, width=72),
     "scaled_activation": partial(scaled_activation_case, rows=37, width=72),
-    "gather": partial(gather_case, rows=37, height=50, width=72, taps=4, adds=True),
+    "gather": partial(gather_case, rows=37, height=50, width=72, fan_in=4, adds=True),
     "select": partial(select_case, rows=37, height=50, width=72, adds=True),
-    "route": partial(route_case, tokens=37, experts=8, top_k=2, live=30),
+    "route": partial(route_case, tokens=37, experts=8, top_k=2, valid=30),
     "experts": lambda device, dtype: experts_case(
         device, dtype, choices_of_sizes([5, 0, 17, 0]), 4, 72, 40, adds=True
     ),
@@ -104,7 +104,7 @@ IN_FP8: dict[str, Build] = {
         device, dtype, choices_of_sizes([65, 1, 177]), 3, 144, 64, adds=True, fp8=Fp8()
     ),
 }
-# Products take other kernels once they have enough tiles to fill a GPU.
+# GEMMs take other kernels once they have enough tiles to fill a GPU.
 _LARGE: dict[str, Build] = {
     "large_experts": lambda device, dtype: experts_case(
         device, dtype, random_choices(3001, 12, 4, 6.0), 12, 1096, 576
@@ -120,7 +120,7 @@ _FUSED: dict[str, Build] = {
     ),
     "fused_qkv": partial(norm_linear_case, rows=8400, depth=1000, widths=(640, 192, 192), biases=[0, 2]),
 }
-# Hopper has an attention kernel for each head size and mask. These are the released models'.
+# Hopper has an attention kernel for each head size and mask. These are the ones that released models use.
 _HEADS = ((64, True), (128, True), (256, True), (64, False), (72, False))
 
 
@@ -132,15 +132,20 @@ def _against_plain(build: Build, dtype: torch.dtype, device: torch.device) -> li
 
 
 def _long_attention(size: int, causal: bool, device: torch.device) -> list[Gap]:
-    """Poison brings the deterministic backward pass, so the usual one runs without."""
+    """Runs without poisoned memory, which would select the deterministic backward pass over the default."""
     case = long_attention_case(device, torch.bfloat16, [1500], size, causal=causal)
     return gaps_to_plain(case, differentiate(case.ours, leaves(case)))
 
 
 def checks_for(path: str) -> dict[str, Check]:
-    """`path` is cpu, portable or hopper. Each check is as tests/ops runs it, if torch's seed is 0."""
+    """Returns the checks for a kernel path, which is cpu, portable or hopper.
+
+    With torch's seed at 0, each check runs as it does in tests/ops.
+    """
     fp32, bf16 = torch.float32, torch.bfloat16
-    in_bf16: dict[str, Build] = {"expert_waves": partial(waves_case, cuts=(9, 400), width=328, inner=320)}
+    in_bf16: dict[str, Build] = {
+        "chunked_experts": partial(chunked_experts_case, cuts=(9, 400), width=328, inner=320)
+    }
     in_bf16 |= (_LARGE if path != "cpu" else {}) | (_FUSED if path == "hopper" else {})
     in_bf16 |= IN_FP8
     checks: dict[str, Check] = {"fp8_weights": weight_gaps, "adamw with fp8 copies": followed_gaps}
@@ -157,7 +162,7 @@ def checks_for(path: str) -> dict[str, Check]:
         checks[name] = partial(_long_attention, size, causal)
     return checks | {
         "adamw with masters": partial(adamw_gaps, dtype=bf16, master_weights=True),
-        "dispatch": partial(dispatch_gaps, tokens=2100, total=128, top_k=8, first=0, count=128),
-        "address": address_gaps,
+        "sort_by_expert": partial(expert_sort_gaps, tokens=2100, total=128, top_k=8, first=0, count=128),
+        "dispatch_layout": dispatch_layout_gaps,
         "dropout": dropout_gaps,
     }

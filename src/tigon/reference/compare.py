@@ -1,4 +1,4 @@
-"""Runs an operator and its plain form, and judges every result and every gradient."""
+"""Runs an operator and its plain reference, and compares every result and every gradient."""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Our error in a 16-bit type, as a multiple of the plain form's error in that type.
+# Our error in a 16-bit dtype may be this multiple of the plain reference's error in that dtype.
 LOW_PRECISION_RATIO = 1.5
 FP32_BOUND = 1e-5
-# The worst of thousands of rows lies several deviations out. A row that is wrong is off by about 1.
+# The worst of thousands of rows lies several standard deviations out, while a wrong row is off by about 1.
 FP32_ROW_BOUND = 1e-4
 
 Tensors = dict[str, Tensor]
@@ -18,14 +18,14 @@ Tensors = dict[str, Tensor]
 
 @dataclass
 class Case:
-    """Both functions take `inputs` by name, and return a dict of results."""
+    """An operator and its reference. Both take `inputs` by name, and return a dict of results."""
 
     ours: Callable[..., Tensors]
     plain: Callable[..., Tensors]
     inputs: Tensors
     parameters: tuple[str, ...] = ()  # The inputs whose gradients go through a sink.
-    # Where it rounds its own results to FP8, the slightest error can change a code by a whole step.
-    rounds_again: bool = False
+    # If the operator quantizes its own results to FP8, the slightest error can move a value by a whole step.
+    requantizes: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -33,7 +33,7 @@ class Case:
 
 
 class Gap(NamedTuple):
-    """How far a result lies from the exact one, and how far it may."""
+    """The measured error of one result, and the bound that it must stay within."""
 
     result: str
     measure: str
@@ -52,7 +52,7 @@ def leaves(case: Case, frozen: Collection[str] = (), dtype: torch.dtype | None =
 
 
 def backward(results: Tensors) -> None:
-    """Sends the same gradients back in every precision: all three formats hold bf16 values of this size."""
+    """Backpropagates the same gradients in every dtype. fp32, bf16 and fp16 all hold these values."""
     outputs = [result for result in results.values() if result.requires_grad]
     if not outputs:
         return
@@ -66,7 +66,7 @@ def backward(results: Tensors) -> None:
 def differentiate(
     function: Callable[..., Tensors], inputs: Tensors, autocast: torch.dtype | None = None
 ) -> Tensors:
-    """The function's results, and the gradient of each input that got one."""
+    """Returns the function's results, and the gradient of each input that got one."""
     kind = next(iter(inputs.values())).device.type
     with torch.autocast(kind, autocast, enabled=autocast is not None):
         results = function(**inputs)
@@ -76,13 +76,16 @@ def differentiate(
 
 
 def errors(actual: Tensor, exact: Tensor) -> tuple[float, ...]:
-    """The relative error of the whole, and of the worst row. Small rows are judged as typical ones."""
+    """Returns the relative error of the whole tensor, and that of the worst row.
+
+    A row whose norm is below the typical one is measured against the typical norm.
+    """
     rows = (-1, exact.shape[-1]) if exact.dim() > 1 else (-1, 1)
-    gaps, sizes = (t.reshape(rows).norm(dim=1) for t in (exact - actual, exact))
+    gaps, norms = (t.reshape(rows).norm(dim=1) for t in (exact - actual, exact))
     if not gaps.any():
         return 0.0, 0.0
-    worst = (gaps / sizes.clamp(min=sizes.square().mean().sqrt())).max()
-    return tuple(torch.stack([gaps.norm() / sizes.norm(), worst]).nan_to_num(torch.inf, torch.inf).tolist())
+    worst = (gaps / norms.clamp(min=norms.square().mean().sqrt())).max()
+    return tuple(torch.stack([gaps.norm() / norms.norm(), worst]).nan_to_num(torch.inf, torch.inf).tolist())
 
 
 def count_wrong(name: str, actual: Tensor, expected: Tensor) -> Gap:
@@ -96,9 +99,9 @@ def _bounds(plain: Tensor, exact: Tensor, dtype: torch.dtype, coarsest: torch.dt
         return FP32_BOUND, FP32_ROW_BOUND
     whole, row = (LOW_PRECISION_RATIO * error + FP32_BOUND for error in errors(plain, exact))
     if whole == torch.inf:
-        raise ArithmeticError("the plain form overflowed, so it bounds nothing")
-    # The plain form may round luckily, by up to one step of the format. Over n values luck shrinks as
-    # sqrt(n), but the worst row remains a single draw.
+        raise ArithmeticError("the plain reference overflowed, so it bounds nothing")
+    # The reference may round luckily, by up to one step of the format. Over n values that luck shrinks as
+    # sqrt(n), but the worst row remains a single sample.
     step = torch.finfo(coarsest).eps
     return whole + step / max(exact.numel(), 1) ** 0.5, row + step
 
@@ -106,7 +109,7 @@ def _bounds(plain: Tensor, exact: Tensor, dtype: torch.dtype, coarsest: torch.dt
 def gaps_between(
     ours: Tensors, plain: Tensors, exact: Tensors, dtype: torch.dtype, coarsest: torch.dtype | None = None
 ) -> list[Gap]:
-    """`plain` was computed in `dtype`, and `exact` in fp64."""
+    """Compares `ours` with `exact`, which is in fp64. The error of `plain`, in `dtype`, sets the bounds."""
     gaps = [Gap(name, "count of missing or stray results", 1, 0) for name in ours.keys() ^ exact.keys()]
     for name, expected in exact.items():
         if name not in ours:
@@ -129,7 +132,7 @@ def gaps_to_plain(
     exact = differentiate(case.plain, leaves(case, frozen, torch.float64))
     dtype = autocast or min((t.dtype for t in case.inputs.values()), key=lambda d: d.itemsize)
     plain = exact if dtype == torch.float32 else differentiate(case.plain, leaves(case, frozen), autocast)
-    return gaps_between(ours, plain, exact, dtype, torch.float8_e4m3fn if case.rounds_again else None)
+    return gaps_between(ours, plain, exact, dtype, torch.float8_e4m3fn if case.requantizes else None)
 
 
 def faults_among(gaps: Iterable[Gap]) -> list[str]:

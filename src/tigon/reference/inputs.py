@@ -15,7 +15,7 @@ LORA_SCALE = 0.75
 def normal(
     device: torch.device, dtype: torch.dtype, *shape: int, scale: float = 1.0, mean: float = 0.0
 ) -> Tensor:
-    # Drawn on the CPU unless that is slow, so that a failure on a GPU can be studied without one.
+    # Values are sampled on the CPU unless that is slow, so that a GPU failure can be studied without a GPU.
     source = "cpu" if math.prod(shape) <= 2**22 else device
     return torch.empty(shape, device=source).normal_(mean, scale).to(device, dtype)
 
@@ -24,16 +24,16 @@ def lora_factors(
     device: torch.device,
     dtype: torch.dtype,
     name: str | int,
-    depth: int,
-    width: int,
+    in_features: int,
+    out_features: int,
     rank: int,
     groups: int = 1,
 ) -> Tensors:
     if not rank:
         return {}
     return {
-        f"a{name}": normal(device, dtype, groups * rank, depth, scale=depth**-0.5),
-        f"b{name}": normal(device, dtype, width, groups * rank, scale=rank**-0.5),
+        f"a{name}": normal(device, dtype, groups * rank, in_features, scale=in_features**-0.5),
+        f"b{name}": normal(device, dtype, out_features, groups * rank, scale=rank**-0.5),
     }
 
 

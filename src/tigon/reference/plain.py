@@ -18,7 +18,7 @@ def wide(x: Tensor) -> Tensor:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.is_cuda:
         return F.linear(x, weight, bias)
-    # The same roundings as a 16-bit product, which most CPUs run a hundred times slower.
+    # This rounds as a 16-bit GEMM does, which most CPUs would run a hundred times slower.
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     with torch.autocast("cpu", enabled=False):
         return F.linear(*(wide(t.to(dtype)) for t in (x, weight, bias) if t is not None)).to(dtype)
@@ -62,25 +62,26 @@ def linear(
         parts = fp8_product(x, torch.cat([each.weight for each in segments]))
         widths = [len(each.weight) for each in segments]
         y = torch.cat(
-            [_completed(*pair, x) for pair in zip(segments, parts.split(widths, 1), strict=True)], -1
+            [_with_bias_and_adapter(*pair, x) for pair in zip(segments, parts.split(widths, 1), strict=True)],
+            -1,
         )
     else:
         y = torch.cat([adapted(x, each.weight, each.bias, each.adapter) for each in segments], -1)
     return y if residual is None else residual + y
 
 
-def _completed(segment: Segment, y: Tensor, x: Tensor) -> Tensor:
+def _with_bias_and_adapter(segment: Segment, y: Tensor, x: Tensor) -> Tensor:
     y = y if segment.bias is None else y + segment.bias
     return _with_adapter(y, x, segment.adapter)
 
 
 def angles(positions: Tensor, frequencies: Tensor, axis: Tensor) -> Tensor:
-    """fp32 in every precision, as in stock transformers."""
+    """Returns the rotary angles, which are fp32 in every precision, as in stock transformers."""
     return positions[axis.long()].T.float() * frequencies
 
 
 def rotate(x: Tensor, angle: Tensor, weight: Tensor | None = None, eps: float = 0.0) -> Tensor:
-    """x is [tokens, heads, size]."""
+    """Applies RoPE to x [tokens, heads, size], after RMSNorm if there is a weight."""
     if weight is not None:
         x = rms_norm(x, weight, eps)
     cos, sin = (f(angle.double()).to(x.dtype)[:, None] for f in (torch.cos, torch.sin))
@@ -89,15 +90,15 @@ def rotate(x: Tensor, angle: Tensor, weight: Tensor | None = None, eps: float = 
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool, scale: float) -> Tensor:
-    """Takes [tokens, heads, size], and runs one sample at a time."""
+    """Attends within one sample at a time. q, k and v are [tokens, heads, size]."""
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     outputs = []
     for queries, keys, values in zip(*(t.transpose(0, 1).split(lengths, 1) for t in (q, k, v)), strict=True):
         scores = (wide(queries) @ wide(keys).mT).to(q.dtype) * scale
         if causal:
             scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
-        shares = wide(scores).softmax(-1).to(q.dtype)
-        outputs.append((wide(shares) @ wide(values)).to(q.dtype))
+        probabilities = wide(scores).softmax(-1).to(q.dtype)
+        outputs.append((wide(probabilities) @ wide(values)).to(q.dtype))
     return torch.cat(outputs, 1).transpose(0, 1).flatten(1)
 
 
@@ -110,16 +111,16 @@ def gather_rows(
     return rows.to(table.dtype) if base is None else base + rows.to(base.dtype)
 
 
-def route(logits: Tensor, top_k: int, normalize: bool, live: int) -> tuple[Tensor, Tensor, Tensor]:
+def route(logits: Tensor, top_k: int, normalize: bool, valid: int) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the chosen experts, their weights, and the load."""
-    is_live = torch.arange(len(logits), device=logits.device)[:, None] < live
+    is_valid = torch.arange(len(logits), device=logits.device)[:, None] < valid
     p = wide(logits).softmax(-1)
     chosen = logits.sort(dim=-1, descending=True, stable=True).indices[:, :top_k]
     weights = p.gather(1, chosen)
     if normalize:
         weights = weights / weights.sum(-1, keepdim=True)
-    load = torch.stack([torch.zeros_like(p).scatter(1, chosen, 1.0), p]) * is_live
-    return chosen.where(is_live, -1).int(), weights * is_live, load.sum(1)
+    load = torch.stack([torch.zeros_like(p).scatter(1, chosen, 1.0), p]) * is_valid
+    return chosen.where(is_valid, -1).int(), weights * is_valid, load.sum(1)
 
 
 def experts(
@@ -133,18 +134,22 @@ def experts(
     adapters: Sequence[Adapter | None] = (None, None),
     fp8: Fp8 | None = None,
 ) -> Tensor:
-    def own(adapter: Adapter | None, index: int) -> Adapter | None:
+    def expert_adapter(adapter: Adapter | None, index: int) -> Adapter | None:
         count = len(down)
         return adapter and adapter._replace(a=adapter.a.chunk(count)[index], b=adapter.b[:, index::count])
 
     y = torch.zeros_like(x)
-    for expert, (first, second) in enumerate(zip(gate_up, down, strict=True), first_expert):
-        tokens, places = torch.where(chosen == expert)
-        one, two = (own(adapter, expert - first_expert) for adapter in adapters)
-        inner = activation(linear(x[tokens], [Segment(first, None, one, fp8)]), "swiglu")
-        scales, last = weights[tokens, places, None], [Segment(second, None, two, fp8)]
+    for expert, (gate_up_weight, down_weight) in enumerate(zip(gate_up, down, strict=True), first_expert):
+        tokens, choices = torch.where(chosen == expert)
+        gate_up_lora, down_lora = (expert_adapter(adapter, expert - first_expert) for adapter in adapters)
+        inner = activation(linear(x[tokens], [Segment(gate_up_weight, None, gate_up_lora, fp8)]), "swiglu")
+        scales, down_segments = weights[tokens, choices, None], [Segment(down_weight, None, down_lora, fp8)]
         # In FP8 it matters that the routing weight comes before the rounding.
-        out = linear((inner * scales).to(x.dtype), last) if fp8 else linear(inner, last) * scales
+        out = (
+            linear((inner * scales).to(x.dtype), down_segments)
+            if fp8
+            else linear(inner, down_segments) * scales
+        )
         y = y.index_add(0, tokens, out.to(y.dtype))
     return y if residual is None else residual + y
 
@@ -164,6 +169,6 @@ def cross_entropy(
 
 def log_probs(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """Returns the labelled rows' log-probabilities and entropies."""
-    kept = labels >= 0
-    logs = (wide(product(hidden[kept], weight)) / temperature).log_softmax(-1)
-    return logs.gather(1, labels[kept, None])[:, 0], -(logs.exp() * logs).sum(-1)
+    labelled = labels >= 0
+    logs = (wide(product(hidden[labelled], weight)) / temperature).log_softmax(-1)
+    return logs.gather(1, labels[labelled, None])[:, 0], -(logs.exp() * logs).sum(-1)

@@ -36,7 +36,7 @@ TEST(FindSamples, AnImageAtTheStartStaysWithinItsSample) {
   EXPECT_THAT(find_samples({1, 6, {}, positions}).lengths, ElementsAre(5, 1));
 }
 
-TEST(FindSamples, StartsCountRealTokens) {
+TEST(FindSamples, CuSeqlensCountRealTokens) {
   EXPECT_THAT(find_samples({1, 6, List{0, 1, 1, 1, 1, 1}, {}, List{0, 2, 2, 5}}).lengths, ElementsAre(2, 3));
 }
 
@@ -52,7 +52,9 @@ TEST(FindSamples, RejectsInconsistentInput) {
   EXPECT_THAT([] { find_samples({1, 3, {}, {}, List{0, 3, 2}}); }, rejects("must not decrease"));
 }
 
-TEST(Invert, MarksPlacesThatNoEntryNames) { EXPECT_THAT(invert({3, -1, 0}, 4), ElementsAre(2, -1, -1, 0)); }
+TEST(Invert, MarksPositionsThatNoEntryNames) {
+  EXPECT_THAT(invert({3, -1, 0}, 4), ElementsAre(2, -1, -1, 0));
+}
 
 TEST(ShiftLabels, NoLabelCrossesABoundary) {
   EXPECT_THAT(shift_labels(List{1, 2, 3, 4, 5, 6}, List{3, 1, 2}),

@@ -12,7 +12,7 @@ using Pixels = std::vector<Pixel>;
 using testing::Each;
 using testing::ElementsAre;
 
-Pixels resized(const Picture& from, int64_t width, int64_t height, Rounding rounding = Rounding::pillow) {
+Pixels resized(const Image& from, int64_t width, int64_t height, Rounding rounding = Rounding::pillow) {
   Pixels result(width * height, -1);
   resize(from, result.data(), width, height, rounding, Cpu{});
   return result;
@@ -24,7 +24,7 @@ TEST(Upright, FollowsEachExifOrientation) {
                                      {4, 5, 6, 1, 2, 3}, {1, 4, 2, 5, 3, 6}, {4, 1, 5, 2, 6, 3},
                                      {6, 3, 5, 2, 4, 1}, {3, 6, 2, 5, 1, 4}};
   for (int orientation = 1; orientation <= 8; ++orientation) {
-    const Picture view = upright({stored.data(), 3, 2}, orientation);
+    const Image view = upright({stored.data(), 3, 2}, orientation);
     EXPECT_EQ(view.width, orientation < 5 ? 3 : 2);
     EXPECT_EQ(resized(view, view.width, view.height), expected[orientation - 1]) << orientation;
   }
@@ -53,7 +53,7 @@ TEST(CutPatches, OrdersBlocksThenPatchesThenChannelsThenFrames) {
   Pixels second(8);
   std::iota(first.begin(), first.end(), 0x281400);
   std::iota(second.begin(), second.end(), 0x321e0a);
-  const std::vector<Picture> frames{{first.data(), 4, 2}, {second.data(), 4, 2}};
+  const std::vector<Image> frames{{first.data(), 4, 2}, {second.data(), 4, 2}};
   std::vector<uint8_t> patches(48);
   cut_patches(frames, 1, 2, patches.data(), Cpu{});
   std::vector<uint8_t> expected;

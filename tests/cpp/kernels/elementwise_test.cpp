@@ -25,7 +25,7 @@ TEST(Add, WritesOnlyItsOwnColumns) {
   EXPECT_THAT(out.values(), ElementsAre(0, 1, 0, 0, 2, 0));
 }
 
-TEST(Dropout, DrawsByPlaceWhateverTheLayoutAndAddsToItsBase) {
+TEST(Dropout, MasksByPositionWhateverTheLayoutAndAddsToItsBase) {
   const int32_t seed = 7;
   const TestMatrix packed(Rows(4, std::vector<float>(8, 1)), DType::bf16);
   const TestMatrix ragged(Rows(4, std::vector<float>(8, 1)), DType::f32, 1);
@@ -35,13 +35,13 @@ TEST(Dropout, DrawsByPlaceWhateverTheLayoutAndAddsToItsBase) {
   EXPECT_THAT(packed.values(), testing::AllOf(Each(testing::AnyOf(1, 3)), testing::IsSupersetOf({1, 3})));
 }
 
-TEST(Rearrange, SortsInterleavedGroupsApartAndBack) {
+TEST(Rearrange, DeinterleavesGroupsAndInterleavesThemAgain) {
   const TestMatrix interleaved(Rows{{1, 10, 2, 20}});
-  const TestMatrix apart(2, 2);
+  const TestMatrix separated(2, 2);
   const Stack stored{interleaved->block(0, 0, 1, 2), 1, 2};
-  const Stack packed{apart->block(0, 0, 1, 2), 2};
+  const Stack packed{separated->block(0, 0, 1, 2), 2};
   run(Rearrange{std::vector{Move{stored, packed, 2}}, 2}, Cpu{});
-  EXPECT_THAT(apart.values(), ElementsAre(2, 4, 20, 40));
+  EXPECT_THAT(separated.values(), ElementsAre(2, 4, 20, 40));
   run(Rearrange{std::vector{Move{packed, stored, 1, true}}, 2}, Cpu{});
   EXPECT_THAT(interleaved.values(), ElementsAre(3, 30, 6, 60));
 }
@@ -77,7 +77,7 @@ TEST(Activation, FollowsItsFormula) {
   }
 }
 
-TEST(Activation, BackwardGivesTheSlopesAndLeavesTheOutputOverItsGradient) {
+TEST(Activation, BackwardMatchesFiniteDifferencesAndRecomputesTheOutputInPlace) {
   using enum Activation;
   for (const Activation kind : {swiglu, geglu, gelu_tanh, gelu_erf}) {
     SCOPED_TRACE(static_cast<int>(kind));

@@ -8,7 +8,7 @@ namespace {
 using testing::ElementsAre;
 using testing::IsNan;
 
-TEST(GatherRows, AddsWeightedTapsToItsBaseInPlace) {
+TEST(GatherRows, AddsWeightedRowsToItsBaseInPlace) {
   const TestMatrix source(Rows{{1, 2}, {10, 20}}, DType::bf16, 1);
   const TestMatrix base(Rows{{100, 100}, {200, 200}});
   const std::vector<int32_t> index{0, 1, -1, 1};
@@ -27,7 +27,7 @@ TEST(GatherRows, NoRowGivesZeroAndARowPastTheEndGivesNan) {
 TEST(ScatterRows, SumsRepeatsAndSkipsIndicesOutsideTheTable) {
   const TestMatrix rows(Rows{{1}, {10}, {100}});
   const TestMatrix table(Rows{{1000}, {2000}, {3000}, {4000}});
-  // From the indices {2, 0}, {-1, 2}, {3, 2}.
+  // These are the indices {2, 0}, {-1, 2}, {3, 2}, sorted.
   const std::vector<int32_t> sorted{-1, 0, 2, 2, 2, 3};
   const std::vector<int64_t> order{2, 1, 0, 3, 5, 4};
   const std::vector<float> weights{1, 2, 3, 4, 5, 6};

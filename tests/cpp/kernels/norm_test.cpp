@@ -41,7 +41,7 @@ TEST(Norm, CentresTheSumAsItWasRounded) {
 class NormGradients : public testing::TestWithParam<bool> {};
 INSTANTIATE_TEST_SUITE_P(Centered, NormGradients, testing::Bool());
 
-TEST_P(NormGradients, AreTheSlopesAndTheOutputReplacesItsGradient) {
+TEST_P(NormGradients, MatchFiniteDifferencesAndRecomputeTheOutputInPlace) {
   constexpr int64_t kRows = 5;
   constexpr int64_t kWidth = 7;
   const bool centered = GetParam();

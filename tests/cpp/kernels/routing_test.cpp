@@ -1,4 +1,4 @@
-#include "kernels/dispatch/dispatch.h"
+#include "kernels/expert_sort/expert_sort.h"
 #include "kernels/router/router.h"
 #include "support.h"
 
@@ -14,28 +14,28 @@ struct Routed {
   std::vector<float> weights;
   TestMatrix load;
 
-  Routed(const Matrix& logits, int64_t top_k, bool normalize, int32_t live)
+  Routed(const Matrix& logits, int64_t top_k, bool normalize, int32_t valid)
       : experts(logits.rows * top_k), weights(experts.size(), NAN), load(logits.rows, 2 * logits.cols) {
-    run(RouteForward{logits, &live, top_k, normalize, experts.data(), weights.data(), load}, Cpu{});
+    run(RouteForward{logits, &valid, top_k, normalize, experts.data(), weights.data(), load}, Cpu{});
   }
 };
 
-TEST(Route, ChoosesTheLargestFirstAndNothingForSpareRows) {
+TEST(Route, ChoosesTheLargestFirstAndNothingForPaddingRows) {
   const TestMatrix logits(Rows(2, {std::log(2.0F), 0, std::log(5.0F), std::log(2.0F)}));
-  const Routed raw(logits, 2, /*normalize=*/false, /*live=*/1);
+  const Routed raw(logits, 2, /*normalize=*/false, /*valid=*/1);
   EXPECT_THAT(raw.experts, ElementsAre(2, 0, -1, -1));
   EXPECT_THAT(raw.weights, near({0.5F, 0.2F, 0, 0}));
   EXPECT_THAT(raw.load.values(), near({1, 0, 1, 0, 0.2F, 0.1F, 0.5F, 0.2F, 0, 0, 0, 0, 0, 0, 0, 0}));
-  EXPECT_THAT(Routed(logits, 2, /*normalize=*/true, /*live=*/1).weights, near({5 / 7.0F, 2 / 7.0F, 0, 0}));
+  EXPECT_THAT(Routed(logits, 2, /*normalize=*/true, /*valid=*/1).weights, near({5 / 7.0F, 2 / 7.0F, 0, 0}));
 }
 
 TEST(Route, MaskedExpertsComeLastAndAreDistinct) {
-  const Routed routed(TestMatrix(Rows{{-INFINITY, 1, -INFINITY}}), 3, /*normalize=*/true, /*live=*/1);
+  const Routed routed(TestMatrix(Rows{{-INFINITY, 1, -INFINITY}}), 3, /*normalize=*/true, /*valid=*/1);
   EXPECT_THAT(routed.experts, ElementsAre(1, 0, 2));
   EXPECT_THAT(routed.weights, ElementsAre(1, 0, 0));
 }
 
-TEST(Route, BackwardGivesTheSlopeOfTheWeightsAndTheProbabilities) {
+TEST(Route, BackwardMatchesFiniteDifferencesOfWeightsAndProbabilities) {
   const TestMatrix logits(Rows{{0.3F, -1, 1.2F, 0.8F}});
   const std::vector<float> upstream{1, -2, 0.5F, 1.5F, -1, 2};
   for (const bool normalize : {false, true}) {
@@ -67,15 +67,15 @@ struct Plan {
         pair_of_slot(slots_for(std::ssize(chosen), experts), kUnwritten),
         token_of_slot(pair_of_slot),
         by_size(experts, kUnwritten) {
-    Ints scratch(ceil_div(std::ssize(chosen), kDispatchChunk) * experts, kUnwritten);
-    run(Dispatch{chosen.data(), std::ssize(chosen), top_k, first_expert, experts, offsets.data(),
-                 slot_of_pair.data(), pair_of_slot.data(), token_of_slot.data(), by_size.data(),
-                 scratch.data()},
+    Ints scratch(ceil_div(std::ssize(chosen), kSortChunk) * experts, kUnwritten);
+    run(SortByExpert{chosen.data(), std::ssize(chosen), top_k, first_expert, experts, offsets.data(),
+                     slot_of_pair.data(), pair_of_slot.data(), token_of_slot.data(), by_size.data(),
+                     scratch.data()},
         Cpu{});
   }
 };
 
-TEST(Dispatch, SortsLocalPairsStablyIntoAlignedGroups) {
+TEST(SortByExpert, SortsLocalPairsStablyIntoAlignedGroups) {
   const Plan plan({4, 2, 1, 4, -1, 5}, 2, /*first_expert=*/2, /*experts=*/3);
   EXPECT_THAT(plan.offsets, ElementsAre(0, 16, 16, 32));
   EXPECT_THAT(plan.by_size, ElementsAre(0, 2, 1));
@@ -88,12 +88,12 @@ TEST(Dispatch, SortsLocalPairsStablyIntoAlignedGroups) {
   EXPECT_EQ(plan.token_of_slot, tokens);
 }
 
-TEST(Dispatch, TheWorstRoutingJustFits) {
+TEST(SortByExpert, TheWorstRoutingJustFits) {
   const Plan plan({0, 1, 2}, 1, 0, 3);
   EXPECT_EQ(plan.offsets.back(), std::ssize(plan.pair_of_slot));
 }
 
-TEST(Dispatch, NoPairsLeaveEveryGroupEmpty) {
+TEST(SortByExpert, NoPairsLeaveEveryGroupEmpty) {
   const Plan plan({}, 2, 0, 3);
   EXPECT_THAT(plan.offsets, Each(0));
   EXPECT_THAT(plan.token_of_slot, Each(-1));

@@ -33,7 +33,7 @@ TEST(CrossEntropy, OnlyTheFirstLargestLogitIsCorrect) {
     EXPECT_EQ(cross_entropy(logits, target)[1], target == 2) << target;
 }
 
-TEST(CrossEntropy, ASpareRowGivesZeros) {
+TEST(CrossEntropy, APaddingRowGivesZeros) {
   const TestMatrix logits = padded(varied(1, 11));
   EXPECT_THAT(cross_entropy(logits, -1, 1, 0.1F, /*differentiate=*/true), Each(0));
   EXPECT_THAT(logits.values(), Each(0));
@@ -43,40 +43,38 @@ TEST(CrossEntropy, ATargetInThePaddingGivesNan) {
   EXPECT_THAT(cross_entropy(padded({{1, 2, 3}}), 3), ElementsAre(testing::IsNan(), 0));
 }
 
-TEST(CrossEntropy, ReplacesTheLogitsByTheirSlope) {
+TEST(CrossEntropy, ReplacesTheLogitsByTheirGradient) {
   const TestMatrix logits = padded(varied(1, 43));
   const TestMatrix gradient = padded(varied(1, 43));
   cross_entropy(gradient, 41, 2, 0.25F, /*differentiate=*/true);
   expect_slope(logits, gradient.values(), {1, 0}, [&] { return cross_entropy(logits, 41, 2, 0.25F); });
 }
 
-RowSummary summarize(const Matrix& logits, int32_t target, int64_t first_token, float temperature) {
-  RowSummary summary{};
-  run(SummarizeForward{{logits, &target, first_token, temperature}, &summary}, Cpu{});
-  return summary;
+SoftmaxStats softmax_stats(const Matrix& logits, int32_t target, int64_t first_token, float temperature) {
+  SoftmaxStats stats{};
+  run(SoftmaxStatsForward{{logits, &target, first_token, temperature}, &stats}, Cpu{});
+  return stats;
 }
 
-std::vector<float> fields(const RowSummary& summary) {
-  return {summary.lse, summary.target, summary.expected};
-}
+std::vector<float> fields(const SoftmaxStats& stats) { return {stats.lse, stats.target, stats.expected}; }
 
-TEST(Summarize, DescribesOneShardAtATemperature) {
+TEST(SoftmaxStats, DescribesOneShardAtATemperature) {
   const float z = std::log(3.0F);
   const TestMatrix logits = padded({{0, 2 * z}});
-  EXPECT_THAT(fields(summarize(logits, 11, 10, 2)), near({std::log(4.0F), z, 0.75F * z}));
-  EXPECT_EQ(summarize(logits, 9, 10, 2).target, 0);
-  EXPECT_EQ(summarize(logits, 12, 10, 2).target, 0);
+  EXPECT_THAT(fields(softmax_stats(logits, 11, 10, 2)), near({std::log(4.0F), z, 0.75F * z}));
+  EXPECT_EQ(softmax_stats(logits, 9, 10, 2).target, 0);
+  EXPECT_EQ(softmax_stats(logits, 12, 10, 2).target, 0);
 }
 
-TEST(Summarize, BackwardReplacesTheLogitsByTheirSlope) {
+TEST(SoftmaxStats, BackwardReplacesTheLogitsByTheirGradient) {
   const TestMatrix logits = padded(varied(1, 11));
   const TestMatrix gradient = padded(varied(1, 11));
   const int32_t target = 19;
-  const RowSummary summary = summarize(logits, target, 10, 0.7F);
-  const RowSummary upstream{0.5F, -1, 2};
-  run(SummarizeBackward{{gradient, &target, 10, 0.7F}, &summary, &upstream}, Cpu{});
+  const SoftmaxStats stats = softmax_stats(logits, target, 10, 0.7F);
+  const SoftmaxStats upstream{0.5F, -1, 2};
+  run(SoftmaxStatsBackward{{gradient, &target, 10, 0.7F}, &stats, &upstream}, Cpu{});
   expect_slope(logits, gradient.values(), fields(upstream),
-               [&] { return fields(summarize(logits, target, 10, 0.7F)); });
+               [&] { return fields(softmax_stats(logits, target, 10, 0.7F)); });
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ def _head(function, hidden=(4, 8), weight=(11, 8), **options):
 
 _loss = partial(_head, ops.linear_cross_entropy)
 
-# What the message must say, and a call that makes its tensors on the default device.
+# Each entry has what the message must say, and a call that makes its tensors on the default device.
 MISTAKES = {
     "norm_weight": (
         r"weight has shape \[7\].* 8 ",
@@ -55,7 +55,7 @@ MISTAKES = {
     "odd_gate": ("x is 7 wide", lambda: ops.activation(torch.ones(4, 7), "swiglu")),
     "unknown_activation": ("'relu'.*swiglu", lambda: ops.activation(torch.ones(4, 8), "relu")),
     "no_activation": ("none", lambda: ops.activation(torch.ones(4, 8), "none")),
-    "linear_depth": (
+    "linear_in_features": (
         r"weight has shape \[3, 9\].* 8 ",
         lambda: ops.linear(torch.ones(4, 8), [ops.Segment(torch.ones(3, 9))]),
     ),
@@ -91,7 +91,7 @@ MISTAKES = {
     ),
     "long_index": ("index is Long.*Int", lambda: ops.gather_rows(torch.ones(4, 8), _ints(3).long())),
     "index_rank": ("index has 3 dimensions", lambda: ops.gather_rows(torch.ones(4, 8), _ints(3, 2, 2))),
-    "tap_weights": (
+    "gather_weights": (
         r"weights has shape \[3\].* 6 ",
         lambda: ops.gather_rows(torch.ones(4, 8), _ints(3, 2), weights=torch.ones(3)),
     ),
@@ -108,7 +108,7 @@ MISTAKES = {
     "float_labels": ("labels is Float.*Long", lambda: ops.select_targets(torch.ones(4), 11)),
     "label_count": ("4 labels for 5 hidden", lambda: _loss(hidden=(5, 8))),
     "other_vocabulary": ("10 rows.* 11", lambda: _loss(weight=(10, 8))),
-    "head_depth": (r"weight has shape \[11, 9\]", lambda: _loss(weight=(11, 9))),
+    "head_in_features": (r"weight has shape \[11, 9\]", lambda: _loss(weight=(11, 9))),
     "token_weights": ("3 values for 4 labels", lambda: _loss(token_weights=torch.ones(3))),
     "smoothing": ("smoothing is 1.5", lambda: _loss(label_smoothing=1.5)),
     "chunk_rows": ("chunk_rows is -1", lambda: _loss(chunk_rows=-1)),

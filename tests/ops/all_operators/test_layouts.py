@@ -1,4 +1,4 @@
-"""Operators take views as they come, and leave them as they were."""
+"""Operators accept strided and unaligned views, and do not modify their inputs."""
 
 import pytest
 import torch
@@ -31,10 +31,10 @@ LAYOUTS = {"wider_rows": _within_wider_rows, "unaligned": _one_element_in, "step
 def test_views_match_plain(device, name, layout, dtype):
     case = SMALL[name](device, dtype)
     # On a GPU, the rotation refuses unaligned weights.
-    kept = case.parameters if (name, layout) == ("attention", "unaligned") else ()
+    contiguous = case.parameters if (name, layout) == ("attention", "unaligned") else ()
     ours = case.ours
     case.ours = lambda **inputs: ours(
-        **{k: x if k in kept else LAYOUTS[layout](x) for k, x in inputs.items()}
+        **{k: x if k in contiguous else LAYOUTS[layout](x) for k, x in inputs.items()}
     )
     assert_matches_plain(case)
 

@@ -1,4 +1,4 @@
-"""Small cases, moved behind 2^31 elements of zeros. An offset kept in 32 bits would miss them."""
+"""Small cases, placed after 2^31 elements of zeros. A 32-bit offset would miss them."""
 
 import pytest
 import torch
@@ -74,9 +74,9 @@ def test_last_rows_of_one_chunk_of_logits_match_plain(gpu_device, form):
     whole = {"chunk_rows": front + ROWS}
 
     def loss(hidden, weight):
-        shares = _behind(front, torch.ones(ROWS, device=gpu_device))
+        token_weights = _behind(front, torch.ones(ROWS, device=gpu_device))
         result = ops.linear_cross_entropy(
-            _behind(front, hidden), weight, targets, token_weights=shares, **whole
+            _behind(front, hidden), weight, targets, token_weights=token_weights, **whole
         )
         return {"loss": result.loss}
 
@@ -92,18 +92,18 @@ def test_last_routed_rows_match_plain(gpu_device):
     # Earlier tokens fill the first two experts, whose rows come first.
     chosen = random_choices(ROWS, 3, 2).to(gpu_device) + 2
     front = FRONT_ROWS // 2
-    everyone = torch.cat([torch.arange(2, device=gpu_device).int().expand(front, 2), chosen])
+    all_chosen = torch.cat([torch.arange(2, device=gpu_device).int().expand(front, 2), chosen])
     small = experts_case(gpu_device, BF16, chosen, 5, WIDTH, WIDTH // 2)
 
     def ours(x, weights, gate_up, down):
         return _last_rows(
-            {"y": ops.experts(_behind(front, x), everyone, _behind(front, weights), gate_up, down)}
+            {"y": ops.experts(_behind(front, x), all_chosen, _behind(front, weights), gate_up, down)}
         )
 
     assert_matches_plain(Case(ours, small.plain, small.inputs))
 
 
-def test_last_experts_of_a_bank_match_plain(gpu_device):
+def test_last_experts_of_large_weights_match_plain(gpu_device):
     chosen = random_choices(ROWS, 3, 2).to(gpu_device)
     front = ELEMENTS // WIDTH**2
     small = experts_case(gpu_device, BF16, chosen, 3, WIDTH, WIDTH // 2)

@@ -10,7 +10,7 @@ from tigon import ops
 from tigon.ops.decoding import Sampling
 from tigon.ops.library import kernels
 from tigon.reference.cases.attention import rope_settings
-from tigon.reference.cases.chunked_experts import in_parts
+from tigon.reference.cases.chunked_experts import in_chunks
 from tigon.reference.cases.decoding import draw
 from tigon.reference.cases.delta import project, weights_of
 from tigon.reference.cases.dense import linear_case
@@ -22,16 +22,16 @@ from tigon.reference.inputs import normal
 
 from ..compare import BF16, FP32
 
-# These run while a batch is built, where nothing is traced, or return no tensor.
+# These operators run while a batch is built, where nothing is traced, or return no tensor.
 NOT_TRACED = {
     "find_samples",
     "shift_labels",
     "select_targets",
     "place_media",
     "place_patches",
-    "resize_picture",
+    "resize_image",
     "cut_patches",
-    "deal_units",
+    "balance_micro_batches",
     "fill_bins",
     "plan_activations",
     "plan_gather_policy",
@@ -89,14 +89,14 @@ def _normalize_pixels(device):
     kernels.normalize_pixels(pixels, [120.0, 110.0, 100.0], [60.0, 70.0, 80.0], 2, 4, BF16)
 
 
-def _address(device):
+def _dispatch_layout(device):
     chosen = torch.arange(18, dtype=torch.int32, device=device).view(9, 2) % 8
-    kernels.address(chosen, normal(device, FP32, 9, 2), 0, 2, 4, 1, 2, 1)
+    kernels.dispatch_layout(chosen, normal(device, FP32, 9, 2), 0, 2, 4, 1, 2, 1)
 
 
-def _postponed_experts(device):
+def _deferred_wgrad(device):
     case = experts_case(device, BF16, chosen := choices_of_sizes([1, 17]), 2, 72, 64)
-    differentiate(lambda **inputs: {"y": in_parts(chosen.to(device), [slice(None)], **inputs)}, leaves(case))
+    differentiate(lambda **inputs: {"y": in_chunks(chosen.to(device), [slice(None)], **inputs)}, leaves(case))
 
 
 def _optimize(device):
@@ -122,14 +122,14 @@ USES = {name: _differentiated(build) for name, build in (SMALL | IN_FP8).items()
         lambda *where: experts_case(*where, choices_of_sizes([1, 17]), 2, 72, 64, ranks=(8, 4))
     ),
     "frozen_head": _differentiated(SMALL["chunked_loss"], ["weight"]),
-    "head_alone": _differentiated(SMALL["loss"], ["hidden"]),
+    "frozen_hidden": _differentiated(SMALL["loss"], ["hidden"]),
     "first_linear": _differentiated(lambda *where: linear_case(*where, 9, 72, (24,)), ["x"]),
     "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),
     "frozen_fp8_mlp": _differentiated(IN_FP8["fp8_mlp"], ["weight0", "weight1", "down"]),
     "fp8_weights": weight_gaps,
     "optimizer_with_copies": followed_gaps,
-    "address": _address,
-    "postponed_experts": _postponed_experts,
+    "dispatch_layout": _dispatch_layout,
+    "deferred_wgrad": _deferred_wgrad,
     "rotate": _rotate,
     "sample": lambda device: draw(normal(device, BF16, 3, 40), Sampling()),
     **{

@@ -12,7 +12,7 @@ DELAY_CYCLES = 50_000_000
 
 
 def _both_passes(case, before_each=lambda: None):
-    """Copies nothing from the host, since that would wait for the stream."""
+    """Runs forward and backward. It copies nothing from the host, since that would wait for the stream."""
     inputs = leaves(case)
     before_each()
     outputs = [result for result in case.ours(**inputs).values() if result.requires_grad]
@@ -25,7 +25,7 @@ def _both_passes(case, before_each=lambda: None):
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=["fp32", "bf16"])
 def test_kernels_run_on_the_current_stream(gpu_device, name, dtype):
     case = SMALL[name](gpu_device, dtype)
-    with poisoned_memory():  # It also makes attention deterministic, which rounds differently.
+    with poisoned_memory():  # Poisoning also makes attention deterministic, which rounds differently.
         expected = _both_passes(case)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()), poisoned_memory():

@@ -44,7 +44,7 @@ class RgbImage(NamedTuple):
         """The upright picture in sRGB, with the bits of torch's bicubic filter, or else of Pillow's."""
         pixels = self.pixels
         if self.orientation != 1 or size != self.size:
-            pixels = kernels.resize_picture(pixels, self.orientation, *size, as_torch)
+            pixels = kernels.resize_image(pixels, self.orientation, *size, as_torch)
         if self.to_srgb is None:
             return RgbImage(pixels)
         stored = Image.frombytes("RGBX", size, pixels.numpy().tobytes())

@@ -1,4 +1,4 @@
-"""The experts on several runs of the tokens in turn, as the waves of expert parallelism reach them."""
+"""The experts on several chunks of the tokens in turn, as in expert parallelism."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -17,36 +17,36 @@ from tigon.reference.compare import Case
 
 
 @dataclass
-class _InParts:
-    parts: Sequence[slice]
-    own: ExpertExecutor
+class _ChunkedExperts:
+    chunks: Sequence[slice]
+    local: ExpertExecutor
 
     def forward(
-        self, x: Tensor, choices: Choices, residual: Tensor | None, kept: list[Tensor] | None
+        self, x: Tensor, choices: Choices, residual: Tensor | None, saved: list[Tensor] | None
     ) -> tuple[Tensor, Any]:
-        served = [
-            self.own.forward(x[part], Choices(choices.experts[part], choices.weights[part]), None, kept)
-            for part in self.parts
+        results = [
+            self.local.forward(x[chunk], Choices(choices.experts[chunk], choices.weights[chunk]), None, saved)
+            for chunk in self.chunks
         ]
-        return torch.cat([y for y, _ in served]), [memo for _, memo in served]
+        return torch.cat([y for y, _ in results]), [memo for _, memo in results]
 
     def backward(
-        self, memo: Any, x: Tensor, grad_y: Tensor, kept: Iterator[Tensor] | None
+        self, memo: Any, x: Tensor, grad_y: Tensor, saved: Iterator[Tensor] | None
     ) -> Sequence[Tensor]:
-        with self.together():
+        with self.deferred_wgrad():
             grads = [
-                self.own.backward(own_memo, x[part], grad_y[part], kept)
-                for part, own_memo in zip(self.parts, memo, strict=True)
+                self.local.backward(chunk_memo, x[chunk], grad_y[chunk], saved)
+                for chunk, chunk_memo in zip(self.chunks, memo, strict=True)
             ]
         return [torch.cat(each) for each in zip(*grads, strict=True)]
 
-    def together(self) -> AbstractContextManager[None]:
-        return self.own.together()
+    def deferred_wgrad(self) -> AbstractContextManager[None]:
+        return self.local.deferred_wgrad()
 
 
-def in_parts(
+def in_chunks(
     chosen: Tensor,
-    parts: Sequence[slice],
+    chunks: Sequence[slice],
     x: Tensor,
     weights: Tensor,
     gate_up: Tensor,
@@ -54,11 +54,11 @@ def in_parts(
     fp8: Fp8 | None = None,
 ) -> Tensor:
     return ops.experts(
-        x, chosen, weights, gate_up, down, dispatcher=lambda own: _InParts(parts, own), fp8=fp8
+        x, chosen, weights, gate_up, down, dispatcher=lambda local: _ChunkedExperts(chunks, local), fp8=fp8
     )
 
 
-def waves_case(
+def chunked_experts_case(
     device: torch.device,
     dtype: torch.dtype,
     cuts: Sequence[int],
@@ -66,8 +66,8 @@ def waves_case(
     inner: int,
     fp8: Fp8 | None = None,
 ) -> Case:
-    """1,100 tokens, parted at `cuts`."""
+    """Builds a case of 1,100 tokens, split into chunks at `cuts`."""
     chosen = random_choices(1100, 6, 2, skew=6.0).to(device)
-    parts = [slice(*ends) for ends in pairwise((0, *cuts, len(chosen)))]
+    chunks = [slice(*ends) for ends in pairwise((0, *cuts, len(chosen)))]
     case = experts_case(device, dtype, chosen, 6, width, inner, fp8=fp8)
-    return replace(case, ours=lambda **inputs: {"y": in_parts(chosen, parts, **inputs, fp8=fp8)})
+    return replace(case, ours=lambda **inputs: {"y": in_chunks(chosen, chunks, **inputs, fp8=fp8)})

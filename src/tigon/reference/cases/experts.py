@@ -21,31 +21,31 @@ def route_case(
     top_k: int,
     *,
     normalize: bool = True,
-    live: int | None = None,
+    valid: int | None = None,
     needs_load: bool = True,
 ) -> Case:
-    count = None if live is None else torch.tensor(live, dtype=torch.int32, device=device)
+    count = None if valid is None else torch.tensor(valid, dtype=torch.int32, device=device)
     names = ops.Routing._fields[: 3 if needs_load else 2]
 
     def ours(logits: Tensor) -> Tensors:
-        routing = ops.route(logits, top_k, normalize=normalize, live=count, needs_load=needs_load)
+        routing = ops.route(logits, top_k, normalize=normalize, valid=count, needs_load=needs_load)
         return dict(zip(names, routing, strict=False))
 
     def reference(logits: Tensor) -> Tensors:
-        routing = plain.route(logits, top_k, normalize, tokens if live is None else live)
+        routing = plain.route(logits, top_k, normalize, tokens if valid is None else valid)
         return dict(zip(names, routing, strict=False))
 
     return Case(ours, reference, {"logits": normal(device, dtype, tokens, experts, scale=2.0)})
 
 
 def random_choices(tokens: int, experts: int, top_k: int, skew: float = 0.0) -> Tensor:
-    """With a skew, the first experts get most of the tokens."""
+    """Draws each token's top-k experts. With a skew, the first experts get most of the tokens."""
     scores = torch.randn(tokens, experts) - skew * torch.arange(experts) / experts
     return scores.topk(top_k).indices.int()
 
 
 def choices_of_sizes(sizes: Sequence[int]) -> Tensor:
-    """One choice for each token, shuffled, such that expert e gets sizes[e] tokens."""
+    """Gives each token one expert, in shuffled order, such that expert e gets sizes[e] tokens."""
     chosen = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     return chosen[torch.randperm(len(chosen)), None].int()
 

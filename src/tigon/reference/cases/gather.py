@@ -19,11 +19,11 @@ def gather_case(
     height: int,
     width: int,
     *,
-    taps: int | None = None,
+    fan_in: int | None = None,
     adds: bool = False,
 ) -> Case:
-    index = torch.randint(-1, height, (rows, taps) if taps else (rows,), dtype=torch.int32).to(device)
-    weights = torch.rand(index.shape).to(device) if taps else None
+    index = torch.randint(-1, height, (rows, fan_in) if fan_in else (rows,), dtype=torch.int32).to(device)
+    weights = torch.rand(index.shape).to(device) if fan_in else None
 
     def call(gather_rows: Callable[..., Tensor], table: Tensor, base: Tensor | None = None) -> Tensors:
         return {"y": gather_rows(table, index, weights=weights, base=base)}

@@ -12,7 +12,7 @@ from tigon.reference.inputs import adapter_of, lora_factors, normal
 
 
 def random_labels(tokens: int, vocabulary: int, ignored: float = 0.0) -> Tensor:
-    """Tokens at both ends of the vocabulary are among them."""
+    """Returns random labels, among them the first and the last token of the vocabulary."""
     labels = torch.randint(vocabulary, (tokens,))
     labels[:1], labels[-1:] = 0, vocabulary - 1
     labels[1:-1][torch.rand(max(tokens - 2, 0)) < ignored] = -100
@@ -42,8 +42,8 @@ def loss_case(
     targets, labels = ops.select_targets(labels, vocabulary).to(device), labels.to(device)
 
     def ours(hidden: Tensor, weight: Tensor, **factors: Tensor) -> Tensors:
-        own: dict[str, Any] = {"adapter": adapter_of(factors, 0), "chunk_rows": chunk_rows}
-        return {"loss": ops.linear_cross_entropy(hidden, weight, targets, **own, **options).loss}
+        extra: dict[str, Any] = {"adapter": adapter_of(factors, 0), "chunk_rows": chunk_rows}
+        return {"loss": ops.linear_cross_entropy(hidden, weight, targets, **extra, **options).loss}
 
     def reference(hidden: Tensor, weight: Tensor, **factors: Tensor) -> Tensors:
         return {

@@ -12,29 +12,33 @@ from tigon.reference.inputs import normal
 
 
 def plain_policy_loss(
-    log_probs: Tensor, entropy: Tensor, reference: Tensor | None, known: Experience, terms: Sequence[float]
+    log_probs: Tensor,
+    entropy: Tensor,
+    reference: Tensor | None,
+    experience: Experience,
+    terms: Sequence[float],
 ) -> tuple[Tensor, Tensor]:
     low, high, dual, kl_weight, entropy_weight, by_sequence = terms
-    lengths, counted = known.starts.diff().long(), known.weights != 0
-    old = log_probs.detach() if known.old is None else known.old
+    lengths, counted = experience.cu_seqlens.diff().long(), experience.weights != 0
+    old = log_probs.detach() if experience.old is None else experience.old
     log_ratio = (log_probs - old).clamp(-20, 20)
     if by_sequence:
         parts = zip(
             *(each.split(lengths.tolist()) for each in (log_probs.detach() - old, counted)), strict=True
         )
-        means = torch.stack([part[own].sum() / own.sum().clamp_min(1) for part, own in parts])
+        means = torch.stack([part[mask].sum() / mask.sum().clamp_min(1) for part, mask in parts])
         log_ratio = (means.repeat_interleave(lengths) + log_probs - log_probs.detach()).clamp(max=10)
-    ratio, advantage = log_ratio.exp(), known.advantages.to(log_probs.dtype).repeat_interleave(lengths)
+    ratio, advantage = log_ratio.exp(), experience.advantages.to(log_probs.dtype).repeat_interleave(lengths)
     unclipped = -advantage * ratio
     policy = torch.maximum(unclipped, -advantage * ratio.clamp(1 - low, 1 + high))
     if dual:
         policy = torch.where(advantage < 0, torch.minimum(policy, -advantage * dual), policy)
     distance = (log_probs * 0 if reference is None else reference - log_probs).clamp(-20, 20)
     kl = (distance.exp() - distance - 1).clamp(-10, 10)
-    corrected = policy if known.corrections is None else known.corrections * policy
-    loss = (known.weights * (corrected + kl_weight * kl - entropy_weight * entropy)).sum()
-    figures = torch.stack([kl, entropy, policy != unclipped, (old - known.drawn).abs()])
-    return loss, figures.detach()[:, counted].sum(1)
+    corrected = policy if experience.corrections is None else experience.corrections * policy
+    loss = (experience.weights * (corrected + kl_weight * kl - entropy_weight * entropy)).sum()
+    metrics = torch.stack([kl, entropy, policy != unclipped, (old - experience.sampled).abs()])
+    return loss, metrics.detach()[:, counted].sum(1)
 
 
 def policy_case(
@@ -44,7 +48,7 @@ def policy_case(
     terms: Sequence[float] = (0.2, 0.28, 3.0, 0.05, 0.01, False),
     spread: float = 1.0,
 ) -> Case:
-    """It is always in fp32. `spread` is how far the log-probabilities have moved."""
+    """Builds a case, always in fp32. `spread` is how far the log-probabilities have moved."""
 
     def near(values: Tensor, scale: float) -> Tensor:
         return values + normal(device, torch.float32, len(values), scale=scale)
@@ -52,7 +56,7 @@ def policy_case(
     tokens = sum(lengths)
     log_probs = -normal(device, torch.float32, tokens).abs()
     old, reference = near(log_probs, spread), near(log_probs, spread) if terms[3] else None
-    known = Experience(
+    experience = Experience(
         torch.tensor([0, *accumulate(lengths)], dtype=torch.int32),
         torch.randn(len(lengths)),
         near(old, 0.1),
@@ -63,11 +67,15 @@ def policy_case(
 
     def ours(log_probs: Tensor, entropy: Tensor) -> Tensors:
         return dict(
-            zip(("loss", "figures"), policy_loss(log_probs, entropy, reference, known, terms), strict=True)
+            zip(
+                ("loss", "metrics"),
+                policy_loss(log_probs, entropy, reference, experience, terms),
+                strict=True,
+            )
         )
 
     def plain(log_probs: Tensor, entropy: Tensor) -> Tensors:
-        results = plain_policy_loss(log_probs, entropy, reference, known, terms)
-        return dict(zip(("loss", "figures"), results, strict=True))
+        results = plain_policy_loss(log_probs, entropy, reference, experience, terms)
+        return dict(zip(("loss", "metrics"), results, strict=True))
 
     return Case(ours, plain, {"log_probs": log_probs, "entropy": torch.rand(tokens).to(device)})

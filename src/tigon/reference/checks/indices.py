@@ -1,4 +1,4 @@
-"""The operators whose results must be exact: the sorts of tokens, pixels, and dropout's mask."""
+"""Checks of the operators whose results must be exact: token sorts, pixels and the dropout mask."""
 
 from collections.abc import Sequence
 
@@ -21,14 +21,14 @@ def _padded(slots: Sequence[int], like: Tensor) -> Tensor:
     return torch.tensor([*slots, *[-1] * (len(like) - len(slots))])
 
 
-def dispatch_gaps(
+def expert_sort_gaps(
     device: torch.device, tokens: int, total: int, top_k: int, first: int, count: int
 ) -> list[Gap]:
-    """`count` of the `total` experts are here, from `first` on."""
+    """Checks the sort on a rank that holds `count` of the `total` experts, from `first` on."""
     chosen = random_choices(tokens, total, top_k, skew=2.0)
     chosen[5::7] = -1
     with poisoned_memory():
-        offsets, slot_of_pair, pair_of_slot, token_of_slot, by_size = kernels.dispatch(
+        offsets, slot_of_pair, pair_of_slot, token_of_slot, by_size = kernels.sort_by_expert(
             chosen.to(device), first, count
         )
     pairs, ends = list[int](), [0]
@@ -37,45 +37,53 @@ def dispatch_gaps(
         ends.append(len(pairs))
     slots = {pair: slot for slot, pair in enumerate(pairs)}
     largest_first = sorted(range(count), key=lambda expert: ends[expert] - ends[expert + 1])
-    own_slots = torch.tensor([slots.get(pair, -1) for pair in range(chosen.numel())])
+    expected_slots = torch.tensor([slots.get(pair, -1) for pair in range(chosen.numel())])
     return [
         count_wrong("offsets", offsets, torch.tensor(ends)),
         count_wrong("by_size", by_size, torch.tensor(largest_first)),
         count_wrong("pair_of_slot", pair_of_slot, _padded(pairs, pair_of_slot)),
         count_wrong("token_of_slot", token_of_slot, _padded(pairs, pair_of_slot) // top_k),
-        count_wrong("slot_of_pair", slot_of_pair.flatten(), own_slots),
+        count_wrong("slot_of_pair", slot_of_pair.flatten(), expected_slots),
     ]
 
 
-def address_gaps(device: torch.device) -> list[Gap]:
-    """csrc/kernels/address/address.h has the definition. One peer's light visits overflow the first wave."""
-    tokens, top_k, experts, peers, own, lead, light = 171, 3, 4, 4, 1, 64, 1
-    chosen, weights = random_choices(tokens, experts * peers, top_k, skew=2.0), torch.rand(tokens, top_k)
+def dispatch_layout_gaps(device: torch.device) -> list[Gap]:
+    """Checks the layout that csrc/kernels/dispatch_layout/dispatch_layout.h defines.
+
+    One rank has more tokens that qualify for the fixed chunk than that chunk has slots.
+    """
+    tokens, top_k, experts, ranks, own_rank, fixed_slots, max_choices = 171, 3, 4, 4, 1, 64, 1
+    chosen, weights = random_choices(tokens, experts * ranks, top_k, skew=2.0), torch.rand(tokens, top_k)
     with poisoned_memory():
-        seats, riders, tickets, tallies = kernels.address(
-            chosen.to(device), weights.to(device), 0, experts, peers, own, lead, light
+        slots_of_token, token_of_slot, routing, remainder_counts = kernels.dispatch_layout(
+            chosen.to(device), weights.to(device), 0, experts, ranks, own_rank, fixed_slots, max_choices
         )
-    numbers = torch.stack([(chosen % experts + 1) * (chosen // experts == peer) for peer in range(peers)])
-    first_wave, second_wave = list[tuple[int, int]](), list[tuple[int, int]]()
-    waiting = torch.zeros(peers, 2)
-    for peer in sorted(set(range(peers)) - {own}):
-        counts = numbers[peer].count_nonzero(1)
-        lights = _aligned(torch.where((counts > 0) & (counts <= light))[0].tolist())
-        rest = lights[lead:] + _aligned(torch.where(counts > light)[0].tolist())
-        first_wave += [(token, peer) for token in (lights + [-1] * lead)[:lead]]
-        second_wave += [(token, peer) for token in rest]
-        waiting[peer] = torch.tensor([len(rest), sum(int(counts[token]) for token in rest if token >= 0)])
-    visits = first_wave + second_wave
-    own_seats, own_tickets = torch.full((tokens, peers), -1), torch.zeros(len(riders), 2 * top_k)
-    for seat, (token, peer) in enumerate(visits):
+    numbers = torch.stack([(chosen % experts + 1) * (chosen // experts == rank) for rank in range(ranks)])
+    fixed, remainder = list[tuple[int, int]](), list[tuple[int, int]]()
+    expected_counts = torch.zeros(ranks, 2)
+    for rank in sorted(set(range(ranks)) - {own_rank}):
+        counts = numbers[rank].count_nonzero(1)
+        eligible = _aligned(torch.where((counts > 0) & (counts <= max_choices))[0].tolist())
+        rest = eligible[fixed_slots:] + _aligned(torch.where(counts > max_choices)[0].tolist())
+        fixed += [(token, rank) for token in (eligible + [-1] * fixed_slots)[:fixed_slots]]
+        remainder += [(token, rank) for token in rest]
+        expected_counts[rank] = torch.tensor(
+            [len(rest), sum(int(counts[token]) for token in rest if token >= 0)]
+        )
+    sends = fixed + remainder
+    expected_slots, expected_routing = (
+        torch.full((tokens, ranks), -1),
+        torch.zeros(len(token_of_slot), 2 * top_k),
+    )
+    for slot, (token, rank) in enumerate(sends):
         if token >= 0:
-            own_seats[token, peer] = seat
-            own_tickets[seat] = torch.cat([weights[token], numbers[peer, token]])
+            expected_slots[token, rank] = slot
+            expected_routing[slot] = torch.cat([weights[token], numbers[rank, token]])
     return [
-        count_wrong("seat_of_visit", seats, own_seats),
-        count_wrong("token_of_seat", riders, _padded([token for token, _ in visits], riders)),
-        count_wrong("tickets", tickets, own_tickets),
-        count_wrong("tallies", tallies, waiting),
+        count_wrong("slots_of_token", slots_of_token, expected_slots),
+        count_wrong("token_of_slot", token_of_slot, _padded([token for token, _ in sends], token_of_slot)),
+        count_wrong("routing", routing, expected_routing),
+        count_wrong("counts", remainder_counts, expected_counts),
     ]
 
 
@@ -93,7 +101,7 @@ def pixel_gaps(
 
 
 def dropped_ones(device: torch.device, rate: float) -> Tensor:
-    """LoRA's dropout of 4,096 x 64 ones."""
+    """Returns a 4,096 x 64 matrix of ones after LoRA's dropout."""
     eye = torch.eye(64, device=device)
     segment = ops.Segment(0 * eye, None, ops.Adapter(eye, eye, 1.0, rate))
     return ops.linear(torch.ones(4096, 64, device=device), [segment])
@@ -102,9 +110,9 @@ def dropped_ones(device: torch.device, rate: float) -> Tensor:
 def dropout_gaps(device: torch.device) -> list[Gap]:
     with poisoned_memory():
         kept = (dropped_ones(device, 0.25) * 0.75).cpu()
-    # A column's share has a deviation of 0.007.
-    stray = float((kept.mean(0) - 0.75).abs().max().nan_to_num(torch.inf))
+    # The fraction of a column that is kept has a standard deviation of 0.007.
+    worst = float((kept.mean(0) - 0.75).abs().max().nan_to_num(torch.inf))
     return [
         count_wrong("mask", kept.round(decimals=4), (kept > 0.5).float()),
-        Gap("mask", "worst column's distance from its share", stray, 0.04),
+        Gap("mask", "worst column's distance from the keep rate", worst, 0.04),
     ]

@@ -1,13 +1,14 @@
-// A counting sort: count each chunk of pairs, scan the counts, and let one warp place each chunk in order.
+// The sort is a counting sort: a block counts each chunk of pairs, one block scans the counts, and a warp
+// places each chunk's pairs in order.
 #include <cub/block/block_scan.cuh>
 
 #include "core/launch.cuh"
-#include "kernels/dispatch/dispatch.h"
+#include "kernels/expert_sort/expert_sort.h"
 
 namespace tigon {
 namespace {
 
-__global__ void __launch_bounds__(kDispatchChunk) count_pairs(Dispatch op) {
+__global__ void __launch_bounds__(kSortChunk) count_expert_tokens(SortByExpert op) {
   __shared__ int32_t counts[kMaxLocalExperts];
   for (int e = threadIdx.x; e < op.experts; e += blockDim.x) counts[e] = 0;
   __syncthreads();
@@ -17,7 +18,7 @@ __global__ void __launch_bounds__(kDispatchChunk) count_pairs(Dispatch op) {
     op.scratch[blockIdx.x * op.experts + e] = counts[e];
 }
 
-__global__ void __launch_bounds__(kMaxLocalExperts) scan_counts(Dispatch op, int64_t chunks) {
+__global__ void __launch_bounds__(kMaxLocalExperts) scan_expert_counts(SortByExpert op, int64_t chunks) {
   constexpr int kInFlight = 16;
   using Scan = cub::BlockScan<int32_t, kMaxLocalExperts>;
   __shared__ Scan::TempStorage storage;
@@ -48,32 +49,32 @@ __global__ void __launch_bounds__(kMaxLocalExperts) scan_counts(Dispatch op, int
   op.by_size[rank] = expert;
 }
 
-__global__ void __launch_bounds__(kWarpSize) place_pairs(Dispatch op) {
+__global__ void __launch_bounds__(kWarpSize) assign_expert_slots(SortByExpert op) {
   __shared__ int32_t next[kMaxLocalExperts];
   for (int e = threadIdx.x; e < op.experts; e += kWarpSize)
     next[e] = op.offsets[e] + op.scratch[blockIdx.x * op.experts + e];
-  for (int offset = threadIdx.x; offset < kDispatchChunk; offset += kWarpSize) {
-    const int64_t pair = blockIdx.x * kDispatchChunk + offset;
+  for (int offset = threadIdx.x; offset < kSortChunk; offset += kWarpSize) {
+    const int64_t pair = blockIdx.x * kSortChunk + offset;
     const int expert = op.local_expert(pair);
-    const unsigned peers = __match_any_sync(kAllLanes, expert);
-    const int ahead = __popc(peers & ((1U << threadIdx.x) - 1));
+    const unsigned same_expert = __match_any_sync(kAllLanes, expert);
+    const int lanes_before = __popc(same_expert & ((1U << threadIdx.x) - 1));
     __syncwarp();
-    if (pair < op.pairs) op.place(pair, expert < 0 ? -1 : next[expert] + ahead);
+    if (pair < op.pairs) op.place(pair, expert < 0 ? -1 : next[expert] + lanes_before);
     __syncwarp();
-    if (expert >= 0 && ahead == 0) next[expert] += __popc(peers);
+    if (expert >= 0 && lanes_before == 0) next[expert] += __popc(same_expert);
   }
 }
 
 }  // namespace
 
-void run(const Dispatch& op, const Gpu& gpu) {
-  const int64_t chunks = ceil_div(op.pairs, kDispatchChunk);
+void run(const SortByExpert& op, const Gpu& gpu) {
+  const int64_t chunks = ceil_div(op.pairs, kSortChunk);
   for (int32_t* slots : {op.pair_of_slot, op.token_of_slot}) {
     check(cudaMemsetAsync(slots, 0xff, slots_for(op.pairs, op.experts) * sizeof(int32_t), stream_of(gpu)));
   }
-  launch(gpu, count_pairs, {dim3(chunks), kDispatchChunk}, op);
-  launch(gpu, scan_counts, {1, kMaxLocalExperts}, op, chunks);
-  launch(gpu, place_pairs, {dim3(chunks), kWarpSize}, op);
+  launch(gpu, count_expert_tokens, {dim3(chunks), kSortChunk}, op);
+  launch(gpu, scan_expert_counts, {1, kMaxLocalExperts}, op, chunks);
+  launch(gpu, assign_expert_slots, {dim3(chunks), kWarpSize}, op);
 }
 
 }  // namespace tigon

@@ -5,20 +5,21 @@
 
 namespace tigon {
 
-// Each expert's rows start on a multiple of this, the depth of one tensor-core step, so that no step mixes
-// experts.
+// Each expert's rows start on a multiple of this, which is the K of one MMA, so that no MMA of the wgrad GEMM
+// mixes experts.
 constexpr int64_t kGroupAlignment = 16;
 constexpr int64_t kMaxLocalExperts = 1024;
-constexpr int64_t kDispatchChunk = 512;
+constexpr int64_t kSortChunk = 512;
 
-// Enough slots for any routing, so that no count has to come back to the host.
+// Returns enough slots for any routing, so that no count has to be read back to the host.
 constexpr int64_t slots_for(int64_t pairs, int64_t experts) {
   return round_up(pairs + experts * (kGroupAlignment - 1), kGroupAlignment);
 }
 
-// Sorts the T * K (token, choice) pairs by expert, stably, into S slots. Pairs whose expert is outside
-// [first_expert, first_expert + E) get slot -1, and slots with no pair hold -1.
-struct Dispatch {
+// Computes the permutation that groups tokens by expert. It sorts the T * K (token, choice) pairs stably into
+// S slots, which are the rows of the grouped GEMMs. A pair whose expert is outside [first_expert,
+// first_expert + E) gets slot -1, and a slot with no pair holds -1.
+struct SortByExpert {
   const int32_t* expert_of_pair;  // [T * K]
   int64_t pairs;
   int64_t top_k;
@@ -28,8 +29,8 @@ struct Dispatch {
   int32_t* slot_of_pair;   // [T * K] out
   int32_t* pair_of_slot;   // [S] out
   int32_t* token_of_slot;  // [S] out
-  int32_t* by_size;        // [E] out: the experts from the most slots down, stably
-  int32_t* scratch;        // [ceil(pairs / kDispatchChunk), E]
+  int32_t* by_size;        // [E] out: the experts, stably sorted by descending slot count
+  int32_t* scratch;        // [ceil(pairs / kSortChunk), E]
 
   TIGON_INLINE int local_expert(int64_t pair) const {
     const int64_t expert = pair < pairs ? expert_of_pair[pair] - first_expert : -1;
@@ -43,6 +44,6 @@ struct Dispatch {
     token_of_slot[slot] = static_cast<int32_t>(pair / top_k);
   }
 };
-TIGON_KERNEL(Dispatch);
+TIGON_KERNEL(SortByExpert);
 
 }  // namespace tigon

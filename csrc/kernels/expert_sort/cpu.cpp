@@ -2,11 +2,11 @@
 #include <numeric>
 #include <vector>
 
-#include "kernels/dispatch/dispatch.h"
+#include "kernels/expert_sort/expert_sort.h"
 
 namespace tigon {
 
-void run(const Dispatch& op, const Cpu& /*cpu*/) {
+void run(const SortByExpert& op, const Cpu& /*cpu*/) {
   std::vector<int32_t> counts(op.experts);
   for (int64_t pair = 0; pair < op.pairs; ++pair) {
     if (const int expert = op.local_expert(pair); expert >= 0) ++counts[expert];
