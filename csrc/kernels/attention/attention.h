@@ -1,8 +1,8 @@
-// Softmax attention within each of the samples packed into T rows, with H query and G key heads of size
-// d <= 256. Query head h reads key head h / (H / G).
+// Variable-length softmax attention over sequences that are packed into T rows, with H query heads and G KV
+// heads of dimension d <= 256. Query head h reads KV head h / (H / G).
 //
-// These kernels use no tensor cores. They are the CPU's attention and the GPU's in fp32; bf16 on Hopper has
-// hopper.h, and ops/attention/attention.cpp sends the rest to PyTorch's variable-length kernel.
+// These kernels use no tensor cores. They serve the CPU, and fp32 on a GPU. sm90/attention.h has the kernels
+// for bf16 on Hopper, and ops/attention/kernels.cpp sends everything else to PyTorch's FlashAttention.
 #pragma once
 
 #include "core/backend.h"
@@ -10,31 +10,31 @@
 
 namespace tigon {
 
-constexpr int64_t kMaxHeadSize = 256;
+constexpr int64_t kMaxHeadDim = 256;
 
 struct Attention {
   Matrix q;                   // [T, H d]
   Matrix k;                   // [T, G d]
   Matrix v;                   // [T, G d]
-  const int32_t* cu_seqlens;  // [samples + 1], from 0 to T
-  int64_t samples;
-  int64_t head_size;
+  const int32_t* cu_seqlens;  // [num_seqs + 1], from 0 to T
+  int64_t num_seqs;
+  int64_t head_dim;
   float scale;
   bool causal;
-  Matrix out;  // [T, H d] written forward, read backward
-  float* lse;  // [H, T] likewise: the log of each softmax's denominator
+  Matrix out;  // [T, H d] out, and an input of the backward pass
+  float* lse;  // [H, T] out, and an input of the backward pass: each row's log-sum-exp
 
-  TIGON_INLINE int64_t heads() const { return q.cols / head_size; }
-  TIGON_INLINE int64_t key_heads() const { return k.cols / head_size; }
+  TIGON_INLINE int64_t heads() const { return q.cols / head_dim; }
+  TIGON_INLINE int64_t kv_heads() const { return k.cols / head_dim; }
 };
 TIGON_KERNEL(Attention);
 
 struct AttentionBackward {
   Attention forward;
-  Matrix grad_out;
-  Matrix grad_q;  // out, and the next two
-  Matrix grad_k;
-  Matrix grad_v;
+  Matrix grad_out;  // [T, H d]
+  Matrix grad_q;    // [T, H d] out
+  Matrix grad_k;    // [T, G d] out
+  Matrix grad_v;    // [T, G d] out
 };
 TIGON_KERNEL(AttentionBackward);
 

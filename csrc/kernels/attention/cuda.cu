@@ -1,162 +1,166 @@
-// fp32 attention. A warp owns one head of one token and walks its sample.
+// Attention in fp32 on a GPU. A warp owns one head of one token and loops over that token's sequence.
 #include "core/launch.cuh"
 #include "kernels/attention/attention.h"
 
 namespace tigon {
 namespace {
 
-struct Head {
-  static constexpr int kPerLane = kMaxHeadSize / kWarpSize;
+// One head of one token, spread over the lanes of a warp.
+struct HeadVector {
+  static constexpr int kPerLane = kMaxHeadDim / kWarpSize;
   float values[kPerLane] = {};
 
-  static __device__ Head load(const Matrix& matrix, int64_t token, int64_t head, int size) {
-    Head result;
+  static __device__ HeadVector load(const Matrix& matrix, int64_t token, int64_t head, int head_dim) {
+    HeadVector result;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       const int col = i * kWarpSize + WarpTeam::lane();
-      if (col < size) result.values[i] = *matrix.at<float>(token, head * size + col);
+      if (col < head_dim) result.values[i] = *matrix.at<float>(token, head * head_dim + col);
     }
     return result;
   }
 
-  __device__ void store(const Matrix& matrix, int64_t token, int64_t head, int size,
+  __device__ void store(const Matrix& matrix, int64_t token, int64_t head, int head_dim,
                         float factor = 1.0F) const {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       const int col = i * kWarpSize + WarpTeam::lane();
-      if (col < size) *matrix.at<float>(token, head * size + col) = factor * values[i];
+      if (col < head_dim) *matrix.at<float>(token, head * head_dim + col) = factor * values[i];
     }
   }
 
-  __device__ float dot(const Head& other) const {
+  __device__ float dot(const HeadVector& other) const {
     float sum = 0.0F;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) sum += values[i] * other.values[i];
     return WarpTeam::sum(sum);
   }
 
-  __device__ void add(float factor, const Head& other, float decay = 1.0F) {
+  __device__ void add(float factor, const HeadVector& other, float rescale = 1.0F) {
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) values[i] = decay * values[i] + factor * other.values[i];
+    for (int i = 0; i < kPerLane; ++i) values[i] = rescale * values[i] + factor * other.values[i];
   }
 };
 
-struct Span {
+struct RowRange {
   int64_t begin;
   int64_t end;
 };
 
-__device__ Span sample_of(const Attention& op, int64_t token) {
+// Finds the rows of the token's sequence by binary search.
+__device__ RowRange sequence_of(const Attention& op, int64_t token) {
   int64_t low = 0;
-  for (int64_t high = op.samples; high - low > 1;) {
+  for (int64_t high = op.num_seqs; high - low > 1;) {
     const int64_t middle = (low + high) / 2;
     (op.cu_seqlens[middle] <= token ? low : high) = middle;
   }
   return {op.cu_seqlens[low], op.cu_seqlens[low + 1]};
 }
 
-struct ForwardRow {
+struct AttentionForwardRow {
   Attention op;
 
   __device__ void operator()(WarpTeam team, int64_t index) const {
     const int64_t head = index / op.q.rows;
     const int64_t token = index % op.q.rows;
-    const int64_t key_head = head / (op.heads() / op.key_heads());
-    const Span sample = sample_of(op, token);
-    const Head q = Head::load(op.q, token, head, op.head_size);
-    Head out;
+    const int64_t kv_head = head / (op.heads() / op.kv_heads());
+    const RowRange seq = sequence_of(op, token);
+    const HeadVector q = HeadVector::load(op.q, token, head, op.head_dim);
+    HeadVector out;
     float max = -INFINITY;
     float sum = 0.0F;
-    for (int64_t key = sample.begin; key < (op.causal ? token + 1 : sample.end); ++key) {
-      const float score = op.scale * q.dot(Head::load(op.k, key, key_head, op.head_size));
+    for (int64_t key = seq.begin; key < (op.causal ? token + 1 : seq.end); ++key) {
+      const float score = op.scale * q.dot(HeadVector::load(op.k, key, kv_head, op.head_dim));
       const float next_max = fmaxf(max, score);
-      const float decay = expf(max - next_max);
-      const float mass = expf(score - next_max);
-      out.add(mass, Head::load(op.v, key, key_head, op.head_size), decay);
-      sum = sum * decay + mass;
+      const float rescale = expf(max - next_max);
+      const float p = expf(score - next_max);
+      out.add(p, HeadVector::load(op.v, key, kv_head, op.head_dim), rescale);
+      sum = sum * rescale + p;
       max = next_max;
     }
-    out.store(op.out, token, head, op.head_size, 1.0F / sum);
+    out.store(op.out, token, head, op.head_dim, 1.0F / sum);
     if (team.lane() == 0) op.lse[index] = max + logf(sum);
   }
 };
 
-// What one query contributes to the gradients, whichever key it meets.
+// The values of one query that the backward pass needs for every key.
 struct Query {
-  Head q;
-  Head grad_out;
+  HeadVector q;
+  HeadVector grad_out;
   float lse;
-  float along;
+  float delta;
 
   __device__ Query(const AttentionBackward& op, int64_t token, int64_t head)
-      : q(Head::load(op.forward.q, token, head, op.forward.head_size)),
-        grad_out(Head::load(op.grad_out, token, head, op.forward.head_size)),
+      : q(HeadVector::load(op.forward.q, token, head, op.forward.head_dim)),
+        grad_out(HeadVector::load(op.grad_out, token, head, op.forward.head_dim)),
         lse(op.forward.lse[head * op.forward.q.rows + token]),
-        along(grad_out.dot(Head::load(op.forward.out, token, head, op.forward.head_size))) {}
+        delta(grad_out.dot(HeadVector::load(op.forward.out, token, head, op.forward.head_dim))) {}
 
-  __device__ float probability(const Head& k, float scale) const { return expf(scale * q.dot(k) - lse); }
-  __device__ float grad_probability(const Head& v) const { return grad_out.dot(v) - along; }
+  __device__ float probability(const HeadVector& k, float scale) const {
+    return expf(scale * q.dot(k) - lse);
+  }
+  __device__ float grad_probability(const HeadVector& v) const { return grad_out.dot(v) - delta; }
 };
 
-struct QueryGradientRow {
+struct AttentionGradQRow {
   AttentionBackward op;
 
   __device__ void operator()(WarpTeam /*team*/, int64_t index) const {
     const Attention& forward = op.forward;
-    const int size = forward.head_size;
+    const int head_dim = forward.head_dim;
     const int64_t head = index / forward.q.rows;
     const int64_t token = index % forward.q.rows;
-    const int64_t key_head = head / (forward.heads() / forward.key_heads());
-    const Span sample = sample_of(forward, token);
+    const int64_t kv_head = head / (forward.heads() / forward.kv_heads());
+    const RowRange seq = sequence_of(forward, token);
     const Query query(op, token, head);
-    Head grad_q;
-    for (int64_t key = sample.begin; key < (forward.causal ? token + 1 : sample.end); ++key) {
-      const Head k = Head::load(forward.k, key, key_head, size);
+    HeadVector grad_q;
+    for (int64_t key = seq.begin; key < (forward.causal ? token + 1 : seq.end); ++key) {
+      const HeadVector k = HeadVector::load(forward.k, key, kv_head, head_dim);
       grad_q.add(query.probability(k, forward.scale) *
-                     query.grad_probability(Head::load(forward.v, key, key_head, size)),
+                     query.grad_probability(HeadVector::load(forward.v, key, kv_head, head_dim)),
                  k);
     }
-    grad_q.store(op.grad_q, token, head, size, forward.scale);
+    grad_q.store(op.grad_q, token, head, head_dim, forward.scale);
   }
 };
 
-struct KeyGradientRow {
+struct AttentionGradKvRow {
   AttentionBackward op;
 
   __device__ void operator()(WarpTeam /*team*/, int64_t index) const {
     const Attention& forward = op.forward;
-    const int size = forward.head_size;
-    const int64_t key_head = index / forward.q.rows;
+    const int head_dim = forward.head_dim;
+    const int64_t kv_head = index / forward.q.rows;
     const int64_t key = index % forward.q.rows;
-    const int64_t group = forward.heads() / forward.key_heads();
-    const Span sample = sample_of(forward, key);
-    const Head k = Head::load(forward.k, key, key_head, size);
-    const Head v = Head::load(forward.v, key, key_head, size);
-    Head grad_k;
-    Head grad_v;
-    for (int64_t token = forward.causal ? key : sample.begin; token < sample.end; ++token) {
-      for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
+    const int64_t group = forward.heads() / forward.kv_heads();
+    const RowRange seq = sequence_of(forward, key);
+    const HeadVector k = HeadVector::load(forward.k, key, kv_head, head_dim);
+    const HeadVector v = HeadVector::load(forward.v, key, kv_head, head_dim);
+    HeadVector grad_k;
+    HeadVector grad_v;
+    for (int64_t token = forward.causal ? key : seq.begin; token < seq.end; ++token) {
+      for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         const Query query(op, token, head);
         const float p = query.probability(k, forward.scale);
         grad_k.add(p * query.grad_probability(v), query.q);
         grad_v.add(p, query.grad_out);
       }
     }
-    grad_k.store(op.grad_k, key, key_head, size, forward.scale);
-    grad_v.store(op.grad_v, key, key_head, size);
+    grad_k.store(op.grad_k, key, kv_head, head_dim, forward.scale);
+    grad_v.store(op.grad_v, key, kv_head, head_dim);
   }
 };
 
 }  // namespace
 
 void run(const Attention& op, const Gpu& gpu) {
-  for_each_row(gpu, op.q.rows * op.heads(), op.head_size, ForwardRow{op});
+  for_each_row(gpu, op.q.rows * op.heads(), op.head_dim, AttentionForwardRow{op});
 }
 
 void run(const AttentionBackward& op, const Gpu& gpu) {
   const Attention& forward = op.forward;
-  for_each_row(gpu, forward.q.rows * forward.heads(), forward.head_size, QueryGradientRow{op});
-  for_each_row(gpu, forward.q.rows * forward.key_heads(), forward.head_size, KeyGradientRow{op});
+  for_each_row(gpu, forward.q.rows * forward.heads(), forward.head_dim, AttentionGradQRow{op});
+  for_each_row(gpu, forward.q.rows * forward.kv_heads(), forward.head_dim, AttentionGradKvRow{op});
 }
 
 }  // namespace tigon

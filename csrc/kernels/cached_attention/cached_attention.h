@@ -1,8 +1,9 @@
-// Attention of one new token in each of R rows over its sequence so far, with H query and G key heads of size
-// d, a multiple of 8 up to 256. Query head h reads key head h / (H / G).
+// Decode attention: in each of R rows, one new token attends to its sequence's KV cache. There are H query
+// heads and G KV heads of dimension d, a multiple of 8 up to 256. Query head h reads KV head h / (H / G).
 //
-// A sequence's past is two runs of the cache's rows: its prompt's, which others may share, and its own. The
-// new key and value join the end of its own, which no other row may read. Each cached byte is read once.
+// A sequence occupies two ranges of the cache's rows: its prompt, which other sequences may share, and its
+// generated tokens. The new key and value are appended to the second range, which no other row may read. Each
+// cached byte is read once.
 #pragma once
 
 #include "core/backend.h"
@@ -10,49 +11,53 @@
 
 namespace tigon {
 
-struct Past {
+// The rows of the KV cache that hold one sequence.
+struct CacheRange {
   int prompt_start;
   int prompt_length;
-  int own_start;
-  int own_length;
+  int generated_start;
+  int generated_length;
 
-  TIGON_INLINE int length() const { return prompt_length + own_length; }
+  TIGON_INLINE int length() const { return prompt_length + generated_length; }
   TIGON_INLINE int row(int token) const {
-    return token < prompt_length ? prompt_start + token : own_start + token - prompt_length;
+    return token < prompt_length ? prompt_start + token : generated_start + token - prompt_length;
   }
   TIGON_INLINE bool lies_within(int64_t rows) const {
-    return smaller(smaller(prompt_start, prompt_length), smaller(own_start, own_length)) >= 0 &&
-           int64_t{prompt_start} + prompt_length <= rows && int64_t{own_start} + own_length < rows;
+    return smaller(smaller(prompt_start, prompt_length), smaller(generated_start, generated_length)) >= 0 &&
+           int64_t{prompt_start} + prompt_length <= rows &&
+           int64_t{generated_start} + generated_length < rows;
   }
 };
 
-// An idle row gives zeros, and one whose past lies outside the cache gives NaN. Neither touches the cache.
+// An inactive row gives zeros, and a row whose range lies outside the cache gives NaN. Neither touches the
+// cache.
 struct CachedAttention {
-  Matrix q;              // [R, H d]
-  Matrix k;              // [R, G d]
-  Matrix v;              // [R, G d]
-  Matrix cache;          // [C, 2 G d] in and out: [k | v]
-  const int32_t* pasts;  // [4, R]: the fields of Past
-  const int32_t* live;   // [R]: 0 for an idle row
-  int64_t head_size;
+  Matrix q;               // [R, H d]
+  Matrix k;               // [R, G d]
+  Matrix v;               // [R, G d]
+  Matrix cache;           // [C, 2 G d] in and out: [k | v]
+  const int32_t* ranges;  // [4, R]: the fields of CacheRange
+  const int32_t* active;  // [R]: 0 for an inactive row
+  int64_t head_dim;
   float scale;
   Matrix out;  // [R, H d]
-  // Several blocks may share a row's keys. Each leaves [sums | largest score | denominator] for every head.
+  // Split-KV: several thread blocks may divide a row's keys. For every head, each writes [unnormalized output
+  // | row maximum | row sum] to `partials`.
   int64_t splits = 1;
   float* partials = nullptr;  // [R, H, splits, d + 2] scratch, with more than one split
 
-  TIGON_INLINE int heads() const { return static_cast<int>(q.cols / head_size); }
-  TIGON_INLINE int key_heads() const { return static_cast<int>(k.cols / head_size); }
-  TIGON_INLINE Past past(int64_t row) const {
-    return {pasts[row], pasts[q.rows + row], pasts[2 * q.rows + row], pasts[3 * q.rows + row]};
+  TIGON_INLINE int heads() const { return static_cast<int>(q.cols / head_dim); }
+  TIGON_INLINE int kv_heads() const { return static_cast<int>(k.cols / head_dim); }
+  TIGON_INLINE CacheRange range(int64_t row) const {
+    return {ranges[row], ranges[q.rows + row], ranges[2 * q.rows + row], ranges[3 * q.rows + row]};
   }
 };
 TIGON_KERNEL(CachedAttention);
 
-// The number that runs fastest, if no sequence is longer than `max_seqlen`.
-inline int64_t splits_for(const CachedAttention& /*op*/, int64_t /*max_seqlen*/, const Cpu& /*cpu*/) {
+// Returns the number of splits that runs fastest if no sequence is longer than `max_seqlen`.
+inline int64_t num_splits_for(const CachedAttention& /*op*/, int64_t /*max_seqlen*/, const Cpu& /*cpu*/) {
   return 1;
 }
-int64_t splits_for(const CachedAttention& op, int64_t max_seqlen, const Gpu& gpu);
+int64_t num_splits_for(const CachedAttention& op, int64_t max_seqlen, const Gpu& gpu);
 
 }  // namespace tigon

@@ -1,4 +1,5 @@
-// A team takes a head at a time. An element's partner in the rotation is read again, from the cache.
+// A team processes one head at a time. Each element's RoPE partner is loaded a second time, which hits the
+// cache.
 #pragma once
 
 #include "core/access.h"
@@ -15,8 +16,10 @@ struct PartialHead {
   int64_t token;
   int64_t head;
 
-  TIGON_INLINE int size() const { return static_cast<int>(rotation.weight.cols); }
-  TIGON_INLINE Values x(int col) const { return A::load(rotation.x, token, head * rotation.spacing + col); }
+  TIGON_INLINE int head_dim() const { return static_cast<int>(rotation.weight.cols); }
+  TIGON_INLINE Values x(int col) const {
+    return A::load(rotation.x, token, head * rotation.head_stride + col);
+  }
 
   TIGON_INLINE Values weighted(Values values, int col) const {
     const Values weight = A::load(rotation.weight, 0, col);
@@ -28,17 +31,18 @@ struct PartialHead {
   template <class Team>
   TIGON_INLINE float rstd(Team team) const {
     typename Team::Sum squares = 0;
-    for (int col = team.lane() * A::width; col < size(); col += Team::size * A::width) {
+    for (int col = team.lane() * A::width; col < head_dim(); col += Team::size * A::width) {
       const Values values = x(col);
       TIGON_UNROLL
       for (int i = 0; i < A::width; ++i) squares += values[i] * values[i];
     }
-    return inverse_sqrt(team.sum(squares) / static_cast<float>(size()) + rotation.eps);
+    return inverse_sqrt(team.sum(squares) / static_cast<float>(head_dim()) + rotation.eps);
   }
 
-  // The pack at `col` of the head that `read` gives, turned forwards (1) or back (-1).
+  // Returns the rotated pack at `col` of the head that `read` loads. `direction` is 1 for RoPE and -1 for its
+  // transpose.
   template <class Read>
-  TIGON_INLINE Values turned(const Read& read, int col, float direction) const {
+  TIGON_INLINE Values rotated(const Read& read, int col, float direction) const {
     const int half = static_cast<int>(rotation.table.cols / 2);
     Values own = read(col);
     if (col >= 2 * half) return own;
@@ -62,16 +66,16 @@ struct PartialRotateHead {
   TIGON_INLINE void operator()(Team team, int64_t index) const {
     const PartialHead<A> head{op.rotation, index / heads, index % heads};
     const float rstd = head.rstd(team);
-    for (int col = team.lane() * A::width; col < head.size(); col += Team::size * A::width) {
-      auto out = head.turned([&](int at) { return head.weighted(head.x(at), at); }, col, 1.0F);
+    for (int col = team.lane() * A::width; col < head.head_dim(); col += Team::size * A::width) {
+      auto out = head.rotated([&](int at) { return head.weighted(head.x(at), at); }, col, 1.0F);
       TIGON_UNROLL
       for (int i = 0; i < A::width; ++i) out[i] *= rstd;
-      A::store(op.out, head.token, head.head * head.size() + col, out);
+      A::store(op.out, head.token, head.head * head.head_dim() + col, out);
     }
   }
 };
 
-// A team goes through every P-th head, so that the weight's gradient builds up in its registers.
+// A team processes every P-th head, so that the weight's gradient accumulates in its registers.
 template <class A>
 struct PartialRotateBackwardSlice {
   PartialRotateBackward op;
@@ -79,52 +83,52 @@ struct PartialRotateBackwardSlice {
 
   template <class Team>
   TIGON_INLINE void operator()(Team team, int64_t slice) const {
-    constexpr int kStep = Team::size * A::width;
-    constexpr int kPacks = kMaxHeadSize / kStep;
-    const int first = team.lane() * A::width;
-    const int size = static_cast<int>(op.rotation.weight.cols);
+    constexpr int kTeamCols = Team::size * A::width;
+    constexpr int kPacks = kMaxHeadDim / kTeamCols;
+    const int first_col = team.lane() * A::width;
+    const int head_dim = static_cast<int>(op.rotation.weight.cols);
     Floats<A::width> grad_weight[kPacks]{};
     for (int64_t index = slice; index < op.grad_out.rows * heads; index += op.partials.rows) {
       const PartialHead<A> head{op.rotation, index / heads, index % heads};
       const auto read_grad = [&](int at) {
-        return Access<AnyType, A::width>::load(op.grad_out, head.token, head.head * size + at);
+        return Access<AnyType, A::width>::load(op.grad_out, head.token, head.head * head_dim + at);
       };
       const float rstd = head.rstd(team);
       Floats<A::width> grad[kPacks]{};
-      typename Team::Sum along = 0;
+      typename Team::Sum dot = 0;
       TIGON_UNROLL
       for (int pack = 0; pack < kPacks; ++pack) {
-        const int col = first + pack * kStep;
-        if (col >= size) break;
+        const int col = first_col + pack * kTeamCols;
+        if (col >= head_dim) break;
         const auto x = head.x(col);
-        const auto grad_normed = head.turned(read_grad, col, -1.0F);
+        const auto grad_normed = head.rotated(read_grad, col, -1.0F);
         grad[pack] = head.weighted(grad_normed, col);
         TIGON_UNROLL
         for (int i = 0; i < A::width; ++i) {
           grad_weight[pack][i] += grad_normed[i] * x[i] * rstd;
-          along += grad[pack][i] * x[i];
+          dot += grad[pack][i] * x[i];
         }
       }
-      const float radial = team.sum(along) * rstd * rstd / static_cast<float>(size);
+      const float correction = team.sum(dot) * rstd * rstd / static_cast<float>(head_dim);
       TIGON_UNROLL
       for (int pack = 0; pack < kPacks; ++pack) {
-        const int col = first + pack * kStep;
-        if (col >= size) break;
+        const int col = first_col + pack * kTeamCols;
+        if (col >= head_dim) break;
         auto grad_x = head.x(col);
         TIGON_UNROLL
-        for (int i = 0; i < A::width; ++i) grad_x[i] = rstd * (grad[pack][i] - grad_x[i] * radial);
-        A::store(op.grad_x, head.token, head.head * op.rotation.spacing + col, grad_x);
+        for (int i = 0; i < A::width; ++i) grad_x[i] = rstd * (grad[pack][i] - grad_x[i] * correction);
+        A::store(op.grad_x, head.token, head.head * op.rotation.head_stride + col, grad_x);
       }
     }
     TIGON_UNROLL
     for (int pack = 0; pack < kPacks; ++pack) {
-      const int col = first + pack * kStep;
-      if (col < size) Access<float, A::width>::store(op.partials, slice, col, grad_weight[pack]);
+      const int col = first_col + pack * kTeamCols;
+      if (col < head_dim) Access<float, A::width>::store(op.partials, slice, col, grad_weight[pack]);
     }
   }
 };
 
-// Packs need both halves of the rotation to start on one.
+// Vectorized access requires both halves of the rotated columns to start on a pack boundary.
 template <class Body>
 void with_rotation_access(const PartialRotation& rotation, const Matrix& out, const Matrix& in_any_dtype,
                           const Body& body) {
@@ -135,10 +139,10 @@ void with_rotation_access(const PartialRotation& rotation, const Matrix& out, co
 
 template <class Backend>
 void run_loops(const PartialRotateForward& op, const Backend& backend) {
-  const int64_t size = op.rotation.weight.cols;
-  const int64_t heads = op.out.cols / size;
+  const int64_t head_dim = op.rotation.weight.cols;
+  const int64_t heads = op.out.cols / head_dim;
   with_rotation_access(op.rotation, op.out, {}, [&]<class A>(A) {
-    for_each_row(backend, op.out.rows * heads, size, PartialRotateHead<A>{op, heads});
+    for_each_row(backend, op.out.rows * heads, head_dim, PartialRotateHead<A>{op, heads});
   });
 }
 

@@ -1,7 +1,7 @@
-// An RMSNorm over each of H heads of size d, and then a rotation of its first r elements:
+// A zero-centered RMSNorm over each of H heads of dimension d, followed by RoPE on the first r elements:
 //   n = x / sqrt(mean_d(x^2) + eps) * (1 + weight)
 //   [a | b | rest] of n becomes [a cos - b sin | b cos + a sin | rest], rounded once
-// d is a multiple of 8 up to 256, and r is even. Outputs overlap nothing.
+// d is a multiple of 8 up to 256, and r is even. Outputs must not alias any other operand.
 #pragma once
 
 #include "core/backend.h"
@@ -10,10 +10,10 @@
 namespace tigon {
 
 struct PartialRotation {
-  Matrix x;         // [T, H spacing]: each head is the first d of its columns
-  int64_t spacing;  // a multiple of d
-  Matrix weight;    // [1, d]
-  Matrix table;     // [T, r] fp32: [cos | sin]
+  Matrix x;             // [T, H head_stride]: each head is the first d of its columns
+  int64_t head_stride;  // a multiple of d
+  Matrix weight;        // [1, d]
+  Matrix table;         // [T, r] fp32: [cos | sin]
   float eps;
 };
 
@@ -26,8 +26,8 @@ TIGON_KERNEL(PartialRotateForward);
 struct PartialRotateBackward {
   PartialRotation rotation;
   Matrix grad_out;  // [T, H d], in any dtype
-  Matrix grad_x;    // as x, out. The columns between heads are left as they are.
-  Matrix partials;  // [P, d] fp32 out: column sums give the weight's gradient
+  Matrix grad_x;    // out, laid out as x. The columns between heads are not written.
+  Matrix partials;  // [P, d] fp32 out. Its column sums are the weight's gradient.
 };
 TIGON_KERNEL(PartialRotateBackward);
 

@@ -10,21 +10,22 @@ namespace {
 
 using Head = std::array<float, 256>;
 
-// Reads one head, scaled to unit RMS if there is a norm, and returns the scale.
-float read_unit(const Rotation& rotation, int64_t token, int64_t head, Head& unit) {
-  const int64_t size = rotation.table.cols;
+// Loads one head, normalizes it to unit RMS if there is a QK-norm, and returns the factor that it applied.
+float load_normalized(const Rotation& rotation, int64_t token, int64_t head, Head& x_hat) {
+  const int64_t head_dim = rotation.table.cols;
   double squares = 0;
-  for (int64_t i = 0; i < size; ++i) {
-    unit[i] = element(rotation.qk, token, head * size + i);
-    squares += unit[i] * unit[i];
+  for (int64_t i = 0; i < head_dim; ++i) {
+    x_hat[i] = element(rotation.qk, token, head * head_dim + i);
+    squares += x_hat[i] * x_hat[i];
   }
   if (!rotation.q_weight.present()) return 1.0F;
-  const float rstd = inverse_sqrt(static_cast<float>(squares / static_cast<double>(size)) + rotation.eps);
-  for (int64_t i = 0; i < size; ++i) unit[i] *= rstd;
+  const float rstd = inverse_sqrt(static_cast<float>(squares / static_cast<double>(head_dim)) + rotation.eps);
+  for (int64_t i = 0; i < head_dim; ++i) x_hat[i] *= rstd;
   return rstd;
 }
 
-void turn(const Matrix& table, int64_t token, float direction, Head& x) {
+// Applies RoPE if `direction` is 1, and its transpose if it is -1.
+void rotate(const Matrix& table, int64_t token, float direction, Head& x) {
   const int64_t half = table.cols / 2;
   const auto* angles = table.at<float>(token, 0);
   for (int64_t i = 0; i < half; ++i) {
@@ -37,24 +38,25 @@ void turn(const Matrix& table, int64_t token, float direction, Head& x) {
 
 void backward_head(const RotateBackward& op, int64_t token, int64_t head, float* partial) {
   const Rotation& rotation = op.rotation;
-  const int64_t size = rotation.table.cols;
-  const bool is_query = head < rotation.query_heads;
-  const int64_t first = (is_query ? head : head - rotation.query_heads) * size;
+  const int64_t head_dim = rotation.table.cols;
+  const bool is_query = head < rotation.q_heads;
+  const int64_t first_col = (is_query ? head : head - rotation.q_heads) * head_dim;
   Head grad{};
-  for (int64_t i = 0; i < size; ++i) grad[i] = element(is_query ? op.grad_q : op.grad_k, token, first + i);
-  turn(rotation.table, token, -1.0F, grad);
+  for (int64_t i = 0; i < head_dim; ++i)
+    grad[i] = element(is_query ? op.grad_q : op.grad_k, token, first_col + i);
+  rotate(rotation.table, token, -1.0F, grad);
   if (partial != nullptr) {
-    Head unit;
-    const float rstd = read_unit(rotation, token, head, unit);
-    float along = 0.0F;
-    for (int64_t i = 0; i < size; ++i) {
-      partial[(is_query ? 0 : size) + i] += grad[i] * unit[i];
+    Head x_hat;
+    const float rstd = load_normalized(rotation, token, head, x_hat);
+    float mean_dot = 0.0F;
+    for (int64_t i = 0; i < head_dim; ++i) {
+      partial[(is_query ? 0 : head_dim) + i] += grad[i] * x_hat[i];
       grad[i] *= element(is_query ? rotation.q_weight : rotation.k_weight, 0, i);
-      along += grad[i] * unit[i] / static_cast<float>(size);
+      mean_dot += grad[i] * x_hat[i] / static_cast<float>(head_dim);
     }
-    for (int64_t i = 0; i < size; ++i) grad[i] = rstd * (grad[i] - unit[i] * along);
+    for (int64_t i = 0; i < head_dim; ++i) grad[i] = rstd * (grad[i] - x_hat[i] * mean_dot);
   }
-  for (int64_t i = 0; i < size; ++i) set_element(op.grad_qk, token, head * size + i, grad[i]);
+  for (int64_t i = 0; i < head_dim; ++i) set_element(op.grad_qk, token, head * head_dim + i, grad[i]);
 }
 
 }  // namespace
@@ -65,15 +67,15 @@ void run(const RotaryTable& op, const Cpu& cpu) {
 
 void run(const RotateForward& op, const Cpu& cpu) {
   const Rotation& rotation = op.rotation;
-  const int64_t size = rotation.table.cols;
+  const int64_t head_dim = rotation.table.cols;
   parallel(cpu, op.out.rows, op.out.cols, [&](int64_t token) {
     Head x{};
-    for (int64_t head = 0; head < op.out.cols / size; ++head) {
-      const Matrix& weight = head < rotation.query_heads ? rotation.q_weight : rotation.k_weight;
-      read_unit(rotation, token, head, x);
-      for (int64_t i = 0; weight.present() && i < size; ++i) x[i] *= element(weight, 0, i);
-      turn(rotation.table, token, 1.0F, x);
-      for (int64_t i = 0; i < size; ++i) set_element(op.out, token, head * size + i, x[i]);
+    for (int64_t head = 0; head < op.out.cols / head_dim; ++head) {
+      const Matrix& weight = head < rotation.q_heads ? rotation.q_weight : rotation.k_weight;
+      load_normalized(rotation, token, head, x);
+      for (int64_t i = 0; weight.present() && i < head_dim; ++i) x[i] *= element(weight, 0, i);
+      rotate(rotation.table, token, 1.0F, x);
+      for (int64_t i = 0; i < head_dim; ++i) set_element(op.out, token, head * head_dim + i, x[i]);
     }
   });
 }
@@ -81,11 +83,11 @@ void run(const RotateForward& op, const Cpu& cpu) {
 void run(const RotateBackward& op, const Cpu& cpu) {
   const int64_t tokens = op.grad_qk.rows;
   const int64_t slices = op.partials.present() ? op.partials.rows : larger<int64_t>(tokens, 1);
-  const int64_t height = ceil_div(tokens, slices);
-  parallel(cpu, slices, height * op.grad_qk.cols, [&](int64_t slice) {
+  const int64_t slice_rows = ceil_div(tokens, slices);
+  parallel(cpu, slices, slice_rows * op.grad_qk.cols, [&](int64_t slice) {
     float* partial = op.partials.present() ? op.partials.at<float>(slice, 0) : nullptr;
     if (partial != nullptr) std::fill_n(partial, op.partials.cols, 0.0F);
-    for (int64_t token = slice * height; token < smaller(tokens, (slice + 1) * height); ++token) {
+    for (int64_t token = slice * slice_rows; token < smaller(tokens, (slice + 1) * slice_rows); ++token) {
       for (int64_t head = 0; head < op.grad_qk.cols / op.rotation.table.cols; ++head) {
         backward_head(op, token, head, partial);
       }

@@ -1,4 +1,5 @@
-// Rotary positions over T tokens with H query and G key heads of size d, a multiple of 8 up to 256.
+// Rotary position embedding (RoPE) over T tokens, with H query heads and G KV heads of dimension d, a
+// multiple of 8 up to 256.
 #pragma once
 
 #include "core/backend.h"
@@ -19,16 +20,18 @@ struct RotaryTable {
 };
 TIGON_KERNEL(RotaryTable);
 
+// The inputs of the fused QK-norm and RoPE.
 struct Rotation {
   Matrix qk;        // [T, (H + G) d] as projected
-  Matrix q_weight;  // [1, d] optional: an RMSNorm over each head comes first
-  Matrix k_weight;  // [1, d] with q_weight
+  Matrix q_weight;  // [1, d] optional: the weight of an RMSNorm over each head, applied before RoPE
+  Matrix k_weight;  // [1, d], present whenever q_weight is
   Matrix table;     // [T, d] fp32
-  int64_t query_heads;
+  int64_t q_heads;
   float eps;
 };
 
-// Each head [a | b] becomes [a cos - b sin | b cos + a sin], rounded once. One read and one write.
+// Each head [a | b] becomes [a cos - b sin | b cos + a sin], rounded once. The kernel reads and writes each
+// element once.
 struct RotateForward {
   Rotation rotation;
   Matrix out;  // [T, (H + G) d]
@@ -37,10 +40,11 @@ TIGON_KERNEL(RotateForward);
 
 struct RotateBackward {
   Rotation rotation;
-  Matrix grad_q;    // [T, H d]; this and the next may be their parts of grad_qk
-  Matrix grad_k;    // [T, G d]
-  Matrix grad_qk;   // [T, (H + G) d] out
-  Matrix partials;  // [P, 2d] fp32 out, with weights: column sums give [grad_q_weight | grad_k_weight]
+  Matrix grad_q;   // [T, H d]; may alias its columns of grad_qk
+  Matrix grad_k;   // [T, G d]; may alias its columns of grad_qk
+  Matrix grad_qk;  // [T, (H + G) d] out
+  // [P, 2d] fp32 out, only with a QK-norm. Its column sums are [grad_q_weight | grad_k_weight].
+  Matrix partials;
 };
 TIGON_KERNEL(RotateBackward);
 

@@ -9,8 +9,9 @@ struct RotaryTableEntry {
 
   TIGON_INLINE void operator()(int64_t token, int64_t i) const {
     const int32_t axis = op.axis[i];
-    const bool known = axis >= 0 && axis < op.axes;
-    const float position = known ? static_cast<float>(op.positions[axis * op.table.rows + token]) : NAN;
+    const bool is_valid_axis = axis >= 0 && axis < op.axes;
+    const float position =
+        is_valid_axis ? static_cast<float>(op.positions[axis * op.table.rows + token]) : NAN;
     const float angle = position * op.frequencies[i];
     *op.table.at<float>(token, i) = op.scale * cosf(angle);
     *op.table.at<float>(token, op.table.cols / 2 + i) = op.scale * sinf(angle);

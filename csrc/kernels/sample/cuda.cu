@@ -7,7 +7,7 @@ namespace {
 constexpr int kThreads = 1024;
 
 template <class A>
-__global__ void __launch_bounds__(kThreads) sample_rows(const __grid_constant__ Sample op) {
+__global__ void __launch_bounds__(kThreads) sample_tokens(const __grid_constant__ Sample op) {
   sample_row<A, BlockTeam<kThreads>>(op, blockIdx.x);
 }
 
@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads) sample_rows(const __grid_constant__ 
 
 void run(const Sample& op, const Gpu& gpu) {
   with_access({op.logits}, [&]<class A>(A) {
-    launch(gpu, sample_rows<A>, {dim3(op.logits.rows), kThreads}, op);
+    launch(gpu, sample_tokens<A>, {dim3(op.logits.rows), kThreads}, op);
   });
 }
 

@@ -5,20 +5,21 @@
 
 namespace tigon {
 
-// Maps floats to integers in the same order.
-TIGON_INLINE uint32_t ordinal(float value) {
+// Maps floats to unsigned integers that sort in the same order.
+TIGON_INLINE uint32_t sort_key(float value) {
   const auto bits = bit_cast<uint32_t>(value + 0.0F);
   return bits ^ ((bits >> 31) != 0 ? 0xffffffffU : 0x80000000U);
 }
 
 class GumbelNoise {
  public:
-  static constexpr float kMost = 23.0F;  // -log(2^-33)
+  static constexpr float kMax = 23.0F;  // -log(2^-33)
 
   TIGON_INLINE GumbelNoise(uint32_t low, uint32_t high, uint32_t count)
       : inner_(hash_bits(low + hash_bits(count))), outer_(hash_bits(high ^ hash_bits(inner_))) {}
 
-  // Large noise comes from small draws, where a float is finest, so rare tokens get their true chance.
+  // Large noise comes from small uniform values, where floats are densest, so rare tokens get their true
+  // probability.
   TIGON_INLINE float operator()(uint32_t token) const {
     constexpr uint32_t kGoldenRatio = 0x9e3779b9U;
     const uint32_t bits = hash_bits(hash_bits(inner_ ^ (token * kGoldenRatio)) + outer_);
@@ -31,32 +32,34 @@ class GumbelNoise {
 };
 
 template <class A, class Team>
-class SampledRow {
+class RowSampler {
  public:
-  TIGON_INLINE SampledRow(const Sample& op, int64_t row)
-      : op_(op), row_(row), sharpness_(op.how.temperature > 0 ? 1 / op.how.temperature : 1.0F) {
-    for_own([&](float logit, int) { largest_ = maximum(largest_, logit); });
-    largest_ = Team::max(largest_);
+  TIGON_INLINE RowSampler(const Sample& op, int64_t row)
+      : op_(op),
+        row_(row),
+        inv_temperature_(op.sampling.temperature > 0 ? 1 / op.sampling.temperature : 1.0F) {
+    for_each_own_logit([&](float logit, int) { max_logit_ = maximum(max_logit_, logit); });
+    max_logit_ = Team::max(max_logit_);
   }
 
   TIGON_INLINE void advance() const {
-    const int count = op_.field(kDrawn, row_);
-    const int token = draw(count);
+    const int count = op_.field(kGenerated, row_);
+    const int token = sample_token(count);
     const float log_prob = score(element(op_.logits, row_, token)) - logf(mass_from(0));
     if (Team::lane() != 0) return;
-    bool ends = count + 1 == op_.most;
-    for (int64_t i = 0; i < op_.stop_count; ++i) ends = ends || token == op_.stops[i];
-    op_.tokens[row_ * op_.most + count] = token;
-    op_.log_probs[row_ * op_.most + count] = log_prob;
-    op_.field(kDrawn, row_) = count + 1;
-    op_.field(kLive, row_) = ends ? 0 : 1;
-    op_.field(kToken, row_) = ends ? -1 : token;
+    bool is_finished = count + 1 == op_.max_new_tokens;
+    for (int64_t i = 0; i < op_.stop_count; ++i) is_finished = is_finished || token == op_.stop_tokens[i];
+    op_.tokens[row_ * op_.max_new_tokens + count] = token;
+    op_.log_probs[row_ * op_.max_new_tokens + count] = log_prob;
+    op_.field(kGenerated, row_) = count + 1;
+    op_.field(kActive, row_) = is_finished ? 0 : 1;
+    op_.field(kToken, row_) = is_finished ? -1 : token;
     ++op_.field(kPosition, row_);
   }
 
  private:
   template <class Body>
-  TIGON_INLINE void for_own(const Body& body) const {
+  TIGON_INLINE void for_each_own_logit(const Body& body) const {
     for (int col = Team::lane() * A::width; col < op_.logits.cols; col += Team::size * A::width) {
       const auto logits = A::load(op_.logits, row_, col);
       TIGON_UNROLL
@@ -64,22 +67,23 @@ class SampledRow {
     }
   }
 
-  TIGON_INLINE float score(float logit) const { return (logit - largest_) * sharpness_; }
+  TIGON_INLINE float score(float logit) const { return (logit - max_logit_) * inv_temperature_; }
 
   template <class Term>
-  TIGON_INLINE float sum_from(uint32_t least, const Term& term) const {
+  TIGON_INLINE float sum_from(uint32_t threshold, const Term& term) const {
     typename Team::Sum sum = 0;
-    for_own([&](float logit, int) { sum += ordinal(logit) >= least ? term(logit) : 0.0F; });
+    for_each_own_logit([&](float logit, int) { sum += sort_key(logit) >= threshold ? term(logit) : 0.0F; });
     return Team::sum(sum);
   }
 
-  TIGON_INLINE float mass_from(uint32_t least) const {
-    return sum_from(least, [&](float logit) { return exponential(score(logit)); });
+  TIGON_INLINE float mass_from(uint32_t threshold) const {
+    return sum_from(threshold, [&](float logit) { return exponential(score(logit)); });
   }
 
-  // The highest ordinal that `suffices`, bit by bit. Sorting the row would cost more.
+  // Returns the highest key that satisfies `suffices`, by a bitwise binary search. Sorting the row would cost
+  // more.
   template <class Suffices>
-  TIGON_INLINE uint32_t highest(const Suffices& suffices) const {
+  TIGON_INLINE uint32_t highest_key(const Suffices& suffices) const {
     const int lowest_bit = op_.logits.dtype == DType::bf16 ? 16 : 0;
     uint32_t found = 0;
     for (int bit = 31; bit >= lowest_bit; --bit) {
@@ -88,48 +92,51 @@ class SampledRow {
     return found;
   }
 
-  TIGON_INLINE uint32_t least_kept() const {
-    const Sampling& how = op_.how;
-    if (how.temperature == 0) return ordinal(largest_);
-    uint32_t least = 0;
-    if (how.top_k > 0 && how.top_k < op_.logits.cols) {
-      const auto wanted = static_cast<float>(how.top_k);
-      least = highest([&](uint32_t from) { return sum_from(from, [](float) { return 1.0F; }) >= wanted; });
+  // Returns the sort key of the smallest logit that top-k and top-p keep.
+  TIGON_INLINE uint32_t find_threshold() const {
+    const Sampling& sampling = op_.sampling;
+    if (sampling.temperature == 0) return sort_key(max_logit_);
+    uint32_t threshold = 0;
+    if (sampling.top_k > 0 && sampling.top_k < op_.logits.cols) {
+      const auto wanted = static_cast<float>(sampling.top_k);
+      threshold =
+          highest_key([&](uint32_t from) { return sum_from(from, [](float) { return 1.0F; }) >= wanted; });
     }
-    if (how.top_p >= 1) return least;
-    const float wanted = how.top_p * mass_from(least);
-    return highest([&](uint32_t from) { return mass_from(from) >= wanted; });
+    if (sampling.top_p >= 1) return threshold;
+    const float wanted = sampling.top_p * mass_from(threshold);
+    return highest_key([&](uint32_t from) { return mass_from(from) >= wanted; });
   }
 
-  TIGON_INLINE int draw(int count) const {
-    const uint32_t least = least_kept();
+  TIGON_INLINE int sample_token(int count) const {
+    const uint32_t threshold = find_threshold();
     const GumbelNoise noise(op_.field(kSeedLow, row_), op_.field(kSeedHigh, row_), count);
     const auto none = static_cast<float>(op_.logits.cols);
     float best = -INFINITY;
-    float token = none;  // Exact, since V is below 2^24.
-    for_own([&](float logit, int candidate) {
-      if (ordinal(logit) < least || score(logit) + GumbelNoise::kMost < best) return;
-      const float value = score(logit) + (op_.how.temperature > 0 ? noise(candidate) : 0.0F);
+    float token = none;  // A float holds the index exactly, since V is below 2^24.
+    for_each_own_logit([&](float logit, int candidate) {
+      if (sort_key(logit) < threshold || score(logit) + GumbelNoise::kMax < best) return;
+      const float value = score(logit) + (op_.sampling.temperature > 0 ? noise(candidate) : 0.0F);
       if (value > best) {
         best = value;
         token = static_cast<float>(candidate);
       }
     });
-    const float overall = Team::max(best);
-    token = -Team::max(best == overall ? -token : -none);
+    const float team_best = Team::max(best);
+    token = -Team::max(best == team_best ? -token : -none);
     return token < none ? static_cast<int>(token) : 0;
   }
 
   const Sample& op_;
   int64_t row_;
-  float sharpness_;
-  float largest_ = -INFINITY;
+  float inv_temperature_;
+  float max_logit_ = -INFINITY;
 };
 
 template <class A, class Team>
 TIGON_INLINE void sample_row(const Sample& op, int64_t row) {
-  const int count = op.field(kDrawn, row);
-  if (op.field(kLive, row) != 0 && count >= 0 && count < op.most) SampledRow<A, Team>(op, row).advance();
+  const int count = op.field(kGenerated, row);
+  if (op.field(kActive, row) != 0 && count >= 0 && count < op.max_new_tokens)
+    RowSampler<A, Team>(op, row).advance();
 }
 
 }  // namespace tigon

@@ -1,4 +1,4 @@
-// What a decoding step has that a training pass lacks: attention over a cache, and drawing tokens.
+// The operators that only decoding needs: attention over the KV cache, and token sampling.
 #include "ops/attention/decoding.h"
 
 #include <cmath>
@@ -15,7 +15,7 @@ Values<T> in_place(const Call& call, const Tensor& tensor, const char* name, int
   return call.values<T>(tensor, name, size);
 }
 
-void sample(const Tensor& logits_in, const Tensor& state_in, const Tensor& stops_in, double temperature,
+void sample(const Tensor& logits_in, const Tensor& state_in, const Tensor& stop_tokens_in, double temperature,
             int64_t top_k, double top_p, const Tensor& tokens_in, const Tensor& log_probs_in) {
   const Call call("sample", logits_in);
   const Array logits = call.input(logits_in, "logits");
@@ -23,29 +23,30 @@ void sample(const Tensor& logits_in, const Tensor& state_in, const Tensor& stops
   call.require(temperature >= 0 && std::isfinite(temperature), "temperature is ", temperature,
                ", but must be 0 or more");
   call.require(top_k >= 0 && top_p > 0 && top_p <= 1, "top_k must be 0 or more, and top_p in (0, 1]");
-  call.require(tokens_in.dim() == 2, "tokens must be [rows, the most that are drawn]");
-  const int64_t most = tokens_in.size(1);
+  call.require(tokens_in.dim() == 2, "tokens must be [rows, max_new_tokens]");
+  const int64_t max_new_tokens = tokens_in.size(1);
   const auto state = in_place<int32_t>(call, state_in, "state", kSequenceFields * logits.rows);
-  const auto tokens = in_place<int32_t>(call, tokens_in, "tokens", logits.rows * most);
+  const auto tokens = in_place<int32_t>(call, tokens_in, "tokens", logits.rows * max_new_tokens);
   const auto log_probs = in_place<float>(call, log_probs_in, "log_probs", tokens.size);
-  const auto stops = call.values<int32_t>(stops_in, "stops");
-  const Sampling how{static_cast<float>(temperature), top_k, static_cast<float>(top_p)};
-  call.launch(Sample{logits, how, stops.data, stops.size, state.data, most, tokens.data, log_probs.data});
+  const auto stop_tokens = call.values<int32_t>(stop_tokens_in, "stop_tokens");
+  const Sampling sampling{static_cast<float>(temperature), top_k, static_cast<float>(top_p)};
+  call.launch(Sample{logits, sampling, stop_tokens.data, stop_tokens.size, state.data, max_new_tokens,
+                     tokens.data, log_probs.data});
 }
 
 }  // namespace
 
-Array run_cached_attention(const Call& call, const Array& q, const Array& k, const Array& v,
-                           int64_t head_size, double scale, const Sequences& sequences) {
-  const auto state = call.values<int32_t>(sequences.state, "state", kSequenceFields * q.rows);
-  const Array cache = call.output(sequences.cache, "cache", kAnySize, 2 * k.cols);
+Array run_cached_attention(const Call& call, const Array& q, const Array& k, const Array& v, int64_t head_dim,
+                           double scale, const DecodeInputs& decode) {
+  const auto state = call.values<int32_t>(decode.state, "state", kSequenceFields * q.rows);
+  const Array cache = call.output(decode.cache, "cache", kAnySize, 2 * k.cols);
   Array out = call.empty(q.rows, q.cols, q.dtype);
   CachedAttention op{
-      q, k, v, cache, state.data, state.data + kLive * q.rows, head_size, static_cast<float>(scale), out};
+      q, k, v, cache, state.data, state.data + kActive * q.rows, head_dim, static_cast<float>(scale), out};
   op.splits =
-      call.on_backend([&](const auto& backend) { return splits_for(op, sequences.max_seqlen, backend); });
+      call.on_backend([&](const auto& backend) { return num_splits_for(op, decode.max_seqlen, backend); });
   const auto partials =
-      op.splits > 1 ? call.empty<float>({q.rows, op.heads(), op.splits, head_size + 2}) : Values<float>{};
+      op.splits > 1 ? call.empty<float>({q.rows, op.heads(), op.splits, head_dim + 2}) : Values<float>{};
   op.partials = partials.data;
   call.launch(op);
   return out;
@@ -53,7 +54,7 @@ Array run_cached_attention(const Call& call, const Array& q, const Array& k, con
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<sample>(library,
-                 "sample(Tensor logits, Tensor(a!) state, Tensor stops, float temperature, int top_k, "
+                 "sample(Tensor logits, Tensor(a!) state, Tensor stop_tokens, float temperature, int top_k, "
                  "float top_p, Tensor(b!) tokens, Tensor(c!) log_probs) -> ()");
 }
 

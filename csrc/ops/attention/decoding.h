@@ -4,15 +4,16 @@
 
 namespace tigon {
 
-// The sequences being decoded, as kernels/sample/sample.h lays out their state, and one layer's cache.
-struct Sequences {
+// The state of the sequences being decoded, laid out as in kernels/sample/sample.h, and one layer's KV cache.
+struct DecodeInputs {
   const Tensor& state;
   const Tensor& cache;
   int64_t max_seqlen;
 };
 
-// On rotated q and k. The new keys and values join the cache.
-Array run_cached_attention(const Call& call, const Array& q, const Array& k, const Array& v,
-                           int64_t head_size, double scale, const Sequences& sequences);
+// Runs decode attention and appends the new keys and values to the KV cache. RoPE must already be applied to
+// q and k.
+Array run_cached_attention(const Call& call, const Array& q, const Array& k, const Array& v, int64_t head_dim,
+                           double scale, const DecodeInputs& decode);
 
 }  // namespace tigon

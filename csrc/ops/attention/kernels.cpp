@@ -13,8 +13,8 @@ Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse
           .k = inputs.k,
           .v = inputs.v,
           .cu_seqlens = inputs.cu_seqlens.data,
-          .samples = inputs.cu_seqlens.size - 1,
-          .head_size = inputs.head_size,
+          .num_seqs = inputs.cu_seqlens.size - 1,
+          .head_dim = inputs.head_dim,
           .scale = static_cast<float>(inputs.scale),
           .causal = inputs.causal,
           .out = out,
@@ -26,7 +26,7 @@ enum class Path { plain, flash, hopper };
 Path path_for(const Call& call, const AttentionInputs& inputs) {
   if (call.gpu() == nullptr || inputs.q.dtype == DType::f32 || inputs.q.rows == 0) return Path::plain;
 #ifdef TIGON_WITH_CUDA
-  if (suits_sm90(kernel_for(inputs, {}, nullptr), *call.gpu())) return Path::hopper;
+  if (sm90_supports(kernel_for(inputs, {}, nullptr), *call.gpu())) return Path::hopper;
 #endif
   return Path::flash;
 }
@@ -42,15 +42,15 @@ void run_with_scratch([[maybe_unused]] const Call& call, [[maybe_unused]] Op op)
 
 }  // namespace
 
-void require_even_sharing(const Call& call, int64_t heads, int64_t key_heads) {
-  call.require(heads > 0 && key_heads > 0 && heads % key_heads == 0, heads, " query heads cannot share ",
-               key_heads, " key heads evenly");
+void require_valid_gqa(const Call& call, int64_t heads, int64_t kv_heads) {
+  call.require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, heads, " query heads cannot share ",
+               kv_heads, " key heads evenly");
 }
 
 Values<int32_t> checked_cu_seqlens(const Call& call, const Tensor& tensor, int64_t tokens) {
   auto cu_seqlens = call.values<int32_t>(tensor, "cu_seqlens");
-  call.require(cu_seqlens.size >= 1, "cu_seqlens is empty, but must hold 0 and each sample's end");
-  // On a GPU the check would be a read-back; Boundaries.from_lengths builds them right.
+  call.require(cu_seqlens.size >= 1, "cu_seqlens is empty, but must hold 0 and each sequence's end");
+  // On a GPU this check would need a device-to-host copy. Boundaries.from_lengths builds valid offsets.
   if (call.gpu() == nullptr) {
     const int32_t* end = cu_seqlens.data + cu_seqlens.size;
     call.require(
@@ -64,30 +64,33 @@ std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs
   const Path path = path_for(call, inputs);
   if (path == Path::flash) return flash_forward(call, inputs);
   const Array out = call.empty(inputs.q.rows, inputs.q.cols, inputs.q.dtype);
-  const auto lse = call.empty<float>({out.cols / inputs.head_size, out.rows});
+  const auto lse = call.empty<float>({out.cols / inputs.head_dim, out.rows});
   const Attention op = kernel_for(inputs, out, lse.data);
   path == Path::hopper ? run_with_scratch(call, Sm90Attention{op}) : call.launch(op);
   return {call.result(out), lse.tensor()};
 }
 
 AttentionGradients run_attention_backward(const Call& call, const AttentionInputs& inputs,
-                                          const AttentionResults& results, const AttentionGradients& places) {
+                                          const AttentionBackwardInputs& backward,
+                                          const AttentionGradients& destinations) {
   const Path path = path_for(call, inputs);
   if (path == Path::flash)
-    return flash_backward(call, inputs, results.out, results.lse.tensor(), results.grad_out);
-  const Attention forward = kernel_for(inputs, results.out, results.lse.data);
+    return flash_backward(call, inputs, backward.out, backward.lse.tensor(), backward.grad_out);
+  const Attention forward = kernel_for(inputs, backward.out, backward.lse.data);
   if (path == Path::plain) {
-    call.launch(AttentionBackward{forward, results.grad_out, places.q, places.k, places.v});
-    return places;
+    call.launch(
+        AttentionBackward{forward, backward.grad_out, destinations.q, destinations.k, destinations.v});
+    return destinations;
   }
   int splits = 1;
 #ifdef TIGON_WITH_CUDA
-  if (!results.deterministic) splits = balanced_splits(forward, inputs.max_seqlen, *call.gpu());
+  if (!backward.deterministic) splits = balanced_splits(forward, inputs.max_seqlen, *call.gpu());
 #endif
-  const auto wide = [&](const Array& place) { return call.empty(place.rows, place.cols, DType::f32); };
-  AttentionGradients grads{adds_up_grad_q(forward) ? wide(places.q) : places.q,
-                           splits > 1 ? wide(places.k) : places.k, splits > 1 ? wide(places.v) : places.v};
-  run_with_scratch(call, Sm90AttentionBackward{forward, results.grad_out, results.deterministic, splits,
+  const auto fp32_like = [&](const Array& array) { return call.empty(array.rows, array.cols, DType::f32); };
+  AttentionGradients grads{accumulates_grad_q(forward) ? fp32_like(destinations.q) : destinations.q,
+                           splits > 1 ? fp32_like(destinations.k) : destinations.k,
+                           splits > 1 ? fp32_like(destinations.v) : destinations.v};
+  run_with_scratch(call, Sm90AttentionBackward{forward, backward.grad_out, backward.deterministic, splits,
                                                grads.q, grads.k, grads.v});
   return grads;
 }

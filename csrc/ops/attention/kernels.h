@@ -1,5 +1,5 @@
-// Chooses the kernels that attend: ours for Hopper, PyTorch's for other 16-bit work on a GPU, or the plain
-// ones.
+// Chooses the attention kernels: Tigon's Hopper kernels, PyTorch's FlashAttention for other 16-bit inputs on
+// a GPU, or the plain kernels.
 #pragma once
 
 #include "ops/call.h"
@@ -12,7 +12,7 @@ struct AttentionInputs {
   Array v;
   Values<int32_t> cu_seqlens;
   int64_t max_seqlen;
-  int64_t head_size;
+  int64_t head_dim;
   double scale;
   bool causal;
 };
@@ -23,20 +23,21 @@ struct AttentionGradients {
   Array v;
 };
 
-struct AttentionResults {
+struct AttentionBackwardInputs {
   Array out;
   Values<float> lse;
   Array grad_out;
   bool deterministic;
 };
 
-void require_even_sharing(const Call& call, int64_t heads, int64_t key_heads);
+void require_valid_gqa(const Call& call, int64_t heads, int64_t kv_heads);
 Values<int32_t> checked_cu_seqlens(const Call& call, const Tensor& tensor, int64_t tokens);
 
-// Returns the output, [T, H d], and the softmax's log-sums, [H, T].
+// Returns the output, [T, H d], and the log-sum-exp, [H, T].
 std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs& inputs);
-// Each gradient is written to its place, or returned in a buffer of its own, which may be fp32.
+// Each gradient is either written to its destination or returned in a new buffer, which may be fp32.
 AttentionGradients run_attention_backward(const Call& call, const AttentionInputs& inputs,
-                                          const AttentionResults& results, const AttentionGradients& places);
+                                          const AttentionBackwardInputs& backward,
+                                          const AttentionGradients& destinations);
 
 }  // namespace tigon

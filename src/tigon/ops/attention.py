@@ -96,7 +96,7 @@ class _Attend(Function):
                 turned = kernels.rotate(qkv, table, norms, *settings[2:5])
                 qkv = torch.cat([turned, qkv[:, turned.shape[1] :]], 1)
         else:
-            out, log_sums, rotated = kernels.attend_forward(qkv, table, norms, *settings)
+            out, log_sums, rotated = kernels.attention_forward(qkv, table, norms, *settings)
             qkv = rotated if rotated.dim() == 2 else qkv
             if memo is not None:
                 memo += (out.detach(), log_sums)
@@ -109,7 +109,7 @@ class _Attend(Function):
         out, log_sums, qkv, table, *norms = ctx.saved_tensors
         sinks, modes, returned = ctx.sinks.open()
         deterministic = torch.are_deterministic_algorithms_enabled()
-        grad_qkv = kernels.attend_backward(
+        grad_qkv = kernels.attention_backward(
             grad_out, out, log_sums, qkv, table, norms, *ctx.settings, deterministic, sinks, modes
         )
         return grad_qkv, None, None, None, *returned

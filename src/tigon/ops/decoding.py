@@ -53,7 +53,7 @@ def attention_step(
 ) -> Tensor:
     """As `attention` or `gated_attention` for each sequence's last token. An idle row gives zeros."""
     table, q_norm, k_norm, eps = rotation
-    operator = kernels.gated_attend_step if is_gated else kernels.attend_step
+    operator = kernels.gated_attention_step if is_gated else kernels.attention_step
     return cast(Tensor, operator(qkv, table, [q_norm, k_norm], *past, heads, kv_heads, eps, scale))
 
 

@@ -40,7 +40,7 @@ class _GatedAttend(Function):
         *norms: Tensor,
     ) -> Any:
         memo, keys = lists
-        y, out, log_sums, turned = kernels.gated_attend_forward(
+        y, out, log_sums, turned = kernels.gated_attention_forward(
             qkv, table, norms, *settings, memo[0] if memo else None
         )
         if memo:
@@ -59,7 +59,7 @@ class _GatedAttend(Function):
         out, log_sums, qkv, table, *norms = ctx.saved_tensors
         sinks, modes, returned = ctx.sinks.open()
         deterministic = torch.are_deterministic_algorithms_enabled()
-        grad_qkv = kernels.gated_attend_backward(
+        grad_qkv = kernels.gated_attention_backward(
             grad_y, out, log_sums, qkv, table, norms, *ctx.settings, deterministic, sinks, modes
         )
         return grad_qkv, None, None, None, *returned

@@ -5,7 +5,7 @@
 namespace tigon {
 namespace {
 
-TEST(Attention, EqualScoresAverageTheVisibleValuesOfTheSample) {
+TEST(Attention, EqualScoresAverageTheVisibleValuesOfTheSequence) {
   const TestMatrix zeros(Rows(4, {0}));
   const TestMatrix v(Rows{{1}, {2}, {6}, {100}});
   const std::vector<int32_t> cu_seqlens{0, 3, 3, 4};
@@ -20,7 +20,7 @@ TEST(Attention, EqualScoresAverageTheVisibleValuesOfTheSample) {
   EXPECT_THAT(out.values(), near({3, 3, 3, 100}));
 }
 
-TEST(Attention, NeighbouringQueryHeadsShareAKeyHead) {
+TEST(Attention, AdjacentQueryHeadsShareAKvHead) {
   const std::vector<int32_t> cu_seqlens{0, 1};
   const TestMatrix out(1, 4);
   std::vector<float> lse(4);
@@ -30,11 +30,11 @@ TEST(Attention, NeighbouringQueryHeadsShareAKeyHead) {
   EXPECT_THAT(out.values(), near({5, 5, 7, 7}));
 }
 
-TEST(Attention, BackwardGivesTheSlopes) {
+TEST(Attention, BackwardMatchesFiniteDifferences) {
   const TestMatrix q(varied(6, 12));
   const TestMatrix k(varied(6, 6, 1), DType::f32, 2);
   const TestMatrix v(varied(6, 6, 2));
-  const TestMatrix upstream(varied(6, 12, 3));
+  const TestMatrix grad_out(varied(6, 12, 3));
   const std::vector<int32_t> cu_seqlens{0, 1, 1, 6};
   for (const bool causal : {false, true}) {
     const TestMatrix out(6, 12);
@@ -48,10 +48,10 @@ TEST(Attention, BackwardGivesTheSlopes) {
     const TestMatrix grad_q(6, 12);
     const TestMatrix grad_k(6, 6);
     const TestMatrix grad_v(6, 6);
-    run(AttentionBackward{op, upstream, grad_q, grad_k, grad_v}, Cpu{});
-    expect_slope(q, grad_q.values(), upstream.values(), forward);
-    expect_slope(k, grad_k.values(), upstream.values(), forward);
-    expect_slope(v, grad_v.values(), upstream.values(), forward);
+    run(AttentionBackward{op, grad_out, grad_q, grad_k, grad_v}, Cpu{});
+    expect_slope(q, grad_q.values(), grad_out.values(), forward);
+    expect_slope(k, grad_k.values(), grad_out.values(), forward);
+    expect_slope(v, grad_v.values(), grad_out.values(), forward);
   }
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kGiB = int64_t{1} << 30;
 
-// Qwen3-VL-4B's text layers, whose keys and values take 147,456 bytes a token.
+// These are Qwen3-VL-4B's text layers, whose KV cache takes 147,456 bytes per token.
 const StepShape kDense{.text = {.blocks = 36,
                                 .width = 2560,
                                 .query_width = 4096,
@@ -42,31 +42,32 @@ TEST(Decoding, TakesTheMostRowsThatFit) {
   EXPECT_EQ(size_decoding(kDense, kRequest, 0).rows, 1);
 }
 
-TEST(Past, RunsFromThePromptIntoItsOwnRows) {
-  const Past past{.prompt_start = 10, .prompt_length = 3, .own_start = 50, .own_length = 2};
-  EXPECT_EQ(past.row(2), 12);
-  EXPECT_EQ(past.row(3), 50);
-  EXPECT_TRUE(past.lies_within(53));
-  EXPECT_FALSE(past.lies_within(52));
+TEST(CacheRange, MapsPromptTokensAndThenGeneratedTokens) {
+  const CacheRange range{
+      .prompt_start = 10, .prompt_length = 3, .generated_start = 50, .generated_length = 2};
+  EXPECT_EQ(range.row(2), 12);
+  EXPECT_EQ(range.row(3), 50);
+  EXPECT_TRUE(range.lies_within(53));
+  EXPECT_FALSE(range.lies_within(52));
 }
 
-TEST(GumbelNoise, HasItsMeanAndVarianceAndNoTieBetweenSteps) {
-  constexpr int kDraws = 200000;
+TEST(GumbelNoise, HasGumbelMomentsAndIsUncorrelatedBetweenSteps) {
+  constexpr int kSamples = 200000;
   const GumbelNoise noise(1, 2, 0);
   const GumbelNoise next(1, 2, 1);
   double sum = 0;
   double squares = 0;
-  double products = 0;
-  for (int token = 0; token < kDraws; ++token) {
+  double covariance = 0;
+  for (int token = 0; token < kSamples; ++token) {
     const double centred = noise(token) - std::numbers::egamma;
-    ASSERT_LT(noise(token), GumbelNoise::kMost);
+    ASSERT_LT(noise(token), GumbelNoise::kMax);
     sum += centred;
     squares += centred * centred;
-    products += centred * (next(token) - std::numbers::egamma);
+    covariance += centred * (next(token) - std::numbers::egamma);
   }
-  EXPECT_NEAR(sum / kDraws, 0, 0.015);
-  EXPECT_NEAR(squares / kDraws, std::numbers::pi * std::numbers::pi / 6, 0.04);
-  EXPECT_NEAR(products / kDraws, 0, 0.02);
+  EXPECT_NEAR(sum / kSamples, 0, 0.015);
+  EXPECT_NEAR(squares / kSamples, std::numbers::pi * std::numbers::pi / 6, 0.04);
+  EXPECT_NEAR(covariance / kSamples, 0, 0.02);
 }
 
 }  // namespace

@@ -25,14 +25,14 @@ TEST(RotaryTable, AnUnknownAxisGivesNan) {
 
 TEST(Rotate, PairsEachElementWithTheOneHalfAHeadAway) {
   const TestMatrix qk(Rows{{1, 2, 3, 4, 5, 6, 7, 8}});
-  // No turn, a quarter, a half and three quarters.
+  // The four angles are 0, 90, 180 and 270 degrees.
   const TestMatrix table(Rows{{1, 0, -1, 0, 0, 1, 0, -1}});
   const TestMatrix out(1, 8);
-  run(RotateForward{{.qk = qk, .table = table, .query_heads = 1}, out}, Cpu{});
+  run(RotateForward{{.qk = qk, .table = table, .q_heads = 1}, out}, Cpu{});
   EXPECT_THAT(out.values(), testing::ElementsAre(1, -6, -3, 8, 5, 2, -7, -4));
 }
 
-TEST(Rotate, BackwardGivesTheSlopesThroughBothNorms) {
+TEST(Rotate, BackwardMatchesFiniteDifferencesThroughBothNorms) {
   const TestMatrix qk(varied(3, 24));
   const TestMatrix q_weight(varied(1, 8, 1));
   const TestMatrix k_weight(varied(1, 8, 2));
@@ -43,15 +43,15 @@ TEST(Rotate, BackwardGivesTheSlopesThroughBothNorms) {
     run(RotateForward{rotation, out}, Cpu{});
     return out.values();
   };
-  const TestMatrix upstream(varied(3, 24, 4));
+  const TestMatrix grad_out(varied(3, 24, 4));
   const TestMatrix grad_qk(3, 24);
   const TestMatrix partials(1, 16);
-  run(RotateBackward{rotation, upstream->block(0, 0, 3, 16), upstream->block(0, 16, 3, 8), grad_qk, partials},
+  run(RotateBackward{rotation, grad_out->block(0, 0, 3, 16), grad_out->block(0, 16, 3, 8), grad_qk, partials},
       Cpu{});
-  const std::vector<float> both = partials.values();
-  expect_slope(qk, grad_qk.values(), upstream.values(), forward);
-  expect_slope(q_weight, {both.begin(), both.begin() + 8}, upstream.values(), forward);
-  expect_slope(k_weight, {both.begin() + 8, both.end()}, upstream.values(), forward);
+  const std::vector<float> grad_weights = partials.values();
+  expect_slope(qk, grad_qk.values(), grad_out.values(), forward);
+  expect_slope(q_weight, {grad_weights.begin(), grad_weights.begin() + 8}, grad_out.values(), forward);
+  expect_slope(k_weight, {grad_weights.begin() + 8, grad_weights.end()}, grad_out.values(), forward);
 }
 
 }  // namespace

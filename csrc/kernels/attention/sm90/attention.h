@@ -1,14 +1,14 @@
-// Attention on Hopper's tensor cores, for aligned bf16 and head sizes that are multiples of 8. One launch
-// serves any mix of lengths, which stay on the device. Probabilities and their gradients are rounded to bf16
-// before their products, as in FlashAttention. Tiles run past a sample's end, where a probability of zero
-// cancels every value except NaN and infinity.
+// FlashAttention on Hopper's tensor cores, for aligned bf16 and head dimensions that are multiples of 8. One
+// launch serves any mix of sequence lengths, and cu_seqlens stays on the device. As in FlashAttention, P and
+// dS are rounded to bf16 before their GEMMs. Tiles read past the end of a sequence, where a probability of
+// zero cancels every value except NaN and infinity.
 #pragma once
 
 #include "kernels/attention/attention.h"
 
 namespace tigon {
 
-bool suits_sm90(const Attention& op, const Gpu& gpu);
+bool sm90_supports(const Attention& op, const Gpu& gpu);
 
 struct Sm90Attention {
   Attention attention;
@@ -17,21 +17,23 @@ struct Sm90Attention {
 int64_t scratch_size(const Sm90Attention& op);
 void run(const Sm90Attention& op, const Gpu& gpu);
 
-// Blocks of keys add their shares of grad_q in the order they finish, so its last bits vary between runs,
-// unless `deterministic` makes them take turns.
+// Key blocks add their contributions to grad_q in the order in which they finish, so its last bits vary
+// between runs. `deterministic` makes them add in a fixed order.
 struct Sm90AttentionBackward {
   Attention forward;
   Matrix grad_out;
   bool deterministic;
-  // How many blocks share the query heads of one key head. Above 1, grad_k and grad_v are fp32.
+  // The number of thread blocks that divide the query heads of one KV head. If it is above 1, grad_k and
+  // grad_v must be fp32.
   int splits;
-  Matrix grad_q;  // out; fp32 if it is added up
-  Matrix grad_k;  // out, and the next
-  Matrix grad_v;
+  Matrix grad_q;  // out; fp32 if accumulates_grad_q(forward)
+  Matrix grad_k;  // out
+  Matrix grad_v;  // out
   int32_t* scratch;
 };
-inline bool adds_up_grad_q(const Attention& op) { return op.head_size <= 128; }
-// The fewest splits that let the longest sample finish with the rest.
+// Returns whether grad_q is accumulated in global memory. Larger heads compute it in a separate kernel.
+inline bool accumulates_grad_q(const Attention& op) { return op.head_dim <= 128; }
+// Returns the fewest splits with which the longest sequence finishes no later than the rest of the work.
 int balanced_splits(const Attention& op, int64_t max_seqlen, const Gpu& gpu);
 int64_t scratch_size(const Sm90AttentionBackward& op);
 void run(const Sm90AttentionBackward& op, const Gpu& gpu);

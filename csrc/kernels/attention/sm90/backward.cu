@@ -1,6 +1,6 @@
-// The backward pass for heads up to 128 wide. Each warpgroup has 64 of the 128 keys. grad_q needs both their
-// shares of the scores' gradient, so it is made one step late: the warpgroups can then drift apart, and one's
-// softmax runs under the other's products.
+// The backward pass for head dimensions up to 128. Each consumer warpgroup owns 64 of the block's 128 keys.
+// dQ needs dS from both warpgroups, so its GEMM runs one step late. The warpgroups can then drift apart, and
+// one's softmax overlaps with the other's GEMMs.
 #include "kernels/attention/sm90/backward.cuh"
 
 #include "core/access.h"
@@ -10,237 +10,243 @@ namespace {
 
 using namespace sm90;
 
-template <int kWidth>
+template <int kHeadDim>
 struct Backward {
-  static constexpr int kStages = kWidth == 64 ? 2 : 3;
-  using Inputs = BackwardInputs<kWidth, kStages>;
-  using Step = typename Inputs::Step;
-  static constexpr int kKeys = Inputs::kKeys;
-  static constexpr int kQueries = Inputs::kQueries;
-  // Each warpgroup makes 64 x 64 of grad_q: half its rows, or half its columns.
-  static constexpr bool kHalvesRows = kQueries == 128;
+  static constexpr int kStages = kHeadDim == 64 ? 2 : 3;
+  using Mainloop = BackwardMainloop<kHeadDim, kStages>;
+  using Step = typename Mainloop::Step;
+  static constexpr int kBlockN = Mainloop::kBlockN;
+  static constexpr int kBlockM = Mainloop::kBlockM;
+  // Each warpgroup computes a 64 x 64 tile of dQ, which is half of its rows or half of its columns.
+  static constexpr bool kSplitsGradQRows = kBlockM == 128;
 
-  struct Shared {
-    typename Inputs::Tiles tiles;
-    Tile<kKeys, kQueries> grad_scores[2];
-    Outgoing<2> outgoing[kBackwardWarps];
-    typename Inputs::Control control;
-    Barrier scores_full[2];
-    Barrier scores_empty[2];
+  struct SharedStorage {
+    typename Mainloop::Tiles tiles;
+    Tile<kBlockN, kBlockM> grad_scores[2];
+    StagingBuffer<2> staging[kBackwardConsumerWarps];
+    typename Mainloop::Control control;
+    Barrier grad_scores_full[2];
+    Barrier grad_scores_empty[2];
 
     __device__ void init() {
       control.init();
       for (int i = 0; i < 2; ++i) {
-        scores_full[i].init(kBackwardWarps);
-        scores_empty[i].init(kBackwardWarps);
+        grad_scores_full[i].init(kBackwardConsumerWarps);
+        grad_scores_empty[i].init(kBackwardConsumerWarps);
       }
     }
   };
 
-  static __device__ void produce(const BackwardArguments& arguments, Shared& shared) {
-    Inputs::produce(arguments, shared.tiles, shared.control);
+  static __device__ void produce(const BackwardParams& params, SharedStorage& shared) {
+    Mainloop::produce(params, shared.tiles, shared.control);
   }
 
-  static __device__ __forceinline__ void consume(const BackwardArguments& arguments, Shared& shared) {
-    const Attention& op = arguments.op.forward;
+  static __device__ __forceinline__ void consume(const BackwardParams& params, SharedStorage& shared) {
+    const Attention& op = params.op.forward;
     auto& tiles = shared.tiles;
     auto& control = shared.control;
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize - 4, 0);
-    const int group = warp / 4;
-    PipelineState<kStages> cursor;
-    PipelineState<2> written;
-    PipelineState<2> read;
+    const int warpgroup = warp / 4;
+    PipelineState<kStages> pipe;
+    PipelineState<2> write_pipe;
+    PipelineState<2> read_pipe;
     for (uint32_t phase = 0;; phase ^= 1) {
-      control.keys_full.wait(phase);
-      const Ticket ticket = control.ticket;
-      const RowBlock& block = ticket.block;
-      if (block.length == 0) return;
-      const int key = block.index * kKeys + warp * kWarpRows;
-      float grad_k[kWidth / 2] = {};
-      float grad_v[kWidth / 2] = {};
+      control.kv_full.wait(phase);
+      const WorkTile work = control.work;
+      const RowBlock& block = work.block;
+      if (block.seqlen == 0) return;
+      const int key = block.index * kBlockN + warp * kWarpRows;
+      float grad_k[kHeadDim / 2] = {};
+      float grad_v[kHeadDim / 2] = {};
 
-      const auto start_grad_q = [&](float(&grad_q)[32]) {
-        shared.scores_full[read.stage].wait(read.phase);
-        start_product<kKeys>(grad_q, shared.grad_scores[read.stage].down_rows(kHalvesRows ? group : 0),
-                             tiles.k.down_rows(kHalvesRows ? 0 : group));
+      const auto issue_grad_q = [&](float(&grad_q)[32]) {
+        shared.grad_scores_full[read_pipe.stage].wait(read_pipe.phase);
+        gemm_ss<kBlockN>(grad_q,
+                         shared.grad_scores[read_pipe.stage].mn_major(kSplitsGradQRows ? warpgroup : 0),
+                         tiles.k.mn_major(kSplitsGradQRows ? 0 : warpgroup));
       };
       const auto add_grad_q = [&](const float(&grad_q)[32], Step step) {
-        release(shared.scores_empty[read.stage]);
-        read.advance();
-        const int token = block.start + step.query + (kHalvesRows ? warp : warp % 4) * kWarpRows;
-        Inputs::in_turn(arguments, block, step, warp, [&] {
-          shared.outgoing[warp].add(grad_q, arguments.grad_q, kHalvesRows ? 0 : 64 * group, token, step.head,
-                                    op.head_size);
+        release(shared.grad_scores_empty[read_pipe.stage]);
+        read_pipe.advance();
+        const int token = block.seq_start + step.query + (kSplitsGradQRows ? warp : warp % 4) * kWarpRows;
+        Mainloop::add_in_order(params, block, step, warp, [&] {
+          shared.staging[warp].add(grad_q, params.grad_q, kSplitsGradQRows ? 0 : 64 * warpgroup, token,
+                                   step.head, op.head_dim);
         });
       };
       const auto run_step = [&](Step step, auto has_previous, Step previous) {
-        float scores[kQueries / 2];
-        float gradient[kQueries / 2];
-        control.full[cursor.stage].wait(cursor.phase);
-        start_product<kWidth>(scores, tiles.k.along_rows(64 * group), tiles.q[cursor.stage].along_rows());
-        start_product<kWidth>(gradient, tiles.v.along_rows(64 * group),
-                              tiles.grad_out[cursor.stage].along_rows());
-        finish<1>(scores);
-        Inputs::exponentiate(scores, op, control.shifts[cursor.stage], key, step.query, block.length);
+        float scores[kBlockM / 2];
+        float grad_probs[kBlockM / 2];
+        control.full[pipe.stage].wait(pipe.phase);
+        gemm_ss<kHeadDim>(scores, tiles.k.k_major(64 * warpgroup), tiles.q[pipe.stage].k_major());
+        gemm_ss<kHeadDim>(grad_probs, tiles.v.k_major(64 * warpgroup), tiles.grad_out[pipe.stage].k_major());
+        wait_gemm<1>(scores);
+        Mainloop::recompute_softmax(scores, op, control.lse_log2[pipe.stage], key, step.query, block.seqlen);
         fence_registers(scores);
-        finish<0>(gradient);
-        Inputs::differentiate(gradient, scores, control.deltas[cursor.stage]);
-        uint32_t probabilities[kQueries / 4];
-        uint32_t grad_scores[kQueries / 4];
-        sm90::narrow(scores, probabilities);
-        sm90::narrow(gradient, grad_scores);
-        fence_registers(probabilities);
+        wait_gemm<0>(grad_probs);
+        Mainloop::softmax_backward(grad_probs, scores, control.deltas[pipe.stage]);
+        uint32_t probs[kBlockM / 4];
+        uint32_t grad_scores[kBlockM / 4];
+        sm90::narrow(scores, probs);
+        sm90::narrow(grad_probs, grad_scores);
+        fence_registers(probs);
         fence_registers(grad_scores);
 
-        shared.scores_empty[written.stage].wait(written.phase ^ 1);
+        shared.grad_scores_empty[write_pipe.stage].wait(write_pipe.phase ^ 1);
 #pragma unroll
-        for (int col = 0; col < kQueries; col += 16) {
-          char* box = shared.grad_scores[written.stage].boxes[col / kBoxCols];
+        for (int col = 0; col < kBlockM; col += 16) {
+          char* box = shared.grad_scores[write_pipe.stage].boxes[col / kBoxCols];
           store_piece(box + warp * kWarpRows * kBoxRowBytes, col % kBoxCols, grad_scores + col / 4);
         }
         float grad_q[32];
-        if constexpr (has_previous) start_grad_q(grad_q);
-        start_adding(grad_v, probabilities, tiles.grad_out[cursor.stage].down_rows());
-        start_adding(grad_k, grad_scores, tiles.q[cursor.stage].down_rows());
+        if constexpr (has_previous) issue_grad_q(grad_q);
+        gemm_rs(grad_v, probs, tiles.grad_out[pipe.stage].mn_major());
+        gemm_rs(grad_k, grad_scores, tiles.q[pipe.stage].mn_major());
 
         cute::tma_store_fence();
         __syncwarp();
-        release(shared.scores_full[written.stage]);
-        written.advance();
+        release(shared.grad_scores_full[write_pipe.stage]);
+        write_pipe.advance();
         if constexpr (has_previous) {
-          finish<2>(grad_q);
+          wait_gemm<2>(grad_q);
           add_grad_q(grad_q, previous);
         }
-        finish<0>(grad_v);
+        wait_gemm<0>(grad_v);
         fence_registers(grad_k);
-        release(control.empty[cursor.stage]);
-        cursor.advance();
+        release(control.empty[pipe.stage]);
+        pipe.advance();
       };
 
-      typename Inputs::Walk walk(arguments, ticket);
-      Step previous = walk.step;
-      run_step(walk.step, cute::false_type{}, previous);
+      typename Mainloop::StepIterator steps(params, work);
+      Step previous = steps.step;
+      run_step(steps.step, cute::false_type{}, previous);
 #pragma unroll 1
-      for (; walk.advance(); previous = walk.step) run_step(walk.step, cute::true_type{}, previous);
+      for (; steps.advance(); previous = steps.step) run_step(steps.step, cute::true_type{}, previous);
       float grad_q[32];
-      start_grad_q(grad_q);
-      finish<0>(grad_q);
-      control.keys_empty.arrive();
+      issue_grad_q(grad_q);
+      wait_gemm<0>(grad_q);
+      control.kv_empty.arrive();
       add_grad_q(grad_q, previous);
 
-      const float unscale = 1.0F / op.scale;
+      const float inv_scale = 1.0F / op.scale;
 #pragma unroll
-      for (float& sum : grad_v) sum *= unscale;
-      shared.outgoing[warp].deliver(grad_k, arguments, arguments.grad_k, arguments.op.grad_k, ticket, key);
-      shared.outgoing[warp].deliver(grad_v, arguments, arguments.grad_v, arguments.op.grad_v, ticket, key);
+      for (float& value : grad_v) value *= inv_scale;
+      shared.staging[warp].store_grad_kv(grad_k, params, params.grad_k, params.op.grad_k, work, key);
+      shared.staging[warp].store_grad_kv(grad_v, params, params.grad_v, params.op.grad_v, work, key);
     }
   }
 };
 
-template <int kWidth>
+template <int kHeadDim>
 __global__ void __launch_bounds__(kBackwardThreads, 1)
-    attention_backward(const __grid_constant__ BackwardArguments arguments) {
-  run_backward<Backward<kWidth>>(arguments);
+    attention_backward(const __grid_constant__ BackwardParams params) {
+  backward_kernel_body<Backward<kHeadDim>>(params);
 }
 
 constexpr int kLanesPerHead = 8;
 
-// Makes the deltas, and clears the gradients that blocks add to.
+// Computes delta = rowsum(out * grad_out), and zeroes the gradients that the main kernel accumulates into.
 __global__ void __launch_bounds__(kLoopThreads)
-    prepare_backward(Sm90AttentionBackward op, float* deltas, int heads) {
+    attention_backward_preprocess(Sm90AttentionBackward op, float* deltas, int heads) {
   wait_for_previous_kernel();
   const Attention& forward = op.forward;
   const int64_t index = global_thread() / kLanesPerHead;
   const int64_t token = index / heads;
   const int head = static_cast<int>(index % heads);
   const int lane = threadIdx.x % kLanesPerHead;
-  const int size = token < forward.q.rows ? static_cast<int>(forward.head_size) : 0;
+  const int head_dim = token < forward.q.rows ? static_cast<int>(forward.head_dim) : 0;
   float sum = 0.0F;
-  for (int col = head * size + lane * 8; col < (head + 1) * size; col += kLanesPerHead * 8) {
+  for (int col = head * head_dim + lane * 8; col < (head + 1) * head_dim; col += kLanesPerHead * 8) {
     const auto out = TunedAccess::load(forward.out, token, col);
     const auto grad = TunedAccess::load(op.grad_out, token, col);
 #pragma unroll
     for (int i = 0; i < 8; ++i) sum += out[i] * grad[i];
   }
-  for (int col = head * size + lane * 4; col < (head + 1) * size; col += kLanesPerHead * 4) {
+  for (int col = head * head_dim + lane * 4; col < (head + 1) * head_dim; col += kLanesPerHead * 4) {
     if (op.grad_q.dtype == DType::f32) Access<float, 4>::store(op.grad_q, token, col, {});
     if (op.splits == 1 || col >= op.grad_k.cols) continue;
     Access<float, 4>::store(op.grad_k, token, col, {});
     Access<float, 4>::store(op.grad_v, token, col, {});
   }
   sum = WarpTeam::sum(sum, kLanesPerHead);
-  if (size > 0 && lane == 0) deltas[head * forward.q.rows + token] = sum;
+  if (head_dim > 0 && lane == 0) deltas[head * forward.q.rows + token] = sum;
 }
 
-int keys_for(const Attention& op) {
-  return with_width(op.head_size, [](int width) { return backward_keys(width); });
+int block_n_for(const Attention& op) {
+  return with_padded_head_dim(op.head_dim, [](int padded_dim) { return backward_block_n(padded_dim); });
 }
-int queries_for(const Attention& op) {
-  return with_width(op.head_size, [](int width) { return backward_queries(width); });
+int block_m_for(const Attention& op) {
+  return with_padded_head_dim(op.head_dim, [](int padded_dim) { return backward_block_m(padded_dim); });
 }
 
-int64_t turn_count(const Sm90AttentionBackward& op) {
+int64_t semaphore_count(const Sm90AttentionBackward& op) {
   const Attention& forward = op.forward;
   const int64_t blocks =
-      Schedule::most_blocks(forward, keys_for(forward)) * keys_for(forward) / queries_for(forward);
-  return op.deterministic && adds_up_grad_q(forward) ? blocks * forward.heads() * kBackwardWarps : 0;
+      TileScheduler::max_blocks(forward, block_n_for(forward)) * block_n_for(forward) / block_m_for(forward);
+  return op.deterministic && accumulates_grad_q(forward) ? blocks * forward.heads() * kBackwardConsumerWarps
+                                                         : 0;
 }
 
 }  // namespace
 
 int balanced_splits(const Attention& op, int64_t max_seqlen, const Gpu& gpu) {
-  // Steps in all are at least those of the longest sample and of the others at their mean length.
+  // The total number of steps is at least that of the longest sequence plus that of the others at their mean
+  // length.
   const auto steps = [&](double blocks) { return op.causal ? blocks * (blocks + 1) / 2 : blocks * blocks; };
-  const double most = static_cast<double>(ceil_div(max_seqlen, keys_for(op)));
-  const double others = static_cast<double>(larger<int64_t>(op.samples - 1, 1));
-  const double mean = static_cast<double>(op.q.rows - max_seqlen) / others / keys_for(op);
-  const double share =
-      static_cast<double>(op.heads()) * (steps(most) + others * steps(mean)) / gpu.multiprocessors;
-  const int group = static_cast<int>(op.heads() / op.key_heads());
+  const double longest_blocks = static_cast<double>(ceil_div(max_seqlen, block_n_for(op)));
+  const double others = static_cast<double>(larger<int64_t>(op.num_seqs - 1, 1));
+  const double mean_blocks = static_cast<double>(op.q.rows - max_seqlen) / others / block_n_for(op);
+  const double steps_per_sm = static_cast<double>(op.heads()) *
+                              (steps(longest_blocks) + others * steps(mean_blocks)) / gpu.multiprocessors;
+  const int gqa_group = static_cast<int>(op.heads() / op.kv_heads());
   int splits = 1;
-  while (splits < group && (group % splits != 0 || most * group / splits > 1.05 * share)) ++splits;
+  while (splits < gqa_group &&
+         (gqa_group % splits != 0 || longest_blocks * gqa_group / splits > 1.05 * steps_per_sm))
+    ++splits;
   return splits;
 }
 
 int64_t scratch_size(const Sm90AttentionBackward& op) {
-  return Schedule::words(op.forward, keys_for(op.forward)) + op.forward.heads() * op.forward.q.rows +
-         turn_count(op);
+  return TileScheduler::scratch_words(op.forward, block_n_for(op.forward)) +
+         op.forward.heads() * op.forward.q.rows + semaphore_count(op);
 }
 
 void run(const Sm90AttentionBackward& op, const Gpu& gpu) {
   const Attention& forward = op.forward;
   const int heads = static_cast<int>(forward.heads());
-  const int tickets_per_block = static_cast<int>(forward.key_heads()) * op.splits;
-  const int64_t size = forward.head_size;
-  auto* deltas = reinterpret_cast<float*>(op.scratch + Schedule::words(forward, keys_for(forward)));
-  auto* turns = reinterpret_cast<int32_t*>(deltas + heads * forward.q.rows);
-  if (turn_count(op) > 0) check(cudaMemsetAsync(turns, 0, turn_count(op) * sizeof(int32_t), stream_of(gpu)));
-  launch(gpu, prepare_backward,
+  const int tiles_per_block = static_cast<int>(forward.kv_heads()) * op.splits;
+  const int64_t head_dim = forward.head_dim;
+  auto* deltas =
+      reinterpret_cast<float*>(op.scratch + TileScheduler::scratch_words(forward, block_n_for(forward)));
+  auto* semaphores = reinterpret_cast<int32_t*>(deltas + heads * forward.q.rows);
+  if (semaphore_count(op) > 0)
+    check(cudaMemsetAsync(semaphores, 0, semaphore_count(op) * sizeof(int32_t), stream_of(gpu)));
+  launch(gpu, attention_backward_preprocess,
          {.blocks = dim3(ceil_div(forward.q.rows * heads * kLanesPerHead, kLoopThreads)),
           .threads = kLoopThreads,
           .starts_early = true},
          op, deltas, heads);
-  const BackwardArguments arguments{
-      .q = head_map(forward.q, size, queries_for(forward)),
-      .k = head_map(forward.k, size, keys_for(forward)),
-      .v = head_map(forward.v, size, keys_for(forward)),
-      .grad_out = head_map(op.grad_out, size, queries_for(forward)),
-      .grad_q = head_map(op.grad_q, size, kWarpRows),
-      .grad_k = head_map(op.grad_k, size, kWarpRows),
-      .grad_v = head_map(op.grad_v, size, kWarpRows),
+  const BackwardParams params{
+      .q = head_tensor_map(forward.q, head_dim, block_m_for(forward)),
+      .k = head_tensor_map(forward.k, head_dim, block_n_for(forward)),
+      .v = head_tensor_map(forward.v, head_dim, block_n_for(forward)),
+      .grad_out = head_tensor_map(op.grad_out, head_dim, block_m_for(forward)),
+      .grad_q = head_tensor_map(op.grad_q, head_dim, kWarpRows),
+      .grad_k = head_tensor_map(op.grad_k, head_dim, kWarpRows),
+      .grad_v = head_tensor_map(op.grad_v, head_dim, kWarpRows),
       .op = op,
-      .schedule = Schedule(forward, keys_for(forward), tickets_per_block, op.scratch, gpu),
+      .scheduler = TileScheduler(forward, block_n_for(forward), tiles_per_block, op.scratch, gpu),
       .deltas = deltas,
-      .turns = turns,
+      .semaphores = semaphores,
       .heads = heads,
-      .heads_per_split = heads / tickets_per_block,
+      .heads_per_split = heads / tiles_per_block,
       .log2_scale = std::log2(forward.scale)};
-  with_width(size, [&](auto width) {
-    if constexpr (width > 128) {
-      run_wide_backward(arguments, gpu);
-      run_wide_grad_q(arguments, gpu);
+  with_padded_head_dim(head_dim, [&](auto padded_dim) {
+    if constexpr (padded_dim > 128) {
+      run_grad_kv_hdim256(params, gpu);
+      run_grad_q_hdim256(params, gpu);
     } else {
-      launch(gpu, attention_backward<width>, backward_grid<Backward<width>>(gpu), arguments);
+      launch(gpu, attention_backward<padded_dim>, backward_grid<Backward<padded_dim>>(gpu), params);
     }
   });
 }

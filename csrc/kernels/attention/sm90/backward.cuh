@@ -1,252 +1,260 @@
-// What the backward kernels share. A block keeps one block of keys and values, with their gradients in
-// registers, and one warp streams past it the queries that see those keys, from the last down, for each query
-// head that it serves. Everything is transposed: scores are [keys, queries].
+// Code that the backward kernels share. A thread block holds one block of K and V, with dK and dV in
+// registers. For each query head that it serves, a producer warp streams in the query blocks that see those
+// keys, from the last to the first. Everything is transposed, so scores are [keys, queries].
 //
-// The softmax's scale is folded into the probabilities, so grad_q and grad_k need none and grad_v is divided
-// by it.
+// The softmax scale is folded into the probabilities. dQ and dK then need no scaling, and dV is divided by
+// the scale at the end.
 #pragma once
 
 #include "kernels/attention/sm90/attention.h"
-#include "kernels/attention/sm90/schedule.cuh"
+#include "kernels/attention/sm90/tile_scheduler.cuh"
 #include "kernels/attention/sm90/tiles.cuh"
 
 namespace tigon::sm90 {
 
-constexpr int kBackwardWarps = 8;
+constexpr int kBackwardConsumerWarps = 8;
 constexpr int kBackwardThreads = 3 * kWarpgroup;
 
-constexpr int backward_keys(int width) { return width > 128 ? 64 : 128; }
-constexpr int backward_queries(int width) { return width == 64 ? 128 : 64; }
+constexpr int backward_block_n(int padded_dim) { return padded_dim > 128 ? 64 : 128; }
+constexpr int backward_block_m(int padded_dim) { return padded_dim == 64 ? 128 : 64; }
 
-struct BackwardArguments {
+struct BackwardParams {
   CUtensorMap q;
   CUtensorMap k;
   CUtensorMap v;
   CUtensorMap grad_out;
-  CUtensorMap grad_q;  // fp32, as are the next two, which only splits use
+  // The three gradients' descriptors are for fp32. Those of grad_k and grad_v are used only with splits.
+  CUtensorMap grad_q;
   CUtensorMap grad_k;
   CUtensorMap grad_v;
   Sm90AttentionBackward op;
-  Schedule schedule;
-  const float* deltas;  // [H, T]: each row's sum of out x grad_out
-  int32_t* turns;       // [block of queries][H][warp]: how many blocks of keys have added to it
+  TileScheduler scheduler;
+  const float* deltas;  // [H, T]: rowsum(out * grad_out)
+  // [query block][H][warp]: the number of key blocks that have added to this part of grad_q
+  int32_t* semaphores;
   int heads;
   int heads_per_split;
   float log2_scale;
 };
 
-void run_wide_backward(const BackwardArguments& arguments, const Gpu& gpu);
-void run_wide_grad_q(const BackwardArguments& arguments, const Gpu& gpu);
+void run_grad_kv_hdim256(const BackwardParams& params, const Gpu& gpu);
+void run_grad_q_hdim256(const BackwardParams& params, const Gpu& gpu);
 
-template <int kWidth, int kStages>
-struct BackwardInputs {
-  static constexpr int kKeys = backward_keys(kWidth);
-  static constexpr int kQueries = backward_queries(kWidth);
+template <int kHeadDim, int kStages>
+struct BackwardMainloop {
+  static constexpr int kBlockN = backward_block_n(kHeadDim);
+  static constexpr int kBlockM = backward_block_m(kHeadDim);
 
   struct Tiles {
-    Tile<kKeys, kWidth> k;
-    Tile<kKeys, kWidth> v;
-    Tile<kQueries, kWidth> q[kStages];
-    Tile<kQueries, kWidth> grad_out[kStages];
+    Tile<kBlockN, kHeadDim> k;
+    Tile<kBlockN, kHeadDim> v;
+    Tile<kBlockM, kHeadDim> q[kStages];
+    Tile<kBlockM, kHeadDim> grad_out[kStages];
   };
 
   struct Control {
-    float shifts[kStages][kQueries];  // Infinite past the sample's end, which makes those rows' shares zero.
-    float deltas[kStages][kQueries];
-    Ticket ticket;  // arrives with the keys
-    TransferBarrier keys_full;
-    Barrier keys_empty;
+    // lse * log2(e) - log2(scale). It is infinite past the end of the sequence, so those rows contribute
+    // zero.
+    float lse_log2[kStages][kBlockM];
+    float deltas[kStages][kBlockM];
+    WorkTile work;  // `kv_full` also publishes the work tile.
+    TransferBarrier kv_full;
+    Barrier kv_empty;
     TransferBarrier full[kStages];
     Barrier empty[kStages];
 
     __device__ void init() {
-      keys_full.init(1);
-      keys_empty.init(kBackwardWarps * kWarpSize);  // Every thread reads the ticket.
+      kv_full.init(1);
+      kv_empty.init(kBackwardConsumerWarps * kWarpSize);  // Every thread reads the work tile.
       for (int stage = 0; stage < kStages; ++stage) {
         full[stage].init(1 + kWarpSize);
-        empty[stage].init(kBackwardWarps);
+        empty[stage].init(kBackwardConsumerWarps);
       }
     }
   };
 
-  // One block of queries of one head.
+  // One iteration of the mainloop, which covers one query block of one head.
   struct Step {
     int query;
     int head;
   };
 
-  // The steps of one ticket.
-  struct Walk {
+  // Iterates over the steps of one work tile.
+  struct StepIterator {
     Step step;
     int first_head;
     int end_head;
-    int lowest;
+    int min_query;
 
-    __device__ Walk(const BackwardArguments& arguments, const Ticket& ticket)
-        : first_head(ticket.head * arguments.heads_per_split),
-          end_head(first_head + arguments.heads_per_split),
-          lowest(arguments.op.forward.causal ? ticket.block.index * kKeys : 0) {
-      step = {(ticket.block.length - 1) / kQueries * kQueries, first_head};
+    __device__ StepIterator(const BackwardParams& params, const WorkTile& work)
+        : first_head(work.head * params.heads_per_split),
+          end_head(first_head + params.heads_per_split),
+          min_query(params.op.forward.causal ? work.block.index * kBlockN : 0) {
+      step = {(work.block.seqlen - 1) / kBlockM * kBlockM, first_head};
     }
 
     __device__ bool advance() {
       if (++step.head < end_head) return true;
-      step = {step.query - kQueries, first_head};
-      return step.query >= lowest;
+      step = {step.query - kBlockM, first_head};
+      return step.query >= min_query;
     }
   };
 
-  static __device__ void produce(const BackwardArguments& arguments, Tiles& tiles, Control& control) {
-    const Attention& op = arguments.op.forward;
+  static __device__ void produce(const BackwardParams& params, Tiles& tiles, Control& control) {
+    const Attention& op = params.op.forward;
     const int lane = WarpTeam::lane();
-    PipelineState<kStages> cursor;
+    PipelineState<kStages> pipe;
     for (uint32_t phase = 1;; phase ^= 1) {
-      const Ticket ticket = arguments.schedule.draw();
-      const RowBlock& block = ticket.block;
-      const auto send = [&](Step step) {
-        float shifts[kQueries / kWarpSize];
-        float deltas[kQueries / kWarpSize];
+      const WorkTile work = params.scheduler.next_work();
+      const RowBlock& block = work.block;
+      const auto load_step = [&](Step step) {
+        float lse[kBlockM / kWarpSize];
+        float deltas[kBlockM / kWarpSize];
 #pragma unroll
-        for (int i = 0; i < kQueries / kWarpSize; ++i) {
+        for (int i = 0; i < kBlockM / kWarpSize; ++i) {
           const int query = step.query + i * kWarpSize + lane;
-          const int64_t index = step.head * op.q.rows + block.start + query;
-          shifts[i] = query < block.length ? op.lse[index] : INFINITY;
-          deltas[i] = query < block.length ? arguments.deltas[index] : 0.0F;
+          const int64_t index = step.head * op.q.rows + block.seq_start + query;
+          lse[i] = query < block.seqlen ? op.lse[index] : INFINITY;
+          deltas[i] = query < block.seqlen ? params.deltas[index] : 0.0F;
         }
-        TransferBarrier& full = control.full[cursor.stage];
-        control.empty[cursor.stage].wait(cursor.phase ^ 1);
+        TransferBarrier& full = control.full[pipe.stage];
+        control.empty[pipe.stage].wait(pipe.phase ^ 1);
         if (lane == 0) {
           full.arrive_and_expect_tx(2 * sizeof(tiles.q[0]));
-          tiles.q[cursor.stage].load(arguments.q, full, block.start + step.query, step.head);
-          tiles.grad_out[cursor.stage].load(arguments.grad_out, full, block.start + step.query, step.head);
+          tiles.q[pipe.stage].load(params.q, full, block.seq_start + step.query, step.head);
+          tiles.grad_out[pipe.stage].load(params.grad_out, full, block.seq_start + step.query, step.head);
         }
 #pragma unroll
-        for (int i = 0; i < kQueries / kWarpSize; ++i) {
-          control.shifts[cursor.stage][i * kWarpSize + lane] = shifts[i] * kLog2E - arguments.log2_scale;
-          control.deltas[cursor.stage][i * kWarpSize + lane] = deltas[i];
+        for (int i = 0; i < kBlockM / kWarpSize; ++i) {
+          control.lse_log2[pipe.stage][i * kWarpSize + lane] = lse[i] * kLog2E - params.log2_scale;
+          control.deltas[pipe.stage][i * kWarpSize + lane] = deltas[i];
         }
         full.arrive();
-        cursor.advance();
+        pipe.advance();
       };
-      Walk walk(arguments, ticket);
-      if (block.length > 0) send(walk.step);
-      control.keys_empty.wait(phase);
+      StepIterator steps(params, work);
+      if (block.seqlen > 0) load_step(steps.step);
+      control.kv_empty.wait(phase);
       if (lane == 0) {
-        control.ticket = ticket;
-        control.keys_full.arrive_and_expect_tx(block.length > 0 ? 2 * sizeof(tiles.k) : 0);
-        if (block.length > 0) {
-          const int token = block.start + block.index * kKeys;
-          tiles.k.load(arguments.k, control.keys_full, token, ticket.head / arguments.op.splits);
-          tiles.v.load(arguments.v, control.keys_full, token, ticket.head / arguments.op.splits);
+        control.work = work;
+        control.kv_full.arrive_and_expect_tx(block.seqlen > 0 ? 2 * sizeof(tiles.k) : 0);
+        if (block.seqlen > 0) {
+          const int token = block.seq_start + block.index * kBlockN;
+          tiles.k.load(params.k, control.kv_full, token, work.head / params.op.splits);
+          tiles.v.load(params.v, control.kv_full, token, work.head / params.op.splits);
         }
       }
-      if (block.length == 0) return;
-      while (walk.advance()) send(walk.step);
+      if (block.seqlen == 0) return;
+      while (steps.advance()) load_step(steps.step);
     }
   }
 
-  // Scores to probabilities, times the scale. `key` is the first of this warp's strip.
-  static __device__ __forceinline__ void exponentiate(float (&scores)[kQueries / 2], const Attention& op,
-                                                      const float* shifts, int key, int query, int length) {
-    if (key + kWarpRows > (op.causal ? query : length)) {
-      int first_seeing[2];
+  // Turns scores into probabilities times the softmax scale. `key` is the first of this warp's 16 keys.
+  static __device__ __forceinline__ void recompute_softmax(float (&scores)[kBlockM / 2], const Attention& op,
+                                                           const float* lse_log2, int key, int query,
+                                                           int seqlen) {
+    if (key + kWarpRows > (op.causal ? query : seqlen)) {
+      int first_visible_query[2];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const int own = key + row_of(2 * row);
-        first_seeing[row] = op.causal ? own - query - column_of(0) : (own < length ? 0 : kQueries);
+        const int own_key = key + acc_row(2 * row);
+        first_visible_query[row] =
+            op.causal ? own_key - query - acc_col(0) : (own_key < seqlen ? 0 : kBlockM);
       }
 #pragma unroll
-      for (int i = 0; i < kQueries / 2; ++i) {
-        scores[i] = i / 4 * 8 + i % 2 < first_seeing[i / 2 % 2] ? -INFINITY : scores[i];
+      for (int i = 0; i < kBlockM / 2; ++i) {
+        scores[i] = i / 4 * 8 + i % 2 < first_visible_query[i / 2 % 2] ? -INFINITY : scores[i];
       }
     }
-    const float to_log2 = op.scale * kLog2E;
+    const float scale_log2e = op.scale * kLog2E;
 #pragma unroll
-    for (int i = 0; i < kQueries / 2; i += 4) {
-      const float2 shift = *reinterpret_cast<const float2*>(shifts + column_of(i));
+    for (int i = 0; i < kBlockM / 2; i += 4) {
+      const float2 lse = *reinterpret_cast<const float2*>(lse_log2 + acc_col(i));
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        scores[i + j] = power_of_two(scores[i + j] * to_log2 - (j % 2 == 0 ? shift.x : shift.y));
+        scores[i + j] = exp2_approx(scores[i + j] * scale_log2e - (j % 2 == 0 ? lse.x : lse.y));
     }
   }
 
-  // The probabilities' gradient to the scores'.
-  static __device__ __forceinline__ void differentiate(float (&gradient)[kQueries / 2],
-                                                       const float (&probabilities)[kQueries / 2],
-                                                       const float* deltas) {
+  // Turns dP into dS = P * (dP - delta), in place.
+  static __device__ __forceinline__ void softmax_backward(float (&grad)[kBlockM / 2],
+                                                          const float (&probs)[kBlockM / 2],
+                                                          const float* deltas) {
 #pragma unroll
-    for (int i = 0; i < kQueries / 2; i += 4) {
-      const float2 delta = *reinterpret_cast<const float2*>(deltas + column_of(i));
+    for (int i = 0; i < kBlockM / 2; i += 4) {
+      const float2 delta = *reinterpret_cast<const float2*>(deltas + acc_col(i));
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        gradient[i + j] = probabilities[i + j] * (gradient[i + j] - (j % 2 == 0 ? delta.x : delta.y));
+        grad[i + j] = probs[i + j] * (grad[i + j] - (j % 2 == 0 ? delta.x : delta.y));
     }
   }
 
-  // Calls add(), which adds this warp's share of a step's grad_q; in order of the keys, if that is asked for.
-  // Tickets are drawn in that order too, so the block whose turn it is has always started.
+  // Calls add(), which adds this warp's contribution to a step's grad_q. In deterministic mode, a semaphore
+  // makes the key blocks add in order. Work tiles are claimed in the same order, so the block that is waited
+  // for has always started, and the wait cannot deadlock.
   template <class Add>
-  static __device__ __forceinline__ void in_turn(const BackwardArguments& arguments, const RowBlock& block,
-                                                 Step step, int warp, const Add& add) {
-    const auto turn = [&] {
-      const int64_t queries = int64_t{block.first} * (kKeys / kQueries) + step.query / kQueries;
-      return arguments.turns + (queries * arguments.heads + step.head) * kBackwardWarps + warp;
+  static __device__ __forceinline__ void add_in_order(const BackwardParams& params, const RowBlock& block,
+                                                      Step step, int warp, const Add& add) {
+    const auto semaphore = [&] {
+      const int64_t query_block = int64_t{block.blocks_before} * (kBlockN / kBlockM) + step.query / kBlockM;
+      return params.semaphores + (query_block * params.heads + step.head) * kBackwardConsumerWarps + warp;
     };
-    if (arguments.op.deterministic) {
-      // The vote shows the compiler that the warp stays together, so descriptors stay in uniform registers.
-      int now;
+    if (params.op.deterministic) {
+      // The vote shows the compiler that the warp stays converged, so descriptors stay in uniform registers.
+      int finished;
       do {
-        asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(now) : "l"(turn()) : "memory");
-      } while (__any_sync(kAllLanes, now != block.index));
+        asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(finished) : "l"(semaphore()) : "memory");
+      } while (__any_sync(kAllLanes, finished != block.index));
     }
     add();
-    if (arguments.op.deterministic) {
+    if (params.op.deterministic) {
       asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
       __syncwarp();
       if (WarpTeam::lane() == 0)
-        asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(turn()), "r"(block.index + 1) : "memory");
+        asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(semaphore()), "r"(block.index + 1)
+                     : "memory");
     }
   }
 };
 
-// A warp's way out: boxes of 16 rows of 32 floats.
+// A warp's staging buffer for its output, as TMA boxes of 16 rows of 32 floats.
 template <int kBoxes>
-struct Outgoing {
+struct StagingBuffer {
   static constexpr int kCols = kBoxRowBytes / sizeof(float);
   char boxes[kBoxes][kWarpRows * kBoxRowBytes];
 
-  __device__ void await() {
+  __device__ void wait_until_free() {
     cute::tma_store_wait<0>();
     __syncwarp();
   }
 
-  // Adds a strip to fp32 memory, up to the head's size. Rows past the sample's end add zeros to the next
-  // one's.
+  // Adds a warp's accumulators to fp32 global memory with a TMA reduction, up to column head_dim. Rows past
+  // the end of the sequence add zeros to the next sequence's rows.
   template <int kCount>
-  __device__ __forceinline__ void add(const float (&sums)[kCount], const CUtensorMap& map, int col, int token,
-                                      int head, int head_size) {
+  __device__ __forceinline__ void add(const float (&acc)[kCount], const CUtensorMap& map, int col, int token,
+                                      int head, int head_dim) {
     const int lane = WarpTeam::lane();
-    // Odd rows write their two halves in the other order, so that no two rows meet in a bank.
+    // Odd rows write their two halves in the opposite order, which avoids bank conflicts.
     const bool swaps = lane / 4 % 2 != 0;
-    const int place = lane / 4 * kBoxRowBytes + ((lane % 4 * 8 + (swaps ? 64 : 0)) ^ (lane / 4 * 16));
-    const auto pair = [&](int i) { return i < kCount ? float2{sums[i], sums[i + 1]} : float2{}; };
+    const int byte_offset = lane / 4 * kBoxRowBytes + ((lane % 4 * 8 + (swaps ? 64 : 0)) ^ (lane / 4 * 16));
+    const auto pair = [&](int i) { return i < kCount ? float2{acc[i], acc[i + 1]} : float2{}; };
 #pragma unroll
-    for (int first = 0; first < 2 * kCount; first += kBoxes * kCols) {
-      await();
+    for (int first_col = 0; first_col < 2 * kCount; first_col += kBoxes * kCols) {
+      wait_until_free();
 #pragma unroll
       for (int offset = 0; offset < kBoxes * kCols / 2; offset += 2) {
-        const int i = first / 2 + offset;
+        const int i = first_col / 2 + offset;
         if (i / 16 * 16 >= kCount) continue;
         char* box = boxes[offset / 16] + i / 2 % 2 * 8 * kBoxRowBytes;
-        *reinterpret_cast<float2*>(box + (place ^ (i / 4 % 4 * 32))) = swaps ? pair(i ^ 8) : pair(i);
+        *reinterpret_cast<float2*>(box + (byte_offset ^ (i / 4 % 4 * 32))) = swaps ? pair(i ^ 8) : pair(i);
       }
       cute::tma_store_fence();
       __syncwarp();
       if (cute::elect_one_sync()) {
 #pragma unroll
         for (int box = 0; box < kBoxes; ++box) {
-          const int offset = first + box * kCols;
-          if (offset < 2 * kCount && col + offset < head_size)
+          const int offset = first_col + box * kCols;
+          if (offset < 2 * kCount && col + offset < head_dim)
             cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, boxes[box], col + offset, token, head);
         }
       }
@@ -254,24 +262,24 @@ struct Outgoing {
     }
   }
 
-  // Delivers a strip of grad_k or grad_v.
+  // Writes a warp's rows of grad_k or grad_v. With splits they are accumulated, and otherwise stored.
   template <int kCount>
-  __device__ __forceinline__ void deliver(const float (&sums)[kCount], const BackwardArguments& arguments,
-                                          const CUtensorMap& map, const Matrix& out, const Ticket& ticket,
-                                          int key) {
-    const int size = static_cast<int>(arguments.op.forward.head_size);
-    const int token = ticket.block.start + key;
-    if (arguments.op.splits > 1) return add(sums, map, 0, token, ticket.head / arguments.op.splits, size);
-    await();
-    store_strip(sums, boxes[0], out.block(token, ticket.head * size, ticket.block.length - key, size));
+  __device__ __forceinline__ void store_grad_kv(const float (&acc)[kCount], const BackwardParams& params,
+                                                const CUtensorMap& map, const Matrix& out,
+                                                const WorkTile& work, int key) {
+    const int head_dim = static_cast<int>(params.op.forward.head_dim);
+    const int token = work.block.seq_start + key;
+    if (params.op.splits > 1) return add(acc, map, 0, token, work.head / params.op.splits, head_dim);
+    wait_until_free();
+    store_warp_tile(acc, boxes[0], out.block(token, work.head * head_dim, work.block.seqlen - key, head_dim));
   }
 };
 
-// A kernel's body.
-template <class Kernel, class Arguments>
-__device__ __forceinline__ void run_backward(const Arguments& arguments) {
-  extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<typename Kernel::Shared*>(memory);
+// The body of each backward kernel. The first warpgroup holds the producer, and the other two are consumers.
+template <class Kernel, class KernelParams>
+__device__ __forceinline__ void backward_kernel_body(const KernelParams& params) {
+  extern __shared__ __align__(1024) char smem[];
+  auto& shared = *reinterpret_cast<typename Kernel::SharedStorage*>(smem);
   if (threadIdx.x == 0) {
     shared.init();
     cutlass::arch::fence_barrier_init();
@@ -280,10 +288,10 @@ __device__ __forceinline__ void run_backward(const Arguments& arguments) {
   wait_for_previous_kernel();
   if (threadIdx.x < kWarpgroup) {
     cutlass::arch::warpgroup_reg_dealloc<24>();
-    if (threadIdx.x < kWarpSize) Kernel::produce(arguments, shared);
+    if (threadIdx.x < kWarpSize) Kernel::produce(params, shared);
   } else {
     cutlass::arch::warpgroup_reg_alloc<240>();
-    Kernel::consume(arguments, shared);
+    Kernel::consume(params, shared);
     cute::tma_store_wait<0>();
   }
 }
@@ -292,7 +300,7 @@ template <class Kernel>
 Grid backward_grid(const Gpu& gpu) {
   return {.blocks = dim3(gpu.multiprocessors),
           .threads = kBackwardThreads,
-          .shared_bytes = sizeof(typename Kernel::Shared),
+          .shared_bytes = sizeof(typename Kernel::SharedStorage),
           .starts_early = true};
 }
 

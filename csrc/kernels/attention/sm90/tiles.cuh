@@ -1,41 +1,41 @@
-// Tiles of one head in shared memory, and the products between them.
+// Shared-memory tiles of one attention head, their TMA pipelines, and the wgmma GEMMs between them.
 #pragma once
 
 #include "core/sm90.cuh"
-// The extended shapes need the basic ones first.
+// The header of extended wgmma shapes must be included after that of the basic shapes.
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 
 namespace tigon::sm90 {
 
 constexpr float kLog2E = 1.44269504F;
 
-// Heads are computed at one of these widths. The copy engine fills the columns past a head's size with zeros.
+// Calls `body` with the head dimension that the kernels are instantiated for. TMA fills the padding columns
+// with zeros.
 template <class Body>
-auto with_width(int64_t head_size, const Body& body) {
-  if (head_size <= 64) return body(cute::Int<64>{});
-  if (head_size <= 80) return body(cute::Int<80>{});
-  if (head_size <= 128) return body(cute::Int<128>{});
+auto with_padded_head_dim(int64_t head_dim, const Body& body) {
+  if (head_dim <= 64) return body(cute::Int<64>{});
+  if (head_dim <= 80) return body(cute::Int<80>{});
+  if (head_dim <= 128) return body(cute::Int<128>{});
   return body(cute::Int<256>{});
 }
 
-// Coordinates are (column within the head, token, head).
-inline CUtensorMap head_map(const Matrix& matrix, int64_t head_size, uint32_t box_rows) {
-  return layered_map(matrix.block(0, 0, matrix.rows, head_size), matrix.cols / head_size, head_size,
-                     box_rows);
+// Returns a TMA descriptor whose coordinates are (column within the head, token, head).
+inline CUtensorMap head_tensor_map(const Matrix& matrix, int64_t head_dim, uint32_t box_rows) {
+  return layered_map(matrix.block(0, 0, matrix.rows, head_dim), matrix.cols / head_dim, head_dim, box_rows);
 }
 
-// A wgmma operand. Its sum runs along the rows (K last) or down them.
-template <bool kAlongRows, int kBoxBytes>
-struct Operand {
-  static constexpr auto major = kAlongRows ? gmma::Major::K : gmma::Major::MN;
-  uint64_t first;
+// A wgmma operand in shared memory. K runs along its rows if it is K-major, and otherwise down its columns.
+template <bool kKMajor, int kBoxBytes>
+struct SmemOperand {
+  static constexpr auto major = kKMajor ? gmma::Major::K : gmma::Major::MN;
+  uint64_t descriptor;
 
-  __device__ explicit Operand(const char* start)
-      : first(smem_descriptor(start, kAlongRows ? 16 : kBoxBytes)) {}
+  __device__ explicit SmemOperand(const char* start)
+      : descriptor(smem_descriptor(start, kKMajor ? 16 : kBoxBytes)) {}
 
   __device__ uint64_t at(int step) const {
-    const int bytes = kAlongRows ? step / 4 * kBoxBytes + step % 4 * kStep * 2 : step * kStep * kBoxRowBytes;
-    return (first & 0xffffffff00000000U) | (static_cast<uint32_t>(first) + bytes / 16);
+    const int bytes = kKMajor ? step / 4 * kBoxBytes + step % 4 * kStep * 2 : step * kStep * kBoxRowBytes;
+    return (descriptor & 0xffffffff00000000U) | (static_cast<uint32_t>(descriptor) + bytes / 16);
   }
 };
 
@@ -50,133 +50,137 @@ struct Tile {
     for (int box = 0; box < kBoxes; ++box) load_box(map, barrier, boxes[box], box * kBoxCols, token, head);
   }
 
-  __device__ auto along_rows(int first_row = 0) const {
-    return Operand<true, kBoxBytes>(boxes[0] + first_row * kBoxRowBytes);
+  __device__ auto k_major(int first_row = 0) const {
+    return SmemOperand<true, kBoxBytes>(boxes[0] + first_row * kBoxRowBytes);
   }
-  __device__ auto down_rows(int first_box = 0) const { return Operand<false, kBoxBytes>(boxes[first_box]); }
+  __device__ auto mn_major(int first_box = 0) const {
+    return SmemOperand<false, kBoxBytes>(boxes[first_box]);
+  }
 };
 
-// The barriers of a ring of tiles.
+// The full and empty barriers of a circular buffer of tiles that TMA fills.
 template <int kStages>
-struct Ring {
+struct TmaPipeline {
   TransferBarrier full[kStages];
   Barrier empty[kStages];
 
-  __device__ void init(int readers) {
+  __device__ void init(int consumers) {
     for (int stage = 0; stage < kStages; ++stage) {
       full[stage].init(1);
-      empty[stage].init(readers);
+      empty[stage].init(consumers);
     }
   }
 
   template <class T>
-  __device__ void send(T (&tiles)[kStages], PipelineState<kStages>& cursor, const CUtensorMap& map, int token,
-                       int head) {
-    empty[cursor.stage].wait(cursor.phase ^ 1);
-    full[cursor.stage].arrive_and_expect_tx(sizeof(T));
-    tiles[cursor.stage].load(map, full[cursor.stage], token, head);
-    cursor.advance();
+  __device__ void load_next(T (&tiles)[kStages], PipelineState<kStages>& pipe, const CUtensorMap& map,
+                            int token, int head) {
+    empty[pipe.stage].wait(pipe.phase ^ 1);
+    full[pipe.stage].arrive_and_expect_tx(sizeof(T));
+    tiles[pipe.stage].load(map, full[pipe.stage], token, head);
+    pipe.advance();
   }
 };
 
 template <gmma::Major kA, gmma::Major kB, class A, size_t... kIndex>
-__device__ __forceinline__ void multiply_step(float (&sums)[sizeof...(kIndex)], A a, uint64_t b, bool adds,
-                                              std::index_sequence<kIndex...>) {
+__device__ __forceinline__ void wgmma_step(float (&acc)[sizeof...(kIndex)], A a, uint64_t b, bool accumulate,
+                                           std::index_sequence<kIndex...>) {
   constexpr int kCols = 2 * sizeof...(kIndex);
-  const auto keep = adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero;
+  const auto scale_out = accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero;
   if constexpr (std::is_pointer_v<A>) {
     using Mma = std::conditional_t<
         kCols == 64, gmma::MMA_64x64x16_F32BF16BF16_RS<kA, kB>,
         std::conditional_t<kCols == 80, gmma::MMA_64x80x16_F32BF16BF16_RS<kA, kB>,
                            std::conditional_t<kCols == 128, gmma::MMA_64x128x16_F32BF16BF16_RS<kA, kB>,
                                               gmma::MMA_64x256x16_F32BF16BF16_RS<kA, kB>>>>;
-    Mma::fma(a[0], a[1], a[2], a[3], b, sums[kIndex]..., keep);
+    Mma::fma(a[0], a[1], a[2], a[3], b, acc[kIndex]..., scale_out);
   } else {
     using Mma = std::conditional_t<kCols == 64, gmma::MMA_64x64x16_F32BF16BF16_SS<kA, kB>,
                                    gmma::MMA_64x128x16_F32BF16BF16_SS<kA, kB>>;
-    Mma::fma(a, b, sums[kIndex]..., keep);
+    Mma::fma(a, b, acc[kIndex]..., scale_out);
   }
 }
 
-// Starts sums = a x b over kDepth, as one group of products.
-template <int kDepth, int kCount, class A, class B>
-__device__ __forceinline__ void start_product(float (&sums)[kCount], A a, B b) {
-  fence_registers(sums);
+// Issues acc = a x b over kK as one wgmma group, with both operands in shared memory.
+template <int kK, int kCount, class A, class B>
+__device__ __forceinline__ void gemm_ss(float (&acc)[kCount], A a, B b) {
+  fence_registers(acc);
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int step = 0; step < kDepth / kStep; ++step) {
-    multiply_step<A::major, B::major>(sums, a.at(step), b.at(step), step > 0,
-                                      std::make_index_sequence<kCount>{});
+  for (int step = 0; step < kK / kStep; ++step) {
+    wgmma_step<A::major, B::major>(acc, a.at(step), b.at(step), step > 0, std::make_index_sequence<kCount>{});
   }
   cute::warpgroup_commit_batch();
 }
 
-// Starts sums += a x b, where a is an earlier result, rounded.
+// Issues acc += a x b as one wgmma group. `a` is an earlier accumulator, rounded to bf16 in registers.
 template <int kCount, int kPairs, class B>
-__device__ __forceinline__ void start_adding(float (&sums)[kCount], uint32_t (&a)[kPairs], B b) {
+__device__ __forceinline__ void gemm_rs(float (&acc)[kCount], uint32_t (&a)[kPairs], B b) {
   fence_registers(a);
-  fence_registers(sums);
+  fence_registers(acc);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int step = 0; step < kPairs / 4; ++step) {
-    multiply_step<gmma::Major::K, B::major>(sums, a + 4 * step, b.at(step), true,
-                                            std::make_index_sequence<kCount>{});
+    wgmma_step<gmma::Major::K, B::major>(acc, a + 4 * step, b.at(step), true,
+                                         std::make_index_sequence<kCount>{});
   }
   cute::warpgroup_commit_batch();
 }
 
-// Waits until only the kLater groups that were started last may still run.
-template <int kLater, int kCount>
-__device__ __forceinline__ void finish(float (&sums)[kCount]) {
-  cute::warpgroup_wait<kLater>();
-  fence_registers(sums);
+// Waits until at most the kPending most recent wgmma groups are still in flight.
+template <int kPending, int kCount>
+__device__ __forceinline__ void wait_gemm(float (&acc)[kCount]) {
+  cute::warpgroup_wait<kPending>();
+  fence_registers(acc);
 }
 
-inline __device__ float power_of_two(float x) {
+inline __device__ float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// Where a thread's i-th sum lies in its warp's strip.
-inline __device__ int row_of(int i) { return WarpTeam::lane() / 4 + i / 2 % 2 * 8; }
-inline __device__ int column_of(int i) { return i / 4 * 8 + WarpTeam::lane() % 4 * 2 + i % 2; }
+// These give the position of a thread's i-th accumulator within its warp's 16 rows.
+inline __device__ int acc_row(int i) { return WarpTeam::lane() / 4 + i / 2 % 2 * 8; }
+inline __device__ int acc_col(int i) { return i / 4 * 8 + WarpTeam::lane() % 4 * 2 + i % 2; }
 
-// Masks a strip of scores, [queries, keys], whose first query and key are given.
+// Applies the causal and sequence-length masks to a warp's scores, [queries, keys]. `query` and `key` are the
+// first of each.
 template <int kCount>
-__device__ __forceinline__ void hide_keys(float (&scores)[kCount], bool causal, int query, int key,
-                                          int length) {
-  if (key + 2 * kCount <= (causal ? query : length)) return;
+__device__ __forceinline__ void apply_mask(float (&scores)[kCount], bool causal, int query, int key,
+                                           int seqlen) {
+  if (key + 2 * kCount <= (causal ? query : seqlen)) return;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const int end = causal ? query + row_of(i) + 1 : length;
-    scores[i] = i / 4 * 8 + i % 2 < end - key - column_of(0) ? scores[i] : -INFINITY;
+    const int end = causal ? query + acc_row(i) + 1 : seqlen;
+    scores[i] = i / 4 * 8 + i % 2 < end - key - acc_col(0) ? scores[i] : -INFINITY;
   }
 }
 
+// Tells the producer that this warp has finished with a pipeline stage.
 inline __device__ void release(Barrier& barrier) {
   if (WarpTeam::lane() == 0) barrier.arrive();
 }
 
-// Rounds a warp's strip into the rows that `out` has. The copy engine would write the next sample's too.
+// Rounds a warp's accumulators to bf16 and stores the rows that `out` has, staging them in `box`. A TMA store
+// would also overwrite rows of the next sequence.
 template <int kCount>
-__device__ __forceinline__ void store_strip(const float (&sums)[kCount], char* box, const Matrix& out) {
+__device__ __forceinline__ void store_warp_tile(const float (&acc)[kCount], char* box, const Matrix& out) {
   constexpr int kCols = 2 * kCount;
   const int lane = WarpTeam::lane();
 #pragma unroll
-  for (int first = 0; first < kCols; first += kBoxCols) {
+  for (int first_col = 0; first_col < kCols; first_col += kBoxCols) {
     __syncwarp();
 #pragma unroll
     for (int col = 0; col < kBoxCols; col += 16) {
-      if (first + col >= kCols) continue;
+      if (first_col + col >= kCols) continue;
       uint32_t pairs[4];
-      narrow(sums + (first + col) / 2, pairs);
+      narrow(acc + (first_col + col) / 2, pairs);
       store_piece(box, col, pairs);
     }
     __syncwarp();
 #pragma unroll
     for (int pass = 0; pass < kWarpRows / 4; ++pass) {
       const int row = pass * 4 + lane / 8;
-      const int col = first + lane % 8 * 8;
+      const int col = first_col + lane % 8 * 8;
       if (row < out.rows && col < out.cols) {
         *reinterpret_cast<uint4*>(out.at<BFloat16>(row, col)) =
             *reinterpret_cast<uint4*>(swizzled(box, row, lane % 8 * 16));
