@@ -1,7 +1,7 @@
-// How kernels read and write a Matrix: N neighbouring elements at a time, as fp32.
+// Vectorized loads and stores of a Matrix: N adjacent elements at a time, converted to and from fp32.
 //
-// Each kernel is compiled for a few Access types rather than for every mix of dtypes: one that knows all its
-// operands are aligned bf16 (the tuned case), and others that look the dtype up as they run.
+// Each kernel is compiled for a few Access types rather than for every mix of dtypes. One assumes that all
+// operands are aligned bf16 (the tuned case), and the others dispatch on the dtype at run time.
 #pragma once
 
 #include <initializer_list>
@@ -23,7 +23,8 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T values[N];
 };
 
-// To global memory. nvcc splits a plain store into words where it derives the address from another store's.
+// Stores to global memory in 16-byte vectors. This uses PTX because nvcc splits a plain store into 4-byte
+// words when it derives the address from that of another store.
 template <class Values>
 TIGON_INLINE void store_whole(void* address, const Values& values) {
 #ifdef __CUDA_ARCH__
@@ -46,11 +47,11 @@ struct AnyType {};
 template <class T, int N>
 struct Access {
   static constexpr int width = N;
-  static constexpr bool in_pairs = std::is_same_v<T, BFloat16> && N % 2 == 0;
+  static constexpr bool uses_bf16x2 = std::is_same_v<T, BFloat16> && N % 2 == 0;
 
   static TIGON_INLINE Floats<N> load(const Matrix& matrix, int64_t row, int64_t col) {
     Floats<N> result;
-    if constexpr (in_pairs) {
+    if constexpr (uses_bf16x2) {
       const auto pairs = *reinterpret_cast<const Pack<uint32_t, N / 2>*>(matrix.at<T>(row, col));
       TIGON_UNROLL
       for (int i = 0; i < N; i += 2) {
@@ -66,7 +67,7 @@ struct Access {
   }
 
   static TIGON_INLINE void store(const Matrix& matrix, int64_t row, int64_t col, const Floats<N>& floats) {
-    if constexpr (in_pairs) {
+    if constexpr (uses_bf16x2) {
       Pack<uint32_t, N / 2> pairs;
       TIGON_UNROLL
       for (int i = 0; i < N; i += 2) pairs.values[i / 2] = narrow_pair(floats[i], floats[i + 1]);
@@ -79,7 +80,7 @@ struct Access {
     }
   }
 
-  // What `load` would return after `store`.
+  // Returns the value that `load` would read back after `store`.
   static TIGON_INLINE float rounded(const Matrix& /*matrix*/, float value) { return widen(narrow<T>(value)); }
 };
 

@@ -41,14 +41,15 @@ TIGON_INLINE To bit_cast(From from) {
   return to;
 }
 
-// A hash in which every bit depends on every other.
+// Hashes 32 bits so that every output bit depends on every input bit.
 TIGON_INLINE uint32_t hash_bits(uint32_t bits) {
   bits = (bits ^ (bits >> 16)) * 0x85ebca6bU;
   bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
   return bits ^ (bits >> 16);
 }
 
-// The GPU's forms are within a few ulps, and keep memory-bound kernels memory-bound.
+// On the GPU, the functions below use approximate instructions. Those are accurate to a few ulps, and cheap
+// enough that memory-bound kernels stay memory-bound.
 TIGON_INLINE float exponential(float x) {
 #ifdef __CUDA_ARCH__
   // Flushing results below 1e-38 to zero halves the instructions.

@@ -1,6 +1,6 @@
-// Where a kernel runs. Every kernel is `run(op, Cpu)` and `run(op, Gpu)`, and neither allocates device memory
-// or waits for the GPU. The same inputs on the same device give the same bits, unless a contract says
-// otherwise.
+// The backends that a kernel runs on. Every kernel is a pair of overloads, `run(op, Cpu)` and `run(op, Gpu)`.
+// Neither allocates device memory or synchronizes with the GPU. The same inputs on the same device give the
+// same bits, unless the kernel's contract says otherwise.
 #pragma once
 
 #include <cstdint>
@@ -9,13 +9,14 @@ namespace tigon {
 
 struct Cpu {
   using Task = void (*)(int64_t begin, int64_t end, void* context);
-  // Splits [0, count) over threads in pieces of at least `grain`. Null runs on the calling thread.
+  // Splits [0, count) over threads in ranges of at least `grain`. If it is null, work runs on the calling
+  // thread.
   void (*parallel_for)(int64_t count, int64_t grain, Task task, void* context) = nullptr;
 };
 
-// What kernels may use beyond sm_80's instructions. core/kernel_table.h chooses kernels from these.
+// The features that kernels may use beyond sm_80. core/kernel_table.h chooses kernels from these.
 struct Capabilities {
-  int shared_bytes = 0;   // the most that one block may ask for
+  int shared_bytes = 0;   // the most shared memory that one block may request
   bool fp8 = false;       // FP8 tensor cores
   bool mxfp8 = false;     // tensor cores that apply MXFP8's block scales
   bool library = false;   // torch ships grouped GEMMs and cuDNN attention that are tuned for this GPU
@@ -23,7 +24,7 @@ struct Capabilities {
   bool sm90a = false;     // wgmma, and the rest of what sm90/ is compiled for
 };
 
-// Every supported GPU has these.
+// Every supported GPU has these capabilities.
 constexpr Capabilities kPortableCapabilities{.shared_bytes = 99 * 1024};
 
 struct Gpu {

@@ -62,21 +62,22 @@ TIGON_INLINE Half narrow<Half>(float value) {
 #ifdef __CUDA_ARCH__
   return {__half_as_ushort(__float2half_rn(value))};
 #else
-  const float size = std::fabs(value);
+  const float magnitude = std::fabs(value);
   uint32_t bits = 0x7e00U;
-  if (size >= 65520.0F) {
+  if (magnitude >= 65520.0F) {
     bits = 0x7c00U;
-  } else if (size >= 0x1p-14F) {
-    const auto wide = bit_cast<uint32_t>(size);
+  } else if (magnitude >= 0x1p-14F) {
+    const auto wide = bit_cast<uint32_t>(magnitude);
     bits = (wide + 0xfffU + ((wide >> 13) & 1U) - (112U << 23)) >> 13;
-  } else if (!std::isnan(size)) {
-    bits = static_cast<uint32_t>(std::nearbyint(size * 0x1p24F));
+  } else if (!std::isnan(magnitude)) {
+    bits = static_cast<uint32_t>(std::nearbyint(magnitude * 0x1p24F));
   }
   return {static_cast<uint16_t>(bits | (std::signbit(value) ? 0x8000U : 0U))};
 #endif
 }
 
-// Two bf16 values in one word, `low` first in memory. One instruction on the GPU.
+// Rounds two values to bf16 and packs them in one word, with `low` first in memory. This is one instruction
+// on the GPU.
 TIGON_INLINE uint32_t narrow_pair(float low, float high) {
 #ifdef __CUDA_ARCH__
   return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));

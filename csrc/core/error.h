@@ -5,7 +5,7 @@
 
 namespace tigon {
 
-// Python sees this as a ValueError.
+// Throws an error about invalid input, which Python sees as a ValueError.
 template <class... Parts>
 [[noreturn]] void reject(const Parts&... parts) {
   std::ostringstream message;
@@ -14,8 +14,8 @@ template <class... Parts>
 }
 
 template <class... Parts>
-void require(bool holds, const Parts&... parts) {
-  if (!holds) reject(parts...);
+void require(bool condition, const Parts&... parts) {
+  if (!condition) reject(parts...);
 }
 
 }  // namespace tigon

@@ -5,7 +5,8 @@
 #include <string_view>
 #include <tuple>
 
-// Goes inside a struct, after the members that it lists. Other members keep their defaults when it is read.
+// This macro goes inside a struct, after the members that it lists. Members that it does not list keep their
+// defaults when the struct is read.
 #define TIGON_FIELDS(...)                                       \
   static constexpr std::string_view kFieldNames = #__VA_ARGS__; \
   auto fields() { return std::tie(__VA_ARGS__); }               \
@@ -18,7 +19,7 @@ concept HasFields = requires {
   Struct::kFieldNames;
 };
 
-// An enum is named by an overload of `names_of` beside it, which returns one of these in the values' order.
+// An enum's values are named by an overload of `names_of` beside it, which returns their Names in order.
 template <size_t kCount>
 using Names = std::array<std::string_view, kCount>;
 

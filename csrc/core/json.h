@@ -19,7 +19,7 @@ namespace tigon {
 
 class JsonReader {
  public:
-  // Errors call the whole text `name`.
+  // Error messages refer to the whole text as `name`.
   JsonReader(std::string_view text, std::string_view name) : rest_(text), name_(name) {}
 
   template <class Value>
@@ -91,12 +91,12 @@ class JsonReader {
 
   // Returns the name's index among `names`.
   template <size_t kCount>
-  size_t read_name(const Names<kCount>& names, const char* complaint) {
+  size_t read_name(const Names<kCount>& names, const char* error_prefix) {
     check(accept("\"") && rest_.find('"') != std::string_view::npos, "needs a name in quotes");
     const std::string_view name = rest_.substr(0, rest_.find('"'));
     rest_.remove_prefix(name.size() + 1);
     const size_t index = std::ranges::find(names, name) - names.begin();
-    check(index < kCount, complaint, name);
+    check(index < kCount, error_prefix, name);
     return index;
   }
 
@@ -112,12 +112,12 @@ class JsonReader {
   }
 
   template <class... Parts>
-  void check(bool holds, const Parts&... parts) const {
-    if (!holds) reject("tigon: ", name_, " ", parts...);
+  void check(bool condition, const Parts&... parts) const {
+    if (!condition) reject("tigon: ", name_, " ", parts...);
   }
 
   std::string_view rest_;
-  std::string_view name_;  // of the value that is being read
+  std::string_view name_;  // the name of the value that is being read
 };
 
 class JsonWriter {

@@ -1,5 +1,6 @@
-// Which kernels each operator runs on a GPU. Operators that are not listed have one kernel for every GPU.
-// Operands that the chosen kernels do not take, such as fp32 ones, go to a more general kernel.
+// The table of which kernels each operator runs on a GPU. Operators that are not listed have one kernel for
+// every GPU. Operands that the chosen kernels do not support, such as fp32 ones, fall back to a more general
+// kernel.
 #pragma once
 
 #include "core/backend.h"
@@ -16,7 +17,8 @@ constexpr Capabilities capabilities_of(int architecture, int shared_bytes) {
           .sm90a = architecture == 90};
 }
 
-// What remains under TIGON_KERNELS=library: our portable kernels, and whatever torch offers on this GPU.
+// Returns the capabilities that remain under TIGON_KERNELS=library: enough for our portable kernels, and for
+// whatever torch offers on this GPU.
 constexpr Capabilities library_only(const Capabilities& has) {
   return {.shared_bytes = kPortableCapabilities.shared_bytes,
           .fp8 = has.fp8,
@@ -31,7 +33,7 @@ enum class Kernels {
   sm80,      // ours, in sm80/
   torch,     // the library kernels that torch ships
   cudnn,     // cuDNN, from the copy that torch has loaded
-  emulated,  // FP8 data is expanded for bf16 GEMMs
+  emulated,  // FP8 data is dequantized for bf16 GEMMs
 };
 
 struct KernelChoice {
@@ -66,7 +68,7 @@ constexpr bool meets(const Capabilities& has, const Capabilities& needs) {
          has.library >= needs.library && has.clusters >= needs.clusters && has.sm90a >= needs.sm90a;
 }
 
-// If no row's needs are met, this gives the last, whose launch then reports what is missing.
+// If no row's needs are met, this returns the last row's kernels, whose launch then reports what is missing.
 constexpr Kernels kernels_for(Operator op, const Gpu& gpu) {
   Kernels chosen{};
   for (const KernelChoice& row : kKernelTable) {

@@ -1,4 +1,5 @@
-// The GPU's loops and teams. core/threads.h has the CPU's under the same names.
+// Kernel launches, and the GPU's generic loops and teams. A team is the threads that cooperate on one row.
+// core/threads.h has the CPU's loops under the same names.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -27,8 +28,8 @@ struct Grid {
   dim3 threads;
   int64_t shared_bytes = 0;
   unsigned cluster = 1;
-  // On Hopper the launch then overlaps the previous kernel's end. The kernel must begin with
-  // wait_for_previous_kernel.
+  // Enables programmatic dependent launch on Hopper, so that the launch overlaps the end of the previous
+  // kernel. The kernel must then begin with wait_for_previous_kernel.
   bool starts_early = false;
 };
 
@@ -39,8 +40,8 @@ inline __device__ void wait_for_previous_kernel() {
 #endif
 }
 
-// A GPU that has clusters may be running code that was built for an older one. This is static because each
-// file has its own list of architectures.
+// A GPU that has clusters may be running code that was built for an older architecture. This function is
+// static because each source file has its own list of architectures.
 static inline bool can_use_clusters(const Gpu& gpu) {
   return gpu.capabilities.clusters &&
          std::ranges::count(std::to_array({__CUDA_ARCH_LIST__}), 10 * gpu.architecture) > 0;
@@ -93,7 +94,7 @@ struct WarpTeam {
   static __device__ int min(int value) { return __reduce_min_sync(kAllLanes, value); }
 };
 
-// A whole block of at most kThreads.
+// A team that is a whole block of at most kThreads threads.
 template <int kThreads>
 struct BlockTeam {
   using Sum = float;
@@ -106,12 +107,12 @@ struct BlockTeam {
 
  private:
   // Gives lane i the value of warp i.
-  static __device__ float across_warps(float value, float neutral) {
+  static __device__ float across_warps(float value, float identity) {
     __shared__ float values[kWarpSize];
     __syncthreads();
     if (WarpTeam::lane() == 0) values[threadIdx.x / kWarpSize] = value;
     __syncthreads();
-    return WarpTeam::lane() * kWarpSize < blockDim.x ? values[WarpTeam::lane()] : neutral;
+    return WarpTeam::lane() * kWarpSize < blockDim.x ? values[WarpTeam::lane()] : identity;
   }
 };
 

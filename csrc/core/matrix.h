@@ -4,8 +4,8 @@
 
 namespace tigon {
 
-// A borrowed view: element (r, c) is data[r * stride + c]. A vector is one row, a stride of 0 repeats a row,
-// and the default value stands for an absent operand.
+// A non-owning view: element (r, c) is data[r * stride + c]. A vector is one row, a stride of 0 broadcasts a
+// row, and the default value stands for an absent operand.
 struct Matrix {
   void* data = nullptr;
   DType dtype = DType::f32;
@@ -24,7 +24,7 @@ struct Matrix {
     return {static_cast<char*>(data) + (row * stride + col) * size_of(dtype), dtype, height, width, stride};
   }
 
-  // Whether every row starts on a boundary that lets `width` elements move as one.
+  // Returns whether every row is aligned for vectorized accesses of `width` elements.
   bool rows_aligned(int width) const {
     const int64_t bytes = smaller<int64_t>(16, width * size_of(dtype));
     return reinterpret_cast<uintptr_t>(data) % bytes == 0 && stride * size_of(dtype) % bytes == 0;

@@ -10,10 +10,10 @@ inline __device__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts to copy 16 bytes to shared memory. If they are not `real`, it reads nothing and writes zeros.
-inline __device__ void cp_async(uint32_t to, const void* from, bool real) {
+// Starts to copy 16 bytes to shared memory. If they are not `valid`, it reads nothing and writes zeros.
+inline __device__ void cp_async(uint32_t to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(real ? 16 : 0));
+               "r"(valid ? 16 : 0));
 }
 
 inline __device__ void commit_copies() { asm volatile("cp.async.commit_group;"); }
@@ -41,15 +41,17 @@ __device__ __forceinline__ void ldmatrix(uint32_t* to, uint32_t row) {
   }
 }
 
-// sums[16, 8] += a[16, 16] x b[16, 8]. With lane 4g + t, and in pairs, `a` is (g, 2t), (g + 8, 2t), (g, 2t +
-// 8) and (g + 8, 2t + 8), b is (2t, g) and (2t + 8, g), and the sums are (g, 2t) and (g + 8, 2t).
+// Computes acc[16, 8] += a[16, 16] x b[16, 8]. Lane 4g + t holds the pairs of elements that start at:
+//   a:   (g, 2t), (g + 8, 2t), (g, 2t + 8) and (g + 8, 2t + 8)
+//   b:   (2t, g) and (2t + 8, g)
+//   acc: (g, 2t) and (g + 8, 2t)
 template <class T>
-__device__ __forceinline__ void mma(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1) {
+__device__ __forceinline__ void mma(float* acc, const uint32_t* a, uint32_t b0, uint32_t b1) {
 #define TIGON_MMA(type)                                                          \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
                ".f32 "                                                           \
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+               : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])          \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, BFloat16>) {
     TIGON_MMA("bf16");

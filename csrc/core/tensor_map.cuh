@@ -8,10 +8,10 @@
 
 namespace tigon {
 
-// Bytes in one row of a box: the span of the 128-byte swizzle.
+// The number of bytes in one row of a TMA box, which is the span of the 128-byte swizzle.
 constexpr int kBoxRowBytes = 128;
 
-// Found at run time, so that the library loads on machines with no driver.
+// The driver's function is looked up at run time, so that the library loads on machines with no driver.
 inline auto map_encoder() {
   static const auto encode = [] {
     void* function = nullptr;
@@ -21,39 +21,41 @@ inline auto map_encoder() {
   return encode;
 }
 
-// Sizes and the box are in elements, from the innermost dimension out, and the outer strides in bytes.
+// `sizes` and `box` are in elements, innermost dimension first. `strides` are those of the outer dimensions,
+// in bytes.
 template <size_t kRank = 3>
 CUtensorMap encode_map(const void* data, CUtensorMapDataType type, std::array<uint64_t, kRank> sizes,
                        std::array<uint64_t, kRank - 1> strides, std::array<uint32_t, kRank> box,
                        CUtensorMapSwizzle swizzle) {
-  std::array<uint32_t, kRank> steps;
-  steps.fill(1);
+  std::array<uint32_t, kRank> element_strides;
+  element_strides.fill(1);
   CUtensorMap map;
   const CUresult status =
       map_encoder()(&map, type, kRank, const_cast<void*>(data), sizes.data(), strides.data(), box.data(),
-                    steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                    element_strides.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "The driver refused to map a ", sizes[1], " x ", sizes[0],
           " matrix (error ", status, ")");
   return map;
 }
 
-// Describes `layers` matrices like this one, each `spacing` elements after the last, to Hopper's copy engine.
-// Coordinates are (column, row, layer). Loads past a layer's edge give zeros, and stores there are dropped.
-inline CUtensorMap layered_map(const Matrix& matrix, uint64_t layers, int64_t spacing, uint32_t box_rows) {
+// Returns a TMA descriptor for `batches` matrices of this shape, which lie `batch_stride` elements apart.
+// Coordinates are (column, row, batch). Loads past a matrix's edge give zeros, and stores there are dropped.
+inline CUtensorMap layered_map(const Matrix& matrix, uint64_t batches, int64_t batch_stride,
+                               uint32_t box_rows) {
   const uint64_t bytes = size_of(matrix.dtype);
   const auto type =
       matrix.dtype == DType::f32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   return encode_map(matrix.data, type,
-                    {static_cast<uint64_t>(matrix.cols), static_cast<uint64_t>(matrix.rows), layers},
-                    {matrix.stride * bytes, spacing * bytes},
+                    {static_cast<uint64_t>(matrix.cols), static_cast<uint64_t>(matrix.rows), batches},
+                    {matrix.stride * bytes, batch_stride * bytes},
                     {static_cast<uint32_t>(kBoxRowBytes / bytes), box_rows, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-// The same for layers that divide a matrix's rows.
-inline CUtensorMap tensor_map(const Matrix& matrix, int64_t layers, uint32_t box_rows) {
-  const int64_t rows = matrix.rows / layers;
-  return layered_map(matrix.block(0, 0, rows, matrix.cols), layers, rows * matrix.stride, box_rows);
+// Returns a TMA descriptor for a matrix whose rows are split evenly into `batches` matrices.
+inline CUtensorMap tensor_map(const Matrix& matrix, int64_t batches, uint32_t box_rows) {
+  const int64_t rows = matrix.rows / batches;
+  return layered_map(matrix.block(0, 0, rows, matrix.cols), batches, rows * matrix.stride, box_rows);
 }
 
 }  // namespace tigon

@@ -1,4 +1,4 @@
-// The CPU's loops. core/launch.cuh has the GPU's under the same names, so one functor serves both.
+// The CPU's generic loops. core/launch.cuh has the GPU's under the same names, so one functor serves both.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -6,7 +6,8 @@
 
 namespace tigon {
 
-// A team is the threads that share one row. On the CPU that is a single thread, whose long sums need doubles.
+// A team is the threads that cooperate on one row. On the CPU that is a single thread, whose long serial sums
+// need double precision.
 struct SoloTeam {
   using Sum = double;
   static constexpr int size = 1;
@@ -16,15 +17,15 @@ struct SoloTeam {
   static int min(int value) { return value; }
 };
 
-// Calls body(i) for i in [0, count). `cost` is roughly the elements that one call touches.
+// Calls body(i) for i in [0, count). `cost` is roughly the number of elements that one call touches.
 template <class Body>
 void parallel(const Cpu& cpu, int64_t count, int64_t cost, Body body) {
-  constexpr int64_t kWorthAThread = 16384;
+  constexpr int64_t kMinElementsPerThread = 16384;
   const Cpu::Task task = [](int64_t begin, int64_t end, void* context) {
     for (int64_t i = begin; i < end; ++i) (*static_cast<Body*>(context))(i);
   };
   if (cpu.parallel_for == nullptr) return task(0, count, &body);
-  cpu.parallel_for(count, ceil_div(kWorthAThread, larger<int64_t>(cost, 1)), task, &body);
+  cpu.parallel_for(count, ceil_div(kMinElementsPerThread, larger<int64_t>(cost, 1)), task, &body);
 }
 
 // Calls body(row, col) for every kWidth-th column.
@@ -36,7 +37,7 @@ void for_each_pack(const Cpu& cpu, int64_t rows, int64_t cols, const Body& body)
   });
 }
 
-// Calls body(team, row).
+// Calls body(team, row) for every row.
 template <class Body>
 void for_each_row(const Cpu& cpu, int64_t rows, int64_t cols, const Body& body) {
   parallel(cpu, rows, cols, [&](int64_t row) { body(SoloTeam{}, row); });

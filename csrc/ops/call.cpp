@@ -21,8 +21,8 @@ std::string device_of(const Tensor& tensor) {
   return tensor.is_cpu() ? "cpu" : "an unsupported device";
 }
 
-// Whether the tensor is rows of adjacent elements at one stride.
-bool has_rows(const Tensor& tensor) {
+// Returns whether the tensor consists of contiguous rows that lie a constant stride apart.
+bool has_contiguous_rows(const Tensor& tensor) {
   return tensor.is_contiguous() ||
          (tensor.dim() == 2 && tensor.stride(1) == 1 && tensor.stride(0) >= tensor.size(1));
 }
@@ -76,7 +76,8 @@ DType Call::dtype(ScalarType type, const char* name) const {
 }
 
 Array Call::input(const Tensor& tensor, const char* name, int64_t rows, int64_t cols) const {
-  return aligned(output(has_rows(tensor) ? tensor : torch::stable::contiguous(tensor), name, rows, cols));
+  return aligned(
+      output(has_contiguous_rows(tensor) ? tensor : torch::stable::contiguous(tensor), name, rows, cols));
 }
 
 Array Call::output(const Tensor& tensor, const char* name, int64_t rows, int64_t cols) const {
@@ -88,7 +89,7 @@ Array Call::output(const Tensor& tensor, const char* name, int64_t rows, int64_t
     require(false, name, " has shape ", shape_of(tensor), ", but needs ", size_text(rows), " rows of ",
             size_text(cols), " elements");
   }
-  require(has_rows(tensor), name, " is written in place, so it must be contiguous");
+  require(has_contiguous_rows(tensor), name, " is written in place, so it must be contiguous");
   return {{tensor.data_ptr(), type, height, width, tensor.is_contiguous() ? width : tensor.stride(0)},
           tensor};
 }

@@ -1,4 +1,4 @@
-// What every operator needs: checked views of its tensors, allocation, and a place to run kernels.
+// The support that every operator needs: checked views of its tensors, allocation, and kernel launches.
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
@@ -30,7 +30,7 @@ struct Array : Matrix {
 
   Array columns(int64_t first, int64_t count) const { return {block(0, first, rows, count), owner}; }
   Array row_range(int64_t first, int64_t count) const { return {block(first, 0, count, cols), owner}; }
-  // A single row, as often as needed.
+  // Broadcasts a single row to `times` rows.
   Array repeated(int64_t times) const { return {{data, dtype, times, cols, 0}, owner}; }
 
   Tensor view(const Shape& sizes, const Shape& strides) const;
@@ -38,7 +38,7 @@ struct Array : Matrix {
   Tensor transposed() const { return view({cols, rows}, {1, stride}); }
 };
 
-// A contiguous tensor of indices, FP8 codes or fp32 values.
+// A contiguous tensor of indices, FP8 data or fp32 values.
 template <class T>
 struct Values {
   OptionalTensor owner;
@@ -54,17 +54,18 @@ class Call {
   Call(const char* name, const Tensor& first);
 
   template <class... Parts>
-  void require(bool holds, const Parts&... parts) const {
-    tigon::require(holds, "tigon.", name_, ": ", parts...);
+  void require(bool condition, const Parts&... parts) const {
+    tigon::require(condition, "tigon.", name_, ": ", parts...);
   }
 
-  // A floating-point tensor as [everything else, last dimension], copied only if its layout demands it.
+  // Views a floating-point tensor as a matrix, with its leading dimensions flattened into rows. The tensor is
+  // copied only if its layout demands it.
   Array input(const Tensor& tensor, const char* name, int64_t rows = kAnySize, int64_t cols = kAnySize) const;
   Array input(const OptionalTensor& tensor, const char* name, int64_t rows = kAnySize,
               int64_t cols = kAnySize) const {
     return tensor ? input(*tensor, name, rows, cols) : Array{};
   }
-  // The same for a tensor that is written, and so cannot be copied.
+  // Views a tensor as `input` does, but never copies it, because the operator writes to it.
   Array output(const Tensor& tensor, const char* name, int64_t rows = kAnySize,
                int64_t cols = kAnySize) const;
 
@@ -85,7 +86,7 @@ class Call {
     const Tensor tensor = empty(shape, type_of<T>());
     return {tensor, static_cast<T*>(tensor.data_ptr()), tensor.numel()};
   }
-  // Stands for a result that was not asked for.
+  // Returns an empty tensor, as the placeholder for a result that was not requested.
   Tensor nothing() const { return empty({0}, ScalarType::Float); }
   Tensor result(const Array& array) const { return array.owner ? *array.owner : nothing(); }
 
@@ -96,7 +97,7 @@ class Call {
 
   Array cast(const Array& array, DType dtype) const;
 
-  // Null on the CPU.
+  // Returns null if the call runs on the CPU.
   const Gpu* gpu() const { return gpu_ ? &*gpu_ : nullptr; }
 
   template <class Body>
@@ -120,7 +121,8 @@ class Call {
     return std::is_same_v<T, int32_t> ? ScalarType::Int : ScalarType::Long;
   }
 
-  // A copy, if a view's rows could start on 16 bytes but do not. The fast kernels need that.
+  // Copies a view whose width would let its rows be 16-byte aligned, if they are not. The fast kernels need
+  // that alignment.
   Array aligned(const Array& array) const;
   Tensor checked_values(const Tensor& tensor, const char* name, ScalarType type, int64_t size) const;
 
@@ -137,7 +139,7 @@ void fill_zero(const Tensor& tensor);
 template <auto kFunction>
 void define(torch::stable::detail::StableLibrary& library, const std::string& schema) {
   using Library = torch::stable::detail::StableLibrary;
-  // Never destroyed: the operators must outlast whatever Python finalises last.
+  // This object is never destroyed, because the operators must outlive whatever Python finalises last.
   static auto* implementations =
       new Library(Library::Kind::IMPL, "tigon", "CompositeExplicitAutograd", __FILE__, __LINE__);
   library.def(schema.c_str());

@@ -1,4 +1,4 @@
-// What the library says about itself. Every other file here defines its own operators.
+// The operators that describe the library itself. Every other file here defines its own operators.
 #include <string>
 
 #include "core/kernel_table.h"

@@ -5,14 +5,14 @@
 namespace tigon {
 
 bool Sink::extend(const Sink& next) {
-  const Array& more = next.gradient;
-  if (!gradient.owner || !more.owner || accumulate != next.accumulate || gradient.dtype != more.dtype ||
-      gradient.stride != more.stride)
+  const Array& next_gradient = next.gradient;
+  if (!gradient.owner || !next_gradient.owner || accumulate != next.accumulate ||
+      gradient.dtype != next_gradient.dtype || gradient.stride != next_gradient.stride)
     return false;
   const int64_t elements = gradient.rows * gradient.stride;
-  const bool follows = more.data == gradient.block(gradient.rows, 0, 0, 0).data &&
-                       more.owner->storage_offset() == gradient.owner->storage_offset() + elements;
-  if (follows) gradient.rows += more.rows;
+  const bool follows = next_gradient.data == gradient.block(gradient.rows, 0, 0, 0).data &&
+                       next_gradient.owner->storage_offset() == gradient.owner->storage_offset() + elements;
+  if (follows) gradient.rows += next_gradient.rows;
   return follows;
 }
 
@@ -34,9 +34,10 @@ void sum_rows(const Call& call, const Array& x, const Sink& sink) {
   if (x.rows <= 2 * kSliceRows) {
     return call.launch(ColumnSum{.x = x, .out = sink.gradient, .accumulate = sink.accumulate});
   }
-  const Array sums = call.empty(smaller(ceil_div(x.rows, kSliceRows), kSliceRows), x.cols, DType::f32);
-  call.launch(ColumnSum{.x = x, .out = sums});
-  call.launch(ColumnSum{.x = sums, .out = sink.gradient, .accumulate = sink.accumulate});
+  const Array partial_sums =
+      call.empty(smaller(ceil_div(x.rows, kSliceRows), kSliceRows), x.cols, DType::f32);
+  call.launch(ColumnSum{.x = x, .out = partial_sums});
+  call.launch(ColumnSum{.x = partial_sums, .out = sink.gradient, .accumulate = sink.accumulate});
 }
 
 void sum_rows(const Call& call, const Array& x, const Sink& left, const Sink& right) {

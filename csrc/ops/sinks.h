@@ -1,4 +1,4 @@
-// Where a parameter's gradient goes.
+// A sink says where a parameter's gradient goes, and whether it is written or accumulated there.
 #pragma once
 
 #include "ops/call.h"
@@ -10,12 +10,13 @@ struct Sink {
   bool accumulate = false;
 
   bool wanted() const { return gradient.owner.has_value(); }
-  // Takes in the rows of `next`, if they follow these in one tensor's storage and are written the same way.
+  // Extends this sink over the rows of `next`, if they directly follow it in the same storage and are written
+  // in the same way. Returns whether it did.
   bool extend(const Sink& next);
 };
 
 // A backward operator takes one mode for each parameter (0 skip, 1 write, 2 accumulate), and one tensor for
-// each mode that is not 0. They are taken in the parameters' order.
+// each mode that is not 0. `take` must be called in the order of the parameters.
 class Sinks {
  public:
   Sinks(const Call& call, const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes)
@@ -31,9 +32,9 @@ class Sinks {
   size_t next_mode_ = 0;
 };
 
-// sink (+)= the sum of x's rows.
+// Computes sink (+)= the sum of x's rows.
 void sum_rows(const Call& call, const Array& x, const Sink& sink);
-// The same for the two halves of x's columns.
+// Sums the rows of the left half of x's columns into `left`, and those of the right half into `right`.
 void sum_rows(const Call& call, const Array& x, const Sink& left, const Sink& right);
 
 }  // namespace tigon

@@ -1,4 +1,4 @@
-// Matrices that own their values, and checks on them.
+// Test matrices that own their storage, and checks on them.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -16,7 +16,7 @@ namespace tigon {
 
 class TestMatrix {
  public:
-  // Holds NaN, also between rows, so that an element that is not written shows.
+  // Fills the matrix with NaN, also between rows, so that a test notices an element that is never written.
   TestMatrix(int64_t rows, int64_t cols, DType dtype = DType::f32, int64_t gap = 0)
       : bytes_(rows * (cols + gap) * size_of(dtype), 0xff),
         view_{bytes_.data(), dtype, rows, cols, cols + gap} {}
@@ -34,7 +34,7 @@ class TestMatrix {
   operator Matrix() const { return view_; }
   const Matrix* operator->() const { return &view_; }
 
-  // Row after row.
+  // Returns the elements in row-major order.
   std::vector<float> values() const {
     std::vector<float> result;
     for (int64_t row = 0; row < view_.rows; ++row) {
@@ -50,7 +50,7 @@ class TestMatrix {
 
 using Rows = std::vector<std::vector<float>>;
 
-// Irregular values between -1 and 1.
+// Returns deterministic, irregular values between -1 and 1.
 inline Rows varied(int64_t rows, int64_t cols, float phase = 0.0F) {
   Rows result(rows, std::vector<float>(cols));
   for (auto& row : result) {
@@ -67,27 +67,28 @@ inline auto rejects(const std::string& fragment) {
   return testing::ThrowsMessage<std::invalid_argument>(testing::HasSubstr(fragment));
 }
 
-// Expects `gradient` to be the slope of sum(upstream * forward()) in each element of `input`.
+// Expects `gradient` to match finite differences of sum(upstream * forward()) in each element of `input`.
 template <class Forward>
 void expect_slope(const Matrix& input, const std::vector<float>& gradient, const std::vector<float>& upstream,
                   const Forward& forward) {
-  // Central differences in fp32: the curvature costs about kStep^2, and rounding about 1e-7 / kStep a term.
+  // With central differences in fp32, the truncation error is about kStep^2, and the rounding error is about
+  // 1e-7 / kStep for each term.
   constexpr float kStep = 1e-2F;
   constexpr float kTolerance = 1e-3F;
-  std::vector<float> slopes;
+  std::vector<float> numerical;
   for (int64_t i = 0; i < input.rows * input.cols; ++i) {
     float& value = *input.at<float>(i / input.cols, i % input.cols);
     const float original = value;
-    double rise = 0;
-    for (const float side : {1.0F, -1.0F}) {
-      value = original + side * kStep;
+    double difference = 0;
+    for (const float sign : {1.0F, -1.0F}) {
+      value = original + sign * kStep;
       const std::vector<float> output = forward();
-      for (size_t j = 0; j < output.size(); ++j) rise += double{side} * upstream[j] * output[j];
+      for (size_t j = 0; j < output.size(); ++j) difference += double{sign} * upstream[j] * output[j];
     }
     value = original;
-    slopes.push_back(static_cast<float>(rise / (2 * kStep)));
+    numerical.push_back(static_cast<float>(difference / (2 * kStep)));
   }
-  EXPECT_THAT(gradient, near(slopes, kTolerance));
+  EXPECT_THAT(gradient, near(numerical, kTolerance));
 }
 
 }  // namespace tigon

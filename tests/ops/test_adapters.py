@@ -1,4 +1,4 @@
-"""LoRA as thin products inside the operators."""
+"""Tests of LoRA, which runs as low-rank GEMMs inside the operators."""
 
 import pytest
 import torch
@@ -54,7 +54,7 @@ def test_experts(device, dtype, width, inner, ranks):
     assert results[name].view(4, -1).any(1).tolist() == [True, False, True, True]
 
 
-def test_nothing_is_as_large_as_a_bank():
+def test_no_allocation_is_as_large_as_the_expert_weights():
     case = experts_case("cpu", FP32, random_choices(16, 8, 2), 8, 512, 256, ranks=(4, 4))
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:
         assert "grad_b1" in differentiate(case.ours, leaves(case, frozen=("gate_up", "down")))
@@ -77,7 +77,7 @@ def _dropped_ones(device, rate, seed):
 
 
 @ONE_GPU_PATH
-def test_dropout_keeps_its_share_of_the_input_independently(device):
+def test_dropout_drops_elements_independently_at_its_rate(device):
     y = _dropped_ones(device, 0.25, seed=0)
     assert y.unique().tolist() == pytest.approx([0, 4 / 3])
     assert y.mean(0).tolist() == pytest.approx([1] * 64, abs=0.05)
@@ -121,9 +121,9 @@ def test_both_passes_use_one_mask(device, operator):
 
 
 @pytest.mark.parametrize("operator", ["linear", "experts"])
-def test_dropout_in_bf16_draws_the_same_mask_as_in_fp32(device, operator):
+def test_dropout_in_bf16_uses_the_same_mask_as_in_fp32(device, operator):
     case = _with_dropout(device, BF16, operator)
-    narrow = differentiate(case.ours, leaves(case))
-    wide = differentiate(case.ours, leaves(case, dtype=FP32))
-    for name in wide:
-        assert errors(narrow[name].float(), wide[name])[0] < 0.02, name
+    in_bf16 = differentiate(case.ours, leaves(case))
+    in_fp32 = differentiate(case.ours, leaves(case, dtype=FP32))
+    for name in in_fp32:
+        assert errors(in_bf16[name].float(), in_fp32[name])[0] < 0.02, name

@@ -37,31 +37,37 @@ def swiglu(rows, width, inner, **options):
 # A small error before a cast moves a few FP8 values by a whole step, so cases need enough rows to average
 # that out.
 SMALL = {
-    "one_row": partial(linear_case, rows=1, depth=16, widths=(16,)),
-    "linear": partial(linear_case, rows=37, depth=80, widths=(64, 16, 48), biases=[0, 2], adds=True),
-    "linear_lora": partial(linear_case, rows=37, depth=80, widths=(64, 16), ranks=(8, 3), before="swiglu"),
-    "norm_linear": partial(norm_linear_case, rows=130, depth=272, widths=(272, 32)),
-    "layer_norm_lora": partial(norm_linear_case, rows=37, depth=80, widths=(32,), centered=True, ranks=(4,)),
+    "one_row": partial(linear_case, rows=1, in_features=16, widths=(16,)),
+    "linear": partial(linear_case, rows=37, in_features=80, widths=(64, 16, 48), biases=[0, 2], adds=True),
+    "linear_lora": partial(
+        linear_case, rows=37, in_features=80, widths=(64, 16), ranks=(8, 3), before="swiglu"
+    ),
+    "norm_linear": partial(norm_linear_case, rows=130, in_features=272, widths=(272, 32)),
+    "layer_norm_lora": partial(
+        norm_linear_case, rows=37, in_features=80, widths=(32,), centered=True, ranks=(4,)
+    ),
     "mlp": swiglu(150, 144, 192),
     "narrow_mlp": swiglu(237, 48, 80),
     "mlp_lora": swiglu(270, 80, 64, rank=4),
-    "mlp_recomputed": swiglu(270, 80, 64, keep=ops.Keep.INPUT),
+    "mlp_recomputed": swiglu(270, 80, 64, save=ops.Keep.INPUT),
     "biased_gelu": partial(mlp_case, rows=237, width=48, inner=64, kind="gelu_tanh", vision=True),
     "experts": routed([5, 0, 17, 0, 150, 48], 144, 64, adds=True),
     "wide_experts": routed([5, 0, 217], 512, 64),
     "narrow_experts": routed([5, 0, 217], 48, 48),
     "expert_lora": routed([5, 0, 237], 80, 64, ranks=(8, 4)),
     "narrow_expert_lora": routed([5, 0, 237], 48, 80, ranks=(8, 4)),
-    "experts_recomputed": routed([5, 0, 237], 80, 64, keep=ops.Keep.INPUT),
-    "expert_lora_recomputed": routed([5, 0, 237], 80, 64, ranks=(8, 4), keep=ops.Keep.INPUT),
+    "experts_recomputed": routed([5, 0, 237], 80, 64, save=ops.Keep.INPUT),
+    "expert_lora_recomputed": routed([5, 0, 237], 80, 64, ranks=(8, 4), save=ops.Keep.INPUT),
     "all_to_all_chunks": partial(chunked_experts_case, cuts=(0, 9, 400, 500, 900), width=80, inner=64),
 }
 # These cases give each block several tiles, overlap epilogues with the next tile, and split the K of the
 # wgrad GEMM into several chunks.
 LARGE = {
-    "linear": partial(linear_case, rows=8437, depth=1040, widths=(640, 208, 208), adds=True),
-    "large_k_linear": partial(linear_case, rows=301, depth=4176, widths=(80,)),
-    "norm_linear_lora": partial(norm_linear_case, rows=8400, depth=1040, widths=(640, 192), ranks=(16, 16)),
+    "linear": partial(linear_case, rows=8437, in_features=1040, widths=(640, 208, 208), adds=True),
+    "large_k_linear": partial(linear_case, rows=301, in_features=4176, widths=(80,)),
+    "norm_linear_lora": partial(
+        norm_linear_case, rows=8400, in_features=1040, widths=(640, 192), ranks=(16, 16)
+    ),
     "mlp": swiglu(6437, 2064, 1216),
     "mlp_lora": swiglu(3000, 2064, 1216, rank=8),
     "experts": lambda *where, fp8: experts_case(
@@ -155,8 +161,10 @@ def project(x, weight, grad_y, fp8=True):
     return y.detach(), x.grad, weight.grad
 
 
-def operands(device, rows=100, depth=144, width=80):
-    return [normal(device, BF16, *shape) for shape in ((rows, depth), (width, depth), (rows, width))]
+def operands(device, rows=100, in_features=144, width=80):
+    return [
+        normal(device, BF16, *shape) for shape in ((rows, in_features), (width, in_features), (rows, width))
+    ]
 
 
 @pytest.mark.parametrize("which", range(3), ids=["x", "weight", "gradient"])
@@ -230,7 +238,7 @@ def test_saturation_hides_no_infinity_or_nan(device, which, value):
 
 def test_a_long_wgrad_sum_of_one_sign_keeps_its_magnitude(device):
     """Hopper's tensor cores truncate as they accumulate. In one chunk, this sum would lose far more."""
-    x, weight, grad_y = operands(device, rows=20000, depth=64, width=64)
+    x, weight, grad_y = operands(device, rows=20000, in_features=64, width=64)
     x, grad_y = x + 3, grad_y + 3
     exact = weight.double().requires_grad_()
     fp8_product(x.double(), exact).backward(grad_y.double())

@@ -38,7 +38,7 @@ def test_activation_saturates_without_nan(device, dtype, kind):
 @EVERY_DTYPE
 @pytest.mark.parametrize("adds", [False, True], ids=["alone", "residual"])
 @pytest.mark.parametrize(
-    ("rows", "depth", "widths", "before", "biases"),
+    ("rows", "in_features", "widths", "before", "biases"),
     [
         (0, 64, (32, 16), "swiglu", [0]),
         (1, 2048, (64, 16), "none", [1]),
@@ -50,9 +50,9 @@ def test_activation_saturates_without_nan(device, dtype, kind):
         (2500, 64, (40, 37), "none", [0, 1]),
     ],
 )
-def test_linear_matches_plain(device, dtype, adds, rows, depth, widths, before, biases):
+def test_linear_matches_plain(device, dtype, adds, rows, in_features, widths, before, biases):
     assert_matches_plain(
-        linear_case(device, dtype, rows, depth, widths, before=before, biases=biases, adds=adds)
+        linear_case(device, dtype, rows, in_features, widths, before=before, biases=biases, adds=adds)
     )
 
 
@@ -60,7 +60,7 @@ def test_linear_matches_plain(device, dtype, adds, rows, depth, widths, before, 
 @pytest.mark.parametrize("adds", [False, True], ids=["alone", "residual"])
 def test_linear_under_autocast(device, dtype, adds):
     case = linear_case(device, FP32, 65, 136, (64, 24), before="swiglu", biases=[0], adds=adds)
-    # Under autocast the activation's input comes from another product.
+    # Under autocast, the activation's input is the 16-bit output of another GEMM.
     case.inputs["x"] = case.inputs["x"].to(dtype)
     assert assert_matches_plain(case, autocast=dtype)["y"].dtype == (FP32 if adds else dtype)
 

@@ -38,7 +38,7 @@ def fused_launches(case):
     return sum("sm90_fused" in event.name for event in profiler.events())
 
 
-# Each has enough tiles to be fused, with ragged edges in every direction that the kernel allows.
+# Each case has enough tiles to be fused, and ragged edges in every dimension where the kernel allows them.
 LARGE = {
     "swiglu": (16_800, 256, 704, "swiglu", False),
     "swiglu_with_biases": (8_437, 1000, 960, "swiglu", True),
@@ -49,7 +49,7 @@ LARGE = {
 @ON_THE_GPU
 @pytest.mark.parametrize("frozen", [(), ("down",)], ids=["trained", "frozen_down"])
 @pytest.mark.parametrize("name", LARGE)
-def test_fused_products_match_plain(device, name, frozen):
+def test_fused_gemms_match_plain(device, name, frozen):
     *shape, vision = LARGE[name]
     case = mlp_case(device, BF16, *shape, vision=vision)
     assert_matches_plain(case, frozen)
@@ -66,7 +66,7 @@ def test_a_frozen_block_gives_the_same_bits(device, name):
 
 @ON_THE_GPU
 @pytest.mark.parametrize(("name", "rank"), [("swiglu", 16), ("swiglu_with_biases", 44), ("gelu", 3)])
-def test_adapters_join_the_fused_products(device, name, rank):
+def test_lora_terms_are_part_of_the_fused_gemms(device, name, rank):
     *shape, vision = LARGE[name]
     case = mlp_case(device, BF16, *shape, vision=vision, rank=rank)
     assert_matches_plain(case)
@@ -74,7 +74,7 @@ def test_adapters_join_the_fused_products(device, name, rank):
 
 
 @ON_THE_GPU
-def test_the_heads_adapter_joins_its_product(device):
+def test_the_heads_lora_term_is_part_of_its_gemm(device):
     case = loss_case(device, BF16, random_labels(1000, 8_400), 264, 8_400, rank=16)
     assert_matches_plain(case)
     assert fused_launches(case) == 1
@@ -82,11 +82,11 @@ def test_the_heads_adapter_joins_its_product(device):
 
 @ONE_GPU_PATH
 @pytest.mark.parametrize("rows", [129, 16_800])
-def test_repeating_the_first_product_gives_the_same_bits(device, rows):
+def test_recomputing_the_first_gemm_gives_the_same_bits(device, rows):
     results = []
-    for keep in (ops.Keep.PRE_ACTIVATION, ops.Keep.INPUT):
+    for save in (ops.Keep.PRE_ACTIVATION, ops.Keep.INPUT):
         torch.manual_seed(0)
-        case = mlp_case(device, BF16, rows, 256, 192, "swiglu", rank=8, keep=keep)
+        case = mlp_case(device, BF16, rows, 256, 192, "swiglu", rank=8, save=save)
         results.append(differentiate(case.ours, leaves(case)))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 

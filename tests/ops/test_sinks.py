@@ -24,7 +24,7 @@ def _assert_buffers_are_filled(case, dtype, buffer_dtype, accumulates):
     stock = differentiate(case.plain, leaves(case))
     buffers = {}
     for name, key in keys.items():
-        # As large as the gradient, so that neither hides the other.
+        # The buffer starts with values of the gradient's magnitude, so that neither hides the other.
         start = normal(case.device, buffer_dtype, *exact[key].shape, scale=exact[key].std().item())
         if accumulates:
             exact[key], stock[key] = start + exact[key], start + stock[key]
@@ -51,12 +51,12 @@ def test_gradients_go_to_their_buffers(device, name, accumulates, dtype, buffer_
     _assert_buffers_are_filled(SMALL[name](device, dtype), dtype, buffer_dtype, accumulates)
 
 
-# Weights with enough tiles for Hopper's own product, in each way that its blocks share operands.
+# These weights have enough tiles for Hopper's wgrad kernel, and cover each way that a cluster multicasts.
 LARGE = {
     "linear_one_row": lambda device: linear_case(device, BF16, 1, 2048, (2048,)),
     "linear_segments": lambda device: linear_case(device, BF16, 129, 2048, (2048, 72, 2040)),
-    "linear_even_across": lambda device: linear_case(device, BF16, 1000, 2560, (1400,)),
-    "linear_odd_both_ways": lambda device: linear_case(device, BF16, 163, 2808, (1408,)),
+    "linear_even_tiles_in_n": lambda device: linear_case(device, BF16, 1000, 2560, (1400,)),
+    "linear_odd_tiles_in_m_and_n": lambda device: linear_case(device, BF16, 163, 2808, (1408,)),
     "loss": lambda device: loss_case(device, BF16, random_labels(257, 5003), 768, 5003),
     "chunked_loss": lambda device: loss_case(
         device, BF16, random_labels(257, 4219), 1024, 4219, chunk_rows=100
@@ -99,7 +99,7 @@ def test_no_rows_zero_a_new_buffer_and_leave_a_used_one(device, accumulates, nam
     assert all((buffer.tensor == float(accumulates)).all() for _, buffer in pairs)
 
 
-def test_a_product_reaches_an_fp32_buffer_unrounded(device):
+def test_a_wgrad_reaches_an_fp32_buffer_unrounded(device):
     case = linear_case(device, BF16, 129, 72, (64,), biases=[0])
     exact = differentiate(case.plain, leaves(case, dtype=torch.float64))
     inputs = leaves(case)

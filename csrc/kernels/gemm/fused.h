@@ -1,5 +1,5 @@
-// A projection's forward product and its input's gradient on Hopper, each as one launch over weights that
-// need not be adjacent, with the elementwise work around them done on the tile. All operands are bf16.
+// A projection's forward GEMM and its dgrad GEMM on Hopper. Each is one launch over weights that need not be
+// contiguous, with the surrounding elementwise work fused into the epilogue. All operands are bf16.
 #pragma once
 
 #include "kernels/activation/activation.h"
@@ -9,12 +9,12 @@ namespace tigon {
 
 constexpr int kMaxFusedSegments = 3;
 
-// Forward, W being the weights stacked:
-//   out = a W^T + extra + biases, rounded, + side      optional if there is an activation
+// W is the segments' weights, stacked. The forward pass computes:
+//   out       = round(a W^T + lora + biases) + aux    optional if there is an activation
 //   activated = activation(out)
-// Backward, with g = a W + extra, rounded:
-//   out = g, or with an activation, the gradient of its input `side`
-//   activated = activation(side)     optional
+// The backward pass, with g = round(a W + lora), computes:
+//   out       = g, or with an activation, the gradient of that activation's input `aux`
+//   activated = activation(aux)                       optional
 struct FusedGemm {
   bool backward = false;
   Matrix a;  // [T, K]
@@ -23,12 +23,12 @@ struct FusedGemm {
   Matrix biases[kMaxFusedSegments];  // each optional
   LowRank lora;                      // optional; its factor spans all segments
   Activation activation = Activation::none;
-  Matrix side;  // shaped as out; optional
+  Matrix side;  // optional, with the shape of `out`
   Matrix out;
   Matrix activated;
 };
 
-// Whether the kernel takes these operands, and would be faster than separate ones.
+// Returns whether the fused kernel supports these operands, and would be faster than separate kernels.
 bool is_worth_fusing(const FusedGemm& op, const Gpu& gpu);
 void run(const FusedGemm& op, const Gpu& gpu);
 

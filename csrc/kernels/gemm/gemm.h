@@ -1,9 +1,9 @@
-// GEMMs over G groups of rows whose sizes stay on the GPU. Sums are fp32. Tensor-core kernels round them
-// once, and once more when they are added to a 16-bit result.
+// Grouped GEMMs over G groups of rows whose sizes stay on the GPU. They accumulate in fp32. Tensor-core
+// kernels round the accumulators once, and once more when adding them to a 16-bit output.
 //
 // Aligned bf16 runs on the sm90 or sm80 kernels, as core/kernel_table.h chooses. Aligned fp16 runs on the
-// sm80 ones, and the rest on plain_product.cu. The CPU uses torch's GEMM for each group
-// (ops/linear/gemm.cpp). What is marked Fused needs `can_fuse` to hold.
+// sm80 kernels, and everything else on simt.cu. The CPU calls torch's GEMM for each group
+// (ops/linear/gemm.cpp). Features that are marked "Fused" require `can_fuse` to hold.
 #pragma once
 
 #include <span>
@@ -17,19 +17,20 @@ namespace tigon {
 struct Groups {
   const int32_t* offsets = nullptr;  // [G + 1], or null for one group of all the rows
   int64_t count = 1;
-  const int32_t* by_size = nullptr;  // [G] optional, in any order. The largest first balances the work.
+  const int32_t* by_size = nullptr;  // [G] optional: any order of the groups. Largest first balances best.
 };
 
-// A second, shallow product that joins the sum before it is rounded: an adapter's.
+// The LoRA term, activations x factor. This second GEMM has a small K, and is added to the main GEMM's
+// accumulators before they are rounded.
 struct LowRank {
-  Matrix thin;    // [S, R]
-  Matrix factor;  // as the product's b, with R for K
+  Matrix activations;  // [S, R], the low-rank activations
+  Matrix factor;       // laid out like the main GEMM's b, with R in place of K
 };
 
 // out[rows of g] (+)= a[rows of g] x b[g], or x b[g]^T. Rows in no group are not written.
 struct GroupedGemm {
-  Matrix a;                         // [S, K], or any number of rows for a_rows to pick from
-  const int32_t* a_rows = nullptr;  // [S] Fused. A negative index gives zeros.
+  Matrix a;                         // [S, K], or any number of rows for a_rows to gather from
+  const int32_t* a_rows = nullptr;  // [S] Fused: the rows to gather. A negative index gives zeros.
   Matrix b;                         // [G * K, N], or [G * N, K] if transposed
   bool transposed = false;
   Groups groups;
@@ -39,37 +40,38 @@ struct GroupedGemm {
 };
 void run(const GroupedGemm& op, const Gpu& gpu);
 
-// out[g] (+)= scale * (seed + a[rows of g]^T x b[rows of g]): a weight's gradient.
+// The wgrad GEMM: out[g] (+)= scale * (partial + a[rows of g]^T x b[rows of g]).
 struct GroupedWgrad {
   Matrix a;                         // [S, M]
-  const int32_t* a_rows = nullptr;  // as above, for at most one of a and b
+  const int32_t* a_rows = nullptr;  // as in GroupedGemm; at most one of a and b is gathered
   Matrix b;                         // [S, N]
   const int32_t* b_rows = nullptr;
   Groups groups;
-  Matrix seed;                   // [G * M, N] fp32, optional, and only if `fills_sm90` holds
-  const float* scale = nullptr;  // one value on the device, likewise
+  Matrix partial;                // [G * M, N] fp32; optional, and needs `fills_sm90` to hold
+  const float* scale = nullptr;  // one value on the device; optional, with the same condition
   bool accumulate = false;
   Matrix out;  // [G * M, N] in the operands' dtype or fp32
 };
 void run(const GroupedWgrad& op, const Gpu& gpu);
 
-// Fused: the sum of several that pick rows of the same operand. Hopper reads and writes `out` only once. It
-// takes `out` and `accumulate` from the first, and the order of the groups from the last.
+// Fused: the sum of several wgrad GEMMs that all gather rows of the same operand. Hopper reads and writes
+// `out` only once. `out` and `accumulate` come from the first term, and the order of the groups from the
+// last.
 constexpr size_t kMaxWgradTerms = 3;
 struct SummedWgrad {
   std::span<const GroupedWgrad> terms;
 };
 void run(const SummedWgrad& op, const Gpu& gpu);
 
-// Whether the operands are aligned bf16, with which every GPU gathers rows and runs epilogues.
+// Returns whether the operands are aligned bf16, for which every GPU can gather rows and fuse epilogues.
 bool can_fuse(const GroupedGemm& op);
-// Whether a single group runs on the Hopper kernel with enough tiles to keep the GPU busy.
+// Returns whether a single group would run on the Hopper kernel, with enough tiles to keep the GPU busy.
 bool fills_sm90(const GroupedWgrad& op, const Gpu& gpu);
 
-// Fused: the experts' first GEMM with SwiGLU on its tiles. Rows of `a` are picked, and b is transposed.
-//   product.out = [gate | up]                          optional
-//   activated   = scales * silu(gate) * up             from the rounded gate and up
-constexpr int64_t kSwigluAlignment = 64;  // of F
+// Fused: the experts' first GEMM with SwiGLU as its epilogue. Rows of `a` are gathered, and b is transposed.
+//   gemm.out  = [gate | up]                 optional
+//   activated = scales * silu(gate) * up    from the rounded gate and up
+constexpr int64_t kSwigluAlignment = 64;  // F must be a multiple of this.
 struct GroupedSwiglu {
   GroupedGemm gemm;
   const float* scales;  // [S]
@@ -77,14 +79,14 @@ struct GroupedSwiglu {
 };
 void run(const GroupedSwiglu& op, const Gpu& gpu);
 
-// Fused: its gradient, where a[a_rows] x b is that of `activated`.
+// Fused: a dgrad GEMM with SwiGLU's derivative as its epilogue. a[a_rows] x b is the gradient of `activated`.
 constexpr int64_t kSwigluTileWidth = 256;
 struct GroupedSwigluGradient {
   GroupedGemm gemm;       // out is the gradient of [gate | up]
   Matrix pre_activation;  // [S, 2F]
   const float* scales;    // [S]
   Matrix grad_scales;     // [ceil(F / kSwigluTileWidth), S] fp32 out: its column sums are the gradient
-  Matrix activated;       // [S, F] out again, optional
+  Matrix activated;       // [S, F] optional out: the forward pass's result, recomputed
 };
 void run(const GroupedSwigluGradient& op, const Gpu& gpu);
 

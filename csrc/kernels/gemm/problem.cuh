@@ -1,4 +1,4 @@
-// Both grouped products in one form, and the order in which persistent blocks take its tiles.
+// One description of both the grouped GEMM and the wgrad GEMM, and the static tile scheduler for it.
 #pragma once
 
 #include "core/launch.cuh"
@@ -6,14 +6,14 @@
 
 namespace tigon {
 
-enum class Form {
-  a_bt,  // groups divide M; both operands are stored with K last
-  a_b,   // groups divide M; b is stored with N last
-  at_b,  // groups divide K; a is stored with M last and b with N last
+enum class GemmLayout {
+  a_bt,  // Groups split M. Both operands are K-major.
+  a_b,   // Groups split M. a is K-major and b is N-major.
+  at_b,  // Groups split K. a is M-major and b is N-major.
 };
 
 struct Problem {
-  Form form;
+  GemmLayout layout;
   Matrix a;
   const int32_t* a_rows;
   Matrix b;
@@ -23,7 +23,7 @@ struct Problem {
   const int32_t* offsets;
   const int32_t* by_size;
   int groups;
-  int m;  // Of m and k, the one that the groups divide is their total.
+  int m;  // Whichever of m and k the groups split is the total over all groups.
   int n;
   int k;
   bool accumulate;
@@ -38,7 +38,7 @@ void run_sm90(const GroupedSwigluGradient& op, const Gpu& gpu);
 void run_sm80(const Problem& problem, const Gpu& gpu);
 void run_sm80(const GroupedSwiglu& op, const Gpu& gpu);
 void run_sm80(const GroupedSwigluGradient& op, const Gpu& gpu);
-void run_plain(const Problem& problem, const Gpu& gpu);
+void run_simt(const Problem& problem, const Gpu& gpu);
 int64_t sm90_tiles(const GroupedWgrad& op);
 
 struct Tile {
@@ -50,35 +50,36 @@ struct Tile {
   int k_end;
 };
 
-// Tiles that run together share a group's operands in L2.
+// Assigns tiles to persistent blocks round-robin, so that concurrent tiles share a group's operands in L2.
 template <int kTileM, int kTileN>
-class TileWalk {
+class StaticTileScheduler {
  public:
-  __device__ explicit TileWalk(const Problem& problem)
-      : problem_(problem), across_((problem.n + kTileN - 1) / kTileN) {}
+  __device__ explicit StaticTileScheduler(const Problem& problem)
+      : problem_(problem), tiles_n_((problem.n + kTileN - 1) / kTileN) {}
 
-  // Moves on by `count` of this block's tiles, if it has that many left.
+  // Advances by `count` of this block's tiles. Returns false if it has fewer left.
   __device__ __forceinline__ bool next(Tile& tile, int count = 1) {
     index_ += count * gridDim.x;
-    if (problem_.form == Form::at_b) {
-      const int per_group = across_ * ((problem_.m + kTileM - 1) / kTileM);
+    if (problem_.layout == GemmLayout::at_b) {
+      const int per_group = tiles_n_ * ((problem_.m + kTileM - 1) / kTileM);
       const int rank = index_ / per_group;
       if (rank >= problem_.groups) return false;
-      // A tile takes as long as its group is large, so dealing them out by size balances the blocks.
+      // A tile's time is proportional to its group's size, so scheduling by size balances the blocks.
       const int group = problem_.by_size != nullptr ? __ldg(problem_.by_size + rank) : rank;
-      const int place = index_ % per_group;
-      tile = {group,         place / across_ * kTileM, problem_.m, place % across_ * kTileN,
+      const int in_group = index_ % per_group;
+      tile = {group,         in_group / tiles_n_ * kTileM,
+              problem_.m,    in_group % tiles_n_ * kTileN,
               offset(group), offset(group + 1)};
-      // An empty group adds nothing, so its tiles then have no rows.
+      // An empty group has nothing to accumulate, so its tiles are then given no rows.
       if (tile.k == tile.k_end && problem_.accumulate) tile.m_end = tile.m;
       return true;
     }
     for (; group_ < problem_.groups; ++group_) {
       const int begin = offset(group_);
       const int end = offset(group_ + 1);
-      const int tiles = (end - begin + kTileM - 1) / kTileM * across_;
+      const int tiles = (end - begin + kTileM - 1) / kTileM * tiles_n_;
       if (index_ < tiles) {
-        tile = {group_, begin + index_ / across_ * kTileM, end, index_ % across_ * kTileN, 0, problem_.k};
+        tile = {group_, begin + index_ / tiles_n_ * kTileM, end, index_ % tiles_n_ * kTileN, 0, problem_.k};
         return true;
       }
       index_ -= tiles;
@@ -92,19 +93,19 @@ class TileWalk {
   }
 
   const Problem& problem_;
-  int across_;
+  int tiles_n_;
   int group_ = 0;
   int index_ = static_cast<int>(blockIdx.x) - static_cast<int>(gridDim.x);
 };
 
-// Where a group's matrices start within b and out.
+// These two functions return the row at which a group's matrix starts within b, and within out.
 inline __device__ int64_t first_b_row(const Problem& problem, const Tile& tile) {
-  if (problem.form == Form::at_b) return 0;
-  return int64_t{tile.group} * (problem.form == Form::a_bt ? problem.n : problem.k);
+  if (problem.layout == GemmLayout::at_b) return 0;
+  return int64_t{tile.group} * (problem.layout == GemmLayout::a_bt ? problem.n : problem.k);
 }
 
 inline __device__ int64_t first_out_row(const Problem& problem, const Tile& tile) {
-  return problem.form == Form::at_b ? int64_t{tile.group} * problem.m : 0;
+  return problem.layout == GemmLayout::at_b ? int64_t{tile.group} * problem.m : 0;
 }
 
 }  // namespace tigon

@@ -1,4 +1,4 @@
-// Every matrix product goes through here. Operands share a dtype, and sums are fp32.
+// The entry points for every GEMM. Both operands have the same dtype, and accumulation is in fp32.
 #pragma once
 
 #include "kernels/gemm/fused.h"
@@ -6,41 +6,44 @@
 
 namespace tigon {
 
-// out = addend + a x b, or a x b^T. The addend is optional, may be one row for all, and may be `out`.
+// Computes out = addend + a x b, or addend + a x b^T. The addend is optional. It may be one row, which is
+// broadcast, or `out` itself.
 void gemm(const Call& call, const Array& a, const Array& b, bool transposed, const Array& addend,
           const Array& out);
 
-// sink (+)= scale * (seed + a^T x b). The seed (fp32) and the scale (on the device) are optional.
-void wgrad(const Call& call, const Array& a, const Array& b, const Sink& sink, const Array& seed = {},
+// Computes sink (+)= scale * (partial + a^T x b). `partial` (in fp32) and `scale` (on the device) are
+// optional.
+void wgrad(const Call& call, const Array& a, const Array& b, const Sink& sink, const Array& partial = {},
            const float* scale = nullptr);
 
-// Runs it, unless separate kernels would serve better.
+// Runs the fused GEMM, unless separate kernels would be better. Returns whether it ran.
 bool run_if_worth_fusing(const Call& call, const FusedGemm& op);
 
-// An operand's rows. An index needs operands for which `can_fuse` holds.
+// An operand whose rows may be gathered through an index. An index needs operands for which `can_fuse` holds.
 struct GatheredRows {
   Array source;
   const int32_t* index = nullptr;
   int64_t count = source.rows;
 };
 
-// A term thin x factor to add to a product, or none.
+// An optional term, activations x factor, to add to a GEMM. `activations` is the low-rank intermediate
+// result.
 struct LoraTerm {
-  Array thin;
+  Array activations;
   Array factor;
 
-  bool present() const { return thin.owner.has_value(); }
-  LowRank view() const { return {thin, factor}; }
+  bool present() const { return activations.owner.has_value(); }
+  LowRank view() const { return {activations, factor}; }
 };
 
-// The same two for groups of rows, with one matrix of `b` or of the sink for each. See
-// kernels/gemm/gemm.h.
+// The grouped forms of `gemm` and `wgrad`, in which `b` or the sink has one matrix for each group of rows.
+// See kernels/gemm/gemm.h.
 void grouped_gemm(const Call& call, const Groups& groups, const GatheredRows& a, const Array& b,
                   bool transposed, const LoraTerm& lora, const Array& out);
 void grouped_wgrad(const Call& call, const Groups& groups, const GatheredRows& a, const GatheredRows& b,
                    const Sink& sink);
 
-// Several of those into one sink, in one pass over it where the kernel can.
+// `sum_wgrads` adds several grouped wgrad GEMMs into one sink, in one pass over it where the kernel can.
 struct WgradTerm {
   Groups groups;
   GatheredRows a;

@@ -1,4 +1,5 @@
-// A projection with the activation before it and the residual add after it, and the activation alone.
+// The operators for a projection, with the activation before it and the residual add after it, and for the
+// activation alone.
 #include "ops/linear/projection.h"
 
 namespace tigon {

@@ -20,7 +20,7 @@ Lora::Lora(const Call& call, std::span<const Segment> segments, const Groups& gr
     if (segment.adapter.rank == 0) continue;
     parts_.push_back({&segment, ranks_, round_up(segment.adapter.rank, 8)});
     ranks_ += parts_.back().ranks;
-    drops_ = drops_ || segment.adapter.dropout > 0;
+    has_dropout_ = has_dropout_ || segment.adapter.dropout > 0;
   }
   if (parts_.empty()) return;
 
@@ -33,38 +33,38 @@ Lora::Lora(const Call& call, std::span<const Segment> segments, const Groups& gr
   std::vector<Move> moves;
   for (const Part& part : parts_) {
     const Adapter& adapter = part.adapter();
-    if (!is_unpacked()) moves.push_back({stored_a(adapter.a, adapter.rank), place_of_a(part, a_)});
-    moves.push_back({stored_b(adapter.b, adapter.rank), place_of_b(part, b_), adapter.scale});
+    if (!is_unpacked()) moves.push_back({stored_a(adapter.a, adapter.rank), packed_a(part, a_)});
+    moves.push_back({stored_b(adapter.b, adapter.rank), packed_b(part, b_), adapter.scale});
   }
   call.launch(Rearrange{moves, groups.count});
 }
 
 LoraTerm Lora::forward_term(const GatheredRows& x) const {
   if (parts_.empty()) return {};
-  const Array thin = call_.empty(x.count, ranks_, a_.dtype);
-  if (!drops_) grouped_gemm(call_, groups_, x, a_, /*transposed=*/true, {}, thin);
-  for (const Part& part : drops_ ? parts_ : std::span<const Part>{}) {
-    grouped_gemm(call_, groups_, {dropped(part, x.source)}, rows_of(part, a_), /*transposed=*/true, {},
-                 thin.columns(part.first_rank, part.ranks));
+  const Array activations = call_.empty(x.count, ranks_, a_.dtype);
+  if (!has_dropout_) grouped_gemm(call_, groups_, x, a_, /*transposed=*/true, {}, activations);
+  for (const Part& part : has_dropout_ ? parts_ : std::span<const Part>{}) {
+    grouped_gemm(call_, groups_, {apply_dropout(part, x.source)}, rows_of(part, a_), /*transposed=*/true, {},
+                 activations.columns(part.first_rank, part.ranks));
   }
-  return {thin, b_};
+  return {activations, b_};
 }
 
 LoraTerm Lora::backward_term(const GatheredRows& grad_y) {
-  return parts_.empty() || drops_ ? LoraTerm{} : LoraTerm{thin_gradient(grad_y), a_};
+  return parts_.empty() || has_dropout_ ? LoraTerm{} : LoraTerm{low_rank_gradient(grad_y), a_};
 }
 
 void Lora::add_dropped_gradient(const GatheredRows& grad_y, const Array& grad_x) {
-  if (!drops_) return;
-  const Array share = call_.empty(grad_x.rows, grad_x.cols, grad_x.dtype);
+  if (!has_dropout_) return;
+  const Array contribution = call_.empty(grad_x.rows, grad_x.cols, grad_x.dtype);
   for (const Part& part : parts_) {
-    grouped_gemm(call_, groups_, {thin_gradient(grad_y).columns(part.first_rank, part.ranks)},
-                 rows_of(part, a_), /*transposed=*/false, {}, share);
+    grouped_gemm(call_, groups_, {low_rank_gradient(grad_y).columns(part.first_rank, part.ranks)},
+                 rows_of(part, a_), /*transposed=*/false, {}, contribution);
     const Adapter& adapter = part.adapter();
     if (adapter.dropout > 0) {
-      call_.launch(Dropout{share, grad_x, grad_x, adapter.seed.data, adapter.dropout});
+      call_.launch(Dropout{contribution, grad_x, grad_x, adapter.seed.data, adapter.dropout});
     } else {
-      call_.launch(Add{.a = share, .b = grad_x, .out = grad_x});
+      call_.launch(Add{.a = contribution, .b = grad_x, .out = grad_x});
     }
   }
 }
@@ -76,47 +76,48 @@ void Lora::parameter_gradients(const GatheredRows& grad_y, const GatheredRows& x
   Array grad_a;
   if (any_wants(&Adapter::a_sink)) {
     if (!is_unpacked()) grad_a = call_.empty(a_.rows, a_.cols, DType::f32);
-    const Sink whole = is_unpacked() ? parts_[0].adapter().a_sink : Sink{grad_a};
-    if (!drops_) grouped_wgrad(call_, groups_, {thin_gradient(grad_y)}, x, whole);
-    for (const Part& part : drops_ ? parts_ : std::span<const Part>{}) {
-      grouped_wgrad(call_, groups_, {thin_gradient(grad_y).columns(part.first_rank, part.ranks)},
-                    {dropped(part, x.source)}, {rows_of(part, whole.gradient), whole.accumulate});
+    const Sink stacked_sink = is_unpacked() ? parts_[0].adapter().a_sink : Sink{grad_a};
+    if (!has_dropout_) grouped_wgrad(call_, groups_, {low_rank_gradient(grad_y)}, x, stacked_sink);
+    for (const Part& part : has_dropout_ ? parts_ : std::span<const Part>{}) {
+      grouped_wgrad(call_, groups_, {low_rank_gradient(grad_y).columns(part.first_rank, part.ranks)},
+                    {apply_dropout(part, x.source)},
+                    {rows_of(part, stacked_sink.gradient), stacked_sink.accumulate});
     }
   }
   Array grad_b;
   if (any_wants(&Adapter::b_sink)) {
     grad_b = call_.empty(b_.rows, b_.cols, DType::f32);
-    grouped_wgrad(call_, groups_, grad_y, {forward_term(x).thin}, {grad_b});
+    grouped_wgrad(call_, groups_, grad_y, {forward_term(x).activations}, {grad_b});
   }
 
   std::vector<Move> moves;
   for (const Part& part : parts_) {
     const Adapter& adapter = part.adapter();
     if (const Sink& sink = adapter.a_sink; sink.wanted() && grad_a.owner)
-      moves.push_back({place_of_a(part, grad_a), stored_a(sink.gradient, adapter.rank), 1, sink.accumulate});
+      moves.push_back({packed_a(part, grad_a), stored_a(sink.gradient, adapter.rank), 1, sink.accumulate});
     if (const Sink& sink = adapter.b_sink; sink.wanted()) {
       moves.push_back(
-          {place_of_b(part, grad_b), stored_b(sink.gradient, adapter.rank), adapter.scale, sink.accumulate});
+          {packed_b(part, grad_b), stored_b(sink.gradient, adapter.rank), adapter.scale, sink.accumulate});
     }
   }
   call_.launch(Rearrange{moves, groups_.count});
 }
 
-Stack Lora::place_of_a(const Part& part, const Array& packed) const {
+Stack Lora::packed_a(const Part& part, const Array& packed) const {
   return {packed.block(part.first_rank, 0, part.adapter().rank, packed.cols), ranks_ * packed.stride};
 }
 
-Stack Lora::place_of_b(const Part& part, const Array& packed) const {
+Stack Lora::packed_b(const Part& part, const Array& packed) const {
   return {packed.block(part.segment->first_column, part.first_rank, part.segment->width, part.adapter().rank),
           width_ * packed.stride};
 }
 
-// Groups come with one segment, so a part's rows of A are always adjacent.
+// A grouped GEMM has only one segment, so a part's rows of A are always contiguous.
 Array Lora::rows_of(const Part& part, const Array& packed) const {
   return packed.row_range(part.first_rank, groups_.count * part.ranks);
 }
 
-Array Lora::dropped(const Part& part, const Array& x) const {
+Array Lora::apply_dropout(const Part& part, const Array& x) const {
   const Adapter& adapter = part.adapter();
   if (adapter.dropout == 0) return x;
   Array out = call_.empty(x.rows, x.cols, x.dtype);
@@ -124,12 +125,12 @@ Array Lora::dropped(const Part& part, const Array& x) const {
   return out;
 }
 
-const Array& Lora::thin_gradient(const GatheredRows& grad_y) {
-  if (!grad_thin_.owner) {
-    grad_thin_ = call_.empty(grad_y.count, ranks_, b_.dtype);
-    grouped_gemm(call_, groups_, grad_y, b_, /*transposed=*/false, {}, grad_thin_);
+const Array& Lora::low_rank_gradient(const GatheredRows& grad_y) {
+  if (!grad_low_rank_.owner) {
+    grad_low_rank_ = call_.empty(grad_y.count, ranks_, b_.dtype);
+    grouped_gemm(call_, groups_, grad_y, b_, /*transposed=*/false, {}, grad_low_rank_);
   }
-  return grad_thin_;
+  return grad_low_rank_;
 }
 
 }  // namespace tigon

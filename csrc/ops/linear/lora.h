@@ -1,7 +1,7 @@
-// LoRA for the segments of one product: y += scale * (dropout(x) A^T) B^T, as thin products.
+// LoRA for the segments of one GEMM: y += scale * (dropout(x) A^T) B^T, computed as low-rank GEMMs.
 //
-// The As are stacked, and the scaled Bs lie along a diagonal, so that all segments together add one shallow
-// term to the main product, in either direction. Nothing is kept from the forward pass.
+// The A matrices are stacked and the scaled B matrices are laid out block-diagonally, so all segments
+// together add one LoRA term to the main GEMM, in either direction. Nothing is saved from the forward pass.
 #pragma once
 
 #include <span>
@@ -14,16 +14,16 @@ namespace tigon {
 
 class Lora {
  public:
-  // The segments must outlive it. With no adapter among them, it does nothing.
+  // The segments must outlive this object. If none of them has an adapter, it does nothing.
   Lora(const Call& call, std::span<const Segment> segments, const Groups& groups, DType dtype);
 
   bool present() const { return !parts_.empty(); }
-  // A dropout's mask lies between the two products, so then x cannot be picked by index, and its gradient
-  // takes a pass of its own.
-  bool drops() const { return drops_; }
+  // In the backward pass the dropout mask lies between the two GEMMs. So with dropout, x cannot be gathered
+  // through an index, and the adapters' share of its gradient takes a separate pass.
+  bool drops() const { return has_dropout_; }
 
   LoraTerm forward_term(const GatheredRows& x) const;
-  // Absent if it drops. Call add_dropped_gradient after the product in either case.
+  // Returns the term for the dgrad GEMM, or none with dropout. Always call add_dropout_dgrad after that GEMM.
   LoraTerm backward_term(const GatheredRows& grad_y);
   void add_dropped_gradient(const GatheredRows& grad_y, const Array& grad_x);
   void parameter_gradients(const GatheredRows& grad_y, const GatheredRows& x);
@@ -32,28 +32,28 @@ class Lora {
   struct Part {
     const Segment* segment;
     int64_t first_rank;
-    int64_t ranks;  // rounded up for alignment
+    int64_t ranks;  // the adapter's rank, rounded up for alignment
 
     const Adapter& adapter() const { return segment->adapter; }
   };
 
-  // Whether A serves as it is stored.
+  // Returns whether A can be used as it is stored, without packing.
   bool is_unpacked() const { return parts_.size() == 1 && ranks_ == parts_[0].adapter().rank; }
-  Stack place_of_a(const Part& part, const Array& packed) const;
-  Stack place_of_b(const Part& part, const Array& packed) const;
+  Stack packed_a(const Part& part, const Array& packed) const;
+  Stack packed_b(const Part& part, const Array& packed) const;
   Array rows_of(const Part& part, const Array& packed) const;
-  Array dropped(const Part& part, const Array& x) const;
-  const Array& thin_gradient(const GatheredRows& grad_y);
+  Array apply_dropout(const Part& part, const Array& x) const;
+  const Array& low_rank_gradient(const GatheredRows& grad_y);
 
   const Call& call_;
   Groups groups_;
   std::vector<Part> parts_;
   int64_t ranks_ = 0;  // R
   int64_t width_ = 0;  // N
-  bool drops_ = false;
+  bool has_dropout_ = false;
   Array a_;  // [G * R, K]
   Array b_;  // [G * N, R]
-  Array grad_thin_;
+  Array grad_low_rank_;
 };
 
 }  // namespace tigon

@@ -25,11 +25,11 @@ Array activate(const Call& call, Activation kind, const Array& x) {
   return y;
 }
 
-Projection::Projection(const Call& call, const SegmentList& list, int64_t depth, DType dtype)
+Projection::Projection(const Call& call, const SegmentList& list, int64_t in_features, DType dtype)
     : call_(call),
-      segments_(list.side_by_side(call, depth, dtype)),
+      segments_(list.side_by_side(call, in_features, dtype)),
       lora_(call, segments_, {}, dtype),
-      depth_(depth),
+      in_features_(in_features),
       width_(segments_.back().first_column + segments_.back().width) {}
 
 bool Projection::take_sinks(Sinks& sinks) {
@@ -66,26 +66,26 @@ Array Projection::forward(const Array& x, const LoraTerm& lora, const Array& res
     }
     gemm(call_, x, call_.cast(segment.weight, x.dtype), /*transposed=*/true, addend, out);
   }
-  if (lora.present()) gemm(call_, lora.thin, lora.factor, /*transposed=*/true, y, y);
+  if (lora.present()) gemm(call_, lora.activations, lora.factor, /*transposed=*/true, y, y);
   return with_residual(y);
 }
 
-AroundActivation Projection::forward_into(Activation kind, const Array& x, bool keeps_input) const {
+ActivationPair Projection::forward_into(Activation kind, const Array& x, bool saves_input) const {
   call_.require(kind != Activation::none, "activation is 'none'. Use swiglu, geglu, gelu_tanh or gelu_erf.");
   const LoraTerm lora = lora_.forward_term({x});
   {
-    AroundActivation both{keeps_input ? call_.empty(x.rows, width_, x.dtype) : Array{},
-                          call_.empty(x.rows, activated_width(call_, kind, width_), x.dtype)};
+    ActivationPair pair{saves_input ? call_.empty(x.rows, width_, x.dtype) : Array{},
+                        call_.empty(x.rows, activated_width(call_, kind, width_), x.dtype)};
     if (run_fused(
-            {.a = x, .lora = lora.view(), .activation = kind, .out = both.input, .activated = both.output}))
-      return both;
+            {.a = x, .lora = lora.view(), .activation = kind, .out = pair.input, .activated = pair.output}))
+      return pair;
   }
   const Array input = forward(x, lora, {});
-  return {keeps_input ? input : Array{}, activate(call_, kind, input)};
+  return {saves_input ? input : Array{}, activate(call_, kind, input)};
 }
 
 Array Projection::input_gradient(const Array& grad_y) {
-  Array grad_x = call_.empty(grad_y.rows, depth_, grad_y.dtype);
+  Array grad_x = call_.empty(grad_y.rows, in_features_, grad_y.dtype);
   const LoraTerm lora = lora_.backward_term({grad_y});
   if ((segments_.size() == 1 && !lora.present()) ||
       !run_fused({.backward = true, .a = grad_y, .lora = lora.view(), .out = grad_x})) {
@@ -93,28 +93,28 @@ Array Projection::input_gradient(const Array& grad_y) {
       gemm(call_, segment.part_of(grad_y), call_.cast(segment.weight, grad_y.dtype), /*transposed=*/false,
            segment.first_column == 0 ? Array{} : grad_x, grad_x);
     }
-    if (lora.present()) gemm(call_, lora.thin, lora.factor, /*transposed=*/false, grad_x, grad_x);
+    if (lora.present()) gemm(call_, lora.activations, lora.factor, /*transposed=*/false, grad_x, grad_x);
   }
   lora_.add_dropped_gradient({grad_y}, grad_x);
   return grad_x;
 }
 
-AroundActivation Projection::gradient_through(Activation kind, const Array& x, const Array& grad_y,
-                                              bool needs_output) {
+ActivationPair Projection::gradient_through(Activation kind, const Array& x, const Array& grad_y,
+                                            bool needs_output) {
   if (!lora_.drops()) {
     const LoraTerm lora = lora_.backward_term({grad_y});
-    AroundActivation both{call_.empty(x.rows, x.cols, x.dtype),
-                          needs_output ? call_.empty(x.rows, depth_, x.dtype) : Array{}};
+    ActivationPair pair{call_.empty(x.rows, x.cols, x.dtype),
+                        needs_output ? call_.empty(x.rows, in_features_, x.dtype) : Array{}};
     if (run_fused({.backward = true,
                    .a = grad_y,
                    .lora = lora.view(),
                    .activation = kind,
                    .side = x,
-                   .out = both.input,
-                   .activated = both.output}))
-      return both;
+                   .out = pair.input,
+                   .activated = pair.output}))
+      return pair;
   }
-  // The activation's backward pass leaves its output where its gradient was.
+  // The activation's backward kernel recomputes its output in place, over that output's gradient.
   const Array buffer = input_gradient(grad_y);
   const Array grad_x = call_.empty(x.rows, x.cols, x.dtype);
   call_.launch(ActivationBackward{

@@ -8,41 +8,44 @@ Activation activation_named(const Call& call, const std::string& name);
 int64_t activated_width(const Call& call, Activation kind, int64_t width);
 Array activate(const Call& call, Activation kind, const Array& x);
 
-// The two sides of an activation.
-struct AroundActivation {
+// An activation's input and output. In the backward pass, `input` holds the input's gradient.
+struct ActivationPair {
   Array input;
   Array output;
 };
 
-// y = x W^T + bias + adapters, where W is segments that need not be adjacent, such as q, k and v.
+// Computes y = x W^T + bias + LoRA, where W is made of segments that need not be contiguous, such as q, k and
+// v.
 class Projection {
  public:
-  // For inputs `depth` wide, of that dtype.
-  Projection(const Call& call, const SegmentList& list, int64_t depth, DType dtype);
+  // The projection takes inputs of `dtype` that are `in_features` wide.
+  Projection(const Call& call, const SegmentList& list, int64_t in_features, DType dtype);
   Projection(const Projection&) = delete;
 
   int64_t width() const { return width_; }
-  // Takes a sink for each parameter, and says whether any of their gradients needs the input.
+  // Takes a sink for each parameter, and returns whether any of their gradients needs the input.
   bool take_sinks(Sinks& sinks);
 
-  // With a residual, the result is their sum, in the residual's dtype.
+  // Returns y, or if there is a residual, y + residual in the residual's dtype.
   Array forward(const Array& x, const Array& residual = {}) const;
-  // The result as an activation's input, which may be absent unless it is kept, and its output.
-  AroundActivation forward_into(Activation kind, const Array& x, bool keeps_input) const;
+  // Applies an activation to y. Returns the activation's output, and y too if `saves_input` is set.
+  ActivationPair forward_into(Activation kind, const Array& x, bool saves_input) const;
   Array input_gradient(const Array& grad_y);
-  // Where the projection took activation(x): x's gradient, and that output again if it is needed.
-  AroundActivation gradient_through(Activation kind, const Array& x, const Array& grad_y, bool needs_output);
+  // For a projection whose input was activation(x), returns the gradient of x. If `needs_output` is set, it
+  // also returns activation(x), recomputed.
+  ActivationPair gradient_through(Activation kind, const Array& x, const Array& grad_y, bool needs_output);
   void parameter_gradients(const Array& grad_y, const Array& x);
 
  private:
   Array forward(const Array& x, const LoraTerm& lora, const Array& residual) const;
-  // Fills in the weights and runs the product, unless separate kernels would serve better.
+  // Fills in the weights and runs the fused GEMM, unless separate kernels would be better. Returns whether it
+  // ran.
   bool run_fused(FusedGemm op) const;
 
   const Call& call_;
   std::vector<Segment> segments_;
   Lora lora_;
-  int64_t depth_;
+  int64_t in_features_;
   int64_t width_;
 };
 

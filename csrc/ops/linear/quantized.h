@@ -1,5 +1,5 @@
-// A quantised weight is a tensor of bytes: uint8 for 4 bits, int8 for 8. Its last dimension is one row's
-// share of the bytes, and the others are the weight's own. See kernels/quantize/quantize.h.
+// A quantised weight is a tensor of bytes: uint8 for 4 bits, and int8 for 8. Its last dimension is the bytes
+// of one row, and its other dimensions are those of the weight. See kernels/quantize/quantize.h.
 #pragma once
 
 #include "ops/call.h"
@@ -8,7 +8,7 @@ namespace tigon {
 
 bool is_quantized(const Tensor& weight);
 
-// The values that it stands for, as [everything else, last dimension].
+// Returns the dequantised weight as a matrix, with its leading dimensions flattened into rows.
 Array dequantized(const Call& call, const Tensor& weight, const char* name, DType dtype);
 
 }  // namespace tigon

@@ -11,7 +11,7 @@ void Segment::take_sinks(Sinks& sinks) {
   bias_sink = sinks.take(bias);
   adapter.a_sink = sinks.take(adapter.a);
   adapter.b_sink = sinks.take(adapter.b);
-  sinks.take({});  // the seed's
+  sinks.take({});  // The dropout seed has a mode too, but no gradient.
 }
 
 std::vector<std::pair<int64_t, Sink>> joined_weight_sinks(const std::vector<Segment>& segments) {
@@ -35,44 +35,45 @@ size_t SegmentList::count(const Call& call) const {
 }
 
 bool SegmentList::is_plain(size_t index) const {
-  const OptionalTensor* own = &tensors[first + index * kSegmentTensors];
-  return own[0] && !is_quantized(*own[0]) && !own[1] && !own[2] && !own[3];
+  const OptionalTensor* entries = &tensors[first + index * kSegmentTensors];
+  return entries[0] && !is_quantized(*entries[0]) && !entries[1] && !entries[2] && !entries[3];
 }
 
 Segment SegmentList::read(const Call& call, size_t index, const char* name, int64_t groups, int64_t width,
-                          int64_t depth, DType dtype) const {
-  const OptionalTensor* own = &tensors[first + index * kSegmentTensors];
-  call.require(own[0].has_value(), name, " cannot be None");
+                          int64_t in_features, DType dtype) const {
+  const OptionalTensor* entries = &tensors[first + index * kSegmentTensors];
+  call.require(entries[0].has_value(), name, " cannot be None");
   const Tensor weight =
-      is_quantized(*own[0]) ? call.result(dequantized(call, *own[0], name, dtype)) : *own[0];
-  Segment segment{.weight = call.input(weight, name, width == kAnySize ? kAnySize : groups * width, depth)};
+      is_quantized(*entries[0]) ? call.result(dequantized(call, *entries[0], name, dtype)) : *entries[0];
+  Segment segment{.weight =
+                      call.input(weight, name, width == kAnySize ? kAnySize : groups * width, in_features)};
   segment.width = segment.weight.rows / groups;
-  segment.bias = call.input(own[1], "bias", 1, segment.width);
-  call.require(own[2].has_value() == own[3].has_value(), "LoRA needs both A and B");
-  if (!own[2]) return segment;
+  segment.bias = call.input(entries[1], "bias", 1, segment.width);
+  call.require(entries[2].has_value() == entries[3].has_value(), "LoRA needs both A and B");
+  if (!entries[2]) return segment;
 
   Adapter& adapter = segment.adapter;
-  adapter.a = call.input(own[2], "LoRA's A", kAnySize, segment.weight.cols);
+  adapter.a = call.input(entries[2], "LoRA's A", kAnySize, segment.weight.cols);
   adapter.rank = adapter.a.rows / groups;
   call.require(adapter.rank > 0 && adapter.a.rows % groups == 0, "LoRA's A has ", adapter.a.rows,
                " rows, but needs as many for each of ", groups, " weights");
-  adapter.b = call.input(own[3], "LoRA's B", segment.width, adapter.a.rows);
+  adapter.b = call.input(entries[3], "LoRA's B", segment.width, adapter.a.rows);
   call.require(adapter.a.rows * larger(adapter.a.cols, segment.width) <= INT_MAX, "LoRA's rank, ",
                adapter.rank, ", is too large");
   adapter.scale = static_cast<float>(numbers[2 * index]);
   adapter.dropout = static_cast<float>(numbers[2 * index + 1]);
   call.require(adapter.dropout >= 0 && adapter.dropout < 1, "LoRA's dropout is ", adapter.dropout,
                ", but must be in [0, 1)");
-  call.require(adapter.dropout == 0 || own[4], "LoRA's dropout needs a seed");
-  adapter.seed = call.values<int32_t>(own[4], "the seed", 1);
+  call.require(adapter.dropout == 0 || entries[4], "LoRA's dropout needs a seed");
+  adapter.seed = call.values<int32_t>(entries[4], "the seed", 1);
   return segment;
 }
 
-std::vector<Segment> SegmentList::side_by_side(const Call& call, int64_t depth, DType dtype) const {
+std::vector<Segment> SegmentList::side_by_side(const Call& call, int64_t in_features, DType dtype) const {
   std::vector<Segment> segments;
   for (size_t index = 0, all = count(call); index < all; ++index) {
     const int64_t column = segments.empty() ? 0 : segments.back().first_column + segments.back().width;
-    segments.push_back(read(call, index, "weight", 1, kAnySize, depth, dtype));
+    segments.push_back(read(call, index, "weight", 1, kAnySize, in_features, dtype));
     segments.back().first_column = column;
   }
   return segments;

@@ -226,7 +226,7 @@ def _moe_block(
         step: Serve = partial(experts_step, gate_up, down, experts.adapters, logits.shape[1])
         residual = context.parallel.dispatch_decoding(step)(normed, Choices(chosen, weights), residual)
     elif experts is not None and _can_fuse_experts(module, current):
-        options = {"residual": residual, "adapters": experts.adapters, "keep": saves.mlp}
+        options = {"residual": residual, "adapters": experts.adapters, "save": saves.mlp}
         residual = experts.module(normed, chosen, weights, dispatcher=context.parallel.dispatcher, **options)
     else:
         residual = residual + module(normed, chosen.clamp_min(0).long(), weights.to(normed.dtype))

@@ -87,12 +87,12 @@ def project_all(x: Tensor, modules: Sequence[nn.Module]) -> Tensor:
 
 
 def feed_forward(
-    x: Tensor, norm: nn.Module, up: Sequence[nn.Module], act_fn: Any, down: nn.Module, keep: ops.Keep
+    x: Tensor, norm: nn.Module, up: Sequence[nn.Module], act_fn: Any, down: nn.Module, save: ops.Keep
 ) -> Tensor:
     """Returns x + down(act_fn(up(norm(x)))). With two projections in `up`, the first is a gate."""
     kind = fused_activation(act_fn, is_gated=len(up) == 2)
     if kind and (fused := norm_of(norm)) is not None and (segments := _segments([*up, down])):
-        return ops.mlp(x, fused, segments[:-1], kind, segments[-1], keep)
+        return ops.mlp(x, fused, segments[:-1], kind, segments[-1], save)
     wide, residual = normalize_project(x, norm, up)
     return activate_project(wide, act_fn, down, is_gated=len(up) == 2, residual=residual)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 @dataclass(frozen=True)
 class Bundle:
     def to(self, device: torch.device | str) -> Self:
-        # Only copies to a GPU may be asynchronous: on the host the values are read at once.
+        # Only copies to a GPU may be asynchronous, because the host may read a copy to the CPU at once.
         to_gpu = torch.device(device).type == "cuda"
         return self._map(lambda tensor: tensor.to(device, non_blocking=to_gpu))
 

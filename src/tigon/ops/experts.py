@@ -91,7 +91,7 @@ def experts(
     first_expert: int = 0,
     dispatcher: TokenDispatcher | None = None,
     adapters: tuple[Adapter | None, Adapter | None] = (None, None),
-    keep: Keep = Keep.PRE_ACTIVATION,
+    save: Keep = Keep.PRE_ACTIVATION,
     fp8: Fp8 | None = None,
 ) -> Tensor:
     """Returns residual + the weighted sum of the chosen SwiGLU experts' outputs.
@@ -104,9 +104,9 @@ def experts(
     make_executor = (
         partial(_Fp8LocalExperts, fp8, [Weights.of([each]) for each in segments]) if fp8 else _LocalExperts
     )
-    if keep is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
-        keep = Keep.INPUT
-    settings = (chosen, first_expert, dispatcher or (lambda local: local), make_executor, lora, keep)
+    if save is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
+        save = Keep.INPUT
+    settings = (chosen, first_expert, dispatcher or (lambda local: local), make_executor, lora, save)
     return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, settings, *parameters))
 
 
@@ -260,10 +260,10 @@ class _Experts(Function):
         settings: tuple[Any, ...],
         *parameters: Tensor | None,
     ) -> Any:
-        chosen, first, ctx.dispatcher, ctx.make_executor, ctx.lora, keep = settings
-        saved: list[Tensor] | None = [] if keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad) else None
+        chosen, first, ctx.dispatcher, ctx.make_executor, ctx.lora, save = settings
+        saved: list[Tensor] | None = [] if save is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad) else None
         y = x
-        if keep is not Keep.INPUT_ALONE:
+        if save is not Keep.INPUT_ALONE:
             executor = ctx.dispatcher(ctx.make_executor(parameters, ctx.lora))
             y, ctx.memo = executor.forward(x, Choices(chosen, weights.detach(), first), residual, saved)
         ctx.save_for_backward(x, *parameters, *(saved or ()))

@@ -1,4 +1,4 @@
-"""The base of the autograd functions."""
+"""The base class of the autograd functions."""
 
 from enum import Enum, auto
 from typing import Any
@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 
 class Function(torch.autograd.Function):
-    """Its backward pass runs kernels that autograd cannot see into, so a second derivative is refused."""
+    """An autograd function that refuses a second derivative, because its backward kernels are opaque."""
 
     def __init_subclass__(cls) -> None:
         cls.backward = staticmethod(once_differentiable(cls.backward))  # type: ignore[assignment,method-assign]
@@ -19,11 +19,12 @@ class Function(torch.autograd.Function):
 
 
 class Keep(Enum):
-    """What an MLP or the experts hold for the backward pass."""
+    """The activations that an MLP or the experts save for the backward pass."""
 
     PRE_ACTIVATION = auto()
-    INPUT = auto()  # The backward pass repeats the first product.
-    # The same with no result, for the end of a layer that is run again only to fill what it holds.
+    INPUT = auto()  # The backward pass recomputes the first GEMM.
+    # This saves the input and computes no output. It is for the end of a layer that is being recomputed only
+    # to rebuild its saved tensors.
     INPUT_ALONE = auto()
 
 

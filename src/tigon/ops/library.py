@@ -12,7 +12,7 @@ from tigon.errors import TigonError, is_out_of_memory
 from tigon.versions import require_supported
 
 require_supported("torch")
-_FAILED_IN_TORCH = "API call failed"  # all that torch's stable interface says; it logs the cause
+_FAILED_IN_TORCH = "API call failed"  # torch's stable ABI raises only this text, and logs the cause.
 _FAILURES = ("CUDA", _FAILED_IN_TORCH)
 _PATH = Path(__file__).parent.parent / "libtigon.so"
 if not _PATH.exists():
@@ -20,16 +20,16 @@ if not _PATH.exists():
 torch.ops.load_library(str(_PATH))
 
 
-def _is_complaint(error: Exception) -> bool:
+def _is_input_error(error: Exception) -> bool:
     if isinstance(error, ValueError):
         return True
     is_failure = is_out_of_memory(error) or any(words in str(error) for words in _FAILURES)
-    return type(error) is RuntimeError and not is_failure and _complaints_lose_their_class()
+    return type(error) is RuntimeError and not is_failure and _input_errors_are_runtime_errors()
 
 
 @cache
-def _complaints_lose_their_class() -> bool:
-    """Newer releases of torch turn std::invalid_argument into RuntimeError, as they do a failure."""
+def _input_errors_are_runtime_errors() -> bool:
+    """Detects newer releases of torch, which turn std::invalid_argument into RuntimeError, like a failure."""
     try:
         torch.ops.tigon.select_targets(torch.ones(1, dtype=torch.int64, device="cpu"), 1)
     except (ValueError, RuntimeError) as error:
@@ -37,11 +37,11 @@ def _complaints_lose_their_class() -> bool:
     raise AssertionError("A label outside the vocabulary was accepted.")
 
 
-_refusals: dict[torch.device, int] = {}
+_oom_counts: dict[torch.device, int] = {}
 
 
-def _newly_refused(arguments: Sequence[object]) -> torch.device | None:
-    """Their GPU, if its allocator has refused a request since an operator last failed there.
+def _gpu_with_new_oom(arguments: Sequence[object]) -> torch.device | None:
+    """Returns the arguments' GPU, if its allocator has run out of memory since an operator last failed there.
 
     Some torch functions that operators call allocate for themselves, as attention does. Reading the count
     before each call would be exact, but takes longer than most operators.
@@ -49,12 +49,12 @@ def _newly_refused(arguments: Sequence[object]) -> torch.device | None:
     gpu = next((each.device for each in arguments if isinstance(each, torch.Tensor) and each.is_cuda), None)
     if gpu is None:
         return None
-    before, _refusals[gpu] = _refusals.get(gpu, 0), torch.cuda.memory_stats(gpu).get("num_ooms", 0)
-    return gpu if _refusals[gpu] > before else None
+    before, _oom_counts[gpu] = _oom_counts.get(gpu, 0), torch.cuda.memory_stats(gpu).get("num_ooms", 0)
+    return gpu if _oom_counts[gpu] > before else None
 
 
 class _Kernels:
-    """`torch.ops.tigon`, with the operators' complaints about their input raised as TigonError."""
+    """Wraps `torch.ops.tigon`, so that an operator's errors about its input are raised as TigonError."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         operator = getattr(torch.ops.tigon, name).default
@@ -63,9 +63,9 @@ class _Kernels:
             try:
                 return operator(*arguments)
             except (ValueError, RuntimeError) as error:
-                if (gpu := _newly_refused(arguments)) and _FAILED_IN_TORCH in str(error):
+                if (gpu := _gpu_with_new_oom(arguments)) and _FAILED_IN_TORCH in str(error):
                     raise torch.OutOfMemoryError(f"tigon.{name}: {gpu} is out of memory") from error
-                if not _is_complaint(error):
+                if not _is_input_error(error):
                     raise
                 raise TigonError(str(error)) from None
 
@@ -84,16 +84,16 @@ if not kernels.has_cuda() and torch.cuda.is_available():
 
 
 def have_layers_run() -> bool:
-    """Whether any model of this process has gone through the kernels."""
+    """Returns whether any model in this process has run a layer through the kernels."""
     return any(name.startswith(("attend", "gated_attend")) for name in vars(kernels))
 
 
 def kernel_path(device: torch.device) -> str:
-    """Which kernels run on the device: cpu, hopper, library or portable."""
+    """Returns the kernel path that the device takes: cpu, hopper, library or portable."""
     return str(kernels.kernel_path(torch.empty(0, device=device)))
 
 
 def compute_dtype(like: torch.Tensor) -> torch.dtype:
-    """The dtype that products run in: autocast's if it is on, or else the tensor's."""
+    """Returns the dtype that GEMMs run in: autocast's if it is enabled, or else the tensor's."""
     kind = like.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype

@@ -11,14 +11,14 @@ from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import Segment, flatten
 from tigon.ops.sinks import Sinks
 
-# The gated kinds take [gate | up].
+# The gated activations take their input as [gate | up].
 Activation = Literal["none", "swiglu", "geglu", "gelu_tanh", "gelu_erf"]
 
 
 def linear(
     x: Tensor, segments: Sequence[Segment], *, before: Activation = "none", residual: Tensor | None = None
 ) -> Tensor:
-    """residual + before(x) @ weights.T + biases. The activation's output is not kept."""
+    """Computes residual + before(x) @ weights.T + biases. The activation's output is not saved."""
     parameters, lora = flatten(segments)
     x = x.to(compute_dtype(x))
     if fp8_functions.in_fp8(segments):
@@ -28,7 +28,7 @@ def linear(
 
 
 def activation(x: Tensor, kind: Activation, scales: Tensor | None = None) -> Tensor:
-    """`scales` are fp32, one for each row."""
+    """Applies the activation, and multiplies each row of the result by its fp32 entry in `scales`."""
     return cast(Tensor, _Activation.call(x, kind, scales))
 
 

@@ -17,23 +17,23 @@ from tigon.ops.sinks import Sinks
 
 def mlp(
     x: Tensor,
-    how: Norm,
+    norm: Norm,
     up: Sequence[Segment],
     kind: Activation,
     down: Segment,
-    keep: Keep = Keep.PRE_ACTIVATION,
+    save: Keep = Keep.PRE_ACTIVATION,
 ) -> Tensor:
-    """x + down(activation(up(norm(x))))."""
+    """Computes x + down(activation(up(norm(x))))."""
     (first, first_lora), (second, second_lora) = flatten(up), flatten([down])
-    widening = (first_lora, how.eps, how.kind, compute_dtype(x), kind)
-    if keep is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
-        keep = Keep.INPUT
-    parameters = (how.weight, how.bias, *first, *second)
+    up_options = (first_lora, norm.eps, norm.kind, compute_dtype(x), kind)
+    if save is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
+        save = Keep.INPUT
+    parameters = (norm.weight, norm.bias, *first, *second)
     if fp8_functions.in_fp8([*up, down]):
-        settings = (first_lora + second_lora, *widening[1:])
+        settings = (first_lora + second_lora, *up_options[1:])
         weights = fp8_functions.Weights.of(up), fp8_functions.Weights.of([down])
-        return cast(Tensor, fp8_functions.Mlp.call(x, settings, weights, keep, *parameters))
-    return cast(Tensor, _Mlp.call(x, widening, second_lora, keep, *parameters))
+        return cast(Tensor, fp8_functions.Mlp.call(x, settings, weights, save, *parameters))
+    return cast(Tensor, _Mlp.call(x, up_options, second_lora, save, *parameters))
 
 
 class _Mlp(Function):
@@ -41,34 +41,36 @@ class _Mlp(Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        widening: tuple[object, ...],
+        up_options: tuple[object, ...],
         lora: list[float],
-        keep: Keep,
+        save: Keep,
         *parameters: Tensor | None,
     ) -> Any:
         first, second = parameters[:-TENSORS_PER_SEGMENT], parameters[-TENSORS_PER_SEGMENT:]
-        ctx.widening, ctx.lora, ctx.sinks = widening, lora, (Sinks(first), Sinks(second))
+        ctx.up_options, ctx.lora, ctx.sinks = up_options, lora, (Sinks(first), Sinks(second))
         ctx.save_for_backward(x, None, None, *parameters)
-        if keep is Keep.INPUT_ALONE:
+        if save is Keep.INPUT_ALONE:
             return x
-        keeps = keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad)
-        wide, activated, moments = kernels.norm_linear_activate(x, first, *widening, keeps)
-        if keeps:
-            ctx.save_for_backward(x, moments, wide, *parameters)
+        saves = save is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad)
+        pre_activation, activated, moments = kernels.norm_linear_activate(x, first, *up_options, saves)
+        if saves:
+            ctx.save_for_backward(x, moments, pre_activation, *parameters)
         return kernels.linear_forward(activated, x, second, lora, "none")
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        x, moments, wide, *parameters = ctx.saved_tensors
+        x, moments, pre_activation, *parameters = ctx.saved_tensors
         first, second = parameters[:-TENSORS_PER_SEGMENT], parameters[-TENSORS_PER_SEGMENT:]
-        first_lora, _, norm_kind, _, kind = ctx.widening
-        if wide is None:
-            wide, moments = kernels.norm_linear_activate(x, first, *ctx.widening, True)[::2]
+        first_lora, _, norm_kind, _, kind = ctx.up_options
+        if pre_activation is None:
+            pre_activation, moments = kernels.norm_linear_activate(x, first, *ctx.up_options, True)[::2]
         sinks, modes, grad_second = ctx.sinks[1].open()
-        grad_wide = kernels.linear_backward(grad_y, wide, second, ctx.lora, kind, True, sinks, modes)
-        del wide
+        grad_pre_activation = kernels.linear_backward(
+            grad_y, pre_activation, second, ctx.lora, kind, True, sinks, modes
+        )
+        del pre_activation
         sinks, modes, grad_first = ctx.sinks[0].open()
         grad_x = kernels.norm_linear_backward(
-            grad_wide, grad_y, x, moments, first, first_lora, norm_kind, sinks, modes
+            grad_pre_activation, grad_y, x, moments, first, first_lora, norm_kind, sinks, modes
         )
         return grad_x.view_as(x), None, None, None, *grad_first, *grad_second

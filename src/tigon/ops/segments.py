@@ -13,7 +13,7 @@ QUANTIZED_BLOCK = 64  # csrc/kernels/quantize/quantize.h
 
 
 class Adapter(NamedTuple):
-    """LoRA: adds scale * dropout(x) @ a.T @ b.T.
+    """A LoRA adapter, which adds scale * dropout(x) @ a.T @ b.T.
 
     For E experts the factors are as PEFT stores them: `a` is [E x rank, inputs], `b` is [outputs, rank x E].
     """
@@ -25,16 +25,19 @@ class Adapter(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Some of a projection's output columns. A convolution's weight counts as [outputs, everything else]."""
+    """The parameters of one range of a projection's output columns, such as q within a fused q, k and v.
+
+    A convolution's weight is flattened to [out_features, in_features].
+    """
 
     weight: Tensor
     bias: Tensor | None = None
     adapter: Adapter | None = None
-    fp8: Fp8 | None = None  # With it, the weight's products run in FP8.
+    fp8: Fp8 | None = None  # If this is set, the weight's GEMMs run in FP8.
 
 
 def flatten(segments: Sequence[Segment]) -> tuple[list[Tensor | None], list[float]]:
-    """An operator's `parameters` and `lora`. It draws the seeds of this call's dropout."""
+    """Returns an operator's `parameters` and `lora` arguments, with new dropout seeds for this call."""
     tensors: list[Tensor | None] = []
     numbers: list[float] = []
     for weight, bias, adapter, _ in segments:
@@ -42,7 +45,8 @@ def flatten(segments: Sequence[Segment]) -> tuple[list[Tensor | None], list[floa
             tensors += (weight, bias, None, None, None)
             numbers += (0.0, 0.0)
             continue
-        # Drawn on the device, so that a replayed graph draws anew and a recomputed layer draws the same.
+        # The seed is sampled on the device, so that each replay of a CUDA graph gets a new one, and a
+        # recomputed layer gets the same one.
         seed = (
             torch.randint(2**31 - 1, (1,), dtype=torch.int32, device=weight.device)
             if adapter.dropout

@@ -1,4 +1,4 @@
-"""Where parameters' gradients go: nowhere, back to autograd, or straight into a buffer that adds them up."""
+"""Gradient sinks: a parameter's gradient is skipped, returned to autograd, or accumulated in a buffer."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,32 +17,37 @@ _ALIGNMENT = 128  # elements
 @dataclass
 class GradientBuffer:
     tensor: Tensor
-    # The first gradient of a step overwrites the last step's, so nothing is ever zeroed.
+    # The first gradient of a step overwrites the previous step's, so the buffer never needs zeroing.
     written: bool = False
 
     def absorb(self, parameter: Tensor) -> None:
-        """Takes whatever autograd has left in `.grad`."""
+        """Moves whatever autograd has left in the parameter's `.grad` into the buffer."""
         if parameter.grad is not None:
             (self.tensor.add_ if self.written else self.tensor.copy_)(parameter.grad)
             self.written, parameter.grad = True, None
 
 
-def side_by_side(parameters: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
-    """One storage of zeros, and a place in it for each parameter, so that one product can fill q, k and v."""
-    return _lay_out([p.shape for p in parameters], partial(parameters[0].new_zeros, dtype=dtype))
+def flat_zeros_like(parameters: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+    """Allocates one flat tensor of zeros, and returns it with a view of it for each parameter.
+
+    The views are adjacent, so that one wgrad GEMM can write the gradients of q, k and v.
+    """
+    return _allocate_views([p.shape for p in parameters], partial(parameters[0].new_zeros, dtype=dtype))
 
 
-def _lay_out(shapes: Sequence[torch.Size], allocate: Callable[[int], Tensor]) -> tuple[Tensor, list[Tensor]]:
+def _allocate_views(
+    shapes: Sequence[torch.Size], allocate: Callable[[int], Tensor]
+) -> tuple[Tensor, list[Tensor]]:
     sizes = [-(-shape.numel() // _ALIGNMENT) * _ALIGNMENT for shape in shapes]
     flat = allocate(sum(sizes))
     return flat, [
-        place[: shape.numel()].view(shape) for place, shape in zip(flat.split(sizes), shapes, strict=True)
+        view[: shape.numel()].view(shape) for view, shape in zip(flat.split(sizes), shapes, strict=True)
     ]
 
 
 @contextmanager
 def collecting(pairs: Sequence[tuple[Tensor, GradientBuffer]]) -> Iterator[None]:
-    """Forward passes made inside send each parameter's gradient to its buffer, and leave `.grad` alone."""
+    """Makes forward passes inside the block send each parameter's gradient to its buffer, and not `.grad`."""
     for parameter, buffer in pairs:
         setattr(parameter, _ATTRIBUTE, buffer)
     try:
@@ -54,7 +59,7 @@ def collecting(pairs: Sequence[tuple[Tensor, GradientBuffer]]) -> Iterator[None]
 
 @contextmanager
 def without_memory(buffers: Iterable[GradientBuffer]) -> Iterator[None]:
-    """Frees them inside. They keep their views, and come back as zeros."""
+    """Frees the buffers' storage inside the block. Their views stay valid, and hold zeros afterwards."""
     storages = {each.data_ptr(): each for each in (buffer.tensor.untyped_storage() for buffer in buffers)}
     sizes = [(storage, storage.nbytes()) for storage in storages.values()]
     for storage, _ in sizes:
@@ -68,12 +73,15 @@ def without_memory(buffers: Iterable[GradientBuffer]) -> Iterator[None]:
 
 
 def buffers_of(parameters: Iterable[Tensor]) -> list[GradientBuffer]:
-    """Those that are collecting now."""
+    """Returns the buffers of those parameters that are inside a `collecting` block."""
     return [getattr(parameter, _ATTRIBUTE) for parameter in parameters if hasattr(parameter, _ATTRIBUTE)]
 
 
 class Sinks:
-    """Made in the forward pass, which sees the parameters themselves, and opened in the backward pass."""
+    """The sinks of an operator's parameters.
+
+    Create this in the forward pass, which sees the parameters themselves, and open it in the backward pass.
+    """
 
     def __init__(self, parameters: Iterable[Tensor | None]) -> None:
         self._wanted = [
@@ -84,33 +92,33 @@ class Sinks:
         ]
 
     def open(self) -> tuple[list[Tensor], list[int], list[Tensor | None]]:
-        """A backward operator's `sinks` and `modes`, and the gradients to return to autograd."""
+        """Returns a backward operator's `sinks` and `modes`, and the gradients to hand to autograd."""
         tensors: list[Tensor] = []
         modes = [_SKIP] * len(self._wanted)
-        returned = self._for_autograd()
-        for index, (wanted, fresh) in enumerate(zip(self._wanted, returned, strict=True)):
+        returned = self._allocate_for_autograd()
+        for index, (wanted, allocated) in enumerate(zip(self._wanted, returned, strict=True)):
             if wanted is None:
                 continue
-            buffer: Any = wanted[0] if fresh is None else GradientBuffer(fresh)
+            buffer: Any = wanted[0] if allocated is None else GradientBuffer(allocated)
             tensors.append(buffer.tensor)
             modes[index] = _ACCUMULATE if buffer.written else _WRITE
             buffer.written = True
         return tensors, modes, returned
 
-    def _for_autograd(self) -> list[Tensor | None]:
-        """Matrices of one width lie side by side here too."""
-        fresh: list[Tensor | None] = [None] * len(self._wanted)
-        alike: dict[tuple[object, torch.dtype, torch.device], dict[int, torch.Size]] = {}
+    def _allocate_for_autograd(self) -> list[Tensor | None]:
+        """Allocates the gradients that have no buffer. Matrices of equal width share one flat tensor."""
+        allocated: list[Tensor | None] = [None] * len(self._wanted)
+        groups: dict[tuple[object, torch.dtype, torch.device], dict[int, torch.Size]] = {}
         for index, wanted in enumerate(self._wanted):
             if wanted is not None and wanted[0] is None:
                 _, shape, dtype, device = wanted
-                alike.setdefault((shape[1:] or index, dtype, device), {})[index] = shape
-        for (_, dtype, device), members in alike.items():
+                groups.setdefault((shape[1:] or index, dtype, device), {})[index] = shape
+        for (_, dtype, device), members in groups.items():
             empty, shapes = partial(torch.empty, dtype=dtype, device=device), list(members.values())
-            places = _lay_out(shapes, empty)[1] if len(shapes) > 1 else [empty(shapes[0])]
-            for index, place in zip(members, places, strict=True):
-                fresh[index] = place
-        return fresh
+            views = _allocate_views(shapes, empty)[1] if len(shapes) > 1 else [empty(shapes[0])]
+            for index, view in zip(members, views, strict=True):
+                allocated[index] = view
+        return allocated
 
 
 def accumulates(mode: int) -> bool:
@@ -118,7 +126,7 @@ def accumulates(mode: int) -> bool:
 
 
 def accumulating(modes: Sequence[int]) -> list[int]:
-    """For a second pass into the same sinks."""
+    """Returns the modes for a second pass into the same sinks, which must add to the first."""
     return [_SKIP if mode == _SKIP else _ACCUMULATE for mode in modes]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tigon.ops.fp8.state import WeightCopy
 from tigon.ops.library import kernels
-from tigon.ops.sinks import GradientBuffer, collecting, side_by_side
+from tigon.ops.sinks import GradientBuffer, collecting, flat_zeros_like
 from tigon.optim.master_weights import SplitMaster, split_master, start_from
 from tigon.optim.state_size import state_dtype
 
@@ -22,7 +22,9 @@ _VECTOR_BYTES = 16
 def _new_gradients(parameters: Sequence[Tensor], master_weights: bool) -> list[GradientBuffer]:
     """Consecutive matrices of one width share a storage, so that one wgrad GEMM can fill several."""
     runs = groupby(parameters, lambda p: (state_dtype(p.dtype, master_weights), p.shape[1:]))
-    return [GradientBuffer(place) for (dtype, _), run in runs for place in side_by_side(list(run), dtype)[1]]
+    return [
+        GradientBuffer(place) for (dtype, _), run in runs for place in flat_zeros_like(list(run), dtype)[1]
+    ]
 
 
 class ParameterState(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
-from tigon.ops.sinks import GradientBuffer, side_by_side
+from tigon.ops.sinks import GradientBuffer, flat_zeros_like
 from tigon.parallel.placement import LocalParameter
 from tigon.runtime import heartbeat
 
@@ -49,7 +49,7 @@ class GradientReducer:
         )
         self.buffers: dict[str, GradientBuffer] = {}
         for bucket in self._buckets:
-            bucket.flat, views = side_by_side([local.values for local in bucket.members], dtype)
+            bucket.flat, views = flat_zeros_like([local.values for local in bucket.members], dtype)
             for local, view in zip(bucket.members, views, strict=True):
                 self.buffers[local.name] = GradientBuffer(view)
                 if bucket.is_sharded:  # FSDP accumulates into a `.grad` that exists.

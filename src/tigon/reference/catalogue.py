@@ -42,10 +42,12 @@ Check = Callable[[torch.device], list[Gap]]
 SMALL: dict[str, Build] = {
     "rms_norm": partial(norm_case, rows=37, width=72),
     "add_layer_norm": partial(norm_case, rows=37, width=72, centered=True, bias=True, adds=True),
-    "norm_linear": partial(norm_linear_case, rows=37, depth=72, widths=(64, 24), centered=True, biases=[1]),
+    "norm_linear": partial(
+        norm_linear_case, rows=37, in_features=72, widths=(64, 24), centered=True, biases=[1]
+    ),
     "activation": partial(activation_case, rows=37, width=72, kind="swiglu"),
     "linear": partial(
-        linear_case, rows=37, depth=72, widths=(64, 24), before="swiglu", biases=[0], adds=True
+        linear_case, rows=37, in_features=72, widths=(64, 24), before="swiglu", biases=[0], adds=True
     ),
     "mlp": partial(mlp_case, rows=37, width=72, inner=40, kind="swiglu", vision=True),
     "attention": partial(
@@ -70,7 +72,7 @@ SMALL: dict[str, Build] = {
     "expert_lora": lambda device, dtype: experts_case(
         device, dtype, choices_of_sizes([5, 0, 17]), 3, 72, 64, ranks=(8, 4)
     ),
-    "linear_lora": partial(linear_case, rows=37, depth=72, widths=(64, 24, 8), ranks=(8, 0, 3)),
+    "linear_lora": partial(linear_case, rows=37, in_features=72, widths=(64, 24, 8), ranks=(8, 0, 3)),
     "loss_lora": lambda device, dtype: loss_case(
         device, dtype, random_labels(37, 203, 0.2), 72, 203, chunk_rows=8, rank=4
     ),
@@ -97,8 +99,12 @@ FOR_ROLLOUTS: dict[str, Build] = {
     "policy": partial(policy_case, lengths=[20, 1, 70]),
 }
 IN_FP8: dict[str, Build] = {
-    "fp8_linear": partial(linear_case, rows=37, depth=80, widths=(64, 16), biases=[0], adds=True, fp8=Fp8()),
-    "fp8_norm_linear": partial(norm_linear_case, rows=37, depth=80, widths=(64, 16), ranks=(8, 0), fp8=Fp8()),
+    "fp8_linear": partial(
+        linear_case, rows=37, in_features=80, widths=(64, 16), biases=[0], adds=True, fp8=Fp8()
+    ),
+    "fp8_norm_linear": partial(
+        norm_linear_case, rows=37, in_features=80, widths=(64, 16), ranks=(8, 0), fp8=Fp8()
+    ),
     "fp8_mlp": partial(mlp_case, rows=300, width=144, inner=192, kind="swiglu", fp8=Fp8()),
     "fp8_experts": lambda device, dtype: experts_case(
         device, dtype, choices_of_sizes([65, 1, 177]), 3, 144, 64, adds=True, fp8=Fp8()
@@ -118,7 +124,9 @@ _FUSED: dict[str, Build] = {
     "fused_gelu_lora": partial(
         mlp_case, rows=8300, width=1016, inner=1000, kind="gelu_tanh", vision=True, rank=3
     ),
-    "fused_qkv": partial(norm_linear_case, rows=8400, depth=1000, widths=(640, 192, 192), biases=[0, 2]),
+    "fused_qkv": partial(
+        norm_linear_case, rows=8400, in_features=1000, widths=(640, 192, 192), biases=[0, 2]
+    ),
 }
 # Hopper has an attention kernel for each head size and mask. These are the ones that released models use.
 _HEADS = ((64, True), (128, True), (256, True), (64, False), (72, False))

@@ -6,17 +6,17 @@ namespace tigon {
 namespace {
 
 template <class T>
-class ShortFormat : public testing::Test {
+class SixteenBitFormat : public testing::Test {
  protected:
   static constexpr uint16_t kInfinity = std::is_same_v<T, Half> ? 0x7c00 : 0x7f80;
   static constexpr uint16_t kSign = 0x8000;
 
   static float value_of(int bits) { return widen(T{static_cast<uint16_t>(bits)}); }
 };
-using ShortFormats = testing::Types<BFloat16, Half>;
-TYPED_TEST_SUITE(ShortFormat, ShortFormats);
+using SixteenBitFormats = testing::Types<BFloat16, Half>;
+TYPED_TEST_SUITE(SixteenBitFormat, SixteenBitFormats);
 
-TYPED_TEST(ShortFormat, EveryValueSurvivesWideningAndNarrowing) {
+TYPED_TEST(SixteenBitFormat, EveryValueSurvivesWideningAndNarrowing) {
   for (int bits = 0; bits <= 0xffff; ++bits) {
     const float value = TestFixture::value_of(bits);
     const bool is_nan = (bits & ~TestFixture::kSign) > TestFixture::kInfinity;
@@ -26,7 +26,7 @@ TYPED_TEST(ShortFormat, EveryValueSurvivesWideningAndNarrowing) {
   }
 }
 
-TYPED_TEST(ShortFormat, RoundsToNearestWithTiesToEven) {
+TYPED_TEST(SixteenBitFormat, RoundsToNearestWithTiesToEven) {
   for (int bits = 0; bits + 1 < TestFixture::kInfinity; ++bits) {
     const float low = TestFixture::value_of(bits);
     const float middle = low + (TestFixture::value_of(bits + 1) - low) / 2;
@@ -37,7 +37,7 @@ TYPED_TEST(ShortFormat, RoundsToNearestWithTiesToEven) {
   }
 }
 
-TYPED_TEST(ShortFormat, ANanWithOnlyLowBitsStaysNan) {
+TYPED_TEST(SixteenBitFormat, ANanWithOnlyLowBitsStaysNan) {
   EXPECT_TRUE(std::isnan(widen(narrow<TypeParam>(bit_cast<float>(0x7f800001U)))));
   EXPECT_TRUE(std::isnan(widen(narrow<TypeParam>(bit_cast<float>(0xffffffffU)))));
 }

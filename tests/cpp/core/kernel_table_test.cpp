@@ -40,12 +40,12 @@ TEST(KernelTable, GivesDatacentreBlackwellTheLibraryPath) {
   EXPECT_EQ(choices_for(103, 227), choices_for(100, 227));
 }
 
-TEST(KernelTable, LetsHopperRunTheLibraryPathButForMxfp8) {
+TEST(KernelTable, LetsHopperRunTheLibraryPathExceptMxfp8) {
   EXPECT_THAT(choices_for(library_only(capabilities_of(90, 227 * 1024))),
               ElementsAre(cudnn, torch, torch, torch, emulated, sm80));
 }
 
-TEST(KernelTable, PassesOverKernelsThatNeedMoreSharedMemory) {
+TEST(KernelTable, SkipsKernelsThatNeedMoreSharedMemory) {
   EXPECT_THAT(choices_for(90, 163), testing::Not(testing::Contains(sm90)));
 }
 

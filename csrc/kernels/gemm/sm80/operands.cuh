@@ -1,6 +1,6 @@
-// How the sm80 GEMMs move an operand: by cp.async into a stage in shared memory, and by ldmatrix from there.
-// A stage keeps the operand's layout in memory, with K last or first. Its 16-byte vectors are swizzled, since
-// 99 KiB has no room for padding.
+// Operand loads for the sm80 GEMMs: cp.async from global memory into a stage in shared memory, and ldmatrix
+// from there into registers. A stage keeps the operand's layout, which is K-major or MN-major. Its 16-byte
+// vectors are swizzled, because padding would not fit in 99 KiB.
 #pragma once
 
 #include "core/access.h"
@@ -9,64 +9,64 @@
 namespace tigon::sm80 {
 
 constexpr int kThreads = 256;
-constexpr int kTileK = 32;     // the depth of a stage
-constexpr int kWarpTile = 64;  // each side of a warp's part of a tile
-constexpr int kAtom = 16;      // each side of what one ldmatrix loads
+constexpr int kTileK = 32;     // the K extent of a stage
+constexpr int kWarpTile = 64;  // the M and N extent of a warp's tile
+constexpr int kAtom = 16;      // the height and width of what one ldmatrix loads
 constexpr int kAtoms = kWarpTile / kAtom;
 constexpr int kVector = 8;
 constexpr int kVectorBytes = 16;
 constexpr int kElementBytes = 2;
-constexpr int kNoRow = -1;  // reads as zeros
+constexpr int kNoRow = -1;  // a row index that loads zeros
 
-// threadIdx.x, for code outside the main loop. The compiler would otherwise work out all that depends on it
-// once, and hold the results in registers that the main loop needs.
-inline __device__ unsigned fresh_thread() {
+// Returns threadIdx.x in a form that the compiler cannot hoist, for code outside the main loop. It would
+// otherwise compute everything that depends on it once, and hold the results in registers that the main loop
+// needs.
+inline __device__ unsigned opaque_thread_idx() {
   unsigned thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return thread;
 }
 
-// A stage of an operand whose other side, M or N, is kExtent long.
-template <int kExtent, bool kKLast>
+// The layout of one stage of an operand whose M or N extent is kExtent.
+template <int kExtent, bool kKMajor>
 struct StageLayout {
   static constexpr int kBytes = kExtent * kTileK * kElementBytes;
-  static constexpr int kRowBytes = (kKLast ? kTileK : kExtent) * kElementBytes;
+  static constexpr int kRowBytes = (kKMajor ? kTileK : kExtent) * kElementBytes;
 
-  // The same vector of eight neighbouring rows falls in eight different groups of banks.
+  // The swizzle puts the same vector of eight adjacent rows in eight different groups of banks.
   static __device__ uint32_t offset(unsigned row, unsigned vector) {
-    return row * kRowBytes + (vector ^ (kKLast ? row / 2 % 4 : row % 8)) * kVectorBytes;
+    return row * kRowBytes + (vector ^ (kKMajor ? row / 2 % 4 : row % 8)) * kVectorBytes;
   }
 };
 
-// Loads a warp's fragments. mma wants A's quarters in the order of M first, and B's in the order of K first.
-template <int kExtent, bool kKLast, bool kIsA>
+// Loads a warp's fragments. mma expects A's four 8 x 8 matrices ordered along M first, and B's along K first.
+template <int kExtent, bool kKMajor, bool kIsA>
 class FragmentReader {
-  using Layout = StageLayout<kExtent, kKLast>;
+  using Layout = StageLayout<kExtent, kKMajor>;
 
  public:
   __device__ explicit FragmentReader(int first) {
     const unsigned lane = WarpTeam::lane();
     const unsigned i = first + (kIsA ? lane / 8 % 2 : lane / 16) * 8;
     const unsigned k = (kIsA ? lane / 16 : lane / 8 % 2) * 8;
-    offset_ = kKLast ? Layout::offset(i + lane % 8, k / kVector) : Layout::offset(k + lane % 8, i / kVector);
+    offset_ = kKMajor ? Layout::offset(i + lane % 8, k / kVector) : Layout::offset(k + lane % 8, i / kVector);
   }
 
-  // `slice` counts atoms along K. Moving along a row changes only swizzled bits, and moving down changes
-  // none.
+  // `slice` counts atoms along K. Moving along a row changes only the address bits that are swizzled, and
+  // moving down the rows changes none of them.
   __device__ __forceinline__ void load(uint32_t* to, uint32_t stage, int atom, int slice) const {
-    const uint32_t along = (kKLast ? slice : atom) * kAtom * kElementBytes;
-    const uint32_t down = (kKLast ? atom : slice) * kAtom * Layout::kRowBytes;
-    ldmatrix<!kKLast>(to, stage + (offset_ ^ along) + down);
+    const uint32_t along = (kKMajor ? slice : atom) * kAtom * kElementBytes;
+    const uint32_t down = (kKMajor ? atom : slice) * kAtom * Layout::kRowBytes;
+    ldmatrix<!kKMajor>(to, stage + (offset_ ^ along) + down);
   }
 
  private:
   uint32_t offset_;
 };
 
-// Copies an operand that is stored with K last. Each pass takes 64 rows, which may lie anywhere in the
-// matrix.
+// Copies a K-major operand. Each pass copies 64 rows, which may be gathered from anywhere in the matrix.
 template <int kExtent>
-class KLastLoader {
+class KMajorLoader {
   using Layout = StageLayout<kExtent, true>;
   static constexpr int kLanesPerRow = kTileK / kVector;
   static constexpr int kPassRows = kThreads / kLanesPerRow;
@@ -75,10 +75,10 @@ class KLastLoader {
   static constexpr int kPasses = kExtent / kPassRows;
   using Rows = Pack<int, kPasses>;
 
-  // source_row(row) is the row of the matrix that goes to a row of the stage, or kNoRow.
+  // source_row(row) returns the row of the matrix to copy into that row of the stage, or kNoRow.
   template <class SourceRow>
   static __device__ __forceinline__ Rows rows_from(const SourceRow& source_row) {
-    const int first = fresh_thread() / kLanesPerRow;
+    const int first = opaque_thread_idx() / kLanesPerRow;
     Rows rows;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) rows.values[pass] = source_row(first + pass * kPassRows);
@@ -86,7 +86,7 @@ class KLastLoader {
   }
 
   __device__ __forceinline__ void open(const Matrix& matrix, const Rows& rows) {
-    const int col = fresh_thread() % kLanesPerRow * kVector;
+    const int col = opaque_thread_idx() % kLanesPerRow * kVector;
     from_ = matrix.at<char>(0, col * kElementBytes);
     stride_ = static_cast<int>(matrix.stride) * kElementBytes;
     k_left_ = static_cast<int>(matrix.cols) - col;
@@ -112,10 +112,10 @@ class KLastLoader {
   Rows rows_;
 };
 
-// What the loaders of operands that are stored with K first share. A thread copies from one row of a stage,
-// and each pass takes 64 columns.
+// The base of the loaders for MN-major operands. Each thread copies from one row of a stage, and each pass
+// copies 64 columns.
 template <int kExtent>
-class KFirstColumns {
+class MnMajorLoaderBase {
   using Layout = StageLayout<kExtent, false>;
 
  public:
@@ -125,17 +125,17 @@ class KFirstColumns {
 
  protected:
   __device__ __forceinline__ void open_columns(const Matrix& matrix, int first_col) {
-    const int col = first_col + fresh_thread() % kLanesPerRow * kVector;
+    const int col = first_col + opaque_thread_idx() % kLanesPerRow * kVector;
     from_ = matrix.at<char>(0, col * kElementBytes);
     stride_ = static_cast<int>(matrix.stride) * kElementBytes;
     cols_left_ = static_cast<int>(matrix.cols) - col;
   }
 
-  __device__ __forceinline__ void copy_row(uint32_t stage, int pass, int row, bool real) const {
+  __device__ __forceinline__ void copy_row(uint32_t stage, int pass, int row, bool valid) const {
     const uint32_t offset = Layout::offset(threadIdx.x / kLanesPerRow, threadIdx.x % kLanesPerRow);
     const int bytes = pass * kPassCols * kElementBytes;
     cp_async(stage + offset + bytes, from_ + int64_t{row} * stride_ + bytes,
-             real && pass * kPassCols < cols_left_);
+             valid && pass * kPassCols < cols_left_);
   }
 
  private:
@@ -144,13 +144,13 @@ class KFirstColumns {
   int cols_left_;
 };
 
-// Copies rows [k, k_end) in order.
+// Copies rows [k, k_end) of an MN-major operand in order.
 template <int kExtent>
-class KFirstLoader : public KFirstColumns<kExtent> {
+class MnMajorLoader : public MnMajorLoaderBase<kExtent> {
  public:
   __device__ __forceinline__ void open(const Matrix& matrix, int col, int k, int k_end) {
     this->open_columns(matrix, col);
-    row_ = k + fresh_thread() / this->kLanesPerRow;
+    row_ = k + opaque_thread_idx() / this->kLanesPerRow;
     end_ = k_end;
   }
   __device__ __forceinline__ void copy(uint32_t stage, int pass) const {
@@ -163,34 +163,36 @@ class KFirstLoader : public KFirstColumns<kExtent> {
   int end_;
 };
 
-// What an optional index gives for `row`.
+// Maps `row` through the gather index, if there is one. Rows from `end` on map to kNoRow.
 inline __device__ int source_row(const int32_t* index, int row, int end) {
   if (row >= end) return kNoRow;
   return index != nullptr ? __ldg(index + row) : row;
 }
 
-// Copies the rows that an index names. A load of the index would wait behind the copies that are in flight,
-// so it is read for kDepth rows at once, well ahead. The lanes that share a row hold it for different stages.
+// Gathers rows of an MN-major operand. A load of the index would queue behind the copies in flight, so the
+// indices of kSegmentK rows are read at once, well ahead. The lanes that copy one row of a stage hold its
+// indices for different stages.
 template <int kExtent>
-class KFirstGatherLoader : public KFirstColumns<kExtent> {
-  static constexpr int kLanes = KFirstColumns<kExtent>::kLanesPerRow;
-  static constexpr int kHeld = 3;
+class MnMajorGatherLoader : public MnMajorLoaderBase<kExtent> {
+  static constexpr int kLanes = MnMajorLoaderBase<kExtent>::kLanesPerRow;
+  static constexpr int kIndicesPerLane = 3;
 
  public:
-  static constexpr int kDepth = kHeld * kLanes * kTileK;
+  static constexpr int kSegmentK = kIndicesPerLane * kLanes * kTileK;
 
-  // Reads the index for the next `open`.
-  __device__ __forceinline__ void look_ahead(const int32_t* index, int k, int k_end) {
-    const unsigned thread = fresh_thread();
+  // Reads the indices that the next `open` will use.
+  __device__ __forceinline__ void prefetch_indices(const int32_t* index, int k, int k_end) {
+    const unsigned thread = opaque_thread_idx();
     const int first = k + thread % kLanes * kTileK + thread / kLanes;
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) ahead_[i] = source_row(index, first + i * kLanes * kTileK, k_end);
+    for (int i = 0; i < kIndicesPerLane; ++i)
+      prefetched_[i] = source_row(index, first + i * kLanes * kTileK, k_end);
   }
 
   __device__ __forceinline__ void open(const Matrix& matrix, int col) {
     this->open_columns(matrix, col);
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) held_[i] = ahead_[i];
+    for (int i = 0; i < kIndicesPerLane; ++i) indices_[i] = prefetched_[i];
     step_ = 0;
     advance();
   }
@@ -200,15 +202,15 @@ class KFirstGatherLoader : public KFirstColumns<kExtent> {
   }
 
   __device__ __forceinline__ void advance() {
-    int held = held_[0];
+    int selected = indices_[0];
 #pragma unroll
-    for (int i = 1; i < kHeld; ++i) held = step_ >= i * kLanes ? held_[i] : held;
-    row_ = __shfl_sync(kAllLanes, held, step_++, kLanes);
+    for (int i = 1; i < kIndicesPerLane; ++i) selected = step_ >= i * kLanes ? indices_[i] : selected;
+    row_ = __shfl_sync(kAllLanes, selected, step_++, kLanes);
   }
 
  private:
-  int ahead_[kHeld];
-  int held_[kHeld];
+  int prefetched_[kIndicesPerLane];
+  int indices_[kIndicesPerLane];
   int step_;
   int row_;
 };

@@ -1,8 +1,9 @@
-// What the sm80 pipeline copies next. A producer runs a few stages ahead of the MMAs, and straight on from
-// one tile into the next, so an epilogue overlaps the next tile's first loads.
+// Producers decide what the sm80 pipeline copies next. A producer runs a few stages ahead of the MMAs, and
+// continues straight from one tile into the next, so that an epilogue overlaps the next tile's first loads.
 //
-// It takes a tile in segments, each a run of stages for which the loaders are set up once. `look_ahead` reads
-// the index for the next segment. `open` moves to that segment and returns its number of stages. It calls
+// A producer splits a tile into segments, which are sequences of stages for which the loaders are set up
+// once. `prefetch_indices` reads the gather indices of the next segment. `open` moves to that segment and
+// returns its number of stages. It calls on_tile_copied(tile) once a tile's last segment has been copied.
 // leaving(tile) when a tile's last has been copied.
 #pragma once
 
@@ -15,9 +16,9 @@ constexpr int kTileM = 128;
 constexpr int kTileN = 256;
 
 // An empty group still takes one stage, of zeros.
-inline __device__ int stages_for(int depth) { return larger(1, (depth + kTileK - 1) / kTileK); }
+inline __device__ int stages_for(int k_extent) { return larger(1, (k_extent + kTileK - 1) / kTileK); }
 
-// A block's next `count` tiles, and then one that is empty.
+// A block's next `count` tiles, followed by an empty tile as a sentinel.
 struct TileList {
   const Tile* tiles;
   int count;
@@ -25,54 +26,56 @@ struct TileList {
   __device__ const Tile& operator[](int index) const { return tiles[smaller(index, count)]; }
 };
 
-// For groups that divide M. A's rows are gathered, and a low-rank term is a second segment.
+// The producer for groups that split M. A's rows are gathered, and a LoRA term is a second segment.
 //
 // If kGated, b is [gate | up], and each warp's columns are 32 of the gate and then the same 32 of up.
 template <bool kTransposed, bool kGated = false>
 class ForwardProducer {
  public:
-  static constexpr bool kAKLast = true;
-  static constexpr bool kBKLast = kTransposed;
-  static constexpr int kUnroll = 2;  // of the main loop
-  using LoaderA = KLastLoader<kTileM>;
-  using LoaderB = std::conditional_t<kTransposed, KLastLoader<kTileN>, KFirstLoader<kTileN>>;
+  static constexpr bool kAKMajor = true;
+  static constexpr bool kBKMajor = kTransposed;
+  static constexpr int kUnroll = 2;  // the main loop's unroll factor
+  using LoaderA = KMajorLoader<kTileM>;
+  using LoaderB = std::conditional_t<kTransposed, KMajorLoader<kTileN>, MnMajorLoader<kTileN>>;
   LoaderA a;
   LoaderB b;
 
   static __device__ int stages_of(const Problem& problem, const Tile& /*tile*/) {
-    const Matrix& thin = problem.lora.thin;
-    return stages_for(problem.k) + (thin.present() ? stages_for(static_cast<int>(thin.cols)) : 0);
+    const Matrix& activations = problem.lora.activations;
+    return stages_for(problem.k) +
+           (activations.present() ? stages_for(static_cast<int>(activations.cols)) : 0);
   }
 
-  static __device__ bool ends_early(const Tile& /*tile*/) { return false; }
+  static __device__ bool has_half_stage(const Tile& /*tile*/) { return false; }
 
   __device__ explicit ForwardProducer(const TileList& /*tiles*/) {}
 
-  __device__ __forceinline__ void look_ahead(const Problem& problem, const TileList& tiles) {
-    const Tile& tile = tiles[extra_is_next_ ? index_ : index_ + 1];
-    const int32_t* index = extra_is_next_ ? nullptr : problem.a_rows;
-    ahead_ = a.rows_from([&](int row) { return source_row(index, tile.m + row, tile.m_end); });
+  __device__ __forceinline__ void prefetch_indices(const Problem& problem, const TileList& tiles) {
+    const Tile& tile = tiles[lora_is_next_ ? index_ : index_ + 1];
+    const int32_t* index = lora_is_next_ ? nullptr : problem.a_rows;
+    prefetched_ = a.rows_from([&](int row) { return source_row(index, tile.m + row, tile.m_end); });
   }
 
-  template <class Leaving>
-  __device__ __forceinline__ int open(const Problem& problem, const TileList& tiles, const Leaving& leaving) {
-    if (extra_is_next_) {
-      extra_is_next_ = false;
-      return open(problem.lora.thin, problem.lora.factor, tiles[index_], problem.n);
+  template <class OnTileCopied>
+  __device__ __forceinline__ int open(const Problem& problem, const TileList& tiles,
+                                      const OnTileCopied& on_tile_copied) {
+    if (lora_is_next_) {
+      lora_is_next_ = false;
+      return open(problem.lora.activations, problem.lora.factor, tiles[index_], problem.n);
     }
-    if (index_ >= 0) leaving(tiles[index_]);
-    extra_is_next_ = problem.lora.thin.present();
+    if (index_ >= 0) on_tile_copied(tiles[index_]);
+    lora_is_next_ = problem.lora.activations.present();
     return open(problem.a, problem.b, tiles[++index_], problem.n);
   }
 
  private:
   __device__ __forceinline__ int open(const Matrix& left, const Matrix& right, const Tile& tile, int n) {
     const int k = static_cast<int>(left.cols);
-    a.open(left, ahead_);
+    a.open(left, prefetched_);
     if constexpr (kTransposed) {
-      b.open(right, b.rows_from([&](unsigned place) {
+      b.open(right, b.rows_from([&](unsigned tile_col) {
         constexpr unsigned kHalf = kWarpTile / 2;
-        const unsigned col = tile.n + place;
+        const unsigned col = tile.n + tile_col;
         const int row = kGated ? col / kWarpTile * kHalf + col % kHalf + col / kHalf % 2 * (n / 2) : col;
         return col < n ? tile.group * n + row : kNoRow;
       }));
@@ -82,23 +85,23 @@ class ForwardProducer {
     return stages_for(k);
   }
 
-  LoaderA::Rows ahead_;
+  LoaderA::Rows prefetched_;
   int index_ = -1;
-  bool extra_is_next_ = false;
+  bool lora_is_next_ = false;
 };
 
-// For groups that divide K. One operand may have an index, and a segment is as much of it as the loader
-// holds.
+// The producer for groups that split K. One operand may be gathered, and a segment is as many rows as the
+// loader holds indices for.
 template <bool kGathersA>
 class WgradProducer {
-  using Gatherer = KFirstGatherLoader<kGathersA ? kTileM : kTileN>;
+  using GatherLoader = MnMajorGatherLoader<kGathersA ? kTileM : kTileN>;
 
  public:
-  static constexpr bool kAKLast = false;
-  static constexpr bool kBKLast = false;
-  static constexpr int kUnroll = 1;  // Its loops are too short to gain from more.
-  using LoaderA = std::conditional_t<kGathersA, Gatherer, KFirstLoader<kTileM>>;
-  using LoaderB = std::conditional_t<kGathersA, KFirstLoader<kTileN>, Gatherer>;
+  static constexpr bool kAKMajor = false;
+  static constexpr bool kBKMajor = false;
+  static constexpr int kUnroll = 1;  // The main loops of wgrad GEMMs are too short to gain from unrolling.
+  using LoaderA = std::conditional_t<kGathersA, GatherLoader, MnMajorLoader<kTileM>>;
+  using LoaderB = std::conditional_t<kGathersA, MnMajorLoader<kTileN>, GatherLoader>;
   LoaderA a;
   LoaderB b;
 
@@ -106,23 +109,24 @@ class WgradProducer {
     return stages_for(tile.k_end - tile.k);
   }
 
-  // Whether the second half of the last stage holds only zeros.
-  static __device__ bool ends_early(const Tile& tile) { return (tile.k_end - tile.k) % kTileK == kAtom; }
+  // Returns whether the second half of the tile's last stage holds only zeros.
+  static __device__ bool has_half_stage(const Tile& tile) { return (tile.k_end - tile.k) % kTileK == kAtom; }
 
   __device__ explicit WgradProducer(const TileList& tiles) : k_(tiles[0].k) {}
 
-  __device__ __forceinline__ void look_ahead(const Problem& problem, const TileList& tiles) {
+  __device__ __forceinline__ void prefetch_indices(const Problem& problem, const TileList& tiles) {
     if constexpr (kGathersA) {
-      a.look_ahead(problem.a_rows, k_, tiles[index_].k_end);
+      a.prefetch_indices(problem.a_rows, k_, tiles[index_].k_end);
     } else {
-      b.look_ahead(problem.b_rows, k_, tiles[index_].k_end);
+      b.prefetch_indices(problem.b_rows, k_, tiles[index_].k_end);
     }
   }
 
-  template <class Leaving>
-  __device__ __forceinline__ int open(const Problem& problem, const TileList& tiles, const Leaving& leaving) {
+  template <class OnTileCopied>
+  __device__ __forceinline__ int open(const Problem& problem, const TileList& tiles,
+                                      const OnTileCopied& on_tile_copied) {
     const Tile tile = tiles[index_];
-    if (k_ == tile.k && index_ > 0) leaving(tiles[index_ - 1]);
+    if (k_ == tile.k && index_ > 0) on_tile_copied(tiles[index_ - 1]);
     if constexpr (kGathersA) {
       a.open(problem.a, tile.m);
       b.open(problem.b, tile.n, k_, tile.k_end);
@@ -130,14 +134,14 @@ class WgradProducer {
       a.open(problem.a, tile.m, k_, tile.k_end);
       b.open(problem.b, tile.n);
     }
-    const int depth = smaller(tile.k_end - k_, int{Gatherer::kDepth});
-    k_ += depth;
+    const int k_extent = smaller(tile.k_end - k_, int{GatherLoader::kSegmentK});
+    k_ += k_extent;
     if (k_ == tile.k_end) k_ = tiles[++index_].k;
-    return stages_for(depth);
+    return stages_for(k_extent);
   }
 
  private:
-  // Where the next segment starts.
+  // The next segment starts in tile `index_`, at row `k_`.
   int index_ = 0;
   int k_;
 };

@@ -1,6 +1,9 @@
-// What a warp does with its 16 x 256 of a tile. `hold` rounds the sums to bf16, which frees their registers
-// for the next tile. The pipeline then calls run<0> to run<kPieces - 1>, one beside each of that tile's first
-// stages. A piece is short enough to hide behind a stage, and never waits for the piece just before it.
+// The epilogues of the Hopper GEMMs. Each warp runs one on its 16 x 256 strip of a tile, in chunks of 64
+// columns.
+//
+// `begin` rounds the accumulators to bf16, which frees their registers for the next tile. The pipeline then
+// calls run<0> to run<kPieces - 1>, overlapping one piece with each of the next tile's first stages. A piece
+// is short enough to hide behind one stage's MMAs, and never waits for the piece just before it.
 #pragma once
 
 #include "kernels/activation/curve.h"
@@ -9,17 +12,17 @@
 namespace tigon::sm90 {
 
 constexpr int kChunks = kTileN / kBox;
-constexpr int kPairs = kBox / 4;  // a thread's share of a chunk
-constexpr int kNoRow = -1;        // for a warp whose rows are not wanted
+constexpr int kPairs = kBox / 4;  // the bf16 pairs that a thread holds of one chunk
+constexpr int kNoRow = -1;        // marks a warp whose rows are outside the output
 
 struct Results {
   CUtensorMap out;
   CUtensorMap activated;
-  CUtensorMap side;  // an input that is shaped as `out`
-  int width;         // of `activated`, or without an activation, of `out`
+  CUtensorMap side;  // an input with the shape of `out`
+  int width;         // the width of `activated`, or of `out` if there is no activation
   bool has_out;
   bool has_activated;
-  bool has_side;
+  bool has_aux;
   bool accumulates;
 
   static Results of(const Matrix& out, const Matrix& activated, const Matrix& side, int64_t width) {
@@ -31,45 +34,48 @@ struct Results {
   }
 };
 
-struct HeldStrip {
+// A warp's accumulators, rounded to bf16, which stay in registers until the epilogue has stored them.
+struct RoundedStrip {
   const Results& results;
   Corner corner;
   uint32_t pairs[kSums / 2];
 
   __device__ Corner at(int chunk, int part = 0) const {
-    return {corner.col + chunk * kBox + part * results.width, corner.row, corner.layer};
+    return {corner.col + chunk * kBox + part * results.width, corner.row, corner.batch};
   }
   __device__ bool has(int chunk) const {
     return corner.row != kNoRow && corner.col + chunk * kBox < results.width;
   }
-  __device__ __forceinline__ void take(const float (&sums)[kSums], Corner place) {
-    sm90::narrow(sums, pairs);
-    corner = place;
+  __device__ __forceinline__ void round_from(const float (&acc)[kSums], Corner origin) {
+    sm90::narrow(acc, pairs);
+    corner = origin;
   }
 };
 
-// out (+)= the sums
-struct Store : HeldStrip {
+// Computes out (+)= acc.
+struct Store : RoundedStrip {
   static constexpr int kPieces = kChunks;
 
-  __device__ __forceinline__ void hold(Outbox&, const float (&sums)[kSums], Corner place) {
-    take(sums, place);
+  __device__ __forceinline__ void begin(Outbox&, const float (&acc)[kSums], Corner origin) {
+    round_from(acc, origin);
   }
 
   template <int kPiece>
   __device__ __forceinline__ void run(Outbox& outbox) {
     if (has(kPiece))
-      outbox.send_pairs(results.out, at(kPiece), pairs + kPiece * kPairs, results.accumulates || corner.adds);
+      outbox.store_packed(results.out, at(kPiece), pairs + kPiece * kPairs,
+                          results.accumulates || corner.accumulate);
   }
 };
 
-// out = the sums + side, if there is one. Chunks come two at a time, and are summed where they arrive.
+// Computes out = acc + aux, if there is an aux. Its chunks are loaded two at a time, and the sum is formed in
+// place in the staging buffer.
 struct StoreSum : Store {
   static constexpr int kPieces = 7;
 
-  __device__ __forceinline__ void hold(Outbox& outbox, const float (&sums)[kSums], Corner place) {
-    take(sums, place);
-    if (!results.has_side) return;
+  __device__ __forceinline__ void begin(Outbox& outbox, const float (&acc)[kSums], Corner origin) {
+    round_from(acc, origin);
+    if (!results.has_aux) return;
     if (has(0)) outbox.fetch<2>(results.side, at(0), kBox);
     if (has(2)) Outbox::prefetch<2>(results.side, at(2), kBox);
   }
@@ -77,12 +83,12 @@ struct StoreSum : Store {
   template <int kPiece>
   __device__ __forceinline__ void run(Outbox& outbox) {
     if constexpr (kPiece == 3) {
-      if (results.has_side && has(2)) outbox.fetch<2>(results.side, at(2), kBox);
+      if (results.has_aux && has(2)) outbox.fetch<2>(results.side, at(2), kBox);
     } else if constexpr (kPiece % 4 != 0) {
       constexpr int kChunk = kPiece / 4 * 2 + kPiece % 4 - 1;
-      if (!results.has_side) return Store::run<kChunk>(outbox);
+      if (!results.has_aux) return Store::run<kChunk>(outbox);
       if (!has(kChunk)) return;
-      if (kChunk % 2 == 0) outbox.await();
+      if (kChunk % 2 == 0) outbox.wait_for_fetch();
 #pragma unroll
       for (int col = 0; col < kBox; col += 16) {
         uint32_t side[4];
@@ -97,32 +103,34 @@ struct StoreSum : Store {
   }
 };
 
-// For a thread's two rows, what scales their activations.
+// A Scales policy supplies the factors that scale the activations of a thread's two rows, and takes their
+// gradients. This default scales by 1.
 struct Unscaled {
   __device__ void load(int /*row*/) {}
   __device__ float operator[](int /*half*/) const { return 1.0F; }
-  __device__ void add_gradient(int /*half*/, float /*share*/) {}
+  __device__ void add_gradient(int /*half*/, float /*partial_sum*/) {}
   __device__ void store_gradients(Corner /*strip*/) {}
 };
 
-// Sees each pair of results in a thread's two rows.
-struct Unwatched {
+// An Observer policy sees each pair of results in a thread's two rows, as FP8 needs for its amax. This
+// default does nothing.
+struct NoObserver {
   __device__ void see(int /*half*/, uint32_t /*pair*/) {}
   __device__ void report(Corner /*strip*/) {}
 };
 
-// out = the sums, and activated = scales * activation(out). A gated tile alternates chunks of gate and up, so
-// that a thread holds both.
-template <Activation kKind, class Scales = Unscaled, class Watcher = Unwatched>
-struct Activate : HeldStrip {
+// Computes out = acc and activated = scales * activation(out). A gated tile interleaves chunks of gate and
+// up, so that one thread holds both.
+template <Activation kKind, class Scales = Unscaled, class Observer = NoObserver>
+struct Activate : RoundedStrip {
   static constexpr int kParts = is_gated(kKind) ? 2 : 1;
   static constexpr int kPiecesPerChunk = kParts + 1;
   static constexpr int kPieces = kChunks / kParts * kPiecesPerChunk;
   Scales scales;
-  Watcher watcher;  // of `activated`
+  Observer watcher;  // observes `activated`
 
-  __device__ __forceinline__ void hold(Outbox&, const float (&sums)[kSums], Corner place) {
-    take(sums, place);
+  __device__ __forceinline__ void begin(Outbox&, const float (&acc)[kSums], Corner origin) {
+    round_from(acc, origin);
     if (has(0)) scales.load(corner.row);
   }
 
@@ -133,7 +141,7 @@ struct Activate : HeldStrip {
     if (!has(kChunk)) return;
     uint32_t* x = pairs + kChunk * kParts * kPairs;
     if constexpr (kPart < kParts) {
-      if (results.has_out) outbox.send_pairs(results.out, at(kChunk, kPart), x + kPart * kPairs);
+      if (results.has_out) outbox.store_packed(results.out, at(kChunk, kPart), x + kPart * kPairs);
     } else {
 #pragma unroll
       for (int pair = 0; pair < kPairs; ++pair) {
@@ -146,23 +154,23 @@ struct Activate : HeldStrip {
         x[pair] = narrow_pair(y[0], y[1]);
         watcher.see(pair % 2, x[pair]);
       }
-      outbox.send_pairs(results.activated, at(kChunk), x);
+      outbox.store_packed(results.activated, at(kChunk), x);
       if (kPiece == kPieces - 1 || !has(kChunk + 1)) watcher.report(corner);
     }
   }
 };
 
-// The sums are the gradient of `activated`, and the side is the activation's input. Each chunk of that
-// becomes its gradient where it arrives.
-template <Activation kKind, class Scales = Unscaled, class Watcher = Unwatched>
-struct Differentiate : HeldStrip {
+// The accumulators are the gradient of `activated`, and `aux` is the activation's input. Each chunk of `aux`
+// is replaced by its gradient in place in the staging buffer.
+template <Activation kKind, class Scales = Unscaled, class Observer = NoObserver>
+struct Differentiate : RoundedStrip {
   static constexpr int kParts = is_gated(kKind) ? 2 : 1;
   static constexpr int kPieces = 4 * kChunks;
   Scales scales;
-  Watcher watcher;  // of `out`
+  Observer watcher;  // observes `out`
 
-  __device__ __forceinline__ void hold(Outbox& outbox, const float (&sums)[kSums], Corner place) {
-    take(sums, place);
+  __device__ __forceinline__ void begin(Outbox& outbox, const float (&acc)[kSums], Corner origin) {
+    round_from(acc, origin);
     if (!has(0)) return;
     scales.load(corner.row);
     fetch(outbox, 0);
@@ -175,14 +183,14 @@ struct Differentiate : HeldStrip {
       if constexpr (kPiece % 4 == 0) {
         if (kChunk > 0) fetch(outbox, kChunk);
       } else if constexpr (kPiece % 4 == 1) {
-        outbox.await();
-        differentiate<kChunk, 0>(outbox);
+        outbox.wait_for_fetch();
+        compute_gradients<kChunk, 0>(outbox);
       } else if constexpr (kPiece % 4 == 2) {
-        differentiate<kChunk, kBox / 2>(outbox);
+        compute_gradients<kChunk, kBox / 2>(outbox);
 #pragma unroll
         for (int part = 0; part < kParts; ++part) outbox.store(part, results.out, at(kChunk, part));
       } else if (results.has_activated) {
-        outbox.send_pairs(results.activated, at(kChunk), pairs + kChunk * kPairs);
+        outbox.store_packed(results.activated, at(kChunk), pairs + kChunk * kPairs);
       }
     }
     if (kPiece == kPieces - 1 && has(0)) {
@@ -197,9 +205,9 @@ struct Differentiate : HeldStrip {
       Outbox::prefetch<kParts>(results.side, at(chunk + 1), results.width);
   }
 
-  // Half a chunk. It leaves the activation's output where its gradient was held.
+  // Processes half a chunk. The activation's output replaces its gradient in the registers.
   template <int kChunk, int kFirst>
-  __device__ __forceinline__ void differentiate(Outbox& outbox) {
+  __device__ __forceinline__ void compute_gradients(Outbox& outbox) {
 #pragma unroll
     for (int col = kFirst; col < kFirst + kBox / 2; col += 16) {
       uint32_t side[kParts][4];
@@ -207,14 +215,14 @@ struct Differentiate : HeldStrip {
       for (int part = 0; part < kParts; ++part) load_piece(outbox.box(part), col, side[part]);
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
-        uint32_t& held = pairs[kChunk * kPairs + col / 4 + pair];
+        uint32_t& packed = pairs[kChunk * kPairs + col / 4 + pair];
         const float scale = scales[pair % 2];
         float y[2];
         float grad_x[2];
         float grad_up[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          const float g = sm90::widen(&held, i);
+          const float g = sm90::widen(&packed, i);
           const Curve f = curve<kKind>(sm90::widen(side[0] + pair, i));
           const float up = is_gated(kKind) ? sm90::widen(side[kParts - 1] + pair, i) : 1.0F;
           scales.add_gradient(pair % 2, g * (f.value * up));
@@ -225,7 +233,7 @@ struct Differentiate : HeldStrip {
         }
         side[0][pair] = narrow_pair(grad_x[0], grad_x[1]);
         if constexpr (is_gated(kKind)) side[1][pair] = narrow_pair(grad_up[0], grad_up[1]);
-        held = narrow_pair(y[0], y[1]);
+        packed = narrow_pair(y[0], y[1]);
 #pragma unroll
         for (int part = 0; part < kParts; ++part) watcher.see(pair % 2, side[part][pair]);
       }

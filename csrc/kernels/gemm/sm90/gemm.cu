@@ -1,4 +1,4 @@
-// The grouped product on Hopper, with nothing after it.
+// The grouped GEMM for Hopper whose epilogue only stores the result, or accumulates it into `out`.
 #include "kernels/gemm/problem.cuh"
 #include "kernels/gemm/sm90/grouped.cuh"
 
@@ -14,13 +14,13 @@ struct Arguments {
 
 template <bool kTransposed, bool kGathers>
 __global__ void __launch_bounds__(kProductThreads, 1)
-    sm90_product(const __grid_constant__ Arguments arguments) {
+    sm90_grouped_gemm(const __grid_constant__ Arguments arguments) {
   GroupPipeline<kTransposed, kGathers>{arguments.operands}.run(Store{{arguments.results}});
 }
 
 template <bool kGathers>
 auto kernel_for(bool transposed) {
-  return transposed ? sm90_product<true, kGathers> : sm90_product<false, kGathers>;
+  return transposed ? sm90_grouped_gemm<true, kGathers> : sm90_grouped_gemm<false, kGathers>;
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
-// The Hopper products whose rows are in groups.
+// The producer and consumer loops of Hopper's grouped GEMMs.
 //
-// A pair of blocks takes 256 rows of one group, and shares its weights. The four warpgroups' strips alternate
-// between the blocks, and one whose strip is past the group's end rests. So a group's last 128 rows or fewer
-// take half a tile's time.
+// A cluster takes 256 rows of one group, and multicasts its weights. The 64-row strips of the four consumer
+// warpgroups alternate between the two blocks, and a warpgroup skips a strip that is past the group's end. So
+// a group's last 128 rows or fewer take half a tile's time.
 #pragma once
 
 #include "kernels/gemm/gemm.h"
@@ -11,37 +11,37 @@
 
 namespace tigon::sm90 {
 
-constexpr int kPairRows = kPairBlocks * kTileM;
+constexpr int kClusterRows = kPairBlocks * kTileM;
 constexpr int kStripSpacing = kPairBlocks * kBox;
 
 struct GroupOperands {
   CUtensorMap a;
   CUtensorMap b;
-  CUtensorMap thin;
-  CUtensorMap factor;
+  CUtensorMap lora_activations;
+  CUtensorMap lora_factor;
   Matrix source;
   const int32_t* rows;
   const int32_t* offsets;
   int groups;
   int stages;
   int extra_stages;
-  int tiles_across;
-  int height;  // of the product
-  int width;   // of the product, or if tiles alternate between its halves, of one
+  int tiles_n;
+  int height;  // the GEMM's M
+  int width;   // the GEMM's N, or half of it if tiles interleave gate and up
 
   static GroupOperands of(const GroupedGemm& op, int64_t width, int64_t tile_width = kTileN) {
-    const bool has_extra = op.lora.thin.present();
+    const bool has_lora = op.lora.activations.present();
     return {.a = tensor_map(op.a, 1, kBox),
             .b = tensor_map(op.b, op.groups.count, kBox),
-            .thin = has_extra ? tensor_map(op.lora.thin, 1, kBox) : CUtensorMap{},
-            .factor = has_extra ? tensor_map(op.lora.factor, op.groups.count, kBox) : CUtensorMap{},
+            .lora_activations = has_lora ? tensor_map(op.lora.activations, 1, kBox) : CUtensorMap{},
+            .lora_factor = has_lora ? tensor_map(op.lora.factor, op.groups.count, kBox) : CUtensorMap{},
             .source = op.a,
             .rows = op.a_rows,
             .offsets = op.groups.offsets,
             .groups = static_cast<int>(op.groups.count),
             .stages = static_cast<int>(ceil_div(op.a.cols, kBox)),
-            .extra_stages = static_cast<int>(ceil_div(op.lora.thin.cols, kBox)),
-            .tiles_across = static_cast<int>(ceil_div(width, tile_width)),
+            .extra_stages = static_cast<int>(ceil_div(op.lora.activations.cols, kBox)),
+            .tiles_n = static_cast<int>(ceil_div(width, tile_width)),
             .height = static_cast<int>(op.out.present() ? op.out.rows : op.a.rows),
             .width = static_cast<int>(width)};
   }
@@ -49,16 +49,17 @@ struct GroupOperands {
 
 struct alignas(16) GroupTile {
   int group;
-  int row;  // of this block's first strip
+  int row;  // the first row of this block's first strip
   int end;
   int across;
 };
 
-// Whole tiles and half tiles are dealt out separately, so each pair gets as many of both as any other, and
-// all move through the groups together, sharing their operands in L2.
+// Whole tiles and half tiles are scheduled round-robin separately. So every cluster gets equally many of
+// each, and all clusters advance through the groups together, sharing their operands in L2.
 //
-// If it serves dense products too, the offsets are optional, and whole tiles run down a band and then across.
-template <bool kServesDense = false>
+// If kSupportsDense, the offsets may be null for a dense GEMM, whose whole tiles are rasterized down a band
+// in M and then along N.
+template <bool kSupportsDense = false>
 class GroupWalk {
   static constexpr int kBand = 8;
 
@@ -66,33 +67,33 @@ class GroupWalk {
   __device__ explicit GroupWalk(const GroupOperands& operands) : operands_(operands) {}
 
   __device__ __forceinline__ bool next(GroupTile& tile) {
-    const int across = operands_.tiles_across;
-    const int pairs = gridDim.x / kPairBlocks;
+    const int tiles_n = operands_.tiles_n;
+    const int clusters = gridDim.x / kPairBlocks;
     for (; group_ < operands_.groups; ++group_) {
-      const bool is_dense = kServesDense && operands_.offsets == nullptr;
+      const bool is_dense = kSupportsDense && operands_.offsets == nullptr;
       const int begin = is_dense ? 0 : __ldg(operands_.offsets + group_);
       const int end = is_dense ? operands_.height : __ldg(operands_.offsets + group_ + 1);
       const int first = begin + blockIdx.x % kPairBlocks * kBox;
-      const int wholes = (end - begin + kPairRows / 2 - 1) / kPairRows;
-      const int halves = end - begin > wholes * kPairRows ? 1 : 0;
-      if (whole_ < wholes * across) {
-        tile = {group_, first + whole_ / across * kPairRows, end, whole_ % across};
+      const int whole_tiles = (end - begin + kClusterRows / 2 - 1) / kClusterRows;
+      const int half_tiles = end - begin > whole_tiles * kClusterRows ? 1 : 0;
+      if (whole_ < whole_tiles * tiles_n) {
+        tile = {group_, first + whole_ / tiles_n * kClusterRows, end, whole_ % tiles_n};
         if (is_dense) {
-          const int top = whole_ / (kBand * across) * kBand;
-          const int height = min(kBand, wholes - top);
-          const int place = whole_ - top * across;
-          tile = {group_, first + (top + place % height) * kPairRows, end, place / height};
+          const int band_start = whole_ / (kBand * tiles_n) * kBand;
+          const int height = min(kBand, whole_tiles - band_start);
+          const int in_band = whole_ - band_start * tiles_n;
+          tile = {group_, first + (band_start + in_band % height) * kClusterRows, end, in_band / height};
         }
-        whole_ += pairs;
+        whole_ += clusters;
         return true;
       }
-      if (half_ < halves * across) {
-        tile = {group_, first + wholes * kPairRows, end, half_};
-        half_ += pairs;
+      if (half_ < half_tiles * tiles_n) {
+        tile = {group_, first + whole_tiles * kClusterRows, end, half_};
+        half_ += clusters;
         return true;
       }
-      whole_ -= wholes * across;
-      half_ -= halves * across;
+      whole_ -= whole_tiles * tiles_n;
+      half_ -= half_tiles * tiles_n;
     }
     return false;
   }
@@ -114,15 +115,15 @@ struct GroupPipeline {
   __device__ __forceinline__ void run(Epilogue epilogue) const {
     run_pipeline<kGathers>(
         [&](Producer<kGathers> producer) {
-          GroupWalk<> walk(operands);
-          for (GroupTile tile; walk.next(tile);) send(producer, tile);
+          GroupWalk<> scheduler(operands);
+          for (GroupTile tile; scheduler.next(tile);) send(producer, tile);
           producer.announce_end();
         },
         [&](Consumer consumer) TIGON_INLINE_LAMBDA { consume(consumer, epilogue); });
   }
 
-  // A matrix in boxes, as the weights or an adapter's factor.
-  struct Boxes {
+  // Loads a tile's boxes of the B operand, which is the weights or a LoRA factor.
+  struct OperandB {
     const CUtensorMap& map;
     int group;
     int first;
@@ -139,14 +140,14 @@ struct GroupPipeline {
     }
   };
 
-  __device__ __forceinline__ Boxes boxes_of(const CUtensorMap& map, const GroupTile& tile) const {
+  __device__ __forceinline__ OperandB operand_b(const CUtensorMap& map, const GroupTile& tile) const {
     const int first = tile.across * kTileWidth;
     return {map, tile.group, first, operands.width,
             boxes_within(operands.width - first, kTileWidth) * (kTileN / kTileWidth)};
   }
 
   __device__ __forceinline__ void send(Producer<kGathers>& producer, const GroupTile& tile) const {
-    send(producer, tile, boxes_of(operands.b, tile));
+    send(producer, tile, operand_b(operands.b, tile));
   }
 
   template <class Weights>
@@ -154,7 +155,7 @@ struct GroupPipeline {
                                        const Weights& weights) const {
     producer.announce(tile);
     const int strips = (tile.row < tile.end) + (tile.row + kStripSpacing < tile.end);
-    const auto send_boxes = [&](const CUtensorMap& a, const auto& b, int stages) {
+    const auto load_stages = [&](const CUtensorMap& a, const auto& b, int stages) {
 #pragma unroll 1
       for (int k = 0; k < stages * kBox; k += kBox) {
         producer.send(b.bytes() + strips * kBoxBytes, [&](Stage& stage, TransferBarrier& barrier) {
@@ -177,9 +178,9 @@ struct GroupPipeline {
             });
       }
     } else {
-      send_boxes(operands.a, weights, operands.stages);
+      load_stages(operands.a, weights, operands.stages);
     }
-    send_boxes(operands.thin, boxes_of(operands.factor, tile), operands.extra_stages);
+    load_stages(operands.lora_activations, operand_b(operands.lora_factor, tile), operands.extra_stages);
   }
 
   template <class Epilogue>
@@ -193,9 +194,9 @@ struct GroupPipeline {
       }
       const int row = strip + consumer.first_row() % kBox;
       const Corner corner{tile.across * kTileWidth, row < tile.end ? row : kNoRow};
-      float sums[kSums];
-      consumer.multiply<Bf16Step<true, kTransposed>, true>(stages * kStageSteps, false, sums, epilogue);
-      consumer.hold(epilogue, sums, corner);
+      float acc[kSums];
+      consumer.multiply<Bf16Step<true, kTransposed>, true>(stages * kStageSteps, false, acc, epilogue);
+      consumer.hold(epilogue, acc, corner);
     }
     consumer.finish(epilogue);
   }

@@ -1,6 +1,7 @@
-// What the Hopper products share. Blocks are persistent. One warpgroup feeds a four-stage pipeline, and two
-// each multiply 64 x 256 of a tile. Every warp finishes its own 16 rows, while the next tile is multiplied.
-// Blocks come in pairs whose tiles share an operand, and each loads half of it for both.
+// The warp-specialized pipeline that all Hopper GEMMs share. Blocks are persistent. One producer warpgroup
+// fills four stages, and two consumer warpgroups each accumulate 64 x 256 of a tile. Every consumer warp runs
+// the epilogue of its own 16 rows during the next tile's main loop. The two blocks of a cluster have tiles
+// that share an operand, and each multicasts half of it to both.
 #pragma once
 
 #include "kernels/gemm/sm90/staging.cuh"
@@ -9,77 +10,80 @@ namespace tigon::sm90 {
 
 constexpr int kTileM = 128;
 constexpr int kTileN = 256;
-constexpr int kBox = kBoxCols;  // Operands arrive in square boxes, and a stage is one box deep.
+constexpr int kBox = kBoxCols;  // Operands arrive in square TMA boxes, and a stage spans one box in K.
 constexpr int kBoxBytes = kBox * kBoxRowBytes;
 constexpr int kStageSteps = kBox / kStep;
 constexpr int kStages = 4;
 constexpr int kPairBlocks = 2;
 constexpr int kConsumerWarps = 8;
 constexpr int kProductThreads = 3 * kWarpgroup;
-constexpr int kSums = kTileN / 2;  // a thread
+constexpr int kSums = kTileN / 2;  // for each consumer thread
 
-// How many of a tile's boxes start within `room`. The others are left unloaded, since nothing reads what
-// comes of them, and the copy engine is slower to make zeros than to bring values.
-inline __device__ int boxes_within(int room, int tile) { return (max(0, min(room, tile)) + kBox - 1) / kBox; }
+// Returns how many of a tile's boxes start within the `remaining` rows or columns. The others are not loaded,
+// because their results are never read, and TMA fills zeros more slowly than it loads data.
+inline __device__ int boxes_within(int remaining, int tile) {
+  return (max(0, min(remaining, tile)) + kBox - 1) / kBox;
+}
 
 struct Stage {
   char a[kTileM / kBox][kBoxBytes];
   char b[kTileN / kBox][kBoxBytes];
 };
 
-// What the producer has looked up about a tile. The consumers could look it up too, but no product would run
-// meanwhile. A note travels with the tile's first stage. It starts with an int, which only at the end is
-// negative.
-class Notes {
+// Passes what the producer has looked up about a tile to the consumers, along with the tile's first stage.
+// The consumers could look it up themselves, but no MMA would run meanwhile. A TileInfo must begin with an
+// int, which is negative only after the last tile.
+class TileInfoQueue {
  public:
-  template <class Note>
-  __device__ __forceinline__ void write(const PipelineState<kStages>& cursor, const Note& note) {
-    static_assert(sizeof(Note) <= sizeof(Slot));
-    keep_order();
-    reinterpret_cast<Note&>(slots_[cursor.phase][cursor.stage]) = note;
-    keep_order();
+  template <class TileInfo>
+  __device__ __forceinline__ void write(const PipelineState<kStages>& state, const TileInfo& info) {
+    static_assert(sizeof(TileInfo) <= sizeof(Slot));
+    compiler_barrier();
+    reinterpret_cast<TileInfo&>(slots_[state.phase][state.stage]) = info;
+    compiler_barrier();
   }
 
-  template <class Note>
-  __device__ __forceinline__ Note read(const PipelineState<kStages>& cursor) const {
-    keep_order();
-    const Note note = reinterpret_cast<const Note&>(slots_[cursor.phase][cursor.stage]);
-    keep_order();
-    return note;
+  template <class TileInfo>
+  __device__ __forceinline__ TileInfo read(const PipelineState<kStages>& state) const {
+    compiler_barrier();
+    const TileInfo info = reinterpret_cast<const TileInfo&>(slots_[state.phase][state.stage]);
+    compiler_barrier();
+    return info;
   }
 
  private:
   // CUTLASS's barriers do not tell the compiler that they order memory.
-  static __device__ __forceinline__ void keep_order() { asm volatile("" ::: "memory"); }
+  static __device__ __forceinline__ void compiler_barrier() { asm volatile("" ::: "memory"); }
 
   struct alignas(16) Slot {
     char bytes[32];
   };
-  Slot slots_[2][kStages];  // Two turns of the ring, so that one can be written before its stage is free.
+  Slot slots_[2][kStages];  // Each phase has its own slots, so one can be written before its stage is free.
 };
 
 struct Shared {
   Stage stages[kStages];
-  char outgoing[kConsumerWarps][2 * kStripBytes];
-  TransferBarrier arrived[kConsumerWarps];
+  char staging_boxes[kConsumerWarps][2 * kStripBytes];
+  TransferBarrier staging_full[kConsumerWarps];
   TransferBarrier full[kStages];
   Barrier empty[kStages];
-  Notes notes;
+  TileInfoQueue tile_infos;
 };
 
-// One thread drives the copy engine. If rows are gathered, its whole warpgroup runs the same code to help.
+// One thread issues the TMA loads. If rows are gathered, its whole warpgroup runs this code to share the
+// copies.
 template <bool kGathers>
 class Producer {
  public:
   __device__ explicit Producer(Shared& shared) : shared_(shared) {}
 
-  // Once the next stage is free, one thread calls fill(stage, barrier), which must bring exactly `bytes`
-  // through the copy engine, and all call gather(stage).
+  // Waits until the next stage is free. One thread then calls fill(stage, barrier), which must load exactly
+  // `bytes` with TMA, and all threads call gather(stage).
   template <class Fill, class Gather>
   __device__ __forceinline__ void send(uint32_t bytes, const Fill& fill, const Gather& gather) {
-    Stage& stage = shared_.stages[cursor_.stage];
-    TransferBarrier& full = shared_.full[cursor_.stage];
-    shared_.empty[cursor_.stage].wait(cursor_.phase ^ 1);
+    Stage& stage = shared_.stages[state_.stage];
+    TransferBarrier& full = shared_.full[state_.stage];
+    shared_.empty[state_.stage].wait(state_.phase ^ 1);
     if (!kGathers || threadIdx.x == 0) {
       full.arrive_and_expect_tx(bytes);
       fill(stage, full);
@@ -89,7 +93,7 @@ class Producer {
       gather(stage);
       cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
     }
-    cursor_.advance();
+    state_.advance();
   }
 
   template <class Fill>
@@ -101,10 +105,10 @@ class Producer {
     send(0, [](Stage&, TransferBarrier&) {});
   }
 
-  // For the stage that is sent next.
-  template <class Note>
-  __device__ __forceinline__ void announce(const Note& note) {
-    if (threadIdx.x == 0) shared_.notes.write(cursor_, note);
+  // Attaches `info` to the stage that is filled next.
+  template <class TileInfo>
+  __device__ __forceinline__ void announce(const TileInfo& info) {
+    if (threadIdx.x == 0) shared_.tile_infos.write(state_, info);
   }
 
   __device__ __forceinline__ void announce_end() {
@@ -114,116 +118,117 @@ class Producer {
 
  private:
   Shared& shared_;
-  PipelineState<kStages> cursor_;
+  PipelineState<kStages> state_;
 };
 
-// One step of a product, 32 bytes deep.
+// Issues one K step of a GEMM, which spans 32 bytes of K.
 template <class Mma>
-__device__ __forceinline__ void issue(uint64_t a, uint64_t b, bool adds, float (&sums)[kSums]) {
+__device__ __forceinline__ void issue(uint64_t a, uint64_t b, bool accumulate, float (&acc)[kSums]) {
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) TIGON_INLINE_LAMBDA {
-    Mma::fma(a, b, sums[kIndex]..., adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+    Mma::fma(a, b, acc[kIndex]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }
   (std::make_index_sequence<kSums>{});
 }
 
-template <bool kKLast>
+template <bool kKMajor>
 __device__ uint64_t slice(const char* boxes, int step) {
-  return smem_descriptor(boxes, kKLast ? 16 : kBoxBytes) + step * kStep * (kKLast ? 2 : kBoxRowBytes) / 16;
+  return smem_descriptor(boxes, kKMajor ? 16 : kBoxBytes) + step * kStep * (kKMajor ? 2 : kBoxRowBytes) / 16;
 }
 
-// Each flag says whether that operand is stored with K last.
-template <bool kAKLast, bool kBKLast>
+// Each flag says whether that operand is K-major.
+template <bool kAKMajor, bool kBKMajor>
 struct Bf16Step {
-  static __device__ __forceinline__ void run(const Stage& stage, int strip, int step, bool adds,
-                                             float (&sums)[kSums]) {
-    using Mma = gmma::MMA_64x256x16_F32BF16BF16_SS<kAKLast ? gmma::Major::K : gmma::Major::MN,
-                                                   kBKLast ? gmma::Major::K : gmma::Major::MN>;
-    issue<Mma>(slice<kAKLast>(stage.a[strip], step), slice<kBKLast>(stage.b[0], step), adds, sums);
+  static __device__ __forceinline__ void run(const Stage& stage, int strip, int step, bool accumulate,
+                                             float (&acc)[kSums]) {
+    using Mma = gmma::MMA_64x256x16_F32BF16BF16_SS<kAKMajor ? gmma::Major::K : gmma::Major::MN,
+                                                   kBKMajor ? gmma::Major::K : gmma::Major::MN>;
+    issue<Mma>(slice<kAKMajor>(stage.a[strip], step), slice<kBKMajor>(stage.b[0], step), accumulate, acc);
   }
 };
 
-// One warp's end of the pipeline. The epilogues are in sm90_epilogues.cuh.
+// One consumer warp's side of the pipeline. The epilogues are in epilogues.cuh.
 class Consumer {
  public:
   __device__ explicit Consumer(Shared& shared)
       : shared_(shared),
         warp_(__shfl_sync(kAllLanes, (threadIdx.x - kWarpgroup) / kWarpSize, 0)),
-        outbox_(shared.outgoing[warp_], shared.arrived[warp_]) {}
+        staging_(shared.staging_boxes[warp_], shared.staging_full[warp_]) {}
 
   __device__ int first_row() const { return warp_ * kWarpRows; }
 
-  // Of the next stage. False at the end.
-  template <class Note>
-  __device__ __forceinline__ bool read_note(Note& note) {
-    await();
-    note = shared_.notes.read<Note>(cursor_);
-    return *reinterpret_cast<const int*>(&note) >= 0;
+  // Reads the info that is attached to the next stage. Returns false after the last tile.
+  template <class TileInfo>
+  __device__ __forceinline__ bool read_note(TileInfo& info) {
+    wait_until_full();
+    info = shared_.tile_infos.read<TileInfo>(state_);
+    return *reinterpret_cast<const int*>(&info) >= 0;
   }
 
-  // Multiplies `steps` steps into the sums, or if it `adds`, onto them, and meanwhile finishes the tile that
-  // the epilogue holds.
-  // ptxas serialises all products if one of them, or a wait, may be skipped while others are in flight.
+  // Runs `steps` K steps, which overwrite `acc` unless `accumulate` is set, and overlaps them with the
+  // previous tile's epilogue. ptxas serializes all wgmmas if any wgmma or wait may be skipped while others
+  // are in flight.
   template <class Step, bool kWholeStages, class Epilogue>
-  __device__ __forceinline__ void multiply(int steps, bool adds, float (&sums)[kSums], Epilogue& epilogue) {
+  __device__ __forceinline__ void multiply(int steps, bool accumulate, float (&acc)[kSums],
+                                           Epilogue& epilogue) {
     int stages = steps / kStageSteps;
     int in_flight = -1;
     const auto start_stage = [&]() TIGON_INLINE_LAMBDA {
-      const Stage& stage = await();
+      const Stage& stage = wait_until_full();
       cute::warpgroup_arrive();
 #pragma unroll
       for (int step = 0; step < kStageSteps; ++step)
-        Step::run(stage, warp_ / 4, step, adds || step > 0, sums);
+        Step::run(stage, warp_ / 4, step, accumulate || step > 0, acc);
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
       if (in_flight >= 0) release(in_flight);
-      in_flight = cursor_.stage;
-      cursor_.advance();
-      adds = true;
+      in_flight = state_.stage;
+      state_.advance();
+      accumulate = true;
     };
     const auto drain = [&] {
       cute::warpgroup_wait<0>();
-      fence_registers(sums);
+      fence_registers(acc);
       release(in_flight);
       in_flight = -1;
     };
 
-    if (Epilogue::kPieces > 0 && holds_ && stages >= Epilogue::kPieces) {
-      fence_registers(sums);
+    if (Epilogue::kPieces > 0 && has_pending_epilogue_ && stages >= Epilogue::kPieces) {
+      fence_registers(acc);
       for_each_piece(epilogue, start_stage);
       drain();
       stages -= Epilogue::kPieces;
     } else {
       finish(epilogue);
     }
-    holds_ = false;
+    has_pending_epilogue_ = false;
     if (stages > 0) {
-      fence_registers(sums);
+      fence_registers(acc);
 #pragma unroll 1
       for (; stages > 0; --stages) start_stage();
       drain();
     }
-    if constexpr (!kWholeStages) multiply_part<Step>(steps % kStageSteps, adds, sums);
+    if constexpr (!kWholeStages) mainloop_tail<Step>(steps % kStageSteps, accumulate, acc);
   }
 
-  // For the whole warpgroup, after `multiply`.
+  // Hands the accumulators to the epilogue. The whole warpgroup must call this, after `mainloop`.
   template <class Epilogue>
-  __device__ __forceinline__ void hold(Epilogue& epilogue, const float (&sums)[kSums], Corner strip) {
-    epilogue.hold(outbox_, sums, strip);
-    holds_ = true;
+  __device__ __forceinline__ void hold(Epilogue& epilogue, const float (&acc)[kSums], Corner strip) {
+    epilogue.begin(staging_, acc, strip);
+    has_pending_epilogue_ = true;
   }
 
-  // Finishes the tile that is held, with no products beside it.
+  // Runs the pending epilogue, if there is one, without overlapping it with MMAs.
   template <class Epilogue>
   __device__ __forceinline__ void finish(Epilogue& epilogue) {
-    if (holds_) for_each_piece(epilogue, [] {});
+    if (has_pending_epilogue_) for_each_piece(epilogue, [] {});
   }
 
   __device__ __forceinline__ void skip(int stages) {
 #pragma unroll 1
-    for (; stages > 0; --stages, cursor_.advance()) {
-      await();
+    for (; stages > 0; --stages, state_.advance()) {
+      wait_until_full();
       __syncwarp();
-      release(cursor_.stage);
+      release(state_.stage);
     }
   }
 
@@ -232,36 +237,36 @@ class Consumer {
   __device__ __forceinline__ void for_each_piece(Epilogue& epilogue, const Before& before) {
     if constexpr (kPiece < Epilogue::kPieces) {
       before();
-      epilogue.template run<kPiece>(outbox_);
+      epilogue.template run<kPiece>(staging_);
       __syncwarp();
       for_each_piece<kPiece + 1>(epilogue, before);
     }
   }
 
   template <class Step>
-  __device__ __forceinline__ void multiply_part(int steps, bool adds, float (&sums)[kSums]) {
-    if (!adds) {
+  __device__ __forceinline__ void mainloop_tail(int steps, bool accumulate, float (&acc)[kSums]) {
+    if (!accumulate) {
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) sums[i] = 0.0F;
+      for (int i = 0; i < kSums; ++i) acc[i] = 0.0F;
     }
     if (steps == 0) return;
-    const Stage& stage = await();
-    fence_registers(sums);
+    const Stage& stage = wait_until_full();
+    fence_registers(acc);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       cute::warpgroup_arrive();
-      Step::run(stage, warp_ / 4, step, true, sums);
+      Step::run(stage, warp_ / 4, step, true, acc);
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<0>();
-      fence_registers(sums);
+      fence_registers(acc);
     }
-    release(cursor_.stage);
-    cursor_.advance();
+    release(state_.stage);
+    state_.advance();
   }
 
-  __device__ Stage& await() {
-    shared_.full[cursor_.stage].wait(cursor_.phase);
-    return shared_.stages[cursor_.stage];
+  __device__ Stage& wait_until_full() {
+    shared_.full[state_.stage].wait(state_.phase);
+    return shared_.stages[state_.stage];
   }
 
   __device__ void release(int stage) {
@@ -270,40 +275,41 @@ class Consumer {
 
   Shared& shared_;
   int warp_;
-  Outbox outbox_;
-  PipelineState<kStages> cursor_;
-  bool holds_ = false;
+  Outbox staging_;
+  PipelineState<kStages> state_;
+  bool has_pending_epilogue_ = false;
 };
 
-// A kernel's body. With several senders, the first thread of so many warps sends its own part of every stage.
-template <bool kGathers, int kSenders = 1, class Produce, class Consume>
+// The body of a GEMM kernel. With several producer warps, the first thread of each loads its own part of
+// every stage.
+template <bool kGathers, int kProducerWarps = 1, class Produce, class Consume>
 __device__ __forceinline__ void run_pipeline(const Produce& produce, const Consume& consume) {
-  static_assert(kSenders == 1 || kSenders == kWarpgroup / kWarpSize);
-  constexpr int kRegisters = 3 * 168;  // of one thread in each warpgroup
-  constexpr int kProducerRegisters = kSenders == 1 ? 40 : 72;
+  static_assert(kProducerWarps == 1 || kProducerWarps == kWarpgroup / kWarpSize);
+  constexpr int kRegisters = 3 * 168;  // the sum over one thread of each warpgroup
+  constexpr int kProducerRegisters = kProducerWarps == 1 ? 40 : 72;
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < kStages) {
-    shared.full[threadIdx.x].init(kGathers ? 1 + kWarpgroup : kSenders);
+    shared.full[threadIdx.x].init(kGathers ? 1 + kWarpgroup : kProducerWarps);
     shared.empty[threadIdx.x].init(kConsumerWarps * kPairBlocks);
   }
   if (threadIdx.x < kConsumerWarps) {
-    shared.arrived[threadIdx.x].init(1);
+    shared.staging_full[threadIdx.x].init(1);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();
   wait_for_previous_kernel();
   if (threadIdx.x < kWarpgroup) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    const bool sends = kSenders == 1 ? threadIdx.x == 0 : WarpTeam::lane() == 0;
-    if (kGathers || sends) produce(Producer<kGathers>(shared));
+    const bool is_elected = kProducerWarps == 1 ? threadIdx.x == 0 : WarpTeam::lane() == 0;
+    if (kGathers || is_elected) produce(Producer<kGathers>(shared));
     __syncwarp();
   } else {
     cutlass::arch::warpgroup_reg_alloc<(kRegisters - kProducerRegisters) / 2>();
     consume(Consumer(shared));
     cute::tma_store_wait<0>();
   }
-  // A block must outlive its partner's last arrival on its barriers.
+  // A block must not exit before the other block of its cluster has last arrived on its barriers.
   cute::cluster_sync();
 }
 

@@ -1,4 +1,4 @@
-// The two expert products that meet the activation.
+// The two expert GEMMs for Hopper that have SwiGLU, or its derivative, as their epilogue.
 #include "kernels/gemm/problem.cuh"
 #include "kernels/gemm/sm90/grouped.cuh"
 
@@ -29,7 +29,7 @@ struct RoutingScales {
     }
   }
   __device__ float operator[](int half) const { return values[half]; }
-  __device__ void add_gradient(int half, float share) { gradients[half] += share; }
+  __device__ void add_gradient(int half, float partial_sum) { gradients[half] += partial_sum; }
 
   __device__ __forceinline__ void store_gradients(Corner strip) {
     float* first = arguments.grad_scales.at<float>(strip.col / kTileN, strip.row + WarpTeam::lane() / 4);

@@ -1,54 +1,55 @@
-// Hands out a product's tiles in order, each to the pair of blocks that is free first. Experts' loads differ
-// a thousandfold, so with tiles dealt out in turn, most pairs would wait for the unluckiest.
+// A dynamic tile scheduler, which gives each work item in order to the first cluster that is free. Experts'
+// loads differ a thousandfold, so with a round-robin schedule most clusters would wait for the slowest.
 #pragma once
 
 #include "kernels/gemm/sm90/pipeline.cuh"
 
 namespace tigon::sm90 {
 
-// One thread of the pair draws each ticket, and posts it in both blocks for all their senders.
+// One thread of the cluster claims each work item, and broadcasts it to the producer threads of both blocks.
 class Tickets {
  public:
-  // Every posted ticket leads to a stage, so the pipeline keeps senders within kStages + 1 of each other.
+  // Every broadcast work item fills at least one stage, so the pipeline keeps the producer threads within
+  // kStages + 1 items of each other.
   struct Board {
     static constexpr int kSlots = 2 * kStages;
-    uint64_t slots[kSlots];  // each a round above a ticket
+    uint64_t slots[kSlots];  // each has the round in its high half and the work item in its low half
 
-    // Before the pair first meets.
+    // This must be called before the cluster first synchronizes.
     __device__ void clear() {
       if (threadIdx.x < kSlots) slots[threadIdx.x] = 0;
     }
   };
 
-  // Without a count of those `drawn`, which starts at 0, it deals in turn.
-  __device__ Tickets(Board& board, int* drawn) : board_(board), drawn_(drawn) {}
+  // `counter` counts the claimed work items and must start at 0. If it is null, the schedule is round-robin.
+  __device__ Tickets(Board& shared, int* counter) : shared_(shared), counter_(counter) {}
 
-  // `is_empty` names the tickets for which nothing would be sent.
+  // Returns the next work item. `is_empty` identifies those that would fill no stage, which must be skipped.
   template <class IsEmpty>
   __device__ __forceinline__ int next(const IsEmpty& is_empty) {
     const uint32_t round = ++round_;
-    if (drawn_ == nullptr) return ((round - 1) * gridDim.x + blockIdx.x) / kPairBlocks;
-    const uint32_t slot = cute::cast_smem_ptr_to_uint(board_.slots + round % Board::kSlots);
+    if (counter_ == nullptr) return ((round - 1) * gridDim.x + blockIdx.x) / kPairBlocks;
+    const uint32_t slot = cute::cast_smem_ptr_to_uint(shared_.slots + round % Board::kSlots);
     if (threadIdx.x == 0 && blockIdx.x % kPairBlocks == 0) {
-      int ticket = atomicAdd(drawn_, 1);
-      while (is_empty(ticket)) ticket = atomicAdd(drawn_, 1);
+      int item = atomicAdd(counter_, 1);
+      while (is_empty(item)) item = atomicAdd(counter_, 1);
 #pragma unroll
       for (int block = 0; block < kPairBlocks; ++block) {
         asm volatile(
             "st.relaxed.cluster.shared::cluster.u64 [%0], %1;" ::"r"(cute::set_block_rank(slot, block)),
-            "l"(uint64_t{round} << 32 | static_cast<uint32_t>(ticket))
+            "l"(uint64_t{round} << 32 | static_cast<uint32_t>(item))
             : "memory");
       }
     }
-    uint64_t posted = 0;
-    while (posted >> 32 != round)
-      asm volatile("ld.relaxed.cluster.shared::cta.u64 %0, [%1];" : "=l"(posted) : "r"(slot) : "memory");
-    return static_cast<int>(posted);
+    uint64_t received = 0;
+    while (received >> 32 != round)
+      asm volatile("ld.relaxed.cluster.shared::cta.u64 %0, [%1];" : "=l"(received) : "r"(slot) : "memory");
+    return static_cast<int>(received);
   }
 
  private:
-  Board& board_;
-  int* drawn_;
+  Board& shared_;
+  int* counter_;
   uint32_t round_ = 0;
 };
 

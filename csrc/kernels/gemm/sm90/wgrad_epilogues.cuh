@@ -1,12 +1,13 @@
-// The epilogues that only weights' gradients need: fp32, and transposed. See sm90_epilogues.cuh.
+// The fp32 and transposed epilogues, which only wgrad GEMMs need. epilogues.cuh describes the interface.
 #pragma once
 
 #include "kernels/gemm/sm90/epilogues.cuh"
 
 namespace tigon::sm90 {
 
-// There are no registers to hold fp32 sums in, so these two store them at once.
-struct Immediate {
+// There are not enough registers to hold a second tile in fp32, so the fp32 epilogues store it all in
+// `begin`.
+struct UnpipelinedEpilogue {
   static constexpr int kPieces = 0;
   const Results& results;
 
@@ -14,38 +15,42 @@ struct Immediate {
   __device__ void run(Outbox&) {}
 };
 
-constexpr int kWideCols = kBoxRowBytes / sizeof(float);
+constexpr int kFp32BoxCols = kBoxRowBytes / sizeof(float);
 
-struct StoreWide : Immediate {
-  __device__ __forceinline__ void hold(Outbox& outbox, const float (&sums)[kSums], Corner place) {
+struct StoreWide : UnpipelinedEpilogue {
+  __device__ __forceinline__ void begin(Outbox& outbox, const float (&acc)[kSums], Corner origin) {
     const int lane = WarpTeam::lane();
 #pragma unroll
-    for (int col = 0; col < kTileN; col += kWideCols) {
-      if (place.col + col >= results.width) continue;
-      const float* s = sums + col / 2;
-      outbox.send(results.out, {place.col + col, place.row, place.layer}, results.accumulates || place.adds,
-                  [&](char* box) {
+    for (int col = 0; col < kTileN; col += kFp32BoxCols) {
+      if (origin.col + col >= results.width) continue;
+      const float* s = acc + col / 2;
+      outbox.write_and_store(results.out, {origin.col + col, origin.row, origin.batch},
+                             results.accumulates || origin.accumulate, [&](char* box) {
 #pragma unroll
-                    for (int i = 0; i < kWideCols / 4; ++i) {
-                      char* to = swizzled(box, lane / 4 + i % 2 * 8, (i / 2 * 8 + lane % 4 * 2) * 4);
-                      *reinterpret_cast<float2*>(to) = {s[2 * i], s[2 * i + 1]};
-                    }
-                  });
+                               for (int i = 0; i < kFp32BoxCols / 4; ++i) {
+                                 char* to =
+                                     swizzled(box, lane / 4 + i % 2 * 8, (i / 2 * 8 + lane % 4 * 2) * 4);
+                                 *reinterpret_cast<float2*>(to) = {s[2 * i], s[2 * i + 1]};
+                               }
+                             });
     }
   }
 };
 
-// Transposed, a warp's strip is too narrow for the copy engine, so the warpgroup pools its boxes into two
-// square ones. It calls write(the first), then one thread calls store(the first).
-template <int kStillReading, class Write, class Store>
-__device__ __forceinline__ void send_together(const Outbox& outbox, const Write& write, const Store& store) {
-  const auto meet = [] { asm volatile("bar.sync %0, 128;" ::"r"(threadIdx.x / kWarpgroup) : "memory"); };
+// A transposed strip is too narrow for TMA, so the warpgroup pools its staging buffers into two square boxes.
+// Every thread calls write(boxes), and then one thread calls store(boxes).
+template <int kPendingStores, class Write, class Store>
+__device__ __forceinline__ void store_as_warpgroup(const Outbox& outbox, const Write& write,
+                                                   const Store& store) {
+  const auto sync_warpgroup = [] {
+    asm volatile("bar.sync %0, 128;" ::"r"(threadIdx.x / kWarpgroup) : "memory");
+  };
   char* boxes = outbox.box(0) - threadIdx.x % kWarpgroup / kWarpSize * 2 * kStripBytes;
-  if (threadIdx.x % kWarpgroup == 0) cute::tma_store_wait<kStillReading>();
-  meet();
+  if (threadIdx.x % kWarpgroup == 0) cute::tma_store_wait<kPendingStores>();
+  sync_warpgroup();
   write(boxes);
   cute::tma_store_fence();
-  meet();
+  sync_warpgroup();
   if (threadIdx.x % kWarpgroup == 0) store(boxes);
 }
 
@@ -57,7 +62,7 @@ struct StoreTransposed : Store {
     if (!has(kPiece)) return;
     const int lane = WarpTeam::lane();
     const int byte = (corner.row % kBox + lane / 8 % 2 * 8) * 2;
-    send_together<1>(
+    store_as_warpgroup<1>(
         outbox,
         [&](char* boxes) {
 #pragma unroll
@@ -69,34 +74,35 @@ struct StoreTransposed : Store {
           }
         },
         [&](char* boxes) {
-          store_box(results.out, boxes + next, {corner.row, at(kPiece).col, corner.layer},
+          store_box(results.out, boxes + next, {corner.row, at(kPiece).col, corner.batch},
                     results.accumulates);
         });
     next ^= kBoxBytes;
   }
 };
 
-struct StoreWideTransposed : Immediate {
-  __device__ __forceinline__ void hold(Outbox& outbox, const float (&sums)[kSums], Corner place) {
+struct StoreFp32Transposed : UnpipelinedEpilogue {
+  __device__ __forceinline__ void begin(Outbox& outbox, const float (&acc)[kSums], Corner origin) {
     const int lane = WarpTeam::lane();
-    const int row = place.row % kBox + lane / 4;
+    const int row = origin.row % kBox + lane / 4;
 #pragma unroll
     for (int col = 0; col < kTileN; col += kBox) {
-      if (place.col + col >= results.width) continue;
-      send_together<0>(
+      if (origin.col + col >= results.width) continue;
+      store_as_warpgroup<0>(
           outbox,
           [&](char* boxes) {
 #pragma unroll
             for (int i = 0; i < kBox / 2; ++i) {
-              char* to = swizzled(boxes + row / kWideCols * kBoxBytes, i / 4 * 8 + lane % 4 * 2 + i % 2,
-                                  (row % kWideCols + i / 2 % 2 * 8) * 4);
-              *reinterpret_cast<float*>(to) = sums[col / 2 + i];
+              char* to = swizzled(boxes + row / kFp32BoxCols * kBoxBytes, i / 4 * 8 + lane % 4 * 2 + i % 2,
+                                  (row % kFp32BoxCols + i / 2 % 2 * 8) * 4);
+              *reinterpret_cast<float*>(to) = acc[col / 2 + i];
             }
           },
           [&](char* boxes) {
             for (int half = 0; half < 2; ++half) {
               store_box(results.out, boxes + half * kBoxBytes,
-                        {place.row + half * kWideCols, place.col + col, place.layer}, results.accumulates);
+                        {origin.row + half * kFp32BoxCols, origin.col + col, origin.batch},
+                        results.accumulates);
             }
           });
     }

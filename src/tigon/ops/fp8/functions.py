@@ -99,15 +99,15 @@ class Mlp(Function):
         x: Tensor,
         mlp_settings: tuple[Any, ...],
         weights: tuple[Weights, Weights],
-        keep: Keep,
+        save: Keep,
         *parameters: Tensor | None,
     ) -> Any:
         lora, *rest = mlp_settings
         ctx.settings = (lora, [each.copy for each in weights], *rest, *(each.train for each in weights))
         ctx.sinks, ctx.count = Sinks(parameters), len(parameters)
-        saves = keep is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad)
+        saves = save is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad)
         y, saved = x, []
-        if keep is not Keep.INPUT_ALONE:
+        if save is not Keep.INPUT_ALONE:
             y, *saved = kernels.fp8_mlp_forward(x, parameters, *ctx.settings, saves, True)
         ctx.save_for_backward(x, *parameters, *(saved if saves else ()))
         return y

@@ -1,4 +1,4 @@
-"""Norms, activations, projections and MLPs: random inputs, the call to Tigon and the plain call."""
+"""Cases for norms, activations, projections and MLPs: random inputs, Tigon's call and the reference's."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,17 +23,17 @@ def _norm_parameters(device: torch.device, dtype: torch.dtype, width: int, bias:
 def _projection(
     device: torch.device,
     dtype: torch.dtype,
-    depth: int,
+    in_features: int,
     widths: Sequence[int],
     biases: Sequence[int],
     ranks: Sequence[int] = (),
 ) -> Tensors:
     parameters = {}
     for i, (width, rank) in enumerate(zip_longest(widths, ranks)):
-        parameters[f"weight{i}"] = normal(device, dtype, width, depth, scale=depth**-0.5)
+        parameters[f"weight{i}"] = normal(device, dtype, width, in_features, scale=in_features**-0.5)
         if i in biases:
             parameters[f"bias{i}"] = normal(device, dtype, width)
-        parameters |= lora_factors(device, dtype, i, depth, width, rank)
+        parameters |= lora_factors(device, dtype, i, in_features, width, rank)
     return parameters
 
 
@@ -99,7 +99,7 @@ def norm_linear_case(
     device: torch.device,
     dtype: torch.dtype,
     rows: int,
-    depth: int,
+    in_features: int,
     widths: Sequence[int],
     *,
     centered: bool = False,
@@ -108,16 +108,16 @@ def norm_linear_case(
     fp8: Fp8 | None = None,
 ) -> Case:
     def ours(x: Tensor, weight: Tensor, bias: Tensor | None = None, **projection: Tensor) -> Tensors:
-        y, stream = ops.norm_linear(x, _norm(weight, centered, bias), _segments(projection, fp8))
-        return {"y": y, "stream": stream}
+        y, residual = ops.norm_linear(x, _norm(weight, centered, bias), _segments(projection, fp8))
+        return {"y": y, "residual": residual}
 
     def reference(x: Tensor, weight: Tensor, bias: Tensor | None = None, **projection: Tensor) -> Tensors:
         y = plain.linear(plain.norm(x, weight, EPS, centered, bias), _segments(projection, fp8))
-        return {"y": y, "stream": x.clone()}
+        return {"y": y, "residual": x.clone()}
 
-    parameters = _norm_parameters(device, dtype, depth, centered)
-    parameters |= _projection(device, dtype, depth, widths, biases, ranks)
-    inputs = {"x": normal(device, dtype, rows, depth, mean=0.5)}
+    parameters = _norm_parameters(device, dtype, in_features, centered)
+    parameters |= _projection(device, dtype, in_features, widths, biases, ranks)
+    inputs = {"x": normal(device, dtype, rows, in_features, mean=0.5)}
     return Case(ours, reference, inputs | parameters, tuple(parameters), bool(fp8))
 
 
@@ -152,7 +152,7 @@ def linear_case(
     device: torch.device,
     dtype: torch.dtype,
     rows: int,
-    depth: int,
+    in_features: int,
     widths: Sequence[int],
     *,
     before: Activation = "none",
@@ -166,10 +166,10 @@ def linear_case(
     ) -> Tensors:
         return {"y": linear(x, _segments(projection, fp8), before=before, residual=residual)}
 
-    inputs = {"x": _activation_input(device, dtype, rows, depth, before)}
+    inputs = {"x": _activation_input(device, dtype, rows, in_features, before)}
     if adds:
         inputs["residual"] = normal(device, dtype, rows, sum(widths))
-    parameters = _projection(device, dtype, depth, widths, biases, ranks)
+    parameters = _projection(device, dtype, in_features, widths, biases, ranks)
     return Case(
         partial(call, ops.linear),
         partial(call, plain.linear),
@@ -189,10 +189,10 @@ def mlp_case(
     *,
     vision: bool = False,
     rank: int = 0,
-    keep: ops.Keep = ops.Keep.PRE_ACTIVATION,
+    save: ops.Keep = ops.Keep.PRE_ACTIVATION,
     fp8: Fp8 | None = None,
 ) -> Case:
-    """A vision block has LayerNorm and biases."""
+    """Builds an MLP case. With `vision`, the block uses LayerNorm and has biases."""
 
     def ours(
         x: Tensor,
@@ -202,15 +202,15 @@ def mlp_case(
         down_bias: Tensor | None = None,
         **up: Tensor,
     ) -> Tensors:
-        how = _norm(weight, vision, bias)
+        norm = _norm(weight, vision, bias)
         return {
             "y": ops.mlp(
                 x,
-                how,
+                norm,
                 _segments(up, fp8),
                 kind,
                 ops.Segment(down, down_bias, adapter_of(up, "_down"), fp8),
-                keep,
+                save,
             )
         }
 
@@ -222,9 +222,9 @@ def mlp_case(
         down_bias: Tensor | None = None,
         **up: Tensor,
     ) -> Tensors:
-        wide = plain.linear(plain.norm(x, weight, EPS, vision, bias), _segments(up, fp8))
+        pre_activation = plain.linear(plain.norm(x, weight, EPS, vision, bias), _segments(up, fp8))
         last = ops.Segment(down, down_bias, adapter_of(up, "_down"), fp8)
-        return {"y": plain.linear(wide, [last], before=kind, residual=x)}
+        return {"y": plain.linear(pre_activation, [last], before=kind, residual=x)}
 
     widths = (inner, inner) if kind.endswith("glu") else (inner,)
     parameters = _norm_parameters(device, dtype, width, vision)

@@ -61,7 +61,7 @@ def experts_case(
     adds: bool = False,
     first_expert: int = 0,
     ranks: Sequence[int] = (0, 0),
-    keep: ops.Keep = ops.Keep.PRE_ACTIVATION,
+    save: ops.Keep = ops.Keep.PRE_ACTIVATION,
     fp8: Fp8 | None = None,
 ) -> Case:
     chosen = chosen.to(device)
@@ -92,7 +92,7 @@ def experts_case(
     if adds:
         inputs["residual"] = normal(device, dtype, len(chosen), width)
     return Case(
-        partial(call, partial(ops.experts, keep=keep)),
+        partial(call, partial(ops.experts, save=save)),
         partial(call, plain.experts),
         inputs,
         tuple(parameters),
