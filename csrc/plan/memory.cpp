@@ -215,7 +215,7 @@ int64_t delta_state_bytes(const StackShape& stack) {
   if (!stack.delta_on_tensor_cores) return 0;
   const int64_t values = stack.recurrent_value_width;
   const int64_t elements = convolved_width(stack) + values + values * stack.recurrent_head_size / kChunkRows;
-  const int64_t per_head = kDeltaRecordBytes / kChunkRows + 2 * kWord;
+  const int64_t per_head = kDeltaFactorsBytes / kChunkRows + 2 * kWord;
   return stack.rows * mean_block(stack, 0, 2 * elements + values / kChunkedDeltaSize * per_head);
 }
 

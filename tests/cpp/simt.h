@@ -1,8 +1,10 @@
-// Runs a GPU block on the CPU, with its threads as fibers: the `Simt` of kernels/delta/tiles.h.
-// Fragments are laid out as in the PTX ISA's sections on mma.m16n8k16, ldmatrix and stmatrix.
+// Emulates a GPU thread block on the CPU, with one fiber for each thread. It implements the `Simt` of
+// kernels/delta/tiles.h. Fragments are laid out as in the PTX ISA's sections on mma.m16n8k16, ldmatrix and
+// stmatrix.
 //
-// It is as unkind as the hardware may be. A warp runs alone until its next barrier, and an asynchronous copy
-// spoils its target at once but lands only when it is awaited. So a missing barrier or wait changes a result.
+// The emulator picks the worst schedule that the hardware allows. A warp runs alone until its next barrier,
+// and an asynchronous copy corrupts its destination at once but completes only at its wait. A missing barrier
+// or wait therefore changes a result.
 #pragma once
 
 #include <ucontext.h>
@@ -22,7 +24,7 @@ class EmulatedBlock {
  public:
   static constexpr int kLanes = 32;
 
-  // Throws if the threads disagree about a barrier or a warp's operation, or give an unaligned address.
+  // Throws if the threads disagree about a barrier or a warp-level instruction, or pass an unaligned address.
   static void run(int threads, bool last_warp_first, const std::function<void()>& body) {
     EmulatedBlock block(threads, last_warp_first, body);
     active = &block;
@@ -32,40 +34,42 @@ class EmulatedBlock {
   }
 
   static int thread() { return active->thread_; }
-  static void sync() { active->meet(Meeting::barrier, {}); }
+  static void sync() { active->issue(Instruction::barrier, {}); }
 
   static float shuffle(float value, int lane) {
     float result = 0.0F;
-    active->meet(Meeting::shuffle, {.in = &value, .other = &lane, .out = &result});
+    active->issue(Instruction::shuffle, {.in = &value, .other = &lane, .out = &result});
     return result;
   }
 
   template <bool kTransposed>
-  static void load_matrices(uint32_t* to, const BFloat16* row) {
-    active->meet(kTransposed ? Meeting::load_transposed : Meeting::load, {.in = aligned(row), .out = to});
+  static void ldmatrix(uint32_t* to, const BFloat16* row) {
+    active->issue(kTransposed ? Instruction::load_transposed : Instruction::load,
+                  {.in = aligned(row), .out = to});
   }
 
   template <bool kTransposed>
-  static void store_matrices(const uint32_t* from, BFloat16* row) {
-    active->meet(kTransposed ? Meeting::store_transposed : Meeting::store, {.in = from, .out = aligned(row)});
+  static void stmatrix(const uint32_t* from, BFloat16* row) {
+    active->issue(kTransposed ? Instruction::store_transposed : Instruction::store,
+                  {.in = from, .out = aligned(row)});
   }
 
-  static void mma(float* sums, const uint32_t* a, const uint32_t* b) {
-    active->meet(Meeting::mma, {.in = a, .other = b, .out = sums});
+  static void mma(float* acc, const uint32_t* a, const uint32_t* b) {
+    active->issue(Instruction::mma, {.in = a, .other = b, .out = acc});
   }
 
-  static void copy(void* to, const void* from, bool real) {
+  static void cp_async(void* to, const void* from, bool valid) {
     memset(aligned(to), 0xff, kCopyBytes);
-    active->self().groups.back().push_back({to, real ? aligned(from) : nullptr});
+    active->self().groups.back().push_back({to, valid ? aligned(from) : nullptr});
   }
-  // The read shows the sanitizers an address that is out of bounds.
+  // The read lets the sanitizers catch an address that is out of bounds.
   static void prefetch(const void* address) {
     std::ignore = char{*static_cast<const volatile char*>(address)};
   }
-  static void commit() { active->self().groups.emplace_back(); }
+  static void cp_async_commit() { active->self().groups.emplace_back(); }
 
   template <int kPending>
-  static void await() {
+  static void cp_async_wait() {
     for (auto& groups = active->self().groups; groups.size() > kPending + 1; groups.pop_front()) {
       for (const auto& [to, from] : groups.front())
         from != nullptr ? memcpy(to, from, kCopyBytes) : memset(to, 0, kCopyBytes);
@@ -76,7 +80,7 @@ class EmulatedBlock {
   static constexpr size_t kCopyBytes = 16;
   using Stack = std::array<char, size_t{128} * 1024>;
 
-  enum class Meeting { barrier, end, shuffle, load, load_transposed, store, store_transposed, mma };
+  enum class Instruction { barrier, end, shuffle, load, load_transposed, store, store_transposed, mma };
   struct Operands {
     const void* in;
     const void* other;
@@ -84,9 +88,10 @@ class EmulatedBlock {
   };
   struct Fiber {
     ucontext_t context{};
-    Meeting meeting{};
+    Instruction instruction{};
     Operands operands{};
-    std::deque<std::vector<std::pair<void*, const void*>>> groups{1};  // of copies; the last is still open
+    // cp.async groups; the last is not committed
+    std::deque<std::vector<std::pair<void*, const void*>>> groups{1};
   };
 
   EmulatedBlock(int threads, bool last_warp_first, const std::function<void()>& body)
@@ -107,7 +112,7 @@ class EmulatedBlock {
 
   static void start() {
     active->body_();
-    active->meet(Meeting::end, {});
+    active->issue(Instruction::end, {});
   }
 
   template <class T>
@@ -124,43 +129,46 @@ class EmulatedBlock {
     setcontext(&caller_);
   }
 
-  // Each lane hands over to the next. The last acts for the warp, or at a barrier hands over to the next
-  // warp.
-  void meet(Meeting meeting, const Operands& operands) {
-    Fiber& own = self();
-    own.meeting = meeting;
-    own.operands = operands;
+  // Each lane yields to the next. The last lane executes the instruction for the warp, or at a barrier yields
+  // to the next warp.
+  void issue(Instruction instruction, const Operands& operands) {
+    Fiber& fiber = self();
+    fiber.instruction = instruction;
+    fiber.operands = operands;
     const int first = thread_ / kLanes * kLanes;
-    if (meeting != fibers_[first].meeting) stop("the lanes of a warp diverge");
+    if (instruction != fibers_[first].instruction) stop("the lanes of a warp diverge");
     if (thread_ < first + kLanes - 1) {
       ++thread_;
-    } else if (meeting != Meeting::barrier && meeting != Meeting::end) {
-      act(meeting, &fibers_[first]);
+    } else if (instruction != Instruction::barrier && instruction != Instruction::end) {
+      execute(instruction, &fibers_[first]);
       thread_ = first;
     } else {
-      if (meeting != fibers_[first_thread()].meeting) stop("a warp ends while another waits at a barrier");
+      if (instruction != fibers_[first_thread()].instruction)
+        stop("a warp ends while another waits at a barrier");
       thread_ = first + warp_step_;
       if (thread_ < 0 || thread_ >= std::ssize(fibers_)) {
-        if (meeting == Meeting::end) stop(nullptr);
+        if (instruction == Instruction::end) stop(nullptr);
         thread_ = first_thread();
       }
     }
-    swapcontext(&own.context, &self().context);
+    swapcontext(&fiber.context, &self().context);
   }
 
-  static void act(Meeting meeting, const Fiber* warp) {
-    if (meeting == Meeting::mma) return multiply(warp);
-    if (meeting != Meeting::shuffle) return move_matrices(meeting, warp);
+  static void execute(Instruction instruction, const Fiber* warp) {
+    if (instruction == Instruction::mma) return execute_mma(warp);
+    if (instruction != Instruction::shuffle) return execute_matrix_copy(instruction, warp);
     for (int lane = 0; lane < kLanes; ++lane) {
       const int source = *static_cast<const int*>(warp[lane].operands.other) % kLanes;
       *static_cast<float*>(warp[lane].operands.out) = *static_cast<const float*>(warp[source].operands.in);
     }
   }
 
-  // Lane 8m + r names row r of matrix m. Register m of lane 4r + c / 2 holds its element (r, c), or (c, r).
-  static void move_matrices(Meeting meeting, const Fiber* warp) {
-    const bool loads = meeting == Meeting::load || meeting == Meeting::load_transposed;
-    const bool transposed = meeting == Meeting::load_transposed || meeting == Meeting::store_transposed;
+  // Lane 8m + r gives the address of row r of matrix m. Register m of lane 4r + c / 2 holds that matrix's
+  // element (r, c), or (c, r) if transposed.
+  static void execute_matrix_copy(Instruction instruction, const Fiber* warp) {
+    const bool loads = instruction == Instruction::load || instruction == Instruction::load_transposed;
+    const bool transposed =
+        instruction == Instruction::load_transposed || instruction == Instruction::store_transposed;
     for (int matrix = 0; matrix < 4; ++matrix) {
       for (int element = 0; element < 64; ++element) {
         const int held = transposed ? element % 8 * 8 + element / 8 : element;
@@ -174,20 +182,20 @@ class EmulatedBlock {
     }
   }
 
-  static void multiply(const Fiber* warp) {
+  static void execute_mma(const Fiber* warp) {
     float a[16][16];
     float b[16][8];
     for (int lane = 0; lane < kLanes; ++lane) {
-      const auto* own_a = static_cast<const BFloat16*>(warp[lane].operands.in);
-      const auto* own_b = static_cast<const BFloat16*>(warp[lane].operands.other);
+      const auto* lane_a = static_cast<const BFloat16*>(warp[lane].operands.in);
+      const auto* lane_b = static_cast<const BFloat16*>(warp[lane].operands.other);
       for (int i = 0; i < 8; ++i)
-        a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] = widen(own_a[i]);
-      for (int i = 0; i < 4; ++i) b[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = widen(own_b[i]);
+        a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i % 2 + i / 4 * 8] = widen(lane_a[i]);
+      for (int i = 0; i < 4; ++i) b[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = widen(lane_b[i]);
     }
     for (int lane = 0; lane < kLanes; ++lane) {
-      auto* sums = static_cast<float*>(warp[lane].operands.out);
+      auto* acc = static_cast<float*>(warp[lane].operands.out);
       for (int k = 0; k < 16; ++k) {
-        for (int i = 0; i < 4; ++i) sums[i] += a[lane / 4 + i / 2 * 8][k] * b[k][lane % 4 * 2 + i % 2];
+        for (int i = 0; i < 4; ++i) acc[i] += a[lane / 4 + i / 2 * 8][k] * b[k][lane % 4 * 2 + i % 2];
       }
     }
   }
@@ -225,13 +233,13 @@ void for_each_row(EmulatedWarps team, int64_t rows, int64_t /*cols*/, const Body
   });
 }
 
-// Launches a kernel that has kThreads, Shared and blocks(). Shared memory starts as NaN.
+// Launches a kernel that has kThreads, SharedStorage and blocks(). Shared memory starts out as NaN.
 struct EmulatedLaunch {
   bool last_warp_first;
 
   template <class Kernel>
   void operator()(const Kernel& kernel) const {
-    std::vector<typename Kernel::Shared> shared(1);
+    std::vector<typename Kernel::SharedStorage> shared(1);
     for (int block = 0; block < kernel.blocks(); ++block) {
       memset(static_cast<void*>(shared.data()), 0xff, sizeof(shared[0]));
       EmulatedBlock::run(Kernel::kThreads, last_warp_first, [&] { kernel(shared[0], block); });

@@ -1,284 +1,294 @@
-// The passes that go from chunk to chunk. A warp holds 16 columns of one head's state in registers,
-// transposed. Everything that it computes is then the left operand of its next product, so no warp waits for
-// another's result. Other warps fetch the chunks ahead, and send out the results behind.
+// The sequential scans over a sequence's chunks. A consumer warp holds 16 columns of one head's state in
+// registers, transposed. Everything that it computes is then the A operand of its next MMA, so no warp waits
+// for another's result. Copy warps load the chunks ahead and store the results behind.
 //
-// 99 KiB cannot hold two whole chunks. So on the portable path a second barrier splits each step in halves.
-// What only one half touches has a single buffer, which is filled or drained during the other half.
+// 99 KiB of shared memory cannot hold two whole chunks, so on the portable path a second barrier splits each
+// step into halves. Data that only one half touches has a single buffer, which is filled or drained during
+// the other half.
 #pragma once
 
-#include "kernels/delta/chunk_records.h"
+#include "kernels/delta/chunk_prepare.h"
 
 namespace tigon::delta {
 
-enum class Pass {
-  outputs,    // V -> O, and the last states
-  replay,     // V -> W, and the states at the seams
-  both,       // those two at once
-  gradients,  // from the end: O's gradient -> V's, and the states' gradients at the seams
+enum class ScanMode {
+  outputs,    // V -> O, and the final states
+  recompute,  // V -> Vnew, and the states at the chunk boundaries
+  both,       // the two above in one scan
+  gradients,  // in reverse: dO -> dV, and the states' gradients at the chunk boundaries
 };
 
-TIGON_INLINE int64_t state_row(const DeltaShape& shape, int after_seam, int col) {
-  return seam_before(after_seam) * shape.value_width() + col;
+TIGON_INLINE int64_t state_row(const DeltaShape& shape, int boundary_row, int col) {
+  return boundary_before(boundary_row) * shape.value_width() + col;
 }
 
-// Warps go to the four schedulers in turn. Of six, this makes the first two those that have one to
-// themselves.
+// Warps are assigned to the four warp schedulers in turn. This renumbers six warps so that warps 0 and 1, the
+// consumers, each have a scheduler to themselves.
 template <class Simt>
-struct Reseated : Simt {
+struct RemappedWarps : Simt {
   static TIGON_INLINE unsigned thread() {
-    const unsigned given = Simt::thread();
-    return given < 4 * kLanes ? given ^ (2 * kLanes) : given;
+    const unsigned physical = Simt::thread();
+    return physical < 4 * kLanes ? physical ^ (2 * kLanes) : physical;
   }
 };
 
-// A block takes one slice of one head through one span of whole samples.
-template <class Given, Pass kPass>
-struct Scan {
-  // The backward pass has the most to move, and measures faster with its movers on all four schedulers.
-  using Simt = std::conditional_t<kPass == Pass::gradients, Given, Reseated<Given>>;
+// Each thread block scans one slice of one head through one span of whole sequences.
+template <class BaseSimt, ScanMode kMode>
+struct ChunkScan {
+  // The backward scan copies the most data, and measures faster with its copy warps on all four schedulers.
+  using Simt = std::conditional_t<kMode == ScanMode::gradients, BaseSimt, RemappedWarps<BaseSimt>>;
   using W = Warp<Simt>;
-  static constexpr int kCarriers = kSliceCols / kSide * kLanes;
-  static constexpr int kMovers = 128;
-  static constexpr int kThreads = kCarriers + kMovers;
-  static constexpr int kResident = 1;
-  static constexpr bool kSplits = Simt::kPortable;
-  static constexpr int kStages = kSplits ? 2 : 3;
-  static constexpr int kEarlyStages = kSplits ? 1 : kStages;
-  static constexpr int kResultStages = kSplits ? 1 : 2;
-  static constexpr bool kBackward = kPass == Pass::gradients;
-  static constexpr bool kReads = kPass == Pass::outputs || kPass == Pass::both;
-  static constexpr bool kNotes = kPass != Pass::outputs;
-  using Move = Movers<Simt, kMovers, kCarriers>;
-  using State = Sums[kSizeBlocks];
+  static constexpr int kConsumerThreads = kSliceCols / kBlockDim * kLanes;
+  static constexpr int kCopyThreads = 128;
+  static constexpr int kThreads = kConsumerThreads + kCopyThreads;
+  static constexpr int kBlocksPerSm = 1;
+  static constexpr bool kSplitsStep = Simt::kPortable;
+  static constexpr int kStages = kSplitsStep ? 2 : 3;
+  static constexpr int kEarlyStages = kSplitsStep ? 1 : kStages;
+  static constexpr int kResultStages = kSplitsStep ? 1 : 2;
+  static constexpr bool kBackward = kMode == ScanMode::gradients;
+  static constexpr bool kWritesO = kMode == ScanMode::outputs || kMode == ScanMode::both;
+  static constexpr bool kSaves = kMode != ScanMode::outputs;
+  using Copier = TileCopier<Simt, kCopyThreads, kConsumerThreads>;
+  using State = Accumulator[kHeadBlocks];
 
-  // Only the first half of a step reads these.
+  // Only the first half of a step reads these tiles.
   struct EarlyStage {
     HeadTile q;
     SliceTile source;
   };
   struct Stage {
     HeadTile k;
-    Record record;
+    ChunkFactors factors;
   };
   struct Results {
     SliceTile o;
-    SliceTile noted;
-    StateTile
-        state;  // as it was before the chunk's turn. The first half writes it, and the second the others.
+    SliceTile saved;
+    // This is the state before the chunk's update. The first half of a step writes it, and the second half
+    // writes the other two tiles.
+    StateTile state;
   };
-  struct Shared {
+  struct SharedStorage {
     EarlyStage early[kEarlyStages];
     Stage stages[kStages];
     Results results[kResultStages];
   };
 
   DeltaInputs inputs;
-  const Record* records;
+  const ChunkFactors* all_factors;
   int spans;
   Matrix source;  // [T, H V]
   Matrix o;       // [T, H V]
-  Matrix noted;   // [T, H V]: W, or V's gradient
-  Matrix seams;
-  float* finals = nullptr;
+  Matrix saved;   // [T, H V]: Vnew, or the gradient of V
+  Matrix boundary_states;
+  float* final_states = nullptr;
 
-  int64_t blocks() const { return int64_t{spans} * inputs.shape.heads * kSlices; }
+  int64_t blocks() const { return int64_t{spans} * inputs.shape.value_heads * kSlices; }
 
-  TIGON_INLINE void operator()(Shared& shared, int block) const {
-    const int span = block / (inputs.shape.heads * kSlices);
-    const int col = block % (inputs.shape.heads * kSlices) * kSliceCols;
+  TIGON_INLINE void operator()(SharedStorage& shared, int block) const {
+    const int span = block / (inputs.shape.value_heads * kSlices);
+    const int col = block % (inputs.shape.value_heads * kSlices) * kSliceCols;
     const int begin = span_start(span);
     const int steps = span_start(span + 1) - begin;
-    const auto number = [&](int step) { return begin + (kBackward ? steps - 1 - step : step); };
-    const auto chunk_at = [&](int step) { return inputs.chunks.table[number(step)]; };
-    const auto fetch_step = [&](int step) {
+    const auto chunk_index = [&](int step) { return begin + (kBackward ? steps - 1 - step : step); };
+    const auto chunk_at = [&](int step) { return inputs.chunks.table[chunk_index(step)]; };
+    const auto load_step = [&](int step) {
       if (step < steps) {
         const Chunk chunk = chunk_at(step);
-        each_early_tile(shared.early[step % kEarlyStages], chunk, col, [&](auto&&... tile) {
-          kSplits&& step > 0 ? Move::prefetch(tile...) : Move::fetch(tile...);
+        for_each_early_tile(shared.early[step % kEarlyStages], chunk, col, [&](auto&&... tile) {
+          kSplitsStep&& step > 0 ? Copier::prefetch(tile...) : Copier::load_async(tile...);
         });
-        fetch(shared.stages[step % kStages], chunk, number(step), col);
+        load_stage(shared.stages[step % kStages], chunk, chunk_index(step), col);
       }
-      Simt::commit();
+      Simt::cp_async_commit();
     };
-    const auto move_step = [&](int step) {
-      fetch_step(step + kStages - 1);
+    const auto copy_step = [&](int step) {
+      load_step(step + kStages - 1);
       if (step > 0) {
         const Results& results = shared.results[(step - 1) % kResultStages];
         const Chunk chunk = chunk_at(step - 1);
-        send_rows(results, chunk, col);
-        if (!kSplits) send_state(results, chunk, col);
+        store_rows(results, chunk, col);
+        if (!kSplitsStep) store_state(results, chunk, col);
       }
-      if (!kSplits || step == steps) return;
+      if (!kSplitsStep || step == steps) return;
       const Chunk chunk = chunk_at(step);
       const Chunk next = chunk_at(smaller(step + 1, steps - 1));
       Simt::sync();
       if (step + 1 < steps)
-        each_early_tile(shared.early[0], next, col, [](auto&&... tile) { Move::fetch(tile...); });
-      Simt::commit();
-      send_state(shared.results[0], chunk, col);
+        for_each_early_tile(shared.early[0], next, col, [](auto&&... tile) { Copier::load_async(tile...); });
+      Simt::cp_async_commit();
+      store_state(shared.results[0], chunk, col);
     };
-    const bool moves = Simt::thread() >= kCarriers;
-    for (int step = 0; moves && step < kStages - 1; ++step) fetch_step(step);
+    const bool is_copy_warp = Simt::thread() >= kConsumerThreads;
+    for (int step = 0; is_copy_warp && step < kStages - 1; ++step) load_step(step);
 
     State state = {};
     for (int step = 0; step <= steps; ++step) {
-      if (moves) Simt::template await<kStages - 2>();
+      if (is_copy_warp) Simt::template cp_async_wait<kStages - 2>();
       Simt::sync();
-      if (moves) {
-        move_step(step);
+      if (is_copy_warp) {
+        copy_step(step);
       } else if (step < steps) {
         const Chunk chunk = chunk_at(step);
         advance(state, shared.early[step % kEarlyStages], shared.stages[step % kStages],
                 shared.results[step % kResultStages]);
-        if (kBackward ? chunk.opens() : chunk.closes()) finish_sample(state, chunk.sample, col);
+        if (kBackward ? chunk.starts_sequence() : chunk.ends_sequence())
+          finish_sequence(state, chunk.seq, col);
       }
     }
   }
 
  private:
-  // Spans share the chunks evenly, except that a sample stays with the span in which it opens.
+  // Spans divide the chunks evenly, except that a whole sequence belongs to the span in which it starts.
   TIGON_INLINE int span_start(int span) const {
-    const int used = *inputs.chunks.used;
-    const int number = static_cast<int>(int64_t{used} * span / spans);
-    if (number == used) return used;
-    const Chunk chunk = inputs.chunks.table[number];
-    return chunk.opens() ? number : number + static_cast<int>(ceil_div(chunk.end - chunk.first, kChunkRows));
+    const int num_chunks = *inputs.chunks.num_chunks;
+    const int chunk_index = static_cast<int>(int64_t{num_chunks} * span / spans);
+    if (chunk_index == num_chunks) return num_chunks;
+    const Chunk chunk = inputs.chunks.table[chunk_index];
+    return chunk.starts_sequence()
+               ? chunk_index
+               : chunk_index + static_cast<int>(ceil_div(chunk.seq_end - chunk.first_row, kChunkRows));
   }
 
-  TIGON_INLINE int key_col(int col) const { return col / kSize / inputs.shape.group() * kSize; }
+  TIGON_INLINE int key_col(int col) const { return col / kHeadDim / inputs.shape.group() * kHeadDim; }
 
-  // Calls `body` with the arguments of Move::fetch for each tile.
+  // Calls `body` with the arguments of Copier::load_async for each tile of an EarlyStage.
   template <class Body>
-  TIGON_INLINE void each_early_tile(EarlyStage& early, const Chunk& chunk, int col, const Body& body) const {
-    if (kPass != Pass::replay) body(early.q, inputs.mixed, chunk.first, key_col(col), chunk.rows());
-    body(early.source, source, chunk.first, col, chunk.rows());
+  TIGON_INLINE void for_each_early_tile(EarlyStage& early, const Chunk& chunk, int col,
+                                        const Body& body) const {
+    if (kMode != ScanMode::recompute) body(early.q, inputs.qkv, chunk.first_row, key_col(col), chunk.rows());
+    body(early.source, source, chunk.first_row, col, chunk.rows());
   }
 
-  TIGON_INLINE void fetch(Stage& stage, const Chunk& chunk, int64_t number, int col) const {
-    Move::fetch(stage.k, inputs.mixed, chunk.first, inputs.shape.key_width() + key_col(col), chunk.rows());
-    Move::fetch(stage.record, records[number * inputs.shape.heads + col / kSize]);
+  TIGON_INLINE void load_stage(Stage& stage, const Chunk& chunk, int64_t chunk_index, int col) const {
+    Copier::load_async(stage.k, inputs.qkv, chunk.first_row, inputs.shape.key_width() + key_col(col),
+                       chunk.rows());
+    Copier::load_async(stage.factors, all_factors[chunk_index * inputs.shape.value_heads + col / kHeadDim]);
   }
 
-  TIGON_INLINE void send_rows(const Results& results, const Chunk& chunk, int col) const {
-    if (kReads) Move::send(results.o, o, chunk.first, col, chunk.rows());
-    if (kNotes) Move::send(results.noted, noted, chunk.first, col, chunk.rows());
+  TIGON_INLINE void store_rows(const Results& results, const Chunk& chunk, int col) const {
+    if (kWritesO) Copier::store(results.o, o, chunk.first_row, col, chunk.rows());
+    if (kSaves) Copier::store(results.saved, saved, chunk.first_row, col, chunk.rows());
   }
 
-  TIGON_INLINE void send_state(const Results& results, const Chunk& chunk, int col) const {
-    if (!kNotes || (kBackward ? chunk.closes() : chunk.opens())) return;
-    const int after_seam = chunk.first + (kBackward ? kChunkRows : 0);
-    Move::send(results.state, seams, state_row(inputs.shape, after_seam, col), 0, kSliceCols);
+  TIGON_INLINE void store_state(const Results& results, const Chunk& chunk, int col) const {
+    if (!kSaves || (kBackward ? chunk.ends_sequence() : chunk.starts_sequence())) return;
+    const int boundary_row = chunk.first_row + (kBackward ? kChunkRows : 0);
+    Copier::store(results.state, boundary_states, state_row(inputs.shape, boundary_row, col), 0, kSliceCols);
   }
 
-  TIGON_INLINE void finish_sample(State& state, int64_t sample, int col) const {
-    if (kReads && finals != nullptr) {
-      float* corner = finals + (sample * inputs.shape.heads + col / kSize) * kSize * kSize + col % kSize;
+  TIGON_INLINE void finish_sequence(State& state, int64_t seq, int col) const {
+    if (kWritesO && final_states != nullptr) {
+      float* origin = final_states + (seq * inputs.shape.value_heads + col / kHeadDim) * kHeadDim * kHeadDim +
+                      col % kHeadDim;
       TIGON_UNROLL
-      for (int d = 0; d < kSizeBlocks; ++d) {
+      for (int d = 0; d < kHeadBlocks; ++d) {
         TIGON_UNROLL
         for (int e = 0; e < 8; ++e)
-          corner[(d * kSide + W::col(e)) * kSize + W::number() * kSide + W::row(e)] = state[d][e];
+          origin[(d * kBlockDim + W::col(e)) * kHeadDim + W::warp_id() * kBlockDim + W::row(e)] = state[d][e];
       }
     }
     TIGON_UNROLL
-    for (int d = 0; d < kSizeBlocks; ++d) state[d] = {};
+    for (int d = 0; d < kHeadBlocks; ++d) state[d] = {};
   }
 
   static TIGON_INLINE void advance(State& state, const EarlyStage& early, const Stage& stage,
                                    Results& results) {
-    Sums recalled[kChunkBlocks] = {};  // (K S)'
-    Sums read[kChunkBlocks] = {};      // (Q S)'
-    const float kept = stage.record.scales.across_chunk();
+    Accumulator k_state[kChunkBlocks] = {};  // (K S)'
+    Accumulator out[kChunkBlocks] = {};      // (Q S)'
+    const float decay = stage.factors.gates.chunk_decay();
     TIGON_UNROLL
-    for (int d = 0; d < kSizeBlocks; ++d) {
-      const Left block = narrowed(state[d]);
+    for (int d = 0; d < kHeadBlocks; ++d) {
+      const FragmentA block = to_bf16(state[d]);
       TIGON_UNROLL
       for (int i = 0; i < kChunkBlocks; ++i) {
-        W::add_product(recalled[i], block, W::right_transposed(stage.k, i, d));
-        if (kReads) W::add_product(read[i], block, W::right_transposed(early.q, i, d));
+        W::mma(k_state[i], block, W::load_b_transposed(stage.k, i, d));
+        if (kWritesO) W::mma(out[i], block, W::load_b_transposed(early.q, i, d));
       }
-      if (kNotes) W::store(block, results.state, W::number(), d);
+      if (kSaves) W::store(block, results.state, W::warp_id(), d);
       TIGON_UNROLL
-      for (int e = 0; e < 8; ++e) state[d][e] *= kept;
+      for (int e = 0; e < 8; ++e) state[d][e] *= decay;
     }
     if constexpr (kBackward) {
-      unwind(state, recalled, early, stage, results.noted);
+      backward_step(state, k_state, early, stage, results.saved);
     } else {
-      write(state, recalled, read, early, stage, results);
+      forward_step(state, k_state, out, early, stage, results);
     }
   }
 
-  // state += block' times the rows of `tile` that belong to block i of the chunk.
-  static TIGON_INLINE void add_rows(State& state, const Left& block, const HeadTile& tile, int i) {
+  // Adds block' times the 16 rows of `tile` in the chunk's block i to the state.
+  static TIGON_INLINE void add_rows(State& state, const FragmentA& block, const HeadTile& tile, int i) {
     TIGON_UNROLL
-    for (int d = 0; d < kSizeBlocks; ++d) W::add_product(state[d], block, W::right(tile, i, d));
+    for (int d = 0; d < kHeadBlocks; ++d) W::mma(state[d], block, W::load_b(tile, i, d));
   }
 
-  static TIGON_INLINE void write(State& state, const Sums (&recalled)[kChunkBlocks],
-                                 Sums (&read)[kChunkBlocks], const EarlyStage& early, const Stage& stage,
-                                 Results& results) {
-    const Record& record = stage.record;
-    Sums errors[kChunkBlocks] = {};
+  static TIGON_INLINE void forward_step(State& state, const Accumulator (&k_state)[kChunkBlocks],
+                                        Accumulator (&out)[kChunkBlocks], const EarlyStage& early,
+                                        const Stage& stage, Results& results) {
+    const ChunkFactors& factors = stage.factors;
+    Accumulator v_new[kChunkBlocks] = {};
     TIGON_UNROLL
     for (int j = 0; j < kChunkBlocks; ++j) {
-      const Sums kept = W::by_column(record.scales.kept, j);
-      Sums rest = widened(W::left_transposed(early.source, j, W::number()));
+      const Accumulator decay = W::broadcast_rows(factors.gates.decay, j);
+      Accumulator residual = to_float(W::load_a_transposed(early.source, j, W::warp_id()));
       TIGON_UNROLL
-      for (int e = 0; e < 8; ++e) rest[e] -= kept[e] * recalled[j][e];
-      read[j] = times(read[j], kept);
-      const Left block = narrowed(rest);
+      for (int e = 0; e < 8; ++e) residual[e] -= decay[e] * k_state[j][e];
+      out[j] = times(out[j], decay);
+      const FragmentA block = to_bf16(residual);
       TIGON_UNROLL
       for (int i = j; i < kChunkBlocks; ++i)
-        W::add_product(errors[i], block, W::right_transposed(record.blocks, 0, Record::of_inverse(i, j)));
+        W::mma(v_new[i], block, W::load_b_transposed(factors.blocks, 0, ChunkFactors::inverse_block(i, j)));
     }
-    if (kSplits) Simt::sync();
+    if (kSplitsStep) Simt::sync();
     TIGON_UNROLL
     for (int j = 0; j < kChunkBlocks; ++j) {
-      const Left error = narrowed(errors[j]);
+      const FragmentA v_new_block = to_bf16(v_new[j]);
       TIGON_UNROLL
-      for (int i = j; kReads && i < kChunkBlocks; ++i)
-        W::add_product(read[i], error, W::right_transposed(record.blocks, 0, Record::of_scores(i, j)));
-      add_rows(state, narrowed(times(errors[j], W::by_column(record.scales.written, j))), stage.k, j);
+      for (int i = j; kWritesO && i < kChunkBlocks; ++i)
+        W::mma(out[i], v_new_block,
+               W::load_b_transposed(factors.blocks, 0, ChunkFactors::scores_block(i, j)));
+      add_rows(state, to_bf16(times(v_new[j], W::broadcast_rows(factors.gates.write, j))), stage.k, j);
     }
-    // Stores come last, since no load may be moved ahead of one.
+    // The stores come last, because the compiler may not move any load ahead of one.
     TIGON_UNROLL
     for (int j = 0; j < kChunkBlocks; ++j) {
-      if (kReads) W::store_transposed(narrowed(read[j]), results.o, j, W::number());
-      if (kNotes) W::store_transposed(narrowed(errors[j]), results.noted, j, W::number());
+      if (kWritesO) W::store_transposed(to_bf16(out[j]), results.o, j, W::warp_id());
+      if (kSaves) W::store_transposed(to_bf16(v_new[j]), results.saved, j, W::warp_id());
     }
   }
 
-  // With D for a gradient: DW = P'DO + written K DS, DV = N'DW, and DS gains Q'(kept DO) - K'(kept DV).
-  static TIGON_INLINE void unwind(State& grad, Sums (&grad_errors)[kChunkBlocks], const EarlyStage& early,
-                                  const Stage& stage, SliceTile& target) {
-    const Record& record = stage.record;
+  // The backward step is
+  //   dVnew = P' dO + write K dS,   dV = N' dVnew,   dS += Q' (decay dO) - K' (decay dV).
+  static TIGON_INLINE void backward_step(State& grad, Accumulator (&grad_v_new)[kChunkBlocks],
+                                         const EarlyStage& early, const Stage& stage, SliceTile& target) {
+    const ChunkFactors& factors = stage.factors;
     TIGON_UNROLL
     for (int i = 0; i < kChunkBlocks; ++i) {
-      grad_errors[i] = times(grad_errors[i], W::by_column(record.scales.written, i));
-      const Left grad_o = W::left_transposed(early.source, i, W::number());
+      grad_v_new[i] = times(grad_v_new[i], W::broadcast_rows(factors.gates.write, i));
+      const FragmentA grad_o = W::load_a_transposed(early.source, i, W::warp_id());
       TIGON_UNROLL
       for (int j = 0; j <= i; ++j)
-        W::add_product(grad_errors[j], grad_o, W::right(record.blocks, 0, Record::of_scores(i, j)));
-      add_rows(grad, narrowed(times(widened(grad_o), W::by_column(record.scales.kept, i))), early.q, i);
+        W::mma(grad_v_new[j], grad_o, W::load_b(factors.blocks, 0, ChunkFactors::scores_block(i, j)));
+      add_rows(grad, to_bf16(times(to_float(grad_o), W::broadcast_rows(factors.gates.decay, i))), early.q, i);
     }
-    if (kSplits) Simt::sync();
-    Sums grad_v[kChunkBlocks] = {};
+    if (kSplitsStep) Simt::sync();
+    Accumulator grad_v[kChunkBlocks] = {};
     TIGON_UNROLL
     for (int i = 0; i < kChunkBlocks; ++i) {
-      const Left block = narrowed(grad_errors[i]);
+      const FragmentA block = to_bf16(grad_v_new[i]);
       TIGON_UNROLL
       for (int j = 0; j <= i; ++j)
-        W::add_product(grad_v[j], block, W::right(record.blocks, 0, Record::of_inverse(i, j)));
+        W::mma(grad_v[j], block, W::load_b(factors.blocks, 0, ChunkFactors::inverse_block(i, j)));
     }
     TIGON_UNROLL
     for (int j = 0; j < kChunkBlocks; ++j) {
-      Sums taken = W::by_column(record.scales.kept, j);
+      Accumulator scaled_grad_v = W::broadcast_rows(factors.gates.decay, j);
       TIGON_UNROLL
-      for (int e = 0; e < 8; ++e) taken[e] *= -grad_v[j][e];
-      add_rows(grad, narrowed(taken), stage.k, j);
+      for (int e = 0; e < 8; ++e) scaled_grad_v[e] *= -grad_v[j][e];
+      add_rows(grad, to_bf16(scaled_grad_v), stage.k, j);
     }
     TIGON_UNROLL
-    for (int j = 0; j < kChunkBlocks; ++j) W::store_transposed(narrowed(grad_v[j]), target, j, W::number());
+    for (int j = 0; j < kChunkBlocks; ++j) W::store_transposed(to_bf16(grad_v[j]), target, j, W::warp_id());
   }
 };
 

@@ -3,9 +3,9 @@
 
 namespace tigon {
 
-void run(const CutChunks& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
-void run(const DeltaMix& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
-void run(const DeltaMixBackward& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+void run(const BuildChunkTable& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+void run(const DeltaConv& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
+void run(const DeltaConvBackward& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
 void run(const DeltaGates& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
 void run(const DeltaGatesBackward& op, const Cpu& cpu) { delta::run_loops(op, cpu); }
 void run(const GatedNorm& op, const Cpu& cpu) { delta::run_loops(op, cpu); }

@@ -15,9 +15,9 @@ void run_chunked(const Op& op, const Gpu& gpu) {
 
 void run(const ChunkedDeltaRule& op, const Gpu& gpu) { run_chunked(op, gpu); }
 void run(const ChunkedDeltaRuleBackward& op, const Gpu& gpu) { run_chunked(op, gpu); }
-void run(const CutChunks& op, const Gpu& gpu) { delta::run_loops(op, gpu); }
-void run(const DeltaMix& op, const Gpu& gpu) { delta::run_loops(op, gpu); }
-void run(const DeltaMixBackward& op, const Gpu& gpu) { delta::run_loops(op, gpu); }
+void run(const BuildChunkTable& op, const Gpu& gpu) { delta::run_loops(op, gpu); }
+void run(const DeltaConv& op, const Gpu& gpu) { delta::run_loops(op, gpu); }
+void run(const DeltaConvBackward& op, const Gpu& gpu) { delta::run_loops(op, gpu); }
 void run(const DeltaGates& op, const Gpu& gpu) { delta::run_loops(op, gpu); }
 void run(const DeltaGatesBackward& op, const Gpu& gpu) { delta::run_loops(op, gpu); }
 void run(const GatedNorm& op, const Gpu& gpu) { delta::run_loops(op, gpu); }

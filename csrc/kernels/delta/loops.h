@@ -1,113 +1,119 @@
 #pragma once
 
+#include "kernels/delta/conv.h"
 #include "kernels/delta/gates.h"
-#include "kernels/delta/mix.h"
 #include "kernels/delta/recurrence.h"
 
 namespace tigon::delta {
 
-struct CutChunk {
-  CutChunks op;
+struct ChunkTableEntry {
+  BuildChunkTable op;
 
   TIGON_INLINE void operator()(int64_t slot, int64_t /*col*/) const {
-    const int number = static_cast<int>(slot);
+    const int chunk_index = static_cast<int>(slot);
     Chunk chunk{};
     int count = 0;
     if (op.chunks.cu_seqlens == nullptr) {
-      chunk = {.first = number, .sample = number, .start = number, .end = number + 1};
-      count = static_cast<int>(op.chunks.samples);
+      chunk = {
+          .first_row = chunk_index, .seq = chunk_index, .seq_start = chunk_index, .seq_end = chunk_index + 1};
+      count = static_cast<int>(op.chunks.num_seqs);
     } else {
-      for (int sample = 0; sample < op.chunks.samples; ++sample) {
-        const int start = op.chunks.cu_seqlens[sample];
-        const int end = op.chunks.cu_seqlens[sample + 1];
-        const int own = static_cast<int>(ceil_div(end - start, kChunkRows));
-        if (count <= number && number < count + own)
-          chunk = {
-              .first = start + (number - count) * kChunkRows, .sample = sample, .start = start, .end = end};
-        count += own;
+      for (int seq = 0; seq < op.chunks.num_seqs; ++seq) {
+        const int start = op.chunks.cu_seqlens[seq];
+        const int end = op.chunks.cu_seqlens[seq + 1];
+        const int seq_chunks = static_cast<int>(ceil_div(end - start, kChunkRows));
+        if (count <= chunk_index && chunk_index < count + seq_chunks)
+          chunk = {.first_row = start + (chunk_index - count) * kChunkRows,
+                   .seq = seq,
+                   .seq_start = start,
+                   .seq_end = end};
+        count += seq_chunks;
       }
     }
     op.chunks.table[slot] = chunk;
-    if (slot == 0) *op.chunks.used = count;
+    if (slot == 0) *op.chunks.num_chunks = count;
   }
 };
 
-// Calls body(team, item) for `heads` items of each slot.
+// Calls body(team, item) for `heads` items of each entry of the chunk table.
 template <class Backend, class Body>
-void for_each_head(const Backend& backend, const Chunks& chunks, int64_t heads, int64_t size,
+void for_each_head(const Backend& backend, const Chunks& chunks, int64_t heads, int64_t dim,
                    const Body& body) {
-  for_each_row(backend, chunks.slots * heads, kChunkRows * size, body);
+  for_each_row(backend, chunks.capacity * heads, kChunkRows * dim, body);
 }
 
 template <class Backend, class Body>
 void for_each_column(const Backend& backend, const DeltaInputs& inputs, const Body& body) {
-  for_each_row(backend, inputs.chunks.samples * inputs.shape.value_width(),
-               int64_t{kChunkRows} * inputs.shape.key_size, body);
+  for_each_row(backend, inputs.chunks.num_seqs * inputs.shape.value_width(),
+               int64_t{kChunkRows} * inputs.shape.head_k_dim, body);
 }
 
 template <class Backend>
-void run_loops(const CutChunks& op, const Backend& backend) {
-  for_each_pack<1>(backend, op.chunks.slots, 1, CutChunk{op});
+void run_loops(const BuildChunkTable& op, const Backend& backend) {
+  for_each_pack<1>(backend, op.chunks.capacity, 1, ChunkTableEntry{op});
 }
 
 template <class Backend>
-void run_loops(const DeltaMix& op, const Backend& backend) {
-  const auto mix = [&]<class Heads>(Heads) {
-    for_each_head(backend, op.chunks, mixed_heads(op.shape), op.shape.key_size, MixChunk<Heads>{op});
+void run_loops(const DeltaConv& op, const Backend& backend) {
+  const auto convolve = [&]<class Config>(Config) {
+    for_each_head(backend, op.chunks, qkv_heads(op.shape), op.shape.head_k_dim, ConvChunk<Config>{op});
   };
-  op.recent.present() ? mix(AnyHeads{}) : with_heads(op.shape, {op.x, op.mixed}, mix);
+  op.conv_state.present() ? convolve(GenericConfig{}) : with_config(op.shape, {op.x, op.qkv}, convolve);
 }
 
 template <class Backend>
-void run_loops(const DeltaMixBackward& op, const Backend& backend) {
-  with_heads(op.shape, {op.x, op.grad_mixed, op.grad_x}, [&]<class Heads>(Heads) {
-    for_each_head(backend, op.chunks, mixed_heads(op.shape), op.shape.key_size, MixChunkBackward<Heads>{op});
+void run_loops(const DeltaConvBackward& op, const Backend& backend) {
+  with_config(op.shape, {op.x, op.grad_qkv, op.grad_x}, [&]<class Config>(Config) {
+    for_each_head(backend, op.chunks, qkv_heads(op.shape), op.shape.head_k_dim,
+                  ConvChunkBackward<Config>{op});
   });
 }
 
 template <class Backend>
 void run_loops(const DeltaGates& op, const Backend& backend) {
-  for_each_pack<1>(backend, op.logits.rows, op.log_rate.cols, GatePair{op});
+  for_each_pack<1>(backend, op.logits.rows, op.a_log.cols, GateElement{op});
 }
 
 template <class Backend>
 void run_loops(const DeltaGatesBackward& op, const Backend& backend) {
-  for_each_head(backend, op.chunks, op.log_rate.cols, 2, GateChunkBackward{op});
+  for_each_head(backend, op.chunks, op.a_log.cols, 2, GateChunkBackward{op});
 }
 
 template <class Backend>
 void run_loops(const GatedNorm& op, const Backend& backend) {
-  with_heads(op.shape, {op.o, op.z, op.y}, [&]<class Heads>(Heads) {
-    for_each_head(backend, op.chunks, op.shape.heads, op.shape.value_size, NormChunk<Heads>{op});
+  with_config(op.shape, {op.o, op.z, op.y}, [&]<class Config>(Config) {
+    for_each_head(backend, op.chunks, op.shape.value_heads, op.shape.head_v_dim, GatedNormChunk<Config>{op});
   });
 }
 
 template <class Backend>
 void run_loops(const GatedNormBackward& op, const Backend& backend) {
   const GatedNorm& norm = op.forward;
-  with_heads(norm.shape, {norm.o, norm.z, op.grad_y, op.grad_o, op.grad_z}, [&]<class Heads>(Heads) {
-    for_each_head(backend, norm.chunks, norm.shape.heads, norm.shape.value_size,
-                  NormChunkBackward<Heads>{op});
+  with_config(norm.shape, {norm.o, norm.z, op.grad_y, op.grad_o, op.grad_z}, [&]<class Config>(Config) {
+    for_each_head(backend, norm.chunks, norm.shape.value_heads, norm.shape.head_v_dim,
+                  GatedNormChunkBackward<Config>{op});
   });
 }
 
 template <class Backend>
 void run_loops(const DeltaRule& op, const Backend& backend) {
-  for_each_column(backend, op.inputs, CarryColumn{.inputs = op.inputs, .o = op.o, .finals = op.states});
+  for_each_column(backend, op.inputs,
+                  RecurrentColumn{.inputs = op.inputs, .o = op.o, .final_states = op.states});
 }
 
 template <class Backend>
 void run_loops(const DeltaRuleBackward& op, const Backend& backend) {
   for_each_column(
       backend, op.inputs,
-      CarryColumn{.inputs = op.inputs, .errors = op.errors, .seams = static_cast<float*>(op.states.data)});
-  for_each_column(backend, op.inputs, CarryColumnBack{op});
+      RecurrentColumn{
+          .inputs = op.inputs, .v_new = op.v_new, .boundary_states = static_cast<float*>(op.states.data)});
+  for_each_column(backend, op.inputs, RecurrentColumnBackward{op});
   for_each_head(backend, op.inputs.chunks, op.inputs.shape.key_heads, op.states.cols, ChunkRowGradients{op});
 }
 
 template <class Backend>
 void run_loops(const DeltaStep& op, const Backend& backend) {
-  for_each_pack<1>(backend, op.o.rows, op.o.cols, StepColumn{op});
+  for_each_pack<1>(backend, op.o.rows, op.o.cols, DecodeColumn{op});
 }
 
 }  // namespace tigon::delta

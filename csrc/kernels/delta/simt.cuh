@@ -1,14 +1,14 @@
-// Runs the chunked kernels on a GPU.
+// Launches the chunkwise kernels on a GPU.
 #pragma once
 
 #include "core/kernel_table.h"
 #include "core/sm80.cuh"
-#include "kernels/delta/chunk_passes.h"
+#include "kernels/delta/chunk_launch.h"
 
 namespace tigon::delta {
 
-// The `Simt` of tiles.h. ldmatrix and stmatrix do not tell the compiler which memory they touch, so a barrier
-// must part them from any plain access to the same tile.
+// The `Simt` of tiles.h for sm_80 and later. ldmatrix and stmatrix do not tell the compiler which memory they
+// touch, so a barrier must separate them from any ordinary access to the same tile.
 struct Sm80 {
   static constexpr bool kPortable = true;
   static constexpr int kSharedBytes = kPortableCapabilities.shared_bytes;
@@ -21,38 +21,38 @@ struct Sm80 {
   }
 
   template <bool kTransposed>
-  static __device__ __forceinline__ void load_matrices(uint32_t* to, const BFloat16* row) {
+  static __device__ __forceinline__ void ldmatrix(uint32_t* to, const BFloat16* row) {
     sm80::ldmatrix<kTransposed>(to, sm80::shared_address(row));
   }
 
-  static __device__ __forceinline__ void mma(float* sums, const uint32_t* a, const uint32_t* b) {
-    sm80::mma<BFloat16>(sums, a, b[0], b[1]);
+  static __device__ __forceinline__ void mma(float* acc, const uint32_t* a, const uint32_t* b) {
+    sm80::mma<BFloat16>(acc, a, b[0], b[1]);
   }
 
-  static __device__ __forceinline__ void copy(void* to, const void* from, bool real) {
-    sm80::cp_async(sm80::shared_address(to), from, real);
+  static __device__ __forceinline__ void cp_async(void* to, const void* from, bool valid) {
+    sm80::cp_async(sm80::shared_address(to), from, valid);
   }
   static __device__ __forceinline__ void prefetch(const void* address) { sm80::prefetch_to_l2(address); }
-  static __device__ __forceinline__ void commit() { sm80::commit_copies(); }
+  static __device__ __forceinline__ void cp_async_commit() { sm80::commit_copies(); }
   template <int kPending>
-  static __device__ __forceinline__ void await() {
+  static __device__ __forceinline__ void cp_async_wait() {
     sm80::wait_for_copies<kPending>();
   }
 };
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kResident)
-    delta_pass(const __grid_constant__ Kernel kernel) {
-  extern __shared__ uint4 memory[];
-  kernel(*reinterpret_cast<typename Kernel::Shared*>(memory), static_cast<int>(blockIdx.x));
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksPerSm)
+    chunk_gated_delta_rule(const __grid_constant__ Kernel kernel) {
+  extern __shared__ uint4 smem[];
+  kernel(*reinterpret_cast<typename Kernel::SharedStorage*>(smem), static_cast<int>(blockIdx.x));
 }
 
 template <class Simt, class Op>
 void run_on(const Gpu& gpu, const Op& op) {
-  delta::run_passes<Simt>(op, gpu.multiprocessors, [&]<class Kernel>(const Kernel& kernel) {
-    constexpr int64_t kBytes = sizeof(typename Kernel::Shared);
+  delta::launch_chunked<Simt>(op, gpu.multiprocessors, [&]<class Kernel>(const Kernel& kernel) {
+    constexpr int64_t kBytes = sizeof(typename Kernel::SharedStorage);
     static_assert(kBytes <= Simt::kSharedBytes);
-    launch(gpu, delta_pass<Kernel>, {dim3(kernel.blocks()), Kernel::kThreads, kBytes}, kernel);
+    launch(gpu, chunk_gated_delta_rule<Kernel>, {dim3(kernel.blocks()), Kernel::kThreads, kBytes}, kernel);
   });
 }
 

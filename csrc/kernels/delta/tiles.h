@@ -1,12 +1,13 @@
-// Tiles in shared memory, and a warp's products of their 16 x 16 blocks.
+// Tiles in shared memory, and warp-level MMAs on their 16 x 16 blocks.
 //
-// Kernels reach the hardware only through a type `Simt`, so that tests can run them on the CPU. It has
-//   thread(), sync(), shuffle(value, lane)             threadIdx.x, a block's barrier, __shfl_sync
-//   load_matrices<kTransposed>, store_matrices<...>    ldmatrix.x4 and stmatrix.x4
-//   mma(sums, a, b)                                    mma.m16n8k16, in bf16 with fp32 sums
-//   copy(to, from, real), commit(), await<kPending>()  cp.async of 16 bytes, or of zeros if not real
-//   prefetch(address)                                  prefetch.global.L2
-//   kPortable                                          whether to do without stmatrix, and fit in 99 KiB
+// The kernels reach the hardware only through a type `Simt`, so that tests can run them on the CPU. It has
+//   thread(), sync(), shuffle(value, lane)         threadIdx.x, the block's barrier, __shfl_sync
+//   ldmatrix<kTransposed>, stmatrix<kTransposed>   ldmatrix.x4 and stmatrix.x4
+//   mma(acc, a, b)                                 mma.m16n8k16, in bf16 with fp32 accumulators
+//   cp_async(to, from, valid)                      cp.async of 16 bytes, or of zeros if not valid
+//   cp_async_commit(), cp_async_wait<kPending>()   cp.async.commit_group and cp.async.wait_group
+//   prefetch(address)                              prefetch.global.L2
+//   kPortable                                      whether to avoid stmatrix and fit in 99 KiB
 #pragma once
 
 #include "core/access.h"
@@ -15,135 +16,139 @@
 namespace tigon::delta {
 
 constexpr int kLanes = 32;
-constexpr int kSide = 16;
-constexpr int kSize = kChunkedDeltaSize;
-constexpr int kChunkBlocks = kChunkRows / kSide;
-constexpr int kSizeBlocks = kSize / kSide;
-constexpr int kSliceCols =
-    32;  // of a value head: what a scan carries, and what a stage of the gradients holds
-constexpr int kSlices = kSize / kSliceCols;
+constexpr int kBlockDim = 16;
+constexpr int kHeadDim = kChunkedDeltaHeadDim;
+constexpr int kChunkBlocks = kChunkRows / kBlockDim;
+constexpr int kHeadBlocks = kHeadDim / kBlockDim;
+// A value head is split into slices of this many columns. A scan's thread block carries one slice, and so
+// does a pipeline stage of ChunkGradients.
+constexpr int kSliceCols = 32;
+constexpr int kSlices = kHeadDim / kSliceCols;
 
-using Piece = Pack<uint32_t, 4>;
-constexpr int kPieceCols = sizeof(Piece) / sizeof(BFloat16);
+using Vector = Pack<uint32_t, 4>;
+constexpr int kVectorCols = sizeof(Vector) / sizeof(BFloat16);
 
-// The padding puts the pieces of eight neighbouring rows in different banks.
+// The padding puts the vectors of eight adjacent rows in different banks.
 template <int kRows, int kCols>
-struct alignas(Piece) Tile {
-  BFloat16 values[kRows][kCols + kPieceCols];
+struct alignas(Vector) Tile {
+  BFloat16 values[kRows][kCols + kVectorCols];
 };
-using HeadTile = Tile<kChunkRows, kSize>;
+using HeadTile = Tile<kChunkRows, kHeadDim>;
 using SliceTile = Tile<kChunkRows, kSliceCols>;
-using StateTile = Tile<kSliceCols, kSize>;
+using StateTile = Tile<kSliceCols, kHeadDim>;
 
-// A lane's eight elements of a block, which Warp::row and Warp::col place. Sums holds them in fp32, and Left
-// as pairs of bf16. Right is the other operand of a product, in the order that mma wants.
-using Sums = Floats<8>;
-struct Left {
+// A lane holds eight elements of a block, at the positions that Warp::row and Warp::col give. Accumulator
+// holds them in fp32, and FragmentA as pairs of bf16. FragmentB is the other operand of an MMA, in the order
+// that the instruction expects.
+using Accumulator = Floats<8>;
+struct FragmentA {
   uint32_t pairs[4];
 };
-struct Right {
+struct FragmentB {
   uint32_t pairs[4];
 };
 
 template <class Operand>
-TIGON_INLINE Sums widened(const Operand& operand) {
-  Sums sums;
+TIGON_INLINE Accumulator to_float(const Operand& operand) {
+  Accumulator acc;
   TIGON_UNROLL
   for (int i = 0; i < 8; i += 2) {
-    sums[i] = bit_cast<float>(operand.pairs[i / 2] << 16);
-    sums[i + 1] = bit_cast<float>(operand.pairs[i / 2] & 0xffff0000U);
+    acc[i] = bit_cast<float>(operand.pairs[i / 2] << 16);
+    acc[i + 1] = bit_cast<float>(operand.pairs[i / 2] & 0xffff0000U);
   }
-  return sums;
+  return acc;
 }
 
-TIGON_INLINE Left narrowed(const Sums& sums) {
-  Left left;
+TIGON_INLINE FragmentA to_bf16(const Accumulator& acc) {
+  FragmentA fragment;
   TIGON_UNROLL
-  for (int i = 0; i < 8; i += 2) left.pairs[i / 2] = narrow_pair(sums[i], sums[i + 1]);
-  return left;
+  for (int i = 0; i < 8; i += 2) fragment.pairs[i / 2] = narrow_pair(acc[i], acc[i + 1]);
+  return fragment;
 }
 
-TIGON_INLINE Sums times(Sums sums, const Sums& factors) {
+TIGON_INLINE Accumulator times(Accumulator acc, const Accumulator& scale) {
   TIGON_UNROLL
-  for (int i = 0; i < 8; ++i) sums[i] *= factors[i];
-  return sums;
+  for (int i = 0; i < 8; ++i) acc[i] *= scale[i];
+  return acc;
 }
 
-// Blocks are named by their place in the tile, counted in blocks. The `_transposed` forms give or take the
-// transpose of the block that lies there.
+// Warp-level operations. A block is addressed by its row and column in the tile, counted in blocks. The
+// `_transposed` forms load or store the transpose of the block at that position.
 template <class Simt>
 struct Warp {
-  static TIGON_INLINE int number() { return Simt::thread() / kLanes; }
+  static TIGON_INLINE int warp_id() { return Simt::thread() / kLanes; }
   static TIGON_INLINE int lane() { return Simt::thread() % kLanes; }
   static TIGON_INLINE int row(int element) { return lane() / 4 + element / 2 % 2 * 8; }
   static TIGON_INLINE int col(int element) { return lane() % 4 * 2 + element % 2 + element / 4 * 8; }
 
   template <class T>
-  static TIGON_INLINE Left left(const T& tile, int down, int across) {
-    return load<Left, false>(downward(tile, down, across));
+  static TIGON_INLINE FragmentA load_a(const T& tile, int block_row, int block_col) {
+    return load<FragmentA, false>(col_major_address(tile, block_row, block_col));
   }
   template <class T>
-  static TIGON_INLINE Left left_transposed(const T& tile, int down, int across) {
-    return load<Left, true>(sideways(tile, down, across));
+  static TIGON_INLINE FragmentA load_a_transposed(const T& tile, int block_row, int block_col) {
+    return load<FragmentA, true>(row_major_address(tile, block_row, block_col));
   }
   template <class T>
-  static TIGON_INLINE Right right(const T& tile, int down, int across) {
-    return load<Right, true>(downward(tile, down, across));
+  static TIGON_INLINE FragmentB load_b(const T& tile, int block_row, int block_col) {
+    return load<FragmentB, true>(col_major_address(tile, block_row, block_col));
   }
   template <class T>
-  static TIGON_INLINE Right right_transposed(const T& tile, int down, int across) {
-    return load<Right, false>(sideways(tile, down, across));
+  static TIGON_INLINE FragmentB load_b_transposed(const T& tile, int block_row, int block_col) {
+    return load<FragmentB, false>(row_major_address(tile, block_row, block_col));
   }
   template <class T>
-  static TIGON_INLINE void store(const Left& block, T& tile, int down, int across) {
+  static TIGON_INLINE void store(const FragmentA& block, T& tile, int block_row, int block_col) {
     if constexpr (Simt::kPortable) {
       TIGON_UNROLL
       for (int e = 0; e < 8; e += 2) {
-        *reinterpret_cast<uint32_t*>(&tile.values[down * kSide + row(e)][across * kSide + col(e)]) =
+        *reinterpret_cast<uint32_t*>(
+            &tile.values[block_row * kBlockDim + row(e)][block_col * kBlockDim + col(e)]) =
             block.pairs[e / 2];
       }
     } else {
-      Simt::template store_matrices<false>(block.pairs, downward(tile, down, across));
+      Simt::template stmatrix<false>(block.pairs, col_major_address(tile, block_row, block_col));
     }
   }
   template <class T>
-  static TIGON_INLINE void store_transposed(const Left& block, T& tile, int down, int across) {
+  static TIGON_INLINE void store_transposed(const FragmentA& block, T& tile, int block_row, int block_col) {
     if constexpr (Simt::kPortable) {
       TIGON_UNROLL
       for (int e = 0; e < 8; ++e) {
-        tile.values[down * kSide + col(e)][across * kSide + row(e)] = {
+        tile.values[block_row * kBlockDim + col(e)][block_col * kBlockDim + row(e)] = {
             static_cast<uint16_t>(block.pairs[e / 2] >> e % 2 * 16)};
       }
     } else {
-      Simt::template store_matrices<true>(block.pairs, sideways(tile, down, across));
+      Simt::template stmatrix<true>(block.pairs, row_major_address(tile, block_row, block_col));
     }
   }
 
-  static TIGON_INLINE void add_product(Sums& sums, const Left& a, const Right& b) {
-    Simt::mma(&sums[0], a.pairs, &b.pairs[0]);
-    Simt::mma(&sums[4], a.pairs, &b.pairs[2]);
+  static TIGON_INLINE void mma(Accumulator& acc, const FragmentA& a, const FragmentB& b) {
+    Simt::mma(&acc[0], a.pairs, &b.pairs[0]);
+    Simt::mma(&acc[4], a.pairs, &b.pairs[2]);
   }
 
-  // A block whose every row is the given block of a vector.
-  static TIGON_INLINE Sums by_column(const float (&vector)[kChunkRows], int block) {
-    Sums result;
+  // Returns a block in which every row is the given 16 elements of `vector`.
+  static TIGON_INLINE Accumulator broadcast_rows(const float (&vector)[kChunkRows], int block) {
+    Accumulator result;
     TIGON_UNROLL
     for (int i = 0; i < 8; i += 2) {
-      const auto pair = *reinterpret_cast<const Pack<float, 2>*>(&vector[block * kSide + col(i)]);
+      const auto pair = *reinterpret_cast<const Pack<float, 2>*>(&vector[block * kBlockDim + col(i)]);
       result[i] = pair.values[0];
       result[i + 1] = pair.values[1];
     }
     return result;
   }
 
-  // Over the lanes that share a row of a block, those that share a column, and all.
+  // These sum over the lanes that share a row of a block, over those that share a column, and over the whole
+  // warp.
   static TIGON_INLINE float sum_along_row(float value) { return butterfly<1, 4>(value); }
   static TIGON_INLINE float sum_along_column(float value) { return butterfly<4, kLanes>(value); }
   static TIGON_INLINE float sum(float value) { return butterfly<1, kLanes>(value); }
 
-  // Over the lanes before this one, or with a direction of 1 those after it.
+  // Sums over the lanes before this one, or over those after it if kDirection is 1.
   template <int kDirection = -1>
-  static TIGON_INLINE float sum_of_others(float value) {
+  static TIGON_INLINE float exclusive_scan(float value) {
     float total = neighbour(value, kDirection);
     TIGON_UNROLL
     for (int step = 1; step < kLanes; step *= 2) total += neighbour(total, kDirection * step);
@@ -151,20 +156,22 @@ struct Warp {
   }
 
  private:
-  // Lanes 8m to 8m + 7 name the rows of a block's m-th quarter. Quarters are counted down first, or across.
+  // Lanes 8m to 8m + 7 give the row addresses of a block's m-th 8 x 8 matrix. The four matrices are numbered
+  // in column-major or row-major order.
   template <class T>
-  static TIGON_INLINE auto* downward(T& tile, int down, int across) {
-    return &tile.values[down * kSide + lane() % 16][across * kSide + lane() / 16 * 8];
+  static TIGON_INLINE auto* col_major_address(T& tile, int block_row, int block_col) {
+    return &tile.values[block_row * kBlockDim + lane() % 16][block_col * kBlockDim + lane() / 16 * 8];
   }
   template <class T>
-  static TIGON_INLINE auto* sideways(T& tile, int down, int across) {
-    return &tile.values[down * kSide + lane() % 8 + lane() / 16 * 8][across * kSide + lane() / 8 % 2 * 8];
+  static TIGON_INLINE auto* row_major_address(T& tile, int block_row, int block_col) {
+    return &tile.values[block_row * kBlockDim + lane() % 8 + lane() / 16 * 8]
+                       [block_col * kBlockDim + lane() / 8 % 2 * 8];
   }
 
   template <class Operand, bool kTransposed>
   static TIGON_INLINE Operand load(const BFloat16* row) {
     Operand operand;
-    Simt::template load_matrices<kTransposed>(operand.pairs, row);
+    Simt::template ldmatrix<kTransposed>(operand.pairs, row);
     return operand;
   }
 
@@ -182,21 +189,22 @@ struct Warp {
   }
 };
 
-// Moves tiles between shared and global memory, with threads kFirst to kFirst + kThreads - 1 of the block.
+// Copies tiles between shared and global memory, using threads kFirst to kFirst + kThreads - 1 of the block.
 template <class Simt, int kThreads, int kFirst = 0>
-struct Movers {
-  // Starts to copy `rows` rows from (row, col) on. The tile's other rows become zeros.
+struct TileCopier {
+  // Starts an asynchronous copy of `rows` rows from (row, col). The tile's other rows are filled with zeros.
   template <int kRows, int kCols>
-  static TIGON_INLINE void fetch(Tile<kRows, kCols>& tile, const Matrix& matrix, int64_t row, int col,
-                                 int rows) {
-    const BFloat16* corner = matrix.at<BFloat16>(row, col);
-    each_piece<kRows, kCols>([&](int down, int across) {
-      const bool real = down < rows;
-      Simt::copy(&tile.values[down][across], corner + (real ? down * matrix.stride : 0) + across, real);
+  static TIGON_INLINE void load_async(Tile<kRows, kCols>& tile, const Matrix& matrix, int64_t row, int col,
+                                      int rows) {
+    const BFloat16* origin = matrix.at<BFloat16>(row, col);
+    for_each_vector<kRows, kCols>([&](int tile_row, int tile_col) {
+      const bool valid = tile_row < rows;
+      Simt::cp_async(&tile.values[tile_row][tile_col],
+                     origin + (valid ? tile_row * matrix.stride : 0) + tile_col, valid);
     });
   }
 
-  // Starts to bring what `fetch` would copy into L2.
+  // Prefetches into L2 what `load_async` would copy.
   template <int kRows, int kCols>
   static TIGON_INLINE void prefetch(const Tile<kRows, kCols>& /*tile*/, const Matrix& matrix, int64_t row,
                                     int col, int rows) {
@@ -209,53 +217,54 @@ struct Movers {
   }
 
   template <class T>
-  static TIGON_INLINE void fetch(T& to, const T& from) {
-    each_piece<T>([&](int piece) {
-      Simt::copy(reinterpret_cast<Piece*>(&to) + piece, reinterpret_cast<const Piece*>(&from) + piece, true);
+  static TIGON_INLINE void load_async(T& to, const T& from) {
+    for_each_vector<T>([&](int index) {
+      Simt::cp_async(reinterpret_cast<Vector*>(&to) + index, reinterpret_cast<const Vector*>(&from) + index,
+                     true);
     });
   }
 
   template <int kRows, int kCols>
-  static TIGON_INLINE void send(const Tile<kRows, kCols>& tile, const Matrix& matrix, int64_t row, int col,
-                                int rows) {
-    each_piece<kRows, kCols>([&](int down, int across) {
-      if (down < rows)
-        *matrix_piece(matrix, row + down, col + across) =
-            *reinterpret_cast<const Piece*>(&tile.values[down][across]);
+  static TIGON_INLINE void store(const Tile<kRows, kCols>& tile, const Matrix& matrix, int64_t row, int col,
+                                 int rows) {
+    for_each_vector<kRows, kCols>([&](int tile_row, int tile_col) {
+      if (tile_row < rows)
+        *vector_at(matrix, row + tile_row, col + tile_col) =
+            *reinterpret_cast<const Vector*>(&tile.values[tile_row][tile_col]);
     });
   }
 
   template <class T>
-  static TIGON_INLINE void send(const T& from, T& to) {
-    each_piece<T>([&](int piece) {
-      reinterpret_cast<Piece*>(&to)[piece] = reinterpret_cast<const Piece*>(&from)[piece];
+  static TIGON_INLINE void store(const T& from, T& to) {
+    for_each_vector<T>([&](int index) {
+      reinterpret_cast<Vector*>(&to)[index] = reinterpret_cast<const Vector*>(&from)[index];
     });
   }
 
  private:
-  static TIGON_INLINE Piece* matrix_piece(const Matrix& matrix, int64_t row, int col) {
-    return reinterpret_cast<Piece*>(matrix.at<BFloat16>(row, col));
+  static TIGON_INLINE Vector* vector_at(const Matrix& matrix, int64_t row, int col) {
+    return reinterpret_cast<Vector*>(matrix.at<BFloat16>(row, col));
   }
 
   template <int kRows, int kCols, class Body>
-  static TIGON_INLINE void each_piece(const Body& body) {
-    constexpr int kAcross = kCols / kPieceCols;
-    constexpr int kDown = kThreads / kAcross;
-    static_assert(kThreads % kAcross == 0 && kRows % kDown == 0);
+  static TIGON_INLINE void for_each_vector(const Body& body) {
+    constexpr int kVectorsPerRow = kCols / kVectorCols;
+    constexpr int kRowsPerPass = kThreads / kVectorsPerRow;
+    static_assert(kThreads % kVectorsPerRow == 0 && kRows % kRowsPerPass == 0);
     const unsigned thread = Simt::thread() - kFirst;
     TIGON_UNROLL
-    for (int first = 0; first < kRows; first += kDown)
-      body(first + thread / kAcross, thread % kAcross * kPieceCols);
+    for (int first = 0; first < kRows; first += kRowsPerPass)
+      body(first + thread / kVectorsPerRow, thread % kVectorsPerRow * kVectorCols);
   }
 
   template <class T, class Body>
-  static TIGON_INLINE void each_piece(const Body& body) {
-    constexpr int kPieces = sizeof(T) / sizeof(Piece);
-    static_assert(alignof(T) == sizeof(Piece));
+  static TIGON_INLINE void for_each_vector(const Body& body) {
+    constexpr int kVectors = sizeof(T) / sizeof(Vector);
+    static_assert(alignof(T) == sizeof(Vector));
     TIGON_UNROLL
-    for (int first = 0; first < kPieces; first += kThreads) {
-      const int piece = first + Simt::thread() - kFirst;
-      if (piece < kPieces) body(piece);
+    for (int first = 0; first < kVectors; first += kThreads) {
+      const int index = first + Simt::thread() - kFirst;
+      if (index < kVectors) body(index);
     }
   }
 };

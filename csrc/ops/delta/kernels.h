@@ -6,20 +6,20 @@
 
 namespace tigon {
 
-// The dtype in which the recurrence takes its inputs. It is bf16 on tensor cores, and otherwise fp32.
+// Returns the dtype in which the recurrence takes its inputs: bf16 on tensor cores, and fp32 otherwise.
 DType recurrence_dtype(const Call& call, const DeltaShape& shape, DType activations);
 
-// What the backward pass would otherwise find again. Only the tensor-core kernels leave any.
-using RecurrenceNotes = std::vector<Tensor>;
+// The saved tensors that the backward pass would otherwise recompute. Only the tensor-core kernels save any.
+using RecurrenceSaved = std::vector<Tensor>;
 
-RecurrenceNotes run_recurrence(const Call& call, const DeltaInputs& inputs, const Matrix& o,
-                               const Values<float>& states, bool keeps);
+RecurrenceSaved run_recurrence(const Call& call, const DeltaInputs& inputs, const Matrix& o,
+                               const Values<float>& states, bool save_states);
 
 struct RecurrenceGradients {
-  Array mixed;
+  Array qkv;
   Array gates;
 };
 RecurrenceGradients run_recurrence_backward(const Call& call, const DeltaInputs& inputs,
-                                            RecurrenceNotes notes, const Matrix& grad_o);
+                                            RecurrenceSaved saved, const Matrix& grad_o);
 
 }  // namespace tigon

@@ -13,7 +13,7 @@ struct Sm90 : Sm80 {
   static __device__ __forceinline__ void sync() { __syncthreads(); }
 
   template <bool kTransposed>
-  static __device__ __forceinline__ void store_matrices(const uint32_t* from, BFloat16* row) {
+  static __device__ __forceinline__ void stmatrix(const uint32_t* from, BFloat16* row) {
     using Atom = std::conditional_t<kTransposed, cute::SM90_U16x8_STSM_T, cute::SM90_U32x4_STSM_N>;
     Atom::copy(from[0], from[1], from[2], from[3], *reinterpret_cast<cute::uint128_t*>(row));
   }
