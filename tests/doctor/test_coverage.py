@@ -33,7 +33,7 @@ def _last_changed(result):
 @pytest.mark.parametrize(
     ("operator", "check"),
     [
-        ("attend_backward", "attention in bf16"),
+        ("attention_backward", "attention in bf16"),
         ("rotate", "rotate in bf16"),
         ("delta_step", "delta_step in bf16"),
         ("sort_by_expert", "sort_by_expert"),

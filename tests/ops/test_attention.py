@@ -14,23 +14,31 @@ from .compare import EVERY_DTYPE, FP32, assert_accurate, assert_matches_plain
 pytestmark = ONE_GPU_PATH
 
 RAGGED = [0, 1, 129, 0, 2, 37, 0]
-# A head of 72 or 80 is read four elements at a time, and with a norm it leaves lanes idle, as 96 does.
+# A head dimension of 72 or 80 is read four elements at a time. With a QK-norm it leaves some lanes
+# inactive, as 96 does.
 KINDS = {
-    "qwen3": {"heads": 8, "kv_heads": 2, "size": 128, "rope": "text", "norms": True},
-    "llama": {"heads": 6, "kv_heads": 2, "size": 64, "rope": "text"},
-    "vision_72": {"heads": 3, "kv_heads": 3, "size": 72, "rope": "vision", "causal": False},
-    "vision_64": {"heads": 2, "kv_heads": 2, "size": 64, "rope": "vision", "causal": False},
-    "norm_72": {"heads": 3, "kv_heads": 1, "size": 72, "rope": "text", "norms": True},
-    "norm_96_full": {"heads": 2, "kv_heads": 1, "size": 96, "rope": "text", "norms": True, "causal": False},
-    "norm_16": {"heads": 4, "kv_heads": 2, "size": 16, "rope": "text", "norms": True},
-    "norm_256": {"heads": 2, "kv_heads": 1, "size": 256, "rope": "text", "norms": True},
-    "unrotated": {"heads": 4, "kv_heads": 1, "size": 64, "scale": 0.2},
+    "qwen3": {"heads": 8, "kv_heads": 2, "head_dim": 128, "rope": "text", "norms": True},
+    "llama": {"heads": 6, "kv_heads": 2, "head_dim": 64, "rope": "text"},
+    "vision_72": {"heads": 3, "kv_heads": 3, "head_dim": 72, "rope": "vision", "causal": False},
+    "vision_64": {"heads": 2, "kv_heads": 2, "head_dim": 64, "rope": "vision", "causal": False},
+    "norm_72": {"heads": 3, "kv_heads": 1, "head_dim": 72, "rope": "text", "norms": True},
+    "norm_96_full": {
+        "heads": 2,
+        "kv_heads": 1,
+        "head_dim": 96,
+        "rope": "text",
+        "norms": True,
+        "causal": False,
+    },
+    "norm_16": {"heads": 4, "kv_heads": 2, "head_dim": 16, "rope": "text", "norms": True},
+    "norm_256": {"heads": 2, "kv_heads": 1, "head_dim": 256, "rope": "text", "norms": True},
+    "unrotated": {"heads": 4, "kv_heads": 1, "head_dim": 64, "scale": 0.2},
 }
 
 
 @EVERY_DTYPE
 @pytest.mark.parametrize("kind", KINDS)
-def test_ragged_samples_match_plain(device, dtype, kind):
+def test_ragged_sequences_match_plain(device, dtype, kind):
     assert_matches_plain(attention_case(device, dtype, RAGGED, **KINDS[kind]))
 
 
@@ -43,13 +51,13 @@ def test_other_packings_match_plain(device, dtype, kind, lengths):
 
 @EVERY_DTYPE
 @pytest.mark.parametrize("samples", [1, 5])
-def test_a_lone_token_takes_its_own_value(device, dtype, samples):
+def test_a_single_token_returns_its_own_value(device, dtype, samples):
     case = attention_case(device, dtype, [1] * samples, **KINDS["llama"])
     with poisoned_memory():
         ours = differentiate(case.ours, leaves(case))
     exact = differentiate(case.plain, leaves(case, dtype=torch.float64))
     torch.testing.assert_close(ours["out"], case.inputs["v"].repeat_interleave(3, 1).flatten(1))
-    # The gradients of q and k are zero, so they can be judged only beside that of v.
+    # The gradients of q and k are zero, so their error can be measured only together with that of v.
     stock = differentiate(case.plain, leaves(case))
     joined = ({"grad": torch.cat([run[f"grad_{name}"] for name in "qkv"], 1)} for run in (ours, stock, exact))
     assert_accurate(*joined, dtype)
@@ -57,7 +65,7 @@ def test_a_lone_token_takes_its_own_value(device, dtype, samples):
 
 @EVERY_DTYPE
 @pytest.mark.parametrize("causal", [True, False])
-def test_a_sample_does_not_see_its_neighbours(device, dtype, causal):
+def test_a_sequence_does_not_attend_to_its_neighbours(device, dtype, causal):
     case = attention_case(device, dtype, [5, 70, 9], **KINDS["qwen3"], causal=causal)
     before = case.ours(**case.inputs)["out"]
     for name in "qkv":
@@ -68,7 +76,7 @@ def test_a_sample_does_not_see_its_neighbours(device, dtype, causal):
     assert not torch.equal(after[:5], before[:5])
 
 
-def test_scores_too_large_for_a_bare_exponential(device):
+def test_large_scores_do_not_overflow_the_softmax(device):
     qkv = torch.full((4, 3 * 64), 8.0, device=device)
     qkv[:, 128:] = normal(device, FP32, 4, 64)
     out = ops.attention(qkv, ops.Boundaries.from_lengths([4]).to(device), heads=1, kv_heads=1, causal=False)
@@ -76,17 +84,17 @@ def test_scores_too_large_for_a_bare_exponential(device):
     torch.testing.assert_close(out, qkv[:, 128:].mean(0).expand(4, -1), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("kind", "size"), [("text", 128), ("vision", 72)])
+@pytest.mark.parametrize(("kind", "head_dim"), [("text", 128), ("vision", 72)])
 @pytest.mark.parametrize("tokens", [0, 1, 1025])
-def test_each_frequency_follows_its_own_axis(device, kind, size, tokens):
-    settings = rope_settings(device, kind, tokens, size)
+def test_each_frequency_follows_its_own_axis(device, kind, head_dim, tokens):
+    settings = rope_settings(device, kind, tokens, head_dim)
     angle = plain.angles(*settings).double()
     expected = 1.25 * torch.cat([angle.cos(), angle.sin()], 1)
     torch.testing.assert_close(ops.rotary_table(*settings, 1.25), expected.float(), rtol=0, atol=1e-6)
 
 
 @EVERY_DTYPE
-@pytest.mark.parametrize("size", [64, 72, 128])
+@pytest.mark.parametrize("head_dim", [64, 72, 128])
 @pytest.mark.parametrize("norms", [False, True], ids=["bare", "normed"])
-def test_rotation_alone_matches_plain(device, dtype, size, norms):
-    assert_matches_plain(rotation_case(device, dtype, size, norms=norms))
+def test_rope_alone_matches_plain(device, dtype, head_dim, norms):
+    assert_matches_plain(rotation_case(device, dtype, head_dim, norms=norms))

@@ -67,7 +67,7 @@ def test_a_level_recomputes_only_what_it_names(recompute, qkv, attention):
     step = make_step(build("qwen3_moe"), CPU, recompute=recompute)
     with OperatorTrace() as trace:
         step.accumulate([pack(mixed_chats("qwen3_moe"), step.model.config)])
-    calls = [trace.calls[f"tigon::{name}_forward"] for name in ("norm_linear", "attend", "experts")]
+    calls = [trace.calls[f"tigon::{name}_forward"] for name in ("norm_linear", "attention", "experts")]
     assert calls == [qkv, attention, 4]
 
 

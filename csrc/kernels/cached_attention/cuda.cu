@@ -61,8 +61,8 @@ struct OnlineSoftmax {
             transpose_8x8(narrow_pair(scores[2], scores[3]))};
   }
 
-  // Accumulates V' P for one slice. `values` holds the lane's 8 elements of keys 2t, 2t + 1, 2t + 8 and 2t +
-  // 9.
+  // Accumulates V' P for one slice.
+  // `values` holds the lane's 8 elements of keys 2t, 2t + 1, 2t + 8 and 2t + 9.
   __device__ void accumulate(int slice, const uint4 (&values)[4], const uint2& probs) {
     constexpr uint32_t kLowHalves = 0x5410;
     constexpr uint32_t kHighHalves = 0x7632;

@@ -14,7 +14,7 @@ namespace tigon::delta {
 enum class ScanMode {
   outputs,    // V -> O, and the final states
   recompute,  // V -> Vnew, and the states at the chunk boundaries
-  both,       // the two above in one scan
+  both,       // outputs and recompute in one scan
   gradients,  // in reverse: dO -> dV, and the states' gradients at the chunk boundaries
 };
 

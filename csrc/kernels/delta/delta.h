@@ -50,11 +50,10 @@ struct alignas(16) Chunk {
 TIGON_INLINE int64_t boundary_before(int row) { return row / kChunkRows - 1; }
 
 struct Chunks {
-  const int32_t*
-      // cu_seqlens is [num_seqs + 1], from 0 to T. For DeltaStep it is null, and each row is one sequence.
-      cu_seqlens;
+  // cu_seqlens is [num_seqs + 1], from 0 to T. For DeltaStep it is null, and each row is one sequence.
+  const int32_t* cu_seqlens;
   Chunk* table;         // [capacity], ordered by row. The entries from num_chunks on have no rows.
-  int32_t* num_chunks;  // a single value, in the same memory as the table
+  int32_t* num_chunks;  // a single value
   int64_t capacity;
   int64_t num_seqs;
 

@@ -71,11 +71,11 @@ struct RecurrentColumn {
         column.save(fragment, state, inputs.shape, boundary_states, boundary_before(row));
       const TokenInputs token(inputs, row, column.head);
       const float kv_mem = fragment.sum([&](int slot, int index) { return state[slot] * token.k[index]; });
-      const float value_error = token.v[column.col_in_head] - token.decay * kv_mem;
-      const float update = token.beta * value_error;
+      const float v_new_value = token.v[column.col_in_head] - token.decay * kv_mem;
+      const float update = token.beta * v_new_value;
       fragment.for_each(
           [&](int slot, int index) { state[slot] = token.decay * state[slot] + update * token.k[index]; });
-      if (v_new.present() && team.lane() == 0) *v_new.at<float>(row, column.col_in_values) = value_error;
+      if (v_new.present() && team.lane() == 0) *v_new.at<float>(row, column.col_in_values) = v_new_value;
       if (!o.present()) continue;
       const float out = fragment.sum([&](int slot, int index) { return state[slot] * token.q[index]; });
       if (team.lane() == 0) set_element(o, row, column.col_in_values, out);

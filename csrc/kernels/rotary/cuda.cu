@@ -169,7 +169,7 @@ void with_head_layout(const Rotation& rotation, std::initializer_list<Matrix> op
     body(access, layout, Grid{dim3(ceil_div(layout.total * lanes, kThreads)), kThreads});
   };
   require(all_aligned(operands, 4) && rotation.table.rows_aligned(4),
-          "rotate: rows must start on 4 elements");
+          "rotate: rows must be aligned to 4 elements");
   if (!all_bf16(operands)) return call(Access<AnyType, 4>{});
   if (half % 8 != 0 || !all_aligned(operands, 8)) return call(Access<BFloat16, 4>{});
   return call(TunedAccess{});

@@ -30,7 +30,7 @@ class PackedQkv {
     call.require(norms.size() == 2 && norms[0].has_value() == norms[1].has_value(),
                  "norms must be both weights or two Nones");
     call.require(table || !norms[0], "QK-norm is fused with RoPE, so it needs a table");
-    call.require(!table || head_dim_ % 8 == 0, "the head size is ", head_dim_,
+    call.require(!table || head_dim_ % 8 == 0, "the head dimension is ", head_dim_,
                  ", but RoPE needs a multiple of 8");
     table_ = call.input(table, "table", qkv_.rows, head_dim_);
     call.require(table_.dtype == DType::f32, "table is ", name_of(table_.dtype),

@@ -22,7 +22,8 @@ int64_t max_seqlen(const AttentionInputs& inputs) { return larger<int64_t>(input
 
 std::tuple<Tensor, Tensor> flash_forward(const Call& call, const AttentionInputs& inputs) {
   const int64_t head_dim = inputs.head_dim;
-  call.require(head_dim % 8 == 0, "the head size is ", head_dim, ", but must be a multiple of 8 on a GPU");
+  call.require(head_dim % 8 == 0, "the head dimension is ", head_dim,
+               ", but must be a multiple of 8 on a GPU");
   AtenTensorHandle cu_seqlens = inputs.cu_seqlens.tensor().get();
   double scale = inputs.scale;
   std::array<AtenTensorHandle, 5> handles{};

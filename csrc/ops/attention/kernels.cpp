@@ -44,7 +44,7 @@ void run_with_scratch([[maybe_unused]] const Call& call, [[maybe_unused]] Op op)
 
 void require_valid_gqa(const Call& call, int64_t heads, int64_t kv_heads) {
   call.require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, heads, " query heads cannot share ",
-               kv_heads, " key heads evenly");
+               kv_heads, " KV heads evenly");
 }
 
 Values<int32_t> checked_cu_seqlens(const Call& call, const Tensor& tensor, int64_t tokens) {

@@ -67,7 +67,7 @@ class CudaGraphRunner:
         """Does what calling `blocks` does, by a replay if this size has been captured."""
         state = self._stacks[stack]
         capacity = padded_rows(boundaries.tokens)
-        cu_seqlens_size = max(_MIN_CU_SEQLENS, 1 << len(boundaries.starts).bit_length())
+        cu_seqlens_size = max(_MIN_CU_SEQLENS, 1 << len(boundaries.cu_seqlens).bit_length())
         needs_grad = [tensor.requires_grad for tensor in rows]
         needs_grad[0] = needs_grad[0] or bool(state.buffers)
         key = (capacity, cu_seqlens_size, *needs_grad, *(tensor.dtype for tensor in rows))
@@ -195,8 +195,8 @@ class _Replay(Function):
     ) -> Any:
         for static, values in zip(captured.rows_in, rows, strict=True):
             _copy_padded(static, values)
-        _copy_padded(captured.cu_seqlens, boundaries.starts, rest=len(captured.rows_in[0]))
-        captured.live.copy_(boundaries.starts[-1:] if live is None else live)
+        _copy_padded(captured.cu_seqlens, boundaries.cu_seqlens, rest=len(captured.rows_in[0]))
+        captured.live.copy_(boundaries.cu_seqlens[-1:] if live is None else live)
         captured.forward.replay()
         ctx.captured, ctx.count = captured, boundaries.tokens
         return *(tensor[: ctx.count] for tensor in captured.rows_out), *(

@@ -17,7 +17,7 @@ from tigon.models.parallel_context import ParallelContext
 from tigon.models.passes import PassContext, PassInputs, compute_hidden
 from tigon.models.projections import project
 from tigon.ops.capture import capturing
-from tigon.ops.decoding import Field, sample
+from tigon.ops.decoding import StateField, sample
 
 _MIN_STEPS_TO_CAPTURE = 4
 _CAPTURE_BYTES = 2**30
@@ -101,7 +101,7 @@ class DecodeBatch:
         )
         spec, state = spec_of(model), cache.state
         self._head = spec.head_of(model)
-        state[Field.TOKEN] = NO_TOKEN
+        state[StateField.TOKEN] = NO_TOKEN
         self._tokens = state.new_empty(cache.rows, params.max_new_tokens)
         self._log_probs = torch.empty_like(self._tokens, dtype=torch.float32)
         self._stop_tokens = torch.tensor(params.stop_tokens, dtype=torch.int32).to(state.device)
@@ -135,7 +135,7 @@ class DecodeBatch:
             self._running[slot] = _RunningSequence(each, self.steps)
             self._cache.start_from(each.prompt_slot, slot)
             start = self._generated_start + slot * self._params.max_new_tokens
-            # These are in the order of `Field`.
+            # These are in the order of `StateField`.
             fields.append(
                 (each.prefix_start, each.prefix_length, start, 0, 1, each.token, each.position, *each.seed)
             )
@@ -170,7 +170,7 @@ class DecodeBatch:
         step, state, copied = self._state_copies.popleft()
         if copied:
             copied.synchronize()
-        generated, live = state[Field.DRAWN].tolist(), state[Field.LIVE].tolist()
+        generated, live = state[StateField.GENERATED].tolist(), state[StateField.ACTIVE].tolist()
         for slot, running in list(self._running.items()):
             if running.first_step <= step and not live[slot]:
                 del self._running[slot]
@@ -194,9 +194,16 @@ class DecodeBatch:
 
     def _forward_and_sample(self) -> None:
         state = self._cache.state
-        unused = ops.Boundaries(state[Field.LIVE], self._cache.rows, 1)
+        unused = ops.Boundaries(state[StateField.ACTIVE], self._cache.rows, 1)
         batch = PackedBatch(
-            state[Field.TOKEN], state[Field.POSITION][None], unused, (), state[Field.LIVE], None, None, None
+            state[StateField.TOKEN],
+            state[StateField.POSITION][None],
+            unused,
+            (),
+            state[StateField.ACTIVE],
+            None,
+            None,
+            None,
         )
         outputs = compute_hidden(self._model, PassInputs(batch), self._context)
         assert outputs.hidden is not None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tigon.generate.decoder import DecodeGroup
 from tigon.models.parallel_context import ParallelContext
-from tigon.ops.decoding import Serve
+from tigon.ops.decoding import RunExperts
 from tigon.ops.experts import Choices
 from tigon.ops.library import kernels
 from tigon.parallel.token_dispatch import AllToAllStage
@@ -36,16 +36,16 @@ class _ExpertDecodeContext(ParallelContext):
     def __init__(self, stage: AllToAllStage, rows: int) -> None:
         self._stage, self.dispatcher = stage, stage.dispatcher(rows)
 
-    def dispatch_decoding(self, run_experts: Serve) -> Serve:
+    def dispatch_decoding(self, run_experts: RunExperts) -> RunExperts:
         return _across_ranks(self._stage, run_experts)
 
 
-def _across_ranks(stage: AllToAllStage | None, run_experts: Serve) -> Serve:
+def _across_ranks(stage: AllToAllStage | None, run_experts: RunExperts) -> RunExperts:
     return run_experts if stage is None else partial(_exchange, stage, _across_ranks(stage.next, run_experts))
 
 
 def _exchange(
-    stage: AllToAllStage, run_experts: Serve, x: Tensor, choices: Choices, residual: Tensor | None
+    stage: AllToAllStage, run_experts: RunExperts, x: Tensor, choices: Choices, residual: Tensor | None
 ) -> Tensor:
     """All-gathers the tokens, runs this rank's experts on them, and sums the results where each began."""
     group, rows, parts = stage.group, len(x), (x, choices.experts, choices.weights)

@@ -54,12 +54,12 @@ def attention(
     else:
         padding, boundaries = _layout(attention_mask, shape, options, key.device)
     # Any model may select this attention, including families that have no `ModelSpec` to ask.
-    if has_recurrent_layers(getattr(module, "config", None)) and len(boundaries.starts) - 1 > rows:
+    if has_recurrent_layers(getattr(module, "config", None)) and len(boundaries.cu_seqlens) - 1 > rows:
         raise TigonError(
             'These rows are packed, but attn_implementation="tigon" does not reach the linear attention '
             "layers, in which the samples would see each other. Call tigon.accelerate(model), or pad."
         )
-    if boundaries.longest > (options.get("sliding_window") or width):
+    if boundaries.max_seqlen > (options.get("sliding_window") or width):
         raise _unsupported("a sliding window")
     qkv = torch.cat([part.transpose(1, 2).to(compute_dtype(value)) for part in (query, key, value)], 2)
     output = ops.attention(

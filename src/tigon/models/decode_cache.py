@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tigon.models.families import spec_of
-from tigon.ops.decoding import Cached, Field
+from tigon.ops.decoding import KvCache, StateField
 
 
 class DecodeCache:
@@ -26,7 +26,7 @@ class DecodeCache:
         device: torch.device,
     ) -> None:
         self.rows, self._max_seqlen = rows, max_seqlen
-        self.state = torch.zeros(len(Field), rows, dtype=torch.int32, device=device)
+        self.state = torch.zeros(len(StateField), rows, dtype=torch.int32, device=device)
         spec = spec_of(model)
         attending = list(filter(None, map(spec.attention_of, spec.layers_of(model))))
         recurrent = list(filter(None, map(spec.linear_attention_of, spec.layers_of(model))))
@@ -46,9 +46,9 @@ class DecodeCache:
                 torch.zeros(*shape, *heads, dtype=torch.float32, device=device),
             ]
 
-    def cached(self, layer: int) -> Cached:
+    def cached(self, layer: int) -> KvCache:
         """An attention layer's keys and values."""
-        return Cached(self.state, self.keys[layer], self._max_seqlen)
+        return KvCache(self.state, self.keys[layer], self._max_seqlen)
 
     def running_states(self, layer: int) -> list[Tensor]:
         """The convolution's last inputs and the recurrent state of each running sequence."""

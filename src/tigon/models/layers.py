@@ -39,7 +39,7 @@ from tigon.models.projections import (
 from tigon.models.recompute import SavePolicy
 from tigon.models.spec import EXPERT_WEIGHTS, Experts, Mixer, MixerKind, Mlp, ModelSpec
 from tigon.models.trace_ranges import Part, marked
-from tigon.ops.decoding import Serve, experts_step
+from tigon.ops.decoding import RunExperts, experts_step
 from tigon.ops.experts import Choices
 
 
@@ -223,7 +223,7 @@ def _moe_block(
     module = getattr(mlp, names.name)
     if (experts := experts_of(module)) is not None and context.decode_cache:
         gate_up, down = (weight_of(experts.module, name) for name in EXPERT_WEIGHTS)
-        step: Serve = partial(experts_step, gate_up, down, experts.adapters, logits.shape[1])
+        step: RunExperts = partial(experts_step, gate_up, down, experts.adapters, logits.shape[1])
         residual = context.parallel.dispatch_decoding(step)(normed, Choices(chosen, weights), residual)
     elif experts is not None and _can_fuse_experts(module, current):
         options = {"residual": residual, "adapters": experts.adapters, "save": saves.mlp}

@@ -104,7 +104,7 @@ def _delta_rule(mixer: Mixer, block: Any, current: Pass, saves: SavePolicy, proj
     if current.context.decode_cache:
         running = current.context.decode_cache.running_states(block.layer_idx)
         return ops.delta_step(
-            projected, weights, *running, key_heads=block.num_k_heads, key_size=block.head_k_dim
+            projected, weights, *running, key_heads=block.num_k_heads, head_k_dim=block.head_k_dim
         )
     states: list[Tensor] = []
     fills = current.cache is not None or current.context.prefill
@@ -113,9 +113,9 @@ def _delta_rule(mixer: Mixer, block: Any, current: Pass, saves: SavePolicy, proj
         boundaries=current.batch.boundaries,
         weights=weights,
         key_heads=block.num_k_heads // parallel.size,
-        key_size=block.head_k_dim,
+        head_k_dim=block.head_k_dim,
         states=states if fills else None,
-        keeps_states=saves.states,
+        save_states=saves.states,
     )
     mixed = parallel.on_local_heads(recur, projected, [*convolved, block.value_dim, *[block.num_v_heads] * 2])
     if _needs_cache_gradients(current):
@@ -152,7 +152,7 @@ def _cache_keys(attention: Any, current: Pass, keys: Tensor, qkv: Tensor) -> Non
 
 def _cache_states(block: Any, current: Pass, inputs: Tensor, states: Tensor) -> None:
     """Caches the convolution's last inputs and the recurrent state of each row. An empty row gets zeros."""
-    starts, (rows, width) = current.batch.boundaries.starts, current.padding.shape
+    starts, (rows, width) = current.batch.boundaries.cu_seqlens, current.padding.shape
     last = starts[1:, None] + torch.arange(-block.conv_kernel_size, 0, device=starts.device)
     tails = (inputs[last.clamp_min(0)] * (last >= starts[:-1, None])[..., None]).mT
     if current.context.prefill:

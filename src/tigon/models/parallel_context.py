@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from tigon import ops
-from tigon.ops.decoding import Serve
+from tigon.ops.decoding import RunExperts
 from tigon.ops.experts import TokenDispatcher
 
 Attend = Callable[[Tensor, int, int], Tensor]  # takes [q | k | v] and its numbers of query and KV heads
@@ -51,9 +51,9 @@ class ParallelContext:
         """Gathers one value for each label, along the last dimension, over the whole micro-batch."""
         return values
 
-    def dispatch_decoding(self, serve: Serve) -> Serve:
+    def dispatch_decoding(self, run_experts: RunExperts) -> RunExperts:
         """Wraps a decoding step's experts in token dispatch, as `dispatcher` does for other passes."""
-        return serve
+        return run_experts
 
     def total(self, values: Tensor) -> Tensor:
         """Sums over the ranks."""

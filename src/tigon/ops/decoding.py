@@ -12,24 +12,26 @@ from tigon.ops.library import kernels
 from tigon.ops.segments import Adapter, Segment, flatten
 
 
-class Field(IntEnum):
-    """The rows of the sequences' state, as in csrc/kernels/sample/sample.h."""
+class StateField(IntEnum):
+    """The rows of the decoding state, as in csrc/kernels/sample/sample.h."""
 
     PROMPT_START = 0
     PROMPT_LENGTH = 1
-    OWN_START = 2
-    DRAWN = 3
-    LIVE = 4
+    GENERATED_START = 2
+    GENERATED = 3
+    ACTIVE = 4
     TOKEN = 5
     POSITION = 6
     SEED_LOW = 7
     SEED_HIGH = 8
 
 
-class Cached(NamedTuple):
+class KvCache(NamedTuple):
+    """One layer's KV cache, with the decoding state that locates each sequence in it."""
+
     state: Tensor  # int32 [fields, rows]
-    cache: Tensor  # one layer's [k | v], to which each live row's new token is added
-    longest: int  # that a sequence may become
+    cache: Tensor  # [k | v], to which each active row's new token is appended
+    max_seqlen: int  # the greatest length that a sequence may reach
 
 
 class Sampling(NamedTuple):
@@ -38,12 +40,13 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
 
 
-Serve = Callable[[Tensor, Choices, Tensor | None], Tensor]  # on tokens, their choices and the residual
+# Its arguments are the tokens, their routing choices and the residual.
+RunExperts = Callable[[Tensor, Choices, Tensor | None], Tensor]
 
 
 def attention_step(
     qkv: Tensor,
-    past: Cached,
+    kv_cache: KvCache,
     *,
     heads: int,
     kv_heads: int,
@@ -51,10 +54,10 @@ def attention_step(
     scale: float,
     is_gated: bool = False,
 ) -> Tensor:
-    """As `attention` or `gated_attention` for each sequence's last token. An idle row gives zeros."""
+    """Runs `attention` or `gated_attention` for each sequence's last token. An inactive row gives zeros."""
     table, q_norm, k_norm, eps = rotation
     operator = kernels.gated_attention_step if is_gated else kernels.attention_step
-    return cast(Tensor, operator(qkv, table, [q_norm, k_norm], *past, heads, kv_heads, eps, scale))
+    return cast(Tensor, operator(qkv, table, [q_norm, k_norm], *kv_cache, heads, kv_heads, eps, scale))
 
 
 def experts_step(
@@ -66,13 +69,13 @@ def experts_step(
     choices: Choices,
     residual: Tensor | None,
 ) -> Tensor:
-    """As `experts`. The banks may hold only some of `all_experts`."""
+    """Runs `experts` for a decoding step. The weights may hold only some of `all_experts`."""
     parameters, lora = flatten([Segment(gate_up, None, adapters[0]), Segment(down, None, adapters[1])])
     return cast(Tensor, kernels.experts_step(x, residual, *choices[:3], all_experts, parameters, lora))
 
 
 def sample(
-    logits: Tensor, state: Tensor, how: Sampling, stops: Tensor, tokens: Tensor, log_probs: Tensor
+    logits: Tensor, state: Tensor, sampling: Sampling, stop_tokens: Tensor, tokens: Tensor, log_probs: Tensor
 ) -> None:
-    """Draws each live row's next token into its place in `tokens` and `log_probs`, and moves `state` on."""
-    kernels.sample(logits, state, stops, *how, tokens, log_probs)
+    """Samples each active row's next token into `tokens` and `log_probs`, and advances `state`."""
+    kernels.sample(logits, state, stop_tokens, *sampling, tokens, log_probs)

@@ -1,4 +1,4 @@
-"""The gated delta rule within packed samples, with the convolution, norms and gates around it."""
+"""The gated delta rule over packed sequences, with the convolution, norms and gates around it."""
 
 from typing import Any, NamedTuple, cast
 
@@ -14,9 +14,9 @@ from tigon.ops.sinks import Sinks
 
 class DeltaWeights(NamedTuple):
     conv: Tensor  # [channels of q, k and v, 1, taps]
-    log_rate: Tensor  # A_log, [value heads]
-    step_bias: Tensor  # dt_bias, [value heads]
-    norm: Tensor  # [value size]
+    a_log: Tensor  # [value heads]
+    dt_bias: Tensor  # [value heads]
+    norm: Tensor  # [head_v_dim]
     eps: float
 
 
@@ -26,24 +26,26 @@ def delta_rule(
     weights: DeltaWeights,
     *,
     key_heads: int,
-    key_size: int,
+    head_k_dim: int,
     states: list[Tensor] | None = None,
-    keeps_states: bool = False,
+    save_states: bool = False,
 ) -> Tensor:
-    """Takes [q | k | v | z | b | a] as projected, and gives what the output projection takes.
+    """Maps the projected [q | k | v | z | b | a] to the input of the layer's output projection.
 
-    `states` gains the samples' last recurrent states, fp32 [samples, value heads, key size, value size].
-    `keeps_states` lets the tensor-core kernels hold twice the input's bytes more, in place of repeating them.
+    If `states` is a list, the final recurrent states are appended to it, as one fp32 tensor of
+    [sequences, value heads, head_k_dim, head_v_dim].
+    With `save_states`, the tensor-core kernels save their intermediate results instead of recomputing them in
+    the backward pass. That takes extra memory of twice the input's size.
     """
     if projected.dim() != 2 or len(projected) != boundaries.tokens:
         raise TigonError(
             f"delta_rule: projected has shape {list(projected.shape)}, "
             f"but needs {boundaries.tokens} tokens of q, k, v, z, b, a."
         )
-    settings = (boundaries.starts, key_heads, key_size, weights.eps)
+    settings = (boundaries.cu_seqlens, key_heads, head_k_dim, weights.eps)
     return cast(
         Tensor,
-        _DeltaRule.call(projected, settings, states, keeps_states and torch.is_grad_enabled(), *weights[:4]),
+        _DeltaRule.call(projected, settings, states, save_states and torch.is_grad_enabled(), *weights[:4]),
     )
 
 
@@ -54,16 +56,16 @@ def delta_step(
     state: Tensor,
     *,
     key_heads: int,
-    key_size: int,
+    head_k_dim: int,
 ) -> Tensor:
-    """One more token for each row's sample. It has no gradient, and updates both states in place.
+    """Decodes one token of each row's sequence, and updates both states in place. It has no gradient.
 
     `conv_state` is [rows, channels, taps]: the latest inputs of the convolution, oldest first.
     """
     with torch.no_grad():
         return cast(
             Tensor,
-            kernels.delta_step(projected, weights[:4], conv_state, state, key_heads, key_size, weights.eps),
+            kernels.delta_step(projected, weights[:4], conv_state, state, key_heads, head_k_dim, weights.eps),
         )
 
 
@@ -74,24 +76,22 @@ class _DeltaRule(Function):
         projected: Tensor,
         settings: tuple[Any, ...],
         states: list[Tensor] | None,
-        keeps: bool,
+        save_states: bool,
         *weights: Tensor,
     ) -> Any:
-        y, before_norm, last_states, kept = kernels.delta_forward(
-            projected, weights, *settings, states is not None, keeps and any(ctx.needs_input_grad)
+        y, o, final_states, saved = kernels.delta_forward(
+            projected, weights, *settings, states is not None, save_states and any(ctx.needs_input_grad)
         )
         if states is not None:
-            states.append(last_states)
-        ctx.save_for_backward(before_norm, projected, *weights, *kept)
+            states.append(final_states)
+        ctx.save_for_backward(o, projected, *weights, *saved)
         ctx.settings, ctx.sinks = settings, Sinks(weights)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        before_norm, projected, *rest = ctx.saved_tensors
-        weights, kept = rest[:4], rest[4:]
+        o, projected, *rest = ctx.saved_tensors
+        weights, saved = rest[:4], rest[4:]
         sinks, modes, returned = ctx.sinks.open()
-        grad = kernels.delta_backward(
-            grad_y, before_norm, kept, projected, weights, *ctx.settings, sinks, modes
-        )
+        grad = kernels.delta_backward(grad_y, o, saved, projected, weights, *ctx.settings, sinks, modes)
         return grad, None, None, None, *returned

@@ -148,7 +148,7 @@ def _(qkv: Tensor, table: Tensor, norms: Parameters, heads: int, key_heads: int,
     return rows_like(qkv, (heads + key_heads) * table.shape[-1])
 
 
-@fake("attend_forward")
+@fake("attention_forward")
 def _(
     qkv: Tensor,
     table: Tensor | None,
@@ -164,7 +164,7 @@ def _(
     return out, qkv.new_empty((heads, _row_count(qkv)), dtype=torch.float32), rotated
 
 
-@fake("gated_attend_forward")
+@fake("gated_attention_forward")
 def _(
     qkv: Tensor,
     table: Tensor,
@@ -189,7 +189,7 @@ def _(
     )
 
 
-@fake("attend_backward", "gated_attend_backward")
+@fake("attention_backward", "gated_attention_backward")
 def _(grad_out: Tensor, out: Tensor, lse: Tensor, qkv: Tensor, *_: object) -> Results:
     return rows_like(qkv)
 
@@ -200,7 +200,7 @@ def _(
     weights: Parameters,
     cu_seqlens: Tensor,
     key_heads: int,
-    key_size: int,
+    head_k_dim: int,
     eps: float,
     returns_states: bool,
     saves_states: bool,
@@ -208,7 +208,7 @@ def _(
     if saves_states:
         raise TigonError("delta_rule: the saved states' shapes depend on the GPU, so they cannot be traced.")
     heads, size = weights[1].numel(), weights[3].numel()
-    shape = (cu_seqlens.numel() - 1, heads, key_size, size) if returns_states else (0,)
+    shape = (cu_seqlens.numel() - 1, heads, head_k_dim, size) if returns_states else (0,)
     states = projected.new_empty(shape, dtype=torch.float32)
     return rows_like(projected, heads * size), rows_like(projected, heads * size), states, []
 
@@ -298,12 +298,12 @@ def _(x: Tensor, residual: Tensor | None, *_: object) -> Results:
     return rows_like(x if residual is None else residual)
 
 
-@fake("attend_step")
+@fake("attention_step")
 def _(qkv: Tensor, table: Tensor, *rest: Any) -> Results:
     return rows_like(qkv, rest[4] * table.shape[1])
 
 
-@fake("gated_attend_step")
+@fake("gated_attention_step")
 def _(qkv: Tensor, table: Tensor, norms: Parameters, *rest: Any) -> Results:
     return rows_like(qkv, rest[3] * norms[0].numel())
 

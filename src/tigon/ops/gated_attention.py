@@ -1,4 +1,4 @@
-"""Qwen3.5's causal attention: norms that scale by 1 + weight, a partial rotation, and a gated output."""
+"""Qwen3.5's causal attention: a QK-norm that scales by 1 + weight, partial RoPE, and an output gate."""
 
 from typing import Any, cast
 
@@ -22,14 +22,17 @@ def gated_attention(
     memo: list[Tensor] | None = None,
     keys: list[Tensor] | None = None,
 ) -> Tensor:
-    """As `attention`, but each head of q is followed by its gates. To `keys` it adds the rotated ones."""
+    """Works like `attention`, except that each head of q is followed by its gates.
+
+    If `keys` is a list, the keys after the QK-norm and RoPE are appended to it.
+    """
     boundaries.require_rows("gated_attention", qkv)
     table, q_norm, k_norm, eps = rotation
-    settings = (boundaries.starts, boundaries.longest, heads, kv_heads, eps, scale)
-    return cast(Tensor, _GatedAttend.call(qkv, table, settings, (memo, keys), q_norm, k_norm))
+    settings = (boundaries.cu_seqlens, boundaries.max_seqlen, heads, kv_heads, eps, scale)
+    return cast(Tensor, _GatedAttention.call(qkv, table, settings, (memo, keys), q_norm, k_norm))
 
 
-class _GatedAttend(Function):
+class _GatedAttention(Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -40,26 +43,26 @@ class _GatedAttend(Function):
         *norms: Tensor,
     ) -> Any:
         memo, keys = lists
-        y, out, log_sums, turned = kernels.gated_attention_forward(
+        y, out, lse, rotated_keys = kernels.gated_attention_forward(
             qkv, table, norms, *settings, memo[0] if memo else None
         )
         if memo:
-            out, log_sums = memo
+            out, lse = memo
             memo.clear()
         elif memo is not None:
-            memo += (out, log_sums)
+            memo += (out, lse)
         if keys is not None:
-            keys.append(turned)
-        ctx.save_for_backward(out, log_sums, qkv, table, *norms)
+            keys.append(rotated_keys)
+        ctx.save_for_backward(out, lse, qkv, table, *norms)
         ctx.settings, ctx.sinks = settings, Sinks(norms)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        out, log_sums, qkv, table, *norms = ctx.saved_tensors
+        out, lse, qkv, table, *norms = ctx.saved_tensors
         sinks, modes, returned = ctx.sinks.open()
         deterministic = torch.are_deterministic_algorithms_enabled()
         grad_qkv = kernels.gated_attention_backward(
-            grad_y, out, log_sums, qkv, table, norms, *ctx.settings, deterministic, sinks, modes
+            grad_y, out, lse, qkv, table, norms, *ctx.settings, deterministic, sinks, modes
         )
         return grad_qkv, None, None, None, *returned

@@ -85,7 +85,7 @@ if not kernels.has_cuda() and torch.cuda.is_available():
 
 def have_layers_run() -> bool:
     """Returns whether any model in this process has run a layer through the kernels."""
-    return any(name.startswith(("attend", "gated_attend")) for name in vars(kernels))
+    return any(name.startswith(("attention_", "gated_attention_")) for name in vars(kernels))
 
 
 def kernel_path(device: torch.device) -> str:

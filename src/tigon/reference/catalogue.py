@@ -51,12 +51,12 @@ SMALL: dict[str, Build] = {
     ),
     "mlp": partial(mlp_case, rows=37, width=72, inner=40, kind="swiglu", vision=True),
     "attention": partial(
-        attention_case, lengths=[20, 1, 16], heads=4, kv_heads=2, size=64, rope="text", norms=True
+        attention_case, lengths=[20, 1, 16], heads=4, kv_heads=2, head_dim=64, rope="text", norms=True
     ),
     "delta": partial(delta_case, lengths=[20, 1, 16]),
-    "wide_delta": partial(delta_case, lengths=[66, 3], heads=(1, 2), sizes=(128, 128)),
+    "wide_delta": partial(delta_case, lengths=[66, 3], heads=(1, 2), head_dims=(128, 128)),
     "gated_attention": partial(
-        gated_attention_case, lengths=[20, 1, 16], heads=4, kv_heads=2, size=64, rotated=16
+        gated_attention_case, lengths=[20, 1, 16], heads=4, kv_heads=2, head_dim=64, rotary_dim=16
     ),
     "norm_from_one": partial(norm_from_one_case, rows=37, width=72),
     "scaled_activation": partial(scaled_activation_case, rows=37, width=72),
@@ -85,13 +85,13 @@ SMALL: dict[str, Build] = {
     ),
 }
 FOR_ROLLOUTS: dict[str, Build] = {
-    "rotate": partial(rotation_case, size=128, norms=True),
-    "delta_step": partial(delta_step_case, sizes=(128, 128)),
+    "rotate": partial(rotation_case, head_dim=128, norms=True),
+    "delta_step": partial(delta_step_case, head_dims=(128, 128)),
     "attention_step": partial(
-        attention_step_case, pasts=[(20, 44), None, (600, 3)], heads=4, kv_heads=2, size=128
+        attention_step_case, cache_lengths=[(20, 44), None, (600, 3)], heads=4, kv_heads=2, head_dim=128
     ),
     "gated_attention_step": partial(
-        attention_step_case, pasts=[(20, 44), None], heads=4, kv_heads=2, size=256, is_gated=True
+        attention_step_case, cache_lengths=[(20, 44), None], heads=4, kv_heads=2, head_dim=256, is_gated=True
     ),
     "experts_step": lambda device, dtype: experts_step_case(
         device, dtype, choices_of_sizes([5, 0, 17, 9]), 4, 128, 128
@@ -139,9 +139,9 @@ def _against_plain(build: Build, dtype: torch.dtype, device: torch.device) -> li
     return gaps_to_plain(case, ours)
 
 
-def _long_attention(size: int, causal: bool, device: torch.device) -> list[Gap]:
+def _long_attention(head_dim: int, causal: bool, device: torch.device) -> list[Gap]:
     """Runs without poisoned memory, which would select the deterministic backward pass over the default."""
-    case = long_attention_case(device, torch.bfloat16, [1500], size, causal=causal)
+    case = long_attention_case(device, torch.bfloat16, [1500], head_dim, causal=causal)
     return gaps_to_plain(case, differentiate(case.ours, leaves(case)))
 
 
@@ -165,9 +165,9 @@ def checks_for(path: str) -> dict[str, Check]:
         for bits in (4, 8):
             checks[f"{bits} bits from {label}"] = partial(quantizing_gaps, dtype=dtype, bits=bits)
         checks[f"adamw in {label}"] = partial(adamw_gaps, dtype=dtype, master_weights=False)
-    for size, causal in _HEADS if path == "hopper" else ():
-        name = f"{'causal' if causal else 'full'}_attention_{size} in bf16"
-        checks[name] = partial(_long_attention, size, causal)
+    for head_dim, causal in _HEADS if path == "hopper" else ():
+        name = f"{'causal' if causal else 'full'}_attention_{head_dim} in bf16"
+        checks[name] = partial(_long_attention, head_dim, causal)
     return checks | {
         "adamw with masters": partial(adamw_gaps, dtype=bf16, master_weights=True),
         "sort_by_expert": partial(expert_sort_gaps, tokens=2100, total=128, top_k=8, first=0, count=128),

@@ -70,11 +70,11 @@ MISTAKES = {
     "no_segments": ("each weight needs five tensors", lambda: ops.linear(torch.ones(4, 8), [])),
     "negative_length": ("-2 tokens", lambda: ops.Boundaries.from_lengths([3, -2])),
     "token_count": (r"\[4, 32\].* 5 tokens", lambda: _attend(32, tokens=5)),
-    "uneven_groups": ("3 query heads.* 2 key heads", lambda: _attend(56, heads=3, kv_heads=2)),
+    "uneven_groups": ("3 query heads.* 2 KV heads", lambda: _attend(56, heads=3, kv_heads=2)),
     "qkv_width": ("qkv is 33 wide", lambda: _attend(33)),
     "qkv_without_width": (r"\[4, 0\]", lambda: _attend(0)),
     "huge_heads": ("1056 wide.* 256", lambda: _attend(4 * 264)),
-    "head_size": ("head size is 6", lambda: _attend(24, rotation=ops.Rotation(torch.ones(4, 6)))),
+    "head_dim": ("head dimension is 6", lambda: _attend(24, rotation=ops.Rotation(torch.ones(4, 6)))),
     "table_rows": (r"table has shape \[3, 8\]", lambda: _attend(32, rotation=ops.Rotation(torch.ones(3, 8)))),
     "rounded_table": (
         "table is bfloat16.*float32",

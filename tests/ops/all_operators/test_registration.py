@@ -11,7 +11,7 @@ from tigon.ops.decoding import Sampling
 from tigon.ops.library import kernels
 from tigon.reference.cases.attention import rope_settings
 from tigon.reference.cases.chunked_experts import in_chunks
-from tigon.reference.cases.decoding import draw
+from tigon.reference.cases.decoding import sample_tokens
 from tigon.reference.cases.delta import project, weights_of
 from tigon.reference.cases.dense import linear_case
 from tigon.reference.cases.experts import choices_of_sizes, experts_case, route_case
@@ -81,7 +81,7 @@ def _rotate(device):
 def _delta_step(device):
     inputs = SMALL["delta"](device, BF16).inputs
     recent, state = normal(device, BF16, 37, 96, 4), normal(device, FP32, 37, 4, 16, 8)
-    ops.delta_step(project(inputs), weights_of(inputs), recent, state, key_heads=2, key_size=16)
+    ops.delta_step(project(inputs), weights_of(inputs), recent, state, key_heads=2, head_k_dim=16)
 
 
 def _normalize_pixels(device):
@@ -131,7 +131,7 @@ USES = {name: _differentiated(build) for name, build in (SMALL | IN_FP8).items()
     "dispatch_layout": _dispatch_layout,
     "deferred_wgrad": _deferred_wgrad,
     "rotate": _rotate,
-    "sample": lambda device: draw(normal(device, BF16, 3, 40), Sampling()),
+    "sample": lambda device: sample_tokens(normal(device, BF16, 3, 40), Sampling()),
     **{
         name: _differentiated(FOR_ROLLOUTS[name])
         for name in ("attention_step", "gated_attention_step", "experts_step", "policy")

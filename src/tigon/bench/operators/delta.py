@@ -76,9 +76,9 @@ def problem(shape: Shape, device: torch.device) -> Problem:
         "gated delta rule",
         f"{samples} x {length}, {shape.key_heads}/{shape.heads} heads of {shape.size}",
         [
-            Implementation(OURS, partial(_ours, shape, device, keeps_states=True)),
+            Implementation(OURS, partial(_ours, shape, device, save_states=True)),
             Implementation(
-                f"{OURS}, recomputing the states", partial(_ours, shape, device, keeps_states=False)
+                f"{OURS}, recomputing the states", partial(_ours, shape, device, save_states=False)
             ),
             Implementation("transformers", partial(_stock, shape, device), peer=True),
         ],
@@ -100,18 +100,18 @@ def _inputs(shape: Shape, device: torch.device) -> tuple[list[Tensor], Tensor]:
     return inputs, normal(shape.tokens, shape.value_width, device=device)
 
 
-def _ours(shape: Shape, device: torch.device, *, keeps_states: bool) -> Call:
+def _ours(shape: Shape, device: torch.device, *, save_states: bool) -> Call:
     boundaries = ops.Boundaries.from_lengths(shape.lengths).to(device)
 
-    def layer(projected: Tensor, conv: Tensor, log_rate: Tensor, step_bias: Tensor, norm: Tensor) -> Tensor:
-        weights = ops.DeltaWeights(conv, log_rate, step_bias, norm, _EPS)
+    def layer(projected: Tensor, conv: Tensor, a_log: Tensor, dt_bias: Tensor, norm: Tensor) -> Tensor:
+        weights = ops.DeltaWeights(conv, a_log, dt_bias, norm, _EPS)
         return ops.delta_rule(
             projected,
             boundaries,
             weights,
             key_heads=shape.key_heads,
-            key_size=shape.size,
-            keeps_states=keeps_states,
+            head_k_dim=shape.size,
+            save_states=save_states,
         )
 
     return forward_and_backward(layer, *_inputs(shape, device))
@@ -123,12 +123,12 @@ def _stock(shape: Shape, device: torch.device) -> Call:
 
     gated_norm = stock.Qwen3_5RMSNormGated(shape.size, _EPS)
 
-    def sample(rows: Tensor, conv: Tensor, log_rate: Tensor, step_bias: Tensor, norm: Tensor) -> Tensor:
+    def sample(rows: Tensor, conv: Tensor, a_log: Tensor, dt_bias: Tensor, norm: Tensor) -> Tensor:
         qkv, z, b, a = rows[None].split_with_sizes(shape.widths, -1)
         mixed = stock.causal_conv1d_fn(qkv.mT, conv[:, 0], None, activation="silu").mT
         q, k, v = mixed.unflatten(-1, (-1, shape.size)).split([shape.key_heads] * 2 + [shape.heads], 2)
         q, k = (part.repeat_interleave(shape.heads // shape.key_heads, 2) for part in (q, k))
-        g = -log_rate.float().exp() * F.softplus(a.float() + step_bias)
+        g = -a_log.float().exp() * F.softplus(a.float() + dt_bias)
         o, _ = stock.torch_chunk_gated_delta_rule(
             q, k, v, g=g, beta=b.sigmoid(), use_qk_l2norm_in_kernel=True
         )

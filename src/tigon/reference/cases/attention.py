@@ -1,4 +1,4 @@
-"""Rotation and attention: random inputs, the call to Tigon and the plain call."""
+"""Test cases for RoPE and attention: random inputs, the call to Tigon and the plain PyTorch reference."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,9 +14,11 @@ from tigon.reference.compare import Case, Tensors
 from tigon.reference.inputs import EPS, normal
 
 
-def rope_settings(device: torch.device, kind: str, tokens: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The positions, the frequencies and each frequency's axis."""
-    half = size // 2
+def rope_settings(
+    device: torch.device, kind: str, tokens: int, head_dim: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the positions, the frequencies and each frequency's axis."""
+    half = head_dim // 2
     if kind == "vision":
         frequencies = (1e4 ** -(torch.arange(0, half, 2) / half)).repeat(2)
         positions, axis = torch.randint(200, (2, tokens)), torch.arange(half) // (half // 2)
@@ -27,11 +29,11 @@ def rope_settings(device: torch.device, kind: str, tokens: int, size: int) -> tu
     return positions.int().to(device), frequencies.to(device), axis.int().to(device)
 
 
-def rotation_case(device: torch.device, dtype: torch.dtype, size: int, *, norms: bool) -> Case:
-    """It has no gradient."""
-    settings = rope_settings(device, "text", 129, size)
-    inputs = {"qkv": normal(device, dtype, 129, 5, size)}
-    q_norm, k_norm = normal(device, dtype, 2, size, scale=0.3, mean=1.0) if norms else (None, None)
+def rotation_case(device: torch.device, dtype: torch.dtype, head_dim: int, *, norms: bool) -> Case:
+    """Builds a case for `ops.rotate`, which has no gradient."""
+    settings = rope_settings(device, "text", 129, head_dim)
+    inputs = {"qkv": normal(device, dtype, 129, 5, head_dim)}
+    q_norm, k_norm = normal(device, dtype, 2, head_dim, scale=0.3, mean=1.0) if norms else (None, None)
 
     def ours(qkv: Tensor) -> Tensors:
         rotation = ops.Rotation(ops.rotary_table(*settings), q_norm, k_norm, EPS)
@@ -51,7 +53,7 @@ def attention_case(
     lengths: list[int],
     heads: int,
     kv_heads: int,
-    size: int,
+    head_dim: int,
     *,
     causal: bool = True,
     rope: str | None = None,
@@ -60,7 +62,7 @@ def attention_case(
 ) -> Case:
     tokens = sum(lengths)
     boundaries = ops.Boundaries.from_lengths(lengths).to(device)
-    settings = rope_settings(device, rope, tokens, size) if rope else None
+    settings = rope_settings(device, rope, tokens, head_dim) if rope else None
 
     def ours(
         q: Tensor, k: Tensor, v: Tensor, q_norm: Tensor | None = None, k_norm: Tensor | None = None
@@ -78,12 +80,12 @@ def attention_case(
         if settings:
             angle = plain.angles(*settings)
             q, k = plain.rotate(q, angle, q_norm, EPS), plain.rotate(k, angle, k_norm, EPS)
-        return {"out": plain.attention(q, k, v.to(q.dtype), lengths, causal, scale or size**-0.5)}
+        return {"out": plain.attention(q, k, v.to(q.dtype), lengths, causal, scale or head_dim**-0.5)}
 
     counts = {"q": heads, "k": kv_heads, "v": kv_heads}
-    inputs = {name: normal(device, dtype, tokens, count, size) for name, count in counts.items()}
+    inputs = {name: normal(device, dtype, tokens, count, head_dim) for name, count in counts.items()}
     names = ("q_norm", "k_norm") if norms else ()
-    parameters = {name: normal(device, dtype, size, scale=0.3, mean=1.0) for name in names}
+    parameters = {name: normal(device, dtype, head_dim, scale=0.3, mean=1.0) for name in names}
     return Case(ours, reference, inputs | parameters, names)
 
 
@@ -93,27 +95,27 @@ def gated_attention_case(
     lengths: list[int],
     heads: int,
     kv_heads: int,
-    size: int,
-    rotated: int,
+    head_dim: int,
+    rotary_dim: int,
 ) -> Case:
     tokens, boundaries = sum(lengths), ops.Boundaries.from_lengths(lengths).to(device)
-    settings = rope_settings(device, "text", tokens, rotated)
+    settings = rope_settings(device, "text", tokens, rotary_dim)
 
     def ours(q: Tensor, gate: Tensor, k: Tensor, v: Tensor, q_norm: Tensor, k_norm: Tensor) -> Tensors:
         rotation = ops.Rotation(ops.rotary_table(*settings), q_norm, k_norm, EPS)
         qkv = torch.cat([torch.cat([q, gate], 2).flatten(1), k.flatten(1), v.flatten(1)], 1)
-        options = {"heads": heads, "kv_heads": kv_heads, "rotation": rotation, "scale": size**-0.5}
+        options = {"heads": heads, "kv_heads": kv_heads, "rotation": rotation, "scale": head_dim**-0.5}
         return {"out": ops.gated_attention(qkv, boundaries, **options)}
 
     def reference(q: Tensor, gate: Tensor, k: Tensor, v: Tensor, q_norm: Tensor, k_norm: Tensor) -> Tensors:
         angle = plain.angles(*settings)
         q, k = (plain.rms_norm_from_one(x, weight, EPS) for x, weight in ((q, q_norm), (k, k_norm)))
-        q, k = (torch.cat([plain.rotate(x[..., :rotated], angle), x[..., rotated:]], 2) for x in (q, k))
-        return {"out": plain.attention(q, k, v, lengths, True, size**-0.5) * gate.flatten(1).sigmoid()}
+        q, k = (torch.cat([plain.rotate(x[..., :rotary_dim], angle), x[..., rotary_dim:]], 2) for x in (q, k))
+        return {"out": plain.attention(q, k, v, lengths, True, head_dim**-0.5) * gate.flatten(1).sigmoid()}
 
     counts = {"q": heads, "gate": heads, "k": kv_heads, "v": kv_heads}
-    inputs = {name: normal(device, dtype, tokens, count, size) for name, count in counts.items()}
-    parameters = {name: normal(device, dtype, size, scale=0.3) for name in ("q_norm", "k_norm")}
+    inputs = {name: normal(device, dtype, tokens, count, head_dim) for name, count in counts.items()}
+    parameters = {name: normal(device, dtype, head_dim, scale=0.3) for name in ("q_norm", "k_norm")}
     return Case(ours, reference, inputs | parameters, tuple(parameters))
 
 
@@ -127,12 +129,12 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal:
 
 
 def long_attention_case(
-    device: torch.device, dtype: torch.dtype, lengths: list[int], size: int, *, causal: bool
+    device: torch.device, dtype: torch.dtype, lengths: list[int], head_dim: int, *, causal: bool
 ) -> Case:
-    case = attention_case(device, dtype, lengths, 8, 2, size, causal=causal)
+    case = attention_case(device, dtype, lengths, 8, 2, head_dim, causal=causal)
 
-    # In 16 bits the yardstick is the kernel that stock transformers runs. Like ours, it takes a row's sum of
-    # out x grad_out from the rounded output, which shows in rows of two or three keys.
+    # In 16 bits the baseline is the FlashAttention kernel that stock transformers runs. Like ours, it
+    # computes rowsum(out * grad_out) from the rounded output, which is visible in rows of two or three keys.
     def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
         return flash_attention(q, k, v, lengths, causal) if q.dtype == dtype else case.plain(q, k, v)
 

@@ -1,4 +1,4 @@
-"""A decoding step's operators: random inputs, the call to Tigon and the plain call. None has a gradient."""
+"""Test cases for the decoding operators, none of which has a gradient."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tigon import ops
-from tigon.ops.decoding import Cached, Field, Sampling, attention_step, experts_step, sample
+from tigon.ops.decoding import KvCache, Sampling, StateField, attention_step, experts_step, sample
 from tigon.ops.experts import Choices
 from tigon.reference import plain
 from tigon.reference.cases.attention import rope_settings
@@ -16,60 +16,66 @@ from tigon.reference.cases.experts import experts_case
 from tigon.reference.compare import FP32_BOUND, Case, Gap, Tensors, count_wrong
 from tigon.reference.inputs import EPS, adapter_of, normal
 
-Past = tuple[int, int] | None  # the tokens of a row's prompt and of its own, or None if it is idle
+# The numbers of a row's cached prompt tokens and generated tokens, or None if the row is inactive.
+CacheLengths = tuple[int, int] | None
 
 
 def attention_step_case(
     device: torch.device,
     dtype: torch.dtype,
-    pasts: Sequence[Past],
+    cache_lengths: Sequence[CacheLengths],
     heads: int,
     kv_heads: int,
-    size: int,
+    head_dim: int,
     *,
     is_gated: bool = False,
 ) -> Case:
     """All prompts start at the cache's second row, and so share their keys."""
-    rows, rotated = len(pasts), size // 2 if is_gated else size
-    prompts, owns = zip(*(past or (0, 0) for past in pasts), strict=True)
-    *starts, total = accumulate((own + 1 for own in owns), initial=1 + max(prompts))
-    live = [index for index, past in enumerate(pasts) if past]
-    state = torch.zeros(len(Field), rows, dtype=torch.int32)
-    state[: Field.LIVE] = torch.tensor([[1] * rows, prompts, starts, owns])
-    state[Field.LIVE, live] = 1
-    settings, newest = rope_settings(device, "text", rows, rotated), [starts[row] + owns[row] for row in live]
-    norms = normal(device, dtype, 2, size, scale=0.3, mean=0.0 if is_gated else 1.0)
+    rows, rotary_dim = len(cache_lengths), head_dim // 2 if is_gated else head_dim
+    prompts, generated = zip(*(lengths or (0, 0) for lengths in cache_lengths), strict=True)
+    *starts, total = accumulate((length + 1 for length in generated), initial=1 + max(prompts))
+    active = [index for index, lengths in enumerate(cache_lengths) if lengths]
+    state = torch.zeros(len(StateField), rows, dtype=torch.int32)
+    state[: StateField.ACTIVE] = torch.tensor([[1] * rows, prompts, starts, generated])
+    state[StateField.ACTIVE, active] = 1
+    settings, newest = (
+        rope_settings(device, "text", rows, rotary_dim),
+        [starts[row] + generated[row] for row in active],
+    )
+    norms = normal(device, dtype, 2, head_dim, scale=0.3, mean=0.0 if is_gated else 1.0)
 
     def ours(q: Tensor, gate: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensors:
         qkv = torch.cat(
             [(torch.cat([q, gate], 2) if is_gated else q).flatten(1), k.flatten(1), v.flatten(1)], 1
         )
-        past = Cached(state.to(device), cache.detach().flatten(1).clone(), max(prompts) + max(owns) + 1)
-        past.cache[[0, *newest]] = torch.nan
+        kv_cache = KvCache(
+            state.to(device), cache.detach().flatten(1).clone(), max(prompts) + max(generated) + 1
+        )
+        kv_cache.cache[[0, *newest]] = torch.nan
         rotation = ops.Rotation(ops.rotary_table(*settings), norms[0], norms[1], EPS)
         with torch.no_grad():
             out = attention_step(
                 qkv,
-                past,
+                kv_cache,
                 heads=heads,
                 kv_heads=kv_heads,
                 rotation=rotation,
-                scale=size**-0.5,
+                scale=head_dim**-0.5,
                 is_gated=is_gated,
             )
-        return {"out": out, "cache": past.cache[1:], "newest": past.cache[newest]}
+        return {"out": out, "cache": kv_cache.cache[1:], "newest": kv_cache.cache[newest]}
 
     @torch.no_grad()
     def reference(q: Tensor, gate: Tensor, k: Tensor, v: Tensor, cache: Tensor) -> Tensors:
         norm = plain.rms_norm_from_one if is_gated else plain.rms_norm
         q, k = (norm(x, weight.to(x.dtype), EPS) for x, weight in zip((q, k), norms, strict=True))
         angle, cache, out = plain.angles(*settings), cache.clone(), torch.zeros_like(q)
-        q, k = (torch.cat([plain.rotate(x[..., :rotated], angle), x[..., rotated:]], 2) for x in (q, k))
-        for row, place in zip(live, newest, strict=True):
-            cache[place] = torch.stack([k[row], v[row]])
-            seen = torch.cat([cache[1 : 1 + prompts[row]], cache[starts[row] : place + 1]])
+        q, k = (torch.cat([plain.rotate(x[..., :rotary_dim], angle), x[..., rotary_dim:]], 2) for x in (q, k))
+        for row, cache_row in zip(active, newest, strict=True):
+            cache[cache_row] = torch.stack([k[row], v[row]])
+            seen = torch.cat([cache[1 : 1 + prompts[row]], cache[starts[row] : cache_row + 1]])
             keys, values = plain.wide(seen).repeat_interleave(heads // kv_heads, 2).permute(1, 2, 0, 3)
-            scores = (keys @ plain.wide(q[row, :, :, None])).to(q.dtype) * size**-0.5
+            scores = (keys @ plain.wide(q[row, :, :, None])).to(q.dtype) * head_dim**-0.5
             out[row] = (plain.wide(plain.wide(scores).softmax(1).to(q.dtype)) * values).sum(1)
         cache = cache.flatten(1)
         return {
@@ -79,8 +85,8 @@ def attention_step_case(
         }
 
     counts = {"q": heads, "gate": heads, "k": kv_heads, "v": kv_heads}
-    inputs = {name: normal(device, dtype, rows, count, size) for name, count in counts.items()}
-    return Case(ours, reference, inputs | {"cache": normal(device, dtype, total, 2, kv_heads, size)})
+    inputs = {name: normal(device, dtype, rows, count, head_dim) for name, count in counts.items()}
+    return Case(ours, reference, inputs | {"cache": normal(device, dtype, total, 2, kv_heads, head_dim)})
 
 
 def experts_step_case(
@@ -92,7 +98,7 @@ def experts_step_case(
     inner: int,
     **options: Any,
 ) -> Case:
-    """It takes the options of `experts_case`."""
+    """Builds a case for `experts_step`, with the options of `experts_case`."""
     options.setdefault("adds", True)
     case = experts_case(device, dtype, chosen, experts, width, inner, **options)
 
@@ -105,41 +111,45 @@ def experts_step_case(
         residual: Tensor | None = None,
         **factors: Tensor,
     ) -> Tensors:
-        adapters, among = (
+        adapters, all_experts = (
             (adapter_of(factors, 0), adapter_of(factors, 1)),
             max(experts, int(chosen.max()) + 1),
         )
         choices = Choices(chosen.to(device), weights, options.get("first_expert", 0))
-        return {"y": experts_step(gate_up, down, adapters, among, x, choices, residual)}
+        return {"y": experts_step(gate_up, down, adapters, all_experts, x, choices, residual)}
 
     return Case(ours, torch.no_grad()(case.plain), case.inputs)
 
 
-def draw(logits: Tensor, how: Sampling, seed: int = 0, count: int = 1) -> tuple[Tensor, Tensor]:
-    """So many tokens from each row, with their log-probabilities. Row r has the seed (r, `seed`)."""
-    state = torch.zeros(len(Field), len(logits), dtype=torch.int32)
-    state[Field.LIVE], state[Field.SEED_LOW], state[Field.SEED_HIGH] = 1, torch.arange(len(logits)), seed
+def sample_tokens(logits: Tensor, sampling: Sampling, seed: int = 0, count: int = 1) -> tuple[Tensor, Tensor]:
+    """Samples `count` tokens from each row, with their log-probabilities. Row r has the seed (r, `seed`)."""
+    state = torch.zeros(len(StateField), len(logits), dtype=torch.int32)
+    state[StateField.ACTIVE], state[StateField.SEED_LOW], state[StateField.SEED_HIGH] = (
+        1,
+        torch.arange(len(logits)),
+        seed,
+    )
     state = state.to(logits.device)
     tokens, log_probs = (
         state.new_empty(len(logits), count),
         logits.new_empty(len(logits), count, dtype=torch.float32),
     )
     for _ in range(count):
-        sample(logits, state, how, state.new_empty(0), tokens, log_probs)
+        sample(logits, state, sampling, state.new_empty(0), tokens, log_probs)
     return tokens, log_probs
 
 
 def sample_gaps(device: torch.device, dtype: torch.dtype) -> list[Gap]:
-    rows, how = 2000, Sampling(0.7, top_k=5)
+    rows, sampling = 2000, Sampling(0.7, top_k=5)
     logits = normal(device, dtype, 1, 1032).expand(rows, -1).contiguous()
-    scores = logits[0].double() / how.temperature
-    tokens, log_probs = (each[:, 0] for each in draw(logits, how))
-    chances = scores.masked_fill(scores < scores.topk(how.top_k).values[-1], -torch.inf).softmax(0)
-    shares = (tokens[:, None] == torch.arange(len(scores), device=device)).double().mean(0)
-    deviations = (shares - chances).abs() / (chances * (1 - chances) / rows).sqrt().clamp_min(1e-9)
+    scores = logits[0].double() / sampling.temperature
+    tokens, log_probs = (each[:, 0] for each in sample_tokens(logits, sampling))
+    probs = scores.masked_fill(scores < scores.topk(sampling.top_k).values[-1], -torch.inf).softmax(0)
+    frequencies = (tokens[:, None] == torch.arange(len(scores), device=device)).double().mean(0)
+    deviations = (frequencies - probs).abs() / (probs * (1 - probs) / rows).sqrt().clamp_min(1e-9)
     error = (log_probs - scores.log_softmax(0)[tokens.clamp(0, len(scores) - 1)]).abs().max()
     return [
-        count_wrong("greedy", draw(logits[:3], Sampling(0.0))[0][:, 0], logits[:3].argmax(1)),
-        Gap("tokens", "worst share's distance in standard deviations", float(deviations.max()), 5),
+        count_wrong("greedy", sample_tokens(logits[:3], Sampling(0.0))[0][:, 0], logits[:3].argmax(1)),
+        Gap("tokens", "largest frequency error in standard deviations", float(deviations.max()), 5),
         Gap("log_probs", "largest error", float(error), FP32_BOUND),
     ]
