@@ -202,13 +202,13 @@ def _(
     key_heads: int,
     head_k_dim: int,
     eps: float,
-    returns_states: bool,
-    saves_states: bool,
+    output_final_state: bool,
+    save_states: bool,
 ) -> Results:
-    if saves_states:
+    if save_states:
         raise TigonError("delta_rule: the saved states' shapes depend on the GPU, so they cannot be traced.")
     heads, size = weights[1].numel(), weights[3].numel()
-    shape = (cu_seqlens.numel() - 1, heads, head_k_dim, size) if returns_states else (0,)
+    shape = (cu_seqlens.numel() - 1, heads, head_k_dim, size) if output_final_state else (0,)
     states = projected.new_empty(shape, dtype=torch.float32)
     return rows_like(projected, heads * size), rows_like(projected, heads * size), states, []
 
