@@ -26,7 +26,7 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
 // Stores to global memory in 16-byte vectors. This uses PTX because nvcc splits a plain store into 4-byte
 // words when it derives the address from that of another store.
 template <class Values>
-TIGON_INLINE void store_whole(void* address, const Values& values) {
+TIGON_INLINE void store_vectorized(void* address, const Values& values) {
 #ifdef __CUDA_ARCH__
   if constexpr (sizeof(Values) % sizeof(uint4) == 0) {
     TIGON_UNROLL
@@ -71,12 +71,12 @@ struct Access {
       Pack<uint32_t, N / 2> pairs;
       TIGON_UNROLL
       for (int i = 0; i < N; i += 2) pairs.values[i / 2] = narrow_pair(floats[i], floats[i + 1]);
-      store_whole(matrix.at<T>(row, col), pairs);
+      store_vectorized(matrix.at<T>(row, col), pairs);
     } else {
       Pack<T, N> pack;
       TIGON_UNROLL
       for (int i = 0; i < N; ++i) pack.values[i] = narrow<T>(floats[i]);
-      store_whole(matrix.at<T>(row, col), pack);
+      store_vectorized(matrix.at<T>(row, col), pack);
     }
   }
 

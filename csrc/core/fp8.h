@@ -19,17 +19,17 @@ TIGON_INLINE constexpr int max_exponent(Fp8 format) { return format == Fp8::e4m3
 TIGON_INLINE float power_of_two(int exponent) { return bit_cast<float>((exponent + 127) << 23); }
 
 // Returns |value|. NaN counts as infinite, so that no maximum drops it.
-TIGON_INLINE float size_for_peak(float value) {
+TIGON_INLINE float magnitude_for_amax(float value) {
   return bit_cast<float>(smaller(bit_cast<uint32_t>(value) & 0x7fffffffU, 0x7f800000U));
 }
 
 // Sets amax to max(amax, |value|). That is one instruction on a GPU, where the result may be NaN until it
 // goes through magnitude_for_amax.
-TIGON_INLINE void raise_peak(float& amax, float value) {
+TIGON_INLINE void update_amax(float& amax, float value) {
 #ifdef __CUDA_ARCH__
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(amax) : "f"(fabsf(value)));
 #else
-  amax = larger(amax, size_for_peak(value));
+  amax = larger(amax, magnitude_for_amax(value));
 #endif
 }
 

@@ -30,7 +30,7 @@ struct Grid {
   unsigned cluster = 1;
   // Enables programmatic dependent launch on Hopper, so that the launch overlaps the end of the previous
   // kernel. The kernel must then begin with wait_for_previous_kernel.
-  bool starts_early = false;
+  bool programmatic_launch = false;
 };
 
 inline __device__ void wait_for_previous_kernel() {
@@ -67,7 +67,7 @@ void launch(const Gpu& gpu, void (*kernel)(Parameters...), const Grid& grid, con
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {grid.cluster, 1, 1};
   }
-  if (grid.starts_early && can_use_clusters(gpu)) {
+  if (grid.programmatic_launch && can_use_clusters(gpu)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

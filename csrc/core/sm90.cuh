@@ -22,11 +22,11 @@ namespace tigon::sm90 {
 namespace gmma = cute::SM90::GMMA;
 
 using Barrier = cutlass::arch::ClusterBarrier;
-using TransferBarrier = cutlass::arch::ClusterTransactionBarrier;
+using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
 
 constexpr int kWarpgroup = 128;
 constexpr int kWarpRows = 16;  // a warp's strip: its share of a warpgroup's 64 rows
-constexpr int kStep = 16;      // the K extent of one wgmma
+constexpr int kWgmmaK = 16;    // the K extent of one wgmma
 constexpr int kBoxCols = kBoxRowBytes / sizeof(BFloat16);
 
 // A position in a circular buffer of stages, with the phase parity that its barriers wait for.
@@ -43,13 +43,13 @@ struct PipelineState {
 };
 
 constexpr auto kLoadHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-constexpr uint16_t kBothBlocks = 0b11;
+constexpr uint16_t kClusterMask = 0b11;
 
-inline __device__ void load_box(const CUtensorMap& map, TransferBarrier& barrier, void* box, int col, int row,
-                                int batch, bool multicast = false) {
+inline __device__ void load_box(const CUtensorMap& map, TransactionBarrier& barrier, void* box, int col,
+                                int row, int batch, bool multicast = false) {
   auto* address = reinterpret_cast<uint64_t*>(&barrier);
   if (multicast)
-    return cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, address, kBothBlocks, kLoadHint, box, col, row,
+    return cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, address, kClusterMask, kLoadHint, box, col, row,
                                                   batch);
   cute::SM90_TMA_LOAD_3D::copy(&map, address, kLoadHint, box, col, row, batch);
 }
@@ -83,11 +83,11 @@ inline __device__ cute::uint128_t& fragment_address(char* box, int col) {
   return *reinterpret_cast<cute::uint128_t*>(swizzled(box, lane % 16, (col + lane / 16 * 8) * 2));
 }
 
-inline __device__ void store_piece(char* box, int col, const uint32_t* pairs) {
+inline __device__ void stmatrix_x4(char* box, int col, const uint32_t* pairs) {
   cute::SM90_U32x4_STSM_N::copy(pairs[0], pairs[1], pairs[2], pairs[3], fragment_address(box, col));
 }
 
-inline __device__ void load_piece(char* box, int col, uint32_t* pairs) {
+inline __device__ void ldmatrix_x4(char* box, int col, uint32_t* pairs) {
   asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
                : "r"(cute::cast_smem_ptr_to_uint(&fragment_address(box, col)))

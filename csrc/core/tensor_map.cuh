@@ -41,8 +41,8 @@ CUtensorMap encode_map(const void* data, CUtensorMapDataType type, std::array<ui
 
 // Returns a TMA descriptor for `batches` matrices of this shape, which lie `batch_stride` elements apart.
 // Coordinates are (column, row, batch). Loads past a matrix's edge give zeros, and stores there are dropped.
-inline CUtensorMap layered_map(const Matrix& matrix, uint64_t batches, int64_t batch_stride,
-                               uint32_t box_rows) {
+inline CUtensorMap batched_tensor_map(const Matrix& matrix, uint64_t batches, int64_t batch_stride,
+                                      uint32_t box_rows) {
   const uint64_t bytes = size_of(matrix.dtype);
   const auto type =
       matrix.dtype == DType::f32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
@@ -55,7 +55,7 @@ inline CUtensorMap layered_map(const Matrix& matrix, uint64_t batches, int64_t b
 // Returns a TMA descriptor for a matrix whose rows are split evenly into `batches` matrices.
 inline CUtensorMap tensor_map(const Matrix& matrix, int64_t batches, uint32_t box_rows) {
   const int64_t rows = matrix.rows / batches;
-  return layered_map(matrix.block(0, 0, rows, matrix.cols), batches, rows * matrix.stride, box_rows);
+  return batched_tensor_map(matrix.block(0, 0, rows, matrix.cols), batches, rows * matrix.stride, box_rows);
 }
 
 }  // namespace tigon

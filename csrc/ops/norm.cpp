@@ -56,7 +56,7 @@ std::tuple<Tensor, Tensor, Tensor> norm_linear_activate(const Tensor& x_in,
   const Array normed = call.empty(x.rows, x.cols, call.dtype(dtype, "dtype"));
   const Tensor moments = Norm(call, parameters, x.cols, kind).forward(x, {}, eps, {}, normed);
   const auto [input, output] =
-      projection.forward_into(activation_named(call, activation), normed, saves_pre_activation);
+      projection.forward_and_activate(activation_named(call, activation), normed, saves_pre_activation);
   return {call.result(input), call.result(output), moments};
 }
 

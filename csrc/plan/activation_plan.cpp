@@ -70,7 +70,7 @@ ActivationPlan choose_activation_plan(const StepShape& step, const ActivationReq
   if (delta_state_bytes(step.text) > 0 && request.level.value_or(Recompute::none) == Recompute::none &&
       !request.offloads.value_or(false)) {
     ActivationPlan fullest = uniform(step, Recompute::none, false);
-    fullest.keeps_states = true;
+    fullest.saves_states = true;
     if (fits(fullest)) return fullest;
   }
   ActivationPlan leanest = uniform(step, request.level.value_or(Recompute::layer), false);

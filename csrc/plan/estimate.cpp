@@ -70,7 +70,7 @@ class RankEstimator {
 
   void assume_the_best() {
     result_.gather_policy = GatherPolicy::once;
-    typical_plan_.keeps_states = true;
+    typical_plan_.saves_states = true;
     const Recompute level = job_.recompute.value_or(Recompute::layer);
     adopt({std::vector(largest_.text.blocks, level), std::vector(largest_.vision.blocks, level),
            request().offloads.value_or(true)});

@@ -222,7 +222,7 @@ int64_t delta_state_bytes(const StackShape& stack) {
 int64_t peak_bytes(const StepShape& step, const ActivationPlan& plan) {
   const StackBytes vision = stack_bytes(step, step.vision, plan.vision, plan.offloads);
   StackBytes text = stack_bytes(step, step.text, plan.text, plan.offloads);
-  if (plan.keeps_states) {
+  if (plan.saves_states) {
     text.held += step.text.blocks * delta_state_bytes(step.text);
     text.peak += (step.text.blocks - 1) * delta_state_bytes(step.text);
   }

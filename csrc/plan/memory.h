@@ -73,16 +73,16 @@ struct ActivationPlan {
   std::vector<Recompute> text;
   std::vector<Recompute> vision;
   bool offloads = false;      // What the blocks save is offloaded to host memory.
-  bool keeps_states = false;  // The delta rule recomputes neither its convolution nor its states.
+  bool saves_states = false;  // The delta rule recomputes neither its convolution nor its states.
 
-  TIGON_FIELDS(text, vision, offloads, keeps_states)
+  TIGON_FIELDS(text, vision, offloads, saves_states)
 };
 
 // The bytes that the stack's mean block saves for its backward pass, and the FLOPs that it recomputes there.
 int64_t saved_bytes(const StackShape& stack, int64_t element_bytes, Recompute level);
 double recomputed_flops(const StackShape& stack, Recompute level);
 
-// The bytes that `keeps_states` adds to the mean block.
+// The bytes that `saves_states` adds to the mean block.
 int64_t delta_state_bytes(const StackShape& stack);
 
 // The most memory that activations take at any moment of the forward and backward pass.

@@ -56,11 +56,11 @@ TEST(ActivationPlan, SavesTheDeltaRulesStatesOnlyWhereNothingElseIsRecomputed) {
   step.text.delta_on_tensor_cores = true;
   EXPECT_EQ(4 * delta_state_bytes(step.text) / kMiB, 3 * (128 + 64 + 128 + 47));
   const int64_t all = peak_bytes(step, choose_activation_plan(step, {.memory_budget = 80'000 * kMiB}));
-  EXPECT_TRUE(choose_activation_plan(step, {.memory_budget = all}).keeps_states);
+  EXPECT_TRUE(choose_activation_plan(step, {.memory_budget = all}).saves_states);
   const ActivationPlan tighter = choose_activation_plan(step, {.memory_budget = all - 1});
-  EXPECT_FALSE(tighter.keeps_states);
+  EXPECT_FALSE(tighter.saves_states);
   EXPECT_THAT(tighter.text, Each(none));
-  EXPECT_FALSE(choose_activation_plan(step, {.memory_budget = all, .level = mlp}).keeps_states);
+  EXPECT_FALSE(choose_activation_plan(step, {.memory_budget = all, .level = mlp}).saves_states);
 }
 
 TEST(Memory, OffloadingLeavesOnlyTheRoutingOfEachBlock) {

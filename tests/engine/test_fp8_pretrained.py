@@ -12,7 +12,7 @@ from tigon.checkpoint.load import load_model
 from tigon.checkpoint.reader import Checkpoint
 from tigon.config.step_settings import StepSettings
 from tigon.engine.step import TrainingStep
-from tigon.ops.fp8.state import Fp8
+from tigon.ops.fp8.state import Fp8State
 
 CPU = torch.device("cpu")
 
@@ -59,7 +59,7 @@ def test_no_gemm_loses_its_result_to_the_outliers(pretrained_on_text):
     found = {}
     for name, x, weight, grad_y in operands_of_projections(model, batch):
         x32, weight32, grad_y32 = x.float(), weight.float(), grad_y.float()
-        y = ops.linear(x.requires_grad_(), [ops.Segment(weight.requires_grad_(), fp8=Fp8())])
+        y = ops.linear(x.requires_grad_(), [ops.Segment(weight.requires_grad_(), fp8=Fp8State())])
         y.backward(grad_y)
         found[name, "y"] = relative_error(y, x32 @ weight32.T)
         found[name, "grad_x"] = relative_error(x.grad, grad_y32 @ weight32)

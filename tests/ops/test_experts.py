@@ -135,7 +135,7 @@ def test_recomputing_the_gate_up_gemm_gives_the_same_bits(device, inner):
     case = experts_case(device, BF16, chosen, 4, 72, inner)
 
     def saving_only_the_input(x, weights, gate_up, down):
-        return {"y": ops.experts(x, chosen, weights, gate_up, down, save=ops.Keep.INPUT)}
+        return {"y": ops.experts(x, chosen, weights, gate_up, down, save=ops.SaveMode.INPUT)}
 
     results = [differentiate(function, leaves(case)) for function in (case.ours, saving_only_the_input)]
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -8,15 +8,15 @@ import torch
 
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.ops.fp8.state import BankGradient, Fp8
+from tigon.ops.fp8.state import ExpertWgrad, Fp8State
 from tigon.ops.sinks import GradientBuffer, collecting
 from tigon.reference.cases.chunked_experts import chunked_experts_case
 from tigon.reference.cases.dense import linear_case, mlp_case, norm_linear_case
 from tigon.reference.cases.experts import choices_of_sizes, experts_case, random_choices
-from tigon.reference.checks.fp8 import followed_gaps, weight_gaps
+from tigon.reference.checks.fp8 import adamw_copy_gaps, weight_gaps
 from tigon.reference.compare import FP32_BOUND, differentiate, errors, leaves
 from tigon.reference.inputs import normal
-from tigon.reference.plain_fp8 import E4M3, E5M2, fp8_product
+from tigon.reference.plain_fp8 import E4M3, E5M2, fp8_linear
 from tigon.reference.poison import poisoned_memory
 
 from .compare import BF16, FP16, FP32, assert_matches_plain, assert_within_bounds
@@ -49,15 +49,15 @@ SMALL = {
     "mlp": swiglu(150, 144, 192),
     "narrow_mlp": swiglu(237, 48, 80),
     "mlp_lora": swiglu(270, 80, 64, rank=4),
-    "mlp_recomputed": swiglu(270, 80, 64, save=ops.Keep.INPUT),
+    "mlp_recomputed": swiglu(270, 80, 64, save=ops.SaveMode.INPUT),
     "biased_gelu": partial(mlp_case, rows=237, width=48, inner=64, kind="gelu_tanh", vision=True),
     "experts": routed([5, 0, 17, 0, 150, 48], 144, 64, adds=True),
     "wide_experts": routed([5, 0, 217], 512, 64),
     "narrow_experts": routed([5, 0, 217], 48, 48),
     "expert_lora": routed([5, 0, 237], 80, 64, ranks=(8, 4)),
     "narrow_expert_lora": routed([5, 0, 237], 48, 80, ranks=(8, 4)),
-    "experts_recomputed": routed([5, 0, 237], 80, 64, save=ops.Keep.INPUT),
-    "expert_lora_recomputed": routed([5, 0, 237], 80, 64, ranks=(8, 4), save=ops.Keep.INPUT),
+    "experts_recomputed": routed([5, 0, 237], 80, 64, save=ops.SaveMode.INPUT),
+    "expert_lora_recomputed": routed([5, 0, 237], 80, 64, ranks=(8, 4), save=ops.SaveMode.INPUT),
     "all_to_all_chunks": partial(chunked_experts_case, cuts=(0, 9, 400, 500, 900), width=80, inner=64),
 }
 # These cases give each block several tiles, overlap epilogues with the next tile, and split the K of the
@@ -82,13 +82,13 @@ LARGE = {
 
 @pytest.mark.parametrize("name", SMALL)
 def test_operators_round_as_the_fp8_recipe_says(device, name):
-    assert_matches_plain(SMALL[name](device, BF16, fp8=Fp8()))
+    assert_matches_plain(SMALL[name](device, BF16, fp8=Fp8State()))
 
 
 @pytest.mark.parametrize("name", SMALL)
 def test_with_fp32_activations_only_the_gemm_operands_are_rounded(name):
     """A value within fp32's error of a tie may round either way, which moves a row or a column by a step."""
-    case = SMALL[name](CPU, FP32, fp8=Fp8())
+    case = SMALL[name](CPU, FP32, fp8=Fp8State())
     ours, exact = (
         differentiate(case.ours, leaves(case)),
         differentiate(case.plain, leaves(case, dtype=torch.float64)),
@@ -101,7 +101,7 @@ def test_with_fp32_activations_only_the_gemm_operands_are_rounded(name):
 
 @pytest.mark.parametrize("name", LARGE)
 def test_large_gemms_match_the_reference_and_are_deterministic(gpu_device, name):
-    case = LARGE[name](gpu_device, BF16, fp8=Fp8())
+    case = LARGE[name](gpu_device, BF16, fp8=Fp8State())
     first, second = assert_matches_plain(case), differentiate(case.ours, leaves(case))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
@@ -110,7 +110,7 @@ def test_large_gemms_match_the_reference_and_are_deterministic(gpu_device, name)
 def test_results_are_within_fp8_noise_of_the_unrounded_ones(device, name):
     """A cast to E4M3 errs by 2.7%, and one to E5M2 by 5.3%. An MLP's gradients pass about eight casts."""
     torch.manual_seed(0)
-    case = SMALL[name](device, BF16, fp8=Fp8())
+    case = SMALL[name](device, BF16, fp8=Fp8State())
     ours = differentiate(case.ours, leaves(case))
     torch.manual_seed(0)
     exact = differentiate(SMALL[name](device, BF16, fp8=None).plain, leaves(case, dtype=torch.float64))
@@ -138,7 +138,7 @@ def test_results_are_within_fp8_noise_of_the_unrounded_ones(device, name):
     ],
 )
 def test_gradients_match_with_some_inputs_frozen(device, name, frozen):
-    assert_matches_plain(SMALL[name](device, BF16, fp8=Fp8()), frozen)
+    assert_matches_plain(SMALL[name](device, BF16, fp8=Fp8State()), frozen)
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
@@ -149,14 +149,14 @@ def test_weights_are_cast_as_torch_casts_them(device, dtype):
 @pytest.mark.parametrize(("dtype", "master_weights"), [(FP32, False), (BF16, False), (BF16, True)])
 @pytest.mark.parametrize("gradient", [1.0, torch.nan], ids=["updated", "skipped"])
 def test_adamw_writes_the_same_copies_and_weights(device, dtype, master_weights, gradient):
-    gaps = followed_gaps(device, dtype, master_weights=master_weights, gradient_scale=gradient)
+    gaps = adamw_copy_gaps(device, dtype, master_weights=master_weights, gradient_scale=gradient)
     assert_within_bounds(gaps)
 
 
 def project(x, weight, grad_y, fp8=True):
     x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
     with poisoned_memory():
-        y = ops.linear(x, [ops.Segment(weight, fp8=Fp8())]) if fp8 else x @ weight.T
+        y = ops.linear(x, [ops.Segment(weight, fp8=Fp8State())]) if fp8 else x @ weight.T
         y.backward(grad_y)
     return y.detach(), x.grad, weight.grad
 
@@ -200,7 +200,7 @@ def test_an_outlier_channel_leaves_the_others_accurate(device, which):
 @pytest.mark.parametrize("name", ["mlp", "experts"])
 @pytest.mark.parametrize("factor", [0.0, 1e6])
 def test_blocks_stay_finite(device, name, factor):
-    case = SMALL[name](device, BF16, fp8=Fp8())
+    case = SMALL[name](device, BF16, fp8=Fp8State())
     for key in {"x", "gate_up", "weight1"} & case.inputs.keys():
         case.inputs[key][: len(case.inputs[key]) // 2] *= factor
     with poisoned_memory():
@@ -210,7 +210,7 @@ def test_blocks_stay_finite(device, name, factor):
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
 def test_a_loose_amax_bound_costs_the_expert_gradient_no_precision(device, factor):
     """The largest gradient and the largest derivative lie in different columns, so the bound is loose."""
-    case = SMALL["experts"](device, BF16, fp8=Fp8())
+    case = SMALL["experts"](device, BF16, fp8=Fp8State())
     case.inputs["down"][:, :, 0] *= factor
     case.inputs["gate_up"][:, -1] *= factor
     ours = differentiate(case.ours, leaves(case))["grad_gate_up"]
@@ -221,7 +221,7 @@ def test_a_loose_amax_bound_costs_the_expert_gradient_no_precision(device, facto
 @pytest.mark.parametrize("key", ["x", "gate_up", "down"])
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
 def test_experts_propagate_an_infinity_or_a_nan(device, key, value):
-    case = SMALL["experts"](device, BF16, fp8=Fp8())
+    case = SMALL["experts"](device, BF16, fp8=Fp8State())
     case.inputs[key].view(-1)[-1] = value
     found = differentiate(case.ours, leaves(case))
     assert not any(found[name].isfinite().all() for name in ("y", "grad_x", "grad_gate_up"))
@@ -241,7 +241,7 @@ def test_a_long_wgrad_sum_of_one_sign_keeps_its_magnitude(device):
     x, weight, grad_y = operands(device, rows=20000, in_features=64, width=64)
     x, grad_y = x + 3, grad_y + 3
     exact = weight.double().requires_grad_()
-    fp8_product(x.double(), exact).backward(grad_y.double())
+    fp8_linear(x.double(), exact).backward(grad_y.double())
     assert errors(project(x, weight, grad_y)[2], exact.grad)[0] < 0.03
 
 
@@ -249,7 +249,7 @@ def test_a_long_wgrad_sum_of_one_sign_keeps_its_magnitude(device):
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 @pytest.mark.parametrize("defers", [False, True])
 def test_passes_accumulate_in_sinks_with_cached_weights(device, name, dtype, defers):
-    fp8 = Fp8()
+    fp8 = Fp8State()
     fp8.copy_budget = 2**30
     case = SMALL[name](device, BF16, fp8=fp8)
     once, inputs = differentiate(case.ours, leaves(case)), leaves(case)
@@ -258,7 +258,7 @@ def test_passes_accumulate_in_sinks_with_cached_weights(device, name, dtype, def
     }
     with collecting([(inputs[key], buffer) for key, buffer in buffers.items()]), fp8.caching_weights():
         for _ in range(5):
-            fp8.waits = defers
+            fp8.defers_wgrads = defers
             assert torch.equal(differentiate(case.ours, inputs)["y"], once["y"])
     assert fp8.copy_budget < 2**30
     for key, buffer in buffers.items():
@@ -306,7 +306,7 @@ def test_every_fp8_tile_of_every_pass_counts_once(device, scales, dtype, accumul
     if accumulates:
         is_inactive = counts[: len(scales)].sum(0) == 0
         sink[is_inactive] = expected[is_inactive] = 7
-    BankGradient(sink, accumulates, torch.randperm(40, dtype=torch.int32).to(device), passes).finish()
+    ExpertWgrad(sink, accumulates, torch.randperm(40, dtype=torch.int32).to(device), passes).finish()
     assert torch.equal(sink.float().cpu(), expected)
 
 
@@ -324,7 +324,7 @@ def test_every_output_tile_of_a_dense_wgrad_is_computed_once(gpu_device, height,
     assert expected.abs().max() < 128
     sink = torch.full((1, height, width), 7 if accumulates else torch.nan, dtype=dtype, device=gpu_device)
     passes = wgrad_operands(values, height, torch.tensor([0, len(values)]), 1, gpu_device)
-    BankGradient(sink, accumulates, torch.zeros(1, dtype=torch.int32, device=gpu_device), passes).finish()
+    ExpertWgrad(sink, accumulates, torch.zeros(1, dtype=torch.int32, device=gpu_device), passes).finish()
     assert torch.equal(sink[0].float(), expected)
 
 
@@ -336,11 +336,11 @@ def test_a_gradient_whose_dimensions_are_not_multiples_of_16_is_refused(device, 
         torch.zeros(1, dtype=torch.int32, device=device),
     )
     with pytest.raises(TigonError, match=f"{height} x {width}, but FP8 needs multiples of 16"):
-        BankGradient(sink, False, order, passes).finish()
+        ExpertWgrad(sink, False, order, passes).finish()
 
 
 def test_an_fp8_copy_is_refreshed_when_its_weight_changes(device):
-    fp8, (x, weight, _) = Fp8(), operands(device)
+    fp8, (x, weight, _) = Fp8State(), operands(device)
     fp8.copy_budget = 2**30
     segments = [ops.Segment(weight.requires_grad_(), fp8=fp8)]
     with fp8.caching_weights():
@@ -364,4 +364,4 @@ def test_unsupported_shapes_dtypes_and_mixtures_are_refused(device):
         project(*(each.to(FP16) for each in operands(device)))
     x, weight, _ = operands(device)
     with pytest.raises(TigonError, match="must all be in FP8, or none"):
-        ops.linear(x, [ops.Segment(weight, fp8=Fp8()), ops.Segment(weight)])
+        ops.linear(x, [ops.Segment(weight, fp8=Fp8State()), ops.Segment(weight)])

@@ -82,7 +82,7 @@ def test_a_convolution_weight_embeds_patches(device, dtype):
 
     def reference(x, weight, bias):
         if x.dtype != torch.float64:
-            return {"y": plain.product(x, weight.flatten(1), bias)}
+            return {"y": plain.gemm(x, weight.flatten(1), bias)}
         return {"y": F.conv3d(x.view(-1, *shape), weight, bias).flatten(1)}
 
     inputs = {

@@ -84,7 +84,7 @@ def test_the_heads_lora_term_is_part_of_its_gemm(device):
 @pytest.mark.parametrize("rows", [129, 16_800])
 def test_recomputing_the_first_gemm_gives_the_same_bits(device, rows):
     results = []
-    for save in (ops.Keep.PRE_ACTIVATION, ops.Keep.INPUT):
+    for save in (ops.SaveMode.PRE_ACTIVATION, ops.SaveMode.INPUT):
         torch.manual_seed(0)
         case = mlp_case(device, BF16, rows, 256, 192, "swiglu", rank=8, save=save)
         results.append(differentiate(case.ours, leaves(case)))

@@ -4,13 +4,13 @@
 
 namespace tigon {
 
-struct Curve {
+struct ValueAndDerivative {
   float value;
-  float slope;
+  float derivative;
 };
 
 template <Activation kKind>
-TIGON_INLINE Curve curve(float x) {
+TIGON_INLINE ValueAndDerivative evaluate_activation(float x) {
   if constexpr (kKind == Activation::swiglu) {
     const float gate = sigmoid(x);
     return {x * gate, gate * (1.0F + x * (1.0F - gate))};
@@ -34,8 +34,8 @@ struct GatedGradients {
 };
 
 // Returns the gradients of y = f(x) * up, given f's value and derivative at x.
-TIGON_INLINE GatedGradients gated_gradients(float grad_y, Curve f, float up) {
-  return {grad_y * f.slope * up, grad_y * f.value};
+TIGON_INLINE GatedGradients gated_gradients(float grad_y, ValueAndDerivative f, float up) {
+  return {grad_y * f.derivative * up, grad_y * f.value};
 }
 
 }  // namespace tigon

@@ -11,7 +11,8 @@ template <Activation kKind, int N>
 TIGON_INLINE Floats<N> activate(const Floats<N>& x, const Floats<N>& up, float scale) {
   Floats<N> y;
   TIGON_UNROLL
-  for (int i = 0; i < N; ++i) y[i] = scale * curve<kKind>(x[i]).value * (is_gated(kKind) ? up[i] : 1.0F);
+  for (int i = 0; i < N; ++i)
+    y[i] = scale * evaluate_activation<kKind>(x[i]).value * (is_gated(kKind) ? up[i] : 1.0F);
   return y;
 }
 
@@ -29,7 +30,7 @@ TIGON_INLINE ActivationGradients<N> activation_gradients(const Floats<N>& x, con
   ActivationGradients<N> result;
   TIGON_UNROLL
   for (int i = 0; i < N; ++i) {
-    const Curve f = curve<kKind>(x[i]);
+    const ValueAndDerivative f = evaluate_activation<kKind>(x[i]);
     const float factor = is_gated(kKind) ? up[i] : 1.0F;
     result.grad_scale += grad_y[i] * f.value * factor;
     result.y[i] = scale * f.value * factor;

@@ -27,12 +27,12 @@ TIGON_INLINE void update_fragment(const AdamwFp8Tensor& tensor, const AdamwSetti
     const auto values = updates ? update.update_pack(element)
                                 : AlignedAccess::load({tensor.parameter, tensor.parameter_dtype}, 0, element);
     TIGON_UNROLL
-    for (int i = 0; i < kFp8FragmentCols; ++i) raise_peak(amax, values[i]);
+    for (int i = 0; i < kFp8FragmentCols; ++i) update_amax(amax, values[i]);
     const Fp8FragmentRow data = encode_row(values, inverse_scale);
     staged_rows[slot] = data;
-    store_whole(tensor.rowwise + element, data);
+    store_vectorized(tensor.rowwise + element, data);
   }
-  tensor.fragment_amaxes[index] = size_for_peak(amax);
+  tensor.fragment_amaxes[index] = magnitude_for_amax(amax);
   Fp8Fragment::of([&](int row) {
     return staged_rows[ptrdiff_t{row} * stride];
   }).store(tensor.columnwise, tile, col, tensor.cols);

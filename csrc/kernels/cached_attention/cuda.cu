@@ -35,12 +35,12 @@ __device__ float reduce_over_keys(float value, Combine combine) {
 template <int kHeadDim>
 struct OnlineSoftmax {
   // In tile 4s + i, rows g and g + 8 are elements 64s + 8g + 2i and 64s + 8g + 2i + 1.
-  TileSums acc[kHeadDim / 16]{};
+  MmaAccumulator acc[kHeadDim / 16]{};
   float row_max[2] = {-INFINITY, -INFINITY};
   float row_sum[2] = {};  // over this lane's keys
 
   // Folds in a tile of scores, and returns its probabilities as the B fragment of the PV GEMM.
-  __device__ uint2 update(TileSums& scores) {
+  __device__ uint2 update(MmaAccumulator& scores) {
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
       const float old_max = row_max[head];
@@ -52,7 +52,7 @@ struct OnlineSoftmax {
       scores[head + 2] = exponential(scores[head + 2] - row_max[head]);
       row_sum[head] = row_sum[head] * rescale + scores[head] + scores[head + 2];
 #pragma unroll
-      for (TileSums& tile : acc) {
+      for (MmaAccumulator& tile : acc) {
         tile[head] *= rescale;
         tile[head + 2] *= rescale;
       }
@@ -69,10 +69,10 @@ struct OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto pair = [&](int key) { return reinterpret_cast<const uint32_t*>(&values[key])[i]; };
-      mma_tile(acc[4 * slice + i],
-               {__byte_perm(pair(0), pair(1), kLowHalves), __byte_perm(pair(0), pair(1), kHighHalves),
-                __byte_perm(pair(2), pair(3), kLowHalves), __byte_perm(pair(2), pair(3), kHighHalves)},
-               probs);
+      mma_m16n8k16(acc[4 * slice + i],
+                   {__byte_perm(pair(0), pair(1), kLowHalves), __byte_perm(pair(0), pair(1), kHighHalves),
+                    __byte_perm(pair(2), pair(3), kLowHalves), __byte_perm(pair(2), pair(3), kHighHalves)},
+                   probs);
     }
   }
 
@@ -80,7 +80,7 @@ struct OnlineSoftmax {
   __device__ void store_partial(float (&results)[kHeadsPerBlock][kHeadDim + 2]) const {
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
-      float* head_result = results[2 * lane_part() + head];
+      float* head_result = results[2 * lane_in_quad() + head];
 #pragma unroll
       for (int tile = 0; tile < kHeadDim / 16; ++tile) {
         const int element = tile / 4 * kSliceCols + 8 * lane_row() + tile % 4 * 2;
@@ -138,38 +138,39 @@ __global__ void __launch_bounds__(kThreads) decode_attention_split_kv(const Cach
     const bool is_value = threadIdx.x >= kHeadDim / 8;
     const int element = col + threadIdx.x % (kHeadDim / 8) * 8;
     *reinterpret_cast<uint4*>(op.cache.at<BFloat16>(range.row(newest), is_value * op.k.cols + element)) =
-        load_run(is_value ? op.v.at<BFloat16>(row, element) : op.k.at<BFloat16>(row, element));
+        load_bf16x8(is_value ? op.v.at<BFloat16>(row, element) : op.k.at<BFloat16>(row, element));
   }
 
-  uint4 query[kHeadDim / kRunDepth];
+  uint4 query[kHeadDim / kWarpStepK];
   const BFloat16* own_query = op.q.at<BFloat16>(row, (first_head + min(lane_row(), heads - 1)) * kHeadDim);
 #pragma unroll
-  for (int run = 0; run < kHeadDim / kRunDepth; ++run)
-    query[run] = load_run(own_query + run * kRunDepth + 8 * lane_part());
+  for (int run = 0; run < kHeadDim / kWarpStepK; ++run)
+    query[run] = load_bf16x8(own_query + run * kWarpStepK + 8 * lane_in_quad());
 
   OnlineSoftmax<kHeadDim> softmax;
   for (int first_key = (blockIdx.z * kWarps + warp) * kKeysPerTile; first_key < tokens;
        first_key += gridDim.z * kWarps * kKeysPerTile) {
-    uint4 keys[2][kHeadDim / kRunDepth];
+    uint4 keys[2][kHeadDim / kWarpStepK];
     uint4 values[kHeadDim / kSliceCols][4];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const BFloat16* key = address(first_key + 8 * half + lane_row(), op.k, 0) + 8 * lane_part();
+      const BFloat16* key = address(first_key + 8 * half + lane_row(), op.k, 0) + 8 * lane_in_quad();
 #pragma unroll
-      for (int run = 0; run < kHeadDim / kRunDepth; ++run) keys[half][run] = load_once(key + run * kRunDepth);
+      for (int run = 0; run < kHeadDim / kWarpStepK; ++run)
+        keys[half][run] = load_bf16x8_streaming(key + run * kWarpStepK);
     }
 #pragma unroll
     for (int key = 0; key < 4; ++key) {
-      const int token = first_key + 2 * lane_part() + key % 2 + key / 2 * 8;
+      const int token = first_key + 2 * lane_in_quad() + key % 2 + key / 2 * 8;
       const BFloat16* value = address(token, op.v, op.k.cols) + 8 * lane_row();
 #pragma unroll
       for (int slice = 0; slice < kHeadDim / kSliceCols; ++slice)
-        values[slice][key] = load_once(value + slice * kSliceCols);
+        values[slice][key] = load_bf16x8_streaming(value + slice * kSliceCols);
     }
-    TileSums scores{};
+    MmaAccumulator scores{};
 #pragma unroll
-    for (int run = 0; run < kHeadDim / kRunDepth; ++run)
-      add_runs(scores, keys[0][run], keys[1][run], query[run]);
+    for (int run = 0; run < kHeadDim / kWarpStepK; ++run)
+      mma_warp_step(scores, keys[0][run], keys[1][run], query[run]);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       scores[i] = first_key + lane_row() + i / 2 * 8 < tokens ? op.scale * scores[i] : -INFINITY;

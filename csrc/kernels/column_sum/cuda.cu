@@ -47,7 +47,7 @@ void launch_sums(const ColumnSumPair& pair, int count, const Gpu& gpu) {
   const ColumnSum& op = pair.sums[0];
   const Grid grid{.blocks = dim3(ceil_div(op.x.cols, kBlockCols), op.out.rows, count),
                   .threads = kThreads,
-                  .starts_early = true};
+                  .programmatic_launch = true};
   if (op.x.dtype == DType::f32 && all_aligned({op.x, pair.sums[1].x}, 8))
     return launch(gpu, column_sum<Access<float, 8>>, grid, pair);
   with_access({op.x, pair.sums[1].x}, [&]<class A>(A) { launch(gpu, column_sum<A>, grid, pair); });

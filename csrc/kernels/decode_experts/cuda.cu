@@ -64,32 +64,33 @@ __device__ void compute_strip(const DecodeExperts& op, const ExpertWorkItem& ite
   const int tile_distance = kIsGateUp ? height / 2 : 16;
   const int weight_row = (strip * kWarps + threadIdx.x / kWarpSize) * (kIsGateUp ? 16 : 32) + lane_row();
   const BFloat16* weights =
-      expert_weights.at<BFloat16>(int64_t{item.expert} * height + weight_row, 8 * lane_part());
+      expert_weights.at<BFloat16>(int64_t{item.expert} * height + weight_row, 8 * lane_in_quad());
   const BFloat16* tokens[kTiles];
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     const int pair = pairs[min(tile * kTileTokens + lane_row(), count - 1)];
-    tokens[tile] = input.at<BFloat16>(kIsGateUp ? pair / static_cast<int>(op.top_k) : pair, 8 * lane_part());
+    tokens[tile] =
+        input.at<BFloat16>(kIsGateUp ? pair / static_cast<int>(op.top_k) : pair, 8 * lane_in_quad());
   }
 
-  TileSums accumulators[kTiles][2]{};
-  for (int start = 0; start < expert_weights.cols; start += kLoadsInFlight * kRunDepth) {
+  MmaAccumulator accumulators[kTiles][2]{};
+  for (int start = 0; start < expert_weights.cols; start += kLoadsInFlight * kWarpStepK) {
     uint4 fragments[4][kLoadsInFlight];
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
 #pragma unroll
       for (int step = 0; step < kLoadsInFlight; ++step)
         fragments[row][step] =
-            load_once(weights + (row / 2 * tile_distance + row % 2 * 8) * expert_weights.stride + start +
-                      step * kRunDepth);
+            load_bf16x8_streaming(weights + (row / 2 * tile_distance + row % 2 * 8) * expert_weights.stride +
+                                  start + step * kWarpStepK);
     }
 #pragma unroll
     for (int step = 0; step < kLoadsInFlight; ++step) {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        const uint4 token = load_run(tokens[tile] + start + step * kRunDepth);
-        add_runs(accumulators[tile][0], fragments[0][step], fragments[1][step], token);
-        add_runs(accumulators[tile][1], fragments[2][step], fragments[3][step], token);
+        const uint4 token = load_bf16x8(tokens[tile] + start + step * kWarpStepK);
+        mma_warp_step(accumulators[tile][0], fragments[0][step], fragments[1][step], token);
+        mma_warp_step(accumulators[tile][1], fragments[2][step], fragments[3][step], token);
       }
     }
   }
@@ -98,7 +99,7 @@ __device__ void compute_strip(const DecodeExperts& op, const ExpertWorkItem& ite
   for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int token = tile * kTileTokens + 2 * lane_part() + i % 2;
+      const int token = tile * kTileTokens + 2 * lane_in_quad() + i % 2;
       if (token >= count) continue;
       const int pair = pairs[token];
       const int col = weight_row + i / 2 * 8;
@@ -137,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 }  // namespace
 
 bool prefers_decode_kernel(const DecodeExperts& op, int64_t all_experts) {
-  constexpr int64_t kStep = kLoadsInFlight * kRunDepth;
+  constexpr int64_t kStep = kLoadsInFlight * kWarpStepK;
   return all_bf16({op.x, op.gate_up, op.down}) && all_aligned({op.x, op.gate_up, op.down}, 8) &&
          op.x.cols % kStep == 0 && op.down.cols % kStep == 0 && op.pairs() > 0 &&
          op.experts <= kMaxLocalExperts &&

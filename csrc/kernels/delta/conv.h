@@ -56,14 +56,14 @@ struct ConvWindow {
     }
   }
 
-  TIGON_INLINE Curve push(int slot, float input) {
+  TIGON_INLINE ValueAndDerivative push(int slot, float input) {
     float sum = 0.0F;
     TIGON_UNROLL
     for (int tap = 0; tap < kMaxConvTaps; ++tap) {
       inputs[tap][slot] = tap < kLastTap ? inputs[tap + 1][slot] : input;
       sum += taps[tap][slot] * inputs[tap][slot];
     }
-    return curve<Activation::swiglu>(sum);
+    return evaluate_activation<Activation::swiglu>(sum);
   }
 };
 
@@ -175,11 +175,11 @@ struct ConvChunkBackward {
                                                ConvWindow<Fragment>& window, const Values& input,
                                                Values& grad) {
     Values y{};
-    Values slope{};
+    Values derivative{};
     fragment.for_each([&](int slot, int) {
-      const Curve silu = window.push(slot, input[slot]);
+      const ValueAndDerivative silu = window.push(slot, input[slot]);
       y[slot] = silu.value;
-      slope[slot] = silu.slope;
+      derivative[slot] = silu.derivative;
     });
     if (head.normalized) {
       const float inv_norm =
@@ -189,7 +189,7 @@ struct ConvChunkBackward {
       fragment.for_each(
           [&](int slot, int) { grad[slot] = head.scale * inv_norm * (grad[slot] - dot * y[slot]); });
     }
-    fragment.for_each([&](int slot, int) { grad[slot] *= slope[slot]; });
+    fragment.for_each([&](int slot, int) { grad[slot] *= derivative[slot]; });
   }
 };
 

@@ -79,7 +79,7 @@ struct GatedNormChunk {
       for (int i = 0; i < Config::kBatch; ++i) {
         const float rstd = inverse_rms(fragment, o[i], op);
         fragment.for_each([&](int slot, int) {
-          o[i][slot] *= rstd * weight[slot] * curve<Activation::swiglu>(z[i][slot]).value;
+          o[i][slot] *= rstd * weight[slot] * evaluate_activation<Activation::swiglu>(z[i][slot]).value;
         });
       }
       fragment.store_batch(o, op.y, first, end, col);
@@ -114,9 +114,9 @@ struct GatedNormChunkBackward {
         const bool valid = first + i < end;
         const float rstd = inverse_rms(fragment, o[i], norm);
         fragment.for_each([&](int slot, int) {
-          const Curve gate = curve<Activation::swiglu>(z[i][slot]);
+          const ValueAndDerivative gate = evaluate_activation<Activation::swiglu>(z[i][slot]);
           o[i][slot] *= rstd;
-          z[i][slot] = grad[i][slot] * o[i][slot] * weight[slot] * gate.slope;
+          z[i][slot] = grad[i][slot] * o[i][slot] * weight[slot] * gate.derivative;
           if (valid) grad_weight[slot] += grad[i][slot] * o[i][slot] * gate.value;
           grad[i][slot] *= weight[slot] * gate.value;
         });

@@ -71,7 +71,7 @@ void for_each_fragment(const Gpu& gpu, int64_t rows, int64_t cols, bool gathers,
   launch(gpu, fp8_fragment_loop<Body>,
          {.blocks = dim3(ceil_div(count, kFragmentThreads), cols / band),
           .threads = kFragmentThreads,
-          .starts_early = true},
+          .programmatic_launch = true},
          count, fragments_per_band, body);
 }
 
@@ -80,13 +80,13 @@ void for_each_fragment(const Gpu& gpu, int64_t rows, int64_t cols, bool gathers,
 void run(const RowAmax& op, const Gpu& gpu) {
   const Grid grid{.blocks = dim3(ceil_div(op.values.rows * kWarpSize, kLoopThreads)),
                   .threads = kLoopThreads,
-                  .starts_early = true};
+                  .programmatic_launch = true};
   with_access({op.values}, [&]<class A>(A) { launch(gpu, row_amax<A>, grid, RowAmaxBody<A>{op}); });
 }
 void run(const PrescaledAmax& op, const Gpu& gpu) {
   const unsigned blocks = can_use_clusters(gpu) ? kMaxClusterSize : 1;
   launch(gpu, prescaled_amax,
-         {.blocks = blocks, .threads = kThreads, .cluster = blocks, .starts_early = true}, op);
+         {.blocks = blocks, .threads = kThreads, .cluster = blocks, .programmatic_launch = true}, op);
 }
 void run(const CastToFp8& op, const Gpu& gpu) {
   with_fragment_body(op, [&](const auto& body) {
@@ -94,10 +94,11 @@ void run(const CastToFp8& op, const Gpu& gpu) {
   });
 }
 void run(const CastTranspose& op, const Gpu& gpu) {
-  launch(
-      gpu, all_bf16({op.values}) ? fp8_cast_transpose<TunedAccess> : fp8_cast_transpose<AlignedAccess>,
-      {.blocks = dim3(ceil_div(op.values.rows, kFp8TileRows)), .threads = kTileThreads, .starts_early = true},
-      op);
+  launch(gpu, all_bf16({op.values}) ? fp8_cast_transpose<TunedAccess> : fp8_cast_transpose<AlignedAccess>,
+         {.blocks = dim3(ceil_div(op.values.rows, kFp8TileRows)),
+          .threads = kTileThreads,
+          .programmatic_launch = true},
+         op);
 }
 void run(const TransposeFp8& op, const Gpu& gpu) {
   with_fragment_body(

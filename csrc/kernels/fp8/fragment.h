@@ -105,7 +105,7 @@ struct Fp8Fragment {
       if constexpr (kStreaming) {
         __stcs(reinterpret_cast<uint4*>(destination), {words[0], words[1], words[2], words[3]});
       } else {
-        store_whole(destination, fragment.columns[col]);
+        store_vectorized(destination, fragment.columns[col]);
       }
     }
   }

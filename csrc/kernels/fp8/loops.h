@@ -22,10 +22,10 @@ struct RowAmaxBody {
         const auto pack =
             A::load(op.values, row, col + load_index * kStride < cols ? col + load_index * kStride : col);
         TIGON_UNROLL
-        for (int i = 0; i < A::width; ++i) raise_peak(amax, pack[i]);
+        for (int i = 0; i < A::width; ++i) update_amax(amax, pack[i]);
       }
     }
-    amax = team.max(size_for_peak(amax));
+    amax = team.max(magnitude_for_amax(amax));
     if (team.lane() == 0) op.amaxes[row] = amax;
     if constexpr (A::width == kFp8FragmentCols) {
       if (op.rowwise != nullptr) write_rowwise<kInFlight>(row, team.lane() * A::width, cols, kStride, amax);
@@ -46,7 +46,7 @@ struct RowAmaxBody {
       TIGON_UNROLL
       for (int load_index = 0; load_index < kInFlight; ++load_index) {
         if (col + load_index * stride < cols)
-          store_whole(op.rowwise + row * cols + col + load_index * stride, data[load_index]);
+          store_vectorized(op.rowwise + row * cols + col + load_index * stride, data[load_index]);
       }
     }
   }
@@ -64,7 +64,7 @@ TIGON_INLINE float find_prescaled_amax(const PrescaledAmax& op, Team team, int p
   for (int64_t row = part * Team::size + team.lane(); row < op.rows; row += parts * Team::size) {
     const float factor = factors[row];
     const float row_bound = op.amaxes[row] * (has_factors ? factor : 1.0F);
-    amax = maximum(amax, size_for_peak(row_bound * scale_of(op.input_amaxes[row])));
+    amax = maximum(amax, magnitude_for_amax(row_bound * scale_of(op.input_amaxes[row])));
   }
   return team.max(amax);
 }
@@ -101,14 +101,14 @@ struct CastFragment {
     Fp8FragmentRow rows[kFp8TileRows];
     const auto store_row = [&](int row) {
       if (!kGathers && op.rowwise != nullptr && row <= last)
-        store_whole(op.rowwise + (first + row) * op.values.cols + col, rows[row]);
+        store_vectorized(op.rowwise + (first + row) * op.values.cols + col, rows[row]);
     };
     const Fp8Fragment fragment = Fp8Fragment::of([&](int tile_row) {
       const int row = smaller(tile_row, last);
       const int64_t source = kGathers ? op.index[first + row] : first + row;
       const Floats<kFp8FragmentCols> values = A::load(op.values, larger<int64_t>(source, 0), col);
       TIGON_UNROLL
-      for (int c = 0; c < (kRecordsAmaxes ? kFp8FragmentCols : 0); ++c) raise_peak(amax, values[c]);
+      for (int c = 0; c < (kRecordsAmaxes ? kFp8FragmentCols : 0); ++c) update_amax(amax, values[c]);
       const float row_amax = amaxes[kPrescales || op.rows_per_amax == 1 ? row : 0];
       rows[tile_row] = encode_row(values, power_of_two(-scale_exponent(row_amax)));
       if constexpr (kMode == CastMode::cached) store_row(tile_row);
@@ -120,7 +120,7 @@ struct CastFragment {
       return zero_unless(source >= 0 && tile_row <= last, data);
     });
     if constexpr (kRecordsAmaxes)
-      op.fragment_amaxes[(tile * op.values.cols + col) / kFp8FragmentCols] = size_for_peak(amax);
+      op.fragment_amaxes[(tile * op.values.cols + col) / kFp8FragmentCols] = magnitude_for_amax(amax);
     // The experts' columnwise data is not read until their wgrad GEMMs, so it is written with streaming
     // stores.
     if (op.columnwise != nullptr)

@@ -54,7 +54,7 @@ void run(const SwigluToFp8& op, const Gpu& gpu) {
            {.blocks = dim3(op.x.rows / kFp8TileRows),
             .threads = threads_for(Backward::value),
             .shared_bytes = swiglu_tile_bytes(is_shared ? op.result.values.cols : 0),
-            .starts_early = true},
+            .programmatic_launch = true},
            op);
   });
 }

@@ -49,9 +49,9 @@ struct SwigluTile {
           compute_pack(inputs[load_index], scale, tile_row, col + load_index * kStride, stats);
       }
     }
-    const float amax = A::rounded(op.x, team.max(size_for_peak(stats.amax)));
+    const float amax = A::rounded(op.x, team.max(magnitude_for_amax(stats.amax)));
     const float stat = kBackward ? team.sum(stats.grad_scale)
-                                 : std::fabs(scale) * team.max(size_for_peak(stats.max_derivative));
+                                 : std::fabs(scale) * team.max(magnitude_for_amax(stats.max_derivative));
     if (team.lane() != 0) return;
     op.amaxes[row] = amaxes[tile_row] = amax;
     amaxes[kFp8TileRows + tile_row] = input_amax;
@@ -97,19 +97,19 @@ struct SwigluTile {
     float grad_scale = 0.0F;
     TIGON_UNROLL
     for (int i = 0; i < A::width; ++i) {
-      const Curve f = curve<Activation::swiglu>(in.gate[i]);
+      const ValueAndDerivative f = evaluate_activation<Activation::swiglu>(in.gate[i]);
       y[i] = scale * f.value * in.up[i];
       if constexpr (kBackward) {
         grad_scale += in.grad_y[i] * f.value * in.up[i];
         const GatedGradients gradients = gated_gradients(scale * in.grad_y[i], f, in.up[i]);
         grad_gate[i] = gradients.x;
         grad_up[i] = gradients.up;
-        raise_peak(stats.amax, grad_gate[i]);
-        raise_peak(stats.amax, grad_up[i]);
+        update_amax(stats.amax, grad_gate[i]);
+        update_amax(stats.amax, grad_up[i]);
       } else {
-        raise_peak(stats.amax, y[i]);
-        raise_peak(stats.max_derivative, f.slope * in.up[i]);
-        raise_peak(stats.max_derivative, f.value);
+        update_amax(stats.amax, y[i]);
+        update_amax(stats.max_derivative, f.derivative * in.up[i]);
+        update_amax(stats.max_derivative, f.value);
       }
     }
     if constexpr (kBackward) {

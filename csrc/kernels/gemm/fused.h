@@ -23,7 +23,7 @@ struct FusedGemm {
   Matrix biases[kMaxFusedSegments];  // each optional
   LowRank lora;                      // optional; its factor spans all segments
   Activation activation = Activation::none;
-  Matrix side;  // optional, with the shape of `out`
+  Matrix aux;  // optional, with the shape of `out`
   Matrix out;
   Matrix activated;
 };

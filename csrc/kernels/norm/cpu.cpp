@@ -65,7 +65,7 @@ void run(const NormForward& op, const Cpu& cpu) {
     if (op.fp8_data == nullptr) return;
     float amax = 0.0F;
     for (int64_t col = 0; col < width; ++col)
-      amax = larger(amax, size_for_peak(round_to(op.y.dtype, y(col))));
+      amax = larger(amax, magnitude_for_amax(round_to(op.y.dtype, y(col))));
     op.amaxes[row] = amax;
     const float inverse = power_of_two(-scale_exponent(amax));
     for (int64_t col = 0; col < width; ++col)

@@ -64,7 +64,7 @@ __device__ void store_fp8(Row<A, kPacks> y, const NormForward& op, int64_t row) 
 #pragma unroll
   for (int i = 0; i < R::size; ++i) {
     y[i] = A::rounded(op.y, y[i]);
-    amax = maximum(amax, R::inside(op.x, i) ? size_for_peak(y[i]) : 0.0F);
+    amax = maximum(amax, R::inside(op.x, i) ? magnitude_for_amax(y[i]) : 0.0F);
   }
   amax = Team::max(amax);
   if (threadIdx.x == 0) op.amaxes[row] = amax;
@@ -75,7 +75,8 @@ __device__ void store_fp8(Row<A, kPacks> y, const NormForward& op, int64_t row) 
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
     if (R::column(pack) >= op.x.cols) continue;
-    store_whole(op.fp8_data + row * op.x.cols + R::column(pack), uint2{word(pack * 8), word(pack * 8 + 4)});
+    store_vectorized(op.fp8_data + row * op.x.cols + R::column(pack),
+                     uint2{word(pack * 8), word(pack * 8 + 4)});
   }
 }
 
@@ -305,13 +306,17 @@ LaunchConfig<NormBackward> choose_config(const NormBackward& op) {
 void run(const NormForward& op, const Gpu& gpu) {
   const auto [kernel, threads, bytes] = choose_config(op, {op.x, op.delta, op.weight, op.bias, op.sum, op.y});
   launch(gpu, kernel,
-         {.blocks = dim3(op.x.rows), .threads = threads, .shared_bytes = bytes, .starts_early = true}, op);
+         {.blocks = dim3(op.x.rows), .threads = threads, .shared_bytes = bytes, .programmatic_launch = true},
+         op);
 }
 
 void run(const NormBackward& op, const Gpu& gpu) {
   const auto [kernel, threads, bytes] = choose_config(op);
   launch(gpu, kernel,
-         {.blocks = dim3(op.partials.rows), .threads = threads, .shared_bytes = bytes, .starts_early = true},
+         {.blocks = dim3(op.partials.rows),
+          .threads = threads,
+          .shared_bytes = bytes,
+          .programmatic_launch = true},
          op);
 }
 

@@ -7,11 +7,11 @@ namespace tigon {
 
 struct CopyElement {
   static constexpr int kCopiesPerLaunch = 6;
-  Move moves[kCopiesPerLaunch];
+  StridedCopy copies[kCopiesPerLaunch];
   uint32_t groups;
 
   TIGON_INLINE void operator()(int64_t which, int64_t index) const {
-    const Move copy = moves[which];
+    const StridedCopy copy = copies[which];
     const auto cols = static_cast<uint32_t>(copy.from.first.cols);
     const auto position = static_cast<uint32_t>(index);
     const uint32_t row = position / (cols * groups);
@@ -29,13 +29,13 @@ struct CopyElement {
 
 template <class Backend>
 void run_loops(const Rearrange& op, const Backend& backend) {
-  for (int64_t first = 0; first < std::ssize(op.moves); first += CopyElement::kCopiesPerLaunch) {
+  for (int64_t first = 0; first < std::ssize(op.copies); first += CopyElement::kCopiesPerLaunch) {
     CopyElement body{.groups = static_cast<uint32_t>(op.groups)};
-    const auto count = smaller<int64_t>(CopyElement::kCopiesPerLaunch, std::ssize(op.moves) - first);
+    const auto count = smaller<int64_t>(CopyElement::kCopiesPerLaunch, std::ssize(op.copies) - first);
     int64_t largest = 0;
     for (int64_t i = 0; i < count; ++i) {
-      body.moves[i] = op.moves[first + i];
-      largest = larger(largest, body.moves[i].from.first.rows * body.moves[i].from.first.cols * op.groups);
+      body.copies[i] = op.copies[first + i];
+      largest = larger(largest, body.copies[i].from.first.rows * body.copies[i].from.first.cols * op.groups);
     }
     for_each_pack<1>(backend, count, largest, body);
   }

@@ -13,7 +13,7 @@ constexpr size_t kNormTensors = 2;
 
 Fp8Projection read_projection(const Call& call, const SegmentList& list, int64_t in_features, DType dtype,
                               const OptionalTensor& copy) {
-  return {call, list.side_by_side(call, in_features, dtype), {}, dtype, copy};
+  return {call, list.read_concatenated(call, in_features, dtype), {}, dtype, copy};
 }
 
 // Returns norm(x) with its rowwise FP8 data, and the norm's moments.
@@ -135,7 +135,7 @@ struct Mlp {
                  "it takes two projections, an FP8 copy or None for each, and an activation");
     const Parameters first(parameters.begin(), parameters.end() - kSegmentTensors);
     const std::vector<double> first_lora(lora.begin(), lora.end() - 2);
-    const auto up = SegmentList{first, first_lora, kNormTensors}.side_by_side(call, x.cols, dtype);
+    const auto up = SegmentList{first, first_lora, kNormTensors}.read_concatenated(call, x.cols, dtype);
     const int64_t inner = activated_width(call, kind, up.back().first_column + up.back().width);
     return {x,
             dtype,

@@ -35,7 +35,7 @@ class Fp8Experts {
   std::vector<Tensor> forward(const OptionalTensor& residual, bool trains_down, bool saves) {
     SwigluTensors swiglu = activate(gate_up_.forward(routed(x_, gate_up_, true)), true, saves && trains_down);
     if (!saves) swiglu = {.activated = swiglu.activated};
-    const Array y = routing_.to_tokens(down_.forward(swiglu.activated),
+    const Array y = routing_.unpermute(down_.forward(swiglu.activated),
                                        call_.input(residual, "residual", x_.rows, x_.cols));
     std::vector results{call_.result(y), call_.result(swiglu.pre_activation)};
     swiglu.activated.append_saved(call_, results);
@@ -56,7 +56,7 @@ class Fp8Experts {
 
     const Array rows = gate_up_.dgrad(grad_pre);
     gate_up_.adapter_and_bias_gradients(grad_pre, x);
-    return std::tuple_cat(std::tuple(call_.result(routing_.to_tokens(rows, {})), grad_weights),
+    return std::tuple_cat(std::tuple(call_.result(routing_.unpermute(rows, {})), grad_weights),
                           term(grad_pre, x), down_term);
   }
 

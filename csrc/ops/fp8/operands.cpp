@@ -28,7 +28,7 @@ Fp8Operand Fp8Operand::of(const Array& values, const Groups& groups) {
 
 Fp8Operand Fp8Operand::routed(const Call& call, const Routing& routing, const Array& tokens, bool by_index,
                               bool needs_rowwise) {
-  const GatheredRows gathered = routing.in_slots(tokens, by_index);
+  const GatheredRows gathered = routing.permute(tokens, by_index);
   Fp8Operand operand = of(gathered.source, by_index ? Groups{} : routing.groups());
   operand.cast_to_fp8(call, needs_rowwise, false);
   if (!by_index) return operand;

@@ -23,7 +23,7 @@ struct Fp8Operand {
   Values<float> prescaled_amax;
 
   static Fp8Operand of(const Array& values, const Groups& groups = {});
-  // Returns the tokens in the experts' slots, as `Routing::in_slots` does. The operand can be cast to FP8
+  // Returns the tokens in the experts' slots, as `Routing::permute` does. The operand can be cast to FP8
   // later only if `needs_rowwise` is set.
   static Fp8Operand routed(const Call& call, const Routing& routing, const Array& tokens, bool by_index,
                            bool needs_rowwise);

@@ -49,13 +49,13 @@ Fp8Projection::Fp8Projection(const Call& call, std::vector<Segment> segments, co
                name_of(dtype), ", but FP8 needs bfloat16. Load the model in bfloat16, or use its autocast.");
 }
 
-bool Fp8Projection::can_gather_rows() const { return is_hopper(call_) && !lora_.drops(); }
+bool Fp8Projection::can_gather_rows() const { return is_hopper(call_) && !lora_.has_dropout(); }
 
 bool Fp8Projection::fuses(Activation kind, int64_t activated_width) const {
   const bool has_bias =
       std::ranges::any_of(segments_, [](const Segment& each) { return each.bias.present(); });
   return is_hopper(call_) && kind == Activation::swiglu && activated_width % kSwigluAlignment == 0 &&
-         !lora_.drops() && !has_bias;
+         !lora_.has_dropout() && !has_bias;
 }
 
 void Fp8Projection::take_sinks(Sinks& sinks) {
@@ -99,7 +99,7 @@ std::pair<Array, Fp8Operand> Fp8Projection::forward_with_activation(Activation k
 Array Fp8Projection::dgrad(const Fp8Operand& grad_y) {
   Array grad_x = call_.empty(grad_y.count, in_features(), dtype_);
   gemm(grad_y, {.backward = true}, lora_.backward_term(grad_y.gathered()), grad_x);
-  lora_.add_dropped_gradient(grad_y.gathered(), grad_x);
+  lora_.add_dropout_dgrad(grad_y.gathered(), grad_x);
   return grad_x;
 }
 

@@ -63,7 +63,7 @@ Tensor linear_backward(const Tensor& grad_y_in, const Tensor& x_in,
         grad_y, kind == Activation::none || !needs_activated ? x : activate(call, kind, x));
     return call.result(needs_grad_x ? projection.input_gradient(grad_y) : Array{});
   }
-  const auto [grad_x, activated] = projection.gradient_through(kind, x, grad_y, needs_activated);
+  const auto [grad_x, activated] = projection.dgrad_through_activation(kind, x, grad_y, needs_activated);
   projection.parameter_gradients(grad_y, activated);
   return call.result(grad_x);
 }

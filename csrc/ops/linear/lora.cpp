@@ -8,8 +8,12 @@
 namespace tigon {
 namespace {
 
-Stack stored_a(const Array& a, int64_t rank) { return {a.block(0, 0, rank, a.cols), rank * a.stride}; }
-Stack stored_b(const Array& b, int64_t rank) { return {b.block(0, 0, b.rows, rank), 1, b.cols / rank}; }
+BatchedMatrix stored_a(const Array& a, int64_t rank) {
+  return {a.block(0, 0, rank, a.cols), rank * a.stride};
+}
+BatchedMatrix stored_b(const Array& b, int64_t rank) {
+  return {b.block(0, 0, b.rows, rank), 1, b.cols / rank};
+}
 
 }  // namespace
 
@@ -30,13 +34,13 @@ Lora::Lora(const Call& call, std::span<const Segment> segments, const Groups& gr
   if (std::ranges::any_of(parts_, [](const Part& part) { return part.ranks != part.adapter().rank; }))
     fill_zero(a_.tensor());
   if (!is_unpacked() || segments.size() > 1) fill_zero(b_.tensor());
-  std::vector<Move> moves;
+  std::vector<StridedCopy> copies;
   for (const Part& part : parts_) {
     const Adapter& adapter = part.adapter();
-    if (!is_unpacked()) moves.push_back({stored_a(adapter.a, adapter.rank), packed_a(part, a_)});
-    moves.push_back({stored_b(adapter.b, adapter.rank), packed_b(part, b_), adapter.scale});
+    if (!is_unpacked()) copies.push_back({stored_a(adapter.a, adapter.rank), packed_a(part, a_)});
+    copies.push_back({stored_b(adapter.b, adapter.rank), packed_b(part, b_), adapter.scale});
   }
-  call.launch(Rearrange{moves, groups.count});
+  call.launch(Rearrange{copies, groups.count});
 }
 
 LoraTerm Lora::forward_term(const GatheredRows& x) const {
@@ -54,7 +58,7 @@ LoraTerm Lora::backward_term(const GatheredRows& grad_y) {
   return parts_.empty() || has_dropout_ ? LoraTerm{} : LoraTerm{low_rank_gradient(grad_y), a_};
 }
 
-void Lora::add_dropped_gradient(const GatheredRows& grad_y, const Array& grad_x) {
+void Lora::add_dropout_dgrad(const GatheredRows& grad_y, const Array& grad_x) {
   if (!has_dropout_) return;
   const Array contribution = call_.empty(grad_x.rows, grad_x.cols, grad_x.dtype);
   for (const Part& part : parts_) {
@@ -90,24 +94,24 @@ void Lora::parameter_gradients(const GatheredRows& grad_y, const GatheredRows& x
     grouped_wgrad(call_, groups_, grad_y, {forward_term(x).activations}, {grad_b});
   }
 
-  std::vector<Move> moves;
+  std::vector<StridedCopy> copies;
   for (const Part& part : parts_) {
     const Adapter& adapter = part.adapter();
     if (const Sink& sink = adapter.a_sink; sink.wanted() && grad_a.owner)
-      moves.push_back({packed_a(part, grad_a), stored_a(sink.gradient, adapter.rank), 1, sink.accumulate});
+      copies.push_back({packed_a(part, grad_a), stored_a(sink.gradient, adapter.rank), 1, sink.accumulate});
     if (const Sink& sink = adapter.b_sink; sink.wanted()) {
-      moves.push_back(
+      copies.push_back(
           {packed_b(part, grad_b), stored_b(sink.gradient, adapter.rank), adapter.scale, sink.accumulate});
     }
   }
-  call_.launch(Rearrange{moves, groups_.count});
+  call_.launch(Rearrange{copies, groups_.count});
 }
 
-Stack Lora::packed_a(const Part& part, const Array& packed) const {
+BatchedMatrix Lora::packed_a(const Part& part, const Array& packed) const {
   return {packed.block(part.first_rank, 0, part.adapter().rank, packed.cols), ranks_ * packed.stride};
 }
 
-Stack Lora::packed_b(const Part& part, const Array& packed) const {
+BatchedMatrix Lora::packed_b(const Part& part, const Array& packed) const {
   return {packed.block(part.segment->first_column, part.first_rank, part.segment->width, part.adapter().rank),
           width_ * packed.stride};
 }

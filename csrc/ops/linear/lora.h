@@ -20,12 +20,12 @@ class Lora {
   bool present() const { return !parts_.empty(); }
   // In the backward pass the dropout mask lies between the two GEMMs. So with dropout, x cannot be gathered
   // through an index, and the adapters' share of its gradient takes a separate pass.
-  bool drops() const { return has_dropout_; }
+  bool has_dropout() const { return has_dropout_; }
 
   LoraTerm forward_term(const GatheredRows& x) const;
   // Returns the term for the dgrad GEMM, or none with dropout. Always call add_dropout_dgrad after that GEMM.
   LoraTerm backward_term(const GatheredRows& grad_y);
-  void add_dropped_gradient(const GatheredRows& grad_y, const Array& grad_x);
+  void add_dropout_dgrad(const GatheredRows& grad_y, const Array& grad_x);
   void parameter_gradients(const GatheredRows& grad_y, const GatheredRows& x);
 
  private:
@@ -39,8 +39,8 @@ class Lora {
 
   // Returns whether A can be used as it is stored, without packing.
   bool is_unpacked() const { return parts_.size() == 1 && ranks_ == parts_[0].adapter().rank; }
-  Stack packed_a(const Part& part, const Array& packed) const;
-  Stack packed_b(const Part& part, const Array& packed) const;
+  BatchedMatrix packed_a(const Part& part, const Array& packed) const;
+  BatchedMatrix packed_b(const Part& part, const Array& packed) const;
   Array rows_of(const Part& part, const Array& packed) const;
   Array apply_dropout(const Part& part, const Array& x) const;
   const Array& low_rank_gradient(const GatheredRows& grad_y);

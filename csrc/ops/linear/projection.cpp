@@ -27,7 +27,7 @@ Array activate(const Call& call, Activation kind, const Array& x) {
 
 Projection::Projection(const Call& call, const SegmentList& list, int64_t in_features, DType dtype)
     : call_(call),
-      segments_(list.side_by_side(call, in_features, dtype)),
+      segments_(list.read_concatenated(call, in_features, dtype)),
       lora_(call, segments_, {}, dtype),
       in_features_(in_features),
       width_(segments_.back().first_column + segments_.back().width) {}
@@ -55,7 +55,7 @@ Array Projection::forward(const Array& x, const LoraTerm& lora, const Array& res
   };
   const Array y = call_.empty(x.rows, width_, x.dtype);
   if ((fuses_residual || segments_.size() > 1 || lora.present()) &&
-      run_fused({.a = x, .lora = lora.view(), .side = fuses_residual ? residual : Array{}, .out = y}))
+      run_fused({.a = x, .lora = lora.view(), .aux = fuses_residual ? residual : Array{}, .out = y}))
     return with_residual(y);
   for (const Segment& segment : segments_) {
     const Array out = segment.part_of(y);
@@ -70,7 +70,7 @@ Array Projection::forward(const Array& x, const LoraTerm& lora, const Array& res
   return with_residual(y);
 }
 
-ActivationPair Projection::forward_into(Activation kind, const Array& x, bool saves_input) const {
+ActivationPair Projection::forward_and_activate(Activation kind, const Array& x, bool saves_input) const {
   call_.require(kind != Activation::none, "activation is 'none'. Use swiglu, geglu, gelu_tanh or gelu_erf.");
   const LoraTerm lora = lora_.forward_term({x});
   {
@@ -95,13 +95,13 @@ Array Projection::input_gradient(const Array& grad_y) {
     }
     if (lora.present()) gemm(call_, lora.activations, lora.factor, /*transposed=*/false, grad_x, grad_x);
   }
-  lora_.add_dropped_gradient({grad_y}, grad_x);
+  lora_.add_dropout_dgrad({grad_y}, grad_x);
   return grad_x;
 }
 
-ActivationPair Projection::gradient_through(Activation kind, const Array& x, const Array& grad_y,
-                                            bool needs_output) {
-  if (!lora_.drops()) {
+ActivationPair Projection::dgrad_through_activation(Activation kind, const Array& x, const Array& grad_y,
+                                                    bool needs_output) {
+  if (!lora_.has_dropout()) {
     const LoraTerm lora = lora_.backward_term({grad_y});
     ActivationPair pair{call_.empty(x.rows, x.cols, x.dtype),
                         needs_output ? call_.empty(x.rows, in_features_, x.dtype) : Array{}};
@@ -109,7 +109,7 @@ ActivationPair Projection::gradient_through(Activation kind, const Array& x, con
                    .a = grad_y,
                    .lora = lora.view(),
                    .activation = kind,
-                   .side = x,
+                   .aux = x,
                    .out = pair.input,
                    .activated = pair.output}))
       return pair;

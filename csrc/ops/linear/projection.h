@@ -29,11 +29,12 @@ class Projection {
   // Returns y, or if there is a residual, y + residual in the residual's dtype.
   Array forward(const Array& x, const Array& residual = {}) const;
   // Applies an activation to y. Returns the activation's output, and y too if `saves_input` is set.
-  ActivationPair forward_into(Activation kind, const Array& x, bool saves_input) const;
+  ActivationPair forward_and_activate(Activation kind, const Array& x, bool saves_input) const;
   Array input_gradient(const Array& grad_y);
   // For a projection whose input was activation(x), returns the gradient of x. If `needs_output` is set, it
   // also returns activation(x), recomputed.
-  ActivationPair gradient_through(Activation kind, const Array& x, const Array& grad_y, bool needs_output);
+  ActivationPair dgrad_through_activation(Activation kind, const Array& x, const Array& grad_y,
+                                          bool needs_output);
   void parameter_gradients(const Array& grad_y, const Array& x);
 
  private:

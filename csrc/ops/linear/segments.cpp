@@ -69,7 +69,8 @@ Segment SegmentList::read(const Call& call, size_t index, const char* name, int6
   return segment;
 }
 
-std::vector<Segment> SegmentList::side_by_side(const Call& call, int64_t in_features, DType dtype) const {
+std::vector<Segment> SegmentList::read_concatenated(const Call& call, int64_t in_features,
+                                                    DType dtype) const {
   std::vector<Segment> segments;
   for (size_t index = 0, all = count(call); index < all; ++index) {
     const int64_t column = segments.empty() ? 0 : segments.back().first_column + segments.back().width;

@@ -55,7 +55,7 @@ struct SegmentList {
   Segment read(const Call& call, size_t index, const char* name, int64_t groups, int64_t width,
                int64_t in_features, DType dtype) const;
   // Reads all segments as one projection, whose inputs are `in_features` wide.
-  std::vector<Segment> side_by_side(const Call& call, int64_t in_features, DType dtype) const;
+  std::vector<Segment> read_concatenated(const Call& call, int64_t in_features, DType dtype) const;
   // Reads the two expert weights: gate_up [E * 2F, D] and down [E * D, F].
   std::array<Segment, 2> expert_weights(const Call& call, int64_t experts, int64_t width, DType dtype) const;
   // Returns whether a segment is an unquantised weight with no bias and no adapter.

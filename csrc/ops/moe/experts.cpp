@@ -58,7 +58,7 @@ class Experts {
     grouped_gemm(call_, groups_, {activated}, down_.weight, /*transposed=*/true,
                  down_.adapters.forward_term({activated}), rows);
     activated = {};
-    return {call_.result(routing_.to_tokens(rows, residual)), call_.result(pre_activation)};
+    return {call_.result(routing_.unpermute(rows, residual)), call_.result(pre_activation)};
   }
 
   // Returns the gradients of x and of the routing weights. With `defers_wgrad` it also returns the operands
@@ -76,7 +76,7 @@ class Experts {
     if (gate_up_.segment.needs_input()) parameter_gradients(gate_up_, {grad_pre}, gathered_x());
     const Array rows = slot_buffer(x_.cols);
     input_gradient(gate_up_, {grad_pre}, rows);
-    return {call_.result(routing_.to_tokens(rows, {})), grad_weights,
+    return {call_.result(routing_.unpermute(rows, {})), grad_weights,
             call_.result(defers_wgrad ? grad_pre : Array{}), call_.result(activated)};
   }
 
@@ -92,7 +92,7 @@ class Experts {
   }
   WgradTerm down_term(const Tensor& grad_y, const Tensor& activated) const {
     return {groups_,
-            routing_.in_slots(checked_gradient(grad_y), fuses_),
+            routing_.permute(checked_gradient(grad_y), fuses_),
             {call_.input(activated, "activated", routing_.slots(), inner())}};
   }
 
@@ -102,7 +102,7 @@ class Experts {
 
  private:
   Array slot_buffer(int64_t width) const { return call_.empty(routing_.slots(), width, x_.dtype); }
-  GatheredRows gathered_x() const { return routing_.in_slots(x_, fuses_ && !gate_up_.adapters.drops()); }
+  GatheredRows gathered_x() const { return routing_.permute(x_, fuses_ && !gate_up_.adapters.has_dropout()); }
 
   // Runs the gate_up GEMM and SwiGLU, and fills whichever outputs are given. Only the fused kernel can do
   // without `pre_activation`.
@@ -111,7 +111,7 @@ class Experts {
     const LoraTerm lora = gate_up_.adapters.forward_term(x);
     if (fuses_ && activated.owner) {
       return launch_fused(GroupedSwiglu{.gemm = {.a = x_,
-                                                 .a_rows = routing_.in_slots(x_, true).index,
+                                                 .a_rows = routing_.permute(x_, true).index,
                                                  .b = gate_up_.weight,
                                                  .transposed = true,
                                                  .groups = groups_,
@@ -129,8 +129,8 @@ class Experts {
   // and the gradients of down's parameters. Returns the gradient of the routing weights.
   Tensor backward_through_down(const Array& grad_y, const Array& pre_activation, const Array& grad_pre,
                                Array activated) {
-    const GatheredRows grad_rows = routing_.in_slots(grad_y, fuses_);
-    const bool fuses = fuses_ && !down_.adapters.drops();
+    const GatheredRows grad_rows = routing_.permute(grad_y, fuses_);
+    const bool fuses = fuses_ && !down_.adapters.has_dropout();
     const bool needs_activated = activated.owner || down_.segment.needs_input();
     if (!activated.owner && (needs_activated || !fuses)) activated = slot_buffer(inner());
     const Array partial_grad_scales =
@@ -165,7 +165,7 @@ class Experts {
   void input_gradient(ExpertWeights& experts, const GatheredRows& grad_y, const Array& grad_x) const {
     grouped_gemm(call_, groups_, grad_y, experts.weight, /*transposed=*/false,
                  experts.adapters.backward_term(grad_y), grad_x);
-    experts.adapters.add_dropped_gradient(grad_y, grad_x);
+    experts.adapters.add_dropout_dgrad(grad_y, grad_x);
   }
 
   void parameter_gradients(ExpertWeights& experts, const GatheredRows& grad_y, const GatheredRows& x) const {

@@ -54,14 +54,14 @@ Routing::Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor
       GatherRows{.source = column(weights.data, weights.size), .index = pair_of_slot_.data, .out = scales_});
 }
 
-GatheredRows Routing::in_slots(const Array& tokens, bool by_index) const {
+GatheredRows Routing::permute(const Array& tokens, bool by_index) const {
   if (by_index) return {tokens, token_of_slot_.data, slots()};
   const Array out = call_.empty(slots(), tokens.cols, tokens.dtype);
   call_.launch(GatherRows{.source = tokens, .index = token_of_slot_.data, .out = out});
   return {out};
 }
 
-Array Routing::to_tokens(const Array& rows, const Array& base) const {
+Array Routing::unpermute(const Array& rows, const Array& base) const {
   Array out = call_.empty(tokens_, rows.cols, base.owner ? base.dtype : rows.dtype);
   call_.launch(
       GatherRows{.source = rows, .index = slot_of_pair_.data, .fan_in = top_k_, .base = base, .out = out});

@@ -21,9 +21,9 @@ class Routing {
   const float* scales() const { return static_cast<const float*>(scales_.data); }
 
   // Puts the tokens' rows in slot order, either as an index that the GEMMs gather by or as a copy.
-  GatheredRows in_slots(const Array& tokens, bool by_index) const;
+  GatheredRows permute(const Array& tokens, bool by_index) const;
   // Returns base plus the sum of each token's slots, added in a fixed order.
-  Array to_tokens(const Array& rows, const Array& base) const;
+  Array unpermute(const Array& rows, const Array& base) const;
   // Returns the routing weights' gradient. The rows of `partials` add up to the gradient of `scales`, and the
   // first of them is overwritten.
   Tensor weights_gradient(const Array& partials) const;

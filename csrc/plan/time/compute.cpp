@@ -122,8 +122,8 @@ class StackTimer {
   }
 
   // Attention and the delta rule.
-  double mixers(bool keeps_states) const {
-    const double moves = shape_.delta_on_tensor_cores ? kMovesOfValues + (keeps_states ? 0 : kMovesOfStates)
+  double mixers(bool saves_states) const {
+    const double moves = shape_.delta_on_tensor_cores ? kMovesOfValues + (saves_states ? 0 : kMovesOfStates)
                                                       : kMovesOfPortableValues;
     const double recurrence = moves * shape_.rows * shape_.recurrent_value_width / rates_.elements;
     return pass_count() * (attention_blocks() * attention() + shape_.recurrent_blocks * recurrence);
@@ -217,7 +217,7 @@ Seconds pass_seconds(const Job& job, const Layout& layout, const RankParameters&
     const double backward_share = static_cast<double>(job.method.backward_layers) / job.model.text.blocks;
     const StackTimer text(job, step.text, parameters.text, layout.pipeline > 1 ? 1 : backward_share,
                           fp8_cache);
-    seconds[kAttention] = text.mixers(plan.keeps_states);
+    seconds[kAttention] = text.mixers(plan.saves_states);
     seconds[kDense] = text.dense(layout.tensor);
     seconds[kExperts] = text.experts(layout.expert);
     seconds[kRecompute] = text.recomputation(plan.text);

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from tigon.models.fp8 import marked_modules, shared_fp8
 from tigon.models.quantized import bits_of
 from tigon.ops.experts import slots_for
-from tigon.ops.fp8.state import Fp8, copy_bytes
+from tigon.ops.fp8.state import Fp8State, copy_bytes
 from tigon.ops.library import kernels
 from tigon.plan.activations import ActivationPlan
 
@@ -22,7 +22,7 @@ class Fp8Cache:
     def __init__(
         self, model: nn.Module, blocks: Sequence[nn.Module], largest: ActivationPlan, budget: int
     ) -> None:
-        self.fp8 = shared_fp8(model) or Fp8()
+        self.fp8 = shared_fp8(model) or Fp8State()
         weights = list(_weights_in(blocks))
         needed = sum(copy_bytes([weight]) for weight in weights if not bits_of(weight))
         self.fp8.forget_copies()

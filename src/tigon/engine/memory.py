@@ -126,7 +126,7 @@ class StepMemory:
 
         graphs = None if plan.levels or plan.offloads else self.graphs
         try:
-            yield RecomputePolicy(plan.levels, around_block, plan.keeps_states), graphs
+            yield RecomputePolicy(plan.levels, around_block, plan.saves_states), graphs
         finally:
             if plan.offloads:
                 self._offload.finish()

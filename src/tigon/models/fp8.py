@@ -9,7 +9,7 @@ from torch import nn
 
 from tigon.models.locations import locate, without_wrappers
 from tigon.models.spec import EXPERT_WEIGHTS, ModelSpec
-from tigon.ops.fp8.state import ALIGNMENT, Fp8
+from tigon.ops.fp8.state import ALIGNMENT, Fp8State
 
 _MARK = "_tigon_fp8"
 
@@ -30,7 +30,7 @@ class Coverage(NamedTuple):
 
 def mark_fp8(model: nn.Module, spec: ModelSpec) -> None:
     """Makes the text layers' projections and experts run in FP8, where their sizes allow it."""
-    fp8 = shared_fp8(model) or Fp8()
+    fp8 = shared_fp8(model) or Fp8State()
     for _, module, is_aligned in _candidates(model, spec):
         if is_aligned:
             vars(module)[_MARK] = fp8
@@ -41,12 +41,12 @@ def unmark_fp8(model: nn.Module) -> None:
         vars(module).pop(_MARK, None)
 
 
-def fp8_of(module: nn.Module) -> Fp8 | None:
+def fp8_of(module: nn.Module) -> Fp8State | None:
     """The FP8 state of a module that runs in FP8 now, or None."""
     return None if _is_paused.get() else vars(module).get(_MARK)
 
 
-def shared_fp8(model: nn.Module) -> Fp8 | None:
+def shared_fp8(model: nn.Module) -> Fp8State | None:
     """The FP8 state that all of a model's marked modules share, or None if it has none."""
     return next((vars(module)[_MARK] for module in marked_modules(model)), None)
 

@@ -87,7 +87,7 @@ def project_all(x: Tensor, modules: Sequence[nn.Module]) -> Tensor:
 
 
 def feed_forward(
-    x: Tensor, norm: nn.Module, up: Sequence[nn.Module], act_fn: Any, down: nn.Module, save: ops.Keep
+    x: Tensor, norm: nn.Module, up: Sequence[nn.Module], act_fn: Any, down: nn.Module, save: ops.SaveMode
 ) -> Tensor:
     """Returns x + down(act_fn(up(norm(x)))). With two projections in `up`, the first is a gate."""
     kind = fused_activation(act_fn, is_gated=len(up) == 2)

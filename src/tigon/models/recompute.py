@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tigon.models.patch.wrappers import has_checkpointed_parts
-from tigon.ops import Keep
+from tigon.ops import SaveMode
 
 
 class Recompute(IntEnum):
@@ -26,7 +26,7 @@ class Recompute(IntEnum):
 class SavePolicy(NamedTuple):
     """What a block's operators save for the backward pass, in one run of the block."""
 
-    mlp: Keep = Keep.PRE_ACTIVATION
+    mlp: SaveMode = SaveMode.PRE_ACTIVATION
     attention_memo: list[Tensor] | None = None
     states: bool = False  # whether the delta rule saves its recurrent states
 
@@ -38,19 +38,21 @@ class RecomputePolicy:
         self,
         levels: Mapping[nn.Module, Recompute] | None = None,
         around: Callable[[nn.Module], AbstractContextManager[object]] = nullcontext,
-        keeps_states: bool = False,
+        saves_states: bool = False,
     ) -> None:
         self._levels = levels or {}
         self._around = around
-        self._keeps_states = keeps_states
+        self._keeps_states = saves_states
 
     def run(self, module: nn.Module, block: Callable[[Tensor, SavePolicy], Any], x: Tensor) -> Any:
         unplanned = Recompute.LAYER if has_checkpointed_parts(module) else Recompute.NONE
         level = self._levels.get(module, unplanned) if torch.is_grad_enabled() else Recompute.NONE
         with self._around(module):
             if level <= Recompute.MLP:
-                return block(x, SavePolicy(Keep.INPUT) if level else SavePolicy(states=self._keeps_states))
+                return block(
+                    x, SavePolicy(SaveMode.INPUT) if level else SavePolicy(states=self._keeps_states)
+                )
             # The MLP recomputes its own first GEMM, and the recomputation does not need its output.
-            keeps = chain([Keep.INPUT], repeat(Keep.INPUT_ALONE))
+            keeps = chain([SaveMode.INPUT], repeat(SaveMode.INPUT_NO_OUTPUT))
             memo: list[Tensor] | None = [] if level is Recompute.PRODUCTS else None
             return checkpoint(lambda x: block(x, SavePolicy(next(keeps), memo)), x, use_reentrant=False)

@@ -153,8 +153,8 @@ def _run_layers(
     stack: nn.ModuleList, depth: int, hidden: Tensor, current: Pass, injections: Injections
 ) -> StackOutput:
     context, is_stock_call = current.context, current.stock is not None
-    keeps_states = current.stock is not None and current.stock.keeps_hidden_states
-    states, logits, loads, routes = [hidden] if keeps_states else [], [], [], {}
+    saves_states = current.stock is not None and current.stock.keeps_hidden_states
+    states, logits, loads, routes = [hidden] if saves_states else [], [], [], {}
     for index in range(depth)[context.layers]:
         layer = stack[index]
         if is_stock_call and _has_user_code_around(layer):
@@ -169,7 +169,7 @@ def _run_layers(
         if routing and context.records_routes:
             routes[index] = routing[2]
         # As in transformers, a state is taken before the injection, and the last one's after the norm.
-        if keeps_states and index + 1 < depth:
+        if saves_states and index + 1 < depth:
             states.append(hidden)
         if index in injections:
             hidden = injections[index](hidden)

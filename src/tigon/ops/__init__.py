@@ -4,7 +4,7 @@ from tigon.ops import fakes as fakes
 from tigon.ops.attention import Boundaries, Rotation, attention, rotary_table, rotate
 from tigon.ops.delta import DeltaWeights, delta_rule, delta_step
 from tigon.ops.experts import Routing, experts, route
-from tigon.ops.function import Keep
+from tigon.ops.function import SaveMode
 from tigon.ops.gated_attention import gated_attention
 from tigon.ops.gather import Selection, gather_rows, select_rows
 from tigon.ops.linear import activation, linear
@@ -17,11 +17,11 @@ __all__ = [
     "Adapter",
     "Boundaries",
     "DeltaWeights",
-    "Keep",
     "Loss",
     "Norm",
     "Rotation",
     "Routing",
+    "SaveMode",
     "Segment",
     "Selection",
     "Targets",

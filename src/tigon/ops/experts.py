@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from tigon.ops.fp8.functions import Weights
-from tigon.ops.fp8.state import BankGradient, Fp8
-from tigon.ops.function import Function, Gradients, Keep
+from tigon.ops.fp8.state import ExpertWgrad, Fp8State
+from tigon.ops.function import Function, Gradients, SaveMode
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import TENSORS_PER_SEGMENT, Adapter, Segment, flatten
 from tigon.ops.sinks import Sinks, accumulates, accumulating, skipping
@@ -91,8 +91,8 @@ def experts(
     first_expert: int = 0,
     dispatcher: TokenDispatcher | None = None,
     adapters: tuple[Adapter | None, Adapter | None] = (None, None),
-    save: Keep = Keep.PRE_ACTIVATION,
-    fp8: Fp8 | None = None,
+    save: SaveMode = SaveMode.PRE_ACTIVATION,
+    fp8: Fp8State | None = None,
 ) -> Tensor:
     """Returns residual + the weighted sum of the chosen SwiGLU experts' outputs.
 
@@ -104,8 +104,8 @@ def experts(
     make_executor = (
         partial(_Fp8LocalExperts, fp8, [Weights.of([each]) for each in segments]) if fp8 else _LocalExperts
     )
-    if save is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
-        save = Keep.INPUT
+    if save is SaveMode.PRE_ACTIVATION and not torch.is_grad_enabled():
+        save = SaveMode.INPUT
     settings = (chosen, first_expert, dispatcher or (lambda local: local), make_executor, lora, save)
     return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, settings, *parameters))
 
@@ -195,11 +195,11 @@ class _LocalExperts:
 
 
 class _Fp8LocalExperts(_LocalExperts):
-    def __init__(self, fp8: Fp8, weights: Sequence[Weights], *arguments: Any) -> None:
+    def __init__(self, fp8: Fp8State, weights: Sequence[Weights], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._fp8, self._trains_down, self._defers_wgrad = fp8, weights[1].train, False
         self._operands = (self._parameters, self._lora, [each.copy for each in weights])
-        self._gradients: dict[int, BankGradient] = {}
+        self._gradients: dict[int, ExpertWgrad] = {}
 
     def forward(
         self, x: Tensor, choices: Choices, residual: Tensor | None, saved: list[Tensor] | None
@@ -227,8 +227,8 @@ class _Fp8LocalExperts(_LocalExperts):
                 continue
             sink = sinks[sum(map(bool, modes[:index]))]
             if id(sink) not in self._gradients:
-                earlier = self._fp8.waiting.pop(id(sink), None)
-                self._gradients[id(sink)] = earlier or BankGradient(sink, accumulates(modes[index]), by_size)
+                earlier = self._fp8.deferred_wgrads.pop(id(sink), None)
+                self._gradients[id(sink)] = earlier or ExpertWgrad(sink, accumulates(modes[index]), by_size)
             self._gradients[id(sink)].passes += [*term, offsets]
         if not self._defers_wgrad:
             self._finish_wgrads()
@@ -243,8 +243,8 @@ class _Fp8LocalExperts(_LocalExperts):
 
     def _finish_wgrads(self) -> None:
         gradients, self._gradients = self._gradients, {}
-        if self._fp8.waits:
-            self._fp8.waiting |= gradients
+        if self._fp8.defers_wgrads:
+            self._fp8.deferred_wgrads |= gradients
         else:
             for gradient in gradients.values():
                 gradient.finish()
@@ -261,9 +261,11 @@ class _Experts(Function):
         *parameters: Tensor | None,
     ) -> Any:
         chosen, first, ctx.dispatcher, ctx.make_executor, ctx.lora, save = settings
-        saved: list[Tensor] | None = [] if save is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad) else None
+        saved: list[Tensor] | None = (
+            [] if save is SaveMode.PRE_ACTIVATION and any(ctx.needs_input_grad) else None
+        )
         y = x
-        if save is not Keep.INPUT_ALONE:
+        if save is not SaveMode.INPUT_NO_OUTPUT:
             executor = ctx.dispatcher(ctx.make_executor(parameters, ctx.lora))
             y, ctx.memo = executor.forward(x, Choices(chosen, weights.detach(), first), residual, saved)
         ctx.save_for_backward(x, *parameters, *(saved or ()))

@@ -18,14 +18,14 @@ class Function(torch.autograd.Function):
         return cls.apply(*arguments)  # type: ignore[no-untyped-call]
 
 
-class Keep(Enum):
+class SaveMode(Enum):
     """The activations that an MLP or the experts save for the backward pass."""
 
     PRE_ACTIVATION = auto()
     INPUT = auto()  # The backward pass recomputes the first GEMM.
     # This saves the input and computes no output. It is for the end of a layer that is being recomputed only
     # to rebuild its saved tensors.
-    INPUT_ALONE = auto()
+    INPUT_NO_OUTPUT = auto()
 
 
 Gradients = tuple[torch.Tensor | None, ...]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.fp8 import functions as fp8_functions
-from tigon.ops.function import Function, Gradients, Keep
+from tigon.ops.function import Function, Gradients, SaveMode
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.linear import Activation
 from tigon.ops.norm import Norm
@@ -21,13 +21,13 @@ def mlp(
     up: Sequence[Segment],
     kind: Activation,
     down: Segment,
-    save: Keep = Keep.PRE_ACTIVATION,
+    save: SaveMode = SaveMode.PRE_ACTIVATION,
 ) -> Tensor:
     """Computes x + down(activation(up(norm(x))))."""
     (first, first_lora), (second, second_lora) = flatten(up), flatten([down])
     up_options = (first_lora, norm.eps, norm.kind, compute_dtype(x), kind)
-    if save is Keep.PRE_ACTIVATION and not torch.is_grad_enabled():
-        save = Keep.INPUT
+    if save is SaveMode.PRE_ACTIVATION and not torch.is_grad_enabled():
+        save = SaveMode.INPUT
     parameters = (norm.weight, norm.bias, *first, *second)
     if fp8_functions.in_fp8([*up, down]):
         settings = (first_lora + second_lora, *up_options[1:])
@@ -43,15 +43,15 @@ class _Mlp(Function):
         x: Tensor,
         up_options: tuple[object, ...],
         lora: list[float],
-        save: Keep,
+        save: SaveMode,
         *parameters: Tensor | None,
     ) -> Any:
         first, second = parameters[:-TENSORS_PER_SEGMENT], parameters[-TENSORS_PER_SEGMENT:]
         ctx.up_options, ctx.lora, ctx.sinks = up_options, lora, (Sinks(first), Sinks(second))
         ctx.save_for_backward(x, None, None, *parameters)
-        if save is Keep.INPUT_ALONE:
+        if save is SaveMode.INPUT_NO_OUTPUT:
             return x
-        saves = save is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad)
+        saves = save is SaveMode.PRE_ACTIVATION and any(ctx.needs_input_grad)
         pre_activation, activated, moments = kernels.norm_linear_activate(x, first, *up_options, saves)
         if saves:
             ctx.save_for_backward(x, moments, pre_activation, *parameters)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tigon.ops.fp8.state import Fp8
+from tigon.ops.fp8.state import Fp8State
 
 TENSORS_PER_SEGMENT = 5  # csrc/ops/linear/segments.h
 QUANTIZED_BLOCK = 64  # csrc/kernels/quantize/quantize.h
@@ -33,7 +33,7 @@ class Segment(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
     adapter: Adapter | None = None
-    fp8: Fp8 | None = None  # If this is set, the weight's GEMMs run in FP8.
+    fp8: Fp8State | None = None  # If this is set, the weight's GEMMs run in FP8.
 
 
 def flatten(segments: Sequence[Segment]) -> tuple[list[Tensor | None], list[float]]:

@@ -41,7 +41,7 @@ class BlockLevels(NamedTuple):
     text: list[str]
     vision: list[str]
     offloads: bool
-    keeps_states: bool
+    saves_states: bool
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class ActivationPlan:
     offloads: bool
     needed_bytes: int
     fits: bool
-    keeps_states: bool = False  # Whether the delta rule saves its states for the backward pass.
+    saves_states: bool = False  # Whether the delta rule saves its states for the backward pass.
 
     def __str__(self) -> str:
         return describe_activations(Counter(self.levels.values()), self.offloads)
@@ -103,9 +103,9 @@ class ActivationPlanner:
     def plan(self, batch: BatchCounts, memory_budget: int) -> ActivationPlan:
         """Returns the plan that fits with the least recomputation, or else the one that needs least."""
         encoded, needed = kernels.plan_activations(self._setup, _encode_batch(batch), memory_budget)
-        recomputed, offloads, keeps_states = _decode_plan(encoded)
+        recomputed, offloads, saves_states = _decode_plan(encoded)
         levels = {self._planned_blocks[index]: level for index, level in recomputed}
-        return ActivationPlan(levels, offloads, needed, needed <= memory_budget, keeps_states)
+        return ActivationPlan(levels, offloads, needed, needed <= memory_budget, saves_states)
 
     def gather_policy(
         self, batch: BatchCounts, memory_budget: int, model_bytes: int, block_bytes: int
@@ -125,7 +125,7 @@ def _encode_batch(batch: BatchCounts) -> str:
 
 @lru_cache(maxsize=256)  # A run's micro-batches get few different plans.
 def _decode_plan(encoded: str) -> tuple[tuple[tuple[int, Recompute], ...], bool, bool]:
-    """Returns the index and level of each block that recomputes, and `offloads` and `keeps_states`."""
+    """Returns the index and level of each block that recomputes, and `offloads` and `saves_states`."""
     plan = BlockLevels(**json.loads(encoded))
     levels = enumerate(RECOMPUTE_LEVELS[name] for name in plan.text + plan.vision)
-    return tuple((index, level) for index, level in levels if level), plan.offloads, plan.keeps_states
+    return tuple((index, level) for index, level in levels if level), plan.offloads, plan.saves_states

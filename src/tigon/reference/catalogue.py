@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from tigon.ops.fp8.state import Fp8
+from tigon.ops.fp8.state import Fp8State
 from tigon.reference.cases.attention import (
     attention_case,
     gated_attention_case,
@@ -28,7 +28,7 @@ from tigon.reference.cases.experts import choices_of_sizes, experts_case, random
 from tigon.reference.cases.gather import gather_case, select_case
 from tigon.reference.cases.loss import log_probs_case, loss_case, random_labels
 from tigon.reference.cases.policy import policy_case
-from tigon.reference.checks.fp8 import followed_gaps, weight_gaps
+from tigon.reference.checks.fp8 import adamw_copy_gaps, weight_gaps
 from tigon.reference.checks.indices import dispatch_layout_gaps, dropout_gaps, expert_sort_gaps, pixel_gaps
 from tigon.reference.checks.optimizer import adamw_gaps
 from tigon.reference.checks.quantized import quantizing_gaps
@@ -100,14 +100,14 @@ FOR_ROLLOUTS: dict[str, Build] = {
 }
 IN_FP8: dict[str, Build] = {
     "fp8_linear": partial(
-        linear_case, rows=37, in_features=80, widths=(64, 16), biases=[0], adds=True, fp8=Fp8()
+        linear_case, rows=37, in_features=80, widths=(64, 16), biases=[0], adds=True, fp8=Fp8State()
     ),
     "fp8_norm_linear": partial(
-        norm_linear_case, rows=37, in_features=80, widths=(64, 16), ranks=(8, 0), fp8=Fp8()
+        norm_linear_case, rows=37, in_features=80, widths=(64, 16), ranks=(8, 0), fp8=Fp8State()
     ),
-    "fp8_mlp": partial(mlp_case, rows=300, width=144, inner=192, kind="swiglu", fp8=Fp8()),
+    "fp8_mlp": partial(mlp_case, rows=300, width=144, inner=192, kind="swiglu", fp8=Fp8State()),
     "fp8_experts": lambda device, dtype: experts_case(
-        device, dtype, choices_of_sizes([65, 1, 177]), 3, 144, 64, adds=True, fp8=Fp8()
+        device, dtype, choices_of_sizes([65, 1, 177]), 3, 144, 64, adds=True, fp8=Fp8State()
     ),
 }
 # GEMMs take other kernels once they have enough tiles to fill a GPU.
@@ -156,7 +156,7 @@ def checks_for(path: str) -> dict[str, Check]:
     }
     in_bf16 |= (_LARGE if path != "cpu" else {}) | (_FUSED if path == "hopper" else {})
     in_bf16 |= IN_FP8
-    checks: dict[str, Check] = {"fp8_weights": weight_gaps, "adamw with fp8 copies": followed_gaps}
+    checks: dict[str, Check] = {"fp8_weights": weight_gaps, "adamw with fp8 copies": adamw_copy_gaps}
     for label, dtype, builds in (("fp32", fp32, {}), ("bf16", bf16, in_bf16)):
         for name, build in (SMALL | FOR_ROLLOUTS | builds).items():
             checks[f"{name} in {label}"] = partial(_against_plain, build, dtype)

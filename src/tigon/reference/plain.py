@@ -7,38 +7,38 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tigon.ops import Adapter, Segment
-from tigon.ops.fp8.state import Fp8
-from tigon.reference.plain_fp8 import fp8_product
+from tigon.ops.fp8.state import Fp8State
+from tigon.reference.plain_fp8 import fp8_linear
 
 
-def wide(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.is_cuda:
         return F.linear(x, weight, bias)
     # This rounds as a 16-bit GEMM does, which most CPUs would run a hundred times slower.
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
     with torch.autocast("cpu", enabled=False):
-        return F.linear(*(wide(t.to(dtype)) for t in (x, weight, bias) if t is not None)).to(dtype)
+        return F.linear(*(upcast(t.to(dtype)) for t in (x, weight, bias) if t is not None)).to(dtype)
 
 
 def adapted(x: Tensor, weight: Tensor, bias: Tensor | None = None, adapter: Adapter | None = None) -> Tensor:
-    return _with_adapter(product(x, weight, bias), x, adapter)
+    return _with_adapter(gemm(x, weight, bias), x, adapter)
 
 
 def _with_adapter(y: Tensor, x: Tensor, adapter: Adapter | None) -> Tensor:
-    return y if adapter is None else y + product(product(x, adapter.a), adapter.b) * adapter.scale
+    return y if adapter is None else y + gemm(gemm(x, adapter.a), adapter.b) * adapter.scale
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    rows = wide(x)
+    rows = upcast(x)
     return weight * (rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
 
 def rms_norm_from_one(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return rms_norm(wide(x), 1 + wide(weight), eps).to(x.dtype)
+    return rms_norm(upcast(x), 1 + upcast(weight), eps).to(x.dtype)
 
 
 def norm(x: Tensor, weight: Tensor, eps: float, centered: bool = False, bias: Tensor | None = None) -> Tensor:
@@ -59,7 +59,7 @@ def linear(
 ) -> Tensor:
     x = activation(x, before)
     if segments[0].fp8:
-        parts = fp8_product(x, torch.cat([each.weight for each in segments]))
+        parts = fp8_linear(x, torch.cat([each.weight for each in segments]))
         widths = [len(each.weight) for each in segments]
         y = torch.cat(
             [_with_bias_and_adapter(*pair, x) for pair in zip(segments, parts.split(widths, 1), strict=True)],
@@ -94,11 +94,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool,
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     outputs = []
     for queries, keys, values in zip(*(t.transpose(0, 1).split(lengths, 1) for t in (q, k, v)), strict=True):
-        scores = (wide(queries) @ wide(keys).mT).to(q.dtype) * scale
+        scores = (upcast(queries) @ upcast(keys).mT).to(q.dtype) * scale
         if causal:
             scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
-        probabilities = wide(scores).softmax(-1).to(q.dtype)
-        outputs.append((wide(probabilities) @ wide(values)).to(q.dtype))
+        probabilities = upcast(scores).softmax(-1).to(q.dtype)
+        outputs.append((upcast(probabilities) @ upcast(values)).to(q.dtype))
     return torch.cat(outputs, 1).transpose(0, 1).flatten(1)
 
 
@@ -107,14 +107,14 @@ def gather_rows(
 ) -> Tensor:
     index = index if index.dim() == 2 else index[:, None]
     factors = index >= 0 if weights is None else (index >= 0) * weights
-    rows = (wide(table)[index.clamp(min=0).long()] * factors[..., None]).sum(1)
+    rows = (upcast(table)[index.clamp(min=0).long()] * factors[..., None]).sum(1)
     return rows.to(table.dtype) if base is None else base + rows.to(base.dtype)
 
 
 def route(logits: Tensor, top_k: int, normalize: bool, valid: int) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the chosen experts, their weights, and the load."""
     is_valid = torch.arange(len(logits), device=logits.device)[:, None] < valid
-    p = wide(logits).softmax(-1)
+    p = upcast(logits).softmax(-1)
     chosen = logits.sort(dim=-1, descending=True, stable=True).indices[:, :top_k]
     weights = p.gather(1, chosen)
     if normalize:
@@ -132,7 +132,7 @@ def experts(
     residual: Tensor | None = None,
     first_expert: int = 0,
     adapters: Sequence[Adapter | None] = (None, None),
-    fp8: Fp8 | None = None,
+    fp8: Fp8State | None = None,
 ) -> Tensor:
     def expert_adapter(adapter: Adapter | None, index: int) -> Adapter | None:
         count = len(down)
@@ -162,7 +162,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     adapter: Adapter | None = None,
 ) -> Tensor:
-    logits = wide(adapted(hidden, weight, None, adapter))
+    logits = upcast(adapted(hidden, weight, None, adapter))
     losses = F.cross_entropy(logits, labels, reduction="none", label_smoothing=label_smoothing)
     return (losses if token_weights is None else losses * token_weights).sum()
 
@@ -170,5 +170,5 @@ def cross_entropy(
 def log_probs(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """Returns the labelled rows' log-probabilities and entropies."""
     labelled = labels >= 0
-    logs = (wide(product(hidden[labelled], weight)) / temperature).log_softmax(-1)
+    logs = (upcast(gemm(hidden[labelled], weight)) / temperature).log_softmax(-1)
     return logs.gather(1, labels[labelled, None])[:, 0], -(logs.exp() * logs).sum(-1)

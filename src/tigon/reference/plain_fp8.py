@@ -11,7 +11,7 @@ _MAX_ACCUMULATED_ROWS = 2048  # As in csrc/kernels/gemm/fp8.h.
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-def fp8_product(x: Tensor, weight: Tensor) -> Tensor:
+def fp8_linear(x: Tensor, weight: Tensor) -> Tensor:
     return cast(Tensor, _Fp8Linear.call(x, weight))
 
 

@@ -31,8 +31,8 @@ TEST(Fp8, AScaleIsTheSmallestPowerOfTwoThatFitsTheAmax) {
   EXPECT_EQ(scale_of(57344.0F, Fp8::e5m2), 1.0F);
   EXPECT_EQ(scale_of(0.0F), 0x1p-100F);
   EXPECT_EQ(scale_of(0x1.fep127F), 0x1p120F);
-  EXPECT_TRUE(std::isnan(scale_of(size_for_peak(-NAN))));
-  EXPECT_TRUE(std::isnan(scale_of(size_for_peak(-INFINITY))));
+  EXPECT_TRUE(std::isnan(scale_of(magnitude_for_amax(-NAN))));
+  EXPECT_TRUE(std::isnan(scale_of(magnitude_for_amax(-INFINITY))));
 }
 
 }  // namespace

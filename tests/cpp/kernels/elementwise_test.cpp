@@ -38,11 +38,11 @@ TEST(Dropout, MasksByPositionWhateverTheLayoutAndAddsToItsBase) {
 TEST(Rearrange, DeinterleavesGroupsAndInterleavesThemAgain) {
   const TestMatrix interleaved(Rows{{1, 10, 2, 20}});
   const TestMatrix separated(2, 2);
-  const Stack stored{interleaved->block(0, 0, 1, 2), 1, 2};
-  const Stack packed{separated->block(0, 0, 1, 2), 2};
-  run(Rearrange{std::vector{Move{stored, packed, 2}}, 2}, Cpu{});
+  const BatchedMatrix stored{interleaved->block(0, 0, 1, 2), 1, 2};
+  const BatchedMatrix packed{separated->block(0, 0, 1, 2), 2};
+  run(Rearrange{std::vector{StridedCopy{stored, packed, 2}}, 2}, Cpu{});
   EXPECT_THAT(separated.values(), ElementsAre(2, 4, 20, 40));
-  run(Rearrange{std::vector{Move{packed, stored, 1, true}}, 2}, Cpu{});
+  run(Rearrange{std::vector{StridedCopy{packed, stored, 1, true}}, 2}, Cpu{});
   EXPECT_THAT(interleaved.values(), ElementsAre(3, 30, 6, 60));
 }
 

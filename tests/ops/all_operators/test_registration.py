@@ -16,7 +16,7 @@ from tigon.reference.cases.delta import project, weights_of
 from tigon.reference.cases.dense import linear_case
 from tigon.reference.cases.experts import choices_of_sizes, experts_case, route_case
 from tigon.reference.catalogue import FOR_ROLLOUTS, IN_FP8, SMALL
-from tigon.reference.checks.fp8 import followed_gaps, weight_gaps
+from tigon.reference.checks.fp8 import adamw_copy_gaps, weight_gaps
 from tigon.reference.compare import differentiate, leaves
 from tigon.reference.inputs import normal
 
@@ -127,7 +127,7 @@ USES = {name: _differentiated(build) for name, build in (SMALL | IN_FP8).items()
     "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),
     "frozen_fp8_mlp": _differentiated(IN_FP8["fp8_mlp"], ["weight0", "weight1", "down"]),
     "fp8_weights": weight_gaps,
-    "optimizer_with_copies": followed_gaps,
+    "optimizer_with_copies": adamw_copy_gaps,
     "dispatch_layout": _dispatch_layout,
     "deferred_wgrad": _deferred_wgrad,
     "rotate": _rotate,

@@ -96,7 +96,7 @@ struct Backward {
 #pragma unroll
         for (int col = 0; col < kBlockM; col += 16) {
           char* box = shared.grad_scores[write_pipe.stage].boxes[col / kBoxCols];
-          store_piece(box + warp * kWarpRows * kBoxRowBytes, col % kBoxCols, grad_scores + col / 4);
+          stmatrix_x4(box + warp * kWarpRows * kBoxRowBytes, col % kBoxCols, grad_scores + col / 4);
         }
         float grad_q[32];
         if constexpr (has_previous) issue_grad_q(grad_q);
@@ -224,7 +224,7 @@ void run(const Sm90AttentionBackward& op, const Gpu& gpu) {
   launch(gpu, attention_backward_preprocess,
          {.blocks = dim3(ceil_div(forward.q.rows * heads * kLanesPerHead, kLoopThreads)),
           .threads = kLoopThreads,
-          .starts_early = true},
+          .programmatic_launch = true},
          op, deltas, heads);
   const BackwardParams params{
       .q = head_tensor_map(forward.q, head_dim, block_m_for(forward)),

@@ -58,9 +58,9 @@ struct BackwardMainloop {
     float lse_log2[kStages][kBlockM];
     float deltas[kStages][kBlockM];
     WorkTile work;  // `kv_full` also publishes the work tile.
-    TransferBarrier kv_full;
+    TransactionBarrier kv_full;
     Barrier kv_empty;
-    TransferBarrier full[kStages];
+    TransactionBarrier full[kStages];
     Barrier empty[kStages];
 
     __device__ void init() {
@@ -117,7 +117,7 @@ struct BackwardMainloop {
           lse[i] = query < block.seqlen ? op.lse[index] : INFINITY;
           deltas[i] = query < block.seqlen ? params.deltas[index] : 0.0F;
         }
-        TransferBarrier& full = control.full[pipe.stage];
+        TransactionBarrier& full = control.full[pipe.stage];
         control.empty[pipe.stage].wait(pipe.phase ^ 1);
         if (lane == 0) {
           full.arrive_and_expect_tx(2 * sizeof(tiles.q[0]));
@@ -301,7 +301,7 @@ Grid backward_grid(const Gpu& gpu) {
   return {.blocks = dim3(gpu.multiprocessors),
           .threads = kBackwardThreads,
           .shared_bytes = sizeof(typename Kernel::SharedStorage),
-          .starts_early = true};
+          .programmatic_launch = true};
 }
 
 }  // namespace tigon::sm90

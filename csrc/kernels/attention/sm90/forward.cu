@@ -38,7 +38,7 @@ struct Forward {
     Tile<kBlockN, kHeadDim> v[kStages];
     char staging[kConsumerWarps][kWarpRows * kBoxRowBytes];
     WorkTile work;  // `q_full` also publishes the work tile.
-    TransferBarrier q_full;
+    TransactionBarrier q_full;
     Barrier q_empty;
     TmaPipeline<kStages> k_pipeline;
     TmaPipeline<kStages> v_pipeline;
@@ -249,7 +249,7 @@ void run(const Sm90Attention& sm90_op, const Gpu& gpu) {
            {.blocks = dim3(gpu.multiprocessors),
             .threads = Kernel::kThreads,
             .shared_bytes = sizeof(typename Kernel::SharedStorage),
-            .starts_early = true},
+            .programmatic_launch = true},
            params);
   });
 }

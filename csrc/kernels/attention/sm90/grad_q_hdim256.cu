@@ -52,7 +52,7 @@ struct GradQHdim256 {
       const RowBlock& block = work.block;
       const int kv_head = work.head / params.gqa_group;
       if (WarpTeam::lane() == 0) {
-        TransferBarrier& full = shared.q_pipeline.full[0];
+        TransactionBarrier& full = shared.q_pipeline.full[0];
         shared.q_pipeline.empty[0].wait(phase);
         shared.work = work;
         full.arrive_and_expect_tx(block.seqlen > 0 ? 2 * sizeof(shared.q) : 0);

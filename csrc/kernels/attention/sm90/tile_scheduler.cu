@@ -79,7 +79,9 @@ TileScheduler::TileScheduler(const Attention& op, int block_rows, int heads, int
   require(blocks * heads < INT_MAX / 2, "attention: ", op.num_seqs, " sequences of ", op.q.rows,
           " tokens in all are too many; split the batch");
   launch(gpu, attention_sort_blocks,
-         {.blocks = dim3(ceil_div(blocks * kWarpSize, kThreads)), .threads = kThreads, .starts_early = true},
+         {.blocks = dim3(ceil_div(blocks * kWarpSize, kThreads)),
+          .threads = kThreads,
+          .programmatic_launch = true},
          Sequences{op.cu_seqlens, static_cast<int>(op.num_seqs), block_rows, op.causal}, counters_, blocks_);
 }
 

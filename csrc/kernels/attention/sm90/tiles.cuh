@@ -21,7 +21,8 @@ auto with_padded_head_dim(int64_t head_dim, const Body& body) {
 
 // Returns a TMA descriptor whose coordinates are (column within the head, token, head).
 inline CUtensorMap head_tensor_map(const Matrix& matrix, int64_t head_dim, uint32_t box_rows) {
-  return layered_map(matrix.block(0, 0, matrix.rows, head_dim), matrix.cols / head_dim, head_dim, box_rows);
+  return batched_tensor_map(matrix.block(0, 0, matrix.rows, head_dim), matrix.cols / head_dim, head_dim,
+                            box_rows);
 }
 
 // A wgmma operand in shared memory. K runs along its rows if it is K-major, and otherwise down its columns.
@@ -34,7 +35,7 @@ struct SmemOperand {
       : descriptor(smem_descriptor(start, kKMajor ? 16 : kBoxBytes)) {}
 
   __device__ uint64_t at(int step) const {
-    const int bytes = kKMajor ? step / 4 * kBoxBytes + step % 4 * kStep * 2 : step * kStep * kBoxRowBytes;
+    const int bytes = kKMajor ? step / 4 * kBoxBytes + step % 4 * kWgmmaK * 2 : step * kWgmmaK * kBoxRowBytes;
     return (descriptor & 0xffffffff00000000U) | (static_cast<uint32_t>(descriptor) + bytes / 16);
   }
 };
@@ -45,7 +46,7 @@ struct Tile {
   static constexpr int kBoxBytes = kRows * kBoxRowBytes;
   char boxes[kBoxes][kBoxBytes];
 
-  __device__ void load(const CUtensorMap& map, TransferBarrier& barrier, int token, int head) {
+  __device__ void load(const CUtensorMap& map, TransactionBarrier& barrier, int token, int head) {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) load_box(map, barrier, boxes[box], box * kBoxCols, token, head);
   }
@@ -61,7 +62,7 @@ struct Tile {
 // The full and empty barriers of a circular buffer of tiles that TMA fills.
 template <int kStages>
 struct TmaPipeline {
-  TransferBarrier full[kStages];
+  TransactionBarrier full[kStages];
   Barrier empty[kStages];
 
   __device__ void init(int consumers) {
@@ -106,7 +107,7 @@ __device__ __forceinline__ void gemm_ss(float (&acc)[kCount], A a, B b) {
   fence_registers(acc);
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int step = 0; step < kK / kStep; ++step) {
+  for (int step = 0; step < kK / kWgmmaK; ++step) {
     wgmma_step<A::major, B::major>(acc, a.at(step), b.at(step), step > 0, std::make_index_sequence<kCount>{});
   }
   cute::warpgroup_commit_batch();
@@ -174,7 +175,7 @@ __device__ __forceinline__ void store_warp_tile(const float (&acc)[kCount], char
       if (first_col + col >= kCols) continue;
       uint32_t pairs[4];
       narrow(acc + (first_col + col) / 2, pairs);
-      store_piece(box, col, pairs);
+      stmatrix_x4(box, col, pairs);
     }
     __syncwarp();
 #pragma unroll

@@ -66,7 +66,7 @@ struct Store {
       for (int first = 0; first < kThreadRows; first += kBatch) {
         round_rows<T, kBatch>(acc, first, vectors);
         each_vector(first, kBatch, [&](int row, int half, T* address, bool is_inside) {
-          if (is_inside) store_whole(address, vectors[row][half]);
+          if (is_inside) store_vectorized(address, vectors[row][half]);
         });
       }
       return;
@@ -83,7 +83,7 @@ struct Store {
       auto total = bit_cast<Pack<Pair, 4>>(previous[row][half]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) total.values[i] += bit_cast<Pair>(vectors[row][half].values[i]);
-      if (is_inside) store_whole(address, total);
+      if (is_inside) store_vectorized(address, total);
     });
   }
 

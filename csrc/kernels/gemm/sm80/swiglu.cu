@@ -48,8 +48,8 @@ struct Swiglu {
       if (row % 2 == 0) round_rows<BFloat16, 2>(acc, row, vectors);
       const int slot = warp_tile.m() + warp_tile.thread_row(row);
       if (slot >= tile.m_end || !problem.out.present()) continue;
-      store_whole(problem.out.at<BFloat16>(slot, col), vectors[row][0]);
-      store_whole(problem.out.at<BFloat16>(slot, problem.n / 2 + col), vectors[row][1]);
+      store_vectorized(problem.out.at<BFloat16>(slot, col), vectors[row][0]);
+      store_vectorized(problem.out.at<BFloat16>(slot, problem.n / 2 + col), vectors[row][1]);
     }
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {

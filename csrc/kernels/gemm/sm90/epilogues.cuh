@@ -18,37 +18,37 @@ constexpr int kNoRow = -1;        // marks a warp whose rows are outside the out
 struct Results {
   CUtensorMap out;
   CUtensorMap activated;
-  CUtensorMap side;  // an input with the shape of `out`
-  int width;         // the width of `activated`, or of `out` if there is no activation
+  CUtensorMap aux;  // an input with the shape of `out`
+  int width;        // the width of `activated`, or of `out` if there is no activation
   bool has_out;
   bool has_activated;
   bool has_aux;
   bool accumulates;
 
-  static Results of(const Matrix& out, const Matrix& activated, const Matrix& side, int64_t width) {
+  static Results of(const Matrix& out, const Matrix& activated, const Matrix& aux, int64_t width) {
     const auto map = [](const Matrix& matrix) {
       return matrix.present() ? tensor_map(matrix, 1, kWarpRows) : CUtensorMap{};
     };
-    return {map(out),      map(activated),      map(side),     static_cast<int>(width),
-            out.present(), activated.present(), side.present()};
+    return {map(out),      map(activated),      map(aux),     static_cast<int>(width),
+            out.present(), activated.present(), aux.present()};
   }
 };
 
 // A warp's accumulators, rounded to bf16, which stay in registers until the epilogue has stored them.
 struct RoundedStrip {
   const Results& results;
-  Corner corner;
-  uint32_t pairs[kSums / 2];
+  TileCoord coord;
+  uint32_t pairs[kAccumulators / 2];
 
-  __device__ Corner at(int chunk, int part = 0) const {
-    return {corner.col + chunk * kBox + part * results.width, corner.row, corner.batch};
+  __device__ TileCoord at(int chunk, int part = 0) const {
+    return {coord.col + chunk * kBox + part * results.width, coord.row, coord.batch};
   }
   __device__ bool has(int chunk) const {
-    return corner.row != kNoRow && corner.col + chunk * kBox < results.width;
+    return coord.row != kNoRow && coord.col + chunk * kBox < results.width;
   }
-  __device__ __forceinline__ void round_from(const float (&acc)[kSums], Corner origin) {
+  __device__ __forceinline__ void round_from(const float (&acc)[kAccumulators], TileCoord origin) {
     sm90::narrow(acc, pairs);
-    corner = origin;
+    coord = origin;
   }
 };
 
@@ -56,49 +56,50 @@ struct RoundedStrip {
 struct Store : RoundedStrip {
   static constexpr int kPieces = kChunks;
 
-  __device__ __forceinline__ void begin(Outbox&, const float (&acc)[kSums], Corner origin) {
+  __device__ __forceinline__ void begin(StagingBuffer&, const float (&acc)[kAccumulators], TileCoord origin) {
     round_from(acc, origin);
   }
 
   template <int kPiece>
-  __device__ __forceinline__ void run(Outbox& outbox) {
+  __device__ __forceinline__ void run(StagingBuffer& staging) {
     if (has(kPiece))
-      outbox.store_packed(results.out, at(kPiece), pairs + kPiece * kPairs,
-                          results.accumulates || corner.accumulate);
+      staging.store_packed(results.out, at(kPiece), pairs + kPiece * kPairs,
+                           results.accumulates || coord.accumulate);
   }
 };
 
 // Computes out = acc + aux, if there is an aux. Its chunks are loaded two at a time, and the sum is formed in
 // place in the staging buffer.
-struct StoreSum : Store {
+struct StoreWithResidual : Store {
   static constexpr int kPieces = 7;
 
-  __device__ __forceinline__ void begin(Outbox& outbox, const float (&acc)[kSums], Corner origin) {
+  __device__ __forceinline__ void begin(StagingBuffer& staging, const float (&acc)[kAccumulators],
+                                        TileCoord origin) {
     round_from(acc, origin);
     if (!results.has_aux) return;
-    if (has(0)) outbox.fetch<2>(results.side, at(0), kBox);
-    if (has(2)) Outbox::prefetch<2>(results.side, at(2), kBox);
+    if (has(0)) staging.fetch<2>(results.aux, at(0), kBox);
+    if (has(2)) StagingBuffer::prefetch<2>(results.aux, at(2), kBox);
   }
 
   template <int kPiece>
-  __device__ __forceinline__ void run(Outbox& outbox) {
+  __device__ __forceinline__ void run(StagingBuffer& staging) {
     if constexpr (kPiece == 3) {
-      if (results.has_aux && has(2)) outbox.fetch<2>(results.side, at(2), kBox);
+      if (results.has_aux && has(2)) staging.fetch<2>(results.aux, at(2), kBox);
     } else if constexpr (kPiece % 4 != 0) {
       constexpr int kChunk = kPiece / 4 * 2 + kPiece % 4 - 1;
-      if (!results.has_aux) return Store::run<kChunk>(outbox);
+      if (!results.has_aux) return Store::run<kChunk>(staging);
       if (!has(kChunk)) return;
-      if (kChunk % 2 == 0) outbox.wait_for_fetch();
+      if (kChunk % 2 == 0) staging.wait_for_fetch();
 #pragma unroll
       for (int col = 0; col < kBox; col += 16) {
-        uint32_t side[4];
-        load_piece(outbox.box(kChunk % 2), col, side);
+        uint32_t aux[4];
+        ldmatrix_x4(staging.box(kChunk % 2), col, aux);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(side[i]) : "r"(pairs[kChunk * kPairs + col / 4 + i]));
-        store_piece(outbox.box(kChunk % 2), col, side);
+          asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(aux[i]) : "r"(pairs[kChunk * kPairs + col / 4 + i]));
+        stmatrix_x4(staging.box(kChunk % 2), col, aux);
       }
-      outbox.store(kChunk % 2, results.out, at(kChunk));
+      staging.store(kChunk % 2, results.out, at(kChunk));
     }
   }
 };
@@ -109,53 +110,53 @@ struct Unscaled {
   __device__ void load(int /*row*/) {}
   __device__ float operator[](int /*half*/) const { return 1.0F; }
   __device__ void add_gradient(int /*half*/, float /*partial_sum*/) {}
-  __device__ void store_gradients(Corner /*strip*/) {}
+  __device__ void store_gradients(TileCoord /*strip*/) {}
 };
 
 // An Observer policy sees each pair of results in a thread's two rows, as FP8 needs for its amax. This
 // default does nothing.
 struct NoObserver {
-  __device__ void see(int /*half*/, uint32_t /*pair*/) {}
-  __device__ void report(Corner /*strip*/) {}
+  __device__ void observe(int /*half*/, uint32_t /*pair*/) {}
+  __device__ void flush(TileCoord /*strip*/) {}
 };
 
 // Computes out = acc and activated = scales * activation(out). A gated tile interleaves chunks of gate and
 // up, so that one thread holds both.
 template <Activation kKind, class Scales = Unscaled, class Observer = NoObserver>
-struct Activate : RoundedStrip {
+struct ActivationEpilogue : RoundedStrip {
   static constexpr int kParts = is_gated(kKind) ? 2 : 1;
   static constexpr int kPiecesPerChunk = kParts + 1;
   static constexpr int kPieces = kChunks / kParts * kPiecesPerChunk;
   Scales scales;
-  Observer watcher;  // observes `activated`
+  Observer observer;  // observes `activated`
 
-  __device__ __forceinline__ void begin(Outbox&, const float (&acc)[kSums], Corner origin) {
+  __device__ __forceinline__ void begin(StagingBuffer&, const float (&acc)[kAccumulators], TileCoord origin) {
     round_from(acc, origin);
-    if (has(0)) scales.load(corner.row);
+    if (has(0)) scales.load(coord.row);
   }
 
   template <int kPiece>
-  __device__ __forceinline__ void run(Outbox& outbox) {
+  __device__ __forceinline__ void run(StagingBuffer& staging) {
     constexpr int kChunk = kPiece / kPiecesPerChunk;
     constexpr int kPart = kPiece % kPiecesPerChunk;
     if (!has(kChunk)) return;
     uint32_t* x = pairs + kChunk * kParts * kPairs;
     if constexpr (kPart < kParts) {
-      if (results.has_out) outbox.store_packed(results.out, at(kChunk, kPart), x + kPart * kPairs);
+      if (results.has_out) staging.store_packed(results.out, at(kChunk, kPart), x + kPart * kPairs);
     } else {
 #pragma unroll
       for (int pair = 0; pair < kPairs; ++pair) {
         float y[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          y[i] = scales[pair % 2] * curve<kKind>(sm90::widen(x + pair, i)).value;
+          y[i] = scales[pair % 2] * evaluate_activation<kKind>(sm90::widen(x + pair, i)).value;
           if constexpr (is_gated(kKind)) y[i] *= sm90::widen(x + kPairs + pair, i);
         }
         x[pair] = narrow_pair(y[0], y[1]);
-        watcher.see(pair % 2, x[pair]);
+        observer.observe(pair % 2, x[pair]);
       }
-      outbox.store_packed(results.activated, at(kChunk), x);
-      if (kPiece == kPieces - 1 || !has(kChunk + 1)) watcher.report(corner);
+      staging.store_packed(results.activated, at(kChunk), x);
+      if (kPiece == kPieces - 1 || !has(kChunk + 1)) observer.flush(coord);
     }
   }
 };
@@ -163,56 +164,57 @@ struct Activate : RoundedStrip {
 // The accumulators are the gradient of `activated`, and `aux` is the activation's input. Each chunk of `aux`
 // is replaced by its gradient in place in the staging buffer.
 template <Activation kKind, class Scales = Unscaled, class Observer = NoObserver>
-struct Differentiate : RoundedStrip {
+struct ActivationGradEpilogue : RoundedStrip {
   static constexpr int kParts = is_gated(kKind) ? 2 : 1;
   static constexpr int kPieces = 4 * kChunks;
   Scales scales;
-  Observer watcher;  // observes `out`
+  Observer observer;  // observes `out`
 
-  __device__ __forceinline__ void begin(Outbox& outbox, const float (&acc)[kSums], Corner origin) {
+  __device__ __forceinline__ void begin(StagingBuffer& staging, const float (&acc)[kAccumulators],
+                                        TileCoord origin) {
     round_from(acc, origin);
     if (!has(0)) return;
-    scales.load(corner.row);
-    fetch(outbox, 0);
+    scales.load(coord.row);
+    fetch(staging, 0);
   }
 
   template <int kPiece>
-  __device__ __forceinline__ void run(Outbox& outbox) {
+  __device__ __forceinline__ void run(StagingBuffer& staging) {
     constexpr int kChunk = kPiece / 4;
     if (has(kChunk)) {
       if constexpr (kPiece % 4 == 0) {
-        if (kChunk > 0) fetch(outbox, kChunk);
+        if (kChunk > 0) fetch(staging, kChunk);
       } else if constexpr (kPiece % 4 == 1) {
-        outbox.wait_for_fetch();
-        compute_gradients<kChunk, 0>(outbox);
+        staging.wait_for_fetch();
+        compute_gradients<kChunk, 0>(staging);
       } else if constexpr (kPiece % 4 == 2) {
-        compute_gradients<kChunk, kBox / 2>(outbox);
+        compute_gradients<kChunk, kBox / 2>(staging);
 #pragma unroll
-        for (int part = 0; part < kParts; ++part) outbox.store(part, results.out, at(kChunk, part));
+        for (int part = 0; part < kParts; ++part) staging.store(part, results.out, at(kChunk, part));
       } else if (results.has_activated) {
-        outbox.store_packed(results.activated, at(kChunk), pairs + kChunk * kPairs);
+        staging.store_packed(results.activated, at(kChunk), pairs + kChunk * kPairs);
       }
     }
     if (kPiece == kPieces - 1 && has(0)) {
-      scales.store_gradients(corner);
-      watcher.report(corner);
+      scales.store_gradients(coord);
+      observer.flush(coord);
     }
   }
 
-  __device__ __forceinline__ void fetch(Outbox& outbox, int chunk) const {
-    outbox.fetch<kParts>(results.side, at(chunk), results.width);
+  __device__ __forceinline__ void fetch(StagingBuffer& staging, int chunk) const {
+    staging.fetch<kParts>(results.aux, at(chunk), results.width);
     if (chunk + 1 < kChunks && has(chunk + 1))
-      Outbox::prefetch<kParts>(results.side, at(chunk + 1), results.width);
+      StagingBuffer::prefetch<kParts>(results.aux, at(chunk + 1), results.width);
   }
 
   // Processes half a chunk. The activation's output replaces its gradient in the registers.
   template <int kChunk, int kFirst>
-  __device__ __forceinline__ void compute_gradients(Outbox& outbox) {
+  __device__ __forceinline__ void compute_gradients(StagingBuffer& staging) {
 #pragma unroll
     for (int col = kFirst; col < kFirst + kBox / 2; col += 16) {
-      uint32_t side[kParts][4];
+      uint32_t aux[kParts][4];
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) load_piece(outbox.box(part), col, side[part]);
+      for (int part = 0; part < kParts; ++part) ldmatrix_x4(staging.box(part), col, aux[part]);
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         uint32_t& packed = pairs[kChunk * kPairs + col / 4 + pair];
@@ -223,22 +225,22 @@ struct Differentiate : RoundedStrip {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const float g = sm90::widen(&packed, i);
-          const Curve f = curve<kKind>(sm90::widen(side[0] + pair, i));
-          const float up = is_gated(kKind) ? sm90::widen(side[kParts - 1] + pair, i) : 1.0F;
+          const ValueAndDerivative f = evaluate_activation<kKind>(sm90::widen(aux[0] + pair, i));
+          const float up = is_gated(kKind) ? sm90::widen(aux[kParts - 1] + pair, i) : 1.0F;
           scales.add_gradient(pair % 2, g * (f.value * up));
           y[i] = scale * (f.value * up);
           const GatedGradients gradients = gated_gradients(scale * g, f, up);
           grad_x[i] = gradients.x;
           grad_up[i] = gradients.up;
         }
-        side[0][pair] = narrow_pair(grad_x[0], grad_x[1]);
-        if constexpr (is_gated(kKind)) side[1][pair] = narrow_pair(grad_up[0], grad_up[1]);
+        aux[0][pair] = narrow_pair(grad_x[0], grad_x[1]);
+        if constexpr (is_gated(kKind)) aux[1][pair] = narrow_pair(grad_up[0], grad_up[1]);
         packed = narrow_pair(y[0], y[1]);
 #pragma unroll
-        for (int part = 0; part < kParts; ++part) watcher.see(pair % 2, side[part][pair]);
+        for (int part = 0; part < kParts; ++part) observer.observe(pair % 2, aux[part][pair]);
       }
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) store_piece(outbox.box(part), col, side[part]);
+      for (int part = 0; part < kParts; ++part) stmatrix_x4(staging.box(part), col, aux[part]);
     }
   }
 };

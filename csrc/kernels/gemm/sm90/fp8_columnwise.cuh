@@ -17,14 +17,14 @@ static __device__ uint4 zero_fp8_tile[kTileN];
 
 template <bool kMulticast>
 __device__ __forceinline__ void bulk_copy_columnwise(char* destination, const void* source, int bytes,
-                                                     TransferBarrier& barrier) {
+                                                     TransactionBarrier& barrier) {
   const uint32_t destination_address = cute::cast_smem_ptr_to_uint(destination);
   const uint32_t mbarrier = cute::cast_smem_ptr_to_uint(&barrier);
   if constexpr (kMulticast) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
         " [%0], [%1], %2, [%3], %4;" ::"r"(destination_address),
-        "l"(source), "r"(bytes), "r"(mbarrier), "h"(kBothBlocks)
+        "l"(source), "r"(bytes), "r"(mbarrier), "h"(kClusterMask)
         : "memory");
   } else {
     asm volatile(
@@ -65,12 +65,12 @@ struct ColumnwiseBox {
   }
 
   template <bool kMulticast>
-  static __device__ __forceinline__ void load(const CUtensorMap& map, TransferBarrier& barrier,
+  static __device__ __forceinline__ void load(const CUtensorMap& map, TransactionBarrier& barrier,
                                               char* destination, int col, int fp8_tile, int matrix = 0) {
     auto* mbarrier = reinterpret_cast<uint64_t*>(&barrier);
     const int piece = static_cast<unsigned>(col) / kPieceCols;
     if constexpr (kMulticast) {
-      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, mbarrier, kBothBlocks, kLoadHint, destination, 0, piece,
+      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, mbarrier, kClusterMask, kLoadHint, destination, 0, piece,
                                              fp8_tile, matrix);
     } else {
       cute::SM90_TMA_LOAD_4D::copy(&map, mbarrier, kLoadHint, destination, 0, piece, fp8_tile, matrix);
@@ -79,10 +79,10 @@ struct ColumnwiseBox {
 };
 
 // A stage's B operand. Each block of the cluster loads half of it, and multicasts that to both.
-struct MulticastColumnwiseBox : ColumnwiseBox<kTileN, kFp8TilesPerStage / kPairBlocks> {
-  static __device__ __forceinline__ void load_half(const CUtensorMap& map, TransferBarrier& barrier,
+struct MulticastColumnwiseBox : ColumnwiseBox<kTileN, kFp8TilesPerStage / kClusterSize> {
+  static __device__ __forceinline__ void load_half(const CUtensorMap& map, TransactionBarrier& barrier,
                                                    Stage& stage, int col, int fp8_tile, int matrix = 0) {
-    const int half_offset = blockIdx.x % kPairBlocks * (kFp8TilesPerStage / kPairBlocks);
+    const int half_offset = blockIdx.x % kClusterSize * (kFp8TilesPerStage / kClusterSize);
     load<true>(map, barrier, stage.b[0] + half_offset * kTileN * kFp8TileRows, col, fp8_tile + half_offset,
                matrix);
   }

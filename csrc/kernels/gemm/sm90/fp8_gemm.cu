@@ -20,11 +20,11 @@ struct Arguments {
 template <bool kBackward>
 struct Fp8Step {
   static __device__ __forceinline__ void run(const Stage& stage, int strip, int step, bool accumulate,
-                                             float (&accumulators)[kSums]) {
-    const uint64_t b =
-        kBackward ? columnwise_descriptor<kTileN>(stage.b[0], 0, step) : slice<true>(stage.b[0], step);
-    issue<gmma::MMA_64x256x32_F32E4M3E4M3_SS_TN<>>(slice<true>(stage.a[strip], step), b, accumulate,
-                                                   accumulators);
+                                             float (&accumulators)[kAccumulators]) {
+    const uint64_t b = kBackward ? columnwise_descriptor<kTileN>(stage.b[0], 0, step)
+                                 : operand_descriptor<true>(stage.b[0], step);
+    issue_wgmma<gmma::MMA_64x256x32_F32E4M3E4M3_SS_TN<>>(operand_descriptor<true>(stage.a[strip], step), b,
+                                                         accumulate, accumulators);
   }
 };
 
@@ -34,9 +34,9 @@ struct ColumnwiseWeightLoader {
   const GroupTile& tile;
 
   __device__ uint32_t bytes() const { return sizeof(Stage::b); }
-  __device__ __forceinline__ void load(Stage& stage, TransferBarrier& barrier, int k) const {
-    MulticastColumnwiseBox::load_half(map, barrier, stage, tile.across * kTileN, k / kBox * kFp8TilesPerStage,
-                                      tile.group);
+  __device__ __forceinline__ void load(Stage& stage, TransactionBarrier& barrier, int k) const {
+    MulticastColumnwiseBox::load_half(map, barrier, stage, tile.n_index * kTileN,
+                                      k / kBox * kFp8TilesPerStage, tile.group);
   }
 };
 
@@ -45,13 +45,13 @@ struct AmaxTracker {
   const Arguments& arguments;
   uint32_t magnitudes[2]{};  // bf16 pairs, whose signs are meaningless
 
-  __device__ void see(int half, uint32_t pair) {
+  __device__ void observe(int half, uint32_t pair) {
     asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(magnitudes[half]) : "r"(pair));
   }
 
   // Merges this warp's row amaxes into global memory. Magnitudes are ordered like their bits, so integer
   // maxima serve. Rows past the end hold zeros, or NaN if the weights are not finite.
-  __device__ __forceinline__ void report(Corner strip) {
+  __device__ __forceinline__ void flush(TileCoord strip) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint32_t amax = max(magnitudes[half] << 16 & 0x7fff0000U, magnitudes[half] & 0x7fff0000U);
@@ -68,16 +68,16 @@ struct StoreWithAmax : Store {
   AmaxTracker tracker;
 
   template <int kPiece>
-  __device__ __forceinline__ void run(Outbox& outbox) {
+  __device__ __forceinline__ void run(StagingBuffer& staging) {
     if (!has(kPiece)) return;
-    Store::run<kPiece>(outbox);
+    Store::run<kPiece>(staging);
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
       // Past the last column, the LoRA term's accumulators come from stale data in the stage.
       const bool is_inside = at(kPiece).col + pair / 4 * 16 < results.width;
-      tracker.see(pair % 2, is_inside ? pairs[kPiece * kPairs + pair] : 0);
+      tracker.observe(pair % 2, is_inside ? pairs[kPiece * kPairs + pair] : 0);
     }
-    if (kPiece == kPieces - 1 || !has(kPiece + 1)) tracker.report(corner);
+    if (kPiece == kPieces - 1 || !has(kPiece + 1)) tracker.flush(coord);
   }
 };
 
@@ -89,10 +89,10 @@ template <bool kBackward, class Epilogue>
 __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& consumer, Epilogue& epilogue,
                                         int tile_width) {
   const GroupOperands& operands = arguments.operands;
-  for (GroupTile tile; consumer.read_note(tile);) {
+  for (GroupTile tile; consumer.read_tile_info(tile);) {
     const int strip = tile.row + consumer.first_row() / kBox * kStripSpacing;
     if (__all_sync(kAllLanes, strip >= tile.end)) {
-      consumer.skip(operands.stages + operands.extra_stages);
+      consumer.skip_stages(operands.stages + operands.lora_stages);
       continue;
     }
     const int row = strip + consumer.first_row() % kBox;
@@ -100,61 +100,63 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& co
       return __ldg(arguments.a_amaxes + min(row + WarpTeam::lane() / 4 + 8 * half, tile.end - 1));
     };
     const float amaxes[] = {row_amax(0), row_amax(1), __ldg(arguments.weight_amaxes + tile.group)};
-    float accumulators[kSums];
-    consumer.multiply<Fp8Step<kBackward>, true>(operands.stages * kStageSteps, false, accumulators, epilogue);
+    float accumulators[kAccumulators];
+    consumer.mainloop<Fp8Step<kBackward>, true>(operands.stages * kStageSteps, false, accumulators, epilogue);
     const float scales[] = {scale_of(amaxes[0]) * scale_of(amaxes[2]),
                             scale_of(amaxes[1]) * scale_of(amaxes[2])};
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) accumulators[i] *= scales[i / 2 % 2];
+    for (int i = 0; i < kAccumulators; ++i) accumulators[i] *= scales[i / 2 % 2];
     NoEpilogue none;
-    consumer.multiply<Bf16Step<true, !kBackward>, true>(operands.extra_stages * kStageSteps, true,
-                                                        accumulators, none);
-    consumer.hold(epilogue, accumulators, {tile.across * tile_width, row < tile.end ? row : kNoRow});
+    consumer.mainloop<Bf16Mma<true, !kBackward>, true>(operands.lora_stages * kStageSteps, true, accumulators,
+                                                       none);
+    consumer.begin_epilogue(epilogue, accumulators,
+                            {tile.n_index * tile_width, row < tile.end ? row : kNoRow});
   }
-  consumer.finish(epilogue);
+  consumer.finish_epilogue(epilogue);
 }
 
 template <bool kBackward, bool kGathers, bool kInterleaved, class Epilogue>
-__device__ __forceinline__ void multiply(const Arguments& arguments, Epilogue epilogue) {
+__device__ __forceinline__ void mainloop(const Arguments& arguments, Epilogue epilogue) {
   using Pipeline = GroupPipeline<!kBackward, kGathers, kInterleaved>;
   run_pipeline<kGathers>(
       [&](Producer<kGathers> producer) {
         const Pipeline pipeline{arguments.operands};
-        GroupWalk<true> walk(arguments.operands);
-        for (GroupTile tile; walk.next(tile);) {
+        GroupedTileScheduler<true> scheduler(arguments.operands);
+        for (GroupTile tile; scheduler.next(tile);) {
           if constexpr (kBackward) {
-            pipeline.send(producer, tile, ColumnwiseWeightLoader{arguments.operands.b, tile});
+            pipeline.issue_loads(producer, tile, ColumnwiseWeightLoader{arguments.operands.b, tile});
           } else {
-            pipeline.send(producer, tile);
+            pipeline.issue_loads(producer, tile);
           }
         }
-        producer.announce_end();
+        producer.publish_end();
       },
       [&](Consumer consumer)
           TIGON_INLINE_LAMBDA { consume<kBackward>(arguments, consumer, epilogue, Pipeline::kTileWidth); });
 }
 
 template <bool kBackward, class Epilogue>
-__global__ void __launch_bounds__(kProductThreads, 1)
+__global__ void __launch_bounds__(kGemmThreads, 1)
     sm90_fp8_gemm(const __grid_constant__ Arguments arguments) {
-  multiply<kBackward, false, false>(arguments, Epilogue{{arguments.results}});
+  mainloop<kBackward, false, false>(arguments, Epilogue{{arguments.results}});
 }
 
 template <bool kBackward>
-__global__ void __launch_bounds__(kProductThreads, 1)
+__global__ void __launch_bounds__(kGemmThreads, 1)
     sm90_fp8_gather_gemm(const __grid_constant__ Arguments arguments) {
   if constexpr (kBackward)
-    multiply<true, true, false>(arguments, StoreWithAmax{{{arguments.results}}, {arguments}});
+    mainloop<true, true, false>(arguments, StoreWithAmax{{{arguments.results}}, {arguments}});
   else
-    multiply<false, true, false>(arguments, Store{{arguments.results}});
+    mainloop<false, true, false>(arguments, Store{{arguments.results}});
 }
 
 template <bool kBackward>
-__global__ void __launch_bounds__(kProductThreads, 1)
+__global__ void __launch_bounds__(kGemmThreads, 1)
     sm90_fp8_swiglu(const __grid_constant__ Arguments arguments) {
-  using Epilogue = std::conditional_t<kBackward, Differentiate<Activation::swiglu, Unscaled, AmaxTracker>,
-                                      Activate<Activation::swiglu, Unscaled, AmaxTracker>>;
-  multiply<kBackward, false, !kBackward>(arguments, Epilogue{{arguments.results}, {}, {arguments}});
+  using Epilogue =
+      std::conditional_t<kBackward, ActivationGradEpilogue<Activation::swiglu, Unscaled, AmaxTracker>,
+                         ActivationEpilogue<Activation::swiglu, Unscaled, AmaxTracker>>;
+  mainloop<kBackward, false, !kBackward>(arguments, Epilogue{{arguments.results}, {}, {arguments}});
 }
 
 bool is_swiglu(const Fp8Gemm& op) { return op.a_rows == nullptr && op.amaxes != nullptr; }
@@ -163,7 +165,7 @@ auto kernel_for(const Fp8Gemm& op) {
   if (op.a_rows != nullptr) return op.backward ? sm90_fp8_gather_gemm<true> : sm90_fp8_gather_gemm<false>;
   if (is_swiglu(op)) return op.backward ? sm90_fp8_swiglu<true> : sm90_fp8_swiglu<false>;
   if (op.backward) return sm90_fp8_gemm<true, Store>;
-  return op.epilogue_input.present() ? sm90_fp8_gemm<false, StoreSum> : sm90_fp8_gemm<false, Store>;
+  return op.epilogue_input.present() ? sm90_fp8_gemm<false, StoreWithResidual> : sm90_fp8_gemm<false, Store>;
 }
 
 Matrix view_as_bf16(const uint8_t* data, int64_t rows, int64_t cols) {

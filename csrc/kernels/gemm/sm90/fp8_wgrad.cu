@@ -11,8 +11,8 @@ using namespace sm90;
 
 struct Fp8WgradStep {
   static __device__ __forceinline__ void run(const Stage& stage, int strip, int step, bool accumulate,
-                                             float (&accumulators)[kSums]) {
-    issue<gmma::MMA_64x256x32_F32E5M2E4M3_SS_TN<>>(
+                                             float (&accumulators)[kAccumulators]) {
+    issue_wgmma<gmma::MMA_64x256x32_F32E5M2E4M3_SS_TN<>>(
         columnwise_descriptor<kTileM>(stage.a[0], strip * kBox, step),
         columnwise_descriptor<kTileN>(stage.b[0], 0, step), accumulate, accumulators);
   }
@@ -21,36 +21,36 @@ struct Fp8WgradStep {
 // Rows past the result's end are computed from stale data in the stage, and the TMA store drops them.
 template <class Epilogue>
 __device__ __forceinline__ void consume(Consumer& consumer, Epilogue epilogue) {
-  for (Fp8WgradChunk chunk; consumer.read_note(chunk);) {
+  for (Fp8WgradChunk chunk; consumer.read_tile_info(chunk);) {
     if (__all_sync(kAllLanes, consumer.first_row() / kBox * kBox >= chunk.tile.rows)) {
-      consumer.skip(max(1, (chunk.steps + kStageSteps - 1) / kStageSteps));
+      consumer.skip_stages(max(1, (chunk.steps + kStageSteps - 1) / kStageSteps));
       continue;
     }
-    float accumulators[kSums];
+    float accumulators[kAccumulators];
 #pragma unroll 1
     for (bool accumulate = false;; accumulate = true) {
-      consumer.multiply<Fp8WgradStep, false>(chunk.steps, accumulate, accumulators, epilogue);
+      consumer.mainloop<Fp8WgradStep, false>(chunk.steps, accumulate, accumulators, epilogue);
       // No MMA is in flight here, but without this wait ptxas cannot prove that, and serialises the MMAs.
       cute::warpgroup_wait<0>();
       fence_registers(accumulators);
 #pragma unroll
       for (float& value : accumulators) value *= chunk.scale;
       if (!chunk.continues) break;
-      consumer.read_note(chunk);
+      consumer.read_tile_info(chunk);
     }
-    if (chunk.steps == 0) consumer.skip(1);
+    if (chunk.steps == 0) consumer.skip_stages(1);
     // TMA stores are unordered, so the store that this chunk adds to must have completed.
     if (chunk.accumulate && WarpTeam::lane() == 0) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
     __syncwarp();
     const Fp8WgradTile tile = chunk.tile;
-    consumer.hold(epilogue, accumulators,
-                  {tile.n, tile.m + consumer.first_row(), tile.group, chunk.accumulate});
+    consumer.begin_epilogue(epilogue, accumulators,
+                            {tile.n, tile.m + consumer.first_row(), tile.group, chunk.accumulate});
   }
-  consumer.finish(epilogue);
+  consumer.finish_epilogue(epilogue);
 }
 
 __device__ __forceinline__ void produce(const Fp8WgradArguments& arguments, Producer<false>& producer,
-                                        Tickets scheduler) {
+                                        DynamicTileScheduler scheduler) {
   const unsigned run_end_mask = arguments.find_run_ends();
   const auto is_empty = [&](int index) {
     Fp8WgradTile tile;
@@ -59,18 +59,18 @@ __device__ __forceinline__ void produce(const Fp8WgradArguments& arguments, Prod
   };
   for (Fp8WgradTile tile; arguments.find_tile(scheduler.next(is_empty), tile);)
     load_fp8_wgrad_tile(arguments, producer, tile, run_end_mask);
-  producer.announce_end();
+  producer.publish_end();
 }
 
 template <class Epilogue>
-__global__ void __launch_bounds__(kProductThreads, 1)
+__global__ void __launch_bounds__(kGemmThreads, 1)
     sm90_fp8_wgrad(const __grid_constant__ Fp8WgradArguments arguments) {
   extern __shared__ __align__(1024) char memory[];
-  auto& board = *reinterpret_cast<Tickets::Board*>(memory + sizeof(Shared));
-  board.clear();
+  auto& shared_slots = *reinterpret_cast<DynamicTileScheduler::SharedSlots*>(memory + sizeof(SharedStorage));
+  shared_slots.clear();
   run_pipeline<false, kStageSteps>(
       [&](Producer<false> producer) {
-        produce(arguments, producer, {board, arguments.tile_counter});
+        produce(arguments, producer, {shared_slots, arguments.tile_counter});
       },
       [&](Consumer consumer) TIGON_INLINE_LAMBDA { consume(consumer, Epilogue{arguments.results}); });
 }
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
 // Returns how many tiles are not split. If the last wave would leave at least half of the clusters idle, each
 // of its tiles is split in two, and the wave takes about half the time.
 int unsplit_tiles(int tiles, const Gpu& gpu) {
-  const int clusters = gpu.multiprocessors / kPairBlocks;
+  const int clusters = gpu.multiprocessors / kClusterSize;
   return 2 * (tiles % clusters) <= clusters ? tiles - tiles % clusters : tiles;
 }
 
@@ -88,7 +88,7 @@ void run(const Fp8Wgrad& op, const Gpu& gpu) {
   require(!op.terms.empty() && op.terms.size() <= kMaxFp8Terms, "FP8 wgrad GEMM: a launch takes 1 to ",
           kMaxFp8Terms, " terms");
   const int64_t height = op.out.rows / op.groups.count;
-  const auto tiles_m = static_cast<int>(ceil_div(height, kPairBlocks * kTileM));
+  const auto tiles_m = static_cast<int>(ceil_div(height, kClusterSize * kTileM));
   const auto tiles_n = static_cast<int>(ceil_div(op.out.cols, kTileN));
   const auto tiles = static_cast<int>(op.groups.count * tiles_m * tiles_n);
   Fp8WgradArguments arguments{.results = {.out = tensor_map(op.out, op.groups.count, kWarpRows),
@@ -112,8 +112,8 @@ void run(const Fp8Wgrad& op, const Gpu& gpu) {
     arguments.inputs[i] = MulticastColumnwiseBox::map(term.input, fp8_tiles, op.out.cols);
   }
   Grid grid = pipeline_grid(gpu);
-  grid.shared_bytes += sizeof(Tickets::Board);
-  launch(gpu, op.out.dtype == DType::f32 ? sm90_fp8_wgrad<StoreWide> : sm90_fp8_wgrad<Store>, grid,
+  grid.shared_bytes += sizeof(DynamicTileScheduler::SharedSlots);
+  launch(gpu, op.out.dtype == DType::f32 ? sm90_fp8_wgrad<StoreFp32> : sm90_fp8_wgrad<Store>, grid,
          arguments);
 }
 

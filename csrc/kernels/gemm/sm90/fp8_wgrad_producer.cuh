@@ -74,8 +74,8 @@ struct Fp8WgradArguments {
     int on_shorter = 0;
     const int on_longer = divide_by_shorter_side.divmod(on_shorter, index_in_group);
     const int tile_m = m_is_fastest ? on_shorter : on_longer;
-    const int m =
-        (tile_m * kPairBlocks + static_cast<int>(blockIdx.x % kPairBlocks)) * kTileM + split_index % 2 * kBox;
+    const int m = (tile_m * kClusterSize + static_cast<int>(blockIdx.x % kClusterSize)) * kTileM +
+                  split_index % 2 * kBox;
     tile = {by_size != nullptr ? __ldg(by_size + group_rank) : group_rank, m,
             (m_is_fastest ? on_longer : on_shorter) * kTileN,
             max(0, min(height - m, index < unsplit_tiles ? kTileM : kBox))};
@@ -161,7 +161,7 @@ class Fp8StepLoader {
     const bool a_is_box = b_is_box && tile_.rows > kBox;
     const int a_bytes = (a_is_box ? kTileM : tile_.rows) * kFp8TileRows;
     const int b_bytes = (b_is_box ? kTileN : min(width - tile_.n, kTileN)) * kFp8TileRows;
-    const int block_rank = blockIdx.x % kPairBlocks;
+    const int block_rank = blockIdx.x % kClusterSize;
     const void* a[kFp8TilesPerStep];
     const void* b = nullptr;
 #pragma unroll
@@ -172,8 +172,9 @@ class Fp8StepLoader {
     }
     const bool has_step = first_in_stage() < remaining_;
     remaining_ -= kFp8TilesPerStage;
-    producer.send(
-        has_step ? kFp8TilesPerStep * (a_bytes + b_bytes) : 0, [&](Stage& stage, TransferBarrier& barrier) {
+    producer.issue_loads(
+        has_step ? kFp8TilesPerStep * (a_bytes + b_bytes) : 0,
+        [&](Stage& stage, TransactionBarrier& barrier) {
           if (!has_step) return;
           if (!b_is_box)
             bulk_copy_columnwise<true>(stage.b[0] + (first_in_stage() + block_rank) * kTileN * kFp8TileRows,
@@ -226,8 +227,8 @@ __device__ __forceinline__ void load_fp8_wgrad_tile(const Fp8WgradArguments& arg
   constexpr float kSafeRatio = 0x1p40F;
   Fp8TermRun run = arguments.next_run(0, run_end_mask, tile.group);
   if (run.fp8_tiles == 0 && !arguments.results.accumulates) {
-    producer.announce(Fp8WgradChunk{tile});
-    producer.send_nothing();
+    producer.publish_tile_info(Fp8WgradChunk{tile});
+    producer.commit_empty_stage();
   }
   bool accumulate = false;
 #pragma unroll 1
@@ -244,7 +245,8 @@ __device__ __forceinline__ void load_fp8_wgrad_tile(const Fp8WgradArguments& arg
       const bool continues =
           accumulated_steps + remaining_steps + steps_for(run.fp8_tiles) <= kMaxChunkSteps &&
           ratio < kSafeRatio;
-      producer.announce(Fp8WgradChunk{tile, steps, continues ? ratio : scale, continues, accumulate});
+      producer.publish_tile_info(
+          Fp8WgradChunk{tile, steps, continues ? ratio : scale, continues, accumulate});
       accumulated_steps = continues ? accumulated_steps + steps : 0;
       accumulate |= !continues;
 #pragma unroll 1

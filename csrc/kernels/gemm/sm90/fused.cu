@@ -25,7 +25,7 @@ struct Arguments {
   int segment_starts[kMaxFusedSegments];  // each segment's first row of W, or INT_MAX if it is unused
   int rows;
   int stages;
-  int extra_stages;
+  int lora_stages;
   int tiles_m;
   int tiles_n;
   bool has_biases;
@@ -42,8 +42,9 @@ template <bool kBackward, Activation kKind>
 struct FusedKernel {
   static constexpr bool kInterleaved = !kBackward && is_gated(kKind);
   static constexpr int kTileWidth = kInterleaved ? kTileN / 2 : kTileN;
-  using Epilogue = std::conditional_t<kKind == Activation::none, StoreSum,
-                                      std::conditional_t<kBackward, Differentiate<kKind>, Activate<kKind>>>;
+  using Epilogue = std::conditional_t<
+      kKind == Activation::none, StoreWithResidual,
+      std::conditional_t<kBackward, ActivationGradEpilogue<kKind>, ActivationEpilogue<kKind>>>;
 
   const Arguments& arguments;
 
@@ -62,13 +63,13 @@ struct FusedKernel {
   __device__ void load_stage(Producer<false>& producer, TileOrigin tile, int k) const {
     const int boxes = boxes_within(arguments.results.width - tile.n, kTileWidth) * (kTileN / kTileWidth);
     const int strips = boxes_within(arguments.rows - tile.m, kTileM);
-    producer.send((strips + boxes) * kBoxBytes, [&](Stage& stage, TransferBarrier& barrier) {
+    producer.issue_loads((strips + boxes) * kBoxBytes, [&](Stage& stage, TransactionBarrier& barrier) {
       const CUtensorMap& a = kLora ? arguments.lora_activations : arguments.a;
       if (strips > 0) load_box(a, barrier, stage.a[0], k, tile.m, 0);
       if (strips > 1) load_box(a, barrier, stage.a[1], k, tile.m + kBox, 0);
 #pragma unroll
-      for (int i = 0; i < kChunks / kPairBlocks; ++i) {
-        const int box = i * kPairBlocks + blockIdx.x % kPairBlocks;
+      for (int i = 0; i < kChunks / kClusterSize; ++i) {
+        const int box = i * kClusterSize + blockIdx.x % kClusterSize;
         if (box >= boxes) break;
         const int n = tile.n + (kInterleaved ? i * kBox + box % 2 * arguments.results.width : box * kBox);
         const int row = kBackward ? k : n;
@@ -82,13 +83,13 @@ struct FusedKernel {
   __device__ void produce(Producer<false>& producer) const {
     for_each_tile([&](TileOrigin tile) {
       for (int index = 0; index < arguments.stages; ++index) load_stage<false>(producer, tile, index * kBox);
-      for (int index = 0; index < arguments.extra_stages; ++index)
+      for (int index = 0; index < arguments.lora_stages; ++index)
         load_stage<true>(producer, tile, index * kBox);
     });
   }
 
   // Initializes the accumulators with the biases.
-  __device__ __forceinline__ void load_biases(int n, float (&acc)[kSums]) const {
+  __device__ __forceinline__ void load_biases(int n, float (&acc)[kAccumulators]) const {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const int col = n + (kInterleaved ? chunk / 2 : chunk) * kBox;
@@ -107,24 +108,23 @@ struct FusedKernel {
   }
 
   __device__ __forceinline__ void consume(Consumer& consumer) const {
-    const int stages = arguments.stages + arguments.extra_stages;
+    const int stages = arguments.stages + arguments.lora_stages;
     const bool has_biases = !kBackward && arguments.has_biases;
     Epilogue epilogue{arguments.results};
     for_each_tile([&](TileOrigin tile) TIGON_INLINE_LAMBDA {
       const int row = tile.m + consumer.first_row();
-      if (row / kBox * kBox >= arguments.rows) return consumer.skip(stages);
-      float acc[kSums];
+      if (row / kBox * kBox >= arguments.rows) return consumer.skip_stages(stages);
+      float acc[kAccumulators];
       if (has_biases) load_biases(tile.n, acc);
-      consumer.multiply<Bf16Step<true, !kBackward>, true>(stages * kStageSteps, has_biases, acc, epilogue);
-      consumer.hold(epilogue, acc, {tile.n, row < arguments.rows ? row : kNoRow});
+      consumer.mainloop<Bf16Mma<true, !kBackward>, true>(stages * kStageSteps, has_biases, acc, epilogue);
+      consumer.begin_epilogue(epilogue, acc, {tile.n, row < arguments.rows ? row : kNoRow});
     });
-    consumer.finish(epilogue);
+    consumer.finish_epilogue(epilogue);
   }
 };
 
 template <bool kBackward, Activation kKind>
-__global__ void __launch_bounds__(kProductThreads, 1)
-    sm90_fused(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kGemmThreads, 1) sm90_fused(const __grid_constant__ Arguments arguments) {
   const FusedKernel<kBackward, kKind> fused{arguments};
   run_pipeline<false>([&](Producer<false> producer) { fused.produce(producer); },
                       [&](Consumer consumer) TIGON_INLINE_LAMBDA { fused.consume(consumer); });
@@ -142,7 +142,7 @@ int64_t width_of(const FusedGemm& op) {
   return op.activation == Activation::none ? op.out.cols : op.activated.cols;
 }
 
-int64_t tiles_m(const FusedGemm& op) { return round_up(ceil_div(op.a.rows, kTileM), kPairBlocks); }
+int64_t tiles_m(const FusedGemm& op) { return round_up(ceil_div(op.a.rows, kTileM), kClusterSize); }
 
 int64_t tile_width(const FusedGemm& op) {
   return !op.backward && is_gated(op.activation) ? kTileN / 2 : kTileN;
@@ -153,10 +153,9 @@ bool is_supported(const FusedGemm& op) {
   const auto is_aligned_bf16 = [](std::initializer_list<Matrix> operands) {
     return all_bf16(operands) && all_aligned(operands, 8);
   };
-  bool supported =
-      (op.activation == none || op.activation == swiglu || op.activation == gelu_tanh) && op.a.rows > 0 &&
-      op.a.rows < INT_MAX / 2 &&
-      is_aligned_bf16({op.a, op.side, op.out, op.activated, op.lora.activations, op.lora.factor});
+  bool supported = (op.activation == none || op.activation == swiglu || op.activation == gelu_tanh) &&
+                   op.a.rows > 0 && op.a.rows < INT_MAX / 2 &&
+                   is_aligned_bf16({op.a, op.aux, op.out, op.activated, op.lora.activations, op.lora.factor});
   for (int i = 0; i < op.segments; ++i) {
     supported = supported && is_aligned_bf16({op.weights[i], op.biases[i]}) &&
                 (op.segments == 1 || op.weights[i].rows % kBox == 0);
@@ -181,11 +180,11 @@ bool is_worth_fusing(const FusedGemm& op, const Gpu& gpu) {
 
 void run(const FusedGemm& op, const Gpu& gpu) {
   Arguments arguments{.a = tensor_map(op.a, 1, kBox),
-                      .results = Results::of(op.out, op.activated, op.side, width_of(op)),
+                      .results = Results::of(op.out, op.activated, op.aux, width_of(op)),
                       .segment_starts = {0, INT_MAX, INT_MAX},
                       .rows = static_cast<int>(op.a.rows),
                       .stages = static_cast<int>(ceil_div(op.a.cols, kBox)),
-                      .extra_stages = static_cast<int>(ceil_div(op.lora.activations.cols, kBox)),
+                      .lora_stages = static_cast<int>(ceil_div(op.lora.activations.cols, kBox)),
                       .tiles_m = static_cast<int>(tiles_m(op)),
                       .tiles_n = static_cast<int>(ceil_div(width_of(op), tile_width(op)))};
   for (int i = 0; i < op.segments; ++i) {
@@ -196,7 +195,7 @@ void run(const FusedGemm& op, const Gpu& gpu) {
       arguments.segment_starts[i] =
           arguments.segment_starts[i - 1] + static_cast<int>(op.weights[i - 1].rows);
   }
-  if (arguments.extra_stages > 0) {
+  if (arguments.lora_stages > 0) {
     arguments.lora_activations = tensor_map(op.lora.activations, 1, kBox);
     arguments.lora_factor = tensor_map(op.lora.factor, 1, kBox);
   }

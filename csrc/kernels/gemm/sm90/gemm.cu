@@ -13,7 +13,7 @@ struct Arguments {
 };
 
 template <bool kTransposed, bool kGathers>
-__global__ void __launch_bounds__(kProductThreads, 1)
+__global__ void __launch_bounds__(kGemmThreads, 1)
     sm90_grouped_gemm(const __grid_constant__ Arguments arguments) {
   GroupPipeline<kTransposed, kGathers>{arguments.operands}.run(Store{{arguments.results}});
 }

@@ -11,8 +11,8 @@
 
 namespace tigon::sm90 {
 
-constexpr int kClusterRows = kPairBlocks * kTileM;
-constexpr int kStripSpacing = kPairBlocks * kBox;
+constexpr int kClusterRows = kClusterSize * kTileM;
+constexpr int kStripSpacing = kClusterSize * kBox;
 
 struct GroupOperands {
   CUtensorMap a;
@@ -24,7 +24,7 @@ struct GroupOperands {
   const int32_t* offsets;
   int groups;
   int stages;
-  int extra_stages;
+  int lora_stages;
   int tiles_n;
   int height;  // the GEMM's M
   int width;   // the GEMM's N, or half of it if tiles interleave gate and up
@@ -40,7 +40,7 @@ struct GroupOperands {
             .offsets = op.groups.offsets,
             .groups = static_cast<int>(op.groups.count),
             .stages = static_cast<int>(ceil_div(op.a.cols, kBox)),
-            .extra_stages = static_cast<int>(ceil_div(op.lora.activations.cols, kBox)),
+            .lora_stages = static_cast<int>(ceil_div(op.lora.activations.cols, kBox)),
             .tiles_n = static_cast<int>(ceil_div(width, tile_width)),
             .height = static_cast<int>(op.out.present() ? op.out.rows : op.a.rows),
             .width = static_cast<int>(width)};
@@ -51,7 +51,7 @@ struct alignas(16) GroupTile {
   int group;
   int row;  // the first row of this block's first strip
   int end;
-  int across;
+  int n_index;
 };
 
 // Whole tiles and half tiles are scheduled round-robin separately. So every cluster gets equally many of
@@ -60,20 +60,20 @@ struct alignas(16) GroupTile {
 // If kSupportsDense, the offsets may be null for a dense GEMM, whose whole tiles are rasterized down a band
 // in M and then along N.
 template <bool kSupportsDense = false>
-class GroupWalk {
+class GroupedTileScheduler {
   static constexpr int kBand = 8;
 
  public:
-  __device__ explicit GroupWalk(const GroupOperands& operands) : operands_(operands) {}
+  __device__ explicit GroupedTileScheduler(const GroupOperands& operands) : operands_(operands) {}
 
   __device__ __forceinline__ bool next(GroupTile& tile) {
     const int tiles_n = operands_.tiles_n;
-    const int clusters = gridDim.x / kPairBlocks;
+    const int clusters = gridDim.x / kClusterSize;
     for (; group_ < operands_.groups; ++group_) {
       const bool is_dense = kSupportsDense && operands_.offsets == nullptr;
       const int begin = is_dense ? 0 : __ldg(operands_.offsets + group_);
       const int end = is_dense ? operands_.height : __ldg(operands_.offsets + group_ + 1);
-      const int first = begin + blockIdx.x % kPairBlocks * kBox;
+      const int first = begin + blockIdx.x % kClusterSize * kBox;
       const int whole_tiles = (end - begin + kClusterRows / 2 - 1) / kClusterRows;
       const int half_tiles = end - begin > whole_tiles * kClusterRows ? 1 : 0;
       if (whole_ < whole_tiles * tiles_n) {
@@ -101,8 +101,8 @@ class GroupWalk {
  private:
   const GroupOperands& operands_;
   int group_ = 0;
-  int whole_ = blockIdx.x / kPairBlocks;
-  int half_ = (gridDim.x - 1 - blockIdx.x) / kPairBlocks;
+  int whole_ = blockIdx.x / kClusterSize;
+  int half_ = (gridDim.x - 1 - blockIdx.x) / kClusterSize;
 };
 
 template <bool kTransposed, bool kGathers, bool kInterleaved = false>
@@ -115,9 +115,9 @@ struct GroupPipeline {
   __device__ __forceinline__ void run(Epilogue epilogue) const {
     run_pipeline<kGathers>(
         [&](Producer<kGathers> producer) {
-          GroupWalk<> scheduler(operands);
-          for (GroupTile tile; scheduler.next(tile);) send(producer, tile);
-          producer.announce_end();
+          GroupedTileScheduler<> scheduler(operands);
+          for (GroupTile tile; scheduler.next(tile);) issue_loads(producer, tile);
+          producer.publish_end();
         },
         [&](Consumer consumer) TIGON_INLINE_LAMBDA { consume(consumer, epilogue); });
   }
@@ -131,9 +131,9 @@ struct GroupPipeline {
     int count;
 
     __device__ uint32_t bytes() const { return count * kBoxBytes; }
-    __device__ __forceinline__ void load(Stage& stage, TransferBarrier& barrier, int k) const {
+    __device__ __forceinline__ void load(Stage& stage, TransactionBarrier& barrier, int k) const {
 #pragma unroll 1
-      for (int box = blockIdx.x % kPairBlocks; box < count; box += kPairBlocks) {
+      for (int box = blockIdx.x % kClusterSize; box < count; box += kClusterSize) {
         const int n = first + (kInterleaved ? box / 2 * kBox + box % 2 * width : box * kBox);
         load_box(map, barrier, stage.b[box], kTransposed ? k : n, kTransposed ? n : k, group, true);
       }
@@ -141,24 +141,24 @@ struct GroupPipeline {
   };
 
   __device__ __forceinline__ OperandB operand_b(const CUtensorMap& map, const GroupTile& tile) const {
-    const int first = tile.across * kTileWidth;
+    const int first = tile.n_index * kTileWidth;
     return {map, tile.group, first, operands.width,
             boxes_within(operands.width - first, kTileWidth) * (kTileN / kTileWidth)};
   }
 
-  __device__ __forceinline__ void send(Producer<kGathers>& producer, const GroupTile& tile) const {
-    send(producer, tile, operand_b(operands.b, tile));
+  __device__ __forceinline__ void issue_loads(Producer<kGathers>& producer, const GroupTile& tile) const {
+    issue_loads(producer, tile, operand_b(operands.b, tile));
   }
 
   template <class Weights>
-  __device__ __forceinline__ void send(Producer<kGathers>& producer, const GroupTile& tile,
-                                       const Weights& weights) const {
-    producer.announce(tile);
+  __device__ __forceinline__ void issue_loads(Producer<kGathers>& producer, const GroupTile& tile,
+                                              const Weights& weights) const {
+    producer.publish_tile_info(tile);
     const int strips = (tile.row < tile.end) + (tile.row + kStripSpacing < tile.end);
     const auto load_stages = [&](const CUtensorMap& a, const auto& b, int stages) {
 #pragma unroll 1
       for (int k = 0; k < stages * kBox; k += kBox) {
-        producer.send(b.bytes() + strips * kBoxBytes, [&](Stage& stage, TransferBarrier& barrier) {
+        producer.issue_loads(b.bytes() + strips * kBoxBytes, [&](Stage& stage, TransactionBarrier& barrier) {
           if (strips > 0) load_box(a, barrier, stage.a[0], k, tile.row, 0);
           if (strips > 1) load_box(a, barrier, stage.a[1], k, tile.row + kStripSpacing, 0);
           b.load(stage, barrier, k);
@@ -170,8 +170,9 @@ struct GroupPipeline {
       const GatheredRows rows[] = {{fetched, 0}, {fetched, 1}};
 #pragma unroll 1
       for (int k = 0; k < operands.stages * kBox; k += kBox) {
-        producer.send(
-            weights.bytes(), [&](Stage& stage, TransferBarrier& barrier) { weights.load(stage, barrier, k); },
+        producer.issue_loads(
+            weights.bytes(),
+            [&](Stage& stage, TransactionBarrier& barrier) { weights.load(stage, barrier, k); },
             [&](Stage& stage) {
               if (strips > 0) rows[0].load(stage.a[0], operands.source, k);
               if (strips > 1) rows[1].load(stage.a[1], operands.source, k);
@@ -180,25 +181,25 @@ struct GroupPipeline {
     } else {
       load_stages(operands.a, weights, operands.stages);
     }
-    load_stages(operands.lora_activations, operand_b(operands.lora_factor, tile), operands.extra_stages);
+    load_stages(operands.lora_activations, operand_b(operands.lora_factor, tile), operands.lora_stages);
   }
 
   template <class Epilogue>
   __device__ __forceinline__ void consume(Consumer& consumer, Epilogue& epilogue) const {
-    const int stages = operands.stages + operands.extra_stages;
-    for (GroupTile tile; consumer.read_note(tile);) {
+    const int stages = operands.stages + operands.lora_stages;
+    for (GroupTile tile; consumer.read_tile_info(tile);) {
       const int strip = tile.row + consumer.first_row() / kBox * kStripSpacing;
       if (__all_sync(kAllLanes, strip >= tile.end)) {
-        consumer.skip(stages);
+        consumer.skip_stages(stages);
         continue;
       }
       const int row = strip + consumer.first_row() % kBox;
-      const Corner corner{tile.across * kTileWidth, row < tile.end ? row : kNoRow};
-      float acc[kSums];
-      consumer.multiply<Bf16Step<true, kTransposed>, true>(stages * kStageSteps, false, acc, epilogue);
-      consumer.hold(epilogue, acc, corner);
+      const TileCoord coord{tile.n_index * kTileWidth, row < tile.end ? row : kNoRow};
+      float acc[kAccumulators];
+      consumer.mainloop<Bf16Mma<true, kTransposed>, true>(stages * kStageSteps, false, acc, epilogue);
+      consumer.begin_epilogue(epilogue, acc, coord);
     }
-    consumer.finish(epilogue);
+    consumer.finish_epilogue(epilogue);
   }
 };
 

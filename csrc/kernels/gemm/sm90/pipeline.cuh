@@ -12,12 +12,12 @@ constexpr int kTileM = 128;
 constexpr int kTileN = 256;
 constexpr int kBox = kBoxCols;  // Operands arrive in square TMA boxes, and a stage spans one box in K.
 constexpr int kBoxBytes = kBox * kBoxRowBytes;
-constexpr int kStageSteps = kBox / kStep;
+constexpr int kStageSteps = kBox / kWgmmaK;
 constexpr int kStages = 4;
-constexpr int kPairBlocks = 2;
+constexpr int kClusterSize = 2;
 constexpr int kConsumerWarps = 8;
-constexpr int kProductThreads = 3 * kWarpgroup;
-constexpr int kSums = kTileN / 2;  // for each consumer thread
+constexpr int kGemmThreads = 3 * kWarpgroup;
+constexpr int kAccumulators = kTileN / 2;  // for each consumer thread
 
 // Returns how many of a tile's boxes start within the `remaining` rows or columns. The others are not loaded,
 // because their results are never read, and TMA fills zeros more slowly than it loads data.
@@ -61,11 +61,11 @@ class TileInfoQueue {
   Slot slots_[2][kStages];  // Each phase has its own slots, so one can be written before its stage is free.
 };
 
-struct Shared {
+struct SharedStorage {
   Stage stages[kStages];
   char staging_boxes[kConsumerWarps][2 * kStripBytes];
-  TransferBarrier staging_full[kConsumerWarps];
-  TransferBarrier full[kStages];
+  TransactionBarrier staging_full[kConsumerWarps];
+  TransactionBarrier full[kStages];
   Barrier empty[kStages];
   TileInfoQueue tile_infos;
 };
@@ -75,14 +75,14 @@ struct Shared {
 template <bool kGathers>
 class Producer {
  public:
-  __device__ explicit Producer(Shared& shared) : shared_(shared) {}
+  __device__ explicit Producer(SharedStorage& shared) : shared_(shared) {}
 
   // Waits until the next stage is free. One thread then calls fill(stage, barrier), which must load exactly
   // `bytes` with TMA, and all threads call gather(stage).
   template <class Fill, class Gather>
-  __device__ __forceinline__ void send(uint32_t bytes, const Fill& fill, const Gather& gather) {
+  __device__ __forceinline__ void issue_loads(uint32_t bytes, const Fill& fill, const Gather& gather) {
     Stage& stage = shared_.stages[state_.stage];
-    TransferBarrier& full = shared_.full[state_.stage];
+    TransactionBarrier& full = shared_.full[state_.stage];
     shared_.empty[state_.stage].wait(state_.phase ^ 1);
     if (!kGathers || threadIdx.x == 0) {
       full.arrive_and_expect_tx(bytes);
@@ -97,59 +97,62 @@ class Producer {
   }
 
   template <class Fill>
-  __device__ __forceinline__ void send(uint32_t bytes, const Fill& fill) {
-    send(bytes, fill, [](Stage&) {});
+  __device__ __forceinline__ void issue_loads(uint32_t bytes, const Fill& fill) {
+    issue_loads(bytes, fill, [](Stage&) {});
   }
 
-  __device__ __forceinline__ void send_nothing() {
-    send(0, [](Stage&, TransferBarrier&) {});
+  __device__ __forceinline__ void commit_empty_stage() {
+    issue_loads(0, [](Stage&, TransactionBarrier&) {});
   }
 
   // Attaches `info` to the stage that is filled next.
   template <class TileInfo>
-  __device__ __forceinline__ void announce(const TileInfo& info) {
+  __device__ __forceinline__ void publish_tile_info(const TileInfo& info) {
     if (threadIdx.x == 0) shared_.tile_infos.write(state_, info);
   }
 
-  __device__ __forceinline__ void announce_end() {
-    announce(-1);
-    send_nothing();
+  __device__ __forceinline__ void publish_end() {
+    publish_tile_info(-1);
+    commit_empty_stage();
   }
 
  private:
-  Shared& shared_;
+  SharedStorage& shared_;
   PipelineState<kStages> state_;
 };
 
 // Issues one K step of a GEMM, which spans 32 bytes of K.
 template <class Mma>
-__device__ __forceinline__ void issue(uint64_t a, uint64_t b, bool accumulate, float (&acc)[kSums]) {
+__device__ __forceinline__ void issue_wgmma(uint64_t a, uint64_t b, bool accumulate,
+                                            float (&acc)[kAccumulators]) {
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) TIGON_INLINE_LAMBDA {
     Mma::fma(a, b, acc[kIndex]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }
-  (std::make_index_sequence<kSums>{});
+  (std::make_index_sequence<kAccumulators>{});
 }
 
 template <bool kKMajor>
-__device__ uint64_t slice(const char* boxes, int step) {
-  return smem_descriptor(boxes, kKMajor ? 16 : kBoxBytes) + step * kStep * (kKMajor ? 2 : kBoxRowBytes) / 16;
+__device__ uint64_t operand_descriptor(const char* boxes, int step) {
+  return smem_descriptor(boxes, kKMajor ? 16 : kBoxBytes) +
+         step * kWgmmaK * (kKMajor ? 2 : kBoxRowBytes) / 16;
 }
 
 // Each flag says whether that operand is K-major.
 template <bool kAKMajor, bool kBKMajor>
-struct Bf16Step {
+struct Bf16Mma {
   static __device__ __forceinline__ void run(const Stage& stage, int strip, int step, bool accumulate,
-                                             float (&acc)[kSums]) {
+                                             float (&acc)[kAccumulators]) {
     using Mma = gmma::MMA_64x256x16_F32BF16BF16_SS<kAKMajor ? gmma::Major::K : gmma::Major::MN,
                                                    kBKMajor ? gmma::Major::K : gmma::Major::MN>;
-    issue<Mma>(slice<kAKMajor>(stage.a[strip], step), slice<kBKMajor>(stage.b[0], step), accumulate, acc);
+    issue_wgmma<Mma>(operand_descriptor<kAKMajor>(stage.a[strip], step),
+                     operand_descriptor<kBKMajor>(stage.b[0], step), accumulate, acc);
   }
 };
 
 // One consumer warp's side of the pipeline. The epilogues are in epilogues.cuh.
 class Consumer {
  public:
-  __device__ explicit Consumer(Shared& shared)
+  __device__ explicit Consumer(SharedStorage& shared)
       : shared_(shared),
         warp_(__shfl_sync(kAllLanes, (threadIdx.x - kWarpgroup) / kWarpSize, 0)),
         staging_(shared.staging_boxes[warp_], shared.staging_full[warp_]) {}
@@ -158,7 +161,7 @@ class Consumer {
 
   // Reads the info that is attached to the next stage. Returns false after the last tile.
   template <class TileInfo>
-  __device__ __forceinline__ bool read_note(TileInfo& info) {
+  __device__ __forceinline__ bool read_tile_info(TileInfo& info) {
     wait_until_full();
     info = shared_.tile_infos.read<TileInfo>(state_);
     return *reinterpret_cast<const int*>(&info) >= 0;
@@ -168,7 +171,7 @@ class Consumer {
   // previous tile's epilogue. ptxas serializes all wgmmas if any wgmma or wait may be skipped while others
   // are in flight.
   template <class Step, bool kWholeStages, class Epilogue>
-  __device__ __forceinline__ void multiply(int steps, bool accumulate, float (&acc)[kSums],
+  __device__ __forceinline__ void mainloop(int steps, bool accumulate, float (&acc)[kAccumulators],
                                            Epilogue& epilogue) {
     int stages = steps / kStageSteps;
     int in_flight = -1;
@@ -198,7 +201,7 @@ class Consumer {
       drain();
       stages -= Epilogue::kPieces;
     } else {
-      finish(epilogue);
+      finish_epilogue(epilogue);
     }
     has_pending_epilogue_ = false;
     if (stages > 0) {
@@ -212,18 +215,19 @@ class Consumer {
 
   // Hands the accumulators to the epilogue. The whole warpgroup must call this, after `mainloop`.
   template <class Epilogue>
-  __device__ __forceinline__ void hold(Epilogue& epilogue, const float (&acc)[kSums], Corner strip) {
+  __device__ __forceinline__ void begin_epilogue(Epilogue& epilogue, const float (&acc)[kAccumulators],
+                                                 TileCoord strip) {
     epilogue.begin(staging_, acc, strip);
     has_pending_epilogue_ = true;
   }
 
   // Runs the pending epilogue, if there is one, without overlapping it with MMAs.
   template <class Epilogue>
-  __device__ __forceinline__ void finish(Epilogue& epilogue) {
+  __device__ __forceinline__ void finish_epilogue(Epilogue& epilogue) {
     if (has_pending_epilogue_) for_each_piece(epilogue, [] {});
   }
 
-  __device__ __forceinline__ void skip(int stages) {
+  __device__ __forceinline__ void skip_stages(int stages) {
 #pragma unroll 1
     for (; stages > 0; --stages, state_.advance()) {
       wait_until_full();
@@ -244,10 +248,10 @@ class Consumer {
   }
 
   template <class Step>
-  __device__ __forceinline__ void mainloop_tail(int steps, bool accumulate, float (&acc)[kSums]) {
+  __device__ __forceinline__ void mainloop_tail(int steps, bool accumulate, float (&acc)[kAccumulators]) {
     if (!accumulate) {
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) acc[i] = 0.0F;
+      for (int i = 0; i < kAccumulators; ++i) acc[i] = 0.0F;
     }
     if (steps == 0) return;
     const Stage& stage = wait_until_full();
@@ -270,12 +274,12 @@ class Consumer {
   }
 
   __device__ void release(int stage) {
-    shared_.empty[stage].arrive(WarpTeam::lane(), WarpTeam::lane() < kPairBlocks);
+    shared_.empty[stage].arrive(WarpTeam::lane(), WarpTeam::lane() < kClusterSize);
   }
 
-  Shared& shared_;
+  SharedStorage& shared_;
   int warp_;
-  Outbox staging_;
+  StagingBuffer staging_;
   PipelineState<kStages> state_;
   bool has_pending_epilogue_ = false;
 };
@@ -288,10 +292,10 @@ __device__ __forceinline__ void run_pipeline(const Produce& produce, const Consu
   constexpr int kRegisters = 3 * 168;  // the sum over one thread of each warpgroup
   constexpr int kProducerRegisters = kProducerWarps == 1 ? 40 : 72;
   extern __shared__ __align__(1024) char memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
   if (threadIdx.x < kStages) {
     shared.full[threadIdx.x].init(kGathers ? 1 + kWarpgroup : kProducerWarps);
-    shared.empty[threadIdx.x].init(kConsumerWarps * kPairBlocks);
+    shared.empty[threadIdx.x].init(kConsumerWarps * kClusterSize);
   }
   if (threadIdx.x < kConsumerWarps) {
     shared.staging_full[threadIdx.x].init(1);
@@ -314,8 +318,9 @@ __device__ __forceinline__ void run_pipeline(const Produce& produce, const Consu
 }
 
 inline Grid pipeline_grid(const Gpu& gpu) {
-  return {dim3(gpu.multiprocessors / kPairBlocks * kPairBlocks), kProductThreads, sizeof(Shared), kPairBlocks,
-          /*starts_early=*/true};
+  return {dim3(gpu.multiprocessors / kClusterSize * kClusterSize), kGemmThreads, sizeof(SharedStorage),
+          kClusterSize,
+          /*programmatic_launch=*/true};
 }
 
 }  // namespace tigon::sm90

@@ -10,14 +10,14 @@ namespace tigon::sm90 {
 
 constexpr int kStripBytes = kWarpRows * kBoxRowBytes;
 
-struct Corner {
+struct TileCoord {
   int col;
   int row;
   int batch = 0;
   bool accumulate = false;  // whether to add to what this warp has already stored there
 };
 
-inline __device__ void store_box(const CUtensorMap& map, const char* box, Corner at, bool accumulate) {
+inline __device__ void store_box(const CUtensorMap& map, const char* box, TileCoord at, bool accumulate) {
   if (accumulate) {
     cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, box, at.col, at.row, at.batch);
   } else {
@@ -26,14 +26,14 @@ inline __device__ void store_box(const CUtensorMap& map, const char* box, Corner
   cute::tma_store_arrive();
 }
 
-class Outbox {
+class StagingBuffer {
  public:
-  __device__ Outbox(char* boxes, TransferBarrier& full) : boxes_(boxes), full_(full) {}
+  __device__ StagingBuffer(char* boxes, TransactionBarrier& full) : boxes_(boxes), full_(full) {}
 
   __device__ char* box(int index) const { return boxes_ + index * kStripBytes; }
 
   // Stores a box that the warp has just filled, or adds it to global memory if `accumulate` is set.
-  __device__ __forceinline__ void store(int index, const CUtensorMap& map, Corner at,
+  __device__ __forceinline__ void store(int index, const CUtensorMap& map, TileCoord at,
                                         bool accumulate = false) {
     cute::tma_store_fence();
     __syncwarp();
@@ -43,7 +43,7 @@ class Outbox {
 
   // Calls write(box) on the least recently stored box, and then stores it.
   template <class Write>
-  __device__ __forceinline__ void write_and_store(const CUtensorMap& map, Corner at, bool accumulate,
+  __device__ __forceinline__ void write_and_store(const CUtensorMap& map, TileCoord at, bool accumulate,
                                                   const Write& write) {
     if (WarpTeam::lane() == 0) cute::tma_store_wait<1>();
     __syncwarp();
@@ -51,18 +51,18 @@ class Outbox {
     store(next_, map, at, accumulate);
   }
 
-  __device__ __forceinline__ void store_packed(const CUtensorMap& map, Corner at, const uint32_t* pairs,
+  __device__ __forceinline__ void store_packed(const CUtensorMap& map, TileCoord at, const uint32_t* pairs,
                                                bool accumulate = false) {
     write_and_store(map, at, accumulate, [&](char* box) {
 #pragma unroll
-      for (int col = 0; col < kBoxCols; col += 16) store_piece(box, col, pairs + col / 4);
+      for (int col = 0; col < kBoxCols; col += 16) stmatrix_x4(box, col, pairs + col / 4);
     });
   }
 
   // Starts loading the first kCount boxes, from columns that lie `spacing` apart. Each box must be stored
   // before the next fetch, because the store is what orders the warp's reads before TMA's writes.
   template <int kCount>
-  __device__ __forceinline__ void fetch(const CUtensorMap& map, Corner at, int spacing) {
+  __device__ __forceinline__ void fetch(const CUtensorMap& map, TileCoord at, int spacing) {
     if (WarpTeam::lane() != 0) return;
     cute::tma_store_wait<0>();
     full_.arrive_and_expect_tx(kCount * kStripBytes);
@@ -72,7 +72,7 @@ class Outbox {
 
   // Prefetches into L2 the boxes that `fetch` would load.
   template <int kCount>
-  static __device__ __forceinline__ void prefetch(const CUtensorMap& map, Corner at, int spacing) {
+  static __device__ __forceinline__ void prefetch(const CUtensorMap& map, TileCoord at, int spacing) {
     if (WarpTeam::lane() != 0) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
@@ -87,7 +87,7 @@ class Outbox {
 
  private:
   char* boxes_;
-  TransferBarrier& full_;
+  TransactionBarrier& full_;
   int next_ = 0;
   uint32_t phase_ = 0;
 };

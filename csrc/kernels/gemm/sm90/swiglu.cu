@@ -31,7 +31,7 @@ struct RoutingScales {
   __device__ float operator[](int half) const { return values[half]; }
   __device__ void add_gradient(int half, float partial_sum) { gradients[half] += partial_sum; }
 
-  __device__ __forceinline__ void store_gradients(Corner strip) {
+  __device__ __forceinline__ void store_gradients(TileCoord strip) {
     float* first = arguments.grad_scales.at<float>(strip.col / kTileN, strip.row + WarpTeam::lane() / 4);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -41,16 +41,15 @@ struct RoutingScales {
   }
 };
 
-__global__ void __launch_bounds__(kProductThreads, 1)
-    sm90_swiglu(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kGemmThreads, 1) sm90_swiglu(const __grid_constant__ Arguments arguments) {
   GroupPipeline</*kTransposed=*/true, /*kGathers=*/true, /*kInterleaved=*/true>{arguments.operands}.run(
-      Activate<Activation::swiglu, RoutingScales>{{arguments.results}, {arguments}});
+      ActivationEpilogue<Activation::swiglu, RoutingScales>{{arguments.results}, {arguments}});
 }
 
-__global__ void __launch_bounds__(kProductThreads, 1)
+__global__ void __launch_bounds__(kGemmThreads, 1)
     sm90_swiglu_gradient(const __grid_constant__ Arguments arguments) {
   GroupPipeline</*kTransposed=*/false, /*kGathers=*/true>{arguments.operands}.run(
-      Differentiate<Activation::swiglu, RoutingScales>{{arguments.results}, {arguments}});
+      ActivationGradEpilogue<Activation::swiglu, RoutingScales>{{arguments.results}, {arguments}});
 }
 
 }  // namespace

@@ -7,11 +7,11 @@
 namespace tigon::sm90 {
 
 // One thread of the cluster claims each work item, and broadcasts it to the producer threads of both blocks.
-class Tickets {
+class DynamicTileScheduler {
  public:
   // Every broadcast work item fills at least one stage, so the pipeline keeps the producer threads within
   // kStages + 1 items of each other.
-  struct Board {
+  struct SharedSlots {
     static constexpr int kSlots = 2 * kStages;
     uint64_t slots[kSlots];  // each has the round in its high half and the work item in its low half
 
@@ -22,19 +22,19 @@ class Tickets {
   };
 
   // `counter` counts the claimed work items and must start at 0. If it is null, the schedule is round-robin.
-  __device__ Tickets(Board& shared, int* counter) : shared_(shared), counter_(counter) {}
+  __device__ DynamicTileScheduler(SharedSlots& shared, int* counter) : shared_(shared), counter_(counter) {}
 
   // Returns the next work item. `is_empty` identifies those that would fill no stage, which must be skipped.
   template <class IsEmpty>
   __device__ __forceinline__ int next(const IsEmpty& is_empty) {
     const uint32_t round = ++round_;
-    if (counter_ == nullptr) return ((round - 1) * gridDim.x + blockIdx.x) / kPairBlocks;
-    const uint32_t slot = cute::cast_smem_ptr_to_uint(shared_.slots + round % Board::kSlots);
-    if (threadIdx.x == 0 && blockIdx.x % kPairBlocks == 0) {
+    if (counter_ == nullptr) return ((round - 1) * gridDim.x + blockIdx.x) / kClusterSize;
+    const uint32_t slot = cute::cast_smem_ptr_to_uint(shared_.slots + round % SharedSlots::kSlots);
+    if (threadIdx.x == 0 && blockIdx.x % kClusterSize == 0) {
       int item = atomicAdd(counter_, 1);
       while (is_empty(item)) item = atomicAdd(counter_, 1);
 #pragma unroll
-      for (int block = 0; block < kPairBlocks; ++block) {
+      for (int block = 0; block < kClusterSize; ++block) {
         asm volatile(
             "st.relaxed.cluster.shared::cluster.u64 [%0], %1;" ::"r"(cute::set_block_rank(slot, block)),
             "l"(uint64_t{round} << 32 | static_cast<uint32_t>(item))
@@ -48,7 +48,7 @@ class Tickets {
   }
 
  private:
-  Board& shared_;
+  SharedSlots& shared_;
   int* counter_;
   uint32_t round_ = 0;
 };

@@ -39,12 +39,12 @@ struct Arguments {
 
   // A tile's time is proportional to its group's size, so scheduling by size balances the blocks.
   __device__ __forceinline__ bool find_tile(int round, Tile& tile) const {
-    const int index = (round * gridDim.x + blockIdx.x) / kPairBlocks;
+    const int index = (round * gridDim.x + blockIdx.x) / kClusterSize;
     const int rank = index / clusters_per_group;
     if (rank >= op.groups.count) return false;
     const int group = op.groups.by_size != nullptr ? __ldg(op.groups.by_size + rank) : rank;
     const auto tile_index = [](int cluster, bool is_split) {
-      return is_split ? cluster * kPairBlocks + static_cast<int>(blockIdx.x) % kPairBlocks : cluster;
+      return is_split ? cluster * kClusterSize + static_cast<int>(blockIdx.x) % kClusterSize : cluster;
     };
     tile = {.group = group,
             .m = tile_index(index % clusters_per_group / clusters_n, multicasts_b) * kTileM,
@@ -57,18 +57,18 @@ struct Arguments {
 
 template <int kBoxes>
 __device__ __forceinline__ void load_boxes(const CUtensorMap& map, char (&boxes)[kBoxes][kBoxBytes],
-                                           int count, TransferBarrier& barrier, int first, int k,
+                                           int count, TransactionBarrier& barrier, int first, int k,
                                            bool multicast) {
 #pragma unroll
   for (int box = 0; box < kBoxes; ++box) {
-    if (box < count && (!multicast || box % kPairBlocks == blockIdx.x % kPairBlocks))
+    if (box < count && (!multicast || box % kClusterSize == blockIdx.x % kClusterSize))
       load_box(map, barrier, boxes[box], first + box * kBox, k, 0, multicast);
   }
 }
 
 template <bool kGathers>
-__device__ __forceinline__ void send(const Arguments& arguments, const Term& term,
-                                     Producer<kGathers>& producer, const Tile& tile) {
+__device__ __forceinline__ void issue_loads(const Arguments& arguments, const Term& term,
+                                            Producer<kGathers>& producer, const Tile& tile) {
   const int a_boxes = boxes_within(arguments.height() - tile.m, kTileM);
   const int b_boxes = boxes_within(arguments.width() - tile.n, kTileN);
   if constexpr (kGathers) {
@@ -80,9 +80,9 @@ __device__ __forceinline__ void send(const Arguments& arguments, const Term& ter
 #pragma unroll 1
       for (int box = 0; box < 2 && k < tile.k_end; ++box, k += kBox) {
         const GatheredRows rows(fetched, box);
-        producer.send(
+        producer.issue_loads(
             b_boxes * kBoxBytes,
-            [&](Stage& stage, TransferBarrier& barrier) {
+            [&](Stage& stage, TransactionBarrier& barrier) {
               load_boxes(term.b, stage.b, b_boxes, barrier, tile.n, k, true);
             },
             [&](Stage& stage) {
@@ -93,7 +93,7 @@ __device__ __forceinline__ void send(const Arguments& arguments, const Term& ter
     }
   } else {
     for (int k = tile.k; k < tile.k_end; k += kBox) {
-      producer.send((a_boxes + b_boxes) * kBoxBytes, [&](Stage& stage, TransferBarrier& barrier) {
+      producer.issue_loads((a_boxes + b_boxes) * kBoxBytes, [&](Stage& stage, TransactionBarrier& barrier) {
         load_boxes(arguments.a, stage.a, a_boxes, barrier, tile.m, k, !arguments.multicasts_b);
         load_boxes(term.b, stage.b, b_boxes, barrier, tile.n, k, arguments.multicasts_b);
       });
@@ -106,10 +106,10 @@ __device__ const float* partial_at(const Arguments& arguments, const Tile& tile,
 }
 
 __device__ __forceinline__ void load_partial(const Arguments& arguments, const Tile& tile, int row,
-                                             float (&acc)[kSums]) {
+                                             float (&acc)[kAccumulators]) {
   const int lane = WarpTeam::lane();
 #pragma unroll
-  for (int i = 0; i < kSums; i += 2) {
+  for (int i = 0; i < kAccumulators; i += 2) {
     const int r = row + lane / 4 + i / 2 % 2 * 8;
     const int c = tile.n + i / 4 * 8 + lane % 4 * 2;
     const auto* partial = reinterpret_cast<const float2*>(partial_at(arguments, tile, r, c));
@@ -128,7 +128,7 @@ __device__ void prefetch_partial(const Arguments& arguments, const Tile& tile, i
 }
 
 // Rows past a group's end belong to the next group, so the K steps must stop before them.
-__device__ int steps_of(const Tile& tile) { return (tile.k_end - tile.k + kStep - 1) / kStep; }
+__device__ int steps_of(const Tile& tile) { return (tile.k_end - tile.k + kWgmmaK - 1) / kWgmmaK; }
 
 template <bool kGathers, class Epilogue>
 __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& consumer, Epilogue epilogue) {
@@ -154,30 +154,29 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& co
     const bool is_outside = row / kBox * kBox >= tile.m_end || tile.n >= arguments.width();
     const bool adds_nothing = terms == 1 && steps_of(tile) == 0 && op.accumulate && !has_partial;
     if (__all_sync(kAllLanes, is_outside || adds_nothing)) {
-      for_each_term([&](int, int steps) { consumer.skip((steps + kStageSteps - 1) / kStageSteps); });
+      for_each_term([&](int, int steps) { consumer.skip_stages((steps + kStageSteps - 1) / kStageSteps); });
       continue;
     }
-    float acc[kSums];
+    float acc[kAccumulators];
     if (has_partial) {
       load_partial(arguments, tile, row, acc);
       if (more) prefetch_partial(arguments, next, next.m + consumer.first_row());
     }
     for_each_term([&](int term, int steps) TIGON_INLINE_LAMBDA {
-      consumer.multiply<Bf16Step<false, false>, false>(steps, has_partial || term > 0, acc, epilogue);
+      consumer.mainloop<Bf16Mma<false, false>, false>(steps, has_partial || term > 0, acc, epilogue);
     });
     if (kSupportsPartial && op.scale != nullptr) {
       const float scale = *op.scale;
 #pragma unroll
       for (float& sum : acc) sum *= scale;
     }
-    consumer.hold(epilogue, acc, {tile.n, row, tile.group});
+    consumer.begin_epilogue(epilogue, acc, {tile.n, row, tile.group});
   }
-  consumer.finish(epilogue);
+  consumer.finish_epilogue(epilogue);
 }
 
 template <bool kGathers, class Epilogue>
-__global__ void __launch_bounds__(kProductThreads, 1)
-    sm90_wgrad(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kGemmThreads, 1) sm90_wgrad(const __grid_constant__ Arguments arguments) {
   run_pipeline<kGathers>(
       [&](Producer<kGathers> producer) {
         Tile tile;
@@ -185,7 +184,7 @@ __global__ void __launch_bounds__(kProductThreads, 1)
 #pragma unroll 1
           for (int term = 0; term < (kGathers ? arguments.term_count : 1); ++term) {
             if (term > 0) arguments.terms[term].set_k_range(tile);
-            send(arguments, arguments.terms[term], producer, tile);
+            issue_loads(arguments, arguments.terms[term], producer, tile);
           }
         }
       },
@@ -201,9 +200,9 @@ struct ClusterLayout {
 ClusterLayout cluster_layout_for(const GroupedWgrad& op) {
   const int64_t tiles_m = ceil_div(op.a.cols, kTileM);
   const int64_t tiles_n = ceil_div(op.b.cols, kTileN);
-  const ClusterLayout along_m{true, tiles_n, ceil_div(tiles_m, kPairBlocks) * tiles_n};
-  const ClusterLayout along_n{false, ceil_div(tiles_n, kPairBlocks),
-                              tiles_m * ceil_div(tiles_n, kPairBlocks)};
+  const ClusterLayout along_m{true, tiles_n, ceil_div(tiles_m, kClusterSize) * tiles_n};
+  const ClusterLayout along_n{false, ceil_div(tiles_n, kClusterSize),
+                              tiles_m * ceil_div(tiles_n, kClusterSize)};
   // Clusters along M pad an odd number of tiles with an inactive one in each column.
   return op.a_rows != nullptr || tiles_m > 32 || along_m.count <= along_n.count ? along_m : along_n;
 }
@@ -239,9 +238,9 @@ int64_t sm90_tiles(const GroupedWgrad& op) {
 
 void run_sm90(const SummedWgrad& op, const Gpu& gpu) {
   if (op.terms.front().a_rows != nullptr)
-    return launch_with<true, Store, StoreWide>(op.terms, kWarpRows, gpu);
+    return launch_with<true, Store, StoreFp32>(op.terms, kWarpRows, gpu);
   if (op.terms.front().b_rows == nullptr)
-    return launch_with<false, Store, StoreWide>(op.terms, kWarpRows, gpu);
+    return launch_with<false, Store, StoreFp32>(op.terms, kWarpRows, gpu);
   std::vector swapped(op.terms.begin(), op.terms.end());
   for (GroupedWgrad& term : swapped) {
     std::swap(term.a, term.b);

@@ -12,27 +12,28 @@ struct UnpipelinedEpilogue {
   const Results& results;
 
   template <int kPiece>
-  __device__ void run(Outbox&) {}
+  __device__ void run(StagingBuffer&) {}
 };
 
 constexpr int kFp32BoxCols = kBoxRowBytes / sizeof(float);
 
-struct StoreWide : UnpipelinedEpilogue {
-  __device__ __forceinline__ void begin(Outbox& outbox, const float (&acc)[kSums], Corner origin) {
+struct StoreFp32 : UnpipelinedEpilogue {
+  __device__ __forceinline__ void begin(StagingBuffer& staging, const float (&acc)[kAccumulators],
+                                        TileCoord origin) {
     const int lane = WarpTeam::lane();
 #pragma unroll
     for (int col = 0; col < kTileN; col += kFp32BoxCols) {
       if (origin.col + col >= results.width) continue;
       const float* s = acc + col / 2;
-      outbox.write_and_store(results.out, {origin.col + col, origin.row, origin.batch},
-                             results.accumulates || origin.accumulate, [&](char* box) {
+      staging.write_and_store(results.out, {origin.col + col, origin.row, origin.batch},
+                              results.accumulates || origin.accumulate, [&](char* box) {
 #pragma unroll
-                               for (int i = 0; i < kFp32BoxCols / 4; ++i) {
-                                 char* to =
-                                     swizzled(box, lane / 4 + i % 2 * 8, (i / 2 * 8 + lane % 4 * 2) * 4);
-                                 *reinterpret_cast<float2*>(to) = {s[2 * i], s[2 * i + 1]};
-                               }
-                             });
+                                for (int i = 0; i < kFp32BoxCols / 4; ++i) {
+                                  char* to =
+                                      swizzled(box, lane / 4 + i % 2 * 8, (i / 2 * 8 + lane % 4 * 2) * 4);
+                                  *reinterpret_cast<float2*>(to) = {s[2 * i], s[2 * i + 1]};
+                                }
+                              });
     }
   }
 };
@@ -40,12 +41,12 @@ struct StoreWide : UnpipelinedEpilogue {
 // A transposed strip is too narrow for TMA, so the warpgroup pools its staging buffers into two square boxes.
 // Every thread calls write(boxes), and then one thread calls store(boxes).
 template <int kPendingStores, class Write, class Store>
-__device__ __forceinline__ void store_as_warpgroup(const Outbox& outbox, const Write& write,
+__device__ __forceinline__ void store_as_warpgroup(const StagingBuffer& staging, const Write& write,
                                                    const Store& store) {
   const auto sync_warpgroup = [] {
     asm volatile("bar.sync %0, 128;" ::"r"(threadIdx.x / kWarpgroup) : "memory");
   };
-  char* boxes = outbox.box(0) - threadIdx.x % kWarpgroup / kWarpSize * 2 * kStripBytes;
+  char* boxes = staging.box(0) - threadIdx.x % kWarpgroup / kWarpSize * 2 * kStripBytes;
   if (threadIdx.x % kWarpgroup == 0) cute::tma_store_wait<kPendingStores>();
   sync_warpgroup();
   write(boxes);
@@ -58,12 +59,12 @@ struct StoreTransposed : Store {
   int next = 0;
 
   template <int kPiece>
-  __device__ __forceinline__ void run(Outbox& outbox) {
+  __device__ __forceinline__ void run(StagingBuffer& staging) {
     if (!has(kPiece)) return;
     const int lane = WarpTeam::lane();
-    const int byte = (corner.row % kBox + lane / 8 % 2 * 8) * 2;
+    const int byte = (coord.row % kBox + lane / 8 % 2 * 8) * 2;
     store_as_warpgroup<1>(
-        outbox,
+        staging,
         [&](char* boxes) {
 #pragma unroll
           for (int col = 0; col < kBox; col += 16) {
@@ -74,22 +75,22 @@ struct StoreTransposed : Store {
           }
         },
         [&](char* boxes) {
-          store_box(results.out, boxes + next, {corner.row, at(kPiece).col, corner.batch},
-                    results.accumulates);
+          store_box(results.out, boxes + next, {coord.row, at(kPiece).col, coord.batch}, results.accumulates);
         });
     next ^= kBoxBytes;
   }
 };
 
 struct StoreFp32Transposed : UnpipelinedEpilogue {
-  __device__ __forceinline__ void begin(Outbox& outbox, const float (&acc)[kSums], Corner origin) {
+  __device__ __forceinline__ void begin(StagingBuffer& staging, const float (&acc)[kAccumulators],
+                                        TileCoord origin) {
     const int lane = WarpTeam::lane();
     const int row = origin.row % kBox + lane / 4;
 #pragma unroll
     for (int col = 0; col < kTileN; col += kBox) {
       if (origin.col + col >= results.width) continue;
       store_as_warpgroup<0>(
-          outbox,
+          staging,
           [&](char* boxes) {
 #pragma unroll
             for (int i = 0; i < kBox / 2; ++i) {

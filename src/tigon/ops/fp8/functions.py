@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tigon.errors import TigonError
 from tigon.ops.fp8.state import require_fp8
-from tigon.ops.function import Function, Gradients, Keep
+from tigon.ops.function import Function, Gradients, SaveMode
 from tigon.ops.library import kernels
 from tigon.ops.segments import Segment
 from tigon.ops.sinks import Sinks
@@ -99,15 +99,15 @@ class Mlp(Function):
         x: Tensor,
         mlp_settings: tuple[Any, ...],
         weights: tuple[Weights, Weights],
-        save: Keep,
+        save: SaveMode,
         *parameters: Tensor | None,
     ) -> Any:
         lora, *rest = mlp_settings
         ctx.settings = (lora, [each.copy for each in weights], *rest, *(each.train for each in weights))
         ctx.sinks, ctx.count = Sinks(parameters), len(parameters)
-        saves = save is Keep.PRE_ACTIVATION and any(ctx.needs_input_grad)
+        saves = save is SaveMode.PRE_ACTIVATION and any(ctx.needs_input_grad)
         y, saved = x, []
-        if save is not Keep.INPUT_ALONE:
+        if save is not SaveMode.INPUT_NO_OUTPUT:
             y, *saved = kernels.fp8_mlp_forward(x, parameters, *ctx.settings, saves, True)
         ctx.save_for_backward(x, *parameters, *(saved if saves else ()))
         return y

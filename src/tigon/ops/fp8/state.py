@@ -53,7 +53,7 @@ class WeightCopy:
 
 
 @dataclass
-class BankGradient:
+class ExpertWgrad:
     """The operands of an expert weight's wgrad GEMM, from backward passes that have not reached its sink."""
 
     sink: Tensor
@@ -65,7 +65,7 @@ class BankGradient:
         kernels.fp8_expert_wgrad(self.passes, self.by_size, self.sink, self.accumulates)
 
 
-class Fp8:
+class Fp8State:
     """A model's FP8 weight copies and deferred wgrad GEMMs.
 
     Outside `caching_weights`, operators cast the weights at each use, so no trainer can leave a copy stale.
@@ -74,14 +74,14 @@ class Fp8:
     def __init__(self) -> None:
         self.copy_budget = 0  # The bytes that further copies may take.
         # While this is set, experts defer their wgrad GEMMs to a later backward pass into the same sinks.
-        self.waits = False
-        self.waiting: dict[int, BankGradient] = {}
+        self.defers_wgrads = False
+        self.deferred_wgrads: dict[int, ExpertWgrad] = {}
         self._copies: dict[tuple[int, ...], WeightCopy] = {}
         self._is_caching = False
 
     def __reduce__(self) -> tuple[type[object], tuple[()]]:
         """A copied or pickled model starts with an empty state."""
-        return Fp8, ()
+        return Fp8State, ()
 
     @contextmanager
     def caching_weights(self) -> Iterator[None]:
@@ -98,8 +98,8 @@ class Fp8:
             yield
             self.finish_gradients()
         finally:
-            self._is_caching = self.waits = False
-            self.waiting.clear()
+            self._is_caching = self.defers_wgrads = False
+            self.deferred_wgrads.clear()
 
     @property
     def copies(self) -> list[WeightCopy]:
@@ -131,5 +131,5 @@ class Fp8:
         return self._copies[key].refreshed()
 
     def finish_gradients(self) -> None:
-        while self.waiting:
-            self.waiting.popitem()[1].finish()
+        while self.deferred_wgrads:
+            self.deferred_wgrads.popitem()[1].finish()

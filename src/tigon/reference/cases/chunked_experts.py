@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tigon import ops
 from tigon.ops.experts import Choices, ExpertExecutor
-from tigon.ops.fp8.state import Fp8
+from tigon.ops.fp8.state import Fp8State
 from tigon.reference.cases.experts import experts_case, random_choices
 from tigon.reference.compare import Case
 
@@ -51,7 +51,7 @@ def in_chunks(
     weights: Tensor,
     gate_up: Tensor,
     down: Tensor,
-    fp8: Fp8 | None = None,
+    fp8: Fp8State | None = None,
 ) -> Tensor:
     return ops.experts(
         x, chosen, weights, gate_up, down, dispatcher=lambda local: _ChunkedExperts(chunks, local), fp8=fp8
@@ -64,7 +64,7 @@ def chunked_experts_case(
     cuts: Sequence[int],
     width: int,
     inner: int,
-    fp8: Fp8 | None = None,
+    fp8: Fp8State | None = None,
 ) -> Case:
     """Builds a case of 1,100 tokens, split into chunks at `cuts`."""
     chosen = random_choices(1100, 6, 2, skew=6.0).to(device)

@@ -74,9 +74,9 @@ def attention_step_case(
         for row, cache_row in zip(active, newest, strict=True):
             cache[cache_row] = torch.stack([k[row], v[row]])
             seen = torch.cat([cache[1 : 1 + prompts[row]], cache[starts[row] : cache_row + 1]])
-            keys, values = plain.wide(seen).repeat_interleave(heads // kv_heads, 2).permute(1, 2, 0, 3)
-            scores = (keys @ plain.wide(q[row, :, :, None])).to(q.dtype) * head_dim**-0.5
-            out[row] = (plain.wide(plain.wide(scores).softmax(1).to(q.dtype)) * values).sum(1)
+            keys, values = plain.upcast(seen).repeat_interleave(heads // kv_heads, 2).permute(1, 2, 0, 3)
+            scores = (keys @ plain.upcast(q[row, :, :, None])).to(q.dtype) * head_dim**-0.5
+            out[row] = (plain.upcast(plain.upcast(scores).softmax(1).to(q.dtype)) * values).sum(1)
         cache = cache.flatten(1)
         return {
             "out": (out * gate.sigmoid() if is_gated else out).flatten(1),

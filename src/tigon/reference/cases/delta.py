@@ -9,7 +9,7 @@ from torch import Tensor
 from tigon import ops
 from tigon.reference.compare import Case, Tensors
 from tigon.reference.inputs import EPS
-from tigon.reference.plain import wide
+from tigon.reference.plain import upcast
 
 PARTS = ("q", "k", "v", "z", "b", "a")
 WEIGHTS = ops.DeltaWeights._fields[:4]
@@ -26,21 +26,21 @@ def _plain_sequence(parts: Sequence[Tensor], weights: ops.DeltaWeights) -> tuple
     (q, k, v, z, b, a), (conv, a_log, dt_bias, norm, _) = parts, weights
     dtype, group = v.dtype, v.shape[1] // k.shape[1]
     x = F.pad(torch.cat([t.flatten(1) for t in (q, k, v)], 1), (0, 0, conv.shape[-1], 0))
-    convolved = (wide(x).unfold(0, conv.shape[-1], 1)[1:] * wide(conv[:, 0].to(dtype))).sum(-1)
-    qkv = wide(F.silu(convolved.to(dtype))).split([t.shape[1] * t.shape[2] for t in (q, k, v)], 1)
+    convolved = (upcast(x).unfold(0, conv.shape[-1], 1)[1:] * upcast(conv[:, 0].to(dtype))).sum(-1)
+    qkv = upcast(F.silu(convolved.to(dtype))).split([t.shape[1] * t.shape[2] for t in (q, k, v)], 1)
     q, k, v = (part.view(t.shape) for part, t in zip(qkv, (q, k, v), strict=True))
     q, k = (t.repeat_interleave(group, 1) for t in (_l2_normalize(q) * q.shape[-1] ** -0.5, _l2_normalize(k)))
-    decays = (-wide(a_log).exp() * F.softplus(wide(a) + dt_bias)).exp()
+    decays = (-upcast(a_log).exp() * F.softplus(upcast(a) + dt_bias)).exp()
 
     state, outputs = v.new_zeros(v.shape[1], k.shape[2], v.shape[2]), [v[:0]]
-    for query, key, value, beta, decay in zip(q, k, v, wide(b.sigmoid()), decays, strict=True):
+    for query, key, value, beta, decay in zip(q, k, v, upcast(b.sigmoid()), decays, strict=True):
         state = state * decay[:, None, None]
         v_new = value - (state * key[..., None]).sum(1)
         state = state + key[..., None] * (beta[:, None] * v_new)[:, None]
         outputs.append((state * query[..., None]).sum(1)[None])
-    o = wide(torch.cat(outputs).to(dtype))
+    o = upcast(torch.cat(outputs).to(dtype))
     normed = norm * (o * (o.square().mean(-1, keepdim=True) + EPS).rsqrt()).to(dtype)
-    return (normed * F.silu(wide(z))).to(dtype).flatten(1), state.detach()
+    return (normed * F.silu(upcast(z))).to(dtype).flatten(1), state.detach()
 
 
 def project(inputs: Tensors) -> Tensor:

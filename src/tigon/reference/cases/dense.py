@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tigon import ops
-from tigon.ops.fp8.state import Fp8
+from tigon.ops.fp8.state import Fp8State
 from tigon.ops.linear import Activation
 from tigon.reference import plain
 from tigon.reference.compare import Case, Tensors
@@ -37,7 +37,7 @@ def _projection(
     return parameters
 
 
-def _segments(parameters: Tensors, fp8: Fp8 | None) -> list[ops.Segment]:
+def _segments(parameters: Tensors, fp8: Fp8State | None) -> list[ops.Segment]:
     count = sum(name.startswith("weight") for name in parameters)
     return [
         ops.Segment(parameters[f"weight{i}"], parameters.get(f"bias{i}"), adapter_of(parameters, i), fp8)
@@ -105,7 +105,7 @@ def norm_linear_case(
     centered: bool = False,
     biases: Sequence[int] = (),
     ranks: Sequence[int] = (),
-    fp8: Fp8 | None = None,
+    fp8: Fp8State | None = None,
 ) -> Case:
     def ours(x: Tensor, weight: Tensor, bias: Tensor | None = None, **projection: Tensor) -> Tensors:
         y, residual = ops.norm_linear(x, _norm(weight, centered, bias), _segments(projection, fp8))
@@ -159,7 +159,7 @@ def linear_case(
     biases: Sequence[int] = (),
     adds: bool = False,
     ranks: Sequence[int] = (),
-    fp8: Fp8 | None = None,
+    fp8: Fp8State | None = None,
 ) -> Case:
     def call(
         linear: Callable[..., Tensor], x: Tensor, residual: Tensor | None = None, **projection: Tensor
@@ -189,8 +189,8 @@ def mlp_case(
     *,
     vision: bool = False,
     rank: int = 0,
-    save: ops.Keep = ops.Keep.PRE_ACTIVATION,
-    fp8: Fp8 | None = None,
+    save: ops.SaveMode = ops.SaveMode.PRE_ACTIVATION,
+    fp8: Fp8State | None = None,
 ) -> Case:
     """Builds an MLP case. With `vision`, the block uses LayerNorm and has biases."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tigon import ops
-from tigon.ops.fp8.state import Fp8
+from tigon.ops.fp8.state import Fp8State
 from tigon.reference import plain
 from tigon.reference.compare import Case, Tensors
 from tigon.reference.inputs import adapter_of, lora_factors, normal
@@ -61,8 +61,8 @@ def experts_case(
     adds: bool = False,
     first_expert: int = 0,
     ranks: Sequence[int] = (0, 0),
-    save: ops.Keep = ops.Keep.PRE_ACTIVATION,
-    fp8: Fp8 | None = None,
+    save: ops.SaveMode = ops.SaveMode.PRE_ACTIVATION,
+    fp8: Fp8State | None = None,
 ) -> Case:
     chosen = chosen.to(device)
 

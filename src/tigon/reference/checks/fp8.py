@@ -29,7 +29,7 @@ def weight_gaps(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> li
     ]
 
 
-def followed_gaps(
+def adamw_copy_gaps(
     device: torch.device,
     dtype: torch.dtype = torch.bfloat16,
     *,
