@@ -26,7 +26,16 @@ constexpr Capabilities library_only(const Capabilities& has) {
           .library = has.library};
 }
 
-enum class Operator { attention, dense_gemm, grouped_gemm, fp8_gemm, mxfp8_gemm, delta_rule };
+enum class Operator {
+  attention,
+  dense_gemm,
+  grouped_gemm,
+  fp8_gemm,
+  fp8_grouped_gemm,
+  mxfp8_gemm,
+  mxfp8_grouped_gemm,
+  delta_rule
+};
 
 enum class Kernels {
   sm90,      // ours, in sm90/
@@ -57,8 +66,13 @@ constexpr KernelChoice kKernelTable[] = {
     {Operator::fp8_gemm, Kernels::sm90, kSm90Needs},
     {Operator::fp8_gemm, Kernels::torch, {.fp8 = true}},
     {Operator::fp8_gemm, Kernels::emulated, {}},
+    // torch's scaled grouped GEMM takes per-token scales only on Hopper, and MXFP8 only on sm_100 and sm_103.
+    {Operator::fp8_grouped_gemm, Kernels::sm90, kSm90Needs},
+    {Operator::fp8_grouped_gemm, Kernels::emulated, {}},
     {Operator::mxfp8_gemm, Kernels::torch, {.mxfp8 = true}},
     {Operator::mxfp8_gemm, Kernels::emulated, {}},
+    {Operator::mxfp8_grouped_gemm, Kernels::torch, {.mxfp8 = true, .library = true}},
+    {Operator::mxfp8_grouped_gemm, Kernels::emulated, {}},
     {Operator::delta_rule, Kernels::sm90, kSm90Needs},
     {Operator::delta_rule, Kernels::sm80, kPortableCapabilities},
 };
