@@ -1,12 +1,21 @@
+#include <array>
 #include <cstdlib>
 #include <string_view>
 
+#include "core/architectures.h"
 #include "core/error.h"
 #include "core/kernel_table.h"
 #include "core/launch.cuh"
 
 namespace tigon {
 namespace {
+
+// nvcc lists the architectures that it compiles for, each times ten.
+constexpr auto kBuiltArchitectures = [] {
+  auto list = std::to_array({__CUDA_ARCH_LIST__});
+  for (int& each : list) each /= 10;
+  return list;
+}();
 
 Capabilities allowed_by_environment(const Capabilities& has) {
   const char* variable = std::getenv("TIGON_KERNELS");
@@ -29,13 +38,16 @@ int attribute(cudaDeviceAttr name, int index) {
 Gpu open_gpu(int index, void* stream) {
   const cudaError_t status = cudaSetDevice(index);
   require(status != cudaErrorInsufficientDriver, "This build of Tigon uses CUDA ", CUDART_VERSION / 1000,
-          ", which needs a newer NVIDIA driver (580 or later for CUDA 13). Update the driver, or build Tigon "
-          "with the CUDA toolkit that matches it.");
+          ", which needs a newer NVIDIA driver (580 or later for CUDA 13). Update the driver, or install "
+          "Tigon again with CUDACXX set to the nvcc of a toolkit that the driver supports.");
   check(status);
   const int major = attribute(cudaDevAttrComputeCapabilityMajor, index);
   require(major >= 8, "GPU ", index, " has compute capability ", major,
           ".x. Tigon needs 8.0 (A100) or later.");
   const int architecture = 10 * major + attribute(cudaDevAttrComputeCapabilityMinor, index);
+  require(has_code_for(architecture, kBuiltArchitectures), "This Tigon was built for other GPUs than GPU ",
+          index, ", which is sm_", architecture, ". Install it again on this machine, or with ", architecture,
+          " in TIGON_CUDA_ARCHITECTURES.");
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
   return {.stream = stream,
           .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index),

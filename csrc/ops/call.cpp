@@ -58,7 +58,7 @@ Call::Call(const char* name, const Tensor& first)
   TORCH_ERROR_CODE_CHECK(TIGON_TORCH_CUDA(aoti_torch_get_current_cuda_stream)(device_index_, &stream));
   gpu_ = open_gpu(device_index_, stream);
 #else
-  require(false, "this Tigon was built without CUDA. Install it again with nvcc 12.8 or later on the PATH.");
+  require(false, "this Tigon was built without CUDA. Install it again with TIGON_CUDA=ON.");
 #endif
 }
 

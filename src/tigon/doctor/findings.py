@@ -9,17 +9,18 @@ from tigon.errors import TigonError
 Status = Literal["ok", "skipped", "warning", "failed"]
 
 REBUILD = (
-    "Install Tigon again with nvcc 12.8 or later on the PATH: `TIGON_CUDA=ON pip install --no-cache-dir "
-    "--force-reinstall --no-deps .`, or `make setup` in a checkout."
+    "Install Tigon again on this machine: `TIGON_CUDA=ON pip install --no-cache-dir --force-reinstall "
+    "--no-deps .`, or `make clean setup` in a checkout."
 )
 REPORT = "report it with the output of `tigon doctor --json`"
 
 _KNOWN_ERRORS = {
     "out of memory": "Stop the other processes that `nvidia-smi` lists on this GPU. The checks need 4 GiB.",
+    "built for other GPUs": REBUILD,
     "no kernel image": "Tigon or torch has no code for this GPU. Install a torch that has, and build Tigon "
     "with the GPU's compute capability in TIGON_CUDA_ARCHITECTURES.",
-    "newer NVIDIA driver": "Update the driver, or install Tigon again with an nvcc no newer than the CUDA "
-    "version that `nvidia-smi` shows.",
+    "newer NVIDIA driver": "Update the driver, or install Tigon again with CUDACXX set to an nvcc no newer "
+    "than the CUDA version that `nvidia-smi` shows.",
     "unsupported toolchain": "The driver is older than the nvcc that built Tigon. Update the driver.",
     "TIGON_KERNELS is": "Unset TIGON_KERNELS.",
     "uncorrectable": "The hardware reports errors. See `nvidia-smi -q -d ECC,ROW_REMAPPER` and the Xid lines "
