@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
@@ -20,14 +21,20 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "red must be a Pixel's lowest byte");
 
+// A vector fills one AVX2 or NEON register. GCC would compare wider ones lane by lane, and keep them in
+// memory.
+#ifdef __x86_64__
 constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
 // A band is this many output rows, computed together. Its input rows stay in the cache, and few of them are
 // shared with the next band.
 constexpr int64_t kBandRows = 96;
 
 using Lanes = int32_t __attribute__((vector_size(kLanes * sizeof(int32_t)), aligned(alignof(int32_t))));
 
-// Eight pixels, or eight weighted sums of pixels.
+// A pixel in each lane, or a weighted sum of pixels.
 struct Colours {
   Lanes red, green, blue;
 
@@ -106,16 +113,20 @@ struct Filter {
   }
 };
 
-// Filters eight rows from `top` on, one in each lane, so that every lane shares each weight.
+// Loads the pixel at the same offset of each lane's row.
+template <size_t... kLane>
+TIGON_INLINE Colours column_of(const std::array<const Pixel*, kLanes>& rows, int64_t at,
+                               std::index_sequence<kLane...> /*lanes*/) {
+  return Colours::of(Lanes{rows[kLane][at]...});
+}
+
+// Filters kLanes rows from `top` on, one in each lane, so that every lane shares each weight.
 TIGON_WIDEST_VECTORS void filter_rows(const Image from, int64_t top, const Filter& filter, Colours* columns,
                                       Pixel* to, int64_t row_stride) {
   std::array<const Pixel*, kLanes> rows{};
   for (int lane = 0; lane < kLanes; ++lane) rows[lane] = from.row(smaller(top + lane, from.height - 1));
-  for (int64_t x = 0; x < from.width; ++x) {
-    const int64_t at = x * from.column_stride;
-    columns[x] = Colours::of(Lanes{rows[0][at], rows[1][at], rows[2][at], rows[3][at], rows[4][at],
-                                   rows[5][at], rows[6][at], rows[7][at]});
-  }
+  for (int64_t x = 0; x < from.width; ++x)
+    columns[x] = column_of(rows, x * from.column_stride, std::make_index_sequence<kLanes>{});
   const int bits = filter.bits;
   const int32_t* weights = filter.weights.data();
   for (const auto [first, count, offset] : filter.windows) {
