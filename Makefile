@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 # Compiling the kernels takes minutes, so by default only a machine that can run them does.
-TIGON_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
+TIGON_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo ON || echo OFF)
 CMAKE_ARGS ?=
 PYTEST_ARGS ?=
 # How many test files run at a time.
@@ -19,11 +19,14 @@ RUN_CLANG_TIDY ?= $(shell command -v run-clang-tidy-14 || echo run-clang-tidy)
 UV_VERSION := 0.13.15
 GOOGLETEST_URL ?= https://github.com/google/googletest.git
 GOOGLETEST_TAG := v1.15.2
+# Debian's googletest package puts the source here. Elsewhere it is cloned.
+GOOGLETEST := $(or $(wildcard /usr/src/googletest),build/googletest/source)
 
 BIN := $(CURDIR)/.venv/bin
 UV := build/uv-$(UV_VERSION)/bin/uv
 PYTEST := "$(BIN)/pytest" --numprocesses=$(TEST_WORKERS) --dist=loadfile
 INSTALLED := .venv/.installed
+CROSS_TOOLS := build/aarch64/tools
 LIBRARY := src/tigon/libtigon.so
 CXX_SOURCES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
@@ -32,10 +35,10 @@ CONFIGURE = "$(BIN)/cmake" -S . -B build -G Ninja -DCMAKE_BUILD_TYPE=Release \
 	$(if $(TIGON_CUDA_ARCHITECTURES),-DTIGON_CUDA_ARCHITECTURES="$(TIGON_CUDA_ARCHITECTURES)") $(CMAKE_ARGS)
 
 ifneq ($(shell $(CXX) -x c++ -E -include gtest/gtest.h /dev/null >/dev/null 2>&1 && echo found),found)
-GOOGLETEST := build/googletest/installed
+MISSING_GOOGLETEST := $(GOOGLETEST)
 endif
 
-.PHONY: setup demo test test-all test-cpp test-hosts lint format clean configure-tests
+.PHONY: setup wheel demo test test-all test-cpp test-aarch64 test-hosts lint format clean configure-tests
 .NOTPARALLEL:  # The targets share one build folder, and Ninja already uses every core.
 
 setup: $(INSTALLED)
@@ -43,6 +46,13 @@ setup: $(INSTALLED)
 	"$(BIN)/cmake" --build build --target tigon
 	@# install replaces the file. Writing into it would crash any process that has it loaded.
 	cmp -s build/libtigon.so $(LIBRARY) || install build/libtigon.so $(LIBRARY)
+
+# auditwheel tags the wheel with the oldest glibc that it runs on. libtorch is the user's own, so it is left out.
+wheel: $(INSTALLED)
+	$(UV) sync --frozen --inexact --only-group wheel
+	PATH="$(BIN):$$PATH" TIGON_CUDA=ON TIGON_CUDA_ARCHITECTURES="$(or $(TIGON_CUDA_ARCHITECTURES),all)" $(UV) build --wheel \
+		--no-build-isolation --python "$(BIN)/python" -C build-dir=build/wheel/cmake --out-dir build/wheel/untagged --clear
+	PATH="$(BIN):$$PATH" auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist build/wheel/untagged/*.whl
 
 demo: setup
 	"$(BIN)/tigon" demo
@@ -58,6 +68,15 @@ test-all: test-cpp
 test-cpp: setup configure-tests
 	"$(BIN)/cmake" --build build --target tigon_tests
 	"$(BIN)/ctest" --test-dir build --output-on-failure --no-tests=error
+
+# Runs the C++ tests as a GB200's CPU would. It needs Debian's g++-aarch64-linux-gnu and qemu-user, and no torch.
+test-aarch64: $(UV) $(GOOGLETEST)
+	UV_PROJECT_ENVIRONMENT=$(CROSS_TOOLS) $(UV) sync --frozen --only-group cmake
+	$(CROSS_TOOLS)/bin/cmake -S . -B build/aarch64 -G Ninja -Wno-deprecated --toolchain cmake/aarch64.cmake \
+		-DCMAKE_MAKE_PROGRAM="$(abspath $(CROSS_TOOLS))/bin/ninja" -DTIGON_CUDA=OFF -DTIGON_BUILD_LIBRARY=OFF \
+		-DTIGON_BUILD_TESTS=ON -DTIGON_GOOGLETEST_SOURCE="$(abspath $(GOOGLETEST))"
+	$(CROSS_TOOLS)/bin/cmake --build build/aarch64
+	$(CROSS_TOOLS)/bin/ctest --test-dir build/aarch64 --output-on-failure --no-tests=error
 
 test-hosts: setup
 	$(PYTEST) $(HOSTS:%=tests/hosts/test_%.py) $(PYTEST_ARGS)
@@ -80,8 +99,8 @@ format: $(INSTALLED)
 clean:
 	rm -rf build $(LIBRARY)
 
-configure-tests: $(INSTALLED) $(GOOGLETEST)
-	$(CONFIGURE) -DTIGON_BUILD_TESTS=ON $(if $(GOOGLETEST),-DGTest_ROOT="$(CURDIR)/$(GOOGLETEST)")
+configure-tests: $(INSTALLED) $(MISSING_GOOGLETEST)
+	$(CONFIGURE) -DTIGON_BUILD_TESTS=ON -DTIGON_GOOGLETEST_SOURCE="$(abspath $(MISSING_GOOGLETEST))"
 
 # The editable install skips CMake, which `setup` runs itself in a folder that lasts.
 $(INSTALLED): pyproject.toml uv.lock | $(UV)
@@ -95,9 +114,5 @@ $(UV):
 	$(PYTHON) -m pip install --quiet --target build/uv-$(UV_VERSION) uv==$(UV_VERSION) || { \
 		$(PYTHON) -m venv build/uv-$(UV_VERSION) && $(@D)/pip install --quiet uv==$(UV_VERSION); }
 
-build/googletest/installed: | $(INSTALLED)
-	rm -rf $(@D)
-	git clone --quiet --depth 1 --branch $(GOOGLETEST_TAG) $(GOOGLETEST_URL) $(@D)/source
-	"$(BIN)/cmake" -S $(@D)/source -B $(@D)/build -G Ninja -DCMAKE_BUILD_TYPE=Release \
-		-DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" -DCMAKE_INSTALL_PREFIX="$(CURDIR)/$@"
-	"$(BIN)/cmake" --build $(@D)/build --target install
+build/googletest/source:
+	git clone --quiet --depth 1 --branch $(GOOGLETEST_TAG) $(GOOGLETEST_URL) $@

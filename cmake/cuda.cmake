@@ -1,29 +1,33 @@
-# Adds the CUDA kernels to tigon_core, if TIGON_CUDA asks for them.
-if(NOT TIGON_CUDA)
+# Adds the CUDA kernels to tigon_core, unless TIGON_CUDA is off. Anything that keeps them from being built is
+# an error, because pip shows a build's warnings only when it fails.
+if(NOT TIGON_CUDA AND NOT TIGON_CUDA STREQUAL "")
+  message(STATUS "Building Tigon for the CPU only. TIGON_CUDA=ON adds the GPU kernels.")
   return()
 endif()
-if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  find_program(nvcc nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
-  if(nvcc)
-    set(CMAKE_CUDA_COMPILER ${nvcc})
-  elseif(TIGON_CUDA STREQUAL "AUTO")
-    message(WARNING "No nvcc found: building Tigon for the CPU only.")
-    return()
-  endif()
+
+include(${CMAKE_CURRENT_LIST_DIR}/cuda_choices.cmake)
+choose_architectures(architectures)
+if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
+  choose_nvcc(CMAKE_CUDA_COMPILER)
+endif()
+# The packaged nvcc looks for the CUDA runtime in lib64, but the packages install it in lib.
+if(CMAKE_CUDA_COMPILER MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")
+  set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L\"${CMAKE_MATCH_1}/lib\"")
 endif()
 
 # Hopper's own instructions need the sm_90a target, which is chosen file by file below.
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-  message(FATAL_ERROR "Tigon needs CUDA 12.8 or later, not ${CMAKE_CUDA_COMPILER_VERSION}. TIGON_CUDA=OFF builds for the CPU only.")
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS oldest_cuda)
+  message(FATAL_ERROR "Tigon needs CUDA ${oldest_cuda} or later, but ${CMAKE_CUDA_COMPILER} is ${CMAKE_CUDA_COMPILER_VERSION}.")
 endif()
 
-foreach(architecture ${TIGON_CUDA_ARCHITECTURES})
+message(STATUS "Building the GPU kernels for ${architectures} with ${CMAKE_CUDA_COMPILER}")
+foreach(architecture ${architectures})
   list(APPEND portable_targets -gencode=arch=compute_${architecture},code=sm_${architecture})
 endforeach()
-list(GET TIGON_CUDA_ARCHITECTURES -1 newest)
+list(GET architectures -1 newest)
 list(APPEND portable_targets -gencode=arch=compute_${newest},code=compute_${newest})
 
 file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS csrc/*.cu)

@@ -53,5 +53,11 @@ TEST(Formats, HoldTheStandardValues) {
 
 TEST(Formats, APairHasItsFirstValueInTheLowHalf) { EXPECT_EQ(narrow_pair(1.0F, -2.5F), 0xc0203f80U); }
 
+TEST(Float32, AProductIsRoundedBeforeItIsAddedTo) {
+  const volatile float input = 1 + 0x1p-13F;
+  const float x = input;
+  EXPECT_EQ(x * x - 1, 0x1p-12F);  // A fused multiply-add would keep another 2^-26.
+}
+
 }  // namespace
 }  // namespace tigon
