@@ -216,7 +216,7 @@ int64_t delta_state_bytes(const StackShape& stack) {
   const int64_t values = stack.recurrent_value_width;
   const int64_t elements = convolved_width(stack) + values + values * stack.recurrent_head_size / kChunkRows;
   const int64_t per_head = kDeltaFactorsBytes / kChunkRows + 2 * kWord;
-  return stack.rows * mean_block(stack, 0, 2 * elements + values / kChunkedDeltaSize * per_head);
+  return stack.rows * mean_block(stack, 0, 2 * elements + values / kChunkedDeltaHeadDim * per_head);
 }
 
 int64_t peak_bytes(const StepShape& step, const ActivationPlan& plan) {
