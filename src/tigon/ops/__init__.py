@@ -4,6 +4,7 @@ from tigon.ops import fakes as fakes
 from tigon.ops.attention import Boundaries, Rotation, attention, rotary_table, rotate
 from tigon.ops.delta import DeltaWeights, delta_rule, delta_step
 from tigon.ops.experts import Routing, experts, route
+from tigon.ops.fp8 import fakes as fp8_fakes  # noqa: F401
 from tigon.ops.function import SaveMode
 from tigon.ops.gated_attention import gated_attention
 from tigon.ops.gather import Selection, gather_rows, select_rows
