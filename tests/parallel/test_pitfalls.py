@@ -107,6 +107,14 @@ def test_gradients_are_reduced_once_a_step_where_memory_allows(keeps_whole, pool
     assert three["all_reduce"] == one["all_reduce"]
 
 
+def test_a_first_micro_batch_without_images_trains_when_gradients_are_reduced_once(pool, tmp_path):
+    steps = [[[TEXT], [TEXT], [A], [B]]]
+    case = Case({"shard": 2}, settings={"precision": "bf16"}, steps=steps, keeps_whole=True)
+    folder = case.save(tmp_path)
+    expected = alone(case, folder).figures[0]
+    assert pool(2).run(as_a_rank, case, folder)[0].figures[0] == pytest.approx(expected, rel=2e-2)
+
+
 def test_layers_under_expert_parallelism_are_gathered_once_a_step(pool, tmp_path):
     steps = [[[A]] * 2, [[A], [B]] * 3]
     case = Case({"shard": 2, "expert": 2}, settings={"recompute": "products"}, steps=steps, keeps_blocks=True)

@@ -128,6 +128,10 @@ class Sharding:
         self._model_stays = True
         for unit in self._units:
             unit.set_reshard_after_forward(False, recurse=False)
+        # FSDP cannot hold back the gradients of a unit that it has never gathered, and a first micro-batch
+        # without images skips the tower.
+        with self.gathered():
+            pass
 
     @property
     def block_elements(self) -> int:
