@@ -65,8 +65,8 @@ int64_t attention_bytes(const StepShape& step, const StackShape& stack) {
   if (!stack.gates_attention) return stack.rows * (qkv_width(stack) * (2 * bytes + kWord) + queries * bytes);
   const int64_t elements = qkv_width(stack) + 5 * queries + 2 * stack.key_width - after_mixer_width(stack);
   // torch's kernel returns gradients of its own, with those of k and v first for every query head.
-  const int64_t sums = step.hopper_kernels ? 2 * stack.key_width * kWord
-                                           : (qkv_width(stack) + 2 * queries) * bytes + queries * kWord;
+  const int64_t sums = step.on_hopper() ? 2 * stack.key_width * kWord
+                                        : (qkv_width(stack) + 2 * queries) * bytes + queries * kWord;
   return stack.rows * (elements * bytes + sums);
 }
 
@@ -91,7 +91,7 @@ int64_t fp8_working_bytes(const StepShape& step, const StackShape& stack) {
   const int64_t transposed = stack.saves_fp8_inputs ? wide + (stack.experts > 0 ? 2 * stack.width : 0) : 0;
   const int64_t fp8_data = weights + inner_rows(stack) * (wide + transposed);
   // Emulated FP8 GEMMs dequantise their operands again.
-  return fp8_data + (step.hopper_kernels ? 0 : 2 * (weights + inner_rows(stack) * (wide + stack.width)));
+  return fp8_data + (step.on_hopper() ? 0 : 2 * (weights + inner_rows(stack) * (wide + stack.width)));
 }
 
 // What a block's backward pass allocates on top of all that it would save with no recomputation.
@@ -103,7 +103,7 @@ int64_t working_bytes(const StepShape& step, const StackShape& stack) {
   int64_t mlp = pre_activation + std::max(activated, 2 * residual);
   if (stack.experts > 0) {
     const int64_t routed = inner_rows(stack) * stack.width * bytes;
-    const bool gathers = step.hopper_kernels || (bytes == 2 && !stack.is_fp8);
+    const bool gathers = step.on_hopper() || (bytes == 2 && !stack.is_fp8);
     const bool reads_tokens_in_place = gathers && stack.inner_width % 64 == 0;
     mlp = pre_activation + routed + (reads_tokens_in_place ? residual : activated);
   }

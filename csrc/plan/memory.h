@@ -9,6 +9,9 @@
 
 namespace tigon {
 
+enum class KernelPath : int32_t { portable, library, hopper };
+constexpr Names<3> names_of(KernelPath) { return {"portable", "library", "hopper"}; }
+
 // What a block recomputes in the backward pass. Norms and activation functions are recomputed at every level.
 enum class Recompute : int32_t {
   none,
@@ -62,10 +65,12 @@ struct StepShape {
   bool head_trains = false;
   int64_t patch_width = 0;
   int64_t mergers = 0;
-  bool hopper_kernels = false;
+  KernelPath kernel_path = KernelPath::portable;
   int64_t in_flight = 1;  // micro-batches whose forward pass is done and backward pass is not
 
-  TIGON_FIELDS(text, vision, element_bytes, vocabulary, head_trains, patch_width, mergers, hopper_kernels)
+  TIGON_FIELDS(text, vision, element_bytes, vocabulary, head_trains, patch_width, mergers, kernel_path)
+
+  bool on_hopper() const { return kernel_path == KernelPath::hopper; }
 };
 
 // Each block's recompute level, and what else is done to save memory.

@@ -30,7 +30,7 @@ StepShape experts_step(int64_t layers) {
           .vocabulary = 151936,
           .labelled = 6144,
           .logit_rows = 2048,
-          .hopper_kernels = true};
+          .kernel_path = KernelPath::hopper};
 }
 
 double total_flops(const StepShape& step, const ActivationPlan& plan) {

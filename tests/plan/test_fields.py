@@ -26,7 +26,7 @@ REQUEST = DecodeRequest(
 
 @pytest.fixture(scope="module")
 def shape():
-    return model_shape(build("llama"), is_fp32=False, on_hopper=False)
+    return model_shape(build("llama"), is_fp32=False, kernel_path="portable")
 
 
 def test_the_order_of_fields_does_not_matter(shape):

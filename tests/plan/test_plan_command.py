@@ -71,7 +71,9 @@ def test_a_recipe_is_planned_in_its_own_layout_and_marked(name):
         found["layout"][key] == settings[key] for key in found["layout"] if key.endswith("parallel_size")
     )
     assert found["fits"] and any("BENCHMARK ONLY" in caveat for caveat in found["caveats"])
-    assert any("never run on this GPU" in caveat for caveat in found["caveats"]) == (found["gpu"] != "h100")
+    assert any("never been timed on this GPU" in caveat for caveat in found["caveats"]) == (
+        found["gpu"] != "h100"
+    )
 
 
 def test_narrow_precisions_are_planned_where_the_gpu_has_them():

@@ -137,8 +137,8 @@ double Communication::offloading_activations(const StepShape& step, const Activa
 
 double Communication::offloading_optimizer(double bytes, const Seconds& busy) const {
   const double seconds = bytes / (kHostShare * job_.cluster.host_bandwidth);
-  // On a single GPU, the next forward pass overlaps with the update.
-  return seconds - (job_.cluster.gpus == 1 ? std::min(seconds / 2, busy.total() / 4) : 0);
+  // The next forward pass overlaps with the update.
+  return seconds - std::min(seconds / 2, busy.total() / 4);
 }
 
 }  // namespace tigon

@@ -62,7 +62,7 @@ Rates rates_of(const Job& job) {
   const double elements = job.cluster.memory_bandwidth / job.model.element_bytes;
   if (job.model.element_bytes == 4)
     return {kFp32Share * flops, kFp32ExpertShare * flops, kFp32AttentionShare * flops, elements};
-  if (job.model.hopper_kernels)
+  if (job.model.on_hopper())
     return {kDenseShare * flops, kExpertShare * flops, kAttentionShare * flops, elements};
   return {kDenseShare * flops, std::min(kPortableShare * flops, kPortableExpertFlops),
           std::min(kPortableShare * flops, kPortableAttentionFlops), elements};
@@ -85,14 +85,14 @@ class StackTimer {
         rates_(rates_of(job)),
         backward_share_(backward_share),
         forwards_(1.0 + job.method.extra_forward_passes) {
-    if (!shape.is_fp8 || (!job.method.is_mxfp8 && !job.model.hopper_kernels)) return;
+    if (!shape.is_fp8 || (!job.method.is_mxfp8 && !job.model.on_hopper())) return;
     rates_.dense *= job.method.is_mxfp8 ? kMxfp8Gain : kFp8DenseGain;
     rates_.experts *= job.method.is_mxfp8 ? kMxfp8Gain : kFp8ExpertGain;
   }
 
   double dense(int64_t tp_size) const {
     const double passes = matrices_.dense * (forwards_ + backward_share_) + matrices_.dense_trained;
-    const bool fuses_activation = job_.model.hopper_kernels || shape_.experts > 0;
+    const bool fuses_activation = job_.model.on_hopper() || shape_.experts > 0;
     const double moves = shape_.blocks * (kMovesOfResidual * shape_.width +
                                           (fuses_activation ? 0 : kMovesOfInner * shape_.inner_width)) +
                          kMovesOfAdapted * matrices_.adapted_width;
@@ -171,7 +171,7 @@ class StackTimer {
   // The time to quantise `activations` elements of each row in each block, and weights that have no FP8 copy.
   double quantizing(double activations, double weights) const {
     if (!shape_.is_fp8 || job_.method.is_mxfp8) return 0;
-    const double emulated = job_.model.hopper_kernels ? 0 : kMovesOfEmulated;
+    const double emulated = job_.model.on_hopper() ? 0 : kMovesOfEmulated;
     const double of_rows =
         emulated + (shape_.saves_fp8_inputs ? kMovesOfQuantized : kMovesOfQuantizedForFrozen);
     const double of_weights = emulated + (fp8_cache_.has_copies ? 0 : kMovesOfQuantizedWeight);
@@ -257,7 +257,7 @@ double update_seconds(const Job& job, const Layout& layout, const RankParameters
   const double copied =
       fp8_cache.has_copies ? text.dense_trained / layout.tensor + text.experts_trained / layout.expert : 0;
   // Unless AdamW writes both FP8 copies as it goes, a separate kernel reads the weight again.
-  const double copy_bytes = job.cluster.gpus == 1 && !is_offloaded ? 2 : 4;
+  const double copy_bytes = is_offloaded ? 4 : 2;
   return (parameters.trained * bytes + copied * copy_bytes) / job.cluster.memory_bandwidth;
 }
 

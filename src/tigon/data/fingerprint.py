@@ -14,6 +14,7 @@ from tigon.data.readers.rows import stored_files
 from tigon.data.readers.sources import Source
 from tigon.errors import TigonError
 from tigon.runtime import heartbeat
+from tigon.runtime.environment import cache_folder
 
 _BLOCK_BYTES = 2**22
 _REMEMBERED_FROM_BYTES = 2**26
@@ -71,7 +72,7 @@ def _whole_digest(path: Path) -> bytes:
     """A large file is read once. Its digest is remembered until the file system says that it changed."""
     status = path.stat()
     version = (path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    record = _cache_folder() / xxh3_64_hexdigest(ascii(version).encode())
+    record = cache_folder() / "fingerprints" / xxh3_64_hexdigest(ascii(version).encode())
     digest = xxh3_64()
     with suppress(OSError):
         if len(remembered := record.read_bytes()) == digest.digest_size:
@@ -100,7 +101,3 @@ def _sampled_digest(path: Path) -> bytes:
     except OSError as error:
         raise TigonError(f"Cannot read {path}: {error.strerror}.") from error
     return digest.digest()
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tigon", "fingerprints")

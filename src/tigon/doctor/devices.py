@@ -15,6 +15,7 @@ Devices = Mapping[int | None, Outcomes]  # The keys are GPU indices, and None is
 _SLOW, _VERY_SLOW = 0.75, 0.5
 _BEHIND_IDENTICAL_GPU = 0.85
 _FAULTS_SHOWN = 3
+_BEST_PATHS = {9: "hopper", 10: "library"}  # The keys are major compute capabilities.
 _LEAVE_OUT = "leave it out with CUDA_VISIBLE_DEVICES"
 _BAD_CARD = f"See the Xid lines of `dmesg`. Reboot, or {_LEAVE_OUT}."
 _THROTTLED = (
@@ -69,11 +70,11 @@ def _assess_gpu(outcomes: Outcomes) -> Iterator[Finding]:
     if (used := facts["memory_gib"] - facts["free_gib"]) > 1 + 0.05 * facts["memory_gib"]:
         fix = "Stop the processes that `nvidia-smi` lists. They also lower the speeds that are measured here."
         yield Finding("gpu", "warning", f"{used:.0f} GiB are already in use", fix)
-    if major == 9 and can_run_kernels(outcomes) and outcomes["path"].value == "portable":
+    if can_run_kernels(outcomes) and outcomes["path"].value != _BEST_PATHS.get(major, "portable"):
         yield Finding("gpu", "warning", "TIGON_KERNELS turns its tuned kernels off", "Unset TIGON_KERNELS.")
 
 
-def _kernel_faults(outcomes: Outcomes) -> dict[str, str]:
+def kernel_faults(outcomes: Outcomes) -> dict[str, str]:
     """Maps each "path: check" to its fault, which is empty if the check passed."""
     return {
         step: error or "; ".join(faults)
@@ -89,7 +90,7 @@ def _assess_kernels(outcomes: Outcomes, devices: Devices) -> Iterator[Finding]:
     if error := outcomes["path"].error:
         yield failure("kernels", error, f"Install Tigon again. If that does not help, {REPORT}.")
         return
-    results = _kernel_faults(outcomes)
+    results = kernel_faults(outcomes)
     paths = [step.partition(":")[0] for step in results]
     if not (faults := {step: fault for step, fault in results.items() if fault}):
         counts = {path: paths.count(path) for path in paths}
@@ -105,12 +106,12 @@ def _assess_kernels(outcomes: Outcomes, devices: Devices) -> Iterator[Finding]:
             else "--json lists the rest"
         )
     if any(
-        can_run_kernels(other) and not any(_kernel_faults(other).values())
+        can_run_kernels(other) and not any(kernel_faults(other).values())
         for other in _identical_gpus(outcomes, devices)
     ):
         fix = f"A GPU of the same kind passes, so suspect this card. {_BAD_CARD}"
-    # The portable path is checked first, so it has run if the Hopper path has.
-    elif "hopper" in paths and not any(step.startswith("portable") for step in faults):
+    # The portable path is checked first, so it has run if another has.
+    elif {"hopper", "library"} & set(paths) and not any(step.startswith("portable") for step in faults):
         fix = f"Train with TIGON_KERNELS=portable, which passes, and {REPORT}."
     else:
         fix = f"Do not train with this install. Build Tigon again; if that does not help, {REPORT}."

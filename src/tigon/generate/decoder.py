@@ -86,8 +86,7 @@ class Decoder:
         self._group = group or DecodeGroup()
         self._cuda = CudaResources(device) if device.type == "cuda" else None
         self._cuda_graphs = cuda_graphs and self._group.can_capture
-        on_hopper = kernel_path(device) == "hopper"
-        self._shape = model_shape(model, is_fp32=dtype == torch.float32, on_hopper=on_hopper)
+        self._shape = model_shape(model, is_fp32=dtype == torch.float32, kernel_path=kernel_path(device))
         self.stats = DecodeStats()  # These are from the latest call.
 
     def generate(

@@ -42,7 +42,7 @@ class RecomputePolicy:
     ) -> None:
         self._levels = levels or {}
         self._around = around
-        self._keeps_states = saves_states
+        self._saves_states = saves_states
 
     def run(self, module: nn.Module, block: Callable[[Tensor, SavePolicy], Any], x: Tensor) -> Any:
         unplanned = Recompute.LAYER if has_checkpointed_parts(module) else Recompute.NONE
@@ -50,7 +50,7 @@ class RecomputePolicy:
         with self._around(module):
             if level <= Recompute.MLP:
                 return block(
-                    x, SavePolicy(SaveMode.INPUT) if level else SavePolicy(states=self._keeps_states)
+                    x, SavePolicy(SaveMode.INPUT) if level else SavePolicy(states=self._saves_states)
                 )
             # The MLP recomputes its own first GEMM, and the recomputation does not need its output.
             keeps = chain([SaveMode.INPUT], repeat(SaveMode.INPUT_NO_OUTPUT))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tigon.errors import TigonError, is_out_of_memory
+from tigon.ops.first_run import require_checked
 from tigon.versions import require_supported
 
 require_supported("torch")
@@ -37,6 +38,10 @@ def _input_errors_are_runtime_errors() -> bool:
     raise AssertionError("A label outside the vocabulary was accepted.")
 
 
+def _gpu_among(arguments: Sequence[object]) -> torch.device | None:
+    return next((each.device for each in arguments if isinstance(each, torch.Tensor) and each.is_cuda), None)
+
+
 _oom_counts: dict[torch.device, int] = {}
 
 
@@ -46,8 +51,7 @@ def _gpu_with_new_oom(arguments: Sequence[object]) -> torch.device | None:
     Some torch functions that operators call allocate for themselves, as attention does. Reading the count
     before each call would be exact, but takes longer than most operators.
     """
-    gpu = next((each.device for each in arguments if isinstance(each, torch.Tensor) and each.is_cuda), None)
-    if gpu is None:
+    if (gpu := _gpu_among(arguments)) is None:
         return None
     before, _oom_counts[gpu] = _oom_counts.get(gpu, 0), torch.cuda.memory_stats(gpu).get("num_ooms", 0)
     return gpu if _oom_counts[gpu] > before else None
@@ -58,8 +62,13 @@ class _Kernels:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         operator = getattr(torch.ops.tigon, name).default
+        is_unchecked = True
 
         def call(*arguments: object) -> Any:
+            nonlocal is_unchecked
+            if is_unchecked and (gpu := _gpu_among(arguments)):
+                require_checked(gpu, _PATH, uses_fp8="fp8" in name)
+                is_unchecked = False
             try:
                 return operator(*arguments)
             except (ValueError, RuntimeError) as error:

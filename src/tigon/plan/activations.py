@@ -87,7 +87,7 @@ class ActivationPlanner:
             layers,
             len(vision_blocks),
             is_fp32=settings.precision == "fp32",
-            on_hopper=kernel_path(device) == "hopper",
+            kernel_path=kernel_path(device),
         )
         # All that is the same for every micro-batch is encoded once, since `plan` runs in every step.
         self._setup = encode(

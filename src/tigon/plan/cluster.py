@@ -49,12 +49,14 @@ def hypothetical_cluster(gpu: Gpu, gpus: int, node: int | None = None) -> Cluste
 
 def local_gpu(device: torch.device) -> Gpu:
     """Describes a local GPU. An unlisted one is taken to be as fast as an H100 or an A100."""
-    properties, on_hopper = torch.cuda.get_device_properties(device), kernel_path(device) == "hopper"
+    properties = torch.cuda.get_device_properties(device)
     like = known_gpus()["h100" if properties.major >= 9 else "a100"]
     gpu = recognize(properties.name) or like.model_copy(
         update={"name": f"{properties.name} (as {like.name})"}
     )
-    return gpu.model_copy(update={"memory_gib": properties.total_memory / GIB, "is_hopper": on_hopper})
+    return gpu.model_copy(
+        update={"memory_gib": properties.total_memory / GIB, "kernel_path": kernel_path(device)}
+    )
 
 
 def local_cluster(device: torch.device, gpus: int, node: int) -> Cluster | None:

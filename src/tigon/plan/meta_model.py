@@ -59,13 +59,13 @@ class MetaModel:
     def trained_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self._model.parameters() if parameter.requires_grad)
 
-    def training(self, *, on_hopper: bool, is_mxfp8: bool = False, is_balanced: bool = False) -> Training:
+    def training(self, *, kernel_path: str, is_mxfp8: bool = False, is_balanced: bool = False) -> Training:
         """Returns all that the search needs to know of the model and of how it trains."""
         model, settings, spec = self._model, self.settings, spec_of(self.model_config)
         is_fp32 = settings.precision == "fp32"
         layers, vision_blocks = backward_blocks(model)
         return Training(
-            model=model_shape(model, is_fp32=is_fp32, on_hopper=on_hopper),
+            model=model_shape(model, is_fp32=is_fp32, kernel_path=kernel_path),
             is_recurrent=[spec.linear_attention_of(layer) is not None for layer in spec.layers_of(model)],
             parameter_groups=self._parameter_groups,
             method=Method(

@@ -109,7 +109,7 @@ class Resolver:
                 )
             return [Resolved(config, settings, leanest, batch, size, None)]
         training = self._meta_model.training(
-            on_hopper=self._cluster.gpu.is_hopper,
+            kernel_path=self._cluster.gpu.kernel_path,
             is_mxfp8=config.gemm_format == "mxfp8",
             is_balanced=config.force_router_balance,
         )

@@ -47,7 +47,7 @@ class ModelShape(NamedTuple):
     head_trains: bool
     patch_width: int
     mergers: int
-    hopper_kernels: bool
+    kernel_path: str
 
 
 class BatchShape(NamedTuple):
@@ -83,11 +83,10 @@ def model_shape(
     vision_blocks: int | None = None,
     *,
     is_fp32: bool,
-    on_hopper: bool,
+    kernel_path: str,
 ) -> ModelShape:
     """Returns the shape of the model with these text layers and this many vision blocks, by default all."""
     spec = spec_of(model)
-    hopper_kernels = on_hopper and not is_fp32
     vision, patch_width = StackShape(), 0
     if config := spec.vision_config(model.config):
         width, blocks = config.hidden_size, config.depth if vision_blocks is None else vision_blocks
@@ -101,7 +100,8 @@ def model_shape(
         head_trains=active_copy(spec.head_of(model)).weight.requires_grad,
         patch_width=patch_width,
         mergers=len(spec.mergers_of(model)),
-        hopper_kernels=hopper_kernels,
+        # In fp32 every path runs the same kernels, and the CPU is planned as the portable path is.
+        kernel_path="portable" if is_fp32 or kernel_path == "cpu" else kernel_path,
     )
 
 

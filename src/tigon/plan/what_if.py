@@ -125,15 +125,15 @@ def _check_precision(config: TrainConfig, cluster: Cluster) -> None:
 
 def _caveats(config: TrainConfig, cluster: Cluster) -> Iterator[str]:
     if cluster.gpu.name != MEASURED:
-        kernels = "" if cluster.gpu.is_hopper else ", with the portable kernels"
-        yield f"Tigon has never run on this GPU. Its speed is scaled from an H100's{kernels}."
+        kernels = "" if cluster.gpu.kernel_path == "hopper" else f" on the {cluster.gpu.kernel_path} path"
+        yield f"Tigon has never been timed on this GPU. Its speed is scaled from an H100's{kernels}."
     if cluster.gpus > 1:
         yield "No run on several GPUs has been measured. Communication follows from the links' peaks."
     if objective_of(config).rolls_out:
         yield "Every completion is taken to reach max_new_tokens, and rewards to take no time."
     if config.gemm_format == "mxfp8":
         yield "tigon train does not take mxfp8. Its GEMMs are assumed 1.5 times as fast."
-    elif config.gemm_format and not cluster.gpu.is_hopper:
+    elif config.gemm_format and cluster.gpu.kernel_path != "hopper":
         yield "FP8 is emulated on this GPU, and so is slower than bf16."
     if marks := config.benchmark_marks:
         yield f"BENCHMARK ONLY: {' and '.join(marks)}."

@@ -1,10 +1,14 @@
 """Reads from the environment variables what part this process plays in a job. It does not import torch."""
 
 import os
+import sys
+from pathlib import Path
 
 from tigon.errors import TigonError
 
 LAUNCHED = "TIGON_LAUNCHED"
+KERNELS = "TIGON_KERNELS"
+CHECK_KERNELS = "TIGON_CHECK_KERNELS"
 LOOPBACK_ADDRESS = "127.0.0.1"
 # gloo and NCCL's bootstrap accept connections from anyone, so a job on one node keeps them off the network.
 LOOPBACK_INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -66,3 +70,18 @@ def _stands_for_node() -> bool:
             "NODE_RANK to start the processes of this node, or LOCAL_RANK if this is one of them."
         )
     return nodes > 1 or asks_for_processes
+
+
+def kernels_setting() -> str:
+    """Returns the kernel path that the user asks for, or "auto"."""
+    return os.environ.get(KERNELS) or "auto"
+
+
+def cache_folder() -> Path:
+    """Returns the folder for what Tigon can find out again if it is lost."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tigon")
+
+
+def python_path() -> str:
+    """Returns the PYTHONPATH under which a child process imports the same packages as this one."""
+    return os.pathsep.join(map(os.path.abspath, sys.path))

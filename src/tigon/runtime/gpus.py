@@ -34,7 +34,8 @@ class Gpu(BaseModel):
     network_gb_s: _Figure = 12.5
     host_gb_s: _Figure = 25
     narrowest: Literal["bf16", "fp8", "mxfp8"] = "bf16"
-    is_hopper: bool = False
+    kernel_path: Literal["hopper", "library", "portable"] = "portable"
+    is_tested: bool = False
 
     @property
     def sustained_flops(self) -> float:

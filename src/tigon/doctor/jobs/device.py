@@ -1,6 +1,5 @@
 """The job for one device: it describes and times the device, and checks each kernel's results."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -9,7 +8,9 @@ from typing import Any
 
 import torch
 
+from tigon.doctor.jobs.kernels import Steps, attempt_all, kernel_steps, open_device, path_under
 from tigon.doctor.worker import Log
+from tigon.runtime.environment import kernels_setting
 from tigon.runtime.timing import Timestamp, synchronize
 
 _RUNS_PER_TIMING = 10
@@ -18,36 +19,16 @@ _RUNS_PER_TIMING = 10
 def run(log: Log, gpu: int | None, has_kernels: bool) -> None:
     device = open_device(gpu)
     log.require("device", partial(_describe, device))
-    major = None if gpu is None else torch.cuda.get_device_capability(device)[0]
-    if major is not None and major < 8:
+    if gpu is not None and torch.cuda.get_device_capability(device)[0] < 8:
         return
-    steps: dict[str, Callable[[], object]] = {"speed": partial(_speeds, device)}
+    steps: Steps = {"speed": partial(_speeds, device)}
     if has_kernels:
-        log.require("path", partial(_kernel_path, device), loads=True)
-        for path in ["cpu"] if major is None else ["portable", "hopper"] if major == 9 else ["portable"]:
-            steps |= _kernel_steps(device, path)
-    for name, step in steps.items():
-        if not log.attempt(name, step) and not _responds(device):
-            os._exit(1)  # After a fault in a kernel, CUDA fails everything else in the process.
-
-
-def open_device(gpu: int | None) -> torch.device:
-    """Selects the GPU, or the CPU for None, with the precision settings that the checks assume."""
-    torch.set_num_threads(min(4, torch.get_num_threads()))  # One of these processes runs for each GPU.
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    if gpu is None:
-        return torch.device("cpu")
-    torch.cuda.set_device(gpu)
-    return torch.device("cuda", gpu)
-
-
-def _responds(device: torch.device) -> bool:
-    try:
-        synchronize(device)
-    except RuntimeError:
-        return False
-    return True
+        chosen = kernels_setting()
+        log.require("path", partial(path_under, chosen, device), loads=True)
+        # Where two settings select the same path, its steps have the same names, and so run once.
+        for setting in ("portable", chosen, "auto"):
+            steps |= kernel_steps(setting, device)
+    attempt_all(log, steps, device)
 
 
 def _describe(device: torch.device) -> dict[str, Any] | None:
@@ -60,31 +41,6 @@ def _describe(device: torch.device) -> dict[str, Any] | None:
         "memory_gib": total / 2**30,
         "free_gib": free / 2**30,
     }
-
-
-def _kernel_path(device: torch.device) -> str:
-    """Returns the kernel path. This starts the library's CUDA runtime, which refuses an old driver."""
-    from tigon.ops.library import kernel_path
-
-    return kernel_path(device)
-
-
-def _kernel_steps(device: torch.device, path: str) -> dict[str, Callable[[], object]]:
-    from tigon.ops.fp8.state import has_fp8
-    from tigon.reference.catalogue import Check, checks_for
-    from tigon.reference.compare import faults_among
-
-    def faults_of(check: Check) -> list[str]:
-        os.environ["TIGON_KERNELS"] = "portable" if path == "portable" else "auto"
-        if (taken := _kernel_path(device)) != path:
-            raise RuntimeError(f"the library takes the {taken} path")
-        torch.manual_seed(0)
-        gaps = check(device)
-        synchronize(device)
-        return faults_among(gaps)
-
-    checks = {name: check for name, check in checks_for(path).items() if has_fp8(device) or "fp8" not in name}
-    return {f"{path}: {name}": partial(faults_of, check) for name, check in checks.items()}
 
 
 def _speeds(device: torch.device) -> dict[str, float]:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tigon.doctor.jobs.device import open_device
+from tigon.doctor.jobs.kernels import open_device
 from tigon.doctor.worker import Log
 from tigon.runtime.timing import synchronize
 

@@ -17,15 +17,17 @@ STOCK_DECODING = "; decoding from a cache stays with transformers"
 _PATHS = {
     "cpu": "CPU kernels",
     "hopper": "CUDA kernels tuned for Hopper",
+    "library": "portable CUDA kernels, with the GEMMs and attention that torch ships",
     "portable": "portable CUDA kernels",
     "none": "kernels for the device it is moved to",
 }
 _ATTENTION = {
     "hopper": "Tigon's kernels (PyTorch's variable-length kernel in fp16)",
+    "library": "cuDNN (Tigon's own kernel in fp32)",
     "portable": "PyTorch's variable-length kernel (Tigon's own in fp32)",
 }
 _DELTA_RULE = dict.fromkeys(
-    ("hopper", "portable"), "in chunks on tensor cores in bf16, or else token by token"
+    ("hopper", "library", "portable"), "in chunks on tensor cores in bf16, or else token by token"
 )
 
 
