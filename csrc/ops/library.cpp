@@ -2,6 +2,7 @@
 #include <string>
 
 #include "core/kernel_table.h"
+#include "kernels/attention/cudnn/plan.h"
 #include "ops/call.h"
 
 namespace tigon {
@@ -12,6 +13,14 @@ bool has_cuda() {
   return true;
 #else
   return false;
+#endif
+}
+
+int64_t cudnn_plan_count() {
+#ifdef TIGON_WITH_CUDA
+  return CudnnPlan::count();
+#else
+  return 0;
 #endif
 }
 
@@ -26,6 +35,7 @@ std::string kernel_path(const Tensor& probe) {
 
 STABLE_TORCH_LIBRARY(tigon, library) {
   define<has_cuda>(library, "has_cuda() -> bool");
+  define<cudnn_plan_count>(library, "cudnn_plan_count() -> int");
   define<kernel_path>(library, "kernel_path(Tensor probe) -> str");
 }
 

@@ -3,23 +3,11 @@
 #include <algorithm>
 
 #include "kernels/attention/sm90/attention.h"
+#include "ops/attention/cudnn.h"
 #include "ops/attention/flash.h"
 
 namespace tigon {
 namespace {
-
-Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse) {
-  return {.q = inputs.q,
-          .k = inputs.k,
-          .v = inputs.v,
-          .cu_seqlens = inputs.cu_seqlens.data,
-          .num_seqs = inputs.cu_seqlens.size - 1,
-          .head_dim = inputs.head_dim,
-          .scale = static_cast<float>(inputs.scale),
-          .causal = inputs.causal,
-          .out = out,
-          .lse = lse};
-}
 
 enum class Path { plain, flash, hopper };
 
@@ -42,6 +30,19 @@ void run_with_scratch([[maybe_unused]] const Call& call, [[maybe_unused]] Op op)
 
 }  // namespace
 
+Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse) {
+  return {.q = inputs.q,
+          .k = inputs.k,
+          .v = inputs.v,
+          .cu_seqlens = inputs.cu_seqlens.data,
+          .num_seqs = inputs.cu_seqlens.size - 1,
+          .head_dim = inputs.head_dim,
+          .scale = static_cast<float>(inputs.scale),
+          .causal = inputs.causal,
+          .out = out,
+          .lse = lse};
+}
+
 void require_valid_gqa(const Call& call, int64_t heads, int64_t kv_heads) {
   call.require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, heads, " query heads cannot share ",
                kv_heads, " KV heads evenly");
@@ -61,6 +62,7 @@ Values<int32_t> checked_cu_seqlens(const Call& call, const Tensor& tensor, int64
 }
 
 std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs& inputs) {
+  if (auto results = cudnn_forward(call, inputs)) return *results;
   const Path path = path_for(call, inputs);
   if (path == Path::flash) return flash_forward(call, inputs);
   const Array out = call.empty(inputs.q.rows, inputs.q.cols, inputs.q.dtype);
@@ -73,6 +75,7 @@ std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs
 AttentionGradients run_attention_backward(const Call& call, const AttentionInputs& inputs,
                                           const AttentionBackwardInputs& backward,
                                           const AttentionGradients& destinations) {
+  if (auto grads = cudnn_backward(call, inputs, backward, destinations)) return *grads;
   const Path path = path_for(call, inputs);
   if (path == Path::flash)
     return flash_backward(call, inputs, backward.out, backward.lse.tensor(), backward.grad_out);

@@ -2,6 +2,7 @@
 // a GPU, or the plain kernels.
 #pragma once
 
+#include "kernels/attention/attention.h"
 #include "ops/call.h"
 
 namespace tigon {
@@ -30,6 +31,7 @@ struct AttentionBackwardInputs {
   bool deterministic;
 };
 
+Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse);
 void require_valid_gqa(const Call& call, int64_t heads, int64_t kv_heads);
 Values<int32_t> checked_cu_seqlens(const Call& call, const Tensor& tensor, int64_t tokens);
 

@@ -134,7 +134,7 @@ bool run_if_worth_fusing(const Call& call, const FusedGemm& op) {
 
 void grouped_gemm(const Call& call, const Groups& groups, const GatheredRows& a, const Array& b,
                   bool transposed, const LoraTerm& lora, const Array& out) {
-  GroupedGemm op{
+  const GroupedGemm op{
       .a = a.source, .a_rows = a.index, .b = b, .transposed = transposed, .groups = groups, .out = out};
   if (!lora.present()) return gemm_each_group(call, op, a.source, b, out);
   if (groups.offsets == nullptr) {
@@ -151,12 +151,18 @@ void grouped_gemm(const Call& call, const Groups& groups, const GatheredRows& a,
     if (run_on_gpu(call, with_lora, [](const auto& gemm, const Gpu&) { return can_fuse(gemm); })) return;
   }
   gemm_each_group(call, op, a.source, b, out);
-  op = {.a = lora.activations,
-        .b = lora.factor,
-        .transposed = transposed,
-        .groups = groups,
-        .accumulate = true,
-        .out = out};
+  add_lora_term(call, groups, lora, transposed, out);
+}
+
+void add_lora_term(const Call& call, const Groups& groups, const LoraTerm& lora, bool transposed,
+                   const Array& out) {
+  if (!lora.present()) return;
+  const GroupedGemm op{.a = lora.activations,
+                       .b = lora.factor,
+                       .transposed = transposed,
+                       .groups = groups,
+                       .accumulate = true,
+                       .out = out};
   gemm_each_group(call, op, lora.activations, lora.factor, out);
 }
 

@@ -42,6 +42,9 @@ void grouped_gemm(const Call& call, const Groups& groups, const GatheredRows& a,
                   bool transposed, const LoraTerm& lora, const Array& out);
 void grouped_wgrad(const Call& call, const Groups& groups, const GatheredRows& a, const GatheredRows& b,
                    const Sink& sink);
+// Adds a LoRA term, if there is one, to the result of a grouped GEMM that ran without it.
+void add_lora_term(const Call& call, const Groups& groups, const LoraTerm& lora, bool transposed,
+                   const Array& out);
 
 // `sum_wgrads` adds several grouped wgrad GEMMs into one sink, in one pass over it where the kernel can.
 struct WgradTerm {

@@ -2,6 +2,7 @@
 //   y[t] = residual[t] + sum_k weight[t, k] * down_e(swiglu(gate_up_e(x[t])))
 // The routing weight scales the activation rather than the output, so its gradient needs no saved output.
 // Only x and the pre-activation are saved for the backward pass.
+#include <algorithm>
 #include <deque>
 
 #include "kernels/activation/activation.h"
@@ -9,6 +10,7 @@
 #include "kernels/gather/gather.h"
 #include "ops/linear/lora.h"
 #include "ops/moe/routing.h"
+#include "ops/moe/torch_grouped_gemm.h"
 
 namespace tigon {
 namespace {
@@ -38,9 +40,10 @@ class Experts {
         groups_(routing_.groups()),
         segments_(expert_weights.expert_weights(call, groups_.count, x_.cols, x_.dtype)),
         down_(call, segments_[1], groups_, x_.dtype),
-        gate_up_(call, segments_[0], groups_, x_.dtype) {
+        gate_up_(call, segments_[0], groups_, x_.dtype),
+        torch_gemm_(TorchGroupedGemm::if_chosen(call, routing_, {x_, gate_up_.weight, down_.weight})) {
 #ifdef TIGON_WITH_CUDA
-    fuses_ = call.gpu() != nullptr && inner() % kSwigluAlignment == 0 &&
+    fuses_ = call.gpu() != nullptr && !torch_gemm_ && inner() % kSwigluAlignment == 0 &&
              can_fuse({.a = x_, .b = gate_up_.weight, .out = down_.weight});
 #endif
   }
@@ -50,13 +53,9 @@ class Experts {
 
   // Returns the output and, if it is to be saved, the pre-activation.
   std::tuple<Tensor, Tensor> forward(const Array& residual, bool saves_pre_activation) {
-    Array pre_activation = saves_pre_activation || !fuses_ ? slot_buffer(2 * inner()) : Array{};
     Array activated = slot_buffer(inner());
-    activate(pre_activation, activated);
-    if (!saves_pre_activation) pre_activation = {};
-    const Array rows = slot_buffer(x_.cols);
-    grouped_gemm(call_, groups_, {activated}, down_.weight, /*transposed=*/true,
-                 down_.adapters.forward_term({activated}), rows);
+    const Array pre_activation = activate(activated, saves_pre_activation);
+    const Array rows = project(down_, {activated});
     activated = {};
     return {call_.result(routing_.unpermute(rows, residual)), call_.result(pre_activation)};
   }
@@ -65,17 +64,14 @@ class Experts {
   // of the wgrad GEMMs: the pre-activation's gradient and the activation.
   BackwardResults backward(const Array& grad_y, Array pre_activation, Sinks& sinks, bool defers_wgrad) {
     take_sinks(sinks);
-    if (!pre_activation.owner) {
-      pre_activation = slot_buffer(2 * inner());
-      activate(pre_activation, {});
-    }
+    if (!pre_activation.owner) pre_activation = project(gate_up_, gathered_x());
     const Array grad_pre = slot_buffer(2 * inner());
-    const Array activated = defers_wgrad ? slot_buffer(inner()) : Array{};
-    const Tensor grad_weights = backward_through_down(grad_y, pre_activation, grad_pre, activated);
+    const auto [grad_weights, activated] =
+        backward_through_down(grad_y, pre_activation, grad_pre, defers_wgrad);
     pre_activation = {};
-    if (gate_up_.segment.needs_input()) parameter_gradients(gate_up_, {grad_pre}, gathered_x());
-    const Array rows = slot_buffer(x_.cols);
-    input_gradient(gate_up_, {grad_pre}, rows);
+    if (gate_up_.segment.needs_input())
+      parameter_gradients(gate_up_, {grad_pre}, gathered_x(gate_up_.segment.weight_sink.wanted()));
+    const Array rows = input_gradient(gate_up_, {grad_pre});
     return {call_.result(routing_.unpermute(rows, {})), grad_weights,
             call_.result(defers_wgrad ? grad_pre : Array{}), call_.result(activated)};
   }
@@ -96,43 +92,78 @@ class Experts {
             {call_.input(activated, "activated", routing_.slots(), inner())}};
   }
 
+  // `terms` are those that `passes` returned, in the same order.
+  static void sum_expert_wgrads(const std::deque<Experts>& passes, std::span<const WgradTerm> terms,
+                                Sink sink) {
+    if (!std::ranges::all_of(passes, [](const Experts& pass) { return pass.torch_gemm_.has_value(); }))
+      return sum_wgrads(passes.front().call_, terms, sink);
+    for (size_t i = 0; i < terms.size(); ++i) {
+      passes[i].expert_wgrad(terms[i].a, terms[i].b, sink);
+      sink.accumulate = true;
+    }
+  }
+
   Array checked_gradient(const Tensor& grad_y) const {
     return call_.cast(call_.input(grad_y, "grad_y", x_.rows, x_.cols), x_.dtype);
   }
 
  private:
   Array slot_buffer(int64_t width) const { return call_.empty(routing_.slots(), width, x_.dtype); }
-  GatheredRows gathered_x() const { return routing_.permute(x_, fuses_ && !gate_up_.adapters.has_dropout()); }
 
-  // Runs the gate_up GEMM and SwiGLU, and fills whichever outputs are given. Only the fused kernel can do
-  // without `pre_activation`.
-  void activate(const Array& pre_activation, const Array& activated) const {
-    const GatheredRows x = gathered_x();
-    const LoraTerm lora = gate_up_.adapters.forward_term(x);
-    if (fuses_ && activated.owner) {
-      return launch_fused(GroupedSwiglu{.gemm = {.a = x_,
-                                                 .a_rows = routing_.permute(x_, true).index,
-                                                 .b = gate_up_.weight,
-                                                 .transposed = true,
-                                                 .groups = groups_,
-                                                 .lora = lora.view(),
-                                                 .out = pre_activation},
-                                        .scales = routing_.scales(),
-                                        .activated = activated});
-    }
-    grouped_gemm(call_, groups_, x, gate_up_.weight, /*transposed=*/true, lora, pre_activation);
-    if (activated.owner)
-      call_.launch(ActivationForward{Activation::swiglu, pre_activation, activated, routing_.scales()});
+  // Our kernels gather x as they load it, so torch's GEMM needs a copy only for the expert weights
+  // themselves.
+  GatheredRows gathered_x(bool for_expert_weights = true) const {
+    const bool can_gather = torch_gemm_ ? !for_expert_weights : fuses_;
+    return routing_.permute(x_, can_gather && !gate_up_.adapters.has_dropout());
   }
 
-  // Runs the backward pass of the down GEMM and of SwiGLU. It fills `grad_pre`, `activated` if that is given,
-  // and the gradients of down's parameters. Returns the gradient of the routing weights.
-  Tensor backward_through_down(const Array& grad_y, const Array& pre_activation, const Array& grad_pre,
-                               Array activated) {
+  // Multiplies each expert's rows by its weights, or by their transpose, and adds the LoRA term.
+  Array expert_gemm(const ExpertWeights& experts, const GatheredRows& rows, bool transposed,
+                    const LoraTerm& lora) const {
+    const Array& weight = experts.weight;
+    if (torch_gemm_) {
+      Array out = torch_gemm_->gemm(rows.source, weight, transposed);
+      add_lora_term(call_, groups_, lora, transposed, out);
+      return out;
+    }
+    Array out = slot_buffer(transposed ? weight.rows / groups_.count : weight.cols);
+    grouped_gemm(call_, groups_, rows, weight, transposed, lora, out);
+    return out;
+  }
+
+  Array project(const ExpertWeights& experts, const GatheredRows& x) const {
+    return expert_gemm(experts, x, /*transposed=*/true, experts.adapters.forward_term(x));
+  }
+
+  // Runs the gate_up GEMM and SwiGLU into `activated`, and returns the pre-activation if that is to be saved.
+  Array activate(const Array& activated, bool saves_pre_activation) const {
+    if (!fuses_) {
+      const Array pre_activation = project(gate_up_, gathered_x());
+      call_.launch(ActivationForward{Activation::swiglu, pre_activation, activated, routing_.scales()});
+      return saves_pre_activation ? pre_activation : Array{};
+    }
+    Array pre_activation = saves_pre_activation ? slot_buffer(2 * inner()) : Array{};
+    const LoraTerm lora = gate_up_.adapters.forward_term(gathered_x());
+    launch_fused(GroupedSwiglu{.gemm = {.a = x_,
+                                        .a_rows = routing_.permute(x_, true).index,
+                                        .b = gate_up_.weight,
+                                        .transposed = true,
+                                        .groups = groups_,
+                                        .lora = lora.view(),
+                                        .out = pre_activation},
+                               .scales = routing_.scales(),
+                               .activated = activated});
+    return pre_activation;
+  }
+
+  // Runs the backward pass of the down GEMM and of SwiGLU. It fills `grad_pre` and the gradients of down's
+  // parameters. Returns the gradient of the routing weights, and with `defers_wgrad` the activation.
+  std::tuple<Tensor, Array> backward_through_down(const Array& grad_y, const Array& pre_activation,
+                                                  const Array& grad_pre, bool defers_wgrad) {
     const GatheredRows grad_rows = routing_.permute(grad_y, fuses_);
     const bool fuses = fuses_ && !down_.adapters.has_dropout();
-    const bool needs_activated = activated.owner || down_.segment.needs_input();
-    if (!activated.owner && (needs_activated || !fuses)) activated = slot_buffer(inner());
+    const bool needs_activated = defers_wgrad || down_.segment.needs_input();
+    Array activated = fuses && needs_activated ? slot_buffer(inner()) : Array{};
     const Array partial_grad_scales =
         call_.empty(fuses ? ceil_div(inner(), kSwigluTileWidth) : 1, routing_.slots(), DType::f32);
     if (fuses) {
@@ -149,7 +180,7 @@ class Experts {
                                          .activated = activated});
     } else {
       // The activation's backward kernel overwrites the incoming gradient with the recomputed activation.
-      input_gradient(down_, grad_rows, activated);
+      activated = input_gradient(down_, grad_rows);
       call_.launch(ActivationBackward{.kind = Activation::swiglu,
                                       .x = pre_activation,
                                       .grad_y = activated,
@@ -159,17 +190,22 @@ class Experts {
                                       .grad_scales = static_cast<float*>(partial_grad_scales.data)});
     }
     if (down_.segment.needs_input()) parameter_gradients(down_, grad_rows, {activated});
-    return routing_.weights_gradient(partial_grad_scales);
+    return {routing_.weights_gradient(partial_grad_scales), defers_wgrad ? activated : Array{}};
   }
 
-  void input_gradient(ExpertWeights& experts, const GatheredRows& grad_y, const Array& grad_x) const {
-    grouped_gemm(call_, groups_, grad_y, experts.weight, /*transposed=*/false,
-                 experts.adapters.backward_term(grad_y), grad_x);
+  Array input_gradient(ExpertWeights& experts, const GatheredRows& grad_y) const {
+    Array grad_x = expert_gemm(experts, grad_y, /*transposed=*/false, experts.adapters.backward_term(grad_y));
     experts.adapters.add_dropout_dgrad(grad_y, grad_x);
+    return grad_x;
+  }
+
+  void expert_wgrad(const GatheredRows& grad_y, const GatheredRows& x, const Sink& sink) const {
+    if (torch_gemm_) return torch_gemm_->wgrad(grad_y.source, x.source, sink);
+    grouped_wgrad(call_, groups_, grad_y, x, sink);
   }
 
   void parameter_gradients(ExpertWeights& experts, const GatheredRows& grad_y, const GatheredRows& x) const {
-    grouped_wgrad(call_, groups_, grad_y, x, experts.segment.weight_sink);
+    expert_wgrad(grad_y, x, experts.segment.weight_sink);
     experts.adapters.parameter_gradients(grad_y, x);
   }
 
@@ -187,6 +223,7 @@ class Experts {
   std::array<Segment, 2> segments_;
   ExpertWeights down_;     // [E * D, F]
   ExpertWeights gate_up_;  // [E * 2F, D]
+  std::optional<TorchGroupedGemm> torch_gemm_;
   bool fuses_ = false;
 };
 
@@ -285,8 +322,8 @@ void experts_wgrad(const std::vector<Tensor>& passes, const std::vector<Optional
   }
   Sinks sinks(call, tensors, modes);
   const auto [gate_up_sink, down_sink] = all.front().take_sinks(sinks);
-  sum_wgrads(call, gate_up, gate_up_sink);
-  sum_wgrads(call, down, down_sink);
+  Experts::sum_expert_wgrads(all, gate_up, gate_up_sink);
+  Experts::sum_expert_wgrads(all, down, down_sink);
 }
 
 }  // namespace

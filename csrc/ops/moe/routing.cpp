@@ -1,5 +1,7 @@
 #include "ops/moe/routing.h"
 
+#include <torch/csrc/stable/ops.h>
+
 #include <climits>
 
 #include "kernels/add/add.h"
@@ -52,6 +54,11 @@ Routing::Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor
   scales_ = call.empty(slots(), 1, DType::f32);
   call.launch(
       GatherRows{.source = column(weights.data, weights.size), .index = pair_of_slot_.data, .out = scales_});
+}
+
+Tensor Routing::group_ends() const {
+  Tensor offsets = offsets_.tensor();
+  return torch::stable::narrow(offsets, 0, 1, by_size_.size);
 }
 
 GatheredRows Routing::permute(const Array& tokens, bool by_index) const {

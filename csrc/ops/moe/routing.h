@@ -17,6 +17,8 @@ class Routing {
 
   int64_t slots() const { return pair_of_slot_.size; }
   Groups groups() const { return {offsets_.data, by_size_.size, by_size_.data}; }
+  // Returns the groups' offsets without the leading zero.
+  Tensor group_ends() const;
   // Returns each slot's routing weight, which is 0 for an empty slot.
   const float* scales() const { return static_cast<const float*>(scales_.data); }
 

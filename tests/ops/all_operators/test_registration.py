@@ -46,6 +46,7 @@ NOT_TRACED = {
     "pipeline_padded_rows",
     "pipeline_round_size",
     "has_cuda",
+    "cudnn_plan_count",
     "kernel_path",
 }
 
