@@ -94,7 +94,7 @@ def test_any_cut_fits_and_keeps_prompts_with_media_whole(seed):
 @pytest.mark.parametrize(
     ("sizes", "kept"), [((90, 10), (40, 10)), ((10, 90), (10, 40)), ((60, 40), (30, 20))]
 )
-def test_a_named_template_shares_the_room_as_llamafactory_does(sizes, kept):
+def test_a_named_template_divides_cutoff_len_as_llamafactory_does(sizes, kept):
     assert Truncation(50, cuts_prompts=True).fit([Exchange(*sizes)]) == [kept]
 
 

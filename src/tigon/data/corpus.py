@@ -132,17 +132,17 @@ class MixedDatasets:
 class Subset:
     """Some rows of a dataset, in a given order."""
 
-    corpus: IndexedDataset
+    dataset: IndexedDataset
     indices: NDArray[np.int64]
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def read(self, index: int) -> EncodedRow:
-        return self.corpus.read(int(self.indices[index]))
+        return self.dataset.read(int(self.indices[index]))
 
     def sizes(self) -> NDArray[np.int64]:
-        return self.corpus.sizes()[self.indices]
+        return self.dataset.sizes()[self.indices]
 
 
 def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: MixSettings) -> Iterator[StreamedRow]:

@@ -58,7 +58,9 @@ def open_data(
         notes.append("the cache masks some tokens, as for sft, and they stay masked although stage is pt")
     if not isinstance(training, InMemoryEpochs):
         among = (
-            "the stream's first" if train.corpus is None else f"{len(train.corpus):,} rows, of which a random"
+            "the stream's first"
+            if train.dataset is None
+            else f"{len(train.dataset):,} rows, of which a random"
         )
         notes.append(f"{among} {training.stats.rows:,} are counted here; the others are read as they come")
     fingerprint = (
@@ -77,8 +79,8 @@ def check_splits(
     if train.open_stream:
         training = StreamedEpochs(train.open_stream, sample_order, config.buffer_size)
     else:
-        assert train.corpus is not None
-        training = epochs_of(train.corpus, sample_order)
+        assert train.dataset is not None
+        training = epochs_of(train.dataset, sample_order)
     if config.streaming and config.val_size and not training.stats.rows:
         raise TigonError(
             f"val_size: {config.val_size:g} leaves none of the stream's rows to train on. Lower it."

@@ -24,20 +24,20 @@ _COMPARED_ROWS = 64
 class Split:
     """The rows of one split: either a dataset with an index, or a function that opens a stream."""
 
-    corpus: IndexedDataset | None = None
+    dataset: IndexedDataset | None = None
     open_stream: Callable[[], Iterator[StreamedRow]] | None = None
 
     def rows(self) -> Iterator[LazyRow]:
-        if (corpus := self.corpus) is not None:
-            return (partial(corpus.read, index) for index in range(len(corpus)))
+        if (dataset := self.dataset) is not None:
+            return (partial(dataset.read, index) for index in range(len(dataset)))
         assert self.open_stream
         return self.open_stream()
 
     def without(self, evaluation: EvaluationRows) -> "Split":
         """Returns the split with every copy of an evaluation row left out."""
         if (open_stream := self.open_stream) is None:
-            assert self.corpus is not None
-            return Split(WithoutEvaluationRows(self.corpus, evaluation))
+            assert self.dataset is not None
+            return Split(WithoutEvaluationRows(self.dataset, evaluation))
         return Split(
             None,
             lambda: (replace(row, read=partial(evaluation.unless_known, row.read)) for row in open_stream()),
@@ -58,18 +58,20 @@ def open_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEnco
                 None, lambda: stream(held, encoder, apart) if held else islice(whole(), count)
             )
         return splits
-    corpus: IndexedDataset = (
+    dataset: IndexedDataset = (
         MockDataset(encoder, config.seed, min(SAMPLES, config.max_samples or SAMPLES))
         if config.is_mock
         else MixedDatasets(sources, encoder, _mixing(config))
     )
     if config.val_size:
         copies = (
-            corpus.digests() if isinstance(corpus, MixedDatasets) and not config.allow_eval_overlap else None
+            dataset.digests()
+            if isinstance(dataset, MixedDatasets) and not config.allow_eval_overlap
+            else None
         )
-        training, validation = hold_out(corpus, config.val_size, config.seed, copies)
+        training, validation = hold_out(dataset, config.val_size, config.seed, copies)
         return {"train": Split(training), "validation": Split(validation)}
-    return {"train": Split(corpus)} | (
+    return {"train": Split(dataset)} | (
         {"validation": Split(MixedDatasets(held, encoder, apart))} if held else {}
     )
 
@@ -130,5 +132,5 @@ def _require_same_rows(
         raise stale_cache(folder, "its first rows are not those that dataset gives")
 
 
-def _first_items(corpus: IndexedDataset) -> Iterator[ExampleGroup]:
-    return (item for index in range(min(len(corpus), _COMPARED_ROWS)) for item in corpus.read(index).items)
+def _first_items(dataset: IndexedDataset) -> Iterator[ExampleGroup]:
+    return (item for index in range(min(len(dataset), _COMPARED_ROWS)) for item in dataset.read(index).items)

@@ -89,7 +89,7 @@ class DataStats:
         if self._turned_boxes:
             lines.append(
                 f"{self._turned_boxes:,} rows have boxes on an image that its EXIF tag turns. "
-                "They are read as lying on the upright picture"
+                "They are read as lying on the upright image"
             )
         return lines
 

@@ -96,11 +96,11 @@ def _read(config: TrainConfig) -> LengthEstimate:
     config = start.config
     encoder = start.make_encoder()
     split = open_splits(config.model_copy(update={"eval_dataset": None}), sources, encoder)["train"]
-    if (corpus := split.corpus) is None:
+    if (dataset := split.dataset) is None:
         rows = list(islice(split.rows(), CHECKED_ROWS))
     else:
         rows = rows_of(
-            corpus, sorted(np.random.default_rng(0).permutation(len(corpus))[:CHECKED_ROWS].tolist())
+            dataset, sorted(np.random.default_rng(0).permutation(len(dataset))[:CHECKED_ROWS].tolist())
         )
     capacity = config.cutoff_len if objective_of(config).packs(config) else None
     read = InMemoryEpochs(rows, SampleOrder(capacity, None, config.preprocessing_num_workers or 1))

@@ -1,4 +1,4 @@
-"""Each text and picture of a generated row reaches the sample, or is listed, or the row is refused."""
+"""Each text and image of a generated row reaches the sample, or is listed, or the row is refused."""
 
 import json
 import random
@@ -15,7 +15,7 @@ from tigon.data.readers.sources import Source
 from tigon.errors import TigonError
 
 ROWS = 150
-PICTURES = 40
+IMAGES = 40
 METADATA_KEYS = ["id", "source", "category", "lang"]
 CONTENT_KEYS = [
     *("passage", "choices", "context", "notes", "question", "prompt", "input", "output", "response"),
@@ -25,19 +25,19 @@ MEDIA_KEYS = ["image", "images", "image_path", "file_name", "id"]
 
 
 class RowMaker:
-    """Gives every text and every picture a name of its own, and remembers the key that holds it."""
+    """Gives every text and every image a name of its own, and remembers the key that holds it."""
 
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.texts, self.pictures = {}, {}
+        self.texts, self.images = {}, {}
         self.is_noisy = self.random.random() < 0.6
 
     def text(self, key=None):
         self.texts[text := f"w{len(self.texts)}x"] = key
         return text
 
-    def picture(self, key=None):
-        self.pictures[name := f"{len(self.pictures)}.png"] = key
+    def image(self, key=None):
+        self.images[name := f"{len(self.images)}.png"] = key
         return name
 
     def with_extras(self, fields, chance):
@@ -50,7 +50,7 @@ class RowMaker:
             if keys is None:
                 fields[key] = self.random.choice(["", None])
             else:
-                fields[key] = self.picture(key) if keys is MEDIA_KEYS else self.text(key)
+                fields[key] = self.image(key) if keys is MEDIA_KEYS else self.text(key)
         return dict(self.random.sample(list(fields.items()), len(fields)))
 
     def content(self, style, role):
@@ -59,7 +59,7 @@ class RowMaker:
         text_key, image_key = ("value", "value") if style == "llama-factory" else ("text", "image")
         parts = [{"type": "text", text_key: self.text()}]
         if role == "user" and self.random.random() < 0.4:
-            parts.insert(self.random.randrange(2), {"type": "image", image_key: self.picture()})
+            parts.insert(self.random.randrange(2), {"type": "image", image_key: self.image()})
         return [self.with_extras(part, 0.1) for part in parts]
 
     def message(self, style, role):
@@ -108,7 +108,7 @@ class RowMaker:
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("generated")
-    for number in range(PICTURES):
+    for number in range(IMAGES):
         Image.new("RGB", (64, 64)).save(folder / f"{number}.png")
     return folder
 
@@ -155,5 +155,5 @@ def test_nothing_in_a_row_is_lost(encoder_for, folder, stage, form):
             is_metadata = key in listed and key in [*METADATA_KEYS, "answer"]
             assert text in seen or is_metadata or text in for_reward, (row, text)
         shown = {file.name for example in examples for image in example.images for file in files_of(image)}
-        assert shown == maker.pictures.keys(), row
+        assert shown == maker.images.keys(), row
     assert 0 < refused < ROWS / 2

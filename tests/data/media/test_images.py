@@ -16,7 +16,7 @@ from tigon.data.media.processor import Size, limited_sizes
 from tigon.errors import TigonError
 
 UPRIGHT = np.asarray(noise(64, 96))
-# How a camera stores that picture under each EXIF orientation.
+# How a camera stores that image under each EXIF orientation.
 STORED = {
     1: UPRIGHT,
     2: UPRIGHT[:, ::-1],
@@ -50,12 +50,12 @@ def test_resampling_gives_the_bits_of_pillow_and_of_torch(tmp_path, seed):
     old, new = (Size(*map(int, sides)) for sides in np.random.default_rng(seed).integers(4, 400, (2, 2)))
     new = new._replace(width=old.width) if seed % 8 == 0 else new
     image = noise(*old, seed)
-    picture = decode_image(save(image, tmp_path / "a.bmp"))
-    np.testing.assert_array_equal(picture.resized(new, as_torch=False).as_image(), pillow_resized(image, new))
+    decoded = decode_image(save(image, tmp_path / "a.bmp"))
+    np.testing.assert_array_equal(decoded.resized(new, as_torch=False).as_image(), pillow_resized(image, new))
     planes = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
     expected = torch.nn.functional.interpolate(planes, new[::-1], mode="bicubic", antialias=True)
     np.testing.assert_array_equal(
-        picture.resized(new, as_torch=True).as_image(), expected[0].permute(1, 2, 0)
+        decoded.resized(new, as_torch=True).as_image(), expected[0].permute(1, 2, 0)
     )
 
 

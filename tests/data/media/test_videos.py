@@ -168,8 +168,8 @@ def test_a_video_may_be_turned_by_any_angle(tmp_path):
     stored = Image.new("RGB", (96, 64))
     stored.paste("white", (16, 8, 48, 32))
     path = write_video(tmp_path / "a.mp4", [stored], degrees=30)
-    (picture,) = videos.decode_frames(path, videos.read_clip(path, 2, 9))
-    differs = (np.asarray(picture.as_image()) > 127) != (np.asarray(stored.rotate(30)) > 127)
+    (decoded,) = videos.decode_frames(path, videos.read_clip(path, 2, 9))
+    differs = (np.asarray(decoded.as_image()) > 127) != (np.asarray(stored.rotate(30)) > 127)
     assert differs.mean() < 0.01
 
 
@@ -177,8 +177,8 @@ def test_a_white_logo_in_a_transparent_video_stays_visible(tmp_path):
     logo = Image.new("RGBA", (32, 32))
     logo.paste("white", (8, 8, 24, 24))
     logo.save(path := tmp_path / "a.gif")
-    (picture,) = videos.decode_frames(path, videos.read_clip(path, 2, 9))
-    assert np.asarray(picture.as_image())[[0, 16], [0, 16], 0].tolist() == [0, 255]
+    (decoded,) = videos.decode_frames(path, videos.read_clip(path, 2, 9))
+    assert np.asarray(decoded.as_image())[[0, 16], [0, 16], 0].tolist() == [0, 255]
 
 
 def test_measuring_a_steady_mp4_reads_no_packet(tmp_path, monkeypatch):
@@ -200,11 +200,11 @@ def test_seeking_finds_the_frames_that_counting_does(tmp_path, monkeypatch, name
         expected = [f.to_image() for n, f in enumerate(container.decode(video=0)) if n in clip.indices]
     attempts, attempt = [], videos._chosen_frames
     monkeypatch.setattr(videos, "_chosen_frames", lambda *given: attempts.append(1) or attempt(*given))
-    assert [picture.as_image() for picture in videos.decode_frames(path, clip)] == expected
+    assert [decoded.as_image() for decoded in videos.decode_frames(path, clip)] == expected
     assert len(attempts) == 1
     # Times that no frame has, as when a seek lands too late.
     missed = clip._replace(jumps=(*clip.jumps[:2], *((index, tick + 1) for index, tick in clip.jumps[2:])))
-    assert [picture.as_image() for picture in videos.decode_frames(path, missed)] == expected
+    assert [decoded.as_image() for decoded in videos.decode_frames(path, missed)] == expected
 
 
 def test_a_frame_that_is_missing_is_named(tmp_path):
@@ -219,10 +219,10 @@ def test_full_size_frames_are_not_held(tmp_path, monkeypatch):
     frames, alive = [], []
 
     def watched(*arguments):
-        for picture in videos.decode_frames(*arguments):
-            frames.append(weakref.ref(picture.pixels))
+        for decoded in videos.decode_frames(*arguments):
+            frames.append(weakref.ref(decoded.pixels))
             alive.append(sum(frame() is not None for frame in frames))
-            yield picture
+            yield decoded
 
     monkeypatch.setattr(encoder_module, "decode_frames", watched)
     path = write_video(tmp_path / "a.mp4", numbered(40, (320, 240)))

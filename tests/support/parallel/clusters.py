@@ -40,11 +40,9 @@ def write_inputs(folder, rows=40):
     save_untrained_model(folder / "model", [WORDS], seed=0)
     resize_model(folder / "model", num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=3)
     rng = np.random.default_rng(0)
-    pictures = [
-        Image.fromarray(rng.integers(256, size=(64, 64 + 32 * n, 3), dtype=np.uint8)) for n in range(3)
-    ]
-    for number, picture in enumerate(pictures):
-        picture.save(folder / f"{number}.png")
+    images = [Image.fromarray(rng.integers(256, size=(64, 64 + 32 * n, 3), dtype=np.uint8)) for n in range(3)]
+    for number, image in enumerate(images):
+        image.save(folder / f"{number}.png")
 
     def row(n):
         media = [{}, {"images": [f"{n % 3}.png"]}, {}, {"videos": [["0.png"] * 4]}, {}][n % 5]

@@ -119,47 +119,47 @@ class WindowedEpochs:
     """A large dataset with an index, which is shuffled as a whole and read a window at a time."""
 
     def __init__(self, dataset: IndexedDataset, sample_order: SampleOrder) -> None:
-        self._corpus, self._sample_order, self.stats = dataset, sample_order, DataStats()
+        self._dataset, self._sample_order, self.stats = dataset, sample_order, DataStats()
         self._loads: dict[
             int, int
         ] = {}  # What a row adds to an epoch: tokens if packed, or else batch items.
-        drawn = sorted(np.random.default_rng(0).choice(len(dataset), CHECKED_ROWS, replace=False).tolist())
-        self.checked = sample_order.window([partial(self._weigh, i) for i in drawn], self.stats).batch_items
-        self.size: int | None = self._estimate(drawn)
+        sampled = sorted(np.random.default_rng(0).choice(len(dataset), CHECKED_ROWS, replace=False).tolist())
+        self.checked = sample_order.window([partial(self._weigh, i) for i in sampled], self.stats).batch_items
+        self.size: int | None = self._estimate(sampled)
 
     def windows(self, epoch: int, first: int) -> Iterator[Window]:
-        total = len(self._corpus)
+        total = len(self._dataset)
         order = self._sample_order.order(total, epoch)
         for start in range(first * WINDOW_ROWS, total, WINDOW_ROWS):
-            rows = rows_of(self._corpus, order[start : start + WINDOW_ROWS].tolist())
+            rows = rows_of(self._dataset, order[start : start + WINDOW_ROWS].tolist())
             window = self._sample_order.window(rows)
             if len(window.batch_items) + len(window.faults) != len(rows):  # Rows were packed, or split.
                 window = self._sample_order.shuffled(window, start + epoch)
             yield window._replace(start=start / total, end=(start + len(rows)) / total)
 
     def _weigh(self, index: int) -> EncodedRow:
-        encoded, capacity = self._corpus.read(index), self._sample_order.capacity
+        encoded, capacity = self._dataset.read(index), self._sample_order.capacity
         self._loads[index] = sum(
             min(RowEntry(encoded.origin, item).tokens, capacity) if capacity else 1 for item in encoded.items
         )
         return encoded
 
-    def _estimate(self, drawn: list[int]) -> int:
-        """A few long rows may hold most of the text, so more are drawn, evenly spaced over the bytes."""
-        sizes, extra = self._corpus.sizes(), CHECKED_ROWS // 4
+    def _estimate(self, sampled: list[int]) -> int:
+        """A few long rows may hold most of the text, so more are sampled, evenly spaced over the bytes."""
+        sizes, extra = self._dataset.sizes(), CHECKED_ROWS // 4
         total = sizes.sum()
         by_bytes = np.searchsorted(sizes.cumsum(), (np.arange(extra) + 0.5) * total / extra).tolist()
-        unread = (partial(self._weigh, index) for index in set(by_bytes).difference(drawn))
+        unread = (partial(self._weigh, index) for index in set(by_bytes).difference(sampled))
         deque(read_all(unread, self._sample_order.workers), maxlen=0)
         # Each draw counts inversely to how often its row is expected in the two together.
-        both = drawn + by_bytes
-        expected = len(drawn) / len(sizes) + extra * sizes[both] / total
+        both = sampled + by_bytes
+        expected = len(sampled) / len(sizes) + extra * sizes[both] / total
         loads = np.array([self._loads[index] for index in both])
         # Summing only what differs from one keeps the count exact where each row is one batch item.
         load = len(sizes) + ((loads - 1) / expected).sum()
         # What the checked rows miss, or have too much of, is long rows, whose pieces fill their batch items.
-        scale = len(sizes) / len(drawn)
-        missed = (load - scale * loads[: len(drawn)].sum()) / (self._sample_order.capacity or 1)
+        scale = len(sizes) / len(sampled)
+        missed = (load - scale * loads[: len(sampled)].sum()) / (self._sample_order.capacity or 1)
         return max(1, round(float(scale * len(self.checked) + missed)))
 
 

@@ -133,8 +133,8 @@ class MediaEncoder:
 
     def _image(self, source: ImageSource) -> RgbImage:
         file, options = _split_image(source)
-        picture = decode_image(file)
-        return _resized(picture, self._image_sizes(picture.size, options))
+        image = decode_image(file)
+        return _resized(image, self._image_sizes(image.size, options))
 
     def _clip(self, source: PlainVideo, options: MediaOptions) -> Clip:
         if self._videos.scale != self._images.scale:
@@ -229,11 +229,11 @@ def _split_video(source: VideoSource) -> tuple[PlainVideo, MediaOptions]:
     return split_options(source)
 
 
-def _resized(picture: RgbImage, sizes: Sequence[Size]) -> RgbImage:
+def _resized(image: RgbImage, sizes: Sequence[Size]) -> RgbImage:
     """Resizes an image through `sizes`, which start with its own.
 
     LLaMA-Factory resamples with Pillow, and the processor with torch.
     """
     for size in sizes[1:-1]:
-        picture = picture.resized(size, as_torch=False)
-    return picture.resized(sizes[-1], as_torch=True)
+        image = image.resized(size, as_torch=False)
+    return image.resized(sizes[-1], as_torch=True)

@@ -41,7 +41,7 @@ class RgbImage(NamedTuple):
         return upright_size(Size(self.pixels.shape[1], self.pixels.shape[0]), self.orientation)
 
     def resized(self, size: Size, *, as_torch: bool) -> "RgbImage":
-        """The upright picture in sRGB, with the bits of torch's bicubic filter, or else of Pillow's."""
+        """The upright image in sRGB, with the bits of torch's bicubic filter, or else of Pillow's."""
         pixels = self.pixels
         if self.orientation != 1 or size != self.size:
             pixels = kernels.resize_image(pixels, self.orientation, *size, as_torch)
@@ -103,7 +103,7 @@ def _orientation(image: Image.Image) -> int:
     try:
         # PNG's own method would decode the image, to look for tags behind it.
         tag = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
-    except Exception:  # Viewers show a picture with broken tags as it is stored.
+    except Exception:  # Viewers show an image with broken tags as it is stored.
         return 1
     return tag if isinstance(tag, int) and 1 <= tag <= 8 else 1
 

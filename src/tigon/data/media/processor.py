@@ -1,4 +1,4 @@
-"""The sizes that a picture passes through: LLaMA-Factory's limits first, then the model's processor."""
+"""The sizes that an image passes through: LLaMA-Factory's limits first, then the model's processor."""
 
 import math
 from dataclasses import dataclass, replace
@@ -40,7 +40,7 @@ class Size(NamedTuple):
 
 
 def limited_sizes(size: Size, min_pixels: int, max_pixels: int) -> list[Size]:
-    """The size itself, and then one for each time that LLaMA-Factory resamples the picture."""
+    """The size itself, and then one for each time that LLaMA-Factory resamples the image."""
     sizes = [size]
     if size.area > max_pixels:
         sizes.append(size := size.times(math.sqrt(max_pixels / size.area)))

@@ -97,9 +97,9 @@ def decode_frames(source: Source, clip: Clip) -> Iterator[RgbImage]:
     # A seek can land past its frame. Counting from the start then finds the rest.
     for attempt in (clip, clip._replace(jumps=())) if clip.jumps else (clip,):
         with _opened(source) as (container, stream, _):
-            for picture in islice(_chosen_frames(container, stream, attempt), done, None):
+            for image in islice(_chosen_frames(container, stream, attempt), done, None):
                 done += 1
-                yield picture
+                yield image
         if done == len(clip.indices):
             return
     raise TigonError(f"{VIDEOS.describe(source)} is damaged: frame {clip.indices[done]:,} cannot be decoded.")
@@ -125,8 +125,8 @@ def _chosen_frames(container: Any, stream: Any, clip: Clip) -> Iterator[RgbImage
             frame = next(islice(frames, index - position - 1, None), None)
         if frame is None:
             return
-        position, picture = index, _as_shown(frame, stream, matrix)
-        yield from (picture for _ in repeats)
+        position, image = index, _as_shown(frame, stream, matrix)
+        yield from (image for _ in repeats)
 
 
 def _shown_width(stream: Any, stored_width: int) -> int:
@@ -152,17 +152,17 @@ def _as_shown(frame: Any, stream: Any, matrix: tuple[float, ...]) -> RgbImage:
     rgba = np.ascontiguousarray(frame.to_ndarray(format="rgba", **stretch))
     has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     if has_alpha and rgba[..., 3].min() < 255:
-        picture = RgbImage.from_image(on_background(Image.fromarray(rgba)))
+        image = RgbImage.from_image(on_background(Image.fromarray(rgba)))
     else:
-        picture = RgbImage(torch.from_numpy(rgba.view(np.int32)[..., 0]))
+        image = RgbImage(torch.from_numpy(rgba.view(np.int32)[..., 0]))
     if matrix in _ORIENTATIONS:
-        return picture._replace(orientation=_ORIENTATIONS[matrix])
-    # As FFmpeg's player does, any other angle turns the picture about its centre, within the stored frame.
-    image, (a, b, c, d) = picture.as_image(), matrix
-    x, y = image.width / 2, image.height / 2
+        return image._replace(orientation=_ORIENTATIONS[matrix])
+    # As FFmpeg's player does, any other angle turns the image about its centre, within the stored frame.
+    stored, (a, b, c, d) = image.as_image(), matrix
+    x, y = stored.width / 2, stored.height / 2
     inverse = (a, b, x - a * x - b * y, c, d, y - c * x - d * y)
     return RgbImage.from_image(
-        image.transform(image.size, Image.Transform.AFFINE, inverse, Image.Resampling.BICUBIC)
+        stored.transform(stored.size, Image.Transform.AFFINE, inverse, Image.Resampling.BICUBIC)
     )
 
 
