@@ -68,7 +68,7 @@ def test_experts_with_few_tokens_each(device, dtype, sizes):
         (9, 72, {}),
         (9, 128, {"ranks": (8, 4)}),
     ],
-    ids=["thin", "some experts", "many tokens", "odd width", "adapted"],
+    ids=["few tokens", "some experts", "many tokens", "odd width", "adapted"],
 )
 def test_experts_with_several_choices_and_inactive_rows(device, tokens, width, options):
     chosen = random_choices(tokens, 48, 8, skew=2.0)

@@ -35,7 +35,7 @@ def test_dpo_starts_at_ln_2_and_trains_as_on_one_process(pool, tmp_path, axis):
     case = Case({axis: 2}, FAMILY, settings, steps=mixed_steps(FAMILY, pairs=True)[1:3], evaluates=False)
     folder = case.save(tmp_path / "model")
     ranks = pool(2).run(as_a_rank, case, folder)
-    (first, *_), (second, *_) = ranks[0].figures
+    (first, *_), (second, *_) = ranks[0].metrics
     assert first == pytest.approx(math.log(2)) and second != pytest.approx(math.log(2))
     assert_same_training(ranks, alone(case, folder))
 

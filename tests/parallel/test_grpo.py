@@ -47,7 +47,7 @@ def case_of(name, **more):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_gives_one_processs_steps(name, pool, tmp_path):
-    case = case_of(name, keeps_whole=name == "sharded", keeps_blocks=True)
+    case = case_of(name, keeps_model_gathered=name == "sharded", keeps_blocks=True)
     folder = case.save(tmp_path)
     assert_same_training(
         pool(LAYOUTS[name][0]).run(grpo_as_a_rank, case, folder, PARAMS), grpo_alone(case, folder, PARAMS)

@@ -48,7 +48,7 @@ def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, 
         settings=settings,
         model={"wide": True},
         steps=steps,
-        keeps_whole=size == 1,
+        keeps_model_gathered=size == 1,
         keeps_blocks=True,
         device=device,
     )
@@ -61,7 +61,7 @@ def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, 
     case = replace(case, settings=settings | {"precision": "bf16"})
     parallel, single = ranks.run(as_a_rank, case, folder), alone(case, folder)
     assert gradient_error(parallel, exact) < LOW_PRECISION_RATIO * gradient_error([single], exact)
-    assert parallel[0].figures == [pytest.approx(step, rel=2e-2) for step in exact.figures]
+    assert parallel[0].metrics == [pytest.approx(step, rel=2e-2) for step in exact.metrics]
 
 
 @pytest.mark.slow
@@ -73,15 +73,17 @@ def test_in_fp8_a_layout_is_as_accurate_as_one_process(name, device, pool, tmp_p
     family = "qwen3_5_moe" if name.startswith("hybrid") else "qwen3_vl_moe"
     chats = long_chats(family)
     steps = [[chats[:2], chats[2:]], [chats[1:2]]]
-    case = Case(layout, family, settings, {"wide": True}, steps, keeps_whole=size == 1, device=device)
+    case = Case(
+        layout, family, settings, {"wide": True}, steps, keeps_model_gathered=size == 1, device=device
+    )
     folder = case.save(tmp_path, lambda model: round_weights(separate_routing(model), torch.bfloat16))
     exact = alone(case, folder)
     case = replace(case, settings=settings | {"precision": "bf16", "fp8": True})
     parallel, single = ranks.run(as_a_rank, case, folder), alone(case, folder)
     assert 0.03 < gradient_error(parallel, exact) < LOW_PRECISION_RATIO * gradient_error([single], exact)
     # The second step shows whether every copy of a weight has followed the update.
-    assert [step[0] for step in parallel[0].figures] == pytest.approx(
-        [step[0] for step in single.figures], rel=5e-3
+    assert [step[0] for step in parallel[0].metrics] == pytest.approx(
+        [step[0] for step in single.metrics], rel=5e-3
     )
 
 

@@ -36,9 +36,9 @@ CASES = {
     2: one_dimension(2)
     | {
         "sharded tied dense": Case({"shard": 2}, "qwen3_vl", model=TIED),
-        "sharded, reduced once": Case({"shard": 2}, model=TIED, keeps_whole=True),
+        "sharded, reduced once": Case({"shard": 2}, model=TIED, keeps_model_gathered=True),
         "sharded lora": Case({"shard": 2}, settings=LORA, model=TIED),
-        "sharded, projector alone": Case({"shard": 2}, settings=PROJECTOR, keeps_whole=True),
+        "sharded, projector alone": Case({"shard": 2}, settings=PROJECTOR, keeps_model_gathered=True),
         "sharded, optimizer on the host": Case({"shard": 2}, settings={"offload": "optimizer"}),
         "sharded, layers in pairs": Case({"shard": 2}, "qwen3_moe", model={"num_hidden_layers": 25}),
         "sharded dpo": Case({"shard": 2}, settings=DPO, model=TIED),
@@ -82,7 +82,9 @@ CASES = {
         "experts on two nodes, all kept": Case({"expert": 4, "node": 2}),
         "pipeline and experts": Case({"pipeline": 2, "expert": 2}),
         "interleaved shards": Case({"pipeline": 2, "virtual": 2, "shard": 2}, model=TIED),
-        "interleaved shards, reduced once": Case({"pipeline": 2, "virtual": 2, "shard": 2}, keeps_whole=True),
+        "interleaved shards, reduced once": Case(
+            {"pipeline": 2, "virtual": 2, "shard": 2}, keeps_model_gathered=True
+        ),
         "context and experts": Case({"context": 2, "expert": 4, "shard": 4}),
         "context and tensor": Case({"context": 2, "tensor": 2}, settings=DPO | LORA),
         "qwen3.5 context and tensor": Case({"context": 2, "tensor": 2}, "qwen3_5_moe"),

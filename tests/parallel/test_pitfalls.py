@@ -63,7 +63,7 @@ def test_the_loss_is_one_mean_over_all_ranks_labels(split, pool, tmp_path):
     chats = unevenly_labelled_chats("qwen3_vl", [1, 3, 9, 27])
     case = Case({"shard": 2}, "qwen3_vl", steps=[[[chats[index] for index in batch] for batch in split]])
     ranks = pool(2).run(as_a_rank, case, case.save(tmp_path))
-    assert_matches(ranks[0].figures[0][0], whole_gradients(ranks), run_stock(build("qwen3_vl"), chats))
+    assert_matches(ranks[0].metrics[0][0], whole_gradients(ranks), run_stock(build("qwen3_vl"), chats))
 
 
 @pytest.mark.parametrize(("copies", "recompute"), [(2, "none"), (8, "none"), (8, "layer")])
@@ -96,23 +96,23 @@ def test_copies_round_alike_in_pure_bf16(layout, offload, pool, tmp_path):
         assert np.array_equal(first[name][1], second[name][1]), name
 
 
-@pytest.mark.parametrize("keeps_whole", [True, False])
-def test_gradients_are_reduced_once_a_step_where_memory_allows(keeps_whole, pool, tmp_path):
-    case = Case({"shard": 2}, steps=[[[A]] * 2, [[A]] * 6], keeps_whole=keeps_whole)
+@pytest.mark.parametrize("keeps_model_gathered", [True, False])
+def test_gradients_are_reduced_once_a_step_where_memory_allows(keeps_model_gathered, pool, tmp_path):
+    case = Case({"shard": 2}, steps=[[[A]] * 2, [[A]] * 6], keeps_model_gathered=keeps_model_gathered)
     one, three = (
         Counter(name for name, _ in calls) for calls in pool(2).run(traffic, case, case.save(tmp_path))[0]
     )
     for name in ("reduce_scatter_tensor", "all_gather_into_tensor"):
-        assert three[name] == one[name] * (1 if keeps_whole else 3) > 0
+        assert three[name] == one[name] * (1 if keeps_model_gathered else 3) > 0
     assert three["all_reduce"] == one["all_reduce"]
 
 
 def test_a_first_micro_batch_without_images_trains_when_gradients_are_reduced_once(pool, tmp_path):
     steps = [[[TEXT], [TEXT], [A], [B]]]
-    case = Case({"shard": 2}, settings={"precision": "bf16"}, steps=steps, keeps_whole=True)
+    case = Case({"shard": 2}, settings={"precision": "bf16"}, steps=steps, keeps_model_gathered=True)
     folder = case.save(tmp_path)
-    expected = alone(case, folder).figures[0]
-    assert pool(2).run(as_a_rank, case, folder)[0].figures[0] == pytest.approx(expected, rel=2e-2)
+    expected = alone(case, folder).metrics[0]
+    assert pool(2).run(as_a_rank, case, folder)[0].metrics[0] == pytest.approx(expected, rel=2e-2)
 
 
 def test_layers_under_expert_parallelism_are_gathered_once_a_step(pool, tmp_path):

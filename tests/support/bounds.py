@@ -32,10 +32,10 @@ def _errors(actual, expected):
     return {name: relative_error(actual[name], expected[name]) for name in expected}
 
 
-def _assert_at_most(figures, bound, measure):
-    over = sorted(((figure, name) for name, figure in figures.items() if figure > bound), reverse=True)
-    worst = "".join(f"\n  {figure:.3g}  {name}" for figure, name in over[:12])
-    assert not over, f"{measure} is above {bound} for {len(over)} of {len(figures)} tensors:{worst}"
+def _assert_at_most(errors, bound, measure):
+    over = sorted(((error, name) for name, error in errors.items() if error > bound), reverse=True)
+    worst = "".join(f"\n  {error:.3g}  {name}" for error, name in over[:12])
+    assert not over, f"{measure} is above {bound} for {len(over)} of {len(errors)} tensors:{worst}"
 
 
 def assert_tensors_match(actual, expected, bound=FP32_BOUND):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from tigon.bench.failures import attempt
 from tigon.bench.options import Options
-from tigon.bench.results import OURS, Figures, Measurement
+from tigon.bench.results import OURS, Measurement, Metrics
 from tigon.bench.weights import model_config
 from tigon.config.step_settings import StepSettings
 from tigon.engine.step import TrainingStep
@@ -57,7 +57,7 @@ class Experiment:
     steps: int
     samples: int = 16  # This many samples make a step.
 
-    def run(self, architecture: Architecture, fp8: bool, seed: int, device: torch.device) -> Figures:
+    def run(self, architecture: Architecture, fp8: bool, seed: int, device: torch.device) -> Metrics:
         """Trains a new model. The seed decides its weights and the samples' order, whatever the precision."""
         torch.manual_seed(seed)
         config = model_config(architecture)

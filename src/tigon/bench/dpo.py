@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast, TrainerCallback
 
 from tigon.bench.failures import attempt
 from tigon.bench.options import Options
-from tigon.bench.results import OURS, TRL, Figures, Measurement
+from tigon.bench.results import OURS, TRL, Measurement, Metrics
 from tigon.bench.samples import SampleSource
 from tigon.bench.weights import model_config, random_model
 from tigon.bench.workloads import LORA_ON_ALL, PAGE_PROMPT, SEED, WARM_UP_STEPS, Turn
@@ -82,9 +82,9 @@ def run(names: Sequence[str], options: Options, device: torch.device) -> Iterato
             )
 
 
-def _figures(
+def _metrics(
     workload: DpoWorkload, seconds: Sequence[float], grad_norm: float, device: torch.device
-) -> Figures:
+) -> Metrics:
     """The first step's gradient norm shows that systems agree. Its loss would not, being ln 2 in any."""
     step_seconds = statistics.median(seconds)
     return {
@@ -97,7 +97,7 @@ def _figures(
 
 def _measure_tigon(
     workload: DpoWorkload, device: torch.device, steps: int, changes: Mapping[str, Any]
-) -> Figures:
+) -> Metrics:
     model = random_model(workload.architecture, device)
     samples, size = workload.draw_samples(), 2 * workload.pairs_per_micro_batch
     batches = [pack_samples(samples[at : at + size], model.config) for at in range(0, len(samples), size)]
@@ -107,10 +107,10 @@ def _measure_tigon(
     batches = list(map(step.pinned, batches))
     seconds, results = time_calls([partial(step.run, batches, waits_for_update=False)] * steps, device)
     step.wait_for_update()
-    return _figures(workload, seconds[WARM_UP_STEPS:], results[0].grad_norm.item(), device)
+    return _metrics(workload, seconds[WARM_UP_STEPS:], results[0].grad_norm.item(), device)
 
 
-def _measure_trl(workload: DpoWorkload, device: torch.device, steps: int, checkpointing: bool) -> Figures:
+def _measure_trl(workload: DpoWorkload, device: torch.device, steps: int, checkpointing: bool) -> Metrics:
     if workload.prompt.image or workload.lora:
         raise TigonError("TRL is timed only on full tuning with text")
     import datasets
@@ -162,4 +162,4 @@ def _measure_trl(workload: DpoWorkload, device: torch.device, steps: int, checkp
         )
         trainer.train()
     seconds = [start.seconds_until(end) for start, end in pairwise(step_ends[WARM_UP_STEPS - 1 :])]
-    return _figures(workload, seconds, trainer.state.log_history[0]["grad_norm"], device)
+    return _metrics(workload, seconds, trainer.state.log_history[0]["grad_norm"], device)

@@ -8,26 +8,26 @@ from contextlib import redirect_stdout
 import torch
 
 from tigon.bench.device import kernel_path_of
-from tigon.bench.results import DOES_NOT_FIT, Figures, Measurement
+from tigon.bench.results import DOES_NOT_FIT, Measurement, Metrics
 from tigon.errors import TigonError, is_out_of_memory
 from tigon.runtime.timing import device_name, release_memory, reset_peak_memory
 
 
 def attempt(
-    workload: str, system: str, device: torch.device, measure: Callable[[], Figures], **labels: object
+    workload: str, system: str, device: torch.device, measure: Callable[[], Metrics], **labels: object
 ) -> Measurement:
     """Runs `measure` on an emptied device. `labels` tell apart the results of one workload and system."""
     release_memory(device)
     reset_peak_memory(device)
-    figures, error = {}, None
+    metrics, error = {}, None
     kernel_path = kernel_path_of(system, device)
     try:
         with redirect_stdout(sys.stderr):  # Standard output carries only results, whatever a library prints.
-            figures = measure()
+            metrics = measure()
     except Exception as raised:
         error = report_failure(raised)
-    profile = figures.pop("profile", None)
-    return Measurement(workload, system, device_name(device), kernel_path, labels | figures, profile, error)
+    profile = metrics.pop("profile", None)
+    return Measurement(workload, system, device_name(device), kernel_path, labels | metrics, profile, error)
 
 
 def report_failure(error: Exception) -> str:

@@ -67,7 +67,7 @@ def run(names: Sequence[str], options: Options, device: torch.device) -> Iterato
                     if method == _DECODING
                     else "transformers"
                 )
-                figures = {"photo": str(photo), "size": size, "method": method, "milliseconds": milliseconds}
-                yield Measurement("photos", system, device.type, kernel_path_of(system, device), figures)
+                metrics = {"photo": str(photo), "size": size, "method": method, "milliseconds": milliseconds}
+                yield Measurement("photos", system, device.type, kernel_path_of(system, device), metrics)
     finally:
         torch.set_num_threads(threads)

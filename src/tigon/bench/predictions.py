@@ -15,7 +15,7 @@ import torch
 from tigon.bench.architectures import with_text_layers
 from tigon.bench.failures import attempt
 from tigon.bench.options import Options
-from tigon.bench.results import OURS, Figures, Measurement
+from tigon.bench.results import OURS, Measurement, Metrics
 from tigon.bench.samples import SampleSource, counts_of
 from tigon.bench.steps.one_rank import workload_settings
 from tigon.bench.weights import model_config, random_model
@@ -109,8 +109,8 @@ def planned(case: Case, cluster: Cluster, **keys: object) -> Resolved:
     return Resolver(config, meta_model, cluster.gpus, cluster.node, cluster).resolve(lengths)
 
 
-def compare(case: Case, cluster: Cluster, device: torch.device) -> Figures:
-    """Returns the predicted and the measured figures of a case, and of the alternatives to `auto`."""
+def compare(case: Case, cluster: Cluster, device: torch.device) -> Metrics:
+    """Returns the predicted and the measured metrics of a case, and of the alternatives to `auto`."""
     as_defined, auto = (
         planned(case, cluster, micro_batch_size=len(case.workload.micro_batch)),
         planned(case, cluster),

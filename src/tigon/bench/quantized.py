@@ -11,7 +11,7 @@ import torch
 
 from tigon.bench.failures import attempt
 from tigon.bench.options import Options
-from tigon.bench.results import OURS, Figures, Measurement
+from tigon.bench.results import OURS, Measurement, Metrics
 from tigon.bench.samples import SampleSource
 from tigon.bench.weights import model_config
 from tigon.bench.workloads import SEED, WARM_UP_STEPS, WORKLOADS, Case, Turn, Workload, count_tokens
@@ -35,7 +35,7 @@ def measure(
     device: torch.device,
     profile: bool = False,
     timed_steps: int = _TIMED_STEPS,
-) -> Figures:
+) -> Metrics:
     """Times the workload on a base of `bits`.
 
     The peak is all that torch reserved, loading included, plus the CUDA context.
@@ -50,13 +50,13 @@ def measure(
     step = TrainingStep(model, settings, device, steps[0][0])
     steps = [list(map(step.pinned, batches)) for batches in steps]
     seconds, results = time_calls((partial(step.run, batches) for batches in steps), device)
-    figures = {
+    metrics = {
         "tokens_per_second": count_tokens(shapes[0]) / statistics.median(seconds[WARM_UP_STEPS:]),
         "peak_memory_gib": (torch.cuda.max_memory_reserved(device) + CONTEXT_BYTES) / GIB if on_gpu else None,
         "loss": results[0].loss.item(),
         "setting": str(step.plan(steps[0][0])),
     }
-    return figures | {"profile": profile_call(partial(step.run, steps[-1]), device) if profile else None}
+    return metrics | {"profile": profile_call(partial(step.run, steps[-1]), device) if profile else None}
 
 
 def run(names: Sequence[str], options: Options, device: torch.device) -> Iterator[Measurement]:

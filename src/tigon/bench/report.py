@@ -69,23 +69,23 @@ class Report:
 
 def json_line(result: Result) -> str:
     fields = asdict(result)
-    figures = fields.pop("figures", {})
-    return json.dumps(_rounded(fields | figures))
+    metrics = fields.pop("metrics", {})
+    return json.dumps(_rounded(fields | metrics))
 
 
 def measurement_lines(result: Measurement) -> Iterator[str]:
     yield f"{result.system} on {result.workload} ({result.gpu})" + (
         f": {result.error}" if result.error else ""
     )
-    for name, value in _rounded(result.figures, digits=4).items():
+    for name, value in _rounded(result.metrics, digits=4).items():
         if value is not None:
             yield f"  {name}: {value}"
 
 
 def workload_table(results: Sequence[WorkloadResult]) -> Table:
     """Returns a table with a section for each case, and a row for each system."""
-    figures = ("Tokens/s", "Spread", "Of limit", "Peak GiB", "First step", "Loss")
-    table = _table(results[0].gpu, ("Workload", "System"), figures, "Setting")
+    columns = ("Tokens/s", "Spread", "Of limit", "Peak GiB", "First step", "Loss")
+    table = _table(results[0].gpu, ("Workload", "System"), columns, "Setting")
     cases = list(dict.fromkeys(case_label(result) for result in results))
     for case in cases:
         for index, result in enumerate(result for result in results if case_label(result) == case):
@@ -95,12 +95,12 @@ def workload_table(results: Sequence[WorkloadResult]) -> Table:
             table.add_row(
                 "" if index else case,
                 result.system,
-                _figure(result.tokens_per_second, "{:,.0f}"),
-                _figure(result.spread, "{:.1%}"),
-                _figure(result.share_of_limit, "{:.0%}"),
-                _figure(result.peak_memory_gib, "{:.1f}"),
-                _figure(result.first_step_seconds, "{:.1f} s"),
-                _figure(result.loss, "{:.4f}"),
+                _cell(result.tokens_per_second, "{:,.0f}"),
+                _cell(result.spread, "{:.1%}"),
+                _cell(result.share_of_limit, "{:.0%}"),
+                _cell(result.peak_memory_gib, "{:.1f}"),
+                _cell(result.first_step_seconds, "{:.1f} s"),
+                _cell(result.loss, "{:.4f}"),
                 note,
             )
         table.add_section()
@@ -115,7 +115,7 @@ def rank_lines(result: RankResult) -> Iterator[str]:
         f"  {result.tokens_per_second:,.0f} tokens/s for each GPU, compute only "
         f"({result.step_seconds:.2f} s a step, spread {result.spread:.1%})"
     )
-    peak = _figure(result.peak_memory_gib, "{:.1f} GiB at most, ")
+    peak = _cell(result.peak_memory_gib, "{:.1f} GiB at most, ")
     yield f"  {peak}through a save of its {result.gigabytes_saved:.1f} GB of a checkpoint; {result.setting}"
     yield f"  In a step it would send, with the time predicted at {_LINK_GIGABYTES} GB/s:"
     for kind, gigabytes in result.gigabytes_sent.items():
@@ -137,8 +137,8 @@ def profile_table(label: str, profile: KernelProfile) -> Table:
 
 def operator_table(results: Sequence[OperatorResult]) -> Table:
     """Returns a table with a section for each shape, and a row for each implementation."""
-    figures = ("ms", "Spread", "Over Tigon", "Rate", "Peak GiB")
-    table = _table(results[0].gpu, ("Operator", "System"), figures, "")
+    columns = ("ms", "Spread", "Over Tigon", "Rate", "Peak GiB")
+    table = _table(results[0].gpu, ("Operator", "System"), columns, "")
     for (operator, shape), group in groupby(results, key=lambda result: (result.operator, result.shape)):
         rows = list(group)
         ours = next((row.milliseconds for row in rows if row.system == OURS), None)
@@ -146,22 +146,22 @@ def operator_table(results: Sequence[OperatorResult]) -> Table:
             table.add_row(
                 (operator, shape, "")[min(index, 2)],
                 row.system,
-                _figure(row.milliseconds, "{:.4g}"),
-                _figure(row.spread, "{:.0%}"),
-                _figure(row.milliseconds / ours if row.milliseconds and ours else None, "{:.2f}"),
-                _figure(row.teraflops_per_second, "{:.0f} TFLOP/s")
-                or _figure(row.terabytes_per_second, "{:.2f} TB/s"),
-                _figure(row.peak_memory_gib, "{:.2f}"),
+                _cell(row.milliseconds, "{:.4g}"),
+                _cell(row.spread, "{:.0%}"),
+                _cell(row.milliseconds / ours if row.milliseconds and ours else None, "{:.2f}"),
+                _cell(row.teraflops_per_second, "{:.0f} TFLOP/s")
+                or _cell(row.terabytes_per_second, "{:.2f} TB/s"),
+                _cell(row.peak_memory_gib, "{:.2f}"),
                 Text(row.error or "", style="red"),
             )
         table.add_section()
     return table
 
 
-def _table(title: str, labels: Sequence[str], figures: Sequence[str], note: str) -> Table:
+def _table(title: str, labels: Sequence[str], columns: Sequence[str], note: str) -> Table:
     return Table(
         *labels,
-        *(Column(figure, justify="right", no_wrap=True) for figure in figures),
+        *(Column(name, justify="right", no_wrap=True) for name in columns),
         Column(note, overflow="fold"),
         title=title,
         title_justify="left",
@@ -183,7 +183,7 @@ def case_label(result: WorkloadResult) -> str:
     )
 
 
-def _figure(value: float | None, form: str) -> str:
+def _cell(value: float | None, form: str) -> str:
     return "" if value is None else form.format(value)
 
 

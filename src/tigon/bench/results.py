@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 OURS, COMPILED, TRL = "tigon", "torch.compile", "trl"
 DOES_NOT_FIT = "does not fit in the GPU's memory"
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class TimedSteps:
 
 @dataclass(frozen=True)
 class WorkloadResult:
-    """One system's training steps on one case. If there is an `error`, the figures are None."""
+    """One system's training steps on one case. If there is an `error`, the metrics are None."""
 
     workload: str
     system: str
@@ -76,7 +76,7 @@ class RankResult:
 
 @dataclass(frozen=True)
 class OperatorResult:
-    """One implementation of an operator on one shape. If there is an `error`, the figures are None."""
+    """One implementation of an operator on one shape. If there is an `error`, the metrics are None."""
 
     operator: str
     shape: str
@@ -93,13 +93,13 @@ class OperatorResult:
 
 @dataclass(frozen=True)
 class Measurement:
-    """The result of any other workload. In JSON, its own `figures` stand beside the other fields."""
+    """The result of any other workload. In JSON, its own `metrics` stand beside the other fields."""
 
     workload: str
     system: str
     gpu: str
     kernel_path: str | None
-    figures: Figures
+    metrics: Metrics
     profile: KernelProfile | None = None
     error: str | None = None
 

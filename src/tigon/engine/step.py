@@ -44,12 +44,12 @@ B = TypeVar("B", bound=Bundle)
 
 
 class StepResult(NamedTuple):
-    """A step's figures over all ranks. The tensors are on the device, and may not have been computed yet."""
+    """A step's metrics over all ranks. The tensors are on the device, and may not have been computed yet."""
 
     loss: Tensor
     grad_norm: Tensor  # Before clipping.
     accuracy: Tensor
-    metrics: Mapping[str, Tensor]  # The objective's own figures, such as DPO's rewards.
+    metrics: Mapping[str, Tensor]  # Those of the objective, such as DPO's rewards.
     work: Work
 
 
@@ -265,11 +265,11 @@ class TrainingStep:
             for batches in steps:
                 step_sums, step_count = self._score(self._loss, batches)
                 sums, count = sums.plus(step_sums), count + step_count
-        figures = {"loss": sums.loss, **sums.metrics}
+        metrics = {"loss": sums.loss, **sums.metrics}
         # No rank of a split vocabulary sees the largest logit.
         if not sums.metrics and self.objective.reports_token_accuracy and self.mesh.layout.tensor == 1:
-            figures["accuracy"] = sums.accuracy
-        return {f"eval_{name}": value.item() / (count or torch.nan) for name, value in figures.items()}
+            metrics["accuracy"] = sums.accuracy
+        return {f"eval_{name}": value.item() / (count or torch.nan) for name, value in metrics.items()}
 
     @torch.no_grad()
     def log_probs(self, batches: Sequence[PackedBatch], temperature: float) -> list[Tensor]:

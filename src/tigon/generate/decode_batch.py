@@ -77,7 +77,7 @@ def stack_routes(routes: Mapping[int, Tensor], layers: int) -> Tensor:
 
 
 class DecodeBatch:
-    """A fixed number of slots, each idle or decoding one sequence.
+    """A fixed number of slots, each inactive or decoding one sequence.
 
     The KV cache holds the prompts first. From row `generated_start` on, it has `max_new_tokens` rows for each
     slot. All shapes are constant and sampling runs on the device, so one CUDA graph replays every step.
@@ -170,9 +170,9 @@ class DecodeBatch:
         step, state, copied = self._state_copies.popleft()
         if copied:
             copied.synchronize()
-        generated, live = state[StateField.GENERATED].tolist(), state[StateField.ACTIVE].tolist()
+        generated, active = state[StateField.GENERATED].tolist(), state[StateField.ACTIVE].tolist()
         for slot, running in list(self._running.items()):
-            if running.first_step <= step and not live[slot]:
+            if running.first_step <= step and not active[slot]:
                 del self._running[slot]
                 yield running.sequence, self._read_completion(slot, generated[slot], running)
 

@@ -35,8 +35,10 @@ def as_json(answer: Answer) -> dict[str, Any]:
         "data": answer.data,
         "global_batch_size": first.batch.global_batch,
         "usable_memory_gib": round(answer.cluster.memory_budget / GIB, 2),
-        **_figures(best),
-        "alternatives": [_figures(choice) | {"reason": _reason_against(choice, best)} for choice in others],
+        **_prediction(best),
+        "alternatives": [
+            _prediction(choice) | {"reason": _reason_against(choice, best)} for choice in others
+        ],
         "would_fit_with": answer.remedies,
         "caveats": answer.caveats,
         "layouts_searched": answer.layouts,
@@ -92,7 +94,7 @@ def _choices(answer: Answer) -> list[Choice]:
     return [option.choice for option in answer.options if option.choice]
 
 
-def _figures(choice: Choice) -> dict[str, Any]:
+def _prediction(choice: Choice) -> dict[str, Any]:
     """Returns a setting's part of the JSON. A setting that does not fit is given no speed."""
     return {
         "fits": choice.fits,
@@ -138,12 +140,12 @@ def _table(choices: Sequence[Choice]) -> Iterator[str]:
     sizes = [name for name in KEYS if any(getattr(choice.layout, name) > 1 for choice in choices)]
     rows = [["", *(_SHORT[name] for name in sizes), "Micro", "GiB", "Tokens/s"]]
     for number, choice in enumerate(choices, 1):
-        figures = [
+        cells = [
             choice.micro_batch_size,
             _gib(choice.peak_bytes),
             f"{choice.tokens_per_second_per_gpu:,.0f}",
         ]
-        rows.append([*map(str, (number, *(getattr(choice.layout, name) for name in sizes), *figures))])
+        rows.append([*map(str, (number, *(getattr(choice.layout, name) for name in sizes), *cells))])
     widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     reasons = ["", "", *(_reason_against(choice, choices[0]) for choice in choices[1:])]
     for row, reason in zip(rows, reasons, strict=True):

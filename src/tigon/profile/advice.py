@@ -49,26 +49,26 @@ class RunFacts:
     disables_graphs: bool = False
 
 
-def findings(figures: StepProfile, facts: RunFacts) -> list[Finding]:
+def findings(profile: StepProfile, facts: RunFacts) -> list[Finding]:
     """Returns what would help, with the largest gain first."""
-    found = [finding for rule in _RULES for finding in rule(figures, facts)]
+    found = [finding for rule in _RULES for finding in rule(profile, facts)]
     return sorted(found, key=lambda finding: -finding.estimated_speedup)
 
 
-def _speedup_without(figures: StepProfile, seconds: float) -> float:
+def _speedup_without(profile: StepProfile, seconds: float) -> float:
     """Returns the speedup from removing `seconds` from the step, up to 100."""
-    return figures.step_seconds / max(figures.step_seconds - seconds, 0.01 * figures.step_seconds)
+    return profile.step_seconds / max(profile.step_seconds - seconds, 0.01 * profile.step_seconds)
 
 
-def _share(figures: StepProfile, *parts: Part) -> float:
-    return figures.seconds(*parts) / figures.step_seconds
+def _share(profile: StepProfile, *parts: Part) -> float:
+    return profile.seconds(*parts) / profile.step_seconds
 
 
-def _starved_loader(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
-    wait, alone = figures.seconds(Part.DATA), facts.loader_seconds
-    work = figures.step_seconds - wait
+def _starved_loader(profile: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+    wait, alone = profile.seconds(Part.DATA), facts.loader_seconds
+    work = profile.step_seconds - wait
     # Batches that were loaded ahead hide a slow loader for a while.
-    steady = max(figures.step_seconds, alone or 0.0)
+    steady = max(profile.step_seconds, alone or 0.0)
     # A short wait for a quick loader is a wait for a core, or for another rank's process.
     is_chance = alone is not None and alone < work / 2 and wait < work
     if steady - work < _NOTABLE * steady or is_chance:
@@ -84,13 +84,13 @@ def _starved_loader(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
     yield Finding("starved loader", "The loader cannot keep up", evidence, change, steady / work)
 
 
-def _checkpointing(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
-    repeated = sum(part.repeated_seconds for part in figures.parts.values())
-    repeated += facts.expert_recompute_share * figures.parts[Part.EXPERTS].forward_seconds
-    work = figures.step_seconds - figures.seconds(*WAITS)
+def _checkpointing(profile: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+    repeated = sum(part.repeated_seconds for part in profile.parts.values())
+    repeated += facts.expert_recompute_share * profile.parts[Part.EXPERTS].forward_seconds
+    work = profile.step_seconds - profile.seconds(*WAITS)
     if repeated <= _NOTABLE_RECOMPUTE * work:
         return
-    free, gain = figures.memory.capacity - figures.memory.peak, _speedup_without(figures, repeated)
+    free, gain = profile.memory.capacity - profile.memory.peak, _speedup_without(profile, repeated)
     evidence = f"Forward passes that run again take {duration(repeated)} a step."
     if facts.checkpointing_fix:
         evidence += (
@@ -104,7 +104,7 @@ def _checkpointing(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
     if facts.checkpointing_fix and facts.is_tigon_train and facts.on_gpu:
         spared = repeated * min(1.0, max(0, free) / facts.bytes_to_keep / _MEMORY_MARGIN)
         if spared >= _NOTABLE_RECOMPUTE * work:
-            title, gain = "More is recomputed than memory requires", _speedup_without(figures, spared)
+            title, gain = "More is recomputed than memory requires", _speedup_without(profile, spared)
             yield Finding("excess checkpointing", title, evidence, facts.checkpointing_fix, gain)
     elif facts.batch_size > 1:
         change = (
@@ -116,23 +116,23 @@ def _checkpointing(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
         yield Finding("large batch", "A micro-batch fits only by recomputing", evidence, change, gain)
 
 
-def _growth(figures: StepProfile, facts: RunFacts) -> int:
+def _growth(profile: StepProfile, facts: RunFacts) -> int:
     """Returns the power of two by which a micro-batch could usefully grow, and still fit."""
-    memory = figures.memory
-    useful = 2 * _LARGE_MICRO_BATCH[facts.on_gpu] / max(1.0, figures.batches.tokens)
+    memory = profile.memory
+    useful = 2 * _LARGE_MICRO_BATCH[facts.on_gpu] / max(1.0, profile.batches.tokens)
     fitting = 1 + (memory.capacity - memory.peak) / (_MEMORY_MARGIN * max(1, memory.activations))
     return 1 << int(math.log2(max(1.0, min(useful, fitting, _MAX_GROWTH))))
 
 
-def _fixed_costs(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+def _fixed_costs(profile: StepProfile, facts: RunFacts) -> Iterator[Finding]:
     """Finds batches too small for their fixed costs: a micro-batch's launches, and a step's update."""
-    idle, update = figures.seconds(Part.IDLE), figures.seconds(Part.OPTIMIZER)
-    work, growth = figures.step_seconds - figures.seconds(Part.DATA), _growth(figures, facts)
-    is_tiny = figures.batches.tokens < _TINY_MICRO_BATCH[facts.on_gpu]
+    idle, update = profile.seconds(Part.IDLE), profile.seconds(Part.OPTIMIZER)
+    work, growth = profile.step_seconds - profile.seconds(Part.DATA), _growth(profile, facts)
+    is_tiny = profile.batches.tokens < _TINY_MICRO_BATCH[facts.on_gpu]
     if (is_tiny or idle + update >= _NOTABLE_FIXED_COSTS * work) and growth > 1:
         merged = max(count for count in range(1, growth + 1) if facts.accumulation % count == 0)
         evidence = (
-            f"A micro-batch has {figures.batches.tokens:,.0f} tokens. Idling and the optimizer, which do not "
+            f"A micro-batch has {profile.batches.tokens:,.0f} tokens. Idling and the optimizer, which do not "
             f"grow with it, take {(idle + update) / work:.0%} of the time outside the wait for data."
         )
         key = "micro_batch_size" if facts.uses_micro_batch_size else "per_device_train_batch_size"
@@ -150,7 +150,7 @@ def _fixed_costs(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
                 "A step then has more samples, so the learning rate may need to change."
             )
         yield Finding(
-            "tiny batch", "The batch is too small", evidence, change, _speedup_without(figures, saved)
+            "tiny batch", "The batch is too small", evidence, change, _speedup_without(profile, saved)
         )
     if facts.on_gpu and facts.disables_graphs and idle >= _NOTABLE * work:
         evidence = f"The GPU waits {duration(idle)} a step for kernels to be launched."
@@ -159,7 +159,7 @@ def _fixed_costs(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
             "CUDA graphs are off",
             evidence,
             "Set cuda_graphs: true.",
-            _speedup_without(figures, idle),
+            _speedup_without(profile, idle),
         )
 
 
@@ -180,8 +180,8 @@ def busiest(counts: Sequence[int], groups: int) -> float:
     return max(loads) / fmean(loads) if any(loads) else 1.0
 
 
-def _skewed_routing(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
-    loads = [load for load in figures.expert_load.values() if sum(load) >= _MIN_TOKENS_PER_EXPERT * len(load)]
+def _skewed_routing(profile: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+    loads = [load for load in profile.expert_load.values() if sum(load) >= _MIN_TOKENS_PER_EXPERT * len(load)]
     if not loads:
         return
     experts, in_effect = len(loads[0]), fmean(map(effective_experts, loads))
@@ -199,65 +199,65 @@ def _skewed_routing(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
         change += " A lower expert_parallel_size acts at once."
     else:
         evidence += "That costs no time while one device has them all, but would under expert parallelism."
-    waited = min(figures.seconds(Part.EXPERTS) * (uneven - 1), figures.seconds(Part.COMMUNICATION, Part.IDLE))
-    yield Finding("skewed routing", "Routing is skewed", evidence, change, _speedup_without(figures, waited))
+    waited = min(profile.seconds(Part.EXPERTS) * (uneven - 1), profile.seconds(Part.COMMUNICATION, Part.IDLE))
+    yield Finding("skewed routing", "Routing is skewed", evidence, change, _speedup_without(profile, waited))
 
 
-def _padding(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
-    share = figures.batches.padding_share
-    wasted = share * figures.seconds(*_TEXT_PARTS)
-    if not facts.is_fused and wasted >= _NOTABLE * figures.step_seconds:
+def _padding(profile: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+    share = profile.batches.padding_share
+    wasted = share * profile.seconds(*_TEXT_PARTS)
+    if not facts.is_fused and wasted >= _NOTABLE * profile.step_seconds:
         evidence = f"{share:.0%} of the rows that the model computes are padding."
         change = "Pack samples, or group them by length."
         change += " tigon.accelerate(model) removes padding by itself." * facts.can_fuse
         yield Finding(
-            "padding", "Much of a batch is padding", evidence, change, _speedup_without(figures, wasted)
+            "padding", "Much of a batch is padding", evidence, change, _speedup_without(profile, wasted)
         )
 
 
-def _stock_kernels(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+def _stock_kernels(profile: StepProfile, facts: RunFacts) -> Iterator[Finding]:
     if facts.is_fused or not (facts.on_gpu and facts.can_fuse):
         return
-    parts = [figures.parts[part] for part in (*_TEXT_PARTS, Part.VISION)]
-    spent = sum(part.seconds - part.repeated_seconds for part in parts) + figures.seconds(Part.OTHER)
+    parts = [profile.parts[part] for part in (*_TEXT_PARTS, Part.VISION)]
+    spent = sum(part.seconds - part.repeated_seconds for part in parts) + profile.seconds(Part.OTHER)
     least = sum(part.limit_seconds or 0.0 for part in parts)
-    if least and (saved := spent - least / _USUAL_SHARE_OF_LIMIT) >= _NOTABLE * figures.step_seconds:
+    if least and (saved := spent - least / _USUAL_SHARE_OF_LIMIT) >= _NOTABLE * profile.step_seconds:
         evidence = (
             f"The model's kernels run at {least / spent:.0%} of their limit. On the benchmarks' large "
             f"batches, Tigon's steps reach about {_USUAL_SHARE_OF_LIMIT:.0%}."
         )
         change = "Call tigon.accelerate(model) before training."
         yield Finding(
-            "stock kernels", "Tigon's kernels are off", evidence, change, _speedup_without(figures, saved)
+            "stock kernels", "Tigon's kernels are off", evidence, change, _speedup_without(profile, saved)
         )
 
 
-def _fp32(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
-    saved = figures.seconds(*_TEXT_PARTS, Part.VISION) * (1 - 1 / _BF16_GAIN)
-    if facts.on_gpu and facts.is_fp32 and saved >= _NOTABLE * figures.step_seconds:
+def _fp32(profile: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+    saved = profile.seconds(*_TEXT_PARTS, Part.VISION) * (1 - 1 / _BF16_GAIN)
+    if facts.on_gpu and facts.is_fp32 and saved >= _NOTABLE * profile.step_seconds:
         evidence = f"GEMMs in bf16 are taken to be {_BF16_GAIN} times as fast."
         yield Finding(
-            "fp32", "The model runs in fp32", evidence, "Set bf16: true.", _speedup_without(figures, saved)
+            "fp32", "The model runs in fp32", evidence, "Set bf16: true.", _speedup_without(profile, saved)
         )
 
 
-def _transfers(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
-    if facts.forces_offload and _share(figures, Part.TRANSFERS) >= _NOTABLE:
-        waited = figures.seconds(Part.TRANSFERS)
+def _transfers(profile: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+    if facts.forces_offload and _share(profile, Part.TRANSFERS) >= _NOTABLE:
+        waited = profile.seconds(Part.TRANSFERS)
         evidence = f"The GPU waits {duration(waited)} a step for copies to and from the host."
         change = "Set offload: auto, which moves only what does not fit. The gain is for when all fits."
         yield Finding(
-            "forced offload", "Offloading is forced", evidence, change, _speedup_without(figures, waited)
+            "forced offload", "Offloading is forced", evidence, change, _speedup_without(profile, waited)
         )
 
 
-def _communication(figures: StepProfile, facts: RunFacts) -> Iterator[Finding]:
-    if _share(figures, Part.COMMUNICATION) >= 2 * _NOTABLE:
-        waited = figures.seconds(Part.COMMUNICATION)
+def _communication(profile: StepProfile, facts: RunFacts) -> Iterator[Finding]:
+    if _share(profile, Part.COMMUNICATION) >= 2 * _NOTABLE:
+        waited = profile.seconds(Part.COMMUNICATION)
         evidence = f"A rank computes nothing for {duration(waited)} a step while it waits for the others."
         change = f"Double {facts.step_key}, which at best halves that for each token."
         change += " tigon plan compares layouts." * facts.is_tigon_train
-        gain = _speedup_without(figures, waited / 2)
+        gain = _speedup_without(profile, waited / 2)
         yield Finding("communication", "Communication is not hidden", evidence, change, gain)
 
 

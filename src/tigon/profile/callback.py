@@ -181,7 +181,7 @@ class ProfileCallback(TrainerCallback):
             notes.append("Tigon removes padding on entry, so it costs almost nothing.")
         if args.world_size > 1:
             notes.append(f"All figures are those of the first of {args.world_size} processes.")
-        figures = StepProfile(
+        profile = StepProfile(
             {
                 "model": str(getattr(base, "name_or_path", "") or type(base).__name__),
                 "device": describe_device(device),
@@ -215,10 +215,10 @@ class ProfileCallback(TrainerCallback):
             checkpointing_fix="Set gradient_checkpointing: false.",
             bytes_to_keep=int(per_row * max((count for step in rows for count in step), default=0)),
         )
-        figures = replace(figures, findings=findings(figures, facts))
-        write_report(self._folder, figures, recorder.first_trace)
+        profile = replace(profile, findings=findings(profile, facts))
+        write_report(self._folder, profile, recorder.first_trace)
         self._stop()
-        show(Console(markup=False, emoji=False, highlight=False, soft_wrap=True), figures, self._folder)
+        show(Console(markup=False, emoji=False, highlight=False, soft_wrap=True), profile, self._folder)
 
 
 def _is_supported(model: Any) -> bool:

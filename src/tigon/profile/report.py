@@ -21,22 +21,22 @@ from tigon.profile.results import PartTime, StepProfile
 from tigon.runtime.files import read_json_object
 from tigon.runtime.publishing import Publisher, draft_in, locked, require_published
 
-PAGE, TRACE, FIGURES = "profile.html", "trace.json", "profile.json"
+PAGE, TRACE, JSON = "profile.html", "trace.json", "profile.json"
 _ALWAYS_SHOWN = (Part.DATA, Part.IDLE)
 
 
 def check_report_folder(folder: Path, key: str) -> None:
     """Refuses a folder in which a report could not be written, before the steps are spent on it."""
     with locked(folder, key):
-        _reports(folder).require_free((PAGE, TRACE, FIGURES), key)
+        _reports(folder).require_free((PAGE, TRACE, JSON), key)
 
 
-def write_report(folder: Path, figures: StepProfile, trace: Path | None, run_summary: str = "") -> None:
+def write_report(folder: Path, profile: StepProfile, trace: Path | None, run_summary: str = "") -> None:
     """Writes the report's files. An earlier profile's are removed only once the new ones are whole."""
     with locked(folder, "profile"), draft_in(folder) as draft:
         # A path that is not valid Unicode must not cost the profile.
-        (draft / PAGE).write_text(page(figures, run_summary), encoding="utf-8", errors="backslashreplace")
-        (draft / FIGURES).write_text(figures.as_json() + "\n")
+        (draft / PAGE).write_text(page(profile, run_summary), encoding="utf-8", errors="backslashreplace")
+        (draft / JSON).write_text(profile.as_json() + "\n")
         if trace:
             shutil.copyfile(trace, draft / TRACE)
         require_published(_reports(folder).publish(draft), folder, "profile")
@@ -49,12 +49,12 @@ def _reports(folder: Path) -> Publisher:
 def _recognize_report(folder: Path) -> tuple[str, ...]:
     """Names the files of a report that has no manifest."""
     with suppress(TigonError, OSError):
-        if {"version", "step_seconds", "limit_seconds"} <= read_json_object(folder / FIGURES).keys():
-            return PAGE, TRACE, FIGURES
+        if {"version", "step_seconds", "limit_seconds"} <= read_json_object(folder / JSON).keys():
+            return PAGE, TRACE, JSON
     return ()
 
 
-def page(figures: StepProfile, run_summary: str = "") -> str:
+def page(profile: StepProfile, run_summary: str = "") -> str:
     """Renders the profile as one self-contained HTML page."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -64,15 +64,15 @@ def page(figures: StepProfile, run_summary: str = "") -> str:
     environment.filters |= {"in_effect": advice.effective_experts, "busiest": advice.busiest}
     source = resources.files("tigon.profile").joinpath("page.html.jinja").read_text(encoding="utf-8")
     return environment.from_string(source).render(
-        f=figures, parts=_shown(figures), waits=WAITS, run_summary=run_summary, trace=TRACE
+        f=profile, parts=_shown(profile), waits=WAITS, run_summary=run_summary, trace=TRACE
     )
 
 
-def _shown(figures: StepProfile) -> dict[Part, PartTime]:
-    off = figures.comparison.off if figures.comparison else None
+def _shown(profile: StepProfile) -> dict[Part, PartTime]:
+    off = profile.comparison.off if profile.comparison else None
     return {
         part: time
-        for part, time in figures.parts.items()
+        for part, time in profile.parts.items()
         if time.seconds or part in _ALWAYS_SHOWN or (off and off.parts[part].seconds)
     }
 
@@ -81,23 +81,23 @@ def _of_limit(time: PartTime) -> str:
     return f"{time.limit_seconds / time.seconds:.0%}" if time.limit_seconds and time.seconds else ""
 
 
-def show(console: Console, figures: StepProfile, folder: Path) -> None:
+def show(console: Console, profile: StepProfile, folder: Path) -> None:
     """Prints the profile's tables and findings."""
-    step, memory = figures.step_seconds, figures.memory
-    limit = f", {figures.limit_seconds / step:.0%} of the limit" if figures.limit_seconds else ""
-    speed = f"{figures.tokens_per_step / step:,.0f} tokens a second"
+    step, memory = profile.step_seconds, profile.memory
+    limit = f", {profile.limit_seconds / step:.0%} of the limit" if profile.limit_seconds else ""
+    speed = f"{profile.tokens_per_step / step:,.0f} tokens a second"
     console.print(Text(f"\nA step takes {duration(step)}: {speed}{limit}", "bold"))
-    console.print(_time_table(figures))
+    console.print(_time_table(profile))
     console.print(f"Peak memory is {size(memory.peak)} of {size(memory.capacity)}")
     for name, count in sorted(memory.parts.items(), key=lambda pair: -pair[1]):
         if count >= 0.01 * memory.peak:
             console.print(f"  {name}: {size(count)}")
-    batches = figures.batches
+    batches = profile.batches
     console.print(f"A micro-batch has {batches.tokens:,.0f} tokens; padding is {batches.padding_share:.0%}")
-    if loads := figures.expert_load:
+    if loads := profile.expert_load:
         most, layer = max((advice.busiest(load, len(load)), layer) for layer, load in loads.items())
         console.print(f"The busiest expert, in layer {layer}, gets {most:.1f} times the mean load")
-    if comparison := figures.comparison:
+    if comparison := profile.comparison:
         on, off = comparison.on, comparison.off
         console.print(
             f"Kernels off ({off.description}): {duration(off.step_seconds)} a step, {size(off.peak_bytes)}, "
@@ -108,10 +108,10 @@ def show(console: Console, figures: StepProfile, folder: Path) -> None:
         console.print(
             f"Kernels on: {duration(on.step_seconds)} a step, {size(on.peak_bytes)}, loss {on.loss:.4f}"
         )
-    for note in figures.notes:
+    for note in profile.notes:
         console.print(note)
-    console.print(Text("\nWhat would help" if figures.findings else "\nNo change stands out", "bold"))
-    for rank, finding in enumerate(figures.findings, 1):
+    console.print(Text("\nWhat would help" if profile.findings else "\nNo change stands out", "bold"))
+    for rank, finding in enumerate(profile.findings, 1):
         console.print(f"{rank}. {finding.title} (estimate: {gain(finding.estimated_speedup)})")
         console.print(
             Padding(Text(f"{finding.evidence}\n{finding.change}"), (0, 0, 0, 3), expand=False),
@@ -120,16 +120,16 @@ def show(console: Console, figures: StepProfile, folder: Path) -> None:
     console.print(f"\nThe page is {folder / PAGE}, and the Chrome trace {folder / TRACE}")
 
 
-def _time_table(figures: StepProfile) -> Table:
-    off = figures.comparison.off if figures.comparison else None
+def _time_table(profile: StepProfile) -> Table:
+    off = profile.comparison.off if profile.comparison else None
     table = Table("Part", box=box.SIMPLE_HEAD)
     for title in ("Time", "Share", "Limit", "Of the limit", *["Kernels off"] * bool(off)):
         table.add_column(title, justify="right")
-    for part, time in _shown(figures).items():
+    for part, time in _shown(profile).items():
         table.add_row(
             part.value,
             duration(time.seconds),
-            f"{time.seconds / figures.step_seconds:.0%}",
+            f"{time.seconds / profile.step_seconds:.0%}",
             "" if time.limit_seconds is None else duration(time.limit_seconds),
             _of_limit(time),
             *([duration(off.parts[part].seconds)] if off else []),

@@ -62,15 +62,15 @@ def correct_for_rollout(episode: Episode, settings: Grpo) -> tuple[float, int]:
     and the number of those weights.
     """
     assert episode.old_log_probs is not None
-    mask, gaps = episode.loss_mask, episode.old_log_probs - episode.completion.log_probs
+    mask, token_log_ratios = episode.loss_mask, episode.old_log_probs - episode.completion.log_probs
     if bounds := settings.ratio_bounds:
-        ratios = (-gaps).exp()
+        ratios = (-token_log_ratios).exp()
         episode.loss_mask = mask & (ratios >= bounds[0]) & (ratios <= bounds[1])
     if settings.correction == "none":
         return 0.0, 0
-    log_ratios = gaps.sum()[None] if settings.correction == "sequence" else gaps
+    log_ratios = token_log_ratios.sum()[None] if settings.correction == "sequence" else token_log_ratios
     weights = log_ratios.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp().clamp_max(settings.correction_cap)
-    episode.corrections = weights.expand(len(gaps))
+    episode.corrections = weights.expand(len(token_log_ratios))
     return (float(weights.sum()), len(weights)) if mask.any() else (0.0, 0)
 
 

@@ -20,7 +20,7 @@ def write_model_for_zero_3(inputs, folder):
     """There transformers takes experts to be transposed, as they are in the released files."""
     shutil.copytree(inputs / "model", path := folder / "model")
     weights = load_file(inputs / "model/model.safetensors")
-    weights |= {name: bank.mT.contiguous() for name, bank in weights.items() if ".experts." in name}
+    weights |= {name: weight.mT.contiguous() for name, weight in weights.items() if ".experts." in name}
     save_file(weights, path / "model.safetensors", {"format": "pt"})
     return str(path)
 

@@ -67,7 +67,7 @@ class Case:
     settings: dict = field(default_factory=dict)
     model: dict = field(default_factory=dict)
     steps: list | None = None
-    keeps_whole: bool = False
+    keeps_model_gathered: bool = False
     keeps_blocks: bool = False
     device: torch.device = CPU
     evaluates: bool = True
@@ -94,7 +94,7 @@ class Case:
 
 @dataclass
 class Outcome:
-    figures: list  # Each step's loss, gradient norm and metrics.
+    metrics: list  # Each step's loss, gradient norm and metrics.
     evaluation: dict
     gradients: dict  # The first step's, as (box, values).
     weights: dict  # The weights after the last step.
@@ -133,7 +133,9 @@ def make_step(case, folder):
     torch.manual_seed(0)
     with ExitStack() as stack:
         stack.enter_context(
-            mock.patch.object(memory_module, "may_keep_model_gathered", return_value=case.keeps_whole)
+            mock.patch.object(
+                memory_module, "may_keep_model_gathered", return_value=case.keeps_model_gathered
+            )
         )
         stack.enter_context(
             mock.patch.object(memory_module, "may_keep_blocks_gathered", return_value=case.keeps_blocks)
@@ -195,7 +197,7 @@ def as_numbers(tensor):
 
 def assert_same_training(ranks, single, bound=2e-5):
     for outcome in ranks:
-        for actual, expected in zip(outcome.figures, single.figures, strict=True):
+        for actual, expected in zip(outcome.metrics, single.metrics, strict=True):
             assert actual == pytest.approx(expected, rel=bound, abs=bound)
         shared = {name: single.evaluation[name] for name in outcome.evaluation}
         assert outcome.evaluation == pytest.approx(shared, rel=bound, abs=bound)

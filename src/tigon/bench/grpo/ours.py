@@ -15,7 +15,7 @@ import torch
 from tigon.bench.grpo.workloads import GrpoWorkload, reward_of
 from tigon.bench.limit import H100_RATES
 from tigon.bench.mirror import mirrored
-from tigon.bench.results import Figures
+from tigon.bench.results import Metrics
 from tigon.bench.steps.one_rank import GPUS_IN_A_NODE, save_during
 from tigon.bench.weights import model_config
 from tigon.bench.workloads import SEED
@@ -73,8 +73,8 @@ def config_of(workload: GrpoWorkload) -> TrainConfig:
     )
 
 
-def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profile: bool = False) -> Figures:
-    """Returns the figures of the last step.
+def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profile: bool = False) -> Metrics:
+    """Returns the metrics of the last step.
 
     No token stops a completion. One rank of a larger job saves a checkpoint during the step.
     """
@@ -122,7 +122,7 @@ def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profil
                 save_during(run, step, source, host_group, device)
             else:
                 run()
-        figures: Figures = {
+        metrics: Metrics = {
             "step_seconds": step_seconds[-1],
             "rollout_seconds": rollout_seconds[-1],
             "peak_memory_gib": peak_memory_gib(device),
@@ -134,18 +134,18 @@ def measure(workload: GrpoWorkload, device: torch.device, steps: int = 1, profil
             **{name: float(results[-1].metrics[name]) for name in ("rollout_gap", "kl", "entropy")},
         }
         if choice := resolved.choice:
-            figures["predicted"] = [
+            metrics["predicted"] = [
                 choice.step_seconds,
                 choice.seconds["rollouts"],
                 choice.peak_bytes / 2**30,
             ]
         if ranks == 1:
-            figures["floor_seconds"] = _floor_bytes(grpo, workload, prompts) / H100_RATES.bytes_per_second
+            metrics["floor_seconds"] = _floor_bytes(grpo, workload, prompts) / H100_RATES.bytes_per_second
         short = replace(params, max_new_tokens=min(64, params.max_new_tokens))
         if profile:
-            figures["profile"] = profile_call(partial(generator.generate, prompts, short, SEED), device)
+            metrics["profile"] = profile_call(partial(generator.generate, prompts, short, SEED), device)
         del nccl_reserve
-    return figures
+    return metrics
 
 
 def _floor_bytes(grpo: GrpoStep, workload: GrpoWorkload, prompts: Any) -> float:

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, TrainerCallback
 
 from tigon.bench.grpo.workloads import GrpoWorkload, reward_of
-from tigon.bench.results import DOES_NOT_FIT, Figures
+from tigon.bench.results import DOES_NOT_FIT, Metrics
 from tigon.bench.workloads import SEED
 from tigon.config.step_settings import Lora
 from tigon.errors import TigonError
@@ -29,8 +29,8 @@ _TEMPLATE = (
 _MICRO_BATCH = 5
 
 
-def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) -> Figures:
-    """Returns the figures of TRL's last step, and whether its shapes were the workload's."""
+def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) -> Metrics:
+    """Returns the metrics of TRL's last step, and whether its shapes were the workload's."""
     if workload.ranks > 1:
         raise TigonError("TRL is not timed as one rank of a larger job")
     import datasets
