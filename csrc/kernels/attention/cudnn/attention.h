@@ -8,8 +8,9 @@
 
 namespace tigon {
 
-// For other head sizes, the backward pass's workspace grows with samples x tokens.
-constexpr int64_t kCudnnBackwardHeadAlignment = 16;
+// For other head sizes, the backward pass takes time, and for some also workspace, in proportion to the
+// bucket's samples times its tokens.
+constexpr int64_t kCudnnBackwardHeadAlignment = 64;
 
 // These return null if cuDNN cannot run the operation in a workspace that is linear in the tokens.
 const CudnnPlan* cudnn_plan(const Attention& op, const Gpu& gpu);
