@@ -32,6 +32,7 @@ Tensor gradient_norm(const Tensors& tensors) {
 }
 
 // The leading parameters are the weights of the FP8 `copies`, in order. Copy i has counts[i] of them.
+// None of the copies is in MXFP8.
 void run_with_fp8_copies(const Call& call, AdamwStep op, const Tensors& parameters, const Tensors& copies,
                          const std::vector<int64_t>& counts) {
   call.require(counts.size() == copies.size(), "there are ", copies.size(), " copies, but ", counts.size(),
@@ -41,7 +42,7 @@ void run_with_fp8_copies(const Call& call, AdamwStep op, const Tensors& paramete
   for (size_t i = 0; i < copies.size(); ++i) {
     const auto first = parameters.begin() + std::ssize(with_fp8_copy);
     call.require(counts[i] > 0 && counts[i] <= parameters.end() - first, "copy ", i, " lacks its parameters");
-    weights.push_back(Fp8Weights::of(call, {first, first + counts[i]}, copies[i]));
+    weights.push_back(Fp8Weights::of(call, "fp8", {first, first + counts[i]}, copies[i]));
     for (const CastToFp8& speculative : weights.back().speculative_casts()) {
       const AdamwTensor& tensor = op.tensors[with_fp8_copy.size()];
       call.require(is_aligned(tensor),

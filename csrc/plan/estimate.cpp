@@ -137,7 +137,7 @@ class RankEstimator {
   Fp8Cache fp8_cache(double unused_bytes) const {
     const bool may_defer =
         job_.cluster.gpus == 1 && !uses_cuda_graphs(job_, layout_, typical_.text, parameters_.text);
-    return choose_fp8_cache(job_, layout_, parameters_, typical_.text, unused_bytes,
+    return choose_fp8_cache(layout_, parameters_, typical_.text, unused_bytes,
                             may_defer ? micro_batches_ : 1);
   }
 

@@ -7,7 +7,7 @@ namespace tigon {
 namespace {
 
 constexpr double kUsedShare = 0.8;  // of the unused memory; the rest is for the model's error
-constexpr double kCopyBytes = 2;    // for each element: one byte as it lies, and one transposed
+constexpr double kCopyLayouts = 2;  // rowwise and columnwise
 
 // Both operands of the experts' two wgrad GEMMs, in every layer.
 double deferred_bytes(const StackShape& text) {
@@ -33,15 +33,17 @@ std::vector<int64_t> fp8_runs(std::span<const double> bytes, double unused_bytes
   return runs;
 }
 
-Fp8Cache choose_fp8_cache(const Job& job, const Layout& layout, const RankParameters& parameters,
-                          const StackShape& text, double unused_bytes, int64_t max_run) {
+Fp8Cache choose_fp8_cache(const Layout& layout, const RankParameters& parameters, const StackShape& text,
+                          double unused_bytes, int64_t max_run) {
   Fp8Cache cache;
-  if (!text.is_fp8 || job.method.is_mxfp8) return cache;
+  if (!text.is_fp8) return cache;
+  const double experts = text.experts_in_bf16 ? 0 : parameters.text.experts / layout.expert;
   const double copies =
-      kCopyBytes * (parameters.text.dense / layout.tensor + parameters.text.experts / layout.expert);
+      kCopyLayouts * text.fp8_value_bytes() * (parameters.text.dense / layout.tensor + experts);
   cache.has_copies = parameters.quantized_bytes == 0 && fp8_may_hold(copies, unused_bytes);
   cache.bytes = cache.has_copies ? copies : 0;
-  if (parameters.text.experts_trained == 0 || max_run < 2) return cache;
+  if (parameters.text.experts_trained == 0 || max_run < 2 || text.experts_in_bf16 || text.is_mxfp8)
+    return cache;
 
   const double each = deferred_bytes(text);
   const auto runs = fp8_runs(std::vector(max_run, each), unused_bytes - cache.bytes);

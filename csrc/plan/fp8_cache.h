@@ -22,7 +22,7 @@ struct Fp8Cache {
 };
 
 // Up to `max_run` consecutive micro-batches may share a wgrad GEMM.
-Fp8Cache choose_fp8_cache(const Job& job, const Layout& layout, const RankParameters& parameters,
-                          const StackShape& text, double unused_bytes, int64_t max_run);
+Fp8Cache choose_fp8_cache(const Layout& layout, const RankParameters& parameters, const StackShape& text,
+                          double unused_bytes, int64_t max_run);
 
 }  // namespace tigon

@@ -40,7 +40,6 @@ struct ParameterGroup {
 
 // How the model trains.
 struct Method {
-  bool is_mxfp8 = false;     // Its speed is assumed, not measured.
   bool is_balanced = false;  // All experts get the same load.
   bool cuda_graphs = false;
   int64_t extra_forward_passes = 0;  // such as a reference model's
@@ -48,8 +47,8 @@ struct Method {
   int64_t backward_vision_blocks = 0;
   int64_t deepstack_layers = 0;  // the text layers that take deepstack features
 
-  TIGON_FIELDS(is_mxfp8, is_balanced, cuda_graphs, extra_forward_passes, backward_layers,
-               backward_vision_blocks, deepstack_layers)
+  TIGON_FIELDS(is_balanced, cuda_graphs, extra_forward_passes, backward_layers, backward_vision_blocks,
+               deepstack_layers)
 };
 
 // AdamW's bytes for each trained element, and its staging buffers, as optim/state_size.py declares them.

@@ -5,6 +5,7 @@
 
 #include "kernels/delta/chunked.h"
 #include "kernels/expert_sort/expert_sort.h"
+#include "kernels/mxfp8/mxfp8.h"
 
 namespace tigon {
 namespace {
@@ -70,6 +71,11 @@ int64_t attention_bytes(const StepShape& step, const StackShape& stack) {
   return stack.rows * (elements * bytes + sums);
 }
 
+// The rows of the MLP's columnwise operands. MXFP8 leaves each expert room to fill its last tile.
+int64_t columnwise_rows(const StackShape& stack) {
+  return inner_rows(stack) + (stack.is_mxfp8 ? stack.experts * kMxTile : 0);
+}
+
 // What saving the projections' inputs in FP8 adds.
 int64_t fp8_input_bytes(const StackShape& stack, int64_t element_bytes, Recompute level) {
   if (!stack.saves_fp8_inputs || level > Recompute::mlp) return 0;
@@ -78,20 +84,24 @@ int64_t fp8_input_bytes(const StackShape& stack, int64_t element_bytes, Recomput
   // Some inputs are then saved in no other form. The delta rule's gates stay out of FP8, and save theirs.
   const int64_t replaced =
       mean_block(stack, gate_width(stack), stack.recurrent_value_width - stack.width) + stack.shared_width;
-  const int64_t bytes = stack.rows * (stack.width + mixed + shared - replaced * element_bytes);
-  if (level == Recompute::mlp) return bytes;
-  return bytes + inner_rows(stack) * (stack.inner_width + (stack.experts > 0 ? 0 : stack.width));
+  int64_t values = stack.rows * (stack.width + mixed + shared);
+  if (level < Recompute::mlp && stack.mlp_in_fp8())
+    values += columnwise_rows(stack) * (stack.inner_width + (stack.experts > 0 ? 0 : stack.width));
+  return static_cast<int64_t>(values * stack.fp8_value_bytes()) - stack.rows * replaced * element_bytes;
 }
 
 // What FP8 adds to the backward pass of the MLP or the experts, with weights that it quantises for that pass.
 int64_t fp8_working_bytes(const StepShape& step, const StackShape& stack) {
-  if (!stack.is_fp8) return 0;
+  if (!stack.mlp_in_fp8()) return 0;
   const int64_t wide = first_gemm_width(stack);
   const int64_t weights = std::max<int64_t>(1, stack.experts) * stack.width * (wide + stack.inner_width);
   const int64_t transposed = stack.saves_fp8_inputs ? wide + (stack.experts > 0 ? 2 * stack.width : 0) : 0;
-  const int64_t fp8_data = weights + inner_rows(stack) * (wide + transposed);
+  const int64_t values = weights + inner_rows(stack) * wide + columnwise_rows(stack) * transposed;
+  const auto fp8_data = static_cast<int64_t>(values * stack.fp8_value_bytes());
   // Emulated FP8 GEMMs dequantise their operands again.
-  return fp8_data + (step.on_hopper() ? 0 : 2 * (weights + inner_rows(stack) * (wide + stack.width)));
+  if (stack.emulates_fp8) return fp8_data + 2 * (weights + inner_rows(stack) * (wide + stack.width));
+  // torch's scaled GEMMs write a wgrad to a buffer, from which it is added to the gradient.
+  return fp8_data + (step.on_hopper() || !stack.saves_fp8_inputs ? 0 : 2 * weights);
 }
 
 // What a block's backward pass allocates on top of all that it would save with no recomputation.
@@ -103,7 +113,7 @@ int64_t working_bytes(const StepShape& step, const StackShape& stack) {
   int64_t mlp = pre_activation + std::max(activated, 2 * residual);
   if (stack.experts > 0) {
     const int64_t routed = inner_rows(stack) * stack.width * bytes;
-    const bool gathers = step.on_hopper() || (bytes == 2 && !stack.is_fp8);
+    const bool gathers = stack.mlp_in_fp8() ? !stack.emulates_fp8 && !stack.is_mxfp8 : bytes == 2;
     const bool reads_tokens_in_place = gathers && stack.inner_width % 64 == 0;
     mlp = pre_activation + routed + (reads_tokens_in_place ? residual : activated);
   }

@@ -48,10 +48,19 @@ struct StackShape {
   bool delta_on_tensor_cores = false;
   bool is_fp8 = false;
   bool saves_fp8_inputs = false;  // The projections save their inputs in FP8, for the wgrad GEMMs.
+  bool is_mxfp8 = false;
+  bool emulates_fp8 = false;
+  bool experts_in_bf16 = false;  // The GPU has FP8 GEMMs, but no grouped ones.
 
   TIGON_FIELDS(blocks, width, query_width, key_width, heads, inner_width, is_gated, experts, top_k,
                gates_attention, shared_width, recurrent_blocks, recurrent_key_width, recurrent_value_width,
-               recurrent_head_size, delta_on_tensor_cores, is_fp8, saves_fp8_inputs)
+               recurrent_head_size, delta_on_tensor_cores, is_fp8, saves_fp8_inputs, is_mxfp8, emulates_fp8,
+               experts_in_bf16)
+
+  // Whether the MLP, or the experts, run in FP8.
+  bool mlp_in_fp8() const { return is_fp8 && !experts_in_bf16; }
+  // The bytes of a value in one FP8 layout. MXFP8 adds a scale for each 32.
+  double fp8_value_bytes() const { return is_mxfp8 ? 33.0 / 32 : 1; }
 };
 
 // A rank's part of the model, with one micro-batch in it.

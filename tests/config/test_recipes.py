@@ -137,12 +137,6 @@ def test_a_printed_recipe_trains_with_its_global_batch_on_one_process(tmp_path):
     assert trainer_state(Path("out"))["num_input_tokens_seen"] == 8 * 32
 
 
-def test_train_refuses_mxfp8_by_name():
-    with pytest.raises(TigonError, match="mxfp8: MXFP8 can be planned, but not"):
-        train(Path("qwen3-vl-30b-b200-mxfp8"))
-    assert not list(Path().iterdir())
-
-
 def test_a_file_wins_over_a_recipe_but_a_folder_does_not():
     Path("qwen3-vl-30b-h100-bf16").write_text("model_name_or_path: mine\ndataset: d\noutput_dir: out")
     Path("qwen3-vl-30b-b200-bf16").mkdir()

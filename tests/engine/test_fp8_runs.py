@@ -10,10 +10,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import Trainer, TrainingArguments
 
 from support.accelerated import pack
-from support.adapted import stir
 from support.chats import chat, long_chats
 from support.devices import ONE_GPU_PATH
-from support.families import FAMILIES, build, cast_weights, separate_routing
+from support.families import FAMILIES, build, cast_weights
+from support.fp8 import CPU, IDS, gap, new_step, results, wide
 from support.parallel.clusters import Cluster, log_of, resize_model, write_config, write_inputs
 from support.runs import tensors_in
 from tigon import TigonError, accelerate, restore
@@ -25,33 +25,6 @@ from tigon.models.fp8 import marked_modules, shared_fp8
 from tigon.objectives.dpo import Dpo
 from tigon.ops.fp8 import state as fp8
 from tigon.ops.library import kernels
-from tigon.reference.compare import errors
-
-CPU = torch.device("cpu")
-IDS = torch.arange(96).view(2, 48)
-
-
-def wide(family):
-    sizes = {"shared_expert_intermediate_size": 64} if family == "qwen3_5_moe" else {}
-    return separate_routing(build(family, wide=True, **sizes))
-
-
-def new_step(family, device, **settings):
-    torch.manual_seed(0)
-    step = TrainingStep(wide(family), StepSettings(**{"fp8": True, "cuda_graphs": False} | settings), device)
-    stir(step.model)
-    return step
-
-
-def results(step, micro_batches):
-    loss, _ = step.accumulate([pack(chats, step.model.config) for chats in micro_batches])
-    gradients = torch.cat([gradient.flatten() for gradient in step.gradients().values()])
-    step.optimizer.discard_gradients()
-    return loss.item(), gradients.double()
-
-
-def gap(first, second):
-    return errors(first[1][None], second[1][None])[0]
 
 
 @pytest.fixture

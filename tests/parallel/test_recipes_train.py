@@ -69,12 +69,14 @@ def test_a_layout_scaled_down_gives_the_loss_of_one_process(pool, alone, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), KINDS, ids=[name for _, name in KINDS])
-def test_its_fp8_form_trains_as_its_bf16_form_does(pool, tmp_path, kind, name):
+def test_its_fp8_forms_train_as_its_bf16_form_does(pool, tmp_path, kind, name):
     ranks, family, layout = kind
     model = tiny_model(tmp_path, family, moe_intermediate_size=32)
-    for precision in ("bf16", "fp8"):
+    narrow = [precision for precision in ("fp8", "mxfp8") if name.replace("bf16", precision) in RECIPES]
+    for precision in ("bf16", *narrow):
         overrides = small_run(model, tmp_path / precision, **dict(layout))
         pool(ranks).run(train_as_a_rank, name.replace("bf16", precision), overrides)
-    for in_fp8, plain in zip(log_of(tmp_path / "fp8"), log_of(tmp_path / "bf16"), strict=True):
-        assert in_fp8["loss"] != plain["loss"] and in_fp8["loss"] == pytest.approx(plain["loss"], rel=1e-2)
-        assert in_fp8["grad_norm"] == pytest.approx(plain["grad_norm"], rel=0.1)
+    for precision in narrow:
+        for ours, plain in zip(log_of(tmp_path / precision), log_of(tmp_path / "bf16"), strict=True):
+            assert ours["loss"] != plain["loss"] and ours["loss"] == pytest.approx(plain["loss"], rel=1e-2)
+            assert ours["grad_norm"] == pytest.approx(plain["grad_norm"], rel=0.1)

@@ -165,12 +165,16 @@ def test_a_step_that_runs_out_of_memory_starts_again_with_less(monkeypatch):
     assert steps[1].plan(batches[1]).levels
 
 
+def in_recipe(recipe):
+    return {"fp8": True, "fp8_recipe": recipe} if recipe else {}
+
+
 @pytest.mark.parametrize(
     ("recompute", "offload", "fp8"),
     [
-        *((level, "none", False) for level in LEVELS),
-        *((level, "activations", False) for level in ("mlp", "products", "layer")),
-        *((level, "none", True) for level in ("none", "layer")),
+        *((level, "none", None) for level in LEVELS),
+        *((level, "activations", None) for level in ("mlp", "products", "layer")),
+        *((level, "none", recipe) for level in ("none", "layer") for recipe in ("fp8", "mxfp8")),
     ],
 )
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama", "qwen3_5_moe"])
@@ -179,7 +183,7 @@ def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offl
     shape |= {"moe_intermediate_size": 256} if "moe" in family else {}
     shape |= {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2} if "3_5" in family else {}
     step = make_step(
-        build(family, wide=True, **shape), gpu_device, recompute=recompute, offload=offload, fp8=fp8
+        build(family, wide=True, **shape), gpu_device, recompute=recompute, offload=offload, **in_recipe(fp8)
     )
     batch = pack([chat(4096)] * 8, step.model.config)
     step.run([batch])  # Libraries take their workspaces.
@@ -191,13 +195,15 @@ def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offl
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3", "qwen3_5_moe_text", "qwen3_5_text"])
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("fp8", [None, "fp8", "mxfp8"])
 def test_the_memory_model_counts_what_layers_save(family, fp8):
-    sizes = {"intermediate_size": 96, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 48}
+    sizes = {"intermediate_size": 96, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
     sizes = {key: size for key, size in sizes.items() if fp8 and hasattr(make_config(family), key)}
 
     def kept_and_predicted(layers):
-        step = make_step(build(family, num_hidden_layers=layers, **sizes), CPU, recompute="none", fp8=fp8)
+        step = make_step(
+            build(family, num_hidden_layers=layers, **sizes), CPU, recompute="none", **in_recipe(fp8)
+        )
         batch, kept = pack([chat(512)], step.model.config), {}
 
         def note(tensor):

@@ -78,16 +78,26 @@ def test_a_recipe_is_planned_in_its_own_layout_and_marked(name):
 
 def test_narrow_precisions_are_planned_where_the_gpu_has_them():
     wide, narrow = (planned(f"qwen3-vl-30b-gb200-{precision}") for precision in ("bf16", "mxfp8"))
-    assert narrow["step_seconds"] < wide["step_seconds"] and "assumed 1.5 times" in str(narrow["caveats"])
+    assert narrow["step_seconds"] < wide["step_seconds"] and "MXFP8 GEMMs are assumed" in str(
+        narrow["caveats"]
+    )
     with pytest.raises(TigonError, match="h100 has nothing narrower than fp8"):
         printed("qwen3-vl-30b-gb200-mxfp8", "--gpu", "h100")
 
 
-def test_fp8_is_faster_only_where_it_is_not_emulated():
-    for gpu, is_faster in (("h100", True), ("b200", False)):
+def test_fp8_speeds_up_the_experts_only_where_they_have_such_gemms():
+    seconds = {
+        precision: planned(f"qwen3-vl-30b-gb200-{precision}")["seconds"]["experts"]
+        for precision in ("bf16", "fp8", "mxfp8")
+    }
+    assert seconds["mxfp8"] < seconds["fp8"] == seconds["bf16"]
+
+
+def test_fp8_is_faster_on_every_gpu_that_has_it():
+    for gpu in ("h100", "b200", "l40s"):
         wide, narrow = (planned(*SMALL, f"fp8={on}", "--gpu", gpu) for on in (False, True))
-        assert (narrow["step_seconds"] < wide["step_seconds"]) == is_faster
-        assert ("emulated" in str(narrow["caveats"])) != is_faster
+        assert narrow["step_seconds"] < wide["step_seconds"]
+        assert ("FP8 GEMMs are assumed" in str(narrow["caveats"])) == (gpu != "h100")
     with pytest.raises(TigonError, match="a100 has nothing narrower than bf16"):
         printed(*SMALL, "precision=fp8", "--gpu", "a100")
 

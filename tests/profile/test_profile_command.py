@@ -143,8 +143,6 @@ def test_it_refuses_before_it_loads(inputs, tmp_path, monkeypatch):
         profile(config, ["stage=dpo", "ref_model=other"], tmp_path / "profile", compare=True)
     with pytest.raises(TigonError, match="cannot force"):
         profile(config, ["dataset=mock", "force_router_balance=true"], tmp_path / "profile", compare=True)
-    with pytest.raises(TigonError, match="MXFP8"):
-        profile(config, ["precision=mxfp8"], tmp_path / "profile")
     monkeypatch.setenv("NPROC_PER_NODE", "2")
     with pytest.raises(TigonError, match="runs on one process"):
         profile(config, output=tmp_path / "profile", compare=True)

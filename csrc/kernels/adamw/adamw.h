@@ -43,7 +43,7 @@ struct AdamwFp8Tensor : AdamwTensor {
   const float* amaxes;
   int64_t rows_per_amax;
   uint8_t* rowwise;
-  uint8_t* columnwise;
+  uint8_t* columnwise;  // optional
   float* fragment_amaxes;
 };
 

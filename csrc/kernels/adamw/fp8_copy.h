@@ -33,6 +33,7 @@ TIGON_INLINE void update_fragment(const AdamwFp8Tensor& tensor, const AdamwSetti
     store_vectorized(tensor.rowwise + element, data);
   }
   tensor.fragment_amaxes[index] = magnitude_for_amax(amax);
+  if (tensor.columnwise == nullptr) return;
   Fp8Fragment::of([&](int row) {
     return staged_rows[ptrdiff_t{row} * stride];
   }).store(tensor.columnwise, tile, col, tensor.cols);

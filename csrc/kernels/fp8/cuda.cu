@@ -8,6 +8,7 @@ constexpr int kThreads = 1024;
 constexpr unsigned kMaxClusterSize = 8;
 constexpr int kFragmentThreads = 128;
 constexpr int kTileThreads = kFp8TileRows * kWarpSize;
+constexpr unsigned kAdjacentTiles = 4;
 constexpr int kBandCols = kWarpSize * kFp8FragmentCols;
 
 // Several blocks form one cluster. The first stores its amax, and the others then merge theirs into it. An
@@ -33,9 +34,17 @@ __global__ void __launch_bounds__(kLoopThreads) row_amax(RowAmaxBody<A> body) {
 }
 
 // Each thread has 16 loads in flight. With more resident blocks it would spill registers, and take 10%
-// longer.
+// longer. A prescaling cast holds two formats, for which only Hopper's code fits in the registers of 3
+// blocks.
 template <class Body>
-__global__ void __launch_bounds__(kFragmentThreads, 3)
+constexpr int kResidentBlocks = 3;
+template <class A, CastMode kMode>
+constexpr int kResidentBlocks<CastFragment<A, true, kMode>> = (kMode != CastMode::transposed && kIsSm90Code)
+                                                                  ? 3
+                                                                  : 2;
+
+template <class Body>
+__global__ void __launch_bounds__(kFragmentThreads, kResidentBlocks<Body>)
     fp8_fragment_loop(unsigned count, unsigned fragments_per_band, Body body) {
   const unsigned index = blockIdx.x * kFragmentThreads + threadIdx.x;
   wait_for_previous_kernel();
@@ -44,35 +53,51 @@ __global__ void __launch_bounds__(kFragmentThreads, 3)
          (blockIdx.y * fragments_per_band + index % fragments_per_band) * kFp8FragmentCols);
 }
 
+// For a plain transpose, neighbouring lanes take the same columns of neighbouring tiles, so that their stores
+// are adjacent.
+template <class Body>
+__global__ void __launch_bounds__(kFragmentThreads, kResidentBlocks<Body>)
+    fp8_transposing_loop(unsigned tiles, unsigned fragments_per_tile, Body body) {
+  const unsigned index = blockIdx.x * kFragmentThreads + threadIdx.x;
+  const unsigned fragment = index / kAdjacentTiles;
+  const unsigned tile = fragment / fragments_per_tile * kAdjacentTiles + index % kAdjacentTiles;
+  wait_for_previous_kernel();
+  if (tile < tiles) body(tile, fragment % fragments_per_tile * kFp8FragmentCols);
+}
+
 // A block casts one FP8 tile. It has its SM's cache to itself, so its second read of the tile hits that
 // cache.
-template <class A>
 __global__ void __launch_bounds__(kTileThreads, 1)
     fp8_cast_transpose(const __grid_constant__ CastTranspose op) {
   const int64_t order = blockIdx.x;
   const int64_t row = tile_in_reverse_order(order, op.values.rows) * kFp8TileRows + threadIdx.x / kWarpSize;
   wait_for_previous_kernel();
-  if (row < op.values.rows) RowAmaxBody<A>{op.amax_pass()}(WarpTeam{}, row);
+  if (row < op.values.rows) RowAmaxBody<TunedAccess>{op.amax_pass()}(WarpTeam{}, row);
   __syncthreads();
 #pragma unroll 1
   for (int64_t col = threadIdx.x * kFp8FragmentCols; col < op.values.cols;
        col += kTileThreads * kFp8FragmentCols)
-    CastFragment<A, false>{op.cast_pass()}(order, col);
+    CastFragment<TunedAccess, false>{op.cast_pass()}(order, col);
 }
 
 // A gathered row is read once for each of its experts, and only a band of the rows' columns stays in L2 for
 // that long. A gathering kernel therefore goes through all rows of one band before it starts the next.
 template <class Body>
-void for_each_fragment(const Gpu& gpu, int64_t rows, int64_t cols, bool gathers, const Body& body) {
-  const int64_t band = gathers && cols % kBandCols == 0 ? kBandCols : cols;
+void for_each_fragment(const Gpu& gpu, int64_t cols, const Body& body) {
+  const int64_t band = Body::kGathers && cols % kBandCols == 0 ? kBandCols : cols;
   const auto fragments_per_band = static_cast<unsigned>(band / kFp8FragmentCols);
-  const auto count = static_cast<unsigned>(ceil_div(rows, kFp8TileRows) * fragments_per_band);
-  if (count == 0) return;
-  launch(gpu, fp8_fragment_loop<Body>,
-         {.blocks = dim3(ceil_div(count, kFragmentThreads), cols / band),
-          .threads = kFragmentThreads,
-          .programmatic_launch = true},
-         count, fragments_per_band, body);
+  const auto tiles = static_cast<unsigned>(ceil_div(body.padded_rows(), kFp8TileRows));
+  if (tiles == 0) return;
+  const auto count = static_cast<unsigned>(round_up(tiles, Body::kIsPlainTranspose ? kAdjacentTiles : 1) *
+                                           fragments_per_band);
+  const Grid grid{.blocks = dim3(ceil_div(count, kFragmentThreads), cols / band),
+                  .threads = kFragmentThreads,
+                  .programmatic_launch = true};
+  if constexpr (Body::kIsPlainTranspose) {
+    launch(gpu, fp8_transposing_loop<Body>, grid, tiles, fragments_per_band, body);
+  } else {
+    launch(gpu, fp8_fragment_loop<Body>, grid, count, fragments_per_band, body);
+  }
 }
 
 }  // namespace
@@ -89,21 +114,19 @@ void run(const PrescaledAmax& op, const Gpu& gpu) {
          {.blocks = blocks, .threads = kThreads, .cluster = blocks, .programmatic_launch = true}, op);
 }
 void run(const CastToFp8& op, const Gpu& gpu) {
-  with_fragment_body(op, [&](const auto& body) {
-    for_each_fragment(gpu, op.count, op.values.cols, op.index != nullptr, body);
-  });
+  with_fragment_body(op, [&](const auto& body) { for_each_fragment(gpu, op.values.cols, body); });
 }
 void run(const CastTranspose& op, const Gpu& gpu) {
-  launch(gpu, all_bf16({op.values}) ? fp8_cast_transpose<TunedAccess> : fp8_cast_transpose<AlignedAccess>,
+  launch(gpu, fp8_cast_transpose,
          {.blocks = dim3(ceil_div(op.values.rows, kFp8TileRows)),
           .threads = kTileThreads,
           .programmatic_launch = true},
          op);
 }
 void run(const TransposeFp8& op, const Gpu& gpu) {
-  with_fragment_body(
-      op, [&](const auto& body) { for_each_fragment(gpu, op.count, op.cols, op.index != nullptr, body); });
+  with_fragment_body(op, [&](const auto& body) { for_each_fragment(gpu, op.cols, body); });
 }
+void run(const GemmScales& op, const Gpu& gpu) { run_loops(op, gpu); }
 void run(const CastFromFp8& op, const Gpu& gpu) { run_loops(op, gpu); }
 
 }  // namespace tigon

@@ -6,6 +6,13 @@
 
 namespace tigon {
 
+// The casts are tuned to use all their registers on Hopper. Code for other GPUs needs a few more.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+constexpr bool kIsSm90Code = true;
+#else
+constexpr bool kIsSm90Code = false;
+#endif
+
 using Fp8FragmentRow = Pack<uint32_t, kFp8FragmentCols / 4>;
 
 template <Fp8 kFormat = Fp8::e4m3>
@@ -76,6 +83,13 @@ struct Fp8Fragment {
 #else
     for (int i = 0; i < kFp8FragmentCols; ++i) first[i] = columns[i];
 #endif
+  }
+
+  // Writes the fragment to a plain transpose whose rows are `stride` apart.
+  TIGON_INLINE void store_transposed(uint8_t* transpose, int64_t tile, int64_t col, int64_t stride) const {
+    TIGON_UNROLL
+    for (int i = 0; i < kFp8FragmentCols; ++i)
+      store_vectorized(transpose + (col + i) * stride + tile * kFp8TileRows, columns[i]);
   }
 
 #ifdef __CUDA_ARCH__

@@ -75,17 +75,21 @@ TIGON_INLINE int64_t tile_in_reverse_order(int64_t order, int64_t rows) {
 }
 
 // A `gathered` cast writes only prescaled columnwise data, in whole tiles. A `cached` cast reads its values
-// from a cache or from shared memory, so it need not issue all its loads before the first store.
-enum class CastMode { plain, gathered, recording_amaxes, cached };
+// from a cache or from shared memory, so it need not issue all its loads before the first store. A
+// `transposed` cast writes its columnwise data as a plain transpose.
+enum class CastMode { plain, gathered, recording_amaxes, cached, transposed };
 
 template <class A, bool kPrescales, CastMode kMode = CastMode::plain>
 struct CastFragment {
   static constexpr bool kGathers = kMode == CastMode::gathered;
+  static constexpr bool kIsPlainTranspose = kMode == CastMode::transposed;
   static constexpr bool kRecordsAmaxes = kMode == CastMode::recording_amaxes;
   CastToFp8 op;
 
+  TIGON_INLINE int64_t padded_rows() const { return kIsPlainTranspose ? op.transpose.rows : op.count; }
+
   TIGON_INLINE void operator()(int64_t order, int64_t col) const {
-    const int64_t tile = tile_in_reverse_order(order, op.count);
+    const int64_t tile = tile_in_reverse_order(order, padded_rows());
     const int64_t first = tile * kFp8TileRows;
     if (op.valid_rows != nullptr && first >= *op.valid_rows) return;
     const int last =
@@ -123,16 +127,23 @@ struct CastFragment {
       op.fragment_amaxes[(tile * op.values.cols + col) / kFp8FragmentCols] = magnitude_for_amax(amax);
     // The experts' columnwise data is not read until their wgrad GEMMs, so it is written with streaming
     // stores.
-    if (op.columnwise != nullptr)
+    if constexpr (kIsPlainTranspose) {
+      fragment.store_transposed(op.columnwise, tile, col, op.transpose.stride);
+    } else if (op.columnwise != nullptr) {
       fragment.store<kGathers || kMode == CastMode::cached>(op.columnwise, tile, col, op.values.cols);
+    }
     TIGON_UNROLL
     for (int row = 0; row < (kMode == CastMode::cached ? 0 : kFp8TileRows); ++row) store_row(row);
   }
 };
 
-template <bool kGathers>
+template <CastMode kMode>
 struct TransposeFragment {
+  static constexpr bool kGathers = kMode == CastMode::gathered;
+  static constexpr bool kIsPlainTranspose = kMode == CastMode::transposed;
   TransposeFp8 op;
+
+  TIGON_INLINE int64_t padded_rows() const { return kIsPlainTranspose ? op.transpose.rows : op.count; }
 
   TIGON_INLINE void operator()(int64_t tile, int64_t col) const {
     if (op.valid_rows != nullptr && tile * kFp8TileRows >= *op.valid_rows) return;
@@ -143,7 +154,21 @@ struct TransposeFragment {
           *reinterpret_cast<const Fp8FragmentRow*>(op.rowwise + larger<int64_t>(source, 0) * op.cols + col);
       return zero_unless(source >= 0 && row == tile * kFp8TileRows + i, data);
     };
-    Fp8Fragment::of(row_of).template store<true>(op.columnwise, tile, col, op.cols);
+    const Fp8Fragment fragment = Fp8Fragment::of(row_of);
+    if constexpr (kIsPlainTranspose) {
+      fragment.store_transposed(op.columnwise, tile, col, op.transpose.stride);
+    } else {
+      fragment.store<true>(op.columnwise, tile, col, op.cols);
+    }
+  }
+};
+
+struct GemmScale {
+  GemmScales op;
+
+  TIGON_INLINE void operator()(int64_t /*row*/, int64_t i) const {
+    if (i < op.m) op.a_scales[i] = scale_of(op.a_amaxes[i], op.a_format);
+    if (i < op.n) op.b_scales[i] = op.b_amax != nullptr ? scale_of(*op.b_amax) : 1.0F;
   }
 };
 
@@ -169,6 +194,10 @@ template <class Loop>
 void with_fragment_body(const CastToFp8& op, const Loop& loop) {
   const auto with_access_type = [&]<class A>(A) {
     if (op.fragment_amaxes != nullptr) return loop(CastFragment<A, false, CastMode::recording_amaxes>{op});
+    if (op.transpose.rows > 0 && op.columnwise != nullptr) {
+      return op.input_amaxes != nullptr ? loop(CastFragment<A, true, CastMode::transposed>{op})
+                                        : loop(CastFragment<A, false, CastMode::transposed>{op});
+    }
     if (op.input_amaxes == nullptr) return loop(CastFragment<A, false>{op});
     op.index != nullptr ? loop(CastFragment<A, true, CastMode::gathered>{op})
                         : loop(CastFragment<A, true>{op});
@@ -178,7 +207,14 @@ void with_fragment_body(const CastToFp8& op, const Loop& loop) {
 
 template <class Loop>
 void with_fragment_body(const TransposeFp8& op, const Loop& loop) {
-  op.index != nullptr ? loop(TransposeFragment<true>{op}) : loop(TransposeFragment<false>{op});
+  if (op.transpose.rows > 0) return loop(TransposeFragment<CastMode::transposed>{op});
+  op.index != nullptr ? loop(TransposeFragment<CastMode::gathered>{op})
+                      : loop(TransposeFragment<CastMode::plain>{op});
+}
+
+template <class Backend>
+void run_loops(const GemmScales& op, const Backend& backend) {
+  for_each_pack<1>(backend, 1, larger(op.m, op.n), GemmScale{op});
 }
 
 template <class Backend>

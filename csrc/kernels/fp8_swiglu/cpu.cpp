@@ -1,5 +1,6 @@
 #include "core/threads.h"
 #include "kernels/fp8_swiglu/tile.h"
+#include "kernels/fp8_swiglu/with_amax.h"
 
 namespace tigon {
 
@@ -18,5 +19,7 @@ void run(const SwigluToFp8& op, const Cpu& cpu) {
     });
   });
 }
+
+void run(const SwigluWithAmax& op, const Cpu& cpu) { run_loops(op, cpu); }
 
 }  // namespace tigon

@@ -1,13 +1,14 @@
 // A block computes one FP8 tile. Its values stay in shared memory until their rows' amaxes are known.
 #include "core/launch.cuh"
 #include "kernels/fp8_swiglu/tile.h"
+#include "kernels/fp8_swiglu/with_amax.h"
 
 namespace tigon {
 namespace {
 
 // The backward pass has twice the columns, and needs a warp for each row to keep enough bytes in flight.
 TIGON_INLINE constexpr int threads_for(bool is_backward) { return is_backward ? 512 : 256; }
-constexpr int kResidentThreads = 1024;
+constexpr int kResidentThreads = kIsSm90Code ? 1024 : 512;
 
 // This access stores to shared memory, which TunedAccess cannot do.
 struct SharedAccess : TunedAccess {
@@ -58,5 +59,7 @@ void run(const SwigluToFp8& op, const Gpu& gpu) {
            op);
   });
 }
+
+void run(const SwigluWithAmax& op, const Gpu& gpu) { run_loops(op, gpu); }
 
 }  // namespace tigon

@@ -26,6 +26,17 @@ struct SwigluToFp8 {
 };
 TIGON_KERNEL(SwigluToFp8);
 
+// A dense MLP's SwiGLU, or with `grad_y` its gradient, where that is not a GEMM's epilogue. Its rows are too
+// wide for SwigluToFp8, so it records their amaxes for a later cast. All matrices are aligned bf16.
+struct SwigluWithAmax {
+  Matrix x;       // [T, 2F]
+  Matrix grad_y;  // [T, F] optional
+  Matrix out;     // [T, F], or [T, 2F] for the gradient
+  float* amaxes;  // [T] out
+  Matrix y;       // as in SwigluToFp8
+};
+TIGON_KERNEL(SwigluWithAmax);
+
 // Returns the shared memory that a tile needs. Each row takes its values and two amaxes.
 constexpr int64_t swiglu_tile_bytes(int64_t cols) {
   return kFp8TileRows * (cols * 2 + 2 * int64_t{sizeof(float)});

@@ -1,6 +1,6 @@
 // The FP8 version of the expert and combine operators of ops/moe/experts.cpp. The backward pass leaves the
 // wgrad GEMMs to an operator of their own, which can sum several backward passes while it reads and writes a
-// gradient once.
+// gradient once. MXFP8 gains nothing from that, and runs them at once.
 #include <algorithm>
 
 #include "kernels/fp8_swiglu/fp8_swiglu.h"
@@ -24,16 +24,17 @@ struct SwigluTensors {
 class Fp8Experts {
  public:
   Fp8Experts(const Call& call, const Tensor& x, const Tensor& weights, const std::vector<Tensor>& plan,
-             const SegmentList& list, const Parameters& copies)
+             const SegmentList& list, const Parameters& copies, const std::string& recipe)
       : call_(call),
         x_(call.input(x, "x")),
         routing_(call, plan, weights, x_.rows),
         expert_weights_(list.expert_weights(call, routing_.groups().count, x_.cols, x_.dtype)),
-        gate_up_(call, {expert_weights_[0]}, routing_.groups(), x_.dtype, copy_of(copies, 0)),
-        down_(call, {expert_weights_[1]}, routing_.groups(), x_.dtype, copy_of(copies, 1)) {}
+        gate_up_(call, recipe, {expert_weights_[0]}, routing_.groups(), x_.dtype, copy_of(copies, 0)),
+        down_(call, recipe, {expert_weights_[1]}, routing_.groups(), x_.dtype, copy_of(copies, 1)) {}
 
   std::vector<Tensor> forward(const OptionalTensor& residual, bool trains_down, bool saves) {
-    SwigluTensors swiglu = activate(gate_up_.forward(routed(x_, gate_up_, true)), true, saves && trains_down);
+    SwigluTensors swiglu =
+        activate(gate_up_.forward(routed(x_, gate_up_, true, false)), true, saves && trains_down);
     if (!saves) swiglu = {.activated = swiglu.activated};
     const Array y = routing_.unpermute(down_.forward(swiglu.activated),
                                        call_.input(residual, "residual", x_.rows, x_.cols));
@@ -49,15 +50,16 @@ class Fp8Experts {
     gate_up_.take_sinks(sinks);
     down_.take_sinks(sinks);
     const bool needs_fp8_x = saved.empty() || gate_up_.trains_weights();
-    Fp8Operand x = needs_fp8_x || gate_up_.has_adapters() ? routed(x_, gate_up_, needs_fp8_x) : Fp8Operand{};
-    x.cast_to_fp8(call_, false, gate_up_.trains_weights());
+    Fp8Operand x = needs_fp8_x || gate_up_.has_adapters()
+                       ? routed(x_, gate_up_, saved.empty(), gate_up_.trains_weights())
+                       : Fp8Operand{};
     Term down_term;
     const auto [grad_pre, grad_weights] = down_backward(grad_y, x, saved, down_term);
 
     const Array rows = gate_up_.dgrad(grad_pre);
     gate_up_.adapter_and_bias_gradients(grad_pre, x);
     return std::tuple_cat(std::tuple(call_.result(routing_.unpermute(rows, {})), grad_weights),
-                          term(grad_pre, x), down_term);
+                          wgrad_or_term(gate_up_, grad_pre, x), down_term);
   }
 
  private:
@@ -70,9 +72,16 @@ class Fp8Experts {
   int64_t inner() const { return expert_weights_[1].weight.cols; }
   Array shape_only(int64_t cols) const { return {{nullptr, x_.dtype, slots(), cols}}; }
 
-  Fp8Operand routed(const Array& tokens, const Fp8Projection& projection, bool needs_rowwise) const {
-    return Fp8Operand::routed(call_, routing_, tokens, tokens.rows > 0 && projection.can_gather_rows(),
-                              needs_rowwise);
+  // Returns the tokens in the experts' slots, cast as `Fp8Projection::cast` does.
+  Fp8Operand routed(const Array& tokens, Fp8Projection& projection, bool needs_rowwise, bool needs_columnwise,
+                    const Fp8Operand* input = nullptr) const {
+    // With per-token scales, a token's rowwise data serves all its slots, and is the source of the
+    // columnwise.
+    const bool casts_tokens = !projection.is_mx() && (needs_rowwise || needs_columnwise);
+    Fp8Operand operand = Fp8Operand::routed(call_, routing_, tokens,
+                                            tokens.rows > 0 && projection.can_gather_rows(), casts_tokens);
+    projection.cast(operand, needs_rowwise, needs_columnwise, input);
+    return operand;
   }
 
   // Returns an operand for SwigluToFp8 to fill.
@@ -84,7 +93,15 @@ class Fp8Experts {
     return result;
   }
 
-  SwigluTensors activate(const Array& pre_activation, bool needs_rowwise, bool needs_columnwise) const {
+  SwigluTensors activate(const Array& pre_activation, bool needs_rowwise, bool needs_columnwise) {
+    if (down_.is_mx()) {
+      Fp8Operand activated = Fp8Operand::of(call_.empty(slots(), inner(), x_.dtype));
+      call_.launch(
+          ActivationForward{Activation::swiglu, pre_activation, activated.values, routing_.scales()});
+      down_.cast(activated, needs_rowwise, needs_columnwise);
+      if (!needs_rowwise || !down_.has_adapters()) activated.values = shape_only(inner());
+      return {pre_activation, activated};
+    }
     const bool needs_values = needs_rowwise && down_.has_adapters();
     SwigluTensors swiglu{pre_activation, allocate_swiglu_result(inner(), needs_values),
                          call_.empty<float>({slots()})};
@@ -104,40 +121,60 @@ class Fp8Experts {
       return trains ? activate(pre_activation, false, down_.trains_weights()) : SwigluTensors{pre_activation};
     }
     return {call_.cast(call_.input(saved[kPreActivation], "pre_activation", slots(), 2 * inner()), x_.dtype),
-            Fp8Operand::from_saved(call_, saved[kColumnwise], saved[kAmaxes], slots(), inner()),
-            call_.values<float>(saved[kMaxDerivative], "the saved derivative bounds", slots())};
+            down_.saved_input(saved[kColumnwise], saved[kAmaxes], slots()),
+            call_.values<float>(saved[kMaxDerivative], "the saved derivative bounds",
+                                down_.is_mx() ? 0 : slots())};
   }
 
-  Term term(const Fp8Operand& gradient, const Fp8Operand& input) const {
+  // Runs an MXFP8 wgrad GEMM, or returns the operands of another for fp8_expert_wgrad.
+  Term wgrad_or_term(Fp8Projection& projection, const Fp8Operand& gradient, const Fp8Operand& input,
+                     bool is_input_saved = false) const {
+    if (projection.is_mx()) projection.wgrad(gradient, input);
     const Fp8Data none;
-    return {call_.result(gradient.columnwise), call_.result(gradient.prescaled_amax),
-            call_.result(gradient.columnwise.owner ? input.columnwise : none)};
+    const bool is_deferred = gradient.prescaled_amax.owner.has_value();
+    return {call_.result(is_deferred ? gradient.columnwise : none), call_.result(gradient.prescaled_amax),
+            call_.result(is_deferred && !is_input_saved ? input.columnwise : none)};
   }
 
   // Returns the gradients of the pre-activation and of the routing weights.
   std::pair<Fp8Operand, Tensor> down_backward(const Tensor& grad_y_in, const Fp8Operand& x,
                                               const std::vector<Tensor>& saved, Term& down_term) {
-    const auto [pre_activation, activated, max_derivative] = load_or_recompute(x, saved);
-    Fp8Operand grad_y =
-        routed(call_.cast(call_.input(grad_y_in, "grad_y", x_.rows, x_.cols), x_.dtype), down_, true);
-    grad_y.cast_to_fp8(call_, true, down_.trains_weights(), &activated);
-    down_term = term(grad_y, saved.empty() ? activated : Fp8Operand{});
-    const Fp8Operand grad_activated = down_.dgrad_with_amaxes(grad_y);
+    const SwigluTensors swiglu = load_or_recompute(x, saved);
+    const Fp8Operand grad_y = routed(call_.cast(call_.input(grad_y_in, "grad_y", x_.rows, x_.cols), x_.dtype),
+                                     down_, true, down_.trains_weights(), &swiglu.activated);
+    down_term = wgrad_or_term(down_, grad_y, swiglu.activated, !saved.empty());
+    const Fp8Operand grad_activated =
+        down_.is_mx() ? Fp8Operand::of(down_.dgrad(grad_y)) : down_.dgrad_with_amaxes(grad_y);
 
+    const Array grad_scales = call_.empty(1, slots(), DType::f32);
+    const Array recomputed_activation = down_.has_adapters() ? grad_activated.values : Array{};
+    Fp8Operand grad_pre = swiglu_backward(swiglu, grad_activated, x, static_cast<float*>(grad_scales.data),
+                                          recomputed_activation);
+    down_.adapter_and_bias_gradients(grad_y, Fp8Operand::of(recomputed_activation));
+    if (!gate_up_.has_adapters()) grad_pre.values = shape_only(2 * inner());
+    return {grad_pre, routing_.weights_gradient(grad_scales)};
+  }
+
+  // Returns the pre-activation's gradient, cast for the GEMMs whose input was x.
+  Fp8Operand swiglu_backward(const SwigluTensors& swiglu, const Fp8Operand& grad_activated,
+                             const Fp8Operand& x, float* grad_scales, const Array& recomputed_activation) {
+    if (gate_up_.is_mx()) {
+      Fp8Operand grad_pre = Fp8Operand::of(call_.empty(slots(), 2 * inner(), x_.dtype));
+      call_.launch(ActivationBackward{Activation::swiglu, swiglu.pre_activation, grad_activated.values,
+                                      grad_pre.values, recomputed_activation, routing_.scales(),
+                                      grad_scales});
+      gate_up_.cast(grad_pre, true, gate_up_.trains_weights());
+      return grad_pre;
+    }
     Fp8Operand grad_pre = allocate_swiglu_result(2 * inner(), gate_up_.has_adapters());
     CastToFp8 cast = grad_pre.allocate(call_, true, gate_up_.trains_weights());
     // The columnwise data's scale must be known before its values are, so it comes from an upper bound. E5M2
     // has enough range to spare for that.
     if (gate_up_.trains_weights())
-      grad_pre.prepare_prescaling(call_, cast, x, grad_activated.amaxes.data, max_derivative.data);
-    const Array grad_scales = call_.empty(1, slots(), DType::f32);
-    const Array recomputed_activation = down_.has_adapters() ? grad_activated.values : Array{};
-    call_.launch(SwigluToFp8{pre_activation, routing_.scales(), grad_activated.values, cast,
-                             grad_pre.amaxes.data, static_cast<float*>(grad_scales.data),
-                             recomputed_activation});
-    down_.adapter_and_bias_gradients(grad_y, Fp8Operand::of(recomputed_activation));
-    if (!gate_up_.has_adapters()) grad_pre.values = shape_only(2 * inner());
-    return {grad_pre, routing_.weights_gradient(grad_scales)};
+      grad_pre.prepare_prescaling(call_, cast, x, grad_activated.amaxes.data, swiglu.max_derivative.data);
+    call_.launch(SwigluToFp8{swiglu.pre_activation, routing_.scales(), grad_activated.values, cast,
+                             grad_pre.amaxes.data, grad_scales, recomputed_activation});
+    return grad_pre;
   }
 
   const Call& call_;
@@ -152,23 +189,26 @@ class Fp8Experts {
 std::vector<Tensor> fp8_experts_forward(const Tensor& x, const OptionalTensor& residual,
                                         const Tensor& weights, const std::vector<Tensor>& plan,
                                         const Parameters& parameters, const std::vector<double>& lora,
-                                        const Parameters& copies, bool trains_down, bool saves) {
+                                        const Parameters& copies, const std::string& recipe, bool trains_down,
+                                        bool saves) {
   const Call call("fp8_experts", x);
-  return Fp8Experts(call, x, weights, plan, {parameters, lora}, copies).forward(residual, trains_down, saves);
+  return Fp8Experts(call, x, weights, plan, {parameters, lora}, copies, recipe)
+      .forward(residual, trains_down, saves);
 }
 
 // If `saved` is empty, this recomputes the activations. It returns the gradients of x and of the routing
 // weights, and then three tensors for each of the two expert weights, to be passed to fp8_expert_wgrad. Those
-// three are empty unless the weight has a sink, which this operator does not write. The last tensor is also
-// empty if it is among the saved ones, since a result may not alias an argument.
+// three are empty unless the weight has a sink, and in MXFP8, where this operator writes the sink itself. The
+// last tensor is also empty if it is among the saved ones, since a result may not alias an argument.
 BackwardResults fp8_experts_backward(const Tensor& grad_y, const Tensor& x, const std::vector<Tensor>& saved,
                                      const Tensor& weights, const std::vector<Tensor>& plan,
                                      const Parameters& parameters, const std::vector<double>& lora,
-                                     const Parameters& copies, const std::vector<Tensor>& tensors,
-                                     const std::vector<int64_t>& modes) {
+                                     const Parameters& copies, const std::string& recipe,
+                                     const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
   const Call call("fp8_experts_backward", grad_y);
   Sinks sinks(call, tensors, modes);
-  return Fp8Experts(call, x, weights, plan, {parameters, lora}, copies).backward(grad_y, saved, sinks);
+  return Fp8Experts(call, x, weights, plan, {parameters, lora}, copies, recipe)
+      .backward(grad_y, saved, sinks);
 }
 
 // `passes` has four tensors for each backward pass: the three that fp8_experts_backward returned for this
@@ -204,11 +244,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<fp8_experts_forward>(
       library,
       "fp8_experts_forward(Tensor x, Tensor? residual, Tensor weights, Tensor[] plan, Tensor?[] parameters, "
-      "float[] lora, Tensor?[] copies, bool trains_down, bool saves) -> Tensor[]");
+      "float[] lora, Tensor?[] copies, str recipe, bool trains_down, bool saves) -> Tensor[]");
   define<fp8_experts_backward>(
       library,
       "fp8_experts_backward(Tensor grad_y, Tensor x, Tensor[] saved, Tensor weights, Tensor[] plan, "
-      "Tensor?[] parameters, float[] lora, Tensor?[] copies, Tensor(a!)[] sinks, int[] modes) -> "
+      "Tensor?[] parameters, float[] lora, Tensor?[] copies, str recipe, Tensor(a!)[] sinks, int[] modes) -> "
       "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
   define<fp8_expert_wgrad>(
       library, "fp8_expert_wgrad(Tensor[] passes, Tensor by_size, Tensor(a!) sink, bool accumulate) -> ()");

@@ -13,11 +13,9 @@ Matrix as_matrix(const Values<float>& values, int64_t cols) {
   return {values.data, DType::f32, values.size / cols, cols, cols};
 }
 
-void fp8_cast_weights(const std::vector<Tensor>& tensors, const Tensor& copy) {
+void fp8_cast_weights(const std::vector<Tensor>& tensors, const Tensor& copy, const std::string& recipe) {
   const Call call("fp8_cast_weights", copy);
-  Fp8Weights weights = Fp8Weights::of(call, tensors, copy);
-  for (const CastToFp8& speculative : weights.speculative_casts()) call.launch(speculative);
-  weights.correct_scales();
+  Fp8Weights::of(call, recipe, tensors, copy).fill_copy();
 }
 
 }  // namespace
@@ -40,28 +38,18 @@ Fp8Operand Fp8Operand::routed(const Call& call, const Routing& routing, const Ar
   return {tokens, gathered.index, gathered.count, valid_row_count(routing.groups()), amaxes, operand.rowwise};
 }
 
-Fp8Operand Fp8Operand::from_saved(const Call& call, const Tensor& columnwise, const Tensor& amaxes,
-                                  int64_t count, int64_t cols) {
-  Fp8Operand operand{.values = {{.rows = count, .cols = cols}}};
-  if (columnwise.dim() != 3) return operand;
-  operand.columnwise =
-      call.values<uint8_t>(columnwise, "the saved input", round_up(count, kFp8TileRows) * cols);
-  operand.amaxes = call.values<float>(amaxes, "the saved input's amaxes", count);
-  return operand;
-}
-
 void Fp8Operand::append_saved(const Call& call, std::vector<Tensor>& results) const {
   results.push_back(call.result(columnwise));
   results.push_back(call.result(columnwise.owner ? amaxes : Values<float>{}));
 }
 
 void Fp8Operand::cast_to_fp8(const Call& call, bool needs_rowwise, bool needs_columnwise,
-                             const Fp8Operand* input) {
+                             const Fp8Operand* input, bool is_plain_transpose) {
   const bool needs_amaxes = !amaxes.owner;
   const bool prescales = needs_columnwise && !columnwise.owner && input != nullptr;
-  CastToFp8 op = allocate(call, needs_rowwise, needs_columnwise);
+  CastToFp8 op = allocate(call, needs_rowwise, needs_columnwise, is_plain_transpose);
   if (op.rowwise == nullptr && op.columnwise == nullptr && !prescales) return;
-  if (needs_amaxes && !prescales && op.rowwise != nullptr && op.columnwise != nullptr)
+  if (needs_amaxes && !prescales && !is_plain_transpose && op.rowwise != nullptr && op.columnwise != nullptr)
     return call.launch(CastTranspose{values, valid_rows, amaxes.data, op.rowwise, op.columnwise});
   // Prescaled data takes a second pass over the values anyway, which then writes the rowwise data too.
   if (needs_amaxes)
@@ -70,10 +58,12 @@ void Fp8Operand::cast_to_fp8(const Call& call, bool needs_rowwise, bool needs_co
   if (prescales) prepare_prescaling(call, op, *input, amaxes.data);
   if (prescales || op.rowwise != nullptr || !rowwise.owner) return call.launch(op);
   if (op.columnwise != nullptr)
-    call.launch(TransposeFp8{rowwise.data, index, valid_rows, count, values.cols, op.columnwise});
+    call.launch(
+        TransposeFp8{rowwise.data, index, valid_rows, count, values.cols, op.columnwise, op.transpose});
 }
 
-CastToFp8 Fp8Operand::allocate(const Call& call, bool needs_rowwise, bool needs_columnwise) {
+CastToFp8 Fp8Operand::allocate(const Call& call, bool needs_rowwise, bool needs_columnwise,
+                               bool is_plain_transpose) {
   call.require(count <= INT_MAX / 2, count, " rows are too many for one micro-batch");
   call.require(index == nullptr || rowwise.owner || !(needs_rowwise || needs_columnwise),
                "tokens must be cast to rowwise FP8 before they are gathered");
@@ -81,7 +71,10 @@ CastToFp8 Fp8Operand::allocate(const Call& call, bool needs_rowwise, bool needs_
   CastToFp8 op{
       .values = values, .index = index, .count = count, .valid_rows = valid_rows, .amaxes = amaxes.data};
   if (needs_columnwise && !columnwise.owner) {
-    columnwise = call.empty<uint8_t>({ceil_div(count, kFp8TileRows), values.cols, kFp8TileRows});
+    if (is_plain_transpose) op.transpose = PlainTranspose::padded(count);
+    columnwise = call.empty<uint8_t>(is_plain_transpose
+                                         ? Shape{values.cols, op.transpose.rows}
+                                         : Shape{ceil_div(count, kFp8TileRows), values.cols, kFp8TileRows});
     op.columnwise = columnwise.data;
   }
   if (needs_rowwise && !rowwise.owner) {
@@ -93,49 +86,63 @@ CastToFp8 Fp8Operand::allocate(const Call& call, bool needs_rowwise, bool needs_
 
 void Fp8Operand::prepare_prescaling(const Call& call, CastToFp8& op, const Fp8Operand& input,
                                     const float* row_amaxes, const float* factors) {
-  call.require(input.columnwise.owner.has_value(),
-               "a weight's gradient needs the input, which the forward pass did not save");
+  call.require(input.columnwise.owner.has_value(), kInputNotSaved);
   prescaled_amax = call.empty<float>({1});
   call.launch(PrescaledAmax{row_amaxes, factors, input.amaxes.data, count, prescaled_amax.data});
   op.input_amaxes = input.amaxes.data;
   op.prescaled_amax = prescaled_amax.data;
 }
 
-Fp8Weights::Fp8Weights(const Call& call, std::vector<Array> weights, int64_t groups,
+Fp8Weights::Fp8Weights(const Call& call, const Fp8Recipe& recipe, std::vector<Array> weights, int64_t groups,
                        const OptionalTensor& copy)
-    : call_(call), weights_(std::move(weights)), groups_(groups), cols_(weights_.front().cols) {
+    : call_(call),
+      recipe_(recipe),
+      weights_(std::move(weights)),
+      groups_(groups),
+      cols_(weights_.front().cols) {
   call.require(groups == 1 || (groups > 1 && weights_.size() == 1),
                "expert weights cannot be stacked with other weights");
+  const int64_t alignment = recipe.is_mx ? kMxBlock : kFp8TileRows;
   for (const Array& weight : weights_) {
-    call.require(weight.rows > 0 && weight.rows % (groups * kFp8TileRows) == 0 && cols_ % kFp8TileRows == 0,
-                 "a weight is ", weight.rows / groups, " x ", cols_, ", but FP8 needs multiples of ",
-                 kFp8TileRows);
+    call.require(weight.rows > 0 && weight.rows % (groups * alignment) == 0 && cols_ % alignment == 0,
+                 "a weight is ", weight.rows / groups, " x ", cols_, ", but ", recipe.is_mx ? "MXFP8" : "FP8",
+                 " needs multiples of ", alignment);
     rows_ += weight.rows;
   }
   if (!copy) return;
-  const int64_t size = rows_ * cols_;
+  const int64_t size = layout_bytes();
+  const int64_t amaxes = recipe.is_mx ? 0 : groups;
   call.require(copy->is_contiguous() && copy->storage_offset() == 0,
                "the weights' FP8 copy must be a whole tensor");
   const Fp8Data all =
-      call.values<uint8_t>(copy, "the weights' FP8 copy", 2 * size + groups * int64_t{sizeof(float)});
+      call.values<uint8_t>(copy, "the weights' FP8 copy", 2 * size + amaxes * int64_t{sizeof(float)});
   layouts_[0] = {all.owner, all.data, size};
   layouts_[1] = {all.owner, all.data + size, size};
-  amaxes_ = {all.owner, reinterpret_cast<float*>(all.data + 2 * size), groups};
+  amaxes_ = {all.owner, reinterpret_cast<float*>(all.data + 2 * size), amaxes};
 }
 
-Fp8Weights Fp8Weights::of(const Call& call, const std::vector<Tensor>& tensors, const Tensor& copy) {
+Fp8Weights Fp8Weights::of(const Call& call, const std::string& recipe, const std::vector<Tensor>& tensors,
+                          const Tensor& copy) {
   call.require(!tensors.empty(), "an FP8 copy needs at least one weight");
   std::vector<Array> weights;
   weights.reserve(tensors.size());
   for (const Tensor& tensor : tensors)
     weights.push_back(call.input(tensor, "a weight", kAnySize, weights.empty() ? kAnySize : weights[0].cols));
-  return {call, weights, tensors[0].dim() == 3 ? tensors[0].size(0) : 1, copy};
+  const bool is_grouped = tensors[0].dim() == 3;
+  return {call, Fp8Recipe::named(call, recipe, is_grouped), weights, is_grouped ? tensors[0].size(0) : 1,
+          copy};
+}
+
+void Fp8Weights::fill_copy() {
+  if (recipe_.is_mx) return cast_to_mxfp8(layouts_[0].data, layouts_[1].data);
+  for (const CastToFp8& speculative : speculative_casts()) call_.launch(speculative);
+  correct_scales();
 }
 
 std::vector<CastToFp8> Fp8Weights::speculative_casts() {
   fragment_amaxes_ = call_.empty<float>({rows_ * cols_ / kFp8FragmentElements});
   return for_each_weight({.rowwise = layouts_[0].data,
-                          .columnwise = layouts_[1].data,
+                          .columnwise = columnwise_tiles(),
                           .fragment_amaxes = fragment_amaxes_.data});
 }
 
@@ -145,17 +152,21 @@ void Fp8Weights::correct_scales() {
   call_.launch(Add{.a = as_matrix(amaxes_, 1), .out = as_matrix(previous_amaxes, 1)});
   call_.launch(RowAmax{as_matrix(fragment_amaxes_, cols_ / kFp8FragmentCols), nullptr, tile_amaxes.data});
   call_.launch(RowAmax{as_matrix(tile_amaxes, tile_amaxes.size / groups_), nullptr, amaxes_.data});
-  cast_to_fp8(
-      {.rowwise = layouts_[0].data, .columnwise = layouts_[1].data, .previous_amaxes = previous_amaxes.data});
+  cast_to_fp8({.rowwise = layouts_[0].data,
+               .columnwise = columnwise_tiles(),
+               .previous_amaxes = previous_amaxes.data});
+  if (recipe_.is_plain_transpose())
+    call_.launch(TransposeFp8{layouts_[0].data, nullptr, nullptr, rows_, cols_, layouts_[1].data, {rows_}});
 }
 
-const uint8_t* Fp8Weights::fp8_data(bool is_columnwise) {
+const Fp8Data& Fp8Weights::fp8_data(bool is_columnwise) {
   Fp8Data& layout = layouts_[is_columnwise ? 1 : 0];
-  if (!layout.owner) {
-    layout = call_.empty<uint8_t>({rows_ * cols_});
-    cast_to_fp8(is_columnwise ? CastToFp8{.columnwise = layout.data} : CastToFp8{.rowwise = layout.data});
-  }
-  return layout.data;
+  if (layout.owner) return layout;
+  layout = call_.empty<uint8_t>({layout_bytes()});
+  CastToFp8 op;
+  (is_columnwise ? op.columnwise : op.rowwise) = layout.data;
+  recipe_.is_mx ? cast_to_mxfp8(op.rowwise, op.columnwise) : cast_to_fp8(op);
+  return layout;
 }
 
 const float* Fp8Weights::amaxes() {
@@ -168,7 +179,12 @@ const float* Fp8Weights::amaxes() {
 
 Array Fp8Weights::dequantized(bool is_columnwise, DType dtype) {
   Array values = call_.empty(rows_, cols_, dtype);
-  call_.launch(CastFromFp8{.data = fp8_data(is_columnwise),
+  const uint8_t* data = fp8_data(is_columnwise).data;
+  if (recipe_.is_mx) {
+    call_.launch(CastFromMxfp8{data, is_columnwise, mx_layout(), values});
+    return values;
+  }
+  call_.launch(CastFromFp8{.data = data,
                            .is_columnwise = is_columnwise,
                            .amaxes = amaxes(),
                            .rows_per_amax = rows_ / groups_,
@@ -194,10 +210,11 @@ std::vector<CastToFp8> Fp8Weights::for_each_weight(CastToFp8 op) {
   for (const Array& weight : weights_) {
     op.values = weight;
     op.count = weight.rows;
+    if (recipe_.is_plain_transpose()) op.transpose = {weight.rows, rows_};
     ops.push_back(op);
     const int64_t size = weight.rows * cols_;
     if (op.rowwise != nullptr) op.rowwise += size;
-    if (op.columnwise != nullptr) op.columnwise += size;
+    if (op.columnwise != nullptr) op.columnwise += recipe_.is_plain_transpose() ? weight.rows : size;
     if (op.fragment_amaxes != nullptr) op.fragment_amaxes += size / kFp8FragmentElements;
   }
   return ops;
@@ -207,8 +224,18 @@ void Fp8Weights::cast_to_fp8(const CastToFp8& op) {
   for (const CastToFp8& each : for_each_weight(op)) call_.launch(each);
 }
 
+void Fp8Weights::cast_to_mxfp8(uint8_t* rowwise, uint8_t* columnwise) const {
+  CastToMxfp8 op{.layout = mx_layout(), .rowwise = rowwise, .columnwise = columnwise};
+  for (const Array& weight : weights_) {
+    const Array values = weight.dtype == DType::f16 ? call_.cast(weight, DType::f32) : weight;
+    op.values = values;
+    call_.launch(op);
+    op.first_row += weight.rows;
+  }
+}
+
 STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
-  define<fp8_cast_weights>(library, "fp8_cast_weights(Tensor[] weights, Tensor(a!) copy) -> ()");
+  define<fp8_cast_weights>(library, "fp8_cast_weights(Tensor[] weights, Tensor(a!) copy, str recipe) -> ()");
 }
 
 }  // namespace tigon

@@ -19,11 +19,10 @@ constexpr double kPortableShare = 0.75;
 constexpr double kFp32Share = 0.064;
 constexpr double kFp32AttentionShare = 0.0015;
 constexpr double kFp32ExpertShare = 0.02;
-// The speed-up of Hopper's FP8 GEMMs over its bf16 ones.
+// The speed-up of FP8 GEMMs over bf16 ones on an H100. Other GPUs, and MXFP8, are assumed to gain as much,
+// since their FP8 peak is also twice their bf16 peak.
 constexpr double kFp8DenseGain = 1.9;
 constexpr double kFp8ExpertGain = 1.8;
-// MXFP8's speed-up is an assumption, and includes the cost of quantising.
-constexpr double kMxfp8Gain = 1.5;
 
 // The elements that a block's memory-bound kernels move, forward and backward, for each element of a tensor.
 constexpr double kMovesOfResidual = 24;
@@ -85,14 +84,14 @@ class StackTimer {
         rates_(rates_of(job)),
         backward_share_(backward_share),
         forwards_(1.0 + job.method.extra_forward_passes) {
-    if (!shape.is_fp8 || (!job.method.is_mxfp8 && !job.model.on_hopper())) return;
-    rates_.dense *= job.method.is_mxfp8 ? kMxfp8Gain : kFp8DenseGain;
-    rates_.experts *= job.method.is_mxfp8 ? kMxfp8Gain : kFp8ExpertGain;
+    if (!shape.is_fp8 || shape.emulates_fp8) return;
+    rates_.dense *= kFp8DenseGain;
+    if (!shape.experts_in_bf16) rates_.experts *= kFp8ExpertGain;
   }
 
   double dense(int64_t tp_size) const {
     const double passes = matrices_.dense * (forwards_ + backward_share_) + matrices_.dense_trained;
-    const bool fuses_activation = job_.model.on_hopper() || shape_.experts > 0;
+    const bool fuses_activation = (job_.model.on_hopper() && !shape_.emulates_fp8) || shape_.experts > 0;
     const double moves = shape_.blocks * (kMovesOfResidual * shape_.width +
                                           (fuses_activation ? 0 : kMovesOfInner * shape_.inner_width)) +
                          kMovesOfAdapted * matrices_.adapted_width;
@@ -115,8 +114,7 @@ class StackTimer {
     const double touched = passes - (1 - fp8_cache_.expert_wgrad_share) * matrices_.experts_trained;
     return passes * 2 * chosen_rows / rates_.experts + touched * reads * kMovesOfWeight / rates_.elements +
            fp32_accumulation(job_, fp8_cache_.expert_wgrad_share * matrices_.experts_trained / ranks) +
-           quantizing(shape_.top_k * (3 * shape_.inner_width + shape_.width), reads * matrices_.experts) +
-           (ranks > 1 ? 3 : 1) * dequantizing(matrices_.expert_dequantize_bytes) +
+           quantizing_experts(reads) + (ranks > 1 ? 3 : 1) * dequantizing(matrices_.expert_dequantize_bytes) +
            pass_count() * shape_.blocks * kMovesOfReceived * shape_.received_rows * shape_.width /
                rates_.elements;
   }
@@ -170,13 +168,21 @@ class StackTimer {
   }
   // The time to quantise `activations` elements of each row in each block, and weights that have no FP8 copy.
   double quantizing(double activations, double weights) const {
-    if (!shape_.is_fp8 || job_.method.is_mxfp8) return 0;
-    const double emulated = job_.model.on_hopper() ? 0 : kMovesOfEmulated;
+    if (!shape_.is_fp8) return 0;
+    const double emulated = shape_.emulates_fp8 ? kMovesOfEmulated : 0;
     const double of_rows =
         emulated + (shape_.saves_fp8_inputs ? kMovesOfQuantized : kMovesOfQuantizedForFrozen);
     const double of_weights = emulated + (fp8_cache_.has_copies ? 0 : kMovesOfQuantizedWeight);
     return pass_count() * (of_rows * shape_.blocks * shape_.rows * activations + of_weights * weights) /
            rates_.elements;
+  }
+  double quantizing_experts(double reads) const {
+    if (!shape_.mlp_in_fp8()) return 0;
+    // MXFP8 casts the gathered tokens and their gradients into both layouts, and its SwiGLU is not fused.
+    const double more =
+        shape_.is_mxfp8 ? shape_.width + kMovesOfInner / kMovesOfQuantized * shape_.inner_width : 0;
+    return quantizing(shape_.top_k * (3 * shape_.inner_width + shape_.width + more),
+                      reads * matrices_.experts);
   }
   double attention_blocks() const { return shape_.blocks - shape_.recurrent_blocks; }
 
@@ -254,10 +260,10 @@ double update_seconds(const Job& job, const Layout& layout, const RankParameters
   // The time model counts one more pass over the master weights' own bits than AdamW must make.
   const double bytes = job.optimizer.update_traffic + job.optimizer.master;
   const Matrices& text = parameters.text;
-  const double copied =
-      fp8_cache.has_copies ? text.dense_trained / layout.tensor + text.experts_trained / layout.expert : 0;
+  const double experts = job.model.text.experts_in_bf16 ? 0 : text.experts_trained / layout.expert;
+  const double copied = fp8_cache.has_copies ? text.dense_trained / layout.tensor + experts : 0;
   // Unless AdamW writes both FP8 copies as it goes, a separate kernel reads the weight again.
-  const double copy_bytes = is_offloaded ? 4 : 2;
+  const double copy_bytes = is_offloaded || job.model.text.is_mxfp8 ? 4 : 2;
   return (parameters.trained * bytes + copied * copy_bytes) / job.cluster.memory_bandwidth;
 }
 

@@ -36,14 +36,12 @@ from tigon.rewards.runner import RewardRunner
 from tigon.rl.reward_failures import require_rewards
 from tigon.runtime.files import Origin
 from tigon.runtime.host_group import SINGLE_PROCESS
-from tigon.train.preflight import check_precision
 
 
 class GenerateCommand:
     """Loads a model and generates from it. Results go to standard output, and all other text to `say`."""
 
     def __init__(self, config: TrainConfig, output: Path | None, say: Callable[[str], None]) -> None:
-        check_precision(config)
         if config.gemm_format:
             say("FP8 is for training, so this runs in bf16.")
         self._start = start = StartingPoint(config, objective_of(config).data_form)

@@ -34,10 +34,8 @@ def profile(
     from tigon.config.load import read_config
     from tigon.data.readers.sources import sources_of
     from tigon.objectives.registry import objective_of
-    from tigon.train.preflight import check_precision
 
     settings, no_effect = read_config(config, overrides or ())
-    check_precision(settings)
     objective = objective_of(settings)
     if objective.rolls_out:
         raise TigonError(

@@ -19,7 +19,7 @@ _SIZES = {
 _LEGEND = """
 Add a precision to a name, as in qwen3-vl-30b-h100-bf16, and give it to tigon recipe, plan or train.
 TP, PP, VP, EP: tensor, pipeline, virtual pipeline and expert sizes. MBS, GBS: micro and global batch.
-bf16 and fp8 train; mxfp8 can only be planned. No recipe has been run at its full size."""
+No recipe has been run at its full size, and none on Blackwell."""
 
 
 def recipe(

@@ -52,6 +52,7 @@ class StepSettings:
     objective: StepObjective | None = None  # None is supervised fine-tuning. Read it with `objective_of`.
     precision: Precision = "bf16"
     fp8: bool = False  # This is for the GEMMs. `precision` still says how weights and optimizer are stored.
+    fp8_recipe: Literal["fp8", "mxfp8"] = "fp8"  # How those GEMMs' operands are scaled.
     learning_rate: float = 5e-5
     vision_lr: float | None = None
     merger_lr: float | None = None

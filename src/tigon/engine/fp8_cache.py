@@ -1,13 +1,14 @@
 """The memory that FP8 spends on speed. It takes only spare memory, since it is worth no recomputation."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
-from torch import Tensor, nn
+from torch import nn
 
-from tigon.models.fp8 import marked_modules, shared_fp8
+from tigon.models.fp8 import shared_fp8, weights_in_fp8
 from tigon.models.quantized import bits_of
 from tigon.ops.experts import slots_for
-from tigon.ops.fp8.state import Fp8State, copy_bytes
+from tigon.ops.fp8.recipes import copy_bytes
+from tigon.ops.fp8.state import Fp8State
 from tigon.ops.library import kernels
 from tigon.plan.activations import ActivationPlan
 
@@ -23,14 +24,14 @@ class Fp8Cache:
         self, model: nn.Module, blocks: Sequence[nn.Module], largest: ActivationPlan, budget: int
     ) -> None:
         self.fp8 = shared_fp8(model) or Fp8State()
-        weights = list(_weights_in(blocks))
-        needed = sum(copy_bytes([weight]) for weight in weights if not bits_of(weight))
+        weights = [weight for block in blocks for weight in weights_in_fp8(block)]
+        needed = sum(copy_bytes([weight], self.fp8.recipe) for weight in weights if not bits_of(weight))
         self.fp8.forget_copies()
         fits = kernels.plan_fp8_copies(needed, spare_bytes([largest], budget))
         self.fp8.copy_budget = self.copy_bytes = needed if fits else 0
-        self._expert_shapes = [
-            weight.shape for weight in weights if weight.dim() == 3 and weight.requires_grad
-        ]
+        # torch's grouped GEMM takes one pass at a time, so MXFP8 has nothing to gain from deferring.
+        trained = [weight for weight in weights if weight.requires_grad and self.fp8.recipe == "fp8"]
+        self._expert_shapes = [weight.shape for weight in trained if weight.dim() == 3]
 
     def __str__(self) -> str:
         if self.copy_bytes:
@@ -62,8 +63,3 @@ def spare_bytes(plans: Sequence[ActivationPlan], budget: int) -> int:
     if any(plan.levels or plan.offloads for plan in plans):
         return 0
     return max(0, budget - max((plan.needed_bytes for plan in plans), default=0))
-
-
-def _weights_in(blocks: Iterable[nn.Module]) -> Iterator[Tensor]:
-    for module in (module for block in blocks for module in marked_modules(block)):
-        yield from (weight for weight in module.parameters(recurse=False) if weight.dim() > 1)

@@ -27,7 +27,7 @@ from tigon.models.patch.adapters import is_lora
 from tigon.models.patch.report import Report
 from tigon.models.quantized import bits_of
 from tigon.objectives.registry import objective_of
-from tigon.ops.fp8.state import ALIGNMENT
+from tigon.ops.fp8.recipes import ALIGNMENT, Recipe
 from tigon.ops.sinks import GradientBuffer
 from tigon.optim.state_size import state_dtype
 from tigon.parallel.gradients import GradientReducer
@@ -86,7 +86,7 @@ def adapt_model(model: PreTrainedModel, settings: StepSettings, mesh: Mesh) -> t
     adapters = add_adapters(model, settings.method, settings) if isinstance(settings.method, Lora) else None
     if adapters and not objective_of(settings).allows_dropout:
         adapters.stop_dropout()
-    report = accelerate(model.train(), precision="fp8" if settings.fp8 else "auto")
+    report = accelerate(model.train(), precision=settings.fp8_recipe if settings.fp8 else "auto")
     if any(map(bits_of, model.parameters())):
         require_fused(report)
     _require_splittable(model, report.skipped, mesh)
@@ -126,7 +126,7 @@ def shard_and_load(model: OpenedModel, settings: StepSettings, mesh: Mesh) -> Pl
 def _place_shards(model: OpenedModel, settings: StepSettings, mesh: Mesh) -> LocalModel:
     module, placement = model.module, shard_and_load(model, settings, mesh)
     if settings.fp8:
-        _require_fp8_alignment(module, mesh)
+        _require_fp8_alignment(module, mesh, settings.fp8_recipe)
     # Stochastic rounding is seeded by position, so tied copies round alike only if they come first in the
     # optimizers at both ends of the pipeline.
     parameters = sorted(
@@ -163,11 +163,11 @@ def _require_splittable(model: PreTrainedModel, unfused: Mapping[str, object], m
         raise TigonError("tensor_parallel_size cannot split an adapted lm_head. Take it out of lora_target.")
 
 
-def _require_fp8_alignment(model: PreTrainedModel, mesh: Mesh) -> None:
+def _require_fp8_alignment(model: PreTrainedModel, mesh: Mesh, recipe: Recipe) -> None:
     weights = (p for module in marked_modules(model) for p in module.parameters(recurse=False))
-    sides = {side for p in weights if p.dim() == 2 for side in p.shape if side % ALIGNMENT}
+    sides = {side for p in weights if p.dim() == 2 for side in p.shape if side % ALIGNMENT[recipe]}
     if misaligned := set().union(*mesh.host_group.gather(sides)):
         raise SharedError(
             f"tensor_parallel_size: {mesh.layout.tensor} cuts a weight's side to {min(misaligned)}, "
-            f"but FP8 needs multiples of {ALIGNMENT}. Lower it, or use bf16."
+            f"but {recipe.upper()} needs multiples of {ALIGNMENT[recipe]}. Lower it, or use bf16."
         )

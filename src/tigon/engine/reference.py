@@ -70,7 +70,7 @@ def _copy_of(trained: OpenedModel, mesh: Mesh) -> OpenedModel:
 
 def _freeze(reference: OpenedModel, settings: StepSettings, mesh: Mesh) -> Callable[..., object]:
     module: PreTrainedModel = reference.module.to(mesh.device).requires_grad_(False).eval()
-    accelerate(module, precision="fp8" if settings.fp8 else "auto")
+    accelerate(module, precision=settings.fp8_recipe if settings.fp8 else "auto")
     if not mesh.is_distributed:
         cast_weights(module, compute_dtype(settings), has_master_weights(settings))
         return module

@@ -47,8 +47,8 @@ def apply_to_reference(model: Any, policy: Any = None, **switches: Any) -> None:
     if model_type not in SPECS:
         _print_once(f"Tigon leaves the reference model as it is, because it does not support {model_type}")
     elif _is_any_on(switches):
-        in_fp8 = isinstance(policy, nn.Module) and shared_fp8(policy)
-        accelerate(model, keep_logits=True, precision="fp8" if in_fp8 else None)
+        fp8 = shared_fp8(policy) if isinstance(policy, nn.Module) else None
+        accelerate(model, keep_logits=True, precision=fp8.recipe if fp8 else None)
         _print_once("Tigon runs the reference model too")
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tigon.models.families import spec_of
-from tigon.models.fp8 import marked_modules
+from tigon.models.fp8 import weights_in_fp8
 from tigon.models.patch.adapters import active_copy
 from tigon.models.spec import Dims, ModelSpec
 from tigon.models.trace_ranges import Part
@@ -72,7 +72,7 @@ class FlopCounter:
             self._add_vision(spec, model)
         tower_trains = spec.multimodal and trains(spec.tower_of(model))
 
-        in_fp8 = {id(p) for module in marked_modules(text) if limit for p in module.parameters(recurse=False)}
+        in_fp8 = {id(weight) for weight in weights_in_fp8(text) if limit}
         self._text = _StackFlops(trains(spec.embedding_of(model)) or tower_trains, in_fp8)
         self._other_parts: dict[Part, float] = defaultdict(float)  # A token's FLOPs outside attention.
         for layer in spec.layers_of(model):

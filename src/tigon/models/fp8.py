@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from tigon.models.locations import locate, without_wrappers
 from tigon.models.spec import EXPERT_WEIGHTS, ModelSpec
-from tigon.ops.fp8.state import ALIGNMENT, Fp8State
+from tigon.ops.fp8.recipes import ALIGNMENT, Recipe, leaves_experts_in_bf16
+from tigon.ops.fp8.state import Fp8State
 
 _MARK = "_tigon_fp8"
 
@@ -17,21 +19,29 @@ _is_paused = ContextVar("is_paused", default=False)
 
 
 class Coverage(NamedTuple):
-    """How many projections and expert modules run in FP8, and how many cannot, for either reason."""
+    """How many projections and expert modules run in FP8, and how many do not, for each reason."""
 
+    recipe: Recipe
     in_fp8: int
     unaligned: int
     unfused: int
+    experts_in_bf16: int
 
     def exceptions(self) -> str:
-        reasons = [f"{self.unaligned} whose sides are no multiples of {ALIGNMENT}"] * bool(self.unaligned)
-        return " or ".join(reasons + [f"{self.unfused} that are wrapped or hooked"] * bool(self.unfused))
+        reasons = {
+            f"whose sides are no multiples of {ALIGNMENT[self.recipe]}": self.unaligned,
+            "that are wrapped or hooked": self.unfused,
+            "expert modules, for which torch has no such GEMM on this GPU": self.experts_in_bf16,
+        }
+        return " or ".join(f"{count} {reason}" for reason, count in reasons.items() if count)
 
 
-def mark_fp8(model: nn.Module, spec: ModelSpec) -> None:
+def mark_fp8(model: nn.Module, spec: ModelSpec, recipe: Recipe) -> None:
     """Makes the text layers' projections and experts run in FP8, where their sizes allow it."""
-    fp8 = shared_fp8(model) or Fp8State()
-    for _, module, is_aligned in _candidates(model, spec):
+    if not (fp8 := shared_fp8(model)) or fp8.recipe != recipe:
+        unmark_fp8(model)
+        fp8 = Fp8State(recipe)
+    for _, module, is_aligned in _candidates(model, spec, recipe):
         if is_aligned:
             vars(module)[_MARK] = fp8
 
@@ -46,6 +56,20 @@ def fp8_of(module: nn.Module) -> Fp8State | None:
     return None if _is_paused.get() else vars(module).get(_MARK)
 
 
+def fp8_of_experts(module: nn.Module, device: torch.device) -> Fp8State | None:
+    """The same for experts. Their device decides too, and a model may move after it has been marked."""
+    fp8 = fp8_of(module)
+    return None if fp8 is None or leaves_experts_in_bf16(fp8.recipe, device) else fp8
+
+
+def weights_in_fp8(model: nn.Module) -> Iterator[Tensor]:
+    """The weights whose GEMMs run in FP8 on the device where they are now."""
+    for module in marked_modules(model):
+        for weight in module.parameters(recurse=False):
+            if weight.dim() == 2 or (weight.dim() == 3 and fp8_of_experts(module, weight.device)):
+                yield weight
+
+
 def shared_fp8(model: nn.Module) -> Fp8State | None:
     """The FP8 state that all of a model's marked modules share, or None if it has none."""
     return next((vars(module)[_MARK] for module in marked_modules(model)), None)
@@ -55,12 +79,20 @@ def marked_modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if _MARK in vars(module)]
 
 
-def count_coverage(model: nn.Module, spec: ModelSpec, unfused: Collection[str]) -> Coverage:
+def count_coverage(
+    model: nn.Module, spec: ModelSpec, recipe: Recipe, device: torch.device, unfused: Collection[str]
+) -> Coverage:
     """Counts what FP8 serves. `unfused` names the modules within the text layers that cannot be fused."""
-    is_aligned = {name: is_aligned for name, _, is_aligned in _candidates(model, spec)}
+    # A module and PEFT's copy of it have one name, and count once.
+    candidates = {name: (module, aligned) for name, module, aligned in _candidates(model, spec, recipe)}
     inside = tuple(f"{without_wrappers(name)}." for name in unfused)
-    reached = [aligned for name, aligned in is_aligned.items() if not f"{name}.".startswith(inside)]
-    return Coverage(sum(reached), len(reached) - sum(reached), len(is_aligned) - len(reached))
+    reached = [each for name, each in candidates.items() if not f"{name}.".startswith(inside)]
+    aligned = [module for module, is_aligned in reached if is_aligned]
+    experts = sum(type(module) is not nn.Linear for module in aligned)
+    in_bf16 = experts if leaves_experts_in_bf16(recipe, device) else 0
+    return Coverage(
+        recipe, len(aligned) - in_bf16, len(reached) - len(aligned), len(candidates) - len(reached), in_bf16
+    )
 
 
 @contextmanager
@@ -73,7 +105,7 @@ def without_fp8() -> Iterator[None]:
         _is_paused.reset(token)
 
 
-def _candidates(model: nn.Module, spec: ModelSpec) -> Iterator[tuple[str, nn.Module, bool]]:
+def _candidates(model: nn.Module, spec: ModelSpec, recipe: Recipe) -> Iterator[tuple[str, nn.Module, bool]]:
     """Each module that FP8 may serve, with its name within the layers and whether its sizes suit FP8."""
     for name, module in spec.layers_of(model).named_modules():
         if type(module) is nn.Linear and locate(spec, f"{spec.layers_path}.{name}").low_precision:
@@ -82,4 +114,4 @@ def _candidates(model: nn.Module, spec: ModelSpec) -> Iterator[tuple[str, nn.Mod
             sizes = getattr(weight, "ds_shape", weight.shape)[1:]  # ZeRO-3 hides the shape.
         else:
             continue
-        yield without_wrappers(name), module, all(size % ALIGNMENT == 0 for size in sizes)
+        yield without_wrappers(name), module, all(size % ALIGNMENT[recipe] == 0 for size in sizes)

@@ -9,7 +9,7 @@ from transformers.integrations import moe
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.balance import balanced
-from tigon.models.fp8 import fp8_of
+from tigon.models.fp8 import fp8_of_experts
 from tigon.models.mixers import MIXERS
 from tigon.models.passes import Pass
 from tigon.models.patch.activations import experts_obstacle, fused_activation
@@ -95,7 +95,8 @@ def routed_experts(
         return type(self).forward(self, hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
     gate_up, down = weight_of(self, EXPERT_WEIGHTS[0]), weight_of(self, EXPERT_WEIGHTS[1])
     choices = top_k_index.int(), top_k_weights.float()
-    return ops.experts(hidden_states, *choices, gate_up, down, fp8=fp8_of(self), **options)
+    fp8 = fp8_of_experts(self, hidden_states.device)
+    return ops.experts(hidden_states, *choices, gate_up, down, fp8=fp8, **options)
 
 
 def _computes_swiglu(experts: Any) -> bool:

@@ -198,7 +198,7 @@ class _Fp8LocalExperts(_LocalExperts):
     def __init__(self, fp8: Fp8State, weights: Sequence[Weights], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._fp8, self._trains_down, self._defers_wgrad = fp8, weights[1].train, False
-        self._operands = (self._parameters, self._lora, [each.copy for each in weights])
+        self._operands = (self._parameters, self._lora, [each.copy for each in weights], fp8.recipe)
         self._gradients: dict[int, ExpertWgrad] = {}
 
     def forward(
@@ -223,7 +223,8 @@ class _Fp8LocalExperts(_LocalExperts):
         terms[-1] = own_saved[1] if own_saved else terms[-1]
         offsets, *_, by_size = memo[1]
         for index, term in ((0, terms[:3]), (TENSORS_PER_SEGMENT, terms[3:])):
-            if not modes[index]:
+            # Without a gradient in the term, the weight is frozen or the operator has written its sink.
+            if not term[0].numel():
                 continue
             sink = sinks[sum(map(bool, modes[:index]))]
             if id(sink) not in self._gradients:

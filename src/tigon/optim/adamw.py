@@ -148,7 +148,8 @@ class AdamW:
     ) -> None:
         remaining, copied, written = {id(self.parameters[i]): i for i in indices}, [], []
         for copy in copies:
-            if all(
+            # MXFP8's blocks span several threads' elements, so its copies are cast by a kernel of their own.
+            if copy.recipe == "fp8" and all(
                 id(weight) in remaining and weight.data_ptr() % _VECTOR_BYTES == 0 for weight in copy.weights
             ):
                 copied += [remaining.pop(id(weight)) for weight in copy.weights]

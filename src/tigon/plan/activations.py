@@ -14,6 +14,7 @@ from tigon.config.step_settings import OffloadSetting, RecomputeSetting, StepSet
 from tigon.metrics.flops import BatchCounts
 from tigon.models.families import spec_of
 from tigon.models.recompute import Recompute
+from tigon.ops.fp8.recipes import gemm_kernels
 from tigon.ops.library import kernel_path, kernels
 from tigon.plan.choice import GATHER_POLICIES, GatherPolicy, describe_activations
 from tigon.plan.fields import encode, integer_template, members_by_name
@@ -88,6 +89,7 @@ class ActivationPlanner:
             len(vision_blocks),
             is_fp32=settings.precision == "fp32",
             kernel_path=kernel_path(device),
+            emulates_fp8=gemm_kernels(settings.fp8_recipe, device) == "emulated",
         )
         # All that is the same for every micro-batch is encoded once, since `plan` runs in every step.
         self._setup = encode(

@@ -59,17 +59,18 @@ class MetaModel:
     def trained_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self._model.parameters() if parameter.requires_grad)
 
-    def training(self, *, kernel_path: str, is_mxfp8: bool = False, is_balanced: bool = False) -> Training:
+    def training(
+        self, *, kernel_path: str, emulates_fp8: bool = False, is_balanced: bool = False
+    ) -> Training:
         """Returns all that the search needs to know of the model and of how it trains."""
         model, settings, spec = self._model, self.settings, spec_of(self.model_config)
         is_fp32 = settings.precision == "fp32"
         layers, vision_blocks = backward_blocks(model)
         return Training(
-            model=model_shape(model, is_fp32=is_fp32, kernel_path=kernel_path),
+            model=model_shape(model, is_fp32=is_fp32, kernel_path=kernel_path, emulates_fp8=emulates_fp8),
             is_recurrent=[spec.linear_attention_of(layer) is not None for layer in spec.layers_of(model)],
             parameter_groups=self._parameter_groups,
             method=Method(
-                is_mxfp8=is_mxfp8,
                 is_balanced=is_balanced,
                 cuda_graphs=settings.cuda_graphs and not self._unfused,
                 extra_forward_passes=objective_of(settings).no_grad_passes,
@@ -93,7 +94,7 @@ class MetaModel:
             # The run itself gives any warning that matters, when it adds the real adapters.
             with warnings.catch_warnings(action="ignore"):
                 add_adapters(model, method, self.settings)
-        report = accelerate(model, precision="fp8" if self.settings.fp8 else None)
+        report = accelerate(model, precision=self.settings.fp8_recipe if self.settings.fp8 else None)
         if bits:
             require_fused(report)
         group_parameters(model, self.settings)

@@ -110,7 +110,7 @@ class Resolver:
             return [Resolved(config, settings, leanest, batch, size, None)]
         training = self._meta_model.training(
             kernel_path=self._cluster.gpu.kernel_path,
-            is_mxfp8=config.gemm_format == "mxfp8",
+            emulates_fp8=not self._cluster.gpu.has_format(config.gemm_format),
             is_balanced=config.force_router_balance,
         )
         searched = batch
@@ -177,6 +177,7 @@ def step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu:
         objective=objective_of(config),
         precision=config.step_precision,
         fp8=config.gemm_format is not None,
+        fp8_recipe=config.gemm_format or "fp8",
         learning_rate=config.learning_rate,
         vision_lr=config.vision_lr,
         merger_lr=config.merger_lr,

@@ -27,7 +27,6 @@ EXPERT_BUDGET_SHARE = 0.9
 class Method(NamedTuple):
     """How a model trains, as far as that decides its memory and time."""
 
-    is_mxfp8: bool
     is_balanced: bool
     cuda_graphs: bool
     extra_forward_passes: int

@@ -8,7 +8,7 @@ from torch import nn
 
 from tigon.metrics.flops import trains
 from tigon.models.families import spec_of
-from tigon.models.fp8 import marked_modules
+from tigon.models.fp8 import marked_modules, shared_fp8
 from tigon.models.patch.adapters import active_copy
 
 _CHUNKED_DELTA_HEAD_SIZE = 128  # The delta rule runs on tensor cores only at this head size.
@@ -35,6 +35,9 @@ class StackShape(NamedTuple):
     delta_on_tensor_cores: bool = False
     is_fp8: bool = False
     saves_fp8_inputs: bool = False
+    is_mxfp8: bool = False
+    emulates_fp8: bool = False
+    experts_in_bf16: bool = False
 
 
 class ModelShape(NamedTuple):
@@ -84,6 +87,7 @@ def model_shape(
     *,
     is_fp32: bool,
     kernel_path: str,
+    emulates_fp8: bool = False,
 ) -> ModelShape:
     """Returns the shape of the model with these text layers and this many vision blocks, by default all."""
     spec = spec_of(model)
@@ -92,8 +96,17 @@ def model_shape(
         width, blocks = config.hidden_size, config.depth if vision_blocks is None else vision_blocks
         vision = StackShape(blocks, width, width, width, config.num_heads, config.intermediate_size)
         patch_width = config.in_channels * config.temporal_patch_size * config.patch_size**2
+    text = _text_shape(model, spec.layers_of(model) if layers is None else layers, is_fp32)
+    if text.is_fp8 and (fp8 := shared_fp8(model)):
+        # Only one kernel path has grouped GEMMs in each recipe.
+        has_grouped_gemms = kernel_path == ("library" if fp8.recipe == "mxfp8" else "hopper")
+        text = text._replace(
+            is_mxfp8=fp8.recipe == "mxfp8",
+            emulates_fp8=emulates_fp8,
+            experts_in_bf16=text.experts > 0 and not emulates_fp8 and not has_grouped_gemms,
+        )
     return ModelShape(
-        text=_text_shape(model, spec.layers_of(model) if layers is None else layers, is_fp32),
+        text=text,
         vision=vision,
         element_bytes=4 if is_fp32 else 2,
         vocabulary=spec.dims(model.config).vocab_size,

@@ -23,7 +23,7 @@ from tigon.plan.length_estimate import assume_lengths, estimate_lengths
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
 from tigon.plan.resolve import Resolved, Resolver, step_settings
-from tigon.runtime.gpus import MEASURED, Gpu, known_gpus
+from tigon.runtime.gpus import MEASURED, known_gpus
 
 _MAX_GPUS = 4096
 _MIN_CUTOFF = 256
@@ -111,13 +111,8 @@ def _meta_model(config: TrainConfig, model_config: PreTrainedConfig) -> MetaMode
     return MetaModel(model_config, step_settings(config, method, on_gpu=True), separate)
 
 
-def _has_precision(gpu: Gpu, config: TrainConfig) -> bool:
-    order = ("bf16", "fp8", "mxfp8")
-    return config.gemm_format not in order[order.index(gpu.narrowest) + 1 :]
-
-
 def _check_precision(config: TrainConfig, cluster: Cluster) -> None:
-    if not _has_precision(gpu := cluster.gpu, config):
+    if not (gpu := cluster.gpu).has_format(config.gemm_format):
         raise TigonError(
             f"precision: {config.gemm_format}: {gpu.name} has nothing narrower than {gpu.narrowest}."
         )
@@ -131,10 +126,8 @@ def _caveats(config: TrainConfig, cluster: Cluster) -> Iterator[str]:
         yield "No run on several GPUs has been measured. Communication follows from the links' peaks."
     if objective_of(config).rolls_out:
         yield "Every completion is taken to reach max_new_tokens, and rewards to take no time."
-    if config.gemm_format == "mxfp8":
-        yield "tigon train does not take mxfp8. Its GEMMs are assumed 1.5 times as fast."
-    elif config.gemm_format and cluster.gpu.kernel_path != "hopper":
-        yield "FP8 is emulated on this GPU, and so is slower than bf16."
+    if config.gemm_format and cluster.gpu.kernel_path != "hopper":
+        yield f"{config.gemm_format.upper()} GEMMs are assumed to gain as much as an H100's FP8 ones do."
     if marks := config.benchmark_marks:
         yield f"BENCHMARK ONLY: {' and '.join(marks)}."
 
@@ -182,7 +175,7 @@ def _remedies(question: _Question, micro_batch_size: int) -> Iterator[str]:
             break
     for gpu in (known_gpus()[name] for name in _LARGER_GPUS):
         other = hypothetical_cluster(gpu, cluster.gpus, cluster.node)
-        is_better = gpu.memory_gib > cluster.gpu.memory_gib and _has_precision(gpu, config)
+        is_better = gpu.memory_gib > cluster.gpu.memory_gib and gpu.has_format(config.gemm_format)
         if is_better and replace(question, cluster=other).fits():
             yield f"--gpu {gpu.name}"
             break

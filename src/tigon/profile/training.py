@@ -166,7 +166,8 @@ def _figures(
             "model": config.model_name_or_path,
             "data": str(config.tokenized_path) if config.reads_cache else ", ".join(config.dataset),
             "device": describe_device(device),
-            "precision": config.step_precision + " with FP8 GEMMs" * bool(config.gemm_format),
+            "precision": config.step_precision
+            + (f" with {config.gemm_format.upper()} GEMMs" if config.gemm_format else ""),
             "kernels": "Tigon's",
         },
         [each.wait + each.work for each in observed.timed],

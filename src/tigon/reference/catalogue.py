@@ -30,6 +30,7 @@ from tigon.reference.cases.loss import log_probs_case, loss_case, random_labels
 from tigon.reference.cases.policy import policy_case
 from tigon.reference.checks.fp8 import adamw_copy_gaps, weight_gaps
 from tigon.reference.checks.indices import dispatch_layout_gaps, dropout_gaps, expert_sort_gaps, pixel_gaps
+from tigon.reference.checks.mxfp8 import mxfp8_weight_gaps
 from tigon.reference.checks.optimizer import adamw_gaps
 from tigon.reference.checks.quantized import quantizing_gaps
 from tigon.reference.compare import Case, Gap, differentiate, gaps_to_plain, leaves
@@ -109,6 +110,16 @@ IN_FP8: dict[str, Build] = {
     "fp8_experts": lambda device, dtype: experts_case(
         device, dtype, choices_of_sizes([65, 1, 177]), 3, 144, 64, adds=True, fp8=Fp8State()
     ),
+    "mxfp8_linear": partial(
+        linear_case, rows=137, in_features=160, widths=(160, 32), biases=[0], adds=True, fp8=Fp8State("mxfp8")
+    ),
+    "mxfp8_norm_linear": partial(
+        norm_linear_case, rows=137, in_features=96, widths=(64, 32), ranks=(8, 0), fp8=Fp8State("mxfp8")
+    ),
+    "mxfp8_mlp": partial(mlp_case, rows=300, width=160, inner=192, kind="swiglu", fp8=Fp8State("mxfp8")),
+    "mxfp8_experts": lambda device, dtype: experts_case(
+        device, dtype, choices_of_sizes([65, 0, 1, 177]), 4, 160, 96, adds=True, fp8=Fp8State("mxfp8")
+    ),
 }
 # GEMMs take other kernels once they have enough tiles to fill a GPU.
 _LARGE: dict[str, Build] = {
@@ -156,7 +167,11 @@ def checks_for(path: str) -> dict[str, Check]:
     }
     in_bf16 |= (_LARGE if path != "cpu" else {}) | (_FUSED if path == "hopper" else {})
     in_bf16 |= IN_FP8
-    checks: dict[str, Check] = {"fp8_weights": weight_gaps, "adamw with fp8 copies": adamw_copy_gaps}
+    checks: dict[str, Check] = {
+        "fp8_weights": weight_gaps,
+        "mxfp8_weights": mxfp8_weight_gaps,
+        "adamw with fp8 copies": adamw_copy_gaps,
+    }
     for label, dtype, builds in (("fp32", fp32, {}), ("bf16", bf16, in_bf16)):
         for name, build in (SMALL | FOR_ROLLOUTS | builds).items():
             checks[f"{name} in {label}"] = partial(_against_plain, build, dtype)

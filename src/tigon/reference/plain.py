@@ -9,6 +9,7 @@ from torch import Tensor
 from tigon.ops import Adapter, Segment
 from tigon.ops.fp8.state import Fp8State
 from tigon.reference.plain_fp8 import fp8_linear
+from tigon.reference.plain_mxfp8 import mxfp8_linear
 
 
 def upcast(x: Tensor) -> Tensor:
@@ -58,8 +59,9 @@ def linear(
     x: Tensor, segments: Sequence[Segment], before: str = "none", residual: Tensor | None = None
 ) -> Tensor:
     x = activation(x, before)
-    if segments[0].fp8:
-        parts = fp8_linear(x, torch.cat([each.weight for each in segments]))
+    if fp8 := segments[0].fp8:
+        rounded_linear = mxfp8_linear if fp8.recipe == "mxfp8" else fp8_linear
+        parts = rounded_linear(x, torch.cat([each.weight for each in segments]))
         widths = [len(each.weight) for each in segments]
         y = torch.cat(
             [_with_bias_and_adapter(*pair, x) for pair in zip(segments, parts.split(widths, 1), strict=True)],

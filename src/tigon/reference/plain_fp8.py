@@ -15,10 +15,10 @@ def fp8_linear(x: Tensor, weight: Tensor) -> Tensor:
     return cast(Tensor, _Fp8Linear.call(x, weight))
 
 
-def scale_for(amax: Tensor, dtype: torch.dtype) -> Tensor:
+def scale_for(amax: Tensor, dtype: torch.dtype, min_exponent: int = -100) -> Tensor:
     """The smallest power of two that brings the amax within the dtype's range."""
     fraction, exponent = torch.frexp(amax.double() / torch.finfo(dtype).max)
-    exponent = (exponent - (fraction == 0.5).int()).where(amax > 0, -100).clamp_min(-100)
+    exponent = (exponent - (fraction == 0.5).int()).where(amax > 0, min_exponent).clamp_min(min_exponent)
     return torch.ldexp(torch.ones_like(fraction), exponent)
 
 

@@ -37,6 +37,11 @@ class Gpu(BaseModel):
     kernel_path: Literal["hopper", "library", "portable"] = "portable"
     is_tested: bool = False
 
+    def has_format(self, gemm_format: str | None) -> bool:
+        """Whether its tensor cores take fp8 or mxfp8. None stands for bf16."""
+        order = ("bf16", "fp8", "mxfp8")
+        return order.index(gemm_format or "bf16") <= order.index(self.narrowest)
+
     @property
     def sustained_flops(self) -> float:
         return self.tflops * 1e12 * _SUSTAINED_GEMM

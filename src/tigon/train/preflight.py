@@ -12,22 +12,12 @@ from tigon.train.file_conflicts import inputs_in_output_dir
 
 def preflight(config: TrainConfig) -> None:
     """Checks the precision, the evaluation settings and the output folder."""
-    check_precision(config)
     _check_evaluation(config)
     _check_writable(config.output_dir, "output_dir")
     with lock_output_dir(config.output_dir):
         inputs_in_output_dir(config, ())
         if start := find_resume_checkpoint(config):
             read_state(start)
-
-
-def check_precision(config: TrainConfig) -> None:
-    """Refuses a precision that only the planner supports."""
-    if config.precision == "mxfp8":
-        raise TigonError(
-            "precision: mxfp8: MXFP8 can be planned, but not trained. Use tigon plan, "
-            "or set precision to bf16 or fp8."
-        )
 
 
 def check_output_dir(output_dir: Path, *, overwrite: bool, key: str = "output_dir") -> None:

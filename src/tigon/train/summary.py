@@ -108,7 +108,8 @@ class RunSummary:
         )
         lines = [
             f"{self.config.model_name_or_path} ({step.model.config.model_type}) on {name}",
-            _PRECISIONS[self.config.step_precision] + ", and GEMMs in FP8" * step.settings.fp8,
+            _PRECISIONS[self.config.step_precision]
+            + f", and GEMMs in {step.settings.fp8_recipe.upper()}" * step.settings.fp8,
             f"to be saved in {self.config.output_dir}, {form}",
             *notes_on_weights,
         ]

@@ -45,6 +45,14 @@ TEST(KernelTable, LetsHopperRunTheLibraryPathExceptMxfp8) {
               ElementsAre(cudnn, torch, torch, torch, emulated, sm80));
 }
 
+TEST(KernelTable, HasScaledGroupedGemmsOnlyWhereTheyExist) {
+  for (const int architecture : {89, 90, 100, 103, 120}) {
+    const Gpu gpu{.capabilities = capabilities_of(architecture, 227 * 1024)};
+    EXPECT_EQ(kernels_for(Operator::fp8_grouped_gemm, gpu), architecture == 90 ? sm90 : emulated);
+    EXPECT_EQ(kernels_for(Operator::mxfp8_grouped_gemm, gpu), architecture / 10 == 10 ? torch : emulated);
+  }
+}
+
 TEST(KernelTable, SkipsKernelsThatNeedMoreSharedMemory) {
   EXPECT_THAT(choices_for(90, 163), testing::Not(testing::Contains(sm90)));
 }

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 from support.devices import ONE_GPU_PATH
 from tigon import ops
 from tigon.ops.decoding import Sampling
+from tigon.ops.fp8.state import Fp8State
 from tigon.ops.library import kernels
 from tigon.reference.cases.attention import rope_settings
 from tigon.reference.cases.chunked_experts import in_chunks
@@ -48,6 +49,7 @@ NOT_TRACED = {
     "has_cuda",
     "cudnn_plan_count",
     "kernel_path",
+    "fp8_kernels",
 }
 
 
@@ -121,6 +123,10 @@ USES = {name: _differentiated(build) for name, build in (SMALL | IN_FP8).items()
     ),
     "expert_lora": _differentiated(
         lambda *where: experts_case(*where, choices_of_sizes([1, 17]), 2, 72, 64, ranks=(8, 4))
+    ),
+    # With fewer than 128 slots, each expert has one tile, and none is unused.
+    "mxfp8_experts": _differentiated(
+        lambda *where: experts_case(*where, choices_of_sizes([17, 33]), 2, 64, 32, fp8=Fp8State("mxfp8"))
     ),
     "frozen_head": _differentiated(SMALL["chunked_loss"], ["weight"]),
     "frozen_hidden": _differentiated(SMALL["loss"], ["hidden"]),

@@ -121,7 +121,7 @@ class DeviceKeys(Section):
     """Run the text layers' GEMMs in FP8, and the rest as under `bf16` or `pure_bf16`. See docs/fp8.md."""
     precision: Literal["auto", "fp32", "bf16", "fp8", "mxfp8"] = "auto"
     """`auto` follows the three switches above, and trains in fp32 if none is set. It may also be `fp32`,
-    `bf16` or `fp8`. `mxfp8` can be planned, but not trained."""
+    `bf16`, `fp8`, or `mxfp8`, which is the FP8 of Blackwell GPUs."""
     gradient_checkpointing: bool = False
     """On the CPU, this makes `recompute: auto` mean `layer`. On a GPU it has no effect, because `auto`
     recomputes whatever does not fit."""

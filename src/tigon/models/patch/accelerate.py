@@ -30,6 +30,7 @@ from tigon.models.patch.report import Report, describe, fp8_coverage
 from tigon.models.patch.stock_call import returns_dict
 from tigon.models.patch.wrappers import beneath_mixed_precision, unwrapped_block
 from tigon.models.spec import ModelSpec, base_model
+from tigon.ops.fp8.recipes import Recipe
 from tigon.ops.fp8.state import require_fp8
 
 Forward = Callable[..., Any]
@@ -43,12 +44,15 @@ _LEVEL_FORWARDS: dict[Level, Callable[[Any, ModelSpec, Arguments], Any]] = {
 
 
 def accelerate(
-    model: nn.Module, *, keep_logits: bool | None = None, precision: Literal["auto", "fp8"] | None = None
+    model: nn.Module,
+    *,
+    keep_logits: bool | None = None,
+    precision: Literal["auto", "fp8", "mxfp8"] | None = None,
 ) -> Report:
     """Runs a transformers model on Tigon's kernels, in place. Calling it again changes nothing.
 
     With `keep_logits`, a training call with labels returns logits too, for trainers that read them.
-    With `precision` "fp8", the text layers' GEMMs run in FP8; "auto" is the model's own dtype again.
+    With `precision` "fp8" or "mxfp8", the text layers' GEMMs run in FP8; "auto" is the model's dtype again.
     Raises TigonError, before changing anything, if the kernels cannot compute this model exactly.
     """
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
@@ -57,12 +61,13 @@ def accelerate(
     spec = checked_spec(model.config)
     if not has_head_class(spec, model):
         raise TigonError(f"accelerate takes a {spec.head_class}, not a {type(model).__name__}.")
-    if precision not in (None, "auto", "fp8"):
+    if precision not in (None, "auto", "fp8", "mxfp8"):
         raise TigonError(
-            f'precision is {precision!r}. Give "fp8", or "auto" for the dtype that the model has.'
+            f'precision is {precision!r}. Give "fp8", "mxfp8", or "auto" for the dtype that the model has.'
         )
-    if precision == "fp8":
-        _require_use_for_fp8(model, spec)
+    recipe = None if precision == "auto" else precision
+    if recipe:
+        _require_use_for_fp8(model, spec, recipe)
     with beneath_mixed_precision(model):
         patches = _patches(model, spec)
         trainer_ranks.require_no_zero_hooks(blocks := _fused_blocks(model, spec))
@@ -73,8 +78,8 @@ def accelerate(
     model._replicate_for_data_parallel = _refuse_replicas
     if keep_logits is not None:
         vars(model)[head.KEEPS_LOGITS] = keep_logits
-    if precision == "fp8":
-        mark_fp8(model, spec)
+    if recipe:
+        mark_fp8(model, spec, recipe)
     elif precision == "auto":
         unmark_fp8(model)
     return describe(model, spec)
@@ -101,9 +106,9 @@ def restore(model: nn.Module) -> None:
             vars(module).pop(name, None)
 
 
-def _require_use_for_fp8(model: Any, spec: ModelSpec) -> None:
+def _require_use_for_fp8(model: Any, spec: ModelSpec, recipe: Recipe) -> None:
     require_fp8(model.device)
-    if not (coverage := fp8_coverage(model, spec)).in_fp8:
+    if not (coverage := fp8_coverage(model, spec, recipe, model.device)).in_fp8:
         raise TigonError(f"No GEMM would run in FP8: it cannot serve the {coverage.exceptions()}. Use bf16.")
 
 

@@ -11,6 +11,7 @@ from tigon.models.patch.adapters import active_copy, is_lora, obstacle
 from tigon.models.patch.fallback import Level, customisation
 from tigon.models.patch.modules import has_own_hooks, is_patched, is_stock
 from tigon.models.spec import ModelSpec
+from tigon.ops.fp8.recipes import Recipe, gemm_kernels
 from tigon.ops.library import kernel_path
 
 STOCK_DECODING = "; decoding from a cache stays with transformers"
@@ -29,6 +30,12 @@ _ATTENTION = {
 _DELTA_RULE = dict.fromkeys(
     ("hopper", "library", "portable"), "in chunks on tensor cores in bf16, or else token by token"
 )
+_FP8 = {
+    "sm90": "",
+    "torch": "; it runs on torch's scaled GEMMs",
+    "emulated": "; on this device it is emulated, and slower than bf16",
+    "none": "; a device without such GEMMs emulates them, more slowly than bf16",
+}
 
 
 @dataclass(frozen=True)
@@ -73,8 +80,9 @@ def describe(model: Any, spec: ModelSpec, device: torch.device | None = None) ->
         replaced["vision tower"] = (
             "patch embedding as a GEMM, fused blocks, one pass for all images and videos"
         )
-    if shared_fp8(model):
-        replaced["GEMMs"] = _describe_fp8(fp8_coverage(model, spec), path)
+    if fp8 := shared_fp8(model):
+        kernels = gemm_kernels(fp8.recipe, device)
+        replaced["GEMMs"] = _describe_fp8(fp8_coverage(model, spec, fp8.recipe, device)) + _FP8[kernels]
     skipped = dict(_wrapped(model, ""))
     if adapted := sum(is_lora(module) and not obstacle(module) for module in model.modules()):
         replaced["LoRA"] = f"{adapted} adapters as low-rank GEMMs inside the blocks"
@@ -89,17 +97,16 @@ def describe(model: Any, spec: ModelSpec, device: torch.device | None = None) ->
     return Report(spec.model_type, _PATHS[path] + STOCK_DECODING, replaced, skipped)
 
 
-def fp8_coverage(model: Any, spec: ModelSpec) -> Coverage:
+def fp8_coverage(model: Any, spec: ModelSpec, recipe: Recipe, device: torch.device) -> Coverage:
     """Counts the projections and experts that run in FP8, and those that cannot."""
-    return count_coverage(model, spec, dict(_wrapped(spec.layers_of(model), "")))
+    return count_coverage(model, spec, recipe, device, dict(_wrapped(spec.layers_of(model), "")))
 
 
-def _describe_fp8(coverage: Coverage, path: str) -> str:
-    text = f"FP8 in {coverage.in_fp8} of the text layers' projections and expert modules"
-    if exceptions := coverage.exceptions():
-        text += f", but not in {exceptions}"
-    where = "off Hopper" if path == "none" else "here"
-    return text if path == "hopper" else f"{text}; {where} it is emulated, and slower than bf16"
+def _describe_fp8(coverage: Coverage) -> str:
+    text = (
+        f"{coverage.recipe.upper()} in {coverage.in_fp8} of the text layers' projections and expert modules"
+    )
+    return f"{text}, but not in {exceptions}" if (exceptions := coverage.exceptions()) else text
 
 
 def _wrapped(module: nn.Module, prefix: str) -> list[tuple[str, str]]:

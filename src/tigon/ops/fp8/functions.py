@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tigon.errors import TigonError
+from tigon.ops.fp8.recipes import Recipe
 from tigon.ops.fp8.state import require_fp8
 from tigon.ops.function import Function, Gradients, SaveMode
 from tigon.ops.library import kernels
@@ -18,6 +19,7 @@ class Weights(NamedTuple):
     """What the FP8 operators need to know about one projection's weights."""
 
     copy: Tensor | None
+    recipe: Recipe
     train: bool
     have_adapters: bool
 
@@ -27,12 +29,12 @@ class Weights(NamedTuple):
         assert fp8 is not None
         require_fp8(weights[0].device)
         train = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
-        return cls(fp8.copy_of(weights), train, any(segment.adapter for segment in segments))
+        return cls(fp8.copy_of(weights), fp8.recipe, train, any(segment.adapter for segment in segments))
 
 
 def in_fp8(segments: Sequence[Segment]) -> bool:
-    if len({segment.fp8 is None for segment in segments}) > 1:
-        raise TigonError("The weights of one operator must all be in FP8, or none.")
+    if len({segment.fp8 and segment.fp8.recipe for segment in segments}) > 1:
+        raise TigonError("The weights of one operator must all be in FP8, or none, and in one recipe.")
     return bool(segments) and segments[0].fp8 is not None
 
 
@@ -46,13 +48,10 @@ class Linear(Function):
         lora: list[float],
         *parameters: Tensor | None,
     ) -> Any:
-        y, *saved = kernels.fp8_linear_forward(x, residual, parameters, lora, weights.copy, weights.train)
+        projection = lora, weights.copy, weights.recipe
+        y, *saved = kernels.fp8_linear_forward(x, residual, parameters, *projection, weights.train)
         ctx.save_for_backward(x if weights.have_adapters else None, *saved, *parameters)
-        ctx.settings, ctx.shape, ctx.sinks = (
-            (lora, weights.copy, x.shape[-1], x.dtype),
-            x.shape,
-            Sinks(parameters),
-        )
+        ctx.settings, ctx.shape, ctx.sinks = (*projection, x.shape[-1], x.dtype), x.shape, Sinks(parameters)
         return y
 
     @staticmethod
@@ -77,9 +76,10 @@ class NormLinear(Function):
         lora: list[float],
         *parameters: Tensor | None,
     ) -> Any:
-        y, *saved = kernels.fp8_norm_linear_forward(x, parameters, lora, weights.copy, *norm, weights.train)
+        projection = lora, weights.copy, weights.recipe
+        y, *saved = kernels.fp8_norm_linear_forward(x, parameters, *projection, *norm, weights.train)
         ctx.save_for_backward(x, *saved, *parameters)
-        ctx.settings, ctx.sinks = (lora, weights.copy, norm[1]), Sinks(parameters)
+        ctx.settings, ctx.sinks = (*projection, norm[1]), Sinks(parameters)
         return y, x
 
     @staticmethod
@@ -103,7 +103,8 @@ class Mlp(Function):
         *parameters: Tensor | None,
     ) -> Any:
         lora, *rest = mlp_settings
-        ctx.settings = (lora, [each.copy for each in weights], *rest, *(each.train for each in weights))
+        up, down = weights
+        ctx.settings = (lora, [up.copy, down.copy], up.recipe, *rest, up.train, down.train)
         ctx.sinks, ctx.count = Sinks(parameters), len(parameters)
         saves = save is SaveMode.PRE_ACTIVATION and any(ctx.needs_input_grad)
         y, saved = x, []
@@ -117,7 +118,9 @@ class Mlp(Function):
         x, *rest = ctx.saved_tensors
         parameters, saved = rest[: ctx.count], rest[ctx.count :]
         saved = saved or kernels.fp8_mlp_forward(x, parameters, *ctx.settings, True, False)[1:]
-        lora, copies, _, *kinds, _, _ = ctx.settings
+        lora, copies, recipe, _, *kinds, _, _ = ctx.settings
         sinks, modes, returned = ctx.sinks.open()
-        grad_x = kernels.fp8_mlp_backward(grad_y, x, saved, parameters, lora, copies, *kinds, sinks, modes)
+        grad_x = kernels.fp8_mlp_backward(
+            grad_y, x, saved, parameters, lora, copies, recipe, *kinds, sinks, modes
+        )
         return grad_x.view_as(x), None, None, None, *returned

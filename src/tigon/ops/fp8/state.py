@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tigon.errors import TigonError
+from tigon.ops.fp8.recipes import Recipe, copy_bytes
 from tigon.ops.library import kernels
 
-ALIGNMENT = 16  # The rows of an FP8 tile, as in csrc/kernels/fp8/fp8.h.
 _MIN_COMPUTE_CAPABILITY = (8, 9)
 
 
@@ -29,17 +29,13 @@ def require_fp8(device: torch.device) -> None:
         )
 
 
-def copy_bytes(weights: Sequence[Tensor]) -> int:
-    """The size of these weights' FP8 copy, which holds both layouts and an amax for each expert."""
-    return 2 * sum(weight.numel() for weight in weights) + 4 * weights[0].shape[:-2].numel()
-
-
 @dataclass
 class WeightCopy:
     """The FP8 copy of weights that one GEMM reads together."""
 
     weights: Sequence[Tensor]
     data: Tensor
+    recipe: Recipe = "fp8"
     is_stale: bool = True
     # The optimizer wrote the copy together with the weights, and nothing has changed them since.
     written_by_optimizer: bool = False
@@ -47,7 +43,7 @@ class WeightCopy:
     def refreshed(self) -> Tensor:
         """Returns the FP8 data, after casting the weights again if it is stale."""
         if self.is_stale:
-            kernels.fp8_cast_weights([weight.detach() for weight in self.weights], self.data)
+            kernels.fp8_cast_weights([weight.detach() for weight in self.weights], self.data, self.recipe)
             self.is_stale = False
         return self.data
 
@@ -66,12 +62,13 @@ class ExpertWgrad:
 
 
 class Fp8State:
-    """A model's FP8 weight copies and deferred wgrad GEMMs.
+    """A model's FP8 recipe, weight copies and deferred wgrad GEMMs.
 
     Outside `caching_weights`, operators cast the weights at each use, so no trainer can leave a copy stale.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, recipe: Recipe = "fp8") -> None:
+        self.recipe = recipe
         self.copy_budget = 0  # The bytes that further copies may take.
         # While this is set, experts defer their wgrad GEMMs to a later backward pass into the same sinks.
         self.defers_wgrads = False
@@ -79,9 +76,9 @@ class Fp8State:
         self._copies: dict[tuple[int, ...], WeightCopy] = {}
         self._is_caching = False
 
-    def __reduce__(self) -> tuple[type[object], tuple[()]]:
+    def __reduce__(self) -> tuple[type[object], tuple[Recipe]]:
         """A copied or pickled model starts with an empty state."""
-        return Fp8State, ()
+        return Fp8State, (self.recipe,)
 
     @contextmanager
     def caching_weights(self) -> Iterator[None]:
@@ -124,9 +121,10 @@ class Fp8State:
             return None
         key = tuple(map(id, weights))
         if key not in self._copies:
-            if (size := copy_bytes(weights)) > self.copy_budget:
+            if (size := copy_bytes(weights, self.recipe)) > self.copy_budget:
                 return None
-            self._copies[key] = WeightCopy(weights, weights[0].new_empty(size, dtype=torch.uint8))
+            data = weights[0].new_empty(size, dtype=torch.uint8)
+            self._copies[key] = WeightCopy(weights, data, self.recipe)
             self.copy_budget -= size
         return self._copies[key].refreshed()
 

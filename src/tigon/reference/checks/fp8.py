@@ -2,7 +2,8 @@
 
 import torch
 
-from tigon.ops.fp8.state import ALIGNMENT, WeightCopy, copy_bytes
+from tigon.ops.fp8.recipes import TILE_ROWS, copy_bytes
+from tigon.ops.fp8.state import WeightCopy
 from tigon.ops.library import kernels
 from tigon.optim.adamw import AdamW
 from tigon.reference.compare import Gap, count_wrong
@@ -17,11 +18,11 @@ def weight_gaps(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> li
     weights = (magnitudes * normal(device, torch.float32, experts, rows, cols)).to(dtype)
     copy = torch.empty(copy_bytes([weights]), dtype=torch.uint8, device=device)
     # The first cast leaves amaxes that are right for one expert, too large for one and too small for one.
-    kernels.fp8_cast_weights([weights * weights.new_tensor([-1, 4, 0.25])[:, None, None]], copy)
-    kernels.fp8_cast_weights([weights], copy)
+    kernels.fp8_cast_weights([weights * weights.new_tensor([-1, 4, 0.25])[:, None, None]], copy, "fp8")
+    kernels.fp8_cast_weights([weights], copy, "fp8")
     rowwise, columnwise, amaxes = copy.cpu().split(weights.numel())
     expected = torch.stack([cast_to_fp8(matrix, E4M3, per_row=False)[0] for matrix in weights.cpu()])
-    transposed = expected.view(-1, ALIGNMENT, cols).mT
+    transposed = expected.view(-1, TILE_ROWS, cols).mT
     return [
         count_wrong("rowwise", rowwise.view(E4M3).double(), expected.flatten()),
         count_wrong("columnwise", columnwise.view(E4M3).double(), transposed.flatten()),
