@@ -17,6 +17,34 @@ from tigon.config.load import read_config
 from tigon.config.recipes import RECIPES, find_recipe
 from tigon.errors import TigonError
 
+# Megatron-Bridge's layouts of April 2026: the number of GPUs; the tensor, pipeline, virtual pipeline and
+# expert sizes; the micro and global batch; and, for an uneven pipeline, the first and last stage's layers.
+PUBLISHED = {
+    "qwen3-vl-30b-gb300": (8, 1, 1, 1, 8, 8, 512),
+    "qwen3-vl-30b-gb200": (8, 1, 1, 1, 8, 4, 512),
+    "qwen3-vl-30b-b200": (8, 1, 1, 1, 8, 1, 512),
+    "qwen3-vl-30b-h100": (16, 1, 2, 12, 8, 1, 512),
+    "qwen3-vl-235b-gb300": (64, 1, 1, 1, 64, 1, 1024),
+    "qwen3-vl-235b-gb200": (64, 1, 8, 1, 8, 2, 1024, 10, 12),
+    "qwen3-vl-235b-b200": (64, 1, 8, 4, 8, 1, 1024),
+    "qwen3-vl-235b-h100": (256, 2, 8, 4, 32, 1, 1024),
+    "qwen3.5-vl-35b-gb300": (8, 1, 1, 1, 8, 8, 512),
+    "qwen3.5-vl-35b-b300": (8, 1, 1, 1, 8, 8, 512),
+    "qwen3.5-vl-35b-gb200": (8, 1, 1, 1, 8, 4, 512),
+    "qwen3.5-vl-35b-b200": (8, 1, 1, 1, 8, 1, 512),
+    "qwen3.5-vl-35b-h100": (16, 1, 2, 12, 8, 1, 512),
+    "qwen3.5-vl-122b-gb300": (32, 1, 1, 1, 32, 2, 1024),
+    "qwen3.5-vl-122b-b300": (32, 1, 1, 1, 32, 2, 1024),
+    "qwen3.5-vl-122b-gb200": (32, 1, 4, 1, 8, 1, 1024),
+    "qwen3.5-vl-122b-b200": (32, 1, 4, 4, 8, 1, 1024),
+    "qwen3.5-vl-122b-h100": (128, 2, 8, 4, 16, 1, 1024),
+    "qwen3.5-vl-397b-gb300": (64, 1, 1, 1, 64, 1, 1024),
+    "qwen3.5-vl-397b-b300": (64, 1, 1, 1, 64, 1, 1024),
+    "qwen3.5-vl-397b-gb200": (64, 1, 8, 1, 8, 1, 1024),
+    "qwen3.5-vl-397b-b200": (64, 1, 8, 4, 8, 1, 1024),
+    "qwen3.5-vl-397b-h100": (256, 2, 8, 4, 32, 1, 1024),
+}
+
 config_of_model = cache(hub.model_config_named)
 
 
@@ -38,16 +66,12 @@ def printed(*arguments):
     return CliRunner().invoke(app, ["recipe", *arguments], catch_exceptions=False).stdout
 
 
-def test_the_table_is_the_published_one(shared):
-    text = (shared / "published-layouts.md").read_text().partition("What is wrong")[0]
-    expected, model = {}, None
-    for line in re.findall(r"^\|.*", text, re.MULTILINE)[2:]:
-        name, gpus, *cells = (cell.strip() for cell in line.split("|")[1:-1])
-        model = name.lower().replace(" ", "-") or model
-        figures = [int(cell.replace("-", "1")) for cell in cells[:7]] + re.findall(r"\d+", cells[-1])
-        for gpu in gpus.lower().split(", "):
-            for precision in ("bf16", "fp8") if gpu == "h100" else ("bf16", "fp8", "mxfp8"):
-                expected[f"{model}-{gpu}-{precision}"] = (gpu, precision, *map(int, figures))
+def test_the_table_is_the_published_one():
+    expected = {}
+    for name, layout in PUBLISHED.items():
+        gpu = name.rpartition("-")[2]
+        for precision in ("bf16", "fp8") if gpu == "h100" else ("bf16", "fp8", "mxfp8"):
+            expected[f"{name}-{precision}"] = (gpu, precision, *layout)
 
     def row(name, recipe):
         c = config_of(name)
