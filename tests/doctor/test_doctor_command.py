@@ -99,7 +99,7 @@ def test_the_checks_go_on_after_a_fault_that_corrupts_the_cuda_context(device, p
         def fault(device):
             torch._assert_async(torch.zeros((), device=device))
             return []
-        catalogue.checks_for = lambda path, layout=catalogue.dispatch_layout_gaps: (
+        catalogue.checks_for = lambda path, layout=catalogue.check_dispatch_layout: (
             {"fault": fault, "layout": layout} if path == "portable" else {}
         )
     """)

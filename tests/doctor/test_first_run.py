@@ -98,9 +98,9 @@ def test_the_first_operator_on_a_gpu_asks_for_the_check(monkeypatch):
 def test_the_verdict_separates_fp8_and_tries_the_portable_path(plant):
     plant("""
         from tigon.reference import catalogue
-        from tigon.reference.compare import Gap
+        from tigon.reference.compare import MeasuredError
         def off_unless_portable(device):
-            return [Gap("y", "error", float(os.environ["TIGON_KERNELS"] != "portable"), 0.5)]
+            return [MeasuredError("y", "error", float(os.environ["TIGON_KERNELS"] != "portable"), 0.5)]
         catalogue.checks_for = lambda path: {"mlp": off_unless_portable, "fp8_mlp": lambda device: 1 / 0}
     """)
     assert Verdict(**verdict(None)) == Verdict(

@@ -13,7 +13,7 @@ from support.accelerated import pack
 from support.chats import chat, long_chats
 from support.devices import ONE_GPU_PATH
 from support.families import FAMILIES, build, cast_weights
-from support.fp8 import CPU, IDS, gap, new_step, results, wide
+from support.fp8 import CPU, IDS, gradient_error, new_step, results, wide
 from support.parallel.clusters import Cluster, log_of, resize_model, write_config, write_inputs
 from support.runs import tensors_in
 from tigon import TigonError, accelerate, restore
@@ -47,7 +47,7 @@ def test_gradients_differ_from_bf16s_by_the_formats_noise(device, family, method
     chats = [long_chats(family)]
     in_fp8, plain = (results(new_step(family, device, fp8=on, method=method), chats) for on in (True, False))
     assert in_fp8[0] == pytest.approx(plain[0], rel=0.01)
-    assert 0.03 < gap(in_fp8, plain) < 0.25
+    assert 0.03 < gradient_error(in_fp8, plain) < 0.25
     assert (in_fp8[1].norm() / plain[1].norm()).item() == pytest.approx(1, abs=0.03)
 
 
@@ -74,7 +74,7 @@ def test_recomputation_changes_nothing(device, family, recompute):
         for each, offload in (("none", "none"), (recompute, "activations"))
     )
     torch.use_deterministic_algorithms(False)
-    assert kept[0] == recomputed[0] and gap(kept, recomputed) < 1e-6
+    assert kept[0] == recomputed[0] and gradient_error(kept, recomputed) < 1e-6
 
 
 @ONE_GPU_PATH
@@ -90,7 +90,7 @@ def test_weights_are_quantised_and_experts_written_once_a_step_until_memory_runs
         assert step.memory.replan_after_oom(batches) and not step.plan(batches[0]).levels
     uncached = results(step, chats)
     assert (len(quantised), len(written)) == (3 * 2 * 4, (3 + 3) * 2 * 2)
-    assert cached[0] == uncached[0] and gap(cached, uncached) < 0.02
+    assert cached[0] == uncached[0] and gradient_error(cached, uncached) < 0.02
 
 
 @ONE_GPU_PATH

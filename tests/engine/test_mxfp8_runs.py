@@ -9,7 +9,7 @@ import torch
 from support.accelerated import pack
 from support.chats import chat, long_chats
 from support.families import build
-from support.fp8 import CPU, IDS, gap, new_step, results, wide
+from support.fp8 import CPU, IDS, gradient_error, new_step, results, wide
 from support.parallel.clusters import log_of, write_config, write_inputs
 from support.recipes import small_run_alone, tiny_model
 from support.runs import tensors_in
@@ -31,7 +31,7 @@ def test_gradients_differ_from_bf16s_by_the_formats_noise(device, family, method
     ours = results(mx_step(family, device, method=method), chats)
     plain = results(new_step(family, device, fp8=False, method=method), chats)
     assert ours[0] == pytest.approx(plain[0], rel=0.01)
-    assert 0.03 < gap(ours, plain) < 0.25
+    assert 0.03 < gradient_error(ours, plain) < 0.25
     assert (ours[1].norm() / plain[1].norm()).item() == pytest.approx(1, abs=0.03)
 
 
@@ -80,7 +80,7 @@ def test_experts_stay_in_bf16_where_torch_has_no_scaled_grouped_gemm(recipe, has
     with imitating_a_b200() as calls:
         step = new_step("qwen3_moe", CPU, fp8_recipe=recipe)
         ours = results(step, chats)
-    assert ours[0] == pytest.approx(plain[0], rel=0.01) and 0.03 < gap(ours, plain) < 0.25
+    assert ours[0] == pytest.approx(plain[0], rel=0.01) and 0.03 < gradient_error(ours, plain) < 0.25
     assert calls["dense"] and bool(calls["grouped"]) == has_grouped_gemms
     assert "torch's scaled GEMMs" in str(step.report)
     assert ("but not in 2 expert modules" in str(step.report)) != has_grouped_gemms

@@ -11,7 +11,7 @@ from support.families import IMAGE_TOKEN, VIDEO_TOKEN, build, make_config
 from tigon.errors import TigonError
 from tigon.models.batch import Sample, pack_samples
 from tigon.models.passes import PassContext, PassInputs, compute_loss
-from tigon.reference.checks.indices import pixel_gaps
+from tigon.reference.checks.indices import check_pixels
 from tigon.reference.compare import faults_among
 
 
@@ -20,7 +20,7 @@ from tigon.reference.compare import faults_among
 @pytest.mark.parametrize("stored_frames", [1, 2])
 def test_bytes_are_normalised_exactly(device, dtype, patch, stored_frames):
     torch.manual_seed(0)
-    assert not faults_among(pixel_gaps(device, dtype, patch, stored_frames))
+    assert not faults_among(check_pixels(device, dtype, patch, stored_frames))
 
 
 @pytest.fixture

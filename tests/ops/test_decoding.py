@@ -5,7 +5,12 @@ import torch
 
 from tigon import TigonError, ops
 from tigon.ops.decoding import KvCache, Sampling, StateField, attention_step, sample
-from tigon.reference.cases.decoding import attention_step_case, experts_step_case, sample_gaps, sample_tokens
+from tigon.reference.cases.decoding import (
+    attention_step_case,
+    check_sampler,
+    experts_step_case,
+    sample_tokens,
+)
 from tigon.reference.cases.experts import choices_of_sizes, random_choices
 from tigon.reference.inputs import normal
 
@@ -79,7 +84,7 @@ def test_experts_with_several_choices_and_inactive_rows(device, tokens, width, o
 
 @EVERY_DTYPE
 def test_sampling_follows_the_distribution(device, dtype):
-    assert_within_bounds(sample_gaps(device, dtype))
+    assert_within_bounds(check_sampler(device, dtype))
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])

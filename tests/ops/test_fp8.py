@@ -13,7 +13,7 @@ from tigon.ops.sinks import GradientBuffer, collecting
 from tigon.reference.cases.chunked_experts import chunked_experts_case
 from tigon.reference.cases.dense import linear_case, mlp_case, norm_linear_case
 from tigon.reference.cases.experts import choices_of_sizes, experts_case, random_choices
-from tigon.reference.checks.fp8 import adamw_copy_gaps, weight_gaps
+from tigon.reference.checks.fp8 import check_adamw_fp8_copies, check_fp8_weights
 from tigon.reference.compare import FP32_BOUND, differentiate, errors, leaves
 from tigon.reference.inputs import normal
 from tigon.reference.plain_fp8 import E4M3, E5M2, fp8_linear
@@ -143,14 +143,14 @@ def test_gradients_match_with_some_inputs_frozen(device, name, frozen):
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 def test_weights_are_cast_as_torch_casts_them(device, dtype):
-    assert_within_bounds(weight_gaps(device, dtype))
+    assert_within_bounds(check_fp8_weights(device, dtype))
 
 
 @pytest.mark.parametrize(("dtype", "master_weights"), [(FP32, False), (BF16, False), (BF16, True)])
 @pytest.mark.parametrize("gradient", [1.0, torch.nan], ids=["updated", "skipped"])
 def test_adamw_writes_the_same_copies_and_weights(device, dtype, master_weights, gradient):
-    gaps = adamw_copy_gaps(device, dtype, master_weights=master_weights, gradient_scale=gradient)
-    assert_within_bounds(gaps)
+    measured = check_adamw_fp8_copies(device, dtype, master_weights=master_weights, gradient_scale=gradient)
+    assert_within_bounds(measured)
 
 
 def project(x, weight, grad_y, fp8=True):

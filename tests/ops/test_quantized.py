@@ -4,7 +4,7 @@ import torch
 from support.devices import ONE_GPU_PATH
 from tigon import TigonError, ops
 from tigon.ops.library import kernels
-from tigon.reference.checks.quantized import quantizing_gaps
+from tigon.reference.checks.quantized import check_quantizing
 from tigon.reference.compare import faults_among
 from tigon.reference.inputs import normal
 
@@ -22,7 +22,7 @@ def round_trip(weight, bits, dtype=FP32):
 @pytest.mark.parametrize("dtype", [FP32, BF16, torch.float16])
 @pytest.mark.parametrize("shape", [(1, 64), (37, 576), (3, 5, 128)], ids=str)
 def test_each_value_takes_its_nearest_level(device, bits, dtype, shape):
-    assert not faults_among(quantizing_gaps(device, dtype, bits, shape))
+    assert not faults_among(check_quantizing(device, dtype, bits, shape))
     weight = normal(device, dtype, *shape)
     assert kernels.quantize(weight, bits).nbytes == weight.numel() * (bits + 0.25) / 8
 

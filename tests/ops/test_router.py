@@ -5,7 +5,7 @@ from support.devices import ONE_GPU_PATH
 from tigon import ops
 from tigon.reference import plain
 from tigon.reference.cases.experts import route_case
-from tigon.reference.checks.indices import dispatch_layout_gaps, expert_sort_gaps
+from tigon.reference.checks.indices import check_dispatch_layout, check_expert_sort
 from tigon.reference.inputs import normal
 
 from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain, assert_within_bounds
@@ -67,8 +67,8 @@ def test_nan_logits_give_valid_experts_and_nan_weights(device):
     [(0, 4, 2, 0, 4), (1, 4, 1, 0, 4), (171, 8, 3, 2, 5), (2100, 128, 8, 0, 128), (300, 1024, 2, 0, 1024)],
 )
 def test_pairs_are_sorted_stably_into_aligned_groups(device, tokens, total, top_k, first, count):
-    assert_within_bounds(expert_sort_gaps(device, tokens, total, top_k, first, count))
+    assert_within_bounds(check_expert_sort(device, tokens, total, top_k, first, count))
 
 
 def test_tokens_get_send_slots_in_the_fixed_and_remainder_chunks(device):
-    assert_within_bounds(dispatch_layout_gaps(device))
+    assert_within_bounds(check_dispatch_layout(device))

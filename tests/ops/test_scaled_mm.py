@@ -5,7 +5,7 @@ import torch
 
 from support.scaled_mm import imitating_a_b200
 from tigon.ops.fp8.state import Fp8State
-from tigon.reference.checks.fp8 import adamw_copy_gaps
+from tigon.reference.checks.fp8 import check_adamw_fp8_copies
 
 from .compare import BF16, FP32, assert_matches_plain, assert_within_bounds
 from .test_fp8 import SMALL
@@ -42,4 +42,4 @@ def test_passes_accumulate_in_sinks_with_cached_weights(calls, recipe, name, dty
 
 
 def test_adamw_writes_the_same_transposed_copies(calls):
-    assert_within_bounds(adamw_copy_gaps(CPU))
+    assert_within_bounds(check_adamw_fp8_copies(CPU))

@@ -32,5 +32,5 @@ def results(step, micro_batches):
     return loss.item(), gradients.double()
 
 
-def gap(first, second):
+def gradient_error(first, second):
     return errors(first[1][None], second[1][None])[0]

@@ -13,7 +13,7 @@ from tigon.reference.cases.attention import (
     rotation_case,
 )
 from tigon.reference.cases.chunked_experts import chunked_experts_case
-from tigon.reference.cases.decoding import attention_step_case, experts_step_case, sample_gaps
+from tigon.reference.cases.decoding import attention_step_case, check_sampler, experts_step_case
 from tigon.reference.cases.delta import delta_case, delta_step_case
 from tigon.reference.cases.dense import (
     activation_case,
@@ -28,16 +28,21 @@ from tigon.reference.cases.experts import choices_of_sizes, experts_case, random
 from tigon.reference.cases.gather import gather_case, select_case
 from tigon.reference.cases.loss import log_probs_case, loss_case, random_labels
 from tigon.reference.cases.policy import policy_case
-from tigon.reference.checks.fp8 import adamw_copy_gaps, weight_gaps
-from tigon.reference.checks.indices import dispatch_layout_gaps, dropout_gaps, expert_sort_gaps, pixel_gaps
-from tigon.reference.checks.mxfp8 import mxfp8_weight_gaps
-from tigon.reference.checks.optimizer import adamw_gaps
-from tigon.reference.checks.quantized import quantizing_gaps
-from tigon.reference.compare import Case, Gap, differentiate, gaps_to_plain, leaves
+from tigon.reference.checks.fp8 import check_adamw_fp8_copies, check_fp8_weights
+from tigon.reference.checks.indices import (
+    check_dispatch_layout,
+    check_dropout,
+    check_expert_sort,
+    check_pixels,
+)
+from tigon.reference.checks.mxfp8 import check_mxfp8_weight
+from tigon.reference.checks.optimizer import check_adamw
+from tigon.reference.checks.quantized import check_quantizing
+from tigon.reference.compare import Case, MeasuredError, compare_with_plain, differentiate, leaves
 from tigon.reference.poison import poisoned_memory
 
 Build = Callable[[torch.device, torch.dtype], Case]
-Check = Callable[[torch.device], list[Gap]]
+Check = Callable[[torch.device], list[MeasuredError]]
 
 # One small case of each differentiable operator, with all its options on.
 SMALL: dict[str, Build] = {
@@ -143,17 +148,17 @@ _FUSED: dict[str, Build] = {
 _HEADS = ((64, True), (128, True), (256, True), (64, False), (72, False))
 
 
-def _against_plain(build: Build, dtype: torch.dtype, device: torch.device) -> list[Gap]:
+def _against_plain(build: Build, dtype: torch.dtype, device: torch.device) -> list[MeasuredError]:
     case = build(device, dtype)
     with poisoned_memory():
         ours = differentiate(case.ours, leaves(case))
-    return gaps_to_plain(case, ours)
+    return compare_with_plain(case, ours)
 
 
-def _long_attention(head_dim: int, causal: bool, device: torch.device) -> list[Gap]:
+def _long_attention(head_dim: int, causal: bool, device: torch.device) -> list[MeasuredError]:
     """Runs without poisoned memory, which would select the deterministic backward pass over the default."""
     case = long_attention_case(device, torch.bfloat16, [1500], head_dim, causal=causal)
-    return gaps_to_plain(case, differentiate(case.ours, leaves(case)))
+    return compare_with_plain(case, differentiate(case.ours, leaves(case)))
 
 
 def checks_for(path: str) -> dict[str, Check]:
@@ -168,24 +173,24 @@ def checks_for(path: str) -> dict[str, Check]:
     in_bf16 |= (_LARGE if path != "cpu" else {}) | (_FUSED if path == "hopper" else {})
     in_bf16 |= IN_FP8
     checks: dict[str, Check] = {
-        "fp8_weights": weight_gaps,
-        "mxfp8_weights": mxfp8_weight_gaps,
-        "adamw with fp8 copies": adamw_copy_gaps,
+        "fp8_weights": check_fp8_weights,
+        "mxfp8_weights": check_mxfp8_weight,
+        "adamw with fp8 copies": check_adamw_fp8_copies,
     }
     for label, dtype, builds in (("fp32", fp32, {}), ("bf16", bf16, in_bf16)):
         for name, build in (SMALL | FOR_ROLLOUTS | builds).items():
             checks[f"{name} in {label}"] = partial(_against_plain, build, dtype)
-        checks[f"pixels in {label}"] = partial(pixel_gaps, dtype=dtype)
-        checks[f"sample in {label}"] = partial(sample_gaps, dtype=dtype)
+        checks[f"pixels in {label}"] = partial(check_pixels, dtype=dtype)
+        checks[f"sample in {label}"] = partial(check_sampler, dtype=dtype)
         for bits in (4, 8):
-            checks[f"{bits} bits from {label}"] = partial(quantizing_gaps, dtype=dtype, bits=bits)
-        checks[f"adamw in {label}"] = partial(adamw_gaps, dtype=dtype, master_weights=False)
+            checks[f"{bits} bits from {label}"] = partial(check_quantizing, dtype=dtype, bits=bits)
+        checks[f"adamw in {label}"] = partial(check_adamw, dtype=dtype, master_weights=False)
     for head_dim, causal in _HEADS if path == "hopper" else ():
         name = f"{'causal' if causal else 'full'}_attention_{head_dim} in bf16"
         checks[name] = partial(_long_attention, head_dim, causal)
     return checks | {
-        "adamw with masters": partial(adamw_gaps, dtype=bf16, master_weights=True),
-        "sort_by_expert": partial(expert_sort_gaps, tokens=2100, total=128, top_k=8, first=0, count=128),
-        "dispatch_layout": dispatch_layout_gaps,
-        "dropout": dropout_gaps,
+        "adamw with masters": partial(check_adamw, dtype=bf16, master_weights=True),
+        "sort_by_expert": partial(check_expert_sort, tokens=2100, total=128, top_k=8, first=0, count=128),
+        "dispatch_layout": check_dispatch_layout,
+        "dropout": check_dropout,
     }

@@ -32,7 +32,7 @@ class Case:
         return next(iter(self.inputs.values())).device
 
 
-class Gap(NamedTuple):
+class MeasuredError(NamedTuple):
     """The measured error of one result, and the bound that it must stay within."""
 
     result: str
@@ -81,17 +81,19 @@ def errors(actual: Tensor, exact: Tensor) -> tuple[float, ...]:
     A row whose norm is below the typical one is measured against the typical norm.
     """
     rows = (-1, exact.shape[-1]) if exact.dim() > 1 else (-1, 1)
-    gaps, norms = (t.reshape(rows).norm(dim=1) for t in (exact - actual, exact))
-    if not gaps.any():
+    distances, norms = (t.reshape(rows).norm(dim=1) for t in (exact - actual, exact))
+    if not distances.any():
         return 0.0, 0.0
-    worst = (gaps / norms.clamp(min=norms.square().mean().sqrt())).max()
-    return tuple(torch.stack([gaps.norm() / norms.norm(), worst]).nan_to_num(torch.inf, torch.inf).tolist())
+    worst = (distances / norms.clamp(min=norms.square().mean().sqrt())).max()
+    return tuple(
+        torch.stack([distances.norm() / norms.norm(), worst]).nan_to_num(torch.inf, torch.inf).tolist()
+    )
 
 
-def count_wrong(name: str, actual: Tensor, expected: Tensor) -> Gap:
+def count_wrong(name: str, actual: Tensor, expected: Tensor) -> MeasuredError:
     if actual.shape != expected.shape:
-        return Gap(name, "count of wrong shapes", 1, 0)
-    return Gap(name, "count of wrong values", int((actual != expected.to(actual.device)).sum()), 0)
+        return MeasuredError(name, "count of wrong shapes", 1, 0)
+    return MeasuredError(name, "count of wrong values", int((actual != expected.to(actual.device)).sum()), 0)
 
 
 def _bounds(plain: Tensor, exact: Tensor, dtype: torch.dtype, coarsest: torch.dtype) -> tuple[float, float]:
@@ -106,34 +108,36 @@ def _bounds(plain: Tensor, exact: Tensor, dtype: torch.dtype, coarsest: torch.dt
     return whole + step / max(exact.numel(), 1) ** 0.5, row + step
 
 
-def gaps_between(
+def compare_results(
     ours: Tensors, plain: Tensors, exact: Tensors, dtype: torch.dtype, coarsest: torch.dtype | None = None
-) -> list[Gap]:
+) -> list[MeasuredError]:
     """Compares `ours` with `exact`, which is in fp64. The error of `plain`, in `dtype`, sets the bounds."""
-    gaps = [Gap(name, "count of missing or stray results", 1, 0) for name in ours.keys() ^ exact.keys()]
+    measured = [
+        MeasuredError(name, "count of missing or stray results", 1, 0) for name in ours.keys() ^ exact.keys()
+    ]
     for name, expected in exact.items():
         if name not in ours:
             continue
         if ours[name].shape != expected.shape or not expected.is_floating_point():
-            gaps.append(count_wrong(name, ours[name], expected))
+            measured.append(count_wrong(name, ours[name], expected))
         else:
             found, bounds = (
                 errors(ours[name], expected),
                 _bounds(plain[name], expected, dtype, coarsest or dtype),
             )
             measures = zip(("error", "worst row's error"), found, bounds, strict=True)
-            gaps += [Gap(name, *measure) for measure in measures]
-    return gaps
+            measured += [MeasuredError(name, *measure) for measure in measures]
+    return measured
 
 
-def gaps_to_plain(
+def compare_with_plain(
     case: Case, ours: Tensors, frozen: Collection[str] = (), autocast: torch.dtype | None = None
-) -> list[Gap]:
+) -> list[MeasuredError]:
     exact = differentiate(case.plain, leaves(case, frozen, torch.float64))
     dtype = autocast or min((t.dtype for t in case.inputs.values()), key=lambda d: d.itemsize)
     plain = exact if dtype == torch.float32 else differentiate(case.plain, leaves(case, frozen), autocast)
-    return gaps_between(ours, plain, exact, dtype, torch.float8_e4m3fn if case.requantizes else None)
+    return compare_results(ours, plain, exact, dtype, torch.float8_e4m3fn if case.requantizes else None)
 
 
-def faults_among(gaps: Iterable[Gap]) -> list[str]:
-    return [str(gap) for gap in gaps if not gap.error <= gap.bound]
+def faults_among(measured: Iterable[MeasuredError]) -> list[str]:
+    return [str(each) for each in measured if not each.error <= each.bound]

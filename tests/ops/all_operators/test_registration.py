@@ -17,7 +17,7 @@ from tigon.reference.cases.delta import project, weights_of
 from tigon.reference.cases.dense import linear_case
 from tigon.reference.cases.experts import choices_of_sizes, experts_case, route_case
 from tigon.reference.catalogue import FOR_ROLLOUTS, IN_FP8, SMALL
-from tigon.reference.checks.fp8 import adamw_copy_gaps, weight_gaps
+from tigon.reference.checks.fp8 import check_adamw_fp8_copies, check_fp8_weights
 from tigon.reference.compare import differentiate, leaves
 from tigon.reference.inputs import normal
 
@@ -133,8 +133,8 @@ USES = {name: _differentiated(build) for name, build in (SMALL | IN_FP8).items()
     "first_linear": _differentiated(lambda *where: linear_case(*where, 9, 72, (24,)), ["x"]),
     "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),
     "frozen_fp8_mlp": _differentiated(IN_FP8["fp8_mlp"], ["weight0", "weight1", "down"]),
-    "fp8_weights": weight_gaps,
-    "optimizer_with_copies": adamw_copy_gaps,
+    "fp8_weights": check_fp8_weights,
+    "optimizer_with_copies": check_adamw_fp8_copies,
     "dispatch_layout": _dispatch_layout,
     "deferred_wgrad": _deferred_wgrad,
     "rotate": _rotate,

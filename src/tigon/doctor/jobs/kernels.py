@@ -50,9 +50,9 @@ def kernel_steps(setting: str, device: torch.device) -> Steps:
     def faults_of(check: Check) -> list[str]:
         os.environ[KERNELS] = setting
         torch.manual_seed(0)
-        gaps = check(device)
+        measured = check(device)
         synchronize(device)
-        return faults_among(gaps)
+        return faults_among(measured)
 
     path = path_under(setting, device)
     checks = {name: check for name, check in checks_for(path).items() if has_fp8(device) or "fp8" not in name}

@@ -13,7 +13,7 @@ from tigon.ops.experts import Choices
 from tigon.reference import plain
 from tigon.reference.cases.attention import rope_settings
 from tigon.reference.cases.experts import experts_case
-from tigon.reference.compare import FP32_BOUND, Case, Gap, Tensors, count_wrong
+from tigon.reference.compare import FP32_BOUND, Case, MeasuredError, Tensors, count_wrong
 from tigon.reference.inputs import EPS, adapter_of, normal
 
 # The numbers of a row's cached prompt tokens and generated tokens, or None if the row is inactive.
@@ -139,7 +139,7 @@ def sample_tokens(logits: Tensor, sampling: Sampling, seed: int = 0, count: int 
     return tokens, log_probs
 
 
-def sample_gaps(device: torch.device, dtype: torch.dtype) -> list[Gap]:
+def check_sampler(device: torch.device, dtype: torch.dtype) -> list[MeasuredError]:
     rows, sampling = 2000, Sampling(0.7, top_k=5)
     logits = normal(device, dtype, 1, 1032).expand(rows, -1).contiguous()
     scores = logits[0].double() / sampling.temperature
@@ -150,6 +150,6 @@ def sample_gaps(device: torch.device, dtype: torch.dtype) -> list[Gap]:
     error = (log_probs - scores.log_softmax(0)[tokens.clamp(0, len(scores) - 1)]).abs().max()
     return [
         count_wrong("greedy", sample_tokens(logits[:3], Sampling(0.0))[0][:, 0], logits[:3].argmax(1)),
-        Gap("tokens", "largest frequency error in standard deviations", float(deviations.max()), 5),
-        Gap("log_probs", "largest error", float(error), FP32_BOUND),
+        MeasuredError("tokens", "largest frequency error in standard deviations", float(deviations.max()), 5),
+        MeasuredError("log_probs", "largest error", float(error), FP32_BOUND),
     ]

@@ -6,12 +6,12 @@ from tigon.ops.fp8.recipes import TILE_ROWS, copy_bytes
 from tigon.ops.fp8.state import WeightCopy
 from tigon.ops.library import kernels
 from tigon.optim.adamw import AdamW
-from tigon.reference.compare import Gap, count_wrong
+from tigon.reference.compare import MeasuredError, count_wrong
 from tigon.reference.inputs import normal
 from tigon.reference.plain_fp8 import E4M3, cast_to_fp8
 
 
-def weight_gaps(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> list[Gap]:
+def check_fp8_weights(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> list[MeasuredError]:
     """Checks a cast of expert weights whose magnitudes differ, and span E4M3's whole range and below it."""
     experts, rows, cols = 3, 48, 80
     magnitudes = normal(device, torch.float32, experts, rows, cols, scale=4.0).exp2()
@@ -30,13 +30,13 @@ def weight_gaps(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> li
     ]
 
 
-def adamw_copy_gaps(
+def check_adamw_fp8_copies(
     device: torch.device,
     dtype: torch.dtype = torch.bfloat16,
     *,
     master_weights: bool = False,
     gradient_scale: float = 1.0,
-) -> list[Gap]:
+) -> list[MeasuredError]:
     """Compares an AdamW that writes the FP8 copies with one that does not. The updates change some scales."""
     shapes = [(7,), (48, 2064), (3, 48, 80), (16, 2064)]
     ours = [normal(device, dtype, *shape, scale=0.01) for shape in shapes]

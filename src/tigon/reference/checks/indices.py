@@ -9,7 +9,7 @@ from tigon import ops
 from tigon.ops.experts import GROUP_ALIGNMENT
 from tigon.ops.library import kernels
 from tigon.reference.cases.experts import random_choices
-from tigon.reference.compare import Gap, count_wrong
+from tigon.reference.compare import MeasuredError, count_wrong
 from tigon.reference.poison import poisoned_memory
 
 
@@ -21,9 +21,9 @@ def _padded(slots: Sequence[int], like: Tensor) -> Tensor:
     return torch.tensor([*slots, *[-1] * (len(like) - len(slots))])
 
 
-def expert_sort_gaps(
+def check_expert_sort(
     device: torch.device, tokens: int, total: int, top_k: int, first: int, count: int
-) -> list[Gap]:
+) -> list[MeasuredError]:
     """Checks the sort on a rank that holds `count` of the `total` experts, from `first` on."""
     chosen = random_choices(tokens, total, top_k, skew=2.0)
     chosen[5::7] = -1
@@ -47,7 +47,7 @@ def expert_sort_gaps(
     ]
 
 
-def dispatch_layout_gaps(device: torch.device) -> list[Gap]:
+def check_dispatch_layout(device: torch.device) -> list[MeasuredError]:
     """Checks the layout that csrc/kernels/dispatch_layout/dispatch_layout.h defines.
 
     One rank has more tokens that qualify for the fixed chunk than that chunk has slots.
@@ -87,9 +87,9 @@ def dispatch_layout_gaps(device: torch.device) -> list[Gap]:
     ]
 
 
-def pixel_gaps(
+def check_pixels(
     device: torch.device, dtype: torch.dtype, patch: int = 16, stored_frames: int = 1
-) -> list[Gap]:
+) -> list[MeasuredError]:
     pixels = torch.randint(256, (37, 3, stored_frames, patch * patch), dtype=torch.uint8)
     means, deviations = torch.tensor([122.8, 116.7, 104.1]), torch.tensor([68.5, 66.6, 70.3])
     expected = ((pixels - means[:, None, None]) / deviations[:, None, None]).expand(-1, -1, 2, -1)
@@ -107,12 +107,12 @@ def dropped_ones(device: torch.device, rate: float) -> Tensor:
     return ops.linear(torch.ones(4096, 64, device=device), [segment])
 
 
-def dropout_gaps(device: torch.device) -> list[Gap]:
+def check_dropout(device: torch.device) -> list[MeasuredError]:
     with poisoned_memory():
         kept = (dropped_ones(device, 0.25) * 0.75).cpu()
     # The fraction of a column that is kept has a standard deviation of 0.007.
     worst = float((kept.mean(0) - 0.75).abs().max().nan_to_num(torch.inf))
     return [
         count_wrong("mask", kept.round(decimals=4), (kept > 0.5).float()),
-        Gap("mask", "worst column's distance from the keep rate", worst, 0.04),
+        MeasuredError("mask", "worst column's distance from the keep rate", worst, 0.04),
     ]

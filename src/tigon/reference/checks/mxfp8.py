@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tigon.ops.fp8.recipes import copy_bytes
 from tigon.ops.fp8.state import WeightCopy
-from tigon.reference.compare import Gap, count_wrong
+from tigon.reference.compare import MeasuredError, count_wrong
 from tigon.reference.inputs import normal
 from tigon.reference.plain_mxfp8 import cast_to_mxfp8, swizzle
 
@@ -26,12 +26,12 @@ def buffer_of(matrices: Sequence[Tensor], cast: Cast = plain_cast) -> Tensor:
     return torch.cat([each.view(torch.uint8).flatten() for each in (*scales, *data)])
 
 
-def mxfp8_weight_gaps(
+def check_mxfp8_weight(
     device: torch.device,
     dtype: torch.dtype = torch.bfloat16,
     shapes: Sequence[Sequence[int]] = ((3, 160, 96),),
     cast: Cast = plain_cast,
-) -> list[Gap]:
+) -> list[MeasuredError]:
     """The magnitudes within a block span E4M3's whole range, and some blocks are zero or nearly so."""
     weights = [
         (normal(device, torch.float32, *shape, scale=4.0).exp2() * normal(device, torch.float32, *shape))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tigon.optim.adamw import AdamW
 from tigon.optim.master_weights import SplitMaster
-from tigon.reference.compare import FP32_BOUND, Gap, errors
+from tigon.reference.compare import FP32_BOUND, MeasuredError, errors
 from tigon.reference.inputs import normal
 
 _SIZES = (7, 2145, 70_001)  # These sizes leave ragged ends for any vector width and chunk size.
@@ -29,7 +29,7 @@ def _plain_adamw(weights: Tensor, gradients: Sequence[Tensor]) -> Tensor:
     return weights
 
 
-def adamw_gaps(device: torch.device, dtype: torch.dtype, *, master_weights: bool) -> list[Gap]:
+def check_adamw(device: torch.device, dtype: torch.dtype, *, master_weights: bool) -> list[MeasuredError]:
     start = normal(device, dtype, sum(_SIZES), scale=0.1)
     gradients = [normal(device, dtype, sum(_SIZES), scale=scale) for scale in _GRADIENT_SCALES]
     parameters = [part.clone() for part in start.split(_SIZES)]
@@ -43,12 +43,12 @@ def adamw_gaps(device: torch.device, dtype: torch.dtype, *, master_weights: bool
     exact = _plain_adamw(start.double(), [gradient.double() for gradient in gradients])
     exact_norms = torch.stack([gradient.double().norm() for gradient in gradients])
     norm_error = errors(torch.stack(norms) / exact_norms, torch.ones_like(exact_norms))[1]
-    gaps, weights = [Gap("norm", "error", norm_error, FP32_BOUND)], torch.cat(parameters)
+    measured, weights = [MeasuredError("norm", "error", norm_error, FP32_BOUND)], torch.cat(parameters)
     if dtype != torch.float32:
-        gaps.append(Gap("weights", "error", errors(weights, exact)[0], _STOCHASTIC_BOUND))
+        measured.append(MeasuredError("weights", "error", errors(weights, exact)[0], _STOCHASTIC_BOUND))
         if not master_weights:
-            return gaps
+            return measured
         masters = (part for state in optimizer.state().values() for part in state.values["master"])
         weights = torch.cat([part.read() for part in masters if isinstance(part, SplitMaster)])
     updates = (end.double() - start.double() for end in (weights, exact))
-    return [*gaps, Gap("updates", "error", errors(*updates)[0], _UPDATE_BOUND)]
+    return [*measured, MeasuredError("updates", "error", errors(*updates)[0], _UPDATE_BOUND)]

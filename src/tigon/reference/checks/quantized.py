@@ -5,15 +5,15 @@ from torch import Tensor
 
 from tigon.ops.library import kernels
 from tigon.ops.segments import QUANTIZED_BLOCK
-from tigon.reference.compare import Gap, count_wrong
+from tigon.reference.compare import MeasuredError, count_wrong
 from tigon.reference.inputs import normal
 
 _BOUND = 2e-6  # This allows a few fp32 roundings of values up to about 4.
 
 
-def quantizing_gaps(
+def check_quantizing(
     device: torch.device, dtype: torch.dtype, bits: int, shape: tuple[int, ...] = (37, 576)
-) -> list[Gap]:
+) -> list[MeasuredError]:
     weight = normal(device, dtype, *shape)
     packed = kernels.quantize(weight, bits)
     in_fp32, in_bf16 = (
@@ -23,7 +23,7 @@ def quantizing_gaps(
     # The check compares distances, since a value midway between two levels may round to either.
     ours, nearest = ((each - exact).abs() for each in (in_fp32.cpu(), _rounded(exact, bits)))
     return [
-        Gap(
+        MeasuredError(
             "values", "largest distance from the nearest level's", float((ours - nearest).abs().max()), _BOUND
         ),
         count_wrong("values in bf16", in_bf16, in_fp32.bfloat16()),
