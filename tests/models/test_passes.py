@@ -51,9 +51,9 @@ class DirectRunner:
     def wants(self, stack, rows):
         return True
 
-    def run(self, stack, blocks, rows, boundaries, live=None):
+    def run(self, stack, blocks, rows, boundaries, valid_rows=None):
         self.stacks.append(stack)
-        return blocks(rows, boundaries, live)
+        return blocks(rows, boundaries, valid_rows)
 
 
 def test_a_runner_takes_both_stacks_and_changes_no_output():

@@ -62,7 +62,7 @@ class CudaGraphRunner:
         blocks: Blocks,
         rows: Sequence[Tensor],
         boundaries: Boundaries,
-        live: Tensor | None = None,
+        valid_rows: Tensor | None = None,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Does what calling `blocks` does, by a replay if this size has been captured."""
         state = self._stacks[stack]
@@ -84,10 +84,10 @@ class CudaGraphRunner:
                 warnings.warn("Some gradients go through autograd, so CUDA graphs are off.", stacklevel=1)
             self.held_bytes += torch.cuda.memory_reserved(rows[0].device) - before
         if key not in state.captures:
-            return blocks(rows, boundaries, live)
+            return blocks(rows, boundaries, valid_rows)
         captured = state.captures[key]
         first = rows[0] if rows[0].requires_grad == needs_grad[0] else rows[0].detach().requires_grad_()
-        results = list(_Replay.call(captured, boundaries, live, first, *rows[1:]))
+        results = list(_Replay.call(captured, boundaries, valid_rows, first, *rows[1:]))
         return results[: len(captured.rows_out)], results[len(captured.rows_out) :]
 
     def _has_memory(self, residual_bytes: int) -> bool:
@@ -150,14 +150,16 @@ class _Capture:
     ) -> None:
         self.rows_in = [tensor.new_zeros(capacity, *tensor.shape[1:]) for tensor in rows]
         self.cu_seqlens = rows[0].new_zeros(cu_seqlens_size, dtype=torch.int32)
-        self.live = self.cu_seqlens.new_zeros(1)
+        self.valid_rows = self.cu_seqlens.new_zeros(1)
         self.forward = torch.cuda.CUDAGraph()
         with capture(self.forward):
             leaves = [
                 tensor.detach().requires_grad_(needed)
                 for tensor, needed in zip(self.rows_in, needs_grad, strict=True)
             ]
-            rows_out, others = blocks(leaves, Boundaries(self.cu_seqlens, capacity, capacity), self.live)
+            rows_out, others = blocks(
+                leaves, Boundaries(self.cu_seqlens, capacity, capacity), self.valid_rows
+            )
         outputs = [*rows_out, *others]
         self.rows_out = [tensor.detach() for tensor in rows_out]
         self.others = [tensor.detach() for tensor in others]
@@ -191,12 +193,12 @@ class _Replay(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, captured: _Capture, boundaries: Boundaries, live: Tensor | None, *rows: Tensor
+        ctx: Any, captured: _Capture, boundaries: Boundaries, valid_rows: Tensor | None, *rows: Tensor
     ) -> Any:
         for static, values in zip(captured.rows_in, rows, strict=True):
             _copy_padded(static, values)
         _copy_padded(captured.cu_seqlens, boundaries.cu_seqlens, rest=len(captured.rows_in[0]))
-        captured.live.copy_(boundaries.cu_seqlens[-1:] if live is None else live)
+        captured.valid_rows.copy_(boundaries.cu_seqlens[-1:] if valid_rows is None else valid_rows)
         captured.forward.replay()
         ctx.captured, ctx.count = captured, boundaries.tokens
         return *(tensor[: ctx.count] for tensor in captured.rows_out), *(

@@ -77,7 +77,7 @@ class PackedBatch(Bundle):
     positions: Tensor  # int32 [1 or 3, rows]
     boundaries: Boundaries  # Padding rows form a last sample of their own.
     sample_lengths: tuple[int, ...]
-    live: Tensor | None  # `tokens`, on the device, if there may be padding rows
+    valid_rows: Tensor | None  # `tokens`, on the device, if there may be padding rows
     targets: Targets | None
     patches: Patches | None
     features: Selection | None  # the tower's output row for each token
@@ -213,7 +213,7 @@ def pack_tokens(
         positions=positions if hasattr(config, "vision_config") else positions[:1],
         boundaries=Boundaries.from_lengths(all_lengths),
         sample_lengths=tuple(lengths),
-        live=None if capacity is None else torch.tensor([real], dtype=torch.int32, device="cpu"),
+        valid_rows=None if capacity is None else torch.tensor([real], dtype=torch.int32, device="cpu"),
         targets=targets,
         patches=patches,
         features=features,

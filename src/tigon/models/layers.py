@@ -188,7 +188,7 @@ def _route(
         logits,
         top_k,
         normalize=rescales,
-        valid=batch.live,
+        valid=batch.valid_rows,
         needs_load=context.needs_router_loads,
         replayed=replayed,
     )

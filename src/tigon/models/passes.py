@@ -40,7 +40,7 @@ class Runner(Protocol):
         blocks: Blocks,
         rows: Sequence[Tensor],
         boundaries: ops.Boundaries,
-        live: Tensor | None = None,
+        valid_rows: Tensor | None = None,
     ) -> tuple[list[Tensor], list[Tensor]]: ...
 
 

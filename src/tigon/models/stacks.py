@@ -208,11 +208,11 @@ def _through_runner(
     context = PassContext(layers=outer.layers, needs_router_loads=outer.needs_router_loads)
 
     def blocks(
-        rows: Sequence[Tensor], boundaries: ops.Boundaries, live: Tensor | None
+        rows: Sequence[Tensor], boundaries: ops.Boundaries, valid_rows: Tensor | None
     ) -> tuple[list[Tensor], list[Tensor]]:
         residual, table, *features = rows
         routes = None if batch.routes is None else features.pop()
-        padded = replace(batch, boundaries=boundaries, live=live, routes=routes)
+        padded = replace(batch, boundaries=boundaries, valid_rows=valid_rows, routes=routes)
         injections = dict(enumerate(each.add for each in features))
         output = _run_layers(stack, depth, residual, Pass(padded, context, rotary_table=table), injections)
         return [output.last_hidden_state], list(output.router_loads or ())
@@ -222,7 +222,7 @@ def _through_runner(
     per_token = [ops.select_rows(each, batch.features) for each in deepstack[: len(stack)] if batch.features]
     per_token += [] if batch.routes is None else [batch.routes]
     (hidden,), loads = runner.run(
-        stack, blocks, [hidden, current.rotary_table, *per_token], batch.boundaries, batch.live
+        stack, blocks, [hidden, current.rotary_table, *per_token], batch.boundaries, batch.valid_rows
     )
     return StackOutput(hidden, router_loads=tuple(loads))
 

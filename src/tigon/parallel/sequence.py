@@ -120,14 +120,14 @@ class SequenceParallel(ParallelContext):
         labelled = whole.targets.rows.index
         self._labels = slice(*(int((labelled < end).sum()) for end in (gathered.start, gathered.stop)))
         rows = _selection(labelled[self._labels] - gathered.start, len(ids))
-        live = min(self.rows, max(0, whole.tokens - self.first_row))
+        valid_rows = min(self.rows, max(0, whole.tokens - self.first_row))
         weights, own = whole.label_weights, slice(self.first_row, self.first_row + self.rows)
         return replace(
             whole,
             token_ids=ids.masked_fill((ids < 0) | (ids >= len(self._own_vocab)), NO_TOKEN),
             positions=pad(whole.positions, (0, padding)),
             boundaries=ops.Boundaries.from_lengths([*whole.sample_lengths, *([padding] if padding else [])]),
-            live=torch.tensor([live], dtype=torch.int32),
+            valid_rows=torch.tensor([valid_rows], dtype=torch.int32),
             targets=replace(whole.targets, rows=rows, tokens=whole.targets.tokens[self._labels]),
             label_weights=None if weights is None else pad(weights, (0, padding))[gathered],
             routes=None if whole.routes is None else pad(whole.routes, (0, 0, 0, 0, 0, padding))[own],
