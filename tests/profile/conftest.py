@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.profiles import read_figures, write_config, write_inputs
+from support.profiles import read_profile, write_config, write_inputs
 from tigon.cli.profile import profile
 
 
@@ -13,11 +13,11 @@ def inputs(tmp_path_factory):
 
 @pytest.fixture
 def tigon_profile(inputs, tmp_path):
-    """Profiles the healthy run with these changes, into tmp_path/"profile"; returns the figures."""
+    """Profiles the healthy run with these changes, into tmp_path/"profile"; returns the profile."""
 
     def run(*, compare=False, steps=3, **settings):
         config = write_config(inputs, tmp_path, **settings)
         profile(config, output=tmp_path / "profile", steps=steps, compare=compare)
-        return read_figures(tmp_path / "profile")
+        return read_profile(tmp_path / "profile")
 
     return run

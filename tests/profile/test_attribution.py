@@ -137,12 +137,12 @@ def advice(facts=None, *, free=40, tokens=16_384, padding=0.0, **seconds):
     parts = dict.fromkeys(Part, PartTime()) | {Part.MLP: PartTime(1.0, 0.7, 0.25, seconds.pop("repeated", 0))}
     parts |= {Part(name): PartTime(value) for name, value in seconds.items()}
     memory = Memory({"weights": 30 * GIB}, (30 + free) * GIB, GIB)
-    figures = StepProfile({}, [], tokens, parts, RATES, memory, Batches(4, tokens, padding), {}, [])
-    found = findings(figures, replace(RunFacts(True, batch_size=2, accumulation=4, workers=0), **facts or {}))
+    profile = StepProfile({}, [], tokens, parts, RATES, memory, Batches(4, tokens, padding), {}, [])
+    found = findings(profile, replace(RunFacts(True, batch_size=2, accumulation=4, workers=0), **facts or {}))
     return [(finding.cause, round(finding.estimated_speedup, 2)) for finding in found]
 
 
-def test_findings_follow_from_the_figures():
+def test_findings_follow_from_the_profile():
     forced = {"checkpointing_fix": "Stop.", "bytes_to_keep": 16 * GIB}
     assert advice() == []
     assert advice(forced, repeated=0.2) == [("needless checkpointing", 1.25)]

@@ -1,4 +1,4 @@
-"""Attribution through a real GPU's trace. A failure prints all the figures."""
+"""Attribution through a real GPU's trace. A failure prints all the profile."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ import tigon
 from support.chats import chat
 from support.devices import TUNED
 from support.families import build
-from support.profiles import causes, read_figures, trainer_for
+from support.profiles import causes, read_profile, trainer_for
 
 pytestmark = pytest.mark.parametrize("device", [TUNED], indirect=True)
 ON_GPU = {"use_cpu": False, "pure_bf16": True, "freeze_vision_tower": False}
@@ -23,24 +23,24 @@ def assert_attributed(parts, names):
 
 
 def test_replayed_steps_are_attributed_and_compared(device, tigon_profile):
-    figures = tigon_profile(compare=True, **ON_GPU)
-    print(figures)
-    on, off = figures["comparison"].values()
+    profile = tigon_profile(compare=True, **ON_GPU)
+    print(profile)
+    on, off = profile["comparison"].values()
     for side in (on, off):
         assert_attributed(side["parts"], ["vision", "attention", "experts", "loss"])
     assert off["loss"] == pytest.approx(on["loss"], rel=0.02)
-    assert "CUDA graphs" in figures["notes"][0] and figures["batches"]["padding_share"] > 0
-    assert {"weights", "gradients", "optimizer state", "in use by experts"} <= figures["memory"][
+    assert "CUDA graphs" in profile["notes"][0] and profile["batches"]["padding_share"] > 0
+    assert {"weights", "gradients", "optimizer state", "in use by experts"} <= profile["memory"][
         "parts"
     ].keys()
-    assert len(figures["expert_load"]) == 2
+    assert len(profile["expert_load"]) == 2
 
 
 def test_forced_recomputation_and_a_starved_loader_are_named(device, tigon_profile, inputs):
-    figures = tigon_profile(recompute="layer", dataset=inputs / "huge.jsonl", steps=2, **ON_GPU)
-    print(figures)
-    assert causes(figures)[0] == "starved loader" and "needless checkpointing" in causes(figures)
-    assert figures["parts"]["idle"]["seconds"] > 0
+    profile = tigon_profile(recompute="layer", dataset=inputs / "huge.jsonl", steps=2, **ON_GPU)
+    print(profile)
+    assert causes(profile)[0] == "starved loader" and "needless checkpointing" in causes(profile)
+    assert profile["parts"]["idle"]["seconds"] > 0
 
 
 @pytest.mark.parametrize("accelerates", [False, True])
@@ -55,7 +55,7 @@ def test_the_callback(device, accelerates, tmp_path):
     trainer_for(
         model, chats, tmp_path, callbacks, use_cpu=False, bf16=True, gradient_checkpointing=True
     ).train()
-    figures = read_figures(tmp_path / "p")
-    print(figures)
-    assert_attributed(figures["parts"], ["attention", "mlp", "loss"])
-    assert "needless checkpointing" in causes(figures)
+    profile = read_profile(tmp_path / "p")
+    print(profile)
+    assert_attributed(profile["parts"], ["attention", "mlp", "loss"])
+    assert "needless checkpointing" in causes(profile)

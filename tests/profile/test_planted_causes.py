@@ -8,10 +8,10 @@ pytestmark = pytest.mark.timed
 
 
 def test_a_healthy_run_has_no_finding(tigon_profile):
-    figures = tigon_profile()
-    parts = figures["parts"]
-    assert causes(figures) == []
-    assert figures["step_seconds"] == pytest.approx(sum(figures["steps"]) / 3)
+    profile = tigon_profile()
+    parts = profile["parts"]
+    assert causes(profile) == []
+    assert profile["step_seconds"] == pytest.approx(sum(profile["steps"]) / 3)
     for name in ("vision", "attention", "experts", "loss", "optimizer"):
         assert parts[name]["seconds"] > 0 and parts[name]["limit_seconds"] > 0
     # The tower is frozen, so only its merger has a backward pass.
@@ -19,19 +19,19 @@ def test_a_healthy_run_has_no_finding(tigon_profile):
         parts[name]["seconds"] > 1.5 * parts[name]["forward_seconds"] for name in ("attention", "experts")
     )
     assert parts["mlp"]["seconds"] == 0 == sum(part["repeated_seconds"] for part in parts.values())
-    memory = figures["memory"]["parts"]
+    memory = profile["memory"]["parts"]
     assert memory["optimizer state"] == pytest.approx(2 * memory["gradients"], rel=0.01)
     assert memory["weights"] > memory["gradients"] and memory["in use by experts"] > 0
     # All three steps were traced.
-    assert [(len(load), sum(load)) for load in figures["expert_load"].values()] == LAYERS * [
-        (EXPERTS, pytest.approx(3 * TOP_K * figures["tokens_per_step"]))
+    assert [(len(load), sum(load)) for load in profile["expert_load"].values()] == LAYERS * [
+        (EXPERTS, pytest.approx(3 * TOP_K * profile["tokens_per_step"]))
     ]
 
 
 def test_a_starved_loader(tigon_profile, inputs):
-    figures = tigon_profile(dataset=inputs / "huge.jsonl", steps=2)
-    assert causes(figures) == ["starved loader"]
-    assert "dataloader_num_workers" in figures["findings"][0]["change"]
+    profile = tigon_profile(dataset=inputs / "huge.jsonl", steps=2)
+    assert causes(profile) == ["starved loader"]
+    assert "dataloader_num_workers" in profile["findings"][0]["change"]
 
 
 @pytest.mark.parametrize(
@@ -42,27 +42,27 @@ def test_a_starved_loader(tigon_profile, inputs):
     ],
 )
 def test_needless_checkpointing(tigon_profile, setting, change):
-    figures = tigon_profile(**setting)
-    assert causes(figures) == ["needless checkpointing"]
-    (finding,) = figures["findings"]
+    profile = tigon_profile(**setting)
+    assert causes(profile) == ["needless checkpointing"]
+    (finding,) = profile["findings"]
     assert (finding["title"], finding["change"]) == ("Checkpointing is on and not needed", change)
     assert 1.03 < finding["estimated_speedup"] < 2
 
 
 @pytest.mark.parametrize("accumulation", [1, 4])
 def test_a_tiny_batch(tigon_profile, inputs, accumulation):
-    figures = tigon_profile(
+    profile = tigon_profile(
         dataset=inputs / "short.jsonl",
         per_device_train_batch_size=1,
         gradient_accumulation_steps=accumulation,
     )
-    assert causes(figures) == ["tiny batch"]
-    assert figures["batches"]["tokens"] < 32 and figures["findings"][0]["estimated_speedup"] > 1
-    assert "per_device_train_batch_size" in figures["findings"][0]["change"]
+    assert causes(profile) == ["tiny batch"]
+    assert profile["batches"]["tokens"] < 32 and profile["findings"][0]["estimated_speedup"] > 1
+    assert "per_device_train_batch_size" in profile["findings"][0]["change"]
 
 
 def test_skewed_routing(tigon_profile, inputs):
-    figures = tigon_profile(model_name_or_path=inputs / "collapsed")
-    assert causes(figures) == ["skewed routing"]
-    assert f"in effect {TOP_K:.1f} of its {EXPERTS} experts" in figures["findings"][0]["evidence"]
-    assert figures["findings"][0]["estimated_speedup"] == 1, "one device has all the experts"
+    profile = tigon_profile(model_name_or_path=inputs / "collapsed")
+    assert causes(profile) == ["skewed routing"]
+    assert f"in effect {TOP_K:.1f} of its {EXPERTS} experts" in profile["findings"][0]["evidence"]
+    assert profile["findings"][0]["estimated_speedup"] == 1, "one device has all the experts"

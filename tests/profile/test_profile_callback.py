@@ -12,7 +12,7 @@ import tigon
 from support.chats import chat, image
 from support.families import build
 from support.hosts.layouts import padded
-from support.profiles import causes, read_figures, trainer_for
+from support.profiles import causes, read_profile, trainer_for
 from tigon.models import trace_ranges
 
 LENGTHS = (24, 24, 24, 88)
@@ -57,18 +57,18 @@ def test_it_finds_checkpointing_and_changes_nothing(family, accelerates, reentra
 
     torch.testing.assert_close(train(tigon.ProfileCallback(tmp_path / "p", 1, 1)), train(), rtol=0, atol=0)
 
-    figures = read_figures(tmp_path / "p")
-    assert "needless checkpointing" in causes(figures)
+    profile = read_profile(tmp_path / "p")
+    assert "needless checkpointing" in causes(profile)
     names = {"qwen3_vl_moe": ["vision", "experts"], "qwen3_5_text": ["delta rule", "mlp"], "llama": ["mlp"]}
-    for part in (figures["parts"][name] for name in ["attention", *names[family]]):
+    for part in (profile["parts"][name] for name in ["attention", *names[family]]):
         backward = part["seconds"] - part["forward_seconds"] - part["repeated_seconds"]
         assert min(part["forward_seconds"], part["repeated_seconds"], backward, part["limit_seconds"]) > 0
-    assert figures["parts"]["loss"]["seconds"] and figures["parts"]["optimizer"]["seconds"]
+    assert profile["parts"]["loss"]["seconds"] and profile["parts"]["optimizer"]["seconds"]
     mask = padded(chats_for(family)[:4])["attention_mask"]
-    assert figures["tokens_per_step"] == mask.sum()
-    assert figures["batches"]["padding_share"] == pytest.approx(1 - mask.float().mean().item())
-    assert not (accelerates and "padding" in causes(figures))
-    assert len(figures["expert_load"]) == 2 * ("moe" in family)
+    assert profile["tokens_per_step"] == mask.sum()
+    assert profile["batches"]["padding_share"] == pytest.approx(1 - mask.float().mean().item())
+    assert not (accelerates and "padding" in causes(profile))
+    assert len(profile["expert_load"]) == 2 * ("moe" in family)
 
 
 class SlowLogging(TrainerCallback):
@@ -89,17 +89,17 @@ def test_only_the_wait_for_batches_is_data(is_starved, tmp_path):
     )
     trainer.data_collator = collate
     trainer.train()
-    figures = read_figures(tmp_path / "p")
-    assert (figures["parts"]["data"]["seconds"] >= 0.3) == is_starved
-    assert "starved loader" in causes(figures) or not is_starved
+    profile = read_profile(tmp_path / "p")
+    assert (profile["parts"]["data"]["seconds"] >= 0.3) == is_starved
+    assert "starved loader" in causes(profile) or not is_starved
 
 
 def test_a_model_that_tigon_does_not_know_has_times_and_no_limits(tmp_path):
     model = GPT2LMHeadModel(GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=512, n_positions=128))
     trainer_for(model, chats_for("llama"), tmp_path, [tigon.ProfileCallback(tmp_path / "p", 1, 1)]).train()
-    figures = read_figures(tmp_path / "p")
-    assert figures["limit_seconds"] is None and "cannot count" in figures["notes"][0]
-    assert all(figures["parts"][name]["seconds"] for name in ("attention", "mlp", "loss"))
+    profile = read_profile(tmp_path / "p")
+    assert profile["limit_seconds"] is None and "cannot count" in profile["notes"][0]
+    assert all(profile["parts"][name]["seconds"] for name in ("attention", "mlp", "loss"))
 
 
 @pytest.mark.parametrize("accelerates", [False, True])
@@ -110,10 +110,10 @@ def test_it_sees_through_peft(accelerates, tmp_path):
         tigon.accelerate(model)
     callbacks = [tigon.ProfileCallback(tmp_path / "p", 1, 1)]
     trainer_for(model, chats_for("llama"), tmp_path, callbacks, max_steps=3).train()
-    figures = read_figures(tmp_path / "p")
-    assert all(figures["parts"][name]["forward_seconds"] for name in ("attention", "experts", "loss"))
+    profile = read_profile(tmp_path / "p")
+    assert all(profile["parts"][name]["forward_seconds"] for name in ("attention", "experts", "loss"))
     rows = sum(LENGTHS) + 4 if accelerates else 4 * (max(LENGTHS) + 1)
-    assert [sum(load) for load in figures["expert_load"].values()] == [2 * rows] * 2
+    assert [sum(load) for load in profile["expert_load"].values()] == [2 * rows] * 2
 
 
 def test_a_short_run_is_told_why_it_has_no_profile(tmp_path):
@@ -133,7 +133,7 @@ def test_a_failure_in_a_traced_step_leaves_nothing_behind(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         trainer_for(model, chats_for("llama"), tmp_path, [callback, Failing()]).train()
     trainer_for(model, chats_for("llama"), tmp_path, [callback]).train()
-    assert not hooks_on(model) and read_figures(tmp_path / "p")["steps"]
+    assert not hooks_on(model) and read_profile(tmp_path / "p")["steps"]
 
 
 def test_bad_arguments_are_named():

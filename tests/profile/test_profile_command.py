@@ -9,7 +9,7 @@ import pytest
 from support.data.jobs import write_rows
 from support.parallel import clusters
 from support.parallel.ranks import fork_context
-from support.profiles import causes, read_figures, write_config
+from support.profiles import causes, read_profile, write_config
 from tigon.cli import main
 from tigon.cli.profile import profile
 from tigon.errors import TigonError
@@ -50,9 +50,9 @@ def test_it_writes_its_files_and_nothing_else(inputs, tmp_path, capsys, monkeypa
     files = {folder / name for name in ("profile.html", "profile.json", "trace.json", ".tigon-profile.json")}
     assert set(tmp_path.rglob("*")) == before | files | {folder}
     assert state.read_text() == "not JSON"
-    figures = json.loads(capsys.readouterr().out)
-    assert figures == read_figures(folder)
-    assert (figures["version"], len(figures["steps"]), figures["subject"]["precision"]) == (1, 2, "pure_bf16")
+    profile = json.loads(capsys.readouterr().out)
+    assert profile == read_profile(folder)
+    assert (profile["version"], len(profile["steps"]), profile["subject"]["precision"]) == (1, 2, "pure_bf16")
     names = {event["name"] for event in json.loads((folder / "trace.json").read_text())["traceEvents"]}
     assert {"part: attention", "part: experts", "tigon::adamw_step"} <= names
 
@@ -74,7 +74,7 @@ def test_compare_runs_the_same_batches(tmp_path, settings, capsys):
     folder = clusters.write_inputs(tmp_path)  # It has text, images and video.
     config = clusters.write_config(folder, tmp_path / "out", per_device_train_batch_size=3, **settings)
     profile(config, output=tmp_path / "profile", steps=2, compare=True)
-    on, off = read_figures(tmp_path / "profile")["comparison"].values()
+    on, off = read_profile(tmp_path / "profile")["comparison"].values()
     assert off["loss"] == pytest.approx(on["loss"], rel=1e-5)
     assert all(side["parts"][name]["seconds"] for side in (on, off) for name in ("vision", "experts", "loss"))
     assert bool(off["parts"]["attention"]["repeated_seconds"]) == ("recompute" in settings)
@@ -84,16 +84,16 @@ def test_compare_runs_the_same_batches(tmp_path, settings, capsys):
 
 def test_compare_takes_preferences(tigon_profile, tmp_path):
     rows = [{"prompt": "Say", "chosen": "a" * n, "rejected": "bc" * n} for n in range(1, 9)]
-    figures = tigon_profile(
+    profile = tigon_profile(
         dataset=write_rows(tmp_path / "pairs.jsonl", rows), stage="dpo", pref_ftx=1, compare=True, steps=1
     )
-    on, off = figures["comparison"].values()
+    on, off = profile["comparison"].values()
     assert off["loss"] == pytest.approx(on["loss"], rel=1e-5)
 
 
 @pytest.mark.timed
 def test_a_benchmark_is_marked_and_advised_in_its_own_keys(tigon_profile):
-    figures = tigon_profile(
+    profile = tigon_profile(
         dataset="mock",
         cutoff_len=32,
         force_router_balance=True,
@@ -101,8 +101,8 @@ def test_a_benchmark_is_marked_and_advised_in_its_own_keys(tigon_profile):
         micro_batch_size=1,
         steps=1,
     )
-    assert "mock data and forced router balance" in figures["notes"][0]
-    assert "micro_batch_size" in figures["findings"][causes(figures).index("tiny batch")]["change"]
+    assert "mock data and forced router balance" in profile["notes"][0]
+    assert "micro_batch_size" in profile["findings"][causes(profile).index("tiny batch")]["change"]
 
 
 @pytest.mark.parametrize("layout", ["expert_parallel_size", "pipeline_parallel_size"])
@@ -126,10 +126,10 @@ def test_on_two_ranks(inputs, tmp_path, layout):
         process.kill()
     assert [process.exitcode for process in ranks] == [0, 0]
     assert not (tmp_path / "1").exists() and not (tmp_path / "out").exists()
-    figures = read_figures(tmp_path / "0")
-    assert len(figures["ranks"]) == 2 and figures["parts"]["communication"]["seconds"] > 0
-    assert [sum(load) for load in figures["expert_load"].values()] == 2 * [2 * figures["tokens_per_step"]]
-    skew = figures["findings"][causes(figures).index("skewed routing")]
+    profile = read_profile(tmp_path / "0")
+    assert len(profile["ranks"]) == 2 and profile["parts"]["communication"]["seconds"] > 0
+    assert [sum(load) for load in profile["expert_load"].values()] == 2 * [2 * profile["tokens_per_step"]]
+    skew = profile["findings"][causes(profile).index("skewed routing")]
     assert (skew["estimated_speedup"] > 1) == (layout == "expert_parallel_size")
 
 

@@ -86,9 +86,9 @@ def trainer_for(model, chats, folder, callbacks, **settings):
     return Trainer(model, arguments, data_collator=padded, train_dataset=chats, callbacks=list(callbacks))
 
 
-def read_figures(folder):
+def read_profile(folder):
     return json.loads((folder / "profile.json").read_text())
 
 
-def causes(figures):
-    return [finding["cause"] for finding in figures["findings"]]
+def causes(profile):
+    return [finding["cause"] for finding in profile["findings"]]

@@ -76,16 +76,16 @@ def profile(
     request = run.Request(output, steps, compare)
     if sources is not None:
         device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-        figures = run.profile(settings, sources, no_effect, request, _console(stderr=True), device)
+        result = run.profile(settings, sources, no_effect, request, _console(stderr=True), device)
     else:
         with join_job(on_gpu, settings.ddp_backend, settings.stall_timeout) as (host_group, device):
             host_group.run_on_rank0(lambda: _check_folder(output, settings))
             sources = host_group.run_on_all(lambda: sources_of(settings))[host_group.rank]
             console = _console(stderr=True, quiet=not host_group.is_rank0)
-            figures = run.profile(settings, sources, no_effect, request, console, device, host_group)
+            result = run.profile(settings, sources, no_effect, request, console, device, host_group)
         if not host_group.is_rank0:
             return None
-    return print(figures.as_json()) if as_json else show(_console(), figures, output)
+    return print(result.as_json()) if as_json else show(_console(), result, output)
 
 
 def _check_folder(folder: Path, settings: "TrainConfig") -> None:

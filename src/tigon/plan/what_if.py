@@ -123,7 +123,7 @@ def _caveats(config: TrainConfig, cluster: Cluster) -> Iterator[str]:
         kernels = "" if cluster.gpu.kernel_path == "hopper" else f" on the {cluster.gpu.kernel_path} path"
         yield f"Tigon has never been timed on this GPU. Its speed is scaled from an H100's{kernels}."
     if cluster.gpus > 1:
-        yield "No run on several GPUs has been measured. Communication follows from the links' peaks."
+        yield "No run on several GPUs has been measured. Communication follows from the links' peak rates."
     if objective_of(config).rolls_out:
         yield "Every completion is taken to reach max_new_tokens, and rewards to take no time."
     if config.gemm_format and cluster.gpu.kernel_path != "hopper":

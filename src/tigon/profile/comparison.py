@@ -156,7 +156,7 @@ def profile_stock(
     """Times and traces the stock model on the batches that Tigon's profile ran."""
     step = StockStep(model, settings, device, checkpointing)
     trained = sum(parameter.numel() for parameter in step.loop.trained)
-    roofline = Roofline(ours.figures.rates, FlopCounter(model), trained, settings.precision != "pure_bf16")
+    roofline = Roofline(ours.profile.rates, FlopCounter(model), trained, settings.precision != "pure_bf16")
     chosen = ours.timed[: steps_to_trace(device)]
     with closing(Recorder(step.model, device)) as recorder, frozen_gc():
         for each in ours.warm_up:

@@ -63,24 +63,24 @@ def profile(
         console.print(f"Profiling {request.steps} steps after {WARM_UP} of warm-up. No model is saved.")
         with closing(Recorder(job.step.model, device)) as recorder:
             profiled = profile_training(job, config, request.steps, device, recorder)
-            notes = [*profiled.figures.notes, *printed.getvalue().removeprefix(run_summary).splitlines()]
-            figures = replace(profiled.figures, notes=notes)
+            notes = [*profiled.profile.notes, *printed.getvalue().removeprefix(run_summary).splitlines()]
+            result = replace(profiled.profile, notes=notes)
             # The report is written now, so that a comparison which fails loses nothing.
             host_group.run_on_rank0(
-                partial(write_report, request.folder, figures, recorder.first_trace, run_summary)
+                partial(write_report, request.folder, result, recorder.first_trace, run_summary)
             )
     if not request.compares:
-        return figures
+        return result
 
     stock = (job.source, job.step.model.config, job.step.settings)
     del job, recorder
     console.print("Running the same batches with Tigon's kernels off.")
-    parts = figures.parts | {Part.DATA: PartTime(limit_seconds=0.0)}
-    work = figures.step_seconds - figures.seconds(Part.DATA)
-    on = ComparedRun("Tigon's kernels", work, parts, figures.memory.peak, profiled.loss)
-    figures = replace(figures, comparison=Comparison(on, _kernels_off(*stock, device, profiled)))
-    write_report(request.folder, figures, None, run_summary)
-    return figures
+    parts = result.parts | {Part.DATA: PartTime(limit_seconds=0.0)}
+    work = result.step_seconds - result.seconds(Part.DATA)
+    on = ComparedRun("Tigon's kernels", work, parts, result.memory.peak, profiled.loss)
+    result = replace(result, comparison=Comparison(on, _kernels_off(*stock, device, profiled)))
+    write_report(request.folder, result, None, run_summary)
+    return result
 
 
 def _kernels_off(

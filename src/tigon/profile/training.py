@@ -43,7 +43,7 @@ _GATE_UP_SHARE = 2 / 3  # The gate and up GEMM is this share of an expert's forw
 class ProfiledRun:
     """A profile, with the batches that it ran, so that a comparison can run them again."""
 
-    figures: StepProfile
+    profile: StepProfile
     warm_up: Sequence[LoadedStep]
     timed: Sequence[LoadedStep]
     loss: float  # This is the mean over the timed steps.
@@ -104,7 +104,9 @@ def profile_training(
             observed, replay_slowdown=replayed.milliseconds * replayed.busy_share / 1e3 / eager
         )
     tokens = fmean(record.tokens for record in records[WARM_UP : WARM_UP + count])
-    figures = _combine_ranks(host_group.gather(_figures(config, step, observed, recorder, tokens)), layout)
+    profile = _combine_ranks(
+        host_group.gather(_rank_profile(config, step, observed, recorder, tokens)), layout
+    )
     every_rank = host_group.gather(_run_facts(config, job, layout, timed, device, loader_seconds))
     facts = replace(
         every_rank[0],
@@ -112,7 +114,7 @@ def profile_training(
         bytes_to_keep=max(each.bytes_to_keep for each in every_rank),
     )
     loss = fmean(record.loss for record in records[WARM_UP : WARM_UP + count])
-    return ProfiledRun(replace(figures, findings=findings(figures, facts)), warm_up, loaded, loss)
+    return ProfiledRun(replace(profile, findings=findings(profile, facts)), warm_up, loaded, loss)
 
 
 def _loader_seconds(feed: Iterator[LoadedStep]) -> float:
@@ -137,7 +139,7 @@ def _replays(step: TrainingStep, batch: BatchCounts) -> bool:
     return bool(is_plain and step.memory.graphs and step.memory.graphs.wants(layers, tokens_in([batch])))
 
 
-def _figures(
+def _rank_profile(
     config: TrainConfig, step: TrainingStep, observed: Observations, recorder: Recorder, tokens: float
 ) -> StepProfile:
     device, optimizer = observed.device, step.optimizer

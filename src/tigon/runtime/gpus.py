@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tigon.errors import TigonError
 
 MEASURED = "h100"  # The time model was fitted to this one, and has been checked on no other.
-# What it sustains on a large bf16 GEMM and on a copy, as shares of its peaks.
+# What it sustains on a large bf16 GEMM and on a copy, as shares of its peak rates.
 _SUSTAINED_GEMM = 705 / 989
 _SUSTAINED_COPY = 3.0 / 3.35
 
