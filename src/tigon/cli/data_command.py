@@ -17,9 +17,9 @@ from rich.text import Text
 
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
-from tigon.data.corpus import EncodedRow, LazyRow
 from tigon.data.datasets import check_splits
 from tigon.data.examples import Example, RowEncoder
+from tigon.data.mixture import EncodedRow, LazyRow
 from tigon.data.readers.sources import Source
 from tigon.data.splits import open_splits, read_evaluation, source_notes
 from tigon.data.stats import DataStats, describe, read_all

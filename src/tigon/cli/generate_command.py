@@ -18,9 +18,9 @@ from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
 from tigon.config.step_settings import Lora
 from tigon.data.batching.windows import InMemoryEpochs, SampleOrder
-from tigon.data.corpus import EncodedRow, LazyRow
 from tigon.data.form import DataForm
 from tigon.data.formats.turns import IMAGE_MARKER, VIDEO_MARKER
+from tigon.data.mixture import EncodedRow, LazyRow
 from tigon.data.readers.sources import Source, sources_of
 from tigon.data.splits import open_splits
 from tigon.errors import TigonError, is_out_of_memory

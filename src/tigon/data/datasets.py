@@ -8,10 +8,10 @@ from pathlib import Path
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.windows import EpochSource, InMemoryEpochs, SampleOrder, StreamedEpochs, epochs_of
 from tigon.data.cache_provenance import made_from
-from tigon.data.corpus import EncodedRow
 from tigon.data.examples import Example, RowEncoder
 from tigon.data.fingerprint import fingerprint_cache, fingerprint_files, fingerprint_media
 from tigon.data.form import DataForm
+from tigon.data.mixture import EncodedRow
 from tigon.data.readers.sources import Source
 from tigon.data.splits import Split, open_splits, read_evaluation, source_notes
 from tigon.data.stats import DataStats, read_all

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
-from tigon.data.corpus import EncodedRow, IndexedDataset, LazyRow, Subset
 from tigon.data.fingerprint import media_files
+from tigon.data.mixture import EncodedRow, IndexedDataset, LazyRow, Subset
 from tigon.errors import TigonError
 
 

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 
 from tigon.config.mock_data import MOCK
-from tigon.data.corpus import EncodedRow
 from tigon.data.examples import Example, RowEncoder
 from tigon.data.media.encoder import ImageSource, MediaEncoder, MediaLimits
 from tigon.data.media.images import RgbImage
 from tigon.data.media.processor import Processor
+from tigon.data.mixture import EncodedRow
 from tigon.errors import TigonError
 from tigon.models.batch import PixelScale
 from tigon.models.families import spec_of

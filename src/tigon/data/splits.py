@@ -9,9 +9,9 @@ from pathlib import Path
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.windows import InMemoryEpochs, SampleOrder
 from tigon.data.cache_provenance import require_made_from, stale_cache
-from tigon.data.corpus import IndexedDataset, LazyRow, MixedDatasets, MixSettings, StreamedRow, stream
 from tigon.data.examples import ExampleGroup, RowEncoder
 from tigon.data.holdout import EvaluationRows, WithoutEvaluationRows, hold_out
+from tigon.data.mixture import IndexedDataset, LazyRow, MixedDatasets, MixSettings, StreamedRow, stream
 from tigon.data.mock import SAMPLES, MockDataset
 from tigon.data.readers.sources import Source, find_sources
 from tigon.errors import TigonError

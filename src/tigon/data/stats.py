@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from tigon.data.corpus import EncodedRow, LazyRow
+from tigon.data.mixture import EncodedRow, LazyRow
 from tigon.errors import TigonError
 from tigon.runtime import heartbeat
 from tigon.runtime.terminal import printable

@@ -15,11 +15,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tigon.data.corpus import EncodedRow, try_encode
 from tigon.data.examples import Example, ExampleGroup, RowEncoder, compact
 from tigon.data.form import DataForm
 from tigon.data.media.encoder import ImageSource, VideoSource
 from tigon.data.media.options import MediaOptions, WithOptions
+from tigon.data.mixture import EncodedRow, try_encode
 from tigon.errors import TigonError
 from tigon.models.batch import IGNORED_LABEL
 from tigon.runtime.files import CACHE_DESCRIPTION, Origin, read_cache_description, read_json_object

@@ -10,7 +10,7 @@ import torch
 from tigon.data.batching.loader import LoadedStep, PrefetchLoader
 from tigon.data.batching.order import PlannedStep
 from tigon.data.batching.windows import BatchItem
-from tigon.data.corpus import EncodedRow
+from tigon.data.mixture import EncodedRow
 from tigon.errors import SharedError
 from tigon.ops.library import kernels
 from tigon.runtime.host_group import HostGroup

@@ -10,8 +10,8 @@ from transformers import PreTrainedConfig
 
 from tigon.data.batching.order import PlannedStep
 from tigon.data.batching.windows import RowEntry
-from tigon.data.corpus import EncodedRow
 from tigon.data.examples import RowEncoder
+from tigon.data.mixture import EncodedRow
 from tigon.errors import TigonError
 from tigon.models.batch import Sample, pack_samples
 

@@ -8,7 +8,7 @@ from itertools import count, islice
 from typing import NamedTuple
 
 from tigon.data.batching.windows import BatchItem, EpochSource, Window
-from tigon.data.corpus import EncodedRow
+from tigon.data.mixture import EncodedRow
 from tigon.data.stats import describe
 from tigon.errors import TigonError
 

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from xxhash import xxh3_64
 
-from tigon.data.corpus import EncodedRow, IndexedDataset, LazyRow, StreamedRow
 from tigon.data.examples import Example, ExampleGroup
 from tigon.data.fingerprint import media_files
+from tigon.data.mixture import EncodedRow, IndexedDataset, LazyRow, StreamedRow
 from tigon.data.stats import DataStats, read_all
 from tigon.ops.library import kernels
 from tigon.runtime.files import Origin
