@@ -13,7 +13,7 @@ from tigon.ops.segments import flatten
 from tigon.ops.sinks import GradientBuffer, collecting
 from tigon.reference.cases.chunked_experts import chunked_experts_case
 from tigon.reference.cases.dense import linear_case, mlp_case, norm_linear_case
-from tigon.reference.checks.mxfp8 import buffer_of, check_mxfp8_weight
+from tigon.reference.checks.mxfp8 import buffer_of, check_mxfp8_weights
 from tigon.reference.compare import differentiate, errors, leaves
 from tigon.reference.inputs import normal
 from tigon.reference.poison import poisoned_memory
@@ -73,7 +73,7 @@ def unrounded(x, weight, grad_y):
 @pytest.mark.parametrize("shapes", SHAPES)
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 def test_weights_have_the_bytes_of_the_plain_cast(device, shapes, dtype):
-    assert_within_bounds(check_mxfp8_weight(device, dtype, SHAPES[shapes]))
+    assert_within_bounds(check_mxfp8_weights(device, dtype, SHAPES[shapes]))
 
 
 @pytest.mark.parametrize("shapes", SHAPES)
@@ -85,7 +85,7 @@ def test_weights_have_torchaos_bytes(device, shapes):
         scales, data = mx.to_mx(matrix, torch.float8_e4m3fn, 32, mode, is_swizzled_scales=True)
         return data, scales
 
-    assert_within_bounds(check_mxfp8_weight(device, BF16, SHAPES[shapes], cast))
+    assert_within_bounds(check_mxfp8_weights(device, BF16, SHAPES[shapes], cast))
 
 
 @pytest.mark.parametrize("rows", [1, 137, 256])

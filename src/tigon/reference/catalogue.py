@@ -35,7 +35,7 @@ from tigon.reference.checks.indices import (
     check_expert_sort,
     check_pixels,
 )
-from tigon.reference.checks.mxfp8 import check_mxfp8_weight
+from tigon.reference.checks.mxfp8 import check_mxfp8_weights
 from tigon.reference.checks.optimizer import check_adamw
 from tigon.reference.checks.quantized import check_quantizing
 from tigon.reference.compare import Case, MeasuredError, compare_with_plain, differentiate, leaves
@@ -174,7 +174,7 @@ def checks_for(path: str) -> dict[str, Check]:
     in_bf16 |= IN_FP8
     checks: dict[str, Check] = {
         "fp8_weights": check_fp8_weights,
-        "mxfp8_weights": check_mxfp8_weight,
+        "mxfp8_weights": check_mxfp8_weights,
         "adamw with fp8 copies": check_adamw_fp8_copies,
     }
     for label, dtype, builds in (("fp32", fp32, {}), ("bf16", bf16, in_bf16)):

@@ -26,7 +26,7 @@ def buffer_of(matrices: Sequence[Tensor], cast: Cast = plain_cast) -> Tensor:
     return torch.cat([each.view(torch.uint8).flatten() for each in (*scales, *data)])
 
 
-def check_mxfp8_weight(
+def check_mxfp8_weights(
     device: torch.device,
     dtype: torch.dtype = torch.bfloat16,
     shapes: Sequence[Sequence[int]] = ((3, 160, 96),),
