@@ -87,7 +87,7 @@ kernels = _Kernels()
 if not kernels.has_cuda() and torch.cuda.is_available():
     warnings.warn(
         "This Tigon was built without CUDA, so it cannot use this machine's GPU. "
-        "Install it again with nvcc 12.8 or later on the PATH.",
+        "Install it again with TIGON_CUDA=ON.",
         stacklevel=2,
     )
 
