@@ -86,11 +86,33 @@ def variants() -> str:
     columns = {
         "Fresh shapes": [r for r in steps(fresh_shapes=True) if select(fixed, workload=r["workload"])],
         "fp32 master weights": steps(precision="bf16") + steps(precision="bf16", fresh_shapes=True),
-        "Portable kernels": steps(kernel_path="portable", fresh_shapes=True) + steps(kernel_path="portable"),
     }
     workloads = sorted({result["workload"] for results in columns.values() for result in results})
     rows = [[f"`{name}`", *(speed(results, name) for results in columns.values())] for name in workloads]
     return table(["Tokens/s", *columns], rows)
+
+
+def paths() -> str:
+    """Tigon's speed on each kernel path, with its share of the Hopper path's."""
+
+    def on(path: str) -> list[Result]:
+        return steps(kernel_path=path, fresh_shapes=True) + steps(kernel_path=path)
+
+    def beside_hopper(workload: str, path: str) -> str:
+        ours, hopper = (find(on(each), workload=workload, system="tigon") for each in (path, "hopper"))
+        share = ours and ours["tokens_per_second"] / hopper["tokens_per_second"]
+        return f"{speed(on(path), workload)} ({share:.0%})" if ours else ""
+
+    rows = [
+        [
+            f"`{name}`",
+            speed(on("hopper"), name),
+            beside_hopper(name, "library"),
+            beside_hopper(name, "portable"),
+        ]
+        for name in sorted(distinct(on("portable") + on("library"), "workload"))
+    ]
+    return table(["Tokens/s", "Hopper", "Library", "Portable"], rows)
 
 
 def steadiness() -> str:
