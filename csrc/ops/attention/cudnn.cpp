@@ -19,7 +19,7 @@ void run_plan(const Call& call, const Op& op, const CudnnPlan& plan) {
 }
 
 // A tensor of the backward pass, in a layout that cuDNN takes. That is a copy if its heads must be padded, or
-// if it must be dense and is not.
+// if it must be dense and is not. `fill` makes the copy, once a plan is known to exist.
 class Staged {
  public:
   Staged(const Call& call, const Array& given, int64_t head_dim, bool must_be_dense)
@@ -73,8 +73,7 @@ std::optional<AttentionGradients> cudnn_backward(const Call& call, const Attenti
   const int64_t head_dim = inputs.head_dim;
   // cuDNN's deterministic kernels store every score.
   if (!is_chosen(call, inputs) || backward.deterministic) return std::nullopt;
-  // Under GQA the workspace holds a gradient of k and of v for each query head, at a multiple of their
-  // stride.
+  // Under GQA, the workspace has gradients of k and v for each query head, and multiplies any gaps in them.
   const bool shares_heads = inputs.k.cols != inputs.q.cols;
   const Staged q(call, inputs.q, head_dim, /*must_be_dense=*/false);
   const Staged k(call, inputs.k, head_dim, shares_heads);

@@ -92,7 +92,7 @@ class Experts {
             {call_.input(activated, "activated", routing_.slots(), inner())}};
   }
 
-  // `terms` are those that `passes` returned, in the same order.
+  // Adds the deferred wgrad GEMMs into one sink. terms[i] is that of passes[i].
   static void sum_expert_wgrads(const std::deque<Experts>& passes, std::span<const WgradTerm> terms,
                                 Sink sink) {
     if (!std::ranges::all_of(passes, [](const Experts& pass) { return pass.torch_gemm_.has_value(); }))

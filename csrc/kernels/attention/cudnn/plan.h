@@ -30,6 +30,7 @@ struct CudnnShape {
   int64_t head_dim;
   std::array<int64_t, kRaggedCount> strides;  // from one token to the next, in elements
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 mistakes the implicit 0 for a pointer.
   auto operator<=>(const CudnnShape&) const = default;
 };
 
