@@ -199,6 +199,7 @@ int64_t saved_bytes(const StackShape& stack, int64_t element_bytes, Recompute le
     elements += stack.rows * mean_block(stack, 0, stack.recurrent_value_width);  // before its norm
     elements += stack.rows * (around_mixer_width(stack) - counted + stack.width + 3 * stack.shared_width) +
                 stack.gathered_rows * stack.width;
+    elements += stack.rows * stack.lora_ranks;
     words += stack.rows * 4;  // two norms' moments
   }
   if (level <= Recompute::mlp && stack.experts > 0) {

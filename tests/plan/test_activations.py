@@ -16,7 +16,7 @@ from support.devices import ONE_GPU_PATH, TUNED
 from support.families import build, make_config
 from support.trace import OperatorTrace
 from tigon import ops
-from tigon.config.step_settings import LastLayers, StepSettings
+from tigon.config.step_settings import LastLayers, Lora, StepSettings
 from tigon.engine import memory as memory_module
 from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
@@ -195,15 +195,16 @@ def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offl
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3", "qwen3_5_moe_text", "qwen3_5_text"])
-@pytest.mark.parametrize("fp8", [None, "fp8", "mxfp8"])
-def test_the_memory_model_counts_what_layers_save(family, fp8):
+@pytest.mark.parametrize(
+    ("fp8", "method"), [(None, None), ("fp8", None), ("mxfp8", None), (None, Lora(rank=20))]
+)
+def test_the_memory_model_counts_what_layers_save(family, fp8, method):
     sizes = {"intermediate_size": 96, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
     sizes = {key: size for key, size in sizes.items() if fp8 and hasattr(make_config(family), key)}
 
     def kept_and_predicted(layers):
-        step = make_step(
-            build(family, num_hidden_layers=layers, **sizes), CPU, recompute="none", **in_recipe(fp8)
-        )
+        model = build(family, num_hidden_layers=layers, **sizes)
+        step = make_step(model, CPU, recompute="none", method=method, **in_recipe(fp8))
         batch, kept = pack([chat(512)], step.model.config), {}
 
         def note(tensor):

@@ -35,18 +35,20 @@ std::tuple<Tensor, Tensor> activation_backward(const Tensor& grad_y_in, const Te
   return {call.result(grad_x), grad_scales.tensor()};
 }
 
-Tensor linear_forward(const Tensor& x_in, const OptionalTensor& residual,
-                      const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora,
-                      const std::string& activation) {
+// Returns y, and LoRA's low-rank activations.
+std::tuple<Tensor, Tensor> linear_forward(const Tensor& x_in, const OptionalTensor& residual,
+                                          const std::vector<OptionalTensor>& parameters,
+                                          const std::vector<double>& lora, const std::string& activation) {
   const Call call("linear", x_in);
   const Activation kind = activation_named(call, activation);
   const Array x = call.input(x_in, "x");
-  const Projection projection(call, {parameters, lora}, activated_width(call, kind, x.cols), x.dtype);
+  Projection projection(call, {parameters, lora}, activated_width(call, kind, x.cols), x.dtype);
   const Array base = call.input(residual, "residual", x.rows, projection.width());
-  return call.result(projection.forward(kind == Activation::none ? x : activate(call, kind, x), base));
+  const Array y = projection.forward(kind == Activation::none ? x : activate(call, kind, x), base);
+  return {call.result(y), call.result(projection.low_rank())};
 }
 
-Tensor linear_backward(const Tensor& grad_y_in, const Tensor& x_in,
+Tensor linear_backward(const Tensor& grad_y_in, const Tensor& x_in, const OptionalTensor& low_rank,
                        const std::vector<OptionalTensor>& parameters, const std::vector<double>& lora,
                        const std::string& activation, bool needs_grad_x, const std::vector<Tensor>& tensors,
                        const std::vector<int64_t>& modes) {
@@ -55,6 +57,7 @@ Tensor linear_backward(const Tensor& grad_y_in, const Tensor& x_in,
   const Array x = call.input(x_in, "x");
   Projection projection(call, {parameters, lora}, activated_width(call, kind, x.cols), x.dtype);
   const Array grad_y = call.cast(call.input(grad_y_in, "grad_y", x.rows, projection.width()), x.dtype);
+  projection.restore(low_rank, x.rows);
   Sinks sinks(call, tensors, modes);
   const bool needs_activated = projection.take_sinks(sinks);
 
@@ -78,11 +81,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
       "activation_backward(Tensor grad_y, Tensor x, str activation, Tensor? scales) -> (Tensor, Tensor)");
   define<linear_forward>(library,
                          "linear_forward(Tensor x, Tensor? residual, Tensor?[] parameters, float[] lora, str "
-                         "activation) -> Tensor");
+                         "activation) -> (Tensor, Tensor)");
   define<linear_backward>(
       library,
-      "linear_backward(Tensor grad_y, Tensor x, Tensor?[] parameters, float[] lora, str activation, "
-      "bool needs_grad_x, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+      "linear_backward(Tensor grad_y, Tensor x, Tensor? low_rank, Tensor?[] parameters, float[] lora, "
+      "str activation, bool needs_grad_x, Tensor(a!)[] sinks, int[] modes) -> Tensor");
 }
 
 }  // namespace tigon

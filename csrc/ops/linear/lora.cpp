@@ -27,6 +27,10 @@ Lora::Lora(const Call& call, std::span<const Segment> segments, const Groups& gr
     has_dropout_ = has_dropout_ || segment.adapter.dropout > 0;
   }
   if (parts_.empty()) return;
+  if (groups.offsets == nullptr && FusedLora::supports(call, segments, dtype)) {
+    fused_.emplace(call, segments);
+    return;
+  }
 
   const Array& first_a = parts_[0].adapter().a;
   a_ = is_unpacked() ? call.cast(first_a, dtype) : call.empty(groups.count * ranks_, first_a.cols, dtype);
@@ -45,6 +49,7 @@ Lora::Lora(const Call& call, std::span<const Segment> segments, const Groups& gr
 
 LoraTerm Lora::forward_term(const GatheredRows& x) const {
   if (parts_.empty()) return {};
+  if (fused_) return fused_->forward_term(x.source, /*needs_factor=*/true);
   const Array activations = call_.empty(x.count, ranks_, a_.dtype);
   if (!has_dropout_) grouped_gemm(call_, groups_, x, a_, /*transposed=*/true, {}, activations);
   for (const Part& part : has_dropout_ ? parts_ : std::span<const Part>{}) {
@@ -54,12 +59,19 @@ LoraTerm Lora::forward_term(const GatheredRows& x) const {
   return {activations, b_};
 }
 
+void Lora::restore(const OptionalTensor& activations, int64_t rows) {
+  if (fused_) fused_->restore(call_.cast(call_.input(activations, "low_rank", rows, ranks_), DType::bf16));
+}
+
 LoraTerm Lora::backward_term(const GatheredRows& grad_y) {
-  return parts_.empty() || has_dropout_ ? LoraTerm{} : LoraTerm{low_rank_gradient(grad_y), a_};
+  if (parts_.empty() || has_dropout_) return {};
+  if (fused_) return fused_->backward_term(grad_y.source, /*needs_factor=*/true);
+  return {low_rank_gradient(grad_y), a_};
 }
 
 void Lora::add_dropout_dgrad(const GatheredRows& grad_y, const Array& grad_x) {
   if (!has_dropout_) return;
+  if (fused_) return fused_->input_gradient(grad_y.source, {.addend = grad_x, .grad_x = grad_x});
   const Array contribution = call_.empty(grad_x.rows, grad_x.cols, grad_x.dtype);
   for (const Part& part : parts_) {
     grouped_gemm(call_, groups_, {low_rank_gradient(grad_y).columns(part.first_rank, part.ranks)},
@@ -74,6 +86,7 @@ void Lora::add_dropout_dgrad(const GatheredRows& grad_y, const Array& grad_x) {
 }
 
 void Lora::parameter_gradients(const GatheredRows& grad_y, const GatheredRows& x) {
+  if (fused_) return fused_->parameter_gradients(grad_y.source, x.source);
   const auto any_wants = [&](Sink Adapter::*sink) {
     return std::ranges::any_of(parts_, [&](const Part& part) { return (part.adapter().*sink).wanted(); });
   };

@@ -1,14 +1,14 @@
 // LoRA for the segments of one GEMM: y += scale * (dropout(x) A^T) B^T, computed as low-rank GEMMs.
 //
 // The A matrices are stacked and the scaled B matrices are laid out block-diagonally, so all segments
-// together add one LoRA term to the main GEMM, in either direction. Nothing is saved from the forward pass.
+// together add one LoRA term to the main GEMM, in either direction. This form takes any device, dtype, rank
+// and grouping. A dense projection that FusedLora supports is handed to that instead.
 #pragma once
 
 #include <span>
 
 #include "kernels/rearrange/rearrange.h"
-#include "ops/linear/gemm.h"
-#include "ops/linear/segments.h"
+#include "ops/linear/fused_lora.h"
 
 namespace tigon {
 
@@ -21,9 +21,13 @@ class Lora {
   // In the backward pass the dropout mask lies between the two GEMMs. So with dropout, x cannot be gathered
   // through an index, and the adapters' share of its gradient takes a separate pass.
   bool has_dropout() const { return has_dropout_; }
+  // Returns the fused form if it is in use. It offers more to a GEMM that cannot add a term itself.
+  FusedLora* fused() { return fused_ ? &*fused_ : nullptr; }
 
   LoraTerm forward_term(const GatheredRows& x) const;
-  // Returns the term for the dgrad GEMM, or none with dropout. Always call add_dropout_dgrad after that GEMM.
+  // Takes the activations of that term, if they were saved. Otherwise the backward pass recomputes them.
+  void restore(const OptionalTensor& activations, int64_t rows);
+  // Returns the term for the dgrad GEMM, or none with dropout. Always call add_dropout_dgrad after it.
   LoraTerm backward_term(const GatheredRows& grad_y);
   void add_dropout_dgrad(const GatheredRows& grad_y, const Array& grad_x);
   void parameter_gradients(const GatheredRows& grad_y, const GatheredRows& x);
@@ -54,6 +58,7 @@ class Lora {
   Array a_;  // [G * R, K]
   Array b_;  // [G * N, R]
   Array grad_low_rank_;
+  std::optional<FusedLora> fused_;
 };
 
 }  // namespace tigon

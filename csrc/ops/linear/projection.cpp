@@ -1,5 +1,6 @@
 #include "ops/linear/projection.h"
 
+#include "core/kernel_table.h"
 #include "kernels/add/add.h"
 
 namespace tigon {
@@ -41,11 +42,26 @@ bool Projection::take_sinks(Sinks& sinks) {
   return any;
 }
 
-Array Projection::forward(const Array& x, const Array& residual) const {
-  return forward(x, lora_.forward_term({x}), residual);
+Array Projection::forward(const Array& x, const Array& residual) {
+  return forward(x, forward_term(x), residual);
 }
 
-Array Projection::forward(const Array& x, const LoraTerm& lora, const Array& residual) const {
+FusedLora* Projection::standalone_lora() {
+  return lora_.fused() != nullptr && !runs_sm90(Operator::dense_gemm, *call_.gpu()) ? lora_.fused() : nullptr;
+}
+
+LoraTerm Projection::forward_term(const Array& x) {
+  const FusedLora* fused = standalone_lora();
+  LoraTerm term = fused != nullptr ? fused->forward_term(x, /*needs_factor=*/false) : lora_.forward_term({x});
+  low_rank_ = term.activations;
+  return term;
+}
+
+LoraTerm Projection::backward_term(const Array& grad_y) {
+  return standalone_lora() != nullptr ? LoraTerm{} : lora_.backward_term({grad_y});
+}
+
+Array Projection::forward(const Array& x, const LoraTerm& lora, const Array& residual) {
   const bool fuses_residual = residual.owner && residual.dtype == x.dtype;
   const auto with_residual = [&](const Array& y) {
     if (!residual.owner || fuses_residual) return y;
@@ -57,22 +73,29 @@ Array Projection::forward(const Array& x, const LoraTerm& lora, const Array& res
   if ((fuses_residual || segments_.size() > 1 || lora.present()) &&
       run_fused({.a = x, .lora = lora.view(), .aux = fuses_residual ? residual : Array{}, .out = y}))
     return with_residual(y);
+  // A GEMM reads its addend while it computes, so writing the term first is cheaper than adding it
+  // afterwards.
+  const FusedLora* fused = lora_.fused();
+  if (fused != nullptr) fused->write_term(lora.activations, fuses_residual ? residual : Array{}, y);
   for (const Segment& segment : segments_) {
     const Array out = segment.part_of(y);
     Array addend = segment.bias;
-    if (fuses_residual) {
+    if (fused != nullptr && segment.adapter.rank > 0) {
+      addend = out;
+    } else if (fuses_residual) {
       call_.launch(Add{.a = segment.part_of(residual), .b = segment.bias.repeated(out.rows), .out = out});
       addend = out;
     }
     gemm(call_, x, call_.cast(segment.weight, x.dtype), /*transposed=*/true, addend, out);
   }
-  if (lora.present()) gemm(call_, lora.activations, lora.factor, /*transposed=*/true, y, y);
+  if (lora.present() && fused == nullptr)
+    gemm(call_, lora.activations, lora.factor, /*transposed=*/true, y, y);
   return with_residual(y);
 }
 
-ActivationPair Projection::forward_and_activate(Activation kind, const Array& x, bool saves_input) const {
+ActivationPair Projection::forward_and_activate(Activation kind, const Array& x, bool saves_input) {
   call_.require(kind != Activation::none, "activation is 'none'. Use swiglu, geglu, gelu_tanh or gelu_erf.");
-  const LoraTerm lora = lora_.forward_term({x});
+  const LoraTerm lora = forward_term(x);
   {
     ActivationPair pair{saves_input ? call_.empty(x.rows, width_, x.dtype) : Array{},
                         call_.empty(x.rows, activated_width(call_, kind, width_), x.dtype)};
@@ -85,24 +108,25 @@ ActivationPair Projection::forward_and_activate(Activation kind, const Array& x,
 }
 
 Array Projection::input_gradient(const Array& grad_y) {
+  const LoraTerm lora = backward_term(grad_y);
   Array grad_x = call_.empty(grad_y.rows, in_features_, grad_y.dtype);
-  const LoraTerm lora = lora_.backward_term({grad_y});
-  if ((segments_.size() == 1 && !lora.present()) ||
-      !run_fused({.backward = true, .a = grad_y, .lora = lora.view(), .out = grad_x})) {
-    for (const Segment& segment : segments_) {
-      gemm(call_, segment.part_of(grad_y), call_.cast(segment.weight, grad_y.dtype), /*transposed=*/false,
-           segment.first_column == 0 ? Array{} : grad_x, grad_x);
-    }
+  if (fused_dgrad(grad_y, lora, grad_x)) {
+    lora_.add_dropout_dgrad({grad_y}, grad_x);
+  } else if (FusedLora* fused = lora_.fused()) {
+    fused->input_gradient(grad_y, {.grad_x = grad_x});
+    segment_dgrads(grad_y, grad_x, /*accumulate=*/true);
+  } else {
+    segment_dgrads(grad_y, grad_x, /*accumulate=*/false);
     if (lora.present()) gemm(call_, lora.activations, lora.factor, /*transposed=*/false, grad_x, grad_x);
+    lora_.add_dropout_dgrad({grad_y}, grad_x);
   }
-  lora_.add_dropout_dgrad({grad_y}, grad_x);
   return grad_x;
 }
 
 ActivationPair Projection::dgrad_through_activation(Activation kind, const Array& x, const Array& grad_y,
                                                     bool needs_output) {
   if (!lora_.has_dropout()) {
-    const LoraTerm lora = lora_.backward_term({grad_y});
+    const LoraTerm lora = backward_term(grad_y);
     ActivationPair pair{call_.empty(x.rows, x.cols, x.dtype),
                         needs_output ? call_.empty(x.rows, in_features_, x.dtype) : Array{}};
     if (run_fused({.backward = true,
@@ -115,11 +139,33 @@ ActivationPair Projection::dgrad_through_activation(Activation kind, const Array
       return pair;
   }
   // The activation's backward kernel recomputes its output in place, over that output's gradient.
+  if (FusedLora* fused = lora_.fused(); fused != nullptr && kind == Activation::swiglu) {
+    const ActivationPair pair{call_.empty(x.rows, x.cols, x.dtype),
+                              call_.empty(x.rows, in_features_, x.dtype)};
+    if (!fused_dgrad(grad_y, {}, pair.output)) segment_dgrads(grad_y, pair.output, /*accumulate=*/false);
+    fused->input_gradient(grad_y, {.addend = pair.output,
+                                   .gate_up = x,
+                                   .grad_x = pair.input,
+                                   .activated = needs_output ? pair.output : Array{}});
+    return pair;
+  }
   const Array buffer = input_gradient(grad_y);
   const Array grad_x = call_.empty(x.rows, x.cols, x.dtype);
   call_.launch(ActivationBackward{
       .kind = kind, .x = x, .grad_y = buffer, .grad_x = grad_x, .y = needs_output ? buffer : Array{}});
   return {grad_x, buffer};
+}
+
+bool Projection::fused_dgrad(const Array& grad_y, const LoraTerm& lora, const Array& grad_x) const {
+  return (segments_.size() > 1 || lora.present()) &&
+         run_fused({.backward = true, .a = grad_y, .lora = lora.view(), .out = grad_x});
+}
+
+void Projection::segment_dgrads(const Array& grad_y, const Array& grad_x, bool accumulate) const {
+  for (const Segment& segment : segments_) {
+    gemm(call_, segment.part_of(grad_y), call_.cast(segment.weight, grad_y.dtype), /*transposed=*/false,
+         accumulate || segment.first_column > 0 ? grad_x : Array{}, grad_x);
+  }
 }
 
 bool Projection::run_fused(FusedGemm op) const {

@@ -27,9 +27,14 @@ class Projection {
   bool take_sinks(Sinks& sinks);
 
   // Returns y, or if there is a residual, y + residual in the residual's dtype.
-  Array forward(const Array& x, const Array& residual = {}) const;
+  Array forward(const Array& x, const Array& residual = {});
   // Applies an activation to y. Returns the activation's output, and y too if `saves_input` is set.
-  ActivationPair forward_and_activate(Activation kind, const Array& x, bool saves_input) const;
+  ActivationPair forward_and_activate(Activation kind, const Array& x, bool saves_input);
+  // Returns LoRA's low-rank activations from the forward pass, which are absent if there is no adapter.
+  const Array& low_rank() const { return low_rank_; }
+
+  // Takes those activations back, if they were saved.
+  void restore(const OptionalTensor& low_rank, int64_t rows) { lora_.restore(low_rank, rows); }
   Array input_gradient(const Array& grad_y);
   // For a projection whose input was activation(x), returns the gradient of x. If `needs_output` is set, it
   // also returns activation(x), recomputed.
@@ -38,7 +43,14 @@ class Projection {
   void parameter_gradients(const Array& grad_y, const Array& x);
 
  private:
-  Array forward(const Array& x, const LoraTerm& lora, const Array& residual) const;
+  // Returns the fused LoRA, if there is one and no GEMM on this device could add its term.
+  FusedLora* standalone_lora();
+  LoraTerm forward_term(const Array& x);
+  LoraTerm backward_term(const Array& grad_y);
+  Array forward(const Array& x, const LoraTerm& lora, const Array& residual);
+  // Each computes grad_x = grad_y W. The first adds `lora`, and returns whether it ran.
+  bool fused_dgrad(const Array& grad_y, const LoraTerm& lora, const Array& grad_x) const;
+  void segment_dgrads(const Array& grad_y, const Array& grad_x, bool accumulate) const;
   // Fills in the weights and runs the fused GEMM, unless separate kernels would be better. Returns whether it
   // ran.
   bool run_fused(FusedGemm op) const;
@@ -48,6 +60,7 @@ class Projection {
   Lora lora_;
   int64_t in_features_;
   int64_t width_;
+  Array low_rank_;
 };
 
 }  // namespace tigon

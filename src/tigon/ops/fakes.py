@@ -10,7 +10,7 @@ from tigon.errors import TigonError
 from tigon.ops import library as library
 from tigon.ops.experts import slots_for
 from tigon.ops.policy import METRICS
-from tigon.ops.segments import QUANTIZED_BLOCK, TENSORS_PER_SEGMENT
+from tigon.ops.segments import LORA_RANK_STEP, QUANTIZED_BLOCK, TENSORS_PER_SEGMENT
 
 Parameters = Sequence[Any]
 Results = Tensor | list[Tensor] | tuple[Tensor | list[Tensor], ...] | None
@@ -48,6 +48,13 @@ def width_of(segments: Parameters) -> int:
     return sum(weight.shape[0] for weight in segments[::TENSORS_PER_SEGMENT])
 
 
+def _low_rank(x: Tensor, segments: Parameters, dtype: torch.dtype) -> Tensor:
+    ranks = sum(
+        _round_up(a.shape[0], LORA_RANK_STEP) for a in segments[2::TENSORS_PER_SEGMENT] if a is not None
+    )
+    return rows_like(x, ranks, dtype) if ranks else nothing(x)
+
+
 @fake("norm_forward")
 def _(
     x: Tensor, delta: Tensor | None, parameters: Parameters, eps: float, kind: str, dtype: torch.dtype
@@ -63,7 +70,8 @@ def _(
 def _(
     x: Tensor, parameters: Parameters, lora: Parameters, eps: float, kind: str, dtype: torch.dtype
 ) -> Results:
-    return rows_like(x, width_of(parameters[2:]), dtype), rows_like(x, 2, torch.float32)
+    y = rows_like(x, width_of(parameters[2:]), dtype)
+    return y, rows_like(x, 2, torch.float32), _low_rank(x, parameters[2:], dtype)
 
 
 @fake("norm_linear_activate")
@@ -83,6 +91,7 @@ def _(
         rows_like(x, width, dtype) if saves_pre_activation else nothing(x),
         activated,
         rows_like(x, 2, torch.float32),
+        _low_rank(x, parameters[2:], dtype),
     )
 
 
@@ -103,13 +112,15 @@ def _(grad_y: Tensor, x: Tensor, activation: str, scales: Tensor | None) -> Resu
 
 @fake("linear_forward")
 def _(x: Tensor, residual: Tensor | None, parameters: Parameters, *_: object) -> Results:
-    return rows_like(x if residual is None else residual, width_of(parameters))
+    y = rows_like(x if residual is None else residual, width_of(parameters))
+    return y, _low_rank(x, parameters, x.dtype)
 
 
 @fake("linear_backward")
 def _(
     grad_y: Tensor,
     x: Tensor,
+    low_rank: Tensor | None,
     parameters: Parameters,
     lora: Parameters,
     activation: str,

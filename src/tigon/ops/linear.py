@@ -46,17 +46,19 @@ class _Linear(Function):
         lora: list[float],
         *parameters: Tensor | None,
     ) -> Any:
-        ctx.save_for_backward(x, *parameters)
+        y, low_rank = kernels.linear_forward(x, residual, _as_matrices(parameters), lora, before)
+        ctx.save_for_backward(x, low_rank, *parameters)
         ctx.before, ctx.lora, ctx.sinks = before, lora, Sinks(parameters)
-        return kernels.linear_forward(x, residual, _as_matrices(parameters), lora, before)
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        x, *parameters = ctx.saved_tensors
+        x, low_rank, *parameters = ctx.saved_tensors
         needs_x, needs_residual = ctx.needs_input_grad[:2]
         sinks, modes, returned = ctx.sinks.open()
+        matrices = _as_matrices(parameters)
         grad_x = kernels.linear_backward(
-            grad_y, x, _as_matrices(parameters), ctx.lora, ctx.before, needs_x, _as_matrices(sinks), modes
+            grad_y, x, low_rank, matrices, ctx.lora, ctx.before, needs_x, _as_matrices(sinks), modes
         )
         grad_residual = grad_y if needs_residual else None
         return grad_x.view_as(x) if needs_x else None, grad_residual, None, None, *returned

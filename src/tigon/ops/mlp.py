@@ -48,29 +48,35 @@ class _Mlp(Function):
     ) -> Any:
         first, second = parameters[:-TENSORS_PER_SEGMENT], parameters[-TENSORS_PER_SEGMENT:]
         ctx.up_options, ctx.lora, ctx.sinks = up_options, lora, (Sinks(first), Sinks(second))
-        ctx.save_for_backward(x, None, None, *parameters)
+        ctx.save_for_backward(x, None, None, None, None, *parameters)
         if save is SaveMode.INPUT_NO_OUTPUT:
             return x
         saves = save is SaveMode.PRE_ACTIVATION and any(ctx.needs_input_grad)
-        pre_activation, activated, moments = kernels.norm_linear_activate(x, first, *up_options, saves)
+        pre_activation, activated, moments, up_low_rank = kernels.norm_linear_activate(
+            x, first, *up_options, saves
+        )
+        y, down_low_rank = kernels.linear_forward(activated, x, second, lora, "none")
         if saves:
-            ctx.save_for_backward(x, moments, pre_activation, *parameters)
-        return kernels.linear_forward(activated, x, second, lora, "none")
+            ctx.save_for_backward(x, moments, pre_activation, up_low_rank, down_low_rank, *parameters)
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        x, moments, pre_activation, *parameters = ctx.saved_tensors
+        x, moments, pre_activation, up_low_rank, down_low_rank, *parameters = ctx.saved_tensors
         first, second = parameters[:-TENSORS_PER_SEGMENT], parameters[-TENSORS_PER_SEGMENT:]
         first_lora, _, norm_kind, _, kind = ctx.up_options
         if pre_activation is None:
-            pre_activation, moments = kernels.norm_linear_activate(x, first, *ctx.up_options, True)[::2]
+            pre_activation, activated, moments, up_low_rank = kernels.norm_linear_activate(
+                x, first, *ctx.up_options, True
+            )
+            del activated
         sinks, modes, grad_second = ctx.sinks[1].open()
         grad_pre_activation = kernels.linear_backward(
-            grad_y, pre_activation, second, ctx.lora, kind, True, sinks, modes
+            grad_y, pre_activation, down_low_rank, second, ctx.lora, kind, True, sinks, modes
         )
         del pre_activation
         sinks, modes, grad_first = ctx.sinks[0].open()
         grad_x = kernels.norm_linear_backward(
-            grad_pre_activation, grad_y, x, moments, first, first_lora, norm_kind, sinks, modes
+            grad_pre_activation, grad_y, x, moments, up_low_rank, first, first_lora, norm_kind, sinks, modes
         )
         return grad_x.view_as(x), None, None, None, *grad_first, *grad_second

@@ -84,16 +84,18 @@ class _NormLinear(Function):
     def forward(
         ctx: Any, x: Tensor, config: Norm, dtype: torch.dtype, lora: list[float], *parameters: Tensor | None
     ) -> Any:
-        y, moments = kernels.norm_linear_forward(x, parameters, lora, config.eps, config.kind, dtype)
-        ctx.save_for_backward(x, moments, *parameters)
+        y, moments, low_rank = kernels.norm_linear_forward(
+            x, parameters, lora, config.eps, config.kind, dtype
+        )
+        ctx.save_for_backward(x, moments, low_rank, *parameters)
         ctx.kind, ctx.lora, ctx.sinks = config.kind, lora, Sinks(parameters)
         return y, x
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> Gradients:
-        x, moments, *parameters = ctx.saved_tensors
+        x, moments, low_rank, *parameters = ctx.saved_tensors
         sinks, modes, returned = ctx.sinks.open()
         grad_x = kernels.norm_linear_backward(
-            grad_y, grad_residual, x, moments, parameters, ctx.lora, ctx.kind, sinks, modes
+            grad_y, grad_residual, x, moments, low_rank, parameters, ctx.lora, ctx.kind, sinks, modes
         )
         return grad_x.view_as(x), None, None, None, *returned

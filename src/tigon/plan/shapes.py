@@ -9,7 +9,7 @@ from torch import nn
 from tigon.metrics.flops import trains
 from tigon.models.families import spec_of
 from tigon.models.fp8 import marked_modules, shared_fp8
-from tigon.models.patch.adapters import active_copy
+from tigon.models.patch.adapters import active_copy, saved_lora_ranks
 
 _CHUNKED_DELTA_HEAD_SIZE = 128  # The delta rule runs on tensor cores only at this head size.
 
@@ -28,6 +28,7 @@ class StackShape(NamedTuple):
     top_k: int = 1
     gates_attention: bool = False
     shared_width: int = 0
+    lora_ranks: int = 0
     recurrent_blocks: int = 0
     recurrent_key_width: int = 0
     recurrent_value_width: int = 0
@@ -95,6 +96,7 @@ def model_shape(
     if config := spec.vision_config(model.config):
         width, blocks = config.hidden_size, config.depth if vision_blocks is None else vision_blocks
         vision = StackShape(blocks, width, width, width, config.num_heads, config.intermediate_size)
+        vision = vision._replace(lora_ranks=_lora_ranks(spec.vision_blocks_of(model)))
         patch_width = config.in_channels * config.temporal_patch_size * config.patch_size**2
     text = _text_shape(model, spec.layers_of(model) if layers is None else layers, is_fp32)
     if text.is_fp8 and (fp8 := shared_fp8(model)):
@@ -126,6 +128,12 @@ def _from_first_trained(stack: Sequence[nn.Module], inputs: Sequence[nn.Module])
     return next((blocks[index:] for index, block in enumerate(blocks) if trains(block)), [])
 
 
+def _lora_ranks(blocks: Sequence[nn.Module]) -> int:
+    """Returns the width of the low-rank activations that a block saves, on average."""
+    ranks = sum(saved_lora_ranks(module) for block in blocks for module in block.modules())
+    return ranks // max(1, len(blocks))
+
+
 def _text_shape(model: Any, layers: Sequence[Any], is_fp32: bool) -> StackShape:
     spec = spec_of(model)
     dims = spec.dims(model.config)
@@ -143,6 +151,7 @@ def _text_shape(model: Any, layers: Sequence[Any], is_fp32: bool) -> StackShape:
         top_k=dims.top_k or 1,
         gates_attention=spec.has_gated_attention,
         shared_width=dims.shared_expert_width,
+        lora_ranks=_lora_ranks(layers),
         is_fp8=bool(in_fp8),
         saves_fp8_inputs=any(map(trains, in_fp8)),
     )

@@ -26,6 +26,7 @@ from tigon.reference.cases.dense import (
 )
 from tigon.reference.cases.experts import choices_of_sizes, experts_case, random_choices, route_case
 from tigon.reference.cases.gather import gather_case, select_case
+from tigon.reference.cases.lora import dropout_case
 from tigon.reference.cases.loss import log_probs_case, loss_case, random_labels
 from tigon.reference.cases.policy import policy_case
 from tigon.reference.checks.fp8 import check_adamw_fp8_copies, check_fp8_weights
@@ -126,6 +127,14 @@ IN_FP8: dict[str, Build] = {
         device, dtype, choices_of_sizes([65, 0, 1, 177]), 4, 160, 96, adds=True, fp8=Fp8State("mxfp8")
     ),
 }
+# Each reaches another tile of LoRA's fused kernels.
+_LORA: dict[str, Build] = {
+    "lora_16": partial(mlp_case, rows=161, width=136, inner=264, kind="swiglu", vision=True, rank=16),
+    "lora_32": partial(norm_linear_case, rows=161, in_features=200, widths=(136, 24), ranks=(32, 24)),
+    "lora_dropout": partial(
+        dropout_case, rows=161, in_features=200, widths=(136, 24), ranks=(64, 8), rates=(0.25, 0.5)
+    ),
+}
 # GEMMs take other kernels once they have enough tiles to fill a GPU.
 _LARGE: dict[str, Build] = {
     "large_experts": lambda device, dtype: experts_case(
@@ -171,6 +180,7 @@ def checks_for(path: str) -> dict[str, Check]:
         "chunked_experts": partial(chunked_experts_case, cuts=(9, 400), width=328, inner=320)
     }
     in_bf16 |= (_LARGE if path != "cpu" else {}) | (_FUSED if path == "hopper" else {})
+    in_bf16 |= _LORA
     in_bf16 |= IN_FP8
     checks: dict[str, Check] = {
         "fp8_weights": check_fp8_weights,

@@ -2,6 +2,7 @@
 #include "kernels/add/add.h"
 #include "kernels/column_sum/column_sum.h"
 #include "kernels/dropout/dropout.h"
+#include "kernels/dropout/mask.h"
 #include "kernels/rearrange/rearrange.h"
 #include "support.h"
 
@@ -33,6 +34,22 @@ TEST(Dropout, MasksByPositionWhateverTheLayoutAndAddsToItsBase) {
   run(Dropout{ragged, ragged, ragged, &seed, 0.5F}, Cpu{});
   EXPECT_EQ(packed.values(), ragged.values());
   EXPECT_THAT(packed.values(), testing::AllOf(Each(testing::AnyOf(1, 3)), testing::IsSupersetOf({1, 3})));
+}
+
+// The rates lie just either side of each element's random number, where the lower half of the hash decides.
+TEST(DropoutMask, EqualsItsDefinition) {
+  const int32_t seed = 7;
+  for (uint32_t row = 0; row < 64; ++row) {
+    for (uint32_t col = 0; col < 64; ++col) {
+      const uint32_t random =
+          hash_bits(hash_bits(hash_bits(seed) + hash_bits(row)) ^ (col * 0x9e3779b9U)) >> 8;
+      const auto keeps = [&](uint32_t threshold) {
+        return DropoutMask(static_cast<float>(threshold) * 0x1p-24F)
+            .keeps(DropoutMask::row_key(seed, row), DropoutMask::column_key(col));
+      };
+      ASSERT_TRUE(keeps(random) && !keeps(random + 1)) << row << ", " << col;
+    }
+  }
 }
 
 TEST(Rearrange, DeinterleavesGroupsAndInterleavesThemAgain) {

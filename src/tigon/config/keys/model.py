@@ -79,7 +79,7 @@ class LoraKeys(Section):
     lora_alpha: Positive | None = None
     """An adapter's output is scaled by alpha / rank. If unset, alpha is twice the rank."""
     lora_dropout: Fraction = 0.0
-    """Dropout on each adapter's input, experts included. It costs extra passes over memory."""
+    """Dropout on each adapter's input, experts included. For experts it costs extra passes over memory."""
     use_rslora: bool = False
     """Scale by alpha / sqrt(rank) instead (rsLoRA)."""
     use_dora: bool = False

@@ -8,6 +8,7 @@ from tigon import ops
 from tigon.models.fp8 import fp8_of
 from tigon.models.patch.modules import has_own_hooks, is_linear, is_patched, weight_of
 from tigon.models.spec import EXPERT_WEIGHTS
+from tigon.ops.segments import LORA_RANK_STEP
 
 
 class AdaptedExperts(NamedTuple):
@@ -76,6 +77,13 @@ def segment_of(module: Any) -> ops.Segment | None:
         return None
     base = module.base_layer
     return ops.Segment(weight_of(base), base.bias, _adapter(module), fp8_of(base))
+
+
+def saved_lora_ranks(module: Any) -> int:
+    """The width of the low-rank activations that this module saves for the backward pass, if any."""
+    if not is_lora(module) or not _is_plain_projection(module) or fp8_of(module.base_layer):
+        return 0
+    return sum(module.r[name] + -module.r[name] % LORA_RANK_STEP for name in _active(module))
 
 
 def experts_of(module: Any) -> AdaptedExperts | None:
