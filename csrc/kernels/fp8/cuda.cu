@@ -34,14 +34,11 @@ __global__ void __launch_bounds__(kLoopThreads) row_amax(RowAmaxBody<A> body) {
 }
 
 // Each thread has 16 loads in flight. With more resident blocks it would spill registers, and take 10%
-// longer. A prescaling cast holds two formats, for which only Hopper's code fits in the registers of 3
-// blocks.
+// longer. A prescaling transpose needs the most, for its two formats and its addresses.
 template <class Body>
-constexpr int kResidentBlocks = 3;
-template <class A, CastMode kMode>
-constexpr int kResidentBlocks<CastFragment<A, true, kMode>> = (kMode != CastMode::transposed && kIsSm90Code)
-                                                                  ? 3
-                                                                  : 2;
+constexpr int kResidentBlocks = kIsSm90Code ? 3 : 2;
+template <class A>
+constexpr int kResidentBlocks<CastFragment<A, true, CastMode::transposed>> = 2;
 
 template <class Body>
 __global__ void __launch_bounds__(kFragmentThreads, kResidentBlocks<Body>)
@@ -69,6 +66,7 @@ __global__ void __launch_bounds__(kFragmentThreads, kResidentBlocks<Body>)
 // cache.
 __global__ void __launch_bounds__(kTileThreads, 1)
     fp8_cast_transpose(const __grid_constant__ CastTranspose op) {
+  constexpr CastMode kMode = kIsSm90Code ? CastMode::plain : CastMode::cached;  // which takes fewer registers
   const int64_t order = blockIdx.x;
   const int64_t row = tile_in_reverse_order(order, op.values.rows) * kFp8TileRows + threadIdx.x / kWarpSize;
   wait_for_previous_kernel();
@@ -77,7 +75,7 @@ __global__ void __launch_bounds__(kTileThreads, 1)
 #pragma unroll 1
   for (int64_t col = threadIdx.x * kFp8FragmentCols; col < op.values.cols;
        col += kTileThreads * kFp8FragmentCols)
-    CastFragment<TunedAccess, false>{op.cast_pass()}(order, col);
+    CastFragment<TunedAccess, false, kMode>{op.cast_pass()}(order, col);
 }
 
 // A gathered row is read once for each of its experts, and only a band of the rows' columns stays in L2 for
