@@ -140,8 +140,7 @@ ActivationPair Projection::dgrad_through_activation(Activation kind, const Array
   }
   // The activation's backward kernel recomputes its output in place, over that output's gradient.
   if (FusedLora* fused = lora_.fused(); fused != nullptr && kind == Activation::swiglu) {
-    const ActivationPair pair{call_.empty(x.rows, x.cols, x.dtype),
-                              call_.empty(x.rows, in_features_, x.dtype)};
+    ActivationPair pair{call_.empty(x.rows, x.cols, x.dtype), call_.empty(x.rows, in_features_, x.dtype)};
     if (!fused_dgrad(grad_y, {}, pair.output)) segment_dgrads(grad_y, pair.output, /*accumulate=*/false);
     fused->input_gradient(grad_y, {.addend = pair.output,
                                    .gate_up = x,
