@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "core/kernel_table.h"
-
 namespace tigon {
 namespace {
 
@@ -29,8 +27,7 @@ bool any_wants(std::span<const Segment> segments, Sink Adapter::*sink) {
 }  // namespace
 
 bool FusedLora::supports(const Call& call, std::span<const Segment> segments, DType dtype) {
-  if (call.gpu() == nullptr || dtype != DType::bf16 || runs_sm90(Operator::dense_gemm, *call.gpu()))
-    return false;
+  if (call.gpu() == nullptr || dtype != DType::bf16) return false;
   int64_t adapters = 0;
   int64_t ranks = 0;
   for (const Segment& segment : segments) {

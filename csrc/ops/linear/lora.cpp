@@ -60,7 +60,10 @@ LoraTerm Lora::forward_term(const GatheredRows& x) const {
 }
 
 void Lora::restore(const OptionalTensor& activations, int64_t rows) {
-  if (fused_) fused_->restore(call_.cast(call_.input(activations, "low_rank", rows, ranks_), DType::bf16));
+  if (parts_.empty()) return;
+  const Array saved = call_.input(activations, "low_rank", rows, ranks_);
+  if (fused_) return fused_->restore(call_.cast(saved, DType::bf16));
+  low_rank_ = call_.cast(saved, a_.dtype);
 }
 
 LoraTerm Lora::backward_term(const GatheredRows& grad_y) {
@@ -104,7 +107,8 @@ void Lora::parameter_gradients(const GatheredRows& grad_y, const GatheredRows& x
   Array grad_b;
   if (any_wants(&Adapter::b_sink)) {
     grad_b = call_.empty(b_.rows, b_.cols, DType::f32);
-    grouped_wgrad(call_, groups_, grad_y, {forward_term(x).activations}, {grad_b});
+    if (!low_rank_.owner) low_rank_ = forward_term(x).activations;
+    grouped_wgrad(call_, groups_, grad_y, {low_rank_}, {grad_b});
   }
 
   std::vector<StridedCopy> copies;

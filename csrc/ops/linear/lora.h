@@ -57,6 +57,7 @@ class Lora {
   bool has_dropout_ = false;
   Array a_;  // [G * R, K]
   Array b_;  // [G * N, R]
+  Array low_rank_;
   Array grad_low_rank_;
   std::optional<FusedLora> fused_;
 };
