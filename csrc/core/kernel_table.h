@@ -57,7 +57,7 @@ constexpr Capabilities kSm90Needs{.shared_bytes = 227 * 1024, .clusters = true, 
 constexpr KernelChoice kKernelTable[] = {
     {Operator::attention, Kernels::sm90, kSm90Needs},
     {Operator::attention, Kernels::cudnn, {.library = true}},
-    {Operator::attention, Kernels::torch, {}},
+    {Operator::attention, Kernels::sm80, kPortableCapabilities},
     {Operator::dense_gemm, Kernels::sm90, kSm90Needs},
     {Operator::dense_gemm, Kernels::torch, {}},
     {Operator::grouped_gemm, Kernels::sm90, kSm90Needs},

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from support.devices import ONE_GPU_PATH
 from tigon import ops
 from tigon.reference import plain
 from tigon.reference.cases.attention import attention_case, rope_settings, rotation_case
@@ -10,8 +9,6 @@ from tigon.reference.inputs import normal
 from tigon.reference.poison import poisoned_memory
 
 from .compare import EVERY_DTYPE, FP32, assert_accurate, assert_matches_plain
-
-pytestmark = ONE_GPU_PATH
 
 RAGGED = [0, 1, 129, 0, 2, 37, 0]
 # A head dimension of 72 or 80 is read four elements at a time. With a QK-norm it leaves some lanes

@@ -1,8 +1,8 @@
 // Variable-length softmax attention over sequences that are packed into T rows, with H query heads and G KV
 // heads of dimension d <= 256. Query head h reads KV head h / (H / G).
 //
-// These kernels use no tensor cores. They serve the CPU, and fp32 on a GPU. sm90/attention.h has the kernels
-// for bf16 on Hopper, and ops/attention/kernels.cpp sends everything else to PyTorch's FlashAttention.
+// These kernels use no tensor cores. They serve the CPU, and fp32 on a GPU. tiled.h has the kernels for bf16,
+// and ops/attention/kernels.cpp chooses among all of them.
 #pragma once
 
 #include "core/backend.h"

@@ -1,4 +1,4 @@
-// PyTorch's variable-length FlashAttention, which serves the portable path and fp16.
+// PyTorch's variable-length FlashAttention, which serves fp16, and large heads on the portable path.
 #pragma once
 
 #include "ops/attention/kernels.h"

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/kernel_table.h"
+#include "kernels/attention/sm80/attention.h"
 #include "kernels/attention/sm90/attention.h"
 #include "ops/attention/cudnn.h"
 #include "ops/attention/flash.h"
@@ -9,12 +11,16 @@
 namespace tigon {
 namespace {
 
-enum class Path { plain, flash, hopper };
+enum class Path { plain, flash, sm80, sm90 };
 
 Path path_for(const Call& call, const AttentionInputs& inputs) {
   if (call.gpu() == nullptr || inputs.q.dtype == DType::f32 || inputs.q.rows == 0) return Path::plain;
 #ifdef TIGON_WITH_CUDA
-  if (sm90_supports(kernel_for(inputs, {}, nullptr), *call.gpu())) return Path::hopper;
+  if (tiled_attention_supports(kernel_for(inputs, {}, nullptr))) {
+    if (runs_sm90(Operator::attention, *call.gpu())) return Path::sm90;
+    // This row of the kernel table also serves the passes that cuDNN declines.
+    if (inputs.head_dim <= kMaxSm80HeadDim) return Path::sm80;
+  }
 #endif
   return Path::flash;
 }
@@ -68,7 +74,9 @@ std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs
   const Array out = call.empty(inputs.q.rows, inputs.q.cols, inputs.q.dtype);
   const auto lse = call.empty<float>({out.cols / inputs.head_dim, out.rows});
   const Attention op = kernel_for(inputs, out, lse.data);
-  path == Path::hopper ? run_with_scratch(call, Sm90Attention{op}) : call.launch(op);
+  if (path == Path::plain) call.launch(op);
+  if (path == Path::sm80) run_with_scratch(call, Sm80Attention{{op}});
+  if (path == Path::sm90) run_with_scratch(call, Sm90Attention{{op}});
   return {call.result(out), lse.tensor()};
 }
 
@@ -77,7 +85,9 @@ AttentionGradients run_attention_backward(const Call& call, const AttentionInput
                                           const AttentionGradients& destinations) {
   if (auto grads = cudnn_backward(call, inputs, backward, destinations)) return *grads;
   const Path path = path_for(call, inputs);
-  if (path == Path::flash)
+  const bool prefers_flash = path == Path::sm80 && !backward.deterministic &&
+                             torch_backward_beats_sm80(inputs.head_dim, inputs.max_seqlen);
+  if (path == Path::flash || prefers_flash)
     return flash_backward(call, inputs, backward.out, backward.lse.tensor(), backward.grad_out);
   const Attention forward = kernel_for(inputs, backward.out, backward.lse.data);
   if (path == Path::plain) {
@@ -87,14 +97,19 @@ AttentionGradients run_attention_backward(const Call& call, const AttentionInput
   }
   int splits = 1;
 #ifdef TIGON_WITH_CUDA
-  if (!backward.deterministic) splits = balanced_splits(forward, inputs.max_seqlen, *call.gpu());
+  if (!backward.deterministic) {
+    splits = path == Path::sm80 ? sm80_splits(forward, inputs.max_seqlen, *call.gpu())
+                                : balanced_splits(forward, inputs.max_seqlen, /*min_splits=*/1, *call.gpu());
+  }
 #endif
   const auto fp32_like = [&](const Array& array) { return call.empty(array.rows, array.cols, DType::f32); };
   AttentionGradients grads{accumulates_grad_q(forward) ? fp32_like(destinations.q) : destinations.q,
                            splits > 1 ? fp32_like(destinations.k) : destinations.k,
                            splits > 1 ? fp32_like(destinations.v) : destinations.v};
-  run_with_scratch(call, Sm90AttentionBackward{forward, backward.grad_out, backward.deterministic, splits,
-                                               grads.q, grads.k, grads.v});
+  const TiledAttentionBackward op{
+      forward, backward.grad_out, backward.deterministic, splits, grads.q, grads.k, grads.v};
+  path == Path::sm90 ? run_with_scratch(call, Sm90AttentionBackward{op})
+                     : run_with_scratch(call, Sm80AttentionBackward{op});
   return grads;
 }
 

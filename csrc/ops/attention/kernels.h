@@ -1,5 +1,5 @@
-// Chooses the attention kernels: Tigon's Hopper kernels, PyTorch's FlashAttention for other 16-bit inputs on
-// a GPU, or the plain kernels.
+// Chooses the attention kernels: those of the kernel table if they support the inputs, PyTorch's
+// FlashAttention for other 16-bit inputs on a GPU, or the plain kernels.
 #pragma once
 
 #include "kernels/attention/attention.h"

@@ -25,14 +25,14 @@ TEST(KernelTable, GivesHopperItsOwnKernels) {
 }
 
 TEST(KernelTable, GivesAmpereWhatTheForcedPortablePathRuns) {
-  EXPECT_THAT(choices_for(kPortableCapabilities), ElementsAre(torch, torch, sm80, emulated, emulated, sm80));
+  EXPECT_THAT(choices_for(kPortableCapabilities), ElementsAre(sm80, torch, sm80, emulated, emulated, sm80));
   EXPECT_EQ(choices_for(80, 163), choices_for(kPortableCapabilities));
   EXPECT_EQ(choices_for(86, 99), choices_for(kPortableCapabilities));
 }
 
 TEST(KernelTable, MixesPortableKernelsWithTorchsFp8OnRtxCards) {
-  EXPECT_THAT(choices_for(89, 99), ElementsAre(torch, torch, sm80, torch, emulated, sm80));
-  EXPECT_THAT(choices_for(120, 99), ElementsAre(torch, torch, sm80, torch, torch, sm80));
+  EXPECT_THAT(choices_for(89, 99), ElementsAre(sm80, torch, sm80, torch, emulated, sm80));
+  EXPECT_THAT(choices_for(120, 99), ElementsAre(sm80, torch, sm80, torch, torch, sm80));
 }
 
 TEST(KernelTable, GivesDatacentreBlackwellTheLibraryPath) {

@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support.devices import TUNED
+from support.devices import PORTABLE, TUNED
 from tigon import ops
 from tigon.ops.library import kernels
 from tigon.reference import plain
+from tigon.reference.cases.attention import attention_case
 from tigon.reference.cases.dense import activation_case, linear_case, norm_case
 from tigon.reference.cases.experts import experts_case, random_choices
 from tigon.reference.cases.loss import log_probs_case, loss_case, random_labels
@@ -64,6 +65,19 @@ def test_last_rows_gather_from_the_end_of_a_table(device):
 
     inputs = {"table": normal(device, BF16, 50, WIDTH)}
     assert_matches_plain(Case(ours, lambda table: {"y": plain.gather_rows(table, index)}, inputs))
+
+
+@pytest.mark.parametrize("device", [TUNED, PORTABLE], indirect=True)
+def test_last_sequence_of_attention_matches_plain(device):
+    heads = WIDTH // 128
+    boundaries = ops.Boundaries.from_lengths([256] * (FRONT_ROWS // 256) + [ROWS]).to(device)
+    small = attention_case(device, BF16, [ROWS], heads, 2, 128)
+
+    def ours(q, k, v):
+        qkv = _behind(FRONT_ROWS, torch.cat([q, k, v], 1).flatten(1))
+        return _last_rows({"out": ops.attention(qkv, boundaries, heads=heads, kv_heads=2, causal=True)})
+
+    assert_matches_plain(Case(ours, small.plain, small.inputs))
 
 
 @pytest.mark.parametrize("form", ["loss", "log_probs"])

@@ -1,40 +1,16 @@
-// FlashAttention on Hopper's tensor cores, for aligned bf16 and head dimensions that are multiples of 8. One
-// launch serves any mix of sequence lengths, and cu_seqlens stays on the device. As in FlashAttention, P and
-// dS are rounded to bf16 before their GEMMs. Tiles read past the end of a sequence, where a probability of
-// zero cancels every value except NaN and infinity.
+// FlashAttention on Hopper, with wgmma and TMA. tiled.h has the contract. Tiles read past the end of a
+// sequence, where a probability of zero cancels every value except NaN and infinity.
 #pragma once
 
-#include "kernels/attention/attention.h"
+#include "kernels/attention/tiled.h"
 
 namespace tigon {
 
-bool sm90_supports(const Attention& op, const Gpu& gpu);
-
-struct Sm90Attention {
-  Attention attention;
-  int32_t* scratch;
-};
+struct Sm90Attention : TiledAttention {};
 int64_t scratch_size(const Sm90Attention& op);
 void run(const Sm90Attention& op, const Gpu& gpu);
 
-// Key blocks add their contributions to grad_q in the order in which they finish, so its last bits vary
-// between runs. `deterministic` makes them add in a fixed order.
-struct Sm90AttentionBackward {
-  Attention forward;
-  Matrix grad_out;
-  bool deterministic;
-  // The number of thread blocks that divide the query heads of one KV head. If it is above 1, grad_k and
-  // grad_v must be fp32.
-  int splits;
-  Matrix grad_q;  // out; fp32 if accumulates_grad_q(forward)
-  Matrix grad_k;  // out
-  Matrix grad_v;  // out
-  int32_t* scratch;
-};
-// Returns whether grad_q is accumulated in global memory. Larger heads compute it in a separate kernel.
-inline bool accumulates_grad_q(const Attention& op) { return op.head_dim <= 128; }
-// Returns the fewest splits with which the longest sequence finishes no later than the rest of the work.
-int balanced_splits(const Attention& op, int64_t max_seqlen, const Gpu& gpu);
+struct Sm90AttentionBackward : TiledAttentionBackward {};
 int64_t scratch_size(const Sm90AttentionBackward& op);
 void run(const Sm90AttentionBackward& op, const Gpu& gpu);
 

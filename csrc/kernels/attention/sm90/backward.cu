@@ -3,8 +3,6 @@
 // one's softmax overlaps with the other's GEMMs.
 #include "kernels/attention/sm90/backward.cuh"
 
-#include "core/access.h"
-
 namespace tigon {
 namespace {
 
@@ -14,7 +12,6 @@ template <int kHeadDim>
 struct Backward {
   static constexpr int kStages = kHeadDim == 64 ? 2 : 3;
   using Mainloop = BackwardMainloop<kHeadDim, kStages>;
-  using Step = typename Mainloop::Step;
   static constexpr int kBlockN = Mainloop::kBlockN;
   static constexpr int kBlockM = Mainloop::kBlockM;
   // Each warpgroup computes a 64 x 64 tile of dQ, which is half of its rows or half of its columns.
@@ -65,7 +62,7 @@ struct Backward {
                          shared.grad_scores[read_pipe.stage].mn_major(kSplitsGradQRows ? warpgroup : 0),
                          tiles.k.mn_major(kSplitsGradQRows ? 0 : warpgroup));
       };
-      const auto add_grad_q = [&](const float(&grad_q)[32], Step step) {
+      const auto add_grad_q = [&](const float(&grad_q)[32], BackwardStep step) {
         release(shared.grad_scores_empty[read_pipe.stage]);
         read_pipe.advance();
         const int token = block.seq_start + step.query + (kSplitsGradQRows ? warp : warp % 4) * kWarpRows;
@@ -74,7 +71,7 @@ struct Backward {
                                    step.head, op.head_dim);
         });
       };
-      const auto run_step = [&](Step step, auto has_previous, Step previous) {
+      const auto run_step = [&](BackwardStep step, auto has_previous, BackwardStep previous) {
         float scores[kBlockM / 2];
         float grad_probs[kBlockM / 2];
         control.full[pipe.stage].wait(pipe.phase);
@@ -117,8 +114,8 @@ struct Backward {
         pipe.advance();
       };
 
-      typename Mainloop::StepIterator steps(params, work);
-      Step previous = steps.step;
+      auto steps = Mainloop::steps_of(params, work);
+      BackwardStep previous = steps.step;
       run_step(steps.step, cute::false_type{}, previous);
 #pragma unroll 1
       for (; steps.advance(); previous = steps.step) run_step(steps.step, cute::true_type{}, previous);
@@ -143,104 +140,29 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
   backward_kernel_body<Backward<kHeadDim>>(params);
 }
 
-constexpr int kLanesPerHead = 8;
-
-// Computes delta = rowsum(out * grad_out), and zeroes the gradients that the main kernel accumulates into.
-__global__ void __launch_bounds__(kLoopThreads)
-    attention_backward_preprocess(Sm90AttentionBackward op, float* deltas, int heads) {
-  wait_for_previous_kernel();
-  const Attention& forward = op.forward;
-  const int64_t index = global_thread() / kLanesPerHead;
-  const int64_t token = index / heads;
-  const int head = static_cast<int>(index % heads);
-  const int lane = threadIdx.x % kLanesPerHead;
-  const int head_dim = token < forward.q.rows ? static_cast<int>(forward.head_dim) : 0;
-  float sum = 0.0F;
-  for (int col = head * head_dim + lane * 8; col < (head + 1) * head_dim; col += kLanesPerHead * 8) {
-    const auto out = TunedAccess::load(forward.out, token, col);
-    const auto grad = TunedAccess::load(op.grad_out, token, col);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sum += out[i] * grad[i];
-  }
-  for (int col = head * head_dim + lane * 4; col < (head + 1) * head_dim; col += kLanesPerHead * 4) {
-    if (op.grad_q.dtype == DType::f32) Access<float, 4>::store(op.grad_q, token, col, {});
-    if (op.splits == 1 || col >= op.grad_k.cols) continue;
-    Access<float, 4>::store(op.grad_k, token, col, {});
-    Access<float, 4>::store(op.grad_v, token, col, {});
-  }
-  sum = WarpTeam::sum(sum, kLanesPerHead);
-  if (head_dim > 0 && lane == 0) deltas[head * forward.q.rows + token] = sum;
-}
-
-int block_n_for(const Attention& op) {
-  return with_padded_head_dim(op.head_dim, [](int padded_dim) { return backward_block_n(padded_dim); });
-}
-int block_m_for(const Attention& op) {
-  return with_padded_head_dim(op.head_dim, [](int padded_dim) { return backward_block_m(padded_dim); });
-}
-
-int64_t semaphore_count(const Sm90AttentionBackward& op) {
-  const Attention& forward = op.forward;
-  const int64_t blocks =
-      TileScheduler::max_blocks(forward, block_n_for(forward)) * block_n_for(forward) / block_m_for(forward);
-  return op.deterministic && accumulates_grad_q(forward) ? blocks * forward.heads() * kBackwardConsumerWarps
-                                                         : 0;
+BackwardTiling tiling_for(const Attention& op) {
+  return {.block_m = backward_block_m(op.head_dim), .grad_q_warps = kBackwardConsumerWarps};
 }
 
 }  // namespace
 
-int balanced_splits(const Attention& op, int64_t max_seqlen, const Gpu& gpu) {
-  // The total number of steps is at least that of the longest sequence plus that of the others at their mean
-  // length.
-  const auto steps = [&](double blocks) { return op.causal ? blocks * (blocks + 1) / 2 : blocks * blocks; };
-  const double longest_blocks = static_cast<double>(ceil_div(max_seqlen, block_n_for(op)));
-  const double others = static_cast<double>(larger<int64_t>(op.num_seqs - 1, 1));
-  const double mean_blocks = static_cast<double>(op.q.rows - max_seqlen) / others / block_n_for(op);
-  const double steps_per_sm = static_cast<double>(op.heads()) *
-                              (steps(longest_blocks) + others * steps(mean_blocks)) / gpu.multiprocessors;
-  const int gqa_group = static_cast<int>(op.heads() / op.kv_heads());
-  int splits = 1;
-  while (splits < gqa_group &&
-         (gqa_group % splits != 0 || longest_blocks * gqa_group / splits > 1.05 * steps_per_sm))
-    ++splits;
-  return splits;
-}
-
 int64_t scratch_size(const Sm90AttentionBackward& op) {
-  return TileScheduler::scratch_words(op.forward, block_n_for(op.forward)) +
-         op.forward.heads() * op.forward.q.rows + semaphore_count(op);
+  return backward_scratch_size(op, tiling_for(op.forward));
 }
 
 void run(const Sm90AttentionBackward& op, const Gpu& gpu) {
   const Attention& forward = op.forward;
-  const int heads = static_cast<int>(forward.heads());
-  const int tiles_per_block = static_cast<int>(forward.kv_heads()) * op.splits;
   const int64_t head_dim = forward.head_dim;
-  auto* deltas =
-      reinterpret_cast<float*>(op.scratch + TileScheduler::scratch_words(forward, block_n_for(forward)));
-  auto* semaphores = reinterpret_cast<int32_t*>(deltas + heads * forward.q.rows);
-  if (semaphore_count(op) > 0)
-    check(cudaMemsetAsync(semaphores, 0, semaphore_count(op) * sizeof(int32_t), stream_of(gpu)));
-  launch(gpu, attention_backward_preprocess,
-         {.blocks = dim3(ceil_div(forward.q.rows * heads * kLanesPerHead, kLoopThreads)),
-          .threads = kLoopThreads,
-          .programmatic_launch = true},
-         op, deltas, heads);
-  const BackwardParams params{
-      .q = head_tensor_map(forward.q, head_dim, block_m_for(forward)),
-      .k = head_tensor_map(forward.k, head_dim, block_n_for(forward)),
-      .v = head_tensor_map(forward.v, head_dim, block_n_for(forward)),
-      .grad_out = head_tensor_map(op.grad_out, head_dim, block_m_for(forward)),
-      .grad_q = head_tensor_map(op.grad_q, head_dim, kWarpRows),
-      .grad_k = head_tensor_map(op.grad_k, head_dim, kWarpRows),
-      .grad_v = head_tensor_map(op.grad_v, head_dim, kWarpRows),
-      .op = op,
-      .scheduler = TileScheduler(forward, block_n_for(forward), tiles_per_block, op.scratch, gpu),
-      .deltas = deltas,
-      .semaphores = semaphores,
-      .heads = heads,
-      .heads_per_split = heads / tiles_per_block,
-      .log2_scale = std::log2(forward.scale)};
+  const BackwardParams params{.q = head_tensor_map(forward.q, head_dim, backward_block_m(head_dim)),
+                              .k = head_tensor_map(forward.k, head_dim, backward_block_n(head_dim)),
+                              .v = head_tensor_map(forward.v, head_dim, backward_block_n(head_dim)),
+                              .grad_out = head_tensor_map(op.grad_out, head_dim, backward_block_m(head_dim)),
+                              .grad_q = head_tensor_map(op.grad_q, head_dim, kWarpRows),
+                              .grad_k = head_tensor_map(op.grad_k, head_dim, kWarpRows),
+                              .grad_v = head_tensor_map(op.grad_v, head_dim, kWarpRows),
+                              .op = op,
+                              .plan = prepare_backward(op, tiling_for(forward), gpu),
+                              .log2_scale = std::log2(forward.scale)};
   with_padded_head_dim(head_dim, [&](auto padded_dim) {
     if constexpr (padded_dim > 128) {
       run_grad_kv_hdim256(params, gpu);

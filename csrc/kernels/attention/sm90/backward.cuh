@@ -7,7 +7,6 @@
 #pragma once
 
 #include "kernels/attention/sm90/attention.h"
-#include "kernels/attention/sm90/tile_scheduler.cuh"
 #include "kernels/attention/sm90/tiles.cuh"
 
 namespace tigon::sm90 {
@@ -15,8 +14,7 @@ namespace tigon::sm90 {
 constexpr int kBackwardConsumerWarps = 8;
 constexpr int kBackwardThreads = 3 * kWarpgroup;
 
-constexpr int backward_block_n(int padded_dim) { return padded_dim > 128 ? 64 : 128; }
-constexpr int backward_block_m(int padded_dim) { return padded_dim == 64 ? 128 : 64; }
+constexpr int backward_block_m(int64_t head_dim) { return head_dim <= 64 ? 128 : 64; }
 
 struct BackwardParams {
   CUtensorMap q;
@@ -28,12 +26,7 @@ struct BackwardParams {
   CUtensorMap grad_k;
   CUtensorMap grad_v;
   Sm90AttentionBackward op;
-  TileScheduler scheduler;
-  const float* deltas;  // [H, T]: rowsum(out * grad_out)
-  // [query block][H][warp]: the number of key blocks that have added to this part of grad_q
-  int32_t* semaphores;
-  int heads;
-  int heads_per_split;
+  BackwardPlan plan;
   float log2_scale;
 };
 
@@ -73,41 +66,19 @@ struct BackwardMainloop {
     }
   };
 
-  // One iteration of the mainloop, which covers one query block of one head.
-  struct Step {
-    int query;
-    int head;
-  };
-
-  // Iterates over the steps of one work tile.
-  struct StepIterator {
-    Step step;
-    int first_head;
-    int end_head;
-    int min_query;
-
-    __device__ StepIterator(const BackwardParams& params, const WorkTile& work)
-        : first_head(work.head * params.heads_per_split),
-          end_head(first_head + params.heads_per_split),
-          min_query(params.op.forward.causal ? work.block.index * kBlockN : 0) {
-      step = {(work.block.seqlen - 1) / kBlockM * kBlockM, first_head};
-    }
-
-    __device__ bool advance() {
-      if (++step.head < end_head) return true;
-      step = {step.query - kBlockM, first_head};
-      return step.query >= min_query;
-    }
-  };
+  static __device__ StepIterator<kBlockM, kBlockN> steps_of(const BackwardParams& params,
+                                                            const WorkTile& work) {
+    return {work, params.plan.heads_per_split, params.op.forward.causal};
+  }
 
   static __device__ void produce(const BackwardParams& params, Tiles& tiles, Control& control) {
     const Attention& op = params.op.forward;
     const int lane = WarpTeam::lane();
     PipelineState<kStages> pipe;
     for (uint32_t phase = 1;; phase ^= 1) {
-      const WorkTile work = params.scheduler.next_work();
+      const WorkTile work = params.plan.scheduler.next_work();
       const RowBlock& block = work.block;
-      const auto load_step = [&](Step step) {
+      const auto load_step = [&](BackwardStep step) {
         float lse[kBlockM / kWarpSize];
         float deltas[kBlockM / kWarpSize];
 #pragma unroll
@@ -115,7 +86,7 @@ struct BackwardMainloop {
           const int query = step.query + i * kWarpSize + lane;
           const int64_t index = step.head * op.q.rows + block.seq_start + query;
           lse[i] = query < block.seqlen ? op.lse[index] : INFINITY;
-          deltas[i] = query < block.seqlen ? params.deltas[index] : 0.0F;
+          deltas[i] = query < block.seqlen ? params.plan.deltas[index] : 0.0F;
         }
         TransactionBarrier& full = control.full[pipe.stage];
         control.empty[pipe.stage].wait(pipe.phase ^ 1);
@@ -132,7 +103,7 @@ struct BackwardMainloop {
         full.arrive();
         pipe.advance();
       };
-      StepIterator steps(params, work);
+      auto steps = steps_of(params, work);
       if (block.seqlen > 0) load_step(steps.step);
       control.kv_empty.wait(phase);
       if (lane == 0) {
@@ -189,30 +160,19 @@ struct BackwardMainloop {
     }
   }
 
-  // Calls add(), which adds this warp's contribution to a step's grad_q. In deterministic mode, a semaphore
-  // makes the key blocks add in order. Work tiles are claimed in the same order, so the block that is waited
-  // for has always started, and the wait cannot deadlock.
+  // Calls add(), which adds this warp's contribution to a step's grad_q. In deterministic mode, the key
+  // blocks add in order.
   template <class Add>
   static __device__ __forceinline__ void add_in_order(const BackwardParams& params, const RowBlock& block,
-                                                      Step step, int warp, const Add& add) {
+                                                      BackwardStep step, int warp, const Add& add) {
     const auto semaphore = [&] {
-      const int64_t query_block = int64_t{block.blocks_before} * (kBlockN / kBlockM) + step.query / kBlockM;
-      return params.semaphores + (query_block * params.heads + step.head) * kBackwardConsumerWarps + warp;
+      return GradQSemaphore(params.plan, {kBlockM, kBackwardConsumerWarps}, kBlockN, block, step, warp);
     };
-    if (params.op.deterministic) {
-      // The vote shows the compiler that the warp stays converged, so descriptors stay in uniform registers.
-      int finished;
-      do {
-        asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(finished) : "l"(semaphore()) : "memory");
-      } while (__any_sync(kAllLanes, finished != block.index));
-    }
+    if (params.op.deterministic) semaphore().acquire();
     add();
     if (params.op.deterministic) {
       asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
-      __syncwarp();
-      if (WarpTeam::lane() == 0)
-        asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(semaphore()), "r"(block.index + 1)
-                     : "memory");
+      semaphore().release();
     }
   }
 };

@@ -2,10 +2,7 @@
 // Each consumer warpgroup owns 64 queries, and the warpgroups use the tensor cores in ping-pong order. A
 // warpgroup's softmax thus overlaps with the others' GEMMs, and with its own PV GEMM of the previous key
 // block.
-#include "core/access.h"
-#include "core/kernel_table.h"
 #include "kernels/attention/sm90/attention.h"
-#include "kernels/attention/sm90/tile_scheduler.cuh"
 #include "kernels/attention/sm90/tiles.cuh"
 
 namespace tigon {
@@ -222,11 +219,6 @@ __global__ void __launch_bounds__(Forward<kHeadDim>::kThreads, 1)
 }
 
 }  // namespace
-
-bool sm90_supports(const Attention& op, const Gpu& gpu) {
-  return runs_sm90(Operator::attention, gpu) && op.q.dtype == DType::bf16 && op.q.rows > 0 &&
-         op.head_dim % 8 == 0 && op.scale > 0.0F && all_aligned({op.q, op.k, op.v}, 8);
-}
 
 int64_t scratch_size(const Sm90Attention& op) {
   return with_padded_head_dim(op.attention.head_dim, [&](auto padded_dim) {

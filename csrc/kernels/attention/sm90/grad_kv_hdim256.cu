@@ -49,7 +49,7 @@ struct GradKvHdim256 {
       if (block.seqlen == 0) return;
       const int key = block.index * kBlockN + warp * kWarpRows;
       float acc[kHeadDim / 2] = {};
-      Mainloop::StepIterator steps(params, work);
+      auto steps = Mainloop::steps_of(params, work);
 #pragma unroll 1
       do {
         const auto& q = shared.tiles.q[pipe.stage];

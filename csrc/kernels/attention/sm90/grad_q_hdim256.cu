@@ -147,8 +147,8 @@ void run_grad_q_hdim256(const BackwardParams& backward, const Gpu& gpu) {
                       .grad_out = head_tensor_map(backward.op.grad_out, op.head_dim, kBlockM),
                       .op = op,
                       .grad_q = backward.op.grad_q,
-                      .scheduler = TileScheduler(op, kBlockM, backward.heads, backward.op.scratch, gpu),
-                      .deltas = backward.deltas,
+                      .scheduler = TileScheduler(op, kBlockM, backward.plan.heads, backward.op.scratch, gpu),
+                      .deltas = backward.plan.deltas,
                       .gqa_group = static_cast<int>(op.heads() / op.kv_heads())};
   launch(gpu, attention_grad_q_hdim256, backward_grid<GradQHdim256>(gpu), params);
 }

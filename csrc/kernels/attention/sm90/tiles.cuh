@@ -2,22 +2,11 @@
 #pragma once
 
 #include "core/sm90.cuh"
+#include "kernels/attention/tiled.cuh"
 // The header of extended wgmma shapes must be included after that of the basic shapes.
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 
 namespace tigon::sm90 {
-
-constexpr float kLog2E = 1.44269504F;
-
-// Calls `body` with the head dimension that the kernels are instantiated for. TMA fills the padding columns
-// with zeros.
-template <class Body>
-auto with_padded_head_dim(int64_t head_dim, const Body& body) {
-  if (head_dim <= 64) return body(cute::Int<64>{});
-  if (head_dim <= 80) return body(cute::Int<80>{});
-  if (head_dim <= 128) return body(cute::Int<128>{});
-  return body(cute::Int<256>{});
-}
 
 // Returns a TMA descriptor whose coordinates are (column within the head, token, head).
 inline CUtensorMap head_tensor_map(const Matrix& matrix, int64_t head_dim, uint32_t box_rows) {
@@ -132,11 +121,6 @@ template <int kPending, int kCount>
 __device__ __forceinline__ void wait_gemm(float (&acc)[kCount]) {
   cute::warpgroup_wait<kPending>();
   fence_registers(acc);
-}
-
-inline __device__ float exp2_approx(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 // These give the position of a thread's i-th accumulator within its warp's 16 rows.

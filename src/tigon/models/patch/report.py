@@ -25,7 +25,7 @@ _PATHS = {
 _ATTENTION = {
     "hopper": "Tigon's kernels (PyTorch's variable-length kernel in fp16)",
     "library": "cuDNN (Tigon's own kernel in fp32)",
-    "portable": "PyTorch's variable-length kernel (Tigon's own in fp32)",
+    "portable": "Tigon's kernels (PyTorch's variable-length kernel in fp16, and where it is faster)",
 }
 _DELTA_RULE = dict.fromkeys(
     ("hopper", "library", "portable"), "in chunks on tensor cores in bf16, or else token by token"

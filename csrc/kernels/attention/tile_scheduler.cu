@@ -1,7 +1,7 @@
 #include <climits>
 
 #include "core/error.h"
-#include "kernels/attention/sm90/tile_scheduler.cuh"
+#include "kernels/attention/tile_scheduler.cuh"
 
 namespace tigon {
 namespace {

@@ -1,5 +1,5 @@
 // The tile scheduler of the attention kernels. Sequences are split into row blocks, a small kernel sorts the
-// blocks, and persistent thread blocks claim (block, head) work tiles from an atomic counter.
+// blocks, and thread blocks claim (block, head) work tiles from an atomic counter.
 //
 // Expensive blocks go first, so that all SMs finish together. Costs are compared only by powers of two, so
 // that the blocks of one sequence still run side by side and share its rows in L2.
@@ -19,8 +19,7 @@ struct alignas(16) RowBlock {
   // Returns the first row of a query block. Query blocks are indexed from the end of the sequence.
   __device__ int first_query(int block_m) const { return ((seqlen - 1) / block_m - index) * block_m; }
 
-  // Returns the first row of the last key block that this query block sees. The mainloop goes from there down
-  // to 0, so the blocks that need masking come first.
+  // Returns the first row of the last key block that this query block sees.
   __device__ int last_key_block(bool causal, int block_m, int block_n) const {
     return ((causal ? smaller(seqlen, first_query(block_m) + block_m) : seqlen) - 1) / block_n * block_n;
   }
@@ -45,8 +44,12 @@ class TileScheduler {
 
   // Claims the next work tile. All lanes of a warp must call this together.
   __device__ WorkTile next_work() const {
-    int work_index = WarpTeam::lane() == 0 ? atomicAdd(counters_, 1) : 0;
-    work_index = __shfl_sync(kAllLanes, work_index, 0);
+    const int work_index = WarpTeam::lane() == 0 ? atomicAdd(counters_, 1) : 0;
+    return work_at(__shfl_sync(kAllLanes, work_index, 0));
+  }
+
+  // Returns a work tile by its place in the order, for kernels that launch one thread block for each.
+  __device__ WorkTile work_at(int work_index) const {
     const int rank = work_index / heads_;
     if (rank >= counters_[1]) return {};
     WorkTile work{blocks_[rank], work_index % heads_};

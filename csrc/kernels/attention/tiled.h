@@ -1,0 +1,37 @@
+// The contract of the FlashAttention kernels in sm80/ and sm90/. They take aligned bf16, and head dimensions
+// that are multiples of 8. One launch serves any mix of sequence lengths, and cu_seqlens stays on the device.
+// As in FlashAttention, P and dS are rounded to bf16 before their GEMMs.
+#pragma once
+
+#include "kernels/attention/attention.h"
+
+namespace tigon {
+
+bool tiled_attention_supports(const Attention& op);
+
+struct TiledAttention {
+  Attention attention;
+  int32_t* scratch;
+};
+
+// Key blocks add their contributions to grad_q in the order in which they finish, so its last bits vary
+// between runs. `deterministic` makes them add in a fixed order.
+struct TiledAttentionBackward {
+  Attention forward;
+  Matrix grad_out;
+  bool deterministic;
+  // The number of thread blocks that divide the query heads of one KV head. If it is above 1, grad_k and
+  // grad_v must be fp32.
+  int splits;
+  Matrix grad_q;  // out; fp32 if accumulates_grad_q(forward)
+  Matrix grad_k;  // out
+  Matrix grad_v;  // out
+  int32_t* scratch;
+};
+// Returns whether grad_q is accumulated in global memory. Larger heads compute it in a separate kernel.
+inline bool accumulates_grad_q(const Attention& op) { return op.head_dim <= 128; }
+// Returns the fewest splits, from `min_splits` on, with which the longest sequence finishes no later than the
+// rest of the work.
+int balanced_splits(const Attention& op, int64_t max_seqlen, int min_splits, const Gpu& gpu);
+
+}  // namespace tigon
