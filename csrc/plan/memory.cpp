@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "kernels/delta/chunked.h"
 #include "kernels/expert_sort/expert_sort.h"
@@ -57,6 +58,13 @@ int64_t recurrence_bytes(const StackShape& stack, int64_t element_bytes) {
                                                       : (inner + stack.recurrent_key_width) * kWord;
   return stack.rows *
          (working + (convolved_width(stack) + 2 * values - after_mixer_width(stack)) * element_bytes);
+}
+
+// cuDNN's backward pass keeps fp32 rows for q, k and v, for as many tokens as its plan's bucket has.
+int64_t cudnn_workspace_bytes(const StepShape& step, const StackShape& stack) {
+  if (step.kernel_path != KernelPath::library) return 0;
+  const auto bucket = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(stack.rows)));
+  return bucket * (qkv_width(stack) + 2 * stack.query_width) * kWord;
 }
 
 // What attention's backward pass allocates. It rotates q and k again and sums its gradients in fp32.
@@ -116,10 +124,14 @@ int64_t working_bytes(const StepShape& step, const StackShape& stack) {
     const bool gathers = stack.mlp_in_fp8() ? !stack.emulates_fp8 && !stack.is_mxfp8 : bytes == 2;
     const bool reads_tokens_in_place = gathers && stack.inner_width % 64 == 0;
     mlp = pre_activation + routed + (reads_tokens_in_place ? residual : activated);
+    // torch's grouped GEMM needs the tokens copied into expert order, and writes a wgrad to a buffer.
+    if (step.kernel_path == KernelPath::library)
+      mlp += routed + stack.experts * stack.width * first_gemm_width(stack) * bytes;
   }
   // By then the pre-activation is gone.
   const int64_t mixer =
-      (stack.recurrent_blocks > 0 ? recurrence_bytes(stack, bytes) : attention_bytes(step, stack)) -
+      (stack.recurrent_blocks > 0 ? recurrence_bytes(stack, bytes)
+                                  : attention_bytes(step, stack) + cudnn_workspace_bytes(step, stack)) -
       pre_activation;
   // Dispatched tokens and their gradients each have a send and a receive buffer. saved_bytes counts one.
   mlp += 3 * stack.received_rows * stack.width * bytes + fp8_working_bytes(step, stack);

@@ -12,9 +12,12 @@ namespace {
 constexpr double kDenseShare = 0.93;
 constexpr double kExpertShare = 0.865;
 constexpr double kAttentionShare = 0.63;
+// The library path's shares include the passes around torch's GEMMs: gathers, SwiGLU and accumulation.
+constexpr double kLibraryExpertShare = 0.57;
+constexpr double kLibraryAttentionShare = 0.57;
 // The portable kernels do not use a newer GPU's tensor cores any better, so they keep their rates on an H100.
-constexpr double kPortableExpertFlops = 242e12;
-constexpr double kPortableAttentionFlops = 245e12;
+constexpr double kPortableExpertFlops = 390e12;
+constexpr double kPortableAttentionFlops = 266e12;
 constexpr double kPortableShare = 0.75;
 constexpr double kFp32Share = 0.064;
 constexpr double kFp32AttentionShare = 0.0015;
@@ -63,6 +66,8 @@ Rates rates_of(const Job& job) {
     return {kFp32Share * flops, kFp32ExpertShare * flops, kFp32AttentionShare * flops, elements};
   if (job.model.on_hopper())
     return {kDenseShare * flops, kExpertShare * flops, kAttentionShare * flops, elements};
+  if (job.model.kernel_path == KernelPath::library)
+    return {kDenseShare * flops, kLibraryExpertShare * flops, kLibraryAttentionShare * flops, elements};
   return {kDenseShare * flops, std::min(kPortableShare * flops, kPortableExpertFlops),
           std::min(kPortableShare * flops, kPortableAttentionFlops), elements};
 }

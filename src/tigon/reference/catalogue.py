@@ -153,7 +153,7 @@ _FUSED: dict[str, Build] = {
         norm_linear_case, rows=8400, in_features=1000, widths=(640, 192, 192), biases=[0, 2]
     ),
 }
-# Hopper has an attention kernel for each head size and mask. These are the ones that released models use.
+# Every GPU path has an attention kernel for each head size and mask. These are the ones that released models use.
 _HEADS = ((64, True), (128, True), (256, True), (64, False), (72, False))
 
 
@@ -166,12 +166,12 @@ def _against_plain(build: Build, dtype: torch.dtype, device: torch.device) -> li
 
 def _long_attention(head_dim: int, causal: bool, device: torch.device) -> list[MeasuredError]:
     """Runs without poisoned memory, which would select the deterministic backward pass over the default."""
-    case = long_attention_case(device, torch.bfloat16, [1500], head_dim, causal=causal)
+    case = long_attention_case(device, torch.bfloat16, [1200, 1, 299], head_dim, causal=causal)
     return compare_with_plain(case, differentiate(case.ours, leaves(case)))
 
 
 def checks_for(path: str) -> dict[str, Check]:
-    """Returns the checks for a kernel path, which is cpu, portable or hopper.
+    """Returns the checks for a kernel path, which is cpu, portable, library or hopper.
 
     With torch's seed at 0, each check runs as it does in tests/ops.
     """
@@ -195,7 +195,7 @@ def checks_for(path: str) -> dict[str, Check]:
         for bits in (4, 8):
             checks[f"{bits} bits from {label}"] = partial(check_quantizing, dtype=dtype, bits=bits)
         checks[f"adamw in {label}"] = partial(check_adamw, dtype=dtype, master_weights=False)
-    for head_dim, causal in _HEADS if path == "hopper" else ():
+    for head_dim, causal in _HEADS if path != "cpu" else ():
         name = f"{'causal' if causal else 'full'}_attention_{head_dim} in bf16"
         checks[name] = partial(_long_attention, head_dim, causal)
     return checks | {
