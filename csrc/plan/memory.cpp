@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
+#include "kernels/attention/cudnn/attention.h"
 #include "kernels/delta/chunked.h"
 #include "kernels/expert_sort/expert_sort.h"
 #include "kernels/mxfp8/mxfp8.h"
@@ -60,23 +60,27 @@ int64_t recurrence_bytes(const StackShape& stack, int64_t element_bytes) {
          (working + (convolved_width(stack) + 2 * values - after_mixer_width(stack)) * element_bytes);
 }
 
-// cuDNN's backward pass keeps fp32 rows for q, k and v, for as many tokens as its plan's bucket has.
-int64_t cudnn_workspace_bytes(const StepShape& step, const StackShape& stack) {
-  if (step.kernel_path != KernelPath::library) return 0;
-  const auto bucket = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(stack.rows)));
-  return bucket * (qkv_width(stack) + 2 * stack.query_width) * kWord;
+// The buffers in which attention's backward pass accumulates its gradients.
+int64_t attention_accumulator_bytes(const StepShape& step, const StackShape& stack) {
+  const int64_t queries = stack.query_width;
+  if (step.kernel_path == KernelPath::library) {
+    // cuDNN has one for q, with its stride, and one each for k and v with a copy for every query head.
+    const int64_t query_stride = stack.gates_attention ? queries : qkv_width(stack);
+    return cudnn_token_bucket(stack.rows) * (query_stride + 2 * queries) * kWord;
+  }
+  if (!stack.gates_attention) return stack.rows * qkv_width(stack) * kWord;
+  if (step.on_hopper()) return stack.rows * 2 * stack.key_width * kWord;
+  // torch's kernel returns gradients of its own, with those of k and v first for every query head.
+  return stack.rows * ((qkv_width(stack) + 2 * queries) * step.element_bytes + queries * kWord);
 }
 
-// What attention's backward pass allocates. It rotates q and k again and sums its gradients in fp32.
+// What attention's backward pass allocates. It rotates q and k again.
 int64_t attention_bytes(const StepShape& step, const StackShape& stack) {
-  const int64_t bytes = step.element_bytes;
   const int64_t queries = stack.query_width;
-  if (!stack.gates_attention) return stack.rows * (qkv_width(stack) * (2 * bytes + kWord) + queries * bytes);
-  const int64_t elements = qkv_width(stack) + 5 * queries + 2 * stack.key_width - after_mixer_width(stack);
-  // torch's kernel returns gradients of its own, with those of k and v first for every query head.
-  const int64_t sums = step.on_hopper() ? 2 * stack.key_width * kWord
-                                        : (qkv_width(stack) + 2 * queries) * bytes + queries * kWord;
-  return stack.rows * (elements * bytes + sums);
+  const int64_t elements =
+      stack.gates_attention ? qkv_width(stack) + 5 * queries + 2 * stack.key_width - after_mixer_width(stack)
+                            : 2 * qkv_width(stack) + queries;
+  return stack.rows * elements * step.element_bytes + attention_accumulator_bytes(step, stack);
 }
 
 // The rows of the MLP's columnwise operands. MXFP8 leaves each expert room to fill its last tile.
@@ -125,13 +129,12 @@ int64_t working_bytes(const StepShape& step, const StackShape& stack) {
     const bool reads_tokens_in_place = gathers && stack.inner_width % 64 == 0;
     mlp = pre_activation + routed + (reads_tokens_in_place ? residual : activated);
     // torch's grouped GEMM needs the tokens copied into expert order, and writes a wgrad to a buffer.
-    if (step.kernel_path == KernelPath::library)
+    if (step.kernel_path == KernelPath::library && !stack.mlp_in_fp8())
       mlp += routed + stack.experts * stack.width * first_gemm_width(stack) * bytes;
   }
   // By then the pre-activation is gone.
   const int64_t mixer =
-      (stack.recurrent_blocks > 0 ? recurrence_bytes(stack, bytes)
-                                  : attention_bytes(step, stack) + cudnn_workspace_bytes(step, stack)) -
+      (stack.recurrent_blocks > 0 ? recurrence_bytes(stack, bytes) : attention_bytes(step, stack)) -
       pre_activation;
   // Dispatched tokens and their gradients each have a send and a receive buffer. saved_bytes counts one.
   mlp += 3 * stack.received_rows * stack.width * bytes + fp8_working_bytes(step, stack);

@@ -16,7 +16,7 @@ from tigon.reference.cases.experts import experts_case, random_choices
 from tigon.reference.compare import differentiate, leaves
 from tigon.reference.inputs import normal
 
-from .compare import BF16, SHORT_DTYPES, assert_matches_plain
+from .compare import BF16, assert_matches_plain
 
 pytestmark = pytest.mark.parametrize("device", [LIBRARY], indirect=True)
 
@@ -64,10 +64,9 @@ def _random_operands(device, tokens):
 
 
 @pytest.mark.usefixtures("cudnn_backward")
-@SHORT_DTYPES
 @pytest.mark.parametrize("kind", KINDS)
-def test_empty_and_short_samples_match_plain(device, dtype, kind):
-    assert_matches_plain(attention_case(device, dtype, RAGGED, **KINDS[kind]))
+def test_empty_and_short_samples_match_plain(device, kind):
+    assert_matches_plain(attention_case(device, BF16, RAGGED, **KINDS[kind]))
 
 
 @pytest.mark.usefixtures("cudnn_backward")

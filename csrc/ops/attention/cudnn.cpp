@@ -7,9 +7,10 @@ namespace tigon {
 #ifdef TIGON_WITH_CUDA
 namespace {
 
+// In fp16, cuDNN's gradients have up to three times the error of stock transformers'.
 bool is_chosen(const Call& call, const AttentionInputs& inputs) {
   return call.gpu() != nullptr && kernels_for(Operator::attention, *call.gpu()) == Kernels::cudnn &&
-         inputs.q.dtype != DType::f32 && inputs.q.rows > 0 && inputs.head_dim % 8 == 0;
+         inputs.q.dtype == DType::bf16 && inputs.q.rows > 0 && inputs.head_dim % 8 == 0;
 }
 
 template <class Op>

@@ -85,9 +85,7 @@ AttentionGradients run_attention_backward(const Call& call, const AttentionInput
                                           const AttentionGradients& destinations) {
   if (auto grads = cudnn_backward(call, inputs, backward, destinations)) return *grads;
   const Path path = path_for(call, inputs);
-  const bool prefers_flash = path == Path::sm80 && !backward.deterministic &&
-                             torch_backward_beats_sm80(inputs.head_dim, inputs.max_seqlen);
-  if (path == Path::flash || prefers_flash)
+  if (path == Path::flash)
     return flash_backward(call, inputs, backward.out, backward.lse.tensor(), backward.grad_out);
   const Attention forward = kernel_for(inputs, backward.out, backward.lse.data);
   if (path == Path::plain) {

@@ -8,28 +8,17 @@
 namespace tigon {
 namespace {
 
-int64_t next_power_of_two(int64_t count) { return std::bit_ceil(static_cast<uint64_t>(count)); }
-
 // Each empty sample in the bucket costs a few blocks that exit at once.
-int64_t sample_bucket(int64_t samples) { return next_power_of_two(larger<int64_t>(samples, 32)); }
-
-// The backward pass's workspace grows with the bucket, so the steps stop doubling.
-int64_t token_bucket(int64_t tokens) {
-  constexpr int64_t kSmallest = 1024;
-  constexpr int64_t kLargestStep = 16384;
-  tokens = larger(tokens, kSmallest);
-  return smaller(next_power_of_two(tokens), round_up(tokens, kLargestStep));
-}
+int64_t sample_bucket(int64_t samples) { return std::bit_ceil(larger<uint64_t>(samples, 32)); }
 
 const CudnnPlan* plan_for(const Attention& op, bool backward, const Gpu& gpu) {
   if (!all_aligned({op.q, op.k, op.v, op.out}, 8)) return nullptr;
   CudnnShape shape{.architecture = gpu.architecture,
                    .backward = backward,
-                   .bf16 = op.q.dtype == DType::bf16,
                    .causal = op.causal,
                    .scale = op.scale,
                    .num_seqs = sample_bucket(op.num_seqs),
-                   .tokens = token_bucket(op.q.rows),
+                   .tokens = cudnn_token_bucket(op.q.rows),
                    .heads = op.heads(),
                    .kv_heads = op.kv_heads(),
                    .head_dim = op.head_dim,

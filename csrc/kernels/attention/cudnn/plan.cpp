@@ -62,7 +62,7 @@ class RelaxedCapture {
 class GraphBuilder {
  public:
   GraphBuilder(const CudnnShape& shape, fe::graph::Graph& graph) : shape_(shape), graph_(graph) {
-    graph.set_io_data_type(shape.bf16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF)
+    graph.set_io_data_type(fe::DataType_t::BFLOAT16)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT)
         .set_sm_version(shape.architecture);

@@ -20,7 +20,6 @@ struct CudnnShape {
   int device;
   int architecture;
   bool backward;
-  bool bf16;  // or else fp16
   bool causal;
   float scale;
   int64_t num_seqs;  // an upper bound
