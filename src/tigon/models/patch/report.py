@@ -24,7 +24,7 @@ _PATHS = {
 }
 _ATTENTION = {
     "hopper": "Tigon's kernels (PyTorch's variable-length kernel in fp16)",
-    "library": "cuDNN (Tigon's own kernel in fp32)",
+    "library": "cuDNN (PyTorch's variable-length kernel in fp16)",
     "portable": "Tigon's kernels (PyTorch's variable-length kernel in fp16, and where it is faster)",
 }
 _DELTA_RULE = dict.fromkeys(
