@@ -66,3 +66,14 @@ def tuning() -> str:
     results = latest("fp8_tuning", ("model", "evaluated_in"))
     rows = [[r["model"], r["evaluated_in"], f"{r['held_out_loss']:.3f}"] for r in results]
     return table(["Model", "Evaluated in", "Held-out loss"], rows, text_columns=2)
+
+
+def on_library_path() -> str:
+    """FP8 on torch's scaled GEMM, beside bf16 on the same path."""
+    bf16, fp8 = steps(kernel_path="library"), steps(kernel_path="library", fp8=True)
+    rows = []
+    for result in fp8:
+        workload = result["workload"]
+        gain = result["tokens_per_second"] / find(bf16, workload=workload)["tokens_per_second"]
+        rows.append([f"`{workload}`", bold(speed_of(fp8, workload)), f"{gain:.2f}x"])
+    return table(["Workload", "Tokens/s", "Over bf16"], rows)

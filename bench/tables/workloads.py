@@ -4,6 +4,7 @@ from tables.markdown import cell, rounded, table
 from tables.runs import RESULTS, find, latest, read_runs
 
 _SYSTEMS = {"tigon": "Tigon", "trl": "TRL"}
+_ONE_RANK = ("workload", "ranks", "kernel_path")
 _LINK_GIGABYTES = 300  # This assumes two thirds of an H100's NVLink in one direction.
 
 
@@ -37,18 +38,19 @@ def one_rank() -> str:
     rows = [
         [
             f"`{r['workload']}`",
+            r.get("kernel_path", "hopper"),
             str(r["ranks"]),
             rounded(r["tokens_per_second"]),
             f"{r['peak_memory_gib']:.1f}",
         ]
-        for r in latest("one_rank", ("workload", "ranks"))
+        for r in latest("one_rank", _ONE_RANK)
     ]
-    return table(["Workload", "Ranks", "Tokens/s for each GPU", "GiB"], rows)
+    return table(["Workload", "Kernel path", "Ranks", "Tokens/s for each GPU", "GiB"], rows, text_columns=2)
 
 
 def traffic() -> str:
     """What one rank of 8 would send in a step of `moe-whole`."""
-    result = find(latest("one_rank", ("workload", "ranks")), workload="moe-whole", ranks=8)
+    result = find(latest("one_rank", _ONE_RANK), workload="moe-whole", ranks=8, kernel_path=None)
     rows = [
         [collective, rounded(gigabytes), f"{gigabytes / _LINK_GIGABYTES:.2f}"]
         for collective, gigabytes in result["gigabytes_sent"].items()
