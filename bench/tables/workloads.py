@@ -1,18 +1,23 @@
 """Tables of DPO, GRPO, one rank of a larger job, and other commands."""
 
 from tables.markdown import cell, rounded, table
-from tables.runs import RESULTS, find, latest, read_runs
+from tables.runs import RESULTS, Result, find, latest, read_runs
 
 _SYSTEMS = {"tigon": "Tigon", "trl": "TRL"}
 _ONE_RANK = ("workload", "ranks", "kernel_path")
 _LINK_GIGABYTES = 300  # This assumes two thirds of an H100's NVLink in one direction.
 
 
+def _system_of(result: Result) -> str:
+    path = result.get("kernel_path")
+    return _SYSTEMS[result["system"]] + (f", {path}" if path in ("library", "portable") else "")
+
+
 def dpo() -> str:
     rows = [
         [
             f"`{result['workload']}`",
-            _SYSTEMS[result["system"]],
+            _system_of(result),
             result.get("setting", ""),
             rounded(result["tokens_per_second"]),
             cell(result["peak_memory_gib"], ".1f"),
@@ -29,7 +34,7 @@ def grpo() -> str:
         over_floor = result["rollout_seconds"] / floor if floor else result.get("rollout_over_floor")
         seconds = (rounded(result[key]) for key in ("step_seconds", "rollout_seconds"))
         figures = [*seconds, cell(over_floor, ".2f"), cell(result.get("peak_memory_gib"), ".1f")]
-        rows.append([f"`{result['workload']}`", _SYSTEMS[result["system"]], *figures])
+        rows.append([f"`{result['workload']}`", _system_of(result), *figures])
     header = ["Workload", "System", "Step, s", "Rollout, s", "Rollout over its floor", "GiB"]
     return table(header, rows, text_columns=2)
 
