@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import defaultdict
 
 from tigon.doctor.children import Job, Outcomes, run_each
 from tigon.doctor.devices import kernel_faults
@@ -18,20 +19,21 @@ def _faults_under(setting: str, gpu: int | None) -> dict[str, str]:
     return {step: fault.partition("; ")[0] for step, fault in faults.items() if fault}
 
 
+def _precision_of(step: str) -> str:
+    return next((recipe for recipe in ("mxfp8", "fp8") if recipe in step), "bf16")
+
+
 def verdict(gpu: int | None) -> dict[str, object]:
     """Returns the fields of a `Verdict` for the kernels that the environment selects on a GPU, or the CPU."""
     faults = _faults_under(setting := kernels_setting(), gpu)
     if obstacle := next((each for each in faults.values() if any(word in each for word in _OBSTACLES)), ""):
         return {"obstacle": obstacle}
-    lines = [f"{step}: {fault}" for step, fault in faults.items()]
-    fp8_faults = [line for step, line in zip(faults, lines, strict=True) if "fp8" in step]
-    other_faults = [line for line in lines if line not in fp8_faults]
-    may_fall_back = bool(other_faults) and setting != "portable"
-    return {
-        "faults": other_faults,
-        "fp8_faults": fp8_faults,
-        "portable_passes": may_fall_back and all("fp8" in step for step in _faults_under("portable", gpu)),
-    }
+    by_precision = defaultdict(list)
+    for step, fault in faults.items():
+        by_precision[_precision_of(step)].append(f"{step}: {fault}")
+    may_fall_back = "bf16" in by_precision and setting != "portable"
+    portable_passes = may_fall_back and "bf16" not in map(_precision_of, _faults_under("portable", gpu))
+    return {"faults": dict(by_precision), "portable_passes": portable_passes}
 
 
 if __name__ == "__main__":

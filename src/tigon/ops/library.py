@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tigon.errors import TigonError, is_out_of_memory
-from tigon.ops.first_run import require_checked
+from tigon.ops.first_run import PRECISIONS, require_checked
 from tigon.versions import require_supported
 
 require_supported("torch")
@@ -42,6 +42,13 @@ def _gpu_among(arguments: Sequence[object]) -> torch.device | None:
     return next((each.device for each in arguments if isinstance(each, torch.Tensor) and each.is_cuda), None)
 
 
+def _precision_of(operator: str, arguments: Sequence[object]) -> str:
+    """Returns the FP8 recipe that a call computes in, or else "bf16"."""
+    if operator == "fp8_kernels":  # It only reads the kernel table, and runs in bf16 ask it too.
+        return "bf16"
+    return next((each for each in arguments if isinstance(each, str) and each in PRECISIONS), "bf16")
+
+
 _oom_counts: dict[torch.device, int] = {}
 
 
@@ -67,7 +74,7 @@ class _Kernels:
         def call(*arguments: object) -> Any:
             nonlocal is_unchecked
             if is_unchecked and (gpu := _gpu_among(arguments)):
-                require_checked(gpu, _PATH, uses_fp8="fp8" in name)
+                require_checked(gpu, _PATH, _precision_of(name, arguments))
                 is_unchecked = False
             try:
                 return operator(*arguments)

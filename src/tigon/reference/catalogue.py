@@ -153,7 +153,7 @@ _FUSED: dict[str, Build] = {
         norm_linear_case, rows=8400, in_features=1000, widths=(640, 192, 192), biases=[0, 2]
     ),
 }
-# Every GPU path has an attention kernel for each head size and mask. These are the ones that released models use.
+# A GPU path has an attention kernel for each head size and mask. Released models use these.
 _HEADS = ((64, True), (128, True), (256, True), (64, False), (72, False))
 
 
