@@ -89,8 +89,10 @@ def test_compiled_peer_does_not_recompile_for_fresh_shapes(small_workloads):
     assert len(graphs) == 2  # One for all layers, and one for the loss.
 
 
+# The other workloads have the same kinds of layers as these, and tracing one takes up to a minute.
 @pytest.mark.slow
-def test_a_warm_up_run_traces_the_layers_of_the_whole_model(small_workload):
+@pytest.mark.parametrize("name", ["llama-1b", "vl-dense", "moe-full", "moe-lora-experts", "hybrid-moe"])
+def test_a_warm_up_run_traces_the_layers_of_the_whole_model(small_workloads, name):
     def graphs_of(case):
         graphs = set()
 
@@ -103,7 +105,7 @@ def test_a_warm_up_run_traces_the_layers_of_the_whole_model(small_workload):
             assert measure(SYSTEMS["torch.compile"], case, CPU).error is None
         return graphs
 
-    case = Case(small_workload, steps=1)
+    case = Case(small_workloads[name], steps=1)
     [(_, short)] = warm_up_runs(["tigon", "torch.compile"], [case])
     assert graphs_of(short) == graphs_of(case) != set()
 

@@ -13,7 +13,7 @@ from tigon.reference.compare import differentiate, leaves
 from tigon.reference.inputs import normal
 from tigon.reference.poison import poisoned_memory
 
-from .compare import BF16, assert_accurate, assert_matches_plain
+from ..compare import BF16, assert_accurate, assert_matches_plain
 
 pytestmark = pytest.mark.parametrize("device", [TUNED, PORTABLE, LIBRARY], indirect=True)
 

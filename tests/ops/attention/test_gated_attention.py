@@ -7,7 +7,7 @@ from tigon import ops
 from tigon.reference.cases.attention import gated_attention_case
 from tigon.reference.cases.dense import norm_from_one_case, scaled_activation_case
 
-from .compare import EVERY_DTYPE, assert_matches_plain
+from ..compare import EVERY_DTYPE, assert_matches_plain
 
 
 @EVERY_DTYPE

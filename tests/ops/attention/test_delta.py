@@ -16,7 +16,7 @@ from tigon.reference.cases.delta import (
 from tigon.reference.compare import differentiate, leaves
 from tigon.reference.poison import poisoned_memory
 
-from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain
+from ..compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain
 
 PACK = [1, 2, 63, 65, 7]
 REAL_HEAD_DIMS = (128, 128)  # In bf16 on a GPU, these run on tensor cores.

@@ -8,7 +8,7 @@ from tigon.reference.compare import differentiate, leaves
 from tigon.reference.inputs import normal
 from tigon.reference.poison import poisoned_memory
 
-from .compare import EVERY_DTYPE, FP32, assert_accurate, assert_matches_plain
+from ..compare import EVERY_DTYPE, FP32, assert_accurate, assert_matches_plain
 
 RAGGED = [0, 1, 129, 0, 2, 37, 0]
 # A head dimension of 72 or 80 is read four elements at a time. With a QK-norm it leaves some lanes

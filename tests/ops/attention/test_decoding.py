@@ -14,7 +14,7 @@ from tigon.reference.cases.decoding import (
 from tigon.reference.cases.experts import choices_of_sizes, random_choices
 from tigon.reference.inputs import normal
 
-from .compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain, assert_within_bounds
+from ..compare import BF16, EVERY_DTYPE, FP32, assert_matches_plain, assert_within_bounds
 
 # These lengths lie around the edges of a warp's key tile and a thread block's.
 CACHE_LENGTHS = [(0, 0), (1, 0), None, (15, 0), (7, 9), (63, 0), (20, 44), (130, 71), None, (0, 33)]

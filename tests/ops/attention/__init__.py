@@ -1,0 +1,1 @@
+"""Attention and the delta rule, in training and in decoding."""
