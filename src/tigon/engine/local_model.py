@@ -21,7 +21,7 @@ from tigon.errors import SharedError, TigonError
 from tigon.finetune.lora import Adapters, add_adapters, quantization_of, whole_weights
 from tigon.finetune.param_groups import ParameterGroup
 from tigon.models.families import spec_of
-from tigon.models.fp8 import marked_modules
+from tigon.models.fp8 import weights_in_fp8
 from tigon.models.patch.accelerate import accelerate
 from tigon.models.patch.adapters import is_lora
 from tigon.models.patch.report import Report
@@ -164,7 +164,7 @@ def _require_splittable(model: PreTrainedModel, unfused: Mapping[str, object], m
 
 
 def _require_fp8_alignment(model: PreTrainedModel, mesh: Mesh, recipe: Recipe) -> None:
-    weights = (p for module in marked_modules(model) for p in module.parameters(recurse=False))
+    weights = weights_in_fp8(model)
     sides = {side for p in weights if p.dim() == 2 for side in p.shape if side % ALIGNMENT[recipe]}
     if misaligned := set().union(*mesh.host_group.gather(sides)):
         raise SharedError(
