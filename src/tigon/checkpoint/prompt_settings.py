@@ -16,7 +16,7 @@ from tigon.checkpoint.hub import PROMPT_FILE
 from tigon.checkpoint.saved_names import STATE_FILE
 from tigon.config.load import RESOLVED_FILE, read_settings
 from tigon.config.schema import TrainConfig
-from tigon.config.stages import DOCUMENT_STAGES
+from tigon.config.stages import reads_documents
 from tigon.data.form import DataForm
 from tigon.data.media.saved_limits import IMAGE_KEYS, VIDEO_KEYS, Sizes, read_sizes, write_limits
 from tigon.data.templates.options import TemplateOptions
@@ -168,7 +168,7 @@ def _read_record(folder: Path) -> SavedPrompt | None:
 def _read_run(folder: Path) -> SavedPrompt | None:
     """Reads the prompt settings from the run's config, for a save that has no record of its own."""
     run = run_settings(folder)
-    keys = _MEDIA_KEYS if run.get("stage") in DOCUMENT_STAGES else PROMPT_KEYS
+    keys = _MEDIA_KEYS if reads_documents(run.get("stage")) else PROMPT_KEYS
     settings = {key: value for key, value in run.items() if key in keys}
     return SavedPrompt(settings=settings) if settings else None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tigon.config.load import RESOLVED_FILE, read_settings
-from tigon.config.stages import ROLLOUT_STAGES
+from tigon.config.stages import rolls_out
 from tigon.errors import TigonError
 from tigon.metrics.reporters import LOG_FILE
 from tigon.metrics.results import PLOT_FILES, RESULT_FILES
@@ -80,7 +80,7 @@ def recognize_run(folder: Path) -> Iterator[str]:
         if settings.get("plot_loss") == "true":
             yield from PLOT_FILES.values()
         evaluates = settings.get("do_eval") == "true" or settings.get("eval_strategy", "no") != "no"
-        generates = settings.get("stage") in ROLLOUT_STAGES or settings.get("predict_with_generate") == "true"
+        generates = rolls_out(settings.get("stage")) or settings.get("predict_with_generate") == "true"
         if evaluates and generates:
             yield PREDICTIONS_FILE
 

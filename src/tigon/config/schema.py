@@ -19,7 +19,7 @@ from tigon.config.keys.training import BatchKeys, DeviceKeys, LossKeys, Optimize
 from tigon.config.keys.types import Section, UserPath
 from tigon.config.mock_data import MOCK, own_mock
 from tigon.config.secrets import without_secrets
-from tigon.config.stages import ROLLOUT_STAGES
+from tigon.config.stages import rolls_out
 from tigon.config.step_settings import (
     LastLayers,
     Lora,
@@ -173,12 +173,12 @@ class TrainConfig(
     @property
     def logs_completions(self) -> bool:
         """Whether the run writes some of its rollouts to a file."""
-        return self.stage in ROLLOUT_STAGES and self.log_completions > 0
+        return rolls_out(self.stage) and self.log_completions > 0
 
     @property
     def generates(self) -> bool:
         """Whether the run decodes completions, for rollouts or for evaluation."""
-        return self.stage in ROLLOUT_STAGES or self.predict_with_generate
+        return rolls_out(self.stage) or self.predict_with_generate
 
     @property
     def reads_cache(self) -> bool:

@@ -5,3 +5,11 @@ Everything else asks the objective. A test holds these lists to what the objecti
 
 ROLLOUT_STAGES = ("grpo",)
 DOCUMENT_STAGES = ("pt",)
+
+
+def rolls_out(stage: object) -> bool:
+    return stage in ROLLOUT_STAGES
+
+
+def reads_documents(stage: object) -> bool:
+    return stage in DOCUMENT_STAGES
