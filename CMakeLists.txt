@@ -40,7 +40,7 @@ endif()
 include(cmake/cuda.cmake)
 
 if(TIGON_BUILD_LIBRARY)
-  file(GLOB_RECURSE op_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
+  file(GLOB_RECURSE op_sources CONFIGURE_DEPENDS csrc/layers/*.cpp csrc/ops/*.cpp)
   add_library(tigon SHARED ${op_sources})
   python_package_dir(torch torch_dir)
   find_library(torch_cpu torch_cpu PATHS ${torch_dir}/lib NO_DEFAULT_PATH NO_CACHE REQUIRED)

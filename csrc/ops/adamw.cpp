@@ -1,7 +1,7 @@
 // The operators for gradient clipping and AdamW. The norm is its own operator, so that ranks can combine
 // their norms before the update.
 #include "kernels/adamw/update.h"
-#include "ops/fp8/operands.h"
+#include "layers/fp8/operands.h"
 
 namespace tigon {
 namespace {

@@ -4,7 +4,7 @@
 #include "batch/balancing.h"
 #include "batch/bins.h"
 #include "batch/media.h"
-#include "ops/call.h"
+#include "layers/call.h"
 
 namespace tigon {
 namespace {

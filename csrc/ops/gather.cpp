@@ -1,7 +1,7 @@
 // The operators that gather and scatter rows by index. kernels/gather/gather.h has the definitions.
 #include "kernels/gather/gather.h"
 
-#include "ops/call.h"
+#include "layers/call.h"
 
 namespace tigon {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "core/kernel_table.h"
 #include "kernels/attention/cudnn/plan.h"
-#include "ops/call.h"
+#include "layers/call.h"
 
 namespace tigon {
 namespace {

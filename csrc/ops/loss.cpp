@@ -9,7 +9,7 @@
 // weight.
 #include "kernels/add/add.h"
 #include "kernels/softmax/softmax.h"
-#include "ops/linear/gemm.h"
+#include "layers/linear/gemm.h"
 
 namespace tigon {
 namespace {

@@ -1,7 +1,7 @@
 // The norms, alone and with the projection that follows them.
-#include "ops/norm.h"
+#include "layers/norm.h"
 
-#include "ops/linear/projection.h"
+#include "layers/linear/projection.h"
 
 namespace tigon {
 namespace {

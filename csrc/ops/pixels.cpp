@@ -3,7 +3,7 @@
 #include "batch/pixels.h"
 
 #include "kernels/pixels/pixels.h"
-#include "ops/call.h"
+#include "layers/call.h"
 
 namespace tigon {
 namespace {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "core/json.h"
-#include "ops/call.h"
+#include "layers/call.h"
 #include "plan/decoding.h"
 #include "plan/fp8_cache.h"
 #include "plan/rules.h"

@@ -1,7 +1,7 @@
 // GRPO's loss on the tokens' log-probabilities. The forward pass also computes the gradient.
 #include "kernels/policy/policy.h"
 
-#include "ops/call.h"
+#include "layers/call.h"
 
 namespace tigon {
 namespace {

@@ -2,7 +2,7 @@
 // heads of dimension d <= 256. Query head h reads KV head h / (H / G).
 //
 // These kernels use no tensor cores. They serve the CPU, and fp32 on a GPU. tiled.h has the kernels for bf16,
-// and ops/attention/kernels.cpp chooses among all of them.
+// and layers/attention/kernels.cpp chooses among all of them.
 #pragma once
 
 #include "core/backend.h"

@@ -3,7 +3,7 @@
 //
 // Aligned bf16 runs on the sm90 or sm80 kernels, as core/kernel_table.h chooses. Aligned fp16 runs on the
 // sm80 kernels, and everything else on simt.cu. The CPU calls torch's GEMM for each group
-// (ops/linear/gemm.cpp). Features that are marked "Fused" require `can_fuse` to hold.
+// (layers/linear/gemm.cpp). Features that are marked "Fused" require `can_fuse` to hold.
 #pragma once
 
 #include <span>

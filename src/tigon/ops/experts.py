@@ -18,7 +18,7 @@ from tigon.ops.sinks import Sinks, accumulates, accumulating, skipping
 
 GROUP_ALIGNMENT = 16  # csrc/kernels/expert_sort/expert_sort.h
 _WEIGHT_COUNT = 2  # gate_up and down
-_FP8_SAVED = 4  # The number of tensors that csrc/ops/fp8/experts.cpp saves in a forward pass.
+_FP8_SAVED = 4  # The number of tensors that csrc/layers/fp8/experts.cpp saves in a forward pass.
 
 
 def slots_for(pairs: int, experts: int) -> int:

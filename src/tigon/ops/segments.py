@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tigon.ops.fp8.state import Fp8State
 
-TENSORS_PER_SEGMENT = 5  # csrc/ops/linear/segments.h
+TENSORS_PER_SEGMENT = 5  # csrc/layers/linear/segments.h
 LORA_RANK_STEP = 8  # The low-rank activations pad each rank to a multiple of this.
 QUANTIZED_BLOCK = 64  # csrc/kernels/quantize/quantize.h
 

@@ -1,0 +1,173 @@
+// Qwen3.5's attention operator: QK-norm, partial RoPE, causal attention, and a sigmoid gate on the output.
+// It takes the projected [q | k | v], in which each head of q is followed by its gates.
+#include <utility>
+
+#include "kernels/add/add.h"
+#include "kernels/attention/attention.h"
+#include "kernels/gate/gate.h"
+#include "kernels/partial_rotary/partial_rotary.h"
+#include "layers/attention/decoding.h"
+#include "layers/attention/kernels.h"
+#include "layers/sinks.h"
+
+namespace tigon {
+namespace {
+
+// A validated view of the packed [q | k | v] and its gates, with the QK-norm weights and the RoPE table.
+class GatedQkv {
+ public:
+  GatedQkv(const Call& call, const Tensor& qkv, const Tensor& table, const std::vector<Tensor>& norms,
+           int64_t heads, int64_t kv_heads, double eps)
+      : call_(call), qkv_(call.input(qkv, "qkv")), eps_(static_cast<float>(eps)) {
+    require_valid_gqa(call, heads, kv_heads);
+    head_dim_ = qkv_.cols / (2 * (heads + kv_heads));
+    call.require(head_dim_ * 2 * (heads + kv_heads) == qkv_.cols && head_dim_ > 0 && head_dim_ % 8 == 0 &&
+                     head_dim_ <= kMaxHeadDim,
+                 "qkv is ", qkv_.cols, " wide, which is not 2 x ", heads, " + 2 x ", kv_heads,
+                 " heads of a multiple of 8, up to ", kMaxHeadDim);
+    q_width_ = heads * head_dim_;
+    kv_width_ = kv_heads * head_dim_;
+    table_ = call.input(table, "table", qkv_.rows);
+    call.require(table_.dtype == DType::f32 && table_.cols % 2 == 0 && table_.cols <= head_dim_, "table is ",
+                 table_.cols, " wide in ", name_of(table_.dtype), ", but must be [cos | sin] in float32, ",
+                 "and no wider than a head");
+    call.require(norms.size() == 2, "norms must be the weights for q and k");
+    q_weight_ = call.input(norms[0], "q_norm", 1, head_dim_);
+    k_weight_ = call.input(norms[1], "k_norm", 1, head_dim_);
+  }
+
+  Array empty_output() const { return call_.empty(qkv_.rows, q_width_, qkv_.dtype); }
+  Array output(const Tensor& tensor, const char* name) const {
+    return call_.cast(call_.input(tensor, name, qkv_.rows, q_width_), qkv_.dtype);
+  }
+
+  AttentionInputs inputs(const Tensor& cu_seqlens, int64_t max_seqlen, double scale) const {
+    const auto [q, k] = rotated();
+    return {q,          k,         v(qkv_), checked_cu_seqlens(call_, cu_seqlens, qkv_.rows),
+            max_seqlen, head_dim_, scale,   true};
+  }
+
+  Array decode_attention(const DecodeInputs& decode, double scale) const {
+    const auto [q, k] = rotated();
+    return apply_gate(run_cached_attention(call_, q, k, v(qkv_), head_dim_, scale, decode));
+  }
+
+  Array apply_gate(const Array& out) const {
+    Array y = empty_output();
+    call_.launch(GateForward{out, q(qkv_), head_dim_, y});
+    return y;
+  }
+
+  Array backward(const AttentionInputs& inputs, AttentionBackwardInputs backward_inputs, Sinks& sinks) const {
+    Array grad = call_.empty(qkv_.rows, qkv_.cols, qkv_.dtype);
+    const Array grad_y = std::exchange(backward_inputs.grad_out, empty_output());
+    call_.launch(
+        GateBackward{backward_inputs.out, q(qkv_), head_dim_, grad_y, backward_inputs.grad_out, q(grad)});
+    const auto [grad_q, grad_k] = empty_q_and_k();
+    const auto grads = run_attention_backward(call_, inputs, backward_inputs, {grad_q, grad_k, v(grad)});
+    if (grads.v.data != v(grad).data) call_.launch(Add{.a = grads.v, .out = v(grad)});
+    rotate_backward(q_rotation(), grads.q, q(grad), sinks.take(q_weight_));
+    rotate_backward(k_rotation(), grads.k, k(grad), sinks.take(k_weight_));
+    return grad;
+  }
+
+ private:
+  Array q(const Array& all) const { return all.columns(0, 2 * q_width_); }
+  Array k(const Array& all) const { return all.columns(2 * q_width_, kv_width_); }
+  Array v(const Array& all) const { return all.columns(2 * q_width_ + kv_width_, kv_width_); }
+  PartialRotation q_rotation() const { return {q(qkv_), 2 * head_dim_, q_weight_, table_, eps_}; }
+  PartialRotation k_rotation() const { return {k(qkv_), head_dim_, k_weight_, table_, eps_}; }
+
+  std::pair<Array, Array> empty_q_and_k() const {
+    return {empty_output(), call_.empty(qkv_.rows, kv_width_, qkv_.dtype)};
+  }
+
+  std::pair<Array, Array> rotated() const {
+    const auto [q, k] = empty_q_and_k();
+    call_.launch(PartialRotateForward{q_rotation(), q});
+    call_.launch(PartialRotateForward{k_rotation(), k});
+    return {q, k};
+  }
+
+  void rotate_backward(const PartialRotation& rotation, const Array& grad_out, const Array& grad_x,
+                       const Sink& sink) const {
+    constexpr int64_t kWarpsPerMultiprocessor = 32;
+    const int64_t slices =
+        call_.gpu() != nullptr ? kWarpsPerMultiprocessor * call_.gpu()->multiprocessors : qkv_.rows / 16 + 1;
+    const Array partials = call_.empty(slices, head_dim_, DType::f32);
+    call_.launch(PartialRotateBackward{rotation, grad_out, grad_x, partials});
+    sum_rows(call_, partials, sink);
+  }
+
+  const Call& call_;
+  Array qkv_;
+  Array table_;
+  Array q_weight_;
+  Array k_weight_;
+  int64_t head_dim_;
+  int64_t q_width_;
+  int64_t kv_width_;
+  float eps_;
+};
+
+// Returns the gated output, the output before the gate, the lse, and the rotated keys.
+// If `saved_out` holds the ungated output of an earlier call, attention is skipped and only the gated output
+// is returned.
+std::tuple<Tensor, Tensor, Tensor, Tensor> gated_attention_forward(const Tensor& qkv, const Tensor& table,
+                                                                   const std::vector<Tensor>& norms,
+                                                                   const Tensor& cu_seqlens,
+                                                                   int64_t max_seqlen, int64_t q_heads,
+                                                                   int64_t kv_heads, double eps, double scale,
+                                                                   const OptionalTensor& saved_out) {
+  const Call call("gated_attention", qkv);
+  const GatedQkv packed(call, qkv, table, norms, q_heads, kv_heads, eps);
+  if (saved_out)
+    return {call.result(packed.apply_gate(packed.output(*saved_out, "saved_out"))), call.nothing(),
+            call.nothing(), call.nothing()};
+  const AttentionInputs inputs = packed.inputs(cu_seqlens, max_seqlen, scale);
+  const auto [out, lse] = run_attention(call, inputs);
+  return {call.result(packed.apply_gate(packed.output(out, "out"))), out, lse, call.result(inputs.k)};
+}
+
+Tensor gated_attention_step(const Tensor& qkv, const Tensor& table, const std::vector<Tensor>& norms,
+                            const Tensor& state, const Tensor& cache, int64_t max_seqlen, int64_t q_heads,
+                            int64_t kv_heads, double eps, double scale) {
+  const Call call("gated_attention_step", qkv);
+  const GatedQkv packed(call, qkv, table, norms, q_heads, kv_heads, eps);
+  return call.result(packed.decode_attention({state, cache, max_seqlen}, scale));
+}
+
+Tensor gated_attention_backward(const Tensor& grad_y, const Tensor& out_in, const Tensor& lse_in,
+                                const Tensor& qkv, const Tensor& table, const std::vector<Tensor>& norms,
+                                const Tensor& cu_seqlens, int64_t max_seqlen, int64_t q_heads,
+                                int64_t kv_heads, double eps, double scale, bool deterministic,
+                                const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
+  const Call call("gated_attention_backward", grad_y);
+  const GatedQkv packed(call, qkv, table, norms, q_heads, kv_heads, eps);
+  const Array out = packed.output(out_in, "out");
+  const auto lse = call.values<float>(lse_in, "lse", q_heads * out.rows);
+  Sinks sinks(call, tensors, modes);
+  return call.result(packed.backward(packed.inputs(cu_seqlens, max_seqlen, scale),
+                                     {out, lse, packed.output(grad_y, "grad_y"), deterministic}, sinks));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
+  define<gated_attention_forward>(
+      library,
+      "gated_attention_forward(Tensor qkv, Tensor table, Tensor[] norms, Tensor cu_seqlens, "
+      "int max_seqlen, int heads, int kv_heads, float eps, float scale, Tensor? saved_out) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
+  define<gated_attention_step>(library,
+                               "gated_attention_step(Tensor qkv, Tensor table, Tensor[] norms, Tensor state, "
+                               "Tensor(a!) cache, int max_seqlen, int heads, int kv_heads, "
+                               "float eps, float scale) -> Tensor");
+  define<gated_attention_backward>(
+      library,
+      "gated_attention_backward(Tensor grad_y, Tensor out, Tensor lse, Tensor qkv, Tensor table, "
+      "Tensor[] norms, Tensor cu_seqlens, int max_seqlen, int heads, int kv_heads, float eps, float scale, "
+      "bool deterministic, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+}
+
+}  // namespace tigon

@@ -1,0 +1,114 @@
+#include "layers/attention/kernels.h"
+
+#include <algorithm>
+
+#include "core/kernel_table.h"
+#include "kernels/attention/sm80/attention.h"
+#include "kernels/attention/sm90/attention.h"
+#include "layers/attention/cudnn.h"
+#include "layers/attention/flash.h"
+
+namespace tigon {
+namespace {
+
+enum class Path { plain, flash, sm80, sm90 };
+
+Path path_for(const Call& call, const AttentionInputs& inputs) {
+  if (call.gpu() == nullptr || inputs.q.dtype == DType::f32 || inputs.q.rows == 0) return Path::plain;
+#ifdef TIGON_WITH_CUDA
+  if (tiled_attention_supports(kernel_for(inputs, {}, nullptr))) {
+    if (runs_sm90(Operator::attention, *call.gpu())) return Path::sm90;
+    // This row of the kernel table also serves the passes that cuDNN declines.
+    if (inputs.head_dim <= kMaxSm80HeadDim) return Path::sm80;
+  }
+#endif
+  return Path::flash;
+}
+
+template <class Op>
+void run_with_scratch([[maybe_unused]] const Call& call, [[maybe_unused]] Op op) {
+#ifdef TIGON_WITH_CUDA
+  const auto scratch = call.empty<int32_t>({scratch_size(op)});
+  op.scratch = scratch.data;
+  run(op, *call.gpu());
+#endif
+}
+
+}  // namespace
+
+Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse) {
+  return {.q = inputs.q,
+          .k = inputs.k,
+          .v = inputs.v,
+          .cu_seqlens = inputs.cu_seqlens.data,
+          .num_seqs = inputs.cu_seqlens.size - 1,
+          .head_dim = inputs.head_dim,
+          .scale = static_cast<float>(inputs.scale),
+          .causal = inputs.causal,
+          .out = out,
+          .lse = lse};
+}
+
+void require_valid_gqa(const Call& call, int64_t heads, int64_t kv_heads) {
+  call.require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, heads, " query heads cannot share ",
+               kv_heads, " KV heads evenly");
+}
+
+Values<int32_t> checked_cu_seqlens(const Call& call, const Tensor& tensor, int64_t tokens) {
+  auto cu_seqlens = call.values<int32_t>(tensor, "cu_seqlens");
+  call.require(cu_seqlens.size >= 1, "cu_seqlens is empty, but must hold 0 and each sequence's end");
+  // On a GPU this check would need a device-to-host copy. Boundaries.from_lengths builds valid offsets.
+  if (call.gpu() == nullptr) {
+    const int32_t* end = cu_seqlens.data + cu_seqlens.size;
+    call.require(
+        cu_seqlens.data[0] == 0 && end[-1] == tokens && std::is_sorted<const int32_t*>(cu_seqlens.data, end),
+        "cu_seqlens must rise from 0 to the ", tokens, " tokens, but ends at ", end[-1]);
+  }
+  return cu_seqlens;
+}
+
+std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs& inputs) {
+  if (auto results = cudnn_forward(call, inputs)) return *results;
+  const Path path = path_for(call, inputs);
+  if (path == Path::flash) return flash_forward(call, inputs);
+  const Array out = call.empty(inputs.q.rows, inputs.q.cols, inputs.q.dtype);
+  const auto lse = call.empty<float>({out.cols / inputs.head_dim, out.rows});
+  const Attention op = kernel_for(inputs, out, lse.data);
+  if (path == Path::plain) call.launch(op);
+  if (path == Path::sm80) run_with_scratch(call, Sm80Attention{{op}});
+  if (path == Path::sm90) run_with_scratch(call, Sm90Attention{{op}});
+  return {call.result(out), lse.tensor()};
+}
+
+AttentionGradients run_attention_backward(const Call& call, const AttentionInputs& inputs,
+                                          const AttentionBackwardInputs& backward,
+                                          const AttentionGradients& destinations) {
+  if (auto grads = cudnn_backward(call, inputs, backward, destinations)) return *grads;
+  const Path path = path_for(call, inputs);
+  if (path == Path::flash)
+    return flash_backward(call, inputs, backward.out, backward.lse.tensor(), backward.grad_out);
+  const Attention forward = kernel_for(inputs, backward.out, backward.lse.data);
+  if (path == Path::plain) {
+    call.launch(
+        AttentionBackward{forward, backward.grad_out, destinations.q, destinations.k, destinations.v});
+    return destinations;
+  }
+  int splits = 1;
+#ifdef TIGON_WITH_CUDA
+  if (!backward.deterministic) {
+    splits = path == Path::sm80 ? sm80_splits(forward, inputs.max_seqlen, *call.gpu())
+                                : balanced_splits(forward, inputs.max_seqlen, /*min_splits=*/1, *call.gpu());
+  }
+#endif
+  const auto fp32_like = [&](const Array& array) { return call.empty(array.rows, array.cols, DType::f32); };
+  AttentionGradients grads{accumulates_grad_q(forward) ? fp32_like(destinations.q) : destinations.q,
+                           splits > 1 ? fp32_like(destinations.k) : destinations.k,
+                           splits > 1 ? fp32_like(destinations.v) : destinations.v};
+  const TiledAttentionBackward op{
+      forward, backward.grad_out, backward.deterministic, splits, grads.q, grads.k, grads.v};
+  path == Path::sm90 ? run_with_scratch(call, Sm90AttentionBackward{op})
+                     : run_with_scratch(call, Sm80AttentionBackward{op});
+  return grads;
+}
+
+}  // namespace tigon

@@ -1,0 +1,45 @@
+// Chooses the attention kernels: those of the kernel table if they support the inputs, PyTorch's
+// FlashAttention for other 16-bit inputs on a GPU, or the plain kernels.
+#pragma once
+
+#include "kernels/attention/attention.h"
+#include "layers/call.h"
+
+namespace tigon {
+
+struct AttentionInputs {
+  Array q;
+  Array k;
+  Array v;
+  Values<int32_t> cu_seqlens;
+  int64_t max_seqlen;
+  int64_t head_dim;
+  double scale;
+  bool causal;
+};
+
+struct AttentionGradients {
+  Array q;
+  Array k;
+  Array v;
+};
+
+struct AttentionBackwardInputs {
+  Array out;
+  Values<float> lse;
+  Array grad_out;
+  bool deterministic;
+};
+
+Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse);
+void require_valid_gqa(const Call& call, int64_t heads, int64_t kv_heads);
+Values<int32_t> checked_cu_seqlens(const Call& call, const Tensor& tensor, int64_t tokens);
+
+// Returns the output, [T, H d], and the log-sum-exp, [H, T].
+std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs& inputs);
+// Each gradient is either written to its destination or returned in a new buffer, which may be fp32.
+AttentionGradients run_attention_backward(const Call& call, const AttentionInputs& inputs,
+                                          const AttentionBackwardInputs& backward,
+                                          const AttentionGradients& destinations);
+
+}  // namespace tigon

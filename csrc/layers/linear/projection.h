@@ -1,0 +1,66 @@
+#pragma once
+
+#include "layers/linear/lora.h"
+
+namespace tigon {
+
+Activation activation_named(const Call& call, const std::string& name);
+int64_t activated_width(const Call& call, Activation kind, int64_t width);
+Array activate(const Call& call, Activation kind, const Array& x);
+
+// An activation's input and output. In the backward pass, `input` holds the input's gradient.
+struct ActivationPair {
+  Array input;
+  Array output;
+};
+
+// Computes y = x W^T + bias + LoRA, where W is made of segments that need not be contiguous, such as q, k and
+// v.
+class Projection {
+ public:
+  // The projection takes inputs of `dtype` that are `in_features` wide.
+  Projection(const Call& call, const SegmentList& list, int64_t in_features, DType dtype);
+  Projection(const Projection&) = delete;
+
+  int64_t width() const { return width_; }
+  // Takes a sink for each parameter, and returns whether any of their gradients needs the input.
+  bool take_sinks(Sinks& sinks);
+
+  // Returns y, or if there is a residual, y + residual in the residual's dtype.
+  Array forward(const Array& x, const Array& residual = {});
+  // Applies an activation to y. Returns the activation's output, and y too if `saves_input` is set.
+  ActivationPair forward_and_activate(Activation kind, const Array& x, bool saves_input);
+  // Returns LoRA's low-rank activations from the forward pass, which are absent if there is no adapter.
+  const Array& low_rank() const { return low_rank_; }
+
+  // Takes those activations back, if they were saved.
+  void restore(const OptionalTensor& low_rank, int64_t rows) { lora_.restore(low_rank, rows); }
+  Array input_gradient(const Array& grad_y);
+  // For a projection whose input was activation(x), returns the gradient of x. If `needs_output` is set, it
+  // also returns activation(x), recomputed.
+  ActivationPair dgrad_through_activation(Activation kind, const Array& x, const Array& grad_y,
+                                          bool needs_output);
+  void parameter_gradients(const Array& grad_y, const Array& x);
+
+ private:
+  // Returns the fused LoRA, if there is one and no GEMM on this device could add its term.
+  FusedLora* standalone_lora();
+  LoraTerm forward_term(const Array& x);
+  LoraTerm backward_term(const Array& grad_y);
+  Array forward(const Array& x, const LoraTerm& lora, const Array& residual);
+  // Each computes grad_x = grad_y W. The first adds `lora`, and returns whether it ran.
+  bool fused_dgrad(const Array& grad_y, const LoraTerm& lora, const Array& grad_x) const;
+  void segment_dgrads(const Array& grad_y, const Array& grad_x, bool accumulate) const;
+  // Fills in the weights and runs the fused GEMM, unless separate kernels would be better. Returns whether it
+  // ran.
+  bool run_fused(FusedGemm op) const;
+
+  const Call& call_;
+  std::vector<Segment> segments_;
+  Lora lora_;
+  int64_t in_features_;
+  int64_t width_;
+  Array low_rank_;
+};
+
+}  // namespace tigon
