@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tigon.bench.predictions import FITTED, planned
+from tigon.bench.planning import planned
+from tigon.bench.predictions import FITTED
 from tigon.bench.workloads import count_tokens
 from tigon.plan.cluster import GIB, hypothetical_cluster
 from tigon.runtime.gpus import find_gpu

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tigon.bench.predictions import FITTED, HELD_OUT, planned
+from tigon.bench.planning import planned
+from tigon.bench.predictions import FITTED, HELD_OUT
 from tigon.plan.cluster import GIB, hypothetical_cluster
 from tigon.runtime.gpus import find_gpu
 

@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,12 +14,11 @@ import torch
 from tigon.bench.architectures import with_text_layers
 from tigon.bench.failures import attempt
 from tigon.bench.options import Options
+from tigon.bench.planning import planned
 from tigon.bench.results import OURS, Measurement, Metrics
-from tigon.bench.samples import SampleSource, counts_of
-from tigon.bench.steps.one_rank import workload_settings
-from tigon.bench.weights import model_config, random_model
-from tigon.bench.workloads import WARM_UP_STEPS, WORKLOADS, Case, Turn, Workload
-from tigon.config.load import read_config
+from tigon.bench.samples import SampleSource
+from tigon.bench.weights import random_model
+from tigon.bench.workloads import WARM_UP_STEPS, WORKLOADS, Case, Turn, Workload, regrouped
 from tigon.config.step_settings import Lora
 from tigon.engine.step import TrainingStep
 from tigon.engine.step_queue import frozen_gc
@@ -28,10 +26,7 @@ from tigon.errors import TigonError, is_out_of_memory
 from tigon.models import architectures
 from tigon.models.batch import PackedBatch, pack_samples
 from tigon.plan.cluster import GIB, Cluster, local_cluster
-from tigon.plan.lengths import Lengths
-from tigon.plan.meta_model import MetaModel
-from tigon.plan.resolve import Resolved, Resolver, step_settings
-from tigon.plan.shapes import BatchShape
+from tigon.plan.resolve import Resolved
 from tigon.runtime.timing import peak_memory_gib, release_memory, reset_peak_memory, time_calls
 
 # A GPU takes about a second to fall to the clock that its power limit allows.
@@ -96,19 +91,6 @@ class Measured(NamedTuple):
     peak_gib: float
 
 
-def planned(case: Case, cluster: Cluster, **keys: object) -> Resolved:
-    """Returns what `tigon train` would plan for the case, as a config with these keys."""
-    workload = case.workload
-    keys = {"per_device_train_batch_size": len(workload.micro_batch), **keys}
-    first, *rest = [*workload_settings(case), *(f"--{key}={value}" for key, value in keys.items())]
-    config, _ = read_config(Path(first), rest)
-    settings = replace(step_settings(config, config.method, on_gpu=True), deepstack_is_projector=True)
-    model = model_config(workload.architecture)
-    meta_model = MetaModel(model, settings)
-    lengths = Lengths(BatchShape.of(*counts_of([sample], model)) for sample in workload.micro_batch)
-    return Resolver(config, meta_model, cluster.gpus, cluster.node, cluster).resolve(lengths)
-
-
 def compare(case: Case, cluster: Cluster, device: torch.device) -> Metrics:
     """Returns the predicted and the measured metrics of a case, and of the alternatives to `auto`."""
     as_defined, auto = (
@@ -144,10 +126,8 @@ def _measure(case: Case, resolved: Resolved, size: int, device: torch.device) ->
     """Times the case in micro-batches of `size` samples. Returns None if it runs out of memory."""
     release_memory(device)
     model = random_model(case.workload.architecture, device)
-    samples = [
-        each for batch in SampleSource(model.config).draw_step(case.step_shapes()[0]) for each in batch
-    ]
-    batches = [pack_samples(samples[at : at + size], model.config) for at in range(0, len(samples), size)]
+    samples = SampleSource(model.config).draw_step(regrouped(case.step_shapes()[0], size))
+    batches = [pack_samples(micro_batch, model.config) for micro_batch in samples]
     batches = [batch.pin_memory() for batch in batches] if device.type == "cuda" else batches
     step = TrainingStep(model, resolved.settings, device, max(batches, key=lambda batch: batch.tokens))
     try:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from tigon.bench.architectures import with_text_layers
 from tigon.config.step_settings import Lora
@@ -18,6 +19,8 @@ from tigon.models.architectures import (
     QWEN3_VL_30B_A3B,
     Architecture,
 )
+
+T = TypeVar("T")
 
 SEED = 0
 WARM_UP_STEPS = 2  # The optimizer's state appears in the first, so the allocator settles only in the second.
@@ -107,6 +110,12 @@ def shortened(workload: Workload) -> Workload:
 def count_tokens(step: StepShape) -> int:
     """Returns the number of real tokens in a step."""
     return sum(turn.tokens for micro_batch in step for sample in micro_batch for turn in sample)
+
+
+def regrouped(step: Iterable[Iterable[T]], size: int) -> tuple[tuple[T, ...], ...]:
+    """Returns a step's samples, in their order, as micro-batches of `size`."""
+    samples = tuple(sample for micro_batch in step for sample in micro_batch)
+    return tuple(samples[first : first + size] for first in range(0, len(samples), size))
 
 
 def _redraw(sample: SampleShape, rng: random.Random) -> SampleShape:

@@ -59,12 +59,15 @@ def local_gpu(device: torch.device) -> Gpu:
     )
 
 
-def local_cluster(device: torch.device, gpus: int, node: int) -> Cluster | None:
-    """Describes the cluster as this rank finds it. It is None on the CPU, where nothing is planned."""
+def local_cluster(device: torch.device, gpus: int, node: int, loaded_bytes: int = 0) -> Cluster | None:
+    """Describes the cluster as this rank finds it. It is None on the CPU, where nothing is planned.
+
+    `loaded_bytes` are the job's own weights, if they are on the GPU already.
+    """
     if device.type != "cuda":
         return None
     cluster = hypothetical_cluster(local_gpu(device), gpus, node)
-    free = available_memory(device) + NCCL_BYTES * (gpus > 1)
+    free = available_memory(device) + loaded_bytes + NCCL_BYTES * (gpus > 1)
     budget = cluster.memory_budget if free > _EXCLUSIVE_SHARE * cluster.memory_budget else max(0, free)
     return replace(cluster, memory_budget=budget, host_bytes=_PINNED_SHARE * _host_bytes() / node)
 

@@ -45,27 +45,6 @@ from tigon.train.training_state import TrainingState
 GPUS_IN_A_NODE = 8
 
 
-def workload_settings(case: Case) -> list[str]:
-    """Returns the case as command-line overrides of `tigon train`."""
-    workload, lora = case.workload, case.workload.lora
-    settings: dict[str, object] = {
-        "model_name_or_path": workload.name,
-        "dataset": workload.name,
-        "output_dir": workload.name,
-        "finetuning_type": "lora" if lora else "full",
-        "freeze_vision_tower": workload.freeze_vision_tower,
-        "freeze_multi_modal_projector": False,
-        "gradient_accumulation_steps": workload.micro_batches_per_step,
-        case.precision: True,
-    }
-    if case.fp8:
-        settings["fp8"] = True
-    if lora:
-        settings |= {"lora_target": ",".join(lora.targets), "lora_rank": lora.rank, "lora_alpha": lora.alpha}
-        settings["lora_dropout"] = lora.dropout
-    return [f"--{key}={value}" for key, value in settings.items()]
-
-
 def measure_rank(
     case: Case, config: TrainConfig, ranks: int, device: torch.device, profile: bool = False
 ) -> RankResult:

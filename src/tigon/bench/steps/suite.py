@@ -39,7 +39,8 @@ def _cases_of(name: str, options: Options) -> list[Case]:
 
 def _measure_one_rank(case: Case, ranks: int, options: Options, device: torch.device) -> RankResult:
     # These import transformers, which a process that only waits for its workers does not need.
-    from tigon.bench.steps.one_rank import measure_rank, workload_settings
+    from tigon.bench.planning import workload_settings
+    from tigon.bench.steps.one_rank import measure_rank
     from tigon.config.load import read_config
 
     first, *rest = [str(options.config)] if options.config else workload_settings(case)
