@@ -4,6 +4,7 @@
 
 #include "kernels/activation/activation.h"
 #include "kernels/gemm/gemm.h"
+#include "kernels/lora/lora.h"
 
 namespace tigon {
 
@@ -22,6 +23,9 @@ struct FusedGemm {
   Matrix weights[kMaxFusedSegments];
   Matrix biases[kMaxFusedSegments];  // each optional
   LowRank lora;                      // optional; its factor spans all segments
+  // If `lora` has activations but no factor, these adapters' B (forward) or A (backward) are read where they
+  // are stored. The backward pass then applies each adapter's dropout mask to that adapter's term.
+  LoraAdapters adapters;
   Activation activation = Activation::none;
   Matrix aux;  // optional, with the shape of `out`
   Matrix out;

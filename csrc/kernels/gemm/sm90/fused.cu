@@ -154,7 +154,7 @@ bool is_supported(const FusedGemm& op) {
     return all_bf16(operands) && all_aligned(operands, 8);
   };
   bool supported = (op.activation == none || op.activation == swiglu || op.activation == gelu_tanh) &&
-                   op.a.rows > 0 && op.a.rows < INT_MAX / 2 &&
+                   op.a.rows > 0 && op.a.rows < INT_MAX / 2 && op.adapters.empty() &&
                    is_aligned_bf16({op.a, op.aux, op.out, op.activated, op.lora.activations, op.lora.factor});
   for (int i = 0; i < op.segments; ++i) {
     supported = supported && is_aligned_bf16({op.weights[i], op.biases[i]}) &&
