@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from tables.markdown import rounded
-from tables.runs import select
-from tables.training import HEADLINE, NAMES, steps
+from tables.runs import find
+from tables.training import HEADLINE, NAMES, as_defined
 
-_PANEL_WIDTH, _PANEL_HEIGHT = 450, 160
+_PANEL_WIDTH, _PANEL_HEIGHT = 450, 170
 _LABEL_WIDTH, _LONGEST_BAR, _ROW_HEIGHT = 125, 250, 20
 _COLOURS = {"Tigon": "#d9730d", "Limit": "#dddddd"}
 
@@ -20,9 +20,10 @@ def speed_svg() -> str:
         f'<rect width="{width}" height="{height}" fill="#ffffff"/>',
     ]
     for index, workload in enumerate(HEADLINE):
-        results = sorted(select(steps(), workload=workload), key=lambda result: -result["tokens_per_second"])
+        results = sorted(as_defined(workload), key=lambda result: -result["tokens_per_second"])
         bars = {NAMES.get(r["system"], r["system"]): r["tokens_per_second"] for r in results}
-        limit = select(results, system="tigon")[0]["limit_tokens_per_second"]
+        ours = find(results, system="tigon")
+        limit = ours["tokens_per_second"] / ours["share_of_limit"]
         lines.append(f'<g transform="translate({index % 2 * _PANEL_WIDTH} {index // 2 * _PANEL_HEIGHT})">')
         lines += _panel(f"{workload}, tokens/s", {"Limit": limit} | bars)
         lines.append("</g>")

@@ -3,10 +3,18 @@
 from tables.markdown import bold, cell, rounded, table
 from tables.runs import Result, distinct, find, latest, select
 
-NAMES = {"tigon": "Tigon", "transformers": "transformers", "liger": "Liger", "torch.compile": "torch.compile"}
+_GENERAL = {
+    "tigon": "Tigon",
+    "transformers": "transformers",
+    "liger": "Liger",
+    "torch.compile": "torch.compile",
+}
+NAMES = _GENERAL | {"unsloth": "Unsloth", "liger+sonicmoe": "Liger + SonicMoE", "liger+fla": "Liger + FLA"}
 HEADLINE = {
+    "doc-lora": "Qwen3-VL-8B, LoRA on documents",
     "moe-full": "Qwen3-VL-30B-A3B, 8 layers",
     "moe-lora": "Qwen3-VL-30B-A3B, whole, LoRA",
+    "hybrid-moe": "Qwen3.5-35B-A3B, 4 layers",
     "vl-dense": "Qwen3-VL-4B",
     "llama-1b": "Llama-3.2-1B",
 }
@@ -19,35 +27,44 @@ def steps(**variant: object) -> list[Result]:
     return select(results, **dict.fromkeys(_VARIANTS) | variant)
 
 
+def as_defined(workload: str) -> list[Result]:
+    """Returns every system's current result on a workload, with the kind of shapes that defines it."""
+    return select(steps(), workload=workload) or select(steps(fresh_shapes=True), workload=workload)
+
+
 def speed(results: list[Result], workload: str, system: str = "tigon") -> str:
     return rounded(find(results, workload=workload, system=system).get("tokens_per_second"))
 
 
 def best_peer(results: list[Result], workload: str) -> list[str]:
     """Returns the speed and the name of the fastest peer, or two empty cells."""
-    peers = [result for result in select(results, workload=workload) if result["system"] != "tigon"]
-    if not peers:
+    if not (best := _fastest_peer(select(results, workload=workload))):
         return ["", ""]
-    best = max(peers, key=lambda result: result["tokens_per_second"])
     return [rounded(best["tokens_per_second"]), NAMES.get(best["system"], best["system"])]
 
 
+def _fastest_peer(results: list[Result]) -> Result:
+    peers = (result for result in results if result["system"] != "tigon")
+    return max(peers, key=lambda result: result["tokens_per_second"], default={})
+
+
 def headline() -> str:
-    """Tokens a second of Tigon and the three peers that `--peers` runs."""
-    results = steps()
+    """Tokens a second of Tigon, and of the fastest peer on each workload."""
     rows = []
     for workload, model in HEADLINE.items():
-        ours, *peers = (speed(results, workload, system) for system in NAMES)
-        rows.append([model, bold(ours), *peers])
-    return table(["Model", *NAMES.values()], rows)
+        results = as_defined(workload)
+        ratio = (
+            find(results, system="tigon")["tokens_per_second"] / _fastest_peer(results)["tokens_per_second"]
+        )
+        rows.append([model, bold(speed(results, workload)), *best_peer(results, workload), f"{ratio:.1f}x"])
+    return table(["Model", "Tigon", "Best peer", "Which", "Speed-up"], rows)
 
 
 def overview() -> str:
     """Each workload as it is defined, beside the fastest peer that has been measured on it."""
-    fixed, fresh = steps(), steps(fresh_shapes=True)
     rows = []
-    for workload in sorted(distinct(select(fixed + fresh, system="tigon"), "workload")):
-        results = fixed if select(fixed, workload=workload) else fresh
+    for workload in sorted(distinct(select(steps() + steps(fresh_shapes=True), system="tigon"), "workload")):
+        results = as_defined(workload)
         ours = find(results, workload=workload, system="tigon")
         shares = (
             ours.get("share_of_limit") or _share_of_limit(ours),
@@ -65,19 +82,19 @@ def _share_of_limit(result: Result) -> float | None:
 
 
 def peers() -> str:
-    """Speed and memory of every system that `--peers` runs, with fixed and with fresh shapes."""
+    """Speed and memory of the systems that run every workload, with fixed and with fresh shapes."""
 
     def figures(result: Result) -> str:
         memory = f" ({result['peak_memory_gib']:.1f})" if "peak_memory_gib" in result else ""
         return rounded(result.get("tokens_per_second")) + memory
 
     rows = [
-        [f"`{workload}`", shapes, *(figures(find(results, workload=workload, system=s)) for s in NAMES)]
+        [f"`{workload}`", shapes, *(figures(find(results, workload=workload, system=s)) for s in _GENERAL)]
         for workload in HEADLINE
         for shapes, results in (("fixed", steps()), ("fresh", steps(fresh_shapes=True)))
         if find(results, workload=workload, system="transformers")
     ]
-    return table(["Workload", "Shapes", *NAMES.values()], rows, text_columns=2)
+    return table(["Workload", "Shapes", *_GENERAL.values()], rows, text_columns=2)
 
 
 def variants() -> str:

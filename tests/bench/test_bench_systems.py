@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tigon.bench import liger
+from tigon.bench.optional import import_peer
 from tigon.bench.results import DOES_NOT_FIT
 from tigon.bench.steps.compare import compare, losses_agree
 from tigon.bench.steps.measure import measure
@@ -15,6 +16,7 @@ from tigon.bench.steps.precompile import warm_up_runs
 from tigon.bench.systems import SYSTEMS, Setting
 from tigon.bench.systems.stock import Stock
 from tigon.bench.workloads import Case, count_tokens, shortened
+from tigon.errors import TigonError
 from tigon.runtime.timing import release_memory
 
 CPU = torch.device("cpu")
@@ -129,6 +131,18 @@ def test_a_warm_up_run_that_fails_costs_no_result(small_workloads, monkeypatch):
 def test_liger_takes_the_same_step(small_workloads):
     cases = [Case(small_workloads["llama-1b"], steps=1)]
     assert_same_step(*compare(["liger", "transformers"], cases, torch.device("cuda", 0)))
+
+
+@pytest.mark.parametrize(
+    ("system", "needs"), [("unsloth", "LoRA"), ("liger+sonicmoe", "experts"), ("liger+fla", "the delta rule")]
+)
+def test_a_specialised_peer_refuses_other_workloads(small_workloads, system, needs):
+    assert measure(SYSTEMS[system], Case(small_workloads["llama-1b"]), CPU).error.endswith(f"with {needs}")
+
+
+def test_a_missing_peer_is_named():
+    with pytest.raises(TigonError, match="pip install some-peer"):
+        import_peer("tigon_has_no_such_peer.kernels", "some-peer")
 
 
 @pytest.mark.parametrize("rows", [256, 4096, 8192, 32768])

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tigon.bench.options import Options
-from tigon.bench.results import COMPILED, OURS, TRL, Result
+from tigon.bench.results import COMPILED, LIGER_FLA, LIGER_SONICMOE, OURS, TRL, UNSLOTH, Result
 from tigon.bench.workloads import WORKLOADS
 from tigon.errors import TigonError
 
 ALL_OPERATORS = "operators"
 MIN_TIMED_STEPS = 5
+IN_TRAINER = (OURS, "transformers", "liger")  # These systems can be timed inside Trainer.
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ TRAINING_STEPS = Suite(
         *("--peers", "--system", "--profile", "--fp8", "--fresh-shapes", "--both-shapes", "--master-weights"),
         *("--precompile", "--in-trainer", "--zero3", "--short", "--ranks", "--config"),
     ),
-    systems=(OURS, "transformers", "liger", COMPILED),
+    systems=(*IN_TRAINER, COMPILED, UNSLOTH, LIGER_SONICMOE, LIGER_FLA),
 )
 OPERATORS = Suite(
     "single operators",
@@ -125,7 +126,7 @@ def _check_training_options(selection: Selection, options: Options) -> None:
         raise TigonError(
             "--fp8 compares Tigon with itself. Drop the peers, or with --ranks, give precision=fp8."
         )
-    if (options.in_trainer or options.zero3) and (options.ranks or COMPILED in systems):
-        raise TigonError(f"Inside Trainer, there is no --ranks or {COMPILED}.")
+    if (options.in_trainer or options.zero3) and (options.ranks or systems - {*IN_TRAINER}):
+        raise TigonError(f"Inside Trainer, there is no --ranks, and no system but {', '.join(IN_TRAINER)}.")
     if TRAINING_STEPS in selection and options.steps and options.steps < MIN_TIMED_STEPS:
         raise TigonError(f"--steps is {options.steps}, but a median needs at least {MIN_TIMED_STEPS}.")

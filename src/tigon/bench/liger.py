@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -12,17 +11,16 @@ from typing import Any
 
 import torch
 
-from tigon.errors import TigonError
+from tigon.bench.optional import import_peer
 
 _LOSS_CHUNK_ROWS = 4096
 
 
 def load(module: str) -> Any:
     """Imports `liger_kernel.<module>`."""
-    if importlib.util.find_spec("liger_kernel") is None:
-        raise TigonError("not installed; run `pip install liger-kernel`")
+    imported = import_peer(f"liger_kernel.{module}", "liger-kernel")
     _shorten_expert_tuning()
-    return importlib.import_module(f"liger_kernel.{module}")
+    return imported
 
 
 def loss_chunking(rows: int, head: torch.Tensor) -> int:

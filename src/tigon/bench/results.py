@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tigon.runtime.kernel_trace import KernelProfile
 
 OURS, COMPILED, TRL = "tigon", "torch.compile", "trl"
+UNSLOTH, LIGER_SONICMOE, LIGER_FLA = "unsloth", "liger+sonicmoe", "liger+fla"
 DOES_NOT_FIT = "does not fit in the GPU's memory"
 
 Metrics = dict[str, Any]

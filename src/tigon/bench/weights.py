@@ -34,11 +34,15 @@ def empty_model(architecture: Architecture, device: torch.device) -> PreTrainedM
     return model
 
 
-@torch.no_grad()
 def random_model(architecture: Architecture, device: torch.device) -> PreTrainedModel:
-    """Returns a bf16 model whose parameters are seeded by their names, so every peer gets the same."""
-    model = empty_model(architecture, device)
-    generator = torch.Generator(device)
+    """Returns a bf16 model with random parameters."""
+    return fill_randomly(empty_model(architecture, device))
+
+
+@torch.no_grad()
+def fill_randomly(model: PreTrainedModel) -> PreTrainedModel:
+    """Draws each parameter from a seed that its name gives, so that every peer gets the same."""
+    generator = torch.Generator(model.device)
     for name, parameter in model.named_parameters():
         generator.manual_seed(zlib.crc32(name.encode(), SEED))
         if parameter.ndim >= 2:

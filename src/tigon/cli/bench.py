@@ -27,7 +27,7 @@ def _file(text: str) -> Any:
 def bench(
     names: Annotated[list[str], typer.Argument(metavar="WORKLOAD...", help=_WORKLOADS_HELP)],
     peers: Annotated[
-        bool, _flag("--peers", "Also run transformers, Liger and torch.compile, or TRL for DPO and GRPO.")
+        bool, _flag("--peers", "Also run every peer that is installed and suits the workload.")
     ] = False,
     system: Annotated[
         list[str] | None,

@@ -6,19 +6,24 @@ share a process. A system's cases do share one, and with it the imports, compile
 
 from __future__ import annotations
 
+import atexit
 import importlib
+import importlib.util
 import math
 import multiprocessing
 import os
+import shutil
+import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import torch
 
-from tigon.bench.results import OURS, WorkloadResult
+from tigon.bench.results import OURS, UNSLOTH, WorkloadResult
 from tigon.bench.steps.precompile import warm_up_runs
 from tigon.bench.workloads import Case
 from tigon.runtime.timing import device_name
@@ -40,7 +45,7 @@ def compare(
     with ExitStack() as stack:
         # All workers start now, to do their imports in parallel. None touches the GPU before its turn.
         workers = {
-            system: stack.enter_context(_start_worker())
+            system: stack.enter_context(_start_worker(system))
             for system in sorted(dict.fromkeys(systems), key=lambda system: system != OURS)
         }
         if precompile:
@@ -68,21 +73,36 @@ def _run_in_parallel(runs: Sequence[tuple[str, Case]], device: torch.device) -> 
     """Waits for all the runs and drops their results. One that fails only leaves more to compile later."""
     with ExitStack() as stack:
         for system, case in runs:
-            stack.enter_context(_start_worker()).submit(_measure, system, case, device, False)
+            stack.enter_context(_start_worker(system)).submit(_measure, system, case, device, False)
 
 
-def _start_worker() -> ProcessPoolExecutor:
+def _start_worker(system: str) -> ProcessPoolExecutor:
     worker = ProcessPoolExecutor(max_workers=1, mp_context=multiprocessing.get_context("spawn"))
-    worker.submit(_set_up_worker)
+    worker.submit(_set_up_worker, system)
     return worker
 
 
-def _set_up_worker() -> None:
+def _set_up_worker(system: str) -> None:
     os.dup2(2, 1)  # Standard output carries only results, whatever a library prints.
-    importlib.import_module("tigon.bench.steps.measure")
+    if system != UNSLOTH:
+        importlib.import_module("tigon.bench.steps.measure")
+
+
+def _import_unsloth() -> None:
+    """Unsloth must be imported before transformers, but only in its turn, because it takes GPU memory."""
+    if "unsloth" not in sys.modules and importlib.util.find_spec("unsloth"):
+        # It would write the modules that it generates into the current folder.
+        folder = tempfile.mkdtemp(prefix="unsloth-")
+        atexit.register(shutil.rmtree, folder)
+        os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", folder)
+        os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")  # It would report each run to the hub.
+        with suppress(Exception):  # The measurement imports it again, and reports the failure in its result.
+            importlib.import_module("unsloth")
 
 
 def _measure(system: str, case: Case, device: torch.device, profile: bool) -> WorkloadResult:
+    if system == UNSLOTH:
+        _import_unsloth()
     # These are imported here, so that the parent process never spends seconds on transformers.
     from tigon.bench.steps.measure import measure
     from tigon.bench.systems import SYSTEMS

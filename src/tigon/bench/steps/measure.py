@@ -15,7 +15,6 @@ from tigon.bench.results import DOES_NOT_FIT, TimedSteps, WorkloadResult, spread
 from tigon.bench.samples import SampleSource, StepSamples
 from tigon.bench.systems import Setting, System
 from tigon.bench.systems.base import TrainingLoop, step_settings
-from tigon.bench.weights import random_model
 from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
 from tigon.profile.stock_loop import prepare_stock_model
 from tigon.runtime.kernel_trace import profile_call
@@ -56,7 +55,7 @@ def _time_steps(
     system: System, case: Case, setting: Setting, device: torch.device, profile: bool, blank: WorkloadResult
 ) -> WorkloadResult:
     reset_peak_memory(device)
-    model = random_model(case.workload.architecture, device)
+    model = system.model(case, device)
     torch.manual_seed(SEED)  # This seeds LoRA's initial values.
     shapes, source = case.step_shapes(), SampleSource(model.config)
     steps = (source.draw_step(shape) for shape in shapes)

@@ -10,15 +10,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tigon.bench.architectures import with_one_layer
+from tigon.bench.results import COMPILED, LIGER_FLA, LIGER_SONICMOE
 from tigon.bench.workloads import Case
 
 
 def warm_up_runs(systems: Sequence[str], cases: Sequence[Case]) -> list[tuple[str, Case]]:
     """Returns short runs that together compile what these systems need for these cases."""
     short = [_shorten(case) for case in cases]
-    runs = [("torch.compile", case) for case in short]
-    # Liger's kernels serve every length, and two processes that tuned the same one would disturb each other.
-    runs += [("liger", case) for case in {case.workload.name: case for case in reversed(short)}.values()]
+    runs = [(COMPILED, case) for case in short]
+    # These kernels serve every length, and two processes that tuned the same one would disturb each other.
+    once = {case.workload.name: case for case in reversed(short)}.values()
+    runs += [(system, case) for system in ("liger", LIGER_SONICMOE, LIGER_FLA) for case in once]
     return [(system, case) for system, case in runs if system in systems]
 
 

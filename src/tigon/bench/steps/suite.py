@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from tigon.bench.driver import MIN_TIMED_STEPS, TRAINING_STEPS
+from tigon.bench.driver import IN_TRAINER, MIN_TIMED_STEPS, TRAINING_STEPS
 from tigon.bench.options import Options
-from tigon.bench.results import COMPILED, RankResult, WorkloadResult
+from tigon.bench.results import RankResult, WorkloadResult
 from tigon.bench.steps.compare import compare
 from tigon.bench.workloads import WORKLOADS, Case, OuterTrainer, Precision, shortened
 
@@ -19,7 +19,7 @@ def run(
     if options.ranks:
         yield from (_measure_one_rank(case, options.ranks, options, device) for case in cases)
         return
-    available = [name for name in TRAINING_STEPS.systems if not (cases[0].outer_trainer and name == COMPILED)]
+    available = IN_TRAINER if cases[0].outer_trainer else TRAINING_STEPS.systems
     yield from compare(options.systems_among(available), cases, device, options.profile, options.precompile)
 
 

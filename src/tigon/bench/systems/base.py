@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tigon.bench.samples import StepSamples
+from tigon.bench.weights import random_model
 from tigon.bench.workloads import Case
 from tigon.config.step_settings import StepSettings
 from tigon.profile.stock_loop import StepOutput
@@ -39,6 +40,10 @@ class System(ABC):
     def settings(self, case: Case) -> list[Setting]:
         """Returns the settings that could be fastest. One that does not fit is retried with checkpointing."""
         return [Setting()]
+
+    def model(self, case: Case, device: torch.device) -> PreTrainedModel:
+        """Returns the workload's model, with the weights that every system gets, or refuses the case."""
+        return random_model(case.workload.architecture, device)
 
     @abstractmethod
     def describe(self, case: Case, setting: Setting) -> str:

@@ -16,6 +16,7 @@ class Liger(Stock):
     """transformers with Liger's kernels and fused loss."""
 
     name = "liger"
+    patches_swiglu = True
 
     def settings(self, case: Case) -> list[Setting]:
         settings = super().settings(case)
@@ -30,7 +31,7 @@ class Liger(Stock):
     def trainer(
         self, model: PreTrainedModel, case: Case, setting: Setting, device: torch.device
     ) -> TrainingLoop:
-        liger.load("transformers")._apply_liger_kernel_to_instance(model=model)
+        liger.load("transformers")._apply_liger_kernel_to_instance(model=model, swiglu=self.patches_swiglu)
         return _LigerTrainer(model, case, setting, device)
 
 
