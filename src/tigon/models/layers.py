@@ -129,6 +129,9 @@ def _text_layer(
             projected, residual = normalize_project(hidden, mixer_norm, inputs)
         mixed = MIXERS[mixer.kind](mixer, block, current, saves, projected)
         del projected
+        rows = current.read_rows
+        if rows is not None and is_dense:
+            mixed, residual = ops.select_rows(mixed, rows), ops.select_rows(residual, rows)
         update = project(mixed, output, residual=residual if is_unsplit_mlp else None)
     with marked(Part.MLP if is_dense else Part.EXPERTS):
         if is_unsplit_mlp:
@@ -139,7 +142,11 @@ def _text_layer(
             with calling_with(None):  # transformers flattens the rows for the router and the experts too.
                 return _moe_block(spec, mlp, block.layer_idx, normed, residual, current, saves)
         if not is_dense:
-            return _moe_block(spec, mlp, block.layer_idx, normed, residual, current, saves)
+            result = _moe_block(spec, mlp, block.layer_idx, normed, residual, current, saves)
+            if rows is None:
+                return result
+            residual, *routing = result if isinstance(result, tuple) else (result,)
+            return (ops.select_rows(residual, rows), *routing) if routing else ops.select_rows(residual, rows)
         gate_up, down = _projections(spec.mlp, mlp)
         wide = project_all(parallel.gather(normed), gate_up)
         return residual + parallel.scatter(activate_project(wide, mlp.act_fn, down, is_gated=True))

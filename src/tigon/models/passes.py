@@ -127,6 +127,7 @@ class Pass(Opaque):
     wants_log_probs: bool = False  # in place of the loss
     temperature: float | None = None  # of the log-probabilities
     rotary_table: Tensor | None = None  # The text stack adds it for its layers.
+    read_rows: ops.Selection | None = None  # If this is set, a text layer returns only these rows.
 
     @property
     def padding(self) -> Padding:
