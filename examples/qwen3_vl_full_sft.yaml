@@ -12,7 +12,6 @@ freeze_multi_modal_projector: false
 dataset: my_chats.jsonl
 cutoff_len: 4096
 image_max_pixels: 589824
-dataloader_num_workers: 4
 
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 2

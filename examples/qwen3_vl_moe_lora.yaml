@@ -8,7 +8,6 @@ lora_rank: 16
 
 dataset: my_chats.jsonl
 cutoff_len: 4096
-dataloader_num_workers: 4
 
 per_device_train_batch_size: 8
 num_train_epochs: 1

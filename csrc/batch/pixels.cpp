@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/arithmetic.h"
 #include "core/error.h"
-#include "core/threads.h"
 
 // Baseline x86-64 has no vector multiply of 32-bit integers, so the loader picks a second build where it can.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
@@ -190,16 +190,15 @@ Image upright(const Image& stored, int64_t orientation) {
   return view;
 }
 
-void resize(const Image& from, Pixel* to, int64_t width, int64_t height, Rounding rounding, const Cpu& cpu) {
+void resize(const Image& from, Pixel* to, int64_t width, int64_t height, Rounding rounding) {
   const Filter across(from.width, width, rounding);
   const Filter down(from.height, height, rounding);
   const int64_t row_stride = round_up(width, kLanes);
-  parallel(cpu, ceil_div(height, kBandRows), kBandRows * width, [&](int64_t band) {
-    const int64_t begin = band * kBandRows;
+  std::vector<Colours> columns(from.width);
+  for (int64_t begin = 0; begin < height; begin += kBandRows) {
     const int64_t end = smaller(begin + kBandRows, height);
     const int64_t top = down.windows[begin].first;
     const int64_t rows = round_up(down.windows[end - 1].first + down.windows[end - 1].count - top, kLanes);
-    std::vector<Colours> columns(from.width);
     std::vector<Pixel> resized_rows(rows * row_stride);
     for (int64_t y = 0; y < rows; y += kLanes)
       filter_rows(from, top + y, across, columns.data(), &resized_rows[y * row_stride], row_stride);
@@ -208,14 +207,14 @@ void resize(const Image& from, Pixel* to, int64_t width, int64_t height, Roundin
       blend_rows(&resized_rows[(first - top) * row_stride], row_stride,
                  std::span(down.weights).subspan(offset, count), down.bits, to + y * width, width);
     }
-  });
+  }
 }
 
-void cut_patches(std::span<const Image> frames, int64_t patch, int64_t merge, uint8_t* to, const Cpu& cpu) {
+void cut_patches(std::span<const Image> frames, int64_t patch, int64_t merge, uint8_t* to) {
   const int64_t blocks_across = frames[0].width / (patch * merge);
   const int64_t patches = frames[0].width * frames[0].height / (patch * patch);
   const int64_t channel_stride = std::ssize(frames) * patch * patch;
-  parallel(cpu, patches, kChannels * channel_stride, [&](int64_t index) {
+  for (int64_t index = 0; index < patches; ++index) {
     const int64_t block = index / (merge * merge);
     const int64_t x = (block % blocks_across * merge + index % merge) * patch;
     const int64_t y = (block / blocks_across * merge + index / merge % merge) * patch;
@@ -224,7 +223,7 @@ void cut_patches(std::span<const Image> frames, int64_t patch, int64_t merge, ui
       split_channels(frame.row(y) + x, frame.row_stride, patch, out, channel_stride);
       out += patch * patch;
     }
-  });
+  }
 }
 
 }  // namespace tigon

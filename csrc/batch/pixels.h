@@ -1,10 +1,10 @@
-// Turns decoded images into the vision tower's patches, with 8 bits for each channel throughout.
+// Turns decoded images into the vision tower's patches, with 8 bits for each channel throughout. An image
+// takes one thread, because the loader has a thread for each core, and an OpenMP team for each would swamp
+// them.
 #pragma once
 
 #include <cstdint>
 #include <span>
-
-#include "core/backend.h"
 
 namespace tigon {
 
@@ -33,10 +33,10 @@ enum class Rounding { pillow, torch };
 
 // Resamples with an antialiased bicubic filter, and matches either library bit for bit. Rows are filtered
 // before columns, as in torch and in Pillow 11. Pillow 13 takes some tall images in the other order.
-void resize(const Image& from, Pixel* to, int64_t width, int64_t height, Rounding rounding, const Cpu& cpu);
+void resize(const Image& from, Pixel* to, int64_t width, int64_t height, Rounding rounding);
 
 // Writes [patches, channel, frame, patch, patch], with the patches in merge x merge blocks. All frames must
 // have the same size, a multiple of patch * merge, and a column stride of 1.
-void cut_patches(std::span<const Image> frames, int64_t patch, int64_t merge, uint8_t* to, const Cpu& cpu);
+void cut_patches(std::span<const Image> frames, int64_t patch, int64_t merge, uint8_t* to);
 
 }  // namespace tigon

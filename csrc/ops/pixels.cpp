@@ -21,13 +21,6 @@ class ImageCall : public Call {
     return {held_.back().data, tensor.size(1), tensor.size(0)};
   }
 
-  Cpu cpu() const {
-    return on_backend([]<class Backend>(const Backend& backend) {
-      if constexpr (std::is_same_v<Backend, Cpu>) return backend;
-      return Cpu{};
-    });
-  }
-
  private:
   std::vector<Values<Pixel>> held_;
 };
@@ -37,7 +30,7 @@ Tensor resize_image(const Tensor& stored, int64_t orientation, int64_t width, in
   call.require(width > 0 && height > 0, "cannot resize to ", width, " x ", height);
   const auto out = call.empty<Pixel>({height, width});
   resize(upright(call.image(stored), orientation), out.data, width, height,
-         as_torch ? Rounding::torch : Rounding::pillow, call.cpu());
+         as_torch ? Rounding::torch : Rounding::pillow);
   return out.tensor();
 }
 
@@ -56,7 +49,7 @@ Tensor cut_patches_op(const std::vector<Tensor>& frames_in, int64_t patch, int64
   const int64_t area = patch * patch;
   Tensor out = call.empty({first.width * first.height / area, kChannels * std::ssize(frames) * area},
                           ScalarType::Byte);
-  cut_patches(frames, patch, merge, static_cast<uint8_t*>(out.data_ptr()), call.cpu());
+  cut_patches(frames, patch, merge, static_cast<uint8_t*>(out.data_ptr()));
   return out;
 }
 

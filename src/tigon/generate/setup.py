@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.loader import StepLoader
+from tigon.data.batching.loader import StepLoader, decoding_threads
 from tigon.data.batching.prompts import PromptLoader
 from tigon.data.batching.windows import EpochSource, InMemoryEpochs, SampleOrder
 from tigon.data.examples import RowEncoder
@@ -117,5 +117,6 @@ def prompt_loader(
     shards: int,
 ) -> StepLoader:
     """Returns a loader that takes, of every `shards` prompts, the one at index `shard`."""
-    local = PromptLoader(encoder, model, False, max(1, config.dataloader_num_workers), shard, shards)
+    threads = decoding_threads(config.dataloader_num_workers, host_group)
+    local = PromptLoader(encoder, model, False, threads, shard, shards)
     return PromptSampler(local, host_group, shard, shards)

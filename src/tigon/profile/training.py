@@ -11,7 +11,7 @@ from statistics import fmean, median
 import torch
 
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.loader import STEPS_AHEAD, LoadedStep
+from tigon.data.batching.loader import STEPS_AHEAD, LoadedStep, decoding_threads
 from tigon.engine.cuda_graphs import padded_rows
 from tigon.engine.step import TrainingStep
 from tigon.engine.step_queue import StepQueue, frozen_gc
@@ -217,7 +217,7 @@ def _run_facts(
         on_gpu=device.type == "cuda",
         batch_size=order.micro_batch_size,
         accumulation=order.accumulation_steps // layout.data,
-        workers=config.dataloader_num_workers,
+        workers=decoding_threads(config.dataloader_num_workers, job.host_group),
         uses_micro_batch_size=bool(config.global_batch_size or job.resolved.choice)
         or config.micro_batch_size != "auto",
         step_key="global_batch_size" if config.global_batch_size else "gradient_accumulation_steps",

@@ -22,7 +22,7 @@ from tigon.checkpoint.starting_point import StartingPoint
 from tigon.checkpoint.writer import size_of
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.feed import DataFeed
-from tigon.data.batching.loader import PrefetchLoader, StepLoader
+from tigon.data.batching.loader import PrefetchLoader, StepLoader, decoding_threads
 from tigon.data.batching.order import StepOrder
 from tigon.data.batching.windows import InMemoryEpochs
 from tigon.data.datasets import TrainingData, open_data
@@ -293,7 +293,7 @@ class _Setup:
         )
 
     def _loader(self, step: TrainingStep, data: _OpenedData) -> StepLoader:
-        workers = max(1, self._config.dataloader_num_workers)
+        workers = decoding_threads(self._config.dataloader_num_workers, self._host_group)
         loader = PrefetchLoader(data.encoder, self._model_config, self._device.type == "cuda", workers)
         if not step.mesh.is_distributed:
             return loader

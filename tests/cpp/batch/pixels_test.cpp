@@ -14,7 +14,7 @@ using testing::ElementsAre;
 
 Pixels resized(const Image& from, int64_t width, int64_t height, Rounding rounding = Rounding::pillow) {
   Pixels result(width * height, -1);
-  resize(from, result.data(), width, height, rounding, Cpu{});
+  resize(from, result.data(), width, height, rounding);
   return result;
 }
 
@@ -55,7 +55,7 @@ TEST(CutPatches, OrdersBlocksThenPatchesThenChannelsThenFrames) {
   std::iota(second.begin(), second.end(), 0x321e0a);
   const std::vector<Image> frames{{first.data(), 4, 2}, {second.data(), 4, 2}};
   std::vector<uint8_t> patches(48);
-  cut_patches(frames, 1, 2, patches.data(), Cpu{});
+  cut_patches(frames, 1, 2, patches.data());
   std::vector<uint8_t> expected;
   for (const uint8_t red : {0, 1, 4, 5, 2, 3, 6, 7})
     expected.insert(expected.end(), {red, static_cast<uint8_t>(red + 10), 20, 30, 40, 50});

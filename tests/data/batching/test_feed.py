@@ -3,6 +3,7 @@
 import random
 import threading
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 
 import datasets
@@ -12,6 +13,7 @@ import torch
 from support.data.jobs import Opened, chat_row, write_rows
 from tigon.data.batching import windows
 from tigon.data.batching.feed import DataFeed
+from tigon.data.batching.loader import STEPS_AHEAD, PrefetchLoader
 from tigon.data.batching.order import StepOrder
 from tigon.errors import TigonError
 from tigon.models.batch import pack_samples
@@ -120,7 +122,21 @@ def test_the_loader_runs_a_bounded_distance_ahead_and_stops_with_its_reader(open
     with closing(job.loader.load(steps)) as loaded:
         assert next(loaded)[0].number == 1
     assert len(planned) <= 3
-    assert not [t for t in threading.enumerate() if t.name.startswith(("tigon-pack", "tigon-decode"))]
+    assert not [t for t in threading.enumerate() if t.name.startswith(("tigon-p", "tigon-decode"))]
+
+
+def test_the_coming_steps_share_the_decoding_threads(opened, monkeypatch):
+    job, together = opened(*ROWS), threading.Barrier(STEPS_AHEAD, timeout=30)
+    samples = PrefetchLoader.samples
+
+    def decode(loader, entry):
+        together.wait()  # A step has one row, so this passes only if both steps are being decoded.
+        return samples(loader, entry)
+
+    monkeypatch.setattr(PrefetchLoader, "samples", decode)
+    steps = islice(StepOrder(job.data.training, 1, 1).steps(), STEPS_AHEAD)
+    loaded = replace(job.loader, decoders=STEPS_AHEAD).load(steps)
+    assert [step.number for step, _ in loaded] == [1, 2]
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -82,7 +82,7 @@ class LoaderKeys(Section):
     preprocessing_num_workers: Count | None = None
     """The threads that tokenise, up to the number of cores. If unset, there is one."""
     dataloader_num_workers: Annotated[Integer, Field(ge=0)] = 0
-    """The threads that decode media; there is always at least one. Raise it if the GPU waits for images."""
+    """The threads that decode media. 0 stands for the rank's share of the cores less one, from 1 to 16."""
 
 
 class TemplateKeys(Section):

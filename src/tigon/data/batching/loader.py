@@ -14,11 +14,21 @@ from tigon.data.examples import RowEncoder
 from tigon.data.mixture import EncodedRow
 from tigon.errors import TigonError
 from tigon.models.batch import Sample, pack_samples
+from tigon.runtime.cores import cores_of_rank
+from tigon.runtime.host_group import HostGroup
 
 # Enough to ride out one slow step; more would only hold more pinned memory.
 STEPS_AHEAD = 2
+# Each decoding thread holds a whole image, and competes for the interpreter lock.
+_MAX_DECODING_THREADS = 16
 
 LoadedStep = tuple[PlannedStep, list[Any]]  # A step comes with its packed micro-batches, or its prompts.
+
+
+def decoding_threads(requested: int, host_group: HostGroup) -> int:
+    """Returns the threads that `dataloader_num_workers` stands for. All ranks must call it together."""
+    # One core is left to the thread that launches kernels.
+    return requested or max(1, min(cores_of_rank(host_group) - 1, _MAX_DECODING_THREADS))
 
 
 class StepLoader(Protocol):
@@ -39,34 +49,41 @@ class PrefetchLoader:
     def load(self, steps: Iterable[PlannedStep]) -> Generator[LoadedStep, None, None]:
         """Yields each step with its packed micro-batches. A row that fails now joins the step's faults."""
         # Threads suffice: decoding, resizing and tokenising release the interpreter lock.
+        planning = ThreadPoolExecutor(1, thread_name_prefix="tigon-plan")
         decoding = ThreadPoolExecutor(self.decoders, thread_name_prefix="tigon-decode")
         packing = ThreadPoolExecutor(1, thread_name_prefix="tigon-pack")
         planned = iter(steps)
 
-        def load_next() -> LoadedStep | None:
+        def start_next() -> Future[LoadedStep] | None:
             if (step := next(planned, None)) is None:
                 return None
-            # `map` queues its work at once, so all the micro-batches share the decoders.
-            entries = [
-                [entry for batch_item in batch_items for entry in batch_item]
-                for batch_items in step.micro_batches
-            ]
+            entries = [[entry for item in items for entry in item] for items in step.micro_batches]
+            # `map` queues its work at once, so the micro-batches of all the coming steps share the decoders.
             decoded = [decoding.map(self.samples, each) for each in entries]
-            batches, faults = [], list(step.faults)
-            for turn, results in enumerate(map(list, decoded)):
-                faults += [result for result in results if isinstance(result, EncodedRow)]
-                if samples := [sample for result in results if isinstance(result, list) for sample in result]:
-                    batches.append(self.collate(step.number, turn, entries[turn], samples))
-            return replace(step, faults=faults), batches
+            return packing.submit(self._pack, step, entries, decoded)
 
-        ahead: deque[Future[LoadedStep | None]] = deque(packing.submit(load_next) for _ in range(STEPS_AHEAD))
+        ahead = deque(planning.submit(start_next) for _ in range(STEPS_AHEAD))
         try:
-            while (loaded := ahead.popleft().result()) is not None:
-                ahead.append(packing.submit(load_next))
+            while (started := ahead.popleft().result()) is not None:
+                loaded = started.result()
+                ahead.append(planning.submit(start_next))
                 yield loaded
         finally:
-            packing.shutdown(cancel_futures=True)
-            decoding.shutdown(cancel_futures=True)
+            for pool in (planning, decoding, packing):
+                pool.shutdown(cancel_futures=True)
+
+    def _pack(
+        self,
+        step: PlannedStep,
+        entries: Sequence[Sequence[RowEntry]],
+        decoded: Iterable[Iterable[list[Sample] | EncodedRow]],
+    ) -> LoadedStep:
+        batches, faults = [], list(step.faults)
+        for turn, results in enumerate(map(list, decoded)):
+            faults += [result for result in results if isinstance(result, EncodedRow)]
+            if samples := [sample for result in results if isinstance(result, list) for sample in result]:
+                batches.append(self.collate(step.number, turn, entries[turn], samples))
+        return replace(step, faults=faults), batches
 
     def collate(self, step: int, turn: int, entries: Sequence[RowEntry], samples: list[Sample]) -> Any:
         batch = pack_samples(samples, self.model_config)
