@@ -127,6 +127,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
       "cuda_graphs_suit_layout(int pipeline, int tensor, int context, int expert, int shard) -> bool");
   define<checked_loss_chunk_rows>(
       library, "loss_chunk_rows(int rows, int width, int element_bytes, bool head_trains) -> int");
+  define<last_layer_rows>(library, "last_layer_rows(int rows, int labelled) -> int");
   define<checked_in_flight>(library, "pipeline_in_flight(int ranks, int stages_per_rank) -> int");
   define<pipeline_padded_rows>(library, "pipeline_padded_rows(int rows) -> int");
   define<checked_round_size>(

@@ -15,7 +15,8 @@ constexpr int64_t kWord = 4;  // an fp32 value or an index
 
 // The rows of the MLP's GEMMs. For experts, each token takes `top_k` rows, and each expert's rows are padded.
 int64_t inner_rows(const StackShape& stack) {
-  return stack.experts > 0 ? slots_for(stack.rows * stack.top_k, stack.experts) : stack.rows;
+  const int64_t rows = stack.output_rows();
+  return stack.experts > 0 ? slots_for(rows * stack.top_k, stack.experts) : rows;
 }
 int64_t first_gemm_width(const StackShape& stack) { return stack.inner_width * (stack.is_gated ? 2 : 1); }
 int64_t qkv_width(const StackShape& stack) { return stack.query_width + 2 * stack.key_width; }
@@ -168,8 +169,11 @@ int64_t lasting_bytes(const StepShape& step) {
   const auto table = [](const StackShape& stack) {
     return stack.heads > 0 ? stack.rows * stack.query_width / stack.heads * kWord : 0;
   };
-  const int64_t merged = step.mergers * vision.rows * (3 * vision.width + step.text.width / 2);
-  return vision.rows * step.patch_width * (kWord + step.element_bytes) + merged * step.element_bytes +
+  // Four patches make a token. Without a backward pass, only the mergers' and the tower's outputs stay.
+  const int64_t merged = step.mergers_have_backward ? step.mergers * (3 * vision.width + step.text.width / 2)
+                                                    : step.mergers * step.text.width / 4 + vision.width;
+  const int64_t cast_pixels = vision.blocks > 0 ? step.patch_width : 0;
+  return vision.rows * (step.patch_width * kWord + (merged + cast_pixels) * step.element_bytes) +
          table(vision) + table(step.text);
 }
 
@@ -179,7 +183,9 @@ struct StackBytes {
 };
 
 StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std::vector<Recompute>& levels,
-                       bool offloads) {
+                       bool offloads, int64_t unread_rows = 0) {
+  StackShape last = stack;
+  last.unread_rows = unread_rows;
   const int64_t running = running_bytes(step, stack);
   StackBytes total{.peak = running};
   std::array<int64_t, kRecomputeLevels> saved{};
@@ -188,10 +194,12 @@ StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std
   const auto saved_at = [&](Recompute level) { return saved[static_cast<int>(level)]; };
   const int64_t routing = routing_bytes(stack);
   int64_t resident = 0;
-  for (const Recompute level : levels) {
-    total.peak = std::max(total.peak, total.held + running);
+  for (const Recompute& level : levels) {
+    const bool is_last = &level == &levels.back();
+    total.peak = std::max(total.peak, total.held + (is_last ? running_bytes(step, last) : running));
     // Under offloading, one block's tensors are always being copied, out or back.
-    total.held = (offloads ? resident : total.held) + saved_at(level);
+    total.held = (offloads ? resident : total.held) +
+                 (is_last ? saved_bytes(last, step.element_bytes, level) : saved_at(level));
     resident += routing;
     // Attention's results are held outside autograd at this level, and so are never offloaded.
     if (level == Recompute::products) resident += saved_at(level) - saved_at(Recompute::layer);
@@ -212,14 +220,16 @@ int64_t saved_bytes(const StackShape& stack, int64_t element_bytes, Recompute le
     // Without a gate, the output projection's input is attention's result, which is counted above.
     const int64_t counted = mean_block(stack, stack.query_width - gate_width(stack), 0);
     elements += stack.rows * mean_block(stack, 0, stack.recurrent_value_width);  // before its norm
-    elements += stack.rows * (around_mixer_width(stack) - counted + stack.width + 3 * stack.shared_width) +
-                stack.gathered_rows * stack.width;
+    elements += stack.rows * (around_mixer_width(stack) - counted) + stack.gathered_rows * stack.width;
+    // The output projection saves the rows that are read as a copy of their own.
+    const int64_t copied = stack.unread_rows > 0 ? counted : 0;
+    elements += stack.output_rows() * (copied + stack.width + 3 * stack.shared_width);
     elements += stack.rows * stack.lora_ranks;
     words += stack.rows * 4;  // two norms' moments
   }
   if (level <= Recompute::mlp && stack.experts > 0) {
-    elements += stack.rows * (stack.width + stack.experts);
-    words += stack.rows * stack.top_k;
+    elements += stack.output_rows() * (stack.width + stack.experts);
+    words += stack.output_rows() * stack.top_k;
   }
   if (level == Recompute::none)
     elements += inner_rows(stack) * first_gemm_width(stack) + stack.received_rows * stack.width;
@@ -247,7 +257,7 @@ int64_t delta_state_bytes(const StackShape& stack) {
 
 int64_t peak_bytes(const StepShape& step, const ActivationPlan& plan) {
   const StackBytes vision = stack_bytes(step, step.vision, plan.vision, plan.offloads);
-  StackBytes text = stack_bytes(step, step.text, plan.text, plan.offloads);
+  StackBytes text = stack_bytes(step, step.text, plan.text, plan.offloads, step.unread_rows);
   if (plan.saves_states) {
     text.held += step.text.blocks * delta_state_bytes(step.text);
     text.peak += (step.text.blocks - 1) * delta_state_bytes(step.text);

@@ -35,6 +35,7 @@ struct StackShape {
   int64_t experts = 0;
   int64_t top_k = 1;
   int64_t rows = 0;
+  int64_t unread_rows = 0;      // those that a block drops after its mixer, as only the last text layer does
   int64_t attention_pairs = 0;  // of a query and a key
   int64_t received_rows = 0;    // the tokens that other ranks dispatch to the experts here
   int64_t gathered_rows = 0;    // the inputs that a block's tensor-parallel projections all-gather
@@ -58,6 +59,7 @@ struct StackShape {
                recurrent_value_width, recurrent_head_size, delta_on_tensor_cores, is_fp8, saves_fp8_inputs,
                is_mxfp8, emulates_fp8, experts_in_bf16)
 
+  int64_t output_rows() const { return rows - unread_rows; }
   // Whether the MLP, or the experts, run in FP8.
   bool mlp_in_fp8() const { return is_fp8 && !experts_in_bf16; }
   // The bytes of a value in one FP8 layout. MXFP8 adds a scale for each 32.
@@ -71,14 +73,18 @@ struct StepShape {
   int64_t element_bytes = 2;
   int64_t vocabulary = 0;
   int64_t labelled = 0;
-  int64_t logit_rows = 0;  // in one chunk of the loss
+  int64_t unread_rows = 0;  // those that the last layer drops
+  int64_t logit_rows = 0;   // in one chunk of the loss
   bool head_trains = false;
+  bool drops_unread_rows = false;  // The last layer may compute only the labelled rows after its mixer.
   int64_t patch_width = 0;
   int64_t mergers = 0;
+  bool mergers_have_backward = false;
   KernelPath kernel_path = KernelPath::portable;
   int64_t in_flight = 1;  // micro-batches whose forward pass is done and backward pass is not
 
-  TIGON_FIELDS(text, vision, element_bytes, vocabulary, head_trains, patch_width, mergers, kernel_path)
+  TIGON_FIELDS(text, vision, element_bytes, vocabulary, head_trains, drops_unread_rows, patch_width, mergers,
+               mergers_have_backward, kernel_path)
 
   bool on_hopper() const { return kernel_path == KernelPath::hopper; }
 };

@@ -30,6 +30,8 @@ StepShape shape_on_rank(StepShape model, const BatchShape& batch, const RankShar
   model.vocabulary /= shard.tp_size;
   model.labelled = shard.is_last ? std::min(batch.labelled, text.rows * shard.tp_size) : 0;
   model.logit_rows = loss_chunk_rows(model.labelled, text.width, model.element_bytes, model.head_trains);
+  if (model.drops_unread_rows && shard.sequence_ranks == 1)
+    model.unread_rows = text.rows - last_layer_rows(text.rows, model.labelled);
   model.in_flight = shard.in_flight;
   return model;
 }

@@ -33,6 +33,12 @@ inline int64_t loss_chunk_rows(int64_t rows, int64_t width, int64_t element_byte
   return rows <= chunk + rows_per_sum ? std::max(chunk, rows) : chunk;
 }
 
+// The rows that the last text layer computes after its mixer. Gathering the labelled ones takes a few passes
+// over memory, which pay only if they leave out enough of the others.
+inline int64_t last_layer_rows(int64_t rows, int64_t labelled) {
+  return labelled > 0 && 8 * labelled <= 7 * rows ? labelled : rows;
+}
+
 // The most micro-batches whose activations a pipeline's first rank holds, counted over all its layers.
 inline int64_t pipeline_in_flight(int64_t ranks, int64_t stages_per_rank) {
   if (stages_per_rank == 1 || ranks == 1) return ranks;

@@ -24,7 +24,11 @@ def count_by_running(model, sample):
     # The rotary tables are written as a GEMM too, but are no part of the model's arithmetic.
     counts = counter.get_flop_counts()
     rotary = sum(sum(flops.values()) for name, flops in counts.items() if name.endswith("rotary_emb"))
-    return counter.get_total_flops() - rotary
+    # Every row costs the same after the last layer's attention, and those without a label need none of it.
+    last = f"layers.{model.config.get_text_config().num_hidden_layers - 1}"
+    after_attention = (f"{last}.self_attn.o_proj", f"{last}.mlp")
+    of_all_rows = sum(sum(flops.values()) for name, flops in counts.items() if name.endswith(after_attention))
+    return counter.get_total_flops() - rotary - of_all_rows * (1 - len(rows) / len(sample.input_ids))
 
 
 @pytest.mark.parametrize(
@@ -34,9 +38,10 @@ def count_by_running(model, sample):
         ("qwen3_vl", lambda name: True),
         ("qwen3_vl", lambda name: "visual" not in name),
         ("qwen3_vl", lambda name: "merger" in name),
+        ("llama", lambda name: "proj" in name),
         ("qwen3_vl_moe", lambda name: "visual" not in name or "merger" in name),
     ],
-    ids=["text", "everything", "frozen vision", "mergers only", "experts"],
+    ids=["text", "everything", "frozen vision", "mergers only", "projections only", "experts"],
 )
 def test_count_is_what_stock_transformers_runs_less_the_masked_half(family, trains):
     model = build(family).float()
@@ -49,7 +54,7 @@ def test_count_is_what_stock_transformers_runs_less_the_masked_half(family, trai
 
     counted = FlopCounter(model)(pack([sample], model.config))
 
-    assert counted == count_by_running(model, sample) - masked_half
+    assert counted == pytest.approx(count_by_running(model, sample) - masked_half, rel=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,12 @@ class StepSettings:
     seed: int = 42
 
     @property
+    def drops_unread_rows(self) -> bool:
+        """Whether the last layer may compute only the labelled rows after its mixer."""
+        # The balance loss reads all rows. A CUDA graph computes them all, and must not change a bit.
+        return not self.moe_aux_loss_coef and not self.deterministic
+
+    @property
     def reference_has_adapter(self) -> bool:
         """Whether a reference that shares the model's frozen weights needs a frozen copy of the adapter."""
         lora = self.method

@@ -219,6 +219,7 @@ class TrainingStep:
             layers=slice(layers.start, layers.stop) if self._pipeline else slice(None),
             label_smoothing=self.settings.label_smoothing,
             needs_router_loads=needs_router_loads,
+            drops_unread_rows=self.settings.drops_unread_rows,
         )
         if not torch.is_grad_enabled():
             yield context

@@ -56,8 +56,9 @@ class FlopCounter:
     """Counts the necessary FLOPs of a batch's forward and backward pass.
 
     Only GEMMs count. Nothing is recomputed, causal attention is halved, a token visits only
-    its own experts, and the head sees only labelled rows. A frozen weight has no gradient, and the
-    backward pass stops at the first module that trains. `requires_grad` is read once, at construction.
+    its own experts, and only labelled rows go on from the last layer's mixer to the head. A frozen weight has
+    no gradient, and the backward pass stops at the first module that trains. `requires_grad` is read once, at
+    construction.
 
     With `limit`, FLOPs in FP8 count as the bf16 FLOPs that take as long, which gives a lower bound on time.
     """
@@ -75,8 +76,9 @@ class FlopCounter:
         in_fp8 = {id(weight) for weight in weights_in_fp8(text) if limit}
         self._text = _StackFlops(trains(spec.embedding_of(model)) or tower_trains, in_fp8)
         self._other_parts: dict[Part, float] = defaultdict(float)  # A token's FLOPs outside attention.
+        self._saved_if_unread: dict[Part, float] = {}  # The FLOPs that a row without a label does not need.
         for layer in spec.layers_of(model):
-            self._add_text_layer(spec, dims, layer)
+            self._saved_if_unread = self._add_text_layer(spec, dims, layer)
 
         hidden_trains = self._text.backward or trains(text.get_submodule(spec.final_norm))
         head = active_copy(spec.head_of(model))
@@ -87,17 +89,21 @@ class FlopCounter:
             self._vision.flops(batch.frame_lengths)
             + self._text.flops(batch.sample_lengths)
             + self._per_label * batch.labelled
+            - sum(self._saved_if_unread.values()) * (sum(batch.sample_lengths) - batch.labelled)
         )
 
     def by_part(self, batch: BatchCounts) -> dict[Part, float]:
         """Returns the same FLOPs, divided among the parts that the profiler times."""
         lengths = batch.sample_lengths
         parts = {part: flops * sum(lengths) for part, flops in self._other_parts.items()}
-        return parts | {
+        parts |= {
             Part.VISION: self._vision.flops(batch.frame_lengths),
             Part.ATTENTION: self._text.flops(lengths) - sum(parts.values()),
             Part.LOSS: self._per_label * batch.labelled,
         }
+        for part, flops in self._saved_if_unread.items():
+            parts[part] -= flops * (sum(lengths) - batch.labelled)
+        return parts
 
     def work(self, batches: Sequence[BatchCounts]) -> Work:
         """Returns the tokens, FLOPs and samples of the batches together."""
@@ -117,18 +123,30 @@ class FlopCounter:
             flops = _gemm_flops(merger.parameters(), input_gradient=stack.backward or trains(merger))
             stack.per_token += flops / config.spatial_merge_size**2
 
-    def _add_text_layer(self, spec: ModelSpec, dims: Dims, layer: nn.Module) -> None:
+    def _add_text_layer(self, spec: ModelSpec, dims: Dims, layer: nn.Module) -> dict[Part, float]:
+        """Returns a token's FLOPs after the layer's mixer, by part."""
         stack, before = self._text, self._text.per_token
+        mixer = spec.mixer_of(layer)
+        block = getattr(layer, mixer.name)
+        # With nothing that trains before them, the weights that read the layer's input have no dgrad GEMM.
+        is_first = not stack.backward and not trains(getattr(layer, mixer.norm))
+        inputs = (getattr(block, each.name) for each in mixer.inputs if is_first)
+        first = {w for each in inputs for w in each.parameters() if w.shape[-1] == dims.hidden_size}
         experts, delta_rule = spec.experts_of(layer), spec.linear_attention_of(layer)
         shares = {} if experts is None else dict.fromkeys(experts.parameters(), dims.top_k / dims.experts)
         # The causal mask halves attention.
-        flops = stack.add_block(layer, dims.heads * dims.head_dim / 2 if delta_rule is None else 0, shares)
+        flops = stack.add_block(
+            layer, dims.heads * dims.head_dim / 2 if delta_rule is None else 0, shares, first
+        )
         feed_forward = sum(flops[weight] for weight in spec.mlp_of(layer).parameters())
-        self._other_parts[Part.MLP if experts is None else Part.EXPERTS] += feed_forward
+        mlp_part = Part.MLP if experts is None else Part.EXPERTS
+        self._other_parts[mlp_part] += feed_forward
         if delta_rule is not None:
             # The delta rule reads its state twice and writes it once.
             stack.per_token += 2 * delta_rule.value_dim * delta_rule.head_k_dim * (9 if stack.backward else 3)
             self._other_parts[Part.DELTA_RULE] += stack.per_token - before - feed_forward
+        output = sum(flops[weight] for weight in getattr(block, mixer.output.name).parameters())
+        return {Part.ATTENTION if delta_rule is None else Part.DELTA_RULE: output, mlp_part: feed_forward}
 
 
 class _StackFlops:
@@ -141,14 +159,19 @@ class _StackFlops:
         self.per_pair = 0.0
 
     def add_block(
-        self, block: nn.Module, attention_width: float, shares: Mapping[nn.Parameter, float] | None = None
+        self,
+        block: nn.Module,
+        attention_width: float,
+        shares: Mapping[nn.Parameter, float] | None = None,
+        without_dgrad: Collection[nn.Parameter] = frozenset(),
     ) -> dict[nn.Parameter, float]:
         """Returns each weight's FLOPs for a token. `shares` has those of which a token meets only a share."""
         self.backward = self.backward or trains(block)
         flops = {}
         for weight in block.parameters():
             share = (shares or {}).get(weight, 1.0) / (FP8_SPEED if id(weight) in self._in_fp8 else 1.0)
-            flops[weight] = _gemm_flops([weight], input_gradient=self.backward) * share
+            has_dgrad = self.backward and weight not in without_dgrad
+            flops[weight] = _gemm_flops([weight], input_gradient=has_dgrad) * share
             self.per_token += flops[weight]
         # Scores and weighted values are two GEMMs; their gradients are four more.
         self.per_pair += 2 * attention_width * (6 if self.backward else 2)

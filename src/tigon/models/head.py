@@ -32,7 +32,7 @@ from tigon.models.patch.transformers_compat import (
     stock_output,
 )
 from tigon.models.spec import ModelSpec
-from tigon.models.stacks import StackOutput
+from tigon.models.stacks import StackOutput, reading_labelled_rows
 
 # What a trainer may ask for beyond transformers' own arguments.
 EXTRA_ARGUMENTS = ("return_token_accuracy", "use_token_scaling", "temperature")
@@ -73,7 +73,7 @@ def language_model(self: Any, spec: ModelSpec, arguments: Arguments) -> Any:
 
 
 def _own_pass(self: Any, spec: ModelSpec, current: Pass, num_items: int | None) -> PassOutputs:
-    stack: StackOutput = getattr(self, spec.backbone)(**{PASS: current})
+    stack: StackOutput = getattr(self, spec.backbone)(**{PASS: reading_labelled_rows(self, spec, current)})
     outputs, targets = stack.pass_outputs(), current.batch.targets
     if outputs.outgoing or targets is None:
         return outputs
@@ -93,21 +93,18 @@ def _stock_call(self: Any, spec: ModelSpec, current: Pass, arguments: Arguments)
         getattr(self, spec.head),
         arguments.get("inputs_embeds"),
     )
+    targets = current.batch.targets
+    # Trainer asks to skip the logits in evaluation even if it has kept the labels for a loss of its own.
+    skips_logits = targets is not None and _skips_logits(self, arguments)
     stack: StackOutput = backbone(
-        inputs_embeds=None if embeds is None else current.padding.remove(embeds), **{PASS: current}
+        inputs_embeds=None if embeds is None else current.padding.remove(embeds),
+        **{PASS: reading_labelled_rows(self, spec, current) if skips_logits else current},
     )
-    hidden, targets = stack.last_hidden_state, current.batch.targets
+    hidden = stack.last_hidden_state
     outputs = {} if PASS in arguments else stack.stock_fields(current)
     if targets is not None:
         outputs |= _loss_fields(head, hidden, targets, current, arguments)
-
-    # Trainer asks to skip the logits in evaluation even if it has kept the labels for a loss of its own.
-    skip_logits = False if targets is None else arguments.get("skip_logits")
-    if skip_logits is None:
-        # In a tuple, the next field would take the place of missing logits.
-        keeps_logits = vars(self).get(KEEPS_LOGITS) or not returns_dict(self, arguments)
-        skip_logits = "log_probs" in outputs or (self.training and not keeps_logits)
-    if not skip_logits:
+    if not skips_logits:
         outputs["logits"] = head(_kept(current.padding.restore(hidden), arguments.get("logits_to_keep", 0)))
     if stack.router_loads and PASS not in arguments and _adds_balance_loss(spec, arguments):
         # transformers pools the layers' tokens first.
@@ -122,6 +119,15 @@ def _stock_call(self: Any, spec: ModelSpec, current: Pass, arguments: Arguments)
     if current.cache is not None and has_field(output, "rope_deltas"):
         outputs["rope_deltas"] = backbone.rope_deltas
     return (ExtendedOutput if outputs.keys() & {"token_accuracy", "log_probs"} else output)(**outputs)
+
+
+def _skips_logits(self: Any, arguments: Arguments) -> bool:
+    """Whether a call with labels returns no logits."""
+    if (asked := arguments.get("skip_logits")) is not None:
+        return bool(asked)
+    # In a tuple, the next field would take the place of missing logits.
+    keeps_logits = vars(self).get(KEEPS_LOGITS) or not returns_dict(self, arguments)
+    return arguments.get("temperature") is not None or (self.training and not keeps_logits)
 
 
 def _loss_fields(

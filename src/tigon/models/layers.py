@@ -138,11 +138,9 @@ def _text_layer(
             gate_up, down = _projections(spec.mlp, mlp)
             return feed_forward(update, mlp_norm, gate_up, mlp.act_fn, down, saves.mlp)
         normed, residual = add_normalize(residual, parallel.scatter(update) if is_split else update, mlp_norm)
-        if not is_dense and current.stock is not None:
-            with calling_with(None):  # transformers flattens the rows for the router and the experts too.
-                return _moe_block(spec, mlp, block.layer_idx, normed, residual, current, saves)
         if not is_dense:
-            result = _moe_block(spec, mlp, block.layer_idx, normed, residual, current, saves)
+            with calling_with(None):  # transformers flattens the rows for the router and the experts too.
+                result = _moe_block(spec, mlp, block.layer_idx, normed, residual, current, saves)
             if rows is None:
                 return result
             residual, *routing = result if isinstance(result, tuple) else (result,)

@@ -88,8 +88,13 @@ class PassContext(Opaque):
     label_smoothing: float = 0.0
     needs_router_loads: bool = False  # for the balance loss
     records_routes: bool = False
+    drops_unread_rows: bool = True  # The last layer may leave out the rows that the head does not read.
     prefill: Prefill | None = None  # where a pass over prompts stores their KV cache
     decode_cache: DecodeCache | None = None  # With it, each row is the next token of a sequence.
+
+    def for_reference(self) -> "PassContext":
+        """The context of a reference model's pass, which runs the same rows with no gradient."""
+        return PassContext(self.parallel, self.layers, drops_unread_rows=self.drops_unread_rows)
 
 
 class PassOutputs(Opaque):
@@ -127,7 +132,8 @@ class Pass(Opaque):
     wants_log_probs: bool = False  # in place of the loss
     temperature: float | None = None  # of the log-probabilities
     rotary_table: Tensor | None = None  # The text stack adds it for its layers.
-    read_rows: ops.Selection | None = None  # If this is set, a text layer returns only these rows.
+    # The only rows that the caller reads. A text layer returns just those, and a stack may zero the others.
+    read_rows: ops.Selection | None = None
 
     @property
     def padding(self) -> Padding:

@@ -28,6 +28,7 @@ from tigon.models.patch.wrappers import unwrapped_block
 from tigon.models.projections import normalize
 from tigon.models.rotary import text_table
 from tigon.models.spec import ModelSpec
+from tigon.ops.library import kernels
 
 # By the index of a layer, the function that adds deepstack features to its output.
 Injections = Mapping[int, Callable[[Tensor], Tensor]]
@@ -136,6 +137,31 @@ def multimodal_stack(self: Any, spec: ModelSpec, arguments: Arguments) -> Any:
     return _as_stock(stock_output(self, "ModelOutputWithPast"), output, current)
 
 
+def reading_labelled_rows(model: Any, spec: ModelSpec, current: Pass) -> Pass:
+    """The pass of a head that reads only the labelled rows, which the last layer then need not go beyond."""
+    context, targets = current.context, current.batch.targets
+    reads_routing = context.needs_router_loads or context.records_routes
+    if targets is None or not context.drops_unread_rows or reads_routing or context.parallel.size > 1:
+        return current
+    rows = len(targets.rows.inverse)
+    if kernels.last_layer_rows(rows, len(targets)) == rows:
+        return current
+    if current.stock is not None and (current.stock.keeps_hidden_states or _user_sees_last_rows(model, spec)):
+        return current
+    return current.replace(read_rows=targets.rows)
+
+
+def _user_sees_last_rows(model: Any, spec: ModelSpec) -> bool:
+    """Whether a user's hook or wrapper runs in the last layer, or between that and the loss."""
+    backbone, text = getattr(model, spec.backbone), spec.text_of(model)
+    if any(
+        has_own_hooks(each) or not is_patched(each) or is_wrapped_since(each) for each in (backbone, text)
+    ):
+        return True
+    last_layer = getattr(text, spec.layers)[_depth(text, spec) - 1]
+    return any(map(runs_user_code, (last_layer, getattr(text, spec.final_norm), spec.head_of(model))))
+
+
 def _depth(self: Any, spec: ModelSpec) -> int:
     """transformers runs every layer of a deepstack model, and otherwise at most the config's number."""
     count = len(getattr(self, spec.layers))
@@ -155,14 +181,17 @@ def _run_layers(
     context, is_stock_call = current.context, current.stock is not None
     saves_states = current.stock is not None and current.stock.keeps_hidden_states
     states, logits, loads, routes = [hidden] if saves_states else [], [], [], {}
+    on_all_rows = current.replace(read_rows=None)
     for index in range(depth)[context.layers]:
-        layer = stack[index]
+        layer, layer_pass = stack[index], current if index + 1 == depth else on_all_rows
         if is_stock_call and _has_user_code_around(layer):
-            result = _call_padded(layer, hidden, current)
+            result = _call_padded(layer, hidden, layer_pass)
         else:
-            result = layer(hidden, **{PASS: current})
+            result = layer(hidden, **{PASS: layer_pass})
         hidden, *routing = result if isinstance(result, tuple) else (result,)
         del result  # Otherwise it would keep a layer's output alive beside the copy that an injection makes.
+        if layer_pass.read_rows is not None:
+            hidden = ops.select_rows(hidden, layer_pass.read_rows.reversed())
         if routing and context.needs_router_loads:
             logits.append(routing[0])
             loads.append(routing[1])

@@ -83,9 +83,8 @@ class DpoLoss:
             half = len(inputs.incoming) // 2
             ref_inputs = PassInputs(batch, inputs.incoming[half:])
             inputs = PassInputs(batch, inputs.incoming[:half])
-            ref_context = PassContext(parallel=parallel, layers=context.layers)
             with torch.no_grad(), self._reference() as reference:
-                ref = compute_log_probs(reference, ref_inputs, ref_context)
+                ref = compute_log_probs(reference, ref_inputs, context.for_reference())
         outputs = compute_log_probs(model, inputs, context)
         if outputs.log_probs is None:
             outgoing = [*outputs.outgoing, *ref.outgoing]

@@ -113,7 +113,7 @@ class GrpoLoss:
             ref_inputs = PassInputs(replace(batch, routes=None))  # The reference routes for itself.
             with torch.no_grad(), self._reference() as reference:
                 ref_scores, _ = log_probs_and_entropy(
-                    reference, ref_inputs, PassContext(parallel=parallel), settings.temperature
+                    reference, ref_inputs, context.for_reference(), settings.temperature
                 )
             ref_log_probs = ref_scores[0]
         scores, outputs = log_probs_and_entropy(model, inputs, context, settings.temperature)

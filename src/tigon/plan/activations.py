@@ -90,6 +90,7 @@ class ActivationPlanner:
             is_fp32=settings.precision == "fp32",
             kernel_path=kernel_path(device),
             emulates_fp8=gemm_kernels(settings.fp8_recipe, device) == "emulated",
+            drops_unread_rows=settings.drops_unread_rows,
         )
         # All that is the same for every micro-batch is encoded once, since `plan` runs in every step.
         self._setup = encode(

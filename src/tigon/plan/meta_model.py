@@ -67,7 +67,13 @@ class MetaModel:
         is_fp32 = settings.precision == "fp32"
         layers, vision_blocks = backward_blocks(model)
         return Training(
-            model=model_shape(model, is_fp32=is_fp32, kernel_path=kernel_path, emulates_fp8=emulates_fp8),
+            model=model_shape(
+                model,
+                is_fp32=is_fp32,
+                kernel_path=kernel_path,
+                emulates_fp8=emulates_fp8,
+                drops_unread_rows=settings.drops_unread_rows,
+            ),
             is_recurrent=[spec.linear_attention_of(layer) is not None for layer in spec.layers_of(model)],
             parameter_groups=self._parameter_groups,
             method=Method(

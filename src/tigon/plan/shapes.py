@@ -49,8 +49,10 @@ class ModelShape(NamedTuple):
     element_bytes: int
     vocabulary: int
     head_trains: bool
+    drops_unread_rows: bool
     patch_width: int
     mergers: int
+    mergers_have_backward: bool
     kernel_path: str
 
 
@@ -89,6 +91,7 @@ def model_shape(
     is_fp32: bool,
     kernel_path: str,
     emulates_fp8: bool = False,
+    drops_unread_rows: bool = False,
 ) -> ModelShape:
     """Returns the shape of the model with these text layers and this many vision blocks, by default all."""
     spec = spec_of(model)
@@ -113,8 +116,10 @@ def model_shape(
         element_bytes=4 if is_fp32 else 2,
         vocabulary=spec.dims(model.config).vocab_size,
         head_trains=active_copy(spec.head_of(model)).weight.requires_grad,
+        drops_unread_rows=drops_unread_rows,
         patch_width=patch_width,
         mergers=len(spec.mergers_of(model)),
+        mergers_have_backward=spec.multimodal and trains(spec.tower_of(model)),
         # In fp32 every path runs the same kernels, and the CPU is planned as the portable path is.
         kernel_path="portable" if is_fp32 or kernel_path == "cpu" else kernel_path,
     )

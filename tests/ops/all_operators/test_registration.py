@@ -43,6 +43,7 @@ NOT_TRACED = {
     "cuda_graph_max_rows",
     "cuda_graphs_suit_layout",
     "loss_chunk_rows",
+    "last_layer_rows",
     "pipeline_in_flight",
     "pipeline_padded_rows",
     "pipeline_round_size",
