@@ -29,11 +29,11 @@ from tigon.ops.library import kernels
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Counts the calls of the operators that are asked about."""
+    """Records the calls of the operators that are asked about."""
 
     def watch(name):
         seen, operator = [], getattr(kernels, name)
-        monkeypatch.setattr(kernels, name, lambda *arguments: seen.append(1) or operator(*arguments))
+        monkeypatch.setattr(kernels, name, lambda *arguments: seen.append(arguments) or operator(*arguments))
         return seen
 
     return watch
@@ -81,7 +81,7 @@ def test_recomputation_changes_nothing(device, family, recompute):
 def test_weights_are_quantised_and_experts_written_once_a_step_until_memory_runs_out(device, calls):
     step, chats = new_step("qwen3_moe", device, learning_rate=1e-2), [[chat(40 + n)] for n in range(3)]
     batches = [pack(each, step.model.config) for each in chats]
-    quantised, written = calls("fp8_cast_weights"), calls("fp8_expert_wgrad")
+    quantised, written = calls("fp8_cast_weights"), calls("experts_wgrad")
     for done in (1, 2):
         step.run(batches)
         assert (len(quantised), len(written)) == (done * 2 * 4, done * 2 * 2)
@@ -89,7 +89,7 @@ def test_weights_are_quantised_and_experts_written_once_a_step_until_memory_runs
     with pytest.warns(UserWarning, match="starts again"):
         assert step.memory.replan_after_oom(batches) and not step.plan(batches[0]).levels
     uncached = results(step, chats)
-    assert (len(quantised), len(written)) == (3 * 2 * 4, (3 + 3) * 2 * 2)
+    assert (len(quantised), len(written)) == (3 * 2 * 4, 3 * 2 * 2)  # None is added by the last run.
     assert cached[0] == uncached[0] and gradient_error(cached, uncached) < 0.02
 
 
@@ -157,12 +157,12 @@ def test_the_limit_counts_fp8_gemms_as_faster():
 
 
 def test_decoding_stays_in_bf16(calls):
-    step, seen = new_step("qwen3_moe", CPU), calls("fp8_experts_forward")
+    step, seen = new_step("qwen3_moe", CPU), calls("experts_forward")
     with step.decoding():
         step.model(IDS)
-    assert not seen
+    assert not any("fp8" in map(str, arguments) for arguments in seen)
     step.model(IDS)
-    assert seen
+    assert "fp8" in map(str, seen[-1])
 
 
 @ONE_GPU_PATH

@@ -170,8 +170,8 @@ def test_only_routed_rows_are_computed(device, experts):
     x, weights, *expert_weights = experts_case(device, BF16, chosen, experts, 64, 32).inputs.values()
     with poisoned_memory():
         plan = kernels.sort_by_expert(chosen, 0, experts)
-        _, pre_activation = kernels.experts_forward(
-            x, None, weights, plan, *flatten(map(ops.Segment, expert_weights)), True
+        _, pre_activation, *_ = kernels.experts_forward(
+            x, None, weights, plan, *flatten(map(ops.Segment, expert_weights)), "", [], True, False
         )
     # Rows that were not computed keep their poison, and those that only align a group are zero.
     computed = pre_activation[~pre_activation.isnan().any(1)]

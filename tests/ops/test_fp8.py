@@ -8,8 +8,9 @@ import torch
 
 from tigon import ops
 from tigon.errors import TigonError
-from tigon.ops.fp8.state import ExpertWgrad, Fp8State
+from tigon.ops.fp8.state import Fp8State
 from tigon.ops.sinks import GradientBuffer, collecting
+from tigon.ops.wgrad_queue import ExpertWgrad, WgradTerm
 from tigon.reference.cases.chunked_experts import chunked_experts_case
 from tigon.reference.cases.dense import linear_case, mlp_case, norm_linear_case
 from tigon.reference.cases.experts import choices_of_sizes, experts_case, random_choices
@@ -258,7 +259,7 @@ def test_passes_accumulate_in_sinks_with_cached_weights(device, name, dtype, def
     }
     with collecting([(inputs[key], buffer) for key, buffer in buffers.items()]), fp8.caching_weights():
         for _ in range(5):
-            fp8.defers_wgrads = defers
+            fp8.wgrads.is_open = defers
             assert torch.equal(differentiate(case.ours, inputs)["y"], once["y"])
     assert fp8.copy_budget < 2**30
     for key, buffer in buffers.items():
@@ -277,7 +278,7 @@ def wgrad_operands(values, height, offsets, scale, device):
         for part, fp8_dtype in ((values[:, :height], E5M2), (values[:, height:], E4M3))
     )
     amax = torch.tensor([scale * torch.finfo(E5M2).max])
-    return [each.to(device) for each in (gradient, amax, inputs, offsets.int())]
+    return [WgradTerm(*(each.to(device) for each in (offsets.int(), gradient, inputs, amax)))]
 
 
 @pytest.mark.slow

@@ -1,7 +1,5 @@
 #include "layers/moe/routing.h"
 
-#include <torch/csrc/stable/ops.h>
-
 #include <climits>
 
 #include "kernels/add/add.h"
@@ -36,6 +34,14 @@ std::vector<Tensor> plan_routing(const Call& call, const Tensor& chosen_in, int6
           by_size.tensor()};
 }
 
+GatheredRows permute(const Call& call, const Array& tokens, const Values<int32_t>& token_of_slot,
+                     bool by_index) {
+  if (by_index) return {tokens, token_of_slot.data, token_of_slot.size};
+  const Array out = call.empty(token_of_slot.size, tokens.cols, tokens.dtype);
+  call.launch(GatherRows{.source = tokens, .index = token_of_slot.data, .out = out});
+  return {out};
+}
+
 Routing::Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor& weights_in, int64_t tokens)
     : call_(call), tokens_(tokens) {
   call.require(plan.size() == kPlanTensors && plan[0].numel() >= 2 && plan[1].dim() == 2,
@@ -54,18 +60,6 @@ Routing::Routing(const Call& call, const std::vector<Tensor>& plan, const Tensor
   scales_ = call.empty(slots(), 1, DType::f32);
   call.launch(
       GatherRows{.source = column(weights.data, weights.size), .index = pair_of_slot_.data, .out = scales_});
-}
-
-Tensor Routing::group_ends() const {
-  Tensor offsets = offsets_.tensor();
-  return torch::stable::narrow(offsets, 0, 1, by_size_.size);
-}
-
-GatheredRows Routing::permute(const Array& tokens, bool by_index) const {
-  if (by_index) return {tokens, token_of_slot_.data, slots()};
-  const Array out = call_.empty(slots(), tokens.cols, tokens.dtype);
-  call_.launch(GatherRows{.source = tokens, .index = token_of_slot_.data, .out = out});
-  return {out};
 }
 
 Array Routing::unpermute(const Array& rows, const Array& base) const {

@@ -1,5 +1,7 @@
 #include "layers/moe/torch_grouped_gemm.h"
 
+#include <torch/csrc/stable/ops.h>
+
 #include <array>
 
 #include "core/access.h"
@@ -8,15 +10,19 @@
 
 namespace tigon {
 
-std::optional<TorchGroupedGemm> TorchGroupedGemm::if_chosen(const Call& call, const Routing& routing,
+std::optional<TorchGroupedGemm> TorchGroupedGemm::if_chosen(const Call& call, const Values<int32_t>& offsets,
                                                             std::initializer_list<Matrix> operands) {
   constexpr int64_t kMaxGroups = 1023;
   if (call.gpu() == nullptr || kernels_for(Operator::grouped_gemm, *call.gpu()) != Kernels::torch)
     return std::nullopt;
   // For other dtypes, torch reads the offsets back to the host and runs a GEMM for each group.
-  if (!all_bf16(operands) || !all_aligned(operands, 8) || routing.groups().count > kMaxGroups)
-    return std::nullopt;
-  return TorchGroupedGemm(call, routing);
+  if (!all_bf16(operands) || !all_aligned(operands, 8) || offsets.size - 1 > kMaxGroups) return std::nullopt;
+  return TorchGroupedGemm(call, offsets);
+}
+
+TorchGroupedGemm::TorchGroupedGemm(const Call& call, const Values<int32_t>& offsets)
+    : call_(call), groups_{offsets.data, offsets.size - 1}, ends_(offsets.tensor()) {
+  ends_ = torch::stable::narrow(ends_, 0, 1, groups_.count);
 }
 
 Array TorchGroupedGemm::gemm(const Array& a, const Array& b, bool transposed) const {

@@ -9,7 +9,7 @@ namespace tigon {
 class TorchGroupedGemm {
  public:
   // Returns nothing unless the kernel table chooses torch, and torch takes operands like these.
-  static std::optional<TorchGroupedGemm> if_chosen(const Call& call, const Routing& routing,
+  static std::optional<TorchGroupedGemm> if_chosen(const Call& call, const Values<int32_t>& offsets,
                                                    std::initializer_list<Matrix> operands);
 
   // These compute what grouped_gemm and grouped_wgrad do.
@@ -17,15 +17,14 @@ class TorchGroupedGemm {
   void wgrad(const Array& a, const Array& b, const Sink& sink) const;
 
  private:
-  TorchGroupedGemm(const Call& call, const Routing& routing)
-      : call_(call), groups_(routing.groups()), ends_(routing.group_ends()) {}
+  TorchGroupedGemm(const Call& call, const Values<int32_t>& offsets);
 
   // Multiplies [S, K] by [G, K, N] into [S, N], or [M, S] by [S, N] into [G * M, N].
   Array grouped_mm(const Tensor& a, const Tensor& b) const;
 
   const Call& call_;
   Groups groups_;
-  Tensor ends_;
+  Tensor ends_;  // the groups' offsets without the leading zero
 };
 
 }  // namespace tigon

@@ -200,7 +200,7 @@ class TrainingStep:
             return sums
         defers_wgrad = self.memory.deferred_wgrads(totals.largest) if trains else [False] * count
         for index in range(count):
-            self.memory.fp8_cache.fp8.defers_wgrads = defers_wgrad[index]
+            self.memory.fp8_cache.fp8.wgrads.is_open = defers_wgrad[index]
             if trains and index == count - 1:  # Gradients are reduced during the last backward pass.
                 self._local.sharding.reduce_in_next_backward()
                 self._local.reducer.reduce_in_next_backward()

@@ -1,8 +1,8 @@
 """The mixture of experts: the router, and the experts' MLP with its permutation of tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from tigon.ops.fp8.functions import Weights
-from tigon.ops.fp8.state import ExpertWgrad, Fp8State
+from tigon.ops.fp8.state import Fp8State
 from tigon.ops.function import Function, Gradients, SaveMode
 from tigon.ops.library import compute_dtype, kernels
-from tigon.ops.segments import TENSORS_PER_SEGMENT, Adapter, Segment, flatten
-from tigon.ops.sinks import Sinks, accumulates, accumulating, skipping
+from tigon.ops.segments import Adapter, Segment, flatten
+from tigon.ops.sinks import Sinks, accumulating
+from tigon.ops.wgrad_queue import WgradQueue, present
 
 GROUP_ALIGNMENT = 16  # csrc/kernels/expert_sort/expert_sort.h
-_WEIGHT_COUNT = 2  # gate_up and down
-_FP8_SAVED = 4  # The number of tensors that csrc/layers/fp8/experts.cpp saves in a forward pass.
+SAVED_TENSORS = 4  # csrc/layers/moe/expert_mlp.h
 
 
 def slots_for(pairs: int, experts: int) -> int:
@@ -101,12 +101,18 @@ def experts(
     """
     segments = [Segment(gate_up, None, adapters[0], fp8), Segment(down, None, adapters[1], fp8)]
     parameters, lora = flatten(segments)
-    make_executor = (
-        partial(_Fp8LocalExperts, fp8, [Weights.of([each]) for each in segments]) if fp8 else _LocalExperts
-    )
+    in_fp8 = [Weights.of([segment]) for segment in segments if fp8]
+    operands = (lora, fp8.recipe if fp8 else "", [each.copy for each in in_fp8])
+    trains_down = torch.is_grad_enabled() and down.requires_grad
+
+    def make_executor(tensors: Sequence[Any], *sinks: Any) -> ExpertExecutor:
+        wgrads = fp8.wgrads if fp8 else WgradQueue()
+        local = _LocalExperts(_Parameters(tensors, *operands), trains_down, wgrads, *sinks)
+        return dispatcher(local) if dispatcher else local
+
     if save is SaveMode.PRE_ACTIVATION and not torch.is_grad_enabled():
         save = SaveMode.INPUT
-    settings = (chosen, first_expert, dispatcher or (lambda local: local), make_executor, lora, save)
+    settings = (chosen, first_expert, make_executor, save)
     return cast(Tensor, _Experts.call(x.to(compute_dtype(x)), residual, weights, settings, *parameters))
 
 
@@ -134,79 +140,31 @@ class _Route(Function):
         return grad_logits, None, None, None, None, None
 
 
+class _Parameters(NamedTuple):
+    """The arguments that describe the two projections to the experts' operators."""
+
+    tensors: Sequence[Any]
+    lora: list[float]
+    recipe: str  # The FP8 recipe, which is empty if the projections run in the input's dtype.
+    fp8_copies: Sequence[Tensor | None]
+
+
+@dataclass
 class _LocalExperts:
     """The executor of this rank's experts. Each backward pass adds to the gradients of the one before."""
 
-    def __init__(
-        self,
-        parameters: Sequence[Any],
-        lora: list[float],
-        sinks: Sequence[Tensor] = (),
-        modes: Sequence[int] = (),
-    ) -> None:
-        self._parameters, self._lora, self._sinks, self._modes = parameters, lora, sinks, modes
-        self._deferred: list[Tensor] | None = None
-
-    def forward(
-        self, x: Tensor, choices: Choices, residual: Tensor | None, saved: list[Tensor] | None
-    ) -> tuple[Tensor, Any]:
-        plan = self._plan(choices)
-        y, pre_activation = kernels.experts_forward(
-            x, residual, choices.weights, plan, self._parameters, self._lora, saved is not None
-        )
-        if saved is not None:
-            saved.append(pre_activation)
-        return y, (choices.weights, plan)
-
-    def backward(
-        self, memo: Any, x: Tensor, grad_y: Tensor, saved: Iterator[Tensor] | None
-    ) -> Sequence[Tensor]:
-        weights, plan = memo
-        defers_wgrad = self._deferred is not None
-        sinks = ([], skipping(self._modes)) if defers_wgrad else self._take_sinks()
-        grad_x, grad_weights, *wgrad_operands = kernels.experts_backward(
-            grad_y, x, saved and next(saved), *memo, self._parameters, self._lora, *sinks, defers_wgrad
-        )
-        if self._deferred is not None and (len(x) or not self._deferred):
-            self._deferred += [grad_y, x, *wgrad_operands, weights, *plan]
-        return grad_x, grad_weights
-
-    @contextmanager
-    def deferred_wgrad(self) -> Iterator[None]:
-        """Defers the wgrad GEMMs, since each separate one reads and writes the whole weight gradient."""
-        has_adapters = sum(parameter is not None for parameter in self._parameters) > _WEIGHT_COUNT
-        self._deferred = [] if self._sinks and not has_adapters else None
-        yield
-        passes, self._deferred = self._deferred, None
-        if passes is not None:
-            kernels.experts_wgrad(passes, self._parameters, self._lora, *self._take_sinks())
-
-    def _plan(self, choices: Choices) -> Sequence[Tensor]:
-        count = self._parameters[0].shape[0]
-        plan: Sequence[Tensor] = kernels.sort_by_expert(choices.experts, choices.first, count)
-        if choices.pairs is None:
-            return plan
-        slots = slots_for(choices.pairs, count)
-        return (*plan[:2], plan[2][:slots], plan[3][:slots], plan[4])
-
-    def _take_sinks(self) -> tuple[Sequence[Tensor], Sequence[int]]:
-        modes, self._modes = self._modes, accumulating(self._modes)
-        return self._sinks, modes
-
-
-class _Fp8LocalExperts(_LocalExperts):
-    def __init__(self, fp8: Fp8State, weights: Sequence[Weights], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._fp8, self._trains_down, self._defers_wgrad = fp8, weights[1].train, False
-        self._operands = (self._parameters, self._lora, [each.copy for each in weights], fp8.recipe)
-        self._gradients: dict[int, ExpertWgrad] = {}
+    parameters: _Parameters
+    trains_down: bool
+    wgrads: WgradQueue
+    sinks: Sequence[Tensor] = ()
+    modes: Sequence[int] = ()
 
     def forward(
         self, x: Tensor, choices: Choices, residual: Tensor | None, saved: list[Tensor] | None
     ) -> tuple[Tensor, Any]:
         memo = choices.weights, self._plan(choices)
-        y, *to_save = kernels.fp8_experts_forward(
-            x, residual, *memo, *self._operands, self._trains_down, saved is not None
+        y, *to_save = kernels.experts_forward(
+            x, residual, *memo, *self.parameters, saved is not None, self.trains_down
         )
         if saved is not None:
             saved += to_save
@@ -215,40 +173,28 @@ class _Fp8LocalExperts(_LocalExperts):
     def backward(
         self, memo: Any, x: Tensor, grad_y: Tensor, saved: Iterator[Tensor] | None
     ) -> Sequence[Tensor]:
-        sinks, modes = self._take_sinks()
-        own_saved = list(islice(saved or (), _FP8_SAVED))
-        grad_x, grad_weights, *terms = kernels.fp8_experts_backward(
-            grad_y, x, own_saved, *memo, *self._operands, sinks, modes
+        modes, self.modes = self.modes, accumulating(self.modes)
+        own = list(map(present, islice(saved or (), SAVED_TENSORS)))
+        grad_x, grad_weights, *deferred = kernels.experts_backward(
+            grad_y, x, own, *memo, *self.parameters, self.sinks, modes, self.wgrads.defers
         )
-        terms[-1] = own_saved[1] if own_saved else terms[-1]
-        offsets, *_, by_size = memo[1]
-        for index, term in ((0, terms[:3]), (TENSORS_PER_SEGMENT, terms[3:])):
-            # Without a gradient in the term, the weight is frozen or the operator has written its sink.
-            if not term[0].numel():
-                continue
-            sink = sinks[sum(map(bool, modes[:index]))]
-            if id(sink) not in self._gradients:
-                earlier = self._fp8.deferred_wgrads.pop(id(sink), None)
-                self._gradients[id(sink)] = earlier or ExpertWgrad(sink, accumulates(modes[index]), by_size)
-            self._gradients[id(sink)].passes += [*term, offsets]
-        if not self._defers_wgrad:
-            self._finish_wgrads()
+        if self.wgrads.defers:
+            activation = own[1] if own else None
+            self.wgrads.add(
+                deferred, memo[1], self.sinks, modes, x=x, grad_y=grad_y, fp8_activation=activation
+            )
         return grad_x, grad_weights
 
-    @contextmanager
-    def deferred_wgrad(self) -> Iterator[None]:
-        self._defers_wgrad = True
-        yield
-        self._defers_wgrad = False
-        self._finish_wgrads()
+    def deferred_wgrad(self) -> AbstractContextManager[None]:
+        return self.wgrads.opened()
 
-    def _finish_wgrads(self) -> None:
-        gradients, self._gradients = self._gradients, {}
-        if self._fp8.defers_wgrads:
-            self._fp8.deferred_wgrads |= gradients
-        else:
-            for gradient in gradients.values():
-                gradient.finish()
+    def _plan(self, choices: Choices) -> Sequence[Tensor]:
+        count = self.parameters.tensors[0].shape[0]
+        plan: Sequence[Tensor] = kernels.sort_by_expert(choices.experts, choices.first, count)
+        if choices.pairs is None:
+            return plan
+        slots = slots_for(choices.pairs, count)
+        return (*plan[:2], plan[2][:slots], plan[3][:slots], plan[4])
 
 
 class _Experts(Function):
@@ -261,13 +207,13 @@ class _Experts(Function):
         settings: tuple[Any, ...],
         *parameters: Tensor | None,
     ) -> Any:
-        chosen, first, ctx.dispatcher, ctx.make_executor, ctx.lora, save = settings
+        chosen, first, ctx.make_executor, save = settings
         saved: list[Tensor] | None = (
             [] if save is SaveMode.PRE_ACTIVATION and any(ctx.needs_input_grad) else None
         )
         y = x
         if save is not SaveMode.INPUT_NO_OUTPUT:
-            executor = ctx.dispatcher(ctx.make_executor(parameters, ctx.lora))
+            executor = ctx.make_executor(parameters)
             y, ctx.memo = executor.forward(x, Choices(chosen, weights.detach(), first), residual, saved)
         ctx.save_for_backward(x, *parameters, *(saved or ()))
         ctx.sinks, ctx.count = Sinks(parameters), len(parameters)
@@ -278,7 +224,7 @@ class _Experts(Function):
         x, *rest = ctx.saved_tensors
         parameters, saved = rest[: ctx.count], rest[ctx.count :]
         sinks, modes, returned = ctx.sinks.open()
-        executor = ctx.dispatcher(ctx.make_executor(parameters, ctx.lora, sinks, modes))
+        executor = ctx.make_executor(parameters, sinks, modes)
         grad_x, grad_weights = executor.backward(ctx.memo, x, grad_y, iter(saved) if saved else None)
         grad_residual = grad_y if ctx.needs_input_grad[1] else None
         return grad_x.view_as(x), grad_residual, grad_weights, None, *returned

@@ -271,39 +271,6 @@ def _(
     return chosen.new_empty(tokens, ranks), chosen.new_empty(slots), routing, weights.new_empty(ranks, 2)
 
 
-@fake("experts_forward")
-def _(
-    x: Tensor,
-    residual: Tensor | None,
-    weights: Tensor,
-    plan: Parameters,
-    parameters: Parameters,
-    lora: Parameters,
-    saves_pre_activation: bool,
-) -> Results:
-    pre_activation = (
-        x.new_empty((plan[2].shape[0], parameters[0].shape[1])) if saves_pre_activation else nothing(x)
-    )
-    return rows_like(x if residual is None else residual), pre_activation
-
-
-@fake("experts_backward")
-def _(
-    grad_y: Tensor,
-    x: Tensor,
-    pre_activation: Tensor | None,
-    weights: Tensor,
-    plan: Parameters,
-    parameters: Parameters,
-    *rest: object,
-) -> Results:
-    slots, width, defers_wgrad = plan[2].shape[0], parameters[0].shape[1], rest[-1]
-    wgrad_operands = (
-        x.new_empty(slots, size) if defers_wgrad else nothing(x) for size in (width, width // 2)
-    )
-    return rows_like(x), rows_like(weights), *wgrad_operands
-
-
 @fake("experts_step")
 def _(x: Tensor, residual: Tensor | None, *_: object) -> Results:
     return rows_like(x if residual is None else residual)

@@ -128,7 +128,3 @@ def accumulates(mode: int) -> bool:
 def accumulating(modes: Sequence[int]) -> list[int]:
     """Returns the modes for a second pass into the same sinks, which must add to the first."""
     return [_SKIP if mode == _SKIP else _ACCUMULATE for mode in modes]
-
-
-def skipping(modes: Sequence[int]) -> list[int]:
-    return [_SKIP] * len(modes)

@@ -29,7 +29,7 @@ def _saved_input(
     return [_columnwise(like, recipe, rows, cols, exists, experts), _per_token(like, recipe, rows, exists)]
 
 
-@fake("fp8_cast_weights", "fp8_expert_wgrad", "adamw_step_with_fp8_copies")
+@fake("fp8_cast_weights", "adamw_step_with_fp8_copies")
 def _(*_: object) -> Results:
     return None
 
@@ -77,21 +77,23 @@ def _(grad_y: Tensor, x: Tensor, *_: object) -> Results:
     return rows_like(x)
 
 
-@fake("fp8_experts_forward")
+@fake("experts_forward")
 def _(
     x: Tensor, residual: Tensor | None, weights: Tensor, plan: Parameters, parameters: Parameters, *rest: Any
 ) -> Results:
-    *_, recipe, trains_down, saves = rest
+    _, recipe, _, saves, trains_down = rest
     slots, (experts, gate_up_width, _) = plan[2].numel(), parameters[0].shape
+    saves_fp8 = saves and trains_down and bool(recipe)
     return [
         rows_like(x if residual is None else residual),
         x.new_empty((slots, gate_up_width)) if saves else nothing(x),
-        *_saved_input(x, recipe, slots, gate_up_width // 2, saves and trains_down, experts),
+        _columnwise(x, recipe, slots, gate_up_width // 2, True, experts) if saves_fp8 else nothing(x),
+        _per_token(x, recipe, slots, saves_fp8),
         _per_token(x, recipe, slots, saves),
     ]
 
 
-@fake("fp8_experts_backward")
+@fake("experts_backward")
 def _(
     grad_y: Tensor,
     x: Tensor,
@@ -101,16 +103,19 @@ def _(
     parameters: Parameters,
     *rest: Any,
 ) -> Results:
-    *_, recipe, _, modes = rest
+    _, recipe, _, _, modes, defers_wgrad = rest
     results, slots = [rows_like(x), weights.new_empty(plan[1].shape)], plan[2].numel()
     for index in (0, TENSORS_PER_SEGMENT):
-        (experts, outputs, inputs), is_deferred = (
-            parameters[index].shape,
-            bool(modes[index]) and recipe == "fp8",
-        )
-        results += [
-            _columnwise(x, recipe, slots, outputs, is_deferred, experts),
-            _per_token(x, recipe, 1, is_deferred),
-            _columnwise(x, recipe, slots, inputs, is_deferred and not (index and saved), experts),
-        ]
+        experts, outputs, inputs = parameters[index].shape
+        gradient, amax, input = (nothing(x) for _ in range(3))
+        is_deferred = defers_wgrad and modes[index]
+        if is_deferred and recipe == "fp8":
+            gradient, amax = _columnwise(x, recipe, slots, outputs, True, experts), weights.new_empty(1)
+            if not (index and saved):
+                input = _columnwise(x, recipe, slots, inputs, True, experts)
+        elif is_deferred and not recipe and index:
+            input = x.new_empty(slots, inputs)
+        elif is_deferred and not recipe:
+            gradient = x.new_empty(slots, outputs)
+        results += [gradient, amax, input]
     return tuple(results)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from tigon.errors import TigonError
 from tigon.ops.fp8.recipes import Recipe, copy_bytes
 from tigon.ops.library import kernels
+from tigon.ops.wgrad_queue import WgradQueue
 
 _MIN_COMPUTE_CAPABILITY = (8, 9)
 
@@ -48,19 +49,6 @@ class WeightCopy:
         return self.data
 
 
-@dataclass
-class ExpertWgrad:
-    """The operands of an expert weight's wgrad GEMM, from backward passes that have not reached its sink."""
-
-    sink: Tensor
-    accumulates: bool
-    by_size: Tensor
-    passes: list[Tensor] = field(default_factory=list)
-
-    def finish(self) -> None:
-        kernels.fp8_expert_wgrad(self.passes, self.by_size, self.sink, self.accumulates)
-
-
 class Fp8State:
     """A model's FP8 recipe, weight copies and deferred wgrad GEMMs.
 
@@ -70,9 +58,7 @@ class Fp8State:
     def __init__(self, recipe: Recipe = "fp8") -> None:
         self.recipe = recipe
         self.copy_budget = 0  # The bytes that further copies may take.
-        # While this is set, experts defer their wgrad GEMMs to a later backward pass into the same sinks.
-        self.defers_wgrads = False
-        self.deferred_wgrads: dict[int, ExpertWgrad] = {}
+        self.wgrads = WgradQueue()
         self._copies: dict[tuple[int, ...], WeightCopy] = {}
         self._is_caching = False
 
@@ -93,10 +79,9 @@ class Fp8State:
         self._is_caching = True
         try:
             yield
-            self.finish_gradients()
+            self.wgrads.finish()
         finally:
-            self._is_caching = self.defers_wgrads = False
-            self.deferred_wgrads.clear()
+            self._is_caching, self.wgrads = False, WgradQueue()
 
     @property
     def copies(self) -> list[WeightCopy]:
@@ -127,7 +112,3 @@ class Fp8State:
             self._copies[key] = WeightCopy(weights, data, self.recipe)
             self.copy_budget -= size
         return self._copies[key].refreshed()
-
-    def finish_gradients(self) -> None:
-        while self.deferred_wgrads:
-            self.deferred_wgrads.popitem()[1].finish()
