@@ -64,6 +64,8 @@ class JsonReader {
     if (!accept("null")) read(value.emplace());
   }
 
+  void read(std::string& value) { value = read_quoted(); }
+
   template <class Value>
   void read(Value& value) {
     if constexpr (std::is_same_v<Value, bool>) {
@@ -89,12 +91,17 @@ class JsonReader {
     check(accept(close), "must end with ", close);
   }
 
-  // Returns the name's index among `names`.
-  template <size_t kCount>
-  size_t read_name(const Names<kCount>& names, const char* error_prefix) {
+  std::string_view read_quoted() {
     check(accept("\"") && rest_.find('"') != std::string_view::npos, "needs a name in quotes");
     const std::string_view name = rest_.substr(0, rest_.find('"'));
     rest_.remove_prefix(name.size() + 1);
+    return name;
+  }
+
+  // Returns the name's index among `names`.
+  template <size_t kCount>
+  size_t read_name(const Names<kCount>& names, const char* error_prefix) {
+    const std::string_view name = read_quoted();
     const size_t index = std::ranges::find(names, name) - names.begin();
     check(index < kCount, error_prefix, name);
     return index;

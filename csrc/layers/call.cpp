@@ -40,6 +40,10 @@ ScalarType scalar_type(DType dtype) {
 
 void fill_zero(const Tensor& tensor) { TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(tensor.get())); }
 
+Tensor as_matrix(const Tensor& weight) {
+  return weight.dim() > 3 ? torch::stable::flatten(weight, 1) : weight;
+}
+
 Tensor Array::view(const Shape& sizes, const Shape& strides) const {
   const int64_t offset = (static_cast<char*>(data) - static_cast<char*>(owner->data_ptr())) / size_of(dtype);
   AtenTensorHandle handle = nullptr;

@@ -134,6 +134,8 @@ class Call {
 };
 
 void fill_zero(const Tensor& tensor);
+// Flattens a convolution's weight to [out_features, in_features]. A tensor of up to three dimensions stays.
+Tensor as_matrix(const Tensor& weight);
 
 // Declares an operator and gives it one implementation for every device.
 template <auto kFunction>

@@ -25,7 +25,15 @@ Sink Sinks::take(const Matrix& parameter) {
   if (mode == 0) return {};
   call_.require(next_tensor_ < tensors_.size(), "sinks has ", tensors_.size(),
                 " tensors, fewer than modes asks for");
-  return {call_.output(tensors_[next_tensor_++], "a sink", parameter.rows, parameter.cols), mode == 2};
+  return {call_.output(as_matrix(tensors_[next_tensor_++]), "a sink", parameter.rows, parameter.cols),
+          mode == 2};
+}
+
+Sinks Sinks::from(size_t parameter) const {
+  Sinks rest(call_, tensors_, modes_);
+  while (rest.next_mode_ < smaller(parameter, modes_.size()))
+    rest.next_tensor_ += modes_[rest.next_mode_++] != 0 ? 1 : 0;
+  return rest;
 }
 
 void sum_rows(const Call& call, const Array& x, const Sink& sink) {

@@ -23,6 +23,8 @@ class Sinks {
       : call_(call), tensors_(tensors), modes_(modes) {}
 
   Sink take(const Matrix& parameter);
+  // Returns the sinks of the parameters from this one on.
+  Sinks from(size_t parameter) const;
 
  private:
   const Call& call_;

@@ -5,22 +5,12 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/fields.h"
+#include "layers/spec.h"
 
 namespace tigon {
 
 enum class KernelPath : int32_t { portable, library, hopper };
 constexpr Names<3> names_of(KernelPath) { return {"portable", "library", "hopper"}; }
-
-// What a block recomputes in the backward pass. Norms and activation functions are recomputed at every level.
-enum class Recompute : int32_t {
-  none,
-  mlp,       // the first GEMM of the MLP or the experts
-  products,  // all but attention itself
-  layer,
-};
-constexpr int kRecomputeLevels = 4;
-constexpr Names<kRecomputeLevels> names_of(Recompute) { return {"none", "mlp", "products", "layer"}; }
 
 // The text layers or the vision blocks, with a micro-batch's rows in them. Python gives the listed fields,
 // and shape_on_rank derives the others.

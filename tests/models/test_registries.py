@@ -61,7 +61,7 @@ def test_padded_rows_match_and_run_on_the_kernels(family, side, device):
     with OperatorTrace() as trace:
         results = loss_and_gradients(model, padded(mixed_chats(family), side))
     assert_matches(*results, mixed_reference(family))
-    assert trace.calls["tigon::attention_forward"] and not trace.named("scaled_dot_product")
+    assert trace.blocks["attention"] and not trace.named("scaled_dot_product")
     assert bool(trace.calls["tigon::experts_forward"]) == (family in MOE and TAKES_OTHER_EXPERTS)
     assert trace.calls["tigon::find_samples"] == 1
 

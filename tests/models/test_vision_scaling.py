@@ -36,7 +36,7 @@ def test_one_attention_call_a_block_keeps_images_and_frames_apart(device):
     with OperatorTrace() as trace:
         model(**inputs)
     blocks = len(model.model.visual.blocks) + len(model.model.language_model.layers)
-    assert trace.calls["tigon::attention_forward"] == blocks
+    assert trace.blocks["attention"] == blocks
 
     inputs["pixel_values"][:4] += 1
     model(**inputs)

@@ -8,8 +8,6 @@ import torch
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.ops.fp8.state import Fp8State
-from tigon.ops.library import kernels
-from tigon.ops.segments import flatten
 from tigon.ops.sinks import GradientBuffer, collecting
 from tigon.reference.cases.chunked_experts import chunked_experts_case
 from tigon.reference.cases.dense import linear_case, mlp_case, norm_linear_case
@@ -92,9 +90,8 @@ def test_weights_have_torchaos_bytes(device, shapes):
 def test_a_saved_input_is_the_cast_of_its_transpose_padded_with_zeros(device, rows):
     x, weight, _ = operands(device, rows, 160, 32)
     with poisoned_memory():
-        _, saved, _ = kernels.fp8_linear_forward(
-            x, None, *flatten([ops.Segment(weight)]), None, "mxfp8", True
-        )
+        y = ops.linear(x, [ops.Segment(weight.requires_grad_(), fp8=mxfp8())])
+    (saved,) = (each for each in y.grad_fn.saved_tensors if each is not None and each.dtype == torch.uint8)
     assert torch.equal(saved.cpu().flatten(), buffer_of([x.cpu().T]))
 
 

@@ -34,7 +34,7 @@ struct Rotation {
 // element once.
 struct RotateForward {
   Rotation rotation;
-  Matrix out;  // [T, (H + G) d]
+  Matrix out;  // [T, (H + G) d]; may alias rotation.qk
 };
 TIGON_KERNEL(RotateForward);
 

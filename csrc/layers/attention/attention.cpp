@@ -1,13 +1,12 @@
-// The attention operator: QK-norm, RoPE and attention on the projected [q | k | v].
+// The attention block: QK-norm, RoPE and attention on the projected [q | k | v].
 // It saves one [q | k | v] and its output for the backward pass. With a QK-norm, the backward pass recomputes
 // the norm and RoPE.
 #include "kernels/attention/attention.h"
 
 #include "kernels/add/add.h"
 #include "kernels/rotary/rotary.h"
-#include "layers/attention/decoding.h"
 #include "layers/attention/kernels.h"
-#include "layers/sinks.h"
+#include "layers/mixers.h"
 
 namespace tigon {
 namespace {
@@ -47,10 +46,10 @@ class PackedQkv {
   // input.
   bool saves_rotated() const { return table_.owner && !q_weight_.owner; }
   void mark_rotated() { is_rotated_ = true; }
-  void rotate_input() {
-    const Array all = call_.empty(qkv_.rows, qkv_.cols, qkv_.dtype);
+  void rotate_input(bool in_place) {
+    const Array all = in_place ? qkv_ : call_.empty(qkv_.rows, qkv_.cols, qkv_.dtype);
     call_.launch(RotateForward{rotation(), qk(all)});
-    call_.launch(Add{.a = v(qkv_), .out = v(all)});
+    if (!in_place) call_.launch(Add{.a = v(qkv_), .out = v(all)});
     qkv_ = all;
     mark_rotated();
   }
@@ -126,92 +125,65 @@ class PackedQkv {
   bool is_rotated_ = false;
 };
 
-Tensor rotary_table(const Tensor& positions_in, const Tensor& frequencies_in, const Tensor& axis_in,
-                    double scale) {
-  const Call call("rotary_table", positions_in);
-  call.require(positions_in.dim() == 2, "positions has ", positions_in.dim(),
-               " dimensions, but must be [axes, tokens]");
-  const auto positions = call.values<int32_t>(positions_in, "positions");
-  const auto frequencies = call.values<float>(frequencies_in, "frequencies");
-  const auto axis = call.values<int32_t>(axis_in, "axis", frequencies.size);
-  const Array table = call.empty(positions_in.size(1), 2 * frequencies.size, DType::f32);
-  call.launch(RotaryTable{positions.data, positions_in.size(0), frequencies.data, axis.data,
-                          static_cast<float>(scale), table});
-  return call.result(table);
-}
+class AttentionBlock : public Block {
+ public:
+  AttentionBlock(const AttentionSpec& spec, Parameters& parameters)
+      : spec_(spec), norms_(parameters.take(2)) {}
 
-Tensor rotate(const Tensor& qkv, const Tensor& table, const std::vector<OptionalTensor>& norms, int64_t heads,
-              int64_t kv_heads, double eps) {
-  const Call call("rotate", qkv);
-  return call.result(PackedQkv(call, qkv, table, norms, heads, kv_heads, eps).rotated());
-}
+  Activations forward(LayerCall& layer, Activations in, Saved& saved) const override {
+    PackedQkv packed = read(layer, std::exchange(in.x, {}).owner.value());
+    if (packed.saves_rotated()) packed.rotate_input(layer.owns_x);
+    const auto [out, lse] = attend_once(layer, [&] { return inputs(layer, packed); });
+    saved.push({packed.qkv().owner, out, lse});
+    return {layer.call.input(out, "out", packed.qkv().rows, packed.q_width()), in.residual};
+  }
 
-Tensor attention_step(const Tensor& qkv, const Tensor& table, const std::vector<OptionalTensor>& norms,
-                      const Tensor& state, const Tensor& cache, int64_t max_seqlen, int64_t heads,
-                      int64_t kv_heads, double eps, double scale) {
-  const Call call("attention_step", qkv);
-  return call.result(PackedQkv(call, qkv, table, norms, heads, kv_heads, eps)
-                         .decode_attention({state, cache, max_seqlen}, scale));
-}
+  Activations backward(LayerCall& layer, Activations grad, Saved& saved, Sinks& sinks) const override {
+    const Call& call = layer.call;
+    const auto [qkv, out_in, lse_in] = saved.pop<3>();
+    PackedQkv packed = read(layer, qkv.value());
+    if (packed.saves_rotated()) packed.mark_rotated();
+    const int64_t tokens = packed.qkv().rows;
+    const DType dtype = packed.qkv().dtype;
+    const Array out = call.cast(call.input(out_in.value(), "out", tokens, packed.q_width()), dtype);
+    const Array grad_out = call.cast(call.input(grad.x.owner, "grad_out", tokens, packed.q_width()), dtype);
+    const auto lse = call.values<float>(lse_in.value(), "lse", spec_.heads * tokens);
+    const AttentionInputs attention = inputs(layer, packed);
+    const Array grad_qkv = call.empty(tokens, packed.qkv().cols, dtype);
+    packed.backward(run_attention_backward(call, attention, {out, lse, grad_out, layer.deterministic},
+                                           packed.destinations(grad_qkv)),
+                    grad_qkv, sinks);
+    return {grad_qkv, grad.residual};
+  }
 
-// Returns the output, the lse, and the tensor that attention_backward takes as qkv if that is not the input.
-std::tuple<Tensor, Tensor, Tensor> attention_forward(const Tensor& qkv, const OptionalTensor& table,
-                                                     const std::vector<OptionalTensor>& norms,
-                                                     const Tensor& cu_seqlens, int64_t max_seqlen,
-                                                     int64_t q_heads, int64_t kv_heads, double eps,
-                                                     double scale, bool causal) {
-  const Call call("attention", qkv);
-  PackedQkv packed(call, qkv, table, norms, q_heads, kv_heads, eps);
-  if (packed.saves_rotated()) packed.rotate_input();
-  const auto [out, lse] = run_attention(call, packed.inputs(cu_seqlens, max_seqlen, scale, causal));
-  return {out, lse, call.result(packed.saves_rotated() ? packed.qkv() : Array{})};
-}
+ private:
+  PackedQkv read(const LayerCall& layer, const Tensor& qkv) const {
+    return {layer.call, qkv, layer.batch.table, norms_, spec_.heads, spec_.kv_heads, spec_.eps};
+  }
 
-Tensor attention_backward(const Tensor& grad_out_in, const Tensor& out_in, const Tensor& lse_in,
-                          const Tensor& qkv, const OptionalTensor& table,
-                          const std::vector<OptionalTensor>& norms, const Tensor& cu_seqlens,
-                          int64_t max_seqlen, int64_t q_heads, int64_t kv_heads, double eps, double scale,
-                          bool causal, bool deterministic, const std::vector<Tensor>& tensors,
-                          const std::vector<int64_t>& modes) {
-  const Call call("attention_backward", grad_out_in);
-  PackedQkv packed(call, qkv, table, norms, q_heads, kv_heads, eps);
-  if (packed.saves_rotated()) packed.mark_rotated();
-  const int64_t tokens = packed.qkv().rows;
-  const DType dtype = packed.qkv().dtype;
-  const Array out = call.cast(call.input(out_in, "out", tokens, packed.q_width()), dtype);
-  const Array grad_out = call.cast(call.input(grad_out_in, "grad_out", tokens, packed.q_width()), dtype);
-  const auto lse = call.values<float>(lse_in, "lse", q_heads * tokens);
-  const AttentionInputs inputs = packed.inputs(cu_seqlens, max_seqlen, scale, causal);
-  Sinks sinks(call, tensors, modes);
-  const Array grad = call.empty(tokens, packed.qkv().cols, dtype);
-  packed.backward(
-      run_attention_backward(call, inputs, {out, lse, grad_out, deterministic}, packed.destinations(grad)),
-      grad, sinks);
-  return call.result(grad);
-}
+  AttentionInputs inputs(const LayerCall& layer, const PackedQkv& packed) const {
+    return packed.inputs(layer.batch.cu_seqlens.value(), layer.batch.max_seqlen, spec_.scale, spec_.causal);
+  }
+
+  AttentionSpec spec_;
+  std::vector<OptionalTensor> norms_;
+};
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
-  define<rotary_table>(
-      library, "rotary_table(Tensor positions, Tensor frequencies, Tensor axis, float scale) -> Tensor");
-  define<rotate>(
-      library,
-      "rotate(Tensor qkv, Tensor table, Tensor?[] norms, int heads, int kv_heads, float eps) -> Tensor");
-  define<attention_step>(
-      library,
-      "attention_step(Tensor qkv, Tensor table, Tensor?[] norms, Tensor state, Tensor(a!) cache, "
-      "int max_seqlen, int heads, int kv_heads, float eps, float scale) -> Tensor");
-  define<attention_forward>(
-      library,
-      "attention_forward(Tensor qkv, Tensor? table, Tensor?[] norms, Tensor cu_seqlens, "
-      "int max_seqlen, int heads, int kv_heads, "
-      "float eps, float scale, bool causal) -> (Tensor, Tensor, Tensor)");
-  define<attention_backward>(
-      library,
-      "attention_backward(Tensor grad_out, Tensor out, Tensor lse, Tensor qkv, Tensor? table, "
-      "Tensor?[] norms, Tensor cu_seqlens, int max_seqlen, int heads, int kv_heads, "
-      "float eps, float scale, bool causal, bool deterministic, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+std::unique_ptr<Block> make_attention(const AttentionSpec& spec, Parameters& parameters) {
+  return std::make_unique<AttentionBlock>(spec, parameters);
+}
+
+Array attention_step(const Call& call, const AttentionSpec& spec, const Tensor& qkv, const Tensor& table,
+                     const std::vector<OptionalTensor>& norms, const DecodeInputs& decode) {
+  return PackedQkv(call, qkv, table, norms, spec.heads, spec.kv_heads, spec.eps)
+      .decode_attention(decode, spec.scale);
+}
+
+Array rotated_qk(const Call& call, const AttentionSpec& spec, const Tensor& qkv, const Tensor& table,
+                 const std::vector<OptionalTensor>& norms) {
+  return PackedQkv(call, qkv, table, norms, spec.heads, spec.kv_heads, spec.eps).rotated();
 }
 
 }  // namespace tigon

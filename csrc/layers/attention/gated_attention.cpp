@@ -1,4 +1,4 @@
-// Qwen3.5's attention operator: QK-norm, partial RoPE, causal attention, and a sigmoid gate on the output.
+// Qwen3.5's attention block: QK-norm, partial RoPE, causal attention, and a sigmoid gate on the output.
 // It takes the projected [q | k | v], in which each head of q is followed by its gates.
 #include <utility>
 
@@ -6,9 +6,8 @@
 #include "kernels/attention/attention.h"
 #include "kernels/gate/gate.h"
 #include "kernels/partial_rotary/partial_rotary.h"
-#include "layers/attention/decoding.h"
 #include "layers/attention/kernels.h"
-#include "layers/sinks.h"
+#include "layers/mixers.h"
 
 namespace tigon {
 namespace {
@@ -110,64 +109,57 @@ class GatedQkv {
   float eps_;
 };
 
-// Returns the gated output, the output before the gate, the lse, and the rotated keys.
-// If `saved_out` holds the ungated output of an earlier call, attention is skipped and only the gated output
-// is returned.
-std::tuple<Tensor, Tensor, Tensor, Tensor> gated_attention_forward(const Tensor& qkv, const Tensor& table,
-                                                                   const std::vector<Tensor>& norms,
-                                                                   const Tensor& cu_seqlens,
-                                                                   int64_t max_seqlen, int64_t q_heads,
-                                                                   int64_t kv_heads, double eps, double scale,
-                                                                   const OptionalTensor& saved_out) {
-  const Call call("gated_attention", qkv);
-  const GatedQkv packed(call, qkv, table, norms, q_heads, kv_heads, eps);
-  if (saved_out)
-    return {call.result(packed.apply_gate(packed.output(*saved_out, "saved_out"))), call.nothing(),
-            call.nothing(), call.nothing()};
-  const AttentionInputs inputs = packed.inputs(cu_seqlens, max_seqlen, scale);
-  const auto [out, lse] = run_attention(call, inputs);
-  return {call.result(packed.apply_gate(packed.output(out, "out"))), out, lse, call.result(inputs.k)};
-}
+class GatedAttentionBlock : public Block {
+ public:
+  GatedAttentionBlock(const AttentionSpec& spec, Parameters& parameters)
+      : spec_(spec), norms_(all_present(parameters.take(2))) {}
 
-Tensor gated_attention_step(const Tensor& qkv, const Tensor& table, const std::vector<Tensor>& norms,
-                            const Tensor& state, const Tensor& cache, int64_t max_seqlen, int64_t q_heads,
-                            int64_t kv_heads, double eps, double scale) {
-  const Call call("gated_attention_step", qkv);
-  const GatedQkv packed(call, qkv, table, norms, q_heads, kv_heads, eps);
-  return call.result(packed.decode_attention({state, cache, max_seqlen}, scale));
-}
+  Activations forward(LayerCall& layer, Activations in, Saved& saved) const override {
+    const GatedQkv packed = read(layer, in.x.owner.value());
+    const auto [out, lse] = attend_once(layer, [&] {
+      AttentionInputs attention = inputs(layer, packed);
+      if (layer.options.fills_cache) layer.results.cached = attention.k.owner;
+      return attention;
+    });
+    saved.push({in.x.owner, out, lse});
+    return {packed.apply_gate(packed.output(out, "out")), in.residual};
+  }
 
-Tensor gated_attention_backward(const Tensor& grad_y, const Tensor& out_in, const Tensor& lse_in,
-                                const Tensor& qkv, const Tensor& table, const std::vector<Tensor>& norms,
-                                const Tensor& cu_seqlens, int64_t max_seqlen, int64_t q_heads,
-                                int64_t kv_heads, double eps, double scale, bool deterministic,
-                                const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
-  const Call call("gated_attention_backward", grad_y);
-  const GatedQkv packed(call, qkv, table, norms, q_heads, kv_heads, eps);
-  const Array out = packed.output(out_in, "out");
-  const auto lse = call.values<float>(lse_in, "lse", q_heads * out.rows);
-  Sinks sinks(call, tensors, modes);
-  return call.result(packed.backward(packed.inputs(cu_seqlens, max_seqlen, scale),
-                                     {out, lse, packed.output(grad_y, "grad_y"), deterministic}, sinks));
-}
+  Activations backward(LayerCall& layer, Activations grad, Saved& saved, Sinks& sinks) const override {
+    const auto [qkv, out_in, lse_in] = saved.pop<3>();
+    const GatedQkv packed = read(layer, qkv.value());
+    const Array out = packed.output(out_in.value(), "out");
+    const auto lse = layer.call.values<float>(lse_in.value(), "lse", spec_.heads * out.rows);
+    const Array grad_y = packed.output(grad.x.owner.value(), "grad_y");
+    return {packed.backward(inputs(layer, packed), {out, lse, grad_y, layer.deterministic}, sinks),
+            grad.residual};
+  }
+
+ private:
+  GatedQkv read(const LayerCall& layer, const Tensor& qkv) const {
+    layer.call.require(layer.batch.table && spec_.causal, "gated attention is causal, and needs a table");
+    return {layer.call, qkv, layer.batch.table.value(), norms_, spec_.heads, spec_.kv_heads, spec_.eps};
+  }
+
+  AttentionInputs inputs(const LayerCall& layer, const GatedQkv& packed) const {
+    return packed.inputs(layer.batch.cu_seqlens.value(), layer.batch.max_seqlen, spec_.scale);
+  }
+
+  AttentionSpec spec_;
+  std::vector<Tensor> norms_;
+};
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
-  define<gated_attention_forward>(
-      library,
-      "gated_attention_forward(Tensor qkv, Tensor table, Tensor[] norms, Tensor cu_seqlens, "
-      "int max_seqlen, int heads, int kv_heads, float eps, float scale, Tensor? saved_out) "
-      "-> (Tensor, Tensor, Tensor, Tensor)");
-  define<gated_attention_step>(library,
-                               "gated_attention_step(Tensor qkv, Tensor table, Tensor[] norms, Tensor state, "
-                               "Tensor(a!) cache, int max_seqlen, int heads, int kv_heads, "
-                               "float eps, float scale) -> Tensor");
-  define<gated_attention_backward>(
-      library,
-      "gated_attention_backward(Tensor grad_y, Tensor out, Tensor lse, Tensor qkv, Tensor table, "
-      "Tensor[] norms, Tensor cu_seqlens, int max_seqlen, int heads, int kv_heads, float eps, float scale, "
-      "bool deterministic, Tensor(a!)[] sinks, int[] modes) -> Tensor");
+std::unique_ptr<Block> make_gated_attention(const AttentionSpec& spec, Parameters& parameters) {
+  return std::make_unique<GatedAttentionBlock>(spec, parameters);
+}
+
+Array gated_attention_step(const Call& call, const AttentionSpec& spec, const Tensor& qkv,
+                           const Tensor& table, const std::vector<Tensor>& norms,
+                           const DecodeInputs& decode) {
+  return GatedQkv(call, qkv, table, norms, spec.heads, spec.kv_heads, spec.eps)
+      .decode_attention(decode, spec.scale);
 }
 
 }  // namespace tigon

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/attention/attention.h"
-#include "layers/call.h"
+#include "layers/block.h"
 
 namespace tigon {
 
@@ -37,6 +37,16 @@ Values<int32_t> checked_cu_seqlens(const Call& call, const Tensor& tensor, int64
 
 // Returns the output, [T, H d], and the log-sum-exp, [H, T].
 std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs& inputs);
+// Does the same for a layer's forward pass, unless that repeats one which kept its results. Only then is
+// `make_inputs` not called.
+template <class MakeInputs>
+std::tuple<Tensor, Tensor> attend_once(LayerCall& layer, const MakeInputs& make_inputs) {
+  LayerResults& kept = layer.results;
+  if (kept.attention && kept.lse) return {*kept.attention, *kept.lse};
+  const auto results = run_attention(layer.call, make_inputs());
+  if (layer.options.keeps_attention) std::tie(kept.attention, kept.lse) = results;
+  return results;
+}
 // Each gradient is either written to its destination or returned in a new buffer, which may be fp32.
 AttentionGradients run_attention_backward(const Call& call, const AttentionInputs& inputs,
                                           const AttentionBackwardInputs& backward,

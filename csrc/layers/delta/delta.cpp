@@ -1,14 +1,16 @@
-// The delta rule operator: everything that a Gated DeltaNet layer does between its projections, on [q | k | v
+// The delta rule block: everything that a Gated DeltaNet layer does between its projections, on [q | k | v
 // | z | b | a]. It saves its input and the recurrence's output. The backward pass recomputes the convolution
 // and the states, unless `save_states` makes the tensor-core kernels save those too.
 #include <climits>
 
 #include "layers/attention/kernels.h"
 #include "layers/delta/kernels.h"
-#include "layers/sinks.h"
+#include "layers/mixers.h"
 
 namespace tigon {
 namespace {
+
+constexpr size_t kStateTensors = 5;  // what `save_states` adds
 
 using ForwardResults = std::tuple<Tensor, Tensor, Tensor, std::vector<Tensor>>;
 
@@ -148,7 +150,8 @@ class DeltaLayer {
     call_.launch(GatedNormBackward{norm(o, {}), grad_y, grad_o, grad_z, partials});
     sum_rows(call_, partials, norm_sink);
     if (saved.empty()) return run_recurrence_backward(call_, prepare(dtype).inputs, {}, grad_o);
-    call_.require(saved.size() == 5 && dtype == DType::bf16, "saved must be what the forward pass returned");
+    call_.require(saved.size() == kStateTensors && dtype == DType::bf16,
+                  "saved must be what the forward pass returned");
     const Array qkv = call_.input(saved[0], "the saved convolution", tokens(), shape_.channels());
     const Array gates = call_.input(saved[1], "the saved gates", tokens(), 2 * a_log_.cols);
     return run_recurrence_backward(call_, {shape_, chunks_, qkv, gates}, {saved.begin() + 2, saved.end()},
@@ -176,46 +179,54 @@ class DeltaLayer {
   Chunks chunks_{};
 };
 
-ForwardResults delta_forward(const Tensor& projected, const std::vector<Tensor>& weights,
-                             const Tensor& cu_seqlens, int64_t key_heads, int64_t head_k_dim, double eps,
-                             bool output_final_state, bool save_states) {
-  const Call call("delta_rule", projected);
-  return DeltaLayer(call, projected, weights, key_heads, head_k_dim, eps)
-      .forward(cu_seqlens, output_final_state, save_states);
-}
+class DeltaRuleBlock : public Block {
+ public:
+  DeltaRuleBlock(const DeltaRuleSpec& spec, Parameters& parameters)
+      : spec_(spec), weights_(all_present(parameters.take(4))) {}
 
-Tensor delta_backward(const Tensor& grad_y, const Tensor& o, const std::vector<Tensor>& saved,
-                      const Tensor& projected, const std::vector<Tensor>& weights, const Tensor& cu_seqlens,
-                      int64_t key_heads, int64_t head_k_dim, double eps, const std::vector<Tensor>& tensors,
-                      const std::vector<int64_t>& modes) {
-  const Call call("delta_rule_backward", grad_y);
-  Sinks sinks(call, tensors, modes);
-  return DeltaLayer(call, projected, weights, key_heads, head_k_dim, eps)
-      .backward(cu_seqlens, o, saved, grad_y, sinks);
-}
+  Activations forward(LayerCall& layer, Activations in, Saved& saved) const override {
+    const LayerOptions& options = layer.options;
+    const auto [y, o, final_states, states] =
+        read(layer, in.x.owner.value())
+            .forward(layer.batch.cu_seqlens.value(), options.fills_cache,
+                     options.saves_states && saved.is_wanted());
+    if (options.fills_cache) layer.results.cached = final_states;
+    for (size_t i = 0; i < kStateTensors; ++i) saved.push({states.empty() ? OptionalTensor{} : states.at(i)});
+    saved.push({in.x.owner, o});
+    return {layer.call.input(y, "y"), in.residual};
+  }
 
-Tensor delta_step(const Tensor& projected, const std::vector<Tensor>& weights, const Tensor& conv_state,
-                  const Tensor& state, int64_t key_heads, int64_t head_k_dim, double eps) {
-  const Call call("delta_step", projected);
-  return DeltaLayer(call, projected, weights, key_heads, head_k_dim, eps).step(conv_state, state);
-}
+  Activations backward(LayerCall& layer, Activations grad, Saved& saved, Sinks& sinks) const override {
+    const auto [projected, o] = saved.pop<2>();
+    std::vector<Tensor> states;
+    for (const OptionalTensor& state : saved.pop<kStateTensors>()) {
+      if (state) states.push_back(*state);
+    }
+    const Tensor grad_x =
+        read(layer, projected.value())
+            .backward(layer.batch.cu_seqlens.value(), o.value(), states, grad.x.owner.value(), sinks);
+    return {layer.call.input(grad_x, "grad_x"), grad.residual};
+  }
+
+ private:
+  DeltaLayer read(const LayerCall& layer, const Tensor& projected) const {
+    return {layer.call, projected, weights_, spec_.key_heads, spec_.head_k_dim, spec_.eps};
+  }
+
+  DeltaRuleSpec spec_;
+  std::vector<Tensor> weights_;
+};
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
-  define<delta_forward>(library,
-                        "delta_forward(Tensor projected, Tensor[] weights, Tensor cu_seqlens, int key_heads, "
-                        "int head_k_dim, float eps, bool output_final_state, bool save_states) "
-                        "-> (Tensor, Tensor, Tensor, Tensor[])");
-  define<delta_backward>(
-      library,
-      "delta_backward(Tensor grad_y, Tensor o, Tensor[] saved, Tensor projected, Tensor[] weights, "
-      "Tensor cu_seqlens, int key_heads, int head_k_dim, float eps, "
-      "Tensor(a!)[] sinks, int[] modes) -> Tensor");
-  define<delta_step>(
-      library,
-      "delta_step(Tensor projected, Tensor[] weights, Tensor(a!) conv_state, Tensor(b!) state, "
-      "int key_heads, int head_k_dim, float eps) -> Tensor");
+std::unique_ptr<Block> make_delta_rule(const DeltaRuleSpec& spec, Parameters& parameters) {
+  return std::make_unique<DeltaRuleBlock>(spec, parameters);
+}
+
+Tensor delta_step(const Call& call, const DeltaRuleSpec& spec, const Tensor& projected,
+                  const std::vector<Tensor>& weights, const Tensor& conv_state, const Tensor& state) {
+  return DeltaLayer(call, projected, weights, spec.key_heads, spec.head_k_dim, spec.eps)
+      .step(conv_state, state);
 }
 
 }  // namespace tigon

@@ -77,9 +77,10 @@ void Fp8Projection::cast(Fp8Operand& operand, bool needs_rowwise, bool needs_col
   operand.cast_to_fp8(call_, needs_rowwise, needs_columnwise, input, recipe_.is_plain_transpose());
 }
 
-Fp8Operand Fp8Projection::saved_input(const Tensor& columnwise, const Tensor& amaxes, int64_t count) {
+Fp8Operand Fp8Projection::saved_input(const OptionalTensor& columnwise, const OptionalTensor& amaxes,
+                                      int64_t count) {
   Fp8Operand x{.values = {{.rows = count, .cols = in_features()}}};
-  if (columnwise.dim() == 1) return x;
+  if (!columnwise || columnwise->dim() == 1) return x;
   const int64_t rows =
       recipe_.is_plain_transpose() ? PlainTranspose::padded(count).rows : round_up(count, kFp8TileRows);
   const int64_t bytes =

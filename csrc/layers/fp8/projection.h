@@ -31,9 +31,9 @@ class Fp8Projection {
   // `input` of its GEMM, whose per-token scales go into its columnwise data.
   void cast(Fp8Operand& operand, bool needs_rowwise, bool needs_columnwise,
             const Fp8Operand* input = nullptr);
-  // Rebuilds an input of `count` rows from what the forward pass saved. Both tensors are empty if it saved
-  // nothing.
-  Fp8Operand saved_input(const Tensor& columnwise, const Tensor& amaxes, int64_t count);
+  // Rebuilds an input of `count` rows from what the forward pass saved. The tensors are absent or empty if
+  // it saved nothing.
+  Fp8Operand saved_input(const OptionalTensor& columnwise, const OptionalTensor& amaxes, int64_t count);
 
   // The forward and dgrad methods take an operand that has its rowwise FP8 data.
   Array forward(const Fp8Operand& x, const Array& residual = {});

@@ -30,7 +30,7 @@ Projection::Projection(const Call& call, const SegmentList& list, int64_t in_fea
     : call_(call),
       segments_(list.read_concatenated(call, in_features, dtype)),
       lora_(call, segments_, {}, dtype),
-      in_features_(in_features),
+      in_features_(segments_.front().weight.cols),
       width_(segments_.back().first_column + segments_.back().width) {}
 
 bool Projection::take_sinks(Sinks& sinks) {

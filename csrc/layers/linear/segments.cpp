@@ -28,25 +28,24 @@ std::vector<std::pair<int64_t, Sink>> joined_weight_sinks(const std::vector<Segm
 
 size_t SegmentList::count(const Call& call) const {
   const size_t segments = numbers.size() / 2;
-  call.require(
-      segments > 0 && numbers.size() % 2 == 0 && tensors.size() == first + segments * kSegmentTensors,
-      "each weight needs five tensors (itself, a bias, LoRA's A and B, a seed) and two numbers");
+  call.require(segments > 0 && numbers.size() % 2 == 0 && tensors.size() == segments * kSegmentTensors,
+               "each weight needs five tensors (itself, a bias, LoRA's A and B, a seed) and two numbers");
   return segments;
 }
 
 bool SegmentList::is_plain(size_t index) const {
-  const OptionalTensor* entries = &tensors[first + index * kSegmentTensors];
+  const OptionalTensor* entries = &tensors[index * kSegmentTensors];
   return entries[0] && !is_quantized(*entries[0]) && !entries[1] && !entries[2] && !entries[3];
 }
 
 Segment SegmentList::read(const Call& call, size_t index, const char* name, int64_t groups, int64_t width,
                           int64_t in_features, DType dtype) const {
-  const OptionalTensor* entries = &tensors[first + index * kSegmentTensors];
+  const OptionalTensor* entries = &tensors[index * kSegmentTensors];
   call.require(entries[0].has_value(), name, " cannot be None");
   const Tensor weight =
       is_quantized(*entries[0]) ? call.result(dequantized(call, *entries[0], name, dtype)) : *entries[0];
-  Segment segment{.weight =
-                      call.input(weight, name, width == kAnySize ? kAnySize : groups * width, in_features)};
+  Segment segment{.weight = call.input(as_matrix(weight), name, width == kAnySize ? kAnySize : groups * width,
+                                       in_features)};
   segment.width = segment.weight.rows / groups;
   segment.bias = call.input(entries[1], "bias", 1, segment.width);
   call.require(entries[2].has_value() == entries[3].has_value(), "LoRA needs both A and B");
@@ -76,6 +75,7 @@ std::vector<Segment> SegmentList::read_concatenated(const Call& call, int64_t in
     const int64_t column = segments.empty() ? 0 : segments.back().first_column + segments.back().width;
     segments.push_back(read(call, index, "weight", 1, kAnySize, in_features, dtype));
     segments.back().first_column = column;
+    in_features = segments.back().weight.cols;
   }
   return segments;
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 
 #include "layers/sinks.h"
 
@@ -46,15 +47,15 @@ struct Segment {
 std::vector<std::pair<int64_t, Sink>> joined_weight_sinks(const std::vector<Segment>& segments);
 
 struct SegmentList {
-  const std::vector<OptionalTensor>& tensors;
-  const std::vector<double>& numbers;
-  size_t first = 0;  // the index of the first segment's weight; earlier tensors are other parameters
+  std::span<const OptionalTensor> tensors;
+  std::span<const double> numbers;
 
   size_t count(const Call& call) const;
   // Reads one segment. A quantised weight is dequantised to `dtype`, into memory that the segment owns.
   Segment read(const Call& call, size_t index, const char* name, int64_t groups, int64_t width,
                int64_t in_features, DType dtype) const;
-  // Reads all segments as one projection, whose inputs are `in_features` wide.
+  // Reads all segments as one projection, whose inputs are `in_features` wide, or as wide as the first
+  // weight.
   std::vector<Segment> read_concatenated(const Call& call, int64_t in_features, DType dtype) const;
   // Reads the two expert weights: gate_up [E * 2F, D] and down [E * D, F].
   std::array<Segment, 2> expert_weights(const Call& call, int64_t experts, int64_t width, DType dtype) const;

@@ -22,6 +22,7 @@ _QUERY_CHUNK = 1024
 _SCORE_MODIFIERS = ("softcap", "s_aux", "position_bias")
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attention(
     module: nn.Module,
     query: Tensor,

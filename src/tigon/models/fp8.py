@@ -51,6 +51,10 @@ def unmark_fp8(model: nn.Module) -> None:
         vars(module).pop(_MARK, None)
 
 
+def is_fp8_paused() -> bool:
+    return _is_paused.get()
+
+
 def fp8_of(module: nn.Module) -> Fp8State | None:
     """The FP8 state of a module that runs in FP8 now, or None."""
     return None if _is_paused.get() else vars(module).get(_MARK)

@@ -1,16 +1,19 @@
 """The forward pass of a text layer and of its experts."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.integrations import moe
 
 from tigon import ops
 from tigon.errors import TigonError
+from tigon.models import trace_ranges
 from tigon.models.balance import balanced
-from tigon.models.fp8 import fp8_of_experts
-from tigon.models.mixers import MIXERS
+from tigon.models.binding import Bindings
+from tigon.models.fp8 import fp8_of_experts, is_fp8_paused
+from tigon.models.mixers import MIXERS, bind_mixer
 from tigon.models.passes import Pass
 from tigon.models.patch.activations import experts_obstacle, fused_activation
 from tigon.models.patch.adapters import active_copy, experts_of, is_lora, segment_of, unwrapped
@@ -29,18 +32,29 @@ from tigon.models.patch.transformers_compat import call_router, stock_names
 from tigon.models.patch.wrappers import unwrapped_block
 from tigon.models.projections import (
     activate_project,
-    add_normalize,
+    bind_linear,
+    bind_mlp,
+    bind_norm_linear,
     feed_forward,
+    joined,
     normalize,
     normalize_project,
+    normalize_residual,
     project,
     project_all,
 )
-from tigon.models.recompute import SavePolicy
 from tigon.models.spec import EXPERT_WEIGHTS, Experts, Mixer, MixerKind, Mlp, ModelSpec
 from tigon.models.trace_ranges import Part, marked
 from tigon.ops.decoding import RunExperts, experts_step
 from tigon.ops.experts import Choices
+from tigon.ops.layer import LayerBatch, SavePolicy
+
+
+class BoundLayer(NamedTuple):
+    """A text layer as one call, and its first half. Each is None if one of its modules has to be called."""
+
+    whole: ops.Layer | None
+    mixer_half: ops.Layer | None
 
 
 def text_layer(
@@ -49,6 +63,7 @@ def text_layer(
     *stock: Any,
     spec: ModelSpec,
     mixer: Mixer,
+    bindings: Bindings[BoundLayer],
     tigon_pass: Pass | None = None,
     **named: Any,
 ) -> Any:
@@ -59,12 +74,16 @@ def text_layer(
     """
     if tigon_pass is None:
         return type(self).forward(self, hidden_states, *stock, **named)
-    recompute = tigon_pass.context.recompute
-    if tigon_pass.stock is None:
-        return recompute.run(self, partial(_text_layer, self, spec, mixer, tigon_pass), hidden_states)
-    require_no_arguments(self, stock, named)
-    check_text_layer(self, spec, mixer)
-    return recompute.run(self, partial(_in_stock_call, self, spec, mixer, tigon_pass), hidden_states)
+    if is_stock_call := tigon_pass.stock is not None:
+        require_no_arguments(self, stock, named)
+    bound = bindings.get(self, (is_stock_call, is_fp8_paused()), _bind, spec, mixer, is_stock_call)
+    if hidden_states.dim() == 2:
+        return _run(self, spec, mixer, bound, tigon_pass, hidden_states)
+    # A layer that has a hook or a wrapper is given [rows, tokens, width], and returns the same shape. FSDP2
+    # loses its hook on a view that is changed in place, and a user's hook may change this one.
+    padding = tigon_pass.padding
+    result = _run(self, spec, mixer, bound, tigon_pass, padding.remove(hidden_states))
+    return _with_residual(result, lambda residual: padding.restore(residual).clone())
 
 
 def is_text_layer(module: Any) -> bool:
@@ -72,19 +91,43 @@ def is_text_layer(module: Any) -> bool:
     return getattr(vars(module).get(PATCHED), "func", None) is text_layer
 
 
-def _in_stock_call(
-    self: Any, spec: ModelSpec, mixer: Mixer, current: Pass, hidden: Tensor, saves: SavePolicy
-) -> Any:
-    """A layer that has a hook or a wrapper is given [rows, tokens, width], and returns the same shape."""
-    padding = current.padding
-    with calling_with(padding):
-        if hidden.dim() == 2:
-            return _text_layer(self, spec, mixer, current, hidden, saves)
-        result = _text_layer(self, spec, mixer, current, padding.remove(hidden), saves)
-    residual, *routing = result if isinstance(result, tuple) else (result,)
-    # FSDP2 loses its hook on a view that is changed in place, and a user's hook may change this one.
-    residual = padding.restore(residual).clone()
-    return (residual, *routing) if routing else residual
+def _bind(self: Any, spec: ModelSpec, mixer: Mixer, is_stock_call: bool) -> BoundLayer:
+    if is_stock_call:
+        check_text_layer(self, spec, mixer)
+    block, mlp = getattr(self, mixer.name), spec.mlp_of(self)
+    mixer_half = (
+        bind_norm_linear(getattr(self, mixer.norm), [getattr(block, each.name) for each in mixer.inputs]),
+        bind_mixer(mixer, block),
+        bind_linear(getattr(block, mixer.output.name)),
+    )
+    feed_forward = None
+    if spec.experts_of(self) is None:
+        gate_up, down = _projections(spec.mlp, mlp)
+        feed_forward = bind_mlp(getattr(self, spec.mlp.norm), gate_up, mlp.act_fn, down)
+    return BoundLayer(joined(*mixer_half, feed_forward), joined(*mixer_half))
+
+
+def _run(self: Any, spec: ModelSpec, mixer: Mixer, bound: BoundLayer, current: Pass, hidden: Tensor) -> Any:
+    recompute = current.context.recompute
+    # A profile attributes time to the two halves of a layer, and so needs them apart.
+    if bound.whole and not _splits_mixer(current) and not trace_ranges.shown:
+        return recompute.run_whole(self, bound.whole, hidden, _layer_batch(current, current.read_rows)).y
+    return recompute.run_in_parts(self, partial(_in_parts, self, spec, mixer, bound, current), hidden)
+
+
+def _splits_mixer(current: Pass) -> bool:
+    """Whether collectives or a KV cache lie between the mixer and its projections."""
+    context = current.context
+    return context.parallel.size > 1 or current.fills_cache or context.decode_cache is not None
+
+
+def _layer_batch(current: Pass, rows: ops.Selection | None) -> LayerBatch:
+    batch = current.batch.boundaries.with_table(current.rotary_table)
+    return batch if rows is None else batch._replace(rows=rows.index, inverse_rows=rows.inverse)
+
+
+def _with_residual(result: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    return (change(result[0]), *result[1:]) if isinstance(result, tuple) else change(result)
 
 
 def routed_experts(
@@ -112,42 +155,56 @@ def _computes_swiglu(experts: Any) -> bool:
     )
 
 
-def _text_layer(
-    self: Any, spec: ModelSpec, mixer: Mixer, current: Pass, hidden: Tensor, saves: SavePolicy
+def _in_parts(
+    self: Any,
+    spec: ModelSpec,
+    mixer: Mixer,
+    bound: BoundLayer,
+    current: Pass,
+    hidden: Tensor,
+    saves: SavePolicy,
 ) -> Any:
-    block, mlp, parallel = getattr(self, mixer.name), getattr(self, spec.mlp.name), current.context.parallel
-    inputs, output = [getattr(block, each.name) for each in mixer.inputs], getattr(block, mixer.output.name)
-    mixer_norm, mlp_norm = getattr(self, mixer.norm), getattr(self, spec.mlp.norm)
-    is_dense = spec.experts is None or not hasattr(mlp, spec.experts.name)
-    is_split = parallel.tp_size > 1 and mixer.output.axis is not None
-    is_unsplit_mlp = parallel.tp_size == 1 and is_dense
-    with marked(Part.DELTA_RULE if mixer.kind is MixerKind.DELTA_RULE else Part.ATTENTION):
-        if is_split:
-            residual = hidden
-            projected = project_all(parallel.gather(normalize(hidden, mixer_norm)), inputs)
-        else:
-            projected, residual = normalize_project(hidden, mixer_norm, inputs)
-        mixed = MIXERS[mixer.kind](mixer, block, current, saves, projected)
-        del projected
-        rows = current.read_rows
-        if rows is not None and is_dense:
-            mixed, residual = ops.select_rows(mixed, rows), ops.select_rows(residual, rows)
-        update = project(mixed, output, residual=residual if is_unsplit_mlp else None)
-    with marked(Part.MLP if is_dense else Part.EXPERTS):
-        if is_unsplit_mlp:
-            gate_up, down = _projections(spec.mlp, mlp)
-            return feed_forward(update, mlp_norm, gate_up, mlp.act_fn, down, saves.mlp)
-        normed, residual = add_normalize(residual, parallel.scatter(update) if is_split else update, mlp_norm)
-        if not is_dense:
+    """Composes a layer from its blocks, with collectives, the KV cache and wrapped modules between them."""
+    mlp, norm, parallel = spec.mlp_of(self), getattr(self, spec.mlp.norm), current.context.parallel
+    is_dense, rows = spec.experts_of(self) is None, current.read_rows
+    with calling_with(None if current.stock is None else current.padding):
+        with marked(Part.DELTA_RULE if mixer.kind is MixerKind.DELTA_RULE else Part.ATTENTION):
+            hidden, update = _mixer_half(self, mixer, bound, current, hidden, saves)
+        with marked(Part.MLP if is_dense else Part.EXPERTS):
+            if is_dense and parallel.tp_size == 1:
+                gate_up, down = _projections(spec.mlp, mlp)
+                hidden = hidden if rows is None else ops.select_rows(hidden, rows)
+                return feed_forward(hidden, norm, gate_up, mlp.act_fn, down, saves)
+            normed, residual = normalize_residual(hidden, update, norm)
+            if is_dense:
+                gate_up, down = _projections(spec.mlp, mlp)
+                wide = project_all(parallel.gather(normed), gate_up)
+                return residual + parallel.scatter(activate_project(wide, mlp.act_fn, down, is_gated=True))
+            index = getattr(self, mixer.name).layer_idx
             with calling_with(None):  # transformers flattens the rows for the router and the experts too.
-                result = _moe_block(spec, mlp, block.layer_idx, normed, residual, current, saves)
-            if rows is None:
-                return result
-            residual, *routing = result if isinstance(result, tuple) else (result,)
-            return (ops.select_rows(residual, rows), *routing) if routing else ops.select_rows(residual, rows)
-        gate_up, down = _projections(spec.mlp, mlp)
-        wide = project_all(parallel.gather(normed), gate_up)
-        return residual + parallel.scatter(activate_project(wide, mlp.act_fn, down, is_gated=True))
+                result = _moe_block(spec, mlp, index, normed, residual, current, saves)
+            return (
+                result if rows is None else _with_residual(result, partial(ops.select_rows, selection=rows))
+            )
+
+
+def _mixer_half(
+    self: Any, mixer: Mixer, bound: BoundLayer, current: Pass, hidden: Tensor, saves: SavePolicy
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the residual, and the mixer's update to it if that is still to be added."""
+    if bound.mixer_half and not _splits_mixer(current):
+        return bound.mixer_half(hidden, _layer_batch(current, None), saves).y, None
+    block, norm, parallel = getattr(self, mixer.name), getattr(self, mixer.norm), current.context.parallel
+    inputs, output = [getattr(block, each.name) for each in mixer.inputs], getattr(block, mixer.output.name)
+    if is_split := parallel.tp_size > 1 and mixer.output.axis is not None:
+        projected, residual = project_all(parallel.gather(normalize(hidden, norm)), inputs), hidden
+    else:
+        projected, residual = normalize_project(hidden, norm, inputs)
+    mixed = MIXERS[mixer.kind](mixer, block, current, saves, projected)
+    del projected
+    if is_split:
+        return residual, parallel.scatter(project(mixed, output))
+    return project(mixed, output, residual=residual), None
 
 
 def _projections(names: Mlp, mlp: Any) -> tuple[tuple[Any, Any], Any]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tigon import ops
+from tigon.models.parallel_context import NO_PARALLELISM, ParallelContext
 from tigon.models.passes import Pass
 from tigon.models.patch.adapters import active_copy
 from tigon.models.patch.caches import refusing_backward, rotated_keys
@@ -15,9 +16,53 @@ from tigon.models.patch.modules import weight_of
 from tigon.models.patch.padding import call
 from tigon.models.patch.transformers_compat import store_states
 from tigon.models.projections import norm_of
-from tigon.models.recompute import SavePolicy
 from tigon.models.spec import Mixer, MixerKind
+from tigon.ops.attention import attention_block
 from tigon.ops.decoding import attention_step
+from tigon.ops.delta import delta_block
+from tigon.ops.gated_attention import gated_attention_block
+from tigon.ops.layer import SavePolicy
+
+
+def bind_mixer(mixer: Mixer, module: Any) -> ops.Block | None:
+    """The mixer's block on a single rank, or None if its QK-norm has to be called."""
+    if mixer.kind is MixerKind.DELTA_RULE:
+        return delta_block(_delta_weights(module, NO_PARALLELISM), module.num_k_heads, module.head_k_dim)
+    heads = module.config.num_attention_heads, module.config.num_key_value_heads
+    if mixer.kind is MixerKind.GATED_ATTENTION:
+        return gated_attention_block(*heads, _gated_rotation(module, None), module.scaling)
+    rotation = _rotation(mixer, module, None)
+    return rotation and attention_block(*heads, rotation, module.scaling, causal=True)
+
+
+def _rotation(mixer: Mixer, attention: Any, table: Tensor | None) -> ops.Rotation | None:
+    """RoPE with the QK-norm, or None if that cannot be fused."""
+    if not mixer.qk_norm:
+        return ops.Rotation(table)
+    q_norm, k_norm = norm_of(attention.q_norm), norm_of(attention.k_norm)
+    if q_norm and k_norm and q_norm.kind == k_norm.kind == "rms" and q_norm.eps == k_norm.eps:
+        return ops.Rotation(table, q_norm.weight, k_norm.weight, q_norm.eps)
+    return None
+
+
+def _gated_rotation(attention: Any, table: Tensor | None) -> ops.Rotation:
+    q_norm, k_norm = active_copy(attention.q_norm), active_copy(attention.k_norm)
+    return ops.Rotation(table, weight_of(q_norm), weight_of(k_norm), q_norm.eps)
+
+
+def _delta_weights(block: Any, parallel: ParallelContext) -> ops.DeltaWeights:
+    norm = active_copy(block.norm)
+    return ops.DeltaWeights(
+        parallel.local_heads(weight_of(active_copy(block.conv1d)), _convolved_widths(block)),
+        parallel.local_heads(weight_of(block, "A_log"), [block.num_v_heads]),
+        parallel.local_heads(weight_of(block, "dt_bias"), [block.num_v_heads]),
+        weight_of(norm),
+        norm.variance_epsilon,
+    )
+
+
+def _convolved_widths(block: Any) -> list[int]:
+    return [block.key_dim, block.key_dim, block.value_dim]
 
 
 def _on_local_heads(
@@ -33,15 +78,10 @@ def _attend(
 ) -> Tensor:
     size = attention.head_dim
     widths = [heads * size, kv_heads * size, kv_heads * size]
-    rotation = ops.Rotation(current.rotary_table)
-    if mixer.qk_norm:
-        q_norm, k_norm = norm_of(attention.q_norm), norm_of(attention.k_norm)
-        if q_norm and k_norm and q_norm.kind == k_norm.kind == "rms" and q_norm.eps == k_norm.eps:
-            rotation = ops.Rotation(current.rotary_table, q_norm.weight, k_norm.weight, q_norm.eps)
-        else:
-            q, k, v = (part.unflatten(1, (-1, size)) for part in qkv.split(widths, 1))
-            q, k = call(attention.q_norm, q), call(attention.k_norm, k)
-            qkv = torch.cat([q, k, v], 1).flatten(1).to(qkv.dtype)
+    if (rotation := _rotation(mixer, attention, current.rotary_table)) is None:
+        q, k, v = (part.unflatten(1, (-1, size)) for part in qkv.split(widths, 1))
+        q, k = call(attention.q_norm, q), call(attention.k_norm, k)
+        qkv, rotation = torch.cat([q, k, v], 1).flatten(1).to(qkv.dtype), ops.Rotation(current.rotary_table)
     if current.context.decode_cache:
         cached = current.context.decode_cache.cached(attention.layer_idx)
         return attention_step(
@@ -52,7 +92,7 @@ def _attend(
         _cache_keys(
             attention, current, _differentiable_keys(attention, current, qkv, widths[1], fused_norm), qkv
         )
-    elif current.cache is not None or current.context.prefill:
+    elif current.fills_cache:
         keys = ops.rotate(qkv, rotation, heads=heads, kv_heads=kv_heads)[:, widths[0] :]
         _cache_keys(attention, current, keys, qkv)
     return ops.attention(
@@ -63,64 +103,56 @@ def _attend(
         causal=True,
         rotation=rotation,
         scale=attention.scaling,
-        memo=saves.attention_memo,
+        memo=saves.memo,
     )
 
 
 def _attend_gated(
     mixer: Mixer, attention: Any, current: Pass, saves: SavePolicy, qkv: Tensor, heads: int, kv_heads: int
 ) -> Tensor:
-    q_norm, k_norm = active_copy(attention.q_norm), active_copy(attention.k_norm)
-    rotation = ops.Rotation(current.rotary_table, weight_of(q_norm), weight_of(k_norm), q_norm.eps)
     shape: dict[str, Any] = {
         "heads": heads,
         "kv_heads": kv_heads,
-        "rotation": rotation,
+        "rotation": _gated_rotation(attention, current.rotary_table),
         "scale": attention.scaling,
     }
     if current.context.decode_cache:
         return attention_step(
             qkv, current.context.decode_cache.cached(attention.layer_idx), is_gated=True, **shape
         )
-    keys: list[Tensor] = []
-    mixed = ops.gated_attention(qkv, current.batch.boundaries, memo=saves.attention_memo, keys=keys, **shape)
+    keys: list[Tensor] | None = [] if current.fills_cache else None
+    mixed = ops.gated_attention(qkv, current.batch.boundaries, memo=saves.memo, keys=keys, **shape)
     if _needs_cache_gradients(current):
-        keys = [_differentiable_keys(attention, current, qkv, keys[0].shape[1], k_norm)]
-    if current.cache is not None or current.context.prefill:
+        width, k_norm = kv_heads * attention.head_dim, active_copy(attention.k_norm)
+        keys = [_differentiable_keys(attention, current, qkv, width, k_norm)]
+    if keys:
         _cache_keys(attention, current, keys[0], qkv)
     return mixed
 
 
 def _delta_rule(mixer: Mixer, block: Any, current: Pass, saves: SavePolicy, projected: Tensor) -> Tensor:
-    parallel, norm = current.context.parallel, active_copy(block.norm)
-    convolved = [block.key_dim, block.key_dim, block.value_dim]
-    weights = ops.DeltaWeights(
-        parallel.local_heads(weight_of(active_copy(block.conv1d)), convolved),
-        parallel.local_heads(weight_of(block, "A_log"), [block.num_v_heads]),
-        parallel.local_heads(weight_of(block, "dt_bias"), [block.num_v_heads]),
-        weight_of(norm),
-        norm.variance_epsilon,
-    )
+    parallel = current.context.parallel
+    weights = _delta_weights(block, parallel)
     if current.context.decode_cache:
         running = current.context.decode_cache.running_states(block.layer_idx)
         return ops.delta_step(
             projected, weights, *running, key_heads=block.num_k_heads, head_k_dim=block.head_k_dim
         )
     states: list[Tensor] = []
-    fills = current.cache is not None or current.context.prefill
     recur = partial(
         ops.delta_rule,
         boundaries=current.batch.boundaries,
         weights=weights,
         key_heads=block.num_k_heads // parallel.size,
         head_k_dim=block.head_k_dim,
-        states=states if fills else None,
+        states=states if current.fills_cache else None,
         save_states=saves.states,
     )
-    mixed = parallel.on_local_heads(recur, projected, [*convolved, block.value_dim, *[block.num_v_heads] * 2])
+    widths = [*_convolved_widths(block), block.value_dim, block.num_v_heads, block.num_v_heads]
+    mixed = parallel.on_local_heads(recur, projected, widths)
     if _needs_cache_gradients(current):
         states = [refusing_backward(states[0], mixed)]
-    if fills:
+    if current.fills_cache:
         _cache_states(block, current, projected[:, : block.conv_dim], states[0])
     return mixed
 

@@ -147,6 +147,10 @@ class Pass(Opaque):
         """The KV cache of transformers that this pass fills."""
         return None if self.stock is None else self.stock.cache
 
+    @property
+    def fills_cache(self) -> bool:
+        return self.cache is not None or self.context.prefill is not None
+
 
 def compute_loss(model: Any, inputs: PassInputs, context: PassContext, num_items: int) -> PassOutputs:
     """Runs the model for its cross-entropy, which is summed over the labels and divided by `num_items`."""

@@ -1,7 +1,7 @@
 """Norms and projections, fused where the modules are the stock ones or PEFT's LoRA around them.
 
-A module that anything else has wrapped is simply called. The choice is made at every call, because wrappers
-may be added later, and no weight is cached, because FSDP swaps them.
+A module that anything else has wrapped is simply called. The `bind_` functions return a block for a whole
+layer, or None if one of its modules has to be called. The others run the parts of a layer that is not whole.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ from tigon.models.patch.adapters import active_copy, segment_of
 from tigon.models.patch.modules import is_fusable, weight_of
 from tigon.models.patch.padding import call
 from tigon.models.patch.wrappers import without_checkpoint
-from tigon.ops.linear import Activation
+from tigon.ops.layer import SavePolicy
+from tigon.ops.linear import Activation, linear_block
+from tigon.ops.mlp import mlp_block
+from tigon.ops.norm import norm_linear_block
 
 
 def norm_of(module: Any) -> ops.Norm | None:
@@ -35,17 +38,39 @@ def norm_of(module: Any) -> ops.Norm | None:
     return None
 
 
+def bind_norm_linear(norm: nn.Module, modules: Sequence[nn.Module]) -> ops.Block | None:
+    fused, segments = norm_of(norm), _segments(modules)
+    return norm_linear_block(fused, segments) if fused and segments else None
+
+
+def bind_linear(module: nn.Module) -> ops.Block | None:
+    return linear_block(segments) if (segments := _segments([module])) else None
+
+
+def bind_mlp(norm: nn.Module, up: Sequence[nn.Module], act_fn: Any, down: nn.Module) -> ops.Block | None:
+    """With two projections in `up`, the first is a gate."""
+    kind = fused_activation(act_fn, is_gated=len(up) == 2)
+    fused, segments = norm_of(norm), _segments([*up, down])
+    return mlp_block(fused, segments[:-1], kind, segments[-1]) if kind and fused and segments else None
+
+
+def joined(*blocks: ops.Block | None) -> ops.Layer | None:
+    """The blocks as one call, if all of them are bound."""
+    bound = [block for block in blocks if block is not None]
+    return ops.Layer(*bound) if len(bound) == len(blocks) else None
+
+
 def normalize(x: Tensor, module: nn.Module) -> Tensor:
     """Returns module(x) for a norm module."""
     fused = norm_of(module)
     return call(module, x) if fused is None else ops.norm(x, fused)
 
 
-def add_normalize(x: Tensor, delta: Tensor, module: nn.Module) -> tuple[Tensor, Tensor]:
-    """Returns norm(x + delta), and x + delta."""
+def normalize_residual(x: Tensor, delta: Tensor | None, module: nn.Module) -> tuple[Tensor, Tensor]:
+    """Returns norm(x + delta), and x + delta. Without a delta, that is x."""
     if (fused := norm_of(module)) is not None:
         return ops.add_norm(x, delta, fused)
-    total = x + delta
+    total = x if delta is None else x + delta
     return call(module, total), total
 
 
@@ -80,29 +105,23 @@ def normalize_project(x: Tensor, norm: nn.Module, modules: Sequence[nn.Module]) 
 def project_all(x: Tensor, modules: Sequence[nn.Module]) -> Tensor:
     """Returns the modules' concatenated outputs, in as few GEMMs as their precisions allow."""
     if segments := _segments(modules):
-        return ops.linear(x, segments)
-    runs = [list(run) for _, run in groupby(modules, _is_fp8)]
-    parts = [project_all(x, run) for run in runs] if len(runs) > 1 else [project(x, each) for each in modules]
-    return torch.cat(parts, dim=-1)
+        parts = [ops.linear(x, list(run)) for _, run in groupby(segments, lambda segment: segment.fp8)]
+    else:
+        parts = [project(x, module) for module in modules]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
 
 def feed_forward(
-    x: Tensor, norm: nn.Module, up: Sequence[nn.Module], act_fn: Any, down: nn.Module, save: ops.SaveMode
+    x: Tensor, norm: nn.Module, up: Sequence[nn.Module], act_fn: Any, down: nn.Module, saves: SavePolicy
 ) -> Tensor:
     """Returns x + down(act_fn(up(norm(x)))). With two projections in `up`, the first is a gate."""
-    kind = fused_activation(act_fn, is_gated=len(up) == 2)
-    if kind and (fused := norm_of(norm)) is not None and (segments := _segments([*up, down])):
-        return ops.mlp(x, fused, segments[:-1], kind, segments[-1], save)
+    if mlp := joined(bind_mlp(norm, up, act_fn, down)):
+        return mlp(x, saves=saves._replace(memo=None)).y
     wide, residual = normalize_project(x, norm, up)
     return activate_project(wide, act_fn, down, is_gated=len(up) == 2, residual=residual)
 
 
 def _segments(modules: Sequence[nn.Module]) -> list[ops.Segment]:
-    """A segment for each module if all can be fused and share one precision, and otherwise none."""
+    """A segment for each module if all can be fused, and otherwise none."""
     found = [segment for module in modules if (segment := segment_of(module)) is not None]
-    can_fuse = len(found) == len(modules) and len({segment.fp8 is None for segment in found}) == 1
-    return found if can_fuse else []
-
-
-def _is_fp8(module: nn.Module) -> bool:
-    return (segment := segment_of(module)) is not None and segment.fp8 is not None
+    return found if len(found) == len(modules) else []

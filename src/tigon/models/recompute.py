@@ -2,33 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from enum import IntEnum
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tigon.models.patch.wrappers import has_checkpointed_parts
-from tigon.ops import SaveMode
-
-
-class Recompute(IntEnum):
-    """How much of a block the backward pass recomputes. The values are those of csrc/plan/memory.h."""
-
-    NONE = 0
-    MLP = 1
-    PRODUCTS = 2
-    LAYER = 3
-
-
-class SavePolicy(NamedTuple):
-    """What a block's operators save for the backward pass, in one run of the block."""
-
-    mlp: SaveMode = SaveMode.PRE_ACTIVATION
-    attention_memo: list[Tensor] | None = None
-    states: bool = False  # whether the delta rule saves its recurrent states
+from tigon.ops.layer import Layer, LayerBatch, LayerOutputs, SavePolicy
+from tigon.ops.layer import Recompute as Recompute
 
 
 class RecomputePolicy:
@@ -44,15 +27,25 @@ class RecomputePolicy:
         self._around = around
         self._saves_states = saves_states
 
-    def run(self, module: nn.Module, block: Callable[[Tensor, SavePolicy], Any], x: Tensor) -> Any:
-        unplanned = Recompute.LAYER if has_checkpointed_parts(module) else Recompute.NONE
-        level = self._levels.get(module, unplanned) if torch.is_grad_enabled() else Recompute.NONE
+    def run_whole(self, module: nn.Module, layer: Layer, x: Tensor, batch: LayerBatch) -> LayerOutputs:
+        """Runs a block as one call, which recomputes for itself."""
         with self._around(module):
-            if level <= Recompute.MLP:
-                return block(
-                    x, SavePolicy(SaveMode.INPUT) if level else SavePolicy(states=self._saves_states)
-                )
-            # The MLP recomputes its own first GEMM, and the recomputation does not need its output.
-            keeps = chain([SaveMode.INPUT], repeat(SaveMode.INPUT_NO_OUTPUT))
-            memo: list[Tensor] | None = [] if level is Recompute.PRODUCTS else None
-            return checkpoint(lambda x: block(x, SavePolicy(next(keeps), memo)), x, use_reentrant=False)
+            return layer(x, batch, self._policy(module))
+
+    def run_in_parts(self, module: nn.Module, parts: Callable[[Tensor, SavePolicy], Any], x: Tensor) -> Any:
+        """Runs a block with collectives or other modules between its calls, which only torch can repeat."""
+        saves = self._policy(module)
+        with self._around(module):
+            if saves.level <= Recompute.MLP:
+                return parts(x, saves)
+            # The MLP recomputes its own first GEMM, and the second run does not need its output.
+            first = SavePolicy(Recompute.MLP, memo=[] if saves.level is Recompute.PRODUCTS else None)
+            runs = chain([first], repeat(first._replace(needs_output=False)))
+            return checkpoint(lambda x: parts(x, next(runs)), x, use_reentrant=False)
+
+    def _policy(self, module: nn.Module) -> SavePolicy:
+        if not torch.is_grad_enabled():
+            return SavePolicy()
+        if (level := self._levels.get(module)) is None:
+            level = Recompute.LAYER if has_checkpointed_parts(module) else Recompute.NONE
+        return SavePolicy(level, self._saves_states and not level)

@@ -9,15 +9,28 @@ from torch import Tensor, nn
 
 from tigon import ops
 from tigon.models.batch import Patches, place_patches
+from tigon.models.binding import Bindings
 from tigon.models.passes import PASS, Arguments, Opaque, Pass, PassContext
 from tigon.models.patch.guards import check_attention_function, check_vision_block, require_no_arguments
 from tigon.models.patch.modules import is_fusable, is_stock_function, shaped_output, weight_of
 from tigon.models.patch.stock_call import setting
 from tigon.models.patch.transformers_compat import stock_output, vision_rotary_of
-from tigon.models.projections import activate_project, feed_forward, normalize, normalize_project, project
-from tigon.models.recompute import RecomputePolicy, SavePolicy
+from tigon.models.projections import (
+    activate_project,
+    bind_linear,
+    bind_mlp,
+    bind_norm_linear,
+    feed_forward,
+    joined,
+    normalize,
+    normalize_project,
+    project,
+)
+from tigon.models.recompute import RecomputePolicy
 from tigon.models.spec import ModelSpec, Tower
 from tigon.models.trace_ranges import Part, marked
+from tigon.ops.attention import attention_block
+from tigon.ops.layer import SavePolicy
 from tigon.ops.library import compute_dtype, kernels
 
 
@@ -90,19 +103,39 @@ def vision_tower(self: Any, spec: ModelSpec, arguments: Arguments) -> Any:
 
 
 def vision_block(
-    self: Any, hidden_states: Tensor, *stock: Any, vision_pass: VisionPass | None = None, **named: Any
+    self: Any,
+    hidden_states: Tensor,
+    *stock: Any,
+    bindings: Bindings[ops.Layer | None],
+    vision_pass: VisionPass | None = None,
+    **named: Any,
 ) -> Any:
     """A vision block's `forward`."""
     if vision_pass is None:
         return type(self).forward(self, hidden_states, *stock, **named)
-    if vision_pass.from_stock_call:
+    if is_stock_call := vision_pass.from_stock_call:
         require_no_arguments(self, stock, named)
+    if whole := bindings.get(self, is_stock_call, _bind, is_stock_call):
+        batch = vision_pass.frames.with_table(vision_pass.rotation.table)
+        return vision_pass.recompute.run_whole(self, whole, hidden_states, batch).y
+    return vision_pass.recompute.run_in_parts(self, partial(_in_parts, self, vision_pass), hidden_states)
+
+
+def _bind(self: Any, is_stock_call: bool) -> ops.Layer | None:
+    """The block as one call, or None if one of its modules has to be called."""
+    if is_stock_call:
         check_vision_block(self)
-    return vision_pass.recompute.run(self, partial(_vision_block, self, vision_pass), hidden_states)
+    attention, mlp, heads = self.attn, self.mlp, self.attn.num_heads
+    return joined(
+        bind_norm_linear(self.norm1, [attention.qkv]),
+        attention_block(heads, heads, ops.Rotation(None), attention.scaling, causal=False),
+        bind_linear(attention.proj),
+        bind_mlp(self.norm2, [mlp.linear_fc1], mlp.act_fn, mlp.linear_fc2),
+    )
 
 
 @marked(Part.VISION)
-def _vision_block(self: Any, current: VisionPass, hidden: Tensor, saves: SavePolicy) -> Tensor:
+def _in_parts(self: Any, current: VisionPass, hidden: Tensor, saves: SavePolicy) -> Tensor:
     attention, heads = self.attn, self.attn.num_heads
     qkv, residual = normalize_project(hidden, self.norm1, [attention.qkv])
     mixed = ops.attention(
@@ -113,11 +146,11 @@ def _vision_block(self: Any, current: VisionPass, hidden: Tensor, saves: SavePol
         causal=False,
         rotation=current.rotation,
         scale=attention.scaling,
-        memo=saves.attention_memo,
+        memo=saves.memo,
     )
     residual = project(mixed, attention.proj, residual=residual)
     mlp = self.mlp
-    return feed_forward(residual, self.norm2, [mlp.linear_fc1], mlp.act_fn, mlp.linear_fc2, saves.mlp)
+    return feed_forward(residual, self.norm2, [mlp.linear_fc1], mlp.act_fn, mlp.linear_fc2, saves)
 
 
 def patch_merger(self: Any, x: Tensor) -> Tensor:

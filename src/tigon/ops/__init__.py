@@ -8,6 +8,7 @@ from tigon.ops.fp8 import fakes as fp8_fakes  # noqa: F401
 from tigon.ops.function import SaveMode
 from tigon.ops.gated_attention import gated_attention
 from tigon.ops.gather import Selection, gather_rows, select_rows
+from tigon.ops.layer import Block, Layer
 from tigon.ops.linear import activation, linear
 from tigon.ops.loss import Loss, Targets, linear_cross_entropy, linear_log_probs, select_targets
 from tigon.ops.mlp import mlp
@@ -16,8 +17,10 @@ from tigon.ops.segments import Adapter, Segment
 
 __all__ = [
     "Adapter",
+    "Block",
     "Boundaries",
     "DeltaWeights",
+    "Layer",
     "Loss",
     "Norm",
     "Rotation",

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from tigon.errors import TigonError
 from tigon.ops.bundle import Bundle
-from tigon.ops.function import Function, Gradients
+from tigon.ops.layer import Block, Layer, LayerBatch, SavePolicy
 from tigon.ops.library import kernels
-from tigon.ops.sinks import Sinks
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,9 @@ class Boundaries(Bundle):
         return Boundaries(
             torch.tensor(cu_seqlens, dtype=torch.int32, device="cpu"), cu_seqlens[-1], max(lengths, default=0)
         )
+
+    def with_table(self, table: Tensor | None) -> LayerBatch:
+        return LayerBatch(self.max_seqlen, table, self.cu_seqlens)
 
     def require_rows(self, operator: str, qkv: Tensor) -> None:
         if qkv.dim() != 2 or len(qkv) != self.tokens or not qkv.shape[1]:
@@ -60,6 +62,12 @@ def rotate(qkv: Tensor, rotation: Rotation, *, heads: int, kv_heads: int) -> Ten
         return cast(Tensor, kernels.rotate(qkv, table, [q_norm, k_norm], heads, kv_heads, eps))
 
 
+def attention_block(heads: int, kv_heads: int, rotation: Rotation, scale: float, causal: bool) -> Block:
+    """The block takes only the QK-norm from `rotation`. The table comes with each batch."""
+    spec = {"heads": heads, "kv_heads": kv_heads, "eps": float(rotation.eps), "scale": float(scale)}
+    return Block("attention", spec | {"causal": causal}, (rotation.q_norm, rotation.k_norm))
+
+
 def attention(
     qkv: Tensor,
     boundaries: Boundaries,
@@ -77,44 +85,7 @@ def attention(
     that list, attention is not computed again.
     """
     boundaries.require_rows("attention", qkv)
-    table, q_norm, k_norm, eps = rotation or Rotation(None)
+    rotation = rotation or Rotation(None)
     scale = ((heads + 2 * kv_heads) / qkv.shape[1]) ** 0.5 if scale is None else scale
-    settings = (boundaries.cu_seqlens, boundaries.max_seqlen, heads, kv_heads, eps, scale, causal)
-    return cast(Tensor, _Attention.call(qkv, table, settings, memo, q_norm, k_norm))
-
-
-class _Attention(Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        qkv: Tensor,
-        table: Tensor | None,
-        settings: tuple[Any, ...],
-        memo: list[Tensor] | None,
-        *norms: Tensor | None,
-    ) -> Any:
-        if memo:
-            out, lse = memo
-            memo.clear()
-            # Without a QK-norm, the backward pass expects q and k with RoPE already applied.
-            if table is not None and norms[0] is None:
-                rotated_qk = kernels.rotate(qkv, table, norms, *settings[2:5])
-                qkv = torch.cat([rotated_qk, qkv[:, rotated_qk.shape[1] :]], 1)
-        else:
-            out, lse, rotated = kernels.attention_forward(qkv, table, norms, *settings)
-            qkv = rotated if rotated.dim() == 2 else qkv
-            if memo is not None:
-                memo += (out.detach(), lse)
-        ctx.save_for_backward(out, lse, qkv, table, *norms)
-        ctx.settings, ctx.sinks = settings, Sinks(norms)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> Gradients:
-        out, lse, qkv, table, *norms = ctx.saved_tensors
-        sinks, modes, returned = ctx.sinks.open()
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        grad_qkv = kernels.attention_backward(
-            grad_out, out, lse, qkv, table, norms, *ctx.settings, deterministic, sinks, modes
-        )
-        return grad_qkv, None, None, None, *returned
+    layer = Layer(attention_block(heads, kv_heads, rotation, scale, causal))
+    return layer(qkv, boundaries.with_table(rotation.table), SavePolicy(memo=memo)).y

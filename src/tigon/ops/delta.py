@@ -1,15 +1,14 @@
 """The gated delta rule over packed sequences, with the convolution, norms and gates around it."""
 
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from tigon.errors import TigonError
 from tigon.ops.attention import Boundaries
-from tigon.ops.function import Function, Gradients
+from tigon.ops.layer import Block, Layer, SavePolicy
 from tigon.ops.library import kernels
-from tigon.ops.sinks import Sinks
 
 
 class DeltaWeights(NamedTuple):
@@ -18,6 +17,11 @@ class DeltaWeights(NamedTuple):
     dt_bias: Tensor  # [value heads]
     norm: Tensor  # [head_v_dim]
     eps: float
+
+
+def delta_block(weights: DeltaWeights, key_heads: int, head_k_dim: int) -> Block:
+    spec = {"key_heads": key_heads, "head_k_dim": head_k_dim, "eps": float(weights.eps)}
+    return Block("delta_rule", spec, weights[:4])
 
 
 def delta_rule(
@@ -42,11 +46,11 @@ def delta_rule(
             f"delta_rule: projected has shape {list(projected.shape)}, "
             f"but needs {boundaries.tokens} tokens of q, k, v, z, b, a."
         )
-    settings = (boundaries.cu_seqlens, key_heads, head_k_dim, weights.eps)
-    return cast(
-        Tensor,
-        _DeltaRule.call(projected, settings, states, save_states and torch.is_grad_enabled(), *weights[:4]),
-    )
+    layer, saves = Layer(delta_block(weights, key_heads, head_k_dim)), SavePolicy(states=save_states)
+    outputs = layer(projected, boundaries.with_table(None), saves, fills_cache=states is not None)
+    if states is not None and outputs.cached is not None:
+        states.append(outputs.cached)
+    return outputs.y
 
 
 def delta_step(
@@ -67,31 +71,3 @@ def delta_step(
             Tensor,
             kernels.delta_step(projected, weights[:4], conv_state, state, key_heads, head_k_dim, weights.eps),
         )
-
-
-class _DeltaRule(Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        projected: Tensor,
-        settings: tuple[Any, ...],
-        states: list[Tensor] | None,
-        save_states: bool,
-        *weights: Tensor,
-    ) -> Any:
-        y, o, final_states, saved = kernels.delta_forward(
-            projected, weights, *settings, states is not None, save_states and any(ctx.needs_input_grad)
-        )
-        if states is not None:
-            states.append(final_states)
-        ctx.save_for_backward(o, projected, *weights, *saved)
-        ctx.settings, ctx.sinks = settings, Sinks(weights)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        o, projected, *rest = ctx.saved_tensors
-        weights, saved = rest[:4], rest[4:]
-        sinks, modes, returned = ctx.sinks.open()
-        grad = kernels.delta_backward(grad_y, o, saved, projected, weights, *ctx.settings, sinks, modes)
-        return grad, None, None, None, *returned

@@ -1,4 +1,7 @@
-"""The shapes of the operators' results, for tracing with fake tensors."""
+"""The shapes of the operators' results, for tracing with fake tensors.
+
+A layer has none, because what it saves depends on the GPU's kernels.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tigon.errors import TigonError
 from tigon.ops import library as library
 from tigon.ops.experts import slots_for
 from tigon.ops.policy import METRICS
-from tigon.ops.segments import LORA_RANK_STEP, QUANTIZED_BLOCK, TENSORS_PER_SEGMENT
+from tigon.ops.segments import QUANTIZED_BLOCK
 
 Parameters = Sequence[Any]
 Results = Tensor | list[Tensor] | tuple[Tensor | list[Tensor], ...] | None
@@ -44,17 +46,6 @@ def nothing(like: Tensor) -> Tensor:
     return like.new_empty(0, dtype=torch.float32)
 
 
-def width_of(segments: Parameters) -> int:
-    return sum(weight.shape[0] for weight in segments[::TENSORS_PER_SEGMENT])
-
-
-def _low_rank(x: Tensor, segments: Parameters, dtype: torch.dtype) -> Tensor:
-    ranks = sum(
-        _round_up(a.shape[0], LORA_RANK_STEP) for a in segments[2::TENSORS_PER_SEGMENT] if a is not None
-    )
-    return rows_like(x, ranks, dtype) if ranks else nothing(x)
-
-
 @fake("norm_forward")
 def _(
     x: Tensor, delta: Tensor | None, parameters: Parameters, eps: float, kind: str, dtype: torch.dtype
@@ -66,36 +57,7 @@ def _(
     )
 
 
-@fake("norm_linear_forward")
-def _(
-    x: Tensor, parameters: Parameters, lora: Parameters, eps: float, kind: str, dtype: torch.dtype
-) -> Results:
-    y = rows_like(x, width_of(parameters[2:]), dtype)
-    return y, rows_like(x, 2, torch.float32), _low_rank(x, parameters[2:], dtype)
-
-
-@fake("norm_linear_activate")
-def _(
-    x: Tensor,
-    parameters: Parameters,
-    lora: Parameters,
-    eps: float,
-    kind: str,
-    dtype: torch.dtype,
-    activation: str,
-    saves_pre_activation: bool,
-) -> Results:
-    width = width_of(parameters[2:])
-    activated = rows_like(x, width // 2 if activation.endswith("glu") else width, dtype)
-    return (
-        rows_like(x, width, dtype) if saves_pre_activation else nothing(x),
-        activated,
-        rows_like(x, 2, torch.float32),
-        _low_rank(x, parameters[2:], dtype),
-    )
-
-
-@fake("norm_backward", "norm_linear_backward")
+@fake("norm_backward")
 def _(grad_y: Tensor, grad_sum: Tensor | None, x: Tensor, *_: object) -> Results:
     return rows_like(x)
 
@@ -108,26 +70,6 @@ def _(x: Tensor, activation: str, scales: Tensor | None) -> Results:
 @fake("activation_backward")
 def _(grad_y: Tensor, x: Tensor, activation: str, scales: Tensor | None) -> Results:
     return rows_like(x), nothing(x) if scales is None else scales.new_empty(_row_count(x))
-
-
-@fake("linear_forward")
-def _(x: Tensor, residual: Tensor | None, parameters: Parameters, *_: object) -> Results:
-    y = rows_like(x if residual is None else residual, width_of(parameters))
-    return y, _low_rank(x, parameters, x.dtype)
-
-
-@fake("linear_backward")
-def _(
-    grad_y: Tensor,
-    x: Tensor,
-    low_rank: Tensor | None,
-    parameters: Parameters,
-    lora: Parameters,
-    activation: str,
-    needs_grad_x: bool,
-    *_: object,
-) -> Results:
-    return rows_like(x) if needs_grad_x else nothing(x)
 
 
 @fake("gather_rows")
@@ -157,76 +99,6 @@ def _(positions: Tensor, frequencies: Tensor, axis: Tensor, scale: float) -> Res
 @fake("rotate")
 def _(qkv: Tensor, table: Tensor, norms: Parameters, heads: int, key_heads: int, eps: float) -> Results:
     return rows_like(qkv, (heads + key_heads) * table.shape[-1])
-
-
-@fake("attention_forward")
-def _(
-    qkv: Tensor,
-    table: Tensor | None,
-    norms: Parameters,
-    cu_seqlens: Tensor,
-    max_seqlen: int,
-    heads: int,
-    key_heads: int,
-    *_: object,
-) -> Results:
-    out = rows_like(qkv, qkv.shape[-1] // (heads + 2 * key_heads) * heads)
-    rotated = rows_like(qkv) if table is not None and norms[0] is None else nothing(qkv)
-    return out, qkv.new_empty((heads, _row_count(qkv)), dtype=torch.float32), rotated
-
-
-@fake("gated_attention_forward")
-def _(
-    qkv: Tensor,
-    table: Tensor,
-    norms: Parameters,
-    cu_seqlens: Tensor,
-    max_seqlen: int,
-    heads: int,
-    key_heads: int,
-    eps: float,
-    scale: float,
-    saved_out: Tensor | None,
-) -> Results:
-    size = norms[0].numel()
-    if saved_out is not None:
-        return rows_like(qkv, heads * size), nothing(qkv), nothing(qkv), nothing(qkv)
-    lse = qkv.new_empty((heads, _row_count(qkv)), dtype=torch.float32)
-    return (
-        rows_like(qkv, heads * size),
-        rows_like(qkv, heads * size),
-        lse,
-        rows_like(qkv, key_heads * size),
-    )
-
-
-@fake("attention_backward", "gated_attention_backward")
-def _(grad_out: Tensor, out: Tensor, lse: Tensor, qkv: Tensor, *_: object) -> Results:
-    return rows_like(qkv)
-
-
-@fake("delta_forward")
-def _(
-    projected: Tensor,
-    weights: Parameters,
-    cu_seqlens: Tensor,
-    key_heads: int,
-    head_k_dim: int,
-    eps: float,
-    output_final_state: bool,
-    save_states: bool,
-) -> Results:
-    if save_states:
-        raise TigonError("delta_rule: the saved states' shapes depend on the GPU, so they cannot be traced.")
-    heads, size = weights[1].numel(), weights[3].numel()
-    shape = (cu_seqlens.numel() - 1, heads, head_k_dim, size) if output_final_state else (0,)
-    states = projected.new_empty(shape, dtype=torch.float32)
-    return rows_like(projected, heads * size), rows_like(projected, heads * size), states, []
-
-
-@fake("delta_backward")
-def _(grad_y: Tensor, o: Tensor, saved: Parameters, projected: Tensor, *_: object) -> Results:
-    return rows_like(projected)
 
 
 @fake("delta_step")

@@ -64,6 +64,12 @@ def _gpu_with_new_oom(arguments: Sequence[object]) -> torch.device | None:
     return gpu if _oom_counts[gpu] > before else None
 
 
+def require_checked_on(device: torch.device, precision: str) -> None:
+    """Raises TigonError if the device is a GPU on which the kernels of this precision fail their checks."""
+    if device.type == "cuda":
+        require_checked(device, _PATH, precision)
+
+
 class _Kernels:
     """Wraps `torch.ops.tigon`, so that an operator's errors about its input are raised as TigonError."""
 
@@ -74,7 +80,7 @@ class _Kernels:
         def call(*arguments: object) -> Any:
             nonlocal is_unchecked
             if is_unchecked and (gpu := _gpu_among(arguments)):
-                require_checked(gpu, _PATH, _precision_of(name, arguments))
+                require_checked_on(gpu, _precision_of(name, arguments))
                 is_unchecked = False
             try:
                 return operator(*arguments)
@@ -101,7 +107,7 @@ if not kernels.has_cuda() and torch.cuda.is_available():
 
 def have_layers_run() -> bool:
     """Returns whether any model in this process has run a layer through the kernels."""
-    return any(name.startswith(("attention_", "gated_attention_")) for name in vars(kernels))
+    return "layer_forward" in vars(kernels)
 
 
 def kernel_path(device: torch.device) -> str:

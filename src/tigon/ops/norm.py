@@ -1,15 +1,16 @@
 """RMSNorm and LayerNorm: alone, after a residual add, or before a projection."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from tigon.ops.fp8 import functions as fp8_functions
 from tigon.ops.function import Function, Gradients
+from tigon.ops.layer import Block, Layer, projection_spec
 from tigon.ops.library import compute_dtype, kernels
-from tigon.ops.segments import Segment, flatten
+from tigon.ops.segments import Segment
 from tigon.ops.sinks import Sinks
 
 
@@ -21,25 +22,29 @@ class Norm(NamedTuple):
 
 
 def norm(x: Tensor, config: Norm) -> Tensor:
-    return cast(Tensor, _Norm.call(x, None, config, x.dtype, config.weight, config.bias))
+    return cast(Tensor, _Norm.call(x, None, config, x.dtype, False, config.weight, config.bias))
 
 
-def add_norm(x: Tensor, delta: Tensor, config: Norm) -> tuple[Tensor, Tensor]:
-    """Returns norm(x + delta) in delta's dtype, and x + delta in x's."""
-    return cast(tuple[Tensor, Tensor], _Norm.call(x, delta, config, delta.dtype, config.weight, config.bias))
-
-
-def norm_linear(x: Tensor, config: Norm, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
-    """Returns the projection of norm(x), and x again. norm(x) is not saved for the backward pass.
+def add_norm(x: Tensor, delta: Tensor | None, config: Norm) -> tuple[Tensor, Tensor]:
+    """Returns norm(x + delta) in delta's dtype, or without a delta in that of GEMMs, and x + delta in x's.
 
     Continue the residual from that second result, so that its gradient is added inside the norm's kernel.
     """
-    parameters, lora = flatten(segments)
-    rest = (lora, config.weight, config.bias, *parameters)
-    if fp8_functions.in_fp8(segments):
-        settings, weights = (config.eps, config.kind, compute_dtype(x)), fp8_functions.Weights.of(segments)
-        return cast(tuple[Tensor, Tensor], fp8_functions.NormLinear.call(x, settings, weights, *rest))
-    return cast(tuple[Tensor, Tensor], _NormLinear.call(x, config, compute_dtype(x), *rest))
+    dtype = compute_dtype(x) if delta is None else delta.dtype
+    return cast(tuple[Tensor, Tensor], _Norm.call(x, delta, config, dtype, True, config.weight, config.bias))
+
+
+def norm_linear_block(config: Norm, segments: Sequence[Segment]) -> Block:
+    """Neighbouring segments of one precision share their GEMMs."""
+    runs = [list(run) for _, run in groupby(segments, lambda segment: segment.fp8)]
+    spec = {"norm": config.kind, "eps": float(config.eps), "projections": list(map(projection_spec, runs))}
+    return Block("norm_linear", spec, (config.weight, config.bias), runs)
+
+
+def norm_linear(x: Tensor, config: Norm, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
+    """Returns the projection of norm(x), and x as the residual. norm(x) is not saved."""
+    y, residual, *_ = Layer(norm_linear_block(config, segments))(x)
+    return y, cast(Tensor, residual)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -62,12 +67,14 @@ class _Norm(Function):
         delta: Tensor | None,
         config: Norm,
         dtype: torch.dtype,
+        returns_total: bool,
         *parameters: Tensor | None,
     ) -> Any:
         y, total, moments = kernels.norm_forward(x, delta, parameters, config.eps, config.kind, dtype)
-        ctx.save_for_backward(x if delta is None else total, moments, *parameters)
+        total = x if delta is None else total
+        ctx.save_for_backward(total, moments, *parameters)
         ctx.kind, ctx.sinks, ctx.shape = config.kind, Sinks(parameters), x.shape
-        return y if delta is None else (y, total)
+        return (y, total) if returns_total else y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor, grad_total: Tensor | None = None) -> Gradients:
@@ -76,26 +83,4 @@ class _Norm(Function):
         grad_x = kernels.norm_backward(
             grad_y, grad_total, total, moments, parameters, ctx.kind, sinks, modes
         ).view(ctx.shape)
-        return grad_x, None if grad_total is None else grad_x, None, None, *returned
-
-
-class _NormLinear(Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, config: Norm, dtype: torch.dtype, lora: list[float], *parameters: Tensor | None
-    ) -> Any:
-        y, moments, low_rank = kernels.norm_linear_forward(
-            x, parameters, lora, config.eps, config.kind, dtype
-        )
-        ctx.save_for_backward(x, moments, low_rank, *parameters)
-        ctx.kind, ctx.lora, ctx.sinks = config.kind, lora, Sinks(parameters)
-        return y, x
-
-    @staticmethod
-    def backward(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> Gradients:
-        x, moments, low_rank, *parameters = ctx.saved_tensors
-        sinks, modes, returned = ctx.sinks.open()
-        grad_x = kernels.norm_linear_backward(
-            grad_y, grad_residual, x, moments, low_rank, parameters, ctx.lora, ctx.kind, sinks, modes
-        )
-        return grad_x.view_as(x), None, None, None, *returned
+        return grad_x, grad_x if ctx.needs_input_grad[1] else None, None, None, None, *returned

@@ -28,7 +28,7 @@ _PARTS_BY_NAME = {
     Part.OPTIMIZER: ("Optimizer.step#", "tigon::adamw_step", "tigon::gradient_norm"),
 }
 _CLIPPING = ("aten::_foreach_norm", "aten::_foreach_mul_")
-_RECOMPUTED_GEMM = "tigon::norm_linear_activate"
+_RECOMPUTE_RANGE = "recompute"  # csrc/layers/block.cpp
 _HIDEABLE = (Part.TRANSFERS, Part.COMMUNICATION)  # These count only while nothing is being computed.
 
 Event = dict[str, Any]
@@ -85,7 +85,7 @@ class _Call:
                     part or call.origin or Part.OTHER, Phase.RECOMPUTED if recomputes else Phase.BACKWARD
                 )
             is_range = call.name.startswith(PREFIX)
-            recomputes = recomputes or is_range or call.name == _RECOMPUTED_GEMM
+            recomputes = recomputes or is_range or call.name == _RECOMPUTE_RANGE
             part = part or (Part(call.name.removeprefix(PREFIX)) if is_range else _part_by_name(call.name))
         if part is None and any(call.name in _CLIPPING for call in self.ancestry()):
             part = Part.OPTIMIZER

@@ -108,7 +108,7 @@ def registries():
         model.set_experts_implementation(NAME)
     with OperatorTrace() as trace:
         assert_matches(*loss_and_gradients(model, padded(_chats(family))), reference)
-    assert trace.calls["tigon::attention_forward"]
+    assert trace.blocks["attention"]
 
 
 def _command(name, processes=1, **settings):

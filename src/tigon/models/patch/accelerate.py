@@ -11,6 +11,7 @@ from torch import nn
 
 from tigon.errors import TigonError
 from tigon.models import head, layers, rotary, stacks, vision
+from tigon.models.binding import Bindings
 from tigon.models.families import checked_spec, has_head_class
 from tigon.models.fp8 import mark_fp8, unmark_fp8
 from tigon.models.passes import Arguments
@@ -152,7 +153,7 @@ def _text_patches(model: Any, spec: ModelSpec) -> Iterator[tuple[nn.Module, Forw
     for layer in map(unwrapped_block, spec.layers_of(model)):
         mixer = spec.mixer_of(layer)
         guards.check_text_layer(layer, spec, mixer)
-        yield layer, partial(layers.text_layer, spec=spec, mixer=mixer)
+        yield layer, partial(layers.text_layer, spec=spec, mixer=mixer, bindings=Bindings())
         if (experts := unwrapped(spec.experts_of(layer))) is not None and is_stock(experts):
             yield experts, layers.routed_experts
 
@@ -163,7 +164,7 @@ def _vision_patches(model: Any, spec: ModelSpec) -> Iterator[tuple[nn.Module, Fo
         yield convolution, vision.patch_projection
     for block in map(unwrapped_block, spec.vision_blocks_of(model)):
         guards.check_vision_block(block)
-        yield block, vision.vision_block
+        yield block, partial(vision.vision_block, bindings=Bindings())
     for merger in filter(is_stock, spec.mergers_of(model)):
         yield merger, vision.patch_merger
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from tigon.ops.fakes import Parameters, Results, fake, nothing, rows_like, width_of
+from tigon.ops.fakes import Parameters, Results, fake, nothing, rows_like
 from tigon.ops.fp8.recipes import Recipe, columnwise_shape
 from tigon.ops.segments import TENSORS_PER_SEGMENT
 
@@ -32,49 +32,6 @@ def _saved_input(
 @fake("fp8_cast_weights", "adamw_step_with_fp8_copies")
 def _(*_: object) -> Results:
     return None
-
-
-@fake("fp8_linear_forward")
-def _(x: Tensor, residual: Tensor | None, parameters: Parameters, *rest: Any) -> Results:
-    *_, recipe, trains = rest
-    y = rows_like(x if residual is None else residual, width_of(parameters))
-    return [y, *_saved_input(x, recipe, y.shape[0], x.shape[-1], trains)]
-
-
-@fake("fp8_linear_backward")
-def _(grad_y: Tensor, *rest: Any) -> Results:
-    in_features, dtype, needs_grad_x = rest[7:10]
-    return rows_like(grad_y, in_features, dtype) if needs_grad_x else nothing(grad_y)
-
-
-@fake("fp8_norm_linear_forward")
-def _(x: Tensor, parameters: Parameters, *rest: Any) -> Results:
-    *_, recipe, _, _, dtype, trains = rest
-    y = rows_like(x, width_of(parameters[2:]), dtype)
-    return [y, rows_like(x, 2, torch.float32), *_saved_input(x, recipe, y.shape[0], x.shape[-1], trains)]
-
-
-@fake("fp8_norm_linear_backward")
-def _(grad_y: Tensor, grad_sum: Tensor | None, x: Tensor, *_: object) -> Results:
-    return rows_like(x)
-
-
-@fake("fp8_mlp_forward")
-def _(x: Tensor, parameters: Parameters, *rest: Any) -> Results:
-    *_, recipe, _, _, dtype, _, trains_up, trains_down, saves, computes_output = rest
-    moments, inner = rows_like(x, 2, torch.float32), parameters[-TENSORS_PER_SEGMENT].shape[1]
-    return [
-        rows_like(x) if computes_output else nothing(x),
-        moments,
-        rows_like(x, width_of(parameters[2:-TENSORS_PER_SEGMENT]), dtype) if saves else nothing(x),
-        *_saved_input(x, recipe, moments.shape[0], x.shape[-1], saves and trains_up),
-        *_saved_input(x, recipe, moments.shape[0], inner, saves and trains_down),
-    ]
-
-
-@fake("fp8_mlp_backward")
-def _(grad_y: Tensor, x: Tensor, *_: object) -> Results:
-    return rows_like(x)
 
 
 @fake("experts_forward")

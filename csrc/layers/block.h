@@ -1,0 +1,143 @@
+// The interface that every block of a layer offers, and what the blocks of one call share.
+#pragma once
+
+#include <memory>
+
+#include "layers/linear/segments.h"
+#include "layers/spec.h"
+
+namespace tigon {
+
+// What one block hands to the next. In the backward pass, these are their gradients.
+struct Activations {
+  Array x;
+  Array residual;  // The first norm sets it aside, and the mixer's output projection adds it.
+};
+
+// The tensors that a forward pass saves, as a stack. The backward pass pops them, and so frees each in turn.
+class Saved {
+ public:
+  // A stack that is not wanted drops what is pushed.
+  explicit Saved(bool is_wanted) : is_wanted_(is_wanted) {}
+  explicit Saved(std::vector<OptionalTensor> tensors) : tensors_(std::move(tensors)) {}
+
+  bool is_wanted() const { return is_wanted_; }
+  const std::vector<OptionalTensor>& tensors() const { return tensors_; }
+
+  void push(std::initializer_list<OptionalTensor> tensors) {
+    if (is_wanted_) tensors_.insert(tensors_.end(), tensors);
+  }
+
+  // Returns the tensors of the last push, in their order.
+  template <size_t kCount>
+  std::array<OptionalTensor, kCount> pop() {
+    require(tensors_.size() >= kCount, "tigon.layer_backward: saved must be what the forward pass returned");
+    std::array<OptionalTensor, kCount> top;
+    std::move(tensors_.end() - kCount, tensors_.end(), top.begin());
+    tensors_.resize(tensors_.size() - kCount);
+    return top;
+  }
+
+ private:
+  bool is_wanted_ = true;
+  std::vector<OptionalTensor> tensors_;
+};
+
+// What a layer reads of its batch, beside the activations. Blocks check the tensors that they need.
+struct LayerBatch {
+  OptionalTensor table;  // RoPE's [cos | sin] for each row
+  OptionalTensor cu_seqlens;
+  // If these are given, only `rows` go on after the mixer. They are the two indices of a Selection.
+  OptionalTensor rows;
+  OptionalTensor inverse_rows;
+  int64_t max_seqlen = 0;
+};
+
+// The results beside a layer's output.
+struct LayerResults {
+  // With `keeps_attention`. If a forward pass begins with them, it does not compute attention again.
+  OptionalTensor attention;
+  OptionalTensor lse;
+  OptionalTensor cached;  // with `fills_cache`: gated attention's keys, or the delta rule's final states
+};
+
+// One forward or backward call of a layer.
+struct LayerCall {
+  const Call& call;
+  DType dtype;  // of the GEMMs' operands
+  LayerOptions options;
+  LayerBatch batch;
+  LayerResults results;
+  bool deterministic = false;
+  // These two describe the block that is running.
+  bool needs_grad_x = true;
+  bool owns_x = false;  // An earlier block made x, so this one may overwrite it.
+};
+
+struct LinearParameters {
+  SegmentList segments;
+  std::string recipe;
+  OptionalTensor fp8_copy;
+  bool trains_weights = false;
+  bool trains_adapters = false;
+};
+
+// A layer's parameters, which its blocks take in order.
+class Parameters {
+ public:
+  // `trains` has a flag for each tensor, `lora` two numbers for each segment, and `fp8_copies` a copy or None
+  // for each FP8 projection.
+  Parameters(const Call& call, std::span<const OptionalTensor> tensors, std::span<const int64_t> trains,
+             std::span<const double> lora, std::span<const OptionalTensor> fp8_copies);
+
+  std::vector<OptionalTensor> take(size_t count);
+  LinearParameters take(const LinearSpec& spec);
+
+  size_t position() const { return position_; }
+  // Returns whether any tensor that was taken from this position on needs a gradient.
+  bool trains_since(size_t position) const;
+  void require_all_taken() const;
+
+ private:
+  std::span<const OptionalTensor> advance(size_t count);
+
+  const Call& call_;
+  std::span<const OptionalTensor> tensors_;
+  std::span<const int64_t> trains_;
+  std::span<const double> lora_;
+  std::span<const OptionalTensor> fp8_copies_;
+  size_t position_ = 0;
+};
+
+// Returns tensors of which none may be None.
+inline std::vector<Tensor> all_present(const std::vector<OptionalTensor>& tensors) {
+  std::vector<Tensor> present;
+  for (const OptionalTensor& tensor : tensors) {
+    require(tensor.has_value(), "tigon.layer: a mixer's weight cannot be None");
+    present.push_back(*tensor);
+  }
+  return present;
+}
+
+// A block takes its parameters when it is made, and keeps nothing else between its two passes.
+class Block {
+ public:
+  virtual ~Block() = default;
+
+  virtual Activations forward(LayerCall& layer, Activations in, Saved& saved) const = 0;
+  // Pops what `forward` pushed. The sinks are those of the block's own parameters.
+  virtual Activations backward(LayerCall& layer, Activations grad, Saved& saved, Sinks& sinks) const = 0;
+};
+
+// Marks work that a backward pass repeats, in a profiler's trace.
+class RecomputeRange {
+ public:
+  RecomputeRange();
+  RecomputeRange(const RecomputeRange&) = delete;
+  ~RecomputeRange();
+
+ private:
+  AtenRecordFunctionHandle handle_ = nullptr;
+};
+
+}  // namespace tigon

@@ -1,0 +1,285 @@
+#include "layers/dense.h"
+
+#include <algorithm>
+#include <list>
+
+#include "kernels/add/add.h"
+#include "layers/linear/linear.h"
+#include "layers/norm.h"
+
+namespace tigon {
+namespace {
+
+struct NormLinearParameters {
+  std::string kind;
+  double eps;
+  std::vector<OptionalTensor> norm;
+  bool trains_norm;
+  std::vector<LinearParameters> projections;
+
+  NormLinearParameters(const NormLinearSpec& spec, Parameters& parameters)
+      : kind(spec.norm),
+        eps(spec.eps),
+        norm(parameters.take(2)),
+        trains_norm(parameters.trains_since(parameters.position() - 2)) {
+    for (const LinearSpec& projection : spec.projections) projections.push_back(parameters.take(projection));
+  }
+};
+
+// A norm and the projections that read it, for one pass over x.
+class NormLinear {
+ public:
+  NormLinear(const LayerCall& layer, const NormLinearParameters& parameters, Array x)
+      : layer_(layer),
+        call_(layer.call),
+        parameters_(parameters),
+        x_(std::move(x)),
+        norm_(call_, parameters.norm, x_.cols, parameters.kind) {
+    call_.require(!parameters.projections.empty(), "a norm needs a projection to follow it");
+    for (const LinearParameters& projection : parameters.projections)
+      width_ += linears_.emplace_back(call_, projection, x_.cols, layer.dtype).width();
+  }
+
+  int64_t width() const { return width_; }
+
+  Array forward(Saved& saved) {
+    Operand normed = normalize(saved);
+    if (linears_.size() == 1) return linears_.front().forward(normed, {}, saved);
+    Array y = call_.empty(x_.rows, width_, layer_.dtype);
+    int64_t column = 0;
+    for (Linear& linear : linears_) {
+      call_.launch(Add{.a = linear.forward(normed, {}, saved), .out = y.columns(column, linear.width())});
+      column += linear.width();
+    }
+    return y;
+  }
+
+  std::pair<Array, Operand> forward_and_activate(Activation kind, Saved& saved) {
+    if (linears_.size() == 1) {
+      Operand normed = normalize(saved);
+      return linears_.front().forward_and_activate(kind, normed, saved);
+    }
+    const Array y = forward(saved);
+    return {y, Operand::of(activate(call_, kind, y))};
+  }
+
+  void take_sinks(Sinks& sinks) {
+    norm_.take_sinks(sinks);
+    for (Linear& linear : linears_) linear.take_sinks(sinks);
+  }
+
+  // Returns x's gradient plus `grad_residual`, if the layer needs it.
+  Array backward(Operand grad_y, const Array& grad_residual, Saved& saved) {
+    for (auto linear = linears_.rbegin(); linear != linears_.rend(); ++linear)
+      linear->restore(saved, x_.rows);
+    const auto [moments] = saved.pop<1>();
+    std::vector<Operand> grads = split(std::move(grad_y));
+    const bool needs_normed = std::ranges::any_of(linears_, &Linear::gradients_read_values);
+    Array normed;
+    Array grad_x;
+    if (layer_.needs_grad_x || parameters_.trains_norm) {
+      // The norm's backward kernel overwrites the incoming gradient with the recomputed output.
+      normed = normed_gradient(grads);
+      grad_x =
+          norm_.backward(x_, moments.value(), normed, grad_residual.owner, needs_normed ? normed : Array{});
+    } else if (needs_normed) {
+      normed = call_.empty(x_.rows, x_.cols, layer_.dtype);
+      norm_.forward(x_, {}, parameters_.eps, {}, normed);
+    }
+    auto grad = grads.begin();
+    for (Linear& linear : linears_) linear.parameter_gradients(*grad++, normed);
+    return grad_x;
+  }
+
+ private:
+  Operand normalize(Saved& saved) const {
+    const bool needs_values = std::ranges::any_of(linears_, &Linear::reads_values);
+    Operand y{.values = needs_values ? call_.empty(x_.rows, x_.cols, layer_.dtype)
+                                     : Array{{nullptr, layer_.dtype, x_.rows, x_.cols}}};
+    if (std::ranges::any_of(linears_, &Linear::reads_per_token_fp8)) y.allocate(call_, true, false);
+    saved.push({norm_.forward(x_, {}, parameters_.eps, {}, y.values, y.rowwise.data, y.amaxes.data)});
+    return y;
+  }
+
+  // Returns each projection's columns of the gradient.
+  std::vector<Operand> split(Operand grad_y) const {
+    if (linears_.size() == 1) return {std::move(grad_y)};
+    std::vector<Operand> parts;
+    int64_t column = 0;
+    for (const Linear& linear : linears_) {
+      parts.push_back(
+          Operand::of(call_.input(grad_y.values.columns(column, linear.width()).tensor(), "grad_y")));
+      column += linear.width();
+    }
+    return parts;
+  }
+
+  Array normed_gradient(std::vector<Operand>& grads) {
+    Array sum;
+    auto grad = grads.begin();
+    for (Linear& linear : linears_) {
+      const Array term = linear.input_gradient(*grad++);
+      if (sum.owner) call_.launch(Add{.a = term, .b = sum, .out = term});
+      sum = term;
+    }
+    return sum;
+  }
+
+  const LayerCall& layer_;
+  const Call& call_;
+  const NormLinearParameters& parameters_;
+  Array x_;
+  Norm norm_;
+  std::list<Linear> linears_;
+  int64_t width_ = 0;
+};
+
+// Returns a gradient in the GEMMs' dtype, after checking its shape.
+Operand output_gradient(const LayerCall& layer, const Array& grad_y, int64_t rows, int64_t width) {
+  layer.call.require(grad_y.rows == rows && grad_y.cols == width, "grad_y is ", grad_y.rows, " x ",
+                     grad_y.cols, ", but needs ", rows, " rows of ", width, " elements");
+  return Operand::of(layer.call.cast(grad_y, layer.dtype));
+}
+
+class NormLinearBlock : public Block {
+ public:
+  NormLinearBlock(const NormLinearSpec& spec, Parameters& parameters) : parameters_(spec, parameters) {}
+
+  Activations forward(LayerCall& layer, Activations in, Saved& saved) const override {
+    const Array y = NormLinear(layer, parameters_, in.x).forward(saved);
+    saved.push({in.x.owner});
+    return {y, in.x};
+  }
+
+  Activations backward(LayerCall& layer, Activations grad, Saved& saved, Sinks& sinks) const override {
+    const Array x = layer.call.input(saved.pop<1>()[0].value(), "x");
+    NormLinear pass(layer, parameters_, x);
+    pass.take_sinks(sinks);
+    return {pass.backward(output_gradient(layer, grad.x, x.rows, pass.width()), grad.residual, saved)};
+  }
+
+ private:
+  NormLinearParameters parameters_;
+};
+
+class LinearBlock : public Block {
+ public:
+  LinearBlock(const ActivationLinearSpec& spec, Parameters& parameters)
+      : activation_(spec.activation), parameters_(parameters.take(spec.projection)) {}
+
+  Activations forward(LayerCall& layer, Activations in, Saved& saved) const override {
+    const Call& call = layer.call;
+    const Activation kind = activation_named(call, activation_);
+    const Array x = call.cast(in.x, layer.dtype);
+    Linear linear(call, parameters_, activated_width(call, kind, x.cols), x.dtype);
+    const Array residual = call.input(in.residual.owner, "residual", x.rows, linear.width());
+    Operand input = Operand::of(kind == Activation::none ? x : activate(call, kind, x));
+    const Array y = linear.forward(input, residual, saved);
+    saved.push({kind != Activation::none || linear.gradients_read_values() ? x.owner : std::nullopt});
+    return {y};
+  }
+
+  Activations backward(LayerCall& layer, Activations grad, Saved& saved, Sinks& sinks) const override {
+    const Call& call = layer.call;
+    const Activation kind = activation_named(call, activation_);
+    const Array x = call.input(saved.pop<1>()[0], "x", grad.x.rows);
+    Linear linear(call, parameters_, x.owner ? activated_width(call, kind, x.cols) : kAnySize, layer.dtype);
+    Operand grad_y = output_gradient(layer, grad.x, grad.x.rows, linear.width());
+    linear.take_sinks(sinks);
+    linear.restore(saved, grad.x.rows);
+    if (kind != Activation::none && layer.needs_grad_x) {
+      const auto [grad_x, activated] = linear.dgrad_through_activation(kind, x, grad_y);
+      linear.parameter_gradients(grad_y, activated);
+      return {grad_x.values, grad.x};
+    }
+    const Array grad_x = layer.needs_grad_x ? linear.input_gradient(grad_y) : Array{};
+    const bool activates = kind != Activation::none && linear.gradients_read_values();
+    linear.parameter_gradients(grad_y, activates ? activate(call, kind, x) : x);
+    return {grad_x, grad.x};
+  }
+
+ private:
+  std::string activation_;
+  LinearParameters parameters_;
+};
+
+class MlpBlock : public Block {
+ public:
+  MlpBlock(const MlpSpec& spec, Parameters& parameters)
+      : activation_(spec.down.activation),
+        up_(spec.up, parameters),
+        down_(parameters.take(spec.down.projection)) {}
+
+  Activations forward(LayerCall& layer, Activations in, Saved& saved) const override {
+    const bool recomputes = layer.options.recompute != Recompute::none;
+    Saved dropped(false);
+    Array y = in.x;
+    if (layer.options.needs_output || !recomputes)
+      y = run(layer, in.x, layer.options.needs_output, recomputes ? dropped : saved);
+    saved.push({in.x.owner});
+    return {y};
+  }
+
+  Activations backward(LayerCall& layer, Activations grad, Saved& saved, Sinks& sinks) const override {
+    const Array x = layer.call.input(saved.pop<1>()[0].value(), "x");
+    if (layer.options.recompute != Recompute::none) {
+      const RecomputeRange range;
+      run(layer, x, /*needs_output=*/false, saved);
+    }
+    NormLinear up(layer, up_, x);
+    up.take_sinks(sinks);
+    Operand grad_wide =
+        down_backward(layer, output_gradient(layer, grad.x, x.rows, x.cols), up.width(), saved, sinks);
+    return {up.backward(std::move(grad_wide), grad.x, saved)};
+  }
+
+ private:
+  // Returns the block's output, or x if that is not needed.
+  Array run(const LayerCall& layer, const Array& x, bool needs_output, Saved& saved) const {
+    const Call& call = layer.call;
+    const Activation kind = activation_named(call, activation_);
+    call.require(kind != Activation::none, "activation is 'none'. Use swiglu, geglu, gelu_tanh or gelu_erf.");
+    auto [wide, activated] = NormLinear(layer, up_, x).forward_and_activate(kind, saved);
+    saved.push({std::exchange(wide, {}).owner});
+    Linear down(call, down_, activated.values.cols, layer.dtype);
+    call.require(down.width() == x.cols, "the MLP returns ", down.width(), " elements for rows of ", x.cols);
+    if (needs_output) return down.forward(activated, x, saved);
+    down.save_without_output(activated, saved);
+    return x;
+  }
+
+  // Returns the gradient of the activation's input, which is `wide_width` wide.
+  Operand down_backward(const LayerCall& layer, Operand grad_y, int64_t wide_width, Saved& saved,
+                        Sinks& sinks) const {
+    const Call& call = layer.call;
+    const Activation kind = activation_named(call, activation_);
+    Linear down(call, down_, activated_width(call, kind, wide_width), layer.dtype);
+    down.take_sinks(sinks);
+    down.restore(saved, grad_y.count);
+    const Array wide =
+        call.input(saved.pop<1>()[0].value(), "the activation's input", grad_y.count, wide_width);
+    const auto [grad_wide, activated] = down.dgrad_through_activation(kind, wide, grad_y);
+    down.parameter_gradients(grad_y, activated);
+    return grad_wide;
+  }
+
+  std::string activation_;
+  NormLinearParameters up_;
+  LinearParameters down_;
+};
+
+}  // namespace
+
+std::unique_ptr<Block> make_norm_linear(const NormLinearSpec& spec, Parameters& parameters) {
+  return std::make_unique<NormLinearBlock>(spec, parameters);
+}
+
+std::unique_ptr<Block> make_linear(const ActivationLinearSpec& spec, Parameters& parameters) {
+  return std::make_unique<LinearBlock>(spec, parameters);
+}
+
+std::unique_ptr<Block> make_mlp(const MlpSpec& spec, Parameters& parameters) {
+  return std::make_unique<MlpBlock>(spec, parameters);
+}
+
+}  // namespace tigon

@@ -1,0 +1,95 @@
+#include "layers/layer.h"
+
+#include <utility>
+
+#include "kernels/gather/gather.h"
+#include "layers/dense.h"
+#include "layers/mixers.h"
+
+namespace tigon {
+namespace {
+
+// Drops the rows that nothing reads. Tokens no longer see each other after the mixer, so the others do not
+// change.
+class SelectRows : public Block {
+ public:
+  Activations forward(LayerCall& layer, Activations in, Saved& /*saved*/) const override {
+    const auto index = layer.call.values<int32_t>(layer.batch.rows, "rows");
+    return {gather(layer.call, in.x, index), gather(layer.call, in.residual, index)};
+  }
+
+  Activations backward(LayerCall& layer, Activations grad, Saved& /*saved*/,
+                       Sinks& /*sinks*/) const override {
+    const auto index = layer.call.values<int32_t>(layer.batch.inverse_rows, "the inverse of rows");
+    return {gather(layer.call, grad.x, index), gather(layer.call, grad.residual, index)};
+  }
+
+ private:
+  static Array gather(const Call& call, const Array& source, const Values<int32_t>& index) {
+    if (!source.owner) return {};
+    Array out = call.empty(index.size, source.cols, source.dtype);
+    call.launch(GatherRows{.source = source, .index = index.data, .out = out});
+    return out;
+  }
+};
+
+// At these levels the blocks save nothing, and the backward pass begins by running them again.
+bool recomputes_blocks(const LayerCall& layer) { return layer.options.recompute >= Recompute::products; }
+
+}  // namespace
+
+Layer::Layer(const LayerCall& layer, const LayerSpec& spec, Parameters parameters, bool needs_grad_x) {
+  size_t first = 0;
+  const auto append = [&](std::unique_ptr<Block> block) {
+    const bool has_backward = needs_grad_x || parameters.trains_since(first);
+    stages_.push_back({std::move(block), first, needs_grad_x, has_backward});
+    needs_grad_x = has_backward;
+    first = parameters.position();
+  };
+  if (spec.norm_linear) append(make_norm_linear(*spec.norm_linear, parameters));
+  if (spec.attention) append(make_attention(*spec.attention, parameters));
+  if (spec.gated_attention) append(make_gated_attention(*spec.gated_attention, parameters));
+  if (spec.delta_rule) append(make_delta_rule(*spec.delta_rule, parameters));
+  if (layer.batch.rows) append(std::make_unique<SelectRows>());
+  if (spec.linear) append(make_linear(*spec.linear, parameters));
+  if (spec.mlp) append(make_mlp(*spec.mlp, parameters));
+  layer.call.require(!stages_.empty(), "a layer needs a block");
+  parameters.require_all_taken();
+}
+
+Array Layer::forward(LayerCall& layer, Activations in, Saved& saved) const {
+  if (!recomputes_blocks(layer)) return run_blocks(layer, std::move(in), saved).x;
+  layer.options.keeps_attention = layer.options.recompute == Recompute::products;
+  Saved dropped(false);
+  Array y = run_blocks(layer, in, dropped).x;
+  saved.push({in.x.owner, in.residual.owner, layer.results.attention, layer.results.lse});
+  return y;
+}
+
+Array Layer::backward(LayerCall& layer, Activations grad, Saved& saved, const Sinks& sinks) const {
+  if (recomputes_blocks(layer)) {
+    const RecomputeRange range;
+    const auto [x, residual, attention, lse] = saved.pop<4>();
+    layer.results = {attention, lse};
+    layer.options.needs_output = false;
+    run_blocks(layer, {layer.call.input(x.value(), "x"), layer.call.input(residual, "residual")}, saved);
+  }
+  for (auto stage = stages_.rbegin(); stage != stages_.rend() && stage->has_backward; ++stage) {
+    layer.needs_grad_x = stage->needs_grad_x;
+    Sinks own = sinks.from(stage->first_parameter);
+    grad = stage->block->backward(layer, std::move(grad), saved, own);
+  }
+  return stages_.front().needs_grad_x ? grad.x : Array{};
+}
+
+Activations Layer::run_blocks(LayerCall& layer, Activations in, Saved& saved) const {
+  Saved dropped(false);
+  layer.owns_x = false;
+  for (const Stage& stage : stages_) {
+    in = stage.block->forward(layer, std::move(in), stage.has_backward ? saved : dropped);
+    layer.owns_x = true;
+  }
+  return in;
+}
+
+}  // namespace tigon

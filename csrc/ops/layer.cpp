@@ -1,0 +1,81 @@
+// The two operators that run a layer, or any part of one. src/tigon/ops/layer.py describes their arguments.
+#include "layers/layer.h"
+
+#include "core/json.h"
+
+namespace tigon {
+namespace {
+
+using Tensors = std::vector<OptionalTensor>;
+
+// The arguments that both operators take.
+#define TIGON_LAYER_SCHEMA                                                                             \
+  "str spec, str options, Tensor?[] parameters, float[] lora, Tensor?[] fp8_copies, Tensor?[] batch, " \
+  "int max_seqlen, ScalarType dtype, int[] needs_grad"
+
+LayerCall read_call(const Call& call, const std::string& options, const Tensors& batch, int64_t max_seqlen,
+                    ScalarType dtype) {
+  call.require(batch.size() == 4, "batch has ", batch.size(), " tensors, but must have LayerBatch's 4");
+  return {call,
+          call.dtype(dtype, "dtype"),
+          JsonReader(options, "options").read_all<LayerOptions>(),
+          {batch[0], batch[1], batch[2], batch[3], max_seqlen}};
+}
+
+// `needs_grad` has a flag for x, and then one for each parameter.
+Layer read_layer(const LayerCall& layer, const std::string& spec, const Tensors& parameters,
+                 const std::vector<double>& lora, const Tensors& fp8_copies,
+                 std::span<const int64_t> needs_grad) {
+  layer.call.require(!needs_grad.empty(), "needs_grad is empty");
+  return {layer,
+          JsonReader(spec, "spec").read_all<LayerSpec>(),
+          {layer.call, parameters, needs_grad.subspan(1), lora, fp8_copies},
+          needs_grad[0] != 0};
+}
+
+// Returns y, the fields of LayerResults, and the saved tensors.
+std::tuple<Tensor, Tensors, Tensors> layer_forward(const Tensor& x, const OptionalTensor& residual,
+                                                   const OptionalTensor& attention, const OptionalTensor& lse,
+                                                   const std::string& spec, const std::string& options,
+                                                   const Tensors& parameters, const std::vector<double>& lora,
+                                                   const Tensors& fp8_copies, const Tensors& batch,
+                                                   int64_t max_seqlen, ScalarType dtype,
+                                                   const std::vector<int64_t>& needs_grad) {
+  const Call call("layer", x);
+  const Activations in{call.input(x, "x"), call.input(residual, "residual")};
+  LayerCall layer = read_call(call, options, batch, max_seqlen, dtype);
+  layer.results = {attention, lse};
+  Saved saved(true);
+  const Array y = read_layer(layer, spec, parameters, lora, fp8_copies, needs_grad).forward(layer, in, saved);
+  return {
+      call.result(y), {layer.results.attention, layer.results.lse, layer.results.cached}, saved.tensors()};
+}
+
+OptionalTensor layer_backward(const Tensor& grad_y, const OptionalTensor& grad_residual,
+                              const Tensors& tensors, const std::string& spec, const std::string& options,
+                              const Tensors& parameters, const std::vector<double>& lora,
+                              const Tensors& fp8_copies, const Tensors& batch, int64_t max_seqlen,
+                              ScalarType dtype, const std::vector<int64_t>& needs_grad, bool deterministic,
+                              const std::vector<Tensor>& sinks, const std::vector<int64_t>& modes) {
+  const Call call("layer_backward", grad_y);
+  const Activations grad{call.input(grad_y, "grad_y"), call.input(grad_residual, "grad_residual")};
+  LayerCall layer = read_call(call, options, batch, max_seqlen, dtype);
+  layer.deterministic = deterministic;
+  Saved saved(tensors);
+  return read_layer(layer, spec, parameters, lora, fp8_copies, needs_grad)
+      .backward(layer, grad, saved, {call, sinks, modes})
+      .owner;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
+  define<layer_forward>(
+      library, "layer_forward(Tensor x, Tensor? residual, Tensor? attention, Tensor? lse, " TIGON_LAYER_SCHEMA
+               ") -> (Tensor, Tensor?[], Tensor?[])");
+  define<layer_backward>(
+      library, "layer_backward(Tensor grad_y, Tensor? grad_residual, Tensor?[] saved, " TIGON_LAYER_SCHEMA
+               ", bool deterministic, Tensor(a!)[] sinks, int[] modes) -> Tensor?");
+}
+
+}  // namespace tigon
