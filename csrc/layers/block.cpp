@@ -49,10 +49,10 @@ void Parameters::require_all_taken() const {
                 tensors_.size());
 }
 
-RecomputeRange::RecomputeRange() {
-  TORCH_ERROR_CODE_CHECK(aoti_record_function_start("recompute", nullptr, nullptr, 0, &handle_));
+TraceRange::TraceRange(const char* name) {
+  TORCH_ERROR_CODE_CHECK(aoti_record_function_start(name, nullptr, nullptr, 0, &handle_));
 }
 
-RecomputeRange::~RecomputeRange() { aoti_record_function_end(handle_); }
+TraceRange::~TraceRange() { aoti_record_function_end(handle_); }
 
 }  // namespace tigon

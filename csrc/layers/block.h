@@ -129,12 +129,15 @@ class Block {
   virtual Activations backward(LayerCall& layer, Activations grad, Saved& saved, Sinks& sinks) const = 0;
 };
 
-// Marks work that a backward pass repeats, in a profiler's trace.
-class RecomputeRange {
+// The range of work that a backward pass repeats. src/tigon/profile/trace.py reads this name.
+constexpr const char* kRecomputeRange = "recompute";
+
+// A named range in torch's profiler, which costs next to nothing unless that is recording.
+class TraceRange {
  public:
-  RecomputeRange();
-  RecomputeRange(const RecomputeRange&) = delete;
-  ~RecomputeRange();
+  explicit TraceRange(const char* name);
+  TraceRange(const TraceRange&) = delete;
+  ~TraceRange();
 
  private:
   AtenRecordFunctionHandle handle_ = nullptr;

@@ -223,7 +223,7 @@ class MlpBlock : public Block {
   Activations backward(LayerCall& layer, Activations grad, Saved& saved, Sinks& sinks) const override {
     const Array x = layer.call.input(saved.pop<1>()[0].value(), "x");
     if (layer.options.recompute != Recompute::none) {
-      const RecomputeRange range;
+      const TraceRange range(kRecomputeRange);
       run(layer, x, /*needs_output=*/false, saved);
     }
     NormLinear up(layer, up_, x);

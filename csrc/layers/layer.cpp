@@ -40,19 +40,20 @@ bool recomputes_blocks(const LayerCall& layer) { return layer.options.recompute 
 
 Layer::Layer(const LayerCall& layer, const LayerSpec& spec, Parameters parameters, bool needs_grad_x) {
   size_t first = 0;
-  const auto append = [&](std::unique_ptr<Block> block) {
+  const auto append = [&](const char* name, std::unique_ptr<Block> block) {
     const bool has_backward = needs_grad_x || parameters.trains_since(first);
-    stages_.push_back({std::move(block), first, needs_grad_x, has_backward});
+    stages_.push_back({name, std::move(block), first, needs_grad_x, has_backward});
     needs_grad_x = has_backward;
     first = parameters.position();
   };
-  if (spec.norm_linear) append(make_norm_linear(*spec.norm_linear, parameters));
-  if (spec.attention) append(make_attention(*spec.attention, parameters));
-  if (spec.gated_attention) append(make_gated_attention(*spec.gated_attention, parameters));
-  if (spec.delta_rule) append(make_delta_rule(*spec.delta_rule, parameters));
-  if (layer.batch.rows) append(std::make_unique<SelectRows>());
-  if (spec.linear) append(make_linear(*spec.linear, parameters));
-  if (spec.mlp) append(make_mlp(*spec.mlp, parameters));
+  if (spec.norm_linear) append("norm_linear", make_norm_linear(*spec.norm_linear, parameters));
+  if (spec.attention) append("attention", make_attention(*spec.attention, parameters));
+  if (spec.gated_attention)
+    append("gated_attention", make_gated_attention(*spec.gated_attention, parameters));
+  if (spec.delta_rule) append("delta_rule", make_delta_rule(*spec.delta_rule, parameters));
+  if (layer.batch.rows) append("select_rows", std::make_unique<SelectRows>());
+  if (spec.linear) append("linear", make_linear(*spec.linear, parameters));
+  if (spec.mlp) append("mlp", make_mlp(*spec.mlp, parameters));
   layer.call.require(!stages_.empty(), "a layer needs a block");
   parameters.require_all_taken();
 }
@@ -68,13 +69,14 @@ Array Layer::forward(LayerCall& layer, Activations in, Saved& saved) const {
 
 Array Layer::backward(LayerCall& layer, Activations grad, Saved& saved, const Sinks& sinks) const {
   if (recomputes_blocks(layer)) {
-    const RecomputeRange range;
+    const TraceRange range(kRecomputeRange);
     const auto [x, residual, attention, lse] = saved.pop<4>();
     layer.results = {attention, lse};
     layer.options.needs_output = false;
     run_blocks(layer, {layer.call.input(x.value(), "x"), layer.call.input(residual, "residual")}, saved);
   }
   for (auto stage = stages_.rbegin(); stage != stages_.rend() && stage->has_backward; ++stage) {
+    const TraceRange range(stage->name);
     layer.needs_grad_x = stage->needs_grad_x;
     Sinks own = sinks.from(stage->first_parameter);
     grad = stage->block->backward(layer, std::move(grad), saved, own);
@@ -86,6 +88,7 @@ Activations Layer::run_blocks(LayerCall& layer, Activations in, Saved& saved) co
   Saved dropped(false);
   layer.owns_x = false;
   for (const Stage& stage : stages_) {
+    const TraceRange range(stage.name);
     in = stage.block->forward(layer, std::move(in), stage.has_backward ? saved : dropped);
     layer.owns_x = true;
   }

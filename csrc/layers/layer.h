@@ -17,6 +17,7 @@ class Layer {
 
  private:
   struct Stage {
+    const char* name;
     std::unique_ptr<Block> block;
     size_t first_parameter;
     bool needs_grad_x;  // The layer's input, or a parameter of an earlier block, needs a gradient.

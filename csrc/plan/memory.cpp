@@ -94,9 +94,9 @@ int64_t fp8_input_bytes(const StackShape& stack, int64_t element_bytes, Recomput
   if (!stack.saves_fp8_inputs || level > Recompute::mlp) return 0;
   const int64_t shared = stack.shared_width > 0 ? stack.width + stack.shared_width : 0;
   const int64_t mixed = mean_block(stack, stack.query_width, stack.recurrent_value_width);
-  // Some inputs are then saved in no other form. The delta rule's gates stay out of FP8, and save theirs.
+  // Some inputs are then saved in no other form.
   const int64_t replaced =
-      mean_block(stack, gate_width(stack), stack.recurrent_value_width - stack.width) + stack.shared_width;
+      mean_block(stack, gate_width(stack), stack.recurrent_value_width) + stack.shared_width;
   int64_t values = stack.rows * (stack.width + mixed + shared);
   if (level < Recompute::mlp && stack.mlp_in_fp8())
     values += columnwise_rows(stack) * (stack.inner_width + (stack.experts > 0 ? 0 : stack.width));

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,14 +15,14 @@ from support.bounds import assert_tensors_match
 from support.chats import chat, long_chats, mixed_chats
 from support.devices import ONE_GPU_PATH, TUNED
 from support.families import build, make_config
-from support.trace import OperatorTrace
-from tigon import ops
 from tigon.config.step_settings import LastLayers, Lora, StepSettings
 from tigon.engine import memory as memory_module
 from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.metrics.flops import Counts
+from tigon.models import trace_ranges
 from tigon.models.recompute import Recompute
+from tigon.ops.library import kernels
 from tigon.optim.cpu_offload import OffloadedAdamW
 from tigon.runtime.offload import ActivationOffload
 
@@ -63,12 +64,15 @@ def test_no_setting_changes_a_bit_of_any_gradient(family, recompute, offload, de
 @pytest.mark.parametrize(
     ("recompute", "qkv", "attention"), [("none", 4, 4), ("mlp", 4, 4), ("products", 8, 4), ("layer", 8, 8)]
 )
-def test_a_level_recomputes_only_what_it_names(recompute, qkv, attention):
+@pytest.mark.parametrize("profiled", [False, True], ids=["whole", "in_parts"])
+def test_a_level_recomputes_only_what_it_names(recompute, qkv, attention, profiled, monkeypatch):
+    monkeypatch.setattr(trace_ranges, "shown", profiled)
     step = make_step(build("qwen3_moe"), CPU, recompute=recompute)
-    with OperatorTrace() as trace:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step.accumulate([pack(mixed_chats("qwen3_moe"), step.model.config)])
-    calls = [trace.calls[f"tigon::{name}_forward"] for name in ("norm_linear", "attention", "experts")]
-    assert calls == [qkv, attention, 4]
+    ranges = Counter(event.name for event in profile.events())
+    backward_passes = 4
+    assert [ranges["norm_linear"] - backward_passes, ranges["softmax attention"]] == [qkv, attention]
 
 
 def test_offloaded_activations_leave_and_come_back():
@@ -153,13 +157,13 @@ def test_a_step_that_runs_out_of_memory_starts_again_with_less(monkeypatch):
     batches = [pack(part, steps[0].model.config) for part in (chats[:1], chats[1:])]
     expected = steps[0].run(batches)
 
-    def failing_late(*arguments, attention=ops.attention, **options):
+    def failing_late(*arguments, layer_forward=kernels.layer_forward):
         calls.append(None)
         if len(calls) == 6:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return attention(*arguments, **options)
+        return layer_forward(*arguments)
 
-    monkeypatch.setattr(ops, "attention", failing_late)
+    monkeypatch.setattr(kernels, "layer_forward", failing_late)
     with pytest.warns(UserWarning, match="starts again"):
         assert steps[1].run(batches) == expected
     assert steps[1].plan(batches[1]).levels

@@ -43,6 +43,7 @@ template <class MakeInputs>
 std::tuple<Tensor, Tensor> attend_once(LayerCall& layer, const MakeInputs& make_inputs) {
   LayerResults& kept = layer.results;
   if (kept.attention && kept.lse) return {*kept.attention, *kept.lse};
+  const TraceRange range("softmax attention");
   const auto results = run_attention(layer.call, make_inputs());
   if (layer.options.keeps_attention) std::tie(kept.attention, kept.lse) = results;
   return results;

@@ -37,12 +37,12 @@ def even_choices(tokens: int, experts: int, top_k: int) -> Tensor:
     return orders.repeat(1, per_round // experts).view(-1, top_k)[:tokens]
 
 
-def balanced(mlp: nn.Module, logits: Tensor, first_row: int) -> Tensor:
-    """Masks all but a row's assigned experts, if balance is forced. Those keep their logits and gradients."""
-    bias: Tensor | None = getattr(mlp, _BIAS, None)
+def router_bias(mlp: nn.Module, rows: int, first_row: int) -> Tensor | None:
+    """If balance is forced, the bias that masks all logits but those of a row's assigned experts."""
+    bias: Tensor | None = vars(mlp).get(_BIAS)
     if bias is None:
-        return logits
+        return None
     start = first_row % len(bias)
-    if (samples := -(-(start + len(logits)) // len(bias))) > 1:
+    if (samples := -(-(start + rows) // len(bias))) > 1:
         bias = bias.repeat(samples, 1)
-    return logits + bias[start : start + len(logits)]
+    return bias[start : start + rows]

@@ -10,7 +10,7 @@ from transformers.integrations import moe
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.models import trace_ranges
-from tigon.models.balance import balanced
+from tigon.models.balance import router_bias
 from tigon.models.binding import Bindings
 from tigon.models.fp8 import fp8_of_experts, is_fp8_paused
 from tigon.models.mixers import MIXERS, bind_mixer
@@ -166,26 +166,26 @@ def _in_parts(
 ) -> Any:
     """Composes a layer from its blocks, with collectives, the KV cache and wrapped modules between them."""
     mlp, norm, parallel = spec.mlp_of(self), getattr(self, spec.mlp.norm), current.context.parallel
-    is_dense, rows = spec.experts_of(self) is None, current.read_rows
+    is_dense = spec.experts_of(self) is None
     with calling_with(None if current.stock is None else current.padding):
         with marked(Part.DELTA_RULE if mixer.kind is MixerKind.DELTA_RULE else Part.ATTENTION):
             hidden, update = _mixer_half(self, mixer, bound, current, hidden, saves)
         with marked(Part.MLP if is_dense else Part.EXPERTS):
+            routing = (
+                None if is_dense else _routing(mlp, getattr(self, mixer.name).layer_idx, current, len(hidden))
+            )
+            if current.read_rows is not None:
+                hidden = ops.select_rows(hidden, current.read_rows)
             if is_dense and parallel.tp_size == 1:
                 gate_up, down = _projections(spec.mlp, mlp)
-                hidden = hidden if rows is None else ops.select_rows(hidden, rows)
                 return feed_forward(hidden, norm, gate_up, mlp.act_fn, down, saves)
             normed, residual = normalize_residual(hidden, update, norm)
-            if is_dense:
+            if routing is None:
                 gate_up, down = _projections(spec.mlp, mlp)
                 wide = project_all(parallel.gather(normed), gate_up)
                 return residual + parallel.scatter(activate_project(wide, mlp.act_fn, down, is_gated=True))
-            index = getattr(self, mixer.name).layer_idx
             with calling_with(None):  # transformers flattens the rows for the router and the experts too.
-                result = _moe_block(spec, mlp, index, normed, residual, current, saves)
-            return (
-                result if rows is None else _with_residual(result, partial(ops.select_rows, selection=rows))
-            )
+                return _moe_block(spec, mlp, routing, normed, residual, current, saves)
 
 
 def _mixer_half(
@@ -224,11 +224,31 @@ def _add_shared_expert(names: Mlp, expert: Any, gate: Any, normed: Tensor, resid
     return residual + (gates * update).to(residual.dtype)
 
 
+class RoutingInputs(NamedTuple):
+    """What decides a token's experts beside the router. See `ops.route`."""
+
+    valid_rows: Tensor | None
+    replayed: Tensor | None
+    bias: Tensor | None
+
+
+def _routing(mlp: Any, index: int, current: Pass, rows: int) -> RoutingInputs:
+    """The inputs for the rows that reach the MoE block of layer `index`, of the `rows` that enter it."""
+    batch, bias = current.batch, router_bias(mlp, rows, current.context.parallel.first_row)
+    replayed = None if batch.routes is None else batch.routes[:, index].int()
+    if current.read_rows is None:
+        return RoutingInputs(batch.valid_rows, replayed, bias)
+    read = current.read_rows.index
+    return RoutingInputs(
+        None, *(None if each is None else each.index_select(0, read) for each in (replayed, bias))
+    )
+
+
 def _route(
-    names: Experts, mlp: Any, index: int, normed: Tensor, current: Pass
+    names: Experts, mlp: Any, routing: RoutingInputs, normed: Tensor, current: Pass
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The router's logits, each token's experts and their weights, and the load for the balance loss."""
-    router, batch, context = active_copy(getattr(mlp, names.router)), current.batch, current.context
+    router = active_copy(getattr(mlp, names.router))
     base, returned = unwrapped(router), None
     if current.stock is not None and not _routes_as_stock(mlp, router):
         logits, *returned = call_router(router, normed)
@@ -236,7 +256,8 @@ def _route(
         logits = ops.linear(normed, [ops.Segment(weight_of(router))])
     else:
         logits = call_router(router, normed)[0]
-    logits = balanced(mlp, logits, context.parallel.first_row)
+    if routing.bias is not None:
+        logits = logits + routing.bias
     # Qwen3-VL-MoE's router has no such switch, and always normalises.
     rescales = getattr(base, "norm_topk_prob", True)
     top_k = base.top_k if returned is None else returned[1].shape[1]
@@ -245,14 +266,13 @@ def _route(
             f"A router chooses {top_k} experts, but the balance loss counts num_experts_per_tok = "
             f"{current.stock.balance_top_k}. Make the two agree, or turn output_router_logits off."
         )
-    replayed = None if batch.routes is None else batch.routes[:, index].int()
     chosen, weights, load = ops.route(
         logits,
         top_k,
         normalize=rescales,
-        valid=batch.valid_rows,
-        needs_load=context.needs_router_loads,
-        replayed=replayed,
+        valid=routing.valid_rows,
+        needs_load=current.context.needs_router_loads,
+        replayed=routing.replayed,
     )
     if returned is not None:
         weights, chosen = returned[0].float(), returned[1].int()
@@ -275,11 +295,17 @@ def _can_fuse_experts(module: Any, current: Pass) -> bool:
 
 
 def _moe_block(
-    spec: ModelSpec, mlp: Any, index: int, normed: Tensor, residual: Tensor, current: Pass, saves: SavePolicy
+    spec: ModelSpec,
+    mlp: Any,
+    routing: RoutingInputs,
+    normed: Tensor,
+    residual: Tensor,
+    current: Pass,
+    saves: SavePolicy,
 ) -> Any:
     names, context = spec.experts, current.context
     assert names is not None
-    logits, chosen, weights, load = _route(names, mlp, index, normed, current)
+    logits, chosen, weights, load = _route(names, mlp, routing, normed, current)
     if names.shared and names.shared_gate:
         shared, gate = getattr(mlp, names.shared), getattr(mlp, names.shared_gate)
         residual = _add_shared_expert(spec.mlp, shared, gate, normed, residual)

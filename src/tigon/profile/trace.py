@@ -28,7 +28,7 @@ _PARTS_BY_NAME = {
     Part.OPTIMIZER: ("Optimizer.step#", "tigon::adamw_step", "tigon::gradient_norm"),
 }
 _CLIPPING = ("aten::_foreach_norm", "aten::_foreach_mul_")
-_RECOMPUTE_RANGE = "recompute"  # csrc/layers/block.cpp
+_RECOMPUTE_RANGE = "recompute"  # csrc/layers/block.h
 _HIDEABLE = (Part.TRANSFERS, Part.COMMUNICATION)  # These count only while nothing is being computed.
 
 Event = dict[str, Any]
