@@ -170,8 +170,8 @@ void Fp8Projection::adapter_and_bias_gradients(const Fp8Operand& grad_y, const F
 }
 
 void Fp8Projection::wgrad(const Fp8Operand& grad_y, const Fp8Operand& x) {
-  const Fp8WgradTerm term{grad_y.columnwise.data, grad_y.prescaled_amax.data, x.columnwise.data, nullptr,
-                          x.count};
+  const Fp8WgradTerm term{grad_y.columnwise.data, grad_y.prescaled_amax.data, x.columnwise.data,
+                          groups_.offsets, x.count};
   for (const auto& [first, sink] : joined_weight_sinks(segments_)) {
     call_.require(x.columnwise.owner.has_value(), kInputNotSaved);
     if (x.count == 0) {
@@ -181,7 +181,7 @@ void Fp8Projection::wgrad(const Fp8Operand& grad_y, const Fp8Operand& x) {
     } else if (recipe_.kernels == Kernels::torch) {
       tensorwise_wgrad(call_, grad_y, x, first, sink);
     } else {
-      sum_fp8_wgrads(call_, {&term, 1}, width_, first, {}, sink);
+      sum_fp8_wgrads(call_, {&term, 1}, width_, first, {nullptr, groups_.count, groups_.by_size}, sink);
     }
   }
 }

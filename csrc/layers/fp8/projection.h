@@ -54,7 +54,7 @@ class Fp8Projection {
 
   // Writes the gradients of every parameter but the weights to their sinks.
   void adapter_and_bias_gradients(const Fp8Operand& grad_y, const Fp8Operand& x);
-  // Runs the wgrad GEMMs. Experts with per-token scales use `sum_fp8_wgrads` instead.
+  // Runs the wgrad GEMMs.
   void wgrad(const Fp8Operand& grad_y, const Fp8Operand& x);
 
  private:
