@@ -50,6 +50,10 @@ struct LayerBatch {
   // If these are given, only `rows` go on after the mixer. They are the two indices of a Selection.
   OptionalTensor rows;
   OptionalTensor inverse_rows;
+  // These three are for the rows that reach the router. moe/router.h takes the first two.
+  OptionalTensor valid_rows;
+  OptionalTensor replayed;
+  OptionalTensor router_bias;
   int64_t max_seqlen = 0;
 };
 
@@ -59,6 +63,10 @@ struct LayerResults {
   OptionalTensor attention;
   OptionalTensor lse;
   OptionalTensor cached;  // with `fills_cache`: gated attention's keys, or the delta rule's final states
+  // The router's logits, its load with `returns_router_load`, and each token's experts.
+  OptionalTensor logits;
+  OptionalTensor load;
+  OptionalTensor chosen;
 };
 
 // One forward or backward call of a layer.
@@ -68,7 +76,16 @@ struct LayerCall {
   LayerOptions options;
   LayerBatch batch;
   LayerResults results;
+
+  // These are for a backward pass.
+  OptionalTensor grad_logits;
+  OptionalTensor grad_load;
   bool deterministic = false;
+  // With this flag, the experts leave in `deferred` their saved FP8 activation, their plan, and the operands
+  // of their wgrad GEMMs.
+  bool defers_wgrad = false;
+  std::vector<OptionalTensor> deferred;
+
   // These two describe the block that is running.
   bool needs_grad_x = true;
   bool owns_x = false;  // An earlier block made x, so this one may overwrite it.
@@ -113,7 +130,7 @@ class Parameters {
 inline std::vector<Tensor> all_present(const std::vector<OptionalTensor>& tensors) {
   std::vector<Tensor> present;
   for (const OptionalTensor& tensor : tensors) {
-    require(tensor.has_value(), "tigon.layer: a mixer's weight cannot be None");
+    require(tensor.has_value(), "tigon.layer: a tensor that its blocks need is None");
     present.push_back(*tensor);
   }
   return present;

@@ -5,6 +5,7 @@
 #include "kernels/gather/gather.h"
 #include "layers/dense.h"
 #include "layers/mixers.h"
+#include "layers/moe/moe.h"
 
 namespace tigon {
 namespace {
@@ -54,6 +55,7 @@ Layer::Layer(const LayerCall& layer, const LayerSpec& spec, Parameters parameter
   if (layer.batch.rows) append("select_rows", std::make_unique<SelectRows>());
   if (spec.linear) append("linear", make_linear(*spec.linear, parameters));
   if (spec.mlp) append("mlp", make_mlp(*spec.mlp, parameters));
+  if (spec.moe) append("moe", make_moe(*spec.moe, parameters));
   layer.call.require(!stages_.empty(), "a layer needs a block");
   parameters.require_all_taken();
 }
@@ -74,11 +76,12 @@ Array Layer::backward(LayerCall& layer, Activations grad, Saved& saved, const Si
     layer.results = {attention, lse};
     layer.options.needs_output = false;
     run_blocks(layer, {layer.call.input(x.value(), "x"), layer.call.input(residual, "residual")}, saved);
+    layer.results = {};
   }
   for (auto stage = stages_.rbegin(); stage != stages_.rend() && stage->has_backward; ++stage) {
     const TraceRange range(stage->name);
     layer.needs_grad_x = stage->needs_grad_x;
-    Sinks own = sinks.from(stage->first_parameter);
+    Sinks own = sinks.after(stage->first_parameter);
     grad = stage->block->backward(layer, std::move(grad), saved, own);
   }
   return stages_.front().needs_grad_x ? grad.x : Array{};

@@ -29,10 +29,10 @@ Sink Sinks::take(const Matrix& parameter) {
           mode == 2};
 }
 
-Sinks Sinks::from(size_t parameter) const {
-  Sinks rest(call_, tensors_, modes_);
-  while (rest.next_mode_ < smaller(parameter, modes_.size()))
-    rest.next_tensor_ += modes_[rest.next_mode_++] != 0 ? 1 : 0;
+Sinks Sinks::after(size_t count) const {
+  Sinks rest = *this;
+  const size_t end = smaller(next_mode_ + count, modes_.size());
+  while (rest.next_mode_ < end) rest.next_tensor_ += modes_[rest.next_mode_++] != 0 ? 1 : 0;
   return rest;
 }
 

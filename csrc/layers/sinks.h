@@ -23,8 +23,8 @@ class Sinks {
       : call_(call), tensors_(tensors), modes_(modes) {}
 
   Sink take(const Matrix& parameter);
-  // Returns the sinks of the parameters from this one on.
-  Sinks from(size_t parameter) const;
+  // Returns the sinks that follow those of the next `count` parameters.
+  Sinks after(size_t count) const;
 
  private:
   const Call& call_;

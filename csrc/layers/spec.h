@@ -71,6 +71,25 @@ struct MlpSpec {
   TIGON_FIELDS(up, down)
 };
 
+struct SharedExpertSpec {
+  LinearSpec gate;
+  LinearSpec up;
+  ActivationLinearSpec down;
+
+  TIGON_FIELDS(gate, up, down)
+};
+
+struct MoeSpec {
+  std::string norm;
+  double eps = 0;
+  int64_t top_k = 0;
+  bool normalize = true;  // The chosen experts' weights are scaled to sum to 1.
+  std::optional<SharedExpertSpec> shared;
+  LinearSpec experts;  // of gate_up, and equally of down
+
+  TIGON_FIELDS(norm, eps, top_k, normalize, shared, experts)
+};
+
 // The blocks run in this order, and take their parameters in it. A whole layer has a `norm_linear`, one
 // mixer, a `linear` and a feed-forward block. A layer that is split, or has a wrapped module, runs as several
 // parts.
@@ -81,8 +100,9 @@ struct LayerSpec {
   std::optional<DeltaRuleSpec> delta_rule;
   std::optional<ActivationLinearSpec> linear;
   std::optional<MlpSpec> mlp;
+  std::optional<MoeSpec> moe;
 
-  TIGON_FIELDS(norm_linear, attention, gated_attention, delta_rule, linear, mlp)
+  TIGON_FIELDS(norm_linear, attention, gated_attention, delta_rule, linear, mlp, moe)
 };
 
 struct LayerOptions {
@@ -92,8 +112,9 @@ struct LayerOptions {
   bool needs_output = true;
   bool keeps_attention = false;  // for such a repetition, which then skips attention itself
   bool fills_cache = false;
+  bool returns_router_load = false;
 
-  TIGON_FIELDS(recompute, saves_states, needs_output, keeps_attention, fills_cache)
+  TIGON_FIELDS(recompute, saves_states, needs_output, keeps_attention, fills_cache, returns_router_load)
 };
 
 }  // namespace tigon

@@ -15,11 +15,11 @@ using Tensors = std::vector<OptionalTensor>;
 
 LayerCall read_call(const Call& call, const std::string& options, const Tensors& batch, int64_t max_seqlen,
                     ScalarType dtype) {
-  call.require(batch.size() == 4, "batch has ", batch.size(), " tensors, but must have LayerBatch's 4");
+  call.require(batch.size() == 7, "batch has ", batch.size(), " tensors, but must have LayerBatch's 7");
   return {call,
           call.dtype(dtype, "dtype"),
           JsonReader(options, "options").read_all<LayerOptions>(),
-          {batch[0], batch[1], batch[2], batch[3], max_seqlen}};
+          {batch[0], batch[1], batch[2], batch[3], batch[4], batch[5], batch[6], max_seqlen}};
 }
 
 // `needs_grad` has a flag for x, and then one for each parameter.
@@ -47,24 +47,29 @@ std::tuple<Tensor, Tensors, Tensors> layer_forward(const Tensor& x, const Option
   layer.results = {attention, lse};
   Saved saved(true);
   const Array y = read_layer(layer, spec, parameters, lora, fp8_copies, needs_grad).forward(layer, in, saved);
-  return {
-      call.result(y), {layer.results.attention, layer.results.lse, layer.results.cached}, saved.tensors()};
+  const auto& [kept_attention, kept_lse, cached, logits, load, chosen] = layer.results;
+  return {call.result(y), {kept_attention, kept_lse, cached, logits, load, chosen}, saved.tensors()};
 }
 
-OptionalTensor layer_backward(const Tensor& grad_y, const OptionalTensor& grad_residual,
-                              const Tensors& tensors, const std::string& spec, const std::string& options,
-                              const Tensors& parameters, const std::vector<double>& lora,
-                              const Tensors& fp8_copies, const Tensors& batch, int64_t max_seqlen,
-                              ScalarType dtype, const std::vector<int64_t>& needs_grad, bool deterministic,
-                              const std::vector<Tensor>& sinks, const std::vector<int64_t>& modes) {
+// Returns x's gradient if that needs one, and what the experts deferred.
+std::tuple<OptionalTensor, Tensors> layer_backward(
+    const Tensor& grad_y, const OptionalTensor& grad_residual, const OptionalTensor& grad_logits,
+    const OptionalTensor& grad_load, const Tensors& tensors, const std::string& spec,
+    const std::string& options, const Tensors& parameters, const std::vector<double>& lora,
+    const Tensors& fp8_copies, const Tensors& batch, int64_t max_seqlen, ScalarType dtype,
+    const std::vector<int64_t>& needs_grad, bool deterministic, bool defers_wgrad,
+    const std::vector<Tensor>& sinks, const std::vector<int64_t>& modes) {
   const Call call("layer_backward", grad_y);
   const Activations grad{call.input(grad_y, "grad_y"), call.input(grad_residual, "grad_residual")};
   LayerCall layer = read_call(call, options, batch, max_seqlen, dtype);
+  layer.grad_logits = grad_logits;
+  layer.grad_load = grad_load;
   layer.deterministic = deterministic;
+  layer.defers_wgrad = defers_wgrad;
   Saved saved(tensors);
-  return read_layer(layer, spec, parameters, lora, fp8_copies, needs_grad)
-      .backward(layer, grad, saved, {call, sinks, modes})
-      .owner;
+  const Array grad_x = read_layer(layer, spec, parameters, lora, fp8_copies, needs_grad)
+                           .backward(layer, grad, saved, {call, sinks, modes});
+  return {grad_x.owner, layer.deferred};
 }
 
 }  // namespace
@@ -74,8 +79,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
       library, "layer_forward(Tensor x, Tensor? residual, Tensor? attention, Tensor? lse, " TIGON_LAYER_SCHEMA
                ") -> (Tensor, Tensor?[], Tensor?[])");
   define<layer_backward>(
-      library, "layer_backward(Tensor grad_y, Tensor? grad_residual, Tensor?[] saved, " TIGON_LAYER_SCHEMA
-               ", bool deterministic, Tensor(a!)[] sinks, int[] modes) -> Tensor?");
+      library,
+      "layer_backward(Tensor grad_y, Tensor? grad_residual, Tensor? grad_logits, Tensor? grad_load, "
+      "Tensor?[] saved, " TIGON_LAYER_SCHEMA
+      ", bool deterministic, bool defers_wgrad, Tensor(a!)[] sinks, int[] modes) -> (Tensor?, Tensor?[])");
 }
 
 }  // namespace tigon

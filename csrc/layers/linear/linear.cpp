@@ -1,9 +1,11 @@
 #include "layers/linear/linear.h"
 
+#include "kernels/add/add.h"
+
 namespace tigon {
 
 Linear::Linear(const Call& call, const LinearParameters& parameters, int64_t in_features, DType dtype)
-    : trains_weights_(parameters.trains_weights), trains_adapters_(parameters.trains_adapters) {
+    : call_(call), trains_weights_(parameters.trains_weights), trains_adapters_(parameters.trains_adapters) {
   if (parameters.recipe.empty()) {
     plain_.emplace(call, parameters.segments, in_features, dtype);
   } else {
@@ -55,6 +57,12 @@ void Linear::restore(Saved& saved, int64_t rows) {
 Array Linear::input_gradient(Operand& grad_y) {
   cast_gradient(grad_y, /*needs_dgrad=*/true);
   return fp8_ ? fp8_->dgrad(grad_y) : plain_->input_gradient(grad_y.values);
+}
+
+void Linear::add_input_gradient(Operand& grad_y, const Array& sum) {
+  if (plain_ && !plain_->has_adapters())
+    return plain_->segment_dgrads(grad_y.values, sum, /*accumulate=*/true);
+  call_.launch(Add{.a = input_gradient(grad_y), .b = sum, .out = sum});
 }
 
 std::pair<Operand, Array> Linear::dgrad_through_activation(Activation kind, const Array& x, Operand& grad_y) {

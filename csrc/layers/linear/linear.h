@@ -35,6 +35,7 @@ class Linear {
   void restore(Saved& saved, int64_t rows);
 
   Array input_gradient(Operand& grad_y);
+  void add_input_gradient(Operand& grad_y, const Array& sum);
   // For a projection whose input was activation(x), returns x's gradient. It also returns activation(x) if
   // `parameter_gradients` reads that.
   std::pair<Operand, Array> dgrad_through_activation(Activation kind, const Array& x, Operand& grad_y);
@@ -45,6 +46,7 @@ class Linear {
   void cast_gradient(Operand& grad_y, bool needs_dgrad);
   void save(const Operand& x, Saved& saved) const;
 
+  const Call& call_;
   bool trains_weights_;
   bool trains_adapters_;
   // One of these runs the GEMMs.

@@ -23,6 +23,7 @@ class Projection {
   Projection(const Projection&) = delete;
 
   int64_t width() const { return width_; }
+  bool has_adapters() const { return lora_.present(); }
   // Takes a sink for each parameter, and returns whether any of their gradients needs the input.
   bool take_sinks(Sinks& sinks);
 
@@ -36,6 +37,8 @@ class Projection {
   // Takes those activations back, if they were saved.
   void restore(const OptionalTensor& low_rank, int64_t rows) { lora_.restore(low_rank, rows); }
   Array input_gradient(const Array& grad_y);
+  // Computes grad_x (+)= grad_y W, without the adapters' share.
+  void segment_dgrads(const Array& grad_y, const Array& grad_x, bool accumulate) const;
   // For a projection whose input was activation(x), returns the gradient of x. If `needs_output` is set, it
   // also returns activation(x), recomputed.
   ActivationPair dgrad_through_activation(Activation kind, const Array& x, const Array& grad_y,
@@ -48,9 +51,8 @@ class Projection {
   LoraTerm forward_term(const Array& x);
   LoraTerm backward_term(const Array& grad_y);
   Array forward(const Array& x, const LoraTerm& lora, const Array& residual);
-  // Each computes grad_x = grad_y W. The first adds `lora`, and returns whether it ran.
+  // Computes grad_x = grad_y W + `lora`, and returns whether it ran.
   bool fused_dgrad(const Array& grad_y, const LoraTerm& lora, const Array& grad_x) const;
-  void segment_dgrads(const Array& grad_y, const Array& grad_x, bool accumulate) const;
   // Fills in the weights and runs the fused GEMM, unless separate kernels would be better. Returns whether it
   // ran.
   bool run_fused(FusedGemm op) const;

@@ -18,6 +18,7 @@ from tigon.models.patch.adapters import active_copy, segment_of
 from tigon.models.patch.modules import is_fusable, weight_of
 from tigon.models.patch.padding import call
 from tigon.models.patch.wrappers import without_checkpoint
+from tigon.models.spec import Mlp
 from tigon.ops.layer import SavePolicy
 from tigon.ops.linear import Activation, linear_block
 from tigon.ops.mlp import mlp_block
@@ -125,3 +126,8 @@ def _segments(modules: Sequence[nn.Module]) -> list[ops.Segment]:
     """A segment for each module if all can be fused, and otherwise none."""
     found = [segment for module in modules if (segment := segment_of(module)) is not None]
     return found if len(found) == len(modules) else []
+
+
+def mlp_projections(names: Mlp, mlp: Any) -> tuple[tuple[Any, Any], Any]:
+    """An MLP's gate and up projections, and its down projection."""
+    return (getattr(mlp, names.gate.name), getattr(mlp, names.up.name)), getattr(mlp, names.down.name)

@@ -27,10 +27,12 @@ class RecomputePolicy:
         self._around = around
         self._saves_states = saves_states
 
-    def run_whole(self, module: nn.Module, layer: Layer, x: Tensor, batch: LayerBatch) -> LayerOutputs:
+    def run_whole(
+        self, module: nn.Module, layer: Layer, x: Tensor, batch: LayerBatch, returns_routing: bool = False
+    ) -> LayerOutputs:
         """Runs a block as one call, which recomputes for itself."""
         with self._around(module):
-            return layer(x, batch, self._policy(module))
+            return layer(x, batch, self._policy(module), returns_routing=returns_routing)
 
     def run_in_parts(self, module: nn.Module, parts: Callable[[Tensor, SavePolicy], Any], x: Tensor) -> Any:
         """Runs a block with collectives or other modules between its calls, which only torch can repeat."""

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from tigon.ops.fp8.functions import Weights
 from tigon.ops.fp8.state import Fp8State
 from tigon.ops.function import Function, Gradients, SaveMode
 from tigon.ops.library import compute_dtype, kernels
-from tigon.ops.segments import Adapter, Segment, flatten
+from tigon.ops.segments import Adapter, Segment, flatten, fp8_of_segments
 from tigon.ops.sinks import Sinks, accumulating
 from tigon.ops.wgrad_queue import WgradQueue, present
 
@@ -101,8 +100,8 @@ def experts(
     """
     segments = [Segment(gate_up, None, adapters[0], fp8), Segment(down, None, adapters[1], fp8)]
     parameters, lora = flatten(segments)
-    in_fp8 = [Weights.of([segment]) for segment in segments if fp8]
-    operands = (lora, fp8.recipe if fp8 else "", [each.copy for each in in_fp8])
+    fp8 = fp8_of_segments(segments)
+    operands = (lora, fp8.recipe, [fp8.copy_of([gate_up]), fp8.copy_of([down])]) if fp8 else (lora, "", [])
     trains_down = torch.is_grad_enabled() and down.requires_grad
 
     def make_executor(tensors: Sequence[Any], *sinks: Any) -> ExpertExecutor:

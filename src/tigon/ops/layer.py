@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +11,19 @@ from torch import Tensor
 
 from tigon.ops.function import Function, Gradients, SaveMode
 from tigon.ops.library import compute_dtype, kernels
-from tigon.ops.segments import Segment, draw_seeds, flatten_unseeded, fp8_of_segments, seed_slots
+from tigon.ops.segments import (
+    TENSORS_PER_SEGMENT,
+    Segment,
+    draw_seeds,
+    flatten_unseeded,
+    fp8_of_segments,
+    seed_slots,
+)
 from tigon.ops.sinks import Sinks
+from tigon.ops.wgrad_queue import WgradQueue
 
-_BLOCKS = ("norm_linear", "attention", "gated_attention", "delta_rule", "linear", "mlp")
+_BLOCKS = ("norm_linear", "attention", "gated_attention", "delta_rule", "linear", "mlp", "moe")
+_PLAN_TENSORS = 5  # csrc/layers/moe/routing.h
 
 
 class Block(NamedTuple):
@@ -24,6 +33,7 @@ class Block(NamedTuple):
     spec: dict[str, Any]
     weights: Sequence[Tensor | None] = ()
     projections: Sequence[Sequence[Segment]] = ()
+    wgrads: WgradQueue | None = None  # where experts, which are its last two projections, may defer GEMMs
 
 
 class Recompute(IntEnum):
@@ -66,6 +76,10 @@ class LayerBatch(NamedTuple):
     # The two indices of a `Selection`. If they are given, only those rows go on after the mixer.
     rows: Tensor | None = None
     inverse_rows: Tensor | None = None
+    # These three are for the rows that reach the router. `ops.route` describes the first two.
+    valid_rows: Tensor | None = None
+    replayed: Tensor | None = None
+    router_bias: Tensor | None = None
 
 
 class LayerOutputs(NamedTuple):
@@ -74,6 +88,10 @@ class LayerOutputs(NamedTuple):
     # is added inside the norm's kernel.
     residual: Tensor | None
     cached: Tensor | None  # With `fills_cache`: gated attention's keys, or the delta rule's final states.
+    # With `returns_routing`: the router's logits, its load for the balance loss, and each token's experts.
+    logits: Tensor | None = None
+    load: Tensor | None = None
+    chosen: Tensor | None = None
 
 
 NO_BATCH, SAVE_ALL = LayerBatch(), SavePolicy()
@@ -91,6 +109,7 @@ class Layer:
         specs = {block.name: block.spec for block in blocks}
         self.spec = json.dumps(dict.fromkeys(_BLOCKS) | specs)
         self.leaves_residual = "norm_linear" in specs and "linear" not in specs
+        self.wgrads = blocks[-1].wgrads
         self.lora: list[float] = []
         self._parameters: list[Tensor | None] = []
         self._seed_slots: list[int] = []
@@ -113,28 +132,23 @@ class Layer:
         *,
         residual: Tensor | None = None,
         fills_cache: bool = False,
+        returns_routing: bool = False,
     ) -> LayerOutputs:
         """Runs the blocks. A `residual` is for a layer whose last block is `linear`, which adds it."""
         parameters = draw_seeds(self._parameters, self._seed_slots)
         copies = [fp8.copy_of(weights) for fp8, weights in self._fp8]
-        options = _options(saves.level, saves.states, saves.needs_output, saves.memo is not None, fills_cache)
-        call = _Call(self, options, copies, batch, compute_dtype(x), saves.memo)
+        level, states, memo, needs_output = saves
+        options = _options(level, states, needs_output, memo is not None, fills_cache, returns_routing)
+        call = _Call(self, options, copies, batch, compute_dtype(x), memo, returns_routing)
         if torch.is_grad_enabled():
             return LayerOutputs(*_Layer.call(call, residual, x, *parameters))
-        y, cached, _ = call.forward(x, residual, parameters, [False] * (1 + len(parameters)))
-        return LayerOutputs(y, x if self.leaves_residual else None, cached)
+        return call.forward(x, residual, parameters, [False] * (1 + len(parameters)))[0]
 
 
 @cache
-def _options(level: Recompute, states: bool, needs_output: bool, has_memo: bool, fills_cache: bool) -> str:
-    options = {
-        "recompute": level.name.lower(),
-        "saves_states": states,
-        "needs_output": needs_output,
-        "keeps_attention": has_memo,
-        "fills_cache": fills_cache,
-    }
-    return json.dumps(options)
+def _options(level: Recompute, *flags: bool) -> str:
+    names = ("saves_states", "needs_output", "keeps_attention", "fills_cache", "returns_router_load")
+    return json.dumps({"recompute": level.name.lower(), **dict(zip(names, flags, strict=True))})
 
 
 class _Call(NamedTuple):
@@ -146,10 +160,11 @@ class _Call(NamedTuple):
     batch: LayerBatch
     dtype: torch.dtype
     memo: list[Tensor] | None
+    returns_routing: bool
 
     def arguments(self, parameters: Sequence[Tensor | None], needs_grad: Sequence[bool]) -> tuple[Any, ...]:
         """The arguments that both operators take. `needs_grad` is for x, and then for each parameter."""
-        layer, options, copies, batch, dtype, _ = self
+        layer, options, copies, batch, dtype, _, _ = self
         return layer.spec, options, parameters, layer.lora, copies, batch[1:], batch[0], dtype, needs_grad
 
     def forward(
@@ -158,39 +173,60 @@ class _Call(NamedTuple):
         residual: Tensor | None,
         parameters: Sequence[Tensor | None],
         needs_grad: Sequence[bool],
-    ) -> tuple[Tensor, Tensor | None, list[Tensor | None]]:
-        """Returns the output, what goes to a cache, and what to save."""
-        y, (attention, lse, cached), saved = kernels.layer_forward(
+    ) -> tuple[LayerOutputs, list[Tensor | None]]:
+        """Returns the outputs, and what to save."""
+        y, (attention, lse, cached, *routing), saved = kernels.layer_forward(
             x, residual, *(self.memo or (None, None)), *self.arguments(parameters, needs_grad)
         )
         if self.memo is not None:
             self.memo[:] = [] if self.memo or attention is None else [attention.detach(), lse]
-        return y, cached, saved
+        residual = x if self.layer.leaves_residual else None
+        return LayerOutputs(y, residual, cached, *(routing if self.returns_routing else ())), saved
 
 
 class _Layer(Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, residual: Tensor | None, x: Tensor, *parameters: Tensor | None) -> Any:
-        y, cached, saved = call.forward(x, residual, parameters, ctx.needs_input_grad[2:])
+        outputs, saved = call.forward(x, residual, parameters, ctx.needs_input_grad[2:])
         ctx.save_for_backward(*parameters, *saved)
         ctx.call, ctx.sinks, ctx.shape = call, Sinks(parameters), x.shape
-        if cached is not None:
-            ctx.mark_non_differentiable(cached)
-        return y, x if call.layer.leaves_residual else None, cached
+        if outputs.cached is not None:
+            ctx.mark_non_differentiable(outputs.cached)
+        if call.returns_routing:
+            # Few losses read the logits, so their gradient is usually absent, and zeros would be wasted.
+            ctx.set_materialize_grads(False)
+            ctx.zeros = partial(torch.zeros, outputs.y.shape, dtype=x.dtype, device=x.device)
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, grad_y: Tensor, grad_residual: Tensor | None, _: Tensor | None) -> Gradients:
-        tensors, needs_grad = ctx.saved_tensors, ctx.needs_input_grad
+    def backward(ctx: Any, *gradients: Any) -> Gradients:
+        grad, tensors, needs_grad = LayerOutputs(*gradients), ctx.saved_tensors, ctx.needs_input_grad
         sinks, modes, returned = ctx.sinks.open()
-        grad_x = kernels.layer_backward(
-            grad_y,
-            grad_residual,
+        wgrads = ctx.call.layer.wgrads
+        grad_x, deferred = kernels.layer_backward(
+            ctx.zeros() if grad.y is None else grad.y,
+            grad.residual,
+            grad.logits,
+            grad.load,
             tensors[len(modes) :],
             *ctx.call.arguments(tensors[: len(modes)], needs_grad[2:]),
             torch.are_deterministic_algorithms_enabled(),
+            wgrads is not None and wgrads.defers,
             sinks,
             modes,
         )
+        if deferred:
+            _defer(wgrads, deferred, sinks, modes)
         if grad_x is not None and len(ctx.shape) != 2:
             grad_x = grad_x.view(ctx.shape)
-        return None, grad_y if needs_grad[1] else None, grad_x, *returned
+        return None, grad.y if needs_grad[1] else None, grad_x, *returned
+
+
+def _defer(wgrads: WgradQueue, deferred: list[Any], sinks: list[Tensor], modes: list[int]) -> None:
+    """Queues the experts' wgrad GEMMs. Their two projections are a layer's last parameters."""
+    activation, *rest = deferred
+    first = len(modes) - 2 * TENSORS_PER_SEGMENT
+    own_sinks = sinks[sum(map(bool, modes[:first])) :]
+    wgrads.add(
+        rest[_PLAN_TENSORS:], rest[:_PLAN_TENSORS], own_sinks, modes[first:], fp8_activation=activation
+    )

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tigon.errors import TigonError
-from tigon.models import head, layers, rotary, stacks, vision
+from tigon.models import head, layers, moe, rotary, stacks, vision
 from tigon.models.binding import Bindings
 from tigon.models.families import checked_spec, has_head_class
 from tigon.models.fp8 import mark_fp8, unmark_fp8
@@ -155,7 +155,7 @@ def _text_patches(model: Any, spec: ModelSpec) -> Iterator[tuple[nn.Module, Forw
         guards.check_text_layer(layer, spec, mixer)
         yield layer, partial(layers.text_layer, spec=spec, mixer=mixer, bindings=Bindings())
         if (experts := unwrapped(spec.experts_of(layer))) is not None and is_stock(experts):
-            yield experts, layers.routed_experts
+            yield experts, moe.routed_experts
 
 
 def _vision_patches(model: Any, spec: ModelSpec) -> Iterator[tuple[nn.Module, Forward]]:

@@ -115,13 +115,17 @@ def is_patched(module: nn.Module) -> bool:
 
 def has_own_hooks(module: nn.Module) -> bool:
     """Whether the module has hooks that may change its result. Frameworks' hooks never do."""
-    tables = (
+    tables = _hook_tables(module)
+    return any(tables) and _has_own_hook(*tables)
+
+
+def _hook_tables(module: nn.Module) -> tuple[Mapping[int, Callable[..., Any]], ...]:
+    return (
         module._forward_pre_hooks,
         module._forward_hooks,
         module._backward_pre_hooks,
         module._backward_hooks,
     )
-    return any(tables) and _has_own_hook(*tables)
 
 
 def has_global_hooks() -> bool:
@@ -151,6 +155,11 @@ def has_zero_hooks(module: nn.Module) -> bool:
 def is_fusable(module: nn.Module) -> bool:
     """Whether a kernel may read the module's weights instead of calling it."""
     return is_stock(module) and not has_own_hooks(module) and not has_zero_hooks(module)
+
+
+def needs_call(module: nn.Module) -> bool:
+    """Whether anything runs around a patched module's forward pass, as FSDP does to gather its weights."""
+    return any(_hook_tables(module)) or "_old_forward" in vars(module) or is_wrapped_since(module)
 
 
 def is_linear(module: nn.Module) -> bool:
