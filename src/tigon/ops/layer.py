@@ -140,9 +140,16 @@ class Layer:
         level, states, memo, needs_output = saves
         options = _options(level, states, needs_output, memo is not None, fills_cache, returns_routing)
         call = _Call(self, options, copies, batch, compute_dtype(x), memo, returns_routing)
-        if torch.is_grad_enabled():
-            return LayerOutputs(*_Layer.call(call, residual, x, *parameters))
-        return call.forward(x, residual, parameters, [False] * (1 + len(parameters)))[0]
+        if not torch.is_grad_enabled():
+            return call.forward(x, residual, parameters, [False] * (1 + len(parameters)))[0]
+        sinks = Sinks(parameters)
+        if not sinks.are_all_buffers:
+            return LayerOutputs(*_Layer.call(call, sinks, None, residual, x, *parameters))
+        # Autograd spends microseconds on each input, even if that gets no gradient. So it sees one trained
+        # parameter, which is enough to make it run the backward pass.
+        return LayerOutputs(
+            *_Layer.call(call, sinks, parameters, residual, x, parameters[sinks.trains.index(True)])
+        )
 
 
 @cache
@@ -186,10 +193,20 @@ class _Call(NamedTuple):
 
 class _Layer(Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, residual: Tensor | None, x: Tensor, *parameters: Tensor | None) -> Any:
-        outputs, saved = call.forward(x, residual, parameters, ctx.needs_input_grad[2:])
-        ctx.save_for_backward(*parameters, *saved)
-        ctx.call, ctx.sinks, ctx.shape = call, Sinks(parameters), x.shape
+    def forward(
+        ctx: Any,
+        call: _Call,
+        sinks: Sinks,
+        untracked: Sequence[Tensor | None] | None,
+        residual: Tensor | None,
+        x: Tensor,
+        *tracked: Tensor | None,
+    ) -> Any:
+        """The parameters are `untracked` if that is given, and otherwise `tracked`."""
+        needs_grad = [x.requires_grad, *sinks.trains]
+        outputs, saved = call.forward(x, residual, untracked or tracked, needs_grad)
+        ctx.save_for_backward(*tracked, *saved)
+        ctx.state = call, sinks, untracked, len(tracked), needs_grad, x.shape
         if outputs.cached is not None:
             ctx.mark_non_differentiable(outputs.cached)
         if call.returns_routing:
@@ -200,16 +217,16 @@ class _Layer(Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Gradients:
-        grad, tensors, needs_grad = LayerOutputs(*gradients), ctx.saved_tensors, ctx.needs_input_grad
-        sinks, modes, returned = ctx.sinks.open()
-        wgrads = ctx.call.layer.wgrads
+        call, all_sinks, untracked, tracked, needs_grad, shape = ctx.state
+        grad, tensors, wgrads = LayerOutputs(*gradients), ctx.saved_tensors, call.layer.wgrads
+        sinks, modes, returned = all_sinks.open()
         grad_x, deferred = kernels.layer_backward(
             ctx.zeros() if grad.y is None else grad.y,
             grad.residual,
             grad.logits,
             grad.load,
-            tensors[len(modes) :],
-            *ctx.call.arguments(tensors[: len(modes)], needs_grad[2:]),
+            tensors[tracked:],
+            *call.arguments(untracked or tensors[:tracked], needs_grad),
             torch.are_deterministic_algorithms_enabled(),
             wgrads is not None and wgrads.defers,
             sinks,
@@ -217,9 +234,9 @@ class _Layer(Function):
         )
         if deferred:
             _defer(wgrads, deferred, sinks, modes)
-        if grad_x is not None and len(ctx.shape) != 2:
-            grad_x = grad_x.view(ctx.shape)
-        return None, grad.y if needs_grad[1] else None, grad_x, *returned
+        if grad_x is not None and len(shape) != 2:
+            grad_x = grad_x.view(shape)
+        return None, None, None, grad.y if ctx.needs_input_grad[3] else None, grad_x, *returned[:tracked]
 
 
 def _defer(wgrads: WgradQueue, deferred: list[Any], sinks: list[Tensor], modes: list[int]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -83,23 +84,29 @@ class Sinks:
     Create this in the forward pass, which sees the parameters themselves, and open it in the backward pass.
     """
 
-    def __init__(self, parameters: Iterable[Tensor | None]) -> None:
-        self._wanted = [
-            (getattr(p, _ATTRIBUTE, None), p.shape, p.dtype, p.device)
-            if p is not None and p.requires_grad
-            else None
-            for p in parameters
-        ]
+    def __init__(self, parameters: Sequence[Tensor | None]) -> None:
+        self.trains = [p is not None and p.requires_grad for p in parameters]
+        trained: list[Any] = list(compress(parameters, self.trains))
+        self._indices = list(compress(count(), self.trains))
+        self._buffers: list[GradientBuffer | None] = [getattr(p, _ATTRIBUTE, None) for p in trained]
+        self._for_autograd = {
+            index: (p.shape, p.dtype, p.device)
+            for index, p, buffer in zip(self._indices, trained, self._buffers, strict=True)
+            if buffer is None
+        }
+
+    @property
+    def are_all_buffers(self) -> bool:
+        """Whether there are gradients, and autograd receives none of them."""
+        return bool(self._indices) and not self._for_autograd
 
     def open(self) -> tuple[list[Tensor], list[int], list[Tensor | None]]:
         """Returns a backward operator's `sinks` and `modes`, and the gradients to hand to autograd."""
         tensors: list[Tensor] = []
-        modes = [_SKIP] * len(self._wanted)
-        returned = self._allocate_for_autograd()
-        for index, (wanted, allocated) in enumerate(zip(self._wanted, returned, strict=True)):
-            if wanted is None:
-                continue
-            buffer: Any = wanted[0] if allocated is None else GradientBuffer(allocated)
+        modes = [_SKIP] * len(self.trains)
+        returned: list[Any] = self._allocate_for_autograd()
+        for index, buffer in zip(self._indices, self._buffers, strict=True):
+            buffer = buffer or GradientBuffer(returned[index])
             tensors.append(buffer.tensor)
             modes[index] = _ACCUMULATE if buffer.written else _WRITE
             buffer.written = True
@@ -107,12 +114,10 @@ class Sinks:
 
     def _allocate_for_autograd(self) -> list[Tensor | None]:
         """Allocates the gradients that have no buffer. Matrices of equal width share one flat tensor."""
-        allocated: list[Tensor | None] = [None] * len(self._wanted)
+        allocated: list[Tensor | None] = [None] * len(self.trains)
         groups: dict[tuple[object, torch.dtype, torch.device], dict[int, torch.Size]] = {}
-        for index, wanted in enumerate(self._wanted):
-            if wanted is not None and wanted[0] is None:
-                _, shape, dtype, device = wanted
-                groups.setdefault((shape[1:] or index, dtype, device), {})[index] = shape
+        for index, (shape, dtype, device) in self._for_autograd.items():
+            groups.setdefault((shape[1:] or index, dtype, device), {})[index] = shape
         for (_, dtype, device), members in groups.items():
             empty, shapes = partial(torch.empty, dtype=dtype, device=device), list(members.values())
             views = _allocate_views(shapes, empty)[1] if len(shapes) > 1 else [empty(shapes[0])]

@@ -22,7 +22,7 @@ from support.hosts.layouts import one_row, padded, without
 from support.reference import gradients_of, stock_copy
 from support.trace import OperatorTrace
 from tigon.errors import TigonError
-from tigon.models import layers, stacks, vision
+from tigon.models import layers, moe, stacks, vision
 from tigon.models.passes import PassContext, PassInputs, compute_loss
 from tigon.models.patch.transformers_compat import CACHE, cache_class
 
@@ -493,7 +493,7 @@ def test_the_passes_of_tigon_train_run_no_checks(monkeypatch):
     model = accelerated(small("qwen3_vl_moe"))
     for module, name in [
         (layers, "check_text_layer"),
-        (layers, "_computes_swiglu"),
+        (moe, "_computes_swiglu"),
         (stacks, "check_text_stack"),
         (stacks, "text_table"),
         (vision, "check_vision_block"),
