@@ -95,8 +95,7 @@ int64_t fp8_input_bytes(const StackShape& stack, int64_t element_bytes, Recomput
   const int64_t shared = stack.shared_width > 0 ? stack.width + stack.shared_width : 0;
   const int64_t mixed = mean_block(stack, stack.query_width, stack.recurrent_value_width);
   // Some inputs are then saved in no other form.
-  const int64_t replaced =
-      mean_block(stack, gate_width(stack), stack.recurrent_value_width) + stack.shared_width;
+  const int64_t replaced = mean_block(stack, gate_width(stack), stack.recurrent_value_width);
   int64_t values = stack.rows * (stack.width + mixed + shared);
   if (level < Recompute::mlp && stack.mlp_in_fp8())
     values += columnwise_rows(stack) * (stack.inner_width + (stack.experts > 0 ? 0 : stack.width));
@@ -223,12 +222,13 @@ int64_t saved_bytes(const StackShape& stack, int64_t element_bytes, Recompute le
     elements += stack.rows * (around_mixer_width(stack) - counted) + stack.gathered_rows * stack.width;
     // The output projection saves the rows that are read as a copy of their own.
     const int64_t copied = stack.unread_rows > 0 ? counted : 0;
-    elements += stack.output_rows() * (copied + stack.width + 3 * stack.shared_width);
+    elements += stack.output_rows() * (copied + stack.width + 2 * stack.shared_width);
     elements += stack.rows * stack.lora_ranks;
     words += stack.rows * 4;  // two norms' moments
   }
   if (level <= Recompute::mlp && stack.experts > 0) {
-    elements += stack.output_rows() * (stack.width + stack.experts);
+    elements += stack.output_rows() *
+                ((stack.saves_moe_input || stack.received_rows > 0 ? stack.width : 0) + stack.experts);
     words += stack.output_rows() * stack.top_k;
   }
   if (level == Recompute::none)

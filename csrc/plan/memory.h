@@ -30,8 +30,9 @@ struct StackShape {
   int64_t received_rows = 0;    // the tokens that other ranks dispatch to the experts here
   int64_t gathered_rows = 0;    // the inputs that a block's tensor-parallel projections all-gather
   bool gates_attention = false;
-  int64_t shared_width = 0;  // of the shared expert's activation
-  int64_t lora_ranks = 0;    // summed over a block's projections that save their low-rank activations
+  bool saves_moe_input = true;  // An MoE block needs its norm's output only if something in it trains.
+  int64_t shared_width = 0;     // of the shared expert's activation
+  int64_t lora_ranks = 0;       // summed over a block's projections that save their low-rank activations
   // Recurrent blocks run the delta rule in place of attention. Each block is counted as the stack's mean.
   int64_t recurrent_blocks = 0;
   int64_t recurrent_key_width = 0;
@@ -47,7 +48,7 @@ struct StackShape {
   TIGON_FIELDS(blocks, width, query_width, key_width, heads, inner_width, is_gated, experts, top_k,
                gates_attention, shared_width, lora_ranks, recurrent_blocks, recurrent_key_width,
                recurrent_value_width, recurrent_head_size, delta_on_tensor_cores, is_fp8, saves_fp8_inputs,
-               is_mxfp8, emulates_fp8, experts_in_bf16)
+               is_mxfp8, emulates_fp8, experts_in_bf16, saves_moe_input)
 
   int64_t output_rows() const { return rows - unread_rows; }
   // Whether the MLP, or the experts, run in FP8.

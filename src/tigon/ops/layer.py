@@ -33,7 +33,6 @@ class Block(NamedTuple):
     spec: dict[str, Any]
     weights: Sequence[Tensor | None] = ()
     projections: Sequence[Sequence[Segment]] = ()
-    wgrads: WgradQueue | None = None  # where experts, which are its last two projections, may defer GEMMs
 
 
 class Recompute(IntEnum):
@@ -109,7 +108,8 @@ class Layer:
         specs = {block.name: block.spec for block in blocks}
         self.spec = json.dumps(dict.fromkeys(_BLOCKS) | specs)
         self.leaves_residual = "norm_linear" in specs and "linear" not in specs
-        self.wgrads = blocks[-1].wgrads
+        # The experts are a layer's last two projections. In FP8, they may defer their wgrad GEMMs.
+        self.experts_fp8 = blocks[-1].projections[-1][0].fp8 if "moe" in specs else None
         self.lora: list[float] = []
         self._parameters: list[Tensor | None] = []
         self._seed_slots: list[int] = []
@@ -218,7 +218,7 @@ class _Layer(Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Gradients:
         call, all_sinks, untracked, tracked, needs_grad, shape = ctx.state
-        grad, tensors, wgrads = LayerOutputs(*gradients), ctx.saved_tensors, call.layer.wgrads
+        grad, tensors, fp8 = LayerOutputs(*gradients), ctx.saved_tensors, call.layer.experts_fp8
         sinks, modes, returned = all_sinks.open()
         grad_x, deferred = kernels.layer_backward(
             ctx.zeros() if grad.y is None else grad.y,
@@ -228,19 +228,19 @@ class _Layer(Function):
             tensors[tracked:],
             *call.arguments(untracked or tensors[:tracked], needs_grad),
             torch.are_deterministic_algorithms_enabled(),
-            wgrads is not None and wgrads.defers,
+            fp8 is not None and fp8.wgrads.defers,
             sinks,
             modes,
         )
         if deferred:
-            _defer(wgrads, deferred, sinks, modes)
+            _defer(fp8.wgrads, deferred, sinks, modes)
         if grad_x is not None and len(shape) != 2:
             grad_x = grad_x.view(shape)
         return None, None, None, grad.y if ctx.needs_input_grad[3] else None, grad_x, *returned[:tracked]
 
 
 def _defer(wgrads: WgradQueue, deferred: list[Any], sinks: list[Tensor], modes: list[int]) -> None:
-    """Queues the experts' wgrad GEMMs. Their two projections are a layer's last parameters."""
+    """Queues the experts' wgrad GEMMs."""
     activation, *rest = deferred
     first = len(modes) - 2 * TENSORS_PER_SEGMENT
     own_sinks = sinks[sum(map(bool, modes[:first])) :]

@@ -42,4 +42,4 @@ def moe_block(
     }
     shared_projections = [[shared.gate], shared.up, [shared.down]] if shared else []
     projections = [[router.projection], *shared_projections, [gate_up], [down]]
-    return Block("moe", spec, (norm.weight, norm.bias), projections, gate_up.fp8 and gate_up.fp8.wgrads)
+    return Block("moe", spec, (norm.weight, norm.bias), projections)
