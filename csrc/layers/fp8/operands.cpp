@@ -13,11 +13,6 @@ Matrix as_matrix(const Values<float>& values, int64_t cols) {
   return {values.data, DType::f32, values.size / cols, cols, cols};
 }
 
-void fp8_cast_weights(const std::vector<Tensor>& tensors, const Tensor& copy, const std::string& recipe) {
-  const Call call("fp8_cast_weights", copy);
-  Fp8Weights::of(call, recipe, tensors, copy).fill_copy();
-}
-
 }  // namespace
 
 Fp8Operand Fp8Operand::of(const Array& values, const Groups& groups) {
@@ -232,10 +227,6 @@ void Fp8Weights::cast_to_mxfp8(uint8_t* rowwise, uint8_t* columnwise) const {
     call_.launch(op);
     op.first_row += weight.rows;
   }
-}
-
-STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
-  define<fp8_cast_weights>(library, "fp8_cast_weights(Tensor[] weights, Tensor(a!) copy, str recipe) -> ()");
 }
 
 }  // namespace tigon

@@ -12,12 +12,6 @@ std::optional<Gpu> imitated_gpu() {
   return Gpu{.architecture = 100, .capabilities = capabilities_of(100, kPortableCapabilities.shared_bytes)};
 }
 
-std::string fp8_kernels(const Tensor& probe, const std::string& recipe, bool is_grouped) {
-  const Kernels kernels = Fp8Recipe::named(Call("fp8_kernels", probe), recipe, is_grouped).kernels;
-  if (kernels == Kernels::emulated) return "emulated";
-  return kernels == Kernels::sm90 ? "sm90" : "torch";
-}
-
 }  // namespace
 
 Fp8Recipe Fp8Recipe::named(const Call& call, const std::string& name, bool is_grouped) {
@@ -27,10 +21,6 @@ Fp8Recipe Fp8Recipe::named(const Call& call, const std::string& name, bool is_gr
   const Operator grouped = is_mx ? Operator::mxfp8_grouped_gemm : Operator::fp8_grouped_gemm;
   const std::optional<Gpu> gpu = call.gpu() != nullptr ? *call.gpu() : imitated_gpu();
   return {is_mx, gpu ? kernels_for(is_grouped ? grouped : dense, *gpu) : Kernels::emulated};
-}
-
-STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
-  define<fp8_kernels>(library, "fp8_kernels(Tensor probe, str recipe, bool is_grouped) -> str");
 }
 
 }  // namespace tigon

@@ -64,10 +64,10 @@ def _gpu_with_new_oom(arguments: Sequence[object]) -> torch.device | None:
     return gpu if _oom_counts[gpu] > before else None
 
 
-def require_checked_on(device: torch.device, precision: str) -> None:
-    """Raises TigonError if the device is a GPU on which the kernels of this precision fail their checks."""
-    if device.type == "cuda":
-        require_checked(device, _PATH, precision)
+def require_checked_for(weight: torch.Tensor, precision: str) -> None:
+    """Raises TigonError if the weight is on a GPU where the kernels of this precision fail their checks."""
+    if gpu := _gpu_among([weight]):
+        require_checked(gpu, _PATH, precision)
 
 
 class _Kernels:
@@ -80,7 +80,7 @@ class _Kernels:
         def call(*arguments: object) -> Any:
             nonlocal is_unchecked
             if is_unchecked and (gpu := _gpu_among(arguments)):
-                require_checked_on(gpu, _precision_of(name, arguments))
+                require_checked(gpu, _PATH, _precision_of(name, arguments))
                 is_unchecked = False
             try:
                 return operator(*arguments)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tigon.errors import TigonError
 from tigon.ops.fp8.state import Fp8State, require_fp8
-from tigon.ops.library import require_checked_on
+from tigon.ops.library import require_checked_for
 
 TENSORS_PER_SEGMENT = 5  # csrc/layers/linear/segments.h
 LORA_RANK_STEP = 8  # The low-rank activations pad each rank to a multiple of this.
@@ -83,6 +83,6 @@ def fp8_of_segments(segments: Sequence[Segment]) -> Fp8State | None:
         raise TigonError("The weights of one operator must all be in FP8, or none, and in one recipe.")
     if not segments or (fp8 := segments[0].fp8) is None:
         return None
-    require_fp8(device := segments[0].weight.device)
-    require_checked_on(device, fp8.recipe)
+    require_fp8(segments[0].weight.device)
+    require_checked_for(segments[0].weight, fp8.recipe)
     return fp8

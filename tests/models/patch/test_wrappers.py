@@ -56,10 +56,10 @@ def test_a_refused_model_keeps_its_wrapper(accelerator):
 
 
 def saved_values(model, inputs):
-    sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         model(**inputs)
-    return sum(sizes)
+    return sum(each.numel() for each in saved if not isinstance(each, torch.nn.Parameter))
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe", "llama"])
