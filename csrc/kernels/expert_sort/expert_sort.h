@@ -9,7 +9,7 @@ namespace tigon {
 // mixes experts.
 constexpr int64_t kGroupAlignment = 16;
 constexpr int64_t kMaxLocalExperts = 1024;
-constexpr int64_t kSortChunk = 512;
+constexpr int64_t kMaxSortChunks = 128;
 
 // Returns enough slots for any routing, so that no count has to be read back to the host.
 constexpr int64_t slots_for(int64_t pairs, int64_t experts) {
@@ -30,7 +30,7 @@ struct SortByExpert {
   int32_t* pair_of_slot;   // [S] out
   int32_t* token_of_slot;  // [S] out
   int32_t* by_size;        // [E] out: the experts, stably sorted by descending slot count
-  int32_t* scratch;        // [ceil(pairs / kSortChunk), E]
+  int32_t* scratch;        // [kMaxSortChunks, E]
 
   TIGON_INLINE int local_expert(int64_t pair) const {
     const int64_t expert = pair < pairs ? expert_of_pair[pair] - first_expert : -1;

@@ -37,4 +37,14 @@ struct RouteBackward {
 };
 TIGON_KERNEL(RouteBackward);
 
+// Computes gradient[pair] = the sum of the partial gradients of that pair's slot, or 0 if it has no slot. A
+// slot past the last gives NaN.
+struct RoutingWeightsGradient {
+  Matrix partials;              // [any, S] fp32
+  const int32_t* slot_of_pair;  // [T * K]
+  int64_t pairs;
+  float* gradient;  // [T * K] out
+};
+TIGON_KERNEL(RoutingWeightsGradient);
+
 }  // namespace tigon

@@ -2,9 +2,9 @@
 
 #include <climits>
 
-#include "kernels/add/add.h"
 #include "kernels/expert_sort/expert_sort.h"
 #include "kernels/gather/gather.h"
+#include "kernels/router/router.h"
 
 namespace tigon {
 namespace {
@@ -26,7 +26,7 @@ std::vector<Tensor> plan_routing(const Call& call, const Tensor& chosen_in, int6
   const auto pair_of_slot = call.empty<int32_t>({slots});
   const auto token_of_slot = call.empty<int32_t>({slots});
   const auto by_size = call.empty<int32_t>({experts});
-  const auto scratch = call.empty<int32_t>({ceil_div(chosen.size, kSortChunk), experts});
+  const auto scratch = call.empty<int32_t>({kMaxSortChunks, experts});
   call.launch(SortByExpert{chosen.data, chosen.size, chosen_in.size(1), first_expert, experts, offsets.data,
                            slot_of_pair.data, pair_of_slot.data, token_of_slot.data, by_size.data,
                            scratch.data});
@@ -70,13 +70,8 @@ Array Routing::unpermute(const Array& rows, const Array& base) const {
 }
 
 Tensor Routing::weights_gradient(const Array& partials) const {
-  const Array total = partials.row_range(0, 1);
-  for (int64_t row = 1; row < partials.rows; ++row)
-    call_.launch(Add{.a = partials.row_range(row, 1), .b = total, .out = total});
   const auto gradient = call_.empty<float>({tokens_, top_k_});
-  call_.launch(GatherRows{.source = column(total.data, slots()),
-                          .index = slot_of_pair_.data,
-                          .out = column(gradient.data, gradient.size)});
+  call_.launch(RoutingWeightsGradient{partials, slot_of_pair_.data, gradient.size, gradient.data});
   return gradient.tensor();
 }
 

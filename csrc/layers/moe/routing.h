@@ -30,8 +30,7 @@ class Routing {
   }
   // Returns base plus the sum of each token's slots, added in a fixed order.
   Array unpermute(const Array& rows, const Array& base) const;
-  // Returns the routing weights' gradient. The rows of `partials` add up to the gradient of `scales`, and the
-  // first of them is overwritten.
+  // Returns the routing weights' gradient. The rows of `partials` add up to the gradient of `scales`.
   Tensor weights_gradient(const Array& partials) const;
 
  private:

@@ -67,7 +67,7 @@ struct Plan {
         pair_of_slot(slots_for(std::ssize(chosen), experts), kUnwritten),
         token_of_slot(pair_of_slot),
         by_size(experts, kUnwritten) {
-    Ints scratch(ceil_div(std::ssize(chosen), kSortChunk) * experts, kUnwritten);
+    Ints scratch(kMaxSortChunks * experts, kUnwritten);
     run(SortByExpert{chosen.data(), std::ssize(chosen), top_k, first_expert, experts, offsets.data(),
                      slot_of_pair.data(), pair_of_slot.data(), token_of_slot.data(), by_size.data(),
                      scratch.data()},
