@@ -20,7 +20,6 @@ class Fp8Mlp final : public ExpertMlp {
       : call_(call),
         x_(x),
         routing_(routing),
-        segments_(segments),
         gate_up_(call, recipe, {segments[0]}, routing.groups(), x.dtype, copies[0]),
         down_(call, recipe, {segments[1]}, routing.groups(), x.dtype, copies[1]) {}
 
@@ -35,8 +34,6 @@ class Fp8Mlp final : public ExpertMlp {
   }
 
   Backward backward(const Array& grad_y, const Saved& saved, Sinks& sinks, bool defers_wgrad) override {
-    Sinks same_sinks = sinks;
-    for (Segment& segment : segments_) segment.take_sinks(same_sinks);
     gate_up_.take_sinks(sinks);
     down_.take_sinks(sinks);
     // torch's grouped GEMM takes one pass at a time, so MXFP8 has nothing to gain from deferring.
@@ -118,15 +115,7 @@ class Fp8Mlp final : public ExpertMlp {
                                    const Fp8Operand& input) const {
     if (defers_wgrad_ && projection.trains_weights())
       return {gradient.columnwise.owner, gradient.prescaled_amax.owner, input.columnwise.owner};
-    if (projection.is_mx()) {
-      projection.wgrad(gradient, input);
-    } else if (projection.trains_weights()) {
-      const Groups groups = routing_.groups();
-      const Fp8WgradTerm term{gradient.columnwise.data, gradient.prescaled_amax.data, input.columnwise.data,
-                              groups.offsets, slots()};
-      sum_fp8_wgrads(call_, {&term, 1}, projection.width(), 0, {nullptr, groups.count, groups.by_size},
-                     segments_[&projection == &down_ ? 1 : 0].weight_sink);
-    }
+    projection.wgrad(gradient, input);
     return {};
   }
 
@@ -173,7 +162,6 @@ class Fp8Mlp final : public ExpertMlp {
   const Call& call_;
   Array x_;
   const Routing& routing_;
-  std::array<Segment, 2> segments_;
   Fp8Projection gate_up_;
   Fp8Projection down_;
   bool defers_wgrad_ = false;
