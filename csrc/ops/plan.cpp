@@ -17,15 +17,18 @@ struct RankSetup {
   RankShard shard;
   std::optional<Recompute> recompute;
   std::optional<bool> offloads;
+  HostLink host_link;
 
   StepShape step(const std::string& batch) const {
     require(std::min({shard.sequence_ranks, shard.tp_size, shard.expert_ranks}) > 0,
             "tigon.plan: a shard needs at least one rank");
     return shape_on_rank(model, from_json<BatchShape>(batch, "batch"), shard);
   }
-  ActivationRequest request(int64_t memory_budget) const { return {memory_budget, recompute, offloads}; }
+  ActivationRequest request(int64_t memory_budget) const {
+    return {memory_budget, recompute, offloads, host_link};
+  }
 
-  TIGON_FIELDS(model, shard, recompute, offloads)
+  TIGON_FIELDS(model, shard, recompute, offloads, host_link)
 };
 
 // A run sends the same setup with every micro-batch, so the latest one is cached and not parsed again.

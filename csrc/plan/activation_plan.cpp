@@ -10,6 +10,12 @@ namespace {
 
 // Gathering the blocks once a step is worth raising the recompute level of this share of them by one.
 constexpr double kRecomputeShareForGathering = 1.0 / 3;
+// What a GPU computes in the time that it takes to move a bf16 value to or from its memory.
+constexpr double kFlopsPerMovedElement = 470;
+// Offloading early only gains speed. So it takes at most this share of the host memory that may be pinned,
+// and only to save this share of the text layers' time.
+constexpr double kEarlyOffloadHostShare = 0.5;
+constexpr double kEarlyOffloadGain = 0.01;
 
 ActivationPlan uniform(const StepShape& step, Recompute level, bool offloads) {
   return {std::vector(step.text.blocks, level), std::vector(step.vision.blocks, level), offloads};
@@ -17,7 +23,7 @@ ActivationPlan uniform(const StepShape& step, Recompute level, bool offloads) {
 
 struct Stack {
   const StackShape& shape;
-  std::vector<Recompute>& levels;
+  std::span<Recompute> levels;
 };
 
 // A move of blocks from one recompute level to a higher one.
@@ -33,7 +39,15 @@ struct Raise {
   }
 };
 
-// The raise that frees memory for the fewest FLOPs. Each stack must be at a single level.
+// The time that a block spends recomputing, in FLOPs. From `products` on, its two norms and its rotation of q
+// and k run again too, and each reads and writes its rows once.
+double recompute_cost(const StackShape& stack, Recompute level) {
+  const int64_t moved =
+      level >= Recompute::products ? 4 * stack.width + 2 * (stack.query_width + stack.key_width) : 0;
+  return recomputed_flops(stack, level) + kFlopsPerMovedElement * static_cast<double>(stack.rows * moved);
+}
+
+// The raise that frees memory in the least time. Each stack must be at a single level.
 Raise cheapest_raise(const std::array<Stack, 2>& stacks, int64_t element_bytes) {
   double lowest = INFINITY;
   Raise cheapest;
@@ -43,7 +57,7 @@ Raise cheapest_raise(const std::array<Stack, 2>& stacks, int64_t element_bytes) 
       const auto next = static_cast<Recompute>(higher);
       const int64_t freed =
           saved_bytes(shape, element_bytes, level) - saved_bytes(shape, element_bytes, next);
-      const double added = recomputed_flops(shape, next) - recomputed_flops(shape, level);
+      const double added = recompute_cost(shape, next) - recompute_cost(shape, level);
       if (const double price = added / static_cast<double>(freed); freed > 0 && price < lowest) {
         lowest = price;
         cheapest = {levels, level, next};
@@ -51,6 +65,88 @@ Raise cheapest_raise(const std::array<Stack, 2>& stacks, int64_t element_bytes) 
     }
   }
   return cheapest;
+}
+
+// Raises the levels of the blocks that do not offload until the plan fits, or until none can rise.
+ActivationPlan least_recomputation(const StepShape& step, int64_t memory_budget,
+                                   const EarlyOffload& early_offload) {
+  const auto fits = [&](const ActivationPlan& plan) { return peak_bytes(step, plan) <= memory_budget; };
+  ActivationPlan plan = uniform(step, Recompute::none, false);
+  plan.early_offload = early_offload;
+  const std::array stacks{Stack{step.text, std::span(plan.text).subspan(early_offload.blocks)},
+                          Stack{step.vision, plan.vision}};
+  while (!fits(plan)) {
+    const Raise raise = cheapest_raise(stacks, step.element_bytes);
+    if (raise.blocks.empty()) break;
+    size_t enough = raise.blocks.size();
+    for (size_t too_few = 0; too_few + 1 < enough;) {
+      const size_t middle = (too_few + enough) / 2;
+      raise.apply_to(middle);
+      (fits(plan) ? enough : too_few) = middle;
+    }
+    raise.apply_to(enough);
+  }
+  // The last raise may have freed more than was needed, so levels are lowered again where they can be.
+  for (const Stack& stack : stacks) {
+    // A level that a later block needs is also needed by the earlier blocks that have it.
+    Recompute needed = Recompute::none;
+    for (auto level = stack.levels.rbegin(); level != stack.levels.rend(); ++level) {
+      const Recompute enough = *level;
+      if (enough == needed) continue;
+      for (*level = Recompute::none; *level < enough && !fits(plan);)
+        *level = static_cast<Recompute>(static_cast<int>(*level) + 1);
+      if (*level == enough) needed = enough;
+    }
+  }
+  return plan;
+}
+
+double recompute_cost(const StepShape& step, const ActivationPlan& plan) {
+  double cost = 0;
+  for (const Recompute level : plan.text) cost += recompute_cost(step.text, level);
+  for (const Recompute level : plan.vision) cost += recompute_cost(step.vision, level);
+  return cost;
+}
+
+// The FLOPs of a text layer's forward pass. Its last GEMM is half the size of its MLP's first.
+double forward_flops(const StackShape& text) {
+  return recomputed_flops(text, Recompute::layer) + recomputed_flops(text, Recompute::mlp) / 2;
+}
+
+// Returns the ways to offload early that never make the GPU wait, in order of their number of blocks.
+std::vector<EarlyOffload> hidden_offloads(const StepShape& step, const HostLink& link) {
+  const int64_t block_bytes = saved_bytes(step.text, step.element_bytes, Recompute::none);
+  const double blocks_per_copy = link.flops_per_byte * static_cast<double>(block_bytes) *
+                                 (step.text.is_fp8 ? 2 : 1) / forward_flops(step.text);
+  std::vector<EarlyOffload> offloads;
+  for (int64_t blocks = 1;
+       static_cast<double>(blocks * block_bytes) <= kEarlyOffloadHostShare * link.pinnable_bytes; ++blocks) {
+    // The copies begin after the first block, and the last of them has waited for all the others.
+    const auto window = static_cast<int64_t>(
+        std::ceil(std::max(blocks_per_copy, 1 + static_cast<double>(blocks) * (blocks_per_copy - 1))));
+    if (blocks + window >= step.text.blocks) break;
+    offloads.push_back({blocks, window, blocks * block_bytes});
+  }
+  return offloads;
+}
+
+// Returns the plan that offloads early and recomputes least, if that gains enough over `recomputing`.
+ActivationPlan with_early_offload(const StepShape& step, const ActivationRequest& request,
+                                  const ActivationPlan& recomputing) {
+  ActivationPlan best = recomputing;
+  double lowest = recompute_cost(step, best);
+  const double worthwhile =
+      lowest - kEarlyOffloadGain * 3 * forward_flops(step.text) * static_cast<double>(step.text.blocks);
+  for (const EarlyOffload& offload : hidden_offloads(step, request.host_link)) {
+    if (worthwhile < 0 || lowest == 0) break;
+    ActivationPlan plan = least_recomputation(step, request.memory_budget, offload);
+    if (const double cost = recompute_cost(step, plan);
+        cost < lowest && peak_bytes(step, plan) <= request.memory_budget) {
+      lowest = cost;
+      best = std::move(plan);
+    }
+  }
+  return lowest <= worthwhile ? best : recomputing;
 }
 
 }  // namespace
@@ -77,32 +173,9 @@ ActivationPlan choose_activation_plan(const StepShape& step, const ActivationReq
   leanest.offloads = request.offloads.value_or(!fits(leanest));
   if (request.level || leanest.offloads || !fits(leanest)) return leanest;
 
-  ActivationPlan plan = uniform(step, Recompute::none, false);
-  const std::array stacks{Stack{step.text, plan.text}, Stack{step.vision, plan.vision}};
-  while (!fits(plan)) {
-    const Raise raise = cheapest_raise(stacks, step.element_bytes);
-    if (raise.blocks.empty()) break;
-    size_t enough = raise.blocks.size();
-    for (size_t too_few = 0; too_few + 1 < enough;) {
-      const size_t middle = (too_few + enough) / 2;
-      raise.apply_to(middle);
-      (fits(plan) ? enough : too_few) = middle;
-    }
-    raise.apply_to(enough);
-  }
-  // The last raise may have freed more than was needed, so levels are lowered again where they can be.
-  for (const Stack& stack : stacks) {
-    // A level that a later block needs is also needed by the earlier blocks that have it.
-    Recompute needed = Recompute::none;
-    for (auto level = stack.levels.rbegin(); level != stack.levels.rend(); ++level) {
-      const Recompute enough = *level;
-      if (enough == needed) continue;
-      for (*level = Recompute::none; *level < enough && !fits(plan);)
-        *level = static_cast<Recompute>(static_cast<int>(*level) + 1);
-      if (*level == enough) needed = enough;
-    }
-  }
-  return plan;
+  const ActivationPlan recomputing = least_recomputation(step, request.memory_budget, {});
+  const bool may_offload = request.offloads.value_or(true) && sum_of_levels(recomputing) > 0;
+  return may_offload ? with_early_offload(step, request, recomputing) : recomputing;
 }
 
 GatherPolicy choose_gather_policy(const StepShape& step, const ActivationRequest& request,

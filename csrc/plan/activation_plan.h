@@ -10,16 +10,26 @@ namespace tigon {
 // The sum of the blocks' recompute levels. It is 0 if no block recomputes a GEMM.
 int64_t sum_of_levels(const ActivationPlan& plan);
 
+// A link to the host that nothing else needs, and the memory behind it. Without that memory, it is not used.
+struct HostLink {
+  double flops_per_byte = 0;  // what the GPU computes while the link copies a byte
+  double pinnable_bytes = 0;
+
+  TIGON_FIELDS(flops_per_byte, pinnable_bytes)
+};
+
 // The planner chooses the fields that are left empty.
 struct ActivationRequest {
   int64_t memory_budget = 0;
   std::optional<Recompute> level;
   std::optional<bool> offloads;
+  HostLink host_link;
 };
 
-// The delta rule's states free the most memory for their cost, and so are dropped first. Offloading is the
-// last resort. Unless a level is requested it recomputes whole layers, whose inputs alone are small enough to
-// be copied while a layer computes. If nothing fits, the result is the plan that needs least.
+// The delta rule's states free the most memory for their cost, and so are dropped first. Next, the first
+// layers offload as much as the others' compute hides, and then blocks recompute. Offloading all blocks is
+// the last resort. Unless a level is requested it recomputes whole layers, whose inputs alone are small
+// enough to be copied while a layer computes. If nothing fits, the result is the plan that needs least.
 ActivationPlan choose_activation_plan(const StepShape& step, const ActivationRequest& request);
 
 // How often sharded weights are gathered. Unless that is once a step, each micro-batch reduces gradients.

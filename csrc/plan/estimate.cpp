@@ -90,7 +90,9 @@ class RankEstimator {
     result_.bytes[kBuffers] += gathered.under(result_.gather_policy);
     adopt(choose_activation_plan(largest_, request()));
     typical_plan_ = choose_activation_plan(backward_part(job_, layout_, typical_), request());
-    if (result_.activations.offloads || sum_of_levels(result_.activations) > 0) return;
+    const ActivationPlan& plan = result_.activations;
+    result_.host_bytes += plan.early_offload.host_bytes;
+    if (plan.offloads || plan.early_offload.blocks > 0 || sum_of_levels(plan) > 0) return;
     fp8_cache_ = fp8_cache(activation_budget_ - result_.bytes[kActivations]);
     result_.bytes[kFp8] = fp8_cache_.bytes;
   }
@@ -129,9 +131,13 @@ class RankEstimator {
 
  private:
   ActivationRequest request() const {
+    const Cluster& cluster = job_.cluster;
+    const bool is_link_idle = cluster.gpus == 1 && !offloads_optimizer_;
+    const HostLink link{cluster.flops / (kHostShare * cluster.host_bandwidth),
+                        is_link_idle ? cluster.host_bytes : 0};
     // Offloading handles one micro-batch at a time, and a pipeline has several in flight.
     return {static_cast<int64_t>(activation_budget_), job_.recompute,
-            layout_.pipeline > 1 ? std::optional(false) : job_.offloads_activations};
+            layout_.pipeline > 1 ? std::optional(false) : job_.offloads_activations, link};
   }
 
   Fp8Cache fp8_cache(double unused_bytes) const {

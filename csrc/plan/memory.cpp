@@ -182,7 +182,7 @@ struct StackBytes {
 };
 
 StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std::vector<Recompute>& levels,
-                       bool offloads, int64_t unread_rows = 0) {
+                       bool offloads, int64_t unread_rows = 0, const EarlyOffload& early = {}) {
   StackShape last = stack;
   last.unread_rows = unread_rows;
   const int64_t running = running_bytes(step, stack);
@@ -193,8 +193,11 @@ StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std
   const auto saved_at = [&](Recompute level) { return saved[static_cast<int>(level)]; };
   const int64_t routing = routing_bytes(stack);
   int64_t resident = 0;
-  for (const Recompute& level : levels) {
-    const bool is_last = &level == &levels.back();
+  for (int64_t block = 0; block < std::ssize(levels); ++block) {
+    const Recompute level = levels[block];
+    const bool is_last = block + 1 == std::ssize(levels);
+    if (const int64_t gone = block - early.window - 1; gone >= 0 && gone < early.blocks)
+      total.held -= saved_at(levels[gone]) - routing;
     total.peak = std::max(total.peak, total.held + (is_last ? running_bytes(step, last) : running));
     // Under offloading, one block's tensors are always being copied, out or back.
     total.held = (offloads ? resident : total.held) +
@@ -257,7 +260,8 @@ int64_t delta_state_bytes(const StackShape& stack) {
 
 int64_t peak_bytes(const StepShape& step, const ActivationPlan& plan) {
   const StackBytes vision = stack_bytes(step, step.vision, plan.vision, plan.offloads);
-  StackBytes text = stack_bytes(step, step.text, plan.text, plan.offloads, step.unread_rows);
+  StackBytes text =
+      stack_bytes(step, step.text, plan.text, plan.offloads, step.unread_rows, plan.early_offload);
   if (plan.saves_states) {
     text.held += step.text.blocks * delta_state_bytes(step.text);
     text.peak += (step.text.blocks - 1) * delta_state_bytes(step.text);

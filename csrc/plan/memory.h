@@ -80,14 +80,25 @@ struct StepShape {
   bool on_hopper() const { return kernel_path == KernelPath::hopper; }
 };
 
+// The first text layers may offload what they save, in place of recomputation. Their copies queue up on the
+// link to the host, and each layer's has the next `window` layers to hide behind.
+struct EarlyOffload {
+  int64_t blocks = 0;
+  int64_t window = 0;
+  int64_t host_bytes = 0;
+
+  TIGON_FIELDS(blocks, window, host_bytes)
+};
+
 // Each block's recompute level, and what else is done to save memory.
 struct ActivationPlan {
   std::vector<Recompute> text;
   std::vector<Recompute> vision;
-  bool offloads = false;      // What the blocks save is offloaded to host memory.
+  bool offloads = false;      // What all the blocks save is offloaded to host memory.
   bool saves_states = false;  // The delta rule recomputes neither its convolution nor its states.
+  EarlyOffload early_offload;
 
-  TIGON_FIELDS(text, vision, offloads, saves_states)
+  TIGON_FIELDS(text, vision, offloads, saves_states, early_offload)
 };
 
 // The bytes that the stack's mean block saves for its backward pass, and the FLOPs that it recomputes there.

@@ -22,10 +22,10 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize(
     ("name", "tokens", "limit"),
     [
-        ("moe-full", 4 * 8192, 107_000),
-        ("hybrid-moe", 4 * 8192, 151_000),
+        ("moe-full", 4 * 8192, 108_000),
+        ("hybrid-moe", 4 * 8192, 153_200),
         ("moe-lora", 8192, 32_400),
-        ("vl-dense", 4 * 5828, 21_700),
+        ("vl-dense", 4 * 5828, 21_950),
         ("llama-1b", 16 * 4000, 85_000),
     ],
 )

@@ -24,6 +24,8 @@ from tigon.models import trace_ranges
 from tigon.models.recompute import Recompute
 from tigon.ops.library import kernels
 from tigon.optim.cpu_offload import OffloadedAdamW
+from tigon.plan.activations import HostLink
+from tigon.runtime import offload as offload_module
 from tigon.runtime.offload import ActivationOffload
 
 LEVELS = ["none", "mlp", "products", "layer"]
@@ -75,15 +77,24 @@ def test_a_level_recomputes_only_what_it_names(recompute, qkv, attention, profil
     assert [ranges["norm_linear"] - backward_passes, ranges["softmax attention"]] == [qkv, attention]
 
 
-def test_offloaded_activations_leave_and_come_back():
+@pytest.mark.parametrize(
+    ("windows", "have_left"),
+    [
+        ((1, 1, 1, 1), [True, True, True, False]),
+        ((2, 2, 0, 0), [True, True, False, False]),
+        ((3, 3, 0, 0), [True, False, False, False]),
+    ],
+)
+def test_offloaded_activations_leave_and_come_back(windows, have_left, monkeypatch):
+    monkeypatch.setattr(offload_module, "_PAGE_BYTES", 20)  # A tensor then lies in several pages.
     offload, storages = ActivationOffload(CPU, smallest_bytes=1), []
     x = first = torch.randn(8, requires_grad=True)
-    for _ in range(4):
-        with offload.block():
+    for window in windows:
+        with offload.block(window):
             x = x + 1
             storages.append(weakref.ref(x.untyped_storage()))
             x = x.sin()
-    assert [storage() is None for storage in storages] == [True, True, True, False]
+    assert [storage() is None for storage in storages] == have_left
     x.sum().backward()
     expected = torch.autograd.grad((((((first + 1).sin() + 1).sin() + 1).sin() + 1).sin()).sum(), first)
     assert torch.equal(first.grad, *expected)
@@ -130,6 +141,54 @@ def test_a_smaller_budget_recomputes_more_and_then_offloads():
     assert_tensors_match(
         {n: g / 2 for n, g in gradients(step, mixed_chats("qwen3_vl_moe")).items()}, expected
     )
+
+
+def link_of(blocks_per_copy):
+    """A link that copies what a layer saves while about that many layers compute."""
+    return HostLink(40 * blocks_per_copy, 2**30)
+
+
+def early_offloading_step(family, device, blocks_per_copy, **settings):
+    """A step that has memory for 9 of its 12 layers' activations, and a batch for it."""
+    step = make_step(build(family, num_hidden_layers=12), device, deterministic=True, **settings)
+    batch = pack([chat(64)], step.model.config)
+    step.memory.budget = step.plan(batch).needed_bytes * 3 // 4
+    step.memory._planner.use_host_link(link_of(blocks_per_copy))
+    return step, batch
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama"])
+@ONE_GPU_PATH
+def test_the_first_layers_offload_in_place_of_recomputing(family, device):
+    step, batch = early_offloading_step(family, device, blocks_per_copy=2)
+    plan = step.plan(batch)
+    assert plan.fits and not plan.levels and plan.early_offload.window > 1
+    assert f"the first {plan.early_offload.blocks} layers offload" in str(plan)
+    step.accumulate([batch, batch])
+
+    recomputing, _ = early_offloading_step(family, device, blocks_per_copy=2, offload="none")
+    assert recomputing.plan(batch).levels and not recomputing.plan(batch).early_offload.blocks
+    recomputing.accumulate([batch, batch])
+    torch.testing.assert_close(step.gradients(), recomputing.gradients(), rtol=0, atol=0)
+
+
+def test_a_slower_link_offloads_fewer_layers_and_recomputes_more():
+    step, batch = early_offloading_step("llama", CPU, blocks_per_copy=1)
+    plans = []
+    for blocks_per_copy in (1, 6, 40):
+        step.memory._planner.use_host_link(link_of(blocks_per_copy))
+        plans.append(step.plan(batch))
+    assert all(plan.fits for plan in plans)
+    assert plans[0].early_offload.blocks > plans[1].early_offload.blocks > plans[2].early_offload.blocks == 0
+    assert 0 == len(plans[0].levels) < len(plans[1].levels) < len(plans[2].levels)
+
+
+def test_a_host_without_memory_makes_the_first_layers_recompute(monkeypatch):
+    step, batch = early_offloading_step("llama", CPU, blocks_per_copy=1)
+    assert step.plan(batch).early_offload.blocks
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**20))
+    assert step.run([batch]).grad_norm.isfinite()
+    assert step.plan(batch).levels and not step.plan(batch).early_offload.blocks
 
 
 def test_blocks_that_the_backward_pass_never_reaches_are_not_planned():

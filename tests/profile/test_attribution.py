@@ -123,9 +123,8 @@ def test_the_parts_flops_add_up(family):
     assert sum(parts.values()) == pytest.approx(count(batch)) and parts[Part.ATTENTION] > 0
     assert (Part.DELTA_RULE in parts, Part.EXPERTS in parts) == ("3_5" in family, "moe" in family)
     if "moe" not in family:
-        assert (
-            parts[Part.MLP] == 37 * text.num_hidden_layers * 6 * 3 * text.hidden_size * text.intermediate_size
-        )
+        rows = 37 * (text.num_hidden_layers - 1) + 5  # The last layer's MLP sees only the labelled rows.
+        assert parts[Part.MLP] == rows * 6 * 3 * text.hidden_size * text.intermediate_size
 
 
 def test_chance_is_not_skew():

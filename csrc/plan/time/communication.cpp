@@ -8,7 +8,6 @@ namespace {
 // The shares of the peak bandwidth that large messages reach.
 constexpr double kLinkShare = 0.67;
 constexpr double kNetworkShare = 0.85;
-constexpr double kHostShare = 0.75;
 constexpr double kLatencySeconds = 20e-6;
 // A collective that overlaps with a kernel still takes some of its SMs and of its bandwidth.
 constexpr double kHiddenShare = 0.85;

@@ -6,6 +6,9 @@
 
 namespace tigon {
 
+// The share of its peak bandwidth that the link to the host sustains.
+constexpr double kHostShare = 0.75;
+
 class Communication {
  public:
   Communication(const Job& job, const Layout& layout, const RankParameters& parameters,

@@ -60,6 +60,6 @@ class Fp8Cache:
 
 def spare_bytes(plans: Sequence[ActivationPlan], budget: int) -> int:
     """What the largest of these plans leaves of the budget, or 0 if any of them has to save memory."""
-    if any(plan.levels or plan.offloads for plan in plans):
+    if any(plan.saves_memory for plan in plans):
         return 0
     return max(0, budget - max((plan.needed_bytes for plan in plans), default=0))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from tigon.engine.cuda_graphs import CudaGraphRunner
 from tigon.engine.fp8_cache import Fp8Cache, spare_bytes
 from tigon.engine.local_model import LocalModel
 from tigon.engine.numerics import compute_dtype, has_master_weights
+from tigon.errors import TigonError
 from tigon.metrics.flops import BatchCounts
 from tigon.models.families import spec_of
 from tigon.models.quantized import expanded_bytes
@@ -21,16 +22,18 @@ from tigon.ops.library import kernels
 from tigon.optim.state_size import state_size
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.pipeline import Pipeline
-from tigon.plan.activations import ActivationPlan, ActivationPlanner, RankShard, requested_offload
+from tigon.plan.activations import ActivationPlan, ActivationPlanner, HostLink, RankShard, requested_offload
 from tigon.plan.choice import GatherPolicy
-from tigon.plan.cluster import available_memory
+from tigon.plan.cluster import PINNED_SHARE, available_memory, local_gpu
 from tigon.plan.search import EXPERT_BUDGET_SHARE
-from tigon.runtime.offload import ActivationOffload
+from tigon.runtime.offload import ActivationOffload, free_host_bytes, host_link_bandwidth
 
 # An optimizer state below this share of the free memory would free too little to be worth offloading.
 _MIN_OFFLOADED_SHARE = 0.1
 # After a step has run out of memory, the budget becomes this share of what it was predicted to need.
 _BUDGET_AFTER_OOM = 0.8
+# The share of the host link's measured bandwidth that a plan counts on.
+_LINK_SHARE = 0.9
 
 
 class StepMemory:
@@ -99,6 +102,19 @@ class StepMemory:
         self.budget = min(each for stage, each in budgets if stage == mesh.index("pipeline"))
         self._choose_gathering()
 
+    def use_idle_host_link(self) -> None:
+        """Lets the first layers offload in place of recomputing, as far as the link to the host keeps up."""
+        device, is_auto = self._mesh.device, self._settings.recompute == self._settings.offload == "auto"
+        # The GPUs of a node share their links with each other, and with collectives.
+        if device.type != "cuda" or self._mesh.is_distributed or not is_auto:
+            return
+        if self._planner.plan(self._largest, self.budget).levels:
+            with suppress(TigonError):  # The host has no memory to pin.
+                flops_per_byte = local_gpu(device).sustained_flops / (
+                    _LINK_SHARE * host_link_bandwidth(device)
+                )
+                self._planner.use_host_link(HostLink(flops_per_byte, PINNED_SHARE * free_host_bytes()))
+
     def add_caches(self, *, allows_graphs: bool) -> None:
         """Gives memory that the largest micro-batch leaves to FP8 weight copies, and enables CUDA graphs."""
         mesh, layout, plan = self._mesh, self._mesh.layout, self._planner.plan(self._largest, self.budget)
@@ -119,16 +135,22 @@ class StepMemory:
     ) -> Iterator[tuple[RecomputePolicy, CudaGraphRunner | None]]:
         """Yields what carries out a micro-batch's plan, for the forward and backward pass inside."""
         plan = self.plan(batch)
+        try:
+            self._offload.reserve(plan.early_offload.host_bytes)
+        except TigonError:  # The host's memory has been taken since, and recomputing needs none.
+            self._planner.use_host_link(HostLink())
+            self._offload, plan = ActivationOffload(self._mesh.device), self.plan(batch)
+        windows = self._planner.offload_windows(plan)
 
         def around_block(block: nn.Module) -> AbstractContextManager[None]:
             before_block(block)
-            return self._offload.block() if plan.offloads else nullcontext()
+            return self._offload.block(windows[block]) if block in windows else nullcontext()
 
-        graphs = None if plan.levels or plan.offloads else self.graphs
+        graphs = None if plan.saves_memory else self.graphs
         try:
             yield RecomputePolicy(plan.levels, around_block, plan.saves_states), graphs
         finally:
-            if plan.offloads:
+            if windows:
                 self._offload.finish()
 
     def deferred_wgrads(self, batches: Sequence[BatchCounts]) -> list[bool]:

@@ -105,6 +105,8 @@ class TrainingStep:
         self.optimizer = build_optimizer(local, self.groups, settings, self.memory.blocks, offloads=offloads)
         self.memory.divide_remainder()
         self.memory.budget -= frozen.snapshot_adapters() if frozen else 0
+        if not self.offloads_optimizer:
+            self.memory.use_idle_host_link()
         self.memory.add_caches(allows_graphs=self._allows_graphs and not self.offloads_optimizer)
 
         # Of the ranks that hold the same values, only one counts their gradient towards the norm.

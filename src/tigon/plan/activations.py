@@ -36,6 +36,21 @@ class RankShard(NamedTuple):
     in_flight: int = 1
 
 
+class HostLink(NamedTuple):
+    """An idle link to the host, and the memory behind it. csrc/plan/activation_plan.h explains the fields."""
+
+    flops_per_byte: float = 0.0
+    pinnable_bytes: float = 0.0
+
+
+class EarlyOffload(NamedTuple):
+    """The first layers that offload in place of recomputing. csrc/plan/memory.h explains the fields."""
+
+    blocks: int
+    window: int
+    host_bytes: int
+
+
 class BlockLevels(NamedTuple):
     """An activation plan as csrc/plan returns it, with the name of each block's recompute level."""
 
@@ -43,6 +58,7 @@ class BlockLevels(NamedTuple):
     vision: list[str]
     offloads: bool
     saves_states: bool
+    early_offload: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -53,10 +69,16 @@ class ActivationPlan:
     offloads: bool
     needed_bytes: int
     fits: bool
-    saves_states: bool = False  # Whether the delta rule saves its states for the backward pass.
+    saves_states: bool  # Whether the delta rule saves its states for the backward pass.
+    early_offload: EarlyOffload
+
+    @property
+    def saves_memory(self) -> bool:
+        """Whether any block recomputes a GEMM or offloads."""
+        return bool(self.levels or self.offloads or self.early_offload.blocks)
 
     def __str__(self) -> str:
-        return describe_activations(Counter(self.levels.values()), self.offloads)
+        return describe_activations(Counter(self.levels.values()), self.offloads, self.early_offload.blocks)
 
 
 def requested_level(recompute: RecomputeSetting) -> Recompute | None:
@@ -92,23 +114,36 @@ class ActivationPlanner:
             emulates_fp8=gemm_kernels(settings.fp8_recipe, device) == "emulated",
             drops_unread_rows=settings.drops_unread_rows,
         )
+        self._fields = {
+            "model": shape,
+            "shard": {name: value for name, value in shard._asdict().items() if name != "layers"},
+            "recompute": requested_level(settings.recompute),
+            # Offloading handles one micro-batch at a time.
+            "offloads": shard.in_flight == 1 and requested_offload(settings.offload, "activations"),
+        }
+        self.use_host_link(HostLink())
+
+    def use_host_link(self, link: HostLink) -> None:
+        """Lets later plans offload their first layers over this link."""
         # All that is the same for every micro-batch is encoded once, since `plan` runs in every step.
-        self._setup = encode(
-            {
-                "model": shape,
-                "shard": {name: value for name, value in shard._asdict().items() if name != "layers"},
-                "recompute": requested_level(settings.recompute),
-                # Offloading handles one micro-batch at a time.
-                "offloads": shard.in_flight == 1 and requested_offload(settings.offload, "activations"),
-            }
-        )
+        self._setup = encode(self._fields | {"host_link": link})
+
+    def offload_windows(self, plan: ActivationPlan) -> dict[nn.Module, int]:
+        """Returns the blocks that take part in offloading, each with its window, which is 0 if it stays."""
+        if plan.offloads:
+            return dict.fromkeys(self.blocks, 1)
+        blocks, window, _ = plan.early_offload
+        return {
+            block: window * (index < blocks)
+            for index, block in enumerate(self._planned_blocks[: blocks + window])
+        }
 
     def plan(self, batch: BatchCounts, memory_budget: int) -> ActivationPlan:
         """Returns the plan that fits with the least recomputation, or else the one that needs least."""
         encoded, needed = kernels.plan_activations(self._setup, _encode_batch(batch), memory_budget)
-        recomputed, offloads, saves_states = _decode_plan(encoded)
+        recomputed, offloads, saves_states, early_offload = _decode_plan(encoded)
         levels = {self._planned_blocks[index]: level for index, level in recomputed}
-        return ActivationPlan(levels, offloads, needed, needed <= memory_budget, saves_states)
+        return ActivationPlan(levels, offloads, needed, needed <= memory_budget, saves_states, early_offload)
 
     def gather_policy(
         self, batch: BatchCounts, memory_budget: int, model_bytes: int, block_bytes: int
@@ -127,8 +162,9 @@ def _encode_batch(batch: BatchCounts) -> str:
 
 
 @lru_cache(maxsize=256)  # A run's micro-batches get few different plans.
-def _decode_plan(encoded: str) -> tuple[tuple[tuple[int, Recompute], ...], bool, bool]:
-    """Returns the index and level of each block that recomputes, and `offloads` and `saves_states`."""
+def _decode_plan(encoded: str) -> tuple[tuple[tuple[int, Recompute], ...], bool, bool, EarlyOffload]:
+    """Returns the index and level of each block that recomputes, and the plan's other fields."""
     plan = BlockLevels(**json.loads(encoded))
     levels = enumerate(RECOMPUTE_LEVELS[name] for name in plan.text + plan.vision)
-    return tuple((index, level) for index, level in levels if level), plan.offloads, plan.saves_states
+    recomputed = tuple((index, level) for index, level in levels if level)
+    return recomputed, plan.offloads, plan.saves_states, EarlyOffload(**plan.early_offload)

@@ -42,6 +42,7 @@ class Choice:
     micro_batches: int  # That each rank runs in a step.
     offloads_optimizer: bool
     offloads_activations: bool
+    early_offload_blocks: int  # The first layers that offload their activations in place of recomputing.
     gather_policy: GatherPolicy
     host_bytes: float
     missing_bytes: float
@@ -72,7 +73,10 @@ class Choice:
     def memory_summary(self) -> str:
         """What is recomputed and offloaded, in words."""
         optimizer = "; the optimizer's state is offloaded" * self.offloads_optimizer
-        return describe_activations(self.levels, self.offloads_activations) + optimizer
+        return (
+            describe_activations(self.levels, self.offloads_activations, self.early_offload_blocks)
+            + optimizer
+        )
 
 
 def layout_settings(layout: Layout) -> dict[str, object]:
@@ -82,9 +86,12 @@ def layout_settings(layout: Layout) -> dict[str, object]:
     return sizes | ({"pipeline_layers": stages} if stages else {})
 
 
-def describe_activations(levels: Mapping[Recompute, int], offloads: bool) -> str:
+def describe_activations(levels: Mapping[Recompute, int], offloads: bool, early_offload_blocks: int) -> str:
     """Says how many blocks recompute what, and whether activations are offloaded."""
     recomputed = [
         f"{levels[level]} blocks recompute {what}" for level, what in _RECOMPUTED.items() if levels.get(level)
     ]
-    return (", ".join(recomputed) or "no GEMM is recomputed") + "; activations are offloaded" * offloads
+    offloaded = "; activations are offloaded" * offloads
+    if early_offload_blocks:
+        offloaded = f"; the first {early_offload_blocks} layers offload their activations"
+    return (", ".join(recomputed) or "no GEMM is recomputed") + offloaded

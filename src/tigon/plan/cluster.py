@@ -19,7 +19,7 @@ _MARGIN_SHARE = 0.01
 _NO_LIMIT = 2**62
 _USUAL_NODE = 8
 _USUAL_HOST_BYTES = 128 * GIB  # For each GPU.
-_PINNED_SHARE = 0.7  # The share of host memory that offloading may pin.
+PINNED_SHARE = 0.7  # The share of host memory that offloading may pin.
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # With a smaller share free, another process uses the GPU. Above it, small differences must not change a plan.
 _EXCLUSIVE_SHARE = 0.95
@@ -33,7 +33,7 @@ class Cluster:
     gpus: int
     node: int  # The GPUs in each node.
     memory_budget: int
-    host_bytes: float = _PINNED_SHARE * _USUAL_HOST_BYTES
+    host_bytes: float = PINNED_SHARE * _USUAL_HOST_BYTES
 
     @property
     def domain(self) -> int:
@@ -69,7 +69,7 @@ def local_cluster(device: torch.device, gpus: int, node: int, loaded_bytes: int 
     cluster = hypothetical_cluster(local_gpu(device), gpus, node)
     free = available_memory(device) + loaded_bytes + NCCL_BYTES * (gpus > 1)
     budget = cluster.memory_budget if free > _EXCLUSIVE_SHARE * cluster.memory_budget else max(0, free)
-    return replace(cluster, memory_budget=budget, host_bytes=_PINNED_SHARE * _host_bytes() / node)
+    return replace(cluster, memory_budget=budget, host_bytes=PINNED_SHARE * _host_bytes() / node)
 
 
 def available_memory(device: torch.device) -> int:

@@ -96,6 +96,7 @@ def _choices(answer: Answer) -> list[Choice]:
 
 def _prediction(choice: Choice) -> dict[str, Any]:
     """Returns a setting's part of the JSON. A setting that does not fit is given no speed."""
+    offloads_activations = choice.offloads_activations or choice.early_offload_blocks > 0
     return {
         "fits": choice.fits,
         "peak_memory_gib": round(choice.peak_bytes / GIB, 2),
@@ -105,7 +106,7 @@ def _prediction(choice: Choice) -> dict[str, Any]:
         "micro_batch_size": choice.micro_batch_size,
         "micro_batches": choice.micro_batches,
         "recompute": {level.name.lower(): count for level, count in choice.levels.items() if count},
-        "offload": ["optimizer"] * choice.offloads_optimizer + ["activations"] * choice.offloads_activations,
+        "offload": ["optimizer"] * choice.offloads_optimizer + ["activations"] * offloads_activations,
         "memory_gib": {name: round(size / GIB, 2) for name, size in choice.bytes.items()},
         "host_memory_gib": round(choice.host_bytes / GIB, 2),
         "seconds": {name: round(each, 6) for name, each in choice.seconds.items()} if choice.fits else None,

@@ -172,6 +172,7 @@ def _choice_of(found: _Found, layouts: Sequence[Layout], tokens: int) -> Choice:
         micro_batches=estimate.micro_batches,
         offloads_optimizer=found.offloads_optimizer,
         offloads_activations=activations.offloads,
+        early_offload_blocks=activations.early_offload["blocks"],
         gather_policy=GATHER_POLICIES[estimate.gather_policy],
         host_bytes=estimate.host_bytes,
         missing_bytes=estimate.missing_bytes,
