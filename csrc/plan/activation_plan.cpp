@@ -163,8 +163,8 @@ ActivationPlan choose_activation_plan(const StepShape& step, const ActivationReq
   const auto fits = [&](const ActivationPlan& plan) {
     return peak_bytes(step, plan) <= request.memory_budget;
   };
-  if (delta_state_bytes(step.text) > 0 && request.level.value_or(Recompute::none) == Recompute::none &&
-      !request.offloads.value_or(false)) {
+  if (mixer_state_bytes(step.text, step.element_bytes) > 0 &&
+      request.level.value_or(Recompute::none) == Recompute::none && !request.offloads.value_or(false)) {
     ActivationPlan fullest = uniform(step, Recompute::none, false);
     fullest.saves_states = true;
     if (fits(fullest)) return fullest;

@@ -26,7 +26,7 @@ struct ActivationRequest {
   HostLink host_link;
 };
 
-// The delta rule's states free the most memory for their cost, and so are dropped first. Next, the first
+// The mixers' states free the most memory for their cost, and so are dropped first. Next, the first
 // layers offload as much as the others' compute hides, and then blocks recompute. Offloading all blocks is
 // the last resort. Unless a level is requested it recomputes whole layers, whose inputs alone are small
 // enough to be copied while a layer computes. If nothing fits, the result is the plan that needs least.

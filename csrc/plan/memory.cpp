@@ -250,7 +250,10 @@ double recomputed_flops(const StackShape& stack, Recompute level) {
          4.0 * static_cast<double>(pairs) * static_cast<double>(stack.query_width);
 }
 
-int64_t delta_state_bytes(const StackShape& stack) {
+int64_t mixer_state_bytes(const StackShape& stack, int64_t element_bytes) {
+  // Under FP8, spare memory gains more as copies of the weights.
+  if (stack.has_qk_norm && !stack.gates_attention && !stack.is_fp8)
+    return stack.rows * (stack.query_width + stack.key_width) * element_bytes;
   if (!stack.delta_on_tensor_cores) return 0;
   const int64_t values = stack.recurrent_value_width;
   const int64_t elements = convolved_width(stack) + values + values * stack.recurrent_head_size / kChunkRows;
@@ -263,8 +266,8 @@ int64_t peak_bytes(const StepShape& step, const ActivationPlan& plan) {
   StackBytes text =
       stack_bytes(step, step.text, plan.text, plan.offloads, step.unread_rows, plan.early_offload);
   if (plan.saves_states) {
-    text.held += step.text.blocks * delta_state_bytes(step.text);
-    text.peak += (step.text.blocks - 1) * delta_state_bytes(step.text);
+    text.held += step.text.blocks * mixer_state_bytes(step.text, step.element_bytes);
+    text.peak += (step.text.blocks - 1) * mixer_state_bytes(step.text, step.element_bytes);
   }
   const int64_t after_vision = std::max(text.peak, text.held + head_bytes(step));
   const int64_t earlier = (step.in_flight - 1) * (lasting_bytes(step) + vision.held + text.held);

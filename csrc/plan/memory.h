@@ -30,6 +30,7 @@ struct StackShape {
   int64_t received_rows = 0;    // the tokens that other ranks dispatch to the experts here
   int64_t gathered_rows = 0;    // the inputs that a block's tensor-parallel projections all-gather
   bool gates_attention = false;
+  bool has_qk_norm = false;
   bool saves_moe_input = true;  // An MoE block needs its norm's output only if something in it trains.
   int64_t shared_width = 0;     // of the shared expert's activation
   int64_t lora_ranks = 0;       // summed over a block's projections that save their low-rank activations
@@ -46,7 +47,7 @@ struct StackShape {
   bool experts_in_bf16 = false;  // The GPU has FP8 GEMMs, but no grouped ones.
 
   TIGON_FIELDS(blocks, width, query_width, key_width, heads, inner_width, is_gated, experts, top_k,
-               gates_attention, shared_width, lora_ranks, recurrent_blocks, recurrent_key_width,
+               gates_attention, has_qk_norm, shared_width, lora_ranks, recurrent_blocks, recurrent_key_width,
                recurrent_value_width, recurrent_head_size, delta_on_tensor_cores, is_fp8, saves_fp8_inputs,
                is_mxfp8, emulates_fp8, experts_in_bf16, saves_moe_input)
 
@@ -95,7 +96,7 @@ struct ActivationPlan {
   std::vector<Recompute> text;
   std::vector<Recompute> vision;
   bool offloads = false;      // What all the blocks save is offloaded to host memory.
-  bool saves_states = false;  // The delta rule recomputes neither its convolution nor its states.
+  bool saves_states = false;  // the delta rule's convolution and states, or q and k after a QK-norm
   EarlyOffload early_offload;
 
   TIGON_FIELDS(text, vision, offloads, saves_states, early_offload)
@@ -106,7 +107,7 @@ int64_t saved_bytes(const StackShape& stack, int64_t element_bytes, Recompute le
 double recomputed_flops(const StackShape& stack, Recompute level);
 
 // The bytes that `saves_states` adds to the mean block.
-int64_t delta_state_bytes(const StackShape& stack);
+int64_t mixer_state_bytes(const StackShape& stack, int64_t element_bytes);
 
 // The most memory that activations take at any moment of the forward and backward pass.
 int64_t peak_bytes(const StepShape& step, const ActivationPlan& plan);

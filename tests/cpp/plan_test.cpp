@@ -54,7 +54,7 @@ TEST(ActivationPlan, SavesTheDeltaRulesStatesOnlyWhereNothingElseIsRecomputed) {
   step.text.recurrent_value_width = 4096;
   step.text.recurrent_head_size = 128;
   step.text.delta_on_tensor_cores = true;
-  EXPECT_EQ(4 * delta_state_bytes(step.text) / kMiB, 3 * (128 + 64 + 128 + 47));
+  EXPECT_EQ(4 * mixer_state_bytes(step.text, 2) / kMiB, 3 * (128 + 64 + 128 + 47));
   const int64_t all = peak_bytes(step, choose_activation_plan(step, {.memory_budget = 80'000 * kMiB}));
   EXPECT_TRUE(choose_activation_plan(step, {.memory_budget = all}).saves_states);
   const ActivationPlan tighter = choose_activation_plan(step, {.memory_budget = all - 1});

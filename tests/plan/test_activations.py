@@ -132,7 +132,8 @@ def test_a_smaller_budget_recomputes_more_and_then_offloads():
     while plans[-1].fits:
         step.memory.budget = plans[-1].needed_bytes - 1
         plans.append(step.plan(batch))
-    assert not plans[0].levels and set(plans[1].levels.values()) == {Recompute.MLP}
+    assert [plan.saves_states for plan in plans] == [True] + [False] * (len(plans) - 1)
+    assert not plans[0].levels and not plans[1].levels and set(plans[2].levels.values()) == {Recompute.MLP}
     assert [plan.offloads for plan in plans] == sorted(plan.offloads for plan in plans) and plans[-1].offloads
 
     mixed = max(plans, key=lambda plan: len(set(plan.levels.values())))

@@ -158,6 +158,10 @@ class ModelSpec:
         return any(mixer.kind is MixerKind.GATED_ATTENTION for mixer in self.mixers)
 
     @property
+    def has_qk_norm(self) -> bool:
+        return any(mixer.qk_norm for mixer in self.mixers)
+
+    @property
     def has_deepstack(self) -> bool:
         return self.tower is not None and self.tower.deepstack_mergers is not None
 

@@ -69,7 +69,7 @@ class ActivationPlan:
     offloads: bool
     needed_bytes: int
     fits: bool
-    saves_states: bool  # Whether the delta rule saves its states for the backward pass.
+    saves_states: bool  # Whether the mixers save what their backward pass would recompute.
     early_offload: EarlyOffload
 
     @property

@@ -27,6 +27,7 @@ class StackShape(NamedTuple):
     experts: int = 0
     top_k: int = 1
     gates_attention: bool = False
+    has_qk_norm: bool = False
     shared_width: int = 0
     lora_ranks: int = 0
     recurrent_blocks: int = 0
@@ -156,6 +157,7 @@ def _text_shape(model: Any, layers: Sequence[Any], is_fp32: bool) -> StackShape:
         experts=dims.experts,
         top_k=dims.top_k or 1,
         gates_attention=spec.has_gated_attention,
+        has_qk_norm=spec.has_qk_norm,
         shared_width=dims.shared_expert_width,
         lora_ranks=_lora_ranks(layers),
         is_fp8=bool(in_fp8),
