@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "layers/linear/epilogue.h"
 #include "layers/linear/segments.h"
 #include "layers/spec.h"
 
@@ -12,6 +13,7 @@ namespace tigon {
 struct Activations {
   Array x;
   Array residual;  // The first norm sets it aside, and the mixer's output projection adds it.
+  std::optional<Epilogue> epilogue;  // what the receiving block offered, if the GEMM that made x ran it
 };
 
 // The tensors that a forward pass saves, as a stack. The backward pass pops them, and so frees each in turn.
@@ -28,12 +30,18 @@ class Saved {
     if (is_wanted_) tensors_.insert(tensors_.end(), tensors);
   }
 
-  // Returns the tensors of the last push, in their order.
+  // These return the tensors of the last push, in their order.
   template <size_t kCount>
-  std::array<OptionalTensor, kCount> pop() {
+  std::array<OptionalTensor, kCount> peek() const {
     require(tensors_.size() >= kCount, "tigon.layer_backward: saved must be what the forward pass returned");
     std::array<OptionalTensor, kCount> top;
-    std::move(tensors_.end() - kCount, tensors_.end(), top.begin());
+    std::copy(tensors_.end() - kCount, tensors_.end(), top.begin());
+    return top;
+  }
+
+  template <size_t kCount>
+  std::array<OptionalTensor, kCount> pop() {
+    auto top = peek<kCount>();
     tensors_.resize(tensors_.size() - kCount);
     return top;
   }
@@ -69,6 +77,8 @@ struct LayerResults {
   OptionalTensor chosen;
 };
 
+class Block;
+
 // One forward or backward call of a layer.
 struct LayerCall {
   const Call& call;
@@ -86,9 +96,10 @@ struct LayerCall {
   bool defers_wgrad = false;
   std::vector<OptionalTensor> deferred;
 
-  // These two describe the block that is running.
+  // These describe the block that is running.
   bool needs_grad_x = true;
-  bool owns_x = false;  // An earlier block made x, so this one may overwrite it.
+  bool owns_x = false;          // An earlier block made x, so this one may overwrite it.
+  const Block* next = nullptr;  // the block that runs after it in this pass, if any
 };
 
 struct LinearParameters {
@@ -144,6 +155,17 @@ class Block {
   virtual Activations forward(LayerCall& layer, Activations in, Saved& saved) const = 0;
   // Pops what `forward` pushed. The sinks are those of the block's own parameters.
   virtual Activations backward(LayerCall& layer, Activations grad, Saved& saved, Sinks& sinks) const = 0;
+
+  // These return what the block offers to the GEMM that runs just before it. `shape` is its input with no
+  // data yet. In the backward pass, the top of `saved` must be this block's.
+  virtual std::optional<Epilogue> forward_epilogue(const LayerCall& /*layer*/, const Array& /*shape*/,
+                                                   const Saved& /*saved*/) const {
+    return std::nullopt;
+  }
+  virtual std::optional<Epilogue> backward_epilogue(const LayerCall& /*layer*/,
+                                                    const Saved& /*saved*/) const {
+    return std::nullopt;
+  }
 };
 
 // The range of work that a backward pass repeats. src/tigon/profile/trace.py reads this name.

@@ -54,6 +54,16 @@ class NormLinear {
     return y;
   }
 
+  // Runs `forward` for a mixer, whose first pass the GEMM may take over.
+  Activations forward_to(const Block* mixer, Saved& saved) {
+    Linear& linear = linears_.front();
+    if (mixer != nullptr && linears_.size() == 1) {
+      const Array shape{{nullptr, layer_.dtype, x_.rows, width_, width_}};
+      linear.offer(call_, [&] { return mixer->forward_epilogue(layer_, shape, saved); });
+    }
+    return {forward(saved), x_, linear.accepted()};
+  }
+
   std::pair<Array, Operand> forward_and_activate(Activation kind, Saved& saved) {
     if (linears_.size() == 1) {
       Operand normed = normalize(saved);
@@ -146,9 +156,9 @@ class NormLinearBlock : public Block {
   NormLinearBlock(const NormLinearSpec& spec, Parameters& parameters) : parameters_(spec, parameters) {}
 
   Activations forward(LayerCall& layer, Activations in, Saved& saved) const override {
-    const Array y = NormLinear(layer, parameters_, in.x).forward(saved);
+    Activations out = NormLinear(layer, parameters_, in.x).forward_to(layer.next, saved);
     saved.push({in.x.owner});
-    return {y, in.x};
+    return out;
   }
 
   Activations backward(LayerCall& layer, Activations grad, Saved& saved, Sinks& sinks) const override {
@@ -192,10 +202,12 @@ class LinearBlock : public Block {
       linear.parameter_gradients(grad_y, activated);
       return {grad_x.values, grad.x};
     }
+    if (layer.next != nullptr)
+      linear.offer(call, [&] { return layer.next->backward_epilogue(layer, saved); });
     const Array grad_x = layer.needs_grad_x ? linear.input_gradient(grad_y) : Array{};
     const bool activates = kind != Activation::none && linear.gradients_read_values();
     linear.parameter_gradients(grad_y, activates ? activate(call, kind, x) : x);
-    return {grad_x, grad.x};
+    return {grad_x, grad.x, linear.accepted()};
   }
 
  private:

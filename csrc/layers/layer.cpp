@@ -81,6 +81,8 @@ Array Layer::backward(LayerCall& layer, Activations grad, Saved& saved, const Si
   for (auto stage = stages_.rbegin(); stage != stages_.rend() && stage->has_backward; ++stage) {
     const TraceRange range(stage->name);
     layer.needs_grad_x = stage->needs_grad_x;
+    const auto next = std::next(stage);
+    layer.next = next != stages_.rend() && next->has_backward ? next->block.get() : nullptr;
     Sinks own = sinks.after(stage->first_parameter);
     grad = stage->block->backward(layer, std::move(grad), saved, own);
   }
@@ -92,6 +94,7 @@ Activations Layer::run_blocks(LayerCall& layer, Activations in, Saved& saved) co
   layer.owns_x = false;
   for (const Stage& stage : stages_) {
     const TraceRange range(stage.name);
+    layer.next = &stage != &stages_.back() ? std::next(&stage)->block.get() : nullptr;
     in = stage.block->forward(layer, std::move(in), stage.has_backward ? saved : dropped);
     layer.owns_x = true;
   }

@@ -107,7 +107,7 @@ struct LayerSpec {
 
 struct LayerOptions {
   Recompute recompute = Recompute::none;
-  bool saves_states = false;  // The delta rule recomputes neither its convolution nor its states.
+  bool saves_states = false;  // the delta rule's convolution and states, or q and k after a QK-norm
   // A forward pass that is repeated only for what it saves has no need of the feed-forward block's output.
   bool needs_output = true;
   bool keeps_attention = false;  // for such a repetition, which then skips attention itself

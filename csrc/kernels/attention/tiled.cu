@@ -7,31 +7,27 @@ namespace {
 
 constexpr int kLanesPerHead = 8;
 
-// Computes delta = rowsum(out * grad_out), and zeroes the gradients that the main kernel accumulates into.
 __global__ void __launch_bounds__(kLoopThreads)
-    attention_backward_preprocess(TiledAttentionBackward op, float* deltas, int heads) {
+    attention_backward_preprocess(AttentionPreprocess op, Matrix grad_out, int heads) {
   wait_for_previous_kernel();
-  const Attention& forward = op.forward;
   const int64_t index = global_thread() / kLanesPerHead;
   const int64_t token = index / heads;
   const int head = static_cast<int>(index % heads);
   const int lane = threadIdx.x % kLanesPerHead;
-  const int head_dim = token < forward.q.rows ? static_cast<int>(forward.head_dim) : 0;
+  const int head_dim = token < op.out.rows ? static_cast<int>(op.head_dim) : 0;
   float sum = 0.0F;
   for (int col = head * head_dim + lane * 8; col < (head + 1) * head_dim; col += kLanesPerHead * 8) {
-    const auto out = TunedAccess::load(forward.out, token, col);
-    const auto grad = TunedAccess::load(op.grad_out, token, col);
+    const auto out = TunedAccess::load(op.out, token, col);
+    const auto grad = TunedAccess::load(grad_out, token, col);
 #pragma unroll
     for (int i = 0; i < 8; ++i) sum += out[i] * grad[i];
   }
   for (int col = head * head_dim + lane * 4; col < (head + 1) * head_dim; col += kLanesPerHead * 4) {
-    if (op.grad_q.dtype == DType::f32) Access<float, 4>::store(op.grad_q, token, col, {});
-    if (op.splits == 1 || col >= op.grad_k.cols) continue;
-    Access<float, 4>::store(op.grad_k, token, col, {});
-    Access<float, 4>::store(op.grad_v, token, col, {});
+    for (int zeroed = col; zeroed < op.accumulators.cols; zeroed += heads * head_dim)
+      Access<float, 4>::store(op.accumulators, token, zeroed, {});
   }
   sum = WarpTeam::sum(sum, kLanesPerHead);
-  if (head_dim > 0 && lane == 0) deltas[head * forward.q.rows + token] = sum;
+  if (head_dim > 0 && lane == 0) op.deltas[head * op.out.rows + token] = sum;
 }
 
 int64_t semaphore_count(const TiledAttentionBackward& op, BackwardTiling tiling) {
@@ -70,26 +66,29 @@ int balanced_splits(const Attention& op, int64_t max_seqlen, int min_splits, con
   return splits;
 }
 
+void run(const AttentionPreprocess& op, const Matrix& grad_out, const Gpu& gpu) {
+  const int heads = static_cast<int>(op.out.cols / op.head_dim);
+  launch(gpu, attention_backward_preprocess,
+         {.blocks = dim3(ceil_div(op.out.rows * heads * kLanesPerHead, kLoopThreads)),
+          .threads = kLoopThreads,
+          .programmatic_launch = true},
+         op, grad_out, heads);
+}
+
 int64_t backward_scratch_size(const TiledAttentionBackward& op, BackwardTiling tiling) {
-  return scheduler_words(op.forward) + op.forward.heads() * op.forward.q.rows + semaphore_count(op, tiling);
+  return scheduler_words(op.forward) + semaphore_count(op, tiling);
 }
 
 BackwardPlan prepare_backward(const TiledAttentionBackward& op, BackwardTiling tiling, const Gpu& gpu) {
   const Attention& forward = op.forward;
   const int heads = static_cast<int>(forward.heads());
   const int tiles_per_block = static_cast<int>(forward.kv_heads()) * op.splits;
-  auto* deltas = reinterpret_cast<float*>(op.scratch + scheduler_words(forward));
-  auto* semaphores = reinterpret_cast<int32_t*>(deltas + heads * forward.q.rows);
+  int32_t* semaphores = op.scratch + scheduler_words(forward);
   if (const int64_t count = semaphore_count(op, tiling); count > 0)
     check(cudaMemsetAsync(semaphores, 0, count * sizeof(int32_t), stream_of(gpu)));
-  launch(gpu, attention_backward_preprocess,
-         {.blocks = dim3(ceil_div(forward.q.rows * heads * kLanesPerHead, kLoopThreads)),
-          .threads = kLoopThreads,
-          .programmatic_launch = true},
-         op, deltas, heads);
   return {.scheduler =
               TileScheduler(forward, backward_block_n(forward.head_dim), tiles_per_block, op.scratch, gpu),
-          .deltas = deltas,
+          .deltas = op.deltas,
           .semaphores = semaphores,
           .heads = heads,
           .heads_per_split = heads / tiles_per_block};

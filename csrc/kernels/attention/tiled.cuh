@@ -41,8 +41,7 @@ struct BackwardPlan {
 };
 
 int64_t backward_scratch_size(const TiledAttentionBackward& op, BackwardTiling tiling);
-// Launches the kernels that precede the main one. They compute the deltas, zero the fp32 gradients and sort
-// the work tiles.
+// Launches the kernels that precede the main one. They clear the semaphores and sort the work tiles.
 BackwardPlan prepare_backward(const TiledAttentionBackward& op, BackwardTiling tiling, const Gpu& gpu);
 
 // One step of the backward mainloop: a query block of one head.

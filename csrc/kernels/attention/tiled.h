@@ -14,11 +14,22 @@ struct TiledAttention {
   int32_t* scratch;
 };
 
+// The pass that precedes the backward kernel. It computes deltas = rowsum(out * grad_out) over each head, and
+// zeroes the gradients that are accumulated in fp32.
+struct AttentionPreprocess {
+  Matrix out;  // [T, H d]
+  int64_t head_dim;
+  float* deltas;        // [H, T] out
+  Matrix accumulators;  // [T, a multiple of d] fp32 out
+};
+void run(const AttentionPreprocess& op, const Matrix& grad_out, const Gpu& gpu);
+
 // Key blocks add their contributions to grad_q in the order in which they finish, so its last bits vary
 // between runs. `deterministic` makes them add in a fixed order.
 struct TiledAttentionBackward {
   Attention forward;
   Matrix grad_out;
+  const float* deltas;  // from AttentionPreprocess, which must also have zeroed the fp32 gradients
   bool deterministic;
   // The number of thread blocks that divide the query heads of one KV head. If it is above 1, grad_k and
   // grad_v must be fp32.

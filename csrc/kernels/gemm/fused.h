@@ -3,12 +3,26 @@
 #pragma once
 
 #include "kernels/activation/activation.h"
+#include "kernels/attention/tiled.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/lora/lora.h"
+#include "kernels/rotary/rotary.h"
 
 namespace tigon {
 
 constexpr int kMaxFusedSegments = 3;
+
+// A pass of attention that the GEMM runs on `out` in its epilogue, for heads of 64 or 128.
+struct AttentionPass {
+  // Forward, if it has a table. Its `qk` stands for the first columns of the GEMM's `out`, and they are
+  // overwritten if it has no `out` of its own.
+  RotateForward rotate;
+  // Backward, if it has deltas. The GEMM's `out` is its grad_out.
+  AttentionPreprocess preprocess;
+
+  bool rotates() const { return rotate.rotation.table.present(); }
+  bool preprocesses() const { return preprocess.deltas != nullptr; }
+};
 
 // W is the segments' weights, stacked. The forward pass computes:
 //   out       = round(a W^T + lora + biases) + aux    optional if there is an activation
@@ -30,6 +44,7 @@ struct FusedGemm {
   Matrix aux;  // optional, with the shape of `out`
   Matrix out;
   Matrix activated;
+  AttentionPass attention{};  // optional; excludes an activation and `aux`
 };
 
 // Returns whether the fused kernel supports these operands, and would be faster than separate kernels.

@@ -13,37 +13,48 @@ namespace tigon {
 struct RotaryTable {
   const int32_t* positions;  // [A, T]
   int64_t axes;              // A
-  const float* frequencies;  // [d / 2]
-  const int32_t* axis;       // [d / 2]
+  const float* frequencies;  // [r / 2]
+  const int32_t* axis;       // [r / 2]
   float scale;
-  Matrix table;  // [T, d] out
+  Matrix table;  // [T, r] out
 };
 TIGON_KERNEL(RotaryTable);
 
-// The inputs of the fused QK-norm and RoPE.
+// The inputs of the fused QK-norm and RoPE. The norm is optional, and RoPE turns the first r elements:
+//   n = x / sqrt(mean_d(x^2) + eps) * (weight_offset + weight)
+//   [a | b | rest] of n becomes [a cos - b sin | b cos + a sin | rest], rounded once
 struct Rotation {
-  Matrix qk;        // [T, (H + G) d] as projected
-  Matrix q_weight;  // [1, d] optional: the weight of an RMSNorm over each head, applied before RoPE
+  Matrix qk;        // [T, H q_head_stride + G d], as projected
+  Matrix q_weight;  // [1, d] optional
   Matrix k_weight;  // [1, d], present whenever q_weight is
-  Matrix table;     // [T, d] fp32
+  Matrix table;     // [T, r] fp32, with r even and at most d
   int64_t q_heads;
+  int64_t head_dim;
   float eps;
+  int64_t q_head_stride = head_dim;  // Qwen3.5 follows each head of q with d gates, which are left alone.
+  float weight_offset = 0.0F;        // 1 for a zero-centered norm
+
+  TIGON_INLINE int64_t heads() const { return q_heads + (qk.cols - q_heads * q_head_stride) / head_dim; }
+  // Returns the first column of a head in `qk`. The heads of k are numbered from H on.
+  TIGON_INLINE int64_t column_of(int64_t head) const {
+    return head * head_dim + smaller(head, q_heads) * (q_head_stride - head_dim);
+  }
 };
 
-// Each head [a | b] becomes [a cos - b sin | b cos + a sin], rounded once. The kernel reads and writes each
-// element once.
+// Reads and writes each element once.
 struct RotateForward {
   Rotation rotation;
-  Matrix out;  // [T, (H + G) d]; may alias rotation.qk
+  Matrix out;  // [T, (H + G) d]; may be `qk` itself if that has no gates
 };
 TIGON_KERNEL(RotateForward);
 
+// Reads `qk` only if there is a norm.
 struct RotateBackward {
   Rotation rotation;
-  Matrix grad_q;   // [T, H d]; may alias its columns of grad_qk
-  Matrix grad_k;   // [T, G d]; may alias its columns of grad_qk
-  Matrix grad_qk;  // [T, (H + G) d] out
-  // [P, 2d] fp32 out, only with a QK-norm. Its column sums are [grad_q_weight | grad_k_weight].
+  Matrix grad_q;   // [T, H d] in any dtype; may alias its columns of grad_qk
+  Matrix grad_k;   // [T, G d] in any dtype; may alias its columns of grad_qk
+  Matrix grad_qk;  // out, laid out as `qk`, which it may alias
+  // [P, 2d] fp32 out, optional. Its column sums are [grad_q_weight | grad_k_weight].
   Matrix partials;
 };
 TIGON_KERNEL(RotateBackward);

@@ -5,7 +5,7 @@
 #include "kernels/add/add.h"
 #include "kernels/attention/attention.h"
 #include "kernels/gate/gate.h"
-#include "kernels/partial_rotary/partial_rotary.h"
+#include "kernels/rotary/rotary.h"
 #include "layers/attention/kernels.h"
 #include "layers/mixers.h"
 
@@ -62,11 +62,10 @@ class GatedQkv {
     const Array grad_y = std::exchange(backward_inputs.grad_out, empty_output());
     call_.launch(
         GateBackward{backward_inputs.out, q(qkv_), head_dim_, grad_y, backward_inputs.grad_out, q(grad)});
-    const auto [grad_q, grad_k] = empty_q_and_k();
-    const auto grads = run_attention_backward(call_, inputs, backward_inputs, {grad_q, grad_k, v(grad)});
+    const auto grads =
+        run_attention_backward(call_, inputs, backward_inputs, {empty_output(), k(grad), v(grad)});
     if (grads.v.data != v(grad).data) call_.launch(Add{.a = grads.v, .out = v(grad)});
-    rotate_backward(q_rotation(), grads.q, q(grad), sinks.take(q_weight_));
-    rotate_backward(k_rotation(), grads.k, k(grad), sinks.take(k_weight_));
+    rotate_backward(call_, rotation(), grads, qk(grad), sinks);
     return grad;
   }
 
@@ -74,28 +73,23 @@ class GatedQkv {
   Array q(const Array& all) const { return all.columns(0, 2 * q_width_); }
   Array k(const Array& all) const { return all.columns(2 * q_width_, kv_width_); }
   Array v(const Array& all) const { return all.columns(2 * q_width_ + kv_width_, kv_width_); }
-  PartialRotation q_rotation() const { return {q(qkv_), 2 * head_dim_, q_weight_, table_, eps_}; }
-  PartialRotation k_rotation() const { return {k(qkv_), head_dim_, k_weight_, table_, eps_}; }
-
-  std::pair<Array, Array> empty_q_and_k() const {
-    return {empty_output(), call_.empty(qkv_.rows, kv_width_, qkv_.dtype)};
+  Array qk(const Array& all) const { return all.columns(0, 2 * q_width_ + kv_width_); }
+  Rotation rotation() const {
+    return {.qk = qk(qkv_),
+            .q_weight = q_weight_,
+            .k_weight = k_weight_,
+            .table = table_,
+            .q_heads = q_width_ / head_dim_,
+            .head_dim = head_dim_,
+            .eps = eps_,
+            .q_head_stride = 2 * head_dim_,
+            .weight_offset = 1.0F};
   }
 
   std::pair<Array, Array> rotated() const {
-    const auto [q, k] = empty_q_and_k();
-    call_.launch(PartialRotateForward{q_rotation(), q});
-    call_.launch(PartialRotateForward{k_rotation(), k});
-    return {q, k};
-  }
-
-  void rotate_backward(const PartialRotation& rotation, const Array& grad_out, const Array& grad_x,
-                       const Sink& sink) const {
-    constexpr int64_t kWarpsPerMultiprocessor = 32;
-    const int64_t slices =
-        call_.gpu() != nullptr ? kWarpsPerMultiprocessor * call_.gpu()->multiprocessors : qkv_.rows / 16 + 1;
-    const Array partials = call_.empty(slices, head_dim_, DType::f32);
-    call_.launch(PartialRotateBackward{rotation, grad_out, grad_x, partials});
-    sum_rows(call_, partials, sink);
+    const Array out = call_.empty(qkv_.rows, q_width_ + kv_width_, qkv_.dtype);
+    call_.launch(RotateForward{rotation(), out});
+    return {out.columns(0, q_width_), out.columns(q_width_, kv_width_)};
   }
 
   const Call& call_;
@@ -118,7 +112,7 @@ class GatedAttentionBlock : public Block {
     const GatedQkv packed = read(layer, in.x.owner.value());
     const auto [out, lse] = attend_once(layer, [&] {
       AttentionInputs attention = inputs(layer, packed);
-      if (layer.options.fills_cache) layer.results.cached = attention.k.owner;
+      if (layer.options.fills_cache) layer.results.cached = attention.k.tensor();
       return attention;
     });
     saved.push({in.x.owner, out, lse});

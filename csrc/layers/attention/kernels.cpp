@@ -34,6 +34,30 @@ void run_with_scratch([[maybe_unused]] const Call& call, [[maybe_unused]] Op op)
 #endif
 }
 
+int splits_for([[maybe_unused]] const Call& call, [[maybe_unused]] Path path,
+               [[maybe_unused]] const AttentionInputs& inputs, [[maybe_unused]] bool deterministic) {
+#ifdef TIGON_WITH_CUDA
+  if (!deterministic) {
+    const Attention op = kernel_for(inputs, {}, nullptr);
+    return path == Path::sm80 ? sm80_splits(op, inputs.max_seqlen, *call.gpu())
+                              : balanced_splits(op, inputs.max_seqlen, /*min_splits=*/1, *call.gpu());
+  }
+#endif
+  return 1;
+}
+
+// Allocates what AttentionPreprocess writes. One matrix holds all the gradients that are accumulated.
+Epilogue empty_preprocess(const Call& call, const AttentionInputs& inputs, const Array& out, int splits) {
+  const int64_t width = (accumulates_grad_q(kernel_for(inputs, {}, nullptr)) ? inputs.q.cols : 0) +
+                        (splits > 1 ? 2 * inputs.k.cols : 0);
+  const auto deltas = call.empty<float>({out.cols / inputs.head_dim, out.rows});
+  const Array accumulators = call.empty(out.rows, width, DType::f32);
+  return {.pass = {.preprocess = {out, inputs.head_dim, deltas.data, accumulators}},
+          .inputs = {out},
+          .deltas = deltas,
+          .accumulators = accumulators};
+}
+
 }  // namespace
 
 Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse) {
@@ -80,6 +104,12 @@ std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs
   return {call.result(out), lse.tensor()};
 }
 
+std::optional<Epilogue> preprocess_epilogue(const Call& call, const AttentionInputs& inputs, const Array& out,
+                                            bool deterministic) {
+  if (path_for(call, inputs) != Path::sm90) return std::nullopt;
+  return empty_preprocess(call, inputs, out, splits_for(call, Path::sm90, inputs, deterministic));
+}
+
 AttentionGradients run_attention_backward(const Call& call, const AttentionInputs& inputs,
                                           const AttentionBackwardInputs& backward,
                                           const AttentionGradients& destinations) {
@@ -93,22 +123,41 @@ AttentionGradients run_attention_backward(const Call& call, const AttentionInput
         AttentionBackward{forward, backward.grad_out, destinations.q, destinations.k, destinations.v});
     return destinations;
   }
-  int splits = 1;
+  const int splits = splits_for(call, path, inputs, backward.deterministic);
+  const Epilogue buffers =
+      backward.preprocessed ? *backward.preprocessed : empty_preprocess(call, inputs, backward.out, splits);
 #ifdef TIGON_WITH_CUDA
-  if (!backward.deterministic) {
-    splits = path == Path::sm80 ? sm80_splits(forward, inputs.max_seqlen, *call.gpu())
-                                : balanced_splits(forward, inputs.max_seqlen, /*min_splits=*/1, *call.gpu());
-  }
+  if (!backward.preprocessed) run(buffers.pass.preprocess, backward.grad_out, *call.gpu());
 #endif
-  const auto fp32_like = [&](const Array& array) { return call.empty(array.rows, array.cols, DType::f32); };
-  AttentionGradients grads{accumulates_grad_q(forward) ? fp32_like(destinations.q) : destinations.q,
-                           splits > 1 ? fp32_like(destinations.k) : destinations.k,
-                           splits > 1 ? fp32_like(destinations.v) : destinations.v};
+  AttentionGradients grads = destinations;
+  int64_t column = 0;
+  const auto accumulate = [&](Array& grad) {
+    grad = buffers.accumulators.columns(column, grad.cols);
+    column += grad.cols;
+  };
+  if (accumulates_grad_q(forward)) accumulate(grads.q);
+  if (splits > 1) {
+    accumulate(grads.k);
+    accumulate(grads.v);
+  }
   const TiledAttentionBackward op{
-      forward, backward.grad_out, backward.deterministic, splits, grads.q, grads.k, grads.v};
+      forward, backward.grad_out, buffers.deltas.data, backward.deterministic, splits, grads.q, grads.k,
+      grads.v};
   path == Path::sm90 ? run_with_scratch(call, Sm90AttentionBackward{op})
                      : run_with_scratch(call, Sm80AttentionBackward{op});
   return grads;
+}
+
+void rotate_backward(const Call& call, const Rotation& rotation, const AttentionGradients& grads,
+                     const Matrix& grad_qk, Sinks& sinks) {
+  const Sink q_sink = sinks.take(rotation.q_weight);
+  const Sink k_sink = sinks.take(rotation.k_weight);
+  const int64_t slices =
+      call.gpu() != nullptr ? int64_t{2} * call.gpu()->multiprocessors : grad_qk.rows / 16 + 1;
+  const Array partials =
+      q_sink.wanted() || k_sink.wanted() ? call.empty(slices, 2 * rotation.head_dim, DType::f32) : Array{};
+  call.launch(RotateBackward{rotation, grads.q, grads.k, grad_qk, partials});
+  if (partials.owner) sum_rows(call, partials, q_sink, k_sink);
 }
 
 }  // namespace tigon

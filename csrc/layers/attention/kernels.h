@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/attention/attention.h"
+#include "kernels/rotary/rotary.h"
 #include "layers/block.h"
 
 namespace tigon {
@@ -29,6 +30,7 @@ struct AttentionBackwardInputs {
   Values<float> lse;
   Array grad_out;
   bool deterministic;
+  std::optional<Epilogue> preprocessed;  // that of `preprocess_epilogue`, if it ran
 };
 
 Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse);
@@ -48,9 +50,15 @@ std::tuple<Tensor, Tensor> attend_once(LayerCall& layer, const MakeInputs& make_
   if (layer.options.keeps_attention) std::tie(kept.attention, kept.lse) = results;
   return results;
 }
+// Returns the pass with which the backward kernels begin, for the GEMM that computes `out`'s gradient to run.
+std::optional<Epilogue> preprocess_epilogue(const Call& call, const AttentionInputs& inputs, const Array& out,
+                                            bool deterministic);
 // Each gradient is either written to its destination or returned in a new buffer, which may be fp32.
 AttentionGradients run_attention_backward(const Call& call, const AttentionInputs& inputs,
                                           const AttentionBackwardInputs& backward,
                                           const AttentionGradients& destinations);
+// Takes the gradients of q and k back through RoPE and the QK-norm, whose weights' sinks come next.
+void rotate_backward(const Call& call, const Rotation& rotation, const AttentionGradients& grads,
+                     const Matrix& grad_qk, Sinks& sinks);
 
 }  // namespace tigon

@@ -2,6 +2,7 @@
 // written once for every precision.
 #pragma once
 
+#include "core/kernel_table.h"
 #include "layers/block.h"
 #include "layers/fp8/projection.h"
 #include "layers/linear/projection.h"
@@ -22,6 +23,15 @@ class Linear {
   // Whether the forward pass reads the input's unquantised values, and whether `parameter_gradients` does.
   bool reads_values() const { return !reads_per_token_fp8() || fp8_->has_adapters(); }
   bool gradients_read_values() const;
+
+  // Offers what make() returns, an optional Epilogue, to the next `forward` or `input_gradient`. Afterwards,
+  // `accepted` returns it if it ran. Only Hopper's bf16 GEMM has such epilogues.
+  template <class Make>
+  void offer(const Call& call, const Make& make) {
+    if (plain_ && call.gpu() != nullptr && runs_sm90(Operator::dense_gemm, *call.gpu()))
+      plain_->offer(make());
+  }
+  std::optional<Epilogue> accepted() { return plain_ ? plain_->accepted() : std::nullopt; }
 
   // Each of these three pushes what the projection itself saves: LoRA's low-rank activations, or in FP8 the
   // input of trained weights.

@@ -70,6 +70,7 @@ Array Projection::forward(const Array& x, const LoraTerm& lora, const Array& res
     return sum;
   };
   const Array y = call_.empty(x.rows, width_, x.dtype);
+  if (!residual.owner && run_with_epilogue({.a = x, .lora = lora.view(), .out = y})) return y;
   if ((fuses_residual || segments_.size() > 1 || lora.present()) &&
       run_fused({.a = x, .lora = lora.view(), .aux = fuses_residual ? residual : Array{}, .out = y}))
     return with_residual(y);
@@ -110,6 +111,9 @@ ActivationPair Projection::forward_and_activate(Activation kind, const Array& x,
 Array Projection::input_gradient(const Array& grad_y) {
   const LoraTerm lora = backward_term(grad_y);
   Array grad_x = call_.empty(grad_y.rows, in_features_, grad_y.dtype);
+  if (!lora_.has_dropout() &&
+      run_with_epilogue({.backward = true, .a = grad_y, .lora = lora.view(), .out = grad_x}))
+    return grad_x;
   if (fused_dgrad(grad_y, lora, grad_x)) {
     lora_.add_dropout_dgrad({grad_y}, grad_x);
   } else if (FusedLora* fused = lora_.fused()) {
@@ -174,6 +178,14 @@ bool Projection::run_fused(FusedGemm op) const {
     op.biases[op.segments++] = segment.bias;
   }
   return run_if_worth_fusing(call_, op);
+}
+
+bool Projection::run_with_epilogue(FusedGemm op) {
+  std::optional<Epilogue> epilogue = std::exchange(offered_, std::nullopt);
+  if (!epilogue) return false;
+  op.attention = epilogue->pass;
+  if (run_fused(op)) accepted_ = std::move(epilogue);
+  return accepted_.has_value();
 }
 
 void Projection::parameter_gradients(const Array& grad_y, const Array& x) {

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <utility>
+
+#include "layers/linear/epilogue.h"
 #include "layers/linear/lora.h"
 
 namespace tigon {
@@ -26,6 +29,11 @@ class Projection {
   bool has_adapters() const { return lora_.present(); }
   // Takes a sink for each parameter, and returns whether any of their gradients needs the input.
   bool take_sinks(Sinks& sinks);
+
+  // Offers an epilogue to the next `forward` or `input_gradient`. Afterwards, `accepted` returns it if it
+  // ran.
+  void offer(std::optional<Epilogue> epilogue) { offered_ = std::move(epilogue); }
+  std::optional<Epilogue> accepted() { return std::exchange(accepted_, std::nullopt); }
 
   // Returns y, or if there is a residual, y + residual in the residual's dtype.
   Array forward(const Array& x, const Array& residual = {});
@@ -56,6 +64,8 @@ class Projection {
   // Fills in the weights and runs the fused GEMM, unless separate kernels would be better. Returns whether it
   // ran.
   bool run_fused(FusedGemm op) const;
+  // Does the same with the offered epilogue, if there is one.
+  bool run_with_epilogue(FusedGemm op);
 
   const Call& call_;
   std::vector<Segment> segments_;
@@ -63,6 +73,8 @@ class Projection {
   int64_t in_features_;
   int64_t width_;
   Array low_rank_;
+  std::optional<Epilogue> offered_;
+  std::optional<Epilogue> accepted_;
 };
 
 }  // namespace tigon

@@ -28,7 +28,7 @@ TEST(Rotate, PairsEachElementWithTheOneHalfAHeadAway) {
   // The four angles are 0, 90, 180 and 270 degrees.
   const TestMatrix table(Rows{{1, 0, -1, 0, 0, 1, 0, -1}});
   const TestMatrix out(1, 8);
-  run(RotateForward{{.qk = qk, .table = table, .q_heads = 1}, out}, Cpu{});
+  run(RotateForward{{.qk = qk, .table = table, .q_heads = 1, .head_dim = 8}, out}, Cpu{});
   EXPECT_THAT(out.values(), testing::ElementsAre(1, -6, -3, 8, 5, 2, -7, -4));
 }
 
@@ -37,7 +37,7 @@ TEST(Rotate, BackwardMatchesFiniteDifferencesThroughBothNorms) {
   const TestMatrix q_weight(varied(1, 8, 1));
   const TestMatrix k_weight(varied(1, 8, 2));
   const TestMatrix table(varied(3, 8, 3));
-  const Rotation rotation{qk, q_weight, k_weight, table, 2, 1e-3F};
+  const Rotation rotation{qk, q_weight, k_weight, table, 2, 8, 1e-3F};
   const auto forward = [&] {
     const TestMatrix out(3, 24);
     run(RotateForward{rotation, out}, Cpu{});

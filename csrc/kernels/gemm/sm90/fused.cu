@@ -5,7 +5,7 @@
 #include "core/access.h"
 #include "core/kernel_table.h"
 #include "kernels/gemm/fused.h"
-#include "kernels/gemm/sm90/epilogues.cuh"
+#include "kernels/gemm/sm90/attention_epilogues.cuh"
 
 namespace tigon {
 namespace {
@@ -20,7 +20,7 @@ struct Arguments {
   CUtensorMap weights[kMaxFusedSegments];
   CUtensorMap lora_activations;
   CUtensorMap lora_factor;
-  Results results;
+  FusedResults results;
   const BFloat16* biases[kMaxFusedSegments];
   int segment_starts[kMaxFusedSegments];  // each segment's first row of W, or INT_MAX if it is unused
   int rows;
@@ -39,12 +39,14 @@ struct TileOrigin {
 };
 
 template <bool kBackward, Activation kKind>
+using EpilogueFor = std::conditional_t<
+    kKind == Activation::none, StoreWithResidual,
+    std::conditional_t<kBackward, ActivationGradEpilogue<kKind>, ActivationEpilogue<kKind>>>;
+
+template <bool kBackward, Activation kKind, class Epilogue>
 struct FusedKernel {
   static constexpr bool kInterleaved = !kBackward && is_gated(kKind);
   static constexpr int kTileWidth = kInterleaved ? kTileN / 2 : kTileN;
-  using Epilogue = std::conditional_t<
-      kKind == Activation::none, StoreWithResidual,
-      std::conditional_t<kBackward, ActivationGradEpilogue<kKind>, ActivationEpilogue<kKind>>>;
 
   const Arguments& arguments;
 
@@ -123,9 +125,9 @@ struct FusedKernel {
   }
 };
 
-template <bool kBackward, Activation kKind>
+template <bool kBackward, Activation kKind, class Epilogue = EpilogueFor<kBackward, kKind>>
 __global__ void __launch_bounds__(kGemmThreads, 1) sm90_fused(const __grid_constant__ Arguments arguments) {
-  const FusedKernel<kBackward, kKind> fused{arguments};
+  const FusedKernel<kBackward, kKind, Epilogue> fused{arguments};
   run_pipeline<false>([&](Producer<false> producer) { fused.produce(producer); },
                       [&](Consumer consumer) TIGON_INLINE_LAMBDA { fused.consume(consumer); });
 }
@@ -135,6 +137,16 @@ auto kernel_for(Activation kind) {
   if (kind == Activation::none) return sm90_fused<kBackward, Activation::none>;
   return kind == Activation::swiglu ? sm90_fused<kBackward, Activation::swiglu>
                                     : sm90_fused<kBackward, Activation::gelu_tanh>;
+}
+
+auto kernel_for(const FusedGemm& op) {
+  if (op.attention.preprocesses()) return sm90_fused<true, Activation::none, PreprocessEpilogue>;
+  if (op.attention.rotates()) {
+    return op.attention.rotate.rotation.head_dim == 64
+               ? sm90_fused<false, Activation::none, RotaryEpilogue<64>>
+               : sm90_fused<false, Activation::none, RotaryEpilogue<128>>;
+  }
+  return op.backward ? kernel_for<true>(op.activation) : kernel_for<false>(op.activation);
 }
 
 int64_t width_of(const FusedGemm& op) {
@@ -168,19 +180,22 @@ bool is_supported(const FusedGemm& op) {
 }  // namespace
 
 bool is_worth_fusing(const FusedGemm& op, const Gpu& gpu) {
-  if (!runs_sm90(Operator::dense_gemm, gpu) || !is_supported(op)) return false;
+  if (!runs_sm90(Operator::dense_gemm, gpu) || !is_supported(op) || !supports_attention_pass(op))
+    return false;
   // torch chooses among many tile shapes to avoid wave quantization, but this kernel has only one.
   const int64_t tiles = tiles_m(op) * ceil_div(width_of(op), tile_width(op));
   const double wave_efficiency =
       static_cast<double>(op.a.rows * width_of(op)) /
       static_cast<double>(round_up(tiles, gpu.multiprocessors) * kTileM * tile_width(op));
-  return wave_efficiency >=
-         (op.activation == Activation::none && !op.lora.activations.present() ? 0.9 : 0.75);
+  return wave_efficiency >= (op.activation == Activation::none && !op.lora.activations.present() &&
+                                     !op.attention.rotates() && !op.attention.preprocesses()
+                                 ? 0.9
+                                 : 0.75);
 }
 
 void run(const FusedGemm& op, const Gpu& gpu) {
   Arguments arguments{.a = tensor_map(op.a, 1, kBox),
-                      .results = Results::of(op.out, op.activated, op.aux, width_of(op)),
+                      .results = FusedResults::of(op, width_of(op)),
                       .segment_starts = {0, INT_MAX, INT_MAX},
                       .rows = static_cast<int>(op.a.rows),
                       .stages = static_cast<int>(ceil_div(op.a.cols, kBox)),
@@ -199,8 +214,7 @@ void run(const FusedGemm& op, const Gpu& gpu) {
     arguments.lora_activations = tensor_map(op.lora.activations, 1, kBox);
     arguments.lora_factor = tensor_map(op.lora.factor, 1, kBox);
   }
-  launch(gpu, op.backward ? kernel_for<true>(op.activation) : kernel_for<false>(op.activation),
-         pipeline_grid(gpu), arguments);
+  launch(gpu, kernel_for(op), pipeline_grid(gpu), arguments);
 }
 
 }  // namespace tigon

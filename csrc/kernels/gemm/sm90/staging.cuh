@@ -70,6 +70,14 @@ class StagingBuffer {
     for (int i = 0; i < kCount; ++i) load_box(map, full_, box(i), at.col + i * spacing, at.row, 0);
   }
 
+  // Works like `fetch`, for boxes that the warp has read and will not store.
+  template <int kCount>
+  __device__ __forceinline__ void refetch(const CUtensorMap& map, TileCoord at, int spacing) {
+    cute::tma_store_fence();
+    __syncwarp();
+    fetch<kCount>(map, at, spacing);
+  }
+
   // Prefetches into L2 the boxes that `fetch` would load.
   template <int kCount>
   static __device__ __forceinline__ void prefetch(const CUtensorMap& map, TileCoord at, int spacing) {
