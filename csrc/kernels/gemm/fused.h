@@ -49,6 +49,7 @@ struct FusedGemm {
 
 // Returns whether the fused kernel supports these operands, and would be faster than separate kernels.
 bool is_worth_fusing(const FusedGemm& op, const Gpu& gpu);
+// The next kernel may start before this one ends, but only once every kernel before this one has finished.
 void run(const FusedGemm& op, const Gpu& gpu);
 
 }  // namespace tigon

@@ -4,6 +4,9 @@
 // `begin` rounds the accumulators to bf16, which frees their registers for the next tile. The pipeline then
 // calls run<0> to run<kPieces - 1>, overlapping one piece with each of the next tile's first stages. A piece
 // is short enough to hide behind one stage's MMAs, and never waits for the piece just before it.
+//
+// An epilogue with much arithmetic would overflow the instruction cache if each chunk had its own code. So it
+// declares kRepeats, and its pieces are run that many times, with the chunk's index as an argument.
 #pragma once
 
 #include "kernels/activation/curve.h"
@@ -44,11 +47,18 @@ struct RoundedStrip {
     return {coord.col + chunk * kBox + part * results.width, coord.row, coord.batch};
   }
   __device__ bool has(int chunk) const {
-    return coord.row != kNoRow && coord.col + chunk * kBox < results.width;
+    return coord.row != kNoRow && chunk < coord.chunks && coord.col + chunk * kBox < results.width;
   }
   __device__ __forceinline__ void round_from(const float (&acc)[kAccumulators], TileCoord origin) {
     sm90::narrow(acc, pairs);
     coord = origin;
+  }
+  // Moves the next chunks' pairs to the front, because registers cannot be indexed at run time.
+  template <int kCount>
+  __device__ __forceinline__ void pop_chunks() {
+    const uint32_t zero = coord.row >> 31;  // ptxas would spill if it saw plain copies.
+#pragma unroll
+    for (int i = kCount * kPairs; i < kAccumulators / 2; ++i) pairs[i - kCount * kPairs] = pairs[i] | zero;
   }
 };
 
@@ -93,11 +103,11 @@ struct StoreWithResidual : Store {
 #pragma unroll
       for (int col = 0; col < kBox; col += 16) {
         uint32_t aux[4];
-        ldmatrix_x4(staging.box(kChunk % 2), col, aux);
+        staging.read_fragment(kChunk % 2, col, aux);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(aux[i]) : "r"(pairs[kChunk * kPairs + col / 4 + i]));
-        stmatrix_x4(staging.box(kChunk % 2), col, aux);
+        staging.write_fragment(kChunk % 2, col, aux);
       }
       staging.store(kChunk % 2, results.out, at(kChunk));
     }
@@ -125,8 +135,8 @@ struct NoObserver {
 template <Activation kKind, class Scales = Unscaled, class Observer = NoObserver>
 struct ActivationEpilogue : RoundedStrip {
   static constexpr int kParts = is_gated(kKind) ? 2 : 1;
-  static constexpr int kPiecesPerChunk = kParts + 1;
-  static constexpr int kPieces = kChunks / kParts * kPiecesPerChunk;
+  static constexpr int kRepeats = kChunks / kParts;
+  static constexpr int kPieces = kParts + 2;
   Scales scales;
   Observer observer;  // observes `activated`
 
@@ -136,27 +146,28 @@ struct ActivationEpilogue : RoundedStrip {
   }
 
   template <int kPiece>
-  __device__ __forceinline__ void run(StagingBuffer& staging) {
-    constexpr int kChunk = kPiece / kPiecesPerChunk;
-    constexpr int kPart = kPiece % kPiecesPerChunk;
-    if (!has(kChunk)) return;
-    uint32_t* x = pairs + kChunk * kParts * kPairs;
-    if constexpr (kPart < kParts) {
-      if (results.has_out) staging.store_packed(results.out, at(kChunk, kPart), x + kPart * kPairs);
+  __device__ __forceinline__ void run(StagingBuffer& staging, int chunk) {
+    if (!has(chunk)) return;
+    if constexpr (kPiece < kParts) {
+      if (results.has_out) staging.store_packed(results.out, at(chunk, kPiece), pairs + kPiece * kPairs);
     } else {
+      constexpr int kFirst = (kPiece - kParts) * kPairs / 2;
 #pragma unroll
-      for (int pair = 0; pair < kPairs; ++pair) {
+      for (int pair = kFirst; pair < kFirst + kPairs / 2; ++pair) {
         float y[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          y[i] = scales[pair % 2] * evaluate_activation<kKind>(sm90::widen(x + pair, i)).value;
-          if constexpr (is_gated(kKind)) y[i] *= sm90::widen(x + kPairs + pair, i);
+          y[i] = scales[pair % 2] * evaluate_activation<kKind>(sm90::widen(pairs + pair, i)).value;
+          if constexpr (is_gated(kKind)) y[i] *= sm90::widen(pairs + kPairs + pair, i);
         }
-        x[pair] = narrow_pair(y[0], y[1]);
-        observer.observe(pair % 2, x[pair]);
+        pairs[pair] = narrow_pair(y[0], y[1]);
+        observer.observe(pair % 2, pairs[pair]);
       }
-      staging.store_packed(results.activated, at(kChunk), x);
-      if (kPiece == kPieces - 1 || !has(kChunk + 1)) observer.flush(coord);
+    }
+    if constexpr (kPiece == kPieces - 1) {
+      staging.store_packed(results.activated, at(chunk), pairs);
+      pop_chunks<kParts>();
+      if (chunk + 1 == kRepeats || !has(chunk + 1)) observer.flush(coord);
     }
   }
 };
@@ -166,7 +177,8 @@ struct ActivationEpilogue : RoundedStrip {
 template <Activation kKind, class Scales = Unscaled, class Observer = NoObserver>
 struct ActivationGradEpilogue : RoundedStrip {
   static constexpr int kParts = is_gated(kKind) ? 2 : 1;
-  static constexpr int kPieces = 4 * kChunks;
+  static constexpr int kRepeats = kChunks;
+  static constexpr int kPieces = 6;
   Scales scales;
   Observer observer;  // observes `out`
 
@@ -179,23 +191,21 @@ struct ActivationGradEpilogue : RoundedStrip {
   }
 
   template <int kPiece>
-  __device__ __forceinline__ void run(StagingBuffer& staging) {
-    constexpr int kChunk = kPiece / 4;
-    if (has(kChunk)) {
-      if constexpr (kPiece % 4 == 0) {
-        if (kChunk > 0) fetch(staging, kChunk);
-      } else if constexpr (kPiece % 4 == 1) {
-        staging.wait_for_fetch();
-        compute_gradients<kChunk, 0>(staging);
-      } else if constexpr (kPiece % 4 == 2) {
-        compute_gradients<kChunk, kBox / 2>(staging);
+  __device__ __forceinline__ void run(StagingBuffer& staging, int chunk) {
+    if (!has(chunk)) return;
+    if constexpr (kPiece == 0) {
+      if (chunk > 0) fetch(staging, chunk);
+    } else if constexpr (kPiece < kPieces - 1) {
+      if constexpr (kPiece == 1) staging.wait_for_fetch();
+      compute_gradients(staging, (kPiece - 1) * 16);
+      if constexpr (kPiece == kPieces - 2) {
 #pragma unroll
-        for (int part = 0; part < kParts; ++part) staging.store(part, results.out, at(kChunk, part));
-      } else if (results.has_activated) {
-        staging.store_packed(results.activated, at(kChunk), pairs + kChunk * kPairs);
+        for (int part = 0; part < kParts; ++part) staging.store(part, results.out, at(chunk, part));
       }
-    }
-    if (kPiece == kPieces - 1 && has(0)) {
+    } else {
+      if (results.has_activated) staging.store_packed(results.activated, at(chunk), pairs);
+      pop_chunks<1>();
+      if (has(chunk + 1)) return;
       scales.store_gradients(coord);
       observer.flush(coord);
     }
@@ -203,45 +213,40 @@ struct ActivationGradEpilogue : RoundedStrip {
 
   __device__ __forceinline__ void fetch(StagingBuffer& staging, int chunk) const {
     staging.fetch<kParts>(results.aux, at(chunk), results.width);
-    if (chunk + 1 < kChunks && has(chunk + 1))
-      StagingBuffer::prefetch<kParts>(results.aux, at(chunk + 1), results.width);
+    if (has(chunk + 1)) StagingBuffer::prefetch<kParts>(results.aux, at(chunk + 1), results.width);
   }
 
-  // Processes half a chunk. The activation's output replaces its gradient in the registers.
-  template <int kChunk, int kFirst>
-  __device__ __forceinline__ void compute_gradients(StagingBuffer& staging) {
+  // Processes 16 columns. The activation's output replaces its gradient in the registers.
+  __device__ __forceinline__ void compute_gradients(StagingBuffer& staging, int col) {
+    uint32_t aux[kParts][4];
 #pragma unroll
-    for (int col = kFirst; col < kFirst + kBox / 2; col += 16) {
-      uint32_t aux[kParts][4];
+    for (int part = 0; part < kParts; ++part) staging.read_fragment(part, col, aux[part]);
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) ldmatrix_x4(staging.box(part), col, aux[part]);
+    for (int pair = 0; pair < 4; ++pair) {
+      uint32_t& packed = pairs[col / 4 + pair];
+      const float scale = scales[pair % 2];
+      float y[2];
+      float grad_x[2];
+      float grad_up[2];
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        uint32_t& packed = pairs[kChunk * kPairs + col / 4 + pair];
-        const float scale = scales[pair % 2];
-        float y[2];
-        float grad_x[2];
-        float grad_up[2];
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const float g = sm90::widen(&packed, i);
-          const ValueAndDerivative f = evaluate_activation<kKind>(sm90::widen(aux[0] + pair, i));
-          const float up = is_gated(kKind) ? sm90::widen(aux[kParts - 1] + pair, i) : 1.0F;
-          scales.add_gradient(pair % 2, g * (f.value * up));
-          y[i] = scale * (f.value * up);
-          const GatedGradients gradients = gated_gradients(scale * g, f, up);
-          grad_x[i] = gradients.x;
-          grad_up[i] = gradients.up;
-        }
-        aux[0][pair] = narrow_pair(grad_x[0], grad_x[1]);
-        if constexpr (is_gated(kKind)) aux[1][pair] = narrow_pair(grad_up[0], grad_up[1]);
-        packed = narrow_pair(y[0], y[1]);
-#pragma unroll
-        for (int part = 0; part < kParts; ++part) observer.observe(pair % 2, aux[part][pair]);
+      for (int i = 0; i < 2; ++i) {
+        const float g = sm90::widen(&packed, i);
+        const ValueAndDerivative f = evaluate_activation<kKind>(sm90::widen(aux[0] + pair, i));
+        const float up = is_gated(kKind) ? sm90::widen(aux[kParts - 1] + pair, i) : 1.0F;
+        scales.add_gradient(pair % 2, g * (f.value * up));
+        y[i] = scale * (f.value * up);
+        const GatedGradients gradients = gated_gradients(scale * g, f, up);
+        grad_x[i] = gradients.x;
+        grad_up[i] = gradients.up;
       }
+      aux[0][pair] = narrow_pair(grad_x[0], grad_x[1]);
+      if constexpr (is_gated(kKind)) aux[1][pair] = narrow_pair(grad_up[0], grad_up[1]);
+      packed = narrow_pair(y[0], y[1]);
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) stmatrix_x4(staging.box(part), col, aux[part]);
+      for (int part = 0; part < kParts; ++part) observer.observe(pair % 2, aux[part][pair]);
     }
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) staging.write_fragment(part, col, aux[part]);
   }
 };
 

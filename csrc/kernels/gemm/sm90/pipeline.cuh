@@ -4,6 +4,8 @@
 // that share an operand, and each multicasts half of it to both.
 #pragma once
 
+#include <tuple>
+
 #include "kernels/gemm/sm90/staging.cuh"
 
 namespace tigon::sm90 {
@@ -108,7 +110,7 @@ class Producer {
   // Attaches `info` to the stage that is filled next.
   template <class TileInfo>
   __device__ __forceinline__ void publish_tile_info(const TileInfo& info) {
-    if (threadIdx.x == 0) shared_.tile_infos.write(state_, info);
+    if (threadIdx.x < (kGathers ? 1 : kWarpSize)) shared_.tile_infos.write(state_, info);
   }
 
   __device__ __forceinline__ void publish_end() {
@@ -121,14 +123,13 @@ class Producer {
   PipelineState<kStages> state_;
 };
 
-// Issues one K step of a GEMM, which spans 32 bytes of K.
-template <class Mma>
-__device__ __forceinline__ void issue_wgmma(uint64_t a, uint64_t b, bool accumulate,
-                                            float (&acc)[kAccumulators]) {
+// Issues one K step of a GEMM, which spans 32 bytes of K. A narrow MMA uses the first of the accumulators.
+template <class Mma, int kCount>
+__device__ __forceinline__ void issue_wgmma(uint64_t a, uint64_t b, bool accumulate, float (&acc)[kCount]) {
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) TIGON_INLINE_LAMBDA {
     Mma::fma(a, b, acc[kIndex]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }
-  (std::make_index_sequence<kAccumulators>{});
+  (std::make_index_sequence<std::extent_v<typename Mma::CRegisters>>{});
 }
 
 template <bool kKMajor>
@@ -137,17 +138,52 @@ __device__ uint64_t operand_descriptor(const char* boxes, int step) {
          step * kWgmmaK * (kKMajor ? 2 : kBoxRowBytes) / 16;
 }
 
-// Each flag says whether that operand is K-major.
-template <bool kAKMajor, bool kBKMajor>
+// Each flag says whether that operand is K-major. The MMA spans kBoxes of the stage's boxes of B.
+template <bool kAKMajor, bool kBKMajor, int kBoxes = kTileN / kBox>
 struct Bf16Mma {
-  static __device__ __forceinline__ void run(const Stage& stage, int strip, int step, bool accumulate,
-                                             float (&acc)[kAccumulators]) {
-    using Mma = gmma::MMA_64x256x16_F32BF16BF16_SS<kAKMajor ? gmma::Major::K : gmma::Major::MN,
-                                                   kBKMajor ? gmma::Major::K : gmma::Major::MN>;
+  static constexpr gmma::Major kA = kAKMajor ? gmma::Major::K : gmma::Major::MN;
+  static constexpr gmma::Major kB = kBKMajor ? gmma::Major::K : gmma::Major::MN;
+  using Mma = std::tuple_element_t<
+      kBoxes - 1,
+      std::tuple<gmma::MMA_64x64x16_F32BF16BF16_SS<kA, kB>, gmma::MMA_64x128x16_F32BF16BF16_SS<kA, kB>,
+                 gmma::MMA_64x192x16_F32BF16BF16_SS<kA, kB>, gmma::MMA_64x256x16_F32BF16BF16_SS<kA, kB>>>;
+
+  int first_box = 0;
+
+  template <int kCount>
+  __device__ __forceinline__ void run(const Stage& stage, int strip, int step, bool accumulate,
+                                      float (&acc)[kCount]) const {
     issue_wgmma<Mma>(operand_descriptor<kAKMajor>(stage.a[strip], step),
-                     operand_descriptor<kBKMajor>(stage.b[0], step), accumulate, acc);
+                     operand_descriptor<kBKMajor>(stage.b[first_box], step), accumulate, acc);
   }
 };
+
+// Issues a stage's first K steps as one wgmma group.
+template <int kSteps = kStageSteps, class Step, int kCount>
+__device__ __forceinline__ void issue_steps(const Step& mma, const Stage& stage, int strip, bool accumulate,
+                                            float (&acc)[kCount]) {
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) mma.run(stage, strip, step, accumulate || step > 0, acc);
+  cute::warpgroup_commit_batch();
+}
+
+// Issues one stage of a main loop. A Step whose stages differ overloads this.
+template <class Step>
+__device__ __forceinline__ void issue_stage(const Step& mma, const Stage& stage, int /*index*/, int strip,
+                                            bool accumulate, float (&acc)[kAccumulators]) {
+  issue_steps(mma, stage, strip, accumulate, acc);
+}
+
+template <class Epilogue>
+concept RepeatedEpilogue = requires {
+  Epilogue::kRepeats;
+};
+
+template <class Epilogue>
+constexpr int kAllPieces = Epilogue::kPieces;
+template <RepeatedEpilogue Epilogue>
+constexpr int kAllPieces<Epilogue> = Epilogue::kRepeats* Epilogue::kPieces;
 
 // One consumer warp's side of the pipeline. The epilogues are in epilogues.cuh.
 class Consumer {
@@ -163,54 +199,48 @@ class Consumer {
   template <class TileInfo>
   __device__ __forceinline__ bool read_tile_info(TileInfo& info) {
     wait_until_full();
-    info = shared_.tile_infos.read<TileInfo>(state_);
+    info = shared_.tile_infos.read<TileInfo>(state());
     return *reinterpret_cast<const int*>(&info) >= 0;
   }
 
   // Runs `steps` K steps, which overwrite `acc` unless `accumulate` is set, and overlaps them with the
-  // previous tile's epilogue. ptxas serializes all wgmmas if any wgmma or wait may be skipped while others
-  // are in flight.
+  // previous tile's epilogue. Its pieces are spread over the whole loop, and the two warpgroups take turns,
+  // so that one feeds the tensor cores while the other runs a piece. ptxas serializes all wgmmas if any wgmma
+  // or wait may be skipped while others are in flight.
   template <class Step, bool kWholeStages, class Epilogue>
   __device__ __forceinline__ void mainloop(int steps, bool accumulate, float (&acc)[kAccumulators],
-                                           Epilogue& epilogue) {
-    int stages = steps / kStageSteps;
-    int in_flight = -1;
-    const auto start_stage = [&]() TIGON_INLINE_LAMBDA {
-      const Stage& stage = wait_until_full();
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int step = 0; step < kStageSteps; ++step)
-        Step::run(stage, warp_ / 4, step, accumulate || step > 0, acc);
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
-      if (in_flight >= 0) release(in_flight);
-      in_flight = state_.stage;
-      state_.advance();
-      accumulate = true;
-    };
-    const auto drain = [&] {
-      cute::warpgroup_wait<0>();
-      fence_registers(acc);
-      release(in_flight);
-      in_flight = -1;
-    };
-
-    if (Epilogue::kPieces > 0 && has_pending_epilogue_ && stages >= Epilogue::kPieces) {
-      fence_registers(acc);
-      for_each_piece(epilogue, start_stage);
-      drain();
-      stages -= Epilogue::kPieces;
-    } else {
-      finish_epilogue(epilogue);
-    }
-    has_pending_epilogue_ = false;
+                                           Epilogue& epilogue, Step mma = {}) {
+    constexpr int kPieces = kAllPieces<Epilogue>;
+    const int stages = steps / kStageSteps;
+    if (stages < min(2, kPieces)) finish_epilogue(epilogue);
     if (stages > 0) {
+      int piece = has_pending_epilogue_ ? 0 : kPieces;
+      int credit = -strip() * stages / 2;  // A stage earns kPieces, and a piece costs `stages`.
       fence_registers(acc);
 #pragma unroll 1
-      for (; stages > 0; --stages) start_stage();
-      drain();
+      for (int index = 0; index < stages; ++index) {
+        issue_stage(mma, wait_until_full(), index, strip(), accumulate, acc);
+        cute::warpgroup_wait<1>();
+        if (index > 0) release_previous();
+        ++position_;
+        accumulate = true;
+#pragma unroll 1
+        for (credit += kPieces; credit > 0 && piece < kPieces; credit -= stages) run_piece(epilogue, piece++);
+      }
+      cute::warpgroup_wait<0>();
+      fence_registers(acc);
+      release_previous();
     }
+    has_pending_epilogue_ = false;
     if constexpr (!kWholeStages) mainloop_tail<Step>(steps % kStageSteps, accumulate, acc);
+  }
+
+  // Calls body(stage, strip) on the next stage. The body must wait for the wgmmas that it issues.
+  template <class Body>
+  __device__ __forceinline__ void consume_stage(const Body& body) {
+    body(wait_until_full(), strip());
+    ++position_;
+    release_previous();
   }
 
   // Hands the accumulators to the epilogue. The whole warpgroup must call this, after `mainloop`.
@@ -224,27 +254,46 @@ class Consumer {
   // Runs the pending epilogue, if there is one, without overlapping it with MMAs.
   template <class Epilogue>
   __device__ __forceinline__ void finish_epilogue(Epilogue& epilogue) {
-    if (has_pending_epilogue_) for_each_piece(epilogue, [] {});
+#pragma unroll 1
+    for (int repeat = 0; has_pending_epilogue_ && repeat * Epilogue::kPieces < kAllPieces<Epilogue>;
+         ++repeat) {
+#pragma unroll
+      for (int piece = 0; piece < Epilogue::kPieces; ++piece) run_piece(epilogue, repeat, piece);
+    }
+    has_pending_epilogue_ = false;
   }
 
   __device__ __forceinline__ void skip_stages(int stages) {
 #pragma unroll 1
-    for (; stages > 0; --stages, state_.advance()) {
-      wait_until_full();
-      __syncwarp();
-      release(state_.stage);
-    }
+    for (; stages > 0; --stages) consume_stage([](const Stage&, int) { __syncwarp(); });
   }
 
  private:
-  template <int kPiece = 0, class Epilogue, class Before>
-  __device__ __forceinline__ void for_each_piece(Epilogue& epilogue, const Before& before) {
-    if constexpr (kPiece < Epilogue::kPieces) {
-      before();
-      epilogue.template run<kPiece>(staging_);
-      __syncwarp();
-      for_each_piece<kPiece + 1>(epilogue, before);
+  // Returns which of the stage's boxes of A this warpgroup multiplies.
+  __device__ int strip() const { return warp_ / 4; }
+
+  template <class Epilogue>
+  __device__ __forceinline__ void run_piece(Epilogue& epilogue, unsigned index) {
+    if constexpr (RepeatedEpilogue<Epilogue>) {
+      run_piece(epilogue, index / Epilogue::kPieces, index % Epilogue::kPieces);
+    } else {
+      run_piece(epilogue, 0, index);
     }
+  }
+
+  // Finds the piece by bisection.
+  template <class Epilogue, int kFirst = 0, int kCount = Epilogue::kPieces>
+  __device__ __forceinline__ void run_piece(Epilogue& epilogue, int repeat, int piece) {
+    if constexpr (kCount > 1) {
+      if (piece < kFirst + kCount / 2)
+        return run_piece<Epilogue, kFirst, kCount / 2>(epilogue, repeat, piece);
+      run_piece<Epilogue, kFirst + kCount / 2, kCount - kCount / 2>(epilogue, repeat, piece);
+    } else if constexpr (RepeatedEpilogue<Epilogue>) {
+      epilogue.template run<kFirst>(staging_, repeat);
+    } else if constexpr (kCount == 1) {
+      epilogue.template run<kFirst>(staging_);
+    }
+    if constexpr (kCount == 1) __syncwarp();
   }
 
   template <class Step>
@@ -254,33 +303,38 @@ class Consumer {
       for (int i = 0; i < kAccumulators; ++i) acc[i] = 0.0F;
     }
     if (steps == 0) return;
-    const Stage& stage = wait_until_full();
-    fence_registers(acc);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      cute::warpgroup_arrive();
-      Step::run(stage, warp_ / 4, step, true, acc);
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<0>();
+    consume_stage([&](const Stage& stage, int strip) TIGON_INLINE_LAMBDA {
       fence_registers(acc);
-    }
-    release(state_.stage);
-    state_.advance();
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) {
+        cute::warpgroup_arrive();
+        Step{}.run(stage, strip, step, true, acc);
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<0>();
+        fence_registers(acc);
+      }
+    });
+  }
+
+  __device__ PipelineState<kStages> state() const {
+    return {static_cast<int>(position_ % kStages), position_ / kStages % 2};
   }
 
   __device__ Stage& wait_until_full() {
-    shared_.full[state_.stage].wait(state_.phase);
-    return shared_.stages[state_.stage];
+    // A reduction's result is known to be uniform, so the descriptors are computed once a warp.
+    const uint32_t stage = __reduce_max_sync(kAllLanes, position_ % kStages);
+    shared_.full[state().stage].wait(state().phase);
+    return shared_.stages[stage];
   }
 
-  __device__ void release(int stage) {
-    shared_.empty[stage].arrive(WarpTeam::lane(), WarpTeam::lane() < kClusterSize);
+  __device__ void release_previous() {
+    shared_.empty[(position_ - 1) % kStages].arrive(WarpTeam::lane(), WarpTeam::lane() < kClusterSize);
   }
 
   SharedStorage& shared_;
   int warp_;
   StagingBuffer staging_;
-  PipelineState<kStages> state_;
+  uint32_t position_ = 0;  // counts the stages consumed, in one register
   bool has_pending_epilogue_ = false;
 };
 
@@ -302,11 +356,13 @@ __device__ __forceinline__ void run_pipeline(const Produce& produce, const Consu
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();
-  wait_for_previous_kernel();
+  // In this order, the next kernel may assume that every kernel before this one has finished.
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
   if (threadIdx.x < kWarpgroup) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    const bool is_elected = kProducerWarps == 1 ? threadIdx.x == 0 : WarpTeam::lane() == 0;
-    if (kGathers || is_elected) produce(Producer<kGathers>(shared));
+    // With an election, ptxas knows that one thread issues each TMA load, and wraps no loop around it.
+    const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+    if (kGathers || (warp < kProducerWarps && cute::elect_one_sync())) produce(Producer<kGathers>(shared));
     __syncwarp();
   } else {
     cutlass::arch::warpgroup_reg_alloc<(kRegisters - kProducerRegisters) / 2>();

@@ -15,6 +15,7 @@ struct TileCoord {
   int row;
   int batch = 0;
   bool accumulate = false;  // whether to add to what this warp has already stored there
+  int chunks = 4;           // the most chunks of 64 columns that the tile has
 };
 
 inline __device__ void store_box(const CUtensorMap& map, const char* box, TileCoord at, bool accumulate) {
@@ -31,6 +32,20 @@ class StagingBuffer {
   __device__ StagingBuffer(char* boxes, TransactionBarrier& full) : boxes_(boxes), full_(full) {}
 
   __device__ char* box(int index) const { return boxes_ + index * kStripBytes; }
+
+  // These move 16 columns of the warp's strip, as four bf16 pairs for each thread, to and from a box.
+  __device__ __forceinline__ void write_fragment(int index, int col, const uint32_t* pairs) const {
+    asm volatile(
+        "stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(fragment(index, col)),
+        "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+        : "memory");
+  }
+  __device__ __forceinline__ void read_fragment(int index, int col, uint32_t* pairs) const {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(fragment(index, col))
+                 : "memory");
+  }
 
   // Stores a box that the warp has just filled, or adds it to global memory if `accumulate` is set.
   __device__ __forceinline__ void store(int index, const CUtensorMap& map, TileCoord at,
@@ -53,9 +68,9 @@ class StagingBuffer {
 
   __device__ __forceinline__ void store_packed(const CUtensorMap& map, TileCoord at, const uint32_t* pairs,
                                                bool accumulate = false) {
-    write_and_store(map, at, accumulate, [&](char* box) {
+    write_and_store(map, at, accumulate, [&](char*) {
 #pragma unroll
-      for (int col = 0; col < kBoxCols; col += 16) stmatrix_x4(box, col, pairs + col / 4);
+      for (int col = 0; col < kBoxCols; col += 16) write_fragment(next_, col, pairs + col / 4);
     });
   }
 
@@ -94,6 +109,13 @@ class StagingBuffer {
   }
 
  private:
+  // The volatile xor keeps the compiler from holding every fragment's address in a register of its own.
+  __device__ __forceinline__ uint32_t fragment(int index, int col) const {
+    uint32_t address = cute::cast_smem_ptr_to_uint(&fragment_address(boxes_, 0));
+    asm volatile("xor.b32 %0, %0, %1;" : "+r"(address) : "r"(2 * col));
+    return address + index * kStripBytes;
+  }
+
   char* boxes_;
   TransactionBarrier& full_;
   int next_ = 0;

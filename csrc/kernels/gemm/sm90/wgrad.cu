@@ -33,6 +33,7 @@ struct Arguments {
   bool multicasts_b;
   int clusters_n;
   int clusters_per_group;
+  int band;  // Tiles are rasterized down a band of this many clusters in M, and then along N.
 
   __device__ int height() const { return static_cast<int>(op.a.cols); }
   __device__ int width() const { return results.width; }
@@ -46,10 +47,14 @@ struct Arguments {
     const auto tile_index = [](int cluster, bool is_split) {
       return is_split ? cluster * kClusterSize + static_cast<int>(blockIdx.x) % kClusterSize : cluster;
     };
+    const int in_group = index % clusters_per_group;
+    const int band_start = in_group / (band * clusters_n) * band;
+    const int band_height = min(band, clusters_per_group / clusters_n - band_start);
+    const int in_band = in_group - band_start * clusters_n;
     tile = {.group = group,
-            .m = tile_index(index % clusters_per_group / clusters_n, multicasts_b) * kTileM,
+            .m = tile_index(band_start + in_band % band_height, multicasts_b) * kTileM,
             .m_end = height(),
-            .n = tile_index(index % clusters_n, !multicasts_b) * kTileN};
+            .n = tile_index(in_band / band_height, !multicasts_b) * kTileN};
     terms[0].set_k_range(tile);
     return true;
   }
@@ -109,13 +114,16 @@ __device__ __forceinline__ void load_partial(const Arguments& arguments, const T
                                              float (&acc)[kAccumulators]) {
   const int lane = WarpTeam::lane();
 #pragma unroll
-  for (int i = 0; i < kAccumulators; i += 2) {
-    const int r = row + lane / 4 + i / 2 % 2 * 8;
-    const int c = tile.n + i / 4 * 8 + lane % 4 * 2;
-    const auto* partial = reinterpret_cast<const float2*>(partial_at(arguments, tile, r, c));
-    const float2 pair = r < tile.m_end && c < arguments.width() ? __ldcs(partial) : float2{};
-    acc[i] = pair.x;
-    acc[i + 1] = pair.y;
+  for (int half = 0; half < 2; ++half) {
+    const int r = row + lane / 4 + half * 8;
+    const int columns = r < tile.m_end ? arguments.width() - tile.n : 0;
+    const float* partial = partial_at(arguments, tile, r, tile.n + lane % 4 * 2);
+#pragma unroll
+    for (int col = 0; col < kTileN; col += 8) {
+      const float2 pair = col < columns ? __ldcs(reinterpret_cast<const float2*>(partial + col)) : float2{};
+      acc[col / 2 + half * 2] = pair.x;
+      acc[col / 2 + half * 2 + 1] = pair.y;
+    }
   }
 }
 
@@ -219,7 +227,8 @@ void launch_with(std::span<const GroupedWgrad> terms, uint32_t out_box_rows, con
                       .term_count = static_cast<int>(terms.size()),
                       .multicasts_b = cluster_layout.multicasts_b,
                       .clusters_n = static_cast<int>(cluster_layout.clusters_n),
-                      .clusters_per_group = static_cast<int>(cluster_layout.count)};
+                      .clusters_per_group = static_cast<int>(cluster_layout.count),
+                      .band = op.groups.offsets == nullptr ? 8 : 1};
   arguments.op.groups.by_size = terms.back().groups.by_size;
   std::ranges::transform(terms, arguments.terms, [](const GroupedWgrad& term) {
     return Term{tensor_map(term.b, 1, kBox), term.a, term.a_rows, term.groups.offsets};

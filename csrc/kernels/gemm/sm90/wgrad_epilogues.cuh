@@ -5,36 +5,45 @@
 
 namespace tigon::sm90 {
 
-// There are not enough registers to hold a second tile in fp32, so the fp32 epilogues store it all in
-// `begin`.
-struct UnpipelinedEpilogue {
-  static constexpr int kPieces = 0;
-  const Results& results;
-
-  template <int kPiece>
-  __device__ void run(StagingBuffer&) {}
-};
-
 constexpr int kFp32BoxCols = kBoxRowBytes / sizeof(float);
 
-struct StoreFp32 : UnpipelinedEpilogue {
+// The registers can hold only half of a second tile in fp32, so `begin` stores the first half.
+struct StoreFp32 {
+  static constexpr int kBoxes = kTileN / kFp32BoxCols;
+  static constexpr int kBoxValues = kAccumulators / kBoxes;
+  static constexpr int kPieces = kBoxes / 2;
+
+  const Results& results;
+  TileCoord coord;
+  float held[kPieces * kBoxValues];
+
   __device__ __forceinline__ void begin(StagingBuffer& staging, const float (&acc)[kAccumulators],
                                         TileCoord origin) {
+    coord = origin;
+#pragma unroll
+    for (int box = 0; box < kBoxes - kPieces; ++box) store(staging, box, acc + box * kBoxValues);
+      // After a plain copy, ptxas would keep these values in the accumulators' registers, and spill.
+#pragma unroll
+    for (int i = 0; i < kPieces * kBoxValues; ++i)
+      held[i] = __fadd_rn(acc[(kBoxes - kPieces) * kBoxValues + i], 0.0F);
+  }
+
+  template <int kPiece>
+  __device__ __forceinline__ void run(StagingBuffer& staging) {
+    store(staging, kBoxes - kPieces + kPiece, held + kPiece * kBoxValues);
+  }
+
+  __device__ __forceinline__ void store(StagingBuffer& staging, int index, const float* values) const {
     const int lane = WarpTeam::lane();
+    const TileCoord at{coord.col + index * kFp32BoxCols, coord.row, coord.batch};
+    if (at.col >= results.width) return;
+    staging.write_and_store(results.out, at, results.accumulates || coord.accumulate, [&](char* box) {
 #pragma unroll
-    for (int col = 0; col < kTileN; col += kFp32BoxCols) {
-      if (origin.col + col >= results.width) continue;
-      const float* s = acc + col / 2;
-      staging.write_and_store(results.out, {origin.col + col, origin.row, origin.batch},
-                              results.accumulates || origin.accumulate, [&](char* box) {
-#pragma unroll
-                                for (int i = 0; i < kFp32BoxCols / 4; ++i) {
-                                  char* to =
-                                      swizzled(box, lane / 4 + i % 2 * 8, (i / 2 * 8 + lane % 4 * 2) * 4);
-                                  *reinterpret_cast<float2*>(to) = {s[2 * i], s[2 * i + 1]};
-                                }
-                              });
-    }
+      for (int i = 0; i < kBoxValues / 2; ++i) {
+        char* to = swizzled(box, lane / 4 + i % 2 * 8, (i / 2 * 8 + lane % 4 * 2) * 4);
+        *reinterpret_cast<float2*>(to) = {values[2 * i], values[2 * i + 1]};
+      }
+    });
   }
 };
 
@@ -81,7 +90,11 @@ struct StoreTransposed : Store {
   }
 };
 
-struct StoreFp32Transposed : UnpipelinedEpilogue {
+// This epilogue stores the whole tile in `begin`.
+struct StoreFp32Transposed {
+  static constexpr int kPieces = 0;
+  const Results& results;
+
   __device__ __forceinline__ void begin(StagingBuffer& staging, const float (&acc)[kAccumulators],
                                         TileCoord origin) {
     const int lane = WarpTeam::lane();
