@@ -39,11 +39,11 @@ double total_flops(const StepShape& step, const ActivationPlan& plan) {
   return total;
 }
 
-TEST(Memory, EachLevelHoldsWhatItsOperatorsSave) {
+TEST(Memory, EachLevelHoldsWhatItsBlocksSave) {
   const auto saved = [](Recompute level) { return saved_bytes(experts_step(1).text, 2, level) / kMiB; };
-  EXPECT_EQ(saved(layer), 32 + 1);
-  EXPECT_EQ(saved(products), 33 + 64 + 1);
-  EXPECT_EQ(saved(mlp), 98 + 80 + 32 + 32 + 2);
+  EXPECT_EQ(saved(layer), 32);
+  EXPECT_EQ(saved(products), 32 + 64 + 1);
+  EXPECT_EQ(saved(mlp), 97 + 1 + 80 + 32 + 32 + 2);
   EXPECT_EQ(saved(none), 244 + 198);
 }
 
@@ -63,11 +63,16 @@ TEST(ActivationPlan, SavesTheDeltaRulesStatesOnlyWhereNothingElseIsRecomputed) {
   EXPECT_FALSE(choose_activation_plan(step, {.memory_budget = all, .level = mlp}).saves_states);
 }
 
-TEST(Memory, OffloadingLeavesOnlyTheRoutingOfEachBlock) {
-  const auto peak = [](int64_t layers, bool offloads) {
-    return peak_bytes(experts_step(layers), {std::vector(layers, layer), {}, offloads});
+TEST(Memory, OffloadingLeavesOnlyTheRoutingOfEachSplitLayer) {
+  const auto split_step = [](int64_t layers) {
+    StepShape step = experts_step(layers);
+    step.text.is_split = true;
+    return step;
   };
-  const int64_t saved = saved_bytes(experts_step(1).text, 2, layer);
+  const auto peak = [&](int64_t layers, bool offloads) {
+    return peak_bytes(split_step(layers), {std::vector(layers, layer), {}, offloads});
+  };
+  const int64_t saved = saved_bytes(split_step(1).text, 2, layer);
   EXPECT_EQ(peak(48, true) - peak(4, true), 44 * (saved - 32 * kMiB));
   EXPECT_EQ(peak(48, false) - peak(4, false), 44 * saved);
 }

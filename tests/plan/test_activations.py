@@ -260,15 +260,21 @@ def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offl
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3", "qwen3_5_moe_text", "qwen3_5_text"])
 @pytest.mark.parametrize(
-    ("fp8", "method"), [(None, None), ("fp8", None), ("mxfp8", None), (None, Lora(rank=20))]
+    ("fp8", "method", "level"),
+    [
+        *((None, None, level) for level in LEVELS),
+        ("fp8", None, "none"),
+        ("mxfp8", None, "none"),
+        (None, Lora(rank=20), "none"),
+    ],
 )
-def test_the_memory_model_counts_what_layers_save(family, fp8, method):
+def test_the_blocks_save_what_their_footprints_declare(family, fp8, method, level):
     sizes = {"intermediate_size": 96, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
     sizes = {key: size for key, size in sizes.items() if fp8 and hasattr(make_config(family), key)}
 
     def kept_and_predicted(layers):
         model = build(family, num_hidden_layers=layers, **sizes)
-        step = make_step(model, CPU, recompute="none", method=method, **in_recipe(fp8))
+        step = make_step(model, CPU, recompute=level, method=method, **in_recipe(fp8))
         batch, kept = pack([chat(512)], step.model.config), {}
 
         def note(tensor):
@@ -281,7 +287,7 @@ def test_the_memory_model_counts_what_layers_save(family, fp8, method):
         return sum(each.untyped_storage().nbytes() for each in kept.values()), step.plan(batch).needed_bytes
 
     (kept, predicted), (more_kept, more_predicted) = kept_and_predicted(4), kept_and_predicted(8)
-    assert more_predicted - predicted == pytest.approx(more_kept - kept, rel=0.03)
+    assert more_predicted - predicted == pytest.approx(more_kept - kept, rel=0.01)
 
 
 @pytest.mark.parametrize("device", [TUNED], indirect=True)

@@ -34,6 +34,7 @@ class StackShape(NamedTuple):
     recurrent_key_width: int = 0
     recurrent_value_width: int = 0
     recurrent_head_size: int = 0
+    recurrent_heads: int = 0
     delta_on_tensor_cores: bool = False
     is_fp8: bool = False
     saves_fp8_inputs: bool = False
@@ -173,5 +174,6 @@ def _text_shape(model: Any, layers: Sequence[Any], is_fp32: bool) -> StackShape:
         recurrent_key_width=mixer.key_dim,
         recurrent_value_width=mixer.value_dim,
         recurrent_head_size=mixer.head_k_dim,
+        recurrent_heads=mixer.num_v_heads,
         delta_on_tensor_cores=has_chunked_size and not is_fp32,
     )

@@ -1,0 +1,82 @@
+// The sizes from which each block declares its footprint: the memory that it saves and allocates. A footprint
+// needs no tensor and no GPU, so the planner can ask for that of any model.
+#pragma once
+
+#include <cstdint>
+
+#include "layers/spec.h"
+
+namespace tigon {
+
+constexpr int64_t kWordBytes = 4;  // of an fp32 value or an index
+
+enum class KernelPath : int32_t { portable, library, hopper };
+constexpr Names<3> names_of(KernelPath) { return {"portable", "library", "hopper"}; }
+
+// The text layers or the vision blocks, with a micro-batch's rows in them. Python gives the listed fields,
+// and shape_on_rank derives the others.
+struct StackShape {
+  int64_t blocks = 0;  // those that the backward pass reaches
+  int64_t width = 0;
+  int64_t query_width = 0;
+  int64_t key_width = 0;
+  int64_t heads = 0;
+  int64_t inner_width = 0;  // of the activation's output
+  bool is_gated = false;
+  int64_t experts = 0;
+  int64_t top_k = 1;
+  int64_t rows = 0;
+  int64_t unread_rows = 0;      // those that a block drops after its mixer, as only the last text layer does
+  int64_t attention_pairs = 0;  // of a query and a key
+  int64_t received_rows = 0;    // the tokens that other ranks dispatch to the experts here
+  int64_t gathered_rows = 0;    // the inputs that a block's tensor-parallel projections all-gather
+  bool is_split = false;        // Collectives lie between its blocks, so a layer runs in parts.
+  bool gates_attention = false;
+  bool has_qk_norm = false;
+  bool saves_moe_input = true;  // An MoE block needs its norm's output only if something in it trains.
+  int64_t shared_width = 0;     // of the shared expert's activation
+  int64_t lora_ranks = 0;       // summed over a block's projections that save their low-rank activations
+  // Recurrent blocks run the delta rule in place of attention. Each block is counted as the stack's mean.
+  int64_t recurrent_blocks = 0;
+  int64_t recurrent_key_width = 0;
+  int64_t recurrent_value_width = 0;
+  int64_t recurrent_head_size = 0;  // of a key
+  int64_t recurrent_heads = 0;      // of values
+  bool delta_on_tensor_cores = false;
+  bool is_fp8 = false;
+  bool saves_fp8_inputs = false;  // The projections save their inputs in FP8, for the wgrad GEMMs.
+  bool is_mxfp8 = false;
+  bool emulates_fp8 = false;
+  bool experts_in_bf16 = false;  // The GPU has FP8 GEMMs, but no grouped ones.
+
+  TIGON_FIELDS(blocks, width, query_width, key_width, heads, inner_width, is_gated, experts, top_k,
+               gates_attention, has_qk_norm, shared_width, lora_ranks, recurrent_blocks, recurrent_key_width,
+               recurrent_value_width, recurrent_head_size, recurrent_heads, delta_on_tensor_cores, is_fp8,
+               saves_fp8_inputs, is_mxfp8, emulates_fp8, experts_in_bf16, saves_moe_input)
+
+  int64_t output_rows() const { return rows - unread_rows; }
+  int64_t qkv_width() const { return query_width + 2 * key_width; }
+  int64_t convolved_width() const { return 2 * recurrent_key_width + recurrent_value_width; }
+  int64_t first_gemm_width() const { return inner_width * (is_gated ? 2 : 1); }
+  // Whether the MLP, or the experts, run in FP8.
+  bool mlp_in_fp8() const { return is_fp8 && !experts_in_bf16; }
+  // The bytes of a value in one FP8 layout. MXFP8 adds a scale for each 32.
+  double fp8_value_bytes() const { return is_mxfp8 ? 33.0 / 32 : 1; }
+};
+
+// One layer of a stack.
+struct LayerShape : StackShape {
+  bool is_recurrent = false;
+  int64_t element_bytes = 2;
+  KernelPath kernel_path = KernelPath::portable;
+
+  int64_t bytes(int64_t elements) const { return elements * element_bytes; }
+  int64_t fp8_bytes(int64_t values) const { return static_cast<int64_t>(values * fp8_value_bytes()); }
+};
+
+struct Footprint {
+  int64_t saved = 0;
+  int64_t working = 0;  // the most that the backward pass allocates at once
+};
+
+}  // namespace tigon
