@@ -100,7 +100,10 @@ class RankEstimator {
   // The memory of training or of the rollouts, whichever needs more.
   Estimate memory() const {
     Estimate fuller = result_;
-    if (rollout_bytes_.total() > result_.bytes.total()) fuller.bytes = rollout_bytes_;
+    if (rollout_bytes_.total() > result_.bytes.total()) {
+      fuller.bytes = rollout_bytes_;
+      fuller.state_bytes = 0;
+    }
     return fuller;
   }
 
@@ -192,7 +195,10 @@ class RankEstimator {
     result_.bytes[kActivations] = peak_bytes(largest_, plan);
     result_.missing_bytes =
         std::max({0.0, result_.bytes[kActivations] - activation_budget_, missing_for_rollouts_});
-    result_.activations = std::move(plan);
+    result_.activations = plan;
+    plan.saves_states = false;
+    result_.state_bytes =
+        result_.activations.saves_states ? result_.bytes[kActivations] - peak_bytes(largest_, plan) : 0;
   }
 
   const Job& job_;

@@ -24,13 +24,14 @@ struct Estimate {
   double host_bytes = 0;
   double missing_bytes = 0;  // 0 if the setting fits
   ActivationPlan activations;
+  double state_bytes = 0;  // the part of the activations that `saves_states` adds
   GatherPolicy gather_policy = GatherPolicy::each_pass;
   // These describe the slowest rank, in a step of typical micro-batches.
   Seconds seconds{};
   int64_t micro_batches = 0;
 
-  // A run gives up its FP8 cache before anything else.
-  double needed_bytes() const { return bytes.total() - bytes[kFp8]; }
+  // A run gives up its FP8 cache and the mixers' states before anything else.
+  double needed_bytes() const { return bytes.total() - bytes[kFp8] - state_bytes; }
 
   TIGON_FIELDS(bytes, host_bytes, missing_bytes, activations, gather_policy, seconds, micro_batches)
 };
