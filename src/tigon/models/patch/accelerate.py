@@ -18,6 +18,7 @@ from tigon.models.passes import Arguments
 from tigon.models.patch import guards, trainer_ranks
 from tigon.models.patch.adapters import unwrapped
 from tigon.models.patch.fallback import Level, needs_stock
+from tigon.models.patch.module_walks import use_flat_walks, use_stock_walks
 from tigon.models.patch.modules import (
     has_stock_forward,
     is_linear,
@@ -77,6 +78,7 @@ def accelerate(
     for block in blocks:
         trainer_ranks.mark_zero3_leaf(block)
     model._replicate_for_data_parallel = _refuse_replicas
+    use_flat_walks(model)
     if keep_logits is not None:
         vars(model)[head.KEEPS_LOGITS] = keep_logits
     if recipe:
@@ -101,6 +103,7 @@ def restore(model: nn.Module) -> None:
     unmark_fp8(model)
     for module in model.modules():
         trainer_ranks.unmark_zero3_leaf(module)
+        use_stock_walks(module)
         if vars(module).get("_replicate_for_data_parallel") is _refuse_replicas:
             del module._replicate_for_data_parallel
         for name in ("tigon_rotary", head.KEEPS_LOGITS):
