@@ -64,6 +64,14 @@ def test_groups_around_the_length_of_the_held_index_match_plain(gpu_device):
     assert_matches_plain(experts_case(gpu_device, BF16, choices_of_sizes(sizes), len(sizes), 264, 64))
 
 
+# On Hopper, the blocks of a cluster split the columns of a group's last 128 rows or fewer between them. The
+# tiles are found 32 groups at a time.
+@pytest.mark.parametrize(("width", "inner"), [(776, 384), (512, 576)])
+def test_short_tiles_among_empty_and_large_groups_match_plain(gpu_device, width, inner):
+    sizes = [1, 64, 65, 128, 129, 257, 384, 385, *[0] * 60, 3, 700]
+    assert_matches_plain(experts_case(gpu_device, BF16, choices_of_sizes(sizes), len(sizes), width, inner))
+
+
 def test_gradients_of_fp32_expert_weights_over_many_tiles(gpu_device):
     case = experts_case(gpu_device, FP32, random_choices(3001, 12, 4, skew=6.0), 12, 1096, 576)
     assert_matches_plain(case, autocast=BF16)

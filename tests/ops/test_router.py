@@ -20,7 +20,7 @@ NORMALIZED = pytest.mark.parametrize("normalize", [True, False], ids=["normalize
 # One warp routes each token, so the numbers of experts and top_k lie on both sides of 32.
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k"),
-    [(0, 8, 2), (1, 128, 8), (127, 4, 4), (129, 37, 3), (33, 512, 40), (2500, 128, 8)],
+    [(0, 8, 2), (1, 128, 8), (127, 4, 4), (129, 37, 3), (65, 200, 8), (33, 512, 40), (2500, 128, 8)],
 )
 def test_routing_and_load_match_plain(device, dtype, normalize, tokens, experts, top_k):
     assert_matches_plain(route_case(device, dtype, tokens, experts, top_k, normalize=normalize))
@@ -61,10 +61,17 @@ def test_nan_logits_give_valid_experts_and_nan_weights(device):
     assert routing.weights.isnan().all()
 
 
-# Pairs are counted 512 at a time, and those counts are scanned 16 at a time.
+# A block sorts 1,024 pairs at a time, and takes several such rounds once there are 128 blocks.
 @pytest.mark.parametrize(
     ("tokens", "total", "top_k", "first", "count"),
-    [(0, 4, 2, 0, 4), (1, 4, 1, 0, 4), (171, 8, 3, 2, 5), (2100, 128, 8, 0, 128), (300, 1024, 2, 0, 1024)],
+    [
+        (0, 4, 2, 0, 4),
+        (1, 4, 1, 0, 4),
+        (171, 8, 3, 2, 5),
+        (2100, 128, 8, 0, 128),
+        (300, 1024, 2, 0, 1024),
+        (17000, 40, 8, 3, 37),
+    ],
 )
 def test_pairs_are_sorted_stably_into_aligned_groups(device, tokens, total, top_k, first, count):
     assert_within_bounds(check_expert_sort(device, tokens, total, top_k, first, count))

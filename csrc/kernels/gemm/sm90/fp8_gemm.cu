@@ -35,8 +35,15 @@ struct ColumnwiseWeightLoader {
 
   __device__ uint32_t bytes() const { return sizeof(Stage::b); }
   __device__ __forceinline__ void load(Stage& stage, TransactionBarrier& barrier, int k) const {
-    MulticastColumnwiseBox::load_half(map, barrier, stage, tile.n_index * kTileN,
-                                      k / kBox * kFp8TilesPerStage, tile.group);
+    const int col = tile.n_index * kTileN;
+    const int fp8_tile = k / kBox * kFp8TilesPerStage;
+    if (tile.multicasts())
+      return MulticastColumnwiseBox::load_half(map, barrier, stage, col, fp8_tile, tile.group);
+#pragma unroll
+    for (int offset = 0; offset < kFp8TilesPerStage; offset += kFp8TilesPerStage / kClusterSize) {
+      MulticastColumnwiseBox::load<false>(map, barrier, stage.b[0] + offset * kTileN * kFp8TileRows, col,
+                                          fp8_tile + offset, tile.group);
+    }
   }
 };
 
@@ -90,7 +97,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& co
                                         int tile_width) {
   const GroupOperands& operands = arguments.operands;
   for (GroupTile tile; consumer.read_tile_info(tile);) {
-    const int strip = tile.row + consumer.first_row() / kBox * kStripSpacing;
+    const int strip = tile.strip_row(consumer.first_row() / kBox);
     if (__all_sync(kAllLanes, strip >= tile.end)) {
       consumer.skip_stages(operands.stages + operands.lora_stages);
       continue;
@@ -118,21 +125,17 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& co
 template <bool kBackward, bool kGathers, bool kInterleaved, class Epilogue>
 __device__ __forceinline__ void mainloop(const Arguments& arguments, Epilogue epilogue) {
   using Pipeline = GroupPipeline<!kBackward, kGathers, kInterleaved>;
-  run_pipeline<kGathers>(
-      [&](Producer<kGathers> producer) {
-        const Pipeline pipeline{arguments.operands};
-        GroupedTileScheduler<true> scheduler(arguments.operands);
-        for (GroupTile tile; scheduler.next(tile);) {
-          if constexpr (kBackward) {
-            pipeline.issue_loads(producer, tile, ColumnwiseWeightLoader{arguments.operands.b, tile});
-          } else {
-            pipeline.issue_loads(producer, tile);
-          }
-        }
-        producer.publish_end();
-      },
-      [&](Consumer consumer)
-          TIGON_INLINE_LAMBDA { consume<kBackward>(arguments, consumer, epilogue, Pipeline::kTileWidth); });
+  const Pipeline pipeline{arguments.operands};
+  const auto consume_tiles = [&](Consumer consumer) TIGON_INLINE_LAMBDA {
+    consume<kBackward>(arguments, consumer, epilogue, Pipeline::kTileWidth);
+  };
+  if constexpr (kBackward) {
+    pipeline.template run_with</*kSupportsDense=*/true>(consume_tiles, [&](const GroupTile& tile) {
+      return ColumnwiseWeightLoader{arguments.operands.b, tile};
+    });
+  } else {
+    pipeline.template run_with</*kSupportsDense=*/true>(consume_tiles);
+  }
 }
 
 template <bool kBackward, class Epilogue>

@@ -1,8 +1,9 @@
 // The producer and consumer loops of Hopper's grouped GEMMs.
 //
-// A cluster takes 256 rows of one group, and multicasts its weights. The 64-row strips of the four consumer
-// warpgroups alternate between the two blocks, and a warpgroup skips a strip that is past the group's end. So
-// a group's last 128 rows or fewer take half a tile's time.
+// A cluster takes 256 rows of one group, and multicasts its weights. A warpgroup skips a strip of 64 rows
+// that is past the group's end. A group's last 128 rows or fewer make a short tile, whose time goes to
+// waiting for the weights. So each block takes all those rows with different columns, which doubles the loads
+// in flight.
 #pragma once
 
 #include "kernels/gemm/gemm.h"
@@ -12,7 +13,6 @@
 namespace tigon::sm90 {
 
 constexpr int kClusterRows = kClusterSize * kTileM;
-constexpr int kStripSpacing = kClusterSize * kBox;
 
 struct GroupOperands {
   CUtensorMap a;
@@ -52,10 +52,17 @@ struct alignas(16) GroupTile {
   int row;  // the first row of this block's first strip
   int end;
   int n_index;
+  int strip_spacing;
+  bool is_last;  // whether the block has no further tile
+
+  // If the blocks share their columns, the cluster's four strips alternate between them.
+  __device__ bool multicasts() const { return strip_spacing > kBox; }
+  __device__ int strip_row(int strip) const { return row + strip * strip_spacing; }
 };
 
-// Whole tiles and half tiles are scheduled round-robin separately. So every cluster gets equally many of
-// each, and all clusters advance through the groups together, sharing their operands in L2.
+// Whole tiles and short tiles are scheduled round-robin separately. So every cluster gets equally many of
+// each, and all clusters advance through the groups together, sharing their operands in L2. No loads are
+// issued during the search for a tile, so a whole warp searches, with a lane for each of 32 groups.
 //
 // If kSupportsDense, the offsets may be null for a dense GEMM, whose whole tiles are rasterized down a band
 // in M and then along N.
@@ -64,45 +71,92 @@ class GroupedTileScheduler {
   static constexpr int kBand = 8;
 
  public:
-  __device__ explicit GroupedTileScheduler(const GroupOperands& operands) : operands_(operands) {}
+  __device__ explicit GroupedTileScheduler(const GroupOperands& operands) : operands_(operands) { scan(); }
 
-  __device__ __forceinline__ bool next(GroupTile& tile) {
-    const int tiles_n = operands_.tiles_n;
-    const int clusters = gridDim.x / kClusterSize;
-    for (; group_ < operands_.groups; ++group_) {
-      const bool is_dense = kSupportsDense && operands_.offsets == nullptr;
-      const int begin = is_dense ? 0 : __ldg(operands_.offsets + group_);
-      const int end = is_dense ? operands_.height : __ldg(operands_.offsets + group_ + 1);
-      const int first = begin + blockIdx.x % kClusterSize * kBox;
-      const int whole_tiles = (end - begin + kClusterRows / 2 - 1) / kClusterRows;
-      const int half_tiles = end - begin > whole_tiles * kClusterRows ? 1 : 0;
-      if (whole_ < whole_tiles * tiles_n) {
-        tile = {group_, first + whole_ / tiles_n * kClusterRows, end, whole_ % tiles_n};
-        if (is_dense) {
-          const int band_start = whole_ / (kBand * tiles_n) * kBand;
-          const int height = min(kBand, whole_tiles - band_start);
-          const int in_band = whole_ - band_start * tiles_n;
-          tile = {group_, first + (band_start + in_band % height) * kClusterRows, end, in_band / height};
-        }
-        whole_ += clusters;
-        return true;
-      }
-      if (half_ < half_tiles * tiles_n) {
-        tile = {group_, first + whole_tiles * kClusterRows, end, half_};
-        half_ += clusters;
-        return true;
-      }
-      whole_ -= whole_tiles * tiles_n;
-      half_ -= half_tiles * tiles_n;
+  // The tile's group is negative after the last tile.
+  __device__ __forceinline__ GroupTile next() {
+    uint32_t found = 0;
+    while ((found = __ballot_sync(kAllLanes, whole_ < whole_end_ || short_ < short_end_)) == 0) {
+      first_group_ += kWarpSize;
+      if (first_group_ >= operands_.groups) return {.group = -1};
+      whole_ -= __reduce_max_sync(kAllLanes, whole_end_);
+      short_ -= __reduce_max_sync(kAllLanes, short_end_);
+      scan();
     }
-    return false;
+    const int lane = __ffs(found) - 1;
+    const Group group = group_at(first_group_ + lane);
+    const int tiles_n = operands_.tiles_n;
+    const int whole_left = __shfl_sync(kAllLanes, whole_end_, lane) - whole_;
+    const int short_left = __shfl_sync(kAllLanes, short_end_, lane) - short_;
+    const bool is_whole = whole_left > 0;
+    (is_whole ? whole_ : short_) += gridDim.x / kClusterSize;
+
+    int m_index = group.whole_tiles();
+    int n_index = (short_tiles_n() - short_left) * kClusterSize;
+    const uint32_t index = group.whole_tiles() * tiles_n - whole_left;
+    if (is_whole) {
+      m_index = index / tiles_n;
+      n_index = index % tiles_n;
+    }
+    if (is_dense() && is_whole) {
+      const int band_start = m_index / kBand * kBand;
+      const int height = min(kBand, group.whole_tiles() - band_start);
+      const int in_band = index - band_start * tiles_n;
+      m_index = band_start + in_band % height;
+      n_index = in_band / height;
+    }
+    const int rank = blockIdx.x % kClusterSize;
+    const bool multicasts = is_whole || n_index + 1 == tiles_n;
+    return {.group = uniform(first_group_ + lane),
+            .row = uniform(group.begin + m_index * kClusterRows + (multicasts ? rank * kBox : 0)),
+            .end = uniform(group.end),
+            .n_index = uniform(n_index + (multicasts ? 0 : rank)),
+            .strip_spacing = uniform(multicasts ? kClusterSize * kBox : kBox)};
   }
 
  private:
+  struct Group {
+    int begin;
+    int end;
+
+    __device__ int whole_tiles() const { return (end - begin + kTileM - 1) / kClusterRows; }
+    __device__ bool has_short_tile() const { return end - begin > kClusterRows * whole_tiles(); }
+  };
+
+  // Moves a value that all lanes share into a uniform register, from where TMA reads it.
+  static __device__ int uniform(int value) { return __reduce_max_sync(kAllLanes, value); }
+
+  // A cluster takes a group's short tiles in pairs. If one is left over, its blocks share that as usual.
+  __device__ int short_tiles_n() const { return (operands_.tiles_n + 1) / kClusterSize; }
+  __device__ bool is_dense() const { return kSupportsDense && operands_.offsets == nullptr; }
+
+  __device__ __forceinline__ Group group_at(int index) const {
+    if (index >= operands_.groups) return {0, 0};
+    if (is_dense()) return {0, operands_.height};
+    return {__ldg(operands_.offsets + index), __ldg(operands_.offsets + index + 1)};
+  }
+
+  __device__ __forceinline__ void scan() {
+    const Group group = group_at(first_group_ + WarpTeam::lane());
+    int whole_tiles = group.whole_tiles();
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const int before = __shfl_up_sync(kAllLanes, whole_tiles, step);
+      if (WarpTeam::lane() >= step) whole_tiles += before;
+    }
+    const uint32_t shorts = __ballot_sync(kAllLanes, group.has_short_tile())
+                            << (kWarpSize - 1 - WarpTeam::lane());
+    whole_end_ = whole_tiles * operands_.tiles_n;
+    short_end_ = __popc(shorts) * short_tiles_n();
+  }
+
+  // Tiles are numbered from the first of `first_group_`.
   const GroupOperands& operands_;
-  int group_ = 0;
+  int first_group_ = 0;
   int whole_ = blockIdx.x / kClusterSize;
-  int half_ = (gridDim.x - 1 - blockIdx.x) / kClusterSize;
+  int short_ = (gridDim.x - 1 - blockIdx.x) / kClusterSize;
+  int whole_end_;  // where the tiles of this lane's group end
+  int short_end_;
 };
 
 template <bool kTransposed, bool kGathers, bool kInterleaved = false>
@@ -113,13 +167,36 @@ struct GroupPipeline {
 
   template <class Epilogue>
   __device__ __forceinline__ void run(Epilogue epilogue) const {
-    run_pipeline<kGathers>(
-        [&](Producer<kGathers> producer) {
-          GroupedTileScheduler<> scheduler(operands);
-          for (GroupTile tile; scheduler.next(tile);) issue_loads(producer, tile);
-          producer.publish_end();
-        },
-        [&](Consumer consumer) TIGON_INLINE_LAMBDA { consume(consumer, epilogue); });
+    run_with([&](Consumer consumer) TIGON_INLINE_LAMBDA { consume(consumer, epilogue); });
+  }
+
+  template <bool kSupportsDense = false, class Consume>
+  __device__ __forceinline__ void run_with(const Consume& consume) const {
+    run_with<kSupportsDense>(consume, [&](const GroupTile& tile) { return operand_b(operands.b, tile); });
+  }
+
+  // weights_of(tile) returns what loads the tile's weights, as an OperandB does.
+  template <bool kSupportsDense, class Consume, class WeightsOf>
+  __device__ __forceinline__ void run_with(const Consume& consume, const WeightsOf& weights_of) const {
+    const auto produce = [&](Producer<kGathers> producer) TIGON_INLINE_LAMBDA {
+      GroupedTileScheduler<kSupportsDense> scheduler(operands);
+      GroupTile tile = scheduler.next();
+      // The indices of a tile's rows are loaded while the tile before it runs.
+      const auto load_index = [&](const GroupTile& of) {
+        return kGathers ? load_row_index(operands.rows, of.row, of.strip_spacing, of.end) : 0;
+      };
+      for (int index = load_index(tile); tile.group >= 0;) {
+        const GroupTile next = scheduler.next();
+        tile.is_last = next.group < 0;
+        const int next_index = load_index(next);
+        if (kGathers || cute::elect_one_sync()) issue_loads(producer, tile, index, weights_of(tile));
+        __syncwarp();
+        tile = next;
+        index = next_index;
+      }
+      if (kGathers || cute::elect_one_sync()) producer.publish_end();
+    };
+    run_pipeline<kGathers, 1, /*kWholeWarp=*/true>(produce, consume);
   }
 
   // Loads a tile's boxes of the B operand, which is the weights or a LoRA factor.
@@ -129,53 +206,63 @@ struct GroupPipeline {
     int first;
     int width;
     int count;
+    bool multicasts;
 
     __device__ uint32_t bytes() const { return count * kBoxBytes; }
     __device__ __forceinline__ void load(Stage& stage, TransactionBarrier& barrier, int k) const {
-#pragma unroll 1
-      for (int box = blockIdx.x % kClusterSize; box < count; box += kClusterSize) {
+      const auto load_if_inside = [&](int box, bool multicast) {
         const int n = first + (kInterleaved ? box / 2 * kBox + box % 2 * width : box * kBox);
-        load_box(map, barrier, stage.b[box], kTransposed ? k : n, kTransposed ? n : k, group, true);
+        if (box < count)
+          load_box(map, barrier, stage.b[box], kTransposed ? k : n, kTransposed ? n : k, group, multicast);
+      };
+      if (multicasts) {
+#pragma unroll
+        for (int box = 0; box < kChunks; box += kClusterSize)
+          load_if_inside(box + blockIdx.x % kClusterSize, true);
+      } else {
+#pragma unroll
+        for (int box = 0; box < kChunks; ++box) load_if_inside(box, false);
       }
     }
   };
 
   __device__ __forceinline__ OperandB operand_b(const CUtensorMap& map, const GroupTile& tile) const {
     const int first = tile.n_index * kTileWidth;
-    return {map, tile.group, first, operands.width,
-            boxes_within(operands.width - first, kTileWidth) * (kTileN / kTileWidth)};
-  }
-
-  __device__ __forceinline__ void issue_loads(Producer<kGathers>& producer, const GroupTile& tile) const {
-    issue_loads(producer, tile, operand_b(operands.b, tile));
+    return {map,
+            tile.group,
+            first,
+            operands.width,
+            boxes_within(operands.width - first, kTileWidth) * (kTileN / kTileWidth),
+            tile.multicasts()};
   }
 
   template <class Weights>
   __device__ __forceinline__ void issue_loads(Producer<kGathers>& producer, const GroupTile& tile,
-                                              const Weights& weights) const {
+                                              int row_index, const Weights& weights) const {
     producer.publish_tile_info(tile);
-    const int strips = (tile.row < tile.end) + (tile.row + kStripSpacing < tile.end);
+    const int strips = (tile.row < tile.end) + (tile.strip_row(1) < tile.end);
     const auto load_stages = [&](const CUtensorMap& a, const auto& b, int stages) {
 #pragma unroll 1
       for (int k = 0; k < stages * kBox; k += kBox) {
         producer.issue_loads(b.bytes() + strips * kBoxBytes, [&](Stage& stage, TransactionBarrier& barrier) {
           if (strips > 0) load_box(a, barrier, stage.a[0], k, tile.row, 0);
-          if (strips > 1) load_box(a, barrier, stage.a[1], k, tile.row + kStripSpacing, 0);
+          if (strips > 1) load_box(a, barrier, stage.a[1], k, tile.strip_row(1), 0);
           b.load(stage, barrier, k);
         });
       }
     };
     if constexpr (kGathers) {
-      const int fetched = GatheredRows::fetch(operands.rows, tile.row, kStripSpacing, tile.end);
-      const GatheredRows rows[] = {{fetched, 0}, {fetched, 1}};
+      // Advancing before the copies, and not after them, spares a wait for them to read their addresses.
+      GatheredRows<2> rows(operands.source, -kBox, row_index);
 #pragma unroll 1
       for (int k = 0; k < operands.stages * kBox; k += kBox) {
         producer.issue_loads(
             weights.bytes(),
             [&](Stage& stage, TransactionBarrier& barrier) { weights.load(stage, barrier, k); },
             [&](Stage& stage) {
-              if (strips > 0) rows[0].load(stage.a[0], operands.source, k);
-              if (strips > 1) rows[1].load(stage.a[1], operands.source, k);
+              rows.advance();
+              if (strips > 0) rows.load(stage.a[0], 0);
+              if (strips > 1) rows.load(stage.a[1], 1);
             });
       }
     } else {
@@ -188,13 +275,16 @@ struct GroupPipeline {
   __device__ __forceinline__ void consume(Consumer& consumer, Epilogue& epilogue) const {
     const int stages = operands.stages + operands.lora_stages;
     for (GroupTile tile; consumer.read_tile_info(tile);) {
-      const int strip = tile.row + consumer.first_row() / kBox * kStripSpacing;
+      const int strip = tile.strip_row(consumer.first_row() / kBox);
       if (__all_sync(kAllLanes, strip >= tile.end)) {
         consumer.skip_stages(stages);
         continue;
       }
       const int row = strip + consumer.first_row() % kBox;
       const TileCoord coord{tile.n_index * kTileWidth, row < tile.end ? row : kNoRow};
+      if constexpr (requires { epilogue.prefetch(coord); }) {
+        if (tile.is_last) epilogue.prefetch(coord);
+      }
       float acc[kAccumulators];
       consumer.mainloop<Bf16Mma<true, kTransposed>, true>(stages * kStageSteps, false, acc, epilogue);
       consumer.begin_epilogue(epilogue, acc, coord);

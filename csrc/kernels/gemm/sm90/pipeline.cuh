@@ -86,11 +86,13 @@ class Producer {
     Stage& stage = shared_.stages[state_.stage];
     TransactionBarrier& full = shared_.full[state_.stage];
     shared_.empty[state_.stage].wait(state_.phase ^ 1);
-    if (!kGathers || threadIdx.x == 0) {
+    if constexpr (!kGathers) {
       full.arrive_and_expect_tx(bytes);
       fill(stage, full);
-    }
-    if constexpr (kGathers) {
+    } else {
+      // A stage takes as long to issue as its slowest warp, so two warps share this work.
+      if (threadIdx.x == 0) full.arrive_and_expect_tx(bytes);
+      if (warp_ == 1 && cute::elect_one_sync()) fill(stage, full);
       __syncwarp();
       gather(stage);
       cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
@@ -121,6 +123,7 @@ class Producer {
  private:
   SharedStorage& shared_;
   PipelineState<kStages> state_;
+  int warp_ = kGathers ? __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0) : 0;
 };
 
 // Issues one K step of a GEMM, which spans 32 bytes of K. A narrow MMA uses the first of the accumulators.
@@ -339,8 +342,8 @@ class Consumer {
 };
 
 // The body of a GEMM kernel. With several producer warps, the first thread of each loads its own part of
-// every stage.
-template <bool kGathers, int kProducerWarps = 1, class Produce, class Consume>
+// every stage. With kWholeWarp, all lanes run `produce`, which must elect the one that loads.
+template <bool kGathers, int kProducerWarps = 1, bool kWholeWarp = false, class Produce, class Consume>
 __device__ __forceinline__ void run_pipeline(const Produce& produce, const Consume& consume) {
   static_assert(kProducerWarps == 1 || kProducerWarps == kWarpgroup / kWarpSize);
   constexpr int kRegisters = 3 * 168;  // the sum over one thread of each warpgroup
@@ -362,7 +365,8 @@ __device__ __forceinline__ void run_pipeline(const Produce& produce, const Consu
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     // With an election, ptxas knows that one thread issues each TMA load, and wraps no loop around it.
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
-    if (kGathers || (warp < kProducerWarps && cute::elect_one_sync())) produce(Producer<kGathers>(shared));
+    if (kGathers || (warp < kProducerWarps && (kWholeWarp || cute::elect_one_sync())))
+      produce(Producer<kGathers>(shared));
     __syncwarp();
   } else {
     cutlass::arch::warpgroup_reg_alloc<(kRegisters - kProducerRegisters) / 2>();

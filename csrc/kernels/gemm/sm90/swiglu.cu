@@ -41,6 +41,15 @@ struct RoutingScales {
   }
 };
 
+struct SwigluGradient : ActivationGradEpilogue<Activation::swiglu, RoutingScales> {
+  // Nothing overlaps the last tile's epilogue, so its inputs are brought into L2 during that tile's MMAs.
+  __device__ __forceinline__ void prefetch(TileCoord strip) const {
+    for (int col = strip.col; strip.row != kNoRow && col < min(strip.col + kTileN, results.width);
+         col += kBox)
+      StagingBuffer::prefetch<kParts>(results.aux, {col, strip.row}, results.width);
+  }
+};
+
 __global__ void __launch_bounds__(kGemmThreads, 1) sm90_swiglu(const __grid_constant__ Arguments arguments) {
   GroupPipeline</*kTransposed=*/true, /*kGathers=*/true, /*kInterleaved=*/true>{arguments.operands}.run(
       ActivationEpilogue<Activation::swiglu, RoutingScales>{{arguments.results}, {arguments}});
@@ -49,7 +58,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1) sm90_swiglu(const __grid_cons
 __global__ void __launch_bounds__(kGemmThreads, 1)
     sm90_swiglu_gradient(const __grid_constant__ Arguments arguments) {
   GroupPipeline</*kTransposed=*/false, /*kGathers=*/true>{arguments.operands}.run(
-      ActivationGradEpilogue<Activation::swiglu, RoutingScales>{{arguments.results}, {arguments}});
+      SwigluGradient{{{arguments.results}, {arguments}}});
 }
 
 }  // namespace

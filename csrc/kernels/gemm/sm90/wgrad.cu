@@ -38,9 +38,11 @@ struct Arguments {
   __device__ int height() const { return static_cast<int>(op.a.cols); }
   __device__ int width() const { return results.width; }
 
-  // A tile's time is proportional to its group's size, so scheduling by size balances the blocks.
+  // A tile's time is proportional to its group's size, so tiles are dealt by size. Every other round runs
+  // backwards, or the first cluster would get the longest tile of each.
   __device__ __forceinline__ bool find_tile(int round, Tile& tile) const {
-    const int index = (round * gridDim.x + blockIdx.x) / kClusterSize;
+    const int index =
+        (round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x)) / kClusterSize;
     const int rank = index / clusters_per_group;
     if (rank >= op.groups.count) return false;
     const int group = op.groups.by_size != nullptr ? __ldg(op.groups.by_size + rank) : rank;
@@ -71,38 +73,68 @@ __device__ __forceinline__ void load_boxes(const CUtensorMap& map, char (&boxes)
   }
 }
 
-template <bool kGathers>
-__device__ __forceinline__ void issue_loads(const Arguments& arguments, const Term& term,
-                                            Producer<kGathers>& producer, const Tile& tile) {
-  const int a_boxes = boxes_within(arguments.height() - tile.m, kTileM);
-  const int b_boxes = boxes_within(arguments.width() - tile.n, kTileN);
-  if constexpr (kGathers) {
-    const auto fetch = [&](int k) { return GatheredRows::fetch(term.a_rows, k, kBox, tile.k_end); };
-    // The indices are loaded two stages ahead of their rows.
-    for (int k = tile.k, next = fetch(k); k < tile.k_end;) {
-      const int fetched = next;
-      next = fetch(k + 2 * kBox);
-#pragma unroll 1
-      for (int box = 0; box < 2 && k < tile.k_end; ++box, k += kBox) {
-        const GatheredRows rows(fetched, box);
-        producer.issue_loads(
-            b_boxes * kBoxBytes,
-            [&](Stage& stage, TransactionBarrier& barrier) {
-              load_boxes(term.b, stage.b, b_boxes, barrier, tile.n, k, true);
-            },
-            [&](Stage& stage) {
-              rows.load(stage.a[0], term.a, tile.m);
-              rows.load(stage.a[1], term.a, tile.m + kBox);
-            });
-      }
-    }
-  } else {
+__device__ __forceinline__ void produce(const Arguments& arguments, Producer<false>& producer) {
+  Tile tile;
+  for (int round = 0; arguments.find_tile(round, tile); ++round) {
+    const int a_boxes = boxes_within(arguments.height() - tile.m, kTileM);
+    const int b_boxes = boxes_within(arguments.width() - tile.n, kTileN);
     for (int k = tile.k; k < tile.k_end; k += kBox) {
       producer.issue_loads((a_boxes + b_boxes) * kBoxBytes, [&](Stage& stage, TransactionBarrier& barrier) {
         load_boxes(arguments.a, stage.a, a_boxes, barrier, tile.m, k, !arguments.multicasts_b);
-        load_boxes(term.b, stage.b, b_boxes, barrier, tile.n, k, arguments.multicasts_b);
+        load_boxes(arguments.terms[0].b, stage.b, b_boxes, barrier, tile.n, k, arguments.multicasts_b);
       });
     }
+  }
+}
+
+// Loads one term of a tile. The indices of its rows are loaded two stages ahead, and `index` has the first.
+__device__ __forceinline__ void gather_term(const Arguments& arguments, const Term& term,
+                                            Producer<true>& producer, const Tile& tile, int index) {
+  const int b_boxes = boxes_within(arguments.width() - tile.n, kTileN);
+  for (int k = tile.k; k < tile.k_end;) {
+    const int next_index = load_row_index(term.a_rows, k + 2 * kBox, kBox, tile.k_end);
+#pragma unroll 1
+    for (int box = 0; box < 2 && k < tile.k_end; ++box, k += kBox) {
+      const GatheredRows<1> rows(term.a, tile.m, index, box);
+      producer.issue_loads(
+          b_boxes * kBoxBytes,
+          [&](Stage& stage, TransactionBarrier& barrier) {
+#pragma unroll
+            for (int pair = 0; pair < kTileN / kBox / kClusterSize; ++pair) {
+              const int own = pair * kClusterSize + blockIdx.x % kClusterSize;
+              if (own < b_boxes) load_box(term.b, barrier, stage.b[own], tile.n + own * kBox, k, 0, true);
+            }
+          },
+          [&](Stage& stage) {
+            rows.load(stage.a[0], 0);
+            rows.load(stage.a[1], 0, kBox);
+          });
+    }
+    index = next_index;
+  }
+}
+
+// Each term is looked up, and its first indices are loaded, while the one before it runs.
+__device__ __forceinline__ void produce(const Arguments& arguments, Producer<true>& producer) {
+  Tile next;
+  int round = 0;
+  int next_term = 0;
+  bool more = arguments.find_tile(round, next);
+  const auto load_index = [&] {
+    return more ? load_row_index(arguments.terms[next_term].a_rows, next.k, kBox, next.k_end) : -1;
+  };
+  for (int index = load_index(); more;) {
+    const Tile tile = next;
+    const Term& term = arguments.terms[next_term];
+    if (++next_term < arguments.term_count) {
+      arguments.terms[next_term].set_k_range(next);
+    } else {
+      next_term = 0;
+      more = arguments.find_tile(++round, next);
+    }
+    const int next_index = load_index();
+    gather_term(arguments, term, producer, tile, index);
+    index = next_index;
   }
 }
 
@@ -186,16 +218,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& co
 template <bool kGathers, class Epilogue>
 __global__ void __launch_bounds__(kGemmThreads, 1) sm90_wgrad(const __grid_constant__ Arguments arguments) {
   run_pipeline<kGathers>(
-      [&](Producer<kGathers> producer) {
-        Tile tile;
-        for (int round = 0; arguments.find_tile(round, tile); ++round) {
-#pragma unroll 1
-          for (int term = 0; term < (kGathers ? arguments.term_count : 1); ++term) {
-            if (term > 0) arguments.terms[term].set_k_range(tile);
-            issue_loads(arguments, arguments.terms[term], producer, tile);
-          }
-        }
-      },
+      [&](Producer<kGathers> producer) { produce(arguments, producer); },
       [&](Consumer consumer) { consume<kGathers>(arguments, consumer, Epilogue{arguments.results}); });
 }
 
