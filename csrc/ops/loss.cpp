@@ -126,17 +126,23 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> cross_entropy_forward(
           call.result(head.lora_b_gradient())};
 }
 
-Tensor cross_entropy_backward(const Tensor& scale_in, const Tensor& hidden_in, const Tensor& grad_hidden,
-                              const Tensor& last_chunk, const Tensor& partial, int64_t vocabulary,
-                              int64_t hidden_size, const std::vector<Tensor>& tensors,
-                              const std::vector<int64_t>& modes) {
+// Without a `last_chunk`, `partial` is the whole of the weight's gradient.
+Tensor cross_entropy_backward(const Tensor& scale_in, const OptionalTensor& hidden_in,
+                              const Tensor& grad_hidden, const OptionalTensor& last_chunk,
+                              const Tensor& partial, int64_t vocabulary, int64_t hidden_size,
+                              const std::vector<Tensor>& tensors, const std::vector<int64_t>& modes) {
   const Call call("linear_cross_entropy_backward", scale_in);
   const auto scale = call.values<float>(scale_in, "scale", 1);
-  const Array hidden = call.input(hidden_in, "hidden");
-  call.require(hidden_size <= hidden.cols, "the head takes ", hidden_size,
-               " features, but the hidden states are ", hidden.cols, " wide");
   const Sink sink = Sinks(call, tensors, modes).take({.rows = vocabulary, .cols = hidden_size});
-  if (sink.wanted()) {
+  if (sink.wanted() && !last_chunk) {
+    call.launch(Add{.a = call.input(partial, "partial", vocabulary, hidden_size),
+                    .b = sink.accumulate ? sink.gradient : Array{},
+                    .out = sink.gradient,
+                    .scale = scale.data});
+  } else if (sink.wanted()) {
+    const Array hidden = call.input(hidden_in, "hidden");
+    call.require(hidden_size <= hidden.cols, "the head takes ", hidden_size,
+                 " features, but the hidden states are ", hidden.cols, " wide");
     const Array grad_logits = call.input(last_chunk, "last_chunk", kAnySize, round_up(vocabulary, 8));
     call.require(grad_logits.rows <= hidden.rows && grad_logits.dtype == hidden.dtype,
                  "last_chunk does not come from these hidden states");
@@ -146,10 +152,9 @@ Tensor cross_entropy_backward(const Tensor& scale_in, const Tensor& hidden_in, c
     finish_weight_gradient(call, grad_logits, hidden, addend, scale.data, sink);
   }
   if (grad_hidden.dim() != 2) return call.nothing();
-  const Array scaled = call.empty(hidden.rows, hidden.cols, hidden.dtype);
-  call.launch(Add{.a = call.input(grad_hidden, "grad_hidden", hidden.rows, hidden.cols),
-                  .out = scaled,
-                  .scale = scale.data});
+  const Array unscaled = call.input(grad_hidden, "grad_hidden");
+  const Array scaled = call.empty(unscaled.rows, unscaled.cols, unscaled.dtype);
+  call.launch(Add{.a = unscaled, .out = scaled, .scale = scale.data});
   return call.result(scaled);
 }
 
@@ -202,7 +207,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
       "bool needs_grad_weight, bool needs_grad_lora_b) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
   define<cross_entropy_backward>(
       library,
-      "cross_entropy_backward(Tensor scale, Tensor hidden, Tensor grad_hidden, Tensor last_chunk, Tensor "
+      "cross_entropy_backward(Tensor scale, Tensor? hidden, Tensor grad_hidden, Tensor? last_chunk, Tensor "
       "partial, int vocabulary, int hidden_size, Tensor(a!)[] sinks, int[] modes) -> Tensor");
   define<softmax_stats_forward>(library,
                                 "softmax_stats_forward(Tensor hidden, Tensor weight, Tensor targets, int "

@@ -26,11 +26,14 @@ def test_loss_and_gradients_stay_close_to_bf16s(pretrained_on_text):
         return step.accumulate([batch])[0].item(), step.gradients()
 
     (plain_loss, plain), (loss, in_fp8) = results(False), results(True)
-    cosines = [torch.cosine_similarity(in_fp8[name].flatten(), plain[name].flatten(), 0) for name in plain]
-    worst, median = torch.stack(cosines).quantile(torch.tensor([0, 0.5])).tolist()
-    print(batch.labelled, plain_loss, loss, worst, median)
-    # The worst has no bound: rounding the forward pass alone, under any scales, turns a few gradients far.
-    assert 0 < abs(loss / plain_loss - 1) < 0.01 and median > 0.95
+    cosines = {
+        name: torch.cosine_similarity(in_fp8[name].flatten(), plain[name].flatten(), 0) for name in plain
+    }
+    worst, median = torch.stack(list(cosines.values())).quantile(torch.tensor([0, 0.5])).tolist()
+    print(batch.labelled, plain_loss, loss, worst, median, cosines["model.norm.weight"])
+    assert 0 < abs(loss / plain_loss - 1) < 0.01 and median > 0.95 and worst > 0
+    # With the last layer's MLP in FP8, this is 0.13.
+    assert cosines["model.norm.weight"] > 0.95
 
 
 def operands_of_projections(model, batch):

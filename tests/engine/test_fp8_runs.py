@@ -51,7 +51,7 @@ def test_gradients_differ_from_bf16s_by_the_formats_noise(device, family, method
     assert (in_fp8[1].norm() / plain[1].norm()).item() == pytest.approx(1, abs=0.03)
 
 
-def test_routers_gates_the_head_and_the_tower_stay_out():
+def test_routers_gates_the_last_mlp_and_the_tower_stay_out():
     report = accelerate(model := wide("qwen3_5_moe"), precision="fp8")
     names = {
         name.rpartition(".")[2] for name, module in model.named_modules() if module in marked_modules(model)
@@ -61,8 +61,8 @@ def test_routers_gates_the_head_and_the_tower_stay_out():
         "in_proj_z",
         "experts",
     }
-    assert not marked_modules(model.model.visual)
-    assert "FP8 in 15 of the text layers' projections" in str(report) and "emulated" in str(report)
+    assert not marked_modules(model.model.visual) + marked_modules(model.model.language_model.layers[-1].mlp)
+    assert "FP8 in 11 of the text layers' projections" in str(report) and "emulated" in str(report)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -84,12 +84,12 @@ def test_weights_are_quantised_and_experts_written_once_a_step_until_memory_runs
     quantised, written = calls("fp8_cast_weights"), calls("experts_wgrad")
     for done in (1, 2):
         step.run(batches)
-        assert (len(quantised), len(written)) == (done * 2 * 4, done * 2 * 2)
+        assert (len(quantised), len(written)) == (done * (4 + 2), done * 2)
     cached = results(step, chats)
     with pytest.warns(UserWarning, match="starts again"):
         assert step.memory.replan_after_oom(batches) and not step.plan(batches[0]).levels
     uncached = results(step, chats)
-    assert (len(quantised), len(written)) == (3 * 2 * 4, 3 * 2 * 2)  # None is added by the last run.
+    assert (len(quantised), len(written)) == (3 * (4 + 2), 3 * 2)  # None is added by the last run.
     assert cached[0] == uncached[0] and gradient_error(cached, uncached) < 0.02
 
 
@@ -102,7 +102,7 @@ def test_an_update_that_is_not_waited_for_refreshes_the_fp8_copies(device, calls
     expected = [plain.run(batches).loss.item() for _ in range(4)]
     quantised = calls("fp8_cast_weights")
     assert [overlapped.run(batches, waits_for_update=False).loss.item() for _ in range(4)] == expected
-    assert len(quantised) == 2 * 4
+    assert len(quantised) == 4 + 2
 
     overlapped.wait_for_update()
     for step in (overlapped, plain):
@@ -114,7 +114,7 @@ def test_an_update_that_is_not_waited_for_refreshes_the_fp8_copies(device, calls
 
 
 def test_expert_wgrads_are_deferred_only_as_far_as_memory_and_the_kernel_allow():
-    memory, each = new_step("qwen3_moe", CPU).memory.fp8_cache, 2 * 640 * (128 + 256 + 256 + 64)
+    memory, each = new_step("qwen3_moe", CPU).memory.fp8_cache, 640 * (128 + 256 + 256 + 64)
 
     def schedule(spare, pairs=(400,) * 6):
         """Spells a micro-batch that defers its wgrads as w, and one that computes them as x."""
@@ -143,7 +143,7 @@ def test_graphs_follow_the_weights(gpu_device, family):
 @pytest.mark.parametrize("method", [None, Lora(("q_proj",), whole_modules=("o_proj",))], ids=["full", "lora"])
 def test_a_reference_scores_as_the_model_does(device, method):
     step = TrainingStep(wide("llama"), StepSettings(method, Dpo(), fp8=True), device)
-    assert "FP8 in 14 of" in str(step.report)
+    assert "FP8 in 11 of" in str(step.report)
     loss, _ = step.accumulate([pack([chat(40), chat(50)], step.model.config)])
     assert loss.item() == pytest.approx(torch.tensor(2.0).log().item(), abs=1e-6)
 
@@ -153,7 +153,21 @@ def test_the_limit_counts_fp8_gemms_as_faster():
     batch = pack([chat(40)], plain.model.config)
     assert in_fp8.count_flops(batch) == plain.count_flops(batch) == plain.count_for_limit(batch)
     fast, usual = (step.count_for_limit.by_part(batch) for step in (in_fp8, plain))
-    assert fast["mlp"] == pytest.approx(usual["mlp"] * 705 / 1273) and fast["loss"] == usual["loss"]
+    first_mlp = 6 * batch.tokens * 3 * 256 * 384
+    assert (
+        usual["mlp"] - fast["mlp"] == pytest.approx(first_mlp * (1 - 705 / 1273))
+        and fast["loss"] == usual["loss"]
+    )
+
+
+@pytest.mark.parametrize(("precision", "in_fp8"), [("fp8", True), ("mxfp8", False), ("auto", False)])
+def test_only_the_fp8_recipe_serves_the_head(calls, monkeypatch, precision, in_fp8):
+    monkeypatch.setattr(kernels, "loss_chunk_rows", lambda *_: 32)
+    accelerate(model := wide("llama").train(), precision="fp8")
+    accelerate(model, precision=precision)
+    seen = calls("unnormalized_cross_entropy")
+    model(IDS, labels=IDS).loss.backward()
+    assert bool(seen) == in_fp8
 
 
 def test_decoding_stays_in_bf16(calls):
@@ -162,7 +176,7 @@ def test_decoding_stays_in_bf16(calls):
         step.model(IDS)
     assert not any("fp8" in map(str, arguments) for arguments in seen)
     step.model(IDS)
-    assert "fp8" in map(str, seen[-1])
+    assert any("fp8" in map(str, arguments) for arguments in seen)
 
 
 @ONE_GPU_PATH
@@ -209,9 +223,9 @@ def test_fp8_stays_on_until_it_is_turned_off():
 
 def test_odd_sizes_are_reported_or_refused():
     report = accelerate(model := build("llama"), precision="fp8")
-    assert "but not in 12 whose sides are no multiples of 16" in str(report)
+    assert "but not in 9 whose sides are no multiples of 16" in str(report)
     model(IDS, labels=IDS).loss.backward()
-    with pytest.raises(TigonError, match="No GEMM would run in FP8: it cannot serve the 28 whose sides"):
+    with pytest.raises(TigonError, match="No GEMM would run in FP8: it cannot serve the 25 whose sides"):
         accelerate(build("llama", hidden_size=72), precision="fp8")
     with pytest.raises(TigonError, match="precision is 'FP8'"):
         accelerate(model, precision="FP8")
@@ -222,8 +236,8 @@ def test_wrappers_that_are_called_as_they_are_are_reported_or_refused():
         return get_peft_model(wide("llama"), LoraConfig(target_modules=targets, use_dora=True))
 
     report = str(accelerate(with_dora(["q_proj"]), precision="fp8"))
-    assert "FP8 in 12 of" in report and "but not in 2 that are wrapped or hooked" in report
-    with pytest.raises(TigonError, match="cannot serve the 14 that are wrapped"):
+    assert "FP8 in 9 of" in report and "but not in 2 that are wrapped or hooked" in report
+    with pytest.raises(TigonError, match="cannot serve the 11 that are wrapped"):
         accelerate(with_dora("all-linear"), precision="fp8")
 
 

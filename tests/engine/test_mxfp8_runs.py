@@ -47,7 +47,7 @@ def test_cached_weights_follow_each_update(device):
     ]
     torch.use_deterministic_algorithms(False)
     assert losses[0] == losses[1] and losses[0][-1] < losses[0][0]
-    assert len(cached.memory.fp8_cache.fp8.copies) == 2 * 4
+    assert len(cached.memory.fp8_cache.fp8.copies) == 4 + 2
 
 
 def test_graphs_follow_the_weights(gpu_device):
@@ -64,7 +64,7 @@ def test_accelerate_switches_between_the_recipes():
     for precision in ("auto", "fp8", "mxfp8"):
         report = accelerate(model, precision=precision)
         logits[precision] = model(IDS).logits
-    assert "MXFP8 in 10 of" in str(report) and "emulated" in str(report)
+    assert "MXFP8 in 9 of" in str(report) and "emulated" in str(report)
     assert not any(torch.equal(logits["mxfp8"], logits[other]) for other in ("auto", "fp8"))
     assert torch.equal(pickle.loads(pickle.dumps(model))(IDS).logits, logits["mxfp8"])
     accelerate(model, precision="fp8")
@@ -83,9 +83,9 @@ def test_experts_stay_in_bf16_where_torch_has_no_scaled_grouped_gemm(recipe, has
     assert ours[0] == pytest.approx(plain[0], rel=0.01) and 0.03 < gradient_error(ours, plain) < 0.25
     assert calls["dense"] and bool(calls["grouped"]) == has_grouped_gemms
     assert "torch's scaled GEMMs" in str(step.report)
-    assert ("but not in 2 expert modules" in str(step.report)) != has_grouped_gemms
+    assert ("but not in 1 expert modules" in str(step.report)) != has_grouped_gemms
     cache = step.memory.fp8_cache
-    assert len(cache.fp8.copies) == (8 if has_grouped_gemms else 4) and not cache.may_defer_wgrads
+    assert len(cache.fp8.copies) == (6 if has_grouped_gemms else 4) and not cache.may_defer_wgrads
 
 
 def test_a_run_resumes_exactly_and_a_quantised_base_trains(tmp_path, capsys):

@@ -136,7 +136,8 @@ def test_only_labelled_rows_are_projected(device):
 
 
 def test_only_one_chunk_of_logits_is_allocated(device):
-    case = loss_case(device, BF16, random_labels(257, 5003), 64, 5003, chunk_rows=100)
+    # With label smoothing, every device runs the operator that returns its buffer, which the trace then sees.
+    case = loss_case(device, BF16, random_labels(257, 5003), 64, 5003, chunk_rows=100, label_smoothing=0.1)
     assert [shape for shape in _shapes_allocated(case) if len(shape) == 2 and shape[1] >= 5003] == [
         (100, 5008)
     ]

@@ -4,6 +4,7 @@
 
 #include "core/launch.cuh"
 #include "kernels/softmax/rows.h"
+#include "kernels/softmax/unnormalized_rows.h"
 
 namespace tigon {
 namespace {
@@ -78,5 +79,12 @@ void run(const SoftmaxStatsBackward& op, const Gpu& gpu) {
   for_each_pack<kLogitPack>(gpu, logits.rows, round_up(logits.cols, kLogitPack),
                             SoftmaxStatsBackwardPack<AlignedAccess>{op});
 }
+
+void run(const CheckShifts& op, const Gpu& gpu) {
+  for_each_row(gpu, op.exponentials.values.rows, op.exponentials.tiles(), CheckShiftRow{op});
+}
+
+void run(const NormalizeRows& op, const Gpu& gpu) { run_loops(op, gpu); }
+void run(const FinishHiddenGradient& op, const Gpu& gpu) { run_loops(op, gpu); }
 
 }  // namespace tigon

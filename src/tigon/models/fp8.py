@@ -14,6 +14,7 @@ from tigon.ops.fp8.recipes import ALIGNMENT, Recipe, leaves_experts_in_bf16
 from tigon.ops.fp8.state import Fp8State
 
 _MARK = "_tigon_fp8"
+_HEAD_MARK = "_tigon_fp8_head"
 
 _is_paused = ContextVar("is_paused", default=False)
 
@@ -44,11 +45,15 @@ def mark_fp8(model: nn.Module, spec: ModelSpec, recipe: Recipe) -> None:
     for _, module, is_aligned in _candidates(model, spec, recipe):
         if is_aligned:
             vars(module)[_MARK] = fp8
+    if recipe == "fp8":
+        for module in spec.head_of(model).modules():
+            vars(module)[_HEAD_MARK] = True
 
 
 def unmark_fp8(model: nn.Module) -> None:
     for module in model.modules():
         vars(module).pop(_MARK, None)
+        vars(module).pop(_HEAD_MARK, None)
 
 
 def is_fp8_paused() -> bool:
@@ -64,6 +69,11 @@ def fp8_of_experts(module: nn.Module, device: torch.device) -> Fp8State | None:
     """The same for experts. Their device decides too, and a model may move after it has been marked."""
     fp8 = fp8_of(module)
     return None if fp8 is None or leaves_experts_in_bf16(fp8.recipe, device) else fp8
+
+
+def head_may_use_fp8(head: nn.Module) -> bool:
+    """Whether the loss may run this head's backward GEMMs in FP8."""
+    return _HEAD_MARK in vars(head)
 
 
 def weights_in_fp8(model: nn.Module) -> Iterator[Tensor]:
@@ -110,8 +120,16 @@ def without_fp8() -> Iterator[None]:
 
 
 def _candidates(model: nn.Module, spec: ModelSpec, recipe: Recipe) -> Iterator[tuple[str, nn.Module, bool]]:
-    """Each module that FP8 may serve, with its name within the layers and whether its sizes suit FP8."""
-    for name, module in spec.layers_of(model).named_modules():
+    """Each module that FP8 may serve, with its name within the layers and whether its sizes suit FP8.
+
+    The last layer's MLP is not among them. Its weights' rounding errors, times the part of its input that all
+    tokens share, would shift every token's logits alike, and such a shift does not average out of a gradient.
+    """
+    layers = spec.layers_of(model)
+    last_mlp = f"{len(layers) - 1}.{spec.mlp.name}."
+    for name, module in layers.named_modules():
+        if without_wrappers(name).startswith(last_mlp):
+            continue
         if type(module) is nn.Linear and locate(spec, f"{spec.layers_path}.{name}").low_precision:
             sizes = module.in_features, module.out_features
         elif (weight := module._parameters.get(EXPERT_WEIGHTS[1])) is not None:

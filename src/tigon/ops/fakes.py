@@ -193,9 +193,29 @@ def _(
     )
 
 
+@fake("unnormalized_cross_entropy")
+def _(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    token_weights: Tensor | None,
+    chunk_rows: int,
+    fp8: bool,
+    needs_grad_hidden: bool,
+    needs_grad_weight: bool,
+) -> Results:
+    return (
+        rows_like(hidden, 2, torch.float32),
+        rows_like(hidden) if needs_grad_hidden else nothing(hidden),
+        rows_like(weight, dtype=hidden.dtype if fp8 else torch.float32)
+        if needs_grad_weight
+        else nothing(hidden),
+    )
+
+
 @fake("cross_entropy_backward")
-def _(scale: Tensor, hidden: Tensor, grad_hidden: Tensor, *_: object) -> Results:
-    return rows_like(hidden) if grad_hidden.dim() == 2 else nothing(hidden)
+def _(scale: Tensor, hidden: Tensor | None, grad_hidden: Tensor, *_: object) -> Results:
+    return rows_like(grad_hidden) if grad_hidden.dim() == 2 else nothing(scale)
 
 
 @fake("softmax_stats_forward")

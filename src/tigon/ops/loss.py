@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tigon.errors import TigonError
 from tigon.ops.bundle import Bundle
+from tigon.ops.fp8.recipes import TILE_ROWS, gemm_kernels
 from tigon.ops.function import Function, Gradients
 from tigon.ops.gather import Selection, select_rows
 from tigon.ops.library import compute_dtype, kernels
@@ -52,10 +53,12 @@ def linear_cross_entropy(
     token_weights: Tensor | None = None,
     label_smoothing: float = 0.0,
     chunk_rows: int | None = None,
+    fp8: bool = False,
 ) -> Loss:
     """Returns the summed cross-entropy of the head's logits, and the count of correct predictions.
 
-    `token_weights` has one value for each row of `hidden`, and gets no gradient.
+    `token_weights` has one value for each row of `hidden`, and gets no gradient. `fp8` lets the two
+    backward GEMMs run in FP8 where that is faster. It never changes the loss.
     """
     rows = _labelled_rows(hidden, weight, targets)
     if token_weights is not None:
@@ -64,7 +67,13 @@ def linear_cross_entropy(
                 f"token_weights has {token_weights.numel()} values for {len(targets.rows.inverse)} labels."
             )
         token_weights = token_weights.detach().flatten().float()[targets.rows.index]
-    settings = (targets.tokens, token_weights, label_smoothing, chunk_rows or _chunk_rows(rows, weight))
+    chunk_rows = chunk_rows or _chunk_rows(rows, weight)
+    is_plain = adapter is None and not label_smoothing and len(rows) > chunk_rows
+    fp8 = fp8 and is_plain and _suits_fp8(rows, weight)
+    unnormalized = fp8 or (is_plain and _has_exp_gemm(rows))
+    # A chunk's two FP8 layouts are as large as its logits.
+    chunk_rows = -(-chunk_rows // 2) if fp8 else chunk_rows
+    settings = _Settings(targets.tokens, token_weights, label_smoothing, chunk_rows, unnormalized, fp8)
     rows, lora_b = (rows, None) if adapter is None else _with_lora_columns(rows, adapter)
     return Loss(*_CrossEntropy.call(rows, weight, lora_b, settings, torch.is_grad_enabled()))
 
@@ -111,6 +120,21 @@ def _chunk_rows(rows: Tensor, head: Tensor) -> int:
     return chunk_rows
 
 
+def _has_exp_gemm(rows: Tensor) -> bool:
+    """Whether Hopper's GEMM can exponentiate the logits of these rows."""
+    is_aligned_bf16 = rows.dtype == torch.bfloat16 and rows.shape[1] % 8 == 0
+    return is_aligned_bf16 and gemm_kernels("fp8", rows.device) == "sm90"
+
+
+def _suits_fp8(rows: Tensor, head: Tensor) -> bool:
+    """Whether the head trains, and Hopper or the CPU's emulation can run its backward GEMMs in FP8."""
+    is_emulated = rows.device.type == "cpu" and rows.dtype != torch.float16
+    is_aligned = all(size % TILE_ROWS == 0 for size in head.shape)
+    return (
+        head.requires_grad and torch.is_grad_enabled() and is_aligned and (is_emulated or _has_exp_gemm(rows))
+    )
+
+
 def _labelled_rows(hidden: Tensor, weight: Tensor, targets: Targets) -> Tensor:
     hidden = hidden.flatten(0, -2)
     if len(hidden) != len(targets.rows.inverse):
@@ -123,6 +147,15 @@ def _labelled_rows(hidden: Tensor, weight: Tensor, targets: Targets) -> Tensor:
     return rows.to(compute_dtype(rows))
 
 
+class _Settings(NamedTuple):
+    tokens: Tensor
+    token_weights: Tensor | None
+    smoothing: float
+    chunk_rows: int
+    unnormalized: bool  # whether the GEMM exponentiates the logits, so that no pass over them is needed
+    fp8: bool
+
+
 class _CrossEntropy(Function):
     """The forward pass computes the gradients while the logits exist. The backward pass scales them."""
 
@@ -132,12 +165,21 @@ class _CrossEntropy(Function):
         rows: Tensor,
         weight: Tensor,
         lora_b: Tensor | None,
-        settings: tuple[object, ...],
+        settings: _Settings,
         grad_enabled: bool,
     ) -> Any:
-        needs = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
-        results, *pending = kernels.cross_entropy_forward(rows, weight, lora_b, *settings, *needs)
-        ctx.save_for_backward(rows, *pending)
+        needs = [grad_enabled and needed for needed in ctx.needs_input_grad[:3]]
+        tokens, token_weights, smoothing, chunk_rows, unnormalized, fp8 = settings
+        if unnormalized:
+            results, grad_rows, grad_weight = kernels.unnormalized_cross_entropy(
+                rows, weight, tokens, token_weights, chunk_rows, fp8, *needs[:2]
+            )
+            ctx.save_for_backward(None, grad_rows, None, grad_weight, None)
+        else:
+            results, *pending = kernels.cross_entropy_forward(
+                rows, weight, lora_b, tokens, token_weights, smoothing, chunk_rows, *needs
+            )
+            ctx.save_for_backward(rows, *pending)
         ctx.shape, ctx.sinks = weight.shape, Sinks([weight])
         loss, correct = results[:, 0].sum(), results[:, 1].sum()
         ctx.mark_non_differentiable(correct)

@@ -16,6 +16,7 @@ from tigon.reference.cases.decoding import sample_tokens
 from tigon.reference.cases.delta import project, weights_of
 from tigon.reference.cases.dense import linear_case
 from tigon.reference.cases.experts import choices_of_sizes, experts_case, route_case
+from tigon.reference.cases.loss import loss_case, random_labels
 from tigon.reference.catalogue import FOR_ROLLOUTS, IN_FP8, SMALL
 from tigon.reference.checks.fp8 import check_adamw_fp8_copies, check_fp8_weights
 from tigon.reference.compare import differentiate, leaves
@@ -132,6 +133,9 @@ USES = {name: _differentiated(build) for name, build in (SMALL | IN_FP8).items()
         lambda *where: experts_case(*where, choices_of_sizes([17, 33]), 2, 64, 32, fp8=Fp8State("mxfp8"))
     ),
     "frozen_head": _differentiated(SMALL["chunked_loss"], ["weight"]),
+    "fp8_head": _differentiated(
+        lambda *where: loss_case(*where, random_labels(37, 208), 64, 208, chunk_rows=16, fp8=True)
+    ),
     "frozen_hidden": _differentiated(SMALL["loss"], ["hidden"]),
     "first_linear": _differentiated(lambda *where: linear_case(*where, 9, 72, (24,)), ["x"]),
     "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),

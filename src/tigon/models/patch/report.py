@@ -106,7 +106,8 @@ def _describe_fp8(coverage: Coverage) -> str:
     text = (
         f"{coverage.recipe.upper()} in {coverage.in_fp8} of the text layers' projections and expert modules"
     )
-    return f"{text}, but not in {exceptions}" if (exceptions := coverage.exceptions()) else text
+    exceptions = filter(None, [coverage.exceptions(), "the last layer's MLP"])
+    return f"{text}, but not in {' or '.join(exceptions)}"
 
 
 def _wrapped(module: nn.Module, prefix: str) -> list[tuple[str, str]]:
