@@ -26,6 +26,8 @@ from tigon.objectives.dpo import Dpo
 from tigon.ops.fp8 import state as fp8
 from tigon.ops.library import kernels
 
+pytestmark = pytest.mark.usefixtures("fp8_at_any_size")
+
 
 @pytest.fixture
 def calls(monkeypatch):

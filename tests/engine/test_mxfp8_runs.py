@@ -88,6 +88,7 @@ def test_experts_stay_in_bf16_where_torch_has_no_scaled_grouped_gemm(recipe, has
     assert len(cache.fp8.copies) == (6 if has_grouped_gemms else 4) and not cache.may_defer_wgrads
 
 
+@pytest.mark.usefixtures("fp8_at_any_size")
 def test_a_run_resumes_exactly_and_a_quantised_base_trains(tmp_path, capsys):
     inputs = write_inputs(tmp_path, rows=16)
 

@@ -112,3 +112,9 @@ def pretrained_on_text(shared):
         return folder, config, pack_samples([Sample(ids, ids) for ids in texts], config)
 
     return with_texts
+
+
+@pytest.fixture
+def fp8_at_any_size(monkeypatch):
+    """The tests' models are so small that a run on a GPU would leave all their layers in bf16."""
+    monkeypatch.setattr("tigon.models.fp8_gain.seconds_saved", lambda *_: 1.0)

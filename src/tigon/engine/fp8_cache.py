@@ -36,9 +36,7 @@ class Fp8Cache:
     def __str__(self) -> str:
         if self.copy_bytes:
             return f"FP8 copies of the weights take {self.copy_bytes / 2**30:.1f} GiB of spare memory"
-        return (
-            "FP8 keeps no copies of the weights and quantises them at each use, which can be slower than bf16"
-        )
+        return "FP8 keeps no copies of the weights, and quantises them at each use"
 
     @property
     def may_defer_wgrads(self) -> bool:

@@ -1,6 +1,7 @@
 """Divides a rank's device memory between the optimizer, gathered weights, caches and activations."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
@@ -16,8 +17,11 @@ from tigon.engine.numerics import compute_dtype, has_master_weights
 from tigon.errors import TigonError
 from tigon.metrics.flops import BatchCounts
 from tigon.models.families import spec_of
+from tigon.models.fp8_gain import unmark_slower
+from tigon.models.locations import Role
 from tigon.models.quantized import expanded_bytes
 from tigon.models.recompute import RecomputePolicy
+from tigon.ops.fp8.recipes import gemm_kernels
 from tigon.ops.library import kernels
 from tigon.optim.state_size import state_size
 from tigon.parallel.mesh import Mesh
@@ -46,6 +50,7 @@ class StepMemory:
     budget: int  # The bytes left for activations and CUDA graphs.
     gather_policy: GatherPolicy
     fp8_cache: Fp8Cache
+    slower_in_fp8: Counter[Role]  # how many layers leave each of their parts in bf16, for speed
     graphs: CudaGraphRunner | None
 
     def __init__(
@@ -118,12 +123,27 @@ class StepMemory:
     def add_caches(self, *, allows_graphs: bool) -> None:
         """Gives memory that the largest micro-batch leaves to FP8 weight copies, and enables CUDA graphs."""
         mesh, layout, plan = self._mesh, self._mesh.layout, self._planner.plan(self._largest, self.budget)
-        self.fp8_cache = Fp8Cache(self._model, self.blocks, plan, self.budget)
+        self._plan_fp8(plan)
         self.budget -= self.fp8_cache.copy_bytes
         # CUDA graphs do not capture collectives, so the layout must have none inside a stack of layers.
         sizes = layout.pipeline, layout.tensor, layout.context, layout.expert, layout.shard
         uses_graphs = allows_graphs and mesh.device.type == "cuda" and kernels.cuda_graphs_suit_layout(*sizes)
         self.graphs = CudaGraphRunner(self._model, mesh.device) if uses_graphs else None
+
+    def _plan_fp8(self, largest: ActivationPlan) -> None:
+        """Budgets FP8's caches, and leaves in bf16 what FP8 would slow down, unless it is emulated."""
+        model, layout, settings, device = self._model, self._mesh.layout, self._settings, self._mesh.device
+        self.fp8_cache, self.slower_in_fp8 = Fp8Cache(model, self.blocks, largest, self.budget), Counter()
+        tokens = sum(self._largest.sample_lengths)
+        if not settings.fp8 or not tokens or gemm_kernels(settings.fp8_recipe, device) == "emulated":
+            return
+        # The experts go first, because without them the projections' copies may fit.
+        for experts, share in ((True, layout.expert / layout.sequence_ranks), (False, 1 / layout.context)):
+            has_copies = self.fp8_cache.copy_bytes > 0
+            self.slower_in_fp8 += unmark_slower(
+                model, spec_of(model), tokens * share, has_copies=has_copies, experts=experts
+            )
+            self.fp8_cache = Fp8Cache(model, self.blocks, largest, self.budget)
 
     def plan(self, batch: BatchCounts) -> ActivationPlan:
         """What a micro-batch must recompute or offload to fit."""

@@ -35,9 +35,11 @@ class FrozenReference:
     ) -> None:
         self._settings = settings
         self._frozen_adapters: FrozenAdapters | None = None
+        self.separate: PreTrainedModel | None = None  # the reference, if it has weights of its own
         self.borrow: ReferenceModel
         if given or not adapters:
             separate = given or _copy_of(trained, mesh)
+            self.separate = separate.module
             self.borrow = partial(nullcontext, _freeze(separate, settings, mesh))
         elif settings.reference_has_adapter:
             self._frozen_adapters = FrozenAdapters(trained.module)

@@ -24,6 +24,7 @@ from tigon.metrics.flops import BatchCounts, Counts, FlopCounter, Work
 from tigon.models.batch import PackedBatch
 from tigon.models.families import spec_of
 from tigon.models.fp8 import without_fp8
+from tigon.models.fp8_gain import unmark_as_in
 from tigon.models.head import balance_loss
 from tigon.models.passes import PassContext, PassInputs
 from tigon.objectives.base import Loss, LossOutput
@@ -108,6 +109,9 @@ class TrainingStep:
         if not self.offloads_optimizer:
             self.memory.use_idle_host_link()
         self.memory.add_caches(allows_graphs=self._allows_graphs and not self.offloads_optimizer)
+        self.report = self.report.with_slower_in_fp8(self.memory.slower_in_fp8, sum(largest.sample_lengths))
+        if frozen and frozen.separate and self.memory.slower_in_fp8:
+            unmark_as_in(frozen.separate, model)
 
         # Of the ranks that hold the same values, only one counts their gradient towards the norm.
         pairs = zip(self.trained, self.optimizer.gradients, strict=True)

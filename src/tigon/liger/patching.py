@@ -11,6 +11,7 @@ from torch import nn
 from tigon.errors import TigonError
 from tigon.models.families import SPECS, checked_spec, model_type_of, spec_of
 from tigon.models.fp8 import shared_fp8
+from tigon.models.fp8_gain import unmark_as_in
 from tigon.models.patch.accelerate import accelerate
 
 _BLOCK_SWITCHES = ("rope", "rms_norm", "swiglu")
@@ -49,6 +50,8 @@ def apply_to_reference(model: Any, policy: Any = None, **switches: Any) -> None:
     elif _is_any_on(switches):
         fp8 = shared_fp8(policy) if isinstance(policy, nn.Module) else None
         accelerate(model, keep_logits=True, precision=fp8.recipe if fp8 else None)
+        if fp8:
+            unmark_as_in(model, policy)
         _print_once("Tigon runs the reference model too")
 
 

@@ -14,6 +14,7 @@ from tigon.models import head, layers, moe, rotary, stacks, vision
 from tigon.models.binding import Bindings
 from tigon.models.families import checked_spec, has_head_class
 from tigon.models.fp8 import mark_fp8, unmark_fp8
+from tigon.models.fp8_gain import unmark_slower
 from tigon.models.passes import Arguments
 from tigon.models.patch import guards, trainer_ranks
 from tigon.models.patch.adapters import unwrapped
@@ -50,11 +51,13 @@ def accelerate(
     *,
     keep_logits: bool | None = None,
     precision: Literal["auto", "fp8", "mxfp8"] | None = None,
+    micro_batch_tokens: int | None = None,
 ) -> Report:
     """Runs a transformers model on Tigon's kernels, in place. Calling it again changes nothing.
 
     With `keep_logits`, a training call with labels returns logits too, for trainers that read them.
     With `precision` "fp8" or "mxfp8", the text layers' GEMMs run in FP8; "auto" is the model's dtype again.
+    Given `micro_batch_tokens` too, the parts that FP8 would slow down at that size stay in bf16.
     Raises TigonError, before changing anything, if the kernels cannot compute this model exactly.
     """
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
@@ -68,6 +71,10 @@ def accelerate(
             f'precision is {precision!r}. Give "fp8", "mxfp8", or "auto" for the dtype that the model has.'
         )
     recipe = None if precision == "auto" else precision
+    if micro_batch_tokens is not None and not (recipe and micro_batch_tokens > 0):
+        raise TigonError(
+            f"micro_batch_tokens is {micro_batch_tokens}. It must be positive, and needs an FP8 precision."
+        )
     if recipe:
         _require_use_for_fp8(model, spec, recipe)
     with beneath_mixed_precision(model):
@@ -85,7 +92,11 @@ def accelerate(
         mark_fp8(model, spec, recipe)
     elif precision == "auto":
         unmark_fp8(model)
-    return describe(model, spec)
+    report = describe(model, spec)
+    if micro_batch_tokens is None:
+        return report
+    unmark = partial(unmark_slower, model, spec, micro_batch_tokens, has_copies=False)
+    return report.with_slower_in_fp8(unmark(experts=True) + unmark(experts=False), micro_batch_tokens)
 
 
 def restore(model: nn.Module) -> None:

@@ -1,12 +1,15 @@
 """The report of `accelerate`: which parts of a model it replaced, and which it left as they were."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tigon.models.fp8 import Coverage, count_coverage, shared_fp8
+from tigon.models.fp8_gain import describe_slower
+from tigon.models.locations import Role
 from tigon.models.patch.adapters import active_copy, is_lora, obstacle
 from tigon.models.patch.fallback import Level, customisation
 from tigon.models.patch.modules import has_own_hooks, is_patched, is_stock
@@ -46,6 +49,13 @@ class Report:
     kernels: str
     replaced: dict[str, str]  # part of the model: what runs it now
     skipped: dict[str, str]  # part of the model: why it runs as before
+
+    def with_slower_in_fp8(self, unmarked: Counter[Role], tokens: int) -> "Report":
+        """Adds the parts that stay in bf16 after all, because FP8 would slow them down."""
+        if not unmarked:
+            return self
+        gemms = f"{self.replaced['GEMMs']}; of those, {describe_slower(unmarked, tokens)}"
+        return replace(self, replaced=self.replaced | {"GEMMs": gemms})
 
     def __str__(self) -> str:
         lines = [f"Tigon runs this {self.family} model on its {self.kernels}"]
