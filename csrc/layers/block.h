@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "layers/linear/epilogue.h"
-#include "layers/linear/segments.h"
+#include "layers/linear/fused_lora.h"
 #include "layers/spec.h"
 
 namespace tigon {
@@ -100,6 +100,8 @@ struct LayerCall {
   bool needs_grad_x = true;
   bool owns_x = false;          // An earlier block made x, so this one may overwrite it.
   const Block* next = nullptr;  // the block that runs after it in this pass, if any
+
+  LoraWgradQueue lora_wgrads{call};
 };
 
 struct LinearParameters {

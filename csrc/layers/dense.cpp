@@ -29,7 +29,7 @@ struct NormLinearParameters {
 // A norm and the projections that read it, for one pass over x.
 class NormLinear {
  public:
-  NormLinear(const LayerCall& layer, const NormLinearParameters& parameters, Array x)
+  NormLinear(LayerCall& layer, const NormLinearParameters& parameters, Array x)
       : layer_(layer),
         call_(layer.call),
         parameters_(parameters),
@@ -75,7 +75,7 @@ class NormLinear {
 
   void take_sinks(Sinks& sinks) {
     norm_.take_sinks(sinks);
-    for (Linear& linear : linears_) linear.take_sinks(sinks);
+    for (Linear& linear : linears_) linear.take_sinks(sinks, layer_.lora_wgrads);
   }
 
   // Returns x's gradient plus `grad_residual`, if the layer needs it.
@@ -84,10 +84,17 @@ class NormLinear {
       linear->restore(saved, x_.rows);
     const auto [moments] = saved.pop<1>();
     std::vector<Operand> grads = split(std::move(grad_y));
+    const bool needs_norm_backward = layer_.needs_grad_x || parameters_.trains_norm;
+    if (!(getenv("TIGON_X") && atoi(getenv("TIGON_X")) & 256) && norm_.only_scales() &&
+        x_.dtype == layer_.dtype && std::ranges::all_of(linears_, &Linear::takes_scaled_input)) {
+      parameter_gradients(grads, {x_, norm_.moments_of(moments.value(), x_), norm_.weight(), norm_.offset()});
+      if (!needs_norm_backward) return {};
+      return norm_.backward(x_, moments.value(), normed_gradient(grads), grad_residual.owner, {});
+    }
     const bool needs_normed = std::ranges::any_of(linears_, &Linear::gradients_read_values);
     Array normed;
     Array grad_x;
-    if (layer_.needs_grad_x || parameters_.trains_norm) {
+    if (needs_norm_backward) {
       // The norm's backward kernel overwrites the incoming gradient with the recomputed output.
       normed = normed_gradient(grads);
       grad_x =
@@ -96,18 +103,22 @@ class NormLinear {
       normed = call_.empty(x_.rows, x_.cols, layer_.dtype);
       norm_.forward(x_, {}, parameters_.eps, {}, normed);
     }
-    auto grad = grads.begin();
-    for (Linear& linear : linears_) linear.parameter_gradients(*grad++, normed);
+    parameter_gradients(grads, {normed});
     return grad_x;
   }
 
  private:
-  Operand normalize(Saved& saved) const {
+  Operand normalize(Saved& saved) {
     const bool needs_values = std::ranges::any_of(linears_, &Linear::reads_values);
     Operand y{.values = needs_values ? call_.empty(x_.rows, x_.cols, layer_.dtype)
                                      : Array{{nullptr, layer_.dtype, x_.rows, x_.cols}}};
     if (std::ranges::any_of(linears_, &Linear::reads_per_token_fp8)) y.allocate(call_, true, false);
-    saved.push({norm_.forward(x_, {}, parameters_.eps, {}, y.values, y.rowwise.data, y.amaxes.data)});
+    auto [op, moments] = norm_.describe_forward(x_, parameters_.eps, y.values);
+    op.fp8_data = y.rowwise.data;
+    op.amaxes = y.amaxes.data;
+    FusedLora* lora = linears_.front().fused_lora();
+    if (lora == nullptr || !lora->run_with_norm(op)) call_.launch(op);
+    saved.push({moments});
     return y;
   }
 
@@ -124,6 +135,11 @@ class NormLinear {
     return parts;
   }
 
+  void parameter_gradients(std::vector<Operand>& grads, const ScaledInput& normed) {
+    auto grad = grads.begin();
+    for (Linear& linear : linears_) linear.parameter_gradients(*grad++, normed);
+  }
+
   Array normed_gradient(std::vector<Operand>& grads) {
     Array sum;
     auto grad = grads.begin();
@@ -135,7 +151,7 @@ class NormLinear {
     return sum;
   }
 
-  const LayerCall& layer_;
+  LayerCall& layer_;
   const Call& call_;
   const NormLinearParameters& parameters_;
   Array x_;
@@ -195,18 +211,18 @@ class LinearBlock : public Block {
     const Array x = call.input(saved.pop<1>()[0], "x", grad.x.rows);
     Linear linear(call, parameters_, x.owner ? activated_width(call, kind, x.cols) : kAnySize, layer.dtype);
     Operand grad_y = output_gradient(layer, grad.x, grad.x.rows, linear.width());
-    linear.take_sinks(sinks);
+    linear.take_sinks(sinks, layer.lora_wgrads);
     linear.restore(saved, grad.x.rows);
     if (kind != Activation::none && layer.needs_grad_x) {
       const auto [grad_x, activated] = linear.dgrad_through_activation(kind, x, grad_y);
-      linear.parameter_gradients(grad_y, activated);
+      linear.parameter_gradients(grad_y, {activated});
       return {grad_x.values, grad.x};
     }
     if (layer.next != nullptr)
       linear.offer(call, [&] { return layer.next->backward_epilogue(layer, saved); });
     const Array grad_x = layer.needs_grad_x ? linear.input_gradient(grad_y) : Array{};
     const bool activates = kind != Activation::none && linear.gradients_read_values();
-    linear.parameter_gradients(grad_y, activates ? activate(call, kind, x) : x);
+    linear.parameter_gradients(grad_y, {activates ? activate(call, kind, x) : x});
     return {grad_x, grad.x, linear.accepted()};
   }
 
@@ -247,7 +263,7 @@ class MlpBlock : public Block {
 
  private:
   // Returns the block's output, or x if that is not needed.
-  Array run(const LayerCall& layer, const Array& x, bool needs_output, Saved& saved) const {
+  Array run(LayerCall& layer, const Array& x, bool needs_output, Saved& saved) const {
     const Call& call = layer.call;
     const Activation kind = activation_named(call, activation_);
     call.require(kind != Activation::none, "activation is 'none'. Use swiglu, geglu, gelu_tanh or gelu_erf.");
@@ -261,17 +277,17 @@ class MlpBlock : public Block {
   }
 
   // Returns the gradient of the activation's input, which is `wide_width` wide.
-  Operand down_backward(const LayerCall& layer, Operand grad_y, int64_t wide_width, Saved& saved,
+  Operand down_backward(LayerCall& layer, Operand grad_y, int64_t wide_width, Saved& saved,
                         Sinks& sinks) const {
     const Call& call = layer.call;
     const Activation kind = activation_named(call, activation_);
     Linear down(call, down_, activated_width(call, kind, wide_width), layer.dtype);
-    down.take_sinks(sinks);
+    down.take_sinks(sinks, layer.lora_wgrads);
     down.restore(saved, grad_y.count);
     const Array wide =
         call.input(saved.pop<1>()[0].value(), "the activation's input", grad_y.count, wide_width);
     const auto [grad_wide, activated] = down.dgrad_through_activation(kind, wide, grad_y);
-    down.parameter_gradients(grad_y, activated);
+    down.parameter_gradients(grad_y, {activated});
     return grad_wide;
   }
 

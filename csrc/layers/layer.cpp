@@ -86,6 +86,7 @@ Array Layer::backward(LayerCall& layer, Activations grad, Saved& saved, const Si
     Sinks own = sinks.after(stage->first_parameter);
     grad = stage->block->backward(layer, std::move(grad), saved, own);
   }
+  layer.lora_wgrads.flush();
   return stages_.front().needs_grad_x ? grad.x : Array{};
 }
 

@@ -25,23 +25,35 @@ class Norm {
     bias_sink_ = sinks.take(bias_);
   }
 
-  // Returns each row's mean and rstd. `fp8_data` and `amaxes` are the optional outputs of NormForward.
-  Tensor forward(const Array& x, const Array& delta, double eps, const Array& sum, const Array& y,
-                 uint8_t* fp8_data = nullptr, float* amaxes = nullptr) const {
+  // Returns whether y is x with its rows and columns scaled, by rstd and by offset + weight.
+  bool only_scales() const { return !centered_; }
+  const Array& weight() const { return weight_; }
+  float offset() const { return offset_; }
+  const RowMoments* moments_of(const Tensor& moments, const Array& x) const {
+    return reinterpret_cast<const RowMoments*>(call_.values<float>(moments, "moments", 2 * x.rows).data);
+  }
+
+  // Returns the op, for a caller that extends or fuses it, and the tensor for each row's mean and rstd.
+  std::pair<NormForward, Tensor> describe_forward(const Array& x, double eps, const Array& y) const {
     const auto moments = call_.empty<float>({x.rows, 2});
-    call_.launch(NormForward{.x = x,
-                             .delta = delta,
-                             .weight = weight_,
-                             .bias = bias_,
-                             .eps = static_cast<float>(eps),
-                             .centered = centered_,
-                             .sum = sum,
-                             .y = y,
-                             .moments = reinterpret_cast<RowMoments*>(moments.data),
-                             .offset = offset_,
-                             .fp8_data = fp8_data,
-                             .amaxes = amaxes});
-    return moments.tensor();
+    return {{.x = x,
+             .weight = weight_,
+             .bias = bias_,
+             .eps = static_cast<float>(eps),
+             .centered = centered_,
+             .y = y,
+             .moments = reinterpret_cast<RowMoments*>(moments.data),
+             .offset = offset_},
+            moments.tensor()};
+  }
+
+  // Returns each row's mean and rstd.
+  Tensor forward(const Array& x, const Array& delta, double eps, const Array& sum, const Array& y) const {
+    auto [op, moments] = describe_forward(x, eps, y);
+    op.delta = delta;
+    op.sum = sum;
+    call_.launch(op);
+    return moments;
   }
 
   Array backward(const Array& sum, const Tensor& moments, const Array& grad_y, const OptionalTensor& grad_sum,

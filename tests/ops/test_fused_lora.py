@@ -67,6 +67,32 @@ def test_frozen_inputs(gpu_device, rank, frozen, before):
     assert_matches_plain(case, frozen)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "rates"),
+    [
+        ((16,), (0,)),
+        ((24,), (0.1,)),
+        ((16, 8, 16), (0, 0, 0)),
+        ((8, 16, 16), (0.5, 0, 0.1)),
+        ((32, 32), (0, 0)),
+    ],
+    ids=str,
+)
+def test_adapters_after_an_rms_norm(gpu_device, ranks, rates):
+    """These have enough rows for the norm's kernel to compute the low-rank activations of up to 48 ranks."""
+    case = dropout_case(gpu_device, BF16, 4300, 1568, WIDTHS[: len(ranks)], ranks, rates, normalizes=True)
+    weights = [f"weight{i}" for i in range(len(ranks))]
+    first = assert_matches_plain(case, weights)
+    torch.testing.assert_close(differentiate(case.ours, leaves(case, weights)), first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("frozen", [[], ["x", "weight"]], ids="+".join)
+def test_an_mlp_computes_both_gradients_of_a_behind_its_last_gemm(gpu_device, frozen):
+    case = mlp_case(gpu_device, BF16, 4200, 1024, 1024, "swiglu", rank=16)
+    weights = [name for name in case.parameters if name == "down" or name[:-1] == "weight"]
+    assert_matches_plain(case, frozen + weights)
+
+
 def test_fp32_factors_and_biases(gpu_device):
     case = norm_linear_case(gpu_device, FP32, 130, 72, (64, 24, 24), biases=[1], ranks=(16, 8, 32))
     assert_matches_plain(case, autocast=BF16)

@@ -6,11 +6,15 @@ namespace tigon {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kBlockCols = 32;
+
+// A block reads whole cache lines of each row.
+template <class A>
+constexpr int kBlockColsOf = std::is_same_v<A, TunedAccess> ? 64 : 32;
 
 template <class A>
 __global__ void __launch_bounds__(kThreads) column_sum(const __grid_constant__ ColumnSumPair pair) {
   const ColumnSum& op = pair.sums[blockIdx.z];
+  constexpr int kBlockCols = kBlockColsOf<A>;
   constexpr int kPacks = kBlockCols / A::width;
   constexpr int kWarps = kThreads / kWarpSize;
   __shared__ float warp_sums[kWarps][kBlockCols];
@@ -22,7 +26,7 @@ __global__ void __launch_bounds__(kThreads) column_sum(const __grid_constant__ C
   wait_for_previous_kernel();
   Floats<A::width> sum{};
   if (first_col + offset < op.x.cols) {
-#pragma unroll 4
+#pragma unroll 8
     for (int64_t row = blockIdx.y * height + threadIdx.x / kPacks; row < end; row += kThreads / kPacks) {
       const auto x = A::load(op.x, row, first_col + offset);
 #pragma unroll
@@ -45,12 +49,13 @@ __global__ void __launch_bounds__(kThreads) column_sum(const __grid_constant__ C
 
 void launch_sums(const ColumnSumPair& pair, int count, const Gpu& gpu) {
   const ColumnSum& op = pair.sums[0];
-  const Grid grid{.blocks = dim3(ceil_div(op.x.cols, kBlockCols), op.out.rows, count),
-                  .threads = kThreads,
-                  .programmatic_launch = true};
+  const auto launch_with = [&]<class A>(A) {
+    const dim3 blocks(ceil_div(op.x.cols, kBlockColsOf<A>), op.out.rows, count);
+    launch(gpu, column_sum<A>, {.blocks = blocks, .threads = kThreads, .programmatic_launch = true}, pair);
+  };
   if (op.x.dtype == DType::f32 && all_aligned({op.x, pair.sums[1].x}, 8))
-    return launch(gpu, column_sum<Access<float, 8>>, grid, pair);
-  with_access({op.x, pair.sums[1].x}, [&]<class A>(A) { launch(gpu, column_sum<A>, grid, pair); });
+    return launch_with(Access<float, 8>{});
+  with_access({op.x, pair.sums[1].x}, launch_with);
 }
 
 }  // namespace

@@ -4,33 +4,31 @@
 
 namespace tigon {
 
-// Dropout's mask, which is the same on every device. Element (row, col) is kept if
-//   hash_bits(hash_bits(hash_bits(seed) + hash_bits(row)) ^ col * 0x9e3779b9) >> 8  >=  rate * 2^24.
+// Dropout's mask, which is the same on every device. Each row and each column has an odd 32-bit key. With v
+// the product of an element's two keys, the element is kept if v * (v + 1) >= rate * 2^32, modulo 2^32.
 //
-// Hashing an element takes longer than reading it from memory, so the outer hash is taken apart. Its first
-// xor-shift distributes over the xor, and moves into a key for the row and a key for the column. Its last
-// xor-shift matters only if the upper half equals the threshold's, so it becomes an xor with a constant.
+// A kernel hashes each key once and shares it among many elements, so an element costs only two multiply-adds
+// and a comparison. A random row key makes v uniform over the odd numbers, which v * (v + 1) maps one to one
+// onto the even numbers. Without that second step, linear relations among the keys would show in the mask.
 class DropoutMask {
  public:
   TIGON_INLINE explicit DropoutMask(float rate) : threshold_(static_cast<uint32_t>(rate * 0x1p24F) << 8) {}
 
   static TIGON_INLINE uint32_t row_key(int32_t seed, int64_t row) {
-    return xor_shift(hash_bits(hash_bits(seed) + hash_bits(static_cast<uint32_t>(row))));
+    return hash_bits(hash_bits(seed) + hash_bits(static_cast<uint32_t>(row))) | 1;
   }
   static TIGON_INLINE uint32_t column_key(int64_t col) {
-    return xor_shift(static_cast<uint32_t>(col) * 0x9e3779b9U);
+    const uint32_t bits = static_cast<uint32_t>(col) * 0x9e3779b9U;
+    return (bits ^ (bits >> 16)) | 1;
   }
 
   // Takes an element's two keys, in either order.
   TIGON_INLINE bool keeps(uint32_t key, uint32_t other_key) const {
-    uint32_t bits = (key ^ other_key) * 0x85ebca6bU;
-    bits = (bits ^ (bits >> 13)) * 0xc2b2ae35U;
-    return (bits ^ (threshold_ >> 16)) >= threshold_;
+    const uint32_t product = key * other_key;
+    return product * product + product >= threshold_;
   }
 
  private:
-  static TIGON_INLINE uint32_t xor_shift(uint32_t bits) { return bits ^ (bits >> 16); }
-
   uint32_t threshold_;
 };
 

@@ -13,6 +13,7 @@
 
 #include "core/backend.h"
 #include "core/matrix.h"
+#include "kernels/norm/norm.h"
 
 namespace tigon {
 
@@ -45,13 +46,20 @@ struct LoraAdapter {
 
 using LoraAdapters = std::span<const LoraAdapter>;
 
-// out (+)= scale * the sum of `count` matrices, which lie one below the other from `first` on. Only fp32 ones
-// may be more than one. With a count of 1 this is a copy, and with 0 it writes zeros.
+// out (+)= scale * the sum of `count` matrices, which lie `pitch` elements apart from `first` on. Only fp32
+// ones may be more than one. With a count of 1 this is a copy, and with 0 it writes zeros.
 struct ScaledSum {
   Matrix first;
   int64_t count = 1;
+  int64_t pitch = 0;
   float scale = 1.0F;
   LoraOutput out;
+  // If this is present, column c is also scaled by column_offset + column_scales[c].
+  Matrix column_scales;
+  float column_offset = 0.0F;
+  // If this is present, it gets a copy of the result in bf16, with each row scaled by its rstd.
+  const RowMoments* moments = nullptr;
+  Matrix times_rstd;
 };
 
 // Many of those in one launch.
@@ -59,6 +67,17 @@ struct ScaledSums {
   std::span<const ScaledSum> sums;
 };
 void run(const ScaledSums& op, const Gpu& gpu);
+
+// Runs an RMSNorm and computes h from its output, in one pass over the norm's input. h is formed as
+// rstd * (bf16(input * weight) A^T), which rounds as often as the separate kernels do.
+struct LoraNormDown {
+  LoraAdapters adapters;
+  NormForward norm;
+  Matrix h;  // [T, R] out
+};
+// Returns whether the kernel supports these operands, and would be faster than separate kernels.
+bool is_worth_fusing(const LoraNormDown& op, const Gpu& gpu);
+void run(const LoraNormDown& op, const Gpu& gpu);
 
 // The next three are split-K GEMMs. Each needs a workspace of `workspace_size` floats, and ends with a launch
 // that reduces it. Their `copies` share that launch.
@@ -82,21 +101,36 @@ struct LoraUpBackward {
   Matrix h;       // [T, R], read only for grad_B
   Matrix grad_h;  // [T, R] out, optional
   bool computes_grad_b = false;
+  const RowMoments* moments = nullptr;
+  Matrix grad_h_times_rstd;  // [T, R] out, optional; it needs `moments` and grad_h
   std::span<const ScaledSum> copies;
   float* workspace = nullptr;
 };
 int64_t workspace_size(const LoraUpBackward& op, const Gpu& gpu);
 void run(const LoraUpBackward& op, const Gpu& gpu);
 
-// Computes grad_A.
+// One projection's grad_A. The output of an RMSNorm need not exist for it, because the norm only scales rows
+// and columns: pass the norm's input as x, grad_h_times_rstd as grad_h, and the norm's weight.
 struct LoraDownWgrad {
   LoraAdapters adapters;
-  Matrix x;       // [T, K]
-  Matrix grad_h;  // [T, R]
+  Matrix x;            // [T, K]
+  Matrix grad_h;       // [T, R]
+  Matrix norm_weight;  // [1, K] optional, of any dtype
+  float norm_offset = 0.0F;
+};
+
+constexpr int kMaxLoraWgrads = 2;
+
+// Computes grad_A for up to kMaxLoraWgrads projections with the same T.
+struct LoraDownWgrads {
+  std::span<const LoraDownWgrad> projections;
+  // Lets the GEMMs start on the SMs that the previous kernel has left, before that kernel ends. It must be a
+  // FusedGemm that writes none of these inputs, and none of whose operands shares memory with the workspace.
+  bool overlaps = false;
   float* workspace = nullptr;
 };
-int64_t workspace_size(const LoraDownWgrad& op, const Gpu& gpu);
-void run(const LoraDownWgrad& op, const Gpu& gpu);
+int64_t workspace_size(const LoraDownWgrads& op, const Gpu& gpu);
+void run(const LoraDownWgrads& op, const Gpu& gpu);
 
 // y = h B^T + bias + residual, rounded once. Columns that have no adapter are left alone.
 struct LoraUp {

@@ -11,8 +11,8 @@ namespace tigon {
 namespace {
 
 constexpr int kMaxThreads = 512;
-// A block works on several rows at once only if each thread holds at most this many elements of a row.
-constexpr int kMaxMultiRowElements = 16;
+// Beyond this many elements of a row in each thread, the backward pass would run out of registers.
+constexpr int kMaxHeldElements = 16;
 using Team = BlockTeam<kMaxThreads>;
 
 extern __shared__ float4 workspace[];
@@ -181,17 +181,14 @@ __device__ float2 sum_over_row(float first, float second, int round) {
 template <class A, int kPacks>
 __device__ void store_partial(Row<A, kPacks> partial, const Matrix& partials) {
   using R = Row<A, kPacks>;
-  if constexpr (R::size <= kMaxMultiRowElements) {
-    float* thread_partials = reinterpret_cast<float*>(workspace) + block_thread();
-    __syncthreads();
+  float* thread_partials = reinterpret_cast<float*>(workspace) + block_thread();
+  __syncthreads();
 #pragma unroll
-    for (int i = 0; i < R::size; ++i) thread_partials[i * block_threads()] = partial[i];
-    __syncthreads();
-    for (int other = 1; threadIdx.y == 0 && other < blockDim.y; ++other) {
+  for (int i = 0; i < R::size; ++i) thread_partials[i * block_threads()] = partial[i];
+  __syncthreads();
+  for (int other = 1; threadIdx.y == 0 && other < blockDim.y; ++other) {
 #pragma unroll
-      for (int i = 0; i < R::size; ++i)
-        partial[i] += thread_partials[i * block_threads() + other * blockDim.x];
-    }
+    for (int i = 0; i < R::size; ++i) partial[i] += thread_partials[i * block_threads() + other * blockDim.x];
   }
   if (threadIdx.y == 0) partial.template store<Access<float, A::width>>(partials, blockIdx.x);
 }
@@ -255,6 +252,64 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(NormBackward op) {
   if constexpr (kCentered) store_partial(grad_bias, op.partials.block(0, width, gridDim.x, width));
 }
 
+// The backward pass for rows that are too wide for registers. It reads each row twice, the second time from
+// the cache, and accumulates the parameters' gradients in the block's row of `partials`.
+template <class A>
+__global__ void __launch_bounds__(kMaxThreads) norm_backward_wide(NormBackward op) {
+  using Values = Floats<A::width>;
+  using Partial = Access<float, A::width>;
+  const int width = static_cast<int>(op.sum.cols);
+  const auto for_each_column = [&](const auto& body) {
+    for (int col = threadIdx.x * A::width; col < width; col += blockDim.x * A::width) body(col);
+  };
+  const auto load = [](const Matrix& matrix, int64_t row, int col) {
+    return matrix.present() ? A::load(matrix, row, col) : Values{};
+  };
+  wait_for_previous_kernel();
+  for_each_column([&](int col) {
+    for (; col < op.partials.cols; col += width) Partial::store(op.partials, blockIdx.x, col, {});
+  });
+  for (int64_t row = blockIdx.x; row < op.sum.rows; row += gridDim.x) {
+    const RowMoments moments = op.moments[row];
+    float dot = 0.0F;
+    float total = 0.0F;
+    for_each_column([&](int col) {
+      const Values x = A::load(op.sum, row, col);
+      const Values grad_y = A::load(op.grad_y, row, col);
+      const Values weight = A::load(op.weight, 0, col);
+#pragma unroll
+      for (int i = 0; i < A::width; ++i) {
+        const float grad = grad_y[i] * (op.offset + weight[i]);
+        dot += grad * (x[i] - moments.mean) * moments.rstd;
+        total += grad;
+      }
+    });
+    dot = Team::sum(dot) / static_cast<float>(width);
+    total = op.centered ? Team::sum(total) / static_cast<float>(width) : 0.0F;
+    for_each_column([&](int col) {
+      const Values x = A::load(op.sum, row, col);
+      const Values grad_y = A::load(op.grad_y, row, col);
+      const Values weight = A::load(op.weight, 0, col);
+      Values grad_x = load(op.grad_sum, row, col);
+      Values y = load(op.bias, 0, col);
+      Values grad_weight = Partial::load(op.partials, blockIdx.x, col);
+      Values grad_bias = op.centered ? Partial::load(op.partials, blockIdx.x, width + col) : Values{};
+#pragma unroll
+      for (int i = 0; i < A::width; ++i) {
+        const float x_hat = (x[i] - moments.mean) * moments.rstd;
+        grad_x[i] += moments.rstd * (grad_y[i] * (op.offset + weight[i]) - x_hat * dot - total);
+        y[i] += x_hat * (op.offset + weight[i]);
+        grad_weight[i] += grad_y[i] * x_hat;
+        grad_bias[i] += grad_y[i];
+      }
+      A::store(op.grad_x, row, col, grad_x);
+      if (op.y.present()) A::store(op.y, row, col, y);
+      Partial::store(op.partials, blockIdx.x, col, grad_weight);
+      if (op.centered) Partial::store(op.partials, blockIdx.x, width + col, grad_bias);
+    });
+  }
+}
+
 template <class Op>
 struct LaunchConfig {
   void (*kernel)(Op);
@@ -273,11 +328,15 @@ LaunchConfig<NormForward> choose_config(const NormForward& op, unsigned threads)
 
 template <class A, int kPacks>
 LaunchConfig<NormBackward> choose_config(const NormBackward& op, unsigned threads) {
-  const unsigned rows = Row<A, kPacks>::size <= kMaxMultiRowElements ? kMaxThreads / threads : 1;
-  return {op.centered ? norm_backward<A, kPacks, true> : norm_backward<A, kPacks, false>,
-          {threads, rows},
-          threads * rows *
-              larger<int64_t>(Inputs<A, kPacks>::kBytesPerThread, kMaxMultiRowElements * sizeof(float))};
+  if constexpr (Row<A, kPacks>::size > kMaxHeldElements) {
+    return {norm_backward_wide<A>, kMaxThreads};
+  } else {
+    const unsigned rows = kMaxThreads / threads;
+    return {op.centered ? norm_backward<A, kPacks, true> : norm_backward<A, kPacks, false>,
+            {threads, rows},
+            threads * rows *
+                larger<int64_t>(Inputs<A, kPacks>::kBytesPerThread, kMaxHeldElements * sizeof(float))};
+  }
 }
 
 template <class Op>

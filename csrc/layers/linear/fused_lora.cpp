@@ -5,6 +5,9 @@
 namespace tigon {
 namespace {
 
+// A queued input stays in memory for longer. One larger than this would gain little from waiting.
+constexpr int64_t kMaxQueuedElements = int64_t{1} << 27;
+
 template <class Op>
 void launch([[maybe_unused]] const Call& call, [[maybe_unused]] Op op) {
 #ifdef TIGON_WITH_CUDA
@@ -25,6 +28,23 @@ bool any_wants(std::span<const Segment> segments, Sink Adapter::*sink) {
 }
 
 }  // namespace
+
+void LoraWgradQueue::push(std::vector<LoraAdapter> adapters, const ScaledInput& input, const Array& grad_h) {
+  if (entries_.size() == kMaxLoraWgrads || (!entries_.empty() && entries_[0].input.x.rows != input.x.rows))
+    flush();
+  entries_.push_back({std::move(adapters), input, grad_h});
+  if (input.x.rows * input.x.cols > kMaxQueuedElements) flush();
+}
+
+void LoraWgradQueue::flush(bool overlaps) {
+  if (entries_.empty()) return;
+  if (getenv("TIGON_X") && atoi(getenv("TIGON_X")) & 512) overlaps = false;
+  std::vector<LoraDownWgrad> projections;
+  for (const auto& [adapters, input, grad_h] : entries_)
+    projections.push_back({adapters, input.x, grad_h, input.weight, input.offset});
+  launch(call_, LoraDownWgrads{.projections = projections, .overlaps = overlaps});
+  entries_.clear();
+}
 
 bool FusedLora::supports(const Call& call, std::span<const Segment> segments, DType dtype) {
   if (call.gpu() == nullptr || dtype != DType::bf16) return false;
@@ -56,35 +76,53 @@ FusedLora::FusedLora(const Call& call, std::span<const Segment> segments) : call
   launch(call, ScaledSums{casts});
 }
 
-LoraTerm FusedLora::forward_term(const Array& x, bool needs_factor) const {
-  LoraTerm term{call_.empty(x.rows, ranks_, DType::bf16), segments_.size() == 1 ? parts_[0].b : Array{}};
-  std::vector<ScaledSum> copies;
-  if (needs_factor && !term.factor.owner) {
-    // The B matrices are laid out block-diagonally.
-    term.factor = call_.empty(segments_.back().first_column + segments_.back().width, ranks_, DType::bf16);
-    auto part = parts_.begin();
-    int64_t first = 0;
-    for (const Segment& segment : segments_) {
-      const Array rows = term.factor.row_range(segment.first_column, segment.width);
-      const int64_t end = first + segment.adapter.rank;
-      if (first > 0) copies.push_back(zeros(rows.columns(0, first)));
-      if (end > first) copies.push_back(copy((part++)->b, rows.columns(first, end - first)));
-      if (end < ranks_) copies.push_back(zeros(rows.columns(end, ranks_ - end)));
-      first = end;
-    }
+bool FusedLora::run_with_norm([[maybe_unused]] const NormForward& norm) {
+#ifdef TIGON_WITH_CUDA
+  const std::vector<LoraAdapter> all = adapters();
+  LoraNormDown op{.adapters = all, .norm = norm};
+  if (!(getenv("TIGON_X") && atoi(getenv("TIGON_X")) & 1024) && is_worth_fusing(op, *call_.gpu())) {
+    op.h = activations_ = call_.empty(norm.x.rows, ranks_, DType::bf16);
+    launch(call_, op);
   }
-  launch(call_, LoraDown{.adapters = adapters(), .x = x, .h = term.activations, .copies = copies});
-  return term;
+#endif
+  return activations_.owner.has_value();
 }
 
-LoraTerm FusedLora::backward_term(const Array& grad_y, bool needs_factor) {
-  Array factor = parts_.size() == 1 ? parts_[0].a : Array{};
+const Array& FusedLora::activations(const Array& x) {
+  if (!activations_.owner) activations_ = read_x(x, {});
+  return activations_;
+}
+
+const Array& FusedLora::grad_activations(const Array& grad_y) {
+  read_grad_y(grad_y, /*needs_grad_h=*/true);
+  return grad_activations_;
+}
+
+LoraTerm FusedLora::forward_term(const Array& x) const {
+  if (segments_.size() == 1) return {read_x(x, {}), parts_[0].b};
+  // The B matrices are laid out block-diagonally.
+  const Array factor =
+      call_.empty(segments_.back().first_column + segments_.back().width, ranks_, DType::bf16);
   std::vector<ScaledSum> copies;
-  if (needs_factor && !factor.owner) {
-    factor = call_.empty(ranks_, parts_[0].a.cols, DType::bf16);
-    for (const Part& part : parts_)
-      copies.push_back(copy(part.a, factor.row_range(part.first_rank, part.a.rows)));
+  auto part = parts_.begin();
+  int64_t first = 0;
+  for (const Segment& segment : segments_) {
+    const Array rows = factor.row_range(segment.first_column, segment.width);
+    const int64_t end = first + segment.adapter.rank;
+    if (first > 0) copies.push_back(zeros(rows.columns(0, first)));
+    if (end > first) copies.push_back(copy((part++)->b, rows.columns(first, end - first)));
+    if (end < ranks_) copies.push_back(zeros(rows.columns(end, ranks_ - end)));
+    first = end;
   }
+  return {read_x(x, copies), factor};
+}
+
+LoraTerm FusedLora::backward_term(const Array& grad_y) {
+  if (parts_.size() == 1) return {grad_activations(grad_y), parts_[0].a};
+  const Array factor = call_.empty(ranks_, parts_[0].a.cols, DType::bf16);
+  std::vector<ScaledSum> copies;
+  for (const Part& part : parts_)
+    copies.push_back(copy(part.a, factor.row_range(part.first_rank, part.a.rows)));
   read_grad_y(grad_y, /*needs_grad_h=*/true, copies);
   return {grad_activations_, factor};
 }
@@ -98,19 +136,20 @@ void FusedLora::write_term(const Array& activations, const Array& residual, cons
 }
 
 void FusedLora::input_gradient(const Array& grad_y, LoraDownDgrad op) {
-  read_grad_y(grad_y, /*needs_grad_h=*/true);
   const std::vector<LoraAdapter> all = adapters();
   op.adapters = all;
-  op.grad_h = grad_activations_;
+  op.grad_h = grad_activations(grad_y);
   launch(call_, op);
 }
 
-void FusedLora::parameter_gradients(const Array& grad_y, const Array& x) {
-  if (!activations_.owner && any_wants(segments_, &Adapter::b_sink))
-    activations_ = forward_term(x, /*needs_factor=*/false).activations;
+void FusedLora::parameter_gradients(const Array& grad_y, const ScaledInput& input, LoraWgradQueue& queue) {
+  if (any_wants(segments_, &Adapter::b_sink)) activations(input.x);
   const bool wants_grad_a = any_wants(segments_, &Adapter::a_sink);
-  read_grad_y(grad_y, wants_grad_a);
-  if (wants_grad_a) launch(call_, LoraDownWgrad{.adapters = adapters(), .x = x, .grad_h = grad_activations_});
+  const bool is_scaled = input.weight.owner.has_value();
+  if (wants_grad_a && is_scaled) grad_activations_times_rstd_ = call_.empty(grad_y.rows, ranks_, DType::bf16);
+  read_grad_y(grad_y, wants_grad_a, {}, input.moments);
+  if (wants_grad_a)
+    queue.push(adapters(), input, is_scaled ? grad_activations_times_rstd_ : grad_activations_);
 }
 
 std::vector<LoraAdapter> FusedLora::adapters() const {
@@ -131,7 +170,14 @@ std::vector<LoraAdapter> FusedLora::adapters() const {
   return all;
 }
 
-void FusedLora::read_grad_y(const Array& grad_y, bool needs_grad_h, std::span<const ScaledSum> copies) {
+Array FusedLora::read_x(const Array& x, std::span<const ScaledSum> copies) const {
+  Array h = call_.empty(x.rows, ranks_, DType::bf16);
+  launch(call_, LoraDown{.adapters = adapters(), .x = x, .h = h, .copies = copies});
+  return h;
+}
+
+void FusedLora::read_grad_y(const Array& grad_y, bool needs_grad_h, std::span<const ScaledSum> copies,
+                            const RowMoments* moments) {
   const bool computes_grad_h = needs_grad_h && !grad_activations_.owner;
   const bool computes_grad_b = activations_.owner && !has_grad_b_;
   if (!computes_grad_h && !computes_grad_b) return launch(call_, ScaledSums{copies});
@@ -142,6 +188,8 @@ void FusedLora::read_grad_y(const Array& grad_y, bool needs_grad_h, std::span<co
                                .h = activations_,
                                .grad_h = computes_grad_h ? grad_activations_ : Array{},
                                .computes_grad_b = computes_grad_b,
+                               .moments = moments,
+                               .grad_h_times_rstd = grad_activations_times_rstd_,
                                .copies = copies});
 }
 

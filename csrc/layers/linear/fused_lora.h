@@ -8,6 +8,36 @@
 
 namespace tigon {
 
+// An RMSNorm's output, x * rstd * (offset + weight), as its factors. Without a weight it is x itself.
+struct ScaledInput {
+  Array x;
+  const RowMoments* moments = nullptr;
+  Array weight;
+  float offset = 0.0F;
+};
+
+// Gradients of A that are still to be computed. Nothing in a backward pass waits for them, so they share
+// launches, and fill the SMs that a dgrad GEMM leaves idle in its last wave.
+class LoraWgradQueue {
+ public:
+  explicit LoraWgradQueue(const Call& call) : call_(call) {}
+
+  // The input must not change until the queue is flushed.
+  void push(std::vector<LoraAdapter> adapters, const ScaledInput& input, const Array& grad_h);
+  // Computes what is queued. `overlaps` is that of LoraDownWgrads.
+  void flush(bool overlaps = false);
+
+ private:
+  struct Entry {
+    std::vector<LoraAdapter> adapters;
+    ScaledInput input;
+    Array grad_h;
+  };
+
+  const Call& call_;
+  std::vector<Entry> entries_;
+};
+
 class FusedLora {
  public:
   // Returns whether there is an adapter, and the kernels take these segments with inputs of `dtype`.
@@ -16,9 +46,19 @@ class FusedLora {
   // The segments must outlive this object.
   FusedLora(const Call& call, std::span<const Segment> segments);
 
-  // Each returns a term for a GEMM that adds it itself. Only such a GEMM needs one factor for all segments.
-  LoraTerm forward_term(const Array& x, bool needs_factor) const;
-  LoraTerm backward_term(const Array& grad_y, bool needs_factor);
+  // Runs the norm whose output is x and computes the low-rank activations too, unless separate kernels would
+  // be better. Returns whether it ran.
+  bool run_with_norm(const NormForward& norm);
+
+  // Each returns the low-rank activations or their gradient, and computes them if they are not there yet.
+  const Array& activations(const Array& x);
+  const Array& grad_activations(const Array& grad_y);
+  // Returns the adapters, with the sinks that their segments have by now.
+  std::vector<LoraAdapter> adapters() const;
+
+  // Each returns a term with one factor for all segments, for a GEMM that cannot read the adapters in place.
+  LoraTerm forward_term(const Array& x) const;
+  LoraTerm backward_term(const Array& grad_y);
 
   // Writes the term, the bias and the optional residual to the columns of y that have an adapter.
   void write_term(const Array& activations, const Array& residual, const Array& y) const;
@@ -27,13 +67,16 @@ class FusedLora {
 
   // With the forward pass's low-rank activations, one pass over grad_y also gives B's gradient.
   void restore(const Array& activations) { activations_ = activations; }
-  void parameter_gradients(const Array& grad_y, const Array& x);
+  // Computes B's gradient, and queues A's. An input with a weight needs the restored activations, and must be
+  // given before anything else reads grad_y.
+  void parameter_gradients(const Array& grad_y, const ScaledInput& input, LoraWgradQueue& queue);
 
  private:
-  // Returns the adapters, with the sinks that their segments have by now.
-  std::vector<LoraAdapter> adapters() const;
+  // Returns the low-rank activations.
+  Array read_x(const Array& x, std::span<const ScaledSum> copies) const;
   // Computes whatever is still missing of grad_h, if it is needed, and of B's gradient, if that is possible.
-  void read_grad_y(const Array& grad_y, bool needs_grad_h, std::span<const ScaledSum> copies = {});
+  void read_grad_y(const Array& grad_y, bool needs_grad_h, std::span<const ScaledSum> copies = {},
+                   const RowMoments* moments = nullptr);
 
   struct Part {
     const Segment* segment;
@@ -48,6 +91,7 @@ class FusedLora {
   int64_t ranks_ = 0;
   Array activations_;
   Array grad_activations_;
+  Array grad_activations_times_rstd_;
   bool has_grad_b_ = false;
 };
 

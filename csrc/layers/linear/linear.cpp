@@ -43,9 +43,9 @@ void Linear::save_without_output(Operand& x, Saved& saved) {
   save(x, saved);
 }
 
-void Linear::take_sinks(Sinks& sinks) {
+void Linear::take_sinks(Sinks& sinks, LoraWgradQueue& queue) {
   if (fp8_) return fp8_->take_sinks(sinks);
-  plain_->take_sinks(sinks);
+  plain_->take_sinks(sinks, queue);
 }
 
 void Linear::restore(Saved& saved, int64_t rows) {
@@ -76,11 +76,11 @@ std::pair<Operand, Array> Linear::dgrad_through_activation(Activation kind, cons
   return {Operand::of(gradient), activated};
 }
 
-void Linear::parameter_gradients(Operand& grad_y, const Array& x) {
+void Linear::parameter_gradients(Operand& grad_y, const ScaledInput& x) {
   if (plain_) return plain_->parameter_gradients(grad_y.values, x);
   cast_gradient(grad_y, /*needs_dgrad=*/false);
   Operand input = std::move(fp8_input_);
-  if (x.owner) input.values = x;
+  if (x.x.owner) input.values = x.x;
   fp8_->adapter_and_bias_gradients(grad_y, input);
   fp8_->wgrad(grad_y, input);
 }

@@ -23,6 +23,10 @@ class Linear {
   // Whether the forward pass reads the input's unquantised values, and whether `parameter_gradients` does.
   bool reads_values() const { return !reads_per_token_fp8() || fp8_->has_adapters(); }
   bool gradients_read_values() const;
+  // Whether `parameter_gradients` can take them as an RMSNorm's factors. It then comes before
+  // `input_gradient`.
+  bool takes_scaled_input() { return !trains_weights_ && fused_lora() != nullptr; }
+  FusedLora* fused_lora() { return plain_ ? plain_->fused_lora() : nullptr; }
 
   // Offers what make() returns, an optional Epilogue, to the next `forward` or `input_gradient`. Afterwards,
   // `accepted` returns it if it ran. Only Hopper's bf16 GEMM has such epilogues.
@@ -41,7 +45,7 @@ class Linear {
   void save_without_output(Operand& x, Saved& saved);
 
   // A backward pass begins with these two.
-  void take_sinks(Sinks& sinks);
+  void take_sinks(Sinks& sinks, LoraWgradQueue& queue);
   void restore(Saved& saved, int64_t rows);
 
   Array input_gradient(Operand& grad_y);
@@ -49,7 +53,7 @@ class Linear {
   // For a projection whose input was activation(x), returns x's gradient. It also returns activation(x) if
   // `parameter_gradients` reads that.
   std::pair<Operand, Array> dgrad_through_activation(Activation kind, const Array& x, Operand& grad_y);
-  void parameter_gradients(Operand& grad_y, const Array& x);
+  void parameter_gradients(Operand& grad_y, const ScaledInput& x);
 
  private:
   void cast_input(Operand& x, bool needs_output, const Saved& saved);

@@ -49,7 +49,7 @@ Lora::Lora(const Call& call, std::span<const Segment> segments, const Groups& gr
 
 LoraTerm Lora::forward_term(const GatheredRows& x) const {
   if (parts_.empty()) return {};
-  if (fused_) return fused_->forward_term(x.source, /*needs_factor=*/true);
+  if (fused_) return fused_->forward_term(x.source);
   const Array activations = call_.empty(x.count, ranks_, a_.dtype);
   if (!has_dropout_) grouped_gemm(call_, groups_, x, a_, /*transposed=*/true, {}, activations);
   for (const Part& part : has_dropout_ ? parts_ : std::span<const Part>{}) {
@@ -68,7 +68,7 @@ void Lora::restore(const OptionalTensor& activations, int64_t rows) {
 
 LoraTerm Lora::backward_term(const GatheredRows& grad_y) {
   if (parts_.empty() || has_dropout_) return {};
-  if (fused_) return fused_->backward_term(grad_y.source, /*needs_factor=*/true);
+  if (fused_) return fused_->backward_term(grad_y.source);
   return {low_rank_gradient(grad_y), a_};
 }
 
@@ -89,7 +89,11 @@ void Lora::add_dropout_dgrad(const GatheredRows& grad_y, const Array& grad_x) {
 }
 
 void Lora::parameter_gradients(const GatheredRows& grad_y, const GatheredRows& x) {
-  if (fused_) return fused_->parameter_gradients(grad_y.source, x.source);
+  if (fused_) {
+    LoraWgradQueue queue(call_);
+    fused_->parameter_gradients(grad_y.source, {x.source}, queue);
+    return queue.flush();
+  }
   const auto any_wants = [&](Sink Adapter::*sink) {
     return std::ranges::any_of(parts_, [&](const Part& part) { return (part.adapter().*sink).wanted(); });
   };

@@ -1,6 +1,5 @@
 #include "layers/linear/projection.h"
 
-#include "core/kernel_table.h"
 #include "kernels/add/add.h"
 
 namespace tigon {
@@ -33,32 +32,25 @@ Projection::Projection(const Call& call, const SegmentList& list, int64_t in_fea
       in_features_(segments_.front().weight.cols),
       width_(segments_.back().first_column + segments_.back().width) {}
 
-bool Projection::take_sinks(Sinks& sinks) {
-  bool any = false;
-  for (Segment& segment : segments_) {
-    segment.take_sinks(sinks);
-    any = any || segment.needs_input();
-  }
-  return any;
+void Projection::take_sinks(Sinks& sinks, LoraWgradQueue& queue) {
+  for (Segment& segment : segments_) segment.take_sinks(sinks);
+  queue_ = &queue;
 }
 
 Array Projection::forward(const Array& x, const Array& residual) {
   return forward(x, forward_term(x), residual);
 }
 
-FusedLora* Projection::standalone_lora() {
-  return lora_.fused() != nullptr && !runs_sm90(Operator::dense_gemm, *call_.gpu()) ? lora_.fused() : nullptr;
-}
-
 LoraTerm Projection::forward_term(const Array& x) {
-  const FusedLora* fused = standalone_lora();
-  LoraTerm term = fused != nullptr ? fused->forward_term(x, /*needs_factor=*/false) : lora_.forward_term({x});
+  FusedLora* fused = lora_.fused();
+  LoraTerm term = fused != nullptr ? LoraTerm{fused->activations(x)} : lora_.forward_term({x});
   low_rank_ = term.activations;
   return term;
 }
 
 LoraTerm Projection::backward_term(const Array& grad_y) {
-  return standalone_lora() != nullptr ? LoraTerm{} : lora_.backward_term({grad_y});
+  FusedLora* fused = lora_.fused();
+  return fused != nullptr ? LoraTerm{fused->grad_activations(grad_y)} : lora_.backward_term({grad_y});
 }
 
 Array Projection::forward(const Array& x, const LoraTerm& lora, const Array& residual) {
@@ -111,11 +103,11 @@ ActivationPair Projection::forward_and_activate(Activation kind, const Array& x,
 Array Projection::input_gradient(const Array& grad_y) {
   const LoraTerm lora = backward_term(grad_y);
   Array grad_x = call_.empty(grad_y.rows, in_features_, grad_y.dtype);
-  if (!lora_.has_dropout() &&
-      run_with_epilogue({.backward = true, .a = grad_y, .lora = lora.view(), .out = grad_x}))
-    return grad_x;
-  if (fused_dgrad(grad_y, lora, grad_x)) {
-    lora_.add_dropout_dgrad({grad_y}, grad_x);
+  if ((has_whole_dgrad_term() &&
+       run_with_epilogue({.backward = true, .a = grad_y, .lora = lora.view(), .out = grad_x})) ||
+      fused_dgrad(grad_y, lora, grad_x)) {
+    queue_->flush(/*overlaps=*/true);
+    if (!has_whole_dgrad_term()) lora_.add_dropout_dgrad({grad_y}, grad_x);
   } else if (FusedLora* fused = lora_.fused()) {
     fused->input_gradient(grad_y, {.grad_x = grad_x});
     segment_dgrads(grad_y, grad_x, /*accumulate=*/true);
@@ -124,12 +116,13 @@ Array Projection::input_gradient(const Array& grad_y) {
     if (lora.present()) gemm(call_, lora.activations, lora.factor, /*transposed=*/false, grad_x, grad_x);
     lora_.add_dropout_dgrad({grad_y}, grad_x);
   }
+  queue_->flush();
   return grad_x;
 }
 
 ActivationPair Projection::dgrad_through_activation(Activation kind, const Array& x, const Array& grad_y,
                                                     bool needs_output) {
-  if (!lora_.has_dropout()) {
+  if (has_whole_dgrad_term()) {
     const LoraTerm lora = backward_term(grad_y);
     ActivationPair pair{call_.empty(x.rows, x.cols, x.dtype),
                         needs_output ? call_.empty(x.rows, in_features_, x.dtype) : Array{}};
@@ -159,7 +152,7 @@ ActivationPair Projection::dgrad_through_activation(Activation kind, const Array
   return {grad_x, buffer};
 }
 
-bool Projection::fused_dgrad(const Array& grad_y, const LoraTerm& lora, const Array& grad_x) const {
+bool Projection::fused_dgrad(const Array& grad_y, const LoraTerm& lora, const Array& grad_x) {
   return (segments_.size() > 1 || lora.present()) &&
          run_fused({.backward = true, .a = grad_y, .lora = lora.view(), .out = grad_x});
 }
@@ -171,12 +164,15 @@ void Projection::segment_dgrads(const Array& grad_y, const Array& grad_x, bool a
   }
 }
 
-bool Projection::run_fused(FusedGemm op) const {
+bool Projection::run_fused(FusedGemm op) {
   if (segments_.size() > kMaxFusedSegments) return false;
   for (const Segment& segment : segments_) {
     op.weights[op.segments] = segment.weight;
     op.biases[op.segments++] = segment.bias;
   }
+  std::vector<LoraAdapter> adapters;
+  if (lora_.fused() != nullptr && op.lora.activations.present()) adapters = lora_.fused()->adapters();
+  op.adapters = adapters;
   return run_if_worth_fusing(call_, op);
 }
 
@@ -188,8 +184,13 @@ bool Projection::run_with_epilogue(FusedGemm op) {
   return accepted_.has_value();
 }
 
-void Projection::parameter_gradients(const Array& grad_y, const Array& x) {
-  lora_.parameter_gradients({grad_y}, {x});
+void Projection::parameter_gradients(const Array& grad_y, const ScaledInput& input) {
+  const Array& x = input.x;
+  if (FusedLora* fused = lora_.fused()) {
+    fused->parameter_gradients(grad_y, input, *queue_);
+  } else {
+    lora_.parameter_gradients({grad_y}, {x});
+  }
   for (const auto& [first, sink] : joined_weight_sinks(segments_))
     wgrad(call_, grad_y.columns(first, sink.gradient.rows), x, sink);
   for (const Segment& segment : segments_) sum_rows(call_, segment.part_of(grad_y), segment.bias_sink);

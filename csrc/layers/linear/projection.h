@@ -27,8 +27,11 @@ class Projection {
 
   int64_t width() const { return width_; }
   bool has_adapters() const { return lora_.present(); }
-  // Takes a sink for each parameter, and returns whether any of their gradients needs the input.
-  bool take_sinks(Sinks& sinks);
+  // Takes a sink for each parameter. The gradients of LoRA's A may be left in the queue, and those of earlier
+  // projections taken from it.
+  void take_sinks(Sinks& sinks, LoraWgradQueue& queue);
+  // Returns the adapters if they run on the fused kernels, and otherwise null.
+  FusedLora* fused_lora() { return lora_.fused(); }
 
   // Offers an epilogue to the next `forward` or `input_gradient`. Afterwards, `accepted` returns it if it
   // ran.
@@ -51,19 +54,21 @@ class Projection {
   // also returns activation(x), recomputed.
   ActivationPair dgrad_through_activation(Activation kind, const Array& x, const Array& grad_y,
                                           bool needs_output);
-  void parameter_gradients(const Array& grad_y, const Array& x);
+  // Only the fused LoRA of frozen weights takes an input with scales.
+  void parameter_gradients(const Array& grad_y, const ScaledInput& input);
 
  private:
-  // Returns the fused LoRA, if there is one and no GEMM on this device could add its term.
-  FusedLora* standalone_lora();
+  // The fused LoRA's terms have no factor, because every kernel that adds them reads the adapters in place.
   LoraTerm forward_term(const Array& x);
   LoraTerm backward_term(const Array& grad_y);
+  // The fused GEMM applies dropout's masks only to the terms of the fused LoRA.
+  bool has_whole_dgrad_term() { return lora_.fused() != nullptr || !lora_.has_dropout(); }
   Array forward(const Array& x, const LoraTerm& lora, const Array& residual);
   // Computes grad_x = grad_y W + `lora`, and returns whether it ran.
-  bool fused_dgrad(const Array& grad_y, const LoraTerm& lora, const Array& grad_x) const;
+  bool fused_dgrad(const Array& grad_y, const LoraTerm& lora, const Array& grad_x);
   // Fills in the weights and runs the fused GEMM, unless separate kernels would be better. Returns whether it
   // ran.
-  bool run_fused(FusedGemm op) const;
+  bool run_fused(FusedGemm op);
   // Does the same with the offered epilogue, if there is one.
   bool run_with_epilogue(FusedGemm op);
 
@@ -75,6 +80,7 @@ class Projection {
   Array low_rank_;
   std::optional<Epilogue> offered_;
   std::optional<Epilogue> accepted_;
+  LoraWgradQueue* queue_ = nullptr;
 };
 
 }  // namespace tigon

@@ -48,7 +48,7 @@ class SharedExpert {
   }
 
   // Returns the gradient of `normed`.
-  Array backward(const LayerCall& layer, Operand grad_y, const Array& normed, Saved& saved,
+  Array backward(LayerCall& layer, Operand grad_y, const Array& normed, Saved& saved,
                  Sinks& sinks) const {
     const Call& call = layer.call;
     const Activation kind = activation_named(call, activation_);
@@ -56,7 +56,7 @@ class SharedExpert {
     Linear gate(call, gate_, normed.cols, layer.dtype);
     Linear up(call, up_, normed.cols, layer.dtype);
     Linear down(call, down_, activated_width(call, kind, up.width()), layer.dtype);
-    for (Linear* linear : {&gate, &up, &down}) linear->take_sinks(sinks);
+    for (Linear* linear : {&gate, &up, &down}) linear->take_sinks(sinks, layer.lora_wgrads);
     down.restore(saved, rows);
     const auto [saved_gates, saved_wide] = saved.pop<2>();
     up.restore(saved, rows);
@@ -70,14 +70,14 @@ class SharedExpert {
     call.launch(ActivationBackward{
         kind, call.input(saved_wide.value(), "the activation's input", rows, up.width()), activated,
         grad_wide.values, down.gradients_read_values() ? activated : Array{}, gates.data, grad_gates.data});
-    down.parameter_gradients(grad_y, activated);
+    down.parameter_gradients(grad_y, {activated});
 
     Array grad_normed = up.input_gradient(grad_wide);
-    up.parameter_gradients(grad_wide, normed);
+    up.parameter_gradients(grad_wide, {normed});
     const Tensor grad_logits = call_torch("aten::sigmoid_backward", grad_gates.tensor(), gates.tensor());
     Operand grad_gate = Operand::of(call.cast(call.input(grad_logits, "the gates' gradient"), layer.dtype));
     gate.add_input_gradient(grad_gate, grad_normed);
-    gate.parameter_gradients(grad_gate, normed);
+    gate.parameter_gradients(grad_gate, {normed});
     return grad_normed;
   }
 
@@ -144,7 +144,7 @@ class MoeBlock : public Block {
     Linear router(call, router_, x.cols, layer.dtype);
     Sinks expert_sinks = sinks.after(first_expert_parameter_);
     block_norm.take_sinks(sinks);
-    router.take_sinks(sinks);
+    router.take_sinks(sinks, layer.lora_wgrads);
 
     // Frozen projections that recompute nothing read only the shape of their input.
     Array normed = saved_normed ? call.input(saved_normed, "normed", x.rows, x.cols) : grad_y;
@@ -175,7 +175,7 @@ class MoeBlock : public Block {
       call.launch(Add{.a = grad_logits.values, .b = given, .out = grad_logits.values});
     router.restore(saved, x.rows);
     router.add_input_gradient(grad_logits, grad_normed);
-    router.parameter_gradients(grad_logits, normed);
+    router.parameter_gradients(grad_logits, {normed});
     return {block_norm.backward(x, moments.value(), grad_normed, grad.x.owner, {})};
   }
 

@@ -1,3 +1,5 @@
+#include <bitset>
+
 #include "kernels/activation/activation.h"
 #include "kernels/add/add.h"
 #include "kernels/column_sum/column_sum.h"
@@ -36,20 +38,31 @@ TEST(Dropout, MasksByPositionWhateverTheLayoutAndAddsToItsBase) {
   EXPECT_THAT(packed.values(), testing::AllOf(Each(testing::AnyOf(1, 3)), testing::IsSupersetOf({1, 3})));
 }
 
-// The rates lie just either side of each element's random number, where the lower half of the hash decides.
-TEST(DropoutMask, EqualsItsDefinition) {
-  const int32_t seed = 7;
-  for (uint32_t row = 0; row < 64; ++row) {
-    for (uint32_t col = 0; col < 64; ++col) {
-      const uint32_t random =
-          hash_bits(hash_bits(hash_bits(seed) + hash_bits(row)) ^ (col * 0x9e3779b9U)) >> 8;
-      const auto keeps = [&](uint32_t threshold) {
-        return DropoutMask(static_cast<float>(threshold) * 0x1p-24F)
-            .keeps(DropoutMask::row_key(seed, row), DropoutMask::column_key(col));
-      };
-      ASSERT_TRUE(keeps(random) && !keeps(random + 1)) << row << ", " << col;
+// Returns the largest z-score, over all pairs of lines, of the correlation between their masks.
+template <class Keeps>
+double largest_correlation(const Keeps& keeps) {
+  constexpr int kSide = 2048;
+  std::vector<std::bitset<kSide>> lines(kSide);
+  for (int line = 0; line < kSide; ++line) {
+    for (int i = 0; i < kSide; ++i) lines[line][i] = keeps(line, i);
+  }
+  double largest = 0;
+  for (int line = 0; line < kSide; ++line) {
+    for (int other = 0; other < line; ++other) {
+      const auto disagreements = static_cast<double>((lines[line] ^ lines[other]).count());
+      largest = std::max(largest, std::abs(2 * disagreements - kSide) / std::sqrt(kSide));
     }
   }
+  return largest;
+}
+
+// Among two million pairs, independent coin flips stay below 6.5 with a probability of 0.9998.
+TEST(DropoutMask, HasUncorrelatedRowsAndColumns) {
+  const auto keeps = [](int row, int col) {
+    return DropoutMask(0.5F).keeps(DropoutMask::row_key(7, row), DropoutMask::column_key(col));
+  };
+  EXPECT_LT(largest_correlation(keeps), 6.5);
+  EXPECT_LT(largest_correlation([&](int col, int row) { return keeps(row, col); }), 6.5);
 }
 
 TEST(Rearrange, DeinterleavesGroupsAndInterleavesThemAgain) {

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kMaxSums = 16;
 constexpr int kThreads = 128;
-constexpr int kBlocksPerSm = 8;  // leaves registers for a whole batch of loads
+constexpr int kBlocksPerSm = 5;  // leaves registers for a whole batch of loads
 constexpr int kWidth = 4;
 
 struct Arguments {
@@ -20,14 +20,14 @@ struct Arguments {
 __device__ __forceinline__ Floats<kWidth> total_of(const ScaledSum& sum, int64_t row, int64_t col) {
   if (sum.count == 1) return Access<AnyType, kWidth>::load(sum.first, row, col);
   // A batch's loads are in flight together.
-  constexpr int kBatch = 8;
+  constexpr int kBatch = 16;
   Floats<kWidth> total{};
   for (int first = 0; first < sum.count; first += kBatch) {
     Floats<kWidth> terms[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (first + i < sum.count)
-        terms[i] = Access<float, kWidth>::load(sum.first, (first + i) * sum.first.rows + row, col);
+        terms[i] = Access<float, kWidth>::load(sum.first, row, (first + i) * sum.pitch + col);
     }
 #pragma unroll
     for (int i = 0; i < kBatch * kWidth; ++i) total[i % kWidth] += terms[i / kWidth][i % kWidth];
@@ -43,7 +43,7 @@ __device__ __forceinline__ void write(const ScaledSum& sum, int64_t row, int64_t
     Floats<kAtOnce> values{};
     if (sum.out.accumulate) values = A::load(sum.out.matrix, row, col + first);
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) values[i] += sum.scale * total[first + i];
+    for (int i = 0; i < kAtOnce; ++i) values[i] += total[first + i];
     A::store(sum.out.matrix, row, col + first, values);
   }
 }
@@ -59,7 +59,20 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int64_t col = index % packs * kWidth;
   wait_for_previous_kernel();
   if (row >= sum.out.matrix.rows) return;
-  const Floats<kWidth> total = total_of(sum, row, col);
+  Floats<kWidth> total = total_of(sum, row, col);
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) total[i] *= sum.scale;
+  if (sum.column_scales.present()) {
+    const auto scales = Access<AnyType, kWidth>::load(sum.column_scales, 0, col);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) total[i] *= sum.column_offset + scales[i];
+  }
+  if (sum.times_rstd.present()) {
+    Floats<kWidth> scaled;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) scaled[i] = total[i] * sum.moments[row].rstd;
+    Access<BFloat16, kWidth>::store(sum.times_rstd, row, col, scaled);
+  }
   if (arguments.aligned[which]) return write<kWidth>(sum, row, col, total.values);
   write<1>(sum, row, col, total.values);
 }

@@ -15,95 +15,128 @@ enum class Form {
   both,     // x^T factor and x dgrad_factor, for N up to 16
 };
 
+// Returns whether K runs over x's rows.
+constexpr bool sums_rows(Form form) { return form == Form::wgrad || form == Form::both; }
+
 struct SkinnyGemm {
   Matrix x;
   Matrix factor;
+  int n;
   float dropout;
   const int32_t* seed;
   int m;
-  int n;
   int k;
   float* partials;  // [splits, M, N], or [splits, N, M] if `transposes`; null if they are not wanted
   bool transposes;
+  int first_block;        // among those that take the same rows of x
   Matrix dgrad_factor;    // [M, N]
   float* dgrad_partials;  // [M tiles, K, N]; null if they are not wanted
 };
 
-// The GEMMs vary fastest over the grid, so that those which share x find it in L2.
+// All the GEMMs' x have the same rows. Those vary slowest over the grid, so that GEMMs which share x find it
+// in L2.
 struct SkinnyGemms {
-  SkinnyGemm gemms[kMaxLoraAdapters];
+  SkinnyGemm gemms[kMaxLoraWgrads * kMaxLoraAdapters];
   int count;
-  int n_tiles;
+  int blocks_across;
   int k_per_split;
+  bool overlaps;  // see LoraDownWgrads
 };
 
-constexpr int kSkinnyWarps = 4;
-constexpr int kSkinnyThreads = kSkinnyWarps * kWarpSize;
-constexpr int kStages = 4;
+// A block's tile. Its warps divide M among them.
+template <int kWarps, int kM, int kN, int kK, int kStages>
+struct TileShape {
+  static constexpr int warps = kWarps;
+  static constexpr int threads = kWarps * kWarpSize;
+  static constexpr int m = kM;
+  static constexpr int n = kN;
+  static constexpr int k = kK;
+  static constexpr int stages = kStages;
+};
 
+template <int kN>
+using SingleShape = TileShape<4, 128, kN, 64, 4>;
 // In the form `both`, every M tile writes partial sums for all of x's rows, so there the tiles are wider.
-constexpr int tile_m(Form form) { return form == Form::both ? 256 : 128; }
-constexpr int tile_k(Form form) { return form == Form::both ? 32 : 64; }
+using BothShape = TileShape<8, 512, kLoraSlice, 16, 5>;
 
-// The dgrad half of Form::both. A warp takes 16 of a stage's rows and 8 of the ranks, whose part of the
-// factor stays in its registers.
+// The dgrad half of Form::both. Each warp multiplies its own columns of a stage by its part of the factor,
+// which stays in its registers. The block adds up the warps' results after the pipeline's next barrier.
+template <class Shape>
 class StageDgrad {
+  static constexpr int kWarpCols = Shape::m / Shape::warps;
+  static constexpr int kOutputs = Shape::k * Shape::n;
+
  public:
-  static constexpr int kTileM = tile_m(Form::both);
+  struct Shared {
+    float sums[2][Shape::warps][kOutputs];
+  };
 
-  __device__ explicit StageDgrad(const SkinnyGemm& gemm) : gemm_(gemm) {}
-
-  __device__ __forceinline__ void load_factor(int first_m) {
-    const auto element = [&](int m) -> uint32_t {
-      const int n = first_n() + fragment_row();
-      return m < gemm_.m && n < gemm_.n ? gemm_.dgrad_factor.at<BFloat16>(m, n)->bits : 0;
+  __device__ __forceinline__ StageDgrad(const SkinnyGemm& gemm, Shared& shared, int first_m)
+      : gemm_(gemm),
+        shared_(shared),
+        partials_(gemm.dgrad_partials + int64_t{first_m / Shape::m} * gemm.k * gemm.n) {
+    const auto element = [&](int m, int n) -> uint32_t {
+      return m < gemm.m && n < gemm.n ? gemm.dgrad_factor.at<BFloat16>(m, n)->bits : 0;
     };
 #pragma unroll
-    for (int i = 0; i < kTileM / 8; ++i) {
-      const int m = first_m + 8 * i + fragment_col();
-      factor_[i] = element(m) | element(m + 1) << 16;
+    for (int i = 0; i < kWarpCols / 4; ++i) {
+      const int m = first_m + warp_index() * kWarpCols + i / 2 * 8 + fragment_col();
+      const int n = i % 2 * 8 + fragment_row();
+      factor_[i % 2][i / 2] = element(m, n) | element(m + 1, n) << 16;
     }
-    partials_ = gemm_.dgrad_partials + int64_t{first_m / kTileM} * gemm_.k * gemm_.n;
   }
 
   template <class XTile>
-  __device__ __forceinline__ void compute(const XTile& x, int top) const {
-    if (gemm_.dgrad_partials == nullptr || first_n() >= gemm_.n) return;
-    const int first_row = warp_index() % 2 * kFragment;
-    float accumulators[4] = {};
+  __device__ __forceinline__ void multiply(const XTile& x, int step) const {
+    float sums[2][4] = {};
 #pragma unroll
-    for (int i = 0; i < kTileM / kFragment; ++i) {
+    for (int i = 0; i < kWarpCols / kFragment; ++i) {
       uint32_t a[4];
-      x.template load_a<false>(a, first_row, i * kFragment);
-      sm80::mma<BFloat16>(accumulators, a, factor_[2 * i], factor_[2 * i + 1]);
-    }
+      x.template load_a<false>(a, 0, warp_index() * kWarpCols + i * kFragment);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int64_t row = top + first_row + 8 * half + fragment_row();
-      if (row >= gemm_.k) return;
-      *reinterpret_cast<float2*>(partials_ + row * gemm_.n + first_n() + fragment_col()) = {
-          accumulators[2 * half], accumulators[2 * half + 1]};
+      for (int j = 0; j < 2; ++j) sm80::mma<BFloat16>(sums[j], a, factor_[j][2 * i], factor_[j][2 * i + 1]);
     }
+    float4* to = reinterpret_cast<float4*>(shared_.sums[step % 2][warp_index()]) + WarpTeam::lane();
+#pragma unroll
+    for (int j = 0; j < 2; ++j) to[j * kWarpSize] = {sums[j][0], sums[j][1], sums[j][2], sums[j][3]};
+  }
+
+  // Each thread adds up one output, and the outputs lie in the order of the accumulators.
+  __device__ __forceinline__ void store(int step, int top) const {
+    static_assert(kOutputs == Shape::warps * kWarpSize && Shape::n == kFragment);
+    const int64_t row = top + threadIdx.x / 16 % 8 + threadIdx.x / 2 % 2 * 8;
+    const int n = threadIdx.x / 128 * 8 + threadIdx.x / 4 % 4 * 2 + threadIdx.x % 2;
+    float total = 0.0F;
+#pragma unroll
+    for (int warp = 0; warp < Shape::warps; ++warp) total += shared_.sums[step % 2][warp][threadIdx.x];
+    if (gemm_.dgrad_partials != nullptr && row < gemm_.k && n < gemm_.n) partials_[row * gemm_.n + n] = total;
   }
 
  private:
-  static __device__ int first_n() { return warp_index() / 2 * 8; }
-
   const SkinnyGemm& gemm_;
-  uint32_t factor_[kTileM / 8];
+  Shared& shared_;
   float* partials_;
+  uint32_t factor_[2][kWarpCols / 8];
 };
 
-// One block's work. Each warp takes a quarter of the M tile.
-template <Form kForm, int kTileN>
+struct NoDgrad {
+  struct Shared {};
+  __device__ NoDgrad(const SkinnyGemm& /*gemm*/, Shared& /*shared*/, int /*first_m*/) {}
+};
+
+// One block's work.
+template <Form kForm, class Shape>
 class SkinnyBlock {
-  static constexpr int kTileM = tile_m(kForm);
-  static constexpr int kTileK = tile_k(kForm);
-  static constexpr int kFragmentsM = kTileM / kSkinnyWarps / kFragment;
-  static constexpr bool kTransposedX = kForm == Form::wgrad || kForm == Form::both;
+  static constexpr int kTileM = Shape::m;
+  static constexpr int kTileN = Shape::n;
+  static constexpr int kTileK = Shape::k;
+  static constexpr int kStages = Shape::stages;
+  static constexpr int kFragmentsM = kTileM / Shape::warps / kFragment;
+  static constexpr bool kTransposedX = sums_rows(kForm);
   static constexpr bool kTransposedFactor = kForm != Form::forward;
   using XTile = std::conditional_t<kTransposedX, Tile<kTileK, kTileM>, Tile<kTileM, kTileK>>;
   using FactorTile = std::conditional_t<kTransposedFactor, Tile<kTileK, kTileN>, Tile<kTileN, kTileK>>;
+  using Dgrad = std::conditional_t<kForm == Form::both, StageDgrad<Shape>, NoDgrad>;
 
  public:
   struct Stage {
@@ -111,36 +144,48 @@ class SkinnyBlock {
     char factor[FactorTile::kBytes];
     uint32_t mask_keys[kTileK];
   };
+  struct Shared {
+    Stage stages[kStages];
+    typename Dgrad::Shared dgrad;
+  };
 
-  __device__ __forceinline__ SkinnyBlock(const SkinnyGemm& gemm, Stage* stages, int first_m, int first_n)
-      : gemm_(gemm), stages_(stages), first_m_(first_m), first_n_(first_n) {}
+  __device__ __forceinline__ SkinnyBlock(const SkinnyGemm& gemm, Shared& shared, int first_m, int first_n)
+      : gemm_(gemm), shared_(shared), first_m_(first_m), first_n_(first_n) {}
 
   // Accumulates over [first_k, end_k).
   template <bool kMasked>
   __device__ __forceinline__ void accumulate(int first_k, int end_k) {
     const int32_t seed = kMasked ? *gemm_.seed : 0;
     const auto start_stage = [&](int step) {
-      if (const int k = first_k + step * kTileK; k < end_k) load<kMasked>(stages_[step % kStages], k, seed);
+      if (const int k = first_k + step * kTileK; k < end_k)
+        load<kMasked>(shared_.stages[step % kStages], k, seed);
       sm80::commit_copies();
     };
 #pragma unroll 1
     for (int step = 0; step < kStages - 1; ++step) start_stage(step);
 
-    StageDgrad dgrad(gemm_);
-    if constexpr (kForm == Form::both) dgrad.load_factor(first_m_);
+    const Dgrad dgrad(gemm_, shared_.dgrad, first_m_);
     uint32_t m_keys[2 * kFragmentsM];
 #pragma unroll
     for (int i = 0; i < 2 * kFragmentsM; ++i)
       m_keys[i] = mask_key<kTransposedX>(seed, first_m_ + warp_m() + 8 * i + fragment_row());
 
+    int step = 0;
 #pragma unroll 1
-    for (int step = 0; first_k + step * kTileK < end_k; ++step) {
+    for (; first_k + step * kTileK < end_k; ++step) {
       sm80::wait_for_copies<kStages - 2>();
       __syncthreads();
       start_stage(step + kStages - 1);
-      const Stage& stage = stages_[step % kStages];
+      const Stage& stage = shared_.stages[step % kStages];
       multiply<kMasked>(stage, m_keys);
-      if constexpr (kForm == Form::both) dgrad.compute(XTile::in(stage.x), first_k + step * kTileK);
+      if constexpr (kForm == Form::both) {
+        dgrad.multiply(XTile::in(stage.x), step);
+        if (step > 0) dgrad.store(step - 1, first_k + (step - 1) * kTileK);
+      }
+    }
+    if constexpr (kForm == Form::both) {
+      __syncthreads();
+      dgrad.store(step - 1, first_k + (step - 1) * kTileK);
     }
   }
 
@@ -177,10 +222,10 @@ class SkinnyBlock {
 
   template <bool kMasked>
   __device__ __forceinline__ void load(Stage& stage, int k, int32_t seed) const {
-    XTile::in(stage.x).template copy<kSkinnyThreads>(gemm_.x, kTransposedX ? k : first_m_,
+    XTile::in(stage.x).template copy<Shape::threads>(gemm_.x, kTransposedX ? k : first_m_,
                                                      kTransposedX ? first_m_ : k);
     FactorTile::in(stage.factor)
-        .template copy<kSkinnyThreads>(gemm_.factor, kTransposedFactor ? k : first_n_,
+        .template copy<Shape::threads>(gemm_.factor, kTransposedFactor ? k : first_n_,
                                        kTransposedFactor ? first_n_ : k);
     if (kMasked && threadIdx.x < kTileK)
       stage.mask_keys[threadIdx.x] = mask_key<!kTransposedX>(seed, k + threadIdx.x);
@@ -200,8 +245,7 @@ class SkinnyBlock {
           for (int j = 0; j < 4; ++j) {
             const auto k_keys =
                 *reinterpret_cast<const uint2*>(stage.mask_keys + k + j / 2 * 8 + fragment_col());
-            if (!mask.keeps(m_keys[2 * i + j % 2], k_keys.x)) a[i][j] &= 0xffff0000U;
-            if (!mask.keeps(m_keys[2 * i + j % 2], k_keys.y)) a[i][j] &= 0x0000ffffU;
+            a[i][j] = masked_pair(a[i][j], mask, m_keys[2 * i + j % 2], k_keys);
           }
         }
       }
@@ -210,32 +254,40 @@ class SkinnyBlock {
   }
 
   const SkinnyGemm& gemm_;
-  Stage* stages_;
+  Shared& shared_;
   int first_m_;
   int first_n_;
   Accumulators<kFragmentsM, kTileN / kFragment> accumulators_;
 };
 
-template <Form kForm, int kTileN>
-__global__ void __launch_bounds__(kSkinnyThreads, 2)
+template <Form kForm, class Shape>
+__global__ void __launch_bounds__(Shape::threads, 2)
     lora_skinny_gemm(const __grid_constant__ SkinnyGemms all) {
-  using Block = SkinnyBlock<kForm, kTileN>;
+  using Block = SkinnyBlock<kForm, Shape>;
   extern __shared__ uint4 shared[];
-  wait_for_previous_kernel();
-  const SkinnyGemm& gemm = all.gemms[blockIdx.x % all.count];
-  const int first_n = blockIdx.x / all.count % all.n_tiles * kTileN;
-  const int first_m = blockIdx.x / all.count / all.n_tiles * tile_m(kForm);
-  const int first_k = blockIdx.y * all.k_per_split;
-  if (first_m >= gemm.m || first_n >= gemm.n || first_k >= gemm.k) return;
+  const int across = blockIdx.x % all.blocks_across;
+  int which = 0;
+  while (which + 1 < all.count && across >= all.gemms[which + 1].first_block) ++which;
+  const SkinnyGemm& gemm = all.gemms[which];
+  const int n_tiles = (gemm.n + Shape::n - 1) / Shape::n;
+  const int row_part = blockIdx.x / all.blocks_across;
+  const int column_part = (across - gemm.first_block) / n_tiles;
+  const int split = sums_rows(kForm) ? row_part : column_part;
+  const int first_k = split * all.k_per_split;
   const int end_k = smaller(first_k + all.k_per_split, gemm.k);
 
-  Block block(gemm, reinterpret_cast<typename Block::Stage*>(shared), first_m, first_n);
+  Block block(gemm, *reinterpret_cast<typename Block::Shared*>(shared),
+              (sums_rows(kForm) ? column_part : row_part) * Shape::m,
+              (across - gemm.first_block) % n_tiles * Shape::n);
+  if (!all.overlaps) wait_for_previous_kernel();
   if ((kForm == Form::forward || kForm == Form::wgrad) && gemm.dropout > 0) {
     block.template accumulate<true>(first_k, end_k);
   } else {
     block.template accumulate<false>(first_k, end_k);
   }
-  block.store(blockIdx.y);
+  block.store(split);
+  // The next kernel waits only for this one, which therefore must not end before the one that it overlaps.
+  if (all.overlaps && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
 }
 
 }  // namespace tigon::lora

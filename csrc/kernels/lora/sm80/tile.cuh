@@ -2,6 +2,7 @@
 
 #include "core/matrix.h"
 #include "core/sm80.cuh"
+#include "kernels/dropout/mask.h"
 
 namespace tigon::lora {
 
@@ -93,6 +94,14 @@ struct Accumulators {
     }
   }
 };
+
+// Zeroes the dropped elements of a pair of bf16. They share one of their keys.
+__device__ __forceinline__ uint32_t masked_pair(uint32_t pair, DropoutMask mask, uint32_t key,
+                                                uint2 other_keys) {
+  if (!mask.keeps(key, other_keys.x)) pair &= 0xffff0000U;
+  if (!mask.keeps(key, other_keys.y)) pair &= 0x0000ffffU;
+  return pair;
+}
 
 // In a fragment, a lane holds rows `fragment_row()` and 8 more, and pairs of columns from `fragment_col()`.
 inline __device__ int fragment_row() { return WarpTeam::lane() / 4; }

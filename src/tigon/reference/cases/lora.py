@@ -12,7 +12,7 @@ from tigon.ops.segments import TENSORS_PER_SEGMENT, flatten
 from tigon.reference import plain
 from tigon.reference.cases.dense import linear_case
 from tigon.reference.compare import Case, Tensors
-from tigon.reference.inputs import LORA_SCALE
+from tigon.reference.inputs import EPS, LORA_SCALE, normal
 
 _WORD = 2**32 - 1
 
@@ -28,8 +28,10 @@ def _dropout(x: Tensor, rate: float, seed: Tensor | None) -> Tensor:
     if seed is None:
         return x
     rows, cols = (torch.arange(size, device=x.device) for size in x.shape)
-    row_keys = _hash(_hash(seed.long()) + _hash(rows) & _WORD)
-    draws = _hash(row_keys[:, None] ^ cols * 0x9E3779B9 & _WORD) >> 8
+    row_keys = _hash(_hash(seed.long()) + _hash(rows) & _WORD) | 1
+    bits = cols * 0x9E3779B9 & _WORD
+    products = row_keys[:, None] * (bits ^ bits >> 16 | 1) & _WORD
+    draws = (products * (products + 1) & _WORD) >> 8
     return x * (draws >= int(torch.tensor(rate, dtype=torch.float32) * 2**24)) / (1 - rate)
 
 
@@ -50,8 +52,13 @@ def dropout_case(
     ranks: Sequence[int],
     rates: Sequence[float],
     before: Activation = "none",
+    *,
+    normalizes: bool = False,
 ) -> Case:
-    """Builds a projection whose every segment has an adapter, with its own rate of dropout."""
+    """Builds a projection whose every segment has an adapter, with its own rate of dropout.
+
+    If it `normalizes`, the projection follows an RMSNorm that scales by one plus its weight.
+    """
 
     def segments_of(parameters: Tensors) -> list[ops.Segment]:
         return [
@@ -64,16 +71,25 @@ def dropout_case(
 
     def ours(x: Tensor, **parameters: Tensor) -> Tensors:
         with _same_seeds(device):
+            if normalizes:
+                norm = ops.Norm(parameters["weight"], EPS, "rms_from_one")
+                return {"y": ops.norm_linear(x, norm, segments_of(parameters))[0]}
             return {"y": ops.linear(x, segments_of(parameters), before=before)}
 
     def reference(x: Tensor, **parameters: Tensor) -> Tensors:
         with _same_seeds(device):
             seeds = flatten(segments_of(parameters))[0][TENSORS_PER_SEGMENT - 1 :: TENSORS_PER_SEGMENT]
-        x, parts = plain.activation(x, before), []
+        x = (
+            plain.rms_norm_from_one(x, parameters["weight"], EPS)
+            if normalizes
+            else plain.activation(x, before)
+        )
+        parts = []
         for i, (rate, seed) in enumerate(zip(rates, seeds, strict=True)):
             term = plain.gemm(plain.gemm(_dropout(x, rate, seed), parameters[f"a{i}"]), parameters[f"b{i}"])
             parts.append(plain.gemm(x, parameters[f"weight{i}"]) + term * LORA_SCALE)
         return {"y": torch.cat(parts, -1)}
 
     case = linear_case(device, dtype, rows, in_features, widths, before=before, ranks=ranks)
-    return Case(ours, reference, case.inputs, case.parameters)
+    norm = {"weight": normal(device, dtype, in_features, scale=0.3)} if normalizes else {}
+    return Case(ours, reference, case.inputs | norm, (*case.parameters, *norm))
