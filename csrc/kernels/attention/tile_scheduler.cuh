@@ -1,8 +1,8 @@
 // The tile scheduler of the attention kernels. Sequences are split into row blocks, a small kernel sorts the
 // blocks, and thread blocks claim (block, head) work tiles from an atomic counter.
 //
-// Expensive blocks go first, so that all SMs finish together. Costs are compared only by powers of two, so
-// that the blocks of one sequence still run side by side and share its rows in L2.
+// Sequences run one after another, so that the blocks of each run side by side and share its rows in L2. A
+// block that would then finish after the rest of the work is moved ahead, so that all SMs finish together.
 #pragma once
 
 #include "core/launch.cuh"
@@ -28,21 +28,39 @@ struct alignas(16) RowBlock {
 struct WorkTile {
   RowBlock block;
   int head;
+  // Whether a key block should visit its queries from the first to the last. Causal key blocks that start
+  // together and descend read the same rows at the same time, and finish at staggered times. The blocks that
+  // take their places are staggered by as much, so they stay in step with each other if they ascend.
+  bool ascending;
+};
+
+// A row block in the scheduler's order.
+struct SortedBlock {
+  RowBlock block;
+  // The blocks from this index to the sequence's end are consecutive in the order, and run one head at a
+  // time, which needs less of L2. Each earlier block runs all of its heads together.
+  int head_major_from;
 };
 
 class TileScheduler {
  public:
+  enum class Rows { queries, keys };
+
   static int64_t max_blocks(const Attention& op, int block_rows) {
     return op.q.rows / block_rows + op.num_seqs;
   }
   static int64_t scratch_words(const Attention& op, int block_rows) {
-    return 4 + 4 * max_blocks(op, block_rows);
+    return 4 + max_blocks(op, block_rows) * sizeof(SortedBlock) / sizeof(int32_t);
   }
 
   // Launches the kernel that sorts the blocks.
-  TileScheduler(const Attention& op, int block_rows, int heads, int32_t* scratch, const Gpu& gpu);
+  TileScheduler(const Attention& op, int block_rows, int heads, int32_t* scratch, const Gpu& gpu,
+                Rows rows = Rows::queries);
 
-  // Claims the next work tile. All lanes of a warp must call this together.
+  // Claims the next work tile for one thread.
+  __device__ WorkTile claim_work() const { return work_at(atomicAdd(counters_, 1)); }
+
+  // Claims the next work tile for a warp, all of whose lanes must call this together.
   __device__ WorkTile next_work() const {
     const int work_index = WarpTeam::lane() == 0 ? atomicAdd(counters_, 1) : 0;
     return work_at(__shfl_sync(kAllLanes, work_index, 0));
@@ -52,24 +70,23 @@ class TileScheduler {
   __device__ WorkTile work_at(int work_index) const {
     const int rank = work_index / heads_;
     if (rank >= counters_[1]) return {};
-    WorkTile work{blocks_[rank], work_index % heads_};
-    if (!causal_) {
-      // Without a causal mask, all blocks of a sequence cost the same. They can therefore run one head at a
-      // time, which needs less of L2.
-      const int count = (work.block.seqlen + block_rows_ - 1) / block_rows_;
-      const int position = work.block.index * heads_ + work.head;
-      work.block.index = position % count;
-      work.head = position / count;
-    }
-    return work;
+    auto [block, first] = blocks_[rank];
+    const int head = work_index % heads_;
+    const int wave = work_index / multiprocessors_;
+    const int blocks = (block.seqlen + block_rows_ - 1) / block_rows_;
+    if (block.index < first) return {block, head, (flags_ & 2) && first < blocks ? wave > 0 : wave % 2 == 1};
+    const int position = (block.index - first) * heads_ + head;
+    block.index = first + position % (blocks - first);
+    return {block, position / (blocks - first), false};
   }
 
  private:
   int32_t* counters_;  // [work tiles claimed so far, number of blocks]
-  RowBlock* blocks_;
+  SortedBlock* blocks_;
   int block_rows_;
   int heads_;
-  bool causal_;
+  int multiprocessors_;
+  int flags_;
 };
 
 }  // namespace tigon

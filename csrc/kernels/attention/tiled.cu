@@ -86,8 +86,8 @@ BackwardPlan prepare_backward(const TiledAttentionBackward& op, BackwardTiling t
   int32_t* semaphores = op.scratch + scheduler_words(forward);
   if (const int64_t count = semaphore_count(op, tiling); count > 0)
     check(cudaMemsetAsync(semaphores, 0, count * sizeof(int32_t), stream_of(gpu)));
-  return {.scheduler =
-              TileScheduler(forward, backward_block_n(forward.head_dim), tiles_per_block, op.scratch, gpu),
+  return {.scheduler = TileScheduler(forward, backward_block_n(forward.head_dim), tiles_per_block, op.scratch,
+                                     gpu, TileScheduler::Rows::keys),
           .deltas = op.deltas,
           .semaphores = semaphores,
           .heads = heads,

@@ -50,26 +50,29 @@ struct BackwardStep {
   int head;
 };
 
-// Visits the steps of one work tile: the query blocks that see its keys, from the last one down, and each of
-// its heads.
+// Visits the steps of one work tile: the query blocks that see its keys, and each of its heads.
 template <int kBlockM, int kBlockN>
 struct StepIterator {
   BackwardStep step;
   int first_head;
   int end_head;
-  int min_query;
+  int stride;
+  int final_query;
 
-  __device__ StepIterator(const WorkTile& work, int heads_per_split, bool causal)
+  __device__ StepIterator(const WorkTile& work, int heads_per_split, bool causal, bool ascending = false)
       : first_head(work.head * heads_per_split),
         end_head(first_head + heads_per_split),
-        min_query(causal ? work.block.index * kBlockN : 0) {
-    step = {(work.block.seqlen - 1) / kBlockM * kBlockM, first_head};
+        stride(ascending ? kBlockM : -kBlockM) {
+    const int min_query = causal ? work.block.index * kBlockN : 0;
+    const int max_query = (work.block.seqlen - 1) / kBlockM * kBlockM;
+    step = {ascending ? min_query : max_query, first_head};
+    final_query = ascending ? max_query : min_query;
   }
 
   __device__ bool advance() {
     if (++step.head < end_head) return true;
-    step = {step.query - kBlockM, first_head};
-    return step.query >= min_query;
+    step = {step.query + stride, first_head};
+    return step.query != final_query + stride;
   }
 };
 

@@ -1,9 +1,12 @@
 // Code that the backward kernels share. A thread block holds one block of K and V, with dK and dV in
 // registers. For each query head that it serves, a producer warp streams in the query blocks that see those
-// keys, from the last to the first. Everything is transposed, so scores are [keys, queries].
+// keys. Everything is transposed, so scores are [keys, queries].
 //
 // The softmax scale is folded into the probabilities. dQ and dK then need no scaling, and dV is divided by
 // the scale at the end.
+//
+// The kernels are bound by the bandwidth of shared memory, where wgmma takes precedence over ordinary loads.
+// Each query's lse and delta are therefore not loaded, but subtracted by one more step of their GEMMs.
 #pragma once
 
 #include "kernels/attention/sm90/attention.h"
@@ -11,30 +14,42 @@
 
 namespace tigon::sm90 {
 
-constexpr int kBackwardConsumerWarps = 8;
-constexpr int kBackwardThreads = 3 * kWarpgroup;
+constexpr int kBackwardConsumerGroups = 2;
+constexpr int kBackwardConsumerWarps = 4 * kBackwardConsumerGroups;
+constexpr int kBackwardThreads = (kBackwardConsumerGroups + 1) * kWarpgroup;
 
 constexpr int backward_block_m(int64_t head_dim) { return head_dim <= 64 ? 128 : 64; }
 
 struct BackwardParams {
-  CUtensorMap q;
-  CUtensorMap k;
-  CUtensorMap v;
-  CUtensorMap grad_out;
+  TileMaps q;
+  TileMaps k;
+  TileMaps v;
+  TileMaps grad_out;
   // The three gradients' descriptors are for fp32. Those of grad_k and grad_v are used only with splits.
   CUtensorMap grad_q;
   CUtensorMap grad_k;
   CUtensorMap grad_v;
   Sm90AttentionBackward op;
   BackwardPlan plan;
-  float log2_scale;
+  float log_scale;
+  float inv_scale;
 };
 
 void run_grad_kv_hdim256(const BackwardParams& params, const Gpu& gpu);
 void run_grad_q_hdim256(const BackwardParams& params, const Gpu& gpu);
 
-template <int kHeadDim, int kStages>
+// Splits a float into three bf16 terms whose sum is exact, and pads them with a zero.
+inline __device__ uint2 bf16_terms(float value) {
+  const uint32_t high = __float_as_uint(value) & 0xffff0000U;
+  value -= __uint_as_float(high);
+  const uint32_t middle = __float_as_uint(value) & 0xffff0000U;
+  value -= __uint_as_float(middle);
+  return {high | middle >> 16, __float_as_uint(value) >> 16};
+}
+
+template <int kHeadDim>
 struct BackwardMainloop {
+  static constexpr int kStages = 2;
   static constexpr int kBlockN = backward_block_n(kHeadDim);
   static constexpr int kBlockM = backward_block_m(kHeadDim);
 
@@ -45,20 +60,24 @@ struct BackwardMainloop {
     Tile<kBlockM, kHeadDim> grad_out[kStages];
   };
 
+  // What the GEMMs add to one query's column, as a row of an unswizzled wgmma operand.
+  struct alignas(16) Biases {
+    uint2 scores;      // (log(scale) - lse) / scale
+    uint2 grad_probs;  // -delta
+  };
+
   struct Control {
-    // lse * log2(e) - log2(scale). It is infinite past the end of the sequence, so those rows contribute
-    // zero.
-    float lse_log2[kStages][kBlockM];
-    float deltas[kStages][kBlockM];
+    Biases biases[kStages][kBlockM];
     WorkTile work;  // `kv_full` also publishes the work tile.
     TransactionBarrier kv_full;
     Barrier kv_empty;
     TransactionBarrier full[kStages];
     Barrier empty[kStages];
 
-    __device__ void init() {
+    // `warps` read each work tile, and all of their threads arrive at `kv_empty`.
+    __device__ void init(int warps) {
       kv_full.init(1);
-      kv_empty.init(kBackwardConsumerWarps * kWarpSize);  // Every thread reads the work tile.
+      kv_empty.init(warps * kWarpSize);
       for (int stage = 0; stage < kStages; ++stage) {
         full[stage].init(1 + kWarpSize);
         empty[stage].init(kBackwardConsumerWarps);
@@ -68,7 +87,9 @@ struct BackwardMainloop {
 
   static __device__ StepIterator<kBlockM, kBlockN> steps_of(const BackwardParams& params,
                                                             const WorkTile& work) {
-    return {work, params.plan.heads_per_split, params.op.forward.causal};
+    // In deterministic mode a key block follows its predecessor, so all must go in the same direction.
+    return {work, params.plan.heads_per_split, params.op.forward.causal,
+            work.ascending && !params.op.deterministic};
   }
 
   static __device__ void produce(const BackwardParams& params, Tiles& tiles, Control& control) {
@@ -79,27 +100,31 @@ struct BackwardMainloop {
       const WorkTile work = params.plan.scheduler.next_work();
       const RowBlock& block = work.block;
       const auto load_step = [&](BackwardStep step) {
-        float lse[kBlockM / kWarpSize];
+        float score_biases[kBlockM / kWarpSize];
         float deltas[kBlockM / kWarpSize];
 #pragma unroll
         for (int i = 0; i < kBlockM / kWarpSize; ++i) {
           const int query = step.query + i * kWarpSize + lane;
           const int64_t index = step.head * op.q.rows + block.seq_start + query;
-          lse[i] = query < block.seqlen ? op.lse[index] : INFINITY;
+          // Queries past the sequence's end get a probability of zero. Biases must be finite, because each
+          // GEMM multiplies the other's by zero.
+          score_biases[i] =
+              query < block.seqlen ? (params.log_scale - op.lse[index]) * params.inv_scale : -1e37F;
           deltas[i] = query < block.seqlen ? params.plan.deltas[index] : 0.0F;
         }
         TransactionBarrier& full = control.full[pipe.stage];
         control.empty[pipe.stage].wait(pipe.phase ^ 1);
         if (lane == 0) {
-          full.arrive_and_expect_tx(2 * sizeof(tiles.q[0]));
+          full.arrive_and_expect_tx(2 * tiles.q[0].kLoadBytes);
           tiles.q[pipe.stage].load(params.q, full, block.seq_start + step.query, step.head);
           tiles.grad_out[pipe.stage].load(params.grad_out, full, block.seq_start + step.query, step.head);
         }
 #pragma unroll
         for (int i = 0; i < kBlockM / kWarpSize; ++i) {
-          control.lse_log2[pipe.stage][i * kWarpSize + lane] = lse[i] * kLog2E - params.log2_scale;
-          control.deltas[pipe.stage][i * kWarpSize + lane] = deltas[i];
+          control.biases[pipe.stage][i * kWarpSize + lane] = {bf16_terms(score_biases[i]),
+                                                              bf16_terms(-deltas[i])};
         }
+        cute::tma_store_fence();
         full.arrive();
         pipe.advance();
       };
@@ -108,7 +133,7 @@ struct BackwardMainloop {
       control.kv_empty.wait(phase);
       if (lane == 0) {
         control.work = work;
-        control.kv_full.arrive_and_expect_tx(block.seqlen > 0 ? 2 * sizeof(tiles.k) : 0);
+        control.kv_full.arrive_and_expect_tx(block.seqlen > 0 ? 2 * tiles.k.kLoadBytes : 0);
         if (block.seqlen > 0) {
           const int token = block.seq_start + block.index * kBlockN;
           tiles.k.load(params.k, control.kv_full, token, work.head / params.op.splits);
@@ -120,10 +145,29 @@ struct BackwardMainloop {
     }
   }
 
-  // Turns scores into probabilities times the softmax scale. `key` is the first of this warp's 16 keys.
+  // Issues S = K Q^T, or with kGradProbs dP = V dO^T, plus its biases, for the 64 keys from `first_key` on.
+  template <bool kGradProbs>
+  static __device__ __forceinline__ void issue_biased_gemm(float (&acc)[kBlockM / 2], const Tiles& tiles,
+                                                           const Control& control, int stage, int first_key) {
+    // Operand A has ones in the four columns that meet this GEMM's biases, and zeros elsewhere.
+    const uint32_t ones = WarpTeam::lane() % 4 / 2 == kGradProbs ? 0x3f803f80U : 0U;
+    uint32_t selector[4] = {ones, ones, 0, 0};
+    fence_registers(selector);
+    begin_gemm_ss<kHeadDim>(acc, (kGradProbs ? tiles.v : tiles.k).k_major(first_key),
+                            (kGradProbs ? tiles.grad_out : tiles.q)[stage].k_major());
+    // Operand B's rows hold only 8 of the 16 columns. A leading offset of zero repeats them for the rest.
+    constexpr uint64_t kStrideOffset = uint64_t{8 * sizeof(Biases) / 16} << 32;
+    const uint64_t biases =
+        kStrideOffset | (cute::cast_smem_ptr_to_uint(control.biases[stage]) & 0x3ffff) / 16;
+    wgmma_step<gmma::Major::K, gmma::Major::K>(acc, &selector[0], biases, true,
+                                               std::make_index_sequence<kBlockM / 2>{});
+    cute::warpgroup_commit_batch();
+  }
+
+  // Turns biased scores into probabilities times the softmax scale. `key` is the first of this warp's 16
+  // keys.
   static __device__ __forceinline__ void recompute_softmax(float (&scores)[kBlockM / 2], const Attention& op,
-                                                           const float* lse_log2, int key, int query,
-                                                           int seqlen) {
+                                                           int key, int query, int seqlen) {
     if (key + kWarpRows > (op.causal ? query : seqlen)) {
       int first_visible_query[2];
 #pragma unroll
@@ -139,41 +183,14 @@ struct BackwardMainloop {
     }
     const float scale_log2e = op.scale * kLog2E;
 #pragma unroll
-    for (int i = 0; i < kBlockM / 2; i += 4) {
-      const float2 lse = *reinterpret_cast<const float2*>(lse_log2 + acc_col(i));
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        scores[i + j] = exp2_approx(scores[i + j] * scale_log2e - (j % 2 == 0 ? lse.x : lse.y));
-    }
+    for (float& score : scores) score = exp2_approx(score * scale_log2e);
   }
 
-  // Turns dP into dS = P * (dP - delta), in place.
+  // Turns dP - delta into dS = P * (dP - delta), in place.
   static __device__ __forceinline__ void softmax_backward(float (&grad)[kBlockM / 2],
-                                                          const float (&probs)[kBlockM / 2],
-                                                          const float* deltas) {
+                                                          const float (&probs)[kBlockM / 2]) {
 #pragma unroll
-    for (int i = 0; i < kBlockM / 2; i += 4) {
-      const float2 delta = *reinterpret_cast<const float2*>(deltas + acc_col(i));
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        grad[i + j] = probs[i + j] * (grad[i + j] - (j % 2 == 0 ? delta.x : delta.y));
-    }
-  }
-
-  // Calls add(), which adds this warp's contribution to a step's grad_q. In deterministic mode, the key
-  // blocks add in order.
-  template <class Add>
-  static __device__ __forceinline__ void add_in_order(const BackwardParams& params, const RowBlock& block,
-                                                      BackwardStep step, int warp, const Add& add) {
-    const auto semaphore = [&] {
-      return GradQSemaphore(params.plan, {kBlockM, kBackwardConsumerWarps}, kBlockN, block, step, warp);
-    };
-    if (params.op.deterministic) semaphore().acquire();
-    add();
-    if (params.op.deterministic) {
-      asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
-      semaphore().release();
-    }
+    for (int i = 0; i < kBlockM / 2; ++i) grad[i] *= probs[i];
   }
 };
 
@@ -183,42 +200,30 @@ struct StagingBuffer {
   static constexpr int kCols = kBoxRowBytes / sizeof(float);
   char boxes[kBoxes][kWarpRows * kBoxRowBytes];
 
-  __device__ void wait_until_free() {
-    cute::tma_store_wait<0>();
-    __syncwarp();
-  }
-
-  // Adds a warp's accumulators to fp32 global memory with a TMA reduction, up to column head_dim. Rows past
-  // the end of the sequence add zeros to the next sequence's rows.
+  // Fills the boxes with a warp's accumulators, from `first_col` on.
   template <int kCount>
-  __device__ __forceinline__ void add(const float (&acc)[kCount], const CUtensorMap& map, int col, int token,
-                                      int head, int head_dim) {
+  __device__ __forceinline__ void write(const float (&acc)[kCount], int first_col = 0) {
     const int lane = WarpTeam::lane();
     // Odd rows write their two halves in the opposite order, which avoids bank conflicts.
     const bool swaps = lane / 4 % 2 != 0;
     const int byte_offset = lane / 4 * kBoxRowBytes + ((lane % 4 * 8 + (swaps ? 64 : 0)) ^ (lane / 4 * 16));
     const auto pair = [&](int i) { return i < kCount ? float2{acc[i], acc[i + 1]} : float2{}; };
 #pragma unroll
-    for (int first_col = 0; first_col < 2 * kCount; first_col += kBoxes * kCols) {
-      wait_until_free();
+    for (int offset = 0; offset < kBoxes * kCols / 2; offset += 2) {
+      const int i = first_col / 2 + offset;
+      if (i / 16 * 16 >= kCount) continue;
+      char* box = boxes[offset / 16] + i / 2 % 2 * 8 * kBoxRowBytes;
+      *reinterpret_cast<float2*>(box + (byte_offset ^ (i / 4 % 4 * 32))) = swaps ? pair(i ^ 8) : pair(i);
+    }
+  }
+
+  // Adds the boxes to fp32 global memory with a TMA reduction, up to column head_dim. Rows past the end of
+  // the sequence add zeros to the next sequence's rows. One thread calls this.
+  __device__ void reduce(const CUtensorMap& map, int col, int token, int head, int head_dim) const {
 #pragma unroll
-      for (int offset = 0; offset < kBoxes * kCols / 2; offset += 2) {
-        const int i = first_col / 2 + offset;
-        if (i / 16 * 16 >= kCount) continue;
-        char* box = boxes[offset / 16] + i / 2 % 2 * 8 * kBoxRowBytes;
-        *reinterpret_cast<float2*>(box + (byte_offset ^ (i / 4 % 4 * 32))) = swaps ? pair(i ^ 8) : pair(i);
-      }
-      cute::tma_store_fence();
-      __syncwarp();
-      if (cute::elect_one_sync()) {
-#pragma unroll
-        for (int box = 0; box < kBoxes; ++box) {
-          const int offset = first_col + box * kCols;
-          if (offset < 2 * kCount && col + offset < head_dim)
-            cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, boxes[box], col + offset, token, head);
-        }
-      }
-      cute::tma_store_arrive();
+    for (int box = 0; box < kBoxes; ++box) {
+      if (col + box * kCols < head_dim)
+        cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, boxes[box], col + box * kCols, token, head);
     }
   }
 
@@ -229,13 +234,24 @@ struct StagingBuffer {
                                                 const WorkTile& work, int key) {
     const int head_dim = static_cast<int>(params.op.forward.head_dim);
     const int token = work.block.seq_start + key;
-    if (params.op.splits > 1) return add(acc, map, 0, token, work.head / params.op.splits, head_dim);
-    wait_until_free();
-    store_warp_tile(acc, boxes[0], out.block(token, work.head * head_dim, work.block.seqlen - key, head_dim));
+    if (params.op.splits == 1) {
+      return store_warp_tile(acc, boxes[0],
+                             out.block(token, work.head * head_dim, work.block.seqlen - key, head_dim));
+    }
+#pragma unroll
+    for (int col = 0; col < 2 * kCount; col += kBoxes * kCols) {
+      write(acc, col);
+      cute::tma_store_fence();
+      __syncwarp();
+      if (cute::elect_one_sync()) reduce(map, col, token, work.head / params.op.splits, head_dim);
+      cute::tma_store_arrive();
+      cute::tma_store_wait<0>();
+      __syncwarp();
+    }
   }
 };
 
-// The body of each backward kernel. The first warpgroup holds the producer, and the other two are consumers.
+// The body of each backward kernel. The first warpgroup holds the producers, and the other two are consumers.
 template <class Kernel, class KernelParams>
 __device__ __forceinline__ void backward_kernel_body(const KernelParams& params) {
   extern __shared__ __align__(1024) char smem[];
@@ -248,11 +264,10 @@ __device__ __forceinline__ void backward_kernel_body(const KernelParams& params)
   wait_for_previous_kernel();
   if (threadIdx.x < kWarpgroup) {
     cutlass::arch::warpgroup_reg_dealloc<24>();
-    if (threadIdx.x < kWarpSize) Kernel::produce(params, shared);
+    if (threadIdx.x < Kernel::kProducerWarps * kWarpSize) Kernel::produce(params, shared);
   } else {
     cutlass::arch::warpgroup_reg_alloc<240>();
     Kernel::consume(params, shared);
-    cute::tma_store_wait<0>();
   }
 }
 

@@ -1,4 +1,4 @@
-// The forward pass, after FlashAttention-3 (arXiv 2407.08608). One producer warp loads Q, K and V with TMA.
+// The forward pass, after FlashAttention-3 (arXiv 2407.08608). One producer thread loads Q, K and V with TMA.
 // Each consumer warpgroup owns 64 queries, and the warpgroups use the tensor cores in ping-pong order. A
 // warpgroup's softmax thus overlaps with the others' GEMMs, and with its own PV GEMM of the previous key
 // block.
@@ -11,9 +11,9 @@ namespace {
 using namespace sm90;
 
 struct Params {
-  CUtensorMap q;
-  CUtensorMap k;
-  CUtensorMap v;
+  TileMaps q;
+  TileMaps k;
+  TileMaps v;
   Attention op;
   TileScheduler scheduler;
   int gqa_group;
@@ -21,8 +21,9 @@ struct Params {
 
 template <int kHeadDim>
 struct Forward {
-  // Small heads are bound by the softmax, and a third warpgroup hides more of it.
-  static constexpr int kConsumerGroups = kHeadDim == 64 ? 3 : 2;
+  // Small heads are bound by the softmax, and a third warpgroup hides more of it. Its 160 registers
+  // hold at most 72 columns of the output.
+  static constexpr int kConsumerGroups = kHeadDim <= 72 ? 3 : 2;
   static constexpr int kBlockM = 64 * kConsumerGroups;
   static constexpr int kBlockN = kHeadDim == 256 ? 64 : 128;
   static constexpr int kStages = 2;
@@ -30,13 +31,14 @@ struct Forward {
   static constexpr int kThreads = (kConsumerGroups + 1) * kWarpgroup;
 
   struct SharedStorage {
-    Tile<kBlockM, kHeadDim> q;
+    Tile<64, kHeadDim> q[kConsumerGroups];
     Tile<kBlockN, kHeadDim> k[kStages];
     Tile<kBlockN, kHeadDim> v[kStages];
     char staging[kConsumerWarps][kWarpRows * kBoxRowBytes];
-    WorkTile work;  // `q_full` also publishes the work tile.
-    TransactionBarrier q_full;
-    Barrier q_empty;
+    // Each warpgroup's queries have their own barriers, so the next ones load during its last softmax.
+    WorkTile work[kConsumerGroups];  // `q_full` also publishes the work tile.
+    TransactionBarrier q_full[kConsumerGroups];
+    Barrier q_empty[kConsumerGroups];
     TmaPipeline<kStages> k_pipeline;
     TmaPipeline<kStages> v_pipeline;
   };
@@ -47,27 +49,36 @@ struct Forward {
   __device__ void produce() const {
     PipelineState<kStages> k_pipe;
     PipelineState<kStages> v_pipe;
+    WorkTile next = params.scheduler.claim_work();
     for (uint32_t phase = 1;; phase ^= 1) {
-      const WorkTile work = params.scheduler.next_work();
+      const WorkTile work = next;
       const RowBlock& block = work.block;
       const int kv_head = work.head / params.gqa_group;
-      if (WarpTeam::lane() == 0) {
-        const int last_key = block.last_key_block(params.op.causal, kBlockM, kBlockN);
+      const auto load_k = [&](int key) {
+        shared.k_pipeline.load_next(shared.k, k_pipe, params.k, block.seq_start + key, kv_head);
+      };
+      const auto load_v = [&](int key) {
+        shared.v_pipeline.load_next(shared.v, v_pipe, params.v, block.seq_start + key, kv_head);
+      };
+      int key = block.last_key_block(params.op.causal, kBlockM, kBlockN);
+      if (block.seqlen > 0) load_k(key);
+#pragma unroll 1
+      for (int warpgroup = 0; warpgroup < kConsumerGroups; ++warpgroup) {
+        auto& q = shared.q[warpgroup];
+        TransactionBarrier& full = shared.q_full[warpgroup];
+        shared.q_empty[warpgroup].wait(phase);
+        shared.work[warpgroup] = work;
+        full.arrive_and_expect_tx(block.seqlen > 0 ? q.kLoadBytes : 0);
         if (block.seqlen > 0)
-          shared.k_pipeline.load_next(shared.k, k_pipe, params.k, block.seq_start + last_key, kv_head);
-        shared.q_empty.wait(phase);
-        shared.work = work;
-        shared.q_full.arrive_and_expect_tx(block.seqlen > 0 ? sizeof(shared.q) : 0);
-        if (block.seqlen > 0)
-          shared.q.load(params.q, shared.q_full, block.seq_start + block.first_query(kBlockM), work.head);
-        for (int key = last_key; block.seqlen > 0 && key >= 0; key -= kBlockN) {
-          if (key > 0)
-            shared.k_pipeline.load_next(shared.k, k_pipe, params.k, block.seq_start + key - kBlockN, kv_head);
-          shared.v_pipeline.load_next(shared.v, v_pipe, params.v, block.seq_start + key, kv_head);
-        }
+          q.load(params.q, full, block.seq_start + block.first_query(kBlockM) + 64 * warpgroup, work.head);
       }
-      __syncwarp();
       if (block.seqlen == 0) return;
+      for (; key > 0; key -= kBlockN) {
+        load_k(key - kBlockN);
+        load_v(key);
+      }
+      next = params.scheduler.claim_work();  // The last load must wait for its stage anyway.
+      load_v(0);
     }
   }
 
@@ -102,23 +113,16 @@ struct Forward {
     }
   };
 
-  static __device__ void pingpong_wait(int warpgroup) {
-    cutlass::arch::NamedBarrier::sync(2 * kWarpgroup, warpgroup);
-  }
-  static __device__ void pingpong_signal(int warpgroup) {
-    cutlass::arch::NamedBarrier::arrive(2 * kWarpgroup, warpgroup + 1 == kConsumerGroups ? 0 : warpgroup + 1);
-  }
-
   __device__ __forceinline__ void consume() const {
     const Attention& op = params.op;
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize - 4, 0);
     const int warpgroup = warp / 4;
     PipelineState<kStages> k_pipe;
     PipelineState<kStages> v_pipe;
-    if (warpgroup == kConsumerGroups - 1) pingpong_signal(warpgroup);
+    const PingPong<kConsumerGroups> turn(warpgroup);
     for (uint32_t phase = 0;; phase ^= 1) {
-      shared.q_full.wait(phase);
-      const WorkTile work = shared.work;
+      shared.q_full[warpgroup].wait(phase);
+      const WorkTile work = shared.work[warpgroup];
       const RowBlock& block = work.block;
       if (block.seqlen == 0) break;
       const int query = block.first_query(kBlockM) + warp * kWarpRows;
@@ -129,12 +133,13 @@ struct Forward {
 
       const auto issue_qk = [&] {
         shared.k_pipeline.full[k_pipe.stage].wait(k_pipe.phase);
-        pingpong_wait(warpgroup);
-        gemm_ss<kHeadDim>(scores, shared.q.k_major(64 * warpgroup), shared.k[k_pipe.stage].k_major());
+        turn.wait();
+        gemm_ss<kHeadDim>(scores, shared.q[warpgroup].k_major(), shared.k[k_pipe.stage].k_major());
       };
       const auto softmax_step = [&](int key) {
         release(shared.k_pipeline.empty[k_pipe.stage]);
         k_pipe.advance();
+        if (key == 0) shared.q_empty[warpgroup].arrive();
         apply_mask(scores, op.causal, query, key, block.seqlen);
         softmax.update(scores);
       };
@@ -150,7 +155,7 @@ struct Forward {
 
       int key = block.last_key_block(params.op.causal, kBlockM, kBlockN);
       issue_qk();
-      pingpong_signal(warpgroup);
+      turn.pass();
       wait_gemm<0>(scores);
       softmax_step(key);
       sm90::narrow(scores, probs);
@@ -158,7 +163,7 @@ struct Forward {
       for (key -= kBlockN; key >= 0; key -= kBlockN) {
         issue_qk();
         issue_pv();
-        pingpong_signal(warpgroup);
+        turn.pass();
         wait_gemm<1>(scores);
         softmax_step(key);
         fence_registers(scores);
@@ -170,7 +175,6 @@ struct Forward {
 #pragma unroll
         for (int i = 0; i < kHeadDim / 2; ++i) out[i] *= softmax.rescale[i / 2 % 2];
       }
-      shared.q_empty.arrive();
       issue_pv();
 
       float inv_sum[2];
@@ -190,7 +194,6 @@ struct Forward {
           out, shared.staging[warp],
           op.out.block(block.seq_start + query, work.head * op.head_dim, block.seqlen - query, op.head_dim));
     }
-    if (warpgroup == 0) pingpong_wait(warpgroup);
   }
 };
 
@@ -201,8 +204,8 @@ __global__ void __launch_bounds__(Forward<kHeadDim>::kThreads, 1)
   extern __shared__ __align__(1024) char smem[];
   auto& shared = *reinterpret_cast<typename Kernel::SharedStorage*>(smem);
   if (threadIdx.x == 0) {
-    shared.q_full.init(1);
-    shared.q_empty.init(Kernel::kConsumerWarps * kWarpSize);  // Every thread reads the work tile.
+    for (auto& barrier : shared.q_full) barrier.init(1);
+    for (auto& barrier : shared.q_empty) barrier.init(kWarpgroup);  // Every thread reads the work tile.
     shared.k_pipeline.init(Kernel::kConsumerWarps);
     shared.v_pipeline.init(Kernel::kConsumerWarps);
     cutlass::arch::fence_barrier_init();
@@ -211,29 +214,35 @@ __global__ void __launch_bounds__(Forward<kHeadDim>::kThreads, 1)
   wait_for_previous_kernel();
   if (threadIdx.x < kWarpgroup) {
     cutlass::arch::warpgroup_reg_dealloc<Kernel::kConsumerGroups == 3 ? 32 : 40>();
-    if (threadIdx.x < kWarpSize) Kernel{params, shared}.produce();
+    if (threadIdx.x < kWarpSize && cute::elect_one_sync()) Kernel{params, shared}.produce();
   } else {
     cutlass::arch::warpgroup_reg_alloc<Kernel::kConsumerGroups == 3 ? 160 : 232>();
     Kernel{params, shared}.consume();
   }
 }
 
+// Heads of 72 are not padded to 80, so that they can have a third warpgroup.
+template <class Body>
+auto with_head_dim(int64_t head_dim, const Body& body) {
+  return head_dim == 72 ? body(std::integral_constant<int, 72>{}) : with_padded_head_dim(head_dim, body);
+}
+
 }  // namespace
 
 int64_t scratch_size(const Sm90Attention& op) {
-  return with_padded_head_dim(op.attention.head_dim, [&](auto padded_dim) {
+  return with_head_dim(op.attention.head_dim, [&](auto padded_dim) {
     return TileScheduler::scratch_words(op.attention, Forward<padded_dim>::kBlockM);
   });
 }
 
 void run(const Sm90Attention& sm90_op, const Gpu& gpu) {
   const Attention& op = sm90_op.attention;
-  with_padded_head_dim(op.head_dim, [&](auto padded_dim) {
+  with_head_dim(op.head_dim, [&](auto padded_dim) {
     using Kernel = Forward<padded_dim>;
     const Params params{
-        .q = head_tensor_map(op.q, op.head_dim, Kernel::kBlockM),
-        .k = head_tensor_map(op.k, op.head_dim, Kernel::kBlockN),
-        .v = head_tensor_map(op.v, op.head_dim, Kernel::kBlockN),
+        .q = tile_maps(op.q, op.head_dim, 64),
+        .k = tile_maps(op.k, op.head_dim, Kernel::kBlockN),
+        .v = tile_maps(op.v, op.head_dim, Kernel::kBlockN),
         .op = op,
         .scheduler = TileScheduler(op, Kernel::kBlockM, static_cast<int>(op.heads()), sm90_op.scratch, gpu),
         .gqa_group = static_cast<int>(op.heads() / op.kv_heads())};

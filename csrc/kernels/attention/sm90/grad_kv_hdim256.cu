@@ -8,8 +8,8 @@ namespace {
 
 struct GradKvHdim256 {
   static constexpr int kHeadDim = 256;
-  static constexpr int kStages = 2;
-  using Mainloop = BackwardMainloop<kHeadDim, kStages>;
+  static constexpr int kProducerWarps = 1;
+  using Mainloop = BackwardMainloop<kHeadDim>;
   static constexpr int kBlockN = Mainloop::kBlockN;
   static constexpr int kBlockM = Mainloop::kBlockM;
 
@@ -26,7 +26,7 @@ struct GradKvHdim256 {
     Handoff handoffs[2][4];
 
     __device__ void init() {
-      control.init();
+      control.init(kBackwardConsumerWarps);
       for (int i = 0; i < 8; ++i) {
         handoffs[i / 4][i % 4].full.init(kWarpSize);
         handoffs[i / 4][i % 4].empty.init(kWarpSize);
@@ -40,7 +40,7 @@ struct GradKvHdim256 {
     const Attention& op = params.op.forward;
     auto& control = shared.control;
     auto& resident = kGradK ? shared.tiles.v : shared.tiles.k;
-    PipelineState<kStages> pipe;
+    PipelineState<Mainloop::kStages> pipe;
     PipelineState<2> handoff_pipe;
     for (uint32_t phase = 0;; phase ^= 1) {
       control.kv_full.wait(phase);
@@ -58,7 +58,7 @@ struct GradKvHdim256 {
         auto& shared_probs = shared.probs[handoff_pipe.stage][warp];
         float scores[kBlockM / 2];
         control.full[pipe.stage].wait(pipe.phase);
-        gemm_ss<kHeadDim>(scores, resident.k_major(), (kGradK ? grad_out : q).k_major());
+        Mainloop::issue_biased_gemm<kGradK>(scores, shared.tiles, control, pipe.stage, 0);
         if constexpr (kGradK) {
           float probs[kBlockM / 2];
           handoff.full.wait(handoff_pipe.phase);
@@ -67,12 +67,11 @@ struct GradKvHdim256 {
             *reinterpret_cast<float4*>(probs + i) = shared_probs[i / 4][WarpTeam::lane()];
           handoff.empty.arrive();
           wait_gemm<0>(scores);
-          Mainloop::softmax_backward(scores, probs, control.deltas[pipe.stage]);
+          Mainloop::softmax_backward(scores, probs);
         } else {
           handoff.empty.wait(handoff_pipe.phase ^ 1);
           wait_gemm<0>(scores);
-          Mainloop::recompute_softmax(scores, op, control.lse_log2[pipe.stage], key, steps.step.query,
-                                      block.seqlen);
+          Mainloop::recompute_softmax(scores, op, key, steps.step.query, block.seqlen);
 #pragma unroll
           for (int i = 0; i < kBlockM / 2; i += 4)
             shared_probs[i / 4][WarpTeam::lane()] = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
@@ -87,7 +86,7 @@ struct GradKvHdim256 {
         pipe.advance();
       } while (steps.advance());
 
-      const float inv_scale = kGradK ? 1.0F : 1.0F / op.scale;
+      const float inv_scale = kGradK ? 1.0F : params.inv_scale;
 #pragma unroll
       for (float& value : acc) value *= inv_scale;
       // Only this warp's MMAs read these rows of the resident tile, so they can be reused as its staging
@@ -97,7 +96,6 @@ struct GradKvHdim256 {
       staging.store_grad_kv(acc, params, kGradK ? params.grad_k : params.grad_v,
                             kGradK ? params.op.grad_k : params.op.grad_v, work, key);
       cute::tma_store_fence();
-      staging.wait_until_free();
       control.kv_empty.arrive();
     }
   }

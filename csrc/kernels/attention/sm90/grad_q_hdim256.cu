@@ -10,10 +10,10 @@ constexpr int kBlockM = 128;
 constexpr int kBlockN = backward_block_n(kHeadDim);
 
 struct Params {
-  CUtensorMap q;
-  CUtensorMap k;
-  CUtensorMap v;
-  CUtensorMap grad_out;
+  TileMaps q;
+  TileMaps k;
+  TileMaps v;
+  TileMaps grad_out;
   Attention op;
   Matrix grad_q;
   TileScheduler scheduler;
@@ -22,6 +22,8 @@ struct Params {
 };
 
 struct GradQHdim256 {
+  static constexpr int kProducerWarps = 1;
+
   struct SharedStorage {
     Tile<kBlockM, kHeadDim> q;
     Tile<kBlockM, kHeadDim> grad_out;
@@ -55,7 +57,7 @@ struct GradQHdim256 {
         TransactionBarrier& full = shared.q_pipeline.full[0];
         shared.q_pipeline.empty[0].wait(phase);
         shared.work = work;
-        full.arrive_and_expect_tx(block.seqlen > 0 ? 2 * sizeof(shared.q) : 0);
+        full.arrive_and_expect_tx(block.seqlen > 0 ? 2 * shared.q.kLoadBytes : 0);
         if (block.seqlen > 0) {
           shared.q.load(params.q, full, block.seq_start + block.first_query(kBlockM), work.head);
           shared.grad_out.load(params.grad_out, full, block.seq_start + block.first_query(kBlockM),
@@ -141,10 +143,10 @@ __global__ void __launch_bounds__(kBackwardThreads, 1)
 
 void run_grad_q_hdim256(const BackwardParams& backward, const Gpu& gpu) {
   const Attention& op = backward.op.forward;
-  const Params params{.q = head_tensor_map(op.q, op.head_dim, kBlockM),
+  const Params params{.q = tile_maps(op.q, op.head_dim, kBlockM),
                       .k = backward.k,
                       .v = backward.v,
-                      .grad_out = head_tensor_map(backward.op.grad_out, op.head_dim, kBlockM),
+                      .grad_out = tile_maps(backward.op.grad_out, op.head_dim, kBlockM),
                       .op = op,
                       .grad_q = backward.op.grad_q,
                       .scheduler = TileScheduler(op, kBlockM, backward.plan.heads, backward.op.scratch, gpu),

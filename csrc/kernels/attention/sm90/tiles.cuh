@@ -14,6 +14,30 @@ inline CUtensorMap head_tensor_map(const Matrix& matrix, int64_t head_dim, uint3
                             box_rows);
 }
 
+// The descriptors that load a tile of one head. TMA fills columns past the head's end with zeros, but slowly,
+// so the tail of a head that just exceeds one box is loaded with a narrow box. Its rows keep the swizzle's
+// pitch in shared memory.
+struct TileMaps {
+  static constexpr int kTailCols = kWgmmaK;
+  CUtensorMap box;
+  CUtensorMap tail;
+
+  static constexpr bool has_tail(int64_t head_dim) {
+    return head_dim > kBoxCols && head_dim <= kBoxCols + kTailCols;
+  }
+};
+
+inline TileMaps tile_maps(const Matrix& matrix, int64_t head_dim, uint32_t rows) {
+  TileMaps maps{.box = head_tensor_map(matrix, head_dim, rows)};
+  if (!TileMaps::has_tail(head_dim)) return maps;
+  const auto count = [](int64_t value) { return static_cast<uint64_t>(value); };
+  maps.tail = encode_map(matrix.data, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                         {count(head_dim), count(matrix.rows), count(matrix.cols / head_dim)},
+                         {matrix.stride * sizeof(BFloat16), head_dim * sizeof(BFloat16)},
+                         {TileMaps::kTailCols, rows, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
+  return maps;
+}
+
 // A wgmma operand in shared memory. K runs along its rows if it is K-major, and otherwise down its columns.
 template <bool kKMajor, int kBoxBytes>
 struct SmemOperand {
@@ -25,7 +49,10 @@ struct SmemOperand {
 
   __device__ uint64_t at(int step) const {
     const int bytes = kKMajor ? step / 4 * kBoxBytes + step % 4 * kWgmmaK * 2 : step * kWgmmaK * kBoxRowBytes;
-    return (descriptor & 0xffffffff00000000U) | (static_cast<uint32_t>(descriptor) + bytes / 16);
+    // The compiler would otherwise hoist every step's descriptor, and run out of uniform registers.
+    uint32_t low = static_cast<uint32_t>(descriptor);
+    asm volatile("add.u32 %0, %0, %1;" : "+r"(low) : "r"(bytes / 16));
+    return (descriptor & 0xffffffff00000000U) | low;
   }
 };
 
@@ -33,11 +60,15 @@ template <int kRows, int kCols>
 struct Tile {
   static constexpr int kBoxes = (kCols + kBoxCols - 1) / kBoxCols;
   static constexpr int kBoxBytes = kRows * kBoxRowBytes;
+  static constexpr bool kHasTail = TileMaps::has_tail(kCols);
+  static constexpr int kLoadBytes =
+      kBoxes * kBoxBytes - (kHasTail ? kRows * (kBoxCols - TileMaps::kTailCols) * 2 : 0);
   char boxes[kBoxes][kBoxBytes];
 
-  __device__ void load(const CUtensorMap& map, TransactionBarrier& barrier, int token, int head) {
+  __device__ void load(const TileMaps& maps, TransactionBarrier& barrier, int token, int head) {
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) load_box(map, barrier, boxes[box], box * kBoxCols, token, head);
+    for (int box = 0; box < kBoxes; ++box)
+      load_box(kHasTail && box > 0 ? maps.tail : maps.box, barrier, boxes[box], box * kBoxCols, token, head);
   }
 
   __device__ auto k_major(int first_row = 0) const {
@@ -62,11 +93,11 @@ struct TmaPipeline {
   }
 
   template <class T>
-  __device__ void load_next(T (&tiles)[kStages], PipelineState<kStages>& pipe, const CUtensorMap& map,
+  __device__ void load_next(T (&tiles)[kStages], PipelineState<kStages>& pipe, const TileMaps& maps,
                             int token, int head) {
     empty[pipe.stage].wait(pipe.phase ^ 1);
-    full[pipe.stage].arrive_and_expect_tx(sizeof(T));
-    tiles[pipe.stage].load(map, full[pipe.stage], token, head);
+    full[pipe.stage].arrive_and_expect_tx(T::kLoadBytes);
+    tiles[pipe.stage].load(maps, full[pipe.stage], token, head);
     pipe.advance();
   }
 };
@@ -79,9 +110,11 @@ __device__ __forceinline__ void wgmma_step(float (&acc)[sizeof...(kIndex)], A a,
   if constexpr (std::is_pointer_v<A>) {
     using Mma = std::conditional_t<
         kCols == 64, gmma::MMA_64x64x16_F32BF16BF16_RS<kA, kB>,
-        std::conditional_t<kCols == 80, gmma::MMA_64x80x16_F32BF16BF16_RS<kA, kB>,
-                           std::conditional_t<kCols == 128, gmma::MMA_64x128x16_F32BF16BF16_RS<kA, kB>,
-                                              gmma::MMA_64x256x16_F32BF16BF16_RS<kA, kB>>>>;
+        std::conditional_t<
+            kCols == 72, gmma::MMA_64x72x16_F32BF16BF16_RS<kA, kB>,
+            std::conditional_t<kCols == 80, gmma::MMA_64x80x16_F32BF16BF16_RS<kA, kB>,
+                               std::conditional_t<kCols == 128, gmma::MMA_64x128x16_F32BF16BF16_RS<kA, kB>,
+                                                  gmma::MMA_64x256x16_F32BF16BF16_RS<kA, kB>>>>>;
     Mma::fma(a[0], a[1], a[2], a[3], b, acc[kIndex]..., scale_out);
   } else {
     using Mma = std::conditional_t<kCols == 64, gmma::MMA_64x64x16_F32BF16BF16_SS<kA, kB>,
@@ -90,15 +123,21 @@ __device__ __forceinline__ void wgmma_step(float (&acc)[sizeof...(kIndex)], A a,
   }
 }
 
-// Issues acc = a x b over kK as one wgmma group, with both operands in shared memory.
+// Issues acc = a x b over kK, with both operands in shared memory, and leaves the wgmma group open.
 template <int kK, int kCount, class A, class B>
-__device__ __forceinline__ void gemm_ss(float (&acc)[kCount], A a, B b) {
+__device__ __forceinline__ void begin_gemm_ss(float (&acc)[kCount], A a, B b) {
   fence_registers(acc);
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int step = 0; step < kK / kWgmmaK; ++step) {
+  for (int step = 0; step * kWgmmaK < kK; ++step) {
     wgmma_step<A::major, B::major>(acc, a.at(step), b.at(step), step > 0, std::make_index_sequence<kCount>{});
   }
+}
+
+// Issues acc = a x b as one wgmma group.
+template <int kK, int kCount, class A, class B>
+__device__ __forceinline__ void gemm_ss(float (&acc)[kCount], A a, B b) {
+  begin_gemm_ss<kK>(acc, a, b);
   cute::warpgroup_commit_batch();
 }
 
@@ -122,6 +161,27 @@ __device__ __forceinline__ void wait_gemm(float (&acc)[kCount]) {
   cute::warpgroup_wait<kPending>();
   fence_registers(acc);
 }
+
+// Gives the consumer warpgroups turns to issue their GEMMs, so that one's softmax overlaps with another's
+// GEMMs. A turn also sees what the previous warpgroup wrote to shared memory before it passed the turn on.
+template <int kWarpgroups>
+class PingPong {
+ public:
+  __device__ explicit PingPong(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+  __device__ ~PingPong() {
+    if (warpgroup_ == 0) wait();
+  }
+
+  __device__ void wait() const { cutlass::arch::NamedBarrier::sync(2 * kWarpgroup, warpgroup_); }
+  __device__ void pass() const {
+    cutlass::arch::NamedBarrier::arrive(2 * kWarpgroup, warpgroup_ + 1 == kWarpgroups ? 0 : warpgroup_ + 1);
+  }
+
+ private:
+  int warpgroup_;
+};
 
 // These give the position of a thread's i-th accumulator within its warp's 16 rows.
 inline __device__ int acc_row(int i) { return WarpTeam::lane() / 4 + i / 2 % 2 * 8; }
@@ -157,8 +217,12 @@ __device__ __forceinline__ void store_warp_tile(const float (&acc)[kCount], char
 #pragma unroll
     for (int col = 0; col < kBoxCols; col += 16) {
       if (first_col + col >= kCols) continue;
-      uint32_t pairs[4];
-      narrow(acc + (first_col + col) / 2, pairs);
+      uint32_t pairs[4] = {};
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        const int i = (first_col + col) / 2 + 2 * pair;
+        if (i < kCount) pairs[pair] = narrow_pair(acc[i], acc[i + 1]);
+      }
       stmatrix_x4(box, col, pairs);
     }
     __syncwarp();

@@ -95,21 +95,17 @@ struct ExpEpilogue : RoundedStrip {
   }
 };
 
-__device__ __forceinline__ void produce(const Arguments& arguments, Producer<false>& producer) {
-  if (arguments.op.repeats == nullptr || *arguments.op.repeats != 0) {
-    GroupedTileScheduler</*kSupportsDense=*/true> scheduler(arguments.operands);
-    for (GroupTile tile; scheduler.next(tile);) Pipeline{arguments.operands}.issue_loads(producer, tile);
-  }
-  producer.publish_end();
-}
-
 __global__ void __launch_bounds__(kGemmThreads, 1)
     sm90_exp_gemm(const __grid_constant__ Arguments arguments) {
-  run_pipeline<false>([&](Producer<false> producer) { produce(arguments, producer); },
-                      [&](Consumer consumer) TIGON_INLINE_LAMBDA {
-                        ExpEpilogue epilogue{{arguments.results}, arguments.op};
-                        Pipeline{arguments.operands}.consume(consumer, epilogue);
-                      });
+  if (arguments.op.repeats != nullptr) {
+    wait_for_previous_kernel();
+    if (*arguments.op.repeats == 0) return;
+  }
+  const Pipeline pipeline{arguments.operands};
+  pipeline.run_with</*kSupportsDense=*/true>([&](Consumer consumer) TIGON_INLINE_LAMBDA {
+    ExpEpilogue epilogue{{arguments.results}, arguments.op};
+    pipeline.consume(consumer, epilogue);
+  });
 }
 
 }  // namespace
