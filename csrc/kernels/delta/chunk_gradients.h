@@ -152,8 +152,10 @@ struct ChunkGradients {
     const auto load_state = [&](StateTile& tile, const Matrix& boundary_states, int boundary_row,
                                 bool is_zero) {
       // A copy that fills with zeros reads nothing, but it still needs a valid address.
-      if (is_zero) return Copier::load_async(tile, op.saved.v_new, 0, 0, 0);
-      Copier::load_async(tile, boundary_states, state_row(shape, boundary_row, col), 0, kSliceCols);
+      const Matrix source{is_zero ? op.saved.v_new.data
+                                  : boundary_states.at<BFloat16>(state_row(shape, boundary_row, col), 0),
+                          DType::bf16, kSliceCols, kHeadDim, kHeadDim};
+      Copier::load_async(tile, source, 0, 0, is_zero ? 0 : kSliceCols);
     };
     load_state(stage.state, op.saved.states, chunk.first_row, chunk.starts_sequence());
     load_state(stage.grad_state, op.grad_states, chunk.first_row + kChunkRows, chunk.ends_sequence());
@@ -179,11 +181,11 @@ struct ChunkGradients {
                 to_float(W::load_b(stage.grad_state, k_block, key_block(row_block()))));
       TIGON_UNROLL
       for (int e = 0; e < 8; ++e) acc.state_dot += state_products[e];
+      // Blocks above the diagonal are computed too, because a branch around each would serialize the MMAs.
       const FragmentA grad = half() == 0 ? grad_o : grad_v;
       TIGON_UNROLL
-      for (int j = 0; j < kChunkBlocks; ++j) {
-        if (j <= row_block()) W::mma(acc.pairs[j], grad, W::load_b_transposed(stage.v_new, j, k_block));
-      }
+      for (int j = 0; j < kChunkBlocks; ++j)
+        W::mma(acc.pairs[j], grad, W::load_b_transposed(stage.v_new, j, k_block));
     }
   }
 
@@ -248,9 +250,8 @@ struct ChunkGradients {
     for (int k_block = 0; k_block < kHeadBlocks; ++k_block) {
       const FragmentA later = W::load_a(shared.qk[half()], row_block(), k_block);
       TIGON_UNROLL
-      for (int j = 0; j < kChunkBlocks; ++j) {
-        if (j <= row_block()) W::mma(dots[j], later, W::load_b_transposed(shared.qk[1], j, k_block));
-      }
+      for (int j = 0; j < kChunkBlocks; ++j)
+        W::mma(dots[j], later, W::load_b_transposed(shared.qk[1], j, k_block));
     }
     const float sign = half() == 0 ? 1.0F : -1.0F;
     TIGON_UNROLL

@@ -89,56 +89,81 @@ struct ChunkScan {
     const int span = block / (inputs.shape.value_heads * kSlices);
     const int col = block % (inputs.shape.value_heads * kSlices) * kSliceCols;
     const int begin = span_start(span);
-    const int steps = span_start(span + 1) - begin;
-    const auto chunk_index = [&](int step) { return begin + (kBackward ? steps - 1 - step : step); };
-    const auto chunk_at = [&](int step) { return inputs.chunks.table[chunk_index(step)]; };
-    const auto load_step = [&](int step) {
-      if (step < steps) {
-        const Chunk chunk = chunk_at(step);
-        for_each_early_tile(shared.early[step % kEarlyStages], chunk, col, [&](auto&&... tile) {
-          kSplitsStep&& step > 0 ? Copier::prefetch(tile...) : Copier::load_async(tile...);
-        });
-        load_stage(shared.stages[step % kStages], chunk, chunk_index(step), col);
-      }
-      Simt::cp_async_commit();
-    };
-    const auto copy_step = [&](int step) {
-      load_step(step + kStages - 1);
-      if (step > 0) {
-        const Results& results = shared.results[(step - 1) % kResultStages];
-        const Chunk chunk = chunk_at(step - 1);
-        store_rows(results, chunk, col);
-        if (!kSplitsStep) store_state(results, chunk, col);
-      }
-      if (!kSplitsStep || step == steps) return;
-      const Chunk chunk = chunk_at(step);
-      const Chunk next = chunk_at(smaller(step + 1, steps - 1));
-      Simt::sync();
-      if (step + 1 < steps)
-        for_each_early_tile(shared.early[0], next, col, [](auto&&... tile) { Copier::load_async(tile...); });
-      Simt::cp_async_commit();
-      store_state(shared.results[0], chunk, col);
-    };
-    const bool is_copy_warp = Simt::thread() >= kConsumerThreads;
-    for (int step = 0; is_copy_warp && step < kStages - 1; ++step) load_step(step);
-
-    State state = {};
-    for (int step = 0; step <= steps; ++step) {
-      if (is_copy_warp) Simt::template cp_async_wait<kStages - 2>();
-      Simt::sync();
-      if (is_copy_warp) {
-        copy_step(step);
-      } else if (step < steps) {
-        const Chunk chunk = chunk_at(step);
-        advance(state, shared.early[step % kEarlyStages], shared.stages[step % kStages],
-                shared.results[step % kResultStages]);
-        if (kBackward ? chunk.starts_sequence() : chunk.ends_sequence())
-          finish_sequence(state, chunk.seq, col);
-      }
-    }
+    const Work work{.begin = begin,
+                    .steps = span_start(span + 1) - begin,
+                    .col = col,
+                    .key_col = col / kHeadDim / inputs.shape.group() * kHeadDim};
+    if (work.steps <= 0) return;
+    Simt::thread() < kConsumerThreads ? consume(shared, work) : copy(shared, work);
   }
 
  private:
+  // A thread block's slice and span.
+  struct Work {
+    int begin;
+    int steps;
+    int col;
+    int key_col;
+
+    // A step past the last one repeats it.
+    TIGON_INLINE int chunk_index(int step) const {
+      return begin + (kBackward ? larger(steps - 1 - step, 0) : smaller(step, steps - 1));
+    }
+  };
+
+  TIGON_INLINE void consume(SharedStorage& shared, const Work& work) const {
+    State state = {};
+    for (int step = 0; step < work.steps; ++step) {
+      const Chunk chunk = inputs.chunks.table[work.chunk_index(step)];
+      Simt::sync();
+      advance(state, shared.early[step % kEarlyStages], shared.stages[step % kStages],
+              shared.results[step % kResultStages]);
+      if (kBackward ? chunk.starts_sequence() : chunk.ends_sequence())
+        finish_sequence(state, chunk.seq, work.col);
+    }
+    Simt::sync();
+  }
+
+  // The copy warps have as little time for a step as the consumers. So they keep the chunks from the previous
+  // step's on in registers, and read each from the table a step before they need it.
+  TIGON_INLINE void copy(SharedStorage& shared, const Work& work) const {
+    const auto load_step = [&](int step, const Chunk& chunk) {
+      if (step < work.steps) {
+        for_each_early_tile(shared.early[step % kEarlyStages], chunk, work, [&](auto&&... tile) {
+          kSplitsStep&& step > 0 ? Copier::prefetch(tile...) : Copier::load_async(tile...);
+        });
+        load_stage(shared.stages[step % kStages], chunk, work.chunk_index(step), work);
+      }
+      Simt::cp_async_commit();
+    };
+    Chunk chunks[kStages + 2] = {};  // chunks[i] is that of step + i - 1
+    TIGON_UNROLL
+    for (int i = 0; i < kStages; ++i) chunks[i + 2] = inputs.chunks.table[work.chunk_index(i)];
+    TIGON_UNROLL
+    for (int step = 0; step < kStages - 1; ++step) load_step(step, chunks[step + 2]);
+
+    for (int step = 0; step <= work.steps; ++step) {
+      Simt::template cp_async_wait<kStages - 2>();
+      Simt::sync();
+      TIGON_UNROLL
+      for (int i = 0; i <= kStages; ++i) chunks[i] = chunks[i + 1];
+      chunks[kStages + 1] = inputs.chunks.table[work.chunk_index(step + kStages)];
+      load_step(step + kStages - 1, chunks[kStages]);
+      if (step > 0) {
+        const Results& results = shared.results[(step - 1) % kResultStages];
+        store_rows(results, chunks[0], work.col);
+        if (!kSplitsStep) store_state(results, chunks[0], work.col);
+      }
+      if (!kSplitsStep || step == work.steps) continue;
+      Simt::sync();
+      if (step + 1 < work.steps)
+        for_each_early_tile(shared.early[0], chunks[2], work,
+                            [](auto&&... tile) { Copier::load_async(tile...); });
+      Simt::cp_async_commit();
+      store_state(shared.results[0], chunks[1], work.col);
+    }
+  }
+
   // Spans divide the chunks evenly, except that a whole sequence belongs to the span in which it starts.
   TIGON_INLINE int span_start(int span) const {
     const int num_chunks = *inputs.chunks.num_chunks;
@@ -150,20 +175,20 @@ struct ChunkScan {
                : chunk_index + static_cast<int>(ceil_div(chunk.seq_end - chunk.first_row, kChunkRows));
   }
 
-  TIGON_INLINE int key_col(int col) const { return col / kHeadDim / inputs.shape.group() * kHeadDim; }
-
   // Calls `body` with the arguments of Copier::load_async for each tile of an EarlyStage.
   template <class Body>
-  TIGON_INLINE void for_each_early_tile(EarlyStage& early, const Chunk& chunk, int col,
+  TIGON_INLINE void for_each_early_tile(EarlyStage& early, const Chunk& chunk, const Work& work,
                                         const Body& body) const {
-    if (kMode != ScanMode::recompute) body(early.q, inputs.qkv, chunk.first_row, key_col(col), chunk.rows());
-    body(early.source, source, chunk.first_row, col, chunk.rows());
+    if (kMode != ScanMode::recompute) body(early.q, inputs.qkv, chunk.first_row, work.key_col, chunk.rows());
+    body(early.source, source, chunk.first_row, work.col, chunk.rows());
   }
 
-  TIGON_INLINE void load_stage(Stage& stage, const Chunk& chunk, int64_t chunk_index, int col) const {
-    Copier::load_async(stage.k, inputs.qkv, chunk.first_row, inputs.shape.key_width() + key_col(col),
+  TIGON_INLINE void load_stage(Stage& stage, const Chunk& chunk, int64_t chunk_index,
+                               const Work& work) const {
+    Copier::load_async(stage.k, inputs.qkv, chunk.first_row, inputs.shape.key_width() + work.key_col,
                        chunk.rows());
-    Copier::load_async(stage.factors, all_factors[chunk_index * inputs.shape.value_heads + col / kHeadDim]);
+    Copier::load_async(stage.factors,
+                       all_factors[chunk_index * inputs.shape.value_heads + work.col / kHeadDim]);
   }
 
   TIGON_INLINE void store_rows(const Results& results, const Chunk& chunk, int col) const {

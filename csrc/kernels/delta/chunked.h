@@ -22,7 +22,7 @@ constexpr int64_t kDeltaFactorsBytes = 11520;  // P, N and the gates of one head
 struct DeltaSaved {
   void* factors;  // [capacity, H] entries of kDeltaFactorsBytes
   Matrix v_new;   // [T, H V]
-  Matrix states;  // [T / kChunkRows H V, K]: S' at the chunk boundaries
+  Matrix states;  // [T / kChunkRows H V, K], contiguous: S' at the chunk boundaries
 };
 
 struct ChunkedDeltaRule {
@@ -40,7 +40,7 @@ struct ChunkedDeltaRuleBackward {
   Matrix grad_o;       // [T, H V]
   Matrix grad_qkv;     // [T, C] out
   Matrix grad_gates;   // [T, 2H] fp32 out: the gradient of [log(beta) | g]
-  Matrix grad_states;  // scratch, with the shape of saved.states
+  Matrix grad_states;  // scratch, with the layout of saved.states
 };
 void run(const ChunkedDeltaRuleBackward& op, const Gpu& gpu);
 

@@ -200,7 +200,7 @@ struct TileCopier {
     for_each_vector<kRows, kCols>([&](int tile_row, int tile_col) {
       const bool valid = tile_row < rows;
       Simt::cp_async(&tile.values[tile_row][tile_col],
-                     origin + (valid ? tile_row * matrix.stride : 0) + tile_col, valid);
+                     origin + (valid ? offset_of(matrix, tile_row, tile_col) : 0), valid);
     });
   }
 
@@ -227,10 +227,11 @@ struct TileCopier {
   template <int kRows, int kCols>
   static TIGON_INLINE void store(const Tile<kRows, kCols>& tile, const Matrix& matrix, int64_t row, int col,
                                  int rows) {
+    BFloat16* origin = matrix.at<BFloat16>(row, col);
     for_each_vector<kRows, kCols>([&](int tile_row, int tile_col) {
+      const Vector vector = *reinterpret_cast<const Vector*>(&tile.values[tile_row][tile_col]);
       if (tile_row < rows)
-        *vector_at(matrix, row + tile_row, col + tile_col) =
-            *reinterpret_cast<const Vector*>(&tile.values[tile_row][tile_col]);
+        *reinterpret_cast<Vector*>(origin + offset_of(matrix, tile_row, tile_col)) = vector;
     });
   }
 
@@ -242,8 +243,9 @@ struct TileCopier {
   }
 
  private:
-  static TIGON_INLINE Vector* vector_at(const Matrix& matrix, int64_t row, int col) {
-    return reinterpret_cast<Vector*>(matrix.at<BFloat16>(row, col));
+  // Offsets within a tile take 32 bits, and far fewer instructions than 64 would.
+  static TIGON_INLINE unsigned offset_of(const Matrix& matrix, unsigned tile_row, unsigned tile_col) {
+    return tile_row * static_cast<unsigned>(matrix.stride) + tile_col;
   }
 
   template <int kRows, int kCols, class Body>
@@ -251,7 +253,7 @@ struct TileCopier {
     constexpr int kVectorsPerRow = kCols / kVectorCols;
     constexpr int kRowsPerPass = kThreads / kVectorsPerRow;
     static_assert(kThreads % kVectorsPerRow == 0 && kRows % kRowsPerPass == 0);
-    const unsigned thread = Simt::thread() - kFirst;
+    const unsigned thread = (Simt::thread() - kFirst) % kThreads;
     TIGON_UNROLL
     for (int first = 0; first < kRows; first += kRowsPerPass)
       body(first + thread / kVectorsPerRow, thread % kVectorsPerRow * kVectorCols);

@@ -10,7 +10,7 @@ struct Sm90 : Sm80 {
   static constexpr bool kPortable = false;
   static constexpr int kSharedBytes = kSm90Needs.shared_bytes;
 
-  static __device__ __forceinline__ void sync() { __syncthreads(); }
+  static __device__ __forceinline__ void sync() { asm volatile("bar.sync 0;" ::: "memory"); }
 
   template <bool kTransposed>
   static __device__ __forceinline__ void stmatrix(const uint32_t* from, BFloat16* row) {
