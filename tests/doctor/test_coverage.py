@@ -33,13 +33,13 @@ def _last_changed(result):
 @pytest.mark.parametrize(
     ("operator", "check"),
     [
-        ("attention_backward", "attention in bf16"),
+        ("layer_backward", "attention in bf16"),
         ("rotate", "rotate in bf16"),
         ("delta_step", "delta_step in bf16"),
         ("sort_by_expert", "sort_by_expert"),
         ("dispatch_layout", "dispatch_layout"),
         ("normalize_pixels", "pixels in bf16"),
-        ("linear_forward", "dropout"),
+        ("layer_forward", "dropout"),
         ("quantize", "4 bits from bf16"),
         ("dequantize", "8 bits from fp32"),
         ("gradient_norm", "adamw in bf16"),

@@ -173,12 +173,12 @@ def test_only_the_fp8_recipe_serves_the_head(calls, monkeypatch, precision, in_f
 
 
 def test_decoding_stays_in_bf16(calls):
-    step, seen = new_step("qwen3_moe", CPU), calls("experts_forward")
+    step, seen = new_step("qwen3_moe", CPU), calls("layer_forward")
     with step.decoding():
         step.model(IDS)
-    assert not any("fp8" in map(str, arguments) for arguments in seen)
+    assert seen and not any('"recipe": "fp8"' in str(arguments) for arguments in seen)
     step.model(IDS)
-    assert any("fp8" in map(str, arguments) for arguments in seen)
+    assert any('"recipe": "fp8"' in str(arguments) for arguments in seen)
 
 
 @ONE_GPU_PATH

@@ -57,3 +57,11 @@ def test_a_replaced_weight_is_used_and_the_old_one_is_freed():
         projection.weight = torch.nn.Parameter(2 * projection.weight)
         assert not torch.allclose(model(IDS).logits, before)
     assert old() is None
+
+
+def test_a_wrapper_may_keep_anything_as_its_config():
+    model = accelerated(build("llama", num_hidden_layers=1))
+    mlp, before = model.model.layers[0].mlp, model(IDS).logits
+    mlp.down_proj = torch.nn.Sequential(mlp.down_proj)
+    mlp.down_proj.config = {"scale": 1}
+    torch.testing.assert_close(model(IDS).logits, before)

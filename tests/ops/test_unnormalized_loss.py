@@ -119,7 +119,7 @@ def test_fp8_changes_the_gradients_by_the_formats_noise_and_leaves_the_loss(devi
 
 
 def test_fp8_does_not_bias_the_gradient_of_a_calibrated_head(device):
-    """A few tokens are frequent, and labels follow the model, so the rows' gradients nearly cancel in their sum."""
+    """A few tokens are frequent, and labels follow the model, so the rows' gradients nearly cancel."""
     rows, vocabulary = 2048, 8192 if device.type == "cpu" else 65536
     hidden, weight = normal(device, BF16, rows, 32), normal(device, BF16, vocabulary, 32, scale=0.25)
     hidden[:, 0], weight[:, 0] = 8, -torch.arange(2, vocabulary + 2, device=device).log() / 6

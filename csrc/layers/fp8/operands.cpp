@@ -33,11 +33,6 @@ Fp8Operand Fp8Operand::routed(const Call& call, const Routing& routing, const Ar
   return {tokens, gathered.index, gathered.count, valid_row_count(routing.groups()), amaxes, operand.rowwise};
 }
 
-void Fp8Operand::append_saved(const Call& call, std::vector<Tensor>& results) const {
-  results.push_back(call.result(columnwise));
-  results.push_back(call.result(columnwise.owner ? amaxes : Values<float>{}));
-}
-
 void Fp8Operand::cast_to_fp8(const Call& call, bool needs_rowwise, bool needs_columnwise,
                              const Fp8Operand* input, bool is_plain_transpose) {
   const bool needs_amaxes = !amaxes.owner;

@@ -37,8 +37,6 @@ struct Fp8Operand {
                            bool needs_rowwise);
 
   GatheredRows gathered() const { return {values, index, count}; }
-  // Appends the two tensors that `Fp8Projection::saved_input` takes.
-  void append_saved(const Call& call, std::vector<Tensor>& results) const;
   // This is `Fp8Projection::cast` with per-token scales.
   void cast_to_fp8(const Call& call, bool needs_rowwise, bool needs_columnwise,
                    const Fp8Operand* input = nullptr, bool is_plain_transpose = false);

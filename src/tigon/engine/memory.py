@@ -122,28 +122,33 @@ class StepMemory:
 
     def add_caches(self, *, allows_graphs: bool) -> None:
         """Gives memory that the largest micro-batch leaves to FP8 weight copies, and enables CUDA graphs."""
-        mesh, layout, plan = self._mesh, self._mesh.layout, self._planner.plan(self._largest, self.budget)
-        self._plan_fp8(plan)
+        mesh, layout = self._mesh, self._mesh.layout
+        self._plan_fp8()
         self.budget -= self.fp8_cache.copy_bytes
         # CUDA graphs do not capture collectives, so the layout must have none inside a stack of layers.
         sizes = layout.pipeline, layout.tensor, layout.context, layout.expert, layout.shard
         uses_graphs = allows_graphs and mesh.device.type == "cuda" and kernels.cuda_graphs_suit_layout(*sizes)
         self.graphs = CudaGraphRunner(self._model, mesh.device) if uses_graphs else None
 
-    def _plan_fp8(self, largest: ActivationPlan) -> None:
+    def _plan_fp8(self) -> None:
         """Budgets FP8's caches, and leaves in bf16 what FP8 would slow down, unless it is emulated."""
         model, layout, settings, device = self._model, self._mesh.layout, self._settings, self._mesh.device
-        self.fp8_cache, self.slower_in_fp8 = Fp8Cache(model, self.blocks, largest, self.budget), Counter()
+        self.fp8_cache, self.slower_in_fp8 = self._new_fp8_cache(), Counter()
         tokens = sum(self._largest.sample_lengths)
         if not settings.fp8 or not tokens or gemm_kernels(settings.fp8_recipe, device) == "emulated":
             return
         # The experts go first, because without them the projections' copies may fit.
         for experts, share in ((True, layout.expert / layout.sequence_ranks), (False, 1 / layout.context)):
-            has_copies = self.fp8_cache.copy_bytes > 0
+            # A resumed run may have less memory for copies, and under full determinism must round as before.
+            has_copies = self.fp8_cache.copy_bytes > 0 and not settings.deterministic
             self.slower_in_fp8 += unmark_slower(
                 model, spec_of(model), tokens * share, has_copies=has_copies, experts=experts
             )
-            self.fp8_cache = Fp8Cache(model, self.blocks, largest, self.budget)
+            self._planner.read_model()
+            self.fp8_cache = self._new_fp8_cache()
+
+    def _new_fp8_cache(self) -> Fp8Cache:
+        return Fp8Cache(self._model, self.blocks, self._planner.plan(self._largest, self.budget), self.budget)
 
     def plan(self, batch: BatchCounts) -> ActivationPlan:
         """What a micro-batch must recompute or offload to fit."""
@@ -177,8 +182,11 @@ class StepMemory:
         """For each micro-batch, whether its experts leave their FP8 wgrad GEMMs to the next one."""
         graphs, tokens = self.graphs, [sum(batch.sample_lengths) for batch in batches]
         # FSDP and pipelines take gradients a micro-batch at a time, and expert parallelism makes their
-        # operands' size unknown. Deferring also changes FP8's scales, so no distributed layout does it.
-        may_defer = self.fp8_cache.may_defer_wgrads and not self._mesh.is_distributed
+        # operands' size unknown. Deferring also changes FP8's scales, so no distributed layout does it,
+        # and nor does a run whose results must not depend on its spare memory.
+        may_defer = self.fp8_cache.may_defer_wgrads and not (
+            self._mesh.is_distributed or self._settings.deterministic
+        )
         # A graph's replay would add to a gradient that is yet to be written.
         if not may_defer or (graphs and any(graphs.wants(self._layers, count) for count in tokens)):
             return [False] * len(batches)

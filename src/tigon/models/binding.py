@@ -14,9 +14,8 @@ from torch import nn
 
 Bound = TypeVar("Bound")
 
-_MAX_BINDINGS = (
-    3  # A reference model may be the same layer without its adapters, and evaluation has no dropout.
-)
+# A reference model may be the same layer without its adapters, and evaluation has no dropout.
+_MAX_BINDINGS = 3
 _END = (object(),)  # With this at the end of both sequences, a change of length shows as a difference.
 _forward = attrgetter("forward")
 
@@ -28,7 +27,7 @@ class _Snapshot:
         self._modules = list(root.modules())
         self._classes = list(set(map(type, self._modules)))
         tables = [vars(module) for module in self._modules]
-        tables += [vars(table["config"]) for table in tables if "config" in table]
+        tables += [vars(table["config"]) for table in tables if hasattr(table.get("config"), "__dict__")]
         containers = [
             *tables,
             *(each for table in tables for each in table.values() if isinstance(each, dict | list | set)),
@@ -37,7 +36,8 @@ class _Snapshot:
         self._empty = [each for each in containers if not each]
         self._filled = [dict.values(each) if isinstance(each, dict) else each for each in containers if each]
         self._objects = list(self._current())
-        self.parameters = list(map(id, root.parameters()))
+        # A frozen reference swaps in adapters of its own for each of its passes.
+        self.base_weights = [id(weight) for name, weight in root.named_parameters() if ".lora_" not in name]
 
     def holds(self) -> bool:
         return all(map(is_, self._current(), self._objects)) and not any(self._empty)
@@ -63,6 +63,6 @@ class Bindings(Generic[Bound]):
                 return bound
         bound, snapshot = bind(layer, *arguments), _Snapshot(layer)
         # An entry would keep weights alive that the layer no longer has.
-        others = [entry for entry in self._entries if entry[1].parameters == snapshot.parameters]
+        others = [entry for entry in self._entries if entry[1].base_weights == snapshot.base_weights]
         self._entries = [(key, snapshot, bound), *others][:_MAX_BINDINGS]
         return bound

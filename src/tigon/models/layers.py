@@ -14,9 +14,7 @@ from tigon.models.mixers import MIXERS, bind_mixer
 from tigon.models.moe import bind_moe, moe_in_parts, routing_inputs, runs_bound, with_routing
 from tigon.models.passes import Pass
 from tigon.models.patch.guards import check_text_layer, require_no_arguments
-from tigon.models.patch.modules import (
-    PATCHED,
-)
+from tigon.models.patch.modules import PATCHED
 from tigon.models.patch.padding import calling_with
 from tigon.models.projections import (
     activate_project,

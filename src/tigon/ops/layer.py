@@ -48,9 +48,7 @@ class SavePolicy(NamedTuple):
     """What one call saves for its backward pass."""
 
     level: Recompute = Recompute.NONE
-    states: bool = (
-        False  # whether the delta rule saves its recurrent states, and a QK-norm its rotated result
-    )
+    states: bool = False  # whether the delta rule saves its states, and a QK-norm its rotated result
     # These two are for the parts of a layer that torch's checkpointing runs twice. An empty `memo` receives
     # attention's results, and the second run takes them back. That run needs no output either.
     memo: list[Tensor] | None = None

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -105,7 +105,8 @@ class ActivationPlanner:
         layers = backward_layers if shard.layers is None else layers
         vision_blocks = vision_blocks if shard.is_first else []
         self._planned_blocks = [*layers, *vision_blocks]
-        shape = model_shape(
+        self._model_shape = partial(
+            model_shape,
             model,
             layers,
             len(vision_blocks),
@@ -114,19 +115,24 @@ class ActivationPlanner:
             emulates_fp8=gemm_kernels(settings.fp8_recipe, device) == "emulated",
             drops_unread_rows=settings.drops_unread_rows,
         )
-        self._fields = {
-            "model": shape,
+        self._fields: dict[str, object] = {
             "shard": {name: value for name, value in shard._asdict().items() if name != "layers"},
             "recompute": requested_level(settings.recompute),
             # Offloading handles one micro-batch at a time.
             "offloads": shard.in_flight == 1 and requested_offload(settings.offload, "activations"),
         }
-        self.use_host_link(HostLink())
+        self._link = HostLink()
+        self.read_model()
+
+    def read_model(self) -> None:
+        """Makes later plans follow the model as it is now, as after a change of its precision."""
+        # All that is the same for every micro-batch is encoded once, since `plan` runs in every step.
+        self._setup = encode(self._fields | {"model": self._model_shape(), "host_link": self._link})
 
     def use_host_link(self, link: HostLink) -> None:
         """Lets later plans offload their first layers over this link."""
-        # All that is the same for every micro-batch is encoded once, since `plan` runs in every step.
-        self._setup = encode(self._fields | {"host_link": link})
+        self._link = link
+        self.read_model()
 
     def offload_windows(self, plan: ActivationPlan) -> dict[nn.Module, int]:
         """Returns the blocks that take part in offloading, each with its window, which is 0 if it stays."""

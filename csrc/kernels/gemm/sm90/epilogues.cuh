@@ -2,8 +2,8 @@
 // columns.
 //
 // `begin` rounds the accumulators to bf16, which frees their registers for the next tile. The pipeline then
-// calls run<0> to run<kPieces - 1>, overlapping one piece with each of the next tile's first stages. A piece
-// is short enough to hide behind one stage's MMAs, and never waits for the piece just before it.
+// calls run<0> to run<kPieces - 1>, spread over the next tile's stages. A piece is short enough to hide
+// behind one stage's MMAs.
 //
 // An epilogue with much arithmetic would overflow the instruction cache if each chunk had its own code. So it
 // declares kRepeats, and its pieces are run that many times, with the chunk's index as an argument.

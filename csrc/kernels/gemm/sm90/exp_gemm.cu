@@ -98,7 +98,7 @@ struct ExpEpilogue : RoundedStrip {
 __global__ void __launch_bounds__(kGemmThreads, 1)
     sm90_exp_gemm(const __grid_constant__ Arguments arguments) {
   if (arguments.op.repeats != nullptr) {
-    wait_for_previous_kernel();
+    asm volatile("griddepcontrol.wait;" ::: "memory");
     if (*arguments.op.repeats == 0) return;
   }
   const Pipeline pipeline{arguments.operands};

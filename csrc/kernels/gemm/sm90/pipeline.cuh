@@ -1,7 +1,7 @@
 // The warp-specialized pipeline that all Hopper GEMMs share. Blocks are persistent. One producer warpgroup
 // fills four stages, and two consumer warpgroups each accumulate 64 x 256 of a tile. Every consumer warp runs
-// the epilogue of its own 16 rows during the next tile's main loop. The two blocks of a cluster have tiles
-// that share an operand, and each multicasts half of it to both.
+// the epilogue of its own 16 rows during the next tile's main loop. Where the tiles of a cluster's two blocks
+// share an operand, each block multicasts half of it to both.
 #pragma once
 
 #include <tuple>

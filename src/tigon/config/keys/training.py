@@ -118,7 +118,7 @@ class DeviceKeys(Section):
     pure_bf16: bool = False
     """Keep the weights and the optimizer state in bf16, with stochastic rounding."""
     fp8: bool = False
-    """Run the text layers' GEMMs in FP8, and the rest as under `bf16` or `pure_bf16`. See docs/fp8.md."""
+    """Run GEMMs in FP8 where it is faster, and the rest as under `bf16` or `pure_bf16`. See docs/fp8.md."""
     precision: Literal["auto", "fp32", "bf16", "fp8", "mxfp8"] = "auto"
     """`auto` follows the three switches above, and trains in fp32 if none is set. It may also be `fp32`,
     `bf16`, `fp8`, or `mxfp8`, which is the FP8 of Blackwell GPUs."""

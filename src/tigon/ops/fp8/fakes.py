@@ -23,12 +23,6 @@ def _per_token(like: Tensor, recipe: Recipe, count: int, exists: bool) -> Tensor
     return like.new_empty(count if exists and recipe == "fp8" else 0, dtype=torch.float32)
 
 
-def _saved_input(
-    like: Tensor, recipe: Recipe, rows: int, cols: int, exists: bool, experts: int = 0
-) -> list[Tensor]:
-    return [_columnwise(like, recipe, rows, cols, exists, experts), _per_token(like, recipe, rows, exists)]
-
-
 @fake("fp8_cast_weights", "adamw_step_with_fp8_copies")
 def _(*_: object) -> Results:
     return None
