@@ -85,8 +85,8 @@ class NormLinear {
     const auto [moments] = saved.pop<1>();
     std::vector<Operand> grads = split(std::move(grad_y));
     const bool needs_norm_backward = layer_.needs_grad_x || parameters_.trains_norm;
-    if (!(getenv("TIGON_X") && atoi(getenv("TIGON_X")) & 256) && norm_.only_scales() &&
-        x_.dtype == layer_.dtype && std::ranges::all_of(linears_, &Linear::takes_scaled_input)) {
+    if (norm_.only_scales() && x_.dtype == layer_.dtype &&
+        std::ranges::all_of(linears_, &Linear::takes_scaled_input)) {
       parameter_gradients(grads, {x_, norm_.moments_of(moments.value(), x_), norm_.weight(), norm_.offset()});
       if (!needs_norm_backward) return {};
       return norm_.backward(x_, moments.value(), normed_gradient(grads), grad_residual.owner, {});

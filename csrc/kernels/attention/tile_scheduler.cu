@@ -3,7 +3,6 @@
 #include "core/error.h"
 #include "kernels/attention/tile_scheduler.cuh"
 
-#define g_flags (getenv("TIGON_A") ? atoi(getenv("TIGON_A")) : 0)
 namespace tigon {
 namespace {
 
@@ -106,22 +105,21 @@ TileScheduler::TileScheduler(const Attention& op, int block_rows, int heads, int
       blocks_(reinterpret_cast<SortedBlock*>(scratch + 4)),
       block_rows_(block_rows),
       heads_(heads),
-      multiprocessors_(gpu.multiprocessors),
-      flags_(g_flags) {
+      multiprocessors_(gpu.multiprocessors) {
   const int64_t blocks = max_blocks(op, block_rows);
   require(blocks * heads < INT_MAX / 2, "attention: ", op.num_seqs, " sequences of ", op.q.rows,
           " tokens in all are too many; split the batch");
   // Causal key blocks are bound by memory bandwidth unless they share Q, dO and dQ in L2, so they leave their
   // sequence as late as possible. Other blocks favour an even finish, by taking the time left for shorter.
   const bool favours_l2 = op.causal && rows == Rows::keys;
-  const float margin = g_flags & 4 ? 1000.F : g_flags & 16 ? 1.3F : favours_l2 ? 1.0F : 4.0F;
+  const float margin = favours_l2 ? 1.0F : 4.0F;
   const Sequences seqs{
       .cu_seqlens = op.cu_seqlens,
       .count = static_cast<int>(op.num_seqs),
       .block_rows = block_rows,
       .causal = op.causal,
       .time_per_cost = static_cast<float>(heads) / static_cast<float>(gpu.multiprocessors) / margin,
-      .max_head_major_blocks = favours_l2 && !(g_flags & 8) ? 3 * gpu.multiprocessors / 2 / heads : 0};
+      .max_head_major_blocks = favours_l2 ? 3 * gpu.multiprocessors / 2 / heads : 0};
   launch(gpu, attention_sort_blocks,
          {.blocks = dim3(ceil_div(blocks * kWarpSize, kThreads)),
           .threads = kThreads,

@@ -74,7 +74,7 @@ class TileScheduler {
     const int head = work_index % heads_;
     const int wave = work_index / multiprocessors_;
     const int blocks = (block.seqlen + block_rows_ - 1) / block_rows_;
-    if (block.index < first) return {block, head, (flags_ & 2) && first < blocks ? wave > 0 : wave % 2 == 1};
+    if (block.index < first) return {block, head, wave % 2 == 1};
     const int position = (block.index - first) * heads_ + head;
     block.index = first + position % (blocks - first);
     return {block, position / (blocks - first), false};
@@ -86,7 +86,6 @@ class TileScheduler {
   int block_rows_;
   int heads_;
   int multiprocessors_;
-  int flags_;
 };
 
 }  // namespace tigon

@@ -38,7 +38,6 @@ void LoraWgradQueue::push(std::vector<LoraAdapter> adapters, const ScaledInput& 
 
 void LoraWgradQueue::flush(bool overlaps) {
   if (entries_.empty()) return;
-  if (getenv("TIGON_X") && atoi(getenv("TIGON_X")) & 512) overlaps = false;
   std::vector<LoraDownWgrad> projections;
   for (const auto& [adapters, input, grad_h] : entries_)
     projections.push_back({adapters, input.x, grad_h, input.weight, input.offset});
@@ -80,7 +79,7 @@ bool FusedLora::run_with_norm([[maybe_unused]] const NormForward& norm) {
 #ifdef TIGON_WITH_CUDA
   const std::vector<LoraAdapter> all = adapters();
   LoraNormDown op{.adapters = all, .norm = norm};
-  if (!(getenv("TIGON_X") && atoi(getenv("TIGON_X")) & 1024) && is_worth_fusing(op, *call_.gpu())) {
+  if (is_worth_fusing(op, *call_.gpu())) {
     op.h = activations_ = call_.empty(norm.x.rows, ranks_, DType::bf16);
     launch(call_, op);
   }

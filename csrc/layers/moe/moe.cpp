@@ -48,8 +48,7 @@ class SharedExpert {
   }
 
   // Returns the gradient of `normed`.
-  Array backward(LayerCall& layer, Operand grad_y, const Array& normed, Saved& saved,
-                 Sinks& sinks) const {
+  Array backward(LayerCall& layer, Operand grad_y, const Array& normed, Saved& saved, Sinks& sinks) const {
     const Call& call = layer.call;
     const Activation kind = activation_named(call, activation_);
     const int64_t rows = normed.rows;

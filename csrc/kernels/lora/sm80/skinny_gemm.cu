@@ -9,7 +9,7 @@ namespace {
 using namespace lora;
 
 constexpr int kMaxTileN = 64;
-constexpr int kMaxSplits = 66;
+constexpr int kMaxSplits = 32;
 
 // A GEMM, and the sums that reduce its results. Several sums take consecutive rows of one result.
 struct Problem {
@@ -87,8 +87,7 @@ class SplitK {
       most_steps = larger(most_steps, ceil_div(problem.gemm.k, Shape::k));
     const int64_t overhead = 1 + Shape::n / 16;
     std::pair<int64_t, int64_t> best{INT64_MAX, 0};
-    for (int splits = 1; splits <= (getenv("TIGON_X") && atoi(getenv("TIGON_X")) & 1 ? kMaxSplits : 32);
-         ++splits) {
+    for (int splits = 1; splits <= kMaxSplits; ++splits) {
       const int64_t steps = ceil_div(most_steps, splits);
       int64_t blocks = 0;
       for (const Problem& problem : problems) {
