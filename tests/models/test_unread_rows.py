@@ -10,7 +10,7 @@ from support.devices import ONE_GPU_PATH
 from support.families import build
 from support.hosts.layouts import padded
 from support.reference import run_stock
-from tigon.config.step_settings import StepSettings
+from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.step import TrainingStep
 from tigon.models import stacks
 from tigon.models.families import spec_of
@@ -72,6 +72,13 @@ def test_a_hook_sees_every_row(path, rows_computed):
     layer = f"{spec.layers_path}.{len(spec.layers_of(model)) - 1}"
     model.get_submodule(path.format(text=spec.text_path, layer=layer)).register_forward_hook(lambda *_: None)
     model(**padded(chats))
+    assert rows_computed == [sum(map(len, chats))]
+
+
+def test_a_run_with_dropout_keeps_each_row_in_its_place(rows_computed):
+    chats = few_labels("llama")
+    step = TrainingStep(build("llama"), StepSettings(Lora(dropout=0.5)), torch.device("cpu"))
+    step.accumulate([pack(chats, step.model.config)])
     assert rows_computed == [sum(map(len, chats))]
 
 

@@ -78,8 +78,10 @@ class StepSettings:
     @property
     def drops_unread_rows(self) -> bool:
         """Whether the last layer may compute only the labelled rows after its mixer."""
-        # The balance loss reads all rows. A CUDA graph computes them all, and must not change a bit.
-        return not self.moe_aux_loss_coef and not self.deterministic
+        # The balance loss reads all rows. A CUDA graph computes them all, so leaving some out elsewhere would
+        # change the last bits, and dropout's masks, which follow each row's place.
+        has_dropout = isinstance(self.method, Lora) and self.method.dropout > 0
+        return not (self.moe_aux_loss_coef or self.deterministic or has_dropout)
 
     @property
     def reference_has_adapter(self) -> bool:
