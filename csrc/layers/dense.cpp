@@ -116,8 +116,7 @@ class NormLinear {
     auto [op, moments] = norm_.describe_forward(x_, parameters_.eps, y.values);
     op.fp8_data = y.rowwise.data;
     op.amaxes = y.amaxes.data;
-    FusedLora* lora = linears_.front().fused_lora();
-    if (lora == nullptr || !lora->run_with_norm(op)) call_.launch(op);
+    call_.launch(op);
     saved.push({moments});
     return y;
   }

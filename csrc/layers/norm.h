@@ -33,7 +33,7 @@ class Norm {
     return reinterpret_cast<const RowMoments*>(call_.values<float>(moments, "moments", 2 * x.rows).data);
   }
 
-  // Returns the op, for a caller that extends or fuses it, and the tensor for each row's mean and rstd.
+  // Returns the op, for a caller that extends it, and the tensor for each row's mean and rstd.
   std::pair<NormForward, Tensor> describe_forward(const Array& x, double eps, const Array& y) const {
     const auto moments = call_.empty<float>({x.rows, 2});
     return {{.x = x,

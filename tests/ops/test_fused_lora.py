@@ -79,7 +79,7 @@ def test_frozen_inputs(gpu_device, rank, frozen, before):
     ids=str,
 )
 def test_adapters_after_an_rms_norm(gpu_device, ranks, rates):
-    """These have enough rows for the norm's kernel to compute the low-rank activations of up to 48 ranks."""
+    """A's gradient reads the norm's input, and the adapters without dropout share a GEMM for it."""
     case = dropout_case(gpu_device, BF16, 4300, 1568, WIDTHS[: len(ranks)], ranks, rates, normalizes=True)
     weights = [f"weight{i}" for i in range(len(ranks))]
     first = assert_matches_plain(case, weights)

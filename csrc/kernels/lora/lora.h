@@ -68,17 +68,6 @@ struct ScaledSums {
 };
 void run(const ScaledSums& op, const Gpu& gpu);
 
-// Runs an RMSNorm and computes h from its output, in one pass over the norm's input. h is formed as
-// rstd * (bf16(input * weight) A^T), which rounds as often as the separate kernels do.
-struct LoraNormDown {
-  LoraAdapters adapters;
-  NormForward norm;
-  Matrix h;  // [T, R] out
-};
-// Returns whether the kernel supports these operands, and would be faster than separate kernels.
-bool is_worth_fusing(const LoraNormDown& op, const Gpu& gpu);
-void run(const LoraNormDown& op, const Gpu& gpu);
-
 // The next three are split-K GEMMs. Each needs a workspace of `workspace_size` floats, and ends with a launch
 // that reduces it. Their `copies` share that launch.
 

@@ -75,18 +75,6 @@ FusedLora::FusedLora(const Call& call, std::span<const Segment> segments) : call
   launch(call, ScaledSums{casts});
 }
 
-bool FusedLora::run_with_norm([[maybe_unused]] const NormForward& norm) {
-#ifdef TIGON_WITH_CUDA
-  const std::vector<LoraAdapter> all = adapters();
-  LoraNormDown op{.adapters = all, .norm = norm};
-  if (is_worth_fusing(op, *call_.gpu())) {
-    op.h = activations_ = call_.empty(norm.x.rows, ranks_, DType::bf16);
-    launch(call_, op);
-  }
-#endif
-  return activations_.owner.has_value();
-}
-
 const Array& FusedLora::activations(const Array& x) {
   if (!activations_.owner) activations_ = read_x(x, {});
   return activations_;

@@ -46,10 +46,6 @@ class FusedLora {
   // The segments must outlive this object.
   FusedLora(const Call& call, std::span<const Segment> segments);
 
-  // Runs the norm whose output is x and computes the low-rank activations too, unless separate kernels would
-  // be better. Returns whether it ran.
-  bool run_with_norm(const NormForward& norm);
-
   // Each returns the low-rank activations or their gradient, and computes them if they are not there yet.
   const Array& activations(const Array& x);
   const Array& grad_activations(const Array& grad_y);

@@ -25,8 +25,7 @@ class Linear {
   bool gradients_read_values() const;
   // Whether `parameter_gradients` can take them as an RMSNorm's factors. It then comes before
   // `input_gradient`.
-  bool takes_scaled_input() { return !trains_weights_ && fused_lora() != nullptr; }
-  FusedLora* fused_lora() { return plain_ ? plain_->fused_lora() : nullptr; }
+  bool takes_scaled_input() { return !trains_weights_ && plain_ && plain_->has_fused_lora(); }
 
   // Offers what make() returns, an optional Epilogue, to the next `forward` or `input_gradient`. Afterwards,
   // `accepted` returns it if it ran. Only Hopper's bf16 GEMM has such epilogues.

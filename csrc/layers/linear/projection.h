@@ -30,8 +30,7 @@ class Projection {
   // Takes a sink for each parameter. The gradients of LoRA's A may be left in the queue, and those of earlier
   // projections taken from it.
   void take_sinks(Sinks& sinks, LoraWgradQueue& queue);
-  // Returns the adapters if they run on the fused kernels, and otherwise null.
-  FusedLora* fused_lora() { return lora_.fused(); }
+  bool has_fused_lora() { return lora_.fused() != nullptr; }
 
   // Offers an epilogue to the next `forward` or `input_gradient`. Afterwards, `accepted` returns it if it
   // ran.
