@@ -162,16 +162,6 @@ def test_the_limit_counts_fp8_gemms_as_faster():
     )
 
 
-@pytest.mark.parametrize(("precision", "in_fp8"), [("fp8", True), ("mxfp8", False), ("auto", False)])
-def test_only_the_fp8_recipe_serves_the_head(calls, monkeypatch, precision, in_fp8):
-    monkeypatch.setattr(kernels, "loss_chunk_rows", lambda *_: 32)
-    accelerate(model := wide("llama").train(), precision="fp8")
-    accelerate(model, precision=precision)
-    seen = calls("unnormalized_cross_entropy")
-    model(IDS, labels=IDS).loss.backward()
-    assert bool(seen) == in_fp8
-
-
 def test_decoding_stays_in_bf16(calls):
     step, seen = new_step("qwen3_moe", CPU), calls("layer_forward")
     with step.decoding():

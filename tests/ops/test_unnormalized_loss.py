@@ -1,4 +1,4 @@
-"""The loss whose GEMM exponentiates the logits, in bf16 and with its backward GEMMs in FP8."""
+"""The loss whose GEMM exponentiates the logits."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from .compare import BF16, FP32, assert_matches_plain
 
 @pytest.fixture(autouse=True)
 def _on_hopper_or_the_cpu(device, monkeypatch):
-    """The CPU takes this operator only for FP8, unless it is told that it has Hopper's GEMM."""
+    """The CPU takes this operator only if it is told that it has Hopper's GEMM."""
     if device.type == "cpu":
         monkeypatch.setattr(loss_module, "_has_exp_gemm", lambda rows: True)
     elif kernel_path(device) != "hopper":
@@ -75,30 +75,25 @@ def test_logits_at_and_past_the_default_shifts_range_give_the_plain_loss(device,
     assert relative_error(weight.grad, logits.grad.T @ hidden.double()) < 2**-7
 
 
-@pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_reaches_the_loss(device, fp8, value):
-    case = _case(device, fp8=fp8)
+def test_a_value_that_is_not_finite_reaches_the_loss(device, value):
+    case = _case(device)
     case.inputs["hidden"][0, 0] = value
     assert not _results(case)[0]["loss"].isfinite()
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_a_padding_row_adds_nothing_and_a_target_past_the_head_gives_nan(device, fp8):
+def test_a_padding_row_adds_nothing_and_a_target_past_the_head_gives_nan(device):
     hidden, weight = normal(device, BF16, 3, 16), normal(device, BF16, 32, 16)
     tokens = torch.tensor([31, -1, 32], dtype=torch.int32, device=device)
-    results, grad_hidden, _ = kernels.unnormalized_cross_entropy(
-        hidden, weight, tokens, None, 2, fp8, True, True
-    )
+    results, grad_hidden, _ = kernels.unnormalized_cross_entropy(hidden, weight, tokens, None, 2, True, True)
     assert results[0, 0] > 0 and not results[1].any() and results[2, 0].isnan()
     assert grad_hidden[0].any() and not grad_hidden[1].any()
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_memory_holds_one_chunk(device, fp8):
+def test_memory_holds_one_chunk(device):
     if device.type == "cpu":
         pytest.skip("Only CUDA's allocator records its peak.")
-    case = _case(device, 1000, 16, 65536, fp8=fp8)
+    case = _case(device, 1000, 16, 65536)
     _results(case)  # torch allocates its GEMMs' workspaces once.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -106,45 +101,21 @@ def test_memory_holds_one_chunk(device, fp8):
     assert torch.cuda.max_memory_allocated() - before < 2 * 100 * 65536 * BF16.itemsize
 
 
-@pytest.mark.parametrize("frozen", [(), ("hidden",)])
-def test_fp8_changes_the_gradients_by_the_formats_noise_and_leaves_the_loss(device, frozen):
-    torch.manual_seed(0)
-    plain, _ = _results(_case(device), frozen)
-    torch.manual_seed(0)
-    in_fp8, _ = _results(_case(device, fp8=True), frozen)
-    assert in_fp8.pop("loss").item() == pytest.approx(plain["loss"].item(), rel=1e-6)
-    for name, gradient in in_fp8.items():
-        # One rounding errs by 2.7% in E4M3, and by twice that in E5M2.
-        assert 0.01 < relative_error(gradient, plain[name]) < {"grad_hidden": 0.05, "grad_weight": 0.07}[name]
-
-
-def test_fp8_does_not_bias_the_gradient_of_a_calibrated_head(device):
+def test_the_gradients_of_a_calibrated_head_are_not_biased(device):
     """A few tokens are frequent, and labels follow the model, so the rows' gradients nearly cancel."""
     rows, vocabulary = 2048, 8192 if device.type == "cpu" else 65536
     hidden, weight = normal(device, BF16, rows, 32), normal(device, BF16, vocabulary, 32, scale=0.25)
     hidden[:, 0], weight[:, 0] = 8, -torch.arange(2, vocabulary + 2, device=device).log() / 6
-    labels = torch.multinomial((hidden.float() @ weight.float().T).softmax(1), 1)[:, 0]
+    probabilities = (hidden.float() @ weight.float().T).to(BF16).float().softmax(1)
+    labels = torch.multinomial(probabilities, 1)[:, 0]
     targets = ops.select_targets(labels, vocabulary).to(device)
+    inputs = hidden.clone().requires_grad_(), weight.clone().requires_grad_()
+    ops.linear_cross_entropy(*inputs, targets, chunk_rows=1024).loss.backward()
 
-    def gradient(fp8):
-        inputs = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
-        loss = ops.linear_cross_entropy(*inputs, targets, chunk_rows=1024, fp8=fp8).loss
-        return torch.autograd.grad(loss, inputs)[0].double()
-
-    plain, in_fp8 = gradient(False), gradient(True)
-    sampling_noise = plain.norm()  # This is the expected norm of the rows' sum.
-    assert 0 < (in_fp8 - plain).sum(0).norm() < 0.1 * sampling_noise
-
-
-@pytest.mark.parametrize(
-    ("options", "frozen"),
-    [
-        ({"label_smoothing": 0.1}, ()),
-        ({"rank": 8}, ()),
-        ({"vocabulary": 1000}, ()),
-        ({"rows": 90}, ()),
-        ({}, ("weight",)),
-    ],
-)
-def test_heads_that_fp8_does_not_serve_stay_as_accurate_as_bf16(device, options, frozen):
-    assert_matches_plain(_case(device, fp8=True, **options), frozen)
+    grad_logits = probabilities
+    grad_logits[torch.arange(rows, device=device), labels] -= 1
+    for ours, plain in zip(
+        inputs, (grad_logits @ weight.float(), grad_logits.T @ hidden.float()), strict=True
+    ):
+        sampling_noise = plain.norm()  # This is the expected norm of a sum of independent rows.
+        assert (ours.grad - plain).sum(0).norm() < 0.05 * sampling_noise

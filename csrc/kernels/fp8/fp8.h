@@ -68,8 +68,7 @@ struct CastToFp8 {
   // Each of the two outputs is optional.
   uint8_t* rowwise = nullptr;
   uint8_t* columnwise = nullptr;
-  Fp8 rowwise_format = Fp8::e4m3;  // E5M2 needs prescaled FP8 tiles as the other output, and no `index`.
-  PlainTranspose transpose;        // A cast that writes one neither gathers nor records amaxes.
+  PlainTranspose transpose;  // A cast that writes one neither gathers nor records amaxes.
   // The last two fields serve weights, whose scales seldom change. A first pass casts them speculatively with
   // their previous amaxes, and records each fragment's amax. A second pass casts again with the true amaxes,
   // and skips the rows to which `previous_amaxes` gave the same scale.

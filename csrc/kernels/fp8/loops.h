@@ -76,16 +76,14 @@ TIGON_INLINE int64_t tile_in_reverse_order(int64_t order, int64_t rows) {
 
 // A `gathered` cast writes only prescaled columnwise data, in whole tiles. A `cached` cast reads its values
 // from a cache or from shared memory, so it need not issue all its loads before the first store. A
-// `transposed` cast writes its columnwise data as a plain transpose, and an `e5m2_rows` cast its rowwise data
-// in E5M2.
-enum class CastMode { plain, gathered, recording_amaxes, cached, transposed, e5m2_rows };
+// `transposed` cast writes its columnwise data as a plain transpose.
+enum class CastMode { plain, gathered, recording_amaxes, cached, transposed };
 
 template <class A, bool kPrescales, CastMode kMode = CastMode::plain>
 struct CastFragment {
   static constexpr bool kGathers = kMode == CastMode::gathered;
   static constexpr bool kIsPlainTranspose = kMode == CastMode::transposed;
   static constexpr bool kRecordsAmaxes = kMode == CastMode::recording_amaxes;
-  static constexpr Fp8 kRowFormat = kMode == CastMode::e5m2_rows ? Fp8::e5m2 : Fp8::e4m3;
   CastToFp8 op;
 
   TIGON_INLINE int64_t padded_rows() const { return kIsPlainTranspose ? op.transpose.rows : op.count; }
@@ -116,7 +114,7 @@ struct CastFragment {
       TIGON_UNROLL
       for (int c = 0; c < (kRecordsAmaxes ? kFp8FragmentCols : 0); ++c) update_amax(amax, values[c]);
       const float row_amax = amaxes[kPrescales || op.rows_per_amax == 1 ? row : 0];
-      rows[tile_row] = encode_row<kRowFormat>(values, power_of_two(-scale_exponent(row_amax, kRowFormat)));
+      rows[tile_row] = encode_row(values, power_of_two(-scale_exponent(row_amax)));
       if constexpr (kMode == CastMode::cached) store_row(tile_row);
       Fp8FragmentRow data = rows[tile_row];
       if constexpr (kPrescales) {
@@ -201,7 +199,6 @@ void with_fragment_body(const CastToFp8& op, const Loop& loop) {
                                         : loop(CastFragment<A, false, CastMode::transposed>{op});
     }
     if (op.input_amaxes == nullptr) return loop(CastFragment<A, false>{op});
-    if (op.rowwise_format == Fp8::e5m2) return loop(CastFragment<A, true, CastMode::e5m2_rows>{op});
     op.index != nullptr ? loop(CastFragment<A, true, CastMode::gathered>{op})
                         : loop(CastFragment<A, true>{op});
   };

@@ -17,7 +17,7 @@
 namespace tigon {
 
 constexpr float kDefaultShift = 32;
-// A row's largest logit may be this far from its shift. Then e, factor * h and their FP8 scales are in range.
+// A row's largest logit may be this far from its shift. Then e and factor * h are in range.
 constexpr float kShiftTolerance = 48;
 constexpr int kExpTileCols = 256;
 
@@ -70,22 +70,19 @@ struct NormalizeRows {
   // The rest are outputs.
   float* results;        // [R, 2], as in CrossEntropy
   float* factors;        // [R]
-  float* remainders;     // [R] the part of the target's dz that factor * e lacks
+  float* target_grads;   // [R] dz at the target
   Matrix scaled_hidden;  // [R, D] optional: factor * h, so that the wgrad GEMM is e^T x scaled_hidden
-  // [R] optional, for FP8: `others`, rounded to E5M2's precision. With it, e at the target becomes -amax.
-  float* amaxes = nullptr;
 };
 TIGON_KERNEL(NormalizeRows);
 
-// Computes the hidden states' gradient: grad = factor * unnormalized + remainder * weight[target].
+// Computes the hidden states' gradient: grad = factor * unnormalized + target_grad * weight[target].
 struct FinishHiddenGradient {
   Matrix unnormalized;  // [R, D] e x weight, in fp32, since the two terms may nearly cancel
   Matrix weight;        // [V, D]
   const int32_t* targets;
   const float* factors;
-  const float* remainders;
-  const float* amaxes;  // [R] optional: those of E5M2 data, whose scales `unnormalized` still lacks
-  Matrix grad;          // [R, D] out
+  const float* target_grads;
+  Matrix grad;  // [R, D] out
 };
 TIGON_KERNEL(FinishHiddenGradient);
 

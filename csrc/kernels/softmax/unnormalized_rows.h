@@ -1,7 +1,6 @@
 #pragma once
 
 #include "core/access.h"
-#include "core/fp8.h"
 #include "kernels/softmax/unnormalized.h"
 
 namespace tigon {
@@ -12,12 +11,6 @@ TIGON_INLINE bool is_in_vocabulary(int32_t target, int64_t vocabulary) {
 
 TIGON_INLINE float shift_for(float row_max) {
   return std::fabs(row_max - kDefaultShift) <= kShiftTolerance ? kDefaultShift : row_max;
-}
-
-TIGON_INLINE float to_e5m2_precision(float value) {
-  constexpr uint32_t kLastBit = 1U << (23 - mantissa_bits(Fp8::e5m2));
-  return value < INFINITY ? bit_cast<float>((bit_cast<uint32_t>(value) + kLastBit / 2) & ~(kLastBit - 1))
-                          : value;
 }
 
 // A row's statistics, merged over its tiles.
@@ -87,11 +80,7 @@ struct NormalizeRow {
     op.results[2 * row] = has_target ? weight * loss : invalid_loss;
     op.results[2 * row + 1] = correct ? 1.0F : 0.0F;
     op.factors[row] = factor;
-    const float in_gemms = op.amaxes != nullptr ? to_e5m2_precision(stats.others) : 0.0F;
-    op.remainders[row] = factor * (in_gemms - stats.others);
-    if (op.amaxes == nullptr) return;
-    op.amaxes[row] = in_gemms;
-    if (has_target) set_element(in.values, row, target, -in_gemms);
+    op.target_grads[row] = -factor * stats.others;
   }
 
  private:
@@ -116,12 +105,11 @@ struct FinishHiddenGradientPack {
     const int32_t target = op.targets[row];
     const auto weight =
         AlignedAccess::load(op.weight, is_in_vocabulary(target, op.weight.rows) ? target : 0, col);
-    const float factor =
-        op.factors[row] * (op.amaxes != nullptr ? scale_of(op.amaxes[row], Fp8::e5m2) : 1.0F);
+    const float factor = op.factors[row];
     auto grad = AlignedAccess::load(op.unnormalized, row, col);
     TIGON_UNROLL
     for (int i = 0; i < AlignedAccess::width; ++i)
-      grad[i] = factor * grad[i] + op.remainders[row] * weight[i];
+      grad[i] = factor * grad[i] + op.target_grads[row] * weight[i];
     AlignedAccess::store(op.grad, row, col, grad);
   }
 };

@@ -14,7 +14,6 @@ from tigon.ops.fp8.recipes import ALIGNMENT, Recipe, leaves_experts_in_bf16
 from tigon.ops.fp8.state import Fp8State
 
 _MARK = "_tigon_fp8"
-_HEAD_MARK = "_tigon_fp8_head"
 
 _is_paused = ContextVar("is_paused", default=False)
 
@@ -45,15 +44,11 @@ def mark_fp8(model: nn.Module, spec: ModelSpec, recipe: Recipe) -> None:
     for _, module, is_aligned in _candidates(model, spec, recipe):
         if is_aligned:
             vars(module)[_MARK] = fp8
-    if recipe == "fp8":
-        for module in spec.head_of(model).modules():
-            vars(module)[_HEAD_MARK] = True
 
 
 def unmark_fp8(model: nn.Module) -> None:
     for module in model.modules():
         vars(module).pop(_MARK, None)
-        vars(module).pop(_HEAD_MARK, None)
 
 
 def is_fp8_paused() -> bool:
@@ -69,11 +64,6 @@ def fp8_of_experts(module: nn.Module, device: torch.device) -> Fp8State | None:
     """The same for experts. Their device decides too, and a model may move after it has been marked."""
     fp8 = fp8_of(module)
     return None if fp8 is None or leaves_experts_in_bf16(fp8.recipe, device) else fp8
-
-
-def head_may_use_fp8(head: nn.Module) -> bool:
-    """Whether the loss may run this head's backward GEMMs in FP8."""
-    return _HEAD_MARK in vars(head)
 
 
 def weights_in_fp8(model: nn.Module) -> Iterator[Tensor]:

@@ -13,7 +13,6 @@ from transformers.utils.generic import ModelOutput
 from tigon import ops
 from tigon.errors import TigonError
 from tigon.models.batch import PackedBatch
-from tigon.models.fp8 import head_may_use_fp8
 from tigon.models.passes import PASS, Arguments, Pass, PassOutputs
 from tigon.models.patch.adapters import active_copy, is_lora, segment_of
 from tigon.models.patch.modules import (
@@ -270,7 +269,7 @@ def _cross_entropy(head: Any, hidden: Tensor, targets: ops.Targets, current: Pas
     if is_lora(head) and (segment := segment_of(head)) is not None and segment.bias is None:
         return ops.linear_cross_entropy(hidden, segment.weight, targets, adapter=segment.adapter, **options)
     if _is_fused(head):
-        loss, correct = head(hidden, targets=targets, fp8=head_may_use_fp8(head), **options)
+        loss, correct = head(hidden, targets=targets, **options)
         return loss, correct
     logits, tokens = _target_logits(head, hidden, targets, current), targets.tokens.long()
     losses = torch.nn.functional.cross_entropy(logits, tokens, reduction="none", label_smoothing=smoothing)

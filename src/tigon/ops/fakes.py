@@ -200,16 +200,13 @@ def _(
     targets: Tensor,
     token_weights: Tensor | None,
     chunk_rows: int,
-    fp8: bool,
     needs_grad_hidden: bool,
     needs_grad_weight: bool,
 ) -> Results:
     return (
         rows_like(hidden, 2, torch.float32),
         rows_like(hidden) if needs_grad_hidden else nothing(hidden),
-        rows_like(weight, dtype=hidden.dtype if fp8 else torch.float32)
-        if needs_grad_weight
-        else nothing(hidden),
+        rows_like(weight, dtype=torch.float32) if needs_grad_weight else nothing(hidden),
     )
 
 

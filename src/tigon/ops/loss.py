@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tigon.errors import TigonError
 from tigon.ops.bundle import Bundle
-from tigon.ops.fp8.recipes import TILE_ROWS, gemm_kernels
+from tigon.ops.fp8.recipes import gemm_kernels
 from tigon.ops.function import Function, Gradients
 from tigon.ops.gather import Selection, select_rows
 from tigon.ops.library import compute_dtype, kernels
@@ -53,12 +53,10 @@ def linear_cross_entropy(
     token_weights: Tensor | None = None,
     label_smoothing: float = 0.0,
     chunk_rows: int | None = None,
-    fp8: bool = False,
 ) -> Loss:
     """Returns the summed cross-entropy of the head's logits, and the count of correct predictions.
 
-    `token_weights` has one value for each row of `hidden`, and gets no gradient. `fp8` lets the two
-    backward GEMMs run in FP8 where that is faster. It never changes the loss.
+    `token_weights` has one value for each row of `hidden`, and gets no gradient.
     """
     rows = _labelled_rows(hidden, weight, targets)
     if token_weights is not None:
@@ -68,12 +66,8 @@ def linear_cross_entropy(
             )
         token_weights = token_weights.detach().flatten().float()[targets.rows.index]
     chunk_rows = chunk_rows or _chunk_rows(rows, weight)
-    is_plain = adapter is None and not label_smoothing and len(rows) > chunk_rows
-    fp8 = fp8 and is_plain and _suits_fp8(rows, weight)
-    unnormalized = fp8 or (is_plain and _has_exp_gemm(rows))
-    # A chunk's two FP8 layouts are as large as its logits.
-    chunk_rows = -(-chunk_rows // 2) if fp8 else chunk_rows
-    settings = _Settings(targets.tokens, token_weights, label_smoothing, chunk_rows, unnormalized, fp8)
+    unnormalized = adapter is None and not label_smoothing and len(rows) > chunk_rows and _has_exp_gemm(rows)
+    settings = _Settings(targets.tokens, token_weights, label_smoothing, chunk_rows, unnormalized)
     rows, lora_b = (rows, None) if adapter is None else _with_lora_columns(rows, adapter)
     return Loss(*_CrossEntropy.call(rows, weight, lora_b, settings, torch.is_grad_enabled()))
 
@@ -126,15 +120,6 @@ def _has_exp_gemm(rows: Tensor) -> bool:
     return is_aligned_bf16 and gemm_kernels("fp8", rows.device) == "sm90"
 
 
-def _suits_fp8(rows: Tensor, head: Tensor) -> bool:
-    """Whether the head trains, and Hopper or the CPU's emulation can run its backward GEMMs in FP8."""
-    is_emulated = rows.device.type == "cpu" and rows.dtype != torch.float16
-    is_aligned = all(size % TILE_ROWS == 0 for size in head.shape)
-    return (
-        head.requires_grad and torch.is_grad_enabled() and is_aligned and (is_emulated or _has_exp_gemm(rows))
-    )
-
-
 def _labelled_rows(hidden: Tensor, weight: Tensor, targets: Targets) -> Tensor:
     hidden = hidden.flatten(0, -2)
     if len(hidden) != len(targets.rows.inverse):
@@ -153,7 +138,6 @@ class _Settings(NamedTuple):
     smoothing: float
     chunk_rows: int
     unnormalized: bool  # whether the GEMM exponentiates the logits, so that no pass over them is needed
-    fp8: bool
 
 
 class _CrossEntropy(Function):
@@ -169,10 +153,10 @@ class _CrossEntropy(Function):
         grad_enabled: bool,
     ) -> Any:
         needs = [grad_enabled and needed for needed in ctx.needs_input_grad[:3]]
-        tokens, token_weights, smoothing, chunk_rows, unnormalized, fp8 = settings
+        tokens, token_weights, smoothing, chunk_rows, unnormalized = settings
         if unnormalized:
             results, grad_rows, grad_weight = kernels.unnormalized_cross_entropy(
-                rows, weight, tokens, token_weights, chunk_rows, fp8, *needs[:2]
+                rows, weight, tokens, token_weights, chunk_rows, *needs[:2]
             )
             ctx.save_for_backward(None, grad_rows, None, grad_weight, None)
         else:

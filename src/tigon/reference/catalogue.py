@@ -29,7 +29,7 @@ from tigon.reference.cases.gather import gather_case, select_case
 from tigon.reference.cases.lora import dropout_case
 from tigon.reference.cases.loss import log_probs_case, loss_case, random_labels
 from tigon.reference.cases.policy import policy_case
-from tigon.reference.checks.fp8 import check_adamw_fp8_copies, check_fp8_head, check_fp8_weights
+from tigon.reference.checks.fp8 import check_adamw_fp8_copies, check_fp8_weights
 from tigon.reference.checks.indices import (
     check_dispatch_layout,
     check_dropout,
@@ -184,7 +184,6 @@ def checks_for(path: str) -> dict[str, Check]:
     in_bf16 |= IN_FP8
     checks: dict[str, Check] = {
         "fp8_weights": check_fp8_weights,
-        "fp8_head": check_fp8_head,
         "mxfp8_weights": check_mxfp8_weights,
         "adamw with fp8 copies": check_adamw_fp8_copies,
     }

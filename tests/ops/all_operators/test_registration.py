@@ -9,14 +9,13 @@ from support.devices import ONE_GPU_PATH
 from tigon import ops
 from tigon.ops.decoding import Sampling
 from tigon.ops.fp8.state import Fp8State
-from tigon.ops.library import kernels
+from tigon.ops.library import kernel_path, kernels
 from tigon.reference.cases.attention import rope_settings
 from tigon.reference.cases.chunked_experts import in_chunks
 from tigon.reference.cases.decoding import sample_tokens
 from tigon.reference.cases.delta import project, weights_of
 from tigon.reference.cases.dense import linear_case
 from tigon.reference.cases.experts import choices_of_sizes, experts_case, route_case
-from tigon.reference.cases.loss import loss_case, random_labels
 from tigon.reference.catalogue import FOR_ROLLOUTS, IN_FP8, SMALL
 from tigon.reference.checks.fp8 import check_adamw_fp8_copies, check_fp8_weights
 from tigon.reference.compare import differentiate, leaves
@@ -106,6 +105,13 @@ def _deferred_wgrad(device):
     differentiate(lambda **inputs: {"y": in_chunks(chosen.to(device), [slice(None)], **inputs)}, leaves(case))
 
 
+def _unnormalized_loss(device):
+    device = device if kernel_path(device) == "hopper" else torch.device("cpu")
+    tokens = torch.arange(37, dtype=torch.int32, device=device)
+    hidden, weight = normal(device, BF16, 37, 64), normal(device, BF16, 208, 64)
+    kernels.unnormalized_cross_entropy(hidden, weight, tokens, None, 16, True, True)
+
+
 def _optimize(device):
     def pair(scale=1.0):
         return [normal(device, FP32, 5, 7).abs() * scale, normal(device, BF16, 33).abs() * scale]
@@ -133,9 +139,6 @@ USES = {name: _differentiated(build) for name, build in (SMALL | IN_FP8).items()
         lambda *where: experts_case(*where, choices_of_sizes([17, 33]), 2, 64, 32, fp8=Fp8State("mxfp8"))
     ),
     "frozen_head": _differentiated(SMALL["chunked_loss"], ["weight"]),
-    "fp8_head": _differentiated(
-        lambda *where: loss_case(*where, random_labels(37, 208), 64, 208, chunk_rows=16, fp8=True)
-    ),
     "frozen_hidden": _differentiated(SMALL["loss"], ["hidden"]),
     "first_linear": _differentiated(lambda *where: linear_case(*where, 9, 72, (24,)), ["x"]),
     "route_without_load": _differentiated(lambda *where: route_case(*where, 9, 8, 2, needs_load=False)),
@@ -144,6 +147,7 @@ USES = {name: _differentiated(build) for name, build in (SMALL | IN_FP8).items()
     "optimizer_with_copies": check_adamw_fp8_copies,
     "dispatch_layout": _dispatch_layout,
     "deferred_wgrad": _deferred_wgrad,
+    "unnormalized_loss": _unnormalized_loss,
     "rotate": _rotate,
     "sample": lambda device: sample_tokens(normal(device, BF16, 3, 40), Sampling()),
     **{

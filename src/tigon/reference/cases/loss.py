@@ -37,13 +37,12 @@ def loss_case(
     *,
     chunk_rows: int | None = None,
     rank: int = 0,
-    fp8: bool = False,
     **options: Any,
 ) -> Case:
     targets, labels = ops.select_targets(labels, vocabulary).to(device), labels.to(device)
 
     def ours(hidden: Tensor, weight: Tensor, **factors: Tensor) -> Tensors:
-        extra: dict[str, Any] = {"adapter": adapter_of(factors, 0), "chunk_rows": chunk_rows, "fp8": fp8}
+        extra: dict[str, Any] = {"adapter": adapter_of(factors, 0), "chunk_rows": chunk_rows}
         return {"loss": ops.linear_cross_entropy(hidden, weight, targets, **extra, **options).loss}
 
     def reference(hidden: Tensor, weight: Tensor, **factors: Tensor) -> Tensors:

@@ -1,4 +1,4 @@
-"""Checks the FP8 copies of weights against torch's own casts, and the FP8 head against the bf16 one."""
+"""Checks the FP8 copies of weights against torch's own casts."""
 
 import torch
 
@@ -6,8 +6,7 @@ from tigon.ops.fp8.recipes import TILE_ROWS, copy_bytes
 from tigon.ops.fp8.state import WeightCopy
 from tigon.ops.library import kernels
 from tigon.optim.adamw import AdamW
-from tigon.reference.cases.loss import loss_case, random_labels
-from tigon.reference.compare import MeasuredError, count_wrong, differentiate, leaves
+from tigon.reference.compare import MeasuredError, count_wrong
 from tigon.reference.inputs import normal
 from tigon.reference.plain_fp8 import E4M3, cast_to_fp8
 
@@ -29,21 +28,6 @@ def check_fp8_weights(device: torch.device, dtype: torch.dtype = torch.bfloat16)
         count_wrong("columnwise", columnwise.view(E4M3).double(), transposed.flatten()),
         count_wrong("amaxes", amaxes.view(torch.float32), weights.abs().amax((1, 2)).float()),
     ]
-
-
-def check_fp8_head(device: torch.device) -> list[MeasuredError]:
-    """Checks that FP8 leaves the loss as it is, and changes its gradients by no more than rounding does."""
-    labels = random_labels(300, 1008, 0.1)
-    plain, in_fp8 = (
-        loss_case(device, torch.bfloat16, labels, 64, 1008, chunk_rows=100, fp8=fp8) for fp8 in (False, True)
-    )
-    expected, ours = (differentiate(case.ours, leaves(plain)) for case in (plain, in_fp8))
-    # One rounding errs by 2.7% in E4M3, and by twice that in E5M2.
-    bounds = {"loss": 1e-5, "grad_hidden": 0.05, "grad_weight": 0.07}
-    errors = {
-        name: (ours[name] - each).float().norm() / each.float().norm() for name, each in expected.items()
-    }
-    return [MeasuredError(name, "relative error", float(errors[name]), bounds[name]) for name in bounds]
 
 
 def check_adamw_fp8_copies(
