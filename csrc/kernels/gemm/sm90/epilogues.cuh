@@ -172,58 +172,75 @@ struct ActivationEpilogue : RoundedStrip {
   }
 };
 
-// The accumulators are the gradient of `activated`, and `aux` is the activation's input. Each chunk of `aux`
-// is replaced by its gradient in place in the staging buffer.
+// The accumulators are the gradient of `activated`, and `aux` is the activation's input. Each repeat fetches
+// two boxes of `aux`, which are one chunk's gate and up or else two chunks, and replaces them by their
+// gradients in place in the staging buffer.
+//
+// A warp that waits for TMA stalls its whole cluster's pipeline, so empty pieces follow the fetch and, where
+// there is room, the stores.
 template <Activation kKind, class Scales = Unscaled, class Observer = NoObserver>
 struct ActivationGradEpilogue : RoundedStrip {
   static constexpr int kParts = is_gated(kKind) ? 2 : 1;
-  static constexpr int kRepeats = kChunks;
-  static constexpr int kPieces = 6;
+  static constexpr int kRepeatChunks = 2 / kParts;
+  static constexpr int kRepeats = kChunks / kRepeatChunks;
+  static constexpr int kPieces = 8;
+  static constexpr int kFirstGradientPiece = 3;  // Each chunk takes two.
+  static constexpr int kLastPiece = is_gated(kKind) ? 6 : 7;
   Scales scales;
   Observer observer;  // observes `out`
 
-  __device__ __forceinline__ void begin(StagingBuffer& staging, const float (&acc)[kAccumulators],
-                                        TileCoord origin) {
+  __device__ __forceinline__ void begin(StagingBuffer&, const float (&acc)[kAccumulators], TileCoord origin) {
     round_from(acc, origin);
     if (!has(0)) return;
     scales.load(coord.row);
-    fetch(staging, 0);
+    StagingBuffer::prefetch<2>(results.aux, at(0), box_spacing());
   }
 
   template <int kPiece>
-  __device__ __forceinline__ void run(StagingBuffer& staging, int chunk) {
-    if (!has(chunk)) return;
+  __device__ __forceinline__ void run(StagingBuffer& staging, int repeat) {
+    constexpr int kStep = kPiece - kFirstGradientPiece;
+    const int first = repeat * kRepeatChunks;
+    const int next = first + kRepeatChunks;
+    if (!has(first)) return;
     if constexpr (kPiece == 0) {
-      if (chunk > 0) fetch(staging, chunk);
-    } else if constexpr (kPiece < kPieces - 1) {
-      if constexpr (kPiece == 1) staging.wait_for_fetch();
-      compute_gradients(staging, (kPiece - 1) * 16);
-      if constexpr (kPiece == kPieces - 2) {
+      staging.fetch<2>(results.aux, at(first), box_spacing());
+      if (has(next)) StagingBuffer::prefetch<2>(results.aux, at(next), box_spacing());
+    } else if constexpr (kStep >= 0 && kStep < 2 * kRepeatChunks) {
+      constexpr int kChunk = kStep / 2;
+      if constexpr (kStep == 0) staging.wait_for_fetch();
+      if (!has(first + kChunk)) return;
 #pragma unroll
-        for (int part = 0; part < kParts; ++part) staging.store(part, results.out, at(chunk, part));
+      for (int col = 0; col < kBox / 2; col += 16)
+        compute_gradients(staging, kChunk, kStep % 2 * kBox / 2 + col);
+      if constexpr (kStep % 2 == 1) {
+#pragma unroll
+        for (int part = 0; part < kParts; ++part)
+          staging.store(kChunk + part, results.out, at(first + kChunk, part));
       }
-    } else {
-      if (results.has_activated) staging.store_packed(results.activated, at(chunk), pairs);
-      pop_chunks<1>();
-      if (has(chunk + 1)) return;
+    } else if constexpr (kPiece == kLastPiece) {
+#pragma unroll
+      for (int chunk = 0; chunk < kRepeatChunks; ++chunk) {
+        if (results.has_activated && has(first + chunk))
+          staging.store_packed(results.activated, at(first + chunk), pairs + chunk * kPairs);
+      }
+      pop_chunks<kRepeatChunks>();
+      if (has(next)) return;
       scales.store_gradients(coord);
       observer.flush(coord);
     }
   }
 
-  __device__ __forceinline__ void fetch(StagingBuffer& staging, int chunk) const {
-    staging.fetch<kParts>(results.aux, at(chunk), results.width);
-    if (has(chunk + 1)) StagingBuffer::prefetch<kParts>(results.aux, at(chunk + 1), results.width);
-  }
+  __device__ int box_spacing() const { return is_gated(kKind) ? results.width : kBox; }
 
-  // Processes 16 columns. The activation's output replaces its gradient in the registers.
-  __device__ __forceinline__ void compute_gradients(StagingBuffer& staging, int col) {
+  // Processes 16 columns of one of the repeat's chunks. The activation's output replaces its gradient in the
+  // registers.
+  __device__ __forceinline__ void compute_gradients(StagingBuffer& staging, int chunk, int col) {
     uint32_t aux[kParts][4];
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) staging.read_fragment(part, col, aux[part]);
+    for (int part = 0; part < kParts; ++part) staging.read_fragment(chunk + part, col, aux[part]);
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      uint32_t& packed = pairs[col / 4 + pair];
+      uint32_t& packed = pairs[chunk * kPairs + col / 4 + pair];
       const float scale = scales[pair % 2];
       float y[2];
       float grad_x[2];
@@ -246,7 +263,7 @@ struct ActivationGradEpilogue : RoundedStrip {
       for (int part = 0; part < kParts; ++part) observer.observe(pair % 2, aux[part][pair]);
     }
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) staging.write_fragment(part, col, aux[part]);
+    for (int part = 0; part < kParts; ++part) staging.write_fragment(chunk + part, col, aux[part]);
   }
 };
 
