@@ -82,7 +82,7 @@ class NormLinear {
   Array backward(Operand grad_y, const Array& grad_residual, Saved& saved) {
     for (auto linear = linears_.rbegin(); linear != linears_.rend(); ++linear)
       linear->restore(saved, x_.rows);
-    const auto [moments] = saved.pop<1>();
+    const auto [moments, saved_normed] = saved.pop<2>();
     std::vector<Operand> grads = split(std::move(grad_y));
     const bool needs_norm_backward = layer_.needs_grad_x || parameters_.trains_norm;
     if (norm_.only_scales() && x_.dtype == layer_.dtype &&
@@ -91,15 +91,15 @@ class NormLinear {
       if (!needs_norm_backward) return {};
       return norm_.backward(x_, moments.value(), normed_gradient(grads), grad_residual.owner, {});
     }
-    const bool needs_normed = std::ranges::any_of(linears_, &Linear::gradients_read_values);
-    Array normed;
+    Array normed = call_.input(saved_normed, "the norm's output", x_.rows, x_.cols);
+    const bool recomputes = !normed.owner && std::ranges::any_of(linears_, &Linear::gradients_read_values);
     Array grad_x;
     if (needs_norm_backward) {
       // The norm's backward kernel overwrites the incoming gradient with the recomputed output.
-      normed = normed_gradient(grads);
-      grad_x =
-          norm_.backward(x_, moments.value(), normed, grad_residual.owner, needs_normed ? normed : Array{});
-    } else if (needs_normed) {
+      const Array grad = normed_gradient(grads);
+      if (recomputes) normed = grad;
+      grad_x = norm_.backward(x_, moments.value(), grad, grad_residual.owner, recomputes ? grad : Array{});
+    } else if (recomputes) {
       normed = call_.empty(x_.rows, x_.cols, layer_.dtype);
       norm_.forward(x_, {}, parameters_.eps, {}, normed);
     }
@@ -117,7 +117,9 @@ class NormLinear {
     op.fp8_data = y.rowwise.data;
     op.amaxes = y.amaxes.data;
     call_.launch(op);
-    saved.push({moments});
+    const bool saves_y =
+        layer_.options.saves_inputs && std::ranges::any_of(linears_, &Linear::gradients_read_values);
+    saved.push({moments, saves_y ? y.values.owner : std::nullopt});
     return y;
   }
 
@@ -213,7 +215,7 @@ class LinearBlock : public Block {
     linear.take_sinks(sinks, layer.lora_wgrads);
     linear.restore(saved, grad.x.rows);
     if (kind != Activation::none && layer.needs_grad_x) {
-      const auto [grad_x, activated] = linear.dgrad_through_activation(kind, x, grad_y);
+      const auto [grad_x, activated] = linear.dgrad_through_activation(kind, x, {}, grad_y);
       linear.parameter_gradients(grad_y, {activated});
       return {grad_x.values, grad.x};
     }
@@ -267,8 +269,11 @@ class MlpBlock : public Block {
     const Activation kind = activation_named(call, activation_);
     call.require(kind != Activation::none, "activation is 'none'. Use swiglu, geglu, gelu_tanh or gelu_erf.");
     auto [wide, activated] = NormLinear(layer, up_, x).forward_and_activate(kind, saved);
-    saved.push({std::exchange(wide, {}).owner});
     Linear down(call, down_, activated.values.cols, layer.dtype);
+    // After a recomputation, saving the activation's output takes no more memory than writing it again would.
+    const bool saves_output = (layer.options.saves_inputs || layer.options.recompute != Recompute::none) &&
+                              down.gradients_read_values() && !down.is_fp8();
+    saved.push({std::exchange(wide, {}).owner, saves_output ? activated.values.owner : std::nullopt});
     call.require(down.width() == x.cols, "the MLP returns ", down.width(), " elements for rows of ", x.cols);
     if (needs_output) return down.forward(activated, x, saved);
     down.save_without_output(activated, saved);
@@ -280,12 +285,14 @@ class MlpBlock : public Block {
                         Sinks& sinks) const {
     const Call& call = layer.call;
     const Activation kind = activation_named(call, activation_);
-    Linear down(call, down_, activated_width(call, kind, wide_width), layer.dtype);
+    const int64_t width = activated_width(call, kind, wide_width);
+    Linear down(call, down_, width, layer.dtype);
     down.take_sinks(sinks, layer.lora_wgrads);
     down.restore(saved, grad_y.count);
-    const Array wide =
-        call.input(saved.pop<1>()[0].value(), "the activation's input", grad_y.count, wide_width);
-    const auto [grad_wide, activated] = down.dgrad_through_activation(kind, wide, grad_y);
+    const auto [input, output] = saved.pop<2>();
+    const auto [grad_wide, activated] = down.dgrad_through_activation(
+        kind, call.input(input.value(), "the activation's input", grad_y.count, wide_width),
+        call.input(output, "the activation's output", grad_y.count, width), grad_y);
     down.parameter_gradients(grad_y, {activated});
     return grad_wide;
   }

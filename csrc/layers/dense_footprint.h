@@ -55,4 +55,11 @@ inline Footprint mlp_footprint(const LayerShape& layer, bool recomputes) {
               fp8_working_bytes(layer, rows, 1, wide)};
 }
 
+// Returns what `saves_inputs` adds: the first norm's output, and an MLP's normed and activated rows. Under
+// tensor parallelism, these blocks do not run.
+inline int64_t projection_input_bytes(const LayerShape& layer) {
+  if (layer.gathered_rows > 0) return 0;
+  return layer.bytes(layer.rows * (layer.width + (layer.experts > 0 ? 0 : layer.width + layer.inner_width)));
+}
+
 }  // namespace tigon

@@ -33,9 +33,9 @@ struct StackShape {
   bool is_split = false;        // Collectives lie between its blocks, so a layer runs in parts.
   bool gates_attention = false;
   bool has_qk_norm = false;
-  bool saves_moe_input = true;  // An MoE block needs its norm's output only if something in it trains.
-  int64_t shared_width = 0;     // of the shared expert's activation
-  int64_t lora_ranks = 0;       // summed over a block's projections that save their low-rank activations
+  bool mlp_trains = true;    // whether anything in the MLP or the MoE block does
+  int64_t shared_width = 0;  // of the shared expert's activation
+  int64_t lora_ranks = 0;    // summed over a block's projections that save their low-rank activations
   // Recurrent blocks run the delta rule in place of attention. Each block is counted as the stack's mean.
   int64_t recurrent_blocks = 0;
   int64_t recurrent_key_width = 0;
@@ -52,7 +52,7 @@ struct StackShape {
   TIGON_FIELDS(blocks, width, query_width, key_width, heads, inner_width, is_gated, experts, top_k,
                gates_attention, has_qk_norm, shared_width, lora_ranks, recurrent_blocks, recurrent_key_width,
                recurrent_value_width, recurrent_head_size, recurrent_heads, delta_on_tensor_cores, is_fp8,
-               saves_fp8_inputs, is_mxfp8, emulates_fp8, experts_in_bf16, saves_moe_input)
+               saves_fp8_inputs, is_mxfp8, emulates_fp8, experts_in_bf16, mlp_trains)
 
   int64_t output_rows() const { return rows - unread_rows; }
   int64_t qkv_width() const { return query_width + 2 * key_width; }

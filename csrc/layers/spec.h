@@ -108,13 +108,15 @@ struct LayerSpec {
 struct LayerOptions {
   Recompute recompute = Recompute::none;
   bool saves_states = false;  // the delta rule's convolution and states, or q and k after a QK-norm
+  bool saves_inputs = false;  // those that a norm or an MLP's activation gives to a dense projection
   // A forward pass that is repeated only for what it saves has no need of the feed-forward block's output.
   bool needs_output = true;
   bool keeps_attention = false;  // for such a repetition, which then skips attention itself
   bool fills_cache = false;
   bool returns_router_load = false;
 
-  TIGON_FIELDS(recompute, saves_states, needs_output, keeps_attention, fills_cache, returns_router_load)
+  TIGON_FIELDS(recompute, saves_states, saves_inputs, needs_output, keeps_attention, fills_cache,
+               returns_router_load)
 };
 
 }  // namespace tigon

@@ -21,6 +21,11 @@ ActivationPlan uniform(const StepShape& step, Recompute level, bool offloads) {
   return {std::vector(step.text.blocks, level), std::vector(step.vision.blocks, level), offloads};
 }
 
+// FP8 saves its inputs already, and LoRA's gradients need no norm's output.
+bool gains_from_saved_inputs(const StepShape& step) {
+  return step.text.mlp_trains && !step.text.is_fp8 && step.text.lora_ranks + step.vision.lora_ranks == 0;
+}
+
 struct Stack {
   const StackShape& shape;
   std::span<Recompute> levels;
@@ -163,10 +168,12 @@ ActivationPlan choose_activation_plan(const StepShape& step, const ActivationReq
   const auto fits = [&](const ActivationPlan& plan) {
     return peak_bytes(step, plan) <= request.memory_budget;
   };
-  if (mixer_state_bytes(step.text, step.element_bytes) > 0 &&
-      request.level.value_or(Recompute::none) == Recompute::none && !request.offloads.value_or(false)) {
+  if (request.level.value_or(Recompute::none) == Recompute::none && !request.offloads.value_or(false)) {
     ActivationPlan fullest = uniform(step, Recompute::none, false);
-    fullest.saves_states = true;
+    fullest.saves_states = mixer_state_bytes(step.text, step.element_bytes) > 0;
+    fullest.saves_inputs = gains_from_saved_inputs(step);
+    if (fits(fullest)) return fullest;
+    fullest.saves_inputs = false;
     if (fits(fullest)) return fullest;
   }
   ActivationPlan leanest = uniform(step, request.level.value_or(Recompute::layer), false);

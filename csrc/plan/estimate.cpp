@@ -196,9 +196,8 @@ class RankEstimator {
     result_.missing_bytes =
         std::max({0.0, result_.bytes[kActivations] - activation_budget_, missing_for_rollouts_});
     result_.activations = plan;
-    plan.saves_states = false;
-    result_.state_bytes =
-        result_.activations.saves_states ? result_.bytes[kActivations] - peak_bytes(largest_, plan) : 0;
+    plan.saves_states = plan.saves_inputs = false;
+    result_.state_bytes = result_.bytes[kActivations] - peak_bytes(largest_, plan);
   }
 
   const Job& job_;

@@ -24,7 +24,7 @@ struct Estimate {
   double host_bytes = 0;
   double missing_bytes = 0;  // 0 if the setting fits
   ActivationPlan activations;
-  double state_bytes = 0;  // the part of the activations that `saves_states` adds
+  double state_bytes = 0;  // the part of the activations that `saves_states` and `saves_inputs` add
   GatherPolicy gather_policy = GatherPolicy::each_pass;
   // These describe the slowest rank, in a step of typical micro-batches.
   Seconds seconds{};

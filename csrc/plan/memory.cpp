@@ -59,6 +59,11 @@ int64_t lasting_bytes(const StepShape& step) {
 struct StackBytes {
   int64_t held = 0;  // once its forward pass is over
   int64_t peak = 0;
+
+  void add(int64_t bytes) {
+    held += bytes;
+    peak += bytes;
+  }
 };
 
 StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std::vector<Recompute>& levels,
@@ -109,12 +114,16 @@ int64_t mixer_state_bytes(const StackShape& stack, int64_t element_bytes) {
 }
 
 int64_t peak_bytes(const StepShape& step, const ActivationPlan& plan) {
-  const StackBytes vision = stack_bytes(step, step.vision, plan.vision, plan.offloads);
+  StackBytes vision = stack_bytes(step, step.vision, plan.vision, plan.offloads);
   StackBytes text =
       stack_bytes(step, step.text, plan.text, plan.offloads, step.unread_rows, plan.early_offload);
   if (plan.saves_states) {
     text.held += step.text.blocks * mixer_state_bytes(step.text, step.element_bytes);
     text.peak += (step.text.blocks - 1) * mixer_state_bytes(step.text, step.element_bytes);
+  }
+  if (plan.saves_inputs) {
+    vision.add(step.vision.blocks * projection_input_bytes({step.vision, false, step.element_bytes}));
+    text.add(step.text.blocks * projection_input_bytes({step.text, false, step.element_bytes}));
   }
   const int64_t after_vision = std::max(text.peak, text.held + head_bytes(step));
   const int64_t earlier = (step.in_flight - 1) * (lasting_bytes(step) + vision.held + text.held);

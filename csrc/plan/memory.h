@@ -50,9 +50,10 @@ struct ActivationPlan {
   // The mixers save what they would recompute: the delta rule's convolution and states, or q and k after a
   // QK-norm.
   bool saves_states = false;
+  bool saves_inputs = false;  // The dense blocks save their norms' and activations' outputs too.
   EarlyOffload early_offload;
 
-  TIGON_FIELDS(text, vision, offloads, saves_states, early_offload)
+  TIGON_FIELDS(text, vision, offloads, saves_states, saves_inputs, early_offload)
 };
 
 // The bytes that the stack's mean block saves for its backward pass, and the FLOPs that it recomputes there.

@@ -49,6 +49,7 @@ TEST(Memory, EachLevelHoldsWhatItsBlocksSave) {
 
 TEST(ActivationPlan, SavesTheDeltaRulesStatesOnlyWhereNothingElseIsRecomputed) {
   StepShape step = experts_step(4);
+  step.text.mlp_trains = false;
   step.text.recurrent_blocks = 3;
   step.text.recurrent_key_width = 2048;
   step.text.recurrent_value_width = 4096;
@@ -61,6 +62,16 @@ TEST(ActivationPlan, SavesTheDeltaRulesStatesOnlyWhereNothingElseIsRecomputed) {
   EXPECT_FALSE(tighter.saves_states);
   EXPECT_THAT(tighter.text, Each(none));
   EXPECT_FALSE(choose_activation_plan(step, {.memory_budget = all, .level = mlp}).saves_states);
+}
+
+TEST(ActivationPlan, SavesTheProjectionsInputsOnlyForTrainedWeightsAndInSpareMemory) {
+  StepShape step = experts_step(4);
+  step.text.experts = 0;
+  const int64_t all = peak_bytes(step, {std::vector(4, none)}) + 4 * (32 + 32 + 12) * kMiB;
+  EXPECT_TRUE(choose_activation_plan(step, {all}).saves_inputs);
+  EXPECT_FALSE(choose_activation_plan(step, {all - 1}).saves_inputs);
+  step.text.lora_ranks = 16;
+  EXPECT_FALSE(choose_activation_plan(step, {2 * all}).saves_inputs);
 }
 
 TEST(Memory, OffloadingLeavesOnlyTheRoutingOfEachSplitLayer) {

@@ -132,8 +132,9 @@ def test_a_smaller_budget_recomputes_more_and_then_offloads():
     while plans[-1].fits:
         step.memory.budget = plans[-1].needed_bytes - 1
         plans.append(step.plan(batch))
-    assert [plan.saves_states for plan in plans] == [True] + [False] * (len(plans) - 1)
-    assert not plans[0].levels and not plans[1].levels and set(plans[2].levels.values()) == {Recompute.MLP}
+    spare = [(plan.saves_states, plan.saves_inputs) for plan in plans]
+    assert spare == [(True, True), (True, False)] + [(False, False)] * (len(plans) - 2)
+    assert not any(plan.levels for plan in plans[:3]) and set(plans[3].levels.values()) == {Recompute.MLP}
     assert [plan.offloads for plan in plans] == sorted(plan.offloads for plan in plans) and plans[-1].offloads
 
     mixed = max(plans, key=lambda plan: len(set(plan.levels.values())))
@@ -153,6 +154,7 @@ def early_offloading_step(family, device, blocks_per_copy, **settings):
     """A step that has memory for 9 of its 12 layers' activations, and a batch for it."""
     step = make_step(build(family, num_hidden_layers=12), device, deterministic=True, **settings)
     batch = pack([chat(64)], step.model.config)
+    step.memory.budget = step.plan(batch).needed_bytes - 1  # This leaves out the projections' inputs.
     step.memory.budget = step.plan(batch).needed_bytes * 3 // 4
     step.memory._planner.use_host_link(link_of(blocks_per_copy))
     return step, batch
@@ -226,7 +228,7 @@ def test_a_step_that_runs_out_of_memory_starts_again_with_less(monkeypatch):
     monkeypatch.setattr(kernels, "layer_forward", failing_late)
     with pytest.warns(UserWarning, match="starts again"):
         assert steps[1].run(batches) == expected
-    assert steps[1].plan(batches[1]).levels
+    assert steps[1].plan(batches[1]).needed_bytes < steps[0].plan(batches[1]).needed_bytes
 
 
 def in_recipe(recipe):

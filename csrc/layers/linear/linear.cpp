@@ -65,15 +65,16 @@ void Linear::add_input_gradient(Operand& grad_y, const Array& sum) {
   call_.launch(Add{.a = input_gradient(grad_y), .b = sum, .out = sum});
 }
 
-std::pair<Operand, Array> Linear::dgrad_through_activation(Activation kind, const Array& x, Operand& grad_y) {
+std::pair<Operand, Array> Linear::dgrad_through_activation(Activation kind, const Array& x,
+                                                           const Array& saved_output, Operand& grad_y) {
   cast_gradient(grad_y, /*needs_dgrad=*/true);
   if (fp8_) {
     const auto [gradient, activated] = fp8_->dgrad_through_activation(kind, x, grad_y);
     return {gradient, activated};
   }
-  const auto [gradient, activated] =
-      plain_->dgrad_through_activation(kind, x, grad_y.values, gradients_read_values());
-  return {Operand::of(gradient), activated};
+  const auto [gradient, activated] = plain_->dgrad_through_activation(
+      kind, x, grad_y.values, gradients_read_values() && !saved_output.owner);
+  return {Operand::of(gradient), saved_output.owner ? saved_output : activated};
 }
 
 void Linear::parameter_gradients(Operand& grad_y, const ScaledInput& x) {

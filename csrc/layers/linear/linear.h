@@ -18,6 +18,7 @@ class Linear {
   Linear(const Call& call, const LinearParameters& parameters, int64_t in_features, DType dtype);
 
   int64_t width() const { return fp8_ ? fp8_->width() : plain_->width(); }
+  bool is_fp8() const { return fp8_.has_value(); }
   // Whether the input needs per-token FP8 scales, which the kernel that computes it can apply.
   bool reads_per_token_fp8() const { return fp8_ && !fp8_->is_mx(); }
   // Whether the forward pass reads the input's unquantised values, and whether `parameter_gradients` does.
@@ -50,8 +51,9 @@ class Linear {
   Array input_gradient(Operand& grad_y);
   void add_input_gradient(Operand& grad_y, const Array& sum);
   // For a projection whose input was activation(x), returns x's gradient. It also returns activation(x) if
-  // `parameter_gradients` reads that.
-  std::pair<Operand, Array> dgrad_through_activation(Activation kind, const Array& x, Operand& grad_y);
+  // `parameter_gradients` reads that, which it recomputes unless it is given as `saved_output`.
+  std::pair<Operand, Array> dgrad_through_activation(Activation kind, const Array& x,
+                                                     const Array& saved_output, Operand& grad_y);
   void parameter_gradients(Operand& grad_y, const ScaledInput& x);
 
  private:

@@ -36,7 +36,7 @@ inline Footprint moe_footprint(const LayerShape& layer, bool recomputes) {
   const int64_t routed = layer.bytes(slots * layer.width);
   const int64_t received = layer.bytes(layer.received_rows * layer.width);
 
-  const int64_t normed = layer.saves_moe_input || layer.is_split ? layer.width : 0;
+  const int64_t normed = layer.mlp_trains || layer.is_split ? layer.width : 0;
   int64_t saved = norm_bytes(layer, rows) + layer.bytes(rows * (normed + layer.experts)) +
                   rows * layer.top_k * kWordBytes + routing_bytes(layer) + shared_expert_bytes(layer);
   if (!recomputes) saved += pre_activation + received;

@@ -173,7 +173,7 @@ class StepMemory:
 
         graphs = None if plan.saves_memory else self.graphs
         try:
-            yield RecomputePolicy(plan.levels, around_block, plan.saves_states), graphs
+            yield RecomputePolicy(plan.levels, around_block, plan.saves_states, plan.saves_inputs), graphs
         finally:
             if windows:
                 self._offload.finish()
@@ -200,9 +200,9 @@ class StepMemory:
             self.fp8_cache.release()
             self.graphs = None  # They read the FP8 copies.
         else:
-            before = list(map(self.plan, batches))
-            self.budget = int(_BUDGET_AFTER_OOM * min(self.budget, max(plan.needed_bytes for plan in before)))
-            if list(map(str, before)) == [str(self.plan(batch)) for batch in batches]:
+            before = [self.plan(batch).needed_bytes for batch in batches]
+            self.budget = int(_BUDGET_AFTER_OOM * min(self.budget, max(before)))
+            if before == [self.plan(batch).needed_bytes for batch in batches]:
                 return False
         warnings.warn(
             "The step ran out of memory, so it starts again and keeps less from now on.", stacklevel=1

@@ -22,10 +22,11 @@ class RecomputePolicy:
         levels: Mapping[nn.Module, Recompute] | None = None,
         around: Callable[[nn.Module], AbstractContextManager[object]] = nullcontext,
         saves_states: bool = False,
+        saves_inputs: bool = False,
     ) -> None:
         self._levels = levels or {}
         self._around = around
-        self._saves_states = saves_states
+        self._saves_all = SavePolicy(Recompute.NONE, saves_states, saves_inputs)
 
     def run_whole(
         self, module: nn.Module, layer: Layer, x: Tensor, batch: LayerBatch, returns_routing: bool = False
@@ -50,4 +51,4 @@ class RecomputePolicy:
             return SavePolicy()
         if (level := self._levels.get(module)) is None:
             level = Recompute.LAYER if has_checkpointed_parts(module) else Recompute.NONE
-        return SavePolicy(level, self._saves_states and not level)
+        return SavePolicy(level) if level else self._saves_all

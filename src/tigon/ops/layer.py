@@ -49,6 +49,7 @@ class SavePolicy(NamedTuple):
 
     level: Recompute = Recompute.NONE
     states: bool = False  # whether the delta rule saves its states, and a QK-norm its rotated result
+    inputs: bool = False  # whether the dense blocks save their norms' and activations' outputs
     # These two are for the parts of a layer that torch's checkpointing runs twice. An empty `memo` receives
     # attention's results, and the second run takes them back. That run needs no output either.
     memo: list[Tensor] | None = None
@@ -137,8 +138,10 @@ class Layer:
         """Runs the blocks. A `residual` is for a layer whose last block is `linear`, which adds it."""
         parameters = draw_seeds(self._parameters, self._seed_slots)
         copies = [fp8.copy_of(weights) for fp8, weights in self._fp8]
-        level, states, memo, needs_output = saves
-        options = _options(level, states, needs_output, memo is not None, fills_cache, returns_routing)
+        level, states, inputs, memo, needs_output = saves
+        options = _options(
+            level, states, inputs, needs_output, memo is not None, fills_cache, returns_routing
+        )
         call = _Call(self, options, copies, batch, compute_dtype(x), memo, returns_routing)
         if not torch.is_grad_enabled():
             return call.forward(x, residual, parameters, [False] * (1 + len(parameters)))[0]
@@ -154,7 +157,14 @@ class Layer:
 
 @cache
 def _options(level: Recompute, *flags: bool) -> str:
-    names = ("saves_states", "needs_output", "keeps_attention", "fills_cache", "returns_router_load")
+    names = (
+        "saves_states",
+        "saves_inputs",
+        "needs_output",
+        "keeps_attention",
+        "fills_cache",
+        "returns_router_load",
+    )
     return json.dumps({"recompute": level.name.lower(), **dict(zip(names, flags, strict=True))})
 
 

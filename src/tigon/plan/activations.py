@@ -58,6 +58,7 @@ class BlockLevels(NamedTuple):
     vision: list[str]
     offloads: bool
     saves_states: bool
+    saves_inputs: bool
     early_offload: dict[str, int]
 
 
@@ -70,6 +71,7 @@ class ActivationPlan:
     needed_bytes: int
     fits: bool
     saves_states: bool  # Whether the mixers save what their backward pass would recompute.
+    saves_inputs: bool  # Whether the dense blocks save their norms' and activations' outputs.
     early_offload: EarlyOffload
 
     @property
@@ -147,9 +149,11 @@ class ActivationPlanner:
     def plan(self, batch: BatchCounts, memory_budget: int) -> ActivationPlan:
         """Returns the plan that fits with the least recomputation, or else the one that needs least."""
         encoded, needed = kernels.plan_activations(self._setup, _encode_batch(batch), memory_budget)
-        recomputed, offloads, saves_states, early_offload = _decode_plan(encoded)
+        recomputed, offloads, states, inputs, early_offload = _decode_plan(encoded)
         levels = {self._planned_blocks[index]: level for index, level in recomputed}
-        return ActivationPlan(levels, offloads, needed, needed <= memory_budget, saves_states, early_offload)
+        return ActivationPlan(
+            levels, offloads, needed, needed <= memory_budget, states, inputs, early_offload
+        )
 
     def gather_policy(
         self, batch: BatchCounts, memory_budget: int, model_bytes: int, block_bytes: int
@@ -168,9 +172,9 @@ def _encode_batch(batch: BatchCounts) -> str:
 
 
 @lru_cache(maxsize=256)  # A run's micro-batches get few different plans.
-def _decode_plan(encoded: str) -> tuple[tuple[tuple[int, Recompute], ...], bool, bool, EarlyOffload]:
+def _decode_plan(encoded: str) -> tuple[tuple[tuple[int, Recompute], ...], bool, bool, bool, EarlyOffload]:
     """Returns the index and level of each block that recomputes, and the plan's other fields."""
     plan = BlockLevels(**json.loads(encoded))
     levels = enumerate(RECOMPUTE_LEVELS[name] for name in plan.text + plan.vision)
     recomputed = tuple((index, level) for index, level in levels if level)
-    return recomputed, plan.offloads, plan.saves_states, EarlyOffload(**plan.early_offload)
+    return recomputed, plan.offloads, plan.saves_states, plan.saves_inputs, EarlyOffload(**plan.early_offload)

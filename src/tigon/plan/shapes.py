@@ -41,7 +41,7 @@ class StackShape(NamedTuple):
     is_mxfp8: bool = False
     emulates_fp8: bool = False
     experts_in_bf16: bool = False
-    saves_moe_input: bool = True
+    mlp_trains: bool = True
 
 
 class ModelShape(NamedTuple):
@@ -163,7 +163,7 @@ def _text_shape(model: Any, layers: Sequence[Any], is_fp32: bool) -> StackShape:
         lora_ranks=_lora_ranks(layers),
         is_fp8=bool(in_fp8),
         saves_fp8_inputs=any(map(trains, in_fp8)),
-        saves_moe_input=any(trains(spec.mlp_of(layer)) for layer in layers),
+        mlp_trains=any(trains(spec.mlp_of(layer)) for layer in layers),
     )
     if not recurrent:
         return shape

@@ -27,7 +27,7 @@ KINDS = {
 }
 POLICIES = {
     "none": SavePolicy(),
-    "states": SavePolicy(states=True),
+    "states": SavePolicy(states=True, inputs=True),
     "products": SavePolicy(Recompute.PRODUCTS),
     "layer": SavePolicy(Recompute.LAYER),
 }
