@@ -20,9 +20,9 @@ struct Arguments {
 // A thread holds parts of two rows. Its pair p belongs to row p % 2, and lies 8 * (p / 2) columns from its
 // first.
 struct ExpEpilogue : RoundedStrip {
-  static constexpr int kPiecesPerChunk = 2;
-  static constexpr int kPieces = kChunks * kPiecesPerChunk;
-  static constexpr int kPiecePairs = kPairs / kPiecesPerChunk;
+  static constexpr int kRepeats = kChunks;
+  static constexpr int kPieces = 2;
+  static constexpr int kPiecePairs = kPairs / kPieces;
   static constexpr uint32_t kMinusInfinities = 0xff80ff80U;
 
   const ExpGemm& op;
@@ -46,30 +46,30 @@ struct ExpEpilogue : RoundedStrip {
   }
 
   template <int kPiece>
-  __device__ __forceinline__ void run(StagingBuffer& staging) {
-    constexpr int kChunk = kPiece / kPiecesPerChunk;
-    if (has(kChunk)) {
-      uint32_t* logits = pairs + kPiece * kPiecePairs;
-      mask(logits, coord.col + kPiece * kBox / kPiecesPerChunk);
+  __device__ __forceinline__ void run(StagingBuffer& staging, int chunk) {
+    if (!has(chunk)) return;
+    uint32_t* logits = pairs + kPiece * kPiecePairs;
+    mask(logits, at(chunk).col + kPiece * kBox / kPieces);
 #pragma unroll
-      for (int pair = 0; pair < kPiecePairs; ++pair) {
-        const int half = pair % 2;
-        asm("max.bf16x2 %0, %0, %1;" : "+r"(maxima[half]) : "r"(logits[pair]));
-        const float low = exponential(sm90::widen(logits + pair, 0) - shifts[half]);
-        const float high = exponential(sm90::widen(logits + pair, 1) - shifts[half]);
-        sums[half] += low + high;
-        logits[pair] = narrow_pair(low, high);
-      }
-      if (kPiece % kPiecesPerChunk == kPiecesPerChunk - 1)
-        staging.store_packed(results.out, at(kChunk), pairs + kChunk * kPairs);
+    for (int pair = 0; pair < kPiecePairs; ++pair) {
+      const int half = pair % 2;
+      asm("max.bf16x2 %0, %0, %1;" : "+r"(maxima[half]) : "r"(logits[pair]));
+      const float low = exponential(sm90::widen(logits + pair, 0) - shifts[half]);
+      const float high = exponential(sm90::widen(logits + pair, 1) - shifts[half]);
+      sums[half] += low + high;
+      logits[pair] = narrow_pair(low, high);
     }
-    if (kPiece == kPieces - 1) store_stats();
+    if constexpr (kPiece == kPieces - 1) {
+      staging.store_packed(results.out, at(chunk), pairs);
+      pop_chunks<1>();
+      if (!has(chunk + 1)) store_stats();
+    }
   }
 
   // Records the targets' logits, and replaces them and any columns past the end by -infinity. Few pieces have
   // either.
   __device__ __forceinline__ void mask(uint32_t* logits, int first_col) const {
-    constexpr unsigned kCols = kBox / kPiecesPerChunk;
+    constexpr unsigned kCols = kBox / kPieces;
     const auto holds = [&](int col) { return static_cast<unsigned>(col - first_col) < kCols; };
     const bool is_cut = first_col + static_cast<int>(kCols) > results.width;
     if (!__any_sync(kAllLanes, holds(targets[0]) || holds(targets[1]) || is_cut)) return;
