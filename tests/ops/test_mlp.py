@@ -42,7 +42,7 @@ def fused_launches(case):
 LARGE = {
     "swiglu": (16_800, 256, 704, "swiglu", False),
     "swiglu_with_biases": (8_437, 1000, 960, "swiglu", True),
-    "gelu": (8_300, 1016, 1000, "gelu_tanh", True),
+    "gelu": (8_300, 1016, 936, "gelu_tanh", True),
 }
 
 
@@ -82,11 +82,13 @@ def test_the_heads_lora_term_is_part_of_its_gemm(device):
 
 @ONE_GPU_PATH
 @pytest.mark.parametrize("rows", [129, 16_800])
-def test_recomputing_the_first_gemm_gives_the_same_bits(device, rows):
+@pytest.mark.parametrize("kind", ["swiglu", "gelu_tanh"])
+def test_recomputing_the_first_gemm_gives_the_same_bits(device, rows, kind):
+    """The activation's output then comes from that GEMM, and otherwise from the dgrad GEMM."""
     results = []
     for save in (ops.SaveMode.PRE_ACTIVATION, ops.SaveMode.INPUT):
         torch.manual_seed(0)
-        case = mlp_case(device, BF16, rows, 256, 192, "swiglu", rank=8, save=save)
+        case = mlp_case(device, BF16, rows, 256, 192, kind, rank=8, save=save)
         results.append(differentiate(case.ours, leaves(case)))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tigon.bench.planning import planned
+from support.measured import choice_as_measured
 from tigon.bench.predictions import FITTED
 from tigon.bench.workloads import count_tokens
 from tigon.plan.cluster import GIB, hypothetical_cluster
@@ -23,8 +23,7 @@ MEASURED = {
 
 
 def choice_on(gpu, workload):
-    case = FITTED[workload]
-    return planned(case, hypothetical_cluster(gpu, 1), micro_batch_size=len(case.workload.micro_batch)).choice
+    return choice_as_measured(FITTED[workload], hypothetical_cluster(gpu, 1))
 
 
 @pytest.mark.parametrize(("workload", "path"), MEASURED)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support.measured import choice_as_measured
 from tigon.bench.planning import planned
 from tigon.bench.predictions import FITTED, HELD_OUT
 from tigon.plan.cluster import GIB, hypothetical_cluster
@@ -37,7 +38,7 @@ def test_every_setting_has_been_measured_in_both_precisions():
 @pytest.mark.parametrize("name", MEASURED)
 def test_the_errors_in_memory_and_time_are_bounded(name):
     case, measured = case_of(name), MEASURED[name]
-    choice = planned(case, H100, micro_batch_size=len(case.workload.micro_batch)).choice
+    choice = choice_as_measured(case, H100)
     assert abs(choice.peak_bytes / GIB / measured["measured_gib"] - 1) < MAX_MEMORY_ERROR
     max_error = WIDER_TIME_ERRORS.get(name, MAX_TIME_ERROR)
     assert abs(choice.step_seconds / measured["measured_seconds"] - 1) < max_error
