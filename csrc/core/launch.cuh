@@ -122,26 +122,33 @@ inline __device__ int64_t global_thread() { return int64_t{blockIdx.x} * blockDi
 
 template <int kWidth, class Body>
 __global__ void __launch_bounds__(kLoopThreads) pack_loop(int64_t rows, int64_t packs, Body body) {
+  wait_for_previous_kernel();
   const int64_t index = global_thread();
   if (index < rows * packs) body(index / packs, index % packs * kWidth);
 }
 
 template <class Body>
 __global__ void __launch_bounds__(kLoopThreads) row_loop(int64_t rows, Body body) {
+  wait_for_previous_kernel();
   const int64_t row = global_thread() / kWarpSize;
   if (row < rows) body(WarpTeam{}, row);
+}
+
+// Many loops are too short to amortise the gap between two ordinary launches.
+inline Grid loop_grid(int64_t threads) {
+  return {
+      .blocks = dim3(ceil_div(threads, kLoopThreads)), .threads = kLoopThreads, .programmatic_launch = true};
 }
 
 template <int kWidth, class Body>
 void for_each_pack(const Gpu& gpu, int64_t rows, int64_t cols, const Body& body) {
   const int64_t packs = cols / kWidth;
-  launch(gpu, pack_loop<kWidth, Body>, {dim3(ceil_div(rows * packs, kLoopThreads)), kLoopThreads}, rows,
-         packs, body);
+  launch(gpu, pack_loop<kWidth, Body>, loop_grid(rows * packs), rows, packs, body);
 }
 
 template <class Body>
 void for_each_row(const Gpu& gpu, int64_t rows, int64_t /*cols*/, const Body& body) {
-  launch(gpu, row_loop<Body>, {dim3(ceil_div(rows * kWarpSize, kLoopThreads)), kLoopThreads}, rows, body);
+  launch(gpu, row_loop<Body>, loop_grid(rows * kWarpSize), rows, body);
 }
 
 }  // namespace tigon

@@ -68,11 +68,8 @@ int balanced_splits(const Attention& op, int64_t max_seqlen, int min_splits, con
 
 void run(const AttentionPreprocess& op, const Matrix& grad_out, const Gpu& gpu) {
   const int heads = static_cast<int>(op.out.cols / op.head_dim);
-  launch(gpu, attention_backward_preprocess,
-         {.blocks = dim3(ceil_div(op.out.rows * heads * kLanesPerHead, kLoopThreads)),
-          .threads = kLoopThreads,
-          .programmatic_launch = true},
-         op, grad_out, heads);
+  launch(gpu, attention_backward_preprocess, loop_grid(op.out.rows * heads * kLanesPerHead), op, grad_out,
+         heads);
 }
 
 int64_t backward_scratch_size(const TiledAttentionBackward& op, BackwardTiling tiling) {

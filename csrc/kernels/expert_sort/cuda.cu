@@ -19,6 +19,7 @@ __device__ int64_t pair_in_round(int round, int rounds) {
 __global__ void __launch_bounds__(kThreads) count_expert_tokens(SortByExpert op, int rounds) {
   __shared__ int32_t counts[kThreads];
   counts[threadIdx.x] = 0;
+  wait_for_previous_kernel();
   __syncthreads();
   for (int round = 0; round < rounds; ++round) {
     if (const int expert = op.local_expert(pair_in_round(round, rounds)); expert >= 0)
@@ -112,7 +113,8 @@ void run(const SortByExpert& op, const Gpu& gpu) {
   const int64_t all_rounds = larger<int64_t>(1, ceil_div(op.pairs, kThreads));
   const auto rounds = static_cast<int>(ceil_div(all_rounds, kMaxSortChunks));
   const dim3 chunks(ceil_div(all_rounds, rounds));
-  launch(gpu, count_expert_tokens, {chunks, kThreads}, op, rounds);
+  launch(gpu, count_expert_tokens, {.blocks = chunks, .threads = kThreads, .programmatic_launch = true}, op,
+         rounds);
   launch(gpu, assign_expert_slots,
          {.blocks = chunks,
           .threads = kThreads,

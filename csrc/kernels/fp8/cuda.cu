@@ -24,15 +24,6 @@ __global__ void __launch_bounds__(kThreads) prescaled_amax(PrescaledAmax op) {
 #endif
 }
 
-// This is the common row loop with programmatic dependent launch, because the kernel is too short to amortise
-// the gap between launches.
-template <class A>
-__global__ void __launch_bounds__(kLoopThreads) row_amax(RowAmaxBody<A> body) {
-  const int64_t row = global_thread() / kWarpSize;
-  wait_for_previous_kernel();
-  if (row < body.op.values.rows) body(WarpTeam{}, row);
-}
-
 // Each thread has 16 loads in flight. With more resident blocks it would spill registers, and take 10%
 // longer. A prescaling transpose needs the most, for its two formats and its addresses.
 template <class Body>
@@ -101,10 +92,8 @@ void for_each_fragment(const Gpu& gpu, int64_t cols, const Body& body) {
 }  // namespace
 
 void run(const RowAmax& op, const Gpu& gpu) {
-  const Grid grid{.blocks = dim3(ceil_div(op.values.rows * kWarpSize, kLoopThreads)),
-                  .threads = kLoopThreads,
-                  .programmatic_launch = true};
-  with_access({op.values}, [&]<class A>(A) { launch(gpu, row_amax<A>, grid, RowAmaxBody<A>{op}); });
+  with_access({op.values},
+              [&]<class A>(A) { for_each_row(gpu, op.values.rows, op.values.cols, RowAmaxBody<A>{op}); });
 }
 void run(const PrescaledAmax& op, const Gpu& gpu) {
   const unsigned blocks = can_use_clusters(gpu) ? kMaxClusterSize : 1;
