@@ -42,6 +42,17 @@ struct RoutingScales {
 };
 
 struct SwigluGradient : ActivationGradEpilogue<Activation::swiglu, RoutingScales> {
+  // A warp that waits for its fetch holds up a stage, and the experts' short K leaves little time between two
+  // pieces. So empty pieces follow each fetch.
+  static constexpr int kEmptyPieces = 2;
+  static constexpr int kPieces = ActivationGradEpilogue::kPieces + kEmptyPieces;
+
+  template <int kPiece>
+  __device__ __forceinline__ void run(StagingBuffer& staging, int chunk) {
+    if constexpr (kPiece == 0) ActivationGradEpilogue::run<0>(staging, chunk);
+    if constexpr (kPiece > kEmptyPieces) ActivationGradEpilogue::run<kPiece - kEmptyPieces>(staging, chunk);
+  }
+
   // Nothing overlaps the last tile's epilogue, so its inputs are brought into L2 during that tile's MMAs.
   __device__ __forceinline__ void prefetch(TileCoord strip) const {
     for (int col = strip.col; strip.row != kNoRow && col < min(strip.col + kTileN, results.width);
