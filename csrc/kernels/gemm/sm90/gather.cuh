@@ -43,12 +43,13 @@ class GatheredRows {
     }
   }
 
-  // Moves on by the width of a box.
+  // Moves on by the width of a box. With a constant step, ptxas would keep the addresses in unaligned
+  // registers, and move each into the same pair for its copy.
   __device__ __forceinline__ void advance() {
     remaining_cols_ -= kBoxCols;
+    const uint32_t step = remaining_cols_ > 0 ? kBoxRowBytes : 0;
 #pragma unroll
-    for (uint64_t& address : addresses_)
-      asm volatile("add.u64 %0, %0, %1;" : "+l"(address) : "n"(kBoxRowBytes));
+    for (uint64_t& address : addresses_) address += step;
   }
 
   // Starts copying the rows of box `from`, and the columns that lie `col` further on, into `box`.

@@ -4,6 +4,9 @@
 // that is past the group's end. A group's last 128 rows or fewer make a short tile, whose time goes to
 // waiting for the weights. So each block takes all those rows with different columns, which doubles the loads
 // in flight.
+//
+// With few rows in a group, the weights are most of the memory traffic. If one cluster alone reads them, they
+// are marked as the first to leave L2, which keeps the rows there for the tiles that read them next.
 #pragma once
 
 #include "kernels/gemm/gemm.h"
@@ -207,13 +210,15 @@ struct GroupPipeline {
     int width;
     int count;
     bool multicasts;
+    uint64_t hint;
 
     __device__ uint32_t bytes() const { return count * kBoxBytes; }
     __device__ __forceinline__ void load(Stage& stage, TransactionBarrier& barrier, int k) const {
       const auto load_if_inside = [&](int box, bool multicast) {
         const int n = first + (kInterleaved ? box / 2 * kBox + box % 2 * width : box * kBox);
         if (box < count)
-          load_box(map, barrier, stage.b[box], kTransposed ? k : n, kTransposed ? n : k, group, multicast);
+          load_box(map, barrier, stage.b[box], kTransposed ? k : n, kTransposed ? n : k, group, multicast,
+                   hint);
       };
       if (multicasts) {
 #pragma unroll
@@ -226,6 +231,12 @@ struct GroupPipeline {
     }
   };
 
+  // Returns whether no other tile reads this one's weights.
+  __device__ __forceinline__ bool is_only_reader(const GroupTile& tile) const {
+    const int begin = operands.offsets != nullptr ? __ldg(operands.offsets + tile.group) : 0;
+    return tile.end - begin <= kClusterRows;
+  }
+
   __device__ __forceinline__ OperandB operand_b(const CUtensorMap& map, const GroupTile& tile) const {
     const int first = tile.n_index * kTileWidth;
     return {map,
@@ -233,7 +244,8 @@ struct GroupPipeline {
             first,
             operands.width,
             boxes_within(operands.width - first, kTileWidth) * (kTileN / kTileWidth),
-            tile.multicasts()};
+            tile.multicasts(),
+            is_only_reader(tile) ? kStreamingHint : kLoadHint};
   }
 
   template <class Weights>
@@ -260,9 +272,11 @@ struct GroupPipeline {
             weights.bytes(),
             [&](Stage& stage, TransactionBarrier& barrier) { weights.load(stage, barrier, k); },
             [&](Stage& stage) {
+              // A strip past the group's end gets zeros, because ptxas would give predicated copies one
+              // address register.
               rows.advance();
-              if (strips > 0) rows.load(stage.a[0], 0);
-              if (strips > 1) rows.load(stage.a[1], 1);
+              rows.load(stage.a[0], 0);
+              rows.load(stage.a[1], 1);
             });
       }
     } else {
