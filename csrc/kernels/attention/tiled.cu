@@ -1,6 +1,7 @@
 #include "kernels/attention/tiled.cuh"
 
 #include "core/access.h"
+#include "core/moe_switch.h"
 
 namespace tigon {
 namespace {
@@ -61,7 +62,8 @@ int balanced_splits(const Attention& op, int64_t max_seqlen, int min_splits, con
   const int gqa_group = static_cast<int>(op.heads() / op.kv_heads());
   int splits = min_splits;
   while (splits < gqa_group &&
-         (gqa_group % splits != 0 || longest_blocks * gqa_group / splits > 1.05 * steps_per_sm))
+         (gqa_group % splits != 0 ||
+          longest_blocks * gqa_group / splits > ((moe_switch() & 32) == 0 ? 1.05 : 1.3) * steps_per_sm))
     ++splits;
   return splits;
 }

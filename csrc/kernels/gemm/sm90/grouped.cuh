@@ -9,6 +9,7 @@
 // are marked as the first to leave L2, which keeps the rows there for the tiles that read them next.
 #pragma once
 
+#include "core/moe_switch.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/sm90/epilogues.cuh"
 #include "kernels/gemm/sm90/gather.cuh"
@@ -31,6 +32,7 @@ struct GroupOperands {
   int tiles_n;
   int height;  // the GEMM's M
   int width;   // the GEMM's N, or half of it if tiles interleave gate and up
+  int max_streamed_rows = std::array{kClusterRows, 0, 2 * kClusterRows, 1 << 30}[moe_switch() & 3];
 
   static GroupOperands of(const GroupedGemm& op, int64_t width, int64_t tile_width = kTileN) {
     const bool has_lora = op.lora.activations.present();
@@ -234,7 +236,7 @@ struct GroupPipeline {
   // Returns whether no other tile reads this one's weights.
   __device__ __forceinline__ bool is_only_reader(const GroupTile& tile) const {
     const int begin = operands.offsets != nullptr ? __ldg(operands.offsets + tile.group) : 0;
-    return tile.end - begin <= kClusterRows;
+    return tile.end - begin <= operands.max_streamed_rows;
   }
 
   __device__ __forceinline__ OperandB operand_b(const CUtensorMap& map, const GroupTile& tile) const {

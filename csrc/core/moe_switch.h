@@ -1,0 +1,13 @@
+// The tuning switch of the expert GEMMs and of attention's backward schedule.
+#pragma once
+
+#include <cstdlib>
+
+namespace tigon {
+
+inline int moe_switch() {
+  const char* value = std::getenv("TIGON_MOE");
+  return value != nullptr ? std::atoi(value) : 0;
+}
+
+}  // namespace tigon
