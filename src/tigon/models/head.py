@@ -15,6 +15,7 @@ from tigon.errors import TigonError
 from tigon.models.batch import PackedBatch
 from tigon.models.passes import PASS, Arguments, Pass, PassOutputs
 from tigon.models.patch.adapters import active_copy, is_lora, segment_of
+from tigon.models.patch.early_loss import with_early_copy
 from tigon.models.patch.modules import (
     has_own_hooks,
     is_linear,
@@ -112,6 +113,8 @@ def _stock_call(self: Any, spec: ModelSpec, current: Pass, arguments: Arguments)
         if "loss" in outputs:
             coefficient = _router_setting(self, spec, "router_aux_loss_coef")
             outputs["loss"] = outputs["loss"] + coefficient * outputs["aux_loss"]
+    if (loss := outputs.get("loss")) is not None and loss.requires_grad:
+        outputs["loss"] = with_early_copy(loss)
 
     output: Any = MoeCausalLMOutputWithPast if spec.has_experts else CausalLMOutputWithPast
     if spec.multimodal:

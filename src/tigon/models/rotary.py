@@ -51,7 +51,7 @@ class Rotary:
         sections, scale = self._sections, getattr(module, "attention_scaling", self._scale)
         if module is not None and sections not in (None, _NO_SECTIONS):
             sections = tuple(module.mrope_section)
-        frequencies, roundings, axis = self._constants(positions.device, sections)
+        frequencies, lows, highs, axis = self._constants(positions.device, sections)
         if module is not None:
             held = module.inv_freq.detach().to(positions.device, torch.float32)
             if (held := held if sections else held.repeat(2)).shape != frequencies.shape:
@@ -60,7 +60,7 @@ class Rotary:
                     "not fit the head size in the model's config."
                 )
             # The choice is made on the device, so that nothing is read back.
-            frequencies = frequencies.where(held.isclose(roundings, _POWER_ERROR, 0).any(0), held)
+            frequencies = frequencies.where((held.clamp(lows, highs) == held).any(0), held)
         return ops.rotary_table(
             positions.expand(3, -1) if len(positions) == 1 else positions, frequencies, axis, float(scale)
         )
@@ -74,7 +74,8 @@ class Rotary:
                 2 * i // count if sections is None else i % 3 if i < 3 * sections[i % 3] else 0
                 for i in range(count)
             ]
-            constants = exact, roundings, torch.tensor(axes, dtype=torch.int32, device="cpu")
+            bounds = roundings * (1 - _POWER_ERROR), roundings * (1 + _POWER_ERROR)
+            constants = exact, *bounds, torch.tensor(axes, dtype=torch.int32, device="cpu")
             self._on_device[device, sections] = [each.to(device, non_blocking=True) for each in constants]
         return self._on_device[device, sections]
 

@@ -11,6 +11,7 @@ from support.families import build
 from support.hosts.layouts import padded
 from support.hosts.trainer_cases import OrderedTrainer
 from support.reference import gradients_of, mixed_reference, run_stock
+from tigon.models.patch.early_loss import EarlyLoss
 
 TWO_FAMILIES = pytest.mark.parametrize("family", ["qwen3_vl_moe", "llama"])
 
@@ -79,3 +80,19 @@ def test_a_step_is_normalised_as_it_is_without_tigon(family, tmp_path):
 def test_evaluation_gives_stocks_loss(family, tmp_path):
     trainer = make_trainer(accelerated(build(family)), tmp_path, mixed_chats(family))
     assert trainer.evaluate()["eval_loss"] == pytest.approx(mixed_reference(family).loss, rel=1e-5)
+
+
+@TWO_FAMILIES
+def test_the_check_for_nan_reads_the_copy_on_the_host(family, tmp_path, monkeypatch):
+    chats, answers = unevenly_labelled_chats(family, [1, 3]), []
+    trainer = make_trainer(accelerated(build(family)), tmp_path, chats, per_device_train_batch_size=1)
+    step = trainer.training_step
+
+    def checked_step(*arguments):
+        loss = step(*arguments)
+        answers.append(type(torch.isinf(loss)))
+        return loss
+
+    monkeypatch.setattr(trainer, "training_step", checked_step)
+    trainer.train()
+    assert answers == [EarlyLoss] * 2

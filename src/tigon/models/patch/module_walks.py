@@ -1,4 +1,4 @@
-"""Quicker `train` and `num_parameters`, which Trainer calls for every micro-batch while the GPU is idle.
+"""Quicker `train` and `num_parameters`, which Trainer calls for every micro-batch.
 
 With adapters a model has thousands of modules, and torch's recursive walks over them take a tenth of a step.
 These walk one flat list. They cache nothing, so they follow any change to the model.
