@@ -2,6 +2,8 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <array>
+
 #include "kernels/add/add.h"
 #include "layers/torch_cuda.h"
 
@@ -52,8 +54,11 @@ Tensor Array::view(const Shape& sizes, const Shape& strides) const {
   return Tensor(handle);
 }
 
-Call::Call(const char* name, const Tensor& first)
-    : name_(name), device_index_(first.is_cuda() ? first.get_device_index() : -1), cpu_{use_torch_threads} {
+Call::Call(const char* name, const Tensor& first, bool counts_host_time)
+    : name_(name),
+      counts_host_time_(counts_host_time),
+      device_index_(first.is_cuda() ? first.get_device_index() : -1),
+      cpu_{use_torch_threads} {
   require(first.is_cpu() || first.is_cuda(), "tensors must be on the CPU or a CUDA device");
   if (first.is_cpu()) return;
 #ifdef TIGON_WITH_CUDA
@@ -80,22 +85,24 @@ DType Call::dtype(ScalarType type, const char* name) const {
 }
 
 Array Call::input(const Tensor& tensor, const char* name, int64_t rows, int64_t cols) const {
-  return aligned(
-      output(has_contiguous_rows(tensor) ? tensor : torch::stable::contiguous(tensor), name, rows, cols));
+  if (has_contiguous_rows(tensor)) return aligned(output(tensor, name, rows, cols));
+  return aligned(output(torch::stable::contiguous(tensor), name, rows, cols));
 }
 
 Array Call::output(const Tensor& tensor, const char* name, int64_t rows, int64_t cols) const {
   check_device(tensor, name);
   const DType type = dtype(tensor.scalar_type(), name);
-  const int64_t width = tensor.dim() == 0 ? 1 : tensor.size(tensor.dim() - 1);
+  const int64_t dimensions = tensor.dim();
+  const int64_t width = dimensions == 0 ? 1 : tensor.size(dimensions - 1);
   const int64_t height = width == 0 ? 0 : tensor.numel() / width;
   if (width == 0 || (rows != kAnySize && rows != height) || (cols != kAnySize && cols != width)) {
     require(false, name, " has shape ", shape_of(tensor), ", but needs ", size_text(rows), " rows of ",
             size_text(cols), " elements");
   }
-  require(has_contiguous_rows(tensor), name, " is written in place, so it must be contiguous");
-  return {{tensor.data_ptr(), type, height, width, tensor.is_contiguous() ? width : tensor.stride(0)},
-          tensor};
+  const bool is_contiguous = tensor.is_contiguous();
+  require(is_contiguous || has_contiguous_rows(tensor), name,
+          " is written in place, so it must be contiguous");
+  return {{tensor.data_ptr(), type, height, width, is_contiguous ? width : tensor.stride(0)}, tensor};
 }
 
 Tensor Call::checked_values(const Tensor& tensor, const char* name, ScalarType type, int64_t size) const {
@@ -111,12 +118,17 @@ Tensor Call::empty(const Shape& shape, ScalarType type) const {
   Shape strides(shape.size(), 1);
   for (int64_t i = std::ssize(shape) - 2; i >= 0; --i)
     strides[i] = strides[i + 1] * larger<int64_t>(1, shape[i + 1]);
+  return allocate(shape, strides, type);
+}
+
+Tensor Call::allocate(std::span<const int64_t> sizes, std::span<const int64_t> strides,
+                      ScalarType type) const {
   const auto type_code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
   const int32_t device_type = gpu_ ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(std::ssize(shape), shape.data(), strides.data(), type_code, device_type,
+  if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), type_code, device_type,
                                device_index_, &handle) != TORCH_SUCCESS) {
-    const int64_t elements = shape.empty() ? 1 : shape[0] * strides[0];
+    const int64_t elements = sizes.empty() ? 1 : sizes[0] * strides[0];
     throw std::runtime_error(std::string("tigon.") + name_ + ": out of memory allocating " +
                              std::to_string(elements) + " " + toString(type) + " elements");
   }
@@ -124,11 +136,12 @@ Tensor Call::empty(const Shape& shape, ScalarType type) const {
 }
 
 Array Call::empty(int64_t rows, int64_t cols, DType dtype) const {
-  const Tensor tensor = empty({rows, cols}, scalar_type(dtype));
-  return {{tensor.data_ptr(), dtype, rows, cols, cols}, tensor};
+  Tensor tensor = allocate(std::array{rows, cols}, std::array<int64_t, 2>{larger<int64_t>(1, cols), 1},
+                           scalar_type(dtype));
+  return {{tensor.data_ptr(), dtype, rows, cols, cols}, std::move(tensor)};
 }
 
-Array Call::aligned(const Array& array) const {
+Array Call::aligned(Array array) const {
   if (!array.owner || array.cols % 8 != 0 || array.rows_aligned(8)) return array;
   Array result = empty(array.rows, array.cols, array.dtype);
   launch(Add{.a = array, .out = result});

@@ -6,6 +6,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -51,7 +52,7 @@ struct Values {
 // One call of an operator, on the device of its first tensor. Errors name the operator and the argument.
 class Call {
  public:
-  Call(const char* name, const Tensor& first);
+  Call(const char* name, const Tensor& first, bool counts_host_time = false);
 
   template <class... Parts>
   void require(bool condition, const Parts&... parts) const {
@@ -100,6 +101,9 @@ class Call {
   // Returns null if the call runs on the CPU.
   const Gpu* gpu() const { return gpu_ ? &*gpu_ : nullptr; }
 
+  // Returns whether a slower kernel may be chosen because the host takes less time to launch it.
+  bool counts_host_time() const { return counts_host_time_; }
+
   template <class Body>
   auto on_backend(const Body& body) const {
 #ifdef TIGON_WITH_CUDA
@@ -123,10 +127,12 @@ class Call {
 
   // Copies a view whose width would let its rows be 16-byte aligned, if they are not. The fast kernels need
   // that alignment.
-  Array aligned(const Array& array) const;
+  Array aligned(Array array) const;
   Tensor checked_values(const Tensor& tensor, const char* name, ScalarType type, int64_t size) const;
+  Tensor allocate(std::span<const int64_t> sizes, std::span<const int64_t> strides, ScalarType type) const;
 
   const char* name_;
+  bool counts_host_time_;
   int32_t device_index_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   Cpu cpu_;

@@ -114,9 +114,10 @@ struct LayerOptions {
   bool keeps_attention = false;  // for such a repetition, which then skips attention itself
   bool fills_cache = false;
   bool returns_router_load = false;
+  bool counts_host_time = false;  // See Call.
 
   TIGON_FIELDS(recompute, saves_states, saves_inputs, needs_output, keeps_attention, fills_cache,
-               returns_router_load)
+               returns_router_load, counts_host_time)
 };
 
 }  // namespace tigon

@@ -10,10 +10,10 @@ using Tensors = std::vector<Tensor>;
 
 Matrix flat(const Call& call, const Tensor& tensor, const char* name, int64_t size) {
   call.require(tensor.is_contiguous(), name, " must be contiguous");
-  call.require(tensor.numel() == size, name, " has ", tensor.numel(), " elements, but its parameter has ",
-               size);
-  const Array array = call.output(tensor, name);
-  return {array.data, array.dtype, 1, size, size};
+  const int64_t elements = tensor.numel();
+  call.require(elements == size, name, " has ", elements, " elements, but its parameter has ", size);
+  call.check_device(tensor, name);
+  return {tensor.data_ptr(), call.dtype(tensor.scalar_type(), name), 1, size, size};
 }
 
 Tensor gradient_norm(const Tensors& tensors) {
@@ -57,16 +57,22 @@ void run_with_fp8_copies(const Call& call, AdamwStep op, const Tensors& paramete
   for (Fp8Weights& each : weights) each.correct_scales();
 }
 
+// Each tensor in a list costs the host about a microsecond. So the step counts are one tensor, in which
+// `step_indices` finds each parameter's, and `masters` may be empty if no parameter has one.
 void adamw_step_with_fp8_copies(const Tensor& norm_in, const Tensors& parameters, const Tensors& gradients,
                                 const Tensors& first_moments, const Tensors& second_moments,
-                                const Tensors& masters, const Tensors& steps,
-                                const std::vector<double>& rates, const std::vector<double>& decays,
-                                const std::vector<int64_t>& seeds, double beta1, double beta2, double epsilon,
-                                double max_norm, const Tensors& copies, const std::vector<int64_t>& counts) {
+                                const Tensors& masters, const Tensor& steps_in,
+                                const std::vector<int64_t>& step_indices, const std::vector<double>& rates,
+                                const std::vector<double>& decays, const std::vector<int64_t>& seeds,
+                                double beta1, double beta2, double epsilon, double max_norm,
+                                const Tensors& copies, const std::vector<int64_t>& counts) {
   const Call call("adamw_step", norm_in);
   const auto norm = call.values<float>(norm_in, "norm", 1);
-  for (const size_t size : {gradients.size(), first_moments.size(), second_moments.size(), masters.size(),
-                            steps.size(), rates.size(), decays.size(), seeds.size()}) {
+  const auto steps = call.values<int32_t>(steps_in, "steps");
+  call.require(steps_in.is_contiguous(), "steps must be contiguous");
+  for (const size_t size : {gradients.size(), first_moments.size(), second_moments.size(),
+                            masters.empty() ? parameters.size() : masters.size(), step_indices.size(),
+                            rates.size(), decays.size(), seeds.size()}) {
     call.require(size == parameters.size(), "there are ", parameters.size(), " parameters, but a list of ",
                  size, " beside them");
   }
@@ -74,13 +80,15 @@ void adamw_step_with_fp8_copies(const Tensor& norm_in, const Tensors& parameters
                ", but must be in [0, 1)");
 
   std::vector<AdamwTensor> tensors;
+  tensors.reserve(parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) {
     const int64_t size = parameters[i].numel();
     const Matrix parameter = flat(call, parameters[i], "a parameter", size);
     const Matrix gradient = flat(call, gradients[i], "a gradient", size);
     const Matrix first = flat(call, first_moments[i], "a first moment", size);
     const Matrix second = flat(call, second_moments[i], "a second moment", size);
-    const Matrix master = masters[i].numel() > 0 ? flat(call, masters[i], "a master weight", size) : Matrix{};
+    const bool has_master = !masters.empty() && masters[i].numel() > 0;
+    const Matrix master = has_master ? flat(call, masters[i], "a master weight", size) : Matrix{};
     const DType state = master.present() ? DType::f32 : parameter.dtype;
     // A remainder's bits are passed in a tensor of the parameter's dtype.
     const bool is_remainder = master.dtype == DType::bf16 && parameter.dtype == DType::bf16;
@@ -88,13 +96,15 @@ void adamw_step_with_fp8_copies(const Tensor& norm_in, const Tensors& parameters
                  "a float16 parameter needs a master weight, and masters are float32");
     call.require(gradient.dtype == state && first.dtype == state && second.dtype == state, "parameter ", i,
                  " needs its gradient and moments in ", name_of(state));
+    call.require(step_indices[i] >= 0 && step_indices[i] < steps.size, "a step index is ", step_indices[i],
+                 ", but there are ", steps.size, " steps");
     tensors.push_back({.parameter = parameter.data,
                        .gradient = gradient.data,
                        .first_moment = first.data,
                        .second_moment = second.data,
                        .master = is_remainder ? nullptr : static_cast<float*>(master.data),
                        .remainder = is_remainder ? static_cast<int16_t*>(master.data) : nullptr,
-                       .step = call.values<int32_t>(steps[i], "a step count", 1).data,
+                       .step = steps.data + step_indices[i],
                        .size = size,
                        .learning_rate = static_cast<float>(rates[i]),
                        .weight_decay = static_cast<float>(decays[i]),
@@ -109,11 +119,12 @@ void adamw_step_with_fp8_copies(const Tensor& norm_in, const Tensors& parameters
 
 void adamw_step(const Tensor& norm, const Tensors& parameters, const Tensors& gradients,
                 const Tensors& first_moments, const Tensors& second_moments, const Tensors& masters,
-                const Tensors& steps, const std::vector<double>& rates, const std::vector<double>& decays,
+                const Tensor& steps_in, const std::vector<int64_t>& step_indices,
+                const std::vector<double>& rates, const std::vector<double>& decays,
                 const std::vector<int64_t>& seeds, double beta1, double beta2, double epsilon,
                 double max_norm) {
-  adamw_step_with_fp8_copies(norm, parameters, gradients, first_moments, second_moments, masters, steps,
-                             rates, decays, seeds, beta1, beta2, epsilon, max_norm, {}, {});
+  adamw_step_with_fp8_copies(norm, parameters, gradients, first_moments, second_moments, masters, steps_in,
+                             step_indices, rates, decays, seeds, beta1, beta2, epsilon, max_norm, {}, {});
 }
 
 }  // namespace
@@ -122,8 +133,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<gradient_norm>(library, "gradient_norm(Tensor[] gradients) -> Tensor");
   const std::string arguments =
       "Tensor norm, Tensor(a!)[] parameters, Tensor[] gradients, Tensor(b!)[] first_moments, "
-      "Tensor(c!)[] second_moments, Tensor(d!)[] masters, Tensor(e!)[] steps, float[] rates, float[] decays, "
-      "int[] seeds, float beta1, float beta2, float epsilon, float max_norm";
+      "Tensor(c!)[] second_moments, Tensor(d!)[] masters, Tensor(e!) steps, int[] step_indices, "
+      "float[] rates, float[] decays, int[] seeds, float beta1, float beta2, float epsilon, float max_norm";
   define<adamw_step>(library, "adamw_step(" + arguments + ") -> ()");
   define<adamw_step_with_fp8_copies>(
       library, "adamw_step_with_fp8_copies(" + arguments + ", Tensor(f!)[] copies, int[] counts) -> ()");

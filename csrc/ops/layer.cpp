@@ -13,12 +13,12 @@ using Tensors = std::vector<OptionalTensor>;
   "str spec, str options, Tensor?[] parameters, float[] lora, Tensor?[] fp8_copies, Tensor?[] batch, " \
   "int max_seqlen, ScalarType dtype, int[] needs_grad"
 
-LayerCall read_call(const Call& call, const std::string& options, const Tensors& batch, int64_t max_seqlen,
+LayerCall read_call(const Call& call, const LayerOptions& options, const Tensors& batch, int64_t max_seqlen,
                     ScalarType dtype) {
   call.require(batch.size() == 7, "batch has ", batch.size(), " tensors, but must have LayerBatch's 7");
   return {call,
           call.dtype(dtype, "dtype"),
-          JsonReader(options, "options").read_all<LayerOptions>(),
+          options,
           {batch[0], batch[1], batch[2], batch[3], batch[4], batch[5], batch[6], max_seqlen}};
 }
 
@@ -28,7 +28,7 @@ Layer read_layer(const LayerCall& layer, const std::string& spec, const Tensors&
                  std::span<const int64_t> needs_grad) {
   layer.call.require(!needs_grad.empty(), "needs_grad is empty");
   return {layer,
-          JsonReader(spec, "spec").read_all<LayerSpec>(),
+          from_json<LayerSpec>(spec, "spec"),
           {layer.call, parameters, needs_grad.subspan(1), lora, fp8_copies},
           needs_grad[0] != 0};
 }
@@ -41,9 +41,10 @@ std::tuple<Tensor, Tensors, Tensors> layer_forward(const Tensor& x, const Option
                                                    const Tensors& fp8_copies, const Tensors& batch,
                                                    int64_t max_seqlen, ScalarType dtype,
                                                    const std::vector<int64_t>& needs_grad) {
-  const Call call("layer", x);
+  const auto settings = from_json<LayerOptions>(options, "options");
+  const Call call("layer", x, settings.counts_host_time);
   const Activations in{call.input(x, "x"), call.input(residual, "residual")};
-  LayerCall layer = read_call(call, options, batch, max_seqlen, dtype);
+  LayerCall layer = read_call(call, settings, batch, max_seqlen, dtype);
   layer.results = {attention, lse};
   Saved saved(true);
   const Array y = read_layer(layer, spec, parameters, lora, fp8_copies, needs_grad).forward(layer, in, saved);
@@ -59,9 +60,10 @@ std::tuple<OptionalTensor, Tensors> layer_backward(
     const Tensors& fp8_copies, const Tensors& batch, int64_t max_seqlen, ScalarType dtype,
     const std::vector<int64_t>& needs_grad, bool deterministic, bool defers_wgrad,
     const std::vector<Tensor>& sinks, const std::vector<int64_t>& modes) {
-  const Call call("layer_backward", grad_y);
+  const auto settings = from_json<LayerOptions>(options, "options");
+  const Call call("layer_backward", grad_y, settings.counts_host_time);
   const Activations grad{call.input(grad_y, "grad_y"), call.input(grad_residual, "grad_residual")};
-  LayerCall layer = read_call(call, options, batch, max_seqlen, dtype);
+  LayerCall layer = read_call(call, settings, batch, max_seqlen, dtype);
   layer.grad_logits = grad_logits;
   layer.grad_load = grad_load;
   layer.deterministic = deterministic;

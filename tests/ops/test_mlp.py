@@ -4,6 +4,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from support.devices import ONE_GPU_PATH, TUNED
 from tigon import ops
+from tigon.ops.host_time import ignoring_host_time
 from tigon.ops.library import kernel_path
 from tigon.reference.cases.dense import mlp_case, norm_linear_case
 from tigon.reference.cases.loss import loss_case, random_labels
@@ -91,6 +92,22 @@ def test_recomputing_the_first_gemm_gives_the_same_bits(device, rows, kind):
         case = mlp_case(device, BF16, rows, 256, 192, kind, rank=8, save=save)
         results.append(differentiate(case.ours, leaves(case)))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@ON_THE_GPU
+@pytest.mark.parametrize(
+    "shape",
+    [(512, 2048, 6144, "swiglu", False), (1021, 1016, 4104, "gelu_tanh", True)],
+    ids=["swiglu", "gelu"],
+)
+def test_small_gemms_avoid_torch_only_where_the_hosts_time_counts(device, shape):
+    *shape, vision = shape
+    case = mlp_case(device, BF16, *shape, vision=vision)
+    assert_matches_plain(case)
+    assert fused_launches(case) == 4
+    with ignoring_host_time():
+        assert_matches_plain(case)
+        assert fused_launches(case) < 4
 
 
 @ON_THE_GPU

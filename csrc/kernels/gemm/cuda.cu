@@ -17,12 +17,8 @@ int checked_extent(int64_t size) {
 bool uses_sm90(const Gpu& gpu) { return runs_sm90(Operator::grouped_gemm, gpu); }
 
 bool can_fuse(const GroupedWgrad& op) {
-  return op.a.dtype == DType::bf16 && op.a.rows > 0 && op.a.rows_aligned(8) &&
+  return all_bf16({op.a, op.b}) && op.a.rows > 0 && op.a.rows_aligned(8) &&
          all_aligned({op.b, op.out, op.partial}, 8);
-}
-
-bool supports_sm90(const GroupedWgrad& op, const Gpu& gpu) {
-  return uses_sm90(gpu) && can_fuse(op) && op.out.dtype != DType::f16;
 }
 
 // The sm80 kernels hold a row's index and its stride in bytes as 32-bit integers.
@@ -108,6 +104,10 @@ void run(const GroupedSwiglu& op, const Gpu& gpu) { uses_sm90(gpu) ? run_sm90(op
 
 void run(const GroupedSwigluGradient& op, const Gpu& gpu) {
   uses_sm90(gpu) ? run_sm90(op, gpu) : run_sm80(op, gpu);
+}
+
+bool supports_sm90(const GroupedWgrad& op, const Gpu& gpu) {
+  return uses_sm90(gpu) && can_fuse(op) && op.out.dtype != DType::f16;
 }
 
 bool fills_sm90(const GroupedWgrad& op, const Gpu& gpu) {

@@ -47,8 +47,9 @@ struct FusedGemm {
   AttentionPass attention{};  // optional; excludes an activation and `aux`
 };
 
-// Returns whether the fused kernel supports these operands, and would be faster than separate kernels.
-bool is_worth_fusing(const FusedGemm& op, const Gpu& gpu);
+// Returns whether the fused kernel supports these operands, and would be faster than separate kernels. Where
+// the step `is_host_bound`, those are also charged for the host's time in launching them.
+bool is_worth_fusing(const FusedGemm& op, const Gpu& gpu, bool is_host_bound);
 // The next kernel may start before this one ends, but only once every kernel before this one has finished.
 void run(const FusedGemm& op, const Gpu& gpu);
 

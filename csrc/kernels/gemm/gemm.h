@@ -47,7 +47,7 @@ struct GroupedWgrad {
   Matrix b;                         // [S, N]
   const int32_t* b_rows = nullptr;
   Groups groups;
-  Matrix partial;                // [G * M, N] fp32; optional, and needs `fills_sm90` to hold
+  Matrix partial;                // [G * M, N] fp32; optional, and needs `supports_sm90` to hold
   const float* scale = nullptr;  // one value on the device; optional, with the same condition
   bool accumulate = false;
   Matrix out;  // [G * M, N] in the operands' dtype or fp32
@@ -65,7 +65,9 @@ void run(const SummedWgrad& op, const Gpu& gpu);
 
 // Returns whether the operands are aligned bf16, for which every GPU can gather rows and fuse epilogues.
 bool can_fuse(const GroupedGemm& op);
-// Returns whether a single group would run on the Hopper kernel, with enough tiles to keep the GPU busy.
+// These return whether a single group would run on the Hopper kernel, and whether it would also have enough
+// tiles to keep the GPU busy.
+bool supports_sm90(const GroupedWgrad& op, const Gpu& gpu);
 bool fills_sm90(const GroupedWgrad& op, const Gpu& gpu);
 
 // Fused: the experts' first GEMM with SwiGLU as its epilogue. Rows of `a` are gathered, and b is transposed.

@@ -72,6 +72,18 @@ bool run_on_gpu([[maybe_unused]] const Call& call, [[maybe_unused]] const Op& op
 
 constexpr auto kAlways = [](const auto&, const Gpu&) { return true; };
 
+// Returns whether a GEMM over this many tokens belongs to a layer that takes the host longer to launch than
+// the GPU to compute. Its size stands in for the layer's, so that a layer gets the same kernels whole and in
+// parts. Below one tile of rows, a GEMM is bound by reading its weights, which torch's narrow tiles do far
+// better.
+bool is_host_bound(const Call& call, int64_t tokens, int64_t weight_elements) {
+  constexpr int64_t kMinTokens = 128;
+  constexpr int64_t kMaxTokens = 1536;
+  constexpr int64_t kMaxProducts = 16'000'000'000;  // about 50 microseconds on an H100
+  return call.counts_host_time() && tokens >= kMinTokens && tokens <= kMaxTokens &&
+         tokens * weight_elements <= kMaxProducts;
+}
+
 void gemm_each_group(const Call& call, const GroupedGemm& op, const Array& a, const Array& b,
                      const Array& out) {
   const Array previous = op.accumulate ? out : Array{};
@@ -100,6 +112,12 @@ GroupedWgrad make_wgrad(const Sink& sink, const WgradTerm& term) {
 void gemm(const Call& call, const Array& a, const Array& b, bool transposed, const Array& addend,
           const Array& out) {
   if (out.rows == 0) return;
+  // With nothing to fuse, our kernel gains only the host's time. It can add a bias, but no other addend.
+  if (is_host_bound(call, a.rows, b.rows * b.cols) && (!addend.owner || (transposed && addend.rows == 1)) &&
+      run_if_worth_fusing(
+          call,
+          {.backward = !transposed, .a = a, .segments = 1, .weights = {b}, .biases = {addend}, .out = out}))
+    return;
   const DType dtype = gemm_dtype(call, a);
   const Tensor left = call.cast(a, dtype).tensor();
   const Tensor right = transposed ? call.cast(b, dtype).transposed() : call.cast(b, dtype).tensor();
@@ -115,21 +133,30 @@ void wgrad(const Call& call, const Array& a, const Array& b, const Sink& sink, c
   const DType dtype = gemm_dtype(call, a);
   if (a.rows == 0 && !partial.owner) return sink.accumulate ? void() : fill_zero(out.tensor());
 
-  const Tensor left = call.cast(a, dtype).transposed();
-  const Tensor right = call.cast(b, dtype).tensor();
-  if (out.dtype == dtype && !partial.owner && scale == nullptr)
-    return torch_gemm(call, left, right, previous, out);
   // torch can neither accumulate 16-bit operands into an fp32 output nor read a scale from the device.
+  const bool suits_torch = out.dtype == dtype && !partial.owner && scale == nullptr;
+  const auto prefers_ours = [&](const auto& gemm, const Gpu& gpu) {
+    if (is_host_bound(call, a.rows, a.cols * b.cols)) return supports_sm90(gemm, gpu);
+    return !suits_torch && fills_sm90(gemm, gpu);
+  };
   const GroupedWgrad op{
       .a = a, .b = b, .partial = partial, .scale = scale, .accumulate = sink.accumulate, .out = out};
-  if (run_on_gpu(call, op, [](const auto&... arguments) { return fills_sm90(arguments...); })) return;
+  if (run_on_gpu(call, op, prefers_ours)) return;
+
+  const Tensor left = call.cast(a, dtype).transposed();
+  const Tensor right = call.cast(b, dtype).tensor();
+  if (suits_torch) return torch_gemm(call, left, right, previous, out);
   const Array result = fp32_gemm(call, left, right);
   if (partial.owner) call.launch(Add{.a = result, .b = partial, .out = result});
   call.launch(Add{.a = result, .b = previous, .out = out, .scale = scale});
 }
 
 bool run_if_worth_fusing(const Call& call, const FusedGemm& op) {
-  return run_on_gpu(call, op, [](const auto&... arguments) { return is_worth_fusing(arguments...); });
+  int64_t weight_elements = 0;
+  for (const Matrix& weight : op.weights) weight_elements += weight.rows * weight.cols;
+  return run_on_gpu(call, op, [&](const auto& gemm, const Gpu& gpu) {
+    return is_worth_fusing(gemm, gpu, is_host_bound(call, gemm.a.rows, weight_elements));
+  });
 }
 
 void grouped_gemm(const Call& call, const Groups& groups, const GatheredRows& a, const Array& b,

@@ -1,7 +1,8 @@
 """One optimizer step over packed micro-batches, on any number of ranks. Nothing in it waits for the GPU."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
@@ -31,6 +32,7 @@ from tigon.objectives.base import Loss, LossOutput
 from tigon.objectives.log_probs import LogProbRecorder
 from tigon.objectives.registry import objective_of
 from tigon.ops.bundle import Bundle
+from tigon.ops.host_time import ignoring_host_time
 from tigon.ops.library import kernels
 from tigon.ops.sinks import without_memory
 from tigon.optim.cpu_offload import OffloadedAdamW
@@ -186,7 +188,10 @@ class TrainingStep:
             nonlocal sums
             micro_batch = micro_batch_at(index)
             inputs = self._batcher.inputs(micro_batch, stage, incoming)
-            with self._pass_context(micro_batch, stage, needs_router_loads=balance_weight != 0) as context:
+            with (
+                self._launching(),
+                self._pass_context(micro_batch, stage, needs_router_loads=balance_weight != 0) as context,
+            ):
                 forward = partial(self._forward, loss, inputs, context, totals.loss_count, balance_weight)
                 outgoing, share = self._local.sharding.run(forward)
                 value = share.loss * 0.0 if micro_batch.is_dummy else share.loss
@@ -212,6 +217,20 @@ class TrainingStep:
                 self._local.reducer.reduce_in_next_backward()
             run_stage(0, index, ())
         return sums
+
+    @contextmanager
+    def _launching(self) -> Iterator[None]:
+        """Suits a pass to the way that its kernels reach the GPU: from CUDA graphs, or one by one."""
+        with ExitStack() as stack:
+            # The passes before a capture must set up the libraries that it calls. A deterministic run must give
+            # the same bits with graphs and without.
+            if self.memory.graphs or self.settings.deterministic:
+                stack.enter_context(ignoring_host_time())
+            # On this thread, the backward pass finds the forward pass's objects in the CPU's caches. But with
+            # several ranks, the watchdog needs to see the thread wait inside autograd.
+            elif not self.mesh.is_distributed and os.environ.get("TIGON_HOST", "0") == "0":
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            yield
 
     @contextmanager
     def _pass_context(

@@ -27,7 +27,10 @@ class _Snapshot:
         self._modules = list(root.modules())
         self._classes = list(set(map(type, self._modules)))
         tables = [vars(module) for module in self._modules]
-        tables += [vars(table["config"]) for table in tables if hasattr(table.get("config"), "__dict__")]
+        configs = {
+            id(config): config for table in tables if hasattr(config := table.get("config"), "__dict__")
+        }
+        tables += map(vars, configs.values())
         containers = [
             *tables,
             *(each for table in tables for each in table.values() if isinstance(each, dict | list | set)),

@@ -11,7 +11,13 @@ class Function(torch.autograd.Function):
     """An autograd function that refuses a second derivative, because its backward kernels are opaque."""
 
     def __init_subclass__(cls) -> None:
-        cls.backward = staticmethod(once_differentiable(cls.backward))  # type: ignore[assignment,method-assign]
+        plain, guarded = cls.backward, once_differentiable(cls.backward)
+
+        def backward(ctx: Any, *gradients: Any) -> Any:
+            # Gradients are enabled here only under `create_graph`, and the guard takes microseconds.
+            return (guarded if torch.is_grad_enabled() else plain)(ctx, *gradients)
+
+        cls.backward = staticmethod(backward)  # type: ignore[assignment,method-assign]
 
     @classmethod
     def call(cls, *arguments: object) -> Any:

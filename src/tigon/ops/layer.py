@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tigon.ops.function import Function, Gradients, SaveMode
+from tigon.ops.host_time import counts_host_time
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import (
     TENSORS_PER_SEGMENT,
@@ -139,8 +140,9 @@ class Layer:
         parameters = draw_seeds(self._parameters, self._seed_slots)
         copies = [fp8.copy_of(weights) for fp8, weights in self._fp8]
         level, states, inputs, memo, needs_output = saves
+        keeps_attention = memo is not None
         options = _options(
-            level, states, inputs, needs_output, memo is not None, fills_cache, returns_routing
+            level, states, inputs, needs_output, keeps_attention, fills_cache, returns_routing, counts_host_time()
         )
         call = _Call(self, options, copies, batch, compute_dtype(x), memo, returns_routing)
         if not torch.is_grad_enabled():
@@ -164,6 +166,7 @@ def _options(level: Recompute, *flags: bool) -> str:
         "keeps_attention",
         "fills_cache",
         "returns_router_load",
+        "counts_host_time",
     )
     return json.dumps({"recompute": level.name.lower(), **dict(zip(names, flags, strict=True))})
 

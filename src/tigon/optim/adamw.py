@@ -95,11 +95,12 @@ class AdamW:
         ]
         self._first = [torch.zeros_like(gradient.tensor) for gradient in self.gradients]
         self._second = [torch.zeros_like(gradient.tensor) for gradient in self.gradients]
+        self._has_remainders = any(master is not None for master in masters)
         self._steps, self._seeds = self._new_counters(len(self.parameters))
 
-    def _new_counters(self, count: int) -> tuple[Sequence[Tensor], list[int]]:
+    def _new_counters(self, count: int) -> tuple[Tensor, list[int]]:
         """Returns the step counts, and the seeds for stochastic rounding."""
-        steps = self.parameters[0].new_zeros(count, dtype=torch.int32).unbind() if count else ()
+        steps = torch.zeros(count, dtype=torch.int32, device=self.parameters[0].device if count else None)
         return steps, torch.randint(2**32, (count,), generator=self._generator, device="cpu").tolist()
 
     def wait_for_update(self, module: torch.nn.Module | None = None) -> None:
@@ -140,30 +141,23 @@ class AdamW:
         if self._state_read:
             self._state_read.wait()
         self._update(norm, indices, lr_factor, copies)
-        self.discard_gradients()
+        for gradient in self.gradients:
+            gradient.written = False
         return norm
 
     def _update(
         self, norm: Tensor, indices: Sequence[int], lr_factor: float, copies: Sequence[WeightCopy]
     ) -> None:
-        remaining, copied, written = {id(self.parameters[i]): i for i in indices}, [], []
-        for copy in copies:
-            # MXFP8's blocks span several threads' elements, so its copies are cast by a kernel of their own.
-            if copy.recipe == "fp8" and all(
-                id(weight) in remaining and weight.data_ptr() % _VECTOR_BYTES == 0 for weight in copy.weights
-            ):
-                copied += [remaining.pop(id(weight)) for weight in copy.weights]
-                written.append(copy)
-        indices = [*copied, *remaining.values()]
-        state = (
-            [column[i] for i in indices]
-            for column in (self._first, self._second, self._remainders, self._steps)
-        )
+        indices, written = self._with_copied_first(indices, copies) if copies else (indices, [])
         arguments = (
             norm,
             [self.parameters[i] for i in indices],
             [self.gradients[i].tensor for i in indices],
-            *state,
+            [self._first[i] for i in indices],
+            [self._second[i] for i in indices],
+            [self._remainders[i] for i in indices] if self._has_remainders else [],
+            self._steps,
+            indices,
             [self._rates[i] * lr_factor for i in indices],
             [self._decays[i] for i in indices],
             [self._seeds[i] for i in indices],
@@ -176,3 +170,17 @@ class AdamW:
         kernels.adamw_step_with_fp8_copies(*arguments, fp8_data, counts)
         for copy in written:
             copy.written_by_optimizer = True
+
+    def _with_copied_first(
+        self, indices: Sequence[int], copies: Sequence[WeightCopy]
+    ) -> tuple[list[int], list[WeightCopy]]:
+        """Finds the copies that the update can write. Returns the indices with their weights first, and them."""
+        remaining, copied, written = {id(self.parameters[i]): i for i in indices}, [], []
+        for copy in copies:
+            # MXFP8's blocks span several threads' elements, so its copies are cast by a kernel of their own.
+            if copy.recipe == "fp8" and all(
+                id(weight) in remaining and weight.data_ptr() % _VECTOR_BYTES == 0 for weight in copy.weights
+            ):
+                copied += [remaining.pop(id(weight)) for weight in copy.weights]
+                written.append(copy)
+        return [*copied, *remaining.values()], written

@@ -144,7 +144,8 @@ class OffloadedAdamW(AdamW):
                 staged[2 : 2 + self._has_master[segment.parameter], segment.in_page].flatten()
                 for segment in segments
             ],
-            [self._steps[segment.number] for segment in segments],
+            self._steps,
+            [segment.number for segment in segments],
             [self._rates[segment.parameter] * lr_factor for segment in segments],
             [self._decays[segment.parameter] for segment in segments],
             [self._seeds[segment.number] for segment in segments],

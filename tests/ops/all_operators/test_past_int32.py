@@ -137,11 +137,11 @@ def test_last_elements_of_a_parameter_are_measured_and_updated(device):
         torch.zeros_like(gradient),
         torch.zeros_like(gradient),
     )
-    no_master, step = torch.empty(0, device=device), torch.zeros((), dtype=torch.int32, device=device)
+    steps = torch.zeros(1, dtype=torch.int32, device=device)
 
     norm = kernels.gradient_norm([gradient])
-    state = ([tensor] for tensor in (parameter, gradient, first, second, no_master, step))
-    kernels.adamw_step(norm, *state, [0.25], [0.0], [1], 0.9, 0.99, 1e-12, 0.0)
+    state = ([tensor] for tensor in (parameter, gradient, first, second))
+    kernels.adamw_step(norm, *state, [], steps, [0], [0.25], [0.0], [1], 0.9, 0.99, 1e-12, 0.0)
 
     exact = tail.double()
     assert norm.item() == pytest.approx(exact.norm().item(), rel=1e-5)

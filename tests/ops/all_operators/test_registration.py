@@ -118,8 +118,8 @@ def _optimize(device):
 
     parameters, gradients = [tensor.bfloat16() for tensor in pair()], pair()
     masters = [parameters[0].float(), torch.empty(0, device=device)]
-    steps = [torch.zeros((), dtype=torch.int32, device=device) for _ in parameters]
-    state = (parameters, gradients, pair(0.1), pair(0.1), masters, steps)
+    steps = torch.zeros(3, dtype=torch.int32, device=device)
+    state = (parameters, gradients, pair(0.1), pair(0.1), masters, steps, [2, 0])
     kernels.adamw_step(
         kernels.gradient_norm(gradients), *state, [0.1] * 2, [0.1] * 2, [1, 2], 0.9, 0.99, 1e-8, 1.0
     )

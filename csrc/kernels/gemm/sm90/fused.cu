@@ -358,13 +358,15 @@ bool is_supported(const FusedGemm& op) {
 
 }  // namespace
 
-bool is_worth_fusing(const FusedGemm& op, const Gpu& gpu) {
+bool is_worth_fusing(const FusedGemm& op, const Gpu& gpu, bool is_host_bound) {
   if (!runs_sm90(Operator::dense_gemm, gpu) || !is_supported(op) || !supports_attention_pass(op))
     return false;
   // Times are in clock cycles, as measured on an H100. torch has small tiles too, so it fills its waves at
   // any size, but it needs a launch for each segment, and passes over the result for what is fused here.
   constexpr float kBoxStageTime = 256.0F;
   constexpr float kLaunchTime = 6000.0F;
+  constexpr float kTorchHostTime =
+      35000.0F;  // what the host spends on one of torch's GEMMs beyond one of ours
   constexpr float kTorchWaveEfficiency = 0.95F;
   constexpr float kBytesPerCycle = 2000.0F;
   const DenseTiling tiling = tiling_of(op, gpu);
@@ -376,7 +378,8 @@ bool is_worth_fusing(const FusedGemm& op, const Gpu& gpu) {
   const float torch_time =
       elements / (kTileM * kBox * gpu.multiprocessors) * box_time / kTorchWaveEfficiency +
       (op.segments + (passes > 0)) * kLaunchTime + passes * elements * sizeof(BFloat16) / kBytesPerCycle;
-  return tiling.time(gpu.multiprocessors / kClusterSize) * box_time + kLaunchTime <= torch_time;
+  const float host_time = is_host_bound ? op.segments * kTorchHostTime : 0.0F;
+  return tiling.time(gpu.multiprocessors / kClusterSize) * box_time + kLaunchTime <= torch_time + host_time;
 }
 
 void run(const FusedGemm& op, const Gpu& gpu) {
@@ -384,7 +387,6 @@ void run(const FusedGemm& op, const Gpu& gpu) {
                       .lora = lora_operands(op),
                       .results = FusedResults::of(op, width_of(op)),
                       .tiling = tiling_of(op, gpu),
-                      .tile_counter = tile_counter_of(gpu),
                       .segment_starts = {0, INT_MAX, INT_MAX},
                       .segments = op.segments,
                       .rows = static_cast<int>(op.a.rows),
@@ -396,6 +398,9 @@ void run(const FusedGemm& op, const Gpu& gpu) {
     arguments.has_biases = arguments.has_biases || op.biases[i].present();
     if (i > 0) arguments.segment_starts[i] = arguments.segment_starts[i - 1] + arguments.segment_rows[i - 1];
   }
+  // A single wave has nothing to balance.
+  if (arguments.tiling.items() > gpu.multiprocessors / kClusterSize)
+    arguments.tile_counter = tile_counter_of(gpu);
   Grid grid = pipeline_grid(gpu);
   grid.shared_bytes += sizeof(DynamicTileScheduler::SharedSlots);
   launch(gpu, kernel_for(op), grid, arguments);
