@@ -43,23 +43,25 @@ struct StackShape {
   int64_t recurrent_head_size = 0;  // of a key
   int64_t recurrent_heads = 0;      // of values
   bool delta_on_tensor_cores = false;
-  bool is_fp8 = false;
+  bool mixer_in_fp8 = false;  // Its projections run in FP8. A shared expert is counted with them.
+  bool mlp_in_fp8 = false;    // or the experts
+  bool last_mlp_in_bf16 = false;
   bool saves_fp8_inputs = false;  // The projections save their inputs in FP8, for the wgrad GEMMs.
   bool is_mxfp8 = false;
   bool emulates_fp8 = false;
-  bool experts_in_bf16 = false;  // The GPU has FP8 GEMMs, but no grouped ones.
 
   TIGON_FIELDS(blocks, width, query_width, key_width, heads, inner_width, is_gated, experts, top_k,
                gates_attention, has_qk_norm, shared_width, lora_ranks, recurrent_blocks, recurrent_key_width,
-               recurrent_value_width, recurrent_head_size, recurrent_heads, delta_on_tensor_cores, is_fp8,
-               saves_fp8_inputs, is_mxfp8, emulates_fp8, experts_in_bf16, mlp_trains)
+               recurrent_value_width, recurrent_head_size, recurrent_heads, delta_on_tensor_cores,
+               mixer_in_fp8, mlp_in_fp8, last_mlp_in_bf16, saves_fp8_inputs, is_mxfp8, emulates_fp8,
+               mlp_trains)
 
   int64_t output_rows() const { return rows - unread_rows; }
   int64_t qkv_width() const { return query_width + 2 * key_width; }
   int64_t convolved_width() const { return 2 * recurrent_key_width + recurrent_value_width; }
   int64_t first_gemm_width() const { return inner_width * (is_gated ? 2 : 1); }
-  // Whether the MLP, or the experts, run in FP8.
-  bool mlp_in_fp8() const { return is_fp8 && !experts_in_bf16; }
+  bool is_fp8() const { return mixer_in_fp8 || mlp_in_fp8; }
+  bool mixer_saves_fp8_inputs() const { return mixer_in_fp8 && saves_fp8_inputs; }
   // The bytes of a value in one FP8 layout. MXFP8 adds a scale for each 32.
   double fp8_value_bytes() const { return is_mxfp8 ? 33.0 / 32 : 1; }
 };
@@ -76,7 +78,7 @@ struct LayerShape : StackShape {
 
 struct Footprint {
   int64_t saved = 0;
-  int64_t working = 0;  // the most that the backward pass allocates at once
+  int64_t working = 0;  // the most that the backward pass adds to that at once
 };
 
 }  // namespace tigon

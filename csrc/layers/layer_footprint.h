@@ -22,6 +22,7 @@ inline LayerFootprint layer_footprint(const LayerShape& layer, Recompute level) 
                                : linear_footprint(layer, layer.query_width, !layer.gates_attention);
   const auto feed_forward = layer.experts > 0 ? moe_footprint : mlp_footprint;
   const Footprint full = feed_forward(layer, /*recomputes=*/false);
+  const Footprint second_half = feed_forward(layer, level != Recompute::none);
   const int64_t low_rank_and_gathered =
       layer.bytes(layer.rows * layer.lora_ranks + layer.gathered_rows * layer.width);
   const int64_t first_half =
@@ -33,9 +34,8 @@ inline LayerFootprint layer_footprint(const LayerShape& layer, Recompute level) 
   // tensors until the call returns, so only those that the call has recomputed can go.
   int64_t freed = full.saved + output.saved;
   if (level <= Recompute::mlp) {
-    const int64_t second_half = feed_forward(layer, level == Recompute::mlp).saved;
-    result = {first_half + second_half, routing_bytes(layer)};
-    if (!layer.is_split) freed = full.saved - second_half;
+    result = {first_half + second_half.saved, routing_bytes(layer)};
+    if (!layer.is_split) freed = full.saved - second_half.saved;
   } else {
     const bool keeps_attention = level == Recompute::products && !layer.is_recurrent;
     const int64_t attention = keeps_attention ? attention_result_bytes(layer) : 0;
@@ -45,7 +45,8 @@ inline LayerFootprint layer_footprint(const LayerShape& layer, Recompute level) 
   }
   // The caller holds the output's gradient too, beside the one that the feed-forward block returns.
   result.backward_peak =
-      first_half + full.saved + residual + std::max(full.working, residual + mixer.working - freed);
+      first_half + residual +
+      std::max(second_half.saved + second_half.working, full.saved + residual + mixer.working - freed);
   return result;
 }
 

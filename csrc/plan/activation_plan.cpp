@@ -23,7 +23,7 @@ ActivationPlan uniform(const StepShape& step, Recompute level, bool offloads) {
 
 // FP8 saves its inputs already, and LoRA's gradients need no norm's output.
 bool gains_from_saved_inputs(const StepShape& step) {
-  return step.text.mlp_trains && !step.text.is_fp8 && step.text.lora_ranks + step.vision.lora_ranks == 0;
+  return step.text.mlp_trains && !step.text.is_fp8() && step.text.lora_ranks + step.vision.lora_ranks == 0;
 }
 
 struct Stack {
@@ -122,7 +122,7 @@ double forward_flops(const StackShape& text) {
 std::vector<EarlyOffload> hidden_offloads(const StepShape& step, const HostLink& link) {
   const int64_t block_bytes = saved_bytes(step.text, step.element_bytes, Recompute::none);
   const double blocks_per_copy = link.flops_per_byte * static_cast<double>(block_bytes) *
-                                 (step.text.is_fp8 ? 2 : 1) / forward_flops(step.text);
+                                 (step.text.is_fp8() ? 2 : 1) / forward_flops(step.text);
   std::vector<EarlyOffload> offloads;
   for (int64_t blocks = 1;
        static_cast<double>(blocks * block_bytes) <= kEarlyOffloadHostShare * link.pinnable_bytes; ++blocks) {

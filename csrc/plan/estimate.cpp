@@ -71,6 +71,7 @@ class RankEstimator {
   void assume_the_best() {
     result_.gather_policy = GatherPolicy::once;
     typical_plan_.saves_states = true;
+    leave_slower_in_bf16([] { return true; });
     const Recompute level = job_.recompute.value_or(Recompute::layer);
     adopt({std::vector(largest_.text.blocks, level), std::vector(largest_.vision.blocks, level),
            request().offloads.value_or(true)});
@@ -88,12 +89,13 @@ class RankEstimator {
     result_.gather_policy = choose_gather_policy(largest_, request(), gathered);
     activation_budget_ -= gathered.under(result_.gather_policy);
     result_.bytes[kBuffers] += gathered.under(result_.gather_policy);
+    leave_slower_in_bf16(
+        [&] { return fp8_cache_beside(choose_activation_plan(largest_, request())).has_copies; });
     adopt(choose_activation_plan(largest_, request()));
     typical_plan_ = choose_activation_plan(backward_part(job_, layout_, typical_), request());
     const ActivationPlan& plan = result_.activations;
     result_.host_bytes += plan.early_offload.host_bytes;
-    if (plan.offloads || plan.early_offload.blocks > 0 || sum_of_levels(plan) > 0) return;
-    fp8_cache_ = fp8_cache(activation_budget_ - result_.bytes[kActivations]);
+    fp8_cache_ = fp8_cache_beside(plan);
     result_.bytes[kFp8] = fp8_cache_.bytes;
   }
 
@@ -113,7 +115,7 @@ class RankEstimator {
     const Seconds busy = pass_seconds(job_, layout_, parameters_, typical_, typical_plan_, fp8_cache_);
     Seconds pass = busy;
     Seconds once{};
-    once[kOptimizer] = update_seconds(job_, layout_, parameters_, fp8_cache_, offloads_optimizer_);
+    once[kOptimizer] = update_seconds(job_, parameters_, fp8_cache_, offloads_optimizer_);
     if (job_.cluster.gpus > 1) {
       pass[kCommunication] = communication.in_pass(typical_, typical_plan_, busy);
       once[kCommunication] = communication.once_a_step(busy);
@@ -148,6 +150,27 @@ class RankEstimator {
         job_.cluster.gpus == 1 && !uses_cuda_graphs(job_, layout_, typical_.text, parameters_.text);
     return choose_fp8_cache(layout_, parameters_, typical_.text, unused_bytes,
                             may_defer ? micro_batches_ : 1);
+  }
+
+  Fp8Cache fp8_cache_beside(const ActivationPlan& plan) const {
+    if (!largest_.text.is_fp8() || plan.offloads || plan.early_offload.blocks > 0 || sum_of_levels(plan) > 0)
+      return {};
+    return fp8_cache(activation_budget_ - static_cast<double>(peak_bytes(largest_, plan)));
+  }
+
+  // As in a run, the experts go first, because without them the projections' copies may fit.
+  template <class HasCopies>
+  void leave_slower_in_bf16(const HasCopies& find_has_copies) {
+    StackShape& text = largest_.text;
+    if (!text.is_fp8() || text.emulates_fp8) return;
+    bool has_copies = find_has_copies();
+    const int64_t mlp_tokens = text.rows * (text.experts > 0 ? layout_.expert : layout_.tensor);
+    if (text.mlp_in_fp8 && !job_.mlp_break_even.is_reached(mlp_tokens, has_copies)) {
+      text.mlp_in_fp8 = typical_.text.mlp_in_fp8 = false;
+      if (text.experts > 0) has_copies = find_has_copies();
+    }
+    if (!job_.mixer_break_even.is_reached(text.rows * layout_.tensor, has_copies))
+      text.mixer_in_fp8 = typical_.text.mixer_in_fp8 = false;
   }
 
   void count_state() {

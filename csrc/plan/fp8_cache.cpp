@@ -1,5 +1,7 @@
 #include "plan/fp8_cache.h"
 
+#include <cmath>
+
 #include "kernels/expert_sort/expert_sort.h"
 #include "kernels/gemm/fp8.h"
 
@@ -16,6 +18,15 @@ double deferred_bytes(const StackShape& text) {
 }
 
 }  // namespace
+
+Fp8Shares fp8_shares(const StackShape& stack, const Matrices& matrices) {
+  if (!stack.is_fp8() || stack.blocks == 0) return {};
+  const double of_mlps = stack.mlp_in_fp8 ? 1 - (stack.last_mlp_in_bf16 ? 1.0 / stack.blocks : 0) : 0;
+  const double of_mixers = stack.mixer_in_fp8 ? 1 : 0;
+  if (stack.experts > 0) return {of_mixers, of_mlps};
+  const auto in_mlps = static_cast<double>(stack.blocks * stack.width * 3 * stack.inner_width);
+  return {std::lerp(of_mixers, of_mlps, in_mlps / matrices.dense)};
+}
 
 bool fp8_may_hold(double bytes, double unused_bytes) { return bytes <= kUsedShare * unused_bytes; }
 
@@ -36,16 +47,19 @@ std::vector<int64_t> fp8_runs(std::span<const double> bytes, double unused_bytes
 Fp8Cache choose_fp8_cache(const Layout& layout, const RankParameters& parameters, const StackShape& text,
                           double unused_bytes, int64_t max_run) {
   Fp8Cache cache;
-  if (!text.is_fp8) return cache;
-  const double experts = text.experts_in_bf16 ? 0 : parameters.text.experts / layout.expert;
-  const double copies =
-      kCopyLayouts * text.fp8_value_bytes() * (parameters.text.dense / layout.tensor + experts);
+  if (!text.is_fp8()) return cache;
+  const Matrices& matrices = parameters.text;
+  const Fp8Shares shares = fp8_shares(text, matrices);
+  const auto in_fp8 = [&](double dense, double experts) {
+    return shares.dense * dense / layout.tensor + shares.experts * experts / layout.expert;
+  };
+  const double copies = kCopyLayouts * text.fp8_value_bytes() * in_fp8(matrices.dense, matrices.experts);
   cache.has_copies = parameters.quantized_bytes == 0 && fp8_may_hold(copies, unused_bytes);
   cache.bytes = cache.has_copies ? copies : 0;
-  if (parameters.text.experts_trained == 0 || max_run < 2 || text.experts_in_bf16 || text.is_mxfp8)
-    return cache;
+  cache.trained_copied = cache.has_copies ? in_fp8(matrices.dense_trained, matrices.experts_trained) : 0;
+  if (matrices.experts_trained == 0 || max_run < 2 || !text.mlp_in_fp8 || text.is_mxfp8) return cache;
 
-  const double each = deferred_bytes(text);
+  const double each = shares.experts * deferred_bytes(text);
   const auto runs = fp8_runs(std::vector(max_run, each), unused_bytes - cache.bytes);
   cache.expert_wgrad_share = static_cast<double>(runs.size()) / max_run;
   cache.bytes += (runs.front() - 1) * each;

@@ -51,6 +51,19 @@ struct Method {
                deepstack_layers)
 };
 
+// The tokens of a micro-batch from which a run keeps a part of its layers in FP8. models/fp8_gain.py finds
+// them.
+struct Fp8BreakEven {
+  int64_t with_copies = 0;
+  int64_t without_copies = 0;
+
+  bool is_reached(int64_t tokens, bool has_copies) const {
+    return tokens >= (has_copies ? with_copies : without_copies);
+  }
+
+  TIGON_FIELDS(with_copies, without_copies)
+};
+
 // AdamW's bytes for each trained element, and its staging buffers, as optim/state_size.py declares them.
 struct OptimizerSize {
   double gradient = 0;
@@ -137,6 +150,8 @@ struct Job {
   std::vector<bool> is_recurrent;  // for each text layer
   std::vector<ParameterGroup> parameter_groups;
   Method method;
+  Fp8BreakEven mixer_break_even;
+  Fp8BreakEven mlp_break_even;  // or the experts'
   OptimizerSize optimizer;
   Rollouts rollouts;
   Cluster cluster;
@@ -154,9 +169,9 @@ struct Job {
     return cluster.gpus / (layout.pipeline * layout.sequence_ranks());
   }
 
-  TIGON_FIELDS(model, is_recurrent, parameter_groups, method, optimizer, rollouts, cluster, reserves,
-               global_batch, requested_micro_batch, length_variation, recompute, offloads_activations,
-               offloads_optimizer)
+  TIGON_FIELDS(model, is_recurrent, parameter_groups, method, mixer_break_even, mlp_break_even, optimizer,
+               rollouts, cluster, reserves, global_batch, requested_micro_batch, length_variation, recompute,
+               offloads_activations, offloads_optimizer)
 };
 
 }  // namespace tigon

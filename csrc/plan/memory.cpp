@@ -70,6 +70,7 @@ StackBytes stack_bytes(const StepShape& step, const StackShape& stack, const std
                        bool offloads, int64_t unread_rows = 0, const EarlyOffload& early = {}) {
   StackShape last = stack;
   last.unread_rows = unread_rows;
+  last.mlp_in_fp8 = stack.mlp_in_fp8 && !stack.last_mlp_in_bf16;
   const auto footprint = [&](const StackShape& shape, Recompute level) {
     return mean_footprint(shape, step.element_bytes, step.kernel_path, level);
   };

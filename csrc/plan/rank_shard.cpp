@@ -17,6 +17,7 @@ StepShape shape_on_rank(StepShape model, const BatchShape& batch, const RankShar
   text.rows = ceil_div(batch.tokens, shard.sequence_ranks);
   text.attention_pairs = batch.attention_pairs / shard.sequence_ranks;
   text.received_rows = text.rows * destinations_per_token(shard.expert_ranks, text.top_k);
+  text.last_mlp_in_bf16 = text.last_mlp_in_bf16 && shard.is_last;
   text.is_split = shard.sequence_ranks > 1 || shard.expert_ranks > 1;
   if (shard.tp_size > 1) text.gathered_rows = text.rows * shard.tp_size * (text.experts > 0 ? 1 : 2);
 

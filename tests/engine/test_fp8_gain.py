@@ -12,7 +12,9 @@ from tigon.config.step_settings import StepSettings
 from tigon.engine import memory
 from tigon.engine.step import TrainingStep
 from tigon.models import fp8_gain
+from tigon.models.families import spec_of
 from tigon.models.fp8 import marked_modules
+from tigon.models.locations import Role
 from tigon.objectives.dpo import Dpo
 
 EXPERTS = [(128, 1536, 2048), (128, 2048, 768)]
@@ -34,6 +36,16 @@ def test_the_rule_agrees_with_the_timings(shapes, trains, has_copies, slower_row
         return sum(fp8_gain.seconds_saved(weight, rows, has_copies) for weight in weights)
 
     assert saved(slower_rows) < 0 < saved(faster_rows)
+
+
+def test_the_planners_break_even_is_where_a_run_keeps_fp8(monkeypatch):
+    monkeypatch.setattr(fp8_gain, "seconds_saved", lambda weight, rows, has_copy: rows - 100.0)
+    accelerate(model := wide("qwen3_moe"), precision="fp8")
+    spec, config = spec_of(model), model.config
+    tokens = fp8_gain.break_even_tokens(model, spec, [Role.EXPERTS], has_copies=True)
+    assert tokens == 100 * config.num_experts / config.num_experts_per_tok
+    assert not fp8_gain.unmark_slower(model, spec, tokens, has_copies=True, experts=True)
+    assert fp8_gain.unmark_slower(model, spec, tokens - 1, has_copies=True, experts=True) == {Role.EXPERTS: 1}
 
 
 @pytest.fixture

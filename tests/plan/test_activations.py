@@ -21,6 +21,7 @@ from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.metrics.flops import Counts
 from tigon.models import trace_ranges
+from tigon.models.fp8 import marked_modules
 from tigon.models.recompute import Recompute
 from tigon.ops.library import kernels
 from tigon.optim.cpu_offload import OffloadedAdamW
@@ -253,6 +254,7 @@ def test_the_predicted_peak_is_close_to_the_measured_one(family, recompute, offl
     )
     batch = pack([chat(4096)] * 8, step.model.config)
     step.run([batch])  # Libraries take their workspaces.
+    assert bool(marked_modules(step.model)) == bool(fp8)
     gc.collect()  # Or earlier tests' tensors may be freed during the step, and hide its peak.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -109,10 +109,16 @@ def test_fp8_takes_only_spare_memory_and_is_faster_for_it():
         )
 
     cached, recomputing = with_fp8(), with_fp8("recompute=mlp")
-    in_layers = 16 * 2048 * (2 * 2048 + 2 * 512 + 3 * 8192)
+    in_layers = 2048 * (16 * (2 * 2048 + 2 * 512) + 15 * 3 * 8192)
     assert cached["memory_gib"]["fp8"] == round(2 * in_layers / 2**30, 2)
     assert recomputing["memory_gib"]["fp8"] == 0
     assert cached["seconds"]["products"] < recomputing["seconds"]["products"]
+
+
+def test_fp8_is_planned_as_bf16_where_a_run_would_leave_it_so():
+    short = (*SMALL, "finetuning_type=full", "cutoff_len=64", "micro_batch_size=1", "--gpu", "h100")
+    wide, narrow = (planned(*short, f"fp8={on}") for on in (False, True))
+    assert (narrow["seconds"], narrow["memory_gib"]) == (wide["seconds"], wide["memory_gib"])
 
 
 def test_what_does_not_fit_has_no_speed_and_is_not_written():

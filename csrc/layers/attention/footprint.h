@@ -38,7 +38,7 @@ inline Footprint attention_footprint(const LayerShape& layer) {
 // Returns what `saves_states` adds: q and k after a QK-norm. Under FP8, spare memory gains more as copies of
 // the weights.
 inline int64_t attention_state_bytes(const LayerShape& layer) {
-  if (!layer.has_qk_norm || layer.gates_attention || layer.is_fp8) return 0;
+  if (!layer.has_qk_norm || layer.gates_attention || layer.is_fp8()) return 0;
   return layer.bytes(layer.rows * (layer.query_width + layer.key_width));
 }
 

@@ -1,6 +1,7 @@
 #include "plan/time/compute.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/arithmetic.h"
 #include "plan/rules.h"
@@ -86,12 +87,13 @@ class StackTimer {
         shape_(shape),
         matrices_(matrices),
         fp8_cache_(fp8_cache),
+        in_fp8_(fp8_shares(shape, matrices)),
         rates_(rates_of(job)),
         backward_share_(backward_share),
         forwards_(1.0 + job.method.extra_forward_passes) {
-    if (!shape.is_fp8 || shape.emulates_fp8) return;
-    rates_.dense *= kFp8DenseGain;
-    if (!shape.experts_in_bf16) rates_.experts *= kFp8ExpertGain;
+    if (shape.emulates_fp8) return;
+    rates_.dense /= std::lerp(1.0, 1 / kFp8DenseGain, in_fp8_.dense);
+    rates_.experts /= std::lerp(1.0, 1 / kFp8ExpertGain, in_fp8_.experts);
   }
 
   double dense(int64_t tp_size) const {
@@ -106,7 +108,7 @@ class StackTimer {
     return passes * (2 * shape_.rows / rates_.dense + kMovesOfWeight / tp_size / rates_.elements) +
            fp32_accumulation(job_, matrices_.dense_trained / tp_size) +
            dequantizing(matrices_.dense_dequantize_bytes) +
-           quantizing(activations, matrices_.dense / tp_size) +
+           in_fp8_.dense * quantizing(activations, matrices_.dense / tp_size) +
            pass_count() * (shape_.rows * moves / rates_.elements + shape_.blocks * gap);
   }
 
@@ -173,7 +175,6 @@ class StackTimer {
   }
   // The time to quantise `activations` elements of each row in each block, and weights that have no FP8 copy.
   double quantizing(double activations, double weights) const {
-    if (!shape_.is_fp8) return 0;
     const double emulated = shape_.emulates_fp8 ? kMovesOfEmulated : 0;
     const double of_rows =
         emulated + (shape_.saves_fp8_inputs ? kMovesOfQuantized : kMovesOfQuantizedForFrozen);
@@ -182,12 +183,11 @@ class StackTimer {
            rates_.elements;
   }
   double quantizing_experts(double reads) const {
-    if (!shape_.mlp_in_fp8()) return 0;
     // MXFP8 casts the gathered tokens and their gradients into both layouts, and its SwiGLU is not fused.
     const double more =
         shape_.is_mxfp8 ? shape_.width + kMovesOfInner / kMovesOfQuantized * shape_.inner_width : 0;
-    return quantizing(shape_.top_k * (3 * shape_.inner_width + shape_.width + more),
-                      reads * matrices_.experts);
+    return in_fp8_.experts * quantizing(shape_.top_k * (3 * shape_.inner_width + shape_.width + more),
+                                        reads * matrices_.experts);
   }
   double attention_blocks() const { return shape_.blocks - shape_.recurrent_blocks; }
 
@@ -201,6 +201,7 @@ class StackTimer {
   const StackShape& shape_;
   const Matrices& matrices_;
   Fp8Cache fp8_cache_;
+  Fp8Shares in_fp8_;
   Rates rates_;
   double backward_share_;
   double forwards_;
@@ -260,16 +261,13 @@ bool uses_cuda_graphs(const Job& job, const Layout& layout, const StackShape& sh
              cuda_graph_max_rows(shape.blocks, matrices.dense + matrices.experts, matrices.dense + chosen);
 }
 
-double update_seconds(const Job& job, const Layout& layout, const RankParameters& parameters,
-                      const Fp8Cache& fp8_cache, bool is_offloaded) {
+double update_seconds(const Job& job, const RankParameters& parameters, const Fp8Cache& fp8_cache,
+                      bool is_offloaded) {
   // The time model counts one more pass over the master weights' own bits than AdamW must make.
   const double bytes = job.optimizer.update_traffic + job.optimizer.master;
-  const Matrices& text = parameters.text;
-  const double experts = job.model.text.experts_in_bf16 ? 0 : text.experts_trained / layout.expert;
-  const double copied = fp8_cache.has_copies ? text.dense_trained / layout.tensor + experts : 0;
   // Unless AdamW writes both FP8 copies as it goes, a separate kernel reads the weight again.
   const double copy_bytes = is_offloaded || job.model.text.is_mxfp8 ? 4 : 2;
-  return (parameters.trained * bytes + copied * copy_bytes) / job.cluster.memory_bandwidth;
+  return (parameters.trained * bytes + fp8_cache.trained_copied * copy_bytes) / job.cluster.memory_bandwidth;
 }
 
 }  // namespace tigon

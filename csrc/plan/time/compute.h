@@ -15,7 +15,7 @@ bool uses_cuda_graphs(const Job& job, const Layout& layout, const StackShape& sh
                       const Matrices& matrices);
 
 // Gradient clipping, AdamW, and refreshing the weights' FP8 copies.
-double update_seconds(const Job& job, const Layout& layout, const RankParameters& parameters,
-                      const Fp8Cache& fp8_cache, bool is_offloaded);
+double update_seconds(const Job& job, const RankParameters& parameters, const Fp8Cache& fp8_cache,
+                      bool is_offloaded);
 
 }  // namespace tigon

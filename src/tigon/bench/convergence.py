@@ -67,6 +67,7 @@ class Experiment:
         settings = StepSettings(
             fp8=fp8, learning_rate=6e-4, adam_beta2=0.95, weight_decay=0.1, moe_aux_loss_coef=balance
         )
+        # Without a largest micro-batch, the step keeps FP8 even where bf16 would be faster.
         step = TrainingStep(model, settings, device)
         losses = []
         for done, rows in enumerate(self._order(seed)):

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from tigon.config.step_settings import Lora, StepSettings
 from tigon.finetune.lora import add_adapters, quantization_of
 from tigon.finetune.param_groups import group_parameters
 from tigon.models.families import spec_of
+from tigon.models.fp8_gain import break_even_tokens
+from tigon.models.locations import Role
 from tigon.models.patch.accelerate import accelerate
 from tigon.models.patch.adapters import is_lora
 from tigon.objectives.registry import objective_of
@@ -22,7 +24,7 @@ from tigon.optim.state_size import state_size
 from tigon.parallel.layout import LayoutConstraints
 from tigon.plan.activations import requested_level, requested_offload
 from tigon.plan.inventory import ParameterGroup, count_parameters
-from tigon.plan.search import Method, Training
+from tigon.plan.search import Fp8BreakEven, Method, Training
 from tigon.plan.shapes import backward_blocks, model_shape
 
 
@@ -84,11 +86,18 @@ class MetaModel:
                 backward_vision_blocks=len(vision_blocks),
                 deepstack_layers=spec.dims(self.model_config).deepstack_layers,
             ),
+            mixer_break_even=self._break_even(Role.ATTENTION, Role.LINEAR_ATTENTION),
+            mlp_break_even=self._break_even(Role.MLP, Role.EXPERTS),
             optimizer=state_size(torch.float32 if is_fp32 else torch.bfloat16, settings.precision == "bf16"),
             recompute=requested_level(settings.recompute),
             offloads_activations=requested_offload(settings.offload, "activations"),
             offloads_optimizer=requested_offload(settings.offload, "optimizer"),
         )
+
+    def _break_even(self, *roles: Role) -> Fp8BreakEven:
+        tokens = partial(break_even_tokens, self._model, spec_of(self.model_config), roles)
+        # Under full determinism, a run does not count on copies.
+        return Fp8BreakEven(tokens(has_copies=not self.settings.deterministic), tokens(has_copies=False))
 
     @cached_property
     def _built(self) -> tuple[Any, dict[str, str]]:

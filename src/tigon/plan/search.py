@@ -35,6 +35,13 @@ class Method(NamedTuple):
     deepstack_layers: int
 
 
+class Fp8BreakEven(NamedTuple):
+    """The tokens of a micro-batch from which a run keeps a part of its layers in FP8."""
+
+    with_copies: int
+    without_copies: int
+
+
 class Rollouts(NamedTuple):
     """The completions that a step samples before it trains. The default stands for none."""
 
@@ -55,6 +62,8 @@ class Training(NamedTuple):
     is_recurrent: list[bool]
     parameter_groups: list[ParameterGroup]
     method: Method
+    mixer_break_even: Fp8BreakEven
+    mlp_break_even: Fp8BreakEven
     optimizer: StateSize
     recompute: Recompute | None
     offloads_activations: bool | None

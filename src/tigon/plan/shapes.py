@@ -36,11 +36,12 @@ class StackShape(NamedTuple):
     recurrent_head_size: int = 0
     recurrent_heads: int = 0
     delta_on_tensor_cores: bool = False
-    is_fp8: bool = False
+    mixer_in_fp8: bool = False
+    mlp_in_fp8: bool = False
+    last_mlp_in_bf16: bool = False
     saves_fp8_inputs: bool = False
     is_mxfp8: bool = False
     emulates_fp8: bool = False
-    experts_in_bf16: bool = False
     mlp_trains: bool = True
 
 
@@ -105,13 +106,13 @@ def model_shape(
         vision = vision._replace(lora_ranks=_lora_ranks(spec.vision_blocks_of(model)))
         patch_width = config.in_channels * config.temporal_patch_size * config.patch_size**2
     text = _text_shape(model, spec.layers_of(model) if layers is None else layers, is_fp32)
-    if text.is_fp8 and (fp8 := shared_fp8(model)):
+    if (text.mixer_in_fp8 or text.mlp_in_fp8) and (fp8 := shared_fp8(model)):
         # Only one kernel path has grouped GEMMs in each recipe.
         has_grouped_gemms = kernel_path == ("library" if fp8.recipe == "mxfp8" else "hopper")
         text = text._replace(
             is_mxfp8=fp8.recipe == "mxfp8",
             emulates_fp8=emulates_fp8,
-            experts_in_bf16=text.experts > 0 and not emulates_fp8 and not has_grouped_gemms,
+            mlp_in_fp8=text.mlp_in_fp8 and (not text.experts or emulates_fp8 or has_grouped_gemms),
         )
     return ModelShape(
         text=text,
@@ -147,6 +148,7 @@ def _text_shape(model: Any, layers: Sequence[Any], is_fp32: bool) -> StackShape:
     dims = spec.dims(model.config)
     recurrent = [mixer for mixer in map(spec.linear_attention_of, layers) if mixer is not None]
     in_fp8 = [module for layer in layers for module in marked_modules(layer)]
+    in_mlps = [module for layer in layers for module in marked_modules(spec.mlp_of(layer))]
     shape = StackShape(
         blocks=len(layers),
         width=dims.hidden_size,
@@ -161,7 +163,10 @@ def _text_shape(model: Any, layers: Sequence[Any], is_fp32: bool) -> StackShape:
         has_qk_norm=spec.has_qk_norm,
         shared_width=dims.shared_expert_width,
         lora_ranks=_lora_ranks(layers),
-        is_fp8=bool(in_fp8),
+        mixer_in_fp8=len(in_fp8) > len(in_mlps),
+        # A shared expert's projections are within the MLP too.
+        mlp_in_fp8=any(not dims.experts or type(module) is not nn.Linear for module in in_mlps),
+        last_mlp_in_bf16=not any(marked_modules(spec.mlp_of(layer)) for layer in layers[-1:]),
         saves_fp8_inputs=any(map(trains, in_fp8)),
         mlp_trains=any(trains(spec.mlp_of(layer)) for layer in layers),
     )
