@@ -62,6 +62,12 @@ struct LayerBatch {
   OptionalTensor valid_rows;
   OptionalTensor replayed;
   OptionalTensor router_bias;
+  // If samples share rows, these are the indices of their Forest. The table and cu_seqlens then count tokens.
+  OptionalTensor row_of_token;
+  OptionalTensor sorted_rows;
+  OptionalTensor order;
+  OptionalTensor first_tokens;
+  OptionalTensor inverse_first_tokens;
   int64_t max_seqlen = 0;
 };
 

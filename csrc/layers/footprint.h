@@ -27,6 +27,7 @@ struct StackShape {
   int64_t top_k = 1;
   int64_t rows = 0;
   int64_t unread_rows = 0;      // those that a block drops after its mixer, as only the last text layer does
+  int64_t repeated_rows = 0;    // the copies of shared prefixes, which only the mixer sees
   int64_t attention_pairs = 0;  // of a query and a key
   int64_t received_rows = 0;    // the tokens that other ranks dispatch to the experts here
   int64_t gathered_rows = 0;    // the inputs that a block's tensor-parallel projections all-gather
@@ -72,6 +73,11 @@ struct LayerShape : StackShape {
   int64_t element_bytes = 2;
   KernelPath kernel_path = KernelPath::portable;
 
+  LayerShape seen_by_mixer() const {
+    LayerShape whole = *this;
+    whole.rows += repeated_rows;
+    return whole;
+  }
   int64_t bytes(int64_t elements) const { return elements * element_bytes; }
   int64_t fp8_bytes(int64_t values) const { return static_cast<int64_t>(values * fp8_value_bytes()); }
 };

@@ -2,37 +2,13 @@
 
 #include <utility>
 
-#include "kernels/gather/gather.h"
 #include "layers/dense.h"
 #include "layers/mixers.h"
 #include "layers/moe/moe.h"
+#include "layers/rows.h"
 
 namespace tigon {
 namespace {
-
-// Drops the rows that nothing reads. Tokens no longer see each other after the mixer, so the others do not
-// change.
-class SelectRows : public Block {
- public:
-  Activations forward(LayerCall& layer, Activations in, Saved& /*saved*/) const override {
-    const auto index = layer.call.values<int32_t>(layer.batch.rows, "rows");
-    return {gather(layer.call, in.x, index), gather(layer.call, in.residual, index)};
-  }
-
-  Activations backward(LayerCall& layer, Activations grad, Saved& /*saved*/,
-                       Sinks& /*sinks*/) const override {
-    const auto index = layer.call.values<int32_t>(layer.batch.inverse_rows, "the inverse of rows");
-    return {gather(layer.call, grad.x, index), gather(layer.call, grad.residual, index)};
-  }
-
- private:
-  static Array gather(const Call& call, const Array& source, const Values<int32_t>& index) {
-    if (!source.owner) return {};
-    Array out = call.empty(index.size, source.cols, source.dtype);
-    call.launch(GatherRows{.source = source, .index = index.data, .out = out});
-    return out;
-  }
-};
 
 // At these levels the blocks save nothing, and the backward pass begins by running them again.
 bool recomputes_blocks(const LayerCall& layer) { return layer.options.recompute >= Recompute::products; }
@@ -48,11 +24,13 @@ Layer::Layer(const LayerCall& layer, const LayerSpec& spec, Parameters parameter
     first = parameters.position();
   };
   if (spec.norm_linear) append("norm_linear", make_norm_linear(*spec.norm_linear, parameters));
+  if (layer.batch.row_of_token) append("expand_rows", make_expand_rows());
   if (spec.attention) append("attention", make_attention(*spec.attention, parameters));
   if (spec.gated_attention)
     append("gated_attention", make_gated_attention(*spec.gated_attention, parameters));
   if (spec.delta_rule) append("delta_rule", make_delta_rule(*spec.delta_rule, parameters));
-  if (layer.batch.rows) append("select_rows", std::make_unique<SelectRows>());
+  if (layer.batch.row_of_token) append("first_tokens", make_first_tokens());
+  if (layer.batch.rows) append("select_rows", make_select_rows());
   if (spec.linear) append("linear", make_linear(*spec.linear, parameters));
   if (spec.mlp) append("mlp", make_mlp(*spec.mlp, parameters));
   if (spec.moe) append("moe", make_moe(*spec.moe, parameters));

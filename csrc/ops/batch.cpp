@@ -4,6 +4,7 @@
 #include "batch/balancing.h"
 #include "batch/bins.h"
 #include "batch/media.h"
+#include "batch/prefixes.h"
 #include "layers/call.h"
 
 namespace tigon {
@@ -83,6 +84,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> place_patches_op(const Tensor& grids,
           call.tensor(layout.weights, {patches, 4}), call.tensor(layout.frame_lengths)};
 }
 
+Tensor share_prefixes_op(const Tensor& keys, const std::vector<int64_t>& lengths,
+                         const std::vector<int64_t>& limits) {
+  HostCall call("share_prefixes", keys);
+  return call.tensor(share_prefixes(call.numbers(keys, "keys"), lengths, limits));
+}
+
 Tensor fill_bins_op(const Tensor& lengths, int64_t capacity) {
   HostCall call("fill_bins", lengths);
   return call.tensor(fill_bins(call.numbers(lengths, "lengths"), capacity));
@@ -99,6 +106,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<find_samples_op>(
       library,
       "find_samples(Tensor mask, Tensor? positions, Tensor? cu_seqlens) -> (Tensor, Tensor, Tensor)");
+  define<share_prefixes_op>(library, "share_prefixes(Tensor keys, int[] lengths, int[] limits) -> Tensor");
   define<fill_bins_op>(library, "fill_bins(Tensor lengths, int capacity) -> Tensor");
   define<balance_micro_batches_op>(library,
                                    "balance_micro_batches(Tensor costs, int ranks, int size) -> Tensor");

@@ -14,7 +14,8 @@ double destinations_per_token(int64_t holders, int64_t top_k) {
 
 StepShape shape_on_rank(StepShape model, const BatchShape& batch, const RankShard& shard) {
   StackShape& text = model.text;
-  text.rows = ceil_div(batch.tokens, shard.sequence_ranks);
+  text.rows = ceil_div(batch.tokens - batch.shared_tokens, shard.sequence_ranks);
+  text.repeated_rows = ceil_div(batch.shared_tokens, shard.sequence_ranks);
   text.attention_pairs = batch.attention_pairs / shard.sequence_ranks;
   text.received_rows = text.rows * destinations_per_token(shard.expert_ranks, text.top_k);
   text.last_mlp_in_bf16 = text.last_mlp_in_bf16 && shard.is_last;

@@ -13,8 +13,9 @@ struct BatchShape {
   int64_t patches = 0;
   int64_t patch_pairs = 0;
   int64_t max_frame_patches = 0;
+  int64_t shared_tokens = 0;  // those that have an earlier sample's rows
 
-  TIGON_FIELDS(tokens, attention_pairs, labelled, patches, patch_pairs, max_frame_patches)
+  TIGON_FIELDS(tokens, attention_pairs, labelled, patches, patch_pairs, max_frame_patches, shared_tokens)
 };
 
 // A rank's part in the layout.

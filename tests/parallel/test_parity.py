@@ -1,9 +1,15 @@
 """Five steps on text, images and video give one process's losses, gradients and weights."""
 
+from dataclasses import replace
+
 import pytest
 
+from support.accelerated import samples_of
+from support.chats import chat, forking_chats
 from support.parallel.divided import Case, alone, as_a_rank, assert_same_training, mixed_steps
+from tigon.checkpoint.hub import read_model_config
 from tigon.config.step_settings import LastLayers, Lora
+from tigon.models.prefixes import pack_for_training
 from tigon.objectives.dpo import Dpo
 from tigon.objectives.sft import Sft
 
@@ -119,3 +125,24 @@ def test_a_layout_trains_as_one_process_does(size, name, pool, tmp_path):
     case = CASES[size][name]
     folder = case.save(tmp_path)
     assert_same_training(pool(size).run(as_a_rank, case, folder), alone(case, folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "family"),
+    [
+        ({"context": 2}, "qwen3_5_moe"),
+        ({"tensor": 2}, "qwen3_vl_moe"),
+        ({"expert": 2}, "qwen3_vl_moe"),
+        ({"pipeline": 2}, "qwen3_vl_moe"),
+    ],
+    ids=str,
+)
+def test_a_layout_that_shares_prefixes_trains_as_whole_samples_do(layout, family, pool, tmp_path):
+    forking = [*forking_chats(family, text=81), chat(3)]
+    case = Case(layout, family, steps=[[forking, forking[3:4]]], evaluates=False)
+    folder = case.save(tmp_path)
+    batch = pack_for_training(samples_of(forking), read_model_config(folder))
+    assert batch.rows < batch.tokens and batch.rows % 2  # Ranks that divide the rows must pad them.
+    whole = alone(replace(case, settings={"share_prefixes": False}), folder)
+    assert_same_training(pool(2).run(as_a_rank, case, folder), whole)

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 from itertools import chain
+from unittest import mock
 
 import pytest
 import torch
@@ -21,10 +22,12 @@ from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.step import TrainingStep
 from tigon.generate import decoder as decoder_module
 from tigon.generate.requests import Completion, GenerationParams
+from tigon.models.batch import Sample
 from tigon.objectives.grpo import Grpo, PolicyTerms
+from tigon.ops import Forest
 from tigon.ops.decoding import Sampling
 from tigon.ops.policy import Experience
-from tigon.rl.advantages import Episode, group_episodes, pack_episodes
+from tigon.rl.advantages import Episode, group_episodes, pack_episodes, split_micro_batches
 
 _RATE = 0.05
 POLICIES = {
@@ -145,6 +148,24 @@ def test_every_setting_has_the_reference_loss_and_gradients(device, name):
     assert (
         0.1 < metrics["rollout_rejected"] < 0.4 if policy.ratio_bounds else "rollout_rejected" not in metrics
     )
+
+
+@ONE_GPU_PATH
+@pytest.mark.usefixtures("shares_any_prefix")
+@pytest.mark.parametrize("name", ["default", "token correction"], ids=["routes replayed", "scored twice"])
+def test_groups_that_share_their_prompts_have_the_reference_loss_and_gradients(device, name):
+    with mock.patch.object(Forest, "of", wraps=Forest.of) as forests:
+        assert_follows_the_formulas("qwen3_5_moe", device, POLICIES[name], 7)
+    assert forests.called
+
+
+def test_a_group_stays_in_one_micro_batch_if_its_shared_prompt_lets_it_fit():
+    completions = [Completion(torch.ones(10), torch.ones(10), True)] * 4
+    prompts = [Sample(torch.ones(length), torch.ones(length)) for length in (30, 90, 300)]
+    episodes = [each for prompt in prompts for each in group_episodes(prompt, completions, [1.0] * 4, Grpo())]
+    assert list(map(len, split_micro_batches(episodes, None, 250, True))) == [4, 4, 1, 1, 1, 1]
+    assert list(map(len, split_micro_batches(episodes, None, 250, False))) == [4, 2, 2, 1, 1, 1, 1]
+    assert list(map(len, split_micro_batches(episodes, 5, None, True))) == [5, 5, 2]
 
 
 def test_equal_rewards_have_no_advantage_and_a_lone_one_has_none_either():

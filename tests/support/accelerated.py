@@ -22,5 +22,9 @@ def enable_checkpointing(model, reentrant):
     model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
 
 
+def samples_of(chats):
+    return [Sample(chat.input_ids, chat.labels, **chat.media) for chat in chats]
+
+
 def pack(chats, config):
-    return pack_samples([Sample(chat.input_ids, chat.labels, **chat.media) for chat in chats], config)
+    return pack_samples(samples_of(chats), config)

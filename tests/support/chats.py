@@ -87,6 +87,31 @@ def mixed_chats(family, seed=0):
     return [first.keeping_labels(9), second, third]
 
 
+def continuing(*chats):
+    """Joins the chats into one, in which only the last has labels."""
+    labels = [torch.full_like(each.labels, IGNORED) for each in chats[:-1]] + [chats[-1].labels]
+    media = {key: [each.media[key] for each in chats if key in each.media] for key in MEDIA_KEYS}
+    return Chat(
+        torch.cat([each.input_ids for each in chats]),
+        torch.cat(labels),
+        {key: torch.cat(parts) for key, parts in media.items() if parts},
+    )
+
+
+def forking_chats(family, text=7):
+    """Six chats. They fork after a system prompt, after an image and after a video, and one stands alone."""
+
+    def part(visual, seed):
+        return chat(2, visual, text, seed=seed) if family in MULTIMODAL else chat(9 + text, seed=seed)
+
+    system, page, other_page = chat(text, seed=1), part(image(4, 6), 2), part(image(4, 6), 3)
+    clip = part(video(2, 4, 4), 4)
+    paths = [(system, page), (system, clip, page), (system, page), (other_page,), (system, clip, other_page)]
+    return [
+        continuing(*path, chat(5 + index, seed=index + 5)) for index, path in enumerate([*paths, paths[1]])
+    ]
+
+
 def long_chats(family, batch=0):
     """Three chats that cross the tile sizes of the GPU kernels without filling their last tiles."""
     if family in MULTIMODAL:

@@ -118,3 +118,10 @@ def pretrained_on_text(shared):
 def fp8_at_any_size(monkeypatch):
     """The tests' models are so small that a run on a GPU would leave all their layers in bf16."""
     monkeypatch.setattr("tigon.models.fp8_gain.seconds_saved", lambda *_: 1.0)
+
+
+@pytest.fixture
+def shares_any_prefix(monkeypatch):
+    """The tests' samples are so short that sharing their prefixes would not pay."""
+    monkeypatch.setattr("tigon.models.prefixes._MIN_SHARED_ROWS", 0)
+    monkeypatch.setattr("tigon.models.prefixes._MIN_SHARE", 0)

@@ -22,7 +22,8 @@ from tigon.config.step_settings import Lora, StepSettings
 from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.models.architectures import LLAMA_3_2_1B, QWEN3_VL_8B, Architecture
-from tigon.models.batch import IGNORED_LABEL, Sample, pack_samples
+from tigon.models.batch import IGNORED_LABEL, Sample
+from tigon.models.prefixes import pack_for_training
 from tigon.objectives.dpo import Dpo
 from tigon.runtime.timing import Timestamp, peak_memory_gib, time_calls
 
@@ -62,7 +63,13 @@ DPO_WORKLOADS = {
         variants=({}, {"recompute": "layer"}, {"recompute": "layer", "offload": "optimizer"}),
     ),
     "dpo-page": DpoWorkload(
-        QWEN3_VL_8B, PAGE_PROMPT, reply=128, pairs=8, pairs_per_micro_batch=2, lora=LORA_ON_ALL
+        QWEN3_VL_8B,
+        PAGE_PROMPT,
+        reply=128,
+        pairs=8,
+        pairs_per_micro_batch=2,
+        lora=LORA_ON_ALL,
+        variants=({}, {"share_prefixes": False}),
     ),
 }
 
@@ -100,8 +107,9 @@ def _measure_tigon(
 ) -> Metrics:
     model = random_model(workload.architecture, device)
     samples, size = workload.draw_samples(), 2 * workload.pairs_per_micro_batch
-    batches = [pack_samples(samples[at : at + size], model.config) for at in range(0, len(samples), size)]
     settings = StepSettings(method=workload.lora, objective=Dpo(), precision="pure_bf16", **changes)
+    micro_batches = (samples[at : at + size] for at in range(0, len(samples), size))
+    batches = [pack_for_training(each, model.config, settings.share_prefixes) for each in micro_batches]
     torch.manual_seed(SEED)
     step = TrainingStep(model, settings, device, batches[0])
     batches = list(map(step.pinned, batches))

@@ -72,6 +72,7 @@ class StepSettings:
     offload: OffloadSetting = "auto"
     prefers_host_optimizer: bool = False  # With `offload: auto`, this offloads it even if it would fit.
     cuda_graphs: bool = True
+    share_prefixes: bool = True
     deterministic: bool = False
     seed: int = 42
 

@@ -15,7 +15,7 @@ from tigon.engine.fp8_cache import Fp8Cache, spare_bytes
 from tigon.engine.local_model import LocalModel
 from tigon.engine.numerics import compute_dtype, has_master_weights
 from tigon.errors import TigonError
-from tigon.metrics.flops import BatchCounts
+from tigon.metrics.flops import BatchCounts, rows_in
 from tigon.models.families import spec_of
 from tigon.models.fp8_gain import unmark_slower
 from tigon.models.locations import Role
@@ -180,7 +180,7 @@ class StepMemory:
 
     def deferred_wgrads(self, batches: Sequence[BatchCounts]) -> list[bool]:
         """For each micro-batch, whether its experts leave their FP8 wgrad GEMMs to the next one."""
-        graphs, tokens = self.graphs, [sum(batch.sample_lengths) for batch in batches]
+        graphs, tokens = self.graphs, list(map(rows_in, batches))
         # FSDP and pipelines take gradients a micro-batch at a time, and expert parallelism makes their
         # operands' size unknown. Deferring also changes FP8's scales, so no distributed layout does it,
         # and nor does a run whose results must not depend on its spare memory.

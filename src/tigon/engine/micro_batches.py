@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from tigon.metrics.flops import Counts, FlopCounter, Work
+from tigon.metrics.flops import Counts, FlopCounter, Work, rows_in
 from tigon.models.batch import PackedBatch, Patches, Sample, pack_samples
 from tigon.models.families import spec_of
 from tigon.models.passes import PassInputs
@@ -68,21 +68,18 @@ class MicroBatcher:
         """Exchanges the batches' sizes between the ranks, on the host."""
         # Of the ranks that are given the same batches, only the first reports them.
         own = batches if self._mesh.index("pipeline", "context", "tensor") == 0 else ()
-        sizes = [Counts(batch.labelled, batch.sample_lengths, batch.frame_lengths) for batch in own]
+        sizes = list(map(Counts.of, own))
         reports = self._mesh.host_group.gather((sizes, sum(map(count, own)), self._count_flops.work(own)))
         sizes_by_rank, counts, works = zip(*reports, strict=True)
-        largest = []
-        for index in range(max(map(len, sizes_by_rank))):
-            concurrent = (each[index] for each in sizes_by_rank if index < len(each))
-            labelled, samples, frames = zip(*concurrent, strict=True)
-            largest.append(Counts(max(labelled), max(samples, key=sum), max(frames, key=sum)))
+        positions = range(max(map(len, sizes_by_rank)))
+        largest = [_upper_bound([each[at] for each in sizes_by_rank if at < len(each)]) for at in positions]
         work = Work(*map(sum, zip(*works, strict=True)))
         return StepTotals(largest, sum(map(len, sizes_by_rank)), sum(counts), work)
 
     def max_rows(self, totals: StepTotals) -> int:
         """The most rows that a rank has of any micro-batch of the step."""
-        tokens = max(self._dummy.tokens, *(sum(counts.sample_lengths) for counts in totals.largest))
-        return -(-tokens // self._mesh.layout.sequence_ranks)
+        rows = max(self._dummy.rows, *map(rows_in, totals.largest))
+        return -(-rows // self._mesh.layout.sequence_ranks)
 
     def micro_batch(self, batches: Sequence[PackedBatch], totals: StepTotals, index: int) -> MicroBatch:
         """The micro-batch at `index`, or a dummy if this rank has run out of them."""
@@ -93,8 +90,7 @@ class MicroBatcher:
         # pipeline's messages have one shape, with images or without.
         runs_tower = 0 in self._stages and (largest.frame_lengths or any(self._features_sent))
         blank = self._blank_image if runs_tower else None
-        max_tokens = sum(largest.sample_lengths)
-        parallel = SequenceParallel(batch, self._mesh, self._dims.vocab_size, blank, max_tokens)
+        parallel = SequenceParallel(batch, self._mesh, self._dims.vocab_size, blank, rows_in(largest))
         return MicroBatch(parallel, largest, is_dummy)
 
     def inputs(self, micro_batch: MicroBatch, stage: int, incoming: Sequence[Tensor]) -> PassInputs:
@@ -123,3 +119,11 @@ class MicroBatcher:
     @cached_property
     def _blank_image(self) -> Patches | None:
         return with_blank_image(self._dummy, self._config).patches
+
+
+def _upper_bound(batches: Sequence[Counts]) -> Counts:
+    """Returns counts with as many labels, tokens, rows and patches as any of these have."""
+    labelled, samples, frames, _ = zip(*batches, strict=True)
+    longest = max(samples, key=sum)
+    shared = sum(longest) - max(map(rows_in, batches))
+    return Counts(max(labelled), longest, max(frames, key=sum), (shared,) if shared else ())

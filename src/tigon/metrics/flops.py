@@ -36,12 +36,24 @@ class BatchCounts(Protocol):
     def sample_lengths(self) -> Sequence[int]: ...
     @property
     def frame_lengths(self) -> Sequence[int]: ...
+    @property
+    def shared_lengths(self) -> Sequence[int]: ...
 
 
 class Counts(NamedTuple):
     labelled: int = 0
     sample_lengths: Sequence[int] = ()
     frame_lengths: Sequence[int] = ()
+    shared_lengths: Sequence[int] = ()
+
+    @staticmethod
+    def of(batch: BatchCounts) -> Counts:
+        return Counts(batch.labelled, batch.sample_lengths, batch.frame_lengths, batch.shared_lengths)
+
+
+def rows_in(batch: BatchCounts) -> int:
+    """Returns the batch's tokens, of which those in a shared prefix count once."""
+    return sum(batch.sample_lengths) - sum(batch.shared_lengths)
 
 
 class Work(NamedTuple):
@@ -55,10 +67,10 @@ class Work(NamedTuple):
 class FlopCounter:
     """Counts the necessary FLOPs of a batch's forward and backward pass.
 
-    Only GEMMs count. Nothing is recomputed, causal attention is halved, a token visits only
-    its own experts, and only labelled rows go on from the last layer's mixer to the head. A frozen weight has
-    no gradient, and the backward pass stops at the first module that trains. `requires_grad` is read once, at
-    construction.
+    Only GEMMs count. Nothing is recomputed, a shared prefix counts once, causal attention is halved, a token
+    visits only its own experts, and only labelled rows go on from the last layer's mixer to the head. A
+    frozen weight has no gradient, and the backward pass stops at the first module that trains.
+    `requires_grad` is read once, at construction.
 
     With `limit`, FLOPs in FP8 count as the bf16 FLOPs that take as long, which gives a lower bound on time.
     """
@@ -87,28 +99,31 @@ class FlopCounter:
     def __call__(self, batch: BatchCounts) -> float:
         return (
             self._vision.flops(batch.frame_lengths)
-            + self._text.flops(batch.sample_lengths)
+            + self._text_flops(batch)
             + self._per_label * batch.labelled
-            - sum(self._saved_if_unread.values()) * (sum(batch.sample_lengths) - batch.labelled)
+            - sum(self._saved_if_unread.values()) * (rows_in(batch) - batch.labelled)
         )
 
     def by_part(self, batch: BatchCounts) -> dict[Part, float]:
         """Returns the same FLOPs, divided among the parts that the profiler times."""
-        lengths = batch.sample_lengths
-        parts = {part: flops * sum(lengths) for part, flops in self._other_parts.items()}
+        rows = rows_in(batch)
+        parts = {part: flops * rows for part, flops in self._other_parts.items()}
         parts |= {
             Part.VISION: self._vision.flops(batch.frame_lengths),
-            Part.ATTENTION: self._text.flops(lengths) - sum(parts.values()),
+            Part.ATTENTION: self._text_flops(batch) - sum(parts.values()),
             Part.LOSS: self._per_label * batch.labelled,
         }
         for part, flops in self._saved_if_unread.items():
-            parts[part] -= flops * (sum(lengths) - batch.labelled)
+            parts[part] -= flops * (rows - batch.labelled)
         return parts
 
     def work(self, batches: Sequence[BatchCounts]) -> Work:
         """Returns the tokens, FLOPs and samples of the batches together."""
         lengths = [length for batch in batches for length in batch.sample_lengths]
         return Work(sum(lengths), sum(map(self, batches)), len(lengths))
+
+    def _text_flops(self, batch: BatchCounts) -> float:
+        return self._text.flops(batch.sample_lengths) - self._text.flops(batch.shared_lengths)
 
     def _add_vision(self, spec: ModelSpec, model: Any) -> None:
         stack, config = self._vision, spec.vision_config(model.config)

@@ -19,6 +19,7 @@ from tigon.ops.policy import Experience
 
 IGNORED_LABEL = -100
 NO_TOKEN = -1  # Its embedding is zeros.
+_PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}  # by kind, in the tower's order
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,14 @@ class Patches(Bundle):
 
 @dataclass(frozen=True)
 class PackedBatch(Bundle):
-    """A micro-batch with one row for each token. Padding rows may follow, to reach a fixed size."""
+    """A micro-batch with one row for each token. Padding rows may follow, to reach a fixed size.
+
+    Where samples share a prefix, they share its rows. `positions`, `boundaries` and `sample_lengths` then
+    still describe the whole samples, which attention and the delta rule see.
+    """
 
     token_ids: Tensor  # int32; NO_TOKEN at media tokens and padding rows
-    positions: Tensor  # int32 [1 or 3, rows]
+    positions: Tensor  # int32 [1 or 3, tokens]
     boundaries: Boundaries  # Padding rows form a last sample of their own.
     sample_lengths: tuple[int, ...]
     valid_rows: Tensor | None  # `tokens`, on the device, if there may be padding rows
@@ -85,10 +90,18 @@ class PackedBatch(Bundle):
     labels_per_sample: tuple[int, ...] = ()
     routes: Tensor | None = None  # int16 [rows, layers, top_k]: the routing to replay
     experience: Experience | None = None  # of the whole micro-batch, even on a rank with a part of its rows
+    # These two are empty unless samples share rows.
+    shared_lengths: tuple[int, ...] = ()  # how many of each sample's tokens have an earlier sample's rows
+    copies: Tensor | None = None  # fp32: how many tokens each row stands for
 
     @property
     def tokens(self) -> int:
         return sum(self.sample_lengths)
+
+    @property
+    def rows(self) -> int:
+        """The rows that hold real tokens."""
+        return self.tokens - sum(self.shared_lengths)
 
     @property
     def labelled(self) -> int:
@@ -103,6 +116,15 @@ def pack_samples(
     samples: Sequence[Sample], config: PreTrainedConfig, capacity: int | None = None
 ) -> PackedBatch:
     """Packs samples into one batch. With a `capacity`, inert padding rows bring it to that many rows."""
+    batch = pack_without_patches(samples, config, capacity)
+    pixels = [sample.pixel_values for sample in samples] + [sample.pixel_values_videos for sample in samples]
+    return with_patches(batch, samples, pixels, _join(list(_grids_by_kind(samples).values())), config)
+
+
+def pack_without_patches(
+    samples: Sequence[Sample], config: PreTrainedConfig, capacity: int | None = None
+) -> PackedBatch:
+    """Packs everything but the tower's input, and so copies no pixels."""
     if not samples:
         raise TigonError("A micro-batch needs at least one sample.")
     for sample in samples:
@@ -111,21 +133,12 @@ def pack_samples(
                 f"A sample has input_ids of shape {list(sample.input_ids.shape)} and labels of "
                 f"{list(sample.labels.shape)}. Both must be one row of the same length."
             )
-        # Checked alone too: two samples with each other's images would pass the batch's checks.
-        if len(samples) > 1:
-            _check_media_count(sample, config)
+        # Each is checked alone, because two samples with each other's images would pass the batch's checks.
+        _check_media_count(sample, config)
     lengths = [len(sample.input_ids) for sample in samples]
-    scale = _common_scale(samples)
-    media = Media(
-        _join_pixels([sample.pixel_values for sample in samples], config),
-        _join([sample.image_grid_thw for sample in samples]),
-        _join([sample.pixel_values_videos for sample in samples]),
-        _join([sample.video_grid_thw for sample in samples]),
-    )
     labels = kernels.shift_labels(torch.cat([sample.labels for sample in samples]), lengths)
-    batch = pack_tokens(
-        torch.cat(list(map(_given_ids, samples))), lengths, labels, media, config, capacity, scale
-    )
+    tokens = torch.cat(list(map(_given_ids, samples)))
+    batch = _place_tokens(tokens, lengths, labels, _grids_by_kind(samples), config, capacity)
     for sample, end in zip(samples, accumulate(lengths), strict=True):
         if sample.generated:
             batch.token_ids[end - sample.generated : end] = sample.input_ids[-sample.generated :]
@@ -133,6 +146,29 @@ def pack_samples(
     return replace(
         batch, label_weights=_shifted_weights(samples, len(batch.token_ids)), labels_per_sample=counts
     )
+
+
+def with_patches(
+    batch: PackedBatch,
+    samples: Sequence[Sample],
+    pixels: Sequence[Tensor | None],
+    grids: Tensor | None,
+    config: PreTrainedConfig,
+) -> PackedBatch:
+    """Adds the tower's input to a batch of these samples. `pixels` is in the order of its features."""
+    scale = _common_scale(samples)
+    if grids is None or (joined := _join_pixels(pixels, config)) is None:
+        return batch
+    return replace(batch, patches=place_patches(joined, grids, config.vision_config, scale))
+
+
+def _grids_by_kind(samples: Sequence[Sample]) -> dict[str, Tensor]:
+    found: dict[str, list[Tensor]] = {}
+    for kind, name in _PIXELS.items():
+        for sample in samples:
+            if (pixels := getattr(sample, name)) is not None and pixels.numel():
+                found.setdefault(kind, []).append(getattr(sample, f"{kind}_grid_thw").cpu().long())
+    return {kind: torch.cat(grids) for kind, grids in found.items()}
 
 
 def _given_ids(sample: Sample) -> Tensor:
@@ -171,6 +207,22 @@ def pack_tokens(
     scale: PixelScale | None = None,
 ) -> PackedBatch:
     """Builds a batch from concatenated tokens, their samples' lengths, and already shifted labels."""
+    grids = _checked_grids(media, config, scale)
+    batch = _place_tokens(tokens, lengths, shifted_labels, grids, config, capacity)
+    if (pixels := _join_pixels([media.pixel_values, media.pixel_values_videos], config)) is None:
+        return batch
+    patches = place_patches(pixels, torch.cat(list(grids.values())), config.vision_config, scale)
+    return replace(batch, patches=patches)
+
+
+def _place_tokens(
+    tokens: Tensor,
+    lengths: list[int],
+    shifted_labels: Tensor | None,
+    grids: dict[str, Tensor],
+    config: PreTrainedConfig,
+    capacity: int | None,
+) -> PackedBatch:
     vocabulary = config.get_text_config().vocab_size
     if len(outside := tokens[(tokens < 0) | (tokens >= vocabulary)]):
         raise TigonError(
@@ -189,9 +241,8 @@ def pack_tokens(
             torch.nn.functional.pad(shifted_labels, (0, padding), value=IGNORED_LABEL), vocabulary
         )
 
-    patches = features = None
-    if grids := _checked_grids(media, config, scale):
-        vision = config.vision_config
+    features = None
+    if grids:
         positions, index, inverse = kernels.place_media(
             tokens,
             all_lengths,
@@ -199,11 +250,8 @@ def pack_tokens(
             grids.get("video"),
             config.image_token_id,
             config.video_token_id,
-            vision.spatial_merge_size,
+            config.vision_config.spatial_merge_size,
         )
-        pixels = _join_pixels([media.pixel_values, media.pixel_values_videos], config)
-        assert pixels is not None
-        patches = place_patches(pixels, torch.cat(list(grids.values())), vision, scale)
         features = Selection(index, inverse)
         tokens = tokens.masked_fill(index >= 0, NO_TOKEN)
     else:
@@ -215,7 +263,7 @@ def pack_tokens(
         sample_lengths=tuple(lengths),
         valid_rows=None if capacity is None else torch.tensor([real], dtype=torch.int32, device="cpu"),
         targets=targets,
-        patches=patches,
+        patches=None,
         features=features,
     )
 
@@ -252,7 +300,7 @@ def _join_pixels(tensors: Sequence[Tensor | None], config: PreTrainedConfig) -> 
 
 def _checked_grids(media: Media, config: PreTrainedConfig, scale: PixelScale | None) -> dict[str, Tensor]:
     found = {}
-    for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
+    for kind, name in _PIXELS.items():
         pixels, grids = getattr(media, name), getattr(media, f"{kind}_grid_thw")
         if pixels is None or not pixels.numel():
             continue

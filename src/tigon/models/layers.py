@@ -129,8 +129,7 @@ def _splits_mixer(current: Pass) -> bool:
 
 
 def _layer_batch(current: Pass, *optional: Tensor | None) -> LayerBatch:
-    boundaries = current.batch.boundaries
-    return LayerBatch(boundaries.max_seqlen, current.rotary_table, boundaries.cu_seqlens, *optional)
+    return current.batch.boundaries.with_table(current.rotary_table, *optional)
 
 
 def _in_parts(

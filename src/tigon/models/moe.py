@@ -110,9 +110,20 @@ def runs_bound(spec: ModelSpec, layer: Any, current: Pass) -> bool:
 
 def with_routing(residual: Tensor, routing: Sequence[Tensor | None], current: Pass) -> Any:
     """A layer's result. `routing` is the router's logits, its load and the chosen experts."""
+    logits, load, chosen = routing
+    if current.context.needs_router_loads and (copies := current.batch.copies) is not None:
+        assert logits is not None and chosen is not None
+        load = _load_of_copies(logits, chosen, copies)
     if current.context.records_routes:
-        return residual, *routing
-    return (residual, *routing[:2]) if current.context.needs_router_loads else residual
+        return residual, logits, load, chosen
+    return (residual, logits, load) if current.context.needs_router_loads else residual
+
+
+def _load_of_copies(logits: Tensor, chosen: Tensor, copies: Tensor) -> Tensor:
+    """The load that `ops.route` would return if each row were there `copies` times."""
+    probabilities = logits.float().softmax(1)
+    is_chosen = torch.zeros_like(probabilities).scatter_(1, chosen.clamp_min(0).long(), 1)
+    return (torch.stack([is_chosen, probabilities]) * copies[:, None]).sum(1)
 
 
 def _normalizes(router: Any) -> bool:

@@ -139,7 +139,7 @@ class Pass(Opaque):
     def padding(self) -> Padding:
         """The layout of the caller's tensors. In Tigon's own passes it is one row without padding."""
         if self.stock is None:
-            return Padding(torch.Size([1, self.batch.boundaries.tokens]), None)
+            return Padding(torch.Size([1, self.batch.boundaries.rows]), None)
         return self.stock.padding
 
     @property

@@ -91,7 +91,7 @@ def text_stack(self: Any, spec: ModelSpec, arguments: Arguments) -> Any:
         deepstack = list(arguments.get("deepstack_visual_embeds") or ())
         injections = dict(enumerate(partial(_inject, each, arguments, current) for each in deepstack))
 
-    if runner is not None and runner.wants(stack, len(hidden)):
+    if runner is not None and not current.batch.shared_lengths and runner.wants(stack, len(hidden)):
         output = _through_runner(runner, stack, depth, hidden, deepstack, current)
     else:
         output = _run_layers(stack, depth, hidden, current, injections)

@@ -1,7 +1,7 @@
 """Differentiable forms of the operators in `torch.ops.tigon`. Tensors are [tokens, width]."""
 
 from tigon.ops import fakes as fakes
-from tigon.ops.attention import Boundaries, Rotation, attention, rotary_table, rotate
+from tigon.ops.attention import Boundaries, Forest, Rotation, attention, rotary_table, rotate
 from tigon.ops.delta import DeltaWeights, delta_rule, delta_step
 from tigon.ops.experts import Routing, experts, route
 from tigon.ops.fp8 import fakes as fp8_fakes  # noqa: F401
@@ -20,6 +20,7 @@ __all__ = [
     "Block",
     "Boundaries",
     "DeltaWeights",
+    "Forest",
     "Layer",
     "Loss",
     "Norm",

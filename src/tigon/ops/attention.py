@@ -10,8 +10,31 @@ from torch import Tensor
 
 from tigon.errors import TigonError
 from tigon.ops.bundle import Bundle
+from tigon.ops.gather import Selection
 from tigon.ops.layer import Block, Layer, LayerBatch, SavePolicy
 from tigon.ops.library import kernels
+
+
+@dataclass(frozen=True)
+class Forest(Bundle):
+    """The rows of a batch whose sequences share their prefixes. Every index is int32, except `order`."""
+
+    row_of_token: Tensor  # for each token of the whole sequences
+    first_tokens: Selection  # for each row, the first token that has it
+    # The sorted `row_of_token`, and the order that sorts it, with which a row sums its tokens' gradients.
+    sorted_rows: Tensor
+    order: Tensor
+
+    @staticmethod
+    def of(row_of_token: Tensor) -> "Forest":
+        sorted_rows, order = row_of_token.sort(stable=True)
+        is_first = sorted_rows.diff(prepend=sorted_rows[:1] - 1) > 0
+        return Forest(row_of_token, Selection.of(order[is_first].int(), len(order)), sorted_rows, order)
+
+    def padded(self, tokens: int) -> "Forest":
+        """Appends that many tokens, with rows of their own."""
+        rows = len(self.first_tokens.index) + torch.arange(tokens, dtype=torch.int32)
+        return Forest.of(torch.cat([self.row_of_token, rows]))
 
 
 @dataclass(frozen=True)
@@ -21,6 +44,7 @@ class Boundaries(Bundle):
     cu_seqlens: Tensor  # int32 [sequences + 1]
     tokens: int
     max_seqlen: int
+    forest: Forest | None = None  # Without one, each token has a row of its own.
 
     @staticmethod
     def from_lengths(lengths: Sequence[int]) -> "Boundaries":
@@ -31,13 +55,27 @@ class Boundaries(Bundle):
             torch.tensor(cu_seqlens, dtype=torch.int32, device="cpu"), cu_seqlens[-1], max(lengths, default=0)
         )
 
-    def with_table(self, table: Tensor | None) -> LayerBatch:
-        return LayerBatch(self.max_seqlen, table, self.cu_seqlens)
+    @property
+    def rows(self) -> int:
+        return self.tokens if self.forest is None else len(self.forest.first_tokens.index)
+
+    def with_table(self, table: Tensor | None, *optional: Tensor | None) -> LayerBatch:
+        """The table has a row for each token. `optional` are LayerBatch's fields after `cu_seqlens`."""
+        batch = LayerBatch(self.max_seqlen, table, self.cu_seqlens, *optional)
+        if (forest := self.forest) is None:
+            return batch
+        return batch._replace(
+            row_of_token=forest.row_of_token,
+            sorted_rows=forest.sorted_rows,
+            order=forest.order,
+            first_tokens=forest.first_tokens.index,
+            inverse_first_tokens=forest.first_tokens.inverse,
+        )
 
     def require_rows(self, operator: str, qkv: Tensor) -> None:
-        if qkv.dim() != 2 or len(qkv) != self.tokens or not qkv.shape[1]:
+        if qkv.dim() != 2 or len(qkv) != self.rows or not qkv.shape[1]:
             raise TigonError(
-                f"{operator}: qkv has shape {list(qkv.shape)}, but needs {self.tokens} tokens of q, k, v."
+                f"{operator}: qkv has shape {list(qkv.shape)}, but needs {self.rows} tokens of q, k, v."
             )
 
 

@@ -41,10 +41,10 @@ def delta_rule(
     With `save_states`, the tensor-core kernels save their intermediate results instead of recomputing them in
     the backward pass. That takes extra memory of twice the input's size.
     """
-    if projected.dim() != 2 or len(projected) != boundaries.tokens:
+    if projected.dim() != 2 or len(projected) != boundaries.rows:
         raise TigonError(
             f"delta_rule: projected has shape {list(projected.shape)}, "
-            f"but needs {boundaries.tokens} tokens of q, k, v, z, b, a."
+            f"but needs {boundaries.rows} tokens of q, k, v, z, b, a."
         )
     layer, saves = Layer(delta_block(weights, key_heads, head_k_dim)), SavePolicy(states=save_states)
     outputs = layer(projected, boundaries.with_table(None), saves, fills_cache=states is not None)

@@ -19,6 +19,13 @@ class Selection(Bundle):
     index: Tensor  # int32: for each row of the result, the source's row
     inverse: Tensor  # int32: for each row of the source, the result's row
 
+    @staticmethod
+    def of(index: Tensor, sources: int) -> "Selection":
+        """Works out the inverse of an index on the CPU, for a source with that many rows."""
+        inverse, (rows,) = index.new_full((sources,), -1), (index >= 0).nonzero(as_tuple=True)
+        inverse[index[rows]] = rows.int()
+        return Selection(index, inverse)
+
     def reversed(self) -> "Selection":
         return Selection(self.inverse, self.index)
 

@@ -81,6 +81,12 @@ class LayerBatch(NamedTuple):
     valid_rows: Tensor | None = None
     replayed: Tensor | None = None
     router_bias: Tensor | None = None
+    # The indices of a `Forest`. If they are given, the mixer runs on a copy of its rows for each sequence.
+    row_of_token: Tensor | None = None
+    sorted_rows: Tensor | None = None
+    order: Tensor | None = None
+    first_tokens: Tensor | None = None
+    inverse_first_tokens: Tensor | None = None
 
 
 class LayerOutputs(NamedTuple):

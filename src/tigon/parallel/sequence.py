@@ -48,7 +48,7 @@ class SequenceParallel(ParallelContext):
         self.dispatcher = mesh.dispatch.dispatcher(max_tokens // self.size) if mesh.dispatch else None
         self._mesh, self._index = mesh, mesh.index("context", "tensor")
         self._own_vocab = chunk_of(vocab_size, mesh.index("tensor"), self.tp_size)
-        self.rows = -(-whole.tokens // self.size)
+        self.rows = -(-whole.rows // self.size)
         self.first_row = self._index * self.rows
         self._gathered_rows = slice(*(self.rows * self.tp_size * (mesh.index("context") + i) for i in (0, 1)))
         self._labels = slice(0, whole.labelled)
@@ -57,7 +57,7 @@ class SequenceParallel(ParallelContext):
         if blank is not None and mesh.sequence:
             self.batch = self._own_frames(whole, blank)
         elif blank is not None and whole.patches is None:
-            self.batch = replace(whole, patches=blank, features=_selection(_no_rows(self.rows), 1))
+            self.batch = replace(whole, patches=blank, features=ops.Selection.of(_no_rows(self.rows), 1))
 
     def gather(self, rows: Tensor) -> Tensor:
         return all_gather(rows, self._mesh.tensor)
@@ -115,18 +115,21 @@ class SequenceParallel(ParallelContext):
     def _own_rows(self, whole: PackedBatch) -> PackedBatch:
         """Cuts out this rank's rows. Token ids and labels are those of its whole tensor-parallel group."""
         assert whole.targets is not None
-        padding, gathered = self.rows * self.size - whole.tokens, self._gathered_rows
+        padding, gathered = self.rows * self.size - whole.rows, self._gathered_rows
         ids = pad(whole.token_ids, (0, padding), value=NO_TOKEN)[gathered] - self._own_vocab.start
         labelled = whole.targets.rows.index
         self._labels = slice(*(int((labelled < end).sum()) for end in (gathered.start, gathered.stop)))
-        rows = _selection(labelled[self._labels] - gathered.start, len(ids))
-        valid_rows = min(self.rows, max(0, whole.tokens - self.first_row))
+        rows = ops.Selection.of(labelled[self._labels] - gathered.start, len(ids))
+        valid_rows = min(self.rows, max(0, whole.rows - self.first_row))
         weights, own = whole.label_weights, slice(self.first_row, self.first_row + self.rows)
+        boundaries = ops.Boundaries.from_lengths([*whole.sample_lengths, *([padding] if padding else [])])
+        forest = whole.boundaries.forest
         return replace(
             whole,
             token_ids=ids.masked_fill((ids < 0) | (ids >= len(self._own_vocab)), NO_TOKEN),
             positions=pad(whole.positions, (0, padding)),
-            boundaries=ops.Boundaries.from_lengths([*whole.sample_lengths, *([padding] if padding else [])]),
+            boundaries=replace(boundaries, forest=forest and forest.padded(padding)),
+            copies=None if whole.copies is None else pad(whole.copies, (0, padding))[own],
             valid_rows=torch.tensor([valid_rows], dtype=torch.int32),
             targets=replace(whole.targets, rows=rows, tokens=whole.targets.tokens[self._labels]),
             label_weights=None if weights is None else pad(weights, (0, padding))[gathered],
@@ -165,11 +168,11 @@ class SequenceParallel(ParallelContext):
         consumer = row_of_feature.long() // self.rows
         produced, consumed = producer == self._index, consumer == self._index
         self._feature_exchange = _FeatureExchange(
-            _selection(consumer[produced].argsort(stable=True).int(), len(patches.pixels) // merged),
+            ops.Selection.of(consumer[produced].argsort(stable=True).int(), len(patches.pixels) // merged),
             consumer[produced].bincount(minlength=self.size).tolist(),
             producer[consumed].bincount(minlength=self.size).tolist(),
         )
-        received = _selection(row_of_feature[consumed] - self._index * self.rows, self.rows)
+        received = ops.Selection.of(row_of_feature[consumed] - self._index * self.rows, self.rows)
         return replace(self.batch, patches=patches, features=received.reversed())
 
 
@@ -198,9 +201,3 @@ def _split_frames(lengths: Sequence[int], ranks: int) -> list[int]:
 
 def _no_rows(rows: int) -> Tensor:
     return torch.full((rows,), -1, dtype=torch.int32)
-
-
-def _selection(index: Tensor, sources: int) -> ops.Selection:
-    inverse, (rows,) = _no_rows(sources), (index >= 0).nonzero(as_tuple=True)
-    inverse[index[rows]] = rows.int()
-    return ops.Selection(index, inverse)

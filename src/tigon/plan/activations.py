@@ -168,7 +168,9 @@ class ActivationPlanner:
 
 
 def _encode_batch(batch: BatchCounts) -> str:
-    return _BATCH_TEMPLATE % BatchShape.of(batch.labelled, batch.sample_lengths, batch.frame_lengths)
+    return _BATCH_TEMPLATE % BatchShape.of(
+        batch.labelled, batch.sample_lengths, batch.frame_lengths, batch.shared_lengths
+    )
 
 
 @lru_cache(maxsize=256)  # A run's micro-batches get few different plans.

@@ -31,5 +31,6 @@ def largest_completion_batch(
     prompts: Sequence[BatchItem], size: int, patches_per_token: int, new_tokens: int
 ) -> Counts:
     """Bounds a micro-batch of `size` completions, which may all have the largest prompt."""
-    _, (tokens,), frames = largest_micro_batch(prompts, 1, patches_per_token)
-    return Counts(size * new_tokens, [tokens + new_tokens] * size, list(frames) * size)
+    prompt = largest_micro_batch(prompts, 1, patches_per_token)
+    (tokens,) = prompt.sample_lengths
+    return Counts(size * new_tokens, [tokens + new_tokens] * size, list(prompt.frame_lengths) * size)

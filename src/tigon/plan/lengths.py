@@ -42,7 +42,8 @@ class Lengths:
         return self._shape(self._descending[:size].sum(0) + unseen * self._means)
 
     def _shape(self, sums: Iterable[float]) -> BatchShape:
-        return BatchShape(*map(round, sums))._replace(max_frame_patches=int(self._descending[0, -1]))
+        largest = BatchShape(*self._descending[0].tolist())
+        return BatchShape(*map(round, sums))._replace(max_frame_patches=largest.max_frame_patches)
 
 
 def _shape_of(item: BatchItem, patches_per_token: int) -> BatchShape:

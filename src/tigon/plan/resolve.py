@@ -194,6 +194,7 @@ def step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu:
         recompute="layer" if follows_hint else config.recompute,
         offload=config.offload if on_gpu else "none",
         cuda_graphs=config.cuda_graphs,
+        share_prefixes=config.share_prefixes,
         deterministic=config.full_determinism,
         seed=config.seed,
     )

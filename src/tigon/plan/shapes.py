@@ -69,12 +69,17 @@ class BatchShape(NamedTuple):
     patches: int = 0
     patch_pairs: int = 0
     max_frame_patches: int = 0
+    shared_tokens: int = 0
 
     @classmethod
-    def of(cls, labelled: int, samples: Sequence[int], frames: Sequence[int]) -> "BatchShape":
+    def of(
+        cls, labelled: int, samples: Sequence[int], frames: Sequence[int], shared: Sequence[int] = ()
+    ) -> "BatchShape":
         """`samples` holds each sample's number of tokens, and `frames` each frame's number of patches."""
         pairs, patch_pairs = sum(map(mul, samples, samples)), sum(map(mul, frames, frames))
-        return cls(sum(samples), pairs // 2, labelled, sum(frames), patch_pairs, max(frames, default=0))
+        return cls(
+            sum(samples), pairs // 2, labelled, sum(frames), patch_pairs, max(frames, default=0), sum(shared)
+        )
 
 
 def backward_blocks(model: Any) -> tuple[list[nn.Module], list[nn.Module]]:

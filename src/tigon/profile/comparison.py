@@ -21,6 +21,7 @@ from tigon.models.families import spec_of
 from tigon.models.head import balance_loss
 from tigon.models.passes import Pass, PassContext, PassInputs, PassOutputs
 from tigon.objectives.registry import objective_of
+from tigon.ops import Selection
 from tigon.ops.library import kernels
 from tigon.profile.breakdown import Observations, persistent_bytes
 from tigon.profile.recorder import Recorder, steps_to_trace
@@ -94,6 +95,31 @@ class _OnPackedBatches(torch.nn.Module):
         )
 
 
+def with_whole_samples(batch: PackedBatch) -> PackedBatch:
+    """Copies shared rows and their images back into each sample, as far as the stock model reads them."""
+    if (forest := batch.boundaries.forest) is None or batch.targets is None:
+        return batch
+    rows, patches, weights = forest.row_of_token, batch.patches, batch.label_weights
+    if patches and batch.features:
+        features = batch.features.index[rows]
+        patch_numbers = torch.arange(len(patches.pixels)).view(len(batch.features.inverse), -1)
+        read = patch_numbers[features[features >= 0]].flatten()
+        positions = patches.positions[:, read]
+        lengths = (positions == 0).all(0).cumsum(0).bincount()[1:].tolist()  # A frame begins at its corner.
+        patches = replace(
+            patches, pixels=patches.pixels[read], positions=positions, frame_lengths=tuple(lengths)
+        )
+    labelled = Selection.of(forest.first_tokens.index[batch.targets.rows.index], len(rows))
+    return replace(
+        batch,
+        token_ids=batch.token_ids[rows],
+        targets=replace(batch.targets, rows=labelled),
+        label_weights=None if weights is None else weights[rows],
+        patches=patches,
+        shared_lengths=(),
+    )
+
+
 def _token_rows(lengths: Sequence[int]) -> Tensor:
     """Returns the index of each real token in the flattened, padded batch."""
     return torch.cat([row * max(lengths) + torch.arange(length) for row, length in enumerate(lengths)])
@@ -157,13 +183,17 @@ def profile_stock(
     step = StockStep(model, settings, device, checkpointing)
     trained = sum(parameter.numel() for parameter in step.loop.trained)
     roofline = Roofline(ours.profile.rates, FlopCounter(model), trained, settings.precision != "pure_bf16")
-    chosen = ours.timed[: steps_to_trace(device)]
+    warm_up, loaded = (
+        [(planned, list(map(with_whole_samples, batches))) for planned, batches in steps]
+        for steps in (ours.warm_up, ours.timed)
+    )
+    chosen = loaded[: steps_to_trace(device)]
     with closing(Recorder(step.model, device)) as recorder, frozen_gc():
-        for each in ours.warm_up:
+        for each in warm_up:
             step.run(each)
         reset_peak_memory(device)
         step.losses.clear()
-        timed = time_steps(iter(ours.timed), len(ours.timed), step.run, device)[1]
+        timed = time_steps(iter(loaded), len(loaded), step.run, device)[1]
         loss = fmean(each.item() for each in step.losses)
         for each in chosen:
             with recorder.step():

@@ -134,7 +134,10 @@ def _may_capture(step: TrainingStep, loaded: Sequence[LoadedStep]) -> bool:
 
 def _replays(step: TrainingStep, batch: BatchCounts) -> bool:
     """Returns whether the step runs this micro-batch as a CUDA graph."""
-    layers, is_plain = spec_of(step.model).layers_of(step.model), not step.plan(batch).saves_memory
+    layers, is_plain = (
+        spec_of(step.model).layers_of(step.model),
+        not (step.plan(batch).saves_memory or batch.shared_lengths),
+    )
     return bool(is_plain and step.memory.graphs and step.memory.graphs.wants(layers, tokens_in([batch])))
 
 

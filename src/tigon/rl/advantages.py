@@ -3,19 +3,22 @@
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, groupby, pairwise
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from tigon.generate.requests import Completion
-from tigon.models.batch import IGNORED_LABEL, PackedBatch, Sample, pack_samples
+from tigon.models.batch import IGNORED_LABEL, PackedBatch, Sample
+from tigon.models.prefixes import pack_for_training
 from tigon.objectives.grpo import Grpo
 from tigon.ops.policy import Experience
 
 _STD_EPSILON = 1e-6
 _MAX_LOG_RATIO = 20
+# A repeat of a shared prompt takes memory only in the mixers, which hold at most this share of a row's.
+_REPEAT_COST = 1 / 3
 
 
 @dataclass
@@ -81,30 +84,54 @@ def loss_divisor(episodes: Sequence[Episode], settings: Grpo) -> int:
 
 
 def split_micro_batches(
-    episodes: Sequence[Episode], max_episodes: int | None, max_tokens: int | None
+    episodes: Sequence[Episode],
+    max_episodes: int | None,
+    max_tokens: int | None,
+    share_prefixes: bool = False,
 ) -> Iterator[list[Episode]]:
-    """Splits the episodes in order. One that exceeds `max_tokens` gets a micro-batch to itself."""
+    """Splits the episodes in order. One that exceeds `max_tokens` gets a micro-batch to itself.
+
+    With `share_prefixes`, a group counts as the memory that it then takes, and is split only if it must be.
+    """
+
+    def cost(episode: Episode, previous: Episode | None) -> float:
+        is_repeat = share_prefixes and previous is not None and previous.prompt is episode.prompt
+        return episode.tokens - is_repeat * (1 - _REPEAT_COST) * len(episode.prompt.input_ids)
+
+    def fits(batch: Sequence[Episode]) -> bool:
+        tokens = sum(map(cost, batch, [None, *batch]))
+        return len(batch) <= (max_episodes or len(batch)) and tokens <= (max_tokens or tokens)
+
     batch: list[Episode] = []
-    tokens = 0
-    for episode in episodes:
-        if batch and (len(batch) == max_episodes or (max_tokens and tokens + episode.tokens > max_tokens)):
-            yield batch
-            batch, tokens = [], 0
-        batch.append(episode)
-        tokens += episode.tokens
+    for _, members in groupby(episodes, lambda episode: id(episode.prompt)):
+        group = list(members)
+        # A count of episodes is the user's own micro-batch size, which is filled.
+        stays_together = share_prefixes and not max_episodes and fits(group)
+        for part in [group] if stays_together else [[episode] for episode in group]:
+            if batch and not fits(batch + part):
+                yield batch
+                batch = []
+            batch += part
     if batch:
         yield batch
 
 
-def pack_episodes(episodes: Sequence[Episode], config: PreTrainedConfig) -> PackedBatch:
+def pack_episodes(
+    episodes: Sequence[Episode], config: PreTrainedConfig, share_prefixes: bool = True
+) -> PackedBatch:
     """Packs each prompt with its completion, and with the rollout's routes if they were recorded."""
-    batch = pack_samples([_as_sample(episode) for episode in episodes], config)
+    samples = [_as_sample(episode) for episode in episodes]
     recorded = [each.completion.routes for each in episodes if each.completion.routes]
     if not recorded:
-        return batch
+        return pack_for_training(samples, config, share_prefixes)
+    # Rounding may have routed the same tokens differently in two prompts, and a row replays only one choice.
+    changes = (not torch.equal(first[0], second[0]) for first, second in pairwise(recorded))
+    batch = pack_for_training(samples, config, share_prefixes, list(accumulate(changes, initial=0)))
     # A completion's last token was never an input, and nothing depends on its experts.
     unknown = torch.full_like(recorded[0][1][:1], -1)
-    return replace(batch, routes=torch.cat([part for routes in recorded for part in (*routes, unknown)]))
+    routes = torch.cat([part for each in recorded for part in (*each, unknown)])
+    forest = batch.boundaries.forest
+    return replace(batch, routes=routes if forest is None else routes[forest.first_tokens.index])
 
 
 def build_experience(

@@ -101,10 +101,12 @@ class GrpoStep:
     ) -> tuple[list[list[PackedBatch]], dict[str, float]]:
         """Returns each update's micro-batches, and metrics. Mini-batches empty on all ranks are dropped."""
         step, settings = self.step, self._settings
-        splits = [
-            list(split_micro_batches(each, self.max_completions, self.max_tokens)) for each in mini_batches
+        limits, shares = (self.max_completions, self.max_tokens), step.settings.share_prefixes
+        splits = [list(split_micro_batches(each, *limits, shares)) for each in mini_batches]
+        packed = [
+            [step.pinned(pack_episodes(each, step.model.config, shares)) for each in split]
+            for split in splits
         ]
-        packed = [[step.pinned(pack_episodes(each, step.model.config)) for each in split] for split in splits]
         episodes = list(chain(*mini_batches))
         scored_tokens = sum(int(episode.loss_mask.sum()) for episode in episodes)
         corrections = []

@@ -294,7 +294,8 @@ class _Setup:
 
     def _loader(self, step: TrainingStep, data: _OpenedData) -> StepLoader:
         workers = decoding_threads(self._config.dataloader_num_workers, self._host_group)
-        loader = PrefetchLoader(data.encoder, self._model_config, self._device.type == "cuda", workers)
+        pins, shares = self._device.type == "cuda", step.settings.share_prefixes
+        loader = PrefetchLoader(data.encoder, self._model_config, pins, workers, share_prefixes=shares)
         if not step.mesh.is_distributed:
             return loader
         cost = batch_item_cost(step.count_flops, data.patches_per_token)

@@ -29,6 +29,7 @@ NOT_TRACED = {
     "shift_labels",
     "select_targets",
     "place_media",
+    "share_prefixes",
     "place_patches",
     "resize_image",
     "cut_patches",

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.accelerated import pack
+from support.accelerated import pack, samples_of
 from support.chats import Chat, chat, image, video
 from support.families import MULTIMODAL, build, separate_routing
 from support.parallel.ranks import no_hidden_gathers
@@ -20,6 +20,7 @@ from tigon.checkpoint.reader import Checkpoint
 from tigon.config.step_settings import StepSettings
 from tigon.engine import memory as memory_module
 from tigon.engine.step import TrainingStep
+from tigon.models.prefixes import pack_for_training
 from tigon.objectives.dpo import Dpo
 from tigon.ops.library import kernels
 from tigon.parallel import mesh as mesh_module
@@ -173,7 +174,8 @@ def repeat_a_batch(case, folder, steps, waits_for_update):
 
 
 def _train(step, case, steps):
-    steps = [[pack(chats, step.model.config) for chats in micro_batches] for micro_batches in steps]
+    options = step.model.config, step.settings.share_prefixes
+    steps = [[pack_for_training(samples_of(chats), *options) for chats in each] for each in steps]
     shards = step.shards()
     step.accumulate(steps[0])
     gradients = {name: (shards[name].box, as_numbers(each)) for name, each in step.gradients().items()}

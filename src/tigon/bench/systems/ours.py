@@ -15,7 +15,7 @@ from tigon.bench.samples import StepSamples, counts_of
 from tigon.bench.systems.base import Setting, System, TrainingLoop, step_settings
 from tigon.bench.workloads import Case, regrouped
 from tigon.engine.step import TrainingStep
-from tigon.models.batch import pack_samples
+from tigon.models.prefixes import pack_for_training
 from tigon.plan.cluster import local_cluster
 from tigon.profile.stock_loop import StepOutput
 
@@ -54,7 +54,7 @@ class _PackedTrainer:
 
     def prepare(self, samples: StepSamples) -> Callable[[], StepOutput]:
         micro_batches = regrouped(samples, self._micro_batch_size)
-        batches = [pack_samples(micro_batch, self._step.model.config) for micro_batch in micro_batches]
+        batches = [pack_for_training(micro_batch, self._step.model.config) for micro_batch in micro_batches]
         plan = self._step.plan(max(batches, key=lambda batch: batch.tokens))
         if str(plan) != self._last_plan:
             self._last_plan = str(plan)

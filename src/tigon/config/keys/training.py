@@ -128,6 +128,8 @@ class DeviceKeys(Section):
     cuda_graphs: bool = True
     """Replay the layers of small micro-batches, and decoding steps, from CUDA graphs. Training uses none
     while anything is recomputed or offloaded."""
+    share_prefixes: bool = True
+    """Compute once what the samples of a micro-batch begin with alike, such as a prompt and its images."""
     full_determinism: bool = False
     """Make a run repeat bit for bit. Attention's backward pass is then slower."""
     recompute: RecomputeSetting = "auto"

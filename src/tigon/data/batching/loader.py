@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from transformers import PreTrainedConfig
@@ -13,7 +13,8 @@ from tigon.data.batching.windows import RowEntry
 from tigon.data.examples import RowEncoder
 from tigon.data.mixture import EncodedRow
 from tigon.errors import TigonError
-from tigon.models.batch import Sample, pack_samples
+from tigon.models.batch import Sample
+from tigon.models.prefixes import pack_for_training
 from tigon.runtime.cores import cores_of_rank
 from tigon.runtime.host_group import HostGroup
 
@@ -45,6 +46,7 @@ class PrefetchLoader:
     model_config: PreTrainedConfig
     pin: bool = False
     decoders: int = 1
+    share_prefixes: bool = field(default=True, kw_only=True)
 
     def load(self, steps: Iterable[PlannedStep]) -> Generator[LoadedStep, None, None]:
         """Yields each step with its packed micro-batches. A row that fails now joins the step's faults."""
@@ -86,7 +88,7 @@ class PrefetchLoader:
         return replace(step, faults=faults), batches
 
     def collate(self, step: int, turn: int, entries: Sequence[RowEntry], samples: list[Sample]) -> Any:
-        batch = pack_samples(samples, self.model_config)
+        batch = pack_for_training(samples, self.model_config, self.share_prefixes)
         return batch.pin_memory() if self.pin else batch
 
     def samples(self, entry: RowEntry) -> list[Sample] | EncodedRow:

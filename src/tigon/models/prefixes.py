@@ -1,0 +1,114 @@
+"""Packs samples so that a prefix which several of them have is computed once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from tigon.models.batch import PackedBatch, Sample, pack_samples, pack_without_patches, with_patches
+from tigon.ops import Forest, Selection
+from tigon.ops.library import kernels
+
+# Sharing adds a few passes over memory to each layer, and rules out CUDA graphs. So it has to spare at least
+# this many rows, and this share of them.
+_MIN_SHARED_ROWS, _MIN_SHARE = 512, 1 / 8
+_FAMILY_STRIDE = 2**32  # No token's key is as large.
+
+
+class _Frame(NamedTuple):
+    """An image, or a frame of a video. The tower sees each one alone."""
+
+    pixels: Tensor
+    grid: tuple[int, int, int]
+
+
+def pack_for_training(
+    samples: Sequence[Sample],
+    config: PreTrainedConfig,
+    share_prefixes: bool = True,
+    families: Sequence[int] | None = None,
+) -> PackedBatch:
+    """Packs samples, with one row for tokens that continue the same tokens and media, where that pays.
+
+    A row with a label belongs to one sample, so the labels keep their order. If `families` gives each sample
+    a number, only samples with the same one share rows.
+    """
+    if not share_prefixes or len(samples) == 1:
+        return pack_samples(samples, config)
+    batch, frames = pack_without_patches(samples, config), list(_frames_of(samples))
+    features = [len(frame.pixels) // config.vision_config.spatial_merge_size**2 for frame in frames]
+    keys = _keys(batch, frames, features)
+    if families is not None:
+        keys[batch.boundaries.cu_seqlens[:-1]] += _FAMILY_STRIDE * torch.tensor(families)
+    row_of_token = kernels.share_prefixes(keys, batch.sample_lengths, _limits(batch, features))
+    if batch.tokens - int(row_of_token.max()) - 1 >= max(1, _MIN_SHARED_ROWS, _MIN_SHARE * batch.tokens):
+        batch, frames = _as_forest(batch, Forest.of(row_of_token), frames, features)
+    grids = torch.tensor([frame.grid for frame in frames])
+    return with_patches(batch, samples, [frame.pixels for frame in frames], grids, config)
+
+
+def _frames_of(samples: Sequence[Sample]) -> Iterator[_Frame]:
+    """Yields the frames in the order of the tower's outputs, which is all images and then all videos."""
+    images = [(sample.pixel_values, sample.image_grid_thw) for sample in samples]
+    for pixels, grids in images + [(sample.pixel_values_videos, sample.video_grid_thw) for sample in samples]:
+        if pixels is not None and grids is not None and pixels.numel():
+            sides = [(height, width) for count, height, width in grids.tolist() for _ in range(count)]
+            parts = pixels.split([height * width for height, width in sides])
+            yield from (_Frame(part, (1, *side)) for part, side in zip(parts, sides, strict=True))
+
+
+def _keys(batch: PackedBatch, frames: Sequence[_Frame], features: Sequence[int]) -> Tensor:
+    """Returns each token's id, or for media a negative number that stands for its frame and place in that."""
+    keys = batch.token_ids.long()
+    if batch.features is None:
+        return keys
+    # A group's samples hold the very same pixels, which are then read once.
+    by_address = {(frame.pixels.data_ptr(), frame.grid): frame for frame in frames}
+    digests = {
+        address: xxhash.xxh3_128_digest(frame.pixels.contiguous().view(torch.uint8).numpy().data)
+        for address, frame in by_address.items()
+    }
+    first_features: dict[object, int] = {}
+    equal_features = []
+    for frame, count, end in zip(frames, features, accumulate(features), strict=True):
+        content = digests[frame.pixels.data_ptr(), frame.grid], frame.grid
+        equal_features.append(first_features.setdefault(content, end - count) + torch.arange(count))
+    keys[batch.features.inverse] = -1 - torch.cat(equal_features)
+    return keys
+
+
+def _limits(batch: PackedBatch, features: Sequence[int]) -> list[int]:
+    """Returns how many tokens each sample may share: those before its first label, in whole frames."""
+    assert batch.targets is not None
+    is_own = batch.targets.rows.inverse >= 0
+    for tokens in batch.features.inverse.split(list(features)) if batch.features else ():
+        is_own[tokens] = is_own[tokens].any()
+    return [int(each.cumsum(0).eq(0).sum()) for each in is_own.split(list(batch.sample_lengths))]
+
+
+def _as_forest(
+    batch: PackedBatch, forest: Forest, frames: Sequence[_Frame], features: Sequence[int]
+) -> tuple[PackedBatch, list[_Frame]]:
+    """Drops the repeats of shared rows from the batch, and the frames that only those would read."""
+    assert batch.targets is not None
+    kept, is_kept = forest.first_tokens.index, forest.first_tokens.inverse >= 0
+    labelled = Selection.of(forest.row_of_token[batch.targets.rows.index], len(kept))
+    shared = replace(
+        batch,
+        token_ids=batch.token_ids[kept],
+        boundaries=replace(batch.boundaries, forest=forest),
+        shared_lengths=tuple(int(each.sum()) for each in (~is_kept).split(list(batch.sample_lengths))),
+        copies=forest.row_of_token.bincount().float(),
+        targets=replace(batch.targets, rows=labelled),
+        label_weights=None if batch.label_weights is None else batch.label_weights[kept],
+    )
+    if batch.features is None:
+        return shared, []
+    rows = forest.first_tokens.inverse[batch.features.inverse]
+    read = [frame for frame, each in zip(frames, rows.split(list(features)), strict=True) if each[0] >= 0]
+    return replace(shared, features=Selection.of(rows[rows >= 0], len(kept)).reversed()), read
