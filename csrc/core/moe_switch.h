@@ -5,6 +5,11 @@
 
 namespace tigon {
 
+inline int tuning(const char* name, int otherwise) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? std::atoi(value) : otherwise;
+}
+
 inline int moe_switch() {
   const char* value = std::getenv("TIGON_MOE");
   return value != nullptr ? std::atoi(value) : 0;

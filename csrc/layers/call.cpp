@@ -54,9 +54,9 @@ Tensor Array::view(const Shape& sizes, const Shape& strides) const {
   return Tensor(handle);
 }
 
-Call::Call(const char* name, const Tensor& first, bool counts_host_time)
+Call::Call(const char* name, const Tensor& first, ExecutionMode mode)
     : name_(name),
-      counts_host_time_(counts_host_time),
+      mode_(mode),
       device_index_(first.is_cuda() ? first.get_device_index() : -1),
       cpu_{use_torch_threads} {
   require(first.is_cpu() || first.is_cuda(), "tensors must be on the CPU or a CUDA device");

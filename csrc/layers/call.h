@@ -13,6 +13,7 @@
 #include "core/backend.h"
 #include "core/error.h"
 #include "core/matrix.h"
+#include "layers/spec.h"
 
 namespace tigon {
 
@@ -52,7 +53,7 @@ struct Values {
 // One call of an operator, on the device of its first tensor. Errors name the operator and the argument.
 class Call {
  public:
-  Call(const char* name, const Tensor& first, bool counts_host_time = false);
+  Call(const char* name, const Tensor& first, ExecutionMode mode = ExecutionMode::replayed);
 
   template <class... Parts>
   void require(bool condition, const Parts&... parts) const {
@@ -101,8 +102,7 @@ class Call {
   // Returns null if the call runs on the CPU.
   const Gpu* gpu() const { return gpu_ ? &*gpu_ : nullptr; }
 
-  // Returns whether a slower kernel may be chosen because the host takes less time to launch it.
-  bool counts_host_time() const { return counts_host_time_; }
+  ExecutionMode mode() const { return mode_; }
 
   template <class Body>
   auto on_backend(const Body& body) const {
@@ -132,7 +132,7 @@ class Call {
   Tensor allocate(std::span<const int64_t> sizes, std::span<const int64_t> strides, ScalarType type) const;
 
   const char* name_;
-  bool counts_host_time_;
+  ExecutionMode mode_;
   int32_t device_index_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   Cpu cpu_;

@@ -4,6 +4,7 @@
 #include <list>
 
 #include "kernels/add/add.h"
+#include "layers/linear/decode.h"
 #include "layers/linear/linear.h"
 #include "layers/norm.h"
 
@@ -25,6 +26,13 @@ struct NormLinearParameters {
     for (const LinearSpec& projection : spec.projections) projections.push_back(parameters.take(projection));
   }
 };
+
+Array decode_norm_linear(const LayerCall& layer, const NormLinearParameters& parameters, const Array& x,
+                         bool swiglu, const Saved& saved) {
+  if (!may_decode(layer, saved) || parameters.projections.size() != 1) return {};
+  const Norm norm(layer.call, parameters.norm, x.cols, parameters.kind);
+  return decode_norm_linear(layer.call, parameters.projections.front(), x, norm, parameters.eps, swiglu);
+}
 
 // A norm and the projections that read it, for one pass over x.
 class NormLinear {
@@ -173,6 +181,8 @@ class NormLinearBlock : public Block {
   NormLinearBlock(const NormLinearSpec& spec, Parameters& parameters) : parameters_(spec, parameters) {}
 
   Activations forward(LayerCall& layer, Activations in, Saved& saved) const override {
+    if (Array y = decode_norm_linear(layer, parameters_, in.x, /*swiglu=*/false, saved); y.owner)
+      return {std::move(y), in.x};
     Activations out = NormLinear(layer, parameters_, in.x).forward_to(layer.next, saved);
     saved.push({in.x.owner});
     return out;
@@ -198,9 +208,11 @@ class LinearBlock : public Block {
     const Call& call = layer.call;
     const Activation kind = activation_named(call, activation_);
     const Array x = call.cast(in.x, layer.dtype);
-    Linear linear(call, parameters_, activated_width(call, kind, x.cols), x.dtype);
-    const Array residual = call.input(in.residual.owner, "residual", x.rows, linear.width());
     Operand input = Operand::of(kind == Activation::none ? x : activate(call, kind, x));
+    if (Array y = decode_linear(layer, parameters_, input.values, in.residual, saved); y.owner)
+      return {std::move(y)};
+    Linear linear(call, parameters_, input.values.cols, x.dtype);
+    const Array residual = call.input(in.residual.owner, "residual", x.rows, linear.width());
     const Array y = linear.forward(input, residual, saved);
     saved.push({kind != Activation::none || linear.gradients_read_values() ? x.owner : std::nullopt});
     return {y};
@@ -268,7 +280,12 @@ class MlpBlock : public Block {
     const Call& call = layer.call;
     const Activation kind = activation_named(call, activation_);
     call.require(kind != Activation::none, "activation is 'none'. Use swiglu, geglu, gelu_tanh or gelu_erf.");
-    auto [wide, activated] = NormLinear(layer, up_, x).forward_and_activate(kind, saved);
+    Array wide;
+    Operand activated;
+    if (kind == Activation::swiglu) activated = Operand::of(decode_norm_linear(layer, up_, x, true, saved));
+    if (!activated.values.owner)
+      std::tie(wide, activated) = NormLinear(layer, up_, x).forward_and_activate(kind, saved);
+    if (Array y = decode_linear(layer, down_, activated.values, x, saved); y.owner) return y;
     Linear down(call, down_, activated.values.cols, layer.dtype);
     // After a recomputation, saving the activation's output takes no more memory than writing it again would.
     const bool saves_output = (layer.options.saves_inputs || layer.options.recompute != Recompute::none) &&

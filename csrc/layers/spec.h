@@ -20,6 +20,10 @@ enum class Recompute : int32_t {
 constexpr int kRecomputeLevels = 4;
 constexpr Names<kRecomputeLevels> names_of(Recompute) { return {"none", "mlp", "products", "layer"}; }
 
+// How a layer's kernels reach the GPU. src/tigon/ops/execution.py describes the modes.
+enum class ExecutionMode : int32_t { eager, replayed, decoding };
+constexpr Names<3> names_of(ExecutionMode) { return {"eager", "replayed", "decoding"}; }
+
 // Weights whose outputs one GEMM writes side by side, such as q, k and v.
 struct LinearSpec {
   int64_t segments = 0;
@@ -114,10 +118,10 @@ struct LayerOptions {
   bool keeps_attention = false;  // for such a repetition, which then skips attention itself
   bool fills_cache = false;
   bool returns_router_load = false;
-  bool counts_host_time = false;  // See Call.
+  ExecutionMode mode = ExecutionMode::replayed;
 
   TIGON_FIELDS(recompute, saves_states, saves_inputs, needs_output, keeps_attention, fills_cache,
-               returns_router_load, counts_host_time)
+               returns_router_load, mode)
 };
 
 }  // namespace tigon

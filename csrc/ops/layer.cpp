@@ -43,7 +43,7 @@ std::tuple<Tensor, Tensors, Tensors> layer_forward(const Tensor& x, const Option
                                                    int64_t max_seqlen, ScalarType dtype,
                                                    const std::vector<int64_t>& needs_grad) {
   const auto settings = from_json<LayerOptions>(options, "options");
-  const Call call("layer", x, settings.counts_host_time);
+  const Call call("layer", x, settings.mode);
   const Activations in{call.input(x, "x"), call.input(residual, "residual")};
   LayerCall layer = read_call(call, settings, batch, max_seqlen, dtype);
   layer.results = {attention, lse};
@@ -62,7 +62,7 @@ std::tuple<OptionalTensor, Tensors> layer_backward(
     const std::vector<int64_t>& needs_grad, bool deterministic, bool defers_wgrad,
     const std::vector<Tensor>& sinks, const std::vector<int64_t>& modes) {
   const auto settings = from_json<LayerOptions>(options, "options");
-  const Call call("layer_backward", grad_y, settings.counts_host_time);
+  const Call call("layer_backward", grad_y, settings.mode);
   const Activations grad{call.input(grad_y, "grad_y"), call.input(grad_residual, "grad_residual")};
   LayerCall layer = read_call(call, settings, batch, max_seqlen, dtype);
   layer.grad_logits = grad_logits;

@@ -27,19 +27,19 @@ Tensor rotate(const Tensor& qkv, const Tensor& table, const std::vector<Optional
 }
 
 Tensor step_attention(const Tensor& qkv, const Tensor& table, const std::vector<OptionalTensor>& norms,
-                      const Tensor& state, const Tensor& cache, int64_t max_seqlen, int64_t heads,
+                      const Tensor& state, const Tensor& cache, int64_t max_seqlen, int64_t max_prompt_length, int64_t group_size, int64_t heads,
                       int64_t kv_heads, double eps, double scale) {
   const Call call("attention_step", qkv);
   return call.result(
-      attention_step(call, {heads, kv_heads, eps, scale}, qkv, table, norms, {state, cache, max_seqlen}));
+      attention_step(call, {heads, kv_heads, eps, scale}, qkv, table, norms, {state, cache, max_seqlen, max_prompt_length, group_size}));
 }
 
 Tensor step_gated_attention(const Tensor& qkv, const Tensor& table, const std::vector<Tensor>& norms,
-                            const Tensor& state, const Tensor& cache, int64_t max_seqlen, int64_t heads,
+                            const Tensor& state, const Tensor& cache, int64_t max_seqlen, int64_t max_prompt_length, int64_t group_size, int64_t heads,
                             int64_t kv_heads, double eps, double scale) {
   const Call call("gated_attention_step", qkv);
   return call.result(gated_attention_step(call, {heads, kv_heads, eps, scale}, qkv, table, norms,
-                                          {state, cache, max_seqlen}));
+                                          {state, cache, max_seqlen, max_prompt_length, group_size}));
 }
 
 Tensor step_delta(const Tensor& projected, const std::vector<Tensor>& weights, const Tensor& conv_state,
@@ -59,11 +59,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
   define<step_attention>(
       library,
       "attention_step(Tensor qkv, Tensor table, Tensor?[] norms, Tensor state, Tensor(a!) cache, "
-      "int max_seqlen, int heads, int kv_heads, float eps, float scale) -> Tensor");
+      "int max_seqlen, int max_prompt_length, int group_size, int heads, int kv_heads, float eps, "
+      "float scale) -> Tensor");
   define<step_gated_attention>(library,
                                "gated_attention_step(Tensor qkv, Tensor table, Tensor[] norms, Tensor state, "
-                               "Tensor(a!) cache, int max_seqlen, int heads, int kv_heads, "
-                               "float eps, float scale) -> Tensor");
+                               "Tensor(a!) cache, int max_seqlen, int max_prompt_length, int group_size, "
+                               "int heads, int kv_heads, float eps, float scale) -> Tensor");
   define<step_delta>(
       library,
       "delta_step(Tensor projected, Tensor[] weights, Tensor(a!) conv_state, Tensor(b!) state, "

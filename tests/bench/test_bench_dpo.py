@@ -39,7 +39,7 @@ def test_trl_and_tigon_are_timed_on_the_same_gradient(small_dpo, bench_lines):
 
 
 def test_pages_train_and_a_peer_that_cannot_run_them_says_so(small_dpo, bench_lines, tigon_bench):
-    (line,) = bench_lines("dpo-page", "--steps", 1)
+    line, _ = bench_lines("dpo-page", "--steps", 1)
     assert line["tokens_per_second"] > 0 and line["grad_norm"] > 0
     result = tigon_bench("dpo-page", "--system", "trl")
     assert result.exit_code == 0 and "TRL is timed only on full tuning" in result.stdout

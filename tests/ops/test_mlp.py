@@ -4,7 +4,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from support.devices import ONE_GPU_PATH, TUNED
 from tigon import ops
-from tigon.ops.host_time import ignoring_host_time
+from tigon.ops.execution import executing
 from tigon.ops.library import kernel_path
 from tigon.reference.cases.dense import mlp_case, norm_linear_case
 from tigon.reference.cases.loss import loss_case, random_labels
@@ -105,7 +105,7 @@ def test_small_gemms_avoid_torch_only_where_the_hosts_time_counts(device, shape)
     case = mlp_case(device, BF16, *shape, vision=vision)
     assert_matches_plain(case)
     assert fused_launches(case) == 4
-    with ignoring_host_time():
+    with executing("replayed"):
         assert_matches_plain(case)
         assert fused_launches(case) < 4
 

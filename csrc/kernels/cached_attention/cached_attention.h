@@ -29,6 +29,20 @@ struct CacheRange {
   }
 };
 
+struct KvSplits {
+  int of_row = 1;
+  // If this is not 0, the rows of a group attend to their prompt together, and `of_row` divides only the rest.
+  int of_prompt = 0;
+
+  TIGON_INLINE int total() const { return of_row + of_prompt; }
+};
+
+// The most tokens that a prompt, and a whole sequence, may have.
+struct MaxLengths {
+  int64_t prompt;
+  int64_t sequence;
+};
+
 // An inactive row gives zeros, and a row whose range lies outside the cache gives NaN. Neither touches the
 // cache.
 struct CachedAttention {
@@ -41,10 +55,12 @@ struct CachedAttention {
   int64_t head_dim;
   float scale;
   Matrix out;  // [R, H d]
+  // Every `group_size` adjacent rows are likely to have the same prompt. That is a hint for speed alone.
+  int64_t group_size = 1;
   // Split-KV: several thread blocks may divide a row's keys. For every head, each writes [unnormalized output
   // | row maximum | row sum] to `partials`.
-  int64_t splits = 1;
-  float* partials = nullptr;  // [R, H, splits, d + 2] scratch, with more than one split
+  KvSplits splits;
+  float* partials = nullptr;  // [R, H, splits.total(), d + 2] scratch, with more than one split
 
   TIGON_INLINE int heads() const { return static_cast<int>(q.cols / head_dim); }
   TIGON_INLINE int kv_heads() const { return static_cast<int>(k.cols / head_dim); }
@@ -54,10 +70,10 @@ struct CachedAttention {
 };
 TIGON_KERNEL(CachedAttention);
 
-// Returns the number of splits that runs fastest if no sequence is longer than `max_seqlen`.
-inline int64_t num_splits_for(const CachedAttention& /*op*/, int64_t /*max_seqlen*/, const Cpu& /*cpu*/) {
-  return 1;
+// Returns the splits that run fastest.
+inline KvSplits splits_for(const CachedAttention& /*op*/, MaxLengths /*lengths*/, const Cpu& /*cpu*/) {
+  return {};
 }
-int64_t num_splits_for(const CachedAttention& op, int64_t max_seqlen, const Gpu& gpu);
+KvSplits splits_for(const CachedAttention& op, MaxLengths lengths, const Gpu& gpu);
 
 }  // namespace tigon

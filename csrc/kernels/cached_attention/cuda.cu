@@ -1,15 +1,18 @@
-// Decode attention on tensor cores, for bf16. A thread block takes one row and up to 8 query heads of one KV
-// head, and its warps take tiles of 16 keys in turn. Both GEMMs are transposed, so that the few heads fall on
-// the MMA's narrow N dimension:
-//   scores[key, head] = K q',   acc[element, head] = V' P
+// Decode attention on tensor cores, for bf16. A warp takes 8 query vectors of one KV head, and tiles of 16
+// keys. Both GEMMs are transposed, so that the few queries fall on the MMA's narrow N dimension:
+//   scores[key, query] = K q',   acc[element, query] = V' P
+//
+// In a row's block, the queries are that row's heads, and the warps take the tiles in turn. In a prompt's
+// block, the warps take different heads and rows of a group, and share the same tiles through L1.
+#include "core/moe_switch.h"
+#include "core/sm80.cuh"
 #include "core/warp_mma.cuh"
 #include "kernels/cached_attention/loops.h"
 
 namespace tigon {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kMaxWarps = 4;
 constexpr int kHeadsPerBlock = 8;
 constexpr int kKeysPerTile = 16;
 // V is loaded in slices of this many columns, of which the lanes with one g hold 8.
@@ -17,6 +20,25 @@ constexpr int kSliceCols = 64;
 
 TIGON_INLINE int blocks_per_kv_head(const CachedAttention& op) {
   return static_cast<int>(ceil_div(op.heads() / op.kv_heads(), kHeadsPerBlock));
+}
+
+TIGON_INLINE int warps_per_group(const CachedAttention& op) {
+  return static_cast<int>(ceil_div(op.group_size * (op.heads() / op.kv_heads()), kHeadsPerBlock));
+}
+
+// The grid's x dimension begins with this many blocks for prompts, and goes on with those of the rows.
+TIGON_INLINE int prompt_blocks(const CachedAttention& op) {
+  const int64_t warps = ceil_div(op.q.rows, op.group_size) * warps_per_group(op);
+  return static_cast<int>(ceil_div(warps, kMaxWarps)) * op.kv_heads() * op.splits.of_prompt;
+}
+
+inline __device__ float* partial_of(const CachedAttention& op, int64_t row, int head, int split) {
+  return op.partials + ((row * op.heads() + head) * op.splits.total() + split) * (op.head_dim + 2);
+}
+
+// This load may not move ahead of the wait for the previous kernel, as a read-only one could.
+inline __device__ uint4 load_through_l1(const BFloat16* address) {
+  return *reinterpret_cast<const uint4*>(address);
 }
 
 inline __device__ uint32_t transpose_8x8(uint32_t pair) {
@@ -76,18 +98,61 @@ struct OnlineSoftmax {
     }
   }
 
-  // Stores the warp's results in the layout of CachedAttention::partials.
-  __device__ void store_partial(float (&results)[kHeadsPerBlock][kHeadDim + 2]) const {
+  // Attends to every `step`th tile of keys from `first` on. `address` takes a token below `tokens` and whether
+  // its value is wanted. `query` is the vector of this lane's g.
+  template <class Address, class Load>
+  __device__ __forceinline__ void attend(const BFloat16* query, float scale, int first, int step, int tokens,
+                                         const Address& address, const Load& load) {
+    uint4 queries[kHeadDim / kWarpStepK];
+#pragma unroll
+    for (int run = 0; run < kHeadDim / kWarpStepK; ++run)
+      queries[run] = load_through_l1(query + run * kWarpStepK + 8 * lane_in_quad());
+    for (int first_key = first * kKeysPerTile; first_key < tokens; first_key += step * kKeysPerTile) {
+      // Positions past the end repeat the last token, so that their probability of zero meets finite values.
+      const auto token = [&](int offset) { return min(first_key + offset, tokens - 1); };
+      uint4 keys[2][kHeadDim / kWarpStepK];
+      uint4 values[kHeadDim / kSliceCols][4];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const BFloat16* key = address(token(8 * half + lane_row()), false) + 8 * lane_in_quad();
+#pragma unroll
+        for (int run = 0; run < kHeadDim / kWarpStepK; ++run) keys[half][run] = load(key + run * kWarpStepK);
+      }
+#pragma unroll
+      for (int key = 0; key < 4; ++key) {
+        const BFloat16* value = address(token(2 * lane_in_quad() + key % 2 + key / 2 * 8), true) + 8 * lane_row();
+#pragma unroll
+        for (int slice = 0; slice < kHeadDim / kSliceCols; ++slice)
+          values[slice][key] = load(value + slice * kSliceCols);
+      }
+      MmaAccumulator scores{};
+#pragma unroll
+      for (int run = 0; run < kHeadDim / kWarpStepK; ++run)
+        mma_warp_step(scores, keys[0][run], keys[1][run], queries[run]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        scores[i] = first_key + lane_row() + i / 2 * 8 < tokens ? scale * scores[i] : -INFINITY;
+      const uint2 probs = update(scores);
+#pragma unroll
+      for (int slice = 0; slice < kHeadDim / kSliceCols; ++slice) accumulate(slice, values[slice], probs);
+    }
+  }
+
+  // Stores the results in the layout of CachedAttention::partials. `result_of` takes the number of a query,
+  // and may return null.
+  template <class ResultOf>
+  __device__ __forceinline__ void store_partial(const ResultOf& result_of) const {
 #pragma unroll
     for (int head = 0; head < 2; ++head) {
-      float* head_result = results[2 * lane_in_quad() + head];
+      const float warp_sum = reduce_over_keys(row_sum[head], [](float a, float b) { return a + b; });
+      float* result = result_of(2 * lane_in_quad() + head);
+      if (result == nullptr) continue;
 #pragma unroll
       for (int tile = 0; tile < kHeadDim / 16; ++tile) {
         const int element = tile / 4 * kSliceCols + 8 * lane_row() + tile % 4 * 2;
-        *reinterpret_cast<float2*>(head_result + element) = {acc[tile][head], acc[tile][head + 2]};
+        *reinterpret_cast<float2*>(result + element) = {acc[tile][head], acc[tile][head + 2]};
       }
-      const float warp_sum = reduce_over_keys(row_sum[head], [](float a, float b) { return a + b; });
-      if (lane_row() == 0) *reinterpret_cast<float2*>(head_result + kHeadDim) = {row_max[head], warp_sum};
+      if (lane_row() == 0) *reinterpret_cast<float2*>(result + kHeadDim) = {row_max[head], warp_sum};
     }
   }
 };
@@ -113,125 +178,206 @@ struct MergedPartials {
   }
 };
 
+inline __device__ bool attends(const CachedAttention& op, int row) {
+  return op.active[row] != 0 && op.range(row).lies_within(op.cache.rows);
+}
+
+// A warp's rows nearly always have one prompt. Otherwise it makes a pass for each.
 template <int kHeadDim>
-__global__ void __launch_bounds__(kThreads) decode_attention_split_kv(const CachedAttention op) {
-  __shared__ __align__(8) float results[kWarps][kHeadsPerBlock][kHeadDim + 2];
-  const int row = blockIdx.x;
-  const int group = op.heads() / op.kv_heads();
-  const int kv_head = blockIdx.y / blocks_per_kv_head(op);
-  const int head_offset = blockIdx.y % blocks_per_kv_head(op) * kHeadsPerBlock;
-  const int first_head = kv_head * group + head_offset;
-  const int heads = min(kHeadsPerBlock, group - head_offset);
+__device__ __forceinline__ void attend_to_prompt(const CachedAttention& op, int block) {
+  const int kv_head = block % op.kv_heads();
+  const int split = block / op.kv_heads() % op.splits.of_prompt;
+  const int warp = block / op.kv_heads() / op.splits.of_prompt * kMaxWarps + threadIdx.x / kWarpSize;
+  const int gqa_group = op.heads() / op.kv_heads();
+  const int group_size = static_cast<int>(op.group_size);
+  const int query = warp % warps_per_group(op) * kHeadsPerBlock + lane_row();
+  const int wanted_row = warp / warps_per_group(op) * group_size + query / gqa_group;
+  const bool has_query = query < group_size * gqa_group && wanted_row < op.q.rows;
+  const int row = has_query ? wanted_row : 0;
+  const int head = kv_head * gqa_group + query % gqa_group;
+
+  wait_for_previous_kernel();
+  const CacheRange range = attends(op, row) ? op.range(row) : CacheRange{};
+  for (unsigned pending = __ballot_sync(kAllLanes, has_query); pending != 0;) {
+    const int start = __shfl_sync(kAllLanes, range.prompt_start, __ffs(pending) - 1);
+    const int length = __shfl_sync(kAllLanes, range.prompt_length, __ffs(pending) - 1);
+    const bool is_served = has_query && range.prompt_start == start && range.prompt_length == length;
+    pending &= ~__ballot_sync(kAllLanes, is_served);
+    const auto address = [&](int token, bool is_value) {
+      return op.cache.at<BFloat16>(start + token, is_value * op.k.cols + kv_head * kHeadDim);
+    };
+    OnlineSoftmax<kHeadDim> softmax;
+    softmax.attend(op.q.at<BFloat16>(row, head * kHeadDim), op.scale, split, op.splits.of_prompt, length,
+                   address, [](const BFloat16* from) { return load_through_l1(from); });
+    const auto own = is_served ? bit_cast<uint64_t>(partial_of(op, row, head, op.splits.of_row + split)) : 0;
+    softmax.store_partial([&](int index) { return bit_cast<float*>(__shfl_sync(kAllLanes, own, 4 * index)); });
+  }
+}
+
+// Brings a row's first generated keys and values into L2 while the previous kernel ends. That kernel may yet
+// change the range, which is why the cache's bounds are checked here, and L1 is passed by.
+template <int kHeadDim>
+__device__ void prefetch_generated(const CachedAttention& op, int row, int col, int keys) {
+  constexpr int kPieces = kHeadDim / 32;  // of 64 bytes
+  const int64_t start = __ldcg(op.ranges + 2 * op.q.rows + row);
+  const int length = min(keys, __ldcg(op.ranges + 3 * op.q.rows + row));
+  if (start < 0 || length < 0 || start + length > op.cache.rows) return;
+  for (int index = threadIdx.x; index < length * 2 * kPieces; index += blockDim.x) {
+    const int64_t offset = index / kPieces % 2 * op.k.cols + index % kPieces * 32;
+    sm80::prefetch_to_l2(op.cache.at<BFloat16>(start + index / (2 * kPieces), col + offset));
+  }
+}
+
+template <int kHeadDim>
+__device__ __forceinline__ void attend_in_row(const CachedAttention& op, int block, int prefetched_keys) {
+  __shared__ __align__(8) float results[kMaxWarps][kHeadsPerBlock][kHeadDim + 2];
+  const int rows = static_cast<int>(op.q.rows);
+  const int head_blocks = op.kv_heads() * blocks_per_kv_head(op);
+  const int row = block / head_blocks % rows;
+  const int split = block / head_blocks / rows;
+  const int gqa_group = op.heads() / op.kv_heads();
+  const int kv_head = block % head_blocks / blocks_per_kv_head(op);
+  const int head_offset = block % blocks_per_kv_head(op) * kHeadsPerBlock;
+  const int first_head = kv_head * gqa_group + head_offset;
+  const int heads = min(kHeadsPerBlock, gqa_group - head_offset);
   const int warp = threadIdx.x / kWarpSize;
+  const int warps = blockDim.x / kWarpSize;
   const int col = kv_head * kHeadDim;
 
-  const CacheRange range = op.range(row);
+  if (split == 0) prefetch_generated<kHeadDim>(op, row, col, prefetched_keys);
+  wait_for_previous_kernel();
+  CacheRange range = op.range(row);
+  if (op.splits.of_prompt > 0) range.prompt_length = 0;
   const int newest = range.length();
-  const int tokens = op.active[row] != 0 && range.lies_within(op.cache.rows) ? newest + 1 : 0;
-  // Positions past the end also read the newest token, so that their probability of zero multiplies finite
-  // values.
-  const auto address = [&](int token, const Matrix& new_rows, int64_t offset) {
-    return token >= newest ? new_rows.at<BFloat16>(row, col)
-                           : op.cache.at<BFloat16>(range.row(token), offset + col);
+  const int tokens = attends(op, row) ? newest + 1 : 0;
+  const auto address = [&](int token, bool is_value) {
+    if (token == newest) return (is_value ? op.v : op.k).at<BFloat16>(row, col);
+    return op.cache.at<BFloat16>(range.row(token), is_value * op.k.cols + col);
   };
-  if (tokens > 0 && head_offset == 0 && blockIdx.z == 0 && threadIdx.x < 2 * kHeadDim / 8) {
-    const bool is_value = threadIdx.x >= kHeadDim / 8;
-    const int element = col + threadIdx.x % (kHeadDim / 8) * 8;
-    *reinterpret_cast<uint4*>(op.cache.at<BFloat16>(range.row(newest), is_value * op.k.cols + element)) =
-        load_bf16x8(is_value ? op.v.at<BFloat16>(row, element) : op.k.at<BFloat16>(row, element));
+  if (tokens > 0 && head_offset == 0 && split == 0) {
+    for (int index = 8 * threadIdx.x; index < 2 * kHeadDim; index += 8 * blockDim.x) {
+      const bool is_value = index >= kHeadDim;
+      auto* to = op.cache.at<BFloat16>(range.row(newest), is_value * op.k.cols + col + index % kHeadDim);
+      *reinterpret_cast<uint4*>(to) = load_through_l1(address(newest, is_value) + index % kHeadDim);
+    }
   }
-
-  uint4 query[kHeadDim / kWarpStepK];
-  const BFloat16* own_query = op.q.at<BFloat16>(row, (first_head + min(lane_row(), heads - 1)) * kHeadDim);
-#pragma unroll
-  for (int run = 0; run < kHeadDim / kWarpStepK; ++run)
-    query[run] = load_bf16x8(own_query + run * kWarpStepK + 8 * lane_in_quad());
 
   OnlineSoftmax<kHeadDim> softmax;
-  for (int first_key = (blockIdx.z * kWarps + warp) * kKeysPerTile; first_key < tokens;
-       first_key += gridDim.z * kWarps * kKeysPerTile) {
-    uint4 keys[2][kHeadDim / kWarpStepK];
-    uint4 values[kHeadDim / kSliceCols][4];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const BFloat16* key = address(first_key + 8 * half + lane_row(), op.k, 0) + 8 * lane_in_quad();
-#pragma unroll
-      for (int run = 0; run < kHeadDim / kWarpStepK; ++run)
-        keys[half][run] = load_bf16x8_streaming(key + run * kWarpStepK);
-    }
-#pragma unroll
-    for (int key = 0; key < 4; ++key) {
-      const int token = first_key + 2 * lane_in_quad() + key % 2 + key / 2 * 8;
-      const BFloat16* value = address(token, op.v, op.k.cols) + 8 * lane_row();
-#pragma unroll
-      for (int slice = 0; slice < kHeadDim / kSliceCols; ++slice)
-        values[slice][key] = load_bf16x8_streaming(value + slice * kSliceCols);
-    }
-    MmaAccumulator scores{};
-#pragma unroll
-    for (int run = 0; run < kHeadDim / kWarpStepK; ++run)
-      mma_warp_step(scores, keys[0][run], keys[1][run], query[run]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      scores[i] = first_key + lane_row() + i / 2 * 8 < tokens ? op.scale * scores[i] : -INFINITY;
-    const uint2 probs = softmax.update(scores);
-#pragma unroll
-    for (int slice = 0; slice < kHeadDim / kSliceCols; ++slice)
-      softmax.accumulate(slice, values[slice], probs);
-  }
-  softmax.store_partial(results[warp]);
+  softmax.attend(op.q.at<BFloat16>(row, (first_head + min(lane_row(), heads - 1)) * kHeadDim), op.scale,
+                 split * warps + warp, op.splits.of_row * warps, tokens, address,
+                 [](const BFloat16* from) { return load_bf16x8_streaming(from); });
+  softmax.store_partial([&](int head) { return results[warp][head]; });
   __syncthreads();
 
-  for (int index = threadIdx.x; index < heads * kHeadDim; index += kThreads) {
+  for (int index = threadIdx.x; index < heads * kHeadDim; index += blockDim.x) {
     const int head = index / kHeadDim;
     const int element = index % kHeadDim;
-    const MergedPartials merged(results[0][head], kWarps, kHeadsPerBlock * (kHeadDim + 2), kHeadDim, element);
-    if (op.splits == 1) {
+    const MergedPartials merged(results[0][head], warps, kHeadsPerBlock * (kHeadDim + 2), kHeadDim, element);
+    if (op.splits.total() == 1) {
       merged.store(op, row, first_head * kHeadDim + index);
       continue;
     }
-    float* part = op.partials +
-                  ((int64_t{row} * op.heads() + first_head + head) * op.splits + blockIdx.z) * (kHeadDim + 2);
+    float* part = partial_of(op, row, first_head + head, split);
     part[element] = merged.sum;
     if (element == 0) *reinterpret_cast<float2*>(part + kHeadDim) = {merged.row_max, merged.row_sum};
   }
 }
 
-__global__ void decode_attention_combine(const CachedAttention op) {
-  const int head_dim = blockDim.x;
-  const float* parts =
-      op.partials + (int64_t{blockIdx.x} * gridDim.y + blockIdx.y) * op.splits * (head_dim + 2);
-  MergedPartials(parts, op.splits, head_dim + 2, head_dim, threadIdx.x)
-      .store(op, blockIdx.x, blockIdx.y * head_dim + threadIdx.x);
+template <int kHeadDim>
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, kHeadDim > 128 ? 2 : 4)
+    decode_attention_split_kv(const __grid_constant__ CachedAttention op, int prompt_blocks, int prefetched_keys) {
+  const int block = blockIdx.x;
+  if (block < prompt_blocks) return attend_to_prompt<kHeadDim>(op, block);
+  attend_in_row<kHeadDim>(op, block - prompt_blocks, prefetched_keys);
 }
 
-using Kernel = void (*)(CachedAttention);
+// A warp merges the splits of one head.
+__global__ void __launch_bounds__(kLoopThreads) decode_attention_combine(const CachedAttention op) {
+  wait_for_previous_kernel();
+  const int item = static_cast<int>(global_thread() / kWarpSize);
+  const int row = item / op.heads();
+  const int head = item % op.heads();
+  if (row >= op.q.rows) return;
+  const int head_dim = static_cast<int>(op.head_dim);
+  const int splits = op.splits.total();
+  const float* parts = partial_of(op, row, head, 0);
+  // Lane s holds the weight of split s.
+  const int lane = WarpTeam::lane();
+  const float2 stats = lane < splits ? *reinterpret_cast<const float2*>(parts + lane * (head_dim + 2) + head_dim)
+                                     : float2{-INFINITY, 0.0F};
+  const float row_max = WarpTeam::max(stats.x);
+  const float weight = stats.x == -INFINITY ? 0.0F : exponential(stats.x - row_max);
+  const float row_sum = WarpTeam::sum(weight * stats.y);
+  const bool is_active = op.active[row] != 0;
+  for (int element = 2 * lane; element < head_dim; element += 2 * kWarpSize) {
+    float2 sum{};
+#pragma unroll 8
+    for (int split = 0; split < splits; ++split) {
+      const float2 part = *reinterpret_cast<const float2*>(parts + split * (head_dim + 2) + element);
+      const float factor = __shfl_sync(kAllLanes, weight, split);
+      sum = {sum.x + factor * part.x, sum.y + factor * part.y};
+    }
+    *reinterpret_cast<uint32_t*>(op.out.at<BFloat16>(row, head * head_dim + element)) =
+        is_active ? narrow_pair(sum.x / row_sum, sum.y / row_sum) : 0;
+  }
+}
+
+using Kernel = void (*)(CachedAttention, int, int);
 
 Kernel tensor_core_kernel(const CachedAttention& op) {
-  if (!all_bf16({op.q, op.k, op.v, op.cache, op.out}) || !all_aligned({op.q, op.k, op.v, op.cache}, 8))
+  if (!all_bf16({op.q, op.k, op.v, op.cache, op.out}) || !all_aligned({op.q, op.k, op.v, op.cache, op.out}, 8))
     return nullptr;
   if (op.head_dim == 64) return decode_attention_split_kv<64>;
   if (op.head_dim == 128) return decode_attention_split_kv<128>;
   return op.head_dim == 256 ? decode_attention_split_kv<256> : nullptr;
 }
 
+int64_t row_blocks(const CachedAttention& op) {
+  return op.q.rows * op.kv_heads() * blocks_per_kv_head(op) * op.splits.of_row;
+}
+
+// Returns how many warps the GPU holds at once.
+int64_t resident_warps(const CachedAttention& op, const Gpu& gpu) {
+  return (op.head_dim > 128 ? 2 : 4) * kMaxWarps * gpu.multiprocessors;
+}
+
 }  // namespace
 
-int64_t num_splits_for(const CachedAttention& op, int64_t max_seqlen, const Gpu& gpu) {
-  constexpr int64_t kBlocksPerMultiprocessor = 2;
-  constexpr int64_t kMinKeysPerSplit = 4 * kWarps * kKeysPerTile;
-  if (tensor_core_kernel(op) == nullptr || op.q.rows == 0) return 1;
-  const int64_t blocks = op.q.rows * op.kv_heads() * blocks_per_kv_head(op);
-  return larger<int64_t>(1, smaller(ceil_div(kBlocksPerMultiprocessor * gpu.multiprocessors, blocks),
-                                    max_seqlen / kMinKeysPerSplit));
+KvSplits splits_for(const CachedAttention& op, MaxLengths lengths, const Gpu& gpu) {
+  constexpr int64_t kMinTilesPerWarp = 4;
+  constexpr int64_t kMaxSplits = kWarpSize / 2;  // The combining warp has a lane for each split of both kinds.
+  // Below this many repeated reads of prompt keys, they come from L2 faster than splits can be combined.
+  const int64_t kMinRepeatedKeys = tuning("TIGON_CASCADE", 16384);
+  if (tensor_core_kernel(op) == nullptr || op.q.rows == 0) return {};
+  const auto splits = [&](int64_t wanted, int64_t keys_per_warp) {
+    const int64_t useful = keys_per_warp / (kMinTilesPerWarp * kKeysPerTile);
+    return static_cast<int>(std::clamp<int64_t>(smaller(wanted, useful), 1, kMaxSplits));
+  };
+  KvSplits result;
+  const int64_t groups = ceil_div(op.q.rows, op.group_size);
+  if ((op.q.rows - groups) * lengths.prompt >= kMinRepeatedKeys) {
+    const int64_t warps = groups * warps_per_group(op) * op.kv_heads();
+    result.of_prompt = splits(tuning("TIGON_PS", resident_warps(op, gpu) / warps), lengths.prompt);
+    lengths.sequence -= lengths.prompt;
+  }
+  result.of_row = splits(ceil_div(2 * gpu.multiprocessors, row_blocks(op)), lengths.sequence / kMaxWarps);
+  return result;
 }
 
 void run(const CachedAttention& op, const Gpu& gpu) {
   const Kernel kernel = tensor_core_kernel(op);
   if (kernel == nullptr) return run_loops(op, gpu);
-  launch(gpu, kernel, {dim3(op.q.rows, op.kv_heads() * blocks_per_kv_head(op), op.splits), kThreads}, op);
-  if (op.splits > 1)
-    launch(gpu, decode_attention_combine, {dim3(op.q.rows, op.heads()), dim3(op.head_dim)}, op);
+  if (op.q.rows == 0) return;
+  // A second wave of blocks would be too thin to saturate the memory, so blocks shrink until all are resident.
+  const int64_t fitting = std::clamp<int64_t>(resident_warps(op, gpu) / row_blocks(op), 1, kMaxWarps);
+  const int64_t warps = op.splits.of_prompt > 0 ? kMaxWarps : tuning("TIGON_AW", fitting);
+  launch(gpu, kernel,
+         {.blocks = dim3(prompt_blocks(op) + row_blocks(op)),
+          .threads = dim3(warps * kWarpSize),
+          .programmatic_launch = true},
+         op, prompt_blocks(op), tuning("TIGON_AP", 48));
+  if (op.splits.total() > 1)
+    launch(gpu, decode_attention_combine, loop_grid(op.q.rows * op.heads() * kWarpSize), op);
 }
 
 }  // namespace tigon

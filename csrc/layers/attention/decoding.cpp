@@ -12,10 +12,13 @@ Array run_cached_attention(const Call& call, const Array& q, const Array& k, con
   Array out = call.empty(q.rows, q.cols, q.dtype);
   CachedAttention op{
       q, k, v, cache, state.data, state.data + kActive * q.rows, head_dim, static_cast<float>(scale), out};
-  op.splits =
-      call.on_backend([&](const auto& backend) { return num_splits_for(op, decode.max_seqlen, backend); });
+  call.require(decode.group_size > 0, "group_size is ", decode.group_size, ", but must be positive");
+  op.group_size = decode.group_size;
+  const MaxLengths lengths{decode.max_prompt_length, decode.max_seqlen};
+  op.splits = call.on_backend([&](const auto& backend) { return splits_for(op, lengths, backend); });
+  const int splits = op.splits.total();
   const auto partials =
-      op.splits > 1 ? call.empty<float>({q.rows, op.heads(), op.splits, head_dim + 2}) : Values<float>{};
+      splits > 1 ? call.empty<float>({q.rows, op.heads(), splits, head_dim + 2}) : Values<float>{};
   op.partials = partials.data;
   call.launch(op);
   return out;

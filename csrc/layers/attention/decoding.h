@@ -9,6 +9,8 @@ struct DecodeInputs {
   const Tensor& state;
   const Tensor& cache;
   int64_t max_seqlen;
+  int64_t max_prompt_length;
+  int64_t group_size;
 };
 
 // Runs decode attention and appends the new keys and values to the KV cache. RoPE must already be applied to

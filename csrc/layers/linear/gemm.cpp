@@ -80,7 +80,7 @@ bool is_host_bound(const Call& call, int64_t tokens, int64_t weight_elements) {
   constexpr int64_t kMinTokens = 128;
   constexpr int64_t kMaxTokens = 1536;
   constexpr int64_t kMaxProducts = 16'000'000'000;  // about 50 microseconds on an H100
-  return call.counts_host_time() && tokens >= kMinTokens && tokens <= kMaxTokens &&
+  return call.mode() == ExecutionMode::eager && tokens >= kMinTokens && tokens <= kMaxTokens &&
          tokens * weight_elements <= kMaxProducts;
 }
 

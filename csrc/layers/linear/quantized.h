@@ -7,6 +7,10 @@
 namespace tigon {
 
 bool is_quantized(const Tensor& weight);
+int64_t bits_of(const Tensor& weight);
+
+// Returns the shape that `dequantized` would have, with the packed weight as its data.
+Array packed_view(const Call& call, const Tensor& weight, const char* name, DType dtype);
 
 // Returns the dequantised weight as a matrix, with its leading dimensions flattened into rows.
 Array dequantized(const Call& call, const Tensor& weight, const char* name, DType dtype);

@@ -42,10 +42,17 @@ Segment SegmentList::read(const Call& call, size_t index, const char* name, int6
                           int64_t in_features, DType dtype) const {
   const OptionalTensor* entries = &tensors[index * kSegmentTensors];
   call.require(entries[0].has_value(), name, " cannot be None");
-  const Tensor weight =
-      is_quantized(*entries[0]) ? call.result(dequantized(call, *entries[0], name, dtype)) : *entries[0];
-  Segment segment{.weight = call.input(as_matrix(weight), name, width == kAnySize ? kAnySize : groups * width,
-                                       in_features)};
+  Segment segment;
+  if (is_quantized(*entries[0]) && !dequantizes) {
+    segment = {.weight = packed_view(call, *entries[0], name, dtype), .bits = bits_of(*entries[0])};
+    call.require(segment.weight.cols == in_features, name, " is ", segment.weight.cols, " wide, but needs ",
+                 in_features, " elements");
+  } else {
+    const Tensor weight =
+        is_quantized(*entries[0]) ? call.result(dequantized(call, *entries[0], name, dtype)) : *entries[0];
+    segment.weight =
+        call.input(as_matrix(weight), name, width == kAnySize ? kAnySize : groups * width, in_features);
+  }
   segment.width = segment.weight.rows / groups;
   segment.bias = call.input(entries[1], "bias", 1, segment.width);
   call.require(entries[2].has_value() == entries[3].has_value(), "LoRA needs both A and B");

@@ -29,6 +29,7 @@ struct Segment {
   int64_t first_column = 0;
   int64_t width = 0;
   Array weight;
+  int64_t bits = 16;  // Fewer bits mean that `weight` has a quantised matrix's shape, and its packed data.
   Array bias;
   Adapter adapter;
   Sink weight_sink;
@@ -49,9 +50,11 @@ std::vector<std::pair<int64_t, Sink>> joined_weight_sinks(const std::vector<Segm
 struct SegmentList {
   std::span<const OptionalTensor> tensors;
   std::span<const double> numbers;
+  bool dequantizes = true;
 
   size_t count(const Call& call) const;
-  // Reads one segment. A quantised weight is dequantised to `dtype`, into memory that the segment owns.
+  // Reads one segment. With `dequantizes`, a quantised weight is expanded to `dtype`, into memory that the
+  // segment owns.
   Segment read(const Call& call, size_t index, const char* name, int64_t groups, int64_t width,
                int64_t in_features, DType dtype) const;
   // Reads all segments as one projection, whose inputs are `in_features` wide, or as wide as the first

@@ -32,6 +32,7 @@ constexpr double kFp8ExpertGain = 1.8;
 constexpr double kMovesOfResidual = 24;
 constexpr double kMovesOfInner = 10;    // of the MLP's activation, where it is not an epilogue
 constexpr double kMovesOfQueries = 15;  // around attention
+constexpr double kMovesOfRepeated = 4;  // of q, k and v, to copy shared prefixes and sum their gradients
 constexpr double kMovesOfAdapted = 3;
 constexpr double kMovesOfQuantized = 2.2;           // of FP8 GEMMs' inputs and outputs
 constexpr double kMovesOfQuantizedForFrozen = 1.1;  // Frozen weights need no transposed copy.
@@ -130,8 +131,11 @@ class StackTimer {
   double mixers(bool saves_states) const {
     const double moves = shape_.delta_on_tensor_cores ? kMovesOfValues + (saves_states ? 0 : kMovesOfStates)
                                                       : kMovesOfPortableValues;
-    const double recurrence = moves * shape_.rows * shape_.recurrent_value_width / rates_.elements;
-    return pass_count() * (attention_blocks() * attention() + shape_.recurrent_blocks * recurrence);
+    const double recurrence = moves * mixer_rows() * shape_.recurrent_value_width / rates_.elements;
+    const double copies =
+        shape_.repeated_rows > 0 ? kMovesOfRepeated * mixer_rows() * shape_.qkv_width() / rates_.elements : 0;
+    return pass_count() *
+           (attention_blocks() * attention() + shape_.recurrent_blocks * recurrence + shape_.blocks * copies);
   }
 
   double recomputation(const std::vector<Recompute>& levels) const {
@@ -189,12 +193,13 @@ class StackTimer {
     return in_fp8_.experts * quantizing(shape_.top_k * (3 * shape_.inner_width + shape_.width + more),
                                         reads * matrices_.experts);
   }
+  double mixer_rows() const { return shape_.rows + shape_.repeated_rows; }
   double attention_blocks() const { return shape_.blocks - shape_.recurrent_blocks; }
 
   double attention() const {
     const int64_t padded = shape_.heads * round_up(shape_.query_width / shape_.heads, 32);
     return 12.0 * shape_.attention_pairs * padded / rates_.attention +
-           kMovesOfQueries * shape_.rows * shape_.query_width / rates_.elements;
+           kMovesOfQueries * mixer_rows() * shape_.query_width / rates_.elements;
   }
 
   const Job& job_;
@@ -254,7 +259,7 @@ Seconds pass_seconds(const Job& job, const Layout& layout, const RankParameters&
 bool uses_cuda_graphs(const Job& job, const Layout& layout, const StackShape& shape,
                       const Matrices& matrices) {
   const double chosen = shape.experts > 0 ? matrices.experts * shape.top_k / shape.experts : 0;
-  return job.method.cuda_graphs &&
+  return job.method.cuda_graphs && shape.repeated_rows == 0 &&
          cuda_graphs_suit_layout(layout.pipeline, layout.tensor, layout.context, layout.expert,
                                  layout.shard) &&
          shape.rows <=

@@ -1,6 +1,5 @@
 """DPO steps, beside TRL's on the same weights and pairs."""
 
-import statistics
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,20 +13,17 @@ from transformers import PreTrainedTokenizerFast, TrainerCallback
 
 from tigon.bench.failures import attempt
 from tigon.bench.options import Options
+from tigon.bench.packed_steps import TIMED_STEPS, step_metrics, time_samples
 from tigon.bench.results import OURS, TRL, Measurement, Metrics
 from tigon.bench.samples import SampleSource
 from tigon.bench.weights import model_config, random_model
-from tigon.bench.workloads import LORA_ON_ALL, PAGE_PROMPT, SEED, WARM_UP_STEPS, Turn
+from tigon.bench.workloads import LORA_ON_ALL, PAGE_PROMPT, WARM_UP_STEPS, Turn
 from tigon.config.step_settings import Lora, StepSettings
-from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
 from tigon.models.architectures import LLAMA_3_2_1B, QWEN3_VL_8B, Architecture
 from tigon.models.batch import IGNORED_LABEL, Sample
-from tigon.models.prefixes import pack_for_training
 from tigon.objectives.dpo import Dpo
-from tigon.runtime.timing import Timestamp, peak_memory_gib, time_calls
-
-_TIMED_STEPS = 5
+from tigon.runtime.timing import Timestamp
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,7 @@ DPO_WORKLOADS = {
 
 
 def run(names: Sequence[str], options: Options, device: torch.device) -> Iterator[Measurement]:
-    steps, systems = WARM_UP_STEPS + (options.steps or _TIMED_STEPS), options.systems_among((OURS, TRL))
+    steps, systems = WARM_UP_STEPS + (options.steps or TIMED_STEPS), options.systems_among((OURS, TRL))
     for name in names:
         workload = DPO_WORKLOADS[name]
         for changes in workload.variants if OURS in systems else ():
@@ -89,33 +85,12 @@ def run(names: Sequence[str], options: Options, device: torch.device) -> Iterato
             )
 
 
-def _metrics(
-    workload: DpoWorkload, seconds: Sequence[float], grad_norm: float, device: torch.device
-) -> Metrics:
-    """The first step's gradient norm shows that systems agree. Its loss would not, being ln 2 in any."""
-    step_seconds = statistics.median(seconds)
-    return {
-        "tokens_per_second": workload.tokens / step_seconds,
-        "step_seconds": step_seconds,
-        "peak_memory_gib": peak_memory_gib(device),
-        "grad_norm": grad_norm,
-    }
-
-
 def _measure_tigon(
     workload: DpoWorkload, device: torch.device, steps: int, changes: Mapping[str, Any]
 ) -> Metrics:
-    model = random_model(workload.architecture, device)
-    samples, size = workload.draw_samples(), 2 * workload.pairs_per_micro_batch
     settings = StepSettings(method=workload.lora, objective=Dpo(), precision="pure_bf16", **changes)
-    micro_batches = (samples[at : at + size] for at in range(0, len(samples), size))
-    batches = [pack_for_training(each, model.config, settings.share_prefixes) for each in micro_batches]
-    torch.manual_seed(SEED)
-    step = TrainingStep(model, settings, device, batches[0])
-    batches = list(map(step.pinned, batches))
-    seconds, results = time_calls([partial(step.run, batches, waits_for_update=False)] * steps, device)
-    step.wait_for_update()
-    return _metrics(workload, seconds[WARM_UP_STEPS:], results[0].grad_norm.item(), device)
+    size = 2 * workload.pairs_per_micro_batch
+    return time_samples(workload.architecture, settings, workload.draw_samples(), size, steps, device)
 
 
 def _measure_trl(workload: DpoWorkload, device: torch.device, steps: int, checkpointing: bool) -> Metrics:
@@ -170,4 +145,4 @@ def _measure_trl(workload: DpoWorkload, device: torch.device, steps: int, checkp
         )
         trainer.train()
     seconds = [start.seconds_until(end) for start, end in pairwise(step_ends[WARM_UP_STEPS - 1 :])]
-    return _metrics(workload, seconds, trainer.state.log_history[0]["grad_norm"], device)
+    return step_metrics(workload.tokens, seconds, trainer.state.log_history[0]["grad_norm"], device)

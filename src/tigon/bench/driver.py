@@ -61,6 +61,8 @@ SUITES = (
     OPERATORS,
     GRPO,
     DPO,
+    Suite("questions about the same pages", "questions", ("sft-page",)),
+    Suite("generation", "generation", ("generate",), ("--profile",)),
     Suite("LoRA on a quantised base", "quantized", ("quantized",), ("--samples", "--profile")),
     Suite("the planner's accuracy", "predictions", ("predictions",), ("--setting", "--fp8")),
     Suite("FP8's accuracy", "convergence", ("convergence",), ("--seed",), ("--text", "--held-out")),

@@ -39,9 +39,17 @@ class SampleSource:
     def draw_pair(self, prompt: Turn, reply: int) -> list[Sample]:
         """Draws two samples that share their prompt and differ in their labelled replies."""
         chosen = self._draw_sample((replace(prompt, answer=reply),))
-        input_ids, labels = chosen.input_ids.clone(), chosen.labels.clone()
-        input_ids[-reply:] = labels[-reply:] = self._integers(self._text_ids, reply)
-        return [chosen, replace(chosen, input_ids=input_ids, labels=labels)]
+        return [chosen, self._with_new_end(chosen, reply)]
+
+    def draw_questions(self, turn: Turn, count: int) -> list[Sample]:
+        """Draws samples that share their image and differ in all that follows it."""
+        first = self._draw_sample((turn,))
+        return [first, *(self._with_new_end(first, turn.prompt + turn.answer) for _ in range(count - 1))]
+
+    def _with_new_end(self, sample: Sample, tokens: int) -> Sample:
+        input_ids = torch.cat([sample.input_ids[:-tokens], self._integers(self._text_ids, tokens)])
+        labels = input_ids.where(sample.labels != IGNORED_LABEL, IGNORED_LABEL)
+        return replace(sample, input_ids=input_ids, labels=labels)
 
     def _draw_sample(self, shape: SampleShape) -> Sample:
         config = self._config

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from tigon.checkpoint.load import cast_weights, load_model, unmaterialized_model
@@ -12,6 +13,8 @@ from tigon.config.step_settings import StepSettings
 from tigon.engine.local_model import ModelSource, OpenedModel, shard_and_load
 from tigon.engine.numerics import compute_dtype, has_master_weights
 from tigon.finetune.lora import Adapters, FrozenAdapters
+from tigon.metrics.flops import trains
+from tigon.models.families import spec_of
 from tigon.models.patch.accelerate import accelerate
 from tigon.objectives.base import ReferenceModel
 from tigon.parallel.mesh import Mesh
@@ -34,6 +37,7 @@ class FrozenReference:
         mesh: Mesh,
     ) -> None:
         self._settings = settings
+        self._is_given = given is not None
         self._frozen_adapters: FrozenAdapters | None = None
         self.separate: PreTrainedModel | None = None  # the reference, if it has weights of its own
         self.borrow: ReferenceModel
@@ -47,12 +51,28 @@ class FrozenReference:
         else:
             self.borrow = adapters.disabled
 
+    @property
+    def copy(self) -> PreTrainedModel | None:
+        """The reference, if it is a separate copy of the trained model's starting weights."""
+        return None if self._is_given else self.separate
+
     def snapshot_adapters(self) -> int:
         """Copies the initial adapter if the reference includes it, and returns the bytes that this takes.
 
         The adapter must have this rank's shape and dtype, and no checkpoint may have been restored into it.
         """
         return self._frozen_adapters.capture(compute_dtype(self._settings)) if self._frozen_adapters else 0
+
+
+def frozen_towers(model: PreTrainedModel, reference: FrozenReference | None) -> list[nn.Module]:
+    """Returns the vision towers whose blocks give the same results in every pass of a step."""
+    spec = spec_of(model)
+    parts = nn.ModuleList([*spec.vision_embeddings_of(model), *spec.vision_blocks_of(model)])
+    # A reference may run without an adapter, even one that does not train.
+    is_adapted = any(type(module).__module__.startswith("peft.") for module in parts.modules())
+    if not parts or trains(parts) or is_adapted:
+        return []
+    return [spec.tower_of(each) for each in (model, reference and reference.copy) if each is not None]
 
 
 def open_reference(source: ModelSource, mesh: Mesh) -> OpenedModel:

@@ -16,7 +16,7 @@ from tigon.engine.memory import StepMemory
 from tigon.engine.micro_batches import MicroBatch, MicroBatcher, StepTotals
 from tigon.engine.numerics import compute_dtype, configure_numerics
 from tigon.engine.optimizer import build_optimizer
-from tigon.engine.reference import FrozenReference, open_reference
+from tigon.engine.reference import FrozenReference, frozen_towers, open_reference
 from tigon.errors import is_out_of_memory
 from tigon.finetune.param_groups import group_parameters
 from tigon.generate.decoder import DecodeGroup, Decoder
@@ -28,11 +28,12 @@ from tigon.models.fp8 import without_fp8
 from tigon.models.fp8_gain import unmark_as_in
 from tigon.models.head import balance_loss
 from tigon.models.passes import PassContext, PassInputs
+from tigon.models.tower_cache import TowerCache
 from tigon.objectives.base import Loss, LossOutput
 from tigon.objectives.log_probs import LogProbRecorder
 from tigon.objectives.registry import objective_of
 from tigon.ops.bundle import Bundle
-from tigon.ops.host_time import ignoring_host_time
+from tigon.ops.execution import executing
 from tigon.ops.library import kernels
 from tigon.ops.sinks import without_memory
 from tigon.optim.cpu_offload import OffloadedAdamW
@@ -98,6 +99,10 @@ class TrainingStep:
         # From here on, the model has only this rank's weights.
         self._local = local = place_model(opened, self.groups, settings, mesh)
         self.trained, shards = local.trained, local.shards()
+        # A sharded tower's blocks run collectives, which a rank with cached frames would leave out.
+        repeats_frames = self.objective.rolls_out or self.objective.needs_reference
+        caches = repeats_frames and settings.share_prefixes and mesh.layout.shard == 1
+        self.tower_cache = TowerCache(frozen_towers(model, frozen) if caches else ())
         self._batcher = MicroBatcher(model.config, mesh, list(local.stages), self.count_flops)
         self._pipeline = self._batcher.build_pipeline(self.objective.forward_passes, compute_dtype(settings))
 
@@ -190,6 +195,7 @@ class TrainingStep:
             inputs = self._batcher.inputs(micro_batch, stage, incoming)
             with (
                 self._launching(),
+                self.tower_cache.keeping(),
                 self._pass_context(micro_batch, stage, needs_router_loads=balance_weight != 0) as context,
             ):
                 forward = partial(self._forward, loss, inputs, context, totals.loss_count, balance_weight)
@@ -222,10 +228,10 @@ class TrainingStep:
     def _launching(self) -> Iterator[None]:
         """Suits a pass to the way that its kernels reach the GPU: from CUDA graphs, or one by one."""
         with ExitStack() as stack:
-            # The passes before a capture must set up the libraries that it calls. A deterministic run must give
-            # the same bits with graphs and without.
+            # The passes before a capture must set up the libraries that it calls. A deterministic run must
+            # give the same bits with graphs and without.
             if self.memory.graphs or self.settings.deterministic:
-                stack.enter_context(ignoring_host_time())
+                stack.enter_context(executing("replayed"))
             # On this thread, the backward pass finds the forward pass's objects in the CPU's caches. But with
             # several ranks, the watchdog needs to see the thread wait inside autograd.
             elif not self.mesh.is_distributed and os.environ.get("TIGON_HOST", "0") == "0":
@@ -245,6 +251,7 @@ class TrainingStep:
             label_smoothing=self.settings.label_smoothing,
             needs_router_loads=needs_router_loads,
             drops_unread_rows=self.settings.drops_unread_rows,
+            tower_cache=self.tower_cache,
         )
         if not torch.is_grad_enabled():
             yield context
@@ -318,7 +325,15 @@ class TrainingStep:
         mesh, dtype, group = self.mesh, compute_dtype(self.settings), DecodeGroup()
         if mesh.dispatch:
             group = ExpertDecodeGroup(mesh.dispatch, mesh.layout.expert, mesh.host_group)
-        return Decoder(self.model, self._device, dtype, group, self._free_gradients, self._allows_graphs)
+        return Decoder(
+            self.model,
+            self._device,
+            dtype,
+            group,
+            self._free_gradients,
+            self._allows_graphs,
+            self.tower_cache,
+        )
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
@@ -362,7 +377,10 @@ class TrainingStep:
 
     def pinned(self, bundle: B) -> B:
         """The tensors in pinned host memory, if they are bound for a GPU."""
-        return bundle.pin_memory() if self._device.type == "cuda" else bundle
+        if self._device.type != "cuda":
+            return bundle
+        with torch.cuda.device(self._device):  # Another thread would otherwise open a context on GPU 0.
+            return bundle.pin_memory()
 
     @property
     def _allows_graphs(self) -> bool:

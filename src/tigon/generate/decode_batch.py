@@ -18,7 +18,7 @@ from tigon.models.passes import PassContext, PassInputs, compute_hidden
 from tigon.models.projections import project
 from tigon.ops.capture import capturing
 from tigon.ops.decoding import StateField, sample
-from tigon.ops.host_time import ignoring_host_time
+from tigon.ops.execution import executing
 
 _MIN_STEPS_TO_CAPTURE = 4
 _CAPTURE_BYTES = 2**30
@@ -193,7 +193,7 @@ class DecodeBatch:
                 routes = running.sequence.routes, torch.cat([part.cpu() for part in parts])
         return Completion(tokens, log_probs, int(tokens[-1]) in self._params.stop_tokens, routes)
 
-    @ignoring_host_time()  # Nearly all steps are replays.
+    @executing("decoding")
     def _forward_and_sample(self) -> None:
         state = self._cache.state
         unused = ops.Boundaries(state[StateField.ACTIVE], self._cache.rows, 1)

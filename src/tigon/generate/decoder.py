@@ -17,11 +17,13 @@ import torch
 from tigon.errors import TigonError
 from tigon.generate.decode_batch import CudaResources, DecodeBatch, ReadySequence, stack_routes
 from tigon.generate.requests import Completion, GenerationParams, Prompt
-from tigon.models.batch import IGNORED_LABEL, Sample, pack_samples
-from tigon.models.decode_cache import DecodeCache, Prefill
+from tigon.models.batch import IGNORED_LABEL, PackedBatch, Sample, pack_samples
+from tigon.models.decode_cache import DecodeCache, Prefill, SequenceLimits
 from tigon.models.families import spec_of
 from tigon.models.parallel_context import NO_PARALLELISM, ParallelContext
 from tigon.models.passes import PassContext, PassInputs, compute_hidden
+from tigon.models.prefixes import pack_with_frame_keys
+from tigon.models.tower_cache import TowerCache
 from tigon.ops.library import kernel_path
 from tigon.plan.cluster import available_memory
 from tigon.plan.decoding import PREFILL_TOKENS, DecodePlan, DecodeRequest, plan_decoding
@@ -80,7 +82,9 @@ class Decoder:
         group: DecodeGroup | None = None,
         borrow_memory: Callable[[], AbstractContextManager[object]] = nullcontext,
         cuda_graphs: bool = True,
+        tower_cache: TowerCache | None = None,
     ) -> None:
+        self._tower_cache = tower_cache or TowerCache()
         self._model, self._device, self._dtype, self._borrow_memory = model, device, dtype, borrow_memory
         self._dims = spec_of(model).dims(model.config)
         self._group = group or DecodeGroup()
@@ -132,10 +136,9 @@ class Decoder:
         slots, prompt_slots, _ = self._plan(request)
         queue = _PromptQueue(prompts, prompt_slots, request)
         cache_rows = queue.cache_rows + slots * params.max_new_tokens
-        max_seqlen = request.max_prompt_tokens + params.max_new_tokens
-        cache = DecodeCache(
-            self._model, slots, prompt_slots, cache_rows, max_seqlen, self._dtype, self._device
-        )
+        longest = request.max_prompt_tokens
+        limits = SequenceLimits(longest + params.max_new_tokens, longest, params.generations)
+        cache = DecodeCache(self._model, slots, prompt_slots, cache_rows, limits, self._dtype, self._device)
         parallel = self._group.parallel_context(slots)
         batch = DecodeBatch(
             self._model, cache, queue.cache_rows, params, parallel, self._cuda, self._cuda_graphs
@@ -176,14 +179,20 @@ class Decoder:
         samples = [prompts[each.prompt_index].sample for each in scheduled]
         # A rank with no prompt runs a dummy one, because its experts must still process the others' tokens.
         prefixes = [_prefix(sample) for sample in samples or [Sample(*torch.zeros(2, 2, dtype=torch.int64))]]
-        batch = pack_samples(prefixes, self._model.config)
-        inputs, lengths, prefill = PassInputs(batch.to(self._device)), list(batch.sample_lengths), None
+        pack = pack_with_frame_keys if self._tower_cache.is_keeping else pack_samples
+        batch = pack(prefixes, self._model.config)
+        inputs, lengths, prefill = PassInputs(self._upload(batch)), list(batch.sample_lengths), None
         if scheduled:
             pairs = zip(scheduled, lengths, strict=True)
             rows = torch.cat([torch.arange(each.cache_start, each.cache_start + n) for each, n in pairs])
             indices = rows, torch.tensor([each.prompt_slot for each in scheduled])
             prefill = Prefill(cache, *(each.to(self._device, non_blocking=True) for each in indices))
-        context = PassContext(parallel=parallel, prefill=prefill, records_routes=params.records_routes)
+        context = PassContext(
+            parallel=parallel,
+            prefill=prefill,
+            records_routes=params.records_routes,
+            tower_cache=self._tower_cache,
+        )
         routes: Sequence[Any] = [None] * len(lengths)
         if by_layer := compute_hidden(self._model, inputs, context).routes:
             routes = stack_routes(by_layer, self._dims.layers).short().cpu().split(lengths)
@@ -202,6 +211,17 @@ class Decoder:
                     )
                 )
         return sequences
+
+    def _upload(self, batch: PackedBatch) -> PackedBatch:
+        """Copies a batch to the device, while the previous prefill is still running."""
+        if self._cuda is None:
+            return batch
+        stream, copy_stream = torch.cuda.current_stream(self._device), self._cuda.copy_stream
+        with torch.cuda.stream(copy_stream):
+            batch = batch.pin_memory().to(self._device)
+        stream.wait_stream(copy_stream)
+        batch.record_stream(stream)
+        return batch
 
 
 class _PromptQueue:

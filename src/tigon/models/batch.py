@@ -3,7 +3,7 @@
 It is built once, on the CPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -68,6 +68,26 @@ class Patches(Bundle):
     frames: Boundaries
     frame_lengths: tuple[int, ...]
     scale: PixelScale | None = None  # if the pixels are still bytes
+    frame_keys: tuple[Hashable, ...] = ()  # Frames with equal keys are equal. There may be none.
+
+    def select(self, frames: Sequence[int]) -> "Patches":
+        """Returns the patches of the frames with these indices."""
+
+        def selected(tensor: Tensor, dim: int = 0) -> Tensor:
+            parts = tensor.split(list(self.frame_lengths), dim)
+            return torch.cat([parts[frame] for frame in frames], dim)
+
+        lengths = tuple(self.frame_lengths[frame] for frame in frames)
+        return Patches(
+            selected(self.pixels),
+            selected(self.positions, 1),
+            selected(self.taps),
+            selected(self.weights),
+            Boundaries.from_lengths(lengths).to(self.pixels.device),
+            lengths,
+            self.scale,
+            tuple(self.frame_keys[frame] for frame in frames) if self.frame_keys else (),
+        )
 
 
 @dataclass(frozen=True)

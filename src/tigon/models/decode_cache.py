@@ -9,6 +9,14 @@ from tigon.models.families import spec_of
 from tigon.ops.decoding import KvCache, StateField
 
 
+class SequenceLimits(NamedTuple):
+    """The fields of the same names in `KvCache`."""
+
+    max_seqlen: int
+    max_prompt_length: int
+    group_size: int
+
+
 class DecodeCache:
     """Keys, values and recurrent states for `rows` sequences that are decoded at once.
 
@@ -21,11 +29,11 @@ class DecodeCache:
         rows: int,
         prompt_slots: int,
         tokens: int,
-        max_seqlen: int,
+        limits: SequenceLimits,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        self.rows, self._max_seqlen = rows, max_seqlen
+        self.rows, self._limits = rows, limits
         self.state = torch.zeros(len(StateField), rows, dtype=torch.int32, device=device)
         spec = spec_of(model)
         attending = list(filter(None, map(spec.attention_of, spec.layers_of(model))))
@@ -48,7 +56,7 @@ class DecodeCache:
 
     def cached(self, layer: int) -> KvCache:
         """An attention layer's keys and values."""
-        return KvCache(self.state, self.keys[layer], self._max_seqlen)
+        return KvCache(self.state, self.keys[layer], *self._limits)
 
     def running_states(self, layer: int) -> list[Tensor]:
         """The convolution's last inputs and the recurrent state of each running sequence."""

@@ -20,6 +20,7 @@ from tigon.models.parallel_context import NO_PARALLELISM, ParallelContext
 from tigon.models.patch.caches import UnfilledCache
 from tigon.models.patch.padding import Padding
 from tigon.models.recompute import RecomputePolicy
+from tigon.models.tower_cache import TowerCache
 
 Arguments = Mapping[str, Any]  # of a call to a model, by name
 PASS = "tigon_pass"  # the keyword that carries a Pass to the next level of the model
@@ -91,10 +92,13 @@ class PassContext(Opaque):
     drops_unread_rows: bool = True  # The last layer may leave out the rows that the head does not read.
     prefill: Prefill | None = None  # where a pass over prompts stores their KV cache
     decode_cache: DecodeCache | None = None  # With it, each row is the next token of a sequence.
+    tower_cache: TowerCache = TowerCache()
 
     def for_reference(self) -> "PassContext":
         """The context of a reference model's pass, which runs the same rows with no gradient."""
-        return PassContext(self.parallel, self.layers, drops_unread_rows=self.drops_unread_rows)
+        return PassContext(
+            self.parallel, self.layers, drops_unread_rows=self.drops_unread_rows, tower_cache=self.tower_cache
+        )
 
 
 class PassOutputs(Opaque):

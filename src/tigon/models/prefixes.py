@@ -1,6 +1,6 @@
 """Packs samples so that a prefix which several of them have is computed once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -25,6 +25,12 @@ class _Frame(NamedTuple):
 
     pixels: Tensor
     grid: tuple[int, int, int]
+    key: Hashable  # It is equal for equal frames.
+
+
+def sharing_pays(tokens: int, spared_rows: int) -> bool:
+    """Whether a micro-batch of that many tokens shares its prefixes."""
+    return spared_rows >= max(1, _MIN_SHARED_ROWS, _MIN_SHARE * tokens)
 
 
 def pack_for_training(
@@ -38,28 +44,47 @@ def pack_for_training(
     A row with a label belongs to one sample, so the labels keep their order. If `families` gives each sample
     a number, only samples with the same one share rows.
     """
-    if not share_prefixes or len(samples) == 1:
+    if not share_prefixes:
         return pack_samples(samples, config)
     batch, frames = pack_without_patches(samples, config), list(_frames_of(samples))
+    if len(samples) == 1:
+        return _with_frames(batch, samples, frames, config)
     features = [len(frame.pixels) // config.vision_config.spatial_merge_size**2 for frame in frames]
     keys = _keys(batch, frames, features)
     if families is not None:
         keys[batch.boundaries.cu_seqlens[:-1]] += _FAMILY_STRIDE * torch.tensor(families)
     row_of_token = kernels.share_prefixes(keys, batch.sample_lengths, _limits(batch, features))
-    if batch.tokens - int(row_of_token.max()) - 1 >= max(1, _MIN_SHARED_ROWS, _MIN_SHARE * batch.tokens):
+    if sharing_pays(batch.tokens, batch.tokens - int(row_of_token.max()) - 1):
         batch, frames = _as_forest(batch, Forest.of(row_of_token), frames, features)
+    return _with_frames(batch, samples, frames, config)
+
+
+def pack_with_frame_keys(samples: Sequence[Sample], config: PreTrainedConfig) -> PackedBatch:
+    """Packs whole samples, with the keys by which a TowerCache knows their frames."""
+    return _with_frames(pack_without_patches(samples, config), samples, list(_frames_of(samples)), config)
+
+
+def _with_frames(
+    batch: PackedBatch, samples: Sequence[Sample], frames: Sequence[_Frame], config: PreTrainedConfig
+) -> PackedBatch:
     grids = torch.tensor([frame.grid for frame in frames])
-    return with_patches(batch, samples, [frame.pixels for frame in frames], grids, config)
+    batch = with_patches(batch, samples, [frame.pixels for frame in frames], grids, config)
+    keys = tuple(frame.key for frame in frames)
+    return replace(batch, patches=batch.patches and replace(batch.patches, frame_keys=keys))
 
 
 def _frames_of(samples: Sequence[Sample]) -> Iterator[_Frame]:
     """Yields the frames in the order of the tower's outputs, which is all images and then all videos."""
+    digests: dict[object, bytes] = {}  # A group's samples hold the very same pixels, which are read once.
     images = [(sample.pixel_values, sample.image_grid_thw) for sample in samples]
     for pixels, grids in images + [(sample.pixel_values_videos, sample.video_grid_thw) for sample in samples]:
-        if pixels is not None and grids is not None and pixels.numel():
-            sides = [(height, width) for count, height, width in grids.tolist() for _ in range(count)]
-            parts = pixels.split([height * width for height, width in sides])
-            yield from (_Frame(part, (1, *side)) for part, side in zip(parts, sides, strict=True))
+        if pixels is None or grids is None or not pixels.numel():
+            continue
+        sides = [(height, width) for count, height, width in grids.tolist() for _ in range(count)]
+        for part, side in zip(pixels.split([height * width for height, width in sides]), sides, strict=True):
+            if (view := (part.data_ptr(), part.shape, part.stride())) not in digests:
+                digests[view] = xxhash.xxh3_128_digest(part.contiguous().view(torch.uint8).numpy().data)
+            yield _Frame(part, (1, *side), (digests[view], side))
 
 
 def _keys(batch: PackedBatch, frames: Sequence[_Frame], features: Sequence[int]) -> Tensor:
@@ -67,17 +92,10 @@ def _keys(batch: PackedBatch, frames: Sequence[_Frame], features: Sequence[int])
     keys = batch.token_ids.long()
     if batch.features is None:
         return keys
-    # A group's samples hold the very same pixels, which are then read once.
-    by_address = {(frame.pixels.data_ptr(), frame.grid): frame for frame in frames}
-    digests = {
-        address: xxhash.xxh3_128_digest(frame.pixels.contiguous().view(torch.uint8).numpy().data)
-        for address, frame in by_address.items()
-    }
     first_features: dict[object, int] = {}
     equal_features = []
     for frame, count, end in zip(frames, features, accumulate(features), strict=True):
-        content = digests[frame.pixels.data_ptr(), frame.grid], frame.grid
-        equal_features.append(first_features.setdefault(content, end - count) + torch.arange(count))
+        equal_features.append(first_features.setdefault(frame.key, end - count) + torch.arange(count))
     keys[batch.features.inverse] = -1 - torch.cat(equal_features)
     return keys
 

@@ -1,6 +1,7 @@
 """The forward passes of the vision tower, its blocks and its mergers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -50,23 +51,51 @@ def vision_tower(self: Any, spec: ModelSpec, arguments: Arguments) -> Any:
     current: Pass | None = arguments.get(PASS)
     if from_stock_call := current is None or current.stock is not None:
         check_attention_function(self.config)
+    keeps_all = current is None and bool(setting(arguments, self.config, "output_hidden_states"))
+    deepstack_blocks = list(self.deepstack_visual_indexes) if names.deepstack_mergers else []
+    depth = len(getattr(self, names.blocks))
+    kept = [i for i in range(depth) if keeps_all or i in deepstack_blocks or i + 1 == depth]
+    context = PassContext() if current is None else current.context
+    run = partial(_run_blocks, self, names, context, kept, from_stock_call)
     if current is None:
-        context = PassContext()
         patches = place_patches(pixels, arguments["grid_thw"], self.config).to(pixels.device)
+        states = run(hidden := _embed(self, names, patches), patches)
     else:
         assert current.batch.patches is not None
-        context, patches = current.context, current.batch.patches
-    stack, hidden = getattr(self, names.blocks), _embed(self, names, pixels, patches)
-    needs_grad = torch.is_grad_enabled()
+        patches = replace(current.batch.patches, pixels=pixels)  # A wrapper may have cast them.
+        states = context.tower_cache.states(self, patches, lambda some: run(_embed(self, names, some), some))
+    mergers = getattr(self, names.deepstack_mergers) if names.deepstack_mergers else ()
+    deepstack = [
+        mergers[deepstack_blocks.index(index)](state)
+        for index, state in zip(kept, states, strict=True)
+        if index in deepstack_blocks
+    ]
+    outputs = {
+        "last_hidden_state": states[-1],
+        "pooler_output": getattr(self, names.merger)(states[-1]),
+        "hidden_states": (hidden, *states) if keeps_all else None,
+    }
+    if names.deepstack_mergers is None:
+        return stock_output(self, "BaseModelOutputWithPooling")(**outputs)
+    return stock_output(self, "BaseModelOutputWithDeepstackFeatures")(**outputs, deepstack_features=deepstack)
+
+
+def _run_blocks(
+    self: Any,
+    names: Tower,
+    context: PassContext,
+    kept: Sequence[int],
+    from_stock_call: bool,
+    hidden: Tensor,
+    patches: Patches,
+) -> list[Tensor]:
+    """Returns the outputs of the blocks whose indices are `kept`."""
+    stack, needs_grad, recompute = getattr(self, names.blocks), torch.is_grad_enabled(), context.recompute
     if self.gradient_checkpointing and not hidden.requires_grad and needs_grad:
         # Checkpointing saves even a frozen block's input, and the reentrant kind drops a block's gradients
         # unless that input needs one.
         needs_grad = any(parameter.requires_grad for parameter in stack.parameters())
         hidden.requires_grad_(needs_grad)
-    keeps_all = current is None and bool(setting(arguments, self.config, "output_hidden_states"))
-    deepstack_blocks = list(self.deepstack_visual_indexes) if names.deepstack_mergers else []
-    kept = [i for i in range(len(stack)) if keeps_all or i in deepstack_blocks or i + 1 == len(stack)]
-    recompute = context.recompute
 
     def blocks(
         rows: Sequence[Tensor], boundaries: ops.Boundaries, _: Tensor | None
@@ -83,23 +112,8 @@ def vision_tower(self: Any, spec: ModelSpec, arguments: Arguments) -> Any:
     rotary = vision_rotary_of(self) if from_stock_call else None
     rows = [hidden, self.tigon_rotary.table(patches.positions, rotary)]
     if context.runner is not None and context.runner.wants(stack, len(hidden)):
-        states, _ = context.runner.run(stack, blocks, rows, patches.frames)
-    else:
-        states, _ = blocks(rows, patches.frames, None)
-    mergers = getattr(self, names.deepstack_mergers) if names.deepstack_mergers else ()
-    deepstack = [
-        mergers[deepstack_blocks.index(index)](state)
-        for index, state in zip(kept, states, strict=True)
-        if index in deepstack_blocks
-    ]
-    outputs = {
-        "last_hidden_state": states[-1],
-        "pooler_output": getattr(self, names.merger)(states[-1]),
-        "hidden_states": (hidden, *states) if keeps_all else None,
-    }
-    if names.deepstack_mergers is None:
-        return stock_output(self, "BaseModelOutputWithPooling")(**outputs)
-    return stock_output(self, "BaseModelOutputWithDeepstackFeatures")(**outputs, deepstack_features=deepstack)
+        return context.runner.run(stack, blocks, rows, patches.frames)[0]
+    return blocks(rows, patches.frames, None)[0]
 
 
 def vision_block(
@@ -182,27 +196,27 @@ def _is_plain_table(table: Any) -> bool:
     )
 
 
-def _as_floats(tower: Any, pixels: Tensor, patches: Patches, dtype: torch.dtype) -> Tensor:
+def _as_floats(tower: Any, patches: Patches, dtype: torch.dtype) -> Tensor:
     if (scale := patches.scale) is None:
-        return pixels.to(dtype)
+        return patches.pixels.to(dtype)
     frames, side = tower.config.temporal_patch_size, tower.config.patch_size
     floats: Tensor = kernels.normalize_pixels(
-        pixels.contiguous(), scale.means, scale.deviations, frames, side, dtype
+        patches.pixels.contiguous(), scale.means, scale.deviations, frames, side, dtype
     )
     return floats
 
 
-def _embed(tower: Any, names: Tower, pixels: Tensor, patches: Patches) -> Tensor:
+def _embed(tower: Any, names: Tower, patches: Patches) -> Tensor:
     """The patches' embeddings plus their interpolated position embeddings."""
     embedding, table = getattr(tower, names.patch_embedding), getattr(tower, names.position_table)
     convolution: Any = getattr(embedding, "proj", None)
     if is_fusable(embedding) and _is_gemm(convolution) and is_fusable(convolution):
         weight = weight_of(convolution)
-        floats = _as_floats(tower, pixels, patches, compute_dtype(weight))
+        floats = _as_floats(tower, patches, compute_dtype(weight))
         hidden = ops.linear(floats, [ops.Segment(weight, convolution.bias)])
     else:
         hidden = embedding(
-            pixels if patches.scale is None else _as_floats(tower, pixels, patches, torch.float32)
+            patches.pixels if patches.scale is None else _as_floats(tower, patches, torch.float32)
         )
     if is_fusable(table) and _is_plain_table(table):
         return ops.gather_rows(weight_of(table), patches.taps, weights=patches.weights, base=hidden)

@@ -32,6 +32,9 @@ class KvCache(NamedTuple):
     state: Tensor  # int32 [fields, rows]
     cache: Tensor  # [k | v], to which each active row's new token is appended
     max_seqlen: int  # the greatest length that a sequence may reach
+    # These two are hints for speed. Every `group_size` adjacent rows probably have the same prompt.
+    max_prompt_length: int = 0
+    group_size: int = 1
 
 
 class Sampling(NamedTuple):

@@ -150,12 +150,12 @@ def _(x: Tensor, residual: Tensor | None, *_: object) -> Results:
 
 @fake("attention_step")
 def _(qkv: Tensor, table: Tensor, *rest: Any) -> Results:
-    return rows_like(qkv, rest[4] * table.shape[1])
+    return rows_like(qkv, rest[6] * table.shape[1])
 
 
 @fake("gated_attention_step")
 def _(qkv: Tensor, table: Tensor, norms: Parameters, *rest: Any) -> Results:
-    return rows_like(qkv, rest[3] * norms[0].numel())
+    return rows_like(qkv, rest[5] * norms[0].numel())
 
 
 @fake("policy_loss")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tigon.ops.execution import ExecutionMode, execution_mode
 from tigon.ops.function import Function, Gradients, SaveMode
-from tigon.ops.host_time import counts_host_time
 from tigon.ops.library import compute_dtype, kernels
 from tigon.ops.segments import (
     TENSORS_PER_SEGMENT,
@@ -146,10 +146,8 @@ class Layer:
         parameters = draw_seeds(self._parameters, self._seed_slots)
         copies = [fp8.copy_of(weights) for fp8, weights in self._fp8]
         level, states, inputs, memo, needs_output = saves
-        keeps_attention = memo is not None
-        options = _options(
-            level, states, inputs, needs_output, keeps_attention, fills_cache, returns_routing, counts_host_time()
-        )
+        flags = states, inputs, needs_output, memo is not None, fills_cache, returns_routing
+        options = _options(level, execution_mode(), *flags)
         call = _Call(self, options, copies, batch, compute_dtype(x), memo, returns_routing)
         if not torch.is_grad_enabled():
             return call.forward(x, residual, parameters, [False] * (1 + len(parameters)))[0]
@@ -164,7 +162,7 @@ class Layer:
 
 
 @cache
-def _options(level: Recompute, *flags: bool) -> str:
+def _options(level: Recompute, mode: ExecutionMode, *flags: bool) -> str:
     names = (
         "saves_states",
         "saves_inputs",
@@ -172,9 +170,8 @@ def _options(level: Recompute, *flags: bool) -> str:
         "keeps_attention",
         "fills_cache",
         "returns_router_load",
-        "counts_host_time",
     )
-    return json.dumps({"recompute": level.name.lower(), **dict(zip(names, flags, strict=True))})
+    return json.dumps({"recompute": level.name.lower(), "mode": mode, **dict(zip(names, flags, strict=True))})
 
 
 class _Call(NamedTuple):

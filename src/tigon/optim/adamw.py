@@ -174,7 +174,7 @@ class AdamW:
     def _with_copied_first(
         self, indices: Sequence[int], copies: Sequence[WeightCopy]
     ) -> tuple[list[int], list[WeightCopy]]:
-        """Finds the copies that the update can write. Returns the indices with their weights first, and them."""
+        """Returns the copies that the update can write, after the indices with their weights first."""
         remaining, copied, written = {id(self.parameters[i]): i for i in indices}, [], []
         for copy in copies:
             # MXFP8's blocks span several threads' elements, so its copies are cast by a kernel of their own.

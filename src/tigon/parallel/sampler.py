@@ -1,7 +1,7 @@
 """Gives each rank its part of every step. All ranks plan the whole step, and each loads only its own."""
 
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -9,6 +9,7 @@ import torch
 
 from tigon.data.batching.loader import LoadedStep, PrefetchLoader
 from tigon.data.batching.order import PlannedStep
+from tigon.data.batching.shared_prefixes import Cost, deal_together, micro_batches_of
 from tigon.data.batching.windows import BatchItem
 from tigon.data.mixture import EncodedRow
 from tigon.errors import SharedError
@@ -84,17 +85,15 @@ class _DistributedSampler:
 class BalancedSampler(_DistributedSampler):
     """Divides a step's items among the ranks so that concurrent micro-batches have about the same `cost`."""
 
-    cost: Callable[[BatchItem], float]
+    cost: Cost
+    groups_prefixes: bool = False  # Whether samples that begin alike stay in one micro-batch.
 
     def _own_micro_batches(self, items: Sequence[BatchItem], size: int) -> list[list[BatchItem]]:
-        costs = torch.tensor([int(self.cost(item)) for item in items])
-        batches: dict[int, list[BatchItem]] = {}
-        for item, position in zip(
-            items, kernels.balance_micro_batches(costs, self.dp_size, size).tolist(), strict=True
-        ):
-            if position % self.dp_size == self.dp_rank:
-                batches.setdefault(position, []).append(item)
-        return [batches[position] for position in sorted(batches)]
+        places = deal_together(items, self.cost, self.dp_size, size) if self.groups_prefixes else None
+        if places is None:
+            costs = torch.tensor([int(self.cost(item)) for item in items])
+            places = kernels.balance_micro_batches(costs, self.dp_size, size).tolist()
+        return micro_batches_of(items, places, self.dp_rank, self.dp_size)
 
 
 class PromptSampler(_DistributedSampler):

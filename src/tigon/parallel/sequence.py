@@ -142,24 +142,8 @@ class SequenceParallel(ParallelContext):
         """Adds this rank's frames to its batch, and plans the exchange of the tower's outputs."""
         merged = len(blank.pixels)
         producers = _split_frames(whole.frame_lengths, self.size)
-        lengths = [
-            n for n, producer in zip(whole.frame_lengths, producers, strict=True) if producer == self._index
-        ]
-        before = sum(
-            n for n, producer in zip(whole.frame_lengths, producers, strict=True) if producer < self._index
-        )
-        patches = blank
-        if whole.patches and lengths:
-            own = slice(before, before + sum(lengths))
-            patches = replace(
-                whole.patches,
-                pixels=whole.patches.pixels[own],
-                positions=whole.patches.positions[:, own].contiguous(),
-                taps=whole.patches.taps[own],
-                weights=whole.patches.weights[own],
-                frames=ops.Boundaries.from_lengths(lengths),
-                frame_lengths=tuple(lengths),
-            )
+        own = [frame for frame, producer in enumerate(producers) if producer == self._index]
+        patches = whole.patches.select(own) if whole.patches and own else blank
 
         row_of_feature = whole.features.inverse if whole.features else _no_rows(0)
         producer = torch.tensor(producers, dtype=torch.int64).repeat_interleave(

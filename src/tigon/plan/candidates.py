@@ -123,8 +123,11 @@ def _rollout_batch_for(
 
 def _depends_on_micro_batching(config: TrainConfig) -> bool:
     """Whether the loss, or bits that must repeat on any machine, depend on what shares a micro-batch."""
-    loss_depends = bool(config.moe_aux_loss_coef) or objective_of(config).depends_on_micro_batching
-    return loss_depends or config.full_determinism
+    return loss_depends_on_micro_batching(config) or config.full_determinism
+
+
+def loss_depends_on_micro_batching(config: TrainConfig) -> bool:
+    return bool(config.moe_aux_loss_coef) or objective_of(config).depends_on_micro_batching
 
 
 def _step_size(config: TrainConfig, layout: Layout, resumed: Path | None) -> tuple[int, int]:

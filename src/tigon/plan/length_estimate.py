@@ -107,7 +107,7 @@ def _read(config: TrainConfig) -> LengthEstimate:
     read.stats.require_usable_rows(config.max_bad_share)
     vision = spec_of(start.model_config).vision_config(start.model_config)
     merge = vision.spatial_merge_size if encoder.media else 0
-    lengths = Lengths.of(read.checked, merge**2)
+    lengths = Lengths.of(read.checked, merge**2, encoder.media_tokens)
     mean, longest = lengths.typical(1).tokens, lengths.largest(1).tokens
     return LengthEstimate(
         lengths,

@@ -96,7 +96,8 @@ class Resolver:
         """Returns up to `count` settings, the best first. Without a cluster there is only one."""
         config, settings = self._config, self._meta_model.settings
         prompts, rolls_out = lengths, objective_of(config).rolls_out
-        lengths = lengths.completed(config.max_new_tokens) if rolls_out else lengths
+        lengths = lengths.completed(config.max_new_tokens, config.num_generations) if rolls_out else lengths
+        lengths = lengths if config.share_prefixes else lengths.unshared()
         batch = batch_for(config, self._requested, lengths.typical(1).tokens, resumed)
         if self._cluster is None:
             leanest = max(self.layouts, key=lambda layout: (layout.expert, layout.shard))

@@ -13,7 +13,12 @@ from tigon.reference.cases.attention import (
     rotation_case,
 )
 from tigon.reference.cases.chunked_experts import chunked_experts_case
-from tigon.reference.cases.decoding import attention_step_case, check_sampler, experts_step_case
+from tigon.reference.cases.decoding import (
+    attention_step_case,
+    check_sampler,
+    experts_step_case,
+    while_decoding,
+)
 from tigon.reference.cases.delta import delta_case, delta_step_case
 from tigon.reference.cases.dense import (
     activation_case,
@@ -96,6 +101,18 @@ FOR_ROLLOUTS: dict[str, Build] = {
     "delta_step": partial(delta_step_case, head_dims=(128, 128)),
     "attention_step": partial(
         attention_step_case, cache_lengths=[(20, 44), None, (600, 3)], heads=4, kv_heads=2, head_dim=128
+    ),
+    "grouped_attention_step": partial(
+        attention_step_case,
+        cache_lengths=[(90, 4), (90, 0), None, (70, 3)],
+        heads=4,
+        kv_heads=2,
+        head_dim=128,
+        group_size=2,
+    ),
+    "mlp_step": lambda device, dtype: while_decoding(mlp_case(device, dtype, 37, 192, 320, "swiglu", rank=8)),
+    "quantized_mlp_step": lambda device, dtype: while_decoding(
+        mlp_case(device, dtype, 3, 192, 320, "swiglu"), 4
     ),
     "gated_attention_step": partial(
         attention_step_case, cache_lengths=[(20, 44), None], heads=4, kv_heads=2, head_dim=256, is_gated=True

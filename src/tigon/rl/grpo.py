@@ -5,6 +5,7 @@ Every rank decodes different prompts. Ranks that share micro-batches then pool t
 
 import statistics
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -31,6 +32,8 @@ from tigon.rl.advantages import (
 from tigon.rl.reward_failures import FailureStreak
 from tigon.runtime.host_group import HostGroup
 
+_PACKING_THREADS = 4
+
 OnRollout = Callable[[Sequence[PromptRecord], Sequence[Sequence[ScoredCompletion]]], None]
 
 
@@ -53,6 +56,13 @@ class GrpoStep:
         self, prompts: Sequence[PromptRecord], lr_factor: float = 1.0, *, waits_for_update: bool = True
     ) -> StepResult:
         """Completes the prompts and trains on them. Ranks that share micro-batches pass the same prompts."""
+        with self.step.tower_cache.keeping():
+            return self._run(prompts, lr_factor, waits_for_update)
+
+    def wait_for_update(self) -> None:
+        self.step.wait_for_update()
+
+    def _run(self, prompts: Sequence[PromptRecord], lr_factor: float, waits_for_update: bool) -> StepResult:
         step, settings = self.step, self._settings
         rank, ranks = step.mesh.index("context"), step.mesh.layout.context
         local_prompts = prompts[rank::ranks]
@@ -88,9 +98,6 @@ class GrpoStep:
             step.wait_for_update()
         return _merge_results(results or [step.run([])], len(updates), means | correction_metrics)
 
-    def wait_for_update(self) -> None:
-        self.step.wait_for_update()
-
     @property
     def _settings(self) -> Grpo:
         assert isinstance(self.step.objective, Grpo)
@@ -103,10 +110,13 @@ class GrpoStep:
         step, settings = self.step, self._settings
         limits, shares = (self.max_completions, self.max_tokens), step.settings.share_prefixes
         splits = [list(split_micro_batches(each, *limits, shares)) for each in mini_batches]
-        packed = [
-            [step.pinned(pack_episodes(each, step.model.config, shares)) for each in split]
-            for split in splits
-        ]
+        # The GPU is idle meanwhile, and most of the time goes into hashing and copying pixels.
+        with ThreadPoolExecutor(_PACKING_THREADS, thread_name_prefix="tigon-pack") as pool:
+            packing = [
+                pool.map(lambda each: step.pinned(pack_episodes(each, step.model.config, shares)), split)
+                for split in splits
+            ]
+            packed = list(map(list, packing))
         episodes = list(chain(*mini_batches))
         scored_tokens = sum(int(episode.loss_mask.sum()) for episode in episodes)
         corrections = []

@@ -24,6 +24,7 @@ from tigon.config.schema import TrainConfig
 from tigon.data.batching.feed import DataFeed
 from tigon.data.batching.loader import PrefetchLoader, StepLoader, decoding_threads
 from tigon.data.batching.order import StepOrder
+from tigon.data.batching.shared_prefixes import PrefixGrouping
 from tigon.data.batching.windows import InMemoryEpochs
 from tigon.data.datasets import TrainingData, open_data
 from tigon.data.examples import RowEncoder
@@ -41,7 +42,7 @@ from tigon.models.families import spec_of
 from tigon.objectives.registry import objective_of
 from tigon.optim.schedule import Schedule, plan_schedule
 from tigon.parallel.sampler import BalancedSampler
-from tigon.plan.candidates import GLOBAL_BATCH_KEY, batch_item_cost
+from tigon.plan.candidates import GLOBAL_BATCH_KEY, batch_item_cost, loss_depends_on_micro_batching
 from tigon.plan.largest_batch import largest_completion_batch, largest_micro_batch
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
@@ -181,7 +182,7 @@ class _Setup:
     def plan_steps(self, model: _Model, data: _OpenedData) -> _Plan:
         """Resolves the parallel layout, the micro-batch size, the order of the data and the schedule."""
         config, training = self._config, data.splits.training
-        lengths = Lengths.of(training.checked, data.patches_per_token)
+        lengths = Lengths.of(training.checked, data.patches_per_token, data.encoder.media_tokens)
         resolved = self._host_group.run_on_rank0(partial(model.resolver.resolve, lengths, self._resumed))
         size = resolved.micro_batch_size
         if self._objective.rolls_out:
@@ -296,10 +297,11 @@ class _Setup:
         workers = decoding_threads(self._config.dataloader_num_workers, self._host_group)
         pins, shares = self._device.type == "cuda", step.settings.share_prefixes
         loader = PrefetchLoader(data.encoder, self._model_config, pins, workers, share_prefixes=shares)
-        if not step.mesh.is_distributed:
-            return loader
-        cost = batch_item_cost(step.count_flops, data.patches_per_token)
-        return BalancedSampler(loader, self._host_group, step.mesh.index("data"), step.mesh.layout.data, cost)
+        cost, mesh = batch_item_cost(step.count_flops, data.patches_per_token), step.mesh
+        groups = shares and not loss_depends_on_micro_batching(self._config)
+        if not mesh.is_distributed:
+            return PrefixGrouping(loader, cost) if groups else loader
+        return BalancedSampler(loader, self._host_group, mesh.index("data"), mesh.layout.data, cost, groups)
 
     def _check_disk_space(self, source: Checkpoint, needed_bytes: int) -> None:
         self._host_group.run_on_rank0(

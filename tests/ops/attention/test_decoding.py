@@ -41,6 +41,24 @@ def test_split_kv_on_a_few_long_rows(device, head_dim):
     assert_matches_plain(attention_step_case(device, BF16, [(1500, 777), None, (3, 2)], 4, 1, head_dim))
 
 
+@pytest.mark.parametrize("group_size", [2, 5, 64])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(9, 3, 64), (8, 2, 128), (24, 2, 128), (2, 1, 256)]
+)
+def test_groups_attend_to_their_prompts_together_whether_or_not_they_have_the_same(
+    device, group_size, heads, kv_heads, head_dim
+):
+    lengths = [(700, 3), (700, 0), None, (700, 40), (700, 17), *CACHE_LENGTHS, (129, 5), (129, 300)]
+    assert_matches_plain(
+        attention_step_case(device, BF16, lengths, heads, kv_heads, head_dim, group_size=group_size)
+    )
+
+
+@pytest.mark.parametrize("rows", [70, 110, 300])
+def test_blocks_with_fewer_warps_for_many_rows(gpu_device, rows):
+    assert_matches_plain(attention_step_case(gpu_device, BF16, CACHE_LENGTHS * (rows // 10), 16, 8, 128))
+
+
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 @pytest.mark.parametrize("cache_range", [(0, 9, 0, 0), (0, 1, 4, 4), (-1, 1, 4, 0), (0, 1, 2**31 - 1, 1)])
 def test_a_range_outside_the_cache_gives_nan_and_writes_nothing(device, dtype, cache_range):

@@ -35,6 +35,7 @@ class RowEntry(NamedTuple):
     item: ExampleGroup
     # Reads the row again, where holding the bytes of its media would take too much memory.
     reread: LazyRow | None = None
+    first_medium: int = 0  # A hash of its first image's or video's path or bytes, valid in this process.
 
     @property
     def tokens(self) -> int:
@@ -201,9 +202,10 @@ def epochs_of(dataset: IndexedDataset, sample_order: SampleOrder) -> EpochSource
 
 
 def _entry(row: LazyRow, encoded: EncodedRow, item: ExampleGroup) -> RowEntry:
+    medium = hash(next((file for example in item for file in media_files(example)), None))
     if not any(map(_holds_bytes, item)):
-        return RowEntry(encoded.origin, item)
-    return RowEntry(encoded.origin, tuple(replace(example, images=(), videos=()) for example in item), row)
+        return RowEntry(encoded.origin, item, None, medium)
+    return RowEntry(encoded.origin, tuple(replace(each, images=(), videos=()) for each in item), row, medium)
 
 
 def _holds_bytes(example: Example) -> bool:

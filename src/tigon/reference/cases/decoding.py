@@ -1,5 +1,6 @@
 """Test cases for the decoding operators, none of which has a gradient."""
 
+import re
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -9,7 +10,9 @@ from torch import Tensor
 
 from tigon import ops
 from tigon.ops.decoding import KvCache, Sampling, StateField, attention_step, experts_step, sample
+from tigon.ops.execution import executing
 from tigon.ops.experts import Choices
+from tigon.ops.library import kernels
 from tigon.reference import plain
 from tigon.reference.cases.attention import rope_settings
 from tigon.reference.cases.experts import experts_case
@@ -29,8 +32,12 @@ def attention_step_case(
     head_dim: int,
     *,
     is_gated: bool = False,
+    group_size: int = 1,
 ) -> Case:
-    """All prompts start at the cache's second row, and so share their keys."""
+    """All prompts start at the cache's second row, and so share their keys.
+
+    With a `group_size`, the hints make a GPU attend to the prompts apart from the generated tokens.
+    """
     rows, rotary_dim = len(cache_lengths), head_dim // 2 if is_gated else head_dim
     prompts, generated = zip(*(lengths or (0, 0) for lengths in cache_lengths), strict=True)
     *starts, total = accumulate((length + 1 for length in generated), initial=1 + max(prompts))
@@ -48,9 +55,9 @@ def attention_step_case(
         qkv = torch.cat(
             [(torch.cat([q, gate], 2) if is_gated else q).flatten(1), k.flatten(1), v.flatten(1)], 1
         )
-        kv_cache = KvCache(
-            state.to(device), cache.detach().flatten(1).clone(), max(prompts) + max(generated) + 1
-        )
+        longest = max(prompts) if group_size == 1 else 2**14
+        limits = longest + max(generated) + 1, longest, group_size
+        kv_cache = KvCache(state.to(device), cache.detach().flatten(1).clone(), *limits)
         kv_cache.cache[[0, *newest]] = torch.nan
         rotation = ops.Rotation(ops.rotary_table(*settings), norms[0], norms[1], EPS)
         with torch.no_grad():
@@ -87,6 +94,24 @@ def attention_step_case(
     counts = {"q": heads, "gate": heads, "k": kv_heads, "v": kv_heads}
     inputs = {name: normal(device, dtype, rows, count, head_dim) for name, count in counts.items()}
     return Case(ours, reference, inputs | {"cache": normal(device, dtype, total, 2, kv_heads, head_dim)})
+
+
+def while_decoding(case: Case, bits: int | None = None) -> Case:
+    """Runs a case of projections as a decode step does. With `bits`, their weights are quantised."""
+    names = [name for name in case.parameters if bits and re.fullmatch(r"weight\d+|down", name)]
+    packed = {name: kernels.quantize(case.inputs[name], bits) for name in names}
+    rounded = {name: kernels.dequantize(each, case.inputs[name].dtype) for name, each in packed.items()}
+
+    @torch.no_grad()
+    def ours(**inputs: Tensor) -> Tensors:
+        with executing("decoding"):
+            return {"y": case.ours(**inputs | packed)["y"]}
+
+    @torch.no_grad()
+    def reference(**inputs: Tensor) -> Tensors:
+        return {"y": case.plain(**inputs)["y"]}
+
+    return Case(ours, reference, case.inputs | rounded)
 
 
 def experts_step_case(

@@ -1,0 +1,86 @@
+#include "layers/linear/decode.h"
+
+#include <algorithm>
+
+#include "core/moe_switch.h"
+#include "kernels/decode_gemm/decode_gemm.h"
+
+namespace tigon {
+namespace {
+
+#ifdef TIGON_WITH_CUDA
+// torch's GEMM is as fast where there is nothing to fuse, and faster for many tokens. A quantised weight is
+// worth reading several times, since dequantising it would move eight times its bytes.
+bool is_faster(const DecodeGemm& op, const std::vector<Segment>& segments) {
+  if (std::ranges::any_of(segments, [](const Segment& segment) { return segment.bits < 16; }))
+    return op.x.rows <= 4 * kMaxDecodeRows;
+  const bool fuses = segments.size() > 1 || segments[0].adapter.rank > 0 || op.norm_weight.present() ||
+                     op.residual.present();
+  return fuses && op.x.rows <= tuning("TIGON_ROWS", kMaxDecodeRows);
+}
+
+Matrix row_range(const Matrix& matrix, int64_t first) {
+  if (!matrix.present()) return {};
+  return matrix.block(first, 0, smaller<int64_t>(kMaxDecodeRows, matrix.rows - first), matrix.cols);
+}
+
+Array run_if_faster(const Call& call, const LinearParameters& parameters, DecodeGemm op) {
+  if (!parameters.recipe.empty()) return {};
+  SegmentList list = parameters.segments;
+  list.dequantizes = false;
+  std::vector<Segment> segments = list.read_concatenated(call, op.x.cols, DType::bf16);
+  const auto has_dropout = [](const Segment& segment) { return segment.adapter.dropout > 0; };
+  if (segments.size() > kMaxDecodeSegments || std::ranges::any_of(segments, has_dropout) ||
+      !is_faster(op, segments))
+    return {};
+  int64_t width = 0;
+  for (Segment& segment : segments) {
+    Adapter& adapter = segment.adapter;
+    adapter.a = call.cast(adapter.a, DType::bf16);
+    adapter.b = call.cast(adapter.b, DType::bf16);
+    op.segments[op.segment_count++] = {segment.weight, segment.bits, segment.bias,
+                                       adapter.a,      adapter.b,    adapter.scale};
+    width += segment.width;
+  }
+  if (!is_supported(op)) return {};
+  call.require(!op.residual.present() || (op.residual.rows == op.x.rows && op.residual.cols == width),
+               "residual is ", op.residual.rows, " x ", op.residual.cols, ", but needs ", op.x.rows,
+               " rows of ", width, " elements");
+
+  Array out = call.empty(op.x.rows, op.swiglu ? width / 2 : width,
+                         op.residual.present() ? op.residual.dtype : DType::bf16);
+  for (int64_t first = 0; first < out.rows; first += kMaxDecodeRows) {
+    DecodeGemm part = op;
+    part.x = row_range(op.x, first);
+    part.residual = row_range(op.residual, first);
+    part.out = row_range(out, first);
+    const auto workspace = call.empty<float>({workspace_size(part, *call.gpu())});
+    part.workspace = workspace.data;
+    run(part, *call.gpu());
+  }
+  return out;
+}
+#else
+Array run_if_faster(const Call&, const LinearParameters&, const DecodeGemm&) { return {}; }
+#endif
+
+}  // namespace
+
+Array decode_linear(const LayerCall& layer, const LinearParameters& parameters, const Array& x,
+                    const Array& residual, const Saved& saved) {
+  return may_decode(layer, saved) ? run_if_faster(layer.call, parameters, {.x = x, .residual = residual})
+                                  : Array{};
+}
+
+Array decode_norm_linear(const Call& call, const LinearParameters& parameters, const Array& x, const Norm& norm,
+                         double eps, bool swiglu) {
+  if (!norm.only_scales()) return {};
+  return run_if_faster(call, parameters,
+                       {.x = x,
+                        .norm_weight = norm.weight(),
+                        .norm_is_from_one = norm.offset() != 0,
+                        .eps = static_cast<float>(eps),
+                        .swiglu = swiglu});
+}
+
+}  // namespace tigon
