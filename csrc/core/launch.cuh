@@ -33,11 +33,23 @@ struct Grid {
   bool programmatic_launch = false;
 };
 
-inline __device__ void wait_for_previous_kernel() {
+// Lets the next kernel start, if it has a programmatic launch.
+inline __device__ void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until the previous kernel has ended, and its writes are visible.
+inline __device__ void wait_for_dependencies() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+inline __device__ void wait_for_previous_kernel() {
+  launch_dependents();
+  wait_for_dependencies();
 }
 
 // A GPU that has clusters may be running code that was built for an older architecture. This function is

@@ -10,9 +10,4 @@ inline int tuning(const char* name, int otherwise) {
   return value != nullptr ? std::atoi(value) : otherwise;
 }
 
-inline int moe_switch() {
-  const char* value = std::getenv("TIGON_MOE");
-  return value != nullptr ? std::atoi(value) : 0;
-}
-
 }  // namespace tigon

@@ -16,19 +16,6 @@ inline __device__ void cp_async(uint32_t to, const void* from, bool valid) {
                "r"(valid ? 16 : 0));
 }
 
-// Does the same for data that is read only once, and so should be the first to leave L2.
-inline __device__ void cp_async_streaming(uint32_t to, const void* from, bool valid) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-               "r"(valid ? 16 : 0), "l"(policy));
-}
-
-// Does the same for 4 bytes, which pass through L1.
-inline __device__ void cp_async_word(uint32_t to, const void* from, bool valid) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(valid ? 4 : 0));
-}
-
 inline __device__ void commit_copies() { asm volatile("cp.async.commit_group;"); }
 
 template <int kPending>

@@ -43,15 +43,15 @@ struct PipelineState {
 };
 
 constexpr auto kLoadHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-constexpr auto kStreamingHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 constexpr uint16_t kClusterMask = 0b11;
 
 inline __device__ void load_box(const CUtensorMap& map, TransactionBarrier& barrier, void* box, int col,
-                                int row, int batch, bool multicast = false, uint64_t hint = kLoadHint) {
+                                int row, int batch, bool multicast = false) {
   auto* address = reinterpret_cast<uint64_t*>(&barrier);
   if (multicast)
-    return cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, address, kClusterMask, hint, box, col, row, batch);
-  cute::SM90_TMA_LOAD_3D::copy(&map, address, hint, box, col, row, batch);
+    return cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, address, kClusterMask, kLoadHint, box, col, row,
+                                                  batch);
+  cute::SM90_TMA_LOAD_3D::copy(&map, address, kLoadHint, box, col, row, batch);
 }
 
 inline __device__ char* swizzled(char* box, int row, int byte) {

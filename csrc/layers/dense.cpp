@@ -287,9 +287,12 @@ class MlpBlock : public Block {
       std::tie(wide, activated) = NormLinear(layer, up_, x).forward_and_activate(kind, saved);
     if (Array y = decode_linear(layer, down_, activated.values, x, saved); y.owner) return y;
     Linear down(call, down_, activated.values.cols, layer.dtype);
-    // After a recomputation, saving the activation's output takes no more memory than writing it again would.
-    const bool saves_output = (layer.options.saves_inputs || layer.options.recompute != Recompute::none) &&
-                              down.gradients_read_values() && !down.is_fp8();
+    // After a recomputation, saving the activation's output takes no more memory than Hopper's dgrad GEMM
+    // needs to write it again. Other kernels write it in place of its gradient.
+    const bool is_on_hopper = call.gpu() != nullptr && runs_sm90(Operator::dense_gemm, *call.gpu());
+    const bool is_free = layer.options.recompute != Recompute::none && is_on_hopper;
+    const bool saves_output =
+        (layer.options.saves_inputs || is_free) && down.gradients_read_values() && !down.is_fp8();
     saved.push({std::exchange(wide, {}).owner, saves_output ? activated.values.owner : std::nullopt});
     call.require(down.width() == x.cols, "the MLP returns ", down.width(), " elements for rows of ", x.cols);
     if (needs_output) return down.forward(activated, x, saved);

@@ -27,16 +27,17 @@ Tensor rotate(const Tensor& qkv, const Tensor& table, const std::vector<Optional
 }
 
 Tensor step_attention(const Tensor& qkv, const Tensor& table, const std::vector<OptionalTensor>& norms,
-                      const Tensor& state, const Tensor& cache, int64_t max_seqlen, int64_t max_prompt_length, int64_t group_size, int64_t heads,
-                      int64_t kv_heads, double eps, double scale) {
+                      const Tensor& state, const Tensor& cache, int64_t max_seqlen, int64_t max_prompt_length,
+                      int64_t group_size, int64_t heads, int64_t kv_heads, double eps, double scale) {
   const Call call("attention_step", qkv);
-  return call.result(
-      attention_step(call, {heads, kv_heads, eps, scale}, qkv, table, norms, {state, cache, max_seqlen, max_prompt_length, group_size}));
+  return call.result(attention_step(call, {heads, kv_heads, eps, scale}, qkv, table, norms,
+                                    {state, cache, max_seqlen, max_prompt_length, group_size}));
 }
 
 Tensor step_gated_attention(const Tensor& qkv, const Tensor& table, const std::vector<Tensor>& norms,
-                            const Tensor& state, const Tensor& cache, int64_t max_seqlen, int64_t max_prompt_length, int64_t group_size, int64_t heads,
-                            int64_t kv_heads, double eps, double scale) {
+                            const Tensor& state, const Tensor& cache, int64_t max_seqlen,
+                            int64_t max_prompt_length, int64_t group_size, int64_t heads, int64_t kv_heads,
+                            double eps, double scale) {
   const Call call("gated_attention_step", qkv);
   return call.result(gated_attention_step(call, {heads, kv_heads, eps, scale}, qkv, table, norms,
                                           {state, cache, max_seqlen, max_prompt_length, group_size}));

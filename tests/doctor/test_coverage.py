@@ -5,6 +5,7 @@ import torch
 from ops.all_operators.test_registration import NOT_TRACED
 
 from support.trace import OperatorTrace
+from tigon.ops import loss
 from tigon.ops.library import kernels
 from tigon.reference.catalogue import checks_for
 from tigon.reference.compare import faults_among
@@ -12,7 +13,8 @@ from tigon.reference.compare import faults_among
 CPU = torch.device("cpu")
 
 
-def test_every_operator_that_computes_on_a_device_is_checked():
+def test_every_operator_that_computes_on_a_device_is_checked(monkeypatch):
+    monkeypatch.setattr(loss, "_has_exp_gemm", lambda rows: True)  # Otherwise only Hopper would reach it.
     with OperatorTrace() as trace:
         for check in checks_for("cpu").values():
             assert check(CPU)

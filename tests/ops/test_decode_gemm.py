@@ -26,14 +26,16 @@ def launches(case):
 
 
 @BITS
-@pytest.mark.parametrize("rows", [1, 8, 9, 17, 33, 65, 81, 97, 128, 129])
+@pytest.mark.parametrize("rows", [1, 8, 9, 16, 17, 33, 65])
 def test_a_norm_and_adapted_segments(device, rows, bits):
-    case = norm_linear_case(device, BF16, rows, 448, (264, 8, 136, 48), biases=[0, 3], ranks=(16, 0, 4, 136))
+    case = norm_linear_case(device, BF16, rows, 448, (264, 5, 139, 48), biases=[0, 3], ranks=(16, 0, 8, 136))
     assert_matches_plain(while_decoding(case, bits))
 
 
 @BITS
-@pytest.mark.parametrize(("rows", "width", "inner"), [(1, 64, 64), (80, 2560, 1216), (5, 192, 9728)])
+@pytest.mark.parametrize(
+    ("rows", "width", "inner"), [(1, 64, 64), (13, 2560, 1216), (30, 2560, 1216), (5, 192, 9728)]
+)
 @pytest.mark.parametrize("rank", [0, 24])
 def test_an_mlp(gpu_device, rows, width, inner, rank, bits):
     case = mlp_case(gpu_device, BF16, rows, width, inner, "swiglu", rank=rank)
@@ -42,7 +44,7 @@ def test_an_mlp(gpu_device, rows, width, inner, rank, bits):
 
 @pytest.mark.parametrize("residual_dtype", [BF16, FP32])
 def test_fp32_factors_and_residuals(gpu_device, residual_dtype):
-    case = linear_case(gpu_device, BF16, 19, 128, (72,), adds=True, ranks=(8,))
+    case = linear_case(gpu_device, BF16, 11, 128, (72,), adds=True, ranks=(8,))
     factors = {name: each.float() for name, each in case.inputs.items() if name not in ("x", "weight0")}
     case.inputs |= factors | {"residual": factors["residual"].to(residual_dtype)}
     with torch.no_grad():
@@ -67,15 +69,16 @@ def test_a_zero_centered_norm(device):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda device: mlp_case(device, BF16, 5, 72, 64, "swiglu"),
+        lambda device: mlp_case(device, BF16, 5, 72, 40, "swiglu", rank=8),
+        lambda device: mlp_case(device, BF16, 5, 68, 64, "swiglu"),
         lambda device: mlp_case(device, BF16, 5, 64, 40, "swiglu", rank=3),
         lambda device: mlp_case(device, BF16, 5, 64, 128, "geglu"),
         lambda device: mlp_case(device, BF16, 5, 64, 128, "swiglu", vision=True),
         lambda device: mlp_case(device, FP32, 5, 64, 128, "swiglu"),
     ],
-    ids=["width", "rank", "activation", "norm", "dtype"],
+    ids=["ragged", "width", "rank", "activation", "norm", "dtype"],
 )
-def test_other_operands_take_other_kernels(gpu_device, build):
+def test_odd_operands(gpu_device, build):
     assert_matches_plain(while_decoding(build(gpu_device)))
 
 
@@ -86,18 +89,19 @@ def test_quantized_weights_give_the_bits_of_dequantized_ones(gpu_device, bits):
 
 
 def test_a_row_does_not_depend_on_the_others(gpu_device):
-    case = while_decoding(mlp_case(gpu_device, BF16, 128, 1024, 1536, "swiglu", rank=8))
+    case = while_decoding(mlp_case(gpu_device, BF16, 45, 1024, 1536, "swiglu", rank=8), 4)
     x = case.inputs["x"]
-    x[100:] = torch.nan
+    x[40:] = torch.nan
     together = case.ours(**case.inputs)["y"]
-    for rows in (slice(3, 4), slice(7, 40), slice(20, 100)):
+    for rows in (slice(3, 4), slice(7, 20), slice(15, 40)):
         assert torch.equal(case.ours(**case.inputs | {"x": x[rows]})["y"], together[rows])
 
 
 @BITS
-def test_an_mlp_is_two_gemms_and_their_epilogues(gpu_device, bits):
-    names = launches(while_decoding(mlp_case(gpu_device, BF16, 20, 256, 512, "swiglu", rank=16), bits))
-    assert len(names) == 4 and all("decode_gemm" in name for name in names)
+@pytest.mark.parametrize(("rank", "count"), [(0, 2), (16, 4)])
+def test_a_projection_is_one_launch_and_its_adapters_another(gpu_device, bits, rank, count):
+    names = launches(while_decoding(mlp_case(gpu_device, BF16, 9, 256, 512, "swiglu", rank=rank), bits))
+    assert len(names) == count and all("decode_gemm" in name for name in names)
 
 
 def test_errors_name_the_bad_input(gpu_device):

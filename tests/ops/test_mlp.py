@@ -77,8 +77,9 @@ def test_lora_terms_are_part_of_the_fused_gemms(device, name, rank):
 @ON_THE_GPU
 def test_the_heads_lora_term_is_part_of_its_gemm(device):
     case = loss_case(device, BF16, random_labels(1000, 8_400), 264, 8_400, rank=16)
-    assert_matches_plain(case)
-    assert fused_launches(case) == 1
+    with executing("replayed"):
+        assert_matches_plain(case)
+        assert fused_launches(case) == 1
 
 
 @ONE_GPU_PATH

@@ -63,7 +63,7 @@ int balanced_splits(const Attention& op, int64_t max_seqlen, int min_splits, con
   int splits = min_splits;
   while (splits < gqa_group &&
          (gqa_group % splits != 0 ||
-          longest_blocks * gqa_group / splits > ((moe_switch() & 32) == 0 ? 1.05 : 1.3) * steps_per_sm))
+          longest_blocks * gqa_group / splits > tuning("TIGON_SPLIT", 130) / 100.0 * steps_per_sm))
     ++splits;
   return splits;
 }

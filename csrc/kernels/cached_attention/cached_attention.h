@@ -31,7 +31,8 @@ struct CacheRange {
 
 struct KvSplits {
   int of_row = 1;
-  // If this is not 0, the rows of a group attend to their prompt together, and `of_row` divides only the rest.
+  // If this is not 0, the rows of a group attend to their prompt together, and `of_row` divides only the
+  // rest.
   int of_prompt = 0;
 
   TIGON_INLINE int total() const { return of_row + of_prompt; }

@@ -98,16 +98,23 @@ struct OnlineSoftmax {
     }
   }
 
-  // Attends to every `step`th tile of keys from `first` on. `address` takes a token below `tokens` and whether
-  // its value is wanted. `query` is the vector of this lane's g.
+  // Attends to every `step`th tile of keys from `first` on. `address` takes a token below `tokens` and
+  // whether its value is wanted. `query` is the vector of this lane's g.
   template <class Address, class Load>
   __device__ __forceinline__ void attend(const BFloat16* query, float scale, int first, int step, int tokens,
-                                         const Address& address, const Load& load) {
+                                         const Address& address, const Load& load, int ahead) {
     uint4 queries[kHeadDim / kWarpStepK];
 #pragma unroll
     for (int run = 0; run < kHeadDim / kWarpStepK; ++run)
       queries[run] = load_through_l1(query + run * kWarpStepK + 8 * lane_in_quad());
     for (int first_key = first * kKeysPerTile; first_key < tokens; first_key += step * kKeysPerTile) {
+      // Each lane brings a later tile's key or value into L2, which doubles the loads in flight.
+      const int later = first_key + ahead * step * kKeysPerTile + WarpTeam::lane() / 2;
+      if (ahead > 0 && later < tokens) {
+#pragma unroll
+        for (int col = 0; col < kHeadDim; col += 32)
+          sm80::prefetch_to_l2(address(later, WarpTeam::lane() % 2 == 1) + col);
+      }
       // Positions past the end repeat the last token, so that their probability of zero meets finite values.
       const auto token = [&](int offset) { return min(first_key + offset, tokens - 1); };
       uint4 keys[2][kHeadDim / kWarpStepK];
@@ -120,7 +127,8 @@ struct OnlineSoftmax {
       }
 #pragma unroll
       for (int key = 0; key < 4; ++key) {
-        const BFloat16* value = address(token(2 * lane_in_quad() + key % 2 + key / 2 * 8), true) + 8 * lane_row();
+        const BFloat16* value =
+            address(token(2 * lane_in_quad() + key % 2 + key / 2 * 8), true) + 8 * lane_row();
 #pragma unroll
         for (int slice = 0; slice < kHeadDim / kSliceCols; ++slice)
           values[slice][key] = load(value + slice * kSliceCols);
@@ -184,7 +192,7 @@ inline __device__ bool attends(const CachedAttention& op, int row) {
 
 // A warp's rows nearly always have one prompt. Otherwise it makes a pass for each.
 template <int kHeadDim>
-__device__ __forceinline__ void attend_to_prompt(const CachedAttention& op, int block) {
+__device__ __forceinline__ void attend_to_prompt(const CachedAttention& op, int block, int ahead) {
   const int kv_head = block % op.kv_heads();
   const int split = block / op.kv_heads() % op.splits.of_prompt;
   const int warp = block / op.kv_heads() / op.splits.of_prompt * kMaxWarps + threadIdx.x / kWarpSize;
@@ -207,29 +215,17 @@ __device__ __forceinline__ void attend_to_prompt(const CachedAttention& op, int 
       return op.cache.at<BFloat16>(start + token, is_value * op.k.cols + kv_head * kHeadDim);
     };
     OnlineSoftmax<kHeadDim> softmax;
-    softmax.attend(op.q.at<BFloat16>(row, head * kHeadDim), op.scale, split, op.splits.of_prompt, length,
-                   address, [](const BFloat16* from) { return load_through_l1(from); });
+    softmax.attend(
+        op.q.at<BFloat16>(row, head * kHeadDim), op.scale, split, op.splits.of_prompt, length, address,
+        [](const BFloat16* from) { return load_through_l1(from); }, ahead);
     const auto own = is_served ? bit_cast<uint64_t>(partial_of(op, row, head, op.splits.of_row + split)) : 0;
-    softmax.store_partial([&](int index) { return bit_cast<float*>(__shfl_sync(kAllLanes, own, 4 * index)); });
-  }
-}
-
-// Brings a row's first generated keys and values into L2 while the previous kernel ends. That kernel may yet
-// change the range, which is why the cache's bounds are checked here, and L1 is passed by.
-template <int kHeadDim>
-__device__ void prefetch_generated(const CachedAttention& op, int row, int col, int keys) {
-  constexpr int kPieces = kHeadDim / 32;  // of 64 bytes
-  const int64_t start = __ldcg(op.ranges + 2 * op.q.rows + row);
-  const int length = min(keys, __ldcg(op.ranges + 3 * op.q.rows + row));
-  if (start < 0 || length < 0 || start + length > op.cache.rows) return;
-  for (int index = threadIdx.x; index < length * 2 * kPieces; index += blockDim.x) {
-    const int64_t offset = index / kPieces % 2 * op.k.cols + index % kPieces * 32;
-    sm80::prefetch_to_l2(op.cache.at<BFloat16>(start + index / (2 * kPieces), col + offset));
+    softmax.store_partial(
+        [&](int index) { return bit_cast<float*>(__shfl_sync(kAllLanes, own, 4 * index)); });
   }
 }
 
 template <int kHeadDim>
-__device__ __forceinline__ void attend_in_row(const CachedAttention& op, int block, int prefetched_keys) {
+__device__ __forceinline__ void attend_in_row(const CachedAttention& op, int block, int ahead) {
   __shared__ __align__(8) float results[kMaxWarps][kHeadsPerBlock][kHeadDim + 2];
   const int rows = static_cast<int>(op.q.rows);
   const int head_blocks = op.kv_heads() * blocks_per_kv_head(op);
@@ -244,7 +240,6 @@ __device__ __forceinline__ void attend_in_row(const CachedAttention& op, int blo
   const int warps = blockDim.x / kWarpSize;
   const int col = kv_head * kHeadDim;
 
-  if (split == 0) prefetch_generated<kHeadDim>(op, row, col, prefetched_keys);
   wait_for_previous_kernel();
   CacheRange range = op.range(row);
   if (op.splits.of_prompt > 0) range.prompt_length = 0;
@@ -263,9 +258,10 @@ __device__ __forceinline__ void attend_in_row(const CachedAttention& op, int blo
   }
 
   OnlineSoftmax<kHeadDim> softmax;
-  softmax.attend(op.q.at<BFloat16>(row, (first_head + min(lane_row(), heads - 1)) * kHeadDim), op.scale,
-                 split * warps + warp, op.splits.of_row * warps, tokens, address,
-                 [](const BFloat16* from) { return load_bf16x8_streaming(from); });
+  softmax.attend(
+      op.q.at<BFloat16>(row, (first_head + min(lane_row(), heads - 1)) * kHeadDim), op.scale,
+      split * warps + warp, op.splits.of_row * warps, tokens, address,
+      [](const BFloat16* from) { return load_bf16x8_streaming(from); }, ahead);
   softmax.store_partial([&](int head) { return results[warp][head]; });
   __syncthreads();
 
@@ -285,10 +281,10 @@ __device__ __forceinline__ void attend_in_row(const CachedAttention& op, int blo
 
 template <int kHeadDim>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, kHeadDim > 128 ? 2 : 4)
-    decode_attention_split_kv(const __grid_constant__ CachedAttention op, int prompt_blocks, int prefetched_keys) {
+    decode_attention_split_kv(const __grid_constant__ CachedAttention op, int prompt_blocks, int ahead) {
   const int block = blockIdx.x;
-  if (block < prompt_blocks) return attend_to_prompt<kHeadDim>(op, block);
-  attend_in_row<kHeadDim>(op, block - prompt_blocks, prefetched_keys);
+  if (block < prompt_blocks) return attend_to_prompt<kHeadDim>(op, block, ahead);
+  attend_in_row<kHeadDim>(op, block - prompt_blocks, ahead);
 }
 
 // A warp merges the splits of one head.
@@ -303,8 +299,9 @@ __global__ void __launch_bounds__(kLoopThreads) decode_attention_combine(const C
   const float* parts = partial_of(op, row, head, 0);
   // Lane s holds the weight of split s.
   const int lane = WarpTeam::lane();
-  const float2 stats = lane < splits ? *reinterpret_cast<const float2*>(parts + lane * (head_dim + 2) + head_dim)
-                                     : float2{-INFINITY, 0.0F};
+  const float2 stats = lane < splits
+                           ? *reinterpret_cast<const float2*>(parts + lane * (head_dim + 2) + head_dim)
+                           : float2{-INFINITY, 0.0F};
   const float row_max = WarpTeam::max(stats.x);
   const float weight = stats.x == -INFINITY ? 0.0F : exponential(stats.x - row_max);
   const float row_sum = WarpTeam::sum(weight * stats.y);
@@ -325,7 +322,8 @@ __global__ void __launch_bounds__(kLoopThreads) decode_attention_combine(const C
 using Kernel = void (*)(CachedAttention, int, int);
 
 Kernel tensor_core_kernel(const CachedAttention& op) {
-  if (!all_bf16({op.q, op.k, op.v, op.cache, op.out}) || !all_aligned({op.q, op.k, op.v, op.cache, op.out}, 8))
+  if (!all_bf16({op.q, op.k, op.v, op.cache, op.out}) ||
+      !all_aligned({op.q, op.k, op.v, op.cache, op.out}, 8))
     return nullptr;
   if (op.head_dim == 64) return decode_attention_split_kv<64>;
   if (op.head_dim == 128) return decode_attention_split_kv<128>;
@@ -344,23 +342,24 @@ int64_t resident_warps(const CachedAttention& op, const Gpu& gpu) {
 }  // namespace
 
 KvSplits splits_for(const CachedAttention& op, MaxLengths lengths, const Gpu& gpu) {
-  constexpr int64_t kMinTilesPerWarp = 4;
-  constexpr int64_t kMaxSplits = kWarpSize / 2;  // The combining warp has a lane for each split of both kinds.
-  // Below this many repeated reads of prompt keys, they come from L2 faster than splits can be combined.
-  const int64_t kMinRepeatedKeys = tuning("TIGON_CASCADE", 16384);
+  // With fewer repeated reads of prompt keys, they come from L2 faster than splits can be combined.
+  constexpr int64_t kMinRepeatedKeys = 65536;
+  constexpr int64_t kMinPromptTilesPerWarp = 8;
   if (tensor_core_kernel(op) == nullptr || op.q.rows == 0) return {};
-  const auto splits = [&](int64_t wanted, int64_t keys_per_warp) {
-    const int64_t useful = keys_per_warp / (kMinTilesPerWarp * kKeysPerTile);
-    return static_cast<int>(std::clamp<int64_t>(smaller(wanted, useful), 1, kMaxSplits));
+  // The combining warp has a lane for each split of both kinds.
+  const auto splits = [](int64_t wanted, int64_t tiles, int64_t lanes) {
+    return static_cast<int>(std::clamp<int64_t>(smaller(wanted, tiles), 1, lanes));
   };
   KvSplits result;
   const int64_t groups = ceil_div(op.q.rows, op.group_size);
   if ((op.q.rows - groups) * lengths.prompt >= kMinRepeatedKeys) {
     const int64_t warps = groups * warps_per_group(op) * op.kv_heads();
-    result.of_prompt = splits(tuning("TIGON_PS", resident_warps(op, gpu) / warps), lengths.prompt);
+    result.of_prompt = splits(tuning("TIGON_PS", resident_warps(op, gpu) / warps),
+                              lengths.prompt / (kMinPromptTilesPerWarp * kKeysPerTile), kWarpSize / 2);
     lengths.sequence -= lengths.prompt;
   }
-  result.of_row = splits(ceil_div(2 * gpu.multiprocessors, row_blocks(op)), lengths.sequence / kMaxWarps);
+  result.of_row = splits(ceil_div(2 * gpu.multiprocessors, row_blocks(op)),
+                         lengths.sequence / (kMaxWarps * kKeysPerTile), kWarpSize - result.of_prompt);
   return result;
 }
 
@@ -368,14 +367,15 @@ void run(const CachedAttention& op, const Gpu& gpu) {
   const Kernel kernel = tensor_core_kernel(op);
   if (kernel == nullptr) return run_loops(op, gpu);
   if (op.q.rows == 0) return;
-  // A second wave of blocks would be too thin to saturate the memory, so blocks shrink until all are resident.
+  // A second wave of blocks would be too thin to saturate the memory, so blocks shrink until all are
+  // resident.
   const int64_t fitting = std::clamp<int64_t>(resident_warps(op, gpu) / row_blocks(op), 1, kMaxWarps);
-  const int64_t warps = op.splits.of_prompt > 0 ? kMaxWarps : tuning("TIGON_AW", fitting);
+  const int64_t warps = op.splits.of_prompt > 0 ? kMaxWarps : fitting;
   launch(gpu, kernel,
          {.blocks = dim3(prompt_blocks(op) + row_blocks(op)),
           .threads = dim3(warps * kWarpSize),
-          .programmatic_launch = true},
-         op, prompt_blocks(op), tuning("TIGON_AP", 48));
+          .programmatic_launch = tuning("TIGON_APDL", op.splits.of_prompt == 0) != 0},
+         op, prompt_blocks(op), tuning("TIGON_AD", 0));
   if (op.splits.total() > 1)
     launch(gpu, decode_attention_combine, loop_grid(op.q.rows * op.heads() * kWarpSize), op);
 }

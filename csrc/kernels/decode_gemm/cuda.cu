@@ -1,214 +1,258 @@
-// The decode GEMM's schedule and its epilogue.
-#include "core/moe_switch.h"
-#include "core/sm80.cuh"
-#include "core/warp_mma.cuh"
-#include "kernels/decode_gemm/schedule.cuh"
+// A block takes 16 rows of the weights, and its warps divide their columns. Under SwiGLU, the rows are 8 of
+// the gate and the same 8 of the up projection.
+//
+// A small kernel first multiplies by LoRA's A. The main kernel runs beside it, and waits for that result only
+// when it has finished with the weights.
+#include "kernels/decode_gemm/warp_gemm.cuh"
 
-namespace tigon::decode {
+namespace tigon {
 namespace {
 
-constexpr int kEpilogueWarps = 2;
-constexpr int kStripTokens = 16;
-constexpr int kStripCols = 32;
+using namespace decode;
 
-// Lane 4g + t's kWidth adjacent values of tokens g and g + 8.
-template <int kWidth>
-struct TokenPair {
-  Floats<kWidth> tokens[2];
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+// LoRA's A has few rows, so blocks divide its columns too. Each takes this many, in one round of loads.
+constexpr int kLoraSplitCols = kWarps * kLoadsInFlight * kWarpStepK;
+
+// Where each segment begins, among a kernel's blocks and among the columns of its result.
+struct Layout {
+  int first_blocks[kMaxDecodeSegments + 1];
+  int first_columns[kMaxDecodeSegments + 1];
+
+  template <class RowsOf>
+  static Layout of(const DecodeGemm& op, const RowsOf& rows_of) {
+    Layout layout{};
+    for (int i = 0; i < kMaxDecodeSegments; ++i) {
+      const int rows = static_cast<int>(rows_of(op.segments[i]));
+      layout.first_blocks[i + 1] = layout.first_blocks[i] + static_cast<int>(ceil_div(rows, kTileRows));
+      layout.first_columns[i + 1] = layout.first_columns[i] + rows;
+    }
+    return layout;
+  }
+
+  int blocks() const { return first_blocks[kMaxDecodeSegments]; }
+  TIGON_INLINE int columns() const { return first_columns[kMaxDecodeSegments]; }
+
+  __device__ int segment_of_block() const {
+    int index = 0;
+#pragma unroll
+    for (int i = 1; i < kMaxDecodeSegments; ++i) index += first_blocks[i] <= blockIdx.x ? 1 : 0;
+    return index;
+  }
 };
 
-// One warp's 16 tokens and 32 columns of a segment. Lane 4g + t holds columns [8t, 8t + 8).
-class Strip {
- public:
-  __device__ Strip(const DecodeGemm& op, const Schedule& schedule)
-      : op_(op),
-        schedule_(schedule),
-        first_col_((blockIdx.x * kEpilogueWarps + threadIdx.x / kWarpSize) * kStripCols) {}
+struct Arguments {
+  DecodeGemm op;
+  Layout weights;
+  Layout ranks;
+  int lora_splits;
 
-  __device__ int first_col() const { return first_col_; }
-  __device__ int col() const { return first_col_ + 8 * lane_in_quad(); }
-  __device__ int token(int half) const { return blockIdx.y * kStripTokens + 8 * half + lane_row(); }
-
-  __device__ void prefetch_lora(int index) const {
-    const Matrix& b = op_.segments[index].lora_b;
-    if (const int row = first_col_ + WarpTeam::lane(); row < b.rows) sm80::prefetch_to_l2(b.at<BFloat16>(row, 0));
+  // Returns one split's part of x A^T, for all adapters.
+  TIGON_INLINE Matrix low_rank(int split) const {
+    const int64_t width = ranks.columns();
+    return {op.workspace + split * op.x.rows * width, DType::f32, op.x.rows, width, width};
   }
-
-  // Returns the segment's y, rounded to bf16.
-  __device__ __forceinline__ TokenPair<8> project(int index) const {
-    const DecodeSegment& segment = op_.segments[index];
-    const float rstds[2] = {rstd(0), rstd(1)};
-    TokenPair<8> y = sum_partials<8>(2 * index, col());
-    MmaAccumulator lora[4]{};
-    for (int rank = 0; rank < segment.lora_a.rows; rank += 16) add_lora(lora, index, rank, rstds);
-    Floats<8> bias{};
-    if (segment.bias.present() && col() < segment.bias.cols) bias = AlignedAccess::load(segment.bias, 0, col());
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        float& value = y.tokens[half][i];
-        value = widen(narrow<BFloat16>(value * rstds[half] + lora[i / 2][2 * half + i % 2] + bias[i]));
-      }
-    }
-    return y;
-  }
-
- private:
-  // A lane past the last token repeats it, because the whole warp must reach the MMAs.
-  __device__ int read_token(int half) const { return min(token(half), schedule_.tokens - 1); }
-
-  __device__ float rstd(int half) const {
-    if (!op_.norm_weight.present()) return 1.0F;
-    const Matrix squares{schedule_.squares, DType::f32, schedule_.tokens, kGemmWarps, kGemmWarps};
-    float sum = 0.0F;
-    for (const float part : Access<float, kGemmWarps>::load(squares, read_token(half), 0).values) sum += part;
-    return inverse_sqrt(sum / static_cast<float>(op_.x.cols) + op_.eps);
-  }
-
-  // Returns the GEMM's results for one of the schedule's matrices, from `row` on. They are zeros between the
-  // matrix's last row and the end of its tile.
-  template <int kWidth>
-  __device__ __forceinline__ TokenPair<kWidth> sum_partials(int matrix, int row) const {
-    const int tile = schedule_.first_tiles[matrix] + row / kTileRows;
-    const int last = ((tile + 1) * schedule_.steps - 1) / schedule_.block_steps;
-    TokenPair<kWidth> sums{};
-    // A batch's loads are all in flight together.
-    constexpr int kBatch = 4;
-    for (int first = tile * schedule_.steps / schedule_.block_steps; first <= last; first += kBatch) {
-      Floats<kWidth> parts[2 * kBatch]{};
-#pragma unroll
-      for (int i = 0; i < 2 * kBatch; ++i) {
-        if (const int block = first + i / 2; block <= last) {
-          parts[i] =
-              Access<float, kWidth>::load(schedule_.partial_of(block, tile), read_token(i % 2), row % kTileRows);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < 2 * kBatch * kWidth; ++i)
-        sums.tokens[i / kWidth % 2][i % kWidth] += parts[i / kWidth][i % kWidth];
-    }
-    return sums;
-  }
-
-  // Adds the term of 16 ranks, of which a lane takes 4. MMA j computes columns 2j and 2j + 1 of every lane's.
-  __device__ __forceinline__ void add_lora(MmaAccumulator (&acc)[4], int index, int first_rank,
-                                           const float (&rstds)[2]) const {
-    const DecodeSegment& segment = op_.segments[index];
-    const int rank = first_rank + 4 * lane_in_quad();
-    uint2 factors[4]{};
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const int row = first_col_ + lane_row() / 2 * 8 + 2 * j + lane_row() % 2;
-      if (row < segment.lora_b.rows && rank < segment.lora_b.cols)
-        factors[j] = *reinterpret_cast<const uint2*>(segment.lora_b.at<BFloat16>(row, rank));
-    }
-    const TokenPair<4> h = sum_partials<4>(2 * index + 1, rank);
-    const auto pair = [&](int half, int i) {
-      const float scale = segment.lora_scale * rstds[half];
-      return narrow_pair(scale * h.tokens[half][i], scale * h.tokens[half][i + 1]);
-    };
-    const uint4 activations{pair(0, 0), pair(1, 0), pair(0, 2), pair(1, 2)};
-#pragma unroll
-    for (int j = 0; j < 4; ++j) mma_m16n8k16(acc[j], activations, factors[j]);
-  }
-
-  const DecodeGemm& op_;
-  const Schedule& schedule_;
-  int first_col_;
 };
 
-__global__ void __launch_bounds__(kEpilogueWarps* kWarpSize)
-    decode_gemm_epilogue(const __grid_constant__ DecodeGemm op, const __grid_constant__ Schedule schedule) {
-  const int index = blockIdx.z;
-  const int64_t width = op.segments[index].weight.rows;
-  const Strip strip(op, schedule);
-  strip.prefetch_lora(index);
-  if (op.swiglu) strip.prefetch_lora(1);
-  wait_for_previous_kernel();
-  if (strip.first_col() >= width) return;
+// Eight rows of one segment: the upper or the lower half of a block's tile.
+struct HalfTile {
+  int segment;
+  int first_row;
+};
 
-  int64_t col = strip.col();
-  for (int before = 0; before < index; ++before) col += op.segments[before].weight.rows;
-  const auto is_inside = [&](int half) { return strip.token(half) < op.out.rows && strip.col() < width; };
-  TokenPair<8> other{};  // the residual, or SwiGLU's second input
-  if (op.swiglu) other = strip.project(1);
+// The results of a block's warps, which are then added in a fixed order.
+template <int kTiles>
+struct WarpResults {
+  float values[kWarps][kTiles * kTileTokens][kTileRows + 1];
+
+  __device__ float sum(int token, int row) const {
+    float total = 0.0F;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if (op.residual.present() && is_inside(half))
-      other.tokens[half] = AlignedAccess::load(op.residual, strip.token(half), col);
+    for (const auto& of_warp : values) total += of_warp[token][row];
+    return total;
   }
-  TokenPair<8> y = strip.project(index);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      float& value = y.tokens[half][i];
-      value = op.swiglu ? value * sigmoid(value) * other.tokens[half][i] : value + other.tokens[half][i];
-    }
-    if (is_inside(half)) AlignedAccess::store(op.out, strip.token(half), col, y.tokens[half]);
+};
+
+template <int kTiles, bool kHasNorm>
+__global__ void __launch_bounds__(kThreads) decode_gemm_lora_a(const __grid_constant__ Arguments arguments) {
+  __shared__ WarpResults<kTiles> results;
+  const int index = arguments.ranks.segment_of_block();
+  const Matrix& a = arguments.op.segments[index].lora_a;
+  const int first_rank = (blockIdx.x - arguments.ranks.first_blocks[index]) * kTileRows;
+  const int warp = threadIdx.x / kWarpSize;
+  const LaneRows rows = {WeightRow::of(a, 16, first_rank + lane_row()),
+                         WeightRow::of(a, 16, first_rank + 8 + lane_row())};
+  const Steps steps{static_cast<int>(blockIdx.y) * kWarps + warp, arguments.lora_splits * kWarps};
+  WarpGemm<kTiles, kHasNorm> gemm(arguments.op);
+  gemm.prefetch(rows, 16, steps);
+  // The main kernel reads x at once, so it may start only after the wait.
+  wait_for_dependencies();
+  launch_dependents();
+  gemm.template accumulate<16>(rows, steps);
+  gemm.store(results.values[warp]);
+  __syncthreads();
+  const Matrix out = arguments.low_rank(blockIdx.y);
+  for (int i = threadIdx.x; i < out.rows * kTileRows; i += kThreads) {
+    if (const int rank = first_rank + i % kTileRows; rank < a.rows)
+      *out.at<float>(i / kTileRows, arguments.ranks.first_columns[index] + rank) =
+          results.sum(i / kTileRows, i % kTileRows);
   }
 }
 
-WeightRows rows_of(const Matrix& matrix, int64_t bits) {
-  const auto* data = static_cast<const char*>(matrix.data);
-  const int64_t row_bytes = matrix.stride * bits / 8;
-  return {data, reinterpret_cast<const BFloat16*>(data + matrix.rows * row_bytes), static_cast<int>(row_bytes),
-          static_cast<int>(matrix.rows), static_cast<int>(bits)};
+// Adds the LoRA term of one half of the tile, or of both. Like the rest of the sum, it lacks the norm's rstd
+// so far. The warps divide the ranks, and `warp` is this one's place among them.
+template <class Gemm>
+__device__ __forceinline__ void add_lora(Gemm& gemm, const Arguments& arguments, HalfTile half, int warp,
+                                         bool adds_upper, bool adds_lower) {
+  const DecodeSegment& segment = arguments.op.segments[half.segment];
+  const Matrix& b = segment.lora_b;
+  for (int first = warp * kWarpStepK; first < b.cols; first += kWarps * kWarpStepK) {
+    const int rank = first + 8 * lane_in_quad();
+    const auto factors = [&](bool is_added, int offset) {
+      const int row = half.first_row + offset + lane_row();
+      return is_added && rank < b.cols && row < b.rows ? load_bf16x8_streaming(b.at<BFloat16>(row, rank))
+                                                       : uint4{};
+    };
+    const uint4 upper = factors(adds_upper, 0);
+    const uint4 lower = factors(adds_lower, adds_upper ? 8 : 0);
+    gemm.add(upper, lower, [&](int token) {
+      Floats<8> sum{};
+#pragma unroll 4
+      for (int split = 0; split < (rank < b.cols ? arguments.lora_splits : 0); ++split) {
+        const auto part = Access<float, 8>::load(arguments.low_rank(split), token,
+                                                 arguments.ranks.first_columns[half.segment] + rank);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum[i] += part[i];
+      }
+      const auto pair = [&](int i) {
+        return narrow_pair(segment.lora_scale * sum[i], segment.lora_scale * sum[i + 1]);
+      };
+      return uint4{pair(0), pair(2), pair(4), pair(6)};
+    });
+  }
+}
+
+// A thread finishes one token's result for the same row of both halves.
+template <int kTiles>
+__device__ void finish(const Arguments& arguments, const HalfTile (&halves)[2],
+                       const WarpResults<kTiles>& results) {
+  const DecodeGemm& op = arguments.op;
+  const int token = threadIdx.x / 8;
+  if (token >= op.x.rows) return;
+  const float rstd =
+      op.norm_weight.present()
+          ? inverse_sqrt(results.sum(token, kTileRows) / static_cast<float>(op.x.cols) + op.eps)
+          : 1.0F;
+  float gate = 0.0F;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const DecodeSegment& segment = op.segments[halves[half].segment];
+    const int row = halves[half].first_row + threadIdx.x % 8;
+    if (row >= segment.weight.rows) return;
+    const float bias = segment.bias.present() ? element(segment.bias, 0, row) : 0.0F;
+    const float y = widen(narrow<BFloat16>(results.sum(token, 8 * half + threadIdx.x % 8) * rstd + bias));
+    if (!op.swiglu) {
+      const int col = arguments.weights.first_columns[halves[half].segment] + row;
+      set_element(op.out, token, col, y + (op.residual.present() ? element(op.residual, token, col) : 0.0F));
+    } else if (half == 0) {
+      gate = y;
+    } else {
+      set_element(op.out, token, row, gate * sigmoid(gate) * y);
+    }
+  }
+}
+
+template <int kTiles, bool kHasNorm>
+__global__ void __launch_bounds__(kThreads, 2) decode_gemm(const __grid_constant__ Arguments arguments) {
+  __shared__ WarpResults<kTiles> results;
+  const DecodeGemm& op = arguments.op;
+  const int index = op.swiglu ? 0 : arguments.weights.segment_of_block();
+  const int first_row = (blockIdx.x - arguments.weights.first_blocks[index]) * (op.swiglu ? 8 : kTileRows);
+  const HalfTile halves[2] = {{index, first_row}, {op.swiglu ? 1 : index, first_row + (op.swiglu ? 0 : 8)}};
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  WarpGemm<kTiles, kHasNorm> gemm(op);
+  const int64_t bits = op.segments[index].bits;
+  const auto row_of = [&](HalfTile half) {
+    const DecodeSegment& segment = op.segments[half.segment];
+    const int row = half.first_row + lane_row();
+    if (threadIdx.x < kWarpSize && row < segment.lora_b.rows)
+      sm80::prefetch_to_l2(segment.lora_b.at<BFloat16>(row, 0));
+    return WeightRow::of(segment.weight, bits, row);
+  };
+  const LaneRows rows = {row_of(halves[0]), row_of(halves[1])};
+  const Steps steps{warp, kWarps};
+  const bool has_lora = arguments.ranks.columns() > 0;
+  launch_dependents();
+  if (!has_lora) {
+    gemm.prefetch(rows, bits, steps);
+    wait_for_dependencies();
+  }
+  if (bits == 4) {
+    gemm.template accumulate<4>(rows, steps);
+  } else if (bits == 8) {
+    gemm.template accumulate<8>(rows, steps);
+  } else {
+    gemm.template accumulate<16>(rows, steps);
+  }
+  if (has_lora) {
+    wait_for_dependencies();
+    // The last warps may have had fewer steps.
+    add_lora(gemm, arguments, halves[0], kWarps - 1 - warp, true, !op.swiglu);
+    if (op.swiglu) add_lora(gemm, arguments, halves[1], (kWarps - 1 - warp) ^ 1, false, true);
+  }
+  gemm.store(results.values[warp]);
+  __syncthreads();
+  finish(arguments, halves, results);
+}
+
+Arguments arguments_of(const DecodeGemm& op) {
+  return {op, Layout::of(op, [](const DecodeSegment& segment) { return segment.weight.rows; }),
+          Layout::of(op, [](const DecodeSegment& segment) { return segment.lora_a.rows; }),
+          static_cast<int>(ceil_div(op.x.cols, kLoraSplitCols))};
+}
+
+template <int kTiles, bool kHasNorm>
+void run_tiles(const DecodeGemm& op, const Gpu& gpu) {
+  const Arguments arguments = arguments_of(op);
+  launch(gpu, decode_gemm_lora_a<kTiles, kHasNorm>,
+         {.blocks = dim3(arguments.ranks.blocks(), arguments.lora_splits),
+          .threads = kThreads,
+          .programmatic_launch = true},
+         arguments);
+  launch(gpu, decode_gemm<kTiles, kHasNorm>,
+         {.blocks = dim3(op.swiglu ? ceil_div(op.out.cols, 8) : arguments.weights.blocks()),
+          .threads = kThreads,
+          .programmatic_launch = true},
+         arguments);
 }
 
 }  // namespace
 
-Schedule Schedule::of(const DecodeGemm& op, const Gpu& gpu) {
-  // Shorter runs would spend more on their partial sums than they save.
-  constexpr int64_t kMinBlockSteps = 4;
-  Schedule schedule{.steps = static_cast<int>(op.x.cols / kStepCols), .tokens = static_cast<int>(op.x.rows)};
-  int tiles = 0;
-  for (int i = 0; i < 2 * kMaxDecodeSegments; ++i) {
-    const DecodeSegment& segment = op.segments[i / 2];
-    schedule.matrices[i] = i % 2 == 0 ? rows_of(segment.weight, segment.bits) : rows_of(segment.lora_a, 16);
-    schedule.first_tiles[i + 1] = tiles += static_cast<int>(ceil_div(schedule.matrices[i].rows, kTileRows));
-  }
-  schedule.all_steps = tiles * schedule.steps;
-  schedule.block_steps =
-      static_cast<int>(larger(kMinBlockSteps, ceil_div(schedule.all_steps, gpu.multiprocessors)));
-  schedule.prefetch_steps = static_cast<int>(tuning("TIGON_PF", 7) * 16 / op.segments[0].bits);
-  schedule.evicts = tuning("TIGON_EV", 1);
-  return schedule;
-}
-
-}  // namespace tigon::decode
-
-namespace tigon {
-
 bool is_supported(const DecodeGemm& op) {
-  const auto supports = [](const DecodeSegment& segment) {
-    return all_bf16({segment.weight, segment.lora_a, segment.lora_b}) && segment.weight.rows % 8 == 0 &&
-           all_aligned({segment.weight, segment.bias, segment.lora_a}, 8) && all_aligned({segment.lora_b}, 4);
+  const auto suits = [](std::initializer_list<Matrix> operands) {
+    return all_bf16(operands) && all_aligned(operands, 8);
   };
-  const bool is_gated = op.segment_count == 2 && op.segments[0].weight.rows == op.segments[1].weight.rows;
-  return all_bf16({op.x, op.norm_weight}) && all_aligned({op.x, op.norm_weight, op.residual}, 8) &&
-         op.x.rows > 0 && op.x.cols % decode::kStepCols == 0 && (is_gated || !op.swiglu) &&
-         std::ranges::all_of(op.segments, supports);
+  const DecodeSegment& first = op.segments[0];
+  const DecodeSegment& second = op.segments[1];
+  const bool is_gated =
+      op.segment_count == 2 && first.weight.rows == second.weight.rows && first.bits == second.bits;
+  return op.x.rows > 0 && suits({op.x, op.norm_weight}) && (is_gated || !op.swiglu) &&
+         std::ranges::all_of(op.segments, [&](const DecodeSegment& segment) {
+           return suits({segment.weight, segment.lora_a, segment.lora_b});
+         });
 }
 
-int64_t workspace_size(const DecodeGemm& op, const Gpu& gpu) {
-  return decode::Schedule::of(op, gpu).partials_size() + op.x.rows * decode::kGemmWarps;
+int64_t workspace_size(const DecodeGemm& op) {
+  const Arguments arguments = arguments_of(op);
+  return arguments.lora_splits * op.x.rows * arguments.ranks.columns();
 }
 
 void run(const DecodeGemm& op, const Gpu& gpu) {
-  using namespace decode;
-  Schedule schedule = Schedule::of(op, gpu);
-  schedule.partials = op.workspace;
-  schedule.squares = op.workspace + schedule.partials_size();
-  run_stream_k(op, schedule, gpu);
-
-  int64_t width = 0;
-  for (const DecodeSegment& segment : op.segments) width = larger(width, segment.weight.rows);
-  const dim3 blocks(ceil_div(width, kEpilogueWarps * kStripCols), ceil_div(op.x.rows, kStripTokens),
-                    op.swiglu ? 1 : op.segment_count);
-  launch(gpu, decode_gemm_epilogue,
-         {.blocks = blocks, .threads = kEpilogueWarps * kWarpSize, .programmatic_launch = true}, op, schedule);
+  static_assert(kMaxDecodeRows == 2 * kTileTokens);
+  const bool has_norm = op.norm_weight.present();
+  if (op.x.rows <= kTileTokens) return has_norm ? run_tiles<1, true>(op, gpu) : run_tiles<1, false>(op, gpu);
+  has_norm ? run_tiles<2, true>(op, gpu) : run_tiles<2, false>(op, gpu);
 }
 
 }  // namespace tigon

@@ -1,11 +1,11 @@
 // A dense projection for decoding, where there are few tokens and the time goes into reading the weights. For
 // each segment, with n = x, or x's RMSNorm if there is a norm weight:
 //   y = round(n W^T + round(lora_scale n A^T) B^T + bias)
-// `out` is the segments' y side by side, plus the residual. With SwiGLU, it is silu(y of the first) * y of the
-// second. Quantised weights are read as they are stored, and round to the values that Dequantize gives.
+// `out` is the segments' y side by side, plus the residual. With SwiGLU, it is silu(y of the first) * y of
+// the second. Quantised weights are read as they are stored, and round to the values that Dequantize gives.
 //
-// A row's result depends neither on the other rows nor on their number. There are two launches: a stream-K
-// GEMM that reads each weight once, and an epilogue that adds its partial sums in a fixed order.
+// It is one launch, or two with LoRA, and reads each weight once. A row's result depends neither on the other
+// rows nor on their number.
 #pragma once
 
 #include "core/backend.h"
@@ -14,7 +14,7 @@
 namespace tigon {
 
 constexpr int kMaxDecodeSegments = 4;
-constexpr int kMaxDecodeRows = 128;
+constexpr int kMaxDecodeRows = 16;
 
 struct DecodeSegment {
   Matrix weight;      // [N, K]. If it is quantised, `data` is the packed matrix.
@@ -32,17 +32,16 @@ struct DecodeGemm {
   float eps = 0.0F;
   int segment_count = 0;
   DecodeSegment segments[kMaxDecodeSegments];
-  bool swiglu = false;  // It needs two segments of one width, and excludes a residual.
+  bool swiglu = false;  // It needs two segments of one width and format, and excludes a residual.
   Matrix residual;      // optional, with the shape of `out`, in any dtype
   Matrix out;           // in any dtype
   float* workspace = nullptr;
 };
 
-// The kernel needs aligned bf16, K in multiples of 64, N in multiples of 8 and ranks in multiples of 4. The
-// outputs need not be set yet.
+// The kernel needs bf16 whose rows are aligned to 16 bytes. The outputs need not be set yet.
 bool is_supported(const DecodeGemm& op);
 // Returns the number of floats that `workspace` needs.
-int64_t workspace_size(const DecodeGemm& op, const Gpu& gpu);
+int64_t workspace_size(const DecodeGemm& op);
 void run(const DecodeGemm& op, const Gpu& gpu);
 
 }  // namespace tigon

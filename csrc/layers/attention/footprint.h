@@ -15,9 +15,11 @@ inline int64_t attention_result_bytes(const LayerShape& layer) {
 inline int64_t attention_accumulator_bytes(const LayerShape& layer) {
   const int64_t queries = layer.query_width;
   if (layer.kernel_path == KernelPath::library) {
-    // cuDNN has one for q, with its stride, and one each for k and v with a copy for every query head.
-    const int64_t query_stride = layer.gates_attention ? queries : layer.qkv_width();
-    return cudnn_token_bucket(layer.rows) * (query_stride + 2 * queries) * kWordBytes;
+    // cuDNN has one for q, with its stride, and one each for k and v with a copy for every query head. It
+    // also needs dense copies of k and v, and writes gradients with its inputs' strides.
+    const int64_t query_stride = layer.gates_attention ? queries + layer.key_width : layer.qkv_width();
+    return cudnn_token_bucket(layer.rows) * (query_stride + 2 * queries) * kWordBytes +
+           layer.bytes(layer.rows * (queries + 4 * layer.key_width));
   }
   if (!layer.gates_attention) return layer.rows * layer.qkv_width() * kWordBytes;
   if (layer.kernel_path == KernelPath::hopper) return layer.rows * 2 * layer.key_width * kWordBytes;

@@ -10,10 +10,10 @@ namespace {
 
 #ifdef TIGON_WITH_CUDA
 // torch's GEMM is as fast where there is nothing to fuse, and faster for many tokens. A quantised weight is
-// worth reading several times, since dequantising it would move eight times its bytes.
+// worth reading a few times, since dequantising it would move several times its bytes.
 bool is_faster(const DecodeGemm& op, const std::vector<Segment>& segments) {
   if (std::ranges::any_of(segments, [](const Segment& segment) { return segment.bits < 16; }))
-    return op.x.rows <= 4 * kMaxDecodeRows;
+    return op.x.rows <= tuning("TIGON_QROWS", 3 * kMaxDecodeRows);
   const bool fuses = segments.size() > 1 || segments[0].adapter.rank > 0 || op.norm_weight.present() ||
                      op.residual.present();
   return fuses && op.x.rows <= tuning("TIGON_ROWS", kMaxDecodeRows);
@@ -54,7 +54,7 @@ Array run_if_faster(const Call& call, const LinearParameters& parameters, Decode
     part.x = row_range(op.x, first);
     part.residual = row_range(op.residual, first);
     part.out = row_range(out, first);
-    const auto workspace = call.empty<float>({workspace_size(part, *call.gpu())});
+    const auto workspace = call.empty<float>({workspace_size(part)});
     part.workspace = workspace.data;
     run(part, *call.gpu());
   }
@@ -72,8 +72,8 @@ Array decode_linear(const LayerCall& layer, const LinearParameters& parameters, 
                                   : Array{};
 }
 
-Array decode_norm_linear(const Call& call, const LinearParameters& parameters, const Array& x, const Norm& norm,
-                         double eps, bool swiglu) {
+Array decode_norm_linear(const Call& call, const LinearParameters& parameters, const Array& x,
+                         const Norm& norm, double eps, bool swiglu) {
   if (!norm.only_scales()) return {};
   return run_if_faster(call, parameters,
                        {.x = x,

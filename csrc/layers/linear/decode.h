@@ -16,7 +16,7 @@ inline bool may_decode(const LayerCall& layer, const Saved& saved) {
 Array decode_linear(const LayerCall& layer, const LinearParameters& parameters, const Array& x,
                     const Array& residual, const Saved& saved);
 // Returns the projection of x's norm, or with `swiglu` its activation.
-Array decode_norm_linear(const Call& call, const LinearParameters& parameters, const Array& x, const Norm& norm,
-                         double eps, bool swiglu);
+Array decode_norm_linear(const Call& call, const LinearParameters& parameters, const Array& x,
+                         const Norm& norm, double eps, bool swiglu);
 
 }  // namespace tigon

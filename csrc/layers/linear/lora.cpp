@@ -59,12 +59,6 @@ LoraTerm Lora::forward_term(const GatheredRows& x) const {
   return {activations, b_};
 }
 
-LoraTerm Lora::part_of(const LoraTerm& term, const Segment& segment) const {
-  const Part& part = *std::ranges::find(parts_, &segment, &Part::segment);
-  return {term.activations.columns(part.first_rank, part.ranks),
-          term.factor.row_range(segment.first_column, segment.width).columns(part.first_rank, part.ranks)};
-}
-
 void Lora::restore(const OptionalTensor& activations, int64_t rows) {
   if (parts_.empty()) return;
   const Array saved = call_.input(activations, "low_rank", rows, ranks_);

@@ -25,9 +25,6 @@ class Lora {
   FusedLora* fused() { return fused_ ? &*fused_ : nullptr; }
 
   LoraTerm forward_term(const GatheredRows& x) const;
-  // Returns one adapted segment's share of that term, without the zeros around it. It needs a dense
-  // projection that is not on the fused form.
-  LoraTerm part_of(const LoraTerm& term, const Segment& segment) const;
   // Takes the activations of that term, if they were saved. Otherwise the backward pass recomputes them.
   void restore(const OptionalTensor& activations, int64_t rows);
   // Returns the term for the dgrad GEMM, or none with dropout. Always call add_dropout_dgrad after it.

@@ -79,13 +79,10 @@ Array Projection::forward(const Array& x, const LoraTerm& lora, const Array& res
       call_.launch(Add{.a = segment.part_of(residual), .b = segment.bias.repeated(out.rows), .out = out});
       addend = out;
     }
-    if (fused == nullptr && segment.adapter.rank > 0) {
-      const LoraTerm own = lora_.part_of(lora, segment);
-      gemm(call_, own.activations, own.factor, /*transposed=*/true, addend, out);
-      addend = out;
-    }
     gemm(call_, x, call_.cast(segment.weight, x.dtype), /*transposed=*/true, addend, out);
   }
+  if (lora.present() && fused == nullptr)
+    gemm(call_, lora.activations, lora.factor, /*transposed=*/true, y, y);
   return with_residual(y);
 }
 

@@ -1,8 +1,7 @@
 """One optimizer step over packed micro-batches, on any number of ranks. Nothing in it waits for the GPU."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
@@ -33,7 +32,7 @@ from tigon.objectives.base import Loss, LossOutput
 from tigon.objectives.log_probs import LogProbRecorder
 from tigon.objectives.registry import objective_of
 from tigon.ops.bundle import Bundle
-from tigon.ops.execution import executing
+from tigon.ops.execution import ExecutionMode, executing
 from tigon.ops.library import kernels
 from tigon.ops.sinks import without_memory
 from tigon.optim.cpu_offload import OffloadedAdamW
@@ -194,7 +193,7 @@ class TrainingStep:
             micro_batch = micro_batch_at(index)
             inputs = self._batcher.inputs(micro_batch, stage, incoming)
             with (
-                self._launching(),
+                executing(self._execution_mode),
                 self.tower_cache.keeping(),
                 self._pass_context(micro_batch, stage, needs_router_loads=balance_weight != 0) as context,
             ):
@@ -224,19 +223,11 @@ class TrainingStep:
             run_stage(0, index, ())
         return sums
 
-    @contextmanager
-    def _launching(self) -> Iterator[None]:
-        """Suits a pass to the way that its kernels reach the GPU: from CUDA graphs, or one by one."""
-        with ExitStack() as stack:
-            # The passes before a capture must set up the libraries that it calls. A deterministic run must
-            # give the same bits with graphs and without.
-            if self.memory.graphs or self.settings.deterministic:
-                stack.enter_context(executing("replayed"))
-            # On this thread, the backward pass finds the forward pass's objects in the CPU's caches. But with
-            # several ranks, the watchdog needs to see the thread wait inside autograd.
-            elif not self.mesh.is_distributed and os.environ.get("TIGON_HOST", "0") == "0":
-                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            yield
+    @property
+    def _execution_mode(self) -> ExecutionMode:
+        # The passes before a capture must set up the libraries that it calls. A deterministic run must give
+        # the same bits with graphs and without.
+        return "replayed" if self.memory.graphs or self.settings.deterministic else "eager"
 
     @contextmanager
     def _pass_context(
@@ -377,10 +368,7 @@ class TrainingStep:
 
     def pinned(self, bundle: B) -> B:
         """The tensors in pinned host memory, if they are bound for a GPU."""
-        if self._device.type != "cuda":
-            return bundle
-        with torch.cuda.device(self._device):  # Another thread would otherwise open a context on GPU 0.
-            return bundle.pin_memory()
+        return bundle.pin_memory() if self._device.type == "cuda" else bundle
 
     @property
     def _allows_graphs(self) -> bool:

@@ -180,7 +180,7 @@ class Decoder:
         # A rank with no prompt runs a dummy one, because its experts must still process the others' tokens.
         prefixes = [_prefix(sample) for sample in samples or [Sample(*torch.zeros(2, 2, dtype=torch.int64))]]
         pack = pack_with_frame_keys if self._tower_cache.is_keeping else pack_samples
-        batch = pack(prefixes, self._model.config)
+        batch = pack(prefixes, self._model.config, pins=bool(self._cuda))
         inputs, lengths, prefill = PassInputs(self._upload(batch)), list(batch.sample_lengths), None
         if scheduled:
             pairs = zip(scheduled, lengths, strict=True)
@@ -218,7 +218,7 @@ class Decoder:
             return batch
         stream, copy_stream = torch.cuda.current_stream(self._device), self._cuda.copy_stream
         with torch.cuda.stream(copy_stream):
-            batch = batch.pin_memory().to(self._device)
+            batch = batch.to(self._device)
         stream.wait_stream(copy_stream)
         batch.record_stream(stream)
         return batch

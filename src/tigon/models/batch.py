@@ -133,12 +133,15 @@ class PackedBatch(Bundle):
 
 
 def pack_samples(
-    samples: Sequence[Sample], config: PreTrainedConfig, capacity: int | None = None
+    samples: Sequence[Sample], config: PreTrainedConfig, capacity: int | None = None, *, pins: bool = False
 ) -> PackedBatch:
-    """Packs samples into one batch. With a `capacity`, inert padding rows bring it to that many rows."""
+    """Packs samples into one batch. With a `capacity`, inert padding rows bring it to that many rows.
+
+    With `pins`, the batch is in pinned memory, and its pixels are copied only once on their way there.
+    """
     batch = pack_without_patches(samples, config, capacity)
     pixels = [sample.pixel_values for sample in samples] + [sample.pixel_values_videos for sample in samples]
-    return with_patches(batch, samples, pixels, _join(list(_grids_by_kind(samples).values())), config)
+    return with_patches(batch, samples, pixels, _join(list(_grids_by_kind(samples).values())), config, pins)
 
 
 def pack_without_patches(
@@ -174,12 +177,13 @@ def with_patches(
     pixels: Sequence[Tensor | None],
     grids: Tensor | None,
     config: PreTrainedConfig,
+    pins: bool = False,
 ) -> PackedBatch:
     """Adds the tower's input to a batch of these samples. `pixels` is in the order of its features."""
     scale = _common_scale(samples)
-    if grids is None or (joined := _join_pixels(pixels, config)) is None:
-        return batch
-    return replace(batch, patches=place_patches(joined, grids, config.vision_config, scale))
+    if grids is not None and (joined := _join_pixels(pixels, config, pins)) is not None:
+        batch = replace(batch, patches=place_patches(joined, grids, config.vision_config, scale))
+    return batch.pin_memory() if pins else batch
 
 
 def _grids_by_kind(samples: Sequence[Sample]) -> dict[str, Tensor]:
@@ -308,9 +312,16 @@ def _join(tensors: Sequence[Tensor | None]) -> Tensor | None:
     return torch.cat(present) if len(present) > 1 else next(iter(present), None)
 
 
-def _join_pixels(tensors: Sequence[Tensor | None], config: PreTrainedConfig) -> Tensor | None:
+def _join_pixels(
+    tensors: Sequence[Tensor | None], config: PreTrainedConfig, pins: bool = False
+) -> Tensor | None:
     """Concatenates patches. If some hold several frames, those of still images repeat their single frame."""
     present = [tensor for tensor in tensors if tensor is not None and tensor.numel()]
+    if pins and len({(tensor.shape[1:], tensor.dtype) for tensor in present}) == 1:
+        shape = sum(map(len, present)), *present[0].shape[1:]
+        return torch.cat(
+            present, out=torch.empty(shape, dtype=present[0].dtype, device="cpu", pin_memory=True)
+        )
     if len({tensor.shape[-1] for tensor in present}) < 2:
         return _join(present)
     vision = config.vision_config

@@ -38,17 +38,19 @@ def pack_for_training(
     config: PreTrainedConfig,
     share_prefixes: bool = True,
     families: Sequence[int] | None = None,
+    *,
+    pins: bool = False,
 ) -> PackedBatch:
     """Packs samples, with one row for tokens that continue the same tokens and media, where that pays.
 
     A row with a label belongs to one sample, so the labels keep their order. If `families` gives each sample
-    a number, only samples with the same one share rows.
+    a number, only samples with the same one share rows. `pins` is as in `pack_samples`.
     """
     if not share_prefixes:
-        return pack_samples(samples, config)
+        return pack_samples(samples, config, pins=pins)
     batch, frames = pack_without_patches(samples, config), list(_frames_of(samples))
     if len(samples) == 1:
-        return _with_frames(batch, samples, frames, config)
+        return _with_frames(batch, samples, frames, config, pins)
     features = [len(frame.pixels) // config.vision_config.spatial_merge_size**2 for frame in frames]
     keys = _keys(batch, frames, features)
     if families is not None:
@@ -56,19 +58,27 @@ def pack_for_training(
     row_of_token = kernels.share_prefixes(keys, batch.sample_lengths, _limits(batch, features))
     if sharing_pays(batch.tokens, batch.tokens - int(row_of_token.max()) - 1):
         batch, frames = _as_forest(batch, Forest.of(row_of_token), frames, features)
-    return _with_frames(batch, samples, frames, config)
+    return _with_frames(batch, samples, frames, config, pins)
 
 
-def pack_with_frame_keys(samples: Sequence[Sample], config: PreTrainedConfig) -> PackedBatch:
+def pack_with_frame_keys(
+    samples: Sequence[Sample], config: PreTrainedConfig, *, pins: bool = False
+) -> PackedBatch:
     """Packs whole samples, with the keys by which a TowerCache knows their frames."""
-    return _with_frames(pack_without_patches(samples, config), samples, list(_frames_of(samples)), config)
+    return _with_frames(
+        pack_without_patches(samples, config), samples, list(_frames_of(samples)), config, pins
+    )
 
 
 def _with_frames(
-    batch: PackedBatch, samples: Sequence[Sample], frames: Sequence[_Frame], config: PreTrainedConfig
+    batch: PackedBatch,
+    samples: Sequence[Sample],
+    frames: Sequence[_Frame],
+    config: PreTrainedConfig,
+    pins: bool,
 ) -> PackedBatch:
     grids = torch.tensor([frame.grid for frame in frames])
-    batch = with_patches(batch, samples, [frame.pixels for frame in frames], grids, config)
+    batch = with_patches(batch, samples, [frame.pixels for frame in frames], grids, config, pins)
     keys = tuple(frame.key for frame in frames)
     return replace(batch, patches=batch.patches and replace(batch.patches, frame_keys=keys))
 

@@ -17,7 +17,7 @@ class Function(torch.autograd.Function):
             # Gradients are enabled here only under `create_graph`, and the guard takes microseconds.
             return (guarded if torch.is_grad_enabled() else plain)(ctx, *gradients)
 
-        cls.backward = staticmethod(backward)  # type: ignore[assignment,method-assign]
+        cls.backward = staticmethod(backward)  # type: ignore[method-assign]
 
     @classmethod
     def call(cls, *arguments: object) -> Any:

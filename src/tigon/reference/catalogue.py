@@ -110,7 +110,7 @@ FOR_ROLLOUTS: dict[str, Build] = {
         head_dim=128,
         group_size=2,
     ),
-    "mlp_step": lambda device, dtype: while_decoding(mlp_case(device, dtype, 37, 192, 320, "swiglu", rank=8)),
+    "mlp_step": lambda device, dtype: while_decoding(mlp_case(device, dtype, 11, 192, 320, "swiglu", rank=8)),
     "quantized_mlp_step": lambda device, dtype: while_decoding(
         mlp_case(device, dtype, 3, 192, 320, "swiglu"), 4
     ),

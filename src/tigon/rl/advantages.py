@@ -117,16 +117,18 @@ def split_micro_batches(
 
 
 def pack_episodes(
-    episodes: Sequence[Episode], config: PreTrainedConfig, share_prefixes: bool = True
+    episodes: Sequence[Episode], config: PreTrainedConfig, share_prefixes: bool = True, *, pins: bool = False
 ) -> PackedBatch:
     """Packs each prompt with its completion, and with the rollout's routes if they were recorded."""
     samples = [_as_sample(episode) for episode in episodes]
     recorded = [each.completion.routes for each in episodes if each.completion.routes]
     if not recorded:
-        return pack_for_training(samples, config, share_prefixes)
+        return pack_for_training(samples, config, share_prefixes, pins=pins)
     # Rounding may have routed the same tokens differently in two prompts, and a row replays only one choice.
     changes = (not torch.equal(first[0], second[0]) for first, second in pairwise(recorded))
-    batch = pack_for_training(samples, config, share_prefixes, list(accumulate(changes, initial=0)))
+    batch = pack_for_training(
+        samples, config, share_prefixes, list(accumulate(changes, initial=0)), pins=pins
+    )
     # A completion's last token was never an input, and nothing depends on its experts.
     unknown = torch.full_like(recorded[0][1][:1], -1)
     routes = torch.cat([part for each in recorded for part in (*each, unknown)])

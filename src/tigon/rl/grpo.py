@@ -5,8 +5,8 @@ Every rank decodes different prompts. Ranks that share micro-batches then pool t
 
 import statistics
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 import torch
@@ -31,8 +31,6 @@ from tigon.rl.advantages import (
 )
 from tigon.rl.reward_failures import FailureStreak
 from tigon.runtime.host_group import HostGroup
-
-_PACKING_THREADS = 4
 
 OnRollout = Callable[[Sequence[PromptRecord], Sequence[Sequence[ScoredCompletion]]], None]
 
@@ -110,13 +108,13 @@ class GrpoStep:
         step, settings = self.step, self._settings
         limits, shares = (self.max_completions, self.max_tokens), step.settings.share_prefixes
         splits = [list(split_micro_batches(each, *limits, shares)) for each in mini_batches]
-        # The GPU is idle meanwhile, and most of the time goes into hashing and copying pixels.
-        with ThreadPoolExecutor(_PACKING_THREADS, thread_name_prefix="tigon-pack") as pool:
-            packing = [
-                pool.map(lambda each: step.pinned(pack_episodes(each, step.model.config, shares)), split)
-                for split in splits
-            ]
-            packed = list(map(list, packing))
+        pack = partial(
+            pack_episodes,
+            config=step.model.config,
+            share_prefixes=shares,
+            pins=step.mesh.device.type == "cuda",
+        )
+        packed = [[step.pinned(pack(each)) for each in split] for split in splits]
         episodes = list(chain(*mini_batches))
         scored_tokens = sum(int(episode.loss_mask.sum()) for episode in episodes)
         corrections = []

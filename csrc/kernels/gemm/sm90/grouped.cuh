@@ -4,12 +4,8 @@
 // that is past the group's end. A group's last 128 rows or fewer make a short tile, whose time goes to
 // waiting for the weights. So each block takes all those rows with different columns, which doubles the loads
 // in flight.
-//
-// With few rows in a group, the weights are most of the memory traffic. If one cluster alone reads them, they
-// are marked as the first to leave L2, which keeps the rows there for the tiles that read them next.
 #pragma once
 
-#include "core/moe_switch.h"
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/sm90/epilogues.cuh"
 #include "kernels/gemm/sm90/gather.cuh"
@@ -32,7 +28,6 @@ struct GroupOperands {
   int tiles_n;
   int height;  // the GEMM's M
   int width;   // the GEMM's N, or half of it if tiles interleave gate and up
-  int max_streamed_rows = std::array{kClusterRows, 0, 2 * kClusterRows, 1 << 30}[moe_switch() & 3];
 
   static GroupOperands of(const GroupedGemm& op, int64_t width, int64_t tile_width = kTileN) {
     const bool has_lora = op.lora.activations.present();
@@ -212,15 +207,13 @@ struct GroupPipeline {
     int width;
     int count;
     bool multicasts;
-    uint64_t hint;
 
     __device__ uint32_t bytes() const { return count * kBoxBytes; }
     __device__ __forceinline__ void load(Stage& stage, TransactionBarrier& barrier, int k) const {
       const auto load_if_inside = [&](int box, bool multicast) {
         const int n = first + (kInterleaved ? box / 2 * kBox + box % 2 * width : box * kBox);
         if (box < count)
-          load_box(map, barrier, stage.b[box], kTransposed ? k : n, kTransposed ? n : k, group, multicast,
-                   hint);
+          load_box(map, barrier, stage.b[box], kTransposed ? k : n, kTransposed ? n : k, group, multicast);
       };
       if (multicasts) {
 #pragma unroll
@@ -233,12 +226,6 @@ struct GroupPipeline {
     }
   };
 
-  // Returns whether no other tile reads this one's weights.
-  __device__ __forceinline__ bool is_only_reader(const GroupTile& tile) const {
-    const int begin = operands.offsets != nullptr ? __ldg(operands.offsets + tile.group) : 0;
-    return tile.end - begin <= operands.max_streamed_rows;
-  }
-
   __device__ __forceinline__ OperandB operand_b(const CUtensorMap& map, const GroupTile& tile) const {
     const int first = tile.n_index * kTileWidth;
     return {map,
@@ -246,8 +233,7 @@ struct GroupPipeline {
             first,
             operands.width,
             boxes_within(operands.width - first, kTileWidth) * (kTileN / kTileWidth),
-            tile.multicasts(),
-            is_only_reader(tile) ? kStreamingHint : kLoadHint};
+            tile.multicasts()};
   }
 
   template <class Weights>

@@ -41,18 +41,7 @@ struct RoutingScales {
   }
 };
 
-template <int kEmptyPieces>
 struct SwigluGradient : ActivationGradEpilogue<Activation::swiglu, RoutingScales> {
-  // A warp that waits for its fetch holds up a stage, and the experts' short K leaves little time between two
-  // pieces. So empty pieces follow each fetch.
-  static constexpr int kPieces = ActivationGradEpilogue::kPieces + kEmptyPieces;
-
-  template <int kPiece>
-  __device__ __forceinline__ void run(StagingBuffer& staging, int chunk) {
-    if constexpr (kPiece == 0) ActivationGradEpilogue::run<0>(staging, chunk);
-    if constexpr (kPiece > kEmptyPieces) ActivationGradEpilogue::run<kPiece - kEmptyPieces>(staging, chunk);
-  }
-
   // Nothing overlaps the last tile's epilogue, so its inputs are brought into L2 during that tile's MMAs.
   __device__ __forceinline__ void prefetch(TileCoord strip) const {
     for (int col = strip.col; strip.row != kNoRow && col < min(strip.col + kTileN, results.width);
@@ -66,11 +55,10 @@ __global__ void __launch_bounds__(kGemmThreads, 1) sm90_swiglu(const __grid_cons
       ActivationEpilogue<Activation::swiglu, RoutingScales>{{arguments.results}, {arguments}});
 }
 
-template <int kEmptyPieces>
 __global__ void __launch_bounds__(kGemmThreads, 1)
     sm90_swiglu_gradient(const __grid_constant__ Arguments arguments) {
   GroupPipeline</*kTransposed=*/false, /*kGathers=*/true>{arguments.operands}.run(
-      SwigluGradient<kEmptyPieces>{{{arguments.results}, {arguments}}});
+      SwigluGradient{{{arguments.results}, {arguments}}});
 }
 
 }  // namespace
@@ -85,7 +73,7 @@ void run_sm90(const GroupedSwiglu& op, const Gpu& gpu) {
 
 void run_sm90(const GroupedSwigluGradient& op, const Gpu& gpu) {
   const int64_t width = op.gemm.b.cols;
-  launch(gpu, (moe_switch() & 4) == 0 ? sm90_swiglu_gradient<2> : sm90_swiglu_gradient<0>, pipeline_grid(gpu),
+  launch(gpu, sm90_swiglu_gradient, pipeline_grid(gpu),
          Arguments{.operands = GroupOperands::of(op.gemm, width),
                    .results = Results::of(op.gemm.out, op.activated, op.pre_activation, width),
                    .scales = op.scales,

@@ -88,8 +88,7 @@ class PrefetchLoader:
         return replace(step, faults=faults), batches
 
     def collate(self, step: int, turn: int, entries: Sequence[RowEntry], samples: list[Sample]) -> Any:
-        batch = pack_for_training(samples, self.model_config, self.share_prefixes)
-        return batch.pin_memory() if self.pin else batch
+        return pack_for_training(samples, self.model_config, self.share_prefixes, pins=self.pin)
 
     def samples(self, entry: RowEntry) -> list[Sample] | EncodedRow:
         """Decodes a row's media, or returns the reason why that failed."""

@@ -62,7 +62,7 @@ class EarlyLoss(Tensor):
             if type(each) is cls:
                 # A collective, or a write through `data`, changes a tensor but not its version.
                 vars(each).pop("host_copy").version = None
-                each.__class__ = Tensor
+                each.__class__ = Tensor  # type: ignore[assignment]
         return func(*args, **kwargs or {})
 
 

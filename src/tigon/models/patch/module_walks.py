@@ -35,7 +35,7 @@ def train(self: Any, mode: bool = True) -> Any:
     is_set = self.training is mode and all(
         part.training is mode and "train" not in vars(part) for part in parts
     )
-    if is_set and all(kind.train in _STOCK_TRAIN for kind in set(map(type, parts))):
+    if is_set and {type(part).train for part in parts} <= set(_STOCK_TRAIN):
         return self
     return type(self).train(self, mode)
 

@@ -55,7 +55,7 @@ def attention_step_case(
         qkv = torch.cat(
             [(torch.cat([q, gate], 2) if is_gated else q).flatten(1), k.flatten(1), v.flatten(1)], 1
         )
-        longest = max(prompts) if group_size == 1 else 2**14
+        longest = max(prompts) if group_size == 1 else 2**16
         limits = longest + max(generated) + 1, longest, group_size
         kv_cache = KvCache(state.to(device), cache.detach().flatten(1).clone(), *limits)
         kv_cache.cache[[0, *newest]] = torch.nan
