@@ -41,8 +41,7 @@ def pack(step, *pages):
 def test_only_unseen_frames_are_computed_and_the_gradients_stay(device, method):
     def run(shares):
         step, seen = watched_step(device, method=method, share_prefixes=shares)
-        with step.tower_cache.keeping():
-            step.accumulate([pack(step, 0, 0), pack(step, 1, 0, 2, 1), pack(step, 2, 1)])
+        step.accumulate([pack(step, 0, 0), pack(step, 1, 0, 2, 1), pack(step, 2, 1)])
         return step.gradients(), sum(seen)
 
     (gradients, patches), (expected, all_patches) = run(True), run(False)
@@ -61,20 +60,18 @@ def test_the_update_reads_what_the_rollout_computed():
     assert seen == [24 + 8 + 36, 8]
 
 
-def test_the_oldest_frames_make_room(monkeypatch):
+def test_the_newest_frames_make_room(monkeypatch):
     step, seen = watched_step(method=Lora(("all",)))
     vision = step.model.config.vision_config
     frame_bytes = 4 * vision.hidden_size * len({*vision.deepstack_visual_indexes, vision.depth - 1})
-    monkeypatch.setattr(tower_cache, "_MAX_BYTES", 50 * frame_bytes)
-    with step.tower_cache.keeping():
-        step.accumulate([pack(step, page, page) for page in (0, 1, 2, 1, 0)])
-    assert seen == [24, 8, 36, 24]
+    monkeypatch.setattr(tower_cache, "_MAX_BYTES", 100 * frame_bytes)
+    step.accumulate([pack(step, page, page) for page in (0, 1, 2, 0, 1)])
+    assert seen == [24, 8, 36, 8]
 
 
 def test_a_tower_that_trains_always_runs():
     step, seen = watched_step(freeze_vision_tower=False)
-    with step.tower_cache.keeping():
-        step.accumulate([pack(step, 0, 1)] * 2)
+    step.accumulate([pack(step, 0, 1)] * 2)
     assert seen == [32, 32]
 
 

@@ -90,7 +90,8 @@ class WarpGemm {
 #pragma unroll
         for (int part = 0; part < kLaneCols / 8; ++part) {
           multiply(expand<kBits>(loaded[step][0], scales[step][0], part),
-                   expand<kBits>(loaded[step][1], scales[step][1], part), col + 8 * part, col == col_of(step));
+                   expand<kBits>(loaded[step][1], scales[step][1], part), col + 8 * part,
+                   col == col_of(step));
         }
       }
     }

@@ -172,7 +172,7 @@ class TrainingStep:
             self.optimizer.wait_for_update_outside_blocks()
         reducer.begin_step()
         sharding.begin_step()
-        with self.optimizer.collecting(), fp8.caching_weights():
+        with self.optimizer.collecting(), fp8.caching_weights(), self.tower_cache.keeping():
             if self.memory.graphs:
                 fp8.refresh()
             sums = self._run_micro_batches(self._loss, batches, totals)
@@ -194,7 +194,6 @@ class TrainingStep:
             inputs = self._batcher.inputs(micro_batch, stage, incoming)
             with (
                 executing(self._execution_mode),
-                self.tower_cache.keeping(),
                 self._pass_context(micro_batch, stage, needs_router_loads=balance_weight != 0) as context,
             ):
                 forward = partial(self._forward, loss, inputs, context, totals.loss_count, balance_weight)
@@ -307,7 +306,8 @@ class TrainingStep:
     def _score(self, loss: Loss, batches: Sequence[PackedBatch]) -> tuple[LossOutput, int]:
         """Returns the sums over all ranks' batches, and the count to divide them by."""
         totals = self._batcher.totals(batches, loss.count)
-        sums = self._run_micro_batches(loss, batches, totals._replace(loss_count=1))
+        with self.tower_cache.keeping():
+            sums = self._run_micro_batches(loss, batches, totals._replace(loss_count=1))
         self._local.sharding.release()
         return self._reduce_over_ranks(sums, sums.loss)[0], totals.loss_count
 

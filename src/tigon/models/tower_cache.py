@@ -11,6 +11,8 @@ from tigon.models.batch import Patches
 # The limit is fixed, so that a run's rounding does not depend on its machine's memory.
 _MAX_BYTES = 2**32
 
+Frames = dict[Hashable, list[Tensor]]  # Each frame's states, by its key.
+
 
 class TowerCache:
     """Holds each frame's states in host memory, where they take nothing from the activations.
@@ -20,7 +22,7 @@ class TowerCache:
 
     def __init__(self, towers: Sequence[nn.Module] = ()) -> None:
         self._towers = towers
-        self._frames: dict[Hashable, list[Tensor]] | None = None
+        self._frames: Frames | None = None
         self._bytes = 0
 
     @contextmanager
@@ -52,21 +54,32 @@ class TowerCache:
             unseen = patches if len(missing) == len(keys) else patches.select(list(missing.values()))
             states = compute(unseen)
             parts = (state.split(list(unseen.frame_lengths)) for state in states)
-            for key, *frame in zip(missing, *parts, strict=True):
-                found[key] = frame
-                self._keep(kept, key, frame)
+            computed = {key: frame for key, *frame in zip(missing, *parts, strict=True)}
+            self._keep(kept, computed, found)
+            found |= computed
             if unseen is patches:
                 return states
         return [
             _joined(parts, patches.pixels.device) for parts in zip(*map(found.__getitem__, keys), strict=True)
         ]
 
-    def _keep(self, kept: dict[Hashable, list[Tensor]], key: Hashable, frame: list[Tensor]) -> None:
-        # Later copies back are on the same stream, so nothing waits for these.
-        kept[key] = [state.to("cpu", non_blocking=True, copy=True) for state in frame]
-        self._bytes += sum(state.nbytes for state in frame)
-        while self._bytes > _MAX_BYTES:
-            self._bytes -= sum(state.nbytes for state in kept.pop(next(iter(kept))))
+    def _keep(self, kept: Frames, computed: Frames, in_use: Frames) -> None:
+        """Adds frames in place of the newest ones, since every pass of a step begins with the oldest."""
+        needed = sum(map(_pinned_bytes, computed.values()))
+        for key in [key for key in reversed(kept) if key not in in_use]:
+            if self._bytes + needed <= _MAX_BYTES:
+                break
+            self._bytes -= _pinned_bytes(kept.pop(key))
+        for key, frame in computed.items():
+            if self._bytes + _pinned_bytes(frame) <= _MAX_BYTES:
+                # Later copies back are on the same stream, so nothing waits for these.
+                kept[key] = [state.to("cpu", non_blocking=True, copy=True) for state in frame]
+                self._bytes += _pinned_bytes(frame)
+
+
+def _pinned_bytes(frame: Sequence[Tensor]) -> int:
+    """torch rounds each pinned block up to a power of two."""
+    return sum(1 << (state.nbytes - 1).bit_length() for state in frame)
 
 
 def _joined(parts: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -36,7 +36,8 @@ class _DistributedSampler:
         def own_steps() -> Iterator[PlannedStep]:
             for step in steps:
                 items = [item for batch in step.micro_batches for item in batch]
-                plan = repr([step.position, [entry.tokens for item in items for entry in item]])
+                examples = (example for item in items for entry in item for example in entry.item)
+                plan = repr([step.position, [zlib.crc32(example.ids.tobytes()) for example in examples]])
                 known[step.number] = zlib.crc32(plan.encode()), len(step.faults)
                 yield replace(step, micro_batches=self._own_micro_batches(items, len(step.micro_batches[0])))
 

@@ -52,9 +52,9 @@ def test_questions_about_one_image_stay_together(ranks, size):
 def test_every_item_is_dealt_once_and_alike_under_any_paths(seed):
     draw = random.Random(seed)
     pages, ranks, size = (
-        [1, 1, 2, *draw.choices(range(1, 7), k=draw.randint(0, 30))],
+        draw.choices(range(1, 7), k=draw.randint(24, 50)),
         draw.randint(1, 4),
-        draw.randint(1, 6),
+        draw.randint(4, 8),
     )
     here, there = ([question(sign * page, n) for n, page in enumerate(pages)] for sign in (1, -1))
     places = deal_together(here, tokens, ranks, size)
@@ -73,6 +73,17 @@ def test_texts_are_grouped_by_what_follows_a_common_system_prompt():
     assert (
         deal_together([item(example([*system, 30 + n % 2, 30 + n])) for n in range(6)], tokens, 1, 3) is None
     )
+
+
+def test_groups_are_given_up_where_ranks_would_wait_longer_than_they_save():
+    items = [
+        question(1, 0),
+        question(1, 1),
+        item(example([4] * 9000)),
+        item(example([5] * 9000)),
+        question(2, 0),
+    ]
+    assert deal_together(items, tokens, 1, 8) and deal_together(items, tokens, 4, 8) is None
 
 
 def test_steps_with_nothing_to_share_keep_their_order():

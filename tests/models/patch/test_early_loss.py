@@ -34,6 +34,7 @@ def test_the_checks_follow_scaling(value, expected, device):
         lambda loss: loss.detach().mul_(math.nan),
         lambda loss: loss.detach().fill_(math.nan),
         lambda loss: loss.data.fill_(math.nan),
+        lambda loss: (loss.detach().mul_(2), loss.data.fill_(math.nan)),
         lambda loss: torch.full((), math.nan, out=loss.detach()),
     ],
 )
@@ -52,6 +53,7 @@ def test_a_change_through_an_alias_is_seen(spoil):
         copy.deepcopy,
         lambda loss: pickle.loads(pickle.dumps(loss)),
         lambda loss: torch.stack([loss, loss]).tolist(),
+        lambda loss: torch.stack(type("Losses", (list,), {})([loss, loss])).tolist(),
         lambda loss: (loss * torch.ones(2)).tolist(),
         lambda loss: torch.compile(lambda x: x.exp() + x, backend="eager")(loss),
     ],

@@ -39,26 +39,29 @@ def common_prefix(examples: Sequence[Example]) -> int:
 
 
 def deal_together(items: Sequence[BatchItem], cost: Cost, ranks: int, size: int) -> list[int] | None:
-    """Returns each item's micro-batch as round * ranks + rank, or None if no items belong together."""
-    groups = _groups(items)
+    """Returns each item's micro-batch as round * ranks + rank, or None if grouping would gain nothing."""
+    groups = _groups(items) if size > 1 and len(items) > 1 else []
     if len(groups) in (0, 1, len(items)):
         return None
-    count = ranks * math.ceil(len(items) / (ranks * size))
-    # With few groups, some are split so that no rank is left idle.
-    room = [size if len(groups) >= count else math.ceil(len(items) / count)] * count
-    loads, batch_of = [0.0] * count, [0] * len(items)
-    for rest in sorted(groups, key=lambda group: (len(group), cost(items[group[0].position])), reverse=True):
+    costs, count = list(map(cost, items)), ranks * math.ceil(len(items) / (ranks * size))
+    # With few groups, they are split among the micro-batches.
+    room = np.full(count, size if len(groups) >= count else math.ceil(len(items) / count))
+    loads, batch_of = np.zeros(count), np.zeros(len(items), dtype=int)
+    for rest in sorted(groups, key=lambda group: (len(group), costs[group[0].position]), reverse=True):
         while rest:
-            batch = min(range(count), key=lambda index: (max(0, len(rest) - room[index]), loads[index]))
+            batch = np.where(room >= min(len(rest), room.max()), loads, np.inf).argmin()
             part, rest = rest[: room[batch]], rest[room[batch] :]
             room[batch] -= len(part)
             for number, (position, shared) in enumerate(part):
                 (entry,) = items[position]
-                loads[batch] += cost(items[position]) * (1 - bool(number) * shared / entry.tokens)
+                loads[batch] += costs[position] * (1 - bool(number) * shared / entry.tokens)
                 batch_of[position] = batch
     # Ranks wait for each other in every round, so similar loads run side by side.
-    order = sorted(range(count), key=loads.__getitem__, reverse=True)
-    return [order.index(batch) for batch in batch_of]
+    order = np.argsort(-loads, kind="stable")
+    if loads[order][::ranks].sum() >= max(sum(costs) / ranks, *costs):
+        return None  # An even division of whole samples is faster.
+    places: list[int] = order.argsort()[batch_of].tolist()
+    return places
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ answers from that copy. It follows only what Trainer does with a loss. Any other
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +56,7 @@ class EarlyLoss(Tensor):
         if not kwargs and len(types) == 1 and type(args[0]) is cls and not torch.is_inference_mode_enabled():
             with torch._C.DisableTorchFunctionSubclass():
                 if func in _ARITHMETIC:
-                    return with_early_copy(func(*args))
+                    return _computed(func(*args), args[0])
                 if func in _READS and args[0].host_copy.version == args[0]._version:
                     return _read(func, args[0])
         for each in tree_leaves((args, kwargs)):
@@ -63,7 +64,18 @@ class EarlyLoss(Tensor):
                 # A collective, or a write through `data`, changes a tensor but not its version.
                 vars(each).pop("host_copy").version = None
                 each.__class__ = Tensor  # type: ignore[assignment]
-        return func(*args, **kwargs or {})
+        # An unusual container may hide one of these, and the call would come back here for ever.
+        with torch._C.DisableTorchFunctionSubclass() if len(types) == 1 else nullcontext():
+            return func(*args, **kwargs or {})
+
+
+def _computed(result: Tensor, operand: EarlyLoss) -> Tensor:
+    shared = operand.host_copy
+    if with_early_copy(result) is operand and shared.version is not None:
+        # The operation was in place, so the operand's aliases go on sharing its copy.
+        vars(shared).update(vars(operand.host_copy))
+        operand.host_copy = shared
+    return result
 
 
 def _read(func: Callable[..., Any], loss: EarlyLoss) -> Any:
