@@ -34,7 +34,7 @@ def test_a_norm_and_adapted_segments(device, rows, bits):
 
 @BITS
 @pytest.mark.parametrize(
-    ("rows", "width", "inner"), [(1, 64, 64), (13, 2560, 1216), (30, 2560, 1216), (5, 192, 9728)]
+    ("rows", "width", "inner"), [(1, 64, 64), (13, 2560, 1216), (30, 2560, 1216), (4, 192, 9728)]
 )
 @pytest.mark.parametrize("rank", [0, 24])
 def test_an_mlp(gpu_device, rows, width, inner, rank, bits):
@@ -61,7 +61,7 @@ def test_a_zero_centered_norm(device):
     def reference(x, weight, matrix):
         return {"y": plain.linear(plain.rms_norm_from_one(x, weight, EPS), [ops.Segment(matrix)])}
 
-    shapes = {"x": (11, 256), "weight": (256,), "matrix": (200, 256)}
+    shapes = {"x": (3, 256), "weight": (256,), "matrix": (200, 256)}
     inputs = {name: normal(device, BF16, *shape, scale=0.1) for name, shape in shapes.items()}
     assert_matches_plain(while_decoding(Case(ours, reference, inputs)))
 
@@ -69,11 +69,11 @@ def test_a_zero_centered_norm(device):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda device: mlp_case(device, BF16, 5, 72, 40, "swiglu", rank=8),
-        lambda device: mlp_case(device, BF16, 5, 68, 64, "swiglu"),
-        lambda device: mlp_case(device, BF16, 5, 64, 40, "swiglu", rank=3),
-        lambda device: mlp_case(device, BF16, 5, 64, 128, "geglu"),
-        lambda device: mlp_case(device, BF16, 5, 64, 128, "swiglu", vision=True),
+        lambda device: mlp_case(device, BF16, 3, 72, 40, "swiglu", rank=8),
+        lambda device: mlp_case(device, BF16, 3, 68, 64, "swiglu"),
+        lambda device: mlp_case(device, BF16, 3, 64, 40, "swiglu", rank=3),
+        lambda device: mlp_case(device, BF16, 3, 64, 128, "geglu"),
+        lambda device: mlp_case(device, BF16, 3, 64, 128, "swiglu", vision=True),
         lambda device: mlp_case(device, FP32, 5, 64, 128, "swiglu"),
     ],
     ids=["ragged", "width", "rank", "activation", "norm", "dtype"],
@@ -100,7 +100,7 @@ def test_a_row_does_not_depend_on_the_others(gpu_device):
 @BITS
 @pytest.mark.parametrize(("rank", "count"), [(0, 2), (16, 4)])
 def test_a_projection_is_one_launch_and_its_adapters_another(gpu_device, bits, rank, count):
-    names = launches(while_decoding(mlp_case(gpu_device, BF16, 9, 256, 512, "swiglu", rank=rank), bits))
+    names = launches(while_decoding(mlp_case(gpu_device, BF16, 4, 256, 512, "swiglu", rank=rank), bits))
     assert len(names) == count and all("decode_gemm" in name for name in names)
 
 

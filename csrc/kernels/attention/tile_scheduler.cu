@@ -1,7 +1,6 @@
 #include <climits>
 
 #include "core/error.h"
-#include "core/moe_switch.h"
 #include "kernels/attention/tile_scheduler.cuh"
 
 namespace tigon {
@@ -113,7 +112,7 @@ TileScheduler::TileScheduler(const Attention& op, int block_rows, int heads, int
   // Causal key blocks are bound by memory bandwidth unless they share Q, dO and dQ in L2, so they leave their
   // sequence as late as possible. Other blocks favour an even finish, by taking the time left for shorter.
   const bool favours_l2 = op.causal && rows == Rows::keys;
-  const float margin = favours_l2 ? static_cast<float>(tuning("TIGON_MARGIN", 1)) : 4.0F;
+  const float margin = favours_l2 ? 1.0F : 4.0F;
   const Sequences seqs{
       .cu_seqlens = op.cu_seqlens,
       .count = static_cast<int>(op.num_seqs),

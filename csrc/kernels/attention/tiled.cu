@@ -1,7 +1,6 @@
 #include "kernels/attention/tiled.cuh"
 
 #include "core/access.h"
-#include "core/moe_switch.h"
 
 namespace tigon {
 namespace {
@@ -60,10 +59,11 @@ int balanced_splits(const Attention& op, int64_t max_seqlen, int min_splits, con
   const double steps_per_sm = static_cast<double>(op.heads()) *
                               (steps(longest_blocks) + others * steps(mean_blocks)) / gpu.multiprocessors;
   const int gqa_group = static_cast<int>(op.heads() / op.kv_heads());
+  // A split adds atomics to k's and v's gradients, which cost more than a slightly late finish.
+  constexpr double kTolerance = 1.3;
   int splits = min_splits;
   while (splits < gqa_group &&
-         (gqa_group % splits != 0 ||
-          longest_blocks * gqa_group / splits > tuning("TIGON_SPLIT", 130) / 100.0 * steps_per_sm))
+         (gqa_group % splits != 0 || longest_blocks * gqa_group / splits > kTolerance * steps_per_sm))
     ++splits;
   return splits;
 }

@@ -41,8 +41,8 @@ struct TiledAttentionBackward {
 };
 // Returns whether grad_q is accumulated in global memory. Larger heads compute it in a separate kernel.
 inline bool accumulates_grad_q(const Attention& op) { return op.head_dim <= 128; }
-// Returns the fewest splits, from `min_splits` on, with which the longest sequence finishes no later than the
-// rest of the work.
+// Returns the fewest splits, from `min_splits` on, with which the longest sequence finishes not much later
+// than the rest of the work.
 int balanced_splits(const Attention& op, int64_t max_seqlen, int min_splits, const Gpu& gpu);
 
 }  // namespace tigon

@@ -4,8 +4,6 @@
 //
 // In a row's block, the queries are that row's heads, and the warps take the tiles in turn. In a prompt's
 // block, the warps take different heads and rows of a group, and share the same tiles through L1.
-#include "core/moe_switch.h"
-#include "core/sm80.cuh"
 #include "core/warp_mma.cuh"
 #include "kernels/cached_attention/loops.h"
 
@@ -102,19 +100,12 @@ struct OnlineSoftmax {
   // whether its value is wanted. `query` is the vector of this lane's g.
   template <class Address, class Load>
   __device__ __forceinline__ void attend(const BFloat16* query, float scale, int first, int step, int tokens,
-                                         const Address& address, const Load& load, int ahead) {
+                                         const Address& address, const Load& load) {
     uint4 queries[kHeadDim / kWarpStepK];
 #pragma unroll
     for (int run = 0; run < kHeadDim / kWarpStepK; ++run)
       queries[run] = load_through_l1(query + run * kWarpStepK + 8 * lane_in_quad());
     for (int first_key = first * kKeysPerTile; first_key < tokens; first_key += step * kKeysPerTile) {
-      // Each lane brings a later tile's key or value into L2, which doubles the loads in flight.
-      const int later = first_key + ahead * step * kKeysPerTile + WarpTeam::lane() / 2;
-      if (ahead > 0 && later < tokens) {
-#pragma unroll
-        for (int col = 0; col < kHeadDim; col += 32)
-          sm80::prefetch_to_l2(address(later, WarpTeam::lane() % 2 == 1) + col);
-      }
       // Positions past the end repeat the last token, so that their probability of zero meets finite values.
       const auto token = [&](int offset) { return min(first_key + offset, tokens - 1); };
       uint4 keys[2][kHeadDim / kWarpStepK];
@@ -192,7 +183,7 @@ inline __device__ bool attends(const CachedAttention& op, int row) {
 
 // A warp's rows nearly always have one prompt. Otherwise it makes a pass for each.
 template <int kHeadDim>
-__device__ __forceinline__ void attend_to_prompt(const CachedAttention& op, int block, int ahead) {
+__device__ __forceinline__ void attend_to_prompt(const CachedAttention& op, int block) {
   const int kv_head = block % op.kv_heads();
   const int split = block / op.kv_heads() % op.splits.of_prompt;
   const int warp = block / op.kv_heads() / op.splits.of_prompt * kMaxWarps + threadIdx.x / kWarpSize;
@@ -215,9 +206,8 @@ __device__ __forceinline__ void attend_to_prompt(const CachedAttention& op, int 
       return op.cache.at<BFloat16>(start + token, is_value * op.k.cols + kv_head * kHeadDim);
     };
     OnlineSoftmax<kHeadDim> softmax;
-    softmax.attend(
-        op.q.at<BFloat16>(row, head * kHeadDim), op.scale, split, op.splits.of_prompt, length, address,
-        [](const BFloat16* from) { return load_through_l1(from); }, ahead);
+    softmax.attend(op.q.at<BFloat16>(row, head * kHeadDim), op.scale, split, op.splits.of_prompt, length,
+                   address, [](const BFloat16* from) { return load_through_l1(from); });
     const auto own = is_served ? bit_cast<uint64_t>(partial_of(op, row, head, op.splits.of_row + split)) : 0;
     softmax.store_partial(
         [&](int index) { return bit_cast<float*>(__shfl_sync(kAllLanes, own, 4 * index)); });
@@ -225,7 +215,7 @@ __device__ __forceinline__ void attend_to_prompt(const CachedAttention& op, int 
 }
 
 template <int kHeadDim>
-__device__ __forceinline__ void attend_in_row(const CachedAttention& op, int block, int ahead) {
+__device__ __forceinline__ void attend_in_row(const CachedAttention& op, int block) {
   __shared__ __align__(8) float results[kMaxWarps][kHeadsPerBlock][kHeadDim + 2];
   const int rows = static_cast<int>(op.q.rows);
   const int head_blocks = op.kv_heads() * blocks_per_kv_head(op);
@@ -258,10 +248,9 @@ __device__ __forceinline__ void attend_in_row(const CachedAttention& op, int blo
   }
 
   OnlineSoftmax<kHeadDim> softmax;
-  softmax.attend(
-      op.q.at<BFloat16>(row, (first_head + min(lane_row(), heads - 1)) * kHeadDim), op.scale,
-      split * warps + warp, op.splits.of_row * warps, tokens, address,
-      [](const BFloat16* from) { return load_bf16x8_streaming(from); }, ahead);
+  softmax.attend(op.q.at<BFloat16>(row, (first_head + min(lane_row(), heads - 1)) * kHeadDim), op.scale,
+                 split * warps + warp, op.splits.of_row * warps, tokens, address,
+                 [](const BFloat16* from) { return load_bf16x8_streaming(from); });
   softmax.store_partial([&](int head) { return results[warp][head]; });
   __syncthreads();
 
@@ -281,10 +270,10 @@ __device__ __forceinline__ void attend_in_row(const CachedAttention& op, int blo
 
 template <int kHeadDim>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, kHeadDim > 128 ? 2 : 4)
-    decode_attention_split_kv(const __grid_constant__ CachedAttention op, int prompt_blocks, int ahead) {
+    decode_attention_split_kv(const __grid_constant__ CachedAttention op, int prompt_blocks) {
   const int block = blockIdx.x;
-  if (block < prompt_blocks) return attend_to_prompt<kHeadDim>(op, block, ahead);
-  attend_in_row<kHeadDim>(op, block - prompt_blocks, ahead);
+  if (block < prompt_blocks) return attend_to_prompt<kHeadDim>(op, block);
+  attend_in_row<kHeadDim>(op, block - prompt_blocks);
 }
 
 // A warp merges the splits of one head.
@@ -319,7 +308,7 @@ __global__ void __launch_bounds__(kLoopThreads) decode_attention_combine(const C
   }
 }
 
-using Kernel = void (*)(CachedAttention, int, int);
+using Kernel = void (*)(CachedAttention, int);
 
 Kernel tensor_core_kernel(const CachedAttention& op) {
   if (!all_bf16({op.q, op.k, op.v, op.cache, op.out}) ||
@@ -354,7 +343,7 @@ KvSplits splits_for(const CachedAttention& op, MaxLengths lengths, const Gpu& gp
   const int64_t groups = ceil_div(op.q.rows, op.group_size);
   if ((op.q.rows - groups) * lengths.prompt >= kMinRepeatedKeys) {
     const int64_t warps = groups * warps_per_group(op) * op.kv_heads();
-    result.of_prompt = splits(tuning("TIGON_PS", resident_warps(op, gpu) / warps),
+    result.of_prompt = splits(resident_warps(op, gpu) / warps,
                               lengths.prompt / (kMinPromptTilesPerWarp * kKeysPerTile), kWarpSize / 2);
     lengths.sequence -= lengths.prompt;
   }
@@ -371,11 +360,12 @@ void run(const CachedAttention& op, const Gpu& gpu) {
   // resident.
   const int64_t fitting = std::clamp<int64_t>(resident_warps(op, gpu) / row_blocks(op), 1, kMaxWarps);
   const int64_t warps = op.splits.of_prompt > 0 ? kMaxWarps : fitting;
+  // Blocks that started early would inherit a GEMM's division of shared memory and L1, and prompts need L1.
   launch(gpu, kernel,
          {.blocks = dim3(prompt_blocks(op) + row_blocks(op)),
           .threads = dim3(warps * kWarpSize),
-          .programmatic_launch = tuning("TIGON_APDL", op.splits.of_prompt == 0) != 0},
-         op, prompt_blocks(op), tuning("TIGON_AD", 0));
+          .programmatic_launch = op.splits.of_prompt == 0},
+         op, prompt_blocks(op));
   if (op.splits.total() > 1)
     launch(gpu, decode_attention_combine, loop_grid(op.q.rows * op.heads() * kWarpSize), op);
 }

@@ -12,6 +12,7 @@ using namespace decode;
 
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kBlocksPerMultiprocessor = 2;
 // LoRA's A has few rows, so blocks divide its columns too. Each takes this many, in one round of loads.
 constexpr int kLoraSplitCols = kWarps * kLoadsInFlight * kWarpStepK;
 
@@ -47,6 +48,7 @@ struct Arguments {
   Layout weights;
   Layout ranks;
   int lora_splits;
+  int resident_blocks;
 
   // Returns one split's part of x A^T, for all adapters.
   TIGON_INLINE Matrix low_rank(int split) const {
@@ -164,7 +166,8 @@ __device__ void finish(const Arguments& arguments, const HalfTile (&halves)[2],
 }
 
 template <int kTiles, bool kHasNorm>
-__global__ void __launch_bounds__(kThreads, 2) decode_gemm(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    decode_gemm(const __grid_constant__ Arguments arguments) {
   __shared__ WarpResults<kTiles> results;
   const DecodeGemm& op = arguments.op;
   const int index = op.swiglu ? 0 : arguments.weights.segment_of_block();
@@ -185,7 +188,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_gemm(const __grid_constant
   const bool has_lora = arguments.ranks.columns() > 0;
   launch_dependents();
   if (!has_lora) {
-    gemm.prefetch(rows, bits, steps);
+    if (blockIdx.x < arguments.resident_blocks) gemm.prefetch(rows, bits, steps);
     wait_for_dependencies();
   }
   if (bits == 4) {
@@ -214,7 +217,8 @@ Arguments arguments_of(const DecodeGemm& op) {
 
 template <int kTiles, bool kHasNorm>
 void run_tiles(const DecodeGemm& op, const Gpu& gpu) {
-  const Arguments arguments = arguments_of(op);
+  Arguments arguments = arguments_of(op);
+  arguments.resident_blocks = kBlocksPerMultiprocessor * gpu.multiprocessors;
   launch(gpu, decode_gemm_lora_a<kTiles, kHasNorm>,
          {.blocks = dim3(arguments.ranks.blocks(), arguments.lora_splits),
           .threads = kThreads,

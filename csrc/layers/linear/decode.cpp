@@ -2,21 +2,23 @@
 
 #include <algorithm>
 
-#include "core/moe_switch.h"
 #include "kernels/decode_gemm/decode_gemm.h"
 
 namespace tigon {
 namespace {
 
 #ifdef TIGON_WITH_CUDA
-// torch's GEMM is as fast where there is nothing to fuse, and faster for many tokens. A quantised weight is
-// worth reading a few times, since dequantising it would move several times its bytes.
+// torch's GEMMs make better use of the memory, so this kernel wins only by the launches and passes that it
+// saves. A quantised weight is worth reading a few times, since dequantising it moves several times its
+// bytes.
 bool is_faster(const DecodeGemm& op, const std::vector<Segment>& segments) {
+  constexpr int64_t kMaxRowsWithoutAdapters = 4;
   if (std::ranges::any_of(segments, [](const Segment& segment) { return segment.bits < 16; }))
-    return op.x.rows <= tuning("TIGON_QROWS", 3 * kMaxDecodeRows);
-  const bool fuses = segments.size() > 1 || segments[0].adapter.rank > 0 || op.norm_weight.present() ||
-                     op.residual.present();
-  return fuses && op.x.rows <= tuning("TIGON_ROWS", kMaxDecodeRows);
+    return op.x.rows <= 3 * kMaxDecodeRows;
+  if (std::ranges::any_of(segments, [](const Segment& segment) { return segment.adapter.rank > 0; }))
+    return op.x.rows <= kMaxDecodeRows;
+  const bool fuses = segments.size() > 1 || op.norm_weight.present() || op.residual.present();
+  return fuses && op.x.rows <= kMaxRowsWithoutAdapters;
 }
 
 Matrix row_range(const Matrix& matrix, int64_t first) {
