@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tables.runs import Result, append_run
 
-_TOPICS = {"predictions": "planner"}
+_TOPICS = {"predictions": "planner", "sft": "dpo"}
 
 
 def topic_of(line: Result) -> str:

@@ -30,8 +30,9 @@ def append_run(topic: str, run: Run) -> None:
         results = ",\n".join(f"      {json.dumps(result)}" for result in run["results"])
         return "\n".join(["  {", *head, '    "results": [', results, "    ]", "  }"])
 
-    runs = ",\n".join(map(formatted, [*read_runs(topic), run]))
-    (RESULTS / f"{topic}.json").write_text(f"[\n{runs}\n]\n", encoding="utf-8")
+    path = RESULTS / f"{topic}.json"
+    runs = ",\n".join(map(formatted, [*(read_runs(topic) if path.exists() else ()), run]))
+    path.write_text(f"[\n{runs}\n]\n", encoding="utf-8")
 
 
 def latest(topic: str, identity: Sequence[str]) -> list[Result]:
