@@ -14,7 +14,8 @@ from tigon.bench.workloads import LORA_ON_ALL, Case, Turn, Workload, count_token
 from tigon.engine.step import TrainingStep
 from tigon.models.architectures import QWEN3_VL_8B
 from tigon.models.batch import pack_samples
-from tigon.plan.cluster import GIB, local_cluster
+from tigon.plan.cluster import GIB, PINNED_SHARE, local_cluster
+from tigon.runtime.offload import free_host_bytes
 from tigon.runtime.timing import peak_memory_gib, release_memory, reset_peak_memory
 
 TOKENS = 262_144
@@ -37,6 +38,8 @@ def prepared(workload, device):
     cluster, case = local_cluster(device, 1, 1), Case(workload)
     if cluster.memory_budget < 70 * GIB:
         pytest.skip("needs 70 GiB of free GPU memory")
+    # A run offloads only to the host memory that is free, and earlier tests may have pinned much of it.
+    cluster = replace(cluster, host_bytes=PINNED_SHARE * free_host_bytes())
     shape = case.step_shapes()[0]
     assert count_tokens(shape) == TOKENS
     resolved = planned(case, cluster, micro_batch_size=len(workload.micro_batch))

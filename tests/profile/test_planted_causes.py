@@ -23,9 +23,12 @@ def test_a_healthy_run_has_no_finding(tigon_profile):
     assert memory["optimizer state"] == pytest.approx(2 * memory["gradients"], rel=0.01)
     assert memory["weights"] > memory["gradients"] and memory["in use by experts"] > 0
     # All three steps were traced.
-    assert [(len(load), sum(load)) for load in profile["expert_load"].values()] == LAYERS * [
+    *loads, last = profile["expert_load"].values()
+    assert [(len(load), sum(load)) for load in loads] == (LAYERS - 1) * [
         (EXPERTS, pytest.approx(3 * TOP_K * profile["tokens_per_step"]))
     ]
+    # The last layer's experts see only the labelled rows.
+    assert len(last) == EXPERTS and 0 < sum(last) < sum(loads[0])
 
 
 def test_a_starved_loader(tigon_profile, inputs):

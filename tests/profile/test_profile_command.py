@@ -128,7 +128,8 @@ def test_on_two_ranks(inputs, tmp_path, layout):
     assert not (tmp_path / "1").exists() and not (tmp_path / "out").exists()
     profile = read_profile(tmp_path / "0")
     assert len(profile["ranks"]) == 2 and profile["parts"]["communication"]["seconds"] > 0
-    assert [sum(load) for load in profile["expert_load"].values()] == 2 * [2 * profile["tokens_per_step"]]
+    first, last = map(sum, profile["expert_load"].values())
+    assert 0 < last < first == 2 * profile["tokens_per_step"]  # The last layer sees only the labelled rows.
     skew = profile["findings"][causes(profile).index("skewed routing")]
     assert (skew["estimated_speedup"] > 1) == (layout == "expert_parallel_size")
 

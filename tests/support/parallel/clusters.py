@@ -28,7 +28,7 @@ from tigon.data.examples import RowEncoder
 from tigon.demo.model import save_untrained_model
 from tigon.engine import local_model
 from tigon.engine.step import TrainingStep
-from tigon.models import mixers
+from tigon.models import layers
 from tigon.runtime import publishing
 from tigon.train import async_save
 
@@ -193,7 +193,7 @@ def during_step(ranks, number, act, rank):
 
 def in_a_layer(act):
     """Makes this rank act inside a layer, between two of a micro-batch's collectives."""
-    mixers.norm_of = lambda _: act()
+    layers._layer_batch = lambda *_: act()
 
 
 def blind_to(name, blind_rank, rank):
