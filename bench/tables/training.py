@@ -110,23 +110,13 @@ def variants() -> str:
 
 
 def paths() -> str:
-    """Tigon's speed on each kernel path, with its share of the Hopper path's."""
+    """Tigon's speed on each kernel path."""
 
     def on(path: str) -> list[Result]:
         return steps(kernel_path=path, fresh_shapes=True) + steps(kernel_path=path)
 
-    def beside_hopper(workload: str, path: str) -> str:
-        ours, hopper = (find(on(each), workload=workload, system="tigon") for each in (path, "hopper"))
-        share = ours and ours["tokens_per_second"] / hopper["tokens_per_second"]
-        return f"{speed(on(path), workload)} ({share:.0%})" if ours else ""
-
     rows = [
-        [
-            f"`{name}`",
-            speed(on("hopper"), name),
-            beside_hopper(name, "library"),
-            beside_hopper(name, "portable"),
-        ]
+        [f"`{name}`", *(speed(on(path), name) for path in ("hopper", "library", "portable"))]
         for name in sorted(distinct(on("portable") + on("library"), "workload"))
     ]
     return table(["Tokens/s", "Hopper", "Library", "Portable"], rows)

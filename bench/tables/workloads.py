@@ -64,10 +64,7 @@ def traffic() -> str:
 
 
 def commands() -> str:
-    rows = [
-        [r["task"], f"{r['seconds']} s" if "seconds" in r else f"{r['tokens_per_second']} tokens/s"]
-        for r in latest("commands", ("task",))
-    ]
+    rows = [[result["task"], f"{result['seconds']} s"] for result in latest("commands", ("task",))]
     return table(["Task", "Measured"], rows)
 
 
