@@ -67,7 +67,7 @@ TEST(ActivationPlan, SavesTheDeltaRulesStatesOnlyWhereNothingElseIsRecomputed) {
 TEST(ActivationPlan, SavesTheProjectionsInputsOnlyForTrainedWeightsAndInSpareMemory) {
   StepShape step = experts_step(4);
   step.text.experts = 0;
-  const int64_t all = peak_bytes(step, {std::vector(4, none)}) + 4 * (32 + 32 + 12) * kMiB;
+  const int64_t all = peak_bytes(step, {std::vector(4, none)}) + kMiB * 4 * (32 + 32 + 12);
   EXPECT_TRUE(choose_activation_plan(step, {all}).saves_inputs);
   EXPECT_FALSE(choose_activation_plan(step, {all - 1}).saves_inputs);
   step.text.lora_ranks = 16;

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.measured import choice_as_measured
+from tigon.bench.planning import planned
 from tigon.bench.predictions import FITTED
 from tigon.bench.workloads import count_tokens
 from tigon.plan.cluster import GIB, hypothetical_cluster
@@ -22,14 +23,17 @@ MEASURED = {
 }
 
 
-def choice_on(gpu, workload):
-    return choice_as_measured(FITTED[workload], hypothetical_cluster(gpu, 1))
+def choice_on(gpu, workload, regroups=False):
+    case, cluster = FITTED[workload], hypothetical_cluster(gpu, 1)
+    return planned(case, cluster).choice if regroups else choice_as_measured(case, cluster)
 
 
 @pytest.mark.parametrize(("workload", "path"), MEASURED)
 def test_the_errors_in_memory_and_time_are_bounded_on_every_path(workload, path):
     measured = MEASURED[workload, path]
-    choice = choice_on(find_gpu("h100").model_copy(update={"kernel_path": path}), workload)
+    # A result names its micro-batch size only if `auto` did not choose it.
+    regroups = "micro_batch_size" not in measured
+    choice = choice_on(find_gpu("h100").model_copy(update={"kernel_path": path}), workload, regroups)
     speed = count_tokens(FITTED[workload].step_shapes()[0]) / choice.step_seconds
     assert speed == pytest.approx(measured["tokens_per_second"], rel=0.10)
     assert choice.peak_bytes / GIB == pytest.approx(measured["peak_memory_gib"], rel=0.05)

@@ -46,7 +46,7 @@ std::tuple<Tensor, Tensor> attend_once(LayerCall& layer, const MakeInputs& make_
   LayerResults& kept = layer.results;
   if (kept.attention && kept.lse) return {*kept.attention, *kept.lse};
   const TraceRange range("softmax attention");
-  const auto results = run_attention(layer.call, make_inputs());
+  auto results = run_attention(layer.call, make_inputs());
   if (layer.options.keeps_attention) std::tie(kept.attention, kept.lse) = results;
   return results;
 }

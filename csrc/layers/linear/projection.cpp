@@ -61,7 +61,7 @@ Array Projection::forward(const Array& x, const LoraTerm& lora, const Array& res
     call_.launch(Add{.a = y, .b = residual, .out = sum});
     return sum;
   };
-  const Array y = call_.empty(x.rows, width_, x.dtype);
+  Array y = call_.empty(x.rows, width_, x.dtype);
   if (!residual.owner && run_with_epilogue({.a = x, .lora = lora.view(), .out = y})) return y;
   if ((fuses_residual || segments_.size() > 1 || lora.present()) &&
       run_fused({.a = x, .lora = lora.view(), .aux = fuses_residual ? residual : Array{}, .out = y}))
