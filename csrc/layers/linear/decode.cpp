@@ -13,8 +13,9 @@ namespace {
 // bytes.
 bool is_faster(const DecodeGemm& op, const std::vector<Segment>& segments) {
   constexpr int64_t kMaxRowsWithoutAdapters = 4;
+  constexpr int64_t kMaxQuantizedReads = 3;
   if (std::ranges::any_of(segments, [](const Segment& segment) { return segment.bits < 16; }))
-    return op.x.rows <= 3 * kMaxDecodeRows;
+    return op.x.rows <= kMaxQuantizedReads * kMaxDecodeRows;
   if (std::ranges::any_of(segments, [](const Segment& segment) { return segment.adapter.rank > 0; }))
     return op.x.rows <= kMaxDecodeRows;
   const bool fuses = segments.size() > 1 || op.norm_weight.present() || op.residual.present();
