@@ -50,6 +50,16 @@ def test_only_unseen_frames_are_computed_and_the_gradients_stay(device, method):
     assert patches == (24 + 8 + 36 if method else 0) and all_patches >= (2 * 168 if method else 168)
 
 
+@pytest.mark.parametrize(("frames", "is_view"), [([1, 2], True), ([1], True), ([2, 0], False)])
+def test_selected_frames_are_those_packed_alone_and_adjacent_ones_are_not_copied(frames, is_view):
+    step, _ = watched_step()
+    whole, expected = pack(step, 0, 1, 2).patches, pack(step, *frames).patches
+    selected = whole.select(frames)
+    for name in ("pixels", "positions", "taps", "weights"):
+        assert torch.equal(getattr(selected, name), getattr(expected, name))
+    assert (selected.pixels._base is whole.pixels) == is_view
+
+
 def test_the_update_reads_what_the_rollout_computed():
     step, seen = watched_step(method=Lora(("all",)))
     with step.tower_cache.keeping():

@@ -5,7 +5,7 @@ It is built once, on the CPU.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -71,13 +71,16 @@ class Patches(Bundle):
     frame_keys: tuple[Hashable, ...] = ()  # Frames with equal keys are equal. There may be none.
 
     def select(self, frames: Sequence[int]) -> "Patches":
-        """Returns the patches of the frames with these indices."""
+        """Returns the patches of the frames with these indices. Adjacent frames' pixels are not copied."""
+        lengths = tuple(self.frame_lengths[frame] for frame in frames)
+        are_adjacent = all(after == before + 1 for before, after in pairwise(frames))
 
         def selected(tensor: Tensor, dim: int = 0) -> Tensor:
+            if are_adjacent:  # A view of pinned memory is pinned too.
+                return tensor.narrow(dim, sum(self.frame_lengths[: frames[0]]), sum(lengths)).contiguous()
             parts = tensor.split(list(self.frame_lengths), dim)
             return torch.cat([parts[frame] for frame in frames], dim)
 
-        lengths = tuple(self.frame_lengths[frame] for frame in frames)
         return Patches(
             selected(self.pixels),
             selected(self.positions, 1),
