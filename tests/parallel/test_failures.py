@@ -48,7 +48,11 @@ def assert_all_say(ended, pattern, but=None):
         (1, FREEZE, "Rank 1 on .* has given no sign of life for 8 s"),
         (0, FREEZE, "Rank 0 has not answered for 8 s"),
         (3, SLEEP, "Rank 3 on .* has stalled in tigon.engine.step_queue.add for 8 s"),
-        (1, partial(in_a_layer, SLEEP), "Rank 1 on .* has stalled in tigon.*layers.* for 8 s"),
+        (
+            1,
+            partial(in_a_layer, SLEEP),
+            "Rank 1 on .* has stalled in tigon.models.layers._mixer_half for 8 s",
+        ),
         (2, partial(int, "x"), r"Rank 2 on .* has failed:\nTraceback(.|\n)*invalid literal"),
     ],
     ids=["killed", "first killed", "frozen", "first frozen", "stalled", "stalled in a layer", "defect"],

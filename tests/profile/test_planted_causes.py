@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.profiles import EXPERTS, LAYERS, TOP_K, causes
+from support.profiles import EXPERTS, LAYERS, TOP_K, UNLABELLED, causes
 
 pytestmark = pytest.mark.timed
 
@@ -23,12 +23,10 @@ def test_a_healthy_run_has_no_finding(tigon_profile):
     assert memory["optimizer state"] == pytest.approx(2 * memory["gradients"], rel=0.01)
     assert memory["weights"] > memory["gradients"] and memory["in use by experts"] > 0
     # All three steps were traced.
-    *loads, last = profile["expert_load"].values()
-    assert [(len(load), sum(load)) for load in loads] == (LAYERS - 1) * [
-        (EXPERTS, pytest.approx(3 * TOP_K * profile["tokens_per_step"]))
+    rows = (LAYERS - 1) * [profile["tokens_per_step"]] + [profile["tokens_per_step"] - 4 * UNLABELLED]
+    assert [(len(load), sum(load)) for load in profile["expert_load"].values()] == [
+        (EXPERTS, pytest.approx(3 * TOP_K * each)) for each in rows
     ]
-    # The last layer's experts see only the labelled rows.
-    assert len(last) == EXPERTS and 0 < sum(last) < sum(loads[0])
 
 
 def test_a_starved_loader(tigon_profile, inputs):

@@ -9,7 +9,7 @@ import pytest
 from support.data.jobs import write_rows
 from support.parallel import clusters
 from support.parallel.ranks import fork_context
-from support.profiles import causes, read_profile, write_config
+from support.profiles import UNLABELLED, causes, read_profile, write_config
 from tigon.cli import main
 from tigon.cli.profile import profile
 from tigon.errors import TigonError
@@ -128,8 +128,9 @@ def test_on_two_ranks(inputs, tmp_path, layout):
     assert not (tmp_path / "1").exists() and not (tmp_path / "out").exists()
     profile = read_profile(tmp_path / "0")
     assert len(profile["ranks"]) == 2 and profile["parts"]["communication"]["seconds"] > 0
-    first, last = map(sum, profile["expert_load"].values())
-    assert 0 < last < first == 2 * profile["tokens_per_step"]  # The last layer sees only the labelled rows.
+    tokens, samples = profile["tokens_per_step"], 4 if layout == "expert_parallel_size" else 2
+    loads = [sum(load) for load in profile["expert_load"].values()]
+    assert loads == [2 * tokens, 2 * (tokens - samples * UNLABELLED)]
     skew = profile["findings"][causes(profile).index("skewed routing")]
     assert (skew["estimated_speedup"] > 1) == (layout == "expert_parallel_size")
 

@@ -17,6 +17,7 @@ from support.parallel.clusters import resize_model
 from tigon.demo.model import save_untrained_model
 
 LAYERS, EXPERTS, TOP_K = 2, 8, 2
+UNLABELLED = 34  # A sample has this many rows without a label, which the last layer's experts do not see.
 
 
 def write_inputs(folder):
