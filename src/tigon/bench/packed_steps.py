@@ -8,7 +8,7 @@ import torch
 
 from tigon.bench.results import Metrics
 from tigon.bench.weights import random_model
-from tigon.bench.workloads import SEED, WARM_UP_STEPS
+from tigon.bench.workloads import SEED, WARM_UP_STEPS, regrouped
 from tigon.config.step_settings import StepSettings
 from tigon.engine.step import TrainingStep
 from tigon.models.architectures import Architecture
@@ -40,7 +40,7 @@ def time_samples(
 ) -> Metrics:
     """`steps` includes those for warm-up."""
     model = random_model(architecture, device)
-    micro_batches = (samples[at : at + micro_batch_size] for at in range(0, len(samples), micro_batch_size))
+    micro_batches = regrouped([samples], micro_batch_size)
     batches = [pack_for_training(each, model.config, settings.share_prefixes) for each in micro_batches]
     torch.manual_seed(SEED)
     step = TrainingStep(model, settings, device, batches[0])

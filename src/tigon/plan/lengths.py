@@ -22,7 +22,7 @@ class _Prefix(NamedTuple):
 
 
 class _Sharing(NamedTuple):
-    """The prefixes that can be foreseen. Whether other samples meet in a step depends on the shuffle."""
+    """The shared prefixes that the planner counts. Any others depend on the shuffle."""
 
     within_item: _Prefix = _Prefix()  # the prompt of a pair
     between_items: _Prefix = _Prefix()  # a prompt with several completions, or a system prompt

@@ -1,4 +1,4 @@
-"""Samples that begin alike are dealt into one micro-batch, and the planner foresees what they share."""
+"""Samples that begin alike are dealt into one micro-batch, and the planner counts what they share."""
 
 import random
 from collections import Counter
