@@ -18,7 +18,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from tigon.errors import TigonError
 from tigon.parallel.watchdog import FAILURE_KEY
-from tigon.runtime.environment import LAUNCHED, LOOPBACK_ADDRESS, node_rank, variable
+from tigon.runtime.environment import LAUNCHED, LOOPBACK_ADDRESS, LOOPBACK_INTERFACES, node_rank, variable
 
 _DEFAULT_PORT = 29500
 _GRACE_SECONDS = 5.0
@@ -27,6 +27,16 @@ _GRACE_SECONDS = 5.0
 def open_store(port: int, timeout: float, *, serves: bool, on_loopback: bool) -> Store:
     """Connects to the job's key-value store, or starts it if this process `serves` it."""
     return _for_this_attempt(_connect(port, timeout, serves=serves, on_loopback=on_loopback))
+
+
+def shared_gpu_environment(rank: int, size: int) -> dict[str, str]:
+    """Returns the variables under which `size` ranks run NCCL on one GPU. Set them before NCCL starts.
+
+    NCCL refuses two ranks on one GPU of one host, so each rank claims to be on a host of its own. They then
+    talk through loopback sockets and share the GPU by time slices, which shows results but no speed.
+    """
+    ranks = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
+    return ranks | LOOPBACK_INTERFACES | {"NCCL_HOSTID": f"tigon-rank-{rank}", "NCCL_IB_DISABLE": "1"}
 
 
 def launch(arguments: Sequence[str], processes: int, timeout: float) -> None:
