@@ -13,10 +13,12 @@ def plan(**settings):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({}, (21, 0, 500)),
+        ({}, (21, 0, 1)),
+        ({"max_steps": 2400}, (2400, 0, 20)),
+        ({"max_steps": 10**6}, (10**6, 0, 500)),
         ({"num_train_epochs": 1.5, "warmup_ratio": 0.1, "logging_steps": 0.25}, (11, 2, 3)),
-        ({"max_steps": 40, "warmup_ratio": 0.5, "warmup_steps": 3}, (40, 3, 500)),
-        ({"max_steps": 40, "warmup_steps": 0.1}, (40, 4, 500)),
+        ({"max_steps": 40, "warmup_ratio": 0.5, "warmup_steps": 3}, (40, 3, 1)),
+        ({"max_steps": 40, "warmup_steps": 0.1}, (40, 4, 1)),
     ],
 )
 def test_lengths_are_rounded_as_trainer_rounds_them(settings, expected):

@@ -11,6 +11,10 @@ from tigon.config.keys.output import Strategy
 from tigon.config.schema import TrainConfig
 from tigon.errors import TigonError
 
+_TRAINER_INTERVAL = 500  # The steps between log entries, and so between evaluations, in Trainer's defaults.
+_ROUND_INTERVALS = (2, 5, 10, 20, 50, 100, 200, _TRAINER_INTERVAL)
+_FEWEST_LOG_ENTRIES = 100
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -66,16 +70,22 @@ def plan_schedule(config: TrainConfig, steps_per_epoch: int) -> Schedule:
             f"lr_scheduler_type: {config.lr_scheduler_type} cannot run with lr_scheduler_kwargs: "
             f"{arguments}: {error}"
         ) from error
+    eval_steps = config.eval_steps or config.logging_steps or _TRAINER_INTERVAL
     return Schedule(
         total,
         warmup,
-        _steps(config.logging_steps, total),
+        _steps(config.logging_steps, total) if config.logging_steps else _default_logging_steps(total),
         config.learning_rate,
         factor_after,
         Interval(config.save_strategy, _steps(config.save_steps, total), total),
-        Interval(config.eval_strategy, _steps(config.eval_steps or config.logging_steps, total), total),
+        Interval(config.eval_strategy, _steps(eval_steps, total), total),
     )
 
 
 def _steps(count_or_share: float, total: int) -> int:
     return int(count_or_share) if count_or_share >= 1 else math.ceil(count_or_share * total)
+
+
+def _default_logging_steps(total: int) -> int:
+    """Returns the longest round interval that still gives the loss curve enough points."""
+    return max((steps for steps in _ROUND_INTERVALS if steps * _FEWEST_LOG_ENTRIES <= total), default=1)

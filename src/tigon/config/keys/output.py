@@ -1,12 +1,30 @@
 """The keys that say what a run writes, and when it logs, saves and evaluates."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from tigon.config.keys.types import COMMA_SEPARATED, Count, Positive, Section, UserPath
+from tigon.config.keys.types import COMMA_SEPARATED, Count, NonNegative, Positive, Section, UserPath
 
 Strategy = Literal["no", "steps", "epoch"]
+Service = Literal[
+    "none",
+    "tensorboard",
+    "wandb",
+    "mlflow",
+    "swanlab",
+    "azure_ml",
+    "clearml",
+    "codecarbon",
+    "comet_ml",
+    "dagshub",
+    "dvclive",
+    "flyte",
+    "kubeflow",
+    "neptune",
+    "trackio",
+]
+MetricName = Literal["cer", "box_iou", "rouge", "exact_match", "boxed_math"]
 
 
 class OutputKeys(Section):
@@ -20,16 +38,29 @@ class OutputKeys(Section):
     overwrite_output_dir: bool = False
     """Replace an earlier run in `output_dir`. Its model is removed once the new one is written, and files
     that Tigon did not write stay."""
-    logging_steps: Positive = 500
-    """The steps between log entries, or below 1 a fraction of the run. The last step is always logged."""
+    logging_steps: Positive | None = None
+    """The steps between log entries, or below 1 a fraction of the run. The last step is always logged. If
+    unset, a run has 100 to 250 entries, but they are at least 1 and at most 500 steps apart."""
     plot_loss: bool = False
     """Plot the loss and the speed when the run ends or stops."""
-    report_to: Annotated[tuple[Literal["none", "tensorboard", "wandb"], ...], COMMA_SEPARATED] | None = None
-    """`tensorboard`, `wandb`, both, or `none`. Each needs the pip extra of the same name."""
+    report_to: Annotated[tuple[Service, ...], COMMA_SEPARATED] | None = None
+    """Any of Trainer's tracking services, such as `tensorboard`, `wandb`, `mlflow` and `swanlab`, or `none`.
+    Each needs its own package."""
     run_name: str | None = None
-    """The run's name in Weights & Biases. If unset, it is the output folder's name."""
+    """The run's name in the tracking services. If unset, it is the output folder's name."""
     logging_dir: UserPath | None = None
     """TensorBoard's folder. If unset, it is a folder in `output_dir/runs`."""
+    push_to_hub: bool = False
+    """Upload the final model and its card to the Hugging Face hub. Checkpoints are not uploaded."""
+    hub_model_id: str | None = None
+    """The repository to upload to. If unset, it has the output folder's name."""
+    hub_private_repo: bool | None = None
+    """Whether a repository that the upload creates is private. If unset, it is."""
+    hub_revision: str | None = None
+    """The branch to upload to. If unset, it is `main`."""
+    hub_token: Annotated[str | None, Field(repr=False)] = None
+    """The access token for the upload, which is never printed or saved. If unset, it is `HF_TOKEN`, or that
+    of `hf auth login`."""
 
 
 class CheckpointKeys(Section):
@@ -67,7 +98,13 @@ class EvaluationKeys(Section):
     """Evaluate during training by `steps` or at each `epoch`, and after the last step. `no` schedules
     none."""
     eval_steps: Positive | None = None
-    """The steps between evaluations, or below 1 a fraction of the run. If unset, it is `logging_steps`."""
+    """The steps between evaluations, or below 1 a fraction of the run. If unset, it is `logging_steps`, or
+    else 500."""
+    eval_on_start: bool = False
+    """Also evaluate before the first step."""
+    eval_metrics: Annotated[tuple[MetricName, ...], COMMA_SEPARATED] = ()
+    """What to score generated replies by: any of `cer`, `box_iou`, `rouge`, `exact_match` and `boxed_math`.
+    It implies `predict_with_generate`."""
     per_device_eval_batch_size: Count = 8
     """The samples or pairs that are evaluated at a time."""
     load_best_model_at_end: bool = False
@@ -76,4 +113,13 @@ class EvaluationKeys(Section):
     """The evaluation metric that picks the best checkpoint, with or without `eval_`. Under GRPO the default
     is `reward`."""
     greater_is_better: bool | None = None
-    """Whether that metric should be high. If unset, it is true for any name that does not end in `loss`."""
+    """Whether that metric should be high. If unset, it is true unless the name ends in `loss` or `cer`."""
+    early_stopping_patience: Count | None = None
+    """End the run after this many evaluations in a row in which `metric_for_best_model` has not improved."""
+    early_stopping_threshold: NonNegative = 0.0
+    """For early stopping, the metric must beat its best value by more than this to count as improved."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _generate_for_metrics(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"predict_with_generate": True} | given if given.get("eval_metrics") else given
