@@ -82,6 +82,8 @@ def _grpo_contradictions(config: "TrainConfig") -> Iterator[str]:
         yield "num_generations is 1, but a prompt's completions are compared. Use 2 or more"
     if config.temperature < 1e-3:
         yield f"temperature is {config.temperature:g}, so a prompt's completions would be alike. Raise it"
+    if config.repetition_penalty != 1:
+        yield "repetition_penalty would make GRPO's rollouts differ from the policy that it trains. Remove it"
     if (bounds := config.rollout_ratio_bounds) and not (len(bounds) == 2 and bounds[0] < 1 < bounds[1]):
         yield "rollout_ratio_bounds must be one number below 1 and one above, as in 0.6,1.6"
 

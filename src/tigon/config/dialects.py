@@ -48,8 +48,8 @@ _REASONS_FOR_NO_EFFECT = {
         badam_switch_interval badam_update_ratio badam_mask_mode badam_verbose pissa_iter pissa_convert
         oft_rank oft_block_size oft_target module_dropout asft_alpha eaft_alpha swanlab_project
         swanlab_workspace swanlab_run_name swanlab_mode swanlab_api_key swanlab_logdir swanlab_lark_secret
-        swanlab_lark_webhook_url hub_model_id hub_private_repo hub_strategy hub_always_push hub_revision
-        hub_token profiler_output_dir profiler_wait_steps profiler_warmup_steps profiler_active_steps
+        swanlab_lark_webhook_url hub_strategy hub_always_push
+        profiler_output_dir profiler_wait_steps profiler_warmup_steps profiler_active_steps
         profiler_repeat profiler_record_shapes profiler_profile_memory profiler_with_stack
     """,
     "it belongs to a stage that Tigon does not run": """
@@ -89,7 +89,6 @@ UNSUPPORTED = {
         "a separate prediction pass", advice="Set do_eval and predict_with_generate, or use tigon generate"
     ),
     "num_beams": Unsupported("beam search", ("1",)),
-    "repetition_penalty": Unsupported("a repetition penalty", ("1", "1.0")),
     "fp16": Unsupported("fp16 training", advice="Remove the key and set bf16: true"),
     "optim": Unsupported("an optimizer other than AdamW", ("adamw_torch", "adamw_torch_fused")),
     "create_new_adapter": Unsupported(
@@ -104,7 +103,6 @@ UNSUPPORTED = {
     "dataloader_drop_last": Unsupported("dropping an epoch's last batch"),
     "neftune_noise_alpha": Unsupported("NEFTune"),
     "logging_strategy": Unsupported("logging other than by steps", ("steps",)),
-    "push_to_hub": Unsupported("uploading the model"),
     "eval_num_beams": Unsupported("beam search", ("1",)),
     "generation_num_beams": Unsupported("beam search", ("1",)),
     "length_penalty": Unsupported("beam search", ("1", "1.0")),
@@ -126,7 +124,7 @@ _SWITCHES = {
     "changing the model's layers": "use_llama_pro shift_attn mixture_of_depths",
     "another training backend": "use_mca use_megatron_bridge use_hyper_parallel use_kt use_ray "
     "accelerator_config parallelism_config",
-    "this kind of evaluation": "compute_accuracy eval_on_each_dataset eval_on_start eval_delay "
+    "this kind of evaluation": "compute_accuracy eval_on_each_dataset eval_delay "
     "fp16_full_eval include_for_metrics generation_config generation_max_length",
     "early stopping": "early_stopping_steps",
     "a reward model": "reward_model reward_model_adapters reward_model_quantization_bit",

@@ -47,12 +47,19 @@ _REQUIRED_VALUE = {
 _Config = TypeVar("_Config", bound=BaseModel)
 
 
-def read_config(path: Path, overrides: Sequence[str] = ()) -> tuple[TrainConfig, dict[str, str]]:
+def read_config(
+    path: Path, overrides: Sequence[str] = (), given: Mapping[str, object] | None = None
+) -> tuple[TrainConfig, dict[str, str]]:
     """Returns the training config, and the reason why each of other trainers' keys has no effect.
 
-    Where there is no such file, `path` may be a recipe's name.
+    Where there is no such file, `path` may be a recipe's name. `given` wins over the overrides.
     """
-    return _read(path, overrides, TrainConfig, NO_EFFECT, UNSUPPORTED)
+    return _read(path, overrides, TrainConfig, NO_EFFECT, UNSUPPORTED, given)
+
+
+def config_from(settings: Mapping[str, object], place: str) -> tuple[TrainConfig, dict[str, str]]:
+    """Does what `read_config` does, for settings from Python. Errors name `place` as their source."""
+    return _validate(settings, place, TrainConfig, NO_EFFECT, UNSUPPORTED)
 
 
 def recipe_at(path: Path) -> Recipe | None:
@@ -86,11 +93,12 @@ def _read(
     config_class: type[_Config],
     no_effect: Mapping[str, str],
     unsupported: Mapping[str, Unsupported],
+    given: Mapping[str, object] | None = None,
 ) -> tuple[_Config, dict[str, str]]:
     # With no file, the first flag has been taken for its name.
     if has_no_file := str(path).startswith("--"):
         overrides = [str(path), *overrides]
-    settings = read_overrides(overrides)
+    settings = read_overrides(overrides) | dict(given or {})
     if config_class is TrainConfig and (recipe := recipe_at(path)):
         settings = recipe.with_overrides(settings)
     elif not has_no_file:

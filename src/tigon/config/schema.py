@@ -162,7 +162,7 @@ class TrainConfig(
     @property
     def evaluates(self) -> bool:
         """Whether the run evaluates. It does if there is held-out data, unless `do_eval` is false."""
-        if self.do_eval or self.eval_strategy != "no":
+        if self.do_eval or self.eval_on_start or self.eval_strategy != "no":
             return True
         if "do_eval" in self.model_fields_set:
             return False

@@ -27,7 +27,11 @@ _LORA_KEYS = (
     "additional_target",
 )
 _PREFERENCE_KEYS = tuple(DpoKeys.model_fields)
-_GENERATION_KEYS = ("max_new_tokens", "rollout_batch_size", "do_sample", *RewardKeys.model_fields)
+_GENERATION_KEYS = (
+    *("max_new_tokens", "repetition_penalty", "rollout_batch_size", "do_sample"),
+    *RewardKeys.model_fields,
+)
+_HUB_KEYS = ("hub_model_id", "hub_private_repo", "hub_revision", "hub_token")
 _REFERENCE_KEYS = tuple(ReferenceKeys.model_fields)
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k")
 _GRPO_KEYS = tuple(GrpoKeys.model_fields)
@@ -109,6 +113,8 @@ def find_unused_settings(
         (config.mix_strategy == "concat", ("interleave_probs",), "mix_strategy is concat"),
         (config.reads_cache, ("val_size", "eval_dataset"), "the cache in tokenized_path has its own splits"),
         (not (config.val_size or config.eval_dataset), ("allow_eval_overlap",), "nothing is held out"),
+        (not config.early_stopping_patience, ("early_stopping_threshold",), "the run never stops early"),
+        (not config.push_to_hub, _HUB_KEYS, "push_to_hub is false"),
         (not config.streaming, ("buffer_size",), "streaming is false"),
         (config.recompute != "auto", ("gradient_checkpointing",), f"recompute is {config.recompute}"),
         (on_gpu, ("gradient_checkpointing",), "recompute is auto, which recomputes only what does not fit"),

@@ -64,6 +64,9 @@ class GenerationKeys(Section):
     """Sample only from the likeliest tokens that add up to this probability. It applies after `top_k`."""
     top_k: Annotated[Integer, Field(ge=-1)] = 0
     """Sample only from this many of the likeliest tokens. 0 and -1 mean all of them."""
+    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] = 1.0
+    """Divides the positive logits, and multiplies the negative ones, of every token that is already in the
+    prompt or the completion, as in transformers. 1 is none. GRPO refuses any other value."""
     rollout_batch_size: CountOrAuto = "auto"
     """The most sequences that a rank decodes at once. `auto` means 256. Fewer run if memory is short."""
     predict_with_generate: bool = False
