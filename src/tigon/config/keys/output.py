@@ -44,8 +44,8 @@ class OutputKeys(Section):
     plot_loss: bool = False
     """Plot the loss and the speed when the run ends or stops."""
     report_to: Annotated[tuple[Service, ...], COMMA_SEPARATED] | None = None
-    """Any of Trainer's tracking services, such as `tensorboard`, `wandb`, `mlflow` and `swanlab`, or `none`.
-    Each needs its own package."""
+    """`none`, or any of `tensorboard`, `wandb`, `mlflow`, `swanlab`, `azure_ml`, `clearml`, `codecarbon`,
+    `comet_ml`, `dagshub`, `dvclive`, `flyte`, `kubeflow`, `neptune` and `trackio`. Each needs its package."""
     run_name: str | None = None
     """The run's name in the tracking services. If unset, it is the output folder's name."""
     logging_dir: UserPath | None = None
