@@ -34,8 +34,8 @@ def tokens_of(groups):
     return [[each.tokens.tolist() for each in group] for group in groups]
 
 
-def stock_greedy(stock, one):
-    ids = stock.generate(**without(one_row([one]), "labels"), max_new_tokens=12, do_sample=False)
+def stock_greedy(stock, one, **options):
+    ids = stock.generate(**without(one_row([one]), "labels"), max_new_tokens=12, do_sample=False, **options)
     return ids[0, len(one) :].tolist()
 
 
@@ -44,6 +44,24 @@ def test_greedy_decoding_gives_the_tokens_of_transformers(device, family):
     model, chats = build(family).eval(), mixed_chats(family)
     expected = [[stock_greedy(model, one)] for one in chats]
     assert tokens_of(decoder_of(model, device).generate(prompts_of(chats), GREEDY)) == expected
+
+
+@ONE_GPU_PATH
+@pytest.mark.parametrize("penalty", [0.6, 3.0])
+def test_a_repetition_penalty_gives_the_tokens_of_transformers_in_reused_slots_and_each_is_streamed(
+    device, penalty
+):
+    model, chats = build("qwen3").eval(), [chat(length, seed=length) for length in (150, 4, 90, 30, 9)]
+    expected = [stock_greedy(model, one, repetition_penalty=penalty) for one in chats]
+    assert expected != [stock_greedy(model, one) for one in chats]
+    streamed = [[] for _ in chats]
+    groups = decoder_of(model, device).generate(
+        prompts_of(chats),
+        replace(GREEDY, repetition_penalty=penalty, max_slots=2),
+        on_finished=lambda prompt, _, completion: streamed[prompt].append(int(completion.tokens[-1])),
+        on_token=lambda prompt, _, token: streamed[prompt].append(token),
+    )
+    assert [group[0] for group in tokens_of(groups)] == streamed == expected
 
 
 @ONE_GPU_PATH

@@ -1,5 +1,6 @@
 """`tigon generate`: single prompts, datasets, and its refusals."""
 
+import io
 import json
 import shutil
 import sys
@@ -14,7 +15,9 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer
 from support.data.jobs import write_rows
 from support.devices import ONE_GPU_PATH
 from support.parallel.clusters import WORDS, write_config
+from tigon import TigonError
 from tigon.cli import main
+from tigon.cli.chat import StreamedReply, converse
 from tigon.cli.train import train
 from tigon.data.media.stock_processor import image_processor_class
 
@@ -86,6 +89,54 @@ def test_it_answers_about_an_image_as_transformers_does_with_the_prompt_of_train
         given[kind], "--image", inputs / "0.png", "--prompt", WORDS, "--max_new_tokens", 6, *where
     )
     assert (status, out) == (0, stock_answer(inputs, None if kind == "model" else adapter) + "\n")
+
+
+def test_a_chat_keeps_its_turns_and_media_until_it_is_cleared(inputs, command, monkeypatch, tmp_path):
+    lines = f"/image '{inputs / '0.png'}'\n{WORDS}\n\nAnd then\n/clear\nAnew\n/exit\nUnread\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
+    status, out, _ = command(
+        inputs / "model", "--chat", "max_new_tokens=6", "use_cpu=true", "--output", tmp_path / "log"
+    )
+    first, second, third = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    assert (status, out) == (0, "".join(each["predict"] + "\n" for each in (first, second, third)))
+    assert first["predict"] == stock_answer(inputs, None)
+    assert second["prompt"].startswith(first["prompt"] + first["predict"]) and "And then" in second["prompt"]
+    assert "Anew" in third["prompt"] and WORDS not in third["prompt"]
+
+
+def test_a_turn_that_fails_is_dropped_on_a_terminal_and_ends_a_piped_chat(monkeypatch, tmp_path):
+    def reply_to(conversation):
+        if error := {"long": TigonError("too long"), "stop": KeyboardInterrupt()}.get(
+            conversation.messages[-1]["content"]
+        ):
+            raise error
+        asked.append([message["content"] for message in conversation.messages])
+        return "reply"
+
+    asked, said, lines = [], [], f"long\n/image {tmp_path / 'gone.png'}\nstop\n/etc is what\n"
+    monkeypatch.setattr(sys, "stdin", terminal := io.StringIO(lines))
+    terminal.isatty = lambda: True
+    converse(reply_to, "first", (), (), said.append)
+    assert asked == [["first"], ["first", "reply", "/etc is what"]]
+    assert said[1:] == [
+        "error: too long",
+        f"error: There is no file {tmp_path / 'gone.png'}.",
+        "\nInterrupted.",
+    ]
+    monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
+    with pytest.raises(TigonError, match="too long"):
+        converse(reply_to, None, (), (), said.append)
+
+
+def test_a_reply_is_printed_in_whole_characters_as_they_are_decoded(inputs, capsys, monkeypatch):
+    tokenizer, text = AutoTokenizer.from_pretrained(inputs / "model"), "a虎🐅\x1b[2J"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    reply, pieces = StreamedReply(tokenizer.backend_tokenizer), []
+    for token in tokenizer.encode(text)[:-1]:
+        reply.add(token)
+        pieces.append(capsys.readouterr().out)
+    reply.finish(text)
+    assert [*filter(None, pieces), capsys.readouterr().out] == ["a", "虎", "🐅", "\\x1b", "[", "2", "J\n"]
 
 
 def test_it_scores_a_dataset_and_keeps_every_completion_in_order(inputs, command, tmp_path):

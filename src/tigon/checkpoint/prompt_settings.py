@@ -13,8 +13,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from transformers import PreTrainedConfig
 
 from tigon.checkpoint.hub import PROMPT_FILE
-from tigon.checkpoint.saved_names import STATE_FILE
-from tigon.config.load import RESOLVED_FILE, read_settings
+from tigon.checkpoint.saved_names import run_settings
 from tigon.config.schema import TrainConfig
 from tigon.config.stages import reads_documents
 from tigon.data.form import DataForm
@@ -24,7 +23,6 @@ from tigon.data.templates.saved_template import saved_template
 from tigon.errors import TigonError
 from tigon.models.families import spec_of
 from tigon.runtime.files import read_cache_description, read_json_object
-from tigon.runtime.publishing import Publisher
 
 _TEMPLATE_KEYS = (
     "template",
@@ -50,20 +48,6 @@ class SavedPrompt(BaseModel):
     own_sizes: Sizes | None = None
     # If true, media were sized by the saved processor rather than as LLaMA-Factory does.
     trains_as_stock: bool = False
-
-
-def run_settings(folder: Path) -> dict[str, Any]:
-    """Returns the settings of the run that saved a folder. A parent folder may hold another run's."""
-    if (folder / STATE_FILE).is_file():
-        settings = read_json_object(folder / STATE_FILE).get("settings")
-        fields = TrainConfig.model_fields
-        stored = settings.items() if isinstance(settings, dict) else ()
-        return {key: value for key, value in stored if key in fields and value != fields[key].default}
-    # An export over a run's model leaves that run's config behind.
-    is_from_run = (folder / RESOLVED_FILE).is_file() and not Publisher(folder, "export").owned(
-        ["config.json"]
-    )
-    return read_settings(folder / RESOLVED_FILE) if is_from_run else {}
 
 
 def read_saved_prompt(folders: Sequence[Path]) -> SavedPrompt | None:

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from tigon.config.load import RESOLVED_FILE, read_settings
+from tigon.config.schema import TrainConfig
 from tigon.config.stages import rolls_out
 from tigon.errors import TigonError
 from tigon.metrics.reporters import LOG_FILE
 from tigon.metrics.results import PLOT_FILES, RESULT_FILES
 from tigon.runtime.files import read_json_object
-from tigon.runtime.publishing import MODEL_ENTRY_FILES
+from tigon.runtime.publishing import MODEL_ENTRY_FILES, Publisher
 
 UNFINISHED_FILE = ".unfinished"  # This file exists from a run's first step until its last file is written.
 COMPLETIONS_FILE = "completions.jsonl"
@@ -22,6 +23,8 @@ PREDICTIONS_FILE = "generated_predictions.jsonl"
 TRAINER_STATE_FILE = "trainer_state.json"
 STATE_FOLDER = "training_state"  # Servers would load any safetensors file that lay beside the weights.
 STATE_FILE = f"{STATE_FOLDER}/state.json"
+# The model card is published with the model, and is replaced with it.
+CARD_FILES = CARD_FILE, CARD_PLOT = "README.md", "loss.png"
 # These are all the files that a run may write beside its model.
 RUN_FILES = (
     *(UNFINISHED_FILE, RESOLVED_FILE, LOG_FILE, COMPLETIONS_FILE, PREDICTIONS_FILE),
@@ -40,6 +43,20 @@ def saved_step(folder: Path) -> int | None:
     # transformers' Trainer writes every field of its state, and Tigon only some.
     is_tigons = "num_input_tokens_seen" in state and "is_world_process_zero" not in state
     return state.get("global_step") if is_tigons else None
+
+
+def run_settings(folder: Path) -> dict[str, Any]:
+    """Returns the settings of the run that saved a folder. A parent folder may hold another run's."""
+    if (folder / STATE_FILE).is_file():
+        settings = read_json_object(folder / STATE_FILE).get("settings")
+        fields = TrainConfig.model_fields
+        stored = settings.items() if isinstance(settings, dict) else ()
+        return {key: value for key, value in stored if key in fields and value != fields[key].default}
+    # An export over a run's model leaves that run's config behind.
+    is_from_run = (folder / RESOLVED_FILE).is_file() and not Publisher(folder, "export").owned(
+        ["config.json"]
+    )
+    return read_settings(folder / RESOLVED_FILE) if is_from_run else {}
 
 
 def recognize_model(folder: Path) -> Iterator[str]:

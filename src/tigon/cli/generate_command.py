@@ -1,8 +1,9 @@
 """The body of `tigon generate`, which runs in one process."""
 
+import itertools
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,18 +16,20 @@ from tigon.checkpoint.load import cast_weights
 from tigon.checkpoint.merge import merged
 from tigon.checkpoint.quantize import load_base, require_fused
 from tigon.checkpoint.starting_point import StartingPoint
+from tigon.cli.chat import Conversation, StreamedReply, converse
 from tigon.config.schema import TrainConfig
 from tigon.config.step_settings import Lora
+from tigon.data.batching.prompts import PromptRecord
 from tigon.data.batching.windows import InMemoryEpochs, SampleOrder
 from tigon.data.form import DataForm
-from tigon.data.formats.turns import IMAGE_MARKER, VIDEO_MARKER
-from tigon.data.mixture import EncodedRow, LazyRow
+from tigon.data.mixture import LazyRow
 from tigon.data.readers.sources import Source, sources_of
 from tigon.data.splits import open_splits
 from tigon.errors import TigonError, is_out_of_memory
 from tigon.finetune.lora import load_adapters, quantization_of
 from tigon.generate.decoder import Decoder
 from tigon.generate.generator import NOT_FINITE, Generator
+from tigon.generate.metrics import completion_metrics, pooled_means
 from tigon.generate.prediction import Prediction, Record, as_lines
 from tigon.generate.setup import generation_params, prompt_loader, require_answers, start_rewards, stop_tokens
 from tigon.metrics.history import for_json
@@ -36,6 +39,8 @@ from tigon.rewards.runner import RewardRunner
 from tigon.rl.reward_failures import require_rewards
 from tigon.runtime.files import Origin
 from tigon.runtime.host_group import SINGLE_PROCESS
+
+_Keep = Callable[[Sequence[Record]], int]  # It returns the number of records.
 
 
 class GenerateCommand:
@@ -48,6 +53,10 @@ class GenerateCommand:
         config = start.config
         self._config, self._output, self._say = config, output, say
         self._encoder = replace(start.make_encoder(), form=DataForm.PROMPT)
+        stops = stop_tokens(start.folder, start.model_config, self._encoder)
+        self._params = generation_params(
+            config, stops, samples=config.do_sample, generations=config.num_generations
+        )
         self._device = (
             torch.device("cuda", 0)
             if torch.cuda.is_available() and not config.use_cpu
@@ -55,20 +64,22 @@ class GenerateCommand:
         )
 
     def ask(self, text: str, images: Sequence[Path], videos: Sequence[Path]) -> None:
-        """Answers one prompt. Images and videos that the text has no marker for are placed before it."""
-        for marker, files in ((VIDEO_MARKER, videos), (IMAGE_MARKER, images)):
-            text = marker * (len(files) - text.count(marker)) + text
-        row = {
-            "messages": [{"role": "user", "content": text}],
-            "images": list(map(str, images)),
-            "videos": list(map(str, videos)),
-        }
-        items = self._encoder.encode(row, Source("--prompt", (), None, (Path(),)))
-        self._encoder.sample(items[0][0])  # A damaged file is an error here, not a row to skip.
-        data = InMemoryEpochs(
-            [lambda: EncodedRow("--prompt", Origin(Path("--prompt"), 1), items)], SampleOrder(None, None)
-        )
-        self._run(data, None, lambda records: print(*(record["predict"] for record in records), sep="\n\n"))
+        """Answers one prompt."""
+        # A bad prompt or a damaged file is refused before the model loads.
+        prompt = self._encode(Conversation((), tuple(images), tuple(videos)).asking(text), "--prompt", 1)
+        with self._loaded(None) as (generator, keep):
+            self._reply(prompt, generator, keep)
+
+    def chat(self, first: str | None, images: Sequence[Path], videos: Sequence[Path]) -> None:
+        """Holds a conversation on standard input and output, which starts with `first` if that is given."""
+        turns = itertools.count(1)
+        with self._loaded(None) as (generator, keep):
+
+            def reply_to(conversation: Conversation) -> str:
+                with self._explaining_out_of_memory():
+                    return self._reply(self._encode(conversation, "--chat", next(turns)), generator, keep)
+
+            converse(reply_to, first, images, videos, self._say)
 
     def score_dataset(self) -> None:
         """Generates for every row, and prints the metrics as JSON.
@@ -91,52 +102,72 @@ class GenerateCommand:
             self._say(f"Scoring with {named}")
         elif not self._output:
             raise TigonError("The rows have no answers to score. Set reward_function, or give --output.")
-        metrics = self._run(data, start_rewards(config, data) if scores else None, lambda _: None)
+        loader = prompt_loader(config, self._encoder, self._start.model_config, SINGLE_PROCESS, 0, 1)
+        with self._loaded(start_rewards(config, data) if scores else None) as (generator, keep):
+            started, sizes = time.perf_counter(), []
+            prediction = Prediction(
+                generator, self._params, config.seed, data, loader, SINGLE_PROCESS, self._say
+            )
+            metrics = prediction.run(lambda records: sizes.append(keep(records)))
+        if not sum(sizes):
+            raise TigonError("No row could be read.")
+        self._say_speed(sum(sizes), metrics, started)
         print(
             json.dumps(for_json({name: v for name, v in metrics.items() if scores or "reward" not in name}))
         )
         if scores:
             require_rewards([metrics])
 
-    def _run(
-        self, data: InMemoryEpochs, rewards: RewardRunner | None, show: Callable[[Sequence[Record]], None]
-    ) -> dict[str, float]:
-        config, start, encoder = self._config, self._start, self._encoder
-        stops = stop_tokens(start.folder, start.model_config, encoder)
-        decoding = generation_params(
-            config, stops, samples=config.do_sample, generations=config.num_generations
+    def _encode(self, conversation: Conversation, name: str, turn: int) -> PromptRecord:
+        ((example,),) = self._encoder.encode(conversation.as_row(), Source(name, (), None, (Path(),)))
+        assert example.question
+        return PromptRecord(
+            turn, 0, Origin(Path(name), turn), example.question, self._encoder.sample(example)
         )
-        loader = prompt_loader(config, encoder, start.model_config, SINGLE_PROCESS, 0, 1)
+
+    def _reply(self, prompt: PromptRecord, generator: Generator, keep: _Keep) -> str:
+        """Prints a prompt's completions, the first as it is decoded, and returns that one."""
+        tokenizer, started = self._encoder.tokenizer.backend_tokenizer, time.perf_counter()
+        streamed = StreamedReply(tokenizer)
+        (group,) = generator.generate(
+            [prompt],
+            self._params,
+            self._config.seed,
+            lambda _, index, token: None if index else streamed.add(token),
+        )
+        keep([generator.record(prompt, each) for each in group])
+        streamed.finish("\n\n".join(each.text for each in group))
+        self._say_speed(len(group), pooled_means([completion_metrics(group)]), started)
+        return group[0].text
+
+    @contextmanager
+    def _loaded(self, rewards: RewardRunner | None) -> Iterator[tuple[Generator, _Keep]]:
+        """Loads the model. It also yields the function that checks records and writes them to `--output`."""
         with ExitStack() as stack:
             stack.enter_context(self._explaining_out_of_memory())
             if rewards:
                 stack.callback(rewards.close)
             file = self._output and stack.enter_context(_new_file(self._output))
-            generator = Generator(self._decoder(), encoder.reply_of, rewards)
-            started, count = time.perf_counter(), 0
 
-            def keep(records: Sequence[Record]) -> None:
-                nonlocal count
+            def keep(records: Sequence[Record]) -> int:
                 if any(record.get("fault") == NOT_FINITE for record in records):
-                    raise TigonError(f"{start.folder}: {NOT_FINITE}. Check its weights, and any adapter's.")
-                count += len(records)
-                show(records)
+                    raise TigonError(
+                        f"{self._start.folder}: {NOT_FINITE}. Check its weights, and any adapter's."
+                    )
                 if file:
                     file.write(as_lines(records))
                     file.flush()
+                return len(records)
 
-            metrics = Prediction(
-                generator, decoding, config.seed, data, loader, SINGLE_PROCESS, self._say
-            ).run(keep)
-        if not count:
-            raise TigonError("No row could be read.")
+            yield Generator(self._decoder(), self._encoder.reply_of, rewards), keep
+
+    def _say_speed(self, count: int, metrics: Mapping[str, float], started: float) -> None:
         tokens, seconds = round(metrics["completion_length"] * count), time.perf_counter() - started
         cut = round(metrics["completions_cut"] * count)
         self._say(
             f"{count:,} completion{'s' * (count > 1)}, {tokens:,} tokens in {seconds:.1f} s on {self._device}"
-            + f"; {cut:,} cut at max_new_tokens={config.max_new_tokens}" * bool(cut)
+            + f"; {cut:,} cut at max_new_tokens={self._config.max_new_tokens}" * bool(cut)
         )
-        return metrics
 
     def _decoder(self) -> Decoder:
         config, device = self._config, self._device

@@ -1,7 +1,7 @@
 """The sequences that are being decoded, one in each slot, and the decode step that extends them all."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tigon import ops
+from tigon.generate.repetition_penalty import RepetitionPenalty
 from tigon.generate.requests import Completion, GenerationParams
 from tigon.models.batch import NO_TOKEN, PackedBatch
 from tigon.models.decode_cache import DecodeCache
@@ -22,6 +23,9 @@ from tigon.ops.execution import executing
 
 _MIN_STEPS_TO_CAPTURE = 4
 _CAPTURE_BYTES = 2**30
+
+# Takes the prompt's index, the completion's index in its group, and any of its tokens but the last.
+OnToken = Callable[[int, int, int], None]
 
 
 class CudaResources:
@@ -52,7 +56,7 @@ class ReadySequence(NamedTuple):
     prompt_slot: int
     prefix_start: int  # The first row of the KV cache that holds the prompt.
     prefix_length: int  # The number of prefilled tokens.
-    token: int
+    prompt: Tensor  # The whole prompt's token ids, on the host.
     position: int
     seed: Sequence[int]  # two int32
     routes: Tensor | None
@@ -93,6 +97,7 @@ class DecodeBatch:
         parallel: ParallelContext,
         cuda: CudaResources | None,
         cuda_graphs: bool,
+        max_prompt_tokens: int,
     ) -> None:
         self._model, self._cache, self._generated_start, self._params = model, cache, generated_start, params
         self._cuda = cuda
@@ -105,6 +110,9 @@ class DecodeBatch:
         state[StateField.TOKEN] = NO_TOKEN
         self._tokens = state.new_empty(cache.rows, params.max_new_tokens)
         self._log_probs = torch.empty_like(self._tokens, dtype=torch.float32)
+        self._penalty: RepetitionPenalty | None = None
+        if params.repetition_penalty != 1:
+            self._penalty = RepetitionPenalty(params.repetition_penalty, self._tokens, max_prompt_tokens)
         self._stop_tokens = torch.tensor(params.stop_tokens, dtype=torch.int32).to(state.device)
         # A ring buffer over the steps. It has two more for those that run before a sequence's end is seen.
         self._routes: Tensor | None = None
@@ -135,10 +143,12 @@ class DecodeBatch:
         for slot, each in zip(slots, sequences, strict=True):
             self._running[slot] = _RunningSequence(each, self.steps)
             self._cache.start_from(each.prompt_slot, slot)
-            start = self._generated_start + slot * self._params.max_new_tokens
+            if self._penalty:
+                self._penalty.start(slot, each.prompt)
+            start, token = self._generated_start + slot * self._params.max_new_tokens, int(each.prompt[-1])
             # These are in the order of `StateField`.
             fields.append(
-                (each.prefix_start, each.prefix_length, start, 0, 1, each.token, each.position, *each.seed)
+                (each.prefix_start, each.prefix_length, start, 0, 1, token, each.position, *each.seed)
             )
         columns, values = torch.tensor(slots), torch.tensor(fields, dtype=torch.int32).T.contiguous()
         state.index_copy_(1, *(each.to(state.device, non_blocking=True) for each in (columns, values)))
@@ -161,8 +171,8 @@ class DecodeBatch:
         self._state_copies.append(_StateCopy(self.steps, state, copied))
         self.steps += 1
 
-    def pop_finished(self) -> Iterator[tuple[ReadySequence, Completion]]:
-        """Yields the sequences that have ended, and frees their slots.
+    def pop_finished(self, on_token: OnToken | None = None) -> Iterator[tuple[ReadySequence, Completion]]:
+        """Yields the sequences that have ended, and frees their slots. `on_token` gets the others' tokens.
 
         On a GPU this lags by one step, so that the GPU has a step queued while the host waits.
         """
@@ -176,6 +186,9 @@ class DecodeBatch:
             if running.first_step <= step and not active[slot]:
                 del self._running[slot]
                 yield running.sequence, self._read_completion(slot, generated[slot], running)
+            elif on_token and running.first_step <= step:
+                sequence = running.sequence
+                on_token(sequence.prompt_index, sequence.index_in_group, int(state[StateField.TOKEN, slot]))
 
     def _read_completion(self, slot: int, length: int, running: _RunningSequence) -> Completion:
         routes = None
@@ -210,6 +223,8 @@ class DecodeBatch:
         outputs = compute_hidden(self._model, PassInputs(batch), self._context)
         assert outputs.hidden is not None
         logits = project(outputs.hidden, self._head)
+        if self._penalty:
+            logits = self._penalty.apply(logits)
         sample(logits, state, self._params.sampling, self._stop_tokens, self._tokens, self._log_probs)
         if self._routes is not None:
             self._step_routes = stack_routes(outputs.routes, self._routes.shape[2])

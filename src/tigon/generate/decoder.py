@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from tigon.errors import TigonError
-from tigon.generate.decode_batch import CudaResources, DecodeBatch, ReadySequence, stack_routes
+from tigon.generate.decode_batch import CudaResources, DecodeBatch, OnToken, ReadySequence, stack_routes
 from tigon.generate.requests import Completion, GenerationParams, Prompt
 from tigon.models.batch import IGNORED_LABEL, PackedBatch, Sample, pack_samples
 from tigon.models.decode_cache import DecodeCache, Prefill, SequenceLimits
@@ -94,9 +94,16 @@ class Decoder:
         self.stats = DecodeStats()  # These are from the latest call.
 
     def generate(
-        self, prompts: Sequence[Prompt], params: GenerationParams, on_finished: OnFinished | None = None
+        self,
+        prompts: Sequence[Prompt],
+        params: GenerationParams,
+        on_finished: OnFinished | None = None,
+        on_token: OnToken | None = None,
     ) -> list[list[Completion]]:
-        """Returns each prompt's group of completions. `on_finished` is called as soon as each one ends."""
+        """Returns each prompt's group of completions.
+
+        `on_token` is called as each token but a completion's last is decoded, and `on_finished` at the last.
+        """
         lengths = [len(prompt.sample.input_ids) for prompt in prompts]
         if min(lengths, default=2) < 2:
             raise TigonError("A prompt needs at least two tokens.")
@@ -115,25 +122,32 @@ class Decoder:
             prefill_tokens=PREFILL_TOKENS,
             expert_ranks=self._group.expert_ranks,
         )
-        lacks_memory = self._plan(request).rows < min(params.max_slots, count * params.generations)
+        lacks_memory = self._plan(request, params).rows < min(params.max_slots, count * params.generations)
         groups: list[dict[int, Completion]] = [{} for _ in prompts]
         with self._borrow_memory() if lacks_memory else nullcontext(), torch.no_grad():
-            for sequence, completion in self._run(prompts, params, request):
+            for sequence, completion in self._run(prompts, params, request, on_token):
                 groups[sequence.prompt_index][sequence.index_in_group] = completion
                 if on_finished:
                     on_finished(sequence.prompt_index, sequence.index_in_group, completion)
         return [[group[index] for index in range(params.generations)] for group in groups]
 
-    def _plan(self, request: DecodeRequest) -> DecodePlan:
+    def _plan(self, request: DecodeRequest, params: GenerationParams) -> DecodePlan:
         """Sizes the batch and the KV cache for the rank with the least free memory, so all ranks agree."""
-        (negated_budget,) = self._group.all_max(-max(0, available_memory(self._device)))
+        budget = available_memory(self._device)
+        if params.repetition_penalty != 1:  # It holds the logits in fp32 too.
+            budget -= 4 * self._dims.vocab_size * min(request.max_rows, request.prompts * request.generations)
+        (negated_budget,) = self._group.all_max(-max(0, budget))
         return plan_decoding(self._shape, request, -negated_budget)
 
     def _run(
-        self, prompts: Sequence[Prompt], params: GenerationParams, request: DecodeRequest
+        self,
+        prompts: Sequence[Prompt],
+        params: GenerationParams,
+        request: DecodeRequest,
+        on_token: OnToken | None,
     ) -> Iterator[tuple[ReadySequence, Completion]]:
         """The scheduling loop: it prefills while slots would go unused, and otherwise runs a decode step."""
-        slots, prompt_slots, _ = self._plan(request)
+        slots, prompt_slots, _ = self._plan(request, params)
         queue = _PromptQueue(prompts, prompt_slots, request)
         cache_rows = queue.cache_rows + slots * params.max_new_tokens
         longest = request.max_prompt_tokens
@@ -141,30 +155,32 @@ class Decoder:
         cache = DecodeCache(self._model, slots, prompt_slots, cache_rows, limits, self._dtype, self._device)
         parallel = self._group.parallel_context(slots)
         batch = DecodeBatch(
-            self._model, cache, queue.cache_rows, params, parallel, self._cuda, self._cuda_graphs
+            self._model, cache, queue.cache_rows, params, parallel, self._cuda, self._cuda_graphs, longest
         )
         ready: deque[ReadySequence] = deque()
         prefills = 0
-        while True:
-            scheduled = queue.schedule() if len(ready) < batch.free_slots else []
-            local_tokens = sum(len(prompts[each.prompt_index].sample.input_ids) for each in scheduled)
-            has_work = bool(scheduled or ready or not batch.is_idle)
-            prefill_tokens, any_has_work = self._group.all_max(local_tokens, has_work)
-            if not any_has_work:
-                break
-            heartbeat.beat()
-            if prefill_tokens:
-                prefill_parallel = self._group.parallel_context(prefill_tokens)
-                ready += self._prefill(prompts, scheduled, params, cache, prefill_parallel)
-                prefills += 1
-                continue
-            batch.admit([ready.popleft() for _ in range(min(batch.free_slots, len(ready)))])
-            batch.step()
-            for sequence, completion in batch.pop_finished():
-                queue.release(sequence.prompt_slot)
-                yield sequence, completion
-        if self._cuda:  # A step is still queued, and its graph is about to be freed.
-            torch.cuda.current_stream(self._device).synchronize()
+        try:
+            while True:
+                scheduled = queue.schedule() if len(ready) < batch.free_slots else []
+                local_tokens = sum(len(prompts[each.prompt_index].sample.input_ids) for each in scheduled)
+                has_work = bool(scheduled or ready or not batch.is_idle)
+                prefill_tokens, any_has_work = self._group.all_max(local_tokens, has_work)
+                if not any_has_work:
+                    break
+                heartbeat.beat()
+                if prefill_tokens:
+                    prefill_parallel = self._group.parallel_context(prefill_tokens)
+                    ready += self._prefill(prompts, scheduled, params, cache, prefill_parallel)
+                    prefills += 1
+                    continue
+                batch.admit([ready.popleft() for _ in range(min(batch.free_slots, len(ready)))])
+                batch.step()
+                for sequence, completion in batch.pop_finished(on_token):
+                    queue.release(sequence.prompt_slot)
+                    yield sequence, completion
+        finally:
+            if self._cuda:  # A step is still queued, and its graph is about to be freed.
+                torch.cuda.current_stream(self._device).synchronize()
         self.stats = DecodeStats(slots, batch.steps, prefills)
 
     def _prefill(
@@ -202,12 +218,19 @@ class Decoder:
         for (index, slot, start), sample, length, position, prefix_routes in zip(
             scheduled, samples, lengths, next_positions, routes, strict=False
         ):
-            token = int(sample.input_ids[-1])
             for number in range(params.generations):
                 seed = np.random.SeedSequence((*prompts[index].seed, number)).generate_state(2).view(np.int32)
                 sequences.append(
                     ReadySequence(
-                        index, number, slot, start, length, token, position, seed.tolist(), prefix_routes
+                        index,
+                        number,
+                        slot,
+                        start,
+                        length,
+                        sample.input_ids,
+                        position,
+                        seed.tolist(),
+                        prefix_routes,
                     )
                 )
         return sequences

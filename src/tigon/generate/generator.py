@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tigon.data.batching.prompts import PromptRecord
+from tigon.generate.decode_batch import OnToken
 from tigon.generate.decoder import Decoder
 from tigon.generate.requests import Completion, GenerationParams, Prompt
 from tigon.rewards.conventions import DecodedCompletion
@@ -37,7 +38,11 @@ class Generator:
     decoding_mode: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def generate(
-        self, prompts: Sequence[PromptRecord], params: GenerationParams, seed: int
+        self,
+        prompts: Sequence[PromptRecord],
+        params: GenerationParams,
+        seed: int,
+        on_token: OnToken | None = None,
     ) -> list[list[ScoredCompletion]]:
         """Returns each prompt's group. Completions that have ended are scored while the others decode."""
         rewards = self.rewards
@@ -69,7 +74,7 @@ class Generator:
 
         seeded = [Prompt(each.sample, (seed, each.step, each.number)) for each in prompts]
         with self.decoding_mode():
-            groups = self.decoder.generate(seeded, params, submit)
+            groups = self.decoder.generate(seeded, params, submit, on_token)
         return [[collect(i, *each) for each in enumerate(group)] for i, group in enumerate(groups)]
 
     def record(self, prompt: PromptRecord, scored: ScoredCompletion) -> dict[str, object]:

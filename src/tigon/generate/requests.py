@@ -19,6 +19,7 @@ class GenerationParams:
     generations: int = 1  # The number of completions of each prompt, which together form its group.
     max_slots: int = MAX_ROWS  # The most sequences to decode at once.
     records_routes: bool = False  # Whether to return each token's experts, for training to replay.
+    repetition_penalty: float = 1.0  # The completions' log-probabilities include it.
 
 
 @dataclass(frozen=True)

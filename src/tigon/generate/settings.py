@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tigon.checkpoint.adapter_stack import adapter_names
-from tigon.checkpoint.prompt_settings import PROMPT_KEYS, run_settings
+from tigon.checkpoint.prompt_settings import PROMPT_KEYS
 from tigon.checkpoint.provenance import find_base
+from tigon.checkpoint.saved_names import run_settings
 from tigon.config.load import checked_config, read_overrides, read_settings
 from tigon.config.schema import TrainConfig
 from tigon.errors import TigonError
@@ -20,7 +21,7 @@ _COMMAND_KEYS = """
     cuda_graphs seed allow_other_base columns ignore_columns
 """
 _REWARD_KEYS = "reward_function reward_weights reward_kwargs reward_timeout reward_workers"
-_SAMPLING_KEYS = "num_generations do_sample temperature top_p top_k"
+_SAMPLING_KEYS = "num_generations do_sample temperature top_p top_k repetition_penalty"
 GENERATE_KEYS = frozenset(
     [*PROMPT_KEYS, *" ".join([_INHERITED_KEYS, _COMMAND_KEYS, _REWARD_KEYS, _SAMPLING_KEYS]).split()]
 )
@@ -37,7 +38,7 @@ def read_generate_config(model: str, overrides: Sequence[str], *, has_prompt: bo
     for key in given.keys() & TrainConfig.model_fields.keys() - GENERATE_KEYS:
         raise TigonError(f"{key} has no meaning for tigon generate. Remove it.")
     if has_prompt and "dataset" in given:
-        raise TigonError("Give either --prompt or dataset, not both.")
+        raise TigonError("Give either --prompt or dataset, not both. --chat takes no dataset either.")
     for key in _only(given, _REWARD_KEYS) if has_prompt else ():
         raise TigonError(f"{key} is for a dataset, and --prompt is not scored. Remove it.")
     if path.is_file():
@@ -47,17 +48,17 @@ def read_generate_config(model: str, overrides: Sequence[str], *, has_prompt: bo
         ignored |= set(_SAMPLING_KEYS.split() if is_for_training else ())
         inherited = {key: value for key, value in written.items() if key not in ignored}
         if is_for_training and not given.keys() & {"model_name_or_path", "adapter_name_or_path"}:
-            inherited |= _trained_model_keys(expand_home(str(written["output_dir"])), path)
+            inherited |= trained_model_keys(expand_home(str(written["output_dir"])), path)
     else:
         folder = expand_home((adapter_names(model) or [model])[-1])
-        inherited = _saved_settings(folder) | _model_keys(model, folder)
+        inherited = _saved_settings(folder) | model_keys(model, folder)
     if "reward_function" in given:
         inherited = {
             key: value for key, value in inherited.items() if key not in ("reward_weights", "reward_kwargs")
         }
     settings = inherited | given
     if not has_prompt and not settings.get("dataset"):
-        raise TigonError("Give a question as --prompt, or rows to score as dataset=FILE.")
+        raise TigonError("Give a question as --prompt, or rows to score as dataset=FILE, or add --chat.")
     config = checked_config(
         settings | {"output_dir": "."} | ({"dataset": "--prompt"} if has_prompt else {}), model
     )
@@ -75,15 +76,17 @@ def _only(settings: dict[str, object], keys: str) -> dict[str, object]:
     return {key: value for key, value in settings.items() if key in keys.split()}
 
 
-def _trained_model_keys(folder: Path, config: Path) -> dict[str, object]:
+def trained_model_keys(folder: Path, config: Path) -> dict[str, object]:
+    """Returns the settings that name the model which the training config `config` has saved in `folder`."""
     if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
         raise TigonError(
             f"{config} trains into {folder}, which holds no model yet. Or give model_name_or_path."
         )
-    return _model_keys(str(folder), folder)
+    return model_keys(str(folder), folder)
 
 
-def _model_keys(name: str, folder: Path) -> dict[str, object]:
+def model_keys(name: str, folder: Path) -> dict[str, object]:
+    """Returns the settings that name the model, or the adapter and its base model, in `folder`."""
     if not (folder / "adapter_config.json").is_file():
         return {"model_name_or_path": name, "adapter_name_or_path": None}
     return {"model_name_or_path": find_base(folder), "adapter_name_or_path": name}

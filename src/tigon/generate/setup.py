@@ -105,7 +105,14 @@ def generation_params(
     """Returns the config's parameters for sampling if `samples` is set, and else for greedy decoding."""
     sampling = Sampling(config.temperature, max(0, config.top_k), config.top_p) if samples else Sampling(0.0)
     slots = max_rows(config.rollout_batch_size)
-    return GenerationParams(config.max_new_tokens, stops, sampling, generations, slots)
+    return GenerationParams(
+        config.max_new_tokens,
+        stops,
+        sampling,
+        generations,
+        slots,
+        repetition_penalty=config.repetition_penalty,
+    )
 
 
 def prompt_loader(
