@@ -13,12 +13,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support.object_store import impatient_in
 from support.parallel.clusters import (
     Cluster,
     during_step,
     free_port,
     in_a_layer,
-    in_own_folder,
     log_of,
     publishing_fails,
     slow_hub,
@@ -118,7 +118,7 @@ def test_nodes_that_see_different_files_are_told(inputs, tmp_path, key, name, pa
             (inputs / "rows.json").read_text().replace("Say", "Say " * (rank + 1))
         )
     config = write_config(inputs, tmp_path / "out", **{key: name})
-    assert_all_say(Cluster(2, config, partial(in_own_folder, tmp_path)).wait(), pattern)
+    assert_all_say(Cluster(2, config, partial(impatient_in, tmp_path)).wait(), pattern)
 
 
 def started(command, **variables):
@@ -179,18 +179,25 @@ def test_the_launcher_passes_on_a_stop_and_names_a_killed_rank(inputs, tmp_path)
 
 
 @pytest.fixture
-def two_namespaces():
-    """Yields a command prefix for each of two network namespaces, which reach only each other."""
-    if not shutil.which("ip") or subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode:
-        pytest.skip("needs iproute2, and the right to make network namespaces")
-    holders = [started(["unshare", "-n", "sh", "-c", "echo; exec sleep 600"]) for _ in range(2)]
+def two_nodes(tmp_path):
+    """Yields a command prefix for each of two network namespaces, which reach only each other.
+
+    As Debian sets a machine up, each one's own host name resolves to a loopback address.
+    """
+    unshare = ["unshare", "--net", "--uts", "--mount"]
+    if not shutil.which("ip") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("needs iproute2, and the right to make namespaces")
+    holders = [started([*unshare, "sh", "-c", "echo; exec sleep 600"]) for _ in range(2)]
     try:
-        enter = [["nsenter", f"-t{holder.pid}", "-n"] for holder in holders if holder.stdout.readline()]
+        enter = [["nsenter", f"-t{each.pid}", "-n", "-u", "-m"] for each in holders if each.stdout.readline()]
         link = f"ip link add wire type veth peer name wire netns {holders[1].pid}"
         if subprocess.run([*enter[0], *link.split()], capture_output=True).returncode:
             pytest.skip("needs the kernel's veth devices")
         for node, prefix in enumerate(enter):
+            hosts = tmp_path / f"hosts{node}"
+            hosts.write_text(f"127.0.0.1 localhost\n127.0.1.1 node{node}\n10.0.0.{2 - node} node{1 - node}\n")
             script = f"ip addr add 10.0.0.{node + 1}/24 dev wire && ip link set wire up && ip link set lo up"
+            script += f" && hostname node{node} && mount --bind {hosts} /etc/hosts"
             subprocess.run([*prefix, "sh", "-c", script], check=True)
         yield enter
     finally:
@@ -199,24 +206,13 @@ def two_namespaces():
             holder.communicate()
 
 
-def test_torchrun_joins_two_network_namespaces(inputs, tmp_path, two_namespaces):
+def test_two_nodes_whose_names_resolve_to_loopback_train_together(inputs, tmp_path, two_nodes):
     config = write_config(inputs, tmp_path / "out", expert_parallel_size=4, stall_timeout=120)
-    torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr 10.0.0.1"
+    torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr node0"
+    command = ["env", "-u", "GLOO_SOCKET_IFNAME", sys.executable, *torchrun.split()]
     nodes = [
-        started(
-            [
-                *enter,
-                sys.executable,
-                *torchrun.split(),
-                f"--node-rank={node}",
-                "-m",
-                "tigon",
-                "train",
-                config,
-            ],
-            GLOO_SOCKET_IFNAME="wire",
-        )
-        for node, enter in enumerate(two_namespaces)
+        started([*enter, *command, f"--node-rank={node}", "-m", "tigon", "train", config])
+        for node, enter in enumerate(two_nodes)
     ]
     output = [node.communicate()[0] for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0], output

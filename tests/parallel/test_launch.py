@@ -85,14 +85,15 @@ RANK = """
 import os, psutil
 from tigon.parallel.process_group import join_job
 with join_job(False, None, 120):
+    nccl = [os.environ[f"NCCL_{name}"] for name in ("SOCKET_IFNAME", "GRAPH_REGISTER", "RUNTIME_CONNECT")]
     for process in (psutil.Process().parent(), psutil.Process()):
         addresses = {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
-        os.write(1, f"{addresses} {os.environ['NCCL_SOCKET_IFNAME']}\\n".encode())
+        os.write(1, f"{addresses} {' '.join(nccl)}\\n".encode())
 """
 
 
-def test_a_job_on_one_node_listens_only_on_loopback():
+def test_a_job_on_one_node_listens_only_on_loopback_and_sets_nccl_up():
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "absent", "NCCL_SOCKET_IFNAME": "absent"}
     command = [sys.executable, "-c", LAUNCHER, RANK]
     ended = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=240)
-    assert (ended.returncode, ended.stdout) == (0, "{'127.0.0.1'} lo\n" * 4), ended.stderr
+    assert (ended.returncode, ended.stdout) == (0, "{'127.0.0.1'} lo 0 0\n" * 4), ended.stderr

@@ -120,8 +120,11 @@ def test_experts_are_spread_only_beside_a_reference_with_as_many():
 
 @pytest.mark.parametrize("dims", [(), (0,), (1,), (2,), (0, 2), (1, 1)])
 @pytest.mark.parametrize("index", range(4))
-def test_a_box_lists_the_offsets_of_its_elements(dims, index):
+def test_a_box_is_cut_into_blocks_in_the_order_of_its_elements(dims, index):
     box, whole = Region.whole((5, 9, 4)), torch.arange(180)
     for dim in dims:
         box = box.split(dim, index, 4)
-    assert [place for run in box.runs() for place in run] == box.of(whole).flatten().tolist()
+    for limit in (1, 3, 10, 40, 180):
+        blocks = [block.of(whole).flatten().tolist() for block in box.blocks(limit)]
+        assert [place for block in blocks for place in block] == box.of(whole).flatten().tolist()
+        assert max(map(len, blocks)) <= limit

@@ -21,7 +21,7 @@ from support.parallel.clusters import (
     train_on,
     write_config,
 )
-from support.runs import assert_same_tensors, saved_steps, tensors_in
+from support.runs import assert_same_tensors, saved_steps, state_in, tensors_in
 from tigon.cli.train import train
 
 LORA = {"finetuning_type": "lora", "lora_target": "all,experts", "additional_target": "embed_tokens"}
@@ -70,11 +70,7 @@ def test_a_checkpoint_of_eight_ranks_goes_on_under_four_and_under_one(inputs, tm
         ended = Cluster(size, write_config(inputs, out, **settings | layout), stop).wait()
         assert [each.status for each in ended] == [128 + signal.SIGTERM] * size, ended
     assert saved_steps(out) == [2, 4]
-    state = "checkpoint-4/training_state"
-    ours, theirs = (
-        {k: v for k, v in tensors_in(f / state).items() if "random" not in k} for f in (out, whole)
-    )
-    assert_tensors_match(ours, theirs, 1e-3)
+    assert_tensors_match(state_in(out / "checkpoint-4"), state_in(whole / "checkpoint-4"), 1e-3)
 
     assert_same_run(train_alone(inputs, out, **settings), whole)
 
@@ -95,9 +91,7 @@ def test_master_weights_pass_between_sharded_and_whole(inputs, tmp_path):
     train_on(2, write_config(inputs, tmp_path / "two", **settings))
     resumed = {"resume_from_checkpoint": tmp_path / "two/checkpoint-2", "learning_rate": 0, "max_steps": 4}
     train_alone(inputs, tmp_path / "one", **settings | resumed)
-    before, after = (
-        tensors_in(tmp_path / name / "training_state") for name in ("two/checkpoint-2", "one/checkpoint-4")
-    )
+    before, after = (state_in(tmp_path / name) for name in ("two/checkpoint-2", "one/checkpoint-4"))
     masters = [name for name in before if name.endswith("/master")]
     assert masters and all(torch.equal(before[name], after[name]) for name in masters)
 

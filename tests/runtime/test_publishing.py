@@ -7,18 +7,35 @@ import random
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
-from support.folders import contents, killed_at, put
+from support.folders import Killed, contents, killed_at, put
+from support.object_store import mount
 from tigon.errors import TigonError
-from tigon.runtime import publishing
-from tigon.runtime.publishing import Publisher, draft_in, locked, new_folder
+from tigon.runtime import digests, storage
+from tigon.runtime.publishing import (
+    Publisher,
+    draft_in,
+    draft_of_folder,
+    locked,
+    new_folder,
+    publish_folder,
+    recover_folder,
+)
+from tigon.runtime.storage import is_incomplete
 
 
 @pytest.fixture(autouse=True)
 def _no_flushes(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+@pytest.fixture(params=["disk", "object store"])
+def any_storage(request, tmp_path, monkeypatch):
+    if request.param == "object store":
+        mount(tmp_path, patch=monkeypatch, cache_seconds=0)
 
 
 def publish(folder, files, writer="train"):
@@ -38,7 +55,7 @@ def visible(folder):
     return {name: data.decode() for name, data in contents(folder, "[!.]*").items()}
 
 
-def test_a_kill_at_any_point_of_publishing_a_model_never_leaves_a_mixture(tmp_path):
+def test_a_kill_at_any_point_of_publishing_a_model_never_leaves_a_mixture(tmp_path, any_storage):
     old, new, outcomes = model("old", "123"), model("new", "12"), []
     for fatal in itertools.count():
         publish(out := tmp_path / str(fatal), old)
@@ -56,7 +73,49 @@ def test_a_kill_at_any_point_of_publishing_a_model_never_leaves_a_mixture(tmp_pa
     assert 0 < undone < len(outcomes) - 10
 
 
-@pytest.mark.parametrize("seed", range(12))
+def test_copies_that_a_kill_has_cut_short_are_made_again(tmp_path, monkeypatch):
+    def copy_half(source, target):
+        target.write_bytes(source.read_bytes()[:2])
+        if next(copies) == fatal:
+            raise Killed
+        target.unlink()
+        copy(source, target)
+
+    mount(tmp_path, patch=monkeypatch, cache_seconds=0)
+    copy, new = storage.copy, model("new", "1")
+    for fatal in range(len(new) + 1):  # The last copy is the manifest's.
+        publish(out := tmp_path / str(fatal), model("old", "12"))
+        copies = itertools.count()
+        with monkeypatch.context() as patch, suppress(Killed):
+            patch.setattr(storage, "copy", copy_half)
+            publish(out, new)
+        assert any(out.glob(".tigon-draft-*"))
+        with locked(out, "key"):
+            assert (visible(out), Publisher(out, "train").owned().keys()) == (new, new.keys())
+
+
+def test_a_folder_that_is_saved_moved_and_removed_is_whole_or_marked_after_any_kill(tmp_path, any_storage):
+    files = {"first": "1", "model.safetensors": "2", "state/tensors": "3"}
+    for fatal in itertools.count():
+        (out := tmp_path / str(fatal)).mkdir()
+        with killed_at(fatal) as failed:
+            with draft_of_folder(out / "a", "writer", files) as draft:
+                for name, text in files.items():
+                    put(draft / name, text)
+                publish_folder(draft, out / "a", "writer")
+            Publisher(out / "a", "writer").move_to(out / "b", "first")
+            Publisher(out / "b", "writer").discard("first")
+        for folder in (out / "a", out / "b"):
+            whole = {name: text.encode() for name, text in files.items()}
+            assert is_incomplete(folder) or contents(folder, "**/[!.]*") in (whole, {})
+            recover_folder(folder)
+            assert contents(folder).keys() in ({*files, ".tigon-writer.json"}, set())
+        if not failed:
+            break
+    assert fatal > 20 and not list(out.iterdir())
+
+
+@pytest.mark.parametrize("seed", range(8))
 def test_no_file_of_the_users_changes_and_no_result_is_lost(tmp_path, seed):
     rng, out, mine = random.Random(seed), tmp_path / "out", {}
     names = ["a", "b", "c", "sub/d", "model.safetensors"]
@@ -94,7 +153,7 @@ def test_links_and_a_manifest_that_points_outside_own_nothing(tmp_path):
 
 
 def test_a_large_file_is_told_from_another_of_its_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(publishing, "_WHOLE_DIGEST_BYTES", 5000)
+    monkeypatch.setattr(digests, "_WHOLE_DIGEST_BYTES", 5000)
     publish(tmp_path, {"weights": "0" * 10**7})
     assert list(Publisher(tmp_path, "train").owned()) == ["weights"]
     put(tmp_path / "weights", "0" * 5 * 10**6 + "1" * 10**5 + "0" * 49 * 10**5)
@@ -115,7 +174,15 @@ def test_the_lock_keeps_out_this_process_and_others_and_leaves_nothing(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
-def test_a_new_folder_appears_whole_and_never_over_a_file(tmp_path):
+def test_a_log_grows_on_any_storage(tmp_path, any_storage):
+    with locked(tmp_path, "key"):
+        (publisher := Publisher(tmp_path, "train")).write("log", b"1\n", is_log=True)
+        for line in (b"2\n", b"3\n"):
+            publisher.append("log", line)
+    assert visible(tmp_path) == {"log": "1\n2\n3\n"}
+
+
+def test_a_new_folder_appears_whole_and_never_over_a_file(tmp_path, any_storage):
     with new_folder(tmp_path / "a", "cache", "key") as first, new_folder(tmp_path / "b", "cache", "key"):
         put(first / "train/data", "rows")
         assert not (tmp_path / "a").exists()

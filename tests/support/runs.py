@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from support.parallel.ranks import fork_context
 from tigon.checkpoint import model_files
+from tigon.checkpoint.stored_state import StoredTensors
 from tigon.cli.train import train
 from tigon.demo.model import save_untrained_model
 from tigon.train import async_save
@@ -98,6 +99,14 @@ def tensors_in(folder):
     return {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
 
 
+def state_in(checkpoint):
+    """The whole tensors of a checkpoint's training state, flattened, without the random generators."""
+    stored = StoredTensors(checkpoint)
+    return {
+        name: stored.read(name).flatten() for name in stored.state_names if not name.startswith("random/")
+    }
+
+
 def assert_same_tensors(actual, expected):
     assert tensors_in(expected)
     torch.testing.assert_close(tensors_in(actual), tensors_in(expected), rtol=0, atol=0)
@@ -151,13 +160,13 @@ def measure_saves(pipe, config):
     def measured(*arguments):
         highest = before = resident("VmRSS")
         done = threading.Event()
-        thread = threading.Thread(target=lambda: (write_files(*arguments), done.set()))
+        thread = threading.Thread(target=lambda: (write(*arguments), done.set()))
         thread.start()
         while thread.is_alive():
             highest = max(highest, resident("VmRSS"))
         assert done.is_set()
         pipe.send(highest - before)
 
-    write_files = model_files.write_files
-    async_save.write_files = model_files.write_files = measured
+    write = model_files.write_on_all_ranks
+    async_save.write_on_all_ranks = model_files.write_on_all_ranks = measured
     train(config)

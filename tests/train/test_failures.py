@@ -108,18 +108,16 @@ def test_a_second_run_is_kept_out_and_a_second_ctrl_c_ends_even_a_stuck_one(runs
 def test_a_full_disk_spares_the_last_checkpoint_and_training_continues(runs, monkeypatch, capsys, device):
     settings = {"max_steps": 8, "save_steps": 2, "save_total_limit": 1}
     unbroken, out = runs.train("unbroken", **settings), runs.folder / "out"
-    pwrite, free_bytes = os.pwrite, [200_000]
+    write_tensors = writer.write_tensors
 
-    def filling(descriptor, data, offset):
+    def filling(file, *arguments):
         if (out / "checkpoint-2").exists():
-            if free_bytes[0] <= 0:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            data = data[: free_bytes[0]]
-            free_bytes[0] -= len(data)
-        return pwrite(descriptor, data, offset)
+            file.write(bytes(200_000))
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_tensors(file, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(os, "pwrite", filling)
+        patch.setattr(writer, "write_tensors", filling)
         with pytest.raises(TigonError, match=r"No space left.*resume_from_checkpoint=.*checkpoint-2"):
             runs.train(**settings)
     output = capsys.readouterr().out
@@ -153,13 +151,13 @@ def test_training_continues_during_a_save_and_cannot_corrupt_it(runs, monkeypatc
     settings = {"max_steps": 3, "save_steps": 1, "bf16": True}
     expected = runs.stop(1, "stopped", **settings)
     second_step, second_update, waits = threading.Event(), threading.Event(), []
-    pwrite, fsync = os.pwrite, os.fsync
+    write_tensors, fsync = writer.write_tensors, os.fsync
 
     def slow_write(*arguments):
         if not waits:
             waits.append(second_step.wait(60))
             time.sleep(0.3)  # This is long enough for an update that failed to wait.
-        return pwrite(*arguments)
+        write_tensors(*arguments)
 
     def slow_flush(descriptor):
         if len(waits) == 1:
@@ -172,7 +170,7 @@ def test_training_continues_during_a_save_and_cannot_corrupt_it(runs, monkeypatc
             update = job.step.optimizer.step
             job.step.optimizer.step = lambda *args, **keys: (update(*args, **keys), second_update.set())[0]
 
-    monkeypatch.setattr(os, "pwrite", slow_write)
+    monkeypatch.setattr(writer, "write_tensors", slow_write)
     monkeypatch.setattr(os, "fsync", slow_flush)
     out = runs.train(during=note_progress, **settings)
     assert waits == [True, True]

@@ -1,7 +1,6 @@
 """Saves a model or an adapter as the files that transformers and PEFT load, in the source's layout."""
 
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from torch import Tensor
 from tigon.checkpoint import block_fp8
 from tigon.checkpoint.hub import SIDE_FILES
 from tigon.checkpoint.output_dir import model_files_in, run_files
+from tigon.checkpoint.parallel_write import write_on_all_ranks
 from tigon.checkpoint.provenance import BaseRecord
 from tigon.checkpoint.reader import INDEX_FILE, Checkpoint, StoredTensor
 from tigon.checkpoint.writer import (
@@ -22,6 +22,7 @@ from tigon.checkpoint.writer import (
     TensorFiles,
     entry_of_shard,
     require_finite,
+    require_space,
     size_of,
     split_into_files,
     write_files,
@@ -29,6 +30,7 @@ from tigon.checkpoint.writer import (
 from tigon.errors import SharedError, TigonError
 from tigon.finetune import lora
 from tigon.parallel.shards import Shard
+from tigon.runtime import storage
 from tigon.runtime.files import read_json_object
 from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
 from tigon.runtime.publishing import MODEL_ENTRY_FILES, Publisher, draft_in, require_published, write_json
@@ -58,6 +60,7 @@ class ModelFiles:
     ) -> None:
         self._source, self._adapters, self._base_model = source, adapters, base_model
         self._base = base
+        self._names: set[str] = set()
         if adapters:
             stored_shards = {key: shards[name] for key, name in adapters.names.items()}
             self.entries = {key: entry_of_shard(piece, piece.dtype) for key, piece in stored_shards.items()}
@@ -67,7 +70,9 @@ class ModelFiles:
             self.entries = {
                 name: _model_entry(name, stored_shards.get(name), source) for name in source.tensors
             }
-            self.files = split_into_files(self.entries, "model", shard_bytes)
+            # Training waits for a save only until the last trained tensor, so those come first.
+            ordered = sorted(self.entries.items(), key=lambda item: not item[1].trains)
+            self.files = split_into_files(dict(ordered), "model", shard_bytes)
         # The files have the source's dtypes, which may be narrower than those that train.
         dtypes = [(piece, self.entries[key].dtype) for key, piece in stored_shards.items()]
         self.rounded = {
@@ -76,21 +81,24 @@ class ModelFiles:
 
     def write_metadata(self, folder: Path, documents: Mapping[str, object]) -> None:
         """Writes every file except the tensors. `documents` maps further file names to JSON values."""
-        _write_side_files(self._source, folder, documents)
-        _write_index(self.files, folder)
+        # With a config.json, transformers would mistake an adapter's folder for a full model.
+        _write_side_files(
+            self._source, folder, {**documents, **({"config.json": None} if self._adapters else {})}
+        )
+        write_index(self.files, folder)
         if self._adapters:
-            # With a config.json, transformers would mistake the folder for a full model.
-            (folder / "config.json").unlink()
             self._adapters.write_config(folder, self._base.model.name if self._base else self._base_model)
             if self._base:
                 self._base.write(folder)
 
     def names(self) -> set[str]:
         """Returns the names of all the files that a save writes."""
-        with tempfile.TemporaryDirectory() as folder:
-            self.write_metadata(Path(folder), {})
-            described = filter(Path.is_file, Path(folder).rglob("*"))
-            return {*self.files, *(str(path.relative_to(folder)) for path in described)}
+        if not self._names:
+            with tempfile.TemporaryDirectory() as folder:
+                self.write_metadata(Path(folder), {})
+                described = filter(Path.is_file, Path(folder).rglob("*"))
+                self._names = {*self.files, *(str(path.relative_to(folder)) for path in described)}
+        return self._names
 
     def save(
         self, output_dir: Path, documents: Mapping[str, object], host_group: HostGroup = SINGLE_PROCESS
@@ -108,7 +116,7 @@ class ModelFiles:
             host_group.enter_on_rank0(partial(draft_in, output_dir)) as draft,
         ):
             host_group.run_on_rank0(partial(self.write_metadata, draft, documents))
-            write_files(draft, self.files, lambda: None, host_group)
+            write_on_all_ranks(draft, self.files, host_group)
             place = host_group.run_on_rank0(publish)
         require_published(place, output_dir, "output_dir")
 
@@ -119,23 +127,19 @@ def check_disk_space(
     """Refuses an output folder that is the source model, or whose disk is too full."""
     if output_dir.resolve() == source.folder.resolve():
         raise TigonError(f"{key}: {output_dir} is the model being trained. Choose another folder.")
-    if (free := free_bytes(output_dir)) < needed_bytes:
+    if (free := storage.free_bytes(output_dir)) < needed_bytes:
         raise TigonError(
             f"{key}: {output_dir} has {free / 2**30:.1f} GiB free, but the model needs "
             f"{needed_bytes / 2**30:.1f} GiB. Free some space, or choose another folder."
         )
 
 
-def free_bytes(folder: Path) -> int:
-    """Returns the free space on the disk where a folder is, or would be created."""
-    return shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists())).free
-
-
 @contextmanager
 def export_draft(source: Checkpoint, output_dir: Path, documents: Mapping[str, object]) -> Iterator[Path]:
     """Yields a draft folder to add weights to, and then publishes it as `output_dir`.
 
-    The draft already has the source's side files, and `documents` as JSON.
+    The draft already has the source's side files, and `documents` as JSON. A document of None leaves that
+    side file out.
     """
     publisher = Publisher(output_dir, "export")
     with _save_errors(output_dir), draft_in(output_dir) as draft:
@@ -163,7 +167,8 @@ def write_weights(
     files = split_into_files(
         {name: _lazy_entry(name, stored, fetch) for name, stored in tensors.items()}, "model", shard_bytes
     )
-    _write_index(files, folder)
+    write_index(files, folder)
+    require_space(folder, size_of(files))
     write_files(folder, files)
 
 
@@ -188,18 +193,20 @@ def _lazy_entry(name: str, stored: StoredTensor, fetch: Callable[[str], Tensor])
 
 
 def _write_side_files(source: Checkpoint, folder: Path, documents: Mapping[str, object]) -> None:
-    for name in SIDE_FILES:
-        if (source.folder / name).is_file():
-            shutil.copyfile(source.folder / name, folder / name)
-    for name, document in documents.items():
-        write_json(folder / name, document)
-    if (path := folder / "config.json").is_file():
+    if "config.json" not in documents and (path := source.folder / "config.json").is_file():
         config = read_json_object(path)
         if config.pop(block_fp8.CONFIG_KEY, None):  # Weights that were read from FP8 are written in bf16.
-            write_json(path, config)
+            documents = {"config.json": config, **documents}
+    for name in SIDE_FILES:
+        if name not in documents and (source.folder / name).is_file():
+            storage.copy(source.folder / name, folder / name)
+    for name, document in documents.items():
+        if document is not None:
+            write_json(folder / name, document)
 
 
-def _write_index(files: TensorFiles, folder: Path) -> None:
+def write_index(files: TensorFiles, folder: Path) -> None:
+    """Writes the index of a model that has several files."""
     if len(files) > 1:
         weight_map = {name: file_name for file_name, entries in files.items() for name in entries}
         write_json(

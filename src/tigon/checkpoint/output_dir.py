@@ -23,20 +23,25 @@ from tigon.runtime.files import read_json_object
 from tigon.runtime.publishing import (
     MODEL_ENTRY_FILES,
     Publisher,
-    draft_in,
     is_bookkeeping,
+    is_vacant,
     locked,
+    recover_folder,
     refuse_if_any,
-    sync,
     unused_folder,
 )
+from tigon.runtime.storage import is_incomplete, sync, wait_for_files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINT_WRITER = "checkpoint"
 
+_SAVED_FOLDERS = ("checkpoint-[0-9]*", "superseded-[0-9]*/checkpoint-[0-9]*", "unpublished-[0-9]*")
 _START_AGAIN = "or set overwrite_output_dir: true to start again"
 # These keys do not affect what is learned, and a job script may set them anew at each start.
-_INCIDENTAL_KEYS = {"resume_from_checkpoint", "overwrite_output_dir", "output_dir", "run_name", "logging_dir"}
+_INCIDENTAL_KEYS = {
+    *("resume_from_checkpoint", "overwrite_output_dir", "output_dir", "run_name", "logging_dir"),
+    *("logging_steps", "report_to", "push_to_hub", "hub_model_id", "hub_private_repo", "hub_revision"),
+}
 
 
 def run_files(output_dir: Path) -> Publisher:
@@ -61,7 +66,8 @@ def checkpoint_folder(output_dir: Path, step: int) -> Path:
 
 def checkpoints_in(output_dir: Path) -> list[Path]:
     """Returns the checkpoints that Tigon saved and that nobody has renamed, oldest first."""
-    return [path for path in _numbered(output_dir, "checkpoint") if saved_step(path) == _number(path)]
+    found = _numbered(output_dir, "checkpoint")
+    return [path for path in found if saved_step(path) == _number(path) and not is_incomplete(path)]
 
 
 def superseded_checkpoints(output_dir: Path) -> list[Path]:
@@ -82,6 +88,9 @@ def holds_files(folder: Path, besides: Path | None = None) -> bool:
 def lock_output_dir(folder: Path) -> Iterator[None]:
     """Locks an output folder against other writers, and completes any save that a killed run left in it."""
     with locked(folder, "output_dir"):
+        for saved in (path for pattern in _SAVED_FOLDERS for path in folder.glob(pattern)):
+            if saved.resolve().is_relative_to(folder.resolve()):  # Behind a link, another run may be writing.
+                recover_folder(saved)
         if not run_files(folder).manifest.exists():
             finish_early_save(folder)
         yield
@@ -131,6 +140,8 @@ def find_resume_checkpoint(config: TrainConfig) -> Path | None:
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
     """Reads a checkpoint's state.json, which holds all of the training state except the tensors."""
+    if is_incomplete(checkpoint):
+        raise damaged_error(checkpoint, "its save or its removal has not finished")
     if not (checkpoint / STATE_FILE).is_file():
         if not (checkpoint / TRAINER_STATE_FILE).is_file():
             raise TigonError(f"{checkpoint} is not a checkpoint. Resume from a checkpoint-N folder.")
@@ -151,7 +162,7 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
             f"{checkpoint} has format version {version}, and this Tigon reads up to {FORMAT_VERSION}. "
             "Upgrade Tigon to resume it."
         )
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise damaged_error(checkpoint, f"its format version is {version!r}")
     return state
 
@@ -169,7 +180,11 @@ def check_checkpoint_names(folder: Path, start: Path | None, steps: range) -> No
     # A checkpoint that stayed in place would later be resumed instead of this run's.
     in_the_way = [path for path in superseded if not _is_movable(path)]
     for path in folder.glob("checkpoint-*"):
-        if re.fullmatch("checkpoint-[1-9][0-9]*", path.name) and _number(path) in steps:
+        if (
+            re.fullmatch("checkpoint-[1-9][0-9]*", path.name)
+            and _number(path) in steps
+            and not is_vacant(path)
+        ):
             in_the_way += checkpoint_files(path).others() if path in superseded else [path]
     refuse_if_any(in_the_way, "output_dir")
 
@@ -201,16 +216,18 @@ def mark_finished(folder: Path) -> None:
 
 def require_shared(folder: Path) -> None:
     """Refuses a folder in which this rank cannot see the mark that rank 0 has left."""
-    if not folder.is_dir() or folder / UNFINISHED_FILE not in folder.iterdir():
+    try:
+        wait_for_files([folder / UNFINISHED_FILE])
+    except FileNotFoundError as error:
         raise TigonError(
             f"output_dir: {folder} is not the folder that rank 0 sees. Use a shared file system."
-        )
+        ) from error
 
 
 def remove_superseded(folder: Path) -> None:
     """Deletes the checkpoints that `mark_started` moved aside."""
     for checkpoint in superseded_checkpoints(folder):
-        _remove_checkpoint(checkpoint, folder)
+        _remove_checkpoint(checkpoint)
         with suppress(OSError):  # The folder is not empty yet, or holds a file of the user's.
             checkpoint.parent.rmdir()
 
@@ -226,14 +243,12 @@ def remove_old_checkpoints(folder: Path, limit: int | None, best: Path | None) -
     found = [path for path in checkpoints_in(folder) if _is_movable(path)]
     removable = [path for path in found[:-1] if not best or path.resolve() != best.resolve()]
     for checkpoint in removable[: max(0, len(found) - limit)]:
-        _remove_checkpoint(checkpoint, folder)
+        _remove_checkpoint(checkpoint)
 
 
-def _remove_checkpoint(checkpoint: Path, output_dir: Path) -> None:
-    """Moves a checkpoint into a draft before deleting it, so that a half-deleted one is never resumed."""
+def _remove_checkpoint(checkpoint: Path) -> None:
     if _is_movable(checkpoint):
-        with draft_in(output_dir) as discarded:
-            checkpoint_files(checkpoint).move_to(discarded / checkpoint.name, TRAINER_STATE_FILE)
+        checkpoint_files(checkpoint).discard(TRAINER_STATE_FILE)
 
 
 def _is_movable(checkpoint: Path) -> bool:

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from tigon.doctor.worker import START
-from tigon.runtime.environment import CHECK_KERNELS, LOOPBACK_INTERFACES, python_path
+from tigon.runtime.environment import CHECK_KERNELS, LOOPBACK_INTERFACES, NCCL_SETTINGS, python_path
 
 WORKER = [sys.executable, "-P", "-m", "tigon.doctor.worker"]
 REMAINING_CHECKS = "the remaining checks"
@@ -46,7 +46,7 @@ def first_error(outcomes: Outcomes) -> str:
 
 
 def _environment() -> dict[str, str]:
-    defaults = {"OMP_WAIT_POLICY": "PASSIVE"}
+    defaults = {"OMP_WAIT_POLICY": "PASSIVE"} | NCCL_SETTINGS
     # NVIDIA's containers turn TF32 on, and it keeps far too few bits for the fp32 bounds.
     fixed = {"NVIDIA_TF32_OVERRIDE": "0", "PYTHONPATH": python_path(), CHECK_KERNELS: "0"}
     return defaults | dict(os.environ) | fixed | LOOPBACK_INTERFACES

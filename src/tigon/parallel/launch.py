@@ -18,7 +18,15 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from tigon.errors import TigonError
 from tigon.parallel.watchdog import FAILURE_KEY
-from tigon.runtime.environment import LAUNCHED, LOOPBACK_ADDRESS, LOOPBACK_INTERFACES, node_rank, variable
+from tigon.runtime.environment import (
+    LAUNCHED,
+    LOOPBACK_ADDRESS,
+    LOOPBACK_INTERFACES,
+    NCCL_SETTINGS,
+    master_address,
+    node_rank,
+    variable,
+)
 
 _DEFAULT_PORT = 29500
 _GRACE_SECONDS = 5.0
@@ -36,7 +44,8 @@ def shared_gpu_environment(rank: int, size: int) -> dict[str, str]:
     talk through loopback sockets and share the GPU by time slices, which shows results but no speed.
     """
     ranks = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
-    return ranks | LOOPBACK_INTERFACES | {"NCCL_HOSTID": f"tigon-rank-{rank}", "NCCL_IB_DISABLE": "1"}
+    host = {"NCCL_HOSTID": f"tigon-rank-{rank}", "NCCL_IB_DISABLE": "1"}
+    return ranks | host | LOOPBACK_INTERFACES | NCCL_SETTINGS
 
 
 def launch(arguments: Sequence[str], processes: int, timeout: float) -> None:
@@ -106,7 +115,7 @@ def _supervise(workers: dict[int, "subprocess.Popen[bytes]"], store: Store) -> N
 
 
 def _connect(port: int, timeout: float, *, serves: bool, on_loopback: bool) -> TCPStore:
-    address = LOOPBACK_ADDRESS if on_loopback else os.environ.get("MASTER_ADDR") or LOOPBACK_ADDRESS
+    address = LOOPBACK_ADDRESS if on_loopback else master_address()
     try:
         descriptor = None
         if serves and on_loopback:  # By itself, TCPStore listens on every interface, whatever it is given.

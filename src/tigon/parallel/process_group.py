@@ -15,8 +15,16 @@ import torch.distributed as dist
 
 from tigon.errors import SharedError, TigonError
 from tigon.parallel.launch import open_store
+from tigon.parallel.network import job_interface
 from tigon.parallel.watchdog import Watchdog
-from tigon.runtime.environment import LAUNCHED, LOOPBACK_INTERFACES, is_on_one_node, variable
+from tigon.runtime.environment import (
+    LAUNCHED,
+    LOOPBACK_INTERFACES,
+    NCCL_SETTINGS,
+    is_on_one_node,
+    master_address,
+    variable,
+)
 from tigon.runtime.host_group import COLLECTIVE_TIMEOUT, DistributedHostGroup, HostGroup
 
 
@@ -32,6 +40,8 @@ def join_job(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tupl
         raise TigonError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {size}.")
     by_tigon = LAUNCHED in os.environ
     agent_has_store = by_tigon or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    for name, value in NCCL_SETTINGS.items():
+        os.environ.setdefault(name, value)
     if on_one_node := is_on_one_node():
         os.environ.update(LOOPBACK_INTERFACES)
     # Where torchrun serves the store, it has chosen the address.
@@ -47,6 +57,8 @@ def join_job(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tupl
         backend = backend or ("nccl" if on_gpu else "gloo")
         # The watchdog should time out first, because it names the rank that has not joined.
         store.set_timeout(timedelta(seconds=2 * timeout + 60))
+        if not on_one_node and (interface := job_interface(store, rank, size, master_address())):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
         host_group = DistributedHostGroup(variable("LOCAL_WORLD_SIZE", size))
         watchdog.count_gathers = lambda: host_group.gathers

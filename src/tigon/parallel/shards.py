@@ -30,6 +30,10 @@ class Region:
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.ranges))
 
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
     def split(self, dim: int, index: int, count: int) -> "Region":
         """Chunk `index` of `count` of this region, along `dim`."""
         part, ranges = chunk_of(len(self.ranges[dim]), index, count), list(self.ranges)
@@ -40,16 +44,28 @@ class Region:
         """The region's values in the whole tensor."""
         return whole.reshape(self.frame)[tuple(slice(part.start, part.stop) for part in self.ranges)]
 
-    def runs(self) -> Iterator[range]:
-        """The contiguous ranges that the region covers in the flattened tensor."""
-        cut = max((dim for dim, size in enumerate(self.frame) if self.shape[dim] < size), default=None)
-        if cut is None:
-            yield range(math.prod(self.frame))
+    def intersection(self, other: "Region") -> "Region | None":
+        """What two regions of one frame have in common, or None if that is nothing."""
+        pairs = zip(self.ranges, other.ranges, strict=True)
+        ranges = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
+        return Region(self.frame, ranges) if all(ranges) else None
+
+    def within(self, outer: "Region") -> "Region":
+        """This region as a region of a tensor that holds only the values of `outer`."""
+        pairs = zip(self.ranges, outer.ranges, strict=True)
+        return Region(outer.shape, tuple(range(a.start - b.start, a.stop - b.start) for a, b in pairs))
+
+    def blocks(self, max_elements: int) -> Iterator["Region"]:
+        """Cuts the region into consecutive blocks of at most `max_elements`, in row-major order."""
+        if self.numel <= max_elements:
+            yield self
             return
-        strides = [math.prod(self.frame[dim + 1 :]) for dim in range(cut + 1)]
-        for outer in product(*self.ranges[:cut]):
-            start = sum(map(math.prod, zip((*outer, self.ranges[cut].start), strides, strict=True)))
-            yield range(start, start + self.shape[cut] * strides[cut])
+        dim = next(dim for dim in range(len(self.frame)) if math.prod(self.shape[dim + 1 :]) <= max_elements)
+        cut, step = self.ranges[dim], max_elements // math.prod(self.shape[dim + 1 :])
+        for outer in product(*self.ranges[:dim]):
+            leading = [range(index, index + 1) for index in outer]
+            for start in range(0, len(cut), step):
+                yield Region(self.frame, (*leading, cut[start : start + step], *self.ranges[dim + 1 :]))
 
 
 @dataclass(frozen=True)

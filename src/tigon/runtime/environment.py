@@ -12,6 +12,13 @@ CHECK_KERNELS = "TIGON_CHECK_KERNELS"
 LOOPBACK_ADDRESS = "127.0.0.1"
 # gloo and NCCL's bootstrap accept connections from anyone, so a job on one node keeps them off the network.
 LOOPBACK_INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+# A rank takes these unless the user has set them.
+NCCL_SETTINGS = {
+    # In a CUDA graph, NCCL would register its buffers, which before 2.29.2 fails for expandable segments.
+    "NCCL_GRAPH_REGISTER": "0",
+    # Otherwise each algorithm allocates at its first use, which may come after free memory has been measured.
+    "NCCL_RUNTIME_CONNECT": "0",
+}
 
 
 def variable(name: str, default: int | None = None) -> int:
@@ -40,12 +47,16 @@ def processes_to_start(devices: int) -> int:
     return count if _stands_for_node() and count * variable("NNODES", 1) > 1 else 0
 
 
+def master_address() -> str:
+    """The name or address of rank 0's node."""
+    return os.environ.get("MASTER_ADDR") or LOOPBACK_ADDRESS
+
+
 def is_on_one_node() -> bool:
     """Whether every rank of this rank's job is known to be on this node."""
     if os.environ.get("LOCAL_WORLD_SIZE"):
         return variable("LOCAL_WORLD_SIZE") == variable("WORLD_SIZE")
-    address = os.environ.get("MASTER_ADDR") or LOOPBACK_ADDRESS
-    return address in (LOOPBACK_ADDRESS, "localhost", "::1") and variable("NNODES", 1) == 1
+    return master_address() in (LOOPBACK_ADDRESS, "localhost", "::1") and variable("NNODES", 1) == 1
 
 
 def _stands_for_node() -> bool:

@@ -1,12 +1,13 @@
-"""Collectives on Python objects between the job's processes. They never wait for a GPU."""
+"""Exchanges Python objects and host memory between the job's processes. It never waits for a GPU."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
+from torch import Tensor
 
 from tigon.errors import SharedError, TigonError
 from tigon.runtime import heartbeat
@@ -29,6 +30,15 @@ class HostGroup:
     def gather(self, value: T) -> list[T]:
         """Returns every rank's value, in the order of the ranks."""
         return [value]
+
+    def send(self, data: Tensor, rank: int) -> None:
+        """Sends a contiguous CPU tensor to another rank. One thread may send while another receives."""
+        raise ValueError(f"There is no rank {rank}.")
+
+    def receive(self, buffers: Mapping[int, Tensor]) -> None:
+        """Fills a contiguous CPU tensor from each of some other ranks, with the next that it sends here."""
+        if buffers:
+            raise ValueError(f"There is no rank {min(buffers)}.")
 
     def for_another_thread(self) -> "HostGroup":
         """Returns a new group of the same ranks, whose calls another thread may make at any time."""
@@ -65,6 +75,15 @@ class DistributedHostGroup(HostGroup):
         dist.all_gather_object(values, value, self._group())
         heartbeat.beat()
         return values
+
+    def send(self, data: Tensor, rank: int) -> None:
+        dist.send(data, rank, self._group())
+
+    @heartbeat.may_block
+    def receive(self, buffers: Mapping[int, Tensor]) -> None:
+        for request in [dist.irecv(buffer, rank, self._group()) for rank, buffer in buffers.items()]:
+            assert request
+            request.wait()
 
     def for_another_thread(self) -> HostGroup:
         return DistributedHostGroup(self.node)

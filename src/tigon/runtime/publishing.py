@@ -3,11 +3,13 @@
 Files are written in a draft folder, whose name is never used again, and then published. A manifest records
 each published file's digest, and only a file that still matches it is ever replaced or removed. A kill or a
 power cut at any moment leaves a publication undone, or for the next holder of the lock to complete.
+
+No guarantee rests on a rename, which object stores lack or do file by file. Files are committed by writing a
+journal in their draft, and a whole folder by removing the mark that says it is incomplete.
 """
 
 import errno
 import fcntl
-import hashlib
 import itertools
 import json
 import os
@@ -17,20 +19,20 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from tigon.errors import TigonError
-from tigon.runtime import heartbeat
+from tigon.runtime import heartbeat, storage
+from tigon.runtime.digests import digests_of, is_plain_file, unchanged
 from tigon.runtime.files import read_json_object
+from tigon.runtime.storage import INCOMPLETE_FILE, sync
 
 # A model does not load without one of these, so they are the first to go and the last to arrive.
 MODEL_ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 
 _PREFIX = ".tigon-"
 _JOURNAL = f"{_PREFIX}journal.json"
-_BOOKKEEPING = re.compile(r"\.tigon-([a-z]+\.json|(.+-)?(lock|(draft|commit)-[0-9a-f]{16}))")
-_LOG_DIGEST = "first-line:"
-_WHOLE_DIGEST_BYTES, _SAMPLES, _SAMPLE_BYTES = 2**25, 256, 4096
+_BOOKKEEPING = re.compile(r"\.tigon-([a-z]+\.json|(.+-)?(lock|draft-[0-9a-f]{16}))")
 
 # A POSIX lock does not exclude its own process, and is lost when that closes any descriptor of the file.
 _held_locks: set[Path] = set()
@@ -53,7 +55,7 @@ class Publisher:
         """Returns the digests of this writer's files, or of those among `names`, that are unchanged."""
         recorded = self._recorded()
         wanted = recorded.keys() if names is None else recorded.keys() & set(names)
-        return {name: recorded[name] for name in wanted if _matches(self.folder, name, recorded[name])}
+        return unchanged(self.folder, {name: recorded[name] for name in wanted})
 
     def in_the_way(self, names: Collection[str], replaceable: Collection[str] = ()) -> list[Path]:
         """Returns what occupies any of these names and is neither this writer's nor `replaceable`."""
@@ -65,7 +67,8 @@ class Publisher:
 
     def disown(self, names: Collection[str] = ()) -> None:
         """Writes the manifest without these files, which are the user's from then on."""
-        self._record({name: digest for name, digest in self._recorded().items() if name not in names})
+        with draft_in(self.folder) as draft:
+            self._commit(draft, files={}, replaces={}, reserved=[], disowned=list(names))
 
     def publish(
         self,
@@ -80,16 +83,9 @@ class Publisher:
         If someone else's file has one of their names or a `reserved` one, the folder stays as it is and the
         draft is kept as a new subfolder. Returns the folder that holds the draft's files.
         """
-        files = _digests(draft, is_log=is_log)
+        files = digests_of(draft, _files_in(draft), is_log=is_log)
         replaces = self.owned(files) | dict(stale or {})
-        journal = {"writer": self._writer, "files": files, "replaces": replaces, "reserved": list(reserved)}
-        write_json(draft / _JOURNAL, journal)
-        _sync_tree(draft)
-        if not self.manifest.exists():
-            self.disown()
-        commit = draft.rename(draft.with_name(_unique_name("commit")))
-        sync(self.folder)
-        return _complete(commit)
+        return self._commit(draft, files=files, replaces=replaces, reserved=list(reserved), disowned=[])
 
     def write(self, name: str, content: bytes, *, is_log: bool = False) -> Path:
         """Publishes one file and returns its path. A log stays this writer's as `append` extends it."""
@@ -101,8 +97,7 @@ class Publisher:
         """Appends to a log that this writer has published."""
         if not self.owned([name]):
             raise OSError(f"{self.folder / name} has been removed or replaced")
-        with (self.folder / name).open("ab") as file:
-            file.write(content)
+        storage.append(self.folder / name, content)
 
     def remove(self, names: Iterable[str]) -> None:
         """Deletes those of the named files that are this writer's and unchanged."""
@@ -121,28 +116,39 @@ class Publisher:
 
         The file `first` moves first. It must be one without which nobody takes the folder for a complete one.
         """
-        if not self.others():
+        renames = _renames_folders(self.folder.parent)
+        if renames and not self.others():
             self.folder.rename(target)
             return
-        owned = self.owned()
-        target.mkdir()
-        Publisher(target, self._writer)._record(owned)
-        for name in sorted(owned, key=lambda name: (name != first, name not in MODEL_ENTRY_FILES)):
-            _move(self.folder / name, target / name)
-        self.manifest.unlink(missing_ok=True)
-        _remove_empty_parents(self.folder, owned)
+        files = self._files_and_manifest()
+        if not renames:
+            _copy_folder(self.folder, target, files)
+            self.discard(first)
+            return
+        for name in _in_leaving_order(files, first):
+            storage.move(self.folder / name, target / name)
+        _remove_empty_parents(self.folder, files)
+
+    def discard(self, first: str) -> None:
+        """Deletes this writer's files, beginning with `first`, and then the folder if that empties it."""
+        files = self._files_and_manifest()
+        _mark_incomplete(self.folder, files)
+        _remove_marked(self.folder, _in_leaving_order(files, first))
+
+    def _files_and_manifest(self) -> dict[str, str]:
+        return self.owned() | digests_of(self.folder, [self.manifest.name] * self.manifest.exists())
 
     def _recorded(self) -> dict[str, str]:
         if self.manifest.exists():
             return cast(dict[str, str], read_json_object(self.manifest).get("files", {}))
-        found = (name for name in self._recognize(self.folder) if _is_plain_file(self.folder, name))
-        return {name: _digest(self.folder / name) for name in found}
+        found = (name for name in self._recognize(self.folder) if is_plain_file(self.folder, name))
+        return digests_of(self.folder, found)
 
-    def _record(self, files: Mapping[str, str]) -> None:
-        with draft_in(self.folder) as draft:
-            write_json(draft / self.manifest.name, {"files": dict(sorted(files.items()))})
-            sync(draft / self.manifest.name)
-            (draft / self.manifest.name).replace(self.manifest)
+    def _commit(self, draft: Path, **changes: object) -> Path:
+        _sync_tree(draft)
+        _write_synced(draft / _JOURNAL, {"writer": self._writer, "recorded": self._recorded(), **changes})
+        sync(self.folder)
+        return _complete(draft)
 
 
 @contextmanager
@@ -173,8 +179,8 @@ def locked(folder: Path, key: str, scope: str = "") -> Iterator[None]:
         stack.callback(_held_locks.remove, path)
         stack.callback(path.unlink, missing_ok=True)
         for entry in sorted(folder.iterdir()):
-            if found := re.fullmatch(re.escape(_PREFIX + scope) + "(draft|commit)-[0-9a-f]{16}", entry.name):
-                if found[1] == "commit" and (entry / _JOURNAL).exists():
+            if re.fullmatch(re.escape(_PREFIX + scope) + "draft-[0-9a-f]{16}", entry.name):
+                if _read_record(entry / _JOURNAL):
                     _complete(entry)
                 else:
                     shutil.rmtree(entry, ignore_errors=True)
@@ -183,27 +189,58 @@ def locked(folder: Path, key: str, scope: str = "") -> Iterator[None]:
 
 @contextmanager
 def draft_in(parent: Path, scope: str = "") -> Iterator[Path]:
-    """Yields an empty, hidden folder, which is gone afterwards: published or deleted.
+    """Yields an empty, hidden folder. Afterwards it is gone, unless it is committed and yet to be completed.
 
     Its name is new, because an NFS client may go on resolving a name to the folder that once had it.
     """
-    draft = parent / _unique_name(f"{scope}draft")
+    draft = parent / f"{_PREFIX}{scope}draft-{secrets.token_hex(8)}"
     draft.mkdir(parents=True)
     try:
         yield draft
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        if not _read_record(draft / _JOURNAL):
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def draft_of_folder(target: Path, writer: str, names: Iterable[str]) -> Iterator[Path]:
+    """Yields a draft in which to write the named files for `publish_folder`, which then copies nothing.
+
+    Where folders cannot be renamed, the draft is the final folder itself, marked as incomplete.
+    """
+    if _renames_folders(target.parent):
+        with draft_in(target.parent) as draft:
+            yield draft
+        return
+    place = _vacant_place(target)
+    try:
+        _mark_incomplete(place, dict.fromkeys([*names, Publisher(place, writer).manifest.name]))
+        yield place
+    finally:
+        with suppress(OSError):  # The next holder of the lock tries again.
+            recover_folder(place)
 
 
 def publish_folder(draft: Path, target: Path, writer: str) -> Path:
-    """Renames the draft to `target`, or to a new name if that is taken. Returns the name that it got."""
-    Publisher(draft, writer)._record(_digests(draft))
+    """Makes the draft the folder `target`, or a new folder if that is taken. Returns the name that it got."""
+    files, manifest = digests_of(draft, _files_in(draft)), Publisher(draft, writer).manifest
+    write_json(manifest, {"files": files})
     _sync_tree(draft)
-    if os.path.lexists(target):
-        target = unused_folder(target.parent, "unpublished")
-    draft.rename(target)
-    sync(target.parent)
-    return target
+    if storage.is_incomplete(draft):
+        _mark_complete(draft)
+        return draft
+    files |= digests_of(draft, [manifest.name])
+    _move_draft(draft, place := _vacant_place(target), files)
+    return place
+
+
+def recover_folder(folder: Path) -> None:
+    """Removes what a killed command has left of a folder that it was filling or emptying."""
+    if storage.is_incomplete(folder):
+        listed = _read_record(folder / INCOMPLETE_FILE) or {}
+        intact = unchanged(folder, {name: digest for name, digest in listed.items() if digest})
+        unfinished = [name for name, digest in listed.items() if not digest and is_plain_file(folder, name)]
+        _remove_marked(folder, [] if intact == listed else [*intact, *unfinished], listed)
 
 
 @contextmanager
@@ -212,9 +249,9 @@ def new_folder(target: Path, writer: str, key: str) -> Iterator[Path]:
     target = target.resolve()  # A rename would not follow a link.
     scope = f"{target.name}-"
     with locked(target.parent, key, scope), draft_in(target.parent, scope) as draft:
+        recover_folder(target)
         require_unused(target, key)
         yield draft
-        _remove_if_empty([target])
         require_published(publish_folder(draft, target, writer), target, key)
 
 
@@ -250,21 +287,14 @@ def is_bookkeeping(path: Path) -> bool:
     return bool(_BOOKKEEPING.fullmatch(path.name))
 
 
+def is_vacant(path: Path) -> bool:
+    """Returns whether nothing but an empty folder has this name."""
+    return not os.path.lexists(path) or (path.is_dir() and not path.is_symlink() and not any(path.iterdir()))
+
+
 def unused_folder(parent: Path, stem: str) -> Path:
     """Returns the first path of the form stem-N that does not exist."""
     return next(path for n in itertools.count(1) if not os.path.lexists(path := parent / f"{stem}-{n}"))
-
-
-def sync(path: Path) -> None:
-    """Flushes a file or a folder to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # Some network file systems cannot sync a folder, and have no need to.
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def write_json(path: Path, document: object) -> None:
@@ -272,40 +302,126 @@ def write_json(path: Path, document: object) -> None:
     path.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def _complete(commit: Path) -> Path:
+def _complete(draft: Path) -> Path:
     """Carries out a committed draft's journal. It may be interrupted and called again."""
-    folder, journal = commit.parent, json.loads((commit / _JOURNAL).read_bytes())
+    folder, journal = draft.parent, json.loads((draft / _JOURNAL).read_bytes())
     files: dict[str, str] = journal["files"]
-    moved = {n for n in files if not (commit / n).exists() and _matches(folder, n, files[n])}
-    waiting = [name for name in files if _is_plain_file(commit, name)]
-    stale = {n for n, digest in journal["replaces"].items() if n not in moved and _matches(folder, n, digest)}
+    waiting = [name for name in files if is_plain_file(draft, name)]
+    moved = unchanged(folder, {name: digest for name, digest in files.items() if name not in waiting}).keys()
+    stale = unchanged(folder, journal["replaces"]).keys() - moved
+    taken = (name for name in waiting if name not in stale and is_plain_file(folder, name))
+    stale |= {name for name in taken if storage.is_partial_copy(draft / name, folder / name)}
     if waiting and _occupied(folder, {*waiting, *journal["reserved"]} - stale - moved):
         for name in moved:
-            _move(folder / name, commit / name)
-        kept = commit.rename(unused_folder(folder, "unpublished"))
-        (kept / _JOURNAL).unlink()
+            storage.move(folder / name, draft / name)
+        place = unused_folder(folder, "unpublished")
+        _move_draft(draft, place, {name: files[name] for name in (*waiting, *moved)})
+        (place / _JOURNAL).unlink(missing_ok=True)
+    else:
+        place = folder
+        for name in _in_leaving_order(stale):
+            (folder / name).unlink()
+        _remove_empty_parents(folder, stale)
         sync(folder)
-        return kept
-    for name in sorted(stale, key=lambda name: (name not in MODEL_ENTRY_FILES, name)):
+        for name in reversed(_in_leaving_order(waiting)):
+            storage.move(draft / name, folder / name)
+        _update_manifest(draft, journal)
+    (draft / _JOURNAL).unlink(missing_ok=True)
+    shutil.rmtree(draft, ignore_errors=True)
+    return place
+
+
+def _update_manifest(draft: Path, journal: Mapping[str, Any]) -> None:
+    manifest = Publisher(draft.parent, journal["writer"]).manifest
+    # The manifest is absent before the first publication, and a kill may have come while it was copied.
+    recorded = (_read_record(manifest) or {"files": journal["recorded"]})["files"]
+    dropped = {*journal["replaces"], *journal["disowned"]}
+    files = {name: digest for name, digest in recorded.items() if name not in dropped} | journal["files"]
+    (staged := draft / manifest.name).unlink(missing_ok=True)
+    _write_synced(staged, {"files": dict(sorted(files.items()))})
+    storage.move(staged, manifest)
+    sync(draft.parent)
+
+
+def _move_draft(draft: Path, target: Path, files: Mapping[str, str]) -> None:
+    """Puts a draft's files in a new folder. The draft may remain."""
+    if _renames_folders(target.parent):
+        (draft / INCOMPLETE_FILE).unlink(missing_ok=True)
+        _mark_incomplete(draft, files)  # Some object stores rename a folder one file at a time.
+        _mark_complete(draft.rename(target))
+    else:
+        _copy_folder(draft, target, files)
+
+
+def _copy_folder(source: Path, target: Path, names: Collection[str]) -> None:
+    _mark_incomplete(target, dict.fromkeys(names))
+    for name in reversed(_in_leaving_order(names)):
+        storage.copy(source / name, target / name)
+    _mark_complete(target)
+
+
+def _mark_incomplete(folder: Path, files: Mapping[str, str | None]) -> None:
+    """Lists the files that `recover_folder` may remove, with a digest for each that is already written."""
+    folder.mkdir(exist_ok=True)
+    _write_synced(folder / INCOMPLETE_FILE, files)
+
+
+def _mark_complete(folder: Path) -> None:
+    (folder / INCOMPLETE_FILE).unlink()
+    sync(folder)
+    sync(folder.parent)
+
+
+def _remove_marked(folder: Path, names: Collection[str], listed: Iterable[str] = ()) -> None:
+    for name in names:
         (folder / name).unlink()
-    _remove_empty_parents(folder, stale)
-    sync(folder)
-    for name in sorted(waiting, key=lambda name: (name in MODEL_ENTRY_FILES, name)):
-        _move(commit / name, folder / name)
-    publisher = Publisher(folder, journal["writer"])
-    publisher._record({n: d for n, d in publisher._recorded().items() if n not in stale} | files)
-    sync(folder)
-    (commit / _JOURNAL).unlink()
-    shutil.rmtree(commit, ignore_errors=True)
-    return folder
+        heartbeat.beat()
+    _remove_empty_parents(folder, {*names, *listed})
+    _mark_complete(folder)
+    _remove_if_empty([folder])
+
+
+def _renames_folders(parent: Path) -> bool:
+    with draft_in(parent) as scratch:
+        return storage.renames_folders(scratch)
+
+
+def _vacant_place(target: Path) -> Path:
+    return target if is_vacant(target) else unused_folder(target.parent, "unpublished")
+
+
+def _in_leaving_order(names: Iterable[str], first: str = "") -> list[str]:
+    """Orders files so that a folder stops passing for a complete one at once, and keeps its manifest last."""
+    return sorted(names, key=lambda n: (n != first, n not in MODEL_ENTRY_FILES, n.startswith(_PREFIX), n))
+
+
+def _files_in(draft: Path) -> list[str]:
+    files = (path for path in sorted(draft.rglob("*")) if path.is_file() and path.name != INCOMPLETE_FILE)
+    return [str(path.relative_to(draft)) for path in files]
+
+
+def _write_synced(path: Path, record: object) -> None:
+    write_json(path, record)
+    sync(path)
+    sync(path.parent)
+
+
+def _read_record(path: Path) -> dict[str, Any] | None:
+    """Reads a journal, a mark or a manifest. Returns None if it is absent, or if a kill has cut it short."""
+    try:
+        return cast(dict[str, Any], json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
 
 
 def _acquire(path: Path) -> IO[bytes] | None:
     """Returns the locked file, or None if another process holds it. The lock ends with the process."""
     while True:
-        file = path.open("ab")
+        with suppress(FileExistsError):  # An object store shows a new file only once it is closed.
+            path.open("xb").close()
+        file, lock = _open_for_locking(path)
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other means a file system without locks.
                 file.close()
@@ -316,37 +432,14 @@ def _acquire(path: Path) -> IO[bytes] | None:
         file.close()
 
 
-def _digest(path: Path, *, is_log: bool = False) -> str:
-    """Identifies a file by its content, so that a folder may be copied. A large file is sampled."""
-    size = path.stat().st_size
-    heartbeat.beat()
-    with path.open("rb") as file:
-        if is_log:
-            return _LOG_DIGEST + hashlib.sha256(file.readline(_WHOLE_DIGEST_BYTES)).hexdigest()
-        if size <= _WHOLE_DIGEST_BYTES:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-        digest = hashlib.sha256(str(size).encode())
-        for index in range(_SAMPLES):
-            offset = (size - _SAMPLE_BYTES) * index // (_SAMPLES - 1)
-            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
-        return digest.hexdigest()
-
-
-def _digests(draft: Path, *, is_log: bool = False) -> dict[str, str]:
-    files = filter(Path.is_file, sorted(draft.rglob("*")))
-    return {str(path.relative_to(draft)): _digest(path, is_log=is_log) for path in files}
-
-
-def _matches(folder: Path, name: str, digest: str) -> bool:
-    if not _is_plain_file(folder, name):
-        return False
-    return _digest(folder / name, is_log=digest.startswith(_LOG_DIGEST)) == digest
-
-
-def _is_plain_file(folder: Path, name: str) -> bool:
-    """Rejects symlinks, which Tigon never makes, and names that lead outside the folder."""
-    path = folder.resolve() / name
-    return not Path(name).is_absolute() and path.is_file() and path.resolve() == path
+def _open_for_locking(path: Path) -> tuple[IO[bytes], Callable[[IO[bytes], int], object]]:
+    """Only a file that is open for writing takes the lock that NFS passes on to other nodes."""
+    try:
+        return path.open("ab"), fcntl.lockf
+    except OSError as error:
+        if error.errno not in storage.UNSUPPORTED:
+            raise
+        return path.open("rb"), fcntl.flock
 
 
 def _occupied(folder: Path, names: Iterable[str]) -> list[Path]:
@@ -357,11 +450,6 @@ def _occupied(folder: Path, names: Iterable[str]) -> list[Path]:
         found += [path for path in parents if path.is_symlink() or path.is_file()]
         found += [folder / name] if os.path.lexists(folder / name) else []
     return found
-
-
-def _move(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    source.rename(target)
 
 
 def _remove_empty_parents(folder: Path, names: Iterable[str]) -> None:
@@ -378,7 +466,3 @@ def _sync_tree(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder):
         sync(path)
         heartbeat.beat()
-
-
-def _unique_name(kind: str) -> str:
-    return f"{_PREFIX}{kind}-{secrets.token_hex(8)}"

@@ -6,8 +6,8 @@ Writing frozen weights, flushing to disk and removing old checkpoints do not hol
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from tigon.checkpoint.model_files import ModelFiles, free_bytes
+from tigon.checkpoint.model_files import ModelFiles
 from tigon.checkpoint.output_dir import (
     CHECKPOINT_WRITER,
     FORMAT_VERSION,
@@ -23,12 +23,14 @@ from tigon.checkpoint.output_dir import (
     remove_old_checkpoints,
     remove_superseded,
 )
-from tigon.checkpoint.saved_names import STATE_FILE, STATE_FOLDER, TRAINER_STATE_FILE
-from tigon.checkpoint.writer import TensorFiles, size_of, write_files
+from tigon.checkpoint.parallel_write import thread_on_stream, write_on_all_ranks
+from tigon.checkpoint.saved_names import STATE_FILE, TRAINER_STATE_FILE
+from tigon.checkpoint.writer import TensorFiles, size_of
 from tigon.config.schema import TrainConfig
 from tigon.optim.adamw import AdamW
 from tigon.runtime.host_group import HostGroup
-from tigon.runtime.publishing import draft_in, publish_folder, write_json
+from tigon.runtime.publishing import draft_of_folder, publish_folder, write_json
+from tigon.runtime.storage import free_bytes
 from tigon.train.training_state import TrainingState
 
 
@@ -77,13 +79,13 @@ class AsyncSaver:
         self._config, self._model, self._state, self._optimizer = config, model, state, optimizer
         self._say = say
         # The copies must not queue behind the next step. No stream that captures a graph has this priority.
-        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="tigon-save")
+        stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._thread = thread_on_stream(stream, "tigon-save")
         self._pending: tuple[SaveRequest, Future[tuple[Path, str]]] | None = None
 
     def warn_if_disk_is_short(self) -> None:
         """Warns if the disk cannot hold two checkpoints."""
-        needed = size_of(self._files(with_state=not self._config.save_only_model))
+        needed = self._size(with_state=not self._config.save_only_model)
         if (free := free_bytes(self._config.output_dir)) < 2 * needed:
             self._say(
                 f"A checkpoint takes {needed / 2**30:.1f} GiB, an old one is removed only after the next is "
@@ -93,10 +95,10 @@ class AsyncSaver:
     def start(self, request: SaveRequest) -> None:
         """Starts a save, after waiting for the previous one. The device must be idle."""
         self.wait()
-        files = self._files(with_state=request.state is not None)
+        state_files = {} if request.state is None else self._state.files()
         self._pending = (
             request,
-            self._thread.submit(self._write, request, files, self._optimizer.hold_updates()),
+            self._thread.submit(self._write, request, state_files, self._optimizer.hold_updates()),
         )
 
     def poll(self) -> None:
@@ -129,35 +131,34 @@ class AsyncSaver:
         self.wait()
         self._thread.shutdown()
 
-    def _files(self, with_state: bool) -> TensorFiles:
-        return self._model.files | (self._state.files() if with_state else {})
+    def _size(self, with_state: bool) -> int:
+        return size_of(self._model.files) + with_state * self._state.nbytes
 
-    def _write(self, request: SaveRequest, files: TensorFiles, copied: Event) -> tuple[Path, str]:
+    def _write(self, request: SaveRequest, state_files: TensorFiles, copied: Event) -> tuple[Path, str]:
         """Runs on the background thread. Returns the checkpoint's folder, and a remark for the message."""
         host_group = self._host_group
         try:
-            with host_group.enter_on_rank0(partial(self._draft, request, files)) as draft:
-                with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-                    write_files(draft, files, copied.set, host_group)
+            state_names = [name for names in host_group.gather(list(state_files)) for name in names]
+            with host_group.enter_on_rank0(partial(self._draft, request, state_names)) as draft:
+                write_on_all_ranks(draft, self._model.files, host_group, state_files, copied.set)
                 saved_in = host_group.run_on_rank0(partial(self._publish, request, draft))
         finally:
             copied.set()
         return saved_in, host_group.run_on_rank0(partial(self._remove_old, request))
 
     @contextmanager
-    def _draft(self, request: SaveRequest, files: TensorFiles) -> Iterator[Path]:
+    def _draft(self, request: SaveRequest, state_names: list[str]) -> Iterator[Path]:
         output_dir = self._config.output_dir
-        if request.removes_superseded and free_bytes(output_dir) < size_of(files):
+        if request.removes_superseded and free_bytes(output_dir) < self._size(request.state is not None):
             remove_superseded(output_dir)  # Otherwise they would keep this run from ever saving.
-        with draft_in(output_dir) as draft:
-            if request.state is not None:
-                (draft / STATE_FOLDER).mkdir()
+        names = [*self._model.names(), *state_names, STATE_FILE, TRAINER_STATE_FILE]
+        with draft_of_folder(checkpoint_folder(output_dir, request.step), CHECKPOINT_WRITER, names) as draft:
             yield draft
 
     def _publish(self, request: SaveRequest, draft: Path) -> Path:
-        self._model.write_metadata(draft, {TRAINER_STATE_FILE: request.trainer_state})
         if request.state is not None:
             write_json(draft / STATE_FILE, {"format_version": FORMAT_VERSION, **request.state})
+        self._model.write_metadata(draft, {TRAINER_STATE_FILE: request.trainer_state})
         return publish_folder(
             draft, checkpoint_folder(self._config.output_dir, request.step), CHECKPOINT_WRITER
         )

@@ -1,19 +1,19 @@
 """The tensors that make a resume exact: optimizer state, master weights and random number generators.
 
-They are keyed by parameter name, and stored in the same way for any optimizer or parallel layout.
+They are keyed by parameter name, in the same way for any optimizer. Each rank stores its own shards in files
+of its own, and a resumed run reads whichever regions its layout needs.
 """
 
+import math
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tigon.checkpoint.model_files import SHARD_BYTES, ModelFiles
-from tigon.checkpoint.output_dir import damaged_error
 from tigon.checkpoint.saved_names import STATE_FOLDER
+from tigon.checkpoint.stored_state import StoredTensors, shard_name
 from tigon.checkpoint.writer import TensorEntry, TensorFiles, entry_of, entry_of_shard, split_into_files
 from tigon.engine.step import TrainingStep
 from tigon.errors import TigonError
@@ -56,28 +56,32 @@ class TrainingState:
             )
             self._updates += [state.updates] if count else []
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the state of all ranks together."""
+        return sum(entry.nbytes for entry in self._entries.values())
+
     def files(self) -> TensorFiles:
-        """Returns the files to write.
+        """Returns the files that this rank writes.
 
         RNG states are captured now, and other tensors when they are written.
         """
-        random = {
-            _rng_name(kind, rank): replace(entry_of(state), is_local=rank == self._host_group.rank)
-            for kind, state in self._rng_states().items()
-            for rank in range(self._host_group.size)
-        }
-        return split_into_files(self._entries | random, f"{STATE_FOLDER}/tensors", SHARD_BYTES)
+        rank = self._host_group.rank
+        own = {shard_name(name, e.box): e.own_part() for name, e in self._entries.items() if e.is_primary}
+        own |= {_rng_name(kind, rank): entry_of(state) for kind, state in self._rng_states().items()}
+        stem = f"{STATE_FOLDER}/tensors" + (f"-rank{rank}" if rank else "")
+        return split_into_files(own, stem, SHARD_BYTES)
 
     def restore(self, checkpoint: Path) -> None:
         """Loads a checkpoint's weights, optimizer state and RNG states, resharding them as needed."""
-        stored = _StoredTensors(checkpoint)
+        stored = StoredTensors(checkpoint, self._host_group)
         wanted = self._entries
         if (
             unused := {name for name in stored.state_names if not name.startswith(_RNG_PREFIX)}
             - wanted.keys()
         ):
             raise _mismatch(checkpoint, f"it has {min(unused)}, for which this run has no place")
-        stored.copy_into(self._stored_weights | wanted)
+        _copy_into(self._stored_weights | wanted, stored, checkpoint)
         for first, *others in self._updates:
             for count in others:
                 count.copy_(first)
@@ -91,7 +95,7 @@ class TrainingState:
 
     def restore_weights(self, checkpoint: Path) -> None:
         """Loads only a checkpoint's weights, after which training cannot continue."""
-        _StoredTensors(checkpoint).copy_into(self._stored_weights)
+        _copy_into(self._stored_weights, StoredTensors(checkpoint, self._host_group), checkpoint)
 
     def _rng_states(self) -> dict[str, Tensor]:
         on_gpu = {"cuda": torch.cuda.get_rng_state(self._device)} if self._device.type == "cuda" else {}
@@ -102,38 +106,21 @@ def _rng_name(kind: str, rank: int) -> str:
     return f"{_RNG_PREFIX}{kind}" + (f"/{rank}" if rank else "")
 
 
-class _StoredTensors:
-    """The tensors in a checkpoint's model files and training state files."""
-
-    def __init__(self, checkpoint: Path) -> None:
-        self._checkpoint = checkpoint
-        self._file_of: dict[str, Path] = {}
-        for file in (*checkpoint.glob("*.safetensors"), *checkpoint.glob(f"{STATE_FOLDER}/*.safetensors")):
-            try:
-                self._file_of |= dict.fromkeys(safe_open(file, "pt").keys(), file)
-            except (OSError, SafetensorError) as error:
-                raise damaged_error(checkpoint, f"{file.name}: {error}") from error
-        self.state_names = {name for name, file in self._file_of.items() if file.parent != checkpoint}
-
-    def read(self, name: str) -> Tensor:
-        if name not in self._file_of:
-            raise _mismatch(self._checkpoint, f"it lacks {name}")
-        # The file is opened for each tensor, so that the process maps only one at a time.
-        with safe_open(self._file_of[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
-
-    def copy_into(self, entries: Mapping[str, TensorEntry]) -> None:
-        for name, entry in entries.items():
-            values, parts = self.read(name), entry.parts()
-            found, expected = (f"{each.dtype} {list(each.shape)}" for each in (values, entry))
-            if found != expected:
-                raise _mismatch(self._checkpoint, f"it has {name} as {found}, and this run as {expected}")
-            if parts:
-                own = (entry.box.of(values) if entry.box else values).flatten()
-                for part, chunk in zip(parts, own.split([p.numel() for p in parts]), strict=True):
-                    part.copy_(chunk.view(part.shape) if isinstance(part, Tensor) else chunk)
-            heartbeat.beat()
+def _copy_into(entries: Mapping[str, TensorEntry], stored: StoredTensors, checkpoint: Path) -> None:
+    for name, entry in entries.items():
+        if (frame := stored.frame_of(name)) is None:
+            raise _mismatch(checkpoint, f"it lacks {name}")
+        # A frame may divide the tensor's last dimension in two.
+        shape = tuple(entry.shape)
+        if frame != shape and (*frame[: len(shape) - 1], math.prod(frame[len(shape) - 1 :])) != shape:
+            raise _mismatch(checkpoint, f"it has {name} as {list(frame)}, and this run as {list(shape)}")
+        if parts := list(entry.parts()):
+            values = stored.read(name, entry.box).flatten()
+            if values.dtype != entry.dtype:
+                raise _mismatch(checkpoint, f"it has {name} as {values.dtype}, and this run as {entry.dtype}")
+            for part, chunk in zip(parts, values.split([part.numel() for part in parts]), strict=True):
+                part.copy_(chunk.view(part.shape) if isinstance(part, Tensor) else chunk)
+        heartbeat.beat()
 
 
 def _mismatch(checkpoint: Path, cause: str) -> TigonError:

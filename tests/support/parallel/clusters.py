@@ -210,14 +210,14 @@ def blind_to(name, blind_rank, rank):
 
 def disk_fills(full_rank, saves_first, rank):
     """For `before`: after that many saves, one rank's writes fail."""
-    write_parts, saves = writer.write_parts, itertools.count()
+    write_files, saves = writer.write_files, itertools.count()
 
     def write_or_fail(*arguments):
         if next(saves) == saves_first and rank == full_rank:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write_parts(*arguments)
+        return write_files(*arguments)
 
-    writer.write_parts = write_or_fail
+    writer.write_files = write_or_fail
 
 
 def publishing_fails(rank=None):
@@ -269,8 +269,5 @@ def note_memory(folder, rank):
         return noted
 
     local_model.shard_and_load = noting("load", local_model.shard_and_load)
-    async_save.write_files = model_files.write_files = noting("save", model_files.write_files)
-
-
-def in_own_folder(parent, rank):
-    os.chdir(parent / str(rank))
+    saving = noting("save", model_files.write_on_all_ranks)
+    async_save.write_on_all_ranks = model_files.write_on_all_ranks = saving

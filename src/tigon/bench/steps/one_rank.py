@@ -3,8 +3,7 @@
 import os
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -19,8 +18,9 @@ from tigon.bench.samples import SampleSource
 from tigon.bench.weights import model_config
 from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
 from tigon.checkpoint.model_files import ModelFiles
+from tigon.checkpoint.parallel_write import thread_on_stream
 from tigon.checkpoint.random_init import RandomInit
-from tigon.checkpoint.writer import write_parts
+from tigon.checkpoint.writer import write_tensors
 from tigon.config.schema import TrainConfig
 from tigon.engine.step import TrainingStep
 from tigon.engine.step_queue import frozen_gc
@@ -140,26 +140,25 @@ def save_during(
 ) -> int:
     """Writes the rank's part of a checkpoint to the null device while `run` runs. Returns its bytes."""
     model = ModelFiles(step.shards(), source, step.adapters)
-    files = model.files | TrainingState(step, model, device, host_group).files()
+    own = {
+        name: entry.own_part() for name, entry in model.entries.items() if entry.trains and entry.is_primary
+    }
+    for entries in TrainingState(step, model, device, host_group).files().values():
+        own |= entries
     step.wait_for_update()
     synchronize(device)
     copied = step.optimizer.hold_updates()
 
     def write() -> None:
-        stream = (
-            torch.cuda.stream(torch.cuda.Stream(device, priority=-1))
-            if device.type == "cuda"
-            else nullcontext()
-        )
         try:
-            with stream, Path(os.devnull).open("wb") as null:
-                write_parts(dict.fromkeys(files, null.fileno()), files, copied.set, is_rank0=True)
+            with Path(os.devnull).open("wb") as null:
+                write_tensors(null, own)
         finally:
             copied.set()
 
-    with ThreadPoolExecutor(1) as thread:
+    stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+    with thread_on_stream(stream, "tigon-save") as thread:
         written = thread.submit(write)
         run()
         written.result()
-    own = (entry for entries in files.values() for entry in entries.values() if entry.is_local)
-    return sum(part.numel() * entry.dtype.itemsize for entry in own for part in entry.parts())
+    return sum(entry.nbytes for entry in own.values())

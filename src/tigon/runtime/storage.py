@@ -1,0 +1,121 @@
+"""File operations that work on local disks, on NFS and on mounted object stores.
+
+An object store takes a file from one writer, front to back and once, and may not rename or append. A client
+of either kind of network storage may cache, for a while, that a name does not exist.
+"""
+
+import errno
+import math
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from tigon.runtime import heartbeat
+
+INCOMPLETE_FILE = ".tigon-incomplete.json"  # It marks a folder whose files are still arriving or leaving.
+# Mounted object stores refuse what they cannot do with one of these.
+UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EINVAL)
+NAME_CACHE_SECONDS = 65.0  # By default, an NFS client trusts what it knows of a folder for up to a minute.
+_POLL_SECONDS = 0.25
+_COPY_BYTES = 2**23
+
+
+def is_incomplete(folder: Path) -> bool:
+    """Returns whether a folder's files have yet to arrive, or are being removed."""
+    return (folder / INCOMPLETE_FILE).exists()
+
+
+def free_bytes(folder: Path) -> float:
+    """Returns the free space where a folder is, or would be created. An object store may report no size."""
+    usage = shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists()))
+    return usage.free if usage.total else math.inf
+
+
+def renames_folders(scratch: Path) -> bool:
+    """Tries whether the file system of an existing folder can rename a folder with a file in it."""
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
+        (before := Path(name, "before")).mkdir()
+        (before / "file").write_bytes(b"")
+        with suppress(OSError):
+            before.rename(Path(name, "after"))
+            return True
+        return False
+
+
+def move(source: Path, target: Path) -> None:
+    """Moves a file over `target`. Where that takes a copy, a kill may leave a partial one."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        target.unlink(missing_ok=True)
+        copy(source, target)
+        source.unlink()
+
+
+def copy(source: Path, target: Path) -> None:
+    """Copies a file to a new name, and flushes the copy to the disk."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") as original, target.open("xb") as file:
+        while data := original.read(_COPY_BYTES):
+            file.write(data)
+            heartbeat.beat()
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def is_partial_copy(source: Path, target: Path) -> bool:
+    """Returns whether `target` holds nothing but the beginning of `source`, or all of it."""
+    with source.open("rb") as original, target.open("rb") as file:
+        while data := file.read(_COPY_BYTES):
+            if data != original.read(len(data)):
+                return False
+            heartbeat.beat()
+    return True
+
+
+def append(path: Path, content: bytes) -> None:
+    """Appends to a small file. Where the file system cannot, the whole file is written again."""
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+        content = path.read_bytes() + content
+        path.unlink()
+        path.write_bytes(content)
+
+
+def sync(path: Path) -> None:
+    """Flushes a file or a folder to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems cannot sync a folder, and have no need to.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def wait_for_files(paths: Iterable[Path]) -> None:
+    """Waits until this node sees files that another has written, or raises once no cache can hide them."""
+    missing, deadline = set(paths), time.monotonic() + NAME_CACHE_SECONDS
+    while True:
+        # Listing a folder makes a client ask the server, whereas looking a name up may cache its absence.
+        for folder in {path.parent for path in missing}:
+            with suppress(FileNotFoundError):
+                missing -= set(folder.iterdir())
+        if not missing:
+            return
+        if time.monotonic() > deadline:
+            raise FileNotFoundError(errno.ENOENT, "This node does not see another's file", str(min(missing)))
+        heartbeat.beat()
+        time.sleep(_POLL_SECONDS)
