@@ -123,7 +123,7 @@ def test_transformers_and_peft_load_a_checkpoint_and_nothing_in_it_is_a_pickle(r
         ({"per_device_train_batch_size": 3}, "cannot be resumed, because .* was 2 and is now 3"),
         (LORA, 'finetuning_type was "full" and is now "lora"'),
         ({"bf16": True}, "does not fit this run: it lacks .*/master"),
-        ({"pure_bf16": True}, "first_moment as torch.float32 .* this run as torch.bfloat16"),
+        ({"pure_bf16": True}, "first_moment as torch.float32, and this run as torch.bfloat16"),
         ({"freeze_multi_modal_projector": False}, "it lacks model.visual.merger"),
         ({"max_steps": 1}, "at step 2, past this run's end at step 1"),
         ({"resume_from_checkpoint": False}, "already holds files"),

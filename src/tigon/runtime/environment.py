@@ -18,6 +18,8 @@ NCCL_SETTINGS = {
     "NCCL_GRAPH_REGISTER": "0",
     # Otherwise each algorithm allocates at its first use, which may come after free memory has been measured.
     "NCCL_RUNTIME_CONNECT": "0",
+    # This bounds the SMs that a collective takes from the GEMMs that overlap it.
+    "NCCL_MAX_CTAS": "16",
 }
 
 
