@@ -49,10 +49,13 @@ Gpu open_gpu(int index, void* stream) {
           index, ", which is sm_", architecture, ". Install it again on this machine, or with ", architecture,
           " in TIGON_CUDA_ARCHITECTURES.");
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
+  const int multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index);
+  const int sm_margin = std::clamp(sm_margin_setting().load(), 0, multiprocessors / 2);
   return {.stream = stream,
-          .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index),
+          .multiprocessors = multiprocessors - sm_margin,
           .architecture = architecture,
-          .capabilities = allowed_by_environment(capabilities_of(architecture, shared_bytes))};
+          .capabilities = allowed_by_environment(capabilities_of(architecture, shared_bytes)),
+          .sm_margin = sm_margin};
 }
 
 }  // namespace tigon

@@ -3,6 +3,7 @@
 // same bits, unless the kernel's contract says otherwise.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 namespace tigon {
@@ -29,10 +30,21 @@ constexpr Capabilities kPortableCapabilities{.shared_bytes = 99 * 1024};
 
 struct Gpu {
   void* stream;
-  int multiprocessors;
-  int architecture;  // the compute capability, as in 86 for sm_86
+  int multiprocessors;  // those that a kernel can count on, which leaves out the SM margin
+  int architecture;     // the compute capability, as in 86 for sm_86
   Capabilities capabilities;
+  // The SMs that a collective may hold while a kernel runs. A persistent kernel with fixed shares of work
+  // must leave them out. One that schedules its work dynamically uses them whenever they are free.
+  int sm_margin = 0;
+
+  int all_multiprocessors() const { return multiprocessors + sm_margin; }
 };
+
+// The SM margin of every GPU that this process opens.
+inline std::atomic<int>& sm_margin_setting() {
+  static std::atomic<int> margin = 0;
+  return margin;
+}
 
 // Makes the device current and describes it. TIGON_KERNELS can take capabilities away.
 Gpu open_gpu(int index, void* stream);

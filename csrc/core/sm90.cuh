@@ -68,6 +68,15 @@ inline __device__ uint64_t smem_descriptor(const void* start, int box_bytes = 16
          (cute::cast_smem_ptr_to_uint(start) & 0x3ffff) / 16;
 }
 
+// Issues one K step of a GEMM, which spans 32 bytes of K. A narrow MMA uses the first of the accumulators.
+template <class Mma, int kCount>
+__device__ __forceinline__ void issue_wgmma(uint64_t a, uint64_t b, bool accumulate, float (&acc)[kCount]) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) TIGON_INLINE_LAMBDA {
+    Mma::fma(a, b, acc[kIndex]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }
+  (std::make_index_sequence<std::extent_v<typename Mma::CRegisters>>{});
+}
+
 // Stops the compiler from moving uses of these registers across the wait for a wgmma.
 template <class T, int N>
 __device__ __forceinline__ void fence_registers(T (&registers)[N]) {

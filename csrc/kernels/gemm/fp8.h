@@ -53,9 +53,6 @@ struct Fp8Wgrad {
   Groups groups;  // Its offsets are not used.
   bool accumulate;
   Matrix out;  // [G * M, N] in bf16 or fp32
-  // This optional counter starts at zero. With it, tiles are scheduled dynamically, which keeps all blocks
-  // busy when the groups' sizes are uneven.
-  int32_t* tile_counter = nullptr;
 };
 void run(const Fp8Wgrad& op, const Gpu& gpu);
 

@@ -252,10 +252,7 @@ void sum_fp8_wgrads(const Call& call, std::span<const Fp8WgradTerm> terms, int64
     const auto batch = terms.first(uses_fp8_kernel ? smaller<size_t>(terms.size(), kMaxFp8Terms) : 1);
     terms = terms.subspan(batch.size());
     if (uses_fp8_kernel) {
-      const auto tile_counter = groups.count > 1 ? call.empty<int32_t>({1}) : Values<int32_t>{};
-      if (tile_counter.owner) fill_zero(tile_counter.tensor());
-      run_on_hopper(
-          call, Fp8Wgrad{batch, gradient_cols, first_col, groups, sink.accumulate, out, tile_counter.data});
+      run_on_hopper(call, Fp8Wgrad{batch, gradient_cols, first_col, groups, sink.accumulate, out});
       continue;
     }
     const Fp8WgradTerm& term = batch.front();

@@ -36,7 +36,7 @@ TRAINING_STEPS = Suite(
     tuple(WORKLOADS),
     (
         *("--peers", "--system", "--profile", "--fp8", "--fresh-shapes", "--both-shapes", "--master-weights"),
-        *("--precompile", "--in-trainer", "--zero3", "--short", "--ranks", "--config"),
+        *("--precompile", "--in-trainer", "--zero3", "--short", "--held-sms", "--ranks", "--config"),
     ),
     systems=(*IN_TRAINER, COMPILED, UNSLOTH, LIGER_SONICMOE, LIGER_FLA),
 )
@@ -130,5 +130,7 @@ def _check_training_options(selection: Selection, options: Options) -> None:
         )
     if (options.in_trainer or options.zero3) and (options.ranks or systems - {*IN_TRAINER}):
         raise TigonError(f"Inside Trainer, there is no --ranks, and no system but {', '.join(IN_TRAINER)}.")
+    if options.held_sms and (options.in_trainer or options.zero3):
+        raise TigonError("Inside Trainer, there is no --held-sms.")
     if TRAINING_STEPS in selection and options.steps and options.steps < MIN_TIMED_STEPS:
         raise TigonError(f"--steps is {options.steps}, but a median needs at least {MIN_TIMED_STEPS}.")

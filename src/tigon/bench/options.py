@@ -23,6 +23,7 @@ class Options:
     in_trainer: bool = False
     zero3: bool = False
     short: bool = False
+    held_sms: int | None = None
     ranks: int | None = None
     config: Path | None = None
     setting: Sequence[str] | None = None

@@ -109,7 +109,7 @@ def workload_table(results: Sequence[WorkloadResult]) -> Table:
 
 def rank_lines(result: RankResult) -> Iterator[str]:
     """Describes one rank's result, and the traffic that it would have had."""
-    yield f"{result.workload}, rank 0 of {result.ranks} on {result.gpu}"
+    yield f"{result.workload}, rank 0 of {result.ranks} on {result.gpu}{_held(result.held_sms)}"
     yield f"  in {result.precision}: {result.layout}"
     yield (
         f"  {result.tokens_per_second:,.0f} tokens/s for each GPU, compute only "
@@ -179,8 +179,13 @@ def case_label(result: WorkloadResult) -> str:
         + fresh
         + masters
         + ", FP8" * result.fp8
+        + _held(result.held_sms)
         + (f", in {result.host}" if result.host else "")
     )
+
+
+def _held(count: int) -> str:
+    return f", {count} SMs held" if count else ""
 
 
 def _cell(value: float | None, form: str) -> str:

@@ -50,6 +50,7 @@ class WorkloadResult:
     host: str | None = None  # This names the outer trainer, if the steps ran inside one.
     fp8: bool = False
     kernel_path: str | None = None
+    held_sms: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class RankResult:
     profile: KernelProfile | None = None
     compute_only: bool = True
     kernel_path: str | None = None
+    held_sms: int = 0
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,7 @@ class Case:
     steps: int = 5
     outer_trainer: OuterTrainer | None = None  # Without one, each system runs in its own leanest loop.
     fp8: bool = False  # This applies to Tigon's GEMMs.
+    held_sms: int = 0  # Another kernel holds this many SMs throughout each timed step.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fresh_shapes", self.fresh_shapes or self.workload.always_fresh)

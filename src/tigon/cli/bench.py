@@ -60,6 +60,9 @@ def bench(
         bool, _flag("--zero3", "Run inside Trainer, under DeepSpeed ZeRO-3 with one rank.")
     ] = False,
     short: Annotated[bool, _flag("--short", "Make a step one sample of 256 tokens.")] = False,
+    held_sms: Annotated[
+        int | None, typer.Option(min=1, max=32, help="Hold this many SMs during each step, as NCCL would.")
+    ] = None,
     ranks: Annotated[
         int | None,
         typer.Option(min=2, max=4096, help="Time one rank of a job of this many GPUs, compute only."),
@@ -101,6 +104,7 @@ def bench(
         in_trainer=in_trainer,
         zero3=zero3,
         short=short,
+        held_sms=held_sms,
         ranks=ranks,
         config=config,
         setting=setting,

@@ -52,6 +52,8 @@ NOT_TRACED = {
     "cudnn_plan_count",
     "kernel_path",
     "fp8_kernels",
+    "set_sm_margin",
+    "hold_multiprocessors",
 }
 # What a layer saves depends on the GPU's kernels, so it has no fake, and torch.compile is kept away from it.
 WITHOUT_FAKES = {"layer_forward", "layer_backward"}

@@ -273,7 +273,7 @@ __device__ __forceinline__ void backward_kernel_body(const KernelParams& params)
 
 template <class Kernel>
 Grid backward_grid(const Gpu& gpu) {
-  return {.blocks = dim3(gpu.multiprocessors),
+  return {.blocks = dim3(gpu.all_multiprocessors()),
           .threads = kBackwardThreads,
           .shared_bytes = sizeof(typename Kernel::SharedStorage),
           .programmatic_launch = true};

@@ -247,7 +247,7 @@ void run(const Sm90Attention& sm90_op, const Gpu& gpu) {
         .scheduler = TileScheduler(op, Kernel::kBlockM, static_cast<int>(op.heads()), sm90_op.scratch, gpu),
         .gqa_group = static_cast<int>(op.heads() / op.kv_heads())};
     launch(gpu, attention_forward<padded_dim>,
-           {.blocks = dim3(gpu.multiprocessors),
+           {.blocks = dim3(gpu.all_multiprocessors()),
             .threads = Kernel::kThreads,
             .shared_bytes = sizeof(typename Kernel::SharedStorage),
             .programmatic_launch = true},

@@ -113,8 +113,8 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
 void run(const ExpGemm& op, const Gpu& gpu) {
   const Matrix& out = op.out.values;
   const GroupedGemm gemm{.a = op.hidden, .b = op.weight, .transposed = true, .out = out};
-  launch(gpu, sm90_exp_gemm, pipeline_grid(gpu),
-         Arguments{GroupOperands::of(gemm, out.cols), Results::of(out, {}, {}, out.cols), op});
+  const Arguments arguments{GroupOperands::of(gemm, gpu, out.cols), Results::of(out, {}, {}, out.cols), op};
+  launch(gpu, sm90_exp_gemm, arguments.operands.schedule.grid(), arguments);
 }
 
 }  // namespace tigon

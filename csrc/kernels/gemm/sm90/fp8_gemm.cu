@@ -189,7 +189,7 @@ void run(const Fp8Gemm& op, const Gpu& gpu) {
                          .groups = op.groups,
                          .lora = op.lora,
                          .out = result};
-  Arguments arguments{.operands = GroupOperands::of(gemm, width, is_interleaved ? kTileN / 2 : kTileN),
+  Arguments arguments{.operands = GroupOperands::of(gemm, gpu, width, is_interleaved ? kTileN / 2 : kTileN),
                       .results = Results::of(op.out, op.activated, op.epilogue_input, width),
                       .a_amaxes = op.a_amaxes,
                       .weight_amaxes = op.weight_amaxes,
@@ -197,7 +197,7 @@ void run(const Fp8Gemm& op, const Gpu& gpu) {
   if (op.backward)
     arguments.operands.b =
         MulticastColumnwiseBox::map(op.weights, op.k / kFp8TileRows, width, op.groups.count);
-  launch(gpu, kernel_for(op), pipeline_grid(gpu), arguments);
+  launch(gpu, kernel_for(op), arguments.operands.schedule.grid(), arguments);
 }
 
 }  // namespace tigon

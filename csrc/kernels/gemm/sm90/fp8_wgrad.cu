@@ -1,7 +1,6 @@
 // The wgrad GEMM on columnwise FP8 operands. A cluster of two blocks computes 256 x 256 of the result, and
 // its blocks share the loads of the input.
 #include "kernels/gemm/sm90/fp8_wgrad_producer.cuh"
-#include "kernels/gemm/sm90/tile_scheduler.cuh"
 #include "kernels/gemm/sm90/wgrad_epilogues.cuh"
 
 namespace tigon {
@@ -49,8 +48,8 @@ __device__ __forceinline__ void consume(Consumer& consumer, Epilogue epilogue) {
   consumer.finish_epilogue(epilogue);
 }
 
-__device__ __forceinline__ void produce(const Fp8WgradArguments& arguments, Producer<false>& producer,
-                                        DynamicTileScheduler scheduler) {
+__device__ __forceinline__ void produce(const Fp8WgradArguments& arguments, Producer<false>& producer) {
+  DynamicTileScheduler scheduler(arguments.schedule, /*is_leader=*/threadIdx.x < kWarpSize);
   const unsigned run_end_mask = arguments.find_run_ends();
   const auto is_empty = [&](int index) {
     Fp8WgradTile tile;
@@ -60,18 +59,14 @@ __device__ __forceinline__ void produce(const Fp8WgradArguments& arguments, Prod
   for (Fp8WgradTile tile; arguments.find_tile(scheduler.next(is_empty), tile);)
     load_fp8_wgrad_tile(arguments, producer, tile, run_end_mask);
   producer.publish_end();
+  scheduler.finish();
 }
 
 template <class Epilogue>
 __global__ void __launch_bounds__(kGemmThreads, 1)
     sm90_fp8_wgrad(const __grid_constant__ Fp8WgradArguments arguments) {
-  extern __shared__ __align__(1024) char memory[];
-  auto& shared_slots = *reinterpret_cast<DynamicTileScheduler::SharedSlots*>(memory + sizeof(SharedStorage));
-  shared_slots.clear();
   run_pipeline<false, kStageSteps>(
-      [&](Producer<false> producer) {
-        produce(arguments, producer, {shared_slots, arguments.tile_counter});
-      },
+      [&](Producer<false> producer) { produce(arguments, producer); },
       [&](Consumer consumer) TIGON_INLINE_LAMBDA { consume(consumer, Epilogue{arguments.results}); });
 }
 
@@ -95,7 +90,7 @@ void run(const Fp8Wgrad& op, const Gpu& gpu) {
                                           .width = static_cast<int>(op.out.cols),
                                           .accumulates = op.accumulate},
                               .by_size = op.groups.by_size,
-                              .tile_counter = op.tile_counter,
+                              .schedule = TileSchedule::dynamic(gpu),
                               .term_count = static_cast<int>(op.terms.size()),
                               .groups = static_cast<int>(op.groups.count),
                               .gradient_cols = static_cast<int>(op.gradient_cols),
@@ -111,10 +106,8 @@ void run(const Fp8Wgrad& op, const Gpu& gpu) {
     arguments.gradients[i] = GradientBox::map(term.gradient, fp8_tiles, op.gradient_cols);
     arguments.inputs[i] = MulticastColumnwiseBox::map(term.input, fp8_tiles, op.out.cols);
   }
-  Grid grid = pipeline_grid(gpu);
-  grid.shared_bytes += sizeof(DynamicTileScheduler::SharedSlots);
-  launch(gpu, op.out.dtype == DType::f32 ? sm90_fp8_wgrad<StoreFp32> : sm90_fp8_wgrad<Store>, grid,
-         arguments);
+  launch(gpu, op.out.dtype == DType::f32 ? sm90_fp8_wgrad<StoreFp32> : sm90_fp8_wgrad<Store>,
+         arguments.schedule.grid(), arguments);
 }
 
 }  // namespace tigon

@@ -7,6 +7,7 @@
 #include "kernels/gemm/fp8.h"
 #include "kernels/gemm/sm90/epilogues.cuh"
 #include "kernels/gemm/sm90/fp8_columnwise.cuh"
+#include "kernels/gemm/sm90/tile_scheduler.cuh"
 
 namespace tigon::sm90 {
 
@@ -53,7 +54,7 @@ struct Fp8WgradArguments {
   CUtensorMap inputs[kMaxFp8Terms];
   Fp8WgradTerm terms[kMaxFp8Terms];
   const int32_t* by_size;
-  int32_t* tile_counter;
+  TileSchedule schedule;
   int term_count;
   int groups;
   int gradient_cols;

@@ -39,7 +39,7 @@ struct Arguments {
   LoraOperands lora;
   FusedResults results;
   DenseTiling tiling;
-  int* tile_counter;
+  TileSchedule schedule;
   const BFloat16* biases[kMaxFusedSegments];
   int segment_starts[kMaxFusedSegments];  // each segment's first row of W, or INT_MAX if it is unused
   int segment_rows[kMaxFusedSegments];
@@ -107,12 +107,12 @@ struct FusedKernel {
     }
   }
 
-  __device__ __forceinline__ void produce(Producer<false>& producer, DynamicTileScheduler scheduler) const {
+  __device__ __forceinline__ void produce(Producer<false>& producer) const {
+    DynamicTileScheduler scheduler(arguments.schedule, /*is_leader=*/true);
     const LoraOperands& lora = arguments.lora;
     const int items = arguments.tiling.items();
-    const int clusters = gridDim.x / kClusterSize;
     const int block = blockIdx.x % kClusterSize;
-    scheduler.claim(items + clusters);
+    scheduler.claim();
     for (int item; (item = scheduler.take_claimed()) < items;) {
       const DenseTile tile = arguments.tiling.tile(item, block);
       const bool multicasts = arguments.tiling.tile(item, block ^ 1).first_box == tile.first_box;
@@ -120,7 +120,7 @@ struct FusedKernel {
       // The next item is claimed a few stages early, which hides the atomic's latency.
       int until_claim = max(1, arguments.stages + lora.stages - kStages);
       const auto after_stage = [&] {
-        if (--until_claim == 0) scheduler.claim(items + clusters);
+        if (--until_claim == 0) scheduler.claim();
       };
       if constexpr (kBackward) {
 #pragma unroll 1
@@ -153,6 +153,7 @@ struct FusedKernel {
       }
     }
     producer.publish_end();
+    scheduler.finish();
   }
 
   // Each lane loads one pair of each box's biases. They are not needed until the main loop has ended.
@@ -250,19 +251,13 @@ struct FusedKernel {
 
 template <bool kBackward, Activation kKind, class Epilogue = EpilogueFor<kBackward, kKind>>
 __global__ void __launch_bounds__(kGemmThreads, 1) sm90_fused(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(1024) char memory[];
-  auto& slots = *reinterpret_cast<DynamicTileScheduler::SharedSlots*>(memory + sizeof(SharedStorage));
-  slots.clear();
   if (threadIdx.x == kWarpSize) {
     cute::prefetch_tma_descriptor(&arguments.a);
     cute::prefetch_tma_descriptor(&arguments.weights[0]);
   }
   const FusedKernel<kBackward, kKind, Epilogue> fused{arguments};
-  run_pipeline<false>(
-      [&](Producer<false> producer) {
-        fused.produce(producer, {slots, arguments.tile_counter});
-      },
-      [&](Consumer consumer) TIGON_INLINE_LAMBDA { fused.consume(consumer); });
+  run_pipeline<false>([&](Producer<false> producer) { fused.produce(producer); },
+                      [&](Consumer consumer) TIGON_INLINE_LAMBDA { fused.consume(consumer); });
 }
 
 template <bool kBackward>
@@ -399,11 +394,9 @@ void run(const FusedGemm& op, const Gpu& gpu) {
     if (i > 0) arguments.segment_starts[i] = arguments.segment_starts[i - 1] + arguments.segment_rows[i - 1];
   }
   // A single wave has nothing to balance.
-  if (arguments.tiling.items() > gpu.multiprocessors / kClusterSize)
-    arguments.tile_counter = tile_counter_of(gpu);
-  Grid grid = pipeline_grid(gpu);
-  grid.shared_bytes += sizeof(DynamicTileScheduler::SharedSlots);
-  launch(gpu, kernel_for(op), grid, arguments);
+  const bool is_one_wave = arguments.tiling.items() <= gpu.multiprocessors / kClusterSize;
+  arguments.schedule = is_one_wave ? TileSchedule::round_robin(gpu) : TileSchedule::dynamic(gpu);
+  launch(gpu, kernel_for(op), arguments.schedule.grid(), arguments);
 }
 
 }  // namespace tigon

@@ -26,10 +26,10 @@ auto kernel_for(bool transposed) {
 }  // namespace
 
 void run_sm90(const GroupedGemm& op, const Gpu& gpu) {
-  Arguments arguments{GroupOperands::of(op, op.out.cols), Results::of(op.out, {}, {}, op.out.cols)};
+  Arguments arguments{GroupOperands::of(op, gpu, op.out.cols), Results::of(op.out, {}, {}, op.out.cols)};
   arguments.results.accumulates = op.accumulate;
   launch(gpu, op.a_rows != nullptr ? kernel_for<true>(op.transposed) : kernel_for<false>(op.transposed),
-         pipeline_grid(gpu), arguments);
+         arguments.operands.schedule.grid(), arguments);
 }
 
 }  // namespace tigon

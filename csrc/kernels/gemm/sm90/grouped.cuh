@@ -9,6 +9,7 @@
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/sm90/epilogues.cuh"
 #include "kernels/gemm/sm90/gather.cuh"
+#include "kernels/gemm/sm90/tile_scheduler.cuh"
 
 namespace tigon::sm90 {
 
@@ -28,8 +29,9 @@ struct GroupOperands {
   int tiles_n;
   int height;  // the GEMM's M
   int width;   // the GEMM's N, or half of it if tiles interleave gate and up
+  TileSchedule schedule;
 
-  static GroupOperands of(const GroupedGemm& op, int64_t width, int64_t tile_width = kTileN) {
+  static GroupOperands of(const GroupedGemm& op, const Gpu& gpu, int64_t width, int64_t tile_width = kTileN) {
     const bool has_lora = op.lora.activations.present();
     return {.a = tensor_map(op.a, 1, kBox),
             .b = tensor_map(op.b, op.groups.count, kBox),
@@ -43,7 +45,8 @@ struct GroupOperands {
             .lora_stages = static_cast<int>(ceil_div(op.lora.activations.cols, kBox)),
             .tiles_n = static_cast<int>(ceil_div(width, tile_width)),
             .height = static_cast<int>(op.out.present() ? op.out.rows : op.a.rows),
-            .width = static_cast<int>(width)};
+            .width = static_cast<int>(width),
+            .schedule = TileSchedule::dynamic(gpu)};
   }
 };
 
@@ -60,9 +63,9 @@ struct alignas(16) GroupTile {
   __device__ int strip_row(int strip) const { return row + strip * strip_spacing; }
 };
 
-// Whole tiles and short tiles are scheduled round-robin separately. So every cluster gets equally many of
-// each, and all clusters advance through the groups together, sharing their operands in L2. No loads are
-// issued during the search for a tile, so a whole warp searches, with a lane for each of 32 groups.
+// Work items run through the groups in order, each group's whole tiles before its short ones. So all clusters
+// advance through the groups together, and share their operands in L2. No loads are issued during the search
+// for a tile, so a whole warp searches, with a lane for each of 32 groups.
 //
 // If kSupportsDense, the offsets may be null for a dense GEMM, whose whole tiles are rasterized down a band
 // in M and then along N.
@@ -71,29 +74,31 @@ class GroupedTileScheduler {
   static constexpr int kBand = 8;
 
  public:
-  __device__ explicit GroupedTileScheduler(const GroupOperands& operands) : operands_(operands) { scan(); }
+  __device__ explicit GroupedTileScheduler(const GroupOperands& operands)
+      : operands_(operands), items_(operands.schedule, /*is_leader=*/threadIdx.x == 0) {
+    scan(0);
+  }
+
+  __device__ void finish() const { items_.finish(); }
 
   // The tile's group is negative after the last tile.
   __device__ __forceinline__ GroupTile next() {
+    const int item = items_.next();
     uint32_t found = 0;
-    while ((found = __ballot_sync(kAllLanes, whole_ < whole_end_ || short_ < short_end_)) == 0) {
+    while ((found = __ballot_sync(kAllLanes, item < items_end_)) == 0) {
       first_group_ += kWarpSize;
       if (first_group_ >= operands_.groups) return {.group = -1};
-      whole_ -= __reduce_max_sync(kAllLanes, whole_end_);
-      short_ -= __reduce_max_sync(kAllLanes, short_end_);
-      scan();
+      scan(__reduce_max_sync(kAllLanes, items_end_));
     }
     const int lane = __ffs(found) - 1;
     const Group group = group_at(first_group_ + lane);
     const int tiles_n = operands_.tiles_n;
-    const int whole_left = __shfl_sync(kAllLanes, whole_end_, lane) - whole_;
-    const int short_left = __shfl_sync(kAllLanes, short_end_, lane) - short_;
-    const bool is_whole = whole_left > 0;
-    (is_whole ? whole_ : short_) += gridDim.x / kClusterSize;
+    const int whole_items = group.whole_tiles() * tiles_n;
+    const uint32_t index = item - __shfl_sync(kAllLanes, items_end_, lane) + items_of(group);
+    const bool is_whole = index < whole_items;
 
     int m_index = group.whole_tiles();
-    int n_index = (short_tiles_n() - short_left) * kClusterSize;
-    const uint32_t index = group.whole_tiles() * tiles_n - whole_left;
+    int n_index = (index - whole_items) * kClusterSize;
     if (is_whole) {
       m_index = index / tiles_n;
       n_index = index % tiles_n;
@@ -136,27 +141,25 @@ class GroupedTileScheduler {
     return {__ldg(operands_.offsets + index), __ldg(operands_.offsets + index + 1)};
   }
 
-  __device__ __forceinline__ void scan() {
-    const Group group = group_at(first_group_ + WarpTeam::lane());
-    int whole_tiles = group.whole_tiles();
-#pragma unroll
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, whole_tiles, step);
-      if (WarpTeam::lane() >= step) whole_tiles += before;
-    }
-    const uint32_t shorts = __ballot_sync(kAllLanes, group.has_short_tile())
-                            << (kWarpSize - 1 - WarpTeam::lane());
-    whole_end_ = whole_tiles * operands_.tiles_n;
-    short_end_ = __popc(shorts) * short_tiles_n();
+  __device__ int items_of(const Group& group) const {
+    return group.whole_tiles() * operands_.tiles_n + (group.has_short_tile() ? short_tiles_n() : 0);
   }
 
-  // Tiles are numbered from the first of `first_group_`.
+  // Numbers the items of the 32 groups from `first_group_` on, which follow `items_before` others.
+  __device__ __forceinline__ void scan(int items_before) {
+    items_end_ = items_of(group_at(first_group_ + WarpTeam::lane()));
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const int before = __shfl_up_sync(kAllLanes, items_end_, step);
+      if (WarpTeam::lane() >= step) items_end_ += before;
+    }
+    items_end_ += items_before;
+  }
+
   const GroupOperands& operands_;
+  LookaheadTileScheduler items_;
   int first_group_ = 0;
-  int whole_ = blockIdx.x / kClusterSize;
-  int short_ = (gridDim.x - 1 - blockIdx.x) / kClusterSize;
-  int whole_end_;  // where the tiles of this lane's group end
-  int short_end_;
+  int items_end_;  // where the items of this lane's group end
 };
 
 template <bool kTransposed, bool kGathers, bool kInterleaved = false>
@@ -195,6 +198,7 @@ struct GroupPipeline {
         index = next_index;
       }
       if (kGathers || cute::elect_one_sync()) producer.publish_end();
+      scheduler.finish();
     };
     run_pipeline<kGathers, 1, /*kWholeWarp=*/true>(produce, consume);
   }

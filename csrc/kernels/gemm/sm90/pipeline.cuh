@@ -63,6 +63,10 @@ class TileInfoQueue {
   Slot slots_[2][kStages];  // Each phase has its own slots, so one can be written before its stage is free.
 };
 
+// Every work item that a scheduler broadcasts fills at least one stage, and a producer looks at most two
+// items ahead. So the pipeline keeps a cluster's producer threads within kStages + 3 items of each other.
+constexpr int kWorkItemSlots = 2 * kStages;
+
 struct SharedStorage {
   Stage stages[kStages];
   char staging_boxes[kConsumerWarps][2 * kStripBytes];
@@ -70,7 +74,13 @@ struct SharedStorage {
   TransactionBarrier full[kStages];
   Barrier empty[kStages];
   TileInfoQueue tile_infos;
+  uint64_t work_items[kWorkItemSlots];  // each has the scheduler's round in its high half
 };
+
+inline __device__ SharedStorage& shared_storage() {
+  extern __shared__ __align__(1024) char memory[];
+  return *reinterpret_cast<SharedStorage*>(memory);
+}
 
 // One thread issues the TMA loads. If rows are gathered, its whole warpgroup runs this code to share the
 // copies.
@@ -125,15 +135,6 @@ class Producer {
   PipelineState<kStages> state_;
   int warp_ = kGathers ? __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0) : 0;
 };
-
-// Issues one K step of a GEMM, which spans 32 bytes of K. A narrow MMA uses the first of the accumulators.
-template <class Mma, int kCount>
-__device__ __forceinline__ void issue_wgmma(uint64_t a, uint64_t b, bool accumulate, float (&acc)[kCount]) {
-  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) TIGON_INLINE_LAMBDA {
-    Mma::fma(a, b, acc[kIndex]..., accumulate ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
-  }
-  (std::make_index_sequence<std::extent_v<typename Mma::CRegisters>>{});
-}
 
 template <bool kKMajor>
 __device__ uint64_t operand_descriptor(const char* boxes, int step) {
@@ -348,8 +349,8 @@ __device__ __forceinline__ void run_pipeline(const Produce& produce, const Consu
   static_assert(kProducerWarps == 1 || kProducerWarps == kWarpgroup / kWarpSize);
   constexpr int kRegisters = 3 * 168;  // the sum over one thread of each warpgroup
   constexpr int kProducerRegisters = kProducerWarps == 1 ? 40 : 72;
-  extern __shared__ __align__(1024) char memory[];
-  SharedStorage& shared = *reinterpret_cast<SharedStorage*>(memory);
+  SharedStorage& shared = shared_storage();
+  if (threadIdx.x < kWorkItemSlots) shared.work_items[threadIdx.x] = 0;
   if (threadIdx.x < kStages) {
     shared.full[threadIdx.x].init(kGathers ? 1 + kWarpgroup : kProducerWarps);
     shared.empty[threadIdx.x].init(kConsumerWarps * kClusterSize);
@@ -375,12 +376,6 @@ __device__ __forceinline__ void run_pipeline(const Produce& produce, const Consu
   }
   // A block must not exit before the other block of its cluster has last arrived on its barriers.
   cute::cluster_sync();
-}
-
-inline Grid pipeline_grid(const Gpu& gpu) {
-  return {dim3(gpu.multiprocessors / kClusterSize * kClusterSize), kGemmThreads, sizeof(SharedStorage),
-          kClusterSize,
-          /*programmatic_launch=*/true};
 }
 
 }  // namespace tigon::sm90

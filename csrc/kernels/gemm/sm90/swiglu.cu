@@ -65,19 +65,19 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
 
 void run_sm90(const GroupedSwiglu& op, const Gpu& gpu) {
   const int64_t width = op.activated.cols;
-  launch(gpu, sm90_swiglu, pipeline_grid(gpu),
-         Arguments{.operands = GroupOperands::of(op.gemm, width, kTileN / 2),
-                   .results = Results::of(op.gemm.out, op.activated, {}, width),
-                   .scales = op.scales});
+  const Arguments arguments{.operands = GroupOperands::of(op.gemm, gpu, width, kTileN / 2),
+                            .results = Results::of(op.gemm.out, op.activated, {}, width),
+                            .scales = op.scales};
+  launch(gpu, sm90_swiglu, arguments.operands.schedule.grid(), arguments);
 }
 
 void run_sm90(const GroupedSwigluGradient& op, const Gpu& gpu) {
   const int64_t width = op.gemm.b.cols;
-  launch(gpu, sm90_swiglu_gradient, pipeline_grid(gpu),
-         Arguments{.operands = GroupOperands::of(op.gemm, width),
-                   .results = Results::of(op.gemm.out, op.activated, op.pre_activation, width),
-                   .scales = op.scales,
-                   .grad_scales = op.grad_scales});
+  const Arguments arguments{.operands = GroupOperands::of(op.gemm, gpu, width),
+                            .results = Results::of(op.gemm.out, op.activated, op.pre_activation, width),
+                            .scales = op.scales,
+                            .grad_scales = op.grad_scales};
+  launch(gpu, sm90_swiglu_gradient, arguments.operands.schedule.grid(), arguments);
 }
 
 }  // namespace tigon

@@ -4,6 +4,7 @@
 
 #include "kernels/gemm/problem.cuh"
 #include "kernels/gemm/sm90/gather.cuh"
+#include "kernels/gemm/sm90/tile_scheduler.cuh"
 #include "kernels/gemm/sm90/wgrad_epilogues.cuh"
 
 namespace tigon {
@@ -29,6 +30,7 @@ struct Arguments {
   Term terms[kMaxWgradTerms];
   Results results;
   GroupedWgrad op;  // the first term
+  TileSchedule schedule;
   int term_count;
   bool multicasts_b;
   int clusters_n;
@@ -38,11 +40,8 @@ struct Arguments {
   __device__ int height() const { return static_cast<int>(op.a.cols); }
   __device__ int width() const { return results.width; }
 
-  // A tile's time is proportional to its group's size, so tiles are dealt by size. Every other round runs
-  // backwards, or the first cluster would get the longest tile of each.
-  __device__ __forceinline__ bool find_tile(int round, Tile& tile) const {
-    const int index =
-        (round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x)) / kClusterSize;
+  // A tile's time is proportional to its group's size, so the largest groups come first.
+  __device__ __forceinline__ bool find_tile(int index, Tile& tile) const {
     const int rank = index / clusters_per_group;
     if (rank >= op.groups.count) return false;
     const int group = op.groups.by_size != nullptr ? __ldg(op.groups.by_size + rank) : rank;
@@ -62,6 +61,13 @@ struct Arguments {
   }
 };
 
+// The TileInfo of a tile. The consumers look up the next tile while they compute this one. A tile with no
+// rows in any term fills one empty stage, to carry this.
+struct WorkItems {
+  int current;
+  int next;
+};
+
 template <int kBoxes>
 __device__ __forceinline__ void load_boxes(const CUtensorMap& map, char (&boxes)[kBoxes][kBoxBytes],
                                            int count, TransactionBarrier& barrier, int first, int k,
@@ -74,8 +80,13 @@ __device__ __forceinline__ void load_boxes(const CUtensorMap& map, char (&boxes)
 }
 
 __device__ __forceinline__ void produce(const Arguments& arguments, Producer<false>& producer) {
+  LookaheadTileScheduler scheduler(arguments.schedule, /*is_leader=*/true);
   Tile tile;
-  for (int round = 0; arguments.find_tile(round, tile); ++round) {
+  for (WorkItems items{.current = scheduler.next()}; arguments.find_tile(items.current, tile);
+       items.current = items.next) {
+    items.next = scheduler.next();
+    producer.publish_tile_info(items);
+    if (tile.k == tile.k_end) producer.commit_empty_stage();
     const int a_boxes = boxes_within(arguments.height() - tile.m, kTileM);
     const int b_boxes = boxes_within(arguments.width() - tile.n, kTileN);
     for (int k = tile.k; k < tile.k_end; k += kBox) {
@@ -85,6 +96,8 @@ __device__ __forceinline__ void produce(const Arguments& arguments, Producer<fal
       });
     }
   }
+  producer.publish_end();
+  scheduler.finish();
 }
 
 // Loads one term of a tile. The indices of its rows are loaded two stages ahead, and `index` has the first.
@@ -116,26 +129,38 @@ __device__ __forceinline__ void gather_term(const Arguments& arguments, const Te
 
 // Each term is looked up, and its first indices are loaded, while the one before it runs.
 __device__ __forceinline__ void produce(const Arguments& arguments, Producer<true>& producer) {
+  LookaheadTileScheduler scheduler(arguments.schedule, /*is_leader=*/threadIdx.x == 0);
   Tile next;
-  int round = 0;
+  int next_item = scheduler.next();
   int next_term = 0;
-  bool more = arguments.find_tile(round, next);
+  bool is_empty = true;
+  bool more = arguments.find_tile(next_item, next);
   const auto load_index = [&] {
     return more ? load_row_index(arguments.terms[next_term].a_rows, next.k, kBox, next.k_end) : -1;
   };
   for (int index = load_index(); more;) {
     const Tile tile = next;
     const Term& term = arguments.terms[next_term];
+    if (next_term == 0) {
+      const WorkItems items{next_item, scheduler.next()};
+      producer.publish_tile_info(items);
+      next_item = items.next;
+      is_empty = true;
+    }
+    is_empty = is_empty && tile.k == tile.k_end;
     if (++next_term < arguments.term_count) {
       arguments.terms[next_term].set_k_range(next);
     } else {
+      if (is_empty) producer.commit_empty_stage();
       next_term = 0;
-      more = arguments.find_tile(++round, next);
+      more = arguments.find_tile(next_item, next);
     }
     const int next_index = load_index();
     gather_term(arguments, term, producer, tile, index);
     index = next_index;
   }
+  producer.publish_end();
+  scheduler.finish();
 }
 
 __device__ const float* partial_at(const Arguments& arguments, const Tile& tile, int row, int col) {
@@ -176,19 +201,23 @@ __device__ __forceinline__ void consume(const Arguments& arguments, Consumer& co
   const GroupedWgrad& op = arguments.op;
   const int terms = kGathers ? arguments.term_count : 1;
   const bool has_partial = kSupportsPartial && op.partial.present();
+  WorkItems items;
   Tile next;
-  bool more = arguments.find_tile(0, next);
-  for (int round = 1; more; ++round) {
+  if (consumer.read_tile_info(items)) arguments.find_tile(items.current, next);
+  while (consumer.read_tile_info(items)) {
     Tile tile = next;
-    more = arguments.find_tile(round, next);
+    const bool more = arguments.find_tile(items.next, next);
     // Calls body(term, steps) for each term, and overlaps it with the lookup of the next term's K range.
     const auto for_each_term = [&](const auto& body) TIGON_INLINE_LAMBDA {
+      bool is_empty = true;
 #pragma unroll 1
       for (int term = 0; term < terms; ++term) {
         const int steps = steps_of(tile);
+        is_empty = is_empty && steps == 0;
         if (term + 1 < terms) arguments.terms[term + 1].set_k_range(tile);
         body(term, steps);
       }
+      if (is_empty) consumer.skip_stages(1);
     };
     const int row = tile.m + consumer.first_row();
     const bool is_outside = row / kBox * kBox >= tile.m_end || tile.n >= arguments.width();
@@ -247,6 +276,7 @@ void launch_with(std::span<const GroupedWgrad> terms, uint32_t out_box_rows, con
                                   .width = static_cast<int>(op.b.cols),
                                   .accumulates = op.accumulate},
                       .op = op,
+                      .schedule = TileSchedule::dynamic(gpu),
                       .term_count = static_cast<int>(terms.size()),
                       .multicasts_b = cluster_layout.multicasts_b,
                       .clusters_n = static_cast<int>(cluster_layout.clusters_n),
@@ -259,7 +289,7 @@ void launch_with(std::span<const GroupedWgrad> terms, uint32_t out_box_rows, con
   launch(
       gpu,
       op.out.dtype == DType::f32 ? sm90_wgrad<kGathers, EpilogueFp32> : sm90_wgrad<kGathers, Epilogue16Bit>,
-      pipeline_grid(gpu), arguments);
+      arguments.schedule.grid(), arguments);
 }
 
 }  // namespace

@@ -121,4 +121,5 @@ def _died(system: str, case: Case, device: torch.device) -> WorkloadResult:
         error="its process died",
         host=case.outer_trainer,
         fp8=case.fp8,
+        held_sms=case.held_sms,
     )

@@ -10,12 +10,14 @@ import torch
 
 from tigon.bench.device import kernel_path_of
 from tigon.bench.failures import report_failure
+from tigon.bench.held_sms import with_held_sms
 from tigon.bench.limit import Limit
 from tigon.bench.results import DOES_NOT_FIT, TimedSteps, WorkloadResult, spread
 from tigon.bench.samples import SampleSource, StepSamples
 from tigon.bench.systems import Setting, System
 from tigon.bench.systems.base import TrainingLoop, step_settings
 from tigon.bench.workloads import SEED, WARM_UP_STEPS, Case, count_tokens
+from tigon.ops.sm_margin import leaving_sms_for
 from tigon.profile.stock_loop import prepare_stock_model
 from tigon.runtime.kernel_trace import profile_call
 from tigon.runtime.timing import device_name, peak_memory_gib, release_memory, reset_peak_memory, time_calls
@@ -32,13 +34,15 @@ def measure(system: System, case: Case, device: torch.device, profile: bool = Fa
         host=case.outer_trainer,
         fp8=case.fp8,
         kernel_path=kernel_path_of(system.name, device),
+        held_sms=case.held_sms,
     )
 
     def attempt(setting: Setting) -> WorkloadResult:
         release_memory(device)
         result = replace(blank, setting=system.describe(case, setting))
         try:
-            return _time_steps(system, case, setting, device, profile, result)
+            with leaving_sms_for(case.held_sms):
+                return _time_steps(system, case, setting, device, profile, result)
         except Exception as error:  # Whatever broke one measurement must not cost the others.
             return replace(result, error=report_failure(error))
 
@@ -67,7 +71,7 @@ def _time_steps(
         limit = Limit(model, case.precision)
         run = time_in_trainer(system.name, model, case, list(steps), device, profile)
     else:
-        run = _time_own_loop(system.trainer(model, case, setting, device), steps, device, profile)
+        run = _time_own_loop(system.trainer(model, case, setting, device), steps, case, device, profile)
         limit = Limit(model, case.precision)
 
     timed = list(zip(shapes, run.seconds, strict=True))[WARM_UP_STEPS:]
@@ -86,9 +90,10 @@ def _time_steps(
 
 
 def _time_own_loop(
-    trainer: TrainingLoop, samples: Iterable[StepSamples], device: torch.device, profile: bool
+    trainer: TrainingLoop, samples: Iterable[StepSamples], case: Case, device: torch.device, profile: bool
 ) -> TimedSteps:
     steps = [trainer.prepare(step) for step in samples]
+    steps[WARM_UP_STEPS:] = [with_held_sms(step, case.held_sms, device) for step in steps[WARM_UP_STEPS:]]
     seconds, outputs = time_calls(steps, device)
     return TimedSteps(
         seconds,

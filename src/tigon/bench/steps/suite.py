@@ -30,8 +30,9 @@ def _cases_of(name: str, options: Options) -> list[Case]:
         "Trainer with ZeRO-3" if options.zero3 else "Trainer" if options.in_trainer else None
     )
     both_shapes = options.both_shapes and not workload.always_fresh
+    steps, held_sms = options.steps or MIN_TIMED_STEPS, options.held_sms or 0
     return [
-        Case(workload, fresh_shapes, precision, options.steps or MIN_TIMED_STEPS, outer_trainer, fp8)
+        Case(workload, fresh_shapes, precision, steps, outer_trainer, fp8, held_sms)
         for fresh_shapes in ((False, True) if both_shapes else (options.fresh_shapes,))
         for fp8 in ((False, True) if options.fp8 else (False,))
     ]
