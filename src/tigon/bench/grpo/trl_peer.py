@@ -30,7 +30,10 @@ _MICRO_BATCH = 5
 
 
 def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) -> Metrics:
-    """Returns the metrics of TRL's last step, and whether its shapes were the workload's."""
+    """Returns the metrics of TRL's last step, and whether its shapes were the workload's.
+
+    The warm-up is a whole step, because cuDNN attention makes a plan for each length that it meets.
+    """
     if workload.ranks > 1:
         raise TigonError("TRL is not timed as one rank of a larger job")
     import datasets
@@ -47,7 +50,6 @@ def measure_trl(workload: GrpoWorkload, device: torch.device, steps: int = 1) ->
         # A sampled media token would end TRL's step, and a stop would shorten it.
         settings = options["generation_config"]
         settings.suppress_tokens = [0, *(getattr(model.config, name) for name in MEDIA_TOKENS)]
-        settings.max_new_tokens = (workload if generating else workload.warm_up()).new_tokens
         generating.append(Timestamp(device))
         ids = type(model).generate(model, *arguments, **options)
         generating.append(Timestamp(device))
