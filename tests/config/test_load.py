@@ -3,9 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tigon.config.dialects import NO_EFFECT, UNSUPPORTED
 from tigon.config.load import read_config
-from tigon.config.schema import TrainConfig
 from tigon.config.unused_settings import find_unused_settings
 from tigon.errors import TigonError
 
@@ -131,8 +129,8 @@ def test_precision_follows_its_switches(read, overrides, precision):
         ("val_size=1 eval_dataset=more", "Remove one of them"),
         ("interleave_probs=0.5,0.2,0.3", "has 3 values for"),
         ("adapter_name_or_path=a finetuning_type=full", "needs finetuning_type: lora"),
-        ("use_galore=true", "use_galore: true: another optimizer is not supported yet"),
-        ("freeze_vit=false", "unknown key 'freeze_vit'"),
+        ("use_galore=true", "use_galore: true: the GaLore optimizer is not supported yet"),
+        ("freeze_vit=false", "freeze_vit is an argument of ms-swift"),
         ("enable_thinkin=false", "Did you mean enable_thinking?"),
         ("finetuning_type=oft", "finetuning_type: oft is not supported. Use 'lora', 'full' or 'freeze'"),
         ("finetuning_type=freeze freeze_trainable_layers=0", "freeze_trainable_layers is 0"),
@@ -219,8 +217,3 @@ def test_the_examples_are_valid_and_set_no_unused_key(example):
     config, no_effect = read_config(example)
     assert not no_effect
     assert not find_unused_settings(config, multimodal=True, has_experts=True, on_gpu=True)
-
-
-def test_each_key_has_one_meaning():
-    keys = [*TrainConfig.model_fields, *NO_EFFECT, *UNSUPPORTED]
-    assert len(keys) == len(set(keys))

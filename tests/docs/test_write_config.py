@@ -17,6 +17,7 @@ def choices(annotation: object) -> Iterator[str]:
 def test_the_page_is_up_to_date():
     page = write_config.PAGE.read_text(encoding="utf-8")
     assert page == write_config.render(), "Run: python docs/write_config.py"
+    assert write_config.ARGUMENTS_PAGE.read_text(encoding="utf-8") == write_config.render_arguments()
 
 
 def test_every_training_key_is_in_exactly_one_section():

@@ -1,6 +1,5 @@
 """Reads a YAML file and its overrides into a validated config. All mistakes are reported at once."""
 
-import difflib
 import json
 import os
 import re
@@ -11,14 +10,12 @@ from typing import TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from tigon.config.dialects import (
-    EXPORT_NO_EFFECT,
-    EXPORT_UNSUPPORTED,
-    NO_EFFECT,
-    UNSUPPORTED,
-    Unsupported,
-    is_switched_off,
-)
+from tigon.config.dialects.export import EXPORT
+from tigon.config.dialects.rules import Dialect
+from tigon.config.dialects.suggestions import unknown_key_problem
+from tigon.config.dialects.swift import COMMANDS
+from tigon.config.dialects.translation import Translation, find_dialect, translate
+from tigon.config.problems import value_problems
 from tigon.config.recipes import Recipe, find_recipe, suggest_recipe
 from tigon.config.schema import ExportConfig, TrainConfig
 from tigon.config.secrets import is_secret
@@ -28,10 +25,11 @@ from tigon.runtime.files import read_text
 RESOLVED_FILE = "tigon_config.yaml"  # A run saves its resolved config under this name, beside its model.
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+_PROMPT_KEYS = ("default_system", "system")
 # A literal value of these keys may start with a bracket, as [SEG] does, so only these prefixes mean YAML.
 _YAML_STARTS = {
-    "default_system": ('""', "''"),
-    **dict.fromkeys(("add_tokens", "add_special_tokens"), ('["', "['")),
+    **dict.fromkeys(_PROMPT_KEYS, ('""', "''")),
+    **dict.fromkeys(("add_tokens", "add_special_tokens", "new_special_tokens"), ('["', "['")),
 }
 _OPTIONAL_NAMES = (
     *("tokenized_path", "media_dir", "logging_dir", "run_name", "eval_dataset", "template", "tool_format"),
@@ -39,11 +37,7 @@ _OPTIONAL_NAMES = (
 )
 _FREE_FORM_KEY = "reward_kwargs"  # Its values go to the user's code, so no type is known for them.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
-_REQUIRED_VALUE = {
-    "model_name_or_path": "a model's folder or its name on the Hugging Face hub",
-    "output_dir": "the folder for the trained model",
-    "export_dir": "the folder for the merged model",
-}
+_ASSIGNMENT = re.compile(r"[a-z_0-9]+=")
 _Config = TypeVar("_Config", bound=BaseModel)
 
 
@@ -52,14 +46,19 @@ def read_config(
 ) -> tuple[TrainConfig, dict[str, str]]:
     """Returns the training config, and the reason why each of other trainers' keys has no effect.
 
-    Where there is no such file, `path` may be a recipe's name. `given` wins over the overrides.
+    Where there is no such file, `path` may be a recipe's name, or one of ms-swift's commands. `given` wins
+    over the overrides.
     """
-    return _read(path, overrides, TrainConfig, NO_EFFECT, UNSUPPORTED, given)
+    settings, place = _read(path, overrides, given or {}, is_training=True)
+    return config_from(settings, place)
 
 
 def config_from(settings: Mapping[str, object], place: str) -> tuple[TrainConfig, dict[str, str]]:
     """Does what `read_config` does, for settings from Python. Errors name `place` as their source."""
-    return _validate(settings, place, TrainConfig, NO_EFFECT, UNSUPPORTED)
+    config, translation = _validate(
+        settings, place, TrainConfig, find_dialect(settings, TrainConfig.model_fields)
+    )
+    return config.translated_by(translation), translation.no_effect
 
 
 def recipe_at(path: Path) -> Recipe | None:
@@ -74,59 +73,53 @@ def recipe_at(path: Path) -> Recipe | None:
 
 def read_export_config(path: Path, overrides: Sequence[str] = ()) -> tuple[ExportConfig, dict[str, str]]:
     """Returns the export config, and the reason why each of other trainers' keys has no effect."""
-    return _read(path, overrides, ExportConfig, EXPORT_NO_EFFECT, EXPORT_UNSUPPORTED)
+    config, translation = _validate(*_read(path, overrides, {}, is_training=False), ExportConfig, EXPORT)
+    return config, translation.no_effect
 
 
 def read_overrides(overrides: Sequence[str]) -> dict[str, object]:
     """Parses command-line overrides. The values are not validated, and scalars stay text."""
-    return dict(map(_read_override, _flags_as_overrides(overrides)))
+    return dict(_read_arguments(overrides))
 
 
 def checked_config(settings: Mapping[str, object], place: str) -> TrainConfig:
     """Validates settings as a training config. Errors name `place` as their source."""
-    return _validate(settings, place, TrainConfig, NO_EFFECT, UNSUPPORTED)[0]
+    return config_from(settings, place)[0]
 
 
 def _read(
-    path: Path,
-    overrides: Sequence[str],
-    config_class: type[_Config],
-    no_effect: Mapping[str, str],
-    unsupported: Mapping[str, Unsupported],
-    given: Mapping[str, object] | None = None,
-) -> tuple[_Config, dict[str, str]]:
-    # With no file, the first flag has been taken for its name.
-    if has_no_file := str(path).startswith("--"):
-        overrides = [str(path), *overrides]
-    settings = read_overrides(overrides) | dict(given or {})
-    if config_class is TrainConfig and (recipe := recipe_at(path)):
-        settings = recipe.with_overrides(settings)
-    elif not has_no_file:
-        settings = read_settings(path) | settings
-    return _validate(
-        settings, "The settings" if has_no_file else str(path), config_class, no_effect, unsupported
-    )
+    path: Path, overrides: Sequence[str], given: Mapping[str, object], *, is_training: bool
+) -> tuple[dict[str, object], str]:
+    """Returns the settings, and the name of their source."""
+    if str(path).startswith("--"):  # With no file, the first flag has been taken for its name.
+        return read_overrides([str(path), *overrides]) | dict(given), "The settings"
+    settings = read_overrides(overrides) | dict(given)
+    if is_training and str(path) in COMMANDS and not path.is_file():
+        return COMMANDS[str(path)] | settings, "The settings"
+    if is_training and (recipe := recipe_at(path)):
+        return recipe.with_overrides(settings), str(path)
+    return read_settings(path) | settings, str(path)
 
 
 def _validate(
-    settings: Mapping[str, object],
-    place: str,
-    config_class: type[_Config],
-    no_effect: Mapping[str, str],
-    unsupported: Mapping[str, Unsupported],
-) -> tuple[_Config, dict[str, str]]:
-    own = {key: value for key, value in settings.items() if key in config_class.model_fields}
-    compat = {key: value for key, value in settings.items() if key not in own}
-
-    problems = list(_compat_key_problems(compat, list(config_class.model_fields), no_effect, unsupported))
+    settings: Mapping[str, object], place: str, config_class: type[_Config], dialect: Dialect
+) -> tuple[_Config, Translation]:
+    own_keys = config_class.model_fields
+    translation = translate(settings, dialect, own_keys)
+    unknown = (unknown_key_problem(*each, dialect, own_keys) for each in translation.unknown.items())
+    problems = [*filter(None, unknown), *translation.problems]
     try:
-        config = config_class.model_validate(own)
+        config = config_class.model_validate(translation.settings)
     except ValidationError as error:
-        problems.extend(_value_problems(error, own))
+        for key, problem in value_problems(error, translation.settings).items():
+            sources = [name for name in translation.origins.get(key or "", ()) if name != key]
+            # A conversion that failed has left out its keys, which says nothing of the user's settings.
+            if key in translation.settings or not translation.is_partial:
+                problems.append(problem + f" It comes from {', '.join(sources)}." * bool(sources))
     if problems:
         separator = " " if len(problems) == 1 else "\n  "
-        raise TigonError(separator.join([f"{place}:", *problems]))
-    return config, {key: no_effect[key] for key in compat if key in no_effect and compat[key] is not None}
+        raise TigonError(separator.join([f"{place}:", *dict.fromkeys(problems)]))
+    return config, translation
 
 
 def read_settings(path: Path) -> dict[str, object]:
@@ -137,21 +130,20 @@ def read_settings(path: Path) -> dict[str, object]:
     return _mapping(root, str(path))
 
 
-def _flags_as_overrides(arguments: Sequence[str]) -> Iterator[str]:
-    """Rewrites `--key value`, `--key=value` and a bare `--switch` as `key=value`."""
+def _read_arguments(arguments: Sequence[str]) -> Iterator[tuple[str, object]]:
+    """Reads `key=value`, `--key=value`, `--key value`, a list as `--key a b`, and a bare `--switch`."""
     remaining = list(arguments)
     while remaining:
         argument = remaining.pop(0)
         if not argument.startswith("--"):
-            yield argument
+            yield _read_override(argument)
             continue
-        key, equals, value = argument[2:].partition("=")
-        if not equals:
-            is_switch = (
-                not remaining or remaining[0].startswith("--") or re.match(r"[a-z_0-9]+=", remaining[0])
-            )
-            value = "true" if is_switch else remaining.pop(0)
-        yield f"{key.replace('-', '_')}={value}"
+        name, equals, text = argument[2:].partition("=")
+        values = [text] if equals else []
+        while not equals and remaining and not (remaining[0][:2] == "--" or _ASSIGNMENT.match(remaining[0])):
+            values.append(remaining.pop(0))
+        key = name.replace("-", "_")
+        yield (key, values) if len(values) > 1 else _read_override(f"{key}={values[0] if values else 'true'}")
 
 
 def _read_override(argument: str) -> tuple[str, object]:
@@ -163,7 +155,7 @@ def _read_override(argument: str) -> tuple[str, object]:
         node = _compose(text, place)
         assert node is not None
         return key, _value(node, place, is_free_form=key == _FREE_FORM_KEY)
-    is_empty_prompt = key == "default_system" and not text  # The shell has removed its quotes.
+    is_empty_prompt = key in _PROMPT_KEYS and not text  # The shell has removed its quotes.
     return key, None if _is_null(key, text) and not is_empty_prompt else text
 
 
@@ -220,41 +212,3 @@ def _value(node: yaml.Node, place: str, depth: int = 1, is_free_form: bool = Fal
     if is_free_form and (_NUMBER.fullmatch(node.value) or node.value.lower() in ("true", "false")):
         return json.loads(node.value.lower())
     return None if node.value in _NULLS else node.value
-
-
-def _compat_key_problems(
-    settings: Mapping[str, object],
-    own: Sequence[str],
-    no_effect: Mapping[str, str],
-    unsupported: Mapping[str, Unsupported],
-) -> Iterator[str]:
-    accepted = [*own, *no_effect]
-    for key, value in settings.items():
-        if entry := unsupported.get(key):
-            if not entry.accepts(value):
-                yield f"{_display(key, value)}: {entry.feature} is not supported yet. {entry.advice}."
-        elif key not in accepted:
-            close = difflib.get_close_matches(key.lower(), [*accepted, *unsupported], n=1, cutoff=0.7)
-            # A key that is close to one of Tigon's own may be a typo, whatever its value.
-            if not is_switched_off(key, value) or difflib.get_close_matches(key.lower(), own, cutoff=0.8):
-                yield f"unknown key {key!r}. " + (f"Did you mean {close[0]}?" if close else "Remove it.")
-
-
-def _display(key: str, value: object) -> str:
-    return key if is_secret(key) else f"{key}: {value}"
-
-
-def _value_problems(error: ValidationError, settings: Mapping[str, object]) -> Iterator[str]:
-    # A union fails once for each of its members, and one line about the key is enough.
-    for key, detail in {str(d["loc"][0]) if d["loc"] else None: d for d in error.errors()}.items():
-        cause = detail["msg"].removeprefix("Value error, ").replace("Input should", "must")
-        if key is None:
-            yield f"{cause}."
-        elif settings.get(key) is None and key in _REQUIRED_VALUE:
-            yield f"{key} is missing. Set it to {_REQUIRED_VALUE[key]}."
-        elif settings[key] is None:
-            yield f"{key} has no value. Give it one, or remove the key."
-        elif detail["type"] == "literal_error":
-            yield f"{key}: {settings[key]} is not supported. Use {detail['ctx']['expected']}."
-        else:
-            yield f"{_display(key, settings[key])}: {cause}."

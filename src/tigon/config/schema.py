@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from tigon.config.checks import contradictions
+from tigon.config.dialects.translation import Translation
 from tigon.config.keys.data import DatasetKeys, LoaderKeys, MediaKeys, TemplateKeys
 from tigon.config.keys.model import LoraKeys, MethodKeys, ModelKeys
 from tigon.config.keys.objective import DpoKeys, GenerationKeys, GrpoKeys, ReferenceKeys, RewardKeys
@@ -27,11 +28,13 @@ from tigon.config.step_settings import (
 )
 from tigon.errors import SharedError
 from tigon.runtime.files import expand_home, read_cache_description
+from tigon.runtime.storage import is_incomplete
 
 # With the tokenizer, these decide which tokens a row gives.
 TOKENIZING_KEYS = (
     *("template", "default_system", "tool_format", "enable_thinking", "preserve_thinking"),
-    *("reasoning_effort", "mask_history", "train_on_prompt", "cutoff_len"),
+    *("reasoning_effort", "mask_history", "train_on_prompt", "ignore_empty_think", "cutoff_len"),
+    *("overlong_samples", "image_options", "video_options"),
     *(
         "image_min_pixels",
         "image_max_pixels",
@@ -69,6 +72,8 @@ class TrainConfig(
 ):
     """The validated config of a training run."""
 
+    _translation: Translation | None = None
+
     @model_validator(mode="before")
     @classmethod
     def _inherit_from_cache(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +91,15 @@ class TrainConfig(
     def _check_combinations(self) -> Self:
         if problem := next(contradictions(self), None):
             raise ValueError(problem)
+        return self
+
+    @property
+    def translation(self) -> Translation | None:
+        """How the settings were translated from another trainer's arguments, if they were."""
+        return self._translation
+
+    def translated_by(self, translation: Translation) -> Self:
+        self._translation = translation if translation.origins else None
         return self
 
     def split_global_batch(self, data_ranks: int) -> tuple[int, int] | None:
@@ -183,9 +197,8 @@ class TrainConfig(
     @property
     def reads_cache(self) -> bool:
         """Whether `tokenized_path` already holds a token cache, which then replaces the datasets."""
-        return bool(
-            self.tokenized_path and self.tokenized_path.is_dir() and any(self.tokenized_path.iterdir())
-        )
+        folder = self.tokenized_path
+        return bool(folder and folder.is_dir() and any(folder.iterdir()) and not is_incomplete(folder))
 
     @property
     def shuffle_seed(self) -> int | None:

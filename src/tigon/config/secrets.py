@@ -21,7 +21,7 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_secret(key: str) -> bool:
     """Whether a key's value must be left out of error messages."""
-    return key == "reward_kwargs" or key.endswith(("_token", "_api_key", "_secret"))
+    return key == "reward_kwargs" or key.endswith(("_token", "_api_key", "_secret", "_webhook_url"))
 
 
 def holds_hidden(value: object) -> bool:

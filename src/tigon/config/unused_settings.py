@@ -14,6 +14,9 @@ _VISION_KEYS = (
     "video_max_pixels",
     "video_fps",
     "video_maxlen",
+    "image_options",
+    "video_options",
+    "deepstack_is_projector",
     "media_dir",
 )
 _LORA_KEYS = (
@@ -42,6 +45,8 @@ _CHAT_KEYS = (
     "preserve_thinking",
     "mask_history",
     "train_on_prompt",
+    "ignore_empty_think",
+    "overlong_samples",
 )
 _CROSS_ENTROPY_ONLY_KEYS = (
     "packing",
@@ -115,6 +120,11 @@ def find_unused_settings(
         (not (config.val_size or config.eval_dataset), ("allow_eval_overlap",), "nothing is held out"),
         (not config.early_stopping_patience, ("early_stopping_threshold",), "the run never stops early"),
         (not config.push_to_hub, _HUB_KEYS, "push_to_hub is false"),
+        (
+            config.streaming or config.mix_strategy != "concat",
+            ("row_order",),
+            "the rows are not concatenated",
+        ),
         (not config.streaming, ("buffer_size",), "streaming is false"),
         (config.recompute != "auto", ("gradient_checkpointing",), f"recompute is {config.recompute}"),
         (on_gpu, ("gradient_checkpointing",), "recompute is auto, which recomputes only what does not fit"),
@@ -131,4 +141,5 @@ def find_unused_settings(
         for key in keys:
             if applies and key in config.model_fields_set and getattr(config, key) is not None:
                 unused.setdefault(key, reason)
-    return unused
+    translation = config.translation
+    return {key: why for key, why in unused.items() if not (translation and translation.is_implied(key))}

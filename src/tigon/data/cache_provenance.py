@@ -16,7 +16,7 @@ from tigon.errors import TigonError
 
 _SELECTING_KEYS = (
     *("max_samples", "mix_strategy", "interleave_probs", "val_size", "allow_eval_overlap"),
-    *("columns", "ignore_columns"),
+    *("columns", "ignore_columns", "row_order"),
 )
 _DATASET_KEYS = ("dataset", "eval_dataset")
 
@@ -25,8 +25,9 @@ def made_from(config: TrainConfig, encoder: RowEncoder) -> dict[str, Any]:
     """The record that a new cache stores."""
     sources = {key: _sources(config, key) for key in _DATASET_KEYS}
     draws_rows = bool(config.val_size or config.interleave_probs)
-    draws_rows |= any(source.num_samples for own in sources.values() for source in own)
+    draws_rows |= any(source.rows_to_draw(1) for own in sources.values() for source in own)
     keys = (*TOKENIZING_KEYS, *_SELECTING_KEYS, *["seed"] * draws_rows)
+    keys += ("seed", "data_seed") * (config.row_order == "ms-swift")
     settings = config.public_settings()
     return {
         "settings": {key: settings[key] for key in keys},

@@ -45,7 +45,9 @@ def make_encoder(
     )
     if form is not DataForm.DOCUMENT and not (config.reads_cache or shape):
         template.require_chats()
-    truncation = Truncation(config.cutoff_len, config.template is not None, config.mask_history)
+    truncation = Truncation(
+        config.cutoff_len, config.template is not None, config.mask_history, config.overlong_samples == "skip"
+    )
     vocabulary = spec_of(model_config).dims(model_config).vocab_size
     kind = MockEncoder if shape else RowEncoder
     columns = ColumnSettings(config.columns or {}, config.ignore_columns)
@@ -64,6 +66,7 @@ def _template_options(config: TrainConfig, form: DataForm) -> TemplateOptions:
         reasoning_effort=config.reasoning_effort,
         mask_history=config.mask_history,
         train_on_prompt=config.train_on_prompt and form is DataForm.CHAT,
+        ignore_empty_think=config.ignore_empty_think and form is DataForm.CHAT,
         last_reply_only=form is DataForm.PAIR,
         cutoff_len=config.cutoff_len,
     )

@@ -30,7 +30,7 @@ def fingerprint_files(sources: Sequence[Source], *, streaming: bool = False) -> 
     is_sampled = streaming and sum(file.stat().st_size for own in files for file in own) > _STREAM_BYTES
     digest = xxh3_64()
     for source, own in zip(sources, files, strict=True):
-        digest.update(repr((_declared(source), source.num_samples)).encode())
+        digest.update(repr((_declared(source), source.num_samples or source.percent)).encode())
         for file in own:
             digest.update(_sampled_digest(file) if is_sampled else _whole_digest(file))
             heartbeat.beat()

@@ -89,7 +89,7 @@ class MixedDatasets:
         self._sources, self._encoder = sources, encoder
         self._rows = [open_rows(source, _column_names(source, encoder)) for source in sources]
         picks = [_picked(len(rows), source, mixing) for rows, source in zip(self._rows, sources, strict=True)]
-        sizes = [len(picked) for picked in picks]
+        sizes = self.source_sizes = [len(picked) for picked in picks]
         if mixing.strategy == "concat" or len(sources) == 1:
             self._owners = np.repeat(np.arange(len(sources), dtype=np.uint16), sizes)
         else:
@@ -154,7 +154,7 @@ def stream(sources: Sequence[Source], encoder: RowEncoder, mixing: MixSettings) 
         return encoder.encode(row, source)
 
     def rows_of(source: Source) -> Iterator[StreamedRow]:
-        if source.num_samples:
+        if source.num_samples or source.percent:
             raise TigonError(f"dataset {source.name!r} has num_samples, which needs streaming: false.")
         for origin, row in islice(stream_rows(source, _column_names(source, encoder)), mixing.max_samples):
             heartbeat.beat()  # A resumed run passes over rows without encoding them.
@@ -190,11 +190,11 @@ def _column_names(source: Source, encoder: RowEncoder) -> list[str]:
 def _picked(count: int, source: Source, mixing: MixSettings) -> NDArray[np.uint32]:
     if not count:
         raise TigonError(f"dataset {source.name!r} has no rows.")
-    if not source.num_samples:
+    if not (wanted := source.rows_to_draw(count)):
         return np.arange(min(count, mixing.max_samples or count), dtype=np.uint32)
     generator = np.random.default_rng(mixing.seed)
-    drawn = generator.permutation(count)[: source.num_samples]
-    topped = np.concatenate([drawn, generator.choice(count, source.num_samples - len(drawn))])
+    drawn = generator.permutation(count)[:wanted]
+    topped = np.concatenate([drawn, generator.choice(count, wanted - len(drawn))])
     return topped[: mixing.max_samples].astype(np.uint32)
 
 

@@ -11,9 +11,18 @@ from tigon.data.batching.windows import InMemoryEpochs, SampleOrder
 from tigon.data.cache_provenance import require_made_from, stale_cache
 from tigon.data.examples import ExampleGroup, RowEncoder
 from tigon.data.holdout import EvaluationRows, WithoutEvaluationRows, hold_out
-from tigon.data.mixture import IndexedDataset, LazyRow, MixedDatasets, MixSettings, StreamedRow, stream
+from tigon.data.mixture import (
+    IndexedDataset,
+    LazyRow,
+    MixedDatasets,
+    MixSettings,
+    StreamedRow,
+    Subset,
+    stream,
+)
 from tigon.data.mock import SAMPLES, MockDataset
 from tigon.data.readers.sources import Source, find_sources
+from tigon.data.swift_order import swift_rows
 from tigon.errors import TigonError
 from tigon.runtime.files import read_cache_description
 
@@ -58,6 +67,10 @@ def open_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEnco
                 None, lambda: stream(held, encoder, apart) if held else islice(whole(), count)
             )
         return splits
+    if config.row_order == "ms-swift" and config.mix_strategy == "concat" and not config.is_mock:
+        return _swift_splits(config, sources, encoder) | (
+            {"validation": Split(MixedDatasets(held, encoder, apart))} if held else {}
+        )
     dataset: IndexedDataset = (
         MockDataset(encoder, config.seed, min(SAMPLES, config.max_samples or SAMPLES))
         if config.is_mock
@@ -93,6 +106,16 @@ def source_notes(config: TrainConfig, sources: Sequence[Source]) -> list[str]:
     if config.reads_cache:
         return []
     return [note for source in (*sources, *_evaluation_sources(config)) for note in source.notes]
+
+
+def _swift_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEncoder) -> dict[str, Split]:
+    undrawn = [replace(source, num_samples=None, percent=None) for source in sources]
+    dataset = MixedDatasets(undrawn, encoder, _mixing(config))
+    sizes = dataset.source_sizes
+    counts = [source.rows_to_draw(size) or size for source, size in zip(sources, sizes, strict=True)]
+    seed = config.seed if config.data_seed is None else config.data_seed
+    rows = zip(("train", "validation"), swift_rows(sizes, counts, config.val_size, seed), strict=True)
+    return {name: Split(Subset(dataset, indices)) for name, indices in rows if len(indices)}
 
 
 def _mixing(config: TrainConfig) -> MixSettings:

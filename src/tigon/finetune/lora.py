@@ -12,15 +12,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tigon.config.step_settings import Lora, StepSettings
 from tigon.errors import TigonError
-from tigon.finetune.lora_targets import Targets, find_targets, modules_with_role
-from tigon.finetune.param_groups import require_known
-from tigon.models.families import spec_of
-from tigon.models.locations import Role, locate
+from tigon.finetune.lora_targets import Targets, find_targets, find_whole_modules, modules_with_role
+from tigon.models.locations import Role
 from tigon.models.patch.adapters import is_lora, plain_name
 from tigon.models.spec import EXPERT_WEIGHTS
 from tigon.parallel.shards import is_unmaterialized
@@ -137,24 +135,14 @@ def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
 
     if lora.start:
         return load_adapters(model, lora.start, trainable=True)
-    targets = find_targets(model, lora.targets, settings)
-    # PEFT copies only modules, so the last segment of a parameter's name does not count.
-    module_names = (
-        f"{name.rpartition('.')[0]}." for name, _ in model.named_parameters(remove_duplicate=False)
-    )
-    require_known("additional_target", lora.whole_modules, module_names)
+    whole_modules = find_whole_modules(model, lora.whole_modules)
+    targets = find_targets(model, lora.targets, settings, whole_modules)
     if targets.parameters:
         _require_expert_adapters("lora_target", ", or use lora_target: all, which leaves the experts out")
     if targets.parameters and lora.dora:
         raise TigonError(
             "use_dora cannot adapt routed experts. Turn it off, or take them out of lora_target."
         )
-    for name, module in model.named_modules():
-        is_container = not isinstance(getattr(module, "weight", None), Tensor)
-        if name.endswith(lora.whole_modules) and is_container and not locate(spec_of(model), name).is_merger:
-            raise TigonError(
-                f"additional_target: {name} holds other modules. Name those, such as norm or lm_head."
-            )
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -165,7 +153,7 @@ def add_adapters(model: Any, lora: Lora, settings: StepSettings) -> Adapters:
         use_dora=lora.dora,
         target_modules=targets.modules,
         target_parameters=targets.parameters or None,
-        modules_to_save=list(lora.whole_modules) or None,
+        modules_to_save=whole_modules or None,
     )
     try:
         with model.device, warnings.catch_warnings():

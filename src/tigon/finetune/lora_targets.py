@@ -1,16 +1,16 @@
 """Resolves `lora_target` into the projections and expert weights that get adapters."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from tigon.config.step_settings import StepSettings
 from tigon.errors import TigonError
-from tigon.finetune.param_groups import PROJECTOR, component_of
+from tigon.finetune.param_groups import PROJECTOR, component_of, is_within, require_known
 from tigon.models.families import spec_of
 from tigon.models.locations import Role, locate
-from tigon.models.spec import EXPERT_WEIGHTS
+from tigon.models.spec import EXPERT_WEIGHTS, ModelSpec
 
 
 class Targets(NamedTuple):
@@ -20,7 +20,9 @@ class Targets(NamedTuple):
     parameters: list[str]  # Routed experts are 3-D parameters rather than modules.
 
 
-def find_targets(model: nn.Module, targets: Iterable[str], settings: StepSettings) -> Targets:
+def find_targets(
+    model: nn.Module, targets: Iterable[str], settings: StepSettings, whole_modules: Sequence[str] = ()
+) -> Targets:
     """Finds the targets in the components that are not frozen, and refuses one that matches nothing."""
     spec, expert_targets = spec_of(model), _expert_targets(model)
     experts = spec.experts.name if spec.experts else ""
@@ -29,7 +31,11 @@ def find_targets(model: nn.Module, targets: Iterable[str], settings: StepSetting
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear)
     }
-    unfrozen = [name for name, component in linears.items() if not component.frozen]
+    unfrozen = [
+        name
+        for name, component in linears.items()
+        if not component.frozen and not _is_in_whole_tower_module(spec, name, whole_modules)
+    ]
     reachable_experts = {} if settings.freeze_language_model else expert_targets
     projections: set[str] = set()
     expert_weights: set[str] = set()
@@ -57,6 +63,45 @@ def find_targets(model: nn.Module, targets: Iterable[str], settings: StepSetting
         _shortest_suffixes(projections, names_to_avoid),
         sorted(f"{spec.mlp.name}.{experts}.{weight}" for weight in expert_weights),
     )
+
+
+def find_whole_modules(model: nn.Module, names: Sequence[str]) -> list[str]:
+    """Resolves `additional_target` into the modules that PEFT copies.
+
+    A fused layer reads the modules within it, so only a merger or a module with a weight can be copied. A
+    part of the vision tower stands for all such modules in it.
+    """
+    spec, modules = spec_of(model), dict(model.named_modules())
+    locations = {name: locate(spec, name) for name in modules}
+    # PEFT copies only modules, so the last segment of a parameter's name does not count.
+    holders = [f"{name.rpartition('.')[0]}." for name, _ in model.named_parameters(remove_duplicate=False)]
+
+    def can_be_copied(name: str) -> bool:
+        if locations[name].is_merger:
+            return not isinstance(modules[name], nn.ModuleList) and bool([*modules[name].parameters()])
+        return isinstance(getattr(modules[name], "weight", None), Tensor)
+
+    found: list[str] = []
+    for given in names:
+        parts = [name for name in modules if name.endswith(given)]
+        if not parts and spec.tower and given == spec.tower.deepstack_mergers:  # Qwen3.5 has none.
+            continue
+        require_known("additional_target", [given], holders)
+        if all(map(can_be_copied, parts)):
+            found.append(given)
+            continue
+        if outside := [name for name in parts if not locations[name].is_vision]:
+            raise TigonError(
+                f"additional_target: {outside[0]} holds other modules. Name those, such as norm or lm_head."
+            )
+        for name in filter(can_be_copied, modules):  # A module comes before those within it.
+            if any(is_within(name, part) for part in parts) and not any(is_within(name, f) for f in found):
+                found.append(name)
+    return found
+
+
+def _is_in_whole_tower_module(spec: ModelSpec, name: str, whole_modules: Sequence[str]) -> bool:
+    return locate(spec, name).is_vision and any(is_within(name, module) for module in whole_modules)
 
 
 def modules_with_role(model: nn.Module, role: Role) -> list[nn.Module]:

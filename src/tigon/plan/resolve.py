@@ -191,6 +191,7 @@ def step_settings(config: TrainConfig, method: Lora | LastLayers | None, on_gpu:
         moe_aux_loss_coef=config.moe_aux_loss_coef or 0.0,
         freeze_vision_tower=config.freeze_vision_tower,
         freeze_multi_modal_projector=config.freeze_multi_modal_projector,
+        deepstack_is_projector=config.deepstack_is_projector,
         freeze_language_model=config.freeze_language_model,
         recompute="layer" if follows_hint else config.recompute,
         offload=config.offload if on_gpu else "none",

@@ -54,6 +54,8 @@ class RunSummary:
             has_experts=bool(spec_of(model_config).dims(model_config).experts),
             on_gpu=self.device.type == "cuda",
         )
+        if translation := self.config.translation:
+            self._section(f"Translated from {translation.dialect.name}", translation.lines())
         keys_by_reason = defaultdict(list)
         for key, reason in {**no_effect, **unused}.items():
             keys_by_reason[reason].append(key)

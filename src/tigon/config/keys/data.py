@@ -27,7 +27,8 @@ class DatasetKeys(Section):
 
     dataset: Names = ()
     """Files, folders, or names from `dataset_info.json`. It is required unless `tokenized_path` holds a
-    cache. `mock` gives random samples for benchmarks."""
+    cache. `name#500` or `name%50` draws that many rows or percent; see
+    docs/datasets.md#parts-and-hub-datasets. `mock` gives random samples for benchmarks."""
     dataset_dir: UserPath = Path("data")
     """The folder that holds `dataset_info.json`."""
     media_dir: UserPath | None = None
@@ -57,6 +58,8 @@ class LoaderKeys(Section):
 
     cutoff_len: Count = 2048
     """The most tokens in a sample or a packed row, media tokens included."""
+    overlong_samples: Literal["truncate", "skip"] = "truncate"
+    """Whether to `truncate` a chat or a pair with more tokens than that, or to `skip` it as a bad row."""
     packing: bool | None = None
     """Pack several samples into each row of `cutoff_len` tokens. If unset, only `stage: pt` packs. DPO and
     GRPO never do."""
@@ -75,6 +78,9 @@ class LoaderKeys(Section):
     """A folder in which to cache the tokenised data. See docs/feeding.md#token-caches."""
     disable_shuffling: bool = False
     """Keep the rows in the order of their files."""
+    row_order: Literal["llamafactory", "ms-swift"] = "llamafactory"
+    """Whose random draws choose, hold out and order the rows: those of `llamafactory` or of `ms-swift`. A
+    run then has that trainer's batches."""
     seed: Seed = 42
     """The seed of all random draws."""
     data_seed: Seed | None = None
@@ -112,6 +118,9 @@ class TemplateKeys(Section):
     reasoning, as it does for DPO."""
     train_on_prompt: bool = False
     """Compute the loss on the prompts too."""
+    ignore_empty_think: bool = False
+    """Leave an empty reasoning block at the start of a reply out of the loss, so that rows without reasoning
+    do not teach the model to stop reasoning."""
 
 
 class MediaKeys(Section):
@@ -132,6 +141,11 @@ class MediaKeys(Section):
     """The frames to sample from each second of a video."""
     video_maxlen: Count = 128
     """The most frames to sample from one video."""
+    image_options: dict[str, float] | None = None
+    """Options of qwen-vl-utils for every image, such as `{max_pixels: 200704}`. A row's own override them;
+    see docs/media.md#options-for-one-image-or-video."""
+    video_options: dict[str, float] | None = None
+    """The same for every video, such as `{nframes: 8}`."""
     allow_urls: bool = False
     """Download media that rows give as http or https URLs. Set it only for data that you trust; see
     docs/media.md#downloads."""

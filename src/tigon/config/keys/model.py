@@ -56,6 +56,8 @@ class MethodKeys(Section):
     """Freeze the patch embedding, the position table, the vision blocks and the deepstack mergers."""
     freeze_multi_modal_projector: bool = True
     """Freeze the merger, which projects the vision tower's output into the language model."""
+    deepstack_is_projector: bool = False
+    """Freeze the deepstack mergers and set their learning rate with the merger, instead of with the tower."""
     freeze_language_model: bool = False
     """Freeze the language model and its LM head."""
     freeze_trainable_layers: Integer = 2

@@ -1,7 +1,7 @@
 """Images and videos as the vision tower's patches. Counting their tokens decodes nothing."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,14 @@ from transformers import PreTrainedConfig
 from tigon.data.media.files import IMAGES, VIDEOS, Source
 from tigon.data.media.frame_sampling import Sampling, sample_list
 from tigon.data.media.images import RgbImage, check_size, decode_image, read_header, upright_size
-from tigon.data.media.options import MediaOptions, WithOptions, split_options, with_options
+from tigon.data.media.options import (
+    MediaOptions,
+    WithOptions,
+    read_options,
+    run_options,
+    split_options,
+    with_options,
+)
 from tigon.data.media.processor import Size, limited_sizes, read_processors
 from tigon.data.media.videos import Clip, decode_frames, read_clip
 from tigon.errors import TigonError
@@ -45,6 +52,8 @@ class MediaLimits:
     video_max_pixels: int = 256 * 256
     video_fps: float = 2.0
     video_maxlen: int = 128
+    image_options: Mapping[str, float] | None = None  # These hold for every item that does not set its own.
+    video_options: Mapping[str, float] | None = None
     allow_urls: bool = False
 
 
@@ -71,17 +80,19 @@ class MediaEncoder:
         self.limits = limits
         self._folder = model_folder
         self._images, self._videos = read_processors(model_folder, model_config)
+        self._image_options = run_options(limits.image_options, "image")
+        self._video_options = run_options(limits.video_options, "video")
         self.notes = list(self._overridden_limits())
 
     def find_image(self, item: ImageItem, folders: Sequence[Path]) -> ImageSource:
-        if isinstance(item, WithOptions):
-            return with_options(IMAGES.find(item.source, folders, self.limits.allow_urls), item.options)
-        return IMAGES.find(item, folders, self.limits.allow_urls)
+        plain, own = (item.source, item.options.to_json()) if isinstance(item, WithOptions) else (item, {})
+        options = read_options(own, "image", "an image, with image_options,", self._image_options)
+        return with_options(IMAGES.find(plain, folders, self.limits.allow_urls), options)
 
     def find_video(self, item: VideoItem, folders: Sequence[Path]) -> VideoSource:
-        if isinstance(item, WithOptions):
-            return with_options(self._find_plain_video(item.source, folders), item.options)
-        return self._find_plain_video(item, folders)
+        plain, own = (item.source, item.options.to_json()) if isinstance(item, WithOptions) else (item, {})
+        options = read_options(own, "video", "a video, with video_options,", self._video_options)
+        return with_options(self._find_plain_video(plain, folders), options)
 
     def measure_image(self, source: ImageSource) -> ImageInfo:
         file, options = _split_image(source)
@@ -212,7 +223,7 @@ class MediaEncoder:
                 f"processor then shrinks them to its own maximum, {images.max_pixels} (longest_edge in "
                 "preprocessor_config.json)"
             )
-        asked = limits.video_max_pixels * limits.video_maxlen
+        asked = 0 if self._video_options.sets_size else limits.video_max_pixels * limits.video_maxlen
         if asked > max(videos.max_pixels, MediaLimits.video_max_pixels * MediaLimits.video_maxlen):
             yield (
                 f"video_max_pixels: the model's processor shrinks a video's frames further if together they "

@@ -112,6 +112,13 @@ def read_options(
     return MediaOptions(**values)
 
 
+def run_options(fields: Mapping[str, float] | None, kind: Kind) -> MediaOptions:
+    """Reads the key `image_options` or `video_options`."""
+    if unknown := sorted((fields or {}).keys() - OPTION_KEYS[kind]):
+        raise TigonError(f"{kind}_options has no `{unknown[0]}`. Use {', '.join(sorted(OPTION_KEYS[kind]))}.")
+    return read_options(fields or {}, kind, f"{kind}_options")
+
+
 def _number(key: str, value: object, name: str) -> float:
     # Qwen's own examples write a number as text, and so does every CSV cell.
     try:

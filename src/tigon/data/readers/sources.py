@@ -1,6 +1,7 @@
 """From the names in `dataset` to files or hub datasets: entries of dataset_info.json, or plain paths."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -16,6 +17,9 @@ from tigon.runtime.files import expand_home, read_json_object
 
 _EVALUATION_SPLITS = ("validation", "test")
 _HUB_ONLY = Path("ONLINE")  # As `dataset_dir`, it makes every name a hub dataset's.
+
+_HUB_PREFIX = "hf::"
+_PART = re.compile(r"(?P<name>.+)(#(?P<rows>[1-9][0-9]{0,8})|%(?P<percent>[1-9][0-9]{0,3}))")
 
 _OTHER_HUB = "only the Hugging Face hub is read. Give `hf_hub_url`, or download it and give `file_name`"
 _REFUSED_PLACES = {
@@ -59,6 +63,11 @@ class Source:
     num_samples: int | None = None
     folder: Path | None = None  # The folder that was named, or that holds the file that was.
     notes: tuple[str, ...] = ()
+    percent: int | None = None  # This stands in for `num_samples`, as a share of the rows.
+
+    def rows_to_draw(self, count: int) -> int | None:
+        """Returns how many rows to draw from the dataset's `count`, or None to take each once, in order."""
+        return max(1, count * self.percent // 100) if self.percent else self.num_samples
 
     def for_file(self, file: Path) -> "Source":
         """The source as one of its files sees it: a file in a subfolder has its own media beside it."""
@@ -95,6 +104,15 @@ def find_sources(
                 raise TigonError(f"{registry_path}, entry {name!r}: {error}") from error
             continue
         path = next((p for p in (expand_home(name), dataset_dir / name) if p.exists()), None)
+        if path is None and (part := _PART.fullmatch(name)):
+            (whole,) = find_sources([part["name"]], dataset_dir, media_dir, for_evaluation=for_evaluation)
+            rows, percent = (int(number) if number else None for number in part.group("rows", "percent"))
+            sources.append(replace(whole, num_samples=rows, percent=percent))
+            continue
+        if path is None and name.startswith(_HUB_PREFIX):
+            hub_name, _, subset = name.removeprefix(_HUB_PREFIX).partition(":")
+            sources.append(Source(name, (), None, _folders(media_dir), HubDataset(hub_name, subset or None)))
+            continue
         if path is None:
             raise TigonError(_unknown_dataset(name, registry, registry_path))
         listing, folder = list_files(path, splits), path if path.is_dir() else path.parent

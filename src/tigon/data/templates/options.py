@@ -17,6 +17,7 @@ class TemplateOptions:
     reasoning_effort: str | None = None
     mask_history: bool = False
     train_on_prompt: bool = False
+    ignore_empty_think: bool = False
     last_reply_only: bool = False  # For preference pairs: all before the last reply is one prompt.
     cutoff_len: int | None = None  # A far longer text is abridged to the part that can be kept.
 

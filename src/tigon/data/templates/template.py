@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from tigon.data.formats.turns import Chat, Turn
 from tigon.data.templates.named_templates import NamedTemplate
 from tigon.data.templates.options import TemplateOptions
 from tigon.data.templates.own_template import OwnTemplate, common_start
-from tigon.data.templates.thoughts import has_thought_apart
+from tigon.data.templates.thoughts import THOUGHT_END, THOUGHT_START, has_thought_apart
 from tigon.data.templates.tokens import WINDOW, Ids, TextTokenizer
 from tigon.errors import TigonError
 
@@ -83,6 +84,8 @@ class Template:
         exchanges, at = [], 0
         for start, stop, weight in zip(bounds[::2], bounds[1::2], reply_weights, strict=True):
             weights[start:stop] = weight
+            if options.ignore_empty_think:
+                self._mask_empty_thought(ids, weights, start)
             exchanges.append((start - at, stop - start))
             at = stop
         # A template may write more after the last reply's ending.
@@ -136,6 +139,17 @@ class Template:
         text = self._tokens.guard_media(text)
         ids, _ = self._tokens.encode([[self._tokens.with_media(text) if has_media else text]])
         return np.concatenate([np.array(self._opening, np.int32), ids, [self._document_end]], dtype=np.int32)
+
+    @cached_property
+    def _empty_thought(self) -> Ids:
+        return self._tokens.encode([[THOUGHT_START + THOUGHT_END]])[0]
+
+    def _mask_empty_thought(self, ids: Ids, weights: NDArray[np.float32], reply_start: int) -> None:
+        """The block may begin before its reply does, since a prompt can supply its first tokens."""
+        size = len(self._empty_thought)
+        for first in range(max(0, reply_start - size + 1), reply_start + 1):
+            if np.array_equal(ids[first : first + size], self._empty_thought):
+                weights[first : first + size] = 0
 
     def _abridged(self, chat: Chat) -> Chat:
         """Templates copy their texts several times, so a long one is abridged before they see it."""

@@ -26,9 +26,15 @@ class Truncation:
     cutoff_len: int
     cuts_prompts: bool = False  # As LLaMA-Factory does, though never one that holds media.
     keeps_last: bool = False  # Earlier exchanges go first.
+    skips: bool = False  # A chat that does not fit is refused instead.
 
     def fit(self, exchanges: Sequence[Exchange]) -> list[tuple[int, int]]:
         """Returns how many tokens to keep from the start of each prompt and each reply."""
+        if self.skips and (tokens := sum(each.prompt + each.reply for each in exchanges)) > self.cutoff_len:
+            raise TigonError(
+                f"the chat has {tokens:,} tokens, above cutoff_len={self.cutoff_len}. Raise cutoff_len, or "
+                "set overlong_samples: truncate."
+            )
         kept = [(0, 0)] * len(exchanges)
         kept[0] = exchanges[0].system, 0
         budget = self.cutoff_len - exchanges[0].system

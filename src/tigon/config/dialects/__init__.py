@@ -1,0 +1,1 @@
+"""Other trainers' arguments, as tables that translate them to Tigon's keys. The guide is docs/dialects.md."""
