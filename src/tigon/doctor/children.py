@@ -21,6 +21,7 @@ _MAX_RESTARTS = 3
 _LOADING_SECONDS = 120.0
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 0.3
+_QUOTED_BYTES = 2**14
 
 
 class Job(NamedTuple):
@@ -107,8 +108,17 @@ class _Child:
         names = {-number: number.name for number in signal.Signals}
         how = f"died of {names[self.status]}" if self.status in names else f"left with status {self.status}"
         size = os.fstat(self._output.fileno()).st_size
-        tail = os.pread(self._output.fileno(), 300, max(0, size - 300)).decode(errors="replace").strip()
-        return f"the process {how}" + (f" after saying: {tail.splitlines()[-1].strip()}" if tail else "")
+        tail = (
+            os.pread(self._output.fileno(), _QUOTED_BYTES, max(0, size - _QUOTED_BYTES))
+            .decode(errors="replace")
+            .strip()
+        )
+        # A training run ends with a message of its own, which may hold a traceback.
+        if (start := f"\n{tail}".rfind("\nerror: ")) >= 0:
+            return tail[start:].removeprefix("error: ")
+        return f"the process {how}" + (
+            f" after saying: {tail.splitlines()[-1].strip()[-300:]}" if tail else ""
+        )
 
     def end(self) -> None:
         self._process.kill()
