@@ -3,13 +3,12 @@
 import errno
 import threading
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from queue import Queue
 
 import pytest
 import torch
 
 from support.runs import tensors_in
+from support.thread_ranks import on_thread_ranks
 from tigon.checkpoint import writer
 from tigon.checkpoint.parallel_write import write_on_all_ranks
 from tigon.checkpoint.stored_state import StoredTensors, shard_name
@@ -17,35 +16,8 @@ from tigon.checkpoint.writer import TensorEntry, entry_of, write_files
 from tigon.errors import TigonError
 from tigon.parallel.shards import Region
 from tigon.runtime import storage
-from tigon.runtime.host_group import DistributedHostGroup
 
 RANKS = 3
-
-
-class ThreadHostGroup(DistributedHostGroup):
-    """A send returns only once it has been received, as a large one does."""
-
-    def __init__(self, rank, barrier, slots, links):
-        self.rank, self.size, self.node = rank, RANKS, RANKS
-        self._barrier, self._slots, self._links = barrier, slots, links
-
-    def gather(self, value):
-        self._slots[self.rank] = value
-        self._barrier.wait(60)
-        values = list(self._slots)
-        self._barrier.wait(60)
-        return values
-
-    def send(self, data, rank):
-        self._links[self.rank][rank].put((data, received := threading.Event()))
-        assert received.wait(60)
-
-    def receive(self, buffers):
-        for rank, buffer in buffers.items():
-            data, received = self._links[rank][self.rank].get(timeout=60)
-            assert data.shape == buffer.shape and len(data) <= writer.BUFFER_BYTES
-            buffer.copy_(data)
-            received.set()
 
 
 def entries_of(tensors, rank):
@@ -61,10 +33,8 @@ def entries_of(tensors, rank):
 
 
 def write_on_ranks(folders, tensors, change=lambda rank, entries: None):
-    barrier, slots = threading.Barrier(RANKS), [None] * RANKS
-    links = [[Queue() for _ in range(RANKS)] for _ in range(RANKS)]
-
-    def write(rank):
+    def write(host_group):
+        rank = host_group.rank
         entries = entries_of(tensors, rank) | {"undivided": entry_of(torch.arange(5.0))}
         change(rank, entries)
         names = list(entries)
@@ -75,10 +45,9 @@ def write_on_ranks(folders, tensors, change=lambda rank, entries: None):
                 for part in entry.parts() if entry.trains else ():
                     part.fill_(-1)
 
-        write_on_all_ranks(folders[rank], files, ThreadHostGroup(rank, barrier, slots, links), None, update)
+        write_on_all_ranks(folders[rank], files, host_group, None, update)
 
-    with ThreadPoolExecutor(RANKS) as pool:
-        list(pool.map(write, range(RANKS)))
+    on_thread_ranks(RANKS, write)
 
 
 @pytest.fixture

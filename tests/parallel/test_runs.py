@@ -46,8 +46,9 @@ def assert_same_run(actual, expected, bound=1e-4):
         {"val_size": 5, "eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True},
         {"packing": True, "cutoff_len": 128, "train_from_scratch": True},
         {"per_device_train_batch_size": 3, "max_steps": 8, **LORA},
+        {"streaming": True, "buffer_size": 6, "max_steps": 8, "save_steps": 2},
     ],
-    ids=["evaluated", "packed from scratch", "past a short last step"],
+    ids=["evaluated", "packed from scratch", "past a short last step", "streamed"],
 )
 def test_two_processes_give_one_with_twice_the_accumulation(inputs, tmp_path, settings):
     output = train_on(2, write_config(inputs, tmp_path / "two", **settings))

@@ -1,11 +1,13 @@
 """Opens and checks a run's data before its first step."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from tigon.config.schema import TrainConfig
+from tigon.data.batching.reading import SharedReading
 from tigon.data.batching.windows import EpochSource, InMemoryEpochs, SampleOrder, StreamedEpochs, epochs_of
 from tigon.data.cache_provenance import made_from
 from tigon.data.examples import Example, RowEncoder
@@ -16,8 +18,9 @@ from tigon.data.readers.sources import Source
 from tigon.data.splits import Split, open_splits, read_evaluation, source_notes
 from tigon.data.stats import DataStats, read_all
 from tigon.errors import TigonError
-from tigon.runtime.files import read_cache_description
+from tigon.runtime.files import CACHE_DESCRIPTION, read_cache_description
 from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
+from tigon.runtime.storage import wait_for_files
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,13 @@ def open_data(
             notes += host_group.run_on_rank0(
                 lambda: _write_cache(config, folder, open_splits(config, sources, encoder), encoder)
             )
+            with suppress(FileNotFoundError):  # A node that never sees the cache reads the datasets.
+                wait_for_files([folder / CACHE_DESCRIPTION])
     evaluation, train = read_evaluation(config, open_splits(config, sources, encoder))
-    training = check_splits(config, train, evaluation, packs=packs)
+    cache = config.tokenized_path if config.reads_cache else None
+    # Mock samples are quicker to draw than to exchange.
+    reading = None if config.is_mock else SharedReading.of(sources, cache, host_group)
+    training = check_splits(config, train, evaluation, packs=packs, reading=reading)
     examples = [example for batch_item in training.checked for entry in batch_item for example in entry.item]
     if (
         encoder.form is DataForm.DOCUMENT
@@ -70,11 +78,18 @@ def open_data(
 
 
 def check_splits(
-    config: TrainConfig, train: Split, evaluation: InMemoryEpochs | None, *, packs: bool
+    config: TrainConfig,
+    train: Split,
+    evaluation: InMemoryEpochs | None,
+    *,
+    packs: bool,
+    reading: SharedReading | None = None,
 ) -> EpochSource:
     """Reads as many training rows as a run does before its first step, and refuses what a run would."""
     workers = config.preprocessing_num_workers or 1
-    sample_order = SampleOrder(config.cutoff_len if packs else None, config.shuffle_seed, workers)
+    sample_order = SampleOrder(
+        config.cutoff_len if packs else None, config.shuffle_seed, workers, reading or SharedReading()
+    )
     training: EpochSource
     if train.open_stream:
         training = StreamedEpochs(train.open_stream, sample_order, config.buffer_size)

@@ -1,18 +1,20 @@
 """Gives each rank its part of every step. All ranks plan the whole step, and each loads only its own."""
 
 import zlib
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
 
-from tigon.data.batching.loader import LoadedStep, PrefetchLoader
+from tigon.data.batching.loader import STEPS_AHEAD, LoadedStep, PrefetchLoader
 from tigon.data.batching.order import PlannedStep
+from tigon.data.batching.reading import require_same_rows
 from tigon.data.batching.shared_prefixes import Cost, deal_together, micro_batches_of
 from tigon.data.batching.windows import BatchItem
 from tigon.data.mixture import EncodedRow
-from tigon.errors import SharedError
+from tigon.errors import TigonError
 from tigon.ops.library import kernels
 from tigon.runtime.host_group import HostGroup
 
@@ -32,18 +34,31 @@ class _DistributedSampler:
     def load(self, steps: Iterable[PlannedStep]) -> Generator[LoadedStep, None, None]:
         """Yields this rank's micro-batches of each step. All ranks must advance it together."""
         known: dict[int, tuple[int, int]] = {}  # For each step, its plan's checksum and count of faults.
+        upcoming, queued = iter(steps), deque[PlannedStep | TigonError | None]()
+
+        def plan_next() -> None:
+            """Planning may exchange rows between the ranks, so it cannot be left to the loader's threads."""
+            try:
+                queued.append(next(upcoming, None))
+            except TigonError as error:  # It is raised in its turn, after the steps before it have trained.
+                queued.append(error)
 
         def own_steps() -> Iterator[PlannedStep]:
-            for step in steps:
+            while step := queued.popleft():
+                if isinstance(step, TigonError):
+                    raise step
                 items = [item for batch in step.micro_batches for item in batch]
                 examples = (example for item in items for entry in item for example in entry.item)
                 plan = repr([step.position, [zlib.crc32(example.ids.tobytes()) for example in examples]])
                 known[step.number] = zlib.crc32(plan.encode()), len(step.faults)
                 yield replace(step, micro_batches=self._own_micro_batches(items, len(step.micro_batches[0])))
 
+        for _ in range(STEPS_AHEAD + 1):
+            plan_next()
         with closing(self.loader.load(own_steps())) as loaded:
             while step := self._next_step(loaded, known):
                 yield step
+                plan_next()
 
     def _own_micro_batches(self, items: Sequence[BatchItem], size: int) -> list[list[BatchItem]]:
         raise NotImplementedError
@@ -61,10 +76,7 @@ class _DistributedSampler:
             return checksum, own[0].faults[planned_faults:]
 
         checksums, found = zip(*self.host_group.run_on_all(fetch), strict=True)
-        if others := [rank for rank, checksum in enumerate(checksums) if checksum != checksums[0]]:
-            raise SharedError(
-                f"Rank {others[0]} has read other rows than rank 0. Every node needs the same data and media."
-            )
+        require_same_rows(checksums)
         if own is None:
             return None
         planned, batches = own

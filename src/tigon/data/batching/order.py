@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import NamedTuple
 
-from tigon.data.batching.windows import BatchItem, EpochSource, Window
+from tigon.data.batching.windows import BatchItem, EpochSource
 from tigon.data.mixture import EncodedRow
 from tigon.data.stats import describe
 from tigon.errors import TigonError
@@ -92,7 +91,7 @@ class StepOrder:
         A window's bad rows come with its next item, and those after the last item stay in `faults`.
         """
         rows, first_window, first_item = 0, start["window"], start["unit"]
-        for number, window in enumerate(_ahead(self.epochs.windows(epoch, first_window)), first_window):
+        for number, window in enumerate(self.epochs.windows(epoch, first_window), first_window):
             if number == first_window and start.get("digest", window.digest) != window.digest:
                 raise TigonError(
                     "The run cannot be resumed, because the stream's rows are not those that it has trained "
@@ -117,13 +116,3 @@ class StepOrder:
                 )
                 faults.clear()
                 rows = 0
-
-
-def _ahead(windows: Iterator[Window]) -> Iterator[Window]:
-    """Reads the next window while this one trains."""
-    with ThreadPoolExecutor(1, thread_name_prefix="tigon-window") as pool:
-        window = next(windows, None)
-        while window is not None:
-            upcoming = pool.submit(lambda: next(windows, None))
-            yield window
-            window = upcoming.result()

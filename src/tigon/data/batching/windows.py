@@ -5,21 +5,20 @@ A small dataset is one window, read whole before training. Larger ones and strea
 time, so neither the start nor the memory grows with them.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count, islice
+from itertools import count, islice, starmap
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from xxhash import xxh3_64
 
-from tigon.data.examples import Example, ExampleGroup
-from tigon.data.fingerprint import media_files
+from tigon.data.batching.reading import ReadRow, SharedReading, holds_media
+from tigon.data.examples import ExampleGroup
 from tigon.data.mixture import EncodedRow, IndexedDataset, LazyRow, StreamedRow
-from tigon.data.stats import DataStats, read_all
+from tigon.data.stats import DataStats
 from tigon.ops.library import kernels
 from tigon.runtime.files import Origin
 
@@ -35,7 +34,7 @@ class RowEntry(NamedTuple):
     item: ExampleGroup
     # Reads the row again, where holding the bytes of its media would take too much memory.
     reread: LazyRow | None = None
-    first_medium: int = 0  # A hash of its first image's or video's path or bytes, valid in this process.
+    first_medium: int = 0  # A hash of its first image's or video's path or bytes.
 
     @property
     def tokens(self) -> int:
@@ -58,11 +57,12 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class SampleOrder:
-    """Packs and shuffles rows into batch items."""
+    """Reads rows, and packs and shuffles them into batch items."""
 
     capacity: int | None  # The tokens in a packed row, or None without packing.
     seed: int | None  # None keeps the files' order.
     workers: int = 1
+    reading: SharedReading = field(default_factory=SharedReading)
 
     def batch_items(self, entries: Sequence[RowEntry]) -> list[BatchItem]:
         if self.capacity is None or not entries:
@@ -79,12 +79,21 @@ class SampleOrder:
             return torch.arange(size, dtype=torch.int32)
         return torch.randperm(size, generator=torch.Generator().manual_seed(self.seed + salt)).int()
 
-    def window(self, rows: Sequence[LazyRow], stats: DataStats | None = None) -> Window:
+    def read(self, rows: Sequence[LazyRow]) -> list[ReadRow]:
+        return self.reading.read(rows, self.workers)
+
+    def windows(self, row_lists: Iterable[Sequence[LazyRow]]) -> Iterator[Window]:
+        """Yields a window for each list of rows. The next is read while this one trains."""
+        return starmap(self.window, self.reading.read_ahead(row_lists, self.workers))
+
+    def window(
+        self, rows: Sequence[LazyRow], read: Sequence[ReadRow], stats: DataStats | None = None
+    ) -> Window:
         entries, faults = [], []
-        for row, encoded in zip(rows, read_all(rows, self.workers), strict=True):
+        for row, (encoded, first_media) in zip(rows, read, strict=True):
             if stats:
                 stats.add(encoded)
-            entries += [_entry(row, encoded, item) for item in encoded.items]
+            entries += map(partial(_entry, row, encoded.origin), encoded.items, first_media)
             faults += [encoded] if encoded.fault else []
         return Window(self.batch_items(entries), faults, len(rows))
 
@@ -109,7 +118,7 @@ class InMemoryEpochs:
 
     def __init__(self, rows: Sequence[LazyRow], sample_order: SampleOrder) -> None:
         self._sample_order, self.stats = sample_order, DataStats()
-        self.checked = sample_order.window(rows, self.stats).batch_items
+        self.checked = sample_order.window(rows, sample_order.read(rows), self.stats).batch_items
         self.size: int | None = len(self.checked)
 
     def windows(self, epoch: int, first: int) -> Iterator[Window]:
@@ -121,41 +130,41 @@ class WindowedEpochs:
 
     def __init__(self, dataset: IndexedDataset, sample_order: SampleOrder) -> None:
         self._dataset, self._sample_order, self.stats = dataset, sample_order, DataStats()
-        self._loads: dict[
-            int, int
-        ] = {}  # What a row adds to an epoch: tokens if packed, or else batch items.
         sampled = sorted(np.random.default_rng(0).choice(len(dataset), CHECKED_ROWS, replace=False).tolist())
-        self.checked = sample_order.window([partial(self._weigh, i) for i in sampled], self.stats).batch_items
-        self.size: int | None = self._estimate(sampled)
+        read = sample_order.read(rows := rows_of(dataset, sampled))
+        self.checked = sample_order.window(rows, read, self.stats).batch_items
+        self.size: int | None = self._estimate(sampled, read)
 
     def windows(self, epoch: int, first: int) -> Iterator[Window]:
         total = len(self._dataset)
-        order = self._sample_order.order(total, epoch)
-        for start in range(first * WINDOW_ROWS, total, WINDOW_ROWS):
-            rows = rows_of(self._dataset, order[start : start + WINDOW_ROWS].tolist())
-            window = self._sample_order.window(rows)
-            if len(window.batch_items) + len(window.faults) != len(rows):  # Rows were packed, or split.
-                window = self._sample_order.shuffled(window, start + epoch)
-            yield window._replace(start=start / total, end=(start + len(rows)) / total)
+        order, starts = self._sample_order.order(total, epoch), range(first * WINDOW_ROWS, total, WINDOW_ROWS)
+        row_lists = (rows_of(self._dataset, order[start : start + WINDOW_ROWS].tolist()) for start in starts)
+        for start, read in zip(starts, self._sample_order.windows(row_lists), strict=True):
+            is_regrouped = (
+                len(read.batch_items) + len(read.faults) != read.rows
+            )  # Rows were packed, or split.
+            window = self._sample_order.shuffled(read, start + epoch) if is_regrouped else read
+            yield window._replace(start=start / total, end=(start + read.rows) / total)
 
-    def _weigh(self, index: int) -> EncodedRow:
-        encoded, capacity = self._dataset.read(index), self._sample_order.capacity
-        self._loads[index] = sum(
+    def _load(self, row: ReadRow) -> int:
+        """Returns what a row adds to an epoch: its tokens if rows are packed, or else its batch items."""
+        capacity, (encoded, _) = self._sample_order.capacity, row
+        return sum(
             min(RowEntry(encoded.origin, item).tokens, capacity) if capacity else 1 for item in encoded.items
         )
-        return encoded
 
-    def _estimate(self, sampled: list[int]) -> int:
+    def _estimate(self, sampled: list[int], read: list[ReadRow]) -> int:
         """A few long rows may hold most of the text, so more are sampled, evenly spaced over the bytes."""
         sizes, extra = self._dataset.sizes(), CHECKED_ROWS // 4
         total = sizes.sum()
         by_bytes = np.searchsorted(sizes.cumsum(), (np.arange(extra) + 0.5) * total / extra).tolist()
-        unread = (partial(self._weigh, index) for index in set(by_bytes).difference(sampled))
-        deque(read_all(unread, self._sample_order.workers), maxlen=0)
+        unread = sorted(set(by_bytes).difference(sampled))
+        read = read + self._sample_order.read(rows_of(self._dataset, unread))
+        load_of = dict(zip(sampled + unread, map(self._load, read), strict=True))
         # Each draw counts inversely to how often its row is expected in the two together.
         both = sampled + by_bytes
         expected = len(sampled) / len(sizes) + extra * sizes[both] / total
-        loads = np.array([self._loads[index] for index in both])
+        loads = np.array([load_of[index] for index in both])
         # Summing only what differs from one keeps the count exact where each row is one batch item.
         load = len(sizes) + ((loads - 1) / expected).sum()
         # What the checked rows miss, or have too much of, is long rows, whose pieces fill their batch items.
@@ -173,19 +182,25 @@ class StreamedEpochs:
         self._open, self._sample_order, self._buffer_size = open_stream, sample_order, buffer_size
         self.stats = DataStats()
         self.size: int | None = None
-        self.checked = sample_order.window(list(islice(open_stream(), CHECKED_ROWS)), self.stats).batch_items
+        rows = list(islice(open_stream(), CHECKED_ROWS))
+        self.checked = sample_order.window(rows, sample_order.read(rows), self.stats).batch_items
 
     def windows(self, epoch: int, first: int) -> Iterator[Window]:
-        rows, digest = self._open(), xxh3_64()
-        for number in count():
-            some = list(islice(rows, self._buffer_size))
-            for row in some:
-                digest.update(repr(row.stored).encode())
-            if not some:
-                return
-            if number < first:
-                continue
-            window = self._sample_order.window(some)._replace(end=0.0, digest=digest.intdigest())
+        digests: dict[int, int] = {}
+
+        def row_lists() -> Iterator[list[StreamedRow]]:
+            rows, digest = self._open(), xxh3_64()
+            for number in count():
+                if not (some := list(islice(rows, self._buffer_size))):
+                    return
+                for row in some:
+                    digest.update(repr(row.stored).encode())
+                if number >= first:
+                    digests[number] = digest.intdigest()
+                    yield some
+
+        for number, read in enumerate(self._sample_order.windows(row_lists()), first):
+            window = read._replace(end=0.0, digest=digests.pop(number))
             yield self._sample_order.shuffled(window, number * self._buffer_size + epoch)
 
 
@@ -201,12 +216,7 @@ def epochs_of(dataset: IndexedDataset, sample_order: SampleOrder) -> EpochSource
     )
 
 
-def _entry(row: LazyRow, encoded: EncodedRow, item: ExampleGroup) -> RowEntry:
-    medium = hash(next((file for example in item for file in media_files(example)), None))
-    if not any(map(_holds_bytes, item)):
-        return RowEntry(encoded.origin, item, None, medium)
-    return RowEntry(encoded.origin, tuple(replace(each, images=(), videos=()) for each in item), row, medium)
-
-
-def _holds_bytes(example: Example) -> bool:
-    return any(isinstance(file, bytes) for file in media_files(example))
+def _entry(row: LazyRow, origin: Origin, item: ExampleGroup, first_medium: int) -> RowEntry:
+    if not holds_media(item):
+        return RowEntry(origin, item, None, first_medium)
+    return RowEntry(origin, tuple(replace(each, images=(), videos=()) for each in item), row, first_medium)
