@@ -22,14 +22,15 @@ from tigon.config.dialects.rules import OFF, Conversion, Dialect, NoEffect, Rena
 from tigon.config.dialects.swift import SWIFT
 from tigon.config.dialects.trainer import TRAINER
 from tigon.config.dialects.trl import TRL
+from tigon.config.keys.export import ExportKeys
 from tigon.config.keys.types import Section
-from tigon.config.schema import ExportConfig, TrainConfig
+from tigon.config.schema import TrainConfig
 from tigon.generate.settings import GENERATE_KEYS
 
 DOCS = Path(__file__).parent
 PAGE = DOCS / "config.md"
 ARGUMENTS_PAGE = DOCS / "arguments.md"
-SECTIONS = [*(base for base in reversed(TrainConfig.__bases__) if issubclass(base, Section)), ExportConfig]
+SECTIONS = [*(base for base in reversed(TrainConfig.__bases__) if issubclass(base, Section)), ExportKeys]
 
 _Value = TypeVar("_Value")
 
@@ -137,7 +138,7 @@ def _heading(section: type[Section]) -> tuple[str, str]:
 def _section(section: type[Section]) -> str:
     title, introduction = _heading(section)
     described = descriptions(section)
-    marked = frozenset() if section is ExportConfig else GENERATE_KEYS
+    marked = frozenset() if section is ExportKeys else GENERATE_KEYS
     rows = (
         (f"`{key}`" + "&nbsp;†" * (key in marked), _default(field), _linked(described[key]))
         for key, field in section.model_fields.items()

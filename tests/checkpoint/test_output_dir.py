@@ -8,7 +8,7 @@ import pytest
 
 from support.folders import contents, killed_at, put
 from support.runs import LORA, assert_same_tensors, saved_steps, trainer_state
-from tigon.checkpoint import model_files
+from tigon.checkpoint import merged_files
 from tigon.cli.export import export
 from tigon.errors import TigonError
 
@@ -141,7 +141,7 @@ def test_evaluation_data_alone_is_evaluated_at_the_end(runs):
 
 
 def test_an_export_keeps_out_other_exports_and_runs_and_a_run_keeps_out_exports(runs, monkeypatch):
-    out, write_files, refusals = runs.folder / "out", model_files.write_files, []
+    out, write_files, refusals = runs.folder / "out", merged_files.write_files, []
 
     def intrude(*_):
         for command in (lambda: export_to(runs, out, "overwrite_output_dir=true"), runs.train):
@@ -150,7 +150,7 @@ def test_an_export_keeps_out_other_exports_and_runs_and_a_run_keeps_out_exports(
             refusals.append(command)
 
     runs.train(max_steps=1, during=intrude)
-    monkeypatch.setattr(model_files, "write_files", lambda *given: (write_files(*given), intrude()))
+    monkeypatch.setattr(merged_files, "write_files", lambda *given: (write_files(*given), intrude()))
     export_to(runs, out, "overwrite_output_dir=true")
     assert len(refusals) == 4
     assert_same_tensors(out, runs.inputs / "model")

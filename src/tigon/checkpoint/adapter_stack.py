@@ -1,5 +1,6 @@
 """Resolves a stack of adapters on a model, and checks each against the weights that it was trained on."""
 
+import filecmp
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from tigon.models.spec import ModelSpec
 from tigon.runtime.files import expand_home, read_json_object
 
 _KEY = "adapter_name_or_path"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def adapter_names(names: str | None) -> list[str]:
@@ -51,7 +53,7 @@ def adapter_with_tokenizer(names: Sequence[str]) -> Path | None:
     folders = [find_model(name, SIDE_FILES, _KEY) for name in names]
     if len(folders) < 2:
         return next(iter(folders), None)
-    added = {folder: _added_tokens(folder) for folder in folders if (folder / "tokenizer.json").is_file()}
+    added = {folder: added_tokens(folder) for folder in folders if (folder / "tokenizer.json").is_file()}
     for folder in reversed(added or folders):
         if all(tokens <= added[folder] for tokens in added.values()):
             return folder
@@ -59,6 +61,14 @@ def adapter_with_tokenizer(names: Sequence[str]) -> Path | None:
         f"{_KEY}: the tokenizers of {', '.join(map(str, added))} have different added tokens, so these "
         "adapters cannot be combined. Use them one at a time."
     )
+
+
+def tokenizer_folder(model: Path, adapter: Path | None) -> Path:
+    """Returns the adapter's folder if its tokenizer differs from the model's, and else the model's."""
+    if adapter is None or not (adapter / "tokenizer.json").is_file():
+        return model
+    names = [name for name in _TOKENIZER_FILES if (adapter / name).is_file()]
+    return adapter if any(filecmp.cmpfiles(model, adapter, names, shallow=False)[1:]) else model
 
 
 def adapter_fingerprint(folder: Path) -> str:
@@ -136,6 +146,7 @@ def _with_adapter(stack: BaseRecord, adapter: WeightsRecord) -> BaseRecord:
     return stack.model_copy(update={"adapters": (*stack.adapters, adapter)})
 
 
-def _added_tokens(folder: Path) -> set[tuple[int, str]]:
+def added_tokens(folder: Path) -> set[tuple[int, str]]:
+    """Returns the id and the text of each token that a folder's tokenizer has beside its vocabulary."""
     tokens = read_json_object(folder / "tokenizer.json").get("added_tokens")
     return {(token["id"], token["content"]) for token in tokens} if isinstance(tokens, list) else set()

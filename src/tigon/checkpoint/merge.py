@@ -1,153 +1,123 @@
 """Merges adapters into a checkpoint lazily, as its tensors are read, keeping its names and layout."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import torch
-from safetensors.torch import load_file
-from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from torch import Tensor
 
 from tigon.checkpoint.adapter_stack import find_adapter
-from tigon.checkpoint.load import uninitialized_model
+from tigon.checkpoint.block_fp8 import BLOCK
 from tigon.checkpoint.provenance import WeightsRecord
-from tigon.checkpoint.reader import Checkpoint
-from tigon.errors import TigonError
-from tigon.finetune.lora import WEIGHT_FILE, load_adapters
+from tigon.checkpoint.reader import STACKED_EXPERTS, Checkpoint
+from tigon.checkpoint.stored_adapter import (
+    LowRank,
+    StoredAdapter,
+    parameter_names,
+    parameter_shapes,
+    stacked_place,
+)
 from tigon.models.families import spec_of
-from tigon.models.patch.adapters import active_copy, is_lora, unwrapped
+from tigon.models.spec import ModelSpec
 
-# If experts are stored one by one, reads alternate between a layer's two expert weights.
-_RESIDENT_WEIGHTS = 2
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_CHUNK_ELEMENTS = 2**22  # The allocator reuses buffers of this size, and maps larger ones anew each time.
+
+Change = Tensor | LowRank  # A tensor replaces the weight.
 
 
-def merged(source: Checkpoint, config: PreTrainedConfig, adapters: Iterable[WeightsRecord]) -> Checkpoint:
-    """Merges the adapters in turn. If one changes a tied head or embedding, this unties them in `config`."""
-    for adapter in adapters:
-        source = MergedCheckpoint(source, config, find_adapter(adapter.name))
-        if source.unties:
-            for part in (config, config.get_text_config()):
-                part.tie_word_embeddings = False
-    return source
+def merged(source: Checkpoint, config: "PreTrainedConfig", adapters: Sequence[WeightsRecord]) -> Checkpoint:
+    """Merges the adapters in turn. If one changes the head or the embedding, this unties them in `config`."""
+    if not adapters:
+        return source
+    checkpoint = MergedCheckpoint(source, spec_of(config), adapters)
+    if checkpoint.unties:
+        for part in (config, config.get_text_config()):
+            part.tie_word_embeddings = False
+    return checkpoint
 
 
 class MergedCheckpoint(Checkpoint):
-    """A checkpoint with one adapter merged in.
+    """A checkpoint with adapters merged in. Any rows of any tensor can be merged on their own, on any device.
 
-    PEFT does the merging in fp32, on a model whose weights take memory only while they are being read.
+    Each adapter's sum is rounded to the stored dtype, so merging two equals exporting one and then the other.
     """
 
-    def __init__(self, source: Checkpoint, config: PreTrainedConfig, adapter: Path) -> None:
+    def __init__(self, source: Checkpoint, spec: ModelSpec, adapters: Sequence[WeightsRecord]) -> None:
         self._source, self.folder, self.tensors = source, source.folder, dict(source.tensors)
-        self._stored_as: dict[str, str] = {}
-        self._resident: list[_MergedWeight] = []
+        names, shapes = parameter_names(source, spec), parameter_shapes(source, spec)
+        self.adapters = [StoredAdapter(find_adapter(each.name), shapes) for each in adapters]
+        by_parameter: defaultdict[str, list[Change]] = defaultdict(list)
+        for adapter in self.adapters:
+            for name, change in (*adapter.whole.items(), *adapter.factors.items()):
+                by_parameter[name].append(change)
 
-        model: Any = uninitialized_model(source, config, torch.device("cpu"), torch.float32).requires_grad_(
-            False
+        tied = (f"{spec.embedding_path}.weight", f"{spec.head}.weight")
+        self.unties = any(name in by_parameter for name in tied)
+        self._copy_of: dict[str, str] = {}
+        for name in set(tied) - set(names.values()) if self.unties else ():
+            original = self._copy_of[name] = next(stored for stored in names if names[stored] in tied)
+            self.tensors[name], names[name] = self.tensors[original], name
+
+        self._changes: dict[str, list[Change]] = {}
+        is_transposed = any(
+            self.tensors[stored].shape != shapes[name]
+            for stored, name in names.items()
+            if STACKED_EXPERTS.fullmatch(name)
         )
-        spec = spec_of(config)
-        embedding, head = f"{spec.embedding_path}.weight", f"{spec.head}.weight"
-        head_module = spec.head_of(model)
-        tied = head_module.weight is model.get_parameter(embedding)
-        head_module.weight = nn.Parameter(torch.empty_like(head_module.weight), requires_grad=False)
-        weights = dict(model.named_parameters())
-        changes = _merge_steps(model, adapter)
+        for stored, name in names.items():
+            if place := stacked_place(name):
+                changes = [_of_expert(each, *place[1:]) for each in by_parameter.get(place[0], ())]
+            else:
+                flips = is_transposed and STACKED_EXPERTS.fullmatch(name)
+                changes = [each.mT if flips else each for each in by_parameter.get(name, ())]
+            if changes:
+                self._changes[stored] = changes
 
-        views = source.stored_views(weights)
-        self.unties: bool = tied and any(weights[name] in changes for name in (embedding, head))
-        if self.unties:
-            stored_as = {name: stored for stored, name in source.model_names(weights).items()}
-            stored = stored_as.get(embedding, head)
-            for name in (embedding, head):
-                key = stored_as.get(name, name)
-                self.tensors[key], self._stored_as[key] = self.tensors[stored], stored
-                views[key] = weights[name]
-        changed = {weight: _MergedWeight(weight, steps) for weight, steps in changes.items()}
-        # This maps each changed stored name to its weight. Separately stored experts share one weight.
-        self._weights: dict[str, _MergedWeight] = {}
-        for name, view in views.items():
-            if (weight := changed.get(view if view._base is None else view._base)) is not None:
-                weight.views[name] = view.detach()
-                self._weights[name] = weight
-        self.changed_weights = len(changed)
+    def is_changed(self, name: str) -> bool:
+        return name in self._changes
 
-    def read(self, name: str) -> Tensor:
-        if (weight := self._weights.get(name)) is None:
-            return self._read_source(name)
-        if weight not in self._resident:
-            if len(self._resident) == _RESIDENT_WEIGHTS:
-                self._resident.pop(0).release()
-            weight.merge(self._read_source)
-            self._resident.append(weight)
-        values = weight.views[name].to(
-            self.tensors[name].dtype, memory_format=torch.contiguous_format, copy=True
-        )
-        if len(weight.views) == 1:
-            self._resident.pop(self._resident.index(weight)).release()
+    def read_unmerged(self, name: str) -> Tensor:
+        """Returns a tensor as the source has it."""
+        return self._source.read(self._copy_of.get(name, name))
+
+    def row_ranges(self, name: str) -> Iterator[slice]:
+        """Splits a tensor's first dimension into ranges of a few megabytes, which split no FP8 block."""
+        shape = self.tensors[name].shape
+        if len(shape) < 2 or any(map(_normalizes_columns, self._changes.get(name, ()))):
+            yield slice(None)
+            return
+        multiple = BLOCK if len(shape) == 2 else 1
+        step = max(1, _CHUNK_ELEMENTS // (multiple * shape[1:].numel())) * multiple
+        yield from (slice(start, start + step) for start in range(0, shape[0], step))
+
+    def merge_rows(self, name: str, rows: slice, values: Tensor) -> Tensor:
+        """Takes `values`, which are these rows of the unmerged tensor, and returns them merged."""
+        for change in self._changes.get(name, ()):
+            values = (
+                change[rows].to(values) if isinstance(change, Tensor) else change.rows(rows).add_to(values)
+            )
         return values
 
-    def _read_source(self, name: str) -> Tensor:
-        return self._source.read(self._stored_as.get(name, name))
+    def read(self, name: str) -> Tensor:
+        stored = self.read_unmerged(name)
+        if not self.is_changed(name):
+            return stored
+        values = torch.empty_like(stored)
+        for rows in self.row_ranges(name):
+            values[rows] = self.merge_rows(name, rows, stored[rows])
+        return values
 
 
-class _MergedWeight:
-    """A weight that an adapter changes. It has storage only between `merge` and `release`."""
-
-    def __init__(self, weight: Tensor, steps: Sequence[Callable[[], object]]) -> None:
-        self.views: dict[str, Tensor] = {}
-        self._weight, self._view, self._steps = weight, weight.detach(), steps
-        self._nbytes = weight.untyped_storage().nbytes()
-
-    @torch.no_grad()
-    def merge(self, read: Callable[[str], Tensor]) -> None:
-        if not (storage := self._view.untyped_storage()).nbytes():
-            storage.resize_(self._nbytes)
-        for stored, view in self.views.items():
-            view.copy_(read(stored))
-        for step in self._steps:
-            step()
-        self._view.copy_(self._weight)  # Some kinds of LoRA give the weight new memory.
-        self._weight.data = self._view
-
-    def release(self) -> None:
-        self._view.untyped_storage().resize_(0)
+def _of_expert(change: Change, index: int, half: int | None) -> Change:
+    if isinstance(change, Tensor):
+        return change[index] if half is None else change[index].chunk(2)[half]
+    change, width = change.expert(index), change.b.shape[1] // 2
+    return change if half is None else change.rows(slice(half * width, (half + 1) * width))
 
 
-def _merge_steps(model: Any, folder: Path) -> dict[Tensor, list[Callable[[], object]]]:
-    """Returns, for each changed weight, the steps that turn its stored values into the merged ones."""
-    config = load_adapters(model, folder, trainable=False).peft_model.peft_config["default"]
-    if (
-        config.bias != "none"
-        or config.lora_bias
-        or config.ensure_weight_tying
-        or config.trainable_token_indices
-        or config.alora_invocation_tokens
-    ):
-        raise TigonError(
-            f"The adapter in {folder} trains biases, single tokens or tied copies, or needs invocation "
-            "tokens, which Tigon cannot merge. Merge it with PEFT's merge_and_unload."
-        )
-    changes: dict[Tensor, list[Callable[[], object]]] = defaultdict(list)
-    parameters = dict(model.named_parameters())
-    # PEFT stores an adapted embedding or head whole, and it may have been trained.
-    for name, tensor in load_file(folder / WEIGHT_FILE).items():
-        model_name = name.removeprefix("base_model.model.")
-        if ".lora_" not in name and model_name in parameters:
-            changes[parameters[model_name]].append(partial(parameters[model_name].copy_, tensor))
-    for module in model.modules():
-        if is_lora(module):
-            weight = getattr(unwrapped(module), getattr(module, "parameter_name", "weight"))
-            changes[weight].append(partial(_merge_layer, module))
-        elif (copy := active_copy(module)) is not module:
-            for weight, trained in zip(module.original_module.parameters(), copy.parameters(), strict=True):
-                changes[weight].append(partial(weight.copy_, trained))
-    return changes
-
-
-def _merge_layer(layer: Any) -> None:
-    # The weight was just reloaded, and PEFT would otherwise skip a second merge.
-    layer.merged_adapters.clear()
-    layer.merge()
+def _normalizes_columns(change: Change) -> bool:
+    return isinstance(change, LowRank) and change.magnitude is not None and change.magnitude.shape[1] > 1

@@ -11,7 +11,7 @@ from tigon.checkpoint.hub import SIDE_FILES, WEIGHT_FILES, find_model, read_mode
 from tigon.checkpoint.merge import merged
 from tigon.checkpoint.provenance import BASE_FILE, BaseRecord, find_base
 from tigon.checkpoint.reader import Checkpoint
-from tigon.checkpoint.starting_point import ResizedVocab, StartingPoint, grow_vocabulary
+from tigon.checkpoint.starting_point import StartingPoint, grow_vocabulary, resized
 from tigon.config.schema import TrainConfig
 from tigon.config.step_settings import Lora
 from tigon.errors import TigonError
@@ -86,7 +86,7 @@ def reference_weights(stack: BaseRecord, own: PreTrainedConfig) -> Checkpoint:
     """Returns a separate reference's weights, resized to its vocabulary and with its adapters merged."""
     folder = find_model(stack.model.name, (*SIDE_FILES, *WEIGHT_FILES), "ref_model")
     has_grown = read_model_config(folder).get_text_config().vocab_size < own.get_text_config().vocab_size
-    source = ResizedVocab(Checkpoint(folder), folder, own, None) if has_grown else Checkpoint(folder)
+    source = resized(Checkpoint(folder), folder, own) if has_grown else Checkpoint(folder)
     return merged(source, own, stack.adapters)
 
 

@@ -1,21 +1,20 @@
 """The model that a run starts from: a checkpoint as it is, one with added tokens, or a config alone."""
 
-import filecmp
 import json
 import shutil
 import tempfile
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Qwen2Tokenizer
 
-from tigon.checkpoint.adapter_stack import adapter_names, adapter_with_tokenizer
+from tigon.checkpoint.adapter_stack import adapter_names, adapter_with_tokenizer, tokenizer_folder
 from tigon.checkpoint.block_fp8 import block_shape_of
 from tigon.checkpoint.hub import (
+    LEGACY_TOKENIZER_FILES,
     SIDE_FILES,
     WEIGHT_FILES,
     find_model,
@@ -32,6 +31,7 @@ from tigon.checkpoint.prompt_settings import (
 )
 from tigon.checkpoint.random_init import RandomInit
 from tigon.checkpoint.reader import Checkpoint
+from tigon.checkpoint.resized_vocab import ResizedVocab, vocabulary_for
 from tigon.config.schema import TrainConfig
 from tigon.data.encoding import make_encoder
 from tigon.data.examples import RowEncoder
@@ -42,11 +42,6 @@ from tigon.finetune.lora import CONFIG_FILE
 from tigon.models.families import spec_of
 from tigon.models.spec import ModelSpec
 from tigon.runtime.files import expand_home, read_json_object
-
-_VOCABULARY_MULTIPLE = 64
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-# Saving a tokenizer moves the contents of these files into others.
-_REPLACED_FILES = ("added_tokens.json", "special_tokens_map.json", "chat_template.json")
 
 
 class StartingPoint:
@@ -125,15 +120,7 @@ class StartingPoint:
         checkpoint = Checkpoint(find_model(self.config.model_name_or_path, WEIGHT_FILES))
         if self.folder == self.original:
             return checkpoint
-        return ResizedVocab(checkpoint, self.folder, self.model_config, self)
-
-
-def tokenizer_folder(model: Path, adapter: Path | None) -> Path:
-    """Returns the adapter's folder if its tokenizer differs from the model's, and else the model's."""
-    if adapter is None or not (adapter / "tokenizer.json").is_file():
-        return model
-    names = [name for name in _TOKENIZER_FILES if (adapter / name).is_file()]
-    return adapter if any(filecmp.cmpfiles(model, adapter, names, shallow=False)[1:]) else model
+        return resized(checkpoint, self.folder, self.model_config, self)
 
 
 def with_adapter_files(source: Checkpoint, adapters: Sequence[Path]) -> Checkpoint:
@@ -145,9 +132,14 @@ def with_adapter_files(source: Checkpoint, adapters: Sequence[Path]) -> Checkpoi
     config, tokenizer = read_model_config(source.folder), _tokenizer_before(prompt, tokenizer_source)
     if tokenizer_source != source.folder:
         grow_vocabulary(config, tokenizer)
-    return ResizedVocab(
+    return resized(
         source, _edited_side_files(source, source.folder, config, tokenizer, prompt), config, source
     )
+
+
+def resized(base: Checkpoint, folder: Path, config: PreTrainedConfig, owner: object = None) -> Checkpoint:
+    """Returns the checkpoint with the config's vocabulary, and with the side files in `folder`."""
+    return ResizedVocab(base, folder, spec_of(config), config.get_text_config().vocab_size, owner)
 
 
 def _tokenizer_before(saved: SavedPrompt | None, folder: Path) -> PreTrainedTokenizerBase:
@@ -200,10 +192,8 @@ def _adopt_template_eos(tokenizer: PreTrainedTokenizerBase, template: str | None
 def grow_vocabulary(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> bool:
     """Raises the config's `vocab_size` to cover the tokenizer, and returns whether it had to."""
     text = config.get_text_config()
-    if len(tokenizer) <= text.vocab_size:
-        return False
-    text.vocab_size = -(-len(tokenizer) // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
-    return True
+    before, text.vocab_size = text.vocab_size, vocabulary_for(len(tokenizer), text.vocab_size)
+    return bool(text.vocab_size > before)
 
 
 def _temporary_folder(owner: object) -> Path:
@@ -225,7 +215,7 @@ def _edited_side_files(
     """
     copy = _temporary_folder(owner)
     for name in SIDE_FILES:
-        if (folder / name).is_file() and name not in _REPLACED_FILES:
+        if (folder / name).is_file() and name not in LEGACY_TOKENIZER_FILES:
             shutil.copyfile(folder / name, copy / name)
     tokenizer.save_pretrained(copy)
     stored: Any = read_json_object(folder / "config.json")
@@ -244,27 +234,3 @@ def _edited_side_files(
     if prompt:
         write_prompt(copy, prompt, tokenizer.chat_template, config)
     return copy
-
-
-class ResizedVocab(Checkpoint):
-    """A checkpoint with edited side files, whose embedding and head gain rows for a larger vocabulary."""
-
-    def __init__(self, base: Checkpoint, folder: Path, config: PreTrainedConfig, owner: object) -> None:
-        self._base, self.folder, self._owner = base, folder, owner
-        self.tensors = dict(base.tensors)
-        spec = spec_of(config)
-        for name, stored in base.tensors.items():
-            if name.endswith((f"{spec.embedding}.weight", f"{spec.head}.weight")):
-                rows = max(stored.shape[0], config.get_text_config().vocab_size)
-                self.tensors[name] = replace(stored, shape=torch.Size([rows, *stored.shape[1:]]))
-
-    def read(self, name: str) -> torch.Tensor:
-        old = self._base.read(name)
-        if old.shape == self.tensors[name].shape:
-            return old
-        # New rows lie near the mean. The fixed seed gives the same rows at each read, and to both tied
-        # weights.
-        generator = torch.Generator().manual_seed(0)
-        noise = torch.randn(self.tensors[name].shape[0] - len(old), old.shape[1], generator=generator)
-        new = old.mean(0, dtype=torch.float32) + noise / old.shape[1] ** 0.5
-        return torch.cat([old, new.to(old.dtype)])

@@ -1,25 +1,40 @@
-"""`tigon export`: checks the export folder, and merges adapters into their model."""
+"""`tigon export`: checks the export folder, and writes a model or an adapter that a server can load."""
 
-from tigon.cli.common import ConfigFile, Overrides
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tigon.cli.common import Overrides, plain_console
 
 
-def export(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Merge a LoRA adapter into its model.
+def export(
+    source: Annotated[
+        Path,
+        typer.Argument(help="A run's folder, a checkpoint, any adapter or model, or a YAML export config."),
+    ],
+    overrides: Overrides = None,
+) -> None:
+    """Write a trained model in a form that a server can load.
 
-    Example: tigon export --model_name_or_path MODEL --adapter_name_or_path ADAPTER --export_dir merged
+    --export_format is merged (the default), fp8, or vllm or sglang for the adapter alone.
+
+    Example: tigon export saves/my-lora --export_format fp8
     """
     from tigon.config.load import read_export_config
     from tigon.runtime.publishing import locked
     from tigon.train.file_conflicts import check_no_model_in
     from tigon.train.preflight import check_output_dir
 
-    settings, no_effect = read_export_config(config, overrides or ())
-    with locked(settings.export_dir, "export_dir"):
-        check_output_dir(settings.export_dir, overwrite=settings.overwrite_output_dir, key="export_dir")
-        check_no_model_in(settings, settings.export_dir, "export_dir")
+    settings, no_effect = read_export_config(source, overrides or ())
+    folder, say = settings.folder, plain_console().print
+    with locked(folder, "export_dir"):
+        check_output_dir(folder, overwrite=settings.overwrite_output_dir, key="export_dir")
         for key, reason in no_effect.items():
-            print(f"{key} has no effect: {reason}.")
+            say(f"{key} has no effect: {reason}.")
 
-        from tigon.checkpoint.export import export as export_model
+        from tigon.checkpoint import export as exporting
 
-        print(*export_model(settings), sep="\n")
+        settings = exporting.with_base_model(settings)
+        check_no_model_in(settings, folder, "export_dir")
+        exporting.export(settings, say)

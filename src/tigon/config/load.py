@@ -15,9 +15,10 @@ from tigon.config.dialects.rules import Dialect
 from tigon.config.dialects.suggestions import unknown_key_problem
 from tigon.config.dialects.swift import COMMANDS
 from tigon.config.dialects.translation import Translation, find_dialect, translate
+from tigon.config.keys.export import ExportConfig, with_source_folder
 from tigon.config.problems import value_problems
 from tigon.config.recipes import Recipe, find_recipe, suggest_recipe
-from tigon.config.schema import ExportConfig, TrainConfig
+from tigon.config.schema import TrainConfig
 from tigon.config.secrets import is_secret
 from tigon.errors import TigonError
 from tigon.runtime.files import read_text
@@ -72,8 +73,15 @@ def recipe_at(path: Path) -> Recipe | None:
 
 
 def read_export_config(path: Path, overrides: Sequence[str] = ()) -> tuple[ExportConfig, dict[str, str]]:
-    """Returns the export config, and the reason why each of other trainers' keys has no effect."""
-    config, translation = _validate(*_read(path, overrides, {}, is_training=False), ExportConfig, EXPORT)
+    """Returns the export config, and the reason why each of other trainers' keys has no effect.
+
+    `path` is a config file, or the folder of the adapter or the model to export.
+    """
+    if path.is_dir():
+        settings, place = with_source_folder(read_overrides(overrides), path), str(path)
+    else:
+        settings, place = _read(path, overrides, {}, is_training=False)
+    config, translation = _validate(settings, place, ExportConfig, EXPORT)
     return config, translation.no_effect
 
 

@@ -9,7 +9,6 @@ from tigon.config.secrets import is_secret
 _REQUIRED_VALUE = {
     "model_name_or_path": "a model's folder or its name on the Hugging Face hub",
     "output_dir": "the folder for the trained model",
-    "export_dir": "the folder for the merged model",
 }
 
 

@@ -1,4 +1,4 @@
-"""The configs of `tigon train` and `tigon export`, and the settings that are derived from their keys.
+"""The config of `tigon train`, and the settings that are derived from its keys.
 
 Names and defaults are LLaMA-Factory's wherever it has the same setting. The keys of a training config are
 declared in `tigon.config.keys`.
@@ -6,18 +6,17 @@ declared in `tigon.config.keys`.
 
 import math
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from tigon.config.checks import contradictions
 from tigon.config.dialects.translation import Translation
 from tigon.config.keys.data import DatasetKeys, LoaderKeys, MediaKeys, TemplateKeys
 from tigon.config.keys.model import LoraKeys, MethodKeys, ModelKeys
 from tigon.config.keys.objective import DpoKeys, GenerationKeys, GrpoKeys, ReferenceKeys, RewardKeys
-from tigon.config.keys.output import CheckpointKeys, EvaluationKeys, OutputKeys
+from tigon.config.keys.output import CheckpointKeys, EvaluationKeys, HubKeys, OutputKeys
 from tigon.config.keys.training import BatchKeys, DeviceKeys, LossKeys, OptimizerKeys, ParallelKeys
-from tigon.config.keys.types import Section, UserPath
 from tigon.config.mock_data import MOCK, own_mock
 from tigon.config.secrets import without_secrets
 from tigon.config.stages import rolls_out
@@ -49,6 +48,7 @@ TOKENIZING_KEYS = (
 # pydantic collects fields from the last base to the first, so a saved config and docs/config.md list these
 # sections from the bottom up.
 class TrainConfig(
+    HubKeys,
     EvaluationKeys,
     CheckpointKeys,
     OutputKeys,
@@ -206,26 +206,3 @@ class TrainConfig(
         if self.disable_shuffling:
             return None
         return self.seed if self.data_seed is None else self.data_seed
-
-
-class ExportConfig(Section):
-    """Export
-
-    `tigon export` reads only these keys. The guide is docs/lora.md#merging.
-    """
-
-    model_name_or_path: Annotated[str, Field(min_length=1)]
-    """The model that the adapter was trained on."""
-    adapter_name_or_path: str | None = None
-    """LoRA adapters in safetensors, from Tigon or PEFT, to merge in turn. Without any, the model is
-    copied."""
-    allow_other_base: bool = False
-    """Merge into other base weights than the adapter was trained on."""
-    export_dir: UserPath
-    """The folder for the merged model. It is refused if it holds files, unless `overwrite_output_dir` is
-    true."""
-    export_size: Annotated[float, Field(gt=0, le=10**6)] = 5
-    """The largest size of a safetensors shard, in GB."""
-    overwrite_output_dir: bool = False
-    """Replace a model that Tigon wrote in `export_dir`. See
-    docs/checkpoints.md#which-files-tigon-replaces."""

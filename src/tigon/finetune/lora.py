@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from tigon.config.step_settings import Lora, StepSettings
 from tigon.errors import TigonError
@@ -28,8 +27,8 @@ from tigon.versions import installed_version, release_of, require_supported
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILE = "adapter_model.safetensors"
 SCALE_KEYS = ("lora_alpha", "use_rslora", "alpha_pattern")
+KEY_PREFIX = "base_model.model."
 
-_KEY_PREFIX = "base_model.model."
 _SUPPORTED_INITS = (True, False, "gaussian", "orthogonal", "eva")
 _EXPERT_FACTOR_KEY = re.compile(r"\.experts\.(base_layer\.)?lora_")
 _TIED_WARNING = ".*tie_word_embeddings"  # This warning concerns merging, which `tigon export` gets right.
@@ -103,6 +102,8 @@ class FrozenAdapters:
 
     def capture(self, dtype: torch.dtype) -> int:
         """Copies this rank's trained parameters as they are now, and returns the bytes that takes."""
+        from torch.distributed.tensor import DTensor  # The import is slow, and an export needs none of it.
+
         for module in self._model.modules():
             for name, parameter in module.named_parameters(recurse=False):
                 if parameter.requires_grad and not is_unmaterialized(parameter):
@@ -171,9 +172,7 @@ def whole_weights(lora: Lora) -> tuple[str, ...]:
     """Returns the modules and parameters that PEFT copies or overwrites as it adds the adapters."""
     if not lora.start:
         return lora.whole_modules
-    return tuple(
-        plain_name(k.removeprefix(_KEY_PREFIX)) for k in stored_keys(lora.start) if ".lora_" not in k
-    )
+    return tuple(plain_name(k.removeprefix(KEY_PREFIX)) for k in stored_keys(lora.start) if ".lora_" not in k)
 
 
 def quantization_of(method: object) -> tuple[int | None, tuple[str, ...]]:
@@ -237,7 +236,7 @@ def load_adapters(model: Any, folder: Path, *, trainable: bool) -> Adapters:
         cause = " ".join(str(error).split())[:300]
         raise TigonError(f"{where} does not fit this model ({cause}). {advice}") from error
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    carried = {key: name for key in stored if (name := key.removeprefix(_KEY_PREFIX)) in parameters}
+    carried = {key: name for key in stored if (name := key.removeprefix(KEY_PREFIX)) in parameters}
     notes = [f"LoRA continues from {folder}"]
     config: Any = peft_model.peft_config["default"]
     if config.bias != "none" or config.trainable_token_indices:

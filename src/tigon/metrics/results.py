@@ -52,10 +52,10 @@ def draw_plots(files: Publisher, history: History) -> Path:
     with draft_in(files.folder) as draft:
         for name, file_name in PLOT_FILES.items():
             if name == "speed":
-                _draw(list(_speeds(history)), "tokens a second", draft / file_name)
+                draw_curve(list(_speeds(history)), "tokens a second", draft / file_name)
             else:
                 curve = [(each["step"], each[name]) for each in history.entries if each.get(name) is not None]
-                _draw(curve, name, draft / file_name)
+                draw_curve(curve, name, draft / file_name)
         return files.publish(draft)
 
 
@@ -67,7 +67,8 @@ def _speeds(history: History) -> Iterator[tuple[int, float]]:
             yield entry["step"], (after.tokens - before.tokens) / (after.seconds - before.seconds)
 
 
-def _draw(curve: Curve, label: str, path: Path) -> None:
+def draw_curve(curve: Curve, label: str, path: Path) -> None:
+    """Plots a metric against the step. An empty curve gives no file."""
     if not curve:
         return
     from matplotlib.figure import Figure  # pyplot would look for a display.

@@ -14,8 +14,9 @@ from tigon.checkpoint.saved_names import (
     TRAINER_STATE_FILE,
     UNFINISHED_FILE,
 )
+from tigon.config.keys.export import ExportConfig
 from tigon.config.load import RESOLVED_FILE
-from tigon.config.schema import ExportConfig, TrainConfig
+from tigon.config.schema import TrainConfig
 from tigon.data.readers.sources import Source, find_sources
 from tigon.errors import TigonError
 from tigon.metrics.reporters import LOG_FILE

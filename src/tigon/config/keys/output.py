@@ -50,17 +50,28 @@ class OutputKeys(Section):
     """The run's name in the tracking services. If unset, it is the output folder's name."""
     logging_dir: UserPath | None = None
     """TensorBoard's folder. If unset, it is a folder in `output_dir/runs`."""
+
+
+class HubKeys(Section):
+    """Uploading
+
+    `tigon export` reads these keys too. The guide is docs/serving.md#uploading.
+    """
+
     push_to_hub: bool = False
-    """Upload the final model and its card to the Hugging Face hub. Checkpoints are not uploaded."""
+    """Upload the final model and its model card to the Hugging Face hub. Checkpoints, logs and predictions
+    are never uploaded."""
     hub_model_id: str | None = None
-    """The repository to upload to. If unset, it has the output folder's name."""
+    """The repository, as `owner/name`, or as `name` in your own account. If unset, it is the folder's
+    name."""
     hub_private_repo: bool | None = None
-    """Whether a repository that the upload creates is private. If unset, it is."""
+    """If unset, a new repository is private, and an existing one stays as it is. `false` makes a new one
+    public, and `true` refuses an existing one that is public."""
     hub_revision: str | None = None
-    """The branch to upload to. If unset, it is `main`."""
+    """The branch to upload to, which is created if needed. If unset, it is the main branch."""
     hub_token: Annotated[str | None, Field(repr=False)] = None
-    """The access token for the upload, which is never printed or saved. If unset, it is `HF_TOKEN`, or that
-    of `hf auth login`."""
+    """The access token, which is never saved or shown. If unset, it is `HF_TOKEN`, or the one from
+    `hf auth login`."""
 
 
 class CheckpointKeys(Section):
