@@ -52,8 +52,10 @@ class MergedCheckpoint(Checkpoint):
         self.adapters = [StoredAdapter(find_adapter(each.name), shapes) for each in adapters]
         by_parameter: defaultdict[str, list[Change]] = defaultdict(list)
         for adapter in self.adapters:
-            for name, change in (*adapter.whole.items(), *adapter.factors.items()):
-                by_parameter[name].append(change)
+            for name, tensor in adapter.whole.items():
+                by_parameter[name].append(tensor)
+            for name, factors in adapter.factors.items():
+                by_parameter[name].append(factors)
 
         tied = (f"{spec.embedding_path}.weight", f"{spec.head}.weight")
         self.unties = any(name in by_parameter for name in tied)

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from tigon.checkpoint.servers import Server
 from tigon.checkpoint.stored_adapter import LowRank, StoredAdapter
 from tigon.finetune.lora import KEY_PREFIX
-from tigon.models.spec import EXPERT_WEIGHTS, MixerKind, ModelSpec
+from tigon.models.spec import EXPERT_WEIGHTS, MixerKind, ModelSpec, Projection
 from tigon.versions import installed_version
 
 _GATE_UP, _DOWN = EXPERT_WEIGHTS
@@ -111,7 +111,7 @@ class ServedAdapter:
 
 def _fused_with(spec: ModelSpec, name: str) -> Iterator[str]:
     """Yields a parameter's name, and those of the parameters that the servers fuse with it."""
-    groups = [(spec.mlp.gate, spec.mlp.up)]
+    groups: list[Sequence[Projection]] = [(spec.mlp.gate, spec.mlp.up)]
     for mixer in spec.mixers:
         # The delta rule's gates are a second fused matrix.
         groups += (

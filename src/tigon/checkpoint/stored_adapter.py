@@ -3,6 +3,7 @@
 Importing PEFT and transformers takes longer than merging an 8B model, so this reads PEFT's format itself.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -222,7 +223,8 @@ class StoredAdapter:
 
         if rank != (expected := setting("r", "rank_pattern")):
             raise self._misfit(f" ({name} has rank {rank}, and {CONFIG_FILE} says {expected})")
-        return setting("lora_alpha", "alpha_pattern") / rank ** (0.5 if self._config.get("use_rslora") else 1)
+        divisor = math.sqrt(rank) if self._config.get("use_rslora") else rank
+        return setting("lora_alpha", "alpha_pattern") / divisor
 
     def _require_targets(self) -> None:
         """Refuses an adapter that lacks a layer which its config names, as one for a smaller model does."""
