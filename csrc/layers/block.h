@@ -62,7 +62,8 @@ struct LayerBatch {
   OptionalTensor valid_rows;
   OptionalTensor replayed;
   OptionalTensor router_bias;
-  // If samples share rows, these are the indices of their Forest. The table and cu_seqlens then count tokens.
+  // If samples share rows, these are the indices of their Forest. cu_seqlens then counts tokens.
+  OptionalTensor cu_rows;
   OptionalTensor row_of_token;
   OptionalTensor sorted_rows;
   OptionalTensor order;

@@ -16,12 +16,11 @@ struct LayerFootprint {
 };
 
 inline LayerFootprint layer_footprint(const LayerShape& layer, Recompute level) {
-  const LayerShape whole = layer.seen_by_mixer();
-  const Footprint mixer = layer.is_recurrent ? delta_rule_footprint(whole) : attention_footprint(whole);
-  const bool reads_saved_output = !layer.gates_attention && layer.repeated_rows == 0;
+  const Footprint mixer =
+      layer.is_recurrent ? delta_rule_footprint(layer.with_repeated_rows()) : attention_footprint(layer);
   const Footprint output = layer.is_recurrent
                                ? linear_footprint(layer, layer.recurrent_value_width, false)
-                               : linear_footprint(layer, layer.query_width, reads_saved_output);
+                               : linear_footprint(layer, layer.query_width, !layer.gates_attention);
   const auto feed_forward = layer.experts > 0 ? moe_footprint : mlp_footprint;
   const Footprint full = feed_forward(layer, /*recomputes=*/false);
   const Footprint second_half = feed_forward(layer, level != Recompute::none);
@@ -40,7 +39,7 @@ inline LayerFootprint layer_footprint(const LayerShape& layer, Recompute level) 
     if (!layer.is_split) freed = full.saved - second_half.saved;
   } else {
     const bool keeps_attention = level == Recompute::products && !layer.is_recurrent;
-    const int64_t attention = keeps_attention ? attention_result_bytes(whole) : 0;
+    const int64_t attention = keeps_attention ? attention_result_bytes(layer) : 0;
     // A split layer holds these outside autograd, and does not sort its tokens again.
     result.resident = layer.is_split ? attention + routing_bytes(layer) : 0;
     result.saved = residual + std::max(attention, result.resident);

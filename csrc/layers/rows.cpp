@@ -16,17 +16,13 @@ Array gather(const Call& call, const Array& source, const OptionalTensor& index_
 class ExpandRows : public Block {
  public:
   Activations forward(LayerCall& layer, Activations in, Saved& /*saved*/) const override {
-    return {gather(layer.call, in.x, layer.batch.row_of_token), in.residual};
+    return {copy_to_tokens(layer.call, layer.batch, in.x), in.residual};
   }
 
   Activations backward(LayerCall& layer, Activations grad, Saved& /*saved*/,
                        Sinks& /*sinks*/) const override {
-    const Call& call = layer.call;
-    const auto rows = call.values<int32_t>(layer.batch.sorted_rows, "sorted_rows", grad.x.rows);
-    const auto order = call.values<int64_t>(layer.batch.order, "order", grad.x.rows);
-    const Array sums = call.empty(layer.batch.first_tokens.value().numel(), grad.x.cols, grad.x.dtype);
-    fill_zero(sums.tensor());
-    call.launch(ScatterRows{.rows = grad.x, .sorted_index = rows.data, .order = order.data, .table = sums});
+    const Array sums = layer.call.empty(layer.batch.first_tokens.value().numel(), grad.x.cols, grad.x.dtype);
+    sum_over_tokens(layer.call, layer.batch, grad.x, sums);
     return {sums, grad.residual};
   }
 };
@@ -58,6 +54,17 @@ class SelectRows : public Block {
 };
 
 }  // namespace
+
+Array copy_to_tokens(const Call& call, const LayerBatch& batch, const Array& rows) {
+  return gather(call, rows, batch.row_of_token);
+}
+
+void sum_over_tokens(const Call& call, const LayerBatch& batch, const Array& tokens, const Array& sums) {
+  const auto rows = call.values<int32_t>(batch.sorted_rows, "sorted_rows", tokens.rows);
+  const auto order = call.values<int64_t>(batch.order, "order", tokens.rows);
+  fill_zero(sums.tensor());
+  call.launch(ScatterRows{.rows = tokens, .sorted_index = rows.data, .order = order.data, .table = sums});
+}
 
 std::unique_ptr<Block> make_expand_rows() { return std::make_unique<ExpandRows>(); }
 std::unique_ptr<Block> make_first_tokens() { return std::make_unique<FirstTokens>(); }

@@ -15,12 +15,12 @@ using Tensors = std::vector<OptionalTensor>;
 
 LayerCall read_call(const Call& call, const LayerOptions& options, const Tensors& batch, int64_t max_seqlen,
                     ScalarType dtype) {
-  call.require(batch.size() == 12, "batch has ", batch.size(), " tensors, but must have LayerBatch's 12");
+  call.require(batch.size() == 13, "batch has ", batch.size(), " tensors, but must have LayerBatch's 13");
   return {call,
           call.dtype(dtype, "dtype"),
           options,
           {batch[0], batch[1], batch[2], batch[3], batch[4], batch[5], batch[6], batch[7], batch[8], batch[9],
-           batch[10], batch[11], max_seqlen}};
+           batch[10], batch[11], batch[12], max_seqlen}};
 }
 
 // `needs_grad` has a flag for x, and then one for each parameter.

@@ -46,8 +46,7 @@ int64_t head_bytes(const StepShape& step) {
 int64_t lasting_bytes(const StepShape& step) {
   const StackShape& vision = step.vision;
   const auto table = [](const StackShape& stack) {
-    return stack.heads > 0 ? (stack.rows + stack.repeated_rows) * stack.query_width / stack.heads * kWordBytes
-                           : 0;
+    return stack.heads > 0 ? stack.rows * stack.query_width / stack.heads * kWordBytes : 0;
   };
   // Four patches make a token. Without a backward pass, only the mergers' and the tower's outputs stay.
   const int64_t merged = step.mergers_have_backward ? step.mergers * (3 * vision.width + step.text.width / 2)
@@ -112,8 +111,7 @@ double recomputed_flops(const StackShape& stack, Recompute level) {
 
 int64_t mixer_state_bytes(const StackShape& stack, int64_t element_bytes) {
   const LayerShape layer{stack, false, element_bytes};
-  return mean_block(stack, attention_state_bytes(layer.seen_by_mixer()),
-                    recurrent_state_bytes(layer.seen_by_mixer()));
+  return mean_block(stack, attention_state_bytes(layer), recurrent_state_bytes(layer.with_repeated_rows()));
 }
 
 int64_t peak_bytes(const StepShape& step, const ActivationPlan& plan) {

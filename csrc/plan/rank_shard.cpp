@@ -16,7 +16,9 @@ StepShape shape_on_rank(StepShape model, const BatchShape& batch, const RankShar
   StackShape& text = model.text;
   text.rows = ceil_div(batch.tokens - batch.shared_tokens, shard.sequence_ranks);
   text.repeated_rows = ceil_div(batch.shared_tokens, shard.sequence_ranks);
-  text.attention_pairs = batch.attention_pairs / shard.sequence_ranks;
+  // A shared prefix has no queries. This takes it for the same part of every sample.
+  const double shared = static_cast<double>(batch.shared_tokens) / std::max<int64_t>(batch.tokens, 1);
+  text.attention_pairs = batch.attention_pairs * (1 - shared * shared) / shard.sequence_ranks;
   text.received_rows = text.rows * destinations_per_token(shard.expert_ranks, text.top_k);
   text.last_mlp_in_bf16 = text.last_mlp_in_bf16 && shard.is_last;
   text.is_split = shard.sequence_ranks > 1 || shard.expert_ranks > 1;

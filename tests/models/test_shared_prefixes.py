@@ -107,7 +107,9 @@ def test_a_profiles_stock_model_gets_the_whole_samples_back():
     samples, config = samples_of(itemgetter(0, 3, 2)(forking_chats("qwen3_vl"))), build("qwen3_vl").config
     whole, restored = (with_whole_samples(pack_for_training(samples, config, each)) for each in (False, True))
     assert restored.boundaries.forest and restored.frame_lengths == whole.frame_lengths
-    for read in map(attrgetter, ["token_ids", "targets.rows.index", "patches.pixels", "patches.positions"]):
+    for read in map(
+        attrgetter, ["token_ids", "positions", "targets.rows.index", "patches.pixels", "patches.positions"]
+    ):
         assert torch.equal(read(restored), read(whole))
 
 

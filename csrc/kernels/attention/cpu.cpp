@@ -48,15 +48,23 @@ class HeadMatrix {
 };
 
 struct Task {
-  int64_t seq_start;
-  int64_t seqlen;
+  Sequence sequence;
   int64_t kv_head;
   int64_t first_head;
   int64_t end_head;
   int64_t head_dim;
 
-  Matrix head(const Matrix& matrix, int64_t index) const {
-    return matrix.block(seq_start, index * head_dim, seqlen, head_dim);
+  int64_t queries() const { return sequence.length - sequence.prefix; }
+  int64_t first_query_row() const { return sequence.query_start + sequence.prefix; }
+  int64_t visible_keys(int64_t query, bool causal) const {
+    return causal ? sequence.prefix + query + 1 : sequence.length;
+  }
+
+  Matrix query_rows(const Matrix& matrix, int64_t head) const {
+    return matrix.block(first_query_row(), head * head_dim, queries(), head_dim);
+  }
+  Matrix key_rows(const Matrix& matrix) const {
+    return matrix.block(sequence.start, kv_head * head_dim, sequence.length, head_dim);
   }
 };
 
@@ -65,9 +73,9 @@ void for_each_task(const Attention& op, const Cpu& cpu, const Body& body) {
   const int64_t group = op.heads() / op.kv_heads();
   // The sequence index varies fastest, so that every thread gets a mix of long and short sequences.
   parallel(cpu, op.num_seqs * op.kv_heads(), op.q.rows * op.q.cols, [&](int64_t index) {
-    const int32_t* start = op.cu_seqlens + index % op.num_seqs;
     const int64_t kv_head = index / op.num_seqs;
-    body(Task{start[0], start[1] - start[0], kv_head, kv_head * group, (kv_head + 1) * group, op.head_dim});
+    body(
+        Task{op.sequence(index % op.num_seqs), kv_head, kv_head * group, (kv_head + 1) * group, op.head_dim});
   });
 }
 
@@ -75,23 +83,23 @@ void for_each_task(const Attention& op, const Cpu& cpu, const Body& body) {
 
 void run(const Attention& op, const Cpu& cpu) {
   for_each_task(op, cpu, [&](const Task& task) {
-    const HeadMatrix k(task.head(op.k, task.kv_head));
-    const HeadMatrix v(task.head(op.v, task.kv_head));
-    std::vector<float> scores(task.seqlen);
+    const HeadMatrix k(task.key_rows(op.k));
+    const HeadMatrix v(task.key_rows(op.v));
+    std::vector<float> scores(task.sequence.length);
     for (int64_t head = task.first_head; head < task.end_head; ++head) {
-      const HeadMatrix q(task.head(op.q, head));
-      HeadMatrix out(task.seqlen, task.head_dim);
-      for (int64_t i = 0; i < task.seqlen; ++i) {
-        const int64_t visible = op.causal ? i + 1 : task.seqlen;
+      const HeadMatrix q(task.query_rows(op.q, head));
+      HeadMatrix out(task.queries(), task.head_dim);
+      for (int64_t i = 0; i < task.queries(); ++i) {
+        const int64_t visible = task.visible_keys(i, op.causal);
         for (int64_t j = 0; j < visible; ++j) scores[j] = op.scale * q.dot(i, k, j);
         const float max = *std::max_element(scores.begin(), scores.begin() + visible);
         double sum = 0;
         for (int64_t j = 0; j < visible; ++j) sum += scores[j] = exponential(scores[j] - max);
         const auto inv_sum = static_cast<float>(1.0 / sum);
         for (int64_t j = 0; j < visible; ++j) out.add(i, scores[j] * inv_sum, v, j);
-        op.lse[head * op.q.rows + task.seq_start + i] = static_cast<float>(max + std::log(sum));
+        op.lse[head * op.q.rows + task.first_query_row() + i] = static_cast<float>(max + std::log(sum));
       }
-      out.store(task.head(op.out, head));
+      out.store(task.query_rows(op.out, head));
     }
   });
 }
@@ -99,19 +107,19 @@ void run(const Attention& op, const Cpu& cpu) {
 void run(const AttentionBackward& op, const Cpu& cpu) {
   const Attention& forward = op.forward;
   for_each_task(forward, cpu, [&](const Task& task) {
-    const HeadMatrix k(task.head(forward.k, task.kv_head));
-    const HeadMatrix v(task.head(forward.v, task.kv_head));
-    HeadMatrix grad_k(task.seqlen, task.head_dim);
-    HeadMatrix grad_v(task.seqlen, task.head_dim);
+    const HeadMatrix k(task.key_rows(forward.k));
+    const HeadMatrix v(task.key_rows(forward.v));
+    HeadMatrix grad_k(task.sequence.length, task.head_dim);
+    HeadMatrix grad_v(task.sequence.length, task.head_dim);
     for (int64_t head = task.first_head; head < task.end_head; ++head) {
-      const HeadMatrix q(task.head(forward.q, head));
-      const HeadMatrix out(task.head(forward.out, head));
-      const HeadMatrix grad_out(task.head(op.grad_out, head));
-      HeadMatrix grad_q(task.seqlen, task.head_dim);
-      for (int64_t i = 0; i < task.seqlen; ++i) {
-        const float lse = forward.lse[head * forward.q.rows + task.seq_start + i];
+      const HeadMatrix q(task.query_rows(forward.q, head));
+      const HeadMatrix out(task.query_rows(forward.out, head));
+      const HeadMatrix grad_out(task.query_rows(op.grad_out, head));
+      HeadMatrix grad_q(task.queries(), task.head_dim);
+      for (int64_t i = 0; i < task.queries(); ++i) {
+        const float lse = forward.lse[head * forward.q.rows + task.first_query_row() + i];
         const float delta = grad_out.dot(i, out, i);
-        for (int64_t j = 0; j < (forward.causal ? i + 1 : task.seqlen); ++j) {
+        for (int64_t j = 0; j < task.visible_keys(i, forward.causal); ++j) {
           const float p = exponential(forward.scale * q.dot(i, k, j) - lse);
           const float grad_score = forward.scale * p * (grad_out.dot(i, v, j) - delta);
           grad_q.add(i, grad_score, k, j);
@@ -119,10 +127,10 @@ void run(const AttentionBackward& op, const Cpu& cpu) {
           grad_v.add(j, p, grad_out, i);
         }
       }
-      grad_q.store(task.head(op.grad_q, head));
+      grad_q.store(task.query_rows(op.grad_q, head));
     }
-    grad_k.store(task.head(op.grad_k, task.kv_head));
-    grad_v.store(task.head(op.grad_v, task.kv_head));
+    grad_k.store(task.key_rows(op.grad_k));
+    grad_v.store(task.key_rows(op.grad_v));
   });
 }
 

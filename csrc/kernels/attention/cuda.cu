@@ -42,19 +42,30 @@ struct HeadVector {
   }
 };
 
+// Finds the sequence that has this row of q or of k by binary search in their offsets.
+__device__ Sequence sequence_of(const Attention& op, const int32_t* offsets, int64_t row) {
+  int64_t low = 0;
+  for (int64_t high = op.num_seqs; high - low > 1;) {
+    const int64_t middle = (low + high) / 2;
+    (offsets[middle] <= row ? low : high) = middle;
+  }
+  return op.sequence(low);
+}
+
 struct RowRange {
   int64_t begin;
   int64_t end;
 };
 
-// Finds the rows of the token's sequence by binary search.
-__device__ RowRange sequence_of(const Attention& op, int64_t token) {
-  int64_t low = 0;
-  for (int64_t high = op.num_seqs; high - low > 1;) {
-    const int64_t middle = (low + high) / 2;
-    (op.cu_seqlens[middle] <= token ? low : high) = middle;
-  }
-  return {op.cu_seqlens[low], op.cu_seqlens[low + 1]};
+__device__ RowRange keys_seen_by(const Attention& op, int64_t query) {
+  const Sequence seq = sequence_of(op, op.query_offsets(), query);
+  return {seq.start, seq.start + (op.causal ? query - seq.query_start + 1 : seq.length)};
+}
+
+__device__ RowRange queries_that_see(const Attention& op, int64_t key) {
+  const Sequence seq = sequence_of(op, op.cu_seqlens, key);
+  const int64_t first = op.causal ? larger<int64_t>(key - seq.start, seq.prefix) : seq.prefix;
+  return {seq.query_start + first, seq.query_start + seq.length};
 }
 
 struct AttentionForwardRow {
@@ -64,12 +75,12 @@ struct AttentionForwardRow {
     const int64_t head = index / op.q.rows;
     const int64_t token = index % op.q.rows;
     const int64_t kv_head = head / (op.heads() / op.kv_heads());
-    const RowRange seq = sequence_of(op, token);
+    const RowRange keys = keys_seen_by(op, token);
     const HeadVector q = HeadVector::load(op.q, token, head, op.head_dim);
     HeadVector out;
     float max = -INFINITY;
     float sum = 0.0F;
-    for (int64_t key = seq.begin; key < (op.causal ? token + 1 : seq.end); ++key) {
+    for (int64_t key = keys.begin; key < keys.end; ++key) {
       const float score = op.scale * q.dot(HeadVector::load(op.k, key, kv_head, op.head_dim));
       const float next_max = fmaxf(max, score);
       const float rescale = expf(max - next_max);
@@ -111,10 +122,10 @@ struct AttentionGradQRow {
     const int64_t head = index / forward.q.rows;
     const int64_t token = index % forward.q.rows;
     const int64_t kv_head = head / (forward.heads() / forward.kv_heads());
-    const RowRange seq = sequence_of(forward, token);
+    const RowRange keys = keys_seen_by(forward, token);
     const Query query(op, token, head);
     HeadVector grad_q;
-    for (int64_t key = seq.begin; key < (forward.causal ? token + 1 : seq.end); ++key) {
+    for (int64_t key = keys.begin; key < keys.end; ++key) {
       const HeadVector k = HeadVector::load(forward.k, key, kv_head, head_dim);
       grad_q.add(query.probability(k, forward.scale) *
                      query.grad_probability(HeadVector::load(forward.v, key, kv_head, head_dim)),
@@ -130,15 +141,15 @@ struct AttentionGradKvRow {
   __device__ void operator()(WarpTeam /*team*/, int64_t index) const {
     const Attention& forward = op.forward;
     const int head_dim = forward.head_dim;
-    const int64_t kv_head = index / forward.q.rows;
-    const int64_t key = index % forward.q.rows;
+    const int64_t kv_head = index / forward.k.rows;
+    const int64_t key = index % forward.k.rows;
     const int64_t group = forward.heads() / forward.kv_heads();
-    const RowRange seq = sequence_of(forward, key);
+    const RowRange queries = queries_that_see(forward, key);
     const HeadVector k = HeadVector::load(forward.k, key, kv_head, head_dim);
     const HeadVector v = HeadVector::load(forward.v, key, kv_head, head_dim);
     HeadVector grad_k;
     HeadVector grad_v;
-    for (int64_t token = forward.causal ? key : seq.begin; token < seq.end; ++token) {
+    for (int64_t token = queries.begin; token < queries.end; ++token) {
       for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         const Query query(op, token, head);
         const float p = query.probability(k, forward.scale);
@@ -160,7 +171,7 @@ void run(const Attention& op, const Gpu& gpu) {
 void run(const AttentionBackward& op, const Gpu& gpu) {
   const Attention& forward = op.forward;
   for_each_row(gpu, forward.q.rows * forward.heads(), forward.head_dim, AttentionGradQRow{op});
-  for_each_row(gpu, forward.q.rows * forward.kv_heads(), forward.head_dim, AttentionGradKvRow{op});
+  for_each_row(gpu, forward.k.rows * forward.kv_heads(), forward.head_dim, AttentionGradKvRow{op});
 }
 
 }  // namespace tigon

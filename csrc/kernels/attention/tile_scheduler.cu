@@ -8,24 +8,36 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A block's cost is the number of blocks that it attends to. Under a causal mask the blocks of a sequence
-// cost from `blocks` down to 1, and otherwise each costs `blocks`.
+// A block's cost is the number of blocks that it attends to. A sequence's block i costs min(cap, top - i).
+struct BlockCosts {
+  int blocks;
+  int cap;
+  int top;
+
+  __device__ int of(int index) const { return smaller(cap, top - index); }
+  __device__ int count_above(int cost) const { return cost < cap ? smaller(blocks, top - cost) : 0; }
+  __device__ int64_t total() const {
+    const int64_t capped = count_above(cap - 1);
+    const int64_t rest = blocks - capped;
+    return capped * cap + rest * (top - capped) - rest * (rest - 1) / 2;
+  }
+};
+
 struct Sequences {
-  const int32_t* cu_seqlens;
-  int count;
+  Attention op;
   int block_rows;
-  bool causal;
+  bool blocks_are_keys;
   float time_per_cost;        // converts a total cost into the time that the whole GPU needs for all heads
   int max_head_major_blocks;  // Longer causal sequences run block by block.
 
-  __device__ int blocks(int seq) const {
-    return seq < count ? (cu_seqlens[seq + 1] - cu_seqlens[seq] + block_rows - 1) / block_rows : 0;
-  }
-  __device__ int64_t total_cost(int64_t blocks) const {
-    return causal ? blocks * (blocks + 1) / 2 : blocks * blocks;
-  }
-  __device__ int count_costlier_than(int cost, int blocks) const {
-    return blocks <= cost ? 0 : blocks - (causal ? cost : 0);
+  __device__ BlockCosts costs(int index) const {
+    if (index >= op.num_seqs) return {};
+    const Sequence seq = op.sequence(index);
+    const int keys = (seq.length + block_rows - 1) / block_rows;
+    const int queries = (seq.length - seq.prefix + block_rows - 1) / block_rows;
+    // A key block that no query sees still takes a step, to write its zero gradients.
+    return {blocks_are_keys ? keys : queries, blocks_are_keys ? smaller(keys, larger(queries, 1)) : keys,
+            op.causal ? keys : 2 * keys};
   }
   __device__ int time_for(int64_t cost) const {
     return __float2int_rz(static_cast<float>(cost) * time_per_cost);
@@ -58,11 +70,11 @@ __global__ void __launch_bounds__(kThreads)
   int64_t cost_before = 0;
   int total_blocks = 0;
   int64_t total_cost = 0;
-  for (int other = lane; other - lane < seqs.count; other += kWarpSize) {
-    const int blocks = seqs.blocks(other);
-    const int first_block = exclusive_scan(blocks, total_blocks);
-    const int64_t first_cost = exclusive_scan(seqs.total_cost(blocks), total_cost);
-    if (first_block <= slot && slot < first_block + blocks) {
+  for (int other = lane; other - lane < seqs.op.num_seqs; other += kWarpSize) {
+    const BlockCosts costs = seqs.costs(other);
+    const int first_block = exclusive_scan(costs.blocks, total_blocks);
+    const int64_t first_cost = exclusive_scan(costs.total(), total_cost);
+    if (first_block <= slot && slot < first_block + costs.blocks) {
       seq = other;
       blocks_before = first_block;
       cost_before = first_cost;
@@ -75,26 +87,24 @@ __global__ void __launch_bounds__(kThreads)
   const int time_left = seqs.time_for(total_cost - __shfl_sync(kAllLanes, cost_before, seq % kWarpSize));
 
   const int index = slot - blocks_before;
-  const int blocks = seqs.blocks(seq);
-  const int lead = larger(time_left, seqs.causal ? blocks - index : blocks);
+  const BlockCosts own = seqs.costs(seq);
+  const int lead = larger(time_left, own.of(index));
   int ahead = 0;
   int64_t cost_so_far = 0;
-  for (int other = lane; other - lane < seqs.count; other += kWarpSize) {
-    const int other_blocks = seqs.blocks(other);
-    const int64_t cost_left = total_cost - exclusive_scan(seqs.total_cost(other_blocks), cost_so_far);
+  for (int other = lane; other - lane < seqs.op.num_seqs; other += kWarpSize) {
+    const BlockCosts costs = seqs.costs(other);
+    const int64_t cost_left = total_cost - exclusive_scan(costs.total(), cost_so_far);
     const int threshold = other < seq ? lead - 1 : lead;  // The earlier sequence wins a tie.
     if (other == seq) continue;
-    ahead += seqs.time_for(cost_left) > threshold ? other_blocks
-                                                  : seqs.count_costlier_than(threshold, other_blocks);
+    ahead += seqs.time_for(cost_left) > threshold ? costs.blocks : costs.count_above(threshold);
   }
   const int rank = __reduce_add_sync(kAllLanes, ahead) + index;
   int head_major_from = 0;
-  if (seqs.causal)
-    head_major_from =
-        blocks > seqs.max_head_major_blocks ? blocks : seqs.count_costlier_than(time_left, blocks);
-  const int seq_start = seqs.cu_seqlens[seq];
+  if (seqs.op.causal)
+    head_major_from = own.blocks > seqs.max_head_major_blocks ? own.blocks : own.count_above(time_left);
+  const auto [start, query_start, prefix, length] = seqs.op.sequence(seq);
   if (lane == 0)
-    sorted[rank] = {{seq_start, seqs.cu_seqlens[seq + 1] - seq_start, index, blocks_before}, head_major_from};
+    sorted[rank] = {{start, query_start, prefix, length, index, blocks_before}, own.blocks, head_major_from};
 }
 
 }  // namespace
@@ -103,21 +113,19 @@ TileScheduler::TileScheduler(const Attention& op, int block_rows, int heads, int
                              Rows rows)
     : counters_(scratch),
       blocks_(reinterpret_cast<SortedBlock*>(scratch + 4)),
-      block_rows_(block_rows),
       heads_(heads),
       multiprocessors_(gpu.multiprocessors) {
   const int64_t blocks = max_blocks(op, block_rows);
-  require(blocks * heads < INT_MAX / 2, "attention: ", op.num_seqs, " sequences of ", op.q.rows,
+  require(blocks * heads < INT_MAX / 2, "attention: ", op.num_seqs, " sequences of ", op.k.rows,
           " tokens in all are too many; split the batch");
   // Causal key blocks are bound by memory bandwidth unless they share Q, dO and dQ in L2, so they leave their
   // sequence as late as possible. Other blocks favour an even finish, by taking the time left for shorter.
   const bool favours_l2 = op.causal && rows == Rows::keys;
   const float margin = favours_l2 ? 1.0F : 4.0F;
   const Sequences seqs{
-      .cu_seqlens = op.cu_seqlens,
-      .count = static_cast<int>(op.num_seqs),
+      .op = op,
       .block_rows = block_rows,
-      .causal = op.causal,
+      .blocks_are_keys = rows == Rows::keys,
       .time_per_cost = static_cast<float>(heads) / static_cast<float>(gpu.multiprocessors) / margin,
       .max_head_major_blocks = favours_l2 ? 3 * gpu.multiprocessors / 2 / heads : 0};
   launch(gpu, attention_sort_blocks,

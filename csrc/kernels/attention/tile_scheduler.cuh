@@ -10,16 +10,26 @@
 
 namespace tigon {
 
-struct alignas(16) RowBlock {
-  int seq_start;      // the sequence's first row
+// A block of one sequence's queries or keys. The first four fields are those of its Sequence.
+struct alignas(8) RowBlock {
+  int seq_start;
+  int query_start;
+  int prefix;
   int seqlen;         // 0 means that no work is left.
   int index;          // within the sequence. Under a causal mask, block 0 is the most expensive.
   int blocks_before;  // the number of blocks in all earlier sequences
 
-  // Returns the first row of a query block. Query blocks are indexed from the end of the sequence.
-  __device__ int first_query(int block_m) const { return ((seqlen - 1) / block_m - index) * block_m; }
+  // Query blocks begin at the prefix's end. This returns the first token of the one that holds `token`.
+  __device__ int query_block_of(int token, int block_m) const {
+    return prefix + larger(token - prefix, 0) / block_m * block_m;
+  }
 
-  // Returns the first row of the last key block that this query block sees.
+  // Returns the first token of a query block. Query blocks are indexed from the end of the sequence.
+  __device__ int first_query(int block_m) const {
+    return query_block_of(seqlen - 1, block_m) - index * block_m;
+  }
+
+  // Returns the first token of the last key block that this query block sees.
   __device__ int last_key_block(bool causal, int block_m, int block_n) const {
     return ((causal ? smaller(seqlen, first_query(block_m) + block_m) : seqlen) - 1) / block_n * block_n;
   }
@@ -35,8 +45,9 @@ struct WorkTile {
 };
 
 // A row block in the scheduler's order.
-struct SortedBlock {
+struct alignas(16) SortedBlock {
   RowBlock block;
+  int blocks;  // in its sequence
   // The blocks from this index to the sequence's end are consecutive in the order, and run one head at a
   // time, which needs less of L2. Each earlier block runs all of its heads together.
   int head_major_from;
@@ -47,7 +58,7 @@ class TileScheduler {
   enum class Rows { queries, keys };
 
   static int64_t max_blocks(const Attention& op, int block_rows) {
-    return op.q.rows / block_rows + op.num_seqs;
+    return op.k.rows / block_rows + op.num_seqs;
   }
   static int64_t scratch_words(const Attention& op, int block_rows) {
     return 4 + max_blocks(op, block_rows) * sizeof(SortedBlock) / sizeof(int32_t);
@@ -70,10 +81,9 @@ class TileScheduler {
   __device__ WorkTile work_at(int work_index) const {
     const int rank = work_index / heads_;
     if (rank >= counters_[1]) return {};
-    auto [block, first] = blocks_[rank];
+    auto [block, blocks, first] = blocks_[rank];
     const int head = work_index % heads_;
     const int wave = work_index / multiprocessors_;
-    const int blocks = (block.seqlen + block_rows_ - 1) / block_rows_;
     if (block.index < first) return {block, head, wave % 2 == 1};
     const int position = (block.index - first) * heads_ + head;
     block.index = first + position % (blocks - first);
@@ -83,7 +93,6 @@ class TileScheduler {
  private:
   int32_t* counters_;  // [work tiles claimed so far, number of blocks]
   SortedBlock* blocks_;
-  int block_rows_;
   int heads_;
   int multiprocessors_;
 };

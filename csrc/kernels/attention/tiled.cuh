@@ -34,7 +34,7 @@ struct BackwardTiling {
 
 struct BackwardPlan {
   TileScheduler scheduler;
-  const float* deltas;  // [H, T]: rowsum(out * grad_out)
+  const float* deltas;  // [H, Q]: rowsum(out * grad_out)
   int32_t* semaphores;  // [query block][H][warp]: how many key blocks have added to that part of grad_q
   int heads;
   int heads_per_split;
@@ -63,8 +63,8 @@ struct StepIterator {
       : first_head(work.head * heads_per_split),
         end_head(first_head + heads_per_split),
         stride(ascending ? kBlockM : -kBlockM) {
-    const int min_query = causal ? work.block.index * kBlockN : 0;
-    const int max_query = (work.block.seqlen - 1) / kBlockM * kBlockM;
+    const int min_query = work.block.query_block_of(causal ? work.block.index * kBlockN : 0, kBlockM);
+    const int max_query = work.block.query_block_of(work.block.seqlen - 1, kBlockM);
     step = {ascending ? min_query : max_query, first_head};
     final_query = ascending ? max_query : min_query;
   }
@@ -83,8 +83,8 @@ class GradQSemaphore {
   __device__ GradQSemaphore(const BackwardPlan& plan, BackwardTiling tiling, int block_n,
                             const RowBlock& block, BackwardStep step, int warp)
       : key_block_(block.index) {
-    const int64_t query_block =
-        int64_t{block.blocks_before} * (block_n / tiling.block_m) + step.query / tiling.block_m;
+    const int64_t query_block = int64_t{block.blocks_before} * (block_n / tiling.block_m) +
+                                (step.query - block.prefix) / tiling.block_m;
     count_ = plan.semaphores + (query_block * plan.heads + step.head) * tiling.grad_q_warps + warp;
   }
 

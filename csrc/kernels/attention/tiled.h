@@ -17,10 +17,10 @@ struct TiledAttention {
 // The pass that precedes the backward kernel. It computes deltas = rowsum(out * grad_out) over each head, and
 // zeroes the gradients that are accumulated in fp32.
 struct AttentionPreprocess {
-  Matrix out;  // [T, H d]
+  Matrix out;  // [Q, H d]
   int64_t head_dim;
-  float* deltas;        // [H, T] out
-  Matrix accumulators;  // [T, a multiple of d] fp32 out
+  float* deltas;        // [H, Q] out
+  Matrix accumulators;  // [Q, a multiple of d] fp32 out
 };
 void run(const AttentionPreprocess& op, const Matrix& grad_out, const Gpu& gpu);
 
@@ -32,7 +32,7 @@ struct TiledAttentionBackward {
   const float* deltas;  // from AttentionPreprocess, which must also have zeroed the fp32 gradients
   bool deterministic;
   // The number of thread blocks that divide the query heads of one KV head. If it is above 1, grad_k and
-  // grad_v must be fp32.
+  // grad_v must be fp32, and every token must have a query.
   int splits;
   Matrix grad_q;  // out; fp32 if accumulates_grad_q(forward)
   Matrix grad_k;  // out

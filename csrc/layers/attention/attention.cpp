@@ -72,10 +72,8 @@ class PackedQkv {
   }
 
   AttentionInputs inputs(const LayerBatch& batch, const AttentionSpec& spec, const Array& rotated) const {
-    return {q(rotated),       k(rotated),
-            v(qkv_),          checked_cu_seqlens(call_, batch.cu_seqlens.value(), qkv_.rows),
-            batch.max_seqlen, head_dim_,
-            spec.scale,       spec.causal};
+    return attention_inputs(call_, batch, q(rotated), k(rotated), v(qkv_), head_dim_, spec.scale,
+                            spec.causal);
   }
 
   Array decode_attention(const DecodeInputs& decode, double scale) const {

@@ -7,10 +7,12 @@ namespace tigon {
 #ifdef TIGON_WITH_CUDA
 namespace {
 
-// In fp16, cuDNN's gradients have up to three times the error of stock transformers'.
+// In fp16, cuDNN's gradients have up to three times the error of stock transformers'. Its plans here give
+// every key a query, so shared prefixes run on the portable kernels.
 bool is_chosen(const Call& call, const AttentionInputs& inputs) {
   return call.gpu() != nullptr && kernels_for(Operator::attention, *call.gpu()) == Kernels::cudnn &&
-         inputs.q.dtype == DType::bf16 && inputs.q.rows > 0 && inputs.head_dim % 8 == 0;
+         inputs.q.dtype == DType::bf16 && inputs.q.rows > 0 && inputs.head_dim % 8 == 0 &&
+         inputs.forest == nullptr;
 }
 
 template <class Op>

@@ -14,6 +14,15 @@ inline int64_t attention_result_bytes(const LayerShape& layer) {
 // Returns the bytes of the buffers in which attention's backward pass accumulates its gradients.
 inline int64_t attention_accumulator_bytes(const LayerShape& layer) {
   const int64_t queries = layer.query_width;
+  if (layer.repeated_rows > 0) {
+    // Each token has a copy of its k and v, and their gradients. torch's kernel writes those of k and v first
+    // for every query head, and then returns sums of its own.
+    const bool runs_on_torch = layer.gates_attention && layer.kernel_path != KernelPath::hopper;
+    const int64_t of_token = 4 * layer.key_width + (runs_on_torch ? 2 * (queries + layer.key_width) : 0);
+    const bool accumulates = runs_on_torch || !layer.gates_attention;
+    return layer.bytes(layer.with_repeated_rows().rows * of_token) +
+           (accumulates ? layer.rows * queries * kWordBytes : 0);
+  }
   if (layer.kernel_path == KernelPath::library) {
     // cuDNN has one for q, with its stride, and one each for k and v with a copy for every query head. It
     // also needs dense copies of k and v, and writes gradients with its inputs' strides.

@@ -40,10 +40,9 @@ class GatedQkv {
     return call_.cast(call_.input(tensor, name, qkv_.rows, q_width_), qkv_.dtype);
   }
 
-  AttentionInputs inputs(const Tensor& cu_seqlens, int64_t max_seqlen, double scale) const {
+  AttentionInputs inputs(const LayerBatch& batch, double scale) const {
     const auto [q, k] = rotated();
-    return {q,          k,         v(qkv_), checked_cu_seqlens(call_, cu_seqlens, qkv_.rows),
-            max_seqlen, head_dim_, scale,   true};
+    return attention_inputs(call_, batch, q, k, v(qkv_), head_dim_, scale, /*causal=*/true);
   }
 
   Array decode_attention(const DecodeInputs& decode, double scale) const {
@@ -136,7 +135,7 @@ class GatedAttentionBlock : public Block {
   }
 
   AttentionInputs inputs(const LayerCall& layer, const GatedQkv& packed) const {
-    return packed.inputs(layer.batch.cu_seqlens.value(), layer.batch.max_seqlen, spec_.scale);
+    return packed.inputs(layer.batch, spec_.scale);
   }
 
   AttentionSpec spec_;

@@ -7,6 +7,7 @@
 #include "kernels/attention/sm90/attention.h"
 #include "layers/attention/cudnn.h"
 #include "layers/attention/flash.h"
+#include "layers/rows.h"
 
 namespace tigon {
 namespace {
@@ -37,7 +38,8 @@ void run_with_scratch([[maybe_unused]] const Call& call, [[maybe_unused]] Op op)
 int splits_for([[maybe_unused]] const Call& call, [[maybe_unused]] Path path,
                [[maybe_unused]] const AttentionInputs& inputs, [[maybe_unused]] bool deterministic) {
 #ifdef TIGON_WITH_CUDA
-  if (!deterministic) {
+  // Splits accumulate the gradients of k and v in the rows of q's, of which a forest has too few.
+  if (!deterministic && inputs.forest == nullptr) {
     const Attention op = kernel_for(inputs, {}, nullptr);
     return path == Path::sm80 ? sm80_splits(op, inputs.max_seqlen, *call.gpu())
                               : balanced_splits(op, inputs.max_seqlen, /*min_splits=*/1, *call.gpu());
@@ -58,40 +60,13 @@ Epilogue empty_preprocess(const Call& call, const AttentionInputs& inputs, const
           .accumulators = accumulators};
 }
 
-}  // namespace
-
-Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse) {
-  return {.q = inputs.q,
-          .k = inputs.k,
-          .v = inputs.v,
-          .cu_seqlens = inputs.cu_seqlens.data,
-          .num_seqs = inputs.cu_seqlens.size - 1,
-          .head_dim = inputs.head_dim,
-          .scale = static_cast<float>(inputs.scale),
-          .causal = inputs.causal,
-          .out = out,
-          .lse = lse};
+AttentionInputs with_keys_of_tokens(const Call& call, AttentionInputs inputs) {
+  inputs.k = copy_to_tokens(call, *inputs.forest, inputs.k);
+  inputs.v = copy_to_tokens(call, *inputs.forest, inputs.v);
+  return inputs;
 }
 
-void require_valid_gqa(const Call& call, int64_t heads, int64_t kv_heads) {
-  call.require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, heads, " query heads cannot share ",
-               kv_heads, " KV heads evenly");
-}
-
-Values<int32_t> checked_cu_seqlens(const Call& call, const Tensor& tensor, int64_t tokens) {
-  auto cu_seqlens = call.values<int32_t>(tensor, "cu_seqlens");
-  call.require(cu_seqlens.size >= 1, "cu_seqlens is empty, but must hold 0 and each sequence's end");
-  // On a GPU this check would need a device-to-host copy. Boundaries.from_lengths builds valid offsets.
-  if (call.gpu() == nullptr) {
-    const int32_t* end = cu_seqlens.data + cu_seqlens.size;
-    call.require(
-        cu_seqlens.data[0] == 0 && end[-1] == tokens && std::is_sorted<const int32_t*>(cu_seqlens.data, end),
-        "cu_seqlens must rise from 0 to the ", tokens, " tokens, but ends at ", end[-1]);
-  }
-  return cu_seqlens;
-}
-
-std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs& inputs) {
+std::tuple<Tensor, Tensor> attend(const Call& call, const AttentionInputs& inputs) {
   if (auto results = cudnn_forward(call, inputs)) return *results;
   const Path path = path_for(call, inputs);
   if (path == Path::flash) return flash_forward(call, inputs);
@@ -104,15 +79,9 @@ std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs
   return {call.result(out), lse.tensor()};
 }
 
-std::optional<Epilogue> preprocess_epilogue(const Call& call, const AttentionInputs& inputs, const Array& out,
-                                            bool deterministic) {
-  if (path_for(call, inputs) != Path::sm90) return std::nullopt;
-  return empty_preprocess(call, inputs, out, splits_for(call, Path::sm90, inputs, deterministic));
-}
-
-AttentionGradients run_attention_backward(const Call& call, const AttentionInputs& inputs,
-                                          const AttentionBackwardInputs& backward,
-                                          const AttentionGradients& destinations) {
+AttentionGradients attend_backward(const Call& call, const AttentionInputs& inputs,
+                                   const AttentionBackwardInputs& backward,
+                                   const AttentionGradients& destinations) {
   if (auto grads = cudnn_backward(call, inputs, backward, destinations)) return *grads;
   const Path path = path_for(call, inputs);
   if (path == Path::flash)
@@ -146,6 +115,77 @@ AttentionGradients run_attention_backward(const Call& call, const AttentionInput
   path == Path::sm90 ? run_with_scratch(call, Sm90AttentionBackward{op})
                      : run_with_scratch(call, Sm80AttentionBackward{op});
   return grads;
+}
+
+}  // namespace
+
+Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse) {
+  return {.q = inputs.q,
+          .k = inputs.k,
+          .v = inputs.v,
+          .cu_seqlens = inputs.cu_seqlens.data,
+          .num_seqs = inputs.cu_seqlens.size - 1,
+          .head_dim = inputs.head_dim,
+          .scale = static_cast<float>(inputs.scale),
+          .causal = inputs.causal,
+          .out = out,
+          .lse = lse,
+          .cu_seqlens_q = inputs.cu_seqlens_q.data};
+}
+
+AttentionInputs attention_inputs(const Call& call, const LayerBatch& batch, const Array& q, const Array& k,
+                                 const Array& v, int64_t head_dim, double scale, bool causal) {
+  const int64_t tokens = batch.row_of_token ? batch.row_of_token->numel() : q.rows;
+  AttentionInputs inputs{
+      q,        k,     v,     checked_cu_seqlens(call, batch.cu_seqlens.value(), tokens), batch.max_seqlen,
+      head_dim, scale, causal};
+  if (!batch.row_of_token) return inputs;
+  call.require(causal, "samples can share rows only under a causal mask");
+  inputs.cu_seqlens_q = checked_cu_seqlens(call, batch.cu_rows.value(), q.rows);
+  call.require(inputs.cu_seqlens_q.size == inputs.cu_seqlens.size, "cu_rows and cu_seqlens differ in length");
+  inputs.forest = &batch;
+  return inputs;
+}
+
+void require_valid_gqa(const Call& call, int64_t heads, int64_t kv_heads) {
+  call.require(heads > 0 && kv_heads > 0 && heads % kv_heads == 0, heads, " query heads cannot share ",
+               kv_heads, " KV heads evenly");
+}
+
+Values<int32_t> checked_cu_seqlens(const Call& call, const Tensor& tensor, int64_t tokens) {
+  auto cu_seqlens = call.values<int32_t>(tensor, "cu_seqlens");
+  call.require(cu_seqlens.size >= 1, "cu_seqlens is empty, but must hold 0 and each sequence's end");
+  // On a GPU this check would need a device-to-host copy. Boundaries.from_lengths builds valid offsets.
+  if (call.gpu() == nullptr) {
+    const int32_t* end = cu_seqlens.data + cu_seqlens.size;
+    call.require(
+        cu_seqlens.data[0] == 0 && end[-1] == tokens && std::is_sorted<const int32_t*>(cu_seqlens.data, end),
+        "cu_seqlens must rise from 0 to the ", tokens, " tokens, but ends at ", end[-1]);
+  }
+  return cu_seqlens;
+}
+
+std::tuple<Tensor, Tensor> run_attention(const Call& call, const AttentionInputs& inputs) {
+  return attend(call, inputs.forest != nullptr ? with_keys_of_tokens(call, inputs) : inputs);
+}
+
+std::optional<Epilogue> preprocess_epilogue(const Call& call, const AttentionInputs& inputs, const Array& out,
+                                            bool deterministic) {
+  if (path_for(call, inputs) != Path::sm90) return std::nullopt;
+  return empty_preprocess(call, inputs, out, splits_for(call, Path::sm90, inputs, deterministic));
+}
+
+AttentionGradients run_attention_backward(const Call& call, const AttentionInputs& inputs,
+                                          const AttentionBackwardInputs& backward,
+                                          const AttentionGradients& destinations) {
+  if (inputs.forest == nullptr) return attend_backward(call, inputs, backward, destinations);
+  const AttentionInputs copied = with_keys_of_tokens(call, inputs);
+  const auto empty = [&] { return call.empty(copied.k.rows, copied.k.cols, copied.k.dtype); };
+  const AttentionGradients grads =
+      attend_backward(call, copied, backward, {destinations.q, empty(), empty()});
+  sum_over_tokens(call, *inputs.forest, grads.k, destinations.k);
+  sum_over_tokens(call, *inputs.forest, grads.v, destinations.v);
+  return {grads.q, destinations.k, destinations.v};
 }
 
 void rotate_backward(const Call& call, const Rotation& rotation, const AttentionGradients& grads,

@@ -17,6 +17,10 @@ struct AttentionInputs {
   int64_t head_dim;
   double scale;
   bool causal;
+  // If samples share rows, these say where each sample's own begin. A sample attends to its whole prefix, so
+  // the kernels get a copy of k and v for each token. They get each query once.
+  Values<int32_t> cu_seqlens_q;
+  const LayerBatch* forest = nullptr;
 };
 
 struct AttentionGradients {
@@ -33,6 +37,8 @@ struct AttentionBackwardInputs {
   std::optional<Epilogue> preprocessed;  // that of `preprocess_epilogue`, if it ran
 };
 
+AttentionInputs attention_inputs(const Call& call, const LayerBatch& batch, const Array& q, const Array& k,
+                                 const Array& v, int64_t head_dim, double scale, bool causal);
 Attention kernel_for(const AttentionInputs& inputs, const Array& out, float* lse);
 void require_valid_gqa(const Call& call, int64_t heads, int64_t kv_heads);
 Values<int32_t> checked_cu_seqlens(const Call& call, const Tensor& tensor, int64_t tokens);

@@ -32,7 +32,8 @@ constexpr double kFp8ExpertGain = 1.8;
 constexpr double kMovesOfResidual = 24;
 constexpr double kMovesOfInner = 10;    // of the MLP's activation, where it is not an epilogue
 constexpr double kMovesOfQueries = 15;  // around attention
-constexpr double kMovesOfRepeated = 4;  // of q, k and v, to copy shared prefixes and sum their gradients
+constexpr double kMovesOfRepeated =
+    4;  // of what a mixer reads of each token, to copy shared prefixes and sum their gradients
 constexpr double kMovesOfAdapted = 3;
 constexpr double kMovesOfQuantized = 2.2;           // of FP8 GEMMs' inputs and outputs
 constexpr double kMovesOfQuantizedForFrozen = 1.1;  // Frozen weights need no transposed copy.
@@ -132,10 +133,11 @@ class StackTimer {
     const double moves = shape_.delta_on_tensor_cores ? kMovesOfValues + (saves_states ? 0 : kMovesOfStates)
                                                       : kMovesOfPortableValues;
     const double recurrence = moves * mixer_rows() * shape_.recurrent_value_width / rates_.elements;
+    const double copied =
+        attention_blocks() * 2 * shape_.key_width + shape_.recurrent_blocks * shape_.convolved_width();
     const double copies =
-        shape_.repeated_rows > 0 ? kMovesOfRepeated * mixer_rows() * shape_.qkv_width() / rates_.elements : 0;
-    return pass_count() *
-           (attention_blocks() * attention() + shape_.recurrent_blocks * recurrence + shape_.blocks * copies);
+        shape_.repeated_rows > 0 ? kMovesOfRepeated * mixer_rows() * copied / rates_.elements : 0;
+    return pass_count() * (attention_blocks() * attention() + shape_.recurrent_blocks * recurrence + copies);
   }
 
   double recomputation(const std::vector<Recompute>& levels) const {
@@ -199,7 +201,7 @@ class StackTimer {
   double attention() const {
     const int64_t padded = shape_.heads * round_up(shape_.query_width / shape_.heads, 32);
     return 12.0 * shape_.attention_pairs * padded / rates_.attention +
-           kMovesOfQueries * mixer_rows() * shape_.query_width / rates_.elements;
+           kMovesOfQueries * shape_.rows * shape_.query_width / rates_.elements;
   }
 
   const Job& job_;

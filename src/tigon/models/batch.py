@@ -97,8 +97,8 @@ class Patches(Bundle):
 class PackedBatch(Bundle):
     """A micro-batch with one row for each token. Padding rows may follow, to reach a fixed size.
 
-    Where samples share a prefix, they share its rows. `positions`, `boundaries` and `sample_lengths` then
-    still describe the whole samples, which attention and the delta rule see.
+    Where samples share a prefix, they share its rows. `boundaries` and `sample_lengths` then still
+    describe the whole samples, which attention's keys and the delta rule span.
     """
 
     token_ids: Tensor  # int32; NO_TOKEN at media tokens and padding rows

@@ -57,7 +57,9 @@ def pack_for_training(
         keys[batch.boundaries.cu_seqlens[:-1]] += _FAMILY_STRIDE * torch.tensor(families)
     row_of_token = kernels.share_prefixes(keys, batch.sample_lengths, _limits(batch, features))
     if sharing_pays(batch.tokens, batch.tokens - int(row_of_token.max()) - 1):
-        batch, frames = _as_forest(batch, Forest.of(row_of_token), frames, features)
+        batch, frames = _as_forest(
+            batch, Forest.of(row_of_token, batch.boundaries.cu_seqlens), frames, features
+        )
     return _with_frames(batch, samples, frames, config, pins)
 
 
@@ -129,6 +131,7 @@ def _as_forest(
     shared = replace(
         batch,
         token_ids=batch.token_ids[kept],
+        positions=batch.positions[:, kept],
         boundaries=replace(batch.boundaries, forest=forest),
         shared_lengths=tuple(int(each.sum()) for each in (~is_kept).split(list(batch.sample_lengths))),
         copies=forest.row_of_token.bincount().float(),

@@ -19,6 +19,8 @@ from tigon.ops.library import kernels
 class Forest(Bundle):
     """The rows of a batch whose sequences share their prefixes. Every index is int32, except `order`."""
 
+    # Where each sequence's own rows begin. They are those of its last tokens, and they are consecutive.
+    cu_rows: Tensor
     row_of_token: Tensor  # for each token of the whole sequences
     first_tokens: Selection  # for each row, the first token that has it
     # The sorted `row_of_token`, and the order that sorts it, with which a row sums its tokens' gradients.
@@ -26,15 +28,16 @@ class Forest(Bundle):
     order: Tensor
 
     @staticmethod
-    def of(row_of_token: Tensor) -> "Forest":
+    def of(row_of_token: Tensor, cu_seqlens: Tensor) -> "Forest":
         sorted_rows, order = row_of_token.sort(stable=True)
-        is_first = sorted_rows.diff(prepend=sorted_rows[:1] - 1) > 0
-        return Forest(row_of_token, Selection.of(order[is_first].int(), len(order)), sorted_rows, order)
+        first_tokens = order[sorted_rows.diff(prepend=sorted_rows[:1] - 1) > 0].int()
+        cu_rows = torch.searchsorted(first_tokens, cu_seqlens, out_int32=True)
+        return Forest(cu_rows, row_of_token, Selection.of(first_tokens, len(order)), sorted_rows, order)
 
-    def padded(self, tokens: int) -> "Forest":
-        """Appends that many tokens, with rows of their own."""
+    def padded(self, tokens: int, cu_seqlens: Tensor) -> "Forest":
+        """Appends that many tokens, with rows of their own. `cu_seqlens` must include them."""
         rows = len(self.first_tokens.index) + torch.arange(tokens, dtype=torch.int32)
-        return Forest.of(torch.cat([self.row_of_token, rows]))
+        return Forest.of(torch.cat([self.row_of_token, rows]), cu_seqlens)
 
 
 @dataclass(frozen=True)
@@ -60,11 +63,12 @@ class Boundaries(Bundle):
         return self.tokens if self.forest is None else len(self.forest.first_tokens.index)
 
     def with_table(self, table: Tensor | None, *optional: Tensor | None) -> LayerBatch:
-        """The table has a row for each token. `optional` are LayerBatch's fields after `cu_seqlens`."""
+        """`optional` are LayerBatch's fields after `cu_seqlens`."""
         batch = LayerBatch(self.max_seqlen, table, self.cu_seqlens, *optional)
         if (forest := self.forest) is None:
             return batch
         return batch._replace(
+            cu_rows=forest.cu_rows,
             row_of_token=forest.row_of_token,
             sorted_rows=forest.sorted_rows,
             order=forest.order,

@@ -128,7 +128,7 @@ class SequenceParallel(ParallelContext):
             whole,
             token_ids=ids.masked_fill((ids < 0) | (ids >= len(self._own_vocab)), NO_TOKEN),
             positions=pad(whole.positions, (0, padding)),
-            boundaries=replace(boundaries, forest=forest and forest.padded(padding)),
+            boundaries=replace(boundaries, forest=forest and forest.padded(padding, boundaries.cu_seqlens)),
             copies=None if whole.copies is None else pad(whole.copies, (0, padding))[own],
             valid_rows=torch.tensor([valid_rows], dtype=torch.int32),
             targets=replace(whole.targets, rows=rows, tokens=whole.targets.tokens[self._labels]),

@@ -113,6 +113,7 @@ def with_whole_samples(batch: PackedBatch) -> PackedBatch:
     return replace(
         batch,
         token_ids=batch.token_ids[rows],
+        positions=batch.positions[:, rows],
         targets=replace(batch.targets, rows=labelled),
         label_weights=None if weights is None else weights[rows],
         patches=patches,

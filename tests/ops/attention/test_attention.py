@@ -4,11 +4,11 @@ import torch
 from tigon import ops
 from tigon.reference import plain
 from tigon.reference.cases.attention import attention_case, rope_settings, rotation_case
-from tigon.reference.compare import differentiate, leaves
+from tigon.reference.compare import compare_with_plain, differentiate, leaves
 from tigon.reference.inputs import normal
 from tigon.reference.poison import poisoned_memory
 
-from ..compare import EVERY_DTYPE, FP32, assert_accurate, assert_matches_plain
+from ..compare import EVERY_DTYPE, FP32, assert_accurate, assert_matches_plain, assert_within_bounds
 
 RAGGED = [0, 1, 129, 0, 2, 37, 0]
 # A head dimension of 72 or 80 is read four elements at a time. With a QK-norm it leaves some lanes
@@ -44,6 +44,21 @@ def test_ragged_sequences_match_plain(device, dtype, kind):
 @pytest.mark.parametrize("lengths", [[0], [0, 0], [257], [3, 9] * 200], ids=["none", "empty", "long", "many"])
 def test_other_packings_match_plain(device, dtype, kind, lengths):
     assert_matches_plain(attention_case(device, dtype, lengths, **KINDS[kind]))
+
+
+@EVERY_DTYPE
+@pytest.mark.parametrize("kind", ["qwen3", "llama", "norm_72", "norm_256"])
+def test_sequences_that_share_prefixes_match_plain(device, dtype, kind):
+    # The third and the last have no query of their own, and the fourth continues two others.
+    lengths, prefixes = [300, 330, 270, 400, 0, 65, 66, 64], [0, 129, 270, 256, 0, 0, 63, 64]
+    assert_matches_plain(attention_case(device, dtype, lengths, prefixes=prefixes, **KINDS[kind]))
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "llama"])
+def test_a_shared_prefix_is_exact_when_key_blocks_finish_in_any_order(gpu_device, kind):
+    lengths, prefixes = [1400, 1401, 1337, 2100], [0, 1273, 1273, 1]
+    case = attention_case(gpu_device, torch.bfloat16, lengths, prefixes=prefixes, **KINDS[kind])
+    assert_within_bounds(compare_with_plain(case, differentiate(case.ours, leaves(case))))
 
 
 @EVERY_DTYPE

@@ -118,11 +118,11 @@ struct Backward {
 
   template <class T = BFloat16>
   __device__ HeadRows<T> query_rows(const Matrix& matrix, BackwardStep step) const {
-    return {matrix, work.block, step.query, step.head, head_dim()};
+    return HeadRows<T>::of_queries(matrix, work.block, step.query, step.head, head_dim());
   }
   template <class T = BFloat16>
   __device__ HeadRows<T> key_rows(const Matrix& matrix) const {
-    return {matrix, work.block, first_key(), work.head / params.op.splits, head_dim()};
+    return HeadRows<T>::of_keys(matrix, work.block, first_key(), work.head / params.op.splits, head_dim());
   }
 
   // Loads a warp's rows of K or V into its part of `tile`, and returns that part.
@@ -143,7 +143,7 @@ struct Backward {
   __device__ __forceinline__ void load_row_statistics(Stage& stage, BackwardStep step) const {
     const int row = threadIdx.x % kRoleThreads;
     if (row >= kBlockM) return;
-    const int64_t index = step.head * forward().q.rows + work.block.seq_start + step.query + row;
+    const int64_t index = step.head * forward().q.rows + work.block.query_start + step.query + row;
     const bool valid = step.query + row < work.block.seqlen;
     cp_async_float(stage.lse + row, forward().lse + index, valid);
     cp_async_float(stage.deltas + row, params.plan.deltas + index, valid);

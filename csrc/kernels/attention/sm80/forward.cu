@@ -99,6 +99,7 @@ struct Forward {
   static constexpr int kN = kBlockN / kFragment;
   static constexpr int kD = kHeadDim / kFragment;
   using Row = TileRow<kHeadDim>;
+  using Rows = HeadRows<BFloat16>;
 
   using Queries = ResidentOperand<kM, kD, (kHeadDim == 128 ? 3 : 0), kWarps>;
 
@@ -144,7 +145,7 @@ struct Forward {
     const int last_key = block.last_key_block(op.causal, params.block_m, kBlockN);
     const int warp_end = query >= block.seqlen ? 0 : (op.causal ? query + kWarpM : block.seqlen);
 
-    load_tile<kWarpM, kWarpSize>(shared.staging[warp], {op.q, block, query, head, head_dim});
+    load_tile<kWarpM, kWarpSize>(shared.staging[warp], Rows::of_queries(op.q, block, query, head, head_dim));
     commit_copies();
     wait_for_copies<0>();
     __syncwarp();
@@ -153,8 +154,8 @@ struct Forward {
 
     const auto load_stage = [&](int key) {
       auto& stage = shared.stages[key / kBlockN % 2];
-      load_tile<kBlockN, kThreads>(stage.k, {op.k, block, key, kv_head, head_dim});
-      load_tile<kBlockN, kThreads>(stage.v, {op.v, block, key, kv_head, head_dim});
+      load_tile<kBlockN, kThreads>(stage.k, Rows::of_keys(op.k, block, key, kv_head, head_dim));
+      load_tile<kBlockN, kThreads>(stage.v, Rows::of_keys(op.v, block, key, kv_head, head_dim));
       commit_copies();
     };
     load_stage(0);
@@ -176,9 +177,9 @@ struct Forward {
           in_tile<Operand::b, Reduces::rows>(stage.v));
     }
 
-    softmax.finish(out, op.lse + head * op.q.rows + block.seq_start + query, block.seqlen - query);
+    softmax.finish(out, op.lse + head * op.q.rows + block.query_start + query, block.seqlen - query);
     __syncthreads();
-    store_tile(out, shared.staging[warp], {op.out, block, query, head, head_dim});
+    store_tile(out, shared.staging[warp], Rows::of_queries(op.out, block, query, head, head_dim));
   }
 };
 

@@ -96,11 +96,17 @@ struct HeadRows {
   int rows;  // may be negative
   int cols;
 
-  __device__ HeadRows(const Matrix& matrix, const RowBlock& block, int first_row, int head, int head_dim)
-      : data(matrix.at<T>(int64_t{block.seq_start} + first_row, head * head_dim)),
-        stride(matrix.stride),
-        rows(block.seqlen - first_row),
-        cols(head_dim) {}
+  // `token` is the first, within the block's sequence.
+  static __device__ HeadRows of_keys(const Matrix& matrix, const RowBlock& block, int token, int head,
+                                     int head_dim) {
+    return {matrix.at<T>(int64_t{block.seq_start} + token, head * head_dim), matrix.stride,
+            block.seqlen - token, head_dim};
+  }
+  static __device__ HeadRows of_queries(const Matrix& matrix, RowBlock block, int token, int head,
+                                        int head_dim) {
+    block.seq_start = block.query_start;
+    return of_keys(matrix, block, token, head, head_dim);
+  }
 };
 
 // A row of a tile in shared memory. Its padding puts eight consecutive rows in different banks. Unlike a

@@ -73,7 +73,7 @@ struct Backward {
         if (cute::elect_one_sync()) {
 #pragma unroll
           for (int warp = 0; warp < 4; ++warp) {
-            const int token = work.block.seq_start + step.query + first_row + warp * kWarpRows;
+            const int token = work.block.query_start + step.query + first_row + warp * kWarpRows;
             shared.staging[4 * warpgroup + warp].reduce(params.grad_q, first_col, token, step.head, head_dim);
           }
         }

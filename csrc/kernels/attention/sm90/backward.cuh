@@ -105,7 +105,7 @@ struct BackwardMainloop {
 #pragma unroll
         for (int i = 0; i < kBlockM / kWarpSize; ++i) {
           const int query = step.query + i * kWarpSize + lane;
-          const int64_t index = step.head * op.q.rows + block.seq_start + query;
+          const int64_t index = step.head * op.q.rows + block.query_start + query;
           // Queries past the sequence's end get a probability of zero. Biases must be finite, because each
           // GEMM multiplies the other's by zero.
           score_biases[i] =
@@ -116,8 +116,8 @@ struct BackwardMainloop {
         control.empty[pipe.stage].wait(pipe.phase ^ 1);
         if (lane == 0) {
           full.arrive_and_expect_tx(2 * tiles.q[0].kLoadBytes);
-          tiles.q[pipe.stage].load(params.q, full, block.seq_start + step.query, step.head);
-          tiles.grad_out[pipe.stage].load(params.grad_out, full, block.seq_start + step.query, step.head);
+          tiles.q[pipe.stage].load(params.q, full, block.query_start + step.query, step.head);
+          tiles.grad_out[pipe.stage].load(params.grad_out, full, block.query_start + step.query, step.head);
         }
 #pragma unroll
         for (int i = 0; i < kBlockM / kWarpSize; ++i) {

@@ -70,7 +70,7 @@ struct Forward {
         shared.work[warpgroup] = work;
         full.arrive_and_expect_tx(block.seqlen > 0 ? q.kLoadBytes : 0);
         if (block.seqlen > 0)
-          q.load(params.q, full, block.seq_start + block.first_query(kBlockM) + 64 * warpgroup, work.head);
+          q.load(params.q, full, block.query_start + block.first_query(kBlockM) + 64 * warpgroup, work.head);
       }
       if (block.seqlen == 0) return;
       for (; key > 0; key -= kBlockN) {
@@ -183,16 +183,16 @@ struct Forward {
         const float sum = WarpTeam::sum(softmax.row_sum[row], 4);
         inv_sum[row] = __frcp_rn(sum);
         if (const int own_query = query + acc_row(2 * row); own_query < block.seqlen && acc_col(0) == 0) {
-          op.lse[work.head * op.q.rows + block.seq_start + own_query] =
+          op.lse[work.head * op.q.rows + block.query_start + own_query] =
               softmax.row_max[row] * op.scale + __logf(sum);
         }
       }
       wait_pv();
 #pragma unroll
       for (int i = 0; i < kHeadDim / 2; ++i) out[i] *= inv_sum[i / 2 % 2];
-      store_warp_tile(
-          out, shared.staging[warp],
-          op.out.block(block.seq_start + query, work.head * op.head_dim, block.seqlen - query, op.head_dim));
+      store_warp_tile(out, shared.staging[warp],
+                      op.out.block(block.query_start + query, work.head * op.head_dim, block.seqlen - query,
+                                   op.head_dim));
     }
   }
 };

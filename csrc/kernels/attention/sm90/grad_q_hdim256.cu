@@ -59,8 +59,8 @@ struct GradQHdim256 {
         shared.work = work;
         full.arrive_and_expect_tx(block.seqlen > 0 ? 2 * shared.q.kLoadBytes : 0);
         if (block.seqlen > 0) {
-          shared.q.load(params.q, full, block.seq_start + block.first_query(kBlockM), work.head);
-          shared.grad_out.load(params.grad_out, full, block.seq_start + block.first_query(kBlockM),
+          shared.q.load(params.q, full, block.query_start + block.first_query(kBlockM), work.head);
+          shared.grad_out.load(params.grad_out, full, block.query_start + block.first_query(kBlockM),
                                work.head);
           for (int key = last_key_block(params.op, block); key >= 0; key -= kBlockN) {
             shared.k_pipeline.load_next(shared.k, k_pipe, params.k, block.seq_start + key, kv_head);
@@ -90,7 +90,7 @@ struct GradQHdim256 {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
         const int64_t index =
-            work.head * op.q.rows + block.seq_start + smaller(query + acc_row(2 * row), block.seqlen - 1);
+            work.head * op.q.rows + block.query_start + smaller(query + acc_row(2 * row), block.seqlen - 1);
         lse_log2[row] = op.lse[index] * kLog2E;
         delta[row] = params.deltas[index];
       }
@@ -126,7 +126,7 @@ struct GradQHdim256 {
       for (float& value : acc) value *= op.scale;
       // Only this warp's MMAs read these rows of Q, so they can be reused as its staging buffer.
       store_warp_tile(acc, shared.q.boxes[0] + warp * kWarpRows * kBoxRowBytes,
-                      params.grad_q.block(block.seq_start + query, work.head * op.head_dim,
+                      params.grad_q.block(block.query_start + query, work.head * op.head_dim,
                                           block.seqlen - query, op.head_dim));
       cute::tma_store_fence();
       shared.q_pipeline.empty[0].arrive();

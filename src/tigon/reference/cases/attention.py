@@ -1,5 +1,6 @@
 """Test cases for RoPE and attention: random inputs, the call to Tigon and the plain PyTorch reference."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -47,6 +48,17 @@ def rotation_case(device: torch.device, dtype: torch.dtype, head_dim: int, *, no
     return Case(ours, reference, inputs)
 
 
+def _sharing(lengths: Sequence[int], prefixes: Sequence[int]) -> ops.Boundaries:
+    boundaries = ops.Boundaries.from_lengths(lengths)
+    if not prefixes:
+        return boundaries
+    rows, count = [torch.empty(0, dtype=torch.int32)], 0
+    for length, prefix in zip(lengths, prefixes, strict=True):
+        rows.append(torch.cat([rows[-1][:prefix], count + torch.arange(length - prefix, dtype=torch.int32)]))
+        count += length - prefix
+    return replace(boundaries, forest=ops.Forest.of(torch.cat(rows), boundaries.cu_seqlens))
+
+
 def attention_case(
     device: torch.device,
     dtype: torch.dtype,
@@ -59,9 +71,11 @@ def attention_case(
     rope: str | None = None,
     norms: bool = False,
     scale: float | None = None,
+    prefixes: Sequence[int] = (),
 ) -> Case:
-    tokens = sum(lengths)
-    boundaries = ops.Boundaries.from_lengths(lengths).to(device)
+    """With `prefixes`, each sequence shares the rows of that many first tokens with the one before it."""
+    boundaries = _sharing(lengths, prefixes).to(device)
+    tokens, forest = boundaries.rows, boundaries.forest
     settings = rope_settings(device, rope, tokens, head_dim) if rope else None
 
     def ours(
@@ -80,7 +94,10 @@ def attention_case(
         if settings:
             angle = plain.angles(*settings)
             q, k = plain.rotate(q, angle, q_norm, EPS), plain.rotate(k, angle, k_norm, EPS)
-        return {"out": plain.attention(q, k, v.to(q.dtype), lengths, causal, scale or head_dim**-0.5)}
+        if forest:
+            q, k, v = (each[forest.row_of_token] for each in (q, k, v))
+        out = plain.attention(q, k, v.to(q.dtype), lengths, causal, scale or head_dim**-0.5)
+        return {"out": out[forest.first_tokens.index] if forest else out}
 
     counts = {"q": heads, "k": kv_heads, "v": kv_heads}
     inputs = {name: normal(device, dtype, tokens, count, head_dim) for name, count in counts.items()}
