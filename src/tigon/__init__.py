@@ -7,8 +7,9 @@ from tigon.errors import TigonError
 if TYPE_CHECKING:
     from tigon.models.patch.accelerate import accelerate, restore
     from tigon.profile.callback import ProfileCallback
+    from tigon.train.trainer import Trainer
 
-__all__ = ["ProfileCallback", "TigonError", "accelerate", "restore"]
+__all__ = ["ProfileCallback", "TigonError", "Trainer", "accelerate", "restore"]
 
 
 def __getattr__(name: str) -> object:
@@ -25,4 +26,8 @@ def __getattr__(name: str) -> object:
         from tigon.profile.callback import ProfileCallback
 
         return ProfileCallback
+    if name == "Trainer":
+        from tigon.train.trainer import Trainer
+
+        return Trainer
     raise AttributeError(f"module 'tigon' has no attribute {name!r}")

@@ -11,6 +11,8 @@ import pytest
 import torch
 from PIL import Image
 from rich.console import Console
+from transformers import TrainerCallback
+from transformers.integrations import integration_utils
 
 from support.devices import ONE_GPU_PATH
 from support.runs import trainer_state
@@ -91,6 +93,23 @@ def test_a_resumed_run_is_the_same_run_in_wandb(runs, wandb):
     logged = [call.args[0] for call in wandb.init.return_value.log.call_args_list]
     assert [entry["train/global_step"] for entry in logged if "train/loss" in entry] == [2, 4]
     assert wandb.init.return_value.finish.call_count == 2
+
+
+def test_another_service_gets_the_log_through_transformers_callback_and_no_secret(runs, monkeypatch):
+    class Service(TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            seen.append((args.run_name, args.to_dict()["max_steps"], repr((vars(args), sys.argv))))
+
+        def on_log(self, args, state, control, logs, **kwargs):
+            seen.append(logs | {"step": state.global_step})
+
+    seen = []
+    monkeypatch.setitem(integration_utils.INTEGRATION_TO_CALLBACK, "mlflow", Service)
+    monkeypatch.setattr(sys, "argv", ["tigon", "hub_token=hf_secret"])
+    out = runs.train(max_steps=3, report_to="mlflow", hub_token="hf_secret")
+    (name, steps, everything), *entries = seen
+    assert (name, steps, entries) == ("out", 3, trainer_state(out)["log_history"])
+    assert "hf_secret" not in everything
 
 
 def test_a_missing_package_or_login_is_explained_and_costs_nothing(runs, wandb, monkeypatch, capsys):

@@ -275,3 +275,12 @@ def test_data_whose_rows_are_bad_is_assumed_and_the_fault_is_named(job):
 def test_the_assumed_size_of_a_node_is_shown():
     assert "on 12 x h100 (6 a node)" in printed(*SMALL, "--gpu", "h100", "--gpus", 12)
     assert planned(*SMALL, "--gpu", "h100", "--gpus", 11)["per_node"] == 1
+
+
+def test_the_whole_runs_time_is_that_of_the_steps_that_it_takes(runs):
+    settings = {"num_train_epochs": 1.5, "per_device_train_batch_size": 3, "val_size": 2}
+    found = planned(runs.config(**settings), "--gpu", "h100")
+    assert found["steps"] == trainer_state(runs.train(**settings))["global_step"] == 5
+    assert found["run_seconds"] == pytest.approx(5 * found["step_seconds"], abs=1e-3)
+    assert "days for 1,000,000 steps" in printed(*SMALL, "max_steps=1e6", "--gpu", "h100")
+    assert "its length is unknown" in printed(*SMALL, "--gpu", "h100")

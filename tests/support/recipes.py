@@ -2,15 +2,9 @@
 
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-from rich.console import Console
-
 from support.families import make_config
 from tigon.config.load import read_config
-from tigon.data.readers.sources import sources_of
-from tigon.runtime.host_group import DistributedHostGroup
-from tigon.train import run
+from tigon.train.trainer import Trainer
 
 LAYERS = 5  # Neither two stages nor four divide them.
 
@@ -46,6 +40,4 @@ def small_run_alone(model, out, **settings):
 
 
 def train_as_a_rank(name, overrides):
-    config, no_effect = read_config(Path(name), overrides)
-    host_group = DistributedHostGroup(dist.get_world_size())
-    run.train(config, sources_of(config), no_effect, Console(quiet=True), torch.device("cpu"), host_group)
+    Trainer(read_config(Path(name), overrides)).train()

@@ -112,3 +112,15 @@ def test_a_run_resumes_only_on_the_same_rows_however_many_they_are(run, monkeypa
     with pytest.raises(TigonError, match=r"cannot be resumed, because .*the data's fingerprint"):
         run([CHATS[0], chat_row("Q", "B"), *CHATS[2:]], **again)
     assert len(run(**again)) == 3
+
+
+def test_a_run_says_which_images_are_shrunk_and_by_how_much(run, tmp_path, capsys):
+    # The model's processor limits an image to 64 x 64, and 70 is only rounded to that.
+    for side in (70, 128, 256, 640):
+        Image.new("RGB", (side, side)).save(tmp_path / f"{side}.png")
+    rows = [chat_row("<image>Q", "A", images=[f"{side}.png"]) for side in (70, 128, 256, 640)]
+    run(rows, max_steps=1, tokenized_path=tmp_path / "cache")
+    said = (
+        "3 of 4 images are shrunk, to a median of 25% of their width, and at most from 640 x 640 to 64 x 64"
+    )
+    assert capsys.readouterr().out.count(said) == 2  # The cache is written, and then read.

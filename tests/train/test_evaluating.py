@@ -83,6 +83,8 @@ def test_the_metric_and_its_direction_choose_the_best_model_and_its_results(runs
     ("settings", "message"),
     [
         ({"do_eval": True}, "do_eval: true needs data"),
+        ({"eval_on_start": True}, "eval_on_start: true needs data"),
+        ({"early_stopping_patience": 1}, "counts evaluations, but eval_strategy is no"),
         (BEST, "eval_strategy: steps needs data"),
         (BEST | {"eval_strategy": "no"}, "but eval_strategy is no"),
         (BEST | {"save_strategy": "no"}, "but save_strategy is no"),
@@ -110,3 +112,29 @@ def test_a_signal_during_an_evaluation_still_ends_in_a_checkpoint_that_resumes(r
     with pytest.raises(SystemExit):
         runs.train(evaluate=interrupted, save_only_model=True, **BEST)
     assert [path.parent.name for path in runs.folder.glob("out/*/training_state")] == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "last"),
+    [
+        ({}, 6),
+        ({"early_stopping_threshold": 0.5}, 4),
+        ({"metric_for_best_model": "accuracy"}, 3),
+    ],
+)
+def test_early_stopping_counts_evaluations_across_a_resume(runs, settings, last):
+    settings = (
+        BEST | {"early_stopping_patience": 2, "evaluate": scripted(5, 3, 4, 2.9, math.nan, 2.9, 0)} | settings
+    )
+    runs.stop(2, **settings)
+    out = runs.train(**settings)
+    assert evaluated_steps(out) == list(range(1, last + 1)) and saved_steps(out)[-1] == last
+    assert_same_tensors(out, out / f"checkpoint-{1 if 'metric_for_best_model' in settings else 4}")
+
+
+def test_the_evaluation_at_the_start_is_logged_once_and_is_never_the_best(runs):
+    settings = BEST | {"eval_on_start": True, "max_steps": 2, "evaluate": scripted(3, 2, 1)}
+    runs.stop(1, **settings)
+    out = runs.train(**settings)
+    assert (evaluated_steps(out), trainer_state(out)["best_global_step"]) == ([0, 1, 2], 2)
+    assert json.loads((out / "trainer_log.jsonl").read_text().splitlines()[0])["eval_loss"] == 1

@@ -15,7 +15,7 @@ from tigon.bench.weights import model_config
 from tigon.bench.workloads import WARM_UP_STEPS, WORKLOADS, Case
 from tigon.checkpoint.model_files import ModelFiles
 from tigon.runtime.timing import release_memory
-from tigon.train.trainer import Trainer
+from tigon.train.loop import TrainingLoop
 
 STEPS = 8
 TEMPLATE_TOKENS = 8  # The chat template adds these before the reply.
@@ -45,7 +45,7 @@ def test_jpeg_files_keep_the_benchmarks_speed(shared, tigon_train, tmp_path, dev
     in_memory = measure(SYSTEMS["tigon"], Case(workload), device).tokens_per_second
     release_memory(device)
     trainers = []
-    monkeypatch.setattr(Trainer, "trainer_state", lambda trainer, _: trainers.append(trainer))
+    monkeypatch.setattr(TrainingLoop, "trainer_state", lambda trainer, _: trainers.append(trainer))
     monkeypatch.setattr(
         ModelFiles, "save", lambda _, out, *__: (out / "trainer_state.json").write_text('{"log_history": []}')
     )

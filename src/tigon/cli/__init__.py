@@ -1,14 +1,14 @@
 """The `tigon` command. Each command imports torch only once its arguments have been checked."""
 
 import io
-import os
 import sys
 from typing import Annotated
 
 import typer
 
-from tigon.cli import bench, data, demo, doctor, export, generate, plan, profile, recipe, run, train
+from tigon.cli import bench, data, demo, doctor, evaluate, export, generate, plan, profile, recipe, run, train
 from tigon.errors import TigonError
+from tigon.runtime.allocator import prefer_expandable_segments
 from tigon.runtime.terminal import printable
 from tigon.versions import installed_version, require_supported
 
@@ -23,10 +23,11 @@ _TAKES_KEYS = {"ignore_unknown_options": True}
 _TRAIN, _PREPARE, _MEASURE = "Train and use a model", "Prepare a run", "Measure speed"
 
 app.command(rich_help_panel=_TRAIN, context_settings=_TAKES_KEYS)(train.train)
+app.command("eval", rich_help_panel=_TRAIN, context_settings=_TAKES_KEYS)(evaluate.evaluate)
 app.command(rich_help_panel=_TRAIN, context_settings=_TAKES_KEYS)(export.export)
 app.command(rich_help_panel=_TRAIN, context_settings=_TAKES_KEYS)(generate.generate)
 app.command(rich_help_panel=_TRAIN, context_settings={"allow_interspersed_args": False})(run.run)
-app.command(rich_help_panel=_PREPARE)(doctor.doctor)
+app.command(rich_help_panel=_PREPARE, context_settings=_TAKES_KEYS)(doctor.doctor)
 app.command(rich_help_panel=_PREPARE)(demo.demo)
 app.command(rich_help_panel=_PREPARE)(recipe.recipe)
 app.command(rich_help_panel=_PREPARE, context_settings=_TAKES_KEYS)(data.data)
@@ -62,9 +63,8 @@ def main() -> None:
         # A file name that the locale cannot spell must not end a run.
         sys.stdout.reconfigure(errors="backslashreplace")
     # Another trainer's allocator is left alone: vLLM's memory pool refuses this setting.
-    if "PYTORCH_ALLOC_CONF" not in os.environ and sys.argv[1:2] != ["run"]:
-        # Batches change size at every step, and fixed segments would leave gaps that the memory plan ignores.
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if sys.argv[1:2] != ["run"]:
+        prefer_expandable_segments()
     try:
         app(prog_name="tigon")
     except (TigonError, OSError) as error:

@@ -10,6 +10,7 @@ from tigon.config.schema import TrainConfig
 from tigon.data.batching.reading import SharedReading
 from tigon.data.batching.windows import EpochSource, InMemoryEpochs, SampleOrder, StreamedEpochs, epochs_of
 from tigon.data.cache_provenance import made_from
+from tigon.data.evaluation_data import EvaluationData
 from tigon.data.examples import Example, RowEncoder
 from tigon.data.fingerprint import fingerprint_cache, fingerprint_files, fingerprint_media
 from tigon.data.form import DataForm
@@ -28,7 +29,7 @@ class TrainingData:
     """A run's training and evaluation data, with notes for its summary."""
 
     training: EpochSource
-    evaluation: InMemoryEpochs | None
+    evaluation: EvaluationData | None
     notes: list[str]
     fingerprint: dict[str, str]  # A resumed run must have the same one.
 
@@ -77,6 +78,17 @@ def open_data(
     return TrainingData(training, evaluation, notes, fingerprint)
 
 
+def open_for_evaluation(
+    config: TrainConfig, sources: Sequence[Source], encoder: RowEncoder
+) -> TrainingData | None:
+    """Opens and checks only the evaluation data, if there is any. It also stands in for the training data."""
+    evaluation, _ = read_evaluation(config, open_splits(config, sources, encoder))
+    if not evaluation:
+        return None
+    evaluation.stats.require_usable_rows(config.max_bad_share)
+    return TrainingData(evaluation, evaluation, [], {})
+
+
 def check_splits(
     config: TrainConfig,
     train: Split,
@@ -103,8 +115,11 @@ def check_splits(
     training.stats.require_usable_rows(config.max_bad_share)
     if evaluation:
         evaluation.stats.require_usable_rows(config.max_bad_share)
-    elif config.do_eval or config.eval_strategy != "no":
-        asked = "do_eval: true" if config.eval_strategy == "no" else f"eval_strategy: {config.eval_strategy}"
+    elif config.do_eval or config.eval_on_start or config.eval_strategy != "no":
+        switch = "do_eval" if config.do_eval else "eval_on_start"
+        asked = (
+            f"{switch}: true" if config.eval_strategy == "no" else f"eval_strategy: {config.eval_strategy}"
+        )
         advice = (
             f"The cache in {config.tokenized_path} has none. Make a new one with eval_dataset or val_size"
             if config.reads_cache
@@ -136,7 +151,9 @@ def _fingerprint(
     config: TrainConfig, sources: Sequence[Source], checked: Sequence[Example]
 ) -> dict[str, str]:
     if (folder := config.tokenized_path) is None:
-        files = fingerprint_files(sources, streaming=config.streaming)
+        files = fingerprint_files(
+            [each for each in sources if not each.is_held_out], streaming=config.streaming
+        )
     else:
         record = (read_cache_description(folder) or {}).get("made_from")
         files = record["dataset"]["files"] if record else fingerprint_cache(folder)

@@ -24,8 +24,9 @@ from tigon.data.formats.chats import (
     without_reply,
 )
 from tigon.data.formats.columns import ColumnSettings
+from tigon.data.formats.metadata import ids_of
 from tigon.data.formats.turns import RewardInputs
-from tigon.data.media.encoder import ImageSource, MediaEncoder, VideoSource
+from tigon.data.media.encoder import ImageSource, MediaEncoder, ShrunkImage, VideoSource, files_of
 from tigon.data.readers.sources import Source
 from tigon.data.templates.template import Encoded, Template
 from tigon.data.templates.tokens import token_count
@@ -60,6 +61,7 @@ class Example:
     has_turned_boxes: bool = False
     question: RewardInputs | None = None  # A prompt that is to be completed has this.
     metadata: tuple[str, ...] = ()  # The row's filled keys that were not read.
+    shrunk: tuple[ShrunkImage, ...] = ()
 
     @property
     def labelled(self) -> int:
@@ -73,6 +75,12 @@ ExampleGroup = tuple[Example, ...]
 def compact(weights: NDArray[np.float32]) -> NDArray[np.float32] | NDArray[np.bool_]:
     """Stores loss weights as booleans if they are all 0 or 1."""
     return weights if ((weights != 0) & (weights != 1)).any() else weights.astype(np.bool_)
+
+
+def _paths(source: VideoSource) -> str | list[str | None] | None:
+    """Returns the path of an image or a video, or of each of its frames. Bytes have none."""
+    paths = [str(file) if isinstance(file, Path) else None for file in files_of(source)]
+    return paths[0] if len(paths) == 1 else paths
 
 
 class _Prepared(NamedTuple):
@@ -112,9 +120,12 @@ class RowEncoder:
             items = [(self._prompt(row, source, accounting),)]
         else:
             items = self._chats(row, source, accounting)
-        if metadata := accounting.metadata:
-            return [tuple(replace(example, metadata=metadata) for example in item) for item in items]
-        return items
+        return [tuple(self.annotated(example, accounting.metadata) for example in item) for item in items]
+
+    def annotated(self, example: Example, metadata: tuple[str, ...] = ()) -> Example:
+        """Adds what the run's summary says about an example: its unread keys and its shrunk images."""
+        shrunk = self.media.shrunk(example.images) if self.media and example.images else ()
+        return replace(example, metadata=metadata, shrunk=shrunk) if metadata or shrunk else example
 
     def _chats(self, row: object, source: Source, accounting: Accounting) -> list[ExampleGroup]:
         chats = (
@@ -216,6 +227,9 @@ class RowEncoder:
                 "Raise cutoff_len."
             )
         media = tuple(whole.images), tuple(whole.videos), tuple(whole.frames)
+        paths = {"images": list(map(_paths, whole.images)), "videos": list(map(_paths, whole.videos))}
+        identity = ids_of(question.columns) | {kind: listed for kind, listed in paths.items() if listed}
+        question = replace(question, identity=identity)
         return Example(whole.ids, compact(whole.weights), *media, False, each.boxes, each.is_turned, question)
 
     def _checked(self, ids: Ids) -> Ids:

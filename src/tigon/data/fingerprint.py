@@ -31,6 +31,8 @@ def fingerprint_files(sources: Sequence[Source], *, streaming: bool = False) -> 
     digest = xxh3_64()
     for source, own in zip(sources, files, strict=True):
         digest.update(repr((_declared(source), source.num_samples or source.percent)).encode())
+        if source.rows is not None:
+            digest.update(source.rows.fingerprint())
         for file in own:
             digest.update(_sampled_digest(file) if is_sampled else _whole_digest(file))
             heartbeat.beat()

@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.windows import InMemoryEpochs, SampleOrder
 from tigon.data.cache_provenance import require_made_from, stale_cache
+from tigon.data.evaluation_data import EvaluationData
 from tigon.data.examples import ExampleGroup, RowEncoder
 from tigon.data.holdout import EvaluationRows, WithoutEvaluationRows, hold_out
 from tigon.data.mixture import (
@@ -21,7 +21,7 @@ from tigon.data.mixture import (
     stream,
 )
 from tigon.data.mock import SAMPLES, MockDataset
-from tigon.data.readers.sources import Source, find_sources
+from tigon.data.readers.sources import Source, evaluation_sources, find_sources
 from tigon.data.swift_order import swift_rows
 from tigon.errors import TigonError
 from tigon.runtime.files import read_cache_description
@@ -57,8 +57,10 @@ def open_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEnco
     """Opens `train`, and `validation` if there is one. It reads a token cache, but writes none."""
     if config.tokenized_path and config.reads_cache:
         return _cached_splits(config.tokenized_path, config, encoder)
-    held = _evaluation_sources(config)
+    held, sources = evaluation_sources(config, sources), [each for each in sources if not each.is_held_out]
     apart = MixSettings(max_samples=config.max_samples, seed=config.seed)
+    if not sources:  # The model is only evaluated.
+        return dict.fromkeys(("train", "validation"), Split(MixedDatasets(held, encoder, apart)))
     if config.streaming:
         whole, count = partial(stream, sources, encoder, _mixing(config)), int(config.val_size)
         splits = {"train": Split(open_stream=lambda: islice(whole(), count, None))}
@@ -89,15 +91,13 @@ def open_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEnco
     )
 
 
-def read_evaluation(config: TrainConfig, splits: Mapping[str, Split]) -> tuple[InMemoryEpochs | None, Split]:
+def read_evaluation(config: TrainConfig, splits: Mapping[str, Split]) -> tuple[EvaluationData | None, Split]:
     """Reads the evaluation rows whole. Returns them, and the training split without any copy of them."""
     rows = [row for name, split in splits.items() if name != "train" for row in split.rows()]
     if not rows:
         return None, splits["train"]
     known = EvaluationRows()
-    evaluation = InMemoryEpochs(
-        known.recording(rows), SampleOrder(None, None, config.preprocessing_num_workers or 1)
-    )
+    evaluation = EvaluationData(known.recording(rows), config.preprocessing_num_workers or 1)
     return evaluation, splits["train"] if config.allow_eval_overlap else splits["train"].without(known)
 
 
@@ -105,7 +105,7 @@ def source_notes(config: TrainConfig, sources: Sequence[Source]) -> list[str]:
     """Says which files of a folder are read."""
     if config.reads_cache:
         return []
-    return [note for source in (*sources, *_evaluation_sources(config)) for note in source.notes]
+    return [note for source in (*sources, *evaluation_sources(config, sources)) for note in source.notes]
 
 
 def _swift_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEncoder) -> dict[str, Split]:
@@ -120,10 +120,6 @@ def _swift_splits(config: TrainConfig, sources: Sequence[Source], encoder: RowEn
 
 def _mixing(config: TrainConfig) -> MixSettings:
     return MixSettings(config.mix_strategy, config.interleave_probs, config.max_samples, config.seed)
-
-
-def _evaluation_sources(config: TrainConfig) -> list[Source]:
-    return find_sources(config.eval_dataset or (), config.dataset_dir, config.media_dir, for_evaluation=True)
 
 
 def _cached_splits(folder: Path, config: TrainConfig, encoder: RowEncoder) -> dict[str, Split]:

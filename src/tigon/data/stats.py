@@ -1,12 +1,13 @@
 """Statistics of the rows that have been read: counts for each dataset, and the rows that are skipped."""
 
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 
+from tigon.data.media.encoder import ShrunkImage
 from tigon.data.mixture import EncodedRow, LazyRow
 from tigon.errors import TigonError
 from tigon.runtime import heartbeat
@@ -48,8 +49,9 @@ class DataStats:
 
     def __init__(self) -> None:
         self.by_source: dict[str, _Counts] = {}
-        self._faults: list[str] = []
+        self.faults: list[str] = []  # These describe the first few bad rows.
         self._turned_boxes = 0
+        self._shrunk = Counter[ShrunkImage]()
 
     @property
     def rows(self) -> int:
@@ -72,8 +74,9 @@ class DataStats:
         counts.held_out += encoded.is_held_out
         counts.metadata |= dict.fromkeys(key for example in examples for key in example.metadata)
         self._turned_boxes += any(example.has_turned_boxes for example in examples)
-        if encoded.fault and len(self._faults) < _NAMED_FAULTS:
-            self._faults.append(describe(encoded))
+        self._shrunk.update(image for example in examples for image in example.shrunk)
+        if encoded.fault and len(self.faults) < _NAMED_FAULTS:
+            self.faults.append(describe(encoded))
         return encoded
 
     def lines(self) -> list[str]:
@@ -86,6 +89,8 @@ class DataStats:
             if keys := list(counts.metadata):
                 more = f" and {len(keys) - _NAMED_COLUMNS:,} more" * (len(keys) > _NAMED_COLUMNS)
                 lines.append(printable(f"{name}: not trained on: {', '.join(keys[:_NAMED_COLUMNS])}{more}"))
+        if self._shrunk:
+            lines.append(self._shrinking())
         if self._turned_boxes:
             lines.append(
                 f"{self._turned_boxes:,} rows have boxes on an image that its EXIF tag turns. "
@@ -111,9 +116,20 @@ class DataStats:
                 "which are never trained on. Evaluate on other rows, or set allow_eval_overlap: true."
             )
 
+    def _shrinking(self) -> str:
+        by_scale, count = sorted(self._shrunk, key=lambda image: image.scale), self._shrunk.total()
+        running = accumulate(self._shrunk[image] for image in by_scale)
+        median = next(image for image, seen in zip(by_scale, running, strict=True) if 2 * seen >= count)
+        before, after = (f"{size.width} x {size.height}" for size in by_scale[0])
+        images = sum(counts.images for counts in self.by_source.values())
+        return (
+            f"{count:,} of {images:,} images are shrunk, to a median of {median.scale:.0%} of their width, "
+            f"and at most from {before} to {after}; image_max_pixels sets the limit"
+        )
+
     def _named_faults(self) -> list[str]:
-        more = self.skipped - len(self._faults)
-        return self._faults + ([f"{more:,} more, which tigon data lists"] if more else [])
+        more = self.skipped - len(self.faults)
+        return self.faults + ([f"{more:,} more, which tigon data lists"] if more else [])
 
 
 def describe(encoded: EncodedRow) -> str:

@@ -124,7 +124,7 @@ class CachedRows:
         for start, end in _samples_within(row, len(ids)):
             media = self._media(ids[start:end], images, videos)
             if weights[start + 1 : end].any():
-                yield Example(ids[start:end], compact(weights[start:end]), *media)
+                yield self._encoder.annotated(Example(ids[start:end], compact(weights[start:end]), *media))
 
     def _media(
         self, ids: Any, images: Iterator[Any], videos: Iterator[Any]

@@ -88,6 +88,7 @@ class Generator:
         reward = scored.reward
         return (
             texts
+            | dict(prompt.question.identity)
             | ({"reward": reward.score} if self.rewards else {})
             | ({"fault": reward.error} if reward.error else {})
             | ({"extras": reward.extras} if reward.extras else {})

@@ -3,17 +3,15 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, islice
 from operator import itemgetter
-from pathlib import Path
 
-from tigon.checkpoint.output_dir import run_files
 from tigon.data.batching.loader import StepLoader
 from tigon.data.batching.order import StepOrder
 from tigon.data.batching.windows import EpochSource
 from tigon.data.stats import describe
 from tigon.generate.generator import Generator
+from tigon.generate.metrics import Record as Record
 from tigon.generate.metrics import completion_metrics, pooled_means, report_reward_errors, reward_errors
 from tigon.generate.requests import GenerationParams
 from tigon.plan.decoding import MAX_ROWS
@@ -21,8 +19,6 @@ from tigon.runtime.host_group import HostGroup
 
 # Each rank takes more prompts than it has slots, so that a slot which frees up early finds another.
 _PROMPTS_AT_ONCE = 2 * MAX_ROWS
-
-Record = dict[str, object]
 
 
 @dataclass(frozen=True)
@@ -39,6 +35,10 @@ class Prediction:
 
     def run(self, on_records: Callable[[Sequence[Record]], object]) -> dict[str, float]:
         """Returns the mean of each metric. `on_records` gets all ranks' records, in the data's order."""
+        return pooled_means(self.metric_values(on_records))
+
+    def metric_values(self, on_records: Callable[[Sequence[Record]], object]) -> list[dict[str, list[float]]]:
+        """Does what `run` does, but returns every value, in parts that can be pooled with others."""
         order, all_metrics = StepOrder(self.data, 1, _PROMPTS_AT_ONCE * self.host_group.size), []
         for planned, prompts in self.loader.load(islice(order.steps(), order.steps_per_epoch)):
             for fault in planned.faults:
@@ -54,18 +54,7 @@ class Prediction:
             all_metrics += metrics
             report_reward_errors(list(chain(*errors)), self.say)
             on_records([record for _, record in sorted(chain(*records), key=itemgetter(0))])
-        return pooled_means(all_metrics)
-
-    def evaluate(self, path: Path) -> dict[str, float]:
-        """Writes the records to `path`, and returns the metrics under their `eval_` names."""
-        records: list[Record] = []
-        metrics = self.run(records.extend)
-        written = self.host_group.run_on_rank0(
-            partial(run_files(path.parent).write, path.name, as_lines(records))
-        )
-        if written != path:
-            self.say(f"{path} is not this run's file, so the predictions are in {written}.")
-        return {f"eval_{name}": value for name, value in metrics.items()}
+        return all_metrics
 
 
 def as_lines(records: Iterable[Mapping[str, object]]) -> bytes:

@@ -11,7 +11,8 @@ from transformers import PreTrainedConfig
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.loader import StepLoader, decoding_threads
 from tigon.data.batching.prompts import PromptLoader
-from tigon.data.batching.windows import EpochSource, InMemoryEpochs, SampleOrder
+from tigon.data.batching.windows import EpochSource
+from tigon.data.evaluation_data import EvaluationData
 from tigon.data.examples import RowEncoder
 from tigon.data.form import DataForm
 from tigon.data.readers.sources import Source
@@ -70,15 +71,13 @@ def checked_prompts(
     sources: Sequence[Source],
     encoder: RowEncoder,
     training: EpochSource,
-    evaluation: InMemoryEpochs | None,
-) -> tuple[InMemoryEpochs | None, list[EpochSource]]:
+    evaluation: EvaluationData | None,
+) -> tuple[EvaluationData | None, list[EpochSource]]:
     """Returns the evaluation rows as prompts, and every set of prompts that the run completes."""
     rolls_out = objective_of(config).rolls_out
     if not rolls_out:  # The evaluation rows were read with their replies, so they are read again without.
         rows = open_splits(config, sources, replace(encoder, form=DataForm.PROMPT))["validation"].rows()
-        evaluation = InMemoryEpochs(
-            list(rows), SampleOrder(None, None, config.preprocessing_num_workers or 1)
-        )
+        evaluation = EvaluationData(list(rows), config.preprocessing_num_workers or 1)
         evaluation.stats.require_usable_rows(config.max_bad_share)
     datasets: list[EpochSource] = list(filter(None, (training if rolls_out else None, evaluation)))
     for prompts in datasets:

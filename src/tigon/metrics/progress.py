@@ -19,6 +19,7 @@ from tigon.metrics.history import History, StepRecord
 
 _SPEED_WINDOW_STEPS = 20
 _LONGEST_SILENCE_SECONDS = 30.0
+_SHOWN_METRICS = {"reward": "reward", "rewards/accuracies": "accuracy", "rewards/margins": "margin"}
 
 
 def say(console: Console, message: str) -> None:
@@ -95,7 +96,11 @@ class ProgressDisplay:
         parts = [
             f"{record.number}/{total}",
             f"loss {record.loss:.4f}" if record.tokens else "no usable row",
-            *([f"reward {record.metrics['reward']:.3f}"] if "reward" in record.metrics else []),
+            *(
+                f"{label} {record.metrics[name]:.3f}"
+                for name, label in _SHOWN_METRICS.items()
+                if name in record.metrics
+            ),
             f"{self._speed.per_second(lambda step: step.tokens):,.0f} tokens/s",
         ]
         if self._peak_flops:

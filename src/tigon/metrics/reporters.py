@@ -1,18 +1,19 @@
-"""Sends log entries to trainer_log.jsonl, TensorBoard and Weights & Biases. None of them can end a run."""
+"""Sends log entries to trainer_log.jsonl and to tracking services. None of them can end a run."""
 
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from tigon.config.schema import TrainConfig
 from tigon.errors import TigonError
 from tigon.metrics.history import History, LogEntry
+from tigon.metrics.trainer_arguments import TrainerArguments
 from tigon.runtime.publishing import Publisher
 
 LOG_FILE = "trainer_log.jsonl"
@@ -36,7 +37,6 @@ class Reporters:
     def __init__(
         self,
         config: TrainConfig,
-        settings: Mapping[str, object],
         history: History,
         output_files: Publisher,
         run_id: str,
@@ -52,12 +52,14 @@ class Reporters:
             "tensorboard": partial(
                 _TensorBoard, history, config.logging_dir or config.output_dir / "runs" / run_id
             ),
-            "wandb": partial(_WeightsAndBiases, history, config, settings, run_id),
+            "wandb": partial(_WeightsAndBiases, history, config, run_id),
         }
-        for name, opener in openers.items():
-            if enabled and (name == LOG_FILE or name in (config.report_to or ())):
-                with self._tolerating_failure(name):
-                    self._open[name] = opener()
+        for name in dict.fromkeys((LOG_FILE, *(config.report_to or ()))) if enabled else ():
+            if name != "none":
+                with self._tolerating_failure(name), _without_command_line():
+                    self._open[name] = (
+                        openers[name]() if name in openers else _Integration(name, history, config)
+                    )
 
     def report(self) -> None:
         """Sends the entries that have not been sent yet."""
@@ -87,7 +89,19 @@ class Reporters:
             self._failing.discard(name)
 
 
+@contextmanager
+def _without_command_line() -> Iterator[None]:
+    """Services upload the command line as they start, and its overrides may hold secrets."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+
+
 def _advice(name: str, error: Exception) -> str:
+    if name not in (LOG_FILE, "tensorboard", "wandb"):  # transformers' own messages have the remedy.
+        return ""
     if isinstance(error, ImportError):
         return f"Install it with `pip install 'tigon[{name}]'`."
     if isinstance(error, TigonError):  # Its message already has a remedy.
@@ -137,7 +151,7 @@ class _LogFile:
             "epoch": entry["epoch"],
             "percentage": round(100 * step / total, 2),
             "elapsed_time": str(timedelta(seconds=int(seconds))),
-            "remaining_time": str(timedelta(seconds=int(seconds / step * (total - step)))),
+            "remaining_time": str(timedelta(seconds=int(seconds / step * (total - step)))) if step else None,
             "throughput": round(tokens / seconds, 2),
             "total_tokens": tokens,
         }
@@ -162,26 +176,19 @@ class _TensorBoard:
 
 
 class _WeightsAndBiases:
-    def __init__(
-        self, history: History, config: TrainConfig, settings: Mapping[str, object], run_id: str
-    ) -> None:
+    def __init__(self, history: History, config: TrainConfig, run_id: str) -> None:
         import wandb
 
         self._history = history
-        # wandb uploads the command line, whose overrides may hold secrets.
-        arguments, sys.argv = sys.argv, sys.argv[:1]
-        try:
-            self._run = wandb.init(
-                project=os.environ.get("WANDB_PROJECT", "tigon"),
-                name=config.run_name or os.environ.get("WANDB_NAME") or config.output_dir.resolve().name,
-                id=os.environ.get("WANDB_RUN_ID", run_id),
-                resume="allow",
-                config=dict(settings),
-                allow_val_change=True,
-                settings=wandb.Settings(login_timeout=_LOGIN_SECONDS),
-            )
-        finally:
-            sys.argv = arguments
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "tigon"),
+            name=config.run_name or os.environ.get("WANDB_NAME") or config.output_dir.resolve().name,
+            id=os.environ.get("WANDB_RUN_ID", run_id),
+            resume="allow",
+            config=config.public_settings(),
+            allow_val_change=True,
+            settings=wandb.Settings(login_timeout=_LOGIN_SECONDS),
+        )
         if self._run.disabled:
             raise RuntimeError("wandb is disabled, or nobody is logged in")
         # wandb's own step counter cannot go back, as a resumed run's step may.
@@ -194,6 +201,37 @@ class _WeightsAndBiases:
 
     def close(self) -> None:
         self._run.finish()
+
+
+class _Integration:
+    """Any other service, through transformers' own callback for it. It gets the log, and no checkpoints."""
+
+    def __init__(self, name: str, history: History, config: TrainConfig) -> None:
+        from transformers.integrations.integration_utils import get_reporting_integration_callbacks
+
+        self._history, self._batch_size = history, config.per_device_train_batch_size
+        # SwanLab would take any value of this key for a request to resume one of its own runs.
+        self._arguments = TrainerArguments(config, resume_from_checkpoint=None)
+        (callback_class,) = get_reporting_integration_callbacks([name])
+        self._callback = callback_class()
+        self._call("on_init_end")
+        self._call("on_train_begin")
+
+    def report(self, index: int) -> None:
+        logs = {name: value for name, value in self._history.entries[index].items() if value is not None}
+        self._call("on_log", logs=logs, step=logs.pop("step"))
+
+    def close(self) -> None:
+        self._call("on_train_end")
+
+    def _call(self, event: str, step: int | None = None, **keywords: object) -> None:
+        from transformers import TrainerControl, TrainerState
+
+        state: dict[str, Any] = self._history.trainer_state(self._batch_size)
+        state |= {} if step is None else {"global_step": step}
+        getattr(self._callback, event)(
+            self._arguments, TrainerState(**state), TrainerControl(), model=None, **keywords
+        )
 
 
 def _with_trainer_tags(entry: LogEntry) -> dict[str, float]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Any
 
 from tigon.metrics.history import History, Timestamp, for_json
 from tigon.runtime.publishing import Publisher, draft_in, write_json
@@ -23,8 +24,8 @@ def write_results(
     seconds: float,
     skipped_rows: int,
     evaluation: Mapping[str, float] | None,
-) -> Path:
-    """Writes the result files, and returns their folder, which is a new one if any name was taken."""
+) -> tuple[Path, dict[str, Any]]:
+    """Writes the result files. Returns their folder, which is new if any name was taken, and all results."""
     totals = history.totals
     training = {
         **history.disclaimer,
@@ -44,7 +45,7 @@ def write_results(
         for name, results in zip(RESULT_FILES, (training, training | evaluated, evaluated), strict=True):
             if results:
                 write_json(draft / name, results)
-        return files.publish(draft)
+        return files.publish(draft), training | evaluated
 
 
 def draw_plots(files: Publisher, history: History) -> Path:

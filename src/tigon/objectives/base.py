@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import torch
@@ -11,14 +11,17 @@ from torch import Tensor
 
 from tigon.config.schema import TrainConfig
 from tigon.data.form import DataForm
+from tigon.errors import TigonError
 from tigon.models.batch import PackedBatch
 from tigon.models.passes import PassContext, PassInputs, PassOutputs
+from tigon.objectives.custom import REFERENCE, CustomLoss
 
 # Returns a context that yields the reference model. Under LoRA that is the trained model itself, with its
 # adapters disabled or swapped for as long as the context is open.
 ReferenceModel = Callable[[], AbstractContextManager[Any]]
 
 Packing = Literal["never", "on_request", "by_default"]
+_LOSS_TERMS = ("label_smoothing_factor", "use_dft_loss", "pref_ftx", "dpo_label_smoothing")
 
 
 class LossOutput(NamedTuple):
@@ -70,6 +73,8 @@ class Objective(ABC):
     A subclass's fields are the settings of its loss. It holds no tensors, so it is cheap to make and may be
     asked before any weights are loaded.
     """
+
+    custom_loss: CustomLoss | None = field(default=None, kw_only=True)  # It replaces the objective's own.
 
     stage: ClassVar[str]
     data_form: ClassVar[DataForm]
@@ -127,6 +132,19 @@ class Objective(ABC):
     def reports_token_accuracy(self) -> bool:
         """Whether evaluation reports `LossOutput.accuracy`, as the share of labels predicted correctly."""
         return False
+
+    def with_loss(self, loss: CustomLoss, config: TrainConfig) -> Self:
+        """Returns the objective with a user's loss in place of its own, or refuses a loss that cannot be."""
+        if self.rolls_out:
+            raise TigonError(f"stage: {self.stage} has its own loss. Say what to learn with reward_function.")
+        if REFERENCE in loss.keywords and not self.needs_reference:
+            raise TigonError(
+                f"loss takes {REFERENCE}, but this run has no reference model. Stage dpo has one, unless "
+                "pref_loss is orpo or simpo."
+            )
+        if key := next((key for key in _LOSS_TERMS if getattr(config, key)), None):
+            raise TigonError(f"{key} changes the built-in loss, which `loss` replaces. Remove one of them.")
+        return replace(self, custom_loss=loss)
 
     def packs(self, config: TrainConfig) -> bool:
         """Returns whether a run with this config packs its samples."""

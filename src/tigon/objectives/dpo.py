@@ -97,7 +97,14 @@ class DpoLoss:
         )
         sums, means = _reply_log_probs(outputs.log_probs, batch, parallel)
         scores = means if uses_means else sums
-        losses = _pair_losses(settings, *(scores - baseline).unbind(1)) - settings.sft_weight * means[:, 0]
+        if settings.custom_loss:
+            losses = settings.custom_loss(
+                outputs.log_probs, batch, parallel, by_pair=True, reference=ref.log_probs
+            )
+        else:
+            losses = (
+                _pair_losses(settings, *(scores - baseline).unbind(1)) - settings.sft_weight * means[:, 0]
+            )
 
         chosen, rejected = (settings.beta * (scores.detach() - baseline)).unbind(1)
         values = [

@@ -10,6 +10,7 @@ from tigon.data.form import DataForm
 from tigon.models.batch import PackedBatch
 from tigon.models.passes import PassContext, PassInputs, compute_log_probs, compute_loss
 from tigon.objectives.base import Loss, LossAndOutputs, LossOutput, Objective, Packing, ReferenceModel
+from tigon.objectives.custom import CustomLoss
 from tigon.objectives.log_probs import apply_label_weights
 
 
@@ -28,15 +29,17 @@ class Sft(Objective):
         return cls(dft=config.use_dft_loss)
 
     def build_loss(self, reference: ReferenceModel | None) -> Loss:
+        if self.custom_loss:
+            return CustomTokenLoss(self.custom_loss)
         return DftLoss() if self.dft else SftLoss()
 
     @property
     def needs_log_probs(self) -> bool:
-        return self.dft
+        return self.dft or self.custom_loss is not None
 
     @property
     def reports_token_accuracy(self) -> bool:
-        return not self.dft
+        return not self.needs_log_probs
 
 
 class SftLoss:
@@ -62,4 +65,22 @@ class DftLoss(SftLoss):
         if (log_probs := outputs.log_probs) is None:
             return LossOutput.zeros(outputs.outgoing[0].device), outputs
         loss = -(log_probs.detach().exp() * apply_label_weights(log_probs, inputs.batch)).sum() / total
+        return LossOutput(loss, torch.zeros_like(loss), {}), outputs
+
+
+class CustomTokenLoss(SftLoss):
+    """The mean over labelled tokens of a user's loss, each weighted as the data asks."""
+
+    def __init__(self, function: CustomLoss) -> None:
+        self._function = function
+
+    def compute(self, model: Any, inputs: PassInputs, context: PassContext, total: int) -> LossAndOutputs:
+        batch, parallel = inputs.batch, context.parallel
+        outputs = compute_log_probs(model, inputs, context)
+        if (log_probs := outputs.log_probs) is None:
+            return LossOutput.zeros(outputs.outgoing[0].device), outputs
+        losses = self._function(log_probs, batch, parallel)
+        weights = parallel.gather_labels(apply_label_weights(torch.ones_like(log_probs), batch), len(losses))
+        # Every rank that shares the micro-batch computes its whole loss.
+        loss = (losses * weights).sum() / (total * parallel.size)
         return LossOutput(loss, torch.zeros_like(loss), {}), outputs

@@ -51,9 +51,14 @@ class Schedule:
         return float(self.factor_after(step - 1))
 
 
+def total_steps(config: TrainConfig, steps_per_epoch: int) -> int:
+    """Returns the length of a run."""
+    return config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * steps_per_epoch)
+
+
 def plan_schedule(config: TrainConfig, steps_per_epoch: int) -> Schedule:
     """Resolves a config's epochs, ratios and scheduler into a schedule in steps."""
-    total = config.max_steps if config.max_steps > 0 else math.ceil(config.num_train_epochs * steps_per_epoch)
+    total = total_steps(config, steps_per_epoch)
     warmup = _steps(config.warmup_steps, total) or math.ceil(config.warmup_ratio * total)
     if config.lr_scheduler_type == "constant":
         warmup = 0

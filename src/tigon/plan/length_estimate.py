@@ -29,6 +29,7 @@ class LengthEstimate(NamedTuple):
     lengths: Lengths
     source: str  # Where they come from, in words.
     caveat: str | None = None
+    epoch_items: int | None = None  # The batch items in an epoch, if the data was counted.
 
 
 def estimate_lengths(
@@ -112,6 +113,7 @@ def _read(config: TrainConfig) -> LengthEstimate:
     return LengthEstimate(
         lengths,
         f"from {len(rows):,} rows: {_item_name(config)} has {mean:,} tokens, and at most {longest:,}",
+        epoch_items=None if dataset is None else round(len(read.checked) * len(dataset) / len(rows)),
     )
 
 

@@ -17,6 +17,7 @@ _LOST_TO = {
     "bubble": "in the pipeline's bubble",
     "optimizer": "in the optimizer",
 }
+_TIME_UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60))
 _NOTABLE = 0.005  # Smaller shares of a step are not worth naming.
 
 
@@ -36,6 +37,8 @@ def as_json(answer: Answer) -> dict[str, Any]:
         "global_batch_size": first.batch.global_batch,
         "usable_memory_gib": round(answer.cluster.memory_budget / GIB, 2),
         **_prediction(best),
+        "steps": answer.steps,
+        "run_seconds": round(answer.steps * best.step_seconds, 3) if answer.steps and best.fits else None,
         "alternatives": [
             _prediction(choice) | {"reason": _reason_against(choice, best)} for choice in others
         ],
@@ -78,6 +81,7 @@ def as_lines(answer: Answer) -> Iterator[str]:
         rate = best.tokens_per_second_per_gpu
         yield f"\nTime: {best.step_seconds:,.3f} s a step, {rate:,.0f} tokens/s a GPU"
         yield from _breakdown(best.seconds, ".3f")
+        yield f"\nThe whole run: {_run_time(answer.steps, best.step_seconds)}"
     else:
         yield "\nIt would fit with any one of" if answer.remedies else "\nNo single change makes it fit."
         yield from (f"  {remedy}" for remedy in answer.remedies)
@@ -124,6 +128,14 @@ def _reason_against(choice: Choice, best: Choice) -> str:
     shares = ((words, seconds / best.step_seconds) for words, seconds in worst)
     named = [f"+{share:.1%} {words}" for words, share in shares if share >= _NOTABLE]
     return ", ".join(named) or "a little slower in several parts"
+
+
+def _run_time(steps: int | None, step_seconds: float) -> str:
+    if not steps:
+        return "its length is unknown without the data. Set max_steps to see its time"
+    seconds = steps * step_seconds
+    unit, size = next(((unit, size) for unit, size in _TIME_UNITS if seconds >= 2 * size), ("s", 1))
+    return f"{seconds / size:,.1f} {unit} for {steps:,} steps, without loading, evaluating and saving"
 
 
 def _gib(size: float) -> str:

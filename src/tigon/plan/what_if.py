@@ -1,5 +1,6 @@
 """Answers `tigon plan`: a config's best settings on a hypothetical cluster, or else what would fit."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +17,7 @@ from tigon.data.form import DataForm
 from tigon.errors import TigonError
 from tigon.models.families import spec_of
 from tigon.objectives.registry import objective_of
+from tigon.optim.schedule import total_steps
 from tigon.parallel.layout import KEYS, divisors
 from tigon.plan.choice import Choice
 from tigon.plan.cluster import GIB, Cluster, hypothetical_cluster
@@ -44,6 +46,7 @@ class Answer:
     caveats: list[str]
     layouts: int  # How many were searched.
     search_seconds: float
+    steps: int | None  # The run's length, unless that depends on data which was not read.
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,13 @@ def answer(
         [*filter(None, [data.caveat]), *_caveats(config, cluster)],
         len(resolver.layouts),
         seconds,
+        _run_steps(config, data.epoch_items, options[0].batch.global_batch),
     )
+
+
+def _run_steps(config: TrainConfig, epoch_items: int | None, global_batch: int) -> int | None:
+    steps_per_epoch = math.ceil((epoch_items or 0) / global_batch)
+    return total_steps(config, steps_per_epoch) or None
 
 
 def _meta_model(config: TrainConfig, model_config: PreTrainedConfig) -> MetaModel:

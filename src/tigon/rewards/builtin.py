@@ -1,10 +1,13 @@
-"""The built-in rewards. Each takes a completion and its row's ground truth, and returns 0 or 1."""
+"""The built-in rewards. Each takes a completion and its row's ground truth, and returns 0 to 1."""
 
+import json
 import re
 from collections.abc import Callable
 from decimal import Decimal
 
+from tigon.rewards.boxes import mean_iou
 from tigon.rewards.math_answers import is_same_answer
+from tigon.rewards.text_scores import ROUGE_KINDS, CharacterEdits, character_edits, rouge_scores
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
@@ -40,12 +43,39 @@ def follows_format(completion: str, _: object = None) -> float:
     return float(bool(has_one_block and any(answer.strip() for answer in answers)))
 
 
-BUILT_IN: dict[str, Callable[[str, object], float]] = {
+def fewest_edits(completion: str, truth: object) -> CharacterEdits:
+    """Returns the character edits between the final answer and the closest accepted one."""
+    edits = (character_edits(_final_answer(completion), each) for each in _references(truth))
+    return min(edits, key=lambda each: each.rate)
+
+
+def character_accuracy(completion: str, truth: object) -> float:
+    """Returns 1 less the character error rate, since a reward must be higher for a better answer."""
+    return max(0.0, 1 - fewest_edits(completion, truth).rate)
+
+
+def best_rouge(completion: str, truth: object) -> dict[str, float]:
+    """Returns each kind of ROUGE of the final answer, against the accepted answer that scores best."""
+    scores = [rouge_scores(_final_answer(completion), each) for each in _references(truth)]
+    return {kind: max(each[kind] for each in scores) for kind in ROUGE_KINDS}
+
+
+def box_iou(completion: str, truth: object) -> float | None:
+    """Compares the boxes in the final answer with the true ones, which may be text or JSON values."""
+    wanted = truth if isinstance(truth, str) else json.dumps(truth, ensure_ascii=False, default=str)
+    return mean_iou(_final_answer(completion), _final_answer(wanted))
+
+
+# A reward returns None for a row that it does not apply to.
+BUILT_IN: dict[str, Callable[[str, object], float | None]] = {
     "exact_match": exact_match,
     "boxed_math": boxed_math,
     "format": follows_format,
+    "cer": character_accuracy,
+    "rouge": lambda completion, truth: best_rouge(completion, truth)["rougeL"],
+    "box_iou": box_iou,
 }
-NEEDS_GROUND_TRUTH = ("exact_match", "boxed_math")
+NEEDS_GROUND_TRUTH = BUILT_IN.keys() - {"format"}
 
 
 def last_box(text: str) -> str | None:
@@ -66,6 +96,11 @@ def _accepted_answers(truth: object) -> list[str]:
     # A table's column of floats holds 2 as 2.0, and Python spells 0.00001 with an exponent.
     decimals = [f"{Decimal(str(each)).normalize():f}" for each in answers if isinstance(each, float)]
     return [*map(str, answers), *decimals]
+
+
+def _references(truth: object) -> list[str]:
+    """Returns the texts to compare an answer with. An empty list asks for no text."""
+    return [_final_answer(each) for each in _accepted_answers(truth)] or [""]
 
 
 def _after_reasoning(text: str) -> str:

@@ -1,6 +1,8 @@
-"""Escapes text from a dataset, so that printing it cannot control the terminal."""
+"""Prints text as it is, and escapes a dataset's so that it cannot control the terminal."""
 
 import re
+
+from rich.console import Console
 
 # These are the control characters other than tab and newline, and the bidirectional overrides.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -9,3 +11,19 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 def printable(text: str) -> str:
     """Returns `text` with each control character spelled as its escape, such as \\x1b."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
+    """Returns a console that prints paths and dataset names as they are, never wrapped or read as markup.
+
+    A notebook gets plain lines too, since live output there would need widgets.
+    """
+    return Console(
+        markup=False,
+        emoji=False,
+        highlight=False,
+        soft_wrap=True,
+        force_jupyter=False,
+        stderr=stderr,
+        quiet=quiet,
+    )

@@ -1,6 +1,6 @@
-"""`tigon train`: one run, from its config to the saved model.
+"""`tigon.Trainer` and `tigon train`: one run, from its config to the saved model.
 
-`run.train` is the entry point. It calls `setup.prepare` to build the model, the data and the training step,
-and then `Trainer.train`, which is the training loop. `async_save` and `resume` write and read its
+`trainer.Trainer` is the entry point, and `run.train` is its `train`. That calls `setup.prepare` to build the
+model, the data and the training step, and then runs the `loop`. `async_save` and `resume` write and read its
 checkpoints.
 """

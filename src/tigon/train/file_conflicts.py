@@ -17,7 +17,7 @@ from tigon.checkpoint.saved_names import (
 from tigon.config.keys.export import ExportConfig
 from tigon.config.load import RESOLVED_FILE
 from tigon.config.schema import TrainConfig
-from tigon.data.readers.sources import Source, find_sources
+from tigon.data.readers.sources import Source, evaluation_sources
 from tigon.errors import TigonError
 from tigon.metrics.reporters import LOG_FILE
 from tigon.metrics.results import PLOT_FILES, RESULT_FILES
@@ -56,8 +56,7 @@ def inputs_in_output_dir(config: TrainConfig, sources: Sequence[Source]) -> set[
     """Returns an earlier run's files that this run reads, and refuses any that it would have to remove."""
     folder = config.output_dir.resolve()
     check_no_model_in(config, config.output_dir, "output_dir")
-    held_out = () if config.reads_cache else config.eval_dataset or ()
-    data = [*sources, *find_sources(held_out, config.dataset_dir, config.media_dir, for_evaluation=True)]
+    data = [*sources, *evaluation_sources(config, sources)]
     inputs = [*_named_files(config), *(("dataset", path) for source in data for path in source.files)]
     inside = {path.resolve(): key for key, path in inputs if path.resolve().is_relative_to(folder)}
     for checkpoint in (*checkpoints_in(folder), *superseded_checkpoints(folder)):

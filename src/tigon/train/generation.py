@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tigon.checkpoint.saved_names import PREDICTIONS_FILE
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.config.schema import TrainConfig
 from tigon.data.batching.loader import StepLoader
@@ -13,15 +12,16 @@ from tigon.data.form import DataForm
 from tigon.data.readers.sources import Source
 from tigon.engine.step import TrainingStep
 from tigon.generate.generator import Generator
+from tigon.generate.metrics import Metric, built_in_metric
 from tigon.generate.prediction import Prediction
 from tigon.generate.setup import checked_prompts, generation_params, prompt_loader, start_rewards, stop_tokens
 from tigon.optim.schedule import Schedule
+from tigon.rewards.runner import RewardRunner
 from tigon.rl.completion_log import CompletionLog
 from tigon.rl.grpo import GrpoStep
 from tigon.rl.reward_failures import FailureStreak, RolloutLoader
 from tigon.runtime.host_group import HostGroup
-
-Evaluate = Callable[[], dict[str, float]]
+from tigon.train.evaluation import GenerationEvaluation
 
 
 class RunGeneration:
@@ -39,6 +39,7 @@ class RunGeneration:
         data: TrainingData,
         host_group: HostGroup,
         say: Callable[[str], None],
+        metrics: Sequence[Metric] = (),
     ) -> None:
         self._config, self._model_config = config, start.model_config
         self._host_group, self._say = host_group, say
@@ -48,7 +49,10 @@ class RunGeneration:
         )
         self._stops = stop_tokens(start.folder, start.model_config, encoder)
         self._generator: Generator | None = None
-        host_group.run_on_all(self._start_rewards)
+        self._metrics = [*map(built_in_metric, dict.fromkeys(config.eval_metrics)), *metrics]
+        self.rewards: RewardRunner | None = None
+        if config.reward_function or not self._metrics:
+            host_group.run_on_all(self._start_rewards)
 
     def rollouts(
         self, step: TrainingStep, schedule: Schedule, size: int, tokens: int
@@ -74,21 +78,22 @@ class RunGeneration:
         )
         ranks_per_batch = step.mesh.layout.context
         loader = self._loader(host_group.rank // ranks_per_batch, host_group.size // ranks_per_batch)
+        assert self.rewards
         self.rewards.trainer_state["max_steps"] = schedule.total_steps
         return grpo, RolloutLoader(loader, self.rewards, failures)
 
-    def evaluation(self, step: TrainingStep, losses: Evaluate | None) -> Evaluate | None:
-        """Returns a function that evaluates by generating, after `losses`, if there is evaluation data."""
+    def evaluation(self, step: TrainingStep) -> GenerationEvaluation | None:
+        """Returns the evaluation by generating, if there is evaluation data."""
         if not self._eval_prompts:
             return None
-        config, host_group = self._config, self._host_group
+        config, host_group, generator = self._config, self._host_group, self._generator_for(step)
         params = generation_params(config, self._stops, samples=config.do_sample)
         loader = self._loader(host_group.rank, host_group.size)
-        prediction = Prediction(
-            self._generator_for(step), params, config.seed, self._eval_prompts, loader, host_group, self._say
-        )
-        path = config.output_dir / PREDICTIONS_FILE
-        return lambda: (losses() if losses else {}) | prediction.evaluate(path)
+        predictions = {
+            name: Prediction(generator, params, config.seed, prompts, loader, host_group, self._say)
+            for name, prompts in self._eval_prompts.by_dataset().items()
+        }
+        return GenerationEvaluation(predictions, self._metrics, host_group)
 
     def _start_rewards(self) -> None:
         self.rewards = start_rewards(self._config, *self._all_prompts)

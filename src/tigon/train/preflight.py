@@ -2,20 +2,22 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from tigon.checkpoint.output_dir import find_resume_checkpoint, holds_files, lock_output_dir, read_state
 from tigon.config.schema import TrainConfig
+from tigon.data.readers.sources import Source
 from tigon.errors import TigonError
 from tigon.train.file_conflicts import inputs_in_output_dir
 
 
-def preflight(config: TrainConfig) -> None:
+def preflight(config: TrainConfig, sources: Sequence[Source] = ()) -> None:
     """Checks the precision, the evaluation settings and the output folder."""
     _check_evaluation(config)
     _check_writable(config.output_dir, "output_dir")
     with lock_output_dir(config.output_dir):
-        inputs_in_output_dir(config, ())
+        inputs_in_output_dir(config, sources)
         if start := find_resume_checkpoint(config):
             read_state(start)
 
@@ -37,6 +39,12 @@ def _check_evaluation(config: TrainConfig) -> None:
                 f"load_best_model_at_end chooses among evaluated checkpoints, but {key} is no. "
                 "Set it to steps or epoch."
             )
+    if config.early_stopping_patience and config.eval_strategy == "no":
+        raise TigonError(
+            "early_stopping_patience counts evaluations, but eval_strategy is no. Set it to steps or epoch."
+        )
+    if config.eval_metrics and not config.generates:
+        raise TigonError("eval_metrics scores generated replies, but predict_with_generate is false.")
 
 
 def _check_writable(output_dir: Path, key: str) -> None:

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -18,27 +18,29 @@ from tigon.checkpoint.model_files import ModelFiles, check_disk_space
 from tigon.checkpoint.provenance import BaseRecord
 from tigon.checkpoint.reader import Checkpoint
 from tigon.checkpoint.reference_model import Reference, reference_config, reference_of
+from tigon.checkpoint.saved_names import PREDICTIONS_FILE
 from tigon.checkpoint.starting_point import StartingPoint
 from tigon.checkpoint.writer import size_of
 from tigon.config.schema import TrainConfig
+from tigon.config.step_settings import LastLayers, Lora, StepSettings
 from tigon.data.batching.feed import DataFeed
 from tigon.data.batching.loader import PrefetchLoader, StepLoader, decoding_threads
 from tigon.data.batching.order import StepOrder
 from tigon.data.batching.shared_prefixes import PrefixGrouping
 from tigon.data.batching.windows import InMemoryEpochs
-from tigon.data.datasets import TrainingData, open_data
+from tigon.data.datasets import TrainingData, open_data, open_for_evaluation
 from tigon.data.examples import RowEncoder
 from tigon.data.form import DataForm
 from tigon.data.readers.sources import Source
-from tigon.data.stats import describe
 from tigon.engine.step import TrainingStep
 from tigon.errors import SharedError, TigonError
 from tigon.finetune.param_groups import LANGUAGE_MODEL
+from tigon.generate.metrics import Metric
 from tigon.metrics.flops import BatchCounts
 from tigon.metrics.progress import say
 from tigon.models.balance import force_balance
-from tigon.models.batch import PackedBatch
 from tigon.models.families import spec_of
+from tigon.objectives.base import Objective
 from tigon.objectives.registry import objective_of
 from tigon.optim.schedule import Schedule, plan_schedule
 from tigon.parallel.sampler import BalancedSampler
@@ -50,6 +52,7 @@ from tigon.plan.resolve import Resolved, Resolver, local_resolver, step_settings
 from tigon.rewards.runner import RewardRunner
 from tigon.rl.grpo import GrpoStep
 from tigon.runtime.host_group import HostGroup
+from tigon.train.evaluation import Evaluation, LossEvaluation
 from tigon.train.generation import RunGeneration
 from tigon.train.resume import SAMPLES, TOKENS, has_first_release_reference, require_resumable
 from tigon.train.starting_weights import StartingWeights, starting_weights
@@ -58,7 +61,16 @@ from tigon.train.summary import RunSummary
 # These settings decide which tokens each step trains on, so a resumed run must keep them.
 _DATA_KEYS = "stage cutoff_len shuffle_seed streaming mix_strategy interleave_probs val_size max_samples"
 
-Evaluate = Callable[[], dict[str, float]]
+
+class UserCode(NamedTuple):
+    """What a Python program adds to a run, beside its config and its rows."""
+
+    objective: Objective | None = None  # This is the config's objective, perhaps with the user's loss.
+    metrics: Sequence[Metric] = ()
+    callbacks: Sequence[Any] = ()
+
+
+NO_USER_CODE = UserCode()
 
 
 @dataclass(frozen=True)
@@ -70,8 +82,11 @@ class Job:
     schedule: Schedule
     source: Checkpoint  # The model was loaded from this, and is saved in its layout.
     base: BaseRecord | None  # It describes `source`, and is recorded beside an adapter.
-    # This returns `eval_loss` and other metrics, if there is evaluation data. No update may be in progress.
-    evaluate: Evaluate | None
+    evaluation: Evaluation | None  # This is None if there is no evaluation data.
+    evaluate: Callable[[], dict[str, float]] | None  # It runs `evaluation`, and saves the predictions.
+    start: StartingPoint
+    encoder: RowEncoder
+    device: torch.device
     host_group: HostGroup
     resolved: Resolved
     grpo: GrpoStep | None = None  # It takes the feed's prompts, and runs the step on their completions.
@@ -86,12 +101,16 @@ def prepare(
     console: Console,
     host_group: HostGroup,
     resumed: Path | None,
+    user_code: UserCode = NO_USER_CODE,
+    *,
+    trains: bool = True,
 ) -> Job:
     """Sets a run up on this rank, cheapest step first, and prints the run's summary along the way.
 
     `no_effect` maps the config's ignored keys to the reasons. `resumed` is the checkpoint to resume from.
+    Unless the job `trains`, it can only evaluate and generate, and needs little beside the model's weights.
     """
-    setup = _Setup(config, device, console, host_group, resumed)
+    setup = _Setup(config, device, console, host_group, resumed, user_code, trains)
     model = setup.describe_model()
     data = setup.open_data(sources, no_effect)
     plan = setup.plan_steps(model, data)
@@ -135,15 +154,18 @@ class _Setup:
         console: Console,
         host_group: HostGroup,
         resumed: Path | None,
+        user_code: UserCode,
+        trains: bool,
     ) -> None:
-        self._objective = objective_of(config)
+        self._objective = user_code.objective or objective_of(config)
+        self._metrics, self._trains = user_code.metrics, trains
         self._start = StartingPoint(config, self._objective.data_form, resumed)
         # From here on, the config includes the prompt settings that the model was trained with before.
         self._config, self._model_config = self._start.config, self._start.model_config
         self._spec = spec_of(self._model_config)
         self._device, self._console, self._host_group, self._resumed = device, console, host_group, resumed
         self._say = partial(say, console)
-        self._summary = RunSummary(console, self._config, device)
+        self._summary = RunSummary(console, self._config, device, trains)
 
     def describe_model(self) -> _Model:
         """Chooses the reference and the fine-tuning method, and gives the planner a model without weights."""
@@ -157,6 +179,9 @@ class _Setup:
         reference_adapters = reference.adapters if reference else None
         method = finetuning_method(config, self._spec, start.adds_tokens, reference_adapters)
         settings = step_settings(config, method, self._device.type == "cuda")
+        settings = replace(settings, objective=self._objective)
+        if not (self._trains or isinstance(method, Lora)):
+            settings = _with_one_norm_trained(settings, self._spec.mixers[0].norm)
         meta_model = MetaModel(self._model_config, settings, separate_config)
         resolver = local_resolver(config, meta_model, host_group, self._device)
         return _Model(reference, separate_config, resumes_first_release, resolver)
@@ -172,9 +197,14 @@ class _Setup:
 
         generation = None
         with self._console.status("Checking and tokenising the data"):
-            splits = open_data(config, sources, encoder, host_group, packs=self._objective.packs(config))
+            splits = None if self._trains else open_for_evaluation(config, sources, encoder)
+            splits = splits or open_data(
+                config, sources, encoder, host_group, packs=self._objective.packs(config)
+            )
             if config.generates:
-                generation = RunGeneration(config, sources, start, encoder, splits, host_group, self._say)
+                generation = RunGeneration(
+                    config, sources, start, encoder, splits, host_group, self._say, self._metrics
+                )
         self._summary.data(splits)
         merge_size = self._spec.vision_config(self._model_config).spatial_merge_size if encoder.media else 0
         return _OpenedData(splits, encoder, merge_size**2, generation)
@@ -183,7 +213,11 @@ class _Setup:
         """Resolves the parallel layout, the micro-batch size, the order of the data and the schedule."""
         config, training = self._config, data.splits.training
         lengths = Lengths.of(training.checked, data.patches_per_token, data.encoder.media_tokens)
-        resolved = self._host_group.run_on_rank0(partial(model.resolver.resolve, lengths, self._resumed))
+        # A user's loss may be any closure, which could not be sent to the other ranks.
+        resolved = self._host_group.run_on_rank0(
+            lambda: _with_objective(model.resolver.resolve(lengths, self._resumed), None)
+        )
+        resolved = _with_objective(resolved, self._objective)
         size = resolved.micro_batch_size
         if self._objective.rolls_out:
             # Prompts are fed singly, since micro-batches are formed only from their completions.
@@ -224,6 +258,7 @@ class _Setup:
         """Returns the run's identity, which checkpoints store, and refuses to resume one that has another."""
         config, resumed = self._config, self._resumed
         identity = _data_identity(config, data.splits, self._objective.packs(config))
+        identity["a loss from Python"] = self._objective.custom_loss is not None
         identity |= {**weights.fingerprints, GLOBAL_BATCH_KEY: plan.resolved.batch.global_batch}
         if resumed:
             self._host_group.run_on_rank0(
@@ -244,14 +279,13 @@ class _Setup:
                 weights.reference,
                 layout=resolved.layout,
                 host_group=self._host_group,
-                accumulation=resolved.accumulation_steps,
             )
         if config.force_router_balance:
             force_balance(step.model, config.cutoff_len, self._device)
         if step.adapters:
             self._check_disk_space(source, size_of(ModelFiles(step.shards(), source, step.adapters).files))
         trained_components = {group.component.name for group in step.groups if group.trains}
-        if plan.has_no_media and LANGUAGE_MODEL not in trained_components:
+        if self._trains and plan.has_no_media and LANGUAGE_MODEL not in trained_components:
             raise SharedError(
                 "Only the vision tower or the projector trains, and no sample has an image. Add some."
             )
@@ -269,14 +303,20 @@ class _Setup:
     ) -> Job:
         """Builds the feed of training batches and the evaluation, which complete the job."""
         config, generation, resolved = self._config, data.generation, plan.resolved
-        loader, grpo, evaluate = self._loader(step, data), None, None
+        loader, grpo, losses = self._loader(step, data), None, None
         if generation and self._objective.rolls_out:
             max_tokens = sum(plan.largest_batch.sample_lengths)
             grpo, loader = generation.rollouts(step, plan.schedule, resolved.micro_batch_size, max_tokens)
         elif data.splits.evaluation:
             micro_batches = resolved.layout.data * resolved.layout.pipeline
-            order = StepOrder(data.splits.evaluation, config.per_device_eval_batch_size, micro_batches)
-            evaluate = partial(_evaluate, step, loader, order, self._say)
+            datasets, size = data.splits.evaluation.by_dataset(), config.per_device_eval_batch_size
+            losses = LossEvaluation(step, loader, datasets, size, micro_batches, self._say)
+        evaluation = evaluate = None
+        if data.splits.evaluation:
+            evaluation = Evaluation(
+                losses, generation.evaluation(step) if generation else None, self._host_group, self._say
+            )
+            evaluate = partial(evaluation.run_and_write, config.output_dir / PREDICTIONS_FILE)
         adapter_identity = step.adapters.identity if step.adapters else {}
         return Job(
             step=step,
@@ -286,7 +326,11 @@ class _Setup:
             schedule=plan.schedule,
             source=weights.source,
             base=weights.base,
-            evaluate=generation.evaluation(step, evaluate) if generation else evaluate,
+            evaluation=evaluation,
+            evaluate=evaluate,
+            start=self._start,
+            encoder=data.encoder,
+            device=self._device,
             host_group=self._host_group,
             resolved=resolved,
             grpo=grpo,
@@ -304,21 +348,25 @@ class _Setup:
         return BalancedSampler(loader, self._host_group, mesh.index("data"), mesh.layout.data, cost, groups)
 
     def _check_disk_space(self, source: Checkpoint, needed_bytes: int) -> None:
-        self._host_group.run_on_rank0(
-            partial(check_disk_space, self._config.output_dir, source, needed_bytes)
-        )
+        if self._trains:
+            self._host_group.run_on_rank0(
+                partial(check_disk_space, self._config.output_dir, source, needed_bytes)
+            )
 
 
-def _evaluate(
-    step: TrainingStep, loader: StepLoader, order: StepOrder, say: Callable[[str], None]
-) -> dict[str, float]:
-    def steps() -> Iterator[Sequence[PackedBatch]]:
-        for planned, batches in loader.load(islice(order.steps(), order.steps_per_epoch)):
-            for fault in planned.faults:
-                say(f"skipped {describe(fault)}")
-            yield batches
+def _with_one_norm_trained(settings: StepSettings, norm: str) -> StepSettings:
+    """A step needs something to train. With one norm, it holds next to no gradients or optimizer state."""
+    return replace(
+        settings,
+        method=LastLayers(1, (norm,)),
+        freeze_language_model=False,
+        freeze_vision_tower=True,
+        freeze_multi_modal_projector=True,
+    )
 
-    return step.evaluate(steps())
+
+def _with_objective(resolved: Resolved, objective: Objective | None) -> Resolved:
+    return replace(resolved, settings=replace(resolved.settings, objective=objective))
 
 
 def _data_identity(config: TrainConfig, data: TrainingData, packs: bool) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from contextlib import suppress
 from signal import Signals
@@ -47,8 +48,9 @@ class StopRequest:
             return
         self._received = Signals(number)
         # Unlike Python, the operating system can end a process that is stuck in a driver. A kill spoils no
-        # file.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # file, but in a notebook it would lose the user's variables.
+        in_notebook = "ipykernel" in sys.modules
+        signal.signal(signal.SIGINT, signal.default_int_handler if in_notebook else signal.SIG_DFL)
         with suppress(OSError):  # The interrupted code may be inside print, which is not re-entrant.
             if self._host_group.is_rank0:
                 os.write(2, _NOTICE + (_SHOW_CURSOR if os.isatty(2) else b""))

@@ -43,6 +43,7 @@ class RunSummary:
     console: Console
     config: TrainConfig
     device: torch.device
+    trains: bool = True  # If false, only the sections that bear on an evaluation are printed.
 
     def settings(
         self, no_effect: Mapping[str, str], model_config: PreTrainedConfig, notes: Iterable[str]
@@ -100,7 +101,9 @@ class RunSummary:
         """Prints the parallel layout and the planner's predictions."""
         layout = resolved.layout
         self._section("Layout", describe(layout, self.config, layers) if layout.ranks > 1 else ())
-        self._section("Plan", _plan(resolved))
+        gpus = torch.cuda.device_count() if self.device.type == "cuda" and layout.ranks == 1 else 1
+        idle = [f"this process uses one of {gpus} GPUs; start it with torchrun to use all"] * (gpus > 1)
+        self._section("Plan", [*_plan(resolved), *idle])
 
     def model(self, step: TrainingStep, checkpoint: Checkpoint, notes_on_weights: Iterable[str]) -> None:
         """Prints the model, the kernels that it runs on, and which of its parameters train."""
@@ -155,6 +158,8 @@ class RunSummary:
         self._section("Memory", lines)
 
     def _section(self, title: str, lines: Iterable[object]) -> None:
+        if not (self.trains or title in ("Notes", "Evaluation data")):
+            return
         if body := "".join(f"\n  {line}" for line in lines):
             self.console.print(Text.assemble((title, "bold"), body))
 

@@ -1,287 +1,232 @@
-"""The training loop, with its evaluations, checkpoints and stops."""
+"""`tigon.Trainer`: training, evaluation and generation from Python. `tigon train` runs this same object."""
 
-import math
-import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any, overload
 
 import torch
-from rich.console import Console
+from torch import Tensor
 
-from tigon.checkpoint.model_files import ModelFiles
-from tigon.checkpoint.output_dir import checkpoint_folder, run_files
+from tigon.config.load import config_from, read_config, read_settings
 from tigon.config.schema import TrainConfig
-from tigon.data.batching.loader import LoadedStep
-from tigon.engine.step_queue import StepQueue, frozen_gc
-from tigon.errors import SharedError, TigonError
-from tigon.metrics.history import History, StepRecord
-from tigon.metrics.progress import ProgressDisplay, say
-from tigon.metrics.reporters import Reporters
+from tigon.data.readers.sources import PYTHON_PREFIX, Source, python_source, sources_of
+from tigon.errors import TigonError
+from tigon.generate.metrics import Metric
+from tigon.generate.prediction import as_lines
+from tigon.objectives.custom import CustomLoss
 from tigon.objectives.registry import objective_of
-from tigon.train.async_save import AsyncSaver, BestCheckpoint, SavedCheckpoint, SaveRequest
-from tigon.train.resume import RunProgress, checkpoint_state, restore_progress
-from tigon.train.setup import Job
-from tigon.train.signals import StopRequest
-from tigon.train.training_state import TrainingState
+from tigon.runtime import heartbeat
+from tigon.runtime.allocator import prefer_expandable_segments
+from tigon.runtime.files import expand_home
+from tigon.runtime.host_group import HostGroup
+from tigon.runtime.terminal import plain_console
+from tigon.runtime.timing import release_memory
+from tigon.train import run
+from tigon.train.callbacks import checked_callbacks
+from tigon.train.out_of_memory import explaining_out_of_memory
+from tigon.train.preflight import preflight
+from tigon.train.ranks import with_all_ranks
+from tigon.train.replies import replies_to, with_generation_settings
+from tigon.train.setup import Job, UserCode, prepare
+
+Row = Mapping[str, Any]
+Rows = Iterable[Row]
+_ReadConfig = tuple[TrainConfig, dict[str, str]]  # The commands pass what `read_config` has returned.
+
+_TRAIN, _EVAL, _NO_DATASET = "train_dataset", "eval_dataset", f"{PYTHON_PREFIX}none"
 
 
 class Trainer:
-    """Trains a prepared `Job`, from its first step or from the checkpoint `resume_from`."""
+    """Trains, evaluates and runs the model that a config describes. docs/python.md is the guide.
+
+    Under torchrun, every rank makes the same Trainer and the same calls, and gets the same results.
+
+    Args:
+        config: The path of a YAML config, the name of a recipe, or a dict of config keys.
+        train_dataset: Rows to train on in place of the config's `dataset`: a list, an iterable or a
+            `datasets` object. They have the formats of rows in files, and an image may be a PIL image.
+        eval_dataset: Rows to evaluate on, or a dict of several such datasets by name.
+        loss: A function from the labels' log-probabilities to a loss for each label, or under DPO for each
+            pair. It also gets `labels`, `lengths` and `reference_log_probs`, if it names them.
+        metrics: What to score generated replies by: names of built-in metrics, and functions from the list
+            of predictions to a number or a dict of numbers.
+        callbacks: Instances of `transformers.TrainerCallback`.
+    """
 
     def __init__(
-        self, config: TrainConfig, job: Job, resume_from: Path | None, device: torch.device, console: Console
+        self,
+        config: str | os.PathLike[str] | Mapping[str, Any] | _ReadConfig,
+        *,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | Mapping[str, Rows] | None = None,
+        loss: Callable[..., Tensor] | None = None,
+        metrics: Sequence[str | Metric] = (),
+        callbacks: Sequence[object] = (),
     ) -> None:
-        self._config, self._job, self._device, self._console = config, job, device, console
-        self._say = partial(say, console)
-        step, self._host_group = job.step, job.host_group
-        self.history = History(job.schedule.total_steps, job.schedule.logging_steps, config.benchmark_marks)
-        self.model = ModelFiles(
-            step.shards(), job.source, step.adapters, config.model_name_or_path, base=job.base
-        )
-        self._state = TrainingState(step, self.model, device, job.host_group)
-        self.saver = AsyncSaver(
-            config, self.model, self._state, step.optimizer, device, self._say, job.host_group
-        )
-        self._queue = StepQueue(job.grpo or step, job.schedule, device, self._on_step_end)
-        self._progress = RunProgress()
-        self._checkpoint_due = False
-        self._step_saved_without_state: int | None = None
-        # This caches the latest evaluation's step and metrics.
-        self._last_evaluation: tuple[int, dict[str, float]] | None = None
-        # This stays true when such a run resumes by itself, since the earlier run may still be in the folder.
-        self.overwrites_earlier_run = config.overwrite_output_dir and not config.resume_from_checkpoint
-        if resume_from:
-            self._progress, self.saver.best = restore_progress(
-                resume_from, config, job.feed.identity, self.history, self._say
-            )
-            self._state.restore(resume_from)
-            self.saver.last = SavedCheckpoint(self.history.step, resume_from)
-        self._step_of_weights = self.history.step
-
-    @property
-    def skipped_rows(self) -> int:
-        """The number of bad rows that were skipped, including those before a resume."""
-        return self._progress.skipped_rows + self._job.feed.skipped
-
-    def train(self, stop: StopRequest) -> bool:
-        """Runs the remaining steps, and returns False if a signal stopped them early.
-
-        Either way, no save is in progress afterwards.
-        """
-        schedule, progress = self._job.schedule, self._progress
-        with self._open_loop() as steps:
-            self._maybe_evaluate_and_save(stop)  # A resumed run may have stopped just before an evaluation.
-            epoch = self.history.epoch
-            for planned, batches in steps:
-                # This only queues the step on the device. `_on_step_end` gets its metrics once it is done.
-                self._queue.add((planned, batches))
-                stop.agree()
-
-                progress.position = planned.position
-                progress.evaluation_due = schedule.evaluation.is_due(planned.number, epoch, planned.epoch)
-                self._checkpoint_due |= schedule.saving.is_due(planned.number, epoch, planned.epoch)
-                epoch = planned.epoch
-                self._maybe_evaluate_and_save(stop)
-
-                # If a model-only checkpoint has taken this step's name, the stop waits for the next step.
-                if stop.signal and self._step_saved_without_state != planned.number:
-                    self._save_before_exit()
-                    return False
-
-            self._queue.finish()
-            if self.history.step < schedule.total_steps:
-                self._on_data_exhausted()
-        return True
-
-    def load_best(self) -> None:
-        """Replaces the weights with those of the best checkpoint, if there is one."""
-        if not (best := self.saver.best):
-            self._say("No checkpoint has a finite evaluation, so the model is the last step's.")
-            return
-        self._say(f"The best model is that of step {best.step}, with {self._best_metric} {best.metric:.4f}.")
-        if best.step != self._step_of_weights:
-            self._state.restore_weights(best.folder)
-            self._step_of_weights = best.step
-
-    def evaluate(self) -> dict[str, float]:
-        """Returns the evaluation metrics of the current weights, which are computed only once."""
-        assert self._job.evaluate
-        if not self._last_evaluation or self._last_evaluation[0] != self._step_of_weights:
-            started = time.perf_counter()
-            # Whether and when a run evaluates must not change what it learns.
-            with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-                metrics = self._job.evaluate()
-            shown = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-            self._say(f"step {self._step_of_weights}  {shown}")
-            self._last_evaluation = (
-                self._step_of_weights,
-                {"eval_runtime": time.perf_counter() - started} | metrics,
-            )
-        return self._last_evaluation[1]
-
-    def trainer_state(self, best: BestCheckpoint | None) -> dict[str, object]:
-        """Returns the contents of trainer_state.json."""
-        return self.history.trainer_state(self._config.per_device_train_batch_size) | {
-            "save_steps": self._job.schedule.saving.steps,
-            "eval_steps": self._job.schedule.evaluation.steps,
-            "best_metric": best and best.metric,
-            "best_global_step": best and best.step,
-            "best_model_checkpoint": best and str(best.folder),
-        }
-
-    @property
-    def _best_metric(self) -> str:
-        name = self._config.metric_for_best_model.removeprefix("eval_")
-        return f"eval_{objective_of(self._config).best_metric if name == 'loss' else name}"
-
-    @property
-    def _is_saved(self) -> bool:
-        """Whether the current step has a checkpoint. Before the first step there is nothing to save."""
-        return self.history.step == (self.saver.last.step if self.saver.last else 0)
-
-    @contextmanager
-    def _open_loop(self) -> Iterator[Iterator[LoadedStep]]:
-        """Starts the reporters, the progress display and the data feed, and yields the steps to train on."""
-        config, history, host_group = self._config, self.history, self._host_group
-        if config.save_strategy != "no":
-            self.saver.warn_if_disk_is_short()
-        with self._benchmark_notice(), ExitStack() as stack:
-            self._reporters = Reporters(
-                config,
-                config.public_settings(),
-                history,
-                run_files(config.output_dir),
-                self._progress.run_id,
-                self._say,
-                host_group.is_rank0,
-            )
-            stack.callback(self._reporters.close)
-            stack.callback(self.saver.close)
-            self._display = stack.enter_context(
-                ProgressDisplay(self._console, history, self._device, host_group.size)
-            )
-            steps = self._job.feed.steps(history.total_steps - history.step, after=self._progress.position)
-            stack.callback(steps.close)
-            stack.enter_context(frozen_gc())
-            yield self._save_if_loading_fails(steps)
-
-    def _on_data_exhausted(self) -> None:
-        """Logs, evaluates and saves as on the last scheduled step, which the data did not reach."""
-        self.history.flush()
-        self._reporters.report()
-        self._progress.evaluation_due = self._config.eval_strategy != "no"
-        self._checkpoint_due = self._config.save_strategy != "no"
-        self._maybe_evaluate_and_save(StopRequest())
-
-    def _on_step_end(self, record: StepRecord) -> None:
-        """Logs a finished step, and ends the run if too many in a row had no finite gradient."""
-        self._step_of_weights = record.number
-        self.history.add(record)
-        self._display.show(record)
-        self._reporters.report()
-        self.saver.poll()
-        count = self.history.totals.skipped_in_a_row
-        if record.skipped and count >= self._config.max_skipped_steps:
-            self.saver.wait()
+        prefer_expandable_segments()
+        metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
+        training = {} if train_dataset is None else {_TRAIN: train_dataset}
+        held_out = eval_dataset if isinstance(eval_dataset, Mapping) else {_EVAL: eval_dataset}
+        held_out = {name: rows for name, rows in held_out.items() if rows is not None}
+        if not isinstance(config, tuple):
+            config = _read(config, _implied_settings(training, held_out, metrics))
+        self._config, self._no_effect = config
+        if self._config.tokenized_path and (training or held_out):
             raise TigonError(
-                f"{count} steps in a row, up to step {record.number}, had no finite gradient, which reaches "
-                f"max_skipped_steps. {self.saver.last_checkpoint_note()} Lower learning_rate, or check the "
-                "data and the weights for NaN and infinity."
+                "tokenized_path caches the rows of files, and these come from Python. Remove it."
             )
+        self._python_sources = [
+            python_source(name, rows, self._config, is_held_out=datasets is held_out)
+            for datasets in (training, held_out)
+            for name, rows in datasets.items()
+        ]
+        objective = objective_of(self._config)
+        self._user_code = UserCode(
+            objective if loss is None else objective.with_loss(CustomLoss(loss), self._config),
+            [metric for metric in metrics if callable(metric)],
+            checked_callbacks(callbacks),
+        )
+        self._job: Job | None = None
 
-    def _maybe_evaluate_and_save(self, stop: StopRequest) -> None:
-        """Evaluates and saves if either is due. Otherwise it does not wait for the device."""
-        if stop.signal or not (self._progress.evaluation_due or self._checkpoint_due):
-            return
-        self._queue.finish()
-        improved = None
-        if self._progress.evaluation_due and self._job.evaluate:
-            with self._save_on_failure():
-                metrics = self.evaluate()
-                improved = self._new_best(metrics)
-            self.history.add_evaluation({name: v for name, v in metrics.items() if name != "eval_runtime"})
-            self._reporters.report()
-        self._progress.evaluation_due = False
-        if improved and self.saver.last and self._is_saved:
-            self.saver.best = improved._replace(folder=self.saver.last.folder)
-        elif improved or (self._checkpoint_due and not self.history.totals.skipped_in_a_row):
-            # While steps are skipped the weights are in doubt, and must not displace a sound checkpoint.
-            self._save(improved, scheduled=True)
+    def train(self) -> dict[str, float]:
+        """Runs or resumes the training, saves the model, and returns what all_results.json holds.
 
-    def _new_best(self, metrics: Mapping[str, float]) -> BestCheckpoint | None:
-        """Returns the current step as the new best checkpoint, if its metric has improved and it is kept."""
+        A signal such as Ctrl-C saves a checkpoint, and then raises SystemExit.
+        """
         config = self._config
-        if not (config.load_best_model_at_end or "metric_for_best_model" in config.model_fields_set):
-            return None
-        if self._best_metric not in metrics:
-            raise SharedError(
-                f"metric_for_best_model: there is no {self._best_metric}. Choose from {', '.join(metrics)}."
+        if config.dataset == (_NO_DATASET,):
+            raise TigonError(
+                "There is nothing to train on. Pass train_dataset, or set dataset in the config."
             )
-        self.saver.wait()
-        value, best, step = metrics[self._best_metric], self.saver.best, self.history.step
-        if (greater_is_better := config.greater_is_better) is None:
-            greater_is_better = not self._best_metric.endswith("loss")
-        sign = 1 if greater_is_better else -1
-        if not math.isfinite(value) or (best and sign * value <= sign * best.metric):
-            return None
-        # Only `load_best_model_at_end` is worth a checkpoint that the schedule does not call for.
-        is_kept = config.load_best_model_at_end or self._checkpoint_due or self._is_saved
-        return (
-            BestCheckpoint(step, checkpoint_folder(config.output_dir, step), float(value))
-            if is_kept
-            else None
-        )
-
-    def _save(self, improved: BestCheckpoint | None = None, *, scheduled: bool) -> None:
-        self.saver.wait()
-        self._checkpoint_due = False
-        if self._is_saved:
-            return
-        config, best = self._config, improved or self.saver.best
-        progress = replace(self._progress, skipped_rows=self.skipped_rows)
-        state = checkpoint_state(config, self._job.feed.identity, progress, self.history, best)
-        if without_state := config.save_only_model and scheduled:
-            self._step_saved_without_state = self.history.step
-        self.saver.start(
-            SaveRequest(
-                self.history.step,
-                best,
-                self.trainer_state(best),
-                None if without_state else state,
-                removes_old=not self.history.totals.skipped_in_a_row,
-                # Someone who stops a run at once may have started it by mistake.
-                removes_superseded=self.overwrites_earlier_run and scheduled,
+        with self._call("train") as (host_group, device):
+            host_group.run_on_rank0(partial(preflight, config, self._python_sources))
+            sources, console = self._sources(host_group), plain_console(quiet=not host_group.is_rank0)
+            self.close()  # A model that was loaded only to be evaluated has no optimizer to speak of.
+            return run.train(
+                config, sources, self._no_effect, console, device, host_group, self._user_code, self._keep
             )
-        )
 
-    def _save_before_exit(self) -> None:
-        self._queue.finish()
-        self._save(scheduled=False)
+    def evaluate(self, predictions: str | os.PathLike[str] | None = None) -> dict[str, float]:
+        """Returns the metrics of the model as it is now: as trained, or before `train` as it starts.
+
+        If the evaluation generates, its `predictions` are written to that new JSON Lines file.
+        """
+        path = expand_home(Path(predictions)) if predictions else None
+        with self._call("evaluate") as (host_group, device):
+            if path:
+                host_group.run_on_rank0(partial(self._check_predictions, path))
+            if not (self._config.eval_dataset or self._config.val_size or self._config.reads_cache):
+                raise TigonError("There is nothing to evaluate on. Give eval_dataset, or set val_size.")
+            if not (evaluation := self._loaded(host_group, device).evaluation):
+                raise TigonError(f"The cache in {self._config.tokenized_path} has no evaluation data.")
+            result = evaluation.run()
+            if path:
+                host_group.run_on_rank0(partial(_write_new, path, as_lines(result.predictions)))
+            return result.metrics
+
+    @overload
+    def generate(self, prompts: str | Row, **settings: object) -> str: ...
+    @overload
+    def generate(self, prompts: list[Any], **settings: object) -> list[str]: ...
+
+    def generate(self, prompts: str | Row | list[Any], **settings: object) -> str | list[str]:
+        """Returns the model's reply to a question or a row, or a list of its replies to several.
+
+        `settings` are the config's keys for generation, such as `max_new_tokens` and `temperature`.
+        """
+        is_single = isinstance(prompts, str | Mapping)
+        with self._call("generate") as (host_group, device):
+            config = with_generation_settings(self._config, settings)
+            rows = python_source("prompts", [prompts] if is_single else prompts, config, is_held_out=True)
+            replies = replies_to(rows, config, self._loaded(host_group, device))
+        return replies[0] if is_single else replies
+
+    def close(self) -> None:
+        """Frees the model and stops the rewards' processes. A later call loads the starting model anew."""
+        if self._job:
+            device, rewards, self._job = self._job.device, self._job.rewards, None
+            if rewards:
+                rewards.close()
+            if device.type == "cuda":
+                release_memory(device)
 
     @contextmanager
-    def _benchmark_notice(self) -> Iterator[None]:
-        """Marks a benchmark run both before and after its steps, since a log is read from either end."""
-        marks = " and ".join(self._config.benchmark_marks)
-        notice = f"BENCHMARK ONLY: with {marks}, this run's losses and weights mean nothing."
-        if marks:
-            self._say(notice)
-        yield
-        if marks:
-            self._say(notice)
+    def _call(self, name: str) -> Iterator[tuple[HostGroup, torch.device]]:
+        with (
+            with_all_ranks(name, self._config, self) as (host_group, device),
+            explaining_out_of_memory(self._config, device, host_group),
+        ):
+            yield host_group, device
 
-    @contextmanager
-    def _save_on_failure(self) -> Iterator[None]:
-        """Saves a checkpoint if work between steps fails, which leaves the training state intact."""
-        try:
-            yield
-        except Exception as error:
-            if self._host_group.size == 1 or isinstance(error, SharedError):  # A rank cannot save alone.
-                self._save_before_exit()
-            raise
+    def _keep(self, job: Job) -> None:
+        self._job = job
 
-    def _save_if_loading_fails(self, steps: Iterable[LoadedStep]) -> Iterator[LoadedStep]:
-        with self._save_on_failure():
-            yield from steps
+    def _loaded(self, host_group: HostGroup, device: torch.device) -> Job:
+        """Returns the job that `train` has made, or else loads the starting model without training it."""
+        if self._job is None:
+            config, console = self._config, plain_console(stderr=True, quiet=not host_group.is_rank0)
+            held_out = [source for source in self._python_sources if source.is_held_out]
+            sources = held_out if config.eval_dataset else self._sources(host_group)
+            with heartbeat.beating_on_io():
+                self._job = prepare(
+                    config, sources, {}, device, console, host_group, None, self._user_code, trains=False
+                )
+        return self._job
+
+    def _sources(self, host_group: HostGroup) -> list[Source]:
+        if any(not source.is_held_out for source in self._python_sources):
+            return self._python_sources
+        found: list[Source] = []
+        host_group.run_on_all(lambda: found.extend(sources_of(self._config)))
+        return [*found, *self._python_sources]
+
+    def _check_predictions(self, path: Path) -> None:
+        if not self._config.generates:
+            raise TigonError("There are no predictions to write. Set eval_metrics, or predict_with_generate.")
+        if path.exists():
+            raise TigonError(f"{path} exists. Remove it, or choose another file for the predictions.")
+
+
+def _implied_settings(
+    training: Iterable[str], held_out: Iterable[str], metrics: Sequence[str | Metric]
+) -> dict[str, object]:
+    """Returns the config keys that the Trainer's other arguments stand for."""
+    settings: dict[str, object] = {
+        "dataset": [f"{PYTHON_PREFIX}{name}" for name in training],
+        "eval_dataset": [f"{PYTHON_PREFIX}{name}" for name in held_out],
+        "eval_metrics": [metric for metric in metrics if not callable(metric)],
+        "predict_with_generate": bool(metrics),
+    }
+    return {key: value for key, value in settings.items() if value}
+
+
+def _read(config: str | os.PathLike[str] | Mapping[str, Any], given: dict[str, object]) -> _ReadConfig:
+    if isinstance(config, Mapping):
+        settings = {key: _with_paths_as_text(value) for key, value in config.items()} | given
+        return config_from(settings | _missing_dataset(settings), "The config")
+    if (path := expand_home(Path(config))).is_file():
+        given = given | _missing_dataset(read_settings(path) | given)
+    return read_config(path, given=given)
+
+
+def _with_paths_as_text(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_with_paths_as_text(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _missing_dataset(settings: Mapping[str, object]) -> dict[str, object]:
+    """A config must name training data, although a Trainer without any can evaluate and generate."""
+    only_evaluates = settings.get("eval_dataset") and settings.keys().isdisjoint(
+        ("dataset", "tokenized_path")
+    )
+    return {"dataset": _NO_DATASET} if only_evaluates else {}
+
+
+def _write_new(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        file.write(content)

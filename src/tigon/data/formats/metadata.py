@@ -10,7 +10,7 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import lru_cache
 
-from tigon.data.formats.values import is_given
+from tigon.data.formats.values import Row, is_given
 
 # These complete a question, whatever their values are.
 QUESTION_WORDS = frozenset(
@@ -24,9 +24,10 @@ _CONTENT_WORDS = QUESTION_WORDS | frozenset(
 _MEDIA_WORDS = frozenset(
     "image images img imgs picture pictures photo photos screenshot video videos frames audio audios".split()
 )
+_ID_WORDS = frozenset("id ids uid uuid guid idx qid pid index".split())
 # Under these words any value is metadata.
-_METADATA_WORDS = frozenset(
-    """id ids uid uuid guid idx qid pid index hash md5 sha sha1 sha256 url urls uri link license licenses
+_METADATA_WORDS = _ID_WORDS | frozenset(
+    """hash md5 sha sha1 sha256 url urls uri link license licenses
     meta metadata timestamp date created updated score scores rating ratings stats statistics logprobs usage
     signature moderation""".split()
 )
@@ -64,6 +65,12 @@ def names_media(key: str) -> bool:
     words = words_of(key)
     places = ("url", "urls", "uri", "link", "path", "paths", "file", "files", "filename", "name")
     return words[-1] in _MEDIA_WORDS or (words[-1] in places and not _MEDIA_WORDS.isdisjoint(words))
+
+
+def ids_of(row: Row) -> dict[str, object]:
+    """Returns the columns that identify a row, such as `id` and `question_id`."""
+    scalars = ((key, value) for key, value in row.items() if isinstance(value, str | int | float))
+    return {key: value for key, value in scalars if words_of(key)[-1] in _ID_WORDS and is_given(value)}
 
 
 def is_metadata(key: str, value: object, is_nested: bool = False) -> bool:

@@ -64,6 +64,8 @@ class RewardInputs:
     messages: tuple[Mapping[str, object], ...] = field(default=(), compare=False)
     # If false, the row gave its prompt as plain text.
     is_conversation: bool = field(default=False, compare=False)
+    # The row's ids and the paths of its media, which are written beside each of its completions.
+    identity: Mapping[str, object] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import sub
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,6 +67,17 @@ class ImageInfo(NamedTuple):
     rotated: bool  # An EXIF tag turned it.
 
 
+class ShrunkImage(NamedTuple):
+    """An image's own size, and the smaller one at which the model sees it."""
+
+    before: Size
+    after: Size
+
+    @property
+    def scale(self) -> float:
+        return self.after.width / self.before.width
+
+
 class VideoInfo(NamedTuple):
     """A video's token count and timestamps, known without decoding it."""
 
@@ -98,6 +110,13 @@ class MediaEncoder:
         file, options = _split_image(source)
         size, rotated = read_header(file)
         return ImageInfo(self._images.tokens(self._image_sizes(size, options)[-1]), *size, rotated)
+
+    def shrunk(self, images: Iterable[ImageSource]) -> tuple[ShrunkImage, ...]:
+        """Returns the images that lose more of their size than rounding to whole tokens explains."""
+        headers = ((read_header(file).size, options) for file, options in map(_split_image, images))
+        resized = (ShrunkImage(size, self._image_sizes(size, options)[-1]) for size, options in headers)
+        rounding = self._images.patch * self._images.merge / 2
+        return tuple(each for each in resized if max(map(sub, each.before, each.after)) > rounding)
 
     def measure_video(self, source: VideoSource) -> VideoInfo:
         video, options = _split_video(source)

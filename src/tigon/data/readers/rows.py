@@ -68,7 +68,7 @@ class Rows:
 
 def open_rows(source: Source, column_names: Collection[str] = ()) -> Rows:
     """Indexes a dataset's files. `column_names` help to find a CSV file's header."""
-    parts: list[_Part] = []
+    parts: list[_Part] = [] if source.rows is None else [source.rows]
     for place in _places(source):
         if file := _text_file(place, column_names):
             parts.append(IndexedText(file))
@@ -83,6 +83,8 @@ def stream_rows(
     source: Source, column_names: Collection[str] = ()
 ) -> Iterator[tuple[Origin, object | TigonError]]:
     """Reads a dataset front to back, with no index. A row that cannot be parsed is yielded as its error."""
+    if source.rows is not None:
+        yield from source.rows.stream()
     for place in _places(source):
         if file := _text_file(place, column_names):
             yield from file.stream()

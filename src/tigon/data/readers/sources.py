@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tigon.config.mock_data import MOCK, own_mock
 from tigon.config.schema import TrainConfig
@@ -14,6 +15,11 @@ from tigon.data.readers.folders import list_files, split_named
 from tigon.errors import TigonError
 from tigon.runtime.data_files import REGISTRY_NAME
 from tigon.runtime.files import expand_home, read_json_object
+
+if TYPE_CHECKING:
+    from tigon.data.readers.python_rows import PythonRows
+
+PYTHON_PREFIX = "python:"  # In a saved config, this begins the name of rows that came from Python.
 
 _EVALUATION_SPLITS = ("validation", "test")
 _HUB_ONLY = Path("ONLINE")  # As `dataset_dir`, it makes every name a hub dataset's.
@@ -56,7 +62,7 @@ class Source:
     """One dataset: where its rows and its media are, and how its rows are read."""
 
     name: str
-    files: tuple[Path, ...]  # Empty for a hub dataset.
+    files: tuple[Path, ...]  # Empty for a hub dataset, and for rows from Python.
     row_format: RowFormat | None  # With None, each row's keys decide.
     media_folders: tuple[Path, ...]  # Where a relative path is looked for, in order.
     hub: HubDataset | None = None
@@ -64,6 +70,8 @@ class Source:
     folder: Path | None = None  # The folder that was named, or that holds the file that was.
     notes: tuple[str, ...] = ()
     percent: int | None = None  # This stands in for `num_samples`, as a share of the rows.
+    rows: "PythonRows | None" = None
+    is_held_out: bool = False  # Whether these are evaluation rows from Python, which no name can find.
 
     def rows_to_draw(self, count: int) -> int | None:
         """Returns how many rows to draw from the dataset's `count`, or None to take each once, in order."""
@@ -82,6 +90,22 @@ class Source:
 def sources_of(config: TrainConfig) -> list[Source]:
     """Returns the sources of a config's training data, of which there are none if it reads a token cache."""
     return find_sources(() if config.reads_cache else config.dataset, config.dataset_dir, config.media_dir)
+
+
+def evaluation_sources(config: TrainConfig, sources: Sequence[Source]) -> list[Source]:
+    """Returns the sources of `eval_dataset`. Those that came from Python are among the run's `sources`."""
+    names = () if config.reads_cache else config.eval_dataset or ()
+    given = [source for source in sources if source.is_held_out]
+    return given or find_sources(names, config.dataset_dir, config.media_dir, for_evaluation=True)
+
+
+def python_source(name: str, rows: object, config: TrainConfig, *, is_held_out: bool) -> Source:
+    """Wraps rows that a program has passed in. Evaluation rows are read whole, even beside a stream."""
+    from tigon.data.readers.python_rows import PythonRows
+
+    wrapped = PythonRows(name, rows, streaming=config.streaming and not is_held_out)
+    folders = _folders(config.media_dir, Path(), config.dataset_dir)
+    return Source(name, (), None, folders, rows=wrapped, is_held_out=is_held_out)
 
 
 def find_sources(
@@ -126,6 +150,11 @@ def _folders(*folders: Path | None) -> tuple[Path, ...]:
 
 
 def _unknown_dataset(name: str, registry: Mapping[str, object], registry_path: Path) -> str:
+    if name.startswith(PYTHON_PREFIX):
+        return (
+            f"dataset {name!r} stands for rows that a program passed to tigon.Trainer. Run that program, or "
+            "name a data file in its place."
+        )
     if not registry_path.is_file():
         return (
             f"dataset {name!r} is not a file, and there is no {registry_path} to look it up in. "
