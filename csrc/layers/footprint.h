@@ -31,6 +31,7 @@ struct StackShape {
       0;  // the copies of shared prefixes, of which attention sees k and v, and the delta rule all
   int64_t attention_pairs = 0;  // of a query and a key
   int64_t received_rows = 0;    // the tokens that other ranks dispatch to the experts here
+  int64_t gather_chunks = 0;    // the chunks in which the experts all-gather those, or 0 if they do not
   int64_t gathered_rows = 0;    // the inputs that a block's tensor-parallel projections all-gather
   bool is_split = false;        // Collectives lie between its blocks, so a layer runs in parts.
   bool gates_attention = false;

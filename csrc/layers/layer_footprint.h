@@ -18,9 +18,10 @@ struct LayerFootprint {
 inline LayerFootprint layer_footprint(const LayerShape& layer, Recompute level) {
   const Footprint mixer =
       layer.is_recurrent ? delta_rule_footprint(layer.with_repeated_rows()) : attention_footprint(layer);
+  const bool reads_saved_output = !layer.gates_attention && layer.gathered_rows == 0;
   const Footprint output = layer.is_recurrent
                                ? linear_footprint(layer, layer.recurrent_value_width, false)
-                               : linear_footprint(layer, layer.query_width, !layer.gates_attention);
+                               : linear_footprint(layer, layer.query_width, reads_saved_output);
   const auto feed_forward = layer.experts > 0 ? moe_footprint : mlp_footprint;
   const Footprint full = feed_forward(layer, /*recomputes=*/false);
   const Footprint second_half = feed_forward(layer, level != Recompute::none);

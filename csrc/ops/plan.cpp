@@ -104,11 +104,9 @@ int64_t checked_in_flight(int64_t ranks, int64_t stages_per_rank) {
   return pipeline_in_flight(ranks, stages_per_rank);
 }
 
-int64_t checked_round_size(int64_t micro_batches, int64_t ranks, int64_t stages_per_rank,
-                           int64_t bytes_each) {
-  require(std::min({micro_batches, ranks, stages_per_rank, bytes_each}) > 0,
-          "tigon.pipeline_round_size: all sizes must be positive");
-  return pipeline_round_size(micro_batches, ranks, stages_per_rank, bytes_each);
+int64_t checked_gather_chunks(int64_t rows, int64_t expert_ranks, int64_t top_k) {
+  require(std::min(expert_ranks, top_k) > 0 && rows >= 0, "tigon.token_gather_chunks: a size is too small");
+  return token_gather_chunks(rows, expert_ranks, top_k);
 }
 
 }  // namespace
@@ -127,15 +125,18 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
       library, "cuda_graph_max_rows(int blocks, float stored_parameters, float active_parameters) -> float");
   define<cuda_graphs_suit_layout>(
       library,
-      "cuda_graphs_suit_layout(int pipeline, int tensor, int context, int expert, int shard) -> bool");
+      "cuda_graphs_suit_layout(int pipeline, int tensor, int context, int expert, int shard, "
+      "bool gathers_tokens) -> bool");
+  define<gathers_tokens>(
+      library, "gathers_tokens(int expert_ranks, int node_ranks, int top_k, bool skips_empty_slots) -> bool");
+  define<checked_gather_chunks>(library, "token_gather_chunks(int rows, int expert_ranks, int top_k) -> int");
+  define<tensor_parallel_chunks>(library, "tensor_parallel_chunks(int gathered_rows) -> int");
+  define<context_parallel_chunks>(library, "context_parallel_chunks(int whole_rows, int heads) -> int");
   define<checked_loss_chunk_rows>(
       library, "loss_chunk_rows(int rows, int width, int element_bytes, bool head_trains) -> int");
   define<last_layer_rows>(library, "last_layer_rows(int rows, int labelled) -> int");
   define<checked_in_flight>(library, "pipeline_in_flight(int ranks, int stages_per_rank) -> int");
-  define<pipeline_padded_rows>(library, "pipeline_padded_rows(int rows) -> int");
-  define<checked_round_size>(
-      library,
-      "pipeline_round_size(int micro_batches, int ranks, int stages_per_rank, int bytes_each) -> int");
+  define<pipeline_messages>(library, "pipeline_messages(int ranks, int stages_per_rank) -> int");
 }
 
 }  // namespace tigon

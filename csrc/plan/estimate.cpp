@@ -22,50 +22,40 @@ StepShape backward_part(const Job& job, const Layout& layout, StepShape step) {
   return step;
 }
 
-// A pipeline runs a step's micro-batches in rounds of one size, and has buffers for a whole round.
-struct Rounds {
-  int64_t count = 1;
-  int64_t size = 1;
-  double bytes = 0;
-};
+int64_t micro_batches_of(const Job& job, const Setting& setting) {
+  return ceil_div(job.global_batch, job.data_ranks(setting.partition->layout) * setting.micro_batch->size);
+}
 
-Rounds rounds_of(const Job& job, const Setting& setting) {
+// The buffers for a pipeline's messages. The first stage's are the largest, with the most deepstack features.
+double message_bytes(const Job& job, const Setting& setting) {
   const Layout& layout = setting.partition->layout;
-  const int64_t micro_batches =
-      ceil_div(job.global_batch, job.data_ranks(layout) * setting.micro_batch->size);
-  if (layout.pipeline == 1) return {1, micro_batches};
-  const int64_t features =
-      std::max<int64_t>(0, job.method.deepstack_layers - setting.partition->layout.stages[0]);
-  const int64_t messages = 2 * layout.stages_per_rank - (layout.pipeline == 2 ? 1 : 0) + features;
-  const int64_t rows =
-      pipeline_padded_rows(ceil_div(setting.micro_batch->largest.tokens, layout.sequence_ranks()));
-  const int64_t bytes_each = messages * (1 + job.method.extra_forward_passes) * rows * job.model.text.width *
-                             job.model.element_bytes;
-  const int64_t size = pipeline_round_size(micro_batches, layout.pipeline, layout.stages_per_rank,
-                                           std::max<int64_t>(1, bytes_each));
-  return {ceil_div(micro_batches, size), size, static_cast<double>(size * bytes_each)};
+  if (layout.pipeline == 1) return 0;
+  const int64_t features = std::max<int64_t>(0, job.method.deepstack_layers - layout.stages[0]);
+  const int64_t rows = ceil_div(setting.micro_batch->largest.tokens, layout.sequence_ranks());
+  return pipeline_messages(layout.pipeline, layout.stages_per_rank) * (1 + features) *
+         (1 + job.method.extra_forward_passes) * rows * job.model.text.width * job.model.element_bytes;
 }
 
 // Estimates one of the pipeline's ranks.
 class RankEstimator {
  public:
-  RankEstimator(const Job& job, const Setting& setting, const RankParameters& parameters,
-                const Rounds& rounds)
+  RankEstimator(const Job& job, const Setting& setting, const RankParameters& parameters)
       : job_(job),
         layout_(setting.partition->layout),
         parameters_(parameters),
         offloads_optimizer_(setting.offloads_optimizer),
-        micro_batches_(rounds.size),
+        micro_batches_(micro_batches_of(job, setting)),
         typical_(shape_on(job, layout_, parameters, setting.micro_batch->typical)),
         largest_(
             backward_part(job, layout_, shape_on(job, layout_, parameters, setting.micro_batch->largest))) {
     count_state();
     auto& bytes = result_.bytes;
-    bytes[kBuffers] += kWorkspaceBytes + rounds.bytes + parameters.gather_buffer_bytes +
+    bytes[kBuffers] += kWorkspaceBytes + message_bytes(job, setting) + parameters.gather_buffer_bytes +
                        parameters.dequantized_bytes + (job.cluster.gpus > 1 ? job.reserves.nccl_bytes : 0);
     activation_budget_ = job.cluster.memory_budget - result_.bytes.total();
     if (job.rollouts.generations > 0) plan_rollouts();
-    if (layout_.expert > 1 && activation_budget_ > 0) activation_budget_ *= job.reserves.expert_budget_share;
+    if (layout_.expert > 1 && !job.gathers_tokens(layout_) && activation_budget_ > 0)
+      activation_budget_ *= job.reserves.expert_budget_share;
   }
 
   void assume_the_best() {
@@ -248,14 +238,14 @@ double waiting_for_the_slowest(const Job& job, const Setting& setting, double pa
 template <class Decide>
 Estimate over_ranks(const Job& job, const Setting& setting, const Decide& decide) {
   const Partition& partition = *setting.partition;
-  const Rounds rounds = rounds_of(job, setting);
+  const Layout& layout = partition.layout;
   Estimate result;
   Seconds slowest_pass{};
   Seconds slowest_once{};
   double all_passes = 0;
   double host_bytes = 0;
   for (size_t index = 0; index < partition.ranks.size(); ++index) {
-    RankEstimator rank(job, setting, partition.ranks[index], rounds);
+    RankEstimator rank(job, setting, partition.ranks[index]);
     decide(rank);
     const auto [pass, once] = rank.seconds();
     all_passes += partition.counts[index] * pass.total();
@@ -268,11 +258,12 @@ Estimate over_ranks(const Job& job, const Setting& setting, const Decide& decide
       result = own;
   }
   result.host_bytes = host_bytes;
-  result.micro_batches = rounds.count * rounds.size;
+  result.micro_batches = micro_batches_of(job, setting);
   result.seconds = slowest_once;
   result.seconds.add(slowest_pass, result.micro_batches);
-  result.seconds[kBubble] =
-      rounds.count * (all_passes - slowest_pass.total()) / partition.layout.stages_per_rank;
+  const int64_t empty_slots =
+      pipeline_empty_slots(result.micro_batches, layout.pipeline, layout.stages_per_rank);
+  result.seconds[kBubble] = (all_passes + (empty_slots - 1) * slowest_pass.total()) / layout.stages_per_rank;
   result.seconds[kCommunication] += waiting_for_the_slowest(job, setting, slowest_pass.total());
   return result;
 }
@@ -284,9 +275,10 @@ StepShape shape_on(const Job& job, const Layout& layout, const RankParameters& p
   StepShape model = job.model;
   model.text.blocks = parameters.layers;
   model.text.recurrent_blocks = parameters.recurrent_layers;
-  return shape_on_rank(model, batch,
-                       {parameters.is_first, parameters.is_last, layout.sequence_ranks(), layout.tensor,
-                        layout.expert, pipeline_in_flight(layout.pipeline, layout.stages_per_rank)});
+  return shape_on_rank(
+      model, batch,
+      {parameters.is_first, parameters.is_last, layout.sequence_ranks(), layout.tensor, layout.expert,
+       pipeline_in_flight(layout.pipeline, layout.stages_per_rank), job.gathers_tokens(layout)});
 }
 
 Estimate estimate(const Job& job, const Setting& setting) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "plan/rank_shard.h"
+#include "plan/rules.h"
 
 namespace tigon {
 
@@ -98,6 +99,7 @@ struct Cluster {
   double gpus_per_node = 1;
   double domain = 1;  // the GPUs that NVLink, or else PCIe, joins
   double flops = 0;
+  double sms = 0;
   double memory_bandwidth = 0;
   double link_bandwidth = 0;
   double network_bandwidth = 0;
@@ -105,18 +107,19 @@ struct Cluster {
   double memory_budget = 0;  // the bytes that tensors may take on a GPU
   double host_bytes = 0;     // for each GPU
 
-  TIGON_FIELDS(gpus, gpus_per_node, domain, flops, memory_bandwidth, link_bandwidth, network_bandwidth,
+  TIGON_FIELDS(gpus, gpus_per_node, domain, flops, sms, memory_bandwidth, link_bandwidth, network_bandwidth,
                host_bandwidth, memory_budget, host_bytes)
 };
 
-// The memory that each rank of a distributed job sets aside.
+// What each rank of a distributed job sets aside.
 struct Reserves {
   double nccl_bytes = 0;
+  double nccl_sms = 0;             // those that a collective holds while it runs
   double head_gather_bytes = 0;    // FSDP's buffers, for each element of the embedding or the head
   double layer_gather_bytes = 0;   // the same for a layer
-  double expert_budget_share = 1;  // the share of free memory that is planned under expert parallelism
+  double expert_budget_share = 1;  // the share of free memory that is planned if routing decides the need
 
-  TIGON_FIELDS(nccl_bytes, head_gather_bytes, layer_gather_bytes, expert_budget_share)
+  TIGON_FIELDS(nccl_bytes, nccl_sms, head_gather_bytes, layer_gather_bytes, expert_budget_share)
 };
 
 // A micro-batch size to try, and what such a micro-batch holds.
@@ -167,6 +170,13 @@ struct Job {
 
   int64_t data_ranks(const Layout& layout) const {
     return cluster.gpus / (layout.pipeline * layout.sequence_ranks());
+  }
+
+  bool gathers_tokens(const Layout& layout) const {
+    const StackShape& text = model.text;
+    const bool casts_all_slots = text.is_fp8() && (text.is_mxfp8 || text.emulates_fp8);
+    return tigon::gathers_tokens(layout.expert, static_cast<int64_t>(cluster.gpus_per_node), text.top_k,
+                                 model.kernel_path != KernelPath::library && !casts_all_slots);
   }
 
   TIGON_FIELDS(model, is_recurrent, parameter_groups, method, mixer_break_even, mlp_break_even, optimizer,

@@ -1,7 +1,6 @@
 #include "plan/rank_shard.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "core/arithmetic.h"
 #include "plan/rules.h"
@@ -9,7 +8,7 @@
 namespace tigon {
 
 double destinations_per_token(int64_t holders, int64_t top_k) {
-  return (holders - 1) * (1 - std::pow(1 - 1.0 / holders, top_k));
+  return (holders - 1) * chance_of_visit(holders, top_k);
 }
 
 StepShape shape_on_rank(StepShape model, const BatchShape& batch, const RankShard& shard) {
@@ -20,6 +19,10 @@ StepShape shape_on_rank(StepShape model, const BatchShape& batch, const RankShar
   const double shared = static_cast<double>(batch.shared_tokens) / std::max<int64_t>(batch.tokens, 1);
   text.attention_pairs = batch.attention_pairs * (1 - shared * shared) / shard.sequence_ranks;
   text.received_rows = text.rows * destinations_per_token(shard.expert_ranks, text.top_k);
+  if (shard.gathers_tokens) {
+    text.received_rows = text.rows * (shard.expert_ranks - 1);
+    text.gather_chunks = token_gather_chunks(text.rows, shard.expert_ranks, text.top_k);
+  }
   text.last_mlp_in_bf16 = text.last_mlp_in_bf16 && shard.is_last;
   text.is_split = shard.sequence_ranks > 1 || shard.expert_ranks > 1;
   if (shard.tp_size > 1) text.gathered_rows = text.rows * shard.tp_size * (text.experts > 0 ? 1 : 2);

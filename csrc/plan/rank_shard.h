@@ -26,8 +26,9 @@ struct RankShard {
   int64_t tp_size = 1;
   int64_t expert_ranks = 1;
   int64_t in_flight = 1;
+  bool gathers_tokens = false;  // Expert parallelism all-gathers its tokens.
 
-  TIGON_FIELDS(is_first, is_last, sequence_ranks, tp_size, expert_ranks, in_flight)
+  TIGON_FIELDS(is_first, is_last, sequence_ranks, tp_size, expert_ranks, in_flight, gathers_tokens)
 };
 
 // The expected number of other ranks, or nodes, that a token is sent to, if `holders` share the experts

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "core/arithmetic.h"
+#include "layers/moe/footprint.h"
 
 namespace tigon {
 
@@ -17,10 +19,44 @@ inline double cuda_graph_max_rows(int64_t blocks, double stored_parameters, doub
   return stored_parameters < kLaunchParameters * blocks ? kLaunchFlops * blocks / (6 * active_parameters) : 0;
 }
 
-// Graphs capture no collectives, so every rank must hold the whole model and whole micro-batches.
+// A graph needs weights that never move, and rows that it may pad. It has one set of saved tensors, where a
+// pipeline has several micro-batches in flight. The experts' exchanges must have sizes that the host knows.
 inline bool cuda_graphs_suit_layout(int64_t pipeline, int64_t tensor, int64_t context, int64_t expert,
-                                    int64_t shard) {
-  return pipeline * tensor * context * expert * shard == 1;
+                                    int64_t shard, bool gathers_tokens) {
+  return pipeline * tensor * context * shard == 1 && (expert == 1 || gathers_tokens);
+}
+
+// The chance that a token chooses an expert on a given one of `ranks`, if it chooses evenly.
+inline double chance_of_visit(int64_t ranks, int64_t top_k) { return 1 - std::pow(1 - 1.0 / ranks, top_k); }
+
+// Whether expert parallelism all-gathers its tokens, which needs no token counts on the host. That sends a
+// token even to ranks that it has not chosen, so those must be few, and within a node. It also gives the
+// experts slots for the worst routing, so the kernels must spend no time on those that stay empty.
+inline bool gathers_tokens(int64_t expert_ranks, int64_t node_ranks, int64_t top_k, bool skips_empty_slots) {
+  constexpr double kMinUsefulShare = 0.6;
+  return expert_ranks > 1 && node_ranks % expert_ranks == 0 && skips_empty_slots &&
+         chance_of_visit(expert_ranks, top_k) >= kMinUsefulShare;
+}
+
+// The chunks in which tokens are all-gathered. One chunk's experts hide another's transfer, but each reads
+// the weights anew, so only long transfers are split. More chunks bound the slots of a long micro-batch.
+inline int64_t token_gather_chunks(int64_t rows, int64_t expert_ranks, int64_t top_k) {
+  constexpr int64_t kMinReceivedRows = 12288;
+  constexpr int64_t kMaxSlots = 3 << 16;
+  return std::max(std::clamp<int64_t>(rows * (expert_ranks - 1) / kMinReceivedRows, 1, kChunksPerWgrad),
+                  ceil_div(rows * expert_ranks * top_k, kMaxSlots));
+}
+
+// The chunks of rows in which tensor parallelism overlaps its collectives with the projections. Each chunk
+// reads the weights and accumulates their gradients, so it must have enough of the `gathered_rows`.
+inline int64_t tensor_parallel_chunks(int64_t gathered_rows) {
+  return std::clamp<int64_t>(gathered_rows / 4096, 1, 4);
+}
+
+// The most groups of heads in which context parallelism overlaps its all-to-alls with attention. Each group
+// of a rank's `heads` must have enough tiles of queries to keep all SMs busy.
+inline int64_t context_parallel_chunks(int64_t whole_rows, int64_t heads) {
+  return std::clamp<int64_t>(whole_rows * heads >> 17, 1, 4);
 }
 
 // The rows of logits that the loss holds at once. Chunks are large if the head trains, because each one
@@ -45,18 +81,15 @@ inline int64_t pipeline_in_flight(int64_t ranks, int64_t stages_per_rank) {
   return ceil_div(2 * (ranks - 1) + (stages_per_rank - 1) * ranks + 1, stages_per_rank);
 }
 
-// Messages between stages are padded, so that their buffers seldom have to be built again.
-inline int64_t pipeline_padded_rows(int64_t rows) { return round_up(rows, 256); }
+// The most messages between stages that a rank has buffers for, beside those that its layers have saved.
+inline int64_t pipeline_messages(int64_t ranks, int64_t stages_per_rank) {
+  return stages_per_rank > 1 ? ranks + 7 : 7;
+}
 
-// The micro-batches in each round of a step. torch holds buffers of `bytes_each` for every micro-batch of a
-// round, so a long step is run in several. An interleaved schedule needs a multiple of the ranks.
-inline int64_t pipeline_round_size(int64_t micro_batches, int64_t ranks, int64_t stages_per_rank,
-                                   int64_t bytes_each) {
-  constexpr int64_t kMaxBufferBytes = int64_t{1} << 32;
-  const int64_t multiple = stages_per_rank > 1 ? ranks : 1;
-  const int64_t max_size = std::max(ranks, kMaxBufferBytes / bytes_each / multiple * multiple);
-  const int64_t rounds = ceil_div(micro_batches, max_size);
-  return round_up(std::max(ranks, ceil_div(micro_batches, rounds)), multiple);
+// The slots in which an interleaved pipeline waits, beyond filling and draining. Micro-batches go round the
+// ranks in groups of `ranks`, and a last group that is short takes as long for each round as a full one.
+inline int64_t pipeline_empty_slots(int64_t micro_batches, int64_t ranks, int64_t stages_per_rank) {
+  return (round_up(micro_batches, ranks) - micro_batches) * (stages_per_rank - 1);
 }
 
 }  // namespace tigon

@@ -122,13 +122,17 @@ def test_importing_the_command_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 
 
-@pytest.mark.parametrize("keys", [[], ["pipeline_parallel_size=2", "tensor_parallel_size=2"]])
+@pytest.mark.parametrize(
+    "keys",
+    [[], ["pipeline_parallel_size=2", "tensor_parallel_size=2", "expert_parallel_size=2", "--expert-load=2"]],
+)
 def test_one_rank_of_a_job_is_timed_with_what_it_would_send(run, keys):
     result = run("moe-whole", "--ranks", "8", "--json", *keys)
     assert result.exit_code == 0, result.exception
     line = json.loads(result.stdout)
     assert line["compute_only"] and line["tokens_per_second"] > 0 and line["gigabytes_saved"] > 0
-    assert line["gigabytes_sent"].keys() >= {"all-to-all", "all-gather", "reduce-scatter"}
+    assert line["gigabytes_sent"].keys() >= {"all-gather", "reduce-scatter"}
+    assert keys or "all-to-all" in line["gigabytes_sent"]
     assert ("point-to-point" in line["gigabytes_sent"]) == bool(keys)
     assert keys or line["loss"] == pytest.approx(math.log(512), rel=0.02)
 

@@ -1,29 +1,17 @@
 """GRPO on several ranks draws one process's completions, and makes its updates."""
 
-from dataclasses import replace
-
 import pytest
-import torch
 
-from support.devices import TUNED
-from support.families import round_weights, separate_routing
 from support.parallel.divided import Case, assert_same_training
 from support.rollouts import (
+    EVERYTHING,
     gathered_elements,
     grpo_alone,
     grpo_as_a_rank,
-    rollout_gap,
 )
 from tigon.config.step_settings import Lora
-from tigon.objectives.grpo import Grpo, PolicyTerms
+from tigon.objectives.grpo import Grpo
 
-EVERYTHING = Grpo(
-    PolicyTerms(kl_weight=0.1, entropy_weight=0.01, by_sequence=True),
-    temperature=0.8,
-    mini_batches=2,
-    correction="sequence",
-    normalizes_correction=True,
-)
 LORA = {"method": Lora(("all", "experts"))}
 LAYOUTS = {
     "replicated": (2, {}, {"objective": Grpo()}),
@@ -52,19 +40,6 @@ def test_a_layout_gives_one_processs_steps(name, pool, tmp_path):
     assert_same_training(
         pool(LAYOUTS[name][0]).run(grpo_as_a_rank, case, folder, PARAMS), grpo_alone(case, folder, PARAMS)
     )
-
-
-@pytest.mark.parametrize("device", [TUNED], indirect=True)
-@pytest.mark.parametrize(("size", "name"), [(1, "experts"), (2, "experts"), (2, "context")])
-def test_on_a_gpu_with_captured_collectives_or_with_two_ranks(size, name, device, pool, tmp_path):
-    case = case_of(name, device=device, model={"wide": True})
-    case = replace(case, layout={}) if size == 1 else case
-    folder = case.save(tmp_path, lambda model: round_weights(separate_routing(model), torch.bfloat16))
-    ranks = pool(size, "nccl" if size == 1 else "gloo")
-    assert_same_training(ranks.run(grpo_as_a_rank, case, folder, PARAMS), grpo_alone(case, folder, PARAMS))
-
-    case = replace(case, settings=case.settings | {"precision": "bf16"})
-    assert max(ranks.run(rollout_gap, case, folder, PARAMS)) < 0.02
 
 
 def test_a_rollout_gathers_the_weights_once_however_long_it_is(pool, tmp_path):

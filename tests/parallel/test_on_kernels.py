@@ -1,4 +1,4 @@
-"""Layouts on each kernel path: under NCCL with one rank, and with two that share a device over gloo."""
+"""Layouts in bf16 and FP8 on the CPU, and ranks that share a GPU over gloo. test_on_nccl.py has the rest."""
 
 import os
 import subprocess
@@ -10,50 +10,35 @@ import torch
 
 from support.bounds import LOW_PRECISION_RATIO
 from support.chats import long_chats
-from support.devices import ONE_GPU_PATH, TUNED
+from support.devices import TUNED
 from support.families import round_weights, separate_routing
 from support.parallel.clusters import log_of, write_config
 from support.parallel.divided import Case, alone, as_a_rank, assert_same_training, gradient_error
 from tigon.config.step_settings import Lora
 
 LAYOUTS = {
-    "every collective": (1, {}, {}),
-    "two stages": (1, {"virtual": 2}, {}),
-    "replicated": (2, {}, {}),
-    "sharded": (2, {"shard": 2}, {"offload": "all"}),
-    "experts": (2, {"expert": 2, "shard": 2}, {"recompute": "products"}),
-    "experts, first GEMM recomputed": (2, {"expert": 2}, {"recompute": "mlp"}),
-    "experts with lora": (2, {"expert": 2}, {"method": Lora(("all", "experts"))}),
-    "context": (2, {"context": 2, "expert": 2}, {}),
-    "tensor": (2, {"tensor": 2}, {}),
-    "hybrid experts": (2, {"expert": 2, "shard": 2}, {}),
-    "hybrid context": (2, {"context": 2}, {"recompute": "layer"}),
+    "pipeline": ({"pipeline": 2}, {}),
+    "replicated": ({}, {}),
+    "sharded": ({"shard": 2}, {"offload": "all"}),
+    "experts": ({"expert": 2, "shard": 2}, {"recompute": "products"}),
+    "experts, first GEMM recomputed": ({"expert": 2}, {"recompute": "mlp"}),
+    "experts with lora": ({"expert": 2}, {"method": Lora(("all", "experts"))}),
+    "context": ({"context": 2, "expert": 2}, {}),
+    "tensor": ({"tensor": 2}, {}),
+    "hybrid experts": ({"expert": 2, "shard": 2}, {}),
+    "hybrid context": ({"context": 2}, {"recompute": "layer"}),
 }
 
 
 @pytest.mark.slow
-@ONE_GPU_PATH
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, device, pool, tmp_path):
-    size, layout, settings = LAYOUTS[name]
-    if name == "two stages" and device.type == "cpu":
-        pytest.skip("gloo cannot send to itself")
-    ranks = pool(size, "nccl" if size == 1 and device.type == "cuda" else "gloo")
+def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, pool, tmp_path):
+    layout, settings = LAYOUTS[name]
+    ranks = pool(2)
     family = "qwen3_5_moe" if name.startswith("hybrid") else "qwen3_vl_moe"
     chats = long_chats(family)
     steps = [[chats[:2], chats[2:]], [chats[1:2]]]
-    case = Case(
-        layout,
-        family,
-        settings=settings,
-        model={"wide": True},
-        steps=steps,
-        keeps_model_gathered=size == 1,
-        keeps_blocks=True,
-        device=device,
-    )
-    # torch cannot evaluate neighbouring stages on one rank, which no real layout has.
-    case = replace(case, evaluates=name != "two stages")
+    case = Case(layout, family, settings=settings, model={"wide": True}, steps=steps, keeps_blocks=True)
     folder = case.save(tmp_path, lambda model: round_weights(separate_routing(model), torch.bfloat16))
     exact = alone(case, folder)
     assert_same_training(ranks.run(as_a_rank, case, folder), exact)
@@ -65,17 +50,14 @@ def test_a_layout_is_exact_in_fp32_and_as_accurate_as_one_process_in_bf16(name, 
 
 
 @pytest.mark.slow
-@ONE_GPU_PATH
-@pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "two stages"])
-def test_in_fp8_a_layout_is_as_accurate_as_one_process(name, device, pool, tmp_path):
-    size, layout, settings = LAYOUTS[name]
-    ranks = pool(size, "nccl" if size == 1 and device.type == "cuda" else "gloo")
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_in_fp8_a_layout_is_as_accurate_as_one_process(name, pool, tmp_path):
+    layout, settings = LAYOUTS[name]
+    ranks = pool(2)
     family = "qwen3_5_moe" if name.startswith("hybrid") else "qwen3_vl_moe"
     chats = long_chats(family)
     steps = [[chats[:2], chats[2:]], [chats[1:2]]]
-    case = Case(
-        layout, family, settings, {"wide": True}, steps, keeps_model_gathered=size == 1, device=device
-    )
+    case = Case(layout, family, settings, {"wide": True}, steps)
     folder = case.save(tmp_path, lambda model: round_weights(separate_routing(model), torch.bfloat16))
     exact = alone(case, folder)
     case = replace(case, settings=settings | {"precision": "bf16", "fp8": True})

@@ -49,11 +49,11 @@ CASES = {
         "sharded, layers in pairs": Case({"shard": 2}, "qwen3_moe", model={"num_hidden_layers": 25}),
         "sharded dpo": Case({"shard": 2}, settings=DPO, model=TIED),
         "replicated dora": Case({}, "qwen3", settings={"method": Lora(dora=True)}),
-        "experts stored apart": Case({"expert": 2}, "qwen3_moe"),
+        "experts stored apart": Case({"expert": 2}, "qwen3_moe", chunks=3),
         "experts, projector alone": Case({"expert": 2}, settings=PROJECTOR),
-        "experts, first GEMM recomputed": Case({"expert": 2}, settings={"recompute": "mlp"}),
-        "context dpo": Case({"context": 2}, settings=DPO),
-        "tensor dense tied": Case({"tensor": 2}, "qwen3_vl", {"label_smoothing": 0.1}, TIED),
+        "experts, first GEMM recomputed": Case({"expert": 2}, settings={"recompute": "mlp"}, chunks=4),
+        "context dpo": Case({"context": 2}, settings=DPO | {"recompute": "products"}, chunks=2),
+        "tensor dense tied": Case({"tensor": 2}, "qwen3_vl", {"label_smoothing": 0.1}, TIED, chunks=3),
         "tensor, odd vocabulary": Case(
             {"tensor": 2}, "llama", model={"vocab_size": 515, "pad_token_id": 300}
         ),
@@ -74,7 +74,7 @@ CASES = {
         "pipeline, dense reference": with_reference({"pipeline": 2}, "qwen3_vl", tied=True, **HEADS),
         "qwen3.5 sharded": Case({"shard": 2}, "qwen3_5_moe"),
         "qwen3.5 context, sharded dpo": Case({"context": 2, "shard": 2}, "qwen3_5", DPO),
-        "qwen3.5 tensor dense": Case({"tensor": 2}, "qwen3_5_text", {"recompute": "products"}),
+        "qwen3.5 tensor dense": Case({"tensor": 2}, "qwen3_5_text", {"recompute": "products"}, chunks=2),
         "qwen3.5 tensor lora": Case({"tensor": 2}, "qwen3_5_moe_text", LORA),
         "uneven interleaved": Case({"pipeline": 2, "virtual": 2, "stage_layers": (1, None, 4)}, model=DEEP),
     },
@@ -92,7 +92,7 @@ CASES = {
             {"pipeline": 2, "virtual": 2, "shard": 2}, keeps_model_gathered=True
         ),
         "context and experts": Case({"context": 2, "expert": 4, "shard": 4}),
-        "context and tensor": Case({"context": 2, "tensor": 2}, settings=DPO | LORA),
+        "context and tensor": Case({"context": 2, "tensor": 2}, settings=DPO | LORA, chunks=2),
         "qwen3.5 context and tensor": Case({"context": 2, "tensor": 2}, "qwen3_5_moe"),
         "qwen3.5 context and experts": Case(
             {"context": 4, "expert": 4}, "qwen3_5_moe", {"recompute": "layer"}

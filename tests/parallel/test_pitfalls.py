@@ -149,3 +149,31 @@ def test_a_token_leaves_once_for_each_rank_or_node(node, first_expert, sends, po
     # The fixed chunk's send slots leave and return even if they are empty, in both passes.
     slots = (node - 1) * (4 // node) * int(tokens / 2 * (1 - (3 / 4) ** 2))
     assert 0 <= rows_sent(width, False) / (2 * layers) - sends * tokens <= 2 * slots
+
+
+@pytest.mark.parametrize("node", [4, 2])
+def test_a_rank_with_all_the_load_receives_it_in_rounds_and_drops_no_token(node, pool, tmp_path):
+    tokens, width = 64, 64
+    step = [[tokens_choosing(6, tokens - rank)] for rank in range(4)]
+    case = Case({"expert": 4, "node": node}, steps=[step], evaluates=False)
+    folder = case.save(tmp_path, routed_by_token)
+    assert_same_training(pool(4).run(as_a_rank, case, folder), alone(case, folder))
+    (calls,) = pool(4).run(traffic, case, folder)[3]
+    returned = [shape[0] for name, shape in calls if name == "all_to_all_single" and shape[1:] == (width,)]
+    assert max(returned) <= 2 * tokens
+
+
+@pytest.mark.parametrize(
+    ("layout", "failure"),
+    [
+        ({"expert": 4, "shard": 4}, (2, "experts_forward", 5)),
+        ({"expert": 2, "tensor": 2}, (0, "experts_backward", 3)),
+        ({"pipeline": 2, "virtual": 2, "shard": 2}, (3, "layer_backward", 2)),
+    ],
+    ids=str,
+)
+def test_a_step_in_which_one_rank_runs_out_of_memory_is_tried_again(layout, failure, pool, tmp_path):
+    steps = [[[A], [TEXT], [B], [V], [A]]]
+    case = Case(layout, steps=steps, chunks=2, runs_out_of_memory=failure)
+    folder = case.save(tmp_path)
+    assert_same_training(pool(4).run(as_a_rank, case, folder), alone(case, folder))

@@ -1,6 +1,7 @@
 """Steps of GRPO on the small models, alone or as a rank, with what each of them sampled."""
 
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -11,7 +12,8 @@ import torch.distributed as dist
 from support.chats import chat, image, video
 from support.decoding import sample_of
 from support.families import MULTIMODAL
-from support.parallel.divided import Outcome, as_numbers, make_step
+from support.parallel.delays import delayed
+from support.parallel.divided import Outcome, as_numbers, in_chunks, make_step
 from support.parallel.ranks import no_hidden_gathers
 from tigon.bench.mirror import replacing
 from tigon.checkpoint.hub import read_model_config
@@ -22,12 +24,20 @@ from tigon.data.formats.turns import RewardInputs
 from tigon.engine.step import TrainingStep
 from tigon.generate.generator import Generator
 from tigon.generate.requests import GenerationParams
+from tigon.objectives.grpo import Grpo, PolicyTerms
 from tigon.ops.decoding import Sampling
 from tigon.rewards.runner import RewardResult
 from tigon.rl.grpo import GrpoStep
 from tigon.runtime.files import Origin
 from tigon.runtime.host_group import SINGLE_PROCESS
 
+EVERYTHING = Grpo(
+    PolicyTerms(kl_weight=0.1, entropy_weight=0.01, by_sequence=True),
+    temperature=0.8,
+    mini_batches=2,
+    correction="sequence",
+    normalizes_correction=True,
+)
 STOPS = tuple(range(0, 512, 8))
 _SHAPES = [(3, image(4, 6), 5), (9,), (1, image(4, 4), 2, image(2, 6), 3), (2, video(2, 4, 4), 4), (4,)]
 
@@ -75,7 +85,11 @@ def grpo_alone(case, folder, params):
 
 
 def grpo_as_a_rank(case, folder, params):
-    with no_hidden_gathers():
+    with (
+        no_hidden_gathers(),
+        in_chunks(case.chunks),
+        delayed(0, case.device) if case.delays else nullcontext(),
+    ):
         step = make_step(case, folder)
         grpo = grpo_of(step, host_group=step.mesh.host_group, size=2, **params)
         return _three_steps(grpo, case, step.mesh.index("data"), step.mesh.layout.data)

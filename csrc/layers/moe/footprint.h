@@ -6,15 +6,25 @@
 
 namespace tigon {
 
+// So many chunks of all-gathered tokens share one wgrad GEMM, as in parallel/token_gather.py.
+constexpr int64_t kChunksPerWgrad = 3;
+
+// The rows that the experts take at once.
+inline int64_t expert_rows(const LayerShape& layer) {
+  return layer.gather_chunks > 0 ? ceil_div(layer.rows + layer.received_rows, layer.gather_chunks)
+                                 : layer.output_rows();
+}
+
 // Each token takes `top_k` slots, and each expert's slots are padded.
 inline int64_t expert_slots(const LayerShape& layer) {
-  return slots_for(layer.output_rows() * layer.top_k, layer.experts);
+  return slots_for(expert_rows(layer) * layer.top_k, layer.experts);
 }
 
 // Returns the bytes of the routing weights and the plan.
 inline int64_t routing_bytes(const LayerShape& layer) {
   if (layer.experts == 0) return 0;
-  return 2 * ((layer.output_rows() + layer.received_rows) * layer.top_k + expert_slots(layer)) * kWordBytes;
+  const int64_t slots = expert_slots(layer) * larger<int64_t>(1, layer.gather_chunks);
+  return 2 * ((layer.output_rows() + layer.received_rows) * layer.top_k + slots) * kWordBytes;
 }
 
 inline int64_t shared_expert_bytes(const LayerShape& layer) {
@@ -26,6 +36,29 @@ inline int64_t shared_expert_bytes(const LayerShape& layer) {
       fp8_input_bytes(layer, rows, layer.width) + fp8_input_bytes(layer, rows, layer.shared_width);
   return layer.bytes(rows * layer.shared_width * (saves_activated ? 3 : 2)) + rows * kWordBytes +
          (layer.mixer_in_fp8 ? fp8_inputs : 0);
+}
+
+// What the backward pass over all-gathered tokens allocates, whatever the routing is. It always recomputes
+// the pre-activation, and gathers the tokens again unless they were saved.
+inline Footprint gathered_experts_footprint(const LayerShape& layer, bool recomputes) {
+  const int64_t slots = expert_slots(layer);
+  const int64_t wide = layer.first_gemm_width();
+  const int64_t chunk = layer.bytes(expert_rows(layer) * layer.width);
+  const int64_t chunks = smaller(layer.gather_chunks, kChunksPerWgrad);
+  // Two more chunks are on their way in, and the gradients of `chunks` on their way out.
+  const int64_t buffers = ((recomputes ? 2 : 1) * smaller(layer.gather_chunks, chunks + 2) + chunks) * chunk;
+
+  // What a chunk leaves for the wgrad GEMMs, and the most that it needs beside that.
+  int64_t operands = layer.bytes(slots * (wide + layer.inner_width));
+  int64_t working = layer.bytes(slots * larger(wide, layer.width));
+  if (layer.mlp_in_fp8) {
+    operands = slots * (wide + layer.inner_width + 2 * layer.width);
+    working = larger(working, layer.bytes(slots * (wide + layer.inner_width))) + slots * wide + chunk;
+  } else if (layer.element_bytes != 2 || layer.inner_width % 64 != 0) {
+    working += layer.bytes(slots * layer.width);  // The tokens are copied into their slots.
+  }
+  return {recomputes ? 0 : layer.gather_chunks * chunk,
+          buffers + (layer.mlp_trains ? chunks : 1) * operands + working};
 }
 
 inline Footprint moe_footprint(const LayerShape& layer, bool recomputes) {
@@ -41,6 +74,10 @@ inline Footprint moe_footprint(const LayerShape& layer, bool recomputes) {
   const int64_t normed = layer.mlp_trains || layer.is_split ? layer.width : 0;
   const int64_t saved = norm_bytes(layer, rows) + layer.bytes(rows * (normed + layer.experts)) +
                         rows * layer.top_k * kWordBytes + routing_bytes(layer) + shared_expert_bytes(layer);
+  if (layer.gather_chunks > 0) {
+    const Footprint experts = gathered_experts_footprint(layer, recomputes);
+    return {saved + experts.saved, experts.working};
+  }
   int64_t activations = pre_activation + received;
   if (layer.mlp_in_fp8) {
     activations += fp8_input_bytes(layer, columnwise_rows, layer.inner_width);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/rules.h"
+
 namespace tigon {
 namespace {
 
@@ -9,21 +11,29 @@ namespace {
 constexpr double kLinkShare = 0.67;
 constexpr double kNetworkShare = 0.85;
 constexpr double kLatencySeconds = 20e-6;
-// A collective that overlaps with a kernel still takes some of its SMs and of its bandwidth.
-constexpr double kHiddenShare = 0.85;
 // Under a trained router, the busiest rank's experts get this share more tokens than the mean.
 constexpr double kSkew = 0.15;
 // The bytes that FSDP's own copies move for each element.
 constexpr double kGatherCopyBytes = 6;
 constexpr double kScatterCopyBytes = 12;
 
-double exposed(double seconds, double cover) { return seconds - kHiddenShare * std::min(seconds, cover); }
-
 double count_from(const std::vector<Recompute>& levels, Recompute lowest) {
   return std::ranges::count_if(levels, [&](Recompute level) { return level >= lowest; });
 }
 
 }  // namespace
+
+// Kernels that run beside a collective have only the SMs that it does not hold.
+double Communication::exposed(double seconds, double cover) const {
+  const double free_share = std::max(0.0, 1 - job_.reserves.nccl_sms / job_.cluster.sms);
+  return seconds - std::min(free_share * seconds, cover);
+}
+
+// Of an exchange in chunks, the first chunk's way there and the last one's way back overlap with nothing.
+double Communication::exposed_in_chunks(double seconds, double chunks, double cover) const {
+  const double overlapped = (chunks - 1) / chunks;
+  return seconds / chunks + exposed(overlapped * seconds, overlapped * cover);
+}
 
 // An all-gather or a reduce-scatter of `bytes`. Between domains it uses the NICs of all the group's ranks.
 double Communication::ring(Group group, double bytes, double calls) const {
@@ -46,13 +56,20 @@ double Communication::all_to_all(Group group, double bytes, double calls) const 
          calls * kLatencySeconds;
 }
 
-// A token is sent once to each node, and from there once to each rank.
-double Communication::token_dispatch(const StackShape& text, double transfers) const {
+double Communication::token_dispatch(const StackShape& text, double transfers, double cover) const {
+  const double bytes = transfers * text.rows * text.width * job_.model.element_bytes;
+  if (text.gather_chunks > 0) {
+    const double seconds = ring({layout_.expert, 1}, bytes * layout_.expert, transfers * text.gather_chunks);
+    return exposed_in_chunks(seconds, text.gather_chunks, cover);
+  }
+  // A token is sent once to each node, and from there once to each rank.
   const int64_t within = std::gcd(layout_.expert, static_cast<int64_t>(job_.cluster.gpus_per_node));
   const int64_t nodes = layout_.expert / within;
-  const double bytes = transfers * text.rows * text.width * job_.model.element_bytes;
-  return all_to_all({nodes, within}, bytes * destinations_per_token(nodes, text.top_k), transfers) +
-         all_to_all({within, 1}, bytes * destinations_per_token(layout_.expert, text.top_k), 2 * transfers);
+  const double seconds =
+      all_to_all({nodes, within}, bytes * destinations_per_token(nodes, text.top_k), transfers) +
+      all_to_all({within, 1}, bytes * destinations_per_token(layout_.expert, text.top_k), 2 * transfers);
+  // The first chunk's dispatch and the last chunk's combine have little compute to overlap with.
+  return exposed(seconds, 0.6 * cover);
 }
 
 double Communication::fsdp(double gathers_of_blocks, double gathers_of_rest, double reductions,
@@ -79,20 +96,28 @@ double Communication::in_pass(const StepShape& step, const ActivationPlan& plan,
   double seconds = 0;
 
   const double attention_share = 1 - static_cast<double>(text.recurrent_blocks) / text.blocks;
-  const double splits = 2 * crossings * (attention_share + (text.experts > 0 ? 0 : 1));
-  seconds += ring({layout_.tensor, 1}, splits * row_bytes * layout_.tensor * text.width, splits);
-  const auto sequence_all_to_all = [&](Group group, double blocks, int64_t width) {
+  const double splits = 2 * crossings * (text.experts > 0 ? 1 : 2);
+  const double row_chunks = tensor_parallel_chunks(text.rows * layout_.tensor);
+  seconds += exposed_in_chunks(
+      ring({layout_.tensor, 1}, splits * row_bytes * layout_.tensor * text.width, splits * row_chunks),
+      row_chunks, busy[kDense]);
+
+  const auto heads_all_to_all = [&](Group group, double blocks, int64_t width) {
     return all_to_all(group, blocks * row_bytes * width * (group.size - 1) / group.size, 2 * blocks);
   };
-  seconds += sequence_all_to_all({layout_.context, layout_.tensor}, crossings * attention_share,
-                                 (text.gates_attention ? 3 : 2) * text.query_width + 2 * text.key_width);
-  seconds += sequence_all_to_all({layout_.sequence_ranks(), 1}, crossings * (1 - attention_share),
-                                 2 * text.recurrent_key_width + 3 * text.recurrent_value_width);
+  const Group context{layout_.context, layout_.tensor};
+  const int64_t heads = std::max<int64_t>(1, text.heads / layout_.sequence_ranks());
+  const int64_t attended_width = (text.gates_attention ? 3 : 2) * text.query_width + 2 * text.key_width;
+  seconds +=
+      exposed_in_chunks(heads_all_to_all(context, crossings * attention_share, attended_width),
+                        std::min(heads, context_parallel_chunks(text.rows * layout_.sequence_ranks(), heads)),
+                        busy[kAttention]);
+  const double recurrences = crossings * (1 - attention_share);
+  seconds += heads_all_to_all(context, recurrences, text.convolved_width() + 2 * text.recurrent_value_width) +
+             heads_all_to_all({layout_.tensor, 1}, recurrences, text.convolved_width());
 
   if (layout_.expert > 1) {
-    const double transfers = 2 * crossings + count_from(plan.text, Recompute::mlp);
-    // The first chunk's dispatch and the last chunk's combine have little compute to overlap with.
-    seconds += exposed(token_dispatch(text, transfers), 0.6 * busy[kExperts]);
+    seconds += token_dispatch(text, 2 * crossings + count_from(plan.text, Recompute::mlp), busy[kExperts]);
     if (!job_.method.is_balanced) seconds += kSkew * busy[kExperts];
   }
   if (layout_.pipeline > 1) {

@@ -32,9 +32,11 @@ class Communication {
   Group dense_shards() const { return {layout_.shard, layout_.tensor}; }
   Group expert_shards() const { return {layout_.expert_shard, layout_.expert}; }
 
+  double exposed(double seconds, double cover) const;
+  double exposed_in_chunks(double seconds, double chunks, double cover) const;
   double ring(Group group, double bytes, double calls) const;
   double all_to_all(Group group, double bytes, double calls) const;
-  double token_dispatch(const StackShape& text, double transfers) const;
+  double token_dispatch(const StackShape& text, double transfers, double cover) const;
   double fsdp(double gathers_of_blocks, double gathers_of_rest, double reductions, double cover) const;
 
   const Job& job_;

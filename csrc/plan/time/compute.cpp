@@ -40,8 +40,9 @@ constexpr double kMovesOfQuantizedForFrozen = 1.1;  // Frozen weights need no tr
 constexpr double kMovesOfQuantizedWeight = 5;       // Each of two passes reads it twice, and writes FP8 data.
 constexpr double kMovesOfEmulated = 5;              // more, where FP8 data is dequantised again
 constexpr double kMovesOfReceived = 21;
-constexpr double kMovesOfValues = 66;  // of the delta rule's values
-constexpr double kMovesOfStates = 16;  // more, if the delta rule recomputes its states
+constexpr double kMovesOfGathered = 9;  // in place of those, if tokens are all-gathered
+constexpr double kMovesOfValues = 66;   // of the delta rule's values
+constexpr double kMovesOfStates = 16;   // more, if the delta rule recomputes its states
 constexpr double kMovesOfPortableValues = 1000;
 // The part of reading a weight, or writing its gradient, that the GEMM does not hide.
 constexpr double kMovesOfWeight = 0.8;
@@ -118,14 +119,14 @@ class StackTimer {
     if (shape_.experts == 0) return 0;
     const double passes = matrices_.experts * (forwards_ + backward_share_) + matrices_.experts_trained;
     const double chosen_rows = static_cast<double>(shape_.rows * shape_.top_k) / shape_.experts;
-    // The rank's own tokens and each of the two all-to-all chunks read the weights anew.
-    const double reads = ranks > 1 ? 3.0 / ranks : 1;
+    // Each chunk of tokens reads the weights anew. An all-to-all has two, beside the rank's own tokens.
+    const double chunks = shape_.gather_chunks > 0 ? shape_.gather_chunks : ranks > 1 ? 3 : 1;
+    const double reads = chunks / ranks;
     const double touched = passes - (1 - fp8_cache_.expert_wgrad_share) * matrices_.experts_trained;
     return passes * 2 * chosen_rows / rates_.experts + touched * reads * kMovesOfWeight / rates_.elements +
            fp32_accumulation(job_, fp8_cache_.expert_wgrad_share * matrices_.experts_trained / ranks) +
-           quantizing_experts(reads) + (ranks > 1 ? 3 : 1) * dequantizing(matrices_.expert_dequantize_bytes) +
-           pass_count() * shape_.blocks * kMovesOfReceived * shape_.received_rows * shape_.width /
-               rates_.elements;
+           quantizing_experts(reads) + chunks * dequantizing(matrices_.expert_dequantize_bytes) +
+           pass_count() * shape_.blocks * moving_received();
   }
 
   // Attention and the delta rule.
@@ -143,8 +144,10 @@ class StackTimer {
   double recomputation(const std::vector<Recompute>& levels) const {
     std::array<double, kRecomputeLevels> seconds{};
     const double first_gemm = recomputed_flops(shape_, Recompute::mlp);
-    seconds[1] = first_gemm / (shape_.experts > 0 ? rates_.experts : rates_.dense) +
-                 kMovesOfReceived / 4 * shape_.received_rows * shape_.width / rates_.elements;
+    const double gemm_seconds = first_gemm / (shape_.experts > 0 ? rates_.experts : rates_.dense);
+    // Experts that all-gather their tokens never save the pre-activation.
+    seconds[0] = shape_.gather_chunks > 0 ? gemm_seconds : 0;
+    seconds[1] = gemm_seconds + moving_received() / 4;
     const double recurrence = kMovesOfStates * shape_.recurrent_blocks * shape_.recurrent_value_width;
     const double moves = kMovesOfResidual / 3 * shape_.width + recurrence / shape_.blocks;
     seconds[2] = seconds[1] + (recomputed_flops(shape_, Recompute::products) - first_gemm) / rates_.dense +
@@ -161,13 +164,13 @@ class StackTimer {
                        const std::vector<Recompute>& levels) const {
     const auto recomputed = std::ranges::count_if(levels, [](auto level) { return level > Recompute::mlp; });
     if (recomputed == 0 && uses_cuda_graphs(job_, layout, shape_, matrices_)) return 0;
-    const int features = static_cast<int>(shape_.experts > 0) +
-                         static_cast<int>(matrices_.adapted_width > 0) +
-                         static_cast<int>(shape_.recurrent_blocks > 0) + static_cast<int>(layout.shard > 1) +
-                         static_cast<int>(layout.sequence_ranks() > 1);
+    const int features =
+        static_cast<int>(shape_.experts > 0) + static_cast<int>(matrices_.adapted_width > 0) +
+        static_cast<int>(shape_.recurrent_blocks > 0) + static_cast<int>(layout.shard > 1) +
+        static_cast<int>(layout.sequence_ranks() > 1) + static_cast<int>(shape_.gather_chunks);
     const double passes = pass_count() * shape_.blocks + recomputed / 2.0;
     const double launching = passes * (kLaunchSeconds + features * kLaunchSecondsPerFeature);
-    if (shape_.received_rows == 0) return std::max(0.0, launching - busy - cover);
+    if (shape_.received_rows == 0 || shape_.gather_chunks > 0) return std::max(0.0, launching - busy - cover);
     const double forward = (busy - recomputation(levels)) / (3 * pass_count());
     const double backward = busy - forwards_ * forward;
     return forwards_ * std::max(0.0, shape_.blocks * kDispatchSeconds - forward) +
@@ -194,6 +197,10 @@ class StackTimer {
         shape_.is_mxfp8 ? shape_.width + kMovesOfInner / kMovesOfQuantized * shape_.inner_width : 0;
     return in_fp8_.experts * quantizing(shape_.top_k * (3 * shape_.inner_width + shape_.width + more),
                                         reads * matrices_.experts);
+  }
+  double moving_received() const {
+    const double moves = shape_.gather_chunks > 0 ? kMovesOfGathered : kMovesOfReceived;
+    return moves * shape_.received_rows * shape_.width / rates_.elements;
   }
   double mixer_rows() const { return shape_.rows + shape_.repeated_rows; }
   double attention_blocks() const { return shape_.blocks - shape_.recurrent_blocks; }
@@ -262,10 +269,10 @@ bool uses_cuda_graphs(const Job& job, const Layout& layout, const StackShape& sh
                       const Matrices& matrices) {
   const double chosen = shape.experts > 0 ? matrices.experts * shape.top_k / shape.experts : 0;
   return job.method.cuda_graphs && shape.repeated_rows == 0 &&
-         cuda_graphs_suit_layout(layout.pipeline, layout.tensor, layout.context, layout.expert,
-                                 layout.shard) &&
-         shape.rows <=
-             cuda_graph_max_rows(shape.blocks, matrices.dense + matrices.experts, matrices.dense + chosen);
+         cuda_graphs_suit_layout(layout.pipeline, layout.tensor, layout.context, layout.expert, layout.shard,
+                                 shape.gather_chunks > 0) &&
+         shape.rows <= cuda_graph_max_rows(shape.blocks, matrices.dense + matrices.experts / layout.expert,
+                                           matrices.dense + chosen);
 }
 
 double update_seconds(const Job& job, const RankParameters& parameters, const Fp8Cache& fp8_cache,

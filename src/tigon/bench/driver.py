@@ -37,6 +37,7 @@ TRAINING_STEPS = Suite(
     (
         *("--peers", "--system", "--profile", "--fp8", "--fresh-shapes", "--both-shapes", "--master-weights"),
         *("--precompile", "--in-trainer", "--zero3", "--short", "--held-sms", "--ranks", "--config"),
+        "--expert-load",
     ),
     systems=(*IN_TRAINER, COMPILED, UNSLOTH, LIGER_SONICMOE, LIGER_FLA),
 )
@@ -130,6 +131,8 @@ def _check_training_options(selection: Selection, options: Options) -> None:
         )
     if (options.in_trainer or options.zero3) and (options.ranks or systems - {*IN_TRAINER}):
         raise TigonError(f"Inside Trainer, there is no --ranks, and no system but {', '.join(IN_TRAINER)}.")
+    if options.expert_load and not options.ranks:
+        raise TigonError("--expert-load applies only with --ranks.")
     if options.held_sms and (options.in_trainer or options.zero3):
         raise TigonError("Inside Trainer, there is no --held-sms.")
     if TRAINING_STEPS in selection and options.steps and options.steps < MIN_TIMED_STEPS:

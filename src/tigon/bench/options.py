@@ -25,6 +25,7 @@ class Options:
     short: bool = False
     held_sms: int | None = None
     ranks: int | None = None
+    expert_load: int | None = None
     config: Path | None = None
     setting: Sequence[str] | None = None
     samples: int | None = None

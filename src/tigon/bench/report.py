@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 _WIDTH_WITHOUT_TERMINAL = 160
 _LINK_GIGABYTES = 300  # This assumes two thirds of an H100's NVLink in one direction.
 _HIDDEN_BY = {
-    "all-to-all": "one chunk of tokens is sent while another is computed; Ulysses' exchange is not hidden",
-    "all-gather": "weights are prefetched a layer ahead; tensor parallelism's activations are not hidden",
-    "reduce-scatter": "gradients overlap the next layer; tensor parallelism's activations are not hidden",
+    "all-to-all": "one chunk of tokens or of heads is sent while another is computed",
+    "all-gather": "weights are prefetched a layer ahead; tokens and activations go in chunks",
+    "reduce-scatter": "gradients overlap the next layer; tokens and activations go in chunks",
     "all-reduce": "a layer's gradients overlap the rest of the last backward pass",
     "point-to-point": "other micro-batches compute meanwhile, but the pipeline's bubble is not counted here",
 }
@@ -110,7 +110,8 @@ def workload_table(results: Sequence[WorkloadResult]) -> Table:
 def rank_lines(result: RankResult) -> Iterator[str]:
     """Describes one rank's result, and the traffic that it would have had."""
     yield f"{result.workload}, rank 0 of {result.ranks} on {result.gpu}{_held(result.held_sms)}"
-    yield f"  in {result.precision}: {result.layout}"
+    load = f", with {result.expert_load} times the experts' mean load" if result.expert_load > 1 else ""
+    yield f"  in {result.precision}: {result.layout}{load}"
     yield (
         f"  {result.tokens_per_second:,.0f} tokens/s for each GPU, compute only "
         f"({result.step_seconds:.2f} s a step, spread {result.spread:.1%})"

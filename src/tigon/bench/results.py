@@ -74,6 +74,7 @@ class RankResult:
     profile: KernelProfile | None = None
     compute_only: bool = True
     kernel_path: str | None = None
+    expert_load: int = 1  # This is a multiple of the mean over the ranks.
     held_sms: int = 0
 
 

@@ -78,6 +78,7 @@ class Case:
     outer_trainer: OuterTrainer | None = None  # Without one, each system runs in its own leanest loop.
     fp8: bool = False  # This applies to Tigon's GEMMs.
     held_sms: int = 0  # Another kernel holds this many SMs throughout each timed step.
+    expert_load: int = 1  # As one rank of a job, its experts get this multiple of the mean load.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fresh_shapes", self.fresh_shapes or self.workload.always_fresh)

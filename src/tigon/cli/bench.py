@@ -67,6 +67,10 @@ def bench(
         int | None,
         typer.Option(min=2, max=4096, help="Time one rank of a job of this many GPUs, compute only."),
     ] = None,
+    expert_load: Annotated[
+        int | None,
+        typer.Option(min=1, help="With --ranks, give the rank's experts this times the mean load."),
+    ] = None,
     config: Annotated[
         Path | None, typer.Option(help="With --ranks, take all but the model and the data from this config.")
     ] = None,
@@ -106,6 +110,7 @@ def bench(
         short=short,
         held_sms=held_sms,
         ranks=ranks,
+        expert_load=expert_load,
         config=config,
         setting=setting,
         samples=samples,

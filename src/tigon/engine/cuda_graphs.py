@@ -2,6 +2,8 @@
 
 A graph has static shapes, so rows are padded to one of a few capacities. The padding rows are zeros that form
 a sample of their own, and nothing reads their results, so they add nothing to any gradient.
+
+Under expert parallelism a pass is several graphs, and the host starts the collectives between them.
 """
 
 import warnings
@@ -17,7 +19,7 @@ from transformers import PreTrainedModel
 from tigon.models.families import spec_of
 from tigon.models.passes import Blocks
 from tigon.ops import Boundaries
-from tigon.ops.capture import capturing
+from tigon.ops.capture import PiecewiseGraph, capturing
 from tigon.ops.function import Function, Gradients
 from tigon.ops.library import kernels
 from tigon.ops.sinks import GradientBuffer, buffers_of
@@ -42,7 +44,7 @@ class CudaGraphRunner:
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._stacks: dict[nn.ModuleList, _StackState] = {}
-        self._inactive = _inactive_parameters(model)
+        self._model = model
         self.held_bytes = 0
 
     @property
@@ -53,7 +55,7 @@ class CudaGraphRunner:
     def wants(self, stack: nn.ModuleList, rows: int) -> bool:
         """Whether so few rows leave this stack bound by its launches."""
         if stack not in self._stacks:
-            self._stacks[stack] = _StackState(stack, sum(self._inactive.get(block, 0) for block in stack))
+            self._stacks[stack] = _StackState(stack, max_graph_rows(self._model, stack))
         return 0 < rows <= self._stacks[stack].max_rows
 
     def run(
@@ -63,10 +65,14 @@ class CudaGraphRunner:
         rows: Sequence[Tensor],
         boundaries: Boundaries,
         valid_rows: Tensor | None = None,
+        min_rows: int = 0,
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Does what calling `blocks` does, by a replay if this size has been captured."""
+        """Does what calling `blocks` does, by a replay if this size has been captured.
+
+        A graph has at least `min_rows`. If any size in `blocks` depends on them, they must be `padded_rows`.
+        """
         state = self._stacks[stack]
-        capacity = padded_rows(boundaries.tokens)
+        capacity = padded_rows(max(min_rows, boundaries.tokens))
         cu_seqlens_size = max(_MIN_CU_SEQLENS, 1 << len(boundaries.cu_seqlens).bit_length())
         needs_grad = [tensor.requires_grad for tensor in rows]
         needs_grad[0] = needs_grad[0] or bool(state.buffers)
@@ -111,28 +117,28 @@ class CudaGraphRunner:
 class _StackState:
     """The graphs of one stack of blocks, and the most rows for which they pay."""
 
-    def __init__(self, stack: nn.ModuleList, inactive_parameters: float) -> None:
+    def __init__(self, stack: nn.ModuleList, max_rows: float) -> None:
         self.buffers = buffers_of(stack.parameters())
         self.captures: dict[Hashable, _Capture] = {}
         self.times_seen: Counter[Hashable] = Counter()
         # One capture's backward pass ends before another's forward pass begins, so they can share memory.
         self.pool = torch.cuda.graph_pool_handle()
-        stored = sum(parameter.numel() for parameter in stack.parameters())
         # A replay would send the backward pass through frozen blocks that come before the trained ones.
         suits = not self.buffers or buffers_of(stack[0].parameters())
-        active = stored - inactive_parameters
-        self.max_rows: float = kernels.cuda_graph_max_rows(len(stack), stored, active) if suits else 0
+        self.max_rows = max_rows if suits else 0
 
 
-def _inactive_parameters(model: PreTrainedModel) -> dict[nn.Module, float]:
-    """For each MoE layer, the parameters of the experts that a token does not choose."""
-    spec = spec_of(model)
-    dims = spec.dims(model.config)
-    return {
-        layer: (1 - dims.top_k / dims.experts) * sum(parameter.numel() for parameter in experts.parameters())
-        for layer in spec.layers_of(model)
-        if (experts := spec.experts_of(layer)) is not None
-    }
+def max_graph_rows(model: PreTrainedModel, stack: nn.ModuleList) -> float:
+    """The most rows for which graphs pay in one of the model's stacks."""
+    spec, stored = spec_of(model), sum(parameter.numel() for parameter in stack.parameters())
+    dims, active = spec.dims(model.config), float(stored)
+    for layer in stack if stack is spec.layers_of(model) else ():
+        if (experts := spec.experts_of(layer)) is not None:
+            # For each of its rows, a rank computes `top_k` experts, however many it holds.
+            size, held = sum(each.numel() for each in experts.parameters()), len(next(experts.parameters()))
+            active += size * (dims.top_k / held - 1)
+    rows: float = kernels.cuda_graph_max_rows(len(stack), stored, active)
+    return rows
 
 
 class _Capture:
@@ -151,7 +157,7 @@ class _Capture:
         self.rows_in = [tensor.new_zeros(capacity, *tensor.shape[1:]) for tensor in rows]
         self.cu_seqlens = rows[0].new_zeros(cu_seqlens_size, dtype=torch.int32)
         self.valid_rows = self.cu_seqlens.new_zeros(1)
-        self.forward = torch.cuda.CUDAGraph()
+        self.forward = PiecewiseGraph()
         with capture(self.forward):
             leaves = [
                 tensor.detach().requires_grad_(needed)
@@ -164,7 +170,7 @@ class _Capture:
         self.rows_out = [tensor.detach() for tensor in rows_out]
         self.others = [tensor.detach() for tensor in others]
         self.grads_out = [torch.zeros_like(tensor) for tensor in outputs if any(needs_grad)]
-        self.backward: dict[bool, tuple[torch.cuda.CUDAGraph, list[Tensor | None]]] = {}
+        self.backward: dict[bool, tuple[PiecewiseGraph, list[Tensor | None]]] = {}
         self.buffers = buffers
 
         self.reaches_every_buffer = True
@@ -172,8 +178,9 @@ class _Capture:
         for adds in (False, True) if any(needs_grad) else ():
             for buffer in buffers:
                 buffer.written = adds
-            graph = torch.cuda.CUDAGraph()
-            with capture(graph):
+            graph = PiecewiseGraph()
+            # Only the thread that began a capture can interrupt it.
+            with capture(graph), torch.autograd.set_multithreading_enabled(not self.forward.has_host_calls):
                 wanted = [leaf for leaf in leaves if leaf.requires_grad]
                 found = iter(torch.autograd.grad(outputs, wanted, self.grads_out, retain_graph=not adds))
             self.backward[adds] = graph, [next(found) if needed else None for needed in needs_grad]

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from tigon.config.step_settings import StepSettings
-from tigon.engine.cuda_graphs import CudaGraphRunner
+from tigon.engine.cuda_graphs import CudaGraphRunner, max_graph_rows
 from tigon.engine.fp8_cache import Fp8Cache, spare_bytes
 from tigon.engine.local_model import LocalModel
 from tigon.engine.numerics import compute_dtype, has_master_weights
@@ -41,7 +41,7 @@ _LINK_SHARE = 0.9
 
 
 class StepMemory:
-    """Plans a step's memory for its `largest` micro-batch, of which a step has `accumulation`.
+    """Plans a step's memory for its `largest` micro-batch.
 
     First `should_offload_optimizer` decides where the optimizer's state goes. Once that is allocated,
     `divide_remainder` sets the `budget` for activations, and `plan` fits each micro-batch into it.
@@ -52,6 +52,9 @@ class StepMemory:
     fp8_cache: Fp8Cache
     slower_in_fp8: Counter[Role]  # how many layers leave each of their parts in bf16, for speed
     graphs: CudaGraphRunner | None
+    # Under expert parallelism, the most rows for which any rank may use graphs. It is the same on all ranks.
+    max_graph_rows = 0.0
+    _agreed_graph_bytes = 0
 
     def __init__(
         self,
@@ -61,7 +64,6 @@ class StepMemory:
         mesh: Mesh,
         pipeline: Pipeline | None,
         largest: BatchCounts,
-        accumulation: int,
     ) -> None:
         self._model, self._local, self._settings, self._mesh = model, local, settings, mesh
         spec = spec_of(model)
@@ -80,6 +82,7 @@ class StepMemory:
             layout.tensor,
             layout.expert,
             pipeline.in_flight if pipeline else 1,
+            mesh.gathers_tokens,
         )
         self._planner = ActivationPlanner(model, settings, mesh.device, portion)
         # These buffers come and go within a step, so the allocator does not show them now.
@@ -87,7 +90,7 @@ class StepMemory:
         self._transient_bytes += expanded_bytes(self._layers, compute_dtype(settings))
         if pipeline:
             rows = sum(largest.sample_lengths) // layout.sequence_ranks
-            self._transient_bytes += pipeline.buffer_bytes(accumulation, rows)
+            self._transient_bytes += pipeline.buffer_bytes(rows)
 
     @property
     def blocks(self) -> Sequence[nn.Module]:
@@ -101,7 +104,8 @@ class StepMemory:
     def divide_remainder(self) -> None:
         """Measures the memory that the optimizer has left, and keeps weights gathered in what is spare."""
         mesh = self._mesh
-        budget = int(self._available_bytes() * (EXPERT_BUDGET_SHARE if mesh.dispatch else 1))
+        depends_on_routing = mesh.dispatch and not mesh.gathers_tokens
+        budget = int(self._available_bytes() * (EXPERT_BUDGET_SHARE if depends_on_routing else 1))
         # Recomputing a layer repeats its collectives, so all ranks of a pipeline stage must plan alike.
         budgets = mesh.host_group.gather((mesh.index("pipeline"), budget))
         self.budget = min(each for stage, each in budgets if stage == mesh.index("pipeline"))
@@ -125,10 +129,17 @@ class StepMemory:
         mesh, layout = self._mesh, self._mesh.layout
         self._plan_fp8()
         self.budget -= self.fp8_cache.copy_bytes
-        # CUDA graphs do not capture collectives, so the layout must have none inside a stack of layers.
         sizes = layout.pipeline, layout.tensor, layout.context, layout.expert, layout.shard
-        uses_graphs = allows_graphs and mesh.device.type == "cuda" and kernels.cuda_graphs_suit_layout(*sizes)
-        self.graphs = CudaGraphRunner(self._model, mesh.device) if uses_graphs else None
+        suits = mesh.device.type == "cuda" and kernels.cuda_graphs_suit_layout(*sizes, mesh.gathers_tokens)
+        self.graphs = CudaGraphRunner(self._model, mesh.device) if allows_graphs and suits else None
+        if self.graphs and mesh.dispatch:
+            self.max_graph_rows = max_graph_rows(self._model, self._layers)
+
+    def begin_step(self) -> None:
+        """Ranks capture graphs at different times, but must plan alike if their layers run collectives."""
+        if self.max_graph_rows:
+            held = self.graphs.held_bytes if self.graphs else 0
+            self._agreed_graph_bytes = max(self._mesh.host_group.gather(held))
 
     def _plan_fp8(self) -> None:
         """Budgets FP8's caches, and leaves in bf16 what FP8 would slow down, unless it is emulated."""
@@ -194,19 +205,24 @@ class StepMemory:
         return self.fp8_cache.deferred_wgrads([count * self._top_k for count in tokens], spare)
 
     def replan_after_oom(self, batches: Sequence[BatchCounts]) -> bool:
-        """Plans for less memory from now on. Returns whether that changes anything for these batches."""
-        if self.fp8_cache.copy_bytes or self.fp8_cache.may_defer_wgrads:
+        """Plans for less memory from now on. Returns whether that changes anything for these batches.
+
+        All ranks must call this with the same batches, so that they go on planning alike.
+        """
+        gather = self._mesh.host_group.gather
+        if any(gather(bool(self.fp8_cache.copy_bytes or self.fp8_cache.may_defer_wgrads))):
             self.budget += self.fp8_cache.copy_bytes
             self.fp8_cache.release()
             self.graphs = None  # They read the FP8 copies.
         else:
             before = [self.plan(batch).needed_bytes for batch in batches]
             self.budget = int(_BUDGET_AFTER_OOM * min(self.budget, max(before)))
-            if before == [self.plan(batch).needed_bytes for batch in batches]:
+            if not any(gather(before != [self.plan(batch).needed_bytes for batch in batches])):
                 return False
-        warnings.warn(
-            "The step ran out of memory, so it starts again and keeps less from now on.", stacklevel=1
-        )
+        if self._mesh.host_group.is_rank0:
+            warnings.warn(
+                "The step ran out of memory, so it starts again and keeps less from now on.", stacklevel=1
+            )
         return True
 
     @contextmanager
@@ -221,6 +237,8 @@ class StepMemory:
 
     @property
     def _budget_beside_graphs(self) -> int:
+        if self.max_graph_rows:
+            return self.budget - self._agreed_graph_bytes
         return self.budget - (self.graphs.held_bytes if self.graphs else 0)
 
     def _available_bytes(self) -> int:
@@ -248,7 +266,7 @@ class StepMemory:
         itemsize = compute_dtype(self._settings).itemsize
         # A model that stays gathered also accumulates its gradients unsharded, in fp32.
         model_bytes = sum(elements * itemsize + 4 * trained for elements, trained in sharding.sizes)
-        # Under expert parallelism the host waits for token counts, so the cost of launching gathers shows.
+        # Under expert parallelism the blocks are small, and the links are busy with tokens.
         block_bytes = sharding.block_elements * itemsize if self._mesh.dispatch else 0
         offers = model_bytes * may_keep_model_gathered(device), block_bytes * may_keep_blocks_gathered(device)
         self.gather_policy = self._planner.gather_policy(self._largest, self.budget, *offers)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from tigon.engine.cuda_graphs import padded_rows
 from tigon.metrics.flops import Counts, FlopCounter, Work, rows_in
 from tigon.models.batch import PackedBatch, Patches, Sample, pack_samples
 from tigon.models.families import spec_of
@@ -55,6 +56,8 @@ class MicroBatcher:
         # For each stage after the first, the deepstack features that must be sent on to it.
         later_stages = mesh.layout.stages(dims.layers)[1:]
         self._features_sent = [max(0, dims.deepstack_layers - layers.start) for layers in later_stages]
+        # Up to so many rows, a rank may replay CUDA graphs with the experts' collectives between them.
+        self.max_graph_rows = 0.0
         self._copy_stream = torch.cuda.Stream(mesh.device) if mesh.device.type == "cuda" else None
 
     def build_pipeline(self, forward_passes: int, dtype: torch.dtype) -> Pipeline | None:
@@ -62,7 +65,7 @@ class MicroBatcher:
         if not self._mesh.pipeline:
             return None
         inputs = [0, *(forward_passes * (1 + features) for features in self._features_sent)]
-        return Pipeline(self._mesh, self._stages, inputs, self._dims.hidden_size, dtype)
+        return Pipeline(self._mesh, inputs, self._dims.hidden_size, dtype)
 
     def totals(self, batches: Sequence[PackedBatch], count: Callable[[PackedBatch], int]) -> StepTotals:
         """Exchanges the batches' sizes between the ranks, on the host."""
@@ -76,28 +79,32 @@ class MicroBatcher:
         work = Work(*map(sum, zip(*works, strict=True)))
         return StepTotals(largest, sum(map(len, sizes_by_rank)), sum(counts), work)
 
-    def max_rows(self, totals: StepTotals) -> int:
-        """The most rows that a rank has of any micro-batch of the step."""
-        rows = max(self._dummy.rows, *map(rows_in, totals.largest))
-        return -(-rows // self._mesh.layout.sequence_ranks)
+    def may_replay(self, largest: Counts) -> bool:
+        """Whether some rank may replay graphs around the experts' collectives for these micro-batches."""
+        return rows_in(largest) <= self.max_graph_rows
+
+    def _max_rows(self, largest: Counts) -> int:
+        """The most rows that any rank has, with the padding of a graph."""
+        rows = max(rows_in(largest), self._dummy.rows)
+        return padded_rows(rows) if self.may_replay(largest) else rows
 
     def micro_batch(self, batches: Sequence[PackedBatch], totals: StepTotals, index: int) -> MicroBatch:
         """The micro-batch at `index`, or a dummy if this rank has run out of them."""
         is_dummy = index >= len(batches)
         batch = self._dummy if is_dummy else batches[index]
-        largest = totals.largest[index] if index < len(totals.largest) else Counts()
+        largest = totals.largest[index]
         # If any rank runs the tower, all must. So must a first stage that sends features on, because a
         # pipeline's messages have one shape, with images or without.
         runs_tower = 0 in self._stages and (largest.frame_lengths or any(self._features_sent))
         blank = self._blank_image if runs_tower else None
-        parallel = SequenceParallel(batch, self._mesh, self._dims.vocab_size, blank, rows_in(largest))
+        parallel = SequenceParallel(batch, self._mesh, self._dims.vocab_size, blank, self._max_rows(largest))
         return MicroBatch(parallel, largest, is_dummy)
 
     def inputs(self, micro_batch: MicroBatch, stage: int, incoming: Sequence[Tensor]) -> PassInputs:
-        """What a stage reads, on the device. `incoming` is the padded message from the stage before."""
-        batch, rows = micro_batch.parallel.batch, micro_batch.parallel.rows
+        """What a stage reads, on the device. `incoming` is the message from the stage before."""
+        batch = micro_batch.parallel.batch
         batch = batch if stage == 0 else replace(batch, patches=None, features=None)
-        return PassInputs(self._to_device(batch), [tensor[:rows] for tensor in incoming])
+        return PassInputs(self._to_device(batch), list(incoming))
 
     def _to_device(self, batch: PackedBatch) -> PackedBatch:
         device = self._mesh.device

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tigon.config.step_settings import StepSettings
+from tigon.engine.communication import beside_collectives, gathers_tokens
 from tigon.engine.local_model import ModelSource, adapt_model, config_of, open_model, place_model
 from tigon.engine.memory import StepMemory
 from tigon.engine.micro_batches import MicroBatch, MicroBatcher, StepTotals
@@ -38,6 +39,7 @@ from tigon.ops.sinks import without_memory
 from tigon.optim.cpu_offload import OffloadedAdamW
 from tigon.parallel.layout import Layout
 from tigon.parallel.mesh import Mesh
+from tigon.parallel.recovery import run_together
 from tigon.parallel.shards import Shard
 from tigon.plan.activations import ActivationPlan
 from tigon.runtime import heartbeat
@@ -60,9 +62,8 @@ class TrainingStep:
     """Trains the model in `source`: forward, backward, the reduction of gradients, and the update.
 
     Every rank of `host_group` makes one, and they divide the work as `layout` says. The defaults are a single
-    process, which is a mesh of size 1 with no process group. Memory is planned for `accumulation`
-    micro-batches as large as `largest`. An objective that needs a reference model uses `reference`, or else
-    the model as it starts.
+    process, which is a mesh of size 1 with no process group. Memory is planned for micro-batches as large as
+    `largest`. An objective that needs a reference model uses `reference`, or else the model as it starts.
     """
 
     def __init__(
@@ -75,12 +76,13 @@ class TrainingStep:
         *,
         layout: Layout | None = None,
         host_group: HostGroup = SINGLE_PROCESS,
-        accumulation: int = 1,
     ) -> None:
         configure_numerics(settings, device)
         self.settings, self.objective, self._device = settings, objective_of(settings), device
         spec = spec_of(config := config_of(source))
-        self.mesh = mesh = Mesh(layout or Layout(), spec.dims(config).experts, device, host_group)
+        dims, layout = spec.dims(config), layout or Layout()
+        gathers = gathers_tokens(layout, dims.top_k, settings, device)
+        self.mesh = mesh = Mesh(layout, dims.experts, device, host_group, gathers_tokens=gathers)
 
         # Adapters, kernels and parameter groups are the same on every rank, so they go on the whole model.
         opened = open_model(source, settings, mesh)
@@ -107,7 +109,7 @@ class TrainingStep:
 
         # The optimizer takes its memory first, and activations are fitted into what it leaves.
         largest = largest or Counts()
-        self.memory = StepMemory(model, local, settings, mesh, self._pipeline, largest, accumulation)
+        self.memory = StepMemory(model, local, settings, mesh, self._pipeline, largest)
         offloads = self.memory.should_offload_optimizer()
         self.optimizer = build_optimizer(local, self.groups, settings, self.memory.blocks, offloads=offloads)
         self.memory.divide_remainder()
@@ -115,6 +117,7 @@ class TrainingStep:
         if not self.offloads_optimizer:
             self.memory.use_idle_host_link()
         self.memory.add_caches(allows_graphs=self._allows_graphs and not self.offloads_optimizer)
+        self._batcher.max_graph_rows = self.memory.max_graph_rows
         self.report = self.report.with_slower_in_fp8(self.memory.slower_in_fp8, sum(largest.sample_lengths))
         if frozen and frozen.separate and self.memory.slower_in_fp8:
             unmark_as_in(frozen.separate, model)
@@ -134,15 +137,15 @@ class TrainingStep:
         touch the weights before `wait_for_update`.
         """
         totals = self._batcher.totals(batches, self._loss.count)
+        self.memory.begin_step()
         while True:
             try:
-                sums = self._compute_gradients(batches, totals)
+                sums = run_together(partial(self._compute_gradients, batches, totals), self.mesh)
                 break
             except RuntimeError as error:
-                # One rank of several cannot start again, because the others are waiting in its collectives.
-                may_retry = is_out_of_memory(error) and not self.mesh.is_distributed
-                if not (may_retry and self.memory.replan_after_oom(batches)):
+                if not (is_out_of_memory(error) and self.memory.replan_after_oom(totals.largest)):
                     raise
+                self._local.sharding.abandon_step()
                 self.optimizer.discard_gradients()
 
         gradients = [gradient.tensor for gradient in self._counted_gradients if gradient.written]
@@ -211,15 +214,20 @@ class TrainingStep:
 
         count = len(totals.largest)
         if self._pipeline and count:
-            self._pipeline.run(run_stage, count, self._batcher.max_rows(totals))
+            with beside_collectives(self.mesh, reduces_gradients=False):
+                self._pipeline.run(run_stage, [micro_batch_at(index).parallel.rows for index in range(count)])
             return sums
         defers_wgrad = self.memory.deferred_wgrads(totals.largest) if trains else [False] * count
         for index in range(count):
             self.memory.fp8_cache.fp8.wgrads.is_open = defers_wgrad[index]
-            if trains and index == count - 1:  # Gradients are reduced during the last backward pass.
+            if is_last := trains and index == count - 1:  # Its backward pass hides the gradients' reduction.
                 self._local.sharding.reduce_in_next_backward()
-                self._local.reducer.reduce_in_next_backward()
-            run_stage(0, index, ())
+                # A replay runs no hooks, and all ranks must start their collectives in the same order.
+                if not self._batcher.may_replay(totals.largest[index]):
+                    self._local.reducer.reduce_in_next_backward()
+            # The GEMMs' order of sums depends on their SMs, which a graph fixes for all micro-batches.
+            with beside_collectives(self.mesh, reduces_gradients=is_last and not self.settings.deterministic):
+                run_stage(0, index, ())
         return sums
 
     @property

@@ -12,14 +12,14 @@ from tigon.models.parallel_context import ParallelContext
 from tigon.ops.decoding import RunExperts
 from tigon.ops.experts import Choices
 from tigon.ops.library import kernels
-from tigon.parallel.token_dispatch import AllToAllStage
+from tigon.parallel.token_dispatch import DispatchStage
 from tigon.runtime.host_group import HostGroup
 
 
 class ExpertDecodeGroup(DecodeGroup):
     """The ranks over which one copy of the experts is spread."""
 
-    def __init__(self, stage: AllToAllStage, ranks: int, host_group: HostGroup) -> None:
+    def __init__(self, stage: DispatchStage, ranks: int, host_group: HostGroup) -> None:
         self._stage, self.expert_ranks, self._host_group = stage, ranks, host_group
         self.can_capture = dist.get_backend(stage.group) != "gloo"
 
@@ -33,19 +33,19 @@ class ExpertDecodeGroup(DecodeGroup):
 class _ExpertDecodeContext(ParallelContext):
     """A prefill dispatches its tokens as training does. A decode step all-gathers its few tokens instead."""
 
-    def __init__(self, stage: AllToAllStage, rows: int) -> None:
+    def __init__(self, stage: DispatchStage, rows: int) -> None:
         self._stage, self.dispatcher = stage, stage.dispatcher(rows)
 
     def dispatch_decoding(self, run_experts: RunExperts) -> RunExperts:
         return _across_ranks(self._stage, run_experts)
 
 
-def _across_ranks(stage: AllToAllStage | None, run_experts: RunExperts) -> RunExperts:
+def _across_ranks(stage: DispatchStage | None, run_experts: RunExperts) -> RunExperts:
     return run_experts if stage is None else partial(_exchange, stage, _across_ranks(stage.next, run_experts))
 
 
 def _exchange(
-    stage: AllToAllStage, run_experts: RunExperts, x: Tensor, choices: Choices, residual: Tensor | None
+    stage: DispatchStage, run_experts: RunExperts, x: Tensor, choices: Choices, residual: Tensor | None
 ) -> Tensor:
     """All-gathers the tokens, runs this rank's experts on them, and sums the results where each began."""
     group, rows, parts = stage.group, len(x), (x, choices.experts, choices.weights)

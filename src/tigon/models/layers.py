@@ -10,7 +10,7 @@ from tigon import ops
 from tigon.models import trace_ranges
 from tigon.models.binding import Bindings
 from tigon.models.fp8 import is_fp8_paused
-from tigon.models.mixers import MIXERS, bind_mixer
+from tigon.models.mixers import MIXERS, bind_mixer, project_to_local_heads
 from tigon.models.moe import bind_moe, moe_in_parts, routing_inputs, runs_bound, with_routing
 from tigon.models.passes import Pass
 from tigon.models.patch.guards import check_text_layer, require_no_arguments
@@ -161,8 +161,13 @@ def _in_parts(
             normed, residual = normalize_residual(hidden, update, norm)
             if routing is None:
                 gate_up, down = mlp_projections(spec.mlp, mlp)
-                wide = project_all(parallel.gather(normed), gate_up)
-                return residual + parallel.scatter(activate_project(wide, mlp.act_fn, down, is_gated=True))
+                return residual + parallel.split_mlp(
+                    lambda rows: activate_project(
+                        project_all(rows, gate_up), mlp.act_fn, down, is_gated=True
+                    ),
+                    normed,
+                    needs_output=saves.needs_output,
+                )
             with calling_with(None):  # transformers flattens the rows for the router and the experts too.
                 return moe_in_parts(spec, mlp, routing, normed, residual, current, saves)
 
@@ -175,12 +180,13 @@ def _mixer_half(
         return bound.mixer_half(hidden, _layer_batch(current), saves).y, None
     block, norm, parallel = getattr(self, mixer.name), getattr(self, mixer.norm), current.context.parallel
     inputs, output = [getattr(block, each.name) for each in mixer.inputs], getattr(block, mixer.output.name)
-    if is_split := parallel.tp_size > 1 and mixer.output.axis is not None:
-        projected, residual = project_all(parallel.gather(normalize(hidden, norm)), inputs), hidden
+    if is_split := parallel.tp_size > 1:
+        project_inputs = partial(project_to_local_heads, mixer, block, parallel, inputs)
+        projected, residual = parallel.column_parallel(project_inputs, normalize(hidden, norm)), hidden
     else:
         projected, residual = normalize_project(hidden, norm, inputs)
     mixed = MIXERS[mixer.kind](mixer, block, current, saves, projected)
     del projected
     if is_split:
-        return residual, parallel.scatter(project(mixed, output))
+        return residual, parallel.row_parallel(partial(project, module=output), mixed)
     return project(mixed, output, residual=residual), None

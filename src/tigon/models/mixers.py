@@ -1,6 +1,6 @@
 """The mixers of a text layer: what lies between its input projections and its output projection."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from tigon.models.patch.caches import refusing_backward, rotated_keys
 from tigon.models.patch.modules import weight_of
 from tigon.models.patch.padding import call
 from tigon.models.patch.transformers_compat import store_states
-from tigon.models.projections import norm_of
+from tigon.models.projections import norm_of, project_all
 from tigon.models.spec import Mixer, MixerKind
 from tigon.ops.attention import attention_block
 from tigon.ops.decoding import attention_step
@@ -65,11 +65,32 @@ def _convolved_widths(block: Any) -> list[int]:
     return [block.key_dim, block.key_dim, block.value_dim]
 
 
+def project_to_local_heads(
+    mixer: Mixer, module: Any, parallel: ParallelContext, inputs: Sequence[Any], x: Tensor
+) -> Tensor:
+    """The concatenated outputs of the mixer's input projections, for a tensor-parallel rank's heads."""
+    if mixer.kind is not MixerKind.DELTA_RULE:
+        return project_all(x, inputs)
+    # One matrix holds q, k and v, so a rank's run of its rows is not a set of heads.
+    wait_for_qkv = parallel.columns_to_heads(project_all(x, inputs[:1]), _convolved_widths(module))
+    gates = project_all(x, inputs[1:])
+    return torch.cat([wait_for_qkv(), gates], 1)
+
+
 def _on_local_heads(
     attend: Callable[..., Tensor], mixer: Mixer, attention: Any, current: Pass, saves: SavePolicy, qkv: Tensor
 ) -> Tensor:
     heads, kv_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
-    local = partial(attend, mixer, attention, current, saves)
+
+    def local(qkv: Tensor, heads: int, kv_heads: int) -> Tensor:
+        """Attention may run in several calls, whose results then queue up in the memo."""
+        if (queue := saves.memo) is None:
+            return attend(mixer, attention, current, saves, qkv, heads, kv_heads)
+        memo = [] if saves.needs_output else [queue.pop(0) for _ in queue[:2]]
+        mixed = attend(mixer, attention, current, saves._replace(memo=memo), qkv, heads, kv_heads)
+        queue += memo if saves.needs_output else []
+        return mixed
+
     return current.context.parallel.attend(local, qkv, heads, kv_heads, attention.head_dim)
 
 

@@ -8,6 +8,7 @@ from tigon import ops
 from tigon.ops.decoding import RunExperts
 from tigon.ops.experts import TokenDispatcher
 
+Project = Callable[[Tensor], Tensor]  # works row by row
 Attend = Callable[[Tensor, int, int], Tensor]  # takes [q | k | v] and its numbers of query and KV heads
 
 
@@ -18,21 +19,43 @@ class ParallelContext:
     tp_size = 1  # the number of shards of the projections and the vocabulary
     first_row = 0  # the index of this rank's first row in the whole micro-batch
     dispatcher: TokenDispatcher | None = None
-
-    def gather(self, rows: Tensor) -> Tensor:
-        """All-gathers the rows of the tensor-parallel ranks."""
-        return rows
+    dispatched_rows = 0  # the rows that `dispatcher` is made for, which are no fewer than any rank's
 
     def scatter(self, rows: Tensor) -> Tensor:
-        """Reduce-scatters rows over the tensor-parallel ranks: the transpose of `gather`."""
+        """Reduce-scatters rows over the tensor-parallel ranks."""
         return rows
 
+    def column_parallel(self, project: Project, rows: Tensor) -> Tensor:
+        """All-gathers the rows of the tensor-parallel ranks, and projects them."""
+        return project(rows)
+
+    def row_parallel(self, project: Project, rows: Tensor) -> Tensor:
+        """Projects all the tensor-parallel ranks' rows, and reduce-scatters the results."""
+        return project(rows)
+
+    def split_mlp(self, mlp: Project, rows: Tensor, *, needs_output: bool) -> Tensor:
+        """Runs this rank's share of an MLP between an all-gather and a reduce-scatter.
+
+        Unless it `needs_output`, the call is made only for what the MLP saves, and its result is arbitrary.
+        """
+        return mlp(rows)
+
+    def columns_to_heads(self, columns: Tensor, widths: Sequence[int]) -> Callable[[], Tensor]:
+        """Starts to exchange a tensor-parallel rank's run of the columns for its share of each of `widths`.
+
+        It returns a function that waits for the result.
+        """
+        return lambda: columns
+
     def attend(self, attend: Attend, qkv: Tensor, heads: int, kv_heads: int, size: int) -> Tensor:
-        """Runs `attend` on all ranks' rows, with this rank's share of the heads."""
+        """Runs `attend` on all ranks' rows, with this rank's share of the heads, or with a part at a time."""
         return attend(qkv, heads, kv_heads)
 
     def on_local_heads(self, mix: Callable[[Tensor], Tensor], rows: Tensor, widths: Sequence[int]) -> Tensor:
-        """Runs `mix` on all ranks' rows, with this rank's share of each range of columns in `widths`."""
+        """Runs `mix` on all ranks' rows, with this rank's share of each range of columns in `widths`.
+
+        The widths are the whole model's, of which `rows` has a tensor-parallel rank's share.
+        """
         return mix(rows)
 
     def local_heads(self, weight: Tensor, heights: Sequence[int]) -> Tensor:

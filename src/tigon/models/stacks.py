@@ -91,7 +91,8 @@ def text_stack(self: Any, spec: ModelSpec, arguments: Arguments) -> Any:
         deepstack = list(arguments.get("deepstack_visual_embeds") or ())
         injections = dict(enumerate(partial(_inject, each, arguments, current) for each in deepstack))
 
-    if runner is not None and not current.batch.shared_lengths and runner.wants(stack, len(hidden)):
+    rows = max(len(hidden), current.context.parallel.dispatched_rows)
+    if runner is not None and not current.batch.shared_lengths and runner.wants(stack, rows):
         output = _through_runner(runner, stack, depth, hidden, deepstack, current)
     else:
         output = _run_layers(stack, depth, hidden, current, injections)
@@ -234,7 +235,9 @@ def _through_runner(
     current: Pass,
 ) -> StackOutput:
     batch, outer = current.batch, current.context
-    context = PassContext(layers=outer.layers, needs_router_loads=outer.needs_router_loads)
+    context = PassContext(
+        parallel=outer.parallel, layers=outer.layers, needs_router_loads=outer.needs_router_loads
+    )
 
     def blocks(
         rows: Sequence[Tensor], boundaries: ops.Boundaries, valid_rows: Tensor | None
@@ -250,8 +253,9 @@ def _through_runner(
     # With a row for each token, the features' shape no longer depends on the images.
     per_token = [ops.select_rows(each, batch.features) for each in deepstack[: len(stack)] if batch.features]
     per_token += [] if batch.routes is None else [batch.routes]
+    rows = [hidden, current.rotary_table, *per_token]
     (hidden,), loads = runner.run(
-        stack, blocks, [hidden, current.rotary_table, *per_token], batch.boundaries, batch.valid_rows
+        stack, blocks, rows, batch.boundaries, batch.valid_rows, outer.parallel.dispatched_rows
     )
     return StackOutput(hidden, router_loads=tuple(loads))
 

@@ -91,6 +91,9 @@ class WgradQueue:
         was_open, self.is_open = self.is_open, True
         try:
             yield
+        except BaseException:
+            self._pending.clear()  # They would be added to the gradients of the step's next attempt.
+            raise
         finally:
             self.is_open = was_open
         if not was_open:

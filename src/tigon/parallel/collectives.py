@@ -1,84 +1,90 @@
-"""Differentiable collectives over the rows of a tensor. With no group, each is the identity.
+"""Differentiable collectives over the rows of a tensor.
 
 Each backward pass is the transpose of its forward pass, so the gradient is that of the sum of all ranks'
 losses. Ranks that compute the same loss must therefore each take a share of it.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from tigon.ops.function import Function, Gradients
+from tigon.parallel import transfers
+from tigon.parallel.transfers import Transfer
 
-_Map = Callable[[Tensor], Tensor]
+_Collective = Callable[[Tensor], Transfer]
 
 
-def all_gather(rows: Tensor, group: ProcessGroup | None) -> Tensor:
+class Exchange:
+    """A collective that starts at construction, and overlaps whatever is computed before `wait`.
+
+    Autograd visits the two points in the opposite order, so the transpose overlaps that work's backward pass.
+    """
+
+    def __init__(self, x: Tensor, collective: _Collective, transpose: _Collective) -> None:
+        self._link = _Link(collective, transpose)
+        self._token = _Start.call(x, self._link)
+
+    def wait(self) -> Tensor:
+        return cast(Tensor, _Wait.call(self._token, self._link))
+
+
+def all_gather(rows: Tensor, group: ProcessGroup) -> Exchange:
     """Concatenates all ranks' rows, in the order of the ranks."""
-    return (
-        rows if group is None else _apply(rows, partial(_all_gather, group), partial(_reduce_scatter, group))
-    )
+    return Exchange(rows, partial(transfers.all_gather, group), partial(transfers.reduce_scatter, group))
 
 
-def reduce_scatter(rows: Tensor, group: ProcessGroup | None) -> Tensor:
+def reduce_scatter(rows: Tensor, group: ProcessGroup) -> Exchange:
     """Sums over the ranks, and gives each an equal run of the rows."""
-    return (
-        rows if group is None else _apply(rows, partial(_reduce_scatter, group), partial(_all_gather, group))
-    )
+    return Exchange(rows, partial(transfers.reduce_scatter, group), partial(transfers.all_gather, group))
 
 
-def all_reduce(values: Tensor, group: ProcessGroup | None) -> Tensor:
+def all_reduce(values: Tensor, group: ProcessGroup) -> Exchange:
     """Sums over the ranks."""
-    return (
-        values if group is None else _apply(values, partial(_all_reduce, group), partial(_all_reduce, group))
-    )
+
+    def summed(values: Tensor) -> Transfer:
+        return transfers.all_reduce(group, values.clone())
+
+    return Exchange(values, summed, summed)
 
 
-def all_to_all(rows: Tensor, group: ProcessGroup, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+def all_to_all(rows: Tensor, group: ProcessGroup, sent: Sequence[int], received: Sequence[int]) -> Exchange:
     """Sends the next `sent[r]` rows to each rank r, and receives `received[r]` rows from it."""
-    return _apply(
-        rows, partial(_all_to_all, group, sent, received), partial(_all_to_all, group, received, sent)
-    )
+    collective = partial(transfers.all_to_all, group)
+    return Exchange(rows, partial(collective, sent, received), partial(collective, received, sent))
 
 
-def _all_gather(group: ProcessGroup, rows: Tensor) -> Tensor:
-    result = rows.new_empty(len(rows) * group.size(), *rows.shape[1:])
-    dist.all_gather_into_tensor(result, rows, group)
-    return result
+@dataclass
+class _Link:
+    """What an exchange's two autograd nodes share. An empty tensor between them gives them their order."""
+
+    collective: _Collective
+    transpose: _Collective
+    in_flight: Transfer = field(init=False)
 
 
-def _reduce_scatter(group: ProcessGroup, rows: Tensor) -> Tensor:
-    result = rows.new_empty(len(rows) // group.size(), *rows.shape[1:])
-    dist.reduce_scatter_tensor(result, rows, group=group)
-    return result
-
-
-def _all_reduce(group: ProcessGroup, values: Tensor) -> Tensor:
-    result = values.clone()
-    dist.all_reduce(result, group=group)
-    return result
-
-
-def _all_to_all(group: ProcessGroup, sent: Sequence[int], received: Sequence[int], rows: Tensor) -> Tensor:
-    result = rows.new_empty(sum(received), *rows.shape[1:])
-    dist.all_to_all_single(result, rows, list(received), list(sent), group)
-    return result
-
-
-def _apply(x: Tensor, forward: _Map, transpose: _Map) -> Tensor:
-    return cast(Tensor, _LinearMap.call(x, forward, transpose))
-
-
-class _LinearMap(Function):
+class _Start(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: _Map, transpose: _Map) -> Any:
-        ctx.transpose = transpose
-        return forward(x.detach().contiguous())
+    def forward(ctx: Any, x: Tensor, link: _Link) -> Any:
+        ctx.link, link.in_flight = link, link.collective(x.detach().contiguous())
+        return x.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> Gradients:
+        return ctx.link.in_flight.wait(), None
+
+
+class _Wait(Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, link: _Link) -> Any:
+        ctx.link = link
+        return link.in_flight.wait()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        return ctx.transpose(grad.detach().contiguous()), None, None
+        ctx.link.in_flight = ctx.link.transpose(grad.detach().contiguous())
+        return grad.new_empty(0), None

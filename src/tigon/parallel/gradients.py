@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from tigon.ops.sinks import GradientBuffer, flat_zeros_like
+from tigon.parallel import transfers
 from tigon.parallel.placement import LocalParameter
-from tigon.runtime import heartbeat
+from tigon.parallel.transfers import Transfer
 
 
 @dataclass
@@ -59,7 +59,7 @@ class GradientReducer:
                     )
         self._started = 0  # The buckets whose all-reduce has been started in this step.
         self._overlaps_backward = False
-        self._works: list[Any] = []
+        self._in_flight: list[Transfer] = []
 
     def watch(self, layers: Iterable[nn.Module]) -> None:
         """Hooks the text layers, to learn when the backward pass has left each."""
@@ -68,7 +68,7 @@ class GradientReducer:
 
     def begin_step(self) -> None:
         """Call this before a step's first micro-batch."""
-        self._started = 0
+        self._started, self._overlaps_backward, self._in_flight = 0, False, []
         for bucket in self._buckets:
             if bucket.is_sharded:
                 bucket.flat.zero_()
@@ -77,7 +77,6 @@ class GradientReducer:
         """Call this before a step's last micro-batch, whose backward pass then hides the all-reduces."""
         self._overlaps_backward = True
 
-    @heartbeat.may_block
     def finish_step(self, *, saw_media: bool) -> None:
         """Reduces the remaining buckets, and waits for all.
 
@@ -90,8 +89,8 @@ class GradientReducer:
             else:
                 for local in bucket.members:
                     self.buffers[local.name].written, local.values.grad = False, None
-        while self._works:
-            self._works.pop().wait()
+        while self._in_flight:
+            self._in_flight.pop().wait()
 
     def _before_layer(self, index: int, layer: nn.Module, arguments: Sequence[Tensor]) -> None:
         is_capturing = arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()
@@ -114,5 +113,5 @@ class GradientReducer:
             buffer.written = True
         if bucket.flat.numel():
             for group in bucket.groups[:-1]:
-                dist.all_reduce(bucket.flat, group=group)
-            self._works += [dist.all_reduce(bucket.flat, group=g, async_op=True) for g in bucket.groups[-1:]]
+                transfers.all_reduce(group, bucket.flat).wait()
+            self._in_flight += [transfers.all_reduce(group, bucket.flat) for group in bucket.groups[-1:]]

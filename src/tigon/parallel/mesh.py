@@ -7,18 +7,23 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from tigon.parallel import transfers
 from tigon.parallel.layout import Layout
-from tigon.parallel.token_dispatch import AllToAllStage
+from tigon.parallel.token_dispatch import AllToAllStage, DispatchStage
+from tigon.parallel.token_gather import AllGatherStage
 from tigon.runtime.host_group import COLLECTIVE_TIMEOUT, SINGLE_PROCESS, HostGroup
 
 T = TypeVar("T")
 
-SMALLEST_GROUP = 2
+# NCCL connects two ranks channel by channel, as messages need them. One of this size uses all its channels.
+LINK_PROBE_BYTES = 2**23
 _ALL_DIMENSIONS: tuple[str, ...] = ("pipeline", "data", "context", "tensor")
 
 
 class Mesh:
     """This rank's place in `layout`, for a model with so many `experts`.
+
+    Tokens reach the experts by all-gather if the mesh `gathers_tokens`, and otherwise by all-to-all.
 
     A group is None where it would hold only this rank. A single process is a mesh of size 1, which has no
     group at all and needs no torch.distributed. Making a group is a collective, so all ranks must ask for
@@ -26,13 +31,21 @@ class Mesh:
     """
 
     def __init__(
-        self, layout: Layout, experts: int, device: torch.device, host_group: HostGroup = SINGLE_PROCESS
+        self,
+        layout: Layout,
+        experts: int,
+        device: torch.device,
+        host_group: HostGroup = SINGLE_PROCESS,
+        *,
+        gathers_tokens: bool = False,
     ) -> None:
         self.layout, self.device, self.host_group = layout, device, host_group
-        self.is_distributed = layout.ranks >= SMALLEST_GROUP
+        self.is_distributed = layout.ranks > 1
         self._rank = dist.get_rank() if self.is_distributed else 0
         world = dist.group.WORLD if self.is_distributed else None
         self._groups: dict[tuple[str, ...], ProcessGroup | None] = {}
+        self.groups: list[ProcessGroup] = []  # All that this rank belongs to.
+        self.gathers_tokens = gathers_tokens
         self._grad_reduce_groups = {_ALL_DIMENSIONS: world and self._warm_up(world)}
         self._indices: dict[tuple[str, ...], int] = {}
         stage, within_node = {"pipeline": layout.pipeline}, layout.experts_within_node
@@ -48,12 +61,16 @@ class Mesh:
         self.context, self.tensor = self.group("context"), self.group("tensor")
         self.sequence = self.group("context", "tensor")  # The ranks that split a micro-batch's rows.
         self.pipeline = self.group("pipeline")
+        if self.pipeline:
+            self._connect_neighbours(self.pipeline)
         # The first stage of the token dispatch, which crosses nodes if the experts span several.
-        self.dispatch: AllToAllStage | None = None
+        self.dispatch: DispatchStage | None = None
         per_rank = experts // layout.expert
         levels = (("expert rank", per_rank), ("expert node", per_rank * within_node)) if experts else ()
         for dimension, reached in levels:
-            if group := self.group(dimension):
+            if (group := self.group(dimension)) and gathers_tokens:
+                self.dispatch = AllGatherStage(group, reached)
+            elif group:
                 self.dispatch = AllToAllStage(group, reached, experts, self.dispatch, device)
 
     def index(self, *dimensions: str) -> int:
@@ -66,7 +83,7 @@ class Mesh:
     def group(self, *dimensions: str) -> ProcessGroup | None:
         """The group that spans these dimensions. Its own communicator lets it overlap the other groups."""
         if dimensions not in self._groups:
-            all_to_all = dimensions[0] in ("context", "expert rank", "expert node")
+            all_to_all = dimensions[0] in ("context", "tensor", "expert rank", "expert node")
             self._groups[dimensions] = self._new_group(self._partition(dimensions), all_to_all=all_to_all)
         return self._groups[dimensions]
 
@@ -99,16 +116,33 @@ class Mesh:
         return ranks.reshape(-1, math.prod(sizes[name] for name in dimensions)).tolist()
 
     def _new_group(self, partition: list[list[int]], *, all_to_all: bool = False) -> ProcessGroup | None:
-        if len(partition[0]) < SMALLEST_GROUP:
+        if len(partition[0]) == 1:
             return None
         group: ProcessGroup | None = dist.new_subgroups_by_enumeration(partition, COLLECTIVE_TIMEOUT)[0]
         return group and self._warm_up(group, all_to_all=all_to_all)
 
     def _warm_up(self, group: ProcessGroup, *, all_to_all: bool = False) -> ProcessGroup:
         """NCCL allocates at a collective's first use, which must come before the free memory is measured."""
+        self.groups.append(group)
         if self.device.type == "cuda":
-            probe = torch.zeros(2, group.size(), device=self.device)
-            dist.all_reduce(probe, group=group)
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
             if all_to_all:
-                dist.all_to_all_single(probe[0], probe[1], group=group)
+                each = [1] * group.size()
+                transfers.all_to_all(group, each, each, self._probe(group.size())).wait()
         return group
+
+    def _connect_neighbours(self, group: ProcessGroup) -> None:
+        """Sends a message each way over the pipeline's links. Connecting blocks, so they go in one order."""
+        if self.device.type != "cuda":
+            return
+        ranks, own = group.size(), group.rank()
+        for first in range(ranks if self.layout.virtual > 1 else ranks - 1):
+            link = first, (first + 1) % ranks
+            for source, destination in (link, link[::-1]):
+                if own == source:
+                    transfers.send(group, destination, self._probe(1)).wait()
+                elif own == destination:
+                    transfers.receive(group, source, self._probe(1)).wait()
+
+    def _probe(self, messages: int) -> torch.Tensor:
+        return torch.zeros(messages, LINK_PROBE_BYTES, dtype=torch.uint8, device=self.device)

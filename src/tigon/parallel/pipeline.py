@@ -1,138 +1,107 @@
-"""Pipeline parallelism: runs a rank's stages under torch's 1F1B schedule, interleaved if it has several."""
+"""Pipeline parallelism: runs a rank's stages, and passes activations and their gradients between ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
-from torch.nn.functional import pad
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from tigon.ops.function import Function, Gradients
 from tigon.ops.library import kernels
+from tigon.parallel import transfers
 from tigon.parallel.mesh import Mesh
+from tigon.parallel.pipeline_schedule import Action, Pass, schedule
+from tigon.parallel.transfers import Transfer
 
 # Runs one stage's forward pass. It takes the stage's index, the micro-batch's index, and the previous stage's
-# tensors with padded rows. It returns the tensors for the next stage, and this stage's own part of the loss.
+# tensors. It returns the tensors for the next stage, and this stage's own part of the loss.
 StageForward = Callable[[int, int, Sequence[Tensor]], tuple[Sequence[Tensor], Tensor]]
+
+# A send's buffer is freed once so many later sends have started. By then, waiting for it costs nothing.
+SENDS_IN_FLIGHT = 3
+
+
+class _InFlight(NamedTuple):
+    """What a forward pass leaves for its backward pass."""
+
+    incoming: Tensor | None
+    outgoing: GradientEdge | None  # The message itself is freed once it has been sent.
+    loss: Tensor
 
 
 class Pipeline:
-    """This rank's `stages` of a pipeline, in which `inputs[s]` tensors of [rows, width] enter stage s.
+    """This rank's stages of a pipeline, in which `inputs[s]` tensors of [rows, width] enter stage s."""
 
-    Messages between stages have one shape, so their rows are padded to a capacity. torch holds two buffers
-    for each micro-batch of each stage, so a long step runs as several rounds of the schedule.
-    """
-
-    def __init__(
-        self, mesh: Mesh, stages: Sequence[int], inputs: Sequence[int], width: int, dtype: torch.dtype
-    ) -> None:
-        self._mesh, self._stages, self._inputs = mesh, stages, inputs
+    def __init__(self, mesh: Mesh, inputs: Sequence[int], width: int, dtype: torch.dtype) -> None:
+        assert mesh.pipeline
+        self._mesh, self._group, self._inputs = mesh, mesh.pipeline, inputs
+        self._ranks, self._stages_per_rank = mesh.layout.pipeline, mesh.layout.virtual
         self._width, self._dtype = width, dtype
-        self._capacity: int = kernels.pipeline_padded_rows(1)
-        self._built: tuple[object, Any] = (None, None)  # The schedule, and what it was built for.
-        self._run_stage: StageForward | None = None
-        self._next_index: dict[int, Iterator[int]] = {}
 
     @property
     def in_flight(self) -> int:
         """The most micro-batches whose activations the first rank holds, averaged over its layers."""
-        return int(kernels.pipeline_in_flight(self._mesh.layout.pipeline, len(self._stages)))
+        return int(kernels.pipeline_in_flight(self._ranks, self._stages_per_rank))
 
-    def buffer_bytes(self, count: int, rows: int) -> int:
-        """An upper bound on the message buffers for `count` micro-batches. It is the same on every rank."""
-        return self._round_size(count, rows) * self._bytes_per_micro_batch(rows)
+    def buffer_bytes(self, rows: int) -> int:
+        """An upper bound on the message buffers for micro-batches of so many rows."""
+        messages: int = kernels.pipeline_messages(self._ranks, self._stages_per_rank)
+        return messages * max(self._inputs) * rows * self._width * self._dtype.itemsize
 
-    def run(self, run_stage: StageForward, count: int, rows: int) -> None:
-        """Runs `count` micro-batches. All rounds have one size, so `run_stage` may be asked for more."""
-        size, self._capacity = self._round_size(count, rows), self._capacity_for(rows)
-        key = (size, self._capacity, torch.is_grad_enabled())
-        if self._built[0] != key:
-            self._built = (None, None)  # Free the old buffers before allocating new ones.
-            self._built = (key, self._build_schedule(size))
-        self._run_stage, self._next_index = (
-            run_stage,
-            {stage: iter(range(count + size)) for stage in self._stages},
-        )
-        # torch splits these into its micro-batches. The real ones reach the stages by their index.
-        placeholders = torch.zeros(size, device=self._mesh.device)
-        try:
-            for _ in range(0, count, size):
-                self._built[1].step(
-                    *([placeholders] if 0 in self._stages else []), target=placeholders, return_outputs=False
-                )
-        except RuntimeError as error:
-            raise error.__cause__ or error from None  # torch wraps whatever a stage raises.
-        finally:
-            self._run_stage = None
+    def run(self, run_stage: StageForward, rows: Sequence[int]) -> None:
+        """Runs micro-batches of which this rank has so many `rows`, backward too if gradients are enabled."""
+        receives: dict[Pass, Transfer] = {}
+        sends: deque[Transfer] = deque()
+        results: dict[Pass, Tensor | None] = {}
+        in_flight: dict[Pass, _InFlight] = {}
+        sizes = self._ranks, self._stages_per_rank, len(rows)
+        for action, each in schedule(self._group.rank(), *sizes, torch.is_grad_enabled()):
+            if action is Action.RECEIVE:
+                shape = self._inputs[each.stage + each.is_backward], rows[each.micro_batch], self._width
+                buffer = torch.empty(shape, dtype=self._dtype, device=self._mesh.device)
+                receives[each] = transfers.receive(self._group, each.source.stage % self._ranks, buffer)
+                del buffer
+            elif action is Action.SEND:
+                sends.append(self._send(results.pop(each), each, rows[each.micro_batch]))
+                if len(sends) > SENDS_IN_FLIGHT:
+                    sends.popleft().wait()
+            else:
+                message = receives.pop(each).wait() if each in receives else None
+                if each.is_backward:
+                    results[each] = _backward(in_flight.pop(each._replace(is_backward=False)), message)
+                else:
+                    results[each], kept = _forward(run_stage, each, message)
+                    in_flight |= {each: kept} if torch.is_grad_enabled() else {}
+                    del kept
+                del message
+        for transfer in sends:
+            transfer.wait()
 
-    def _capacity_for(self, rows: int) -> int:
-        """The capacity never shrinks, so that the schedule is seldom built again."""
-        return max(self._capacity, int(kernels.pipeline_padded_rows(rows)))
-
-    def _bytes_per_micro_batch(self, rows: int) -> int:
-        ranks = self._mesh.layout.pipeline
-        per_stage = [
-            incoming + outgoing
-            for incoming, outgoing in zip(self._inputs, [*self._inputs[1:], 0], strict=True)
-        ]
-        tensors = max(sum(per_stage[rank::ranks]) for rank in range(ranks))
-        return max(1, tensors) * self._capacity_for(rows) * self._width * self._dtype.itemsize
-
-    def _round_size(self, count: int, rows: int) -> int:
-        ranks, stages = self._mesh.layout.pipeline, len(self._stages)
-        return int(kernels.pipeline_round_size(count, ranks, stages, self._bytes_per_micro_batch(rows)))
-
-    def _build_schedule(self, size: int) -> Any:
-        def message(stage: int) -> Tensor:
-            if stage in (0, len(self._inputs)):
-                return torch.empty(1, device="meta")
-            shape = (self._inputs[stage], self._capacity, self._width)
-            # Newer releases of torch send a gradient back only if this example asks for one.
-            return torch.empty(shape, dtype=self._dtype, device="meta", requires_grad=True)
-
-        stages: list[Any] = [
-            PipelineStage(
-                _Stage(partial(self._forward, stage)),
-                stage,
-                len(self._inputs),
-                self._mesh.device,
-                input_args=message(stage),
-                output_args=message(stage + 1),
-                group=self._mesh.pipeline,
-            )
-            for stage in self._stages
-        ]
-        loss = (lambda share, _: share.sum()) if torch.is_grad_enabled() else None
-        if len(stages) == 1:
-            return Schedule1F1B(stages[0], size, loss, scale_grads=False)
-        return ScheduleInterleaved1F1B(stages, size, loss, scale_grads=False)
-
-    def _forward(self, stage: int, message: Tensor) -> Tensor:
-        assert self._run_stage
-        outgoing, loss = self._run_stage(
-            stage, next(self._next_index[stage]), message.unbind() if stage else ()
-        )
-        if not outgoing:
-            return loss.view(1)
-        result = pad(torch.stack(list(outgoing)), (0, 0, 0, self._capacity - len(outgoing[0])))
-        return _WithLoss.call(result, loss) if loss.requires_grad else result
+    def _send(self, message: Tensor | None, sender: Pass, rows: int) -> Transfer:
+        # NCCL would hang on a message of another size than its receiver expects.
+        shape = self._inputs[sender.stage + (not sender.is_backward)], rows, self._width
+        assert message is not None and (message.shape, message.dtype) == (shape, self._dtype)
+        return transfers.send(self._group, sender.destination.stage % self._ranks, message)
 
 
-class _Stage(nn.Module):
-    def __init__(self, forward: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.forward = forward
+def _forward(run_stage: StageForward, each: Pass, incoming: Tensor | None) -> tuple[Tensor | None, _InFlight]:
+    """Returns the message for the next stage, if there is one."""
+    tensors = () if incoming is None else incoming.requires_grad_(torch.is_grad_enabled()).unbind()
+    outgoing, loss = run_stage(each.stage, each.micro_batch, tensors)
+    if not outgoing:
+        return None, _InFlight(incoming, None, loss)
+    message = torch.stack(list(outgoing))
+    return message.detach(), _InFlight(
+        incoming, get_gradient_edge(message) if message.requires_grad else None, loss
+    )
 
 
-class _WithLoss(Function):
-    """Passes a message on. Its backward pass also starts from the stage's own loss, the balance loss."""
-
-    @staticmethod
-    def forward(ctx: Any, message: Tensor, loss: Tensor) -> Any:
-        return message.view_as(message)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        return grad, grad.new_ones((), dtype=torch.float32)
+def _backward(forward: _InFlight, grad_outgoing: Tensor | None) -> Tensor | None:
+    """Returns the gradient of the stage's incoming message. Any stage may have a loss: the balance loss."""
+    roots: list[tuple[Any, Any]] = [(forward.outgoing, grad_outgoing)] if forward.outgoing else []
+    if forward.loss.requires_grad:
+        roots.append((get_gradient_edge(forward.loss), torch.ones_like(forward.loss)))
+    if roots:
+        torch.autograd.backward(*zip(*roots, strict=True))
+    return None if forward.incoming is None else forward.incoming.grad

@@ -1,10 +1,14 @@
 """Splits one micro-batch over ranks: context parallelism, and tensor parallelism with sequence parallelism.
 
-Each rank has an equal run of the rows. Around attention and dense MLPs, the tensor-parallel ranks all-gather
-and reduce-scatter their rows. Within attention, the context-parallel ranks exchange rows for heads by
-all-to-all, as in DeepSpeed Ulysses. Within the delta rule, all the ranks do. The tower is split by frames.
+Each rank has an equal run of the rows. Around mixers and dense MLPs, the tensor-parallel ranks all-gather
+and reduce-scatter their rows. Within a mixer, the context-parallel ranks exchange rows for heads by
+all-to-all, as in DeepSpeed Ulysses. The tower is split by frames.
+
+Long exchanges go in chunks, so that each overlaps with its neighbours' compute: chunks of rows under tensor
+parallelism, and of attention's heads under context parallelism.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -16,9 +20,10 @@ from torch.nn.functional import pad
 
 from tigon import ops
 from tigon.models.batch import NO_TOKEN, PackedBatch, Patches
-from tigon.models.parallel_context import Attend, ParallelContext
+from tigon.models.parallel_context import Attend, ParallelContext, Project
+from tigon.ops.library import kernels
 from tigon.ops.loss import softmax_stats
-from tigon.parallel.collectives import all_gather, all_reduce, all_to_all, reduce_scatter
+from tigon.parallel.collectives import Exchange, all_gather, all_reduce, all_to_all, reduce_scatter
 from tigon.parallel.mesh import Mesh
 from tigon.parallel.shards import chunk_of
 
@@ -37,15 +42,17 @@ class SequenceParallel(ParallelContext):
 
     `batch` holds this rank's rows, but the whole positions and sample boundaries, which attention needs. If
     `blank` patches are given, a rank with no frames runs the tower on those, to no effect, so that it takes
-    part in the tower's collectives. `max_tokens` is the size of the largest micro-batch that any rank runs at
-    the same time, and all ranks must agree on it.
+    part in the tower's collectives. No rank runs a micro-batch of more than `max_tokens` rows at the same
+    time, and all ranks must agree on that number.
     """
 
     def __init__(
         self, whole: PackedBatch, mesh: Mesh, vocab_size: int, blank: Patches | None, max_tokens: int
     ) -> None:
         self.size, self.tp_size = mesh.layout.sequence_ranks, mesh.layout.tensor
-        self.dispatcher = mesh.dispatch.dispatcher(max_tokens // self.size) if mesh.dispatch else None
+        if mesh.dispatch:
+            self.dispatched_rows = -(-max_tokens // self.size)
+            self.dispatcher = mesh.dispatch.dispatcher(self.dispatched_rows)
         self._mesh, self._index = mesh, mesh.index("context", "tensor")
         self._own_vocab = chunk_of(vocab_size, mesh.index("tensor"), self.tp_size)
         self.rows = -(-whole.rows // self.size)
@@ -59,58 +66,109 @@ class SequenceParallel(ParallelContext):
         elif blank is not None and whole.patches is None:
             self.batch = replace(whole, patches=blank, features=ops.Selection.of(_no_rows(self.rows), 1))
 
-    def gather(self, rows: Tensor) -> Tensor:
-        return all_gather(rows, self._mesh.tensor)
-
     def scatter(self, rows: Tensor) -> Tensor:
-        return reduce_scatter(rows, self._mesh.tensor)
+        return rows if self._mesh.tensor is None else reduce_scatter(rows, self._mesh.tensor).wait()
+
+    def column_parallel(self, project: Project, rows: Tensor) -> Tensor:
+        chunks = [project(each.wait()) for each in self._gather_in_chunks(rows)]
+        return _joined([chunk.unflatten(0, (self.tp_size, -1)) for chunk in chunks], 1).flatten(0, 1)
+
+    def row_parallel(self, project: Project, rows: Tensor) -> Tensor:
+        chunks = _split(rows.unflatten(0, (self.tp_size, -1)), self._chunk_rows, 1)
+        scatters = [reduce_scatter(project(chunk.flatten(0, 1)), self._tensor_group) for chunk in chunks]
+        return _joined([each.wait() for each in scatters], 0)
+
+    def split_mlp(self, mlp: Project, rows: Tensor, *, needs_output: bool) -> Tensor:
+        scatters = []
+        for gather in self._gather_in_chunks(rows):
+            partial_sums = mlp(gather.wait())
+            if needs_output:
+                scatters.append(reduce_scatter(partial_sums, self._tensor_group))
+        return _joined([each.wait() for each in scatters], 0) if needs_output else rows
+
+    def _gather_in_chunks(self, rows: Tensor) -> list[Exchange]:
+        return [all_gather(chunk, self._tensor_group) for chunk in _split(rows, self._chunk_rows, 0)]
+
+    @property
+    def _chunk_rows(self) -> int:
+        return -(-self.rows // int(kernels.tensor_parallel_chunks(self.rows * self.tp_size)))
+
+    @property
+    def _tensor_group(self) -> ProcessGroup:
+        assert self._mesh.tensor
+        return self._mesh.tensor
+
+    def columns_to_heads(self, columns: Tensor, widths: Sequence[int]) -> Callable[[], Tensor]:
+        # The columns form blocks, each of which lies on one rank now and belongs to one rank's heads.
+        ranks, own = self.tp_size, self._tensor_group.rank()
+        block = math.gcd(*widths) // ranks
+        owners = [column * ranks // width for width in widths for column in range(0, width, block)]
+        held = len(owners) // ranks
+        by_holder = [owners[rank * held : (rank + 1) * held] for rank in range(ranks)]
+        blocks = sorted(zip(by_holder[own], columns.split(block, 1), strict=True), key=lambda pair: pair[0])
+        exchange = all_to_all(
+            torch.stack([values for _, values in blocks]),
+            self._tensor_group,
+            [by_holder[own].count(rank) for rank in range(ranks)],
+            [each.count(own) for each in by_holder],
+        )
+        return lambda: exchange.wait().transpose(0, 1).flatten(1)
 
     def attend(self, attend: Attend, qkv: Tensor, heads: int, kv_heads: int, size: int) -> Tensor:
         heads, kv_heads = heads // self.tp_size, kv_heads // self.tp_size
         if (group := self._mesh.context) is None:
             return attend(qkv, heads, kv_heads)
         ranks, width = group.size(), kv_heads * size
-        parts = qkv.split([qkv.shape[1] - 2 * width, width, width], 1)
-        # With fewer KV heads than ranks, each KV head goes to all the ranks that have its query heads.
-        splits = [ranks, min(ranks, kv_heads), min(ranks, kv_heads)]
+        most_chunks = kernels.context_parallel_chunks(self.rows * self.size, heads // ranks)
+        shares = max(
+            count
+            for count in range(ranks, ranks * most_chunks + 1, ranks)
+            if heads % count == 0 and (kv_heads % count == 0 or count % kv_heads == 0)
+        )
+        # With fewer KV heads than shares, each KV head goes into all the shares that have its query heads.
         return _by_all_to_all(
-            lambda own: attend(own, heads // ranks, max(1, kv_heads // ranks)), parts, splits, group
+            lambda own: attend(own, heads // shares, max(1, kv_heads // shares)),
+            qkv.split([qkv.shape[1] - 2 * width, width, width], 1),
+            [shares, min(shares, kv_heads), min(shares, kv_heads)],
+            group,
         )
 
     def on_local_heads(self, mix: Callable[[Tensor], Tensor], rows: Tensor, widths: Sequence[int]) -> Tensor:
-        if (group := self._mesh.sequence) is None:
+        if (group := self._mesh.context) is None:
             return mix(rows)
-        return _by_all_to_all(mix, rows.split(list(widths), 1), [self.size] * len(widths), group)
+        # A scan has a block for each head, so chunks of the heads would leave SMs idle.
+        parts = rows.split([width // self.tp_size for width in widths], 1)
+        return _by_all_to_all(mix, parts, [group.size()] * len(widths), group)
 
     def local_heads(self, weight: Tensor, heights: Sequence[int]) -> Tensor:
         if self.size == 1:
             return weight
-        return torch.cat([part.chunk(self.size)[self._index] for part in weight.split(list(heights))])
+        index = self._mesh.index("tensor", "context")
+        return torch.cat([part.chunk(self.size)[index] for part in weight.split(list(heights))])
 
     def features(self, seen: list[Tensor]) -> list[Tensor]:
         if (exchange := self._feature_exchange) is None or self._mesh.sequence is None:
             return seen
         outgoing = ops.select_rows(torch.cat(seen, 1), exchange.order.to(seen[0].device))
-        return list(
-            all_to_all(outgoing, self._mesh.sequence, exchange.sent, exchange.received).chunk(len(seen), 1)
-        )
+        received = all_to_all(outgoing, self._mesh.sequence, exchange.sent, exchange.received).wait()
+        return list(received.chunk(len(seen), 1))
 
     def log_probs(self, hidden: Tensor, weight: Tensor, targets: ops.Targets, smoothing: float) -> Tensor:
         if self._mesh.tensor is None:
             return super().log_probs(hidden, weight, targets, smoothing)
-        rows = ops.select_rows(self.gather(hidden), targets.rows)
+        rows = ops.select_rows(all_gather(hidden, self._mesh.tensor).wait(), targets.rows)
         own = list(softmax_stats(rows, weight, targets.tokens, self._own_vocab.start, 1.0)[:2])
         if smoothing:
             mean = rows.float() @ weight.sum(0, dtype=torch.float32) / targets.vocabulary
             own[1] = own[1].lerp(mean, smoothing)
-        lse, picked = self.gather(torch.stack(own)[None]).unbind(1)
+        lse, picked = all_gather(torch.stack(own)[None], self._mesh.tensor).wait().unbind(1)
         return picked.sum(0) - lse.logsumexp(0)
 
     def gather_labels(self, values: Tensor, count: int) -> Tensor:
-        return all_reduce(pad(values, (self._labels.start, count - self._labels.stop)), self._mesh.context)
+        return _summed(pad(values, (self._labels.start, count - self._labels.stop)), self._mesh.context)
 
     def total(self, values: Tensor) -> Tensor:
-        return all_reduce(values, self._mesh.sequence)
+        return _summed(values, self._mesh.sequence)
 
     def _own_rows(self, whole: PackedBatch) -> PackedBatch:
         """Cuts out this rank's rows. Token ids and labels are those of its whole tensor-parallel group."""
@@ -165,16 +223,36 @@ def _by_all_to_all(
 ) -> Tensor:
     """Exchanges rows for heads, applies `mix`, and exchanges them back.
 
-    Each part's columns are cut into its number of `splits`, which repeat if there are more ranks.
+    Each part's columns are cut into its number of `splits`, which repeat to make as many shares as the first
+    part has. A rank that gets several shares mixes one while the next arrives and the last one leaves.
     """
-    ranks, rows = group.size(), len(parts[0])
-    by_rank = [
-        part.view(rows, count, 1, -1).expand(-1, -1, ranks // count, -1).flatten(1, 2).transpose(0, 1)
+    ranks, rows, shares = group.size(), len(parts[0]), splits[0]
+    by_chunk_and_rank = [
+        part.view(rows, count, 1, -1)
+        .expand(-1, -1, shares // count, -1)
+        .reshape(rows, ranks, shares // ranks, -1)
+        .permute(2, 1, 0, 3)
         for part, count in zip(parts, splits, strict=True)
     ]
-    even = [rows] * ranks
-    mixed = mix(all_to_all(torch.cat(by_rank, 2).flatten(0, 1), group, even, even))
-    return all_to_all(mixed, group, even, even).view(ranks, rows, -1).transpose(0, 1).reshape(rows, -1)
+    even, outgoing = [rows] * ranks, torch.cat(by_chunk_and_rank, 3).flatten(0, 2)
+    arriving = [all_to_all(chunk, group, even, even) for chunk in _split(outgoing, ranks * rows, 0)]
+    del outgoing, by_chunk_and_rank
+    leaving = [all_to_all(mix(each.wait()), group, even, even) for each in arriving]
+    mixed = [each.wait().view(ranks, rows, -1).transpose(0, 1) for each in leaving]
+    return _joined(mixed, 2).reshape(rows, -1)
+
+
+def _split(whole: Tensor, size: int, dim: int) -> Sequence[Tensor]:
+    """As `torch.split`, whose backward pass would copy even a single chunk."""
+    return [whole] if whole.shape[dim] <= size else whole.split(size, dim)
+
+
+def _joined(chunks: list[Tensor], dim: int) -> Tensor:
+    return chunks[0] if len(chunks) == 1 else torch.cat(chunks, dim)
+
+
+def _summed(values: Tensor, group: ProcessGroup | None) -> Tensor:
+    return values if group is None else all_reduce(values, group).wait()
 
 
 def _split_frames(lengths: Sequence[int], ranks: int) -> list[int]:

@@ -6,10 +6,14 @@ from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+from tigon.parallel import transfers
 
 T = TypeVar("T")
 # The bytes of FSDP's buffers for each element of a unit. An embedding or a head needs its weights or their
@@ -28,6 +32,27 @@ class _Root(nn.Module):
 
     def forward(self, work: Callable[[], T]) -> T:
         return work()
+
+
+class _LoggedAllGather(DefaultAllGather):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: ProcessGroup, async_op: bool = False
+    ) -> Any:
+        transfers.announce("all-gather", group, input_tensor)
+        return super().__call__(output_tensor, input_tensor, group, async_op)
+
+
+class _LoggedReduceScatter(DefaultReduceScatter):
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: ProcessGroup,
+        op: Any,
+        async_op: bool = False,
+    ) -> Any:
+        transfers.announce("reduce-scatter", group, input_tensor)
+        return super().__call__(output_tensor, input_tensor, group, op, async_op)
 
 
 def _device_mesh_of(group: ProcessGroup, device: torch.device) -> DeviceMesh:
@@ -81,6 +106,8 @@ class Sharding:
         if parameters:
             first.set_gradient_divide_factor(1.0)
             first.set_force_sum_reduction_for_comms(True)
+            first.set_custom_all_gather(_LoggedAllGather())
+            first.set_custom_reduce_scatter(_LoggedReduceScatter())
         self._units.append(first)
         self._hooked += unit
         if is_block:
@@ -90,7 +117,7 @@ class Sharding:
         """Adds the root unit, and sets up prefetching within the `stacks` of consecutive blocks."""
         if self._units and self.root not in self._units:
             self.add((self.root,), [], self._group)
-        # FSDP's implicit prefetch needs the host to run ahead, which waiting for token counts prevents.
+        # FSDP's implicit prefetch needs the host to run ahead, which an all-to-all's token counts prevent.
         for stack in stacks:
             units = [module for block in stack for module in block.modules() if module in self._units]
             for unit, following in pairwise(units):
@@ -114,6 +141,28 @@ class Sharding:
             self._keep_gathered(False)
             # FSDP reduces whatever it holds at the end of any backward pass, even an empty one.
             self.run(torch.zeros((), device=self._device, requires_grad=True).clone).backward()
+        self.release()
+
+    def abandon_step(self) -> None:
+        """Forgets a step that an error has ended. None of its collectives may still be running.
+
+        FSDP has no call for this, so it resets what FSDP itself does at the end of a backward pass.
+        """
+        for unit in self._units:
+            state = unit._get_fsdp_state()
+            state._training_state = TrainingState.IDLE
+            state._modules_to_run_forward.clear()
+            state._state_ctx.iter_forward_root = None
+            state._state_ctx.post_backward_final_callback_queued = False
+            state._comm_ctx.all_gather_state = None
+            if group := state._fsdp_param_group:
+                group._training_state = TrainingState.IDLE
+                group.finalize_backward()
+                group.comm_ctx.post_forward_order = []
+                for parameter in group.fsdp_params:
+                    parameter.unsharded_accumulated_grad = None
+                    if hasattr(parameter, "_unsharded_param"):
+                        parameter.unsharded_param.grad = None
         self.release()
 
     def _keep_gathered(self, keeps: bool) -> None:

@@ -34,6 +34,7 @@ class RankShard(NamedTuple):
     tp_size: int = 1
     expert_ranks: int = 1
     in_flight: int = 1
+    gathers_tokens: bool = False
 
 
 class HostLink(NamedTuple):

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from tigon.ops.library import kernel_path
+from tigon.runtime.environment import NCCL_SETTINGS, variable
 from tigon.runtime.gpus import Gpu, known_gpus, recognize
 
 GIB = 2**30
@@ -39,6 +40,11 @@ class Cluster:
     def domain(self) -> int:
         """The GPUs that fast links join. NVLink ends at the node, except in racks that are built as one."""
         return self.gpu.domain if self.gpu.domain > _USUAL_NODE else min(self.node, self.gpu.domain)
+
+
+def nccl_blocks() -> int:
+    """The most blocks in one of NCCL's kernels, each of which holds an SM."""
+    return variable("NCCL_MAX_CTAS", int(NCCL_SETTINGS["NCCL_MAX_CTAS"]))
 
 
 def hypothetical_cluster(gpu: Gpu, gpus: int, node: int | None = None) -> Cluster:

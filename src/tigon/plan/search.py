@@ -13,7 +13,7 @@ from tigon.parallel.layout import Layout
 from tigon.parallel.sharding import END_BYTES, LAYER_BYTES
 from tigon.plan.activations import RECOMPUTE_LEVELS, BlockLevels
 from tigon.plan.choice import GATHER_POLICIES, Choice
-from tigon.plan.cluster import NCCL_BYTES, Cluster
+from tigon.plan.cluster import NCCL_BYTES, Cluster, nccl_blocks
 from tigon.plan.fields import encode, encode_plain
 from tigon.plan.inventory import ParameterGroup
 from tigon.plan.lengths import Lengths
@@ -115,6 +115,7 @@ def search(
         "cluster": _cluster_fields(cluster),
         "reserves": {
             "nccl_bytes": NCCL_BYTES,
+            "nccl_sms": nccl_blocks(),
             "head_gather_bytes": END_BYTES,
             "layer_gather_bytes": LAYER_BYTES,
             "expert_budget_share": EXPERT_BUDGET_SHARE,
@@ -148,6 +149,7 @@ def _cluster_fields(cluster: Cluster) -> dict[str, float]:
         "gpus_per_node": cluster.node,
         "domain": cluster.domain,
         "flops": gpu.sustained_flops,
+        "sms": gpu.sms,
         "memory_bandwidth": gpu.sustained_bytes_per_second,
         "link_bandwidth": gpu.link_gb_s * 1e9,
         "network_bandwidth": gpu.network_gb_s * 1e9,

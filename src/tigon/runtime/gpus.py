@@ -27,6 +27,7 @@ class Gpu(BaseModel):
     name: str
     names: tuple[str, ...] = ()
     memory_gib: _Figure
+    sms: Annotated[int, Field(ge=1, le=2**20)] = 132
     tflops: _Figure
     memory_tb_s: _Figure
     link_gb_s: _Figure = 25

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import torch
 
 from tigon.config.schema import TrainConfig
-from tigon.errors import TigonError, is_out_of_memory
+from tigon.errors import SharedError, TigonError, is_out_of_memory
 from tigon.objectives.registry import objective_of
+from tigon.parallel.recovery import RankOutOfMemoryError
 from tigon.runtime.host_group import HostGroup
 
 
@@ -21,8 +22,10 @@ def explaining_out_of_memory(
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        heading = f"Out of memory on {device}. Any of these needs less:"
-        raise TigonError("\n  ".join([heading, *_remedies(config, device, host_group.size)])) from error
+        remedies = "\n  ".join(["Any of these needs less:", *_remedies(config, device, host_group.size)])
+        if isinstance(error, RankOutOfMemoryError):
+            raise SharedError(f"Out of memory on rank {error.rank}. {remedies}") from error
+        raise TigonError(f"Out of memory on {device}. {remedies}") from error
 
 
 def _remedies(config: TrainConfig, device: torch.device, ranks: int) -> Iterator[str]:

@@ -29,6 +29,7 @@ from tigon.demo.model import save_untrained_model
 from tigon.engine import local_model
 from tigon.engine.step import TrainingStep
 from tigon.models import layers
+from tigon.parallel.launch import shared_gpu_environment
 from tigon.runtime import publishing
 from tigon.train import async_save
 
@@ -96,13 +97,14 @@ class Ended:
 class Cluster:
     """`before(rank)` runs first in each process. The ranks in `absent` are never started."""
 
-    def __init__(self, size, config, before=None, absent=()):
+    def __init__(self, size, config, before=None, absent=(), shares_gpu=False):
+        def variables(rank):
+            return shared | (shared_gpu_environment(rank, size) if shares_gpu else {}) | {"RANK": rank}
+
         shared = {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         self._logs = [config.with_suffix(f".{rank}.log") for rank in range(size) if rank not in absent]
         self.processes = [
-            fork_context().Process(
-                target=_rank, args=(shared | {"RANK": rank}, config, log, before), daemon=True
-            )
+            fork_context().Process(target=_rank, args=(variables(rank), config, log, before), daemon=True)
             for rank, log in zip((r for r in range(size) if r not in absent), self._logs, strict=True)
         ]
         for process in self.processes:
@@ -129,9 +131,9 @@ def work_in(folder, rank):
     os.chdir(folder)
 
 
-def train_on(size, config, before=None):
+def train_on(size, config, before=None, shares_gpu=False):
     """Trains on `size` processes, and returns what rank 0 printed."""
-    ended = Cluster(size, config, before).wait()
+    ended = Cluster(size, config, before, shares_gpu=shares_gpu).wait()
     assert not any(each.status for each in ended), "".join(f"{e.output}status {e.status}\n" for e in ended)
     return ended[0].output
 

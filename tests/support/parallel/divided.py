@@ -1,6 +1,9 @@
 """The same steps on one process, and on each rank of a layout."""
 
-from contextlib import ExitStack
+import itertools
+import warnings
+from collections import Counter
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -12,6 +15,7 @@ import torch.distributed as dist
 from support.accelerated import pack, samples_of
 from support.chats import Chat, chat, image, video
 from support.families import MULTIMODAL, build, separate_routing
+from support.parallel.delays import delayed
 from support.parallel.ranks import no_hidden_gathers
 from tigon.bench.mirror import replacing
 from tigon.checkpoint.hub import read_model_config
@@ -73,6 +77,10 @@ class Case:
     device: torch.device = CPU
     evaluates: bool = True
     reference: "Case | None" = None  # Its model is the reference for DPO.
+    chunks: int | None = None  # The chunks of each overlapped exchange, which these sizes would not split.
+    delays: bool = False  # Whether each step runs under delays, with its number as their seed.
+    replays_graphs: bool = False  # Whether every rank must, on a GPU.
+    runs_out_of_memory: tuple | None = None  # A rank, an operator, and its call in the last step that fails.
 
     @property
     def step_settings(self):
@@ -141,9 +149,8 @@ def make_step(case, folder):
         stack.enter_context(
             mock.patch.object(memory_module, "may_keep_blocks_gathered", return_value=case.keeps_blocks)
         )
-        # A rank that is alone then still goes through its collectives.
-        stack.enter_context(mock.patch.object(mesh_module, "SMALLEST_GROUP", min(2, ranks)))
-        step = TrainingStep(
+        stack.enter_context(reusing_groups())
+        return TrainingStep(
             weights,
             case.step_settings,
             case.device,
@@ -152,16 +159,70 @@ def make_step(case, folder):
             layout=layout,
             host_group=DistributedHostGroup(layout.node),
         )
-    if ranks == 1:  # Its layout suits CUDA graphs, but the collectives that it was given do not.
-        step.memory.graphs = None
-    return step
+
+
+_groups = {}
+
+
+@contextmanager
+def reusing_groups():
+    """Gives a new mesh the groups of the pool's earlier ones, since NCCL takes a while to connect one."""
+    new_groups, asked = dist.new_subgroups_by_enumeration, Counter()
+
+    def reuse(partition, timeout):
+        asked[str(partition)] += 1
+        if (key := (str(partition), asked[str(partition)])) not in _groups:
+            _groups[key] = new_groups(partition, timeout)
+        return _groups[key]
+
+    with (
+        mock.patch.object(dist, "new_subgroups_by_enumeration", reuse),
+        mock.patch.object(mesh_module, "LINK_PROBE_BYTES", 16),
+    ):
+        yield
+
+
+def in_chunks(count):
+    rules = ("token_gather_chunks", "tensor_parallel_chunks", "context_parallel_chunks")
+    return (
+        mock.patch.multiple(kernels, create=True, **dict.fromkeys(rules, lambda *_: count))
+        if count
+        else nullcontext()
+    )
+
+
+@contextmanager
+def running_out_of_memory(rank, operator, number):
+    """One call of an operator fails on one rank. Rank 0 must then say that the step starts again."""
+    run, calls = getattr(kernels, operator), itertools.count(1)
+
+    def run_or_fail(*arguments):
+        if next(calls) == number and dist.get_rank() == rank:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return run(*arguments)
+
+    with mock.patch.object(kernels, operator, run_or_fail), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    assert sum("starts again" in str(each.message) for each in caught) == (dist.get_rank() == 0)
 
 
 def as_a_rank(case, folder):
-    with no_hidden_gathers():
+    @contextmanager
+    def around_step(number):
+        fails = case.runs_out_of_memory and number == len(case.chats()) - 1
+        with (
+            delayed(number, case.device) if case.delays else nullcontext(),
+            running_out_of_memory(*case.runs_out_of_memory) if fails else nullcontext(),
+        ):
+            yield
+
+    with no_hidden_gathers(), in_chunks(case.chunks):
         step = make_step(case, folder)
         place, places = step.mesh.index("data"), step.mesh.layout.data
-        return _train(step, case, [micro_batches[place::places] for micro_batches in case.chats()])
+        outcome = _train(step, case, [batches[place::places] for batches in case.chats()], around_step)
+    assert not (case.replays_graphs and case.device.type == "cuda") or step.memory.graphs.captured
+    return outcome
 
 
 def repeat_a_batch(case, folder, steps, waits_for_update):
@@ -173,14 +234,17 @@ def repeat_a_batch(case, folder, steps, waits_for_update):
     return [result.loss.item() for result in results], quantise.call_count
 
 
-def _train(step, case, steps):
+def _train(step, case, steps, around_step=nullcontext):
     options = step.model.config, step.settings.share_prefixes
     steps = [[pack_for_training(samples_of(chats), *options) for chats in each] for each in steps]
     shards = step.shards()
     step.accumulate(steps[0])
     gradients = {name: (shards[name].box, as_numbers(each)) for name, each in step.gradients().items()}
     step.optimizer.discard_gradients()
-    results = [step.run(batches) for batches in steps]
+    results = []
+    for number, batches in enumerate(steps):
+        with around_step(number):
+            results.append(step.run(batches))
     return Outcome(
         [[float(v) for v in (each.loss, each.grad_norm, *each.metrics.values())] for each in results],
         step.evaluate(steps[:2]) if case.evaluates else {},

@@ -12,11 +12,14 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from tigon.parallel.launch import shared_gpu_environment
+
 _SECONDS = 240
 
 
 def fork_context():
     """Forks from a process that has imported everything and computed nothing, so children start at once."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Otherwise an import that looks for GPUs keeps them.
     context = multiprocessing.get_context("forkserver")
     modules = ["cli", "demo.model", "parallel.joining", "train.config_file", "train.preflight", "train.run"]
     models = [f"transformers.models.{name}.modeling_{name}" for name in ("qwen3_vl", "qwen3_vl_moe")]
@@ -43,8 +46,7 @@ class Pool:
         self.size, self.backend = size, backend
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
-        # A process whose imports have looked for GPUs cannot pass them on.
-        context = multiprocessing.get_context("spawn") if torch.cuda.is_available() else fork_context()
+        context = fork_context()
         for rank in range(size):
             ours, theirs = context.Pipe()
             arguments = (theirs, rank, size, backend, Path(self._folder.name, "store").as_uri())
@@ -83,6 +85,8 @@ class Pool:
 
 def _serve(pipe, rank, size, backend, store):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if backend == "nccl":
+        os.environ.update(shared_gpu_environment(rank, size))
     torch.set_num_threads(1)
     dist.init_process_group(backend, store, world_size=size, rank=rank)
     while True:

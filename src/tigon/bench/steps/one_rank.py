@@ -7,11 +7,13 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import torch
 from transformers import PreTrainedConfig
 
 from tigon.bench.device import kernel_path_of
+from tigon.bench.held_sms import with_held_sms
 from tigon.bench.mirror import MirroredGroup, mirrored
 from tigon.bench.results import OURS, RankResult, spread
 from tigon.bench.samples import SampleSource
@@ -24,7 +26,9 @@ from tigon.checkpoint.writer import write_tensors
 from tigon.config.schema import TrainConfig
 from tigon.engine.step import TrainingStep
 from tigon.engine.step_queue import frozen_gc
+from tigon.errors import TigonError
 from tigon.models.batch import PackedBatch, pack_samples
+from tigon.models.families import spec_of
 from tigon.plan.cluster import NCCL_BYTES
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
@@ -59,6 +63,8 @@ def measure_rank(
     largest = max((batch for batches in steps for batch in batches), key=lambda batch: batch.tokens)
 
     with ExitStack() as stack:
+        if case.held_sms:  # The step then leaves that many SMs to the collectives.
+            stack.enter_context(mock.patch.dict(os.environ, NCCL_MAX_CTAS=str(case.held_sms)))
         host_group = stack.enter_context(mirrored(ranks, min(ranks, GPUS_IN_A_NODE), device))
         resolved = _resolve(config, architecture, largest, host_group, device)
         layout, settings = resolved.layout, resolved.settings
@@ -72,15 +78,21 @@ def measure_rank(
             largest,
             layout=layout,
             host_group=host_group,
-            accumulation=len(steps[0]),
         )
+
+        if step.mesh.gathers_tokens:
+            experts = spec_of(architecture).dims(architecture).experts
+            host_group.spread_experts(experts, layout.expert, case.expert_load)
+        elif case.expert_load > 1:
+            raise TigonError(f"--expert-load needs experts that all-gather their tokens, unlike {layout}.")
 
         stack.enter_context(frozen_gc())
         timestamps, results = [Timestamp(device)], []
         for number, batches in enumerate(steps):
             if number == WARM_UP_STEPS:
                 host_group.sent.clear()
-            results.append(step.run(batches))
+            held_sms = case.held_sms if number >= WARM_UP_STEPS else 0
+            results.append(with_held_sms(partial(step.run, batches), held_sms, device)())
             timestamps.append(Timestamp(device))
         seconds = [start.seconds_until(end) for start, end in pairwise(timestamps)][WARM_UP_STEPS:]
         sent = {kind: count / len(seconds) / 1e9 for kind, count in host_group.sent.items()}
@@ -110,6 +122,8 @@ def measure_rank(
         gigabytes_sent=sent,
         gigabytes_saved=saved / 1e9,
         profile=kernels,
+        held_sms=case.held_sms,
+        expert_load=case.expert_load,
         kernel_path=kernel_path_of(OURS, device),
     )
 

@@ -32,7 +32,7 @@ def _cases_of(name: str, options: Options) -> list[Case]:
     both_shapes = options.both_shapes and not workload.always_fresh
     steps, held_sms = options.steps or MIN_TIMED_STEPS, options.held_sms or 0
     return [
-        Case(workload, fresh_shapes, precision, steps, outer_trainer, fp8, held_sms)
+        Case(workload, fresh_shapes, precision, steps, outer_trainer, fp8, held_sms, options.expert_load or 1)
         for fresh_shapes in ((False, True) if both_shapes else (options.fresh_shapes,))
         for fp8 in ((False, True) if options.fp8 else (False,))
     ]

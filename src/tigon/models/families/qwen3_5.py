@@ -6,22 +6,21 @@ Most layers run the gated delta rule. The others run gated attention, and rotate
 from dataclasses import replace
 
 from tigon.models.families import qwen3
-from tigon.models.spec import Experts, Mixer, MixerKind, ModelSpec, Norm, Projection, Tower
+from tigon.models.spec import Axis, Experts, Mixer, MixerKind, ModelSpec, Norm, Projection, Tower
 
 GATED_ATTENTION = replace(qwen3.ATTENTION, kind=MixerKind.GATED_ATTENTION)
 
-# One matrix holds q, k and v, so no range of its rows is a set of whole heads, and no projection is split.
 DELTA_RULE = Mixer(
     MixerKind.DELTA_RULE,
     name="linear_attn",
     inputs=(
-        Projection("in_proj_qkv"),
-        Projection("in_proj_z"),
+        Projection("in_proj_qkv", Axis.OUTPUT),
+        Projection("in_proj_z", Axis.OUTPUT),
         # These gates are small, and too sensitive for low precision.
-        Projection("in_proj_b", low_precision=False),
-        Projection("in_proj_a", low_precision=False),
+        Projection("in_proj_b", Axis.OUTPUT, low_precision=False),
+        Projection("in_proj_a", Axis.OUTPUT, low_precision=False),
     ),
-    output=Projection("out_proj"),
+    output=Projection("out_proj", Axis.INPUT),
 )
 
 QWEN3_5_TEXT = ModelSpec(
