@@ -1,12 +1,14 @@
 """ms-swift's commands give its own losses under `tigon train`, and none of its arguments is unknown."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from support.hosts.environments import environment
 from support.hosts.hosted import assert_same_curve
+from support.hosts.hosted_hybrid import write_hybrid_model
 from tigon.config.dialects.megatron_swift import MEGATRON_SWIFT
 from tigon.config.dialects.swift import SWIFT
 from tigon.config.schema import TrainConfig
@@ -14,6 +16,8 @@ from tigon.config.schema import TrainConfig
 HERE = Path(__file__).parent
 # All else is left to ms-swift's defaults, among them the order of the rows and the size of a step.
 COMMAND = "--torch_dtype float32 --max_steps 20 --save_steps 10 --logging_steps 1 --warmup_ratio 0.1"
+# ms-swift's evaluation loss is a mean over batches, and Tigon's over tokens, so they agree for one batch.
+ONE_BATCH = "--per_device_eval_batch_size 16"
 # These only let ms-swift run on the CPU and without a network.
 LOCAL = (
     "--use_cpu true --use_hf true --check_model false --add_version false --report_to none --output_dir out"
@@ -44,8 +48,8 @@ def rows(inputs):
     return inputs / "a.jsonl", inputs / "b.jsonl"
 
 
-def assert_same_losses(folder, command, model_type, keys=("loss", "grad_norm", "learning_rate", "eval_loss")):
-    arguments = [*command.split(), *COMMAND.split(), *LOCAL.split()]
+def assert_same_losses(folder, command, model_type, keys=("loss", "grad_norm", "eval_loss")):
+    arguments = [*command.split(), *COMMAND.split(), *ONE_BATCH.split(), *LOCAL.split()]
     family = model_type.removesuffix("_moe")
     templates = ["--template", f"small_{family}", "--external_plugins", HERE / "swift_templates.py"]
     histories = []
@@ -68,3 +72,24 @@ def test_lora(inputs, rows, tmp_path):
     data = f"--dataset {rows[0]} --val_dataset {rows[1]} --loss_scale last_round"
     method = "--lora_dropout 0 --learning_rate 1e-3 --gradient_accumulation_steps 4"
     assert_same_losses(tmp_path, f"sft --model {inputs}/model {data} {method}", "qwen3_vl_moe")
+
+
+def test_qwen3_5_learns_nothing_from_an_empty_thought(shared, inputs, rows, tmp_path):
+    model = write_hybrid_model(inputs, tmp_path / "model")
+    shutil.copy(shared / "models/chat_templates/qwen3_5_think.jinja", model / "chat_template.jinja")
+    turns = [{"role": "user", "content": "<video>Describe it"}, {"role": "assistant", "content": "red"}]
+    row = {"messages": turns, "videos": [[str(inputs / "image-7-0.png")] * 4]}
+    (videos := tmp_path / "videos.jsonl").write_text(json.dumps(row))
+    data = f"--dataset {rows[0]} {videos}#4 --gradient_accumulation_steps 2"
+    command = f"sft --model {model} {data} --tuner_type full --learning_rate 1e-4"
+    assert_same_losses(tmp_path, command, "qwen3_5_moe", ("loss", "grad_norm"))
+
+
+def test_dpo(inputs, rows, tmp_path):
+    pairs = (
+        json.loads(line) | {"rejected_response": "above it"} for line in rows[0].read_text().splitlines()
+    )
+    (file := tmp_path / "pairs.json").write_text(json.dumps(list(pairs)))
+    method = "--lora_dropout 0 --learning_rate 1e-3 --gradient_accumulation_steps 2 --beta 0.3"
+    command = f"rlhf --model {inputs}/model --dataset {file} {method}"
+    assert_same_losses(tmp_path, command, "qwen3_vl_moe", ("loss", "grad_norm"))

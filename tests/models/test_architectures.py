@@ -60,6 +60,20 @@ def test_qwen3_has_its_published_number_of_parameters(size, billions):
     assert round(model.num_parameters() / 1e9, 2) == billions
 
 
+@pytest.mark.parametrize(
+    ("name", "total", "active"),
+    [("3.6-27B", 27, 27), ("3.6-35B-A3B", 35, 3.4), ("3.8-27B", 27, 27), ("3.8-2.4T-A95B", 2400, 95)],
+)
+def test_later_releases_have_the_sizes_in_their_names(hub_requests, name, total, active):
+    text = model_config_named(f"Qwen/Qwen{name}").get_text_config()
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(text)
+    experts = sum(p.numel() for key, p in model.named_parameters() if ".experts." in key)
+    idle = experts and experts * (1 - text.num_experts_per_tok / text.num_experts)
+    sizes = (model.num_parameters() / 1e9, (model.num_parameters() - idle) / 1e9)
+    assert sizes == pytest.approx((total, active), rel=0.02) and not hub_requests
+
+
 @pytest.mark.parametrize("name", ["Qwen/Qwen3-VL-30B-A3B-Thinking", "qwen/qwen3-30b-a3b-instruct-2507"])
 def test_variants_share_a_shape(hub_requests, name):
     assert model_config_named(name).get_text_config().num_hidden_layers == 48 and not hub_requests

@@ -214,6 +214,18 @@ QWEN3_5_122B_A10B = _resized(
 QWEN3_5_397B_A17B = _resized(
     QWEN3_5_122B_A10B, num_hidden_layers=60, hidden_size=4096, num_experts=512, num_experts_per_tok=10
 )
+# Qwen3.8's largest model reads only text.
+QWEN3_8_2_4T_A95B: Architecture = QWEN3_5_397B_A17B["text_config"] | {
+    "model_type": "qwen3_5_moe_text",
+    "tie_word_embeddings": False,
+    "num_hidden_layers": 92,
+    "hidden_size": 8192,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 128,
+    "moe_intermediate_size": 2048,
+    "shared_expert_intermediate_size": 2048,
+}
 LLAMA_3_1_8B = LLAMA_3_2_1B | {
     "tie_word_embeddings": False,
     "num_hidden_layers": 32,
@@ -239,6 +251,10 @@ _BY_HUB_NAME = {
     "qwen/qwen3.5-35b-a3b": QWEN3_5_35B_A3B,
     "qwen/qwen3.5-122b-a10b": QWEN3_5_122B_A10B,
     "qwen/qwen3.5-397b-a17b": QWEN3_5_397B_A17B,
+    "qwen/qwen3.6-27b": QWEN3_5_27B,
+    "qwen/qwen3.6-35b-a3b": QWEN3_5_35B_A3B,
+    "qwen/qwen3.8-27b": QWEN3_5_27B,
+    "qwen/qwen3.8-2.4t-a95b": QWEN3_8_2_4T_A95B,
 }
 # Releases that share every size. Their special tokens and longest context may differ.
 _VARIANT = re.compile(r"-(base|instruct|thinking)(-2507)?$")

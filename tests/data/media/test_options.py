@@ -155,3 +155,13 @@ def test_a_list_of_frames_follows_its_options(folder, encoder, fields, numbers, 
 def test_an_option_that_the_video_cannot_meet_is_refused_by_name(folder, encoder, fields):
     with pytest.raises(TigonError, match=f"`{next(iter(fields))}`"):
         encoder.measure_video(given(folder / "a.mp4", **fields))
+
+
+def test_the_runs_options_hold_for_an_item_that_sets_none(tmp_path):
+    encoder = media_encoder(tmp_path, image_options={"resized_width": 64, "resized_height": 96})
+    noise(320, 320).save(tmp_path / "a.png")
+    own = WithOptions("a.png", MediaOptions(max_pixels=128 * 128))
+    tokens = [encoder.measure_image(encoder.find_image(item, [tmp_path])).tokens for item in ("a.png", own)]
+    assert tokens == [6, 16]
+    with pytest.raises(TigonError, match="image_options has no `nframes`"):
+        media_encoder(tmp_path, image_options={"nframes": 2})

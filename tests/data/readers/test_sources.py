@@ -119,3 +119,15 @@ def test_an_unknown_name_gets_a_suggestion(tmp_path):
     register(tmp_path, {"file_name": "rows.json"})
     with pytest.raises(TigonError, match="Did you mean 'chats'"):
         find_sources(["chat"], tmp_path)
+
+
+def test_a_name_may_ask_for_a_part_or_for_a_hub_dataset(tmp_path):
+    (tmp_path / "b#2").mkdir()
+    for name in ("a.jsonl", "b#2/rows.jsonl"):
+        (tmp_path / name).write_text("{}")
+    names = ["a.jsonl#7", "a.jsonl%50", "b#2", "hf::org/set:part#3"]
+    sources = find_sources(names, tmp_path)
+    assert [source.rows_to_draw(10) for source in sources] == [7, 5, None, 3]
+    assert (sources[3].hub.name, sources[3].hub.subset) == ("org/set", "part")
+    with pytest.raises(TigonError, match=r"'missing\.jsonl' is not a file"):
+        find_sources(["missing.jsonl#7"], tmp_path)

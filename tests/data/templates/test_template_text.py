@@ -114,6 +114,25 @@ def test_a_thought_is_trained_once(own, name, reply, reasoning):
     assert trained_text(encoded) == "<think>\nHm\n</think>\n\nA<|im_end|>\n"
 
 
+@pytest.mark.parametrize(("own", "name"), [(READS_REASONING, None), (None, "qwen3_6")])
+def test_only_an_empty_thought_is_left_out_of_the_loss(own, name):
+    turns = (
+        Turn("user", "the"),
+        Turn("assistant", "cat"),
+        Turn("user", "a"),
+        Turn("assistant", "b", reasoning="c"),
+    )
+    ids, weights, _ = template_of(own, name=name, ignore_empty_think=True).encode(Chat(turns))
+    assert np.array_equal(ids, template_of(own, name=name).encode(Chat(turns)).ids)
+    assert _tokenizer().decode(ids[weights > 0]) == "cat<|im_end|>\n<think>\nc\n</think>\n\nb<|im_end|>\n"
+
+
+def test_a_chat_above_the_cutoff_can_be_skipped_in_place_of_being_cut():
+    assert Truncation(10, skips=True).fit([Exchange(2, 3), Exchange(4, 1)]) == [(2, 3), (4, 1)]
+    with pytest.raises(TigonError, match="11 tokens, above cutoff_len=10"):
+        Truncation(10, skips=True).fit([Exchange(2, 3), Exchange(4, 2)])
+
+
 def test_qwen3_8_states_the_effort_before_the_tools_and_preserves_thoughts():
     turns = (Turn("system", " S "), *exchange("A", "Hm").turns * 2)
     chat = Chat(turns, tools=({"type": "function", "function": {"name": "f"}},))

@@ -124,6 +124,8 @@ def test_the_published_configs_are_taken(shared, name):
     [
         ({"hidden_act": "gelu_pytorch_tanh"}, "hidden_act"),
         ({"linear_conv_kernel_dim": 5}, "linear_conv_kernel_dim = 5"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type = sigmoid"),
+        ({"attn_output_gate": False}, "attn_output_gate = False"),
         ({"linear_key_head_dim": 512}, "linear_key_head_dim is 512"),
         (
             {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.2}},

@@ -125,7 +125,7 @@ LLAMA_FACTORY = Dialect(
             "the EAFT loss": "use_eaft_loss",
             "the BCO loss": "pref_bco_weight",
             Unsupported("LD-DPO", ("none", *ONE)): "ld_alpha",
-            "LLaMA Pro's added layers": "use_llama_pro",
+            "LLaMA Pro": "use_llama_pro",
             "LongLoRA's shifted attention": "shift_attn",
             "mixture-of-depths": "mixture_of_depths",
             "a reward model": "reward_model reward_model_adapters reward_model_quantization_bit",

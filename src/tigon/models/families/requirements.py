@@ -24,6 +24,10 @@ def check_config(spec: ModelSpec, config: Any) -> None:
             f"The model's partial_rotary_factor rotates {rotated_size(text)} of a head's {head_size(text)} "
             "elements, but Tigon rotates only an even number of them."
         )
+    if spec.has_gated_attention:
+        # transformers ignores these two keys, but vLLM reads them. Qwen3.6 and Qwen3.8 added the second.
+        _require("attn_output_gate", getattr(text, "attn_output_gate", True), [True])
+        _require("output_gate_type", getattr(text, "output_gate_type", None) or "silu", SILU)
     _require("attention_dropout", text.attention_dropout or 0, [0])
     require_full_causal_attention(text)
     _require_head_size("head_dim", head_size(text))
