@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import HashStore
 from torch.nn.functional import pad
 
 from tigon.runtime.host_group import HostGroup
@@ -145,7 +146,7 @@ def mirrored(size: int, node: int, device: torch.device) -> Iterator[MirroredGro
 
     host_group = MirroredGroup(size, node, device)
     names = "all_to_all_single all_gather_into_tensor reduce_scatter_tensor all_reduce isend irecv"
-    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=size)
+    dist.init_process_group("fake", store=HashStore(), rank=0, world_size=size)
     try:
         with replacing({name: getattr(host_group, name) for name in names.split()}):
             yield host_group

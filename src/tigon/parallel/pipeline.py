@@ -103,5 +103,5 @@ def _backward(forward: _InFlight, grad_outgoing: Tensor | None) -> Tensor | None
     if forward.loss.requires_grad:
         roots.append((get_gradient_edge(forward.loss), torch.ones_like(forward.loss)))
     if roots:
-        torch.autograd.backward(*zip(*roots, strict=True))
+        torch.autograd.backward([edge for edge, _ in roots], [grad for _, grad in roots])
     return None if forward.incoming is None else forward.incoming.grad

@@ -96,7 +96,7 @@ class _Attempt:
         """Starts the transfers that a peer has started and this rank has not, and waits for all."""
         self._publish()
         self._store.set(self._key, "")
-        groups = {group.group_name: group for group in mesh.groups}
+        groups = {str(group.group_name): group for group in mesh.groups}
         peers = sorted({rank for group in groups.values() for rank in dist.get_process_group_ranks(group)})
         logs = {rank: pickle.loads(self._store.get(f"{self._key}/{rank}")) for rank in peers}
         # Ranks that share a collective log their collectives in one order, which their streams also follow.

@@ -268,6 +268,7 @@ class _DistributedExperts:
     def backward(
         self, memo: Any, x: Tensor, grad_y: Tensor, saved: Iterator[Tensor] | None
     ) -> Sequence[Tensor]:
+        plan: _DispatchPlan
         plan, own_memo, chunk_memos = memo
 
         def dispatch(chunk: _Chunk) -> list[Transfer]:

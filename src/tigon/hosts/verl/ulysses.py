@@ -89,4 +89,5 @@ def _local_pass(model: Any, inputs: dict[str, Any], local_labels: Tensor, mesh: 
 
 
 def _gathered(local: Tensor, group: ProcessGroup | None) -> Tensor:
-    return all_gather(local.movedim(-1, 0), group).movedim(0, -1).cpu()
+    assert group
+    return all_gather(local.movedim(-1, 0), group).wait().movedim(0, -1).cpu()
