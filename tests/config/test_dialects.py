@@ -1,6 +1,7 @@
 """Other trainers' arguments: what they translate to, what is refused, and what the user is told."""
 
 import dataclasses
+import pickle
 import re
 import shlex
 from pathlib import Path
@@ -145,7 +146,7 @@ def test_qwens_dataset_names_are_looked_up_without_running_its_code():
 
 def test_the_translation_is_told_and_its_defaults_are_not_called_unused():
     config = read(f"{SWIFT} --max_length 9 --tuner_type full --vit_lr 1e-6 --hub_token sk-1")
-    *lines, defaults = config.translation.lines()
+    *lines, defaults = pickle.loads(pickle.dumps(config)).translation.lines  # Ranks exchange the config.
     assert "max_length: 9 -> cutoff_len: 9, overlong_samples: skip" in lines
     assert defaults.startswith("its defaults -> ") and "weight_decay: 0.1" in defaults
     assert "sk-1" not in str([*lines, defaults, repr(config)])

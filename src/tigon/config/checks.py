@@ -77,7 +77,10 @@ def _generation_contradictions(config: "TrainConfig") -> Iterator[str]:
 
 def _grpo_contradictions(config: "TrainConfig") -> Iterator[str]:
     if not config.reward_function:
-        yield "stage: grpo needs reward_function. Use exact_match, boxed_math, format or file.py:name"
+        yield (
+            "stage: grpo needs reward_function. Use exact_match, boxed_math, format, cer, rouge, box_iou or "
+            "file.py:name"
+        )
     if config.num_generations < 2:
         yield "num_generations is 1, but a prompt's completions are compared. Use 2 or more"
     if config.temperature < 1e-3:

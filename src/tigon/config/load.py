@@ -59,7 +59,7 @@ def config_from(settings: Mapping[str, object], place: str) -> tuple[TrainConfig
     config, translation = _validate(
         settings, place, TrainConfig, find_dialect(settings, TrainConfig.model_fields)
     )
-    return config.translated_by(translation), translation.no_effect
+    return config.with_translation(translation.summary()), translation.no_effect
 
 
 def recipe_at(path: Path) -> Recipe | None:

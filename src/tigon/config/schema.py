@@ -6,12 +6,11 @@ declared in `tigon.config.keys`.
 
 import math
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
 from tigon.config.checks import contradictions
-from tigon.config.dialects.translation import Translation
 from tigon.config.keys.data import DatasetKeys, LoaderKeys, MediaKeys, TemplateKeys
 from tigon.config.keys.model import LoraKeys, MethodKeys, ModelKeys
 from tigon.config.keys.objective import DpoKeys, GenerationKeys, GrpoKeys, ReferenceKeys, RewardKeys
@@ -45,6 +44,14 @@ TOKENIZING_KEYS = (
 )
 
 
+class TranslationSummary(NamedTuple):
+    """What a run tells the user about the translation of another trainer's arguments."""
+
+    dialect: str
+    lines: tuple[str, ...]
+    implied_keys: frozenset[str]  # The dialect set these, and no argument stands for one of them alone.
+
+
 # pydantic collects fields from the last base to the first, so a saved config and docs/config.md list these
 # sections from the bottom up.
 class TrainConfig(
@@ -72,7 +79,7 @@ class TrainConfig(
 ):
     """The validated config of a training run."""
 
-    _translation: Translation | None = None
+    _translation: TranslationSummary | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -94,12 +101,12 @@ class TrainConfig(
         return self
 
     @property
-    def translation(self) -> Translation | None:
+    def translation(self) -> TranslationSummary | None:
         """How the settings were translated from another trainer's arguments, if they were."""
         return self._translation
 
-    def translated_by(self, translation: Translation) -> Self:
-        self._translation = translation if translation.origins else None
+    def with_translation(self, translation: TranslationSummary | None) -> Self:
+        self._translation = translation
         return self
 
     def split_global_batch(self, data_ranks: int) -> tuple[int, int] | None:

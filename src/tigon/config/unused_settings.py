@@ -141,5 +141,5 @@ def find_unused_settings(
         for key in keys:
             if applies and key in config.model_fields_set and getattr(config, key) is not None:
                 unused.setdefault(key, reason)
-    translation = config.translation
-    return {key: why for key, why in unused.items() if not (translation and translation.is_implied(key))}
+    implied = config.translation.implied_keys if config.translation else ()
+    return {key: reason for key, reason in unused.items() if key not in implied}

@@ -56,7 +56,7 @@ class RunSummary:
             on_gpu=self.device.type == "cuda",
         )
         if translation := self.config.translation:
-            self._section(f"Translated from {translation.dialect.name}", translation.lines())
+            self._section(f"Translated from {translation.dialect}", translation.lines)
         keys_by_reason = defaultdict(list)
         for key, reason in {**no_effect, **unused}.items():
             keys_by_reason[reason].append(key)

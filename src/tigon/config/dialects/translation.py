@@ -25,6 +25,7 @@ from tigon.config.dialects.rules import (
 from tigon.config.dialects.swift import SWIFT
 from tigon.config.dialects.trainer import TRAINER
 from tigon.config.problems import display, value_problems
+from tigon.config.schema import TranslationSummary
 from tigon.errors import TigonError
 
 DIALECTS = (LLAMA_FACTORY, SWIFT, MEGATRON_SWIFT, QWEN_VL_FINETUNE, QWEN_VL_SERIES)
@@ -35,7 +36,7 @@ _LLAMA_FACTORY_MARKS = {"finetuning_type", "cutoff_len", "lora_target"}
 
 @dataclass
 class Translation:
-    """Settings under Tigon's keys, with the account of them that the run prints."""
+    """Settings under Tigon's keys, with what became of each argument."""
 
     dialect: Dialect
     settings: Settings = field(default_factory=dict)
@@ -45,22 +46,25 @@ class Translation:
     problems: list[str] = field(default_factory=list)
     is_partial: bool = False  # It is true if a conversion has failed.
 
-    def is_implied(self, key: str) -> bool:
-        """Whether a key was set by the dialect, and not by an argument that stands for it alone."""
-        origin = self.origins.get(key)
-        return origin is not None and key not in origin and Renamed(key) not in map(self._rule, origin)
+    def summary(self) -> TranslationSummary | None:
+        """Returns None if nothing was translated."""
+        if not self.origins:
+            return None
+        implied = frozenset(key for key in self.origins if self._is_implied(key))
+        return TranslationSummary(self.dialect.name, tuple(self._lines()), implied)
 
-    def lines(self) -> Iterator[str]:
-        """Yields a line for each group of arguments that was translated, and one for the defaults."""
+    def _is_implied(self, key: str) -> bool:
+        return not any(
+            key == name or self.dialect.rules.get(name) == Renamed(key) for name in self.origins[key]
+        )
+
+    def _lines(self) -> Iterator[str]:
         keys_by_origin: dict[str, list[str]] = {}
         for key, origin in self.origins.items():
             if key not in origin or _written(origin[key]).lower() != _written(self.settings[key]).lower():
                 keys_by_origin.setdefault(_listed(origin), []).append(key)
         for source, keys in sorted(keys_by_origin.items(), key=lambda item: not item[0]):
             yield f"{source or 'its defaults'} -> {_listed({key: self.settings[key] for key in keys})}"
-
-    def _rule(self, argument: str) -> object:
-        return self.dialect.rules.get(argument)
 
 
 def find_dialect(arguments: Mapping[str, object], own_keys: Collection[str]) -> Dialect:

@@ -83,8 +83,8 @@ class RewardKeys(Section):
     """
 
     reward_function: Names = ()
-    """One or more of `exact_match`, `boxed_math`, `format` and `file.py:function`. GRPO requires it.
-    Elsewhere completions are scored by `exact_match` if it is unset."""
+    """One or more of `exact_match`, `boxed_math`, `format`, `cer`, `rouge`, `box_iou` and `file.py:function`.
+    GRPO requires it. Elsewhere completions are scored by `exact_match` if it and `eval_metrics` are unset."""
     reward_weights: Annotated[tuple[float, ...], COMMA_SEPARATED] | None = None
     """Each reward's weight in their sum. If unset, every weight is 1."""
     reward_kwargs: dict[str, JsonValue] | None = None
