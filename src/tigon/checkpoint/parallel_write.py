@@ -54,7 +54,7 @@ def write_on_all_ranks(
     names, sizes = zip(*host_group.gather((list(own_files), size_of(own_files))), strict=True)
     host_group.run_on_rank0(partial(writer.require_space, folder, size_of(files) + sum(sizes)))
     # The tensors are free once the second of the two threads is done with them.
-    calls = [on_copied, lambda: None]
+    calls: list[Callable[[], None]] = [on_copied, lambda: None]
 
     def release() -> None:
         calls.pop()()

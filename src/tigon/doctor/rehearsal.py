@@ -20,6 +20,7 @@ from tigon.runtime.environment import LOOPBACK_ADDRESS
 
 _STEPS, _SAVED_STEP = 4, 2
 _TIMEOUTS_PER_RUN = 10  # A stalled rank is found sooner, by the run's own watchdog.
+_MAX_STALL_TIMEOUT = 10**6
 _NOT_FITTING = "Free this machine's memory, or see `tigon plan` with the same --gpu and --gpus."
 _FAILING = f"Run `tigon doctor` without a config, to check the machine. If that passes, {REPORT}."
 
@@ -29,7 +30,7 @@ class _Bounds(NamedTuple):
     grad_norm: float  # This is a share of the largest norm.
 
 
-# Another layout sums in another order, which costs about a tenth of these. A lost sample costs more.
+# These leave room for another layout's order of summation, and for the rounding that follows from it.
 _BOUNDS = {"fp32": _Bounds(5e-4, 1e-3), "bf16": _Bounds(0.02, 0.03), "fp8": _Bounds(0.05, 0.1)}
 
 
@@ -62,20 +63,21 @@ def rehearse(rehearsal: Rehearsal, parent: Path | None, timeout: float) -> Itera
         seconds = time.monotonic() - started
         yield _assess_reference(reference, seconds)
 
-        out = folder / "ranks"
+        out, stall_timeout = folder / "ranks", min(max(1, 2 * timeout), _MAX_STALL_TIMEOUT)
         resumed = {"resume_from_checkpoint": str(out / f"checkpoint-{_SAVED_STEP}")}
         runs = (
             ("training", stand_in["first"], range(_SAVED_STEP), {"save_strategy": "steps"}),
             ("resuming", stand_in["resumed"], range(_SAVED_STEP, _STEPS), resumed),
         )
-        for check, layout, steps, settings in runs:
-            settings |= {"output_dir": str(out), "max_steps": steps.stop, "stall_timeout": max(60, timeout)}
+        for check, layout, steps, own in runs:
+            settings = own | {"output_dir": str(out), "max_steps": steps.stop, "stall_timeout": stall_timeout}
             started = time.monotonic()
             if error := _train(stand_in, layout, settings, _TIMEOUTS_PER_RUN * timeout):
                 yield failure(check, f"{layout['summary']}: {error}", _FAILING)
                 return
-            logs = (log[steps.start : steps.stop] for log in (_log_of(out), reference))
-            yield _compare(check, layout["summary"], *logs, stand_in["precision"], time.monotonic() - started)
+            ours, theirs = (log[steps.start : steps.stop] for log in (_log_of(out), reference))
+            seconds = time.monotonic() - started
+            yield _compare(check, layout["summary"], ours, theirs, stand_in["precision"], seconds)
 
 
 def _train(

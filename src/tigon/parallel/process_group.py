@@ -15,14 +15,13 @@ import torch.distributed as dist
 
 from tigon.errors import SharedError, TigonError
 from tigon.parallel.launch import open_store
-from tigon.parallel.network import job_interface
+from tigon.parallel.network import choose_gloo_interface
 from tigon.parallel.watchdog import Watchdog
 from tigon.runtime.environment import (
     LAUNCHED,
     LOOPBACK_INTERFACES,
     NCCL_SETTINGS,
     is_on_one_node,
-    master_address,
     variable,
 )
 from tigon.runtime.host_group import COLLECTIVE_TIMEOUT, DistributedHostGroup, HostGroup
@@ -57,8 +56,8 @@ def join_job(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tupl
         backend = backend or ("nccl" if on_gpu else "gloo")
         # The watchdog should time out first, because it names the rank that has not joined.
         store.set_timeout(timedelta(seconds=2 * timeout + 60))
-        if not on_one_node and (interface := job_interface(store, rank, size, master_address())):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if not on_one_node:
+            choose_gloo_interface(store, rank, size)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
         host_group = DistributedHostGroup(variable("LOCAL_WORLD_SIZE", size))
         watchdog.count_gathers = lambda: host_group.gathers

@@ -16,9 +16,11 @@ _THREADS = 16  # On an object store, each sample is a request of its own.
 
 def digests_of(folder: Path, names: Iterable[str], *, is_log: bool = False) -> dict[str, str]:
     """Returns the digest of each file. A large file is sampled, and a log is known by its first line."""
-    paths = {name: folder / name for name in names}
+    paths, digest = {name: folder / name for name in names}, partial(_digest, is_log=is_log)
+    if len(paths) <= 1:  # A log is checked at every step, which is not worth a thread.
+        return {name: digest(path) for name, path in paths.items()}
     with ThreadPoolExecutor(_THREADS, thread_name_prefix="tigon-digest") as pool:
-        return dict(zip(paths, pool.map(partial(_digest, is_log=is_log), paths.values()), strict=True))
+        return dict(zip(paths, pool.map(digest, paths.values()), strict=True))
 
 
 def unchanged(folder: Path, recorded: Mapping[str, str]) -> dict[str, str]:

@@ -134,6 +134,7 @@ class Publisher:
         files = self._files_and_manifest()
         _mark_incomplete(self.folder, files)
         _remove_marked(self.folder, _in_leaving_order(files, first))
+        _remove_if_empty([self.folder])
 
     def _files_and_manifest(self) -> dict[str, str]:
         return self.owned() | digests_of(self.folder, [self.manifest.name] * self.manifest.exists())
@@ -216,9 +217,11 @@ def draft_of_folder(target: Path, writer: str, names: Iterable[str]) -> Iterator
     try:
         _mark_incomplete(place, dict.fromkeys([*names, Publisher(place, writer).manifest.name]))
         yield place
-    finally:
-        with suppress(OSError):  # The next holder of the lock tries again.
+    except (OSError, TigonError):
+        # After any other failure, such as a rank's death, files may still arrive. So the mark stays then.
+        with suppress(OSError):
             recover_folder(place)
+        raise
 
 
 def publish_folder(draft: Path, target: Path, writer: str) -> Path:
@@ -241,6 +244,7 @@ def recover_folder(folder: Path) -> None:
         intact = unchanged(folder, {name: digest for name, digest in listed.items() if digest})
         unfinished = [name for name, digest in listed.items() if not digest and is_plain_file(folder, name)]
         _remove_marked(folder, [] if intact == listed else [*intact, *unfinished], listed)
+    _remove_if_empty([folder])
 
 
 @contextmanager
@@ -345,12 +349,16 @@ def _update_manifest(draft: Path, journal: Mapping[str, Any]) -> None:
 
 def _move_draft(draft: Path, target: Path, files: Mapping[str, str]) -> None:
     """Puts a draft's files in a new folder. The draft may remain."""
-    if _renames_folders(target.parent):
-        (draft / INCOMPLETE_FILE).unlink(missing_ok=True)
-        _mark_incomplete(draft, files)  # Some object stores rename a folder one file at a time.
-        _mark_complete(draft.rename(target))
-    else:
+    (draft / INCOMPLETE_FILE).unlink(missing_ok=True)
+    _mark_incomplete(draft, files)  # Some object stores rename a folder one file at a time.
+    try:
+        draft.rename(target)
+    except OSError as error:
+        if error.errno not in storage.UNSUPPORTED:
+            raise
         _copy_folder(draft, target, files)
+    else:
+        _mark_complete(target)
 
 
 def _copy_folder(source: Path, target: Path, names: Collection[str]) -> None:
@@ -378,12 +386,18 @@ def _remove_marked(folder: Path, names: Collection[str], listed: Iterable[str] =
         heartbeat.beat()
     _remove_empty_parents(folder, {*names, *listed})
     _mark_complete(folder)
-    _remove_if_empty([folder])
 
 
 def _renames_folders(parent: Path) -> bool:
+    """Tries whether a folder with a file in it can be renamed here."""
     with draft_in(parent) as scratch:
-        return storage.renames_folders(scratch)
+        (folder := scratch / "before").mkdir()
+        (folder / "file").write_bytes(b"")
+        try:
+            folder.rename(scratch / "after")
+        except OSError:
+            return False
+        return True
 
 
 def _vacant_place(target: Path) -> Path:

@@ -8,7 +8,6 @@ import errno
 import math
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -17,8 +16,9 @@ from pathlib import Path
 from tigon.runtime import heartbeat
 
 INCOMPLETE_FILE = ".tigon-incomplete.json"  # It marks a folder whose files are still arriving or leaving.
-# Mounted object stores refuse what they cannot do with one of these.
-UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EINVAL)
+# Mounted object stores refuse what they cannot do with one of these. gcsfuse has a limit on the files that
+# renaming a folder may move, and reports that as too many open files.
+UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EINVAL, errno.EMFILE)
 NAME_CACHE_SECONDS = 65.0  # By default, an NFS client trusts what it knows of a folder for up to a minute.
 _POLL_SECONDS = 0.25
 _COPY_BYTES = 2**23
@@ -33,17 +33,6 @@ def free_bytes(folder: Path) -> float:
     """Returns the free space where a folder is, or would be created. An object store may report no size."""
     usage = shutil.disk_usage(next(path for path in (folder, *folder.resolve().parents) if path.exists()))
     return usage.free if usage.total else math.inf
-
-
-def renames_folders(scratch: Path) -> bool:
-    """Tries whether the file system of an existing folder can rename a folder with a file in it."""
-    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
-        (before := Path(name, "before")).mkdir()
-        (before / "file").write_bytes(b"")
-        with suppress(OSError):
-            before.rename(Path(name, "after"))
-            return True
-        return False
 
 
 def move(source: Path, target: Path) -> None:

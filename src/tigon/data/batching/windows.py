@@ -89,7 +89,8 @@ class SampleOrder:
     def window(
         self, rows: Sequence[LazyRow], read: Sequence[ReadRow], stats: DataStats | None = None
     ) -> Window:
-        entries, faults = [], []
+        entries: list[RowEntry] = []
+        faults = []
         for row, (encoded, first_media) in zip(rows, read, strict=True):
             if stats:
                 stats.add(encoded)
