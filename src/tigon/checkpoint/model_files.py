@@ -21,11 +21,8 @@ from tigon.checkpoint.writer import (
     TensorEntry,
     TensorFiles,
     entry_of_shard,
-    require_finite,
-    require_space,
     size_of,
     split_into_files,
-    write_files,
 )
 from tigon.errors import SharedError, TigonError
 from tigon.finetune import lora
@@ -151,25 +148,6 @@ def export_draft(source: Checkpoint, output_dir: Path, documents: Mapping[str, o
         yield draft
         place = publisher.publish(draft, earlier, LOADED_FILES)
     require_published(place, output_dir, "export_dir")
-
-
-def finite_copy(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns a contiguous CPU copy of a tensor, and refuses one that has NaN or infinity."""
-    stored = tensor.detach().contiguous().to("cpu", dtype, copy=True)
-    require_finite(name, stored)
-    return stored
-
-
-def write_weights(
-    tensors: Mapping[str, StoredTensor], fetch: Callable[[str], Tensor], folder: Path, shard_bytes: int
-) -> None:
-    """Writes sharded weight files. Each tensor is fetched once, in order, and only one is held at a time."""
-    files = split_into_files(
-        {name: _lazy_entry(name, stored, fetch) for name, stored in tensors.items()}, "model", shard_bytes
-    )
-    write_index(files, folder)
-    require_space(folder, size_of(files))
-    write_files(folder, files)
 
 
 @contextmanager
