@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 from transformers import AutoModelForImageTextToText
 
-from support.object_store import mount
+from support.object_store import in_small_files, mount
 from support.parallel.clusters import Cluster, assert_same_run, log_of, train_on, write_config
 from support.runs import saved_steps, state_in
 from tigon.checkpoint.output_dir import checkpoint_files, checkpoints_in, read_state
@@ -42,12 +42,14 @@ def assert_whole(checkpoint):
 
 @pytest.mark.timed
 @pytest.mark.parametrize("is_object_store", [False, True], ids=["disk", "object store"])
-def test_a_kill_of_any_rank_at_any_moment_leaves_a_whole_checkpoint(inputs, tmp_path, is_object_store):
+def test_a_kill_of_any_rank_at_any_moment_leaves_a_whole_checkpoint(
+    inputs, tmp_path, monkeypatch, is_object_store
+):
     """TEST_KILLS sets the number of kills. Every other one waits for a save, since saves are brief."""
     (store := tmp_path / "store").mkdir()
-    settings = {"max_steps": 3 + 3 * KILLS, "save_steps": 1, "save_total_limit": 1}
+    settings = {"max_steps": 9999, "lr_scheduler_type": "constant", "save_steps": 1, "save_total_limit": 1}
     out, moments = store / "out", random.Random(is_object_store)
-    config, before = write_config(inputs, out, **settings), partial(mount, store) if is_object_store else None
+    config, before = write_config(inputs, out, **settings), partial(in_small_files, is_object_store and store)
     saving = "checkpoint-*/.tigon-incomplete.json" if is_object_store else ".tigon-draft-*/*.safetensors"
 
     def last_step():
@@ -68,7 +70,9 @@ def test_a_kill_of_any_rank_at_any_moment_leaves_a_whole_checkpoint(inputs, tmp_
             assert_whole(checkpoint)
             AutoModelForImageTextToText.from_pretrained(checkpoint)
 
-    train_on(2, config, before)
+    settings["max_steps"] = last_step() + 1
+    train_on(2, write_config(inputs, out, **settings), before)
+    in_small_files(patch=monkeypatch)
     train(write_config(inputs, tmp_path / "one", gradient_accumulation_steps=2, **settings))
     assert_same_run(out, tmp_path / "one")
     assert {path.name for path in out.iterdir()} == {path.name for path in (tmp_path / "one").iterdir()}

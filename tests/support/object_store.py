@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+from tigon.checkpoint import model_files
 from tigon.runtime import storage
 
 _WRITES = os.O_WRONLY | os.O_RDWR
@@ -24,6 +25,14 @@ _WRITES = os.O_WRONLY | os.O_RDWR
 def mount(root, rank=None, patch=None, cache_seconds=0.5):
     """Makes `root` a stand-in store for this process. It also serves as a cluster's `before`."""
     _Store(Path(root), cache_seconds).install(patch or pytest.MonkeyPatch())
+
+
+def in_small_files(root=None, rank=None, patch=None):
+    """Splits a tiny model into files, so that every rank both sends and writes. Any `root` is mounted."""
+    patch, split = patch or pytest.MonkeyPatch(), model_files.split_into_files
+    patch.setattr(model_files, "split_into_files", lambda entries, stem, _: split(entries, stem, 2**18))
+    if root:
+        mount(root, patch=patch)
 
 
 def impatient_in(parent, rank):
