@@ -21,7 +21,7 @@ from tigon.runtime.environment import LOOPBACK_ADDRESS
 _STEPS, _SAVED_STEP = 4, 2
 _TIMEOUTS_PER_RUN = 10  # A stalled rank is found sooner, by the run's own watchdog.
 _MAX_STALL_TIMEOUT = 10**6
-_NOT_FITTING = "Free this machine's memory, or see `tigon plan` with the same --gpu and --gpus."
+_NO_STAND_IN = "Fix what the message names. `tigon plan` takes the same options, and shows what would fit."
 _FAILING = f"Run `tigon doctor` without a config, to check the machine. If that passes, {REPORT}."
 
 
@@ -53,7 +53,7 @@ def rehearse(rehearsal: Rehearsal, parent: Path | None, timeout: float) -> Itera
         (outcomes,) = run_each([job], _TIMEOUTS_PER_RUN * timeout)
         error = first_error(outcomes)
         if not (stand_in := outcomes["layout"].value if "layout" in outcomes else None):
-            yield failure("layout", error, _NOT_FITTING if "layout" in outcomes else _FAILING)
+            yield failure("layout", error, _NO_STAND_IN if "layout" in outcomes else _FAILING)
             return
         yield Finding("layout", "ok", stand_in["summary"])
         if error:

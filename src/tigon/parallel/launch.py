@@ -22,8 +22,8 @@ from tigon.runtime.environment import (
     LAUNCHED,
     LOOPBACK_ADDRESS,
     LOOPBACK_INTERFACES,
-    NCCL_SETTINGS,
     master_address,
+    nccl_settings,
     node_rank,
     variable,
 )
@@ -45,7 +45,7 @@ def shared_gpu_environment(rank: int, size: int) -> dict[str, str]:
     """
     ranks = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
     host = {"NCCL_HOSTID": f"tigon-rank-{rank}", "NCCL_IB_DISABLE": "1"}
-    return ranks | host | LOOPBACK_INTERFACES | NCCL_SETTINGS
+    return ranks | host | LOOPBACK_INTERFACES | nccl_settings()
 
 
 def launch(arguments: Sequence[str], processes: int, timeout: float) -> None:

@@ -20,8 +20,8 @@ from tigon.parallel.watchdog import Watchdog
 from tigon.runtime.environment import (
     LAUNCHED,
     LOOPBACK_INTERFACES,
-    NCCL_SETTINGS,
     is_on_one_node,
+    nccl_settings,
     variable,
 )
 from tigon.runtime.host_group import COLLECTIVE_TIMEOUT, DistributedHostGroup, HostGroup
@@ -39,8 +39,7 @@ def join_job(on_gpu: bool, backend: str | None, timeout: float) -> Iterator[tupl
         raise TigonError(f"RANK is {rank}, but must be below WORLD_SIZE, which is {size}.")
     by_tigon = LAUNCHED in os.environ
     agent_has_store = by_tigon or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    for name, value in NCCL_SETTINGS.items():
-        os.environ.setdefault(name, value)
+    os.environ.update(nccl_settings())
     if on_one_node := is_on_one_node():
         os.environ.update(LOOPBACK_INTERFACES)
     # Where torchrun serves the store, it has chosen the address.

@@ -49,6 +49,11 @@ def processes_to_start(devices: int) -> int:
     return count if _stands_for_node() and count * variable("NNODES", 1) > 1 else 0
 
 
+def nccl_settings() -> dict[str, str]:
+    """Returns `NCCL_SETTINGS`, with the user's own value for each that is set."""
+    return {name: os.environ.get(name, value) for name, value in NCCL_SETTINGS.items()}
+
+
 def master_address() -> str:
     """The name or address of rank 0's node."""
     return os.environ.get("MASTER_ADDR") or LOOPBACK_ADDRESS

@@ -45,7 +45,7 @@ _DROPPED_KEYS = {
     *(key for keys in (OutputKeys, CheckpointKeys, EvaluationKeys, BatchKeys) for key in keys.model_fields),
     *(*KEYS.values(), "pipeline_layers", "lr_scheduler_kwargs", "warmup_ratio", "warmup_steps"),
     *("adapter_name_or_path", "ref_model_adapters", "eval_dataset", "val_size", "predict_with_generate"),
-    *("reward_function", "reward_weights", "reward_kwargs"),
+    *("reward_function", "reward_weights", "reward_kwargs", "train_from_scratch"),
 }
 # A random model earns the same from every real reward, which would leave no gradient.
 _REWARD = """def compute_score(data_source, solution_str, ground_truth, extra_info):
@@ -215,8 +215,6 @@ def _write_model(
     for name in SIDE_FILES:
         if source and (source / name).is_file() and not (folder / name).exists():
             storage.copy(source / name, folder / name)
-    if config.train_from_scratch:
-        return
     dtype = torch.float32 if config.step_precision == "fp32" else torch.bfloat16
     weights = RandomInit(model_config, folder, dtype, device, config.seed)
     entries = {
