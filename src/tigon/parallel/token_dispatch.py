@@ -142,8 +142,9 @@ class _DispatchPlan:
         transfer = transfers.all_gather(stage.group, counts[None])
         self._host_counts = torch.empty(ranks, ranks, 2, device="cpu", pin_memory=counts.is_cuda)
         with stage.side_stream:
-            self._counts = transfer.wait()
-            self._host_counts.copy_(self._counts, non_blocking=True)
+            # The main stream has not waited, so it must not get these tensors' memory back yet.
+            self._counts = counts, transfer.wait()
+            self._host_counts.copy_(self._counts[1], non_blocking=True)
         self._counts_copied = stage.side_stream.record_event()
 
         sizes = [slots * (rank != own) for rank in range(ranks)]

@@ -86,7 +86,9 @@ class Pool:
 def _serve(pipe, rank, size, backend, store):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     if backend == "nccl":
-        os.environ.update(shared_gpu_environment(rank, size))
+        os.environ.update(
+            shared_gpu_environment(rank, size), NCCL_MAX_CTAS="4"
+        )  # Each channel is slow to connect.
     torch.set_num_threads(1)
     dist.init_process_group(backend, store, world_size=size, rank=rank)
     while True:
