@@ -7,9 +7,12 @@ lora_rank: 16
 
 dataset: examples/big_cats.jsonl
 
+eval_dataset: examples/big_cats_test.jsonl
+eval_metrics: rouge
+max_new_tokens: 30
+
 per_device_train_batch_size: 6
 num_train_epochs: 10
 learning_rate: 2e-3
 
 output_dir: saves/big-cats-lora
-logging_steps: 2

@@ -210,6 +210,8 @@ class _Integration:
         from transformers.integrations.integration_utils import get_reporting_integration_callbacks
 
         self._history, self._batch_size = history, config.per_device_train_batch_size
+        if name == "swanlab":  # It would read the command line from /proc, secrets and all.
+            os.environ.setdefault("SWANLAB_PROBE_RUNTIME", "false")
         # SwanLab would take any value of this key for a request to resume one of its own runs.
         self._arguments = TrainerArguments(config, resume_from_checkpoint=None)
         (callback_class,) = get_reporting_integration_callbacks([name])

@@ -40,7 +40,7 @@ class OutputKeys(Section):
     that Tigon did not write stay."""
     logging_steps: Positive | None = None
     """The steps between log entries, or below 1 a fraction of the run. The last step is always logged. If
-    unset, a run has 100 to 250 entries, but they are at least 1 and at most 500 steps apart."""
+    unset, a long run has 100 to 250 entries, but they are at most 500 steps apart."""
     plot_loss: bool = False
     """Plot the loss and the speed when the run ends or stops."""
     report_to: Annotated[tuple[Service, ...], COMMA_SEPARATED] | None = None
@@ -99,7 +99,7 @@ class CheckpointKeys(Section):
 class EvaluationKeys(Section):
     """Evaluation
 
-    Evaluation needs `eval_dataset` or `val_size`. The guide is docs/checkpoints.md#evaluation.
+    Evaluation needs `eval_dataset` or `val_size`. The guide is docs/evaluation.md.
     """
 
     do_eval: bool = False
