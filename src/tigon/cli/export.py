@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tigon.cli.common import Overrides, plain_console
+from tigon.cli.common import Overrides
+from tigon.runtime.terminal import plain_console
 
 
 def export(

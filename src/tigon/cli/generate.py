@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from tigon.cli.common import Overrides, plain_console
+from tigon.cli.common import Overrides
 from tigon.errors import TigonError
+from tigon.runtime.terminal import plain_console
 
 _CHAT_TOKENS = 32_768
 

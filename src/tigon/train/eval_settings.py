@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tigon.checkpoint.saved_names import run_settings
 from tigon.config.keys.model import LoraKeys
 from tigon.config.keys.objective import GrpoKeys, RewardKeys
-from tigon.config.keys.output import CheckpointKeys, EvaluationKeys, OutputKeys
+from tigon.config.keys.output import CheckpointKeys, EvaluationKeys, HubKeys, OutputKeys
 from tigon.config.keys.training import BatchKeys, OptimizerKeys, ParallelKeys
 from tigon.config.load import config_from, read_config, read_overrides, read_settings
 from tigon.config.schema import TrainConfig
@@ -20,6 +20,7 @@ _SECTIONS = (
     OptimizerKeys,
     ParallelKeys,
     OutputKeys,
+    HubKeys,
     CheckpointKeys,
     EvaluationKeys,
     LoraKeys,
@@ -28,7 +29,7 @@ _SECTIONS = (
 _TRAINING_KEYS = {
     *(key for section in _SECTIONS for key in section.model_fields),
     *("finetuning_type", "train_from_scratch", "add_tokens", "add_special_tokens", "resize_vocab"),
-    *("recompute", "offload", "push_to_hub"),
+    *("recompute", "offload"),
 } - {"max_steps", "per_device_eval_batch_size", "eval_metrics", "quantization_bit"}
 _MODEL_KEYS = ("model_name_or_path", "adapter_name_or_path")
 
@@ -42,7 +43,9 @@ def read_eval_config(model: str, overrides: Sequence[str], *, generates: bool = 
         given["eval_dataset"] = given.pop("dataset")
     trained_with, evaluated = _run_and_model(model, names_model=not given.keys().isdisjoint(_MODEL_KEYS))
     settings = {key: value for key, value in trained_with.items() if key not in _TRAINING_KEYS}
-    if settings.get("stage") == "dpo" and settings.keys().isdisjoint(("ref_model", "ref_model_adapters")):
+    if settings.get("stage") == "dpo" and not (
+        settings.get("ref_model") or settings.get("ref_model_adapters")
+    ):
         # The reference is the model as that run started, and not the one that is evaluated.
         settings["ref_model"], settings["ref_model_adapters"] = map(settings.get, _MODEL_KEYS)
     replaced = {

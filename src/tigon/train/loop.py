@@ -72,7 +72,13 @@ class TrainingLoop:
         self._ranking = ranking = Ranking.of(config, step.objective.best_metric)
         self.stopped_early = False  # Whether early stopping or a callback has ended the run.
         arguments = TrainerArguments(
-            config, metric_for_best_model=ranking.metric, greater_is_better=ranking.greater_is_better
+            config,
+            metric_for_best_model=ranking.metric,
+            greater_is_better=ranking.greater_is_better,
+            logging_steps=job.schedule.logging_steps,
+            world_size=job.host_group.size,
+            process_index=job.host_group.rank,
+            device=device,
         )
         keywords = {"model": step.model, "processing_class": job.start.tokenizer}
         self._callbacks = Callbacks(callbacks, arguments, job.host_group, keywords)

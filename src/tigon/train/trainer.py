@@ -63,11 +63,11 @@ class Trainer:
         train_dataset: Rows | None = None,
         eval_dataset: Rows | Mapping[str, Rows] | None = None,
         loss: Callable[..., Tensor] | None = None,
-        metrics: Sequence[str | Metric] = (),
-        callbacks: Sequence[object] = (),
+        metrics: Sequence[str | Metric] | None = None,
+        callbacks: Sequence[object] | None = None,
     ) -> None:
         prefer_expandable_segments()
-        metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics
+        metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics or ()
         training = {} if train_dataset is None else {_TRAIN: train_dataset}
         held_out = eval_dataset if isinstance(eval_dataset, Mapping) else {_EVAL: eval_dataset}
         held_out = {name: rows for name, rows in held_out.items() if rows is not None}
@@ -87,7 +87,7 @@ class Trainer:
         self._user_code = UserCode(
             objective if loss is None else objective.with_loss(CustomLoss(loss), self._config),
             [metric for metric in metrics if callable(metric)],
-            checked_callbacks(callbacks),
+            checked_callbacks(callbacks or ()),
         )
         self._job: Job | None = None
 
@@ -104,7 +104,7 @@ class Trainer:
         with self._call("train") as (host_group, device):
             host_group.run_on_rank0(partial(preflight, config, self._python_sources))
             sources, console = self._sources(host_group), plain_console(quiet=not host_group.is_rank0)
-            self.close()  # A model that was loaded only to be evaluated has no optimizer to speak of.
+            self.close()  # A model that was loaded only to be evaluated cannot train.
             return run.train(
                 config, sources, self._no_effect, console, device, host_group, self._user_code, self._keep
             )
