@@ -23,7 +23,7 @@ def test_mlflow_and_swanlab_get_the_log_and_no_secret(runs, tmp_path):
     }
     command = ("tigon", "train", config, "report_to=mlflow,swanlab", f"hub_token={SECRET}")
     output = environment("tracking").run(*command, cwd=tmp_path, settings=variables)
-    assert "not reported" not in output
+    assert "not reported" not in output, output
 
     log = trainer_state(tmp_path / "out")["log_history"]
     with closing(sqlite3.connect(stores / "mlflow.db")) as store:

@@ -11,6 +11,7 @@ from torch.nn.functional import logsigmoid
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 import tigon
+from support.devices import ONE_GPU_PATH
 from support.parallel.clusters import assert_same_run, log_of, write_inputs
 from support.parallel.ranks import Pool
 from support.runs import assert_same_tensors, saved_steps, tensors_in
@@ -30,7 +31,9 @@ HELD_OUT = [{"id": "a", "instruction": "Say a number", "output": "21"}]
 
 @pytest.fixture
 def config(runs):
-    return runs.defaults | {"output_dir": runs.folder / "python", "max_steps": 3, "max_new_tokens": 3}
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    yield runs.defaults | {"output_dir": runs.folder / "python", "max_steps": 3, "max_new_tokens": 3}
+    torch.use_deterministic_algorithms(was_deterministic)
 
 
 def write_rows(path, rows):
@@ -92,7 +95,8 @@ def test_a_loss_sees_whole_samples_in_every_layout_of_the_users_own_process_grou
         pool.close()
 
 
-def test_a_loss_gets_each_samples_labels_and_is_weighted_as_the_data_asks(runs, config, tmp_path):
+@ONE_GPU_PATH
+def test_a_loss_gets_each_samples_labels_and_is_weighted_as_the_data_asks(runs, config, tmp_path, device):
     def chat(reply, **weight):
         return {
             "messages": [
@@ -114,7 +118,8 @@ def test_a_loss_gets_each_samples_labels_and_is_weighted_as_the_data_asks(runs, 
     assert_same_run(config["output_dir"], runs.train(dataset=path, **settings))
 
 
-def test_a_loss_for_pairs_gets_the_reference(runs, config, tmp_path):
+@ONE_GPU_PATH
+def test_a_loss_for_pairs_gets_the_reference(runs, config, tmp_path, device):
     def dpo(log_probs, reference_log_probs, lengths):
         ratios = torch.stack([each.sum() for each in (log_probs - reference_log_probs).split(lengths)])
         return -logsigmoid(0.1 * (ratios[0::2] - ratios[1::2]))
@@ -126,7 +131,8 @@ def test_a_loss_for_pairs_gets_the_reference(runs, config, tmp_path):
     assert_same_run(config["output_dir"], runs.train(dataset=path, **settings))
 
 
-def test_evaluating_and_generating_follow_the_weights_and_change_nothing(runs, config, tmp_path):
+@ONE_GPU_PATH
+def test_evaluating_and_generating_follow_the_weights_and_change_nothing(runs, config, tmp_path, device):
     def characters(predictions):
         return sum(len(each["label"]) for each in predictions)
 

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from tigon.config.schema import TrainConfig
 from tigon.errors import TigonError
 from tigon.metrics.history import History, LogEntry
-from tigon.metrics.trainer_arguments import TrainerArguments
+from tigon.metrics.trainer_arguments import TrainerArguments, run_name
 from tigon.runtime.publishing import Publisher
 
 LOG_FILE = "trainer_log.jsonl"
@@ -53,6 +53,7 @@ class Reporters:
                 _TensorBoard, history, config.logging_dir or config.output_dir / "runs" / run_id
             ),
             "wandb": partial(_WeightsAndBiases, history, config, run_id),
+            "swanlab": partial(_SwanLab, history, config),
         }
         for name in dict.fromkeys((LOG_FILE, *(config.report_to or ()))) if enabled else ():
             if name != "none":
@@ -100,11 +101,11 @@ def _without_command_line() -> Iterator[None]:
 
 
 def _advice(name: str, error: Exception) -> str:
-    if name not in (LOG_FILE, "tensorboard", "wandb"):  # transformers' own messages have the remedy.
-        return ""
     if isinstance(error, ImportError):
-        return f"Install it with `pip install 'tigon[{name}]'`."
-    if isinstance(error, TigonError):  # Its message already has a remedy.
+        package = f"'tigon[{name}]'" if name in ("tensorboard", "wandb") else name
+        return f"Install it with `pip install {package}`."
+    # Tigon's own messages already have a remedy, and so do those of transformers' callbacks.
+    if isinstance(error, TigonError) or name not in (LOG_FILE, "tensorboard", "wandb"):
         return ""
     if name == "wandb":
         return "Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
@@ -210,10 +211,7 @@ class _Integration:
         from transformers.integrations.integration_utils import get_reporting_integration_callbacks
 
         self._history, self._batch_size = history, config.per_device_train_batch_size
-        if name == "swanlab":  # It would read the command line from /proc, secrets and all.
-            os.environ.setdefault("SWANLAB_PROBE_RUNTIME", "false")
-        # SwanLab would take any value of this key for a request to resume one of its own runs.
-        self._arguments = TrainerArguments(config, resume_from_checkpoint=None)
+        self._arguments = TrainerArguments(config)
         (callback_class,) = get_reporting_integration_callbacks([name])
         self._callback = callback_class()
         self._call("on_init_end")
@@ -234,6 +232,28 @@ class _Integration:
         getattr(self._callback, event)(
             self._arguments, TrainerState(**state), TrainerControl(), model=None, **keywords
         )
+
+
+class _SwanLab(_Integration):
+    """Starts and finishes the run itself, since transformers' callback cannot start one in SwanLab 0.10."""
+
+    def __init__(self, history: History, config: TrainConfig) -> None:
+        os.environ.setdefault("SWANLAB_PROBE_RUNTIME", "false")  # It reads the command line from /proc.
+        import swanlab
+
+        users_run = None
+        with suppress(RuntimeError):  # Some releases raise if there is no run, and others return None.
+            users_run = swanlab.get_run()
+        self._own_run = None
+        if users_run is None:
+            project = os.environ.get("SWANLAB_PROJECT", "tigon")
+            self._own_run = swanlab.init(project=project, experiment_name=run_name(config))
+        super().__init__("swanlab", history, config)
+
+    def close(self) -> None:
+        super().close()
+        if self._own_run:
+            self._own_run.finish()
 
 
 def _with_trainer_tags(entry: LogEntry) -> dict[str, float]:

@@ -20,7 +20,7 @@ class TrainerArguments:
         }
         self._settings = config.public_settings()
         own = {
-            "run_name": config.run_name or config.output_dir.resolve().name,
+            "run_name": run_name(config),
             "project": "tigon",
             "trackio_space_id": None,  # By default, some releases upload to a new Space.
         }
@@ -31,3 +31,7 @@ class TrainerArguments:
         return dict(self._settings)
 
     to_sanitized_dict = to_dict
+
+
+def run_name(config: TrainConfig) -> str:
+    return config.run_name or config.output_dir.resolve().name
