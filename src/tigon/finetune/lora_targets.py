@@ -68,18 +68,19 @@ def find_targets(
 def find_whole_modules(model: nn.Module, names: Sequence[str]) -> list[str]:
     """Resolves `additional_target` into the modules that PEFT copies.
 
-    A fused layer reads the modules within it, so only a merger or a module with a weight can be copied. A
-    part of the vision tower stands for all such modules in it.
+    A fused layer reads the modules within it, so only a merger or a module with a weight can be copied. Any
+    other part of the vision tower stands for the modules with weights in it.
     """
     spec, modules = spec_of(model), dict(model.named_modules())
-    locations = {name: locate(spec, name) for name in modules}
+    weighted = [
+        name for name, module in modules.items() if isinstance(getattr(module, "weight", None), Tensor)
+    ]
     # PEFT copies only modules, so the last segment of a parameter's name does not count.
     holders = [f"{name.rpartition('.')[0]}." for name, _ in model.named_parameters(remove_duplicate=False)]
 
     def can_be_copied(name: str) -> bool:
-        if locations[name].is_merger:
-            return not isinstance(modules[name], nn.ModuleList) and bool([*modules[name].parameters()])
-        return isinstance(getattr(modules[name], "weight", None), Tensor)
+        is_one_merger = locate(spec, name).is_merger and not isinstance(modules[name], nn.ModuleList)
+        return name in weighted or is_one_merger
 
     found: list[str] = []
     for given in names:
@@ -87,17 +88,13 @@ def find_whole_modules(model: nn.Module, names: Sequence[str]) -> list[str]:
         if not parts and spec.tower and given == spec.tower.deepstack_mergers:  # Qwen3.5 has none.
             continue
         require_known("additional_target", [given], holders)
-        if all(map(can_be_copied, parts)):
-            found.append(given)
-            continue
-        if outside := [name for name in parts if not locations[name].is_vision]:
+        containers = [name for name in parts if not can_be_copied(name)]
+        if outside := [name for name in containers if not locate(spec, name).is_vision]:
             raise TigonError(
                 f"additional_target: {outside[0]} holds other modules. Name those, such as norm or lm_head."
             )
-        for name in filter(can_be_copied, modules):  # A module comes before those within it.
-            if any(is_within(name, part) for part in parts) and not any(is_within(name, f) for f in found):
-                found.append(name)
-    return found
+        found += [n for n in weighted if any(is_within(n, part) for part in parts)] if containers else [given]
+    return list(dict.fromkeys(found))
 
 
 def _is_in_whole_tower_module(spec: ModelSpec, name: str, whole_modules: Sequence[str]) -> bool:

@@ -21,6 +21,9 @@ from tigon.config.keys.types import Count, Names
 
 _TRL_DEFAULTS: Settings = {"learning_rate": 1e-6, "logging_steps": 10}
 
+# A merger that is copied by its parts stays fused, and so the model can still be sharded.
+_MERGERS = "merger.norm,merger.linear_fc1,merger.linear_fc2,deepstack_merger_list"
+
 
 def _method(
     lora_enable: bool = False,
@@ -59,7 +62,7 @@ def _method(
     adapts_tower = vision_lora and "visual" not in lora_namespan_exclude
     adapts_merger = adapts_tower and "merger" not in lora_namespan_exclude
     # There, an unfrozen tower takes the mergers with it, whatever freeze_merger says.
-    whole = "visual" if not freeze_vision_tower else None if freeze_merger else "merger,deepstack_merger_list"
+    whole = "visual" if not freeze_vision_tower else None if freeze_merger else _MERGERS
     return {
         "finetuning_type": "lora",
         "lora_target": "all" if "lm_head" in lora_namespan_exclude else "all,lm_head",

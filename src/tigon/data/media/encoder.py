@@ -230,13 +230,13 @@ class MediaEncoder:
 
     def _overridden_limits(self) -> Iterator[str]:
         limits, images, videos = self.limits, self._images, self._videos
-        if limits.image_max_pixels < images.min_pixels:
+        if limits.image_max_pixels < images.min_pixels and not self._image_options.sets_size:
             yield (
                 f"image_max_pixels: images shrink to {limits.image_max_pixels} pixels, but the model's "
                 f"processor then enlarges them to its own minimum, {images.min_pixels} (shortest_edge in "
                 "preprocessor_config.json)"
             )
-        if limits.image_min_pixels > images.max_pixels:
+        if limits.image_min_pixels > images.max_pixels and not self._image_options.sets_size:
             yield (
                 f"image_min_pixels: images grow to {limits.image_min_pixels} pixels, but the model's "
                 f"processor then shrinks them to its own maximum, {images.max_pixels} (longest_edge in "
