@@ -12,6 +12,7 @@ from tigon import ops
 from tigon.models.batch import Patches, place_patches
 from tigon.models.binding import Bindings
 from tigon.models.passes import PASS, Arguments, Opaque, Pass, PassContext
+from tigon.models.patch.adapters import active_copy
 from tigon.models.patch.guards import check_attention_function, check_vision_block, require_no_arguments
 from tigon.models.patch.modules import is_fusable, is_stock_function, shaped_output, weight_of
 from tigon.models.patch.stock_call import setting
@@ -209,7 +210,7 @@ def _as_floats(tower: Any, patches: Patches, dtype: torch.dtype) -> Tensor:
 def _embed(tower: Any, names: Tower, patches: Patches) -> Tensor:
     """The patches' embeddings plus their interpolated position embeddings."""
     embedding, table = getattr(tower, names.patch_embedding), getattr(tower, names.position_table)
-    convolution: Any = getattr(embedding, "proj", None)
+    convolution, table = active_copy(getattr(embedding, "proj", None)), active_copy(table)
     if is_fusable(embedding) and _is_gemm(convolution) and is_fusable(convolution):
         weight = weight_of(convolution)
         floats = _as_floats(tower, patches, compute_dtype(weight))
