@@ -54,8 +54,7 @@ class RankEstimator {
                        parameters.dequantized_bytes + (job.cluster.gpus > 1 ? job.reserves.nccl_bytes : 0);
     activation_budget_ = job.cluster.memory_budget - result_.bytes.total();
     if (job.rollouts.generations > 0) plan_rollouts();
-    if (layout_.expert > 1 && !job.gathers_tokens(layout_) && activation_budget_ > 0)
-      activation_budget_ *= job.reserves.expert_budget_share;
+    if (layout_.expert > 1 && activation_budget_ > 0) activation_budget_ *= job.reserves.expert_budget_share;
   }
 
   void assume_the_best() {

@@ -117,7 +117,7 @@ struct Reserves {
   double nccl_sms = 0;             // those that a collective holds while it runs
   double head_gather_bytes = 0;    // FSDP's buffers, for each element of the embedding or the head
   double layer_gather_bytes = 0;   // the same for a layer
-  double expert_budget_share = 1;  // the share of free memory that is planned if routing decides the need
+  double expert_budget_share = 1;  // the share of free memory that is planned under expert parallelism
 
   TIGON_FIELDS(nccl_bytes, nccl_sms, head_gather_bytes, layer_gather_bytes, expert_budget_share)
 };

@@ -159,17 +159,22 @@ def test_in_fp8_a_layout_is_as_accurate_as_one_process(size, name, device, pools
     assert losses[0] == pytest.approx(losses[1], rel=5e-3)
 
 
+def run_settings(device):
+    """On a GPU, `auto` would split so small a batch's rows."""
+    sizes = dict.fromkeys(["pipeline_parallel_size", "tensor_parallel_size", "context_parallel_size"], 1)
+    return {"use_cpu": device.type == "cpu", "bf16": True, **sizes}
+
+
 @DEVICES
 @pytest.mark.xdist_group("saving")
 def test_a_run_on_four_ranks_resumes_on_two(inputs, tmp_path, device):
     def train(size, name, **settings):
-        config = write_config(inputs, tmp_path / name, use_cpu=device.type == "cpu", bf16=True, **settings)
+        config = write_config(inputs, tmp_path / name, **run_settings(device), **settings)
         train_on(size, config, shares_gpu=device.type == "cuda")
         return [entry["loss"] for entry in log_of(tmp_path / name)]
 
-    sizes = dict.fromkeys(["pipeline_parallel_size", "tensor_parallel_size", "context_parallel_size"], 1)
-    whole = train(4, "whole", expert_parallel_size=2, data_shard_size=4, save_steps=2, **sizes)
-    resumed = train(2, "resumed", resume_from_checkpoint=tmp_path / "whole/checkpoint-2", **sizes)
+    whole = train(4, "whole", expert_parallel_size=2, data_shard_size=4, save_steps=2)
+    resumed = train(2, "resumed", resume_from_checkpoint=tmp_path / "whole/checkpoint-2")
     assert resumed == pytest.approx(whole, rel=2e-3)
 
 
@@ -186,8 +191,8 @@ def test_a_run_on_four_ranks_resumes_on_two(inputs, tmp_path, device):
 def test_a_rank_that_waits_in_a_collective_names_the_one_that_has_failed(
     act, words, inputs, tmp_path, device
 ):
-    settings = {"use_cpu": device.type == "cpu", "bf16": True, "cuda_graphs": False}
-    config = write_config(inputs, tmp_path / "out", expert_parallel_size=2, stall_timeout=20, **settings)
+    settings = run_settings(device) | {"cuda_graphs": False}
+    config = write_config(inputs, tmp_path / "out", expert_parallel_size=2, stall_timeout=15, **settings)
     before = partial(during_step, [1], 2, partial(in_a_layer, act))
     first, _ = Cluster(2, config, before, shares_gpu=device.type == "cuda").wait(but=[1])
     assert first.status == 1 and "error: Rank 1 on" in first.output, first

@@ -24,11 +24,18 @@ def gathers_tokens(layout: Layout, top_k: int, settings: StepSettings, device: t
 
 
 def beside_collectives(mesh: Mesh, *, reduces_gradients: bool) -> AbstractContextManager[None]:
-    """Leaves SMs for NCCL during passes that its kernels overlap.
+    """Leaves SMs for NCCL during a pass, if its kernels often overlap GEMMs that need all of their SMs.
 
-    Replicas communicate only in a pass that `reduces_gradients`, and every other layout does in all passes.
+    Replicas communicate only in a pass that `reduces_gradients`.
     """
-    layout = mesh.layout
-    only_replicates = layout.data == layout.replicas == layout.ranks and layout.expert == 1
-    overlaps = mesh.is_distributed and (reduces_gradients or not only_replicates)
-    return leaving_sms_for(nccl_blocks() if overlaps and mesh.device.type == "cuda" else 0)
+    layout, on_gpu = mesh.layout, mesh.device.type == "cuda"
+    if layout.expert > 1 and kernel_path(mesh.device) == "hopper":
+        # Tokens travel beside the grouped GEMMs, which use whatever SMs are free. The other weights are so
+        # small a part of a layer that their collectives are brief.
+        shards_or_dispatches = layout.expert_shard > 1
+    else:
+        shards_or_dispatches = layout.shard > 1 or layout.expert > 1
+    overlaps = (
+        shards_or_dispatches or layout.data < layout.ranks or (reduces_gradients and layout.replicas > 1)
+    )
+    return leaving_sms_for(nccl_blocks() if overlaps and on_gpu else 0)

@@ -104,8 +104,7 @@ class StepMemory:
     def divide_remainder(self) -> None:
         """Measures the memory that the optimizer has left, and keeps weights gathered in what is spare."""
         mesh = self._mesh
-        depends_on_routing = mesh.dispatch and not mesh.gathers_tokens
-        budget = int(self._available_bytes() * (EXPERT_BUDGET_SHARE if depends_on_routing else 1))
+        budget = int(self._available_bytes() * (EXPERT_BUDGET_SHARE if mesh.dispatch else 1))
         # Recomputing a layer repeats its collectives, so all ranks of a pipeline stage must plan alike.
         budgets = mesh.host_group.gather((mesh.index("pipeline"), budget))
         self.budget = min(each for stage, each in budgets if stage == mesh.index("pipeline"))

@@ -24,11 +24,13 @@ from tigon.checkpoint.parallel_write import thread_on_stream
 from tigon.checkpoint.random_init import RandomInit
 from tigon.checkpoint.writer import write_tensors
 from tigon.config.schema import TrainConfig
+from tigon.engine import communication
 from tigon.engine.step import TrainingStep
 from tigon.engine.step_queue import frozen_gc
 from tigon.errors import TigonError
 from tigon.models.batch import PackedBatch, pack_samples
 from tigon.models.families import spec_of
+from tigon.ops.sm_margin import leaving_sms_for
 from tigon.plan.cluster import NCCL_BYTES
 from tigon.plan.lengths import Lengths
 from tigon.plan.meta_model import MetaModel
@@ -63,8 +65,9 @@ def measure_rank(
     largest = max((batch for batches in steps for batch in batches), key=lambda batch: batch.tokens)
 
     with ExitStack() as stack:
-        if case.held_sms:  # The step then leaves that many SMs to the collectives.
-            stack.enter_context(mock.patch.dict(os.environ, NCCL_MAX_CTAS=str(case.held_sms)))
+        if case.held_sms:  # They are held throughout, so the margin is too, in place of the step's own.
+            stack.enter_context(mock.patch.object(communication, "nccl_blocks", return_value=0))
+            stack.enter_context(leaving_sms_for(case.held_sms))
         host_group = stack.enter_context(mirrored(ranks, min(ranks, GPUS_IN_A_NODE), device))
         resolved = _resolve(config, architecture, largest, host_group, device)
         layout, settings = resolved.layout, resolved.settings
