@@ -47,4 +47,9 @@ inline __device__ uint4 load_bf16x8(const BFloat16* address) {
   return __ldg(reinterpret_cast<const uint4*>(address));
 }
 
+inline __device__ uint32_t transpose_8x8(uint32_t pair) {
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 }  // namespace tigon

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from support.devices import PORTABLE, TUNED
 from tigon import TigonError, ops
 from tigon.ops.execution import executing
-from tigon.ops.library import kernels
+from tigon.ops.library import kernel_path, kernels
 from tigon.reference import plain
 from tigon.reference.cases.decoding import while_decoding
 from tigon.reference.cases.dense import linear_case, mlp_case, norm_linear_case
@@ -32,9 +33,17 @@ def test_a_norm_and_adapted_segments(device, rows, bits):
     assert_matches_plain(while_decoding(case, bits))
 
 
+@pytest.mark.parametrize("rows", [1, 16, 17, 33, 80, 97, 128, 129])
+@pytest.mark.parametrize("ranks", [(), (16, 0, 8, 136)])
+def test_segments_that_suit_hoppers_kernel(gpu_device, rows, ranks):
+    case = norm_linear_case(gpu_device, BF16, rows, 1096, (264, 8, 136, 64), biases=[0, 3], ranks=ranks)
+    assert_matches_plain(while_decoding(case))
+
+
 @BITS
 @pytest.mark.parametrize(
-    ("rows", "width", "inner"), [(1, 64, 64), (13, 2560, 1216), (30, 2560, 1216), (4, 192, 9728)]
+    ("rows", "width", "inner"),
+    [(1, 64, 64), (13, 2560, 1216), (30, 2560, 1216), (4, 192, 9728), (120, 512, 9728)],
 )
 @pytest.mark.parametrize("rank", [0, 24])
 def test_an_mlp(gpu_device, rows, width, inner, rank, bits):
@@ -82,14 +91,20 @@ def test_odd_operands(gpu_device, build):
     assert_matches_plain(while_decoding(build(gpu_device)))
 
 
+@pytest.mark.parametrize("gpu_device", [PORTABLE], indirect=True)  # Hopper has another kernel for bf16.
 @pytest.mark.parametrize("bits", [8, 4])
 def test_quantized_weights_give_the_bits_of_dequantized_ones(gpu_device, bits):
     case = while_decoding(original := mlp_case(gpu_device, BF16, 7, 320, 448, "swiglu", rank=8), bits)
     assert torch.equal(case.ours(**case.inputs)["y"], while_decoding(original).ours(**case.inputs)["y"])
 
 
-def test_a_row_does_not_depend_on_the_others(gpu_device):
-    case = while_decoding(mlp_case(gpu_device, BF16, 45, 1024, 1536, "swiglu", rank=8), 4)
+@pytest.mark.parametrize(
+    ("gpu_device", "bits"),
+    [pytest.param(*each, marks=TUNED.marks) for each in [("cuda", None), ("cuda", 4), ("portable", 4)]],
+    indirect=["gpu_device"],
+)
+def test_a_row_does_not_depend_on_the_others(gpu_device, bits):
+    case = while_decoding(mlp_case(gpu_device, BF16, 45, 1024, 1536, "swiglu", rank=8), bits)
     x = case.inputs["x"]
     x[40:] = torch.nan
     together = case.ours(**case.inputs)["y"]
@@ -101,6 +116,8 @@ def test_a_row_does_not_depend_on_the_others(gpu_device):
 @pytest.mark.parametrize(("rank", "count"), [(0, 2), (16, 4)])
 def test_a_projection_is_one_launch_and_its_adapters_another(gpu_device, bits, rank, count):
     names = launches(while_decoding(mlp_case(gpu_device, BF16, 4, 256, 512, "swiglu", rank=rank), bits))
+    if bits is None and kernel_path(gpu_device) == "hopper":
+        assert "norm_forward" in names.pop(0)
     assert len(names) == count and all("decode_gemm" in name for name in names)
 
 

@@ -39,11 +39,6 @@ inline __device__ uint4 load_through_l1(const BFloat16* address) {
   return *reinterpret_cast<const uint4*>(address);
 }
 
-inline __device__ uint32_t transpose_8x8(uint32_t pair) {
-  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
-}
-
 template <class Combine>
 __device__ float reduce_over_keys(float value, Combine combine) {
   for (int step = 4; step < kWarpSize; step *= 2)

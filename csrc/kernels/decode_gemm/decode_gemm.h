@@ -4,8 +4,8 @@
 // `out` is the segments' y side by side, plus the residual. With SwiGLU, it is silu(y of the first) * y of
 // the second. Quantised weights are read as they are stored, and round to the values that Dequantize gives.
 //
-// It is one launch, or two with LoRA, and reads each weight once. A row's result depends neither on the other
-// rows nor on their number.
+// It is one launch, or two with LoRA, and reads each weight once. Within one kernel, a row's result depends
+// neither on the other rows nor on their number.
 #pragma once
 
 #include "core/backend.h"
@@ -15,6 +15,7 @@ namespace tigon {
 
 constexpr int kMaxDecodeSegments = 4;
 constexpr int kMaxDecodeRows = 16;
+constexpr int kMaxSm90DecodeRows = 128;
 
 struct DecodeSegment {
   Matrix weight;      // [N, K]. If it is quantised, `data` is the packed matrix.
@@ -26,7 +27,7 @@ struct DecodeSegment {
 };
 
 struct DecodeGemm {
-  Matrix x;            // [T, K], with T at most kMaxDecodeRows
+  Matrix x;            // [T, K]
   Matrix norm_weight;  // [1, K] optional
   bool norm_is_from_one = false;
   float eps = 0.0F;
@@ -42,6 +43,13 @@ struct DecodeGemm {
 bool is_supported(const DecodeGemm& op);
 // Returns the number of floats that `workspace` needs.
 int64_t workspace_size(const DecodeGemm& op);
+// Runs the portable kernel, which takes at most kMaxDecodeRows.
 void run(const DecodeGemm& op, const Gpu& gpu);
+
+// Hopper's kernel takes more rows, but no quantised weights. `op` must also meet `is_supported`, and
+// `run_sm90` takes it without its norm.
+bool supports_sm90(const DecodeGemm& op, const Gpu& gpu);
+int64_t sm90_workspace_size(const DecodeGemm& op);
+void run_sm90(const DecodeGemm& op, const Gpu& gpu);
 
 }  // namespace tigon

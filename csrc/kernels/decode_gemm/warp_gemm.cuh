@@ -136,7 +136,11 @@ class WarpGemm {
   }
 
   __device__ __forceinline__ void multiply(const uint4& upper, const uint4& lower, int col, bool is_inside) {
+    // Lanes past the last token load nothing. With few tokens, their loads would take more of the L1's cycles
+    // than the weights do.
+    const bool has_token = kTiles > 1 || lane_row() < static_cast<int>(op_.x.rows);
     const auto load = [&](const Matrix& matrix, int row) {
+      if (!has_token) return uint4{};
       return *reinterpret_cast<const uint4*>(matrix.at<BFloat16>(row, col));
     };
     const auto masked = [](const uint4& x, bool keeps) { return keeps ? x : uint4{}; };

@@ -5,8 +5,11 @@ that share starts only when the others have ended. Most of Tigon's kernels sched
 and use every SM that is free. The rest, and cuBLAS's, must launch on fewer SMs.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -30,6 +33,7 @@ def leaving_sms_for(blocks: int) -> Iterator[None]:
     if not blocks or not torch.cuda.is_available():
         yield
         return
+    _discard_first_use_warnings()
     margin, library = sm_margin_for(blocks), torch.backends.cuda.preferred_blas_library()
     kernels.set_sm_margin(margin)
     # torch passes its carve-out to cuBLASLt, but not to cuBLAS.
@@ -41,3 +45,20 @@ def leaving_sms_for(blocks: int) -> Iterator[None]:
         kernels.set_sm_margin(0)
         torch._C._set_sm_carveout_experimental(None)
         torch.backends.cuda.preferred_blas_library(library)
+
+
+@cache
+def _discard_first_use_warnings() -> None:
+    """torch warns once that each setting is experimental, from C++ and so past Python's filters."""
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as null:
+            os.dup2(null.fileno(), 2)
+        library = torch.backends.cuda.preferred_blas_library()
+        torch._C._set_sm_carveout_experimental(0)
+        torch._C._set_sm_carveout_experimental(None)
+        torch.backends.cuda.preferred_blas_library("cublaslt")
+        torch.backends.cuda.preferred_blas_library(library)
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)

@@ -3,7 +3,7 @@ import torch
 
 from tigon import ops
 from tigon.reference import plain
-from tigon.reference.cases.attention import attention_case, rope_settings, rotation_case
+from tigon.reference.cases.attention import attention_case, long_attention_case, rope_settings, rotation_case
 from tigon.reference.compare import compare_with_plain, differentiate, leaves
 from tigon.reference.inputs import normal
 from tigon.reference.poison import poisoned_memory
@@ -54,10 +54,10 @@ def test_sequences_that_share_prefixes_match_plain(device, dtype, kind):
     assert_matches_plain(attention_case(device, dtype, lengths, prefixes=prefixes, **KINDS[kind]))
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "llama"])
-def test_a_shared_prefix_is_exact_when_key_blocks_finish_in_any_order(gpu_device, kind):
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_long_shared_prefixes_match_plain_when_key_blocks_finish_in_any_order(gpu_device, head_dim):
     lengths, prefixes = [1400, 1401, 1337, 2100], [0, 1273, 1273, 1]
-    case = attention_case(gpu_device, torch.bfloat16, lengths, prefixes=prefixes, **KINDS[kind])
+    case = long_attention_case(gpu_device, torch.bfloat16, lengths, head_dim, causal=True, prefixes=prefixes)
     assert_within_bounds(compare_with_plain(case, differentiate(case.ours, leaves(case))))
 
 

@@ -1,6 +1,6 @@
 """Test cases for RoPE and attention: random inputs, the call to Tigon and the plain PyTorch reference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -59,6 +59,13 @@ def _sharing(lengths: Sequence[int], prefixes: Sequence[int]) -> ops.Boundaries:
     return replace(boundaries, forest=ops.Forest.of(torch.cat(rows), boundaries.cu_seqlens))
 
 
+def _on_tokens(attend: Callable[..., Tensor], boundaries: ops.Boundaries, *qkv: Tensor) -> Tensor:
+    """Runs attention on whole sequences, and returns the result of each row's first token."""
+    if (forest := boundaries.forest) is None:
+        return attend(*qkv)
+    return attend(*(each[forest.row_of_token] for each in qkv))[forest.first_tokens.index]
+
+
 def attention_case(
     device: torch.device,
     dtype: torch.dtype,
@@ -75,7 +82,7 @@ def attention_case(
 ) -> Case:
     """With `prefixes`, each sequence shares the rows of that many first tokens with the one before it."""
     boundaries = _sharing(lengths, prefixes).to(device)
-    tokens, forest = boundaries.rows, boundaries.forest
+    tokens = boundaries.rows
     settings = rope_settings(device, rope, tokens, head_dim) if rope else None
 
     def ours(
@@ -94,10 +101,8 @@ def attention_case(
         if settings:
             angle = plain.angles(*settings)
             q, k = plain.rotate(q, angle, q_norm, EPS), plain.rotate(k, angle, k_norm, EPS)
-        if forest:
-            q, k, v = (each[forest.row_of_token] for each in (q, k, v))
-        out = plain.attention(q, k, v.to(q.dtype), lengths, causal, scale or head_dim**-0.5)
-        return {"out": out[forest.first_tokens.index] if forest else out}
+        attend = partial(plain.attention, lengths=lengths, causal=causal, scale=scale or head_dim**-0.5)
+        return {"out": _on_tokens(attend, boundaries, q, k, v.to(q.dtype))}
 
     counts = {"q": heads, "k": kv_heads, "v": kv_heads}
     inputs = {name: normal(device, dtype, tokens, count, head_dim) for name, count in counts.items()}
@@ -146,13 +151,24 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal:
 
 
 def long_attention_case(
-    device: torch.device, dtype: torch.dtype, lengths: list[int], head_dim: int, *, causal: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    lengths: list[int],
+    head_dim: int,
+    *,
+    causal: bool,
+    prefixes: Sequence[int] = (),
 ) -> Case:
-    case = attention_case(device, dtype, lengths, 8, 2, head_dim, causal=causal)
+    case = attention_case(device, dtype, lengths, 8, 2, head_dim, causal=causal, prefixes=prefixes)
+    boundaries = _sharing(lengths, prefixes).to(device)
 
     # In 16 bits the baseline is the FlashAttention kernel that stock transformers runs. Like ours, it
     # computes rowsum(out * grad_out) from the rounded output, which is visible in rows of two or three keys.
     def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
-        return flash_attention(q, k, v, lengths, causal) if q.dtype == dtype else case.plain(q, k, v)
+        if q.dtype != dtype:
+            return case.plain(q, k, v)
+        return {
+            "out": _on_tokens(lambda *qkv: flash_attention(*qkv, lengths, causal)["out"], boundaries, q, k, v)
+        }
 
     return replace(case, plain=reference)
