@@ -12,7 +12,15 @@ def speed() -> str:
     """FP8's speed, and its gain over bf16 in the latest run that measured both."""
     gains = {}
     for run in read_runs("training"):
-        ours = select(run["results"], system="tigon", host=None, precision=None, kernel_path=None, error=None)
+        ours = select(
+            run["results"],
+            system="tigon",
+            host=None,
+            precision=None,
+            kernel_path=None,
+            held_sms=None,
+            error=None,
+        )
         for fp8 in select(ours, fp8=True):
             bf16 = find(ours, workload=fp8["workload"], fresh_shapes=fp8.get("fresh_shapes"), fp8=None)
             if bf16:

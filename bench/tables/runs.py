@@ -11,7 +11,7 @@ Run = dict[str, Any]
 Result = dict[str, Any]
 
 # A key that is missing, null or false counts as the same as one that has its default.
-_DEFAULTS = {"precision": "pure_bf16", "kernel_path": "hopper"}
+_DEFAULTS = {"precision": "pure_bf16", "kernel_path": "hopper", "held_sms": 0}
 
 
 def read_runs(topic: str) -> list[Run]:

@@ -1,7 +1,7 @@
 """Tables of whole training steps."""
 
 from tables.markdown import bold, cell, rounded, table
-from tables.runs import Result, distinct, find, latest, select
+from tables.runs import Result, distinct, find, latest, read_runs, select
 
 _GENERAL = {
     "tigon": "Tigon",
@@ -18,7 +18,7 @@ HEADLINE = {
     "vl-dense": "Qwen3-VL-4B",
     "llama-1b": "Llama-3.2-1B",
 }
-_VARIANTS = ("fresh_shapes", "host", "fp8", "precision", "kernel_path")
+_VARIANTS = ("fresh_shapes", "host", "fp8", "precision", "kernel_path", "held_sms")
 
 
 def steps(**variant: object) -> list[Result]:
@@ -169,3 +169,16 @@ def kernels() -> str:
         for result in select(latest("kernels", ("workload", "fp8", "kernel_path")), kernel_path=None)
     ]
     return table(["Workload", "Largest parts, ms", "All, ms"], sorted(rows), text_columns=2)
+
+
+def held_sms() -> str:
+    """What holding SMs costs, against the same run's step with none held."""
+    rows = {}
+    for run in read_runs("training"):
+        for held in (result for result in run["results"] if result.get("held_sms")):
+            free = find(run["results"], workload=held["workload"], held_sms=None)
+            longer = round(100 * (free["tokens_per_second"] / held["tokens_per_second"] - 1))
+            speeds = (rounded(each["tokens_per_second"]) for each in (free, held))
+            rows[held["workload"], held["held_sms"]] = [*speeds, f"{longer}%"]
+    header = ["Workload", "SMs held", "Tokens/s with none", "With those held", "A step is longer by"]
+    return table(header, [[f"`{name}`", str(count), *row] for (name, count), row in sorted(rows.items())])

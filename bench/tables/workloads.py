@@ -63,6 +63,19 @@ def traffic() -> str:
     return table(["Collective", "GB a step", f"Seconds, predicted at {_LINK_GIGABYTES} GB/s"], rows)
 
 
+def generation() -> str:
+    rows = [
+        [
+            str(r["bits"]),
+            "rank 16" if r["adapter"] else "none",
+            rounded(r["tokens_per_second"]),
+            f"{r['peak_memory_gib']:.1f}",
+        ]
+        for r in latest("generate", ("bits", "adapter"))
+    ]
+    return table(["Bits of the base", "Adapter", "Tokens/s", "GiB"], rows, text_columns=2)
+
+
 def commands() -> str:
     rows = [[result["task"], f"{result['seconds']} s"] for result in latest("commands", ("task",))]
     return table(["Task", "Measured"], rows)

@@ -81,7 +81,7 @@ class LayerBatch(NamedTuple):
     valid_rows: Tensor | None = None
     replayed: Tensor | None = None
     router_bias: Tensor | None = None
-    # The indices of a `Forest`. If they are given, `cu_seqlens` counts tokens, and everything else counts rows.
+    # The indices of a `Forest`. If they are given, `cu_seqlens` counts tokens, and all else rows.
     cu_rows: Tensor | None = None
     row_of_token: Tensor | None = None
     sorted_rows: Tensor | None = None
