@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bit>
+
 #include "core/access.h"
 #include "kernels/sample/sample.h"
 
@@ -13,16 +15,24 @@ TIGON_INLINE uint32_t sort_key(float value) {
 
 class GumbelNoise {
  public:
-  static constexpr float kMax = 23.0F;  // -log(2^-33)
-
   TIGON_INLINE GumbelNoise(uint32_t low, uint32_t high, uint32_t count)
       : inner_(hash_bits(low + hash_bits(count))), outer_(hash_bits(high ^ hash_bits(inner_))) {}
 
+  TIGON_INLINE uint32_t bits_of(uint32_t token) const {
+    constexpr uint32_t kGoldenRatio = 0x9e3779b9U;
+    return hash_bits(hash_bits(inner_ ^ (token * kGoldenRatio)) + outer_);
+  }
+
+  // The noise is below -log of the uniform value, and that value's leading zeros bound it without a
+  // logarithm.
+  static TIGON_INLINE float upper_bound(uint32_t bits) {
+    constexpr float kAboveLog2 = 0.7F;
+    return kAboveLog2 * static_cast<float>(std::countl_zero(bits) + 1);
+  }
+
   // Large noise comes from small uniform values, where floats are densest, so rare tokens get their true
   // probability.
-  TIGON_INLINE float operator()(uint32_t token) const {
-    constexpr uint32_t kGoldenRatio = 0x9e3779b9U;
-    const uint32_t bits = hash_bits(hash_bits(inner_ ^ (token * kGoldenRatio)) + outer_);
+  static TIGON_INLINE float value(uint32_t bits) {
     return -logf(-log1pf(-smaller((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1.0F - 0x1p-24F)));
   }
 
@@ -58,9 +68,16 @@ class RowSampler {
   }
 
  private:
+  static constexpr int kRound = Team::size * A::width;  // the logits that the team loads at once
+
   template <class Body>
   TIGON_INLINE void for_each_own_logit(const Body& body) const {
-    for (int col = Team::lane() * A::width; col < op_.logits.cols; col += Team::size * A::width) {
+    for_each_own_logit(0, op_.logits.cols, body);
+  }
+
+  template <class Body>
+  TIGON_INLINE void for_each_own_logit(int begin, int64_t end, const Body& body) const {
+    for (int col = begin + Team::lane() * A::width; col < end; col += kRound) {
       const auto logits = A::load(op_.logits, row_, col);
       TIGON_UNROLL
       for (int i = 0; i < A::width; ++i) body(logits[i], col + i);
@@ -113,14 +130,22 @@ class RowSampler {
     const auto none = static_cast<float>(op_.logits.cols);
     float best = -INFINITY;
     float token = none;  // A float holds the index exactly, since V is below 2^24.
-    for_each_own_logit([&](float logit, int candidate) {
-      if (sort_key(logit) < threshold || score(logit) + GumbelNoise::kMax < best) return;
-      const float value = score(logit) + (op_.sampling.temperature > 0 ? noise(candidate) : 0.0F);
+    float to_beat = -INFINITY;
+    const auto consider = [&](float logit, int candidate) {
+      if (sort_key(logit) < threshold) return;
+      const uint32_t bits = noise.bits_of(candidate);
+      if (score(logit) + GumbelNoise::upper_bound(bits) < to_beat) return;
+      const float value = score(logit) + (op_.sampling.temperature > 0 ? GumbelNoise::value(bits) : 0.0F);
       if (value > best) {
         best = value;
         token = static_cast<float>(candidate);
+        to_beat = maximum(to_beat, value);
       }
-    });
+    };
+    // The whole team's best of the first round is so high that few later tokens need their logarithms.
+    for_each_own_logit(0, smaller<int64_t>(kRound, op_.logits.cols), consider);
+    to_beat = Team::max(best);
+    for_each_own_logit(kRound, op_.logits.cols, consider);
     const float team_best = Team::max(best);
     token = -Team::max(best == team_best ? -token : -none);
     return token < none ? static_cast<int>(token) : 0;

@@ -59,15 +59,21 @@ TEST(GumbelNoise, HasGumbelMomentsAndIsUncorrelatedBetweenSteps) {
   double squares = 0;
   double covariance = 0;
   for (int token = 0; token < kSamples; ++token) {
-    const double centred = noise(token) - std::numbers::egamma;
-    ASSERT_LT(noise(token), GumbelNoise::kMax);
+    const double centred = GumbelNoise::value(noise.bits_of(token)) - std::numbers::egamma;
     sum += centred;
     squares += centred * centred;
-    covariance += centred * (next(token) - std::numbers::egamma);
+    covariance += centred * (GumbelNoise::value(next.bits_of(token)) - std::numbers::egamma);
   }
   EXPECT_NEAR(sum / kSamples, 0, 0.015);
   EXPECT_NEAR(squares / kSamples, std::numbers::pi * std::numbers::pi / 6, 0.04);
   EXPECT_NEAR(covariance / kSamples, 0, 0.02);
+}
+
+TEST(GumbelNoise, StaysBelowItsBound) {
+  // The noise falls as the bits grow, so it is largest at the first value with each number of leading zeros.
+  EXPECT_LT(GumbelNoise::value(0), GumbelNoise::upper_bound(0));
+  for (uint32_t bits = 1; bits != 0; bits <<= 1)
+    EXPECT_LT(GumbelNoise::value(bits), GumbelNoise::upper_bound(bits));
 }
 
 }  // namespace
