@@ -12,7 +12,7 @@ from tigon.checkpoint.hub import read_model_config
 from tigon.cli import app
 from tigon.config.load import checked_config
 from tigon.doctor.jobs import stand_in
-from tigon.doctor.rehearsal import _compare
+from tigon.doctor.rehearsal import _bounds_for, _compare
 from tigon.errors import TigonError
 
 
@@ -83,15 +83,18 @@ def test_a_job_that_would_not_fit_its_gpus_is_refused_with_remedies(stand_in_for
 
 
 @pytest.mark.parametrize(
-    ("loss", "norm", "precision", "status"),
+    ("loss", "norm", "job", "status"),
     [
-        (2.01, 1.01, "bf16", "ok"),
-        (2.01, 1.0, "fp32", "failed"),
-        (2.0, 1.1, "bf16", "failed"),
-        (3.0, 2.0, None, "ok"),
-        (math.nan, 1.0, None, "failed"),
+        (2.002, 1.01, "bf16", "ok"),
+        (2.002, 1.0, "fp32", "failed"),
+        (2.0, 1.05, "bf16", "failed"),
+        (2.0, 1.05, "bf16 pairs", "ok"),
+        (3.0, 2.0, "bf16 rollouts", "ok"),
+        (3.0, 2.0, "fp32 rollouts", "failed"),
+        (math.nan, 1.0, "bf16 rollouts", "failed"),
     ],
 )
-def test_a_run_is_held_to_the_bounds_of_its_precision(loss, norm, precision, status):
+def test_a_run_is_held_to_the_bounds_of_its_job(loss, norm, job, status):
+    bounds = _bounds_for({"precision": job[:4], "has_pairs": "pairs" in job, "rolls_out": "rollouts" in job})
     log, reference = [{"loss": loss, "grad_norm": norm}], [{"loss": 2.0, "grad_norm": 1.0}]
-    assert _compare("training", "2 ranks", log, reference, precision, 1.0).status == status
+    assert _compare("training", "2 ranks", log, reference, bounds, 1.0).status == status

@@ -31,7 +31,8 @@ class _Bounds(NamedTuple):
 
 
 # These leave room for another layout's order of summation, and for the rounding that follows from it.
-_BOUNDS = {"fp32": _Bounds(5e-4, 1e-3), "bf16": _Bounds(0.02, 0.03), "fp8": _Bounds(0.05, 0.1)}
+_BOUNDS = {"fp32": _Bounds(5e-4, 1e-3), "bf16": _Bounds(5e-3, 0.02), "fp8": _Bounds(0.05, 0.1)}
+_PAIRS_SLACK = 4  # A pair's loss sums its tokens' rounding errors, where a mean over tokens evens them out.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,15 @@ def rehearse(rehearsal: Rehearsal, parent: Path | None, timeout: float) -> Itera
                 return
             ours, theirs = (log[steps.start : steps.stop] for log in (_log_of(out), reference))
             seconds = time.monotonic() - started
-            yield _compare(check, layout["summary"], ours, theirs, stand_in["precision"], seconds)
+            yield _compare(check, layout["summary"], ours, theirs, _bounds_for(stand_in), seconds)
+
+
+def _bounds_for(stand_in: Mapping[str, Any]) -> _Bounds | None:
+    """Returns None where the runs cannot be compared, since any rounding changes a sampled completion."""
+    if stand_in["rolls_out"] and stand_in["precision"] != "fp32":
+        return None
+    slack = _PAIRS_SLACK if stand_in["has_pairs"] else 1
+    return _Bounds(*(slack * bound for bound in _BOUNDS[stand_in["precision"]]))
 
 
 def _train(
@@ -107,12 +116,13 @@ def _figures(log: Sequence[Mapping[str, float]], seconds: float) -> dict[str, An
     return finite | {"seconds": seconds}
 
 
-def _listed(log: Sequence[Mapping[str, float]]) -> str:
-    return ", ".join(f"{entry['loss']:.4f}" for entry in log)
+def _listed(log: Sequence[Mapping[str, float]], key: str = "loss") -> str:
+    return ", ".join(f"{entry[key]:.4f}" for entry in log)
 
 
 def _assess_reference(log: Sequence[Mapping[str, float]], seconds: float) -> Finding:
-    detail, figures = f"one process has the losses {_listed(log)}", _figures(log, seconds)
+    detail = f"one process has the losses {_listed(log)} and the gradient norms {_listed(log, 'grad_norm')}"
+    figures = _figures(log, seconds)
     if all(entry["grad_norm"] > 0 for entry in log):
         return Finding("reference", "ok", detail, figures=figures)
     fix = "Check that the config trains something, on data that has a loss."
@@ -124,14 +134,14 @@ def _compare(
     layout: str,
     log: Sequence[Mapping[str, float]],
     reference: Sequence[Mapping[str, float]],
-    precision: str | None,
+    bounds: _Bounds | None,
     seconds: float,
 ) -> Finding:
-    """Compares a run's steps with one process's. Without a `precision`, they need only be finite."""
+    """Compares a run's steps with one process's. Without `bounds`, they need only be finite."""
     detail, figures = f"{layout}: the losses are {_listed(log)}", _figures(log, seconds)
     if len(log) != len(reference) or None in (*figures["loss"], *figures["grad_norm"]):
         return Finding(check, "failed", f"{detail}, and a step has none", _FAILING, figures=figures)
-    if precision is None:
+    if bounds is None:
         return Finding(check, "ok", f"{detail}. Only in fp32 are sampled completions alike", figures=figures)
     loss, norm = (
         max(abs(ours[key] - theirs[key]) for ours, theirs in zip(log, reference, strict=True))
@@ -140,7 +150,7 @@ def _compare(
     norm /= max(entry["grad_norm"] for entry in reference) or 1
     figures |= {"loss_error": loss, "grad_norm_error": norm}
     detail += f", within {loss:.1g} of one process's, and the gradient norms are within {norm:.2%}"
-    if loss <= (bounds := _BOUNDS[precision]).loss and norm <= bounds.grad_norm:
+    if loss <= bounds.loss and norm <= bounds.grad_norm:
         return Finding(check, "ok", detail, figures=figures)
-    detail += f". In {precision}, {bounds.loss:g} and {bounds.grad_norm:.1%} are allowed"
+    detail += f". Only {bounds.loss:g} and {bounds.grad_norm:.1%} are allowed"
     return Finding(check, "failed", detail, _FAILING, figures=figures)

@@ -8,8 +8,6 @@ No guarantee rests on a rename, which object stores lack or do file by file. Fil
 journal in their draft, and a whole folder by removing the mark that says it is incomplete.
 """
 
-import errno
-import fcntl
 import itertools
 import json
 import os
@@ -19,7 +17,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any, cast
 
 from tigon.errors import TigonError
 from tigon.runtime import heartbeat, storage
@@ -116,18 +114,14 @@ class Publisher:
 
         The file `first` moves first. It must be one without which nobody takes the folder for a complete one.
         """
-        renames = _renames_folders(self.folder.parent)
-        if renames and not self.others():
-            self.folder.rename(target)
-            return
-        files = self._files_and_manifest()
-        if not renames:
-            _copy_folder(self.folder, target, files)
+        if self.others():
+            files = self._files_and_manifest()
+            for name in _in_leaving_order(files, first):
+                storage.move(self.folder / name, target / name)
+            _remove_empty_parents(self.folder, files)
+        elif not storage.try_rename(self.folder, target):
+            _copy_folder(self.folder, target, _files_in(self.folder))
             self.discard(first)
-            return
-        for name in _in_leaving_order(files, first):
-            storage.move(self.folder / name, target / name)
-        _remove_empty_parents(self.folder, files)
 
     def discard(self, first: str) -> None:
         """Deletes this writer's files, beginning with `first`, and then the folder if that empties it."""
@@ -165,7 +159,7 @@ def locked(folder: Path, key: str, scope: str = "") -> Iterator[None]:
         stack.callback(_remove_if_empty, made)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            file = None if path in _held_locks else _acquire(path)
+            file = None if path in _held_locks else storage.try_lock(path)
         except OSError as error:
             raise TigonError(
                 f"{key}: cannot write to {folder} ({error.strerror}). Choose another folder."
@@ -351,14 +345,10 @@ def _move_draft(draft: Path, target: Path, files: Mapping[str, str]) -> None:
     """Puts a draft's files in a new folder. The draft may remain."""
     (draft / INCOMPLETE_FILE).unlink(missing_ok=True)
     _mark_incomplete(draft, files)  # Some object stores rename a folder one file at a time.
-    try:
-        draft.rename(target)
-    except OSError as error:
-        if error.errno not in storage.UNSUPPORTED:
-            raise
-        _copy_folder(draft, target, files)
-    else:
+    if storage.try_rename(draft, target):
         _mark_complete(target)
+    else:
+        _copy_folder(draft, target, files)
 
 
 def _copy_folder(source: Path, target: Path, names: Collection[str]) -> None:
@@ -393,11 +383,7 @@ def _renames_folders(parent: Path) -> bool:
     with draft_in(parent) as scratch:
         (folder := scratch / "before").mkdir()
         (folder / "file").write_bytes(b"")
-        try:
-            folder.rename(scratch / "after")
-        except OSError:
-            return False
-        return True
+        return storage.try_rename(folder, scratch / "after")
 
 
 def _vacant_place(target: Path) -> Path:
@@ -426,34 +412,6 @@ def _read_record(path: Path) -> dict[str, Any] | None:
         return cast(dict[str, Any], json.loads(path.read_bytes()))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
-
-
-def _acquire(path: Path) -> IO[bytes] | None:
-    """Returns the locked file, or None if another process holds it. The lock ends with the process."""
-    while True:
-        with suppress(FileExistsError):  # An object store shows a new file only once it is closed.
-            path.open("xb").close()
-        file, lock = _open_for_locking(path)
-        try:
-            lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other means a file system without locks.
-                file.close()
-                return None
-        with suppress(FileNotFoundError):  # The last holder may have removed the file since it was opened.
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                return file
-        file.close()
-
-
-def _open_for_locking(path: Path) -> tuple[IO[bytes], Callable[[IO[bytes], int], object]]:
-    """Only a file that is open for writing takes the lock that NFS passes on to other nodes."""
-    try:
-        return path.open("ab"), fcntl.lockf
-    except OSError as error:
-        if error.errno not in storage.UNSUPPORTED:
-            raise
-        return path.open("rb"), fcntl.flock
 
 
 def _occupied(folder: Path, names: Iterable[str]) -> list[Path]:

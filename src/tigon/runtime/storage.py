@@ -5,20 +5,22 @@ of either kind of network storage may cache, for a while, that a name does not e
 """
 
 import errno
+import fcntl
 import math
 import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from tigon.runtime import heartbeat
 
 INCOMPLETE_FILE = ".tigon-incomplete.json"  # It marks a folder whose files are still arriving or leaving.
 # Mounted object stores refuse what they cannot do with one of these. gcsfuse has a limit on the files that
 # renaming a folder may move, and reports that as too many open files.
-UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EINVAL, errno.EMFILE)
+_UNSUPPORTED = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV, errno.EINVAL, errno.EMFILE)
 NAME_CACHE_SECONDS = 65.0  # By default, an NFS client trusts what it knows of a folder for up to a minute.
 _POLL_SECONDS = 0.25
 _COPY_BYTES = 2**23
@@ -35,14 +37,21 @@ def free_bytes(folder: Path) -> float:
     return usage.free if usage.total else math.inf
 
 
-def move(source: Path, target: Path) -> None:
-    """Moves a file over `target`. Where that takes a copy, a kill may leave a partial one."""
-    target.parent.mkdir(parents=True, exist_ok=True)
+def try_rename(source: Path, target: Path) -> bool:
+    """Renames a file or a folder, and returns False if the file system cannot do that."""
     try:
         source.replace(target)
     except OSError as error:
-        if error.errno not in UNSUPPORTED:
+        if error.errno not in _UNSUPPORTED:
             raise
+        return False
+    return True
+
+
+def move(source: Path, target: Path) -> None:
+    """Moves a file over `target`. Where that takes a copy, a kill may leave a partial one."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not try_rename(source, target):
         target.unlink(missing_ok=True)
         copy(source, target)
         source.unlink()
@@ -75,7 +84,7 @@ def append(path: Path, content: bytes) -> None:
         with path.open("ab") as file:
             file.write(content)
     except OSError as error:
-        if error.errno not in UNSUPPORTED:
+        if error.errno not in _UNSUPPORTED:
             raise
         content = path.read_bytes() + content
         path.unlink()
@@ -108,3 +117,31 @@ def wait_for_files(paths: Iterable[Path]) -> None:
             raise FileNotFoundError(errno.ENOENT, "This node does not see another's file", str(min(missing)))
         heartbeat.beat()
         time.sleep(_POLL_SECONDS)
+
+
+def try_lock(path: Path) -> IO[bytes] | None:
+    """Returns the locked file, or None if another process holds it. The lock ends with the process."""
+    while True:
+        with suppress(FileExistsError):  # An object store shows a new file only once it is closed.
+            path.open("xb").close()
+        file, lock = _open_for_locking(path)
+        try:
+            lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # Any other means a file system without locks.
+                file.close()
+                return None
+        with suppress(FileNotFoundError):  # The last holder may have removed the file since it was opened.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                return file
+        file.close()
+
+
+def _open_for_locking(path: Path) -> tuple[IO[bytes], Callable[[IO[bytes], int], object]]:
+    """Only a file that is open for writing takes the lock that NFS passes on to other nodes."""
+    try:
+        return path.open("ab"), fcntl.lockf
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return path.open("rb"), fcntl.flock

@@ -90,22 +90,20 @@ def make_stand_in(
 
     dims = spec_of(whole).dims(whole)
     experts = f", {cut.experts} of {dims.experts} experts" * (cut.experts < dims.experts)
+    data = f"mock samples of {cut.tokens:,} tokens" if cut.tokens else "the config's data"
     summary = (
         f"on {gpus} x {kind.name}, the job runs with {choice.layout}",
         f"its stand-in has {cut.layers} of {dims.layers} layers{experts} and {found.parameters:,} parameters",
-        f"it trains on mock samples of {cut.tokens:,} tokens"
-        if cut.tokens
-        else "it trains on the config's data",
-        f"its ranks share {'one GPU, over NCCL' if on_gpu else 'the CPU, over gloo'}",
+        f"it trains on {data} and its ranks share {'one GPU, over NCCL' if on_gpu else 'the CPU, over gloo'}",
     )
-    precision = "fp8" if config.gemm_format else config.step_precision.removeprefix("pure_")
     return {
         "summary": "\n".join(summary),
         "settings": settings,
         "first": _described(layout, free),
         "resumed": _described(_on_fewer_ranks(layout), free),
-        # Rounding that differs at all makes a sampled completion differ.
-        "precision": None if objective_of(config).rolls_out and precision != "fp32" else precision,
+        "precision": "fp8" if config.gemm_format else config.step_precision.removeprefix("pure_"),
+        "rolls_out": objective_of(config).rolls_out,
+        "has_pairs": objective_of(config).data_form is DataForm.PAIR,
     }
 
 
