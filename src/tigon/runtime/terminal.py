@@ -1,6 +1,7 @@
 """Prints text as it is, and escapes a dataset's so that it cannot control the terminal."""
 
 import re
+import sys
 
 from rich.console import Console
 
@@ -13,10 +14,14 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
 def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
     """Returns a console that prints paths and dataset names as they are, never wrapped or read as markup.
 
-    A notebook gets plain lines too, since live output there would need widgets.
+    A notebook gets plain lines. Its kernel asks for colour, but it cannot move a cursor as a terminal does.
     """
     return Console(
         markup=False,
@@ -24,6 +29,7 @@ def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
         highlight=False,
         soft_wrap=True,
         force_jupyter=False,
+        force_terminal=False if in_notebook() else None,
         stderr=stderr,
         quiet=quiet,
     )

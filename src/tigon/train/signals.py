@@ -2,13 +2,13 @@
 
 import os
 import signal
-import sys
 import threading
 from contextlib import suppress
 from signal import Signals
 from typing import Any, Self
 
 from tigon.runtime.host_group import SINGLE_PROCESS, HostGroup
+from tigon.runtime.terminal import in_notebook
 
 _NOTICE = b"\nStopping after this step, with a checkpoint. Ctrl-C now stops at once, without one.\n"
 _SHOW_CURSOR = b"\x1b[?25h"
@@ -49,8 +49,7 @@ class StopRequest:
         self._received = Signals(number)
         # Unlike Python, the operating system can end a process that is stuck in a driver. A kill spoils no
         # file, but in a notebook it would lose the user's variables.
-        in_notebook = "ipykernel" in sys.modules
-        signal.signal(signal.SIGINT, signal.default_int_handler if in_notebook else signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler if in_notebook() else signal.SIG_DFL)
         with suppress(OSError):  # The interrupted code may be inside print, which is not re-entrant.
             if self._host_group.is_rank0:
                 os.write(2, _NOTICE + (_SHOW_CURSOR if os.isatty(2) else b""))

@@ -105,6 +105,7 @@ class Trainer:
             host_group.run_on_rank0(partial(preflight, config, self._python_sources))
             sources, console = self._sources(host_group), plain_console(quiet=not host_group.is_rank0)
             self.close()  # A model that was loaded only to be evaluated cannot train.
+            _release_garbage(device)
             return run.train(
                 config, sources, self._no_effect, console, device, host_group, self._user_code, self._keep
             )
@@ -150,8 +151,7 @@ class Trainer:
             device, rewards, self._job = self._job.device, self._job.rewards, None
             if rewards:
                 rewards.close()
-            if device.type == "cuda":
-                release_memory(device)
+            _release_garbage(device)
 
     @contextmanager
     def _call(self, name: str) -> Iterator[tuple[HostGroup, torch.device]]:
@@ -170,6 +170,7 @@ class Trainer:
             config, console = self._config, plain_console(stderr=True, quiet=not host_group.is_rank0)
             held_out = [source for source in self._python_sources if source.is_held_out]
             sources = held_out if config.eval_dataset else self._sources(host_group)
+            _release_garbage(device)
             with heartbeat.beating_on_io():
                 self._job = prepare(
                     config, sources, {}, device, console, host_group, None, self._user_code, trains=False
@@ -224,6 +225,12 @@ def _missing_dataset(settings: Mapping[str, object]) -> dict[str, object]:
         ("dataset", "tokenized_path")
     )
     return {"dataset": _NO_DATASET} if only_evaluates else {}
+
+
+def _release_garbage(device: torch.device) -> None:
+    """The memory plan starts from the GPU's free memory, some of which a discarded Trainer may still hold."""
+    if device.type == "cuda":
+        release_memory(device)
 
 
 def _write_new(path: Path, content: bytes) -> None:
