@@ -203,6 +203,20 @@ def test_transformers_early_stopping_callback_works(config):
     assert saved_steps(config["output_dir"]) == [4]
 
 
+def test_a_callback_that_fails_costs_neither_a_step_nor_the_best_model(config):
+    class Failing(TrainerCallback):
+        def on_evaluate(self, args, state, control, **kwargs):
+            raise ConnectionError
+
+    scores, out = iter([9, 1, 2]), config["output_dir"]
+    config |= {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "lambda"}
+    arguments = {"config": config | {"load_best_model_at_end": True}, "metrics": [lambda _: next(scores, 0)]}
+    with pytest.raises(ConnectionError):
+        tigon.Trainer(**arguments, eval_dataset=HELD_OUT, callbacks=[Failing()]).train()
+    tigon.Trainer(**arguments, eval_dataset=HELD_OUT).train()
+    assert_same_tensors(out, out / "checkpoint-1")
+
+
 def test_a_stopped_run_resumes_only_with_the_same_rows_and_loss(runs, config):
     class Interrupt(TrainerCallback):
         def on_step_begin(self, args, state, control, **kwargs):

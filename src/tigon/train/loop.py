@@ -58,6 +58,7 @@ class TrainingLoop:
         self._progress = RunProgress()
         self._checkpoint_due = self._is_training = False
         self._step_saved_without_state: int | None = None
+        self._improved: BestCheckpoint | None = None
         # This caches the latest evaluation's step and metrics.
         self._last_evaluation: tuple[int, dict[str, float]] | None = None
         # This stays true when such a run resumes by itself, since the earlier run may still be in the folder.
@@ -97,9 +98,8 @@ class TrainingLoop:
         with self._open_loop() as steps:
             self.notify("on_init_end")
             self.notify("on_train_begin")
-            # Besides, a resumed run may have stopped just before an evaluation.
             self._progress.evaluation_due |= self._config.eval_on_start and not self.history.step
-            self._maybe_evaluate_and_save(stop)
+            self._maybe_evaluate_and_save(stop)  # A resumed run may have stopped just before an evaluation.
             self._stop_unless_improving()
             epoch, begins_epoch = self.history.epoch, True
             for planned, batches in () if self.stopped_early and self.history.step else steps:
@@ -282,9 +282,11 @@ class TrainingLoop:
                 metrics = self.evaluate()
                 improved = self._new_best(metrics)
             self.history.add_evaluation({name: v for name, v in metrics.items() if name != "eval_runtime"})
-            self._progress.evaluation_due = False
+            # If a callback fails, the checkpoint that is then saved must know that it is the best.
+            self._progress.evaluation_due, self._improved = False, improved
             self._report_new_entries()
             self.notify("on_evaluate", metrics=dict(metrics))
+            self._improved = None
             self._stop_unless_improving()
         self._progress.evaluation_due = False
         if improved and self.saver.last and self._is_saved:
@@ -352,7 +354,7 @@ class TrainingLoop:
 
     def _save_before_exit(self) -> None:
         self._queue.finish()
-        self._save(scheduled=False)
+        self._save(self._improved, scheduled=False)
 
     @contextmanager
     def _benchmark_notice(self) -> Iterator[None]:
