@@ -127,6 +127,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tigon, library) {
       library,
       "cuda_graphs_suit_layout(int pipeline, int tensor, int context, int expert, int shard, "
       "bool gathers_tokens) -> bool");
+  define<leaves_sms>(library,
+                     "leaves_sms(int pipeline, int sequence_ranks, int expert, int shard, int expert_shard, "
+                     "bool on_hopper) -> bool");
   define<gathers_tokens>(
       library, "gathers_tokens(int expert_ranks, int node_ranks, int top_k, bool skips_empty_slots) -> bool");
   define<checked_gather_chunks>(library, "token_gather_chunks(int rows, int expert_ranks, int top_k) -> int");

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/arithmetic.h"
+#include "plan/rules.h"
 
 namespace tigon {
 namespace {
@@ -38,6 +39,14 @@ int64_t working_elements(const StackShape& stack, int64_t expert_ranks) {
   return 8 * stack.width + std::max(mixer, mlp);
 }
 
+// What a prefill of so many rows holds at once, if its experts all-gather their tokens.
+int64_t gathering_elements(const StackShape& text, int64_t rows, int64_t ranks) {
+  if (!gathers_tokens(ranks, ranks, text.top_k, true)) return 0;
+  const int64_t gathered = rows * ranks;
+  const int64_t slots = ceil_div(gathered, token_gather_chunks(rows, ranks, text.top_k)) * text.top_k;
+  return (8 * rows + 2 * gathered) * text.width + slots * (text.width + text.inner_width);
+}
+
 DecodePlan with_rows(const StepShape& model, const DecodeRequest& request, int64_t rows) {
   const StackShape& text = model.text;
   const int64_t prompt_slots =
@@ -48,9 +57,9 @@ DecodePlan with_rows(const StepShape& model, const DecodeRequest& request, int64
   const int64_t text_elements = working_elements(text, request.expert_ranks);
   const int64_t prefilled =
       std::max(request.max_prompt_tokens, std::min(request.prefill_tokens, request.prompt_tokens));
-  const int64_t prefill =
-      prefilled *
-      std::max(text_elements, kPatchesPerToken * (working_elements(model.vision, 1) + model.patch_width));
+  const int64_t vision_elements = kPatchesPerToken * (working_elements(model.vision, 1) + model.patch_width);
+  const int64_t prefill = std::max(prefilled * std::max(text_elements, vision_elements),
+                                   gathering_elements(text, prefilled, request.expert_ranks));
   // A decode step's tensors are held twice: from its first run, and in its CUDA graph.
   const int64_t step = 2 * rows * (model.vocabulary + request.expert_ranks * text_elements);
   const int64_t records =

@@ -26,6 +26,14 @@ inline bool cuda_graphs_suit_layout(int64_t pipeline, int64_t tensor, int64_t co
   return pipeline * tensor * context * shard == 1 && (expert == 1 || gathers_tokens);
 }
 
+// Whether collectives overlap dense GEMMs in every pass, so that those which need all of their SMs must leave
+// some to NCCL. On Hopper, tokens travel beside grouped GEMMs, which use whatever SMs are free, and the other
+// weights of an MoE layer are so few that their collectives are brief.
+inline bool leaves_sms(int64_t pipeline, int64_t sequence_ranks, int64_t expert, int64_t shard,
+                       int64_t expert_shard, bool on_hopper) {
+  return pipeline * sequence_ranks * (on_hopper && expert > 1 ? expert_shard : expert * shard) > 1;
+}
+
 // The chance that a token chooses an expert on a given one of `ranks`, if it chooses evenly.
 inline double chance_of_visit(int64_t ranks, int64_t top_k) { return 1 - std::pow(1 - 1.0 / ranks, top_k); }
 

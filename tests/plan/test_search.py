@@ -163,6 +163,28 @@ def test_slower_links_expose_more_communication():
     assert communication(network_gb_s=1) > 8.19 * 6 * 15 / 16 / 8 > 20 * communication()
 
 
+def test_the_sms_that_nccl_holds_are_counted(monkeypatch):
+    def communication(blocks):
+        monkeypatch.setenv("NCCL_MAX_CTAS", str(blocks))
+        config = config_for(VL_8B, **UNDIVIDED | {"data_shard_size": 8}, per_device_train_batch_size=1)
+        cluster = hypothetical_cluster(find_gpu("h100"), 8)
+        meta_model = MetaModel(model_config_named(VL_8B), step_settings(config, None, True))
+        lengths = Lengths([BatchShape.of(4096, [4096], [])])
+        return Resolver(config, meta_model, 8, 8, cluster).resolve(lengths).choice.seconds["communication"]
+
+    assert communication(32) > 1.2 * communication(16) > 1.4 * communication(4)
+
+
+def test_a_short_last_group_of_micro_batches_adds_to_an_interleaved_bubble():
+    sizes = UNDIVIDED | {"pipeline_parallel_size": 4, "virtual_pipeline_size": 3, "micro_batch_size": 1}
+    full, short = (
+        best(VL_8B, 4, **sizes, per_device_train_batch_size=1, gradient_accumulation_steps=count).seconds
+        for count in (8, 9)
+    )
+    # Filling and draining take 3 slots, and each of the 3 missing micro-batches leaves 2 empty.
+    assert short["bubble"] / full["bubble"] == pytest.approx((3 + 3 * 2) / 3, rel=0.15)
+
+
 @pytest.mark.timed
 def test_256_gpus_are_searched_in_under_two_seconds():
     found = ask("Qwen/Qwen3-VL-235B-A22B", 256, top=5, **ONE_AT_A_TIME)

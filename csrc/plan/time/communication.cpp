@@ -88,12 +88,22 @@ double Communication::fsdp(double gathers_of_blocks, double gathers_of_rest, dou
   return exposed(sending, cover) + copied / job_.cluster.memory_bandwidth;
 }
 
+// The GEMMs that torch runs have fewer SMs for the whole pass. On Hopper those are the wgrads and the head's.
+double Communication::sm_margin(const Seconds& busy) const {
+  const bool on_hopper = job_.model.on_hopper();
+  if (!leaves_sms(layout_.pipeline, layout_.sequence_ranks(), layout_.expert, layout_.shard,
+                  layout_.expert_shard, on_hopper))
+    return 0;
+  const double margin = std::min(job_.reserves.nccl_sms, job_.cluster.sms / 2);
+  return (busy[kDense] / (on_hopper ? 3 : 1) + busy[kLoss]) * margin / (job_.cluster.sms - margin);
+}
+
 double Communication::in_pass(const StepShape& step, const ActivationPlan& plan, const Seconds& busy) const {
   const StackShape& text = step.text;
   const double row_bytes = text.rows * step.element_bytes;
   const double passes = 2 + job_.method.extra_forward_passes;
   const double crossings = passes * text.blocks + count_from(plan.text, Recompute::products);
-  double seconds = 0;
+  double seconds = sm_margin(busy);
 
   const double attention_share = 1 - static_cast<double>(text.recurrent_blocks) / text.blocks;
   const double splits = 2 * crossings * (text.experts > 0 ? 1 : 2);

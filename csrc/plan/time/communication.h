@@ -34,6 +34,7 @@ class Communication {
 
   double exposed(double seconds, double cover) const;
   double exposed_in_chunks(double seconds, double chunks, double cover) const;
+  double sm_margin(const Seconds& busy) const;
   double ring(Group group, double bytes, double calls) const;
   double all_to_all(Group group, double bytes, double calls) const;
   double token_dispatch(const StackShape& text, double transfers, double cover) const;

@@ -1,6 +1,6 @@
 """The choices about communication that depend on a run's kernels."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -28,14 +28,9 @@ def beside_collectives(mesh: Mesh, *, reduces_gradients: bool) -> AbstractContex
 
     Replicas communicate only in a pass that `reduces_gradients`.
     """
-    layout, on_gpu = mesh.layout, mesh.device.type == "cuda"
-    if layout.expert > 1 and kernel_path(mesh.device) == "hopper":
-        # Tokens travel beside the grouped GEMMs, which use whatever SMs are free. The other weights are so
-        # small a part of a layer that their collectives are brief.
-        shards_or_dispatches = layout.expert_shard > 1
-    else:
-        shards_or_dispatches = layout.shard > 1 or layout.expert > 1
-    overlaps = (
-        shards_or_dispatches or layout.data < layout.ranks or (reduces_gradients and layout.replicas > 1)
-    )
-    return leaving_sms_for(nccl_blocks() if overlaps and on_gpu else 0)
+    if mesh.device.type != "cuda" or not mesh.is_distributed:
+        return nullcontext()
+    layout = mesh.layout
+    sizes = layout.pipeline, layout.sequence_ranks, layout.expert, layout.shard, layout.expert_shard
+    always = kernels.leaves_sms(*sizes, kernel_path(mesh.device) == "hopper")
+    return leaving_sms_for(nccl_blocks() if always or (reduces_gradients and layout.replicas > 1) else 0)

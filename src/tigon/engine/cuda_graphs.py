@@ -65,14 +65,16 @@ class CudaGraphRunner:
         rows: Sequence[Tensor],
         boundaries: Boundaries,
         valid_rows: Tensor | None = None,
-        min_rows: int = 0,
+        dispatched_rows: int = 0,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Does what calling `blocks` does, by a replay if this size has been captured.
 
-        A graph has at least `min_rows`. If any size in `blocks` depends on them, they must be `padded_rows`.
+        If the blocks dispatch their tokens, they are made for `dispatched_rows`, and so is the graph.
         """
         state = self._stacks[stack]
-        capacity = padded_rows(max(min_rows, boundaries.tokens))
+        capacity = padded_rows(max(dispatched_rows, boundaries.tokens))
+        if dispatched_rows not in (0, capacity):  # The ranks have not agreed to pad this micro-batch.
+            return blocks(rows, boundaries, valid_rows)
         cu_seqlens_size = max(_MIN_CU_SEQLENS, 1 << len(boundaries.cu_seqlens).bit_length())
         needs_grad = [tensor.requires_grad for tensor in rows]
         needs_grad[0] = needs_grad[0] or bool(state.buffers)

@@ -42,7 +42,7 @@ class Runner(Protocol):
         rows: Sequence[Tensor],
         boundaries: ops.Boundaries,
         valid_rows: Tensor | None = None,
-        min_rows: int = 0,
+        dispatched_rows: int = 0,
     ) -> tuple[list[Tensor], list[Tensor]]: ...
 
 

@@ -19,8 +19,8 @@ from tigon.plan.inventory import ParameterGroup
 from tigon.plan.lengths import Lengths
 from tigon.plan.shapes import ModelShape
 
-# The share of free memory that is planned under expert parallelism. Some ranks receive more tokens than
-# others, and ranks cannot replan together after one of them runs out of memory.
+# The share of free memory that is planned under expert parallelism. An all-to-all brings some ranks more
+# tokens than others. An all-gather's large buffers leave gaps, which the allocator closes only slowly.
 EXPERT_BUDGET_SHARE = 0.9
 
 
